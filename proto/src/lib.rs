@@ -1,0 +1,22 @@
+//! What crosses a process boundary: protobuf services, the HTTP API's JSON, ids and errors.
+
+pub mod agent;
+#[cfg(feature = "api")]
+pub mod api;
+mod call;
+#[cfg(feature = "cluster")]
+pub mod cluster;
+mod error;
+#[cfg(feature = "cluster")]
+mod id;
+#[cfg(feature = "cluster")]
+mod key;
+pub mod limits;
+
+pub use call::{Call, Idempotency};
+pub use error::{Code, Error, Result};
+#[cfg(feature = "cluster")]
+pub use {
+    id::{ClusterId, CommandId, Epoch, SandboxId, SnapshotId, TenantId, UploadId},
+    key::ApiKey,
+};

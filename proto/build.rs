@@ -1,0 +1,13 @@
+//! Generates the gRPC code, with no need for `protoc`.
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=protos");
+    let files = ["agent.proto", "model.proto", "scheduler.proto", "fleet.proto"];
+    tonic_prost_build::configure()
+        .bytes(".")
+        // Sorted maps encode the same way every time, which request digests rely on.
+        .btree_map(".")
+        .skip_debug([".coppice.cluster.v1.Key"])
+        .compile_fds(protox::compile(files, ["protos"])?)?;
+    Ok(())
+}

@@ -1,0 +1,51 @@
+//! The agent's services, and what worker and agent assume about the machine between them.
+//! Snapshots hold all of it, so none of it can change.
+
+use std::net::Ipv4Addr;
+
+#[allow(clippy::all, clippy::pedantic)]
+mod generated {
+    tonic::include_proto!("coppice.agent.v1");
+}
+pub use generated::*;
+
+/// The value of [`StatusReply::protocol`] in this build's agent.
+pub const PROTOCOL: u32 = 1;
+
+/// The agent's TCP port on [`CONTROL_LINK`].
+pub const PORT: u16 = 1024;
+
+/// A file in the initrd that names the modules to load, by path, one a line and in order.
+pub const MODULE_LIST: &str = "/modules/load";
+
+/// A point-to-point link between a guest's NIC and a tap. Each sandbox has a network namespace to
+/// itself, so all use the same addresses.
+#[derive(Clone, Copy, Debug)]
+pub struct Link {
+    pub tap: &'static str,
+    pub host_mac: [u8; 6],
+    pub host_ip: Ipv4Addr,
+    pub guest_mac: [u8; 6],
+    pub guest_ip: Ipv4Addr,
+    pub prefix_len: u8,
+}
+
+/// The guest's `eth0`, with its default route and its resolver at the host's end.
+pub const USER_LINK: Link = Link {
+    tap: "tap0",
+    host_mac: [0x06, 0xc0, 0, 0, 0, 1],
+    host_ip: Ipv4Addr::new(169, 254, 40, 1),
+    guest_mac: [0x06, 0xc0, 0, 0, 0, 2],
+    guest_ip: Ipv4Addr::new(169, 254, 40, 2),
+    prefix_len: 30,
+};
+
+/// The agent's link, which init moves out of the user's reach.
+pub const CONTROL_LINK: Link = Link {
+    tap: "tap1",
+    host_mac: [0x06, 0xc0, 0, 0, 1, 1],
+    host_ip: Ipv4Addr::new(169, 254, 41, 1),
+    guest_mac: [0x06, 0xc0, 0, 0, 1, 2],
+    guest_ip: Ipv4Addr::new(169, 254, 41, 2),
+    prefix_len: 30,
+};

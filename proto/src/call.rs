@@ -1,0 +1,92 @@
+//! The context that travels with every internal call, as gRPC metadata.
+
+use http::{HeaderMap, HeaderValue};
+use tonic::{Request, metadata::MetadataMap};
+
+/// On whose behalf a call is made, and for which placement. Empty fields are not sent.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Call {
+    pub tenant: String,
+    /// The sandbox's id and epoch, on calls to a worker.
+    pub sandbox: String,
+    pub epoch: u64,
+    pub idempotency: Option<Idempotency>,
+    /// W3C trace context.
+    pub traceparent: String,
+}
+
+/// Makes a repeated request join the first.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Idempotency {
+    /// The client's key, in visible ASCII.
+    pub key: String,
+    /// Tells a repeat from a different request under the same key.
+    pub digest: String,
+}
+
+const TENANT: &str = "coppice-tenant";
+const SANDBOX: &str = "coppice-sandbox";
+const EPOCH: &str = "coppice-epoch";
+const KEY: &str = "idempotency-key";
+const DIGEST: &str = "idempotency-digest";
+const TRACEPARENT: &str = "traceparent";
+
+impl Call {
+    /// The context that a request arrived with.
+    pub fn of<T>(request: &Request<T>) -> Self {
+        Self::from_headers(request.metadata().as_ref())
+    }
+
+    pub fn from_headers(headers: &HeaderMap) -> Self {
+        let get = |name| Some(headers.get(name)?.to_str().ok()?.to_owned());
+        Self {
+            tenant: get(TENANT).unwrap_or_default(),
+            sandbox: get(SANDBOX).unwrap_or_default(),
+            epoch: get(EPOCH).and_then(|epoch| epoch.parse().ok()).unwrap_or_default(),
+            idempotency: get(KEY).zip(get(DIGEST)).map(|(key, digest)| Idempotency { key, digest }),
+            traceparent: get(TRACEPARENT).unwrap_or_default(),
+        }
+    }
+
+    /// A request that carries this context.
+    pub fn request<T>(&self, message: T) -> Request<T> {
+        let mut headers = HeaderMap::new();
+        let mut set = |name, value: &str| {
+            if let Ok(value) = HeaderValue::from_str(value)
+                && !value.is_empty()
+            {
+                headers.insert(name, value);
+            }
+        };
+        set(TENANT, &self.tenant);
+        set(SANDBOX, &self.sandbox);
+        set(TRACEPARENT, &self.traceparent);
+        if self.epoch != 0 {
+            set(EPOCH, &self.epoch.to_string());
+        }
+        if let Some(Idempotency { key, digest }) = &self.idempotency {
+            set(KEY, key);
+            set(DIGEST, digest);
+        }
+        Request::from_parts(MetadataMap::from_headers(headers), Default::default(), message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn context_survives_a_request() {
+        let full = Call {
+            tenant: "default".into(),
+            sandbox: "abc".into(),
+            epoch: 7,
+            idempotency: Some(Idempotency { key: "k-1".into(), digest: "00ff".into() }),
+            traceparent: "00-01-02-01".into(),
+        };
+        for call in [full, Call::default()] {
+            assert_eq!(Call::of(&call.request(())), call);
+        }
+    }
+}

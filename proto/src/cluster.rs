@@ -1,0 +1,79 @@
+//! The services between ingress, scheduler and worker.
+
+use std::fmt;
+
+use crate::{Code, Error};
+
+#[allow(clippy::all, clippy::pedantic)]
+mod generated {
+    tonic::include_proto!("coppice.cluster.v1");
+}
+pub use generated::*;
+
+/// The template that every cluster has.
+pub const BASE_TEMPLATE: &str = "base";
+
+const MIB: u64 = 1 << 20;
+
+impl Size {
+    /// The size of a sandbox that asks for none.
+    pub const DEFAULT: Self = Self { vcpus: 1, memory_mib: 512, disk_mib: 4096 };
+
+    pub fn memory_bytes(self) -> u64 {
+        u64::from(self.memory_mib) * MIB
+    }
+
+    pub fn disk_bytes(self) -> u64 {
+        u64::from(self.disk_mib) * MIB
+    }
+}
+
+impl State {
+    /// The state's name in the API.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unspecified => "unknown",
+            Self::Starting => "starting",
+            Self::Running => "running",
+            Self::Paused => "paused",
+            Self::Suspending => "suspending",
+            Self::Suspended => "suspended",
+            Self::Resuming => "resuming",
+            Self::Failed => "failed",
+            Self::Unreachable => "unreachable",
+            Self::Deleted => "deleted",
+        }
+    }
+}
+
+impl Reason {
+    pub fn new(code: &str, message: impl Into<String>) -> Self {
+        Self { code: code.to_owned(), message: message.into() }
+    }
+}
+
+impl From<Error> for Reason {
+    fn from(error: Error) -> Self {
+        Self::new(error.code.name(), error.message)
+    }
+}
+
+/// A reason that is no error's code says why a VM died.
+impl From<Reason> for Error {
+    fn from(reason: Reason) -> Self {
+        Self::new(Code::from_name(&reason.code).unwrap_or(Code::SandboxFailed), reason.message)
+    }
+}
+
+impl fmt::Display for Class {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { arch, vmm, format, cpu, kernel } = self;
+        write!(f, "{arch}/{vmm}-{format}/{cpu}/{kernel}")
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Key").field("id", &hex::encode(&self.id)).finish_non_exhaustive()
+    }
+}

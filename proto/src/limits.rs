@@ -1,0 +1,31 @@
+//! The limits that more than one role must agree on. The manual lists them all.
+
+use std::ops::RangeInclusive;
+
+pub const VCPUS: RangeInclusive<u32> = 1..=32;
+pub const MEMORY_MIB: RangeInclusive<u32> = 128..=262_144;
+/// The least is the size of the `base` template's filesystem.
+pub const DISK_MIB: RangeInclusive<u32> = 1024..=1_048_576;
+
+/// Copies made by one branch.
+pub const BRANCH_COUNT: RangeInclusive<u32> = 1..=100;
+
+/// Labels on one sandbox or snapshot.
+pub const LABELS: usize = 64;
+/// The names and values of one environment together.
+pub const ENV_BYTES: usize = 64 << 10;
+
+/// Output or file data in one message.
+pub const CHUNK_BYTES: usize = 64 << 10;
+/// Any one message to or from an agent.
+pub const AGENT_MESSAGE_BYTES: usize = 2 << 20;
+
+/// Commands running at once in one sandbox.
+pub const RUNNING_COMMANDS: usize = 128;
+/// Ended commands that a sandbox remembers.
+pub const ENDED_COMMANDS: usize = 1024;
+/// Output kept for replay, of one command and of a whole sandbox.
+pub const COMMAND_LOG_BYTES: usize = 8 << 20;
+pub const SANDBOX_LOG_BYTES: usize = 24 << 20;
+/// Requests and streams open at once into one sandbox.
+pub const OPEN_CALLS: usize = 256;
