@@ -1,0 +1,36 @@
+//! The Rust client of Coppice's HTTP API.
+//!
+//! ```no_run
+//! use coppice_client::{Client, api::{CreateSandbox, RunCommand}};
+//!
+//! # async fn example() -> coppice_client::Result<()> {
+//! let client = Client::new("http://127.0.0.1:7070", "cop_…")?;
+//! let sandbox = client.create_sandbox(&CreateSandbox::default().ttl_s(600)).await?;
+//! client.write_file(&sandbox.id, "hello.py", "print(6 * 7)").await?;
+//! let result = client.run(&sandbox.id, &RunCommand::shell("python3 hello.py")).await?;
+//! assert_eq!(result.stdout, "42\n");
+//! client.delete_sandbox(&sandbox.id).await
+//! # }
+//! ```
+//!
+//! Wherever a method takes a `sandbox` or a `snapshot`, that is an id or a name.
+
+mod client;
+mod cluster;
+mod commands;
+mod error;
+mod events;
+mod files;
+mod paging;
+mod sandboxes;
+mod snapshots;
+
+pub use coppice_proto::{Code, api};
+
+pub use self::{
+    client::Client,
+    error::{ApiError, Error, Result},
+    events::{Event, EventKind, Events, Finished},
+    files::{Download, Upload},
+    paging::Paging,
+};

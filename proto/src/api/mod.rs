@@ -1,1 +1,77 @@
-//! The JSON of the HTTP API.
+//! The JSON of the HTTP API, shared by its server and its client.
+//!
+//! Requests refuse fields that they do not know. Each starts from `default()` or a constructor and
+//! has a setter for every field, so a new field breaks no caller:
+//!
+//! ```
+//! # use coppice_proto::api::CreateSandbox;
+//! let request = CreateSandbox::default().name("build").memory_mib(1024).label("job", "7").ttl_s(600);
+//! ```
+//!
+//! Responses ignore fields that they do not know, and read an unknown state as `Unknown`.
+
+#[macro_use]
+mod macros;
+
+mod cluster;
+mod command;
+mod file;
+mod lifecycle;
+mod sandbox;
+mod snapshot;
+mod time;
+
+use serde::{Deserialize, Deserializer, Serialize};
+use utoipa::ToSchema;
+
+pub use self::{
+    cluster::*, command::*, file::*, lifecycle::*, sandbox::*, snapshot::*, time::Timestamp,
+};
+
+/// Labels, or environment variables.
+pub type Map = std::collections::BTreeMap<String, String>;
+
+/// A part of a list.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Page<T> {
+    pub items: Vec<T>,
+    /// Send it as `cursor` for the next page. Null on the last one.
+    pub next_cursor: Option<String>,
+}
+
+impl<T> Page<T> {
+    pub fn new(items: impl IntoIterator<Item = impl Into<T>>, next_cursor: Option<String>) -> Self {
+        Self { items: items.into_iter().map(Into::into).collect(), next_cursor }
+    }
+}
+
+/// The body of every error response, and the data of an `error` event.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct ErrorBody {
+    /// For programs to match on. New codes may be added.
+    pub code: String,
+    /// For people: what failed, and what to do next.
+    pub message: String,
+    /// Finds the request in the server's log.
+    pub request_id: String,
+    /// Whether the same request may succeed later.
+    pub retryable: bool,
+}
+
+impl ErrorBody {
+    pub fn new(error: crate::Error, request_id: impl Into<String>) -> Self {
+        Self {
+            code: error.code.name().to_owned(),
+            message: error.message,
+            request_id: request_id.into(),
+            retryable: error.code.retryable(),
+        }
+    }
+}
+
+/// Tells `null`, which becomes `Some(None)`, from a field that is left out.
+fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(from: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(from).map(Some)
+}

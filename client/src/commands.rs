@@ -1,0 +1,118 @@
+//! Commands.
+
+use bytes::Bytes;
+use coppice_proto::api::{
+    Command, CommandResult, MAX_STDIN_BYTES, MAX_WAIT_S, Page, RunCommand, SendSignal, Signal,
+    TerminalSize,
+};
+use reqwest::RequestBuilder;
+
+use crate::{Client, Events, Result, client::Exchange};
+
+impl Client {
+    /// Runs a command, and answers with its output once it ends. If the request's `wait_s` passes
+    /// first, or an hour where it has none, the command runs on and its state says so.
+    pub async fn run(&self, sandbox: &str, request: &RunCommand) -> Result<CommandResult> {
+        self.launch(sandbox, request, request.wait_s.or(Some(MAX_WAIT_S)))?.answer().await
+    }
+
+    /// Starts a command in the background.
+    pub async fn start(&self, sandbox: &str, request: &RunCommand) -> Result<Command> {
+        self.launch(sandbox, request, None)?.answer().await
+    }
+
+    /// Starts a command and follows it. Dropping the stream leaves the command running.
+    pub async fn stream(&self, sandbox: &str, request: &RunCommand) -> Result<Events> {
+        Events::open(self, sandbox, self.launch(sandbox, request, None)?).await
+    }
+
+    /// Follows a command from the start of its output.
+    pub async fn events(&self, sandbox: &str, command: &str) -> Result<Events> {
+        Events::open(self, sandbox, self.follow(sandbox, command, None)?).await
+    }
+
+    /// Follows a command from just after the event with this id.
+    pub async fn events_after(&self, sandbox: &str, command: &str, event: &str) -> Result<Events> {
+        Events::open(self, sandbox, self.follow(sandbox, command, Some(event))?).await
+    }
+
+    /// The running commands, and the ended ones that the sandbox remembers.
+    pub async fn commands(&self, sandbox: &str) -> Result<Vec<Command>> {
+        Ok(self.get(&["sandboxes", sandbox, "commands"])?.answer::<Page<_>>().await?.items)
+    }
+
+    pub async fn command(&self, sandbox: &str, command: &str) -> Result<Command> {
+        self.get(&["sandboxes", sandbox, "commands", command])?.answer().await
+    }
+
+    /// The command, once it has ended or `wait_s` seconds have passed.
+    pub async fn wait(&self, sandbox: &str, command: &str, wait_s: u32) -> Result<Command> {
+        let request = self.get(&["sandboxes", sandbox, "commands", command])?;
+        request.query(&[("wait_s", wait_s)]).answer().await
+    }
+
+    /// Writes to a command that has `stdin_open` or a terminal, in as many requests as it takes.
+    pub async fn write_stdin(
+        &self,
+        sandbox: &str,
+        command: &str,
+        data: impl Into<Bytes>,
+    ) -> Result<()> {
+        let data = data.into();
+        for (index, piece) in data.chunks(MAX_STDIN_BYTES).enumerate() {
+            // Each piece is a request of its own, and so needs a key of its own.
+            let client = match &self.idempotency_key {
+                Some(key) if index > 0 => &self.idempotent(format!("{key}.{index}")),
+                _ => self,
+            };
+            client.control(sandbox, command, "stdin")?.body(data.slice_ref(piece)).done().await?;
+        }
+        Ok(())
+    }
+
+    pub async fn close_stdin(&self, sandbox: &str, command: &str) -> Result<()> {
+        self.control(sandbox, command, "stdin")?.query(&[("close", true)]).done().await
+    }
+
+    /// Sends a signal, given by number or by a name such as `"TERM"`.
+    pub async fn signal(
+        &self,
+        sandbox: &str,
+        command: &str,
+        signal: impl Into<Signal>,
+    ) -> Result<()> {
+        self.control(sandbox, command, "signal")?.json(&SendSignal::new(signal)).done().await
+    }
+
+    pub async fn resize(&self, sandbox: &str, command: &str, size: TerminalSize) -> Result<()> {
+        self.control(sandbox, command, "resize")?.json(&size).done().await
+    }
+
+    pub(crate) fn follow(
+        &self,
+        sandbox: &str,
+        command: &str,
+        after: Option<&str>,
+    ) -> Result<RequestBuilder> {
+        let request = self.get(&["sandboxes", sandbox, "commands", command, "events"])?;
+        Ok(match after {
+            Some(event) => request.header("last-event-id", event),
+            None => request,
+        })
+    }
+
+    fn launch(
+        &self,
+        sandbox: &str,
+        request: &RunCommand,
+        wait_s: Option<u32>,
+    ) -> Result<RequestBuilder> {
+        let mut request = request.clone();
+        request.wait_s = wait_s;
+        Ok(self.post(&["sandboxes", sandbox, "commands"])?.json(&request))
+    }
+
+    fn control(&self, sandbox: &str, command: &str, action: &str) -> Result<RequestBuilder> {
+        self.post(&["sandboxes", sandbox, "commands", command, action])
+    }
+}

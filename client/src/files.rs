@@ -1,0 +1,138 @@
+//! Files and folders, streamed in and out.
+
+use std::{
+    fmt, io,
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use coppice_proto::api::GuestPath;
+use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
+use reqwest::{Body, Method, RequestBuilder, Response};
+use tokio::io::{AsyncBufRead, AsyncRead};
+use tokio_util::io::{ReaderStream, StreamReader};
+
+use crate::{Client, Error, Result, client::Exchange};
+
+const READ_BYTES: usize = 64 << 10;
+
+/// Each `path` is a string, or a [`GuestPath`] where a user or a mode matters.
+impl Client {
+    pub async fn read_file(&self, sandbox: &str, path: impl Into<GuestPath>) -> Result<Download> {
+        self.at(Method::GET, sandbox, "files", path.into())?.response().await.map(Download::new)
+    }
+
+    /// Replaces the file at once, or not at all. Makes the folders above it.
+    pub async fn write_file(
+        &self,
+        sandbox: &str,
+        path: impl Into<GuestPath>,
+        content: impl Into<Upload>,
+    ) -> Result<()> {
+        self.at(Method::PUT, sandbox, "files", path.into())?.body(content.into().0).done().await
+    }
+
+    /// Removes a file, or a folder with all that it holds.
+    pub async fn remove_file(&self, sandbox: &str, path: impl Into<GuestPath>) -> Result<()> {
+        self.at(Method::DELETE, sandbox, "files", path.into())?.done().await
+    }
+
+    /// A folder's content as a tar. The guest writes it, so unpack it as you would a stranger's.
+    pub async fn read_archive(
+        &self,
+        sandbox: &str,
+        path: impl Into<GuestPath>,
+    ) -> Result<Download> {
+        self.at(Method::GET, sandbox, "archive", path.into())?.response().await.map(Download::new)
+    }
+
+    /// Unpacks a tar into a folder.
+    pub async fn write_archive(
+        &self,
+        sandbox: &str,
+        path: impl Into<GuestPath>,
+        tar: impl Into<Upload>,
+    ) -> Result<()> {
+        self.at(Method::PUT, sandbox, "archive", path.into())?.body(tar.into().0).done().await
+    }
+
+    fn at(
+        &self,
+        method: Method,
+        sandbox: &str,
+        route: &str,
+        GuestPath { path, user, mode, .. }: GuestPath,
+    ) -> Result<RequestBuilder> {
+        let mode = mode.map(|mode| format!("{mode:o}"));
+        let query = [("path", Some(path)), ("user", user), ("mode", mode)];
+        Ok(self.request(method, &["sandboxes", sandbox, route])?.query(&query))
+    }
+}
+
+/// What to send. Strings and bytes convert into one.
+#[derive(Debug)]
+pub struct Upload(Body);
+
+impl Upload {
+    /// An error from the reader abandons the upload.
+    pub fn from_reader(reader: impl AsyncRead + Send + 'static) -> Self {
+        Self::from_stream(ReaderStream::with_capacity(reader, READ_BYTES))
+    }
+
+    /// An error in the stream abandons the upload.
+    pub fn from_stream(stream: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Self {
+        Self(Body::wrap_stream(stream))
+    }
+}
+
+impl<T: Into<Bytes>> From<T> for Upload {
+    fn from(content: T) -> Self {
+        Self(content.into().into())
+    }
+}
+
+/// A [`Stream`] of bytes. One that breaks off ends in an error.
+pub struct Download {
+    size: Option<u64>,
+    pieces: BoxStream<'static, Result<Bytes>>,
+}
+
+impl Download {
+    pub(crate) fn new(response: Response) -> Self {
+        let size = response.content_length();
+        Self { size, pieces: response.bytes_stream().map_err(Error::from).boxed() }
+    }
+
+    /// The whole size in bytes, where the server knows it ahead, as it does for a disk.
+    pub fn size(&self) -> Option<u64> {
+        self.size
+    }
+
+    /// Reads all of it into memory.
+    pub async fn bytes(mut self) -> Result<Vec<u8>> {
+        let mut all = Vec::new();
+        while let Some(piece) = self.try_next().await? {
+            all.extend_from_slice(&piece);
+        }
+        Ok(all)
+    }
+
+    pub fn into_reader(self) -> impl AsyncBufRead + Send + Unpin + 'static {
+        StreamReader::new(self.map_err(io::Error::other))
+    }
+}
+
+impl Stream for Download {
+    type Item = Result<Bytes>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.pieces.poll_next_unpin(cx)
+    }
+}
+
+impl fmt::Debug for Download {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Download").field("size", &self.size).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,81 @@
+//! A sandbox's life.
+
+use coppice_proto::api::{
+    BranchSandbox, Branches, CreateSandbox, Page, ResumeSandbox, RollbackSandbox, Sandbox,
+    SandboxFilter, UpdateSandbox,
+};
+use reqwest::{Method, RequestBuilder};
+
+use crate::{Client, Paging, Result, client::Exchange, paging};
+
+impl Client {
+    /// Answers once the sandbox takes commands.
+    pub async fn create_sandbox(&self, request: &CreateSandbox) -> Result<Sandbox> {
+        self.post(&["sandboxes"])?.json(request).answer().await
+    }
+
+    pub async fn sandbox(&self, sandbox: &str) -> Result<Sandbox> {
+        self.get(&["sandboxes", sandbox])?.answer().await
+    }
+
+    /// Every sandbox that matches, oldest first.
+    pub async fn sandboxes(&self, filter: &SandboxFilter) -> Result<Vec<Sandbox>> {
+        paging::all(|paging| self.sandbox_page(filter, paging)).await
+    }
+
+    pub async fn sandbox_page(
+        &self,
+        filter: &SandboxFilter,
+        paging: Paging,
+    ) -> Result<Page<Sandbox>> {
+        self.filtered(Method::GET, filter)?.query(&paging).answer().await
+    }
+
+    pub async fn update_sandbox(&self, sandbox: &str, patch: &UpdateSandbox) -> Result<Sandbox> {
+        self.request(Method::PATCH, &["sandboxes", sandbox])?.json(patch).answer().await
+    }
+
+    pub async fn delete_sandbox(&self, sandbox: &str) -> Result<()> {
+        self.request(Method::DELETE, &["sandboxes", sandbox])?.done().await
+    }
+
+    /// Deletes the sandboxes that match, and returns them. An empty filter is refused.
+    pub async fn delete_sandboxes(&self, filter: &SandboxFilter) -> Result<Vec<Sandbox>> {
+        Ok(self.filtered(Method::DELETE, filter)?.answer::<Page<_>>().await?.items)
+    }
+
+    /// Stops its vCPUs. This frees no memory.
+    pub async fn pause(&self, sandbox: &str) -> Result<Sandbox> {
+        self.post(&["sandboxes", sandbox, "pause"])?.answer().await
+    }
+
+    /// Saves it to the store, and frees all that it held on its worker.
+    pub async fn suspend(&self, sandbox: &str) -> Result<Sandbox> {
+        self.post(&["sandboxes", sandbox, "suspend"])?.answer().await
+    }
+
+    /// Continues a paused or suspended sandbox.
+    pub async fn resume(&self, sandbox: &str) -> Result<Sandbox> {
+        self.resume_with(sandbox, &ResumeSandbox::default()).await
+    }
+
+    /// Resumes with options, such as from the disk alone and at another size.
+    pub async fn resume_with(&self, sandbox: &str, request: &ResumeSandbox) -> Result<Sandbox> {
+        self.post(&["sandboxes", sandbox, "resume"])?.json(request).answer().await
+    }
+
+    pub async fn rollback(&self, sandbox: &str, snapshot: &str) -> Result<Sandbox> {
+        let request = RollbackSandbox::to(snapshot);
+        self.post(&["sandboxes", sandbox, "rollback"])?.json(&request).answer().await
+    }
+
+    /// Makes running copies: all that were asked for, or none.
+    pub async fn branch(&self, sandbox: &str, request: &BranchSandbox) -> Result<Branches> {
+        self.post(&["sandboxes", sandbox, "branch"])?.json(request).answer().await
+    }
+
+    fn filtered(&self, method: Method, filter: &SandboxFilter) -> Result<RequestBuilder> {
+        let request = self.request(method, &["sandboxes"])?;
+        Ok(request.query(&[("state", filter.state)]).query(&paging::label_query(&filter.labels)))
+    }
+}

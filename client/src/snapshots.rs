@@ -1,0 +1,44 @@
+//! Snapshots.
+
+use coppice_proto::api::{CreateSnapshot, Page, Snapshot, SnapshotFilter};
+use reqwest::Method;
+
+use crate::{Client, Download, Paging, Result, client::Exchange, paging};
+
+impl Client {
+    /// Answers once the snapshot is durable. The sandbox runs on.
+    pub async fn create_snapshot(
+        &self,
+        sandbox: &str,
+        request: &CreateSnapshot,
+    ) -> Result<Snapshot> {
+        self.post(&["sandboxes", sandbox, "snapshots"])?.json(request).answer().await
+    }
+
+    pub async fn snapshot(&self, snapshot: &str) -> Result<Snapshot> {
+        self.get(&["snapshots", snapshot])?.answer().await
+    }
+
+    /// Every snapshot that matches, oldest first.
+    pub async fn snapshots(&self, filter: &SnapshotFilter) -> Result<Vec<Snapshot>> {
+        paging::all(|paging| self.snapshot_page(filter, paging)).await
+    }
+
+    pub async fn snapshot_page(
+        &self,
+        filter: &SnapshotFilter,
+        paging: Paging,
+    ) -> Result<Page<Snapshot>> {
+        let request = self.get(&["snapshots"])?.query(&[("sandbox", &filter.sandbox)]);
+        request.query(&paging::label_query(&filter.labels)).query(&paging).answer().await
+    }
+
+    pub async fn delete_snapshot(&self, snapshot: &str) -> Result<()> {
+        self.request(Method::DELETE, &["snapshots", snapshot])?.done().await
+    }
+
+    /// The snapshot's disk, as a raw image.
+    pub async fn export_disk(&self, snapshot: &str) -> Result<Download> {
+        self.get(&["snapshots", snapshot, "disk"])?.response().await.map(Download::new)
+    }
+}

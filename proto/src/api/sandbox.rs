@@ -1,0 +1,173 @@
+//! Sandboxes, as the API shows them.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{Map, Snapshot, Timestamp};
+use crate::cluster;
+
+open_enum! {
+    /// Where a sandbox is in its life.
+    SandboxState {
+        Starting = "starting",
+        Running = "running",
+        /// Its vCPUs are stopped, and its memory stays on the worker.
+        Paused = "paused",
+        Suspending = "suspending",
+        /// It is a snapshot in the store, and holds nothing on any worker.
+        Suspended = "suspended",
+        Resuming = "resuming",
+        /// Its VM is gone and its disk is kept.
+        Failed = "failed",
+        /// Its worker is silent.
+        Unreachable = "unreachable",
+        Deleted = "deleted",
+    }
+}
+
+/// What happens at the end of `ttl_s`. At first it is `delete`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum OnTtl {
+    Delete,
+    Suspend,
+}
+
+/// Why a sandbox is in its state.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Reason {
+    pub code: String,
+    pub message: String,
+}
+
+/// A Linux microVM.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Sandbox {
+    pub id: String,
+    /// Unique in its tenant. It works wherever the id does.
+    pub name: Option<String>,
+    pub state: SandboxState,
+    pub reason: Option<Reason>,
+    /// Rises when the sandbox's history is replaced, as by a rollback or a disk-only resume.
+    pub generation: u32,
+    pub template: String,
+    /// The snapshot that it descends from.
+    pub parent_snapshot: Option<String>,
+    pub worker: Option<String>,
+    /// `firecracker` or `qemu`.
+    pub vmm: Option<String>,
+    pub vcpus: u32,
+    pub memory_mib: u32,
+    pub disk_mib: u32,
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub labels: Map,
+    /// What every command's environment starts from.
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub env: Map,
+    pub ttl_s: Option<u32>,
+    pub on_ttl: OnTtl,
+    pub idle_suspend_s: Option<u32>,
+    pub auto_resume: bool,
+    pub retain_s: Option<u32>,
+    pub checkpoint_s: Option<u32>,
+    pub created_at: Timestamp,
+    pub expires_at: Option<Timestamp>,
+    pub last_checkpoint_at: Option<Timestamp>,
+}
+
+/// The copies that a branch made, and the snapshot that they share.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Branches {
+    pub snapshot: Snapshot,
+    pub items: Vec<Sandbox>,
+}
+
+/// Selects the sandboxes that match all of it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SandboxFilter {
+    pub state: Option<SandboxState>,
+    pub labels: Map,
+}
+
+impl SandboxFilter {
+    setters! {
+        state: SandboxState;
+        entry label in labels;
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl From<cluster::Sandbox> for Sandbox {
+    fn from(record: cluster::Sandbox) -> Self {
+        let size = record.size.unwrap_or_default();
+        let lifetime = record.lifetime.unwrap_or_default();
+        Self {
+            state: record.state().name().parse().unwrap_or(SandboxState::Unknown),
+            id: record.id,
+            name: record.name,
+            reason: record.reason.map(|why| Reason { code: why.code, message: why.message }),
+            generation: record.generation,
+            template: record.template,
+            parent_snapshot: record.parent_snapshot,
+            worker: record.worker,
+            vmm: record.vmm,
+            vcpus: size.vcpus,
+            memory_mib: size.memory_mib,
+            disk_mib: size.disk_mib,
+            labels: record.labels,
+            env: record.env,
+            ttl_s: lifetime.ttl_s,
+            on_ttl: if lifetime.suspend_on_ttl { OnTtl::Suspend } else { OnTtl::Delete },
+            idle_suspend_s: lifetime.idle_suspend_s,
+            auto_resume: lifetime.auto_resume,
+            retain_s: lifetime.retain_s,
+            checkpoint_s: lifetime.checkpoint_s,
+            created_at: Timestamp::from_unix_ms(record.created_unix_ms),
+            expires_at: record.expires_unix_ms.map(Timestamp::from_unix_ms),
+            last_checkpoint_at: record.last_checkpoint_unix_ms.map(Timestamp::from_unix_ms),
+        }
+    }
+}
+
+impl From<cluster::Route> for Sandbox {
+    fn from(route: cluster::Route) -> Self {
+        route.sandbox.unwrap_or_default().into()
+    }
+}
+
+impl From<cluster::BranchReply> for Branches {
+    fn from(reply: cluster::BranchReply) -> Self {
+        Self {
+            snapshot: reply.snapshot.unwrap_or_default().into(),
+            items: reply.items.into_iter().map(Sandbox::from).collect(),
+        }
+    }
+}
+
+impl From<SandboxState> for cluster::State {
+    fn from(state: SandboxState) -> Self {
+        match state {
+            SandboxState::Starting => Self::Starting,
+            SandboxState::Running => Self::Running,
+            SandboxState::Paused => Self::Paused,
+            SandboxState::Suspending => Self::Suspending,
+            SandboxState::Suspended => Self::Suspended,
+            SandboxState::Resuming => Self::Resuming,
+            SandboxState::Failed => Self::Failed,
+            SandboxState::Unreachable => Self::Unreachable,
+            SandboxState::Deleted => Self::Deleted,
+            SandboxState::Unknown => Self::Unspecified,
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Snapshots.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{Map, Timestamp};
+use crate::cluster::{self, snapshot::Kind};
+
+open_enum! {
+    /// Why a snapshot was taken, which decides how long it lives.
+    SnapshotKind {
+        /// Lives until it is deleted or expires.
+        User = "user",
+        /// Lives while a sandbox descends from it.
+        Branch = "branch",
+        /// Lives until its sandbox's next snapshot.
+        Suspend = "suspend",
+        /// Lives until its sandbox's next snapshot.
+        Checkpoint = "checkpoint",
+    }
+}
+
+/// A sandbox's memory, devices and disk at one moment.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Snapshot {
+    pub id: String,
+    /// Unique in its tenant. It works wherever the id does.
+    pub name: Option<String>,
+    pub kind: SnapshotKind,
+    /// The id of the sandbox that it was taken of.
+    pub sandbox: String,
+    /// Its nearest ancestor that still exists.
+    pub parent: Option<String>,
+    pub template: String,
+    /// Its memory restores only on workers of this class. Null when it holds a disk alone.
+    pub class: Option<String>,
+    pub vcpus: u32,
+    pub memory_mib: u32,
+    pub disk_mib: u32,
+    /// Whether the guest flushed its filesystems first.
+    pub disk_synced: bool,
+    /// Memory and disk that changed since the snapshot before.
+    pub changed_bytes: u64,
+    /// What it added to the store.
+    pub uploaded_bytes: u64,
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub labels: Map,
+    pub created_at: Timestamp,
+    pub expires_at: Option<Timestamp>,
+}
+
+/// Takes a snapshot of a sandbox, which runs on.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct CreateSnapshot {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub labels: Map,
+    /// Delete it after this many seconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ttl_s: Option<u32>,
+}
+
+impl CreateSnapshot {
+    setters! {
+        into name: String;
+        entry label in labels;
+        ttl_s: u32;
+    }
+}
+
+/// Selects the snapshots that match all of it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SnapshotFilter {
+    /// The id or name of the sandbox that they were taken of.
+    pub sandbox: Option<String>,
+    pub labels: Map,
+}
+
+impl SnapshotFilter {
+    setters! {
+        into sandbox: String;
+        entry label in labels;
+    }
+}
+
+impl From<cluster::Snapshot> for Snapshot {
+    fn from(record: cluster::Snapshot) -> Self {
+        let size = record.size.unwrap_or_default();
+        Self {
+            kind: match Kind::try_from(record.kind) {
+                Ok(Kind::User) => SnapshotKind::User,
+                Ok(Kind::Branch) => SnapshotKind::Branch,
+                Ok(Kind::Suspend) => SnapshotKind::Suspend,
+                Ok(Kind::Checkpoint) => SnapshotKind::Checkpoint,
+                Err(_) => SnapshotKind::Unknown,
+            },
+            id: record.id,
+            name: record.name,
+            sandbox: record.sandbox,
+            parent: record.parent,
+            template: record.template,
+            class: record.class.map(|class| class.to_string()),
+            vcpus: size.vcpus,
+            memory_mib: size.memory_mib,
+            disk_mib: size.disk_mib,
+            disk_synced: record.disk_synced,
+            changed_bytes: record.changed_bytes,
+            uploaded_bytes: record.uploaded_bytes,
+            labels: record.labels,
+            created_at: Timestamp::from_unix_ms(record.created_unix_ms),
+            expires_at: record.expires_unix_ms.map(Timestamp::from_unix_ms),
+        }
+    }
+}
