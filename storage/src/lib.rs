@@ -1,0 +1,103 @@
+//! Images as encrypted chunks in an object store.
+//!
+//! An *image* is a run of bytes that never changes, named by an [`ImageRef`]. An [`Upload`] makes
+//! a new one from a parent and the pages that differ, and shares the rest with that parent.
+//!
+//! ```text
+//! ImageRef ─► manifest node ─► manifest node ─► extent ─► frame of up to 16 pages
+//!             └───────────── each is a frame, sealed alone, in some chunk ──────┘
+//! ```
+//!
+//! This crate keeps no record of which images exist. Its caller does, and collects garbage by
+//! deleting the [`Store::objects`] that are not [`Store::reachable`] from them.
+//! `docs/storage.md` gives the stored format.
+
+mod bucket;
+mod cache;
+mod chunk;
+mod collect;
+mod compact;
+mod config;
+mod error;
+mod extent;
+mod fetch;
+#[doc(hidden)]
+pub mod fuzzing;
+mod image;
+mod keys;
+mod manifest;
+mod packer;
+mod pages;
+mod store;
+mod upload;
+
+pub use chunk::ObjectName;
+pub use collect::{ObjectInfo, Verified};
+pub use compact::Fragmentation;
+pub use config::{CacheConfig, Credentials, S3Config, StoreConfig, Timeouts};
+pub use error::{Damage, Error, Outage, Result};
+pub use image::{Image, ImageRef};
+pub use keys::{ClusterKey, DataKey, KeyId, Keyring};
+pub use pages::{Change, data_ranges};
+pub use store::Store;
+pub use upload::{Upload, UploadStats};
+
+/// The unit of change, in bytes.
+pub const PAGE_SIZE: u64 = 4096;
+
+/// The longest image that the format can describe: 64 TiB.
+pub const MAX_IMAGE_LEN: u64 = manifest::Level::TOP.pages() * PAGE_SIZE;
+
+const PAGE_LEN: usize = in_memory(PAGE_SIZE);
+
+/// A size or offset as an index into memory.
+#[expect(clippy::cast_possible_truncation, reason = "usize is asserted to be wide enough")]
+const fn in_memory(size: u64) -> usize {
+    const { assert!(usize::BITS >= u64::BITS) };
+    size as usize
+}
+
+/// Runs work that computes or blocks off the runtime's threads.
+async fn off_runtime<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    joined(tokio::task::spawn_blocking(work).await)
+}
+
+/// The outcome of a task, whose panic becomes the caller's.
+fn joined<T>(outcome: Result<Result<T>, tokio::task::JoinError>) -> Result<T> {
+    outcome.unwrap_or_else(|error| match error.try_into_panic() {
+        Ok(panic) => std::panic::resume_unwind(panic),
+        Err(_) => Err(Error::ShuttingDown),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Callers spawn these, and a closure in the wrong place is enough to stop that compiling.
+    #[tokio::test]
+    async fn every_operation_can_run_in_a_task() {
+        let objects = std::sync::Arc::new(object_store::memory::InMemory::new());
+        let store = Store::with_object_store(objects, StoreConfig::new("memory:"));
+        let task = tokio::spawn(async move {
+            let key = DataKey::generate();
+            let keyring = Keyring::from_iter([key.clone()]);
+            store.claim("cluster").await?;
+            let upload = store.upload("upload", key, keyring.clone());
+            let image = upload.write_bytes(b"hello").await?;
+            let image = upload.compact(&upload.write(&image, Vec::new()).await?).await?;
+            upload.finish().await?;
+            store.verify(&image, &keyring, &mut Verified::default()).await?;
+            let live = store.reachable(std::slice::from_ref(&image), &keyring).await?;
+            assert_eq!(live.len(), store.objects().await?.len());
+            store.delete(&[]).await?;
+            let image = store.image(image, keyring);
+            image.prefetch(&image.data_ranges().await?).await?;
+            image.fragmentation().await?;
+            image.read_all().await
+        });
+        assert_eq!(task.await.unwrap().unwrap(), "hello");
+    }
+}

@@ -1,0 +1,80 @@
+//! From a configuration to an object store.
+
+use std::{fs, io, path::Path, sync::Arc};
+
+use object_store::aws::AmazonS3Builder;
+use object_store::local::LocalFileSystem;
+use object_store::prefix::PrefixStore;
+use object_store::{ClientOptions, ObjectStore, RetryConfig};
+use url::Url;
+
+use crate::config::NO_CREDENTIALS;
+use crate::{Credentials, Result, StoreConfig};
+
+const URL_FORMS: &str = "its URL must be file:///absolute/folder or s3://bucket/prefix";
+
+pub(crate) fn connect(config: &StoreConfig) -> Result<Arc<dyn ObjectStore>> {
+    let url = Url::parse(&config.url).map_err(|_| config.refusal(URL_FORMS))?;
+    match (url.scheme(), url.host_str()) {
+        ("file", None) => folder(config, &url),
+        ("s3", Some(bucket)) => s3(config, bucket, url.path()),
+        _ => Err(config.refusal(URL_FORMS)),
+    }
+}
+
+fn folder(config: &StoreConfig, url: &Url) -> Result<Arc<dyn ObjectStore>> {
+    let path = url.to_file_path().map_err(|()| config.refusal(URL_FORMS))?;
+    create_durably(&path).map_err(|e| config.refusal(format!("cannot create its folder: {e}")))?;
+    let store = LocalFileSystem::new_with_prefix(&path).map_err(|e| config.refusal(e))?;
+    Ok(Arc::new(store.with_fsync(true).with_automatic_cleanup(true)))
+}
+
+/// A synced chunk is still lost in a power cut if a folder above it is.
+fn create_durably(path: &Path) -> io::Result<()> {
+    let missing = path.ancestors().take_while(|folder| !folder.exists()).count();
+    fs::create_dir_all(path)?;
+    path.ancestors().skip(1).take(missing).try_for_each(|parent| fs::File::open(parent)?.sync_all())
+}
+
+fn s3(config: &StoreConfig, bucket: &str, prefix: &str) -> Result<Arc<dyn ObjectStore>> {
+    let s3 = &config.s3;
+    // Retries and time limits are `Bucket`'s, and the same for every kind of store.
+    let mut builder = AmazonS3Builder::new()
+        .with_bucket_name(bucket)
+        .with_retry(RetryConfig { max_retries: 0, ..RetryConfig::default() })
+        .with_client_options(ClientOptions::new().with_timeout_disabled())
+        .with_allow_http(s3.allow_http);
+    match &s3.credentials {
+        None => return Err(config.refusal(NO_CREDENTIALS)),
+        Some(Credentials::Instance) => {}
+        Some(Credentials::Keys { access_key_id, secret_access_key, session_token }) => {
+            builder =
+                builder.with_access_key_id(access_key_id).with_secret_access_key(secret_access_key);
+            if let Some(token) = session_token {
+                builder = builder.with_token(token);
+            }
+        }
+    }
+    if let Some(region) = &s3.region {
+        builder = builder.with_region(region);
+    }
+    if let Some(endpoint) = &s3.endpoint {
+        check_endpoint(endpoint, s3.allow_http).map_err(|reason| config.refusal(reason))?;
+        builder = builder.with_endpoint(endpoint.trim_end_matches('/'));
+    }
+    // This fails only if the process has chosen a provider already, and that one will do.
+    #[expect(deprecated, reason = "ring is the only provider that builds without cmake")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let store = builder.build().map_err(|e| config.refusal(e))?;
+    let prefix = object_store::path::Path::from_url_path(prefix).map_err(|e| config.refusal(e))?;
+    Ok(Arc::new(PrefixStore::new(store, prefix)))
+}
+
+fn check_endpoint(endpoint: &str, allow_http: bool) -> Result<(), String> {
+    match Url::parse(endpoint).as_ref().map(Url::scheme) {
+        Ok("https") => Ok(()),
+        Ok("http") if allow_http => Ok(()),
+        Ok("http") => Err(format!("{endpoint} is plain HTTP; set AWS_ALLOW_HTTP=true to use it")),
+        _ => Err(format!("its endpoint {endpoint:?} is not an http:// or https:// URL")),
+    }
+}

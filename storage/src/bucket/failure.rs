@@ -1,0 +1,62 @@
+//! Telling why a request to the store failed.
+
+use std::{error::Error, io};
+
+use crate::Outage;
+
+pub(super) enum Failure {
+    /// The store works, and has no such object.
+    Absent,
+    /// The store works, and the object ends before the range asked for starts.
+    PastEnd,
+    Outage(Outage, String),
+}
+
+/// `object_store` keeps the status of an HTTP failure in a private type, so its message is all
+/// there is to go by.
+const SIGNS: [(Outage, &[&str]); 4] = [
+    (Outage::NoBucket, &["NoSuchBucket"]),
+    (Outage::Full, &["status code: 507", "StorageFull", "QuotaExceeded"]),
+    (Outage::Denied, &["status code: 401", "status code: 403", "ExpiredToken", "InvalidToken"]),
+    (Outage::Throttling, &["status code: 429", "SlowDown"]),
+];
+const PAST_END_SIGNS: [&str; 2] = ["status code: 416", "Wanted range starting at"];
+
+/// Of a store's own words, which may be a whole web page.
+const MAX_DETAIL_LEN: usize = 600;
+
+impl From<object_store::Error> for Failure {
+    fn from(error: object_store::Error) -> Self {
+        use object_store::Error::{NotFound, PermissionDenied, Unauthenticated};
+
+        let mut detail = String::new();
+        for cause in causes(&error).map(ToString::to_string) {
+            if !detail.contains(&cause) {
+                detail = if detail.is_empty() { cause } else { format!("{detail}: {cause}") };
+            }
+        }
+        let shows = |signs: &[&str]| signs.iter().any(|sign| detail.contains(sign));
+        let named = SIGNS.iter().find(|(_, signs)| shows(signs)).map(|(outage, _)| *outage);
+        let outage = match (named.or_else(|| causes(&error).find_map(local_outage)), &error) {
+            (Some(outage), _) => outage,
+            (None, NotFound { .. }) => return Self::Absent,
+            (None, PermissionDenied { .. } | Unauthenticated { .. }) => Outage::Denied,
+            (None, _) if shows(&PAST_END_SIGNS) => return Self::PastEnd,
+            (None, _) => Outage::Unavailable,
+        };
+        detail.truncate(detail.floor_char_boundary(MAX_DETAIL_LEN));
+        Self::Outage(outage, detail.replace('\n', " "))
+    }
+}
+
+fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |&error| error.source())
+}
+
+fn local_outage(cause: &(dyn Error + 'static)) -> Option<Outage> {
+    match cause.downcast_ref::<io::Error>()?.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Some(Outage::Full),
+        io::ErrorKind::PermissionDenied => Some(Outage::Denied),
+        _ => None,
+    }
+}

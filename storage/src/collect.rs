@@ -1,0 +1,91 @@
+//! What a collector and a verifier need: the chunks that exist, and those that images depend on.
+
+use std::collections::HashSet;
+
+use crate::chunk::{Content, FrameRef};
+use crate::{ImageRef, Keyring, ObjectName, Result, Store};
+
+/// How many frames a walk asks for at once, which bounds the nodes that it holds in memory.
+const FRAMES_PER_STEP: usize = 512;
+
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub struct ObjectInfo {
+    pub name: ObjectName,
+    pub size: u64,
+}
+
+/// The frames that [`Store::verify`] has found sound, so that what images share is read once.
+#[derive(Debug, Default)]
+pub struct Verified {
+    /// A node is here only if all below it is.
+    frames: HashSet<FrameRef>,
+}
+
+impl Verified {
+    /// The stored size of all that was found sound.
+    pub fn bytes(&self) -> u64 {
+        self.frames.iter().map(|frame| u64::from(frame.len)).sum()
+    }
+}
+
+impl Store {
+    /// Every chunk in the store, in no order.
+    pub async fn objects(&self) -> Result<Vec<ObjectInfo>> {
+        self.bucket().list().await
+    }
+
+    /// The chunks that `roots` depend on. If any node cannot be read, it fails.
+    pub async fn reachable(
+        &self,
+        roots: &[ImageRef],
+        keyring: &Keyring,
+    ) -> Result<HashSet<ObjectName>> {
+        let reader = self.reader(keyring.clone());
+        let mut seen: HashSet<_> = roots.iter().filter_map(|image| image.root.clone()).collect();
+        let mut unread = Vec::from_iter(seen.iter().cloned());
+        let mut chunks = HashSet::new();
+        while !unread.is_empty() {
+            for (frame, node) in reader.nodes(next_step(&mut unread)).await? {
+                chunks.insert((frame.series, frame.chunk));
+                for frame in node.frames() {
+                    if frame.content != Content::Node {
+                        chunks.insert((frame.series.clone(), frame.chunk));
+                    } else if seen.insert(frame.clone()) {
+                        unread.push(frame.clone());
+                    }
+                }
+            }
+        }
+        Ok(chunks.into_iter().map(|(series, chunk)| series.object(chunk)).collect())
+    }
+
+    /// Deletes chunks. One that is gone already is no error.
+    pub async fn delete(&self, names: &[ObjectName]) -> Result<()> {
+        self.bucket().delete(names).await
+    }
+
+    /// Reads and authenticates every node and frame of `image` from the bucket, past the caches.
+    pub async fn verify(
+        &self,
+        image: &ImageRef,
+        keyring: &Keyring,
+        verified: &mut Verified,
+    ) -> Result<()> {
+        let reader = self.reader(keyring.clone());
+        let mut seen = HashSet::new();
+        let mut is_new =
+            |frame: &&FrameRef| !verified.frames.contains(frame) && seen.insert((*frame).clone());
+        let mut unread: Vec<_> = image.root.iter().filter(&mut is_new).cloned().collect();
+        while !unread.is_empty() {
+            for node in reader.check(next_step(&mut unread)).await? {
+                unread.extend(node.frames().filter(&mut is_new).cloned());
+            }
+        }
+        verified.frames.extend(seen);
+        Ok(())
+    }
+}
+
+fn next_step(unread: &mut Vec<FrameRef>) -> Vec<FrameRef> {
+    unread.split_off(unread.len().saturating_sub(FRAMES_PER_STEP))
+}

@@ -1,0 +1,157 @@
+//! Where the store is, and how to reach it.
+
+use std::{fmt, path::PathBuf, time::Duration};
+
+use crate::{Error, Result};
+
+#[derive(Clone, Debug)]
+pub struct StoreConfig {
+    /// `file:///folder` or `s3://bucket/prefix`.
+    pub url: String,
+    /// Unused by a `file:` store.
+    pub s3: S3Config,
+    pub cache: Option<CacheConfig>,
+    /// The most memory that decoded frames and manifest nodes may hold.
+    pub memory_cache_bytes: u64,
+    pub timeouts: Timeouts,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct S3Config {
+    /// Without any, an `s3:` store does not open.
+    pub credentials: Option<Credentials>,
+    pub region: Option<String>,
+    /// The address of a service other than Amazon's.
+    pub endpoint: Option<String>,
+    pub allow_http: bool,
+}
+
+#[derive(Clone)]
+pub enum Credentials {
+    Keys {
+        access_key_id: String,
+        secret_access_key: String,
+        session_token: Option<String>,
+    },
+    /// Those of the cloud instance. Only this lets the metadata address be asked.
+    Instance,
+}
+
+/// A folder of fetched frames, for one process at a time.
+#[derive(Clone, Debug)]
+pub struct CacheConfig {
+    pub dir: PathBuf,
+    pub max_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Timeouts {
+    /// How long the first try of a read may take. Each that times out doubles it.
+    pub first_read: Duration,
+    /// How long a request is retried before it fails.
+    pub give_up: Duration,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self { first_read: Duration::from_secs(2), give_up: Duration::from_secs(14) }
+    }
+}
+
+impl StoreConfig {
+    /// A store with no disk cache and no credentials.
+    pub fn new(url: impl Into<String>) -> Self {
+        Self {
+            url: url.into(),
+            s3: S3Config::default(),
+            cache: None,
+            memory_cache_bytes: 48 << 20,
+            timeouts: Timeouts::default(),
+        }
+    }
+
+    /// As [`Self::new`], with the S3 settings of the `AWS_*` variables.
+    pub fn from_env(url: impl Into<String>) -> Result<Self> {
+        Self::from_variables(url.into(), |name| std::env::var(name).ok())
+    }
+
+    fn from_variables(url: String, lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let mut config = Self::new(url);
+        if !config.url.starts_with("s3:") {
+            return Ok(config);
+        }
+        let var = |name| lookup(name).filter(|value| !value.is_empty());
+        let flag = |name| var(name).is_some_and(|v| v == "1" || v.eq_ignore_ascii_case("true"));
+        let credentials = match (var("AWS_ACCESS_KEY_ID"), var("AWS_SECRET_ACCESS_KEY")) {
+            (Some(access_key_id), Some(secret_access_key)) => Credentials::Keys {
+                access_key_id,
+                secret_access_key,
+                session_token: var("AWS_SESSION_TOKEN"),
+            },
+            (None, None) if flag("COPPICE_S3_INSTANCE_CREDENTIALS") => Credentials::Instance,
+            _ => return Err(config.refusal(NO_CREDENTIALS)),
+        };
+        config.s3 = S3Config {
+            credentials: Some(credentials),
+            region: var("AWS_REGION").or_else(|| var("AWS_DEFAULT_REGION")),
+            endpoint: var("AWS_ENDPOINT_URL").or_else(|| var("AWS_ENDPOINT")),
+            allow_http: flag("AWS_ALLOW_HTTP"),
+        };
+        Ok(config)
+    }
+
+    pub(crate) fn refusal(&self, reason: impl ToString) -> Error {
+        Error::Config { store: self.url.clone(), reason: reason.to_string() }
+    }
+}
+
+pub(crate) const NO_CREDENTIALS: &str = "it has no credentials; set AWS_ACCESS_KEY_ID and \
+    AWS_SECRET_ACCESS_KEY, or COPPICE_S3_INSTANCE_CREDENTIALS=true to use the cloud instance's";
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Keys { access_key_id, .. } => write!(f, "Keys({access_key_id}, ..)"),
+            Self::Instance => f.write_str("Instance"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn s3_with(variables: &[(&str, &str)]) -> Result<StoreConfig> {
+        StoreConfig::from_variables("s3://bucket/prefix".into(), |name| {
+            variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())
+        })
+    }
+
+    #[test]
+    fn missing_keys_are_an_error() {
+        for variables in [&[][..], &[("AWS_ACCESS_KEY_ID", "id")]] {
+            let message = s3_with(variables).unwrap_err().to_string();
+            assert!(message.contains("AWS_SECRET_ACCESS_KEY"), "{message}");
+        }
+    }
+
+    #[test]
+    fn instance_credentials_must_be_asked_for() {
+        let config = s3_with(&[("COPPICE_S3_INSTANCE_CREDENTIALS", "true")]).unwrap();
+        assert!(matches!(config.s3.credentials, Some(Credentials::Instance)));
+    }
+
+    #[test]
+    fn variables_are_read_and_the_secret_is_never_printed() {
+        let config = s3_with(&[
+            ("AWS_ACCESS_KEY_ID", "id"),
+            ("AWS_SECRET_ACCESS_KEY", "hush"),
+            ("AWS_ENDPOINT", "http://127.0.0.1:9000"),
+            ("AWS_ALLOW_HTTP", "true"),
+        ])
+        .unwrap();
+        assert_eq!(config.s3.endpoint.as_deref(), Some("http://127.0.0.1:9000"));
+        assert!(config.s3.allow_http);
+        assert!(!format!("{config:?}").contains("hush"));
+    }
+}

@@ -1,0 +1,80 @@
+//! The way in: opening a store, and claiming it for a cluster.
+
+use std::{fmt, sync::Arc};
+
+use object_store::ObjectStore;
+
+use crate::bucket::{self, Bucket};
+use crate::fetch::{Fetcher, Reader};
+use crate::{DataKey, Error, Image, ImageRef, Keyring, Result, StoreConfig, Upload};
+
+/// The marker's first line, which ends in its version. The second is the cluster's id.
+const MARKER_HEAD: &str = "coppice store 1\n";
+
+/// A bucket or folder of chunks, with this process's caches of it. Clones share them.
+#[derive(Clone)]
+pub struct Store {
+    fetcher: Arc<Fetcher>,
+}
+
+impl Store {
+    /// Makes no request. It creates the folder of a `file:` store and scans the disk cache.
+    pub fn open(config: StoreConfig) -> Result<Self> {
+        Ok(Self::with_object_store(bucket::connect(&config)?, config))
+    }
+
+    /// A store on `objects`. The configuration's URL only names it in errors.
+    pub fn with_object_store(objects: Arc<dyn ObjectStore>, config: StoreConfig) -> Self {
+        Self { fetcher: Arc::new(Fetcher::new(Bucket::new(objects, &config), &config)) }
+    }
+
+    /// Marks the store as this cluster's, unless it is so already. Another cluster's is refused,
+    /// since each would collect the other's chunks.
+    pub async fn claim(&self, cluster_id: &str) -> Result<()> {
+        let ours = format!("{MARKER_HEAD}{cluster_id}\n");
+        let found = self.bucket().mark(ours.clone().into()).await?;
+        if found == ours {
+            return Ok(());
+        }
+        let store = self.bucket().url().to_owned();
+        Err(match String::from_utf8_lossy(&found).strip_prefix(MARKER_HEAD) {
+            Some(owner) => Error::OtherCluster {
+                store,
+                owner: owner.trim().into(),
+                claimant: cluster_id.into(),
+            },
+            None => Error::Config {
+                store,
+                reason: "its object `cluster` is from a later release or another program".into(),
+            },
+        })
+    }
+
+    /// Makes no request: nodes and frames are fetched as they are read.
+    pub fn image(&self, image: ImageRef, keyring: Keyring) -> Image {
+        Image::new(image, self.reader(keyring))
+    }
+
+    /// Starts writing images under `key`. `keyring` holds the other keys that their parents need.
+    ///
+    /// `upload_id` is 1 to 128 letters, digits, `-`, `_` and `.`, or else every write fails. It may
+    /// be used again for a retry.
+    pub fn upload(&self, upload_id: &str, key: DataKey, mut keyring: Keyring) -> Upload {
+        keyring.insert(key.clone());
+        Upload::new(upload_id, &key, self.reader(keyring))
+    }
+
+    pub(crate) fn reader(&self, keyring: Keyring) -> Reader {
+        Reader { fetcher: self.fetcher.clone(), keyring }
+    }
+
+    pub(crate) fn bucket(&self) -> &Bucket {
+        &self.fetcher.bucket
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Store({})", self.bucket().url())
+    }
+}
