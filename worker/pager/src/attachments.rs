@@ -1,0 +1,270 @@
+//! Which VMs the pager serves, and everything that a worker can do to them.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet, VecDeque},
+    ops::Range,
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use coppice_storage::{DataKey, ImageRef, Keyring, Store};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    Error, Result, blocking,
+    disk::Disk,
+    files::{Content, Files, Listing},
+    layers::{Layers, PAGE, Sealed},
+    memory::Memory,
+    source::Source,
+};
+
+const MAX_NAME: usize = 128;
+/// Memory files kept after their last detach. The kernel takes their pages back as it needs them.
+const SPARE_MEMORIES: usize = 64;
+
+/// A VM's images.
+#[derive(Clone, Debug)]
+pub struct Attach {
+    /// Unique to the VM: 1 to 128 of `a-z`, `0-9` and `-`.
+    pub name: String,
+    pub memory: Option<ImageRef>,
+    pub disk: ImageRef,
+    /// The folder for the disk's writes. It is made if missing, and layers already there are used.
+    pub layers: PathBuf,
+    /// All that the images need, and those that later bases will.
+    pub keys: Vec<DataKey>,
+    /// Parts of `memory` to fetch in the background.
+    pub prefetch: Vec<Range<u64>>,
+}
+
+/// Where a VM's images are served.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Attached {
+    pub memory: Option<PathBuf>,
+    pub disk: PathBuf,
+}
+
+pub struct Attachments {
+    store: Store,
+    files: Arc<Files>,
+    state: Mutex<State>,
+    /// The names that are being attached, rebased or detached. Each takes one change at a time.
+    changing: watch::Sender<HashSet<String>>,
+    retired: CancellationToken,
+}
+
+#[derive(Default)]
+struct State {
+    attached: BTreeMap<String, Arc<Attachment>>,
+    memories: HashMap<ImageRef, (Arc<Memory>, Listing)>,
+    /// The memories that nothing is attached to, longest unused first.
+    spare: VecDeque<ImageRef>,
+    closed: bool,
+}
+
+struct Attachment {
+    paths: Attached,
+    keys: Keyring,
+    memory: Option<Share>,
+    disk: Arc<Disk>,
+    _listing: Listing,
+}
+
+/// An attachment's part in a memory file.
+struct Share {
+    image: ImageRef,
+    file: Arc<Memory>,
+    source: Arc<Source>,
+}
+
+impl Attachments {
+    pub fn new(store: Store, files: Arc<Files>) -> Self {
+        let (state, changing, retired) = Default::default();
+        Self { store, files, state, changing, retired }
+    }
+
+    pub async fn attach(&self, attach: Attach) -> Result<Attached> {
+        let _turn = self.turn(&attach.name).await;
+        if let Some(paths) = self.state.lock().admit(&attach)? {
+            return Ok(paths);
+        }
+        let Attach { name, memory, disk, layers: folder, keys, prefetch } = attach;
+        let opened = folder.clone();
+        let layers = blocking(move || Layers::open(&opened)).await;
+        let layers = layers.map_err(Error::at("open the layers in", &folder))?;
+        let keys = Keyring::from_iter(keys);
+        let disk = Disk::new(disk.len(), self.source(disk, &keys), layers);
+        let listing = self.files.add(&format!("{name}.disk"), Content::Disk(disk.clone()));
+
+        let mut state = self.state.lock();
+        let shared = memory.map(|image| {
+            let source = self.source(image.clone(), &keys);
+            source.prefetch(prefetch);
+            state.share(image, source, &self.files)
+        });
+        let (memory, memory_path) = shared.unzip();
+        let paths = Attached { memory: memory_path, disk: listing.path() };
+        let attachment = Attachment { paths: paths.clone(), keys, memory, disk, _listing: listing };
+        state.attached.insert(name, Arc::new(attachment));
+        Ok(paths)
+    }
+
+    pub async fn seal(&self, name: &str) -> Result<Sealed> {
+        let disk = &self.get(name)?.disk;
+        disk.seal().await.map_err(Error::at("seal the layers in", disk.layers().folder()))
+    }
+
+    pub async fn rebase(&self, name: &str, base: ImageRef, through: Option<Sealed>) -> Result<()> {
+        let _turn = self.turn(name).await;
+        let Attachment { disk, keys, .. } = &*self.get(name)?;
+        if base.len() != disk.len() {
+            let (old, new) = (disk.len(), base.len());
+            return Err(Error::Invalid(format!(
+                "{name}'s disk has {old} bytes, its new base {new}"
+            )));
+        }
+        if through.is_some_and(|sealed| !disk.layers().has_sealed(sealed)) {
+            return Err(Error::Invalid(format!("that seal is not one of {name}'s")));
+        }
+        let rebased = disk.rebase(self.source(base, keys), through).await;
+        rebased.map_err(Error::at("delete the uploaded layers in", disk.layers().folder()))
+    }
+
+    pub async fn detach(&self, name: &str) -> Result<()> {
+        let _turn = self.turn(name).await;
+        let Ok(attachment) = self.get(name) else { return Ok(()) };
+        if let Some(share) = &attachment.memory {
+            self.state.lock().release(share);
+        }
+        let closed = attachment.disk.close().await;
+        self.state.lock().attached.remove(name);
+        closed.map_err(Error::at("flush the layers in", attachment.disk.layers().folder()))
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.state.lock().attached.keys().cloned().collect()
+    }
+
+    pub fn stall(&self, name: &str) -> Result<Option<String>> {
+        let Attachment { disk, memory, .. } = &*self.get(name)?;
+        let stalls = || memory.iter().map(|share| &share.file.stalls).chain([&disk.stalls]);
+        let slow = || stalls().any(|stalls| stalls.is_slow()).then(|| "slow".to_owned());
+        Ok(stalls().find_map(|stalls| stalls.failure()).or_else(slow))
+    }
+
+    pub fn retire(&self) {
+        self.retired.cancel();
+    }
+
+    pub async fn close_once_retired(&self) {
+        self.retired.cancelled().await;
+        self.close_after(Duration::ZERO).await;
+    }
+
+    /// Returns once nothing has been attached for `idle`. Nothing can be attached afterwards.
+    pub async fn close_after(&self, idle: Duration) {
+        let mut changing = self.changing.subscribe();
+        loop {
+            if tokio::time::timeout(idle, changing.changed()).await.is_ok() {
+                continue;
+            }
+            let closed = {
+                let mut state = self.state.lock();
+                state.closed = state.attached.is_empty() && changing.borrow_and_update().is_empty();
+                state.closed
+            };
+            if closed || changing.changed().await.is_err() {
+                return;
+            }
+        }
+    }
+
+    fn get(&self, name: &str) -> Result<Arc<Attachment>> {
+        self.state.lock().attached.get(name).cloned().ok_or_else(|| Error::NotAttached(name.into()))
+    }
+
+    fn source(&self, image: ImageRef, keys: &Keyring) -> Arc<Source> {
+        Source::new(self.store.image(image, keys.clone()))
+    }
+
+    async fn turn(&self, name: &str) -> Turn<'_> {
+        let mut changes = self.changing.subscribe();
+        while !self.changing.send_if_modified(|names| names.insert(name.to_owned())) {
+            changes.changed().await.expect("the sender is in self");
+        }
+        Turn { changing: &self.changing, name: name.to_owned() }
+    }
+}
+
+struct Turn<'a> {
+    changing: &'a watch::Sender<HashSet<String>>,
+    name: String,
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.changing.send_if_modified(|names| names.remove(&self.name));
+    }
+}
+
+impl State {
+    /// Checks a request, and returns the paths it already has if it is a repeat.
+    fn admit(&self, attach: &Attach) -> Result<Option<Attached>> {
+        let Attach { name, layers, memory, disk, .. } = attach;
+        let invalid = |why: String| Err(Error::Invalid(format!("cannot attach {name:?}: {why}")));
+        let allowed = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
+        if self.closed {
+            return Err(Error::Gone("it is exiting".into()));
+        }
+        if !(1..=MAX_NAME).contains(&name.len()) || !name.bytes().all(allowed) {
+            return invalid(format!("a name is 1 to {MAX_NAME} of a-z, 0-9 and -"));
+        }
+        if !disk.len().is_multiple_of(PAGE) {
+            return invalid(format!("a disk of {} bytes is not whole 4 KiB pages", disk.len()));
+        }
+        if layers.is_relative() {
+            return invalid(format!("{} is not an absolute path", layers.display()));
+        }
+        if let Some(existing) = self.attached.get(name) {
+            let same_memory = memory.as_ref() == existing.memory.as_ref().map(|share| &share.image);
+            if !same_memory || existing.disk.layers().folder() != layers {
+                return invalid("it is attached with other memory or layers; detach it".into());
+            }
+            return Ok(Some(existing.paths.clone()));
+        }
+        match self.attached.iter().find(|(_, other)| other.disk.layers().folder() == layers) {
+            Some((other, _)) => invalid(format!("{other} is using {}", layers.display())),
+            None => Ok(None),
+        }
+    }
+
+    fn share(
+        &mut self,
+        image: ImageRef,
+        source: Arc<Source>,
+        files: &Arc<Files>,
+    ) -> (Share, PathBuf) {
+        self.spare.retain(|spare| *spare != image);
+        let (file, listing) = self.memories.entry(image.clone()).or_insert_with(|| {
+            let file = Memory::new(image.len());
+            (file.clone(), files.add("memory", Content::Memory(file)))
+        });
+        file.join(source.clone());
+        (Share { image, file: file.clone(), source }, listing.path())
+    }
+
+    fn release(&mut self, share: &Share) {
+        if share.file.leave(&share.source) {
+            self.spare.push_back(share.image.clone());
+        }
+        if self.spare.len() > SPARE_MEMORIES
+            && let Some(oldest) = self.spare.pop_front()
+        {
+            self.memories.remove(&oldest);
+        }
+    }
+}

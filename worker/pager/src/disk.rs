@@ -1,0 +1,129 @@
+//! A VM's disk: its own layers over a base image in the store.
+
+use std::{io, sync::Arc};
+
+use bytes::Bytes;
+use futures::future::try_join_all;
+use parking_lot::Mutex;
+use tokio::sync::RwLock;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    blocking,
+    layers::{Layers, PAGE, Sealed},
+    source::Source,
+    stall::{Detached, Stalls},
+};
+
+pub struct Disk {
+    len: u64,
+    base: Mutex<Arc<Source>>,
+    layers: Arc<Layers>,
+    /// A write to part of a page holds this alone, so that nothing changes the rest under it.
+    writing: RwLock<()>,
+    detached: CancellationToken,
+    pub stalls: Stalls,
+}
+
+impl Disk {
+    pub fn new(len: u64, base: Arc<Source>, layers: Layers) -> Arc<Self> {
+        Arc::new(Self {
+            len,
+            base: Mutex::new(base),
+            layers: Arc::new(layers),
+            writing: RwLock::default(),
+            detached: CancellationToken::new(),
+            stalls: Stalls::default(),
+        })
+    }
+
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    pub fn layers(&self) -> &Layers {
+        &self.layers
+    }
+
+    pub async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>, Detached> {
+        self.stalls.outlast(self.detached.cancelled(), || self.try_read(offset, len)).await
+    }
+
+    async fn try_read(&self, offset: u64, len: usize) -> Result<Vec<u8>, String> {
+        let read = self.on_layers(move |layers| {
+            let mut buffer = vec![0; len];
+            layers.read(offset, &mut buffer).map(|gaps| (buffer, gaps))
+        });
+        let (mut buffer, gaps) = read.await.map_err(|error| self.cause("read", &error))?;
+        // Layers first and base second here, and the reverse in `rebase`: so a page that has just
+        // left the layers is looked for in the base that holds it.
+        let base = self.base.lock().clone();
+        let reads = gaps.iter().map(|gap| base.read(offset + gap.start as u64, gap.len()));
+        for (data, gap) in try_join_all(reads).await?.iter().zip(&gaps) {
+            buffer[gap.clone()].copy_from_slice(data);
+        }
+        Ok(buffer)
+    }
+
+    pub async fn write(&self, offset: u64, data: Bytes) -> Result<(), Detached> {
+        let end = offset + data.len() as u64;
+        let before = (offset % PAGE) as usize;
+        let after = (end.wrapping_neg() % PAGE) as usize;
+        if before == 0 && after == 0 {
+            let _shared = self.writing.read().await;
+            return self.write_pages(offset, data).await;
+        }
+        let _alone = self.writing.write().await;
+        let start = offset - before as u64;
+        let (head, tail) = tokio::try_join!(self.read(start, before), self.read(end, after))?;
+        self.write_pages(start, [&head[..], &data, &tail].concat().into()).await
+    }
+
+    async fn write_pages(&self, offset: u64, pages: Bytes) -> Result<(), Detached> {
+        self.insist("write", move |layers| layers.write(offset, &pages)).await
+    }
+
+    pub async fn flush(&self) -> Result<(), Detached> {
+        self.insist("flush", Layers::flush).await
+    }
+
+    pub async fn seal(&self) -> io::Result<Sealed> {
+        self.on_layers(Layers::seal).await
+    }
+
+    pub async fn rebase(&self, base: Arc<Source>, through: Option<Sealed>) -> io::Result<()> {
+        *self.base.lock() = base;
+        self.on_layers(move |layers| through.map_or(Ok(()), |sealed| layers.discard(sealed))).await
+    }
+
+    /// Fails all requests from now on, the waiting ones too, and makes finished writes durable.
+    pub async fn close(&self) -> io::Result<()> {
+        self.detached.cancel();
+        self.on_layers(Layers::close).await
+    }
+
+    /// Repeats `work` until the host's disk lets it through, as when room has been made.
+    async fn insist(
+        &self,
+        step: &str,
+        work: impl FnOnce(&Layers) -> io::Result<()> + Clone + Send + 'static,
+    ) -> Result<(), Detached> {
+        let attempt = move || {
+            let work = work.clone();
+            async move { self.on_layers(work).await.map_err(|error| self.cause(step, &error)) }
+        };
+        self.stalls.outlast(self.detached.cancelled(), attempt).await
+    }
+
+    async fn on_layers<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Layers) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let layers = self.layers.clone();
+        blocking(move || work(&layers)).await
+    }
+
+    fn cause(&self, step: &str, error: &io::Error) -> String {
+        format!("cannot {step} the layers in {}: {error}", self.layers.folder().display())
+    }
+}

@@ -1,0 +1,184 @@
+//! What a guest has written to its disk, as a stack of layers in one folder.
+//!
+//! ```text
+//! write ─► open layer ── seal ─► sealed layer ── upload, rebase ─► deleted
+//! ```
+//!
+//! Everything here blocks on the host's disk, and nothing here knows of the base image.
+
+mod layer;
+mod log;
+mod pages;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    fs::{self, File},
+    io,
+    ops::Range,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use coppice_storage::Change;
+use parking_lot::{Mutex, RwLock};
+
+use self::{layer::Layer, log::Boot};
+
+/// The unit of change, in bytes.
+pub const PAGE: u64 = PAGE_LEN as u64;
+const PAGE_LEN: usize = 4096;
+
+/// The point in a disk's history at which it was sealed. It is valid until the disk is detached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Sealed(pub(crate) u64);
+
+/// What the layers in a folder hold, oldest first, up to the seal `through`.
+///
+/// With `None` it is all that they hold, which for a disk that is no longer attached includes
+/// everything the guest flushed, even if the pager or the host died.
+pub fn changes(layers: &Path, through: Option<Sealed>) -> io::Result<Vec<Change>> {
+    changes_during(Boot::current()?, layers, through)
+}
+
+fn changes_during(boot: Boot, folder: &Path, through: Option<Sealed>) -> io::Result<Vec<Change>> {
+    let numbers = match Layer::numbers(folder) {
+        // A power cut takes the folder too, if the guest never flushed.
+        Err(error) if error.kind() == io::ErrorKind::NotFound && through.is_none() => Vec::new(),
+        numbers => numbers?,
+    };
+    let mut changes = Vec::new();
+    for number in numbers.into_iter().filter(|n| through.is_none_or(|sealed| *n <= sealed.0)) {
+        let layer = Layer::open(folder, number, boot, File::options().read(true))?;
+        changes.extend(layer.map(Layer::into_change));
+    }
+    Ok(changes)
+}
+
+pub struct Layers {
+    folder: PathBuf,
+    boot: Boot,
+    /// Oldest first.
+    stack: RwLock<Vec<Arc<Layer>>>,
+    /// The number of the open layer, or `None` once closed. Held during each write, so that a seal
+    /// falls between two. The layer's files are made by its first write.
+    open: Mutex<Option<u64>>,
+    flushing: Mutex<()>,
+}
+
+impl Layers {
+    /// Opens a folder, making it if need be. Layers found there are sealed.
+    pub fn open(folder: &Path) -> io::Result<Self> {
+        Self::open_during(Boot::current()?, folder)
+    }
+
+    fn open_during(boot: Boot, folder: &Path) -> io::Result<Self> {
+        fs::create_dir_all(folder)?;
+        let numbers = Layer::numbers(folder)?;
+        let mut stack = Vec::new();
+        for &number in &numbers {
+            match Layer::open(folder, number, boot, File::options().read(true).write(true))? {
+                Some(layer) => stack.push(Arc::new(layer)),
+                None => Layer::delete(folder, number)?,
+            }
+        }
+        Ok(Self {
+            folder: folder.to_owned(),
+            boot,
+            stack: RwLock::new(stack),
+            open: Mutex::new(Some(numbers.last().map_or(1, |last| last + 1))),
+            flushing: Mutex::new(()),
+        })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// Fills `buffer` where a layer holds the page, and returns the parts of it that none does.
+    pub fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<Vec<Range<usize>>> {
+        let stack = self.stack.read().clone();
+        let mut spans: Vec<(Option<usize>, Range<usize>)> = Vec::new();
+        let mut start = 0;
+        while start < buffer.len() {
+            let at = offset + start as u64;
+            let end = buffer.len().min(start + PAGE_LEN - (at % PAGE) as usize);
+            let holder = stack.iter().rposition(|layer| layer.holds(at / PAGE));
+            match spans.last_mut() {
+                Some((last, span)) if *last == holder => span.end = end,
+                _ => spans.push((holder, start..end)),
+            }
+            start = end;
+        }
+
+        let mut gaps = Vec::new();
+        for (holder, span) in spans {
+            match holder {
+                Some(index) => stack[index].read(offset + span.start as u64, &mut buffer[span])?,
+                None => gaps.push(span),
+            }
+        }
+        Ok(gaps)
+    }
+
+    /// Writes whole pages.
+    pub fn write(&self, offset: u64, pages: &[u8]) -> io::Result<()> {
+        debug_assert!(offset.is_multiple_of(PAGE) && (pages.len() as u64).is_multiple_of(PAGE));
+        let open = self.open.lock();
+        let number = open.ok_or_else(closed)?;
+        let top = self.stack.read().last().filter(|top| top.number == number).cloned();
+        let layer = match top {
+            Some(layer) => layer,
+            None => {
+                let layer = Arc::new(Layer::create(&self.folder, number)?);
+                self.stack.write().push(layer.clone());
+                layer
+            }
+        };
+        layer.write(offset, pages)
+    }
+
+    /// Makes every finished write durable, those in sealed layers too.
+    pub fn flush(&self) -> io::Result<()> {
+        let _alone = self.flushing.lock();
+        let stack = self.stack.read().clone();
+        stack.iter().try_for_each(|layer| layer.flush())
+    }
+
+    /// Freezes what has been written, for [`changes`] to read. It waits for no sync.
+    pub fn seal(&self) -> io::Result<Sealed> {
+        let mut open = self.open.lock();
+        let number = open.ok_or_else(closed)?;
+        let stack = self.stack.read().clone();
+        stack.iter().try_for_each(|layer| layer.publish(self.boot))?;
+        *open = Some(number + 1);
+        Ok(Sealed(number))
+    }
+
+    pub fn has_sealed(&self, sealed: Sealed) -> bool {
+        self.open.lock().is_some_and(|open| sealed.0 < open)
+    }
+
+    /// Deletes the layers up to a seal, once the base holds them.
+    ///
+    /// An old layer left without the newer ones would hide the base's newer pages. So they go oldest
+    /// first, and each takes part in flushes until it is sure not to come back.
+    pub fn discard(&self, through: Sealed) -> io::Result<()> {
+        let stack = self.stack.read().clone();
+        for layer in stack.iter().take_while(|layer| layer.number <= through.0) {
+            Layer::delete(&self.folder, layer.number)?;
+            self.stack.write().retain(|kept| kept.number != layer.number);
+        }
+        Ok(())
+    }
+
+    /// Refuses further writes, and makes the earlier ones durable.
+    pub fn close(&self) -> io::Result<()> {
+        *self.open.lock() = None;
+        self.flush()
+    }
+}
+
+fn closed() -> io::Error {
+    io::Error::other("the disk is detached")
+}

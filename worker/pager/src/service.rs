@@ -1,0 +1,62 @@
+//! The pager's end of the control socket: it translates and delegates.
+
+use std::sync::Arc;
+
+use tonic::{Request, Response, Status};
+
+use crate::{
+    Result, Sealed,
+    attachments::Attachments,
+    wire::{self, Empty, Name, control_server::Control},
+};
+
+type Reply<T> = Result<Response<T>, Status>;
+
+pub struct Service(pub Arc<Attachments>);
+
+#[tonic::async_trait]
+impl Control for Service {
+    async fn attach(&self, request: Request<wire::AttachRequest>) -> Reply<wire::Attached> {
+        let (attachments, attach) = (self.0.clone(), request.into_inner().try_into()?);
+        finish(async move { attachments.attach(attach).await.map(Into::into) }).await
+    }
+
+    async fn seal(&self, request: Request<Name>) -> Reply<wire::Sealed> {
+        let Sealed(layer) = self.0.seal(&request.get_ref().name).await?;
+        Ok(Response::new(wire::Sealed { layer }))
+    }
+
+    async fn rebase(&self, request: Request<wire::RebaseRequest>) -> Reply<Empty> {
+        let wire::RebaseRequest { name, disk, through } = request.into_inner();
+        let (attachments, disk) = (self.0.clone(), wire::image(&disk)?);
+        let through = through.map(|sealed| Sealed(sealed.layer));
+        finish(async move { attachments.rebase(&name, disk, through).await.map(|()| Empty {}) })
+            .await
+    }
+
+    async fn detach(&self, request: Request<Name>) -> Reply<Empty> {
+        let (attachments, name) = (self.0.clone(), request.into_inner().name);
+        finish(async move { attachments.detach(&name).await.map(|()| Empty {}) }).await
+    }
+
+    async fn list(&self, _: Request<Empty>) -> Reply<wire::Names> {
+        Ok(Response::new(wire::Names { names: self.0.names() }))
+    }
+
+    async fn get_stall(&self, request: Request<Name>) -> Reply<wire::Stall> {
+        Ok(Response::new(wire::Stall { cause: self.0.stall(&request.get_ref().name)? }))
+    }
+
+    async fn retire(&self, _: Request<Empty>) -> Reply<Empty> {
+        self.0.retire();
+        Ok(Response::new(Empty {}))
+    }
+}
+
+/// Runs a change to its end, even if the worker that asked for it dies.
+async fn finish<T: Send + 'static>(
+    change: impl Future<Output = Result<T>> + Send + 'static,
+) -> Reply<T> {
+    let result = tokio::spawn(change).await.map_err(|error| Status::internal(error.to_string()))?;
+    Ok(Response::new(result?))
+}

@@ -1,0 +1,92 @@
+//! A guest never sees a failure. It waits while the pager tries again, and the cause is kept here.
+
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicU64, Ordering},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+
+/// Longer than any request that is served from this host's memory.
+const SLOW: Duration = Duration::from_millis(10);
+const FIRST_RETRY: Duration = Duration::from_millis(20);
+const LONGEST_RETRY: Duration = Duration::from_secs(2);
+
+/// The file's VM has gone, which is the one thing that ends a wait.
+#[derive(Debug)]
+pub struct Detached;
+
+/// The requests under way on one file.
+#[derive(Default)]
+pub struct Stalls {
+    waits: Mutex<BTreeMap<u64, Wait>>,
+    next: AtomicU64,
+}
+
+struct Wait {
+    since: Instant,
+    failure: Option<String>,
+}
+
+impl Stalls {
+    /// Makes attempts until one succeeds or `detached` is ready.
+    pub async fn outlast<T, Attempt: Future<Output = Result<T, String>>>(
+        &self,
+        detached: impl Future,
+        mut attempt: impl FnMut() -> Attempt,
+    ) -> Result<T, Detached> {
+        let ticket = self.enter();
+        let attempts = async {
+            let mut delay = FIRST_RETRY;
+            loop {
+                match attempt().await {
+                    Ok(done) => return done,
+                    Err(cause) => ticket.failed(cause),
+                }
+                tokio::time::sleep(delay).await;
+                delay = LONGEST_RETRY.min(delay * 2);
+            }
+        };
+        tokio::select! {
+            biased;
+            _ = detached => Err(Detached),
+            done = attempts => Ok(done),
+        }
+    }
+
+    /// The last failure of the oldest request that has had one.
+    pub fn failure(&self) -> Option<String> {
+        self.waits.lock().values().find_map(|wait| wait.failure.clone())
+    }
+
+    pub fn is_slow(&self) -> bool {
+        self.waits.lock().values().next().is_some_and(|oldest| oldest.since.elapsed() > SLOW)
+    }
+
+    fn enter(&self) -> Ticket<'_> {
+        let number = self.next.fetch_add(1, Ordering::Relaxed);
+        self.waits.lock().insert(number, Wait { since: Instant::now(), failure: None });
+        Ticket { stalls: self, number }
+    }
+}
+
+struct Ticket<'a> {
+    stalls: &'a Stalls,
+    number: u64,
+}
+
+impl Ticket<'_> {
+    fn failed(&self, cause: String) {
+        if self.stalls.failure().is_none() {
+            tracing::warn!(cause, "a guest is stalled");
+        }
+        self.stalls.waits.lock().entry(self.number).and_modify(|wait| wait.failure = Some(cause));
+    }
+}
+
+impl Drop for Ticket<'_> {
+    fn drop(&mut self) {
+        self.stalls.waits.lock().remove(&self.number);
+    }
+}

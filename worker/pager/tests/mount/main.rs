@@ -1,0 +1,64 @@
+//! The pager on a real mount. It and the stand-in VMMs are processes of their own, as in real use:
+//! this program run again with a role.
+
+mod disk;
+mod host;
+mod life;
+mod memory;
+mod vmm;
+
+use std::{env, path::Path, process::ExitCode, time::Duration};
+
+use libtest_mimic::{Arguments, Trial};
+
+const MIB: usize = 1 << 20;
+/// Only a hung test takes this long.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+macro_rules! trials {
+    ($($test:path,)*) => { vec![$(Trial::test(stringify!($test), || {
+        let test = async { tokio::time::timeout(PATIENCE, $test(host::Host::new().await)).await };
+        Ok(runtime().block_on(test)?)
+    })),*] };
+}
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = env::args().skip(1).collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["--as-pager", root] => return runtime().block_on(host::be_pager(Path::new(root))),
+        ["--as-vmm", memory] => return vmm::be_vmm(Path::new(memory)),
+        _ => {}
+    }
+    let trials = trials![
+        disk::any_mix_of_reads_writes_and_snapshots_matches_a_plain_buffer,
+        disk::writers_to_parts_of_one_page_keep_each_others_bytes,
+        disk::flushed_writes_outlive_a_killed_pager,
+        disk::a_full_host_disk_stalls_a_write_until_there_is_room,
+        disk::a_cold_read_holds_up_no_warm_one_and_ends_at_detach,
+        memory::branches_share_one_file_that_stays_warm_after_them,
+        memory::nothing_changes_a_memory_file,
+        memory::a_missing_chunk_stalls_a_fault_until_it_is_back,
+        memory::a_killed_vmm_dies_in_a_stall_and_its_sibling_gets_the_page,
+        memory::the_last_detach_ends_a_stalled_read,
+        memory::scattered_faults_fetch_little_more_than_they_touch,
+        memory::prefetched_pages_need_no_store,
+        memory::the_longest_unused_file_makes_way,
+        life::attach_and_detach_are_idempotent,
+        life::bad_requests_are_refused_with_their_cause,
+        life::only_a_bind_mount_lets_another_user_in,
+        life::a_retired_pager_serves_until_the_last_detach_and_leaves_nothing,
+        life::a_second_pager_leaves_a_live_one_alone,
+    ];
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
+
+fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Runtime::new().unwrap()
+}
+
+async fn until(mut condition: impl AsyncFnMut() -> bool) {
+    let mut polls = tokio::time::interval(Duration::from_millis(10));
+    while !condition().await {
+        polls.tick().await;
+    }
+}
