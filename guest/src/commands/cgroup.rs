@@ -1,0 +1,112 @@
+//! A cgroup for each command, which holds its descendants whatever sessions they start.
+
+use std::{
+    fs::{self, File},
+    io,
+    path::{Path, PathBuf},
+    sync::atomic::{AtomicU64, Ordering},
+};
+
+use nix::sys::uio::pread;
+use parking_lot::Mutex;
+use tokio::io::Interest;
+
+use super::{
+    budget::{Budget, number_in},
+    stdio::register,
+};
+
+const ROOT: &str = "/sys/fs/cgroup";
+
+/// The parent of all commands' cgroups. Its limits leave the agent room to answer.
+pub struct Cgroups {
+    path: PathBuf,
+    tasks_each: usize,
+    made: AtomicU64,
+    /// Made ahead, so that a command does not wait for it.
+    spare: Mutex<Option<Cgroup>>,
+}
+
+impl Cgroups {
+    pub fn create(budget: &Budget) -> io::Result<Self> {
+        let path = Path::new(ROOT).join("commands");
+        // With `cpu`, all commands together weigh as much as the agent.
+        fs::write(Path::new(ROOT).join("cgroup.subtree_control"), "+cpu +memory +pids")?;
+        fs::create_dir(&path)?;
+        fs::write(path.join("cgroup.subtree_control"), "+memory +pids")?;
+        fs::write(path.join("memory.max"), budget.memory_bytes.to_string())?;
+        fs::write(path.join("pids.max"), budget.tasks.to_string())?;
+        // One fork bomb leaves room for the command that looks into it.
+        let tasks_each = budget.tasks - budget.tasks / 8;
+        let cgroups = Self { path, tasks_each, made: AtomicU64::new(0), spare: Mutex::new(None) };
+        *cgroups.spare.lock() = Some(cgroups.make()?);
+        Ok(cgroups)
+    }
+
+    pub fn take(&self) -> io::Result<Cgroup> {
+        self.spare.lock().take().map_or_else(|| self.make(), Ok)
+    }
+
+    pub fn restock(&self) {
+        let mut spare = self.spare.lock();
+        if spare.is_none() {
+            *spare = self.make().ok();
+        }
+    }
+
+    fn make(&self) -> io::Result<Cgroup> {
+        let path = self.path.join(self.made.fetch_add(1, Ordering::Relaxed).to_string());
+        fs::create_dir(&path)?;
+        let cgroup = Cgroup { folder: File::open(&path)?, path };
+        fs::write(cgroup.path.join("pids.max"), self.tasks_each.to_string())?;
+        Ok(cgroup)
+    }
+}
+
+/// Removed on drop, if it is empty.
+pub struct Cgroup {
+    path: PathBuf,
+    pub folder: File,
+}
+
+impl Cgroup {
+    pub fn kill(&self) -> io::Result<()> {
+        fs::write(self.path.join("cgroup.kill"), "1")
+    }
+
+    pub fn saw_oom_kill(&self) -> bool {
+        number_in(self.path.join("memory.events"), "oom_kill ").is_ok_and(|kills| kills > 0)
+    }
+
+    /// Waits until no process is left.
+    pub async fn emptied(&self) -> io::Result<()> {
+        let events = File::open(self.path.join("cgroup.events"))?;
+        let events = register(events.into(), Interest::PRIORITY)?;
+        loop {
+            let mut text = [0; 64];
+            pread(&events, &mut text, 0)?;
+            if text.starts_with(b"populated 0") {
+                return Ok(());
+            }
+            events.ready(Interest::PRIORITY).await?.clear_ready();
+        }
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        if fs::remove_dir(&self.path).is_err() {
+            // The command made cgroups of its own. Parents come before their children here.
+            let mut tree = vec![self.path.clone()];
+            let mut listed = 0;
+            while let Some(children) = tree.get(listed).map(fs::read_dir) {
+                let children = children.into_iter().flatten().flatten().map(|child| child.path());
+                tree.extend(children.filter(|child| child.is_dir()));
+                listed += 1;
+            }
+            for cgroup in tree.iter().rev() {
+                let _ = fs::remove_dir(cgroup);
+            }
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! The calls with which the worker looks after the guest.
+
+use std::{fs::File, io, os::fd::AsRawFd, sync::Arc, time::Duration};
+
+use coppice_proto::{
+    Code,
+    agent::{
+        ActivateReply, ActivateRequest, PROTOCOL, StatusReply, StatusRequest, SyncReply,
+        SyncRequest, control_server::Control,
+    },
+};
+use nix::{
+    errno::Errno,
+    time::{ClockId, clock_settime},
+    unistd::sethostname,
+};
+use tokio::{sync::Mutex, task::spawn_blocking, time::timeout};
+use tonic::{Request, Response, Status};
+
+use crate::{commands::Commands, server::Connections};
+
+/// The kernel's `rand_pool_info`, with room for as much as its pool holds and more.
+#[repr(C)]
+pub struct Entropy {
+    bits: libc::c_int,
+    len: libc::c_int,
+    bytes: [u8; 64],
+}
+
+nix::ioctl_write_ptr_bad!(add_entropy, nix::request_code_write!(b'R', 3, 8), Entropy);
+nix::ioctl_none!(reseed_generator, b'R', 7);
+
+pub struct ControlService {
+    commands: Arc<Commands>,
+    connections: Arc<Connections>,
+    /// Opened at boot, before a user can remove it.
+    random: File,
+    /// A sync cannot be cancelled, so without turns a stalled disk would collect threads.
+    sync_turn: Arc<Mutex<()>>,
+}
+
+impl ControlService {
+    pub fn new(commands: Arc<Commands>, connections: Arc<Connections>) -> io::Result<Self> {
+        let random = File::open("/dev/urandom")?;
+        Ok(Self { commands, connections, random, sync_turn: Arc::default() })
+    }
+
+    fn reseed(&self, seed: &[u8]) -> nix::Result<()> {
+        for piece in seed.chunks(64) {
+            let len = piece.len().try_into().map_err(|_| Errno::EINVAL)?;
+            let mut entropy = Entropy { bits: len * 8, len, bytes: [0; 64] };
+            entropy.bytes[..piece.len()].copy_from_slice(piece);
+            // SAFETY: the descriptor is open, and the call reads the header and `len` bytes.
+            unsafe { add_entropy(self.random.as_raw_fd(), &entropy) }?;
+        }
+        // SAFETY: the descriptor is open, and the call takes no argument.
+        match unsafe { reseed_generator(self.random.as_raw_fd()) } {
+            // A generator that is not yet seeded takes new input at once.
+            Ok(_) | Err(Errno::ENODATA) => Ok(()),
+            Err(errno) => Err(errno),
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl Control for ControlService {
+    async fn status(&self, _: Request<StatusRequest>) -> Result<Response<StatusReply>, Status> {
+        let activity = self.commands.activity();
+        let quiet = activity.last_ended.filter(|_| activity.awake == 0).map(|at| at.elapsed());
+        Ok(Response::new(StatusReply {
+            protocol: PROTOCOL,
+            awake_commands: activity.awake,
+            quiet_ms: quiet.map(|quiet| quiet.as_millis().try_into().unwrap_or(u64::MAX)),
+        }))
+    }
+
+    async fn activate(
+        &self,
+        request: Request<ActivateRequest>,
+    ) -> Result<Response<ActivateReply>, Status> {
+        let failed = |step| move |errno| Code::Internal.because(format!("cannot {step}: {errno}"));
+        let (_, extensions, request) = request.into_parts();
+        clock_settime(ClockId::CLOCK_REALTIME, Duration::from_nanos(request.unix_nanos).into())
+            .map_err(failed("set the guest's clock"))?;
+        self.reseed(&request.entropy).map_err(failed("reseed the guest's random generator"))?;
+        sethostname(&request.sandbox_id).map_err(failed("set the guest's host name"))?;
+        if request.restored
+            && let Some(&this) = extensions.get()
+        {
+            self.connections.keep_only(this);
+        }
+        Ok(Response::new(ActivateReply {}))
+    }
+
+    async fn sync(&self, request: Request<SyncRequest>) -> Result<Response<SyncReply>, Status> {
+        let sync = async {
+            let turn = self.sync_turn.clone().lock_owned().await;
+            spawn_blocking(move || {
+                nix::unistd::sync();
+                drop(turn);
+            })
+            .await
+        };
+        let limit = Duration::from_millis(request.get_ref().timeout_ms.into());
+        Ok(Response::new(SyncReply { synced: matches!(timeout(limit, sync).await, Ok(Ok(()))) }))
+    }
+}

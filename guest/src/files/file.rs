@@ -1,0 +1,100 @@
+//! One regular file, read or replaced.
+
+use std::{
+    fs::{self, File, Metadata, Permissions},
+    hash::{BuildHasher, RandomState},
+    io::{self, BufRead, Write},
+    os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
+    path::{Path, PathBuf},
+};
+
+use super::{
+    NewFolders, refusal,
+    transfer::{Incoming, Outgoing, Target},
+};
+
+/// As many as the kernel follows.
+const SYMLINK_HOPS: usize = 40;
+
+/// Opens for reading, and refuses whatever could block or never end.
+pub fn open_regular(path: &Path) -> io::Result<File> {
+    // Opening a FIFO or a device has effects, so the check comes first. The flags cover a swap.
+    require_regular(&fs::metadata(path)?)?;
+    File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
+}
+
+/// Reads to the end and not to the stated size, which files in `/proc` do not have.
+pub fn read_file(path: &Path, outgoing: &mut Outgoing) -> io::Result<()> {
+    io::copy(&mut open_regular(path)?, outgoing).map(drop)
+}
+
+/// Replaces the file in one step, or leaves everything as it was.
+pub fn write_file(target: &Target, incoming: &mut Incoming) -> io::Result<()> {
+    let (path, old) = follow_symlinks(&target.path)?;
+    old.as_ref().map(require_regular).transpose()?;
+    let folder = path.parent().ok_or_else(|| refusal("it is a folder"))?;
+    let folders = NewFolders::up_to(folder, &target.owner)?;
+    let mut draft = Draft::create(folder)?;
+    while let piece @ [_, ..] = incoming.fill_buf()? {
+        draft.file.write_all(piece)?;
+        let count = piece.len();
+        incoming.consume(count);
+    }
+
+    let (uid, gid) = match &old {
+        Some(old) if !target.owner_is_named => (old.uid(), old.gid()),
+        _ => (target.owner.uid, target.owner.gid),
+    };
+    // In this order, as a change of owner clears the setuid bit.
+    fchown(&draft.file, Some(uid), Some(gid))?;
+    let mode = target.mode.or(old.map(|old| old.mode())).unwrap_or(0o644);
+    draft.file.set_permissions(Permissions::from_mode(mode))?;
+    fs::rename(&draft.path, path)?;
+    folders.keep();
+    Ok(())
+}
+
+fn require_regular(metadata: &Metadata) -> io::Result<()> {
+    let kind = match metadata.file_type() {
+        kind if kind.is_file() => return Ok(()),
+        kind if kind.is_dir() => return Err(refusal("it is a folder; transfer it as an archive")),
+        kind if kind.is_fifo() => "FIFO",
+        kind if kind.is_socket() => "socket",
+        _ => "device",
+    };
+    Err(refusal(format!("it is a {kind}, not a regular file; use a command")))
+}
+
+/// Where a chain of symlinks ends, and what is there, if anything.
+fn follow_symlinks(path: &Path) -> io::Result<(PathBuf, Option<Metadata>)> {
+    let mut path = path.to_owned();
+    for _ in 0..SYMLINK_HOPS {
+        match fs::symlink_metadata(&path) {
+            Ok(found) if found.is_symlink() => path = path.with_file_name(fs::read_link(&path)?),
+            Ok(found) => return Ok((path, Some(found))),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok((path, None)),
+            Err(error) => return Err(error),
+        }
+    }
+    Err(io::Error::from_raw_os_error(libc::ELOOP))
+}
+
+/// A file under a temporary name, which is removed on drop if it still has that name.
+struct Draft {
+    file: File,
+    path: PathBuf,
+}
+
+impl Draft {
+    fn create(folder: &Path) -> io::Result<Self> {
+        let path = folder.join(format!(".coppice-{:016x}", RandomState::new().hash_one(())));
+        let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
+        Ok(Self { file, path })
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}

@@ -1,0 +1,91 @@
+//! Files and folders in and out. The agent does this as root; the request's user gives relative
+//! paths their home and new files their owner.
+//!
+//! The work is plain blocking code, and `transfer` connects it to the calls' streams.
+
+mod archive;
+mod file;
+#[cfg(test)]
+mod tests;
+mod transfer;
+
+use std::{
+    fs, io,
+    os::unix::fs::lchown,
+    path::{Path, PathBuf},
+};
+
+pub use archive::{pack, unpack};
+use coppice_proto::{Code, Result, agent::PathRequest};
+pub use file::{open_regular, read_file, write_file};
+pub use transfer::{download, upload};
+
+use crate::{failure::cannot, user::User};
+
+/// Removes a file, a symlink itself, or a folder with all that it holds.
+pub async fn remove(request: PathRequest) -> Result<()> {
+    let remove = |path: &Path| {
+        if !fs::symlink_metadata(path)?.is_dir() {
+            fs::remove_file(path)
+        } else if fs::canonicalize(path)?.parent().is_none() {
+            Err(refusal("it is the root folder"))
+        } else {
+            fs::remove_dir_all(path)
+        }
+    };
+    tokio::task::spawn_blocking(move || {
+        let (path, _) = locate(&request.path, &request.user)?;
+        remove(&path).map_err(|error| cannot("remove", &path, &error))
+    })
+    .await
+    .map_err(|error| Code::Internal.because(format!("the removal was interrupted: {error}")))?
+}
+
+fn locate(path: &str, user: &str) -> Result<(PathBuf, User)> {
+    if path.is_empty() {
+        return Err(Code::InvalidRequest.because("`path` is empty; name a file or folder"));
+    }
+    let user = User::find(user)?;
+    Ok((user.resolve(path), user))
+}
+
+fn refusal(why: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, why.into())
+}
+
+/// Makes one folder for `owner`, and says whether it had to.
+fn make_folder(path: &Path, owner: &User) -> io::Result<bool> {
+    match fs::create_dir(path) {
+        Ok(()) => lchown(path, Some(owner.uid), Some(owner.gid)).map(|()| true),
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
+/// The folders made on the way to a target. Unless kept, those still empty are removed again.
+struct NewFolders(Vec<PathBuf>);
+
+impl NewFolders {
+    fn up_to(folder: &Path, owner: &User) -> io::Result<Self> {
+        let missing: Vec<_> = folder.ancestors().take_while(|path| !path.exists()).collect();
+        let mut made = Self(Vec::new());
+        for path in missing.into_iter().rev() {
+            if make_folder(path, owner)? {
+                made.0.push(path.to_owned());
+            }
+        }
+        Ok(made)
+    }
+
+    fn keep(mut self) {
+        self.0.clear();
+    }
+}
+
+impl Drop for NewFolders {
+    fn drop(&mut self) {
+        for path in self.0.iter().rev() {
+            let _ = fs::remove_dir(path);
+        }
+    }
+}

@@ -1,0 +1,184 @@
+use std::{
+    os::unix::fs::{MetadataExt, PermissionsExt, symlink},
+    time::{Duration, SystemTime},
+};
+
+use coppice_proto::{
+    agent::{Done, Upload, upload},
+    limits::CHUNK_BYTES,
+};
+use futures::{TryStreamExt, stream};
+use tar::{EntryType, Header};
+use tempfile::tempdir;
+
+use super::{
+    transfer::{Incoming, Outgoing, Target},
+    *,
+};
+
+type Consume = fn(&Target, &mut Incoming) -> io::Result<()>;
+
+fn request(path: &Path) -> PathRequest {
+    let user = format!("{}:{}", nix::unistd::getuid(), nix::unistd::getgid());
+    PathRequest { path: path.to_str().unwrap().into(), user }
+}
+
+async fn get(path: &Path, produce: fn(&Path, &mut Outgoing) -> io::Result<()>) -> Result<Vec<u8>> {
+    let pieces: Vec<_> = download(request(path), produce).await?.try_collect().await?;
+    assert!(pieces.iter().all(|piece| piece.bytes.len() <= CHUNK_BYTES));
+    Ok(pieces.iter().flat_map(|piece| piece.bytes.to_vec()).collect())
+}
+
+async fn send(path: &Path, data: &[u8], whole: bool, consume: Consume) -> Result<()> {
+    let PathRequest { path, user } = request(path);
+    let mut parts = vec![upload::Part::Target(upload::Target { path, user, mode: None })];
+    parts.extend(data.chunks(10_000).map(|piece| upload::Part::Data(piece.to_vec().into())));
+    parts.extend(whole.then_some(upload::Part::End(Done {})));
+    let parts = stream::iter(parts.into_iter().map(|part| Ok(Upload { part: Some(part) })));
+    let answers: Vec<_> = upload(parts, consume).await?.try_collect().await?;
+    assert_eq!(answers.len(), 2);
+    Ok(())
+}
+
+fn mode(path: &Path) -> u32 {
+    path.metadata().unwrap().mode() & 0o7777
+}
+
+fn set_mode(path: &Path, mode: u32) {
+    fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap();
+}
+
+fn names(folder: &Path) -> Vec<PathBuf> {
+    fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+/// Empty entries as kind, name and link target, without the checks of the library's builder.
+fn raw_tar(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
+    let header = |&(kind, name, link): &(EntryType, &str, &str)| {
+        let mut header = Header::new_gnu();
+        header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+        header.set_link_name_literal(link).unwrap();
+        header.set_entry_type(kind);
+        header.set_size(0);
+        header.set_mode(0o711);
+        header.set_cksum();
+        *header.as_bytes()
+    };
+    entries.iter().flat_map(header).chain([0; 1024]).collect()
+}
+
+#[tokio::test]
+async fn a_file_comes_back_as_written_and_can_be_removed() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("new/parents/file");
+    for data in [vec![], (0..=250).cycle().take(300_000).collect()] {
+        send(&path, &data, true, write_file).await.unwrap();
+        assert_eq!(get(&path, read_file).await.unwrap(), data);
+    }
+    assert_eq!(mode(&path), 0o644);
+    remove(request(&folder.path().join("new"))).await.unwrap();
+    assert_eq!(remove(request(&path)).await.unwrap_err().code, Code::NotFound);
+}
+
+#[tokio::test]
+async fn an_upload_cut_short_changes_nothing() {
+    let folder = tempdir().unwrap();
+    let old = folder.path().join("old");
+    fs::write(&old, "before").unwrap();
+    for path in [&old, &folder.path().join("new/file")] {
+        send(path, b"after", false, write_file).await.unwrap_err();
+    }
+    assert_eq!(fs::read(&old).unwrap(), b"before");
+    assert_eq!(names(folder.path()), [old]);
+}
+
+#[tokio::test]
+async fn a_write_goes_through_a_symlink_and_keeps_the_mode() {
+    let folder = tempdir().unwrap();
+    let (file, link) = (folder.path().join("file"), folder.path().join("link"));
+    symlink("file", &link).unwrap();
+    send(&link, b"first", true, write_file).await.unwrap();
+    set_mode(&file, 0o750);
+    send(&link, b"second", true, write_file).await.unwrap();
+    assert!(link.is_symlink());
+    assert_eq!((fs::read(&file).unwrap(), mode(&file)), (b"second".to_vec(), 0o750));
+}
+
+#[tokio::test]
+async fn only_regular_files_are_transferred() {
+    assert!(get("/proc/self/status".as_ref(), read_file).await.unwrap().starts_with(b"Name:"));
+    let folder = tempdir().unwrap();
+    let fifo = folder.path().join("fifo");
+    nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    for path in [&fifo, folder.path()] {
+        let read = get(path, read_file).await.unwrap_err();
+        for error in [read, send(path, b"", true, write_file).await.unwrap_err()] {
+            assert_eq!(error.code, Code::InvalidRequest);
+            assert!(error.message.contains(path.to_str().unwrap()), "{error}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_archive_keeps_modes_times_and_symlinks() {
+    let (from, to) = (tempdir().unwrap(), tempdir().unwrap());
+    let (from, to) = (from.path(), &to.path().join("copy"));
+    let (file, far) = (format!("bin/{}", "long".repeat(40)), "far/".repeat(50) + "away");
+    let then = SystemTime::UNIX_EPOCH + Duration::from_secs(1_000_000);
+    fs::create_dir(from.join("bin")).unwrap();
+    fs::write(from.join(&file), vec![7; 100_000]).unwrap();
+    symlink(".//bin/", from.join("near")).unwrap();
+    symlink(&far, from.join("far")).unwrap();
+    let modes = [(file.as_str(), 0o4751), ("bin", 0o750)];
+    for (name, mode) in modes {
+        set_mode(&from.join(name), mode);
+        fs::File::open(from.join(name)).unwrap().set_modified(then).unwrap();
+    }
+
+    let tar = get(from, pack).await.unwrap();
+    for _ in 0..2 {
+        send(to, &tar, true, unpack).await.unwrap();
+    }
+    for (name, expected) in modes {
+        let path = to.join(name);
+        assert_eq!((mode(&path), path.metadata().unwrap().modified().unwrap()), (expected, then));
+    }
+    assert_eq!(fs::read(to.join(file)).unwrap(), vec![7; 100_000]);
+    assert_eq!(fs::read_link(to.join("near")).unwrap().as_os_str(), ".//bin/");
+    assert_eq!(fs::read_link(to.join("far")).unwrap(), Path::new(&far));
+}
+
+#[tokio::test]
+async fn an_archive_cannot_reach_outside_its_folder() {
+    use EntryType::{Directory, Link, Regular, Symlink};
+    for entries in [
+        &[(Regular, "../outside/new", "")][..],
+        &[(Symlink, "door", "../outside"), (Regular, "door/new", "")],
+        &[(Symlink, "door", "../outside"), (Directory, "door", "")],
+        &[(Link, "twin", "../outside/file")],
+    ] {
+        let folder = tempdir().unwrap();
+        let outside = folder.path().join("outside");
+        fs::create_dir(&outside).unwrap();
+        fs::write(outside.join("file"), "").unwrap();
+        let before = mode(&outside);
+        let error = send(&folder.path().join("in"), &raw_tar(entries), true, unpack).await;
+        assert_eq!(error.unwrap_err().code, Code::InvalidRequest);
+        assert_eq!((names(&outside), mode(&outside)), (vec![outside.join("file")], before));
+    }
+}
+
+#[tokio::test]
+async fn a_bad_archive_is_refused_and_leaves_no_folder() {
+    let mut endless_name = Header::new_gnu();
+    endless_name.set_entry_type(EntryType::GNULongName);
+    endless_name.set_size(1 << 32);
+    endless_name.set_cksum();
+    let endless_name = [endless_name.as_bytes(), &vec![b'x'; 2 << 20][..]].concat();
+    let folder = tempdir().unwrap();
+    for (tar, cause) in [(vec![b'x'; 2000], "not a whole tar"), (endless_name, "1 MiB")] {
+        let error = send(&folder.path().join("in"), &tar, true, unpack).await.unwrap_err();
+        assert!(error.code == Code::InvalidRequest && error.message.contains(cause), "{error}");
+    }
+    assert!(names(folder.path()).is_empty());
+}

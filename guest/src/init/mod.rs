@@ -1,0 +1,62 @@
+//! From the kernel's first process to a machine that can run commands.
+
+mod mounts;
+mod network;
+
+use std::{
+    fs::{self, File},
+    io::{Write, stderr},
+    path::Path,
+};
+
+use anyhow::{Context, Result};
+use coppice_proto::agent::MODULE_LIST;
+pub use network::connect;
+use nix::{
+    errno::Errno,
+    kmod::{ModuleInitFlags, finit_module},
+    sys::{
+        reboot::{RebootMode, reboot},
+        resource::{Resource, setrlimit},
+        termios::tcdrain,
+    },
+};
+
+/// Leaves the initrd for the root disk, with everything mounted that programs expect.
+pub fn boot() -> Result<()> {
+    load_modules()?;
+    mounts::enter_root_disk()?;
+    mounts::mount_system()?;
+    // Commands inherit this. The kernel's 1024 is too few for them, and for the agent.
+    setrlimit(Resource::RLIMIT_NOFILE, 1 << 16, 1 << 20).context("cannot raise the file limit")
+}
+
+/// Ends the VM with the cause as the console's last line, which a kernel panic would bury.
+pub fn fail(error: &anyhow::Error) -> ! {
+    warn(error);
+    let _ = tcdrain(stderr());
+    nix::unistd::sync();
+    // A reset ends a VMM, where powering off leaves Firecracker running.
+    let _ = reboot(RebootMode::RB_AUTOBOOT);
+    std::process::exit(1)
+}
+
+fn warn(error: &anyhow::Error) {
+    let _ = writeln!(stderr(), "coppice-guest: {error:#}");
+}
+
+fn load_modules() -> Result<()> {
+    let list =
+        fs::read_to_string(MODULE_LIST).with_context(|| format!("cannot read {MODULE_LIST}"))?;
+    for path in list.lines().filter(|line| !line.is_empty()) {
+        let module = File::open(path).with_context(|| format!("cannot open {path}"))?;
+        match finit_module(&module, c"", ModuleInitFlags::empty()) {
+            // A module for a CPU feature declines where the feature is missing.
+            Ok(()) | Err(Errno::EEXIST | Errno::ENODEV) => {}
+            Err(errno) => return Err(errno).with_context(|| format!("cannot load {path}")),
+        }
+    }
+    // The initrd's files would stay in memory, and so in every snapshot.
+    let folder = Path::new(MODULE_LIST).parent().context("the module list is in no folder")?;
+    fs::remove_dir_all(folder).context("cannot free the modules")
+}

@@ -1,0 +1,163 @@
+//! Users and groups, from the guest's own files: a static binary has no NSS.
+
+use std::{
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use coppice_proto::{Code, Result};
+
+use crate::{failure::quoted, files::open_regular};
+
+/// How much of `/etc/passwd` or `/etc/group` is read.
+const TABLE_BYTES: u64 = 1 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct User {
+    pub name: String,
+    pub uid: u32,
+    pub gid: u32,
+    /// Supplementary groups, the primary one first.
+    pub groups: Vec<u32>,
+    pub home: PathBuf,
+    pub shell: String,
+}
+
+impl User {
+    /// Looks up a name, a uid, or either with `:group`. Empty means root.
+    pub fn find(spec: &str) -> Result<Self> {
+        Self::find_in(spec, &read_table("/etc/passwd"), &read_table("/etc/group"))
+    }
+
+    fn find_in(spec: &str, passwd: &str, group: &str) -> Result<Self> {
+        let unknown = |kind, name, file| {
+            Code::InvalidRequest
+                .because(format!("there is no {kind} {} in the sandbox's {file}", quoted(name)))
+        };
+        let (name, primary) = spec.split_once(':').unwrap_or((spec, ""));
+        let uid = if matches!(name, "" | "root") { Some(0) } else { parse_id(name) };
+        let mut user = passwd
+            .lines()
+            .filter_map(Self::parse)
+            .find(|user| uid.map_or(user.name == name, |uid| user.uid == uid))
+            .or_else(|| uid.map(Self::unlisted))
+            .ok_or_else(|| unknown("user", name, "/etc/passwd"))?;
+
+        let groups = || group.lines().filter_map(Group::parse);
+        if !primary.is_empty() {
+            user.gid = parse_id(primary)
+                .or_else(|| groups().find(|group| group.name == primary).map(|group| group.gid))
+                .ok_or_else(|| unknown("group", primary, "/etc/group"))?;
+        }
+        let joined = groups().filter(|group| group.gid != user.gid && group.has(&user.name));
+        user.groups = std::iter::once(user.gid).chain(joined.map(|group| group.gid)).collect();
+        Ok(user)
+    }
+
+    fn parse(line: &str) -> Option<Self> {
+        let [name, _, uid, gid, _, home, shell] = fields(line)?;
+        Some(Self {
+            name: name.to_owned(),
+            uid: parse_id(uid)?,
+            gid: parse_id(gid)?,
+            groups: Vec::new(),
+            home: if home.starts_with('/') { home } else { "/" }.into(),
+            shell: if shell.is_empty() { "/bin/sh" } else { shell }.to_owned(),
+        })
+    }
+
+    /// Images may name a uid that has no account, or have no accounts at all.
+    fn unlisted(uid: u32) -> Self {
+        let (name, home) = if uid == 0 { ("root".into(), "/root") } else { (uid.to_string(), "/") };
+        Self { name, uid, gid: 0, groups: Vec::new(), home: home.into(), shell: "/bin/sh".into() }
+    }
+
+    /// A relative path, or one that starts with `~`, is inside the user's home.
+    pub fn resolve(&self, path: &str) -> PathBuf {
+        let path = Path::new(path);
+        self.home.join(path.strip_prefix("~").unwrap_or(path)).components().collect()
+    }
+}
+
+struct Group<'a> {
+    name: &'a str,
+    gid: u32,
+    members: &'a str,
+}
+
+impl<'a> Group<'a> {
+    fn parse(line: &'a str) -> Option<Self> {
+        let [name, _, gid, members] = fields(line)?;
+        Some(Self { name, gid: parse_id(gid)?, members })
+    }
+
+    fn has(&self, user: &str) -> bool {
+        self.members.split(',').any(|member| member == user)
+    }
+}
+
+fn fields<const N: usize>(line: &str) -> Option<[&str; N]> {
+    let mut fields = [""; N];
+    let mut found = line.split(':');
+    for field in &mut fields {
+        *field = found.next()?;
+    }
+    Some(fields)
+}
+
+/// To the kernel the highest id means "no change", which would leave a command as root.
+fn parse_id(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|&id| id != u32::MAX)
+}
+
+/// A table that cannot be read is empty, so that root can still come in and mend it.
+fn read_table(path: &str) -> String {
+    let mut bytes = Vec::with_capacity(4096);
+    let _ = open_regular(path.as_ref()).and_then(|f| f.take(TABLE_BYTES).read_to_end(&mut bytes));
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn find(spec: &str) -> Result<User> {
+        let passwd = "# accounts\nroot:x:0:0::/root:/bin/bash\nada:x:1000:1001::/home/ada:\n";
+        User::find_in(spec, passwd, "ada:x:1001:\nsudo:x:27:bob,ada\nstaff:x:50:adam\n")
+    }
+
+    #[test]
+    fn a_user_is_found_by_name_or_uid_with_their_groups() {
+        let ada = find("ada").unwrap();
+        assert_eq!((ada.uid, ada.gid, &ada.groups[..]), (1000, 1001, &[1001, 27][..]));
+        assert_eq!(find("1000").unwrap(), ada);
+        assert_eq!(find("ada:staff").unwrap().groups, [50, 27]);
+        assert_eq!(find("ada:27").unwrap().groups, [27]);
+    }
+
+    #[test]
+    fn root_and_uids_need_no_account() {
+        assert_eq!(User::find_in("", "", "").unwrap().home, Path::new("/root"));
+        assert_eq!(find("4242").unwrap().uid, 4242);
+    }
+
+    #[test]
+    fn an_unknown_name_is_refused_by_name() {
+        for (spec, name) in [("eve", "`eve`"), ("ada:ops", "`ops`"), ("4294967295", "`4294967295`")]
+        {
+            let error = find(spec).unwrap_err();
+            assert_eq!(error.code, Code::InvalidRequest);
+            assert!(error.message.contains(name), "{error}");
+        }
+    }
+
+    #[test]
+    fn relative_paths_start_at_home() {
+        let ada = find("ada").unwrap();
+        for (path, expected) in
+            [("~", "/home/ada"), ("~/a", "/home/ada/a"), ("a/", "/home/ada/a"), ("/a", "/a")]
+        {
+            assert_eq!(ada.resolve(path).as_os_str(), expected);
+        }
+    }
+}

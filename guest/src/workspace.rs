@@ -1,0 +1,135 @@
+//! The calls that users make, passed on to `commands` and `files`.
+
+use std::{sync::Arc, time::Duration};
+
+use coppice_proto::{
+    Call, Code,
+    agent::{self, workspace_server::Workspace, *},
+    limits::OPEN_CALLS,
+};
+use futures::{Stream, StreamExt, stream::BoxStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::{commands::Commands, files};
+
+type Reply<T> = Result<Response<T>, Status>;
+type Items<T> = BoxStream<'static, Result<T, Status>>;
+
+pub struct WorkspaceService {
+    commands: Arc<Commands>,
+    calls: Arc<Semaphore>,
+}
+
+impl WorkspaceService {
+    pub fn new(commands: Arc<Commands>) -> Self {
+        Self { commands, calls: Arc::new(Semaphore::new(OPEN_CALLS)) }
+    }
+
+    /// Every call that can wait is counted. The others stay possible, so a user at the limit can
+    /// still find and end commands.
+    fn open_call(&self) -> coppice_proto::Result<OpenCall> {
+        self.calls.clone().try_acquire_owned().map(OpenCall).map_err(|_| {
+            Code::LimitExceeded.because(format!(
+                "the sandbox has {OPEN_CALLS} requests and streams open; close some first"
+            ))
+        })
+    }
+}
+
+struct OpenCall(OwnedSemaphorePermit);
+
+impl OpenCall {
+    /// Keeps the call counted for as long as its answer streams.
+    fn stream<T>(
+        self,
+        items: impl Stream<Item = coppice_proto::Result<T>> + Send + 'static,
+    ) -> Response<Items<T>> {
+        Response::new(Box::pin(items.map(move |item| {
+            let _counted = &self.0;
+            item.map_err(Status::from)
+        })))
+    }
+}
+
+#[tonic::async_trait]
+impl Workspace for WorkspaceService {
+    type RunStream = Items<Event>;
+    type FollowStream = Items<Event>;
+    type ReadFileStream = Items<Data>;
+    type WriteFileStream = Items<Done>;
+    type ReadArchiveStream = Items<Data>;
+    type WriteArchiveStream = Items<Done>;
+
+    async fn run(&self, request: Request<RunRequest>) -> Reply<Items<Event>> {
+        let call = self.open_call()?;
+        let key = Call::of(&request).idempotency;
+        let events = self.commands.run(request.get_ref(), key.as_ref())?.events(0)?;
+        let wanted = if request.get_ref().follow { usize::MAX } else { 1 };
+        Ok(call.stream(events.take(wanted).map(Ok)))
+    }
+
+    async fn follow(&self, request: Request<FollowRequest>) -> Reply<Items<Event>> {
+        let call = self.open_call()?;
+        let FollowRequest { id, position } = request.into_inner();
+        Ok(call.stream(self.commands.find(&id)?.events(position)?.map(Ok)))
+    }
+
+    async fn get_command(&self, request: Request<GetCommandRequest>) -> Reply<agent::Command> {
+        let GetCommandRequest { id, wait_ms } = request.into_inner();
+        let command = self.commands.find(&id)?;
+        if wait_ms > 0 {
+            let _call = self.open_call()?;
+            let _ = tokio::time::timeout(Duration::from_millis(wait_ms), command.ended()).await;
+        }
+        Ok(Response::new(command.describe()))
+    }
+
+    async fn list_commands(&self, _: Request<ListCommandsRequest>) -> Reply<CommandList> {
+        Ok(Response::new(CommandList { items: self.commands.list() }))
+    }
+
+    async fn write_stdin(&self, request: Request<StdinRequest>) -> Reply<Done> {
+        let _call = self.open_call()?;
+        let key = Call::of(&request).idempotency;
+        self.commands.write_stdin(request.get_ref(), key.as_ref()).await?;
+        Ok(Response::new(Done {}))
+    }
+
+    async fn signal(&self, request: Request<SignalRequest>) -> Reply<Done> {
+        self.commands.signal(request.get_ref(), Call::of(&request).idempotency.as_ref())?;
+        Ok(Response::new(Done {}))
+    }
+
+    async fn resize(&self, request: Request<ResizeRequest>) -> Reply<Done> {
+        let ResizeRequest { id, size } = request.into_inner();
+        self.commands.find(&id)?.resize(size.unwrap_or_default())?;
+        Ok(Response::new(Done {}))
+    }
+
+    async fn read_file(&self, request: Request<PathRequest>) -> Reply<Items<Data>> {
+        let call = self.open_call()?;
+        Ok(call.stream(files::download(request.into_inner(), files::read_file).await?))
+    }
+
+    async fn write_file(&self, request: Request<Streaming<Upload>>) -> Reply<Items<Done>> {
+        let call = self.open_call()?;
+        Ok(call.stream(files::upload(request.into_inner(), files::write_file).await?))
+    }
+
+    async fn remove_file(&self, request: Request<PathRequest>) -> Reply<Done> {
+        let _call = self.open_call()?;
+        files::remove(request.into_inner()).await?;
+        Ok(Response::new(Done {}))
+    }
+
+    async fn read_archive(&self, request: Request<PathRequest>) -> Reply<Items<Data>> {
+        let call = self.open_call()?;
+        Ok(call.stream(files::download(request.into_inner(), files::pack).await?))
+    }
+
+    async fn write_archive(&self, request: Request<Streaming<Upload>>) -> Reply<Items<Done>> {
+        let call = self.open_call()?;
+        Ok(call.stream(files::upload(request.into_inner(), files::unpack).await?))
+    }
+}
