@@ -1,0 +1,70 @@
+//! Templates, and the upkeep of the store.
+
+use anyhow::{Result, ensure};
+use clap::Subcommand;
+use coppice_client::Client;
+
+use crate::{
+    output::{self, Format},
+    progress, units,
+};
+
+#[derive(Subcommand)]
+pub enum Template {
+    /// List templates
+    Ls(Format),
+}
+
+impl Template {
+    pub async fn run(self, client: &Client) -> Result<()> {
+        let Self::Ls(format) = self;
+        format.table(
+            &client.templates().await?,
+            ["NAME", "VCPUS", "MEMORY", "DISK", "STATE"],
+            |it| {
+                let at_rest = if it.built { "built" } else { "not built" };
+                [
+                    it.name.clone(),
+                    it.vcpus.to_string(),
+                    units::show_mebibytes(it.memory_mib),
+                    units::show_mebibytes(it.disk_mib),
+                    it.progress.as_deref().unwrap_or(at_rest).into(),
+                ]
+            },
+        )
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Cluster {
+    /// Read every snapshot back from the store, and fail if one is damaged
+    Verify(Format),
+    /// Compact snapshots and delete what nothing uses, now
+    Collect(Format),
+}
+
+impl Cluster {
+    pub async fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::Verify(format) => verify(client, format).await,
+            Self::Collect(format) => {
+                format.record(&progress::during("collecting", client.collect()).await?)
+            }
+        }
+    }
+}
+
+async fn verify(client: &Client, format: Format) -> Result<()> {
+    let report = progress::during("verifying", client.verify()).await?;
+    if format.json {
+        output::json(&report)?;
+    } else if report.faults.is_empty() {
+        output::line(format_args!("snapshots read: {}; no faults", report.snapshots))?;
+    } else {
+        format.table(&report.faults, ["SUBJECT", "FAULT"], |fault| {
+            [fault.subject.clone(), fault.message.clone()]
+        })?;
+    }
+    ensure!(report.faults.is_empty(), "faults in the store: {}", report.faults.len());
+    Ok(())
+}

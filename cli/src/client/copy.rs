@@ -1,0 +1,212 @@
+//! `cp`.
+
+use std::{
+    fs, io,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use clap::Args;
+use coppice_client::{Client, Error, Upload, api::GuestPath};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use tokio::task::spawn_blocking;
+use tokio_util::io::{ReaderStream, SyncIoBridge};
+
+use super::{save::save, unpack::unpack};
+use crate::{output, progress};
+
+const PIECE_BYTES: usize = 256 << 10;
+
+#[derive(Args)]
+pub struct Transfer {
+    /// SANDBOX:PATH, a local path, or - for standard input
+    source: String,
+    /// SANDBOX:PATH, a local path, or - for standard output
+    target: String,
+    /// Whose home a relative path starts in, and who owns what is uploaded
+    #[arg(short, long)]
+    user: Option<String>,
+}
+
+impl Transfer {
+    pub async fn run(self, client: &Client) -> Result<()> {
+        let remote = |(sandbox, path)| Remote { client, sandbox, path, user: self.user.as_deref() };
+        match (split(&self.source), split(&self.target)) {
+            (None, Some(target)) => remote(target).upload(&self.source).await,
+            (Some(source), None) => remote(source).download(&self.target).await,
+            _ => bail!("exactly one side must be SANDBOX:PATH; write a local a:b as ./a:b"),
+        }
+    }
+}
+
+struct Remote<'a> {
+    client: &'a Client,
+    sandbox: &'a str,
+    path: &'a str,
+    user: Option<&'a str>,
+}
+
+impl Remote<'_> {
+    async fn upload(&self, source: &str) -> Result<()> {
+        let Self { client, sandbox, .. } = self;
+        if source == "-" {
+            let input = Upload::from_reader(tokio::io::stdin());
+            return Ok(client.write_file(sandbox, self.at(self.path), input).await?);
+        }
+        let unreadable = || format!("cannot read {source}");
+        let metadata = fs::metadata(source).with_context(unreadable)?;
+        let into_folder =
+            (self.path.ends_with('/') && !metadata.is_dir()) || self.is_folder().await?;
+        let target = match own_name(source) {
+            Some(name) if into_folder => {
+                self.at(&format!("{}/{name}", self.path.trim_end_matches('/')))
+            }
+            _ => self.at(self.path),
+        };
+        if metadata.is_dir() {
+            let tar = metered(pack(source.into()), None);
+            return Ok(client.write_archive(sandbox, target, tar).await?);
+        }
+        let file = tokio::fs::File::open(source).await.with_context(unreadable)?;
+        let size = metadata.is_file().then_some(metadata.len());
+        let content = metered(ReaderStream::with_capacity(file, PIECE_BYTES), size);
+        let target = target.mode(metadata.permissions().mode() & 0o777);
+        Ok(client.write_file(sandbox, target, content).await?)
+    }
+
+    async fn download(&self, target: &str) -> Result<()> {
+        let into_folder = target != "-" && Path::new(target).is_dir();
+        let destination = match own_name(self.path) {
+            Some(name) if into_folder => Path::new(target).join(name),
+            _ => target.into(),
+        };
+        let refusal = match self.client.read_file(self.sandbox, self.at(self.path)).await {
+            Ok(file) => {
+                ensure!(into_folder || !target.ends_with('/'), "there is no folder {target}");
+                refuse_link(&destination, into_folder && destination != Path::new(target))?;
+                return save(file, &destination).await;
+            }
+            Err(error) if wrong_kind(&error) => error,
+            Err(error) => return Err(error.into()),
+        };
+        let tar = match self.client.read_archive(self.sandbox, self.at(self.path)).await {
+            Err(error) if wrong_kind(&error) => return Err(refusal.into()),
+            other => other?,
+        };
+        if target == "-" {
+            return save(tar, &destination).await;
+        }
+        refuse_link(&destination, destination != Path::new(target))?;
+        let bar = progress::transfer("downloading", None);
+        let tar = bar.wrap_read(SyncIoBridge::new(tar.into_reader()));
+        let skipped = spawn_blocking(move || unpack(tar, &destination)).await??;
+        drop(bar);
+        if skipped > 0 {
+            output::note(format_args!("warning: devices and pipes left out: {skipped}"));
+        }
+        Ok(())
+    }
+
+    /// The API has no `stat`, but only a folder can be read as an archive.
+    async fn is_folder(&self) -> Result<bool> {
+        match self.client.read_archive(self.sandbox, self.at(self.path)).await {
+            Ok(mut tar) => Ok(tar.try_next().await.is_ok()),
+            Err(error) if wrong_kind(&error) => Ok(false),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn at(&self, path: &str) -> GuestPath {
+        let mut at = GuestPath::new(path);
+        at.user = self.user.map(Into::into);
+        at
+    }
+}
+
+fn wrong_kind(error: &Error) -> bool {
+    matches!(error.status(), Some(400 | 404 | 409))
+}
+
+/// A link that the user did not name may have been left by an earlier copy out of a sandbox.
+fn refuse_link(path: &Path, inside_target: bool) -> Result<()> {
+    let shown = path.display();
+    ensure!(!(inside_target && path.is_symlink()), "{shown} is a symbolic link; remove it first");
+    Ok(())
+}
+
+/// The sandbox and the path in it, if the text names one.
+fn split(text: &str) -> Option<(&str, &str)> {
+    let (sandbox, path) = text.split_once(':')?;
+    let path = if path.is_empty() { "~" } else { path };
+    (!sandbox.is_empty() && !sandbox.contains('/')).then_some((sandbox, path))
+}
+
+/// What a source is called inside a target folder. As with `cp`, `dir/.` means its content alone.
+fn own_name(path: &str) -> Option<&str> {
+    path.trim_end_matches('/')
+        .rsplit('/')
+        .next()
+        .filter(|name| !matches!(*name, "" | "." | ".." | "~"))
+}
+
+/// A folder as a tar. A failure to read it ends the stream in an error, which abandons the upload.
+fn pack(folder: PathBuf) -> impl Stream<Item = io::Result<Bytes>> {
+    let (reader, writer) = tokio::io::duplex(PIECE_BYTES);
+    let writer = io::BufWriter::with_capacity(PIECE_BYTES, SyncIoBridge::new(writer));
+    let packing = spawn_blocking(move || {
+        let mut tar = tar::Builder::new(writer);
+        tar.follow_symlinks(false);
+        tar.sparse(false);
+        // The trailing dot follows a link that the user named.
+        tar.append_dir_all(".", folder.join(".")).map_err(|error| {
+            io::Error::other(format!("cannot read all of {}: {error}", folder.display()))
+        })?;
+        io::Write::flush(&mut tar.into_inner()?)
+    });
+    let verdict = stream::once(async { packing.await?.map(|()| Bytes::new()) });
+    ReaderStream::with_capacity(reader, PIECE_BYTES).chain(verdict)
+}
+
+fn metered(
+    pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+    size: Option<u64>,
+) -> Upload {
+    let bar = progress::transfer("uploading", size);
+    Upload::from_stream(pieces.inspect_ok(move |piece| bar.inc(piece.len() as u64)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_colon_names_a_sandbox_unless_a_slash_comes_first() {
+        assert_eq!(split("box:/a:b"), Some(("box", "/a:b")));
+        assert_eq!(split("box:"), Some(("box", "~")));
+        assert_eq!(["./a:b", ":a", "-"].map(split), [None; 3]);
+    }
+
+    #[test]
+    fn a_source_keeps_its_name_unless_it_means_its_content() {
+        assert_eq!(["a/b", "b/", "/b"].map(own_name), [Some("b"); 3]);
+        assert_eq!(["a/.", "..", "/", "~"].map(own_name), [None; 4]);
+    }
+
+    #[tokio::test]
+    async fn a_folder_comes_back_with_its_modes_and_links() {
+        let (from, to) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        fs::create_dir(from.path().join("bin")).unwrap();
+        let tool = from.path().join("bin/tool");
+        fs::write(&tool, "x").unwrap();
+        fs::set_permissions(&tool, fs::Permissions::from_mode(0o750)).unwrap();
+        std::os::unix::fs::symlink("bin/tool", from.path().join("link")).unwrap();
+
+        let pieces: Vec<Bytes> = pack(from.path().into()).try_collect().await.unwrap();
+        unpack(&pieces.concat()[..], to.path()).unwrap();
+        let link = to.path().join("link");
+        assert_eq!(fs::read_link(&link).unwrap(), Path::new("bin/tool"));
+        assert_eq!(fs::metadata(&link).unwrap().permissions().mode() & 0o7777, 0o750);
+    }
+}

@@ -1,0 +1,105 @@
+//! Makes a sandbox, and shows what a slow create is waiting for.
+
+use std::{
+    convert::Infallible,
+    io::{self, IsTerminal},
+};
+
+use anyhow::Result;
+use clap::Args;
+use coppice_client::{
+    Client,
+    api::{CreateSandbox, Sandbox},
+};
+use tokio::time::sleep;
+
+use super::options::{Env, Labels, Lifetime, Size, set_lifetime};
+use crate::{output, progress};
+
+/// What `create` and `run` both say of a new sandbox.
+#[derive(Args)]
+pub struct Blueprint {
+    /// The template to start from [default: base]
+    #[arg(long, conflicts_with = "snapshot")]
+    template: Option<String>,
+    /// The snapshot to start from
+    #[arg(long)]
+    snapshot: Option<String>,
+    /// Boot the source's disk afresh, leaving its memory behind
+    #[arg(long)]
+    disk_only: bool,
+    /// A name that works in place of the id
+    #[arg(long)]
+    name: Option<String>,
+    #[command(flatten)]
+    size: Size,
+    #[command(flatten)]
+    labels: Labels,
+}
+
+impl From<Blueprint> for CreateSandbox {
+    fn from(flags: Blueprint) -> Self {
+        let mut request = Self::default();
+        request.template = flags.template;
+        request.snapshot = flags.snapshot;
+        request.disk_only = flags.disk_only.then_some(true);
+        request.name = flags.name;
+        request.vcpus = flags.size.vcpus;
+        request.memory_mib = flags.size.memory;
+        request.disk_mib = flags.size.disk;
+        request.labels = flags.labels.into_map();
+        request
+    }
+}
+
+#[derive(Args)]
+pub struct Create {
+    #[command(flatten)]
+    blueprint: Blueprint,
+    #[command(flatten)]
+    env: Env,
+    #[command(flatten)]
+    lifetime: Lifetime,
+}
+
+impl Create {
+    pub async fn run(self, client: &Client) -> Result<()> {
+        let mut request = CreateSandbox::from(self.blueprint);
+        request.env = self.env.into_map();
+        set_lifetime!(request, self.lifetime);
+        output::line(create(client, &request).await?.id)
+    }
+}
+
+pub async fn create(client: &Client, request: &CreateSandbox) -> coppice_client::Result<Sandbox> {
+    let template = request.template.as_deref().unwrap_or("base");
+    let sandbox = tokio::select! {
+        created = client.create_sandbox(request) => created?,
+        never = narrate(client, request.snapshot.is_none().then_some(template)) => match never {},
+    };
+    if sandbox.vmm.as_deref() == Some("qemu") && io::stderr().is_terminal() {
+        output::note("this sandbox is emulated by QEMU, and much slower than one on Firecracker");
+    }
+    Ok(sandbox)
+}
+
+async fn narrate(client: &Client, template: Option<&str>) -> Infallible {
+    const CREATING: &str = "creating the sandbox";
+    sleep(progress::MOMENT).await;
+    let spinner = progress::spinner(CREATING);
+    let mut shown = None;
+    loop {
+        // A failed poll is no news: the create itself reports whatever is wrong.
+        if let Some(name) = template
+            && let Ok(template) = client.template(name).await
+        {
+            let step = template.progress.map(|step| format!("template {name}: {step}"));
+            match &step {
+                Some(text) if spinner.is_hidden() && step != shown => output::note(text),
+                _ => spinner.set_message(output::escape(step.as_deref().unwrap_or(CREATING))),
+            }
+            shown = step;
+        }
+        sleep(progress::MOMENT).await;
+    }
+}

@@ -1,0 +1,176 @@
+//! `run`, `exec` and `shell`.
+
+use std::{
+    io::{self, IsTerminal},
+    pin::pin,
+    process::ExitCode,
+};
+
+use anyhow::{Context, Result, anyhow};
+use clap::Args;
+use coppice_client::{
+    Client, Code, Error,
+    api::{CreateSandbox, RunCommand, SandboxFilter},
+};
+
+use super::{
+    attach::{SIGNAL_PATIENCE, attach, signaled},
+    create::{Blueprint, create},
+    options::Env,
+    terminal::{self, Interrupts},
+};
+use crate::{output, progress, units};
+
+/// Finds a `run`'s sandbox when the answer with its id never came.
+const RUN_LABEL: &str = "coppice-run";
+/// A sandbox whose `run` was killed outright is suspended after this long, and deleted after as
+/// long again. Unlike a ttl this cuts no command short: a running one keeps its sandbox awake.
+const ABANDONED_S: u32 = 600;
+
+/// Who runs a command, and where.
+#[derive(Args)]
+struct Setting {
+    /// A name or uid, with an optional :group
+    #[arg(short, long)]
+    user: Option<String>,
+    /// The folder to start in
+    #[arg(short = 'w', long, value_name = "DIR")]
+    cwd: Option<String>,
+    #[command(flatten)]
+    env: Env,
+}
+
+impl Setting {
+    fn apply(self, mut request: RunCommand, tty: bool) -> RunCommand {
+        (request.user, request.cwd, request.env) = (self.user, self.cwd, self.env.into_map());
+        if tty {
+            request.pty = Some(terminal::size());
+            let term = std::env::var("TERM").unwrap_or_else(|_| "xterm".into());
+            request.env.entry("TERM".into()).or_insert(term);
+        }
+        request
+    }
+}
+
+#[derive(Args)]
+struct Invocation {
+    /// Forward input from a terminal too; piped input always is
+    #[arg(short, long)]
+    interactive: bool,
+    /// Run it on a terminal; implies -i
+    #[arg(short, long)]
+    tty: bool,
+    #[command(flatten)]
+    setting: Setting,
+    /// Kill it after this long, such as 90 or 5m
+    #[arg(long, value_name = "TIME", value_parser = units::seconds)]
+    timeout: Option<u32>,
+    /// The program and its arguments
+    #[arg(last = true, required = true, value_name = "CMD")]
+    argv: Vec<String>,
+}
+
+impl From<Invocation> for RunCommand {
+    fn from(flags: Invocation) -> Self {
+        let mut request = flags.setting.apply(Self::argv(flags.argv), flags.tty);
+        request.timeout_s = flags.timeout;
+        request.stdin_open(flags.interactive || flags.tty || !io::stdin().is_terminal())
+    }
+}
+
+#[derive(Args)]
+pub struct Exec {
+    /// Its id or name
+    sandbox: String,
+    /// Start it in the background and print its id
+    #[arg(short, long, conflicts_with = "interactive")]
+    detach: bool,
+    #[command(flatten)]
+    invocation: Invocation,
+}
+
+impl Exec {
+    pub async fn run(self, client: &Client) -> Result<ExitCode> {
+        let request = RunCommand::from(self.invocation);
+        if self.detach {
+            output::line(client.start(&self.sandbox, &request.stdin_open(false)).await?.id)?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        Ok(attach(client, &self.sandbox, &request, &mut Interrupts::catch()?).await?.into())
+    }
+}
+
+#[derive(Args)]
+pub struct Shell {
+    /// Its id or name
+    sandbox: String,
+    #[command(flatten)]
+    setting: Setting,
+}
+
+impl Shell {
+    pub async fn run(self, client: &Client) -> Result<ExitCode> {
+        let shell = RunCommand::shell("command -v bash >/dev/null && exec bash -l; exec sh -l");
+        let request = self.setting.apply(shell, io::stdin().is_terminal()).stdin_open(true);
+        Ok(attach(client, &self.sandbox, &request, &mut Interrupts::catch()?).await?.into())
+    }
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    blueprint: Blueprint,
+    #[command(flatten)]
+    invocation: Invocation,
+}
+
+impl Run {
+    pub async fn run(self, client: &Client) -> Result<ExitCode> {
+        let mut interrupts = Interrupts::catch()?;
+        let mark = format!("{:016x}", rand::random::<u64>());
+        let request = CreateSandbox::from(self.blueprint)
+            .label(RUN_LABEL, &mark)
+            .idle_suspend_s(ABANDONED_S)
+            .retain_s(ABANDONED_S);
+        let marked = SandboxFilter::default().label(RUN_LABEL, mark);
+
+        let mut creating = pin!(create(client, &request));
+        let sandbox = match interrupts.race(&mut creating).await {
+            Ok(Ok(sandbox)) => sandbox.id,
+            Ok(Err(error @ (Error::Connect(_) | Error::Invalid(_)))) => return Err(error.into()),
+            Ok(Err(error)) => {
+                // The create's failure is the one to report.
+                let _ = interrupts.race(client.delete_sandboxes(&marked)).await;
+                return Err(error.into());
+            }
+            Err(signal) => {
+                // Until the create answers there may be nothing to delete yet.
+                output::note("deleting the sandbox once it exists; Ctrl-C again not to wait");
+                let _ = interrupts.race(creating).await;
+                clean_up(client.delete_sandboxes(&marked), &mut interrupts).await;
+                return Ok(signaled(signal).into());
+            }
+        };
+        let status = attach(client, &sandbox, &self.invocation.into(), &mut interrupts).await;
+        clean_up(client.delete_sandbox(&sandbox), &mut interrupts).await;
+        Ok(status?.into())
+    }
+}
+
+/// Only warns of a failure, so that the command's own status still comes through.
+async fn clean_up<T>(delete: impl Future<Output = Result<T, Error>>, interrupts: &mut Interrupts) {
+    let deleted = progress::during("deleting the sandbox", async {
+        let mut delete = pin!(delete);
+        match interrupts.race(&mut delete).await {
+            Ok(deleted) => Ok(deleted),
+            // One more Ctrl-C than the command needed must not leave a sandbox behind.
+            Err(_) => tokio::time::timeout(SIGNAL_PATIENCE, delete).await,
+        }
+    });
+    let error = match deleted.await.context("interrupted") {
+        Ok(Err(error)) if error.code() != Some(Code::NotFound) => anyhow!(error),
+        Ok(_) => return,
+        Err(error) => error,
+    };
+    output::note(format_args!("warning: the sandbox may remain (see `coppice ls`): {error:#}"));
+}

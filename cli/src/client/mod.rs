@@ -1,0 +1,129 @@
+//! The commands that talk to a cluster.
+
+mod attach;
+mod cluster;
+mod copy;
+mod create;
+mod exec;
+mod options;
+mod process;
+mod sandbox;
+mod save;
+mod snapshot;
+mod terminal;
+mod tree;
+mod unpack;
+
+use std::{ffi::OsStr, process::ExitCode};
+
+use anyhow::{Result, anyhow};
+use coppice_client::{Client, Error};
+
+use crate::{connection, progress};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Run a command in a new sandbox, then delete the sandbox
+    Run(exec::Run),
+    /// Create a sandbox and print its id
+    Create(create::Create),
+    /// List sandboxes
+    Ls(sandbox::List),
+    /// Show a sandbox
+    #[command(visible_alias = "inspect")]
+    Get(sandbox::Get),
+    /// Change a sandbox's name, labels, environment or lifetime
+    Update(sandbox::Update),
+    /// Run a command in a sandbox
+    Exec(exec::Exec),
+    /// Open a shell in a sandbox
+    Shell(exec::Shell),
+    /// List a sandbox's commands
+    Ps(process::List),
+    /// Send a signal to a command
+    Kill(process::Kill),
+    /// Print a command's output
+    Logs(process::Logs),
+    /// Copy a file or a folder into or out of a sandbox
+    Cp(copy::Transfer),
+    /// Delete sandboxes
+    Rm(sandbox::Remove),
+    /// Stop a sandbox's vCPUs. This frees no memory; `suspend` does
+    Pause { sandbox: String },
+    /// Save a sandbox to the store, and free all that it holds on its worker
+    Suspend { sandbox: String },
+    /// Continue a paused or suspended sandbox
+    Resume(sandbox::Resume),
+    /// Take a snapshot and print its id, or work with snapshots
+    Snapshot(snapshot::Command),
+    /// Put a sandbox back to a snapshot
+    Rollback { sandbox: String, snapshot: String },
+    /// Make running copies of a sandbox and print their ids
+    Branch(sandbox::Branch),
+    /// Draw the lineage of snapshots and sandboxes
+    Tree(tree::Tree),
+    /// Work with templates
+    #[command(subcommand)]
+    Template(cluster::Template),
+    /// Look after the cluster's store
+    #[command(subcommand)]
+    Cluster(cluster::Cluster),
+}
+
+/// The subcommands that pass a guest's status on keep their own failures, bad usage included,
+/// apart from it.
+pub fn failure_status(subcommand: Option<&OsStr>) -> Option<u8> {
+    matches!(subcommand?.to_str()?, "run" | "exec" | "shell").then_some(attach::OWN_FAILURE)
+}
+
+impl Command {
+    pub fn run(self) -> Result<ExitCode> {
+        let client = connection::connect()?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let outcome = runtime.block_on(self.dispatch(&client));
+        // A read of standard input cannot be cancelled, and must not hold up the exit.
+        runtime.shutdown_background();
+        outcome.map_err(|error| match error.downcast_ref() {
+            Some(Error::Connect(_)) => anyhow!(
+                "found no Coppice at {}: {}; {}",
+                client.url().origin().ascii_serialization(),
+                error.root_cause(),
+                connection::ADVICE
+            ),
+            _ => error,
+        })
+    }
+
+    async fn dispatch(self, client: &Client) -> Result<ExitCode> {
+        match self {
+            Self::Run(command) => return command.run(client).await,
+            Self::Exec(command) => return command.run(client).await,
+            Self::Shell(command) => return command.run(client).await,
+            Self::Create(command) => command.run(client).await?,
+            Self::Ls(command) => command.run(client).await?,
+            Self::Get(command) => command.run(client).await?,
+            Self::Update(command) => command.run(client).await?,
+            Self::Ps(command) => command.run(client).await?,
+            Self::Kill(command) => command.run(client).await?,
+            Self::Logs(command) => command.run(client).await?,
+            Self::Cp(command) => command.run(client).await?,
+            Self::Rm(command) => command.run(client).await?,
+            Self::Resume(command) => command.run(client).await?,
+            Self::Snapshot(command) => command.run(client).await?,
+            Self::Branch(command) => command.run(client).await?,
+            Self::Tree(command) => command.run(client).await?,
+            Self::Template(command) => command.run(client).await?,
+            Self::Cluster(command) => command.run(client).await?,
+            Self::Pause { sandbox } => {
+                progress::during("pausing", client.pause(&sandbox)).await?;
+            }
+            Self::Suspend { sandbox } => {
+                progress::during("suspending", client.suspend(&sandbox)).await?;
+            }
+            Self::Rollback { sandbox, snapshot } => {
+                progress::during("rolling back", client.rollback(&sandbox, &snapshot)).await?;
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}

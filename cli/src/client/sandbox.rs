@@ -1,0 +1,189 @@
+//! Commands on sandboxes that exist.
+
+use anyhow::{Result, ensure};
+use clap::{ArgGroup, Args};
+use coppice_client::{
+    Client, Error,
+    api::{BranchSandbox, ResumeSandbox, UpdateSandbox},
+};
+
+use super::options::{Env, Filter, Labels, Lifetime, Size, set_lifetime};
+use crate::{
+    output::{self, Format, or_dash},
+    progress, units,
+};
+
+#[derive(Args)]
+pub struct List {
+    #[command(flatten)]
+    filter: Filter,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl List {
+    pub async fn run(self, client: &Client) -> Result<()> {
+        let sandboxes = client.sandboxes(&self.filter.into()).await?;
+        let header = ["ID", "NAME", "STATE", "TEMPLATE", "VCPUS", "MEMORY", "AGE", "LABELS"];
+        self.format.table(&sandboxes, header, |sandbox| {
+            let labels = sandbox.labels.iter().map(|(name, value)| format!("{name}={value}"));
+            [
+                sandbox.id.clone(),
+                or_dash(sandbox.name.as_ref()),
+                sandbox.state.to_string(),
+                sandbox.template.clone(),
+                sandbox.vcpus.to_string(),
+                units::show_mebibytes(sandbox.memory_mib),
+                units::show_age(sandbox.created_at),
+                labels.collect::<Vec<_>>().join(","),
+            ]
+        })
+    }
+}
+
+#[derive(Args)]
+pub struct Get {
+    /// Its id or name
+    sandbox: String,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Get {
+    pub async fn run(self, client: &Client) -> Result<()> {
+        self.format.record(&client.sandbox(&self.sandbox).await?)
+    }
+}
+
+#[derive(Args)]
+pub struct Update {
+    /// Its id or name
+    sandbox: String,
+    /// A new name
+    #[arg(long)]
+    name: Option<String>,
+    /// Take its name away
+    #[arg(long, conflicts_with = "name")]
+    remove_name: bool,
+    #[command(flatten)]
+    labels: Labels,
+    /// Take a label away; may be repeated
+    #[arg(long, value_name = "NAME")]
+    remove_label: Vec<String>,
+    #[command(flatten)]
+    env: Env,
+    /// Take a variable away; may be repeated
+    #[arg(long, value_name = "NAME")]
+    remove_env: Vec<String>,
+    #[command(flatten)]
+    lifetime: Lifetime,
+}
+
+impl Update {
+    pub async fn run(self, client: &Client) -> Result<()> {
+        let mut patch = UpdateSandbox::default();
+        patch.name = if self.remove_name { Some(None) } else { self.name.map(Some) };
+        patch = self.remove_label.into_iter().fold(patch, UpdateSandbox::remove_label);
+        patch = self.remove_env.into_iter().fold(patch, UpdateSandbox::remove_env);
+        for (name, value) in self.labels.into_map() {
+            patch = patch.label(name, value);
+        }
+        for (name, value) in self.env.into_map() {
+            patch = patch.env(name, value);
+        }
+        set_lifetime!(patch, self.lifetime);
+        ensure!(patch != UpdateSandbox::default(), "nothing to change; see `coppice update -h`");
+        client.update_sandbox(&self.sandbox, &patch).await?;
+        Ok(())
+    }
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("which").args(["sandboxes", "state", "label"]).required(true).multiple(true)))]
+pub struct Remove {
+    /// Their ids or names
+    #[arg(conflicts_with_all = ["state", "label"])]
+    sandboxes: Vec<String>,
+    #[command(flatten)]
+    filter: Filter,
+}
+
+impl Remove {
+    pub async fn run(self, client: &Client) -> Result<()> {
+        if !self.sandboxes.is_empty() {
+            return delete_each(&self.sandboxes, |id| client.delete_sandbox(id)).await;
+        }
+        let filter = self.filter.into();
+        let deleted = progress::during("deleting", client.delete_sandboxes(&filter)).await?;
+        deleted.iter().try_for_each(|sandbox| output::line(&sandbox.id))
+    }
+}
+
+/// Like `rm`, carries on past one that is refused.
+pub async fn delete_each<'a, F>(ids: &'a [String], delete: impl Fn(&'a str) -> F) -> Result<()>
+where
+    F: Future<Output = coppice_client::Result<()>>,
+{
+    let mut refused = 0;
+    for id in ids {
+        match progress::during("deleting", delete(id)).await {
+            Err(error @ (Error::Api(_) | Error::Invalid(_))) if ids.len() > 1 => {
+                output::note(format_args!("{id}: {error}"));
+                refused += 1;
+            }
+            other => other?,
+        }
+    }
+    ensure!(refused == 0, "{refused} of {} were not deleted", ids.len());
+    Ok(())
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("resize").args(["vcpus", "memory", "disk"]).multiple(true).requires("disk_only")))]
+pub struct Resume {
+    /// Its id or name
+    sandbox: String,
+    /// Boot its disk afresh. This revives a failed sandbox, and lets sizes change
+    #[arg(long)]
+    disk_only: bool,
+    #[command(flatten)]
+    size: Size,
+}
+
+impl Resume {
+    pub async fn run(self, client: &Client) -> Result<()> {
+        let mut request = ResumeSandbox::default();
+        request.disk_only = self.disk_only.then_some(true);
+        request.vcpus = self.size.vcpus;
+        request.memory_mib = self.size.memory;
+        request.disk_mib = self.size.disk;
+        progress::during("resuming", client.resume_with(&self.sandbox, &request)).await?;
+        Ok(())
+    }
+}
+
+#[derive(Args)]
+pub struct Branch {
+    /// The id or name of the sandbox to copy
+    sandbox: String,
+    /// How many copies
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 1)]
+    count: u32,
+    #[command(flatten)]
+    labels: Labels,
+    #[command(flatten)]
+    env: Env,
+    #[command(flatten)]
+    lifetime: Lifetime,
+}
+
+impl Branch {
+    pub async fn run(self, client: &Client) -> Result<()> {
+        let mut request = BranchSandbox::default().count(self.count);
+        request.labels = self.labels.into_map();
+        request.env = self.env.into_map();
+        set_lifetime!(request, self.lifetime);
+        let copies = progress::during("branching", client.branch(&self.sandbox, &request)).await?;
+        copies.items.iter().try_for_each(|sandbox| output::line(&sandbox.id))
+    }
+}

@@ -1,0 +1,104 @@
+//! `snapshot` and its subcommands.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{Args, Subcommand};
+use coppice_client::{
+    Client,
+    api::{CreateSnapshot, SnapshotFilter},
+};
+
+use super::{options::Labels, sandbox::delete_each, save::save};
+use crate::{
+    output::{self, Format, or_dash},
+    progress, units,
+};
+
+#[derive(Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+pub struct Command {
+    #[command(subcommand)]
+    action: Option<Action>,
+    /// The id or name of the sandbox to take a snapshot of
+    #[arg(required = true)]
+    sandbox: Option<String>,
+    /// A name that works in place of the snapshot's id
+    #[arg(long)]
+    name: Option<String>,
+    #[command(flatten)]
+    labels: Labels,
+    /// Delete the snapshot after this long
+    #[arg(long, value_name = "TIME", value_parser = units::seconds)]
+    ttl: Option<u32>,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// List snapshots
+    Ls {
+        /// Only those taken of this sandbox
+        sandbox: Option<String>,
+        #[command(flatten)]
+        labels: Labels,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Show a snapshot
+    Get {
+        snapshot: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Delete snapshots
+    Rm {
+        #[arg(required = true)]
+        snapshots: Vec<String>,
+    },
+    /// Write a snapshot's disk to a sparse raw image
+    Export { snapshot: String, file: PathBuf },
+}
+
+impl Command {
+    pub async fn run(self, client: &Client) -> Result<()> {
+        if let Some(action) = self.action {
+            return action.run(client).await;
+        }
+        let sandbox = self.sandbox.context("name a sandbox")?;
+        let mut request = CreateSnapshot::default();
+        (request.name, request.labels, request.ttl_s) =
+            (self.name, self.labels.into_map(), self.ttl);
+        let taking = client.create_snapshot(&sandbox, &request);
+        output::line(progress::during("taking a snapshot", taking).await?.id)
+    }
+}
+
+impl Action {
+    async fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::Ls { sandbox, labels, format } => {
+                let mut filter = SnapshotFilter::default();
+                (filter.sandbox, filter.labels) = (sandbox, labels.into_map());
+                let header = ["ID", "NAME", "KIND", "SANDBOX", "CHANGED", "STORED", "AGE"];
+                format.table(&client.snapshots(&filter).await?, header, |it| {
+                    [
+                        it.id.clone(),
+                        or_dash(it.name.as_ref()),
+                        it.kind.to_string(),
+                        it.sandbox.clone(),
+                        units::show_bytes(it.changed_bytes),
+                        units::show_bytes(it.uploaded_bytes),
+                        units::show_age(it.created_at),
+                    ]
+                })
+            }
+            Self::Get { snapshot, format } => format.record(&client.snapshot(&snapshot).await?),
+            Self::Rm { snapshots } => {
+                delete_each(&snapshots, |id| client.delete_snapshot(id)).await
+            }
+            Self::Export { snapshot, file } => {
+                save(client.export_disk(&snapshot).await?, &file).await
+            }
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Draws which snapshots and sandboxes descend from which.
+
+use std::collections::{HashMap, HashSet};
+
+use anyhow::{Context, Result};
+use clap::Args;
+use coppice_client::{
+    Client,
+    api::{Sandbox, SandboxFilter, Snapshot, SnapshotFilter},
+};
+use serde::Serialize;
+
+use crate::{
+    output::{self, Format},
+    units,
+};
+
+#[derive(Args)]
+pub struct Tree {
+    /// Only the family of this sandbox or snapshot
+    id: Option<String>,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Tree {
+    pub async fn run(self, client: &Client) -> Result<()> {
+        let snapshots = client.snapshots(&SnapshotFilter::default()).await?;
+        let sandboxes = client.sandboxes(&SandboxFilter::default()).await?;
+        let nodes = snapshots.into_iter().map(Node::from);
+        let nodes: Vec<_> = nodes.chain(sandboxes.into_iter().map(Node::from)).collect();
+        let mut rows = arrange(&nodes);
+        if let Some(id) = &self.id {
+            rows = family(&rows, id)
+                .with_context(|| format!("there is no sandbox or snapshot {id}"))?
+                .to_vec();
+        }
+        if self.format.json {
+            return output::json(&rows.iter().map(|row| row.node).collect::<Vec<_>>());
+        }
+        rows.iter().try_for_each(|row| output::line(row.draw()))
+    }
+}
+
+#[derive(Serialize)]
+struct Node {
+    id: String,
+    name: Option<String>,
+    parent: Option<String>,
+    #[serde(flatten)]
+    detail: Detail,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum Detail {
+    Snapshot { kind: &'static str, uploaded_bytes: u64 },
+    Sandbox { state: &'static str },
+}
+
+impl From<Snapshot> for Node {
+    fn from(it: Snapshot) -> Self {
+        let detail = Detail::Snapshot { kind: it.kind.name(), uploaded_bytes: it.uploaded_bytes };
+        Self { id: it.id, name: it.name, parent: it.parent, detail }
+    }
+}
+
+impl From<Sandbox> for Node {
+    fn from(it: Sandbox) -> Self {
+        let detail = Detail::Sandbox { state: it.state.name() };
+        Self { id: it.id, name: it.name, parent: it.parent_snapshot, detail }
+    }
+}
+
+#[derive(Clone)]
+struct Row<'a> {
+    /// The lines to its left, which a root lacks.
+    stem: String,
+    node: &'a Node,
+}
+
+impl Row<'_> {
+    fn draw(&self) -> String {
+        let Node { id, name, detail, .. } = self.node;
+        let name = name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+        let detail = match detail {
+            Detail::Snapshot { kind, uploaded_bytes } => {
+                format!("{kind} snapshot, {}", units::show_bytes(*uploaded_bytes))
+            }
+            Detail::Sandbox { state } => format!("sandbox, {state}"),
+        };
+        format!("{}{id}{name}  {detail}", self.stem)
+    }
+}
+
+/// Depth first, without recursion, as a chain of snapshots may be long.
+fn arrange(nodes: &[Node]) -> Vec<Row<'_>> {
+    let known: HashSet<_> = nodes.iter().map(|node| node.id.as_str()).collect();
+    let mut children: HashMap<_, Vec<_>> = HashMap::new();
+    for node in nodes {
+        let parent = node.parent.as_deref().filter(|parent| known.contains(parent));
+        children.entry(parent).or_default().push(node);
+    }
+    let roots = children.remove(&None).unwrap_or_default().into_iter().rev();
+    let mut waiting: Vec<_> =
+        roots.map(|node| (Row { stem: String::new(), node }, String::new())).collect();
+    let mut rows = Vec::new();
+    while let Some((row, indent)) = waiting.pop() {
+        let below = children.remove(&Some(row.node.id.as_str())).unwrap_or_default();
+        for (from_end, node) in below.into_iter().rev().enumerate() {
+            let (fork, trunk) =
+                if from_end == 0 { ("└─ ", "   ") } else { ("├─ ", "│  ") };
+            waiting
+                .push((Row { stem: format!("{indent}{fork}"), node }, format!("{indent}{trunk}")));
+        }
+        rows.push(row);
+    }
+    rows
+}
+
+/// The whole tree that holds the node with this id or name.
+fn family<'r, 'n>(rows: &'r [Row<'n>], id: &str) -> Option<&'r [Row<'n>]> {
+    let named = |row: &Row| row.node.id == id || row.node.name.as_deref() == Some(id);
+    rows.chunk_by(|_, next| !next.stem.is_empty()).find(|tree| tree.iter().any(named))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn nodes() -> [Node; 5] {
+        [("sn1", "gone"), ("sn2", "sn1"), ("sb1", "sn2"), ("sb2", "sn1"), ("sb3", "gone")].map(
+            |(id, parent)| Node {
+                id: id.into(),
+                name: (id == "sb1").then(|| "web".into()),
+                parent: Some(parent.into()),
+                detail: if id.starts_with("sn") {
+                    Detail::Snapshot { kind: "user", uploaded_bytes: 2048 }
+                } else {
+                    Detail::Sandbox { state: "running" }
+                },
+            },
+        )
+    }
+
+    #[test]
+    fn children_hang_under_their_parents_and_orphans_are_roots() {
+        let drawn: Vec<_> = arrange(&nodes()).iter().map(Row::draw).collect();
+        let expected = [
+            "sn1  user snapshot, 2.00 KiB",
+            "├─ sn2  user snapshot, 2.00 KiB",
+            "│  └─ sb1 (web)  sandbox, running",
+            "└─ sb2  sandbox, running",
+            "sb3  sandbox, running",
+        ];
+        assert_eq!(drawn, expected);
+    }
+
+    #[test]
+    fn a_family_is_the_whole_tree_around_a_node() {
+        let nodes = nodes();
+        let rows = arrange(&nodes);
+        let sizes = ["web", "sb3", "nobody"].map(|id| family(&rows, id).map(<[_]>::len));
+        assert_eq!(sizes, [Some(4), Some(1), None]);
+    }
+}

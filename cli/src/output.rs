@@ -1,0 +1,149 @@
+//! What is printed. Text from a server is escaped, so that it cannot drive the terminal.
+
+use std::{
+    fmt::{self, Display},
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use serde::Serialize;
+
+/// What a shell reports for a process that SIGPIPE ended.
+const CLOSED_PIPE_STATUS: u8 = 141;
+
+/// Whoever read our output has left, which calls for no message.
+#[derive(Debug)]
+pub struct ClosedPipe;
+
+impl Display for ClosedPipe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the output was closed")
+    }
+}
+
+pub fn write_failed(error: io::Error) -> anyhow::Error {
+    match error.kind() {
+        io::ErrorKind::BrokenPipe => anyhow::Error::msg(ClosedPipe),
+        _ => anyhow::Error::new(error).context("cannot write the output"),
+    }
+}
+
+pub fn write(bytes: &[u8]) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    stdout.write_all(bytes).and_then(|()| stdout.flush()).map_err(write_failed)
+}
+
+pub fn line(text: impl Display) -> Result<()> {
+    write(format!("{}\n", escape(&text.to_string())).as_bytes())
+}
+
+/// A remark on standard error.
+pub fn note(text: impl Display) {
+    let _ = writeln!(io::stderr(), "coppice: {}", escape(&text.to_string()));
+}
+
+/// Says why a command failed, and gives the status to exit with.
+pub fn report(error: &anyhow::Error, status: u8) -> ExitCode {
+    if error.is::<ClosedPipe>() {
+        return CLOSED_PIPE_STATUS.into();
+    }
+    match error.downcast_ref::<coppice_client::Error>() {
+        Some(coppice_client::Error::Api(api)) if api.status >= 500 && !api.code.is_empty() => {
+            note(format_args!("{error:#} (request {})", api.request_id));
+        }
+        _ => note(format_args!("{error:#}")),
+    }
+    status.into()
+}
+
+pub fn escape(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for letter in text.chars() {
+        let reorders = matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if letter.is_control() || reorders {
+            escaped.extend(letter.escape_default());
+        } else {
+            escaped.push(letter);
+        }
+    }
+    escaped
+}
+
+/// A cell for a value that may be missing.
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or_else(|| "-".into(), |value| value.to_string())
+}
+
+#[derive(Clone, Copy, clap::Args)]
+pub struct Format {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl Format {
+    /// Prints a list, an item to a row.
+    pub fn table<T: Serialize, const N: usize>(
+        self,
+        items: &[T],
+        header: [&str; N],
+        row: impl Fn(&T) -> [String; N],
+    ) -> Result<()> {
+        if self.json {
+            return json(&items);
+        }
+        let rows = [header.map(String::from)].into_iter().chain(items.iter().map(row));
+        write(align(rows).as_bytes())
+    }
+
+    /// Prints one object, a field to a row.
+    pub fn record(self, object: &impl Serialize) -> Result<()> {
+        if self.json {
+            return json(object);
+        }
+        let object = serde_json::to_value(object)?;
+        let rows = object.as_object().into_iter().flatten().map(|(name, value)| {
+            let text = match value {
+                serde_json::Value::String(text) => text.clone(),
+                serde_json::Value::Null => "-".into(),
+                other => other.to_string(),
+            };
+            [name.clone(), text]
+        });
+        write(align(rows).as_bytes())
+    }
+}
+
+pub fn json(value: &impl Serialize) -> Result<()> {
+    write((serde_json::to_string_pretty(value)? + "\n").as_bytes())
+}
+
+fn align<const N: usize>(rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = rows.map(|row| row.map(|cell| escape(&cell))).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+    });
+    let mut text = String::new();
+    for row in &rows {
+        let mut line = String::new();
+        for (cell, width) in row.iter().zip(widths) {
+            line += cell;
+            line += &" ".repeat(width - cell.chars().count() + 2);
+        }
+        text += line.trim_end();
+        text.push('\n');
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cells_are_escaped_before_they_are_aligned() {
+        let rows = [["A", "B"], ["é\n", "\x1b[2J"]].map(|row| row.map(String::from));
+        assert_eq!(align(rows.into_iter()), "A    B\né\\n  \\u{1b}[2J\n");
+    }
+}
