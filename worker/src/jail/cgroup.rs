@@ -1,0 +1,187 @@
+//! The cgroup that limits a VMM, on either version of cgroups.
+//!
+//! It is also how a VMM is found again: its path is on record before the process exists, and
+//! unlike a pid it cannot come to mean something else.
+
+use std::{
+    fs::{self, File},
+    io::ErrorKind,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+
+use super::Process;
+
+const ROOT: &str = "/sys/fs/cgroup";
+const CONTROLLERS: [&str; 3] = ["pids", "memory", "cpu"];
+const CPU_PERIOD_US: u64 = 100_000;
+const MAX_THREADS: u64 = 256;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub cpus: u32,
+    pub memory_bytes: u64,
+}
+
+/// Where this host's VMs get their cgroups.
+#[derive(Debug)]
+pub enum Hierarchy {
+    /// A folder beside the worker's own cgroup, which a service manager empties on a restart.
+    Unified(PathBuf),
+    /// The worker's own folder for each controller. Service managers track processes elsewhere
+    /// here, so VMs can stay within whatever limits the worker was given.
+    Legacy([PathBuf; 3]),
+}
+
+impl Hierarchy {
+    pub fn find() -> Result<Self> {
+        let root = Path::new(ROOT);
+        if let Ok(offered) = fs::read_to_string(root.join("cgroup.controllers")) {
+            let lacks = |name: &&str| !offered.split_whitespace().any(|have| have == *name);
+            if let Some(name) = CONTROLLERS.into_iter().find(lacks) {
+                bail!("{ROOT} has no `{name}` controller");
+            }
+            return Ok(Self::Unified(root.join("coppice")));
+        }
+        let membership = fs::read_to_string("/proc/self/cgroup")?;
+        let [pids, memory, cpu] = CONTROLLERS.map(|name| {
+            let own = own_path(&membership, name).map(|own| root.join(name).join(own));
+            // In a container, the worker's own cgroup is often what is mounted.
+            let mut candidates = own.into_iter().chain([root.join(name)]);
+            let found = candidates.find(|dir| dir.join("tasks").exists());
+            found.with_context(|| format!("{ROOT} has no `{name}` controller"))
+        });
+        Ok(Self::Legacy([pids?, memory?, cpu?]))
+    }
+
+    /// Makes a cgroup, after noting it in the file `record`. Returns the files that a
+    /// single-threaded process writes `0` to in order to join it.
+    pub fn create(&self, name: &str, limits: Limits, record: &Path) -> Result<Vec<File>> {
+        let quota = u64::from(limits.cpus) * CPU_PERIOD_US;
+        let (dirs, members) = match self {
+            Self::Unified(parent) => {
+                delegate(parent)?;
+                (vec![parent.join(name)], "cgroup.procs")
+            }
+            // Moving one thread through `tasks` skips a global lock that costs milliseconds.
+            Self::Legacy(parents) => {
+                (parents.iter().map(|dir| dir.join(format!("coppice-{name}"))).collect(), "tasks")
+            }
+        };
+        let lines: Vec<_> = dirs.iter().map(|dir| dir.to_string_lossy()).collect();
+        fs::write(record, lines.join("\n"))?;
+        for dir in &dirs {
+            fs::create_dir(dir).with_context(|| format!("making the cgroup {}", dir.display()))?;
+        }
+        set(&dirs[0], "pids.max", MAX_THREADS)?;
+        if let [_, memory, cpu] = &dirs[..] {
+            set(memory, "memory.limit_in_bytes", limits.memory_bytes)?;
+            set(cpu, "cpu.cfs_period_us", CPU_PERIOD_US)?;
+            // Refused when the parent's quota is lower, which then holds instead.
+            _ = set(cpu, "cpu.cfs_quota_us", quota);
+        } else {
+            set(&dirs[0], "memory.max", limits.memory_bytes)?;
+            set(&dirs[0], "cpu.max", format!("{quota} {CPU_PERIOD_US}"))?;
+        }
+        let joins = dirs.iter().map(|dir| File::options().write(true).open(dir.join(members)));
+        Ok(joins.collect::<Result<_, _>>()?)
+    }
+}
+
+/// One VM's cgroup: a folder in each hierarchy.
+#[derive(Debug)]
+pub struct Cgroup {
+    dirs: Vec<PathBuf>,
+}
+
+impl Cgroup {
+    /// The cgroup noted in `record`. It need not exist any more, and nor need the record.
+    pub fn recorded(record: &Path) -> Self {
+        let text = fs::read_to_string(record).unwrap_or_default();
+        // A power cut can leave any part of the record, and none may name another's cgroup.
+        let ours = |line: &&str| line.contains("/coppice-") || line.contains("/coppice/");
+        Self { dirs: text.lines().filter(ours).map(PathBuf::from).collect() }
+    }
+
+    pub fn processes(&self) -> Vec<Process> {
+        let pids = || -> Vec<i32> {
+            let list = self.dirs.first().map(|dir| fs::read_to_string(dir.join("cgroup.procs")));
+            let list = list.and_then(Result::ok).unwrap_or_default();
+            list.lines().filter_map(|pid| pid.parse().ok()).collect()
+        };
+        let mut found: Vec<_> = pids().into_iter().flat_map(Process::open).collect();
+        // A pid may have been reused before it was opened, but not if it is still listed now.
+        let still = pids();
+        found.retain(|process| still.contains(&process.pid()));
+        found
+    }
+
+    /// Kills whatever is inside, and removes the cgroup once that has gone.
+    pub async fn remove(&self) -> Result<()> {
+        for dir in &self.dirs {
+            loop {
+                for process in self.processes() {
+                    process.kill();
+                    process.exited().await;
+                }
+                match fs::remove_dir(dir) {
+                    Ok(()) => break,
+                    Err(error) if error.kind() == ErrorKind::NotFound => break,
+                    Err(error) if error.kind() == ErrorKind::ResourceBusy => {
+                        tokio::time::sleep(Duration::from_millis(2)).await;
+                    }
+                    Err(error) => bail!("removing the cgroup {}: {error}", dir.display()),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Makes `dir`, with the controllers on for its children.
+fn delegate(dir: &Path) -> Result<()> {
+    let enabled = fs::read_to_string(dir.join("cgroup.subtree_control")).unwrap_or_default();
+    if CONTROLLERS.iter().all(|name| enabled.split_whitespace().any(|have| have == *name)) {
+        return Ok(());
+    }
+    let enable = CONTROLLERS.map(|name| format!("+{name}")).join(" ");
+    set(Path::new(ROOT), "cgroup.subtree_control", &enable)?;
+    fs::create_dir_all(dir)?;
+    set(dir, "cgroup.subtree_control", &enable)
+}
+
+fn set(dir: &Path, file: &str, value: impl ToString) -> Result<()> {
+    let path = dir.join(file);
+    fs::write(&path, value.to_string()).with_context(|| format!("writing {}", path.display()))
+}
+
+/// This process's cgroup under a version 1 controller, given `/proc/self/cgroup`.
+fn own_path<'a>(membership: &'a str, controller: &str) -> Option<&'a str> {
+    membership.lines().find_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
+        controllers.split(',').any(|name| name == controller).then_some(path)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_controller_is_found_by_its_whole_name() {
+        let membership = "4:cpuset:/a\n3:cpu,cpuacct:/system.slice/b\n2:memory:/\n0::/c\n";
+        assert_eq!(own_path(membership, "cpu"), Some("system.slice/b"));
+        assert_eq!(own_path(membership, "memory"), Some(""));
+        assert_eq!(own_path(membership, "pids"), None);
+    }
+
+    #[test]
+    fn a_torn_record_names_no_cgroup_of_anothers() {
+        let record = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&record, "/sys/fs/cgroup/pids/coppice-a-1\n/sys/fs/cgroup/memory").unwrap();
+        let expected = [Path::new("/sys/fs/cgroup/pids/coppice-a-1")];
+        assert_eq!(Cgroup::recorded(record.path()).dirs, expected);
+    }
+}

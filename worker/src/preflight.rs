@@ -1,0 +1,203 @@
+//! What a worker needs of its host, and how to get whatever is missing.
+
+use std::{
+    env, fs,
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use coppice_proto::cluster::Class;
+use nix::sys::statvfs::statvfs;
+
+use crate::{Vmm, jail::Hierarchy};
+
+/// Room for building the `base` template, storing it and starting a sandbox.
+const MIN_FREE_MIB: u64 = 2048;
+
+/// The programs that building a template runs, and their Debian packages.
+const BUILD_TOOLS: [(&str, &str); 6] = [
+    ("mmdebstrap", "mmdebstrap"),
+    ("mkfs.ext4", "e2fsprogs"),
+    ("depmod", "kmod"),
+    ("modprobe", "kmod"),
+    ("xz", "xz-utils"),
+    ("unshare", "util-linux"),
+];
+const DEBIAN_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+
+/// One thing that a worker needs.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Check {
+    pub name: &'static str,
+    /// What was found, or what is wrong.
+    pub finding: Result<String, String>,
+    /// What to do if something is wrong.
+    pub remedy: String,
+    /// Without it a worker still starts, and runs templates that are already built.
+    pub only_for_builds: bool,
+}
+
+impl Check {
+    fn new(name: &'static str, finding: Result<String>, remedy: impl Into<String>) -> Self {
+        let finding = finding.map_err(|error| format!("{error:#}"));
+        Self { name, finding, remedy: remedy.into(), only_for_builds: false }
+    }
+}
+
+/// Examines this host as a worker that runs `vmm` and keeps its files in `data_dir`.
+pub fn check(vmm: Vmm, data_dir: &Path) -> Vec<Check> {
+    let found = vmm.driver().map(|driver| driver.class().to_string());
+    let mut checks = vec![Check::new("root", root(), "run it with sudo")];
+    match vmm {
+        Vmm::Firecracker => checks.extend([
+            Check::new("kvm", kvm(), "turn on virtualisation, or pass --vmm qemu to emulate"),
+            Check::new(
+                "firecracker",
+                found,
+                "put `firecracker` and `jailer` on the PATH, from a release at \
+                 https://github.com/firecracker-microvm/firecracker/releases",
+            ),
+        ]),
+        Vmm::Qemu => checks.push(Check::new("qemu", found, "apt-get install qemu-system-x86")),
+    }
+    checks.extend([
+        Check::new("tun", device("/dev/net/tun"), "modprobe tun"),
+        Check::new("fuse", device("/dev/fuse"), "modprobe fuse"),
+        Check::new("cgroups", cgroups(), "mount cgroups with the cpu, memory and pids controllers"),
+        Check::new("disk", disk(data_dir), "choose a --data-dir on ext4 or XFS with room to spare"),
+        build_tools(),
+    ]);
+    checks
+}
+
+/// Fails with all that is wrong among `checks`, and what to do about it.
+pub(crate) fn require(checks: impl IntoIterator<Item = Check>) -> Result<()> {
+    let faults: Vec<_> = checks
+        .into_iter()
+        .filter_map(|check| Some(format!("{}: {}", check.finding.err()?, check.remedy)))
+        .collect();
+    ensure!(faults.is_empty(), "this host is not ready:\n  {}", faults.join("\n  "));
+    Ok(())
+}
+
+pub(crate) fn build_tools() -> Check {
+    let mut missing: Vec<_> = BUILD_TOOLS.iter().filter(|tool| program(tool.0).is_err()).collect();
+    if !Path::new(DEBIAN_KEYRING).exists() {
+        missing.push(&(DEBIAN_KEYRING, "debian-archive-keyring"));
+    }
+    let (names, mut packages): (Vec<_>, Vec<_>) = missing.into_iter().copied().unzip();
+    packages.dedup();
+    let finding = if names.is_empty() {
+        Ok("all present".to_owned())
+    } else {
+        Err(format!("building a template needs {}", names.join(", ")))
+    };
+    let remedy = format!("apt-get install {}", packages.join(" "));
+    Check { name: "build tools", finding, remedy, only_for_builds: true }
+}
+
+fn root() -> Result<String> {
+    let is_root = nix::unistd::geteuid().is_root();
+    ensure!(is_root, "jailing a VM takes root, to make its namespaces, cgroup and user");
+    Ok("running as root".into())
+}
+
+/// Some hosts have a `/dev/kvm` that ordinary guests die on, so the processor must agree.
+pub(crate) fn kvm() -> Result<String> {
+    let flags = cpu_field("flags");
+    let extension = flags.split_whitespace().find(|flag| ["vmx", "svm"].contains(flag));
+    let extension = extension.context("the processor offers neither vmx nor svm")?;
+    device("/dev/kvm").map(|device| format!("{device} with {extension}"))
+}
+
+fn device(path: &str) -> Result<String> {
+    ensure!(Path::new(path).exists(), "there is no {path}");
+    Ok(path.into())
+}
+
+fn cgroups() -> Result<String> {
+    Ok(match Hierarchy::find()? {
+        Hierarchy::Unified(_) => "version 2".into(),
+        Hierarchy::Legacy(_) => "version 1".into(),
+    })
+}
+
+fn disk(data_dir: &Path) -> Result<String> {
+    let dir = data_dir.ancestors().find(|dir| dir.exists()).unwrap_or(Path::new("."));
+    // Someone who cannot write here is told so by the check for root.
+    if let Ok(probe) = tempfile::tempfile_in(dir) {
+        // A snapshot takes a hole for an unchanged page, and written zeros for a changed one.
+        probe.set_len(1 << 20)?;
+        probe.write_all_at(&[0; 4096], 8192)?;
+        probe.sync_data()?;
+        let exact = coppice_storage::data_ranges(&probe)?.into_iter().eq(Some(8192..12288));
+        ensure!(exact, "the filesystem of {} does not keep 4 KiB holes exactly", dir.display());
+    }
+    let stats = statvfs(dir)?;
+    let free_mib = (stats.blocks_available() * stats.fragment_size()) >> 20;
+    // A full disk must not stop a worker from coming back to the sandboxes that it holds.
+    let in_use = data_dir.join("vms").exists();
+    ensure!(in_use || free_mib >= MIN_FREE_MIB, "{} has only {free_mib} MiB free", dir.display());
+    Ok(format!("{free_mib} MiB free in {}", dir.display()))
+}
+
+/// Finds a program on the `PATH`, or in the folders that an ordinary user's `PATH` leaves out.
+pub(crate) fn program(name: &str) -> Result<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let usual = ["/usr/local/bin", "/usr/sbin", "/sbin"].map(PathBuf::from);
+    let mut candidates = env::split_paths(&path).chain(usual).map(|dir| dir.join(name));
+    match candidates.find(|candidate| candidate.is_file()) {
+        Some(found) => Ok(found.canonicalize()?),
+        None => bail!("`{name}` is not installed"),
+    }
+}
+
+pub(crate) fn first_line(program: &Path, flag: &str) -> Result<String> {
+    let output = Command::new(program).arg(flag).output();
+    let output = output.with_context(|| format!("running {}", program.display()))?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    let line = text.lines().next().filter(|_| output.status.success());
+    Ok(line.with_context(|| format!("{} {flag} failed", program.display()))?.to_owned())
+}
+
+/// `6.12` for `6.12.8-cloud`.
+pub(crate) fn series(version: &str) -> String {
+    version.split(|c: char| !c.is_ascii_digit()).take(2).collect::<Vec<_>>().join(".")
+}
+
+/// The class of the snapshots that this host takes with `vmm`.
+pub(crate) fn class(vmm: Vmm, format: &str) -> Class {
+    Class {
+        arch: env::consts::ARCH.into(),
+        vmm: vmm.name().into(),
+        format: format.into(),
+        cpu: ["vendor_id", "cpu family", "model"].map(cpu_field).join("-"),
+        kernel: series(&fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default()),
+    }
+}
+
+pub(crate) fn memory_mib() -> Result<u64> {
+    let total = field("/proc/meminfo", "MemTotal");
+    Ok(total.trim_end_matches(" kB").parse::<u64>().context("reading /proc/meminfo")? >> 10)
+}
+
+pub(crate) fn disk_mib(dir: &Path) -> Result<u64> {
+    let stats = statvfs(dir)?;
+    Ok((stats.blocks() * stats.fragment_size()) >> 20)
+}
+
+fn cpu_field(name: &str) -> String {
+    field("/proc/cpuinfo", name)
+}
+
+/// The first `name: value` line of a file under `/proc`.
+fn field(file: &str, name: &str) -> String {
+    let value = fs::read_to_string(file).unwrap_or_default().lines().find_map(|line| {
+        let (key, value) = line.split_once(':')?;
+        (key.trim() == name).then(|| value.trim().to_owned())
+    });
+    value.unwrap_or_default()
+}

@@ -1,0 +1,89 @@
+//! Serves the agent's `Workspace` service for every sandbox of the worker.
+//!
+//! Calls pass through as HTTP/2 frames and are never decoded here, so a guest has no parser to
+//! attack, and flow control bounds what is held on its behalf.
+
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use coppice_proto::{Call, Code, Error, Result, agent::workspace_server};
+use futures::{future::BoxFuture, stream};
+use http::{HeaderMap, Request, Response};
+use http_body::{Body as _, Frame};
+use http_body_util::{BodyExt, StreamBody};
+use tonic::{Status, body::Body, server::NamedService};
+use tower::{Service, ServiceExt};
+
+use crate::{roster::Roster, sandbox::Visit};
+
+#[derive(Clone)]
+pub struct Proxy(pub Arc<Roster>);
+
+impl NamedService for Proxy {
+    const NAME: &'static str = workspace_server::SERVICE_NAME;
+}
+
+impl Service<Request<Body>> for Proxy {
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Self::Response, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        let roster = self.0.clone();
+        Box::pin(async move {
+            let response = forward(&roster, request).await;
+            Ok(response.unwrap_or_else(|error| Status::from(error).into_http()))
+        })
+    }
+}
+
+async fn forward(roster: &Roster, request: Request<Body>) -> Result<Response<Body>> {
+    let (mut visit, agent) = roster.door(&Call::from_headers(request.headers()))?.enter()?;
+    let response = tokio::select! {
+        response = agent.oneshot(request) => response,
+        why = visit.evicted() => return Err(unanswered(why)),
+    };
+    match response {
+        Ok(response) if response.body().is_end_stream() => Ok(response),
+        Ok(response) => Ok(response.map(|body| escort(body, visit))),
+        Err(_) => Err(unanswered(visit.broken().await)),
+    }
+}
+
+/// The call may have had its effect, so it must not fail with a code that invites a repeat.
+fn unanswered(why: Error) -> Error {
+    match why.code {
+        Code::SandboxSuspended | Code::SandboxPaused | Code::StaleEpoch => {
+            Code::Conflict.because(format!("{why} before it answered"))
+        }
+        _ => why,
+    }
+}
+
+/// Passes `body` on, and ends it with a status of our own if the sandbox cannot finish it.
+fn escort(body: Body, visit: Visit) -> Body {
+    let frames = stream::unfold(Some((body, visit)), |open| async move {
+        let (mut body, mut visit) = open?;
+        let why = tokio::select! {
+            biased;
+            frame = body.frame() => match frame? {
+                Ok(frame) => return Some((Ok(frame), Some((body, visit)))),
+                Err(_) => visit.broken().await,
+            },
+            why = visit.evicted() => why,
+        };
+        let mut trailers = HeaderMap::new();
+        Some((
+            Status::from(why).add_header(&mut trailers).map(|()| Frame::trailers(trailers)),
+            None,
+        ))
+    });
+    Body::new(StreamBody::new(frames))
+}

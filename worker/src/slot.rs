@@ -1,0 +1,168 @@
+//! A sandbox's place on the network: a namespace that holds its two taps and no other link.
+//!
+//! The namespace has no name and no mount. A descriptor and the VMM inside keep it alive, so it
+//! cannot outlast them, whatever crashes.
+
+use std::{
+    ffi::c_char,
+    fs::{self, File},
+    io,
+    os::{fd::AsRawFd, unix::fs::MetadataExt},
+    sync::Arc,
+    thread,
+};
+
+use anyhow::{Context, Result};
+use coppice_proto::agent::{CONTROL_LINK, Link, USER_LINK};
+use nix::{
+    net::if_::if_nametoindex,
+    sched::{CloneFlags, setns, unshare},
+};
+use rtnetlink::LinkUnspec;
+use tokio::{
+    net::TcpSocket,
+    runtime::Handle,
+    sync::{Mutex, mpsc, oneshot},
+};
+
+/// Above the ranges that accounts and container managers take.
+const FIRST_UID: u32 = 0x7000_0000;
+const SPARE_SLOTS: usize = 8;
+
+#[derive(Clone, Debug)]
+pub struct Slot {
+    namespace: Arc<File>,
+    uid: u32,
+}
+
+impl Slot {
+    pub async fn make() -> Result<Self> {
+        let (slot, netlink, taps) = on_own_thread(|| -> Result<_> {
+            unshare(CloneFlags::CLONE_NEWNET).context("making a network namespace")?;
+            let slot = Self::open("/proc/thread-self/ns/net")?;
+            // Fails where the kernel has no IPv6 to turn off.
+            _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+            let tap = |link: Link| make_tap(link.tap, slot.uid).map(|index| (link, index));
+            let taps = [tap(USER_LINK)?, tap(CONTROL_LINK)?];
+            let (connection, netlink, _) = rtnetlink::new_connection()?;
+            tokio::spawn(connection);
+            Ok((slot, netlink, taps))
+        })
+        .await?;
+
+        for (link, index) in taps {
+            let up = LinkUnspec::new_with_index(index).address(link.host_mac.to_vec()).up();
+            netlink.link().set(up.build()).execute().await?;
+            netlink.address().add(index, link.host_ip.into(), link.prefix_len).execute().await?;
+            // Saves an exchange with the guest at every restore.
+            let neighbour = netlink.neighbours().add(index, link.guest_ip.into());
+            neighbour.link_layer_address(&link.guest_mac).execute().await?;
+        }
+        Ok(slot)
+    }
+
+    /// The slot that a VMM is running in.
+    pub fn of_process(pid: i32) -> Result<Self> {
+        Self::open(&format!("/proc/{pid}/ns/net"))
+    }
+
+    fn open(path: &str) -> Result<Self> {
+        let namespace = File::open(path).with_context(|| format!("opening {path}"))?;
+        // No two live namespaces share an inode number, which the kernel counts up from
+        // 0xF000_0000. So no two VMs on the host share a uid, even under different workers.
+        let uid = FIRST_UID + u32::try_from(namespace.metadata()?.ino() & 0x0FFF_FFFF)?;
+        Ok(Self { namespace: Arc::new(namespace), uid })
+    }
+
+    /// The user and group that the slot's VMM runs as, and that own its taps.
+    pub fn uid(&self) -> u32 {
+        self.uid
+    }
+
+    /// Runs `work` on a thread that is inside the namespace, and ends with it.
+    pub async fn enter<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let namespace = self.namespace.clone();
+        on_own_thread(move || {
+            setns(&*namespace, CloneFlags::CLONE_NEWNET).context("entering a network namespace")?;
+            work()
+        })
+        .await
+    }
+
+    /// A socket that can reach this guest, and nothing else.
+    pub async fn socket(&self) -> Result<TcpSocket> {
+        self.enter(|| Ok(TcpSocket::new_v4()?)).await
+    }
+}
+
+/// Slots made ahead of need, which keeps that work off the path of a create.
+pub struct Slots(Mutex<mpsc::Receiver<Slot>>);
+
+impl Slots {
+    pub fn start() -> Self {
+        let (spares, receiver) = mpsc::channel(SPARE_SLOTS);
+        tokio::spawn(async move {
+            while let Ok(place) = spares.reserve().await {
+                match Slot::make().await {
+                    Ok(slot) => place.send(slot),
+                    Err(error) => {
+                        tracing::warn!("making a spare network slot: {error:#}");
+                        tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+                    }
+                }
+            }
+        });
+        Self(Mutex::new(receiver))
+    }
+
+    pub async fn take(&self) -> Result<Slot> {
+        let spare = self.0.lock().await.try_recv();
+        match spare {
+            Ok(slot) => Ok(slot),
+            Err(_) => Slot::make().await,
+        }
+    }
+}
+
+/// Namespaces belong to a thread, so a pooled one must never be the one to change them.
+async fn on_own_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (done, result) = oneshot::channel();
+    let runtime = Handle::current();
+    thread::Builder::new().name("namespace".into()).spawn(move || {
+        let _runtime = runtime.enter();
+        _ = done.send(work());
+    })?;
+    result.await?
+}
+
+/// Makes a tap that lasts as long as the current namespace, and returns its index.
+fn make_tap(name: &str, owner: u32) -> Result<u32> {
+    let tun = File::options().read(true).write(true).open("/dev/net/tun");
+    let tun = tun.context("opening /dev/net/tun")?;
+    let mut request = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru {
+            ifru_flags: (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR).try_into()?,
+        },
+    };
+    for (slot, byte) in request.ifr_name.iter_mut().zip(name.bytes()) {
+        *slot = c_char::try_from(byte)?;
+    }
+    let fd = tun.as_raw_fd();
+    // SAFETY: `fd` is an open tun device. The first call takes a pointer to an `ifreq`, which
+    // outlives it, and the others take plain integers.
+    let made = unsafe {
+        libc::ioctl(fd, libc::TUNSETIFF, &raw mut request) == 0
+            && libc::ioctl(fd, libc::TUNSETOWNER, libc::c_ulong::from(owner)) == 0
+            && libc::ioctl(fd, libc::TUNSETPERSIST, 1 as libc::c_ulong) == 0
+    };
+    if !made {
+        return Err(io::Error::last_os_error()).with_context(|| format!("making the tap {name}"));
+    }
+    Ok(if_nametoindex(name)?)
+}

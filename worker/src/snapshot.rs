@@ -1,0 +1,162 @@
+//! A snapshot's images and keys as the store wants them, and the upload that makes a new one.
+
+use std::{fs::File, path::PathBuf, sync::Arc};
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use coppice_pager::Sealed;
+use coppice_proto::cluster::{self, Captured, Class, Images, Size};
+use coppice_storage::{Change, DataKey, ImageRef, KeyId, Keyring, Store, Upload};
+
+/// A sandbox's or a template's keys. The first encrypts what it uploads.
+#[derive(Clone, Debug)]
+pub struct Keys(Vec<DataKey>);
+
+impl Keys {
+    pub fn decode(keys: &[cluster::Key]) -> Result<Self> {
+        let decode = |key: &cluster::Key| {
+            let id = KeyId::from_bytes(key.id[..].try_into()?);
+            anyhow::Ok(DataKey::from_parts(id, key.secret[..].try_into()?))
+        };
+        Ok(Self(keys.iter().map(decode).collect::<Result<_>>().context("a key is malformed")?))
+    }
+
+    pub fn to_vec(&self) -> Vec<DataKey> {
+        self.0.clone()
+    }
+
+    pub fn ring(&self) -> Keyring {
+        self.0.iter().cloned().collect()
+    }
+
+    pub fn upload(&self, store: &Store, id: &str) -> Result<Upload> {
+        let key = self.0.first().context("there is no key to upload with")?;
+        Ok(store.upload(id, key.clone(), self.ring()))
+    }
+}
+
+/// What a VM starts from, and what its changes are relative to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Snapshot {
+    pub disk: ImageRef,
+    /// Without one, a start is a boot.
+    pub machine: Option<Machine>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Machine {
+    pub class: Class,
+    pub memory: ImageRef,
+    pub devices: ImageRef,
+    pub working_set: Option<ImageRef>,
+}
+
+impl Snapshot {
+    /// The disk grows to `size`, and the guest grows its filesystem when it next boots.
+    pub fn decode(images: &Images, size: Size) -> Result<Self> {
+        let machine = images.machine.as_ref().map(|machine| {
+            let working_set = Some(&machine.working_set).filter(|bytes| !bytes.is_empty());
+            anyhow::Ok(Machine {
+                class: machine.class.clone().unwrap_or_default(),
+                memory: ImageRef::from_bytes(&machine.memory)?,
+                devices: ImageRef::from_bytes(&machine.devices)?,
+                working_set: working_set.map(|bytes| ImageRef::from_bytes(bytes)).transpose()?,
+            })
+        });
+        let disk = ImageRef::from_bytes(&images.disk)?.grown(size.disk_bytes());
+        Ok(Self { disk, machine: machine.transpose()? })
+    }
+
+    pub fn encode(&self) -> Images {
+        let encode = |image: &ImageRef| Bytes::from(image.to_bytes());
+        let machine = self.machine.as_ref().map(|machine| cluster::Machine {
+            class: Some(machine.class.clone()),
+            memory: encode(&machine.memory),
+            devices: encode(&machine.devices),
+            working_set: machine.working_set.as_ref().map(encode).unwrap_or_default(),
+        });
+        Images { disk: encode(&self.disk), machine }
+    }
+}
+
+/// All that has changed since the last committed snapshot. It lies on the worker's disk and
+/// stands still, even if the guest runs on.
+pub struct Diff {
+    pub layers: PathBuf,
+    /// The last layer to take. A dead VM's are all taken.
+    pub sealed: Option<Sealed>,
+    pub disk_synced: bool,
+    pub machine: Option<MachineDiff>,
+}
+
+pub struct MachineDiff {
+    pub class: Class,
+    pub changes: PathBuf,
+    pub devices: Vec<u8>,
+    /// Without a new one, the parent's is kept.
+    pub working_set: Option<Vec<u8>>,
+}
+
+impl Diff {
+    /// What a dead VM left.
+    pub fn of_disk(layers: PathBuf) -> Self {
+        Self { layers, sealed: None, disk_synced: false, machine: None }
+    }
+
+    /// Stores `parent` with these changes. When this returns, the result is durable.
+    pub async fn upload(&self, parent: &Snapshot, upload: Upload) -> Result<Captured> {
+        let disk = async {
+            let (layers, sealed) = (self.layers.clone(), self.sealed);
+            let read = move || coppice_pager::changes(&layers, sealed);
+            let changes = tokio::task::spawn_blocking(read).await?.context("reading the disk")?;
+            anyhow::Ok(upload.write(&parent.disk, changes).await?)
+        };
+        let machine = async {
+            match &self.machine {
+                Some(diff) => diff.upload(parent.machine.as_ref(), &upload).await.map(Some),
+                None => Ok(None),
+            }
+        };
+        let (disk, machine) = tokio::try_join!(disk, machine)?;
+        finish(upload, &Snapshot { disk, machine }, self.disk_synced).await
+    }
+}
+
+impl MachineDiff {
+    async fn upload(&self, parent: Option<&Machine>, upload: &Upload) -> Result<Machine> {
+        let memory = parent.map(|parent| &parent.memory);
+        let working_set = match &self.working_set {
+            Some(bytes) => Some(upload.write_bytes(bytes).await?),
+            None => parent.and_then(|parent| parent.working_set.clone()),
+        };
+        Ok(Machine {
+            class: self.class.clone(),
+            devices: upload.write_bytes(&self.devices).await?,
+            memory: write_sparse(upload, memory, self.changes.clone()).await?,
+            working_set,
+        })
+    }
+}
+
+/// Lays all but the holes of a file over `parent`, or over zeros.
+pub async fn write_sparse(
+    upload: &Upload,
+    parent: Option<&ImageRef>,
+    path: PathBuf,
+) -> Result<ImageRef> {
+    let file = Arc::new(File::open(&path).with_context(|| format!("opening {}", path.display()))?);
+    let zeros = ImageRef::zeros(file.metadata()?.len());
+    let find = move || coppice_storage::data_ranges(&file).map(|ranges| Change { file, ranges });
+    let change = tokio::task::spawn_blocking(find).await??;
+    Ok(upload.write(parent.unwrap_or(&zeros), vec![change]).await?)
+}
+
+pub async fn finish(upload: Upload, snapshot: &Snapshot, disk_synced: bool) -> Result<Captured> {
+    let stats = upload.finish().await?;
+    Ok(Captured {
+        images: Some(snapshot.encode()),
+        disk_synced,
+        changed_bytes: stats.changed_bytes,
+        uploaded_bytes: stats.uploaded_bytes,
+    })
+}

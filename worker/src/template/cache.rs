@@ -1,0 +1,148 @@
+//! What is made once from Debian's packages and then kept: the guest kernel and the `base` disk.
+//! Several workers on a host can share the folder.
+
+use std::{
+    collections::VecDeque,
+    fs::{self, File},
+    io::Write,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::Stdio,
+};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::{prctl, signal::Signal};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    net::unix::pipe,
+    process::Command,
+    task::spawn_blocking,
+};
+
+use super::{Progress, kernel};
+use crate::{preflight, vmm::BootFiles};
+
+const RECIPE: &str = include_str!("recipe.sh");
+const SHOWN_LOG_LINES: usize = 12;
+
+pub struct Cache {
+    dir: PathBuf,
+    /// Where the initrd goes. It differs with every build of the agent, so it is not shared.
+    initrd_dir: PathBuf,
+    agent: &'static [u8],
+    boot_files: tokio::sync::OnceCell<BootFiles>,
+}
+
+impl Cache {
+    pub fn new(dir: PathBuf, initrd_dir: PathBuf, agent: &'static [u8]) -> Self {
+        Self { dir, initrd_dir, agent, boot_files: Default::default() }
+    }
+
+    /// Changes whenever a guest would boot differently.
+    pub fn guest_version(&self) -> String {
+        format!("{}{}", recipe_version(), &blake3::hash(self.agent).to_hex()[..12])
+    }
+
+    pub async fn base_disk(&self, progress: &Progress) -> Result<PathBuf> {
+        Ok(self.made("base", progress, |_| Ok(())).await?.join("disk"))
+    }
+
+    pub async fn boot_files(&self, progress: &Progress) -> Result<BootFiles> {
+        let make = || async {
+            let dir = self.made("kernel", progress, kernel::unpack).await?;
+            let files =
+                BootFiles { kernel: dir.join(kernel::ELF), initrd: self.initrd_dir.join("initrd") };
+            let (agent, folder, path) = (self.agent, self.initrd_dir.clone(), files.initrd.clone());
+            spawn_blocking(move || {
+                // A VMM that is booting from an earlier one keeps that.
+                let mut file = tempfile::NamedTempFile::new_in(folder)?;
+                file.write_all(&kernel::initrd(&dir, agent)?)?;
+                file.as_file().set_permissions(fs::Permissions::from_mode(0o644))?;
+                anyhow::Ok(file.persist(path)?)
+            })
+            .await??;
+            Ok(files)
+        };
+        self.boot_files.get_or_try_init(make).await.cloned()
+    }
+
+    /// The folder that the recipe's `target` and then `finish` make. It appears whole, or never.
+    async fn made(
+        &self,
+        target: &str,
+        progress: &Progress,
+        finish: fn(&Path) -> Result<()>,
+    ) -> Result<PathBuf> {
+        let done = self.dir.join(format!("{target}-{}", recipe_version()));
+        if done.exists() {
+            return Ok(done);
+        }
+        preflight::require([preflight::build_tools()])?;
+        fs::create_dir_all(&self.dir).with_context(|| format!("making {}", self.dir.display()))?;
+        let lock = File::create(self.dir.join("lock"))?;
+        let _lock = spawn_blocking(move || lock.lock().map(|()| lock)).await??;
+        if done.exists() {
+            return Ok(done);
+        }
+
+        let work = self.dir.join("unfinished");
+        if work.exists() {
+            fs::remove_dir_all(&work)?;
+        }
+        fs::create_dir(&work)?;
+        let made = follow_recipe(target, &work, progress).await;
+        spawn_blocking(move || {
+            if let Err(error) = made.and_then(|()| finish(&work)) {
+                _ = fs::remove_dir_all(&work);
+                return Err(error);
+            }
+            nix::unistd::syncfs(File::open(&work)?)?;
+            fs::rename(work, &done)?;
+            Ok(done)
+        })
+        .await?
+    }
+}
+
+fn recipe_version() -> String {
+    blake3::hash(format!("{RECIPE}{:?}", kernel::MODULES).as_bytes()).to_hex()[..12].to_owned()
+}
+
+async fn follow_recipe(target: &str, dir: &Path, progress: &Progress) -> Result<()> {
+    let (writer, reader) = pipe::pipe()?;
+    let output = writer.into_blocking_fd()?;
+    // In namespaces of its own, no mount or process of the build can outlast it.
+    let mut command = Command::new(preflight::program("unshare")?);
+    command.args(["--mount", "--pid", "--mount-proc", "--kill-child"]);
+    command.args(["sh", "-c", RECIPE, "recipe", target]).current_dir(dir).kill_on_drop(true);
+    command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
+    // SAFETY: The closure makes one system call. It neither allocates nor takes a lock.
+    unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
+    let mut child = command.spawn().context("starting the build")?;
+    drop(command);
+
+    let (mut lines, mut last) = (BufReader::new(reader).split(b'\n'), VecDeque::new());
+    while let Some(line) = lines.next_segment().await? {
+        let line = String::from_utf8_lossy(&line).trim().to_owned();
+        if let Some(step) = step(&line) {
+            progress.say(format!("{target}: {step}"));
+        }
+        if last.len() == SHOWN_LOG_LINES {
+            last.pop_front();
+        }
+        last.push_back(line);
+    }
+    ensure!(
+        child.wait().await?.success(),
+        "making `{target}` from Debian's packages failed; is their archive within reach?\n{}",
+        Vec::from(last).join("\n")
+    );
+    Ok(())
+}
+
+/// The lines of the build's log that a person would want to see.
+fn step(line: &str) -> Option<&str> {
+    let step = line.strip_prefix("I: ")?;
+    let wanted = ["running apt-get", "downloading", "extracting", "installing", "making"];
+    wanted.iter().any(|start| step.starts_with(start)).then(|| step.trim_end_matches('.'))
+}

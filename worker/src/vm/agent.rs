@@ -1,0 +1,136 @@
+//! The worker's connection to a guest's agent.
+
+use std::{
+    io,
+    net::SocketAddr,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context, Result, bail};
+use coppice_proto::{
+    CommandId,
+    agent::{
+        ActivateRequest, CONTROL_LINK, PORT, RunRequest, StatusReply, StatusRequest, SyncRequest,
+        control_client::ControlClient, event, run_request::Program,
+        workspace_client::WorkspaceClient,
+    },
+    limits,
+};
+use futures::{StreamExt, stream::FuturesUnordered};
+use hyper_util::rt::TokioIo;
+use tokio::{net::TcpStream, time};
+use tonic::transport::{Channel, Endpoint};
+
+use crate::slot::Slot;
+
+/// What one stream may have in flight. The connection's window has room for every stream's, so
+/// that one which is not being read never holds up another.
+pub const STREAM_WINDOW: u32 = 256 << 10;
+const MAX_HEADER_BYTES: u32 = 16 << 10;
+const MAX_REPLY_BYTES: usize = 4 << 10;
+
+/// The kernel waits a whole second before it repeats a lost SYN, so attempts overlap instead.
+const CONNECT_INTERVAL: Duration = Duration::from_millis(250);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Connects when first used, and again whenever the connection is lost. No call here has a time
+/// limit of its own: only the caller knows whether the guest has an excuse.
+#[derive(Clone, Debug)]
+pub struct Agent(Channel);
+
+impl Agent {
+    pub fn new(slot: Slot) -> Self {
+        let calls = u32::try_from(limits::OPEN_CALLS).unwrap_or(u32::MAX);
+        let connector = tower::service_fn(move |_| {
+            let slot = slot.clone();
+            async move { io::Result::Ok(TokioIo::new(connect(&slot).await)) }
+        });
+        let channel = Endpoint::from_static("http://agent")
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(STREAM_WINDOW * (calls + 1))
+            .http2_max_header_list_size(MAX_HEADER_BYTES)
+            .connect_with_connector_lazy(connector);
+        Self(channel)
+    }
+
+    pub fn channel(&self) -> Channel {
+        self.0.clone()
+    }
+
+    fn control(&self) -> ControlClient<Channel> {
+        ControlClient::new(self.channel()).max_decoding_message_size(MAX_REPLY_BYTES)
+    }
+
+    /// Asks until there is an answer that makes sense.
+    pub async fn status(&self) -> StatusReply {
+        loop {
+            match self.control().status(StatusRequest {}).await {
+                Ok(reply) => return reply.into_inner(),
+                Err(_) => time::sleep(CONNECT_INTERVAL).await,
+            }
+        }
+    }
+
+    /// Tells the guest the time and its name, and reseeds its random generator.
+    pub async fn activate(&self, sandbox: &str, restored: bool) -> Result<()> {
+        let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH)?;
+        let request = ActivateRequest {
+            sandbox_id: sandbox.to_owned(),
+            unix_nanos: now.as_nanos().try_into()?,
+            entropy: rand::random::<[u8; 32]>().to_vec().into(),
+            restored,
+        };
+        self.control().activate(request).await.map_err(refusal)?;
+        Ok(())
+    }
+
+    /// Whether the guest flushed its disk within `limit`.
+    pub async fn sync(&self, limit: Duration) -> Result<bool> {
+        let request = SyncRequest { timeout_ms: limit.as_millis().try_into()? };
+        Ok(self.control().sync(request).await.map_err(refusal)?.get_ref().synced)
+    }
+
+    /// Runs a script of our own to its end.
+    pub async fn run(&self, script: &str) -> Result<()> {
+        let request = RunRequest {
+            id: CommandId::random().into(),
+            program: Some(Program::Shell(script.to_owned())),
+            follow: true,
+            ..RunRequest::default()
+        };
+        let run = WorkspaceClient::new(self.channel()).run(request).await;
+        let mut events = run.map_err(refusal)?.into_inner();
+        loop {
+            let event = events.message().await.map_err(refusal)?.context("the agent hung up")?;
+            match event.kind {
+                Some(event::Kind::Ended(exit)) if exit.code == Some(0) => return Ok(()),
+                Some(event::Kind::Ended(exit)) => bail!("`{script}` failed: {exit:?}"),
+                _ => {}
+            }
+        }
+    }
+}
+
+fn refusal(status: tonic::Status) -> anyhow::Error {
+    let message: String = status.message().chars().take(200).collect();
+    anyhow::anyhow!("the guest's agent answered {message:?}")
+}
+
+async fn connect(slot: &Slot) -> TcpStream {
+    let attempt = || async {
+        let socket = slot.socket().await?;
+        socket.set_nodelay(true)?;
+        let connecting = socket.connect(SocketAddr::from((CONTROL_LINK.guest_ip, PORT)));
+        anyhow::Ok(time::timeout(CONNECT_TIMEOUT, connecting).await??)
+    };
+    let mut attempts = FuturesUnordered::from_iter([attempt()]);
+    let mut again = time::interval_at(time::Instant::now() + CONNECT_INTERVAL, CONNECT_INTERVAL);
+    again.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            biased;
+            Some(outcome) = attempts.next() => if let Ok(stream) = outcome { return stream },
+            _ = again.tick() => attempts.push(attempt()),
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! A VM's folder, from which all else that it holds on this host can be found.
+
+use std::{
+    fs::{self, File},
+    io::ErrorKind,
+    os::unix::fs::chown,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use nix::{sys::stat::Mode, unistd::mkfifo};
+
+use crate::{
+    host::Host,
+    jail::Cgroup,
+    vmm::{Files, Pages},
+};
+
+const LAYERS: &str = "layers";
+
+#[derive(Clone, Debug)]
+pub struct Folder {
+    name: String,
+    path: PathBuf,
+}
+
+impl Folder {
+    pub fn new(vms: &Path, name: String) -> Self {
+        Self { path: vms.join(&name), name }
+    }
+
+    pub fn all(vms: &Path) -> Result<Vec<Self>> {
+        let names = fs::read_dir(vms)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into()));
+        names.map(|name: Result<String>| Ok(Self::new(vms, name?))).collect()
+    }
+
+    /// Also names the VM's cgroup, and its attachment to the pager.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn exists(&self) -> bool {
+        self.path.exists()
+    }
+
+    /// The disk's writes since the last snapshot. Nothing else here outlasts the VM.
+    pub fn layers(&self) -> PathBuf {
+        self.path.join(LAYERS)
+    }
+
+    pub fn cgroup_record(&self) -> PathBuf {
+        self.path.join("cgroup")
+    }
+
+    pub fn cgroup(&self) -> Cgroup {
+        Cgroup::recorded(&self.cgroup_record())
+    }
+
+    pub fn jail(&self) -> PathBuf {
+        self.path.join("jail")
+    }
+
+    pub fn files(&self) -> Files {
+        Files {
+            devices: self.path.join("devices"),
+            changes: self.path.join("changes"),
+            console: self.path.join("console"),
+        }
+    }
+
+    /// Makes the folder, with the files that a VMM running as `uid` writes.
+    pub fn create(&self, uid: u32, memory_bytes: u64) -> Result<()> {
+        let Files { devices, changes, console } = self.files();
+        fs::create_dir_all(self.jail()).context("making the VM's folder")?;
+        File::create(&devices)?;
+        File::create(&changes)?.set_len(memory_bytes)?;
+        mkfifo(&console, Mode::S_IRUSR | Mode::S_IWUSR)?;
+        [devices, changes, console].iter().try_for_each(|file| Ok(chown(file, Some(uid), None)?))
+    }
+
+    /// A memory file for a guest that boots.
+    pub fn blank_memory(&self, bytes: u64, uid: u32) -> Result<PathBuf> {
+        let path = self.path.join("blank");
+        File::create(&path)?.set_len(bytes)?;
+        chown(&path, Some(uid), None)?;
+        Ok(path)
+    }
+
+    /// Notes that the VMM is about to be asked for its changed pages, which it then forgets. If a
+    /// note is there already, the answer to an earlier request may have been lost.
+    ///
+    /// The note needs no sync: whatever loses it ends the VM too.
+    pub fn begin_save(&self) -> Result<Pages> {
+        match File::create_new(self.path.join("saving")) {
+            Ok(_) => Ok(Pages::Changed),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(Pages::All),
+            Err(error) => Err(error).context("journaling a snapshot"),
+        }
+    }
+
+    pub fn end_save(&self) -> Result<()> {
+        Ok(fs::remove_file(self.path.join("saving"))?)
+    }
+
+    /// Ends the VM and frees all that it held but its disk. Depends on no answer from the VMM.
+    pub async fn end_vm(&self, host: &Host) -> Result<()> {
+        let cgroup = self.cgroup();
+        cgroup.processes().iter().for_each(|vmm| vmm.kill());
+        // A killed VMM cannot go while it waits for a page, and this ends the wait.
+        host.pager.detach(&self.name).await?;
+        cgroup.remove().await?;
+        self.blocking(|path| {
+            for entry in fs::read_dir(path)? {
+                let entry = entry?;
+                if entry.file_name() != LAYERS {
+                    fs::remove_file(entry.path()).or_else(|_| fs::remove_dir(entry.path()))?;
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    /// Leaves nothing.
+    pub async fn remove(&self, host: &Host) -> Result<()> {
+        self.end_vm(host).await?;
+        self.blocking(|path| fs::remove_dir_all(path)).await
+    }
+
+    /// As [`Self::remove`], for a caller who can do nothing about a failure. The sweep at the
+    /// worker's next start tries again.
+    pub async fn discard(&self, host: &Host) {
+        if let Err(error) = self.remove(host).await {
+            tracing::error!(vm = self.name, "clearing a VM away: {error:#}");
+        }
+    }
+
+    /// Freeing a large file takes a while.
+    async fn blocking(&self, clear: fn(&Path) -> std::io::Result<()>) -> Result<()> {
+        let path = self.path.clone();
+        match tokio::task::spawn_blocking(move || clear(&path)).await? {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            result => result.with_context(|| format!("clearing {}", self.path.display())),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_save_that_never_ended_makes_the_next_one_whole() {
+        let vms = tempfile::tempdir().unwrap();
+        let folder = Folder::new(vms.path(), "vm".into());
+        fs::create_dir(&folder.path).unwrap();
+
+        assert_eq!(folder.begin_save().unwrap(), Pages::Changed);
+        assert_eq!(folder.begin_save().unwrap(), Pages::All);
+        assert_eq!(folder.begin_save().unwrap(), Pages::All);
+        folder.end_save().unwrap();
+        assert_eq!(folder.begin_save().unwrap(), Pages::Changed);
+    }
+}

@@ -1,0 +1,165 @@
+//! A live VM: its VMM, its agent and its images. Dropping one leaves it running, since VMs outlive
+//! the worker; [`Folder`] is what ends it.
+
+mod agent;
+mod console;
+mod folder;
+mod start;
+mod vitals;
+mod working_set;
+
+use std::{fs::File, io::Read, sync::Arc, time::Duration};
+
+use anyhow::{Result, ensure};
+use coppice_storage::ImageRef;
+use nix::fcntl::{FallocateFlags, fallocate};
+use prost::Message;
+
+use self::working_set::{Recording, WorkingSet};
+pub use self::{
+    agent::{Agent, STREAM_WINDOW},
+    folder::Folder,
+    start::Identity,
+    vitals::{Stall, Vitals},
+};
+use crate::{
+    host::Host,
+    snapshot::{Diff, MachineDiff},
+    vmm::Monitor,
+};
+
+/// How long a guest may take to flush its disk before it is paused regardless.
+const SYNC_LIMIT: Duration = Duration::from_secs(10);
+/// How long a VMM or an agent may take to answer.
+pub const ANSWER_LIMIT: Duration = Duration::from_secs(30);
+const SAVE_LIMIT: Duration = Duration::from_secs(600);
+const MAX_DEVICE_STATE_BYTES: u64 = 16 << 20;
+
+pub struct Vm {
+    host: Arc<Host>,
+    id: Identity,
+    monitor: Box<dyn Monitor>,
+    agent: Agent,
+    vitals: Vitals,
+    motion: Motion,
+    /// The image that the pager lays the disk's layers over, if known.
+    disk_base: Option<ImageRef>,
+    recording: Option<Recording>,
+    /// Recorded, and not yet part of a committed snapshot.
+    working_set: Option<WorkingSet>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Motion {
+    Running,
+    Paused {
+        disk_synced: bool,
+    },
+    /// It was adopted, or its VMM did not answer.
+    Unknown,
+}
+
+impl Vm {
+    pub fn agent(&self) -> &Agent {
+        &self.agent
+    }
+
+    pub fn vitals(&self) -> &Vitals {
+        &self.vitals
+    }
+
+    /// Stops the vCPUs. The guest flushes its disk first, as it cannot once it is paused.
+    pub async fn pause(&mut self) -> Result<()> {
+        let disk_synced = match self.motion {
+            Motion::Paused { .. } => return Ok(()),
+            Motion::Unknown => false,
+            Motion::Running => {
+                let grace = SYNC_LIMIT + Duration::from_secs(2);
+                let sync = self.vitals.within(grace, self.agent.sync(SYNC_LIMIT));
+                sync.await.unwrap_or(false)
+            }
+        };
+        self.motion = Motion::Unknown;
+        self.vitals.within(ANSWER_LIMIT, self.monitor.pause()).await?;
+        self.motion = Motion::Paused { disk_synced };
+        Ok(())
+    }
+
+    pub async fn resume(&mut self) -> Result<()> {
+        if self.motion == Motion::Running {
+            return Ok(());
+        }
+        self.motion = Motion::Unknown;
+        self.vitals.within(ANSWER_LIMIT, self.monitor.resume()).await?;
+        self.motion = Motion::Running;
+        // The guest runs either way, and a silent agent is noticed when someone needs it.
+        let set_clock = self.agent.activate(&self.id.hostname, false);
+        if let Err(error) = self.vitals.within(SYNC_LIMIT, set_clock).await {
+            tracing::warn!("setting the guest's clock: {error:#}");
+        }
+        Ok(())
+    }
+
+    /// Pauses the guest and copies out what has changed. The guest may run again at once.
+    ///
+    /// Each copy is laid over the one before until [`Self::forget`], so a diff that is never
+    /// committed is part of the next.
+    pub async fn freeze(&mut self) -> Result<Diff> {
+        if let Some(recording) = self.recording.take() {
+            self.working_set = recording.finish().await;
+        }
+        self.pause().await?;
+
+        let folder = &self.id.folder;
+        let pages = folder.begin_save()?;
+        self.vitals.within(SAVE_LIMIT, self.monitor.save(pages)).await?;
+        folder.end_save()?;
+        let sealed = self.vitals.pager.client.seal(folder.name()).await?;
+
+        // The VMM wrote these, and may have been broken into.
+        let (files, mut devices) = (folder.files(), Vec::new());
+        File::open(files.devices)?.take(MAX_DEVICE_STATE_BYTES).read_to_end(&mut devices)?;
+        let whole = files.changes.metadata()?.len() == self.id.size.memory_bytes();
+        ensure!(whole, "the VMM saved memory of the wrong size");
+
+        Ok(Diff {
+            layers: folder.layers(),
+            sealed: Some(sealed),
+            disk_synced: self.motion == Motion::Paused { disk_synced: true },
+            machine: Some(MachineDiff {
+                class: self.host.driver.class(),
+                changes: files.changes,
+                devices,
+                working_set: self.working_set.as_ref().map(Message::encode_to_vec),
+            }),
+        })
+    }
+
+    /// Drops the local copy of the latest diff, now that a committed snapshot with the disk `disk`
+    /// holds it.
+    pub async fn forget(&mut self, diff: &Diff, disk: &ImageRef) -> Result<()> {
+        let (pager, folder) = (&self.vitals.pager.client, &self.id.folder);
+        pager.rebase(folder.name(), disk.clone(), diff.sealed).await?;
+        (self.disk_base, self.working_set) = (Some(disk.clone()), None);
+
+        let changes = File::options().write(true).open(folder.files().changes)?;
+        let len = self.id.size.memory_bytes().try_into()?;
+        let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        Ok(tokio::task::spawn_blocking(move || fallocate(changes, punch, 0, len)).await??)
+    }
+
+    /// Has the pager read from the latest committed disk, so that earlier ones can be collected.
+    /// Its layers stay, and do no harm if that disk holds them already.
+    pub async fn follow(&mut self, disk: &ImageRef) -> Result<()> {
+        if self.disk_base.as_ref() != Some(disk) {
+            self.vitals.pager.client.rebase(self.id.folder.name(), disk.clone(), None).await?;
+            self.disk_base = Some(disk.clone());
+        }
+        Ok(())
+    }
+
+    /// Ends the recording of the pages touched since the restore, and returns their stored form.
+    pub async fn take_working_set(&mut self) -> Option<Vec<u8>> {
+        Some(self.recording.take()?.finish().await?.encode_to_vec())
+    }
+}

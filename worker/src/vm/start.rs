@@ -1,0 +1,140 @@
+//! The two ways to come by a VM: start one from a snapshot, or adopt one that is running.
+
+use std::{fs, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use coppice_pager::Attach;
+use coppice_proto::cluster::Size;
+use coppice_storage::ImageRef;
+use prost::Message;
+
+use super::{
+    Agent, Folder, Motion, Vitals, Vm,
+    console::Console,
+    working_set::{Recording, WorkingSet},
+};
+use crate::{
+    host::Host,
+    jail::{Jail, Limits},
+    slot::Slot,
+    snapshot::{Keys, Snapshot},
+    template::Progress,
+    vmm::Launch,
+};
+
+/// Generous, since a guest may be emulated inside another emulated guest.
+const START_LIMIT: Duration = Duration::from_secs(180);
+
+/// Which VM is meant.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    pub folder: Folder,
+    pub hostname: String,
+    pub size: Size,
+}
+
+impl Vm {
+    /// Restores `from`, or boots its disk, and returns once the guest takes commands. After a
+    /// failure the caller removes the folder, and with it whatever was made.
+    pub async fn start(
+        host: &Arc<Host>,
+        id: Identity,
+        from: &Snapshot,
+        keys: &Keys,
+    ) -> Result<Self> {
+        let Identity { folder, size, .. } = &id;
+        let slot = host.slots.take().await?;
+        let uid = slot.uid();
+        folder.create(uid, size.memory_bytes())?;
+
+        let (mut boot, mut prefetch) = (None, Vec::new());
+        if let Some(machine) = &from.machine {
+            let class = host.driver.class();
+            ensure!(machine.class == class, "it is of class {}, not {class}", machine.class);
+            let nothing = ImageRef::zeros(0);
+            let read = |image: &ImageRef| {
+                let image = host.store.image(image.clone(), keys.ring());
+                async move { image.read_all().await }
+            };
+            let working_set = machine.working_set.as_ref().unwrap_or(&nothing);
+            let (devices, working_set) = tokio::join!(read(&machine.devices), read(working_set));
+            fs::write(folder.files().devices, devices.context("reading the device state")?)?;
+            // It only saves time, so a restore can do without.
+            let working_set = working_set.ok().and_then(|bytes| WorkingSet::decode(bytes).ok());
+            prefetch = working_set.unwrap_or_default().ranges();
+        } else {
+            boot = Some(host.cache.boot_files(&Progress::unseen()).await?);
+        }
+
+        let pager = host.pager.get().await?;
+        let attach = Attach {
+            name: folder.name().to_owned(),
+            memory: from.machine.as_ref().map(|machine| machine.memory.clone()),
+            disk: from.disk.clone(),
+            layers: folder.layers(),
+            keys: keys.to_vec(),
+            prefetch,
+        };
+        let images = pager.client.attach(attach).await?;
+        let memory = match images.memory {
+            Some(memory) => memory,
+            None => folder.blank_memory(size.memory_bytes(), uid)?,
+        };
+        let launch = Launch { size: *size, disk: images.disk, memory, files: folder.files(), boot };
+
+        let limits = Limits {
+            // One more for the VMM's own threads.
+            cpus: size.vcpus + 1,
+            // The host's page tables for a guest grow with it.
+            memory_bytes: size.memory_bytes() / 64 * 65 + host.driver.overhead_bytes(),
+        };
+        let cgroup_joins = host.cgroups.create(folder.name(), limits, &folder.cgroup_record())?;
+        let console = Console::open(&launch.files.console)?;
+        let output = Console::writer(&launch.files.console)?;
+        let jail = Jail { slot: slot.clone(), mount_point: folder.jail(), cgroup_joins, output };
+        let vmm = host.driver.spawn(jail, &launch).await?;
+
+        let vitals = Vitals { name: folder.name().to_owned(), vmm, console, pager };
+        let mut vm = Self::new(host, id, slot, vitals, Some(from.disk.clone()));
+        let Self { id, vitals, monitor, agent, .. } = &mut vm;
+        let first_steps = async {
+            monitor.start(&launch).await?;
+            agent.activate(&id.hostname, true).await
+        };
+        vitals.within(START_LIMIT, first_steps).await?;
+        vm.motion = Motion::Running;
+        vm.recording = launch.boot.is_none().then(|| Recording::start(vm.vitals.vmm.clone()));
+        Ok(vm)
+    }
+
+    /// Takes over the VM that an earlier worker process left in the folder.
+    pub async fn adopt(host: &Arc<Host>, id: Identity) -> Result<Self> {
+        let folder = &id.folder;
+        let vmm = folder.cgroup().processes().pop().context("its VMM is gone")?;
+        let (pager, name) = (host.pager.get().await?, folder.name().to_owned());
+        ensure!(pager.client.attachments().await?.contains(&name), "its pager is gone");
+        let slot = Slot::of_process(vmm.pid())?;
+        let vitals = Vitals { name, vmm, console: Console::open(&folder.files().console)?, pager };
+        Ok(Self::new(host, id, slot, vitals, None))
+    }
+
+    fn new(
+        host: &Arc<Host>,
+        id: Identity,
+        slot: Slot,
+        vitals: Vitals,
+        disk_base: Option<ImageRef>,
+    ) -> Self {
+        Self {
+            host: host.clone(),
+            monitor: host.driver.monitor(vitals.vmm.clone(), id.folder.files()),
+            agent: Agent::new(slot),
+            motion: Motion::Unknown,
+            recording: None,
+            working_set: None,
+            id,
+            vitals,
+            disk_base,
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Tells whether a VM has ended, and whether its silence is its own fault.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use coppice_proto::{Code, cluster::Reason};
+use tokio::time::{Instant, sleep};
+
+use super::console::Console;
+use crate::{jail::Process, pager::RunningPager};
+
+const TICK: Duration = Duration::from_millis(500);
+/// How long an operation waits for a guest that a failing store has stalled.
+const STORE_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub struct Vitals {
+    pub(super) name: String,
+    pub(super) vmm: Process,
+    pub(super) console: Console,
+    pub(super) pager: RunningPager,
+}
+
+/// Why the guest is waiting for the pager.
+pub enum Stall {
+    Slow,
+    Failing(String),
+}
+
+impl Vitals {
+    /// Returns when the VM is beyond saving.
+    pub async fn ended(&self) {
+        tokio::select! {
+            () = self.vmm.exited() => {}
+            () = self.console.halted() => {}
+            () = self.pager.process.exited() => {}
+        }
+    }
+
+    /// Why it [ended](Self::ended).
+    pub async fn cause_of_death(&self) -> Reason {
+        // No write may get further once its pager is gone, so this does not wait for the console.
+        self.vmm.kill();
+        let console = self.console.tail().await;
+        let (code, message) = if self.pager.process.has_exited() {
+            ("pager_died", "the process that served its memory and disk ended".to_owned())
+        } else if let Some(panic) = console.panic() {
+            ("guest_panicked", format!("the guest's kernel stopped with \"{panic}\""))
+        } else if console.shut_down() {
+            ("guest_shut_down", "the guest shut down or restarted".to_owned())
+        } else {
+            ("vmm_died", "its VMM ended".to_owned())
+        };
+        Reason::new(code, console.after(&message))
+    }
+
+    pub async fn stall(&self) -> Option<Stall> {
+        let cause = self.pager.client.stall(&self.name).await.ok()??;
+        Some(if cause == "slow" { Stall::Slow } else { Stall::Failing(cause) })
+    }
+
+    /// Waits for something that depends on the guest or its VMM. Time that they spend waiting for
+    /// the store does not count against `limit`.
+    pub async fn within<T>(
+        &self,
+        limit: Duration,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let overdue = async {
+            let (mut waited, mut store_was_well) = (Duration::ZERO, Instant::now());
+            while waited < limit {
+                sleep(TICK).await;
+                match self.stall().await {
+                    Some(Stall::Failing(cause)) if store_was_well.elapsed() > STORE_PATIENCE => {
+                        return Code::StoreUnavailable.because(cause);
+                    }
+                    Some(Stall::Failing(_)) => continue,
+                    Some(Stall::Slow) => {}
+                    None => waited += TICK,
+                }
+                store_was_well = Instant::now();
+            }
+            let silent = format!("the guest did not answer for {} s", limit.as_secs());
+            Code::AgentUnresponsive.because(self.console.tail().await.after(&silent))
+        };
+        tokio::select! {
+            // A VMM's death also fails the work, which would say less about it.
+            biased;
+            () = self.ended() => bail!("{}", self.cause_of_death().await.message),
+            result = work => result,
+            error = overdue => Err(error.into()),
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! The pages that a guest touches just after a restore, which the next restore fetches ahead.
+
+use std::{ops::Range, time::Duration};
+
+use prost::Message;
+use tokio::sync::oneshot;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{jail::Process, vmm::MemoryMap};
+
+const WINDOW: Duration = Duration::from_secs(2);
+/// Fetching more ahead would cost a guest that does not need it again.
+const MAX_BYTES: u64 = 64 << 20;
+
+/// The stored form: the distance to each range from the end of the one before, then its length,
+/// in bytes. A later format takes another field.
+#[derive(Clone, PartialEq, Message)]
+pub struct WorkingSet {
+    #[prost(uint64, repeated, tag = "1")]
+    steps: Vec<u64>,
+}
+
+impl WorkingSet {
+    /// Takes sorted ranges that do not overlap, and keeps as many as fit.
+    fn new(ranges: &[Range<u64>]) -> Self {
+        let (mut steps, mut end, mut room) = (Vec::new(), 0, MAX_BYTES);
+        for range in ranges {
+            let len = (range.end - range.start).min(room);
+            if len == 0 {
+                break;
+            }
+            steps.extend([range.start.saturating_sub(end), len]);
+            (end, room) = (range.end, room - len);
+        }
+        Self { steps }
+    }
+
+    pub fn ranges(&self) -> Vec<Range<u64>> {
+        let mut end = 0_u64;
+        let range = |&[gap, len]: &[u64; 2]| {
+            let start = end.saturating_add(gap);
+            end = start.saturating_add(len);
+            start..end
+        };
+        self.steps.as_chunks().0.iter().map(range).collect()
+    }
+}
+
+/// Watches a VM that was just restored.
+pub struct Recording {
+    cut_short: oneshot::Sender<()>,
+    result: AbortOnDropHandle<Option<WorkingSet>>,
+}
+
+impl Recording {
+    pub fn start(vmm: Process) -> Self {
+        let (cut_short, wanted) = oneshot::channel();
+        let result = tokio::spawn(async move {
+            _ = tokio::time::timeout(WINDOW, wanted).await;
+            let touched = tokio::task::spawn_blocking(move || MemoryMap::of(&vmm)?.touched());
+            Some(WorkingSet::new(&touched.await.ok()?.ok()?))
+        });
+        Self { cut_short, result: AbortOnDropHandle::new(result) }
+    }
+
+    pub async fn finish(self) -> Option<WorkingSet> {
+        _ = self.cut_short.send(());
+        self.result.await.ok()?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stored_form_never_changes() {
+        let ranges = [4096..8192, 1 << 32..(1 << 32) + 4096];
+        let stored = b"\x0a\x0b\x80\x20\x80\x20\x80\xc0\xff\xff\x0f\x80\x20";
+        assert_eq!(WorkingSet::new(&ranges).encode_to_vec(), stored);
+        assert_eq!(WorkingSet::decode(&stored[..]).unwrap().ranges(), ranges);
+    }
+
+    #[test]
+    fn a_large_set_is_cut_to_the_limit() {
+        let ranges = WorkingSet::new(&[0..4096, 8192..1 << 30, 1 << 31..1 << 32]).ranges();
+        assert_eq!(ranges, [0..4096, 8192..MAX_BYTES + 4096]);
+    }
+}

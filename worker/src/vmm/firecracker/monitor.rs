@@ -1,0 +1,121 @@
+//! Starts, pauses, resumes and saves a Firecracker guest, with the part of the API that releases
+//! 1.12 to 1.16 share.
+
+use anyhow::Result;
+use async_trait::async_trait;
+use coppice_proto::{
+    agent::{CONTROL_LINK, USER_LINK},
+    cluster::Size,
+};
+use firecracker_rs_sdk::models::{
+    ActionType, BackendType, BootSource, InstanceActionInfo, MachineConfiguration, MemoryBackend,
+    NetworkInterface, SnapshotCreateParams, SnapshotLoadParams, SnapshotType, TokenBucket,
+    VM_STATE_PAUSED, VM_STATE_RESUMED,
+};
+use http::Method;
+use serde::Serialize;
+use serde_json::json;
+
+use super::api::call;
+use crate::{
+    jail::Process,
+    vmm::{DISK_BYTES_PER_S, DISK_OPS_PER_S, KERNEL_ARGS, Launch, Monitor, Pages, mac_text, name},
+};
+
+pub struct FirecrackerMonitor(pub Process);
+
+impl FirecrackerMonitor {
+    async fn put(&self, path: &str, body: impl Serialize) -> Result<()> {
+        call(&self.0, Method::PUT, path, body).await
+    }
+
+    async fn boot(&self, size: Size) -> Result<()> {
+        let machine = MachineConfiguration {
+            vcpu_count: size.vcpus.try_into()?,
+            mem_size_mib: size.memory_mib.try_into()?,
+            track_dirty_pages: Some(true),
+            cpu_template: None,
+            smt: None,
+            huge_pages: None,
+        };
+        self.put("/machine-config", machine).await?;
+
+        let source = BootSource {
+            kernel_image_path: name::KERNEL.into(),
+            initrd_path: Some(name::INITRD.into()),
+            // Firecracker exits on a reset through the keyboard controller, and has no keyboard.
+            boot_args: Some(format!("{KERNEL_ARGS} reboot=k i8042.nokbd i8042.noaux")),
+        };
+        self.put("/boot-source", source).await?;
+
+        // The SDK's `Drive` misspells both the cache type and the bandwidth limit.
+        let per_second = |size| TokenBucket { size, refill_time: 1000, one_time_burst: None };
+        let drive = json!({
+            "drive_id": "disk",
+            "path_on_host": name::DISK,
+            "is_root_device": false,
+            "is_read_only": false,
+            // With any other type, a guest's flush never reaches the host.
+            "cache_type": "Writeback",
+            "rate_limiter": {
+                "bandwidth": per_second(DISK_BYTES_PER_S),
+                "ops": per_second(DISK_OPS_PER_S),
+            },
+        });
+        self.put("/drives/disk", drive).await?;
+
+        for link in [USER_LINK, CONTROL_LINK] {
+            let interface = NetworkInterface {
+                iface_id: link.tap.into(),
+                host_dev_name: link.tap.into(),
+                guest_mac: Some(mac_text(link.guest_mac)),
+                rx_rate_limiter: None,
+                tx_rate_limiter: None,
+            };
+            self.put(&format!("/network-interfaces/{}", link.tap), interface).await?;
+        }
+        self.put("/actions", InstanceActionInfo { action_type: ActionType::InstanceStart }).await
+    }
+
+    async fn restore(&self) -> Result<()> {
+        let memory =
+            MemoryBackend { backend_type: BackendType::File, backend_path: name::MEMORY.into() };
+        let load = SnapshotLoadParams {
+            snapshot_path: name::DEVICES.into(),
+            mem_backend: Some(memory),
+            mem_file_path: None,
+            enable_diff_snapshots: Some(true),
+            resume_vm: Some(true),
+        };
+        self.put("/snapshot/load", load).await
+    }
+}
+
+#[async_trait]
+impl Monitor for FirecrackerMonitor {
+    async fn start(&mut self, launch: &Launch) -> Result<()> {
+        if launch.boot.is_some() { self.boot(launch.size).await } else { self.restore().await }
+    }
+
+    async fn pause(&mut self) -> Result<()> {
+        call(&self.0, Method::PATCH, "/vm", VM_STATE_PAUSED).await
+    }
+
+    async fn resume(&mut self) -> Result<()> {
+        call(&self.0, Method::PATCH, "/vm", VM_STATE_RESUMED).await
+    }
+
+    async fn save(&mut self, pages: Pages) -> Result<()> {
+        let create = SnapshotCreateParams {
+            snapshot_path: name::DEVICES.into(),
+            // Firecracker writes into a file that has the right length, without emptying it.
+            mem_file_path: name::CHANGES.into(),
+            snapshot_type: Some(match pages {
+                Pages::Changed => SnapshotType::Diff,
+                Pages::All => SnapshotType::Full,
+            }),
+            version: None,
+        };
+        self.put("/snapshot/create", create).await
+    }
+}

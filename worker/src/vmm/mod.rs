@@ -1,0 +1,158 @@
+//! The two VMMs behind one trait. A driver is given paths to images, and knows nothing of storage.
+
+mod firecracker;
+mod pagemap;
+mod qemu;
+
+use std::{path::PathBuf, str::FromStr, sync::Arc};
+
+use anyhow::Result;
+use async_trait::async_trait;
+use coppice_proto::cluster::{Class, Size};
+
+pub use self::pagemap::MemoryMap;
+use crate::{
+    jail::{Bind, Jail, Process},
+    preflight,
+};
+
+/// What a guest may ask of its disk each second.
+const DISK_BYTES_PER_S: u64 = 400 << 20;
+const DISK_OPS_PER_S: u64 = 20_000;
+
+/// `panic=-1` makes a panic end the VMM at once.
+const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 pci=off";
+
+/// Names inside a jail. Snapshots record some of them, so they never change.
+mod name {
+    pub const SOCKET: &str = "coppice-vmm.sock";
+    pub const KERNEL: &str = "kernel";
+    pub const INITRD: &str = "initrd";
+    pub const DISK: &str = "disk";
+    pub const MEMORY: &str = "memory";
+    pub const DEVICES: &str = "devices";
+    pub const CHANGES: &str = "changes";
+    pub const CONSOLE: &str = "console";
+}
+
+/// Which VMM a worker runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Vmm {
+    Firecracker,
+    /// Emulated, for trying and testing on a machine without virtualisation.
+    Qemu,
+}
+
+impl Vmm {
+    /// Firecracker where KVM is usable, else emulated QEMU.
+    pub fn best() -> Self {
+        if preflight::kvm().is_ok() { Self::Firecracker } else { Self::Qemu }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Firecracker => "firecracker",
+            Self::Qemu => "qemu",
+        }
+    }
+
+    pub(crate) fn driver(self) -> Result<Arc<dyn Driver>> {
+        Ok(match self {
+            Self::Firecracker => Arc::new(firecracker::Firecracker::find()?),
+            Self::Qemu => Arc::new(qemu::Qemu::find()?),
+        })
+    }
+}
+
+impl FromStr for Vmm {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let found = [Self::Firecracker, Self::Qemu].into_iter().find(|vmm| vmm.name() == text);
+        found.ok_or_else(|| "expected `firecracker` or `qemu`".to_owned())
+    }
+}
+
+#[async_trait]
+pub trait Driver: Send + Sync {
+    fn class(&self) -> Class;
+
+    /// The memory that the VMM needs beside the guest's.
+    fn overhead_bytes(&self) -> u64;
+
+    /// Starts the VMM's process.
+    async fn spawn(&self, jail: Jail, launch: &Launch) -> Result<Process>;
+
+    /// Controls a VMM, which an earlier worker process may have spawned.
+    fn monitor(&self, process: Process, files: Files) -> Box<dyn Monitor>;
+}
+
+#[async_trait]
+pub trait Monitor: Send + Sync {
+    /// Sets a freshly spawned VMM's guest running.
+    async fn start(&mut self, launch: &Launch) -> Result<()>;
+
+    /// Like `resume`, this succeeds if the guest is in that state already.
+    async fn pause(&mut self) -> Result<()>;
+
+    async fn resume(&mut self) -> Result<()>;
+
+    /// Writes a paused guest's device state to [`Files::devices`], and lays pages of its memory
+    /// over what [`Files::changes`] holds.
+    async fn save(&mut self, pages: Pages) -> Result<()>;
+}
+
+/// The pages that a save must include.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pages {
+    /// Those changed since the last save, or since the start.
+    Changed,
+    /// All that may have changed since the start, because an earlier save's outcome is unknown.
+    All,
+}
+
+/// The files that a VMM writes.
+#[derive(Clone, Debug)]
+pub struct Files {
+    pub devices: PathBuf,
+    /// Sparse and as long as the guest's memory. A page of zeros is data; a hole is no change.
+    pub changes: PathBuf,
+    pub console: PathBuf,
+}
+
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub size: Size,
+    pub disk: PathBuf,
+    /// Mapped privately, and never written. For a boot it holds zeros.
+    pub memory: PathBuf,
+    pub files: Files,
+    /// Without these, the guest is restored from `memory` and [`Files::devices`].
+    pub boot: Option<BootFiles>,
+}
+
+#[derive(Clone, Debug)]
+pub struct BootFiles {
+    pub kernel: PathBuf,
+    pub initrd: PathBuf,
+}
+
+impl Launch {
+    /// What both VMMs need in their jail.
+    fn binds(&self) -> Vec<Bind> {
+        let mut binds = vec![
+            Bind::writable(name::DISK, &self.disk),
+            Bind::writable(name::DEVICES, &self.files.devices),
+        ];
+        if let Some(BootFiles { kernel, initrd }) = &self.boot {
+            binds.push(Bind::read_only(name::KERNEL, kernel));
+            binds.push(Bind::read_only(name::INITRD, initrd));
+        }
+        binds
+    }
+}
+
+fn mac_text(mac: [u8; 6]) -> String {
+    mac.map(|byte| format!("{byte:02x}")).join(":")
+}

@@ -1,0 +1,110 @@
+//! Asks the host's kernel which pages of a VMM's memory file are in use, and which were written.
+
+use std::{
+    fs::{self, File},
+    ops::Range,
+    os::unix::fs::FileExt,
+};
+
+use anyhow::{Context, Result};
+
+use super::name;
+use crate::jail::Process;
+
+pub const PAGE: u64 = 4096;
+const ENTRY_BYTES: usize = 8;
+const PAGES_PER_READ: usize = 16 << 10;
+
+const PRESENT: u64 = 1 << 63;
+const SWAPPED: u64 = 1 << 62;
+const FILE_BACKED: u64 = 1 << 61;
+
+/// A run of pages, in the process and in the memory file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Run {
+    pub address: u64,
+    pub offset: u64,
+    pub len: u64,
+}
+
+/// Where a VMM has mapped its memory file.
+pub struct MemoryMap {
+    pagemap: File,
+    mappings: Vec<Run>,
+}
+
+impl MemoryMap {
+    pub fn of(process: &Process) -> Result<Self> {
+        let maps = fs::read_to_string(process.proc("maps")).context("reading the VMM's maps")?;
+        let mappings = maps.lines().filter_map(parse_mapping).collect();
+        Ok(Self { pagemap: File::open(process.proc("pagemap"))?, mappings })
+    }
+
+    pub fn mapped_bytes(&self) -> u64 {
+        self.mappings.iter().map(|run| run.len).sum()
+    }
+
+    /// The parts of the file that the guest has read or written since it started.
+    pub fn touched(&self) -> Result<Vec<Range<u64>>> {
+        let mut runs = self.scan(|entry| entry & (PRESENT | SWAPPED) != 0)?;
+        runs.sort_unstable_by_key(|run| run.offset);
+        Ok(runs.iter().map(|run| run.offset..run.offset + run.len).collect())
+    }
+
+    /// The pages that it has written since it started, which are now private copies.
+    pub fn written(&self) -> Result<Vec<Run>> {
+        self.scan(|entry| entry & (PRESENT | SWAPPED) != 0 && entry & FILE_BACKED == 0)
+    }
+
+    fn scan(&self, wanted: impl Fn(u64) -> bool) -> Result<Vec<Run>> {
+        let mut runs: Vec<Run> = Vec::new();
+        let mut buffer = vec![0; PAGES_PER_READ * ENTRY_BYTES];
+        for mapping in &self.mappings {
+            let first_run = runs.len();
+            let mut at = 0;
+            while at < mapping.len {
+                let pages = usize::try_from((mapping.len - at) / PAGE)?.min(PAGES_PER_READ);
+                let entries = &mut buffer[..pages * ENTRY_BYTES];
+                let position = (mapping.address + at) / PAGE * ENTRY_BYTES as u64;
+                self.pagemap.read_exact_at(entries, position).context("reading the page map")?;
+                for entry in entries.as_chunks().0 {
+                    if wanted(u64::from_ne_bytes(*entry)) {
+                        let (address, offset) = (mapping.address + at, mapping.offset + at);
+                        match runs[first_run..].last_mut() {
+                            Some(run) if run.offset + run.len == offset => run.len += PAGE,
+                            _ => runs.push(Run { address, offset, len: PAGE }),
+                        }
+                    }
+                    at += PAGE;
+                }
+            }
+        }
+        Ok(runs)
+    }
+}
+
+/// A line of `/proc/PID/maps`, if it maps the memory file.
+fn parse_mapping(line: &str) -> Option<Run> {
+    let mut fields = line.split_whitespace();
+    let (start, end) = fields.next()?.split_once('-')?;
+    let offset = fields.nth(1)?;
+    if fields.nth(2)?.strip_prefix('/')? != name::MEMORY {
+        return None;
+    }
+    let hex = |text| u64::from_str_radix(text, 16).ok();
+    Some(Run { address: hex(start)?, offset: hex(offset)?, len: hex(end)? - hex(start)? })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_memory_file_counts_as_guest_memory() {
+        let line = "7f0000000000-7f0040000000 rw-p c0000000 00:2f 5      /memory";
+        let run = Run { address: 0x7f00_0000_0000, offset: 3 << 30, len: 1 << 30 };
+        assert_eq!(parse_mapping(line), Some(run));
+        assert_eq!(parse_mapping("1000-2000 r-xp 00000000 fe:00 9 /usr/lib/memory"), None);
+        assert_eq!(parse_mapping("1000-2000 rw-p 00000000 00:00 0"), None);
+    }
+}

@@ -1,0 +1,174 @@
+//! QEMU's `microvm` under emulation, for machines without virtualisation.
+
+mod api;
+mod monitor;
+
+use std::{
+    fs::{self, File},
+    os::unix::{fs::symlink, process::CommandExt},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use async_trait::async_trait;
+use coppice_proto::{
+    agent::{CONTROL_LINK, USER_LINK},
+    cluster::Class,
+};
+use nix::{
+    sys::{
+        prctl,
+        stat::{Mode, SFlag, makedev, mknod},
+    },
+    unistd::{Uid, chown},
+};
+
+use super::{
+    DISK_BYTES_PER_S, DISK_OPS_PER_S, Driver, Files, KERNEL_ARGS, Launch, Monitor, Vmm, mac_text,
+    name,
+};
+use crate::{
+    jail::{self, Bind, Jail, Process},
+    preflight,
+};
+
+const TRANSLATION_CACHE_MIB: u64 = 128;
+
+/// An emulated guest reads the host's time stamp counter, but cannot measure its rate reliably.
+static TSC_KHZ: LazyLock<u128> = LazyLock::new(|| {
+    // SAFETY: Every x86-64 processor has the instruction, and it touches no memory.
+    let now = || (unsafe { std::arch::x86_64::_rdtsc() }, Instant::now());
+    let (first_tick, start) = now();
+    std::thread::sleep(Duration::from_millis(50));
+    let (last_tick, end) = now();
+    u128::from(last_tick - first_tick) * 1_000_000 / (end - start).as_nanos()
+});
+
+pub struct Qemu {
+    program: PathBuf,
+    series: String,
+}
+
+impl Qemu {
+    pub fn find() -> Result<Self> {
+        let program = preflight::program("qemu-system-x86_64")?;
+        ensure!(
+            program.starts_with("/usr"),
+            "{} is not under /usr, which is all of the host that its jail shows",
+            program.display()
+        );
+        let banner = preflight::first_line(&program, "--version")?;
+        let version = banner.split_whitespace().nth(3).context("QEMU did not name its version")?;
+        Ok(Self { program, series: preflight::series(version) })
+    }
+}
+
+#[async_trait]
+impl Driver for Qemu {
+    fn class(&self) -> Class {
+        // The guest's clock follows the host's counter, so even here the processor matters.
+        Class { kernel: "any".into(), ..preflight::class(Vmm::Qemu, &self.series) }
+    }
+
+    fn overhead_bytes(&self) -> u64 {
+        (TRANSLATION_CACHE_MIB + 192) << 20
+    }
+
+    async fn spawn(&self, jail: Jail, launch: &Launch) -> Result<Process> {
+        let mut binds = launch.binds();
+        binds.extend([
+            // QEMU 7.2 opens it for writing, though it never writes. The pager would refuse that.
+            Bind::writable(name::MEMORY, &launch.memory),
+            Bind::writable(name::CONSOLE, &launch.files.console),
+            Bind::read_only("usr", "/usr"),
+        ]);
+        let (program, launch, uid) = (self.program.clone(), launch.clone(), jail.slot.uid());
+        let root = jail.mount_point.clone();
+        jail.spawn(root, binds, move |root| {
+            let mut command = Command::new(program);
+            command.args(arguments(&launch));
+            command.stdin(Stdio::from(File::open(&launch.files.devices)?));
+            furnish(root, uid)?;
+            jail::shut_in(root)?;
+            prctl::set_no_new_privs()?;
+            command.uid(uid).gid(uid);
+            Ok(command)
+        })
+        .await
+    }
+
+    fn monitor(&self, process: Process, files: Files) -> Box<dyn Monitor> {
+        Box::new(monitor::QemuMonitor::new(process, files))
+    }
+}
+
+fn arguments(launch: &Launch) -> Vec<String> {
+    let (vcpus, memory_mib) = (launch.size.vcpus, launch.size.memory_mib);
+    let mut options = vec![
+        ("-machine", "microvm,memory-backend=ram,acpi=on,rtc=on".to_owned()),
+        ("-accel", format!("tcg,tb-size={TRANSLATION_CACHE_MIB}")),
+        ("-cpu", "max".to_owned()),
+        ("-smp", vcpus.to_string()),
+        ("-m", memory_mib.to_string()),
+        (
+            "-object",
+            format!(
+                "memory-backend-file,id=ram,size={memory_mib}M,mem-path={},share=off",
+                name::MEMORY
+            ),
+        ),
+        (
+            "-drive",
+            format!(
+                "id=disk,file={},format=raw,if=none,file.locking=off,\
+                 throttling.bps-total={DISK_BYTES_PER_S},throttling.iops-total={DISK_OPS_PER_S}",
+                name::DISK
+            ),
+        ),
+        ("-device", "virtio-blk-device,drive=disk,discard=off,write-zeroes=off".to_owned()),
+        ("-serial", format!("file:{}", name::CONSOLE)),
+        ("-display", "none".to_owned()),
+        ("-qmp", format!("unix:{},server=on,wait=off", name::SOCKET)),
+        (
+            "-sandbox",
+            "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny".into(),
+        ),
+    ];
+    for link in [USER_LINK, CONTROL_LINK] {
+        let (tap, mac) = (link.tap, mac_text(link.guest_mac));
+        options.push(("-netdev", format!("tap,id={tap},ifname={tap},script=no,downscript=no")));
+        options.push(("-device", format!("virtio-net-device,netdev={tap},mac={mac}")));
+    }
+    if launch.boot.is_some() {
+        // Without the rate, one boot in three hangs while the kernel calibrates its clocks.
+        let clock = format!("tsc_early_khz={} tsc=reliable no_timer_check", *TSC_KHZ);
+        options.push(("-kernel", name::KERNEL.to_owned()));
+        options.push(("-initrd", name::INITRD.to_owned()));
+        options.push(("-append", format!("{KERNEL_ARGS} reboot=t {clock}")));
+    } else {
+        // Device state has the format of a migration stream, less its first section.
+        options.push(("-global", "migration.send-configuration=off".to_owned()));
+        options.push(("-incoming", "fd:0".to_owned()));
+    }
+    let flags = ["-nodefaults", "-no-user-config", "-no-reboot"].map(str::to_owned);
+    let options = options.into_iter().flat_map(|(option, value)| [option.to_owned(), value]);
+    flags.into_iter().chain(options).collect()
+}
+
+/// Gives the jail what a dynamically linked program needs to start, and the tun device.
+fn furnish(root: &Path, uid: u32) -> Result<()> {
+    for folder in ["lib", "lib64"] {
+        symlink(Path::new("usr").join(folder), root.join(folder))?;
+    }
+    fs::create_dir_all(root.join("dev/net"))?;
+    for (path, device) in [("dev/net/tun", makedev(10, 200)), ("dev/urandom", makedev(1, 9))] {
+        mknod(&root.join(path), SFlag::S_IFCHR, Mode::S_IRUSR | Mode::S_IWUSR, device)?;
+    }
+    for path in ["dev", "dev/net", "dev/net/tun", "dev/urandom"] {
+        chown(&root.join(path), Some(Uid::from_raw(uid)), None)?;
+    }
+    Ok(())
+}
