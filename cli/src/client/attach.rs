@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use bytes::Bytes;
 use coppice_client::{
     Client, Code, EventKind, Events,
     api::{Exit, ExitReason, RunCommand, SandboxState},
@@ -16,7 +17,7 @@ use nix::libc::{SIGINT, SIGKILL, SIGPIPE};
 use tokio::{
     io::{self, AsyncWrite, AsyncWriteExt},
     signal::unix::{SignalKind, signal},
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tokio_util::io::ReaderStream;
 
@@ -32,6 +33,7 @@ const INSISTENCE: Duration = Duration::from_secs(2);
 /// How long a signal may take to send, so that a silent server cannot hold the user.
 pub const SIGNAL_PATIENCE: Duration = Duration::from_secs(5);
 const INPUT_BYTES: usize = 256 << 10;
+const INPUT_RETRY: Duration = Duration::from_millis(100);
 
 /// Gives the status to exit with.
 pub async fn attach(
@@ -118,7 +120,7 @@ impl Process<'_> {
             let Some(piece) = input.try_next().await.context("cannot read the input")? else {
                 break self.client.close_stdin(self.sandbox, &self.id).await;
             };
-            if let Err(error) = self.client.write_stdin(self.sandbox, &self.id, piece).await {
+            if let Err(error) = self.send_input(piece).await {
                 break Err(error);
             }
         };
@@ -130,6 +132,16 @@ impl Process<'_> {
             return Ok(());
         }
         Err(error).context("cannot send the command its input")
+    }
+
+    /// A sandbox refuses a piece whole while the command is behind with its reading.
+    async fn send_input(&self, piece: Bytes) -> coppice_client::Result<()> {
+        loop {
+            match self.client.write_stdin(self.sandbox, &self.id, piece.clone()).await {
+                Err(error) if error.code() == Some(Code::LimitExceeded) => sleep(INPUT_RETRY).await,
+                other => return other,
+            }
+        }
     }
 
     async fn forward_sizes(&self) -> Result<()> {
