@@ -1,1 +1,109 @@
-fn main() {}
+//! The project's chores. They drive the `coppice` binary as a user would, and link none of it.
+
+mod checks;
+mod demo;
+mod dev;
+mod host;
+mod lab;
+mod process;
+mod release;
+mod root;
+mod system;
+mod tools;
+mod workspace;
+
+use std::{path::PathBuf, process::ExitCode};
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::{dev::Seed, system::Depth, workspace::Binaries};
+
+/// The project's chores. Each installs what it lacks, and asks for root only where it must.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Chore {
+    /// Show Coppice at work on real microVMs
+    Demo {
+        #[command(flatten)]
+        binaries: Binaries,
+    },
+    /// Check format and lints, and run the tests on QEMU and on Firecracker
+    Test {
+        #[command(flatten)]
+        depth: Depth,
+    },
+    /// Check format and lints only
+    Lint,
+    /// Run the system tests on emulated QEMU
+    System {
+        #[command(flatten)]
+        binaries: Binaries,
+        #[command(flatten)]
+        depth: Depth,
+        /// A filter on test names; after `--`, any arguments of the test harness
+        filter: Vec<String>,
+    },
+    /// Run the system tests on Firecracker, inside an emulated lab VM
+    Lab {
+        #[command(flatten)]
+        binaries: Binaries,
+        #[command(flatten)]
+        depth: Depth,
+        #[command(flatten)]
+        options: lab::Options,
+        /// A filter on test names; after `--`, any arguments of the test harness
+        filter: Vec<String>,
+    },
+    /// Install Coppice in each supported way, and run a sandbox with each result
+    InstallTest,
+    /// Build the release archive in target/dist
+    Release,
+    /// Measure a release build against its baselines
+    Bench {
+        #[command(flatten)]
+        binaries: Binaries,
+        /// The benchmark to run [default: all]
+        name: Option<String>,
+        /// Also write the results to this file
+        #[arg(long, value_name = "FILE")]
+        json: Option<PathBuf>,
+    },
+}
+
+impl Chore {
+    fn run(self) -> Result<()> {
+        process::catch_interrupts()?;
+        match self {
+            Self::Demo { binaries } => demo::run(&binaries),
+            Self::Test { depth } => checks::all(depth),
+            Self::Lint => checks::lint(),
+            Self::System { binaries, depth, filter } => {
+                system::on_qemu(&binaries.for_tests()?, None, depth, &filter)
+            }
+            Self::Lab { binaries, depth, options, filter } => {
+                let bin = binaries.for_tests()?;
+                lab::run(&bin, &Seed::prepare(&bin)?, depth, &options, &filter)
+            }
+            Self::InstallTest => release::test_installs(),
+            Self::Release => release::archive().map(|path| println!("{}", path.display())),
+            Self::Bench { binaries, name, json } => {
+                system::bench(&binaries, name.as_deref(), json.as_deref())
+            }
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    match Chore::parse().run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(_) if process::interrupted() => {
+            eprintln!("Interrupted.");
+            ExitCode::from(130)
+        }
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Everything that a change must pass, cheapest first.
+
+use std::{
+    ffi::OsStr,
+    process::Command,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+
+use crate::{
+    demo,
+    dev::Seed,
+    host::Vmm,
+    lab,
+    process::Run,
+    release, root,
+    system::{self, Depth},
+    tools,
+    workspace::{self, Binaries, cargo},
+};
+
+pub fn all(depth: Depth) -> Result<()> {
+    let mut steps = Steps::default();
+    steps.run("install tools", || {
+        tools::for_sandboxes(Vmm::Qemu)?;
+        tools::minio()?;
+        tools::lab_firecracker().map(drop)
+    })?;
+    lint_steps(&mut steps)?;
+    let bin = steps.run("build", || Binaries::default().for_tests())?;
+    steps.run("crate tests", || crate_tests(depth))?;
+    let seed = steps.run("base template", || Seed::prepare(&bin))?;
+    steps.run("system tests on QEMU", || system::on_qemu(&bin, Some(&seed), depth, &[]))?;
+    steps.run("system tests on Firecracker", || {
+        lab::run(&bin, &seed, depth, &lab::Options::default(), &[])
+    })?;
+    if depth.full {
+        steps.run("demo", || demo::show(&bin))?;
+        steps.run("install tests", release::test_installs)?;
+    }
+    Ok(())
+}
+
+pub fn lint() -> Result<()> {
+    lint_steps(&mut Steps::default())
+}
+
+fn lint_steps(steps: &mut Steps) -> Result<()> {
+    steps.run("rustfmt", || cargo(&["fmt", "--all", "--check"]).run())?;
+    steps.run("shellcheck", || {
+        tools::packages(&[tools::GIT, tools::SHELLCHECK])?;
+        on_files("shellcheck", &[], &["*.sh", ".ci/run"])
+    })?;
+    steps.run("ruff", || {
+        let ruff = tools::ruff()?;
+        on_files(&ruff, &["check", "--no-cache"], &["*.py"])?;
+        on_files(&ruff, &["format", "--no-cache", "--check"], &["*.py"])
+    })?;
+    steps.run("clippy", || {
+        cargo(&["clippy", "--locked", "--workspace", "--all-targets", "--", "-D", "warnings"]).run()
+    })
+}
+
+/// Runs a linter on the project's files that match `patterns`, committed or not.
+fn on_files(linter: impl AsRef<OsStr>, arguments: &[&str], patterns: &[&str]) -> Result<()> {
+    let listing = Command::new("git")
+        .current_dir(workspace::root())
+        .args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"])
+        .args(patterns)
+        .read()?;
+    let files = listing.split('\0').filter(|file| workspace::root().join(file).is_file());
+    Command::new(linter).current_dir(workspace::root()).args(arguments).args(files).run()
+}
+
+fn crate_tests(depth: Depth) -> Result<()> {
+    let mut test = cargo(&["test", "--locked", "--workspace"]);
+    test.env("COPPICE_TEST_MINIO", tools::minio()?).envs(depth.variable());
+    if !root::is_root() {
+        root::ask("run the pager's and the worker's tests, which mount filesystems")?;
+        let runner = workspace::script("test-runner.sh");
+        test.arg("--config").arg(format!("target.'cfg(unix)'.runner = [{runner:?}]"));
+    }
+    test.run()
+}
+
+/// Announces each step, and lists their times at the end, however that comes.
+#[derive(Default)]
+struct Steps(Vec<(&'static str, Duration, &'static str)>);
+
+impl Steps {
+    fn run<T>(&mut self, name: &'static str, step: impl FnOnce() -> Result<T>) -> Result<T> {
+        eprintln!("\n==> {name}");
+        let start = Instant::now();
+        let outcome = step();
+        let (time, verdict) = (start.elapsed(), if outcome.is_ok() { "ok" } else { "FAILED" });
+        eprintln!("<== {name}: {verdict} in {:.1} s", time.as_secs_f64());
+        self.0.push((name, time, verdict));
+        outcome.context(name)
+    }
+}
+
+impl Drop for Steps {
+    fn drop(&mut self) {
+        eprintln!();
+        for (name, time, verdict) in &self.0 {
+            eprintln!("{name:<28} {:>7.1} s  {verdict}", time.as_secs_f64());
+        }
+        let total: Duration = self.0.iter().map(|(_, time, _)| *time).sum();
+        eprintln!("{:<28} {:>7.1} s", "total", total.as_secs_f64());
+    }
+}

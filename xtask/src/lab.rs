@@ -1,0 +1,186 @@
+//! The lab VM: an emulated machine whose processor has AMD's virtualisation extensions, so that
+//! real Firecracker runs inside it on any host. It has no network, and never uses the host's KVM.
+
+use std::{
+    ffi::OsString,
+    fs,
+    io::{self, Read, Write},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{
+    dev::Seed,
+    host::{self, Vmm},
+    process::{Run, Tethered, wait_for},
+    root::{self, Cache, Scratch},
+    system::{Depth, harness_arguments},
+    tools,
+    workspace::{self, Bin},
+};
+
+/// Without `check`, QEMU does not list each feature of this model that it cannot emulate.
+const CPU: &str = "EPYC,+svm,+npt,check=off";
+
+/// The lab's own programs are emulated too, so the tests' deadlines stretch by this much.
+const PATIENCE: &str = "10";
+
+#[derive(clap::Args, Default)]
+pub struct Options {
+    /// Run this bash command in the lab instead of the tests
+    #[arg(long, value_name = "COMMAND", conflicts_with = "filter")]
+    run: Option<String>,
+    /// Stop the lab after this long [default: 30, or 240 with --full]
+    #[arg(long)]
+    minutes: Option<u32>,
+    /// The lab's processors [default: 1]
+    #[arg(long)]
+    cpus: Option<u8>,
+}
+
+pub fn run(
+    bin: &Bin,
+    seed: &Seed,
+    depth: Depth,
+    options: &Options,
+    filter: &[String],
+) -> Result<()> {
+    tools::for_sandboxes(Vmm::Qemu)?;
+    let command = options.run.clone().unwrap_or_else(|| {
+        let arguments: Vec<_> =
+            harness_arguments(1, filter).iter().map(|word| quote(word)).collect();
+        format!("system-tests {}", arguments.join(" "))
+    });
+    // Someone who names tests wants them, whether or not they are in the brief pass.
+    let brief = !depth.full && filter.is_empty();
+    let scratch = Scratch::new("lab")?;
+    make_disks(scratch.path(), bin, seed, &job(&command, depth, brief))?;
+    let minutes = options.minutes.unwrap_or(if depth.full { 240 } else { 30 });
+    let status =
+        boot(scratch.path(), options.cpus.unwrap_or(1), Duration::from_mins(minutes.into()))?;
+    ensure!(status == 0, "`{command}` failed in the lab VM (exit status: {status})");
+    Ok(())
+}
+
+/// The script that the lab runs. Later exports win: ours, the user's, then what only we can know.
+fn job(command: &str, depth: Depth, brief: bool) -> String {
+    let settings = root::settings();
+    let mut variables = vec![("COPPICE_TEST_PATIENCE", OsString::from(PATIENCE))];
+    variables.extend(brief.then(|| ("COPPICE_TEST_BRIEF", "1".into())));
+    variables.extend(settings.iter().map(|(name, value)| (name.as_str(), value.clone())));
+    variables.extend(depth.variable());
+    variables.extend([
+        ("COPPICE_TEST_VMM", Vmm::Firecracker.name().into()),
+        ("COPPICE_TEST_BINARY", "/mnt/bin/coppice".into()),
+        ("COPPICE_TEST_MINIO", "/mnt/bin/minio".into()),
+        ("COPPICE_TEST_SEED_DIR", "/mnt/seed".into()),
+        ("COPPICE_CACHE_DIR", "/mnt/cache".into()),
+    ]);
+    let export = |(name, value): (&str, OsString)| {
+        format!("export {name}={}\n", quote(&value.to_string_lossy()))
+    };
+    variables.into_iter().map(export).chain([format!("{command}\n")]).collect()
+}
+
+fn quote(word: &str) -> String {
+    format!("'{}'", word.replace('\'', r"'\''"))
+}
+
+fn make_disks(dir: &Path, bin: &Bin, seed: &Seed, job: &str) -> Result<()> {
+    let files = dir.join("lab");
+    fs::create_dir(&files)?;
+    fs::write(files.join("job"), job)?;
+    fs::copy(workspace::script("lab-init.sh"), files.join("init"))?;
+
+    let modprobe = host::find("modprobe").context("there is no modprobe")?;
+    let mut programs: Vec<PathBuf> = tools::lab_firecracker()?;
+    programs.extend([
+        bin.program("coppice")?,
+        bin.program("system-tests")?,
+        tools::minio()?,
+        modprobe,
+    ]);
+    let cache = Cache::open()?;
+    root::command("copy the files that Coppice wrote to the lab VM's disk", &[], "unshare")?
+        .current_dir(dir)
+        .arg("--mount")
+        .arg(workspace::script("lab-disks.sh"))
+        .args([cache.path(), &seed.path()])
+        .args(programs)
+        .run()
+}
+
+/// Boots the lab from the files in `dir`, relays its console, and returns its job's exit status.
+fn boot(dir: &Path, cpus: u8, limit: Duration) -> Result<u8> {
+    // The kernel has NVMe built in, so it needs no initrd. Told the clock's rate, it skips a
+    // calibration that can hang under emulation.
+    let kernel_arguments = format!(
+        "console=ttyS0 loglevel=3 panic=-1 root=/dev/nvme0n1 rw rootwait mitigations=off \
+         nvme_core.io_timeout=600 tsc_early_khz={} tsc=reliable no_timer_check init=/bin/sh -- -c \
+         \"mount -t devtmpfs dev /dev; until [ -b /dev/nvme0n2 ]; do sleep 0.1; done; \
+         mount -o noatime,noinit_itable /dev/nvme0n2 /mnt && exec /mnt/init\"",
+        tsc_khz()
+    );
+    let mut qemu = Command::new(Tethered::launcher());
+    qemu.current_dir(dir).stdout(Stdio::piped()).arg("qemu-system-x86_64");
+    qemu.args(["-M", "q35", "-accel", "tcg", "-cpu", CPU, "-smp", &cpus.to_string(), "-m", "8G"]);
+    qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"]);
+    qemu.args(["-kernel", "vmlinuz", "-append", &kernel_arguments]);
+    qemu.args(["-serial", "stdio", "-serial", "file:status", "-device", "nvme,serial=lab"]);
+    for (number, disk) in [(1, "root"), (2, "lab")] {
+        qemu.args([
+            "-drive",
+            &format!("id={disk},file={disk}.img,format=raw,if=none,cache=unsafe"),
+        ]);
+        qemu.args(["-device", &format!("nvme-ns,drive={disk},nsid={number}")]);
+    }
+
+    let mut vm = Tethered::start(&mut qemu)?;
+    let console = vm.take_output().expect("it is piped");
+    let relay = thread::spawn(|| relay(console));
+    let ended = wait_for("the lab VM to finish", limit, || vm.ended())?;
+    relay.join().expect("relaying does not panic")?;
+    ensure!(ended.success(), "the lab VM's QEMU failed ({ended})");
+    let status = fs::read_to_string(dir.join("status"))?;
+    status.trim().parse().ok().context("the lab VM stopped before its job had ended")
+}
+
+/// Flushes as it goes, since a test's name comes long before the end of its line.
+fn relay(mut console: impl Read) -> io::Result<()> {
+    let mut buffer = [0; 4096];
+    loop {
+        let length = console.read(&mut buffer)?;
+        if length == 0 {
+            return Ok(());
+        }
+        let mut out = io::stdout().lock();
+        out.write_all(&buffer[..length])?;
+        out.flush()?;
+    }
+}
+
+/// An emulated guest reads the host's time-stamp counter.
+fn tsc_khz() -> u128 {
+    // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
+    let now = || (unsafe { std::arch::x86_64::_rdtsc() }, Instant::now());
+    let (first, start) = now();
+    thread::sleep(Duration::from_millis(200));
+    let (last, end) = now();
+    u128::from(last - first) * 1000 / (end - start).as_micros()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quoted_word_reaches_the_job_unchanged() {
+        let word = r#"it's "$HOME" `id` \ *"#;
+        let script = format!("printf %s {}", quote(word));
+        assert_eq!(Command::new("bash").args(["-c", &script]).read().unwrap(), word);
+    }
+}

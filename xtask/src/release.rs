@@ -1,0 +1,91 @@
+//! The release archive, and proof that each way of installing Coppice gives one that works.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result};
+
+use crate::{
+    dev::Dev,
+    host::Vmm,
+    process::Run,
+    root::Scratch,
+    workspace::{self, Binaries, cargo},
+};
+
+const NAME: &str = concat!("coppice-", env!("CARGO_PKG_VERSION"), "-x86_64-linux");
+
+/// Each shell, and the file name that it looks for.
+const COMPLETIONS: [(&str, &str); 3] =
+    [("bash", "coppice.bash"), ("fish", "coppice.fish"), ("zsh", "_coppice")];
+
+/// Builds the archive, with its checksum beside it.
+pub fn archive() -> Result<PathBuf> {
+    let binary = Binaries::default().optimised(&["coppice"])?.program("coppice")?;
+    let dist = workspace::target().join("dist");
+    let contents = dist.join(NAME);
+    if contents.exists() {
+        fs::remove_dir_all(&contents)?;
+    }
+    fs::create_dir_all(contents.join("completions"))?;
+    fs::copy(&binary, contents.join("coppice"))?;
+    for name in ["LICENSE", "README.md"] {
+        fs::copy(workspace::root().join(name), contents.join(name))
+            .with_context(|| format!("cannot copy {name}"))?;
+    }
+    for (shell, name) in COMPLETIONS {
+        let file = fs::File::create(contents.join("completions").join(name))?;
+        Command::new(&binary).args(["completions", shell]).stdout(file).run()?;
+    }
+
+    let archive = format!("{NAME}.tar.gz");
+    Command::new("tar")
+        .current_dir(&dist)
+        .args(["--sort=name", "--owner=0", "--group=0", "--numeric-owner", "-czf", &archive, NAME])
+        .run()?;
+    fs::remove_dir_all(contents)?;
+    let checksum = fs::File::create(dist.join(format!("{archive}.sha256")))?;
+    Command::new("sha256sum").current_dir(&dist).arg(&archive).stdout(checksum).run()?;
+    Ok(dist.join(archive))
+}
+
+pub fn test_installs() -> Result<()> {
+    let checkout = workspace::root().display();
+    test_install("the release archive", unpack)?;
+    test_install("a path", |dir| cargo_install(dir, &["--path", &format!("{checkout}/cli")]))?;
+    test_install("git", |dir| {
+        cargo_install(dir, &["--git", &format!("file://{checkout}"), "coppice"])
+    })
+}
+
+fn test_install(source: &str, install: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<()> {
+    eprintln!("Installing from {source}");
+    let scratch = Scratch::new("install")?;
+    let works = install(scratch.path()).and_then(|binary| {
+        let mut dev = Dev::launch(&binary, Vmm::Qemu)?;
+        dev.prove()?;
+        dev.stop()
+    });
+    works.with_context(|| format!("installing from {source}"))
+}
+
+fn unpack(dir: &Path) -> Result<PathBuf> {
+    let archive = archive()?;
+    Command::new("sha256sum")
+        .current_dir(archive.parent().expect("it is in a folder"))
+        .args(["--check", &format!("{NAME}.tar.gz.sha256")])
+        .run()?;
+    Command::new("tar").current_dir(dir).arg("-xf").arg(archive).run()?;
+    Ok(dir.join(NAME).join("coppice"))
+}
+
+/// Runs outside the checkout as a user's would, but shares its compiled dependencies.
+fn cargo_install(dir: &Path, source: &[&str]) -> Result<PathBuf> {
+    let mut install = cargo(&["install", "--locked"]);
+    install.current_dir(dir).args(source).arg("--root").arg(dir);
+    install.arg("--target-dir").arg(workspace::target()).run()?;
+    Ok(dir.join("bin/coppice"))
+}

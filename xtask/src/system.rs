@@ -1,0 +1,75 @@
+//! The system tests and benchmarks, run on this host.
+
+use std::{
+    ffi::OsString,
+    path::{self, Path},
+};
+
+use anyhow::Result;
+
+use crate::{
+    dev::{Seed, WHY_ROOT},
+    host::Vmm,
+    process::Run,
+    root::{self, Cache},
+    tools,
+    workspace::{Bin, Binaries},
+};
+
+#[derive(clap::Args, Clone, Copy)]
+pub struct Depth {
+    /// Include the slowest tests
+    #[arg(long)]
+    pub full: bool,
+}
+
+impl Depth {
+    pub fn variable(self) -> Option<(&'static str, OsString)> {
+        self.full.then(|| ("COPPICE_TEST_FULL", "1".into()))
+    }
+}
+
+pub fn on_qemu(bin: &Bin, seed: Option<&Seed>, depth: Depth, filter: &[String]) -> Result<()> {
+    let cache = Cache::open()?;
+    let mut variables = prepare(bin, Vmm::Qemu, &cache)?;
+    variables.extend(depth.variable());
+    variables.extend(seed.map(|seed| ("COPPICE_TEST_SEED_DIR", seed.path().into())));
+    root::command(WHY_ROOT, &variables, bin.program("system-tests")?)?
+        .args(harness_arguments(2, filter))
+        .run()
+}
+
+/// The user's arguments, and a number of threads unless they chose one.
+pub fn harness_arguments(threads: u8, given: &[String]) -> Vec<String> {
+    let chosen = given.iter().any(|argument| argument.starts_with("--test-threads"));
+    given.iter().cloned().chain((!chosen).then(|| format!("--test-threads={threads}"))).collect()
+}
+
+pub fn bench(binaries: &Binaries, name: Option<&str>, json: Option<&Path>) -> Result<()> {
+    tools::packages(&[tools::RESTIC])?;
+    let bin = binaries.optimised(&["coppice", "coppice-tests"])?;
+    let cache = Cache::open()?;
+    let variables = prepare(&bin, Vmm::best(), &cache)?;
+    let mut bench = root::command(WHY_ROOT, &variables, bin.program("bench")?)?;
+    bench.args(name);
+    let json = json.map(path::absolute).transpose()?;
+    if let Some(file) = &json {
+        bench.arg("--json").arg(file);
+    }
+    let outcome = bench.run();
+    if let Some(file) = json.filter(|file| file.is_file()) {
+        root::hand_back(&file);
+    }
+    outcome
+}
+
+/// Installs what the tests need, and returns the variables that tell them where it is.
+fn prepare(bin: &Bin, vmm: Vmm, cache: &Cache) -> Result<Vec<(&'static str, OsString)>> {
+    tools::for_sandboxes(vmm)?;
+    Ok(vec![
+        ("COPPICE_TEST_BINARY", bin.program("coppice")?.into()),
+        ("COPPICE_TEST_VMM", vmm.name().into()),
+        ("COPPICE_TEST_MINIO", tools::minio()?.into()),
+        ("COPPICE_CACHE_DIR", cache.path().into()),
+    ])
+}

@@ -1,0 +1,84 @@
+//! The checkout: where things are in it, and building it.
+
+use std::{
+    env,
+    path::{self, Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Result, ensure};
+
+use crate::process::Run;
+
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
+}
+
+pub fn target() -> PathBuf {
+    root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
+}
+
+pub fn script(name: &str) -> PathBuf {
+    root().join("xtask/scripts").join(name)
+}
+
+pub fn cargo(arguments: &[&str]) -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(root()).args(arguments);
+    // `cargo run` describes xtask in these. Build scripts that watch them would run again.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}
+
+/// Where the programs under test come from.
+#[derive(clap::Args, Default)]
+pub struct Binaries {
+    /// Use the binaries that are already in the target folder
+    #[arg(long)]
+    no_build: bool,
+    /// Use the binaries in this folder, and build nothing
+    #[arg(long, value_name = "DIR", env = "XTASK_BIN_DIR")]
+    bin_dir: Option<PathBuf>,
+}
+
+impl Binaries {
+    /// Selects what `cargo test --workspace` does, so that the two share all their dependencies.
+    pub fn for_tests(&self) -> Result<Bin> {
+        self.build("debug", &["--workspace", "--all-targets"])
+    }
+
+    pub fn for_demo(&self) -> Result<Bin> {
+        self.build("debug", &["--workspace", "--bins"])
+    }
+
+    pub fn optimised(&self, packages: &[&str]) -> Result<Bin> {
+        let selection = packages.iter().flat_map(|package| ["--package", package]);
+        self.build("release", &selection.chain(["--release"]).collect::<Vec<_>>())
+    }
+
+    fn build(&self, profile: &str, selection: &[&str]) -> Result<Bin> {
+        if let Some(dir) = &self.bin_dir {
+            return Ok(Bin(path::absolute(dir)?));
+        }
+        if !self.no_build {
+            cargo(&["build", "--locked"]).args(selection).run()?;
+        }
+        Ok(Bin(target().join(profile)))
+    }
+}
+
+/// A folder of built programs.
+pub struct Bin(PathBuf);
+
+impl Bin {
+    pub fn program(&self, name: &str) -> Result<PathBuf> {
+        let path = self.0.join(name);
+        ensure!(path.is_file(), "there is no {}: build it first", path.display());
+        Ok(path)
+    }
+}
