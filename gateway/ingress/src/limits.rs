@@ -1,0 +1,53 @@
+//! The limits that the ingress alone enforces. `docs/api.md` lists them for users.
+
+use std::{ops::RangeInclusive, time::Duration};
+
+pub const JSON_BYTES: usize = 1 << 20;
+/// A request's target and headers together.
+pub const HEAD_BYTES: usize = 16 << 10;
+pub const IDEMPOTENCY_KEY_BYTES: usize = 255;
+
+pub const PAGE_ITEMS: RangeInclusive<u32> = 1..=1000;
+pub const DEFAULT_PAGE_ITEMS: u32 = 100;
+
+/// A script, or one argument. Linux takes no more.
+pub const ARGUMENT_BYTES: usize = (128 << 10) - 1;
+pub const ARGUMENTS: usize = 16_384;
+pub const PATH_BYTES: usize = 4095;
+pub const USER_BYTES: usize = 256;
+
+/// What a waited command's answer keeps of each of its two outputs.
+pub const WAITED_OUTPUT_BYTES: usize = 1 << 20;
+
+/// The limits that tests shrink, in order to reach them quickly.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub connections: usize,
+    /// Event streams, waits and transfers at once.
+    pub open_streams: usize,
+    /// For a request's head to arrive, counted from the connection's start or its last response.
+    pub head_time: Duration,
+    /// For the next piece of a request's body to arrive.
+    pub body_stall: Duration,
+    /// For a sandbox to come into service for a request.
+    pub wake_time: Duration,
+    /// For a worker's first answer. It ends calls to a silent agent sooner by itself.
+    pub answer_time: Duration,
+    /// For the cause of a broken event stream to reach the sandbox's record.
+    pub inquest_time: Duration,
+    /// Between comments on a quiet event stream.
+    pub keep_alive: Duration,
+}
+
+impl Limits {
+    pub const DEFAULT: Self = Self {
+        connections: 8000,
+        open_streams: 4096,
+        head_time: Duration::from_secs(30),
+        body_stall: Duration::from_secs(60),
+        wake_time: Duration::from_secs(60),
+        answer_time: Duration::from_secs(300),
+        inquest_time: Duration::from_secs(3),
+        keep_alive: Duration::from_secs(15),
+    };
+}

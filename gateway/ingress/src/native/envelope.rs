@@ -1,0 +1,128 @@
+//! What surrounds every request: its id, its trace, its span, and the one form of an error.
+
+use std::{fmt, panic::AssertUnwindSafe};
+
+use axum::{
+    Extension, Json,
+    extract::Request,
+    middleware::Next,
+    response::{IntoResponse, Response},
+};
+use coppice_proto::{Code, Error, api::ErrorBody};
+use futures::FutureExt;
+use http::{
+    HeaderValue, StatusCode,
+    header::{RETRY_AFTER, WWW_AUTHENTICATE},
+};
+use tracing::Instrument;
+
+use crate::limits::HEAD_BYTES;
+
+/// Messages quote the request, which can be long.
+const MESSAGE_BYTES: usize = 8 << 10;
+
+#[derive(Clone, Copy, Debug)]
+pub struct RequestId(u64);
+
+/// W3C trace context: the request's own if that is valid, or else the start of a new trace.
+#[derive(Clone)]
+pub struct Traceparent(pub String);
+
+/// An error on its way out. [`wrap`] writes its body, as that knows the request's id.
+pub struct Failure(Error);
+
+pub async fn wrap(mut request: Request, next: Next) -> Response {
+    let id = RequestId(rand::random());
+    let trace = Traceparent::of(&request);
+    let span = tracing::info_span!(
+        "request",
+        request_id = %id,
+        method = %request.method(),
+        path = request.uri().path(),
+        traceparent = trace.0,
+    );
+    request.extensions_mut().insert(id);
+    request.extensions_mut().insert(trace);
+
+    let mut response = handle(request, next).instrument(span.clone()).await;
+    let _entered = span.enter();
+    if let Some(error) = response.extensions_mut().remove::<Error>() {
+        response = explain(response, error, id);
+    }
+    tracing::debug!(status = response.status().as_u16(), "answered");
+    let id = HeaderValue::try_from(id.to_string()).expect("hex digits fit a header");
+    response.headers_mut().insert("x-request-id", id);
+    response
+}
+
+async fn handle(request: Request, next: Next) -> Response {
+    let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
+    let headers = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
+    if target + headers.sum::<usize>() > HEAD_BYTES {
+        let error = Code::TooLarge
+            .because(format!("the URL and headers are over their limit of {HEAD_BYTES} bytes"));
+        return (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, Failure(error)).into_response();
+    }
+    AssertUnwindSafe(next.run(request)).catch_unwind().await.unwrap_or_else(|_| {
+        Failure(Code::Internal.because("the gateway hit a bug; its log has the details"))
+            .into_response()
+    })
+}
+
+fn explain(response: Response, mut error: Error, id: RequestId) -> Response {
+    let (mut head, _) = response.into_parts();
+    error.message.truncate(error.message.floor_char_boundary(MESSAGE_BYTES));
+    if head.status == StatusCode::INTERNAL_SERVER_ERROR {
+        tracing::warn!(code = error.code.name(), %error, "failed");
+    } else {
+        tracing::debug!(code = error.code.name(), %error, "refused");
+    }
+    let advice = match head.status.as_u16() {
+        401 => Some((WWW_AUTHENTICATE, "Bearer")),
+        429 | 503 => Some((RETRY_AFTER, "1")),
+        _ => None,
+    };
+    head.headers.extend(advice.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    head.headers.remove(http::header::CONTENT_LENGTH);
+    (head, Json(ErrorBody::new(error, id.to_string()))).into_response()
+}
+
+impl Traceparent {
+    fn of(request: &Request) -> Self {
+        let given = request.headers().get("traceparent").and_then(|value| value.to_str().ok());
+        Self(given.filter(|text| Self::is_valid(text)).map_or_else(Self::mint, str::to_owned))
+    }
+
+    fn mint() -> String {
+        // All zeros would be invalid.
+        format!("00-{:032x}-{:016x}-01", rand::random::<u128>() | 1, rand::random::<u64>() | 1)
+    }
+
+    fn is_valid(text: &str) -> bool {
+        let hex = |part: &str, len| {
+            part.len() == len && part.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'))
+        };
+        let id = |part: &str, len| hex(part, len) && part.bytes().any(|b| b != b'0');
+        matches!(text.split('-').collect::<Vec<_>>()[..],
+            ["00", trace, parent, flags] if id(trace, 32) && id(parent, 16) && hex(flags, 2))
+    }
+}
+
+impl fmt::Display for RequestId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self(error)
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let status = StatusCode::from_u16(self.0.code.http_status());
+        (status.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), Extension(self.0)).into_response()
+    }
+}

@@ -1,0 +1,88 @@
+//! Coppice's own HTTP API. Handlers translate and delegate to [`Operations`].
+
+mod cluster;
+mod commands;
+mod envelope;
+mod extract;
+mod files;
+mod openapi;
+mod query;
+mod sandboxes;
+mod snapshots;
+mod sse;
+
+use std::sync::Arc;
+
+use axum::{Router, extract::State, middleware, routing::get};
+use bytes::Bytes;
+use coppice_proto::Code;
+use http::{
+    Method, Uri,
+    header::{CONNECTION, CONTENT_TYPE},
+};
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use self::envelope::Failure;
+use crate::operations::Operations;
+
+type Shared = Arc<Operations>;
+type Answer<T> = Result<T, Failure>;
+
+pub fn router(operations: Shared) -> Router {
+    let (router, paths) = OpenApiRouter::new()
+        .routes(routes!(health))
+        .routes(routes!(readiness))
+        .merge(sandboxes::routes())
+        .merge(commands::routes())
+        .merge(files::routes())
+        .merge(snapshots::routes())
+        .merge(cluster::routes())
+        .split_for_parts();
+    let document = ([(CONTENT_TYPE, "application/json")], Bytes::from(openapi::document(paths)));
+    router
+        .route("/v1/openapi.json", get(|| async { document }))
+        .fallback(no_route)
+        .method_not_allowed_fallback(wrong_method)
+        .layer(middleware::from_fn(envelope::wrap))
+        .with_state(operations)
+}
+
+/// What a connection past the limit is served.
+pub fn overloaded(limit: usize) -> Router {
+    let error = Code::Unavailable
+        .because(format!("this gateway has {limit} connections, which is its limit; try again"));
+    Router::new()
+        .fallback(|| async { ([(CONNECTION, "close")], Failure::from(error)) })
+        .layer(middleware::from_fn(envelope::wrap))
+}
+
+/// Check that the gateway is alive
+#[utoipa::path(
+    get, path = "/healthz", tag = "cluster", security(()),
+    responses((status = 200, description = "It is.", body = String)),
+)]
+async fn health() -> &'static str {
+    "ok\n"
+}
+
+/// Check that the gateway serves requests
+///
+/// It does once it has the keys and the routes, and goes on doing so if the scheduler is away.
+#[utoipa::path(
+    get, path = "/readyz", tag = "cluster", security(()),
+    responses((status = 200, description = "It does.", body = String)),
+)]
+async fn readiness(State(operations): State<Shared>) -> Answer<&'static str> {
+    operations.ready()?;
+    Ok("ok\n")
+}
+
+async fn no_route(uri: Uri) -> Failure {
+    let path = uri.path();
+    Code::NotFound.because(format!("there is no route {path}; /v1/openapi.json lists them")).into()
+}
+
+async fn wrong_method(method: Method, uri: Uri) -> Failure {
+    let message = format!("{} does not take {method}; the Allow header says what does", uri.path());
+    Code::MethodNotAllowed.because(message).into()
+}

@@ -1,0 +1,75 @@
+//! The OpenAPI document: the handlers' own descriptions, and what holds for all of them.
+
+use coppice_proto::api::{ErrorBody, Exit, Gap, Output};
+use utoipa::{
+    OpenApi as _, PartialSchema,
+    openapi::{
+        Content, InfoBuilder, OpenApi, Ref, RefOr, Required, ResponseBuilder,
+        path::{Operation, ParameterBuilder, ParameterIn},
+        security::{Http, HttpAuthScheme, SecurityScheme},
+    },
+};
+
+#[derive(utoipa::OpenApi)]
+#[openapi(components(schemas(ErrorBody, Output, Gap, Exit)), security(("key" = [])))]
+struct Shared;
+
+/// The parameters that mean the same on every route that has them.
+const MEANINGS: [(&str, &str); 7] = [
+    ("sandbox", "A sandbox's id or name."),
+    ("snapshot", "A snapshot's id or name."),
+    ("command", "A command's id."),
+    ("label", "`NAME=VALUE`. All that are given must match."),
+    ("limit", "The most items on the page: 1 to 1000, and 100 if left out."),
+    ("cursor", "The `next_cursor` of the page before."),
+    ("path", "A path in the sandbox. A relative one, or `~/…`, starts at the user's home."),
+];
+
+pub fn document(handlers: OpenApi) -> String {
+    let mut api = Shared::openapi().merge_from(handlers);
+    api.info = InfoBuilder::new()
+        .title("Coppice")
+        .version("1")
+        .description(Some(
+            "Linux microVMs that can be suspended, restored and branched. Requests refuse unknown \
+             fields. Responses may gain fields, states and error codes.",
+        ))
+        .build();
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    api.components.get_or_insert_default().add_security_scheme("key", bearer);
+
+    for path in api.paths.paths.values_mut() {
+        if let Some(post) = &mut path.post {
+            add_idempotency_key(post);
+        }
+        [&mut path.get, &mut path.post, &mut path.put, &mut path.patch, &mut path.delete]
+            .into_iter()
+            .flatten()
+            .for_each(complete);
+    }
+    api.to_pretty_json().expect("the document has only string keys") + "\n"
+}
+
+fn add_idempotency_key(operation: &mut Operation) {
+    let key = ParameterBuilder::new()
+        .name("Idempotency-Key")
+        .parameter_in(ParameterIn::Header)
+        .required(Required::False)
+        .description(Some("A repeat with the same key joins the first request, for 24 hours."))
+        .schema(Some(String::schema()));
+    operation.parameters.get_or_insert_default().push(key.build().into());
+}
+
+fn complete(operation: &mut Operation) {
+    for parameter in operation.parameters.iter_mut().flatten() {
+        if let RefOr::T(parameter) = parameter
+            && let Some((_, meaning)) = MEANINGS.iter().find(|(name, _)| *name == parameter.name)
+        {
+            parameter.description.get_or_insert_with(|| (*meaning).to_owned());
+        }
+    }
+    let error = ResponseBuilder::new()
+        .description("An error. A 429 or 503 has a Retry-After header.")
+        .content("application/json", Content::new(Some(Ref::from_schema_name("ErrorBody"))));
+    operation.responses.responses.insert("default".to_owned(), error.build().into());
+}

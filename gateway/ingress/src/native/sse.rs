@@ -1,0 +1,68 @@
+//! A command's events, as server-sent events.
+
+use std::time::Duration;
+
+use async_stream::stream;
+use axum::response::{
+    IntoResponse, Response, Sse,
+    sse::{Event, KeepAlive},
+};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use coppice_proto::{
+    Result,
+    api::{ErrorBody, Gap, Output},
+};
+use http::{HeaderMap, header::ACCEPT};
+use serde::Serialize;
+
+use super::envelope::RequestId;
+use crate::operations::{EventId, Events, Happening};
+
+pub fn is_wanted(headers: &HeaderMap) -> bool {
+    let mut accepted = headers.get_all(ACCEPT).iter().filter_map(|value| value.to_str().ok());
+    accepted.any(|types| types.to_ascii_lowercase().contains("text/event-stream"))
+}
+
+pub fn last_id(headers: &HeaderMap) -> Result<Option<EventId>> {
+    let given = headers.get("last-event-id").filter(|value| !value.is_empty());
+    given.map(|value| String::from_utf8_lossy(value.as_bytes()).parse()).transpose()
+}
+
+pub fn send(mut events: Events, request: RequestId, keep_alive: Duration) -> Response {
+    let all = stream! {
+        yield event("start", events.id(), events.command());
+        loop {
+            let happening = events.next().await;
+            let id = events.id();
+            match happening {
+                Ok(Happening::Stdout(bytes)) => yield event("stdout", id, &output(&bytes)),
+                Ok(Happening::Stderr(bytes)) => yield event("stderr", id, &output(&bytes)),
+                Ok(Happening::Gap(bytes)) => yield event("gap", id, &Gap { bytes }),
+                Ok(Happening::Exit(exit)) => {
+                    events.close();
+                    yield event("exit", id, &exit);
+                    break;
+                }
+                Err(error) => {
+                    tracing::debug!(request_id = %request, %error, "an event stream broke");
+                    yield event("error", id, &ErrorBody::new(error, request.to_string()));
+                    break;
+                }
+            }
+        }
+    };
+    let body = Sse::new(all).keep_alive(KeepAlive::new().interval(keep_alive));
+    // nginx would otherwise hold events back until it has a buffer full.
+    ([("x-accel-buffering", "no")], body).into_response()
+}
+
+fn event(name: &str, id: EventId, data: &impl Serialize) -> serde_json::Result<Event> {
+    Ok(Event::default().event(name).id(id.to_string()).data(serde_json::to_string(data)?))
+}
+
+fn output(bytes: &[u8]) -> Output {
+    match str::from_utf8(bytes) {
+        Ok(text) => Output::Text { text: text.to_owned() },
+        Err(_) => Output::Binary { base64: BASE64_STANDARD.encode(bytes) },
+    }
+}

@@ -1,0 +1,207 @@
+//! Following a command, and telling why its stream broke.
+
+use std::{fmt, str::FromStr, sync::Arc};
+
+use bytes::Bytes;
+use coppice_proto::{
+    Code, CommandId, Error, Result,
+    agent::{self, event::Kind, exit::Reason},
+    api::{Command, Exit},
+    cluster::{Sandbox, SandboxRequest, State},
+};
+use tokio::{sync::OwnedSemaphorePermit, time::timeout};
+use tonic::Streaming;
+
+use super::{
+    Caller, Operations, answer, backoff::Backoff, channel, check, distrust, reach::refusal,
+    routes::Placement,
+};
+
+/// A place in a command's log. A position means nothing in another generation of the sandbox.
+#[derive(Clone, Copy, Debug)]
+pub struct EventId {
+    pub(super) generation: u32,
+    position: u64,
+}
+
+pub enum Happening {
+    Stdout(Bytes),
+    Stderr(Bytes),
+    Gap(u64),
+    /// Nothing follows this.
+    Exit(Exit),
+}
+
+/// One stream from the agent, after its `started` event.
+pub struct Feed {
+    command: Command,
+    stream: Streaming<agent::Event>,
+    placement: Arc<Placement>,
+    position: u64,
+}
+
+/// A command's events. They are read from the agent only as they are asked for, so a slow reader
+/// holds nothing up but its own stream.
+pub struct Events {
+    feed: Feed,
+    operations: Arc<Operations>,
+    caller: Caller,
+    _place: OwnedSemaphorePermit,
+}
+
+impl Events {
+    pub(super) fn new(
+        operations: &Arc<Operations>,
+        caller: &Caller,
+        feed: Feed,
+        place: OwnedSemaphorePermit,
+    ) -> Self {
+        Self { feed, operations: Arc::clone(operations), caller: caller.aside(), _place: place }
+    }
+
+    /// The command, as it was when the stream began.
+    pub fn command(&self) -> &Command {
+        &self.feed.command
+    }
+
+    /// Following from here yields what `next` has not yet.
+    pub fn id(&self) -> EventId {
+        EventId { generation: self.feed.placement.sandbox.generation, position: self.feed.position }
+    }
+
+    /// Call this after [`Happening::Exit`].
+    pub fn close(self) {
+        self.feed.close();
+    }
+
+    /// After an error the command may well be alive, and can be followed again from [`Self::id`].
+    pub async fn next(&mut self) -> Result<Happening> {
+        let error = match self.feed.next().await {
+            Ok(happening) => return Ok(happening),
+            Err(error) => error,
+        };
+        let cause = match error.code {
+            Code::SandboxFailed | Code::SandboxSuspended | Code::NotFound => error,
+            _ => {
+                let inquest = self.operations.inquest(&self.caller, &self.feed.placement.sandbox);
+                timeout(self.operations.limits.inquest_time, inquest)
+                    .await
+                    .ok()
+                    .flatten()
+                    .unwrap_or(error)
+            }
+        };
+        match cause.code {
+            Code::SandboxFailed | Code::NotFound | Code::HistoryChanged => {
+                let lost = agent::Exit { reason: Reason::Lost.into(), code: None, signal: None };
+                Ok(Happening::Exit(lost.into()))
+            }
+            _ => Err(cause),
+        }
+    }
+}
+
+impl Operations {
+    /// Waits for the sandbox's record to explain a broken stream. A VM's end breaks its streams
+    /// a moment before the news of it is committed.
+    async fn inquest(&self, caller: &Caller, was: &Sandbox) -> Option<Error> {
+        let mut backoff = Backoff::new();
+        loop {
+            let request = caller.request(SandboxRequest { sandbox: was.id.clone() });
+            let now = match answer(self.scheduler().get_sandbox(request).await) {
+                Ok(route) => self.learn(route),
+                Err(error) if error.code == Code::NotFound => return Some(error),
+                Err(_) => return None,
+            };
+            if now.sandbox.generation != was.generation {
+                return Some(history_changed(&now.sandbox));
+            }
+            // A pause stalls streams, and so is never why one broke.
+            if now.sandbox.state() != State::Paused
+                && let Some(cause) = refusal(&now.sandbox)
+            {
+                return Some(cause);
+            }
+            backoff.wait().await;
+        }
+    }
+}
+
+impl Feed {
+    pub async fn open(
+        mut stream: Streaming<agent::Event>,
+        placement: Arc<Placement>,
+        expected: Option<&CommandId>,
+        position: u64,
+    ) -> Result<Self> {
+        match distrust::next(&mut stream).await?.and_then(|event| event.kind) {
+            Some(Kind::Started(command)) => Ok(Self {
+                command: distrust::command(command, expected)?,
+                stream,
+                placement,
+                position,
+            }),
+            _ => Err(distrust::nonsense("a command's events do not begin with its start")),
+        }
+    }
+
+    /// For a stream that has no more to say.
+    pub fn close(self) -> Command {
+        channel::let_finish(self.stream);
+        self.command
+    }
+
+    async fn next(&mut self) -> Result<Happening> {
+        let event = distrust::next(&mut self.stream).await?;
+        let event = event.ok_or_else(|| distrust::nonsense("a command's events stop short"))?;
+        if event.position < self.position {
+            return Err(distrust::nonsense("a command's events go backwards"));
+        }
+        let happening = match event.kind {
+            Some(Kind::Stdout(bytes)) => Happening::Stdout(distrust::output(bytes)?),
+            Some(Kind::Stderr(bytes)) => Happening::Stderr(distrust::output(bytes)?),
+            Some(Kind::Gap(bytes)) => Happening::Gap(bytes),
+            Some(Kind::Ended(exit)) => Happening::Exit(distrust::exit(exit)?),
+            Some(Kind::Started(_)) | None => return Err(distrust::nonsense("a stray event")),
+        };
+        self.position = event.position;
+        Ok(happening)
+    }
+}
+
+impl EventId {
+    pub(super) fn position_in(self, sandbox: &Sandbox) -> Result<u64> {
+        if self.generation != sandbox.generation {
+            return Err(history_changed(sandbox));
+        }
+        Ok(self.position)
+    }
+}
+
+impl fmt::Display for EventId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:x}-{:x}", self.generation, self.position)
+    }
+}
+
+impl FromStr for EventId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let parsed = text.split_once('-').and_then(|(generation, position)| {
+            Some(Self {
+                generation: u32::from_str_radix(generation, 16).ok()?,
+                position: u64::from_str_radix(position, 16).ok()?,
+            })
+        });
+        parsed.ok_or_else(|| check::invalid(format!("{text:?} is not the id of an event")))
+    }
+}
+
+fn history_changed(sandbox: &Sandbox) -> Error {
+    Code::HistoryChanged.because(format!(
+        "sandbox {} is now in generation {}, and the event is from another; follow the command \
+         from its start",
+        sandbox.id, sandbox.generation
+    ))
+}

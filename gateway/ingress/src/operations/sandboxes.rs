@@ -1,0 +1,176 @@
+//! A sandbox's life, which the scheduler decides.
+
+use coppice_proto::{
+    Result,
+    api::{
+        BranchSandbox, Branches, CreateSandbox, MapPatch, Page, ResumeSandbox, Sandbox,
+        SandboxFilter, UpdateSandbox,
+    },
+    cluster::{
+        self, BASE_TEMPLATE, BranchRequest, CreateRequest, ListSandboxesRequest, MapChange,
+        ResumeRequest, RollbackRequest, Route, SandboxRequest, SizeChoice, State, SuspendRequest,
+        UpdateRequest, create_request::Source, update_request::Name,
+    },
+    limits::BRANCH_COUNT,
+};
+
+use super::{Caller, Operations, Paging, answer, check};
+
+impl Operations {
+    pub async fn create_sandbox(&self, caller: &Caller, asked: CreateSandbox) -> Result<Sandbox> {
+        check::env(&asked.env)?;
+        let lifetime = Some((&asked).into());
+        let source = match (asked.template, asked.snapshot) {
+            (Some(_), Some(_)) => {
+                return Err(check::invalid("give `template` or `snapshot`, not both"));
+            }
+            (None, Some(snapshot)) => Source::Snapshot(snapshot),
+            (template, None) => Source::Template(template.unwrap_or_else(|| BASE_TEMPLATE.into())),
+        };
+        let CreateSandbox { name, vcpus, memory_mib, disk_mib, env, labels, disk_only, .. } = asked;
+        let request = caller.request(CreateRequest {
+            source: Some(source),
+            name,
+            size: Some(SizeChoice { vcpus, memory_mib, disk_mib }),
+            env,
+            labels,
+            lifetime,
+            disk_only: disk_only.unwrap_or(false),
+        });
+        Ok(self.shown(answer(self.scheduler().create_sandbox(request).await)?))
+    }
+
+    pub async fn sandbox(&self, caller: &Caller, sandbox: String) -> Result<Sandbox> {
+        let request = caller.request(SandboxRequest { sandbox });
+        Ok(self.shown(answer(self.scheduler().get_sandbox(request).await)?))
+    }
+
+    pub async fn sandboxes(
+        &self,
+        caller: &Caller,
+        filter: SandboxFilter,
+        paging: Paging,
+    ) -> Result<Page<Sandbox>> {
+        let request = caller.request(ListSandboxesRequest {
+            filter: Some(selection(filter)),
+            limit: paging.checked_limit()?,
+            cursor: paging.cursor,
+        });
+        let page = answer(self.scheduler().list_sandboxes(request).await)?;
+        Ok(Page::new(page.items, page.next_cursor))
+    }
+
+    pub async fn update_sandbox(
+        &self,
+        caller: &Caller,
+        sandbox: String,
+        patch: UpdateSandbox,
+    ) -> Result<Sandbox> {
+        let lifetime = Some((&patch).into());
+        let env = patch.env.map(map_change);
+        check::env(env.iter().flat_map(|change| &change.set))?;
+        let request = caller.request(UpdateRequest {
+            sandbox,
+            name: patch.name.map(|value| Name { value }),
+            labels: patch.labels.map(map_change),
+            env,
+            lifetime,
+        });
+        Ok(self.shown(answer(self.scheduler().update_sandbox(request).await)?))
+    }
+
+    pub async fn delete_sandbox(&self, caller: &Caller, sandbox: String) -> Result<()> {
+        let request = caller.request(SandboxRequest { sandbox });
+        self.learn(answer(self.scheduler().delete_sandbox(request).await)?);
+        Ok(())
+    }
+
+    pub async fn delete_sandboxes(
+        &self,
+        caller: &Caller,
+        filter: SandboxFilter,
+    ) -> Result<Page<Sandbox>> {
+        if filter == SandboxFilter::default() {
+            return Err(check::invalid("say which sandboxes to delete, with `state` or `label`"));
+        }
+        let request = caller.request(selection(filter));
+        let deleted = answer(self.scheduler().delete_sandboxes(request).await)?;
+        Ok(Page::new(deleted.items.into_iter().map(|route| self.shown(route)), None))
+    }
+
+    pub async fn pause(&self, caller: &Caller, sandbox: String) -> Result<Sandbox> {
+        let request = caller.request(SandboxRequest { sandbox });
+        Ok(self.shown(answer(self.scheduler().pause(request).await)?))
+    }
+
+    pub async fn suspend(&self, caller: &Caller, sandbox: String) -> Result<Sandbox> {
+        let request = caller.request(SuspendRequest { sandbox });
+        Ok(self.shown(answer(self.scheduler().suspend(request).await)?))
+    }
+
+    pub async fn resume(
+        &self,
+        caller: &Caller,
+        sandbox: String,
+        ResumeSandbox { disk_only, vcpus, memory_mib, disk_mib, .. }: ResumeSandbox,
+    ) -> Result<Sandbox> {
+        let request = caller.request(ResumeRequest {
+            sandbox,
+            disk_only: disk_only.unwrap_or(false),
+            size: Some(SizeChoice { vcpus, memory_mib, disk_mib }),
+        });
+        Ok(self.shown(answer(self.scheduler().resume(request).await)?))
+    }
+
+    pub async fn rollback(
+        &self,
+        caller: &Caller,
+        sandbox: String,
+        snapshot: String,
+    ) -> Result<Sandbox> {
+        let request = caller.request(RollbackRequest { sandbox, snapshot });
+        Ok(self.shown(answer(self.scheduler().rollback(request).await)?))
+    }
+
+    pub async fn branch(
+        &self,
+        caller: &Caller,
+        sandbox: String,
+        asked: BranchSandbox,
+    ) -> Result<Branches> {
+        check::env(&asked.env)?;
+        let request = caller.request(BranchRequest {
+            sandbox,
+            count: check::within("count", asked.count.unwrap_or(1), BRANCH_COUNT)?,
+            lifetime: Some((&asked).into()),
+            labels: asked.labels,
+            env: asked.env,
+        });
+        let reply = answer(self.scheduler().branch(request).await)?;
+        for route in &reply.items {
+            self.learn(route.clone());
+        }
+        Ok(reply.into())
+    }
+
+    /// Learns the route, and gives its sandbox as the API shows it.
+    fn shown(&self, route: Route) -> Sandbox {
+        self.learn(route).sandbox.clone().into()
+    }
+}
+
+fn selection(filter: SandboxFilter) -> cluster::SandboxFilter {
+    let state = filter.state.map(|state| State::from(state).into());
+    cluster::SandboxFilter { state, labels: filter.labels }
+}
+
+fn map_change(patch: MapPatch) -> MapChange {
+    let mut change = MapChange { clear: patch.is_none(), ..MapChange::default() };
+    for (name, value) in patch.into_iter().flatten() {
+        match value {
+            Some(value) => drop(change.set.insert(name, value)),
+            None => change.remove.push(name),
+        }
+    }
+    change
+}
