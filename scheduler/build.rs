@@ -1,0 +1,15 @@
+//! Generates the types of what the scheduler stores.
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=protos");
+    println!("cargo::rerun-if-changed=../proto/protos");
+    let files = ["records.proto", "commands.proto", "raft.proto"];
+    tonic_prost_build::configure()
+        .build_client(false)
+        .build_server(false)
+        .bytes(".")
+        .btree_map(".")
+        .extern_path(".coppice.cluster.v1", "::coppice_proto::cluster")
+        .compile_fds(protox::compile(files, ["protos", "../proto/protos"])?)?;
+    Ok(())
+}

@@ -1,0 +1,188 @@
+//! Carries the ledger's effects to the tasks that wait for them. None of it is stored.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    mem,
+    sync::Arc,
+    time::Duration,
+};
+
+use coppice_proto::{Code, Epoch, Error, Result};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, oneshot, watch},
+    time::Instant,
+};
+
+use crate::{
+    ledger::{Effects, Outcome, Ticket},
+    stored::Answer,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Topic {
+    Sandbox(String),
+    /// The sandboxes that a worker holds, or has just ceased to.
+    Worker(String),
+    /// Every sandbox, and the API keys.
+    Routes,
+}
+
+#[derive(Default)]
+pub struct Feed {
+    inner: Mutex<Inner>,
+    next_due: watch::Sender<Option<u64>>,
+}
+
+#[derive(Default)]
+struct Inner {
+    inboxes: HashMap<Topic, Vec<Arc<Inbox>>>,
+    callers: HashMap<Ticket, Vec<oneshot::Sender<Result<Answer>>>>,
+    /// Placements that have just ended, and that their workers have yet to clear away.
+    vacated: HashMap<String, (Epoch, Instant)>,
+}
+
+/// A set, so that a slow reader costs no more than one id for each sandbox, and misses none.
+#[derive(Default)]
+struct Inbox {
+    changed: Mutex<BTreeSet<String>>,
+    bell: Notify,
+}
+
+/// A call that has been accepted.
+pub struct Progress(oneshot::Receiver<Result<Answer>>);
+
+impl Progress {
+    pub async fn answer(self) -> Result<Answer> {
+        self.0.await.unwrap_or_else(|_| Err(stopping()))
+    }
+}
+
+pub fn stopping() -> Error {
+    Code::Unavailable.because("the scheduler is stopping; the call may yet take effect")
+}
+
+impl Feed {
+    pub fn subscribe(&self, topic: Topic) -> Subscription<'_> {
+        let inbox = Arc::<Inbox>::default();
+        self.inner.lock().inboxes.entry(topic.clone()).or_default().push(inbox.clone());
+        Subscription { feed: self, topic, inbox }
+    }
+
+    /// The caller must still hold the lock under which the ledger gave this outcome.
+    pub fn follow(&self, outcome: Outcome) -> Progress {
+        let (sender, receiver) = oneshot::channel();
+        match outcome {
+            Outcome::Done(answer) => _ = sender.send(Ok(*answer)),
+            Outcome::Pending(ticket) => {
+                self.inner.lock().callers.entry(ticket).or_default().push(sender);
+            }
+        }
+        Progress(receiver)
+    }
+
+    pub fn publish(&self, effects: Effects) {
+        let mut inner = self.inner.lock();
+        for (sandbox, epoch) in effects.vacated {
+            inner.vacated.insert(sandbox, (epoch, Instant::now()));
+        }
+        for (sandbox, workers) in effects.changed {
+            let topics = [Topic::Sandbox(sandbox.clone()), Topic::Routes];
+            for topic in workers.into_iter().map(Topic::Worker).chain(topics) {
+                inner.ring(&topic, Some(&sandbox));
+            }
+        }
+        if effects.keys_changed {
+            inner.ring(&Topic::Routes, None);
+        }
+        for (ticket, result) in effects.answers {
+            inner.answer(ticket, &result);
+        }
+    }
+
+    /// Fails those who wait for an operation, and wakes those queued behind it. It stays under way.
+    pub fn give_up(&self, sandbox: String, ticket: Ticket, error: Error) {
+        let mut inner = self.inner.lock();
+        inner.answer(ticket, &Err(error));
+        inner.ring(&Topic::Sandbox(sandbox), None);
+    }
+
+    /// Fails every pending call.
+    pub fn hang_up(&self) {
+        self.inner.lock().callers.clear();
+    }
+
+    pub fn next_due(&self) -> watch::Receiver<Option<u64>> {
+        self.next_due.subscribe()
+    }
+
+    pub fn set_next_due(&self, due_ms: Option<u64>) {
+        self.next_due.send_if_modified(|current| mem::replace(current, due_ms) != due_ms);
+    }
+
+    pub fn note_cleared(&self, sandbox: &str, epoch: Epoch) {
+        let mut inner = self.inner.lock();
+        if inner.vacated.get(sandbox).is_some_and(|(vacated, _)| *vacated <= epoch) {
+            inner.vacated.remove(sandbox);
+            inner.ring(&Topic::Sandbox(sandbox.to_owned()), None);
+        }
+    }
+
+    /// Stops waiting for workers that have had this long to clear a placement away.
+    pub fn forget_vacated(&self, patience: Duration) {
+        let mut inner = self.inner.lock();
+        let overdue = inner.vacated.extract_if(|_, (_, since)| since.elapsed() >= patience);
+        for (sandbox, _) in overdue.collect::<Vec<_>>() {
+            inner.ring(&Topic::Sandbox(sandbox), None);
+        }
+    }
+
+    /// Waits until a sandbox's last worker holds nothing of it, or has had its time.
+    pub async fn cleared(&self, sandbox: &str) {
+        let changes = self.subscribe(Topic::Sandbox(sandbox.to_owned()));
+        while self.inner.lock().vacated.contains_key(sandbox) {
+            changes.next().await;
+        }
+    }
+}
+
+impl Inner {
+    fn ring(&self, topic: &Topic, sandbox: Option<&String>) {
+        for inbox in self.inboxes.get(topic).into_iter().flatten() {
+            inbox.changed.lock().extend(sandbox.cloned());
+            inbox.bell.notify_one();
+        }
+    }
+
+    fn answer(&mut self, ticket: Ticket, result: &Result<Answer>) {
+        for caller in self.callers.remove(&ticket).into_iter().flatten() {
+            _ = caller.send(result.clone());
+        }
+    }
+}
+
+pub struct Subscription<'a> {
+    feed: &'a Feed,
+    topic: Topic,
+    inbox: Arc<Inbox>,
+}
+
+impl Subscription<'_> {
+    /// Waits for news, and returns the sandboxes that changed since the last call, if any.
+    pub async fn next(&self) -> BTreeSet<String> {
+        self.inbox.bell.notified().await;
+        mem::take(&mut self.inbox.changed.lock())
+    }
+}
+
+impl Drop for Subscription<'_> {
+    fn drop(&mut self) {
+        let inboxes = &mut self.feed.inner.lock().inboxes;
+        if let Some(others) = inboxes.get_mut(&self.topic) {
+            others.retain(|inbox| !Arc::ptr_eq(inbox, &self.inbox));
+            if others.is_empty() {
+                inboxes.remove(&self.topic);
+            }
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Plans for the calls that change a sandbox.
+
+use std::sync::Arc;
+
+use coppice_proto::{
+    Call, Code, Error, Result, SandboxId,
+    cluster::{
+        BASE_TEMPLATE, CreateRequest, ListSandboxesRequest, ResumeRequest, Route, SandboxFilter,
+        Size, State, UpdateRequest, create_request,
+    },
+};
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::{
+    Leader,
+    calls::{Attempt, Plan},
+    placement::Need,
+    templates::{self, Build},
+    validate,
+};
+use crate::{
+    feed::Topic,
+    ledger::Ledger,
+    stored::{
+        Command, Create, Flavor, Mint, Operation, Resume, Sandbox, Seat, Settings, Suspend,
+        Suspension, Update, create::Source, resume::DiskOnly, suspension::Cause,
+    },
+};
+
+/// At shutdown. Each holds its changed pages until they are uploaded.
+const SUSPENDS_AT_ONCE: usize = 4;
+const DELETES_AT_ONCE: usize = 64;
+
+impl Leader {
+    pub async fn create(self: &Arc<Self>, call: &Call, request: &CreateRequest) -> Result<Route> {
+        loop {
+            match self.attempt(call, |ledger| self.plan_create(ledger, call, request)).await? {
+                Attempt::Accepted(progress) => return progress.answer().await?.into_route(),
+                Attempt::Needs(build) => self.build(build).await?,
+            }
+        }
+    }
+
+    fn plan_create(
+        &self,
+        ledger: &Ledger,
+        call: &Call,
+        request: &CreateRequest,
+    ) -> Result<Plan<Build>> {
+        if !ledger.tenants.contains(&call.tenant) {
+            return Err(Code::Unauthorized.because(format!("there is no tenant {:?}", call.tenant)));
+        }
+        let mut settings = Settings::new(request.name.clone());
+        let (size, worker, source) = match &request.source {
+            Some(create_request::Source::Snapshot(handle)) => {
+                let snapshot = ledger.snapshot(&call.tenant, handle)?;
+                let size = validate::resize(snapshot.size(), request.size, request.disk_only)?;
+                let id = snapshot.about.id;
+                let (class, source) = match snapshot.about.class {
+                    _ if request.disk_only => (None, Source::SnapshotDisk(id)),
+                    Some(class) => (Some(class), Source::Snapshot(id)),
+                    None => {
+                        return Err(Code::Conflict.because(format!(
+                            "snapshot {id} holds only a disk; create from it with disk_only"
+                        )));
+                    }
+                };
+                settings.env = snapshot.env;
+                settings.extend(&request.labels, &request.env, request.lifetime)?;
+                (size, self.place(ledger, &Need { size, class, leaving: None })?, source)
+            }
+            source => {
+                let template = match source {
+                    Some(create_request::Source::Template(name)) => templates::known(name)?,
+                    _ => BASE_TEMPLATE,
+                };
+                let size = validate::size(Size::DEFAULT, request.size)?;
+                settings.extend(&request.labels, &request.env, request.lifetime)?;
+                let worker = self.place(ledger, &Need { size, class: None, leaving: None })?;
+                let flavor = Flavor::on(&worker, template, size);
+                if let Some(build) = Build::needed(ledger, &flavor, &worker) {
+                    ledger.check_name(&call.tenant, request.name.as_deref(), "")?;
+                    return Ok(Plan::Needs(build));
+                }
+                (size, worker, Source::Warm(flavor))
+            }
+        };
+        let seat = Seat { sandbox: SandboxId::random().into(), worker: worker.name };
+        Ok(Command::Create(Create { seat, settings, size, source: Some(source) }).into())
+    }
+
+    pub async fn update(&self, call: &Call, request: &UpdateRequest) -> Result<Route> {
+        let plan = |ledger: &Ledger| {
+            let Sandbox { id, version, mut settings, .. } =
+                ledger.live_sandbox(&call.tenant, &request.sandbox)?;
+            settings.patch(request)?;
+            let restart_ttl = request.lifetime.is_some_and(|change| change.ttl_s.is_some());
+            Ok(Command::Update(Update { sandbox: id, version, settings, restart_ttl }))
+        };
+        Ok(self.presence.overlay(self.at_once(call, plan).await?.into_route()?))
+    }
+
+    pub async fn delete(&self, call: &Call, handle: &str) -> Result<Route> {
+        let route = self.bury(call, handle.to_owned()).await?;
+        self.cleared(&route).await;
+        Ok(route)
+    }
+
+    pub async fn delete_all(&self, call: &Call, filter: SandboxFilter) -> Result<Vec<Route>> {
+        if filter == SandboxFilter::default() {
+            return Err(Code::InvalidRequest.because("deleting many needs a state or label filter"));
+        }
+        // One key cannot stand for many entries, and a delete is safe to repeat without it.
+        let call = Call { idempotency: None, ..call.clone() };
+        let mut request = ListSandboxesRequest { filter: Some(filter), ..Default::default() };
+        let mut doomed = Vec::new();
+        loop {
+            let page = self.list_sandboxes(&call, &request).await?;
+            doomed.extend(page.items.into_iter().map(|sandbox| sandbox.id));
+            let Some(cursor) = page.next_cursor else { break };
+            request.cursor = Some(cursor);
+        }
+        let deletes = stream::iter(doomed).map(|id| self.bury(&call, id));
+        let routes: Vec<_> = deletes.buffered(DELETES_AT_ONCE).try_collect().await?;
+        for route in &routes {
+            self.cleared(route).await;
+        }
+        Ok(routes)
+    }
+
+    async fn bury(&self, call: &Call, handle: String) -> Result<Route> {
+        let plan = |ledger: &Ledger| Ok(Command::Delete(ledger.sandbox(&call.tenant, &handle)?.id));
+        self.at_once(call, plan).await?.into_route()
+    }
+
+    async fn cleared(&self, route: &Route) {
+        if let Some(sandbox) = &route.sandbox {
+            self.replica.feed.cleared(&sandbox.id).await;
+        }
+    }
+
+    pub async fn pause(&self, call: &Call, handle: &str) -> Result<Route> {
+        self.in_turn(call, handle, |_, sandbox| Ok(Command::Pause(sandbox.id))).await?.into_route()
+    }
+
+    pub async fn suspend(&self, call: &Call, handle: &str, cause: Cause) -> Result<Route> {
+        let plan = |_: &Ledger, sandbox: Sandbox| {
+            let suspension = Suspension { cause: cause.into() };
+            Ok(Command::Suspend(Suspend { sandbox: sandbox.id, mint: Mint::random(), suspension }))
+        };
+        let route = self.in_turn(call, handle, plan).await?.into_route()?;
+        self.cleared(&route).await;
+        Ok(route)
+    }
+
+    pub async fn suspend_all(&self) -> Vec<(SandboxId, Error)> {
+        let placed = self.replica.peek(Ledger::placed);
+        let suspend = |id: String| async move {
+            let sandbox = self.replica.peek(|ledger| ledger.sandboxes.get(&id));
+            let sandbox = sandbox.filter(|sandbox| sandbox.state() != State::Failed)?;
+            let call = Call { tenant: sandbox.tenant, ..Call::default() };
+            let error = self.suspend(&call, &sandbox.id, Cause::Shutdown).await.err()?;
+            Some((sandbox.id.parse().ok()?, error))
+                .filter(|(_, error)| error.code != Code::NotFound)
+        };
+        let outcomes = stream::iter(placed).map(suspend).buffer_unordered(SUSPENDS_AT_ONCE);
+        outcomes.collect::<Vec<_>>().await.into_iter().flatten().collect()
+    }
+
+    pub async fn resume(&self, call: &Call, request: &ResumeRequest) -> Result<Route> {
+        let plan = |ledger: &Ledger, sandbox: Sandbox| {
+            let size = validate::resize(sandbox.size, request.size, request.disk_only)?;
+            if !request.disk_only {
+                return self.plan_restore(ledger, sandbox, false);
+            }
+            let need = Need { size, class: None, leaving: sandbox.placement() };
+            let worker = Some(self.place(ledger, &need)?.name);
+            let disk_only = Some(DiskOnly { size, mint: Mint::random() });
+            Ok(Command::Resume(Resume { sandbox: sandbox.id, worker, only_wake: false, disk_only }))
+        };
+        self.in_turn(call, &request.sandbox, plan).await?.into_route()
+    }
+
+    fn plan_restore(&self, ledger: &Ledger, sandbox: Sandbox, only_wake: bool) -> Result<Command> {
+        let class = ledger.class_of(&sandbox).filter(|_| sandbox.state() == State::Suspended);
+        let need =
+            class.map(|class| Need { size: sandbox.size, class: Some(class), leaving: None });
+        let worker = need.map(|need| self.place(ledger, &need)).transpose()?.map(|it| it.name);
+        Ok(Command::Resume(Resume { sandbox: sandbox.id, worker, only_wake, disk_only: None }))
+    }
+
+    pub async fn wake(&self, call: &Call, handle: &str) -> Result<Route> {
+        // The key belongs to the request that needs the sandbox awake.
+        let call = Call { idempotency: None, ..call.clone() };
+        let id = self.replica.read(|ledger| ledger.sandbox(&call.tenant, handle)).await??.id;
+        let changes = self.replica.feed.subscribe(Topic::Sandbox(id.clone()));
+        loop {
+            let read = |ledger: &Ledger| {
+                ledger.sandbox(&call.tenant, &id).map(|sandbox| (ledger.route(&sandbox), sandbox))
+            };
+            let (route, sandbox) = self.replica.peek(read)?;
+            if sandbox.wakes() {
+                let plan = |ledger: &Ledger, sandbox| self.plan_restore(ledger, sandbox, true);
+                return self.in_turn(&call, &id, plan).await?.into_route();
+            }
+            let changing = sandbox.operation().is_some_and(Operation::changes_state);
+            if !changing || self.presence.check_reachable(&sandbox).is_err() {
+                return Ok(self.presence.overlay(route));
+            }
+            changes.next().await;
+        }
+    }
+}

@@ -1,0 +1,265 @@
+//! The limits on what tenants and workers send. They are checked before an entry is made, never
+//! while it is applied, so that changing one cannot change what an old log means.
+
+use std::{collections::BTreeMap, ops::RangeInclusive};
+
+use coppice_proto::{
+    Code, Error, Result, SandboxId, SnapshotId,
+    cluster::{
+        Captured, Class, CreateSnapshotRequest, Hello, Images, Lifetime, LifetimeChange, MapChange,
+        Reason, SandboxReport, Size, SizeChoice, UpdateRequest, sandbox_report::News,
+    },
+    limits,
+};
+use prost::Message;
+
+use super::uploads::references;
+use crate::stored::{Keep, Settings};
+
+const NAME_BYTES: usize = 63;
+const LABEL_KEY_BYTES: usize = 128;
+const LABEL_VALUE_BYTES: usize = 256;
+const REASON_CODE_BYTES: usize = 64;
+/// Room for the last lines of a console.
+const REASON_BYTES: usize = 8 << 10;
+/// A worker's hello, or the images that it reports.
+const WORKER_MESSAGE_BYTES: usize = 4 << 10;
+
+type Map = BTreeMap<String, String>;
+
+fn invalid(message: String) -> Error {
+    Code::InvalidRequest.because(message)
+}
+
+fn within(field: &str, value: u32, range: RangeInclusive<u32>) -> Result<u32> {
+    let (least, most) = (range.start(), range.end());
+    let refusal = || invalid(format!("{field} is {value}, and must be from {least} to {most}"));
+    range.contains(&value).then_some(value).ok_or_else(refusal)
+}
+
+/// The chosen size, with `base` for what was left out.
+pub fn size(base: Size, choice: Option<SizeChoice>) -> Result<Size> {
+    let SizeChoice { vcpus, memory_mib, disk_mib } = choice.unwrap_or_default();
+    let size = Size {
+        vcpus: within("vcpus", vcpus.unwrap_or(base.vcpus), limits::VCPUS)?,
+        memory_mib: within(
+            "memory_mib",
+            memory_mib.unwrap_or(base.memory_mib),
+            limits::MEMORY_MIB,
+        )?,
+        disk_mib: within("disk_mib", disk_mib.unwrap_or(base.disk_mib), limits::DISK_MIB)?,
+    };
+    if !size.memory_mib.is_multiple_of(2) {
+        return Err(invalid(format!("memory_mib is {}, and must be even", size.memory_mib)));
+    }
+    Ok(size)
+}
+
+/// The chosen size, for something that was saved at the size `saved`.
+pub fn resize(saved: Size, choice: Option<SizeChoice>, disk_only: bool) -> Result<Size> {
+    let new = size(saved, choice)?;
+    let fields = [
+        ("vcpus", new.vcpus, saved.vcpus),
+        ("memory_mib", new.memory_mib, saved.memory_mib),
+        ("disk_mib", new.disk_mib, saved.disk_mib),
+    ];
+    match fields.into_iter().find(|(_, new, old)| new != old) {
+        Some((field, new, old)) if !disk_only => {
+            Err(invalid(format!("{field} can change from {old} to {new} only with disk_only")))
+        }
+        _ if new.disk_mib < saved.disk_mib => Err(invalid(format!(
+            "disk_mib is {}, and must be at least {}, since a disk cannot shrink",
+            new.disk_mib, saved.disk_mib
+        ))),
+        _ => Ok(new),
+    }
+}
+
+pub fn branch_count(count: u32) -> Result<()> {
+    within("count", count, limits::BRANCH_COUNT).map(drop)
+}
+
+pub fn keep(request: &CreateSnapshotRequest) -> Result<Keep> {
+    request.name.as_deref().map_or(Ok(()), name)?;
+    labels(&request.labels)?;
+    seconds("ttl_s", request.ttl_s)?;
+    Ok(Keep { name: request.name.clone(), labels: request.labels.clone(), ttl_s: request.ttl_s })
+}
+
+impl Settings {
+    pub(super) fn new(name: Option<String>) -> Self {
+        let lifetime = Lifetime { auto_resume: true, ..Lifetime::default() };
+        Self { name, lifetime, ..Self::default() }
+    }
+
+    /// Lays a new sandbox's choices over what it inherits.
+    pub(super) fn extend(
+        &mut self,
+        labels: &Map,
+        env: &Map,
+        lifetime: Option<LifetimeChange>,
+    ) -> Result<()> {
+        self.labels.extend(labels.clone());
+        self.env.extend(env.clone());
+        change_lifetime(&mut self.lifetime, lifetime.unwrap_or_default());
+        self.check()
+    }
+
+    pub(super) fn patch(&mut self, request: &UpdateRequest) -> Result<()> {
+        if let Some(name) = &request.name {
+            self.name.clone_from(&name.value);
+        }
+        change_map(&mut self.labels, request.labels.clone().unwrap_or_default());
+        change_map(&mut self.env, request.env.clone().unwrap_or_default());
+        change_lifetime(&mut self.lifetime, request.lifetime.unwrap_or_default());
+        self.check()
+    }
+
+    fn check(&self) -> Result<()> {
+        self.name.as_deref().map_or(Ok(()), name)?;
+        labels(&self.labels)?;
+        env(&self.env)?;
+        seconds("ttl_s", self.lifetime.ttl_s)?;
+        seconds("idle_suspend_s", self.lifetime.idle_suspend_s)?;
+        seconds("retain_s", self.lifetime.retain_s)?;
+        seconds("checkpoint_s", self.lifetime.checkpoint_s)
+    }
+}
+
+fn change_map(map: &mut Map, MapChange { clear, remove, set }: MapChange) {
+    map.retain(|key, _| !clear && !remove.contains(key));
+    map.extend(set);
+}
+
+fn change_lifetime(lifetime: &mut Lifetime, change: LifetimeChange) {
+    let times = [
+        (&mut lifetime.ttl_s, change.ttl_s),
+        (&mut lifetime.idle_suspend_s, change.idle_suspend_s),
+        (&mut lifetime.retain_s, change.retain_s),
+        (&mut lifetime.checkpoint_s, change.checkpoint_s),
+    ];
+    for (time, change) in times {
+        *time = change.map_or(*time, |seconds| seconds.value);
+    }
+    lifetime.suspend_on_ttl = change.suspend_on_ttl.unwrap_or(lifetime.suspend_on_ttl);
+    lifetime.auto_resume = change.auto_resume.unwrap_or(lifetime.auto_resume);
+}
+
+fn seconds(field: &str, value: Option<u32>) -> Result<()> {
+    match value {
+        Some(0) => Err(invalid(format!("{field} must be at least 1, or null for never"))),
+        _ => Ok(()),
+    }
+}
+
+fn name(name: &str) -> Result<()> {
+    let plain = name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b));
+    if !plain || name.len() > NAME_BYTES || !name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
+        return Err(invalid(format!(
+            "name must be 1 to {NAME_BYTES} letters, digits, '-', '_' and '.', \
+             and begin with a letter or a digit"
+        )));
+    }
+    if SandboxId::could_be(name) || SnapshotId::could_be(name) {
+        return Err(invalid(format!("name {name:?} could be taken for an id; choose another")));
+    }
+    Ok(())
+}
+
+fn labels(labels: &Map) -> Result<()> {
+    if labels.len() > limits::LABELS {
+        let (count, most) = (labels.len(), limits::LABELS);
+        return Err(invalid(format!("labels has {count} entries, and may have at most {most}")));
+    }
+    for (key, value) in labels {
+        let forbidden = |c: char| c == '=' || c.is_control();
+        if !(1..=LABEL_KEY_BYTES).contains(&key.len()) || key.contains(forbidden) {
+            return Err(invalid(format!(
+                "labels has the key {:?}; a key is 1 to {LABEL_KEY_BYTES} bytes, \
+                 with no '=' or control character",
+                clip(key, 40)
+            )));
+        }
+        if value.len() > LABEL_VALUE_BYTES || value.contains(char::is_control) {
+            return Err(invalid(format!(
+                "labels.{key} may be at most {LABEL_VALUE_BYTES} bytes, with no control character"
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn env(env: &Map) -> Result<()> {
+    let bytes: usize = env.iter().map(|(name, value)| name.len() + value.len()).sum();
+    if bytes > limits::ENV_BYTES {
+        let most = limits::ENV_BYTES;
+        return Err(invalid(format!("env takes {bytes} bytes, and may take at most {most}")));
+    }
+    for (name, value) in env {
+        let shown = clip(name, 40);
+        if name.is_empty() || name.contains(['=', '\0']) {
+            let message =
+                format!("env has the name {shown:?}; a name is not empty, and has no '=' or NUL");
+            return Err(invalid(message));
+        }
+        if value.contains('\0') {
+            return Err(invalid(format!("env.{shown} may not hold a NUL")));
+        }
+    }
+    Ok(())
+}
+
+pub fn clip(text: &str, bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(bytes)]
+}
+
+pub fn hello(hello: &Hello) -> Result<()> {
+    name(&hello.name)?;
+    if hello.encoded_len() > WORKER_MESSAGE_BYTES {
+        return Err(invalid(format!("a hello may be at most {WORKER_MESSAGE_BYTES} bytes")));
+    }
+    if hello.class.is_none() || hello.largest.is_none() || hello.endpoint.is_empty() {
+        return Err(invalid("a hello needs a class, a largest size and an endpoint".into()));
+    }
+    Ok(())
+}
+
+/// Bounds a report. One with unsound images becomes a failure, and that error is returned.
+pub fn report(report: &mut SandboxReport) -> Result<()> {
+    let bound = |reason: &mut Reason| {
+        let code = clip(&reason.code, REASON_CODE_BYTES);
+        *reason = Reason::new(code, clip(&reason.message, REASON_BYTES));
+    };
+    match &mut report.news {
+        Some(News::Died(reason)) => bound(reason),
+        Some(News::Health(health)) => health.trouble.iter_mut().for_each(bound),
+        Some(News::Finished(finished)) => {
+            finished.error.iter_mut().for_each(bound);
+            if let Some(Err(error)) = finished.captured.as_ref().map(images) {
+                finished.captured = None;
+                finished.error = Some(Code::SnapshotFailed.because(&error.message).into());
+                return Err(error);
+            }
+        }
+        Some(News::Idle(_) | News::Cleared(_)) | None => {}
+    }
+    Ok(())
+}
+
+/// One reference that cannot be read would stop every collection, so none may enter the ledger.
+pub fn images(captured: &Captured) -> Result<Images> {
+    let unsound = |why: &str| invalid(format!("the worker's images are unsound: {why}"));
+    let images = captured.images.clone().unwrap_or_default();
+    let whole = |class: &Option<Class>, parts: [&[u8]; 2]| {
+        class.is_some() && parts.iter().all(|part| !part.is_empty())
+    };
+    let machine = images.machine.as_ref();
+    if images.encoded_len() > WORKER_MESSAGE_BYTES {
+        return Err(unsound(&format!("their references are over {WORKER_MESSAGE_BYTES} bytes")));
+    }
+    if images.disk.is_empty() || !machine.is_none_or(|m| whole(&m.class, [&m.memory, &m.devices])) {
+        return Err(unsound("a part is missing"));
+    }
+    references(&images).map_err(|error| unsound(&error.message))?;
+    Ok(images)
+}

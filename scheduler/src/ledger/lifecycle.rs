@@ -1,0 +1,276 @@
+//! What a tenant asks of a sandbox. Most commands only begin an operation, and the worker's report
+//! ends it, in `reports`.
+//!
+//! ```text
+//! starting ─► running ◄─► paused          a VM that dies ─► failed
+//!                ▲  └───────┴─► suspending ◄────────────────┘
+//!           resuming ◄─► suspended ◄─┘         any state ─► deleted
+//! ```
+
+use coppice_proto::{
+    Code, Epoch, Error,
+    cluster::{Empty, Images, Reason, Size, State},
+};
+
+use super::{Refusal, Step, Verdict, query::class};
+use crate::stored::{
+    Caller, Capture, Create, Mint, Operation, Placement, Reboot, Resume, Rollback, Sandbox,
+    Settings, Snapshot, Start, Suspend, Update, capture::Purpose, create::Source, operation::Kind,
+    resume::DiskOnly, sandbox::Phase, start::Cause, suspension,
+};
+
+/// A warm machine's time of last use is this coarse, so that few creates write it.
+const USE_STAMP_MS: u64 = 60_000;
+
+impl Step<'_> {
+    pub(super) fn create(&mut self, Create { seat, settings, size, source }: Create) -> Verdict {
+        self.ledger.check_name(&self.tenant, settings.name.as_deref(), &seat.sandbox)?;
+        let mut warm = None;
+        let mut sandbox = match source.ok_or(Refusal::Outdated)? {
+            Source::Warm(flavor) => {
+                let found = self.ledger.warm.get(&flavor.key()).ok_or(Refusal::Outdated)?;
+                let head = warm.insert(found).images.clone();
+                Sandbox { template: flavor.template, head, disk_synced: true, ..Default::default() }
+            }
+            Source::Snapshot(id) => child_of(&self.ledger.snapshot(&self.tenant, &id)?),
+            Source::SnapshotDisk(id) => {
+                let child = child_of(&self.ledger.snapshot(&self.tenant, &id)?);
+                Sandbox { head: disk_of(&child.head), ..child }
+            }
+        };
+        if self.ledger.sandboxes.contains(&seat.sandbox) {
+            return Err(Refusal::Outdated);
+        }
+        self.ledger.check_room([&seat.worker], size, class(&sandbox.head), None)?;
+
+        if let Some(mut warm) = warm.filter(|warm| warm.used_ms + USE_STAMP_MS <= self.now_ms) {
+            warm.used_ms = self.now_ms;
+            self.ledger.warm.put(&warm);
+        }
+        (sandbox.tenant, sandbox.size) = (self.tenant.clone(), size);
+        let start = Start { group: vec![seat.sandbox.clone()], ..Start::default() };
+        let sandbox = self.christen(sandbox, seat.sandbox, settings);
+        self.start(sandbox, seat.worker, size, start, self.caller.clone());
+        self.pending()
+    }
+
+    pub(super) fn update(&mut self, update: Update) -> Verdict {
+        let mut sandbox = self.ledger.live_sandbox(&self.tenant, &update.sandbox)?;
+        if sandbox.version != update.version {
+            return Err(Refusal::Outdated);
+        }
+        self.ledger.check_name(&self.tenant, update.settings.name.as_deref(), &sandbox.id)?;
+
+        let idle_changed =
+            sandbox.settings.lifetime.idle_suspend_s != update.settings.lifetime.idle_suspend_s;
+        sandbox.settings = update.settings;
+        if let Some(placement) = sandbox.placement_mut() {
+            placement.idle &= !idle_changed;
+            if update.restart_ttl {
+                sandbox.restart_ttl(self.now_ms);
+            }
+        }
+        self.save(&mut sandbox);
+        self.done(&sandbox)
+    }
+
+    pub(super) fn delete(&mut self, id: &str) -> Verdict {
+        let mut sandbox = self.ledger.sandbox(&self.tenant, id)?;
+        if sandbox.state() != State::Deleted {
+            self.bury(&mut sandbox, Reason::new("requested", "a client asked for it"));
+        }
+        self.done(&sandbox)
+    }
+
+    pub(super) fn pause(&mut self, id: &str) -> Verdict {
+        let sandbox = self.at_rest(id)?;
+        match sandbox.state() {
+            State::Running => self.begin(sandbox, Kind::Pause(Empty {})),
+            State::Paused => self.done(&sandbox),
+            State::Suspended => Err(Code::SandboxSuspended
+                .because(format!("sandbox {id} is suspended; resume it before pausing it"))
+                .into()),
+            _ => Err(has_no_memory(&sandbox).into()),
+        }
+    }
+
+    pub(super) fn suspend(&mut self, Suspend { sandbox, mint, suspension }: Suspend) -> Verdict {
+        let mut sandbox = self.at_rest(&sandbox)?;
+        if sandbox.placement().is_some() {
+            return self.capture(sandbox, mint, Purpose::Suspend(suspension));
+        }
+        if sandbox.wakeable && suspension.cause() == suspension::Cause::Request {
+            (sandbox.wakeable, sandbox.reason) = (false, None);
+            self.save(&mut sandbox);
+        }
+        self.done(&sandbox)
+    }
+
+    pub(super) fn resume(&mut self, resume: Resume) -> Verdict {
+        let sandbox = self.at_rest(&resume.sandbox)?;
+        if resume.only_wake && !sandbox.wakes() {
+            return self.done(&sandbox);
+        }
+        if let Some(disk_only) = resume.disk_only {
+            return self.reboot(sandbox, resume.worker.ok_or(Refusal::Outdated)?, disk_only);
+        }
+        match sandbox.state() {
+            State::Running => self.done(&sandbox),
+            State::Paused => self.begin(sandbox, Kind::Unpause(Empty {})),
+            State::Suspended if sandbox.head.machine.is_some() => {
+                let (worker, size) = (resume.worker.ok_or(Refusal::Outdated)?, sandbox.size);
+                self.ledger.check_room([&worker], size, class(&sandbox.head), None)?;
+                self.start(sandbox, worker, size, Cause::Resume.into(), self.caller.clone());
+                self.pending()
+            }
+            _ => Err(has_no_memory(&sandbox).into()),
+        }
+    }
+
+    fn reboot(&mut self, sandbox: Sandbox, worker: String, disk_only: DiskOnly) -> Verdict {
+        let DiskOnly { size, mint } = disk_only;
+        if size.disk_mib < sandbox.size.disk_mib {
+            return Err(Refusal::Outdated);
+        }
+        self.ledger.check_room([&worker], size, None, sandbox.placement())?;
+        if sandbox.placement().is_some() {
+            return self.capture(sandbox, mint, Purpose::Reboot(Reboot { worker, size }));
+        }
+        self.start(sandbox, worker, size, Cause::Reboot.into(), self.caller.clone());
+        self.pending()
+    }
+
+    pub(super) fn rollback(
+        &mut self,
+        Rollback { sandbox, snapshot, worker }: &Rollback,
+    ) -> Verdict {
+        let mut sandbox = self.at_rest(sandbox)?;
+        let snapshot = self.ledger.snapshot(&self.tenant, snapshot)?;
+        let size = snapshot.size();
+        self.ledger.check_room([worker], size, class(&snapshot.images), sandbox.placement())?;
+
+        let Sandbox { template, head, disk_synced, parent, .. } = child_of(&snapshot);
+        sandbox = Sandbox { template, head, disk_synced, parent, size, wakeable: false, ..sandbox };
+        sandbox.generation += 1;
+        self.start(sandbox, worker.clone(), size, Cause::Rollback.into(), self.caller.clone());
+        self.pending()
+    }
+
+    /// A live sandbox with no operation under way.
+    pub(super) fn at_rest(&self, id: &str) -> Result<Sandbox, Refusal> {
+        let sandbox = self.ledger.live_sandbox(&self.tenant, id)?;
+        if sandbox.operation().is_some() { Err(Refusal::Outdated) } else { Ok(sandbox) }
+    }
+
+    pub(super) fn christen(&mut self, sandbox: Sandbox, id: String, settings: Settings) -> Sandbox {
+        let serial = self.next_serial();
+        Sandbox { id, settings, serial, created_ms: self.now_ms, generation: 1, ..sandbox }
+    }
+
+    /// Gives a sandbox a new placement, in place of any that it has.
+    pub(super) fn start(
+        &mut self,
+        mut sandbox: Sandbox,
+        worker: String,
+        size: Size,
+        start: Start,
+        caller: Caller,
+    ) {
+        let header = &self.ledger.header;
+        let incarnation = header.cluster.as_ref().map_or(0, |cluster| cluster.incarnation);
+        sandbox.epoch = Epoch(sandbox.epoch).next(incarnation.try_into().unwrap_or(u16::MAX)).0;
+        // The sandbox keeps its own head and size until the start succeeds.
+        let origin = match start.cause() {
+            Cause::Reboot => disk_of(&sandbox.head),
+            _ => sandbox.head.clone(),
+        };
+        let kind = Some(Kind::Start(start));
+        let operation = Some(Operation { id: header.revision, caller, kind });
+        let placement = Placement { worker, size, origin, operation, ..Placement::default() };
+        sandbox.phase = Some(Phase::Placed(placement));
+        sandbox.reason = None;
+        self.save(&mut sandbox);
+    }
+
+    pub(super) fn capture(&mut self, sandbox: Sandbox, mint: Mint, purpose: Purpose) -> Verdict {
+        self.begin(sandbox, Kind::Capture(Capture { mint, purpose: Some(purpose) }))
+    }
+
+    fn begin(&mut self, mut sandbox: Sandbox, kind: Kind) -> Verdict {
+        let (id, caller) = (self.ledger.header.revision, self.caller.clone());
+        let placement = sandbox.placement_mut().ok_or(Refusal::Outdated)?;
+        placement.operation = Some(Operation { id, caller, kind: Some(kind) });
+        self.save(&mut sandbox);
+        self.pending()
+    }
+
+    /// Deletes a sandbox whatever it is doing, and fails the call that was waiting for it.
+    pub(super) fn bury(&mut self, sandbox: &mut Sandbox, reason: Reason) {
+        let interrupted = sandbox.operation().cloned();
+        let message = format!("sandbox {} was deleted: {}", sandbox.id, reason.message);
+        self.entomb(sandbox, reason);
+        match interrupted {
+            Some(Operation { caller, kind: Some(Kind::Start(start)), .. })
+                if start.cause() == Cause::Create =>
+            {
+                self.disband(&start.group, &caller, &Code::Conflict.because(message).into());
+            }
+            Some(Operation { caller, .. }) => {
+                self.answer(&caller, Err(Code::NotFound.because(message)));
+            }
+            None => {}
+        }
+    }
+
+    /// Deletes new sandboxes because one of them will never start.
+    pub(super) fn disband(&mut self, group: &[String], caller: &Caller, reason: &Reason) {
+        for id in group {
+            let Some(mut member) = self.ledger.sandboxes.get(id) else { continue };
+            match member.state() {
+                State::Deleted => {}
+                State::Starting => self.entomb(&mut member, reason.clone()),
+                _ => self.bury(&mut member, reason.clone()),
+            }
+        }
+        self.answer(caller, Err(reason.clone().into()));
+    }
+
+    fn entomb(&mut self, sandbox: &mut Sandbox, reason: Reason) {
+        sandbox.phase = Some(Phase::DeletedMs(self.now_ms));
+        (sandbox.reason, sandbox.expires_ms) = (Some(reason), None);
+        sandbox.head = Images::default();
+        self.save(sandbox);
+    }
+}
+
+impl From<Cause> for Start {
+    fn from(cause: Cause) -> Self {
+        Self { cause: cause.into(), ..Self::default() }
+    }
+}
+
+/// What a sandbox takes from the snapshot that it starts from.
+pub(super) fn child_of(snapshot: &Snapshot) -> Sandbox {
+    Sandbox {
+        tenant: snapshot.about.tenant.clone(),
+        template: snapshot.about.template.clone(),
+        size: snapshot.size(),
+        head: snapshot.images.clone(),
+        disk_synced: snapshot.about.disk_synced,
+        parent: Some(snapshot.about.id.clone()),
+        ..Sandbox::default()
+    }
+}
+
+fn disk_of(images: &Images) -> Images {
+    Images { disk: images.disk.clone(), machine: None }
+}
+
+pub(super) fn has_no_memory(sandbox: &Sandbox) -> Error {
+    let (code, what) = match sandbox.state() {
+        State::Failed => (Code::SandboxFailed, "has failed"),
+        _ => (Code::Conflict, "was saved without its memory"),
+    };
+    let id = &sandbox.id;
+    code.because(format!("sandbox {id} {what}; resume it with disk_only to boot its disk afresh"))
+}

@@ -1,0 +1,142 @@
+//! Snapshots and branches.
+//!
+//! A snapshot that nobody asked for lives while a sandbox holds it: as its latest, or as the one
+//! that it was branched from. Sandboxes have their images themselves, so any snapshot can go.
+
+use coppice_proto::{
+    Code, Error,
+    cluster::{self, Captured, snapshot::Kind},
+};
+
+use super::{Index, Outcome, Step, Verdict, lifecycle::child_of, query::class, rows::after};
+use crate::stored::{
+    Answer, Branch, Caller, Copies, Keep, Sandbox, Snapshot, Start, TakeSnapshot, capture::Purpose,
+};
+
+impl Step<'_> {
+    pub(super) fn take_snapshot(&mut self, take: TakeSnapshot) -> Verdict {
+        let TakeSnapshot { sandbox, mint, keep } = take;
+        let mut sandbox = self.at_rest(&sandbox)?;
+        self.check_snapshot_name(&sandbox.tenant, &keep)?;
+        if sandbox.placement().is_some() {
+            return self.capture(sandbox, mint, Purpose::Keep(keep));
+        }
+        let saved = already_saved(&sandbox);
+        let snapshot = self.record(&mut sandbox, mint.snapshot, Kind::User, keep, saved);
+        Ok(Outcome::Done(Answer { routes: Vec::new(), snapshot: Some(snapshot.about) }.into()))
+    }
+
+    pub(super) fn branch(&mut self, Branch { sandbox, mint, copies }: Branch) -> Verdict {
+        let mut source = self.at_rest(&sandbox)?;
+        let class = self.ledger.live_class(&source)?;
+        let workers = copies.seats.iter().map(|seat| &seat.worker);
+        self.ledger.check_room(workers, source.size, Some(&class), None)?;
+        if source.placement().is_some() {
+            return self.capture(source, mint, Purpose::Branch(copies));
+        }
+        let saved = already_saved(&source);
+        let snapshot =
+            self.record(&mut source, mint.snapshot, Kind::Branch, Keep::default(), saved);
+        self.start_copies(&snapshot, copies, &self.caller.clone());
+        self.pending()
+    }
+
+    pub(super) fn start_copies(&mut self, snapshot: &Snapshot, copies: Copies, caller: &Caller) {
+        let group = copies.seats.iter().map(|seat| seat.sandbox.clone()).collect();
+        let start = Start { group, snapshot: Some(snapshot.about.clone()), ..Start::default() };
+        for seat in copies.seats {
+            let mut copy = self.christen(child_of(snapshot), seat.sandbox, copies.settings.clone());
+            copy.branched_from = copy.parent.clone();
+            self.start(copy, seat.worker, snapshot.size(), start.clone(), caller.clone());
+        }
+    }
+
+    pub(super) fn check_snapshot_name(&self, tenant: &str, keep: &Keep) -> Result<(), Error> {
+        let Some(name) = &keep.name else { return Ok(()) };
+        match self.ledger.snapshots.keys_from(Index::Name { tenant, name }, 0).next() {
+            Some((_, other)) => Err(Code::NameTaken.because(format!(
+                "the name {name:?} belongs to snapshot {other}; delete that one first"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Makes a snapshot of what was captured, and saves the sandbox with it as its head.
+    pub(super) fn record(
+        &mut self,
+        sandbox: &mut Sandbox,
+        id: String,
+        kind: Kind,
+        keep: Keep,
+        captured: Captured,
+    ) -> Snapshot {
+        let images = captured.images.unwrap_or_default();
+        let about = cluster::Snapshot {
+            id: id.clone(),
+            tenant: sandbox.tenant.clone(),
+            name: keep.name,
+            kind: kind.into(),
+            sandbox: sandbox.id.clone(),
+            parent: sandbox.parent.replace(id.clone()),
+            template: sandbox.template.clone(),
+            class: class(&images).cloned(),
+            size: Some(sandbox.size),
+            disk_synced: captured.disk_synced,
+            changed_bytes: captured.changed_bytes,
+            uploaded_bytes: captured.uploaded_bytes,
+            labels: keep.labels,
+            created_unix_ms: self.now_ms,
+            expires_unix_ms: keep.ttl_s.map(|ttl_s| after(self.now_ms, ttl_s)),
+        };
+        let (serial, env) = (self.next_serial(), sandbox.settings.env.clone());
+        let snapshot = Snapshot { about, serial, images: images.clone(), env };
+        self.ledger.snapshots.put(&snapshot);
+
+        let previous = std::mem::replace(&mut sandbox.head, images);
+        sandbox.disk_synced = captured.disk_synced;
+        if let Some(placement) = sandbox.placement_mut() {
+            placement.previous_head = Some(previous);
+        }
+        self.save(sandbox);
+        // Saving may have pruned its parent.
+        self.ledger.snapshots.get(&id).unwrap_or(snapshot)
+    }
+
+    pub(super) fn delete_snapshot(&mut self, handle: &str) -> Result<(), Error> {
+        let snapshot = self.ledger.snapshot(&self.tenant, handle)?;
+        self.remove_snapshot(&snapshot.about.id);
+        Ok(())
+    }
+
+    /// Removes a snapshot if nobody asked for it and no sandbox holds it.
+    pub(super) fn prune(&mut self, id: &str) {
+        let held = self.ledger.sandboxes.keys_from(Index::Children(id), 0).next().is_some();
+        if !held && self.ledger.snapshots.get(id).is_some_and(|it| it.about.kind() != Kind::User) {
+            self.remove_snapshot(id);
+        }
+    }
+
+    /// Its children pass to its parent.
+    pub(super) fn remove_snapshot(&mut self, id: &str) {
+        let Some(removed) = self.ledger.snapshots.remove(id) else { return };
+        let snapshots: Vec<_> = self.ledger.snapshots.find(Index::Children(id)).collect();
+        for mut child in snapshots {
+            child.about.parent.clone_from(&removed.about.parent);
+            self.ledger.snapshots.put(&child);
+        }
+        let sandboxes: Vec<_> = self.ledger.sandboxes.find(Index::Children(id)).collect();
+        for mut child in sandboxes {
+            child.branched_from.take_if(|from| from == id);
+            if child.parent.as_deref() == Some(id) {
+                child.parent.clone_from(&removed.about.parent);
+            }
+            self.save(&mut child);
+        }
+    }
+}
+
+/// The capture of a suspended sandbox, which needs no upload.
+fn already_saved(sandbox: &Sandbox) -> Captured {
+    let images = Some(sandbox.head.clone());
+    Captured { images, disk_synced: sandbox.disk_synced, ..Captured::default() }
+}

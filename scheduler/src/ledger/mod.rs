@@ -1,0 +1,285 @@
+//! The state machine. It has no clock, no randomness and no I/O: an [`Entry`] goes in, and an
+//! [`Outcome`] and [`Effects`] come out, the same on every member and in every replay.
+//!
+//! A command checks before it writes, so one that is refused changes nothing.
+
+mod capacity;
+mod lifecycle;
+mod lineage;
+mod query;
+mod reports;
+mod rows;
+mod table;
+#[cfg(test)]
+pub mod tests;
+mod timers;
+mod uploads;
+
+use std::{collections::BTreeMap, io};
+
+use bytes::Bytes;
+use coppice_proto::{
+    Code, Epoch, Error,
+    cluster::{ApiKey, Hello},
+};
+use prost::Message;
+
+use self::table::Table;
+pub use self::{
+    capacity::{Load, Misfit},
+    table::Index,
+    uploads::Roots,
+};
+use crate::stored::{
+    AddKey, Answer, Caller, Command, Condemned, Entry, Header, Idempotency, Receipt, Sandbox,
+    Snapshot, Template, Tenant, Upload, WarmMachine, Worker, check_format,
+};
+
+const RECEIPT_MS: u64 = 24 * 3_600_000;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Ledger {
+    pub header: Header,
+    pub tenants: Table<Tenant>,
+    pub keys: Table<ApiKey>,
+    pub workers: Table<Worker>,
+    pub sandboxes: Table<Sandbox>,
+    pub snapshots: Table<Snapshot>,
+    pub templates: Table<Template>,
+    pub warm: Table<WarmMachine>,
+    pub uploads: Table<Upload>,
+    pub condemned: Table<Condemned>,
+    receipts: Table<Receipt>,
+    /// By worker. Follows from the sandboxes.
+    loads: BTreeMap<String, Load>,
+}
+
+/// Names a call whose answer comes with a later entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Ticket(pub u64);
+
+#[derive(Debug, PartialEq)]
+pub enum Outcome {
+    Done(Box<Answer>),
+    Pending(Ticket),
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Refusal {
+    /// The leader planned from a state that has since changed, and should plan again.
+    Outdated,
+    Error(Error),
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::Error(error)
+    }
+}
+
+pub type Verdict = Result<Outcome, Refusal>;
+
+/// What those outside must hear of.
+#[derive(Debug, Default)]
+pub struct Effects {
+    /// Sandboxes that changed, each with the workers that hold it or just ceased to.
+    pub changed: Vec<(String, Vec<String>)>,
+    /// Placements that ended.
+    pub vacated: Vec<(String, Epoch)>,
+    pub answers: Vec<(Ticket, Result<Answer, Error>)>,
+    pub keys_changed: bool,
+}
+
+/// The whole ledger, encoded: the header, then each table. A new table goes at the end.
+pub type Sections = Vec<Vec<Bytes>>;
+
+impl Ledger {
+    pub fn apply(&mut self, entry: Entry) -> (Verdict, Effects) {
+        let Entry { now_ms, tenant, idempotency, traceparent, command } = entry;
+        self.header.revision += 1;
+        let ticket = self.header.revision;
+        let recalled = idempotency.as_ref().and_then(|claim| self.recall(&tenant, claim));
+        if let Some(first) = recalled {
+            return (first.map_err(Refusal::Error), Effects::default());
+        }
+
+        let receipt = idempotency.as_ref().map(|claim| receipt_key(&tenant, claim));
+        let caller = Caller { ticket, receipt: receipt.clone(), traceparent };
+        let mut step = Step { ledger: self, now_ms, tenant, caller, effects: Effects::default() };
+        let verdict = command.map_or(Err(Refusal::Outdated), |command| step.run(command));
+        let effects = step.effects;
+
+        if let (Ok(outcome), Some((key, claim))) = (&verdict, receipt.zip(idempotency)) {
+            let answer = match outcome {
+                Outcome::Done(answer) => Some(Answer::clone(answer)),
+                Outcome::Pending(_) => None,
+            };
+            let expires_ms = now_ms + RECEIPT_MS;
+            self.receipts.put(&Receipt { key, digest: claim.digest, ticket, expires_ms, answer });
+        }
+        (verdict, effects)
+    }
+
+    /// What became of the first call with this idempotency key, if there was one.
+    pub fn recall(&self, tenant: &str, claim: &Idempotency) -> Option<Result<Outcome, Error>> {
+        let receipt = self.receipts.get(&receipt_key(tenant, claim))?;
+        Some(match receipt.answer {
+            _ if receipt.digest != claim.digest => Err(Code::IdempotencyMismatch.because(format!(
+                "the idempotency key {:?} was used for a different request; use a new key",
+                claim.key
+            ))),
+            Some(answer) => Ok(Outcome::Done(answer.into())),
+            None => Ok(Outcome::Pending(Ticket(receipt.ticket))),
+        })
+    }
+
+    pub fn dump(&self) -> Sections {
+        vec![
+            vec![self.header.encode_to_vec().into()],
+            self.tenants.dump(),
+            self.keys.dump(),
+            self.workers.dump(),
+            self.sandboxes.dump(),
+            self.snapshots.dump(),
+            self.templates.dump(),
+            self.warm.dump(),
+            self.uploads.dump(),
+            self.condemned.dump(),
+            self.receipts.dump(),
+        ]
+    }
+
+    pub fn load(sections: Sections) -> io::Result<Self> {
+        let mut sections = sections.into_iter();
+        let mut next = || sections.next().unwrap_or_default();
+        let header = Header::decode(next().pop().unwrap_or_default())?;
+        check_format(header.cluster.as_ref().map_or(0, |cluster| cluster.version))?;
+        let mut ledger = Self {
+            header,
+            tenants: Table::load(next())?,
+            keys: Table::load(next())?,
+            workers: Table::load(next())?,
+            sandboxes: Table::load(next())?,
+            snapshots: Table::load(next())?,
+            templates: Table::load(next())?,
+            warm: Table::load(next())?,
+            uploads: Table::load(next())?,
+            condemned: Table::load(next())?,
+            receipts: Table::load(next())?,
+            loads: BTreeMap::new(),
+        };
+        for sandbox in ledger.sandboxes.detach() {
+            ledger.move_load(None, sandbox.placement());
+        }
+        Ok(ledger)
+    }
+}
+
+fn receipt_key(tenant: &str, claim: &Idempotency) -> String {
+    format!("{tenant}\0{}", claim.key)
+}
+
+/// The applying of one entry.
+struct Step<'a> {
+    ledger: &'a mut Ledger,
+    now_ms: u64,
+    tenant: String,
+    caller: Caller,
+    effects: Effects,
+}
+
+impl Step<'_> {
+    fn run(&mut self, command: Command) -> Verdict {
+        match command {
+            Command::Create(create) => return self.create(create),
+            Command::Update(update) => return self.update(update),
+            Command::Delete(sandbox) => return self.delete(&sandbox),
+            Command::Pause(sandbox) => return self.pause(&sandbox),
+            Command::Suspend(suspend) => return self.suspend(suspend),
+            Command::Resume(resume) => return self.resume(resume),
+            Command::Rollback(rollback) => return self.rollback(&rollback),
+            Command::Branch(branch) => return self.branch(branch),
+            Command::TakeSnapshot(take) => return self.take_snapshot(take),
+            Command::DeleteSnapshot(snapshot) => self.delete_snapshot(&snapshot)?,
+            Command::Report(report) => self.report(report)?,
+            Command::Tick(tick) => self.tick(tick),
+            Command::OpenUpload(open) => self.open_upload(open)?,
+            Command::CloseUpload(close) => self.close_upload(close)?,
+            Command::Condemn(objects) => self.condemn(objects),
+            Command::Forget(objects) => self.forget(&objects),
+            Command::AddKey(key) => self.add_key(key),
+            Command::Register(hello) => self.register(hello),
+            Command::Found(cluster) => _ = self.ledger.header.cluster.get_or_insert(cluster),
+            Command::Claim(_) => {
+                if let Some(cluster) = &mut self.ledger.header.cluster {
+                    cluster.claimed = true;
+                }
+            }
+        }
+        Ok(Outcome::Done(Box::default()))
+    }
+
+    fn add_key(&mut self, AddKey { digest, admin, data_key }: AddKey) {
+        let tenant = self.tenant.clone();
+        if !self.ledger.tenants.contains(&tenant) {
+            self.ledger.tenants.put(&Tenant { id: tenant.clone(), data_key });
+        }
+        self.ledger.keys.put(&ApiKey { digest, tenant, admin });
+        self.ledger.header.keys_revision = self.ledger.header.revision;
+        self.effects.keys_changed = true;
+    }
+
+    fn register(&mut self, hello: Hello) {
+        let (name, endpoint) = (hello.name.clone(), hello.endpoint.clone());
+        let before = self.ledger.workers.put(&Worker { hello });
+        if before.is_some_and(|before| before.hello.endpoint != endpoint) {
+            let rerouted: Vec<_> = self.ledger.sandboxes.find(Index::Worker(&name)).collect();
+            for mut sandbox in rerouted {
+                self.save(&mut sandbox);
+            }
+        }
+    }
+
+    /// The one way in which a sandbox is written, so that all that follows from it keeps step.
+    fn save(&mut self, sandbox: &mut Sandbox) {
+        sandbox.version = self.ledger.header.revision;
+        let old = self.ledger.sandboxes.put(sandbox).unwrap_or_default();
+        self.ledger.move_load(old.placement(), sandbox.placement());
+
+        let workers = old.worker().into_iter().chain(sandbox.worker()).map(str::to_owned);
+        self.effects.changed.push((sandbox.id.clone(), workers.collect()));
+        if old.placement().is_some() && sandbox.placement().is_none() {
+            self.effects.vacated.push((old.id.clone(), Epoch(old.epoch)));
+        }
+        for snapshot in old.holds() {
+            self.prune(snapshot);
+        }
+    }
+
+    /// Ends a pending call. A failure frees its idempotency key for another try.
+    fn answer(&mut self, caller: &Caller, result: Result<Answer, Error>) {
+        let receipt = caller.receipt.as_ref().and_then(|key| self.ledger.receipts.get(key));
+        if let Some(receipt) = receipt.filter(|receipt| receipt.ticket == caller.ticket) {
+            match result.clone() {
+                Ok(answer) => {
+                    self.ledger.receipts.put(&Receipt { answer: Some(answer), ..receipt })
+                }
+                Err(_) => self.ledger.receipts.remove(&receipt.key),
+            };
+        }
+        self.effects.answers.push((Ticket(caller.ticket), result));
+    }
+
+    fn next_serial(&mut self) -> u64 {
+        self.ledger.header.serial += 1;
+        self.ledger.header.serial
+    }
+
+    fn done(&self, sandbox: &Sandbox) -> Verdict {
+        Ok(Outcome::Done(self.ledger.answer_with(sandbox).into()))
+    }
+
+    fn pending(&self) -> Verdict {
+        Ok(Outcome::Pending(Ticket(self.caller.ticket)))
+    }
+}

@@ -1,0 +1,146 @@
+//! Finding rows on a tenant's behalf, and showing them to the other roles.
+
+use coppice_proto::{
+    Code, Result,
+    cluster::{self, Assignment, Class, Empty, Images, Route, State},
+};
+
+use super::{Index, Ledger, lifecycle::has_no_memory};
+use crate::stored::{Answer, Operation, Sandbox, Snapshot, operation::Kind, suspension};
+
+impl Ledger {
+    /// A tenant's sandbox by id or name. A deleted one is still found by id.
+    pub fn sandbox(&self, tenant: &str, handle: &str) -> Result<Sandbox> {
+        let by_id = self.sandboxes.get(handle).filter(|sandbox| sandbox.tenant == tenant);
+        by_id
+            .or_else(|| self.sandboxes.find(Index::Name { tenant, name: handle }).next())
+            .ok_or_else(|| Code::NotFound.because(format!("there is no sandbox {handle:.80}")))
+    }
+
+    pub fn live_sandbox(&self, tenant: &str, handle: &str) -> Result<Sandbox> {
+        let sandbox = self.sandbox(tenant, handle)?;
+        if sandbox.state() != State::Deleted {
+            return Ok(sandbox);
+        }
+        let why = sandbox.reason.unwrap_or_default().message;
+        Err(Code::NotFound.because(format!("sandbox {handle} was deleted: {why}")))
+    }
+
+    pub fn snapshot(&self, tenant: &str, handle: &str) -> Result<Snapshot> {
+        let by_id = self.snapshots.get(handle).filter(|snapshot| snapshot.about.tenant == tenant);
+        by_id
+            .or_else(|| self.snapshots.find(Index::Name { tenant, name: handle }).next())
+            .ok_or_else(|| Code::NotFound.because(format!("there is no snapshot {handle:.80}")))
+    }
+
+    /// Checks that no sandbox but `owner` has this name.
+    pub fn check_name(&self, tenant: &str, name: Option<&str>, owner: &str) -> Result<()> {
+        let Some(name) = name else { return Ok(()) };
+        match self.sandboxes.keys_from(Index::Name { tenant, name }, 0).next() {
+            Some((_, other)) if other != owner => Err(Code::NameTaken.because(format!(
+                "the name {name:?} belongs to sandbox {other}; delete or rename that one first"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// The class of a sandbox's memory, live or saved.
+    pub fn class_of(&self, sandbox: &Sandbox) -> Option<Class> {
+        match sandbox.worker() {
+            Some(worker) => self.workers.get(worker)?.hello.class,
+            None => class(&sandbox.head).cloned(),
+        }
+    }
+
+    /// The class that copies of a sandbox need. One with no memory can have none.
+    pub fn live_class(&self, sandbox: &Sandbox) -> Result<Class> {
+        let class = self.class_of(sandbox).filter(|_| sandbox.state() != State::Failed);
+        class.ok_or_else(|| has_no_memory(sandbox))
+    }
+
+    /// The ids of the sandboxes that have a worker.
+    pub fn placed(&self) -> Vec<String> {
+        let on = |worker: &String| self.sandboxes.keys_from(Index::Worker(worker), 0);
+        self.loads.keys().flat_map(on).map(|(_, id)| id.to_owned()).collect()
+    }
+
+    pub fn route(&self, sandbox: &Sandbox) -> Route {
+        let worker = sandbox.worker().and_then(|name| self.workers.get(name));
+        let settings = sandbox.settings.clone();
+        let view = cluster::Sandbox {
+            id: sandbox.id.clone(),
+            tenant: sandbox.tenant.clone(),
+            name: settings.name,
+            state: sandbox.state().into(),
+            reason: sandbox.reason.clone(),
+            generation: sandbox.generation,
+            template: sandbox.template.clone(),
+            parent_snapshot: sandbox.parent.clone(),
+            worker: sandbox.worker().map(str::to_owned),
+            vmm: self.class_of(sandbox).map(|class| class.vmm),
+            size: Some(sandbox.size),
+            labels: settings.labels,
+            env: settings.env,
+            lifetime: Some(settings.lifetime),
+            created_unix_ms: sandbox.created_ms,
+            expires_unix_ms: sandbox.expires_ms,
+            last_checkpoint_unix_ms: sandbox.last_checkpoint_ms,
+        };
+        Route {
+            sandbox: Some(view),
+            version: sandbox.version,
+            epoch: sandbox.epoch,
+            endpoint: worker.map(|worker| worker.hello.endpoint).unwrap_or_default(),
+        }
+    }
+
+    pub(super) fn answer_with(&self, sandbox: &Sandbox) -> Answer {
+        Answer { routes: vec![self.route(sandbox)], snapshot: None }
+    }
+}
+
+pub fn class(images: &Images) -> Option<&Class> {
+    images.machine.as_ref()?.class.as_ref()
+}
+
+impl Snapshot {
+    pub fn size(&self) -> cluster::Size {
+        self.about.size.unwrap_or_default()
+    }
+}
+
+impl Sandbox {
+    /// What its worker is told, but for the keys.
+    pub fn assignment(&self) -> Option<Assignment> {
+        let placement = self.placement()?;
+        let starting = self.operation().is_some_and(Operation::is_start);
+        Some(Assignment {
+            sandbox: self.id.clone(),
+            tenant: self.tenant.clone(),
+            epoch: self.epoch,
+            size: Some(placement.size),
+            settled: placement.settled,
+            operation: self.operation().map(Operation::order),
+            head: Some(if starting { &placement.origin } else { &self.head }.clone()),
+            keys: Vec::new(),
+            idle_suspend_s: self.settings.lifetime.idle_suspend_s,
+        })
+    }
+}
+
+impl Operation {
+    fn order(&self) -> cluster::Operation {
+        use cluster::operation::{Capture, Kind as Order};
+        let kind = self.kind.as_ref().map(|kind| match kind {
+            Kind::Start(_) => Order::Start(Empty {}),
+            Kind::Pause(_) => Order::Pause(Empty {}),
+            Kind::Unpause(_) => Order::Unpause(Empty {}),
+            Kind::Capture(capture) => Order::Capture(Capture {
+                upload: capture.mint.upload.clone(),
+                suspend: capture.suspends(),
+                only_if_idle: capture.suspension() == Some(suspension::Cause::Idle),
+            }),
+        });
+        cluster::Operation { id: self.id, traceparent: self.caller.traceparent.clone(), kind }
+    }
+}

@@ -1,0 +1,237 @@
+//! What workers say of their sandboxes: above all, how an operation ended.
+
+use coppice_proto::{
+    Code, Error,
+    cluster::{
+        Captured, Reason, SandboxReport, State, sandbox_report::News,
+        snapshot::Kind as SnapshotKind,
+    },
+};
+
+use super::{Ledger, Step, query::class};
+use crate::stored::{
+    Answer, Caller, Capture, Copies, Keep, Operation, Reboot, Sandbox, Start, capture::Purpose,
+    operation::Kind, sandbox::Phase, start::Cause, suspension,
+};
+
+const FIRST_RETRY_MS: u64 = 2000;
+const LONGEST_RETRY_MS: u64 = 300_000;
+
+impl Ledger {
+    /// The sandbox that a report would change. A repeat changes none, and needs no entry.
+    pub fn affected_by(&self, report: &SandboxReport) -> Result<Option<Sandbox>, Error> {
+        let SandboxReport { sandbox: id, epoch, news } = report;
+        let sandbox = self.sandboxes.get(id).filter(|sandbox| sandbox.epoch == *epoch);
+        let sandbox = sandbox.ok_or_else(|| {
+            Code::StaleEpoch.because(format!("epoch {epoch} is not that of sandbox {id:.80}"))
+        })?;
+        let Some(placement) = sandbox.placement() else { return Ok(None) };
+        let running = placement.settled() == State::Running;
+        let is_news = match news {
+            Some(News::Finished(finished)) => {
+                sandbox.operation().is_some_and(|operation| operation.id == finished.operation)
+            }
+            Some(News::Died(_)) => placement.settled() != State::Failed,
+            Some(News::Health(health)) => {
+                let clears = placement.settled() == State::Paused && health.trouble.is_none();
+                (running || clears) && health.trouble != sandbox.reason
+            }
+            Some(News::Idle(_)) => {
+                running && !placement.idle && sandbox.settings.lifetime.idle_suspend_s.is_some()
+            }
+            Some(News::Cleared(_)) | None => false,
+        };
+        Ok(is_news.then_some(sandbox))
+    }
+}
+
+impl Step<'_> {
+    pub(super) fn report(&mut self, report: SandboxReport) -> Result<(), Error> {
+        let Some(mut sandbox) = self.ledger.affected_by(&report)? else { return Ok(()) };
+        let Some(placement) = sandbox.placement_mut() else { return Ok(()) };
+        match report.news {
+            Some(News::Finished(finished)) => match (placement.operation.take(), finished.error) {
+                (Some(operation), None) => self.succeed(sandbox, operation, finished.captured),
+                (Some(operation), Some(error)) => self.fail(sandbox, operation, error),
+                (None, _) => {}
+            },
+            Some(News::Died(reason)) => {
+                placement.set_settled(State::Failed);
+                let interrupted = placement.operation.take();
+                sandbox.reason = Some(reason.clone());
+                match interrupted {
+                    Some(operation) => self.fail(sandbox, operation, reason),
+                    None => self.save(&mut sandbox),
+                }
+            }
+            Some(News::Health(health)) => {
+                sandbox.reason = health.trouble;
+                self.save(&mut sandbox);
+            }
+            Some(News::Idle(_)) => {
+                placement.idle = true;
+                self.save(&mut sandbox);
+            }
+            Some(News::Cleared(_)) | None => {}
+        }
+        Ok(())
+    }
+
+    fn succeed(&mut self, mut sandbox: Sandbox, operation: Operation, captured: Option<Captured>) {
+        let caller = &operation.caller;
+        let settled = match (&operation.kind, captured) {
+            (Some(Kind::Start(start)), _) => return self.started(sandbox, start, caller),
+            (Some(Kind::Capture(capture)), Some(captured)) => {
+                return self.captured(sandbox, capture.clone(), captured, caller);
+            }
+            (Some(Kind::Pause(_)), _) => State::Paused,
+            (Some(Kind::Unpause(_)), _) => {
+                sandbox.restart_ttl(self.now_ms);
+                State::Running
+            }
+            (Some(Kind::Capture(_)) | None, _) => {
+                let error = Code::SnapshotFailed.because("the worker reported no images");
+                return self.fail(sandbox, operation, error.into());
+            }
+        };
+        if let Some(placement) = sandbox.placement_mut() {
+            placement.set_settled(settled);
+            placement.idle = false;
+        }
+        self.save(&mut sandbox);
+        self.answer(caller, Ok(self.ledger.answer_with(&sandbox)));
+    }
+
+    fn started(&mut self, mut sandbox: Sandbox, start: &Start, caller: &Caller) {
+        let Some(placement) = sandbox.placement_mut() else { return };
+        placement.set_settled(State::Running);
+        placement.saved_ms = self.now_ms;
+        (sandbox.size, sandbox.head) = (placement.size, placement.origin.clone());
+        if start.cause() == Cause::Reboot {
+            sandbox.generation += 1;
+        }
+        if start.cause() != Cause::Rollback || sandbox.expires_ms.is_none() {
+            sandbox.restart_ttl(self.now_ms);
+        }
+        self.save(&mut sandbox);
+
+        if start.cause() != Cause::Create {
+            return self.answer(caller, Ok(self.ledger.answer_with(&sandbox)));
+        }
+        let group = || start.group.iter().filter_map(|id| self.ledger.sandboxes.get(id));
+        if group().rev().all(|member| member.state() != State::Starting) {
+            let routes = group().map(|member| self.ledger.route(&member)).collect();
+            self.answer(caller, Ok(Answer { routes, snapshot: start.snapshot.clone() }));
+        }
+    }
+
+    /// The worker's next upload builds on this one. So it is recorded even if its purpose fails.
+    fn captured(&mut self, mut sandbox: Sandbox, capture: Capture, new: Captured, caller: &Caller) {
+        let Some(placement) = sandbox.placement_mut() else { return };
+        (placement.saved_ms, placement.failures, placement.retry_ms) = (self.now_ms, 0, 0);
+        let was_running = placement.settled() == State::Running;
+        sandbox.last_checkpoint_ms = Some(self.now_ms);
+        let (id, unnamed) = (capture.mint.snapshot, Keep::default());
+        match capture.purpose {
+            Some(Purpose::Keep(keep)) => {
+                let free = self.check_snapshot_name(&sandbox.tenant, &keep);
+                let (kind, keep) = match free {
+                    Ok(()) => (SnapshotKind::User, keep),
+                    Err(_) => (SnapshotKind::Checkpoint, unnamed),
+                };
+                let snapshot = Some(self.record(&mut sandbox, id, kind, keep, new).about);
+                self.answer(caller, free.map(|()| Answer { routes: Vec::new(), snapshot }));
+            }
+            Some(Purpose::Checkpoint(_)) | None => {
+                self.record(&mut sandbox, id, SnapshotKind::Checkpoint, unnamed, new);
+            }
+            Some(Purpose::Branch(copies)) => self.branch_off(sandbox, id, new, copies, caller),
+            Some(Purpose::Suspend(suspension)) => {
+                let cause = suspension.cause();
+                sandbox.wakeable = was_running && cause != suspension::Cause::Request;
+                sandbox.reason = cause.reason();
+                self.vacate(&mut sandbox);
+                self.record(&mut sandbox, id, SnapshotKind::Suspend, unnamed, new);
+                self.answer(caller, Ok(self.ledger.answer_with(&sandbox)));
+            }
+            Some(Purpose::Reboot(Reboot { worker, size })) => {
+                sandbox.wakeable = false;
+                self.vacate(&mut sandbox);
+                self.record(&mut sandbox, id, SnapshotKind::Suspend, unnamed, new);
+                if self.ledger.check_room([&worker], size, None, None).is_ok() {
+                    self.start(sandbox, worker, size, Cause::Reboot.into(), caller.clone());
+                } else {
+                    self.answer(caller, Err(room_was_taken(&sandbox)));
+                }
+            }
+        }
+    }
+
+    fn branch_off(
+        &mut self,
+        mut source: Sandbox,
+        id: String,
+        captured: Captured,
+        copies: Copies,
+        caller: &Caller,
+    ) {
+        let snapshot =
+            self.record(&mut source, id, SnapshotKind::Branch, Keep::default(), captured);
+        let workers = copies.seats.iter().map(|seat| &seat.worker);
+        let Some(class) = class(&snapshot.images) else {
+            let message = format!("sandbox {} failed while it was being branched", source.id);
+            return self.answer(caller, Err(Code::SandboxFailed.because(message)));
+        };
+        match self.ledger.check_room(workers, source.size, Some(class), None) {
+            Ok(()) => self.start_copies(&snapshot, copies, caller),
+            Err(_) => self.answer(caller, Err(room_was_taken(&source))),
+        }
+    }
+
+    fn fail(&mut self, mut sandbox: Sandbox, operation: Operation, reason: Reason) {
+        match &operation.kind {
+            Some(Kind::Start(start)) if start.cause() == Cause::Create => {
+                return self.disband(&start.group, &operation.caller, &reason);
+            }
+            Some(Kind::Start(_)) => {
+                self.vacate(&mut sandbox);
+                sandbox.reason = Some(reason.clone());
+            }
+            Some(Kind::Capture(_)) => {
+                let Some(placement) = sandbox.placement_mut() else { return };
+                if reason.code == Code::NotIdle.name() {
+                    placement.idle = false;
+                } else {
+                    let pause_ms = FIRST_RETRY_MS << placement.failures.min(16);
+                    placement.retry_ms = self.now_ms + pause_ms.min(LONGEST_RETRY_MS);
+                    placement.failures += 1;
+                }
+            }
+            _ => {}
+        }
+        self.save(&mut sandbox);
+        self.answer(&operation.caller, Err(reason.into()));
+    }
+
+    fn vacate(&self, sandbox: &mut Sandbox) {
+        (sandbox.phase, sandbox.expires_ms) = (Some(Phase::SuspendedMs(self.now_ms)), None);
+    }
+}
+
+impl suspension::Cause {
+    fn reason(self) -> Option<Reason> {
+        match self {
+            Self::Request => None,
+            Self::Ttl => Some(Reason::new("ttl", "its ttl_s ran out")),
+            Self::Idle => Some(Reason::new("idle", "it was idle for its idle_suspend_s")),
+            Self::Shutdown => Some(Reason::new("shutdown", "Coppice was shut down")),
+        }
+    }
+}
+
+fn room_was_taken(sandbox: &Sandbox) -> Error {
+    Code::NoCapacity.because(format!(
+        "the worker filled up while sandbox {} was being saved; try again",
+        sandbox.id
+    ))
+}

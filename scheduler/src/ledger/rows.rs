@@ -1,0 +1,243 @@
+//! What follows from a row alone: its state, its timers and its place in the indexes.
+
+use coppice_proto::cluster::{ApiKey, Size, State};
+
+use super::table::{Index, Row};
+use crate::stored::{
+    Capture, Condemned, Flavor, Operation, Placement, Receipt, Sandbox, Snapshot, Template, Tenant,
+    Upload, WarmMachine, Worker, capture::Purpose, operation::Kind, sandbox::Phase, start,
+    suspension,
+};
+
+const TOMBSTONE_MS: u64 = 3_600_000;
+
+pub fn after(from_ms: u64, seconds: u32) -> u64 {
+    from_ms + u64::from(seconds) * 1000
+}
+
+/// What a sandbox's timer does when it runs out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Alarm {
+    Expire,
+    Suspend(suspension::Cause),
+    Checkpoint,
+    EndRetention,
+    Forget,
+}
+
+impl Sandbox {
+    pub fn placement(&self) -> Option<&Placement> {
+        match &self.phase {
+            Some(Phase::Placed(placement)) => Some(placement),
+            _ => None,
+        }
+    }
+
+    pub(super) fn placement_mut(&mut self) -> Option<&mut Placement> {
+        match &mut self.phase {
+            Some(Phase::Placed(placement)) => Some(placement),
+            _ => None,
+        }
+    }
+
+    pub fn worker(&self) -> Option<&str> {
+        Some(&self.placement()?.worker)
+    }
+
+    pub fn operation(&self) -> Option<&Operation> {
+        self.placement()?.operation.as_ref()
+    }
+
+    pub fn state(&self) -> State {
+        let placement = match &self.phase {
+            Some(Phase::Placed(placement)) => placement,
+            Some(Phase::SuspendedMs(_)) => return State::Suspended,
+            Some(Phase::DeletedMs(_)) | None => return State::Deleted,
+        };
+        match self.operation().and_then(|operation| operation.kind.as_ref()) {
+            Some(Kind::Start(start)) if start.cause() == start::Cause::Create => State::Starting,
+            Some(Kind::Start(_)) => State::Resuming,
+            Some(Kind::Capture(capture)) if capture.suspends() => State::Suspending,
+            _ => placement.settled(),
+        }
+    }
+
+    /// Whether a request for it should resume it.
+    pub fn wakes(&self) -> bool {
+        self.state() == State::Suspended
+            && self.wakeable
+            && self.settings.lifetime.auto_resume
+            && self.head.machine.is_some()
+    }
+
+    /// The snapshots that it keeps alive.
+    pub(super) fn holds(&self) -> impl Iterator<Item = &str> {
+        let live = self.state() != State::Deleted;
+        self.parent.iter().chain(&self.branched_from).filter(move |_| live).map(String::as_str)
+    }
+
+    pub(super) fn restart_ttl(&mut self, now_ms: u64) {
+        self.expires_ms = self.settings.lifetime.ttl_s.map(|ttl_s| after(now_ms, ttl_s));
+    }
+
+    /// Its earliest timer.
+    pub(super) fn alarm(&self) -> Option<(u64, Alarm)> {
+        let lifetime = &self.settings.lifetime;
+        let placement = match self.phase.as_ref()? {
+            Phase::Placed(placement) => placement,
+            Phase::SuspendedMs(since) => {
+                return Some((after(*since, lifetime.retain_s?), Alarm::EndRetention));
+            }
+            Phase::DeletedMs(since) => return Some((since + TOMBSTONE_MS, Alarm::Forget)),
+        };
+        let state = self.state();
+        let running = state == State::Running;
+        let capture = |at: Option<u64>, wanted: bool, alarm| {
+            let at = at.filter(|_| wanted && placement.operation.is_none())?;
+            Some((at.max(placement.retry_ms), alarm))
+        };
+        let expires = !lifetime.suspend_on_ttl && state != State::Suspending;
+        let idle = lifetime.idle_suspend_s.map(|_| 0).filter(|_| placement.idle);
+        let checkpoint = lifetime.checkpoint_s.map(|every| after(placement.saved_ms, every));
+        [
+            self.expires_ms.filter(|_| expires).map(|at| (at, Alarm::Expire)),
+            capture(
+                self.expires_ms,
+                lifetime.suspend_on_ttl,
+                Alarm::Suspend(suspension::Cause::Ttl),
+            ),
+            capture(idle, running, Alarm::Suspend(suspension::Cause::Idle)),
+            capture(checkpoint, running, Alarm::Checkpoint),
+        ]
+        .into_iter()
+        .flatten()
+        .min_by_key(|(at, _)| *at)
+    }
+}
+
+impl Placement {
+    /// What it takes of its worker. A failed sandbox has a disk and no VM.
+    pub fn footprint(&self) -> Size {
+        match self.settled() {
+            State::Failed => Size { vcpus: 0, memory_mib: 0, ..self.size },
+            _ => self.size,
+        }
+    }
+}
+
+impl Operation {
+    pub fn is_start(&self) -> bool {
+        matches!(self.kind, Some(Kind::Start(_)))
+    }
+
+    pub fn capture(&self) -> Option<&Capture> {
+        match &self.kind {
+            Some(Kind::Capture(capture)) => Some(capture),
+            _ => None,
+        }
+    }
+
+    pub fn changes_state(&self) -> bool {
+        self.capture().is_none_or(Capture::suspends)
+    }
+}
+
+impl Capture {
+    pub fn suspends(&self) -> bool {
+        matches!(self.purpose, Some(Purpose::Suspend(_) | Purpose::Reboot(_)))
+    }
+
+    pub fn suspension(&self) -> Option<suspension::Cause> {
+        match &self.purpose {
+            Some(Purpose::Suspend(suspension)) => Some(suspension.cause()),
+            _ => None,
+        }
+    }
+}
+
+impl Flavor {
+    pub fn key(&self) -> String {
+        let Self { template, class, guest_version, size } = self;
+        let Size { vcpus, memory_mib, disk_mib } = size;
+        format!("{template}\0{class}\0{guest_version}\0{vcpus}\0{memory_mib}\0{disk_mib}")
+    }
+}
+
+impl Row for Sandbox {
+    fn key(&self) -> String {
+        self.id.clone()
+    }
+
+    fn indexes(&self) -> Vec<(Index<'_>, u64)> {
+        let (tenant, state) = (self.tenant.as_str(), self.state());
+        let mut listed = Vec::new();
+        if state != State::Deleted {
+            let (name, labels) = (self.settings.name.iter(), self.settings.labels.iter());
+            listed.extend([Index::Tenant(tenant), Index::State { tenant, state }]);
+            listed.extend(name.map(|name| Index::Name { tenant, name }));
+            listed.extend(labels.map(|(key, value)| Index::Label { tenant, key, value }));
+            listed.extend(self.holds().map(Index::Children));
+            listed.extend(self.worker().map(Index::Worker));
+            listed.extend(self.operation().and(self.worker()).map(Index::Busy));
+        }
+        let due = self.alarm().map(|(at, _)| (Index::Due, at));
+        listed.into_iter().map(|index| (index, self.serial)).chain(due).collect()
+    }
+}
+
+impl Row for Snapshot {
+    fn key(&self) -> String {
+        self.about.id.clone()
+    }
+
+    fn indexes(&self) -> Vec<(Index<'_>, u64)> {
+        let (about, tenant) = (&self.about, self.about.tenant.as_str());
+        let mut listed =
+            vec![Index::Tenant(tenant), Index::TakenOf { tenant, sandbox: &about.sandbox }];
+        listed.extend(about.name.iter().map(|name| Index::Name { tenant, name }));
+        listed.extend(about.labels.iter().map(|(key, value)| Index::Label { tenant, key, value }));
+        listed.extend(about.parent.as_deref().map(Index::Children));
+        let due = about.expires_unix_ms.map(|at| (Index::Due, at));
+        listed.into_iter().map(|index| (index, self.serial)).chain(due).collect()
+    }
+}
+
+impl Row for Receipt {
+    fn key(&self) -> String {
+        self.key.clone()
+    }
+
+    fn indexes(&self) -> Vec<(Index<'_>, u64)> {
+        vec![(Index::Due, self.expires_ms)]
+    }
+}
+
+impl Row for Upload {
+    fn key(&self) -> String {
+        self.id.clone()
+    }
+
+    fn indexes(&self) -> Vec<(Index<'_>, u64)> {
+        vec![(Index::Due, self.expires_ms)]
+    }
+}
+
+macro_rules! keyed {
+    ($($row:ty: |$this:ident| $key:expr;)*) => {$(
+        impl Row for $row {
+            fn key(&self) -> String {
+                let $this = self;
+                $key
+            }
+        }
+    )*};
+}
+
+keyed! {
+    ApiKey: |key| hex::encode(&key.digest);
+    Condemned: |condemned| condemned.object.clone();
+    Template: |template| template.name.clone();
+    Tenant: |tenant| tenant.id.clone();
+    WarmMachine: |warm| warm.flavor.key();
+    Worker: |worker| worker.hello.name.clone();
+}

@@ -1,0 +1,56 @@
+//! What happens when time passes.
+
+use coppice_proto::cluster::{Empty, Reason};
+
+use super::{Ledger, Step, rows::Alarm};
+use crate::stored::{Mint, Sandbox, Suspension, Tick, capture::Purpose};
+
+/// The rows of each table that one tick drops. The rest stay due, and get the next tick.
+const SWEEP: usize = 1024;
+
+impl Ledger {
+    /// When a tick will next have something to do.
+    pub fn next_due(&self) -> Option<u64> {
+        let Self { sandboxes, snapshots, uploads, receipts, .. } = self;
+        [sandboxes.next_due(), snapshots.next_due(), uploads.next_due(), receipts.next_due()]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+}
+
+impl Step<'_> {
+    pub(super) fn tick(&mut self, tick: Tick) {
+        for (id, mint) in tick.sandboxes {
+            if let Some(sandbox) = self.ledger.sandboxes.get(&id) {
+                self.ring(sandbox, mint);
+            }
+        }
+        for id in self.ledger.snapshots.due(self.now_ms, SWEEP) {
+            self.remove_snapshot(&id);
+        }
+        for id in self.ledger.uploads.due(self.now_ms, SWEEP) {
+            self.ledger.uploads.remove(&id);
+        }
+        for key in self.ledger.receipts.due(self.now_ms, SWEEP) {
+            self.ledger.receipts.remove(&key);
+        }
+    }
+
+    fn ring(&mut self, mut sandbox: Sandbox, mint: Mint) {
+        let Some((_, alarm)) = sandbox.alarm().filter(|(at, _)| *at <= self.now_ms) else { return };
+        match alarm {
+            Alarm::Expire => self.bury(&mut sandbox, Reason::new("ttl", "its ttl_s ran out")),
+            Alarm::EndRetention => {
+                let reason = Reason::new("retention", "it was suspended for its retain_s");
+                self.bury(&mut sandbox, reason);
+            }
+            Alarm::Forget => _ = self.ledger.sandboxes.remove(&sandbox.id),
+            Alarm::Checkpoint => _ = self.capture(sandbox, mint, Purpose::Checkpoint(Empty {})),
+            Alarm::Suspend(cause) => {
+                let suspension = Suspension { cause: cause.into() };
+                _ = self.capture(sandbox, mint, Purpose::Suspend(suspension));
+            }
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! The ledger's side of the bucket: which uploads are open, what is live, and what is condemned.
+//!
+//! Images enter the ledger only from an upload that is still open, and otherwise only move from
+//! row to row. So an object that no root reaches and no open upload owns is dead for good.
+
+use std::collections::BTreeSet;
+
+use coppice_proto::{Code, Error, cluster::Images};
+
+use super::{Index, Ledger, Step};
+use crate::stored::{
+    CloseUpload, Compacted, Condemned, Objects, OpenUpload, Operation, Upload, WarmMachine,
+    close_upload::Product, open_upload::Parent,
+};
+
+/// For each template.
+const WARM_MACHINES: usize = 32;
+
+/// All that keeps objects alive at one moment.
+#[derive(Debug, Default)]
+pub struct Roots {
+    /// Each with a snapshot's id, or a description of what else holds it.
+    pub images: Vec<(String, Images)>,
+    pub snapshots: u64,
+    pub uploads: BTreeSet<String>,
+}
+
+impl Ledger {
+    /// The costly part is left to the closure, which needs no lock.
+    pub fn roots(&self) -> impl FnOnce() -> Roots + use<> {
+        let (snapshots, sandboxes) = (self.snapshots.detach(), self.sandboxes.detach());
+        let (templates, warm) = (self.templates.detach(), self.warm.detach());
+        let uploads = self.uploads.detach();
+        move || {
+            let mut roots = Roots::default();
+            roots.images.extend(snapshots.map(|snapshot| (snapshot.about.id, snapshot.images)));
+            roots.snapshots = roots.images.len() as u64;
+            for sandbox in sandboxes {
+                let capture = sandbox.operation().and_then(Operation::capture);
+                roots.uploads.extend(capture.map(|capture| capture.mint.upload.clone()));
+                let placed = sandbox.placement().into_iter();
+                let read = placed.flat_map(|it| it.previous_head.iter().chain([&it.origin]));
+                let held = read.chain([&sandbox.head]).cloned();
+                roots.images.extend(held.map(|images| (format!("sandbox {}", sandbox.id), images)));
+            }
+            for template in templates {
+                let images = Images { disk: template.disk, machine: None };
+                roots.images.push((format!("template {}", template.name), images));
+            }
+            for warm in warm {
+                roots.images.push((format!("template {}", warm.flavor.template), warm.images));
+            }
+            for upload in uploads {
+                roots.images.push((format!("upload {}", upload.id), upload.pinned));
+                roots.uploads.insert(upload.id);
+            }
+            roots
+        }
+    }
+}
+
+impl Step<'_> {
+    pub(super) fn open_upload(&mut self, open: OpenUpload) -> Result<(), Error> {
+        let pinned = match open.parent {
+            Some(Parent::Snapshot(id)) => self.ledger.snapshot(&self.tenant, &id)?.images,
+            Some(Parent::Template(name)) => {
+                let template = self.ledger.templates.get(&name).unwrap_or_default();
+                Images { disk: template.disk, machine: None }
+            }
+            None => Images::default(),
+        };
+        self.ledger.uploads.put(&Upload { id: open.id, pinned, expires_ms: open.expires_ms });
+        Ok(())
+    }
+
+    pub(super) fn close_upload(&mut self, close: CloseUpload) -> Result<(), Error> {
+        let upload = self.ledger.uploads.remove(&close.id);
+        let Some(product) = close.product else { return Ok(()) };
+        let upload = upload.ok_or_else(|| {
+            Code::Unavailable.because(format!("upload {} expired before it ended", close.id))
+        })?;
+        match product {
+            Product::Template(template) => _ = self.ledger.templates.put(&template),
+            Product::Warm(warm) => self.keep_warm(warm),
+            Product::Compacted(compacted) => self.swap(&upload.pinned, compacted),
+        }
+        Ok(())
+    }
+
+    fn keep_warm(&mut self, warm: WarmMachine) {
+        let flavor = &warm.flavor;
+        let mut others: Vec<_> = self.ledger.warm.all().collect();
+        others.retain(|other| other.flavor.template == flavor.template && other.flavor != *flavor);
+        others.sort_by_key(|other| std::cmp::Reverse(other.used_ms));
+        for unused in others.iter().skip(WARM_MACHINES - 1) {
+            self.ledger.warm.remove(&unused.flavor.key());
+        }
+        self.ledger.warm.put(&WarmMachine { used_ms: self.now_ms, ..warm });
+    }
+
+    /// A placed sandbox keeps the old images, since its worker's changes are relative to them.
+    fn swap(&mut self, old: &Images, Compacted { snapshot: id, images }: Compacted) {
+        let unchanged = self.ledger.snapshots.get(&id).filter(|snapshot| snapshot.images == *old);
+        let Some(mut snapshot) = unchanged else { return };
+        snapshot.images = images.clone();
+        self.ledger.snapshots.put(&snapshot);
+        let children: Vec<_> = self.ledger.sandboxes.find(Index::Children(&id)).collect();
+        for mut sandbox in children {
+            if sandbox.placement().is_none() && sandbox.head == *old {
+                sandbox.head = images.clone();
+                self.save(&mut sandbox);
+            }
+        }
+    }
+
+    pub(super) fn condemn(&mut self, objects: Objects) {
+        for object in objects.names {
+            if !self.ledger.condemned.contains(&object) {
+                self.ledger.condemned.put(&Condemned { object, since_ms: self.now_ms });
+            }
+        }
+    }
+
+    pub(super) fn forget(&mut self, objects: &Objects) {
+        for object in &objects.names {
+            self.ledger.condemned.remove(object);
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! The ledger in a plain file. Raft calls this a snapshot; here that word is a sandbox's.
+//!
+//! ```text
+//! file    = "COPPRAFT" frame(format, DumpMeta) count section* blake3(all before)
+//! section = count frame(row)*
+//! frame   = count bytes              a count is a big-endian u32
+//! ```
+
+use std::{
+    fs::{self, File},
+    io::{self, BufReader, BufWriter, Read, Seek, Write},
+    path::{Path, PathBuf},
+};
+
+use bytes::Bytes;
+use openraft::type_config::alias::SnapshotMetaOf;
+use parking_lot::Mutex;
+
+use super::{
+    Types,
+    codec::{seal, unseal},
+    flush::sync_path,
+};
+use crate::{ledger::Sections, stored::DumpMeta};
+
+pub type Meta = SnapshotMetaOf<Types>;
+
+const MAGIC: &[u8; 8] = b"COPPRAFT";
+
+/// Where the latest dump is kept.
+pub struct DumpFile {
+    dir: PathBuf,
+    writing: Mutex<()>,
+}
+
+impl DumpFile {
+    pub fn new(dir: &Path) -> Self {
+        Self { dir: dir.to_owned(), writing: Mutex::new(()) }
+    }
+
+    pub fn open(&self) -> io::Result<Option<(Meta, File)>> {
+        let mut file = match File::open(self.dir.join("ledger")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            file => file?,
+        };
+        let meta = read_meta(&mut file)?;
+        file.rewind()?;
+        Ok(Some((meta, file)))
+    }
+
+    /// Replaces the dump, unless one from the leader has overtaken this one.
+    pub fn write(&self, meta: &Meta, sections: &Sections) -> io::Result<()> {
+        let _writing = self.writing.lock();
+        if self.open()?.is_some_and(|(current, _)| current.last_log_id > meta.last_log_id) {
+            return Ok(());
+        }
+        let draft = self.dir.join("ledger.new");
+        let mut out = Hashed::new(BufWriter::new(File::create(&draft)?));
+        out.write_all(MAGIC)?;
+        write_frame(&mut out, &seal(&DumpMeta::from(meta)))?;
+        write_count(&mut out, sections.len())?;
+        for rows in sections {
+            write_count(&mut out, rows.len())?;
+            rows.iter().try_for_each(|row| write_frame(&mut out, row))?;
+        }
+        out.inner.write_all(out.hasher.finalize().as_bytes())?;
+        out.inner.into_inner()?.sync_all()?;
+        fs::rename(draft, self.dir.join("ledger"))?;
+        sync_path(&self.dir)
+    }
+}
+
+pub fn read(file: File) -> io::Result<Sections> {
+    let mut input = Hashed::new(BufReader::new(file));
+    read_meta(&mut input)?;
+    let mut read_rest = || {
+        let sections = (0..read_count(&mut input)?)
+            .map(|_| (0..read_count(&mut input)?).map(|_| read_frame(&mut input)).collect())
+            .collect::<io::Result<Sections>>()?;
+        let mut sum = [0; blake3::OUT_LEN];
+        input.inner.read_exact(&mut sum)?;
+        Ok::<_, io::Error>((input.hasher.finalize() == sum).then_some(sections))
+    };
+    match read_rest() {
+        Ok(Some(sections)) => Ok(sections),
+        Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error),
+        _ => Err(damaged()),
+    }
+}
+
+fn read_meta(input: &mut impl Read) -> io::Result<Meta> {
+    let mut magic = [0; MAGIC.len()];
+    input.read_exact(&mut magic)?;
+    if magic != *MAGIC {
+        return Err(damaged());
+    }
+    unseal::<DumpMeta>(&read_frame(input)?)?.try_into()
+}
+
+fn damaged() -> io::Error {
+    io::Error::other("the file `ledger` is damaged; restore the folder from a backup")
+}
+
+fn write_count(out: &mut impl Write, count: usize) -> io::Result<()> {
+    out.write_all(&u32::try_from(count).map_err(io::Error::other)?.to_be_bytes())
+}
+
+fn write_frame(out: &mut impl Write, frame: &[u8]) -> io::Result<()> {
+    write_count(out, frame.len())?;
+    out.write_all(frame)
+}
+
+fn read_count(input: &mut impl Read) -> io::Result<u32> {
+    let mut count = [0; 4];
+    input.read_exact(&mut count)?;
+    Ok(u32::from_be_bytes(count))
+}
+
+/// Allocates as it reads, since a damaged count could be anything.
+fn read_frame(input: &mut impl Read) -> io::Result<Bytes> {
+    let len = read_count(input)?;
+    let mut frame = Vec::new();
+    input.take(len.into()).read_to_end(&mut frame)?;
+    Ok(frame.into())
+}
+
+/// Hashes all that passes through.
+struct Hashed<T> {
+    inner: T,
+    hasher: blake3::Hasher,
+}
+
+impl<T> Hashed<T> {
+    fn new(inner: T) -> Self {
+        Self { inner, hasher: blake3::Hasher::new() }
+    }
+}
+
+impl<T: Read> Read for Hashed<T> {
+    fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
+        let len = self.inner.read(buf)?;
+        self.hasher.update(&buf[..len]);
+        Ok(len)
+    }
+}
+
+impl<T: Write> Write for Hashed<T> {
+    fn write(&mut self, buf: &[u8]) -> io::Result<usize> {
+        let len = self.inner.write(buf)?;
+        self.hasher.update(&buf[..len]);
+        Ok(len)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.inner.flush()
+    }
+}

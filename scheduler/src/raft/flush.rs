@@ -1,0 +1,108 @@
+//! Makes sled's writes durable.
+//!
+//! sled's own `flush` only hands its main file to the device, without flushing the device's cache,
+//! and never syncs the files that large pages spill into. A thread of ours syncs them all, once
+//! for every write that is waiting.
+
+use std::{
+    collections::HashMap,
+    fs::{self, File},
+    io, iter,
+    path::{Path, PathBuf},
+    sync::mpsc,
+    thread,
+};
+
+use openraft::storage::IOFlushed;
+
+use super::Types;
+
+/// Puts a file or a folder on disk. Tests wrap [`sync_path`] to watch it.
+pub trait SyncFn: Fn(&Path) -> io::Result<()> + Send + 'static {}
+impl<F: Fn(&Path) -> io::Result<()> + Send + 'static> SyncFn for F {}
+
+pub fn sync_path(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}
+
+/// The thread ends with the last clone.
+#[derive(Clone)]
+pub struct Flusher(mpsc::Sender<IOFlushed<Types>>);
+
+impl Flusher {
+    pub fn start(db: sled::Db, dir: &Path, sync: impl SyncFn) -> io::Result<Self> {
+        let mut files = Files { db, dir: dir.to_owned(), sync, blobs: HashMap::new() };
+        files.sync_folder()?;
+        let (sender, waiting) = mpsc::channel::<IOFlushed<Types>>();
+        thread::Builder::new().name("raft-flush".into()).spawn(move || {
+            // After a failed sync the kernel forgets the pages, so a later success means nothing.
+            let mut health = Ok(());
+            while let Ok(first) = waiting.recv() {
+                let batch: Vec<_> = iter::once(first).chain(waiting.try_iter()).collect();
+                health = health.and_then(|()| files.flush().map_err(|error| error.to_string()));
+                for write in batch {
+                    write.io_completed(health.clone().map_err(io::Error::other));
+                }
+            }
+        })?;
+        Ok(Self(sender))
+    }
+
+    /// Calls back once all that has been written so far is on disk.
+    pub fn flush(&self, then: IOFlushed<Types>) -> io::Result<()> {
+        self.0.send(then).map_err(|_| io::Error::other("the log's flushing thread has ended"))
+    }
+}
+
+struct Files<S> {
+    db: sled::Db,
+    dir: PathBuf,
+    sync: S,
+    /// The length at which each blob was synced. One may be caught half written.
+    blobs: HashMap<PathBuf, u64>,
+}
+
+impl<S: SyncFn> Files<S> {
+    /// Covers the files that sled writes only when it opens.
+    fn sync_folder(&mut self) -> io::Result<()> {
+        for entry in fs::read_dir(&self.dir)? {
+            (self.sync)(&entry?.path())?;
+        }
+        self.dir.ancestors().take(2).try_for_each(&self.sync)?;
+        self.flush()
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.db.flush()?;
+        let folder = self.dir.join("blobs");
+        let mut blobs = HashMap::new();
+        let mut any_new = false;
+        for entry in fs::read_dir(&folder)? {
+            let path = entry?.path();
+            match self.sync_blob(&path) {
+                Ok((len, new)) => {
+                    blobs.insert(path, len);
+                    any_new |= new;
+                }
+                // sled has just dropped it.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) => return Err(error),
+            }
+        }
+        if any_new {
+            (self.sync)(&folder)?;
+        }
+        self.blobs = blobs;
+        (self.sync)(&self.dir.join("db"))
+    }
+
+    /// Returns its length, and whether it needed the sync.
+    fn sync_blob(&self, path: &Path) -> io::Result<(u64, bool)> {
+        let len = fs::metadata(path)?.len();
+        let new = self.blobs.get(path) != Some(&len);
+        if new {
+            (self.sync)(path)?;
+        }
+        Ok((len, new))
+    }
+}

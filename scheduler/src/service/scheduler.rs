@@ -1,0 +1,119 @@
+//! What ingress nodes call. They have checked the client's key, and whether it is an admin's.
+
+use coppice_proto::{
+    Call,
+    cluster::{
+        BranchReply, BranchRequest, Collection, CreateRequest, CreateSnapshotRequest, DiskPiece,
+        Empty, ListSandboxesRequest, ListSnapshotsRequest, ResumeRequest, RollbackRequest, Route,
+        RouteUpdate, Routes, SandboxFilter, SandboxPage, SandboxRequest, Snapshot, SnapshotPage,
+        SnapshotRequest, SuspendRequest, Templates, UpdateRequest, Verification,
+        scheduler_server::Scheduler,
+    },
+};
+use tonic::{Request, Response};
+
+use super::{Replies, Reply, Service};
+use crate::stored::suspension::Cause;
+
+#[tonic::async_trait]
+impl Scheduler for Service {
+    type ExportDiskStream = Replies<DiskPiece>;
+    type WatchRoutesStream = Replies<RouteUpdate>;
+
+    async fn create_sandbox(&self, request: Request<CreateRequest>) -> Reply<Route> {
+        self.run(request, async |leader, call, it| leader.create(&call, &it).await).await
+    }
+
+    async fn get_sandbox(&self, request: Request<SandboxRequest>) -> Reply<Route> {
+        let route = self.leader.route(&Call::of(&request), &request.get_ref().sandbox).await?;
+        Ok(Response::new(route))
+    }
+
+    async fn list_sandboxes(&self, request: Request<ListSandboxesRequest>) -> Reply<SandboxPage> {
+        Ok(Response::new(self.leader.list_sandboxes(&Call::of(&request), request.get_ref()).await?))
+    }
+
+    async fn update_sandbox(&self, request: Request<UpdateRequest>) -> Reply<Route> {
+        self.run(request, async |leader, call, it| leader.update(&call, &it).await).await
+    }
+
+    async fn delete_sandbox(&self, request: Request<SandboxRequest>) -> Reply<Route> {
+        self.run(request, async |leader, call, it| leader.delete(&call, &it.sandbox).await).await
+    }
+
+    async fn delete_sandboxes(&self, request: Request<SandboxFilter>) -> Reply<Routes> {
+        self.run(request, async |leader, call, filter| {
+            Ok(Routes { items: leader.delete_all(&call, filter).await? })
+        })
+        .await
+    }
+
+    async fn pause(&self, request: Request<SandboxRequest>) -> Reply<Route> {
+        self.run(request, async |leader, call, it| leader.pause(&call, &it.sandbox).await).await
+    }
+
+    async fn suspend(&self, request: Request<SuspendRequest>) -> Reply<Route> {
+        self.run(request, async |leader, call, it| {
+            leader.suspend(&call, &it.sandbox, Cause::Request).await
+        })
+        .await
+    }
+
+    async fn resume(&self, request: Request<ResumeRequest>) -> Reply<Route> {
+        self.run(request, async |leader, call, it| leader.resume(&call, &it).await).await
+    }
+
+    async fn wake(&self, request: Request<SandboxRequest>) -> Reply<Route> {
+        self.run(request, async |leader, call, it| leader.wake(&call, &it.sandbox).await).await
+    }
+
+    async fn rollback(&self, request: Request<RollbackRequest>) -> Reply<Route> {
+        self.run(request, async |leader, call, it| leader.rollback(&call, &it).await).await
+    }
+
+    async fn branch(&self, request: Request<BranchRequest>) -> Reply<BranchReply> {
+        self.run(request, async |leader, call, it| leader.branch(&call, &it).await).await
+    }
+
+    async fn create_snapshot(&self, request: Request<CreateSnapshotRequest>) -> Reply<Snapshot> {
+        self.run(request, async |leader, call, it| leader.snapshot(&call, &it).await).await
+    }
+
+    async fn get_snapshot(&self, request: Request<SnapshotRequest>) -> Reply<Snapshot> {
+        let (tenant, handle) = (Call::of(&request).tenant, &request.get_ref().snapshot);
+        let found = self.leader.replica.read(|ledger| ledger.snapshot(&tenant, handle)).await??;
+        Ok(Response::new(found.about))
+    }
+
+    async fn list_snapshots(&self, request: Request<ListSnapshotsRequest>) -> Reply<SnapshotPage> {
+        Ok(Response::new(self.leader.list_snapshots(&Call::of(&request), request.get_ref()).await?))
+    }
+
+    async fn delete_snapshot(&self, request: Request<SnapshotRequest>) -> Reply<Empty> {
+        self.run(request, async |leader, call, it| {
+            leader.delete_snapshot(&call, &it.snapshot).await.map(|()| Empty {})
+        })
+        .await
+    }
+
+    async fn export_disk(&self, request: Request<SnapshotRequest>) -> Reply<Replies<DiskPiece>> {
+        let (call, handle) = (Call::of(&request), &request.get_ref().snapshot);
+        Ok(self.stream(self.leader.export_disk(&call, handle).await?))
+    }
+
+    async fn list_templates(&self, _: Request<Empty>) -> Reply<Templates> {
+        Ok(Response::new(Templates { items: self.leader.templates().await? }))
+    }
+
+    async fn verify(&self, request: Request<Empty>) -> Reply<Verification> {
+        self.run(request, async |leader, _, _| leader.verify().await).await
+    }
+
+    async fn collect(&self, request: Request<Empty>) -> Reply<Collection> {
+        self.run(request, async |leader, _, _| leader.collect().await).await
+    }
+
+    async fn watch_routes(&self, _: Request<Empty>) -> Reply<Replies<RouteUpdate>> {
+        Ok(self.stream(self.leader.clone().routes()))
+    }
+}

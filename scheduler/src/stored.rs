@@ -1,0 +1,29 @@
+//! The types of all that the scheduler writes to disk, generated from `protos/`.
+
+use std::{fmt, io};
+
+#[allow(clippy::all, clippy::pedantic)]
+mod generated {
+    tonic::include_proto!("coppice.scheduler.v1");
+}
+pub use generated::{entry::Command, *};
+
+/// The newest format that this build reads, and the version of the clusters that it founds.
+pub const FORMAT: u32 = 1;
+
+pub fn check_format(found: u32) -> io::Result<()> {
+    if found <= FORMAT {
+        return Ok(());
+    }
+    Err(io::Error::other(format!(
+        "the data is in format {found}, and this release reads up to {FORMAT}; \
+         run the release that wrote it, or a later one"
+    )))
+}
+
+/// Leaves out the command, which may hold a tenant's environment.
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "entry of {:?} at {}", self.tenant, self.now_ms)
+    }
+}
