@@ -29,7 +29,7 @@ impl Verified {
 }
 
 impl Store {
-    /// Every chunk in the store, in no order.
+    /// Every chunk in the store, those that a killed writer left unfinished included.
     pub async fn objects(&self) -> Result<Vec<ObjectInfo>> {
         self.bucket().list().await
     }

@@ -66,7 +66,7 @@ pub enum Outage {
     Full,
     #[error("refuses the credentials")]
     Denied,
-    #[error("has no such bucket")]
+    #[error("does not exist")]
     NoBucket,
 }
 

@@ -30,3 +30,68 @@ pub fn chunk(bytes: &[u8]) -> bool {
     assert_eq!(plain.len(), usize::from(pages) * crate::PAGE_LEN);
     true
 }
+
+#[cfg(test)]
+mod tests {
+    use rand::{RngExt, SeedableRng, rngs::SmallRng};
+
+    use crate::chunk::{Compressor, Content};
+    use crate::{DataKey, Keyring, PAGE_LEN, Store, StoreConfig};
+
+    /// Mutates sound inputs a little. Enough must still decode to show that it gets past the door.
+    fn survives_mutation(target: fn(&[u8]) -> bool, inputs: &[Vec<u8>]) {
+        let mut rng = SmallRng::seed_from_u64(1);
+        for input in inputs {
+            assert!(target(input));
+            let decoded = (0..2000).filter(|_| target(&mutated(input.clone(), &mut rng))).count();
+            assert!((20..1990).contains(&decoded), "{decoded} of 2000 decoded");
+        }
+    }
+
+    fn mutated(mut bytes: Vec<u8>, rng: &mut SmallRng) -> Vec<u8> {
+        for _ in 0..rng.random_range(1..4) {
+            let at = rng.random_range(0..bytes.len());
+            match rng.random_range(0..8) {
+                0 => bytes.truncate(at + 1),
+                1 => bytes.insert(at, rng.random()),
+                // A run of these makes a huge varint.
+                2 => bytes[at..].iter_mut().take(rng.random_range(1..10)).for_each(|b| *b = 0xff),
+                3..6 => bytes[at] ^= 1 << rng.random_range(0..8),
+                _ => bytes[at] = rng.random(),
+            }
+        }
+        bytes
+    }
+
+    /// A reference, an inner node and a leaf, as the writer makes them.
+    async fn sound_manifests() -> Vec<Vec<u8>> {
+        let objects = std::sync::Arc::new(object_store::memory::InMemory::new());
+        let store = Store::with_object_store(objects, StoreConfig::new("memory:"));
+        let key = DataKey::generate();
+        let upload = store.upload("upload", key.clone(), Keyring::default());
+        let pages = (0..1060).map(|page| [u8::from(page % 9 > 0 && page > 930); PAGE_LEN]);
+        let image = upload.write_bytes(pages.collect::<Vec<_>>().as_flattened()).await.unwrap();
+        upload.finish().await.unwrap();
+
+        let reader = store.reader(Keyring::from_iter([key]));
+        let root = reader.check(Vec::from_iter(image.root.clone())).await.unwrap().remove(0);
+        let leaf = reader.check(root.frames().cloned().collect()).await.unwrap().remove(0);
+        vec![image.to_bytes(), root.encode(), leaf.encode()]
+    }
+
+    #[tokio::test]
+    async fn mutated_manifests_decode_or_are_refused() {
+        survives_mutation(super::manifest, &sound_manifests().await);
+    }
+
+    #[tokio::test]
+    async fn mutated_frames_decode_or_are_refused() {
+        let frame = |content: Content, plain: &[u8]| {
+            [vec![content.pages()], Compressor::new().pack(content, plain).bytes].concat()
+        };
+        let text: String = (0..1024).map(|n| format!("{:8}", n % 50)).collect();
+        let node = &sound_manifests().await[1];
+        let frames = [frame(Content::Pages(2), text.as_bytes()), frame(Content::Node, node)];
+        survives_mutation(super::chunk, &frames);
+    }
+}

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use object_store::ObjectStore;
 
-use crate::bucket::{self, Bucket};
+use crate::bucket::Bucket;
 use crate::fetch::{Fetcher, Reader};
 use crate::{DataKey, Error, Image, ImageRef, Keyring, Result, StoreConfig, Upload};
 
@@ -20,7 +20,7 @@ pub struct Store {
 impl Store {
     /// Makes no request. It creates the folder of a `file:` store and scans the disk cache.
     pub fn open(config: StoreConfig) -> Result<Self> {
-        Ok(Self::with_object_store(bucket::connect(&config)?, config))
+        Ok(Self { fetcher: Arc::new(Fetcher::new(Bucket::connect(&config)?, &config)) })
     }
 
     /// A store on `objects`. The configuration's URL only names it in errors.

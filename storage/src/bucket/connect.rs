@@ -1,42 +1,40 @@
 //! From a configuration to an object store.
 
-use std::{fs, io, path::Path, sync::Arc};
+use std::sync::Arc;
 
 use object_store::aws::AmazonS3Builder;
 use object_store::local::LocalFileSystem;
 use object_store::prefix::PrefixStore;
-use object_store::{ClientOptions, ObjectStore, RetryConfig};
+use object_store::{ClientOptions, RetryConfig};
 use url::Url;
 
+use super::{Bucket, Folder};
 use crate::config::NO_CREDENTIALS;
 use crate::{Credentials, Result, StoreConfig};
 
 const URL_FORMS: &str = "its URL must be file:///absolute/folder or s3://bucket/prefix";
 
-pub(crate) fn connect(config: &StoreConfig) -> Result<Arc<dyn ObjectStore>> {
-    let url = Url::parse(&config.url).map_err(|_| config.refusal(URL_FORMS))?;
-    match (url.scheme(), url.host_str()) {
-        ("file", None) => folder(config, &url),
-        ("s3", Some(bucket)) => s3(config, bucket, url.path()),
-        _ => Err(config.refusal(URL_FORMS)),
+impl Bucket {
+    pub fn connect(config: &StoreConfig) -> Result<Self> {
+        let url = Url::parse(&config.url).map_err(|_| config.refusal(URL_FORMS))?;
+        match (url.scheme(), url.host_str()) {
+            // `file:folder` parses too, and would mean `/folder`.
+            ("file", None) if config.url.starts_with("file:///") => folder(config, &url),
+            ("s3", Some(bucket)) => s3(config, bucket, url.path()),
+            _ => Err(config.refusal(URL_FORMS)),
+        }
     }
 }
 
-fn folder(config: &StoreConfig, url: &Url) -> Result<Arc<dyn ObjectStore>> {
+fn folder(config: &StoreConfig, url: &Url) -> Result<Bucket> {
     let path = url.to_file_path().map_err(|()| config.refusal(URL_FORMS))?;
-    create_durably(&path).map_err(|e| config.refusal(format!("cannot create its folder: {e}")))?;
+    let folder =
+        Folder::create(&path).map_err(|e| config.refusal(format!("cannot create it: {e}")))?;
     let store = LocalFileSystem::new_with_prefix(&path).map_err(|e| config.refusal(e))?;
-    Ok(Arc::new(store.with_fsync(true).with_automatic_cleanup(true)))
+    Ok(Bucket { folder: Some(folder), ..Bucket::new(Arc::new(store.with_fsync(true)), config) })
 }
 
-/// A synced chunk is still lost in a power cut if a folder above it is.
-fn create_durably(path: &Path) -> io::Result<()> {
-    let missing = path.ancestors().take_while(|folder| !folder.exists()).count();
-    fs::create_dir_all(path)?;
-    path.ancestors().skip(1).take(missing).try_for_each(|parent| fs::File::open(parent)?.sync_all())
-}
-
-fn s3(config: &StoreConfig, bucket: &str, prefix: &str) -> Result<Arc<dyn ObjectStore>> {
+fn s3(config: &StoreConfig, bucket: &str, prefix: &str) -> Result<Bucket> {
     let s3 = &config.s3;
     // Retries and time limits are `Bucket`'s, and the same for every kind of store.
     let mut builder = AmazonS3Builder::new()
@@ -67,7 +65,7 @@ fn s3(config: &StoreConfig, bucket: &str, prefix: &str) -> Result<Arc<dyn Object
     let _ = rustls::crypto::ring::default_provider().install_default();
     let store = builder.build().map_err(|e| config.refusal(e))?;
     let prefix = object_store::path::Path::from_url_path(prefix).map_err(|e| config.refusal(e))?;
-    Ok(Arc::new(PrefixStore::new(store, prefix)))
+    Ok(Bucket::new(Arc::new(PrefixStore::new(store, prefix)), config))
 }
 
 fn check_endpoint(endpoint: &str, allow_http: bool) -> Result<(), String> {

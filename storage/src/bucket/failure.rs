@@ -1,6 +1,6 @@
 //! Telling why a request to the store failed.
 
-use std::{error::Error, io};
+use std::{error::Error, io, time::Duration};
 
 use crate::Outage;
 
@@ -10,6 +10,18 @@ pub(super) enum Failure {
     /// The store works, and the object ends before the range asked for starts.
     PastEnd,
     Outage(Outage, String),
+}
+
+impl Failure {
+    pub fn late(limit: Duration) -> Self {
+        Self::Outage(Outage::Slow, format!("no answer within {limit:.1?}"))
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Outage(local_outage(&error).unwrap_or(Outage::Unavailable), error.to_string())
+    }
 }
 
 /// `object_store` keeps the status of an HTTP failure in a private type, so its message is all
@@ -25,19 +37,19 @@ const PAST_END_SIGNS: [&str; 2] = ["status code: 416", "Wanted range starting at
 /// Of a store's own words, which may be a whole web page.
 const MAX_DETAIL_LEN: usize = 600;
 
-impl From<object_store::Error> for Failure {
-    fn from(error: object_store::Error) -> Self {
+impl From<&object_store::Error> for Failure {
+    fn from(error: &object_store::Error) -> Self {
         use object_store::Error::{NotFound, PermissionDenied, Unauthenticated};
 
         let mut detail = String::new();
-        for cause in causes(&error).map(ToString::to_string) {
+        for cause in causes(error).map(ToString::to_string) {
             if !detail.contains(&cause) {
                 detail = if detail.is_empty() { cause } else { format!("{detail}: {cause}") };
             }
         }
         let shows = |signs: &[&str]| signs.iter().any(|sign| detail.contains(sign));
         let named = SIGNS.iter().find(|(_, signs)| shows(signs)).map(|(outage, _)| *outage);
-        let outage = match (named.or_else(|| causes(&error).find_map(local_outage)), &error) {
+        let outage = match (named.or_else(|| causes(error).find_map(local_outage)), error) {
             (Some(outage), _) => outage,
             (None, NotFound { .. }) => return Self::Absent,
             (None, PermissionDenied { .. } | Unauthenticated { .. }) => Outage::Denied,

@@ -2,35 +2,53 @@
 
 mod connect;
 mod failure;
+mod folder;
+mod retry;
 
-use std::{fmt::Display, ops::Range, sync::Arc, time::Duration};
+use std::{collections::HashSet, fmt::Display, ops::Range, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload, path::Path};
-use tokio::time::{Instant, sleep, timeout};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep_until};
 
-pub(crate) use connect::connect;
 use failure::Failure;
+use folder::Folder;
+use retry::{Retry, limited};
 
-use crate::{Damage, Error, ObjectInfo, ObjectName, Outage, Result, StoreConfig, Timeouts};
+use crate::{
+    Damage, Error, ObjectInfo, ObjectName, Outage, Result, StoreConfig, Timeouts, off_runtime,
+};
 
 const CHUNKS: &str = "chunks";
 const MARKER: &str = "cluster";
 
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// For the whole store. Many uploads at once take turns, where sharing the link would make each
+/// of their requests too slow.
+const WRITES_AT_ONCE: usize = 8;
 const DELETE_BATCH: usize = 250;
 
 pub(crate) struct Bucket {
     objects: Arc<dyn ObjectStore>,
+    folder: Option<Folder>,
     url: String,
     timeouts: Timeouts,
+    writing: Semaphore,
+    last_written: Mutex<Instant>,
 }
 
 impl Bucket {
     pub fn new(objects: Arc<dyn ObjectStore>, config: &StoreConfig) -> Self {
-        Self { objects, url: config.url.clone(), timeouts: config.timeouts }
+        Self {
+            objects,
+            folder: None,
+            url: config.url.clone(),
+            timeouts: config.timeouts,
+            writing: Semaphore::new(WRITES_AT_ONCE),
+            last_written: Mutex::new(Instant::now()),
+        }
     }
 
     pub fn url(&self) -> &str {
@@ -43,40 +61,73 @@ impl Bucket {
         let get = || self.objects.get_range(&path, range.clone());
         match self.retry(self.timeouts.first_read, get).await {
             Ok(bytes) if bytes.len() as u64 == range.end - range.start => Ok(bytes),
-            Ok(_) => Err(self.read_error(name, Failure::PastEnd)),
-            Err(failure) => Err(self.read_error(name, failure)),
+            Ok(_) => Err(self.read_error(name, Failure::PastEnd).await),
+            Err(failure) => Err(self.read_error(name, failure).await),
         }
     }
 
     pub async fn size(&self, name: &ObjectName) -> Result<u64> {
         let path = path(name);
-        let meta = self.retry(self.timeouts.first_read, || self.objects.head(&path)).await;
-        meta.map(|meta| meta.size).map_err(|failure| self.read_error(name, failure))
+        match self.retry(self.timeouts.first_read, || self.objects.head(&path)).await {
+            Ok(meta) => Ok(meta.size),
+            Err(failure) => Err(self.read_error(name, failure).await),
+        }
     }
 
     /// A name only ever has one content, so writing it twice does no harm.
     pub async fn write(&self, name: &ObjectName, payload: PutPayload) -> Result<()> {
         let path = path(name);
-        let put = || self.objects.put(&path, payload.clone());
-        let written = self.retry(self.timeouts.give_up, put).await;
-        written.map(drop).map_err(|failure| self.error(format!("write chunk {name}"), failure))
+        let write = async {
+            let _turn = self.writing.acquire().await;
+            self.check_folder().await?;
+            self.retry(self.timeouts.give_up, || self.objects.put(&path, payload.clone())).await?;
+            *self.last_written.lock() = Instant::now();
+            Ok(())
+        };
+        let written = tokio::select! {
+            biased;
+            written = write => written,
+            () = self.stall() => Err(Failure::late(self.timeouts.give_up)),
+        };
+        written.map_err(|failure| self.error(format!("write chunk {name}"), failure))
+    }
+
+    /// Ends once no write at all has succeeded for too long, so that a queue behind a dead store
+    /// gives up together, and one behind a busy store does not.
+    async fn stall(&self) {
+        let mut since = Instant::now();
+        loop {
+            sleep_until(since + self.timeouts.give_up).await;
+            let last_written = *self.last_written.lock();
+            if last_written <= since {
+                return;
+            }
+            since = last_written;
+        }
     }
 
     /// Every chunk. Objects with other names are not ours, and are left out.
     pub async fn list(&self) -> Result<Vec<ObjectInfo>> {
-        let deadline = Instant::now() + self.timeouts.give_up;
-        let mut pauses = Pauses::new();
-        loop {
+        let mut retry = Retry::within(self.timeouts.give_up);
+        let mut objects = loop {
             match self.list_once().await {
-                Ok(objects) => return Ok(objects),
-                Err(failure) if pauses.wait(&failure, deadline).await => {}
-                Err(failure) => return Err(self.error("list the chunks", failure)),
+                Ok(objects) => break objects,
+                Err(failure) => {
+                    retry.after(failure).await.map_err(|last| self.error("list chunks", last))?;
+                }
             }
+        };
+        if let Some(folder) = self.folder.clone() {
+            objects.extend(off_runtime(move || Ok(folder.unfinished())).await?);
         }
+        objects.sort_by(|a, b| a.name.cmp(&b.name));
+        objects.dedup_by(|a, b| a.name == b.name);
+        Ok(objects)
     }
 
     /// A listing may rightly take long, so the time limit is on each step of it.
     async fn list_once(&self) -> Result<Vec<ObjectInfo>, Failure> {
+        self.check_folder().await?;
         let mut listing = self.objects.list(Some(&Path::from(CHUNKS)));
         let mut objects = Vec::new();
         while let Some(meta) = limited(self.timeouts.give_up, listing.try_next()).await? {
@@ -94,15 +145,21 @@ impl Bucket {
                 let paths: Vec<_> = names.iter().map(|name| Ok(path(name))).collect();
                 let mut outcomes = self.objects.delete_stream(stream::iter(paths).boxed());
                 while let Some(outcome) = outcomes.next().await {
-                    match outcome {
-                        Ok(_) | Err(object_store::Error::NotFound { .. }) => {}
-                        Err(error) => return Err(error),
+                    if let Err(error) = outcome
+                        && !matches!(Failure::from(&error), Failure::Absent)
+                    {
+                        return Err(error);
                     }
                 }
                 Ok(())
             };
             let deleted = self.retry(self.timeouts.give_up, delete).await;
             deleted.map_err(|failure| self.error("delete chunks", failure))?;
+        }
+        if let Some(folder) = self.folder.clone() {
+            let names: HashSet<_> = names.iter().cloned().collect();
+            let deleted = off_runtime(move || Ok(folder.delete_unfinished(&names))).await?;
+            deleted.map_err(|cause| self.error("delete chunks", Failure::from(cause)))?;
         }
         Ok(())
     }
@@ -123,28 +180,24 @@ impl Bucket {
         marked.map_err(|failure| self.error("claim the store for this cluster", failure))
     }
 
-    /// Tries `request` until it succeeds, fails in a way that will not pass, or time is up.
-    async fn retry<T, F>(&self, mut limit: Duration, request: impl Fn() -> F) -> Result<T, Failure>
+    async fn retry<T, F>(&self, first: Duration, request: impl Fn() -> F) -> Result<T, Failure>
     where
         F: Future<Output = object_store::Result<T>>,
     {
-        let deadline = Instant::now() + self.timeouts.give_up;
-        let mut pauses = Pauses::new();
-        loop {
-            let failure = match limited(limit.min(deadline - Instant::now()), request()).await {
-                Ok(value) => return Ok(value),
-                Err(failure) => failure,
-            };
-            if let Failure::Outage(Outage::Slow, _) = failure {
-                limit *= 2;
+        Retry::within(self.timeouts.give_up).run(first, request).await
+    }
+
+    async fn check_folder(&self) -> Result<(), Failure> {
+        match &self.folder {
+            Some(folder) if folder.is_gone().await => {
+                Err(Failure::Outage(Outage::NoBucket, "its folder is gone".into()))
             }
-            if !pauses.wait(&failure, deadline).await {
-                return Err(failure);
-            }
+            _ => Ok(()),
         }
     }
 
-    fn read_error(&self, name: &ObjectName, failure: Failure) -> Error {
+    async fn read_error(&self, name: &ObjectName, failure: Failure) -> Error {
+        let failure = self.check_folder().await.err().unwrap_or(failure);
         let damage = match failure {
             Failure::Absent => Damage::Missing,
             Failure::PastEnd => Damage::Short,
@@ -164,38 +217,4 @@ impl Bucket {
 
 fn path(name: &ObjectName) -> Path {
     Path::from(format!("{CHUNKS}/{name}"))
-}
-
-async fn limited<T>(
-    limit: Duration,
-    request: impl Future<Output = object_store::Result<T>>,
-) -> Result<T, Failure> {
-    let late = |_| Failure::Outage(Outage::Slow, format!("no answer within {limit:.1?}"));
-    Ok(timeout(limit, request).await.map_err(late)??)
-}
-
-/// The growing pauses between the tries of one request.
-struct Pauses(Duration);
-
-impl Pauses {
-    fn new() -> Self {
-        Self(FIRST_PAUSE)
-    }
-
-    /// Waits for the next try, or says at once that there should be none.
-    async fn wait(&mut self, failure: &Failure, deadline: Instant) -> bool {
-        use Outage::{Slow, Throttling, Unavailable};
-        let Failure::Outage(Unavailable | Slow | Throttling, detail) = failure else {
-            return false;
-        };
-        let pause = self.0.mul_f64(rand::random_range(0.5..1.0));
-        self.0 = (self.0 * 2).min(LONGEST_PAUSE);
-        // A try with no time left would only hide the real cause behind a timeout.
-        if Instant::now() + pause + self.0 >= deadline {
-            return false;
-        }
-        tracing::debug!(detail, ?pause, "retrying a request to the store");
-        sleep(pause).await;
-        true
-    }
 }

@@ -5,6 +5,8 @@
 //! pages. That is what keeps scattered changes cheap. Rewriting a leaf for each lone page would
 //! cost more than the page, so changes wait in an upper node until enough share a slot.
 
+#[cfg(test)]
+mod costs;
 mod encoding;
 mod lookup;
 mod update;

@@ -1,0 +1,72 @@
+//! When to try a request again, and when to give up.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout};
+
+use super::failure::Failure;
+use crate::Outage;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// The tries of one request.
+pub(super) struct Retry {
+    deadline: Instant,
+    pause: Duration,
+}
+
+impl Retry {
+    pub fn within(patience: Duration) -> Self {
+        Self { deadline: Instant::now() + patience, pause: FIRST_PAUSE }
+    }
+
+    /// Tries `request` until it succeeds, fails in a way that will not pass, or time is up.
+    ///
+    /// The first try has `limit`, and each that runs out doubles it.
+    pub async fn run<T, F>(
+        mut self,
+        mut limit: Duration,
+        request: impl Fn() -> F,
+    ) -> Result<T, Failure>
+    where
+        F: Future<Output = object_store::Result<T>>,
+    {
+        loop {
+            let failure = match limited(limit.min(self.deadline - Instant::now()), request()).await
+            {
+                Ok(value) => return Ok(value),
+                Err(failure) => failure,
+            };
+            if let Failure::Outage(Outage::Slow, _) = failure {
+                limit *= 2;
+            }
+            self.after(failure).await?;
+        }
+    }
+
+    /// Waits for the next try, or gives `failure` back at once if there should be none.
+    pub async fn after(&mut self, failure: Failure) -> Result<(), Failure> {
+        use Outage::{Slow, Throttling, Unavailable};
+        let Failure::Outage(Unavailable | Slow | Throttling, detail) = &failure else {
+            return Err(failure);
+        };
+        let pause = self.pause.mul_f64(rand::random_range(0.5..1.0));
+        self.pause = (self.pause * 2).min(LONGEST_PAUSE);
+        // A try with no time left would only hide the real cause behind a timeout.
+        if Instant::now() + pause + self.pause >= self.deadline {
+            return Err(failure);
+        }
+        tracing::debug!(detail, ?pause, "retrying a request to the store");
+        sleep(pause).await;
+        Ok(())
+    }
+}
+
+pub(super) async fn limited<T>(
+    limit: Duration,
+    request: impl Future<Output = object_store::Result<T>>,
+) -> Result<T, Failure> {
+    let outcome = timeout(limit, request).await.map_err(|_| Failure::late(limit))?;
+    outcome.map_err(|error| Failure::from(&error))
+}

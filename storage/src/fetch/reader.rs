@@ -1,0 +1,69 @@
+//! Getting many frames at once, with bounded concurrency.
+
+use std::{collections::HashMap, sync::Arc};
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::{Batch, Fetcher, Frame, Keep, PREFETCH_REQUESTS};
+use crate::chunk::FrameRef;
+use crate::manifest::Node;
+use crate::{Keyring, Result};
+
+const REQUESTS_PER_READ: usize = 16;
+
+/// Gets frames with the keys of one caller.
+#[derive(Clone)]
+pub(crate) struct Reader {
+    pub fetcher: Arc<Fetcher>,
+    pub keyring: Keyring,
+}
+
+impl Reader {
+    /// Those of `frames` that hold pages.
+    pub async fn pages(&self, frames: Vec<FrameRef>) -> Result<HashMap<FrameRef, Bytes>> {
+        self.gather(frames, Frame::into_pages).await
+    }
+
+    /// Those of `frames` that hold nodes.
+    pub async fn nodes(&self, frames: Vec<FrameRef>) -> Result<HashMap<FrameRef, Arc<Node>>> {
+        self.gather(frames, Frame::into_node).await
+    }
+
+    /// Reads `frames` from the bucket, whatever the caches hold, and gives the nodes among them.
+    pub async fn check(&self, frames: Vec<FrameRef>) -> Result<Vec<Arc<Node>>> {
+        let check = |batch: Batch| async move {
+            let frames = self.fetcher.download(&batch, Keep::Nowhere).await?;
+            Ok(frames.into_iter().filter_map(Frame::into_node).collect::<Vec<_>>())
+        };
+        let batches = stream::iter(Batch::group(frames, &self.keyring)?);
+        batches.map(check).buffer_unordered(REQUESTS_PER_READ).try_concat().await
+    }
+
+    /// Brings `frames` into the caches, starting with the first.
+    pub async fn prefetch(&self, frames: Vec<FrameRef>) -> Result<()> {
+        let prefetch = |batch: Batch| async move {
+            // Taken before the flight exists, so that no demand read joins one that still queues.
+            let _permit = self.fetcher.prefetching.acquire().await;
+            self.fetcher.get(&batch.filtered(|key| !self.fetcher.is_on_disk(key))).await.map(drop)
+        };
+        let batches = stream::iter(Batch::group(frames, &self.keyring)?);
+        batches.map(prefetch).buffer_unordered(PREFETCH_REQUESTS).try_collect().await
+    }
+
+    async fn gather<T>(
+        &self,
+        frames: Vec<FrameRef>,
+        pick: fn(Frame) -> Option<T>,
+    ) -> Result<HashMap<FrameRef, T>> {
+        let get = |batch: Batch| async move { self.fetcher.get(&batch).await.map(|f| (batch, f)) };
+        let batches = stream::iter(Batch::group(frames, &self.keyring)?);
+        let mut arrivals = batches.map(get).buffer_unordered(REQUESTS_PER_READ);
+        let mut found = HashMap::new();
+        while let Some((batch, frames)) = arrivals.try_next().await? {
+            let frames = batch.frames.into_iter().zip(frames);
+            found.extend(frames.filter_map(|((_, place), frame)| Some((place, pick(frame)?))));
+        }
+        Ok(found)
+    }
+}
