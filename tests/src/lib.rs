@@ -1,0 +1,29 @@
+//! What system tests and benchmarks stand on: a real `coppice dev`, a real MinIO behind a proxy
+//! that can misbehave, and a view of both from the host. It needs root, and nothing of a checkout.
+//!
+//! | Variable | Meaning | Default |
+//! |---|---|---|
+//! | `COPPICE_TEST_BINARY` | The `coppice` under test | the one beside this program |
+//! | `COPPICE_TEST_VMM` | `qemu` or `firecracker` | `qemu` |
+//! | `COPPICE_TEST_MINIO` | The MinIO server | `minio` on `PATH` |
+//! | `COPPICE_TEST_PATIENCE` | Multiplies every deadline | 1 |
+//! | `COPPICE_TEST_SEED_DIR` | A stopped data folder that has the base disk | none |
+//! | `COPPICE_TEST_FULL` | `1` adds the slowest tests | |
+//! | `COPPICE_TEST_BRIEF` | `1` keeps only a short pass over every driver path | |
+
+mod dev;
+mod guest;
+pub mod host;
+mod minio;
+mod proxy;
+mod settings;
+mod wait;
+
+pub use self::{
+    dev::{Dev, DevOptions},
+    guest::Guest,
+    minio::Minio,
+    proxy::{Proxy, Traffic, Weather},
+    settings::Settings,
+    wait::{eventually, patient, until, within},
+};

@@ -1,0 +1,60 @@
+//! Coppice's system tests: the real binary and real VMs, driven as a user would drive them.
+//!
+//! Run it as root. It takes the arguments of any Rust test binary, and the settings that
+//! [`coppice_tests`] lists.
+
+#[macro_use]
+mod case;
+mod evidence;
+mod site;
+mod topics;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use coppice_tests::Settings;
+use libtest_mimic::{Arguments, Trial};
+use tokio::{
+    runtime::Runtime,
+    signal::unix::{SignalKind, signal},
+    sync::watch,
+};
+
+use self::site::Sites;
+
+/// More would only make emulated guests wait for each other.
+const DEFAULT_THREADS: usize = 2;
+
+fn main() -> Result<ExitCode> {
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads.get_or_insert(DEFAULT_THREADS);
+    let settings = Settings::load()?;
+    if !arguments.list {
+        settings.check_host()?;
+    }
+
+    let runtime = Runtime::new()?;
+    let sites = Sites::new(runtime.block_on(async { interruption() })?);
+    let trials = case::schedule(topics::all(), settings).into_iter().map(|case| {
+        let (sites, runtime) = (sites.clone(), runtime.handle().clone());
+        Trial::test(case.name.clone(), move || {
+            runtime.block_on(sites.run(&case)).map_err(|error| format!("{error:?}").into())
+        })
+    });
+    let conclusion = libtest_mimic::run(&arguments, trials.collect());
+    runtime.block_on(sites.close())?;
+    Ok(conclusion.exit_code())
+}
+
+/// Turns true on Ctrl-C or SIGTERM, which must end the run by way of its cleaning up.
+fn interruption() -> Result<watch::Receiver<bool>> {
+    let (interrupt, interrupted) = watch::channel(false);
+    for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
+        let (mut signals, interrupt) = (signal(kind)?, interrupt.clone());
+        tokio::spawn(async move {
+            signals.recv().await;
+            interrupt.send_replace(true);
+        });
+    }
+    Ok(interrupted)
+}

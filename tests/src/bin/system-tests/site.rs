@@ -1,0 +1,201 @@
+//! The two clusters that tests run on, and the cleaning up after each test.
+
+use std::{any::Any, ops::Deref, panic::AssertUnwindSafe, sync::Arc};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use coppice_client::api::{CreateSandbox, SandboxFilter, Snapshot, SnapshotFilter, SnapshotKind};
+use coppice_tests::{Dev, DevOptions, Guest, Minio, Proxy, Weather, within};
+use futures::FutureExt;
+use tokio::sync::{Mutex, RwLock, watch};
+
+use crate::case::{Case, Lane};
+
+/// Each new size costs a boot, so nearly every test takes this one.
+pub const MEMORY_MIB: u32 = 256;
+/// The prefix of the breakable cluster in its bucket.
+pub const PREFIX: &str = "tests";
+
+const OWNER_LABEL: &str = "test";
+const TEST_S: u32 = 420;
+/// Long enough to build the base template from packages.
+const FIRST_CREATE_S: u32 = 1200;
+
+/// What a test is given. It derefs to its `coppice dev`.
+pub struct Site {
+    cluster: Cluster,
+    /// Labels the test's sandboxes, which are deleted when it ends.
+    owner: String,
+}
+
+impl Site {
+    /// A request for a small sandbox that belongs to this test.
+    pub fn small(&self) -> CreateSandbox {
+        CreateSandbox::default().memory_mib(MEMORY_MIB).label(OWNER_LABEL, &self.owner)
+    }
+
+    pub async fn sandbox(&self) -> Result<Guest> {
+        self.create(&self.small()).await
+    }
+
+    /// A request for a sandbox of this test from a snapshot, which sets its size.
+    pub fn copy_of(&self, snapshot: &str) -> CreateSandbox {
+        CreateSandbox::default().snapshot(snapshot).label(OWNER_LABEL, &self.owner)
+    }
+
+    pub async fn restore(&self, snapshot: &Snapshot) -> Result<Guest> {
+        self.create(&self.copy_of(&snapshot.id)).await.context("restoring a snapshot")
+    }
+
+    /// Selects this test's sandboxes.
+    pub fn mine(&self) -> SandboxFilter {
+        SandboxFilter::default().label(OWNER_LABEL, &self.owner)
+    }
+
+    pub fn minio(&self) -> &Minio {
+        self.cluster.minio.as_deref().expect("only a breakable test has a MinIO")
+    }
+
+    /// The way to the store.
+    pub fn proxy(&self) -> &Proxy {
+        self.minio().proxy()
+    }
+
+    async fn tidy(&self, lane: Lane) -> Result<()> {
+        if lane == Lane::Breakable {
+            self.proxy().set(Weather::Clear);
+            self.revive().await?;
+        }
+        if lane == Lane::Shared {
+            return self.delete_all(&self.mine()).await;
+        }
+        self.delete_all(&SandboxFilter::default()).await?;
+        self.delete_snapshots().await
+    }
+
+    pub async fn delete_snapshots(&self) -> Result<()> {
+        let all = self.api().snapshots(&SnapshotFilter::default()).await?;
+        for snapshot in all.iter().filter(|snapshot| snapshot.kind == SnapshotKind::User) {
+            self.api().delete_snapshot(&snapshot.id).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Deref for Site {
+    type Target = Arc<Dev>;
+
+    fn deref(&self) -> &Arc<Dev> {
+        &self.cluster.dev
+    }
+}
+
+#[derive(Clone)]
+struct Cluster {
+    dev: Arc<Dev>,
+    minio: Option<Arc<Minio>>,
+}
+
+impl Cluster {
+    async fn start(lane: Lane) -> Result<Self> {
+        let (options, minio) = if lane == Lane::Breakable {
+            let minio = Minio::start().await?;
+            (minio.dev_options(PREFIX).flag("--chunk-cache-mib", CACHE_MIB), Some(Arc::new(minio)))
+        } else {
+            (DevOptions::default().seeded(), None)
+        };
+        let dev = Dev::start(options.flag("--collect-grace-s", 1)).await?;
+        // The first create prepares the template, which no test's deadline should have to cover.
+        let request = CreateSandbox::default().memory_mib(MEMORY_MIB);
+        let first = within(FIRST_CREATE_S, "the first sandbox", dev.create(&request)).await;
+        first.flatten().with_context(|| dev.log_tail())?;
+        dev.delete_all(&SandboxFilter::default()).await.with_context(|| dev.log_tail())?;
+        Ok(Self { dev, minio })
+    }
+}
+
+/// The size of the breakable cluster's chunk cache.
+pub const CACHE_MIB: u64 = 128;
+
+/// A cluster that starts when a test first needs it, and is tried only once.
+#[derive(Default)]
+struct OnDemand {
+    cluster: Mutex<Option<Result<Cluster, String>>>,
+    turn: RwLock<()>,
+}
+
+impl OnDemand {
+    async fn get(&self, lane: Lane) -> Result<Cluster> {
+        let mut slot = self.cluster.lock().await;
+        match &*slot {
+            Some(Ok(cluster)) => Ok(cluster.clone()),
+            Some(Err(cause)) => bail!("its cluster did not start: {cause}"),
+            None => {
+                let started = Cluster::start(lane).await;
+                *slot = Some(started.as_ref().cloned().map_err(|it| it.root_cause().to_string()));
+                started
+            }
+        }
+    }
+
+    async fn close(&self) -> Result<()> {
+        match self.cluster.lock().await.take() {
+            Some(Ok(cluster)) => cluster.dev.close().await,
+            _ => Ok(()),
+        }
+    }
+}
+
+pub struct Sites {
+    shared: OnDemand,
+    breakable: OnDemand,
+    interrupted: watch::Receiver<bool>,
+}
+
+impl Sites {
+    pub fn new(interrupted: watch::Receiver<bool>) -> Arc<Self> {
+        Arc::new(Self { shared: OnDemand::default(), breakable: OnDemand::default(), interrupted })
+    }
+
+    pub async fn run(&self, case: &Case) -> Result<()> {
+        let home = if case.lane == Lane::Breakable { &self.breakable } else { &self.shared };
+        let _turn = match case.lane {
+            Lane::Shared => (Some(home.turn.read().await), None),
+            Lane::Alone | Lane::Breakable => (None, Some(home.turn.write().await)),
+        };
+        let cluster = self.unless_interrupted(home.get(case.lane)).await?;
+        let site = Site { cluster, owner: format!("{:016x}", rand::random::<u64>()) };
+
+        let body = AssertUnwindSafe((case.body)(&site)).catch_unwind();
+        let body = async { within(TEST_S, "the test", body).await?.map_err(panicked)? };
+        let outcome = self.unless_interrupted(body).await;
+        ensure!(!*self.interrupted.borrow(), "the run was interrupted");
+        // Taken now, as tidying writes to the log too.
+        let outcome = outcome.map_err(|error| anyhow!("{error:?}\n\n{}", site.log_tail()));
+        let tidied = within(TEST_S, "the test's sandboxes to go", site.tidy(case.lane)).await;
+        outcome.and(tidied.flatten().with_context(|| format!("tidying up; {}", site.log_tail())))
+    }
+
+    /// Stops both clusters, and fails if either leaked.
+    pub async fn close(&self) -> Result<()> {
+        if let Some(Ok(Cluster { minio: Some(minio), .. })) = &*self.breakable.cluster.lock().await
+        {
+            minio.proxy().set(Weather::Clear);
+        }
+        let (shared, breakable) = tokio::join!(self.shared.close(), self.breakable.close());
+        shared.and(breakable).context("the run did not end cleanly")
+    }
+
+    async fn unless_interrupted<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut interrupted = self.interrupted.clone();
+        tokio::select! {
+            biased;
+            _ = interrupted.wait_for(|&is| is) => bail!("the run was interrupted"),
+            done = work => done,
+        }
+    }
+}
+
+fn panicked(payload: Box<dyn Any + Send>) -> anyhow::Error {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    anyhow!("{}", text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("it panicked"))
+}

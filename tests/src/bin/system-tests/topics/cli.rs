@@ -1,0 +1,186 @@
+//! The client commands of the `coppice` binary.
+
+use std::{
+    fs::{self, File, Permissions},
+    io::{Read, Write},
+    os::unix::fs::{FileExt, PermissionsExt, symlink},
+    path::Path,
+    process::Stdio,
+};
+
+use anyhow::{Context, Result, ensure};
+use coppice_client::api::{BranchSandbox, CreateSnapshot, SandboxFilter, SandboxState};
+use coppice_tests::Settings;
+use nix::pty::{Winsize, openpty};
+use tempfile::TempDir;
+use tokio::io::AsyncWriteExt;
+
+use crate::{
+    evidence::{assert_mentions, assert_same, noise},
+    site::Site,
+};
+
+cases! {
+    run_exits_as_its_command_did_and_leaves_no_sandbox.alone(),
+    a_sandbox_can_live_its_whole_life_from_the_command_line.alone(),
+    exec_passes_on_input_output_and_status,
+    cp_copies_folders_with_modes_and_symlinks_both_ways,
+    shell_gives_a_terminal_of_the_same_size,
+    help_completions_and_doctor_answer,
+    tree_draws_snapshots_above_their_branches,
+    snapshot_export_writes_a_raw_disk_image,
+}
+
+/// What a run of the binary exited with, and printed on each stream.
+async fn outcome(t: &Site, args: &[&str]) -> Result<(i32, String, String)> {
+    let output = t.cli(args).output().await?;
+    let status = output.status.code().with_context(|| format!("{args:?}: {output:?}"))?;
+    Ok((status, String::from_utf8(output.stdout)?, String::from_utf8(output.stderr)?))
+}
+
+/// The standard output of a run that must succeed.
+async fn coppice(t: &Site, args: &[&str]) -> Result<String> {
+    let (status, stdout, stderr) = outcome(t, args).await?;
+    ensure!(status == 0, "coppice {args:?} exited with {status}:\n{stdout}{stderr}");
+    Ok(stdout)
+}
+
+async fn run_exits_as_its_command_did_and_leaves_no_sandbox(t: &Site) -> Result<()> {
+    let ran = outcome(t, &["run", "--", "sh", "-c", "echo out; exit 7"]).await?;
+    assert_eq!((ran.0, &*ran.1), (7, "out\n"), "{ran:?}");
+    let (status, _, stderr) = outcome(t, &["run", "--", "absent"]).await?;
+    assert_ne!(status, 0);
+    assert_mentions(&stderr, "absent");
+    assert_eq!(t.api().sandboxes(&SandboxFilter::default()).await?, []);
+    Ok(())
+}
+
+async fn a_sandbox_can_live_its_whole_life_from_the_command_line(t: &Site) -> Result<()> {
+    let printed = coppice(t, &["create"]).await?;
+    let guest = t.guest(printed.strip_suffix('\n').context("no line")?);
+    assert_mentions(&coppice(t, &["ls"]).await?, &guest);
+    let listed: serde_json::Value = serde_json::from_str(&coppice(t, &["ls", "--json"]).await?)?;
+    assert_mentions(&listed.to_string(), &guest);
+    let steps = [
+        ("pause", SandboxState::Paused),
+        ("suspend", SandboxState::Suspended),
+        ("resume", SandboxState::Running),
+        ("rm", SandboxState::Deleted),
+    ];
+    for (verb, state) in steps {
+        coppice(t, &[verb, &guest]).await?;
+        assert_eq!(guest.record().await?.state, state);
+    }
+    guest.released().await
+}
+
+async fn exec_passes_on_input_output_and_status(t: &Site) -> Result<()> {
+    let guest = t.sandbox().await?;
+    let script = "echo out; echo err >&2; exit 3";
+    let ran = outcome(t, &["exec", &guest, "--", "sh", "-c", script]).await?;
+    assert_eq!(ran, (3, "out\n".into(), "err\n".into()));
+    assert_eq!(outcome(t, &["exec", &guest, "--", "sh", "-c", "kill -9 $$"]).await?.0, 137);
+    let late = outcome(t, &["exec", "--timeout", "1s", &guest, "--", "sleep", "30000"]).await?;
+    assert_eq!(late.0, 124, "{late:?}");
+    let (status, _, stderr) = outcome(t, &["exec", "absent", "--", "true"]).await?;
+    assert_eq!(status, 125);
+    assert_mentions(&stderr, "absent");
+
+    let (mut cat, input) = (t.cli(&["exec", &guest, "--", "cat"]), noise(4000));
+    let mut cat = cat.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    cat.stdin.take().context("no stdin")?.write_all(&input).await?;
+    assert_same("the echo", &cat.wait_with_output().await?.stdout, &input);
+    Ok(())
+}
+
+async fn cp_copies_folders_with_modes_and_symlinks_both_ways(t: &Site) -> Result<()> {
+    let (guest, scratch, content) = (t.sandbox().await?, TempDir::new()?, noise(100_000));
+    let (source, back) = (scratch.path().join("source"), scratch.path().join("back"));
+    fs::create_dir_all(source.join("sub/empty"))?;
+    fs::write(source.join("sub/run"), &content)?;
+    fs::set_permissions(source.join("sub/run"), Permissions::from_mode(0o751))?;
+    symlink("sub/run", source.join("link"))?;
+    let remote = format!("{}:/root/project", guest.id());
+
+    coppice(t, &["cp", &source.to_string_lossy(), &remote]).await?;
+    let seen = guest.sh("cd project; stat -c %a sub/run; readlink link; ls sub").await?;
+    assert_eq!(seen, "751\nsub/run\nempty\nrun");
+
+    coppice(t, &["cp", &remote, &back.to_string_lossy()]).await?;
+    assert_same("the file", &fs::read(back.join("sub/run"))?, &content);
+    assert_eq!(fs::metadata(back.join("sub/run"))?.permissions().mode() & 0o777, 0o751);
+    assert_eq!(back.join("link").read_link()?, Path::new("sub/run"));
+    assert!(back.join("sub/empty").is_dir());
+
+    let single = scratch.path().join("single");
+    coppice(t, &["cp", &format!("{remote}/sub/run"), &single.to_string_lossy()]).await?;
+    assert_same("the single file", &fs::read(single)?, &content);
+    Ok(())
+}
+
+async fn shell_gives_a_terminal_of_the_same_size(t: &Site) -> Result<()> {
+    let guest = t.sandbox().await?;
+    let pty = openpty(&Winsize { ws_row: 31, ws_col: 97, ws_xpixel: 0, ws_ypixel: 0 }, None)?;
+    // Unlike the originals, copies are not inherited by what other tests start.
+    let (mut keyboard, terminal) = (File::from(pty.master.try_clone()?), pty.slave.try_clone()?);
+    drop(pty);
+    let mut shell = t
+        .cli(&["shell", &guest])
+        .stdin(terminal.try_clone()?)
+        .stdout(terminal.try_clone()?)
+        .stderr(terminal)
+        .spawn()?;
+    let mut screen = keyboard.try_clone()?;
+    let shown = tokio::task::spawn_blocking(move || {
+        let mut shown = Vec::new();
+        // A terminal ends in an error, once its other side has closed.
+        _ = screen.read_to_end(&mut shown);
+        String::from_utf8_lossy(&shown).into_owned()
+    });
+
+    coppice_tests::until("the shell", async || Ok(!t.api().commands(&guest).await?.is_empty()))
+        .await?;
+    keyboard.write_all(b"stty size; exit 5\r")?;
+    let status = shell.wait().await?;
+    assert_mentions(&shown.await?, "31 97");
+    assert_eq!(status.code(), Some(5));
+    Ok(())
+}
+
+async fn help_completions_and_doctor_answer(t: &Site) -> Result<()> {
+    assert_mentions(&coppice(t, &["pause", "--help"]).await?, "memory");
+    for shell in ["bash", "zsh", "fish"] {
+        assert_mentions(&coppice(t, &["completions", shell]).await?, "rollback");
+    }
+    let vmm = &Settings::get().vmm;
+    assert_mentions(&coppice(t, &["doctor", "--vmm", vmm]).await?.to_lowercase(), vmm);
+    Ok(())
+}
+
+async fn tree_draws_snapshots_above_their_branches(t: &Site) -> Result<()> {
+    let guest = t.sandbox().await?;
+    t.api().create_snapshot(&guest, &CreateSnapshot::default().name("elm")).await?;
+    let branch = t.api().branch(&guest, &BranchSandbox::default()).await?.items.remove(0);
+    let tree = coppice(t, &["tree"]).await?;
+    let below = tree.split_once("elm").with_context(|| format!("no elm in {tree}"))?.1;
+    assert_mentions(below, &branch.id);
+    Ok(())
+}
+
+async fn snapshot_export_writes_a_raw_disk_image(t: &Site) -> Result<()> {
+    const BLOCK: u64 = 4096;
+    let (guest, scratch, content) = (t.sandbox().await?, TempDir::new()?, noise(4096));
+    guest.write("/root/needle", &content).await?;
+    // Asks the filesystem where the file's first block is, with the FIBMAP call.
+    let locate = "import fcntl, sys; \
+        print(int.from_bytes(fcntl.ioctl(open('needle'), 1, bytes(4)), sys.byteorder))";
+    let block: u64 = guest.sh(&format!("sync; python3 -Sc \"{locate}\"")).await?.parse()?;
+    let (snapshot, path) = (guest.snapshot().await?, scratch.path().join("disk.img"));
+    coppice(t, &["snapshot", "export", &snapshot.id, &path.to_string_lossy()]).await?;
+
+    let (image, mut found) = (File::open(path)?, vec![0; content.len()]);
+    assert_eq!(image.metadata()?.len(), u64::from(snapshot.disk_mib) << 20);
+    image.read_exact_at(&mut found, block * BLOCK)?;
+    assert_same("the file's block", &found, &content);
+    Ok(())
+}

@@ -1,0 +1,139 @@
+//! Files and folders, in and out.
+
+use std::io::{self, Read};
+
+use anyhow::Result;
+use coppice_client::{Code, Upload, api::GuestPath};
+use futures::{StreamExt, TryStreamExt, stream};
+use tar::{Archive, Builder, EntryType, Header};
+
+use crate::{
+    evidence::{FORGET_FILES, MIB, assert_mentions, assert_same, in_flat_memory, noise, refused},
+    site::Site,
+};
+
+cases! {
+    a_file_goes_in_and_comes_out_unchanged.brief(),
+    an_upload_takes_a_user_and_a_mode,
+    a_broken_upload_leaves_the_old_file,
+    what_is_not_a_regular_file_is_refused,
+    an_archive_keeps_modes_and_symlinks_both_ways,
+    an_archive_cannot_write_outside_its_folder,
+    a_large_file_streams_through_flat_memory.alone(),
+}
+
+async fn a_file_goes_in_and_comes_out_unchanged(t: &Site) -> Result<()> {
+    let (api, guest) = (t.api(), t.sandbox().await?);
+    for (path, content) in [("/new/a b&é#.bin", noise(2 * MIB + 1)), ("empty", Vec::new())] {
+        guest.write(path, &content).await?;
+        guest.sh(FORGET_FILES).await?;
+        assert_same(path, &guest.read(path).await?, &content);
+        api.remove_file(&guest, path).await?;
+        refused(api.read_file(&guest, path).await, Code::NotFound);
+    }
+    Ok(())
+}
+
+async fn an_upload_takes_a_user_and_a_mode(t: &Site) -> Result<()> {
+    let guest = t.sandbox().await?;
+    let path = GuestPath::new("bin/hello").user("user").mode(0o750);
+    t.api().write_file(&guest, path, "#!/bin/sh\necho hello\n").await?;
+    let seen = guest.sh("cd /home/user/bin; stat -c %U .; stat -c '%U %a' hello; ./hello").await?;
+    assert_eq!(seen, "user\nuser 750\nhello");
+    Ok(())
+}
+
+async fn a_broken_upload_leaves_the_old_file(t: &Site) -> Result<()> {
+    let (api, guest) = (t.api(), t.sandbox().await?);
+    guest.write("/work/file", b"old").await?;
+    let (break_off, broken) = tokio::sync::oneshot::channel::<()>();
+    let rest = stream::once(async move {
+        _ = broken.await;
+        Err(io::Error::other("the client gave up"))
+    });
+    let body = Upload::from_stream(stream::iter([Ok(noise(MIB).into())]).chain(rest));
+
+    let (upload, midway) = tokio::join!(api.write_file(&guest, "/work/file", body), async {
+        guest.until("[ $(du -sk /work | cut -f1) -gt 256 ]").await?;
+        let midway = guest.read("/work/file").await;
+        drop(break_off);
+        midway
+    });
+    assert!(upload.is_err());
+    assert_same("the file during the upload", &midway?, b"old");
+    guest.until(r#"[ "$(ls -A /work)" = file ]"#).await?;
+    assert_same("the file afterwards", &guest.read("/work/file").await?, b"old");
+    Ok(())
+}
+
+async fn what_is_not_a_regular_file_is_refused(t: &Site) -> Result<()> {
+    let (api, guest) = (t.api(), t.sandbox().await?);
+    guest.sh("mkfifo /tmp/fifo").await?;
+    for path in ["/etc", "/tmp/fifo", "/dev/zero"] {
+        let error = refused(api.read_file(&guest, path).await, Code::InvalidRequest);
+        assert_mentions(&error.message, path);
+        refused(api.write_file(&guest, path, "x").await, Code::InvalidRequest);
+    }
+    let error = refused(api.read_archive(&guest, "/absent").await, Code::NotFound);
+    assert_mentions(&error.message, "/absent");
+    refused(api.write_archive(&guest, "/tmp/out", noise(2048)).await, Code::InvalidRequest);
+    Ok(())
+}
+
+async fn an_archive_keeps_modes_and_symlinks_both_ways(t: &Site) -> Result<()> {
+    let (api, guest) = (t.api(), t.sandbox().await?);
+    let mut tar = Builder::new(Vec::new());
+    tar.append_data(&mut header(EntryType::Regular, 0o751, 2), "sub/run", &b"hi"[..])?;
+    tar.append_link(&mut header(EntryType::Symlink, 0o777, 0), "link", "sub/run")?;
+    api.write_archive(&guest, "/work", tar.into_inner()?).await?;
+    assert_eq!(guest.sh("cd /work; stat -c %a sub/run; readlink link").await?, "751\nsub/run");
+
+    let back = api.read_archive(&guest, "/work").await?.bytes().await?;
+    let mut found = Vec::new();
+    for entry in Archive::new(&back[..]).entries()? {
+        let (mut entry, mut content) = (entry?, String::new());
+        entry.read_to_string(&mut content)?;
+        let (path, mode) = (entry.path()?.display().to_string(), entry.header().mode()? & 0o7777);
+        match entry.link_name()? {
+            Some(target) => found.push(format!("{path} -> {}", target.display())),
+            None if content.is_empty() => {}
+            None => found.push(format!("{path} {mode:o} {content}")),
+        }
+    }
+    found.sort();
+    assert_eq!(found, ["link -> sub/run", "sub/run 751 hi"]);
+    Ok(())
+}
+
+async fn an_archive_cannot_write_outside_its_folder(t: &Site) -> Result<()> {
+    let guest = t.sandbox().await?;
+    let mut tar = Builder::new(Vec::new());
+    tar.append_link(&mut header(EntryType::Symlink, 0o777, 0), "out", "/tmp")?;
+    tar.append_data(&mut header(EntryType::Regular, 0o644, 0), "out/escaped", io::empty())?;
+    refused(t.api().write_archive(&guest, "/work", tar.into_inner()?).await, Code::InvalidRequest);
+    guest.sh("[ ! -e /tmp/escaped ]").await.map(drop)
+}
+
+async fn a_large_file_streams_through_flat_memory(t: &Site) -> Result<()> {
+    const FILE_MIB: usize = 80;
+    let (api, guest, piece) = (t.api(), t.sandbox().await?, noise(MIB));
+    let pieces = stream::repeat(piece.into()).take(FILE_MIB).map(Ok);
+    let received = in_flat_memory(t, 48, async {
+        api.write_file(&guest, "/root/large", Upload::from_stream(pieces)).await?;
+        let download = api.read_file(&guest, "/root/large").await?;
+        Ok(download.try_fold(0, async |sum, piece| Ok(sum + piece.len())).await?)
+    });
+    assert_eq!(received.await?, FILE_MIB * MIB);
+    Ok(())
+}
+
+fn header(kind: EntryType, mode: u32, size: u64) -> Header {
+    let mut header = Header::new_gnu();
+    header.set_entry_type(kind);
+    header.set_mode(mode);
+    header.set_size(size);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mtime(1);
+    header
+}

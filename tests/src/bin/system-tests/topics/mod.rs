@@ -1,0 +1,40 @@
+//! The tests, a file for each topic.
+
+mod bad_input;
+mod branches;
+mod cli;
+mod collection;
+mod commands;
+mod confinement;
+mod files;
+mod hostile_guests;
+mod lifetime;
+mod output;
+mod restarts;
+mod sandboxes;
+mod snapshots;
+mod store_faults;
+mod suspend;
+
+use crate::case::Case;
+
+pub fn all() -> Vec<Case> {
+    let topics = [
+        sandboxes::cases(),
+        bad_input::cases(),
+        commands::cases(),
+        output::cases(),
+        files::cases(),
+        confinement::cases(),
+        hostile_guests::cases(),
+        suspend::cases(),
+        snapshots::cases(),
+        branches::cases(),
+        lifetime::cases(),
+        collection::cases(),
+        store_faults::cases(),
+        restarts::cases(),
+        cli::cases(),
+    ];
+    topics.into_iter().flatten().collect()
+}

@@ -1,0 +1,132 @@
+//! A store that is down or slow costs time or gives an error, and never a byte.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use coppice_client::{
+    Code,
+    api::{CreateSnapshot, SandboxState, SnapshotFilter},
+};
+use coppice_tests::{Weather, host, until};
+
+use crate::{
+    evidence::{Adder, FORGET_FILES, MIB, Marks, assert_same, noise, refused},
+    site::{CACHE_MIB, Site},
+};
+
+cases! {
+    the_snapshot_after_a_failed_upload_holds_its_changes_too.breakable().brief(),
+    a_failed_suspend_leaves_the_sandbox_running.breakable(),
+    a_guest_runs_while_its_snapshot_uploads.breakable(),
+    a_cold_read_waits_out_a_stalled_store.breakable(),
+    a_cold_read_waits_out_a_store_that_is_down_for_a_minute.breakable().full(),
+    the_chunk_cache_keeps_to_its_limit.breakable().full(),
+}
+
+async fn the_snapshot_after_a_failed_upload_holds_its_changes_too(t: &Site) -> Result<()> {
+    let (api, guest) = (t.api(), t.sandbox().await?);
+    let mut marks = Marks::new(&guest).await?;
+    guest.snapshot().await?;
+    marks.add(&guest).await?;
+
+    t.proxy().set(Weather::Refuse);
+    refused(api.create_snapshot(&guest, &CreateSnapshot::default()).await, Code::StoreUnavailable);
+    t.proxy().set(Weather::Clear);
+    assert_eq!(guest.record().await?.state, SandboxState::Running);
+    assert_eq!(api.snapshots(&SnapshotFilter::default().sandbox(guest.id())).await?.len(), 1);
+
+    marks.add(&guest).await?;
+    marks.check(&t.restore(&guest.snapshot().await?).await?).await
+}
+
+async fn a_failed_suspend_leaves_the_sandbox_running(t: &Site) -> Result<()> {
+    let guest = t.sandbox().await?;
+    let (adder, marks) = (Adder::start(&guest, 1).await?, Marks::new(&guest).await?);
+    // The store takes the chunks, and the worker never learns that it did.
+    t.proxy().set(Weather::StallAnswers);
+    refused(t.api().suspend(&guest).await, Code::StoreUnavailable);
+    t.proxy().set(Weather::Clear);
+    assert_eq!(guest.record().await?.state, SandboxState::Running);
+    adder.add(t, &guest, 1).await?;
+
+    guest.suspend().await?;
+    guest.resume().await?;
+    marks.check(&guest).await?;
+    assert_eq!(adder.total(t, &guest).await?, 2);
+    Ok(())
+}
+
+async fn a_guest_runs_while_its_snapshot_uploads(t: &Site) -> Result<()> {
+    let guest = t.sandbox().await?;
+    let marks = Marks::new(&guest).await?;
+    // Brings in the pages that the command below needs, while the store still answers.
+    for _ in 0..2 {
+        guest.snapshot().await?;
+        guest.sh("true").await?;
+    }
+    t.proxy().set(Weather::Delay(Duration::from_secs(1)));
+    let before = t.proxy().traffic().uploaded;
+    let (snapshot, ()) = tokio::try_join!(guest.snapshot(), async {
+        until("the upload", async || Ok(t.proxy().traffic().uploaded > before + (32 << 10)))
+            .await?;
+        guest.sh(": > /dev/shm/later").await?;
+        t.proxy().set(Weather::Clear);
+        Ok(())
+    })?;
+    let copy = t.restore(&snapshot).await?;
+    copy.sh("[ ! -e /dev/shm/later ]").await?;
+    marks.check(&copy).await
+}
+
+async fn a_cold_read_waits_out_a_stalled_store(t: &Site) -> Result<()> {
+    cold_read_through(t, Weather::Stall, Duration::ZERO).await
+}
+
+async fn a_cold_read_waits_out_a_store_that_is_down_for_a_minute(t: &Site) -> Result<()> {
+    cold_read_through(t, Weather::Refuse, Duration::from_secs(60)).await
+}
+
+/// The outage lasts until the sandbox's record shows it, and then `longer` still.
+async fn cold_read_through(t: &Site, outage: Weather, longer: Duration) -> Result<()> {
+    let (guest, content) = (t.sandbox().await?, noise(3 * MIB));
+    guest.write("/root/cold", &content).await?;
+    guest.sh(FORGET_FILES).await?;
+    t.stop_and_wipe_worker().await?;
+    t.revive().await?;
+    guest.resume().await?;
+    let reader = guest.start("read -r; cat /root/cold").await?;
+
+    t.proxy().set(outage);
+    let reason = async || anyhow::Ok(guest.record().await?.reason.map(|reason| reason.code));
+    let read = async {
+        t.api().write_stdin(&guest, &reader, "\n").await?;
+        guest.finish(&reader).await
+    };
+    let (read, ()) = tokio::try_join!(read, async {
+        let shows = async || Ok(reason().await?.as_deref() == Some("store_unavailable"));
+        until("the record to show the stall", shows).await?;
+        tokio::time::sleep(longer).await;
+        assert_eq!(guest.record().await?.state, SandboxState::Running);
+        t.proxy().set(Weather::Clear);
+        Ok(())
+    })?;
+    assert_same("the cold file", &read.stdout, &content);
+    until("the reason to go", async || Ok(reason().await?.is_none())).await
+}
+
+async fn the_chunk_cache_keeps_to_its_limit(t: &Site) -> Result<()> {
+    let (guest, piece) = (t.sandbox().await?, noise(16 * MIB));
+    for number in 0..CACHE_MIB / 16 + 3 {
+        guest.write(&format!("/root/data/{number}"), &piece).await?;
+    }
+    guest.sh(FORGET_FILES).await?;
+    t.stop_and_wipe_worker().await?;
+    t.revive().await?;
+    guest.resume().await?;
+    for number in 0..CACHE_MIB / 16 + 3 {
+        assert_same("a file", &guest.read(&format!("/root/data/{number}")).await?, &piece);
+        let cached_mib = host::bytes_under(&t.path("worker/chunks")) >> 20;
+        assert!(cached_mib <= CACHE_MIB + CACHE_MIB / 8, "the cache holds {cached_mib} MiB");
+    }
+    Ok(())
+}

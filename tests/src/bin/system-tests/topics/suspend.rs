@@ -1,0 +1,149 @@
+//! A suspended sandbox holds nothing on its worker, and comes back as it was.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::Result;
+use coppice_client::{
+    Code,
+    api::{ResumeSandbox, SandboxState},
+};
+use coppice_tests::{eventually, patient};
+
+use crate::{
+    evidence::{Adder, MOUNT_RAM, Marks, refused},
+    site::Site,
+};
+
+cases! {
+    every_generation_of_writes_survives_suspending.brief(),
+    forty_generations_of_writes_survive_suspending.full(),
+    a_sandbox_suspended_on_purpose_is_not_woken,
+    the_clock_is_right_before_the_first_command,
+    lifecycle_requests_sent_at_once_leave_a_settled_state,
+    a_disk_only_resume_keeps_unsynced_files_and_may_resize.brief(),
+    pages_above_the_gap_in_guest_memory_come_back.full(),
+}
+
+const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
+
+async fn every_generation_of_writes_survives_suspending(t: &Site) -> Result<()> {
+    let guest = t.sandbox().await?;
+    let (adder, mut marks) = (Adder::start(&guest, 100).await?, Marks::default());
+    let boot = guest.sh(BOOT_ID).await?;
+    for _ in 0..4 {
+        marks.add(&guest).await?;
+        adder.add(t, &guest, 1).await?;
+        assert_eq!(guest.suspend().await?.state, SandboxState::Suspended);
+        guest.released().await?;
+        assert_eq!(guest.resume().await?.state, SandboxState::Running);
+    }
+    marks.check(&guest).await?;
+    assert_eq!(adder.total(t, &guest).await?, 104);
+    assert_eq!(guest.sh(BOOT_ID).await?, boot);
+    Ok(())
+}
+
+async fn forty_generations_of_writes_survive_suspending(t: &Site) -> Result<()> {
+    let (guest, mut marks) = (t.sandbox().await?, Marks::default());
+    for _ in 0..40 {
+        marks.add(&guest).await?;
+        guest.suspend().await?;
+        guest.resume().await?;
+    }
+    marks.check(&guest).await
+}
+
+async fn a_sandbox_suspended_on_purpose_is_not_woken(t: &Site) -> Result<()> {
+    let guest = t.sandbox().await?;
+    let adder = Adder::start(&guest, 5).await?;
+    t.api().pause(&guest).await?;
+    for _ in 0..2 {
+        assert_eq!(guest.suspend().await?.state, SandboxState::Suspended);
+    }
+    refused(guest.run("true").await, Code::SandboxSuspended);
+    refused(t.api().read_file(&guest, "/etc/passwd").await, Code::SandboxSuspended);
+    guest.resume().await?;
+    assert_eq!(adder.total(t, &guest).await?, 5);
+    Ok(())
+}
+
+async fn the_clock_is_right_before_the_first_command(t: &Site) -> Result<()> {
+    let guest = t.sandbox().await?;
+    // The guest cannot tell this from a suspension of many years.
+    guest.sh("date -s 2001-01-01").await?;
+    guest.suspend().await?;
+    let before = SystemTime::now();
+    guest.resume().await?;
+    let told = UNIX_EPOCH + Duration::from_secs(guest.sh("date +%s").await?.parse()?);
+    let slack = patient(3);
+    assert!((before - slack..SystemTime::now() + slack).contains(&told), "{told:?} at {before:?}");
+    Ok(())
+}
+
+async fn lifecycle_requests_sent_at_once_leave_a_settled_state(t: &Site) -> Result<()> {
+    let api = t.api();
+    for with_delete in [false, false, true, true] {
+        let guest = t.sandbox().await?;
+        let adder = Adder::start(&guest, 9).await?;
+        let delete = async { if with_delete { api.delete_sandbox(&guest).await } else { Ok(()) } };
+        let (paused, suspended, resumed, deleted) =
+            tokio::join!(api.pause(&guest), api.suspend(&guest), api.resume(&guest), delete);
+        deleted?;
+        for error in [paused, suspended, resumed].into_iter().filter_map(Result::err) {
+            assert!(matches!(error.status(), Some(404 | 409)), "{error:?}");
+        }
+
+        let settled = eventually("the sandbox to settle", async || {
+            use SandboxState::{Resuming, Suspending};
+            Ok(Some(guest.record().await?.state).filter(|it| !matches!(it, Suspending | Resuming)))
+        });
+        assert_eq!(settled.await? == SandboxState::Deleted, with_delete);
+        if with_delete {
+            guest.released().await?;
+        } else {
+            guest.resume().await?;
+            assert_eq!(adder.total(t, &guest).await?, 9);
+        }
+    }
+    Ok(())
+}
+
+async fn a_disk_only_resume_keeps_unsynced_files_and_may_resize(t: &Site) -> Result<()> {
+    let (api, guest) = (t.api(), t.sandbox().await?);
+    let (marks, boot) = (Marks::new(&guest).await?, guest.sh(BOOT_ID).await?);
+    let old = guest.suspend().await?;
+    let larger = ResumeSandbox::default().vcpus(2).memory_mib(384).disk_mib(old.disk_mib + 1024);
+    refused(api.resume_with(&guest, &larger).await, Code::InvalidRequest);
+
+    let new = api.resume_with(&guest, &larger.disk_only(true)).await?;
+    assert_eq!((new.vcpus, new.memory_mib, new.disk_mib), (2, 384, old.disk_mib + 1024));
+    assert!(new.generation > old.generation);
+    marks.check_disk(&guest).await?;
+    assert_ne!(guest.sh(BOOT_ID).await?, boot);
+    assert_eq!(guest.sh("nproc").await?, "2");
+    let memory_kib: u32 = guest.sh("grep MemTotal /proc/meminfo | tr -dc 0-9").await?.parse()?;
+    assert!((old.memory_mib..new.memory_mib).contains(&(memory_kib >> 10)), "{memory_kib} KiB");
+    let disk_mib: u32 = guest.sh("df -m --output=size / | tr -dc 0-9").await?.parse()?;
+    assert!(disk_mib > old.disk_mib, "the filesystem has {disk_mib} MiB");
+    Ok(())
+}
+
+async fn pages_above_the_gap_in_guest_memory_come_back(t: &Site) -> Result<()> {
+    let guest = t.create(&t.small().memory_mib(4608)).await?;
+    // The kernel hands out its highest zone first, and this shows that it did.
+    let high_pages =
+        "sed -n '/zone *Normal/,/pagesets/s/.*nr_zone_.*active_anon//p' /proc/zoneinfo";
+    guest.sh(&format!("{MOUNT_RAM}; head -c 16M /dev/urandom > /ram/high")).await?;
+    let counts = guest.sh(high_pages).await?;
+    let high: u32 = counts.split_whitespace().flat_map(str::parse::<u32>).sum();
+    assert!(high >= 2048, "only {high} pages are above 4 GiB");
+
+    let (sum, mut marks) = (guest.sh("md5sum /ram/high").await?, Marks::default());
+    for _ in 0..2 {
+        marks.add(&guest).await?;
+        guest.suspend().await?;
+        guest.resume().await?;
+    }
+    assert_eq!(guest.sh("md5sum /ram/high").await?, sum);
+    marks.check(&guest).await
+}

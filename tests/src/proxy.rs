@@ -1,0 +1,210 @@
+//! A TCP proxy on loopback that stands for the network between Coppice and its store.
+
+use std::{
+    io,
+    net::{Ipv4Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{
+        TcpListener, TcpStream,
+        tcp::{ReadHalf, WriteHalf},
+    },
+    sync::{mpsc, watch},
+    task::JoinSet,
+    time::{Instant, sleep_until},
+};
+
+const PIECE_BYTES: usize = 64 << 10;
+/// Pieces under way in one direction, so that a delay adds latency and hardly limits bandwidth.
+const WINDOW: usize = 64;
+
+/// How the proxy treats connections, open ones included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Weather {
+    Clear,
+    /// Cuts every connection, and drops what it held.
+    Refuse,
+    /// Keeps connections open, and passes nothing on.
+    Stall,
+    /// Passes requests on, and holds their answers.
+    StallAnswers,
+    /// Adds this to each round trip.
+    Delay(Duration),
+}
+
+/// Bytes that have reached the proxy, whether or not it has passed them on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    pub uploaded: u64,
+    pub downloaded: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Direction {
+    Up,
+    Down,
+}
+
+/// Closes its port and its connections when dropped.
+pub struct Proxy {
+    address: SocketAddr,
+    link: Arc<Link>,
+    _serving: JoinSet<()>,
+}
+
+struct Link {
+    upstream: SocketAddr,
+    weather: watch::Sender<Weather>,
+    traffic: Mutex<Traffic>,
+}
+
+impl Proxy {
+    pub async fn start(upstream: SocketAddr) -> io::Result<Self> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+        let address = listener.local_addr()?;
+        let weather = watch::Sender::new(Weather::Clear);
+        let link = Arc::new(Link { upstream, weather, traffic: Mutex::default() });
+        let mut serving = JoinSet::new();
+        serving.spawn(link.clone().serve(listener));
+        Ok(Self { address, link, _serving: serving })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub fn set(&self, weather: Weather) {
+        self.link.weather.send_replace(weather);
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        *self.link.traffic.lock()
+    }
+}
+
+impl Link {
+    async fn serve(self: Arc<Self>, listener: TcpListener) {
+        let mut connections = JoinSet::new();
+        while let Ok((client, _)) = listener.accept().await {
+            while connections.try_join_next().is_some() {}
+            connections.spawn(self.clone().carry(client));
+        }
+    }
+
+    async fn carry(self: Arc<Self>, mut client: TcpStream) -> io::Result<()> {
+        let mut server = TcpStream::connect(self.upstream).await?;
+        client.set_nodelay(true)?;
+        server.set_nodelay(true)?;
+        let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
+        let up = self.pump(Direction::Up, from_client, to_server);
+        let down = self.pump(Direction::Down, from_server, to_client);
+        tokio::select! {
+            biased;
+            () = self.weather_is(|weather| weather == Weather::Refuse) => Ok(()),
+            done = futures::future::try_join(up, down) => done.map(drop),
+        }
+    }
+
+    async fn pump(
+        &self,
+        direction: Direction,
+        mut from: ReadHalf<'_>,
+        mut to: WriteHalf<'_>,
+    ) -> io::Result<()> {
+        let (queue, mut queued) = mpsc::channel(WINDOW);
+        let read = async move {
+            loop {
+                let mut piece = Vec::with_capacity(PIECE_BYTES);
+                if from.read_buf(&mut piece).await? == 0 {
+                    return Ok(());
+                }
+                let due = self.arrived(direction, piece.len() as u64);
+                queue.send((due, piece)).await.map_err(io::Error::other)?;
+            }
+        };
+        let write = async {
+            while let Some((due, piece)) = queued.recv().await {
+                if let Some(due) = due {
+                    sleep_until(due).await;
+                }
+                self.weather_is(|weather| match weather {
+                    Weather::Clear | Weather::Delay(_) => true,
+                    Weather::StallAnswers => direction == Direction::Up,
+                    Weather::Refuse | Weather::Stall => false,
+                })
+                .await;
+                to.write_all(&piece).await?;
+            }
+            to.shutdown().await
+        };
+        futures::future::try_join(read, write).await.map(drop)
+    }
+
+    /// Counts a piece, and says until when it is delayed.
+    fn arrived(&self, direction: Direction, bytes: u64) -> Option<Instant> {
+        match direction {
+            Direction::Up => self.traffic.lock().uploaded += bytes,
+            Direction::Down => self.traffic.lock().downloaded += bytes,
+        }
+        match (direction, *self.weather.borrow()) {
+            (Direction::Down, Weather::Delay(delay)) => Some(Instant::now() + delay),
+            _ => None,
+        }
+    }
+
+    async fn weather_is(&self, wanted: impl Fn(Weather) -> bool) {
+        // The sender is in `self`, so the channel cannot close.
+        _ = self.weather.subscribe().wait_for(|&weather| wanted(weather)).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A proxy, and the two ends of one connection through it.
+    async fn connected() -> io::Result<(Proxy, TcpStream, TcpStream)> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+        let proxy = Proxy::start(listener.local_addr()?).await?;
+        let client = TcpStream::connect(proxy.address()).await?;
+        Ok((proxy, client, listener.accept().await?.0))
+    }
+
+    #[tokio::test]
+    async fn a_stall_holds_bytes_and_loses_none() -> io::Result<()> {
+        let (proxy, mut client, mut server) = connected().await?;
+        proxy.set(Weather::StallAnswers);
+        server.write_u8(7).await?;
+        client.write_u16(8).await?;
+        assert_eq!(server.read_u16().await?, 8);
+        assert!(client.try_read(&mut [0]).is_err());
+        proxy.set(Weather::Clear);
+        assert_eq!(client.read_u8().await?, 7);
+        assert_eq!(proxy.traffic(), Traffic { uploaded: 2, downloaded: 1 });
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn a_refusal_cuts_open_connections() -> io::Result<()> {
+        let (proxy, mut client, _server) = connected().await?;
+        proxy.set(Weather::Refuse);
+        assert!(client.read_u8().await.is_err());
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn a_delay_holds_each_answer() -> io::Result<()> {
+        let (proxy, mut client, mut server) = connected().await?;
+        let (delay, start) = (Duration::from_millis(20), Instant::now());
+        proxy.set(Weather::Delay(delay));
+        server.write_u8(7).await?;
+        client.read_u8().await?;
+        assert!(start.elapsed() >= delay);
+        Ok(())
+    }
+}

@@ -1,0 +1,59 @@
+//! What the environment asks of a run.
+
+use std::{env, path::PathBuf, sync::OnceLock};
+
+use anyhow::{Context, Result, ensure};
+
+static SETTINGS: OnceLock<Settings> = OnceLock::new();
+
+/// The crate's documentation lists the variable behind each field.
+#[derive(Debug)]
+pub struct Settings {
+    pub binary: PathBuf,
+    pub vmm: String,
+    pub minio: PathBuf,
+    pub patience: f64,
+    pub seed_dir: Option<PathBuf>,
+    pub full: bool,
+    pub brief: bool,
+}
+
+impl Settings {
+    /// Call this first, to have a bad value reported as an error.
+    pub fn load() -> Result<&'static Self> {
+        let settings = Self::from_env()?;
+        Ok(SETTINGS.get_or_init(|| settings))
+    }
+
+    pub fn get() -> &'static Self {
+        SETTINGS.get_or_init(|| Self::from_env().expect("the COPPICE_TEST_* variables are valid"))
+    }
+
+    /// Whether this process could start a `coppice dev`.
+    pub fn check_host(&self) -> Result<()> {
+        let root = nix::unistd::geteuid().is_root();
+        ensure!(root, "VMs need namespaces, cgroups and mounts; run this as root");
+        let binary = self.binary.display();
+        ensure!(self.binary.is_file(), "{binary} is missing; build it, or set COPPICE_TEST_BINARY");
+        Ok(())
+    }
+
+    fn from_env() -> Result<Self> {
+        let var = |name| env::var(format!("COPPICE_TEST_{name}")).ok().filter(|it| !it.is_empty());
+        let vmm = var("VMM").unwrap_or_else(|| "qemu".into());
+        let known = matches!(&*vmm, "qemu" | "firecracker");
+        ensure!(known, "COPPICE_TEST_VMM is {vmm:?}, and must be qemu or firecracker");
+        let patience = var("PATIENCE").map_or(Some(1.0), |text| text.parse().ok());
+        let patience = patience.filter(|factor| (0.1..=1000.0).contains(factor));
+        let beside = env::current_exe()?.with_file_name("coppice");
+        Ok(Self {
+            binary: std::path::absolute(var("BINARY").map_or(beside, PathBuf::from))?,
+            vmm,
+            minio: var("MINIO").unwrap_or_else(|| "minio".into()).into(),
+            patience: patience.context("COPPICE_TEST_PATIENCE must be from 0.1 to 1000")?,
+            seed_dir: var("SEED_DIR").map(PathBuf::from),
+            full: var("FULL").is_some_and(|flag| flag == "1"),
+            brief: var("BRIEF").is_some_and(|flag| flag == "1"),
+        })
+    }
+}
