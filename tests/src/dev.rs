@@ -68,6 +68,8 @@ pub struct Dev {
     /// Every VM and pager ever seen, as their records may go while they stay.
     seen_vms: Mutex<Vec<Vm>>,
     seen_pagers: Mutex<Vec<Process>>,
+    /// Its sockets and the pager's mount, which are outside the data folder.
+    runtime_dirs: Mutex<Vec<PathBuf>>,
     root: TempDir,
 }
 
@@ -89,6 +91,7 @@ impl Dev {
             door: Mutex::default(),
             seen_vms: Mutex::default(),
             seen_pagers: Mutex::default(),
+            runtime_dirs: Mutex::default(),
             root: TempDir::with_prefix("coppice-")?,
         };
         if let Some(seed) = &dev.options.seed {
@@ -119,6 +122,7 @@ impl Dev {
         });
         let door = door.await.with_context(|| self.log_tail())?;
         *self.door.lock() = Some(door);
+        self.take_note();
         Ok(())
     }
 
@@ -292,7 +296,16 @@ impl Dev {
 
     fn take_note(&self) {
         add_new(&self.seen_vms, self.vms());
-        add_new(&self.seen_pagers, self.pager().ok());
+        if let Ok(pager) = self.pager() {
+            add_new(&self.seen_pagers, [pager]);
+            add_new(&self.runtime_dirs, pager.argument("--runtime-dir").map(PathBuf::from));
+        }
+    }
+
+    fn mounts(&self) -> Vec<PathBuf> {
+        let dirs = self.runtime_dirs.lock();
+        let dirs = dirs.iter().map(PathBuf::as_path).chain([self.root.path()]);
+        dirs.flat_map(host::mounts_under).collect()
     }
 
     fn survivors(&self) -> Vec<Process> {
@@ -304,8 +317,11 @@ impl Dev {
 
     fn leaks(&self) -> Vec<String> {
         let mut leaks: Vec<_> = self.survivors().iter().map(|it| format!("{it:?}")).collect();
-        let mounts = host::mounts_under(self.root.path());
-        leaks.extend(mounts.iter().map(|point| format!("the mount {}", point.display())));
+        leaks.extend(self.mounts().iter().map(|point| format!("the mount {}", point.display())));
+        let runtime_dirs = self.runtime_dirs.lock();
+        leaks.extend(
+            runtime_dirs.iter().filter(|it| it.exists()).map(|it| it.display().to_string()),
+        );
         let vms = self.seen_vms.lock();
         leaks.extend(vms.iter().flat_map(Vm::remains).map(|dir| dir.display().to_string()));
         leaks
@@ -333,11 +349,14 @@ impl Drop for Dev {
             survivors.iter().for_each(|process| process.signal(Signal::SIGKILL));
             thread::sleep(Duration::from_millis(20));
         }
-        for point in host::mounts_under(self.root.path()).iter().rev() {
+        for point in self.mounts().iter().rev() {
             _ = umount2(point, MntFlags::MNT_DETACH);
         }
         for cgroup in self.seen_vms.get_mut().iter().flat_map(|vm| &vm.cgroups) {
             _ = fs::remove_dir(cgroup);
+        }
+        for dir in self.runtime_dirs.get_mut() {
+            _ = fs::remove_dir_all(dir);
         }
     }
 }

@@ -45,6 +45,12 @@ impl Process {
         format!("/proc/{}/{name}", self.pid).into()
     }
 
+    /// The value that follows `flag` on its command line.
+    pub(crate) fn argument(self, flag: &str) -> Option<String> {
+        let line = fs::read_to_string(self.path("cmdline")).ok()?;
+        line.split('\0').skip_while(|word| *word != flag).nth(1).map(str::to_owned)
+    }
+
     /// Resident memory of its own, which leaves out the files that it maps.
     pub fn private_bytes(self) -> Result<u64> {
         let kib = status_field(&self.path("status"), "RssAnon")?;

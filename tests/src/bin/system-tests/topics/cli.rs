@@ -17,7 +17,7 @@ use tokio::io::AsyncWriteExt;
 
 use crate::{
     evidence::{assert_mentions, assert_same, noise},
-    site::Site,
+    site::{MEMORY_MIB, Site},
 };
 
 cases! {
@@ -46,9 +46,11 @@ async fn coppice(t: &Site, args: &[&str]) -> Result<String> {
 }
 
 async fn run_exits_as_its_command_did_and_leaves_no_sandbox(t: &Site) -> Result<()> {
-    let ran = outcome(t, &["run", "--", "sh", "-c", "echo out; exit 7"]).await?;
+    let memory = MEMORY_MIB.to_string();
+    let ran =
+        outcome(t, &["run", "--memory", &memory, "--", "sh", "-c", "echo out; exit 7"]).await?;
     assert_eq!((ran.0, &*ran.1), (7, "out\n"), "{ran:?}");
-    let (status, _, stderr) = outcome(t, &["run", "--", "absent"]).await?;
+    let (status, _, stderr) = outcome(t, &["run", "--memory", &memory, "--", "absent"]).await?;
     assert_ne!(status, 0);
     assert_mentions(&stderr, "absent");
     assert_eq!(t.api().sandboxes(&SandboxFilter::default()).await?, []);
@@ -56,7 +58,7 @@ async fn run_exits_as_its_command_did_and_leaves_no_sandbox(t: &Site) -> Result<
 }
 
 async fn a_sandbox_can_live_its_whole_life_from_the_command_line(t: &Site) -> Result<()> {
-    let printed = coppice(t, &["create"]).await?;
+    let printed = coppice(t, &["create", "--memory", &MEMORY_MIB.to_string()]).await?;
     let guest = t.guest(printed.strip_suffix('\n').context("no line")?);
     assert_mentions(&coppice(t, &["ls"]).await?, &guest);
     let listed: serde_json::Value = serde_json::from_str(&coppice(t, &["ls", "--json"]).await?)?;
@@ -152,8 +154,9 @@ async fn help_completions_and_doctor_answer(t: &Site) -> Result<()> {
     for shell in ["bash", "zsh", "fish"] {
         assert_mentions(&coppice(t, &["completions", shell]).await?, "rollback");
     }
-    let vmm = &Settings::get().vmm;
-    assert_mentions(&coppice(t, &["doctor", "--vmm", vmm]).await?.to_lowercase(), vmm);
+    let (vmm, data) = (&Settings::get().vmm, t.path(""));
+    let doctor = ["doctor", "--vmm", vmm, "--data-dir", &data.to_string_lossy()];
+    assert_mentions(&coppice(t, &doctor).await?.to_lowercase(), vmm);
     Ok(())
 }
 

@@ -156,7 +156,7 @@ async fn the_base_template_has_its_tools_and_its_user(t: &Site) -> Result<()> {
 }
 
 async fn the_api_describes_itself(t: &Site) -> Result<()> {
-    let answer = t.http(Method::GET, "/openapi.json").send().await?.error_for_status()?;
+    let answer = t.anonymous(Method::GET, "/v1/openapi.json").send().await?.error_for_status()?;
     let description: serde_json::Value = answer.json().await?;
     assert!(description["paths"]["/v1/sandboxes"]["post"].is_object());
     Ok(())

@@ -62,12 +62,12 @@ async fn a_guest_runs_while_its_snapshot_uploads(t: &Site) -> Result<()> {
     // Brings in the pages that the command below needs, while the store still answers.
     for _ in 0..2 {
         guest.snapshot().await?;
-        guest.sh("true").await?;
+        guest.sh(": > /dev/shm/earlier").await?;
     }
-    t.proxy().set(Weather::Delay(Duration::from_secs(1)));
+    t.proxy().set(Weather::StallAnswers);
     let before = t.proxy().traffic().uploaded;
     let (snapshot, ()) = tokio::try_join!(guest.snapshot(), async {
-        until("the upload", async || Ok(t.proxy().traffic().uploaded > before + (32 << 10)))
+        until("the upload", async || Ok(t.proxy().traffic().uploaded > before + (64 << 10)))
             .await?;
         guest.sh(": > /dev/shm/later").await?;
         t.proxy().set(Weather::Clear);
