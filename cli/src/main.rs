@@ -2,6 +2,7 @@
 
 mod client;
 mod connection;
+mod host;
 mod output;
 mod progress;
 mod units;
@@ -21,6 +22,8 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     #[command(flatten)]
+    Host(host::Command),
+    #[command(flatten)]
     Client(Box<client::Command>),
     /// Print the completion script for a shell
     Completions { shell: clap_complete::Shell },
@@ -37,6 +40,7 @@ fn main() -> ExitCode {
         Err(help) => help.exit(),
     };
     let outcome = match cli.command {
+        Command::Host(command) => command.run(),
         Command::Client(command) => command.run(),
         Command::Completions { shell } => completions(shell),
     };

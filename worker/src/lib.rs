@@ -78,12 +78,11 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// Checks the host, and starts the pager or finds the one that is running.
+    /// Starts the pager, or finds the one that is running. The host must have passed
+    /// [`preflight::ensure_ready`].
     pub async fn start(config: Config) -> Result<Self> {
         let Config { name, endpoint, scheduler, data_dir, cache_dir, vmm, store, pager, agent } =
             config;
-        let checks = preflight::check(vmm, &data_dir);
-        preflight::require(checks.into_iter().filter(|check| !check.only_for_builds))?;
         // Every VM takes several descriptors.
         let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;

@@ -29,7 +29,6 @@ const DEBIAN_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
 /// One thing that a worker needs.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Check {
     pub name: &'static str,
     /// What was found, or what is wrong.
@@ -37,7 +36,7 @@ pub struct Check {
     /// What to do if something is wrong.
     pub remedy: String,
     /// Without it a worker still starts, and runs templates that are already built.
-    pub only_for_builds: bool,
+    only_for_builds: bool,
 }
 
 impl Check {
@@ -73,6 +72,11 @@ pub fn check(vmm: Vmm, data_dir: &Path) -> Vec<Check> {
     checks
 }
 
+/// Fails unless a worker can start here.
+pub fn ensure_ready(vmm: Vmm, data_dir: &Path) -> Result<()> {
+    require(check(vmm, data_dir).into_iter().filter(|check| !check.only_for_builds))
+}
+
 /// Fails with all that is wrong among `checks`, and what to do about it.
 pub(crate) fn require(checks: impl IntoIterator<Item = Check>) -> Result<()> {
     let faults: Vec<_> = checks
@@ -106,7 +110,7 @@ fn root() -> Result<String> {
 }
 
 /// Some hosts have a `/dev/kvm` that ordinary guests die on, so the processor must agree.
-pub(crate) fn kvm() -> Result<String> {
+pub fn kvm() -> Result<String> {
     let flags = cpu_field("flags");
     let extension = flags.split_whitespace().find(|flag| ["vmx", "svm"].contains(flag));
     let extension = extension.context("the processor offers neither vmx nor svm")?;

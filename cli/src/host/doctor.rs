@@ -1,0 +1,49 @@
+//! `coppice doctor`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use coppice_worker::{Vmm, preflight};
+
+use super::{EMULATION_NOTICE, HostArgs};
+use crate::output::{self, Format};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    host: HostArgs,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(serde::Serialize)]
+struct Row {
+    check: &'static str,
+    ok: bool,
+    finding: String,
+    remedy: Option<String>,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let vmm = args.host.vmm();
+    let checks = preflight::check(vmm, &args.host.data_dir.join("worker"));
+    let row = |check: preflight::Check| Row {
+        check: check.name,
+        ok: check.finding.is_ok(),
+        remedy: check.finding.is_err().then_some(check.remedy),
+        finding: check.finding.unwrap_or_else(|fault| fault),
+    };
+    let rows: Vec<_> = checks.into_iter().map(row).collect();
+    args.format.table(&rows, ["CHECK", "STATUS", "FINDING", "REMEDY"], |row| {
+        let status = if row.ok { "ok" } else { "missing" };
+        let remedy = row.remedy.clone().unwrap_or_default();
+        [row.check.into(), status.into(), row.finding.clone(), remedy]
+    })?;
+    if vmm == Vmm::Qemu {
+        if let Err(why) = preflight::kvm() {
+            output::note(format_args!("KVM is not usable, since {why}"));
+        }
+        output::note(EMULATION_NOTICE);
+    }
+    Ok(if rows.iter().all(|row| row.ok) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

@@ -1,0 +1,74 @@
+//! The commands that run Coppice itself on this machine.
+
+mod data_dir;
+mod dev;
+mod doctor;
+mod pager;
+
+use std::{io::IsTerminal, path::PathBuf, process::ExitCode};
+
+use anyhow::Result;
+use coppice_worker::Vmm;
+use tracing_subscriber::EnvFilter;
+
+use crate::connection::DEFAULT_DATA_DIR;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Run everything on this machine, on loopback
+    ///
+    /// Needs root. When it is ready it writes the file `env` in its data folder, with the address
+    /// and the API key. Ctrl-C or SIGTERM suspends its sandboxes, and the next start can resume
+    /// them.
+    Dev(dev::Args),
+    /// Name what this host lacks for running sandboxes, and how to get it
+    Doctor(doctor::Args),
+    /// Serve images to VMMs. A worker starts this by itself.
+    #[command(hide = true)]
+    Pager(pager::Args),
+}
+
+impl Command {
+    pub fn run(self) -> Result<ExitCode> {
+        match self {
+            Self::Dev(args) => serve(dev::run(args)),
+            Self::Doctor(args) => doctor::run(&args),
+            Self::Pager(args) => serve(pager::run(args)),
+        }
+    }
+}
+
+/// What `dev` uses of a host, and so what `doctor` examines.
+#[derive(clap::Args)]
+struct HostArgs {
+    /// Where sandboxes, snapshots and keys are kept
+    #[arg(long, value_name = "DIR", env = "COPPICE_DATA_DIR", default_value = DEFAULT_DATA_DIR)]
+    data_dir: PathBuf,
+    /// `firecracker`, or `qemu` to emulate [default: firecracker where KVM is usable]
+    #[arg(long, env = "COPPICE_VMM")]
+    vmm: Option<Vmm>,
+}
+
+impl HostArgs {
+    fn vmm(&self) -> Vmm {
+        self.vmm.unwrap_or_else(Vmm::best)
+    }
+}
+
+const EMULATION_NOTICE: &str = "sandboxes are emulated by QEMU, about 20 times slower than on \
+    Firecracker; this is for trying and testing, not for hostile code";
+
+fn serve(role: impl Future<Output = Result<()>>) -> Result<ExitCode> {
+    let filter = EnvFilter::try_from_env("COPPICE_LOG");
+    tracing_subscriber::fmt()
+        .with_env_filter(filter.unwrap_or_else(|_| "warn,coppice=info".into()))
+        .with_target(false)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_writer(std::io::stderr)
+        .init();
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(role);
+    // Whatever still blocks a thread has nobody left to answer.
+    runtime.shutdown_background();
+    outcome.map(|()| ExitCode::SUCCESS)
+}
