@@ -27,6 +27,9 @@ const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 /// The kernel reads this much around each fault, wanted or not. Long runs get more from `Source`.
 const READAHEAD: u32 = 64 << 10;
 const MAX_WRITE: u32 = 1 << 20;
+/// Guards a memory file. The kernel copies a write into the shared pages before it asks whether it
+/// may, but before that, unless the writer is root, it asks to clear this bit, and is refused.
+const SET_UID: u16 = 0o4000;
 
 pub struct Filesystem {
     files: Arc<Files>,
@@ -43,7 +46,10 @@ impl Filesystem {
     fn attributes(&self, ino: INodeNo) -> Option<FileAttr> {
         let (kind, perm, size) = match ino {
             INodeNo::ROOT => (FileType::Directory, 0o700, 0),
-            _ => (FileType::RegularFile, 0o666, self.files.get(ino)?.len()),
+            _ => match self.files.get(ino)? {
+                Content::Memory(memory) => (FileType::RegularFile, 0o666 | SET_UID, memory.len()),
+                Content::Disk(disk) => (FileType::RegularFile, 0o666, disk.len()),
+            },
         };
         Some(FileAttr {
             ino,
@@ -200,7 +206,7 @@ impl fuser::Filesystem for Filesystem {
             Some(Content::Disk(disk)) => disk,
             Some(Content::Memory(_)) => {
                 reply.error(Errno::EROFS);
-                // The kernel has already copied the bytes into pages that other VMs map.
+                // Root gets past `SET_UID`, so its bytes are already in pages that VMs map.
                 let _runtime = self.runtime.enter();
                 return self.files.uncache(inode, offset, len.into());
             }

@@ -115,7 +115,7 @@ pub async fn a_full_host_disk_stalls_a_write_until_there_is_room(host: Host) {
 
 pub async fn a_cold_read_holds_up_no_warm_one_and_ends_at_detach(host: Host) {
     let (base, mut model) = host.image(MIB).await;
-    host.hide_store();
+    host.hide_chunks();
     let disk = host.disk("vm", &base).await;
     let cold: Vec<_> = (1..=16)
         .map(|page| {
@@ -133,6 +133,6 @@ pub async fn a_cold_read_holds_up_no_warm_one_and_ends_at_detach(host: Host) {
     for read in cold {
         assert_eq!(read.await.unwrap().unwrap_err().raw_os_error(), Some(nix::libc::EIO));
     }
-    host.restore_store();
+    host.restore_chunks();
     assert!(read(&host.disk("vm", &base).await, 0, MIB) == model);
 }

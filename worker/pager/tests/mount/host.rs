@@ -93,11 +93,12 @@ impl Host {
             .unwrap();
     }
 
-    pub fn hide_store(&self) {
+    pub fn hide_chunks(&self) {
         fs::rename(self.path("store"), self.path("hidden")).unwrap();
+        fs::create_dir(self.path("store")).unwrap();
     }
 
-    pub fn restore_store(&self) {
+    pub fn restore_chunks(&self) {
         fs::rename(self.path("hidden"), self.path("store")).unwrap();
     }
 

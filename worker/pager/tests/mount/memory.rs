@@ -2,11 +2,12 @@ use std::{
     fs::{self, File},
     io::ErrorKind,
     os::unix::fs::FileExt,
+    process::Stdio,
 };
 
 use coppice_pager::Attach;
 use coppice_storage::ImageRef;
-use tokio::task::spawn_blocking;
+use tokio::{process::Command, task::spawn_blocking};
 
 use crate::{MIB, host::Host, until, vmm::Vmm};
 
@@ -33,32 +34,39 @@ pub async fn nothing_changes_a_memory_file(host: Host) {
     let path = host.memory("a", &image).await;
     assert!(fs::read(&path).unwrap() == bytes);
     let file = File::options().read(true).write(true).open(&path).unwrap();
+    let mut user = Command::new("sh");
+    user.args(["-c", "echo hello"]).stdout(file.try_clone().unwrap()).stderr(Stdio::null());
+    let served = host.io("wchar");
+    assert!(!user.uid(61_234).gid(61_234).status().await.unwrap().success());
+    assert!(fs::read(&path).unwrap() == bytes);
+    assert!(host.io("wchar") - served < 4096, "the write reached the page cache");
+
     for len in [10, 8192] {
         let refusal = file.write_at(&vec![1; len], 4096).unwrap_err();
         assert_eq!(refusal.kind(), ErrorKind::ReadOnlyFilesystem);
     }
     assert_eq!(file.set_len(0).unwrap_err().kind(), ErrorKind::PermissionDenied);
     assert_eq!(File::create(&path).unwrap_err().kind(), ErrorKind::PermissionDenied);
-    assert!(fs::read(&path).unwrap() == bytes);
+    until(async || fs::read(&path).unwrap() == bytes).await;
 }
 
 pub async fn a_missing_chunk_stalls_a_fault_until_it_is_back(host: Host) {
     let (image, bytes) = host.image(MIB).await;
-    host.hide_store();
+    host.hide_chunks();
     let mut vmm = Vmm::start(&host.memory("a", &image).await);
     host.memory("other", &ImageRef::zeros(4096)).await;
     vmm.touch(0..MIB).await;
     host.stalled_by("a", "is missing from the store").await;
     assert_eq!(host.pager.stall("other").await.unwrap(), None);
 
-    host.restore_store();
+    host.restore_chunks();
     vmm.saw(&bytes).await;
     until(async || host.pager.stall("a").await.unwrap().is_none()).await;
 }
 
 pub async fn a_killed_vmm_dies_in_a_stall_and_its_sibling_gets_the_page(host: Host) {
     let (image, bytes) = host.image(MIB).await;
-    host.hide_store();
+    host.hide_chunks();
     let mut live = Vmm::start(&host.memory("live", &image).await);
     // The first to fault has its readahead failed when it dies, and the second then asks for that
     // page alone, and so cannot be interrupted. The live one waits behind both.
@@ -79,7 +87,7 @@ pub async fn a_killed_vmm_dies_in_a_stall_and_its_sibling_gets_the_page(host: Ho
         }
     }
     host.stalled_by("live", "missing").await;
-    host.restore_store();
+    host.restore_chunks();
     live.saw(&bytes[..4096]).await;
 }
 
@@ -91,7 +99,7 @@ fn is_waiting(vmm: &Vmm) -> bool {
 
 pub async fn the_last_detach_ends_a_stalled_read(host: Host) {
     let (image, _) = host.image(MIB).await;
-    host.hide_store();
+    host.hide_chunks();
     let path = host.memory("a", &image).await;
     host.memory("b", &image).await;
     let read = spawn_blocking(|| fs::read(path));
@@ -123,7 +131,7 @@ pub async fn prefetched_pages_need_no_store(host: Host) {
     let request = Attach { prefetch, ..host.request("a", Some(&image), &ImageRef::zeros(0)) };
     let path = host.pager.attach(request).await.unwrap().memory.unwrap();
     until(async || host.io("rchar") - before > MIB).await;
-    host.hide_store();
+    host.hide_chunks();
     Vmm::start(&path).check(6 * MIB + MIB / 4..6 * MIB + MIB / 2, &bytes).await;
 }
 
