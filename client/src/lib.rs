@@ -4,7 +4,7 @@
 //! use coppice_client::{Client, api::{CreateSandbox, RunCommand}};
 //!
 //! # async fn example() -> coppice_client::Result<()> {
-//! let client = Client::new("http://127.0.0.1:7070", "cop_…")?;
+//! let client = Client::new("http://127.0.0.1:7878", "cop_…")?;
 //! let sandbox = client.create_sandbox(&CreateSandbox::default().ttl_s(600)).await?;
 //! client.write_file(&sandbox.id, "hello.py", "print(6 * 7)").await?;
 //! let result = client.run(&sandbox.id, &RunCommand::shell("python3 hello.py")).await?;

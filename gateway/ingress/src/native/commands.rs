@@ -20,6 +20,7 @@ use super::{
     query::{Fields, FromQuery},
     sse,
 };
+use crate::operations::invalid;
 
 pub fn routes() -> OpenApiRouter<Shared> {
     OpenApiRouter::new()
@@ -82,7 +83,7 @@ async fn run_command(
         }
         (true, Some(_)) => {
             let message = "give `wait_s` or `Accept: text/event-stream`, not both";
-            return Err(extract::invalid(message).into());
+            return Err(invalid(message).into());
         }
     })
 }
@@ -91,7 +92,7 @@ async fn run_command(
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}/commands", tag = "commands",
     params(("sandbox" = String, Path)),
-    responses((status = 200, description = "Those that run, and those that lately ended.", body = Page<Command>)),
+    responses((status = 200, description = "Oldest first.", body = Page<Command>)),
 )]
 async fn list_commands(
     State(operations): State<Shared>,

@@ -12,14 +12,14 @@ use coppice_proto::{Code, Error, api::ErrorBody};
 use futures::FutureExt;
 use http::{
     HeaderValue, StatusCode,
-    header::{RETRY_AFTER, WWW_AUTHENTICATE},
+    header::{CONTENT_LENGTH, RETRY_AFTER, WWW_AUTHENTICATE},
 };
 use tracing::Instrument;
 
 use crate::limits::HEAD_BYTES;
 
-/// Messages quote the request, which can be long.
-const MESSAGE_BYTES: usize = 8 << 10;
+/// Messages quote the request, which can be long. This leaves room for a console's last lines.
+const MESSAGE_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct RequestId(u64);
@@ -83,7 +83,7 @@ fn explain(response: Response, mut error: Error, id: RequestId) -> Response {
         _ => None,
     };
     head.headers.extend(advice.map(|(name, value)| (name, HeaderValue::from_static(value))));
-    head.headers.remove(http::header::CONTENT_LENGTH);
+    head.headers.remove(CONTENT_LENGTH);
     (head, Json(ErrorBody::new(error, id.to_string()))).into_response()
 }
 

@@ -7,7 +7,7 @@ use axum::{
     extract::{FromRequest, FromRequestParts, Request},
 };
 use bytes::Bytes;
-use coppice_proto::{ApiKey, Code, Error, Idempotency, Result};
+use coppice_proto::{ApiKey, Code, Idempotency, Result};
 use futures::{Stream, StreamExt, TryStreamExt};
 use http::{HeaderMap, Method, header::AUTHORIZATION, request::Parts};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     limits::{IDEMPOTENCY_KEY_BYTES, JSON_BYTES},
-    operations::Caller,
+    operations::{Caller, invalid},
 };
 
 /// An authenticated request, and its query.
@@ -68,10 +68,6 @@ impl<T: DeserializeOwned + Send> FromRequestParts<Shared> for Path<T> {
             Err(rejection) => Err(invalid(rejection.body_text()).into()),
         }
     }
-}
-
-pub fn invalid(message: impl Into<String>) -> Error {
-    Code::InvalidRequest.because(message)
 }
 
 /// A POST's idempotency key, with a digest of all that the request says.

@@ -19,7 +19,7 @@ use super::{
     extract::{self, Asked, Path},
     query::{Fields, FromQuery},
 };
-use crate::operations::{Content, Download};
+use crate::operations::{Content, Download, invalid};
 
 pub fn routes() -> OpenApiRouter<Shared> {
     OpenApiRouter::new()
@@ -37,7 +37,7 @@ struct Mode(Option<u32>);
 impl FromQuery for GuestPath {
     fn take(fields: &mut Fields) -> Result<Self> {
         let path: Option<String> = fields.optional("path")?;
-        let mut at = Self::new(path.ok_or_else(|| extract::invalid("the query needs a `path`"))?);
+        let mut at = Self::new(path.ok_or_else(|| invalid("the query needs a `path`"))?);
         at.user = fields.optional("user")?;
         Ok(at)
     }
@@ -48,9 +48,7 @@ impl FromQuery for Mode {
         let Some(text) = fields.optional::<String>("mode")? else { return Ok(Self(None)) };
         match u32::from_str_radix(&text, 8) {
             Ok(mode @ ..=0o7777) => Ok(Self(Some(mode))),
-            _ => {
-                Err(extract::invalid(format!("`mode` is {text:?}; give it in octal, such as 644")))
-            }
+            _ => Err(invalid(format!("`mode` is {text:?}; give it in octal, such as 644"))),
         }
     }
 }

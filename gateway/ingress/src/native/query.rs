@@ -4,8 +4,7 @@ use std::{fmt::Display, str::FromStr};
 
 use coppice_proto::{Result, api::Map};
 
-use super::extract::invalid;
-use crate::operations::Paging;
+use crate::operations::{Paging, invalid};
 
 /// The fields that no one has taken yet.
 pub struct Fields(Vec<(String, String)>);

@@ -1,10 +1,10 @@
-//! Checks of what is bound for a guest. The scheduler checks names, labels, sizes and lifetimes.
+//! Checks of what is bound for a guest. The scheduler checks what is bound for a record.
 
 use std::{fmt::Display, ops::RangeInclusive};
 
 use coppice_proto::{
     Code, Error, Result, agent,
-    api::{Signal, TerminalSize},
+    api::{Map, Signal, TerminalSize},
     limits::ENV_BYTES,
 };
 
@@ -63,7 +63,7 @@ pub fn user(user: Option<String>) -> Result<String> {
     text("user", &user, USER_BYTES).map(|()| user)
 }
 
-pub fn env<'a>(variables: impl IntoIterator<Item = (&'a String, &'a String)>) -> Result<()> {
+pub fn env(variables: &Map) -> Result<()> {
     let mut size = 0;
     for (name, value) in variables {
         size += name.len() + value.len();

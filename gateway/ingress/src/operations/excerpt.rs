@@ -51,12 +51,15 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn both_ends_are_kept_in_whole_characters(text in "[aé€🌳]{0,24}", piece in 1..40_usize) {
+        fn both_ends_keep_whole_characters(text in "[aé€🌳]{0,24}", piece in 1..40_usize) {
             let mut excerpt = Excerpt::new(32);
             text.as_bytes().chunks(piece).for_each(|bytes| excerpt.push(bytes));
             let expected = match text.len() {
                 ..=32 => text.clone(),
-                len => [&text[..text.floor_char_boundary(16)], &text[text.ceil_char_boundary(len - 16)..]].concat(),
+                len => {
+                    let head = &text[..text.floor_char_boundary(16)];
+                    head.to_owned() + &text[text.ceil_char_boundary(len - 16)..]
+                }
             };
             prop_assert_eq!(excerpt.is_cut(), text.len() > 32);
             prop_assert_eq!(excerpt.into_text(), expected);

@@ -29,6 +29,7 @@ use tonic::{Request, Response, Status, transport::Channel};
 
 use self::routes::Routes;
 pub use self::{
+    check::invalid,
     events::{EventId, Events, Happening},
     files::{Content, Download},
 };

@@ -135,6 +135,6 @@ fn silent(sandbox: &str) -> Error {
 
 fn not_in_service(sandbox: &str) -> Error {
     Code::Unavailable.because(format!(
-        "sandbox {sandbox} did not come into service in time; the request had no effect, so try again"
+        "sandbox {sandbox} did not come into service in time; nothing was done, so try again"
     ))
 }

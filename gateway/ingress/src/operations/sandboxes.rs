@@ -11,14 +11,12 @@ use coppice_proto::{
         ResumeRequest, RollbackRequest, Route, SandboxRequest, SizeChoice, State, SuspendRequest,
         UpdateRequest, create_request::Source, update_request::Name,
     },
-    limits::BRANCH_COUNT,
 };
 
 use super::{Caller, Operations, Paging, answer, check};
 
 impl Operations {
     pub async fn create_sandbox(&self, caller: &Caller, asked: CreateSandbox) -> Result<Sandbox> {
-        check::env(&asked.env)?;
         let lifetime = Some((&asked).into());
         let source = match (asked.template, asked.snapshot) {
             (Some(_), Some(_)) => {
@@ -67,13 +65,11 @@ impl Operations {
         patch: UpdateSandbox,
     ) -> Result<Sandbox> {
         let lifetime = Some((&patch).into());
-        let env = patch.env.map(map_change);
-        check::env(env.iter().flat_map(|change| &change.set))?;
         let request = caller.request(UpdateRequest {
             sandbox,
             name: patch.name.map(|value| Name { value }),
             labels: patch.labels.map(map_change),
-            env,
+            env: patch.env.map(map_change),
             lifetime,
         });
         Ok(self.shown(answer(self.scheduler().update_sandbox(request).await)?))
@@ -138,10 +134,9 @@ impl Operations {
         sandbox: String,
         asked: BranchSandbox,
     ) -> Result<Branches> {
-        check::env(&asked.env)?;
         let request = caller.request(BranchRequest {
             sandbox,
-            count: check::within("count", asked.count.unwrap_or(1), BRANCH_COUNT)?,
+            count: asked.count.unwrap_or(1),
             lifetime: Some((&asked).into()),
             labels: asked.labels,
             env: asked.env,

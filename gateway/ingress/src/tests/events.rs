@@ -1,0 +1,163 @@
+//! Event streams: their form, their replay, and how they end.
+
+use coppice_client::{EventKind, Events};
+use coppice_proto::{
+    Code,
+    agent::{Event, FollowRequest, event::Kind},
+    api::{ExitReason, RunCommand},
+    cluster::{Route, State},
+    limits::CHUNK_BYTES,
+};
+use futures::TryStreamExt;
+use tokio::join;
+
+use super::{
+    peer::{PATIENCE, Replies},
+    rig::*,
+};
+use crate::limits::Limits;
+
+const FOLLOW: &str = "GET /v1/sandboxes/web/commands/cm1/events";
+
+async fn streaming(rig: &Rig) -> (Events, Replies<Event>) {
+    let request = RunCommand::shell("make");
+    let (events, agent) = join!(rig.client.stream(ID, &request), rig.runs());
+    (events.unwrap(), agent)
+}
+
+/// The text of a stream in which the agent says this after `started`.
+async fn wire(rig: &Rig, events: Vec<Event>) -> String {
+    let (response, _) = join!(rig.request(FOLLOW).send(), async {
+        rig.worker.expect::<()>("Follow").await.reply_all([vec![started("cm1")], events].concat())
+    });
+    response.unwrap().text().await.unwrap()
+}
+
+fn rolled_back(rig: &Rig) -> Route {
+    let mut route = rig.route(State::Running, 2);
+    route.sandbox.as_mut().unwrap().generation = 2;
+    route
+}
+
+#[tokio::test]
+async fn events_are_text_where_they_can_be_and_exact_where_not() {
+    let rig = Rig::new().await;
+    let binary = event(20, Kind::Stderr(vec![0xff].into()));
+    let text = wire(&rig, vec![stdout(3, "é\n"), event(19, Kind::Gap(16)), binary, exited(21, 0)]);
+    let text = text.await;
+    let (start, rest) = text.split_once("\n\n").unwrap();
+    assert_says(start, "event: start\nid: 1-0\n", r#""id":"cm1","state":"running""#);
+    let expected = r#"event: stdout
+id: 1-3
+data: {"text":"é\n"}
+
+event: gap
+id: 1-13
+data: {"bytes":16}
+
+event: stderr
+id: 1-14
+data: {"base64":"/w=="}
+
+event: exit
+id: 1-15
+data: {"exit_code":0,"signal":null,"reason":"exited"}
+
+"#;
+    assert_eq!(rest, expected);
+}
+
+#[tokio::test]
+async fn a_quiet_stream_carries_comments() {
+    let rig = Rig::within(Limits { keep_alive: SHORT, ..Limits::DEFAULT }).await;
+    let request =
+        rig.request("POST /v1/sandboxes/web/commands").header("accept", "text/event-stream");
+    let (response, _agent) = join!(request.json(&RunCommand::shell("cat")).send(), rig.runs());
+    let (mut response, mut text) = (response.unwrap(), Vec::new());
+    while !text.ends_with(b"\n\n:\n\n") {
+        text.extend(response.chunk().await.unwrap().unwrap());
+    }
+    assert!(text.starts_with(b"event: start"));
+}
+
+#[tokio::test]
+async fn the_client_carries_on_after_a_break_with_no_byte_lost_or_repeated() {
+    let rig = Rig::within(Limits { inquest_time: SHORT, ..Limits::DEFAULT }).await;
+    let (events, agent) = streaming(&rig).await;
+    let id = events.command().id.clone();
+    let (finished, ()) = join!(events.finish(), async {
+        agent.send(stdout(3, &b"on\xff"[..])).await;
+        agent.fail(Code::WorkerUnreachable).await;
+        rig.worker.expect::<()>("Follow").await.refuse(Code::WorkerUnreachable, "still away");
+        let follow = rig.worker.expect::<FollowRequest>("Follow").await;
+        let (_, request) = follow.reply_all(vec![started(&id), stdout(6, "two"), exited(7, 0)]);
+        assert_eq!(request, FollowRequest { id: id.clone(), position: 3 });
+    });
+    assert_eq!(finished.unwrap().stdout, b"on\xfftwo");
+}
+
+#[tokio::test]
+async fn a_suspend_ends_the_stream_with_an_error_and_a_place_to_carry_on_from() {
+    let rig = Rig::new().await;
+    let (mut events, agent) = streaming(&rig).await;
+    agent.send(stdout(3, "one")).await;
+    agent.fail(Code::SandboxSuspended).await;
+    assert_eq!(events.try_next().await.unwrap().unwrap().kind, EventKind::Stdout("one".into()));
+    assert_eq!(events.try_next().await.unwrap_err().code(), Some(Code::SandboxSuspended));
+
+    let (resumed, (_, request)) =
+        join!(rig.client.events_after(ID, "cm1", events.last_event_id()), async {
+            rig.worker.expect::<FollowRequest>("Follow").await.reply(started("cm1"))
+        });
+    assert_eq!((resumed.unwrap().last_event_id(), request.position), (events.last_event_id(), 3));
+}
+
+#[tokio::test]
+async fn a_command_is_lost_when_its_sandbox_dies_is_deleted_or_is_rolled_back() {
+    let fates: [fn(&Rig) -> Route; 3] =
+        [|rig| rig.route(State::Failed, 2), |rig| rig.route(State::Deleted, 2), rolled_back];
+    for fate in fates {
+        let rig = Rig::within(Limits { inquest_time: PATIENCE, ..Limits::DEFAULT }).await;
+        let (events, _agent) = streaming(&rig).await;
+        rig.worker.crash();
+        let (finished, ()) = join!(events.finish(), async {
+            // The record lags behind the break.
+            for route in [rig.route(State::Running, 1), fate(&rig)] {
+                rig.scheduler.expect::<()>("GetSandbox").await.reply(route);
+            }
+        });
+        assert_eq!(finished.unwrap().exit.reason, ExitReason::Lost);
+    }
+}
+
+#[tokio::test]
+async fn an_id_from_another_generation_is_refused() {
+    let rig = Rig::new().await;
+    let after = |id| rig.request(FOLLOW).header("last-event-id", id);
+    assert_says(&refusal(after("junk")).await, "400 invalid_request", "junk");
+
+    // This id is ahead of the copy of the routes, and right.
+    let (response, _) = join!(after("2-0").send(), async {
+        rig.scheduler.expect::<()>("GetSandbox").await.reply(rolled_back(&rig));
+        rig.worker.expect::<()>("Follow").await.reply_all(vec![started("cm1"), exited(1, 0)])
+    });
+    assert_eq!(response.unwrap().status(), 200);
+    assert_says(&refusal(after("1-3")).await, "409 history_changed", "generation 2");
+}
+
+#[tokio::test]
+async fn nonsense_in_a_stream_ends_it_with_an_error_event() {
+    let rig = Rig::within(Limits { inquest_time: SHORT, ..Limits::DEFAULT }).await;
+    for events in [
+        vec![],
+        vec![started("cm1")],
+        vec![Event::default()],
+        vec![stdout(5, "a"), stdout(4, "b")],
+        vec![stdout(1, vec![0; 3 * CHUNK_BYTES])],
+        vec![exited(1, 999)],
+    ] {
+        let text = wire(&rig, events).await;
+        let last = text.trim_end().rsplit("\n\n").next().unwrap();
+        assert_says(last, "event: error", "agent_unresponsive");
+    }
+}

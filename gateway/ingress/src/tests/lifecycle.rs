@@ -1,0 +1,138 @@
+//! What the scheduler is asked, and how its answers are shown.
+
+use coppice_proto::{
+    Code,
+    api::{BranchSandbox, CreateSandbox, OnTtl, ResumeSandbox, SandboxFilter, SandboxState},
+    cluster::{
+        self, BranchReply, BranchRequest, CreateRequest, LifetimeChange, ListSandboxesRequest,
+        MapChange, ResumeRequest, SandboxPage, SizeChoice, State, Template, Templates,
+        UpdateRequest, create_request::Source, lifetime_change::Seconds, update_request::Name,
+    },
+};
+use serde_json::{Value, json};
+use tokio::join;
+
+use super::rig::*;
+
+#[tokio::test]
+async fn create_passes_on_what_was_asked_and_leaves_the_rest_to_the_scheduler() {
+    let rig = Rig::new().await;
+    let asked = CreateSandbox::default().name("web").vcpus(2).label("a", "b").env("C", "d");
+    let asked = asked.ttl_s(60).on_ttl(OnTtl::Suspend);
+    let (sandbox, (call, request)) = join!(rig.client.create_sandbox(&asked), async {
+        let create = rig.scheduler.expect::<CreateRequest>("CreateSandbox").await;
+        create.reply(rig.route(State::Running, 1))
+    });
+    assert_eq!((sandbox.unwrap().state, &*call.tenant), (SandboxState::Running, "acme"));
+    let expected = CreateRequest {
+        source: Some(Source::Template("base".into())),
+        name: Some("web".into()),
+        size: Some(SizeChoice { vcpus: Some(2), ..SizeChoice::default() }),
+        env: map([("C", "d")]),
+        labels: map([("a", "b")]),
+        lifetime: Some(LifetimeChange {
+            ttl_s: Some(Seconds { value: Some(60) }),
+            suspend_on_ttl: Some(true),
+            ..LifetimeChange::default()
+        }),
+        disk_only: false,
+    };
+    assert_eq!(request, expected);
+}
+
+#[tokio::test]
+async fn a_patch_tells_null_from_left_out() {
+    let rig = Rig::new().await;
+    let patch = json!({"name": null, "labels": {"a": null, "b": "c"}, "env": null, "ttl_s": null});
+    let (_, (_, request)) =
+        join!(rig.request("PATCH /v1/sandboxes/web").json(&patch).send(), async {
+            let update = rig.scheduler.expect::<UpdateRequest>("UpdateSandbox").await;
+            update.reply(rig.route(State::Running, 2))
+        });
+    let expected = UpdateRequest {
+        sandbox: "web".into(),
+        name: Some(Name { value: None }),
+        labels: Some(MapChange { clear: false, remove: vec!["a".into()], set: map([("b", "c")]) }),
+        env: Some(MapChange { clear: true, ..MapChange::default() }),
+        lifetime: Some(LifetimeChange {
+            ttl_s: Some(Seconds { value: None }),
+            ..LifetimeChange::default()
+        }),
+    };
+    assert_eq!(request, expected);
+}
+
+#[tokio::test]
+async fn a_list_keeps_its_filter_over_every_page() {
+    let rig = Rig::new().await;
+    let filter = SandboxFilter::default().state(SandboxState::Paused).label("a", "b=c &d");
+    let (all, ()) = join!(rig.client.sandboxes(&filter), async {
+        for (cursor, next) in [(None, Some("p2")), (Some("p2"), None)] {
+            let items = Vec::from_iter(rig.route(State::Paused, 1).sandbox);
+            let page = SandboxPage { items, next_cursor: next.map(Into::into) };
+            let list = rig.scheduler.expect::<ListSandboxesRequest>("ListSandboxes").await;
+            let (_, request) = list.reply(page);
+            let (state, labels) = (Some(State::Paused.into()), map([("a", "b=c &d")]));
+            assert_eq!(request.filter, Some(cluster::SandboxFilter { state, labels }));
+            assert_eq!(request.cursor.as_deref(), cursor);
+        }
+    });
+    assert_eq!(all.unwrap().len(), 2);
+}
+
+#[tokio::test]
+async fn a_disk_only_resume_carries_its_sizes() {
+    let rig = Rig::new().await;
+    let asked = ResumeSandbox::default().disk_only(true).memory_mib(2048);
+    let (_, (_, request)) = join!(rig.client.resume_with("web", &asked), async {
+        rig.scheduler.expect::<ResumeRequest>("Resume").await.reply(rig.route(State::Running, 2))
+    });
+    assert_eq!((request.disk_only, request.size.unwrap().memory_mib), (true, Some(2048)));
+}
+
+#[tokio::test]
+async fn a_branch_is_reachable_before_the_watch_tells_of_it() {
+    let rig = Rig::new().await;
+    let mut copy = rig.route(State::Running, 1);
+    copy.sandbox.as_mut().unwrap().id = "sb2".into();
+    let asked = BranchSandbox::default();
+    let (branches, (_, request)) = join!(rig.client.branch(ID, &asked), async {
+        let reply = BranchReply { snapshot: None, items: vec![copy] };
+        rig.scheduler.expect::<BranchRequest>("Branch").await.reply(reply)
+    });
+    assert_eq!((request.count, &*branches.unwrap().items[0].id), (1, "sb2"));
+    let (removed, (call, ())) = join!(rig.client.remove_file("sb2", "a"), async {
+        rig.worker.expect("RemoveFile").await.reply(())
+    });
+    assert!(removed.is_ok() && call.sandbox == "sb2");
+}
+
+#[tokio::test]
+async fn times_are_rfc_3339_however_large() {
+    let rig = Rig::new().await;
+    let record = cluster::Snapshot {
+        created_unix_ms: 1_000_000_000_123,
+        expires_unix_ms: Some(u64::MAX),
+        ..cluster::Snapshot::default()
+    };
+    let (response, _) = join!(rig.request("GET /v1/snapshots/a").send(), async {
+        rig.scheduler.expect::<()>("GetSnapshot").await.reply(record)
+    });
+    let snapshot: Value = response.unwrap().json().await.unwrap();
+    assert_eq!(snapshot["created_at"], "2001-09-09T01:46:40.123Z");
+    assert_eq!(snapshot["expires_at"], "9999-12-31T23:59:59.999Z");
+}
+
+#[tokio::test]
+async fn a_template_shows_the_progress_of_its_build() {
+    let rig = Rig::new().await;
+    let get = async |name| {
+        let progress = Some("installing".into());
+        let items = vec![Template { name: "base".into(), progress, ..Template::default() }];
+        let list =
+            async { rig.scheduler.expect::<()>("ListTemplates").await.reply(Templates { items }) };
+        join!(rig.client.template(name), list).0
+    };
+    assert_eq!(get("base").await.unwrap().progress.unwrap(), "installing");
+    assert_eq!(get("other").await.unwrap_err().code(), Some(Code::NotFound));
+}

@@ -1,0 +1,135 @@
+//! A gRPC server that hands each call to the test, which answers it.
+
+use std::{path::PathBuf, time::Duration};
+
+use coppice_proto::{Call, Code};
+use futures::StreamExt;
+use http::{Request, Response};
+use hyper::{body::Incoming, server::conn::http2, service::service_fn};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use prost::Message;
+use tokio::{
+    net::UnixListener,
+    sync::{Mutex, mpsc, oneshot},
+    task::{JoinHandle, JoinSet},
+    time::timeout,
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{
+    Status, Streaming,
+    body::Body,
+    codec::{Codec, EncodeBody},
+};
+use tonic_prost::ProstCodec;
+
+/// Turns a hang into a failure.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+type Arrival = (Request<Incoming>, oneshot::Sender<Response<Body>>);
+
+pub struct Peer {
+    pub endpoint: String,
+    arrivals: Mutex<mpsc::UnboundedReceiver<Arrival>>,
+    server: JoinHandle<()>,
+}
+
+/// A call that has not been answered yet.
+pub struct Pending<T> {
+    pub call: Call,
+    pub request: T,
+    rest: Streaming<T>,
+    response: oneshot::Sender<Response<Body>>,
+}
+
+/// A streaming answer, which ends when it is dropped.
+pub struct Replies<R>(pub mpsc::Sender<Result<R, Status>>);
+
+impl Peer {
+    pub fn listen(socket: PathBuf) -> Self {
+        let listener = UnixListener::bind(&socket).unwrap();
+        let (arrive, arrivals) = mpsc::unbounded_channel();
+        let server = tokio::spawn(async move {
+            let mut connections = JoinSet::new();
+            while let Ok((stream, _)) = listener.accept().await {
+                let arrive = arrive.clone();
+                let service = service_fn(move |request| {
+                    let (respond, response) = oneshot::channel();
+                    let _ = arrive.send((request, respond));
+                    response
+                });
+                let http = http2::Builder::new(TokioExecutor::new());
+                connections.spawn(http.serve_connection(TokioIo::new(stream), service));
+            }
+        });
+        let endpoint = format!("unix://{}", socket.display());
+        Self { endpoint, arrivals: Mutex::new(arrivals), server }
+    }
+
+    /// The next call, which must be to this method.
+    pub async fn expect<T: Message + Default + 'static>(&self, method: &str) -> Pending<T> {
+        loop {
+            let arrival = timeout(PATIENCE, self.arrivals.lock().await.recv()).await;
+            let (request, response) =
+                arrival.unwrap_or_else(|_| panic!("no {method} came")).unwrap();
+            assert_eq!(request.uri().path().rsplit('/').next(), Some(method));
+            let call = Call::from_headers(request.headers());
+            let decoder = ProstCodec::<(), T>::default().decoder();
+            let mut rest = Streaming::new_request(decoder, request.into_body(), None, None);
+            // The ingress may give a call up before it has sent all of it.
+            if let Ok(Some(request)) = rest.message().await {
+                return Pending { call, request, rest, response };
+            }
+        }
+    }
+
+    pub async fn assert_not_called(&self) {
+        let arrival = self.arrivals.lock().await.try_recv().ok();
+        assert_eq!(arrival.map(|(request, _)| request.uri().clone()), None);
+    }
+
+    /// Breaks every connection, and takes no more.
+    pub fn crash(&self) {
+        self.server.abort();
+    }
+}
+
+impl<T> Pending<T> {
+    /// Answers with these messages, and gives back what was asked.
+    pub fn reply_all<R: Message + 'static>(self, messages: Vec<R>) -> (Call, T) {
+        let _ = self.response.send(response(tokio_stream::iter(messages).map(Ok)));
+        (self.call, self.request)
+    }
+
+    pub fn reply<R: Message + 'static>(self, message: R) -> (Call, T) {
+        self.reply_all(vec![message])
+    }
+
+    pub fn refuse(self, code: Code, message: &str) {
+        let _ = self.response.send(Status::from(code.because(message)).into_http());
+    }
+
+    /// Begins a streaming answer, and gives the rest of the request.
+    pub fn accept<R: Message + 'static>(self) -> (Replies<R>, Streaming<T>) {
+        let (replies, queued) = mpsc::channel(8);
+        let _ = self.response.send(response(ReceiverStream::new(queued)));
+        (Replies(replies), self.rest)
+    }
+}
+
+impl<R> Replies<R> {
+    pub async fn send(&self, message: R) {
+        assert!(self.0.send(Ok(message)).await.is_ok(), "the ingress hung up");
+    }
+
+    pub async fn fail(self, code: Code) {
+        assert!(self.0.send(Err(code.because("broken").into())).await.is_ok());
+    }
+}
+
+fn response<R: Message + 'static>(
+    messages: impl futures::Stream<Item = Result<R, Status>> + Send + 'static,
+) -> Response<Body> {
+    let encoder = ProstCodec::<R, ()>::default().encoder();
+    let body = EncodeBody::new_server(encoder, messages, None, Default::default(), None);
+    Response::builder().header("content-type", "application/grpc").body(Body::new(body)).unwrap()
+}

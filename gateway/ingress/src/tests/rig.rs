@@ -1,0 +1,200 @@
+//! An ingress between two stand-ins, with one running sandbox.
+
+use std::{net::SocketAddr, time::Duration};
+
+use coppice_client::Client;
+use coppice_proto::{
+    ApiKey,
+    agent::{self, Event, RunRequest, event::Kind},
+    api::ErrorBody,
+    cluster::{self, Empty, Route, RouteUpdate, Sandbox, SandboxRequest, State},
+};
+use http::Method;
+use reqwest::RequestBuilder;
+use tempfile::TempDir;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+    task::JoinHandle,
+    time::timeout,
+};
+use tokio_util::sync::CancellationToken;
+
+use super::peer::{PATIENCE, Peer, Replies};
+use crate::{Config, limits::Limits};
+
+pub const KEY: &str = "cop_user";
+pub const ADMIN_KEY: &str = "cop_admin";
+pub const STRANGER_KEY: &str = "cop_stranger";
+/// The sandbox, whose name is `web`.
+pub const ID: &str = "sb1";
+pub const EPOCH: u64 = 7;
+/// For a time limit that a test means to reach.
+pub const SHORT: Duration = Duration::from_millis(100);
+
+pub struct Rig {
+    pub client: Client,
+    pub scheduler: Peer,
+    pub worker: Peer,
+    pub watch: Replies<RouteUpdate>,
+    pub shutdown: CancellationToken,
+    pub served: JoinHandle<coppice_proto::Result<()>>,
+    pub address: SocketAddr,
+    http: reqwest::Client,
+    _folder: TempDir,
+}
+
+impl Rig {
+    pub async fn new() -> Self {
+        Self::within(Limits::DEFAULT).await
+    }
+
+    pub async fn within(limits: Limits) -> Self {
+        let rig = Self::unready(limits).await;
+        rig.watch.send(whole_state(vec![rig.route(State::Running, 1)])).await;
+        eventually(async || rig.client.ready().await.is_ok()).await;
+        rig
+    }
+
+    /// The watch is open, and has said nothing.
+    pub async fn unready(limits: Limits) -> Self {
+        let folder = TempDir::new().unwrap();
+        let scheduler = Peer::listen(folder.path().join("scheduler"));
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let shutdown = CancellationToken::new();
+        let config = Config { scheduler: scheduler.endpoint.clone() };
+        let served = tokio::spawn(crate::serve_within(limits, config, listener, shutdown.clone()));
+        Self {
+            // First, as it installs the TLS provider that the plain client needs too.
+            client: Client::new(format!("http://{address}"), KEY).unwrap(),
+            http: reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap(),
+            watch: scheduler.expect::<Empty>("WatchRoutes").await.accept().0,
+            worker: Peer::listen(folder.path().join("worker")),
+            scheduler,
+            shutdown,
+            served,
+            address,
+            _folder: folder,
+        }
+    }
+
+    /// The sandbox in this state. Its epoch rises with its version.
+    pub fn route(&self, state: State, version: u64) -> Route {
+        let sandbox = Sandbox {
+            id: ID.into(),
+            tenant: "acme".into(),
+            name: Some("web".into()),
+            state: state.into(),
+            generation: 1,
+            env: map([("A", "sandbox"), ("B", "sandbox")]),
+            ..Sandbox::default()
+        };
+        let placed = !matches!(state, State::Suspended | State::Deleted);
+        let endpoint = if placed { self.worker.endpoint.clone() } else { String::new() };
+        Route { sandbox: Some(sandbox), version, epoch: EPOCH + version - 1, endpoint }
+    }
+
+    pub fn client_with(&self, key: &str) -> Client {
+        Client::new(self.client.url(), key).unwrap()
+    }
+
+    /// A request such as `GET /healthz`, with no key.
+    pub fn anonymous(&self, line: &str) -> RequestBuilder {
+        let (method, path) = line.split_once(' ').unwrap();
+        let method: Method = method.parse().unwrap();
+        self.http.request(method, format!("http://{}{path}", self.address)).timeout(PATIENCE)
+    }
+
+    pub fn request(&self, line: &str) -> RequestBuilder {
+        self.anonymous(line).bearer_auth(KEY)
+    }
+
+    /// A connection on which these bytes have been sent.
+    pub async fn raw(&self, bytes: &str) -> TcpStream {
+        let mut socket = TcpStream::connect(self.address).await.unwrap();
+        socket.write_all(bytes.as_bytes()).await.unwrap();
+        socket
+    }
+
+    /// Answers the scheduler's next call, which must be a `Wake`.
+    pub async fn wakes(&self, route: Route) {
+        self.scheduler.expect::<SandboxRequest>("Wake").await.reply(route);
+    }
+
+    /// Accepts the worker's next call, which must be a `Run`, and starts the command.
+    pub async fn runs(&self) -> Replies<Event> {
+        let run = self.worker.expect::<RunRequest>("Run").await;
+        let start = started(&run.request.id);
+        let (events, _) = run.accept();
+        events.send(start).await;
+        events
+    }
+}
+
+pub fn whole_state(routes: Vec<Route>) -> RouteUpdate {
+    let key = |key, tenant: &str, admin| cluster::ApiKey {
+        digest: ApiKey::new(key).digest().to_vec().into(),
+        tenant: tenant.into(),
+        admin,
+    };
+    let keys =
+        vec![key(KEY, "acme", false), key(ADMIN_KEY, "acme", true), key(STRANGER_KEY, "x", false)];
+    RouteUpdate { reset: true, caught_up: true, routes, keys }
+}
+
+pub fn map<const N: usize>(entries: [(&str, &str); N]) -> coppice_proto::api::Map {
+    entries.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
+}
+
+pub fn command(id: &str) -> agent::Command {
+    agent::Command { id: id.into(), pid: 42, ..agent::Command::default() }
+}
+
+pub fn started(id: &str) -> Event {
+    event(0, Kind::Started(command(id)))
+}
+
+pub fn stdout(position: u64, bytes: impl Into<bytes::Bytes>) -> Event {
+    event(position, Kind::Stdout(bytes.into()))
+}
+
+pub fn exited(position: u64, code: i32) -> Event {
+    event(position, Kind::Ended(agent::Exit { code: Some(code), ..agent::Exit::default() }))
+}
+
+pub fn event(position: u64, kind: Kind) -> Event {
+    Event { position, kind: Some(kind) }
+}
+
+/// Checks that the answer is an error of the usual form, and gives `STATUS code: message`.
+pub async fn refusal(request: RequestBuilder) -> String {
+    let response = request.send().await.unwrap();
+    let (status, headers) = (response.status().as_u16(), response.headers().clone());
+    let body: ErrorBody = response.json().await.unwrap();
+    assert_eq!(headers["content-type"], "application/json");
+    assert_eq!(headers["x-request-id"], body.request_id);
+    assert_eq!(headers.contains_key("retry-after"), matches!(status, 429 | 503));
+    format!("{status} {}: {}", body.code, body.message)
+}
+
+#[track_caller]
+pub fn assert_says(text: &str, start: &str, part: &str) {
+    assert!(text.starts_with(start) && text.contains(part), "wanted {start}…{part}, got {text}");
+}
+
+/// All that comes until the ingress closes the connection.
+pub async fn until_closed(mut socket: TcpStream) -> String {
+    let mut text = String::new();
+    timeout(PATIENCE, socket.read_to_string(&mut text)).await.unwrap().unwrap();
+    text
+}
+
+pub async fn eventually(condition: impl AsyncFn() -> bool) {
+    let met = async {
+        while !condition().await {
+            tokio::task::yield_now().await;
+        }
+    };
+    timeout(PATIENCE, met).await.expect("the condition never held");
+}
