@@ -107,7 +107,9 @@ impl Folder {
         let cgroup = self.cgroup();
         cgroup.processes().iter().for_each(|vmm| vmm.kill());
         // A killed VMM cannot go while it waits for a page, and this ends the wait.
-        host.pager.detach(&self.name).await?;
+        if let Err(error) = host.pager.detach(&self.name).await {
+            tracing::error!(vm = self.name, "keeping a disk's unflushed writes: {error:#}");
+        }
         cgroup.remove().await?;
         self.blocking(|path| {
             for entry in fs::read_dir(path)? {
