@@ -48,11 +48,13 @@ pub fn report(error: &anyhow::Error, status: u8) -> ExitCode {
     if error.is::<ClosedPipe>() {
         return CLOSED_PIPE_STATUS.into();
     }
-    match error.downcast_ref::<coppice_client::Error>() {
-        Some(coppice_client::Error::Api(api)) if api.status >= 500 && !api.code.is_empty() => {
-            note(format_args!("{error:#} (request {})", api.request_id));
-        }
-        _ => note(format_args!("{error:#}")),
+    // Some errors quote a log.
+    format!("{error:#}").lines().for_each(note);
+    if let Some(coppice_client::Error::Api(api)) = error.downcast_ref()
+        && api.status >= 500
+        && !api.code.is_empty()
+    {
+        note(format_args!("the request's id is {}", api.request_id));
     }
     status.into()
 }

@@ -24,7 +24,8 @@ use crate::{
 };
 
 /// Without `check`, QEMU does not list each feature of this model that it cannot emulate.
-const CPU: &str = "EPYC,+svm,+npt,check=off";
+/// QEMU 7.2 leaves garbage in the flags after `cmpxchg16b`, so no kernel here may find that.
+const CPU: &str = "EPYC,+svm,+npt,-cx16,check=off";
 
 /// The lab's own programs are emulated too, so the tests' deadlines stretch by this much.
 const PATIENCE: &str = "10";

@@ -116,10 +116,11 @@ impl Commands {
         table.keys.record(key, serial, Instant::now());
         table.activity.awake += u32::from(request.keep_awake);
 
-        let (commands, id, keep_awake) = (self.clone(), request.id.clone(), request.keep_awake);
+        let (commands, id) = (self.clone(), request.id.clone());
+        let RunRequest { keep_awake, transient, .. } = *request;
         tokio::spawn(async move {
             process.run().await;
-            commands.table.lock().retire(id, keep_awake);
+            commands.table.lock().retire(id, keep_awake, transient);
             process.clear_up(commands.shared.cgroups.as_ref()).await;
         });
         Ok(command)
@@ -202,10 +203,14 @@ impl Table {
         Ok(())
     }
 
-    fn retire(&mut self, id: String, kept_awake: bool) {
+    fn retire(&mut self, id: String, kept_awake: bool, transient: bool) {
         if kept_awake {
             self.activity.awake -= 1;
             self.activity.last_ended = Some(Instant::now());
+        }
+        if transient {
+            self.known.remove(&id);
+            return;
         }
         self.ended.push_back(id);
         if self.ended.len() > ENDED_COMMANDS

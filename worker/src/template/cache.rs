@@ -125,7 +125,7 @@ async fn follow_recipe(target: &str, dir: &Path, progress: &Progress) -> Result<
     while let Some(line) = lines.next_segment().await? {
         let line = String::from_utf8_lossy(&line).trim().to_owned();
         if let Some(step) = step(&line) {
-            progress.say(format!("{target}: {step}"));
+            progress.say(step);
         }
         if last.len() == SHOWN_LOG_LINES {
             last.pop_front();

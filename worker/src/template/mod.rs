@@ -111,7 +111,7 @@ async fn build(
     let size = request.size.context("the request names no size")?;
     let id = Identity { folder: folder.clone(), hostname: request.template.clone(), size };
     host.cache.boot_files(progress).await?;
-    progress.say(format!("booting once with {} vCPU and {} MiB", size.vcpus, size.memory_mib));
+    progress.say(format!("booting with {} vCPU and {} MiB", size.vcpus, size.memory_mib));
     let cold = Snapshot::decode(&Images { disk, machine: None }, size)?;
     let mut vm = start_and_run(host, id.clone(), &cold, &keys, WARM_UP).await?;
     progress.say("storing the booted machine");

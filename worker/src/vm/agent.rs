@@ -28,6 +28,7 @@ use crate::slot::Slot;
 pub const STREAM_WINDOW: u32 = 256 << 10;
 const MAX_HEADER_BYTES: u32 = 16 << 10;
 const MAX_REPLY_BYTES: usize = 4 << 10;
+const MAX_CLOCK_LAG: Duration = Duration::from_secs(1);
 
 /// The kernel waits a whole second before it repeats a lost SYN, so attempts overlap instead.
 const CONNECT_INTERVAL: Duration = Duration::from_millis(250);
@@ -73,6 +74,16 @@ impl Agent {
 
     /// Tells the guest the time and its name, and reseeds its random generator.
     pub async fn activate(&self, sandbox: &str, restored: bool) -> Result<()> {
+        let sent = time::Instant::now();
+        self.activate_once(sandbox, restored).await?;
+        if sent.elapsed() > MAX_CLOCK_LAG {
+            // The time that it was told grew old while the guest booted or waited for pages.
+            self.activate_once(sandbox, false).await?;
+        }
+        Ok(())
+    }
+
+    async fn activate_once(&self, sandbox: &str, restored: bool) -> Result<()> {
         let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH)?;
         let request = ActivateRequest {
             sandbox_id: sandbox.to_owned(),
@@ -96,6 +107,7 @@ impl Agent {
             id: CommandId::random().into(),
             program: Some(Program::Shell(script.to_owned())),
             follow: true,
+            transient: true,
             ..RunRequest::default()
         };
         let run = WorkspaceClient::new(self.channel()).run(request).await;

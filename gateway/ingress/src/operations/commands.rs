@@ -216,6 +216,7 @@ fn run_request(asked: RunCommand, follow: bool) -> Result<RunRequest> {
         pty: asked.pty.map(check::terminal).transpose()?,
         keep_awake: asked.keep_awake.unwrap_or(true),
         follow,
+        transient: false,
     })
 }
 

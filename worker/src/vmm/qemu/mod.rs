@@ -145,9 +145,12 @@ fn arguments(launch: &Launch) -> Vec<String> {
     if launch.boot.is_some() {
         // Without the rate, one boot in three hangs while the kernel calibrates its clocks.
         let clock = format!("tsc_early_khz={} tsc=reliable no_timer_check", *TSC_KHZ);
+        // QEMU 7.2 leaves garbage in the flags after `cmpxchg16b`, which now and then panics the
+        // kernel's allocator. This keeps the kernel off it, and programs still find it.
+        let quirk = "clearcpuid=cx16";
         options.push(("-kernel", name::KERNEL.to_owned()));
         options.push(("-initrd", name::INITRD.to_owned()));
-        options.push(("-append", format!("{KERNEL_ARGS} reboot=t {clock}")));
+        options.push(("-append", format!("{KERNEL_ARGS} reboot=t {clock} {quirk}")));
     } else {
         // Device state has the format of a migration stream, less its first section.
         options.push(("-global", "migration.send-configuration=off".to_owned()));
