@@ -50,6 +50,7 @@ struct Inbox {
 }
 
 /// A call that has been accepted.
+#[derive(Debug)]
 pub struct Progress(oneshot::Receiver<Result<Answer>>);
 
 impl Progress {

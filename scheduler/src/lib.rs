@@ -14,6 +14,8 @@ mod ledger;
 mod raft;
 mod service;
 mod stored;
+#[cfg(test)]
+mod tests;
 
 use std::{io, path::PathBuf, sync::Arc, time::Duration};
 

@@ -11,7 +11,7 @@ mod reports;
 mod rows;
 mod table;
 #[cfg(test)]
-pub mod tests;
+mod tests;
 mod timers;
 mod uploads;
 

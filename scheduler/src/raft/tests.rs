@@ -1,1 +1,217 @@
+use std::{collections::HashMap, fs, path::PathBuf, sync::mpsc};
 
+use futures::FutureExt;
+use openraft::{
+    EntryPayload, StorageError, Vote,
+    storage::{IOFlushed, RaftLogStorage, RaftLogStorageExt},
+    testing::log::{StoreBuilder, Suite},
+    type_config::{
+        TypeConfigExt,
+        alias::{EntryOf, LogIdOf},
+    },
+};
+use parking_lot::Mutex;
+use tempfile::{TempDir, tempdir};
+
+use super::{flush::sync_path, *};
+use crate::stored::{self, Objects};
+
+impl Replica {
+    /// Dumps the ledger now, and purges the log that the dump covers.
+    pub async fn dump(&self) {
+        let wait = self.raft.wait(Some(ELECTION_PATIENCE));
+        let applied = self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.unwrap().index();
+        let covers = move |id: Option<LogIdOf<Types>>| id.is_some_and(|id| id.index >= applied);
+        self.raft.trigger().snapshot().await.unwrap();
+        wait.metrics(|metrics| covers(metrics.snapshot), "dump").await.unwrap();
+        self.raft.trigger().purge_log(applied).await.unwrap();
+        wait.metrics(|metrics| covers(metrics.purged), "purge").await.unwrap();
+    }
+}
+
+fn log_id(index: u64) -> LogIdOf<Types> {
+    stored::LogId { term: 1, leader: MEMBER, index }.into()
+}
+
+fn entry(index: u64, bytes: usize) -> EntryOf<Types> {
+    let entry = Entry { tenant: "x".repeat(bytes), ..Entry::default() };
+    openraft::Entry { log_id: log_id(index), payload: EntryPayload::Normal(entry) }
+}
+
+async fn condemn(replica: &Replica, name: &str) {
+    replica.commit(Command::Condemn(Objects { names: vec![name.into()] })).await.unwrap();
+}
+
+/// The files in a folder and in its `blobs`, with their lengths.
+fn files(dir: &Path) -> HashMap<PathBuf, u64> {
+    let entries = fs::read_dir(dir).unwrap().chain(fs::read_dir(dir.join("blobs")).unwrap());
+    let sized = |entry: fs::DirEntry| Some((entry.path(), entry.metadata().ok()?.len()));
+    entries.filter_map(|entry| sized(entry.unwrap())).filter(|(path, _)| path.is_file()).collect()
+}
+
+struct Stores;
+
+impl StoreBuilder<Types, Log, Machine, TempDir> for Stores {
+    async fn build(&self) -> Result<(TempDir, Log, Machine), StorageError<Types>> {
+        let dir = tempdir().unwrap();
+        let log = Log::open(&dir.path().join("log"), sync_path).unwrap();
+        let machine = Machine::open(dir.path()).unwrap();
+        Ok((dir, log, machine))
+    }
+}
+
+#[tokio::test]
+async fn the_store_passes_openrafts_suite() {
+    Suite::test_all(Stores).await.unwrap();
+}
+
+#[tokio::test]
+async fn every_file_is_synced_whole_before_a_write_is_acknowledged() {
+    let dir = tempdir().unwrap();
+    let synced = Arc::new(Mutex::new(HashMap::new()));
+    let record = synced.clone();
+    let watch = move |path: &Path| {
+        let len = fs::metadata(path)?.len();
+        sync_path(path).map(|()| _ = record.lock().insert(path.to_owned(), len))
+    };
+    let mut log = Log::open(dir.path(), watch).unwrap();
+    let (db, blobs) = (dir.path().join("db"), dir.path().join("blobs"));
+
+    synced.lock().remove(&db);
+    log.save_vote(&Vote::new(1, MEMBER)).await.unwrap();
+    assert!(synced.lock().contains_key(&db));
+
+    for index in 0..3 {
+        synced.lock().retain(|path, _| *path != db && *path != blobs);
+        log.blocking_append([entry(index, 300_000)]).await.unwrap();
+        let (files, synced) = (files(dir.path()), synced.lock());
+        assert!(files.keys().any(|path| path.starts_with(&blobs)), "the entry did not spill");
+        assert!(synced.contains_key(&blobs));
+        for (path, len) in files {
+            assert_eq!(synced.get(&path), Some(&len), "{}", path.display());
+        }
+    }
+}
+
+/// A log whose main file's syncs each announce themselves, and then wait for their result.
+fn gated(dir: &Path) -> (Log, mpsc::Receiver<()>, mpsc::Sender<io::Result<()>>) {
+    let ((begin, begun), (end, ended)) = (mpsc::channel(), mpsc::channel());
+    let armed = Arc::new(std::sync::OnceLock::new());
+    let gate = armed.clone();
+    let sync = move |path: &Path| {
+        if gate.get().is_some() && path.ends_with("db") {
+            _ = begin.send(());
+            ended.recv().map_err(io::Error::other)??;
+        }
+        sync_path(path)
+    };
+    let log = Log::open(dir, sync).unwrap();
+    armed.set(()).unwrap();
+    (log, begun, end)
+}
+
+async fn append(log: &mut Log, index: u64) -> impl Future<Output = io::Result<()>> + Unpin + use<> {
+    let (done, flushed) = Types::oneshot();
+    log.append([entry(index, 1)], IOFlushed::signal(done)).await.unwrap();
+    flushed.map(Result::unwrap)
+}
+
+#[tokio::test]
+async fn writes_that_arrive_during_a_sync_wait_for_the_next_and_share_it() {
+    let dir = tempdir().unwrap();
+    let (mut log, begun, end) = gated(dir.path());
+    let mut first = append(&mut log, 0).await;
+    begun.recv().unwrap();
+    let mut later = Vec::new();
+    for index in 1..20 {
+        later.push(append(&mut log, index).await);
+    }
+    assert!((&mut first).now_or_never().is_none());
+
+    end.send(Ok(())).unwrap();
+    first.await.unwrap();
+    begun.recv().unwrap();
+    assert!(later.iter_mut().all(|write| write.now_or_never().is_none()));
+    end.send(Ok(())).unwrap();
+    drop(end);
+    futures::future::try_join_all(later).await.unwrap();
+}
+
+#[tokio::test]
+async fn after_a_failed_sync_no_write_is_acknowledged() {
+    let dir = tempdir().unwrap();
+    let (mut log, _begun, end) = gated(dir.path());
+    end.send(Err(io::ErrorKind::StorageFull.into())).unwrap();
+    end.send(Ok(())).unwrap();
+    assert!(append(&mut log, 0).await.await.is_err());
+    assert!(log.save_vote(&Vote::new(2, MEMBER)).await.is_err());
+}
+
+#[tokio::test]
+async fn a_purged_log_stops_growing() {
+    let dir = tempdir().unwrap();
+    let mut log = Log::open(dir.path(), sync_path).unwrap();
+    let (rounds, entries, bytes) = (100, 100, 4000);
+    for round in 0..rounds {
+        let first = round * entries;
+        log.blocking_append((first..first + entries).map(|at| entry(at, bytes))).await.unwrap();
+        log.purge(log_id(first)).await.unwrap();
+    }
+    let (written, kept) =
+        (rounds * entries * bytes as u64, files(dir.path()).values().sum::<u64>());
+    assert!(kept < written / 2, "{kept} bytes of {written} are still on disk");
+}
+
+#[tokio::test]
+async fn a_restart_joins_the_dump_and_the_log_after_it() {
+    let dir = tempdir().unwrap();
+    let replica = Replica::open(dir.path()).await.unwrap();
+    condemn(&replica, "dumped").await;
+    replica.dump().await;
+    condemn(&replica, "logged").await;
+    let before = replica.peek(Ledger::dump);
+    replica.shutdown().await;
+
+    let replica = Replica::open(dir.path()).await.unwrap();
+    assert_eq!(replica.peek(|ledger| ledger.condemned.all().count()), 2);
+    assert_eq!(replica.peek(Ledger::dump), before);
+    replica.shutdown().await;
+}
+
+#[tokio::test]
+async fn a_damaged_or_newer_dump_is_refused() {
+    let dir = tempdir().unwrap();
+    let replica = Replica::open(dir.path()).await.unwrap();
+    condemn(&replica, "dumped").await;
+    replica.dump().await;
+    replica.shutdown().await;
+
+    let path = dir.path().join("ledger");
+    let sound = fs::read(&path).unwrap();
+    let changed = |at: usize| {
+        let mut bytes = sound.clone();
+        bytes[at] += 1;
+        bytes
+    };
+    let cases = [
+        (changed(15), "in format 2"),
+        (changed(sound.len() - 40), "damaged"),
+        (sound[..sound.len() - 40].to_vec(), "damaged"),
+    ];
+    for (bytes, complaint) in cases {
+        fs::write(&path, bytes).unwrap();
+        let error = Machine::open(dir.path()).err().unwrap().to_string();
+        assert!(error.contains(complaint), "{error}");
+    }
+}
+
+#[test]
+fn a_newer_log_is_refused() {
+    let dir = tempdir().unwrap();
+    let db = sled::Config::new().path(dir.path()).flush_every_ms(None).open().unwrap();
+    db.insert(b"\xffvote", &2u32.to_be_bytes()).unwrap();
+    db.flush().unwrap();
+    drop(db);
+    let error = Log::open(dir.path(), sync_path).err().unwrap().to_string();
+    assert!(error.contains("in format 2"), "{error}");
+}

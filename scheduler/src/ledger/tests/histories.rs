@@ -1,0 +1,178 @@
+//! Random histories, in which every entry must keep the ledger's promises.
+
+use std::collections::{BTreeSet, HashSet};
+
+use coppice_proto::cluster::{Empty, snapshot::Kind};
+use rand::{RngExt, SeedableRng, rngs::SmallRng, seq::IteratorRandom};
+
+use super::*;
+use crate::stored::Update;
+
+const SEEDS: u64 = 32;
+const STEPS: usize = 200;
+
+struct History {
+    seed: u64,
+    rng: SmallRng,
+    bench: Bench,
+    calls: HashSet<Ticket>,
+    /// The highest epoch that each sandbox has had.
+    epochs: HashMap<String, u64>,
+}
+
+impl History {
+    fn settings(&mut self) -> Settings {
+        let rng = &mut self.rng;
+        let mut time = || rng.random_bool(0.3).then(|| rng.random_range(1..20));
+        let (ttl_s, idle_suspend_s, retain_s, checkpoint_s) = (time(), time(), time(), time());
+        let (suspend_on_ttl, auto_resume) = rng.random();
+        let lifetime =
+            Lifetime { ttl_s, suspend_on_ttl, idle_suspend_s, auto_resume, retain_s, checkpoint_s };
+        Settings { name: self.name(), lifetime, ..Settings::default() }
+    }
+
+    /// From so few that they clash.
+    fn name(&mut self) -> Option<String> {
+        self.rng.random_bool(0.3).then(|| format!("name-{}", self.rng.random_range(0..3)))
+    }
+
+    fn step(&mut self) {
+        let (settings, name) = (self.settings(), self.name());
+        let Self { rng, bench, .. } = self;
+        let live = bench.ledger.sandboxes.find(Index::Tenant(TENANT)).choose(rng);
+        let snapshot = bench.ledger.snapshots.all().choose(rng).unwrap_or_default().about.id;
+        let sandbox = live.unwrap_or_default();
+        let (id, new) = (sandbox.id.as_str(), [bench.id("sb"), bench.id("sb")]);
+        match rng.random_range(0..20) {
+            0..=11 if sandbox.operation().is_some() => return bench.succeed(id),
+            12 | 13 if sandbox.operation().is_some() => return bench.fail(id, Code::Internal),
+            14 if sandbox.placement().is_some() => return bench.kill(id),
+            15 => return bench.pass(rng.random_range(0..10)),
+            16 => _ = bench.keyed(&format!("k{}", rng.random_range(0..8)), "d"),
+            _ => {}
+        }
+
+        let before = bench.ledger.dump();
+        let worker = WORKERS[rng.random_range(0..2)];
+        let verdict = match rng.random_range(0..16) {
+            0 | 1 => bench.create_on(&new[0], worker, settings, Source::Warm(flavor(SIZE))),
+            2 => bench.create_on(&new[0], worker, settings, Source::Snapshot(snapshot)),
+            3 => bench.apply(Command::Pause(id.into())),
+            4 | 5 => bench.suspend(id),
+            6 | 7 => bench.resume(id, None),
+            8 => bench.resume(id, Some(SIZE)),
+            9 => bench.snapshot(id, name.as_deref()),
+            10 => bench.rollback(id, &snapshot),
+            11 => bench.branch(id, &[&new[0], &new[1]]),
+            12 => bench.delete(id),
+            13 => bench.apply(Command::DeleteSnapshot(snapshot)),
+            14 if sandbox.placement().is_some() => bench.tell(id, News::Idle(Empty {})),
+            _ => {
+                let (version, restart_ttl) = (sandbox.version, true);
+                let update = Update { sandbox: id.into(), version, settings, restart_ttl };
+                bench.apply(Command::Update(update))
+            }
+        };
+        match verdict {
+            Ok(Outcome::Pending(ticket)) => _ = self.calls.insert(ticket),
+            Ok(Outcome::Done(_)) => {}
+            Err(_) => assert_eq!(bench.ledger.dump()[1..], before[1..], "seed {}", self.seed),
+        }
+    }
+
+    fn check(&mut self) {
+        let (ledger, seed) = (&self.bench.ledger, self.seed);
+        let sandboxes: Vec<_> = ledger.sandboxes.all().collect();
+        let live = || sandboxes.iter().filter(|it| it.state() != State::Deleted);
+        for sandbox in &sandboxes {
+            let highest = self.epochs.insert(sandbox.id.clone(), sandbox.epoch);
+            assert!(highest <= Some(sandbox.epoch), "seed {seed}: an epoch fell");
+            assert_ne!(sandbox.state(), State::Unspecified, "seed {seed}");
+            assert!(sandbox.placement().is_some() || sandbox.expires_ms.is_none(), "seed {seed}");
+        }
+        for worker in WORKERS {
+            let most = ROOM * u64::from(SIZE.memory_mib);
+            assert!(ledger.load_of(worker, None).memory_mib <= most, "seed {seed}: overfull");
+        }
+        let mut names = HashSet::new();
+        assert!(live().flat_map(|it| &it.settings.name).all(|it| names.insert(it)), "seed {seed}");
+
+        let held: HashSet<_> = live().flat_map(Sandbox::holds).collect();
+        assert!(held.iter().all(|id| ledger.snapshots.contains(id)), "seed {seed}: dangling");
+        for Snapshot { about, .. } in ledger.snapshots.all() {
+            assert!(about.kind() == Kind::User || held.contains(&*about.id), "seed {seed}: leak");
+            assert!(about.parent.is_none_or(|id| ledger.snapshots.contains(&id)), "seed {seed}");
+        }
+
+        let operations = live().filter_map(Sandbox::operation);
+        let under_way: HashSet<_> = operations.map(|it| Ticket(it.caller.ticket)).collect();
+        for call in &self.calls {
+            let answered = self.bench.answers.contains_key(call);
+            assert_ne!(answered, under_way.contains(call), "seed {seed}: {call:?}");
+        }
+    }
+
+    /// The uploads whose objects collection must keep. Each disk here is its upload's id.
+    fn protected(&self) -> BTreeSet<Bytes> {
+        let Roots { images, uploads, .. } = self.bench.ledger.roots()();
+        let disks = images.into_iter().map(|(_, images)| images.disk);
+        disks.chain(uploads.into_iter().map(Bytes::from)).filter(|it| !it.is_empty()).collect()
+    }
+}
+
+fn histories(mut each: impl FnMut(&mut History)) {
+    for seed in 0..SEEDS {
+        let (rng, bench) = (SmallRng::seed_from_u64(seed), Bench::new());
+        each(&mut History { seed, rng, bench, calls: HashSet::new(), epochs: HashMap::new() });
+    }
+}
+
+#[test]
+fn invariants_hold_and_collected_images_never_return() {
+    histories(|history| {
+        let (mut protected, mut collected) = (history.protected(), BTreeSet::new());
+        for _ in 0..STEPS {
+            history.step();
+            history.check();
+            let now = history.protected();
+            assert!(now.is_disjoint(&collected), "seed {}", history.seed);
+            collected.extend(protected.difference(&now).cloned());
+            protected = now;
+        }
+    });
+}
+
+#[test]
+fn a_dump_and_the_rest_of_the_log_give_the_same_ledger() {
+    histories(|history| {
+        (0..STEPS / 2).for_each(|_| history.step());
+        let (dump, dumped) = (history.bench.ledger.dump(), history.bench.log.len());
+        (0..STEPS / 2).for_each(|_| history.step());
+
+        let mut follower = Ledger::load(dump).unwrap();
+        for entry in &history.bench.log[dumped..] {
+            _ = follower.apply(Entry::decode(&*entry.encode_to_vec()).unwrap());
+        }
+        assert!(follower == history.bench.ledger, "seed {}", history.seed);
+        assert!(Ledger::load(follower.dump()).unwrap() == follower, "seed {}", history.seed);
+    });
+}
+
+#[test]
+fn nothing_is_left_once_all_is_deleted() {
+    histories(|history| {
+        (0..STEPS).for_each(|_| history.step());
+        let bench = &mut history.bench;
+        for sandbox in bench.ledger.sandboxes.detach() {
+            bench.delete(&sandbox.id).unwrap();
+        }
+        for snapshot in bench.ledger.snapshots.detach() {
+            bench.apply(Command::DeleteSnapshot(snapshot.about.id)).unwrap();
+        }
+        bench.pass(24 * 3600);
+        let Ledger { sandboxes, snapshots, receipts, loads, .. } = &bench.ledger;
+        let (rows, empty) = ((sandboxes, snapshots, receipts, loads), Ledger::default());
+        let nothing = (&empty.sandboxes, &empty.snapshots, &empty.receipts, &empty.loads);
+        assert_eq!(rows, nothing, "seed {}", history.seed);
+    });
+}

@@ -1,0 +1,209 @@
+//! The ledger alone, with the test playing leader, clock and workers.
+
+mod histories;
+mod rules;
+
+use std::collections::HashMap;
+
+use coppice_proto::cluster::{
+    Captured, Class, Images, Lifetime, Machine, Reason, SandboxReport, Size, State,
+    sandbox_report::{Finished, News},
+};
+
+use super::*;
+use crate::stored::{
+    Branch, CloseUpload, Copies, Create, Flavor, Keep, Mint, OpenUpload, Resume, Rollback, Seat,
+    Settings, Suspend, Suspension, TakeSnapshot, Tick, close_upload::Product, create::Source,
+    resume::DiskOnly,
+};
+
+const TENANT: &str = "acme";
+const SIZE: Size = Size::DEFAULT;
+const WORKERS: [&str; 2] = ["left", "right"];
+/// Sandboxes that fit on one worker.
+const ROOM: u64 = 4;
+
+#[derive(Default)]
+struct Bench {
+    ledger: Ledger,
+    now_ms: u64,
+    minted: u64,
+    /// For the next entry alone.
+    key: Option<Idempotency>,
+    log: Vec<Entry>,
+    answers: HashMap<Ticket, Result<Answer, Error>>,
+}
+
+fn class() -> Class {
+    Class { vmm: "qemu".into(), ..Class::default() }
+}
+
+fn flavor(size: Size) -> Flavor {
+    Flavor { template: "base".into(), class: class(), guest_version: "1".into(), size }
+}
+
+fn images(tag: &str) -> Images {
+    let machine = Machine { class: Some(class()), ..Machine::default() };
+    Images { disk: tag.to_owned().into(), machine: Some(machine) }
+}
+
+impl Bench {
+    fn new() -> Self {
+        let mut bench = Self::default();
+        for name in WORKERS {
+            let hello = Hello {
+                name: name.into(),
+                class: Some(class()),
+                largest: Some(Size { disk_mib: u32::MAX, ..SIZE }),
+                memory_mib: ROOM * u64::from(SIZE.memory_mib),
+                disk_mib: 1 << 20,
+                ..Hello::default()
+            };
+            bench.apply(Command::Register(hello)).unwrap();
+        }
+        bench.warm(SIZE);
+        bench
+    }
+
+    fn apply(&mut self, command: Command) -> Verdict {
+        let (now_ms, idempotency) = (self.now_ms, self.key.take());
+        let (tenant, command) = (TENANT.into(), Some(command));
+        let entry = Entry { now_ms, tenant, idempotency, command, ..Entry::default() };
+        self.log.push(entry.clone());
+        let (verdict, effects) = self.ledger.apply(entry);
+        for (ticket, answer) in effects.answers {
+            // A tick begins many operations under one ticket, which nobody waits on.
+            self.answers.insert(ticket, answer);
+        }
+        verdict
+    }
+
+    fn keyed(&mut self, key: &str, digest: &str) -> &mut Self {
+        self.key = Some(Idempotency { key: key.into(), digest: digest.into() });
+        self
+    }
+
+    fn id(&mut self, prefix: &str) -> String {
+        self.minted += 1;
+        format!("{prefix}{}", self.minted)
+    }
+
+    fn mint(&mut self) -> Mint {
+        Mint { upload: self.id("up"), snapshot: self.id("sn") }
+    }
+
+    fn get(&self, id: &str) -> Sandbox {
+        self.ledger.sandboxes.get(id).unwrap()
+    }
+
+    fn state(&self, id: &str) -> State {
+        self.get(id).state()
+    }
+
+    fn warm(&mut self, size: Size) {
+        let id = self.id("up");
+        let open = OpenUpload { id: id.clone(), expires_ms: u64::MAX, parent: None };
+        self.apply(Command::OpenUpload(open)).unwrap();
+        let warm = WarmMachine { flavor: flavor(size), images: images(&id), used_ms: 0 };
+        let close = CloseUpload { id, product: Some(Product::Warm(warm)) };
+        self.apply(Command::CloseUpload(close)).unwrap();
+    }
+
+    fn create_on(&mut self, id: &str, worker: &str, settings: Settings, source: Source) -> Verdict {
+        let seat = Seat { sandbox: id.into(), worker: worker.into() };
+        self.apply(Command::Create(Create { seat, settings, size: SIZE, source: Some(source) }))
+    }
+
+    fn create(&mut self, id: &str, settings: Settings) -> Verdict {
+        self.create_on(id, WORKERS[0], settings, Source::Warm(flavor(SIZE)))
+    }
+
+    fn running(&mut self, id: &str, lifetime: Lifetime) {
+        self.create(id, Settings { lifetime, ..Settings::default() }).unwrap();
+        self.succeed(id);
+    }
+
+    fn suspend(&mut self, id: &str) -> Verdict {
+        let (mint, suspension) = (self.mint(), Suspension::default());
+        self.apply(Command::Suspend(Suspend { sandbox: id.into(), mint, suspension }))
+    }
+
+    fn resume(&mut self, id: &str, disk_only: Option<Size>) -> Verdict {
+        let disk_only = disk_only.map(|size| DiskOnly { size, mint: self.mint() });
+        let worker = Some(WORKERS[0].into());
+        self.apply(Command::Resume(Resume {
+            sandbox: id.into(),
+            worker,
+            only_wake: false,
+            disk_only,
+        }))
+    }
+
+    fn snapshot(&mut self, id: &str, name: Option<&str>) -> Verdict {
+        let (mint, keep) = (self.mint(), Keep { name: name.map(Into::into), ..Keep::default() });
+        self.apply(Command::TakeSnapshot(TakeSnapshot { sandbox: id.into(), mint, keep }))
+    }
+
+    fn rollback(&mut self, id: &str, snapshot: &str) -> Verdict {
+        let (snapshot, worker) = (snapshot.into(), WORKERS[1].into());
+        self.apply(Command::Rollback(Rollback { sandbox: id.into(), snapshot, worker }))
+    }
+
+    fn branch(&mut self, id: &str, copies: &[&str]) -> Verdict {
+        let seat = |copy: &&str| Seat { sandbox: (*copy).into(), worker: WORKERS[1].into() };
+        let copies = Copies { seats: copies.iter().map(seat).collect(), ..Copies::default() };
+        let mint = self.mint();
+        self.apply(Command::Branch(Branch { sandbox: id.into(), mint, copies }))
+    }
+
+    fn delete(&mut self, id: &str) -> Verdict {
+        self.apply(Command::Delete(id.into()))
+    }
+
+    fn tell(&mut self, id: &str, news: News) -> Verdict {
+        let (sandbox, epoch) = (id.into(), self.get(id).epoch);
+        self.apply(Command::Report(SandboxReport { sandbox, epoch, news: Some(news) }))
+    }
+
+    /// As a worker would: with images if it was a capture, and of a failed sandbox the disk alone.
+    fn succeed(&mut self, id: &str) {
+        let sandbox = self.get(id);
+        let (placement, operation) = (sandbox.placement().unwrap(), sandbox.operation().unwrap());
+        let captured = operation.capture().map(|capture| {
+            let mut images = images(&capture.mint.upload);
+            images.machine.take_if(|_| placement.settled() == State::Failed);
+            Captured { images: Some(images), ..Captured::default() }
+        });
+        let finished = Finished { operation: operation.id, error: None, captured };
+        self.tell(id, News::Finished(finished)).unwrap();
+    }
+
+    fn fail(&mut self, id: &str, code: Code) {
+        let (operation, error) = (self.get(id).operation().unwrap().id, code.because("it broke"));
+        let finished = Finished { operation, error: Some(error.into()), captured: None };
+        self.tell(id, News::Finished(finished)).unwrap();
+    }
+
+    fn kill(&mut self, id: &str) {
+        self.tell(id, News::Died(Reason::new("panic", "the guest panicked"))).unwrap();
+    }
+
+    fn pass(&mut self, seconds: u64) {
+        self.now_ms += seconds * 1000;
+        let due = self.ledger.sandboxes.due(self.now_ms, usize::MAX);
+        let sandboxes = due.into_iter().map(|id| (id, self.mint())).collect();
+        self.apply(Command::Tick(Tick { sandboxes })).unwrap();
+    }
+
+    /// The answer to a call, if it has one yet.
+    fn answer(&self, verdict: &Verdict) -> Option<Result<Answer, Code>> {
+        match verdict {
+            Ok(Outcome::Done(answer)) => Some(Ok(*answer.clone())),
+            Ok(Outcome::Pending(ticket)) => {
+                Some(self.answers.get(ticket)?.clone().map_err(|error| error.code))
+            }
+            Err(Refusal::Error(error)) => Some(Err(error.code)),
+            Err(Refusal::Outdated) => panic!("the call was outdated"),
+        }
+    }
+}

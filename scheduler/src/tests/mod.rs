@@ -1,0 +1,170 @@
+//! The whole scheduler through its gRPC services, on a real log and store, with a stand-in worker.
+
+mod bucket;
+mod lifecycle;
+mod restart;
+mod stand_in;
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use coppice_proto::{
+    ApiKey, Call, Code, Error, Idempotency,
+    cluster::{lifetime_change::Seconds, scheduler_client::SchedulerClient, *},
+};
+use coppice_storage::{ClusterKey, Store, StoreConfig};
+use tempfile::TempDir;
+use tokio::{net::UnixListener, task::JoinHandle};
+use tokio_util::sync::CancellationToken;
+use tonic::{
+    Request,
+    transport::{Channel, Endpoint},
+};
+
+use self::stand_in::StandIn;
+use crate::{Config, Scheduler};
+
+const TENANT: &str = "acme";
+
+/// Calls the scheduler as [`TENANT`], perhaps with an idempotency key.
+macro_rules! call {
+    ($rig:expr, $method:ident, $message:expr $(, $key:expr)?) => {{
+        let (mut client, request) = ($rig.client(), request($message, None$(.or(Some($key)))?));
+        async move { client.$method(request).await.map(|it| it.into_inner()).map_err(Error::from) }
+    }};
+}
+use call;
+
+fn request<T>(message: T, key: Option<&str>) -> Request<T> {
+    let idempotency = key.map(|key| Idempotency { key: key.into(), digest: "digest".into() });
+    Call { tenant: TENANT.into(), idempotency, ..Call::default() }.request(message)
+}
+
+fn of(sandbox: &str) -> SandboxRequest {
+    SandboxRequest { sandbox: sandbox.into() }
+}
+
+fn named(name: &str) -> CreateRequest {
+    CreateRequest { name: Some(name.into()), ..CreateRequest::default() }
+}
+
+fn seconds(value: u32) -> Option<Seconds> {
+    Some(Seconds { value: Some(value) })
+}
+
+fn view(route: Result<Route, Error>) -> Sandbox {
+    route.unwrap().sandbox.unwrap()
+}
+
+fn connect(socket: &Path) -> Channel {
+    Endpoint::from_shared(format!("unix://{}", socket.display())).unwrap().connect_lazy()
+}
+
+fn listen(socket: &Path) -> UnixListener {
+    _ = std::fs::remove_file(socket);
+    UnixListener::bind(socket).unwrap()
+}
+
+fn config(dir: &Path) -> Config {
+    let store = Store::open(StoreConfig::new(format!("file://{}/store", dir.display()))).unwrap();
+    let config = Config::new(dir.join("scheduler"), store, ClusterKey::from_bytes([7; 32]));
+    Config { collect_grace: Duration::ZERO, ..config }
+}
+
+/// Asks until the probe gives something.
+async fn until<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
+    let mut pace = tokio::time::interval(Duration::from_millis(10));
+    let ask = async {
+        loop {
+            pace.tick().await;
+            if let Some(found) = probe().await {
+                break found;
+            }
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), ask).await.unwrap_or_else(|_| panic!("no {what}"))
+}
+
+struct Rig {
+    config: Config,
+    scheduler: Scheduler,
+    server: JoinHandle<()>,
+    worker: Arc<StandIn>,
+    dir: TempDir,
+}
+
+impl Rig {
+    async fn new() -> Self {
+        Self::with(|_| {}).await
+    }
+
+    async fn with(tune: impl FnOnce(&mut Config)) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let mut config = config(dir.path());
+        tune(&mut config);
+        let (scheduler, server) = Self::serve(&config, dir.path()).await;
+        let worker = StandIn::start(dir.path(), config.store.clone());
+        scheduler.worker_ready().await;
+        Self { config, scheduler, server, worker, dir }
+    }
+
+    async fn serve(config: &Config, dir: &Path) -> (Scheduler, JoinHandle<()>) {
+        let scheduler = Scheduler::start(config.clone()).await.unwrap();
+        scheduler.add_api_key(TENANT, &ApiKey::new("secret"), true).await.unwrap();
+        let (serving, listener) = (scheduler.clone(), listen(&dir.join("scheduler.sock")));
+        let serve = async move { serving.serve(listener, CancellationToken::new()).await.unwrap() };
+        (scheduler, tokio::spawn(serve))
+    }
+
+    /// The worker forgets what it was doing, and attends again.
+    async fn restart(&mut self) {
+        self.worker.leave();
+        self.scheduler.shutdown().await;
+        (&mut self.server).await.unwrap();
+        (self.scheduler, self.server) = Self::serve(&self.config, self.dir.path()).await;
+        self.worker.attend();
+        self.scheduler.worker_ready().await;
+    }
+
+    fn client(&self) -> SchedulerClient<Channel> {
+        SchedulerClient::new(connect(&self.dir.path().join("scheduler.sock")))
+    }
+
+    async fn create(&self, name: &str) -> Sandbox {
+        view(call!(self, create_sandbox, named(name)).await)
+    }
+
+    async fn create_with(&self, name: &str, lifetime: LifetimeChange) -> Sandbox {
+        let request = CreateRequest { lifetime: Some(lifetime), ..named(name) };
+        view(call!(self, create_sandbox, request).await)
+    }
+
+    async fn get(&self, sandbox: &str) -> Sandbox {
+        view(call!(self, get_sandbox, of(sandbox)).await)
+    }
+
+    async fn list(&self) -> Vec<Sandbox> {
+        call!(self, list_sandboxes, ListSandboxesRequest::default()).await.unwrap().items
+    }
+
+    async fn reaches(&self, sandbox: &str, state: State) -> Sandbox {
+        until(state.name(), async || Some(self.get(sandbox).await).filter(|it| it.state() == state))
+            .await
+    }
+
+    fn suspend(&self, sandbox: &str) -> impl Future<Output = Result<Route, Error>> + use<> {
+        call!(self, suspend, SuspendRequest { sandbox: sandbox.into() })
+    }
+
+    fn resume(&self, sandbox: &str) -> impl Future<Output = Result<Route, Error>> + use<> {
+        call!(self, resume, ResumeRequest { sandbox: sandbox.into(), ..ResumeRequest::default() })
+    }
+
+    fn snapshot(&self, sandbox: &str) -> impl Future<Output = Result<Snapshot, Error>> + use<> {
+        let request = CreateSnapshotRequest { sandbox: sandbox.into(), ..Default::default() };
+        call!(self, create_snapshot, request)
+    }
+
+    fn entries(&self) -> u64 {
+        self.scheduler.0.replica.peek(|ledger| ledger.header.revision)
+    }
+}

@@ -1,0 +1,140 @@
+use std::fs;
+
+use super::*;
+use crate::{StartError, ledger::Index, raft::Replica, stored::FORMAT};
+
+#[tokio::test]
+async fn a_branch_that_a_restart_interrupts_is_finished_and_joined() {
+    let mut rig = Rig::new().await;
+    rig.create("a").await;
+    let request = BranchRequest { sandbox: "a".into(), count: 2, ..BranchRequest::default() };
+    rig.worker.hold();
+    let first = tokio::spawn(call!(rig, branch, request.clone(), "key"));
+    rig.worker.holding().await;
+    rig.restart().await;
+    assert!(first.await.unwrap().unwrap_err().code.retryable());
+
+    let repeat = tokio::spawn(call!(rig, branch, request, "key"));
+    rig.worker.release();
+    assert_eq!(repeat.await.unwrap().unwrap().items.len(), 2);
+    let states: Vec<_> = rig.list().await.iter().map(Sandbox::state).collect();
+    assert_eq!(states, [State::Running; 3]);
+}
+
+#[tokio::test]
+async fn a_build_that_a_restart_interrupts_leaves_nothing() {
+    let mut rig = Rig::new().await;
+    rig.worker.hold();
+    let create = tokio::spawn(call!(rig, create_sandbox, named("a")));
+    rig.worker.holding().await;
+    rig.restart().await;
+    assert!(create.await.unwrap().is_err());
+    let round = call!(rig, collect, Empty {}).await.unwrap();
+    assert_eq!((round.deleted_objects, round.live_objects, rig.list().await), (1, 0, vec![]));
+}
+
+#[tokio::test]
+async fn after_a_shutdown_the_running_wake_and_the_paused_do_not() {
+    let mut rig = Rig::new().await;
+    for name in ["running", "paused"] {
+        rig.create(name).await;
+    }
+    call!(rig, pause, of("paused")).await.unwrap();
+    assert_eq!(rig.scheduler.suspend_all().await, []);
+    rig.restart().await;
+    for (name, woken) in [("running", State::Running), ("paused", State::Suspended)] {
+        assert_eq!(rig.get(name).await.reason.unwrap().code, "shutdown");
+        assert_eq!(view(call!(rig, wake, of(name)).await).state(), woken);
+    }
+
+    *rig.worker.fault.lock() = Some(Code::StoreUnavailable.because("it is down"));
+    let failures = rig.scheduler.suspend_all().await;
+    assert_eq!(failures[0].0.as_str(), rig.get("running").await.id);
+}
+
+#[tokio::test]
+async fn a_start_refuses_a_wrong_key_and_another_clusters_bucket() {
+    let dir = tempfile::tempdir().unwrap();
+    let config = config(dir.path());
+    Scheduler::start(config.clone()).await.unwrap().shutdown().await;
+
+    let wrong_key = Config { cluster_key: ClusterKey::generate(), ..config.clone() };
+    assert!(matches!(Scheduler::start(wrong_key).await, Err(StartError::WrongClusterKey { .. })));
+    let newcomer = Config { data_dir: dir.path().join("new"), ..config.clone() };
+    let refusal = Scheduler::start(newcomer).await.err().unwrap().to_string();
+    assert!(refusal.contains("belongs to cluster"), "{refusal}");
+    Scheduler::start(config).await.unwrap().shutdown().await;
+}
+
+#[tokio::test]
+async fn a_store_that_is_down_stops_only_the_first_start() {
+    let dir = tempfile::tempdir().unwrap();
+    let sound = config(dir.path());
+    let mut down = StoreConfig::new(format!("file://{}/down", dir.path().display()));
+    down.timeouts.give_up = Duration::from_millis(50);
+    let down = Config { store: Store::open(down).unwrap(), ..sound.clone() };
+    fs::remove_dir(dir.path().join("down")).unwrap();
+    fs::write(dir.path().join("down"), "a file in the folder's place").unwrap();
+
+    assert!(matches!(Scheduler::start(down.clone()).await, Err(StartError::Store(_))));
+    Scheduler::start(sound).await.unwrap().shutdown().await;
+    let scheduler = Scheduler::start(down).await.unwrap();
+    assert_eq!(scheduler.0.collect().await.unwrap_err().code, Code::StoreUnavailable);
+    scheduler.shutdown().await;
+}
+
+fn sample(format: u32) -> std::path::PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("samples/format-{format}"))
+}
+
+fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        let (from, to) = (entry.path(), to.join(entry.file_name()));
+        if from.is_dir() { copy_folder(&from, &to) } else { _ = fs::copy(from, to).unwrap() }
+    }
+}
+
+/// If this fails, mend the code. A sample is never written again.
+#[tokio::test]
+async fn the_data_of_every_release_opens() {
+    for format in 1..=FORMAT {
+        let dir = tempfile::tempdir().unwrap();
+        copy_folder(&sample(format), dir.path());
+        let replica = Replica::open(dir.path()).await.unwrap();
+        replica.peek(|ledger| {
+            let sandboxes = ledger.sandboxes.find(Index::Tenant(TENANT));
+            let found = sandboxes.map(|it| (it.state(), it.generation, it.settings.name));
+            let expected = [
+                (State::Suspended, 1, Some("dumped".into())),
+                (State::Paused, 2, Some("logged".into())),
+                (State::Running, 1, None),
+            ];
+            assert_eq!(Vec::from_iter(found), expected);
+            assert_eq!(ledger.snapshots.all().count(), 3);
+            assert!(ledger.templates.contains(BASE_TEMPLATE));
+            let key = ledger.tenants.get(TENANT).unwrap().data_key;
+            config(dir.path()).cluster_key.unwrap(&key).unwrap();
+        });
+        replica.shutdown().await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "a chore, for when FORMAT is raised"]
+async fn write_the_sample_of_this_format() {
+    assert!(!sample(FORMAT).exists(), "a sample is never written again");
+    let rig = Rig::new().await;
+    call!(rig, create_sandbox, named("dumped"), "key").await.unwrap();
+    rig.suspend("dumped").await.unwrap();
+    rig.scheduler.0.replica.dump().await;
+
+    rig.create("logged").await;
+    let (sandbox, snapshot) = ("logged".to_owned(), rig.snapshot("logged").await.unwrap().id);
+    call!(rig, rollback, RollbackRequest { sandbox: sandbox.clone(), snapshot }).await.unwrap();
+    call!(rig, branch, BranchRequest { sandbox, count: 1, ..Default::default() }).await.unwrap();
+    call!(rig, pause, of("logged")).await.unwrap();
+    call!(rig, collect, Empty {}).await.unwrap();
+    rig.scheduler.shutdown().await;
+    copy_folder(&rig.config.data_dir, &sample(FORMAT));
+}

@@ -1,0 +1,192 @@
+//! A worker with no VMs. Its uploads are real, so that the bucket can be checked.
+
+use std::{collections::HashMap, os::unix::fs::FileExt, path::PathBuf};
+
+use coppice_proto::cluster::{
+    builder_server::{Builder, BuilderServer},
+    fleet_client::FleetClient,
+    operation::Kind,
+    sandbox_report::{Finished, News},
+};
+use coppice_storage::{Change, DataKey, ImageRef, KeyId, Keyring, PAGE_SIZE};
+use futures::{StreamExt, stream::BoxStream};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::{Response, Status, transport::Server};
+
+use super::*;
+
+pub const DISK_BYTES: u64 = 16 << 20;
+/// Sandboxes of the default size that fit.
+pub const ROOM: u64 = 8;
+
+pub struct StandIn {
+    dir: PathBuf,
+    store: Store,
+    session: Mutex<CancellationToken>,
+    /// While this is set, work is done but not reported.
+    hold: watch::Sender<bool>,
+    /// How many reports have been held back.
+    held: watch::Sender<usize>,
+    pub assignments: Mutex<HashMap<String, Assignment>>,
+    /// The pages of the disk that the next capture finds filled with a byte.
+    pub dirty: Mutex<Vec<(u64, u8)>>,
+    /// Fails the next operation or build.
+    pub fault: Mutex<Option<Error>>,
+    pub builds: Mutex<Vec<BuildRequest>>,
+}
+
+fn class() -> Class {
+    Class { vmm: "stand-in".into(), ..Class::default() }
+}
+
+impl StandIn {
+    pub fn start(dir: &Path, store: Store) -> Arc<Self> {
+        let worker = Arc::new(Self {
+            dir: dir.to_owned(),
+            store,
+            session: Mutex::default(),
+            hold: watch::Sender::default(),
+            held: watch::Sender::default(),
+            assignments: Mutex::default(),
+            dirty: Mutex::default(),
+            fault: Mutex::default(),
+            builds: Mutex::default(),
+        });
+        let incoming = UnixListenerStream::new(listen(&dir.join("worker.sock")));
+        let server = Server::builder().add_service(BuilderServer::new(Builds(worker.clone())));
+        tokio::spawn(server.serve_with_incoming(incoming));
+        worker.attend();
+        worker
+    }
+
+    pub fn attend(self: &Arc<Self>) {
+        let session = CancellationToken::new();
+        *self.session.lock() = session.clone();
+        tokio::spawn(session.run_until_cancelled_owned(self.clone().obey()));
+    }
+
+    pub fn leave(&self) {
+        self.session.lock().cancel();
+        self.assignments.lock().clear();
+    }
+
+    pub fn hold(&self) {
+        self.held.send_replace(0);
+        self.hold.send_replace(true);
+    }
+
+    pub async fn holding(&self) {
+        self.held.subscribe().wait_for(|held| *held > 0).await.unwrap();
+    }
+
+    pub fn release(&self) {
+        self.hold.send_replace(false);
+    }
+
+    async fn gate(&self) -> Option<Error> {
+        self.held.send_modify(|held| *held += 1);
+        self.hold.subscribe().wait_for(|hold| !hold).await.unwrap();
+        self.fault.lock().take()
+    }
+
+    fn fleet(&self) -> FleetClient<Channel> {
+        FleetClient::new(connect(&self.dir.join("scheduler.sock")))
+    }
+
+    pub async fn report(&self, order: &Assignment, news: News) -> Result<(), Error> {
+        let (sandbox, epoch, news) = (order.sandbox.clone(), order.epoch, Some(news));
+        self.fleet().report(SandboxReport { sandbox, epoch, news }).await?;
+        Ok(())
+    }
+
+    async fn obey(self: Arc<Self>) {
+        let hello = Hello {
+            name: "stand-in".into(),
+            endpoint: format!("unix://{}/worker.sock", self.dir.display()),
+            class: Some(class()),
+            guest_version: "1".into(),
+            largest: Some(Size { vcpus: 2, memory_mib: 1024, disk_mib: 8192 }),
+            memory_mib: ROOM * u64::from(Size::DEFAULT.memory_mib),
+            disk_mib: 1 << 20,
+        };
+        let mut stream = self.fleet().attend(hello).await.unwrap().into_inner();
+        while let Ok(Some(orders)) = stream.message().await {
+            for id in orders.released {
+                let ended = self.assignments.lock().remove(&id);
+                if let Some(ended) = ended {
+                    self.report(&ended, News::Cleared(Empty {})).await.unwrap();
+                }
+            }
+            for order in orders.assignments {
+                let before = self.assignments.lock().insert(order.sandbox.clone(), order.clone());
+                if before.is_none_or(|before| before.operation != order.operation) {
+                    let work = self.clone().perform(order);
+                    tokio::spawn(self.session.lock().clone().run_until_cancelled_owned(work));
+                }
+            }
+        }
+    }
+
+    async fn perform(self: Arc<Self>, order: Assignment) {
+        let Some(operation) = &order.operation else { return };
+        let mut captured = None;
+        if let Some(Kind::Capture(capture)) = &operation.kind {
+            let disk = &order.head.as_ref().unwrap().disk;
+            captured = Some(self.upload(&capture.upload, &order.keys, Some(disk)).await);
+        }
+        let error = self.gate().await.map(Into::into);
+        let finished = Finished { operation: operation.id, error, captured };
+        _ = self.report(&order, News::Finished(finished)).await;
+    }
+
+    /// With no parent disk, makes a blank one and no machine.
+    async fn upload(&self, id: &str, keys: &[Key], parent: Option<&[u8]>) -> Captured {
+        let key = |key: &Key| {
+            let id = KeyId::from_bytes(key.id[..].try_into().unwrap());
+            DataKey::from_parts(id, key.secret[..].try_into().unwrap())
+        };
+        let upload =
+            self.store.upload(id, key(&keys[0]), keys.iter().map(key).collect::<Keyring>());
+        let (file, mut ranges) = (tempfile::tempfile().unwrap(), Vec::new());
+        for (page, byte) in std::mem::take(&mut *self.dirty.lock()) {
+            file.write_all_at(&[byte; 4096], page * PAGE_SIZE).unwrap();
+            ranges.push(page * PAGE_SIZE..(page + 1) * PAGE_SIZE);
+        }
+        let base =
+            parent.map_or(ImageRef::zeros(DISK_BYTES), |it| ImageRef::from_bytes(it).unwrap());
+        let disk = upload.write(&base, vec![Change { file: file.into(), ranges }]).await.unwrap();
+        let state = upload.write_bytes(id.as_bytes()).await.unwrap().to_bytes();
+        let uploaded_bytes = upload.finish().await.unwrap().uploaded_bytes;
+
+        let (memory, devices) = (state.clone().into(), state.into());
+        let machine = Machine { class: Some(class()), memory, devices, ..Machine::default() };
+        let images = Images { disk: disk.to_bytes().into(), machine: parent.map(|_| machine) };
+        Captured { images: Some(images), uploaded_bytes, ..Captured::default() }
+    }
+}
+
+struct Builds(Arc<StandIn>);
+
+#[tonic::async_trait]
+impl Builder for Builds {
+    type BuildTemplateStream = BoxStream<'static, Result<BuildEvent, Status>>;
+
+    async fn build_template(
+        &self,
+        request: Request<BuildRequest>,
+    ) -> Result<Response<Self::BuildTemplateStream>, Status> {
+        let (worker, request) = (self.0.clone(), request.into_inner());
+        worker.builds.lock().push(request.clone());
+        let events = async_stream::stream! {
+            yield Ok(BuildEvent { kind: Some(build_event::Kind::Progress("unpacking".into())) });
+            let built = worker.upload(&request.upload, &request.keys, request.disk.as_deref()).await;
+            yield match worker.gate().await {
+                Some(fault) => Err(fault.into()),
+                None => Ok(BuildEvent { kind: Some(build_event::Kind::Built(built)) }),
+            };
+        };
+        Ok(Response::new(events.boxed()))
+    }
+}
