@@ -70,8 +70,8 @@ impl Leader {
                 sent = range.end;
                 let offsets = (0..(sent - range.start).div_ceil(PIECE_BYTES))
                     .map(move |piece| range.start + piece * PIECE_BYTES);
-                let reads = stream::iter(offsets).map(|at| disk.read(at, PIECE_BYTES.min(sent - at)));
-                let mut reads = reads.buffered(PIECES_AHEAD);
+                let read = |at| disk.read(at, PIECE_BYTES.min(sent - at));
+                let mut reads = stream::iter(offsets).map(read).buffered(PIECES_AHEAD);
                 while let Some(data) = reads.try_next().await.map_err(store_error)? {
                     yield DiskPiece { piece: Some(Piece::Data(data)) };
                 }

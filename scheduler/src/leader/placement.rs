@@ -95,8 +95,8 @@ impl Need<'_> {
                 ))
             }
             Misfit::Full => Code::NoCapacity.because(format!(
-                "no worker has room for a sandbox with {wanted}: {} has {} MiB of memory and {} MiB \
-                 of disk left; delete or suspend other sandboxes",
+                "no worker has room for a sandbox with {wanted}: {} has {} MiB of memory and \
+                 {} MiB of disk left; delete or suspend other sandboxes",
                 hello.name,
                 hello.memory_mib.saturating_sub(load.memory_mib),
                 hello.disk_mib.saturating_sub(load.disk_mib),

@@ -87,7 +87,9 @@ impl Service {
         let closing = self.closing.clone();
         let until_closed = async_stream::try_stream! {
             let mut items = pin!(items);
-            while let Some(item) = closing.run_until_cancelled(items.next()).await.ok_or_else(stopping)? {
+            loop {
+                let next = closing.run_until_cancelled(items.next()).await;
+                let Some(item) = next.ok_or_else(stopping)? else { break };
                 yield item?;
             }
         };

@@ -181,7 +181,8 @@ impl Builder for Builds {
         worker.builds.lock().push(request.clone());
         let events = async_stream::stream! {
             yield Ok(BuildEvent { kind: Some(build_event::Kind::Progress("unpacking".into())) });
-            let built = worker.upload(&request.upload, &request.keys, request.disk.as_deref()).await;
+            let BuildRequest { upload, keys, disk, .. } = request;
+            let built = worker.upload(&upload, &keys, disk.as_deref()).await;
             yield match worker.gate().await {
                 Some(fault) => Err(fault.into()),
                 None => Ok(BuildEvent { kind: Some(build_event::Kind::Built(built)) }),
