@@ -1,9 +1,17 @@
 //! What surrounds every request: its id, its trace, its span, and the one form of an error.
 
-use std::{fmt, panic::AssertUnwindSafe};
+use std::{
+    fmt, mem,
+    panic::AssertUnwindSafe,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use axum::{
     Extension, Json,
+    body::{Body, HttpBody},
     extract::Request,
     middleware::Next,
     response::{IntoResponse, Response},
@@ -12,8 +20,9 @@ use coppice_proto::{Code, Error, api::ErrorBody};
 use futures::FutureExt;
 use http::{
     HeaderValue, StatusCode,
-    header::{CONTENT_LENGTH, RETRY_AFTER, WWW_AUTHENTICATE},
+    header::{CONNECTION, CONTENT_LENGTH, RETRY_AFTER, WWW_AUTHENTICATE},
 };
+use http_body_util::BodyExt;
 use tracing::Instrument;
 
 use crate::limits::HEAD_BYTES;
@@ -44,6 +53,7 @@ pub async fn wrap(mut request: Request, next: Next) -> Response {
     request.extensions_mut().insert(id);
     request.extensions_mut().insert(trace);
 
+    let read_whole = watch_body(&mut request);
     let mut response = handle(request, next).instrument(span.clone()).await;
     let _entered = span.enter();
     if let Some(error) = response.extensions_mut().remove::<Error>() {
@@ -52,7 +62,25 @@ pub async fn wrap(mut request: Request, next: Next) -> Response {
     tracing::debug!(status = response.status().as_u16(), "answered");
     let id = HeaderValue::try_from(id.to_string()).expect("hex digits fit a header");
     response.headers_mut().insert("x-request-id", id);
+    if !read_whole.load(Relaxed) {
+        // The connection cannot carry another request, and a client that is not told would try.
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
     response
+}
+
+/// The flag turns true once the request's body has been read to its end.
+fn watch_body(request: &mut Request) -> Arc<AtomicBool> {
+    let ended = Arc::new(AtomicBool::new(request.body().is_end_stream()));
+    if !ended.load(Relaxed) {
+        let flag = ended.clone();
+        let body = mem::take(request.body_mut()).with_trailers(async move {
+            flag.store(true, Relaxed);
+            None
+        });
+        *request.body_mut() = Body::new(body);
+    }
+    ended
 }
 
 async fn handle(request: Request, next: Next) -> Response {

@@ -59,3 +59,15 @@ async fn shutdown_lets_a_request_finish_and_does_not_wait_for_a_stream() {
     assert_eq!(paused.unwrap().id, ID);
     rig.served.await.unwrap().unwrap();
 }
+
+#[tokio::test]
+async fn an_answer_that_leaves_a_body_unread_says_that_the_connection_ends() {
+    let rig = Rig::within(Limits::DEFAULT).await;
+    let socket =
+        rig.raw("PUT /v1/sandboxes/a/files?path=a HTTP/1.1\r\nContent-Length: 9\r\n\r\n").await;
+    assert_says(&until_closed(socket).await, "HTTP/1.1 401", "connection: close");
+
+    let read_whole = rig.request("POST /v1/sandboxes").body("{").send().await.unwrap();
+    assert_eq!(read_whole.status(), 400);
+    assert_eq!(read_whole.headers().get("connection"), None);
+}
