@@ -1,9 +1,10 @@
 #!/bin/bash
-# Process 1 of the lab VM. The lab's disk is on /mnt. It runs /mnt/job with its output on the first
-# serial port, and writes the exit status to the second.
+# Process 1 of the lab VM. It runs /mnt/job with its output on the first serial port,
+# and writes the exit status to the second.
 set -euo pipefail
 export PATH=/mnt/bin:/usr/sbin:/usr/bin HOME=/root
 
+mount -t devtmpfs dev /dev
 mount -t proc proc /proc
 # Rebooting ends QEMU. Setting a terminal's mode first waits until its output has gone.
 trap 'stty -onlcr; echo b >/proc/sysrq-trigger' EXIT
@@ -13,16 +14,14 @@ mount -t sysfs sysfs /sys
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mount -t fusectl fusectl /sys/fs/fuse/connections
 mount -t tmpfs -o mode=755 tmpfs /run
-mkdir -p /dev/pts /dev/shm /mnt/tmp
+mkdir -p /dev/pts /dev/shm
 mount -t devpts devpts /dev/pts
 mount -t tmpfs tmpfs /dev/shm
 ln -s /proc/self/fd /dev/fd
 ln -s fd/0 /dev/stdin
 ln -s fd/1 /dev/stdout
 ln -s fd/2 /dev/stderr
-chmod 1777 /mnt/tmp
-mount --bind /mnt/tmp /tmp
-mount --bind /mnt/tmp /var/tmp
+chmod 1777 /tmp /var/tmp
 chmod +x /mnt/bin/*
 
 # Programs linked on a newer host need its libraries, which also run the older programs here.

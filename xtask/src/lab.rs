@@ -59,7 +59,7 @@ pub fn run(
     // Someone who names tests wants them, whether or not they are in the brief pass.
     let brief = !depth.full && filter.is_empty();
     let scratch = Scratch::new("lab")?;
-    make_disks(scratch.path(), bin, seed, &job(&command, depth, brief))?;
+    make_disk(scratch.path(), bin, seed, &job(&command, depth, brief))?;
     let minutes = options.minutes.unwrap_or(if depth.full { 240 } else { 30 });
     let status =
         boot(scratch.path(), options.cpus.unwrap_or(1), Duration::from_mins(minutes.into()))?;
@@ -91,7 +91,7 @@ fn quote(word: &str) -> String {
     format!("'{}'", word.replace('\'', r"'\''"))
 }
 
-fn make_disks(dir: &Path, bin: &Bin, seed: &Seed, job: &str) -> Result<()> {
+fn make_disk(dir: &Path, bin: &Bin, seed: &Seed, job: &str) -> Result<()> {
     let files = dir.join("lab");
     fs::create_dir(&files)?;
     fs::write(files.join("job"), job)?;
@@ -109,7 +109,7 @@ fn make_disks(dir: &Path, bin: &Bin, seed: &Seed, job: &str) -> Result<()> {
     root::command("copy the files that Coppice wrote to the lab VM's disk", &[], "unshare")?
         .current_dir(dir)
         .arg("--mount")
-        .arg(workspace::script("lab-disks.sh"))
+        .arg(workspace::script("lab-disk.sh"))
         .args([cache.path(), &seed.path()])
         .args(programs)
         .run()
@@ -121,9 +121,8 @@ fn boot(dir: &Path, cpus: u8, limit: Duration) -> Result<u8> {
     // calibration that can hang under emulation.
     let kernel_arguments = format!(
         "console=ttyS0 loglevel=3 panic=-1 root=/dev/nvme0n1 rw rootwait mitigations=off \
-         nvme_core.io_timeout=600 tsc_early_khz={} tsc=reliable no_timer_check init=/bin/sh -- -c \
-         \"mount -t devtmpfs dev /dev; until [ -b /dev/nvme0n2 ]; do sleep 0.1; done; \
-         mount -o noatime,noinit_itable /dev/nvme0n2 /mnt && exec /mnt/init\"",
+         rootflags=noinit_itable nvme_core.io_timeout=600 tsc_early_khz={} tsc=reliable \
+         no_timer_check init=/mnt/init",
         tsc_khz()
     );
     let mut qemu = Command::new(Tethered::launcher());
@@ -131,14 +130,9 @@ fn boot(dir: &Path, cpus: u8, limit: Duration) -> Result<u8> {
     qemu.args(["-M", "q35", "-accel", "tcg", "-cpu", CPU, "-smp", &cpus.to_string(), "-m", "8G"]);
     qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"]);
     qemu.args(["-kernel", "vmlinuz", "-append", &kernel_arguments]);
-    qemu.args(["-serial", "stdio", "-serial", "file:status", "-device", "nvme,serial=lab"]);
-    for (number, disk) in [(1, "root"), (2, "lab")] {
-        qemu.args([
-            "-drive",
-            &format!("id={disk},file={disk}.img,format=raw,if=none,cache=unsafe"),
-        ]);
-        qemu.args(["-device", &format!("nvme-ns,drive={disk},nsid={number}")]);
-    }
+    qemu.args(["-serial", "stdio", "-serial", "file:status"]);
+    qemu.args(["-drive", "id=lab,file=lab.img,format=raw,if=none,cache=unsafe"]);
+    qemu.args(["-device", "nvme,serial=lab,drive=lab"]);
 
     let mut vm = Tethered::start(&mut qemu)?;
     let console = vm.take_output().expect("it is piped");

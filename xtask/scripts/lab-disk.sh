@@ -1,7 +1,7 @@
 #!/bin/bash
-# Makes the lab VM's `vmlinuz`, `root.img` and `lab.img` in the current folder, which holds the
+# Makes the lab VM's `vmlinuz` and `lab.img` in the current folder, which holds the
 # guest's own files in `lab/`. Run as root, in a mount namespace of its own:
-#   lab-disks.sh CACHE_DIR SEED_DIR PROGRAM...
+#   lab-disk.sh CACHE_DIR SEED_DIR PROGRAM...
 set -euo pipefail
 cache=$1 seed=$2
 shift 2
@@ -16,7 +16,8 @@ newest() {
 
 kernel=$(dirname "$(newest "$cache"/kernel-*/vmlinuz)")
 cp "$kernel/vmlinuz" vmlinuz
-cp --sparse=always "$(newest "$cache"/base-*/disk)" root.img
+mkdir root
+debugfs -R 'rdump / root' "$(newest "$cache"/base-*/disk)" 2>/dev/null
 
 # Binding spares a copy of everything, as mkfs reads straight through the mounts.
 mkdir lab/{bin,cache,lib,modules,seed}
@@ -34,7 +35,11 @@ for program; do
 done
 getconf GNU_LIBC_VERSION >lab/glibc
 
+mount --rbind lab root/mnt
+
 # The disk lasts one run, so a journal would only slow it.
 truncate --size 16G lab.img
-mkfs.ext4 -q -b 4096 -m 0 -O ^has_journal -E lazy_itable_init=1,nodiscard -d lab lab.img
-chown --reference=. vmlinuz root.img lab.img
+mkfs.ext4 -q -b 4096 -m 0 -O ^has_journal -E lazy_itable_init=1,nodiscard -d root lab.img
+umount --recursive root/mnt
+rm -rf --one-file-system root
+chown --reference=. vmlinuz lab.img
