@@ -3,7 +3,10 @@
 use std::{
     io,
     net::{Ipv4Addr, SocketAddr},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -31,8 +34,10 @@ pub enum Weather {
     Refuse,
     /// Keeps connections open, and passes nothing on.
     Stall,
-    /// Passes requests on, and holds their answers.
-    StallAnswers,
+    /// Holds each `PUT`, and lets reads through.
+    StallWrites,
+    /// Passes each `PUT` on, and holds its answer.
+    StallReceipts,
     /// Adds this to each round trip.
     Delay(Duration),
 }
@@ -101,8 +106,9 @@ impl Link {
         client.set_nodelay(true)?;
         server.set_nodelay(true)?;
         let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
-        let up = self.pump(Direction::Up, from_client, to_server);
-        let down = self.pump(Direction::Down, from_server, to_client);
+        let writing = AtomicBool::new(false);
+        let up = self.pump(Direction::Up, &writing, from_client, to_server);
+        let down = self.pump(Direction::Down, &writing, from_server, to_client);
         tokio::select! {
             biased;
             () = self.weather_is(|weather| weather == Weather::Refuse) => Ok(()),
@@ -110,9 +116,11 @@ impl Link {
         }
     }
 
+    /// `writing` says whether the connection's latest request is a `PUT`.
     async fn pump(
         &self,
         direction: Direction,
+        writing: &AtomicBool,
         mut from: ReadHalf<'_>,
         mut to: WriteHalf<'_>,
     ) -> io::Result<()> {
@@ -122,6 +130,11 @@ impl Link {
                 let mut piece = Vec::with_capacity(PIECE_BYTES);
                 if from.read_buf(&mut piece).await? == 0 {
                     return Ok(());
+                }
+                if direction == Direction::Up
+                    && [&b"PUT /"[..], b"GET /"].iter().any(|start| piece.starts_with(start))
+                {
+                    writing.store(piece.starts_with(b"PUT"), Relaxed);
                 }
                 let due = self.arrived(direction, piece.len() as u64);
                 queue.send((due, piece)).await.map_err(io::Error::other)?;
@@ -134,7 +147,8 @@ impl Link {
                 }
                 self.weather_is(|weather| match weather {
                     Weather::Clear | Weather::Delay(_) => true,
-                    Weather::StallAnswers => direction == Direction::Up,
+                    Weather::StallWrites => !writing.load(Relaxed),
+                    Weather::StallReceipts => !writing.load(Relaxed) || direction == Direction::Up,
                     Weather::Refuse | Weather::Stall => false,
                 })
                 .await;
@@ -178,14 +192,14 @@ mod tests {
     #[tokio::test]
     async fn a_stall_holds_bytes_and_loses_none() -> io::Result<()> {
         let (proxy, mut client, mut server) = connected().await?;
-        proxy.set(Weather::StallAnswers);
+        proxy.set(Weather::StallReceipts);
+        client.write_all(b"PUT /").await?;
+        server.read_exact(&mut [0; 5]).await?;
         server.write_u8(7).await?;
-        client.write_u16(8).await?;
-        assert_eq!(server.read_u16().await?, 8);
         assert!(client.try_read(&mut [0]).is_err());
         proxy.set(Weather::Clear);
         assert_eq!(client.read_u8().await?, 7);
-        assert_eq!(proxy.traffic(), Traffic { uploaded: 2, downloaded: 1 });
+        assert_eq!(proxy.traffic(), Traffic { uploaded: 5, downloaded: 1 });
         Ok(())
     }
 

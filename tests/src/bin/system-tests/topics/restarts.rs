@@ -121,9 +121,8 @@ async fn a_start_after_a_kill_adopts_what_runs_and_keeps_the_disk_of_the_rest(
 async fn a_kill_during_an_upload_loses_no_change(t: &Site) -> Result<()> {
     let (guest, mut marks) = (t.sandbox().await?, Marks::default());
     let request = CreateSnapshot::default();
-    for weather in [Weather::Stall, Weather::StallAnswers] {
+    for weather in [Weather::StallWrites, Weather::StallReceipts] {
         marks.add(&guest).await?;
-        // A first snapshot brings in the pages that the agent needs for one.
         guest.snapshot().await?;
         marks.add(&guest).await?;
         guest.sh("sync").await?;
@@ -163,7 +162,7 @@ async fn kill_during_snapshots(t: &Site, delays_ms: impl IntoIterator<Item = u64
 async fn a_kill_during_a_suspend_leaves_it_running_or_suspended(t: &Site) -> Result<()> {
     let guest = t.sandbox().await?;
     let (adder, marks) = (Adder::start(&guest, 6).await?, Marks::new(&guest).await?);
-    let moment = upload_meets(t, Weather::StallAnswers);
+    let moment = upload_meets(t, Weather::StallReceipts);
     assert!(kill_during(t, guest.suspend(), moment).await?.is_err());
     until("the sandbox to settle", async || {
         Ok(matches!(guest.record().await?.state, SandboxState::Running | SandboxState::Suspended))

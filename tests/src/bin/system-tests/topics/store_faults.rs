@@ -43,7 +43,7 @@ async fn a_failed_suspend_leaves_the_sandbox_running(t: &Site) -> Result<()> {
     let guest = t.sandbox().await?;
     let (adder, marks) = (Adder::start(&guest, 1).await?, Marks::new(&guest).await?);
     // The store takes the chunks, and the worker never learns that it did.
-    t.proxy().set(Weather::StallAnswers);
+    t.proxy().set(Weather::StallReceipts);
     refused(t.api().suspend(&guest).await, Code::StoreUnavailable);
     t.proxy().set(Weather::Clear);
     assert_eq!(guest.record().await?.state, SandboxState::Running);
@@ -59,12 +59,7 @@ async fn a_failed_suspend_leaves_the_sandbox_running(t: &Site) -> Result<()> {
 async fn a_guest_runs_while_its_snapshot_uploads(t: &Site) -> Result<()> {
     let guest = t.sandbox().await?;
     let marks = Marks::new(&guest).await?;
-    // Brings in the pages that the command below needs, while the store still answers.
-    for _ in 0..2 {
-        guest.snapshot().await?;
-        guest.sh(": > /dev/shm/earlier").await?;
-    }
-    t.proxy().set(Weather::StallAnswers);
+    t.proxy().set(Weather::StallReceipts);
     let before = t.proxy().traffic().uploaded;
     let (snapshot, ()) = tokio::try_join!(guest.snapshot(), async {
         until("the upload", async || Ok(t.proxy().traffic().uploaded > before + (64 << 10)))
