@@ -22,6 +22,7 @@ const USER: &str = "coppice-tests";
 /// Ends its server and removes its data when dropped.
 pub struct Minio {
     server: Child,
+    address: SocketAddr,
     password: String,
     proxy: Proxy,
     dir: TempDir,
@@ -51,7 +52,7 @@ impl Minio {
             .spawn()
             .with_context(|| format!("starting {}; set COPPICE_TEST_MINIO", program.display()))?;
 
-        let mut minio = Self { server, password, proxy, dir };
+        let mut minio = Self { server, address, password, proxy, dir };
         until("MinIO to be ready", async || {
             if let Some(status) = minio.server.try_wait()? {
                 bail!("it ended, {status}:\n{}", host::tail(&minio.dir.path().join("log"), 20));
@@ -60,6 +61,20 @@ impl Minio {
         })
         .await?;
         Ok(minio)
+    }
+
+    /// The server's own address, for traffic that is neither counted nor delayed.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub fn bucket(&self) -> &str {
+        BUCKET
+    }
+
+    /// The access key's id, and its secret.
+    pub fn credentials(&self) -> (&str, &str) {
+        (USER, &self.password)
     }
 
     pub fn proxy(&self) -> &Proxy {

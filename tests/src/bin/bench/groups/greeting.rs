@@ -1,0 +1,35 @@
+//! The command that shows a sandbox to be up, and the sandbox that runs it.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use coppice_client::{
+    EventKind,
+    api::{CreateSandbox, RunCommand},
+};
+use coppice_tests::{Dev, Guest};
+use futures::TryStreamExt;
+
+pub const GREETING: &[&str] = &["echo", "hello"];
+
+/// The default but for its disk, which the baseline has to copy.
+pub fn plain_sandbox() -> CreateSandbox {
+    CreateSandbox::default().disk_mib(1024)
+}
+
+/// The time from `start` to the greeting's first output. It returns when the greeting has ended.
+pub async fn greet(dev: &Dev, sandbox: &str, start: Instant) -> Result<Duration> {
+    let request = RunCommand::argv(GREETING.iter().copied());
+    let mut events = dev.api().stream(sandbox, &request).await?;
+    let first = events.try_next().await?.map(|event| event.kind);
+    let time = start.elapsed();
+    ensure!(matches!(first, Some(EventKind::Stdout(_))), "{GREETING:?} began with {first:?}");
+    events.finish().await?;
+    Ok(time)
+}
+
+/// Returns when the host has let go of it, so that the next sample has the machine to itself.
+pub async fn discard(dev: &Dev, guest: &Guest) -> Result<()> {
+    dev.api().delete_sandbox(guest).await?;
+    guest.released().await
+}

@@ -1,0 +1,63 @@
+//! Every benchmark. A new one is a function, and a line in [`ALL`].
+
+mod greeting;
+mod sandbox;
+mod snapshot;
+
+use anyhow::{Result, ensure};
+use futures::future::LocalBoxFuture;
+
+use crate::{figure::Finding, stage::Stage};
+
+pub struct Bench {
+    /// `group/bench`.
+    pub name: &'static str,
+    pub subject: Subject,
+    pub run: fn(&Stage) -> LocalBoxFuture<'_, Result<Finding>>,
+}
+
+/// What a benchmark measures, which decides whether emulation colours its figures.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Subject {
+    Guests,
+    Host,
+}
+
+macro_rules! bench {
+    ($name:literal, $subject:ident, $run:path) => {
+        Bench { name: $name, subject: Subject::$subject, run: |stage| Box::pin($run(stage)) }
+    };
+}
+
+/// A group's benchmarks stand together, since they share a [`Stage`].
+const ALL: &[Bench] = &[
+    bench!("sandbox/create", Guests, sandbox::latency::create),
+    bench!("sandbox/command", Guests, sandbox::latency::command),
+    bench!("sandbox/streaming", Guests, sandbox::streaming::host_memory),
+    bench!("snapshot/upload", Guests, snapshot::upload::tenth_snapshot),
+    bench!("snapshot/extents", Host, snapshot::store::one_page),
+    bench!("snapshot/suspend", Guests, snapshot::suspend::ten_times_the_size),
+    bench!("snapshot/resume", Guests, snapshot::resume::warm),
+    bench!("snapshot/generations", Guests, snapshot::resume::aged),
+    bench!("snapshot/cold", Guests, snapshot::cold::scattered_read),
+    bench!("snapshot/branch", Guests, snapshot::branch::eight_ways),
+    bench!("snapshot/store", Host, snapshot::store::against_restic),
+];
+
+impl Bench {
+    pub fn group(&self) -> &str {
+        self.name.split_once('/').map_or(self.name, |(group, _)| group)
+    }
+}
+
+pub fn select(name: Option<&str>) -> Result<Vec<&'static Bench>> {
+    let is_meant = |bench: &&Bench| name.is_none_or(|it| it == bench.name || it == bench.group());
+    let chosen: Vec<_> = ALL.iter().filter(is_meant).collect();
+    ensure!(
+        !chosen.is_empty(),
+        "no benchmark or group is called {:?}; there are {}",
+        name.unwrap_or_default(),
+        Vec::from_iter(ALL.iter().map(|bench| bench.name)).join(", ")
+    );
+    Ok(chosen)
+}

@@ -1,0 +1,73 @@
+//! Creating a sandbox and running a command, with Coppice and without.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use coppice_client::api::RunCommand;
+
+use crate::{
+    bare::{Agent, Namespace, PlainSnapshot},
+    figure::{Finding, Target},
+    groups::greeting::{GREETING, discard, greet, plain_sandbox},
+    sampling::{Times, scaled, timed},
+    stage::Stage,
+};
+
+const TARGET: Target = Target::RatioAtMost(1.25);
+
+pub async fn create(stage: &Stage) -> Result<Finding> {
+    let (dev, rounds) = (stage.dev().await?, scaled(200, 2));
+    let mut plain = PlainSnapshot::take_from(dev, dev.create(&plain_sandbox()).await?).await?;
+    let ours = async || {
+        let start = Instant::now();
+        let sandbox = dev.api().create_sandbox(&plain_sandbox()).await?;
+        let time = greet(dev, &sandbox.id, start).await?;
+        discard(dev, &dev.guest(&sandbox.id)).await?;
+        Ok(time)
+    };
+    let times =
+        Times::interleave(rounds, ours, async || plain.first_output(GREETING).await).await?;
+    Ok(Finding {
+        method: format!(
+            "From the create request to the first output of `echo`, with no other sandbox running. \
+             Baseline: the bare VMM restoring the same snapshot from plain files and running the \
+             same command. {rounds} samples each."
+        ),
+        figures: vec![
+            times.figure("create to first output", 50).target(TARGET),
+            times.figure("create to first output", 99).target(TARGET),
+            times.own_share(50),
+            times.own_share(99),
+        ],
+    })
+}
+
+pub async fn command(stage: &Stage) -> Result<Finding> {
+    let (dev, rounds) = (stage.dev().await?, scaled(500, 5));
+    let (api, guest) = (dev.api(), dev.create(&plain_sandbox()).await?);
+    let agent = Agent::connect(&Namespace::of(guest.vm()?.vmm()?)?).await?;
+    let mut agent = agent.context("a running guest lost a packet")?;
+    let through_api = async || {
+        let result = api.run(&guest, &RunCommand::argv(["true"])).await?;
+        ensure!(result.exit_code == Some(0), "`true` failed: {result:?}");
+        Ok(())
+    };
+    let times = Times::interleave(
+        rounds,
+        async || timed(through_api()).await,
+        async || timed(agent.run(&["true"])).await,
+    )
+    .await?;
+    Ok(Finding {
+        method: format!(
+            "One `true` through the API, to its exit status. Baseline: the same call straight to \
+             the same agent. Both keep their connection open. {rounds} samples each."
+        ),
+        figures: vec![
+            times.figure("one `true`", 50).target(TARGET),
+            times.figure("one `true`", 99),
+            times.own_share(50),
+            times.own_share(99),
+        ],
+    })
+}

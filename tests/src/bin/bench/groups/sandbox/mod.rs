@@ -1,0 +1,4 @@
+//! What Coppice adds to starting a VM and working in it.
+
+pub mod latency;
+pub mod streaming;

@@ -1,0 +1,66 @@
+//! What the branches of one sandbox share.
+
+use std::{collections::HashSet, fs, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use coppice_client::api::BranchSandbox;
+use coppice_storage::Store;
+use coppice_tests::host::Process;
+
+use crate::{
+    figure::{Figure, Finding, Target, mib},
+    groups::greeting::plain_sandbox,
+    sampling::scaled,
+    stage::{DEV_PREFIX, Stage, store_config},
+};
+
+pub async fn eight_ways(stage: &Stage) -> Result<Finding> {
+    let (dev, minio) = (stage.dev_on_s3().await?, stage.minio().await?);
+    let (count, state_mib, idle_s) = scaled((8, 32, 10), (2, 2, 1));
+    let source = dev.create(&plain_sandbox()).await?;
+    source.sh(&format!("head -c {state_mib}M /dev/urandom > /dev/shm/state")).await?;
+
+    let store = Store::open(store_config(minio, minio.address(), DEV_PREFIX))?;
+    let before: HashSet<_> = store.objects().await?.into_iter().map(|it| it.name).collect();
+    let branches = dev.api().branch(&source, &BranchSandbox::default().count(count)).await?;
+    tokio::time::sleep(Duration::from_secs(idle_s)).await;
+    let objects = store.objects().await?;
+    let added = objects.iter().filter(|it| !before.contains(&it.name)).map(|it| it.size).sum();
+
+    let mut most = 0;
+    for branch in &branches.items {
+        most = most.max(private_guest_bytes(dev.guest(&branch.id).vm()?.vmm()?)?);
+    }
+    let (uploaded, memory_mib) = (branches.snapshot.uploaded_bytes, branches.snapshot.memory_mib);
+    let added = Figure::new("uploaded in all", "MiB", mib(added)).beside(mib(uploaded));
+    let private = Figure::new("private guest memory, the most", "MiB", mib(most));
+    Ok(Finding {
+        method: format!(
+            "{count} branches of a sandbox that holds {state_mib} MiB of random bytes, after \
+             {idle_s} s of idleness: the objects that the bucket gained, and the guest pages that \
+             a VMM has copied. Baselines: the upload of the one snapshot; a guest's whole memory."
+        ),
+        figures: vec![
+            added.target(Target::RatioAtMost(1.0)),
+            private.beside(memory_mib.into()).target(Target::Under(10.0)),
+        ],
+    })
+}
+
+/// The anonymous pages in the VMM's private mappings of the memory file.
+fn private_guest_bytes(vmm: Process) -> Result<u64> {
+    let (mut is_guest, mut mappings, mut kib) = (false, 0, 0);
+    for line in fs::read_to_string(vmm.path("smaps"))?.lines() {
+        let mut words = line.split_whitespace();
+        match words.next() {
+            Some("Anonymous:") if is_guest => {
+                kib += words.next().context("smaps has an empty field")?.parse::<u64>()?;
+                mappings += 1;
+            }
+            Some(word) if !word.ends_with(':') => is_guest = line.ends_with("/memory"),
+            _ => {}
+        }
+    }
+    ensure!(mappings > 0, "the VMM maps no file called `memory`");
+    Ok(kib << 10)
+}

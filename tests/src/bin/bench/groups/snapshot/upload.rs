@@ -1,0 +1,81 @@
+//! What a snapshot uploads, against what the guest wrote.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use coppice_client::{Client, EventKind, Events, api::RunCommand};
+use coppice_storage::PAGE_SIZE;
+use coppice_tests::{Dev, Guest, within};
+use futures::TryStreamExt;
+
+use super::uploaded_by;
+use crate::{
+    figure::{Figure, Finding, Target, mib},
+    groups::greeting::plain_sandbox,
+    sampling::scaled,
+    stage::Stage,
+};
+
+pub async fn tenth_snapshot(stage: &Stage) -> Result<Finding> {
+    let (dev, minio) = (stage.dev_on_s3().await?, stage.minio().await?);
+    let (snapshots, pages) = scaled((10, 2048), (2, 128));
+    let mut busy = Scribbler::start(dev, pages).await?;
+    let idle = Scribbler::start(dev, pages).await?;
+    let (mut uploaded, mut control) = (0, 0);
+    for _ in 0..snapshots {
+        busy.write(pages).await?;
+        uploaded = uploaded_by(minio, busy.guest.snapshot()).await?;
+        control = uploaded_by(minio, idle.guest.snapshot()).await?;
+    }
+    let above = Figure::new("uploaded above the control", "MiB", mib(uploaded) - mib(control));
+    Ok(Finding {
+        method: format!(
+            "Bytes that reach the S3 server at snapshot {snapshots} of a VM, less those of an idle \
+             twin. Before each, it overwrites {pages} scattered pages of memory and as many of its \
+             disk with random bytes. Baseline: what it wrote."
+        ),
+        figures: vec![
+            above.beside(mib(2 * pages * PAGE_SIZE)).target(Target::RatioAtMost(1.1)),
+            Figure::new("uploaded by the control", "MiB", mib(control)),
+        ],
+    })
+}
+
+/// A sandbox that runs `scribbler.py`.
+struct Scribbler {
+    api: Client,
+    guest: Guest,
+    events: Events,
+}
+
+impl Scribbler {
+    /// Of its pages, this many to one are written in a round.
+    const SPARSITY: u64 = 16;
+
+    async fn start(dev: &Arc<Dev>, most_pages: u64) -> Result<Self> {
+        let (api, guest) = (dev.api(), dev.create(&plain_sandbox()).await?);
+        let [area, most] = [most_pages * Self::SPARSITY, most_pages].map(|it| it.to_string());
+        let request =
+            RunCommand::argv(["python3", "-c", include_str!("scribbler.py"), &area, &most]);
+        let events = api.stream(&guest, &request.stdin_open(true)).await?;
+        let mut scribbler = Self { api, guest, events };
+        scribbler.ready().await?;
+        Ok(scribbler)
+    }
+
+    async fn write(&mut self, pages: u64) -> Result<()> {
+        self.api.write_stdin(&self.guest, &self.events.command().id, format!("{pages}\n")).await?;
+        self.ready().await
+    }
+
+    async fn ready(&mut self) -> Result<()> {
+        loop {
+            let event = within(300, "the scribbler", self.events.try_next()).await??;
+            match event.map(|event| event.kind) {
+                Some(EventKind::Stdout(text)) if text.ends_with(b"\n") => return Ok(()),
+                Some(EventKind::Stdout(_)) => {}
+                other => bail!("the scribbler failed with {other:?}"),
+            }
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Taking times, and summing them up.
+
+use std::{
+    env,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+
+use crate::figure::Figure;
+
+pub fn is_quick() -> bool {
+    env::var_os("COPPICE_BENCH_QUICK").is_some_and(|flag| flag == "1")
+}
+
+/// A count or a size: the real one, or its stand-in for a quick run.
+pub fn scaled<T>(real: T, quick: T) -> T {
+    if is_quick() { quick } else { real }
+}
+
+pub async fn timed<T>(work: impl Future<Output = Result<T>>) -> Result<Duration> {
+    let start = Instant::now();
+    work.await?;
+    Ok(start.elapsed())
+}
+
+/// As many times of ours as of a baseline, each sorted.
+pub struct Times {
+    ours: Vec<Duration>,
+    baseline: Vec<Duration>,
+}
+
+impl Times {
+    /// Samples the two in turn, so that noise hits both. Each goes first in half of the rounds,
+    /// and an extra round before them warms both up.
+    pub async fn interleave(
+        rounds: usize,
+        mut ours: impl AsyncFnMut() -> Result<Duration>,
+        mut baseline: impl AsyncFnMut() -> Result<Duration>,
+    ) -> Result<Self> {
+        ours().await?;
+        baseline().await?;
+        let mut times = Self { ours: Vec::new(), baseline: Vec::new() };
+        for round in 0..rounds {
+            if round % 2 == 0 {
+                times.ours.push(ours().await?);
+                times.baseline.push(baseline().await?);
+            } else {
+                times.baseline.push(baseline().await?);
+                times.ours.push(ours().await?);
+            }
+        }
+        times.ours.sort();
+        times.baseline.sort();
+        Ok(times)
+    }
+
+    /// Ours and the baseline's, by nearest rank.
+    pub fn percentile(&self, percent: usize) -> [Duration; 2] {
+        [&self.ours, &self.baseline].map(|times| times[(times.len() * percent).div_ceil(100) - 1])
+    }
+
+    pub fn figure(&self, name: &str, percent: usize) -> Figure {
+        let [ours, baseline] = self.percentile(percent).map(millis);
+        Figure::new(format!("{name}, p{percent}"), "ms", ours).beside(baseline)
+    }
+
+    /// What Coppice adds to the baseline.
+    pub fn own_share(&self, percent: usize) -> Figure {
+        let [ours, baseline] = self.percentile(percent).map(millis);
+        Figure::new(format!("Coppice's own, p{percent}"), "ms", ours - baseline)
+    }
+}
+
+fn millis(time: Duration) -> f64 {
+    time.as_secs_f64() * 1000.0
+}

@@ -1,0 +1,74 @@
+//! The servers that the benchmarks of a group share. Each starts when it is first asked for.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use anyhow::Result;
+use coppice_client::api::SandboxFilter;
+use coppice_storage::{Credentials, S3Config, StoreConfig};
+use coppice_tests::{Dev, DevOptions, Minio};
+use tokio::sync::OnceCell;
+
+/// Where [`Stage::dev_on_s3`] keeps its chunks.
+pub const DEV_PREFIX: &str = "dev";
+
+#[derive(Default)]
+pub struct Stage {
+    dev: OnceCell<Arc<Dev>>,
+    dev_on_s3: OnceCell<Arc<Dev>>,
+    minio: OnceCell<Minio>,
+}
+
+impl Stage {
+    /// A `coppice dev` as it comes, with a folder for its store.
+    pub async fn dev(&self) -> Result<&Arc<Dev>> {
+        self.dev.get_or_try_init(|| Dev::start(DevOptions::default())).await
+    }
+
+    pub async fn dev_on_s3(&self) -> Result<&Arc<Dev>> {
+        let options = self.minio().await?.dev_options(DEV_PREFIX);
+        self.dev_on_s3.get_or_try_init(|| Dev::start(options)).await
+    }
+
+    pub async fn minio(&self) -> Result<&Minio> {
+        self.minio.get_or_try_init(Minio::start).await
+    }
+
+    /// Deletes the sandboxes that a benchmark left.
+    pub async fn clear(&self) -> Result<()> {
+        for dev in self.devs() {
+            dev.delete_all(&SandboxFilter::default()).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn close(self) -> Result<()> {
+        for dev in self.devs() {
+            dev.close().await?;
+        }
+        Ok(())
+    }
+
+    pub fn log_tail(&self) -> String {
+        self.devs().map(|dev| dev.log_tail()).collect()
+    }
+
+    fn devs(&self) -> impl Iterator<Item = &Arc<Dev>> {
+        [&self.dev, &self.dev_on_s3].into_iter().filter_map(OnceCell::get)
+    }
+}
+
+/// A prefix of `minio`'s bucket, reached at its own address or at its proxy's.
+pub fn store_config(minio: &Minio, address: SocketAddr, prefix: &str) -> StoreConfig {
+    let (user, password) = minio.credentials();
+    let s3 = S3Config {
+        credentials: Some(Credentials::Keys {
+            access_key_id: user.into(),
+            secret_access_key: password.into(),
+            session_token: None,
+        }),
+        region: Some("us-east-1".into()),
+        endpoint: Some(format!("http://{address}")),
+        allow_http: true,
+    };
+    StoreConfig { s3, ..StoreConfig::new(format!("s3://{}/{prefix}", minio.bucket())) }
+}
