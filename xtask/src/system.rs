@@ -46,7 +46,7 @@ pub fn harness_arguments(threads: u8, given: &[String]) -> Vec<String> {
 }
 
 pub fn bench(binaries: &Binaries, name: Option<&str>, json: Option<&Path>) -> Result<()> {
-    tools::packages(&[tools::RESTIC])?;
+    tools::packages(&[tools::IP, tools::RESTIC])?;
     let bin = binaries.optimised(&["coppice", "coppice-tests"])?;
     let cache = Cache::open()?;
     let variables = prepare(&bin, Vmm::best(), &cache)?;

@@ -18,6 +18,7 @@ use crate::{
 pub type Package = (&'static str, &'static str);
 
 pub const GIT: Package = ("git", "git");
+pub const IP: Package = ("ip", "iproute2");
 pub const RESTIC: Package = ("restic", "restic");
 pub const SHELLCHECK: Package = ("shellcheck", "shellcheck");
 const CURL: Package = ("curl", "curl");
