@@ -28,8 +28,8 @@ pub fn all(depth: Depth) -> Result<()> {
         tools::lab_firecracker().map(drop)
     })?;
     lint_steps(&mut steps)?;
-    let bin = steps.run("build", || Binaries::default().for_tests())?;
     steps.run("crate tests", || crate_tests(depth))?;
+    let bin = steps.run("release build", || Binaries::default().for_tests())?;
     let seed = steps.run("base template", || Seed::prepare(&bin))?;
     steps.run("system tests on QEMU", || system::on_qemu(&bin, Some(&seed), depth, &[]))?;
     steps.run("system tests on Firecracker", || {

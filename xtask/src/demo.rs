@@ -19,7 +19,7 @@ const BRANCHES: [&str; 3] = ["ash", "birch", "cedar"];
 pub fn run(binaries: &Binaries) -> Result<()> {
     // If something cannot be installed, that is better known before a long build.
     tools::for_sandboxes(Vmm::best())?;
-    show(&binaries.for_demo()?)
+    show(&binaries.product()?)
 }
 
 pub fn show(bin: &Bin) -> Result<()> {

@@ -24,7 +24,7 @@ const COMPLETIONS: [(&str, &str); 3] =
 
 /// Builds the archive, with its checksum beside it.
 pub fn archive() -> Result<PathBuf> {
-    let binary = Binaries::default().optimised(&["coppice"])?.program("coppice")?;
+    let binary = Binaries::default().product()?.program("coppice")?;
     let dist = workspace::target().join("dist");
     let contents = dist.join(NAME);
     if contents.exists() {

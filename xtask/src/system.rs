@@ -47,7 +47,7 @@ pub fn harness_arguments(threads: u8, given: &[String]) -> Vec<String> {
 
 pub fn bench(binaries: &Binaries, name: Option<&str>, json: Option<&Path>) -> Result<()> {
     tools::packages(&[tools::IP, tools::RESTIC])?;
-    let bin = binaries.optimised(&["coppice", "coppice-tests"])?;
+    let bin = binaries.for_tests()?;
     let cache = Cache::open()?;
     let variables = prepare(&bin, Vmm::best(), &cache)?;
     let mut bench = root::command(WHY_ROOT, &variables, bin.program("bench")?)?;

@@ -47,28 +47,24 @@ pub struct Binaries {
 }
 
 impl Binaries {
-    /// Selects what `cargo test --workspace` does, so that the two share all their dependencies.
+    /// The product and what drives it in tests and benchmarks.
     pub fn for_tests(&self) -> Result<Bin> {
-        self.build("debug", &["--workspace", "--all-targets"])
+        self.build(&["--package", "coppice", "--package", "coppice-tests"])
     }
 
-    pub fn for_demo(&self) -> Result<Bin> {
-        self.build("debug", &["--workspace", "--bins"])
+    pub fn product(&self) -> Result<Bin> {
+        self.build(&["--package", "coppice"])
     }
 
-    pub fn optimised(&self, packages: &[&str]) -> Result<Bin> {
-        let selection = packages.iter().flat_map(|package| ["--package", package]);
-        self.build("release", &selection.chain(["--release"]).collect::<Vec<_>>())
-    }
-
-    fn build(&self, profile: &str, selection: &[&str]) -> Result<Bin> {
+    /// Always optimised: the lab VM would take many minutes over a debug build's first sandbox.
+    fn build(&self, selection: &[&str]) -> Result<Bin> {
         if let Some(dir) = &self.bin_dir {
             return Ok(Bin(path::absolute(dir)?));
         }
         if !self.no_build {
-            cargo(&["build", "--locked"]).args(selection).run()?;
+            cargo(&["build", "--locked", "--release"]).args(selection).run()?;
         }
-        Ok(Bin(target().join(profile)))
+        Ok(Bin(target().join("release")))
     }
 }
 
