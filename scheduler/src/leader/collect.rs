@@ -117,7 +117,11 @@ impl Leader {
                 }
                 match self.compact(&snapshot).await {
                     Ok(rewritten) => compacted += u64::from(rewritten),
-                    Err(error) if error.code == Code::StoreUnavailable => return Err(error),
+                    // The store may be full, which only the sweep can mend.
+                    Err(error) if error.code == Code::StoreUnavailable => {
+                        tracing::warn!(%error, "compaction is put off");
+                        return Ok(compacted);
+                    }
                     Err(error) => {
                         tracing::warn!(snapshot = id, %error, "cannot compact");
                         continue;
@@ -169,6 +173,14 @@ impl Leader {
 /// A snapshot that only marks where running sandboxes stand will soon be replaced, unread.
 fn is_restored_from(ledger: &Ledger, snapshot: &Snapshot) -> bool {
     let mut holders = ledger.sandboxes.find(Index::Children(&snapshot.about.id));
-    snapshot.about.kind() == Kind::User
+    (snapshot.about.kind() == Kind::User && ends_its_line(ledger, snapshot))
         || holders.any(|it| it.placement().is_none() && it.head == snapshot.images)
+}
+
+/// Whether its sandbox has built nothing on it, and cannot. Rewriting each snapshot of a line
+/// would turn the pages that they share into a copy for each.
+fn ends_its_line(ledger: &Ledger, snapshot: &Snapshot) -> bool {
+    let (children, source) = (Index::Children(&snapshot.about.id), &snapshot.about.sandbox);
+    ledger.snapshots.find(children).all(|child| child.about.sandbox != *source)
+        && ledger.sandboxes.keys_from(children, 0).all(|(_, holder)| holder != source)
 }

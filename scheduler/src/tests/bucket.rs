@@ -1,6 +1,9 @@
-use std::{fs, path::PathBuf};
+use std::{fs, path::PathBuf, process::Command};
 
-use super::{stand_in::DISK_BYTES, *};
+use super::{
+    stand_in::{DISK_BYTES, ROOM},
+    *,
+};
 
 impl Rig {
     async fn collect(&self) -> Collection {
@@ -15,6 +18,21 @@ impl Rig {
     async fn save(&self, sandbox: &str, pages: impl IntoIterator<Item = (u64, u8)>) -> String {
         self.worker.dirty.lock().extend(pages);
         self.snapshot(sandbox).await.unwrap().id
+    }
+
+    /// Leaves one snapshot, whose disk is worth compacting.
+    async fn fragment(&self, sandbox: &str) -> String {
+        let mut snapshots = Vec::new();
+        for layer in 1..=8 {
+            // Each layer hides most of the one before, and leaves its pages scattered.
+            let written = (0..1280).filter(|page| page % 8 + 1 >= u64::from(layer));
+            snapshots.push(self.save(sandbox, written.map(|page| (page, layer))).await);
+        }
+        let last = snapshots.pop().unwrap();
+        for snapshot in snapshots {
+            self.forget(&snapshot).await;
+        }
+        last
     }
 
     async fn forget(&self, snapshot: &str) {
@@ -148,18 +166,8 @@ async fn nothing_is_collected_from_a_bucket_that_has_changed_hands() {
 async fn compaction_keeps_the_bytes_and_frees_the_old_chunks() {
     let rig = Rig::new().await;
     rig.create("a").await;
-    let (pages, layers) = (1280, 8);
-    let mut snapshots = Vec::new();
-    for layer in 1..=layers {
-        // Each layer hides most of the one before, and leaves its pages scattered.
-        let written = (0..pages).filter(|page| page % u64::from(layers) + 1 >= u64::from(layer));
-        snapshots.push(rig.save("a", written.map(|page| (page, layer))).await);
-    }
+    let last = rig.fragment("a").await;
     call!(rig, delete_sandbox, of("a")).await.unwrap();
-    let last = snapshots.pop().unwrap();
-    for snapshot in snapshots {
-        rig.forget(&snapshot).await;
-    }
     let before = rig.export(&last).await;
     assert_eq!(before[..9], [1, 2, 3, 4, 5, 6, 7, 8, 1]);
     until("end of the export", async || {
@@ -171,4 +179,98 @@ async fn compaction_keeps_the_bytes_and_frees_the_old_chunks() {
     assert!(round.compacted_snapshots == 1 && round.deleted_objects >= 7, "{round:?}");
     assert_eq!(rig.export(&last).await, before);
     assert_eq!(rig.collect().await.compacted_snapshots, 0);
+}
+
+#[tokio::test]
+async fn a_sandbox_builds_on_its_disk_whether_it_was_running_or_suspended_at_a_compaction() {
+    for suspended in [false, true] {
+        let rig = Rig::new().await;
+        rig.create("a").await;
+        let fragmented = rig.fragment("a").await;
+        call!(rig, delete_sandbox, of("a")).await.unwrap();
+        let source = Some(create_request::Source::Snapshot(fragmented.clone()));
+        call!(rig, create_sandbox, CreateRequest { source, ..named("a") }).await.unwrap();
+        if suspended {
+            rig.suspend("a").await.unwrap();
+            rig.forget(&fragmented).await;
+        }
+        let round = rig.collect().await;
+        assert_eq!(round.compacted_snapshots, 1);
+        assert_eq!(round.deleted_objects >= 8, suspended, "{round:?}");
+
+        rig.resume("a").await.unwrap();
+        let disk = rig.export(&rig.save("a", [(1, 9)]).await).await;
+        let mut expected = [1, 2, 3, 4, 5, 6, 7, 8].repeat(160);
+        expected[1] = 9;
+        assert_eq!(disk[..1280], expected);
+        assert_eq!(rig.faults().await, [""; 0]);
+    }
+}
+
+#[tokio::test]
+async fn only_the_last_snapshot_of_a_finished_line_is_compacted() {
+    let rig = Rig::new().await;
+    rig.create("a").await;
+    rig.fragment("a").await;
+    rig.save("a", [(0, 9)]).await;
+    rig.save("a", [(8, 9)]).await;
+    assert_eq!(rig.collect().await.compacted_snapshots, 0);
+    call!(rig, delete_sandbox, of("a")).await.unwrap();
+    assert_eq!(rig.collect().await.compacted_snapshots, 1);
+}
+
+/// A small tmpfs, for as long as this lives. It needs root.
+struct SmallDisk(TempDir);
+
+impl SmallDisk {
+    fn mount() -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let mut mount = Command::new("mount");
+        mount.args(["-t", "tmpfs", "-o", "size=4m", "tmpfs"]).arg(dir.path());
+        assert!(mount.status().unwrap().success());
+        Self(dir)
+    }
+
+    fn fill(&self) {
+        let error = fs::write(self.0.path().join("ballast"), vec![1; 4 << 20]).unwrap_err();
+        assert_eq!(error.kind(), std::io::ErrorKind::StorageFull);
+    }
+}
+
+impl Drop for SmallDisk {
+    fn drop(&mut self) {
+        _ = Command::new("umount").arg("--lazy").arg(self.0.path()).status();
+    }
+}
+
+#[tokio::test]
+async fn a_store_too_full_to_compact_is_still_collected() {
+    let disk = SmallDisk::mount();
+    let rig = Rig::with(|it| it.store = config(disk.0.path()).store).await;
+    rig.create("a").await;
+    rig.fragment("a").await;
+    call!(rig, delete_sandbox, of("a")).await.unwrap();
+    disk.fill();
+    let round = rig.collect().await;
+    assert!(round.compacted_snapshots == 0 && round.deleted_objects > 0, "{round:?}");
+    assert_eq!(rig.faults().await, [""; 0]);
+}
+
+#[tokio::test]
+async fn a_branch_that_lacks_room_or_loses_one_copy_leaves_only_its_source() {
+    let rig = Rig::new().await;
+    rig.create("a").await;
+    rig.suspend("a").await.unwrap();
+    let branch = |count| {
+        call!(rig, branch, BranchRequest { sandbox: "a".into(), count, ..BranchRequest::default() })
+    };
+    let room = u32::try_from(ROOM).unwrap();
+    assert_eq!(branch(room + 1).await.unwrap_err().code, Code::NoCapacity);
+    *rig.worker.fault.lock() = Some(Code::StartFailed.because("it broke"));
+    assert_eq!(branch(room).await.unwrap_err().code, Code::StartFailed);
+
+    let left: Vec<_> = rig.list().await.iter().map(Sandbox::state).collect();
+    assert_eq!(left, [State::Suspended]);
+    until("release", async || rig.worker.assignments.lock().is_empty().then_some(())).await;
+    assert_eq!(branch(room).await.unwrap().items.len() as u64, ROOM);
 }
