@@ -1,16 +1,17 @@
 //! A store that is down or slow costs time or gives an error, and never a byte.
 
-use std::time::Duration;
+use std::{fs, path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use coppice_client::{
     Code,
-    api::{CreateSnapshot, SandboxState, SnapshotFilter},
+    api::{BranchSandbox, CreateSnapshot, SandboxState, SnapshotFilter},
 };
-use coppice_tests::{Weather, host, until};
+use coppice_tests::{Weather, eventually, host, until};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
 
 use crate::{
-    evidence::{Adder, FORGET_FILES, MIB, Marks, assert_same, noise, refused},
+    evidence::{Adder, FORGET_FILES, MIB, Marks, assert_mentions, assert_same, noise, refused},
     site::{CACHE_MIB, Site},
 };
 
@@ -21,6 +22,9 @@ cases! {
     a_cold_read_waits_out_a_stalled_store.breakable(),
     a_cold_read_waits_out_a_store_that_is_down_for_a_minute.breakable().full(),
     the_chunk_cache_keeps_to_its_limit.breakable().full(),
+    a_guest_waits_for_a_missing_or_altered_chunk.alone(),
+    a_resume_or_branch_without_its_chunks_fails_and_changes_nothing.alone(),
+    a_full_cache_disk_costs_no_byte.alone(),
 }
 
 async fn the_snapshot_after_a_failed_upload_holds_its_changes_too(t: &Site) -> Result<()> {
@@ -123,5 +127,122 @@ async fn the_chunk_cache_keeps_to_its_limit(t: &Site) -> Result<()> {
         let cached_mib = host::bytes_under(&t.path("worker/chunks")) >> 20;
         assert!(cached_mib <= CACHE_MIB + CACHE_MIB / 8, "the cache holds {cached_mib} MiB");
     }
+    Ok(())
+}
+
+/// Chunks of the shared store that a test may harm. Dropping this puts them back.
+struct Originals(Vec<(PathBuf, Vec<u8>)>);
+
+impl Originals {
+    /// The chunks that `work` stores. No cache has their pages yet.
+    async fn stored_by<T>(t: &Site, work: impl Future<Output = Result<T>>) -> Result<Self> {
+        let chunks = || host::files_under(&t.path("store/chunks"));
+        let old = chunks();
+        work.await?;
+        let new = chunks().into_iter().filter(|chunk| !old.contains(chunk));
+        new.map(|chunk| Ok((chunk.clone(), fs::read(chunk)?))).collect::<Result<_>>().map(Self)
+    }
+
+    fn remove(&self) -> Result<()> {
+        self.0.iter().try_for_each(|(chunk, _)| Ok(fs::remove_file(chunk)?))
+    }
+
+    /// Flips a bit in every frame of random pages.
+    fn alter(&self) -> Result<()> {
+        self.0.iter().try_for_each(|(chunk, content)| {
+            let mut altered = content.clone();
+            altered.iter_mut().step_by(4096).for_each(|byte| *byte ^= 1);
+            Ok(fs::write(chunk, altered)?)
+        })
+    }
+}
+
+impl Drop for Originals {
+    fn drop(&mut self) {
+        for (chunk, content) in &self.0 {
+            _ = fs::write(chunk, content);
+        }
+    }
+}
+
+async fn a_guest_waits_for_a_missing_or_altered_chunk(t: &Site) -> Result<()> {
+    type Harm = fn(&Originals) -> Result<()>;
+    let harms: [(Harm, _); 2] =
+        [(Originals::remove, "is missing"), (Originals::alter, "was altered")];
+    for (harm, cause) in harms {
+        let (guest, content) = (t.sandbox().await?, noise(MIB));
+        guest.write("/root/cold", &content).await?;
+        let chunks = Originals::stored_by(t, guest.snapshot()).await?;
+        let layers = guest.vm()?.dir.join("layers");
+        until("the file to leave the worker", async || Ok(host::bytes_under(&layers) < 1 << 20))
+            .await?;
+        guest.sh(FORGET_FILES).await?;
+        let reader = guest.start("read -r; cat /root/cold").await?;
+
+        harm(&chunks)?;
+        let read = async {
+            t.api().write_stdin(&guest, &reader, "\n").await?;
+            guest.finish(&reader).await
+        };
+        let (read, ()) = tokio::try_join!(read, async {
+            let reason = eventually("the stall", async || Ok(guest.record().await?.reason)).await?;
+            assert_mentions(&reason.message, cause);
+            assert_eq!(guest.record().await?.state, SandboxState::Running);
+            drop(chunks);
+            Ok(())
+        })?;
+        assert_same("the cold file", &read.stdout, &content);
+        until("the reason to go", async || Ok(guest.record().await?.reason.is_none())).await?;
+    }
+    Ok(())
+}
+
+async fn a_resume_or_branch_without_its_chunks_fails_and_changes_nothing(t: &Site) -> Result<()> {
+    let (api, guest) = (t.api(), t.sandbox().await?);
+    let marks = Marks::new(&guest).await?;
+    let chunks = Originals::stored_by(t, guest.suspend()).await?;
+    chunks.remove()?;
+
+    assert_mentions(&refused(api.resume(&guest).await, Code::StartFailed).message, "is missing");
+    let record = guest.record().await?;
+    assert_eq!(record.state, SandboxState::Suspended);
+    assert_mentions(&record.reason.map(|it| it.message).unwrap_or_default(), "is missing");
+    refused(api.branch(&guest, &BranchSandbox::default().count(3)).await, Code::StartFailed);
+    assert_eq!(api.sandboxes(&t.mine()).await?.len(), 1);
+    until("every VM to go", async || Ok(t.vms().is_empty())).await?;
+
+    drop(chunks);
+    guest.resume().await?;
+    marks.check(&guest).await
+}
+
+/// A tmpfs of 256 KiB over a folder, for as long as this lives.
+struct TinyDisk(PathBuf);
+
+impl TinyDisk {
+    fn mount(dir: PathBuf) -> Result<Self> {
+        fs::create_dir_all(&dir)?;
+        mount(Some("tmpfs"), &dir, Some("tmpfs"), MsFlags::empty(), Some("size=256k"))?;
+        Ok(Self(dir))
+    }
+}
+
+impl Drop for TinyDisk {
+    fn drop(&mut self) {
+        _ = umount2(&self.0, MntFlags::MNT_DETACH);
+    }
+}
+
+async fn a_full_cache_disk_costs_no_byte(t: &Site) -> Result<()> {
+    let (guest, content) = (t.sandbox().await?, noise(2 * MIB));
+    let marks = Marks::new(&guest).await?;
+    guest.write("/root/cold", &content).await?;
+    guest.suspend().await?;
+
+    let _disk = TinyDisk::mount(t.path("worker/chunks"))?;
+    guest.resume().await?;
+    marks.check(&guest).await?;
+    assert_same("the cold file", &guest.read("/root/cold").await?, &content);
+    assert_mentions(&fs::read_to_string(t.path("worker/pager.log"))?, "No space left on device");
     Ok(())
 }
