@@ -108,6 +108,17 @@ impl Dev {
         Ok(())
     }
 
+    /// Leaves the suspended sandbox that the system tests restore on each VMM. It has their size.
+    fn leave_keepsake(&self) -> Result<()> {
+        let write = "echo from qemu | tee /root/keepsake /dev/shm/keepsake";
+        let steps: [&[&str]; 3] = [
+            &["create", "--name", "keepsake", "--memory", "256"],
+            &["exec", "keepsake", "--", "sh", "-c", write],
+            &["suspend", "keepsake"],
+        ];
+        steps.iter().try_for_each(|step| self.explain(self.client(step)?.read()).map(drop))
+    }
+
     /// Adds the end of the server's log to a failure, as the log is about to be removed.
     pub fn explain<T>(&self, result: Result<T>) -> Result<T> {
         result.or_else(|error| {
@@ -154,7 +165,8 @@ fn exports(text: &str) -> Option<Vec<(String, String)>> {
     (text.ends_with('\n') && has("COPPICE_URL") && has("COPPICE_API_KEY")).then_some(variables)
 }
 
-/// A stopped data folder that holds the `base` template. Making one also fills the cache.
+/// A stopped data folder that holds the `base` template and a sandbox suspended under QEMU. Making
+/// one also fills the cache.
 pub enum Seed {
     Given(PathBuf),
     Made(Dev),
@@ -166,7 +178,7 @@ impl Seed {
             return Ok(Self::Given(path::absolute(dir)?));
         }
         let mut dev = Dev::launch(&bin.program("coppice")?, Vmm::Qemu)?;
-        dev.prove()?;
+        dev.leave_keepsake()?;
         dev.stop()?;
         Ok(Self::Made(dev))
     }

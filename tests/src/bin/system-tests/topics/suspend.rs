@@ -2,12 +2,12 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use coppice_client::{
     Code,
     api::{ResumeSandbox, SandboxState},
 };
-use coppice_tests::{eventually, patient};
+use coppice_tests::{Dev, DevOptions, Guest, Settings, eventually, patient};
 
 use crate::{
     evidence::{Adder, MOUNT_RAM, Marks, refused},
@@ -21,6 +21,7 @@ cases! {
     the_clock_is_right_before_the_first_command,
     lifecycle_requests_sent_at_once_leave_a_settled_state,
     a_disk_only_resume_keeps_unsynced_files_and_may_resize.brief(),
+    what_qemu_suspended_resumes_whole_on_qemu_and_disk_only_elsewhere.brief(),
     pages_above_the_gap_in_guest_memory_come_back.full(),
 }
 
@@ -125,6 +126,42 @@ async fn a_disk_only_resume_keeps_unsynced_files_and_may_resize(t: &Site) -> Res
     assert!((old.memory_mib..new.memory_mib).contains(&(memory_kib >> 10)), "{memory_kib} KiB");
     let disk_mib: u32 = guest.sh("df -m --output=size / | tr -dc 0-9").await?.parse()?;
     assert!(disk_mib > old.disk_mib, "the filesystem has {disk_mib} MiB");
+    Ok(())
+}
+
+async fn what_qemu_suspended_resumes_whole_on_qemu_and_disk_only_elsewhere(t: &Site) -> Result<()> {
+    let settings = Settings::get();
+    if settings.seed_dir.is_none() {
+        ensure!(settings.vmm == "qemu", "this needs a COPPICE_TEST_SEED_DIR made under QEMU");
+        let guest = t.sandbox().await?;
+        guest.sh("echo from qemu | tee /root/keepsake /dev/shm/keepsake").await?;
+        guest.suspend().await?;
+        return find_keepsake(t, &guest).await;
+    }
+    // The shared cluster deletes the seed's sandbox when it starts.
+    let dev = Dev::start(DevOptions::default().seeded()).await?;
+    let found = async {
+        let seeded = dev.api().sandbox("keepsake").await;
+        let seeded = seeded.context("the seed has no sandbox `keepsake`; make a new seed")?;
+        find_keepsake(&dev, &dev.guest(&seeded.id)).await
+    };
+    let found = found.await.with_context(|| dev.log_tail());
+    found.and(dev.close().await)
+}
+
+async fn find_keepsake(dev: &Dev, guest: &Guest) -> Result<()> {
+    let vmm = Settings::get().vmm.as_str();
+    if vmm == "qemu" {
+        guest.resume().await?;
+        assert_eq!(guest.read("/dev/shm/keepsake").await?, b"from qemu\n");
+    } else {
+        refused(dev.api().resume(guest).await, Code::NoCompatibleWorker);
+        assert_eq!(guest.record().await?.state, SandboxState::Suspended);
+        guest.resume_disk_only().await?;
+        guest.sh("[ ! -e /dev/shm/keepsake ]").await?;
+    }
+    assert_eq!(guest.record().await?.vmm.as_deref(), Some(vmm));
+    assert_eq!(guest.read("/root/keepsake").await?, b"from qemu\n");
     Ok(())
 }
 
