@@ -178,7 +178,8 @@ impl Layer {
     fn make_durable(&self, unclaimed: &Pages, linked: bool) -> io::Result<()> {
         self.sync(&self.data)?;
         if !linked {
-            for folder in self.folder.ancestors().take(2) {
+            // The VM's folder, which holds this one, is just as new.
+            for folder in self.folder.ancestors().take(3) {
                 File::open(folder)?.sync_all()?;
             }
         }
