@@ -9,6 +9,7 @@ use std::{io::IsTerminal, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use coppice_worker::Vmm;
+use nix::sys::stat::{Mode, umask};
 use tracing_subscriber::EnvFilter;
 
 use crate::connection::DEFAULT_DATA_DIR;
@@ -58,13 +59,20 @@ impl HostArgs {
 const EMULATION_NOTICE: &str = "sandboxes are emulated by QEMU, about 20 times slower than on \
     Firecracker; this is for trying and testing, not for hostile code";
 
+/// openraft's core warns of its own first election.
+const DEFAULT_LOG: &str = "warn,coppice=info,openraft::core::raft_core=error";
+
 fn serve(role: impl Future<Output = Result<()>>) -> Result<ExitCode> {
+    // sudo passes on a stricter one, which would hide the kernel from VMMs and `env` from users.
+    umask(Mode::S_IWGRP | Mode::S_IWOTH);
     let filter = EnvFilter::try_from_env("COPPICE_LOG");
     tracing_subscriber::fmt()
-        .with_env_filter(filter.unwrap_or_else(|_| "warn,coppice=info".into()))
+        .with_env_filter(filter.unwrap_or_else(|_| DEFAULT_LOG.into()))
         .with_target(false)
         .with_ansi(std::io::stderr().is_terminal())
         .with_writer(std::io::stderr)
+        // It would panic once the log's terminal, pipe or disk takes no more.
+        .log_internal_errors(false)
         .init();
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(role);
