@@ -7,7 +7,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use coppice_proto::api::GuestPath;
+use coppice_proto::api::{GuestPath, MODE_HEADER};
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use reqwest::{Body, Method, RequestBuilder, Response};
 use tokio::io::{AsyncBufRead, AsyncRead};
@@ -95,18 +95,26 @@ impl<T: Into<Bytes>> From<T> for Upload {
 /// A [`Stream`] of bytes. One that breaks off ends in an error.
 pub struct Download {
     size: Option<u64>,
+    mode: Option<u32>,
     pieces: BoxStream<'static, Result<Bytes>>,
 }
 
 impl Download {
     pub(crate) fn new(response: Response) -> Self {
         let size = response.content_length();
-        Self { size, pieces: response.bytes_stream().map_err(Error::from).boxed() }
+        let mode = response.headers().get(MODE_HEADER);
+        let mode = mode.and_then(|mode| u32::from_str_radix(mode.to_str().ok()?, 8).ok());
+        Self { size, mode, pieces: response.bytes_stream().map_err(Error::from).boxed() }
     }
 
     /// The whole size in bytes, where the server knows it ahead, as it does for a disk.
     pub fn size(&self) -> Option<u64> {
         self.size
+    }
+
+    /// The permission bits that the file or folder has in its sandbox.
+    pub fn mode(&self) -> Option<u32> {
+        self.mode
     }
 
     /// Reads all of it into memory.

@@ -99,10 +99,15 @@ impl Remote<'_> {
             return save(tar, &destination).await;
         }
         refuse_link(&destination, destination != Path::new(target))?;
+        let (root, new_mode) = (destination.clone(), tar.mode().filter(|_| !destination.exists()));
         let bar = progress::transfer("downloading", None);
         let tar = bar.wrap_read(SyncIoBridge::new(tar.into_reader()));
         let skipped = spawn_blocking(move || unpack(tar, &destination)).await??;
         drop(bar);
+        if let Some(mode) = new_mode {
+            fs::set_permissions(&root, fs::Permissions::from_mode(mode & 0o755))
+                .with_context(|| format!("cannot set the mode of {}", root.display()))?;
+        }
         if skipped > 0 {
             output::note(format_args!("warning: devices and pipes left out: {skipped}"));
         }
@@ -160,13 +165,35 @@ fn pack(folder: PathBuf) -> impl Stream<Item = io::Result<Bytes>> {
         tar.follow_symlinks(false);
         tar.sparse(false);
         // The trailing dot follows a link that the user named.
-        tar.append_dir_all(".", folder.join(".")).map_err(|error| {
+        append_tree(&mut tar, &folder.join(".")).map_err(|error| {
             io::Error::other(format!("cannot read all of {}: {error}", folder.display()))
         })?;
         io::Write::flush(&mut tar.into_inner()?)
     });
     let verdict = stream::once(async { packing.await?.map(|()| Bytes::new()) });
     ReaderStream::with_capacity(reader, PIECE_BYTES).chain(verdict)
+}
+
+/// A tar cannot hold a socket, and a sandbox takes no device or pipe, so those are left out.
+fn append_tree(tar: &mut tar::Builder<impl io::Write>, root: &Path) -> io::Result<()> {
+    let mut pending = vec![(root.to_owned(), PathBuf::from("."))];
+    while let Some((path, name)) = pending.pop() {
+        let mut append = || {
+            let kind = fs::symlink_metadata(&path)?.file_type();
+            if kind.is_dir() {
+                for child in fs::read_dir(&path)? {
+                    let child = child?;
+                    pending.push((child.path(), name.join(child.file_name())));
+                }
+            } else if !kind.is_file() && !kind.is_symlink() {
+                output::note(format_args!("warning: left out {}", name.display()));
+                return Ok(());
+            }
+            tar.append_path_with_name(&path, &name)
+        };
+        append().map_err(|error| io::Error::other(format!("{}: {error}", name.display())))?;
+    }
+    Ok(())
 }
 
 fn metered(

@@ -1,25 +1,18 @@
 //! `ps`, `kill` and `logs`.
 
-use std::time::{Duration, Instant};
-
 use anyhow::{Context, Result};
 use clap::Args;
 use coppice_client::{
-    Client,
+    Client, EventKind,
     api::{CommandState, Signal},
 };
 use futures::TryStreamExt;
-use tokio::time::timeout;
 
 use super::attach::{print, relay};
 use crate::{
     output::{Format, or_dash},
     units,
 };
-
-/// Nothing marks where a running command's past output ends. But that arrives at once, so it is
-/// taken to be over once this much time has gone on waiting for events.
-const BACKLOG_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub struct List {
@@ -93,12 +86,15 @@ impl Logs {
         if self.follow || events.command().state == CommandState::Ended {
             return relay(events).await.map(drop);
         }
-        let mut patience = BACKLOG_WAIT;
-        while !patience.is_zero() {
-            let asked = Instant::now();
-            let Ok(event) = timeout(patience, events.try_next()).await else { break };
-            let Some(event) = event? else { break };
-            patience = patience.saturating_sub(asked.elapsed());
+        let mut backlog = events.command().output_bytes;
+        while backlog > 0
+            && let Some(event) = events.try_next().await?
+        {
+            backlog = backlog.saturating_sub(match &event.kind {
+                EventKind::Stdout(bytes) | EventKind::Stderr(bytes) => bytes.len() as u64,
+                EventKind::Gap(bytes) => *bytes,
+                _ => 0,
+            });
             print(event.kind).await?;
         }
         Ok(())

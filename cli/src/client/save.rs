@@ -45,7 +45,8 @@ async fn pour(mut download: Download, path: &Path) -> Result<()> {
 
 async fn replace(mut download: Download, path: &Path, old: Option<fs::Metadata>) -> Result<()> {
     let mut interrupts = Interrupts::catch()?;
-    let mode = old.map_or(0o666, |old| old.permissions().mode() & 0o777);
+    let mode = old.map(|old| old.permissions().mode()).or(download.mode());
+    let mode = mode.unwrap_or(0o666) & 0o777;
     let draft = tempfile::Builder::new()
         .prefix(".coppice-")
         .permissions(Permissions::from_mode(mode))

@@ -9,7 +9,7 @@ use std::{
     os::{fd::OwnedFd, unix::process::ExitStatusExt},
     process::ExitStatus,
     sync::{Arc, OnceLock, Weak},
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use coppice_proto::{
@@ -39,6 +39,8 @@ use crate::failure::quoted;
 
 /// Clearing up waits this long, so that the news of a command's end goes out first.
 const CLEAR_UP_DELAY: Duration = Duration::from_millis(20);
+/// Running time is counted in steps of this length, and a pause counts for two at most.
+const TIME_STEP: Duration = Duration::from_millis(500);
 
 /// What calls see of a command, for as long as it is remembered.
 pub struct Command {
@@ -133,6 +135,7 @@ impl Command {
             argv: self.argv.clone(),
             started_unix_ms: started.as_millis().try_into().unwrap_or(u64::MAX),
             exit: self.exit.get().copied(),
+            output_bytes: self.log.end(),
         }
     }
 
@@ -208,7 +211,7 @@ impl Process {
         let feed = OptionFuture::from(self.feed.take().map(Feed::run));
         let pumps = join_all(self.outputs.iter_mut().map(|output| output.pump(Some(log))));
         let timer = OptionFuture::from(self.timeout.map(|timeout| async move {
-            sleep(timeout).await;
+            running_time(timeout).await;
             command.kill(Reason::Timeout);
         }));
         let tend = async {
@@ -255,5 +258,15 @@ impl Process {
         let discard = join_all(outputs.iter_mut().map(|output| output.pump(None)));
         let remove = OptionFuture::from(cgroup.map(|cgroup| async move { cgroup.emptied().await }));
         let _ = tokio::join!(discard, remove);
+    }
+}
+
+/// Waits until the guest has run for `left`. Under KVM its clocks go on through a pause, which
+/// shows here as one step that took too long.
+pub(super) async fn running_time(mut left: Duration) {
+    while !left.is_zero() {
+        let began = Instant::now();
+        sleep(left.min(TIME_STEP)).await;
+        left = left.saturating_sub(began.elapsed().min(2 * TIME_STEP));
     }
 }

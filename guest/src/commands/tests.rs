@@ -185,7 +185,7 @@ async fn a_repeated_key_has_one_effect() {
     assert_eq!(finish(command).await.stdout, b"once");
 
     for filler in 0..ENDED_COMMANDS {
-        commands.table.lock().retire(filler.to_string(), false);
+        commands.table.lock().retire(filler.to_string(), false, false);
     }
     assert_eq!(commands.find("one").err().unwrap().code, Code::NotFound);
     assert_eq!(commands.run(&repeat, Some(&key("run", "a"))).err().unwrap().code, Code::Conflict);
@@ -220,4 +220,16 @@ async fn running_commands_are_limited_and_counted_as_activity() {
         command.ended().await;
     }
     assert!(matches!(commands.activity(), Activity { awake: 0, last_ended: Some(_) }));
+}
+
+#[tokio::test]
+async fn time_in_which_nothing_ran_does_not_count_toward_a_timeout() {
+    let timeout = std::time::Duration::from_millis(1500);
+    let mut timer = std::pin::pin!(super::command::running_time(timeout));
+    assert!(futures::FutureExt::now_or_never(&mut timer).is_none());
+    // To the agent, this is what a pause looks like.
+    std::thread::sleep(timeout);
+    let resumed = std::time::Instant::now();
+    timer.await;
+    assert!(resumed.elapsed() >= timeout / 3);
 }

@@ -24,9 +24,11 @@ use crate::{failure::quoted, user::User};
 const HEADER_BYTES: u64 = 1 << 20;
 
 pub fn pack(root: &Path, outgoing: &mut Outgoing) -> io::Result<()> {
-    if !fs::metadata(root)?.is_dir() {
+    let metadata = fs::metadata(root)?;
+    if !metadata.is_dir() {
         return Err(refusal("it is not a folder; transfer it as a file"));
     }
+    outgoing.get_mut().mode = Some(metadata.permissions().mode() & 0o7777);
     let mut tar = Builder::new(outgoing);
     let mut pending = vec![PathBuf::new()];
     while let Some(name) = pending.pop() {
@@ -75,12 +77,13 @@ fn pack_entry(
 }
 
 pub fn unpack(target: &Target, incoming: &mut Incoming) -> io::Result<()> {
+    let is_new = !target.path.exists();
     let folders = NewFolders::up_to(&target.path, &target.owner)?;
     let root = fs::canonicalize(&target.path)?;
     if !root.is_dir() {
         return Err(refusal("it is not a folder"));
     }
-    let mut tree = Tree { root, owner: &target.owner, folder_times: Vec::new() };
+    let mut tree = Tree { root, is_new, owner: &target.owner, folder_times: Vec::new() };
     let allowance = Cell::new(HEADER_BYTES);
     let mut archive = Archive::new(Rationed { source: &mut *incoming, allowance: &allowance });
     archive.set_preserve_permissions(true);
@@ -106,6 +109,7 @@ pub fn unpack(target: &Target, incoming: &mut Incoming) -> io::Result<()> {
 /// The folder that is being unpacked into.
 struct Tree<'a> {
     root: PathBuf,
+    is_new: bool,
     owner: &'a User,
     /// Set last, since each new entry changes its folder's time.
     folder_times: Vec<(PathBuf, SystemTime)>,
@@ -121,8 +125,13 @@ impl Tree<'_> {
                 _ => {}
             }
         }
-        // An entry for the target folder itself is ignored.
-        let Some((last, parents)) = parts.split_last() else { return Ok(()) };
+        let Some((last, parents)) = parts.split_last() else {
+            // The target folder itself. One that was there before keeps its mode.
+            if self.is_new && entry.header().entry_type().is_dir() {
+                fs::set_permissions(&self.root, Permissions::from_mode(entry.header().mode()?))?;
+            }
+            return Ok(());
+        };
         match entry.header().entry_type() {
             EntryType::Directory => {
                 let folder = self.descend(&parts)?;

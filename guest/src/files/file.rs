@@ -25,7 +25,9 @@ pub fn open_regular(path: &Path) -> io::Result<File> {
 
 /// Reads to the end and not to the stated size, which files in `/proc` do not have.
 pub fn read_file(path: &Path, outgoing: &mut Outgoing) -> io::Result<()> {
-    io::copy(&mut open_regular(path)?, outgoing).map(drop)
+    let mut file = open_regular(path)?;
+    outgoing.get_mut().mode = Some(file.metadata()?.mode() & 0o7777);
+    io::copy(&mut file, outgoing).map(drop)
 }
 
 /// Replaces the file in one step, or leaves everything as it was.

@@ -37,7 +37,7 @@ pub async fn download(
 ) -> Result<impl Stream<Item = Result<Data>>> {
     answer_from_thread(move |answers| {
         let (path, _) = locate(&request.path, &request.user)?;
-        let mut outgoing = BufWriter::with_capacity(CHUNK_BYTES, Pieces(answers));
+        let mut outgoing = BufWriter::with_capacity(CHUNK_BYTES, Pieces { answers, mode: None });
         let outcome = produce(&path, &mut outgoing).and_then(|()| outgoing.flush());
         // After a failure, what is buffered must not go out ahead of the error.
         drop(outgoing.into_parts());
@@ -88,18 +88,23 @@ async fn answer_from_thread<T: Send + 'static>(
 }
 
 /// Sends each write as a message.
-pub struct Pieces(mpsc::Sender<Result<Data>>);
+pub struct Pieces {
+    answers: mpsc::Sender<Result<Data>>,
+    /// Goes out with the next message.
+    pub mode: Option<u32>,
+}
 
 impl Write for Pieces {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let piece = &bytes[..bytes.len().min(CHUNK_BYTES)];
-        let data = Data { bytes: Bytes::copy_from_slice(piece) };
-        self.0.blocking_send(Ok(data)).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        let data = Data { bytes: Bytes::copy_from_slice(piece), mode: self.mode.take() };
+        self.answers.blocking_send(Ok(data)).map_err(|_| io::ErrorKind::BrokenPipe)?;
         Ok(piece.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+        // An empty file has a mode too.
+        if self.mode.is_some() { self.write(&[]).map(drop) } else { Ok(()) }
     }
 }
 

@@ -153,6 +153,8 @@ pub struct Command {
     /// The number of the signal that ended it.
     pub signal: Option<i32>,
     pub reason: Option<ExitReason>,
+    /// How much it has printed so far, on both outputs together.
+    pub output_bytes: u64,
 }
 
 /// A command that was waited for, with what it printed.
@@ -238,6 +240,7 @@ impl From<agent::Command> for Command {
             exit_code: exit.and_then(|exit| exit.exit_code),
             signal: exit.and_then(|exit| exit.signal),
             reason: exit.map(|exit| exit.reason),
+            output_bytes: command.output_bytes,
         }
     }
 }

@@ -1,5 +1,8 @@
 //! Files in a sandbox.
 
+/// In the answer to a download: the permission bits of the file or folder, in octal.
+pub const MODE_HEADER: &str = "coppice-mode";
+
 /// The query of a file or archive request. A plain path converts into one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]

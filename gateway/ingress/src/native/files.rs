@@ -3,9 +3,12 @@
 use axum::{
     body::Body,
     extract::State,
-    response::{IntoResponse, Response},
+    response::{AppendHeaders, IntoResponse, Response},
 };
-use coppice_proto::{Result, api::GuestPath};
+use coppice_proto::{
+    Result,
+    api::{GuestPath, MODE_HEADER},
+};
 use futures::TryStreamExt;
 use http::{
     StatusCode,
@@ -62,6 +65,10 @@ pub fn send(content_type: &'static str, download: Download) -> Response {
     (headers, Body::from_stream(download)).into_response()
 }
 
+fn with_mode(mode: Option<u32>, response: Response) -> Response {
+    (AppendHeaders(mode.map(|mode| (MODE_HEADER, format!("{mode:o}")))), response).into_response()
+}
+
 /// Download a file
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}/files", tag = "files",
@@ -73,6 +80,7 @@ pub fn send(content_type: &'static str, download: Download) -> Response {
     responses((
         status = 200, description = "Its content.",
         body = Binary, content_type = "application/octet-stream",
+        headers(("Coppice-Mode" = String, description = "Its permissions, in octal.")),
     )),
 )]
 async fn read_file(
@@ -80,8 +88,8 @@ async fn read_file(
     Path(sandbox): Path<String>,
     Asked(caller, at): Asked<GuestPath>,
 ) -> Answer<Response> {
-    let file = operations.download(&caller, &sandbox, Content::File, at).await?;
-    Ok(send("application/octet-stream", file))
+    let (mode, file) = operations.download(&caller, &sandbox, Content::File, at).await?;
+    Ok(with_mode(mode, send("application/octet-stream", file)))
 }
 
 /// Upload a file
@@ -140,6 +148,7 @@ async fn remove_file(
     responses((
         status = 200, description = "Its content, with names relative to the folder.",
         body = Binary, content_type = "application/x-tar",
+        headers(("Coppice-Mode" = String, description = "Its permissions, in octal.")),
     )),
 )]
 async fn read_archive(
@@ -147,8 +156,8 @@ async fn read_archive(
     Path(sandbox): Path<String>,
     Asked(caller, at): Asked<GuestPath>,
 ) -> Answer<Response> {
-    let tar = operations.download(&caller, &sandbox, Content::Archive, at).await?;
-    Ok(send("application/x-tar", tar))
+    let (mode, tar) = operations.download(&caller, &sandbox, Content::Archive, at).await?;
+    Ok(with_mode(mode, send("application/x-tar", tar)))
 }
 
 /// Unpack a tar into a folder

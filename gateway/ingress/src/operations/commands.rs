@@ -57,10 +57,12 @@ impl Operations {
         let mut events = self.stream(caller, sandbox, asked).await?;
         let mut command = events.command().clone();
         let [mut stdout, mut stderr] = [WAITED_OUTPUT_BYTES; 2].map(Excerpt::new);
-        let mut gap = false;
+        let (mut gap, mut printed) = (false, 0_u64);
         let gather = async {
             loop {
-                match events.next().await? {
+                let happening = events.next().await?;
+                printed = printed.saturating_add(happening.output_bytes());
+                match happening {
                     Happening::Stdout(bytes) => stdout.push(&bytes),
                     Happening::Stderr(bytes) => stderr.push(&bytes),
                     Happening::Gap(_) => gap = true,
@@ -83,6 +85,7 @@ impl Operations {
             // A repeated request can join a command that has ended, and stop short of its end.
             Err(_) => gap |= command.state == CommandState::Ended,
         }
+        command.output_bytes = command.output_bytes.max(printed);
         let truncated = gap || stdout.is_cut() || stderr.is_cut();
         Ok(CommandResult::new(command, stdout.into_text(), stderr.into_text(), truncated))
     }

@@ -32,6 +32,17 @@ pub enum Happening {
     Exit(Exit),
 }
 
+impl Happening {
+    /// How much of the command's output it stands for.
+    pub fn output_bytes(&self) -> u64 {
+        match self {
+            Self::Stdout(bytes) | Self::Stderr(bytes) => bytes.len() as u64,
+            Self::Gap(bytes) => *bytes,
+            Self::Exit(_) => 0,
+        }
+    }
+}
+
 /// One stream from the agent, after its `started` event.
 pub struct Feed {
     command: Command,

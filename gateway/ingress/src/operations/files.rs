@@ -31,13 +31,14 @@ pub enum Content {
 }
 
 impl Operations {
+    /// The permission bits of the file or folder, and its content.
     pub async fn download(
         &self,
         caller: &Caller,
         sandbox: &str,
         content: Content,
         at: GuestPath,
-    ) -> Result<Download> {
+    ) -> Result<(Option<u32>, Download)> {
         let request = &path_request(at)?;
         let place = self.open_stream()?;
         let opened = self.reach(caller, sandbox, |workspace| async move {
@@ -50,6 +51,7 @@ impl Operations {
             Ok((distrust::next(&mut stream).await?, stream))
         });
         let (mut next, mut stream) = opened.await?;
+        let mode = next.as_ref().and_then(|data| data.mode).map(|mode| mode & 0o7777);
         let pieces = try_stream! {
             let _place = place;
             while let Some(data) = next {
@@ -57,7 +59,7 @@ impl Operations {
                 next = distrust::next(&mut stream).await?;
             }
         };
-        Ok(pieces.boxed())
+        Ok((mode, pieces.boxed()))
     }
 
     /// Reads nothing of `body` until the target is open, so that the call can be made again.
@@ -69,6 +71,9 @@ impl Operations {
         at: GuestPath,
         body: impl Stream<Item = Result<Bytes>>,
     ) -> Result<()> {
+        if matches!(content, Content::File) && at.path.ends_with('/') {
+            return Err(check::invalid("`path` ends in `/`, as a folder's does; name the file"));
+        }
         let mode = at.mode;
         let PathRequest { path, user } = path_request(at)?;
         let target = &Upload { part: Some(Part::Target(Target { path, user, mode })) };

@@ -26,7 +26,7 @@ use super::{
 static CHUNK: [u8; CHUNK_BYTES] = [7; CHUNK_BYTES];
 
 fn data(bytes: &'static [u8]) -> Data {
-    Data { bytes: Bytes::from_static(bytes) }
+    Data { bytes: Bytes::from_static(bytes), mode: None }
 }
 
 async fn opens(rig: &Rig, method: &str) -> (Replies<Done>, Streaming<Upload>) {

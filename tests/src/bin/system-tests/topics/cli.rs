@@ -11,7 +11,11 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use coppice_client::api::{BranchSandbox, CreateSnapshot, SandboxFilter, SandboxState};
 use coppice_tests::Settings;
-use nix::pty::{Winsize, openpty};
+use nix::{
+    pty::{Winsize, openpty},
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use tempfile::TempDir;
 use tokio::io::AsyncWriteExt;
 
@@ -25,6 +29,8 @@ cases! {
     a_sandbox_can_live_its_whole_life_from_the_command_line.alone(),
     exec_passes_on_input_output_and_status,
     cp_copies_folders_with_modes_and_symlinks_both_ways,
+    logs_prints_all_that_a_running_command_has_printed,
+    dev_needs_neither_a_reader_of_its_log_nor_a_lax_umask,
     shell_gives_a_terminal_of_the_same_size,
     help_completions_and_doctor_answer,
     tree_draws_snapshots_above_their_branches,
@@ -101,22 +107,58 @@ async fn cp_copies_folders_with_modes_and_symlinks_both_ways(t: &Site) -> Result
     fs::create_dir_all(source.join("sub/empty"))?;
     fs::write(source.join("sub/run"), &content)?;
     fs::set_permissions(source.join("sub/run"), Permissions::from_mode(0o751))?;
+    fs::set_permissions(&source, Permissions::from_mode(0o710))?;
+    std::os::unix::net::UnixListener::bind(source.join("sub/socket"))?;
     symlink("sub/run", source.join("link"))?;
     let remote = format!("{}:/root/project", guest.id());
 
     coppice(t, &["cp", &source.to_string_lossy(), &remote]).await?;
-    let seen = guest.sh("cd project; stat -c %a sub/run; readlink link; ls sub").await?;
-    assert_eq!(seen, "751\nsub/run\nempty\nrun");
+    let seen = guest.sh("cd project; stat -c %a . sub/run; readlink link; ls sub").await?;
+    assert_eq!(seen, "710\n751\nsub/run\nempty\nrun");
 
     coppice(t, &["cp", &remote, &back.to_string_lossy()]).await?;
     assert_same("the file", &fs::read(back.join("sub/run"))?, &content);
     assert_eq!(fs::metadata(back.join("sub/run"))?.permissions().mode() & 0o777, 0o751);
     assert_eq!(back.join("link").read_link()?, Path::new("sub/run"));
     assert!(back.join("sub/empty").is_dir());
+    assert_eq!(fs::metadata(&back)?.permissions().mode() & 0o777, 0o710);
 
     let single = scratch.path().join("single");
     coppice(t, &["cp", &format!("{remote}/sub/run"), &single.to_string_lossy()]).await?;
-    assert_same("the single file", &fs::read(single)?, &content);
+    assert_same("the single file", &fs::read(&single)?, &content);
+    assert_eq!(fs::metadata(single)?.permissions().mode() & 0o777, 0o751);
+
+    guest.sh("install -m 500 /dev/null empty").await?;
+    assert_eq!(t.api().read_file(&guest, "empty").await?.mode(), Some(0o500));
+    let refusal = guest.write("new/", b"").await.err().context("a folder's path took a file")?;
+    assert_mentions(&format!("{refusal:#}"), "ends in `/`");
+    Ok(())
+}
+
+async fn logs_prints_all_that_a_running_command_has_printed(t: &Site) -> Result<()> {
+    let guest = t.sandbox().await?;
+    let command = guest.start("seq 50000; sleep 30000").await?;
+    let expected: String = (1..=50_000).map(|number| number.to_string() + "\n").collect();
+    coppice_tests::until("its output", async || {
+        Ok(t.api().command(&guest, &command).await?.output_bytes == expected.len() as u64)
+    })
+    .await?;
+    assert_same("the log", coppice(t, &["logs", &guest]).await?.as_bytes(), expected.as_bytes());
+    Ok(())
+}
+
+async fn dev_needs_neither_a_reader_of_its_log_nor_a_lax_umask(t: &Site) -> Result<()> {
+    let scratch = TempDir::new()?;
+    let (data, (reader, log)) = (scratch.path().join("data"), std::io::pipe()?);
+    drop(reader);
+    let mut dev = tokio::process::Command::new("sh");
+    dev.args(["-c", "umask 077; exec \"$@\"", "sh"]).arg(t.cli(&[]).as_std().get_program());
+    dev.args(["dev", "--listen", "127.0.0.1:0", "--vmm", &Settings::get().vmm, "--data-dir"]);
+    let mut dev = dev.arg(&data).stderr(log).kill_on_drop(true).spawn()?;
+    coppice_tests::until("its env file", async || Ok(data.join("env").exists())).await?;
+    kill(Pid::from_raw(dev.id().context("it has ended")?.try_into()?), Signal::SIGTERM)?;
+    assert_eq!(dev.wait().await?.code(), Some(0));
+    assert_eq!(fs::metadata(data)?.permissions().mode() & 0o777, 0o711);
     Ok(())
 }
 
