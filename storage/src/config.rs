@@ -50,11 +50,17 @@ pub struct Timeouts {
     pub first_read: Duration,
     /// How long a request is retried before it fails.
     pub give_up: Duration,
+    /// What each MiB of a write adds to that, so that a slow link is not taken for a dead store.
+    pub per_written_mib: Duration,
 }
 
 impl Default for Timeouts {
     fn default() -> Self {
-        Self { first_read: Duration::from_secs(2), give_up: Duration::from_secs(14) }
+        Self {
+            first_read: Duration::from_secs(2),
+            give_up: Duration::from_secs(14),
+            per_written_mib: Duration::from_secs(8),
+        }
     }
 }
 

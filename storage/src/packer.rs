@@ -10,7 +10,7 @@ use crate::fetch::Fetcher;
 use crate::{DataKey, Error, Result, joined, keys, off_runtime};
 
 /// Small enough to resend within the time limit, and for collection to free space finely.
-const CHUNK_LEN: u32 = 4 << 20;
+pub(crate) const CHUNK_LEN: u32 = 4 << 20;
 const CHUNKS_IN_FLIGHT: usize = 4;
 
 pub(crate) struct Packer {

@@ -80,24 +80,32 @@ impl Bucket {
         let write = async {
             let _turn = self.writing.acquire().await;
             self.check_folder().await?;
-            self.retry(self.timeouts.give_up, || self.objects.put(&path, payload.clone())).await?;
+            let patience = self.write_patience(payload.content_length());
+            let put = || self.objects.put(&path, payload.clone());
+            Retry::within(patience).run(patience, put).await?;
             *self.last_written.lock() = Instant::now();
             Ok(())
         };
+        let longest = self.write_patience(crate::packer::CHUNK_LEN as usize);
         let written = tokio::select! {
             biased;
             written = write => written,
-            () = self.stall() => Err(Failure::late(self.timeouts.give_up)),
+            () = self.stall(longest) => Err(Failure::late(longest)),
         };
         written.map_err(|failure| self.error(format!("write chunk {name}"), failure))
     }
 
-    /// Ends once no write at all has succeeded for too long, so that a queue behind a dead store
+    fn write_patience(&self, len: usize) -> Duration {
+        let mib = len as f64 / f64::from(1 << 20);
+        self.timeouts.give_up + self.timeouts.per_written_mib.mul_f64(mib)
+    }
+
+    /// Ends once no write at all has succeeded for `limit`, so that a queue behind a dead store
     /// gives up together, and one behind a busy store does not.
-    async fn stall(&self) {
+    async fn stall(&self, limit: Duration) {
         let mut since = Instant::now();
         loop {
-            sleep_until(since + self.timeouts.give_up).await;
+            sleep_until(since + limit).await;
             let last_written = *self.last_written.lock();
             if last_written <= since {
                 return;

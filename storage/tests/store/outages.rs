@@ -12,8 +12,11 @@ use tokio::net::{TcpListener, TcpSocket};
 use crate::bed::{Bed, noise, s3_config};
 use crate::spy::Fault;
 
-const IMPATIENT: Timeouts =
-    Timeouts { first_read: Duration::from_secs(1), give_up: Duration::from_secs(1) };
+const IMPATIENT: Timeouts = Timeouts {
+    first_read: Duration::from_secs(1),
+    give_up: Duration::from_secs(1),
+    per_written_mib: Duration::ZERO,
+};
 
 on_each_backend!(a_passing_failure_is_retried, a_read_that_hangs_is_tried_again);
 
