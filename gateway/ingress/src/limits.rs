@@ -31,7 +31,7 @@ pub struct Limits {
     pub body_stall: Duration,
     /// For a sandbox to come into service for a request.
     pub wake_time: Duration,
-    /// For a worker's first answer. It ends calls to a silent agent sooner by itself.
+    /// For a worker's first answer, and each step of a transfer. It ends calls to a silent agent sooner by itself.
     pub answer_time: Duration,
     /// For the cause of a broken event stream to reach the sandbox's record.
     pub inquest_time: Duration,

@@ -1,11 +1,11 @@
 //! Files and archives, passed through a chunk at a time.
 
-use std::pin::pin;
+use std::{pin::pin, time::Duration};
 
 use async_stream::try_stream;
 use bytes::Bytes;
 use coppice_proto::{
-    Result,
+    Code, Result,
     agent::{
         Done, PathRequest, Upload,
         upload::{Part, Target},
@@ -14,7 +14,7 @@ use coppice_proto::{
     limits::CHUNK_BYTES,
 };
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::{Caller, Operations, channel, check, distrust};
@@ -52,11 +52,12 @@ impl Operations {
         });
         let (mut next, mut stream) = opened.await?;
         let mode = next.as_ref().and_then(|data| data.mode).map(|mode| mode & 0o7777);
+        let limit = self.limits.answer_time;
         let pieces = try_stream! {
             let _place = place;
             while let Some(data) = next {
                 yield data.bytes;
-                next = distrust::next(&mut stream).await?;
+                next = moving(limit, distrust::next(&mut stream)).await??;
             }
         };
         Ok((mode, pieces.boxed()))
@@ -91,13 +92,14 @@ impl Operations {
         });
         let (parts, mut answers) = opened.await?;
 
+        let limit = self.limits.answer_time;
         let whole = tokio::select! {
             biased;
-            whole = send(body, parts) => whole?,
+            whole = send(body, parts, limit) => whole?,
             // A full disk, say, is told at once, however much the client has still to send.
             early = distrust::next(&mut answers) => return early.and(Err(answered_early())),
         };
-        acknowledged(distrust::next(&mut answers).await?)?;
+        acknowledged(moving(limit, distrust::next(&mut answers)).await??)?;
         channel::let_finish(answers);
         whole.then_some(()).ok_or_else(answered_early)
     }
@@ -117,17 +119,24 @@ impl Operations {
 async fn send(
     body: impl Stream<Item = Result<Bytes>>,
     parts: mpsc::Sender<Upload>,
+    limit: Duration,
 ) -> Result<bool> {
     let mut body = pin!(body);
     while let Some(mut bytes) = body.try_next().await? {
         while !bytes.is_empty() {
             let data = Part::Data(bytes.split_to(bytes.len().min(CHUNK_BYTES)));
-            if parts.send(Upload { part: Some(data) }).await.is_err() {
+            if moving(limit, parts.send(Upload { part: Some(data) })).await?.is_err() {
                 return Ok(false);
             }
         }
     }
-    Ok(parts.send(Upload { part: Some(Part::End(Done {})) }).await.is_ok())
+    Ok(moving(limit, parts.send(Upload { part: Some(Part::End(Done {})) })).await?.is_ok())
+}
+
+/// An agent can pass the worker's probes, and still hold a transfer up for ever.
+async fn moving<T>(limit: Duration, step: impl Future<Output = T>) -> Result<T> {
+    let stood_still = || format!("the transfer stood still for {} s", limit.as_secs());
+    timeout(limit, step).await.map_err(|_| Code::AgentUnresponsive.because(stood_still()))
 }
 
 fn path_request(at: GuestPath) -> Result<PathRequest> {

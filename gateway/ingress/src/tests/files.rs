@@ -22,6 +22,7 @@ use super::{
     peer::{PATIENCE, Replies},
     rig::*,
 };
+use crate::limits::Limits;
 
 static CHUNK: [u8; CHUNK_BYTES] = [7; CHUNK_BYTES];
 
@@ -203,4 +204,11 @@ async fn a_disk_has_its_recorded_size_with_holes_as_zeros_or_else_fails() {
     assert!(export(MIB - 3).await.unwrap() == expected);
     assert!(export(MIB - 4).await.is_err());
     assert!(export(MIB).await.is_err());
+}
+
+#[tokio::test]
+async fn an_agent_that_never_finishes_an_upload_does_not_hang_it() {
+    let rig = Rig::within(Limits { answer_time: SHORT, ..Limits::DEFAULT }).await;
+    let (written, _held) = join!(rig.client.write_file(ID, "a", vec![1]), opens(&rig, "WriteFile"));
+    assert_eq!(written.unwrap_err().code(), Some(Code::AgentUnresponsive));
 }
