@@ -129,6 +129,7 @@ fn environment(request: &RunRequest, user: &User) -> Result<Vec<CString>> {
         ("USER", &user.name),
         ("LOGNAME", &user.name),
         ("SHELL", &user.shell),
+        ("LANG", "C.UTF-8"),
     ]);
     if request.pty.is_some() {
         env.insert("TERM", "xterm-256color");
