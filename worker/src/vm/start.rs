@@ -11,7 +11,7 @@ use prost::Message;
 use super::{
     Agent, Folder, Motion, Vitals, Vm,
     console::Console,
-    working_set::{Recording, WorkingSet},
+    working_set::{self, Recording, WorkingSet},
 };
 use crate::{
     host::Host,
@@ -73,11 +73,14 @@ impl Vm {
             disk: from.disk.clone(),
             layers: folder.layers(),
             keys: keys.to_vec(),
-            prefetch,
+            prefetch: prefetch.clone(),
         };
         let images = pager.client.attach(attach).await?;
         let memory = match images.memory {
-            Some(memory) => memory,
+            Some(memory) => {
+                working_set::warm(memory.clone(), prefetch);
+                memory
+            }
             None => folder.blank_memory(size.memory_bytes(), uid)?,
         };
         let launch = Launch { size: *size, disk: images.disk, memory, files: folder.files(), boot };

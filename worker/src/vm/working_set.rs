@@ -1,7 +1,14 @@
 //! The pages that a guest touches just after a restore, which the next restore fetches ahead.
 
-use std::{ops::Range, time::Duration};
+use std::{
+    collections::VecDeque, fs::File, ops::Range, os::unix::fs::FileExt, path::PathBuf,
+    time::Duration,
+};
 
+use nix::fcntl::{
+    PosixFadviseAdvice::{POSIX_FADV_RANDOM, POSIX_FADV_WILLNEED},
+    posix_fadvise,
+};
 use prost::Message;
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
@@ -11,6 +18,9 @@ use crate::{jail::Process, vmm::MemoryMap};
 const WINDOW: Duration = Duration::from_secs(2);
 /// Fetching more ahead would cost a guest that does not need it again.
 const MAX_BYTES: u64 = 64 << 20;
+/// The most that the kernel reads from the pager for one piece of advice.
+const PIECE_BYTES: usize = 64 << 10;
+const PIECES_AT_ONCE: usize = 4;
 
 /// The stored form: the distance to each range from the end of the one before, then its length,
 /// in bytes. A later format takes another field.
@@ -44,6 +54,31 @@ impl WorkingSet {
         };
         self.steps.as_chunks().0.iter().map(range).collect()
     }
+}
+
+/// Brings `ranges` of a memory file into the host's page cache, while the VMM is still starting.
+///
+/// The pager fetches them from the store, but a guest would still wait for it at each first touch.
+pub fn warm(memory: PathBuf, ranges: Vec<Range<u64>>) {
+    tokio::task::spawn_blocking(move || -> anyhow::Result<()> {
+        let file = File::open(memory)?;
+        posix_fadvise(&file, 0, 0, POSIX_FADV_RANDOM)?;
+        let mut pieces = ranges.into_iter().flat_map(|range| {
+            let starts = range.clone().step_by(PIECE_BYTES);
+            starts.map(move |start| start..range.end.min(start + PIECE_BYTES as u64))
+        });
+        let mut under_way = VecDeque::new();
+        loop {
+            for piece in pieces.by_ref().take(PIECES_AT_ONCE - under_way.len()) {
+                let (start, len) = (piece.start.try_into()?, (piece.end - piece.start).try_into()?);
+                posix_fadvise(&file, start, len, POSIX_FADV_WILLNEED)?;
+                under_way.push_back(piece);
+            }
+            // Waiting for the oldest keeps the guest's own faults from queueing behind them all.
+            let Some(oldest) = under_way.pop_front() else { return Ok(()) };
+            file.read_exact_at(&mut [0], oldest.end - 1)?;
+        }
+    });
 }
 
 /// Watches a VM that was just restored.
