@@ -67,6 +67,7 @@ pub fn begin(
         order: assignment,
         updates,
         vm: None,
+        buried: false,
         finished: None,
         uncommitted: None,
         trouble: None,
@@ -88,6 +89,7 @@ struct Sandbox {
     updates: Receiver<Assignment>,
     /// Absent before the start, and after the VM's end.
     vm: Option<Vm>,
+    buried: bool,
     /// The last operation that was reported. Orders can go on naming it for a moment.
     finished: Option<u64>,
     /// What the last capture uploaded, until orders show whether it was committed.
@@ -112,6 +114,10 @@ impl Sandbox {
             self.order = self.updates.borrow_and_update().clone();
             let operation = self.order.operation.clone();
             let stale = operation.as_ref().is_some_and(|it| Some(it.id) == self.finished);
+            if !stale && self.has_lost_its_vm() {
+                let message = "its start was on record, but no VM came of it";
+                self.fail(Reason::new("vm_lost", message)).await;
+            }
             let settled = !stale && self.settle().await;
             match operation {
                 Some(operation) if !stale => self.perform(operation).await,
@@ -158,12 +164,10 @@ impl Sandbox {
         if self.order.settled() == State::Paused {
             self.door.close(paused());
             vm.pause().await?;
-        } else {
+        } else if !suspending {
+            // A suspend that an earlier process began may yet commit, so that guest stays as it is.
             vm.resume().await?;
-            // Unless this is a suspend that an earlier process began, and may yet have committed.
-            if !suspending {
-                self.door.open(vm.agent().channel());
-            }
+            self.door.open(vm.agent().channel());
         }
         match uncommitted.filter(|(_, captured)| captured.images == self.order.head) {
             Some((diff, _)) => vm.forget(&diff, &head.disk).await,
@@ -289,6 +293,7 @@ impl Sandbox {
 
     /// Leaves only the disk.
     async fn bury(&mut self, why: Error) {
+        self.buried = true;
         self.door.close(why.clone());
         self.door.evict(why);
         if let Err(error) = self.id.folder.end_vm(&self.host).await {
@@ -298,10 +303,18 @@ impl Sandbox {
 
     async fn vanish(mut self) {
         let deleted = || Code::NotFound.because("the sandbox was deleted or rolled back");
+        self.door.close(Code::StaleEpoch.because("the sandbox has left this worker"));
         self.door.evict(if self.is_suspending() { suspended() } else { deleted() });
         self.vm = None;
         self.id.folder.discard(&self.host).await;
         self.report(News::Cleared(Empty {})).await;
+    }
+
+    /// An earlier process's report of a start can commit while this one repeats it, and fails.
+    fn has_lost_its_vm(&self) -> bool {
+        self.vm.is_none()
+            && !self.buried
+            && matches!(self.order.settled(), State::Running | State::Paused)
     }
 
     fn is_suspending(&self) -> bool {
