@@ -57,7 +57,8 @@ pub fn test_installs() -> Result<()> {
     test_install("the release archive", unpack)?;
     test_install("a path", |dir| cargo_install(dir, &["--path", &format!("{checkout}/cli")]))?;
     test_install("git", |dir| {
-        cargo_install(dir, &["--git", &format!("file://{checkout}"), "coppice"])
+        // Nothing of the checkout's build serves a clone, and what is tested is the packaging.
+        cargo_install(dir, &["--debug", "--git", &format!("file://{checkout}"), "coppice"])
     })
 }
 
