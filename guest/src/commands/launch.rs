@@ -16,6 +16,7 @@ use nix::errno::Errno;
 use super::spawn::{Failure, Step};
 use crate::{
     failure::{quoted, shortened},
+    trust,
     user::User,
 };
 
@@ -130,6 +131,7 @@ fn environment(request: &RunRequest, user: &User) -> Result<Vec<CString>> {
         ("LOGNAME", &user.name),
         ("SHELL", &user.shell),
     ]);
+    env.extend(trust::VARIABLES);
     if request.pty.is_some() {
         env.insert("TERM", "xterm-256color");
     }

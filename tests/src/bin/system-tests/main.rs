@@ -6,6 +6,7 @@
 #[macro_use]
 mod case;
 mod evidence;
+mod outbound;
 mod site;
 mod topics;
 
@@ -38,11 +39,11 @@ fn main() -> Result<ExitCode> {
     let trials = case::schedule(topics::all(), settings).into_iter().map(|case| {
         let (sites, runtime) = (sites.clone(), runtime.handle().clone());
         Trial::test(case.name.clone(), move || {
-            runtime.block_on(sites.run(&case)).map_err(|error| format!("{error:?}").into())
+            sites.run(&runtime, &case).map_err(|error| format!("{error:?}").into())
         })
     });
     let conclusion = libtest_mimic::run(&arguments, trials.collect());
-    runtime.block_on(sites.close())?;
+    sites.close(runtime.handle())?;
     Ok(conclusion.exit_code())
 }
 
