@@ -197,8 +197,17 @@ async fn help_completions_and_doctor_answer(t: &Site) -> Result<()> {
         assert_mentions(&coppice(t, &["completions", shell]).await?, "rollback");
     }
     let (vmm, data) = (&Settings::get().vmm, t.path(""));
-    let doctor = ["doctor", "--vmm", vmm, "--data-dir", &data.to_string_lossy()];
-    assert_mentions(&coppice(t, &doctor).await?.to_lowercase(), vmm);
+    let doctor = ["doctor", "--json", "--vmm", vmm, "--data-dir", &data.to_string_lossy()];
+    let report = t.cli(&doctor).output().await?;
+    let checks: Vec<serde_json::Value> = serde_json::from_slice(&report.stdout)?;
+    let (passed, lacking): (Vec<_>, Vec<_>) = checks.iter().partition(|check| check["ok"] == true);
+    assert!(passed.iter().any(|check| check["check"] == **vmm), "{checks:?}");
+    assert_eq!(report.status.success(), lacking.is_empty());
+    // A host that runs these tests can lack only what builds a template, as the lab VM does.
+    for check in lacking {
+        assert_eq!(check["check"], "build tools");
+        assert_mentions(&check["remedy"].to_string(), "apt-get install");
+    }
     Ok(())
 }
 
