@@ -75,6 +75,10 @@ mod tests {
             "rm --label a=b --state paused",
             "resume box --disk-only --vcpus 2",
             "cp - box:file",
+            "run --allow pypi.org --deny 10.0.0.0/8 -- true",
+            "network set box --allow a.test --basic-auth a.test=me:${secret.T}",
+            "secret set T --host a.test --file token",
+            "logs box --network --json",
         ] {
             assert!(parses(line), "{line}");
         }

@@ -21,6 +21,7 @@ mod commands;
 mod error;
 mod events;
 mod files;
+mod network;
 mod paging;
 mod sandboxes;
 mod snapshots;

@@ -1,7 +1,8 @@
 //! The calls with which the worker looks after the guest.
 
-use std::{fs::File, io, os::fd::AsRawFd, sync::Arc, time::Duration};
+use std::{fs::File, io, os::fd::AsRawFd, path::Path, sync::Arc, time::Duration};
 
+use anyhow::Context;
 use coppice_proto::{
     Code,
     agent::{
@@ -17,7 +18,7 @@ use nix::{
 use tokio::{sync::Mutex, task::spawn_blocking, time::timeout};
 use tonic::{Request, Response, Status};
 
-use crate::{commands::Commands, server::Connections};
+use crate::{commands::Commands, init::warn, outside, server::Connections, trust};
 
 /// The kernel's `rand_pool_info`, with room for as much as its pool holds and more.
 #[repr(C)]
@@ -37,12 +38,36 @@ pub struct ControlService {
     random: File,
     /// A sync cannot be cancelled, so without turns a stalled disk would collect threads.
     sync_turn: Arc<Mutex<()>>,
+    /// The egress root that was installed since the boot, so that a restore need touch no file.
+    trusted: Mutex<String>,
 }
 
 impl ControlService {
     pub fn new(commands: Arc<Commands>, connections: Arc<Connections>) -> io::Result<Self> {
         let random = File::open("/dev/urandom")?;
-        Ok(Self { commands, connections, random, sync_turn: Arc::default() })
+        Ok(Self {
+            commands,
+            connections,
+            random,
+            sync_turn: Arc::default(),
+            trusted: Mutex::default(),
+        })
+    }
+
+    /// A guest whose disk is full or damaged must still start, so a failure only warns.
+    async fn trust(&self, root: String) {
+        let mut trusted = self.trusted.lock().await;
+        if root.is_empty() || *trusted == root {
+            return;
+        }
+        let install = async {
+            let install = move || trust::install(Path::new("/"), &root).map(|()| root);
+            anyhow::Ok(spawn_blocking(install).await??)
+        };
+        match install.await.context("cannot trust the egress root") {
+            Ok(root) => *trusted = root,
+            Err(error) => warn(&error),
+        }
     }
 
     fn reseed(&self, seed: &[u8]) -> nix::Result<()> {
@@ -84,12 +109,14 @@ impl Control for ControlService {
             .map_err(failed("set the guest's clock"))?;
         self.reseed(&request.entropy).map_err(failed("reseed the guest's random generator"))?;
         sethostname(&request.sandbox_id).map_err(failed("set the guest's host name"))?;
-        if request.restored
-            && let Some(&this) = extensions.get()
-        {
-            self.connections.keep_only(this);
+        if request.restored {
+            if let Some(&this) = extensions.get() {
+                self.connections.keep_only(this);
+            }
+            outside::reset_connections();
         }
-        Ok(Response::new(ActivateReply {}))
+        self.trust(request.egress_root).await;
+        Ok(Response::new(ActivateReply { protocol: PROTOCOL }))
     }
 
     async fn sync(&self, request: Request<SyncRequest>) -> Result<Response<SyncReply>, Status> {

@@ -8,7 +8,9 @@ mod control;
 mod failure;
 mod files;
 mod init;
+mod outside;
 mod server;
+mod trust;
 mod user;
 mod workspace;
 

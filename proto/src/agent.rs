@@ -10,13 +10,18 @@ mod generated {
 pub use generated::*;
 
 /// The value of [`StatusReply::protocol`] in this build's agent.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 
 /// The agent's TCP port on [`CONTROL_LINK`].
 pub const PORT: u16 = 1024;
 
 /// A file in the initrd that names the modules to load, by path, one a line and in order.
 pub const MODULE_LIST: &str = "/modules/load";
+
+/// Where a guest keeps the egress root. `update-ca-certificates` reads that folder.
+pub const EGRESS_ROOT_FILE: &str = "/usr/local/share/ca-certificates/coppice-egress.crt";
+/// Every authority that a guest trusts, that one included.
+pub const TRUST_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 
 /// A point-to-point link between a guest's NIC and a tap. Each sandbox has a network namespace to
 /// itself, so all use the same addresses.

@@ -71,6 +71,10 @@ codes! {
     TooLarge = "too_large", 413, false;
     /// Too many commands or streams at once.
     LimitExceeded = "limit_exceeded", 429, true;
+    /// The tenant holds all that it may.
+    QuotaExceeded = "quota_exceeded", 429, true;
+    /// The tenant sends requests faster than it may.
+    RateLimited = "rate_limited", 429, true;
     Internal = "internal", 500, false;
     StartFailed = "start_failed", 500, true;
     BuildFailed = "build_failed", 500, true;
@@ -81,6 +85,8 @@ codes! {
     WorkerUnreachable = "worker_unreachable", 503, true;
     /// The call was meant for a placement that is not in service. It had no effect.
     StaleEpoch = "stale_epoch", 503, true;
+    /// The call reached no scheduler that leads. It had no effect.
+    NoLeader = "no_leader", 503, true;
     StoreUnavailable = "store_unavailable", 503, true;
     Unavailable = "unavailable", 503, true;
     DiskFull = "disk_full", 507, false;

@@ -12,6 +12,8 @@ mod id;
 #[cfg(feature = "cluster")]
 mod key;
 pub mod limits;
+#[cfg(feature = "cluster")]
+pub mod network;
 
 pub use call::{Call, Idempotency};
 pub use error::{Code, Error, Result};

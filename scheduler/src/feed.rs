@@ -40,6 +40,8 @@ struct Inner {
     callers: HashMap<Ticket, Vec<oneshot::Sender<Result<Answer>>>>,
     /// Placements that have just ended, and that their workers have yet to clear away.
     vacated: HashMap<String, (Epoch, Instant)>,
+    /// For placed sandboxes, the latest access revision that their workers have reported.
+    enforced: HashMap<String, u64>,
 }
 
 /// A set, so that a slow reader costs no more than one id for each sandbox, and misses none.
@@ -85,6 +87,7 @@ impl Feed {
     pub fn publish(&self, effects: Effects) {
         let mut inner = self.inner.lock();
         for (sandbox, epoch) in effects.vacated {
+            inner.enforced.remove(&sandbox);
             inner.vacated.insert(sandbox, (epoch, Instant::now()));
         }
         for (sandbox, workers) in effects.changed {
@@ -127,6 +130,18 @@ impl Feed {
             inner.vacated.remove(sandbox);
             inner.ring(&Topic::Sandbox(sandbox.to_owned()), None);
         }
+    }
+
+    /// The caller must hold the ledger's lock, and have seen under it that the sandbox is placed.
+    pub fn note_enforced(&self, sandbox: &str, revision: u64) {
+        let mut inner = self.inner.lock();
+        let latest = inner.enforced.entry(sandbox.to_owned()).or_default();
+        *latest = revision.max(*latest);
+        inner.ring(&Topic::Sandbox(sandbox.to_owned()), None);
+    }
+
+    pub fn enforced(&self, sandbox: &str) -> u64 {
+        self.inner.lock().enforced.get(sandbox).copied().unwrap_or_default()
     }
 
     /// Stops waiting for workers that have had this long to clear a placement away.

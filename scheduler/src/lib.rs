@@ -38,6 +38,8 @@ pub struct Config {
     pub collect_every: Duration,
     /// How long a worker may stay away before its sandboxes show as unreachable.
     pub unreachable_after: Duration,
+    /// How long a worker's egress intermediate lasts. It is renewed after a quarter of that.
+    pub intermediate_life: Duration,
 }
 
 impl Config {
@@ -49,6 +51,7 @@ impl Config {
             collect_grace: Duration::from_secs(600),
             collect_every: Duration::from_secs(600),
             unreachable_after: Duration::from_secs(10),
+            intermediate_life: Duration::from_hours(48),
         }
     }
 }

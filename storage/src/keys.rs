@@ -113,12 +113,13 @@ impl FromIterator<DataKey> for Keyring {
     }
 }
 
-/// The key that wraps data keys. It is never in the bucket or on a worker.
+/// The key that wraps data keys and seals secrets. It is never in the bucket or on a worker.
 #[derive(Clone)]
 pub struct ClusterKey([u8; 32]);
 
 impl ClusterKey {
     const WRAP_VERSION: u8 = 1;
+    const SEAL_VERSION: u8 = 1;
 
     pub fn generate() -> Self {
         Self(random())
@@ -153,6 +154,32 @@ impl ClusterKey {
             Some(DataKey::from_parts(KeyId(id), secret.try_into().ok()?))
         };
         open().ok_or(Error::WrongClusterKey)
+    }
+
+    /// Encrypts a short value, which then opens only under the same `label`.
+    pub fn seal(&self, label: &str, value: &[u8]) -> Vec<u8> {
+        let salt: [u8; 16] = random();
+        let (cipher, nonce) = self.value_cipher(label, &salt);
+        let mut sealed = value.to_vec();
+        cipher.seal_in_place_append_tag(nonce, Aad::empty(), &mut sealed).expect("it is short");
+        [&[Self::SEAL_VERSION][..], &salt, &sealed].concat()
+    }
+
+    pub fn open(&self, label: &str, sealed: &[u8]) -> Result<Vec<u8>> {
+        let Some((&Self::SEAL_VERSION, rest)) = sealed.split_first() else {
+            return Err(Error::invalid("sealed value", "its version is unknown to this release"));
+        };
+        let open = || {
+            let (salt, sealed) = rest.split_first_chunk()?;
+            let (cipher, nonce) = self.value_cipher(label, salt);
+            Some(cipher.open_in_place(nonce, Aad::empty(), &mut sealed.to_vec()).ok()?.to_vec())
+        };
+        open().ok_or(Error::WrongClusterKey)
+    }
+
+    fn value_cipher(&self, label: &str, salt: &[u8; 16]) -> (LessSafeKey, Nonce) {
+        let key = derive(&self.0, salt, &[b"coppice seal 1", label.as_bytes()]);
+        (key, Nonce::assume_unique_for_key([0; NONCE_LEN]))
     }
 
     /// Each salt gives a key that seals one message, so the nonce can be fixed.
@@ -191,6 +218,17 @@ mod tests {
             assert!(cluster.unwrap(&altered).is_err(), "altered at {at}");
             assert!(cluster.unwrap(&wrapped[..at]).is_err(), "cut at {at}");
         }
+    }
+
+    #[test]
+    fn a_sealed_value_opens_only_with_its_key_and_its_label() {
+        let cluster = ClusterKey::generate();
+        let sealed = cluster.seal("a", b"value");
+        assert_eq!(cluster.open("a", &sealed).unwrap(), b"value");
+        assert_ne!(cluster.seal("a", b"value"), sealed);
+        assert!(cluster.open("b", &sealed).is_err());
+        assert!(ClusterKey::generate().open("a", &sealed).is_err());
+        assert!((0..sealed.len()).all(|len| cluster.open("a", &sealed[..len]).is_err()));
     }
 
     #[test]

@@ -65,9 +65,9 @@ pub struct Dev {
     options: DevOptions,
     child: Mutex<Option<Child>>,
     door: Mutex<Option<Door>>,
-    /// Every VM and pager ever seen, as their records may go while they stay.
+    /// Every VM and daemon ever seen, as their records may go while they stay.
     seen_vms: Mutex<Vec<Vm>>,
-    seen_pagers: Mutex<Vec<Process>>,
+    seen_daemons: Mutex<Vec<Process>>,
     /// Its sockets and the pager's mount, which are outside the data folder.
     runtime_dirs: Mutex<Vec<PathBuf>>,
     root: TempDir,
@@ -90,7 +90,7 @@ impl Dev {
             child: Mutex::default(),
             door: Mutex::default(),
             seen_vms: Mutex::default(),
-            seen_pagers: Mutex::default(),
+            seen_daemons: Mutex::default(),
             runtime_dirs: Mutex::default(),
             root: TempDir::with_prefix("coppice-")?,
         };
@@ -133,7 +133,7 @@ impl Dev {
         Ok(())
     }
 
-    /// Sends SIGKILL to it alone, so its VMs and its pager live on.
+    /// Sends SIGKILL to it alone, so its VMs and its daemons live on.
     pub async fn kill(&self) -> Result<()> {
         self.end(Signal::SIGKILL).await.map(drop)
     }
@@ -219,12 +219,21 @@ impl Dev {
     }
 
     pub fn pager(&self) -> Result<Process> {
-        let pid = fs::read_to_string(self.path("worker/pager.pid"))?.trim().parse()?;
-        // The file outlives a killed pager, whose pid may be another's by now.
+        self.daemon("pager")
+    }
+
+    pub fn gateway(&self) -> Result<Process> {
+        self.daemon("egress")
+    }
+
+    fn daemon(&self, name: &str) -> Result<Process> {
+        let pid = fs::read_to_string(self.path(&format!("worker/{name}.pid")))?.trim().parse()?;
+        // The file outlives a killed daemon, whose pid may be another's by now.
         let binary = fs::canonicalize(&Settings::get().binary)?;
         let is_ours = |it: &Process| fs::read_link(it.path("exe")).is_ok_and(|exe| exe == binary);
-        let seen = |it: &Process| self.seen_pagers.lock().contains(it);
-        Process::find(pid).filter(|it| seen(it) || is_ours(it)).context("the pager is not running")
+        let seen = |it: &Process| self.seen_daemons.lock().contains(it);
+        let found = Process::find(pid).filter(|it| seen(it) || is_ours(it));
+        found.with_context(|| format!("`coppice {name}` is not running"))
     }
 
     pub fn vms(&self) -> Vec<Vm> {
@@ -290,14 +299,16 @@ impl Dev {
         self.door.lock().clone().expect("`start` returns only once it is ready")
     }
 
-    fn log(&self) -> PathBuf {
+    /// The file that takes all its output.
+    pub fn log(&self) -> PathBuf {
         self.root.path().join("log")
     }
 
     fn take_note(&self) {
         add_new(&self.seen_vms, self.vms());
+        add_new(&self.seen_daemons, self.gateway().ok());
         if let Ok(pager) = self.pager() {
-            add_new(&self.seen_pagers, [pager]);
+            add_new(&self.seen_daemons, [pager]);
             add_new(&self.runtime_dirs, pager.argument("--runtime-dir").map(PathBuf::from));
         }
     }
@@ -311,7 +322,7 @@ impl Dev {
     fn survivors(&self) -> Vec<Process> {
         self.take_note();
         let mut all: Vec<_> = self.seen_vms.lock().iter().flat_map(Vm::processes).collect();
-        all.extend(self.seen_pagers.lock().iter().filter(|pager| pager.is_alive()));
+        all.extend(self.seen_daemons.lock().iter().filter(|daemon| daemon.is_alive()));
         all
     }
 

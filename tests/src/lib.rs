@@ -14,7 +14,9 @@
 mod dev;
 mod guest;
 pub mod host;
+pub mod island;
 mod minio;
+mod namespace;
 mod proxy;
 mod settings;
 mod wait;
@@ -23,6 +25,7 @@ pub use self::{
     dev::{Dev, DevOptions},
     guest::Guest,
     minio::Minio,
+    namespace::Namespace,
     proxy::{Proxy, Traffic, Weather},
     settings::Settings,
     wait::{eventually, patient, until, within},

@@ -4,7 +4,10 @@ use std::{path::PathBuf, sync::Arc};
 
 use coppice_storage::Store;
 
-use crate::{jail::Hierarchy, pager::PagerKeeper, slot::Slots, template::Cache, vmm::Driver};
+use crate::{
+    gateway::Gateway, jail::Hierarchy, pager::PagerKeeper, slot::Slots, template::Cache,
+    vmm::Driver,
+};
 
 pub struct Host {
     /// Holds a folder for each VM.
@@ -13,6 +16,7 @@ pub struct Host {
     pub cgroups: Hierarchy,
     pub slots: Slots,
     pub pager: PagerKeeper,
+    pub gateway: Gateway,
     pub store: Store,
     pub cache: Cache,
 }

@@ -3,12 +3,15 @@
 //! ```text
 //! scheduler ── orders ─► roster ─► sandbox ─► vm ─► vmm ─► jail, in a network slot
 //!                          │          │        └──► pager ─► store
+//!                          │          ├─► uplink ─► egress gateway
 //! ingress ── calls ─► proxy ──────► door ─► the guest's agent
 //! ```
 
 mod error;
+mod gateway;
 mod host;
 mod jail;
+mod keeper;
 mod pager;
 pub mod preflight;
 mod proxy;
@@ -18,6 +21,7 @@ mod scheduler;
 mod slot;
 mod snapshot;
 mod template;
+mod traffic;
 mod vm;
 mod vmm;
 
@@ -25,7 +29,7 @@ use std::{fs::DirBuilder, os::unix::fs::DirBuilderExt, path::PathBuf, sync::Arc}
 
 use anyhow::{Context, Result};
 use coppice_proto::{
-    cluster::{Hello, Size, builder_server::BuilderServer},
+    cluster::{Hello, Size, builder_server::BuilderServer, traffic_server::TrafficServer},
     limits,
 };
 use coppice_storage::Store;
@@ -36,6 +40,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::transport::{Endpoint, Server};
 
 use self::{
+    gateway::Gateway,
     host::Host,
     jail::Hierarchy,
     pager::PagerKeeper,
@@ -44,9 +49,10 @@ use self::{
     scheduler::Reporter,
     slot::Slots,
     template::{Builds, Cache},
+    traffic::Logs,
     vm::Folder,
 };
-pub use self::{pager::PagerCommand, vmm::Vmm};
+pub use self::{keeper::DaemonCommand, vmm::Vmm};
 
 /// Guests seldom use all their memory, and share much of what they do.
 const MEMORY_OVERCOMMIT: u64 = 2;
@@ -65,7 +71,8 @@ pub struct Config {
     pub cache_dir: PathBuf,
     pub vmm: Vmm,
     pub store: Store,
-    pub pager: PagerCommand,
+    pub pager: DaemonCommand,
+    pub egress: DaemonCommand,
     /// The static binary that is init in every guest.
     pub agent: &'static [u8],
 }
@@ -78,11 +85,21 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// Starts the pager, or finds the one that is running. The host must have passed
-    /// [`preflight::ensure_ready`].
+    /// Starts the pager and the egress gateway, or finds those that are running. The host must
+    /// have passed [`preflight::ensure_ready`].
     pub async fn start(config: Config) -> Result<Self> {
-        let Config { name, endpoint, scheduler, data_dir, cache_dir, vmm, store, pager, agent } =
-            config;
+        let Config {
+            name,
+            endpoint,
+            scheduler,
+            data_dir,
+            cache_dir,
+            vmm,
+            store,
+            pager,
+            egress,
+            agent,
+        } = config;
         // Every VM takes several descriptors.
         let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
@@ -96,9 +113,12 @@ impl Worker {
             cgroups: Hierarchy::find()?,
             slots: Slots::start(),
             pager: PagerKeeper::new(pager, &data_dir),
+            gateway: Gateway::new(egress, &data_dir),
             store,
             cache: Cache::new(cache_dir, data_dir.clone(), agent),
         });
+        // The gateway first: it is the one that an operator's settings can keep from starting.
+        host.gateway.get().await?;
         host.pager.get().await?;
         // A build cannot outlive the process that was asked for it.
         for folder in Folder::all(&host.vms)?.iter().filter(|it| template::is_builder(it)) {
@@ -123,7 +143,7 @@ impl Worker {
         Ok(Self { host, hello, scheduler: Endpoint::from_shared(scheduler)?, data_dir })
     }
 
-    /// Serves until `stop`. VMs that are left run on, with their pager, for the next worker.
+    /// Serves until `stop`. VMs that are left run on, with their daemons, for the next worker.
     pub async fn serve(self, listener: UnixListener, stop: CancellationToken) -> Result<()> {
         let Self { host, hello, scheduler, data_dir } = self;
         let scheduler = scheduler.connect_lazy();
@@ -136,18 +156,20 @@ impl Worker {
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_concurrent_streams(None)
             .add_service(Proxy(roster.clone()))
+            .add_service(TrafficServer::new(Logs { host: host.clone(), roster: roster.clone() }))
             .add_service(BuilderServer::new(builds.clone()))
             .serve_with_incoming(UnixListenerStream::new(listener));
         let outcome = tokio::select! {
             () = stop.cancelled() => Ok(()),
             result = server => result.context("serving calls"),
             Err(error) = scheduler::attend(scheduler, hello, &data_dir, &roster) => Err(error),
+            never = host.gateway.tend() => match never {},
         };
 
         builds.stopping.cancel();
         builds.tasks.close();
         builds.tasks.wait().await;
         roster.leave().await;
-        outcome.and(host.pager.release().await)
+        outcome.and(host.gateway.keeper.release().await).and(host.pager.release().await)
     }
 }

@@ -65,6 +65,7 @@ pub fn check(vmm: Vmm, data_dir: &Path) -> Vec<Check> {
     checks.extend([
         Check::new("tun", device("/dev/net/tun"), "modprobe tun"),
         Check::new("fuse", device("/dev/fuse"), "modprobe fuse"),
+        Check::new("nft", nft(), "apt-get install nftables"),
         Check::new("cgroups", cgroups(), "mount cgroups with the cpu, memory and pids controllers"),
         Check::new("disk", disk(data_dir), "choose a --data-dir on ext4 or XFS with room to spare"),
         build_tools(),
@@ -120,6 +121,10 @@ pub fn kvm() -> Result<String> {
 fn device(path: &str) -> Result<String> {
     ensure!(Path::new(path).exists(), "there is no {path}");
     Ok(path.into())
+}
+
+fn nft() -> Result<String> {
+    first_line(&program("nft")?, "--version")
 }
 
 fn cgroups() -> Result<String> {

@@ -42,6 +42,9 @@ impl Roster {
         let held = &mut *self.held.lock();
         while held.tasks.try_join_next().is_some() {}
 
+        if let Some(trust) = orders.trust {
+            self.host.gateway.set_trust(trust);
+        }
         let mut released = orders.released;
         if orders.complete {
             let kept: HashSet<_> = orders.assignments.iter().map(|it| &*it.sandbox).collect();
@@ -90,9 +93,18 @@ impl Roster {
 
     /// The door of the placement that `call` is meant for.
     pub fn door(&self, call: &Call) -> coppice_proto::Result<Arc<Door>> {
+        self.find(call, sandbox::Handle::door)
+    }
+
+    /// The name by which the daemons know the VM that `call` is meant for.
+    pub fn vm_name(&self, call: &Call) -> coppice_proto::Result<String> {
+        self.find(call, |handle| handle.folder().to_owned())
+    }
+
+    fn find<T>(&self, call: &Call, take: fn(&sandbox::Handle) -> T) -> coppice_proto::Result<T> {
         let held = self.held.lock();
         let handle = held.sandboxes.get(call.sandbox.as_str());
-        handle.and_then(|handle| handle.door(call)).ok_or_else(|| {
+        handle.filter(|handle| handle.is_meant_by(call)).map(take).ok_or_else(|| {
             Code::StaleEpoch.because(format!("sandbox {} is not on this worker", call.sandbox))
         })
     }

@@ -49,18 +49,21 @@ pub struct Machine {
     pub memory: ImageRef,
     pub devices: ImageRef,
     pub working_set: Option<ImageRef>,
+    /// The names that the guest had looked up, one a line.
+    pub lookups: Option<ImageRef>,
 }
 
 impl Snapshot {
     /// The disk grows to `size`, and the guest grows its filesystem when it next boots.
     pub fn decode(images: &Images, size: Size) -> Result<Self> {
         let machine = images.machine.as_ref().map(|machine| {
-            let working_set = Some(&machine.working_set).filter(|bytes| !bytes.is_empty());
+            let optional = |bytes: &Bytes| (!bytes.is_empty()).then(|| ImageRef::from_bytes(bytes));
             anyhow::Ok(Machine {
                 class: machine.class.clone().unwrap_or_default(),
                 memory: ImageRef::from_bytes(&machine.memory)?,
                 devices: ImageRef::from_bytes(&machine.devices)?,
-                working_set: working_set.map(|bytes| ImageRef::from_bytes(bytes)).transpose()?,
+                working_set: optional(&machine.working_set).transpose()?,
+                lookups: optional(&machine.lookups).transpose()?,
             })
         });
         let disk = ImageRef::from_bytes(&images.disk)?.grown(size.disk_bytes());
@@ -74,6 +77,7 @@ impl Snapshot {
             memory: encode(&machine.memory),
             devices: encode(&machine.devices),
             working_set: machine.working_set.as_ref().map(encode).unwrap_or_default(),
+            lookups: machine.lookups.as_ref().map(encode).unwrap_or_default(),
         });
         Images { disk: encode(&self.disk), machine }
     }
@@ -93,6 +97,7 @@ pub struct MachineDiff {
     pub class: Class,
     pub changes: PathBuf,
     pub devices: Vec<u8>,
+    pub lookups: Vec<String>,
     /// Without a new one, the parent's is kept.
     pub working_set: Option<Vec<u8>>,
 }
@@ -129,11 +134,16 @@ impl MachineDiff {
             Some(bytes) => Some(upload.write_bytes(bytes).await?),
             None => parent.and_then(|parent| parent.working_set.clone()),
         };
+        let lookups = match self.lookups.join("\n") {
+            names if names.is_empty() => None,
+            names => Some(upload.write_bytes(names.as_bytes()).await?),
+        };
         Ok(Machine {
             class: self.class.clone(),
             devices: upload.write_bytes(&self.devices).await?,
             memory: write_sparse(upload, memory, self.changes.clone()).await?,
             working_set,
+            lookups,
         })
     }
 }

@@ -30,6 +30,9 @@ impl Depth {
 }
 
 pub fn on_qemu(bin: &Bin, seed: Option<&Seed>, depth: Depth, filter: &[String]) -> Result<()> {
+    // The network tests make what they serve with these.
+    tools::packages(&[tools::GIT, tools::IP, tools::PYTHON])?;
+    tools::packages(depth.full.then_some(tools::NODE).as_slice())?;
     let cache = Cache::open()?;
     let mut variables = prepare(bin, Vmm::Qemu, &cache)?;
     variables.extend(depth.variable());

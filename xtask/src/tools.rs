@@ -19,9 +19,12 @@ pub type Package = (&'static str, &'static str);
 
 pub const GIT: Package = ("git", "git");
 pub const IP: Package = ("ip", "iproute2");
+pub const NODE: Package = ("node", "nodejs");
+pub const PYTHON: Package = ("python3", "python3");
 pub const RESTIC: Package = ("restic", "restic");
 pub const SHELLCHECK: Package = ("shellcheck", "shellcheck");
 const CURL: Package = ("curl", "curl");
+const NFT: Package = ("nft", "nftables");
 const PIP: Package = ("pip3", "python3-pip");
 const QEMU: Package = ("qemu-system-x86_64", "qemu-system-x86");
 const TEMPLATE_BUILDING: [Package; 5] = [
@@ -68,8 +71,10 @@ pub fn packages(wanted: &[Package]) -> Result<()> {
 /// All that `coppice dev` needs to run sandboxes on `vmm`.
 pub fn for_sandboxes(vmm: Vmm) -> Result<()> {
     match vmm {
-        Vmm::Qemu => packages(&[&TEMPLATE_BUILDING[..], &[QEMU]].concat()),
-        Vmm::Firecracker => packages(&TEMPLATE_BUILDING).and_then(|()| firecracker()),
+        Vmm::Qemu => packages(&[&TEMPLATE_BUILDING[..], &[NFT, QEMU]].concat()),
+        Vmm::Firecracker => {
+            packages(&[&TEMPLATE_BUILDING[..], &[NFT]].concat()).and_then(|()| firecracker())
+        }
     }
 }
 

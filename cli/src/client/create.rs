@@ -13,7 +13,10 @@ use coppice_client::{
 };
 use tokio::time::sleep;
 
-use super::options::{Env, Labels, Lifetime, Size, set_lifetime};
+use super::{
+    network::Policy,
+    options::{Env, Labels, Lifetime, Size, set_lifetime},
+};
 use crate::{output, progress};
 
 /// What `create` and `run` both say of a new sandbox.
@@ -35,10 +38,14 @@ pub struct Blueprint {
     size: Size,
     #[command(flatten)]
     labels: Labels,
+    #[command(flatten)]
+    policy: Policy,
 }
 
-impl From<Blueprint> for CreateSandbox {
-    fn from(flags: Blueprint) -> Self {
+impl TryFrom<Blueprint> for CreateSandbox {
+    type Error = anyhow::Error;
+
+    fn try_from(flags: Blueprint) -> Result<Self> {
         let mut request = Self::default();
         request.template = flags.template;
         request.snapshot = flags.snapshot;
@@ -48,7 +55,8 @@ impl From<Blueprint> for CreateSandbox {
         request.memory_mib = flags.size.memory;
         request.disk_mib = flags.size.disk;
         request.labels = flags.labels.into_map();
-        request
+        request.network = flags.policy.into_network()?;
+        Ok(request)
     }
 }
 
@@ -64,7 +72,7 @@ pub struct Create {
 
 impl Create {
     pub async fn run(self, client: &Client) -> Result<()> {
-        let mut request = CreateSandbox::from(self.blueprint);
+        let mut request = CreateSandbox::try_from(self.blueprint)?;
         request.env = self.env.into_map();
         set_lifetime!(request, self.lifetime);
         output::line(create(client, &request).await?.id)

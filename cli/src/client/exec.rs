@@ -128,7 +128,7 @@ impl Run {
     pub async fn run(self, client: &Client) -> Result<ExitCode> {
         let mut interrupts = Interrupts::catch()?;
         let mark = format!("{:016x}", rand::random::<u64>());
-        let request = CreateSandbox::from(self.blueprint)
+        let request = CreateSandbox::try_from(self.blueprint)?
             .label(RUN_LABEL, &mark)
             .idle_suspend_s(ABANDONED_S)
             .retain_s(ABANDONED_S);

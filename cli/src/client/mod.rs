@@ -5,10 +5,12 @@ mod cluster;
 mod copy;
 mod create;
 mod exec;
+mod network;
 mod options;
 mod process;
 mod sandbox;
 mod save;
+mod secret;
 mod snapshot;
 mod terminal;
 mod tree;
@@ -42,7 +44,7 @@ pub enum Command {
     Ps(process::List),
     /// Send a signal to a command
     Kill(process::Kill),
-    /// Print a command's output
+    /// Print a command's output, or what a sandbox reached and was refused
     Logs(process::Logs),
     /// Copy a file or a folder into or out of a sandbox
     Cp(copy::Transfer),
@@ -62,6 +64,12 @@ pub enum Command {
     Branch(sandbox::Branch),
     /// Draw the lineage of snapshots and sandboxes
     Tree(tree::Tree),
+    /// Show or change what a sandbox may reach
+    #[command(subcommand)]
+    Network(network::Command),
+    /// Work with the secrets that the gateway puts in sandboxes' requests
+    #[command(subcommand)]
+    Secret(secret::Command),
     /// Work with templates
     #[command(subcommand)]
     Template(cluster::Template),
@@ -112,6 +120,8 @@ impl Command {
             Self::Snapshot(command) => command.run(client).await?,
             Self::Branch(command) => command.run(client).await?,
             Self::Tree(command) => command.run(client).await?,
+            Self::Network(command) => command.run(client).await?,
+            Self::Secret(command) => command.run(client).await?,
             Self::Template(command) => command.run(client).await?,
             Self::Cluster(command) => command.run(client).await?,
             Self::Pause { sandbox } => {

@@ -8,7 +8,10 @@ use coppice_client::{
 };
 use futures::TryStreamExt;
 
-use super::attach::{print, relay};
+use super::{
+    attach::{print, relay},
+    network,
+};
 use crate::{
     output::{Format, or_dash},
     units,
@@ -70,10 +73,19 @@ pub struct Logs {
     /// Keep printing until the command ends
     #[arg(short, long)]
     follow: bool,
+    /// List what the sandbox reached and was refused, instead
+    #[arg(long, conflicts_with_all = ["command", "follow"])]
+    network: bool,
+    /// Print that list as JSON
+    #[arg(long, requires = "network")]
+    json: bool,
 }
 
 impl Logs {
     pub async fn run(self, client: &Client) -> Result<()> {
+        if self.network {
+            return network::print_log(client, &self.sandbox, Format { json: self.json }).await;
+        }
         let command = match self.command {
             Some(command) => command,
             None => {

@@ -7,6 +7,7 @@ use coppice_client::{
     api::{BranchSandbox, ResumeSandbox, UpdateSandbox},
 };
 
+use super::network::Policy;
 use super::options::{Env, Filter, Labels, Lifetime, Size, set_lifetime};
 use crate::{
     output::{self, Format, or_dash},
@@ -175,6 +176,8 @@ pub struct Branch {
     env: Env,
     #[command(flatten)]
     lifetime: Lifetime,
+    #[command(flatten)]
+    policy: Policy,
 }
 
 impl Branch {
@@ -182,6 +185,7 @@ impl Branch {
         let mut request = BranchSandbox::default().count(self.count);
         request.labels = self.labels.into_map();
         request.env = self.env.into_map();
+        request.network = self.policy.into_network()?;
         set_lifetime!(request, self.lifetime);
         let copies = progress::during("branching", client.branch(&self.sandbox, &request)).await?;
         copies.items.iter().try_for_each(|sandbox| output::line(&sandbox.id))

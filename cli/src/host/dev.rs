@@ -21,7 +21,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use super::{EMULATION_NOTICE, HostArgs, data_dir::DataDir, pager};
+use super::{EMULATION_NOTICE, HostArgs, data_dir::DataDir, egress, pager};
 
 /// The guest's init, which `build.rs` builds.
 const AGENT: &[u8] = include_bytes!(env!("COPPICE_AGENT"));
@@ -48,6 +48,8 @@ pub struct Args {
     /// How long an object that nothing needs stays in the store
     #[arg(long, value_name = "SECONDS", env = "COPPICE_COLLECT_GRACE_S", default_value_t = 600)]
     collect_grace_s: u32,
+    #[command(flatten)]
+    egress: egress::Settings,
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -73,6 +75,7 @@ pub async fn run(args: Args) -> Result<()> {
     let runtime_dir = dir.runtime(&key)?;
     let (scheduler_socket, scheduler_listener) = Socket::bind(&runtime_dir, "scheduler")?;
     let (worker_socket, worker_listener) = Socket::bind(&runtime_dir, "worker")?;
+    let egress = args.egress.command(&runtime_dir)?;
     let chunk_cache = dir.worker().join("chunks");
     let pager = pager::Args { runtime_dir, store: store_url, chunk_cache, chunk_cache_mib };
     let worker = Worker::start(coppice_worker::Config {
@@ -84,6 +87,7 @@ pub async fn run(args: Args) -> Result<()> {
         vmm,
         store,
         pager: pager.command()?,
+        egress,
         agent: AGENT,
     })
     .await?;
@@ -157,7 +161,7 @@ impl Signals {
     }
 }
 
-/// A role's socket. The last one to go takes the folder with it, unless the pager is still there.
+/// A role's socket. The last one to go takes the folder with it, unless a daemon is still there.
 struct Socket(PathBuf);
 
 impl Socket {

@@ -3,6 +3,7 @@
 mod data_dir;
 mod dev;
 mod doctor;
+mod egress;
 mod pager;
 
 use std::{io::IsTerminal, path::PathBuf, process::ExitCode};
@@ -21,20 +22,27 @@ pub enum Command {
     /// Needs root. When it is ready it writes the file `env` in its data folder, with the address
     /// and the API key. Ctrl-C or SIGTERM suspends its sandboxes, and the next start can resume
     /// them.
-    Dev(dev::Args),
+    Dev(Box<dev::Args>),
     /// Name what this host lacks for running sandboxes, and how to get it
     Doctor(doctor::Args),
     /// Serve images to VMMs. A worker starts this by itself.
     #[command(hide = true)]
     Pager(pager::Args),
+    /// Be the sandboxes' way out. A worker starts this by itself.
+    #[command(hide = true)]
+    Egress(egress::Args),
 }
 
 impl Command {
     pub fn run(self) -> Result<ExitCode> {
         match self {
-            Self::Dev(args) => serve(dev::run(args)),
+            Self::Dev(args) => serve(dev::run(*args)),
             Self::Doctor(args) => doctor::run(&args),
             Self::Pager(args) => serve(pager::run(args)),
+            Self::Egress(args) => {
+                start_logging();
+                egress::run(args).map(|()| ExitCode::SUCCESS)
+            }
         }
     }
 }
@@ -62,9 +70,7 @@ const EMULATION_NOTICE: &str = "sandboxes are emulated by QEMU, about 20 times s
 /// openraft's core warns of its own first election.
 const DEFAULT_LOG: &str = "warn,coppice=info,openraft::core::raft_core=error";
 
-fn serve(role: impl Future<Output = Result<()>>) -> Result<ExitCode> {
-    // sudo passes on a stricter one, which would hide the kernel from VMMs and `env` from users.
-    umask(Mode::S_IWGRP | Mode::S_IWOTH);
+fn start_logging() {
     let filter = EnvFilter::try_from_env("COPPICE_LOG");
     tracing_subscriber::fmt()
         .with_env_filter(filter.unwrap_or_else(|_| DEFAULT_LOG.into()))
@@ -74,6 +80,12 @@ fn serve(role: impl Future<Output = Result<()>>) -> Result<ExitCode> {
         // It would panic once the log's terminal, pipe or disk takes no more.
         .log_internal_errors(false)
         .init();
+}
+
+fn serve(role: impl Future<Output = Result<()>>) -> Result<ExitCode> {
+    // sudo passes on a stricter one, which would hide the kernel from VMMs and `env` from users.
+    umask(Mode::S_IWGRP | Mode::S_IWOTH);
+    start_logging();
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(role);
     // Whatever still blocks a thread has nobody left to answer.

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 use coppice_storage::{CacheConfig, StoreConfig};
-use coppice_worker::PagerCommand;
+use coppice_worker::DaemonCommand;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,7 +23,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn command(self) -> Result<PagerCommand> {
+    pub fn command(self) -> Result<DaemonCommand> {
         let socket = socket(&self.runtime_dir);
         let options: [(_, OsString); 4] = [
             ("--runtime-dir", self.runtime_dir.into()),
@@ -33,7 +33,7 @@ impl Args {
         ];
         let options = options.into_iter().flat_map(|(name, value)| [name.into(), value]);
         let arguments = [OsString::from("pager")].into_iter().chain(options).collect();
-        Ok(PagerCommand { program: std::env::current_exe()?, arguments, socket })
+        Ok(DaemonCommand { program: std::env::current_exe()?, arguments, socket })
     }
 }
 

@@ -16,6 +16,7 @@ use nix::errno::Errno;
 use super::spawn::{Failure, Step};
 use crate::{
     failure::{quoted, shortened},
+    trust,
     user::User,
 };
 
@@ -131,6 +132,7 @@ fn environment(request: &RunRequest, user: &User) -> Result<Vec<CString>> {
         ("SHELL", &user.shell),
         ("LANG", "C.UTF-8"),
     ]);
+    env.extend(trust::VARIABLES);
     if request.pty.is_some() {
         env.insert("TERM", "xterm-256color");
     }

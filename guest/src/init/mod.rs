@@ -41,7 +41,7 @@ pub fn fail(error: &anyhow::Error) -> ! {
     std::process::exit(1)
 }
 
-fn warn(error: &anyhow::Error) {
+pub fn warn(error: &anyhow::Error) {
     let _ = writeln!(stderr(), "coppice-guest: {error:#}");
 }
 

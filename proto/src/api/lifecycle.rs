@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Map, OnTtl, present};
+use super::{Map, Network, OnTtl, present};
 use crate::cluster::{LifetimeChange, lifetime_change};
 
 with_lifetime! {
@@ -32,6 +32,9 @@ with_lifetime! {
         #[serde(default, skip_serializing_if = "Map::is_empty")]
         #[schema(value_type = BTreeMap<String, String>)]
         pub labels: Map,
+        /// If left out it reaches nothing, whatever a snapshot's sandbox could.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub network: Option<Network>,
         /// Boot the source's disk afresh, leaving its memory behind.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub disk_only: Option<bool>,
@@ -48,6 +51,7 @@ impl CreateSandbox {
         disk_mib: u32;
         entry env in env;
         entry label in labels;
+        network: Network;
         disk_only: bool;
     }
 }
@@ -163,6 +167,9 @@ with_lifetime! {
         #[serde(default, skip_serializing_if = "Map::is_empty")]
         #[schema(value_type = BTreeMap<String, String>)]
         pub env: Map,
+        /// In place of the source's.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub network: Option<Network>,
     }
 }
 
@@ -171,5 +178,6 @@ impl BranchSandbox {
         count: u32;
         entry label in labels;
         entry env in env;
+        network: Network;
     }
 }

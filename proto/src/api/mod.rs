@@ -17,7 +17,9 @@ mod cluster;
 mod command;
 mod file;
 mod lifecycle;
+mod network;
 mod sandbox;
+mod secret;
 mod snapshot;
 mod time;
 
@@ -25,7 +27,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
 pub use self::{
-    cluster::*, command::*, file::*, lifecycle::*, sandbox::*, snapshot::*, time::Timestamp,
+    cluster::*, command::*, file::*, lifecycle::*, network::*, sandbox::*, secret::*, snapshot::*,
+    time::Timestamp,
 };
 
 /// Labels, or environment variables.

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Map, Snapshot, Timestamp};
+use super::{Map, Network, Snapshot, Timestamp};
 use crate::cluster;
 
 open_enum! {
@@ -68,6 +68,8 @@ pub struct Sandbox {
     /// What every command's environment starts from.
     #[schema(value_type = BTreeMap<String, String>)]
     pub env: Map,
+    #[serde(default)]
+    pub network: Network,
     pub ttl_s: Option<u32>,
     pub on_ttl: OnTtl,
     pub idle_suspend_s: Option<u32>,
@@ -127,6 +129,7 @@ impl From<cluster::Sandbox> for Sandbox {
             disk_mib: size.disk_mib,
             labels: record.labels,
             env: record.env,
+            network: record.network.unwrap_or_default().into(),
             ttl_s: lifetime.ttl_s,
             on_ttl: if lifetime.suspend_on_ttl { OnTtl::Suspend } else { OnTtl::Delete },
             idle_suspend_s: lifetime.idle_suspend_s,

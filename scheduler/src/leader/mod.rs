@@ -1,6 +1,8 @@
 //! All that the ledger may not do: read the clock, draw ids, choose workers, wait, and use the
 //! bucket. It keeps nothing that matters after a restart.
 
+mod access;
+mod authority;
 mod calls;
 mod collect;
 mod inspect;
@@ -111,6 +113,7 @@ async fn take_office(replica: &Replica, config: &Config) -> Result<String, Start
     if config.cluster_key.unwrap(&cluster.platform_key).is_err() {
         return Err(StartError::WrongClusterKey { dir: config.data_dir.clone() });
     }
+    authority::found(replica, &config.cluster_key).await?;
 
     let claim = config.store.claim(&cluster.id);
     if cluster.claimed {

@@ -12,7 +12,7 @@ use coppice_proto::{
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{
-    Leader,
+    Leader, access,
     calls::{Attempt, Plan},
     placement::Need,
     templates::{self, Build},
@@ -51,6 +51,9 @@ impl Leader {
             return Err(Code::Unauthorized.because(format!("there is no tenant {:?}", call.tenant)));
         }
         let mut settings = Settings::new(request.name.clone());
+        if let Some(network) = request.network.clone() {
+            settings.outbound = Some(access::outbound(ledger, &call.tenant, network)?);
+        }
         let (size, worker, source) = match &request.source {
             Some(create_request::Source::Snapshot(handle)) => {
                 let snapshot = ledger.snapshot(&call.tenant, handle)?;

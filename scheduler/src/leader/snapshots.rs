@@ -7,7 +7,7 @@ use coppice_proto::{
     },
 };
 
-use super::{Leader, placement::Need, validate};
+use super::{Leader, access, placement::Need, validate};
 use crate::{
     ledger::Ledger,
     stored::{Branch, Command, Copies, Mint, Rollback, Sandbox, Seat, Settings, TakeSnapshot},
@@ -47,6 +47,9 @@ impl Leader {
             let class = Some(ledger.live_class(&source)?);
             let mut settings = Settings { name: None, ..source.settings };
             settings.extend(&request.labels, &request.env, request.lifetime)?;
+            if let Some(network) = request.network.clone() {
+                settings.outbound = Some(access::outbound(ledger, &call.tenant, network)?);
+            }
             let need = Need { size: source.size, class, leaving: None };
             let seat = |worker| Seat { sandbox: SandboxId::random().into(), worker };
             let workers = self.place_many(ledger, &need, request.count)?;

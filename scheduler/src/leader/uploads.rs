@@ -68,7 +68,10 @@ impl Drop for Registration {
 }
 
 pub fn references(images: &Images) -> Result<Vec<ImageRef>> {
-    let machine = images.machine.iter().flat_map(|it| [&it.memory, &it.devices, &it.working_set]);
+    let machine = images
+        .machine
+        .iter()
+        .flat_map(|it| [&it.memory, &it.devices, &it.working_set, &it.lookups]);
     let parts = machine.chain([&images.disk]).filter(|part| !part.is_empty());
     parts.map(|part| ImageRef::from_bytes(part).map_err(store_error)).collect()
 }

@@ -241,7 +241,7 @@ pub fn report(report: &mut SandboxReport) -> Result<()> {
                 return Err(error);
             }
         }
-        Some(News::Idle(_) | News::Cleared(_)) | None => {}
+        Some(News::Idle(_) | News::Cleared(_) | News::Enforced(_)) | None => {}
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use coppice_proto::{
 };
 use futures::Stream;
 
-use super::{Leader, presence::unreachable, validate};
+use super::{Leader, authority::sleep_until, presence::unreachable, validate};
 use crate::{
     feed::Topic,
     ledger::{Index, Ledger, Ticket},
@@ -42,11 +42,20 @@ impl Leader {
                 let held = ledger.sandboxes.keys_from(Index::Worker(&worker), 0);
                 self.orders_for(ledger, &worker, held.map(|(_, id)| id.to_owned()))
             };
-            yield Orders { complete: true, ..self.replica.read(all).await?? };
+            let (trust, mut renewal) = self.lend_trust()?;
+            yield Orders { complete: true, trust: Some(trust), ..self.replica.read(all).await?? };
             loop {
                 let changed = tokio::select! {
-                    changed = changes.next() => changed,
+                    changed = changes.next() => Some(changed),
+                    () = sleep_until(renewal) => None,
                     () = attendance.superseded() => break,
+                };
+                let Some(changed) = changed else {
+                    let (trust, next) = self.lend_trust()?;
+                    renewal = next;
+                    let cluster_id = self.cluster_id.clone();
+                    yield Orders { cluster_id, trust: Some(trust), ..Orders::default() };
+                    continue;
                 };
                 if !changed.is_empty() {
                     yield self.replica.peek(|ledger| self.orders_for(ledger, &worker, changed))?;
@@ -65,8 +74,10 @@ impl Leader {
         let mut orders = Orders { cluster_id: self.cluster_id.clone(), ..Orders::default() };
         for id in sandboxes {
             let here = ledger.sandboxes.get(&id).filter(|it| it.worker() == Some(worker));
-            match here.as_ref().and_then(Sandbox::assignment) {
-                Some(mut assignment) => {
+            match here.as_ref().and_then(|sandbox| Some((sandbox, sandbox.assignment()?))) {
+                Some((sandbox, mut assignment)) => {
+                    assignment.access.get_or_insert_default().secrets =
+                        self.secrets_to_send(ledger, sandbox)?;
                     assignment.keys = self.keys_to_send(ledger, Some(&assignment.tenant))?;
                     orders.assignments.push(assignment);
                 }
@@ -79,6 +90,15 @@ impl Leader {
     pub async fn report(&self, mut report: SandboxReport) -> Result<()> {
         if let Some(News::Cleared(_)) = report.news {
             self.replica.feed.note_cleared(&report.sandbox, Epoch(report.epoch));
+            return Ok(());
+        }
+        if let Some(News::Enforced(revision)) = report.news {
+            self.replica.peek(|ledger| {
+                let sandbox = ledger.sandboxes.get(&report.sandbox);
+                if sandbox.is_some_and(|it| it.epoch == report.epoch && it.placement().is_some()) {
+                    self.replica.feed.note_enforced(&report.sandbox, revision);
+                }
+            });
             return Ok(());
         }
         // A malformed report still ends its operation, as a failure, or the sandbox would be stuck.

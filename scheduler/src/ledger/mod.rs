@@ -3,6 +3,7 @@
 //!
 //! A command checks before it writes, so one that is refused changes nothing.
 
+mod access;
 mod capacity;
 mod lifecycle;
 mod lineage;
@@ -32,7 +33,7 @@ pub use self::{
 };
 use crate::stored::{
     AddKey, Answer, Caller, Command, Condemned, Entry, Header, Idempotency, Receipt, Sandbox,
-    Snapshot, Template, Tenant, Upload, WarmMachine, Worker, check_format,
+    Secret, Snapshot, Template, Tenant, Upload, WarmMachine, Worker, check_format,
 };
 
 const RECEIPT_MS: u64 = 24 * 3_600_000;
@@ -50,6 +51,7 @@ pub struct Ledger {
     pub uploads: Table<Upload>,
     pub condemned: Table<Condemned>,
     receipts: Table<Receipt>,
+    pub secrets: Table<Secret>,
     /// By worker. Follows from the sandboxes.
     loads: BTreeMap<String, Load>,
 }
@@ -146,6 +148,7 @@ impl Ledger {
             self.uploads.dump(),
             self.condemned.dump(),
             self.receipts.dump(),
+            self.secrets.dump(),
         ]
     }
 
@@ -166,6 +169,7 @@ impl Ledger {
             uploads: Table::load(next())?,
             condemned: Table::load(next())?,
             receipts: Table::load(next())?,
+            secrets: Table::load(next())?,
             loads: BTreeMap::new(),
         };
         for sandbox in ledger.sandboxes.detach() {
@@ -200,6 +204,10 @@ impl Step<'_> {
             Command::Rollback(rollback) => return self.rollback(&rollback),
             Command::Branch(branch) => return self.branch(branch),
             Command::TakeSnapshot(take) => return self.take_snapshot(take),
+            Command::SetNetwork(set) => return self.set_network(set),
+            Command::SetSecret(set) => self.set_secret(set),
+            Command::DeleteSecret(name) => self.delete_secret(&name)?,
+            Command::FoundEgress(root) => self.found_egress(root),
             Command::DeleteSnapshot(snapshot) => self.delete_snapshot(&snapshot)?,
             Command::Report(report) => self.report(report)?,
             Command::Tick(tick) => self.tick(tick),

@@ -2,7 +2,7 @@
 
 use coppice_proto::{
     Code, Result,
-    cluster::{self, Assignment, Class, Empty, Images, Route, State},
+    cluster::{self, Access, Assignment, Class, Empty, Images, Route, State},
 };
 
 use super::{Index, Ledger, lifecycle::has_no_memory};
@@ -81,6 +81,7 @@ impl Ledger {
             size: Some(sandbox.size),
             labels: settings.labels,
             env: settings.env,
+            network: settings.outbound.map(|it| it.network),
             lifetime: Some(settings.lifetime),
             created_unix_ms: sandbox.created_ms,
             expires_unix_ms: sandbox.expires_ms,
@@ -110,7 +111,7 @@ impl Snapshot {
 }
 
 impl Sandbox {
-    /// What its worker is told, but for the keys.
+    /// What its worker is told, but for the keys and the secrets.
     pub fn assignment(&self) -> Option<Assignment> {
         let placement = self.placement()?;
         let starting = self.operation().is_some_and(Operation::is_start);
@@ -124,6 +125,11 @@ impl Sandbox {
             head: Some(if starting { &placement.origin } else { &self.head }.clone()),
             keys: Vec::new(),
             idle_suspend_s: self.settings.lifetime.idle_suspend_s,
+            access: Some(Access {
+                revision: placement.access_revision(),
+                network: self.network(),
+                secrets: Vec::new(),
+            }),
         })
     }
 }

@@ -39,7 +39,7 @@ impl Ledger {
             Some(News::Idle(_)) => {
                 running && !placement.idle && sandbox.settings.lifetime.idle_suspend_s.is_some()
             }
-            Some(News::Cleared(_)) | None => false,
+            Some(News::Cleared(_) | News::Enforced(_)) | None => false,
         };
         Ok(is_news.then_some(sandbox))
     }
@@ -72,7 +72,7 @@ impl Step<'_> {
                 placement.idle = true;
                 self.save(&mut sandbox);
             }
-            Some(News::Cleared(_)) | None => {}
+            Some(News::Cleared(_) | News::Enforced(_)) | None => {}
         }
         Ok(())
     }

@@ -180,6 +180,9 @@ impl Row for Sandbox {
             listed.extend(self.worker().map(Index::Worker));
             listed.extend(self.operation().and(self.worker()).map(Index::Busy));
         }
+        if self.placement().is_some() {
+            listed.extend(self.secrets().map(|name| Index::Secret { tenant, name }));
+        }
         let due = self.alarm().map(|(at, _)| (Index::Due, at));
         listed.into_iter().map(|index| (index, self.serial)).chain(due).collect()
     }

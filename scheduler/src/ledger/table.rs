@@ -38,6 +38,11 @@ pub enum Index<'a> {
         tenant: &'a str,
         sandbox: &'a str,
     },
+    /// The placed sandboxes whose policies use a secret.
+    Secret {
+        tenant: &'a str,
+        name: &'a str,
+    },
     /// The rows that a timer will act on, by time.
     Due,
 }
@@ -53,6 +58,7 @@ impl Index<'_> {
             Self::Busy(worker) => format!("b{worker}"),
             Self::Children(snapshot) => format!("c{snapshot}"),
             Self::TakenOf { tenant, sandbox } => format!("o{tenant}\0{sandbox}"),
+            Self::Secret { tenant, name } => format!("x{tenant}\0{name}"),
             Self::Due => String::new(),
         }
         .into()

@@ -194,7 +194,7 @@ async fn a_damaged_or_newer_dump_is_refused() {
         bytes
     };
     let cases = [
-        (changed(15), "in format 2"),
+        (changed(15), "in format 3"),
         (changed(sound.len() - 40), "damaged"),
         (sound[..sound.len() - 40].to_vec(), "damaged"),
     ];
@@ -209,9 +209,9 @@ async fn a_damaged_or_newer_dump_is_refused() {
 fn a_newer_log_is_refused() {
     let dir = tempdir().unwrap();
     let db = sled::Config::new().path(dir.path()).flush_every_ms(None).open().unwrap();
-    db.insert(b"\xffvote", &2u32.to_be_bytes()).unwrap();
+    db.insert(b"\xffvote", &3u32.to_be_bytes()).unwrap();
     db.flush().unwrap();
     drop(db);
     let error = Log::open(dir.path(), sync_path).err().unwrap().to_string();
-    assert!(error.contains("in format 2"), "{error}");
+    assert!(error.contains("in format 3"), "{error}");
 }

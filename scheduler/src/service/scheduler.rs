@@ -5,9 +5,9 @@ use coppice_proto::{
     cluster::{
         BranchReply, BranchRequest, Collection, CreateRequest, CreateSnapshotRequest, DiskPiece,
         Empty, ListSandboxesRequest, ListSnapshotsRequest, ResumeRequest, RollbackRequest, Route,
-        RouteUpdate, Routes, SandboxFilter, SandboxPage, SandboxRequest, Snapshot, SnapshotPage,
-        SnapshotRequest, SuspendRequest, Templates, UpdateRequest, Verification,
-        scheduler_server::Scheduler,
+        RouteUpdate, Routes, SandboxFilter, SandboxPage, SandboxRequest, SecretList, SecretRequest,
+        SecretValue, SetNetworkRequest, Snapshot, SnapshotPage, SnapshotRequest, SuspendRequest,
+        Templates, UpdateRequest, Verification, scheduler_server::Scheduler,
     },
 };
 use tonic::{Request, Response};
@@ -73,6 +73,30 @@ impl Scheduler for Service {
 
     async fn branch(&self, request: Request<BranchRequest>) -> Reply<BranchReply> {
         self.run(request, async |leader, call, it| leader.branch(&call, &it).await).await
+    }
+
+    async fn set_network(&self, request: Request<SetNetworkRequest>) -> Reply<Route> {
+        self.run(request, async |leader, call, it| leader.set_network(&call, &it).await).await
+    }
+
+    async fn set_secret(&self, request: Request<SecretValue>) -> Reply<Empty> {
+        self.run(request, async |leader, call, secret| {
+            leader.set_secret(&call, secret).await.map(|()| Empty {})
+        })
+        .await
+    }
+
+    async fn delete_secret(&self, request: Request<SecretRequest>) -> Reply<Empty> {
+        self.run(request, async |leader, call, it| {
+            leader.delete_secret(&call, &it.name).await.map(|()| Empty {})
+        })
+        .await
+    }
+
+    async fn list_secrets(&self, request: Request<Empty>) -> Reply<SecretList> {
+        Ok(Response::new(SecretList {
+            items: self.leader.list_secrets(&Call::of(&request)).await?,
+        }))
     }
 
     async fn create_snapshot(&self, request: Request<CreateSnapshotRequest>) -> Reply<Snapshot> {

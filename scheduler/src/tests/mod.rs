@@ -1,5 +1,6 @@
 //! The whole scheduler through its gRPC services, on a real log and store, with a stand-in worker.
 
+mod access;
 mod bucket;
 mod lifecycle;
 mod restart;

@@ -115,6 +115,13 @@ async fn the_data_of_every_release_opens() {
             assert!(ledger.templates.contains(BASE_TEMPLATE));
             let key = ledger.tenants.get(TENANT).unwrap().data_key;
             config(dir.path()).cluster_key.unwrap(&key).unwrap();
+            if format >= 2 {
+                let (key, secret) = (config(dir.path()).cluster_key, ledger.secret(TENANT, "KEY"));
+                let value = key.open("secret\0acme\0KEY", &secret.unwrap().value).unwrap();
+                assert_eq!(value, b"value");
+                key.open("egress root", &ledger.header.egress_root.as_ref().unwrap().key).unwrap();
+                assert_eq!(ledger.users_of_secret(TENANT, "KEY").len(), 2);
+            }
         });
         replica.shutdown().await;
     }
@@ -127,9 +134,12 @@ async fn write_the_sample_of_this_format() {
     let rig = Rig::new().await;
     call!(rig, create_sandbox, named("dumped"), "key").await.unwrap();
     rig.suspend("dumped").await.unwrap();
+    call!(rig, set_secret, access::secret("KEY", "value")).await.unwrap();
     rig.scheduler.0.replica.dump().await;
 
     rig.create("logged").await;
+    let policy = SetNetworkRequest { sandbox: "logged".into(), network: access::using("KEY") };
+    call!(rig, set_network, policy).await.unwrap();
     let (sandbox, snapshot) = ("logged".to_owned(), rig.snapshot("logged").await.unwrap().id);
     call!(rig, rollback, RollbackRequest { sandbox: sandbox.clone(), snapshot }).await.unwrap();
     call!(rig, branch, BranchRequest { sandbox, count: 1, ..Default::default() }).await.unwrap();

@@ -35,6 +35,8 @@ pub struct StandIn {
     /// Fails the next operation or build.
     pub fault: Mutex<Option<Error>>,
     pub builds: Mutex<Vec<BuildRequest>>,
+    /// Each that it was sent, in order.
+    pub trust: Mutex<Vec<EgressTrust>>,
 }
 
 fn class() -> Class {
@@ -53,6 +55,7 @@ impl StandIn {
             dirty: Mutex::default(),
             fault: Mutex::default(),
             builds: Mutex::default(),
+            trust: Mutex::default(),
         });
         let incoming = UnixListenerStream::new(listen(&dir.join("worker.sock")));
         let server = Server::builder().add_service(BuilderServer::new(Builds(worker.clone())));
@@ -113,6 +116,7 @@ impl StandIn {
         };
         let mut stream = self.fleet().attend(hello).await.unwrap().into_inner();
         while let Ok(Some(orders)) = stream.message().await {
+            self.trust.lock().extend(orders.trust);
             for id in orders.released {
                 let ended = self.assignments.lock().remove(&id);
                 if let Some(ended) = ended {
@@ -121,12 +125,22 @@ impl StandIn {
             }
             for order in orders.assignments {
                 let before = self.assignments.lock().insert(order.sandbox.clone(), order.clone());
+                if before.as_ref().is_some_and(|before| before.access != order.access) {
+                    let work = self.clone().enforce(order.clone());
+                    tokio::spawn(self.session.lock().clone().run_until_cancelled_owned(work));
+                }
                 if before.is_none_or(|before| before.operation != order.operation) {
                     let work = self.clone().perform(order);
                     tokio::spawn(self.session.lock().clone().run_until_cancelled_owned(work));
                 }
             }
         }
+    }
+
+    async fn enforce(self: Arc<Self>, order: Assignment) {
+        self.gate().await;
+        let revision = order.access.as_ref().unwrap().revision;
+        self.report(&order, News::Enforced(revision)).await.unwrap();
     }
 
     async fn perform(self: Arc<Self>, order: Assignment) {

@@ -35,10 +35,14 @@ impl Handle {
         self.released.cancel();
     }
 
-    /// The door, if `call` is meant for this very placement.
-    pub fn door(&self, call: &Call) -> Option<Arc<Door>> {
+    pub fn door(&self) -> Arc<Door> {
+        self.door.clone()
+    }
+
+    /// Whether `call` is meant for this very placement.
+    pub fn is_meant_by(&self, call: &Call) -> bool {
         let orders = self.orders.borrow();
-        (orders.epoch == call.epoch && orders.tenant == call.tenant).then(|| self.door.clone())
+        orders.epoch == call.epoch && orders.tenant == call.tenant
     }
 
     /// Ends the calls in flight, as the worker is stopping.

@@ -13,6 +13,7 @@
 
 mod door;
 mod handle;
+mod uplink;
 mod watch;
 
 use std::{future::pending, sync::Arc, time::Duration};
@@ -33,6 +34,7 @@ use tracing::Instrument;
 pub use self::{
     door::{Door, Visit},
     handle::Handle,
+    uplink::Uplink,
 };
 use crate::{
     error::explain,
@@ -57,12 +59,14 @@ pub fn begin(
     let id = Identity { folder: folder.clone(), hostname: sandbox.clone(), size };
 
     let (orders, updates) = channel(assignment.clone());
+    let uplink = Uplink::new(host, folder.name(), updates.clone());
     let handle =
         Handle { orders, released: CancellationToken::new(), door: Door::closed(), folder };
     let mut sandbox = Sandbox {
         host: host.clone(),
         reporter: reporter.clone(),
         door: handle.door.clone(),
+        uplink: uplink.clone(),
         id,
         order: assignment,
         updates,
@@ -72,9 +76,10 @@ pub fn begin(
         uncommitted: None,
         trouble: None,
     };
-    let released = handle.released.clone();
+    let (released, reporter) = (handle.released.clone(), reporter.clone());
     let life = async move {
-        released.run_until_cancelled(sandbox.live()).await;
+        let tasks = async { tokio::join!(sandbox.live(), uplink.follow(&reporter)) };
+        released.run_until_cancelled(tasks).await;
         sandbox.vanish().await;
     };
     (handle, life.instrument(span))
@@ -84,6 +89,7 @@ struct Sandbox {
     host: Arc<Host>,
     reporter: Reporter,
     door: Arc<Door>,
+    uplink: Uplink,
     id: Identity,
     order: Assignment,
     updates: Receiver<Assignment>,
@@ -138,7 +144,7 @@ impl Sandbox {
         if self.order.settled() == State::Failed {
             return self.bury(Code::SandboxFailed.because("the sandbox has failed")).await;
         }
-        match Vm::adopt(&self.host, self.id.clone()).await {
+        match Vm::adopt(&self.host, self.id.clone(), &self.uplink).await {
             Ok(vm) => {
                 self.vm = Some(vm);
                 // Any trouble on record is the last process's finding, and will be found again.
@@ -208,7 +214,7 @@ impl Sandbox {
             // An earlier process got this far, but no user has seen the result.
             folder.remove(&self.host).await?;
         }
-        let vm = Vm::start(&self.host, self.id.clone(), &head, &keys).await?;
+        let vm = Vm::start(&self.host, self.id.clone(), &head, &keys, Some(&self.uplink)).await?;
         self.door.open(self.vm.insert(vm).agent().channel());
         Ok(())
     }
@@ -296,6 +302,7 @@ impl Sandbox {
         self.buried = true;
         self.door.close(why.clone());
         self.door.evict(why);
+        self.uplink.unplug().await;
         if let Err(error) = self.id.folder.end_vm(&self.host).await {
             tracing::error!("clearing a dead VM away: {error:#}");
         }
@@ -306,6 +313,7 @@ impl Sandbox {
         self.door.close(Code::StaleEpoch.because("the sandbox has left this worker"));
         self.door.evict(if self.is_suspending() { suspended() } else { deleted() });
         self.vm = None;
+        self.uplink.unplug().await;
         self.id.folder.discard(&self.host).await;
         self.report(News::Cleared(Empty {})).await;
     }

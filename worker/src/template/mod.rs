@@ -138,7 +138,7 @@ async fn start_and_run(
     keys: &Keys,
     script: &str,
 ) -> Result<Vm> {
-    let vm = Vm::start(host, id, from, keys).await?;
+    let vm = Vm::start(host, id, from, keys, None).await?;
     vm.vitals().within(ANSWER_LIMIT * 4, vm.agent().run(script)).await?;
     Ok(vm)
 }

@@ -10,9 +10,9 @@ use anyhow::{Context, Result, bail};
 use coppice_proto::{
     CommandId,
     agent::{
-        ActivateRequest, CONTROL_LINK, PORT, RunRequest, StatusReply, StatusRequest, SyncRequest,
-        control_client::ControlClient, event, run_request::Program,
-        workspace_client::WorkspaceClient,
+        ActivateRequest, CONTROL_LINK, EGRESS_ROOT_FILE, PORT, RunRequest, StatusReply,
+        StatusRequest, SyncRequest, TRUST_BUNDLE, control_client::ControlClient, event,
+        run_request::Program, workspace_client::WorkspaceClient,
     },
     limits,
 };
@@ -28,6 +28,8 @@ use crate::slot::Slot;
 pub const STREAM_WINDOW: u32 = 256 << 10;
 const MAX_HEADER_BYTES: u32 = 16 << 10;
 const MAX_REPLY_BYTES: usize = 4 << 10;
+/// The first in which an agent installs the egress root by itself.
+const TRUSTING_PROTOCOL: u32 = 2;
 const MAX_CLOCK_LAG: Duration = Duration::from_secs(1);
 
 /// The kernel waits a whole second before it repeats a lost SYN, so attempts overlap instead.
@@ -72,27 +74,37 @@ impl Agent {
         }
     }
 
-    /// Tells the guest the time and its name, and reseeds its random generator.
-    pub async fn activate(&self, sandbox: &str, restored: bool) -> Result<()> {
+    /// Tells the guest the time and its name, and reseeds its random generator. One that has just
+    /// been booted or restored is also given the `egress_root` to trust.
+    pub async fn activate(&self, sandbox: &str, egress_root: Option<&str>) -> Result<()> {
         let sent = time::Instant::now();
-        self.activate_once(sandbox, restored).await?;
+        let protocol = self.activate_once(sandbox, egress_root).await?;
         if sent.elapsed() > MAX_CLOCK_LAG {
             // The time that it was told grew old while the guest booted or waited for pages.
-            self.activate_once(sandbox, false).await?;
+            self.activate_once(sandbox, None).await?;
+        }
+        if let Some(root) = egress_root.filter(|_| protocol < TRUSTING_PROTOCOL) {
+            let (file, bundle) = (EGRESS_ROOT_FILE, TRUST_BUNDLE);
+            let script = format!("[ -e {file} ] || printf %s '{root}' | tee {file} >>{bundle}");
+            // A guest whose disk is full must still start.
+            if let Err(error) = self.run(&script).await {
+                tracing::warn!("making an old guest trust the egress root: {error:#}");
+            }
         }
         Ok(())
     }
 
-    async fn activate_once(&self, sandbox: &str, restored: bool) -> Result<()> {
+    /// Returns the agent's protocol.
+    async fn activate_once(&self, sandbox: &str, egress_root: Option<&str>) -> Result<u32> {
         let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH)?;
         let request = ActivateRequest {
             sandbox_id: sandbox.to_owned(),
             unix_nanos: now.as_nanos().try_into()?,
             entropy: rand::random::<[u8; 32]>().to_vec().into(),
-            restored,
+            restored: egress_root.is_some(),
+            egress_root: egress_root.unwrap_or_default().to_owned(),
         };
-        self.control().activate(request).await.map_err(refusal)?;
-        Ok(())
+        Ok(self.control().activate(request).await.map_err(refusal)?.get_ref().protocol)
     }
 
     /// Whether the guest flushed its disk within `limit`.

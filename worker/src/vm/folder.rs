@@ -34,7 +34,7 @@ impl Folder {
         names.map(|name: Result<String>| Ok(Self::new(vms, name?))).collect()
     }
 
-    /// Also names the VM's cgroup, and its attachment to the pager.
+    /// Also names the VM's cgroup, and its attachments to the pager and the gateway.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -109,6 +109,9 @@ impl Folder {
         // A killed VMM cannot go while it waits for a page, and this ends the wait.
         if let Err(error) = host.pager.detach(&self.name).await {
             tracing::error!(vm = self.name, "keeping a disk's unflushed writes: {error:#}");
+        }
+        if let Err(error) = host.gateway.detach(&self.name).await {
+            tracing::error!(vm = self.name, "ending its connections: {error:#}");
         }
         cgroup.remove().await?;
         self.blocking(|path| {

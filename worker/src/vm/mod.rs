@@ -93,7 +93,7 @@ impl Vm {
         self.vitals.within(ANSWER_LIMIT, self.monitor.resume()).await?;
         self.motion = Motion::Running;
         // The guest runs either way, and a silent agent is noticed when someone needs it.
-        let set_clock = self.agent.activate(&self.id.hostname, false);
+        let set_clock = self.agent.activate(&self.id.hostname, None);
         if let Err(error) = self.vitals.within(SYNC_LIMIT, set_clock).await {
             tracing::warn!("setting the guest's clock: {error:#}");
         }
@@ -115,6 +115,7 @@ impl Vm {
         self.vitals.within(SAVE_LIMIT, self.monitor.save(pages)).await?;
         folder.end_save()?;
         let sealed = self.vitals.pager.client.seal(folder.name()).await?;
+        let lookups = self.host.gateway.lookups(folder.name()).await;
 
         // The VMM wrote these, and may have been broken into.
         let (files, mut devices) = (folder.files(), Vec::new());
@@ -130,6 +131,7 @@ impl Vm {
                 class: self.host.driver.class(),
                 changes: files.changes,
                 devices,
+                lookups,
                 working_set: self.working_set.as_ref().map(Message::encode_to_vec),
             }),
         })

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use coppice_pager::Attach;
 use coppice_proto::cluster::Size;
 use coppice_storage::ImageRef;
+use futures::future::OptionFuture;
 use prost::Message;
 
 use super::{
@@ -16,6 +17,7 @@ use super::{
 use crate::{
     host::Host,
     jail::{Jail, Limits},
+    sandbox::Uplink,
     slot::Slot,
     snapshot::{Keys, Snapshot},
     template::Progress,
@@ -35,19 +37,21 @@ pub struct Identity {
 
 impl Vm {
     /// Restores `from`, or boots its disk, and returns once the guest takes commands. After a
-    /// failure the caller removes the folder, and with it whatever was made.
+    /// failure the caller removes the folder, and with it whatever was made. Without an uplink, the
+    /// guest reaches nothing.
     pub async fn start(
         host: &Arc<Host>,
         id: Identity,
         from: &Snapshot,
         keys: &Keys,
+        uplink: Option<&Uplink>,
     ) -> Result<Self> {
         let Identity { folder, size, .. } = &id;
         let slot = host.slots.take().await?;
         let uid = slot.uid();
         folder.create(uid, size.memory_bytes())?;
 
-        let (mut boot, mut prefetch) = (None, Vec::new());
+        let (mut boot, mut prefetch, mut lookups) = (None, Vec::new(), Vec::new());
         if let Some(machine) = &from.machine {
             let class = host.driver.class();
             ensure!(machine.class == class, "it is of class {}, not {class}", machine.class);
@@ -57,7 +61,11 @@ impl Vm {
                 async move { image.read_all().await }
             };
             let working_set = machine.working_set.as_ref().unwrap_or(&nothing);
-            let (devices, working_set) = tokio::join!(read(&machine.devices), read(working_set));
+            let names = machine.lookups.as_ref().unwrap_or(&nothing);
+            let (devices, working_set, names) =
+                tokio::join!(read(&machine.devices), read(working_set), read(names));
+            let names = names.context("reading the names that the guest had looked up")?;
+            lookups.extend(String::from_utf8_lossy(&names).lines().map(str::to_owned));
             fs::write(folder.files().devices, devices.context("reading the device state")?)?;
             // It only saves time, so a restore can do without.
             let working_set = working_set.ok().and_then(|bytes| WorkingSet::decode(bytes).ok());
@@ -75,7 +83,10 @@ impl Vm {
             keys: keys.to_vec(),
             prefetch: prefetch.clone(),
         };
-        let images = pager.client.attach(attach).await?;
+        let plug_in = OptionFuture::from(uplink.map(|it| it.plug_in(slot.clone(), lookups)));
+        let (images, plugged_in) = tokio::join!(pager.client.attach(attach), plug_in);
+        plugged_in.transpose()?;
+        let images = images?;
         let memory = match images.memory {
             Some(memory) => {
                 working_set::warm(memory.clone(), prefetch);
@@ -102,7 +113,7 @@ impl Vm {
         let Self { id, vitals, monitor, agent, .. } = &mut vm;
         let first_steps = async {
             monitor.start(&launch).await?;
-            agent.activate(&id.hostname, true).await
+            agent.activate(&id.hostname, Some(&host.gateway.root().await?)).await
         };
         vitals.within(START_LIMIT, first_steps).await?;
         vm.motion = Motion::Running;
@@ -111,13 +122,17 @@ impl Vm {
     }
 
     /// Takes over the VM that an earlier worker process left in the folder.
-    pub async fn adopt(host: &Arc<Host>, id: Identity) -> Result<Self> {
+    pub async fn adopt(host: &Arc<Host>, id: Identity, uplink: &Uplink) -> Result<Self> {
         let folder = &id.folder;
         let vmm = folder.cgroup().processes().pop().context("its VMM is gone")?;
         let (pager, name) = (host.pager.get().await?, folder.name().to_owned());
         ensure!(pager.client.attachments().await?.contains(&name), "its pager is gone");
         let slot = Slot::of_process(vmm.pid())?;
         let vitals = Vitals { name, vmm, console: Console::open(&folder.files().console)?, pager };
+        // The VM is worth keeping even so, and is attached as soon as a gateway runs.
+        if let Err(error) = uplink.plug_in(slot.clone(), Vec::new()).await {
+            tracing::warn!("{error:#}");
+        }
         Ok(Self::new(host, id, slot, vitals, None))
     }
 

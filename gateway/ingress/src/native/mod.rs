@@ -5,6 +5,7 @@ mod commands;
 mod envelope;
 mod extract;
 mod files;
+mod network;
 mod openapi;
 mod query;
 mod sandboxes;
@@ -36,6 +37,7 @@ pub fn router(operations: Shared) -> Router {
         .merge(commands::routes())
         .merge(files::routes())
         .merge(snapshots::routes())
+        .merge(network::routes())
         .merge(cluster::routes())
         .split_for_parts();
     let document = ([(CONTENT_TYPE, "application/json")], Bytes::from(openapi::document(paths)));

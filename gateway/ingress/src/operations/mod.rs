@@ -12,6 +12,7 @@ mod distrust;
 mod events;
 mod excerpt;
 mod files;
+mod network;
 mod reach;
 mod routes;
 mod sandboxes;

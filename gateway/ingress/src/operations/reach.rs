@@ -16,7 +16,7 @@ use super::{Caller, Operations, answer, backoff::Backoff, channel, routes::Place
 /// One placement of a sandbox, ready to be called.
 pub struct Workspace {
     pub placement: Arc<Placement>,
-    channel: Channel,
+    pub channel: Channel,
     call: Call,
 }
 
@@ -93,7 +93,11 @@ impl Operations {
         }
     }
 
-    fn workspace(&self, caller: &Caller, placement: Arc<Placement>) -> Result<Workspace> {
+    pub(super) fn workspace(
+        &self,
+        caller: &Caller,
+        placement: Arc<Placement>,
+    ) -> Result<Workspace> {
         let mut workers = self.workers.lock();
         if !workers.contains_key(&placement.endpoint) {
             workers.insert(placement.endpoint.clone(), channel::to(&placement.endpoint)?);

@@ -25,6 +25,7 @@ impl Operations {
             (None, Some(snapshot)) => Source::Snapshot(snapshot),
             (template, None) => Source::Template(template.unwrap_or_else(|| BASE_TEMPLATE.into())),
         };
+        let network = asked.network.map(TryInto::try_into).transpose()?;
         let CreateSandbox { name, vcpus, memory_mib, disk_mib, env, labels, disk_only, .. } = asked;
         let request = caller.request(CreateRequest {
             source: Some(source),
@@ -32,6 +33,7 @@ impl Operations {
             size: Some(SizeChoice { vcpus, memory_mib, disk_mib }),
             env,
             labels,
+            network,
             lifetime,
             disk_only: disk_only.unwrap_or(false),
         });
@@ -140,6 +142,7 @@ impl Operations {
             lifetime: Some((&asked).into()),
             labels: asked.labels,
             env: asked.env,
+            network: asked.network.map(TryInto::try_into).transpose()?,
         });
         let reply = answer(self.scheduler().branch(request).await)?;
         for route in &reply.items {
@@ -149,7 +152,7 @@ impl Operations {
     }
 
     /// Learns the route, and gives its sandbox as the API shows it.
-    fn shown(&self, route: Route) -> Sandbox {
+    pub(super) fn shown(&self, route: Route) -> Sandbox {
         self.learn(route).sandbox.clone().into()
     }
 }

@@ -74,5 +74,6 @@ fn a_client_reads_a_later_servers_fields_and_states() {
     let mut later = json!(Sandbox::from(cluster::Sandbox::default()));
     later["state"] = json!("migrating");
     later["gpus"] = json!(2);
+    later["network"] = json!({"proxy": 1, "allow": [{"host": "a.test", "tls": "new", "via": 1}]});
     assert_eq!(serde_json::from_value::<Sandbox>(later).unwrap().state, SandboxState::Unknown);
 }

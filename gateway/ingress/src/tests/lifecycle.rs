@@ -36,6 +36,7 @@ async fn create_passes_on_what_was_asked_and_leaves_the_rest_to_the_scheduler() 
             ..LifetimeChange::default()
         }),
         disk_only: false,
+        network: None,
     };
     assert_eq!(request, expected);
 }

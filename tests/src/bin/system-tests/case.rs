@@ -25,6 +25,7 @@ pub enum Lane {
     Shared,
     Alone,
     Breakable,
+    Isolated,
 }
 
 pub struct Case {
@@ -33,13 +34,14 @@ pub struct Case {
     pub lane: Lane,
     brief: bool,
     full: bool,
+    qemu_only: bool,
 }
 
 impl Case {
     pub fn new(module: &str, test: &str, body: Body) -> Self {
         let topic = module.rsplit("::").next().unwrap_or(module);
         let name = format!("{topic}::{test}");
-        Self { name, body, lane: Lane::Shared, brief: false, full: false }
+        Self { name, body, lane: Lane::Shared, brief: false, full: false, qemu_only: false }
     }
 
     /// Has the shared `coppice dev` to itself, to measure it or to look at its whole store.
@@ -52,9 +54,19 @@ impl Case {
         Self { lane: Lane::Breakable, ..self }
     }
 
+    /// Has a third `coppice dev` to itself, on an island with servers of our own and no way out.
+    pub fn isolated(self) -> Self {
+        Self { lane: Lane::Isolated, ..self }
+    }
+
     /// Is part of the short pass too.
     pub fn brief(self) -> Self {
         Self { brief: true, ..self }
+    }
+
+    /// Needs a program that the lab VM lacks, and depends on no VMM.
+    pub fn qemu_only(self) -> Self {
+        Self { qemu_only: true, ..self }
     }
 
     /// Is too slow for any pass but the full one.
@@ -63,14 +75,18 @@ impl Case {
     }
 }
 
-/// The tests of this pass. The breakable ones take turns, so they are spread evenly among the rest.
+/// The tests of this pass. Those of some lanes take turns, so they are spread evenly among the rest.
 pub fn schedule(mut cases: Vec<Case>, settings: &Settings) -> Vec<Case> {
     cases.retain(|case| if settings.brief { case.brief } else { settings.full || !case.full });
+    cases.retain(|case| !case.qemu_only || settings.vmm == "qemu");
     cases.sort_by_key(|case| case.lane);
-    let breakable = cases.split_off(cases.partition_point(|case| case.lane != Lane::Breakable));
-    let (others, turns) = (cases.len(), breakable.len());
-    for (turn, case) in breakable.into_iter().enumerate() {
-        cases.insert(turn * others / turns + turn, case);
+    let isolated = cases.split_off(cases.partition_point(|case| case.lane < Lane::Isolated));
+    let breakable = cases.split_off(cases.partition_point(|case| case.lane < Lane::Breakable));
+    for lane in [breakable, isolated] {
+        let (others, turns) = (cases.len(), lane.len());
+        for (turn, case) in lane.into_iter().enumerate() {
+            cases.insert(turn * others / turns + turn, case);
+        }
     }
     cases
 }

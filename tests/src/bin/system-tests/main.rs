@@ -6,6 +6,7 @@
 #[macro_use]
 mod case;
 mod evidence;
+mod outbound;
 mod site;
 mod topics;
 
@@ -38,14 +39,14 @@ fn main() -> Result<ExitCode> {
     let trials = case::schedule(topics::all(), settings).into_iter().map(|case| {
         let (sites, runtime) = (sites.clone(), runtime.handle().clone());
         Trial::test(case.name.clone(), move || {
-            let outcome = runtime.block_on(sites.run(&case));
+            let outcome = sites.run(&runtime, &case);
             // The harness would say nothing until the end, which in the lab is an hour away.
             let outcome = outcome.inspect_err(|error| eprintln!("\n{}: {error:?}", case.name));
             outcome.map_err(|error| error.to_string().lines().next().unwrap_or_default().into())
         })
     });
     let conclusion = libtest_mimic::run(&arguments, trials.collect());
-    runtime.block_on(sites.close())?;
+    sites.close(runtime.handle())?;
     Ok(conclusion.exit_code())
 }
 

@@ -1,12 +1,22 @@
-//! The two clusters that tests run on, and the cleaning up after each test.
+//! The three clusters that tests run on, and the cleaning up after each test.
 
-use std::{any::Any, ops::Deref, panic::AssertUnwindSafe, sync::Arc};
+use std::{
+    any::Any,
+    ops::Deref,
+    panic::AssertUnwindSafe,
+    sync::{Arc, OnceLock},
+};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use coppice_client::api::{CreateSandbox, SandboxFilter, Snapshot, SnapshotFilter, SnapshotKind};
-use coppice_tests::{Dev, DevOptions, Guest, Minio, Proxy, Weather, within};
+use coppice_tests::{
+    Dev, DevOptions, Guest, Minio, Namespace, Proxy, Weather, island::Internet, within,
+};
 use futures::FutureExt;
-use tokio::sync::{Mutex, RwLock, watch};
+use tokio::{
+    runtime::Handle,
+    sync::{Mutex, RwLock, watch},
+};
 
 use crate::case::{Case, Lane};
 
@@ -55,6 +65,10 @@ impl Site {
         self.cluster.minio.as_deref().expect("only a breakable test has a MinIO")
     }
 
+    pub fn internet(&self) -> &Internet {
+        self.cluster.internet.as_deref().expect("only an isolated test has an internet")
+    }
+
     /// The way to the store.
     pub fn proxy(&self) -> &Proxy {
         self.minio().proxy()
@@ -64,6 +78,12 @@ impl Site {
         if lane == Lane::Breakable {
             self.proxy().set(Weather::Clear);
             self.revive().await?;
+        }
+        if lane == Lane::Isolated {
+            self.revive().await?;
+            for secret in self.api().secrets().await? {
+                self.api().delete_secret(&secret.name).await?;
+            }
         }
         if lane == Lane::Shared {
             return self.delete_all(&self.mine()).await;
@@ -93,15 +113,22 @@ impl Deref for Site {
 struct Cluster {
     dev: Arc<Dev>,
     minio: Option<Arc<Minio>>,
+    internet: Option<Arc<Internet>>,
 }
 
 impl Cluster {
     async fn start(lane: Lane) -> Result<Self> {
-        let (options, minio) = if lane == Lane::Breakable {
-            let minio = Minio::start().await?;
-            (minio.dev_options(PREFIX).flag("--chunk-cache-mib", CACHE_MIB), Some(Arc::new(minio)))
-        } else {
-            (DevOptions::default().seeded(), None)
+        let (mut minio, mut internet) = (None, None);
+        let options = match lane {
+            Lane::Shared | Lane::Alone => DevOptions::default().seeded(),
+            Lane::Breakable => {
+                let minio = minio.insert(Arc::new(Minio::start().await?));
+                minio.dev_options(PREFIX).flag("--chunk-cache-mib", CACHE_MIB)
+            }
+            Lane::Isolated => {
+                let internet = internet.insert(Arc::new(Internet::start().await?));
+                internet.dev_options().env("AWS_SECRET_ACCESS_KEY", "for the pager alone").seeded()
+            }
         };
         let dev = Dev::start(options.flag("--collect-grace-s", 1)).await?;
         // The first create prepares the template, which no test's deadline should have to cover.
@@ -109,7 +136,7 @@ impl Cluster {
         let first = within(FIRST_CREATE_S, "the first sandbox", dev.create(&request)).await;
         first.flatten().with_context(|| dev.log_tail())?;
         dev.delete_all(&SandboxFilter::default()).await.with_context(|| dev.log_tail())?;
-        Ok(Self { dev, minio })
+        Ok(Self { dev, minio, internet })
     }
 }
 
@@ -148,21 +175,37 @@ impl OnDemand {
 pub struct Sites {
     shared: OnDemand,
     breakable: OnDemand,
+    isolated: OnDemand,
+    island: OnceLock<Result<Namespace>>,
     interrupted: watch::Receiver<bool>,
 }
 
 impl Sites {
     pub fn new(interrupted: watch::Receiver<bool>) -> Arc<Self> {
-        Arc::new(Self { shared: OnDemand::default(), breakable: OnDemand::default(), interrupted })
+        let (shared, breakable, isolated, island) = Default::default();
+        Arc::new(Self { shared, breakable, isolated, island, interrupted })
     }
 
-    pub async fn run(&self, case: &Case) -> Result<()> {
-        let home = if case.lane == Lane::Breakable { &self.breakable } else { &self.shared };
+    pub fn run(&self, runtime: &Handle, case: &Case) -> Result<()> {
+        let run = || runtime.block_on(self.run_here(case));
+        if case.lane != Lane::Isolated {
+            return run();
+        }
+        self.island.get_or_init(Namespace::new).as_ref().map_err(|it| anyhow!("{it:#}"))?.enter(run)
+    }
+
+    async fn run_here(&self, case: &Case) -> Result<()> {
+        let home = match case.lane {
+            Lane::Shared | Lane::Alone => &self.shared,
+            Lane::Breakable => &self.breakable,
+            Lane::Isolated => &self.isolated,
+        };
         let _turn = match case.lane {
             Lane::Shared => (Some(home.turn.read().await), None),
-            Lane::Alone | Lane::Breakable => (None, Some(home.turn.write().await)),
+            _ => (None, Some(home.turn.write().await)),
         };
         let cluster = self.unless_interrupted(home.get(case.lane)).await?;
+        cluster.internet.iter().for_each(|internet| internet.reset());
         let site = Site { cluster, owner: format!("{:016x}", rand::random::<u64>()) };
 
         let body = AssertUnwindSafe((case.body)(&site)).catch_unwind();
@@ -175,14 +218,21 @@ impl Sites {
         outcome.and(tidied.flatten().with_context(|| format!("tidying up; {}", site.log_tail())))
     }
 
-    /// Stops both clusters, and fails if either leaked.
-    pub async fn close(&self) -> Result<()> {
+    /// Stops every cluster, and fails if any leaked.
+    pub fn close(&self, runtime: &Handle) -> Result<()> {
+        let island = self.island.get().and_then(|island| island.as_ref().ok());
+        let isolated = island.map(|it| it.enter(|| runtime.block_on(self.isolated.close())));
+        let others = runtime.block_on(self.close_others());
+        others.and(isolated.unwrap_or(Ok(()))).context("the run did not end cleanly")
+    }
+
+    async fn close_others(&self) -> Result<()> {
         if let Some(Ok(Cluster { minio: Some(minio), .. })) = &*self.breakable.cluster.lock().await
         {
             minio.proxy().set(Weather::Clear);
         }
         let (shared, breakable) = tokio::join!(self.shared.close(), self.breakable.close());
-        shared.and(breakable).context("the run did not end cleanly")
+        shared.and(breakable)
     }
 
     async fn unless_interrupted<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {

@@ -65,7 +65,7 @@ impl PlainSnapshot {
 
     /// `None` if the first packet was lost, since waiting for another would flatter Coppice.
     async fn restore(&self, argv: &[&str]) -> Result<Option<Duration>> {
-        let namespace = Namespace::with_taps()?;
+        let namespace = namespace::with_taps()?;
         let start = Instant::now();
         let _running = namespace.enter(|| self.vmm.restore(self.dir.path()))?;
         let Some(mut agent) = Agent::connect(&namespace).await? else { return Ok(None) };

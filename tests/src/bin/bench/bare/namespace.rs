@@ -1,41 +1,20 @@
 //! The network namespace that holds a VM's taps.
 
-use std::{fs::File, panic, process::Command, thread};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use coppice_proto::agent::{CONTROL_LINK, Link, USER_LINK};
-use coppice_tests::host::Process;
-use nix::sched::{CloneFlags, setns, unshare};
+pub use coppice_tests::Namespace;
 
-pub struct Namespace(File);
-
-impl Namespace {
-    pub fn of(process: Process) -> Result<Self> {
-        Ok(Self(File::open(process.path("ns/net")).context("opening a VMM's namespace")?))
-    }
-
-    /// A new one, as a guest expects to find it.
-    pub fn with_taps() -> Result<Self> {
-        on_own_thread(|| {
-            unshare(CloneFlags::CLONE_NEWNET).context("making a network namespace")?;
-            // Or the host would keep the guest busy with its solicitations. It may have no IPv6.
-            _ = std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
-            [USER_LINK, CONTROL_LINK].into_iter().try_for_each(add_tap)?;
-            Ok(Self(File::open("/proc/thread-self/ns/net")?))
-        })
-    }
-
-    /// The sockets and processes that `work` makes stay inside.
-    pub fn enter<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-        on_own_thread(|| {
-            setns(&self.0, CloneFlags::CLONE_NEWNET).context("entering a network namespace")?;
-            work()
-        })
-    }
-}
-
-fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|it| panic::resume_unwind(it))
+/// A new one, as a guest expects to find it.
+pub fn with_taps() -> Result<Namespace> {
+    let namespace = Namespace::new()?;
+    namespace.enter(|| {
+        // Or the host would keep the guest busy with its solicitations. It may have no IPv6.
+        _ = std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+        [USER_LINK, CONTROL_LINK].into_iter().try_for_each(add_tap)
+    })?;
+    Ok(namespace)
 }
 
 fn add_tap(link: Link) -> Result<()> {

@@ -71,9 +71,13 @@ async fn a_guest_reaches_neither_the_host_nor_a_neighbour(t: &Site) -> Result<()
         (CONTROL_LINK.guest_ip, PORT),
     ];
     for (address, port) in targets {
-        let attempt =
-            guest.run(&format!("timeout 2 bash -c '> /dev/tcp/{address}/{port}'")).await?;
-        assert!(matches!(attempt.exit_code, Some(1 | 124)), "{address}:{port}: {attempt:?}");
+        // The gateway takes every connection that leaves the guest, and says why it goes no further.
+        let attempt = guest.run(&format!("curl -sm 30 http://{address}:{port}/healthz")).await?;
+        if address == USER_LINK.guest_ip {
+            assert_eq!(attempt.exit_code, Some(7), "{attempt:?}");
+        } else {
+            assert!(attempt.stdout.contains("no rule in `allow`"), "{address}:{port}: {attempt:?}");
+        }
     }
     Ok(())
 }

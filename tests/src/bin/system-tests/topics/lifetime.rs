@@ -35,7 +35,7 @@ async fn a_ttl_deletes_a_sandbox_unless_it_is_lifted(t: &Site) -> Result<()> {
     let record = t.api().update_sandbox(&doomed, &UpdateSandbox::default().ttl_s(4)).await?;
 
     assert!(doomed.reaches(SandboxState::Deleted).await?.reason.is_some());
-    assert!(SystemTime::now() >= record.expires_at.context("it never expires")?.into());
+    assert!(SystemTime::now() >= SystemTime::from(record.expires_at.context("it never expires")?));
     doomed.released().await?;
     let spared = spared.record().await?;
     assert_eq!((spared.state, spared.expires_at), (SandboxState::Running, None));

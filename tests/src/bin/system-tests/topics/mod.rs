@@ -6,10 +6,13 @@ mod cli;
 mod collection;
 mod commands;
 mod confinement;
+mod credentials;
 mod files;
 mod hostile_guests;
 mod lifetime;
+mod network;
 mod output;
+mod policies;
 mod restarts;
 mod sandboxes;
 mod snapshots;
@@ -35,6 +38,9 @@ pub fn all() -> Vec<Case> {
         store_faults::cases(),
         restarts::cases(),
         cli::cases(),
+        network::cases(),
+        policies::cases(),
+        credentials::cases(),
     ];
     topics.into_iter().flatten().collect()
 }

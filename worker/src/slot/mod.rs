@@ -3,6 +3,8 @@
 //! The namespace has no name and no mount. A descriptor and the VMM inside keep it alive, so it
 //! cannot outlast them, whatever crashes.
 
+mod firewall;
+
 use std::{
     ffi::c_char,
     fs::{self, File},
@@ -58,7 +60,13 @@ impl Slot {
             let neighbour = netlink.neighbours().add(index, link.guest_ip.into());
             neighbour.link_layer_address(&link.guest_mac).execute().await?;
         }
+        slot.raise_firewall().await?;
         Ok(slot)
+    }
+
+    async fn raise_firewall(&self) -> Result<()> {
+        // The `nft` program starts in the namespace of the thread that starts it.
+        self.enter(|| Handle::current().block_on(firewall::raise())).await
     }
 
     /// The slot that a VMM is running in.

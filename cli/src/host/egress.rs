@@ -1,0 +1,94 @@
+//! `coppice egress`: the gateway's process, and the command line by which a worker starts it.
+
+use std::{
+    ffi::OsString,
+    net::{IpAddr, SocketAddr},
+    num::NonZeroU64,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+use coppice_egress::{Config, DNS_PORT, Limits};
+use coppice_proto::network::IpNet;
+use coppice_worker::DaemonCommand;
+
+const BYTES_PER_MBIT: u64 = 125_000;
+
+/// What an operator decides about the way out.
+#[derive(clap::Args)]
+pub struct Settings {
+    /// A private range that policies may allow; may be repeated
+    #[arg(long, value_name = "CIDR", env = "COPPICE_OPEN_RANGE", value_delimiter = ',')]
+    #[arg(value_parser = range)]
+    open_range: Vec<IpNet>,
+    /// The DNS server that resolves allowed names [default: those of /etc/resolv.conf]
+    #[arg(long, value_name = "ADDR", env = "COPPICE_RESOLVER", value_parser = resolver)]
+    resolver: Option<SocketAddr>,
+    /// A PEM file of authorities to trust for the servers that sandboxes reach, besides the host's
+    #[arg(long, value_name = "FILE", env = "COPPICE_UPSTREAM_CA")]
+    upstream_ca: Option<PathBuf>,
+    /// The connections that each sandbox may have open [default: 512]
+    #[arg(long, value_name = "N", env = "COPPICE_EGRESS_CONNECTIONS")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    egress_connections: Option<u32>,
+    /// Each sandbox's bandwidth in Mbit/s, or 0 for no limit [default: 1000]
+    #[arg(long, value_name = "N", env = "COPPICE_EGRESS_MBIT")]
+    egress_mbit: Option<u32>,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(long)]
+    socket: PathBuf,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+impl Settings {
+    pub fn command(self, runtime_dir: &Path) -> Result<DaemonCommand> {
+        let socket = runtime_dir.join("egress.sock");
+        let mut arguments = vec![OsString::from("egress")];
+        let mut pass = |flag: &str, value: Option<OsString>| {
+            arguments.extend(value.into_iter().flat_map(|value| [flag.into(), value]));
+        };
+        pass("--socket", Some(socket.clone().into()));
+        for range in self.open_range {
+            pass("--open-range", Some(range.to_string().into()));
+        }
+        pass("--resolver", self.resolver.map(|it| it.to_string().into()));
+        pass(
+            "--upstream-ca",
+            self.upstream_ca.map(std::path::absolute).transpose()?.map(Into::into),
+        );
+        pass("--egress-connections", self.egress_connections.map(|it| it.to_string().into()));
+        pass("--egress-mbit", self.egress_mbit.map(|it| it.to_string().into()));
+        Ok(DaemonCommand { program: std::env::current_exe()?, arguments, socket })
+    }
+}
+
+pub fn run(Args { socket, settings }: Args) -> Result<()> {
+    let usual = Limits::default();
+    let bandwidth = |mbit| NonZeroU64::new(u64::from(mbit) * BYTES_PER_MBIT);
+    Ok(coppice_egress::serve(Config {
+        open_ranges: settings.open_range,
+        resolver: settings.resolver,
+        upstream_ca: settings.upstream_ca,
+        limits: Limits {
+            connections: settings.egress_connections.unwrap_or(usual.connections),
+            bytes_per_second: settings.egress_mbit.map_or(usual.bytes_per_second, bandwidth),
+        },
+        ..Config::new(socket)
+    })?)
+}
+
+fn range(text: &str) -> Result<IpNet, &'static str> {
+    let one = || text.parse::<IpAddr>().map(IpNet::from);
+    text.parse().or_else(|_| one()).map_err(|_| "expected a range, as in 10.1.0.0/16")
+}
+
+fn resolver(text: &str) -> Result<SocketAddr, &'static str> {
+    let bare = || text.parse().map(|address| SocketAddr::new(address, DNS_PORT));
+    text.parse()
+        .or_else(|_| bare())
+        .map_err(|_| "expected an address, as in 10.0.0.2 or 10.0.0.2:53")
+}

@@ -1,0 +1,59 @@
+//! What the operator decides.
+
+use std::{net::SocketAddr, num::NonZeroU64, path::PathBuf, time::Duration};
+
+use coppice_proto::network::IpNet;
+
+/// Just below the range that VMMs take, and above those of accounts and containers.
+const UID: u32 = 0x6FFF_FFFF;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Where the worker finds the gateway. A lock file is kept beside it.
+    pub socket: PathBuf,
+    /// The user and group that a gateway started as root becomes. With `None` it stays as it is.
+    pub uid: Option<u32>,
+    /// Ranges that policies may allow although they are private, or the host's or the fleet's own.
+    pub open_ranges: Vec<IpNet>,
+    /// The fleet's own addresses. The host's are found by the gateway, and those that change are
+    /// given with [`Egress::set_fleet`](crate::Egress::set_fleet).
+    pub fleet: Vec<IpNet>,
+    /// By default, those of `/etc/resolv.conf`.
+    pub resolver: Option<SocketAddr>,
+    /// A PEM file of authorities to trust for upstream servers, besides the host's.
+    pub upstream_ca: Option<PathBuf>,
+    pub limits: Limits,
+    /// How long a guest or a server may take over a handshake.
+    pub handshake_time: Duration,
+}
+
+impl Config {
+    /// The defaults.
+    pub fn new(socket: impl Into<PathBuf>) -> Self {
+        Self {
+            socket: socket.into(),
+            uid: Some(UID),
+            open_ranges: Vec::new(),
+            fleet: Vec::new(),
+            resolver: None,
+            upstream_ca: None,
+            limits: Limits::default(),
+            handshake_time: Duration::from_secs(30),
+        }
+    }
+}
+
+/// What each sandbox may use.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// How many connections it may have open to the gateway, and the gateway on its behalf.
+    pub connections: u32,
+    /// In both directions together. `None` is no limit.
+    pub bytes_per_second: Option<NonZeroU64>,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { connections: 512, bytes_per_second: NonZeroU64::new(125_000_000) }
+    }
+}

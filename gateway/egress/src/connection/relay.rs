@@ -1,0 +1,137 @@
+//! Moves bytes between two sockets without looking at them.
+//!
+//! Short messages are copied, which takes the fewest system calls. Once a read fills the buffer,
+//! the rest of that burst is spliced through a pipe, and never enters this process.
+
+use std::{
+    io, mem,
+    os::fd::{AsRawFd, OwnedFd},
+    ptr::null_mut,
+};
+
+use bytes::BytesMut;
+use nix::{
+    errno::Errno,
+    fcntl::{FcntlArg, OFlag, fcntl},
+    unistd::pipe2,
+};
+use parking_lot::Mutex;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, Interest},
+    net::{
+        TcpStream,
+        tcp::{ReadHalf, WriteHalf},
+    },
+    sync::{Semaphore, SemaphorePermit},
+    task::coop::consume_budget,
+};
+
+use super::Socket;
+use crate::sandbox::Sandbox;
+
+const BUFFER: usize = 16 << 10;
+const PIPE_BYTES: u32 = 256 << 10;
+/// Within what the kernel lets one user keep in pipes. Past it, bytes are copied.
+const MAX_PIPES: usize = 128;
+
+pub async fn between(mut guest: Socket, mut server: Socket, sandbox: &Sandbox) {
+    let opening = mem::take(&mut guest.unread);
+    let ((from_guest, to_guest), (from_server, to_server)) =
+        (guest.tcp.split(), server.tcp.split());
+    let outcome = tokio::try_join!(
+        pump(opening, from_guest, to_server, sandbox),
+        pump(BytesMut::new(), from_server, to_guest, sandbox),
+    );
+    if outcome.is_err() {
+        guest.reset();
+        server.reset();
+    }
+}
+
+/// Fails only if reading does. A peer that takes no more may still have an answer to be read.
+async fn pump(
+    mut buffer: BytesMut,
+    mut from: ReadHalf<'_>,
+    mut to: WriteHalf<'_>,
+    sandbox: &Sandbox,
+) -> io::Result<()> {
+    loop {
+        if !buffer.is_empty() {
+            sandbox.bandwidth.pass(buffer.len()).await;
+            if to.write_all(&buffer).await.is_err() {
+                return Ok(());
+            }
+        }
+        if buffer.len() >= BUFFER && !splice_burst(from.as_ref(), to.as_ref(), sandbox).await? {
+            return Ok(());
+        }
+        buffer.clear();
+        buffer.reserve(BUFFER);
+        if from.read_buf(&mut buffer).await? == 0 {
+            _ = to.shutdown().await;
+            return Ok(());
+        }
+    }
+}
+
+/// Moves what `from` has ready, and says whether `to` took it.
+async fn splice_burst(from: &TcpStream, to: &TcpStream, sandbox: &Sandbox) -> io::Result<bool> {
+    let pipes = &sandbox.gateway.pipes;
+    let Some((pipe, _counted)) = pipes.take() else { return Ok(true) };
+    loop {
+        let mut held = match splice(from, &pipe.input, PIPE_BYTES as usize) {
+            // Either may mean only that urgent data is next. A plain read finds out.
+            Ok(0) | Err(Errno::EAGAIN) => break,
+            result => result?,
+        };
+        sandbox.bandwidth.pass(held).await;
+        while held > 0 {
+            let drain = || Ok(splice(&pipe.output, to, held)?);
+            let Ok(moved) = to.async_io(Interest::WRITABLE, drain).await else { return Ok(false) };
+            held -= moved;
+        }
+        consume_budget().await;
+    }
+    // Only here is it known to be empty. On any other way out it is closed.
+    pipes.empty.lock().push(pipe);
+    Ok(true)
+}
+
+fn splice(from: &impl AsRawFd, to: &impl AsRawFd, most: usize) -> nix::Result<usize> {
+    let (from, to, flags) = (from.as_raw_fd(), to.as_raw_fd(), libc::SPLICE_F_NONBLOCK);
+    // SAFETY: Both descriptors are borrowed for the call, and with no offsets it touches no memory.
+    let moved = unsafe { libc::splice(from, null_mut(), to, null_mut(), most, flags) };
+    Errno::result(moved).map(isize::cast_unsigned)
+}
+
+pub struct Pipes {
+    empty: Mutex<Vec<Pipe>>,
+    in_use: Semaphore,
+}
+
+struct Pipe {
+    input: OwnedFd,
+    output: OwnedFd,
+}
+
+impl Default for Pipes {
+    fn default() -> Self {
+        Self { empty: Mutex::default(), in_use: Semaphore::new(MAX_PIPES) }
+    }
+}
+
+impl Pipes {
+    fn take(&self) -> Option<(Pipe, SemaphorePermit<'_>)> {
+        let counted = self.in_use.try_acquire().ok()?;
+        let spare = self.empty.lock().pop();
+        Some((spare.or_else(|| Pipe::new().ok())?, counted))
+    }
+}
+
+impl Pipe {
+    fn new() -> nix::Result<Self> {
+        let (output, input) = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
+        fcntl(&input, FcntlArg::F_SETPIPE_SZ(PIPE_BYTES.cast_signed()))?;
+        Ok(Self { input, output })
+    }
+}

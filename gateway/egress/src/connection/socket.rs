@@ -1,0 +1,171 @@
+//! A TCP connection, with what the gateway attaches to one.
+
+use std::{
+    io::{self, IoSlice},
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::{Buf, BytesMut};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
+    net::TcpStream,
+    time::{Sleep, sleep_until, timeout},
+};
+
+use super::Flow;
+use crate::sandbox::{Grant, Place, Sandbox, Tasks};
+
+const READ_AHEAD: usize = 4096;
+
+pub struct Socket {
+    pub(super) tcp: TcpStream,
+    /// Read from `tcp`, but not yet passed on.
+    pub(super) unread: BytesMut,
+    reading: Meter,
+    writing: Meter,
+    tasks: Tasks,
+    _place: Place,
+    _grant: Option<Grant>,
+}
+
+impl Socket {
+    /// Bandwidth is counted on this side.
+    pub fn guest(tcp: TcpStream, flow: &Flow, place: Place) -> Self {
+        Self::new(tcp, flow, place, None, Some(&flow.sandbox))
+    }
+
+    pub fn outside(tcp: TcpStream, flow: &Flow, place: Place, grant: Grant) -> Self {
+        Self::new(tcp, flow, place, Some(grant), None)
+    }
+
+    fn new(
+        tcp: TcpStream,
+        flow: &Flow,
+        place: Place,
+        grant: Option<Grant>,
+        payer: Option<&Arc<Sandbox>>,
+    ) -> Self {
+        Self {
+            tcp,
+            unread: BytesMut::new(),
+            reading: Meter::new(payer.cloned()),
+            writing: Meter::new(payer.cloned()),
+            tasks: flow.tasks.clone(),
+            _place: place,
+            _grant: grant,
+        }
+    }
+
+    pub fn unread(&self) -> &[u8] {
+        &self.unread
+    }
+
+    /// Adds to [`Self::unread`].
+    pub async fn read_ahead(&mut self) -> io::Result<usize> {
+        self.unread.reserve(READ_AHEAD);
+        self.tcp.read_buf(&mut self.unread).await
+    }
+
+    /// Waits until the peer sends something or hangs up.
+    pub async fn speaks(&self) {
+        _ = self.tcp.peek(&mut [0]).await;
+    }
+
+    pub async fn speaks_within(&self, time: Duration) -> bool {
+        timeout(time, self.speaks()).await.is_ok()
+    }
+
+    /// Closes it so that the peer sees an error, not an orderly end.
+    pub fn reset(self) {
+        _ = self.tcp.set_zero_linger();
+    }
+}
+
+/// When a connection is no longer allowed, what the kernel still holds of it must not go out.
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if self.tasks.is_cancelled() {
+            _ = self.tcp.set_zero_linger();
+        }
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        ready!(self.reading.poll_ready(cx));
+        let before = buffer.filled().len();
+        if self.unread.is_empty() {
+            ready!(Pin::new(&mut self.tcp).poll_read(cx, buffer))?;
+        } else {
+            let count = self.unread.len().min(buffer.remaining());
+            buffer.put_slice(&self.unread[..count]);
+            self.unread.advance(count);
+        }
+        self.reading.charge(buffer.filled().len() - before);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        ready!(self.writing.poll_ready(cx));
+        let count = ready!(Pin::new(&mut self.tcp).poll_write_vectored(cx, slices))?;
+        self.writing.charge(count);
+        Poll::Ready(Ok(count))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.tcp).poll_shutdown(cx)
+    }
+}
+
+/// Holds up one direction for as long as its last transfer cost.
+struct Meter {
+    payer: Option<Arc<Sandbox>>,
+    pause: Option<Pin<Box<Sleep>>>,
+}
+
+impl Meter {
+    /// It starts with the sandbox's debt, or new connections would be a way round the limit.
+    fn new(payer: Option<Arc<Sandbox>>) -> Self {
+        let mut meter = Self { payer, pause: None };
+        meter.charge(0);
+        meter
+    }
+
+    fn charge(&mut self, bytes: usize) {
+        let until = self.payer.as_ref().and_then(|sandbox| sandbox.bandwidth.charge(bytes));
+        self.pause = until.map(|until| Box::pin(sleep_until(until)));
+    }
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.pause.as_mut().map_or(Poll::Ready(()), |pause| pause.as_mut().poll(cx))
+    }
+}

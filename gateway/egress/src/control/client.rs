@@ -1,0 +1,133 @@
+//! The worker's side.
+
+use std::{
+    io,
+    os::fd::{AsRawFd, RawFd},
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
+
+use coppice_proto::network::{EgressAuthority, IpNet, Network, NetworkRecord, SecretValue};
+use tokio::{net::UnixStream, time::timeout};
+
+use super::{
+    frame,
+    wire::{self, Call, Failure, Reply, Request},
+};
+use crate::{Error, Result, Sockets};
+
+/// No call waits on the network, so a gateway that takes this long is stuck.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// What a sandbox may reach, and with what.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Access {
+    pub network: Network,
+    /// Those that `network` uses. A request that needs one that is not here is refused.
+    pub secrets: Vec<SecretValue>,
+}
+
+#[derive(Debug)]
+pub struct Attach {
+    pub name: String,
+    pub sockets: Sockets,
+    pub access: Access,
+    /// What [`Egress::lookups`] gave when the guest's memory was saved, or nothing for a new guest.
+    pub lookups: Vec<String>,
+}
+
+/// A client of one gateway. Calls may run at the same time, and all may be repeated.
+#[derive(Clone, Debug)]
+pub struct Egress {
+    socket: Arc<Path>,
+    /// Held open, so that the gateway knows that it has a worker.
+    _presence: Arc<UnixStream>,
+}
+
+impl Egress {
+    pub async fn connect(socket: &Path) -> Result<Self> {
+        let mut stream = UnixStream::connect(socket).await.map_err(Error::Gone)?;
+        exchange(&mut stream, Call::Hello(()), &[]).await?;
+        Ok(Self { socket: socket.into(), _presence: Arc::new(stream) })
+    }
+
+    /// Starts to serve a sandbox, in place of any other of that name.
+    pub async fn attach(&self, attach: Attach) -> Result<()> {
+        let Attach { name, sockets, access: Access { network, secrets }, lookups } = attach;
+        let Sockets { tcp, dns_udp, dns_tcp } = &sockets;
+        let descriptors = [tcp.as_raw_fd(), dns_udp.as_raw_fd(), dns_tcp.as_raw_fd()];
+        let sandbox = wire::Sandbox { name, network, secrets, lookups };
+        self.call_with(Call::Attach(sandbox), &descriptors).await.map(drop)
+    }
+
+    /// Replaces a sandbox's policy and secrets. On return they are in force, and the connections
+    /// that they do not allow have ended.
+    pub async fn update(&self, name: &str, access: Access) -> Result<()> {
+        let Access { network, secrets } = access;
+        let sandbox = wire::Sandbox { name: name.into(), network, secrets, lookups: Vec::new() };
+        self.call(Call::Update(sandbox)).await.map(drop)
+    }
+
+    /// Ends a sandbox's connections, closes its sockets and forgets it, if it is attached.
+    pub async fn detach(&self, name: &str) -> Result<()> {
+        self.call(Call::Detach(name.into())).await.map(drop)
+    }
+
+    pub async fn attachments(&self) -> Result<Vec<String>> {
+        Ok(self.call(Call::Attachments(())).await?.names)
+    }
+
+    /// Sets the intermediate that sites' certificates are issued under. No TLS can be terminated
+    /// before the first call, or once the last intermediate has expired.
+    pub async fn set_authority(&self, intermediate: EgressAuthority) -> Result<()> {
+        self.call(Call::SetAuthority(intermediate)).await.map(drop)
+    }
+
+    /// Sets the fleet's addresses beyond those in the gateway's configuration, for new connections.
+    pub async fn set_fleet(&self, ranges: &[IpNet]) -> Result<()> {
+        let ranges = ranges.iter().map(IpNet::to_string).collect();
+        self.call(Call::SetFleet(wire::Fleet { ranges })).await.map(drop)
+    }
+
+    /// What a sandbox reached and was refused since it was attached, the latest last.
+    pub async fn log(&self, name: &str) -> Result<Vec<NetworkRecord>> {
+        Ok(self.call(Call::Log(name.into())).await?.records)
+    }
+
+    /// The latest names that a sandbox looked up, to be kept with a snapshot of its memory.
+    ///
+    /// A name's address is the same everywhere. But when only `*.name` or `public` allows the name,
+    /// and the protocol is neither HTTP nor TLS, nothing else leads back from the one to the other.
+    pub async fn lookups(&self, name: &str) -> Result<Vec<String>> {
+        Ok(self.call(Call::Lookups(name.into())).await?.names)
+    }
+
+    /// Tells the gateway to exit as soon as nothing is attached.
+    pub async fn retire(&self) -> Result<()> {
+        self.call(Call::Retire(())).await.map(drop)
+    }
+
+    async fn call(&self, call: Call) -> Result<Reply> {
+        self.call_with(call, &[]).await
+    }
+
+    async fn call_with(&self, call: Call, descriptors: &[RawFd]) -> Result<Reply> {
+        let mut stream = UnixStream::connect(&self.socket).await.map_err(Error::Gone)?;
+        exchange(&mut stream, call, descriptors).await
+    }
+}
+
+async fn exchange(stream: &mut UnixStream, call: Call, descriptors: &[RawFd]) -> Result<Reply> {
+    let request = Request { version: wire::VERSION, call: Some(call) };
+    let reply = timeout(PATIENCE, async {
+        frame::send(stream, &request, descriptors).await?;
+        io::Result::Ok(frame::receive::<Reply>(stream).await?.0)
+    });
+    let reply = reply.await.map_err(|_| Error::Stuck)?.map_err(Error::Gone)?;
+    match reply.failure {
+        None => Ok(reply),
+        Some(Failure::Refused(why)) => Err(Error::Refused(why)),
+        Some(Failure::NotAttached(name)) => Err(Error::NotAttached(name)),
+    }
+}

@@ -1,0 +1,7 @@
+//! How a worker controls a gateway: protobuf frames over a Unix socket, which also carries
+//! descriptors, as gRPC cannot.
+
+pub mod client;
+mod frame;
+pub mod service;
+mod wire;

@@ -1,0 +1,76 @@
+//! The control protocol's messages. A new worker meets an old gateway, so tags are for ever.
+
+use coppice_proto::network::{EgressAuthority, Network, NetworkRecord, SecretValue};
+use prost::{Message, Oneof};
+
+/// Raised when a gateway that ignored a new field would do harm. It refuses a higher one.
+pub const VERSION: u32 = 1;
+
+#[derive(Message)]
+pub struct Request {
+    #[prost(uint32, tag = "1")]
+    pub version: u32,
+    #[prost(oneof = "Call", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11")]
+    pub call: Option<Call>,
+}
+
+#[derive(Oneof)]
+pub enum Call {
+    #[prost(message, tag = "2")]
+    Hello(()),
+    /// Comes with three descriptors, in the order of the fields of `Sockets`.
+    #[prost(message, tag = "3")]
+    Attach(Sandbox),
+    #[prost(message, tag = "4")]
+    Update(Sandbox),
+    #[prost(string, tag = "5")]
+    Detach(String),
+    #[prost(message, tag = "6")]
+    Attachments(()),
+    #[prost(message, tag = "7")]
+    SetAuthority(EgressAuthority),
+    #[prost(message, tag = "8")]
+    SetFleet(Fleet),
+    #[prost(string, tag = "9")]
+    Log(String),
+    #[prost(string, tag = "10")]
+    Lookups(String),
+    #[prost(message, tag = "11")]
+    Retire(()),
+}
+
+#[derive(Message)]
+pub struct Sandbox {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(message, required, tag = "2")]
+    pub network: Network,
+    #[prost(message, repeated, tag = "3")]
+    pub secrets: Vec<SecretValue>,
+    #[prost(string, repeated, tag = "4")]
+    pub lookups: Vec<String>,
+}
+
+#[derive(Message)]
+pub struct Fleet {
+    #[prost(string, repeated, tag = "1")]
+    pub ranges: Vec<String>,
+}
+
+#[derive(Message)]
+pub struct Reply {
+    #[prost(oneof = "Failure", tags = "1, 2")]
+    pub failure: Option<Failure>,
+    #[prost(string, repeated, tag = "3")]
+    pub names: Vec<String>,
+    #[prost(message, repeated, tag = "4")]
+    pub records: Vec<NetworkRecord>,
+}
+
+#[derive(Oneof)]
+pub enum Failure {
+    #[prost(string, tag = "1")]
+    Refused(String),
+    #[prost(string, tag = "2")]
+    NotAttached(String),
+}

@@ -1,0 +1,92 @@
+//! The parsers as the fuzz targets call them. Each panics if it finds a broken rule, and says
+//! whether the input was understood.
+
+use std::net::Ipv4Addr;
+
+use coppice_proto::network::{Credential, Host, Name, Network, Policy, SecretValue, Secrets};
+use hickory_proto::op::Message;
+use http::{Request, header::HOST};
+use http_body_util::Empty;
+
+use crate::{
+    connection::opening::{Opening, Reader},
+    http::{Version, head},
+};
+
+/// A reply must fit in a datagram, and be one to this query.
+pub fn dns(query: &[u8]) -> bool {
+    let Some(reply) = crate::dns::answer(query, |_| Some(Ipv4Addr::LOCALHOST)) else {
+        return false;
+    };
+    assert!(reply.len() <= 512);
+    assert_eq!(reply[..2], query[..2]);
+    Message::from_vec(&reply).is_ok_and(|reply| !reply.answers.is_empty())
+}
+
+/// An opening that is recognised must be the same one when it arrives a byte at a time.
+pub fn opening(bytes: &[u8]) -> bool {
+    let Ok(Some(whole)) = Reader::default().advance(bytes) else { return false };
+    let mut reader = Reader::default();
+    let split = (1..=bytes.len()).find_map(|end| reader.advance(&bytes[..end]).transpose());
+    assert_eq!(split.and_then(Result::ok).as_ref(), Some(&whole));
+    whole != Opening::Other
+}
+
+/// Takes a request's target and then its `Host` headers, one to a line. What is forwarded must
+/// name the host that was checked, once.
+pub fn request(bytes: &[u8]) -> bool {
+    let mut lines = bytes.split(|&byte| byte == b'\n');
+    let request = Request::get(lines.next().unwrap_or_default());
+    let request = lines.take(8).fold(request, |request, host| request.header(HOST, host));
+    let Ok(mut request) = request.body(Empty::<&[u8]>::new()) else { return false };
+    let Ok(target) = head::target(&request, 443) else { return false };
+    let path = request.uri().path().to_owned();
+    for version in [Version::One, Version::Two] {
+        if head::address(&mut request, &target, version, true).is_err() {
+            return false;
+        }
+        let in_uri = request.uri().authority().iter().count();
+        assert_eq!(request.headers().get_all(HOST).iter().count() + in_uri, 1);
+        assert_eq!(head::target(&request, 443).as_ref(), Ok(&target));
+        assert_eq!(request.uri().path(), path);
+    }
+    true
+}
+
+/// Takes a rule, a host, a credential's path prefix and value, and a path, one to a line.
+pub fn policy(bytes: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(bytes);
+    let mut lines = text.split('\n');
+    let [rule, host, prefix, value, path] = [(); 5].map(|()| lines.next().unwrap_or_default());
+    let credential = Credential {
+        host: "api.test".into(),
+        path_prefix: prefix.into(),
+        header: "key".into(),
+        value: format!("={value}"),
+        basic: None,
+    };
+    let network = Network {
+        allow: vec![rule.into()],
+        deny: vec![rule.into()],
+        credentials: vec![credential],
+        ..Network::default()
+    };
+    let Ok(policy) = Policy::parse(&network) else { return false };
+
+    if let Some((host, port)) = Host::parse_with_port(host) {
+        assert_eq!(Host::parse_with_port(&host.to_string()), Some((host.clone(), None)));
+        assert!(policy.decide(&host, port.unwrap_or(443)).is_err(), "deny must win");
+    }
+    let secret = |name: &str| SecretValue {
+        name: name.into(),
+        value: "v".into(),
+        hosts: vec!["api.test".into()],
+    };
+    let secrets = Secrets::parse(policy.secrets().into_iter().map(secret).collect()).unwrap();
+    let headers =
+        policy.credentials(&Name::parse("api.test").unwrap(), 443, path, &secrets).unwrap();
+    if !headers.is_empty() && prefix.len() > 1 {
+        assert!(path.starts_with(prefix) && !path.split('/').any(|segment| segment == ".."));
+    }
+    true
+}

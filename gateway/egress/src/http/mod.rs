@@ -1,0 +1,276 @@
+//! Serves a guest's HTTP requests one by one: check, add credentials, forward.
+//!
+//! Every request is parsed and written anew, so the server cannot see one that the gateway did not.
+
+pub mod head;
+mod upstream;
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use coppice_proto::network::{Host, Name, Scrutiny};
+use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, header};
+use http_body_util::{BodyExt, Either, Full, combinators::BoxBody};
+use hyper::{
+    body::Incoming,
+    server::conn::{http1, http2},
+    service::service_fn,
+    upgrade::{self, OnUpgrade},
+};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, copy_bidirectional},
+    sync::Notify,
+};
+
+use self::{head::Target, upstream::Upstreams};
+use crate::{
+    connection::{Flow, Refused},
+    refusal::Refusal,
+    sandbox::{Checked, Protocol, Route, Rules},
+};
+
+/// How long a connection may wait for its next request.
+const IDLE: Duration = Duration::from_secs(300);
+const MAX_HEAD: u32 = 64 << 10;
+const MAX_BUFFER: usize = 128 << 10;
+const MAX_STREAMS: u32 = 128;
+const STREAM_WINDOW: u32 = 256 << 10;
+const CONNECTION_WINDOW: u32 = 1 << 20;
+/// A connection to a server may close just as it is taken up again.
+const ATTEMPTS: usize = 3;
+/// Marks an answer as the gateway's own.
+const OUTCOME: HeaderName = HeaderName::from_static("coppice-egress");
+
+type Body = Either<BoxBody<Bytes, hyper::Error>, Full<Bytes>>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
+    One,
+    Two,
+}
+
+/// What a connection is served for.
+pub enum Purpose {
+    Plain,
+    /// TLS was terminated for this name.
+    Secure(Name),
+    /// It was refused already, and only needs to hear why. Then it is closed, or a client that
+    /// kept it would go on hearing the same after the policy has changed.
+    Explain(Refused),
+}
+
+struct Session {
+    flow: Flow,
+    purpose: Purpose,
+    upstreams: Upstreams,
+    explained: Notify,
+}
+
+enum Failure {
+    Refusal(Refusal),
+    /// The server dropped a connection that had served before. The guest's is dropped in turn, so
+    /// that it decides about a retry as it would with no gateway.
+    Dropped(hyper::Error),
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refusal(refusal)
+    }
+}
+
+/// The future is boxed, so that connections that are only relayed do not pay for its size.
+pub fn serve(
+    flow: Flow,
+    guest: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    version: Version,
+    purpose: Purpose,
+) -> impl Future<Output = ()> + Send {
+    let tasks = flow.tasks.clone();
+    let (upstreams, explained) = (Upstreams::new(version), Notify::new());
+    let session = Arc::new(Session { flow, purpose, upstreams, explained });
+    let guest = TokioIo::new(guest);
+    Box::pin(async move {
+        let service = service_fn(|request| session.clone().answer(request));
+        // An error is the guest's doing, or was passed on to it.
+        _ = match version {
+            Version::One => {
+                let mut server = http1::Builder::new();
+                server.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(MAX_BUFFER);
+                server.keep_alive(!matches!(session.purpose, Purpose::Explain(_)));
+                server.max_header_size(MAX_HEAD as usize);
+                server.preserve_header_case(true).auto_date_header(false);
+                server.serve_connection(guest, service).with_upgrades().await
+            }
+            Version::Two => {
+                let mut server = http2::Builder::new(tasks);
+                server.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD);
+                server.initial_stream_window_size(STREAM_WINDOW).max_send_buf_size(MAX_BUFFER);
+                server.initial_connection_window_size(CONNECTION_WINDOW).auto_date_header(false);
+                let mut connection = pin!(server.serve_connection(guest, service));
+                tokio::select! {
+                    _ = &mut connection => return,
+                    () = session.explained.notified() => connection.as_mut().graceful_shutdown(),
+                }
+                connection.await
+            }
+        };
+    })
+}
+
+impl Session {
+    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> hyper::Result<Response<Body>> {
+        let (protocol, known) = match &self.purpose {
+            Purpose::Plain => (Protocol::Http, self.flow.asked.clone()),
+            Purpose::Secure(name) => (Protocol::Https, Host::Name(name.clone())),
+            Purpose::Explain(refused) => {
+                self.explained.notify_one();
+                return Ok(explain(refused, self.flow.port));
+            }
+        };
+        let (host, outcome) = match head::target(&request, self.flow.port) {
+            Ok(target) => (target.host.clone(), self.forward(request, &target).await),
+            Err(why) => (known, Err(why.into())),
+        };
+        match outcome {
+            Ok(response) => Ok(response),
+            Err(Failure::Dropped(error)) => Err(error),
+            Err(Failure::Refusal(why)) => {
+                self.flow.sandbox.log.refused(protocol, &host, self.flow.port, &why);
+                Ok(explain(&Refused { host, why }, self.flow.port))
+            }
+        }
+    }
+
+    async fn forward(
+        &self,
+        mut request: Request<Incoming>,
+        target: &Target,
+    ) -> Result<Response<Body>, Failure> {
+        let sandbox = &self.flow.sandbox;
+        let route = self.route(target)?;
+        let place = sandbox.place_for_request()?;
+        let guest_upgrade = head::asks_for_websocket(&request).then(|| upgrade::on(&mut request));
+        head::clean_request(&mut request, guest_upgrade.is_some());
+
+        let mut response = self.send(request, target, &route).await?;
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            let agreed = guest_upgrade.filter(|_| head::names_websocket(response.headers()));
+            let unasked = || Refusal::Failed("the server switched to a protocol unasked".into());
+            self.flow.tasks.spawn(tunnel(agreed.ok_or_else(unasked)?, upgrade::on(&mut response)));
+        } else {
+            head::clean_response(&mut response);
+        }
+        // A request counts until its answer's body is dropped.
+        let hold_place = move |error| {
+            let _held = &place;
+            error
+        };
+        Ok(response.map(|body| Either::Left(body.map_err(hold_place).boxed())))
+    }
+
+    fn route(&self, target: &Target) -> Result<Route, Refusal> {
+        let (flow, host) = (&self.flow, target.host.clone());
+        let policy = &flow.sandbox.rules().policy;
+        let route = match &self.purpose {
+            Purpose::Secure(name) if host != Host::Name(name.clone()) => {
+                policy.decide(&host, flow.port)?;
+                return Err(Refusal::NotTheTlsName(name.clone()));
+            }
+            Purpose::Secure(_) => flow.route(host, Protocol::Https, Checked::Requests),
+            _ if host != flow.asked
+                && matches!(flow.scrutiny(policy), Ok(Scrutiny::Relay | Scrutiny::Screen)) =>
+            {
+                flow.route(flow.asked.clone(), Protocol::Http, Checked::Claim(host))
+            }
+            _ => flow.route(host, Protocol::Http, Checked::Requests),
+        };
+        route.check(policy)?;
+        Ok(route)
+    }
+
+    async fn send(
+        &self,
+        mut request: Request<Incoming>,
+        target: &Target,
+        route: &Route,
+    ) -> Result<Response<Incoming>, Failure> {
+        let sandbox = &self.flow.sandbox;
+        for _ in 0..ATTEMPTS {
+            let rules = sandbox.rules();
+            let mut credentials = self.credentials(&rules, &request)?;
+            let mut upstream = self.upstreams.take(&self.flow, route).await?;
+            // A dial takes time, in which a secret may have been replaced.
+            let latest = sandbox.rules();
+            if !Arc::ptr_eq(&rules, &latest) {
+                credentials = self.credentials(&latest, &request)?;
+            }
+            head::address(
+                &mut request,
+                target,
+                upstream.version(),
+                route.protocol == Protocol::Https,
+            )?;
+            head::set_credentials(request.headers_mut(), &credentials);
+
+            // A server that declined an upgrade may be in two minds about what follows.
+            let reusable = !request.headers().contains_key(header::UPGRADE);
+            let mut error = match upstream.send(request).await {
+                Ok(response) => {
+                    if reusable {
+                        self.upstreams.put_back(route, upstream);
+                    }
+                    return Ok(response);
+                }
+                Err(error) => error,
+            };
+            request = match error.take_message() {
+                Some(unsent) => unsent,
+                None if upstream.is_reused() => return Err(Failure::Dropped(error.into_error())),
+                None => {
+                    return Err(Refusal::failed("the server did not answer")(error.error()).into());
+                }
+            };
+            for (header, _) in &credentials {
+                request.headers_mut().remove(header);
+            }
+        }
+        Err(Refusal::Failed("the server keeps closing its connections".into()).into())
+    }
+
+    fn credentials(
+        &self,
+        rules: &Rules,
+        request: &Request<Incoming>,
+    ) -> Result<Vec<(HeaderName, HeaderValue)>, Refusal> {
+        // The answer to these is the request itself.
+        let echoes = |method: &Method| {
+            ["TRACE", "TRACK"].iter().any(|it| method.as_str().eq_ignore_ascii_case(it))
+        };
+        match &self.purpose {
+            Purpose::Secure(name) if !echoes(request.method()) => rules
+                .policy
+                .credentials(name, self.flow.port, request.uri().path(), &rules.secrets)
+                .map_err(|error| Refusal::Forbidden(error.message)),
+            _ => Ok(Vec::new()),
+        }
+    }
+}
+
+async fn tunnel(guest: OnUpgrade, server: OnUpgrade) {
+    if let Ok((guest, server)) = tokio::try_join!(guest, server) {
+        _ = copy_bidirectional(&mut TokioIo::new(guest), &mut TokioIo::new(server)).await;
+    }
+}
+
+fn explain(Refused { host, why }: &Refused, port: u16) -> Response<Body> {
+    let verb = if matches!(why, Refusal::Failed(_)) { "could not reach" } else { "refused" };
+    let text = format!("Coppice's egress gateway {verb} {host}:{port}: {why}.\n");
+    let mut response = Response::new(Either::Right(text.into()));
+    *response.status_mut() = why.status();
+    let headers = response.headers_mut();
+    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    headers.insert(OUTCOME, HeaderValue::from_static(why.outcome().name()));
+    response
+}

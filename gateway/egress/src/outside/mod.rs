@@ -1,0 +1,64 @@
+//! The only code that opens a connection to the outside.
+
+mod bounds;
+mod resolver;
+pub mod trust;
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+pub use bounds::{Bounds, Reserved, spellings};
+use coppice_proto::network::Host;
+use nix::sys::socket::{setsockopt, sockopt};
+pub use resolver::Resolver;
+use tokio::{net::TcpStream, time::timeout};
+
+use crate::{
+    connection::{Flow, Socket},
+    refusal::Refusal,
+    sandbox::Route,
+};
+
+/// For each of a name's addresses.
+const CONNECT_TIME: Duration = Duration::from_secs(10);
+/// Finds dead peers, and keeps a NAT from forgetting a quiet connection.
+const KEEPALIVE_S: u32 = 60;
+
+/// Connects to `route`, and says which rule allowed it. Each address is checked just before it is
+/// dialled, so it does not matter what the name resolved to at any other time.
+pub async fn dial(flow: &Flow, route: &Route) -> Result<(Socket, Arc<str>), Refusal> {
+    let (sandbox, gateway) = (&flow.sandbox, &flow.sandbox.gateway);
+    // Not even a lookup leaves for a name that is refused.
+    route.check(&sandbox.rules().policy)?;
+    let place = sandbox.place_outside().await?;
+    let addresses = match &route.host {
+        Host::Name(name) => gateway.resolver.resolve(name).await?,
+        Host::Address(address) => Arc::from([*address]),
+    };
+
+    let (mut refusal, mut failure) = (None, None);
+    for &address in addresses.iter() {
+        let permitted = gateway.bounds.check(address);
+        match permitted.and_then(|()| sandbox.grant(route, address, &flow.tasks)) {
+            Ok((grant, rule)) => match connect(address, route.port).await {
+                Ok(tcp) => return Ok((Socket::outside(tcp, flow, place, grant), rule)),
+                Err(error) => failure = Some(Refusal::failed("connecting")(error)),
+            },
+            Err(why) => refusal = Some(why),
+        }
+    }
+    Err(failure.or(refusal).unwrap_or_else(|| Refusal::Failed("the name has no address".into())))
+}
+
+async fn connect(address: IpAddr, port: u16) -> io::Result<TcpStream> {
+    let address = SocketAddr::new(address.to_canonical(), port);
+    let tcp = timeout(CONNECT_TIME, TcpStream::connect(address)).await??;
+    tcp.set_nodelay(true)?;
+    setsockopt(&tcp, sockopt::KeepAlive, &true)?;
+    setsockopt(&tcp, sockopt::TcpKeepIdle, &KEEPALIVE_S)?;
+    Ok(tcp)
+}

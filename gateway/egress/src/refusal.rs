@@ -1,0 +1,62 @@
+//! Why a guest did not get what it asked for. The guest and its owner both read these, so none
+//! holds a header, a path or an address that the gateway looked up.
+
+use std::{fmt::Display, sync::Arc};
+
+use coppice_proto::network::{Denied, Name, NetworkOutcome};
+use http::StatusCode;
+
+use crate::outside::Reserved;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error(transparent)]
+    Policy(#[from] Denied),
+    #[error("its address is {0}, and the operator has not opened that range")]
+    OutOfBounds(Reserved),
+    #[error(
+        "its address stands for a name that the gateway no longer knows; look the name up again"
+    )]
+    Forgotten,
+    #[error("the TLS hello names no server")]
+    NoTlsName,
+    #[error("the connection was made for `{0}`, and a request's host must be the same")]
+    NotTheTlsName(Name),
+    #[error("the rule `{0}` lets through only the HTTP and TLS that the gateway has checked")]
+    Unchecked(Arc<str>),
+    #[error("{0}")]
+    Forbidden(String),
+    #[error("{0}")]
+    Malformed(&'static str),
+    #[error("the handshake took too long")]
+    Slow,
+    #[error("the sandbox is at its limit of {0} connections")]
+    TooManyConnections(u32),
+    #[error("the sandbox is at its limit of {0} requests at once")]
+    TooManyRequests(u32),
+    /// It was allowed, but did not work.
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl Refusal {
+    pub fn failed<E: Display>(step: &'static str) -> impl FnOnce(E) -> Self {
+        move |cause| Self::Failed(format!("{step}: {cause}"))
+    }
+
+    pub fn status(&self) -> StatusCode {
+        match self {
+            Self::Malformed(_) => StatusCode::BAD_REQUEST,
+            Self::TooManyConnections(_) | Self::TooManyRequests(_) => StatusCode::TOO_MANY_REQUESTS,
+            Self::Failed(_) => StatusCode::BAD_GATEWAY,
+            _ => StatusCode::FORBIDDEN,
+        }
+    }
+
+    pub fn outcome(&self) -> NetworkOutcome {
+        match self {
+            Self::Failed(_) => NetworkOutcome::Failed,
+            _ => NetworkOutcome::Refused,
+        }
+    }
+}

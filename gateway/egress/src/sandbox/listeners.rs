@@ -1,0 +1,100 @@
+//! Takes in what arrives on a sandbox's sockets.
+
+use std::{io, net::SocketAddrV4, sync::Arc, time::Duration};
+
+use coppice_proto::network::Host;
+use nix::sys::socket::{Backlog, SockaddrIn, getsockopt, listen, setsockopt, sockopt};
+use tokio::{
+    net::{TcpListener, TcpStream, UdpSocket},
+    task::coop::consume_budget,
+    time::sleep,
+};
+
+use super::{Protocol, Sandbox};
+use crate::{
+    Sockets,
+    connection::{self, Flow, Socket},
+    dns,
+};
+
+/// How long to wait when the process is short of descriptors or memory.
+const RETRY: Duration = Duration::from_millis(100);
+
+pub struct Listeners {
+    tcp: TcpListener,
+    dns_udp: UdpSocket,
+    dns_tcp: TcpListener,
+}
+
+impl Listeners {
+    pub fn new(Sockets { tcp, dns_udp, dns_tcp }: Sockets) -> io::Result<Self> {
+        // Accepted sockets inherit these.
+        setsockopt(&tcp, sockopt::TcpNoDelay, &true)?;
+        setsockopt(&tcp, sockopt::KeepAlive, &true)?;
+        listen(&tcp, Backlog::new(1024)?)?;
+        tcp.set_nonblocking(true)?;
+        dns_udp.set_nonblocking(true)?;
+        dns_tcp.set_nonblocking(true)?;
+        Ok(Self {
+            tcp: tcp.try_into()?,
+            dns_udp: dns_udp.try_into()?,
+            dns_tcp: dns_tcp.try_into()?,
+        })
+    }
+
+    pub(super) async fn serve(self, sandbox: Arc<Sandbox>) {
+        tokio::join!(
+            dns::serve_udp(&sandbox, self.dns_udp),
+            accept(self.dns_tcp, |tcp| admit_dns(&sandbox, tcp)),
+            accept(self.tcp, |tcp| admit(&sandbox, tcp)),
+        );
+    }
+}
+
+async fn accept(listener: TcpListener, admit: impl Fn(TcpStream)) {
+    loop {
+        match listener.accept().await {
+            Ok((tcp, _)) => admit(tcp),
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+            Err(error) => {
+                tracing::warn!("accepting a guest's connection: {error}");
+                sleep(RETRY).await;
+            }
+        }
+        consume_budget().await;
+    }
+}
+
+fn admit_dns(sandbox: &Arc<Sandbox>, tcp: TcpStream) {
+    let Ok(place) = sandbox.place_inside() else { return };
+    let serve = dns::serve_tcp(sandbox.clone(), tcp);
+    sandbox.tasks.spawn(async move {
+        serve.await;
+        drop(place);
+    });
+}
+
+fn admit(sandbox: &Arc<Sandbox>, tcp: TcpStream) {
+    // Without a record of the redirection there is no telling what the guest wanted.
+    let Ok(original) = getsockopt(&tcp, sockopt::OriginalDst) else { return };
+    let original = SocketAddrV4::from(SockaddrIn::from(original));
+    let name = sandbox.names.recall(*original.ip(), &sandbox.rules().policy);
+    let asked = name.map_or(Host::Address((*original.ip()).into()), Host::Name);
+    match sandbox.place_inside() {
+        Ok(place) => {
+            let tasks = sandbox.tasks.subgroup();
+            let flow = Flow {
+                sandbox: sandbox.clone(),
+                tasks: tasks.clone(),
+                asked,
+                port: original.port(),
+            };
+            let guest = Socket::guest(tcp, &flow, place);
+            tasks.spawn(connection::serve(flow, guest));
+        }
+        Err(refusal) => {
+            sandbox.log.refused(Protocol::Tcp, &asked, original.port(), &refusal);
+            _ = tcp.set_zero_linger();
+        }
+    }
+}

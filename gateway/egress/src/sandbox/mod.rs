@@ -1,0 +1,198 @@
+//! One attached sandbox: what it may do, and what it is doing.
+
+mod listeners;
+mod log;
+mod names;
+mod route;
+mod tasks;
+mod throttle;
+
+use std::{
+    collections::HashMap,
+    net::IpAddr,
+    num::NonZeroU64,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use coppice_proto::network::{Network, Policy, SecretValue, Secrets};
+pub use listeners::Listeners;
+pub use log::Protocol;
+pub use names::Names;
+use parking_lot::Mutex;
+pub use route::{Checked, Route};
+use rustls::client::Resumption;
+pub use tasks::Tasks;
+pub use throttle::Throttle;
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::timeout,
+};
+use tokio_rustls::TlsConnector;
+
+use self::log::Log;
+use crate::{gateway::Gateway, refusal::Refusal};
+
+const LOOKUPS_PER_SECOND: Option<NonZeroU64> = NonZeroU64::new(2000);
+/// How long a dial waits for a connection that may be closing just now.
+const PLACE_TIME: Duration = Duration::from_secs(1);
+const TLS_SESSIONS: usize = 64;
+
+/// One of the connections or requests that a sandbox may have at once.
+pub type Place = OwnedSemaphorePermit;
+
+pub struct Rules {
+    pub policy: Policy,
+    pub secrets: Secrets,
+}
+
+impl Rules {
+    pub fn parse(network: &Network, secrets: Vec<SecretValue>) -> coppice_proto::Result<Self> {
+        Ok(Self { policy: Policy::parse(network)?, secrets: Secrets::parse(secrets)? })
+    }
+}
+
+pub struct Sandbox {
+    pub gateway: Arc<Gateway>,
+    pub names: Names,
+    pub log: Log,
+    pub bandwidth: Throttle,
+    pub lookup_rate: Throttle,
+    state: Mutex<State>,
+    inside: Arc<Semaphore>,
+    outside: Arc<Semaphore>,
+    requests: Arc<Semaphore>,
+    tls: OnceLock<TlsConnector>,
+    tasks: Tasks,
+}
+
+/// Under one lock, so that a dial is either refused by new rules or ended by them.
+struct State {
+    rules: Arc<Rules>,
+    dialled: HashMap<u64, Dialled>,
+    next_id: u64,
+}
+
+struct Dialled {
+    route: Route,
+    address: IpAddr,
+    tasks: Tasks,
+}
+
+/// Leave to be connected to one address. While it is held, new rules can end the connection.
+pub struct Grant {
+    sandbox: Arc<Sandbox>,
+    id: u64,
+}
+
+impl Sandbox {
+    pub fn start(
+        gateway: Arc<Gateway>,
+        listeners: Listeners,
+        rules: Rules,
+        lookups: &[String],
+    ) -> Arc<Self> {
+        let places = |count: u32| Arc::new(Semaphore::new(count as usize));
+        let sandbox = Arc::new(Self {
+            names: Names::new(lookups),
+            log: Log::default(),
+            bandwidth: Throttle::new(gateway.limits.bytes_per_second),
+            lookup_rate: Throttle::new(LOOKUPS_PER_SECOND),
+            state: Mutex::new(State {
+                rules: Arc::new(rules),
+                dialled: HashMap::new(),
+                next_id: 0,
+            }),
+            inside: places(gateway.limits.connections),
+            outside: places(gateway.limits.connections),
+            requests: places(max_requests(&gateway)),
+            tls: OnceLock::new(),
+            tasks: Tasks::default(),
+            gateway,
+        });
+        sandbox.tasks.spawn(listeners.serve(sandbox.clone()));
+        sandbox
+    }
+
+    pub fn rules(&self) -> Arc<Rules> {
+        self.state.lock().rules.clone()
+    }
+
+    /// Returns once the connections that `rules` do not allow have ended.
+    pub async fn update(&self, rules: Rules) {
+        let mut ending = Vec::new();
+        {
+            let mut state = self.state.lock();
+            for Dialled { route, address, tasks } in state.dialled.values() {
+                if let Err(refusal) = route.check_at(&rules.policy, *address) {
+                    self.log.refused(route.protocol, route.subject(), route.port, &refusal);
+                    tasks.cancel();
+                    ending.push(tasks.clone());
+                }
+            }
+            state.rules = Arc::new(rules);
+        }
+        for tasks in ending {
+            tasks.ended().await;
+        }
+    }
+
+    /// Returns once all its sockets are closed.
+    pub async fn close(&self) {
+        self.tasks.cancel();
+        self.tasks.ended().await;
+    }
+
+    /// Lets `tasks` connect to `address`, and says by which rule.
+    pub fn grant(
+        self: &Arc<Self>,
+        route: &Route,
+        address: IpAddr,
+        tasks: &Tasks,
+    ) -> Result<(Grant, Arc<str>), Refusal> {
+        let mut state = self.state.lock();
+        let rule = route.check_at(&state.rules.policy, address)?;
+        let id = state.next_id;
+        state.next_id += 1;
+        state.dialled.insert(id, Dialled { route: route.clone(), address, tasks: tasks.clone() });
+        Ok((Grant { sandbox: self.clone(), id }, rule))
+    }
+
+    fn place_inside(&self) -> Result<Place, Refusal> {
+        self.inside.clone().try_acquire_owned().map_err(|_| self.too_many_connections())
+    }
+
+    pub async fn place_outside(&self) -> Result<Place, Refusal> {
+        let place = timeout(PLACE_TIME, self.outside.clone().acquire_owned()).await;
+        place.ok().and_then(Result::ok).ok_or_else(|| self.too_many_connections())
+    }
+
+    pub fn place_for_request(&self) -> Result<Place, Refusal> {
+        let place = self.requests.clone().try_acquire_owned();
+        place.map_err(|_| Refusal::TooManyRequests(max_requests(&self.gateway)))
+    }
+
+    fn too_many_connections(&self) -> Refusal {
+        Refusal::TooManyConnections(self.gateway.limits.connections)
+    }
+
+    /// Its TLS sessions are its own, so that a server cannot link one sandbox to another by them.
+    pub fn tls(&self) -> &TlsConnector {
+        self.tls.get_or_init(|| {
+            let mut config = self.gateway.trust.clone();
+            config.resumption = Resumption::in_memory_sessions(TLS_SESSIONS);
+            Arc::new(config).into()
+        })
+    }
+}
+
+/// HTTP/2 carries many requests on a connection, and each of them holds buffers.
+fn max_requests(gateway: &Gateway) -> u32 {
+    gateway.limits.connections.saturating_mul(2)
+}
+
+impl Drop for Grant {
+    fn drop(&mut self) {
+        self.sandbox.state.lock().dialled.remove(&self.id);
+    }
+}

@@ -1,0 +1,59 @@
+//! Where a connection goes, and whether a policy allows it to.
+
+use std::{net::IpAddr, sync::Arc};
+
+use coppice_proto::network::{Host, Policy, Scrutiny};
+
+use super::Protocol;
+use crate::{outside::spellings, refusal::Refusal};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// What the gateway dials.
+    pub host: Host,
+    pub port: u16,
+    pub protocol: Protocol,
+    pub checked: Checked,
+}
+
+/// What is known about the site that the server is asked for. Several may share an address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Checked {
+    Nothing,
+    /// The guest named this one, whatever the host.
+    Claim(Host),
+    /// The TLS hello names the host.
+    TlsName,
+    /// Each request names the host.
+    Requests,
+}
+
+impl Route {
+    /// The rule that allows it.
+    pub fn check(&self, policy: &Policy) -> Result<Arc<str>, Refusal> {
+        let allowed = policy.decide(&self.host, self.port)?;
+        if let Checked::Claim(claim) = &self.checked {
+            policy.check_not_denied(claim, self.port)?;
+        }
+        match (allowed.scrutiny, &self.checked) {
+            (Scrutiny::Relay | Scrutiny::Screen | Scrutiny::Detect, _)
+            | (Scrutiny::Passthrough, Checked::TlsName)
+            | (_, Checked::Requests) => Ok(allowed.rule),
+            (Scrutiny::Passthrough | Scrutiny::Inspect, _) => Err(Refusal::Unchecked(allowed.rule)),
+        }
+    }
+
+    /// The rule that allows it, when its host is at `address`.
+    pub fn check_at(&self, policy: &Policy, address: IpAddr) -> Result<Arc<str>, Refusal> {
+        spellings(address).try_for_each(|address| policy.check_resolved(address, self.port))?;
+        self.check(policy)
+    }
+
+    /// The host to speak of in a refusal.
+    pub fn subject(&self) -> &Host {
+        match &self.checked {
+            Checked::Claim(claim) => claim,
+            _ => &self.host,
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The gateway's life: take the socket, give up root, and serve until not needed.
+
+use std::{
+    fs::{self, File, Permissions, TryLockError},
+    io,
+    os::unix::{fs::PermissionsExt, net},
+    path::Path,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use nix::{
+    sys::{
+        prctl,
+        resource::{Resource, getrlimit, setrlimit},
+    },
+    unistd::{Gid, Uid, setgroups, setresgid, setresuid},
+};
+use tokio::{
+    net::UnixListener,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+
+use crate::{Config, Error, Result, control::service::Service, gateway::Gateway};
+
+/// How long a gateway with no attachment and no client waits for a worker to come back.
+const ABANDONED_AFTER: Duration = Duration::from_secs(60);
+/// How long an exiting gateway may take to make way for the next.
+const EXIT: Duration = Duration::from_secs(2);
+const RETRY: Duration = Duration::from_millis(20);
+const WANTED_FILES: u64 = 1 << 20;
+
+/// Runs a gateway. It returns when nothing is attached and it has either been retired or had no
+/// client for a minute.
+///
+/// It blocks, and makes a runtime of its own: call it from `main`, outside any runtime and before
+/// other threads start, since some of the privileges that it gives up belong to a thread.
+pub fn serve(config: Config) -> Result<()> {
+    let gateway = Gateway::new(&config)?;
+    let _lock = claim(&config.socket).map_err(Error::at("take", &config.socket))?;
+    let listener = listen(&config.socket).map_err(Error::at("listen on", &config.socket))?;
+    allow_many_files();
+    give_up_privileges(config.uid).map_err(Error::during("give up its privileges"))?;
+
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().thread_name("egress").enable_all().build();
+    runtime.map_err(Error::during("start its threads"))?.block_on(async {
+        let listener = UnixListener::from_std(listener).map_err(Error::during("listen"))?;
+        tracing::info!(socket = %config.socket.display(), "the egress gateway is serving");
+        answer(listener, Arc::new(Service::new(gateway))).await;
+        Ok(())
+    })
+}
+
+async fn answer(listener: UnixListener, service: Arc<Service>) {
+    let mut clients = JoinSet::new();
+    loop {
+        tokio::select! {
+            accepted = listener.accept() => match accepted {
+                Ok((stream, _)) => _ = clients.spawn(service.clone().answer(stream)),
+                Err(error) => {
+                    tracing::warn!("accepting a worker's call: {error}");
+                    sleep(RETRY).await;
+                }
+            },
+            Some(_) = clients.join_next() => {}
+            () = service.finished() => break,
+            () = sleep(ABANDONED_AFTER), if clients.is_empty() && service.is_empty() => break,
+        }
+    }
+    drop(listener);
+    // The call that ended it is still to be answered.
+    _ = timeout(EXIT, clients.join_all()).await;
+}
+
+/// Whoever holds the lock owns the socket's path.
+fn claim(socket: &Path) -> io::Result<File> {
+    let lock = File::create(socket.with_added_extension("lock"))?;
+    let deadline = Instant::now() + EXIT;
+    loop {
+        match lock.try_lock() {
+            Ok(()) => return Ok(lock),
+            Err(TryLockError::WouldBlock) if Instant::now() < deadline => thread::sleep(RETRY),
+            Err(TryLockError::WouldBlock) => {
+                return Err(io::Error::other("another gateway has it"));
+            }
+            Err(TryLockError::Error(error)) => return Err(error),
+        }
+    }
+}
+
+/// A gateway has no right left to remove its socket when it exits, so the next one does.
+fn listen(socket: &Path) -> io::Result<net::UnixListener> {
+    match fs::remove_file(socket) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+        _ => {}
+    }
+    let listener = net::UnixListener::bind(socket)?;
+    fs::set_permissions(socket, Permissions::from_mode(0o600))?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+/// Only root may raise the hard limit. Anyone else makes do with it.
+fn allow_many_files() {
+    let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return };
+    let allow = |files| setrlimit(Resource::RLIMIT_NOFILE, files, files);
+    _ = allow(hard.max(WANTED_FILES)).or_else(|_| allow(hard));
+}
+
+fn give_up_privileges(uid: Option<u32>) -> nix::Result<()> {
+    prctl::set_no_new_privs()?;
+    let Some(id) = uid else { return Ok(()) };
+    if Uid::effective().is_root() {
+        let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
+        setgroups(&[])?;
+        setresgid(gid, gid, gid)?;
+        setresuid(uid, uid, uid)?;
+    }
+    // Its memory holds secrets, which must reach neither a core file nor a debugger.
+    prctl::set_dumpable(false)
+}

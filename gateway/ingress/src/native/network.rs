@@ -1,0 +1,98 @@
+//! `/v1/sandboxes/{sandbox}/network` and `/v1/secrets`
+
+use axum::{Json, extract::State};
+use coppice_proto::api::{Network, NetworkRecord, Page, Sandbox, Secret, SetSecret};
+use http::StatusCode;
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use super::{
+    Answer, Shared,
+    extract::{Asked, Path, Sent},
+};
+
+pub fn routes() -> OpenApiRouter<Shared> {
+    OpenApiRouter::new()
+        .routes(routes!(set_network))
+        .routes(routes!(network_log))
+        .routes(routes!(list_secrets))
+        .routes(routes!(set_secret, delete_secret))
+}
+
+/// Replace a sandbox's outbound policy
+///
+/// It works in any state, and wakes nothing.
+#[utoipa::path(
+    put, path = "/v1/sandboxes/{sandbox}/network", tag = "network",
+    params(("sandbox" = String, Path)), request_body = Network,
+    responses((
+        status = 200, body = Sandbox,
+        description = "It is in force, and the connections that it does not allow have ended.",
+    )),
+)]
+async fn set_network(
+    State(operations): State<Shared>,
+    Path(sandbox): Path<String>,
+    Sent(caller, network): Sent<Network>,
+) -> Answer<Json<Sandbox>> {
+    Ok(Json(operations.set_network(&caller, sandbox, network).await?))
+}
+
+/// List what a sandbox reached and was refused
+///
+/// The log is of its present VM, so the sandbox must be running or paused.
+#[utoipa::path(
+    get, path = "/v1/sandboxes/{sandbox}/network/log", tag = "network",
+    params(("sandbox" = String, Path)),
+    responses((status = 200, description = "The latest last.", body = Page<NetworkRecord>)),
+)]
+async fn network_log(
+    State(operations): State<Shared>,
+    Path(sandbox): Path<String>,
+    Asked(caller, ()): Asked,
+) -> Answer<Json<Page<NetworkRecord>>> {
+    Ok(Json(operations.network_log(&caller, sandbox).await?))
+}
+
+/// List secrets
+#[utoipa::path(
+    get, path = "/v1/secrets", tag = "network",
+    responses((status = 200, description = "By name, with no values.", body = Page<Secret>)),
+)]
+async fn list_secrets(
+    State(operations): State<Shared>,
+    Asked(caller, ()): Asked,
+) -> Answer<Json<Page<Secret>>> {
+    Ok(Json(operations.secrets(&caller).await?))
+}
+
+/// Make or replace a secret
+#[utoipa::path(
+    put, path = "/v1/secrets/{name}", tag = "network",
+    params(("name" = String, Path, description = "Up to 64 letters, digits, `_` and `-`.")),
+    request_body = SetSecret,
+    responses((status = 204, description = "Every sandbox that uses it has the new value.")),
+)]
+async fn set_secret(
+    State(operations): State<Shared>,
+    Path(name): Path<String>,
+    Sent(caller, secret): Sent<SetSecret>,
+) -> Answer<StatusCode> {
+    operations.set_secret(&caller, name, secret).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Delete a secret
+///
+/// The requests that would carry it are refused from then on.
+#[utoipa::path(
+    delete, path = "/v1/secrets/{name}", tag = "network", params(("name" = String, Path)),
+    responses((status = 204, description = "No sandbox can use it any more.")),
+)]
+async fn delete_secret(
+    State(operations): State<Shared>,
+    Path(name): Path<String>,
+    Asked(caller, ()): Asked,
+) -> Answer<StatusCode> {
+    operations.delete_secret(&caller, name).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

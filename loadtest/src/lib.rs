@@ -1,0 +1,1 @@
+//! Load for a cluster, and simulated workers to carry it.

@@ -1,0 +1,146 @@
+//! Connecting to other nodes.
+
+use std::{error::Error as _, fmt, io, iter, sync::Arc, time::Duration};
+
+use coppice_proto::{Code, Result};
+use http::uri::Authority;
+use hyper_util::rt::TokioIo;
+use rustls::{ClientConfig, pki_types::ServerName};
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsConnector, client::TlsStream};
+use tonic::{ConnectError, Status, transport::Endpoint};
+use tower::{ServiceExt, service_fn};
+
+use crate::{Identity, Link, Role, identity::host_name, unsent};
+
+/// What one stream can have waiting when its reader stops.
+pub(crate) const STREAM_WINDOW: u32 = 256 << 10;
+/// The most that HTTP/2 allows, so that no stream waits for another. It reserves no memory.
+pub(crate) const CONNECTION_WINDOW: u32 = u32::MAX >> 1;
+
+/// Whose certificate the other end must show.
+#[derive(Clone, Copy, Debug)]
+pub enum Callee<'a> {
+    AnyScheduler,
+    Scheduler(&'a str),
+    Worker(&'a str),
+}
+
+impl Callee<'_> {
+    pub(crate) fn server_name(self) -> Result<ServerName<'static>> {
+        let host = match self {
+            Self::AnyScheduler => host_name(Role::Scheduler, None),
+            Self::Scheduler(name) => host_name(Role::Scheduler, Some(name)),
+            Self::Worker(name) => host_name(Role::Worker, Some(name)),
+        };
+        host.try_into().map_err(|_| Code::InvalidRequest.because(format!("{self:?} names no node")))
+    }
+
+    /// How long it may take to connect, or to answer a ping. Streams have no deadline, so pings
+    /// are what ends those to a machine that has vanished. A scheduler has others to stand in.
+    fn patience(self) -> Duration {
+        Duration::from_secs(if matches!(self, Self::Worker(_)) { 15 } else { 4 })
+    }
+}
+
+type Dial = dyn Fn(&str, Callee) -> Result<Link> + Send + Sync;
+
+/// Makes links. The default has no certificate, and reaches Unix sockets only.
+#[derive(Clone)]
+pub struct Dialer(Arc<Dial>);
+
+impl Dialer {
+    pub fn secure(identity: &Identity) -> Self {
+        Self::with_tls(Some(identity.client_config()))
+    }
+
+    /// Makes links by other means than sockets.
+    pub fn new(dial: impl Fn(&str, Callee) -> Result<Link> + Send + Sync + 'static) -> Self {
+        Self(Arc::new(dial))
+    }
+
+    pub(crate) fn with_tls(tls: Option<Arc<ClientConfig>>) -> Self {
+        Self::new(move |endpoint, callee| link(endpoint, callee, tls.clone()))
+    }
+
+    /// The link connects when it is first used, and again after a break.
+    pub fn link(&self, endpoint: &str, callee: Callee) -> Result<Link> {
+        self.0(endpoint, callee)
+    }
+}
+
+impl Default for Dialer {
+    fn default() -> Self {
+        Self::with_tls(None)
+    }
+}
+
+impl fmt::Debug for Dialer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Dialer(..)")
+    }
+}
+
+/// Refuses all but `HOST:PORT`.
+pub fn check_address(address: &str) -> Result<()> {
+    let whole = |it: Authority| !it.host().is_empty() && it.port_u16().is_some_and(|it| it > 0);
+    if !address.contains('@') && address.parse().is_ok_and(whole) {
+        return Ok(());
+    }
+    Err(Code::InvalidRequest
+        .because(format!("{address:.200?} is no address; write HOST:PORT, as in 10.0.0.1:7870")))
+}
+
+fn link(endpoint: &str, callee: Callee, tls: Option<Arc<ClientConfig>>) -> Result<Link> {
+    let tuned = |uri: String| {
+        let invalid = |error| Code::InvalidRequest.because(format!("{endpoint:?}: {error}"));
+        Endpoint::from_shared(uri).map_err(invalid).map(|it| tune(it, callee.patience()))
+    };
+    let channel = if endpoint.starts_with("unix:") {
+        tuned(endpoint.to_owned())?.connect_lazy()
+    } else {
+        check_address(endpoint)?;
+        let tls = tls.ok_or_else(|| {
+            Code::InvalidRequest.because(format!("this node has no certificate for {endpoint}"))
+        })?;
+        let (address, name) = (endpoint.to_owned(), callee.server_name()?);
+        tuned(format!("http://{endpoint}"))?.connect_with_connector_lazy(service_fn(move |_| {
+            let (tls, address, name) = (tls.clone(), address.clone(), name.clone());
+            async move { connect(tls, &address, name).await.map(TokioIo::new) }
+        }))
+    };
+    let endpoint: Arc<str> = endpoint.into();
+    Ok(Link::new(channel.map_err(move |error| explain(&endpoint, error))))
+}
+
+fn tune(endpoint: Endpoint, patience: Duration) -> Endpoint {
+    endpoint
+        .connect_timeout(patience)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        // Clients hang up all the time, and frames that cross our resets must not add up to a
+        // reason for closing the connection.
+        .http2_max_local_error_reset_streams(None)
+        .http2_keep_alive_interval(patience / 2)
+        .keep_alive_timeout(patience)
+}
+
+pub(crate) async fn connect(
+    tls: Arc<ClientConfig>,
+    address: &str,
+    name: ServerName<'static>,
+) -> io::Result<TlsStream<TcpStream>> {
+    let socket = TcpStream::connect(address).await?;
+    socket.set_nodelay(true)?;
+    TlsConnector::from(tls).connect(name, socket).await
+}
+
+fn explain(endpoint: &str, error: tonic::transport::Error) -> Status {
+    let causes = || iter::successors(error.source(), |&cause| cause.source());
+    let root = causes().last().map_or_else(|| error.to_string(), ToString::to_string);
+    if causes().any(|cause| cause.is::<ConnectError>()) {
+        unsent(format!("cannot reach {endpoint}: {root}"))
+    } else {
+        Status::unavailable(format!("lost the connection to {endpoint}: {root}"))
+    }
+}

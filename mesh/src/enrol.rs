@@ -1,0 +1,133 @@
+//! A node's side of getting a certificate, and of keeping it fresh.
+
+use std::{
+    convert::Infallible,
+    io,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use coppice_proto::{
+    Code, Error, Result,
+    cluster::{JoinRequest, RenewRequest, enrolment_client::EnrolmentClient},
+};
+use futures::future::join_all;
+use rcgen::PublicKeyData;
+use rustls::{
+    CertificateError::{BadSignature, UnknownIssuer},
+    ClientConfig,
+    pki_types::CertificateDer,
+};
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    Authority, Callee, Dialer, Identity, JoinToken, Schedulers,
+    authority::{BACKDATING, new_key},
+    dialer::connect,
+    identity::trusting,
+};
+
+const RETRY: Duration = Duration::from_millis(500);
+const PROBE: Duration = Duration::from_secs(2);
+/// Timers stand still while a host sleeps, and clocks get set.
+const LONGEST_NAP: Duration = Duration::from_mins(10);
+
+/// Trades a token for the text that [`Identity::from_pem`] reads. It waits for a scheduler.
+pub async fn join(token: &JoinToken, schedulers: &[String]) -> Result<String> {
+    let tls = Arc::new(trusting(&CertificateDer::from(&token.wire.root[..]))?.with_no_client_auth());
+    let dialer = Dialer::with_tls(Some(tls.clone()));
+    let mut enrolment = EnrolmentClient::new(Schedulers::new(&dialer, schedulers)?);
+    let key = new_key()?;
+    let public_key = key.subject_public_key_info().into();
+    let request = JoinRequest { token: token.expose(), public_key };
+    for attempt in 0_u64.. {
+        match enrolment.join(request.clone()).await.map_err(Error::from) {
+            Ok(answer) => return Ok(key.serialize_pem() + &answer.get_ref().pem),
+            Err(error) if !error.code.retryable() => return Err(error),
+            Err(error) if attempt % 60 == 0 => tracing::warn!("waiting to join: {error}"),
+            Err(_) => {}
+        }
+        same_cluster(&tls, schedulers).await?;
+        sleep(RETRY).await;
+    }
+    unreachable!("the attempts never run out")
+}
+
+impl Identity {
+    /// Whether `token` is of the cluster that this certificate is of.
+    pub fn shares_cluster_with(&self, token: &JoinToken) -> bool {
+        let key = |der: &[u8]| {
+            let (_, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
+            Some(certificate.public_key().raw.to_vec())
+        };
+        key(self.root()) == key(&token.wire.root)
+    }
+
+    /// Fails if those of `schedulers` that answer are all of another cluster.
+    pub async fn check_cluster(&self, schedulers: &[String]) -> Result<()> {
+        same_cluster(&self.client_config(), schedulers).await
+    }
+
+    /// Has a scheduler renew the certificate, each time that a third of its life has passed.
+    /// `keep` is given the text to read at the next start.
+    pub async fn renew_from(
+        &self,
+        schedulers: Schedulers,
+        keep: impl Fn(&str) -> io::Result<()>,
+    ) -> Infallible {
+        self.renew_with(async || {
+            let key = new_key()?;
+            let request = RenewRequest { public_key: key.subject_public_key_info().into() };
+            let answer = EnrolmentClient::new(schedulers.clone()).renew(request).await?;
+            let pem = key.serialize_pem() + &answer.get_ref().pem;
+            let renewed = Self::from_pem(&pem)?;
+            keep(&pem).map_err(|error| Code::Internal.because(format!("saving it: {error}")))?;
+            Ok(renewed)
+        })
+        .await
+    }
+
+    /// As [`Self::renew_from`], for a node that is the authority itself.
+    pub async fn renew_by(&self, authority: &Authority) -> Infallible {
+        let node = self.node();
+        self.renew_with(async || authority.identity(node.role, &node.name)).await
+    }
+
+    async fn renew_with(&self, renew: impl AsyncFn() -> Result<Self>) -> Infallible {
+        loop {
+            let certificate = self.certificate();
+            let issued = certificate.since + BACKDATING;
+            let life = certificate.until.duration_since(issued).unwrap_or_default();
+            if let Ok(left) = (issued + life / 3).duration_since(SystemTime::now()) {
+                sleep(left.min(LONGEST_NAP)).await;
+                continue;
+            }
+            match renew().await {
+                Ok(renewed) => self.replace_with(&renewed),
+                Err(error) => tracing::warn!("cannot renew this node's certificate: {error}"),
+            }
+            sleep((life / 20).min(LONGEST_NAP)).await;
+        }
+    }
+}
+
+async fn same_cluster(tls: &Arc<ClientConfig>, schedulers: &[String]) -> Result<()> {
+    let name = Callee::AnyScheduler.server_name()?;
+    let probe = |address| timeout(PROBE, connect(tls.clone(), address, name.clone()));
+    let mut foreign = None;
+    for (address, outcome) in schedulers.iter().zip(join_all(schedulers.iter().map(|it| probe(it))).await) {
+        match outcome {
+            Ok(Ok(_)) => return Ok(()),
+            Ok(Err(error)) if is_foreign(&error) => foreign = Some(address),
+            _ => {}
+        }
+    }
+    foreign.map_or(Ok(()), |address| {
+        Err(Code::Forbidden.because(format!("it is of another cluster than the scheduler at {address}")))
+    })
+}
+
+fn is_foreign(error: &io::Error) -> bool {
+    let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
+    matches!(cause, Some(rustls::Error::InvalidCertificate(BadSignature | UnknownIssuer)))
+}

@@ -1,0 +1,171 @@
+//! A node's key and certificate, which can be replaced while it serves.
+
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use coppice_proto::{Code, Error, Result};
+use parking_lot::RwLock;
+use rustls::{
+    ClientConfig, ConfigBuilder, RootCertStore, ServerConfig, SignatureScheme,
+    client::{ResolvesClientCert, WantsClientCert},
+    crypto::{CryptoProvider, ring},
+    pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject},
+    server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier, danger::ClientCertVerifier},
+    sign::CertifiedKey,
+    version::TLS13,
+};
+use x509_parser::{extensions::GeneralName, parse_x509_certificate, time::ASN1Time};
+
+use crate::{Node, Role};
+
+const URI_SCHEME: &str = "coppice://";
+
+/// What a caller asks for in its TLS hello: any node of a role, or one by name.
+pub(crate) fn host_name(role: Role, name: Option<&str>) -> String {
+    let prefix = name.map(|name| format!("{name}.")).unwrap_or_default();
+    format!("{prefix}{role}.coppice.internal")
+}
+
+/// How a certificate names its node.
+pub(crate) fn uri(Node { role, name, admitted_unix_ms }: &Node) -> String {
+    format!("{URI_SCHEME}{role}/{name}/{admitted_unix_ms}")
+}
+
+#[derive(Clone)]
+pub(crate) struct Certificate {
+    pub node: Node,
+    pub since: SystemTime,
+    pub until: SystemTime,
+}
+
+impl Certificate {
+    pub fn read(der: &[u8]) -> Option<Self> {
+        let (_, certificate) = parse_x509_certificate(der).ok()?;
+        let names = &certificate.subject_alternative_name().ok()??.value.general_names;
+        let uri = names.iter().find_map(|name| match name {
+            GeneralName::URI(uri) => uri.strip_prefix(URI_SCHEME),
+            _ => None,
+        })?;
+        let mut parts = uri.split('/');
+        let (role, name) = (parts.next()?.parse().ok()?, parts.next()?.to_owned());
+        let node = Node { role, name, admitted_unix_ms: parts.next()?.parse().ok()? };
+        let time = |time: ASN1Time| {
+            Some(SystemTime::UNIX_EPOCH + Duration::from_secs(time.timestamp().try_into().ok()?))
+        };
+        let validity = certificate.validity();
+        Some(Self { node, since: time(validity.not_before)?, until: time(validity.not_after)? })
+    }
+}
+
+/// Clones share it.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    root: CertificateDer<'static>,
+    verifier: Arc<dyn ClientCertVerifier>,
+    client: Arc<ClientConfig>,
+    held: Arc<Held>,
+}
+
+struct Held(RwLock<(Arc<CertifiedKey>, Certificate)>);
+
+impl Identity {
+    /// Reads a key, the node's certificate and the authority's, and checks that they agree.
+    pub fn from_pem(pem: &str) -> Result<Self> {
+        let pem = pem.trim_start_matches('\u{feff}').as_bytes();
+        let key = PrivateKeyDer::from_pem_slice(pem).map_err(|_| bad("it holds no private key"))?;
+        let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem).collect();
+        let Some([own, root]) = chain.ok().and_then(|chain| <[_; 2]>::try_from(chain).ok()) else {
+            return Err(bad("it must hold the node's certificate and then the authority's"));
+        };
+        let certificate = Certificate::read(&own).ok_or_else(|| bad("it names no Coppice node"))?;
+        if certificate.until < SystemTime::now() {
+            return Err(bad("the certificate has expired"));
+        }
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots(&root)?, provider());
+        let verifier = verifier.allow_unauthenticated().build().map_err(bad)?;
+        verifier.verify_client_cert(&own, &[], UnixTime::now()).map_err(bad)?;
+        let key = CertifiedKey::from_der(vec![own], key, &provider()).map_err(bad)?;
+        let held = Arc::new(Held(RwLock::new((Arc::new(key), certificate))));
+        let client = Arc::new(trusting(&root)?.with_client_cert_resolver(held.clone()));
+        Ok(Self { root, verifier, client, held })
+    }
+
+    pub fn node(&self) -> Node {
+        self.certificate().node
+    }
+
+    pub(crate) fn certificate(&self) -> Certificate {
+        self.held.0.read().1.clone()
+    }
+
+    pub(crate) fn root(&self) -> &CertificateDer<'static> {
+        &self.root
+    }
+
+    /// Connections made from now on show the newer certificate.
+    pub(crate) fn replace_with(&self, newer: &Self) {
+        let newer = newer.held.0.read().clone();
+        *self.held.0.write() = newer;
+    }
+
+    pub(crate) fn client_config(&self) -> Arc<ClientConfig> {
+        self.client.clone()
+    }
+
+    pub(crate) fn server_config(&self) -> Arc<ServerConfig> {
+        let builder = ServerConfig::builder_with_provider(provider());
+        let builder = builder.with_protocol_versions(&[&TLS13]).expect("ring has TLS 1.3");
+        let builder = builder.with_client_cert_verifier(self.verifier.clone());
+        let mut config = builder.with_cert_resolver(self.held.clone());
+        // A resumed session would pass on a certificate that has since expired.
+        config.send_tls13_tickets = 0;
+        Arc::new(config)
+    }
+}
+
+/// A client that trusts one cluster's authority, and no other.
+pub(crate) fn trusting(
+    root: &CertificateDer,
+) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>> {
+    let builder = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]);
+    Ok(builder.map_err(bad)?.with_root_certificates(roots(root)?))
+}
+
+fn roots(root: &CertificateDer) -> Result<Arc<RootCertStore>> {
+    let mut roots = RootCertStore::empty();
+    roots.add(root.clone()).map_err(bad)?;
+    Ok(Arc::new(roots))
+}
+
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
+}
+
+fn bad(why: impl ToString) -> Error {
+    Code::InvalidRequest.because(why.to_string())
+}
+
+impl ResolvesServerCert for Held {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(self.0.read().0.clone())
+    }
+}
+
+impl ResolvesClientCert for Held {
+    fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        Some(self.0.read().0.clone())
+    }
+
+    fn has_certs(&self) -> bool {
+        true
+    }
+}
+
+impl fmt::Debug for Held {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.0.read().1.node)
+    }
+}

@@ -1,0 +1,126 @@
+//! Who is at the other end of a connection, and what it may call.
+
+use std::{fmt, str::FromStr};
+
+use coppice_proto::{Code, Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Scheduler,
+    Worker,
+    Gateway,
+}
+
+impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Scheduler => "scheduler",
+            Self::Worker => "worker",
+            Self::Gateway => "gateway",
+        }
+    }
+
+    /// A service that is not listed here is closed to every node.
+    fn may_call(self, service: &str) -> bool {
+        match service.strip_prefix("coppice.").unwrap_or_default() {
+            "cluster.v1.Enrolment" => true,
+            "cluster.v1.Fleet" => self == Self::Worker,
+            "cluster.v1.Builder" | "raft.v1.Raft" => self == Self::Scheduler,
+            "cluster.v1.Scheduler" | "cluster.v1.Admin" | "cluster.v1.Members" => {
+                self != Self::Worker
+            }
+            "cluster.v1.Traffic" | "agent.v1.Workspace" => self == Self::Gateway,
+            _ => false,
+        }
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl FromStr for Role {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let roles = [Self::Scheduler, Self::Worker, Self::Gateway];
+        roles.into_iter().find(|role| role.name() == text).ok_or_else(|| {
+            Code::InvalidRequest
+                .because(format!("{text:?} is no role; use scheduler, worker or gateway"))
+        })
+    }
+}
+
+/// What a certificate says.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Node {
+    pub role: Role,
+    pub name: String,
+    /// When its join token was made. Renewal keeps it, so a revocation outlasts renewals.
+    pub admitted_unix_ms: u64,
+}
+
+impl fmt::Display for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.role, self.name)
+    }
+}
+
+/// A node's name becomes one label of a host name in its certificate.
+pub fn check_name(name: &str) -> Result<()> {
+    let plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+    if plain && (1..=63).contains(&name.len()) && name.trim_matches('-') == name {
+        return Ok(());
+    }
+    Err(Code::InvalidRequest.because(format!(
+        "{name:.80?} is no node name; use 1 to 63 of a-z, 0-9 and inner hyphens, as in worker-1"
+    )))
+}
+
+/// The caller. A [`Listener`](crate::Listener) puts it in each request's extensions.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Peer {
+    /// It came through a Unix socket, and may do anything.
+    Local,
+    Node(Node),
+    /// It showed no certificate.
+    Stranger,
+}
+
+impl Peer {
+    pub fn of<T>(request: &tonic::Request<T>) -> &Self {
+        request.extensions().get().unwrap_or(&Self::Stranger)
+    }
+
+    /// Refuses any caller but this node.
+    pub fn must_be(&self, role: Role, name: &str) -> Result<()> {
+        match self {
+            Self::Local => Ok(()),
+            Self::Node(node) if node.role == role && node.name == name => Ok(()),
+            _ => Err(Code::Forbidden.because(format!("{self} cannot act as {role} {name:.80}"))),
+        }
+    }
+
+    /// Refuses a call, by its gRPC path, that is not for this caller's role.
+    pub fn admit(&self, path: &str) -> Result<()> {
+        let allowed = match self {
+            Self::Local => true,
+            Self::Node(node) => node.role.may_call(path.split('/').nth(1).unwrap_or_default()),
+            Self::Stranger => path == "/coppice.cluster.v1.Enrolment/Join",
+        };
+        let refusal = || Code::Forbidden.because(format!("{self} may not call {path:.200}"));
+        allowed.then_some(()).ok_or_else(refusal)
+    }
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local => f.write_str("a local caller"),
+            Self::Node(node) => node.fmt(f),
+            Self::Stranger => f.write_str("a caller with no certificate"),
+        }
+    }
+}

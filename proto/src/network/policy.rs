@@ -1,0 +1,186 @@
+//! A whole policy, and the decisions that follow from it.
+
+use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
+
+use http::{HeaderName, HeaderValue};
+use prost::Message;
+
+use super::{
+    Host, MAX_CREDENTIALS, MAX_POLICY_BYTES, MAX_RULES, Name, Network, RuleOrder, Scrutiny,
+    Secrets, TlsMode,
+    credential::Injection,
+    host::Pattern,
+    rule::{List, Rule, Target, WEB_PORTS},
+    secret,
+};
+use crate::{Code, Result};
+
+/// A [`Network`] that is known to be valid. The default allows nothing.
+///
+/// It speaks for the user alone. Which addresses are out of bounds whatever a policy says is the
+/// operator's business, and the gateway checks that besides.
+#[derive(Clone, Default)]
+pub struct Policy {
+    allow: Vec<Rule>,
+    deny: Vec<Rule>,
+    credentials: Vec<Injection>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Allowed {
+    pub rule: Arc<str>,
+    pub scrutiny: Scrutiny,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Denied {
+    #[error("the rule `{0}` in `deny` matches it")]
+    ByRule(Arc<str>),
+    #[error("no rule in `allow` matches it")]
+    ByDefault,
+}
+
+impl Policy {
+    /// Fails with [`Code::InvalidRequest`], naming the entry at fault and showing the right form.
+    pub fn parse(network: &Network) -> Result<Self> {
+        if RuleOrder::try_from(network.order) != Ok(RuleOrder::DenyWins) {
+            return Err(
+                Code::InvalidRequest.because("network: its rule order needs a newer release")
+            );
+        }
+        if network.encoded_len() > MAX_POLICY_BYTES {
+            let message = format!("network: a policy is at most {MAX_POLICY_BYTES} bytes");
+            return Err(Code::InvalidRequest.because(message));
+        }
+        Ok(Self {
+            allow: each("allow", &network.allow, MAX_RULES, |it| Rule::parse(it, List::Allow))?,
+            deny: each("deny", &network.deny, MAX_RULES, |it| Rule::parse(it, List::Deny))?,
+            credentials: each(
+                "credentials",
+                &network.credentials,
+                MAX_CREDENTIALS,
+                Injection::parse,
+            )?,
+        })
+    }
+
+    /// The names of the secrets that its credentials use.
+    pub fn secrets(&self) -> BTreeSet<&str> {
+        self.credentials.iter().flat_map(Injection::secrets).collect()
+    }
+
+    /// Checks that it sends the secret `name` nowhere but to `hosts`, the secret's own list.
+    pub fn check_use_of_secret(&self, name: &str, hosts: &[String]) -> Result<()> {
+        let hosts = secret::patterns(hosts)?;
+        let stray = self.credentials.iter().position(|credential| {
+            credential.secrets().any(|used| used == name)
+                && !hosts.iter().any(|host| host.covers(&credential.hosts))
+        });
+        let Some(index) = stray else { return Ok(()) };
+        Err(Code::InvalidRequest.because(format!(
+            "network.credentials[{index}]: the secret `{name}` may not go to `{}`; add that to the \
+             secret's `hosts`",
+            self.credentials[index].hosts
+        )))
+    }
+
+    /// Whether a guest may connect to `host`. What a name resolves to must also pass
+    /// [`Self::check_resolved`].
+    pub fn decide(&self, host: &Host, port: u16) -> Result<Allowed, Denied> {
+        self.check_not_denied(host, port)?;
+        let matching = self.allow.iter().filter(|rule| rule.matches(host, port));
+        let rule = matching.max_by_key(|rule| rule.rank()).ok_or(Denied::ByDefault)?;
+        Ok(Allowed { rule: rule.text.clone(), scrutiny: self.scrutiny(rule, host, port) })
+    }
+
+    /// Whether a name may be looked up, which it may if some port of it could be reached.
+    pub fn decide_lookup(&self, name: &Name) -> Result<Arc<str>, Denied> {
+        let host = Host::Name(name.clone());
+        let mut denials = self.deny.iter().filter(|rule| rule.has_every_port());
+        if let Some(rule) = denials.find(|rule| rule.matches_host(&host)) {
+            return Err(Denied::ByRule(rule.text.clone()));
+        }
+        let matching = self.allow.iter().filter(|rule| rule.matches_host(&host));
+        let rule = matching.max_by_key(|rule| rule.rank()).ok_or(Denied::ByDefault)?;
+        Ok(rule.text.clone())
+    }
+
+    /// Whether an allowed name may be reached at this address.
+    pub fn check_resolved(&self, address: IpAddr, port: u16) -> Result<(), Denied> {
+        self.check_not_denied(&Host::Address(address), port)
+    }
+
+    /// Consults `deny` alone.
+    pub fn check_not_denied(&self, host: &Host, port: u16) -> Result<(), Denied> {
+        let rule = self.deny.iter().find(|rule| rule.matches(host, port));
+        rule.map_or(Ok(()), |rule| Err(Denied::ByRule(rule.text.clone())))
+    }
+
+    /// The names that `allow` spells out in full.
+    pub fn exact_names(&self) -> impl Iterator<Item = &Name> {
+        self.allow.iter().filter_map(|rule| match &rule.target {
+            Target::Names(Pattern::Exact(name)) => Some(name),
+            _ => None,
+        })
+    }
+
+    /// Whether some request to `name` would be given a credential.
+    pub fn has_credential(&self, name: &Name, port: u16) -> bool {
+        self.credentials.iter().any(|credential| credential.is_for(name, port))
+    }
+
+    /// The headers to set on a verified HTTPS request. Where several credentials set one header,
+    /// the most precise host wins, and then the longest path.
+    ///
+    /// Fails if one needs a secret that is missing or may not go to `name`.
+    pub fn credentials(
+        &self,
+        name: &Name,
+        port: u16,
+        path: &str,
+        secrets: &Secrets,
+    ) -> Result<Vec<(HeaderName, HeaderValue)>> {
+        let applies = |it: &&Injection| it.is_for(name, port) && it.covers_path(path);
+        let mut matching: Vec<_> = self.credentials.iter().filter(applies).collect();
+        matching.sort_by_key(|credential| std::cmp::Reverse(credential.rank()));
+        let mut headers = Vec::new();
+        for credential in matching {
+            if headers.iter().all(|(header, _)| *header != credential.header) {
+                headers.push((credential.header.clone(), credential.render(name, secrets)?));
+            }
+        }
+        Ok(headers)
+    }
+
+    fn scrutiny(&self, rule: &Rule, host: &Host, port: u16) -> Scrutiny {
+        let names = |rule: &Rule| matches!(rule.target, Target::Names(_));
+        let has_credential = || matches!(host, Host::Name(name) if self.has_credential(name, port));
+        match rule.tls {
+            TlsMode::Inspect => Scrutiny::Inspect,
+            TlsMode::Passthrough => Scrutiny::Passthrough,
+            TlsMode::Unspecified if names(rule) || has_credential() => {
+                if WEB_PORTS.contains(&port) { Scrutiny::Inspect } else { Scrutiny::Detect }
+            }
+            TlsMode::Unspecified if self.deny.iter().any(names) => Scrutiny::Screen,
+            TlsMode::Unspecified => Scrutiny::Relay,
+        }
+    }
+}
+
+fn each<T, U>(
+    field: &str,
+    entries: &[T],
+    limit: usize,
+    parse: impl Fn(&T) -> Result<U, String>,
+) -> Result<Vec<U>> {
+    if entries.len() > limit {
+        let message =
+            format!("network.{field} has {} entries; the limit is {limit}", entries.len());
+        return Err(Code::InvalidRequest.because(message));
+    }
+    let parse = |(index, entry)| {
+        let at = |why| Code::InvalidRequest.because(format!("network.{field}[{index}]: {why}"));
+        parse(entry).map_err(at)
+    };
+    entries.iter().enumerate().map(parse).collect()
+}

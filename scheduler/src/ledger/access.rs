@@ -1,0 +1,96 @@
+//! Policies and secrets. A change waits for no operation: it raises the access revision of each
+//! placement that it concerns, and the leader waits for the workers to report that.
+
+use coppice_proto::{Code, Result, cluster};
+
+use super::{Index, Ledger, Step, Verdict, table::Row};
+use crate::stored::{EgressRoot, Sandbox, Secret, SetNetwork, SetSecret};
+
+/// The format that brought this file's entries.
+const EGRESS_FORMAT: u32 = 2;
+
+impl Ledger {
+    pub fn secret(&self, tenant: &str, name: &str) -> Result<Secret> {
+        let found = self.secrets.get(&secret_key(tenant, name));
+        found.ok_or_else(|| Code::NotFound.because(format!("there is no secret `{name:.80}`")))
+    }
+
+    /// The placed sandboxes whose policies name a secret, whether or not it exists.
+    pub fn users_of_secret(&self, tenant: &str, name: &str) -> Vec<Sandbox> {
+        self.sandboxes.find(Index::Secret { tenant, name }).collect()
+    }
+}
+
+impl Step<'_> {
+    pub(super) fn found_egress(&mut self, root: EgressRoot) {
+        self.ledger.header.egress_root.get_or_insert(root);
+        if let Some(cluster) = &mut self.ledger.header.cluster {
+            cluster.version = cluster.version.max(EGRESS_FORMAT);
+        }
+    }
+
+    pub(super) fn set_network(&mut self, SetNetwork { sandbox, outbound }: SetNetwork) -> Verdict {
+        let mut sandbox = self.ledger.live_sandbox(&self.tenant, &sandbox)?;
+        sandbox.settings.outbound = Some(outbound);
+        self.revise_access(&mut sandbox);
+        self.done(&sandbox)
+    }
+
+    pub(super) fn set_secret(&mut self, SetSecret { name, hosts, value }: SetSecret) {
+        let earlier = self.ledger.secret(&self.tenant, &name);
+        let about = cluster::Secret {
+            name: name.clone(),
+            hosts,
+            created_unix_ms: earlier.map_or(self.now_ms, |it| it.about.created_unix_ms),
+            updated_unix_ms: self.now_ms,
+        };
+        self.ledger.secrets.put(&Secret { tenant: self.tenant.clone(), about, value });
+        self.revise_users(&name);
+    }
+
+    pub(super) fn delete_secret(&mut self, name: &str) -> Result<()> {
+        let secret = self.ledger.secret(&self.tenant, name)?;
+        self.ledger.secrets.remove(&secret.key());
+        self.revise_users(name);
+        Ok(())
+    }
+
+    fn revise_users(&mut self, secret: &str) {
+        for mut sandbox in self.ledger.users_of_secret(&self.tenant, secret) {
+            self.revise_access(&mut sandbox);
+        }
+    }
+
+    fn revise_access(&mut self, sandbox: &mut Sandbox) {
+        if let Some(placement) = sandbox.placement_mut() {
+            placement.access_revision = Some(self.ledger.header.revision);
+        }
+        self.save(sandbox);
+    }
+}
+
+impl Sandbox {
+    /// The names of the secrets that its policy uses.
+    pub fn secrets(&self) -> impl Iterator<Item = &str> {
+        self.settings.outbound.iter().flat_map(|it| &it.secrets).map(String::as_str)
+    }
+
+    pub(super) fn network(&self) -> Option<cluster::Network> {
+        self.settings.outbound.as_ref().map(|it| it.network.clone())
+    }
+}
+
+impl Row for Secret {
+    fn key(&self) -> String {
+        secret_key(&self.tenant, &self.about.name)
+    }
+
+    fn indexes(&self) -> Vec<(Index<'_>, u64)> {
+        // Rows of one rank are in the order of their keys.
+        vec![(Index::Tenant(&self.tenant), 0)]
+    }
+}
+
+fn secret_key(tenant: &str, name: &str) -> String {
+    format!("{tenant}\0{name}")
+}

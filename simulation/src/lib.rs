@@ -1,0 +1,1 @@
+//! The scheduler and the reconciler under seeded faults.

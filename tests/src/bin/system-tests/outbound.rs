@@ -1,0 +1,71 @@
+//! What the tests of the way out share.
+
+use anyhow::Result;
+use coppice_client::api::Network;
+use coppice_tests::{
+    Guest,
+    island::{Arrival, ECHO_PORT},
+};
+
+use crate::{evidence::read_until, site::Site};
+
+/// Two sites at one address.
+pub const A: &str = "a.example.test";
+pub const B: &str = "b.example.test";
+
+pub fn allowing<const N: usize>(rules: [&str; N]) -> Network {
+    rules.into_iter().fold(Network::default(), Network::allow)
+}
+
+/// The rule, or the address, of a site's echo server.
+pub fn echo(host: &str) -> String {
+    format!("{host}:{ECHO_PORT}")
+}
+
+/// The status and the body that curl gets. The status is `000` if there was no answer.
+pub async fn curl(guest: &Guest, arguments: &str) -> Result<(String, String)> {
+    let output = guest.run(&format!("curl -s -w '\\n%{{http_code}}' {arguments}")).await?.stdout;
+    let (body, status) = output.rsplit_once('\n').unwrap_or_default();
+    Ok((status.to_owned(), body.to_owned()))
+}
+
+impl Site {
+    pub async fn sandbox_with(&self, network: Network) -> Result<Guest> {
+        self.create(&self.small().network(network)).await
+    }
+
+    /// Insists that curl gets through, as the server's own record shows.
+    pub async fn reaches(&self, guest: &Guest, arguments: &str) -> Result<()> {
+        self.internet().arrivals();
+        assert_eq!(curl(guest, arguments).await?, ("200".into(), "hello".into()), "{arguments}");
+        assert_eq!(self.internet().requests().len(), 1, "{arguments}");
+        Ok(())
+    }
+
+    /// Insists that curl gets this status, and that no server hears of it. Returns the body.
+    pub async fn stops(&self, guest: &Guest, arguments: &str, status: &str) -> Result<String> {
+        self.internet().arrivals();
+        let (got, body) = curl(guest, arguments).await?;
+        assert_eq!(got, status, "{arguments}: {body}");
+        let mut arrivals = self.internet().arrivals();
+        arrivals.retain(|arrival| !matches!(arrival, Arrival::Lookup(_)));
+        assert_eq!(arrivals, [], "{arguments}");
+        Ok(body)
+    }
+
+    /// Starts a command that relays its input to an echo server, and the answers to its output. It
+    /// ends when the connection does. Returns its id once it is connected.
+    pub async fn converse(&self, guest: &Guest, host: &str) -> Result<String> {
+        let script =
+            format!("exec 3<>/dev/tcp/{host}/{ECHO_PORT} 4<&0; cat <&4 >&3 & exec cat <&3");
+        let command = guest.start(&script).await?;
+        read_until(&mut self.api().events(guest, &command).await?, "hello").await?;
+        Ok(command)
+    }
+
+    /// Insists that a [conversation](Self::converse) goes on.
+    pub async fn is_echoed(&self, guest: &Guest, command: &str, word: &str) -> Result<()> {
+        self.api().write_stdin(guest, command, format!("{word}\n")).await?;
+        read_until(&mut self.api().events(guest, command).await?, word).await.map(drop)
+    }
+}

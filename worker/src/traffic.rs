@@ -1,0 +1,35 @@
+//! Serves the gateway's log of each sandbox.
+
+use std::sync::Arc;
+
+use coppice_egress::Error;
+use coppice_proto::{
+    Call, Code,
+    cluster::{Empty, NetworkLog, traffic_server::Traffic},
+};
+use tonic::{Request, Response, Status};
+
+use crate::{error::explain, host::Host, roster::Roster};
+
+pub struct Logs {
+    pub host: Arc<Host>,
+    pub roster: Arc<Roster>,
+}
+
+#[tonic::async_trait]
+impl Traffic for Logs {
+    async fn get_network_log(
+        &self,
+        request: Request<Empty>,
+    ) -> Result<Response<NetworkLog>, Status> {
+        let name = self.roster.vm_name(&Call::of(&request))?;
+        let read = async {
+            match self.host.gateway.keeper.get().await?.client.log(&name).await {
+                Err(Error::NotAttached(_)) => Ok(Vec::new()),
+                records => Ok(records?),
+            }
+        };
+        let failed = |error| explain(Code::WorkerUnreachable, "reading the network log", &error);
+        Ok(Response::new(NetworkLog { records: read.await.map_err(failed)? }))
+    }
+}
