@@ -2,8 +2,9 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=protos");
-    let files = ["admin", "agent", "enrolment", "fleet", "members", "model", "network", "scheduler"]
-        .map(|name| format!("{name}.proto"));
+    let files =
+        ["admin", "agent", "enrolment", "fleet", "members", "model", "network", "scheduler"]
+            .map(|name| format!("{name}.proto"));
     tonic_prost_build::configure()
         .bytes(".")
         // Sorted maps encode the same way every time, which request digests rely on.

@@ -67,17 +67,20 @@ impl Authority {
         }
         let minted_unix_ms = now_ms();
         let expires_unix_ms = minted_unix_ms.saturating_add(millis(ttl));
-        let grant = Grant { role: role.name().into(), name: name.into(), minted_unix_ms, expires_unix_ms };
+        let grant =
+            Grant { role: role.name().into(), name: name.into(), minted_unix_ms, expires_unix_ms };
         let grant = grant.encode_to_vec();
         let seal = blake3::keyed_hash(&self.token_key, &grant).as_bytes().to_vec().into();
-        let wire = cluster::JoinToken { grant: grant.into(), seal, root: self.root.der().to_vec().into() };
+        let wire =
+            cluster::JoinToken { grant: grant.into(), seal, root: self.root.der().to_vec().into() };
         JoinToken::open(wire).ok_or_else(|| failed("its own token does not open"))
     }
 
     /// For a process that holds the cluster key, and so needs no token.
     pub fn identity(&self, role: Role, name: &str) -> Result<Identity> {
         check_name(name)?;
-        let (key, node) = (new_key()?, Node { role, name: name.into(), admitted_unix_ms: now_ms() });
+        let (key, node) =
+            (new_key()?, Node { role, name: name.into(), admitted_unix_ms: now_ms() });
         Identity::from_pem(&(key.serialize_pem() + &self.certify(&node, &key)?))
     }
 
@@ -95,7 +98,8 @@ impl Authority {
         params.extended_key_usages =
             vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         let now = SystemTime::now();
-        (params.not_before, params.not_after) = ((now - BACKDATING).into(), (now + self.life).into());
+        (params.not_before, params.not_after) =
+            ((now - BACKDATING).into(), (now + self.life).into());
         Ok(params.signed_by(key, &self.root).map_err(failed)?.pem() + &self.root.pem())
     }
 
@@ -110,7 +114,7 @@ impl Authority {
         let why = if blake3::keyed_hash(&self.token_key, &token.wire.grant) != token.wire.seal[..] {
             "the join token is not of this cluster"
         } else if token.expires_unix_ms <= now_ms() {
-            "the join token has expired; `coppice cluster token` makes another"
+            "the join token has expired; `coppice scheduler token` makes another"
         } else {
             return Ok(());
         };
@@ -120,7 +124,10 @@ impl Authority {
 
 #[tonic::async_trait]
 impl Enrolment for Authority {
-    async fn join(&self, request: Request<JoinRequest>) -> Result<Response<NodeCertificate>, Status> {
+    async fn join(
+        &self,
+        request: Request<JoinRequest>,
+    ) -> Result<Response<NodeCertificate>, Status> {
         let JoinRequest { token, public_key } = request.into_inner();
         let token: JoinToken = token.parse()?;
         self.check(&token)?;
@@ -128,7 +135,10 @@ impl Enrolment for Authority {
         Ok(self.answer(token.node(), &public_key)?)
     }
 
-    async fn renew(&self, request: Request<RenewRequest>) -> Result<Response<NodeCertificate>, Status> {
+    async fn renew(
+        &self,
+        request: Request<RenewRequest>,
+    ) -> Result<Response<NodeCertificate>, Status> {
         let Peer::Node(node) = Peer::of(&request) else {
             return Err(Code::Forbidden.because("only a certificate can be renewed").into());
         };

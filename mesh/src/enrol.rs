@@ -34,7 +34,8 @@ const LONGEST_NAP: Duration = Duration::from_mins(10);
 
 /// Trades a token for the text that [`Identity::from_pem`] reads. It waits for a scheduler.
 pub async fn join(token: &JoinToken, schedulers: &[String]) -> Result<String> {
-    let tls = Arc::new(trusting(&CertificateDer::from(&token.wire.root[..]))?.with_no_client_auth());
+    let tls =
+        Arc::new(trusting(&CertificateDer::from(&token.wire.root[..]))?.with_no_client_auth());
     let dialer = Dialer::with_tls(Some(tls.clone()));
     let mut enrolment = EnrolmentClient::new(Schedulers::new(&dialer, schedulers)?);
     let key = new_key()?;
@@ -115,7 +116,9 @@ async fn same_cluster(tls: &Arc<ClientConfig>, schedulers: &[String]) -> Result<
     let name = Callee::AnyScheduler.server_name()?;
     let probe = |address| timeout(PROBE, connect(tls.clone(), address, name.clone()));
     let mut foreign = None;
-    for (address, outcome) in schedulers.iter().zip(join_all(schedulers.iter().map(|it| probe(it))).await) {
+    for (address, outcome) in
+        schedulers.iter().zip(join_all(schedulers.iter().map(|it| probe(it))).await)
+    {
         match outcome {
             Ok(Ok(_)) => return Ok(()),
             Ok(Err(error)) if is_foreign(&error) => foreign = Some(address),
@@ -123,7 +126,8 @@ async fn same_cluster(tls: &Arc<ClientConfig>, schedulers: &[String]) -> Result<
         }
     }
     foreign.map_or(Ok(()), |address| {
-        Err(Code::Forbidden.because(format!("it is of another cluster than the scheduler at {address}")))
+        Err(Code::Forbidden
+            .because(format!("it is of another cluster than the scheduler at {address}")))
     })
 }
 

@@ -140,6 +140,7 @@ fn roots(root: &CertificateDer) -> Result<Arc<RootCertStore>> {
     Ok(Arc::new(roots))
 }
 
+#[expect(deprecated, reason = "ring is the only provider that builds without cmake")]
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(ring::default_provider())
 }

@@ -25,7 +25,7 @@ impl Role {
         match service.strip_prefix("coppice.").unwrap_or_default() {
             "cluster.v1.Enrolment" => true,
             "cluster.v1.Fleet" => self == Self::Worker,
-            "cluster.v1.Builder" | "raft.v1.Raft" => self == Self::Scheduler,
+            "cluster.v1.Builder" | "scheduler.v1.Raft" => self == Self::Scheduler,
             "cluster.v1.Scheduler" | "cluster.v1.Admin" | "cluster.v1.Members" => {
                 self != Self::Worker
             }

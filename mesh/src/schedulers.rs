@@ -37,8 +37,11 @@ pub fn not_leader(leader_endpoint: Option<&str>) -> Status {
 pub struct Schedulers {
     dialer: Dialer,
     /// The first is the one to ask next.
-    known: Arc<Mutex<Vec<(Arc<str>, Link)>>>,
+    known: Arc<Mutex<Vec<Known>>>,
 }
+
+/// An endpoint, and the link to it.
+type Known = (Arc<str>, Link);
 
 impl Schedulers {
     pub fn new(dialer: &Dialer, endpoints: &[impl AsRef<str>]) -> Result<Self> {
@@ -75,7 +78,7 @@ impl Schedulers {
         self.known.lock().sort_by_key(|(it, _)| **it == *endpoint);
     }
 
-    fn next(&self, asked: &[Arc<str>]) -> Option<(Arc<str>, Link)> {
+    fn next(&self, asked: &[Arc<str>]) -> Option<Known> {
         self.known.lock().iter().find(|(endpoint, _)| !asked.contains(endpoint)).cloned()
     }
 

@@ -49,7 +49,7 @@ impl FromStr for JoinToken {
         };
         read().ok_or_else(|| {
             Code::InvalidRequest
-                .because("this is not a whole join token; `coppice cluster token` makes one")
+                .because("this is not a whole join token; `coppice scheduler token` makes one")
         })
     }
 }

@@ -139,6 +139,7 @@ impl Worker {
             }),
             memory_mib: memory_mib * MEMORY_OVERCOMMIT,
             disk_mib: disk_mib * DISK_OVERCOMMIT,
+            ..Default::default()
         };
         Ok(Self { host, hello, scheduler: Endpoint::from_shared(scheduler)?, data_dir })
     }

@@ -122,6 +122,9 @@ macro_rules! with_lifetime {
             #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
             #[schema(value_type = Option<u32>)]
             pub checkpoint_s: Option<Option<u32>>,
+            /// If its worker falls silent, restore the last checkpoint on another.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub failover: Option<bool>,
         }
 
         /// Each time takes a number of seconds, or `None` for never.
@@ -133,6 +136,7 @@ macro_rules! with_lifetime {
                 auto_resume: bool;
                 into retain_s: Option<u32>;
                 into checkpoint_s: Option<u32>;
+                failover: bool;
             }
         }
 
@@ -146,6 +150,7 @@ macro_rules! with_lifetime {
                     auto_resume: request.auto_resume,
                     retain_s: request.retain_s.map(seconds),
                     checkpoint_s: request.checkpoint_s.map(seconds),
+                    failover: request.failover,
                 }
             }
         }

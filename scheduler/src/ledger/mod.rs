@@ -232,7 +232,7 @@ impl Step<'_> {
         if !self.ledger.tenants.contains(&tenant) {
             self.ledger.tenants.put(&Tenant { id: tenant.clone(), data_key });
         }
-        self.ledger.keys.put(&ApiKey { digest, tenant, admin });
+        self.ledger.keys.put(&ApiKey { digest, tenant, admin, ..Default::default() });
         self.ledger.header.keys_revision = self.ledger.header.revision;
         self.effects.keys_changed = true;
     }

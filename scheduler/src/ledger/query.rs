@@ -86,6 +86,7 @@ impl Ledger {
             created_unix_ms: sandbox.created_ms,
             expires_unix_ms: sandbox.expires_ms,
             last_checkpoint_unix_ms: sandbox.last_checkpoint_ms,
+            ..Default::default()
         };
         Route {
             sandbox: Some(view),
@@ -130,6 +131,7 @@ impl Sandbox {
                 network: self.network(),
                 secrets: Vec::new(),
             }),
+            ..Default::default()
         })
     }
 }

@@ -15,6 +15,13 @@ impl Fleet for Service {
         Ok(self.stream(self.leader.clone().orders(hello.name)))
     }
 
+    async fn renew(
+        &self,
+        _: Request<coppice_proto::cluster::Heartbeat>,
+    ) -> Reply<coppice_proto::cluster::Lease> {
+        Err(tonic::Status::unimplemented("leases"))
+    }
+
     async fn report(&self, request: Request<SandboxReport>) -> Reply<Empty> {
         self.run(request, async |leader, _, report| leader.report(report).await.map(|()| Empty {}))
             .await

@@ -19,6 +19,14 @@ use crate::stored::suspension::Cause;
 impl Scheduler for Service {
     type ExportDiskStream = Replies<DiskPiece>;
     type WatchRoutesStream = Replies<RouteUpdate>;
+    type WatchEventsStream = Replies<coppice_proto::cluster::LifecycleEvent>;
+
+    async fn watch_events(
+        &self,
+        _: Request<coppice_proto::cluster::WatchEventsRequest>,
+    ) -> Reply<Self::WatchEventsStream> {
+        Err(tonic::Status::unimplemented("events"))
+    }
 
     async fn create_sandbox(&self, request: Request<CreateRequest>) -> Reply<Route> {
         self.run(request, async |leader, call, it| leader.create(&call, &it).await).await

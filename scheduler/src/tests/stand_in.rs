@@ -113,6 +113,7 @@ impl StandIn {
             largest: Some(Size { vcpus: 2, memory_mib: 1024, disk_mib: 8192 }),
             memory_mib: ROOM * u64::from(Size::DEFAULT.memory_mib),
             disk_mib: 1 << 20,
+            ..Default::default()
         };
         let mut stream = self.fleet().attend(hello).await.unwrap().into_inner();
         while let Ok(Some(orders)) = stream.message().await {

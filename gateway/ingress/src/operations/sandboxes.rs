@@ -36,6 +36,7 @@ impl Operations {
             network,
             lifetime,
             disk_only: disk_only.unwrap_or(false),
+            ..Default::default()
         });
         Ok(self.shown(answer(self.scheduler().create_sandbox(request).await)?))
     }
@@ -73,6 +74,7 @@ impl Operations {
             labels: patch.labels.map(map_change),
             env: patch.env.map(map_change),
             lifetime,
+            ..Default::default()
         });
         Ok(self.shown(answer(self.scheduler().update_sandbox(request).await)?))
     }

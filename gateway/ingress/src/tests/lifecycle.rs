@@ -37,6 +37,7 @@ async fn create_passes_on_what_was_asked_and_leaves_the_rest_to_the_scheduler() 
         }),
         disk_only: false,
         network: None,
+        ..Default::default()
     };
     assert_eq!(request, expected);
 }
@@ -59,6 +60,7 @@ async fn a_patch_tells_null_from_left_out() {
             ttl_s: Some(Seconds { value: None }),
             ..LifetimeChange::default()
         }),
+        ..Default::default()
     };
     assert_eq!(request, expected);
 }

@@ -137,10 +137,11 @@ pub fn whole_state(routes: Vec<Route>) -> RouteUpdate {
         digest: ApiKey::new(key).digest().to_vec().into(),
         tenant: tenant.into(),
         admin,
+        ..Default::default()
     };
     let keys =
         vec![key(KEY, "acme", false), key(ADMIN_KEY, "acme", true), key(STRANGER_KEY, "x", false)];
-    RouteUpdate { reset: true, caught_up: true, routes, keys }
+    RouteUpdate { reset: true, caught_up: true, routes, keys, ..Default::default() }
 }
 
 pub fn map<const N: usize>(entries: [(&str, &str); N]) -> coppice_proto::api::Map {

@@ -26,8 +26,15 @@ impl History {
         let mut time = || rng.random_bool(0.3).then(|| rng.random_range(1..20));
         let (ttl_s, idle_suspend_s, retain_s, checkpoint_s) = (time(), time(), time(), time());
         let (suspend_on_ttl, auto_resume) = rng.random();
-        let lifetime =
-            Lifetime { ttl_s, suspend_on_ttl, idle_suspend_s, auto_resume, retain_s, checkpoint_s };
+        let lifetime = Lifetime {
+            ttl_s,
+            suspend_on_ttl,
+            idle_suspend_s,
+            auto_resume,
+            retain_s,
+            checkpoint_s,
+            failover: false,
+        };
         Settings { name: self.name(), lifetime, ..Settings::default() }
     }
 

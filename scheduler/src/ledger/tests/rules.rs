@@ -10,6 +10,7 @@ const FOREVER: Lifetime = Lifetime {
     auto_resume: true,
     retain_s: None,
     checkpoint_s: None,
+    failover: false,
 };
 
 fn named(name: &str) -> Settings {
