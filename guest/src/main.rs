@@ -8,10 +8,14 @@ mod control;
 mod failure;
 mod files;
 mod init;
+mod layers;
 mod outside;
 mod server;
 mod trust;
+mod tunnel;
+mod usage;
 mod user;
+mod watchers;
 mod workspace;
 
 use std::{convert::Infallible, process::ExitCode};

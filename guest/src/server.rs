@@ -11,7 +11,10 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use coppice_proto::{
-    agent::{control_server::ControlServer, workspace_server::WorkspaceServer},
+    agent::{
+        control_server::ControlServer, layers_server::LayersServer,
+        workspace_server::WorkspaceServer,
+    },
     limits::AGENT_MESSAGE_BYTES,
 };
 use nix::sys::socket::{Shutdown, setsockopt, shutdown, sockopt::Linger};
@@ -23,7 +26,7 @@ use tokio::{
 use tokio_stream::{StreamExt, wrappers::TcpListenerStream};
 use tonic::transport::{Server, server::Connected};
 
-use crate::{commands::Commands, control::ControlService, workspace::WorkspaceService};
+use crate::{commands::Commands, control::ControlService, layers, workspace::WorkspaceService};
 
 /// What the host may send on one stream ahead of its reader.
 const STREAM_WINDOW: u32 = 256 << 10;
@@ -47,6 +50,7 @@ pub async fn serve(listener: TcpListener, commands: Arc<Commands>) -> Result<()>
         .http2_max_pending_accept_reset_streams(Some(STREAMS as usize))
         .add_service(ControlServer::new(control))
         .add_service(workspace)
+        .add_service(LayersServer::new(layers::Service))
         .serve_with_incoming(TcpListenerStream::new(listener).map(|new| connections.admit(new?)))
         .await
         .context("the agent's server failed")

@@ -1,16 +1,21 @@
 //! Users and groups, from the guest's own files: a static binary has no NSS.
 
 use std::{
+    collections::HashMap,
     io::Read,
     path::{Path, PathBuf},
 };
 
 use coppice_proto::{Code, Result};
 
-use crate::{failure::quoted, files::open_regular};
+use crate::{
+    failure::{quoted, shortened},
+    files::open_regular,
+};
 
 /// How much of `/etc/passwd` or `/etc/group` is read.
 const TABLE_BYTES: u64 = 1 << 20;
+const NAME_BYTES: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct User {
@@ -76,6 +81,33 @@ impl User {
     pub fn resolve(&self, path: &str) -> PathBuf {
         let path = Path::new(path);
         self.home.join(path.strip_prefix("~").unwrap_or(path)).components().collect()
+    }
+}
+
+/// What users and groups are called. One without an account goes by its number.
+pub struct Names {
+    users: HashMap<u32, String>,
+    groups: HashMap<u32, String>,
+}
+
+impl Names {
+    /// Where two accounts share an id, the first has it.
+    pub fn read() -> Self {
+        let (passwd, group) = (read_table("/etc/passwd"), read_table("/etc/group"));
+        let users = passwd.lines().rev().filter_map(User::parse);
+        let groups = group.lines().rev().filter_map(Group::parse);
+        Self {
+            users: users.map(|user| (user.uid, shortened(&user.name, NAME_BYTES))).collect(),
+            groups: groups.map(|group| (group.gid, shortened(group.name, NAME_BYTES))).collect(),
+        }
+    }
+
+    pub fn user(&self, uid: u32) -> String {
+        self.users.get(&uid).cloned().unwrap_or_else(|| uid.to_string())
+    }
+
+    pub fn group(&self, gid: u32) -> String {
+        self.groups.get(&gid).cloned().unwrap_or_else(|| gid.to_string())
     }
 }
 

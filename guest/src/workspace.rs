@@ -1,4 +1,4 @@
-//! The calls that users make, passed on to `commands` and `files`.
+//! The calls that users make, passed on to the modules that do the work.
 
 use std::{sync::Arc, time::Duration};
 
@@ -7,23 +7,30 @@ use coppice_proto::{
     agent::{self, workspace_server::Workspace, *},
     limits::OPEN_CALLS,
 };
-use futures::{Stream, StreamExt, stream::BoxStream};
+use futures::{Stream, StreamExt, TryFutureExt, stream::BoxStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::{commands::Commands, files};
+use crate::{commands::Commands, files, tunnel::Tunnels, usage, watchers::Watchers};
 
 type Reply<T> = Result<Response<T>, Status>;
 type Items<T> = BoxStream<'static, Result<T, Status>>;
 
 pub struct WorkspaceService {
     commands: Arc<Commands>,
+    watchers: Watchers,
+    tunnels: Tunnels,
     calls: Arc<Semaphore>,
 }
 
 impl WorkspaceService {
     pub fn new(commands: Arc<Commands>) -> Self {
-        Self { commands, calls: Arc::new(Semaphore::new(OPEN_CALLS)) }
+        Self {
+            commands,
+            watchers: Watchers::new(),
+            tunnels: Tunnels::new(),
+            calls: Arc::new(Semaphore::new(OPEN_CALLS)),
+        }
     }
 
     /// Every call that can wait is counted. The others stay possible, so a user at the limit can
@@ -34,6 +41,11 @@ impl WorkspaceService {
                 "the sandbox has {OPEN_CALLS} requests and streams open; close some first"
             ))
         })
+    }
+
+    async fn counted<T>(&self, work: impl Future<Output = coppice_proto::Result<T>>) -> Reply<T> {
+        let _call = self.open_call()?;
+        Ok(Response::new(work.await?))
     }
 }
 
@@ -60,6 +72,9 @@ impl Workspace for WorkspaceService {
     type WriteFileStream = Items<Done>;
     type ReadArchiveStream = Items<Data>;
     type WriteArchiveStream = Items<Done>;
+    type ReadRangeStream = Items<Data>;
+    type ReadWatchStream = Items<Changes>;
+    type TunnelStream = Items<Segment>;
 
     async fn run(&self, request: Request<RunRequest>) -> Reply<Items<Event>> {
         let call = self.open_call()?;
@@ -118,9 +133,7 @@ impl Workspace for WorkspaceService {
     }
 
     async fn remove_file(&self, request: Request<PathRequest>) -> Reply<Done> {
-        let _call = self.open_call()?;
-        files::remove(request.into_inner()).await?;
-        Ok(Response::new(Done {}))
+        self.counted(files::remove(request.into_inner()).map_ok(|()| Done {})).await
     }
 
     async fn read_archive(&self, request: Request<PathRequest>) -> Reply<Items<Data>> {
@@ -131,5 +144,57 @@ impl Workspace for WorkspaceService {
     async fn write_archive(&self, request: Request<Streaming<Upload>>) -> Reply<Items<Done>> {
         let call = self.open_call()?;
         Ok(call.stream(files::upload(request.into_inner(), files::unpack).await?))
+    }
+
+    async fn read_range(&self, request: Request<RangeRequest>) -> Reply<Items<Data>> {
+        let call = self.open_call()?;
+        let RangeRequest { file, offset, length } = request.into_inner();
+        let pieces = files::download(file.unwrap_or_default(), move |path, outgoing| {
+            files::read_range(path, offset, length, outgoing)
+        });
+        Ok(call.stream(pieces.await?))
+    }
+
+    async fn stat(&self, request: Request<PathRequest>) -> Reply<Entry> {
+        self.counted(files::stat(request.into_inner())).await
+    }
+
+    async fn list_folder(&self, request: Request<ListRequest>) -> Reply<Listing> {
+        self.counted(files::list(request.into_inner())).await
+    }
+
+    async fn make_folder(&self, request: Request<PathRequest>) -> Reply<Folder> {
+        self.counted(files::create_folder(request.into_inner())).await
+    }
+
+    async fn r#move(&self, request: Request<MoveRequest>) -> Reply<Entry> {
+        self.counted(files::rename(request.into_inner())).await
+    }
+
+    async fn set_attributes(&self, request: Request<AttributesRequest>) -> Reply<Entry> {
+        self.counted(files::set_attributes(request.into_inner())).await
+    }
+
+    async fn start_watch(&self, request: Request<WatchRequest>) -> Reply<Done> {
+        self.counted(self.watchers.start(request.into_inner()).map_ok(|()| Done {})).await
+    }
+
+    async fn read_watch(&self, request: Request<ReadWatchRequest>) -> Reply<Items<Changes>> {
+        let call = self.open_call()?;
+        Ok(call.stream(self.watchers.read(request.into_inner()).await?))
+    }
+
+    async fn stop_watch(&self, request: Request<StopWatchRequest>) -> Reply<Done> {
+        self.watchers.stop(&request.get_ref().id).await?;
+        Ok(Response::new(Done {}))
+    }
+
+    async fn tunnel(&self, request: Request<Streaming<Segment>>) -> Reply<Items<Segment>> {
+        let call = self.open_call()?;
+        Ok(call.stream(self.tunnels.open(request.into_inner()).await?))
+    }
+
+    async fn measure(&self, _: Request<MeasureRequest>) -> Reply<Usage> {
+        self.counted(usage::measure()).await
     }
 }

@@ -15,6 +15,12 @@ pub const PROTOCOL: u32 = 2;
 /// The agent's TCP port on [`CONTROL_LINK`].
 pub const PORT: u16 = 1024;
 
+/// The deepest that a folder is listed.
+pub const LIST_DEPTH: u32 = 32;
+
+/// The largest `Listing` or `Changes`. Decoded, a hostile one takes a hundred times its size.
+pub const DESCRIPTION_BYTES: usize = 256 << 10;
+
 /// A file in the initrd that names the modules to load, by path, one a line and in order.
 pub const MODULE_LIST: &str = "/modules/load";
 

@@ -25,7 +25,7 @@ use std::{
     time::Instant,
 };
 
-pub use budget::Budget;
+pub use budget::{Budget, number_in};
 pub use cgroup::Cgroups;
 use coppice_proto::{
     Code, Idempotency, Result,

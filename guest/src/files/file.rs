@@ -1,12 +1,15 @@
 //! One regular file, read or replaced.
 
 use std::{
+    ffi::OsStr,
     fs::{self, File, Metadata, Permissions},
     hash::{BuildHasher, RandomState},
-    io::{self, BufRead, Write},
+    io::{self, BufRead, Read, Seek, SeekFrom, Write},
     os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
     path::{Path, PathBuf},
 };
+
+use coppice_proto::agent::Extent;
 
 use super::{
     NewFolders, refusal,
@@ -15,6 +18,7 @@ use super::{
 
 /// As many as the kernel follows.
 const SYMLINK_HOPS: usize = 40;
+const DRAFT_PREFIX: &str = ".coppice-";
 
 /// Opens for reading, and refuses whatever could block or never end.
 pub fn open_regular(path: &Path) -> io::Result<File> {
@@ -28,6 +32,31 @@ pub fn read_file(path: &Path, outgoing: &mut Outgoing) -> io::Result<()> {
     let mut file = open_regular(path)?;
     outgoing.get_mut().mode = Some(file.metadata()?.mode() & 0o7777);
     io::copy(&mut file, outgoing).map(drop)
+}
+
+/// At most `length` bytes from `offset`, or without one from the end.
+pub fn read_range(
+    path: &Path,
+    offset: Option<u64>,
+    length: Option<u64>,
+    outgoing: &mut Outgoing,
+) -> io::Result<()> {
+    let mut file = open_regular(path)?;
+    let metadata = file.metadata()?;
+    let file_size @ 1.. = metadata.len() else { return read_file(path, outgoing) };
+    let length = length.unwrap_or(file_size);
+    let offset = offset.unwrap_or(file_size.saturating_sub(length)).min(file_size);
+    let length = length.min(file_size - offset);
+    file.seek(SeekFrom::Start(offset))?;
+    outgoing.get_mut().mode = Some(metadata.mode() & 0o7777);
+    outgoing.get_mut().extent = Some(Extent { offset, length, file_size });
+    if io::copy(&mut file.take(length), outgoing)? < length {
+        return Err(io::Error::new(
+            io::ErrorKind::ResourceBusy,
+            "it is shorter than its size said",
+        ));
+    }
+    Ok(())
 }
 
 /// Replaces the file in one step, or leaves everything as it was.
@@ -81,6 +110,12 @@ fn follow_symlinks(path: &Path) -> io::Result<(PathBuf, Option<Metadata>)> {
     Err(io::Error::from_raw_os_error(libc::ELOOP))
 }
 
+/// Whether an upload has this name until it is complete.
+pub fn is_draft(name: &OsStr) -> bool {
+    let random = name.to_str().and_then(|name| name.strip_prefix(DRAFT_PREFIX));
+    random.is_some_and(|digits| digits.len() == 16 && digits.bytes().all(|b| b.is_ascii_hexdigit()))
+}
+
 /// A file under a temporary name, which is removed on drop if it still has that name.
 struct Draft {
     file: File,
@@ -89,7 +124,7 @@ struct Draft {
 
 impl Draft {
     fn create(folder: &Path) -> io::Result<Self> {
-        let path = folder.join(format!(".coppice-{:016x}", RandomState::new().hash_one(())));
+        let path = folder.join(format!("{DRAFT_PREFIX}{:016x}", RandomState::new().hash_one(())));
         let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
         Ok(Self { file, path })
     }

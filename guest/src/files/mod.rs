@@ -4,7 +4,10 @@
 //! The work is plain blocking code, and `transfer` connects it to the calls' streams.
 
 mod archive;
+mod attributes;
+mod entry;
 mod file;
+mod list;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -17,14 +20,16 @@ use std::{
 
 pub use archive::{pack, unpack};
 use coppice_proto::{Code, Result, agent::PathRequest};
-pub use file::{open_regular, read_file, write_file};
+pub use entry::{create_folder, describe, rename, set_attributes, stat};
+pub use file::{is_draft, open_regular, read_file, read_range, write_file};
+pub use list::list;
 pub use transfer::{download, upload};
 
 use crate::{failure::cannot, user::User};
 
 /// Removes a file, a symlink itself, or a folder with all that it holds.
 pub async fn remove(request: PathRequest) -> Result<()> {
-    let remove = |path: &Path| {
+    at_path(request, "remove", |path, _| {
         if !fs::symlink_metadata(path)?.is_dir() {
             fs::remove_file(path)
         } else if fs::canonicalize(path)?.parent().is_none() {
@@ -32,13 +37,22 @@ pub async fn remove(request: PathRequest) -> Result<()> {
         } else {
             fs::remove_dir_all(path)
         }
-    };
-    tokio::task::spawn_blocking(move || {
-        let (path, _) = locate(&request.path, &request.user)?;
-        remove(&path).map_err(|error| cannot("remove", &path, &error))
     })
     .await
-    .map_err(|error| Code::Internal.because(format!("the removal was interrupted: {error}")))?
+}
+
+/// Does `work` on a thread of its own. If it fails, the error says that one cannot `verb` the path.
+pub async fn at_path<T: Send + 'static>(
+    request: PathRequest,
+    verb: &'static str,
+    work: impl FnOnce(&Path, &User) -> io::Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(move || {
+        let (path, user) = locate(&request.path, &request.user)?;
+        work(&path, &user).map_err(|error| cannot(verb, &path, &error))
+    })
+    .await
+    .map_err(|error| Code::Internal.because(format!("the work was interrupted: {error}")))?
 }
 
 fn locate(path: &str, user: &str) -> Result<(PathBuf, User)> {

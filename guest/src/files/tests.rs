@@ -1,10 +1,15 @@
 use std::{
-    os::unix::fs::{MetadataExt, PermissionsExt, symlink},
+    ffi::OsStr,
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{MetadataExt, PermissionsExt, symlink},
+    },
     time::{Duration, SystemTime},
 };
 
+use bytes::Bytes;
 use coppice_proto::{
-    agent::{Done, Upload, upload},
+    agent::{AttributesRequest, Done, Extent, ListRequest, MoveRequest, Upload, upload},
     limits::CHUNK_BYTES,
 };
 use futures::{TryStreamExt, stream};
@@ -181,4 +186,92 @@ async fn a_bad_archive_is_refused_and_leaves_no_folder() {
         assert!(error.code == Code::InvalidRequest && error.message.contains(cause), "{error}");
     }
     assert!(names(folder.path()).is_empty());
+}
+
+#[tokio::test]
+async fn a_range_is_cut_to_the_file() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("digits");
+    fs::write(&path, "0123456789").unwrap();
+    for (offset, length, start, text) in [
+        (Some(2), Some(3), 2, "234"),
+        (Some(8), Some(u64::MAX), 8, "89"),
+        (Some(u64::MAX), None, 10, ""),
+        (None, Some(4), 6, "6789"),
+        (None, Some(40), 0, "0123456789"),
+    ] {
+        let range = move |path: &Path, out: &mut Outgoing| read_range(path, offset, length, out);
+        let pieces: Vec<_> =
+            download(request(&path), range).await.unwrap().try_collect().await.unwrap();
+        let extent = Extent { offset: start, length: text.len() as u64, file_size: 10 };
+        assert_eq!((pieces[0].extent, &pieces[0].bytes[..]), (Some(extent), text.as_bytes()));
+    }
+}
+
+#[tokio::test]
+async fn pages_of_any_size_make_up_the_same_list() {
+    let folder = tempdir().unwrap();
+    fs::create_dir_all(folder.path().join("a/b/deep")).unwrap();
+    for name in [&b"a/z"[..], b"a-", b"b\xfe", b"b\xff"] {
+        fs::write(folder.path().join(OsStr::from_bytes(name)), "").unwrap();
+    }
+    symlink("a", folder.path().join("link")).unwrap();
+    for limit in 1..=8 {
+        let (mut paths, mut after) = (Vec::new(), Bytes::new());
+        loop {
+            let folder = Some(request(folder.path()));
+            let page = list(ListRequest { folder, depth: 2, after, limit }).await.unwrap();
+            assert!((1..=limit as usize).contains(&page.entries.len()));
+            paths.extend(page.entries.into_iter().map(|entry| PathBuf::from(entry.path)));
+            after = page.next;
+            if after.is_empty() {
+                break;
+            }
+        }
+        let expected = ["a", "a/b", "a/z", "a-", "b\u{fffd}", "b\u{fffd}", "link"];
+        assert_eq!(paths, expected.map(|name| folder.path().join(name)));
+    }
+}
+
+#[tokio::test]
+async fn a_symlink_is_described_with_what_it_leads_to() {
+    let folder = tempdir().unwrap();
+    let (file, link) = (folder.path().join("file"), folder.path().join("link"));
+    symlink("file", &link).unwrap();
+    assert_eq!(stat(request(&link)).await.unwrap().link.unwrap().resolved, None);
+    fs::write(&file, "four").unwrap();
+    let attributes = [("colour".to_owned(), Bytes::from("red"))].into();
+    let change = AttributesRequest { file: Some(request(&link)), attributes };
+    let link = set_attributes(change.clone()).await.unwrap().link.unwrap();
+    let end = link.resolved.unwrap();
+    assert_eq!((&*link.target, end.size, end.attributes), ("file", 4, change.attributes));
+}
+
+#[tokio::test]
+async fn a_folder_is_made_once_and_never_over_a_file() {
+    let folder = tempdir().unwrap();
+    let (new, file) = (folder.path().join("a/b"), folder.path().join("file"));
+    for made in [true, false] {
+        assert_eq!(create_folder(request(&new)).await.unwrap().made, made);
+    }
+    fs::write(&file, "").unwrap();
+    assert_eq!(create_folder(request(&file)).await.unwrap_err().code, Code::Conflict);
+}
+
+#[tokio::test]
+async fn a_move_replaces_only_when_told_to_and_leaves_nothing_if_it_fails() {
+    let folder = tempdir().unwrap();
+    let at = |name: &str| folder.path().join(name);
+    let moved = async |from, to, overwrite| {
+        let (source, destination) = (Some(request(&at(from))), request(&at(to)).path);
+        rename(MoveRequest { source, destination, overwrite }).await.map_err(|error| error.code)
+    };
+    fs::write(at("a"), "first").unwrap();
+    fs::write(at("b"), "second").unwrap();
+    assert_eq!(moved("a", "new/c", false).await.unwrap().size, 5);
+    assert_eq!(moved("b", "new/c", false).await, Err(Code::Conflict));
+    assert_eq!(moved("b", "new/c", true).await.unwrap().size, 6);
+    assert_eq!(moved("b", "other/c", true).await, Err(Code::NotFound));
+    assert_eq!(moved("new", "new/in/side", true).await, Err(Code::InvalidRequest));
+    assert_eq!((names(folder.path()), names(&at("new"))), (vec![at("new")], vec![at("new/c")]));
 }

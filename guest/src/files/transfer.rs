@@ -8,7 +8,7 @@ use std::{
 use bytes::{Buf, Bytes};
 use coppice_proto::{
     Code, Result,
-    agent::{Data, Done, PathRequest, Upload, upload::Part},
+    agent::{Data, Done, Extent, PathRequest, Upload, upload::Part},
     limits::CHUNK_BYTES,
 };
 use futures::{Stream, StreamExt, stream::BoxStream};
@@ -33,11 +33,12 @@ pub type Outgoing = BufWriter<Pieces>;
 /// Streams what `produce` writes about the request's path.
 pub async fn download(
     request: PathRequest,
-    produce: fn(&Path, &mut Outgoing) -> io::Result<()>,
+    produce: impl FnOnce(&Path, &mut Outgoing) -> io::Result<()> + Send + 'static,
 ) -> Result<impl Stream<Item = Result<Data>>> {
     answer_from_thread(move |answers| {
         let (path, _) = locate(&request.path, &request.user)?;
-        let mut outgoing = BufWriter::with_capacity(CHUNK_BYTES, Pieces { answers, mode: None });
+        let pieces = Pieces { answers, mode: None, extent: None };
+        let mut outgoing = BufWriter::with_capacity(CHUNK_BYTES, pieces);
         let outcome = produce(&path, &mut outgoing).and_then(|()| outgoing.flush());
         // After a failure, what is buffered must not go out ahead of the error.
         drop(outgoing.into_parts());
@@ -90,14 +91,19 @@ async fn answer_from_thread<T: Send + 'static>(
 /// Sends each write as a message.
 pub struct Pieces {
     answers: mpsc::Sender<Result<Data>>,
-    /// Goes out with the next message.
+    /// These two go out with the next message.
     pub mode: Option<u32>,
+    pub extent: Option<Extent>,
 }
 
 impl Write for Pieces {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let piece = &bytes[..bytes.len().min(CHUNK_BYTES)];
-        let data = Data { bytes: Bytes::copy_from_slice(piece), mode: self.mode.take() };
+        let data = Data {
+            bytes: Bytes::copy_from_slice(piece),
+            mode: self.mode.take(),
+            extent: self.extent.take(),
+        };
         self.answers.blocking_send(Ok(data)).map_err(|_| io::ErrorKind::BrokenPipe)?;
         Ok(piece.len())
     }

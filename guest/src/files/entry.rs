@@ -1,0 +1,111 @@
+//! Describing a file or folder, and the changes that answer with a description.
+
+use std::{
+    fs::{self, Metadata},
+    io,
+    os::unix::fs::MetadataExt,
+    path::Path,
+};
+
+use coppice_proto::{
+    Code, Result,
+    agent::{
+        AttributesRequest, Entry, Folder, MoveRequest, PathRequest,
+        entry::{Kind, Link},
+    },
+};
+use nix::{
+    errno::Errno,
+    fcntl::{AT_FDCWD, RenameFlags, renameat2},
+};
+
+use super::{NewFolders, at_path, attributes, refusal};
+use crate::{
+    failure::{cannot, quoted},
+    user::Names,
+};
+
+pub async fn stat(request: PathRequest) -> Result<Entry> {
+    at_path(request, "find", |path, _| describe(path, &Names::read())).await
+}
+
+pub async fn create_folder(request: PathRequest) -> Result<Folder> {
+    at_path(request, "make the folder", |path, owner| {
+        let folders = NewFolders::up_to(path, owner)?;
+        if !path.is_dir() {
+            return Err(io::Error::new(io::ErrorKind::AlreadyExists, "a file has that name"));
+        }
+        let made = !folders.0.is_empty();
+        folders.keep();
+        Ok(Folder { entry: Some(describe(path, &Names::read())?), made })
+    })
+    .await
+}
+
+pub async fn rename(MoveRequest { source, destination, overwrite }: MoveRequest) -> Result<Entry> {
+    if destination.is_empty() {
+        return Err(Code::InvalidRequest.because("the destination is empty"));
+    }
+    let moved = at_path(source.unwrap_or_default(), "move", move |from, owner| {
+        from.symlink_metadata()?;
+        let to = owner.resolve(&destination);
+        let rename = || {
+            let folders = NewFolders::up_to(to.parent().unwrap_or(&to), owner)?;
+            let flags =
+                if overwrite { RenameFlags::empty() } else { RenameFlags::RENAME_NOREPLACE };
+            renameat2(AT_FDCWD, from, AT_FDCWD, &to, flags).map_err(|errno| match errno {
+                Errno::EXDEV => refusal("that is on another filesystem; use `mv`"),
+                Errno::EINVAL if to.starts_with(from) => refusal("that is inside it"),
+                _ => errno.into(),
+            })?;
+            folders.keep();
+            describe(&to, &Names::read())
+        };
+        Ok(rename().map_err(|error| cannot(&format!("move {} to", quoted(from)), &to, &error)))
+    });
+    moved.await?
+}
+
+pub async fn set_attributes(request: AttributesRequest) -> Result<Entry> {
+    at_path(request.file.unwrap_or_default(), "set the attributes of", move |path, _| {
+        attributes::write(&fs::canonicalize(path)?, &request.attributes)?;
+        describe(path, &Names::read())
+    })
+    .await
+}
+
+pub fn describe(path: &Path, names: &Names) -> io::Result<Entry> {
+    let metadata = path.symlink_metadata()?;
+    let mut entry = describe_alone(path, &metadata, names);
+    if metadata.is_symlink() {
+        let resolved = fs::canonicalize(path)
+            .and_then(|end| Ok(Box::new(describe_alone(&end, &end.metadata()?, names))));
+        let target = fs::read_link(path)?.to_string_lossy().into_owned();
+        entry.link = Some(Box::new(Link { target, resolved: resolved.ok() }));
+    }
+    Ok(entry)
+}
+
+fn describe_alone(path: &Path, metadata: &Metadata, names: &Names) -> Entry {
+    let kind = match metadata.file_type() {
+        kind if kind.is_file() => Kind::File,
+        kind if kind.is_dir() => Kind::Folder,
+        kind if kind.is_symlink() => Kind::Symlink,
+        _ => Kind::Other,
+    };
+    let modified =
+        metadata.mtime().saturating_mul(1000).saturating_add(metadata.mtime_nsec() / 1_000_000);
+    Entry {
+        path: path.to_string_lossy().into_owned(),
+        kind: kind.into(),
+        size: metadata.len(),
+        mode: metadata.mode() & 0o7777,
+        uid: metadata.uid(),
+        gid: metadata.gid(),
+        owner: names.user(metadata.uid()),
+        group: names.group(metadata.gid()),
+        modified_unix_ms: modified.try_into().unwrap_or(0),
+        link: None,
+        attributes: attributes::read(path),
+    }
+}
