@@ -1,0 +1,68 @@
+//! Puts files where a `COPY` or an `ADD` says. Unlike a layer, this removes no folder, and leaves
+//! those that exist, and symlinks to them, as they are.
+
+use std::{
+    io::{self, Read},
+    path::Path,
+};
+
+use nix::sys::time::TimeSpec;
+
+use super::{
+    at,
+    entry::{Entry, Kind, Writer},
+    refusal,
+    root::{Owner, Root},
+    tar::Reader,
+};
+
+pub struct Placement<'a> {
+    pub destination: &'a Path,
+    /// In place of each entry's own.
+    pub owner: Option<Owner>,
+    pub mode: Option<u32>,
+}
+
+/// Entries go inside the destination. Only if that is no folder, and the first entry is a file,
+/// does the file take the destination's name.
+pub fn place(root: &Root, placement: &Placement, tar: impl Read) -> io::Result<()> {
+    let Placement { destination, owner, mode } = *placement;
+    let (mut tar, mut writer) = (Reader::new(tar), Writer::new(root));
+    let mut may_rename = root.folder(destination).is_err();
+    while let Some(mut entry) = tar.next()? {
+        let name = entry.path;
+        let renames = std::mem::take(&mut may_rename) && matches!(entry.kind, Kind::File);
+        entry.path = if renames { destination.into() } else { destination.join(&name) };
+        entry.owner = owner.unwrap_or(entry.owner);
+        entry.mode = mode.unwrap_or(entry.mode);
+        // A context holds no times, and an old one would hide a change from `make`.
+        if entry.modified == TimeSpec::new(0, 0) {
+            entry.modified = TimeSpec::UTIME_NOW;
+        }
+        if let Kind::HardLink(target) = &mut entry.kind {
+            *target = destination.join(&target);
+        }
+        let outcome = if name == Path::new("") {
+            root.make_folder(destination, owner).map(drop)
+        } else {
+            add(root, &mut writer, &entry, owner, &mut tar)
+        };
+        outcome.map_err(|error| at(&name, &error))?;
+    }
+    writer.finish()
+}
+
+fn add(
+    root: &Root,
+    writer: &mut Writer,
+    entry: &Entry,
+    owner: Option<Owner>,
+    content: impl Read,
+) -> io::Result<()> {
+    let place = root.make_place(&entry.path, owner)?;
+    match entry.kind {
+        Kind::Folder if root.folder(&entry.path).is_ok() => Ok(()),
+        _ if place.is_folder()? => Err(refusal("a folder is in its place")),
+        _ => writer.write(entry, &place, content),
+    }
+}

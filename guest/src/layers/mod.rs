@@ -1,0 +1,83 @@
+//! Puts image layers and copied files on the disk of a template that is being built, and takes
+//! files out of one stage for another. The image need hold no program at all for this.
+//!
+//! A tar is hostile: whatever its names and symlinks say, [`root`] keeps it inside the root. The
+//! worker bounds its size and the number of its entries.
+
+mod copy;
+mod entry;
+mod export;
+mod layer;
+mod root;
+mod tar;
+#[cfg(test)]
+mod tests;
+
+use std::{io, path::Path};
+
+use coppice_proto::agent::{Data, Done, PathRequest, Upload, layers_server::Layers};
+use futures::{StreamExt, TryStreamExt, stream::BoxStream};
+use tonic::{Request, Response, Status, Streaming};
+
+use self::{copy::Placement, root::Root};
+use crate::{failure::quoted, files};
+
+pub struct Service;
+
+type Answers<T> = BoxStream<'static, Result<T, Status>>;
+
+#[tonic::async_trait]
+impl Layers for Service {
+    type ApplyLayerStream = Answers<Done>;
+    type CopyInStream = Answers<Done>;
+    type CopyOutStream = Answers<Data>;
+
+    async fn apply_layer(
+        &self,
+        request: Request<Streaming<Upload>>,
+    ) -> Result<Response<Answers<Done>>, Status> {
+        let answers = files::upload(request.into_inner(), |target, tar| {
+            layer::apply(&Root::disk()?.inside(&target.path)?, tar)
+        });
+        Ok(Response::new(answers.await?.err_into().boxed()))
+    }
+
+    async fn copy_in(
+        &self,
+        request: Request<Streaming<Upload>>,
+    ) -> Result<Response<Answers<Done>>, Status> {
+        let answers = files::upload(request.into_inner(), |target, tar| {
+            let owner = target.owner_is_named.then_some((target.owner.uid, target.owner.gid));
+            let placement = Placement { destination: &target.path, owner, mode: target.mode };
+            copy::place(&Root::disk()?, &placement, tar)
+        });
+        Ok(Response::new(answers.await?.err_into().boxed()))
+    }
+
+    async fn copy_out(
+        &self,
+        request: Request<PathRequest>,
+    ) -> Result<Response<Answers<Data>>, Status> {
+        let answers = files::download(request.into_inner(), |pattern, tar| {
+            export::pack(&Root::disk()?, pattern, tar)
+        });
+        Ok(Response::new(answers.await?.err_into().boxed()))
+    }
+}
+
+fn refusal(why: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, why.into())
+}
+
+fn at(name: &Path, error: &io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{error}, at entry {}", quoted(name)))
+}
+
+/// Turns the absence of a file, or of a folder on the way to it, into `None`.
+fn found<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    use io::ErrorKind::{NotADirectory, NotFound};
+    match outcome {
+        Err(error) if matches!(error.kind(), NotFound | NotADirectory) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
