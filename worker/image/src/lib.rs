@@ -1,1 +1,32 @@
-//! Container images and Dockerfiles.
+//! Container images and Dockerfiles: all of building a template that needs no VM.
+//!
+//! ```text
+//! Dockerfile, image or template ─► Recipe ─► sources ─► Image (registry, layout or archive)
+//!                                     │                   │ Base
+//! folder ─► pack ─► Context ──────────┴──► Plan ◄─────────┘
+//!                                           └─► steps, each with the key of its result
+//! ```
+//!
+//! Nothing here runs a step or unpacks a file on the host. Layers and copied files come out as
+//! tars, for a guest to unpack.
+
+mod archive;
+mod context;
+mod digest;
+mod dockerfile;
+mod error;
+#[doc(hidden)]
+pub mod fuzzing;
+mod image;
+mod limits;
+mod pattern;
+mod plan;
+mod unpack;
+
+pub use context::{Context, Ignore, pack};
+pub use digest::Digest;
+pub use error::{Error, Result};
+pub use image::{Access, Credentials, Gate, Image, Layer, Settings};
+pub use limits::Budget;
+pub use plan::{Action, Base, Files, Placement, Plan, Program, Recipe, Run, Source, Step};
+pub use unpack::stream;

@@ -1,0 +1,168 @@
+//! An uploaded tar, kept whole in one nameless file and read by member.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{self, BufWriter, Read},
+    ops::Bound,
+    os::unix::fs::FileExt,
+    path::{Component, Path, PathBuf},
+    sync::Arc,
+};
+
+use tar::{Entry, EntryType};
+
+use crate::{
+    Budget, Digest, Error, Result,
+    digest::Hasher,
+    error::invalid,
+    limits::{NAME_BYTES, SYMLINKS},
+    unpack,
+};
+
+#[derive(Debug)]
+pub struct Archive {
+    /// Every member's folders are members too, but for the top.
+    members: BTreeMap<PathBuf, Member>,
+    name_bytes: usize,
+}
+
+#[derive(Clone, Debug)]
+pub enum Member {
+    Folder { mode: u32 },
+    File { mode: u32, content: Slice, digest: Digest },
+    Symlink(PathBuf),
+}
+
+const IMPLIED: Member = Member::Folder { mode: 0o755 };
+
+impl Archive {
+    pub const EMPTY: Self = Self { members: BTreeMap::new(), name_bytes: 0 };
+
+    pub fn read(source: impl Read, scratch: &Path, budget: &Budget) -> Result<Self> {
+        let (file, mut archive) = (Arc::new(tempfile::tempfile_in(scratch)?), Self::EMPTY);
+        let out = BufWriter::with_capacity(64 << 10, &*file);
+        unpack::walk(source, out, budget, |entry| archive.add(entry, &file))?;
+        Ok(archive)
+    }
+
+    fn add(&mut self, entry: &mut Entry<impl Read>, file: &Arc<File>) -> Result<()> {
+        let path = tidy(&entry.path()?);
+        let link = entry.link_name()?.unwrap_or_default().into_owned();
+        let mode = entry.header().mode().map_err(unpack::malformed)? & 0o7777;
+        self.count(&link)?;
+        let member = match entry.header().entry_type() {
+            EntryType::Directory => Member::Folder { mode },
+            EntryType::Symlink => Member::Symlink(link),
+            EntryType::Link => match self.members.get(&tidy(&link)) {
+                Some(file @ Member::File { .. }) => file.clone(),
+                _ => return Err(invalid!("{} is a hard link to no file", quoted(&path))),
+            },
+            EntryType::Regular | EntryType::Continuous => {
+                let mut hasher = Hasher::default();
+                let left = io::copy(entry, &mut hasher).map_err(unpack::malformed)?;
+                if left != entry.size() {
+                    return Err(invalid!("it ends in the middle of {}", quoted(&path)));
+                }
+                let content = Slice { file: file.clone(), offset: entry.raw_file_position(), left };
+                Member::File { mode, content, digest: hasher.finish() }
+            }
+            _ => return Ok(()),
+        };
+        for folder in path.ancestors().skip(1).filter(|folder| *folder != "") {
+            match self.members.get(folder) {
+                Some(Member::Folder { .. }) => break,
+                Some(_) => return Err(invalid!("{} is not a folder", quoted(folder))),
+                None => self.insert(folder.into(), IMPLIED)?,
+            }
+        }
+        if path == Path::new("") { Ok(()) } else { self.insert(path, member) }
+    }
+
+    fn insert(&mut self, path: PathBuf, member: Member) -> Result<()> {
+        self.count(&path)?;
+        self.members.insert(path, member);
+        Ok(())
+    }
+
+    fn count(&mut self, name: &Path) -> Result<()> {
+        self.name_bytes += name.as_os_str().len();
+        if self.name_bytes > NAME_BYTES {
+            return Err(Error::TooLarge(format!("its names exceed {} MiB", NAME_BYTES >> 20)));
+        }
+        Ok(())
+    }
+
+    /// Follows symlinks, which cannot lead out. Gives the member's real path too.
+    pub fn find(&self, path: &Path) -> Option<(PathBuf, &Member)> {
+        let (mut real, mut rest, mut links) = (PathBuf::new(), path.to_owned(), 0);
+        loop {
+            let mut parts = rest.components();
+            let Some(part) = parts.next() else { break };
+            let mut next = parts.as_path().to_owned();
+            match part {
+                Component::Normal(name) => {
+                    real.push(name);
+                    if let Member::Symlink(target) = self.members.get(&real)? {
+                        links = Some(links + 1).filter(|&links| links <= SYMLINKS)?;
+                        real.pop();
+                        next = target.join(next);
+                    }
+                }
+                Component::ParentDir => _ = real.pop(),
+                Component::RootDir => real.clear(),
+                _ => {}
+            }
+            rest = next;
+        }
+        let member = self.members.get(&real).unwrap_or(&IMPLIED);
+        Some((real, member))
+    }
+
+    /// All that is below a folder, in order, by path from it.
+    pub fn below<'a>(&'a self, folder: &Path) -> impl Iterator<Item = (&'a Path, &'a Member)> {
+        let after = self.members.range::<Path, _>((Bound::Excluded(folder), Bound::Unbounded));
+        after.map_while(move |(path, member)| Some((path.strip_prefix(folder).ok()?, member)))
+    }
+}
+
+/// A relative path with no `.` or `..` in it. Empty is the top.
+pub fn tidy(path: &Path) -> PathBuf {
+    let mut tidy = PathBuf::new();
+    for component in path.components() {
+        match component {
+            Component::Normal(part) => tidy.push(part),
+            Component::ParentDir => _ = tidy.pop(),
+            _ => {}
+        }
+    }
+    tidy
+}
+
+pub fn quoted(path: &Path) -> String {
+    format!("`{:.200}`", path.to_string_lossy())
+}
+
+/// A part of a file, which any number of readers can share.
+#[derive(Clone, Debug)]
+pub struct Slice {
+    file: Arc<File>,
+    offset: u64,
+    pub left: u64,
+}
+
+impl Slice {
+    pub fn whole(file: File) -> io::Result<Self> {
+        Ok(Self { left: file.metadata()?.len(), offset: 0, file: Arc::new(file) })
+    }
+}
+
+impl Read for Slice {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let wanted = buffer.len().min(self.left.try_into().unwrap_or(usize::MAX));
+        let count = self.file.read_at(&mut buffer[..wanted], self.offset)?;
+        self.offset += count as u64;
+        self.left -= count as u64;
+        Ok(count)
+    }
+}

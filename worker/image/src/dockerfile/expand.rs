@@ -1,0 +1,139 @@
+//! Quotes, escapes and variables.
+
+use std::{collections::BTreeMap, iter::Peekable, str::Chars};
+
+use super::Effort;
+use crate::{
+    Error, Result,
+    error::invalid,
+    limits::{EXPANSION_DEPTH, VALUE_BYTES},
+    pattern,
+};
+
+type Input<'a> = Peekable<Chars<'a>>;
+
+#[derive(Clone, Copy)]
+pub struct Expander<'a> {
+    /// The first that has a name decides.
+    pub variables: [&'a BTreeMap<String, String>; 2],
+    pub escape: char,
+    pub effort: &'a Effort,
+}
+
+impl Expander<'_> {
+    /// Expands variables, and takes away quotes and escapes.
+    pub fn word(&self, word: &str) -> Result<String> {
+        Ok(self.until(&mut word.chars().peekable(), &[], 0)?.0)
+    }
+
+    /// Expands variables in a heredoc's body, where quotes are plain text.
+    pub fn body(&self, body: &str) -> Result<String> {
+        let (mut input, mut out) = (body.chars().peekable(), String::new());
+        while let Some(character) = input.next() {
+            match character {
+                '$' => self.variable(&mut input, &mut out, 0)?,
+                '\\' => out.push(input.next_if(|it| "$\\".contains(*it)).unwrap_or('\\')),
+                plain => out.push(plain),
+            }
+        }
+        Ok(out)
+    }
+
+    /// Also returns which of `ends` it met. With none, it reads all the input.
+    fn until(&self, input: &mut Input, ends: &[char], depth: usize) -> Result<(String, char)> {
+        let (mut out, mut quote) = (String::new(), None);
+        while let Some(character) = input.next() {
+            match (character, quote) {
+                _ if quote == Some(character) => quote = None,
+                (_, Some('\'')) => out.push(character),
+                (_, None) if ends.contains(&character) => return Ok((out, character)),
+                ('"' | '\'', None) => quote = Some(character),
+                ('$', _) => self.variable(input, &mut out, depth)?,
+                (_, None) if character == self.escape => out.extend(input.next()),
+                _ if character == self.escape => {
+                    let escaped = input.next_if(|&it| it == '"' || it == '$' || it == character);
+                    out.push(escaped.unwrap_or(character));
+                }
+                _ => out.push(character),
+            }
+        }
+        match quote.or(ends.first().copied()) {
+            Some(end) => Err(invalid!("a closing {end} is missing")),
+            None => Ok((out, ' ')),
+        }
+    }
+
+    /// Reads what follows a `$`.
+    fn variable(&self, input: &mut Input, out: &mut String, depth: usize) -> Result<()> {
+        let is_braced = input.next_if_eq(&'{').is_some();
+        let in_name = |it: &char| it.is_alphanumeric() || *it == '_';
+        let name: String = std::iter::from_fn(|| input.next_if(in_name)).collect();
+        let value = self.variables.iter().find_map(|it| it.get(&name)).map(String::as_str);
+        self.effort.keep(value.map_or(0, str::len))?;
+        match (is_braced, name.is_empty()) {
+            (false, true) => out.push('$'),
+            (false, false) => out.extend(value),
+            (true, true) => return Err(invalid!("`${{` needs a variable's name after it")),
+            (true, false) => out.push_str(&self.modified(input, &name, value, depth + 1)?),
+        }
+        if out.len() > VALUE_BYTES {
+            return Err(Error::TooLarge(format!("a value exceeds {} KiB", VALUE_BYTES >> 10)));
+        }
+        Ok(())
+    }
+
+    /// Reads what follows `${NAME`.
+    fn modified(
+        &self,
+        input: &mut Input,
+        name: &str,
+        value: Option<&str>,
+        depth: usize,
+    ) -> Result<String> {
+        if depth > EXPANSION_DEPTH {
+            return Err(invalid!("variables nest more than {EXPANSION_DEPTH} deep"));
+        }
+        let text = value.unwrap_or_default();
+        let has_colon = input.next_if_eq(&':').is_some();
+        let is_set = if has_colon { !text.is_empty() } else { value.is_some() };
+        let operator = input.next().ok_or_else(|| invalid!("a closing }} is missing"))?;
+        let is_doubled = "#%/".contains(operator) && input.next_if_eq(&operator).is_some();
+        let mut operand = |ends| self.until(input, ends, depth);
+        Ok(match (operator, has_colon) {
+            ('}', false) => text.into(),
+            ('-' | '+' | '?', _) => match (operator, is_set, operand(&['}'])?.0) {
+                ('-', false, word) | ('+', true, word) => word,
+                ('?', false, why) => return Err(invalid!("`{name:.80}` is not set: {why:.200}")),
+                _ => text.into(),
+            },
+            ('#' | '%', false) => {
+                self.trim(text, &operand(&['}'])?.0, operator, is_doubled)?.into()
+            }
+            ('/', false) => {
+                let (old, end) = operand(&['}', '/'])?;
+                let new = if end == '/' { operand(&['}'])?.0 } else { String::new() };
+                if old.is_empty() || pattern::is_wild(&old) {
+                    return Err(invalid!("`${{{name:.80}/…}}` can replace only plain text"));
+                }
+                let count = if is_doubled { text.matches(&old).count() } else { 1 };
+                self.effort.keep(count * new.len())?;
+                text.replacen(&old, &new, count)
+            }
+            _ => return Err(invalid!("`${{{name:.80}…}}` has a modifier that is not supported")),
+        })
+    }
+
+    /// Takes the shortest or longest match off the start (`#`) or the end (`%`).
+    fn trim<'t>(&self, text: &'t str, pattern: &str, side: char, longest: bool) -> Result<&'t str> {
+        let glob = self.effort.compile(pattern, false)?;
+        self.effort.spend(text.len().saturating_mul(text.len()))?;
+        let cuts = text.char_indices().map(|(at, _)| at).chain([text.len()]);
+        let halves = cuts.map(|at| text.split_at(at));
+        let halves =
+            halves.map(|(start, end)| if side == '#' { (start, end) } else { (end, start) });
+        let rests = halves.filter(|(cut, _)| glob.is_match(cut)).map(|(_, rest)| rest);
+        let rest =
+            if longest { rests.min_by_key(|it| it.len()) } else { rests.max_by_key(|it| it.len()) };
+        Ok(rest.unwrap_or(text))
+    }
+}

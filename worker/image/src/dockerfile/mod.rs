@@ -1,0 +1,101 @@
+//! Reads a Dockerfile. Words keep their quotes and variables, since what those mean depends on the
+//! base image; the planner expands them.
+
+mod effort;
+mod expand;
+mod instruction;
+mod lines;
+mod words;
+
+pub use self::{
+    effort::Effort,
+    expand::Expander,
+    instruction::{Command, Copy, Instruction, Origin},
+    lines::text_lines,
+};
+use self::{instruction::Parsed, lines::Statements};
+use crate::{
+    Error, Result,
+    error::invalid,
+    limits::{DOCKERFILE_BYTES, INSTRUCTIONS},
+};
+
+#[derive(Debug)]
+pub struct Dockerfile {
+    pub escape: char,
+    /// The `ARG`s before the first `FROM`.
+    pub globals: Vec<Line<Instruction>>,
+    /// Never empty.
+    pub stages: Vec<Stage>,
+}
+
+#[derive(Debug)]
+pub struct Stage {
+    pub from: Line<From>,
+    pub instructions: Vec<Line<Instruction>>,
+}
+
+#[derive(Debug)]
+pub struct From {
+    pub image: String,
+    pub platform: Option<String>,
+    /// In lower case.
+    pub name: Option<String>,
+}
+
+#[derive(Debug)]
+pub struct Line<T> {
+    pub number: usize,
+    /// The instruction in short, for a log.
+    pub title: String,
+    pub says: T,
+}
+
+impl Dockerfile {
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        if bytes.len() > DOCKERFILE_BYTES {
+            let why = format!("the Dockerfile exceeds {} KiB", DOCKERFILE_BYTES >> 10);
+            return Err(Error::TooLarge(why));
+        }
+        let mut statements = Statements::new(bytes)?;
+        let mut file = Self { escape: statements.escape, globals: Vec::new(), stages: Vec::new() };
+        let mut count = 0;
+        while let Some(statement) = statements.next()? {
+            let (number, title) = (statement.line, statement.title());
+            count += 1;
+            if count > INSTRUCTIONS {
+                let why = invalid!("a Dockerfile may have {INSTRUCTIONS} instructions at most");
+                return Err(why.at_line(number));
+            }
+            instruction::parse(statement, file.escape)
+                .and_then(|says| file.add(Line { number, title, says }))
+                .map_err(|error| error.at_line(number))?;
+        }
+        if file.stages.is_empty() { Err(invalid!("the Dockerfile has no FROM")) } else { Ok(file) }
+    }
+
+    fn add(&mut self, Line { number, title, says }: Line<Parsed>) -> Result<()> {
+        match (says, self.stages.last_mut()) {
+            (Parsed::From(says), _) => {
+                if let Some(name) = says.name.as_ref().filter(|name| self.stage(name).is_some()) {
+                    return Err(invalid!("there is already a stage called `{name:.80}`"));
+                }
+                let from = Line { number, title, says };
+                self.stages.push(Stage { from, instructions: Vec::new() });
+            }
+            (Parsed::Other(says), Some(stage)) => {
+                stage.instructions.push(Line { number, title, says });
+            }
+            (Parsed::Other(says @ Instruction::Arg(_)), None) => {
+                self.globals.push(Line { number, title, says });
+            }
+            (Parsed::Other(_), None) => return Err(invalid!("only ARG may come before FROM")),
+        }
+        Ok(())
+    }
+
+    pub fn stage(&self, name: &str) -> Option<usize> {
+        let name = Some(name.to_ascii_lowercase());
+        self.stages.iter().position(|stage| stage.from.says.name == name)
+    }
+}

@@ -1,0 +1,81 @@
+//! Why an image cannot be had, or a recipe cannot be built.
+
+use std::io;
+
+use coppice_proto::Code;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("line {line} of the Dockerfile: {why}")]
+    Dockerfile { line: usize, why: String },
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    TooLarge(String),
+    /// The address rules or a registry said no.
+    #[error("{0}")]
+    Refused(String),
+    /// A later try may work.
+    #[error("{0}")]
+    Unreachable(String),
+    #[error("{0}")]
+    Io(io::Error),
+}
+
+impl Error {
+    /// Says what the error is about.
+    pub(crate) fn about(mut self, subject: impl std::fmt::Display) -> Self {
+        match &mut self {
+            Self::Dockerfile { why, .. }
+            | Self::Invalid(why)
+            | Self::NotFound(why)
+            | Self::TooLarge(why)
+            | Self::Refused(why)
+            | Self::Unreachable(why) => *why = format!("{subject}: {why}"),
+            Self::Io(error) => *error = io::Error::new(error.kind(), format!("{subject}: {error}")),
+        }
+        self
+    }
+
+    pub(crate) fn at_line(self, line: usize) -> Self {
+        match self {
+            Self::Dockerfile { .. } | Self::Io(_) => self,
+            other => Self::Dockerfile { line, why: other.to_string() },
+        }
+    }
+}
+
+/// One of ours that has passed through a reader comes back as it was.
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        error.downcast().unwrap_or_else(Self::Io)
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::other(error)
+    }
+}
+
+impl From<Error> for coppice_proto::Error {
+    fn from(error: Error) -> Self {
+        let code = match error {
+            Error::Dockerfile { .. } | Error::Invalid(_) => Code::InvalidRequest,
+            Error::NotFound(_) => Code::NotFound,
+            Error::TooLarge(_) => Code::TooLarge,
+            Error::Refused(_) => Code::Forbidden,
+            Error::Unreachable(_) | Error::Io(_) => Code::BuildFailed,
+        };
+        code.because(error.to_string())
+    }
+}
+
+macro_rules! invalid {
+    ($($why:tt)*) => { $crate::Error::Invalid(format!($($why)*)) };
+}
+pub(crate) use invalid;

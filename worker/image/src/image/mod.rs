@@ -1,0 +1,172 @@
+//! An image for Linux on x86-64, wherever it is kept.
+
+mod documents;
+mod layer;
+mod local;
+mod registry;
+
+use std::{io::Read, path::Path};
+
+pub use self::{
+    documents::Settings,
+    layer::Layer,
+    registry::{Access, Credentials, Gate, parse_reference},
+};
+use self::{
+    documents::{Config, Descriptor, Manifest, parse},
+    local::Local,
+    registry::Registry,
+};
+use crate::{
+    Base, Budget, Digest, Error, Result,
+    archive::Archive,
+    error::invalid,
+    limits::{INDEX_DEPTH, LAYERS},
+};
+
+/// Opening one reads its manifest and config. A layer is fetched only when it is asked for.
+pub struct Image {
+    store: Store,
+    id: Digest,
+    settings: Settings,
+    /// Where each is kept, and the digest of its plain tar.
+    layers: Vec<(Blob, Digest)>,
+}
+
+enum Store {
+    Registry(Box<Registry>),
+    Local(Local),
+}
+
+enum Blob {
+    Described(Descriptor),
+    /// As `docker save` lists it: by path alone.
+    Saved(String),
+}
+
+impl Image {
+    /// From a registry, by a name such as `debian:13` or `example.com/team/app@sha256:…`.
+    pub async fn pull(name: &str, access: &Access) -> Result<Self> {
+        let open = async {
+            let registry = Registry::new(name, access)?;
+            let top = registry.top_manifest().await?;
+            Self::from_manifest(Store::Registry(Box::new(registry)), parse(&top, "manifest")?).await
+        };
+        open.await.map_err(|error| error.about(format_args!("cannot pull {name:.200}")))
+    }
+
+    /// From an OCI layout or an unpacked `docker save`. `name` chooses among several images.
+    pub async fn from_folder(folder: &Path, name: Option<&str>) -> Result<Self> {
+        let image = Self::from_local(Local::Folder(folder.into()), name).await;
+        image.map_err(|error| error.about(format_args!("the image in {}", folder.display())))
+    }
+
+    /// From a tar of either, which is kept in `scratch` until the image is dropped.
+    pub async fn from_archive(
+        tar: impl Read + Send + 'static,
+        name: Option<&str>,
+        scratch: &Path,
+        budget: &Budget,
+    ) -> Result<Self> {
+        let (scratch, budget) = (scratch.to_owned(), budget.clone());
+        let open = async {
+            let archive = blocking(move || Archive::read(tar, &scratch, &budget)).await?;
+            Self::from_local(Local::Archive(archive), name).await
+        };
+        open.await.map_err(|error| error.about("the image archive"))
+    }
+
+    async fn from_local(local: Local, name: Option<&str>) -> Result<Self> {
+        if let Some(index) = local.index(name)? {
+            return Self::from_manifest(Store::Local(local), index).await;
+        }
+        let (config, layers) = local.saved(name)?;
+        Self::new(Store::Local(local), &config, layers.into_iter().map(Blob::Saved).collect())
+    }
+
+    async fn from_manifest(store: Store, mut manifest: Manifest) -> Result<Self> {
+        for _ in 0..=INDEX_DEPTH {
+            if let Some(config) = &manifest.config {
+                let config = store.document(config, "blobs").await?;
+                let layers = manifest.layers.unwrap_or_default();
+                return Self::new(
+                    store,
+                    &config,
+                    layers.into_iter().map(Blob::Described).collect(),
+                );
+            }
+            let document = store.document(manifest.for_this_platform()?, "manifests").await?;
+            manifest = parse(&document, "manifest")?;
+        }
+        Err(invalid!("its indexes nest more than {INDEX_DEPTH} deep"))
+    }
+
+    fn new(store: Store, config: &[u8], blobs: Vec<Blob>) -> Result<Self> {
+        let (settings, digests) = parse::<Config>(config, "config")?.check()?;
+        if blobs.len() > LAYERS {
+            return Err(Error::TooLarge(format!("it has more than {LAYERS} layers")));
+        } else if blobs.len() != digests.len() {
+            let (listed, described) = (blobs.len(), digests.len());
+            return Err(invalid!("its manifest has {listed} layers, and its config {described}"));
+        }
+        let layers = blobs.into_iter().zip(digests).collect();
+        Ok(Self { store, id: Digest::of(config), settings, layers })
+    }
+
+    /// The digest of its config, which is the same wherever the image is kept.
+    pub fn id(&self) -> &Digest {
+        &self.id
+    }
+
+    /// What a plan needs to know of it.
+    pub fn base(&self) -> Base {
+        let layers = self.layers.iter().map(|(_, digest)| digest.clone()).collect();
+        Base::Image { layers, settings: self.settings.clone() }
+    }
+
+    /// Fetches a layer, into `scratch` if it is remote, and verifies it as it is stored.
+    pub async fn layer(&self, index: usize, scratch: &Path, budget: &Budget) -> Result<Layer> {
+        let name = format!("layer {} of {}", index + 1, self.layers.len());
+        let fetch = async {
+            let (blob, digest) = self.layers.get(index).ok_or_else(|| invalid!("there is none"))?;
+            let content = match (&self.store, blob) {
+                (Store::Registry(registry), Blob::Described(blob)) => {
+                    budget.admit(blob.size)?;
+                    registry.download(blob, scratch).await?
+                }
+                (Store::Local(local), Blob::Described(blob)) => {
+                    budget.admit(blob.size)?;
+                    let (content, blob) = (local.blob(blob)?, blob.clone());
+                    blocking(move || blob.verify(content.clone()).map(|()| content)).await?
+                }
+                (Store::Local(local), Blob::Saved(path)) => local.require(path)?,
+                (Store::Registry(_), Blob::Saved(_)) => return Err(invalid!("it has no digest")),
+            };
+            Ok(Layer {
+                name: name.clone(),
+                content,
+                digest: digest.clone(),
+                budget: budget.clone(),
+            })
+        };
+        fetch.await.map_err(|error: Error| error.about(&name))
+    }
+}
+
+impl Store {
+    /// A manifest or a config, verified. A registry keeps them under different `route`s.
+    async fn document(&self, wanted: &Descriptor, route: &str) -> Result<Vec<u8>> {
+        let bytes = match self {
+            Self::Registry(registry) => registry.document(route, wanted.digest.as_str()).await?,
+            Self::Local(local) => local::document(local.blob(wanted)?)?,
+        };
+        wanted.verify(&bytes[..]).map_err(|error| error.about("a manifest or config"))?;
+        Ok(bytes)
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(std::io::Error::other)?
+}

@@ -1,0 +1,122 @@
+//! HTTP that goes only where the caller's gate allows.
+//!
+//! `oci-client` resolves names and follows redirects by itself, with no way to be stopped, so
+//! requests are made here. Each hop is put to the gate, and dials what the gate answered.
+
+use std::{
+    error::Error as _,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use reqwest::{
+    Certificate, Client, RequestBuilder, Response, Url,
+    header::{ACCEPT, LOCATION},
+    redirect,
+};
+
+use super::Access;
+use crate::{Error, Result, error::invalid, limits::DOCUMENT_BYTES};
+
+const REDIRECTS: usize = 8;
+const CONNECT_TIME: Duration = Duration::from_secs(15);
+/// How long a server may send nothing.
+const SILENCE: Duration = Duration::from_secs(60);
+
+const ACCEPTED: &str = "application/vnd.oci.image.index.v1+json, \
+    application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, \
+    application/vnd.docker.distribution.manifest.v2+json, */*";
+
+#[derive(Clone)]
+pub enum Proof {
+    None,
+    Basic(super::Credentials),
+    Bearer(String),
+}
+
+impl Proof {
+    fn attach(&self, request: RequestBuilder) -> RequestBuilder {
+        match self {
+            Self::None => request,
+            Self::Basic(login) => request.basic_auth(&login.username, Some(&login.password)),
+            Self::Bearer(token) => request.bearer_auth(token),
+        }
+    }
+}
+
+/// Follows redirects, and shows the proof only to the origin that it is for.
+pub async fn get(access: &Access, first: &Url, proof: &Proof) -> Result<Response> {
+    let mut url = first.clone();
+    for _ in 0..=REDIRECTS {
+        let request = client(access, &url).await?.get(url.clone()).header(ACCEPT, ACCEPTED);
+        let request = if url.origin() == first.origin() { proof.attach(request) } else { request };
+        let response = request.send().await.map_err(|error| broken(&url, error))?;
+        let location = response.headers().get(LOCATION).and_then(|it| it.to_str().ok());
+        let Some(location) = location.filter(|_| response.status().is_redirection()) else {
+            return Ok(response);
+        };
+        url = url.join(location).map_err(|_| invalid!("{} redirects to no URL", place(&url)))?;
+    }
+    Err(invalid!("{} redirects more than {REDIRECTS} times", place(first)))
+}
+
+/// A client that can reach the URL's host, at the addresses that the gate gave, and nothing else.
+async fn client(access: &Access, url: &Url) -> Result<Client> {
+    let refused = |why: &str| Error::Refused(format!("{} may not be reached: {why}", place(url)));
+    let (Some(host), Some(port)) = (url.host_str(), url.port_or_known_default()) else {
+        return Err(refused("it is not an HTTP address"));
+    };
+    match url.scheme() {
+        "https" => {}
+        "http" if access.allows_plain_http(url) => {}
+        _ => return Err(refused("it does not use HTTPS")),
+    }
+    let bare = host.trim_matches(['[', ']']);
+    let addresses = access.gate.admit(bare, port).await.map_err(|why| refused(&why))?;
+    // An address in a URL is dialled as it is.
+    if addresses.is_empty() || bare.parse().is_ok_and(|it: IpAddr| !addresses.contains(&it)) {
+        return Err(refused("it has no address that is allowed"));
+    }
+    let addresses: Vec<_> = addresses.into_iter().map(|it| SocketAddr::new(it, port)).collect();
+    #[expect(deprecated, reason = "ring is the only provider that builds without cmake")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let builder = Client::builder()
+        .no_proxy()
+        .redirect(redirect::Policy::none())
+        .resolve_to_addrs(host, &addresses)
+        .connect_timeout(CONNECT_TIME)
+        .read_timeout(SILENCE)
+        .user_agent(concat!("coppice/", env!("CARGO_PKG_VERSION")));
+    let built = if url.scheme() == "http" {
+        builder.tls_certs_only([]).build()
+    } else {
+        Certificate::from_pem_bundle(access.extra_roots.as_bytes())
+            .and_then(|roots| builder.tls_certs_merge(roots).build())
+    };
+    built.map_err(|error| broken(url, error))
+}
+
+pub async fn small_body(mut response: Response) -> Result<Vec<u8>> {
+    let (url, mut body) = (response.url().clone(), Vec::new());
+    while let Some(piece) = response.chunk().await.map_err(|error| broken(&url, error))? {
+        body.extend_from_slice(&piece);
+        if body.len() as u64 > DOCUMENT_BYTES {
+            let (server, limit) = (place(&url), DOCUMENT_BYTES >> 20);
+            return Err(Error::TooLarge(format!("{server} sent a document above {limit} MiB")));
+        }
+    }
+    Ok(body)
+}
+
+/// The origin alone, since the rest of a URL may hold a signature.
+pub fn place(url: &Url) -> String {
+    format!("{:.200}", url.origin().ascii_serialization())
+}
+
+pub fn broken(url: &Url, error: reqwest::Error) -> Error {
+    let error = error.without_url();
+    let cause = std::iter::successors(error.source(), |&cause| cause.source()).last();
+    let cause = cause.map_or_else(|| error.to_string(), ToString::to_string);
+    Error::Unreachable(format!("the connection to {} failed: {cause:.200}", place(url)))
+}

@@ -1,0 +1,79 @@
+//! The bounds on what users and registries hand in.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use crate::{Error, Result};
+
+pub const DOCKERFILE_BYTES: usize = 256 << 10;
+pub const INSTRUCTIONS: usize = 1000;
+/// Of `${A:-${B}}`.
+pub const EXPANSION_DEPTH: usize = 16;
+/// What planning may expand, match and hash in all, so that a short file cannot ask for much.
+pub const PLANNING_BYTES: usize = 256 << 20;
+/// One expanded word, one command, and all variables together. Linux passes no longer argument.
+pub const VALUE_BYTES: usize = 128 << 10;
+pub const IGNORE_PATTERNS: usize = 2000;
+pub const PATTERN_BYTES: usize = 1024;
+
+/// A manifest, an index, a config or a token.
+pub const DOCUMENT_BYTES: u64 = 4 << 20;
+pub const LAYERS: usize = 256;
+/// Of indexes in indexes.
+pub const INDEX_DEPTH: usize = 4;
+/// The headers of one entry of a tar, which its reader holds in memory whole.
+pub const HEADER_BYTES: u64 = 1 << 20;
+/// The names in a context or an image archive, which are held in memory.
+pub const NAME_BYTES: usize = 64 << 20;
+pub const SYMLINKS: usize = 40;
+
+/// How many unpacked bytes and entries may still come. Clones draw on the same stock, so one
+/// budget bounds all the layers of a build together.
+#[derive(Clone, Debug)]
+pub struct Budget(Arc<[Stock; 2]>);
+
+#[derive(Debug)]
+struct Stock {
+    unit: &'static str,
+    limit: u64,
+    left: AtomicU64,
+}
+
+impl Stock {
+    fn exceeded(&self) -> Error {
+        Error::TooLarge(format!("it exceeds the limit of {} {}", self.limit, self.unit))
+    }
+
+    fn spend(&self, amount: u64) -> Result<()> {
+        let spent = self.left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(amount));
+        spent.map(drop).map_err(|_| self.exceeded())
+    }
+}
+
+impl Budget {
+    pub fn new(bytes: u64, entries: u64) -> Self {
+        let stock = |unit, limit| Stock { unit, limit, left: AtomicU64::new(limit) };
+        Self(Arc::new([stock("unpacked bytes", bytes), stock("entries", entries)]))
+    }
+
+    pub(crate) fn spend_bytes(&self, bytes: u64) -> Result<()> {
+        self.0[0].spend(bytes)
+    }
+
+    pub(crate) fn spend_entry(&self) -> Result<()> {
+        self.0[1].spend(1)
+    }
+
+    /// Refuses what could not fit even if unpacking made it no larger.
+    pub(crate) fn admit(&self, bytes: u64) -> Result<()> {
+        if bytes <= self.0[0].left.load(Relaxed) { Ok(()) } else { Err(self.0[0].exceeded()) }
+    }
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self::new(32 << 30, 2_000_000)
+    }
+}

@@ -1,0 +1,176 @@
+//! Turns a recipe into steps, with no I/O but reading the context.
+//!
+//! A step's key chains on its parent's, so a change repeats that step and those after it, and
+//! templates that begin alike begin with the same snapshots.
+
+mod copy;
+mod recipe;
+mod stage;
+mod step;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use self::{recipe::Start, stage::State};
+pub use self::{
+    recipe::{Recipe, Source},
+    step::{Action, Files, Placement, Program, Run, Step},
+};
+use crate::{
+    Context, Digest, Result, Settings,
+    digest::Hasher,
+    dockerfile::{Effort, Line},
+    error::invalid,
+};
+
+/// Raise it when a step comes to make something else of the same input.
+const KEY_VERSION: &str = "1";
+
+/// What a [`Source`] turned out to be.
+#[derive(Clone, Debug)]
+pub enum Base {
+    Image {
+        layers: Vec<Digest>,
+        settings: Settings,
+    },
+    /// `version` changes whenever the template's disk does.
+    Template {
+        version: String,
+        settings: Settings,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    /// Each comes after those that it needs, and no key comes twice.
+    pub steps: Vec<Step>,
+    /// The key of the template's disk.
+    pub result: Digest,
+    pub settings: Settings,
+    /// For the build's log: what may not be as its author expects.
+    pub notes: Vec<String>,
+}
+
+impl Plan {
+    /// `bases` holds each of the recipe's sources. Keys match only within a `scope`, which must
+    /// set tenants apart: an image can claim any layer's digest, and a cached step is not checked.
+    pub fn new(
+        recipe: &Recipe,
+        bases: &BTreeMap<Source, Base>,
+        context: &Context,
+        scope: &str,
+    ) -> Result<Self> {
+        let mut seed = Hasher::default();
+        seed.field(KEY_VERSION).field(scope);
+        let mut planner = Planner {
+            recipe,
+            bases,
+            context,
+            seed: seed.finish(),
+            effort: Effort::default(),
+            stages: BTreeMap::new(),
+            steps: Vec::new(),
+            keys: BTreeSet::new(),
+            notes: Vec::new(),
+            unused: recipe.args.keys().filter(|it| !recipe.globals.contains_key(*it)).collect(),
+            line: 0,
+            title: "",
+        };
+        for &index in recipe.starts.keys() {
+            planner.stage(index)?;
+        }
+        let Planner { mut stages, steps, mut notes, unused, .. } = planner;
+        let (_, last) = stages.pop_last().ok_or_else(|| invalid!("there is nothing to build"))?;
+        notes.extend(unused.iter().map(|name| format!("no ARG takes the argument `{name:.80}`")));
+        Ok(Self { steps, result: last.disk, settings: last.settings, notes })
+    }
+
+    /// The steps that must run, in order, given which results are at hand.
+    pub fn remaining(&self, is_cached: impl Fn(&Digest) -> bool) -> Vec<&Step> {
+        let (mut wanted, mut steps) = (BTreeSet::from([&self.result]), Vec::new());
+        for step in self.steps.iter().rev() {
+            if wanted.contains(&step.key) && !is_cached(&step.key) {
+                wanted.extend(step.needs());
+                steps.push(step);
+            }
+        }
+        steps.reverse();
+        steps
+    }
+}
+
+struct Planner<'a> {
+    recipe: &'a Recipe,
+    bases: &'a BTreeMap<Source, Base>,
+    context: &'a Context,
+    seed: Digest,
+    effort: Effort,
+    stages: BTreeMap<usize, State>,
+    steps: Vec<Step>,
+    keys: BTreeSet<Digest>,
+    notes: Vec<String>,
+    unused: BTreeSet<&'a String>,
+    /// Of the instruction that is being planned.
+    line: usize,
+    title: &'a str,
+}
+
+impl<'a> Planner<'a> {
+    fn stage(&mut self, index: usize) -> Result<()> {
+        let recipe = self.recipe;
+        let stage = &recipe.file.stages[index];
+        let mut state = self.on(&stage.from, |planner, _| planner.begin(&recipe.starts[&index]))?;
+        for line in &stage.instructions {
+            self.on(line, |planner, instruction| planner.follow(&mut state, index, instruction))?;
+        }
+        self.stages.insert(index, state);
+        Ok(())
+    }
+
+    fn on<T, R>(
+        &mut self,
+        line: &'a Line<T>,
+        plan: impl FnOnce(&mut Self, &'a T) -> Result<R>,
+    ) -> Result<R> {
+        (self.line, self.title) = (line.number, &line.title);
+        let planned = plan(self, &line.says);
+        planned.map_err(|it| if self.recipe.has_lines { it.at_line(line.number) } else { it })
+    }
+
+    /// The disk and settings that a stage, an image or a template ends with.
+    fn resolve(&mut self, start: &Start) -> Result<(Digest, Settings)> {
+        let source = match start {
+            Start::Scratch => {
+                return Ok((self.push(None, Action::Empty, "")?, Settings::default()));
+            }
+            Start::Stage(index) => {
+                let stage = &self.stages[index];
+                return Ok((stage.disk.clone(), stage.settings.clone()));
+            }
+            Start::Source(source) => source,
+        };
+        match self.bases.get(source).ok_or_else(|| invalid!("{source} has not been looked up"))? {
+            Base::Template { version, settings } => {
+                Ok((self.push(None, Action::Template(source.clone()), version)?, settings.clone()))
+            }
+            Base::Image { layers, settings } => {
+                let mut disk = self.push(None, Action::Empty, "")?;
+                for (index, layer) in layers.iter().enumerate() {
+                    let action = Action::Layer { image: source.clone(), index };
+                    disk = self.push(Some(&disk), action, layer.as_str())?;
+                }
+                Ok((disk, settings.clone()))
+            }
+        }
+    }
+
+    fn push(&mut self, parent: Option<&Digest>, action: Action, content: &str) -> Result<Digest> {
+        let key = action.key(parent.unwrap_or(&self.seed), content);
+        if self.keys.insert(key.clone()) {
+            self.effort.keep(size_of::<Step>() + self.title.len())?;
+            let line = self.recipe.has_lines.then_some(self.line);
+            let (parent, title) = (parent.cloned(), self.title.into());
+            self.steps.push(Step { key: key.clone(), parent, line, title, action });
+        }
+        Ok(key)
+    }
+}

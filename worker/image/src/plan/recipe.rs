@@ -1,0 +1,192 @@
+//! What a template is to be made of, and which images and templates that takes.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
+
+use crate::{
+    Error, Result,
+    dockerfile::{Copy, Dockerfile, Effort, Expander, From, Instruction, Line, Stage},
+    error::invalid,
+    image::parse_reference,
+};
+
+/// In `FROM` and `COPY --from`, it makes the name a template's.
+const TEMPLATE: &str = "template://";
+
+const PLATFORM: [(&str, &str); 4] =
+    [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
+
+/// Something that a recipe builds on or copies from.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    Image(String),
+    Template(String),
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Image(name) => write!(f, "{name:.200}"),
+            Self::Template(name) => write!(f, "{TEMPLATE}{name:.200}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Start {
+    Scratch,
+    Stage(usize),
+    Source(Source),
+}
+
+#[derive(Debug)]
+pub struct Recipe {
+    pub(super) file: Dockerfile,
+    pub(super) has_lines: bool,
+    pub(super) args: BTreeMap<String, String>,
+    /// The values of the `ARG`s before the first `FROM`.
+    pub(super) globals: BTreeMap<String, String>,
+    /// Of the stages that the target needs. The target is the last.
+    pub(super) starts: BTreeMap<usize, Start>,
+    sources: BTreeSet<Source>,
+}
+
+impl Recipe {
+    /// An image or a template as it is.
+    pub fn of(source: Source) -> Self {
+        let says = From { image: source.to_string(), platform: None, name: None };
+        let from = Line { number: 1, title: format!("FROM {source}"), says };
+        let stages = vec![Stage { from, instructions: Vec::new() }];
+        Self {
+            file: Dockerfile { escape: '\\', globals: Vec::new(), stages },
+            has_lines: false,
+            args: BTreeMap::new(),
+            globals: BTreeMap::new(),
+            starts: [(0, Start::Source(source.clone()))].into(),
+            sources: [source].into(),
+        }
+    }
+
+    /// `target` names the stage to build, in place of the last.
+    pub fn dockerfile(
+        text: &[u8],
+        args: BTreeMap<String, String>,
+        target: Option<&str>,
+    ) -> Result<Self> {
+        let file = Dockerfile::parse(text)?;
+        let target = match target {
+            None => file.stages.len() - 1,
+            Some(name) => file.stage(name).ok_or_else(|| {
+                Error::NotFound(format!("the Dockerfile has no stage called `{name:.80}`"))
+            })?,
+        };
+        let (globals, starts, sources) = Default::default();
+        let mut recipe = Self { file, has_lines: true, args, globals, starts, sources };
+        let effort = Effort::default();
+        recipe.globals = recipe.declare_globals(&effort)?;
+        recipe.reach(target, &effort)?;
+        Ok(recipe)
+    }
+
+    /// What must be looked up before it can be planned.
+    pub fn sources(&self) -> impl Iterator<Item = &Source> {
+        self.sources.iter()
+    }
+
+    fn declare_globals(&self, effort: &Effort) -> Result<BTreeMap<String, String>> {
+        let named = |side| PLATFORM.map(|(name, value)| (format!("{side}{name}"), value.into()));
+        let mut globals: BTreeMap<_, _> = ["TARGET", "BUILD"].into_iter().flat_map(named).collect();
+        for line in &self.file.globals {
+            let Instruction::Arg(declared) = &line.says else { continue };
+            for (name, default) in declared {
+                let expander =
+                    Expander { variables: [&globals; 2], escape: self.file.escape, effort };
+                let value = self.argument(name, default.as_deref(), expander);
+                let value = value.map_err(|error| error.at_line(line.number))?;
+                globals.extend(value.map(|value| (name.clone(), value)));
+            }
+        }
+        Ok(globals)
+    }
+
+    /// What an `ARG` stands for: the build's own value, or else its default.
+    pub(super) fn argument(
+        &self,
+        name: &str,
+        default: Option<&str>,
+        expander: Expander,
+    ) -> Result<Option<String>> {
+        match self.args.get(name) {
+            Some(given) => expander.effort.keep(given.len()).map(|()| Some(given.clone())),
+            None => default.map(|default| expander.word(default)).transpose(),
+        }
+    }
+
+    /// Finds the stages and sources that the target needs. No other is fetched or built.
+    fn reach(&mut self, target: usize, effort: &Effort) -> Result<()> {
+        let mut pending = BTreeSet::from([target]);
+        while let Some(index) = pending.pop_last() {
+            let Stage { from, instructions } = &self.file.stages[index];
+            let start = self.base(index, effort).map_err(|error| error.at_line(from.number))?;
+            let mut needed = vec![start.clone()];
+            for line in instructions {
+                if let Instruction::Copy(Copy { from: Some(name), .. }) = &line.says {
+                    needed.push(self.donor(index, name).map_err(|it| it.at_line(line.number))?);
+                }
+            }
+            for start in needed {
+                match start {
+                    Start::Scratch => {}
+                    Start::Stage(earlier) => _ = pending.insert(earlier),
+                    Start::Source(source) => _ = self.sources.insert(source),
+                }
+            }
+            self.starts.insert(index, start);
+        }
+        Ok(())
+    }
+
+    fn base(&self, stage: usize, effort: &Effort) -> Result<Start> {
+        let From { image, platform, .. } = &self.file.stages[stage].from.says;
+        let expander = Expander { variables: [&self.globals; 2], escape: self.file.escape, effort };
+        let platform = expander.word(platform.as_deref().unwrap_or_default())?;
+        let architecture = platform.strip_prefix("linux/").unwrap_or(&platform);
+        if !matches!(architecture.split('/').next(), Some("" | "linux" | "amd64" | "x86_64")) {
+            return Err(invalid!("sandboxes are linux/amd64, not {platform:.80}"));
+        }
+        match expander.word(image)? {
+            name if name.is_empty() => {
+                Err(invalid!("`{image:.80}` is empty; give its ARG a value before the first FROM"))
+            }
+            name => self.start(stage, &name),
+        }
+    }
+
+    /// What a `COPY --from` in the stage means.
+    pub(super) fn donor(&self, stage: usize, name: &str) -> Result<Start> {
+        let name = name.trim_matches(['"', '\'']);
+        match name.parse().ok().or_else(|| self.file.stage(name)) {
+            Some(earlier) if earlier < stage => Ok(Start::Stage(earlier)),
+            Some(_) => Err(invalid!("the stage `{name:.80}` must come before this one")),
+            None if name.contains('$') => {
+                Err(invalid!("--from takes no variable; name a stage: FROM {name:.80} AS NAME"))
+            }
+            None => self.start(stage, name),
+        }
+    }
+
+    fn start(&self, stage: usize, name: &str) -> Result<Start> {
+        Ok(if let Some(earlier) = self.file.stage(name).filter(|&it| it < stage) {
+            Start::Stage(earlier)
+        } else if name == "scratch" {
+            Start::Scratch
+        } else if let Some(template) = name.strip_prefix(TEMPLATE) {
+            Start::Source(Source::Template(template.into()))
+        } else {
+            parse_reference(name)?;
+            Start::Source(Source::Image(name.into()))
+        })
+    }
+}

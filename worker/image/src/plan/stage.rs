@@ -1,0 +1,181 @@
+//! What each instruction does to the stage that it is in.
+
+use std::{collections::BTreeMap, path::Path};
+
+use super::{Action, Files, Placement, Planner, Program, Run, recipe::Start};
+use crate::{
+    Digest, Error, Result, Settings,
+    archive::tidy,
+    dockerfile::{Command, Expander, Instruction},
+    error::invalid,
+    limits::VALUE_BYTES,
+};
+
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Build arguments that reach `RUN` with no `ARG`, in either case.
+const PROXIES: [&str; 5] = ["http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy"];
+
+pub(super) struct State {
+    pub disk: Digest,
+    pub settings: Settings,
+    /// Seen by the build, and not by the template.
+    args: BTreeMap<String, String>,
+    has_own_cmd: bool,
+}
+
+impl State {
+    pub fn absolute(&self, path: &str) -> String {
+        format!("/{}", tidy(&Path::new(&self.settings.workdir).join(path)).display())
+    }
+
+    fn argv(&self, command: &Command) -> Vec<String> {
+        match (command, &self.settings.shell[..]) {
+            (Command::Argv(argv), _) => argv.clone(),
+            (Command::Shell(text) | Command::Script(text), []) => {
+                vec!["/bin/sh".into(), "-c".into(), text.clone()]
+            }
+            (Command::Shell(text) | Command::Script(text), shell) => {
+                shell.iter().chain([text]).cloned().collect()
+            }
+        }
+    }
+
+    /// How much a step or a later stage may copy of it.
+    fn size(&self) -> usize {
+        let Settings { env, user, workdir, entrypoint, cmd, shell, .. } = &self.settings;
+        let variables = env.iter().chain(&self.args).flat_map(|(name, value)| [name, value]);
+        let texts = variables.chain([user, workdir]).chain(entrypoint).chain(cmd).chain(shell);
+        texts.map(|text| text.len() + 1).sum()
+    }
+}
+
+impl Planner<'_> {
+    pub(super) fn expander<'e>(&'e self, state: &'e State) -> Expander<'e> {
+        let variables = [&state.settings.env, &state.args];
+        Expander { variables, escape: self.recipe.file.escape, effort: &self.effort }
+    }
+
+    pub(super) fn begin(&mut self, start: &Start) -> Result<State> {
+        let (disk, mut settings) = self.resolve(start)?;
+        if let Some(first) = std::mem::take(&mut settings.on_build).first()
+            && self.recipe.has_lines
+        {
+            return Err(invalid!("the image has `ONBUILD {first:.80}`, which is not supported"));
+        }
+        settings.env.entry("PATH".into()).or_insert_with(|| PATH.into());
+        let mut state = State { disk, settings, args: BTreeMap::new(), has_own_cmd: false };
+        match start {
+            Start::Stage(earlier) => state.args = self.stages[earlier].args.clone(),
+            // An image may name a working folder that none of its layers holds.
+            Start::Source(super::Source::Image(_)) => {
+                let workdir = state.absolute("");
+                self.make_folder(&mut state, workdir, String::new())?;
+            }
+            _ => {}
+        }
+        self.check_size(&state)?;
+        self.effort.keep(state.size())?;
+        Ok(state)
+    }
+
+    pub(super) fn follow(
+        &mut self,
+        state: &mut State,
+        stage: usize,
+        it: &Instruction,
+    ) -> Result<()> {
+        match it {
+            Instruction::Arg(declared) => {
+                for (name, default) in declared {
+                    let value =
+                        self.recipe.argument(name, default.as_deref(), self.expander(state))?;
+                    let value = value.or_else(|| self.recipe.globals.get(name).cloned());
+                    self.effort.spend(value.as_ref().map_or(0, String::len))?;
+                    state.args.extend(value.map(|value| (name.clone(), value)));
+                    self.unused.remove(name);
+                }
+            }
+            Instruction::Env(pairs) => {
+                // Each sees the variables as they were before the instruction.
+                let expander = self.expander(state);
+                let pairs = pairs.iter().map(|(name, value)| match expander.word(name)? {
+                    name if name.is_empty() || name.contains('=') => {
+                        Err(invalid!("`{name:.80}` cannot be a variable's name"))
+                    }
+                    name => Ok((name, expander.word(value)?)),
+                });
+                let pairs = pairs.collect::<Result<Vec<_>>>()?;
+                state.settings.env.extend(pairs);
+            }
+            Instruction::Workdir(path) => {
+                state.settings.workdir = state.absolute(&self.expander(state).word(path)?);
+                let (workdir, user) = (state.settings.workdir.clone(), state.settings.user.clone());
+                self.make_folder(state, workdir, user)?;
+            }
+            Instruction::User(user) => state.settings.user = self.expander(state).word(user)?,
+            Instruction::Shell(shell) => state.settings.shell = shell.clone(),
+            Instruction::Cmd(command) => {
+                (state.settings.cmd, state.has_own_cmd) = (state.argv(command), true);
+            }
+            Instruction::Entrypoint(command) => {
+                state.settings.entrypoint = state.argv(command);
+                // An inherited CMD was meant for the old entrypoint.
+                if !state.has_own_cmd {
+                    state.settings.cmd.clear();
+                }
+            }
+            Instruction::Run { command, caches, is_offline } => {
+                for cache in caches {
+                    let folder = state.absolute(&self.expander(state).word(cache)?);
+                    let line = self.line;
+                    self.notes
+                        .push(format!("line {line}: the cache {folder:.200} stays on the disk"));
+                    self.make_folder(state, folder, state.settings.user.clone())?;
+                }
+                self.run(state, command, *is_offline)?;
+            }
+            Instruction::Copy(copy) => self.copy(state, stage, copy)?,
+            Instruction::Remark => {}
+        }
+        self.check_size(state)
+    }
+
+    fn check_size(&self, state: &State) -> Result<()> {
+        if state.size() <= VALUE_BYTES {
+            return Ok(());
+        }
+        let limit = VALUE_BYTES >> 10;
+        Err(Error::TooLarge(format!("the variables and settings exceed {limit} KiB together")))
+    }
+
+    fn make_folder(&mut self, state: &mut State, destination: String, owner: String) -> Result<()> {
+        if destination == "/" {
+            return Ok(());
+        }
+        let to = Placement { destination, is_folder: true, owner, mode: None };
+        self.place(state, Files::Nothing, to, "")
+    }
+
+    fn run(&mut self, state: &mut State, command: &Command, is_offline: bool) -> Result<()> {
+        let program = match command {
+            Command::Script(script) => Program::Script(script.clone()),
+            command => match state.argv(command) {
+                argv if argv.iter().all(|item| item.len() < VALUE_BYTES) => Program::Argv(argv),
+                _ => {
+                    let limit = VALUE_BYTES >> 10;
+                    return Err(invalid!("the command exceeds {limit} KiB; COPY it as a script"));
+                }
+            },
+        };
+        let is_proxy = |name: &String| PROXIES.contains(&&*name.to_ascii_lowercase());
+        self.unused.retain(|name| !is_proxy(name));
+        let proxies = self.recipe.args.iter().filter(|(name, _)| is_proxy(name));
+        let env = proxies.chain(&state.args).chain(&state.settings.env);
+        let env = env.map(|(name, value)| (name.clone(), value.clone())).collect();
+        self.effort.keep(state.size())?;
+        let (user, workdir) = (state.settings.user.clone(), state.absolute(""));
+        let run = Run { program, env, user, workdir, is_offline };
+        state.disk = self.push(Some(&state.disk), Action::Run(run), "")?;
+        Ok(())
+    }
+}

@@ -1,0 +1,129 @@
+//! One change to a disk, and the key of its result.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use super::Source;
+use crate::{Digest, digest::Hasher};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Step {
+    /// Names the disk after the step. It covers the parent's key and all that the step reads.
+    pub key: Digest,
+    /// The disk that the step changes. `Empty` and `Template` have none.
+    pub parent: Option<Digest>,
+    /// In the Dockerfile, if the recipe is one.
+    pub line: Option<usize>,
+    pub title: String,
+    pub action: Action,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// A filesystem that holds nothing.
+    Empty,
+    /// Another template's disk, as it is.
+    Template(Source),
+    Layer {
+        image: Source,
+        index: usize,
+    },
+    Run(Run),
+    Copy {
+        files: Files,
+        to: Placement,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Run {
+    pub program: Program,
+    pub env: BTreeMap<String, String>,
+    /// Empty means root.
+    pub user: String,
+    pub workdir: String,
+    pub is_offline: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Program {
+    Argv(Vec<String>),
+    /// Begins with `#!`. It is run from a file that does not stay on the disk.
+    Script(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Files {
+    /// Only the destination is made, if it is missing.
+    Nothing,
+    /// Files of the context, and the content of its folders.
+    Context(Vec<PathBuf>),
+    /// The content of a tar in the context.
+    Archive(PathBuf),
+    Inline {
+        name: String,
+        text: String,
+    },
+    /// What a pattern matches on the disk that another step made.
+    Built {
+        step: Digest,
+        pattern: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placement {
+    /// Absolute.
+    pub destination: String,
+    /// If not, a lone file takes the destination's name, unless a folder has it.
+    pub is_folder: bool,
+    /// A name or a uid, or either with `:group`. Empty keeps each file's own.
+    pub owner: String,
+    pub mode: Option<u32>,
+}
+
+impl Step {
+    /// The disks that must exist before it runs.
+    pub fn needs(&self) -> impl Iterator<Item = &Digest> {
+        let copied = match &self.action {
+            Action::Copy { files: Files::Built { step, .. }, .. } => Some(step),
+            _ => None,
+        };
+        self.parent.iter().chain(copied)
+    }
+}
+
+impl Action {
+    /// `content` identifies what the action names but does not hold. Names are left out, so that
+    /// two images with the same first layers have the same first keys.
+    pub(super) fn key(&self, parent: &Digest, content: &str) -> Digest {
+        let mut hasher = Hasher::default();
+        hasher.field(parent.as_str()).field(content);
+        match self {
+            Self::Empty => hasher.field("empty"),
+            Self::Template(_) => hasher.field("template"),
+            Self::Layer { .. } => hasher.field("layer"),
+            Self::Run(Run { program, env, user, workdir, is_offline }) => {
+                match program {
+                    Program::Argv(argv) => hasher.field("run").list(argv),
+                    Program::Script(script) => hasher.field("script").field(script),
+                };
+                hasher.list(env.iter().flat_map(|(name, value)| [name, value]));
+                hasher.field(user).field(workdir).field([u8::from(*is_offline)])
+            }
+            Self::Copy { files, to: Placement { destination, is_folder, owner, mode } } => {
+                match files {
+                    Files::Nothing => hasher.field("folder"),
+                    Files::Context(_) => hasher.field("copy"),
+                    Files::Archive(_) => hasher.field("unpack"),
+                    Files::Inline { name, text } => hasher.field("write").field(name).field(text),
+                    Files::Built { step, pattern } => {
+                        hasher.field("take").field(step.as_str()).field(pattern)
+                    }
+                };
+                hasher.field(destination).field([u8::from(*is_folder)]).field(owner);
+                hasher.list(mode.map(u32::to_le_bytes))
+            }
+        };
+        hasher.finish()
+    }
+}

@@ -1,0 +1,185 @@
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::SeqCst},
+};
+
+use axum::{
+    Router,
+    extract::Request,
+    http::StatusCode,
+    response::{IntoResponse, Redirect},
+};
+use coppice_image::{Digest, Error};
+use parking_lot::Mutex;
+
+use super::{
+    servers::{Registry, access, log_in, serve},
+    *,
+};
+use crate::assert_fails;
+
+#[tokio::test]
+async fn images_come_in_either_format_by_tag_or_digest_and_out_of_an_index() {
+    let workshop = Workshop::new();
+    let registry = Registry::open(&workshop);
+    registry.push(&workshop, "push --format v2s2 --digestfile digest sample", "team/app:latest");
+    registry.push(&workshop, "push --format oci --compression-format zstd sample", "zstd:v1");
+    workshop.buildah("bud --arch arm64 --manifest all .");
+    registry.push(&workshop, "manifest push --all all", "multi:arm");
+    workshop.buildah("manifest add all containers-storage:localhost/sample");
+    registry.push(&workshop, "manifest push --all all", "multi:oci");
+    registry.push(&workshop, "manifest push --all --format v2s2 all", "multi:docker");
+
+    let (access, _) = access(&["registry.test"], registry.port);
+    let pull = async |name: &str| {
+        Image::pull(&format!("registry.test:{}/{name}", registry.port), &access).await
+    };
+    let pinned = format!("team/app@{}", fs::read_to_string(workshop.path("digest")).unwrap());
+    for name in ["team/app", &pinned, "zstd:v1", "multi:oci", "multi:docker"] {
+        assert_is_sample(pull(name).await).await;
+    }
+    assert_fails(pull("multi:arm").await, "no image for linux/amd64, only for [linux/arm64]");
+    assert!(matches!(pull("team/app:absent").await, Err(Error::NotFound(_))));
+    assert_fails(pull("Upper Case").await, "is not an image's name");
+}
+
+#[tokio::test]
+async fn a_private_registry_needs_its_certificate_and_the_password() {
+    let workshop = Workshop::new();
+    let (registry, certificate) = Registry::guarded(&workshop);
+    registry.push(&workshop, "push --creds ada:sesame sample", "app:v1");
+    let (port, name) = (registry.port, format!("registry.test:{}/app:v1", registry.port));
+    let (mut access, _) = access(&["registry.test"], port);
+    access.plain_http.clear();
+    assert_fails(Image::pull(&name, &access).await, "certificate");
+    access.extra_roots = certificate;
+    assert_fails(Image::pull(&name, &access).await, "or give credentials");
+    log_in(&mut access, port, "wrong");
+    assert_fails(Image::pull(&name, &access).await, "check the name and the credentials");
+    log_in(&mut access, port, "sesame");
+    assert_is_sample(Image::pull(&name, &access).await).await;
+}
+
+#[tokio::test]
+async fn a_changed_blob_is_refused() {
+    let workshop = Workshop::new();
+    let registry = Registry::open(&workshop);
+    registry.push(&workshop, "push --digestfile digest sample", "app:v1");
+    let stored = |digest: &str| {
+        format!("registry/docker/registry/v2/blobs/sha256/{}/{}/data", &digest[7..9], &digest[7..])
+    };
+    let manifest = workshop.json(&stored(&fs::read_to_string(workshop.path("digest")).unwrap()));
+    let spoil = |descriptor: &serde_json::Value| {
+        let path = workshop.path(&stored(descriptor["digest"].as_str().unwrap()));
+        let mut bytes = fs::read(&path).unwrap();
+        bytes[20] ^= 1;
+        fs::write(path, bytes).unwrap();
+    };
+    let (access, _) = access(&["registry.test"], registry.port);
+    let name = format!("registry.test:{}/app:v1", registry.port);
+    spoil(&manifest["layers"][1]);
+    let image = Image::pull(&name, &access).await.unwrap();
+    assert_fails(layers(&image, &Budget::default()).await, "layer 2 of 2: its digest is");
+    spoil(&manifest["config"]);
+    assert_fails(Image::pull(&name, &access).await, "config: its digest is");
+}
+
+/// The host and the `Authorization` of each request.
+type Seen = Arc<Mutex<Vec<(String, String)>>>;
+
+/// Stands in front of a registry as public ones do: a token is good for two requests, and blobs
+/// are on the host `store`.
+async fn front(registry: &Registry, store: &'static str) -> (u16, Seen) {
+    let (seen, behind) = (Seen::default(), registry.port);
+    let (log, uses) = (seen.clone(), Arc::new(AtomicUsize::new(0)));
+    let answer = move |port: u16, request: Request| async move {
+        let (request, _) = request.into_parts();
+        let header = |name| request.headers.get(name).map_or("", |it| it.to_str().unwrap());
+        let (host, proof) = (header("host").split(':').next().unwrap(), header("authorization"));
+        let (path, query) = (request.uri.path(), request.uri.query());
+        log.lock().push((host.into(), proof.into()));
+        if host == "tokens.test" {
+            assert_eq!(query, Some("service=front&scope=repository%3Aapp%3Apull"));
+            uses.store(0, SeqCst);
+            return r#"{"access_token":"granted"}"#.into_response();
+        } else if host == "registry.test" {
+            if proof != "Bearer granted" || uses.fetch_add(1, SeqCst) >= 2 {
+                let realm = format!(r#"Bearer realm="http://tokens.test:{port}/",service="front""#);
+                return (StatusCode::UNAUTHORIZED, [("www-authenticate", realm)]).into_response();
+            } else if path.contains("/blobs/") {
+                return Redirect::temporary(&format!("http://{store}:{port}{path}"))
+                    .into_response();
+            }
+        }
+        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
+        let passed = client.get(format!("http://127.0.0.1:{behind}{path}"));
+        let passed = passed.header("accept", header("accept")).send();
+        passed.await.unwrap().bytes().await.unwrap().into_response()
+    };
+    let answer =
+        |port| Router::new().fallback(move |request: Request| answer.clone()(port, request));
+    (serve(answer).await, seen)
+}
+
+#[tokio::test]
+async fn tokens_are_renewed_and_every_hop_obeys_the_rules() {
+    let workshop = Workshop::new();
+    let registry = Registry::open(&workshop);
+    registry.push(&workshop, "push sample", "app:v1");
+    let pull = async |store, allowed: &[&'static str]| {
+        let (port, seen) = front(&registry, store).await;
+        let (mut access, rules) = access(allowed, port);
+        log_in(&mut access, port, "sesame");
+        (Image::pull(&format!("registry.test:{port}/app:v1"), &access).await, seen, rules)
+    };
+
+    let hosts = ["registry.test", "tokens.test", "store.test"];
+    let (image, seen, rules) = pull("store.test", &hosts).await;
+    assert_is_sample(image).await;
+    let seen = seen.lock().clone();
+    let proofs = |host| seen.iter().filter(|it| it.0 == host).map(|it| &*it.1).collect::<Vec<_>>();
+    assert_eq!(proofs("tokens.test"), ["Basic YWRhOnNlc2FtZQ=="; 2]);
+    assert_eq!(proofs("store.test"), [""; 3]);
+    assert!(rules.asked.lock().iter().eq(seen.iter().map(|it| &it.0)));
+
+    for (store, allowed) in
+        [("store.test", 0), ("store.test", 1), ("store.test", 2), ("127.0.0.1", 3)]
+    {
+        let (image, seen, _) = pull(store, &hosts[..allowed]).await;
+        assert_fails(image, "may not be reached: no rule allows it");
+        assert!(seen.lock().iter().all(|(host, _)| hosts[..allowed].contains(&&**host)));
+    }
+    assert_fails(pull("other.test", &hosts).await.0, "it does not use HTTPS");
+}
+
+#[tokio::test]
+async fn a_registry_that_misbehaves_is_given_up_on() {
+    let tries = Arc::new(AtomicUsize::new(0));
+    let counted = tries.clone();
+    let answer = move |request: Request| async move {
+        match request.uri().path().rsplit('/').next().unwrap() {
+            "loop" => Redirect::temporary("loop").into_response(),
+            "huge" => vec![b' '; 5 << 20].into_response(),
+            "busy" => {
+                counted.fetch_add(1, SeqCst);
+                StatusCode::SERVICE_UNAVAILABLE.into_response()
+            }
+            _ => r#"{"schemaVersion":1}"#.into_response(),
+        }
+    };
+    let port = serve(|_| Router::new().fallback(answer)).await;
+    let (access, _) = access(&["registry.test"], port);
+    for (version, cause) in [
+        (":loop", "redirects more than 8 times"),
+        (":huge", "a document above 4 MiB"),
+        (":busy", "answered 503"),
+        (":old", "is of schema 1"),
+        (&format!("@{}", Digest::of(b"")), "its digest is"),
+    ] {
+        assert_fails(
+            Image::pull(&format!("registry.test:{port}/app{version}"), &access).await,
+            cause,
+        );
+    }
+    assert_eq!(tries.load(SeqCst), 3);
+}

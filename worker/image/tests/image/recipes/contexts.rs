@@ -1,0 +1,90 @@
+use std::{fs, time::SystemTime};
+
+use super::*;
+
+/// For each step, its destination and then the tar that a guest gets.
+fn sent(instruction: &str, context: &Context) -> String {
+    let plan = plan_in(&format!("FROM a\nENV V=1\nWORKDIR /app\n{instruction}"), context).unwrap();
+    let steps = copies(&plan).into_iter().skip(1).map(|(files, to)| {
+        let mut tar = Vec::new();
+        context.write(files, to, &Budget::default(), &mut tar).unwrap();
+        format!("{}: {}", to.destination, listing(&tar).join(" "))
+    });
+    steps.collect::<Vec<_>>().join("; ")
+}
+
+#[test]
+fn a_copy_sends_what_its_sources_name() {
+    let files = ["a.txt=1", "b c.txt=2", "src/x=3", "src/l->../a.txt", "link->/src/x", "[id].js=4"];
+    let context = context(&files);
+    for (instruction, expected) in [
+        ("COPY a.txt b", "/app/b: a.txt=1"),
+        ("COPY ./a.txt .", "/app: ./ a.txt=1"),
+        ("COPY --link ../a.txt /v$V/", "/v1: ./ a.txt=1"),
+        ("COPY src /s", "/s: ./ l->../a.txt x=3"),
+        ("COPY *.txt absent* to", "/app/to: ./ a.txt=1 b c.txt=2"),
+        ("COPY s?c/[x] link /", "/: ./ x=3 link=3"),
+        ("COPY [\"b c.txt\", \"d e\"]", "/app/d e: b c.txt=2"),
+        ("COPY [id].js .", "/app: ./ [id].js=4"),
+        ("COPY absent* .", ""),
+        ("COPY <<E /f\n\"$V\" \\$V \\n\nE", "/f: E=\"1\" $V \\n\n"),
+        ("COPY <<'a' << b /d\n$V\na\n$V\nb", "/d: ./ a=$V\n; /d: ./ b=1\n"),
+        ("RUN --mount=type=cache,target=c$V x", "/app/c1: ./"),
+    ] {
+        assert_eq!(sent(instruction, &context), expected, "{instruction}");
+    }
+    let plan = plan_in("FROM a\nARG U=7\nCOPY --chown=$U --chmod=0640 src /", &context).unwrap();
+    assert_eq!((&*copies(&plan)[0].1.owner, copies(&plan)[0].1.mode), ("7:7", Some(0o640)));
+}
+
+#[test]
+fn add_unpacks_a_tar_by_its_content() {
+    let tar = packed(folder(&["in/side=1"]).path(), "");
+    let files = folder(&["false.tar=text"]);
+    fs::write(files.path().join("bundle"), zstd::encode_all(&tar[..], 1).unwrap()).unwrap();
+    fs::write(files.path().join("x.xz"), b"\xfd7zXZ\0....").unwrap();
+    let context = context_of(files.path());
+    let expected = "/o: ./ in/ in/side=1; /o: ./ false.tar=text";
+    assert_eq!(sent("ADD bundle false.tar /o", &context), expected);
+    assert_fails(plan_in("FROM a\nADD x.xz /", &context), "`x.xz`: it is compressed with xz");
+}
+
+#[test]
+fn the_last_pattern_that_matches_decides_what_is_ignored() {
+    let files = folder(&["a.md", "README.md", "d/b.md", "d/e/c.log", "{x,y}"]);
+    for (patterns, kept) in [
+        ("*.md\n!README*", "README.md d/b.md d/e/c.log {x,y}"),
+        ("!README*\n**/*.md", "d/e/c.log {x,y}"),
+        ("\u{feff}# d\r\n  /d/e/  \r\n\r\n./a.md\r\n.", "README.md d/b.md {x,y}"),
+        ("*\n! d/e", "d/e/c.log"),
+        ("d\n!**/*.log\n{x,y}", "README.md a.md d/e/c.log"),
+        ("**.log\n*/?.md\n[^a-z]*", "a.md"),
+        ("d/**\nb.md", "README.md a.md {x,y}"),
+    ] {
+        let names = listing(&packed(files.path(), patterns));
+        let names: Vec<_> = names.iter().filter_map(|name| name.strip_suffix('=')).collect();
+        assert_eq!(names.join(" "), kept, "{patterns}");
+    }
+    assert_fails(Ignore::parse(b"a\n[b"), "line 2: `[b` is not a pattern");
+    assert_fails(Ignore::parse(b"!"), "line 1: `!` needs a pattern");
+}
+
+#[test]
+fn a_dockerfiles_own_ignore_file_comes_first() {
+    let files = folder(&[".dockerignore=a", "dev.Dockerfile.dockerignore=b"]);
+    let hides_a =
+        |name| Ignore::find(files.path(), &files.path().join(name)).unwrap().excludes("a".as_ref());
+    assert_eq!([hides_a("Dockerfile"), hides_a("dev.Dockerfile")], [true, false]);
+}
+
+#[test]
+fn packing_depends_on_neither_order_nor_time_and_is_bounded() {
+    let long = format!("{0}/{0}->{0}/x", "é".repeat(100));
+    let (one, two) = (folder(&["a=1", "b/c=2", &long]), folder(&[&long, "b/c=2", "a=1"]));
+    fs::File::open(two.path().join("a")).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+    assert_eq!(packed(one.path(), ""), packed(two.path(), ""));
+    assert_eq!(listing(&packed(one.path(), "")).last(), Some(&long));
+    let within = |budget| pack(one.path(), &Ignore::default(), &budget, std::io::sink());
+    assert_fails(within(Budget::new(1, 9)), "b/c: it exceeds the limit of 1 unpacked bytes");
+    assert_fails(within(Budget::new(9, 2)), "limit of 2 entries");
+}
