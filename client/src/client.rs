@@ -3,32 +3,45 @@
 use std::{fmt, time::Duration};
 
 use reqwest::{
-    Method, RequestBuilder, Response,
+    Certificate, Method,
     header::{AUTHORIZATION, HeaderMap, HeaderValue},
     redirect,
 };
-use serde::de::DeserializeOwned;
 use url::{Host, Url};
 
-use crate::{ApiError, Error, Result};
+use crate::{Error, Result, request::Request};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Shorter than the server's wait for a next request, so that the two never race to close.
 const POOL_IDLE_TIMEOUT: Duration = Duration::from_secs(20);
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// A way to one cluster. Clones share their connections.
 #[derive(Clone)]
 pub struct Client {
     http: reqwest::Client,
     url: Url,
+    patience: Duration,
     pub(crate) idempotency_key: Option<String>,
 }
 
 impl Client {
     /// Connects only when first used. Proxy variables apply, except to loopback addresses.
     pub fn new(url: impl AsRef<str>, key: impl AsRef<str>) -> Result<Self> {
-        let url = parse_url(url.as_ref())?;
-        let mut bearer = HeaderValue::try_from(format!("Bearer {}", key.as_ref().trim()))
+        Self::build(url.as_ref(), key.as_ref(), None)
+    }
+
+    /// As [`Self::new`], for a gateway whose certificate is from a private authority. Only the
+    /// certificates in `pem` are trusted.
+    pub fn trusting(url: impl AsRef<str>, key: impl AsRef<str>, pem: &[u8]) -> Result<Self> {
+        let roots = Certificate::from_pem_bundle(pem).ok().filter(|roots| !roots.is_empty());
+        let none = || Error::Invalid("the authority's file holds no certificate in PEM".into());
+        Self::build(url.as_ref(), key.as_ref(), Some(roots.ok_or_else(none)?))
+    }
+
+    fn build(url: &str, key: &str, roots: Option<Vec<Certificate>>) -> Result<Self> {
+        let url = parse_url(url)?;
+        let mut bearer = HeaderValue::try_from(format!("Bearer {}", key.trim()))
             .map_err(|_| Error::Invalid("the API key holds a control character".into()))?;
         bearer.set_sensitive(true);
 
@@ -41,7 +54,12 @@ impl Client {
             .redirect(redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
             .pool_idle_timeout(POOL_IDLE_TIMEOUT)
+            // With a connection for each stream, one that is not being read holds up no other.
+            .http1_only()
             .tcp_nodelay(true);
+        if let Some(roots) = roots {
+            http = http.tls_certs_only(roots);
+        }
         if is_loopback(&url) {
             http = http.no_proxy();
             if url.scheme() == "http" {
@@ -49,7 +67,16 @@ impl Client {
                 http = http.tls_certs_only([]);
             }
         }
-        Ok(Self { http: http.build()?, url, idempotency_key: None })
+        Ok(Self { http: http.build()?, url, patience: PATIENCE, idempotency_key: None })
+    }
+
+    /// A client that waits out `Retry-After` for this long in each request, in place of 10 s.
+    ///
+    /// It does so when rate limited, when there is no leader, and after other passing faults if
+    /// the request is a GET or has an idempotency key. A full fleet or quota is reported at once.
+    #[must_use]
+    pub fn patience(&self, patience: Duration) -> Self {
+        Self { patience, ..self.clone() }
     }
 
     /// A client whose POSTs carry this key, so that repeating one has no second effect. A key
@@ -65,28 +92,31 @@ impl Client {
 
     /// Succeeds once the gateway serves requests.
     pub async fn ready(&self) -> Result<()> {
-        self.http.get(self.locate(&["readyz"])).done().await
+        let builder = self.http.get(self.locate(&["readyz"]));
+        Request { builder, repeatable: true, patience: Duration::ZERO }.done().await
     }
 
     /// A request to the route under `/v1` with these segments.
-    pub(crate) fn request(&self, method: Method, route: &[&str]) -> Result<RequestBuilder> {
+    pub(crate) fn request(&self, method: Method, route: &[&str]) -> Result<Request> {
         // A URL cannot hold these, and without them the request would reach another route.
         if let Some(segment) = route.iter().find(|segment| matches!(**segment, "" | "." | "..")) {
             return Err(Error::Invalid(format!("{segment:?} is neither an id nor a name")));
         }
         let key = self.idempotency_key.as_ref().filter(|_| method == Method::POST);
-        let request = self.http.request(method, self.locate(&[&["v1"], route].concat()));
+        let repeatable = key.is_some() || method == Method::GET;
+        let builder = self.http.request(method, self.locate(&[&["v1"], route].concat()));
+        let request = Request { builder, repeatable, patience: self.patience };
         Ok(match key {
             Some(key) => request.header("idempotency-key", key),
             None => request,
         })
     }
 
-    pub(crate) fn get(&self, route: &[&str]) -> Result<RequestBuilder> {
+    pub(crate) fn get(&self, route: &[&str]) -> Result<Request> {
         self.request(Method::GET, route)
     }
 
-    pub(crate) fn post(&self, route: &[&str]) -> Result<RequestBuilder> {
+    pub(crate) fn post(&self, route: &[&str]) -> Result<Request> {
         self.request(Method::POST, route)
     }
 
@@ -100,29 +130,6 @@ impl Client {
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Client").field("url", &self.url.as_str()).finish_non_exhaustive()
-    }
-}
-
-/// Sends a request, and turns a refusal into an [`Error`].
-pub(crate) trait Exchange: Sized {
-    async fn response(self) -> Result<Response>;
-
-    async fn answer<T: DeserializeOwned>(self) -> Result<T> {
-        Ok(serde_json::from_slice(&self.response().await?.bytes().await?)?)
-    }
-
-    async fn done(self) -> Result<()> {
-        self.response().await.map(drop)
-    }
-}
-
-impl Exchange for RequestBuilder {
-    async fn response(self) -> Result<Response> {
-        let response = self.send().await?;
-        if response.status().is_success() {
-            return Ok(response);
-        }
-        Err(Error::Api(ApiError::read(response).await))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use coppice_proto::api::{Collection, Page, Template, Verification};
 
-use crate::{Client, Paging, Result, client::Exchange, paging};
+use crate::{Client, Paging, Result, paging};
 
 impl Client {
     pub async fn templates(&self) -> Result<Vec<Template>> {

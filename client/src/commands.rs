@@ -5,9 +5,8 @@ use coppice_proto::api::{
     Command, CommandResult, MAX_STDIN_BYTES, MAX_WAIT_S, Page, RunCommand, SendSignal, Signal,
     TerminalSize,
 };
-use reqwest::RequestBuilder;
 
-use crate::{Client, Events, Result, client::Exchange};
+use crate::{Client, Events, Result, request::Request};
 
 impl Client {
     /// Runs a command, and answers with its output once it ends. If the request's `wait_s` passes
@@ -93,7 +92,7 @@ impl Client {
         sandbox: &str,
         command: &str,
         after: Option<&str>,
-    ) -> Result<RequestBuilder> {
+    ) -> Result<Request> {
         let request = self.get(&["sandboxes", sandbox, "commands", command, "events"])?;
         Ok(match after {
             Some(event) => request.header("last-event-id", event),
@@ -101,18 +100,13 @@ impl Client {
         })
     }
 
-    fn launch(
-        &self,
-        sandbox: &str,
-        request: &RunCommand,
-        wait_s: Option<u32>,
-    ) -> Result<RequestBuilder> {
+    fn launch(&self, sandbox: &str, request: &RunCommand, wait_s: Option<u32>) -> Result<Request> {
         let mut request = request.clone();
         request.wait_s = wait_s;
         Ok(self.post(&["sandboxes", sandbox, "commands"])?.json(&request))
     }
 
-    fn control(&self, sandbox: &str, command: &str, action: &str) -> Result<RequestBuilder> {
+    fn control(&self, sandbox: &str, command: &str, action: &str) -> Result<Request> {
         self.post(&["sandboxes", sandbox, "commands", command, action])
     }
 }

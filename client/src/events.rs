@@ -4,24 +4,19 @@ use std::{
     fmt,
     pin::Pin,
     task::{Context, Poll, ready},
-    time::Duration,
 };
 
 use async_stream::try_stream;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
-use coppice_proto::api::{Command, ErrorBody, Exit, Gap, Output};
-use eventsource_stream::{EventStreamError, Eventsource};
+use coppice_proto::api::{Command, Exit, Gap, Output};
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
-use reqwest::{RequestBuilder, header::ACCEPT};
-use tokio::time::{Instant, sleep};
 
-use crate::{Client, Error, Result, client::Exchange};
-
-/// How long a broken stream is tried again, without a new event, before its error is given up.
-const PATIENCE: Duration = Duration::from_secs(60);
-const FIRST_DELAY: Duration = Duration::from_millis(50);
-const LONGEST_DELAY: Duration = Duration::from_secs(2);
+use crate::{
+    Client, Error, Result,
+    request::Request,
+    sse::{Connection, Follower, Message},
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -65,26 +60,16 @@ pub struct Events {
 }
 
 impl Events {
-    pub(crate) async fn open(
-        client: &Client,
-        sandbox: &str,
-        request: RequestBuilder,
-    ) -> Result<Self> {
-        let mut connection = Connection::open(request).await?;
-        let start = connection.message().await?.filter(|message| message.event == "start");
-        let start = start.ok_or_else(|| Error::Protocol("the events have no start".into()))?;
+    pub(crate) async fn open(client: &Client, sandbox: &str, request: Request) -> Result<Self> {
+        let (connection, start) = Connection::open(request).await?;
         let command: Command = serde_json::from_str(&start.data)?;
-        let mut follower = Follower {
-            client: client.clone(),
-            sandbox: sandbox.to_owned(),
-            command: command.id.clone(),
-            last_event_id: start.id.clone(),
-            connection: Some(connection),
-        };
+        let (client, sandbox, id) = (client.clone(), sandbox.to_owned(), command.id.clone());
+        let mut follower =
+            Follower::new(connection, &start, move || client.follow(&sandbox, &id, None));
         let rest = try_stream! {
             let mut ended = false;
             while !ended {
-                let event = follower.next().await?;
+                let Some(event) = read(follower.next().await?)? else { continue };
                 ended = matches!(event.kind, EventKind::Exit(_));
                 yield event;
             }
@@ -137,91 +122,16 @@ impl fmt::Debug for Events {
     }
 }
 
-/// Gets each next event, over a new connection if need be.
-struct Follower {
-    client: Client,
-    sandbox: String,
-    command: String,
-    last_event_id: String,
-    connection: Option<Connection>,
-}
-
-impl Follower {
-    async fn next(&mut self) -> Result<Event> {
-        let mut broken_since = None;
-        let mut delay = FIRST_DELAY;
-        loop {
-            let attempt = Instant::now();
-            let error = match self.try_once().await {
-                Ok(Some(event)) => {
-                    self.last_event_id.clone_from(&event.id);
-                    return Ok(event);
-                }
-                Ok(None) => Error::Protocol("the events keep ending before `exit`".into()),
-                Err(error) if error.retryable() => error,
-                Err(error) => return Err(error),
-            };
-            // A connection that lasted was a healthy one to a quiet command, and this break is new.
-            if self.connection.take().is_some() && attempt.elapsed() > LONGEST_DELAY {
-                (broken_since, delay) = (None, FIRST_DELAY);
-            }
-            if broken_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
-                return Err(error);
-            }
-            sleep(delay).await;
-            delay = LONGEST_DELAY.min(delay * 2);
-        }
-    }
-
-    async fn try_once(&mut self) -> Result<Option<Event>> {
-        let connection = match &mut self.connection {
-            Some(connection) => connection,
-            None => {
-                let after = Some(self.last_event_id.as_str());
-                let request = self.client.follow(&self.sandbox, &self.command, after)?;
-                self.connection.insert(Connection::open(request).await?)
-            }
-        };
-        connection.event().await
-    }
-}
-
-type Message = eventsource_stream::Event;
-
-/// One response in the format of server-sent events.
-struct Connection(BoxStream<'static, Result<Message, EventStreamError<reqwest::Error>>>);
-
-impl Connection {
-    async fn open(request: RequestBuilder) -> Result<Self> {
-        let response = request.header(ACCEPT, "text/event-stream").response().await?;
-        Ok(Self(response.bytes_stream().eventsource().boxed()))
-    }
-
-    async fn message(&mut self) -> Result<Option<Message>> {
-        match self.0.try_next().await {
-            Ok(Some(message)) if message.event == "error" => {
-                Err(Error::Api(serde_json::from_str::<ErrorBody>(&message.data)?.into()))
-            }
-            Ok(message) => Ok(message),
-            Err(EventStreamError::Transport(error)) => Err(error.into()),
-            Err(error) => Err(Error::Protocol(error.to_string())),
-        }
-    }
-
-    async fn event(&mut self) -> Result<Option<Event>> {
-        while let Some(Message { event, data, id, .. }) = self.message().await? {
-            let kind = match event.as_str() {
-                "stdout" => EventKind::Stdout(decode(&data)?),
-                "stderr" => EventKind::Stderr(decode(&data)?),
-                "gap" => EventKind::Gap(serde_json::from_str::<Gap>(&data)?.bytes),
-                "exit" => EventKind::Exit(serde_json::from_str(&data)?),
-                // The `start` of a new connection, or a kind that a later server added.
-                _ => continue,
-            };
-            return Ok(Some(Event { id, kind }));
-        }
-        Ok(None)
-    }
+/// `None` for a kind that a later server added.
+fn read(Message { event, data, id, .. }: Message) -> Result<Option<Event>> {
+    let kind = match event.as_str() {
+        "stdout" => EventKind::Stdout(decode(&data)?),
+        "stderr" => EventKind::Stderr(decode(&data)?),
+        "gap" => EventKind::Gap(serde_json::from_str::<Gap>(&data)?.bytes),
+        "exit" => EventKind::Exit(serde_json::from_str(&data)?),
+        _ => return Ok(None),
+    };
+    Ok(Some(Event { id, kind }))
 }
 
 fn decode(data: &str) -> Result<Bytes> {

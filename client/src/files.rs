@@ -9,11 +9,11 @@ use std::{
 use bytes::Bytes;
 use coppice_proto::api::{GuestPath, MODE_HEADER};
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
-use reqwest::{Body, Method, RequestBuilder, Response};
+use reqwest::{Body, Method, Response};
 use tokio::io::{AsyncBufRead, AsyncRead};
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use crate::{Client, Error, Result, client::Exchange};
+use crate::{Client, Error, Result, request::Request};
 
 const READ_BYTES: usize = 64 << 10;
 
@@ -63,7 +63,7 @@ impl Client {
         sandbox: &str,
         route: &str,
         GuestPath { path, user, mode, .. }: GuestPath,
-    ) -> Result<RequestBuilder> {
+    ) -> Result<Request> {
         let mode = mode.map(|mode| format!("{mode:o}"));
         let query = [("path", Some(path)), ("user", user), ("mode", mode)];
         Ok(self.request(method, &["sandboxes", sandbox, route])?.query(&query))

@@ -15,20 +15,26 @@
 //!
 //! Wherever a method takes a `sandbox` or a `snapshot`, that is an id or a name.
 
+mod changes;
 mod client;
 mod cluster;
 mod commands;
 mod error;
 mod events;
 mod files;
+mod fleet;
 mod network;
 mod paging;
+mod request;
 mod sandboxes;
 mod snapshots;
+mod sse;
+mod tenants;
 
 pub use coppice_proto::{Code, api};
 
 pub use self::{
+    changes::Changes,
     client::Client,
     error::{ApiError, Error, Result},
     events::{Event, EventKind, Events, Finished},

@@ -3,7 +3,7 @@
 use coppice_proto::api::{Network, NetworkRecord, Page, Sandbox, Secret, SetSecret};
 use reqwest::Method;
 
-use crate::{Client, Result, client::Exchange};
+use crate::{Client, Result};
 
 impl Client {
     /// Replaces a sandbox's policy, and answers once the new one is in force.

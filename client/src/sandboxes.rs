@@ -4,9 +4,9 @@ use coppice_proto::api::{
     BranchSandbox, Branches, CreateSandbox, Page, ResumeSandbox, RollbackSandbox, Sandbox,
     SandboxFilter, UpdateSandbox,
 };
-use reqwest::{Method, RequestBuilder};
+use reqwest::Method;
 
-use crate::{Client, Paging, Result, client::Exchange, paging};
+use crate::{Client, Paging, Result, paging, request::Request};
 
 impl Client {
     /// Answers once the sandbox takes commands.
@@ -74,7 +74,7 @@ impl Client {
         self.post(&["sandboxes", sandbox, "branch"])?.json(request).answer().await
     }
 
-    fn filtered(&self, method: Method, filter: &SandboxFilter) -> Result<RequestBuilder> {
+    fn filtered(&self, method: Method, filter: &SandboxFilter) -> Result<Request> {
         let request = self.request(method, &["sandboxes"])?;
         Ok(request.query(&[("state", filter.state)]).query(&paging::label_query(&filter.labels)))
     }

@@ -3,7 +3,7 @@
 use coppice_proto::api::{CreateSnapshot, Page, Snapshot, SnapshotFilter};
 use reqwest::Method;
 
-use crate::{Client, Download, Paging, Result, client::Exchange, paging};
+use crate::{Client, Download, Paging, Result, paging};
 
 impl Client {
     /// Answers once the snapshot is durable. The sandbox runs on.

@@ -3,6 +3,7 @@
 use std::fmt;
 
 const PREFIX: &str = "cop_";
+const RANDOM_BYTES: usize = 20;
 
 /// A client's secret. The cluster stores only its digest.
 #[derive(Clone, PartialEq, Eq)]
@@ -10,7 +11,7 @@ pub struct ApiKey(String);
 
 impl ApiKey {
     pub fn random() -> Self {
-        Self(format!("{PREFIX}{}", hex::encode(rand::random::<[u8; 20]>())))
+        Self(format!("{PREFIX}{}", hex::encode(rand::random::<[u8; RANDOM_BYTES]>())))
     }
 
     pub fn new(text: impl Into<String>) -> Self {
@@ -26,6 +27,17 @@ impl ApiKey {
     pub fn digest(&self) -> [u8; 32] {
         let secret = self.0.strip_prefix(PREFIX).unwrap_or(&self.0);
         blake3::derive_key("coppice api key v1", secret.as_bytes())
+    }
+
+    /// What names the key with this digest in lists and audit records.
+    pub fn id_of(digest: &[u8]) -> String {
+        format!("ky{}", hex::encode(&blake3::derive_key("coppice api key id v1", digest)[..8]))
+    }
+
+    /// Whether [`Self::random`] could have made it.
+    pub fn is_well_formed(&self) -> bool {
+        let secret = self.0.strip_prefix(PREFIX).unwrap_or(&self.0);
+        hex::decode_to_slice(secret, &mut [0; RANDOM_BYTES]).is_ok()
     }
 }
 

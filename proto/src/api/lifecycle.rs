@@ -38,6 +38,13 @@ with_lifetime! {
         /// Boot the source's disk afresh, leaving its memory behind.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub disk_only: Option<bool>,
+        /// It is placed only on workers that have all these labels.
+        #[serde(default, skip_serializing_if = "Map::is_empty")]
+        #[schema(value_type = BTreeMap<String, String>)]
+        pub worker_labels: Map,
+        /// Ports that need no token.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub public_ports: Option<Vec<u16>>,
     }
 }
 
@@ -53,6 +60,8 @@ impl CreateSandbox {
         entry label in labels;
         network: Network;
         disk_only: bool;
+        entry worker_label in worker_labels;
+        into public_ports: Vec<u16>;
     }
 }
 
@@ -72,6 +81,10 @@ with_lifetime! {
         #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
         #[schema(value_type = Option<BTreeMap<String, Option<String>>>)]
         pub env: Option<MapPatch>,
+        /// In place of those that it has.
+        #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+        #[schema(value_type = Option<Vec<u16>>)]
+        pub public_ports: Option<Option<Vec<u16>>>,
     }
 }
 
@@ -104,6 +117,11 @@ impl UpdateSandbox {
     #[must_use]
     pub fn remove_env(self, name: impl Into<String>) -> Self {
         Self { env: patched(self.env, name.into(), None), ..self }
+    }
+
+    #[must_use]
+    pub fn public_ports(self, ports: impl Into<Vec<u16>>) -> Self {
+        Self { public_ports: Some(Some(ports.into())), ..self }
     }
 }
 

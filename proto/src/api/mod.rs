@@ -16,19 +16,22 @@ mod macros;
 mod cluster;
 mod command;
 mod file;
+mod fleet;
 mod lifecycle;
 mod network;
+mod pool;
 mod sandbox;
 mod secret;
 mod snapshot;
+mod tenant;
 mod time;
 
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
 pub use self::{
-    cluster::*, command::*, file::*, lifecycle::*, network::*, sandbox::*, secret::*, snapshot::*,
-    time::Timestamp,
+    cluster::*, command::*, file::*, fleet::*, lifecycle::*, network::*, pool::*, sandbox::*,
+    secret::*, snapshot::*, tenant::*, time::Timestamp,
 };
 
 /// Labels, or environment variables.

@@ -70,12 +70,21 @@ pub struct Sandbox {
     pub env: Map,
     #[serde(default)]
     pub network: Network,
+    /// It is placed only on workers that have all these labels.
+    #[serde(default)]
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub worker_labels: Map,
+    /// Ports that need no token.
+    #[serde(default)]
+    pub public_ports: Vec<u16>,
     pub ttl_s: Option<u32>,
     pub on_ttl: OnTtl,
     pub idle_suspend_s: Option<u32>,
     pub auto_resume: bool,
     pub retain_s: Option<u32>,
     pub checkpoint_s: Option<u32>,
+    #[serde(default)]
+    pub failover: bool,
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
     pub last_checkpoint_at: Option<Timestamp>,
@@ -87,6 +96,23 @@ pub struct Sandbox {
 pub struct Branches {
     pub snapshot: Snapshot,
     pub items: Vec<Sandbox>,
+}
+
+/// A step in a sandbox's life, and the data of a `sandbox` event.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Change {
+    /// Opaque. Send it as `Last-Event-ID` to carry on from here.
+    pub id: String,
+    pub at: Timestamp,
+    /// As the change left it, with `env` and `network` empty.
+    pub sandbox: Sandbox,
+}
+
+impl Change {
+    pub fn new(id: String, at_unix_ms: u64, sandbox: cluster::Sandbox) -> Self {
+        Self { id, at: Timestamp::from_unix_ms(at_unix_ms), sandbox: sandbox.into() }
+    }
 }
 
 /// Selects the sandboxes that match all of it.
@@ -110,6 +136,12 @@ impl fmt::Display for Reason {
     }
 }
 
+impl From<cluster::Reason> for Reason {
+    fn from(cluster::Reason { code, message }: cluster::Reason) -> Self {
+        Self { code, message }
+    }
+}
+
 impl From<cluster::Sandbox> for Sandbox {
     fn from(record: cluster::Sandbox) -> Self {
         let size = record.size.unwrap_or_default();
@@ -118,7 +150,7 @@ impl From<cluster::Sandbox> for Sandbox {
             state: record.state().name().parse().unwrap_or(SandboxState::Unknown),
             id: record.id,
             name: record.name,
-            reason: record.reason.map(|why| Reason { code: why.code, message: why.message }),
+            reason: record.reason.map(Into::into),
             generation: record.generation,
             template: record.template,
             parent_snapshot: record.parent_snapshot,
@@ -130,12 +162,15 @@ impl From<cluster::Sandbox> for Sandbox {
             labels: record.labels,
             env: record.env,
             network: record.network.unwrap_or_default().into(),
+            worker_labels: record.worker_labels,
+            public_ports: record.public_ports.into_iter().flat_map(u16::try_from).collect(),
             ttl_s: lifetime.ttl_s,
             on_ttl: if lifetime.suspend_on_ttl { OnTtl::Suspend } else { OnTtl::Delete },
             idle_suspend_s: lifetime.idle_suspend_s,
             auto_resume: lifetime.auto_resume,
             retain_s: lifetime.retain_s,
             checkpoint_s: lifetime.checkpoint_s,
+            failover: lifetime.failover,
             created_at: Timestamp::from_unix_ms(record.created_unix_ms),
             expires_at: record.expires_unix_ms.map(Timestamp::from_unix_ms),
             last_checkpoint_at: record.last_checkpoint_unix_ms.map(Timestamp::from_unix_ms),

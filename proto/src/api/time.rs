@@ -17,6 +17,15 @@ const LAST_UNIX_MS: u64 = 253_402_300_799_999;
 pub struct Timestamp(SystemTime);
 
 impl Timestamp {
+    pub fn now() -> Self {
+        Self(SystemTime::now())
+    }
+
+    pub fn unix_ms(self) -> u64 {
+        let since = self.0.duration_since(UNIX_EPOCH).unwrap_or_default();
+        since.as_millis().try_into().unwrap_or(LAST_UNIX_MS)
+    }
+
     pub fn from_unix_ms(ms: u64) -> Self {
         Self(UNIX_EPOCH + Duration::from_millis(ms.min(LAST_UNIX_MS)))
     }

@@ -1,0 +1,74 @@
+//! Schedulers, workers and warm pools. All but listing the pools needs an admin key.
+
+use coppice_proto::api::{
+    AddMember, ChangeWorker, Cluster, Member, Page, Pool, SetPool, Worker, WorkerChange,
+};
+use reqwest::Method;
+
+use crate::{Client, Result};
+
+impl Client {
+    /// It answers with no leader too, and then has a `problem`.
+    pub async fn cluster(&self) -> Result<Cluster> {
+        self.get(&["cluster"])?.answer().await
+    }
+
+    pub async fn members(&self) -> Result<Vec<Member>> {
+        Ok(self.get(&["cluster", "members"])?.answer::<Page<_>>().await?.items)
+    }
+
+    /// Answers once the scheduler has caught up and votes.
+    pub async fn add_member(&self, name: &str, endpoint: &str) -> Result<Member> {
+        self.post(&["cluster", "members"])?.json(&AddMember::new(name, endpoint)).answer().await
+    }
+
+    pub async fn remove_member(&self, name: &str) -> Result<()> {
+        self.request(Method::DELETE, &["cluster", "members", name])?.done().await
+    }
+
+    pub async fn workers(&self) -> Result<Vec<Worker>> {
+        Ok(self.get(&["cluster", "workers"])?.answer::<Page<_>>().await?.items)
+    }
+
+    pub async fn worker(&self, name: &str) -> Result<Worker> {
+        self.get(&["cluster", "workers", name])?.answer().await
+    }
+
+    /// Places nothing more on the worker.
+    pub async fn cordon(&self, worker: &str, how: &ChangeWorker) -> Result<WorkerChange> {
+        self.change_worker(worker, "cordon", how).await
+    }
+
+    /// Ends a cordon, and a drain.
+    pub async fn uncordon(&self, worker: &str, how: &ChangeWorker) -> Result<WorkerChange> {
+        self.change_worker(worker, "uncordon", how).await
+    }
+
+    /// Cordons the worker and moves its sandboxes. Answers once each has moved or is stuck.
+    pub async fn drain(&self, worker: &str, how: &ChangeWorker) -> Result<WorkerChange> {
+        self.change_worker(worker, "drain", how).await
+    }
+
+    /// Gives a silent worker up for good. Its sandboxes go back to their last snapshots.
+    pub async fn declare_lost(&self, worker: &str, how: &ChangeWorker) -> Result<WorkerChange> {
+        self.change_worker(worker, "declare-lost", how).await
+    }
+
+    pub async fn pools(&self) -> Result<Vec<Pool>> {
+        Ok(self.get(&["pools"])?.answer::<Page<_>>().await?.items)
+    }
+
+    /// Answers before the pool has filled. A target of zero removes it.
+    pub async fn set_pool(&self, template: &str, pool: &SetPool) -> Result<Pool> {
+        self.request(Method::PUT, &["pools", template])?.json(pool).answer().await
+    }
+
+    async fn change_worker(
+        &self,
+        worker: &str,
+        action: &str,
+        how: &ChangeWorker,
+    ) -> Result<WorkerChange> {
+        self.post(&["cluster", "workers", worker, action])?.json(how).answer().await
+    }
+}

@@ -1,0 +1,76 @@
+//! One request: sending it, sending it again, and turning a refusal into an [`Error`].
+
+use std::time::Duration;
+
+use coppice_proto::Code;
+use reqwest::{Body, RequestBuilder, Response};
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::time::{Instant, sleep};
+
+use crate::{ApiError, Error, Result};
+
+/// Stands in for a `Retry-After` of zero, which would otherwise make a busy loop.
+const SHORTEST_WAIT: Duration = Duration::from_millis(50);
+
+pub(crate) struct Request {
+    pub builder: RequestBuilder,
+    /// Making it twice is the same as making it once.
+    pub repeatable: bool,
+    pub patience: Duration,
+}
+
+impl Request {
+    pub fn json(self, body: &impl Serialize) -> Self {
+        Self { builder: self.builder.json(body), ..self }
+    }
+
+    pub fn body(self, body: impl Into<Body>) -> Self {
+        Self { builder: self.builder.body(body), ..self }
+    }
+
+    pub fn query(self, query: &(impl Serialize + ?Sized)) -> Self {
+        Self { builder: self.builder.query(query), ..self }
+    }
+
+    pub fn header(self, name: &str, value: &str) -> Self {
+        Self { builder: self.builder.header(name, value), ..self }
+    }
+
+    pub async fn answer<T: DeserializeOwned>(self) -> Result<T> {
+        Ok(serde_json::from_slice(&self.response().await?.bytes().await?)?)
+    }
+
+    pub async fn done(self) -> Result<()> {
+        self.response().await.map(drop)
+    }
+
+    pub async fn response(self) -> Result<Response> {
+        let Self { mut builder, repeatable, patience } = self;
+        let began = Instant::now();
+        loop {
+            // A body that is a stream cannot be sent again.
+            let again = builder.try_clone();
+            let response = builder.send().await?;
+            if response.status().is_success() {
+                return Ok(response);
+            }
+            let error = ApiError::read(response).await;
+            let wait = error.retry_after.map(|wait| wait.max(SHORTEST_WAIT)).filter(|wait| {
+                passes(&error, repeatable) && *wait < patience.saturating_sub(began.elapsed())
+            });
+            let Some((wait, again)) = wait.zip(again) else { return Err(Error::Api(error)) };
+            sleep(wait).await;
+            builder = again;
+        }
+    }
+}
+
+/// Whether the cause should be over in moments, and a repeat can do no harm. A full fleet or quota
+/// stays so until something is deleted, which may be for this very caller to do.
+fn passes(error: &ApiError, repeatable: bool) -> bool {
+    match Code::from_name(&error.code) {
+        Some(Code::RateLimited | Code::NoLeader) => true,
+        Some(Code::NoCapacity | Code::QuotaExceeded | Code::LimitExceeded) => false,
+        _ => repeatable && error.retryable,
+    }
+}
