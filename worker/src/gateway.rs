@@ -6,11 +6,12 @@ use anyhow::Result;
 use coppice_egress::{Egress, Error};
 use coppice_proto::{
     cluster::{EgressAuthority, EgressTrust},
-    network::authority,
+    network::{IpNet, authority},
 };
 use tokio::sync::{Mutex, watch};
 
 use crate::{
+    addresses::Addresses,
     jail::Process,
     keeper::{Daemon, DaemonCommand, Keeper, Running},
 };
@@ -39,16 +40,23 @@ impl Daemon for Egress {
 
 pub struct Gateway {
     pub keeper: Keeper<Egress>,
+    pub fleet: Addresses,
     /// Absent until the scheduler's first orders.
     trust: watch::Sender<Option<EgressTrust>>,
-    /// The process that was last given an intermediate, and which.
-    lent: Mutex<Option<(Process, EgressAuthority)>>,
+    /// The process that was last briefed, and with what.
+    briefed: Mutex<Option<(Process, Briefing)>>,
+}
+
+#[derive(PartialEq)]
+struct Briefing {
+    intermediate: Option<EgressAuthority>,
+    fleet: Vec<IpNet>,
 }
 
 impl Gateway {
-    pub fn new(command: DaemonCommand, data_dir: &Path) -> Self {
+    pub fn new(command: DaemonCommand, data_dir: &Path, fleet: Addresses) -> Self {
         let keeper = Keeper::new(command, data_dir);
-        Self { keeper, trust: watch::Sender::default(), lent: Mutex::default() }
+        Self { keeper, fleet, trust: watch::Sender::default(), briefed: Mutex::default() }
     }
 
     pub fn set_trust(&self, trust: EgressTrust) {
@@ -62,28 +70,33 @@ impl Gateway {
         Ok(trust.iter().map(|trust| authority::pem(&trust.root)).collect())
     }
 
-    /// A gateway that runs, and has the latest intermediate.
+    /// A gateway that runs, and has the latest intermediate and the fleet's addresses.
     pub async fn get(&self) -> Result<Running<Egress>> {
-        let mut lent = self.lent.lock().await;
+        let mut briefed = self.briefed.lock().await;
         let gateway = self.keeper.get().await?;
-        let latest = self.trust.borrow().as_ref().and_then(|trust| trust.intermediate.clone());
-        let has = |latest: &EgressAuthority| {
-            lent.as_ref().is_some_and(|(process, held)| !process.has_exited() && held == latest)
-        };
-        if let Some(latest) = latest.filter(|latest| !has(latest)) {
-            gateway.vet(gateway.client.set_authority(latest.clone()).await)?;
-            *lent = Some((gateway.process.clone(), latest));
+        let intermediate = self.trust.borrow().as_ref().and_then(|it| it.intermediate.clone());
+        let latest = Briefing { intermediate, fleet: self.fleet.ranges.borrow().clone() };
+        if briefed.as_ref().is_none_or(|(process, told)| process.has_exited() || *told != latest) {
+            if let Some(intermediate) = latest.intermediate.clone() {
+                gateway.vet(gateway.client.set_authority(intermediate).await)?;
+            }
+            // An adopted gateway keeps what it knows until there is something to replace that.
+            if !latest.fleet.is_empty() {
+                gateway.vet(gateway.client.set_fleet(&latest.fleet).await)?;
+            }
+            *briefed = Some((gateway.process.clone(), latest));
         }
         Ok(gateway)
     }
 
-    /// Starts another gateway whenever one ends, and passes each new intermediate on.
+    /// Starts another gateway whenever one ends, and passes each new intermediate and address on.
     pub async fn tend(&self) -> Infallible {
-        let mut trust = self.trust.subscribe();
+        let (mut trust, mut fleet) = (self.trust.subscribe(), self.fleet.ranges.subscribe());
         loop {
             match self.get().await {
                 Ok(gateway) => tokio::select! {
                     _ = trust.changed() => continue,
+                    _ = fleet.changed() => continue,
                     () = gateway.process.exited() => {
                         tracing::warn!("the egress gateway ended; starting another");
                     }

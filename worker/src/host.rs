@@ -1,22 +1,134 @@
-//! What all the VMs of a worker share.
+//! What all the VMs of a worker share: the real machine under the reconciler.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    fs::{self, File},
+    io::{ErrorKind, Write},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
+use anyhow::{Result, ensure};
+use async_trait::async_trait;
+use coppice_proto::cluster::{Assignment, Heartbeat, Orders};
 use coppice_storage::Store;
+use tokio::sync::watch;
 
 use crate::{
-    gateway::Gateway, jail::Hierarchy, pager::PagerKeeper, slot::Slots, template::Cache,
+    berth::HostBerth,
+    fence::FenceKeeper,
+    gateway::Gateway,
+    jail::Hierarchy,
+    pager::PagerKeeper,
+    pool::Pool,
+    preflight,
+    reconciler::{Berth, Machine},
+    slot::Slots,
+    template::{self, Cache},
+    vm::Folder,
     vmm::Driver,
 };
 
 pub struct Host {
+    pub data_dir: PathBuf,
     /// Holds a folder for each VM.
     pub vms: PathBuf,
     pub driver: Arc<dyn Driver>,
     pub cgroups: Hierarchy,
     pub slots: Slots,
+    pub pool: Pool,
     pub pager: PagerKeeper,
     pub gateway: Gateway,
+    pub fence: Arc<FenceKeeper>,
     pub store: Store,
     pub cache: Cache,
+}
+
+#[async_trait]
+impl Machine for Host {
+    fn belong_to(&self, cluster: &str) -> Result<()> {
+        belong_to(cluster, &self.data_dir)
+    }
+
+    fn heed(&self, orders: &Orders) {
+        if let Some(trust) = &orders.trust {
+            self.gateway.set_trust(trust.clone());
+        }
+        if let Some(stocks) = &orders.stocks {
+            self.pool.order(&stocks.items);
+        }
+        if !orders.schedulers.is_empty() {
+            self.gateway.fleet.set_schedulers(&orders.schedulers);
+        }
+    }
+
+    fn pulse(&self) -> Heartbeat {
+        Heartbeat {
+            free_memory_mib: preflight::free_memory_mib().unwrap_or_default(),
+            free_disk_mib: preflight::free_disk_mib(&self.data_dir).unwrap_or_default(),
+            stocked: self.pool.stocked().into_iter().collect(),
+            ..Heartbeat::default()
+        }
+    }
+
+    async fn restocked(&self) {
+        self.pool.changed().await;
+    }
+
+    fn berth(self: Arc<Self>, orders: watch::Receiver<Assignment>) -> Arc<dyn Berth> {
+        Arc::new(HostBerth::new(self, orders))
+    }
+
+    fn placements(&self) -> Result<Vec<String>> {
+        let mut folders = Folder::all(&self.vms)?;
+        folders.retain(|folder| !template::is_builder(folder) && !folder.is_pooled());
+        let names = folders.iter().map(|folder| folder.name().to_owned());
+        Ok(names.chain(self.fence.placements()).collect::<BTreeSet<_>>().into_iter().collect())
+    }
+
+    async fn bury(&self, placement: &str) {
+        if let Err(error) = Folder::new(&self.vms, placement.to_owned()).end_vm(self).await {
+            tracing::error!(vm = placement, "clearing a dead VM away: {error:#}");
+        }
+    }
+
+    async fn discard(&self, placement: &str) {
+        Folder::new(&self.vms, placement.to_owned()).discard(self).await;
+    }
+}
+
+/// Another cluster would know none of this worker's sandboxes, and have their disks swept away.
+fn belong_to(cluster: &str, data_dir: &Path) -> Result<()> {
+    let path = data_dir.join("cluster");
+    match fs::read_to_string(&path) {
+        Ok(own) => ensure!(
+            own == cluster,
+            "{} belongs to cluster {own}, but the scheduler is of cluster {cluster}; \
+             bring back that scheduler's data, or give the worker an empty folder",
+            data_dir.display()
+        ),
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            let mut file = tempfile::NamedTempFile::new_in(data_dir)?;
+            file.write_all(cluster.as_bytes())?;
+            file.as_file().sync_all()?;
+            file.persist(path)?;
+            File::open(data_dir)?.sync_all()?;
+        }
+        Err(error) => return Err(error.into()),
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_worker_serves_one_cluster_for_ever() {
+        let dir = tempfile::tempdir().unwrap();
+        belong_to("cla", dir.path()).unwrap();
+        belong_to("cla", dir.path()).unwrap();
+        let error = belong_to("clb", dir.path()).unwrap_err().to_string();
+        assert!(error.contains("belongs to cluster cla"), "{error}");
+    }
 }

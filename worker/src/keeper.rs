@@ -3,6 +3,7 @@
 use std::{
     ffi::OsString,
     fs::{self, File},
+    io::Write,
     os::unix::{ffi::OsStrExt, process::CommandExt},
     path::{Path, PathBuf},
     process::{Command, Stdio},
@@ -12,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use tokio::{net::UnixStream, sync::Mutex};
 
-use crate::jail::Process;
+use crate::jail::{self, Process};
 
 /// How to start a daemon.
 #[derive(Clone, Debug)]
@@ -70,6 +71,13 @@ impl<D: Daemon> Keeper<D> {
         Ok(current.insert(daemon).clone())
     }
 
+    /// The daemon that an earlier worker process left. None is started.
+    pub async fn find(&self) -> Option<Running<D>> {
+        let mut current = self.current.lock().await;
+        *current = self.adopt().await;
+        current.clone()
+    }
+
     /// Ends the daemon, unless a VM still needs it.
     pub async fn release(&self) -> Result<()> {
         let Some(daemon) = self.current.lock().await.take() else { return Ok(()) };
@@ -122,8 +130,13 @@ impl<D: Daemon> Keeper<D> {
             command.env_clear().envs(kept);
         }
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log)?);
-        // SAFETY: The closure makes one system call. It neither allocates nor takes a lock.
-        unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
+        let refuge = jail::refuge()?;
+        let detach = move || {
+            nix::unistd::setsid()?;
+            refuge.iter().try_for_each(|mut file| file.write_all(b"0"))
+        };
+        // SAFETY: The closure makes system calls only. It neither allocates nor takes a lock.
+        unsafe { command.pre_exec(detach) };
         let child = Process::open(command.spawn()?.id().try_into()?)?;
         child.reap_later();
         loop {

@@ -17,10 +17,10 @@ use http_body_util::{BodyExt, StreamBody};
 use tonic::{Status, body::Body, server::NamedService};
 use tower::{Service, ServiceExt};
 
-use crate::{roster::Roster, sandbox::Visit};
+use crate::reconciler::{Reconciler, Visit};
 
 #[derive(Clone)]
-pub struct Proxy(pub Arc<Roster>);
+pub struct Proxy(pub Arc<Reconciler>);
 
 impl NamedService for Proxy {
     const NAME: &'static str = workspace_server::SERVICE_NAME;
@@ -36,16 +36,20 @@ impl Service<Request<Body>> for Proxy {
     }
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
-        let roster = self.0.clone();
+        let reconciler = self.0.clone();
         Box::pin(async move {
-            let response = forward(&roster, request).await;
+            let response = forward(&reconciler, request).await;
             Ok(response.unwrap_or_else(|error| Status::from(error).into_http()))
         })
     }
 }
 
-async fn forward(roster: &Roster, request: Request<Body>) -> Result<Response<Body>> {
-    let (mut visit, agent) = roster.door(&Call::from_headers(request.headers()))?.enter()?;
+async fn forward(reconciler: &Reconciler, request: Request<Body>) -> Result<Response<Body>> {
+    let call = Call::from_headers(request.headers());
+    // Polling a sandbox's figures is no use of it.
+    let polls = request.uri().path().ends_with("/Measure");
+    let (mut visit, agent) =
+        if polls { reconciler.look_in(&call) } else { reconciler.enter(&call) }?;
     let response = tokio::select! {
         response = agent.oneshot(request) => response,
         why = visit.evicted() => return Err(unanswered(why)),

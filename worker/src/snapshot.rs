@@ -5,7 +5,7 @@ use std::{fs::File, path::PathBuf, sync::Arc};
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use coppice_pager::Sealed;
-use coppice_proto::cluster::{self, Captured, Class, Images, Size};
+use coppice_proto::cluster::{self, Assignment, Captured, Class, Images, Size};
 use coppice_storage::{Change, DataKey, ImageRef, KeyId, Keyring, Store, Upload};
 
 /// A sandbox's or a template's keys. The first encrypts what it uploads.
@@ -68,6 +68,11 @@ impl Snapshot {
         });
         let disk = ImageRef::from_bytes(&images.disk)?.grown(size.disk_bytes());
         Ok(Self { disk, machine: machine.transpose()? })
+    }
+
+    pub fn head_of(order: &Assignment) -> Result<Self> {
+        let images = order.head.as_ref().context("its orders name no images")?;
+        Self::decode(images, order.size.unwrap_or_default())
     }
 
     pub fn encode(&self) -> Images {

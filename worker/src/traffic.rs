@@ -9,11 +9,11 @@ use coppice_proto::{
 };
 use tonic::{Request, Response, Status};
 
-use crate::{error::explain, host::Host, roster::Roster};
+use crate::{error::explain, host::Host, reconciler::Reconciler};
 
 pub struct Logs {
     pub host: Arc<Host>,
-    pub roster: Arc<Roster>,
+    pub reconciler: Arc<Reconciler>,
 }
 
 #[tonic::async_trait]
@@ -22,7 +22,7 @@ impl Traffic for Logs {
         &self,
         request: Request<Empty>,
     ) -> Result<Response<NetworkLog>, Status> {
-        let name = self.roster.vm_name(&Call::of(&request))?;
+        let name = self.reconciler.placement(&Call::of(&request))?;
         let read = async {
             match self.host.gateway.keeper.get().await?.client.log(&name).await {
                 Err(Error::NotAttached(_)) => Ok(Vec::new()),

@@ -35,7 +35,7 @@ pub struct Attach {
     pub disk: ImageRef,
     /// The folder for the disk's writes. It is made if missing, and layers already there are used.
     pub layers: PathBuf,
-    /// All that the images need, and those that later bases will.
+    /// All that the images need, and unless they are added later, those that later bases will.
     pub keys: Vec<DataKey>,
     /// Parts of `memory` to fetch in the background.
     pub prefetch: Vec<Range<u64>>,
@@ -68,7 +68,7 @@ struct State {
 
 struct Attachment {
     paths: Attached,
-    keys: Keyring,
+    keys: Mutex<Keyring>,
     memory: Option<Share>,
     disk: Arc<Disk>,
     _listing: Listing,
@@ -108,6 +108,7 @@ impl Attachments {
         });
         let (memory, memory_path) = shared.unzip();
         let paths = Attached { memory: memory_path, disk: listing.path() };
+        let keys = Mutex::new(keys);
         let attachment = Attachment { paths: paths.clone(), keys, memory, disk, _listing: listing };
         state.attached.insert(name, Arc::new(attachment));
         Ok(paths)
@@ -130,8 +131,15 @@ impl Attachments {
         if through.is_some_and(|sealed| !disk.layers().has_sealed(sealed)) {
             return Err(Error::Invalid(format!("that seal is not one of {name}'s")));
         }
-        let rebased = disk.rebase(self.source(base, keys), through).await;
+        let base = self.source(base, &keys.lock());
+        let rebased = disk.rebase(base, through).await;
         rebased.map_err(Error::at("delete the uploaded layers in", disk.layers().folder()))
+    }
+
+    pub fn add_keys(&self, name: &str, keys: Vec<DataKey>) -> Result<()> {
+        let attachment = self.get(name)?;
+        keys.into_iter().for_each(|key| attachment.keys.lock().insert(key));
+        Ok(())
     }
 
     pub async fn detach(&self, name: &str) -> Result<()> {

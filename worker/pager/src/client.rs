@@ -2,7 +2,7 @@
 
 use std::{future::ready, io, path::Path};
 
-use coppice_storage::ImageRef;
+use coppice_storage::{DataKey, ImageRef};
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
@@ -54,6 +54,13 @@ impl Pager {
         let through = through.map(|sealed| wire::Sealed { layer: sealed.0 });
         let request = wire::RebaseRequest { name: name.into(), disk: disk.to_bytes(), through };
         self.0.clone().rebase(request).await?;
+        Ok(())
+    }
+
+    /// Adds to the keys that later bases of the disk are opened with.
+    pub async fn add_keys(&self, name: &str, keys: &[DataKey]) -> Result<()> {
+        let keys = keys.iter().map(wire::Key::from).collect();
+        self.0.clone().add_keys(wire::AddKeysRequest { name: name.into(), keys }).await?;
         Ok(())
     }
 

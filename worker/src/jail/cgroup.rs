@@ -6,23 +6,30 @@
 use std::{
     fs::{self, File},
     io::ErrorKind,
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, Result, bail};
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::Process;
+use super::{Process, refuge};
 
-const ROOT: &str = "/sys/fs/cgroup";
+pub const ROOT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 3] = ["pids", "memory", "cpu"];
 const CPU_PERIOD_US: u64 = 100_000;
 const MAX_THREADS: u64 = 256;
+/// Each version's file for a cgroup's claim on busy processors, and its usual value.
+const WEIGHTS: [(&str, u64); 2] = [("cpu.weight", 100), ("cpu.shares", 1024)];
+const BACKGROUND_DIVISOR: u64 = 4;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub cpus: u32,
     pub memory_bytes: u64,
+    /// It yields the processors to other VMs, until [`Cgroup::bring_forward`].
+    pub background: bool,
 }
 
 /// Where this host's VMs get their cgroups.
@@ -59,6 +66,9 @@ impl Hierarchy {
     /// Makes a cgroup, after noting it in the file `record`. Returns the files that a
     /// single-threaded process writes `0` to in order to join it.
     pub fn create(&self, name: &str, limits: Limits, record: &Path) -> Result<Vec<File>> {
+        // Workers that share a host must never come to own the same cgroup.
+        let owner = xxh3_64(record.as_os_str().as_bytes());
+        let name = format!("{name}-{owner:016x}");
         let quota = u64::from(limits.cpus) * CPU_PERIOD_US;
         let (dirs, members) = match self {
             Self::Unified(parent) => {
@@ -86,7 +96,14 @@ impl Hierarchy {
             set(&dirs[0], "cpu.max", format!("{quota} {CPU_PERIOD_US}"))?;
         }
         let joins = dirs.iter().map(|dir| File::options().write(true).open(dir.join(members)));
-        Ok(joins.collect::<Result<_, _>>()?)
+        let mut joins = joins.collect::<Result<Vec<_>, _>>()?;
+        if matches!(self, Self::Legacy(_)) {
+            joins.extend(refuge()?);
+        }
+        if limits.background {
+            Cgroup { dirs }.divide_weight(BACKGROUND_DIVISOR)?;
+        }
+        Ok(joins)
     }
 }
 
@@ -116,6 +133,20 @@ impl Cgroup {
         let still = pids();
         found.retain(|process| still.contains(&process.pid()));
         found
+    }
+
+    pub fn kill(&self) {
+        self.processes().iter().for_each(Process::kill);
+    }
+
+    pub fn bring_forward(&self) -> Result<()> {
+        self.divide_weight(1)
+    }
+
+    fn divide_weight(&self, by: u64) -> Result<()> {
+        let Some(cpu) = self.dirs.last() else { return Ok(()) };
+        let mut known = WEIGHTS.into_iter().filter(|(file, _)| cpu.join(file).exists());
+        known.try_for_each(|(file, usual)| set(cpu, file, usual / by))
     }
 
     /// Kills whatever is inside, and removes the cgroup once that has gone.

@@ -3,6 +3,7 @@
 
 mod cgroup;
 mod process;
+mod refuge;
 
 use std::{
     fs::{self, File},
@@ -15,13 +16,14 @@ use std::{
 use anyhow::{Context, Result};
 use nix::{
     mount::{MntFlags, MsFlags, mount, umount2},
-    sched::{CloneFlags, unshare},
+    sched::{CloneFlags, setns, unshare},
     unistd::{chdir, pivot_root, setsid},
 };
 
 pub use self::{
     cgroup::{Cgroup, Hierarchy, Limits},
     process::Process,
+    refuge::refuge,
 };
 use crate::slot::Slot;
 
@@ -64,6 +66,8 @@ impl Bind {
 #[derive(Debug)]
 pub struct Jail {
     pub slot: Slot,
+    /// The mount namespace in which the pager's files are, if that is not the worker's.
+    pub mounts: Option<File>,
     /// An empty folder, which the private filesystem covers.
     pub mount_point: PathBuf,
     /// From [`Hierarchy::create`].
@@ -81,9 +85,13 @@ impl Jail {
         binds: Vec<Bind>,
         prepare: impl FnOnce(&Path) -> Result<Command> + Send + 'static,
     ) -> Result<Process> {
-        let Self { slot, mount_point, cgroup_joins, output } = self;
+        let Self { slot, mounts, mount_point, cgroup_joins, output } = self;
         let options = format!("size=32m,nr_inodes=256,mode=0700,uid={0},gid={0}", slot.uid());
         slot.enter(move || {
+            if let Some(mounts) = mounts {
+                unshare(CloneFlags::CLONE_FS)?;
+                setns(mounts, CloneFlags::CLONE_NEWNS).context("joining the pager's mounts")?;
+            }
             unshare(CloneFlags::CLONE_NEWNS).context("making a mount namespace")?;
             mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
             mount(Some("jail"), &mount_point, Some("tmpfs"), MsFlags::MS_NOSUID, Some(&*options))

@@ -1,9 +1,13 @@
 //! A handle on a process that need not be our child, and that outlives the handle.
 
 use std::{
+    fs::{self, File},
     io,
-    os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd},
-    path::PathBuf,
+    os::{
+        fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd},
+        unix::fs::MetadataExt,
+    },
+    path::{Path, PathBuf},
     ptr,
     sync::Arc,
     time::Duration,
@@ -47,6 +51,17 @@ impl Process {
     /// A file in the process's folder under `/proc`.
     pub fn proc(&self, file: &str) -> PathBuf {
         format!("/proc/{}/{file}", self.pid).into()
+    }
+
+    /// Its mount namespace, if that is not ours. A service can have a new one at each start.
+    pub fn other_mounts(&self) -> Result<Option<File>> {
+        let (theirs, ours) = (File::open(self.proc("ns/mnt"))?, fs::metadata("/proc/self/ns/mnt")?);
+        Ok((theirs.metadata()?.ino() != ours.ino()).then_some(theirs))
+    }
+
+    /// The way from here to what is at `path` for it.
+    pub fn sees(&self, path: &Path) -> PathBuf {
+        self.proc("root").join(path.strip_prefix("/").unwrap_or(path))
     }
 
     pub fn kill(&self) {

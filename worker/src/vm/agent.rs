@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use coppice_mesh::Link;
 use coppice_proto::{
     CommandId,
     agent::{
@@ -19,13 +20,17 @@ use coppice_proto::{
 use futures::{StreamExt, stream::FuturesUnordered};
 use hyper_util::rt::TokioIo;
 use tokio::{net::TcpStream, time};
-use tonic::transport::{Channel, Endpoint};
+use tonic::{
+    Status,
+    transport::{Channel, Endpoint},
+};
+use tower::ServiceExt;
 
 use crate::slot::Slot;
 
 /// What one stream may have in flight. The connection's window has room for every stream's, so
 /// that one which is not being read never holds up another.
-pub const STREAM_WINDOW: u32 = 256 << 10;
+const STREAM_WINDOW: u32 = 256 << 10;
 const MAX_HEADER_BYTES: u32 = 16 << 10;
 const MAX_REPLY_BYTES: usize = 4 << 10;
 /// The first in which an agent installs the egress root by itself.
@@ -52,11 +57,17 @@ impl Agent {
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(STREAM_WINDOW * (calls + 1))
             .http2_max_header_list_size(MAX_HEADER_BYTES)
+            // Callers hang up all the time, which must not add up to a reason for closing.
+            .http2_max_local_error_reset_streams(None)
             .connect_with_connector_lazy(connector);
         Self(channel)
     }
 
-    pub fn channel(&self) -> Channel {
+    pub fn link(&self) -> Link {
+        Link::new(self.channel().map_err(|error| Status::unavailable(error.to_string())))
+    }
+
+    fn channel(&self) -> Channel {
         self.0.clone()
     }
 
@@ -135,7 +146,7 @@ impl Agent {
     }
 }
 
-fn refusal(status: tonic::Status) -> anyhow::Error {
+fn refusal(status: Status) -> anyhow::Error {
     let message: String = status.message().chars().take(200).collect();
     anyhow::anyhow!("the guest's agent answered {message:?}")
 }

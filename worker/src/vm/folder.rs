@@ -1,9 +1,13 @@
 //! A VM's folder, from which all else that it holds on this host can be found.
+//!
+//! A pooled VM's folder keeps its name for life. The sandbox that takes it has a link to it in
+//! place of a folder, so a take is one system call, which no crash can leave half done.
 
 use std::{
+    collections::HashSet,
     fs::{self, File},
     io::ErrorKind,
-    os::unix::fs::chown,
+    os::unix::fs::{chown, symlink},
     path::{Path, PathBuf},
 };
 
@@ -17,6 +21,7 @@ use crate::{
 };
 
 const LAYERS: &str = "layers";
+const POOLED: &str = "pool-";
 
 #[derive(Clone, Debug)]
 pub struct Folder {
@@ -34,13 +39,41 @@ impl Folder {
         names.map(|name: Result<String>| Ok(Self::new(vms, name?))).collect()
     }
 
-    /// Also names the VM's cgroup, and its attachments to the pager and the gateway.
+    /// For a VM that no sandbox has yet.
+    pub fn pooled(vms: &Path) -> Self {
+        Self::new(vms, format!("{POOLED}{:024x}", rand::random::<u128>() >> 32))
+    }
+
+    pub fn is_pooled(&self) -> bool {
+        self.name.starts_with(POOLED)
+    }
+
+    /// The pooled folders that no sandbox's stands for.
+    pub fn untaken(vms: &Path) -> Result<Vec<Self>> {
+        let (mut pooled, others): (Vec<_>, Vec<_>) =
+            Self::all(vms)?.into_iter().partition(Self::is_pooled);
+        let taken: HashSet<_> = others.iter().map(Self::attachment).collect();
+        pooled.retain(|folder| !taken.contains(&folder.name));
+        Ok(pooled)
+    }
+
+    pub fn stand_for(&self, pooled: &Self) -> Result<()> {
+        symlink(&pooled.name, &self.path).context("taking a pooled VM")
+    }
+
+    /// The name of the real folder, by which the pager knows the VM.
+    pub fn attachment(&self) -> String {
+        let link = fs::read_link(&self.path);
+        link.map_or_else(|_| self.name.clone(), |to| to.to_string_lossy().into())
+    }
+
+    /// Also names the VM to the gateway and the fence.
     pub fn name(&self) -> &str {
         &self.name
     }
 
     pub fn exists(&self) -> bool {
-        self.path.exists()
+        self.path.symlink_metadata().is_ok()
     }
 
     /// The disk's writes since the last snapshot. Nothing else here outlasts the VM.
@@ -105,9 +138,9 @@ impl Folder {
     /// Ends the VM and frees all that it held but its disk. Depends on no answer from the VMM.
     pub async fn end_vm(&self, host: &Host) -> Result<()> {
         let cgroup = self.cgroup();
-        cgroup.processes().iter().for_each(|vmm| vmm.kill());
+        cgroup.kill();
         // A killed VMM cannot go while it waits for a page, and this ends the wait.
-        if let Err(error) = host.pager.detach(&self.name).await {
+        if let Err(error) = host.pager.detach(&self.attachment()).await {
             tracing::error!(vm = self.name, "keeping a disk's unflushed writes: {error:#}");
         }
         if let Err(error) = host.gateway.detach(&self.name).await {
@@ -129,7 +162,16 @@ impl Folder {
     /// Leaves nothing.
     pub async fn remove(&self, host: &Host) -> Result<()> {
         self.end_vm(host).await?;
-        self.blocking(|path| fs::remove_dir_all(path)).await
+        self.delete().await
+    }
+
+    async fn delete(&self) -> Result<()> {
+        // The link goes first. What it stood for is then untaken, which a sweep knows to clear.
+        let real = Self::new(self.path.parent().unwrap_or(&self.path), self.attachment());
+        if real.name != self.name {
+            self.blocking(|link| fs::remove_file(link)).await?;
+        }
+        real.blocking(|path| fs::remove_dir_all(path)).await
     }
 
     /// As [`Self::remove`], for a caller who can do nothing about a failure. The sweep at the
@@ -153,6 +195,24 @@ impl Folder {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn a_taken_folder_is_its_sandboxs_from_then_on() {
+        let dir = tempfile::tempdir().unwrap();
+        let (vms, names) = (dir.path(), |all: Vec<Folder>| all.into_iter().map(|it| it.name));
+        let [taken, spare] = [Folder::pooled(vms), Folder::pooled(vms)];
+        for folder in [&taken, &spare] {
+            fs::create_dir_all(folder.layers()).unwrap();
+        }
+        let sandbox = Folder::new(vms, "sb1-1".into());
+        sandbox.stand_for(&taken).unwrap();
+
+        assert!(sandbox.layers().exists());
+        assert_eq!(sandbox.attachment(), taken.name);
+        assert!(names(Folder::untaken(vms).unwrap()).eq([spare.name()]));
+        sandbox.delete().await.unwrap();
+        assert!(names(Folder::all(vms).unwrap()).eq([spare.name()]));
+    }
 
     #[test]
     fn a_save_that_never_ended_makes_the_next_one_whole() {

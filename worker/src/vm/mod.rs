@@ -4,6 +4,8 @@
 mod agent;
 mod console;
 mod folder;
+mod guest;
+mod pooled;
 mod start;
 mod vitals;
 mod working_set;
@@ -11,19 +13,16 @@ mod working_set;
 use std::{fs::File, io::Read, sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
+use coppice_pager::Sealed;
 use coppice_storage::ImageRef;
 use nix::fcntl::{FallocateFlags, fallocate};
 use prost::Message;
 
 use self::working_set::{Recording, WorkingSet};
-pub use self::{
-    agent::{Agent, STREAM_WINDOW},
-    folder::Folder,
-    start::Identity,
-    vitals::{Stall, Vitals},
-};
+pub use self::{agent::Agent, folder::Folder, start::Identity, vitals::Vitals};
 use crate::{
     host::Host,
+    slot::Slot,
     snapshot::{Diff, MachineDiff},
     vmm::Monitor,
 };
@@ -38,12 +37,17 @@ const MAX_DEVICE_STATE_BYTES: u64 = 16 << 20;
 pub struct Vm {
     host: Arc<Host>,
     id: Identity,
+    slot: Slot,
     monitor: Box<dyn Monitor>,
     agent: Agent,
     vitals: Vitals,
     motion: Motion,
     /// The image that the pager lays the disk's layers over, if known.
     disk_base: Option<ImageRef>,
+    /// The last layer of the latest diff.
+    sealed: Option<Sealed>,
+    /// The names that the guest had looked up before its restore, until it has a way out.
+    lookups: Vec<String>,
     recording: Option<Recording>,
     /// Recorded, and not yet part of a committed snapshot.
     working_set: Option<WorkingSet>,
@@ -66,6 +70,15 @@ impl Vm {
 
     pub fn vitals(&self) -> &Vitals {
         &self.vitals
+    }
+
+    pub fn folder(&self) -> &Folder {
+        &self.id.folder
+    }
+
+    /// If so, the pager still knows it by the name that it had there.
+    fn is_from_the_pool(&self) -> bool {
+        self.vitals.name != self.id.folder.name()
     }
 
     /// Stops the vCPUs. The guest flushes its disk first, as it cannot once it is paused.
@@ -114,7 +127,7 @@ impl Vm {
         let pages = folder.begin_save()?;
         self.vitals.within(SAVE_LIMIT, self.monitor.save(pages)).await?;
         folder.end_save()?;
-        let sealed = self.vitals.pager.client.seal(folder.name()).await?;
+        self.sealed = Some(self.vitals.pager.client.seal(&self.vitals.name).await?);
         let lookups = self.host.gateway.lookups(folder.name()).await;
 
         // The VMM wrote these, and may have been broken into.
@@ -125,7 +138,7 @@ impl Vm {
 
         Ok(Diff {
             layers: folder.layers(),
-            sealed: Some(sealed),
+            sealed: self.sealed,
             disk_synced: self.motion == Motion::Paused { disk_synced: true },
             machine: Some(MachineDiff {
                 class: self.host.driver.class(),
@@ -139,9 +152,9 @@ impl Vm {
 
     /// Drops the local copy of the latest diff, now that a committed snapshot with the disk `disk`
     /// holds it.
-    pub async fn forget(&mut self, diff: &Diff, disk: &ImageRef) -> Result<()> {
+    pub async fn forget(&mut self, disk: &ImageRef) -> Result<()> {
         let (pager, folder) = (&self.vitals.pager.client, &self.id.folder);
-        pager.rebase(folder.name(), disk.clone(), diff.sealed).await?;
+        pager.rebase(&self.vitals.name, disk.clone(), self.sealed).await?;
         (self.disk_base, self.working_set) = (Some(disk.clone()), None);
 
         let changes = File::options().write(true).open(folder.files().changes)?;
@@ -154,7 +167,7 @@ impl Vm {
     /// Its layers stay, and do no harm if that disk holds them already.
     pub async fn follow(&mut self, disk: &ImageRef) -> Result<()> {
         if self.disk_base.as_ref() != Some(disk) {
-            self.vitals.pager.client.rebase(self.id.folder.name(), disk.clone(), None).await?;
+            self.vitals.pager.client.rebase(&self.vitals.name, disk.clone(), None).await?;
             self.disk_base = Some(disk.clone());
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! The two ways to come by a VM: start one from a snapshot, or adopt one that is running.
 
-use std::{fs, sync::Arc, time::Duration};
+use std::{fs, mem::take, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use coppice_pager::Attach;
@@ -17,10 +17,11 @@ use super::{
 use crate::{
     host::Host,
     jail::{Jail, Limits},
-    sandbox::Uplink,
+    reconciler::Fence,
     slot::Slot,
     snapshot::{Keys, Snapshot},
     template::Progress,
+    uplink::Uplink,
     vmm::Launch,
 };
 
@@ -83,13 +84,14 @@ impl Vm {
             keys: keys.to_vec(),
             prefetch: prefetch.clone(),
         };
-        let plug_in = OptionFuture::from(uplink.map(|it| it.plug_in(slot.clone(), lookups)));
+        let plug_in =
+            OptionFuture::from(uplink.map(|it| it.plug_in(slot.clone(), take(&mut lookups))));
         let (images, plugged_in) = tokio::join!(pager.client.attach(attach), plug_in);
         plugged_in.transpose()?;
         let images = images?;
         let memory = match images.memory {
             Some(memory) => {
-                working_set::warm(memory.clone(), prefetch);
+                working_set::warm(pager.process.sees(&memory), prefetch);
                 memory
             }
             None => folder.blank_memory(size.memory_bytes(), uid)?,
@@ -101,12 +103,16 @@ impl Vm {
             cpus: size.vcpus + 1,
             // The host's page tables for a guest grow with it.
             memory_bytes: size.memory_bytes() / 64 * 65 + host.driver.overhead_bytes(),
+            background: folder.is_pooled(),
         };
         let cgroup_joins = host.cgroups.create(folder.name(), limits, &folder.cgroup_record())?;
         let console = Console::open(&launch.files.console)?;
         let output = Console::writer(&launch.files.console)?;
-        let jail = Jail { slot: slot.clone(), mount_point: folder.jail(), cgroup_joins, output };
+        let (mount_point, mounts) = (folder.jail(), pager.process.other_mounts()?);
+        let jail = Jail { slot: slot.clone(), mounts, mount_point, cgroup_joins, output };
         let vmm = host.driver.spawn(jail, &launch).await?;
+        // From here on the fence finds the VMM. Before, there was nothing for it to kill.
+        ensure!(!host.fence.has_killed(folder.name()).await, "its lease has ended");
 
         let vitals = Vitals { name: folder.name().to_owned(), vmm, console, pager };
         let mut vm = Self::new(host, id, slot, vitals, Some(from.disk.clone()));
@@ -116,7 +122,7 @@ impl Vm {
             agent.activate(&id.hostname, Some(&host.gateway.root().await?)).await
         };
         vitals.within(START_LIMIT, first_steps).await?;
-        vm.motion = Motion::Running;
+        (vm.motion, vm.lookups) = (Motion::Running, lookups);
         vm.recording = launch.boot.is_none().then(|| Recording::start(vm.vitals.vmm.clone()));
         Ok(vm)
     }
@@ -125,7 +131,7 @@ impl Vm {
     pub async fn adopt(host: &Arc<Host>, id: Identity, uplink: &Uplink) -> Result<Self> {
         let folder = &id.folder;
         let vmm = folder.cgroup().processes().pop().context("its VMM is gone")?;
-        let (pager, name) = (host.pager.get().await?, folder.name().to_owned());
+        let (pager, name) = (host.pager.get().await?, folder.attachment());
         ensure!(pager.client.attachments().await?.contains(&name), "its pager is gone");
         let slot = Slot::of_process(vmm.pid())?;
         let vitals = Vitals { name, vmm, console: Console::open(&folder.files().console)?, pager };
@@ -146,7 +152,10 @@ impl Vm {
         Self {
             host: host.clone(),
             monitor: host.driver.monitor(vitals.vmm.clone(), id.folder.files()),
-            agent: Agent::new(slot),
+            agent: Agent::new(slot.clone()),
+            slot,
+            sealed: None,
+            lookups: Vec::new(),
             motion: Motion::Unknown,
             recording: None,
             working_set: None,

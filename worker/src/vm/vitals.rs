@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use coppice_proto::{Code, cluster::Reason};
+use futures::FutureExt;
 use tokio::time::{Instant, sleep};
 
 use super::console::Console;
@@ -15,6 +16,7 @@ const STORE_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Vitals {
+    /// By which the pager knows it.
     pub(super) name: String,
     pub(super) vmm: Process,
     pub(super) console: Console,
@@ -35,6 +37,10 @@ impl Vitals {
             () = self.console.halted() => {}
             () = self.pager.process.exited() => {}
         }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended().now_or_never().is_some()
     }
 
     /// Why it [ended](Self::ended).

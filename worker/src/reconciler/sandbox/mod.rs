@@ -2,9 +2,9 @@
 //!
 //! ```text
 //!  start ─┐      ┌─ capture ─┐
-//!         ├─► running ◄─► paused ──── the VM ends ───► failed: only its disk is left
-//!  adopt ─┘      └─────┬─────┘                           │
-//!                      └── suspend, rollback or delete ──┴──► released: nothing is left
+//!         ├─► running ◄─► paused ── dies or is fenced ─► failed: only its disk is left
+//!  adopt ─┘      └─────┬─────┘                             │
+//!                      └─── suspend, rollback or delete ───┴──► released: nothing is left
 //! ```
 //!
 //! One task owns each placement, so no lock guards its state. The scheduler says where the last
@@ -13,7 +13,7 @@
 
 mod door;
 mod handle;
-mod uplink;
+mod tether;
 mod watch;
 
 use std::{future::pending, sync::Arc, time::Duration};
@@ -27,79 +27,34 @@ use coppice_proto::{
         sandbox_report::{Finished, Health, News},
     },
 };
-use tokio::sync::watch::{Receiver, channel};
-use tokio_util::sync::CancellationToken;
+use tokio::sync::watch::Receiver;
 use tracing::Instrument;
 
+use self::tether::Tether;
 pub use self::{
     door::{Door, Visit},
-    handle::Handle,
-    uplink::Uplink,
+    handle::{Handle, begin},
 };
-use crate::{
-    error::explain,
-    host::Host,
-    scheduler::Reporter,
-    snapshot::{Diff, Keys, Snapshot},
-    vm::{Folder, Identity, Vm},
-};
+use super::{Berth, Guest, Means};
+use crate::error::explain;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Takes on a placement. The future is its whole life.
-pub fn begin(
-    host: &Arc<Host>,
-    reporter: &Reporter,
-    assignment: Assignment,
-) -> (Handle, impl Future<Output = ()> + use<>) {
-    let Assignment { sandbox, tenant, epoch, size, .. } = &assignment;
-    let span = tracing::info_span!("sandbox", id = sandbox, tenant, epoch);
-    let folder = Folder::new(&host.vms, format!("{sandbox}-{epoch}"));
-    let size = size.unwrap_or_default();
-    let id = Identity { folder: folder.clone(), hostname: sandbox.clone(), size };
-
-    let (orders, updates) = channel(assignment.clone());
-    let uplink = Uplink::new(host, folder.name(), updates.clone());
-    let handle =
-        Handle { orders, released: CancellationToken::new(), door: Door::closed(), folder };
-    let mut sandbox = Sandbox {
-        host: host.clone(),
-        reporter: reporter.clone(),
-        door: handle.door.clone(),
-        uplink: uplink.clone(),
-        id,
-        order: assignment,
-        updates,
-        vm: None,
-        buried: false,
-        finished: None,
-        uncommitted: None,
-        trouble: None,
-    };
-    let (released, reporter) = (handle.released.clone(), reporter.clone());
-    let life = async move {
-        let tasks = async { tokio::join!(sandbox.live(), uplink.follow(&reporter)) };
-        released.run_until_cancelled(tasks).await;
-        sandbox.vanish().await;
-    };
-    (handle, life.instrument(span))
-}
-
 struct Sandbox {
-    host: Arc<Host>,
-    reporter: Reporter,
+    means: Arc<Means>,
+    placement: String,
+    berth: Arc<dyn Berth>,
     door: Arc<Door>,
-    uplink: Uplink,
-    id: Identity,
+    tether: Arc<Tether>,
     order: Assignment,
     updates: Receiver<Assignment>,
     /// Absent before the start, and after the VM's end.
-    vm: Option<Vm>,
+    vm: Option<Box<dyn Guest>>,
     buried: bool,
     /// The last operation that was reported. Orders can go on naming it for a moment.
     finished: Option<u64>,
     /// What the last capture uploaded, until orders show whether it was committed.
-    uncommitted: Option<(Diff, Captured)>,
+    uncommitted: Option<Captured>,
     trouble: Option<Reason>,
 }
 
@@ -144,9 +99,11 @@ impl Sandbox {
         if self.order.settled() == State::Failed {
             return self.bury(Code::SandboxFailed.because("the sandbox has failed")).await;
         }
-        match Vm::adopt(&self.host, self.id.clone(), &self.uplink).await {
+        match self.berth.adopt(&self.order).await {
             Ok(vm) => {
                 self.vm = Some(vm);
+                // Commands must not wait for the leader that the report needs.
+                self.settle().await;
                 // Any trouble on record is the last process's finding, and will be found again.
                 self.report(News::Health(Health { trouble: None })).await;
             }
@@ -164,8 +121,7 @@ impl Sandbox {
     }
 
     async fn try_settle(&mut self) -> Result<()> {
-        let (head, uncommitted) = (self.head()?, self.uncommitted.take());
-        let suspending = self.is_suspending();
+        let (uncommitted, suspending) = (self.uncommitted.take(), self.is_suspending());
         let Some(vm) = &mut self.vm else { return Ok(()) };
         if self.order.settled() == State::Paused {
             self.door.close(paused());
@@ -173,11 +129,11 @@ impl Sandbox {
         } else if !suspending {
             // A suspend that an earlier process began may yet commit, so that guest stays as it is.
             vm.resume().await?;
-            self.door.open(vm.agent().channel());
+            self.door.open(vm.link());
         }
-        match uncommitted.filter(|(_, captured)| captured.images == self.order.head) {
-            Some((diff, _)) => vm.forget(&diff, &head.disk).await,
-            None => vm.follow(&head.disk).await,
+        match uncommitted.filter(|captured| captured.images == self.order.head) {
+            Some(_) => vm.forget(&self.order).await,
+            None => vm.follow(&self.order).await,
         }
     }
 
@@ -197,25 +153,29 @@ impl Sandbox {
         };
         let error = outcome.instrument(span).await.err();
         if let Some(error) = &error {
+            if !self.buried && self.means.fence.has_killed(&self.placement).await {
+                return self.fail(fenced()).await;
+            }
             tracing::warn!("{error}");
             // The report promises that the sandbox is as it was.
             self.order.operation = None;
             self.settle().await;
         }
         self.finished = Some(operation.id);
-        let captured = self.uncommitted.as_ref().map(|(_, captured)| captured.clone());
+        let captured = self.uncommitted.clone();
         let finished = Finished { operation: operation.id, error: error.map(Into::into), captured };
         self.report(News::Finished(finished)).await;
     }
 
     async fn start(&mut self) -> Result<()> {
-        let (head, keys, folder) = (self.head()?, self.keys()?, &self.id.folder);
-        if folder.exists() {
-            // An earlier process got this far, but no user has seen the result.
-            folder.remove(&self.host).await?;
+        if self.tether.secured().await {
+            // These orders may date from before a gap in the lease, in which the sandbox was given
+            // to another. If it is still ours now, any later gap finds the fence holding it.
+            let still_ours = News::Health(Health { trouble: None });
+            self.means.reporter.report(&self.order, still_ours).await?;
         }
-        let vm = Vm::start(&self.host, self.id.clone(), &head, &keys, Some(&self.uplink)).await?;
-        self.door.open(self.vm.insert(vm).agent().channel());
+        let vm = self.berth.start(&self.order).await?;
+        self.door.open(self.vm.insert(vm).link());
         Ok(())
     }
 
@@ -227,7 +187,7 @@ impl Sandbox {
     async fn unpause(&mut self) -> Result<()> {
         let vm = self.vm.as_mut().context("it has no VM")?;
         vm.resume().await?;
-        self.door.open(vm.agent().channel());
+        self.door.open(vm.link());
         Ok(())
     }
 
@@ -238,12 +198,12 @@ impl Sandbox {
         if capture.suspend {
             self.door.close(suspended());
         }
-        let (head, upload) =
-            (self.head()?, self.keys()?.upload(&self.host.store, &capture.upload)?);
         let runs_on = !capture.suspend && self.order.settled() == State::Running;
-        let diff = match &mut self.vm {
-            Some(vm) => vm.freeze().await?,
-            None if self.order.settled() == State::Failed => Diff::of_disk(self.id.folder.layers()),
+        let upload = match &mut self.vm {
+            Some(vm) => vm.freeze(&self.order, &capture.upload).await?,
+            None if self.order.settled() == State::Failed => {
+                self.berth.salvage(&self.order, &capture.upload)?
+            }
             None => bail!("its VM has ended"),
         };
         let carry_on = async {
@@ -252,8 +212,10 @@ impl Sandbox {
                 _ = vm.resume().await;
             }
         };
-        let (captured, ()) = tokio::join!(diff.upload(&head, upload), carry_on);
-        self.uncommitted = Some((diff, captured?));
+        let (captured, ()) = tokio::join!(upload, carry_on);
+        self.uncommitted = Some(captured?);
+        // Once it hears of this snapshot, the scheduler may restore it elsewhere.
+        self.tether.secured().await;
         Ok(())
     }
 
@@ -268,28 +230,30 @@ impl Sandbox {
             orders.await;
             return Event::Orders;
         };
-        let (door, agent, vitals) = (&self.door, vm.agent(), vm.vitals());
+        let (door, vm) = (&self.door, &**vm);
         let running = settled && self.order.settled() == State::Running;
         let idle_limit = self.order.idle_suspend_s.map(|s| Duration::from_secs(s.into()));
         tokio::select! {
             biased;
-            () = vitals.ended() => Event::Ended,
+            () = vm.ended() => Event::Ended,
             () = orders => Event::Orders,
             () = tokio::time::sleep(RETRY_INTERVAL), if !stale && !settled => Event::Orders,
-            trouble = watch::health(door, agent, vitals, self.trouble.as_ref()), if running => {
+            trouble = watch::health(door, vm, self.trouble.as_ref()), if running => {
                 Event::Health(trouble)
             }
-            () = watch::idleness(door, agent, idle_limit), if running => Event::Idle,
+            () = watch::idleness(door, vm, idle_limit), if running => Event::Idle,
         }
     }
 
     async fn mourn(&mut self) {
         if let Some(vm) = self.vm.take() {
-            self.fail(vm.vitals().cause_of_death().await).await;
+            self.fail(vm.cause_of_death().await).await;
         }
     }
 
-    async fn fail(&mut self, reason: Reason) {
+    async fn fail(&mut self, seeming: Reason) {
+        let killed = self.means.fence.has_killed(&self.placement).await;
+        let reason = if killed { fenced() } else { seeming };
         tracing::warn!(code = reason.code, "{}", reason.message);
         self.bury(reason.clone().into()).await;
         self.report(News::Died(reason)).await;
@@ -299,13 +263,11 @@ impl Sandbox {
 
     /// Leaves only the disk.
     async fn bury(&mut self, why: Error) {
-        self.buried = true;
+        (self.vm, self.buried) = (None, true);
         self.door.close(why.clone());
         self.door.evict(why);
-        self.uplink.unplug().await;
-        if let Err(error) = self.id.folder.end_vm(&self.host).await {
-            tracing::error!("clearing a dead VM away: {error:#}");
-        }
+        self.berth.unplug().await;
+        self.means.machine.bury(&self.placement).await;
     }
 
     async fn vanish(mut self) {
@@ -313,8 +275,8 @@ impl Sandbox {
         self.door.close(Code::StaleEpoch.because("the sandbox has left this worker"));
         self.door.evict(if self.is_suspending() { suspended() } else { deleted() });
         self.vm = None;
-        self.uplink.unplug().await;
-        self.id.folder.discard(&self.host).await;
+        self.berth.unplug().await;
+        clear(&self.means, &self.placement).await;
         self.report(News::Cleared(Empty {})).await;
     }
 
@@ -330,20 +292,22 @@ impl Sandbox {
         matches!(kind, Some(Kind::Capture(Capture { suspend: true, .. })))
     }
 
-    fn head(&self) -> Result<Snapshot> {
-        Snapshot::decode(
-            self.order.head.as_ref().context("its orders name no images")?,
-            self.id.size,
-        )
-    }
-
-    fn keys(&self) -> Result<Keys> {
-        Keys::decode(&self.order.keys)
-    }
-
+    /// Whatever makes the scheduler refuse it reaches this task as new orders.
     async fn report(&self, news: News) {
-        self.reporter.report(&self.order, news).await;
+        _ = self.means.reporter.report(&self.order, news).await;
     }
+}
+
+/// Leaves nothing of a placement. The fence lets go last, so that no VM is ever without it.
+pub async fn clear(means: &Means, placement: &str) {
+    means.machine.discard(placement).await;
+    if let Err(error) = means.fence.let_go(placement).await {
+        tracing::warn!(placement, "taking it from the fence: {error:#}");
+    }
+}
+
+fn fenced() -> Reason {
+    Reason::new("fenced", "its worker lost touch with the schedulers for longer than its lease")
 }
 
 fn paused() -> Error {

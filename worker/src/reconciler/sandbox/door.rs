@@ -2,10 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
+use coppice_mesh::Link;
 use coppice_proto::{Code, Error, Result, limits};
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
-use tonic::transport::Channel;
 
 pub struct Door {
     state: Mutex<State>,
@@ -14,8 +14,10 @@ pub struct Door {
 
 struct State {
     /// The agent, or why callers are turned away.
-    way: Result<Channel>,
+    way: Result<Link>,
     visitors: usize,
+    /// Those of the visitors that are no use of the sandbox.
+    onlookers: usize,
     last_used: Instant,
     /// No call has come since the sandbox was found idle.
     idle: bool,
@@ -30,6 +32,7 @@ impl Door {
         let state = State {
             way: Err(refusal),
             visitors: 0,
+            onlookers: 0,
             last_used: Instant::now(),
             idle: false,
             suspect: false,
@@ -37,7 +40,7 @@ impl Door {
         Arc::new(Self { state: Mutex::new(state), evictions })
     }
 
-    pub fn open(&self, agent: Channel) {
+    pub fn open(&self, agent: Link) {
         let mut state = self.state.lock();
         if state.way.is_err() {
             (state.way, state.last_used) = (Ok(agent), Instant::now());
@@ -80,7 +83,16 @@ impl Door {
         std::mem::take(&mut state.suspect) || state.visitors > 0
     }
 
-    pub fn enter(self: &Arc<Self>) -> Result<(Visit, Channel)> {
+    pub fn enter(self: &Arc<Self>) -> Result<(Visit, Link)> {
+        self.admit(true)
+    }
+
+    /// Enters without keeping the sandbox awake.
+    pub fn look_in(self: &Arc<Self>) -> Result<(Visit, Link)> {
+        self.admit(false)
+    }
+
+    fn admit(self: &Arc<Self>, is_use: bool) -> Result<(Visit, Link)> {
         let mut state = self.state.lock();
         let agent = state.way.clone()?;
         if state.visitors >= limits::OPEN_CALLS {
@@ -90,14 +102,18 @@ impl Door {
             )));
         }
         state.visitors += 1;
-        state.idle = false;
-        Ok((Visit { door: self.clone(), evictions: self.evictions.subscribe() }, agent))
+        if is_use {
+            state.idle = false;
+        } else {
+            state.onlookers += 1;
+        }
+        Ok((Visit { door: self.clone(), evictions: self.evictions.subscribe(), is_use }, agent))
     }
 }
 
 impl State {
     fn unused_for(&self, quiet: Duration) -> bool {
-        self.visitors == 0 && self.last_used.elapsed() >= quiet
+        self.visitors == self.onlookers && self.last_used.elapsed() >= quiet
     }
 }
 
@@ -105,6 +121,7 @@ impl State {
 pub struct Visit {
     door: Arc<Door>,
     evictions: watch::Receiver<Error>,
+    is_use: bool,
 }
 
 impl Visit {
@@ -129,7 +146,11 @@ impl Drop for Visit {
     fn drop(&mut self) {
         let mut state = self.door.state.lock();
         state.visitors -= 1;
-        state.last_used = Instant::now();
+        if self.is_use {
+            state.last_used = Instant::now();
+        } else {
+            state.onlookers -= 1;
+        }
     }
 }
 
@@ -141,7 +162,7 @@ mod tests {
 
     fn open_door() -> Arc<Door> {
         let door = Door::closed();
-        door.open(Channel::from_static("http://127.0.0.1:1").connect_lazy());
+        door.open(Link::new(tower::service_fn(|_| std::future::pending())));
         door
     }
 
@@ -156,6 +177,15 @@ mod tests {
         assert!(door.note_idle(Duration::ZERO));
         assert!(door.close_if_idle(refusal.clone()));
         assert_eq!(door.enter().err(), Some(refusal));
+    }
+
+    #[tokio::test]
+    async fn looking_in_does_not_keep_a_sandbox_awake() {
+        let door = open_door();
+        let _inside = door.look_in().unwrap();
+        assert!(door.note_idle(Duration::ZERO));
+        drop(door.look_in().unwrap());
+        assert!(door.close_if_idle(Code::SandboxSuspended.because("asleep")));
     }
 
     #[tokio::test]

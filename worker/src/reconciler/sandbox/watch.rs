@@ -3,31 +3,26 @@
 
 use std::time::Duration;
 
-use coppice_proto::{Code, Error, cluster::Reason};
+use coppice_proto::{Code, cluster::Reason};
 use tokio::time::sleep;
 
 use super::Door;
-use crate::vm::{ANSWER_LIMIT, Agent, Stall, Vitals};
+use crate::reconciler::{Condition, Guest};
 
 const HEALTH_INTERVAL: Duration = Duration::from_secs(2);
 const IDLE_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Returns when the sandbox's trouble is no longer `known`: it has some other, or none.
-pub async fn health(
-    door: &Door,
-    agent: &Agent,
-    vitals: &Vitals,
-    known: Option<&Reason>,
-) -> Option<Reason> {
+pub async fn health(door: &Door, vm: &dyn Guest, known: Option<&Reason>) -> Option<Reason> {
     loop {
         sleep(HEALTH_INTERVAL).await;
         if known.is_none() && !door.agent_is_wanted() {
             continue;
         }
-        let trouble = match vitals.stall().await {
-            Some(Stall::Failing(cause)) => Some(Code::StoreUnavailable.because(cause)),
-            Some(Stall::Slow) => continue,
-            None => probe(agent, vitals).await,
+        let trouble = match vm.examine().await {
+            Condition::Well => None,
+            Condition::Waiting => continue,
+            Condition::Troubled(error) => Some(error),
         };
         // A guest that waits for the store will answer in the end, so its callers wait too.
         if let Some(error) = trouble.as_ref().filter(|it| it.code == Code::AgentUnresponsive) {
@@ -40,22 +35,13 @@ pub async fn health(
     }
 }
 
-async fn probe(agent: &Agent, vitals: &Vitals) -> Option<Error> {
-    let answered = vitals.within(ANSWER_LIMIT, async { Ok(agent.status().await) }).await;
-    answered.err()?.downcast().ok()
-}
-
 /// Returns once nothing has used the sandbox, or kept it awake, for `limit`.
-pub async fn idleness(door: &Door, agent: &Agent, limit: Option<Duration>) {
+pub async fn idleness(door: &Door, vm: &dyn Guest, limit: Option<Duration>) {
     let Some(limit) = limit else { return std::future::pending().await };
     loop {
         sleep(IDLE_INTERVAL).await;
-        if door.unused_for(limit) {
-            let status = agent.status().await;
-            let quiet = status.quiet_ms.is_none_or(|ms| Duration::from_millis(ms) >= limit);
-            if status.awake_commands == 0 && quiet && door.note_idle(limit) {
-                return;
-            }
+        if door.unused_for(limit) && vm.has_rested(limit).await && door.note_idle(limit) {
+            return;
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The sandboxes that this worker holds, kept in step with the scheduler's orders.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
@@ -10,44 +10,38 @@ use coppice_proto::{
     Call, Code, Epoch, SandboxId,
     cluster::{Assignment, Orders},
 };
+use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
-use crate::{
-    host::Host,
-    sandbox::{self, Door},
-    scheduler::Reporter,
-    template,
-    vm::Folder,
+use super::{
+    Means,
+    sandbox::{self, Door, Handle},
 };
 
 pub struct Roster {
-    host: Arc<Host>,
-    reporter: Reporter,
+    means: Arc<Means>,
     held: Mutex<Held>,
 }
 
 #[derive(Default)]
 struct Held {
-    sandboxes: HashMap<SandboxId, sandbox::Handle>,
+    sandboxes: BTreeMap<SandboxId, Handle>,
     tasks: JoinSet<()>,
 }
 
 impl Roster {
-    pub fn new(host: Arc<Host>, reporter: Reporter) -> Self {
-        Self { host, reporter, held: Mutex::default() }
+    pub fn new(means: Arc<Means>) -> Self {
+        Self { means, held: Mutex::default() }
     }
 
     pub fn obey(&self, orders: Orders) -> Result<()> {
         let held = &mut *self.held.lock();
         while held.tasks.try_join_next().is_some() {}
 
-        if let Some(trust) = orders.trust {
-            self.host.gateway.set_trust(trust);
-        }
         let mut released = orders.released;
         if orders.complete {
-            let kept: HashSet<_> = orders.assignments.iter().map(|it| &*it.sandbox).collect();
+            let kept: BTreeSet<_> = orders.assignments.iter().map(|it| &*it.sandbox).collect();
             let gone = held.sandboxes.keys().filter(|id| !kept.contains(id.as_str()));
             released.extend(gone.map(ToString::to_string));
         }
@@ -58,6 +52,7 @@ impl Roster {
             self.assign(held, assignment)?;
         }
         if orders.complete {
+            held.sandboxes.values().for_each(Handle::brief_new_leader);
             self.sweep(held)?;
         }
         Ok(())
@@ -69,10 +64,11 @@ impl Roster {
             Some((handle, epoch)) if epoch == Epoch(assignment.epoch) => handle.update(assignment),
             Some((_, epoch)) if epoch > Epoch(assignment.epoch) => {}
             _ => {
-                let (handle, life) = sandbox::begin(&self.host, &self.reporter, assignment);
-                if let Some(earlier) = held.sandboxes.insert(id, handle) {
+                if let Some(earlier) = held.sandboxes.remove(&id) {
                     earlier.release();
                 }
+                let (handle, life) = sandbox::begin(&self.means, assignment);
+                held.sandboxes.insert(id, handle);
                 held.tasks.spawn(life);
             }
         }
@@ -81,27 +77,25 @@ impl Roster {
 
     /// Clears away whatever a crash left of sandboxes that are no longer this worker's.
     fn sweep(&self, held: &mut Held) -> Result<()> {
-        let wanted: HashSet<_> = held.sandboxes.values().map(sandbox::Handle::folder).collect();
-        for folder in Folder::all(&self.host.vms)? {
-            if !wanted.contains(folder.name()) && !template::is_builder(&folder) {
-                let host = self.host.clone();
-                held.tasks.spawn(async move { folder.discard(&host).await });
+        let wanted: BTreeSet<_> = held.sandboxes.values().map(Handle::placement).collect();
+        for placement in self.means.machine.placements()? {
+            if !wanted.contains(&*placement) {
+                let means = self.means.clone();
+                held.tasks.spawn(async move { sandbox::clear(&means, &placement).await });
             }
         }
         Ok(())
     }
 
-    /// The door of the placement that `call` is meant for.
     pub fn door(&self, call: &Call) -> coppice_proto::Result<Arc<Door>> {
-        self.find(call, sandbox::Handle::door)
+        self.find(call, Handle::door)
     }
 
-    /// The name by which the daemons know the VM that `call` is meant for.
-    pub fn vm_name(&self, call: &Call) -> coppice_proto::Result<String> {
-        self.find(call, |handle| handle.folder().to_owned())
+    pub fn placement(&self, call: &Call) -> coppice_proto::Result<String> {
+        self.find(call, |handle| handle.placement().to_owned())
     }
 
-    fn find<T>(&self, call: &Call, take: fn(&sandbox::Handle) -> T) -> coppice_proto::Result<T> {
+    fn find<T>(&self, call: &Call, take: fn(&Handle) -> T) -> coppice_proto::Result<T> {
         let held = self.held.lock();
         let handle = held.sandboxes.get(call.sandbox.as_str());
         handle.filter(|handle| handle.is_meant_by(call)).map(take).ok_or_else(|| {
@@ -109,10 +103,24 @@ impl Roster {
         })
     }
 
-    /// Stops looking after the sandboxes. Their VMs run on, for the next worker to adopt.
     pub async fn leave(&self) {
         let mut held = std::mem::take(&mut *self.held.lock());
-        held.sandboxes.values().for_each(sandbox::Handle::turn_away);
+        held.sandboxes.values().for_each(Handle::turn_away);
         held.tasks.shutdown().await;
+    }
+
+    /// Ends every VM on the machine, known or not. Their disks stay, for an operator to look at.
+    pub async fn abandon(&self) {
+        self.leave().await;
+        let Means { machine, fence, .. } = &*self.means;
+        let placements = machine.placements().unwrap_or_else(|error| {
+            tracing::error!("VMs may be left running: {error:#}");
+            Vec::new()
+        });
+        let end = |placement: String| async move {
+            machine.bury(&placement).await;
+            _ = fence.let_go(&placement).await;
+        };
+        join_all(placements.into_iter().map(end)).await;
     }
 }

@@ -9,17 +9,16 @@ use anyhow::{Context, Result};
 use coppice_egress::{Access, Attach, Error, Sockets};
 use coppice_proto::{
     agent::USER_LINK,
-    cluster::{self, Assignment, sandbox_report::News},
+    cluster::{self, Assignment},
 };
-use futures::future::OptionFuture;
 use tokio::sync::{Mutex, Notify, watch};
 
-use crate::{gateway::RETRY_INTERVAL, host::Host, jail::Process, scheduler::Reporter, slot::Slot};
+use crate::{gateway::RETRY_INTERVAL, host::Host, jail::Process, slot::Slot};
 
 #[derive(Clone)]
 pub struct Uplink {
     host: Arc<Host>,
-    /// That of the VM's folder.
+    /// That of the placement.
     name: String,
     orders: watch::Receiver<Assignment>,
     /// Absent while there is no VM. Locked for each exchange with the gateway, so none overtakes.
@@ -51,24 +50,19 @@ impl Uplink {
         self.plug.lock().await.take();
     }
 
-    /// Holds the gateway to the sandbox's orders, and tells the scheduler whenever it has.
-    pub async fn follow(&self, reporter: &Reporter) -> Infallible {
+    /// Holds the gateway to the sandbox's orders, and sends each revision that comes into force.
+    pub async fn follow(&self, enforced: &watch::Sender<u64>) -> Infallible {
         let mut orders = self.orders.clone();
         loop {
             let (order, gateway) = match self.enforce().await {
-                Ok(enforced) => enforced,
+                Ok(in_force) => in_force,
                 Err(error) => {
                     tracing::warn!("applying its network policy: {error:#}");
                     tokio::time::sleep(RETRY_INTERVAL).await;
                     continue;
                 }
             };
-            let revision = order.access.as_ref().map_or(0, |access| access.revision);
-            let report = (revision > 0).then(|| reporter.report(&order, News::Enforced(revision)));
-            let reported = async {
-                OptionFuture::from(report).await;
-                pending().await
-            };
+            enforced.send_replace(order.access.as_ref().map_or(0, |access| access.revision));
             let changed = async {
                 if orders.wait_for(|latest| latest.access != order.access).await.is_err() {
                     pending().await
@@ -76,7 +70,6 @@ impl Uplink {
             };
             tokio::select! {
                 () = changed => {}
-                () = reported => {}
                 () = self.retry.notified() => {}
                 () = gateway.exited() => tokio::time::sleep(RETRY_INTERVAL).await,
             }

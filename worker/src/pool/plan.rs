@@ -1,0 +1,83 @@
+//! Which pooled VM to make next, and which to give up.
+
+use coppice_proto::cluster::Stock;
+
+/// The host's memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    pub total_mib: u64,
+    pub free_mib: u64,
+}
+
+impl Memory {
+    /// What the pool leaves free for sandboxes to grow into.
+    fn reserve_mib(self) -> u64 {
+        (self.total_mib / 16).max(256)
+    }
+}
+
+/// The emptiest stock that there is room to add to. `ready` has the stock of each VM.
+pub fn to_fill<'a>(
+    wanted: impl IntoIterator<Item = &'a Stock>,
+    ready: &[&str],
+    memory: Memory,
+) -> Option<&'a Stock> {
+    // Twice the reserve, or the pool would give up and make the same VM by turns.
+    let room = memory.free_mib.saturating_sub(memory.reserve_mib() * 2);
+    let fits = |stock: &Stock| u64::from(stock.size.unwrap_or_default().memory_mib) <= room;
+    let short = wanted.into_iter().filter(|it| count(ready, &it.id) < it.count && fits(it));
+    short.min_by_key(|stock| count(ready, &stock.id))
+}
+
+/// The place in `ready` of a VM that should go.
+pub fn to_drop(wanted: &[Stock], ready: &[&str], memory: Memory) -> Option<usize> {
+    let target = |id: &str| wanted.iter().find(|it| it.id == id).map_or(0, |it| it.count);
+    let surplus = ready.iter().position(|id| count(ready, id) > target(id));
+    let of_the_fullest = || (0..ready.len()).max_by_key(|&place| count(ready, ready[place]));
+    surplus.or_else(|| of_the_fullest().filter(|_| memory.free_mib < memory.reserve_mib()))
+}
+
+fn count(ready: &[&str], stock: &str) -> u32 {
+    ready.iter().map(|id| u32::from(*id == stock)).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use coppice_proto::cluster::Size;
+
+    use super::*;
+
+    fn stock(id: &str, count: u32) -> Stock {
+        Stock { id: id.into(), size: Some(Size::DEFAULT), count, ..Stock::default() }
+    }
+
+    fn free(free_mib: u64) -> Memory {
+        Memory { total_mib: 16_384, free_mib }
+    }
+
+    #[test]
+    fn the_emptiest_stock_is_filled_first_and_none_past_its_count() {
+        let wanted = [stock("a", 3), stock("b", 1)];
+        let next = |ready| to_fill(&wanted, ready, free(8192)).map(|it| &*it.id);
+        assert_eq!(next(&["a"]), Some("b"));
+        assert_eq!(next(&["a", "a", "b"]), Some("a"));
+        assert_eq!(next(&["a", "a", "a", "b"]), None);
+    }
+
+    #[test]
+    fn what_is_no_longer_ordered_goes() {
+        let wanted = [stock("a", 1)];
+        assert_eq!(to_drop(&wanted, &["a"], free(8192)), None);
+        assert_eq!(to_drop(&wanted, &["a", "a"], free(8192)), Some(0));
+        assert_eq!(to_drop(&wanted, &["a", "b"], free(8192)), Some(1));
+    }
+
+    #[test]
+    fn a_vm_given_up_for_memory_is_not_made_again_at_once() {
+        let wanted = [stock("a", 2), stock("b", 1)];
+        assert_eq!(to_drop(&wanted, &["a", "a", "b"], free(1023)), Some(1));
+        let after = free(1023 + u64::from(Size::DEFAULT.memory_mib));
+        assert_eq!(to_drop(&wanted, &["a", "b"], after), None);
+        assert_eq!(to_fill(&wanted, &["a", "b"], after), None);
+    }
+}

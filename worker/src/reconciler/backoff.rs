@@ -1,0 +1,71 @@
+//! Waits between retries, spread so that a fleet does not fall on a new leader all at once.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+
+const FIRST: Duration = Duration::from_millis(50);
+/// Well within a lease, which a worker must renew soon after the schedulers are back.
+const LONGEST: Duration = Duration::from_secs(1);
+/// About half a minute of failures.
+const FAILURES_BETWEEN_WARNINGS: u32 = 40;
+
+#[derive(Clone)]
+pub struct Jitter(Arc<Mutex<StdRng>>);
+
+impl Jitter {
+    pub fn new(seed: u64) -> Self {
+        Self(Arc::new(Mutex::new(StdRng::seed_from_u64(seed))))
+    }
+
+    pub fn backoff(&self) -> Backoff<'_> {
+        Backoff { jitter: self, failures: 0 }
+    }
+}
+
+pub struct Backoff<'a> {
+    jitter: &'a Jitter,
+    failures: u32,
+}
+
+impl Backoff<'_> {
+    pub fn reset(&mut self) {
+        self.failures = 0;
+    }
+
+    /// Whether the failure at hand is worth a line in the log.
+    pub fn is_news(&self) -> bool {
+        self.failures.is_multiple_of(FAILURES_BETWEEN_WARNINGS)
+    }
+
+    pub async fn wait(&mut self) {
+        tokio::time::sleep(self.pause()).await;
+    }
+
+    fn pause(&mut self) -> Duration {
+        let most = FIRST.saturating_mul(2_u32.saturating_pow(self.failures)).min(LONGEST);
+        self.failures = self.failures.saturating_add(1);
+        self.jitter.0.lock().random_range(most / 2..=most)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pauses(seed: u64) -> Vec<Duration> {
+        let jitter = Jitter::new(seed);
+        let mut backoff = jitter.backoff();
+        (0..100).map(|_| backoff.pause()).collect()
+    }
+
+    #[test]
+    fn pauses_grow_to_a_limit_and_differ_between_workers() {
+        let ours = pauses(1);
+        assert!(ours[0] <= FIRST);
+        assert!(ours[5..].iter().all(|pause| (LONGEST / 2..=LONGEST).contains(pause)));
+        assert_eq!(ours, pauses(1));
+        assert_ne!(ours, pauses(2));
+    }
+}

@@ -1,0 +1,129 @@
+//! All that the reconciler asks of the machine under it. What lies behind these traits outlives
+//! the worker's process, so dropping any of them changes nothing.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use async_trait::async_trait;
+use coppice_mesh::Link;
+use coppice_proto::{
+    Error,
+    cluster::{Assignment, Captured, Heartbeat, Orders, Reason},
+};
+use futures::future::BoxFuture;
+use tokio::sync::watch;
+
+/// The name by which a machine and its fence know a placement.
+pub fn placement(assignment: &Assignment) -> String {
+    format!("{}-{}", assignment.sandbox, assignment.epoch)
+}
+
+/// Stores a snapshot. Once it has ended well, the snapshot is durable.
+pub type Upload = BoxFuture<'static, Result<Captured>>;
+
+#[async_trait]
+pub trait Machine: Send + Sync {
+    /// Fails if the machine has ever served another cluster.
+    fn belong_to(&self, cluster: &str) -> Result<()>;
+
+    /// Takes what orders say of the machine as a whole: trust, stocks and the fleet's addresses.
+    fn heed(&self, orders: &Orders);
+
+    /// All of a heartbeat but the name.
+    fn pulse(&self) -> Heartbeat;
+
+    /// Returns when the pool has changed, which is worth an early heartbeat.
+    async fn restocked(&self) {
+        std::future::pending().await
+    }
+
+    /// Makes nothing yet. `orders` always holds the placement's latest.
+    fn berth(self: Arc<Self>, orders: watch::Receiver<Assignment>) -> Arc<dyn Berth>;
+
+    /// Every [`placement`] that has a VM or a disk here, or that the fence holds.
+    fn placements(&self) -> Result<Vec<String>>;
+
+    /// Ends a placement's VM, if it has one, and keeps its disk.
+    async fn bury(&self, placement: &str);
+
+    /// Leaves nothing of a placement.
+    async fn discard(&self, placement: &str);
+}
+
+/// The room that one placement has on a machine.
+#[async_trait]
+pub trait Berth: Send + Sync {
+    /// Starts a VM from `order.head`, in place of whatever an earlier attempt left. Fails if the
+    /// fence has killed the placement.
+    async fn start(&self, order: &Assignment) -> Result<Box<dyn Guest>>;
+
+    /// Takes over the VM that an earlier process left, running or paused.
+    async fn adopt(&self, order: &Assignment) -> Result<Box<dyn Guest>>;
+
+    /// Lays the disk that a dead VM left over `order.head`.
+    fn salvage(&self, order: &Assignment, upload: &str) -> Result<Upload>;
+
+    /// Holds the way out to the latest orders, and sends each revision that comes into force.
+    async fn enforce_access(&self, enforced: &watch::Sender<u64>) -> Infallible;
+
+    /// Nothing gives the VM a way out again once this returns.
+    async fn unplug(&self);
+}
+
+/// A live VM.
+#[async_trait]
+pub trait Guest: Send + Sync {
+    /// Carries users' calls to its agent.
+    fn link(&self) -> Link;
+
+    /// Like `resume`, this succeeds if the guest is in that state already.
+    async fn pause(&mut self) -> Result<()>;
+
+    async fn resume(&mut self) -> Result<()>;
+
+    /// Pauses the guest and sets aside all that has changed since [`Self::forget`], to be laid
+    /// over `order.head`. The guest may run again at once.
+    async fn freeze(&mut self, order: &Assignment, upload: &str) -> Result<Upload>;
+
+    /// Drops what was last set aside, which has become `order.head`.
+    async fn forget(&mut self, order: &Assignment) -> Result<()>;
+
+    /// Stops reading from any snapshot before `order.head`, and drops nothing.
+    async fn follow(&mut self, order: &Assignment) -> Result<()>;
+
+    async fn examine(&self) -> Condition;
+
+    /// Whether nothing inside has been at work, or kept it awake, for `limit`.
+    async fn has_rested(&self, limit: Duration) -> bool;
+
+    /// Returns when the VM is beyond saving.
+    async fn ended(&self);
+
+    async fn cause_of_death(&self) -> Reason;
+}
+
+pub enum Condition {
+    Well,
+    /// It waits for a store that is slow, but working.
+    Waiting,
+    Troubled(Error),
+}
+
+/// Kills the VMs that it holds whenever its clock is past the lease, whatever has become of the
+/// worker's process. A later lease brings none of them back.
+#[async_trait]
+pub trait Fence: Send + Sync {
+    /// The time since the machine booted, sleep included.
+    fn now(&self) -> Duration;
+
+    /// Lets the lease run until that time, if it would end sooner.
+    async fn extend(&self, until: Duration) -> Result<()>;
+
+    /// The placement need not have a VM yet. Like `let_go`, this may be repeated.
+    async fn hold(&self, placement: &str) -> Result<()>;
+
+    async fn let_go(&self, placement: &str) -> Result<()>;
+
+    /// Whether a lease has ended while it held the placement. `let_go` makes it forget.
+    async fn has_killed(&self, placement: &str) -> bool;
+}

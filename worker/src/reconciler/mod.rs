@@ -1,0 +1,141 @@
+//! The worker's side of its conversation with the schedulers: orders in, reports and heartbeats
+//! out. It decides everything and touches nothing, since all that it does goes through a
+//! [`Machine`] and a [`Fence`]. That is what lets the simulation run it as it is.
+
+mod backoff;
+mod lease;
+mod machine;
+mod reporter;
+mod roster;
+mod sandbox;
+
+use std::{convert::Infallible, sync::Arc};
+
+use anyhow::{Result, bail};
+use coppice_mesh::{Link, Schedulers};
+use coppice_proto::{
+    Call, Code, Error,
+    cluster::{Hello, fleet_client::FleetClient},
+};
+
+use self::{backoff::Jitter, lease::Lease, reporter::Reporter, roster::Roster};
+pub use self::{
+    machine::{Berth, Condition, Fence, Guest, Machine, Upload, placement},
+    sandbox::Visit,
+};
+
+/// The first orders hold every assignment of the worker.
+const MAX_ORDERS_BYTES: usize = 64 << 20;
+
+pub struct Setup {
+    pub schedulers: Schedulers,
+    pub hello: Hello,
+    pub machine: Arc<dyn Machine>,
+    pub fence: Arc<dyn Fence>,
+    /// Keeps this worker's retries out of step with the others'.
+    pub seed: u64,
+}
+
+/// The cluster has given this worker up, and may be running its sandboxes elsewhere.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the cluster has revoked this worker, so its VMs were ended ({0}); \
+     to bring the machine back, join again with a new token"
+)]
+pub struct Revoked(Error);
+
+pub struct Reconciler {
+    hello: Hello,
+    schedulers: Schedulers,
+    jitter: Jitter,
+    means: Arc<Means>,
+    roster: Roster,
+}
+
+/// What every sandbox's task works with.
+struct Means {
+    machine: Arc<dyn Machine>,
+    fence: Arc<dyn Fence>,
+    lease: Lease,
+    reporter: Reporter,
+}
+
+impl Reconciler {
+    pub fn new(Setup { schedulers, hello, machine, fence, seed }: Setup) -> Self {
+        let jitter = Jitter::new(seed);
+        let reporter = Reporter::new(schedulers.clone(), jitter.clone());
+        let means = Arc::new(Means { machine, lease: Lease::new(fence.clone()), fence, reporter });
+        Self { hello, schedulers, jitter, roster: Roster::new(means.clone()), means }
+    }
+
+    /// Follows orders through any outage. Returns only if it must not follow them any more.
+    pub async fn run(&self) -> anyhow::Error {
+        let Self { hello, schedulers, jitter, means, .. } = self;
+        let error = tokio::select! {
+            biased;
+            Err(error) = self.attend() => error,
+            revoked = means.lease.renew(schedulers, &hello.name, &*means.machine, jitter) => {
+                revoked.into()
+            }
+        };
+        if error.is::<Revoked>() {
+            self.roster.abandon().await;
+        }
+        error
+    }
+
+    /// Lets a call in to the placement that it is meant for.
+    pub fn enter(&self, call: &Call) -> coppice_proto::Result<(Visit, Link)> {
+        self.roster.door(call)?.enter()
+    }
+
+    /// As [`Self::enter`], for a call that must not keep the sandbox awake.
+    pub fn look_in(&self, call: &Call) -> coppice_proto::Result<(Visit, Link)> {
+        self.roster.door(call)?.look_in()
+    }
+
+    /// The [`placement`] that `call` is meant for.
+    pub fn placement(&self, call: &Call) -> coppice_proto::Result<String> {
+        self.roster.placement(call)
+    }
+
+    /// Stops looking after the sandboxes. Their VMs run on, for the next worker to adopt.
+    pub async fn leave(&self) {
+        self.roster.leave().await;
+    }
+
+    async fn attend(&self) -> Result<Infallible> {
+        let mut fleet =
+            FleetClient::new(self.schedulers.clone()).max_decoding_message_size(MAX_ORDERS_BYTES);
+        let mut backoff = self.jitter.backoff();
+        loop {
+            let error = match fleet.attend(self.hello.clone()).await {
+                Ok(mut stream) => loop {
+                    match stream.get_mut().message().await {
+                        Ok(Some(orders)) => {
+                            if orders.complete {
+                                self.means.machine.belong_to(&orders.cluster_id)?;
+                                backoff.reset();
+                            }
+                            self.schedulers.learn(&orders.schedulers);
+                            self.means.machine.heed(&orders);
+                            self.roster.obey(orders)?;
+                        }
+                        Ok(None) => break Code::NoLeader.because("the orders ended"),
+                        Err(status) => break status.into(),
+                    }
+                },
+                Err(status) => Error::from(status),
+            };
+            match error.code {
+                Code::Unauthorized => bail!(Revoked(error)),
+                Code::Forbidden | Code::InvalidRequest => {
+                    bail!("the scheduler does not take this worker: {error}")
+                }
+                _ if backoff.is_news() => tracing::warn!("following the scheduler: {error}"),
+                _ => {}
+            }
+            backoff.wait().await;
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! How the task that owns a sandbox begins, and how the rest of the worker reaches it.
+
+use std::{convert::Infallible, future::pending, sync::Arc};
+
+use coppice_proto::{
+    Call, Code, Epoch,
+    cluster::{Assignment, sandbox_report::News},
+};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use super::{Door, Sandbox, Tether};
+use crate::reconciler::{Means, placement};
+
+/// Dropping it does nothing to the sandbox. Only [`Self::release`] ends one.
+pub struct Handle {
+    placement: String,
+    orders: watch::Sender<Assignment>,
+    /// The revision of its access that is in force.
+    enforced: watch::Sender<u64>,
+    released: CancellationToken,
+    door: Arc<Door>,
+}
+
+/// Takes on a placement. The future is its whole life.
+pub fn begin(means: &Arc<Means>, order: Assignment) -> (Handle, impl Future<Output = ()> + use<>) {
+    let Assignment { sandbox, tenant, epoch, .. } = &order;
+    let span = tracing::info_span!("sandbox", id = sandbox, tenant, epoch);
+    let (orders, updates) = watch::channel(order.clone());
+    let handle = Handle {
+        placement: placement(&order),
+        orders,
+        enforced: watch::Sender::default(),
+        released: CancellationToken::new(),
+        door: Door::closed(),
+    };
+    let (means, berth) = (means.clone(), means.machine.clone().berth(updates.clone()));
+    let tether = Arc::new(Tether::new(updates.clone()));
+    let mut sandbox = Sandbox {
+        means: means.clone(),
+        placement: handle.placement.clone(),
+        berth: berth.clone(),
+        door: handle.door.clone(),
+        tether: tether.clone(),
+        order: order.clone(),
+        updates,
+        vm: None,
+        buried: false,
+        finished: None,
+        uncommitted: None,
+        trouble: None,
+    };
+    let (released, enforced) = (handle.released.clone(), handle.enforced.clone());
+    let life = async move {
+        // Neither a change of policy nor one of `failover` may wait for an operation.
+        tokio::select! {
+            biased;
+            () = released.cancelled() => {}
+            never = tether.follow(&means) => match never {},
+            () = sandbox.live() => {}
+            never = berth.enforce_access(&enforced) => match never {},
+            never = report_access(&means, &order, &enforced) => match never {},
+        }
+        sandbox.vanish().await;
+    };
+    (handle, life.instrument(span))
+}
+
+async fn report_access(
+    means: &Means,
+    of: &Assignment,
+    enforced: &watch::Sender<u64>,
+) -> Infallible {
+    let mut enforced = enforced.subscribe();
+    loop {
+        let revision = *enforced.borrow_and_update();
+        let report = async {
+            if revision > 0 {
+                _ = means.reporter.report(of, News::Enforced(revision)).await;
+            }
+            pending().await
+        };
+        tokio::select! {
+            biased;
+            _ = enforced.changed() => {}
+            () = report => {}
+        }
+    }
+}
+
+impl Handle {
+    pub fn epoch(&self) -> Epoch {
+        Epoch(self.orders.borrow().epoch)
+    }
+
+    pub fn placement(&self) -> &str {
+        &self.placement
+    }
+
+    pub fn update(&self, assignment: Assignment) {
+        self.orders.send_replace(assignment);
+    }
+
+    /// Repeats what only the last leader was told, as it is not in the log.
+    pub fn brief_new_leader(&self) {
+        self.enforced.send_modify(|_| {});
+    }
+
+    /// Ends the placement, whatever it is doing, and leaves nothing of it.
+    pub fn release(self) {
+        self.released.cancel();
+    }
+
+    pub fn door(&self) -> Arc<Door> {
+        self.door.clone()
+    }
+
+    /// Whether `call` is meant for this very placement.
+    pub fn is_meant_by(&self, call: &Call) -> bool {
+        let orders = self.orders.borrow();
+        orders.epoch == call.epoch && orders.tenant == call.tenant
+    }
+
+    /// Ends the calls in flight, as the worker is stopping.
+    pub fn turn_away(&self) {
+        self.door.close(Code::StaleEpoch.because("the sandbox's worker is stopping"));
+        self.door.evict(Code::WorkerUnreachable.because("the sandbox's worker stopped"));
+    }
+}

@@ -1,0 +1,78 @@
+//! A VM as the reconciler sees it.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use coppice_mesh::Link;
+use coppice_proto::{
+    Code,
+    cluster::{Assignment, Reason},
+};
+
+use super::{ANSWER_LIMIT, Vm, vitals::Stall};
+use crate::{
+    reconciler::{Condition, Guest, Upload},
+    snapshot::{Keys, Snapshot},
+};
+
+#[async_trait]
+impl Guest for Vm {
+    fn link(&self) -> Link {
+        self.agent.link()
+    }
+
+    async fn pause(&mut self) -> Result<()> {
+        self.pause().await
+    }
+
+    async fn resume(&mut self) -> Result<()> {
+        self.resume().await
+    }
+
+    async fn freeze(&mut self, order: &Assignment, upload: &str) -> Result<Upload> {
+        let (head, keys) = (Snapshot::head_of(order)?, Keys::decode(&order.keys)?);
+        let upload = keys.upload(&self.host.store, upload)?;
+        if self.is_from_the_pool() {
+            // The pager is about to meet a disk that the stock's keys do not open.
+            self.vitals.pager.client.add_keys(&self.vitals.name, &keys.to_vec()).await?;
+        }
+        let diff = self.freeze().await?;
+        Ok(Box::pin(async move { diff.upload(&head, upload).await }))
+    }
+
+    async fn forget(&mut self, order: &Assignment) -> Result<()> {
+        self.forget(&Snapshot::head_of(order)?.disk).await
+    }
+
+    async fn follow(&mut self, order: &Assignment) -> Result<()> {
+        self.follow(&Snapshot::head_of(order)?.disk).await
+    }
+
+    async fn examine(&self) -> Condition {
+        let trouble = match self.vitals.stall().await {
+            Some(Stall::Failing(cause)) => Some(Code::StoreUnavailable.because(cause)),
+            Some(Stall::Slow) => return Condition::Waiting,
+            None => {
+                let probe = async { Ok(self.agent.status().await) };
+                let silence = self.vitals.within(ANSWER_LIMIT, probe).await.err();
+                silence.and_then(|error| error.downcast().ok())
+            }
+        };
+        trouble.map_or(Condition::Well, Condition::Troubled)
+    }
+
+    async fn has_rested(&self, limit: Duration) -> bool {
+        let status = self.agent.status().await;
+        let quiet = status.quiet_ms.is_none_or(|ms| Duration::from_millis(ms) >= limit);
+        status.awake_commands == 0 && quiet
+    }
+
+    async fn ended(&self) {
+        self.vitals.ended().await;
+    }
+
+    async fn cause_of_death(&self) -> Reason {
+        self.vitals.cause_of_death().await
+    }
+}
