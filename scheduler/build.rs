@@ -1,12 +1,11 @@
-//! Generates the types of what the scheduler stores.
+//! Generates the types of what schedulers store and send each other.
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=protos");
     println!("cargo::rerun-if-changed=../proto/protos");
     let files = ["records.proto", "commands.proto", "raft.proto"];
     tonic_prost_build::configure()
-        .build_client(false)
-        .build_server(false)
+        .build_transport(false)
         .bytes(".")
         .btree_map(".")
         .extern_path(".coppice.cluster.v1", "::coppice_proto::cluster")

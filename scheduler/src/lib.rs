@@ -6,107 +6,107 @@
 //!            placement, limits         plan and applies it
 //! ```
 //!
-//! `docs/scheduler.md` describes what it does and what it stores.
+//! `docs/scheduler.md` describes what it does and what it stores, and `docs/replication.md` how
+//! several schedulers act as one. The `office` runs a leader whenever this one is elected.
 
+mod config;
 mod feed;
 mod leader;
 mod ledger;
+mod office;
 mod raft;
 mod service;
 mod stored;
 #[cfg(test)]
 mod tests;
 
-use std::{io, path::PathBuf, sync::Arc, time::Duration};
+use std::{io, sync::Arc};
 
+use coppice_mesh::Listener;
 use coppice_proto::{ApiKey, Error, SandboxId};
-use coppice_storage::{ClusterKey, Store};
-use tokio::net::UnixListener;
 use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
 
-use crate::leader::Leader;
+use crate::office::Office;
+pub use crate::{
+    config::{Config, StartError},
+    raft::{Disk, Rows, Synced},
+};
 
-#[derive(Clone, Debug)]
-pub struct Config {
-    /// A folder for this scheduler alone. It is made if it is missing.
-    pub data_dir: PathBuf,
-    pub store: Store,
-    pub cluster_key: ClusterKey,
-    /// How long a condemned object stays in the bucket.
-    pub collect_grace: Duration,
-    /// The time between rounds of compaction and collection.
-    pub collect_every: Duration,
-    /// How long a worker may stay away before its sandboxes show as unreachable.
-    pub unreachable_after: Duration,
-    /// How long a worker's egress intermediate lasts. It is renewed after a quarter of that.
-    pub intermediate_life: Duration,
-}
-
-impl Config {
-    pub fn new(data_dir: impl Into<PathBuf>, store: Store, cluster_key: ClusterKey) -> Self {
-        Self {
-            data_dir: data_dir.into(),
-            store,
-            cluster_key,
-            collect_grace: Duration::from_secs(600),
-            collect_every: Duration::from_secs(600),
-            unreachable_after: Duration::from_secs(10),
-            intermediate_life: Duration::from_hours(48),
-        }
-    }
-}
-
-/// Each message holds its whole cause.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum StartError {
-    #[error("cannot open the scheduler's data in {}: {cause}", dir.display())]
-    Data { dir: PathBuf, cause: io::Error },
-    #[error(
-        "the cluster key is not the one that the data in {} was written with; \
-         put the original key back, since no snapshot opens without it",
-        dir.display()
-    )]
-    WrongClusterKey { dir: PathBuf },
-    #[error(transparent)]
-    Store(#[from] coppice_storage::Error),
-    #[error(transparent)]
-    Log(#[from] Error),
-}
-
-/// A running scheduler. Clones share it.
+/// A running scheduler. Clones share it, and it stops when they and its routes are gone.
 #[derive(Clone)]
-pub struct Scheduler(Arc<Leader>);
+pub struct Scheduler(Arc<Office>);
 
 impl Scheduler {
-    /// Opens the data folder, founding a cluster if it is new, and claims the store for it.
+    /// Opens the data folder. A group of one leads when this returns, having claimed the store; any
+    /// other must be served before it can find its quorum.
     pub async fn start(config: Config) -> Result<Self, StartError> {
-        Leader::start(config).await.map(Self)
+        Office::open(config).await.map(|office| Self(office.into()))
     }
 
-    /// Serves ingress nodes and workers until `stop` is cancelled or the scheduler shuts down.
-    pub async fn serve(&self, listener: UnixListener, stop: CancellationToken) -> io::Result<()> {
-        service::serve(self.0.clone(), listener, stop).await.map_err(io::Error::other)
+    /// Its services, for ingress nodes, workers and the other schedulers.
+    pub fn routes(&self) -> Routes {
+        service::routes(self.0.clone())
+    }
+
+    /// Serves its routes until `stop` is cancelled or the scheduler shuts down.
+    pub async fn serve(
+        &self,
+        listener: impl Into<Listener>,
+        stop: CancellationToken,
+    ) -> io::Result<()> {
+        let closing = self.0.closed.child_token();
+        let close = async {
+            closing.run_until_cancelled(stop.cancelled()).await;
+            closing.cancel();
+        };
+        tokio::join!(listener.into().serve(self.routes(), closing.clone()), close);
+        Ok(())
+    }
+
+    /// Resolves, for one caller, if the scheduler has stopped because it can no longer work.
+    pub async fn failed(&self) -> StartError {
+        self.0.failed().await
     }
 
     /// Lets `key` act for `tenant`, which is made if it is new. Repeating this changes nothing.
+    /// Only the leader can do it.
     pub async fn add_api_key(&self, tenant: &str, key: &ApiKey, admin: bool) -> Result<(), Error> {
-        self.0.add_api_key(&tenant.parse()?, key, admin).await
+        let (leader, _call) = self.0.leader().await?;
+        leader.add_api_key(&tenant.parse()?, key, admin).await
     }
 
-    /// Waits until some worker attends.
+    /// Waits until this scheduler leads and some worker attends it, or until it stops.
     pub async fn worker_ready(&self) {
-        self.0.presence.anyone().await;
+        while let Ok(leader) = self.0.next_leader().await {
+            if leader.stop.run_until_cancelled(leader.presence.anyone()).await.is_some() {
+                return;
+            }
+        }
     }
 
-    /// Suspends every sandbox that has a VM, and returns those that could not be. The running ones
-    /// wake on their next request. Workers must still be served while this runs.
+    /// If this scheduler leads, suspends every sandbox that has a VM, and returns those that could
+    /// not be. The running ones wake on their next request. Workers must still be served meanwhile.
     pub async fn suspend_all(&self) -> Vec<(SandboxId, Error)> {
-        self.0.suspend_all().await
+        let Ok((leader, _)) = self.0.leader().await else { return Vec::new() };
+        leader.suspend_all().await
     }
 
-    /// Fails the calls that are waiting, and closes the log. Their operations go on at next start.
+    /// Fails the calls that are waiting, hands leadership over, and closes the log. Their
+    /// operations go on under the next leader. Keep serving until this returns.
     pub async fn shutdown(&self) {
         self.0.shutdown().await;
+    }
+
+    /// Waits until this scheduler leads.
+    #[cfg(test)]
+    async fn leader(&self) -> Arc<leader::Leader> {
+        self.0.next_leader().await.unwrap()
+    }
+
+    /// The leader of this moment.
+    #[cfg(test)]
+    fn leader_now(&self) -> Arc<leader::Leader> {
+        futures::FutureExt::now_or_never(self.leader()).expect("it does not lead")
     }
 }

@@ -1,6 +1,6 @@
 //! The types of all that the scheduler writes to disk, generated from `protos/`.
 
-use std::{fmt, io};
+use std::io;
 
 #[allow(clippy::all, clippy::pedantic)]
 mod generated {
@@ -19,11 +19,4 @@ pub fn check_format(found: u32) -> io::Result<()> {
         "the data is in format {found}, and this release reads up to {FORMAT}; \
          run the release that wrote it, or a later one"
     )))
-}
-
-/// Leaves out the command, which may hold a tenant's environment.
-impl fmt::Display for Entry {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "entry of {:?} at {}", self.tenant, self.now_ms)
-    }
 }

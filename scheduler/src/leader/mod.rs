@@ -36,10 +36,10 @@ use crate::{
 const CLAIM_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Leader {
-    pub replica: Replica,
+    pub replica: Arc<Replica>,
     pub presence: Presence,
     pub stop: CancellationToken,
-    config: Config,
+    config: Arc<Config>,
     cluster_id: String,
     turns: Turns,
     builds: Builds,
@@ -49,16 +49,11 @@ pub struct Leader {
 }
 
 impl Leader {
-    pub async fn start(config: Config) -> Result<Arc<Self>, StartError> {
-        let dir = config.data_dir.clone();
-        let replica = Replica::open(&dir).await.map_err(|cause| StartError::Data { dir, cause })?;
-        let cluster_id = match take_office(&replica, &config).await {
-            Ok(cluster_id) => cluster_id,
-            Err(error) => {
-                replica.shutdown().await;
-                return Err(error);
-            }
-        };
+    pub async fn start(
+        replica: Arc<Replica>,
+        config: Arc<Config>,
+    ) -> Result<Arc<Self>, StartError> {
+        let cluster_id = take_office(&replica, &config).await?;
         let workers = replica.peek(|ledger| ledger.workers.detach());
         let leader = Arc::new(Self {
             presence: Presence::new(workers.map(|it| it.hello.name), config.unreachable_after),
@@ -81,7 +76,6 @@ impl Leader {
         self.stop.cancel();
         self.tasks.close();
         self.tasks.wait().await;
-        self.replica.shutdown().await;
     }
 
     /// Starts work that goes on even if its result is no longer awaited, until shutdown.

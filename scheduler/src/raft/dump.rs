@@ -26,6 +26,9 @@ use crate::{ledger::Sections, stored::DumpMeta};
 pub type Meta = SnapshotMetaOf<Types>;
 
 const MAGIC: &[u8; 8] = b"COPPRAFT";
+const BUFFER: usize = 256 << 10;
+/// A sync of the log may have to wait for whatever else is dirty, so little is left dirty.
+const SYNC_EVERY: usize = 4 << 20;
 
 /// Where the latest dump is kept.
 pub struct DumpFile {
@@ -48,6 +51,11 @@ impl DumpFile {
         Ok(Some((meta, file)))
     }
 
+    /// A file with no name, for a dump on its way from the leader.
+    pub fn spool(&self) -> io::Result<Paced> {
+        tempfile::tempfile_in(&self.dir).map(Paced::new)
+    }
+
     /// Replaces the dump, unless one from the leader has overtaken this one.
     pub fn write(&self, meta: &Meta, sections: &Sections) -> io::Result<()> {
         let _writing = self.writing.lock();
@@ -55,7 +63,8 @@ impl DumpFile {
             return Ok(());
         }
         let draft = self.dir.join("ledger.new");
-        let mut out = Hashed::new(BufWriter::new(File::create(&draft)?));
+        let mut out =
+            Hashed::new(BufWriter::with_capacity(BUFFER, Paced::new(File::create(&draft)?)));
         out.write_all(MAGIC)?;
         write_frame(&mut out, &seal(&DumpMeta::from(meta)))?;
         write_count(&mut out, sections.len())?;
@@ -64,14 +73,14 @@ impl DumpFile {
             rows.iter().try_for_each(|row| write_frame(&mut out, row))?;
         }
         out.inner.write_all(out.hasher.finalize().as_bytes())?;
-        out.inner.into_inner()?.sync_all()?;
+        out.inner.into_inner()?.file.sync_all()?;
         fs::rename(draft, self.dir.join("ledger"))?;
         sync_path(&self.dir)
     }
 }
 
 pub fn read(file: File) -> io::Result<Sections> {
-    let mut input = Hashed::new(BufReader::new(file));
+    let mut input = Hashed::new(BufReader::with_capacity(BUFFER, file));
     read_meta(&mut input)?;
     let mut read_rest = || {
         let sections = (0..read_count(&mut input)?)
@@ -86,6 +95,22 @@ pub fn read(file: File) -> io::Result<Sections> {
         Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error),
         _ => Err(damaged()),
     }
+}
+
+/// Checks a whole dump without keeping its rows.
+pub fn verify(file: &mut File) -> io::Result<Meta> {
+    let body = file.metadata()?.len().checked_sub(blake3::OUT_LEN as u64).ok_or_else(damaged)?;
+    file.rewind()?;
+    let mut hasher = blake3::Hasher::new();
+    hasher.update_reader((&*file).take(body))?;
+    let mut sum = [0; blake3::OUT_LEN];
+    file.read_exact(&mut sum)?;
+    if hasher.finalize() != sum {
+        return Err(damaged());
+    }
+    file.rewind()?;
+    let meta = read_meta(file)?;
+    file.rewind().map(|()| meta)
 }
 
 fn read_meta(input: &mut impl Read) -> io::Result<Meta> {
@@ -122,6 +147,32 @@ fn read_frame(input: &mut impl Read) -> io::Result<Bytes> {
     let mut frame = Vec::new();
     input.take(len.into()).read_to_end(&mut frame)?;
     Ok(frame.into())
+}
+
+/// A file that is synced as it grows.
+pub struct Paced {
+    pub file: File,
+    dirty: usize,
+}
+
+impl Paced {
+    fn new(file: File) -> Self {
+        Self { file, dirty: 0 }
+    }
+}
+
+impl Write for Paced {
+    fn write(&mut self, buf: &[u8]) -> io::Result<usize> {
+        if self.dirty >= SYNC_EVERY {
+            self.file.sync_data()?;
+            self.dirty = 0;
+        }
+        self.file.write(buf).inspect(|len| self.dirty += len)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
 }
 
 /// Hashes all that passes through.

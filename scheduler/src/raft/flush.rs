@@ -13,35 +13,35 @@ use std::{
     thread,
 };
 
-use openraft::storage::IOFlushed;
-
-use super::Types;
+use super::disk::Synced;
 
 /// Puts a file or a folder on disk. Tests wrap [`sync_path`] to watch it.
 pub trait SyncFn: Fn(&Path) -> io::Result<()> + Send + 'static {}
 impl<F: Fn(&Path) -> io::Result<()> + Send + 'static> SyncFn for F {}
 
 pub fn sync_path(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_all()
+    let file = File::open(path)?;
+    // A file's times are not worth a write to the journal.
+    if file.metadata()?.is_dir() { file.sync_all() } else { file.sync_data() }
 }
 
-/// The thread ends with the last clone.
-#[derive(Clone)]
-pub struct Flusher(mpsc::Sender<IOFlushed<Types>>);
+/// The thread ends with it.
+#[derive(Debug)]
+pub struct Flusher(mpsc::Sender<Synced>);
 
 impl Flusher {
     pub fn start(db: sled::Db, dir: &Path, sync: impl SyncFn) -> io::Result<Self> {
         let mut files = Files { db, dir: dir.to_owned(), sync, blobs: HashMap::new() };
         files.sync_folder()?;
-        let (sender, waiting) = mpsc::channel::<IOFlushed<Types>>();
+        let (sender, waiting) = mpsc::channel::<Synced>();
         thread::Builder::new().name("raft-flush".into()).spawn(move || {
             // After a failed sync the kernel forgets the pages, so a later success means nothing.
             let mut health = Ok(());
             while let Ok(first) = waiting.recv() {
                 let batch: Vec<_> = iter::once(first).chain(waiting.try_iter()).collect();
                 health = health.and_then(|()| files.flush().map_err(|error| error.to_string()));
-                for write in batch {
-                    write.io_completed(health.clone().map_err(io::Error::other));
+                for then in batch {
+                    then(health.clone().map_err(io::Error::other));
                 }
             }
         })?;
@@ -49,8 +49,10 @@ impl Flusher {
     }
 
     /// Calls back once all that has been written so far is on disk.
-    pub fn flush(&self, then: IOFlushed<Types>) -> io::Result<()> {
-        self.0.send(then).map_err(|_| io::Error::other("the log's flushing thread has ended"))
+    pub fn flush(&self, then: Synced) {
+        if let Err(mpsc::SendError(then)) = self.0.send(then) {
+            then(Err(io::Error::other("the log's flushing thread has ended")));
+        }
     }
 }
 

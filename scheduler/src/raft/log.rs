@@ -1,91 +1,178 @@
-//! The Raft log and vote, on sled.
+//! The Raft log, the vote and the member's id, on a [`Disk`].
 
 use std::{
+    collections::VecDeque,
     fmt::Debug,
     io,
-    ops::{Bound, RangeBounds},
-    path::Path,
-    thread,
-    time::{Duration, Instant},
+    ops::{Bound, Range, RangeBounds},
+    sync::{Arc, Weak},
 };
 
+use futures::Stream;
 use openraft::{
-    LogState, RaftLogReader,
+    EntryPayload, LogIdOptionExt, LogState, RaftLogReader,
     storage::{IOFlushed, RaftLogStorage},
-    type_config::TypeConfigExt,
     type_config::alias::{EntryOf, LogIdOf, VoteOf},
 };
+use parking_lot::Mutex;
 use prost::Message;
+use tokio::{sync::oneshot, task::spawn_blocking};
 
 use super::{
-    Types,
+    Disk, Rows, Types,
     codec::{seal, unseal},
-    flush::{Flusher, SyncFn},
 };
-use crate::stored::{self, LogRecord};
+use crate::stored::{self, LogRecord, MemberId};
 
 /// Entries have their index as key, in 8 big-endian bytes. These sort after them all.
 const VOTE: &[u8] = b"\xffvote";
 const PURGED: &[u8] = b"\xffpurged";
-const END_OF_ENTRIES: [u8; 8] = [0xff, 0, 0, 0, 0, 0, 0, 0];
+const ID: &[u8] = b"\xffid";
+const END_OF_ENTRIES: u64 = 0xff << 56;
 
-const CACHE_BYTES: u64 = 8 << 20;
-/// How long a scheduler that has just stopped may take to let go of the folder.
-const LOCK_PATIENCE: Duration = Duration::from_secs(3);
+/// The id of the one member of a group from before ids were drawn.
+const FIRST_ID: u64 = 1;
+const TAIL_BYTES: usize = 4 << 20;
+/// A read for replication or replay stops once it has this much.
+const PAGE_BYTES: usize = 1 << 20;
+const SWEEP_KEYS: usize = 1024;
 
 #[derive(Clone)]
 pub struct Log {
-    db: sled::Db,
-    flusher: Flusher,
+    disk: Arc<dyn Disk>,
+    tail: Arc<Mutex<Tail>>,
+}
+
+/// The newest entries, which are about to be read for each follower and for the machine.
+#[derive(Default)]
+struct Tail {
+    entries: VecDeque<EntryOf<Types>>,
+    bytes: usize,
+    /// The disk may still hold entries up to here, which no longer count.
+    purged: Option<LogIdOf<Types>>,
 }
 
 impl Log {
-    pub fn open(dir: &Path, sync: impl SyncFn) -> io::Result<Self> {
-        let config = sled::Config::new().path(dir).cache_capacity(CACHE_BYTES).flush_every_ms(None);
-        let deadline = Instant::now() + LOCK_PATIENCE;
-        let db = loop {
-            match config.open() {
-                // sled gives this case no kind of its own.
-                Err(error) if error.to_string().contains("could not acquire lock") => {
-                    if Instant::now() > deadline {
-                        return Err(io::Error::other("another scheduler is using it"));
-                    }
-                    thread::sleep(Duration::from_millis(20));
-                }
-                opened => break opened?,
-            }
-        };
-        let log = Self { flusher: Flusher::start(db.clone(), dir, sync)?, db };
-        // Every start votes, so the vote is in the format of the last release that ran here.
+    pub fn open(disk: Arc<dyn Disk>) -> io::Result<Self> {
+        let log = Self { disk, tail: Arc::default() };
         log.get::<stored::Vote>(VOTE)?;
+        log.tail.lock().purged = log.get::<stored::LogId>(PURGED)?.map(Into::into);
         Ok(log)
     }
 
-    fn get<M: Message + Default>(&self, key: &[u8]) -> io::Result<Option<M>> {
-        self.db.get(key)?.map(|value| unseal(&value)).transpose()
-    }
-
-    fn entries(&self, range: impl RangeBounds<u64>) -> sled::Iter {
-        let end = match range.end_bound() {
-            Bound::Unbounded => Bound::Excluded(END_OF_ENTRIES),
-            end => end.map(|index| index.to_be_bytes()),
+    /// This member's id. It is written at every start, so that it bears the format of the last
+    /// release that ran here.
+    pub async fn identify(&self) -> io::Result<u64> {
+        let id = match (self.get::<MemberId>(ID)?, self.disk.get(VOTE)?) {
+            (Some(MemberId { id }), _) => id,
+            (None, Some(_)) => FIRST_ID,
+            (None, None) if self.rows(0..END_OF_ENTRIES).next().is_some() => FIRST_ID,
+            (None, None) => rand::random_range(FIRST_ID + 1..u64::MAX),
         };
-        self.db.range((range.start_bound().map(|index| index.to_be_bytes()), end))
+        self.disk.put(ID, seal(&MemberId { id }))?;
+        self.sync().await.map(|()| id)
     }
 
-    fn removal(&self, range: impl RangeBounds<u64>) -> io::Result<sled::Batch> {
-        let mut batch = sled::Batch::default();
-        for key in self.entries(range).keys() {
-            batch.remove(key?);
+    fn get<M: Message + Default>(&self, key: &[u8]) -> io::Result<Option<M>> {
+        self.disk.get(key)?.map(|value| unseal(&value)).transpose()
+    }
+
+    fn rows(&self, indexes: Range<u64>) -> Rows<'_> {
+        let start = indexes.start.max(self.tail.lock().purged.next_index());
+        rows(&*self.disk, start..indexes.end)
+    }
+
+    /// Stops after the entry that uses up `budget` bytes.
+    fn read(&self, indexes: Range<u64>, budget: usize) -> io::Result<Vec<EntryOf<Types>>> {
+        if let Some(recent) = self.tail.lock().since(indexes.start) {
+            let wanted = recent.take_while(|entry| entry.log_id.index < indexes.end);
+            return page(wanted.cloned().map(Ok), budget);
         }
-        Ok(batch)
+        page(self.rows(indexes).map(|row| unseal::<LogRecord>(&row?.1)?.try_into()), budget)
     }
 
-    async fn flush(&self) -> io::Result<()> {
-        let (done, flushed) = Types::oneshot();
-        self.flusher.flush(IOFlushed::signal(done))?;
-        flushed.await.map_err(io::Error::other)?
+    async fn sync(&self) -> io::Result<()> {
+        let (done, synced) = oneshot::channel();
+        self.disk.sync(Box::new(|result| _ = done.send(result)));
+        synced.await.map_err(io::Error::other)?
     }
+}
+
+impl Tail {
+    fn since(&self, index: u64) -> Option<impl Iterator<Item = &EntryOf<Types>>> {
+        let skipped =
+            usize::try_from(index.checked_sub(self.entries.front()?.log_id.index)?).ok()?;
+        Some(self.entries.range(skipped.min(self.entries.len())..))
+    }
+
+    fn push(&mut self, entry: EntryOf<Types>) {
+        if self.entries.back().is_some_and(|last| last.log_id.index + 1 != entry.log_id.index) {
+            self.forget_while(|_, _| true);
+        }
+        self.bytes += weight(&entry);
+        self.entries.push_back(entry);
+        self.forget_while(|_, bytes| bytes > TAIL_BYTES);
+    }
+
+    /// Drops the oldest entry while its index and the tail's size say so.
+    fn forget_while(&mut self, stale: impl Fn(u64, usize) -> bool) {
+        while let Some(entry) = self.entries.pop_front_if(|it| stale(it.log_id.index, self.bytes)) {
+            self.bytes -= weight(&entry);
+        }
+    }
+}
+
+fn weight(entry: &EntryOf<Types>) -> usize {
+    match &entry.payload {
+        EntryPayload::Normal(proposal) => size_of_val(entry) + proposal.0.len(),
+        _ => size_of_val(entry),
+    }
+}
+
+fn page(
+    mut entries: impl Iterator<Item = io::Result<EntryOf<Types>>>,
+    budget: usize,
+) -> io::Result<Vec<EntryOf<Types>>> {
+    let (mut page, mut bytes) = (Vec::new(), 0);
+    while bytes < budget
+        && let Some(entry) = entries.next().transpose()?
+    {
+        bytes += weight(&entry);
+        page.push(entry);
+    }
+    Ok(page)
+}
+
+fn rows(disk: &dyn Disk, indexes: Range<u64>) -> Rows<'_> {
+    let end = indexes.end.min(END_OF_ENTRIES);
+    disk.range(&indexes.start.min(end).to_be_bytes()..&end.to_be_bytes())
+}
+
+fn indexes(range: &impl RangeBounds<u64>) -> Range<u64> {
+    let start = match range.start_bound() {
+        Bound::Included(index) => *index,
+        Bound::Excluded(index) => index.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    match range.end_bound() {
+        Bound::Included(index) => start..index.saturating_add(1),
+        Bound::Excluded(index) => start..*index,
+        Bound::Unbounded => start..END_OF_ENTRIES,
+    }
+}
+
+/// Removes the entries before `end`, unless the log is closed first. The next purge finds any that
+/// are left.
+fn sweep(disk: &Weak<dyn Disk>, end: u64) -> io::Result<()> {
+    while let Some(disk) = disk.upgrade() {
+        let keys = rows(&*disk, 0..end).take(SWEEP_KEYS).map(|row| Ok(row?.0));
+        let keys = keys.collect::<io::Result<Vec<_>>>()?;
+        if keys.is_empty() {
+            break;
+        }
+        keys.into_iter().try_for_each(|key| disk.remove(vec![key]))?;
+    }
+    Ok(())
 }
 
 impl RaftLogReader<Types> for Log {
@@ -93,7 +180,31 @@ impl RaftLogReader<Types> for Log {
         &mut self,
         range: R,
     ) -> io::Result<Vec<EntryOf<Types>>> {
-        self.entries(range).values().map(|value| unseal::<LogRecord>(&value?)?.try_into()).collect()
+        self.read(indexes(&range), usize::MAX)
+    }
+
+    async fn limited_get_log_entries(
+        &mut self,
+        start: u64,
+        end: u64,
+    ) -> io::Result<Vec<EntryOf<Types>>> {
+        self.read(start..end, PAGE_BYTES)
+    }
+
+    async fn entries_stream<R: RangeBounds<u64> + Clone + Debug + Send>(
+        &mut self,
+        range: R,
+    ) -> impl Stream<Item = io::Result<EntryOf<Types>>> + Send {
+        let mut left = indexes(&range);
+        async_stream::try_stream! {
+            while !left.is_empty() {
+                let page = self.read(left.clone(), PAGE_BYTES)?;
+                left.start = page.last().map_or(left.end, |last| last.log_id.index + 1);
+                for entry in page {
+                    yield entry;
+                }
+            }
+        }
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<VoteOf<Types>>> {
@@ -105,13 +216,11 @@ impl RaftLogStorage<Types> for Log {
     type LogReader = Self;
 
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
-        let purged = self.get::<stored::LogId>(PURGED)?;
-        let last = self.entries(..).values().next_back().transpose()?;
-        let last = last.map(|value| unseal::<LogRecord>(&value)).transpose()?;
-        Ok(LogState {
-            last_purged_log_id: purged.map(Into::into),
-            last_log_id: last.map(|record| record.id).or(purged).map(Into::into),
-        })
+        let purged = self.tail.lock().purged;
+        let last = self.rows(0..END_OF_ENTRIES).next_back().transpose()?;
+        let last = last.map(|(_, value)| unseal::<LogRecord>(&value)).transpose()?;
+        let last_log_id = last.map(|record| record.id.into()).or(purged);
+        Ok(LogState { last_purged_log_id: purged, last_log_id })
     }
 
     async fn get_log_reader(&mut self) -> Self {
@@ -119,31 +228,44 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn save_vote(&mut self, vote: &VoteOf<Types>) -> io::Result<()> {
-        self.db.insert(VOTE, seal(&stored::Vote::from(*vote)))?;
-        self.flush().await
+        self.disk.put(VOTE, seal(&stored::Vote::from(*vote)))?;
+        self.sync().await
     }
 
-    /// sled recovers a prefix of what was written, so a crash leaves no hole.
+    /// A crash keeps a prefix of what was written, so it leaves no hole.
     async fn append<I>(&mut self, entries: I, callback: IOFlushed<Types>) -> io::Result<()>
     where
         I: IntoIterator<Item = EntryOf<Types>> + Send,
         I::IntoIter: Send,
     {
         for entry in entries {
-            self.db.insert(entry.log_id.index.to_be_bytes(), seal(&LogRecord::from(entry)))?;
+            let key = entry.log_id.index.to_be_bytes();
+            self.disk.put(&key, seal(&LogRecord::from(entry.clone())))?;
+            self.tail.lock().push(entry);
         }
-        self.flusher.flush(callback)
+        self.disk.sync(Box::new(|result| callback.io_completed(result)));
+        Ok(())
     }
 
     async fn truncate_after(&mut self, last: Option<LogIdOf<Types>>) -> io::Result<()> {
-        self.db.apply_batch(self.removal(last.map_or(0, |last| last.index + 1)..)?)?;
-        self.flush().await
+        self.tail.lock().forget_while(|_, _| true);
+        let keys = self.rows(last.next_index()..END_OF_ENTRIES).map(|row| Ok(row?.0));
+        self.disk.remove(keys.collect::<io::Result<_>>()?)?;
+        self.sync().await
     }
 
+    /// Raft sends no heartbeat until this returns, so the entries are removed afterwards.
     async fn purge(&mut self, last: LogIdOf<Types>) -> io::Result<()> {
-        let mut batch = self.removal(..=last.index)?;
-        batch.insert(PURGED, seal(&stored::LogId::from(last)));
-        self.db.apply_batch(batch)?;
-        self.flusher.flush(IOFlushed::noop())
+        self.disk.put(PURGED, seal(&stored::LogId::from(last)))?;
+        let mut tail = self.tail.lock();
+        tail.purged = Some(last);
+        tail.forget_while(|index, _| index <= last.index);
+        let disk = Arc::downgrade(&self.disk);
+        spawn_blocking(move || {
+            if let Err(error) = sweep(&disk, last.index + 1) {
+                tracing::error!("cannot remove old entries from the log: {error}");
+            }
+        });
+        Ok(())
     }
 }

@@ -1,7 +1,15 @@
 //! The ledger as openraft's state machine. It lives in memory, and a start rebuilds it from the
 //! last dump and the log.
 
-use std::{fs::File, io, path::Path, sync::Arc};
+use std::{
+    fs::File,
+    io, mem,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use futures::{Stream, TryStreamExt};
 use openraft::{
@@ -10,34 +18,64 @@ use openraft::{
     type_config::alias::{LogIdOf, SnapshotOf, StoredMembershipOf},
 };
 use parking_lot::RwLock;
-use tokio::task::spawn_blocking;
+use prost::Message;
+use tokio::task::{coop::consume_budget, spawn_blocking};
 
 use super::{
-    Types,
+    Proposal, Types,
     dump::{self, DumpFile, Meta},
 };
 use crate::{
     feed::Feed,
     ledger::{Ledger, Sections},
+    stored::Entry,
 };
 
 pub struct Machine {
-    pub ledger: Arc<RwLock<Ledger>>,
-    pub feed: Arc<Feed>,
+    pub state: Arc<State>,
     applied: Meta,
-    file: Arc<DumpFile>,
+}
+
+/// What the machine shares with the rest of the member.
+pub struct State {
+    pub ledger: RwLock<Ledger>,
+    pub feed: Arc<Feed>,
+    pub file: DumpFile,
+    /// How many rows the last dump had, which is what the next will cost.
+    pub dumped_rows: AtomicUsize,
 }
 
 impl Machine {
     pub fn open(dir: &Path) -> io::Result<Self> {
         let file = DumpFile::new(dir);
-        let (applied, ledger) = match file.open()? {
-            Some((meta, dump)) => (meta, Ledger::load(dump::read(dump)?)?),
+        let (applied, ledger, rows) = match file.open()? {
+            Some((meta, dump)) => {
+                let sections = dump::read(dump)?;
+                let rows = rows(&sections);
+                (meta, Ledger::load(sections)?, rows)
+            }
             None => Default::default(),
         };
         let feed = Arc::new(Feed::default());
-        Ok(Self { ledger: Arc::new(RwLock::new(ledger)), feed, applied, file: Arc::new(file) })
+        feed.set_next_due(ledger.next_due());
+        let state = State { ledger: RwLock::new(ledger), feed, file, dumped_rows: rows.into() };
+        Ok(Self { state: Arc::new(state), applied })
     }
+}
+
+impl State {
+    fn write_dump(&self, meta: &Meta, sections: &Sections) -> io::Result<()> {
+        self.dumped_rows.store(rows(sections), Relaxed);
+        self.file.write(meta, sections)
+    }
+
+    fn current_dump(&self) -> io::Result<Option<SnapshotOf<Types, File>>> {
+        Ok(self.file.open()?.map(|(meta, snapshot)| openraft::Snapshot { meta, snapshot }))
+    }
+}
+
+fn rows(sections: &Sections) -> usize {
+    sections.iter().map(Vec::len).sum()
 }
 
 impl RaftStateMachine<Types> for Machine {
@@ -54,7 +92,10 @@ impl RaftStateMachine<Types> for Machine {
     where
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
+        let State { ledger, feed, .. } = &*self.state;
         while let Some((entry, responder)) = entries.try_next().await? {
+            // A long replay must not keep heartbeats from the thread.
+            consume_budget().await;
             self.applied.last_log_id = Some(entry.log_id);
             let mut progress = None;
             match entry.payload {
@@ -63,63 +104,64 @@ impl RaftStateMachine<Types> for Machine {
                     let members = StoredMembershipOf::<Types>::new(Some(entry.log_id), members);
                     self.applied.last_membership = members;
                 }
-                EntryPayload::Normal(entry) => {
+                EntryPayload::Normal(Proposal(entry)) => {
+                    let entry = Entry::decode(entry)?;
                     // Under one lock, so that whoever finds a call pending cannot miss its answer.
-                    let mut ledger = self.ledger.write();
+                    let mut ledger = ledger.write();
                     let (verdict, effects) = ledger.apply(entry);
                     if responder.is_some() {
-                        progress = Some(verdict.map(|outcome| self.feed.follow(outcome)));
+                        progress = Some(verdict.map(|outcome| feed.follow(outcome)));
                     }
-                    self.feed.publish(effects);
+                    feed.publish(effects);
                 }
             }
             if let Some(responder) = responder {
                 responder.send(progress);
             }
         }
-        self.feed.set_next_due(self.ledger.read().next_due());
+        feed.set_next_due(ledger.read().next_due());
         Ok(())
     }
 
     async fn get_snapshot_builder(&mut self) -> Dumper {
-        let sections = Arc::new(self.ledger.read().dump());
-        Dumper { meta: self.applied.clone(), sections, file: self.file.clone() }
+        let sections = self.state.ledger.read().dump();
+        Dumper { meta: self.applied.clone(), sections, state: self.state.clone() }
     }
 
     async fn install_snapshot(&mut self, meta: &Meta, snapshot: File) -> io::Result<()> {
-        let (file, received) = (self.file.clone(), meta.clone());
+        let (state, received) = (self.state.clone(), meta.clone());
         let install = move || {
             let ledger = Ledger::load(dump::read(snapshot)?)?;
-            file.write(&received, &ledger.dump()).map(|()| ledger)
+            state.write_dump(&received, &ledger.dump())?;
+            state.feed.set_next_due(ledger.next_due());
+            // Freed once the lock is released.
+            let _old = mem::replace(&mut *state.ledger.write(), ledger);
+            Ok::<_, io::Error>(())
         };
-        let ledger = spawn_blocking(install).await??;
-        self.feed.set_next_due(ledger.next_due());
-        *self.ledger.write() = ledger;
+        spawn_blocking(install).await??;
         self.applied = meta.clone();
         Ok(())
     }
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, File>>> {
-        current(&self.file)
+        self.state.current_dump()
     }
 }
 
+/// Writes one dump, while the machine goes on.
 pub struct Dumper {
     meta: Meta,
-    sections: Arc<Sections>,
-    file: Arc<DumpFile>,
+    sections: Sections,
+    state: Arc<State>,
 }
 
 impl RaftSnapshotBuilder<Types> for Dumper {
     type SnapshotData = File;
 
     async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, File>> {
-        let (file, meta, sections) = (self.file.clone(), self.meta.clone(), self.sections.clone());
-        spawn_blocking(move || file.write(&meta, &sections)).await??;
-        current(&self.file)?.ok_or_else(|| io::ErrorKind::NotFound.into())
+        let (state, meta) = (self.state.clone(), self.meta.clone());
+        let sections = mem::take(&mut self.sections);
+        spawn_blocking(move || state.write_dump(&meta, &sections)).await??;
+        self.state.current_dump()?.ok_or_else(|| io::ErrorKind::NotFound.into())
     }
-}
-
-fn current(file: &DumpFile) -> io::Result<Option<SnapshotOf<Types, File>>> {
-    Ok(file.open()?.map(|(meta, snapshot)| openraft::Snapshot { meta, snapshot }))
 }

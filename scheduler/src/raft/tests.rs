@@ -1,8 +1,15 @@
-use std::{collections::HashMap, fs, path::PathBuf, sync::mpsc};
+use std::{
+    collections::HashMap,
+    fs, io,
+    path::{Path, PathBuf},
+    sync::{Arc, mpsc},
+    time::Duration,
+};
 
+use coppice_storage::{ClusterKey, Store, StoreConfig};
 use futures::FutureExt;
 use openraft::{
-    EntryPayload, StorageError, Vote,
+    EntryPayload, RaftLogReader, StorageError, Vote,
     storage::{IOFlushed, RaftLogStorage, RaftLogStorageExt},
     testing::log::{StoreBuilder, Suite},
     type_config::{
@@ -13,20 +20,62 @@ use openraft::{
 use parking_lot::Mutex;
 use tempfile::{TempDir, tempdir};
 
-use super::{flush::sync_path, *};
-use crate::stored::{self, Objects};
+use super::{
+    disk::Sled,
+    flush::{SyncFn, sync_path},
+    log::Log,
+    machine::Machine,
+    *,
+};
+use crate::{
+    Config,
+    ledger::Ledger,
+    stored::{self, Command, FORMAT, Objects},
+};
+
+const MEMBER: u64 = 1;
+
+impl Member {
+    /// Leads a group of one, with no `Leader` to add entries.
+    pub async fn alone(dir: &Path) -> (Arc<Self>, Arc<Replica>) {
+        let store = Store::open(StoreConfig::new(format!("file://{}/store", dir.display())));
+        let config = Config::new(dir, store.unwrap(), ClusterKey::generate());
+        let member = Self::open(config.into()).await.unwrap();
+        (member.clone(), member.lead().await.unwrap())
+    }
+
+    /// What it has applied so far, whether or not it leads.
+    pub fn peek<T>(&self, read: impl FnOnce(&Ledger) -> T) -> T {
+        read(&self.state.ledger.read())
+    }
+
+    /// The last entry that it has purged, which a follower without it needs a dump for.
+    pub fn purged(&self) -> Option<u64> {
+        self.metrics(|metrics| metrics.purged.map(|id| id.index))
+    }
+
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+}
 
 impl Replica {
     /// Dumps the ledger now, and purges the log that the dump covers.
     pub async fn dump(&self) {
-        let wait = self.raft.wait(Some(ELECTION_PATIENCE));
-        let applied = self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.unwrap().index();
+        let raft = &self.member.raft;
+        let wait = raft.wait(Some(Duration::from_secs(120)));
+        let applied = raft.ensure_linearizable(openraft::ReadPolicy::ReadIndex).await;
+        let applied = applied.unwrap().index();
         let covers = move |id: Option<LogIdOf<Types>>| id.is_some_and(|id| id.index >= applied);
-        self.raft.trigger().snapshot().await.unwrap();
+        raft.trigger().snapshot().await.unwrap();
         wait.metrics(|metrics| covers(metrics.snapshot), "dump").await.unwrap();
-        self.raft.trigger().purge_log(applied).await.unwrap();
+        raft.trigger().purge_log(applied).await.unwrap();
         wait.metrics(|metrics| covers(metrics.purged), "purge").await.unwrap();
     }
+}
+
+fn open(dir: &Path, sync: impl SyncFn) -> io::Result<Log> {
+    Log::open(Arc::new(Sled::open(dir, sync)?))
 }
 
 fn log_id(index: u64) -> LogIdOf<Types> {
@@ -34,7 +83,8 @@ fn log_id(index: u64) -> LogIdOf<Types> {
 }
 
 fn entry(index: u64, bytes: usize) -> EntryOf<Types> {
-    let entry = Entry { tenant: "x".repeat(bytes), ..Entry::default() };
+    let entry = stored::Entry { tenant: "x".repeat(bytes), ..Default::default() };
+    let entry = Proposal(prost::Message::encode_to_vec(&entry).into());
     openraft::Entry { log_id: log_id(index), payload: EntryPayload::Normal(entry) }
 }
 
@@ -54,7 +104,7 @@ struct Stores;
 impl StoreBuilder<Types, Log, Machine, TempDir> for Stores {
     async fn build(&self) -> Result<(TempDir, Log, Machine), StorageError<Types>> {
         let dir = tempdir().unwrap();
-        let log = Log::open(&dir.path().join("log"), sync_path).unwrap();
+        let log = open(&dir.path().join("log"), sync_path).unwrap();
         let machine = Machine::open(dir.path()).unwrap();
         Ok((dir, log, machine))
     }
@@ -74,7 +124,7 @@ async fn every_file_is_synced_whole_before_a_write_is_acknowledged() {
         let len = fs::metadata(path)?.len();
         sync_path(path).map(|()| _ = record.lock().insert(path.to_owned(), len))
     };
-    let mut log = Log::open(dir.path(), watch).unwrap();
+    let mut log = open(dir.path(), watch).unwrap();
     let (db, blobs) = (dir.path().join("db"), dir.path().join("blobs"));
 
     synced.lock().remove(&db);
@@ -105,7 +155,7 @@ fn gated(dir: &Path) -> (Log, mpsc::Receiver<()>, mpsc::Sender<io::Result<()>>) 
         }
         sync_path(path)
     };
-    let log = Log::open(dir, sync).unwrap();
+    let log = open(dir, sync).unwrap();
     armed.set(()).unwrap();
     (log, begun, end)
 }
@@ -150,7 +200,7 @@ async fn after_a_failed_sync_no_write_is_acknowledged() {
 #[tokio::test]
 async fn a_purged_log_stops_growing() {
     let dir = tempdir().unwrap();
-    let mut log = Log::open(dir.path(), sync_path).unwrap();
+    let mut log = open(dir.path(), sync_path).unwrap();
     let (rounds, entries, bytes) = (100, 100, 4000);
     for round in 0..rounds {
         let first = round * entries;
@@ -163,28 +213,66 @@ async fn a_purged_log_stops_growing() {
 }
 
 #[tokio::test]
+async fn old_entries_come_from_the_disk_in_pages_and_purged_ones_never() {
+    let dir = tempdir().unwrap();
+    let mut log = open(dir.path(), sync_path).unwrap();
+    log.blocking_append((0..100).map(|index| entry(index, 100_000))).await.unwrap();
+    log.purge(log_id(9)).await.unwrap();
+    let indexes =
+        |entries: Vec<EntryOf<Types>>| Vec::from_iter(entries.iter().map(|it| it.log_id.index));
+    for start in [10, 55, 80] {
+        let page = log.limited_get_log_entries(start, 100).await.unwrap();
+        assert_eq!(indexes(page), Vec::from_iter(start..start + 11));
+    }
+    let all = futures::TryStreamExt::try_collect(log.entries_stream(..).await).await.unwrap();
+    assert_eq!(indexes(all), Vec::from_iter(10..100));
+}
+
+#[tokio::test]
+async fn a_folder_keeps_its_id_and_a_new_one_draws_another() {
+    let (first, second) = (tempdir().unwrap(), tempdir().unwrap());
+    let id = async |dir: &TempDir| open(dir.path(), sync_path).unwrap().identify().await.unwrap();
+    assert_eq!(id(&first).await, id(&first).await);
+    assert_ne!(id(&first).await, id(&second).await);
+}
+
+#[tokio::test]
+async fn a_replica_whose_term_is_over_stays_out_when_its_member_leads_again() {
+    let dir = tempdir().unwrap();
+    let (member, old) = Member::alone(dir.path()).await;
+    old.end().await;
+    let new = member.lead().await.unwrap();
+    old.commit(Command::Condemn(Objects { names: vec!["late".into()] })).await.unwrap_err();
+    old.catch_up().await.unwrap_err();
+    condemn(&new, "timely").await;
+    assert_eq!(new.read(|ledger| ledger.header.revision).await.unwrap(), 1);
+    member.shutdown().await;
+}
+
+#[tokio::test]
 async fn a_restart_joins_the_dump_and_the_log_after_it() {
     let dir = tempdir().unwrap();
-    let replica = Replica::open(dir.path()).await.unwrap();
+    let (member, replica) = Member::alone(dir.path()).await;
     condemn(&replica, "dumped").await;
     replica.dump().await;
     condemn(&replica, "logged").await;
     let before = replica.peek(Ledger::dump);
-    replica.shutdown().await;
+    member.shutdown().await;
+    drop((member, replica));
 
-    let replica = Replica::open(dir.path()).await.unwrap();
+    let (member, replica) = Member::alone(dir.path()).await;
     assert_eq!(replica.peek(|ledger| ledger.condemned.all().count()), 2);
     assert_eq!(replica.peek(Ledger::dump), before);
-    replica.shutdown().await;
+    member.shutdown().await;
 }
 
 #[tokio::test]
 async fn a_damaged_or_newer_dump_is_refused() {
     let dir = tempdir().unwrap();
-    let replica = Replica::open(dir.path()).await.unwrap();
+    let (member, replica) = Member::alone(dir.path()).await;
     condemn(&replica, "dumped").await;
     replica.dump().await;
-    replica.shutdown().await;
+    member.shutdown().await;
 
     let path = dir.path().join("ledger");
     let sound = fs::read(&path).unwrap();
@@ -193,8 +281,9 @@ async fn a_damaged_or_newer_dump_is_refused() {
         bytes[at] += 1;
         bytes
     };
+    let newer = format!("in format {}", FORMAT + 1);
     let cases = [
-        (changed(15), "in format 3"),
+        (changed(15), newer.as_str()),
         (changed(sound.len() - 40), "damaged"),
         (sound[..sound.len() - 40].to_vec(), "damaged"),
     ];
@@ -209,9 +298,9 @@ async fn a_damaged_or_newer_dump_is_refused() {
 fn a_newer_log_is_refused() {
     let dir = tempdir().unwrap();
     let db = sled::Config::new().path(dir.path()).flush_every_ms(None).open().unwrap();
-    db.insert(b"\xffvote", &3u32.to_be_bytes()).unwrap();
+    db.insert(b"\xffvote", &(FORMAT + 1).to_be_bytes()).unwrap();
     db.flush().unwrap();
     drop(db);
-    let error = Log::open(dir.path(), sync_path).err().unwrap().to_string();
-    assert!(error.contains("in format 3"), "{error}");
+    let error = open(dir.path(), sync_path).err().unwrap().to_string();
+    assert!(error.contains(&format!("in format {}", FORMAT + 1)), "{error}");
 }

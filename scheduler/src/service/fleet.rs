@@ -11,8 +11,9 @@ impl Fleet for Service {
 
     async fn attend(&self, request: Request<Hello>) -> Reply<Replies<Orders>> {
         let hello = request.into_inner();
-        self.leader.register(&hello).await?;
-        Ok(self.stream(self.leader.clone().orders(hello.name)))
+        let leader = self.leader().await?;
+        leader.register(&hello).await?;
+        Ok(self.stream(&leader, leader.clone().orders(hello.name)))
     }
 
     async fn renew(

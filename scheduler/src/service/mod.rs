@@ -1,66 +1,53 @@
 //! The gRPC services. Handlers translate and delegate to the leader.
 
 mod fleet;
+mod members;
 mod scheduler;
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc};
 
+use coppice_mesh::not_leader;
 use coppice_proto::{
     Call, Code, Result,
-    cluster::{fleet_server::FleetServer, scheduler_server::SchedulerServer},
+    cluster::{
+        fleet_server::FleetServer, members_server::MembersServer, scheduler_server::SchedulerServer,
+    },
 };
-use futures::{Stream, StreamExt, TryStreamExt, future::select, stream::BoxStream};
-use tokio::net::UnixListener;
-use tokio_stream::wrappers::UnixListenerStream;
-use tokio_util::sync::CancellationToken;
-use tonic::{Request, Response, Status, transport::Server};
+use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
+use tonic::{Request, Response, Status, service::Routes};
 use tracing::Instrument;
 
-use crate::{feed::stopping, leader::Leader};
+use crate::{feed::stopping, leader::Leader, office::Office};
 
 /// Of an idempotency key, its digest, and the trace context, all of which are stored.
 const CONTEXT_BYTES: usize = 255;
-/// A peer that is frozen or cut off closes nothing, so it is pinged.
-const PING_EVERY: Duration = Duration::from_secs(5);
-const PING_PATIENCE: Duration = Duration::from_secs(20);
-/// How long peers have to take their last answers.
-const FAREWELL: Duration = Duration::from_secs(1);
 
 type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
 #[derive(Clone)]
 struct Service {
-    leader: Arc<Leader>,
-    closing: CancellationToken,
+    office: Arc<Office>,
 }
 
-pub async fn serve(
-    leader: Arc<Leader>,
-    listener: UnixListener,
-    stop: CancellationToken,
-) -> Result<(), tonic::transport::Error> {
-    let closing = leader.stop.child_token();
-    let _close_on_drop = closing.clone().drop_guard();
-    let service = Service { leader, closing: closing.clone() };
-    let server = Server::builder()
-        .http2_keepalive_interval(Some(PING_EVERY))
-        .http2_keepalive_timeout(Some(PING_PATIENCE))
+pub fn routes(office: Arc<Office>) -> Routes {
+    let service = Service { office };
+    Routes::new(service.office.member.clone().service())
+        .add_service(MembersServer::new(service.clone()))
         .add_service(SchedulerServer::new(service.clone()))
         .add_service(FleetServer::new(service))
-        .serve_with_incoming_shutdown(UnixListenerStream::new(listener), closing.cancelled());
-    let close = async {
-        select(pin!(stop.cancelled()), pin!(closing.cancelled())).await;
-        closing.cancel();
-        tokio::time::sleep(FAREWELL).await;
-    };
-    tokio::select! {
-        served = server => served,
-        () = close => Ok(()),
-    }
 }
 
 impl Service {
+    /// Sends the caller elsewhere, which is right only if its call has had no effect.
+    fn redirect(&self) -> Status {
+        not_leader(self.office.member.leader_endpoint().as_deref())
+    }
+
+    async fn leader(&self) -> Result<Arc<Leader>, Status> {
+        self.office.leader().await.map(|(leader, _)| leader).map_err(|_| self.redirect())
+    }
+
     /// Runs a call in a task of its own, so that it takes effect even if the caller hangs up.
     async fn run<In, Out, F>(
         &self,
@@ -72,19 +59,35 @@ impl Service {
         F: Future<Output = Result<Out>> + Send + 'static,
     {
         let call = context(&request)?;
+        let (leader, _running) = self.office.leader().await.map_err(|_| self.redirect())?;
         let span =
             tracing::info_span!("call", tenant = call.tenant, traceparent = call.traceparent);
-        let work = work(self.leader.clone(), call, request.into_inner()).instrument(span);
-        let outcome = self.closing.run_until_cancelled(self.leader.detach(work)).await;
-        Ok(Response::new(outcome.unwrap_or_else(|| Err(stopping()))?))
+        let work = work(leader.clone(), call, request.into_inner()).instrument(span);
+        Ok(Response::new(leader.detach(work).await?))
     }
 
-    /// Ends in an error when the server closes, so that no reader takes a part for the whole.
+    /// Runs a call that has no effect, and so can go to the next leader if the term ends.
+    async fn read<In, Out, F: Future<Output = Result<Out>>>(
+        &self,
+        request: Request<In>,
+        work: impl FnOnce(Arc<Leader>, Call, In) -> F,
+    ) -> Reply<Out> {
+        let leader = self.leader().await?;
+        let work = work(leader.clone(), Call::of(&request), request.into_inner());
+        match leader.stop.run_until_cancelled(work).await {
+            Some(Ok(answer)) => Ok(Response::new(answer)),
+            Some(Err(error)) if !leader.replica.is_over() => Err(error.into()),
+            _ => Err(self.redirect()),
+        }
+    }
+
+    /// Ends in an error with the term, so that no reader takes a part for the whole.
     fn stream<T: Send + 'static>(
         &self,
+        leader: &Leader,
         items: impl Stream<Item = Result<T>> + Send + 'static,
     ) -> Response<Replies<T>> {
-        let closing = self.closing.clone();
+        let closing = leader.stop.clone();
         let until_closed = async_stream::try_stream! {
             let mut items = pin!(items);
             loop {

@@ -10,7 +10,7 @@ use coppice_proto::{
         Templates, UpdateRequest, Verification, scheduler_server::Scheduler,
     },
 };
-use tonic::{Request, Response};
+use tonic::Request;
 
 use super::{Replies, Reply, Service};
 use crate::stored::suspension::Cause;
@@ -33,12 +33,11 @@ impl Scheduler for Service {
     }
 
     async fn get_sandbox(&self, request: Request<SandboxRequest>) -> Reply<Route> {
-        let route = self.leader.route(&Call::of(&request), &request.get_ref().sandbox).await?;
-        Ok(Response::new(route))
+        self.read(request, async |leader, call, it| leader.route(&call, &it.sandbox).await).await
     }
 
     async fn list_sandboxes(&self, request: Request<ListSandboxesRequest>) -> Reply<SandboxPage> {
-        Ok(Response::new(self.leader.list_sandboxes(&Call::of(&request), request.get_ref()).await?))
+        self.read(request, async |leader, call, it| leader.list_sandboxes(&call, &it).await).await
     }
 
     async fn update_sandbox(&self, request: Request<UpdateRequest>) -> Reply<Route> {
@@ -102,9 +101,10 @@ impl Scheduler for Service {
     }
 
     async fn list_secrets(&self, request: Request<Empty>) -> Reply<SecretList> {
-        Ok(Response::new(SecretList {
-            items: self.leader.list_secrets(&Call::of(&request)).await?,
-        }))
+        self.read(request, async |leader, call, _| {
+            Ok(SecretList { items: leader.list_secrets(&call).await? })
+        })
+        .await
     }
 
     async fn create_snapshot(&self, request: Request<CreateSnapshotRequest>) -> Reply<Snapshot> {
@@ -112,13 +112,15 @@ impl Scheduler for Service {
     }
 
     async fn get_snapshot(&self, request: Request<SnapshotRequest>) -> Reply<Snapshot> {
-        let (tenant, handle) = (Call::of(&request).tenant, &request.get_ref().snapshot);
-        let found = self.leader.replica.read(|ledger| ledger.snapshot(&tenant, handle)).await??;
-        Ok(Response::new(found.about))
+        self.read(request, async |leader, call, it| {
+            let found = leader.replica.read(|ledger| ledger.snapshot(&call.tenant, &it.snapshot));
+            Ok(found.await??.about)
+        })
+        .await
     }
 
     async fn list_snapshots(&self, request: Request<ListSnapshotsRequest>) -> Reply<SnapshotPage> {
-        Ok(Response::new(self.leader.list_snapshots(&Call::of(&request), request.get_ref()).await?))
+        self.read(request, async |leader, call, it| leader.list_snapshots(&call, &it).await).await
     }
 
     async fn delete_snapshot(&self, request: Request<SnapshotRequest>) -> Reply<Empty> {
@@ -130,11 +132,13 @@ impl Scheduler for Service {
 
     async fn export_disk(&self, request: Request<SnapshotRequest>) -> Reply<Replies<DiskPiece>> {
         let (call, handle) = (Call::of(&request), &request.get_ref().snapshot);
-        Ok(self.stream(self.leader.export_disk(&call, handle).await?))
+        let leader = self.leader().await?;
+        Ok(self.stream(&leader, leader.export_disk(&call, handle).await?))
     }
 
-    async fn list_templates(&self, _: Request<Empty>) -> Reply<Templates> {
-        Ok(Response::new(Templates { items: self.leader.templates().await? }))
+    async fn list_templates(&self, request: Request<Empty>) -> Reply<Templates> {
+        self.read(request, async |leader, _, _| Ok(Templates { items: leader.templates().await? }))
+            .await
     }
 
     async fn verify(&self, request: Request<Empty>) -> Reply<Verification> {
@@ -146,6 +150,7 @@ impl Scheduler for Service {
     }
 
     async fn watch_routes(&self, _: Request<Empty>) -> Reply<Replies<RouteUpdate>> {
-        Ok(self.stream(self.leader.clone().routes()))
+        let leader = self.leader().await?;
+        Ok(self.stream(&leader, leader.clone().routes()))
     }
 }

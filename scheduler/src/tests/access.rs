@@ -33,7 +33,7 @@ async fn a_secret_goes_only_with_the_sandboxes_that_use_it() {
     call!(rig, set_secret, secret("USED", "swordfish")).await.unwrap();
     call!(rig, set_secret, secret("IDLE", "marlin")).await.unwrap();
     let (user, other) = (rig.create_using("USED").await, rig.create("other").await);
-    rig.scheduler.0.replica.dump().await;
+    rig.scheduler.leader().await.replica.dump().await;
     rig.restart().await;
     until("orders", async || (rig.worker.assignments.lock().len() == 2).then_some(())).await;
     assert_eq!(rig.secrets_sent(&user), [secret("USED", "swordfish")]);

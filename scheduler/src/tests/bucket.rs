@@ -171,7 +171,12 @@ async fn compaction_keeps_the_bytes_and_frees_the_old_chunks() {
     let before = rig.export(&last).await;
     assert_eq!(before[..9], [1, 2, 3, 4, 5, 6, 7, 8, 1]);
     until("end of the export", async || {
-        rig.scheduler.0.replica.peek(|ledger| ledger.uploads.all().next().is_none()).then_some(())
+        rig.scheduler
+            .leader()
+            .await
+            .replica
+            .peek(|ledger| ledger.uploads.all().next().is_none())
+            .then_some(())
     })
     .await;
 

@@ -3,6 +3,7 @@
 mod access;
 mod bucket;
 mod lifecycle;
+mod replication;
 mod restart;
 mod stand_in;
 
@@ -166,6 +167,6 @@ impl Rig {
     }
 
     fn entries(&self) -> u64 {
-        self.scheduler.0.replica.peek(|ledger| ledger.header.revision)
+        self.scheduler.leader_now().replica.peek(|ledger| ledger.header.revision)
     }
 }

@@ -1,7 +1,7 @@
 use std::fs;
 
 use super::*;
-use crate::{StartError, ledger::Index, raft::Replica, stored::FORMAT};
+use crate::{StartError, ledger::Index, raft::Member, stored::FORMAT};
 
 #[tokio::test]
 async fn a_branch_that_a_restart_interrupts_is_finished_and_joined() {
@@ -79,7 +79,7 @@ async fn a_store_that_is_down_stops_only_the_first_start() {
     assert!(matches!(Scheduler::start(down.clone()).await, Err(StartError::Store(_))));
     Scheduler::start(sound).await.unwrap().shutdown().await;
     let scheduler = Scheduler::start(down).await.unwrap();
-    assert_eq!(scheduler.0.collect().await.unwrap_err().code, Code::StoreUnavailable);
+    assert_eq!(scheduler.leader().await.collect().await.unwrap_err().code, Code::StoreUnavailable);
     scheduler.shutdown().await;
 }
 
@@ -101,7 +101,7 @@ async fn the_data_of_every_release_opens() {
     for format in 1..=FORMAT {
         let dir = tempfile::tempdir().unwrap();
         copy_folder(&sample(format), dir.path());
-        let replica = Replica::open(dir.path()).await.unwrap();
+        let (member, replica) = Member::alone(dir.path()).await;
         replica.peek(|ledger| {
             let sandboxes = ledger.sandboxes.find(Index::Tenant(TENANT));
             let found = sandboxes.map(|it| (it.state(), it.generation, it.settings.name));
@@ -123,7 +123,7 @@ async fn the_data_of_every_release_opens() {
                 assert_eq!(ledger.users_of_secret(TENANT, "KEY").len(), 2);
             }
         });
-        replica.shutdown().await;
+        member.shutdown().await;
     }
 }
 
@@ -135,7 +135,7 @@ async fn write_the_sample_of_this_format() {
     call!(rig, create_sandbox, named("dumped"), "key").await.unwrap();
     rig.suspend("dumped").await.unwrap();
     call!(rig, set_secret, access::secret("KEY", "value")).await.unwrap();
-    rig.scheduler.0.replica.dump().await;
+    rig.scheduler.leader().await.replica.dump().await;
 
     rig.create("logged").await;
     let policy = SetNetworkRequest { sandbox: "logged".into(), network: access::using("KEY") };

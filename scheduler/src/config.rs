@@ -1,0 +1,133 @@
+//! What a scheduler is started with, and why it may not start.
+
+use std::{collections::BTreeMap, io, path::PathBuf, sync::Arc, time::Duration};
+
+use coppice_mesh::{Callee, Dialer, check_name};
+use coppice_proto::{Code, Error};
+use coppice_storage::{ClusterKey, Store};
+
+use crate::Disk;
+
+pub const MOST_MEMBERS: usize = 7;
+const HEARTBEATS_PER_ELECTION: u32 = 5;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// A folder for this scheduler alone. It is made if it is missing.
+    pub data_dir: PathBuf,
+    pub store: Store,
+    pub cluster_key: ClusterKey,
+    /// The name in its certificate.
+    pub name: String,
+    /// The endpoints of those who found the group, by name. With none it founds a group of one,
+    /// and if it is not among them it waits to be added. Ignored once it is a member.
+    pub founders: BTreeMap<String, String>,
+    /// Reaches the other schedulers, and workers.
+    pub dialer: Dialer,
+    /// The time between a leader's heartbeats. It must exceed a round trip between members.
+    pub heartbeat: Duration,
+    /// The least time for which a follower hears no leader before it calls an election.
+    pub election_timeout: Duration,
+    /// How long a worker may run `failover` sandboxes without word from a leader.
+    pub lease: Duration,
+    /// The fewest entries after which the ledger is dumped. Half as many are kept behind a dump.
+    pub entries_between_dumps: u64,
+    /// Holds the log in place of sled, for the simulation.
+    pub disk: Option<Arc<dyn Disk>>,
+    /// How long a condemned object stays in the bucket.
+    pub collect_grace: Duration,
+    /// The time between rounds of compaction and collection.
+    pub collect_every: Duration,
+    /// How long a worker may stay away before its sandboxes show as unreachable.
+    pub unreachable_after: Duration,
+    /// How long a worker's egress intermediate lasts. It is renewed after a quarter of that.
+    pub intermediate_life: Duration,
+}
+
+impl Config {
+    /// A group of one.
+    pub fn new(data_dir: impl Into<PathBuf>, store: Store, cluster_key: ClusterKey) -> Self {
+        Self {
+            data_dir: data_dir.into(),
+            store,
+            cluster_key,
+            name: "local".into(),
+            founders: BTreeMap::new(),
+            dialer: Dialer::default(),
+            heartbeat: Duration::from_millis(100),
+            election_timeout: Duration::from_secs(1),
+            lease: Duration::from_secs(15),
+            entries_between_dumps: 50_000,
+            disk: None,
+            collect_grace: Duration::from_secs(600),
+            collect_every: Duration::from_secs(600),
+            unreachable_after: Duration::from_secs(10),
+            intermediate_life: Duration::from_hours(48),
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let invalid = |why: String| Err(Code::InvalidRequest.because(why));
+        let Self { heartbeat, election_timeout, .. } = *self;
+        check_name(&self.name)?;
+        if heartbeat < Duration::from_millis(1) {
+            return invalid(format!("the heartbeat is {heartbeat:?}, and must be at least 1ms"));
+        }
+        let least = heartbeat.saturating_mul(HEARTBEATS_PER_ELECTION);
+        if !(least..=Duration::from_hours(1)).contains(&election_timeout) {
+            return invalid(format!(
+                "the election timeout is {election_timeout:?}, and must be between \
+                 {HEARTBEATS_PER_ELECTION} heartbeats ({least:?}) and an hour"
+            ));
+        }
+        if self.entries_between_dumps == 0 {
+            return invalid("there must be at least one entry between dumps".into());
+        }
+        if self.founders.len() > MOST_MEMBERS {
+            return invalid(format!("a group has at most {MOST_MEMBERS} founders"));
+        }
+        let mut taken = BTreeMap::new();
+        for (name, endpoint) in &self.founders {
+            check_name(name)?;
+            self.dialer.link(endpoint, Callee::Scheduler(name))?;
+            if let Some(other) = taken.insert(endpoint, name) {
+                return invalid(format!("the founders {other} and {name} are both at {endpoint}"));
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn blame(&self, cause: io::Error) -> StartError {
+        StartError::Data { dir: self.data_dir.clone(), cause }
+    }
+}
+
+/// Each message holds its whole cause.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StartError {
+    #[error(transparent)]
+    Config(Error),
+    #[error("cannot use the scheduler's data in {}: {cause}", dir.display())]
+    Data { dir: PathBuf, cause: io::Error },
+    #[error(
+        "the cluster key is not the one that the data in {} was written with; \
+         put the original key back, since no snapshot opens without it",
+        dir.display()
+    )]
+    WrongClusterKey { dir: PathBuf },
+    #[error(transparent)]
+    Store(#[from] coppice_storage::Error),
+    #[error(transparent)]
+    Log(#[from] Error),
+}
+
+impl StartError {
+    pub(crate) fn may_pass(&self) -> bool {
+        match self {
+            Self::Log(_) => true,
+            Self::Store(error) => error.is_transient(),
+            _ => false,
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! How a blank member comes to belong to a group.
+//!
+//! Only the first founder by name founds, and only when every other says that it is blank too.
+//! It lists them by id, and they wait to hear from it. A founder that has lost its folder has a
+//! new id and finds the others in a group, so it neither founds again nor passes for its old self.
+
+use std::collections::BTreeMap;
+
+use coppice_proto::{Code, Result};
+use futures::future::join_all;
+use openraft::errors::RaftError;
+use tokio::time::{Instant, sleep};
+
+use super::{Address, Member, unavailable};
+use crate::stored::Introduction;
+
+pub fn how_to_replace(name: &str) -> String {
+    format!(
+        "the group knows scheduler {name} by a data folder that it no longer has, so it takes no \
+         part; replace it with `coppice cluster members add {name} ENDPOINT`"
+    )
+}
+
+impl Member {
+    pub(super) async fn introduction(&self) -> Result<Introduction> {
+        Ok(Introduction {
+            id: self.id,
+            name: self.config.name.clone(),
+            blank: self.is_blank().await?,
+            founders: self.config.founders.keys().cloned().collect(),
+            membership: self.membership().membership().into(),
+        })
+    }
+
+    pub(super) async fn is_blank(&self) -> Result<bool> {
+        self.raft.is_initialized().await.map(|it| !it).map_err(unavailable)
+    }
+
+    /// Returns once this member is part of a group.
+    pub(super) async fn join(&self) {
+        let began = Instant::now();
+        while self.is_blank().await.unwrap_or(false) {
+            // Founders seldom start at the same moment, which is no cause for complaint.
+            if let Err(error) = self.try_to_found().await
+                && began.elapsed() > self.config.election_timeout
+            {
+                self.complain(&error.message);
+            }
+            sleep(self.config.heartbeat).await;
+        }
+    }
+
+    pub(super) async fn try_to_found(&self) -> Result<()> {
+        let (name, founders) = (&self.config.name, &self.config.founders);
+        let waiting = |why: String| Err(Code::Conflict.because(why));
+        let to_be_added = || {
+            waiting(format!(
+                "scheduler {name} waits for `coppice cluster members add {name} ENDPOINT`"
+            ))
+        };
+        if !founders.is_empty() && !founders.contains_key(name) {
+            return to_be_added();
+        }
+        let others = founders.iter().filter(|(other, _)| *other != name);
+        let others = others.map(|(name, endpoint)| async {
+            let address = Address { name: name.clone(), endpoint: endpoint.clone() };
+            self.network.introduce(&address).await.map(|other| (address, other))
+        });
+        let others = join_all(others).await;
+
+        let in_a_group = others.iter().flatten().map(|(_, other)| other).filter(|it| !it.blank);
+        if let Some(other) = in_a_group.max_by_key(|other| other.membership.names.len()) {
+            let names = &other.membership.names;
+            return if names.contains_key(&self.id) {
+                Ok(())
+            } else if names.values().any(|it| it == name) {
+                waiting(how_to_replace(name))
+            } else {
+                to_be_added()
+            };
+        }
+
+        let endpoint = founders.get(name).cloned().unwrap_or_default();
+        let mut members = BTreeMap::from([(self.id, Address { name: name.clone(), endpoint })]);
+        for other in others {
+            let (address, other) = match other {
+                Ok(other) => other,
+                Err(error) => {
+                    return waiting(format!("waiting for all founders: {}", error.message));
+                }
+            };
+            if !other.founders.iter().eq(founders.keys()) {
+                return waiting(format!(
+                    "scheduler {} has the founders {:?}; all founders must list the same",
+                    other.name, other.founders
+                ));
+            }
+            members.insert(other.id, address);
+        }
+        if founders.keys().next().is_some_and(|first| first != name) {
+            return Ok(());
+        }
+        match self.raft.initialize(members).await {
+            Err(RaftError::Fatal(error)) => Err(unavailable(error)),
+            // Or a group has just added this member.
+            Ok(()) | Err(RaftError::APIError(_)) => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! This scheduler's part in the group, from its start to its stop.
+
+use std::{
+    fs::DirBuilder,
+    io,
+    os::unix::fs::DirBuilderExt,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use openraft::{
+    Instant as _, LogIdOptionExt, Raft, RaftMetrics, ServerState, SnapshotPolicy, StepDownPolicy,
+    async_runtime::WatchReceiver,
+    type_config::alias::{LeaderIdOf, StoredMembershipOf},
+};
+use parking_lot::Mutex;
+use tokio::{
+    sync::watch,
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Replica, Types,
+    disk::Sled,
+    flush::sync_path,
+    log::Log,
+    machine::{Machine, State},
+    network::Network,
+};
+use crate::Config;
+
+/// Its size in bytes bounds a batch as well.
+const BATCH_ENTRIES: u64 = 4096;
+
+pub struct Member {
+    pub(super) id: u64,
+    pub(super) config: Arc<Config>,
+    pub(super) raft: Raft<Types, Machine>,
+    pub(super) network: Network,
+    pub(super) state: Arc<State>,
+    pub(super) endpoints: watch::Sender<Vec<String>>,
+    pub(super) closed: CancellationToken,
+    complaint: Mutex<String>,
+}
+
+impl Member {
+    /// A group of one is founded, or goes to its election, before this returns.
+    pub async fn open(config: Arc<Config>) -> io::Result<Arc<Self>> {
+        let (dir, disk) = (std::path::absolute(&config.data_dir)?, config.disk.clone());
+        let (log, machine) = spawn_blocking(move || {
+            DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
+            dir.parent().map_or(Ok(()), sync_path)?;
+            let disk = match disk {
+                Some(disk) => disk,
+                None => Arc::new(Sled::open(&dir.join("log"), sync_path)?),
+            };
+            Ok::<_, io::Error>((Log::open(disk)?, Machine::open(&dir)?))
+        })
+        .await??;
+        let (id, state) = (log.identify().await?, machine.state.clone());
+        let (settings, network) = (settings(&config)?, Network::new(&config));
+        let raft = Raft::new(id, settings.into(), network.clone(), log, machine).await;
+        let member = Arc::new(Self {
+            id,
+            config,
+            raft: raft.map_err(io::Error::other)?,
+            network,
+            state,
+            endpoints: watch::Sender::default(),
+            closed: CancellationToken::new(),
+            complaint: Mutex::default(),
+        });
+        if let Err(error) = member.begin().await {
+            member.shutdown().await;
+            return Err(error);
+        }
+        tokio::spawn(member.closed.clone().run_until_cancelled_owned(member.clone().run()));
+        Ok(member)
+    }
+
+    async fn begin(&self) -> io::Result<()> {
+        let Config { name, founders, .. } = &*self.config;
+        let blank = self.is_blank().await.map_err(io::Error::other)?;
+        if blank && founders.keys().all(|founder| founder == name) {
+            self.try_to_found().await.map_err(io::Error::other)?;
+        }
+        // Metrics lag behind the calls above, and those who open a member go on to read them.
+        let members = self.raft.with_raft_state(|it| it.membership_state.effective().clone()).await;
+        let members = members.map_err(io::Error::other)?;
+        let mut metrics = self.raft.server_metrics();
+        while metrics.borrow_watched().membership_config.log_id() < members.log_id() {
+            metrics.changed().await.map_err(|_| self.failure())?;
+        }
+        if let Some(own) = members.get_node(&self.id)
+            && !own.endpoint.is_empty()
+            && own.name != *name
+        {
+            let owner = &own.name;
+            return Err(io::Error::other(format!("it belongs to scheduler {owner}, not {name}")));
+        }
+        if !blank && self.is_alone() {
+            self.raft.trigger().elect(false).await.map_err(io::Error::other)?;
+        }
+        Ok(())
+    }
+
+    async fn run(self: Arc<Self>) {
+        tokio::join!(biased; self.join(), self.follow_membership(), self.tidy());
+    }
+
+    async fn follow_membership(&self) {
+        let mut metrics = self.raft.server_metrics();
+        loop {
+            let members = self.membership();
+            let reachable = members.nodes().filter(|(_, it)| !it.endpoint.is_empty());
+            let mut endpoints = Vec::new();
+            for (id, address) in reachable {
+                self.network.locate(*id, address);
+                endpoints.push(address.endpoint.clone());
+            }
+            endpoints.sort();
+            endpoints.dedup();
+            if *self.endpoints.borrow() != endpoints {
+                self.endpoints.send_replace(endpoints);
+            }
+            if metrics.changed().await.is_err() {
+                break;
+            }
+        }
+    }
+
+    /// A dump waits for as many entries as it has rows, so its cost for each entry is constant.
+    async fn tidy(&self) {
+        loop {
+            sleep(self.config.election_timeout / 2).await;
+            let (undumped, leads) = self.metrics(|it| {
+                let undumped =
+                    it.last_applied.next_index().saturating_sub(it.snapshot.next_index());
+                (undumped, it.state.is_leader())
+            });
+            let rows = self.state.dumped_rows.load(Relaxed) as u64;
+            if undumped >= rows.max(self.config.entries_between_dumps) {
+                _ = self.raft.trigger().snapshot().await;
+            }
+            if !leads {
+                self.state.feed.forget_vacated(Duration::ZERO);
+            }
+        }
+    }
+
+    pub(super) fn metrics<T>(&self, read: impl FnOnce(&RaftMetrics<Types>) -> T) -> T {
+        read(&self.raft.metrics().borrow_watched())
+    }
+
+    pub(super) fn membership(&self) -> Arc<StoredMembershipOf<Types>> {
+        self.raft.server_metrics().borrow_watched().membership_config.clone()
+    }
+
+    /// Logs what the operator must mend, once.
+    pub(super) fn complain(&self, what: &str) {
+        let mut last = self.complaint.lock();
+        if *last != what {
+            tracing::warn!("{what}");
+            what.clone_into(&mut last);
+        }
+    }
+
+    /// Whether it needs nobody's vote.
+    pub fn is_alone(&self) -> bool {
+        self.membership().voter_ids().eq([self.id])
+    }
+
+    /// Where the leader is, as far as this member knows, if it is another.
+    pub fn leader_endpoint(&self) -> Option<String> {
+        self.metrics(|it| {
+            let leader = it.current_leader.filter(|leader| *leader != self.id)?;
+            Some(it.membership_config.get_node(&leader)?.endpoint.clone())
+        })
+    }
+
+    pub(super) fn leadership(&self) -> Option<LeaderIdOf<Types>> {
+        let metrics = self.raft.server_metrics();
+        let metrics = metrics.borrow_watched();
+        let (vote, leads) = (metrics.vote, metrics.state == ServerState::Leader);
+        (leads && vote.committed && vote.leader_id.node_id == self.id).then_some(vote.leader_id)
+    }
+
+    /// Whether a member has answered this one, which leads, within an election timeout.
+    pub(super) fn hears(&self, metrics: &RaftMetrics<Types>, id: u64) -> bool {
+        let heard = metrics.heartbeat.as_ref().and_then(|heard| *heard.get(&id)?);
+        id == self.id || heard.is_some_and(|at| at.elapsed() < self.config.election_timeout)
+    }
+
+    /// Waits until this member leads and has applied all that earlier leaders committed.
+    pub async fn lead(self: &Arc<Self>) -> io::Result<Arc<Replica>> {
+        let mut metrics = self.raft.server_metrics();
+        loop {
+            match self.leadership() {
+                None => metrics.changed().await.map_err(|_| self.failure())?,
+                Some(leader) => match Replica::begin(self.clone(), leader).await {
+                    Ok(replica) => return Ok(replica),
+                    Err(_) if self.metrics(|it| it.running_state.is_err()) => {
+                        return Err(self.failure());
+                    }
+                    Err(_) => sleep(self.config.heartbeat).await,
+                },
+            }
+        }
+    }
+
+    fn failure(&self) -> io::Error {
+        let error = self.metrics(|it| it.running_state.clone().err());
+        error.map_or_else(|| io::Error::other("Raft has stopped"), io::Error::other)
+    }
+
+    /// If this member leads, has the follower with the longest log elected at once.
+    async fn hand_over(&self) {
+        let successor = self.metrics(|it| {
+            let matched = it.replication.as_ref()?;
+            let voters = it.membership_config.voter_ids();
+            let fit = voters.filter(|id| *id != self.id && self.hears(it, *id));
+            // Of equal logs, one that has just died has the older heartbeat.
+            let heard = |id: &u64| it.heartbeat.as_ref()?.get(id)?.map(|at| at.into_inner());
+            fit.max_by_key(|id| (matched.get(id).copied(), heard(id)))
+        });
+        let Some(successor) = successor else { return };
+        let mut metrics = self.raft.server_metrics();
+        let replaced = async {
+            _ = self.raft.trigger().transfer_leader(successor).await;
+            while self.leader_endpoint().is_none() && metrics.changed().await.is_ok() {}
+        };
+        if timeout(self.config.election_timeout, replaced).await.is_err() {
+            tracing::warn!("no other scheduler was seen to take over");
+        }
+    }
+
+    pub async fn shutdown(&self) {
+        self.raft.runtime_config().elect(false);
+        self.hand_over().await;
+        self.closed.cancel();
+        if let Err(error) = self.raft.shutdown().await {
+            tracing::error!(%error, "Raft did not stop cleanly");
+        }
+    }
+}
+
+fn settings(config: &Config) -> io::Result<openraft::Config> {
+    let ms = |time: Duration| u64::try_from(time.as_millis()).map_err(io::Error::other);
+    let (heartbeat, election) = (ms(config.heartbeat)?, ms(config.election_timeout)?);
+    let settings = openraft::Config {
+        heartbeat_interval: heartbeat,
+        // A follower waits out the leader's lease, which is the larger of these, and then a time
+        // between the two. That adds up to between 1 and 1.2 election timeouts.
+        election_timeout_min: election * 2 / 5,
+        election_timeout_max: election - election * 2 / 5,
+        enable_pre_vote: Some(true),
+        // The commit index is not stored, so only an election tells how much to apply.
+        enable_leader_restore: Some(false),
+        removed_leader_step_down: StepDownPolicy::After(heartbeat),
+        max_payload_entries: BATCH_ENTRIES,
+        snapshot_policy: SnapshotPolicy::Never,
+        max_in_snapshot_log_to_keep: config.entries_between_dumps / 2,
+        ..Default::default()
+    };
+    settings.validate().map_err(io::Error::other)
+}

@@ -1,0 +1,219 @@
+//! The ledger as its leader reads and writes it, for one term of office.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use coppice_proto::{Call, Code, Error, Result};
+use openraft::{
+    Instant as _, ReadPolicy,
+    async_runtime::WatchReceiver,
+    errors::{ClientWriteError, ForwardReason, LinearizableReadError, RaftError},
+    impls::ProgressResponder,
+    type_config::alias::LeaderIdOf,
+};
+use prost::Message;
+use tokio::{
+    sync::{Mutex, watch},
+    time::{Instant, timeout},
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use super::{Member, Proposal, Types, now_ms, unavailable};
+use crate::{
+    feed::{Feed, Progress},
+    ledger::{Ledger, Refusal},
+    stored::{Command, Entry, Idempotency},
+};
+
+/// Once its term is over it adds no entry and confirms no read, even if its member leads again.
+pub struct Replica {
+    pub feed: Arc<Feed>,
+    pub(super) member: Arc<Member>,
+    pub(super) leader: LeaderIdOf<Types>,
+    /// Held while the membership changes.
+    pub(super) changing: Mutex<()>,
+    over: CancellationToken,
+    proposing: TaskTracker,
+    /// Rounds of heartbeats that confirm reads: how many have begun, and the last to succeed.
+    rounds_begun: AtomicU64,
+    round_confirmed: Mutex<u64>,
+}
+
+impl Replica {
+    pub(super) async fn begin(member: Arc<Member>, leader: LeaderIdOf<Types>) -> Result<Arc<Self>> {
+        let replica = Self {
+            feed: member.state.feed.clone(),
+            member,
+            leader,
+            changing: Mutex::default(),
+            over: CancellationToken::new(),
+            proposing: TaskTracker::new(),
+            rounds_begun: AtomicU64::new(0),
+            round_confirmed: Mutex::new(0),
+        };
+        let settle = async {
+            replica.catch_up().await?;
+            // This member may have led before in this very term of Raft's, with entries in flight.
+            // The metrics list them all by now, as the round above came after them.
+            let last = replica.member.metrics(|it| it.last_log_index);
+            let wait = replica.member.raft.wait(None);
+            wait.applied_index_at_least(last, "taking office").await.map_err(unavailable)?;
+            replica.finish_change().await
+        };
+        tokio::select! {
+            biased;
+            settled = settle => settled?,
+            () = replica.deposed() => return Err(term_over()),
+        }
+        replica.feed.forget_vacated(Duration::ZERO);
+        Ok(Arc::new(replica))
+    }
+
+    /// Raft's term. One leader after another may have the same.
+    pub fn term(&self) -> u64 {
+        self.leader.term
+    }
+
+    /// Those of the group's members.
+    pub fn endpoints(&self) -> watch::Receiver<Vec<String>> {
+        self.member.endpoints.subscribe()
+    }
+
+    /// Resolves when another member leads, or might: the quorum has been silent for as long as
+    /// its members wait before an election.
+    pub async fn deposed(&self) {
+        let (member, config) = (&self.member, &self.member.config);
+        let mut changes = member.raft.server_metrics();
+        let began = Instant::now();
+        let watch = async {
+            while member.leadership() == Some(self.leader) {
+                let heard = member.metrics(|it| it.last_quorum_acked);
+                let silence = heard.map_or(began.elapsed(), |at| at.elapsed());
+                if silence > config.election_timeout && !member.is_alone() {
+                    break;
+                }
+                if let Ok(Err(_)) = timeout(config.heartbeat, changes.changed()).await {
+                    break;
+                }
+            }
+        };
+        self.over.run_until_cancelled(watch).await;
+    }
+
+    /// Fails all that waits. Whatever was proposed has reached Raft when this returns.
+    pub async fn end(&self) {
+        self.over.cancel();
+        self.proposing.close();
+        self.proposing.wait().await;
+        self.feed.hang_up();
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.over.is_cancelled()
+    }
+
+    pub(super) async fn in_term<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.over.run_until_cancelled(work).await.unwrap_or_else(|| Err(term_over()))
+    }
+
+    /// Ends the term, and returns the error for the call that found it must end.
+    pub(super) fn resign(&self) -> Error {
+        self.over.cancel();
+        term_over()
+    }
+
+    /// Returns once the ledger holds all that was committed before the call, and a quorum has
+    /// said since the call that this member leads. Those who arrive during a round share the next.
+    pub async fn catch_up(&self) -> Result<()> {
+        let too_early = self.rounds_begun.load(SeqCst);
+        self.in_term(async {
+            let mut confirmed = self.round_confirmed.lock().await;
+            while *confirmed <= too_early {
+                let round = self.rounds_begun.fetch_add(1, SeqCst) + 1;
+                match self.member.raft.ensure_linearizable(ReadPolicy::ReadIndex).await {
+                    Ok(read) if *read.committed_leader_id() == self.leader => *confirmed = round,
+                    Err(RaftError::APIError(LinearizableReadError::QuorumNotEnough(_))) => {}
+                    Err(RaftError::Fatal(error)) => return Err(unavailable(error)),
+                    _ => return Err(self.resign()),
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    /// A linearizable read.
+    pub async fn read<T>(&self, read: impl FnOnce(&Ledger) -> T) -> Result<T> {
+        self.catch_up().await?;
+        Ok(self.peek(read))
+    }
+
+    /// Reads what this member has applied so far.
+    pub fn peek<T>(&self, read: impl FnOnce(&Ledger) -> T) -> T {
+        read(&self.member.state.ledger.read())
+    }
+
+    /// Joins the first call that had this one's idempotency key.
+    pub fn recall(&self, call: &Call) -> Result<Option<Progress>> {
+        let Some(claim) = idempotency(call) else { return Ok(None) };
+        self.peek(|ledger| {
+            let first = ledger.recall(&call.tenant, &claim).transpose()?;
+            Ok(first.map(|outcome| self.feed.follow(outcome)))
+        })
+    }
+
+    /// Commits and applies a command. Returns `None` if it was planned from an outdated state.
+    pub async fn propose(&self, call: &Call, command: Command) -> Result<Option<Progress>> {
+        let entry = Entry {
+            now_ms: now_ms(),
+            tenant: call.tenant.clone(),
+            idempotency: idempotency(call),
+            traceparent: call.traceparent.clone(),
+            command: Some(command),
+        };
+        let proposal = Proposal(entry.encode_to_vec().into());
+        drop(entry);
+        let _proposing = self.proposing.token();
+        match self.in_term(self.write(proposal)).await? {
+            Some(Ok(progress)) => Ok(Some(progress)),
+            Some(Err(Refusal::Error(error))) => Err(error),
+            Some(Err(Refusal::Outdated)) | None => Ok(None),
+        }
+    }
+
+    async fn write(&self, proposal: Proposal) -> Result<Option<Result<Progress, Refusal>>> {
+        loop {
+            let (responder, outcome) = ProgressResponder::complete_only();
+            let write = self.member.raft.write(proposal.clone()).with_leader(self.leader);
+            write.responder(responder).await.map_err(unavailable)?;
+            match outcome.await.map_err(unavailable)? {
+                Ok(applied) => return Ok(applied.data),
+                // The entry was not taken, as the quorum is slow. It answers, or the term ends.
+                Err(ClientWriteError::ForwardToLeader(refusal))
+                    if refusal.reason == ForwardReason::LeaseExpired =>
+                {
+                    self.catch_up().await?;
+                }
+                Err(_) => return Err(self.resign()),
+            }
+        }
+    }
+
+    /// Commits a command of the scheduler's own, which rests on no plan and begins no call.
+    pub async fn commit(&self, command: Command) -> Result<()> {
+        self.propose(&Call::default(), command).await.map(drop)
+    }
+}
+
+fn idempotency(call: &Call) -> Option<Idempotency> {
+    call.idempotency.clone().map(|claim| Idempotency { key: claim.key, digest: claim.digest })
+}
+
+fn term_over() -> Error {
+    Code::Unavailable.because("the scheduler has ceased to lead; the call may yet take effect")
+}

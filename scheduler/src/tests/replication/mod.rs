@@ -1,0 +1,1 @@
+//! A group of schedulers, over mutual TLS and on real logs.
