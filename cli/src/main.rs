@@ -31,7 +31,12 @@ enum Command {
 
 fn main() -> ExitCode {
     let failure = client::failure_status(std::env::args_os().nth(1).as_deref());
-    let cli = match Cli::try_parse() {
+    let arguments = match host::config_file::complete(Cli::command(), std::env::args_os().collect())
+    {
+        Ok(arguments) => arguments,
+        Err(error) => return output::report(&error, 2),
+    };
+    let cli = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() => {
             let _ = error.print();

@@ -78,10 +78,15 @@ impl Authority {
 
     /// For a process that holds the cluster key, and so needs no token.
     pub fn identity(&self, role: Role, name: &str) -> Result<Identity> {
+        Identity::from_pem(&self.credentials(role, name)?)
+    }
+
+    /// The same, as the text that a node keeps.
+    pub fn credentials(&self, role: Role, name: &str) -> Result<String> {
         check_name(name)?;
         let (key, node) =
             (new_key()?, Node { role, name: name.into(), admitted_unix_ms: now_ms() });
-        Identity::from_pem(&(key.serialize_pem() + &self.certify(&node, &key)?))
+        Ok(key.serialize_pem() + &self.certify(&node, &key)?)
     }
 
     pub fn service(&self) -> EnrolmentServer<Self> {

@@ -16,6 +16,8 @@ mod link;
 mod listener;
 mod peer;
 mod schedulers;
+#[cfg(test)]
+mod tests;
 mod token;
 
 pub use self::{
@@ -23,7 +25,7 @@ pub use self::{
     dialer::{Callee, Dialer, check_address},
     enrol::join,
     identity::Identity,
-    link::{Link, unsent},
+    link::{Link, unsent, was_unsent},
     listener::Listener,
     peer::{Node, Peer, Role, check_name},
     schedulers::{Schedulers, not_leader},

@@ -54,6 +54,7 @@ pub fn unsent(why: impl Into<String>) -> Status {
     status
 }
 
-pub(crate) fn was_unsent(status: &Status) -> bool {
+/// Whether a call failed before it left.
+pub fn was_unsent(status: &Status) -> bool {
     status.metadata().contains_key(UNSENT)
 }

@@ -68,7 +68,10 @@ codes! {
     SandboxFailed = "sandbox_failed", 409, false;
     /// A sandbox was used just as its idle timer ran out.
     NotIdle = "not_idle", 409, true;
+    /// The sandbox's memory holds an agent from before this call.
+    AgentTooOld = "agent_too_old", 409, false;
     TooLarge = "too_large", 413, false;
+    RangeNotSatisfiable = "range_not_satisfiable", 416, false;
     /// Too many commands or streams at once.
     LimitExceeded = "limit_exceeded", 429, true;
     /// The tenant holds all that it may.
@@ -81,6 +84,10 @@ codes! {
     SnapshotFailed = "snapshot_failed", 500, true;
     /// The guest's agent is silent or makes no sense.
     AgentUnresponsive = "agent_unresponsive", 502, true;
+    /// Nothing in the sandbox takes connections on the port.
+    PortClosed = "port_closed", 502, true;
+    /// What listens on the port broke off, or speaks no HTTP.
+    PortFailed = "port_failed", 502, true;
     NoCapacity = "no_capacity", 503, true;
     WorkerUnreachable = "worker_unreachable", 503, true;
     /// The call was meant for a placement that is not in service. It had no effect.

@@ -6,23 +6,50 @@ use anyhow::{Context, Result, ensure};
 use coppice_client::{
     Client, Finished,
     api::{
-        CommandResult, CreateSnapshot, Reason, ResumeSandbox, RunCommand, Sandbox, SandboxState,
-        Snapshot,
+        CommandResult, CreateSnapshot, Reason, ResumeSandbox, RunCommand, Sandbox, SandboxFilter,
+        SandboxState, Snapshot,
     },
 };
 
-use crate::{Dev, host::Vm, until};
+use crate::{Footprint, host::Vm, until};
 
-/// Stays good across restarts of its [`Dev`]. It derefs to the sandbox's id.
+/// A `coppice dev`, or a fleet.
+pub(crate) trait Cluster: Send + Sync {
+    fn api(&self) -> Client;
+    /// One for each worker.
+    fn footprints(&self) -> Vec<&Footprint>;
+}
+
+/// Deletes the sandboxes that match, and waits until the host has nothing of theirs.
+pub(crate) async fn delete_all(cluster: &dyn Cluster, filter: &SandboxFilter) -> Result<()> {
+    for sandbox in cluster.api().sandboxes(filter).await? {
+        cluster.footprints().iter().for_each(|footprint| footprint.take_note());
+        match cluster.api().delete_sandbox(&sandbox.id).await {
+            Err(error) if error.status() != Some(404) => return Err(error.into()),
+            _ => released(cluster, &sandbox.id).await?,
+        }
+    }
+    Ok(())
+}
+
+async fn released(cluster: &dyn Cluster, sandbox: &str) -> Result<()> {
+    for footprint in cluster.footprints() {
+        footprint.released(sandbox).await?;
+    }
+    Ok(())
+}
+
+/// Stays good across restarts of its cluster. It derefs to the sandbox's id.
 #[derive(Clone)]
 pub struct Guest {
-    dev: Arc<Dev>,
+    cluster: Arc<dyn Cluster>,
     id: String,
 }
 
 impl Guest {
-    pub(crate) fn new(dev: Arc<Dev>, id: &str) -> Self {
-        Self { dev, id: id.to_owned() }
+    pub(crate) fn new(cluster: Arc<dyn Cluster>, id: &str) -> Self {
+        cluster.footprints().iter().for_each(|footprint| footprint.take_note());
+        Self { cluster, id: id.to_owned() }
     }
 
     pub fn id(&self) -> &str {
@@ -105,17 +132,22 @@ impl Guest {
 
     /// The VM that runs it now.
     pub fn vm(&self) -> Result<Vm> {
-        let is_live = |vm: &Vm| vm.belongs_to(self) && !vm.processes().is_empty();
-        self.dev.vms().into_iter().find(is_live).with_context(|| format!("{} has no VM", self.id))
+        self.vms().pop().with_context(|| format!("{} has no VM", self.id))
+    }
+
+    /// Its VMs that have a process, on every worker.
+    pub fn vms(&self) -> Vec<Vm> {
+        let all = self.cluster.footprints().into_iter().flat_map(Footprint::vms);
+        all.filter(|vm| vm.belongs_to(self) && !vm.processes().is_empty()).collect()
     }
 
     /// Waits until the host has no folder, cgroup or process of it.
     pub async fn released(&self) -> Result<()> {
-        self.dev.released(self).await
+        released(&*self.cluster, self).await
     }
 
-    fn api(&self) -> Client {
-        self.dev.api()
+    pub fn api(&self) -> Client {
+        self.cluster.api()
     }
 }
 

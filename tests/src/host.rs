@@ -29,6 +29,10 @@ impl Process {
         (!exited).then_some(Self { pid, started: started.parse().ok()? })
     }
 
+    pub fn id(self) -> u32 {
+        self.pid
+    }
+
     pub fn is_alive(self) -> bool {
         Self::find(self.pid) == Some(self)
     }
@@ -77,7 +81,8 @@ impl Vm {
     pub(crate) fn at(dir: PathBuf) -> Self {
         let record = fs::read_to_string(dir.join("cgroup")).unwrap_or_default();
         // Whatever is in these may get killed, so a torn line must not name another's cgroup.
-        let name = dir.file_name().unwrap_or_default().to_string_lossy();
+        let own = fs::read_link(&dir).unwrap_or_else(|_| dir.clone());
+        let name = own.file_name().unwrap_or_default().to_string_lossy();
         let cgroups = record.lines().filter(|line| line.contains(&*name)).map(PathBuf::from);
         Self { cgroups: cgroups.collect(), dir }
     }

@@ -1,5 +1,5 @@
-//! What system tests and benchmarks stand on: a real `coppice dev`, a real MinIO behind a proxy
-//! that can misbehave, and a view of both from the host. It needs root, and nothing of a checkout.
+//! What system tests and benchmarks stand on: a real `coppice dev` or fleet, a real MinIO behind a
+//! proxy that can misbehave, and a view of them from the host. It needs root, and no checkout.
 //!
 //! | Variable | Meaning | Default |
 //! |---|---|---|
@@ -12,21 +12,26 @@
 //! | `COPPICE_TEST_BRIEF` | `1` keeps only a short pass over every driver path | |
 
 mod dev;
+pub mod fleet;
+mod footprint;
 mod guest;
 pub mod host;
 pub mod island;
 mod minio;
 mod namespace;
 mod proxy;
+mod server;
 mod settings;
 mod wait;
 
 pub use self::{
     dev::{Dev, DevOptions},
+    footprint::Footprint,
     guest::Guest,
     minio::Minio,
     namespace::Namespace,
     proxy::{Proxy, Traffic, Weather},
+    server::Server,
     settings::Settings,
     wait::{eventually, patient, until, within},
 };

@@ -30,12 +30,16 @@ pub struct Minio {
 
 impl Minio {
     pub async fn start() -> Result<Self> {
+        Self::start_at(Ipv4Addr::LOCALHOST).await
+    }
+
+    pub(crate) async fn start_at(host: Ipv4Addr) -> Result<Self> {
         let dir = TempDir::with_prefix("coppice-minio-")?;
         let data = dir.path().join("data");
         // MinIO takes each folder that it finds for a bucket.
         fs::create_dir_all(data.join(BUCKET))?;
         let log = File::create(dir.path().join("log"))?;
-        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
+        let address = TcpListener::bind((host, 0))?.local_addr()?;
         let proxy = Proxy::start(address).await?;
         let password = format!("{:032x}", rand::random::<u128>());
         let program = &Settings::get().minio;
@@ -83,15 +87,20 @@ impl Minio {
 
     /// For a `coppice dev` that keeps its chunks here, under `prefix`.
     pub fn dev_options(&self, prefix: &str) -> DevOptions {
-        let env = [
-            ("AWS_ENDPOINT_URL", format!("http://{}", self.proxy.address())),
+        let env = self.variables(self.proxy.address());
+        let options = DevOptions::default().flag("--store", format!("s3://{BUCKET}/{prefix}"));
+        env.into_iter().fold(options, |options, (name, value)| options.env(name, value))
+    }
+
+    /// What leads Coppice to this server, by way of `address`.
+    pub(crate) fn variables(&self, address: SocketAddr) -> [(&'static str, String); 5] {
+        [
+            ("AWS_ENDPOINT_URL", format!("http://{address}")),
             ("AWS_ALLOW_HTTP", "true".into()),
             ("AWS_REGION", "us-east-1".into()),
             ("AWS_ACCESS_KEY_ID", USER.into()),
             ("AWS_SECRET_ACCESS_KEY", self.password.clone()),
-        ];
-        let options = DevOptions::default().flag("--store", format!("s3://{BUCKET}/{prefix}"));
-        env.into_iter().fold(options, |options, (name, value)| options.env(name, value))
+        ]
     }
 }
 

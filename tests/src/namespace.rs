@@ -1,6 +1,6 @@
 //! Network namespaces, for threads to work in.
 
-use std::{fs::File, panic, thread};
+use std::{fs::File, os::fd::AsRawFd, panic, thread};
 
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns, unshare};
@@ -20,6 +20,11 @@ impl Namespace {
 
     pub fn of(process: Process) -> Result<Self> {
         Ok(Self(File::open(process.path("ns/net")).context("opening a VMM's namespace")?))
+    }
+
+    /// A path by which another process can name it.
+    pub fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
     }
 
     /// The sockets and processes that `work` makes stay inside. Tasks that it spawns run outside.

@@ -42,6 +42,11 @@ pub fn all(depth: Depth) -> Result<()> {
     Ok(())
 }
 
+pub fn simulate(arguments: &[String]) -> Result<()> {
+    let run = ["run", "--locked", "--release", "--package", "coppice-simulation", "--"];
+    cargo(&run).args(arguments).run()
+}
+
 pub fn lint() -> Result<()> {
     lint_steps(&mut Steps::default())
 }

@@ -28,6 +28,14 @@ enum Chore {
         #[command(flatten)]
         binaries: Binaries,
     },
+    /// Run three schedulers, two workers, two gateways, HAProxy and MinIO until Ctrl-C
+    Fleet {
+        #[command(flatten)]
+        binaries: Binaries,
+        /// Takes the file `env`, and each node's settings, log, pid and data
+        #[arg(long, value_name = "DIR")]
+        dir: PathBuf,
+    },
     /// Check format and lints, and run the tests on QEMU and on Firecracker
     Test {
         #[command(flatten)]
@@ -55,6 +63,13 @@ enum Chore {
         /// A filter on test names; after `--`, any arguments of the test harness
         filter: Vec<String>,
     },
+    /// Run the seeded simulation of schedulers and workers
+    #[command(disable_help_flag = true)]
+    Simulate {
+        /// As in `--seeds 10000` or `--seed 42`; `--help` lists them
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
     /// Install Coppice in each supported way, and run a sandbox with each result
     InstallTest,
     /// Build the release archive in target/dist
@@ -76,6 +91,7 @@ impl Chore {
         process::catch_interrupts()?;
         match self {
             Self::Demo { binaries } => demo::run(&binaries),
+            Self::Fleet { binaries, dir } => system::fleet(&binaries.for_tests()?, &dir),
             Self::Test { depth } => checks::all(depth),
             Self::Lint => checks::lint(),
             Self::System { binaries, depth, filter } => {
@@ -85,6 +101,7 @@ impl Chore {
                 let bin = binaries.for_tests()?;
                 lab::run(&bin, &Seed::prepare(&bin)?, depth, &options, &filter)
             }
+            Self::Simulate { arguments } => checks::simulate(&arguments),
             Self::InstallTest => release::test_installs(),
             Self::Release => release::archive().map(|path| println!("{}", path.display())),
             Self::Bench { binaries, name, json } => {

@@ -3,14 +3,15 @@
 use std::{
     ffi::OsString,
     path::{self, Path},
+    time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::{
-    dev::{Seed, WHY_ROOT},
+    dev::{Dev, Seed, WHY_ROOT},
     host::Vmm,
-    process::Run,
+    process::{self, Run, Tethered},
     root::{self, Cache},
     tools,
     workspace::{Bin, Binaries},
@@ -32,6 +33,7 @@ impl Depth {
 pub fn on_qemu(bin: &Bin, seed: Option<&Seed>, depth: Depth, filter: &[String]) -> Result<()> {
     // The network tests make what they serve with these.
     tools::packages(&[tools::GIT, tools::IP, tools::PYTHON])?;
+    tools::packages(&[tools::HAPROXY])?;
     tools::packages(depth.full.then_some(tools::NODE).as_slice())?;
     let cache = Cache::open()?;
     let mut variables = prepare(bin, Vmm::Qemu, &cache)?;
@@ -48,8 +50,23 @@ pub fn harness_arguments(threads: u8, given: &[String]) -> Vec<String> {
     given.iter().cloned().chain((!chosen).then(|| format!("--test-threads={threads}"))).collect()
 }
 
+pub fn fleet(bin: &Bin, dir: &Path) -> Result<()> {
+    tools::packages(&[tools::HAPROXY, tools::IP])?;
+    let (cache, vmm) = (Cache::open()?, Vmm::best());
+    let variables = prepare(bin, vmm, &cache)?;
+    // The nodes have no way out, so what a template is made of must be in the cache.
+    Dev::launch(&bin.program("coppice")?, vmm)?.prove()?;
+    let mut fleet = root::command(WHY_ROOT, &variables, Tethered::launcher())?;
+    let mut fleet = Tethered::start(fleet.arg(bin.program("fleet")?).arg("--dir").arg(dir))?;
+    let ended = process::wait_for("Ctrl-C", Duration::MAX, || fleet.ended());
+    let status = ended.or_else(|_| fleet.stop(Duration::from_secs(60)))?;
+    root::hand_back(dir);
+    ensure!(status.success(), "the fleet failed ({status}); its logs are in {}", dir.display());
+    Ok(())
+}
+
 pub fn bench(binaries: &Binaries, name: Option<&str>, json: Option<&Path>) -> Result<()> {
-    tools::packages(&[tools::IP, tools::RESTIC])?;
+    tools::packages(&[tools::ETCD, tools::HAPROXY, tools::IP, tools::RESTIC])?;
     let bin = binaries.for_tests()?;
     let cache = Cache::open()?;
     let variables = prepare(&bin, Vmm::best(), &cache)?;

@@ -17,7 +17,9 @@ use crate::{
 /// A Debian package, after the program or absolute path that shows it to be installed.
 pub type Package = (&'static str, &'static str);
 
+pub const ETCD: Package = ("etcd", "etcd-server");
 pub const GIT: Package = ("git", "git");
+pub const HAPROXY: Package = ("haproxy", "haproxy");
 pub const IP: Package = ("ip", "iproute2");
 pub const NODE: Package = ("node", "nodejs");
 pub const PYTHON: Package = ("python3", "python3");

@@ -1,9 +1,9 @@
-//! The folder of one `coppice dev`, and the keys and settings that it keeps there.
+//! The folder of one node or one `coppice dev`, and the keys and settings that it keeps there.
 
 use std::{
     env,
     fs::{self, DirBuilder, File},
-    io::{ErrorKind, Write},
+    io::{self, Write},
     os::unix::{
         ffi::OsStrExt,
         fs::{DirBuilderExt, fchown},
@@ -16,6 +16,8 @@ use coppice_proto::ApiKey;
 use coppice_storage::ClusterKey;
 use tempfile::NamedTempFile;
 use url::Url;
+
+use super::config_file::read_text;
 
 const ENV_FILE: &str = "env";
 const STORE_FILE: &str = "store.url";
@@ -32,7 +34,7 @@ impl DataDir {
         let made = DirBuilder::new().recursive(true).mode(0o711).create(path);
         made.with_context(|| format!("making {}", path.display()))?;
         let (path, lock) = (path.canonicalize()?, File::create(path.join("lock"))?);
-        ensure!(lock.try_lock().is_ok(), "another `coppice dev` is using {}", path.display());
+        ensure!(lock.try_lock().is_ok(), "another `coppice` is using {}", path.display());
         _ = fs::remove_file(path.join(ENV_FILE));
         Ok(Self { path, _lock: lock })
     }
@@ -45,10 +47,24 @@ impl DataDir {
         self.path.join("worker")
     }
 
+    pub fn audit_log(&self) -> PathBuf {
+        self.path.join("audit.log")
+    }
+
+    pub fn certificate(&self) -> PathBuf {
+        self.path.join("node.pem")
+    }
+
+    /// Tells this folder from an earlier one at the same path.
+    pub fn mark(&self) -> Result<[u8; 32]> {
+        let text = self.kept("mark", || Ok(hex::encode(rand::random::<[u8; 16]>())))?;
+        Ok(blake3::hash(text.as_bytes()).into())
+    }
+
     /// A folder for sockets and the pager's mount. A socket's path must be short, and the data
-    /// folder's may not be. The key tells this folder from an earlier one at the same path.
-    pub fn runtime(&self, key: &ApiKey) -> Result<PathBuf> {
-        let digest = blake3::keyed_hash(&key.digest(), self.path.as_os_str().as_bytes());
+    /// folder's may not be. Another `mark` gives another folder.
+    pub fn runtime(&self, mark: &[u8; 32]) -> Result<PathBuf> {
+        let digest = blake3::keyed_hash(mark, self.path.as_os_str().as_bytes());
         let dir = Path::new("/run/coppice").join(&digest.to_hex()[..12]);
         DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
         Ok(dir)
@@ -60,13 +76,11 @@ impl DataDir {
 
     pub fn cluster_key(&self) -> Result<ClusterKey> {
         let name = "cluster.key";
-        let text = self.kept(name, || {
+        self.kept(name, || {
             ensure!(!self.scheduler().exists(), "it is missing, and no snapshot opens without it");
             Ok(hex::encode(ClusterKey::generate().secret()))
         })?;
-        let secret = hex::FromHex::from_hex(text);
-        let malformed = || anyhow!("{} is not 64 hex digits", self.path.join(name).display());
-        secret.map(ClusterKey::from_bytes).map_err(|_| malformed())
+        read_cluster_key(&self.path.join(name))
     }
 
     /// The store that was last [remembered](Self::remember_store), or else a folder in here.
@@ -98,25 +112,33 @@ impl DataDir {
 
     fn read(&self, name: &str) -> Result<Option<String>> {
         let path = self.path.join(name);
-        match fs::read_to_string(&path) {
-            Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').trim().to_owned())),
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(error).with_context(|| format!("reading {}", path.display())),
-        }
+        let exists = path.try_exists().with_context(|| format!("reading {}", path.display()))?;
+        exists.then(|| Ok(read_text(&path)?.trim().to_owned())).transpose()
     }
 
-    /// Atomic, durable, and readable by its owner alone.
     fn write(&self, name: &str, text: &str, owner: Option<u32>) -> Result<()> {
         let path = self.path.join(name);
-        let write = || {
-            let mut file = NamedTempFile::new_in(&self.path)?;
-            writeln!(file, "{text}")?;
-            fchown(&file, owner, None)?;
-            file.persist(&path)?.sync_all()?;
-            File::open(&self.path)?.sync_all()
-        };
-        write().with_context(|| format!("writing {}", path.display()))
+        write_private(&path, text, owner).with_context(|| format!("writing {}", path.display()))
     }
+}
+
+pub fn read_cluster_key(path: &Path) -> Result<ClusterKey> {
+    let secret = hex::FromHex::from_hex(read_text(path)?.trim());
+    secret
+        .map(ClusterKey::from_bytes)
+        .map_err(|_| anyhow!("{} is not 64 hex digits", path.display()))
+}
+
+/// Atomic, durable, and readable by its owner alone.
+pub fn write_private(path: &Path, text: &str, owner: Option<u32>) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    let folder = path.parent().unwrap_or(&path);
+    let mut file = NamedTempFile::new_in(folder)?;
+    writeln!(file, "{}", text.trim_end())?;
+    fchown(&file, owner, None)?;
+    file.as_file().sync_all()?;
+    file.persist(&path)?;
+    File::open(folder)?.sync_all()
 }
 
 impl Drop for DataDir {
@@ -154,6 +176,6 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let _first = DataDir::open(folder.path()).unwrap();
         let error = DataDir::open(folder.path()).err().unwrap();
-        assert!(error.to_string().contains("another `coppice dev`"));
+        assert!(error.to_string().contains("another `coppice` is using"));
     }
 }

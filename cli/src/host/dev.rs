@@ -10,21 +10,24 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use coppice_client::Client;
+use coppice_mesh::{Dialer, Schedulers};
 use coppice_scheduler::Scheduler;
 use coppice_storage::{Store, StoreConfig};
-use coppice_worker::{Vmm, Worker, preflight};
+use coppice_worker::preflight;
 use tokio::{
     net::{TcpListener, UnixListener},
-    signal::unix::{Signal, SignalKind, signal},
     task::JoinSet,
 };
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use super::{EMULATION_NOTICE, HostArgs, data_dir::DataDir, egress, pager};
+use super::{
+    HostArgs,
+    data_dir::DataDir,
+    signals::Signals,
+    worker::{Hosting, Post},
+};
 
-/// The guest's init, which `build.rs` builds.
-const AGENT: &[u8] = include_bytes!(env!("COPPICE_AGENT"));
 const TENANT: &str = "default";
 
 #[derive(clap::Args)]
@@ -38,22 +41,15 @@ pub struct Args {
     /// [default: the one last given, else `store` in the data folder]
     #[arg(long, value_name = "URL", env = "COPPICE_STORE")]
     store: Option<String>,
-    /// Where the guest kernel and the `base` disk are kept once they are built
-    #[arg(long, value_name = "DIR", env = "COPPICE_CACHE_DIR")]
-    #[arg(default_value = "/var/cache/coppice")]
-    cache_dir: PathBuf,
-    /// The most disk that chunks fetched from the store may take
-    #[arg(long, value_name = "MIB", env = "COPPICE_CHUNK_CACHE_MIB", default_value_t = 10_240)]
-    chunk_cache_mib: u32,
     /// How long an object that nothing needs stays in the store
     #[arg(long, value_name = "SECONDS", env = "COPPICE_COLLECT_GRACE_S", default_value_t = 600)]
     collect_grace_s: u32,
     #[command(flatten)]
-    egress: egress::Settings,
+    hosting: Hosting,
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let Args { host, listen, cache_dir, chunk_cache_mib, .. } = args;
+    let Args { host, listen, hosting, .. } = args;
     ensure!(listen.ip().is_loopback(), "`coppice dev` has no TLS, so it listens on loopback only");
     let vmm = host.vmm();
     preflight::ensure_ready(vmm, &host.data_dir.join("worker"))?;
@@ -72,25 +68,20 @@ pub async fn run(args: Args) -> Result<()> {
     let key = dir.api_key()?;
     scheduler.add_api_key(TENANT, &key, true).await?;
 
-    let runtime_dir = dir.runtime(&key)?;
+    let runtime_dir = dir.runtime(&key.digest())?;
     let (scheduler_socket, scheduler_listener) = Socket::bind(&runtime_dir, "scheduler")?;
     let (worker_socket, worker_listener) = Socket::bind(&runtime_dir, "worker")?;
-    let egress = args.egress.command(&runtime_dir)?;
-    let chunk_cache = dir.worker().join("chunks");
-    let pager = pager::Args { runtime_dir, store: store_url, chunk_cache, chunk_cache_mib };
-    let worker = Worker::start(coppice_worker::Config {
+    let dialer = Dialer::default();
+    let schedulers = || Schedulers::new(&dialer, &[scheduler_socket.endpoint()]);
+    let post = Post {
         name: "dev".into(),
         endpoint: worker_socket.endpoint(),
-        scheduler: scheduler_socket.endpoint(),
-        data_dir: dir.worker(),
-        cache_dir: std::path::absolute(cache_dir)?,
-        vmm,
+        schedulers: schedulers()?,
         store,
-        pager: pager.command()?,
-        egress,
-        agent: AGENT,
-    })
-    .await?;
+        store_url,
+        runtime_dir: &runtime_dir,
+    };
+    let worker = hosting.start(vmm, &dir, post).await?;
 
     // The way in closes first, and the rest serve on while the sandboxes are suspended.
     let stop = CancellationToken::new();
@@ -99,7 +90,12 @@ pub async fn run(args: Args) -> Result<()> {
     let (serving, stopping) = (scheduler.clone(), stop.clone());
     roles.spawn(async move { Ok(serving.serve(scheduler_listener, stopping).await?) });
     roles.spawn(worker.serve(worker_listener, stop.clone()));
-    let config = coppice_ingress::Config { scheduler: scheduler_socket.endpoint() };
+    let config = coppice_ingress::Config {
+        schedulers: schedulers()?,
+        dialer,
+        tls: None,
+        audit_log: Some(dir.audit_log()),
+    };
     let ingress = coppice_ingress::serve(config, listener, close.clone());
     roles.spawn(async move { Ok(ingress.await?) });
 
@@ -110,9 +106,6 @@ pub async fn run(args: Args) -> Result<()> {
         while client.ready().await.is_err() {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
-        if vmm == Vmm::Qemu {
-            warn!("{EMULATION_NOTICE}");
-        }
         let env = dir.announce(&url, &key)?;
         info!("ready at {url}; the API key is in {}", env.display());
         std::future::pending().await
@@ -120,6 +113,7 @@ pub async fn run(args: Args) -> Result<()> {
     let mut outcome = tokio::select! {
         failed = serve => failed,
         Some(ended) = roles.join_next() => ended?,
+        failure = scheduler.failed() => Err(failure.into()),
         () = signals.next() => {
             close.cancel();
             suspend_all(&scheduler, signals).await
@@ -145,20 +139,6 @@ async fn suspend_all(scheduler: &Scheduler, mut signals: Signals) -> Result<()> 
     }
     ensure!(failures.is_empty(), "some VMs are left running, and the next start adopts them");
     Ok(())
-}
-
-struct Signals([Signal; 3]);
-
-impl Signals {
-    fn catch() -> Result<Self> {
-        let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
-        let [interrupt, terminate, hangup] = kinds.map(signal);
-        Ok(Self([interrupt?, terminate?, hangup?]))
-    }
-
-    async fn next(&mut self) {
-        futures::future::select_all(self.0.iter_mut().map(|it| Box::pin(it.recv()))).await;
-    }
 }
 
 /// A role's socket. The last one to go takes the folder with it, unless a daemon is still there.

@@ -1,16 +1,27 @@
 //! The commands that run Coppice itself on this machine.
 
+pub mod config_file;
 mod data_dir;
 mod dev;
 mod doctor;
 mod egress;
+mod fence;
+mod gateway;
+mod membership;
 mod pager;
+mod scheduler;
+mod signals;
+mod values;
+mod worker;
 
 use std::{io::IsTerminal, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use coppice_worker::Vmm;
-use nix::sys::stat::{Mode, umask};
+use nix::sys::{
+    resource::{Resource, getrlimit, setrlimit},
+    stat::{Mode, umask},
+};
 use tracing_subscriber::EnvFilter;
 
 use crate::connection::DEFAULT_DATA_DIR;
@@ -23,6 +34,16 @@ pub enum Command {
     /// and the API key. Ctrl-C or SIGTERM suspends its sandboxes, and the next start can resume
     /// them.
     Dev(Box<dev::Args>),
+    /// Be one of a fleet's schedulers
+    ///
+    /// SIGTERM hands leadership to another, and stops it.
+    Scheduler(Box<scheduler::Args>),
+    /// Host a fleet's sandboxes on this machine
+    ///
+    /// Needs root. SIGTERM stops it and leaves its sandboxes running, for its next start to adopt.
+    Worker(Box<worker::Args>),
+    /// Serve a fleet's API
+    Gateway(Box<gateway::Args>),
     /// Name what this host lacks for running sandboxes, and how to get it
     Doctor(doctor::Args),
     /// Serve images to VMMs. A worker starts this by itself.
@@ -31,12 +52,19 @@ pub enum Command {
     /// Be the sandboxes' way out. A worker starts this by itself.
     #[command(hide = true)]
     Egress(egress::Args),
+    /// End `failover` sandboxes when their lease does. A worker starts this by itself.
+    #[command(hide = true)]
+    Fence(fence::Args),
 }
 
 impl Command {
     pub fn run(self) -> Result<ExitCode> {
         match self {
             Self::Dev(args) => serve(dev::run(*args)),
+            Self::Scheduler(args) => serve(scheduler::run(*args)),
+            Self::Worker(args) => serve(worker::run(*args)),
+            Self::Gateway(args) => serve(gateway::run(*args)),
+            Self::Fence(args) => serve(fence::run(args)),
             Self::Doctor(args) => doctor::run(&args),
             Self::Pager(args) => serve(pager::run(args)),
             Self::Egress(args) => {
@@ -67,8 +95,8 @@ impl HostArgs {
 const EMULATION_NOTICE: &str = "sandboxes are emulated by QEMU, about 20 times slower than on \
     Firecracker; this is for trying and testing, not for hostile code";
 
-/// openraft's core warns of its own first election.
-const DEFAULT_LOG: &str = "warn,coppice=info,openraft::core::raft_core=error";
+/// openraft warns at every heartbeat that fails. The scheduler says each such thing once.
+const DEFAULT_LOG: &str = "warn,coppice=info,audit=info,openraft=off";
 
 fn start_logging() {
     let filter = EnvFilter::try_from_env("COPPICE_LOG");
@@ -85,6 +113,9 @@ fn start_logging() {
 fn serve(role: impl Future<Output = Result<()>>) -> Result<ExitCode> {
     // sudo passes on a stricter one, which would hide the kernel from VMMs and `env` from users.
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
+    // Each connection and each VM takes descriptors, and services start with few.
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
     start_logging();
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(role);

@@ -1,24 +1,36 @@
 //! A test, where it runs, and which passes it belongs to.
 
+use std::sync::Arc;
+
 use anyhow::Result;
-use coppice_tests::Settings;
+use coppice_tests::{Settings, fleet::Fleet};
 use futures::future::LocalBoxFuture;
 
 use crate::site::Site;
 
-/// Lists a topic's tests, each followed by any of the marks that [`Case`] has.
+/// Lists a topic's tests, each followed by any of the marks that [`Case`] has. They are given a
+/// [`Site`], unless the list begins `on Fleet:`.
 macro_rules! cases {
-    ($($test:ident $(.$mark:ident())*,)*) => {
+    (on $place:ident: $($test:ident $(.$mark:ident())*,)*) => {
         pub fn cases() -> Vec<$crate::case::Case> {
+            use $crate::case::{Body, Case};
             vec![$(
-                $crate::case::Case::new(module_path!(), stringify!($test), |t| Box::pin($test(t)))
+                Case::new(module_path!(), stringify!($test), Body::$place(|t| Box::pin($test(t))))
                     $(.$mark())*
             ),*]
         }
     };
+    ($($list:tt)*) => { cases! { on Site: $($list)* } };
 }
 
-type Body = fn(&Site) -> LocalBoxFuture<'_, Result<()>>;
+pub type Test<On> = fn(&On) -> LocalBoxFuture<'_, Result<()>>;
+
+#[derive(Clone, Copy)]
+pub enum Body {
+    Site(Test<Site>),
+    /// Has the fleet to itself, and may break any node.
+    Fleet(Test<Arc<Fleet>>),
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Lane {
@@ -26,6 +38,7 @@ pub enum Lane {
     Alone,
     Breakable,
     Isolated,
+    Fleet,
 }
 
 pub struct Case {
@@ -41,7 +54,10 @@ impl Case {
     pub fn new(module: &str, test: &str, body: Body) -> Self {
         let topic = module.rsplit("::").next().unwrap_or(module);
         let name = format!("{topic}::{test}");
-        Self { name, body, lane: Lane::Shared, brief: false, full: false, qemu_only: false }
+        // The lab VM has no HAProxy, and one processor would not carry a fleet.
+        let qemu_only = matches!(body, Body::Fleet(_));
+        let lane = if qemu_only { Lane::Fleet } else { Lane::Shared };
+        Self { name, body, lane, brief: false, full: false, qemu_only }
     }
 
     /// Has the shared `coppice dev` to itself, to measure it or to look at its whole store.
@@ -80,9 +96,8 @@ pub fn schedule(mut cases: Vec<Case>, settings: &Settings) -> Vec<Case> {
     cases.retain(|case| if settings.brief { case.brief } else { settings.full || !case.full });
     cases.retain(|case| !case.qemu_only || settings.vmm == "qemu");
     cases.sort_by_key(|case| case.lane);
-    let isolated = cases.split_off(cases.partition_point(|case| case.lane < Lane::Isolated));
-    let breakable = cases.split_off(cases.partition_point(|case| case.lane < Lane::Breakable));
-    for lane in [breakable, isolated] {
+    let mut from = |lane| cases.split_off(cases.partition_point(|case| case.lane < lane));
+    for lane in [Lane::Fleet, Lane::Isolated, Lane::Breakable].map(&mut from).into_iter().rev() {
         let (others, turns) = (cases.len(), lane.len());
         for (turn, case) in lane.into_iter().enumerate() {
             cases.insert(turn * others / turns + turn, case);

@@ -148,13 +148,13 @@ impl Adder {
         guest.start(&script).await.map(Self)
     }
 
-    pub async fn add(&self, dev: &Dev, guest: &Guest, number: u32) -> Result<()> {
-        dev.api().write_stdin(guest, &self.0, format!("{number}\n")).await.context("adding")
+    pub async fn add(&self, guest: &Guest, number: u32) -> Result<()> {
+        guest.api().write_stdin(guest, &self.0, format!("{number}\n")).await.context("adding")
     }
 
     /// Ends it in this guest. It runs on in any copy.
-    pub async fn total(&self, dev: &Dev, guest: &Guest) -> Result<u32> {
-        dev.api().close_stdin(guest, &self.0).await.context("ending the adder")?;
+    pub async fn total(&self, guest: &Guest) -> Result<u32> {
+        guest.api().close_stdin(guest, &self.0).await.context("ending the adder")?;
         Ok(String::from_utf8(guest.finish(&self.0).await?.stdout)?.trim().parse()?)
     }
 }

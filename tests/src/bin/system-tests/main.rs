@@ -6,6 +6,7 @@
 #[macro_use]
 mod case;
 mod evidence;
+mod fleet_site;
 mod outbound;
 mod site;
 mod topics;

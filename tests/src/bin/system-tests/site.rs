@@ -1,4 +1,4 @@
-//! The three clusters that tests run on, and the cleaning up after each test.
+//! The three `coppice dev`s that tests run on, and the cleaning up after each test.
 
 use std::{
     any::Any,
@@ -18,7 +18,10 @@ use tokio::{
     sync::{Mutex, RwLock, watch},
 };
 
-use crate::case::{Case, Lane};
+use crate::{
+    case::{Body, Case, Lane, Test},
+    fleet_site::FleetSite,
+};
 
 /// Each new size costs a boot, so nearly every test takes this one.
 pub const MEMORY_MIB: u32 = 256;
@@ -26,9 +29,9 @@ pub const MEMORY_MIB: u32 = 256;
 pub const PREFIX: &str = "tests";
 
 const OWNER_LABEL: &str = "test";
-const TEST_S: u32 = 420;
+pub const TEST_S: u32 = 420;
 /// Long enough to build the base template from packages.
-const FIRST_CREATE_S: u32 = 1200;
+pub const FIRST_CREATE_S: u32 = 1200;
 
 /// What a test is given. It derefs to its `coppice dev`.
 pub struct Site {
@@ -120,7 +123,6 @@ impl Cluster {
     async fn start(lane: Lane) -> Result<Self> {
         let (mut minio, mut internet) = (None, None);
         let options = match lane {
-            Lane::Shared | Lane::Alone => DevOptions::default().seeded(),
             Lane::Breakable => {
                 let minio = minio.insert(Arc::new(Minio::start().await?));
                 minio.dev_options(PREFIX).flag("--chunk-cache-mib", CACHE_MIB)
@@ -129,6 +131,7 @@ impl Cluster {
                 let internet = internet.insert(Arc::new(Internet::start().await?));
                 internet.dev_options().env("AWS_SECRET_ACCESS_KEY", "for the pager alone").seeded()
             }
+            _ => DevOptions::default().seeded(),
         };
         let dev = Dev::start(options.flag("--collect-grace-s", 1)).await?;
         // The first create prepares the template, which no test's deadline should have to cover.
@@ -176,45 +179,47 @@ pub struct Sites {
     shared: OnDemand,
     breakable: OnDemand,
     isolated: OnDemand,
+    fleet: FleetSite,
     island: OnceLock<Result<Namespace>>,
     interrupted: watch::Receiver<bool>,
 }
 
 impl Sites {
     pub fn new(interrupted: watch::Receiver<bool>) -> Arc<Self> {
-        let (shared, breakable, isolated, island) = Default::default();
-        Arc::new(Self { shared, breakable, isolated, island, interrupted })
+        let (shared, breakable, isolated, fleet, island) = Default::default();
+        Arc::new(Self { shared, breakable, isolated, fleet, island, interrupted })
     }
 
     pub fn run(&self, runtime: &Handle, case: &Case) -> Result<()> {
-        let run = || runtime.block_on(self.run_here(case));
+        let run = || match case.body {
+            Body::Site(test) => runtime.block_on(self.run_here(case.lane, test)),
+            Body::Fleet(test) => runtime.block_on(self.unless_interrupted(self.fleet.run(test))),
+        };
         if case.lane != Lane::Isolated {
             return run();
         }
         self.island.get_or_init(Namespace::new).as_ref().map_err(|it| anyhow!("{it:#}"))?.enter(run)
     }
 
-    async fn run_here(&self, case: &Case) -> Result<()> {
-        let home = match case.lane {
-            Lane::Shared | Lane::Alone => &self.shared,
+    async fn run_here(&self, lane: Lane, test: Test<Site>) -> Result<()> {
+        let home = match lane {
             Lane::Breakable => &self.breakable,
             Lane::Isolated => &self.isolated,
+            _ => &self.shared,
         };
-        let _turn = match case.lane {
+        let _turn = match lane {
             Lane::Shared => (Some(home.turn.read().await), None),
             _ => (None, Some(home.turn.write().await)),
         };
-        let cluster = self.unless_interrupted(home.get(case.lane)).await?;
+        let cluster = self.unless_interrupted(home.get(lane)).await?;
         cluster.internet.iter().for_each(|internet| internet.reset());
         let site = Site { cluster, owner: format!("{:016x}", rand::random::<u64>()) };
 
-        let body = AssertUnwindSafe((case.body)(&site)).catch_unwind();
-        let body = async { within(TEST_S, "the test", body).await?.map_err(panicked)? };
-        let outcome = self.unless_interrupted(body).await;
+        let outcome = self.unless_interrupted(judge(test(&site))).await;
         ensure!(!*self.interrupted.borrow(), "the run was interrupted");
         // Taken now, as tidying writes to the log too.
         let outcome = outcome.map_err(|error| anyhow!("{error:?}\n\n{}", site.log_tail()));
-        let tidied = within(TEST_S, "the test's sandboxes to go", site.tidy(case.lane)).await;
+        let tidied = within(TEST_S, "the test's sandboxes to go", site.tidy(lane)).await;
         outcome.and(tidied.flatten().with_context(|| format!("tidying up; {}", site.log_tail())))
     }
 
@@ -232,7 +237,7 @@ impl Sites {
             minio.proxy().set(Weather::Clear);
         }
         let (shared, breakable) = tokio::join!(self.shared.close(), self.breakable.close());
-        shared.and(breakable)
+        shared.and(breakable).and(self.fleet.close().await)
     }
 
     async fn unless_interrupted<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -243,6 +248,11 @@ impl Sites {
             done = work => done,
         }
     }
+}
+
+/// Turns a test's panic or hang into an error.
+pub async fn judge(test: impl Future<Output = Result<()>>) -> Result<()> {
+    within(TEST_S, "the test", AssertUnwindSafe(test).catch_unwind()).await?.map_err(panicked)?
 }
 
 fn panicked(payload: Box<dyn Any + Send>) -> anyhow::Error {

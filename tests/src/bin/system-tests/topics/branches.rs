@@ -37,12 +37,12 @@ async fn branches_share_a_past_and_nothing_else(t: &Site) -> Result<()> {
         assert_eq!(guest.sh("echo $HOSTNAME $A$B").await?, format!("{} {env}", guest.id()));
         let mut own = marks.clone();
         own.add(guest).await?;
-        adder.add(t, guest, number).await?;
+        adder.add(guest, number).await?;
         futures.push((guest, own, 100 + number));
     }
     for (guest, own, total) in futures {
         own.check(guest).await?;
-        assert_eq!(adder.total(t, guest).await?, total);
+        assert_eq!(adder.total(guest).await?, total);
     }
     Ok(())
 }
@@ -53,7 +53,7 @@ async fn a_branch_leaves_its_source_paused_or_suspended(t: &Site) -> Result<()> 
     let branch_leaves_it = async |state| {
         let branches = api.branch(&source, &BranchSandbox::default()).await?;
         assert_eq!(source.record().await?.state, state);
-        assert_eq!(adder.total(t, &t.guest(&branches.items[0].id)).await?, 7);
+        assert_eq!(adder.total(&t.guest(&branches.items[0].id)).await?, 7);
         anyhow::Ok(())
     };
     branch_leaves_it(api.pause(&source).await?.state).await?;

@@ -48,7 +48,7 @@ async fn a_ttl_can_suspend_and_a_request_then_wakes(t: &Site) -> Result<()> {
     set(t, &guest, UpdateSandbox::default().ttl_s(1).on_ttl(OnTtl::Suspend)).await?;
     assert_eq!(guest.reaches(SandboxState::Suspended).await?.expires_at, None);
     set(t, &guest, UpdateSandbox::default().ttl_s(3600)).await?;
-    assert_eq!(adder.total(t, &guest).await?, 3);
+    assert_eq!(adder.total(&guest).await?, 3);
     assert!(guest.record().await?.expires_at.is_some());
     Ok(())
 }

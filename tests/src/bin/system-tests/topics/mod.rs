@@ -8,6 +8,7 @@ mod commands;
 mod confinement;
 mod credentials;
 mod files;
+mod fleet;
 mod hostile_guests;
 mod lifetime;
 mod network;
@@ -41,6 +42,7 @@ pub fn all() -> Vec<Case> {
         network::cases(),
         policies::cases(),
         credentials::cases(),
+        fleet::cases(),
     ];
     topics.into_iter().flatten().collect()
 }

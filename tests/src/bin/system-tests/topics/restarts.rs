@@ -75,7 +75,7 @@ async fn sigterm_suspends_and_a_wiped_worker_resumes_from_the_bucket(t: &Site) -
         assert_eq!(guest.record().await?.state, SandboxState::Suspended);
     }
     running.resume().await?;
-    assert_eq!(adder.total(t, &running).await?, 8);
+    assert_eq!(adder.total(&running).await?, 8);
     marks.check(&running).await?;
 
     // The resume did not wait for the whole image, so this is still to be fetched.
@@ -103,7 +103,7 @@ async fn a_start_after_a_kill_adopts_what_runs_and_keeps_the_disk_of_the_rest(
 
     serves_again(&running).await?;
     assert_eq!((running.vm()?.vmm()?, t.pager()?), (vmm, pager));
-    assert_eq!(adder.total(t, &running).await?, 4);
+    assert_eq!(adder.total(&running).await?, 4);
     marks.add(&running).await?;
     running.suspend().await?;
     running.resume().await?;
@@ -172,7 +172,7 @@ async fn a_kill_during_a_suspend_leaves_it_running_or_suspended(t: &Site) -> Res
     guest.suspend().await?;
     guest.resume().await?;
     marks.check(&guest).await?;
-    assert_eq!(adder.total(t, &guest).await?, 6);
+    assert_eq!(adder.total(&guest).await?, 6);
     Ok(())
 }
 

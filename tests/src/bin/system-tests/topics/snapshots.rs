@@ -28,18 +28,18 @@ async fn each_snapshot_holds_its_own_moment_while_the_source_runs_on(t: &Site) -
     let mut moments = Vec::new();
     for count in 1..=3 {
         marks.add(&guest).await?;
-        adder.add(t, &guest, 1).await?;
+        adder.add(&guest, 1).await?;
         moments.push((guest.snapshot().await?, marks.clone(), count));
     }
     assert_eq!(moments[2].0.parent.as_ref(), Some(&moments[1].0.id));
-    assert_eq!(adder.total(t, &guest).await?, 3);
+    assert_eq!(adder.total(&guest).await?, 3);
 
     for (snapshot, marks, count) in &moments {
         assert!(snapshot.disk_synced && snapshot.sandbox == guest.id(), "{snapshot:?}");
         let copy = t.restore(snapshot).await?;
         assert_eq!(copy.record().await?.parent_snapshot.as_ref(), Some(&snapshot.id));
         marks.check(&copy).await?;
-        assert_eq!(adder.total(t, &copy).await?, *count);
+        assert_eq!(adder.total(&copy).await?, *count);
         t.api().delete_sandbox(&copy).await?;
     }
     Ok(())
@@ -114,14 +114,14 @@ async fn a_rollback_replaces_the_history_and_says_so(t: &Site) -> Result<()> {
     let command = guest.start("cat").await?;
     let (snapshot, old) = (guest.snapshot().await?, guest.record().await?);
     marks.clone().add(&guest).await?;
-    adder.add(t, &guest, 10).await?;
+    adder.add(&guest, 10).await?;
     let old_event = api.events(&guest, &command).await?.last_event_id().to_owned();
 
     let new = api.rollback(&guest, &snapshot.id).await?;
     assert_eq!((&new.id, new.state), (&old.id, SandboxState::Running));
     assert!(new.generation > old.generation);
     marks.check(&guest).await?;
-    assert_eq!(adder.total(t, &guest).await?, 1);
+    assert_eq!(adder.total(&guest).await?, 1);
     refused(api.events_after(&guest, &command, &old_event).await, Code::HistoryChanged);
     Ok(())
 }

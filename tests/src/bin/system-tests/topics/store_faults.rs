@@ -51,12 +51,12 @@ async fn a_failed_suspend_leaves_the_sandbox_running(t: &Site) -> Result<()> {
     refused(t.api().suspend(&guest).await, Code::StoreUnavailable);
     t.proxy().set(Weather::Clear);
     assert_eq!(guest.record().await?.state, SandboxState::Running);
-    adder.add(t, &guest, 1).await?;
+    adder.add(&guest, 1).await?;
 
     guest.suspend().await?;
     guest.resume().await?;
     marks.check(&guest).await?;
-    assert_eq!(adder.total(t, &guest).await?, 2);
+    assert_eq!(adder.total(&guest).await?, 2);
     Ok(())
 }
 

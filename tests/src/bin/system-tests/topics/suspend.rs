@@ -33,13 +33,13 @@ async fn every_generation_of_writes_survives_suspending(t: &Site) -> Result<()> 
     let boot = guest.sh(BOOT_ID).await?;
     for _ in 0..4 {
         marks.add(&guest).await?;
-        adder.add(t, &guest, 1).await?;
+        adder.add(&guest, 1).await?;
         assert_eq!(guest.suspend().await?.state, SandboxState::Suspended);
         guest.released().await?;
         assert_eq!(guest.resume().await?.state, SandboxState::Running);
     }
     marks.check(&guest).await?;
-    assert_eq!(adder.total(t, &guest).await?, 104);
+    assert_eq!(adder.total(&guest).await?, 104);
     assert_eq!(guest.sh(BOOT_ID).await?, boot);
     Ok(())
 }
@@ -64,7 +64,7 @@ async fn a_sandbox_suspended_on_purpose_is_not_woken(t: &Site) -> Result<()> {
     refused(guest.run("true").await, Code::SandboxSuspended);
     refused(t.api().read_file(&guest, "/etc/passwd").await, Code::SandboxSuspended);
     guest.resume().await?;
-    assert_eq!(adder.total(t, &guest).await?, 5);
+    assert_eq!(adder.total(&guest).await?, 5);
     Ok(())
 }
 
@@ -103,7 +103,7 @@ async fn lifecycle_requests_sent_at_once_leave_a_settled_state(t: &Site) -> Resu
             guest.released().await?;
         } else {
             guest.resume().await?;
-            assert_eq!(adder.total(t, &guest).await?, 9);
+            assert_eq!(adder.total(&guest).await?, 9);
         }
     }
     Ok(())

@@ -1,0 +1,53 @@
+//! `coppice gateway`: one of a fleet's ways in.
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use anyhow::{Context, Result};
+use coppice_ingress::{Config, Tls};
+use coppice_mesh::Role;
+use tracing::info;
+
+use super::{
+    config_file::ConfigFile,
+    data_dir::DataDir,
+    membership::{Member, Membership},
+    signals::Signals,
+    values,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    file: ConfigFile,
+    #[command(flatten)]
+    membership: Membership,
+    /// Where the API is served
+    #[arg(long, value_name = "ADDR", env = "COPPICE_LISTEN", default_value = "0.0.0.0:7878")]
+    listen: SocketAddr,
+    /// Where its certificate is kept
+    #[arg(long, value_name = "DIR", env = "COPPICE_DATA_DIR")]
+    #[arg(default_value = "/var/lib/coppice-gateway")]
+    data_dir: PathBuf,
+    /// Serve the API over TLS with this chain, in PEM
+    #[arg(long, value_name = "FILE", env = "COPPICE_TLS_CERTIFICATE")]
+    tls_certificate: Option<PathBuf>,
+    /// That chain's key [default: in the same file]
+    #[arg(long, value_name = "FILE", env = "COPPICE_TLS_KEY", requires = "tls_certificate")]
+    tls_key: Option<PathBuf>,
+    /// The file that audit records are added to [default: the log]
+    #[arg(long, value_name = "FILE", env = "COPPICE_AUDIT_LOG")]
+    audit_log: Option<PathBuf>,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let Args { file, membership, listen, data_dir, tls_certificate, tls_key, audit_log } = args;
+    let tls = tls_certificate.map(|chain| Tls::load(&chain, tls_key.as_ref().unwrap_or(&chain)));
+    let tls = tls.transpose().with_context(|| file.setting("tls_certificate"))?;
+    let dir = DataDir::open(&data_dir).with_context(|| file.setting("data_dir"))?;
+    let Member { dialer, schedulers, .. } = membership.enter(Role::Gateway, &dir, &file).await?;
+    let listener = values::bind(listen, &file).await?;
+    let stop = Signals::catch()?.into_token();
+    info!("gateway {} listens on {}", membership.name, listener.local_addr()?);
+    Ok(coppice_ingress::serve(Config { schedulers, dialer, tls, audit_log }, listener, stop)
+        .await?)
+}

@@ -1,0 +1,213 @@
+//! `coppice scheduler`: one member of a fleet's Raft group, and what only the cluster key can do.
+
+use std::{
+    collections::BTreeMap,
+    net::{Ipv4Addr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::value_parser;
+use coppice_mesh::{Authority, Dialer, Listener, Role, Schedulers};
+use coppice_proto::{
+    ApiKey, Error,
+    cluster::{self, admin_client::AdminClient},
+};
+use coppice_scheduler::{Config, Scheduler};
+use coppice_storage::{ClusterKey, Store, StoreConfig};
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use tracing::info;
+
+use super::{
+    config_file::ConfigFile,
+    data_dir::{DataDir, read_cluster_key},
+    signals::Signals,
+    values,
+};
+use crate::output;
+
+/// How long `admin-key` waits for a group that is still starting.
+const LEADER_PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    file: ConfigFile,
+    /// This member's name
+    #[arg(long, env = "COPPICE_NAME", value_parser = values::name)]
+    name: String,
+    /// The first members. A scheduler that is not among them waits to be added
+    #[arg(long, value_name = "NAME=HOST:PORT", env = "COPPICE_FOUNDERS", required = true)]
+    #[arg(value_delimiter = ',', value_parser = founder)]
+    founders: Vec<(String, String)>,
+    /// Where other nodes call it
+    #[arg(long, value_name = "ADDR", env = "COPPICE_LISTEN", default_value = "0.0.0.0:7870")]
+    listen: SocketAddr,
+    /// Where its log is kept
+    #[arg(long, value_name = "DIR", env = "COPPICE_DATA_DIR")]
+    #[arg(default_value = "/var/lib/coppice-scheduler")]
+    data_dir: PathBuf,
+    /// Holds 64 random hex digits, the same for every scheduler. No snapshot opens without them
+    #[arg(long, value_name = "FILE", env = "COPPICE_CLUSTER_KEY_FILE")]
+    cluster_key_file: PathBuf,
+    /// s3://BUCKET/PREFIX, with the AWS_* variables
+    #[arg(long, value_name = "URL", env = "COPPICE_STORE")]
+    store: String,
+    /// How often the leader calls its followers [default: 100]
+    #[arg(long, value_name = "MS", env = "COPPICE_HEARTBEAT_MS")]
+    #[arg(value_parser = value_parser!(u64).range(10..=10_000))]
+    heartbeat_ms: Option<u64>,
+    /// How long a follower waits for it, at the least [default: 1000]
+    #[arg(long, value_name = "MS", env = "COPPICE_ELECTION_TIMEOUT_MS")]
+    #[arg(value_parser = value_parser!(u64).range(50..=60_000))]
+    election_timeout_ms: Option<u64>,
+    /// How long a `failover` sandbox runs on after its worker last heard from a leader [default: 15]
+    #[arg(long, value_name = "SECONDS", env = "COPPICE_LEASE_S")]
+    #[arg(value_parser = value_parser!(u64).range(3..=3600))]
+    lease_s: Option<u64>,
+    /// How long a worker may be silent before its sandboxes show as unreachable [default: 10]
+    #[arg(long, value_name = "SECONDS", env = "COPPICE_UNREACHABLE_AFTER_S")]
+    #[arg(value_parser = value_parser!(u64).range(1..=3600))]
+    unreachable_after_s: Option<u64>,
+    /// How long an object that nothing needs stays in the store
+    #[arg(long, value_name = "SECONDS", env = "COPPICE_COLLECT_GRACE_S", default_value_t = 600)]
+    collect_grace_s: u32,
+    /// How long a node's certificate lasts. It is renewed after a third of that
+    #[arg(long, value_name = "SECONDS", env = "COPPICE_CERTIFICATE_LIFE_S")]
+    #[arg(value_parser = value_parser!(u64).range(6..=315_360_000))]
+    #[arg(default_value_t = Authority::LIFE.as_secs())]
+    certificate_life_s: u64,
+    #[command(subcommand)]
+    errand: Option<Errand>,
+}
+
+#[derive(clap::Subcommand)]
+enum Errand {
+    /// Print a token with which one worker or gateway can join. No scheduler need be running
+    Token {
+        /// `worker` or `gateway`
+        role: Role,
+        /// The node's name
+        #[arg(value_name = "NAME", value_parser = values::name)]
+        node: String,
+        /// How long it can be used
+        #[arg(long, value_name = "TIME", default_value = "1d")]
+        ttl: humantime::Duration,
+    },
+    /// Print a new admin key for the API: the first, or one in place of a lost one
+    AdminKey {
+        #[arg(long, default_value = "default")]
+        tenant: String,
+    },
+}
+
+fn founder(text: &str) -> Result<(String, String)> {
+    let (name, address) = values::pair(text)?;
+    Ok((values::name(&name)?, values::address(&address)?))
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let key = read_cluster_key(&args.cluster_key_file);
+    let key = key.with_context(|| args.file.setting("cluster_key_file"))?;
+    let authority = Authority::new(key.secret(), Duration::from_secs(args.certificate_life_s))?;
+    let secret = match &args.errand {
+        None => return args.serve(key, &authority).await,
+        Some(Errand::Token { role, node, ttl }) => authority.token(*role, node, **ttl)?.expose(),
+        Some(Errand::AdminKey { tenant }) => args.admin_key(&authority, tenant).await?,
+    };
+    output::write(format!("{secret}\n").as_bytes())
+}
+
+impl Args {
+    async fn serve(&self, key: ClusterKey, authority: &Authority) -> Result<()> {
+        let file = &self.file;
+        let dir = DataDir::open(&self.data_dir).with_context(|| file.setting("data_dir"))?;
+        let identity = authority.identity(Role::Scheduler, &self.name)?;
+        let config = Config { dialer: Dialer::secure(&identity), ..self.config(&dir, key)? };
+        let others = self.founders.iter().filter(|(name, _)| *name != self.name);
+        let others: Vec<_> = others.map(|(_, address)| address.clone()).collect();
+        identity.check_cluster(&others).await.with_context(|| file.setting("cluster_key_file"))?;
+        let listener = values::bind(self.listen, file).await?;
+        info!("scheduler {} listens on {}", self.name, listener.local_addr()?);
+
+        let scheduler = Scheduler::start(config).await?;
+        let mut signals = Signals::catch()?;
+        let (routes, stop) = (scheduler.routes(), CancellationToken::new());
+        let routes = routes.add_service(authority.service());
+        let server =
+            tokio::spawn(Listener::secure(listener, &identity).serve(routes, stop.clone()));
+        let outcome = tokio::select! {
+            () = signals.next() => Ok(()),
+            failure = scheduler.failed() => Err(failure.into()),
+            never = identity.renew_by(authority) => match never {},
+        };
+        // Its successor needs its vote, so it is still served while it hands over.
+        scheduler.shutdown().await;
+        stop.cancel();
+        server.await?;
+        outcome
+    }
+
+    fn config(&self, dir: &DataDir, key: ClusterKey) -> Result<Config> {
+        let store = StoreConfig::from_env(&self.store).and_then(Store::open);
+        let store = store.with_context(|| self.file.setting("store"))?;
+        let usual = Config::new(dir.scheduler(), store, key);
+        let config = Config {
+            name: self.name.clone(),
+            founders: BTreeMap::from_iter(self.founders.clone()),
+            heartbeat: self.heartbeat_ms.map_or(usual.heartbeat, Duration::from_millis),
+            election_timeout: (self.election_timeout_ms)
+                .map_or(usual.election_timeout, Duration::from_millis),
+            lease: self.lease_s.map_or(usual.lease, Duration::from_secs),
+            unreachable_after: (self.unreachable_after_s)
+                .map_or(usual.unreachable_after, Duration::from_secs),
+            collect_grace: Duration::from_secs(self.collect_grace_s.into()),
+            ..usual
+        };
+        let mut addresses = Vec::from_iter(config.founders.values());
+        addresses.sort();
+        addresses.dedup();
+        ensure!(
+            addresses.len() == self.founders.len(),
+            "{}: each needs a name and an address of its own",
+            self.file.setting("founders")
+        );
+        ensure!(
+            config.election_timeout >= config.heartbeat * 5,
+            "{}: it must be at least five heartbeats",
+            self.file.setting("election_timeout_ms")
+        );
+        Ok(config)
+    }
+
+    async fn admin_key(&self, authority: &Authority, tenant: &str) -> Result<String> {
+        let mut own = self.listen;
+        if own.ip().is_unspecified() {
+            own.set_ip(Ipv4Addr::LOCALHOST.into());
+        }
+        let founders = self.founders.iter().map(|(_, address)| address.clone());
+        let endpoints = Vec::from_iter([own.to_string()].into_iter().chain(founders));
+        let dialer = Dialer::secure(&authority.identity(Role::Scheduler, &self.name)?);
+        let mut admin = AdminClient::new(Schedulers::new(&dialer, &endpoints)?);
+        let key = ApiKey::random();
+        let record = cluster::ApiKey {
+            digest: key.digest().to_vec().into(),
+            tenant: tenant.into(),
+            admin: true,
+            description: format!("made on {}", self.name),
+            ..Default::default()
+        };
+        let deadline = Instant::now() + LEADER_PATIENCE;
+        loop {
+            match admin.add_key(record.clone()).await.map_err(Error::from) {
+                Ok(_) => return Ok(key.expose().to_owned()),
+                Err(error) if error.code.retryable() && Instant::now() < deadline => {
+                    sleep(Duration::from_millis(100)).await;
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! Readers for the kinds of value that several roles' settings have.
+
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result, ensure};
+use tokio::net::TcpListener;
+
+use super::config_file::ConfigFile;
+
+pub fn name(text: &str) -> Result<String> {
+    Ok(coppice_mesh::check_name(text).map(|()| text.to_owned())?)
+}
+
+pub fn address(text: &str) -> Result<String> {
+    Ok(coppice_mesh::check_address(text).map(|()| text.to_owned())?)
+}
+
+pub fn pair(text: &str) -> Result<(String, String)> {
+    let pair = text.split_once('=').filter(|(name, _)| !name.is_empty());
+    pair.map(|(name, value)| (name.into(), value.into())).context("write NAME=VALUE")
+}
+
+pub fn factor(text: &str) -> Result<f64> {
+    let factor = text.parse().unwrap_or(f64::NAN);
+    ensure!((0.01..=1000.0).contains(&factor), "write a number from 0.01 to 1000");
+    Ok(factor)
+}
+
+pub async fn bind(address: SocketAddr, file: &ConfigFile) -> Result<TcpListener> {
+    let bound = TcpListener::bind(address).await;
+    bound.with_context(|| format!("{}: cannot listen on {address}", file.setting("listen")))
+}

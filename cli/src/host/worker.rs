@@ -1,0 +1,155 @@
+//! `coppice worker`: one of a fleet's hosts of sandboxes.
+
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use coppice_mesh::{Listener, Role, Schedulers};
+use coppice_storage::{Store, StoreConfig};
+use coppice_worker::{Config, Overcommit, Vmm, Worker, preflight};
+use tracing::{info, warn};
+
+use super::{
+    EMULATION_NOTICE,
+    config_file::ConfigFile,
+    data_dir::DataDir,
+    egress, fence,
+    membership::{Member, Membership},
+    pager,
+    signals::Signals,
+    values,
+};
+
+/// The guest's init, which `build.rs` builds.
+const AGENT: &[u8] = include_bytes!(env!("COPPICE_AGENT"));
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    file: ConfigFile,
+    #[command(flatten)]
+    membership: Membership,
+    /// Where schedulers and gateways call it
+    #[arg(long, value_name = "ADDR", env = "COPPICE_LISTEN", default_value = "0.0.0.0:7871")]
+    listen: SocketAddr,
+    /// How they reach that address [default: the address itself]
+    #[arg(long, value_name = "HOST:PORT", env = "COPPICE_ADVERTISE")]
+    #[arg(value_parser = values::address)]
+    advertise: Option<String>,
+    /// Where its sandboxes' disks, its cache of chunks and its certificate are kept
+    #[arg(long, value_name = "DIR", env = "COPPICE_DATA_DIR")]
+    #[arg(default_value = "/var/lib/coppice-worker")]
+    data_dir: PathBuf,
+    /// The schedulers' store: s3://BUCKET/PREFIX, with the AWS_* variables
+    #[arg(long, value_name = "URL", env = "COPPICE_STORE")]
+    store: String,
+    /// `firecracker`, or `qemu` to emulate, which is for trying and testing
+    #[arg(long, env = "COPPICE_VMM", default_value = "firecracker")]
+    vmm: Vmm,
+    #[command(flatten)]
+    hosting: Hosting,
+}
+
+/// The settings that a worker has in a fleet and in `coppice dev` alike.
+#[derive(clap::Args)]
+pub struct Hosting {
+    /// Where the guest kernel and the `base` disk are kept once they are built
+    #[arg(long, value_name = "DIR", env = "COPPICE_CACHE_DIR")]
+    #[arg(default_value = "/var/cache/coppice")]
+    cache_dir: PathBuf,
+    /// The most disk that chunks fetched from the store may take
+    #[arg(long, value_name = "MIB", env = "COPPICE_CHUNK_CACHE_MIB", default_value_t = 10_240)]
+    chunk_cache_mib: u32,
+    /// What a sandbox's `worker_labels` can ask for
+    #[arg(long, value_name = "NAME=VALUE", env = "COPPICE_LABELS")]
+    #[arg(value_delimiter = ',', value_parser = values::pair)]
+    labels: Vec<(String, String)>,
+    /// The vCPUs to offer for each of the host's processors
+    #[arg(long, value_name = "FACTOR", env = "COPPICE_CPU_OVERCOMMIT")]
+    #[arg(value_parser = values::factor, default_value_t = Overcommit::default().cpu)]
+    cpu_overcommit: f64,
+    /// The memory to offer, as a multiple of the host's
+    #[arg(long, value_name = "FACTOR", env = "COPPICE_MEMORY_OVERCOMMIT")]
+    #[arg(value_parser = values::factor, default_value_t = Overcommit::default().memory)]
+    memory_overcommit: f64,
+    /// The disk to offer, as a multiple of the data folder's filesystem
+    #[arg(long, value_name = "FACTOR", env = "COPPICE_DISK_OVERCOMMIT")]
+    #[arg(value_parser = values::factor, default_value_t = Overcommit::default().disk)]
+    disk_overcommit: f64,
+    #[command(flatten)]
+    egress: egress::Settings,
+}
+
+/// Where a worker stands in its cluster.
+pub struct Post<'a> {
+    pub name: String,
+    pub endpoint: String,
+    pub schedulers: Schedulers,
+    pub store: Store,
+    pub store_url: String,
+    pub runtime_dir: &'a Path,
+}
+
+impl Hosting {
+    pub async fn start(self, vmm: Vmm, dir: &DataDir, post: Post<'_>) -> Result<Worker> {
+        let Post { name, endpoint, schedulers, store, store_url, runtime_dir } = post;
+        if vmm == Vmm::Qemu {
+            warn!("{EMULATION_NOTICE}");
+        }
+        let pager = pager::Args {
+            runtime_dir: runtime_dir.into(),
+            store: store_url,
+            chunk_cache: dir.worker().join("chunks"),
+            chunk_cache_mib: self.chunk_cache_mib,
+        };
+        Worker::start(Config {
+            name,
+            endpoint,
+            schedulers,
+            labels: self.labels.into_iter().collect(),
+            overcommit: Overcommit {
+                cpu: self.cpu_overcommit,
+                memory: self.memory_overcommit,
+                disk: self.disk_overcommit,
+            },
+            data_dir: dir.worker(),
+            cache_dir: std::path::absolute(self.cache_dir)?,
+            vmm,
+            store,
+            pager: pager.command()?,
+            egress: self.egress.command(runtime_dir)?,
+            fence: fence::Args { runtime_dir: runtime_dir.into() }.command()?,
+            agent: AGENT,
+        })
+        .await
+    }
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let Args { file, membership, listen, advertise, data_dir, store: store_url, vmm, hosting } =
+        args;
+    ensure!(
+        advertise.is_some() || !listen.ip().is_unspecified(),
+        "{}: others cannot call {listen}; give the address by which they reach this host",
+        file.setting("advertise")
+    );
+    let store = StoreConfig::from_env(&store_url).and_then(Store::open);
+    let store = store.with_context(|| file.setting("store"))?;
+    preflight::ensure_ready(vmm, &data_dir.join("worker"))?;
+    let dir = DataDir::open(&data_dir).with_context(|| file.setting("data_dir"))?;
+    let Member { identity, schedulers, .. } = membership.enter(Role::Worker, &dir, &file).await?;
+    let listener = values::bind(listen, &file).await?;
+    let endpoint = advertise.unwrap_or(listener.local_addr()?.to_string());
+
+    let stop = Signals::catch()?.into_token();
+    let runtime_dir = &dir.runtime(&dir.mark()?)?;
+    info!("worker {} listens at {endpoint}", membership.name);
+    let post = Post { name: membership.name, endpoint, schedulers, store, store_url, runtime_dir };
+    let worker = hosting.start(vmm, &dir, post).await?;
+    let served = worker.serve(Listener::secure(listener, &identity), stop).await;
+    // It stays while a daemon has a socket there.
+    _ = std::fs::remove_dir(runtime_dir);
+    served
+}

@@ -1,0 +1,75 @@
+//! The fleet that tests take turns on, and the mending of it after each.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use coppice_client::api::{ChangeWorker, CreateSandbox, SetPool};
+use coppice_tests::{
+    fleet::{Fleet, OUTSIDE, Plan},
+    within,
+};
+use tokio::sync::Mutex;
+
+use crate::{
+    case::Test,
+    site::{FIRST_CREATE_S, MEMORY_MIB, TEST_S, judge},
+};
+
+pub fn small() -> CreateSandbox {
+    CreateSandbox::default().memory_mib(MEMORY_MIB)
+}
+
+/// Starts when a test first needs it, and afresh after a test that failed.
+#[derive(Default)]
+pub struct FleetSite(Mutex<Option<Arc<Fleet>>>);
+
+impl FleetSite {
+    pub async fn run(&self, test: Test<Arc<Fleet>>) -> Result<()> {
+        let mut turn = self.0.lock().await;
+        let fleet = match turn.take() {
+            Some(fleet) => fleet,
+            None => start().await?,
+        };
+        let outcome = async {
+            judge(test(&fleet)).await?;
+            within(TEST_S, "the fleet", mend(&fleet)).await.flatten().context("mending the fleet")
+        };
+        outcome.await.map_err(|error| anyhow!("{error:?}\n\n{}", fleet.log_tail()))?;
+        *turn = Some(fleet);
+        Ok(())
+    }
+
+    pub async fn close(&self) -> Result<()> {
+        let Some(fleet) = self.0.lock().await.take() else { return Ok(()) };
+        fleet.close().await
+    }
+}
+
+async fn start() -> Result<Arc<Fleet>> {
+    let fleet = Fleet::start(Plan {
+        spares: 1,
+        // Certificates are renewed a few times in a run.
+        scheduler_settings: "lease_s = 6\nunreachable_after_s = 5\ncertificate_life_s = 300\n"
+            .into(),
+        worker_settings: format!("open_range = [\"{OUTSIDE}\"]\n"),
+        ..Plan::default()
+    })
+    .await?;
+    // The first create prepares the template, which no test's deadline should have to cover.
+    let first = within(FIRST_CREATE_S, "the first sandbox", fleet.create(&small())).await;
+    first.flatten().with_context(|| fleet.log_tail())?;
+    fleet.delete_all().await.with_context(|| fleet.log_tail())?;
+    Ok(fleet)
+}
+
+async fn mend(fleet: &Fleet) -> Result<()> {
+    fleet.revive().await?;
+    let api = fleet.api();
+    for pool in api.pools().await? {
+        api.set_pool(&pool.template, &SetPool::target(0).memory_mib(pool.memory_mib)).await?;
+    }
+    for worker in api.workers().await? {
+        api.uncordon(&worker.name, &ChangeWorker::default()).await?;
+    }
+    fleet.delete_all().await
+}

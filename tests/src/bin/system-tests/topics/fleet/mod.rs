@@ -1,0 +1,57 @@
+//! Three schedulers, two workers and two gateways behind HAProxy, each of which can fail.
+
+mod gateways;
+mod placement;
+mod schedulers;
+mod trust;
+mod workers;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use coppice_mesh::Role;
+use coppice_tests::{
+    Guest, eventually,
+    fleet::{Fleet, Node},
+};
+
+use crate::case::Case;
+
+type T = Arc<Fleet>;
+
+pub fn cases() -> Vec<Case> {
+    let topics = [
+        placement::cases(),
+        gateways::cases(),
+        trust::cases(),
+        workers::cases(),
+        schedulers::cases(),
+    ];
+    let in_fleet = |mut case: Case| {
+        case.name.insert_str(0, "fleet::");
+        case
+    };
+    topics.into_iter().flatten().map(in_fleet).collect()
+}
+
+/// The worker that has the sandbox, and the other one.
+async fn hosts<'a>(t: &'a Fleet, guest: &Guest) -> Result<(&'a Node, &'a Node)> {
+    let own = t.node(&guest.record().await?.worker.context("it has no worker")?)?;
+    let other = t.all(Role::Worker).find(|worker| worker.name != own.name);
+    Ok((own, other.context("there is one worker")?))
+}
+
+/// Repeats a request for as long as the answer says that this may help.
+async fn persist<A>(request: impl AsyncFn() -> coppice_client::Result<A>) -> Result<A> {
+    let attempt = async || match request().await {
+        Err(error) if error.retryable() => Ok(None),
+        answer => Ok(Some(answer?)),
+    };
+    eventually("a request to be served", attempt).await
+}
+
+/// The VMs on all workers that have a process.
+fn live_vms(t: &Fleet) -> Vec<coppice_tests::host::Vm> {
+    let all = t.all(Role::Worker).flat_map(|worker| worker.footprint.vms());
+    all.filter(|vm| !vm.processes().is_empty()).collect()
+}

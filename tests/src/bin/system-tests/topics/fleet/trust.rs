@@ -1,0 +1,78 @@
+//! A node can do what its certificate says, and starts only with settings that make sense.
+
+use std::fs;
+
+use anyhow::Result;
+use coppice_mesh::{Authority, Role};
+use coppice_proto::{
+    Call, Code, Error,
+    cluster::{
+        Empty, Hello, SandboxReport, fleet_client::FleetClient, sandbox_report::News,
+        scheduler_client::SchedulerClient,
+    },
+};
+use coppice_tests::fleet::{Node, on};
+
+use super::{T, hosts};
+use crate::{evidence::assert_mentions, fleet_site::small};
+
+cases! {
+    on Fleet:
+    a_worker_can_act_only_as_itself,
+    a_bad_setting_stops_a_node_with_its_file_key_and_reason,
+}
+
+async fn a_worker_can_act_only_as_itself(t: &T) -> Result<()> {
+    let guest = t.create(&small()).await?;
+    let (host, other) = hosts(t, &guest).await?;
+    let codes = on(other, async || {
+        let leader = t.schedulers_for(Role::Worker, &other.name)?;
+        let call = Call { tenant: "default".into(), ..Call::default() };
+        let hello = Hello { name: host.name.clone(), ..Hello::default() };
+        let orders = FleetClient::new(leader.clone()).attend(hello).await.map(drop);
+        let routes = SchedulerClient::new(leader.clone()).watch_routes(Empty {}).await.map(drop);
+        for epoch in 0..4 {
+            let news = Some(News::Died(Code::Internal.because("so says another").into()));
+            let report = SandboxReport { sandbox: guest.id().into(), epoch, news };
+            FleetClient::new(leader.clone()).report(call.request(report)).await.unwrap_err();
+        }
+        Ok([orders, routes].map(|outcome| Error::from(outcome.unwrap_err()).code))
+    })?;
+    assert_eq!(codes, [Code::Forbidden; 2]);
+    guest.sh("true").await.map(drop)
+}
+
+async fn a_bad_setting_stops_a_node_with_its_file_key_and_reason(t: &T) -> Result<()> {
+    let complaint = |node: &Node, words: &[&str]| -> Result<String> {
+        let output = node.enter(|| Ok(node.command(words).output()?))?;
+        assert!(!output.status.success());
+        let text = String::from_utf8(output.stderr)?;
+        assert_mentions(&text, &node.file("toml").to_string_lossy());
+        Ok(text)
+    };
+    let gateway = t.node("gateway-1")?;
+    gateway.stop().await?;
+    let settings = fs::read_to_string(gateway.file("toml"))?;
+    fs::write(gateway.file("toml"), format!("colour = 1\n{settings}"))?;
+    assert_mentions(&complaint(gateway, &[])?, ":1: `colour`: a gateway has no such key");
+    // This is how it is read from now on.
+    fs::write(gateway.file("toml"), format!("\u{feff}{}", settings.replace('\n', "\r\n")))?;
+
+    let (foreign, file) = (Authority::new(&[7; 32], Authority::LIFE)?, t.dir().join("foreign"));
+    let path = &*file.to_string_lossy();
+    fs::write(&file, foreign.credentials(Role::Gateway, &gateway.name)?)?;
+    for words in
+        [&["--certificate", path][..], &["--certificate", path, "--join-token-file", "none"]]
+    {
+        let text = complaint(gateway, words)?;
+        assert!(text.contains("`certificate`") && text.contains("another cluster"), "{text}");
+    }
+    fs::write(&file, foreign.token(Role::Gateway, &gateway.name, Authority::LIFE)?.expose())?;
+    let text = complaint(gateway, &["--certificate", "none", "--join-token-file", path])?;
+    assert!(text.contains("`join_token_file`") && text.contains("another cluster"), "{text}");
+
+    fs::write(&file, "07".repeat(32))?;
+    let text = complaint(t.node("scheduler-4")?, &["--cluster-key-file", path])?;
+    assert!(text.contains("`cluster_key_file`") && text.contains("another cluster"), "{text}");
+    Ok(())
+}

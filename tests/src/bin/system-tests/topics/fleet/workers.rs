@@ -1,0 +1,195 @@
+//! Workers restart, fall silent, are emptied and are lost.
+
+use std::{fs, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use coppice_client::{
+    Code,
+    api::{BranchSandbox, ChangeWorker, FateOutcome, Network, SandboxState, WorkerState},
+};
+use coppice_tests::{
+    Guest, eventually,
+    fleet::OUTSIDE,
+    host, until,
+};
+use nix::sys::signal::Signal;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpListener,
+};
+
+use super::{T, hosts, persist};
+use crate::{
+    evidence::{Adder, MIB, Marks, assert_mentions, noise, read_until, refused},
+    fleet_site::small,
+};
+
+cases! {
+    on Fleet:
+    a_suspended_sandbox_outlives_its_worker_and_that_workers_disk,
+    a_drain_moves_live_processes_while_requests_wait,
+    a_download_and_cold_reads_go_on_while_the_worker_is_dead,
+    a_failover_vm_is_dead_before_its_successor_runs,
+    a_silent_workers_sandboxes_move_only_once_it_is_declared_lost,
+}
+
+async fn a_suspended_sandbox_outlives_its_worker_and_that_workers_disk(t: &T) -> Result<()> {
+    let guest = t.create(&small()).await?;
+    // This takes both gateways to the first worker.
+    let (adder, marks) = (Adder::start(&guest, 8).await?, Marks::new(&guest).await?);
+    let (first, second) = hosts(t, &guest).await?;
+    guest.suspend().await?;
+    first.destroy().await?;
+
+    assert_eq!(guest.resume().await?.worker.as_ref(), Some(&second.name));
+    marks.check(&guest).await?;
+    let branch = t.api().branch(&guest, &BranchSandbox::default()).await?;
+    let copy = t.guest(&branch.items[0].id);
+    adder.add(&copy, 1).await?;
+    assert_eq!((adder.total(&guest).await?, adder.total(&copy).await?), (8, 9));
+    marks.check(&copy).await
+}
+
+async fn a_drain_moves_live_processes_while_requests_wait(t: &T) -> Result<()> {
+    let (api, guest) = (t.api(), t.create(&small()).await?);
+    let (first, second) = hosts(t, &guest).await?;
+    let pinned = t.create(&small().worker_label("host", &first.name)).await?;
+    let (adder, marks) = (Adder::start(&guest, 0).await?, Marks::new(&guest).await?);
+    let echo = guest.start("cat").await?;
+    let mut echoes = api.events(&guest, &echo).await?;
+
+    let fates = async |dry_run| {
+        let change = api.drain(&first.name, &ChangeWorker::default().dry_run(dry_run)).await?;
+        let of = |guest: &Guest| change.sandboxes.iter().find(|it| it.sandbox == guest.id());
+        anyhow::Ok([&guest, &pinned].map(|guest| of(guest).map(|fate| fate.outcome)))
+    };
+    let expected = [Some(FateOutcome::Moved), Some(FateOutcome::Stuck)];
+    assert_eq!(fates(true).await?, expected);
+    assert_eq!(api.worker(&first.name).await?.state, WorkerState::Ready);
+
+    let mut sent = 0;
+    let requests = async {
+        while guest.record().await?.worker.as_ref() != Some(&second.name) || sent < 2 {
+            adder.add(&guest, 1).await?;
+            sent += 1;
+        }
+        anyhow::Ok(())
+    };
+    assert_eq!(tokio::try_join!(fates(false), requests)?.0, expected);
+    assert_eq!(adder.total(&guest).await?, sent);
+    marks.check(&guest).await?;
+    api.write_stdin(&guest, &echo, "moved").await?;
+    read_until(&mut echoes, "moved").await?;
+    assert_eq!(guest.record().await?.generation, pinned.record().await?.generation);
+
+    pinned.sh("true").await?;
+    let placed = t.create(&small()).await?;
+    assert_eq!(hosts(t, &placed).await?.0.name, second.name);
+    Ok(())
+}
+
+async fn a_download_and_cold_reads_go_on_while_the_worker_is_dead(t: &T) -> Result<()> {
+    let listener = t.listen_outside()?;
+    listener.set_nonblocking(true)?;
+    let (port, listener) = (listener.local_addr()?.port(), TcpListener::from_std(listener)?);
+    let network = Network::default().allow(format!("{OUTSIDE}:{port}"));
+    let guest = t.create(&small().network(network)).await?;
+    let content = noise(4 * MIB);
+    guest.write("/dev/shm/cold", &content).await?;
+    let (first, second) = hosts(t, &guest).await?;
+    t.api().drain(&first.name, &ChangeWorker::default()).await?;
+
+    let script = format!(
+        "exec 3<>/dev/tcp/{OUTSIDE}/{port}; head -c {} <&3 > /tmp/got; \
+         cmp /tmp/got /dev/shm/cold && printf same >&3 && echo done",
+        content.len()
+    );
+    let events = t.api().events(&guest, &guest.start(&script).await?).await?;
+    let (mut download, _) = listener.accept().await?;
+    download.write_all(&content[..MIB]).await?;
+    let cache = || host::bytes_under(&second.data_dir().join("worker/chunks"));
+    let (vmm, cached) = (guest.vm()?.vmm()?, cache());
+
+    second.kill().await?;
+    download.write_all(&content[MIB..]).await?;
+    let mut verdict = [0; 4];
+    download.read_exact(&mut verdict).await?;
+    assert_eq!(&verdict, b"same");
+    until("the cache to show cold reads", async || Ok(cache() > cached + MIB as u64)).await?;
+
+    second.revive().await?;
+    assert_eq!(events.finish().await?.stdout, b"done\n");
+    assert_eq!(guest.vm()?.vmm()?, vmm);
+    Ok(())
+}
+
+async fn a_failover_vm_is_dead_before_its_successor_runs(t: &T) -> Result<()> {
+    let guest = t.create(&small().failover(true).checkpoint_s(3)).await?;
+    let (adder, marks) = (Adder::start(&guest, 7).await?, Marks::new(&guest).await?);
+    // The first may have been under way already.
+    for _ in 0..2 {
+        let last = guest.record().await?.last_checkpoint_at;
+        until("a checkpoint", async || Ok(guest.record().await?.last_checkpoint_at != last))
+            .await?;
+    }
+
+    // The worker is frozen, then killed, and then its cable is pulled.
+    for signal in [Some(Signal::SIGSTOP), Some(Signal::SIGKILL), None] {
+        let (silent, other) = hosts(t, &guest).await?;
+        let (old, generation) = (guest.vm()?.vmm()?, guest.record().await?.generation);
+        match signal {
+            Some(signal) => silent.process()?.signal(signal),
+            None => t.connect(silent, false)?,
+        }
+        while !other.footprint.vms().iter().any(|vm| vm.belongs_to(&guest)) {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+        ensure!(!old.is_alive(), "two copies live");
+        let record = guest.reaches(SandboxState::Running).await?;
+        assert_eq!(
+            (record.worker.as_ref(), record.generation),
+            (Some(&other.name), generation + 1)
+        );
+        marks.check(&guest).await?;
+        t.revive().await?;
+        let cleared = async || Ok(!silent.footprint.vms().iter().any(|vm| vm.belongs_to(&guest)));
+        until("the old copy's folder to go", cleared).await?;
+    }
+    assert_eq!(adder.total(&guest).await?, 7);
+    Ok(())
+}
+
+async fn a_silent_workers_sandboxes_move_only_once_it_is_declared_lost(t: &T) -> Result<()> {
+    let (api, now) = (t.api().patience(Duration::ZERO), ChangeWorker::default());
+    let saved = t.create(&small()).await?;
+    let (silent, other) = hosts(t, &saved).await?;
+    let unsaved = t.create(&small().worker_label("host", &silent.name)).await?;
+    let marks = Marks::new(&saved).await?;
+    let snapshot = saved.snapshot().await?;
+    refused(api.declare_lost(&silent.name, &now).await, Code::Conflict);
+
+    let vmm = saved.vm()?.vmm()?;
+    t.connect(silent, false)?;
+    saved.reaches(SandboxState::Unreachable).await?;
+    refused(api.suspend(&saved).await, Code::WorkerUnreachable);
+    assert!(vmm.is_alive());
+
+    let change = api.declare_lost(&silent.name, &now).await?;
+    let fate = |guest: &Guest| change.sandboxes.iter().find(|it| it.sandbox == guest.id());
+    assert_eq!(fate(&saved).context("no fate")?.outcome, FateOutcome::RolledBack);
+    assert_eq!(fate(&unsaved).context("no fate")?.outcome, FateOutcome::Lost);
+    assert_eq!(saved.reaches(SandboxState::Running).await?.worker.as_ref(), Some(&other.name));
+    marks.check(&saved).await?;
+
+    // Its certificate is revoked, and only a new token lets it back in.
+    t.connect(silent, true)?;
+    assert!(!silent.ended().await?.success());
+    assert_mentions(&fs::read_to_string(silent.log())?, "declared lost");
+    assert!(!vmm.is_alive());
+    t.give_token(silent)?;
+    silent.revive().await?;
+    let state = async || persist(async || api.worker(&silent.name).await).await.map(|it| it.state);
+    eventually("it to rejoin", async || Ok((state().await? == WorkerState::Ready).then_some(())))
+        .await?;
+    Ok(api.delete_snapshot(&snapshot.id).await?)
+}

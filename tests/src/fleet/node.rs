@@ -1,0 +1,116 @@
+//! One process of a fleet, and the machine that it stands for.
+
+use std::{
+    fs,
+    net::{SocketAddr, TcpStream},
+    ops::Deref,
+    path::{Path, PathBuf},
+    process::Command,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use coppice_mesh::Role;
+use nix::sys::signal::Signal;
+
+use crate::{Footprint, Namespace, Server, server, until};
+
+/// It derefs to its process. Its files in the fleet's folder are named after it.
+pub struct Node {
+    pub name: String,
+    pub role: Role,
+    pub address: SocketAddr,
+    dir: PathBuf,
+    variables: Vec<(&'static str, String)>,
+    // These three drop in this order.
+    server: Server,
+    pub footprint: Footprint,
+    namespace: Option<Namespace>,
+}
+
+impl Node {
+    pub(super) fn new(
+        fleet_dir: &Path,
+        (role, name, address): (Role, String, SocketAddr),
+        namespace: Option<Namespace>,
+        variables: Vec<(&'static str, String)>,
+    ) -> Self {
+        let dir = fleet_dir.join(&name);
+        let server = Server::new(&name, dir.with_extension("log"));
+        let footprint = Footprint::new(dir.join("worker"));
+        Self { name, role, address, dir, variables, server, footprint, namespace }
+    }
+
+    pub fn data_dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// Such as its `toml`, `token` or `pid`.
+    pub fn file(&self, extension: &str) -> PathBuf {
+        self.dir.with_extension(extension)
+    }
+
+    /// Starts it on the data that it has, unless it runs, and waits until it listens.
+    pub async fn revive(&self) -> Result<()> {
+        self.launch()?;
+        let knock =
+            || Ok(TcpStream::connect_timeout(&self.address, Duration::from_secs(1)).is_ok());
+        let listens = async || self.check().and_then(|()| self.enter(knock));
+        until(&format!("{} to listen", self.name), listens).await.with_context(|| self.log_tail())
+    }
+
+    /// Starts it, unless it runs.
+    pub fn launch(&self) -> Result<()> {
+        if self.process().is_err() {
+            self.enter(|| self.server.start(&mut self.command(&[])))?;
+            fs::write(self.file("pid"), format!("{}\n", self.process()?.id()))?;
+        }
+        Ok(())
+    }
+
+    /// Sends SIGKILL to its process alone. A worker's VMs and daemons live on.
+    pub async fn kill(&self) -> Result<()> {
+        self.footprint.take_note();
+        self.end(Signal::SIGKILL).await.map(drop)
+    }
+
+    /// Ends it and all that it started, and empties its disk.
+    pub async fn destroy(&self) -> Result<()> {
+        if self.process().is_ok() {
+            self.kill().await?;
+        }
+        self.footprint.cut_power();
+        fs::remove_dir_all(&self.dir).with_context(|| format!("wiping {}", self.name))
+    }
+
+    /// Its own command line with more words, for [`Self::enter`].
+    pub fn command(&self, words: &[&str]) -> Command {
+        let mut command = server::coppice();
+        command.arg(self.role.name()).arg("--config").arg(self.file("toml")).args(words);
+        command.envs(self.variables.iter().cloned());
+        command
+    }
+
+    /// Runs one of its role's subcommands on its machine, and returns the line that it prints.
+    pub(super) fn errand(&self, words: &[&str]) -> Result<String> {
+        let output = self.enter(|| Ok(self.command(words).output()?))?;
+        ensure!(output.status.success(), "{words:?}: {}", String::from_utf8_lossy(&output.stderr));
+        Ok(String::from_utf8(output.stdout)?.trim().to_owned())
+    }
+
+    /// Does `work` on its machine.
+    pub fn enter<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        match &self.namespace {
+            Some(namespace) => namespace.enter(work),
+            None => work(),
+        }
+    }
+}
+
+impl Deref for Node {
+    type Target = Server;
+
+    fn deref(&self) -> &Server {
+        &self.server
+    }
+}

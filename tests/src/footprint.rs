@@ -1,0 +1,143 @@
+//! All that one worker has put on the host, and that can outlive its process.
+
+use std::{
+    fs,
+    path::PathBuf,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use nix::{
+    mount::{MntFlags, umount2},
+    sys::signal::Signal,
+};
+use parking_lot::Mutex;
+
+use crate::{
+    Settings,
+    host::{self, Process, Vm},
+    patient, until,
+};
+
+const DAEMONS: [&str; 3] = ["pager", "egress", "fence"];
+
+/// Dropping it removes whatever is left by force.
+pub struct Footprint {
+    dir: PathBuf,
+    /// Every VM and daemon ever seen, as their records may go while they stay.
+    seen_vms: Mutex<Vec<Vm>>,
+    seen_daemons: Mutex<Vec<Process>>,
+    /// Its sockets and the pager's mount, which are outside the data folder.
+    runtime_dirs: Mutex<Vec<PathBuf>>,
+}
+
+impl Footprint {
+    pub(crate) fn new(dir: PathBuf) -> Self {
+        let (seen_vms, seen_daemons, runtime_dirs) = Default::default();
+        Self { dir, seen_vms, seen_daemons, runtime_dirs }
+    }
+
+    pub fn vms(&self) -> Vec<Vm> {
+        let mut folders = host::entries(&self.dir.join("vms"));
+        // A VM that a sandbox took from a pool is there twice, the second time as a link.
+        let taken: Vec<_> = folders.iter().flat_map(fs::read_link).collect();
+        folders.retain(|it| !taken.iter().any(|pooled| pooled.file_name() == it.file_name()));
+        folders.into_iter().map(Vm::at).collect()
+    }
+
+    pub fn daemon(&self, name: &str) -> Result<Process> {
+        let pid = fs::read_to_string(self.dir.join(format!("{name}.pid")))?.trim().parse()?;
+        // The file outlives a killed daemon, whose pid may be another's by now.
+        let binary = fs::canonicalize(&Settings::get().binary)?;
+        let is_ours = |it: &Process| fs::read_link(it.path("exe")).is_ok_and(|exe| exe == binary);
+        let seen = |it: &Process| self.seen_daemons.lock().contains(it);
+        let found = Process::find(pid).filter(|it| seen(it) || is_ours(it));
+        found.with_context(|| format!("`coppice {name}` is not running"))
+    }
+
+    pub fn take_note(&self) {
+        add_new(&self.seen_vms, self.vms());
+        for daemon in DAEMONS.iter().flat_map(|name| self.daemon(name)) {
+            add_new(&self.seen_daemons, [daemon]);
+            add_new(&self.runtime_dirs, daemon.argument("--runtime-dir").map(PathBuf::from));
+        }
+    }
+
+    /// Waits until no VM that the sandbox ever had here has a folder or a cgroup.
+    pub(crate) async fn released(&self, sandbox: &str) -> Result<()> {
+        let remains = || -> Vec<PathBuf> {
+            self.take_note();
+            let vms = self.seen_vms.lock();
+            vms.iter().filter(|vm| vm.belongs_to(sandbox)).flat_map(Vm::remains).cloned().collect()
+        };
+        let gone = until("a VM to be cleared away", async || Ok(remains().is_empty())).await;
+        gone.with_context(|| format!("left behind: {:?}", remains()))
+    }
+
+    pub(crate) async fn check_for_leaks(&self) -> Result<()> {
+        let clean = until("the host to be clean", async || Ok(self.leaks().is_empty())).await;
+        clean.with_context(|| format!("the worker left behind: {}", self.leaks().join(", ")))
+    }
+
+    /// Ends all that a power cut would end. The data folder stays.
+    pub(crate) fn cut_power(&self) {
+        let deadline = Instant::now() + patient(10);
+        loop {
+            let survivors = self.survivors();
+            if survivors.is_empty() || Instant::now() > deadline {
+                break;
+            }
+            survivors.iter().for_each(|process| process.signal(Signal::SIGKILL));
+            thread::sleep(Duration::from_millis(20));
+        }
+        for point in self.mounts().iter().rev() {
+            _ = umount2(point, MntFlags::MNT_DETACH);
+        }
+        for cgroup in self.seen_vms.lock().iter().flat_map(|vm| &vm.cgroups) {
+            _ = fs::remove_dir(cgroup);
+        }
+        for dir in self.runtime_dirs.lock().iter() {
+            _ = fs::remove_dir_all(dir);
+        }
+    }
+
+    fn mounts(&self) -> Vec<PathBuf> {
+        let dirs = self.runtime_dirs.lock();
+        dirs.iter().chain([&self.dir]).flat_map(|dir| host::mounts_under(dir)).collect()
+    }
+
+    fn survivors(&self) -> Vec<Process> {
+        self.take_note();
+        let mut all: Vec<_> = self.seen_vms.lock().iter().flat_map(Vm::processes).collect();
+        all.extend(self.seen_daemons.lock().iter().filter(|daemon| daemon.is_alive()));
+        all
+    }
+
+    fn leaks(&self) -> Vec<String> {
+        let mut leaks: Vec<_> = self.survivors().iter().map(|it| format!("{it:?}")).collect();
+        leaks.extend(self.mounts().iter().map(|point| format!("the mount {}", point.display())));
+        let runtime_dirs = self.runtime_dirs.lock();
+        leaks.extend(
+            runtime_dirs.iter().filter(|it| it.exists()).map(|it| it.display().to_string()),
+        );
+        let vms = self.seen_vms.lock();
+        leaks.extend(vms.iter().flat_map(Vm::remains).map(|dir| dir.display().to_string()));
+        leaks
+    }
+}
+
+impl Drop for Footprint {
+    fn drop(&mut self) {
+        self.cut_power();
+    }
+}
+
+fn add_new<T: PartialEq>(seen: &Mutex<Vec<T>>, found: impl IntoIterator<Item = T>) {
+    let mut seen = seen.lock();
+    for item in found {
+        if !seen.contains(&item) {
+            seen.push(item);
+        }
+    }
+}
