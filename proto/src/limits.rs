@@ -15,6 +15,15 @@ pub const LABELS: usize = 64;
 /// The names and values of one environment together.
 pub const ENV_BYTES: usize = 64 << 10;
 
+/// Of one sandbox.
+pub const PUBLIC_PORTS: usize = 64;
+
+/// API keys of one tenant.
+pub const KEYS: usize = 1000;
+/// Warm pools in a cluster, and the VMs in one.
+pub const POOLS: usize = 64;
+pub const POOL_TARGET: RangeInclusive<u32> = 0..=10_000;
+
 /// Output or file data in one message.
 pub const CHUNK_BYTES: usize = 64 << 10;
 /// Any one message to or from an agent.

@@ -1,7 +1,9 @@
 //! Carries the ledger's effects to the tasks that wait for them. None of it is stored.
 
+mod events;
+
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     mem,
     sync::Arc,
     time::Duration,
@@ -14,8 +16,10 @@ use tokio::{
     time::Instant,
 };
 
+use self::events::Ring;
+pub use self::events::{Event, Mark};
 use crate::{
-    ledger::{Effects, Outcome, Ticket},
+    ledger::{Effects, Ledger, Outcome, Ticket},
     stored::Answer,
 };
 
@@ -24,8 +28,9 @@ pub enum Topic {
     Sandbox(String),
     /// The sandboxes that a worker holds, or has just ceased to.
     Worker(String),
-    /// Every sandbox, and the API keys.
+    /// Every sandbox, the API keys and the tenants.
     Routes,
+    Events,
 }
 
 #[derive(Default)]
@@ -37,11 +42,18 @@ pub struct Feed {
 #[derive(Default)]
 struct Inner {
     inboxes: HashMap<Topic, Vec<Arc<Inbox>>>,
-    callers: HashMap<Ticket, Vec<oneshot::Sender<Result<Answer>>>>,
+    callers: BTreeMap<Ticket, Vec<oneshot::Sender<Result<Answer>>>>,
     /// Placements that have just ended, and that their workers have yet to clear away.
-    vacated: HashMap<String, (Epoch, Instant)>,
+    vacated: BTreeMap<String, Vacated>,
     /// For placed sandboxes, the latest access revision that their workers have reported.
     enforced: HashMap<String, u64>,
+    events: Ring,
+}
+
+struct Vacated {
+    worker: String,
+    epoch: Epoch,
+    since: Instant,
 }
 
 /// A set, so that a slow reader costs no more than one id for each sandbox, and misses none.
@@ -86,9 +98,13 @@ impl Feed {
 
     pub fn publish(&self, effects: Effects) {
         let mut inner = self.inner.lock();
-        for (sandbox, epoch) in effects.vacated {
+        if !effects.transitions.is_empty() {
+            inner.ring(&Topic::Events, None);
+        }
+        inner.events.record(effects.revision, effects.now_ms, effects.transitions);
+        for (sandbox, worker, epoch) in effects.vacated {
             inner.enforced.remove(&sandbox);
-            inner.vacated.insert(sandbox, (epoch, Instant::now()));
+            inner.vacated.insert(sandbox, Vacated { worker, epoch, since: Instant::now() });
         }
         for (sandbox, workers) in effects.changed {
             let topics = [Topic::Sandbox(sandbox.clone()), Topic::Routes];
@@ -111,6 +127,21 @@ impl Feed {
         inner.ring(&Topic::Sandbox(sandbox), None);
     }
 
+    /// Wakes a topic's subscribers for news that is not the ledger's.
+    pub fn nudge(&self, topic: &Topic) {
+        self.inner.lock().ring(topic, None);
+    }
+
+    /// Some of a tenant's events, and how far they reach. `None` means that there are no more yet.
+    pub fn events_after(
+        &self,
+        mark: Mark,
+        ledger: &Ledger,
+        tenant: &str,
+    ) -> Result<(Vec<Event>, Option<Mark>)> {
+        self.inner.lock().events.after(mark, ledger.header.revision, tenant)
+    }
+
     /// Fails every pending call.
     pub fn hang_up(&self) {
         self.inner.lock().callers.clear();
@@ -124,9 +155,10 @@ impl Feed {
         self.next_due.send_if_modified(|current| mem::replace(current, due_ms) != due_ms);
     }
 
-    pub fn note_cleared(&self, sandbox: &str, epoch: Epoch) {
+    pub fn note_cleared(&self, sandbox: &str, epoch: Epoch, speaks_for: impl Fn(&str) -> bool) {
         let mut inner = self.inner.lock();
-        if inner.vacated.get(sandbox).is_some_and(|(vacated, _)| *vacated <= epoch) {
+        if inner.vacated.get(sandbox).is_some_and(|it| it.epoch <= epoch && speaks_for(&it.worker))
+        {
             inner.vacated.remove(sandbox);
             inner.ring(&Topic::Sandbox(sandbox.to_owned()), None);
         }
@@ -147,7 +179,7 @@ impl Feed {
     /// Stops waiting for workers that have had this long to clear a placement away.
     pub fn forget_vacated(&self, patience: Duration) {
         let mut inner = self.inner.lock();
-        let overdue = inner.vacated.extract_if(|_, (_, since)| since.elapsed() >= patience);
+        let overdue = inner.vacated.extract_if(.., |_, it| it.since.elapsed() >= patience);
         for (sandbox, _) in overdue.collect::<Vec<_>>() {
             inner.ring(&Topic::Sandbox(sandbox), None);
         }

@@ -12,7 +12,7 @@ use coppice_proto::{
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
-use super::Leader;
+use super::{Leader, rooms::Hold};
 use crate::{
     feed::{Progress, Topic},
     ledger::Ledger,
@@ -23,8 +23,9 @@ use crate::{
 const PLANS: usize = 256;
 
 /// Either the call was accepted, or its plan says what must come first.
-pub enum Attempt<Need> {
-    Accepted(Progress),
+pub enum Attempt<'a, Need> {
+    /// The hold is for a command that takes its room only after an upload.
+    Accepted(Progress, Option<Hold<'a>>),
     Needs(Need),
 }
 
@@ -40,23 +41,37 @@ impl<Need> From<Command> for Plan<Need> {
 }
 
 impl Leader {
+    /// Applying checks a plan again, so only a refusal needs a quorum's word that it is current.
     pub(super) async fn attempt<Need>(
         &self,
         call: &Call,
         plan: impl Fn(&Ledger) -> Result<Plan<Need>>,
-    ) -> Result<Attempt<Need>> {
+    ) -> Result<Attempt<'_, Need>> {
+        let mut confirmed = false;
         for _ in 0..PLANS {
-            let planned = self.replica.read(&plan).await?;
+            let (planned, hold) = self.replica.peek(|ledger| match plan(ledger) {
+                Ok(Plan::Propose(command)) => {
+                    let hold = Hold::take(&self.rooms, ledger, &command);
+                    (Ok(Plan::Propose(command)), hold)
+                }
+                other => (other, None),
+            });
             // After planning, since the first call may be the very thing that made the plan fail.
             if let Some(first) = self.replica.recall(call)? {
-                return Ok(Attempt::Accepted(first));
+                return Ok(Attempt::Accepted(first, None));
             }
-            match planned? {
-                Plan::Needs(need) => return Ok(Attempt::Needs(need)),
-                Plan::Propose(command) => {
+            match planned {
+                Ok(Plan::Needs(need)) => return Ok(Attempt::Needs(need)),
+                Ok(Plan::Propose(command)) => {
+                    let uploads = matches!(*command, Command::Branch(_) | Command::Evacuate(_));
                     if let Some(progress) = self.replica.propose(call, *command).await? {
-                        return Ok(Attempt::Accepted(progress));
+                        return Ok(Attempt::Accepted(progress, hold.filter(|_| uploads)));
                     }
+                }
+                Err(refusal) if confirmed => return Err(refusal),
+                Err(_) => {
+                    self.replica.catch_up().await?;
+                    confirmed = true;
                 }
             }
         }
@@ -70,7 +85,7 @@ impl Leader {
         plan: impl Fn(&Ledger) -> Result<Command>,
     ) -> Result<Answer> {
         let plan = |ledger: &Ledger| plan(ledger).map(Plan::<std::convert::Infallible>::from);
-        let Attempt::Accepted(progress) = self.attempt(call, plan).await?;
+        let Attempt::Accepted(progress, _) = self.attempt(call, plan).await?;
         progress.answer().await
     }
 
@@ -81,7 +96,11 @@ impl Leader {
         handle: &str,
         plan: impl Fn(&Ledger, Sandbox) -> Result<Command>,
     ) -> Result<Answer> {
-        let found = self.replica.read(|ledger| ledger.sandbox(&call.tenant, handle)).await?;
+        let find = |ledger: &Ledger| ledger.sandbox(&call.tenant, handle);
+        let found = match self.replica.peek(find) {
+            Err(_) => self.replica.read(find).await?,
+            found => found,
+        };
         if let Some(first) = self.replica.recall(call)? {
             return first.answer().await;
         }
@@ -97,9 +116,9 @@ impl Leader {
 
         let turn = self.turns.take(&id).await;
         let changes = self.replica.feed.subscribe(Topic::Sandbox(id.clone()));
-        let progress = loop {
+        let (progress, _hold) = loop {
             match self.attempt(call, &plan).await? {
-                Attempt::Accepted(progress) => break progress,
+                Attempt::Accepted(progress, hold) => break (progress, hold),
                 Attempt::Needs(()) => _ = changes.next().await,
             }
         };
@@ -108,20 +127,20 @@ impl Leader {
     }
 }
 
-/// A queue for each sandbox that has calls waiting.
+/// A queue for each sandbox, or worker, that has calls waiting.
 #[derive(Default)]
 pub struct Turns(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
 
 impl Turns {
-    async fn take(&self, sandbox: &str) -> OwnedMutexGuard<()> {
+    pub async fn take(&self, name: &str) -> OwnedMutexGuard<()> {
         let queue = {
             let mut queues = self.0.lock();
             // Sweeping only when the map would grow keeps the cost of a call constant.
             if queues.len() == queues.capacity() {
                 queues.retain(|_, queue| queue.strong_count() > 0);
             }
-            let queue = queues.get(sandbox).and_then(Weak::upgrade).unwrap_or_default();
-            queues.insert(sandbox.to_owned(), Arc::downgrade(&queue));
+            let queue = queues.get(name).and_then(Weak::upgrade).unwrap_or_default();
+            queues.insert(name.to_owned(), Arc::downgrade(&queue));
             queue
         };
         queue.lock_owned().await

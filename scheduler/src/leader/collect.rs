@@ -1,7 +1,7 @@
 //! Compaction and garbage collection.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashSet},
     sync::Arc,
     time::Duration,
 };
@@ -71,7 +71,7 @@ impl Leader {
         });
 
         let condemned = self.replica.peek(|ledger| ledger.condemned.detach());
-        let mut sentences: HashMap<_, _> = condemned.map(|it| (it.object, it.since_ms)).collect();
+        let mut sentences: BTreeMap<_, _> = condemned.map(|it| (it.object, it.since_ms)).collect();
         let grace = self.config.collect_grace;
         let (mut fresh, mut ripe) = (Vec::new(), Vec::new());
         for object in dead {
@@ -110,6 +110,7 @@ impl Leader {
     async fn compact_all(self: &Arc<Self>, collector: &mut Collector) -> Result<u64> {
         let (mut compact, mut compacted) = (HashSet::new(), 0);
         for snapshot in self.replica.peek(|ledger| ledger.snapshots.detach()) {
+            tokio::task::coop::consume_budget().await;
             let id = &snapshot.about.id;
             if !collector.compact.contains(id) {
                 if !self.replica.peek(|ledger| is_restored_from(ledger, &snapshot)) {

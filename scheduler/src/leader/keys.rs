@@ -1,25 +1,16 @@
-//! API keys, and the data keys that the ledger holds wrapped.
+//! The data keys that the ledger holds wrapped, and the key that gateways sign with.
 
-use coppice_proto::{ApiKey, Call, Code, Result, TenantId, cluster::Key};
+use bytes::Bytes;
+use coppice_proto::{Code, Result, cluster::Key};
 use coppice_storage::{DataKey, Keyring};
 
 use super::Leader;
-use crate::{
-    ledger::Ledger,
-    stored::{AddKey, Command},
-};
+use crate::ledger::Ledger;
 
 impl Leader {
-    pub async fn add_api_key(&self, tenant: &TenantId, key: &ApiKey, admin: bool) -> Result<()> {
-        let digest = key.digest();
-        let known = self.replica.read(|ledger| ledger.keys.get(&hex::encode(digest))).await?;
-        if known.is_some_and(|known| known.tenant == tenant.as_str() && known.admin == admin) {
-            return Ok(());
-        }
-        let data_key = self.config.cluster_key.wrap(&DataKey::generate()).into();
-        let add = AddKey { digest: digest.to_vec().into(), admin, data_key };
-        let call = Call { tenant: tenant.to_string(), ..Call::default() };
-        self.replica.propose(&call, Command::AddKey(add)).await.map(drop)
+    /// Tokens outlast any leader, so this comes from the cluster key.
+    pub(super) fn port_key(&self) -> Bytes {
+        blake3::derive_key("coppice port key v1", self.config.cluster_key.secret()).to_vec().into()
     }
 
     /// A tenant's key, or with no tenant the platform's.

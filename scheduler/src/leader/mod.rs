@@ -1,38 +1,52 @@
 //! All that the ledger may not do: read the clock, draw ids, choose workers, wait, and use the
-//! bucket. It keeps nothing that matters after a restart.
+//! bucket. It lasts one term, and keeps nothing that the next cannot do without.
 
 mod access;
 mod authority;
 mod calls;
 mod collect;
+mod drain;
 mod inspect;
 mod keys;
+mod leases;
 mod placement;
+mod pools;
 mod presence;
 mod reads;
+mod rooms;
 mod sandboxes;
+mod settings;
+mod silence;
 mod snapshots;
+mod status;
 mod templates;
+mod tenants;
 mod timers;
 mod uploads;
 mod validate;
+mod watch;
 mod workers;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use coppice_proto::{ClusterId, Result, cluster::Empty};
 use coppice_storage::DataKey;
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use self::{calls::Turns, collect::Collector, presence::Presence, templates::Builds};
+use self::{
+    calls::Turns, collect::Collector, leases::Leases, presence::Presence, rooms::Rooms,
+    templates::Builds,
+};
 use crate::{
     Config, StartError,
     feed::stopping,
     raft::Replica,
-    stored::{CloseUpload, Cluster, Command, FORMAT},
+    stored::{CloseUpload, Cluster, Command, FORMAT, worker::Duty},
 };
 
-/// How long a restart waits for a store that it has claimed before.
+/// How long a lone scheduler waits for a store that it has claimed before.
 const CLAIM_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Leader {
@@ -41,7 +55,16 @@ pub struct Leader {
     pub stop: CancellationToken,
     config: Arc<Config>,
     cluster_id: String,
+    leases: Leases,
+    /// The log has this leader's length of lease.
+    lease_noted: OnceCell<()>,
+    /// Never held while waiting for the ledger's lock.
+    rooms: Mutex<Rooms>,
     turns: Turns,
+    /// A worker has one round of its drain at a time.
+    rounds: Turns,
+    /// The workers whose drains have a task.
+    draining: Mutex<BTreeSet<String>>,
     builds: Builds,
     /// Locked for a round of collection or verification.
     collector: tokio::sync::Mutex<Collector>,
@@ -54,21 +77,33 @@ impl Leader {
         config: Arc<Config>,
     ) -> Result<Arc<Self>, StartError> {
         let cluster_id = take_office(&replica, &config).await?;
-        let workers = replica.peek(|ledger| ledger.workers.detach());
+        let (header, hosts) = replica.peek(|it| (it.header.clone(), it.hosts.clone()));
+        let known = Vec::from_iter(hosts.keys().cloned());
+        let longest_lease = Duration::from_millis(header.longest_lease_ms());
         let leader = Arc::new(Self {
-            presence: Presence::new(workers.map(|it| it.hello.name), config.unreachable_after),
+            presence: Presence::new(&known, workers::pace(&config), config.unreachable_after),
+            leases: Leases::new(&known, config.lease, longest_lease),
+            lease_noted: OnceCell::new(),
+            rooms: Mutex::default(),
             replica,
             stop: CancellationToken::new(),
             config,
             cluster_id,
             turns: Turns::default(),
+            rounds: Turns::default(),
+            draining: Mutex::default(),
             builds: Builds::default(),
             collector: Default::default(),
             tasks: TaskTracker::new(),
         });
         leader.background(leader.clone().run_timers());
-        leader.background(leader.clone().watch_workers());
+        leader.background(leader.clone().call_the_roll());
+        leader.background(leader.clone().rehouse_regularly());
+        leader.background(leader.clone().tend_pools());
         leader.background(leader.clone().collect_regularly());
+        for (name, _) in hosts.iter().filter(|(_, it)| it.worker.duty() == Duty::Draining) {
+            leader.keep_draining(name);
+        }
         Ok(leader)
     }
 
@@ -109,22 +144,23 @@ async fn take_office(replica: &Replica, config: &Config) -> Result<String, Start
     }
     authority::found(replica, &config.cluster_key).await?;
 
+    // Each round of collection claims it again, so nothing is deleted on trust. A group's new
+    // leader leaves the check to that, since every write is waiting for it.
     let claim = config.store.claim(&cluster.id);
-    if cluster.claimed {
-        // Each round of collection claims it again, so nothing is deleted on trust.
+    if !cluster.claimed {
+        claim.await?;
+        replica.commit(Command::Claim(Empty {})).await?;
+    } else if replica.endpoints().borrow().len() <= 1 {
         match tokio::time::timeout(CLAIM_PATIENCE, claim).await {
             Ok(Err(error)) if error.is_transient() => tracing::warn!(%error, "starting anyway"),
             Ok(claimed) => claimed?,
             Err(_) => tracing::warn!("the store does not answer; starting anyway"),
         }
-    } else {
-        claim.await?;
-        replica.commit(Command::Claim(Empty {})).await?;
     }
 
     // The tasks that opened these ended with the last leader.
     for upload in replica.peek(|ledger| ledger.uploads.detach()) {
         replica.commit(Command::CloseUpload(CloseUpload { id: upload.id, product: None })).await?;
     }
-    Ok(cluster.id)
+    Ok(cluster.id.clone())
 }

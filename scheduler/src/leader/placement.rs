@@ -1,87 +1,220 @@
-//! Choosing a worker.
+//! Choosing a worker: the best of those with a claim on the sandbox, and of a few others.
+//!
+//! The few are the next in a circle of all workers, so a choice costs the same in any fleet that
+//! has room, and choices made together look at different workers.
+
+use std::{
+    collections::BTreeMap,
+    ops::Bound::{Excluded, Included, Unbounded},
+};
 
 use coppice_proto::{
     Code, Error, Result,
     cluster::{Class, Hello, Size},
 };
 
-use super::{Leader, presence::Standing};
-use crate::{
-    ledger::{Ledger, Load, Misfit},
-    stored::Placement,
+use super::{
+    Leader,
+    presence::Standing,
+    rooms::{Room, Rooms},
 };
+use crate::{
+    ledger::{Host, Ledger, Load, Misfit},
+    stored::{Placement, Sandbox, Settings, worker::Duty},
+};
+
+const SAMPLE: usize = 8;
+/// A host with less memory than this is full, whatever the overcommit.
+const LEAST_FREE_MIB: u64 = 128;
+/// Scores are in thousandths of a worker. Cached chunks are worth a quarter of one, but not a queue
+/// of three starts.
+const NEAR_BONUS: i64 = 250;
+const START_PENALTY: i64 = 100;
 
 pub struct Need<'a> {
     pub size: Size,
     /// Of the memory to be restored. A boot has none.
     pub class: Option<Class>,
+    pub labels: &'a BTreeMap<String, String>,
     /// The placement that the new one replaces.
     pub leaving: Option<&'a Placement>,
+    /// The pool whose VMs would serve.
+    pub pool: Option<String>,
+    /// The worker that last had the chunks.
+    pub near: Option<&'a str>,
+    /// One that will do as a last resort.
+    pub avoid: Option<&'a str>,
+    /// One that will do although it is cordoned.
+    pub home: Option<&'a str>,
+    /// One that will not do, cordoned or not.
+    pub closed: Option<&'a str>,
 }
 
-struct Candidate {
-    hello: Hello,
+/// How well a worker suits. Each field outweighs all that follow it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    stays: bool,
     standing: Standing,
-    load: Load,
+    trusted: bool,
+    serving: bool,
+    /// It has room even after the commands on their way, and by its own measure.
+    roomy: bool,
+    pooled: bool,
+    score: i64,
+}
+
+/// Places sandboxes one after another, each taking room from the next.
+pub struct Placer<'a> {
+    pub ledger: &'a Ledger,
+    leader: &'a Leader,
+    taken: BTreeMap<&'a str, Load>,
 }
 
 impl Leader {
-    pub(super) fn place(&self, ledger: &Ledger, need: &Need) -> Result<Hello> {
-        Ok(need.choose(&mut self.candidates(ledger, need))?.hello.clone())
-    }
-
-    /// Names a worker for each of `count` sandboxes, or for none.
-    pub(super) fn place_many(
-        &self,
-        ledger: &Ledger,
-        need: &Need,
-        count: u32,
-    ) -> Result<Vec<String>> {
-        let mut candidates = self.candidates(ledger, need);
-        (0..count).map(|_| Ok(need.choose(&mut candidates)?.hello.name.clone())).collect()
-    }
-
-    fn candidates(&self, ledger: &Ledger, need: &Need) -> Vec<Candidate> {
-        let candidate = |hello: Hello| Candidate {
-            standing: self.presence.standing(&hello.name),
-            load: ledger.load_of(&hello.name, need.leaving),
-            hello,
-        };
-        ledger.workers.all().map(|worker| candidate(worker.hello)).collect()
+    pub(super) fn placer<'a>(&'a self, ledger: &'a Ledger) -> Placer<'a> {
+        Placer { ledger, leader: self, taken: BTreeMap::new() }
     }
 }
 
-impl Need<'_> {
-    /// Takes room on the best candidate: one that attends, has the cache, and has the most free.
-    fn choose<'c>(&self, candidates: &'c mut [Candidate]) -> Result<&'c Candidate> {
-        let fit = |it: &Candidate| it.load.admits(&it.hello, self.size, self.class.as_ref());
-        let rank = |it: &Candidate| {
-            let stays = self.leaving.is_some_and(|leaving| leaving.worker == it.hello.name);
-            (it.standing, stays, it.hello.memory_mib - it.load.memory_mib)
+impl<'a> Placer<'a> {
+    pub fn place(&mut self, need: &Need) -> Result<&'a Hello> {
+        let (hosts, mut rooms) = (&self.ledger.hosts, self.leader.rooms.lock());
+        let (mut best, mut nearest) = (None::<(Rank, &Host)>, None::<(Misfit, &Host)>);
+        // Says whether the worker is as good a find as a further search could hope for.
+        let mut consider = |host: &'a Host| match self.rank(need, host, &rooms) {
+            Ok(rank) => {
+                best = best.filter(|(best, _)| *best >= rank).or(Some((rank, host)));
+                rank.standing == Standing::Attending && rank.roomy
+            }
+            Err(misfit) => {
+                nearest =
+                    nearest.filter(|(nearest, _)| *nearest >= misfit).or(Some((misfit, host)));
+                false
+            }
         };
-        let fitting = (0..candidates.len()).filter(|&at| fit(&candidates[at]).is_ok());
-        let Some(best) = fitting.max_by_key(|&at| rank(&candidates[at])) else {
-            let misfits = candidates.iter().filter_map(|it| Some((fit(it).err()?, it)));
-            return Err(self.refusal(misfits.max_by_key(|(misfit, _)| *misfit)));
-        };
-        let best = &mut candidates[best];
-        if best.standing == Standing::Lost {
-            let name = &best.hello.name;
-            let message = format!("worker {name} is unreachable, and no other has room");
+
+        let cursor = rooms.cursor.as_str();
+        let circle = [(Excluded(cursor), Unbounded), (Unbounded, Included(cursor))];
+        let ready = need.pool.as_ref().and_then(|pool| rooms.with_ready(pool)).into_iter();
+        let ready = ready.flat_map(|it| circle.into_iter().flat_map(|arc| it.range::<str, _>(arc)));
+        let claimants = ready.map(String::as_str).take(SAMPLE).chain(need.near).chain(need.home());
+        claimants.filter_map(|name| hosts.get(name)).for_each(|host| _ = consider(host));
+        let others = circle.into_iter().flat_map(|arc| hosts.range::<str, _>(arc));
+        let sample = others.filter(|(_, host)| host.worker.duty() != Duty::Lost && consider(host));
+        if let Some((last, _)) = sample.take(SAMPLE).last() {
+            rooms.cursor.clone_from(last);
+        }
+
+        let (rank, host) = best.ok_or_else(|| need.refusal(nearest))?;
+        let hello = &host.worker.hello;
+        if rank.standing == Standing::Silent {
+            let message = format!("worker {} is unreachable, and no other has room", hello.name);
             return Err(Code::WorkerUnreachable.because(message));
         }
-        best.load.add(self.size);
-        Ok(best)
+        let taken = self.taken.entry(&hello.name).or_default();
+        *taken = *taken + Load::starting(need.size);
+        Ok(hello)
+    }
+
+    fn rank(&self, need: &Need, host: &Host, rooms: &Rooms) -> Result<Rank, Misfit> {
+        let (hello, size) = (&host.worker.hello, need.size);
+        let is = |worker: Option<&str>| worker == Some(&hello.name);
+        if !need.labels.iter().all(|(key, value)| hello.labels.get(key) == Some(value)) {
+            return Err(Misfit::Labels);
+        }
+        let taken = self.taken.get(&*hello.name).copied().unwrap_or_default();
+        let load = host.load_without(need.leaving) + taken;
+        let open = host.is_open(need.home()) && !is(need.closed);
+        match admits(load, hello, size, need.class.as_ref()) {
+            Ok(()) | Err(Misfit::Full) if !open => return Err(Misfit::Cordoned),
+            fit => fit?,
+        }
+
+        let room = rooms.of(&hello.name);
+        let stays = is(need.leaving.map(|it| &*it.worker));
+        let (memory_mib, free_mib) =
+            (u64::from(size.memory_mib), room.and_then(Room::free_memory_mib));
+        let exhausted = free_mib.is_some_and(|free| free < LEAST_FREE_MIB)
+            || room.and_then(Room::free_disk_mib).is_some_and(|free| free < memory_mib);
+        if exhausted && !stays {
+            return Err(Misfit::Full);
+        }
+        let load = load + room.map(|room| room.held).unwrap_or_default();
+        let ready = need.pool.as_ref().and_then(|pool| rooms.with_ready(pool));
+        let queue = START_PENALTY * load.starts.cast_signed();
+        Ok(Rank {
+            stays,
+            standing: self.leader.presence.standing(&hello.name),
+            trusted: !is(need.avoid),
+            serving: host.worker.duty() == Duty::Serving,
+            roomy: admits(load, hello, size, None).is_ok()
+                && free_mib.is_none_or(|free| free >= memory_mib),
+            pooled: ready.is_some_and(|workers| workers.contains(&hello.name)),
+            score: free_share(load, hello) + NEAR_BONUS * i64::from(is(need.near)) - queue,
+        })
+    }
+}
+
+/// Besides its disk, a VM needs room for its changed memory while that is uploaded.
+pub fn reserved_disk_mib(load: Load) -> u64 {
+    load.disk_mib + load.memory_mib
+}
+
+/// Stricter than the ledger, whose rule old logs rely on.
+pub fn admits(load: Load, worker: &Hello, size: Size, class: Option<&Class>) -> Result<(), Misfit> {
+    load.admits(worker, size, class)?;
+    let fits = reserved_disk_mib(load + Load::starting(size)) <= worker.disk_mib;
+    fits.then_some(()).ok_or(Misfit::Full)
+}
+
+/// The thousandths that are free of whatever a worker is shortest of.
+fn free_share(load: Load, worker: &Hello) -> i64 {
+    let used = [
+        (load.vcpus, worker.vcpus),
+        (load.memory_mib, worker.memory_mib),
+        (reserved_disk_mib(load), worker.disk_mib),
+    ];
+    let shares = used.into_iter().filter_map(|(used, offered)| (used * 1000).checked_div(offered));
+    1000 - shares.max().unwrap_or_default().cast_signed()
+}
+
+impl<'a> Need<'a> {
+    pub fn new(size: Size, class: Option<Class>, settings: &'a Settings) -> Self {
+        let (labels, leaving, pool) = (&settings.worker_labels, None, None);
+        Self {
+            size,
+            class,
+            labels,
+            leaving,
+            pool,
+            near: None,
+            avoid: None,
+            home: None,
+            closed: None,
+        }
+    }
+
+    /// For a sandbox's next placement.
+    pub fn of(sandbox: &'a Sandbox, size: Size, class: Option<Class>) -> Self {
+        let (leaving, near) = (sandbox.placement(), sandbox.last_worker.as_deref());
+        Self { leaving, near, ..Self::new(size, class, &sandbox.settings) }
+    }
+
+    fn home(&self) -> Option<&'a str> {
+        self.home.or(self.leaving.map(|leaving| &*leaving.worker))
     }
 
     /// Explains by the worker that came nearest.
-    fn refusal(&self, nearest: Option<(Misfit, &Candidate)>) -> Error {
-        let Some((misfit, Candidate { hello, load, .. })) = nearest else {
+    fn refusal(&self, nearest: Option<(Misfit, &Host)>) -> Error {
+        let Some((misfit, Host { worker, load })) = nearest else {
             return Code::NoCapacity.because("no worker has joined the cluster yet");
         };
+        let (hello, name) = (&worker.hello, &worker.hello.name);
         let Size { vcpus, memory_mib, disk_mib } = self.size;
         let wanted = format!("vcpus {vcpus}, memory_mib {memory_mib} and disk_mib {disk_mib}");
         match misfit {
+            Misfit::Labels => Code::NoCompatibleWorker
+                .because(format!("no worker has all of the worker_labels {:?}", self.labels)),
             Misfit::Class => Code::NoCompatibleWorker.because(format!(
                 "no worker can restore memory of class {}; use disk_only to boot the disk afresh",
                 self.class.clone().unwrap_or_default()
@@ -89,18 +222,28 @@ impl Need<'_> {
             Misfit::TooLarge => {
                 let Size { vcpus, memory_mib, disk_mib } = hello.largest.unwrap_or_default();
                 Code::NoCompatibleWorker.because(format!(
-                    "no worker takes a sandbox with {wanted}; the limits of {} are vcpus {vcpus}, \
-                     memory_mib {memory_mib} and disk_mib {disk_mib}",
-                    hello.name
+                    "no worker takes a sandbox with {wanted}; the limits of {name} are vcpus \
+                     {vcpus}, memory_mib {memory_mib} and disk_mib {disk_mib}"
                 ))
             }
-            Misfit::Full => Code::NoCapacity.because(format!(
-                "no worker has room for a sandbox with {wanted}: {} has {} MiB of memory and \
-                 {} MiB of disk left; delete or suspend other sandboxes",
-                hello.name,
-                hello.memory_mib.saturating_sub(load.memory_mib),
-                hello.disk_mib.saturating_sub(load.disk_mib),
+            Misfit::Cordoned => Code::NoCapacity.because(format!(
+                "only cordoned workers, such as {name}, suit this sandbox; uncordon or add one"
             )),
+            Misfit::Full => {
+                let short_of = if hello.vcpus > 0 && load.vcpus + u64::from(vcpus) > hello.vcpus {
+                    "vCPUs"
+                } else if load.memory_mib + u64::from(memory_mib) > hello.memory_mib {
+                    "memory"
+                } else if admits(*load, hello, self.size, None).is_err() {
+                    "disk"
+                } else {
+                    "memory or disk"
+                };
+                Code::NoCapacity.because(format!(
+                    "no worker has room for a sandbox with {wanted}: {name} is short of \
+                     {short_of}; delete or suspend other sandboxes"
+                ))
+            }
         }
     }
 }

@@ -1,6 +1,6 @@
-//! Which workers are listening. This stays out of the log, and shows only in answers.
+//! Which workers are in touch. This stays out of the log, and shows only in answers.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use coppice_proto::{
     Code, Error, Result,
@@ -14,77 +14,96 @@ use crate::stored::Sandbox;
 /// From worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Standing {
-    Lost,
+    Silent,
     /// Gone for no longer than a restart takes.
     Away,
     Attending,
 }
 
-enum Seat {
-    /// The token ends the stream, should the worker open another.
-    Taken(CancellationToken),
-    Empty {
-        since: Instant,
-    },
+struct Seat {
+    stream: Stream,
+    /// When its next heartbeat is due, once it has sent one. A frozen worker's stream stays open.
+    due: Option<Instant>,
+}
+
+enum Stream {
+    /// The token ends it, should the worker open another.
+    Open(CancellationToken),
+    Closed(Instant),
 }
 
 pub struct Presence {
-    seats: watch::Sender<HashMap<String, Seat>>,
+    seats: watch::Sender<BTreeMap<String, Seat>>,
+    /// Between heartbeats.
+    pace: Duration,
     patience: Duration,
 }
 
 impl Presence {
-    pub fn new(known: impl Iterator<Item = String>, patience: Duration) -> Self {
-        let seats = known.map(|name| (name, Seat::Empty { since: Instant::now() }));
-        Self { seats: watch::Sender::new(seats.collect()), patience }
+    pub fn new(known: &[String], pace: Duration, patience: Duration) -> Self {
+        let empty = || Seat { stream: Stream::Closed(Instant::now()), due: None };
+        let seats = known.iter().map(|name| (name.clone(), empty()));
+        Self { seats: watch::Sender::new(seats.collect()), pace, patience }
     }
 
     pub fn attend(&self, worker: &str) -> Attendance<'_> {
         let superseded = CancellationToken::new();
         self.seats.send_modify(|seats| {
-            let seat = Seat::Taken(superseded.clone());
-            if let Some(Seat::Taken(earlier)) = seats.insert(worker.to_owned(), seat) {
+            let earlier = seats.remove(worker);
+            if let Some(Seat { stream: Stream::Open(earlier), .. }) = &earlier {
                 earlier.cancel();
             }
+            let due = earlier.and_then(|it| it.due).map(|_| Instant::now() + self.pace);
+            seats.insert(worker.to_owned(), Seat { stream: Stream::Open(superseded.clone()), due });
         });
         Attendance { presence: self, worker: worker.to_owned(), superseded }
     }
 
+    pub fn note_heartbeat(&self, worker: &str) {
+        self.seats.send_modify(|seats| {
+            if let Some(seat) = seats.get_mut(worker) {
+                seat.due = Some(Instant::now() + self.pace);
+            }
+        });
+    }
+
     pub async fn anyone(&self) {
-        let mut seats = self.seats.subscribe();
-        _ = seats.wait_for(|seats| seats.values().any(|seat| matches!(seat, Seat::Taken(_)))).await;
+        let open = |seat: &Seat| matches!(seat.stream, Stream::Open(_));
+        _ = self.seats.subscribe().wait_for(|seats| seats.values().any(open)).await;
     }
 
     pub fn standing(&self, worker: &str) -> Standing {
-        self.seats.borrow().get(worker).map_or(Standing::Away, |seat| self.judge(seat))
-    }
-
-    pub fn lost(&self) -> Vec<String> {
         let seats = self.seats.borrow();
-        let lost = seats.iter().filter(|(_, seat)| self.judge(seat) == Standing::Lost);
-        lost.map(|(name, _)| name.clone()).collect()
+        seats.get(worker).map_or(Standing::Away, |seat| self.judge(seat, Instant::now()))
     }
 
-    fn judge(&self, seat: &Seat) -> Standing {
-        match seat {
-            Seat::Taken(_) => Standing::Attending,
-            Seat::Empty { since } if since.elapsed() < self.patience => Standing::Away,
-            Seat::Empty { .. } => Standing::Lost,
-        }
+    pub fn silent(&self) -> Vec<String> {
+        let (seats, now) = (self.seats.borrow(), Instant::now());
+        let silent = seats.iter().filter(|(_, seat)| self.judge(seat, now) == Standing::Silent);
+        silent.map(|(name, _)| name.clone()).collect()
+    }
+
+    fn judge(&self, seat: &Seat, now: Instant) -> Standing {
+        let missed_since = match (&seat.stream, seat.due) {
+            (Stream::Closed(since), due) => due.map_or(*since, |due| due.min(*since)),
+            (Stream::Open(_), Some(due)) if now > due + self.pace => due,
+            (Stream::Open(_), _) => return Standing::Attending,
+        };
+        if now < missed_since + self.patience { Standing::Away } else { Standing::Silent }
     }
 
     pub fn check_reachable(&self, sandbox: &Sandbox) -> Result<()> {
         match sandbox.worker() {
-            Some(worker) if self.standing(worker) == Standing::Lost => Err(unreachable(worker)),
+            Some(worker) if self.standing(worker) == Standing::Silent => Err(unreachable(worker)),
             _ => Ok(()),
         }
     }
 
-    /// Shows the sandbox as unreachable if its worker is lost.
+    /// Shows the sandbox as unreachable if its worker is silent.
     pub fn overlay(&self, mut route: Route) -> Route {
         if let Some(sandbox) = &mut route.sandbox
             && let Some(worker) = &sandbox.worker
-            && self.standing(worker) == Standing::Lost
+            && self.standing(worker) == Standing::Silent
         {
             sandbox.reason = Some(unreachable(worker).into());
             sandbox.set_state(State::Unreachable);
@@ -115,8 +134,10 @@ impl Attendance<'_> {
 impl Drop for Attendance<'_> {
     fn drop(&mut self) {
         self.presence.seats.send_modify(|seats| {
-            if !self.superseded.is_cancelled() {
-                seats.insert(self.worker.clone(), Seat::Empty { since: Instant::now() });
+            if let Some(seat) =
+                seats.get_mut(&self.worker).filter(|_| !self.superseded.is_cancelled())
+            {
+                seat.stream = Stream::Closed(Instant::now());
             }
         });
     }

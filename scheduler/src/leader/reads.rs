@@ -1,28 +1,23 @@
-//! Reads: one sandbox, lists a page at a time, and the stream of routes.
+//! Reads: one sandbox, and lists a page at a time.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
-use async_stream::try_stream;
 use coppice_proto::{
     Call, Code, Result,
     cluster::{
-        ListSandboxesRequest, ListSnapshotsRequest, Route, RouteUpdate, SandboxFilter, SandboxPage,
+        ListSandboxesRequest, ListSnapshotsRequest, Route, SandboxFilter, SandboxPage,
         SnapshotPage, State,
     },
 };
-use futures::Stream;
 use prost::Message;
 
 use super::Leader;
-use crate::{
-    feed::Topic,
-    ledger::{Index, Ledger},
-};
+use crate::ledger::{Index, Ledger};
 
 const DEFAULT_PAGE: u32 = 100;
 const LARGEST_PAGE: u32 = 1000;
 /// A page or an update ends early past this size, well under what gRPC takes in one message.
-const MESSAGE_BYTES: usize = 1 << 20;
+pub const MESSAGE_BYTES: usize = 1 << 20;
 /// A page also ends early after this many rows, matching or not, since it holds up the ledger.
 const ROWS_EXAMINED: usize = 10_000;
 
@@ -33,6 +28,13 @@ impl Leader {
         let read =
             |ledger: &Ledger| ledger.sandbox(&call.tenant, handle).map(|it| ledger.route(&it));
         Ok(self.presence.overlay(self.replica.read(read).await??))
+    }
+
+    /// By id alone, whichever tenant has it.
+    pub async fn locate(&self, id: &str) -> Result<Route> {
+        let read = |ledger: &Ledger| ledger.sandboxes.get(id).map(|it| ledger.route(&it));
+        let missing = || Code::NotFound.because(format!("there is no sandbox {id:.80}"));
+        Ok(self.presence.overlay(self.replica.read(read).await?.ok_or_else(missing)?))
     }
 
     pub async fn list_sandboxes(
@@ -81,43 +83,13 @@ impl Leader {
         let (items, next_cursor) = self.replica.read(read).await?;
         Ok(SnapshotPage { items, next_cursor })
     }
-
-    /// The keys and the placed sandboxes, and then each change. Routes are as the log has them: an
-    /// ingress may well reach a worker that the scheduler cannot.
-    pub fn routes(self: Arc<Self>) -> impl Stream<Item = Result<RouteUpdate>> {
-        try_stream! {
-            let changes = self.replica.feed.subscribe(Topic::Routes);
-            let mut unsent = self.replica.read(Ledger::placed).await?.into_iter();
-            let (mut keys_sent, mut caught_up) = (None, false);
-            loop {
-                let mut update = RouteUpdate { reset: keys_sent.is_none(), ..Default::default() };
-                self.replica.peek(|ledger| {
-                    let revision = ledger.header.keys_revision;
-                    if keys_sent.replace(revision) != Some(revision) {
-                        update.keys = ledger.keys.all().collect();
-                    }
-                    let mut bytes = 0;
-                    while bytes < MESSAGE_BYTES && let Some(id) = unsent.next() {
-                        let route = ledger.sandboxes.get(&id).map(|row| ledger.route(&row));
-                        bytes += route.as_ref().map_or(0, Message::encoded_len);
-                        update.routes.extend(route);
-                    }
-                });
-                caught_up |= unsent.len() == 0;
-                yield RouteUpdate { caught_up, ..update };
-                if unsent.len() == 0 {
-                    unsent = Vec::from_iter(changes.next().await).into_iter();
-                }
-            }
-        }
-    }
 }
 
 fn by_label<'a>(tenant: &'a str, labels: &'a Labels) -> Option<Index<'a>> {
     labels.first_key_value().map(|(key, value)| Index::Label { tenant, key, value })
 }
 
-fn has_all(labels: &Labels, wanted: &Labels) -> bool {
+pub fn has_all(labels: &Labels, wanted: &Labels) -> bool {
     wanted.iter().all(|(key, value)| labels.get(key) == Some(value))
 }
 

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     feed::Topic,
-    ledger::Ledger,
+    ledger::{Ledger, Usage, pool_key},
     stored::{
         Command, Create, Flavor, Mint, Operation, Resume, Sandbox, Seat, Settings, Suspend,
         Suspension, Update, create::Source, resume::DiskOnly, suspension::Cause,
@@ -31,12 +31,40 @@ use crate::{
 const SUSPENDS_AT_ONCE: usize = 4;
 const DELETES_AT_ONCE: usize = 64;
 
+/// What stands between a create and its entry.
+enum Obstacle {
+    Missing(Box<Build>),
+    /// A call that was cut off has already made the sandbox.
+    Exists,
+}
+
 impl Leader {
     pub async fn create(self: &Arc<Self>, call: &Call, request: &CreateRequest) -> Result<Route> {
         loop {
             match self.attempt(call, |ledger| self.plan_create(ledger, call, request)).await? {
-                Attempt::Accepted(progress) => return progress.answer().await?.into_route(),
-                Attempt::Needs(build) => self.build(build).await?,
+                Attempt::Accepted(progress, _) => return progress.answer().await?.into_route(),
+                Attempt::Needs(Obstacle::Missing(build)) => self.build(*build).await?,
+                Attempt::Needs(Obstacle::Exists) => {
+                    return self.join_create(call, &request.id).await;
+                }
+            }
+        }
+    }
+
+    async fn join_create(&self, call: &Call, id: &str) -> Result<Route> {
+        let changes = self.replica.feed.subscribe(Topic::Sandbox(id.to_owned()));
+        let outcome = |ledger: &Ledger| {
+            let sandbox = ledger.sandbox(&call.tenant, id)?;
+            match (sandbox.state(), &sandbox.reason) {
+                (State::Starting, _) => Ok(None),
+                (State::Deleted, Some(why)) if why.code != "requested" => Err(why.clone().into()),
+                _ => ledger.live_sandbox(&call.tenant, id).map(|it| Some(ledger.route(&it))),
+            }
+        };
+        loop {
+            match self.replica.peek(outcome)? {
+                Some(route) => return Ok(route),
+                None => _ = changes.next().await,
             }
         }
     }
@@ -46,11 +74,21 @@ impl Leader {
         ledger: &Ledger,
         call: &Call,
         request: &CreateRequest,
-    ) -> Result<Plan<Build>> {
+    ) -> Result<Plan<Obstacle>> {
         if !ledger.tenants.contains(&call.tenant) {
             return Err(Code::Unauthorized.because(format!("there is no tenant {:?}", call.tenant)));
         }
-        let mut settings = Settings::new(request.name.clone());
+        let sandbox = match request.id.as_str() {
+            "" => SandboxId::random().into(),
+            id if ledger.sandboxes.contains(id) => return Ok(Plan::Needs(Obstacle::Exists)),
+            id if SandboxId::could_be(id) => id.to_owned(),
+            id => return Err(Code::InvalidRequest.because(format!("{id:.80?} is no sandbox's id"))),
+        };
+        let place = |need: &Need| {
+            ledger.check_quota(&call.tenant, Usage::default(), Usage::running(need.size, 1))?;
+            self.placer(ledger).place(need)
+        };
+        let mut settings = Settings::new(request)?;
         if let Some(network) = request.network.clone() {
             settings.outbound = Some(access::outbound(ledger, &call.tenant, network)?);
         }
@@ -70,7 +108,9 @@ impl Leader {
                 };
                 settings.env = snapshot.env;
                 settings.extend(&request.labels, &request.env, request.lifetime)?;
-                (size, self.place(ledger, &Need { size, class, leaving: None })?, source)
+                let need =
+                    Need { near: snapshot.worker.as_deref(), ..Need::new(size, class, &settings) };
+                (size, place(&need)?, source)
             }
             source => {
                 let template = match source {
@@ -79,16 +119,17 @@ impl Leader {
                 };
                 let size = validate::size(Size::DEFAULT, request.size)?;
                 settings.extend(&request.labels, &request.env, request.lifetime)?;
-                let worker = self.place(ledger, &Need { size, class: None, leaving: None })?;
-                let flavor = Flavor::on(&worker, template, size);
-                if let Some(build) = Build::needed(ledger, &flavor, &worker) {
+                let pool = Some(pool_key(template, size));
+                let worker = place(&Need { pool, ..Need::new(size, None, &settings) })?;
+                let flavor = Flavor::on(worker, template, size);
+                if let Some(build) = Build::needed(ledger, &flavor, worker) {
                     ledger.check_name(&call.tenant, request.name.as_deref(), "")?;
-                    return Ok(Plan::Needs(build));
+                    return Ok(Plan::Needs(Obstacle::Missing(build.into())));
                 }
                 (size, worker, Source::Warm(flavor))
             }
         };
-        let seat = Seat { sandbox: SandboxId::random().into(), worker: worker.name };
+        let seat = Seat { sandbox, worker: worker.name.clone() };
         Ok(Command::Create(Create { seat, settings, size, source: Some(source) }).into())
     }
 
@@ -176,19 +217,38 @@ impl Leader {
             if !request.disk_only {
                 return self.plan_restore(ledger, sandbox, false);
             }
-            let need = Need { size, class: None, leaving: sandbox.placement() };
-            let worker = Some(self.place(ledger, &need)?.name);
+            ledger.check_growth(&sandbox, size)?;
+            let worker =
+                Some(self.placer(ledger).place(&Need::of(&sandbox, size, None))?.name.clone());
             let disk_only = Some(DiskOnly { size, mint: Mint::random() });
             Ok(Command::Resume(Resume { sandbox: sandbox.id, worker, only_wake: false, disk_only }))
         };
         self.in_turn(call, &request.sandbox, plan).await?.into_route()
     }
 
-    fn plan_restore(&self, ledger: &Ledger, sandbox: Sandbox, only_wake: bool) -> Result<Command> {
-        let class = ledger.class_of(&sandbox).filter(|_| sandbox.state() == State::Suspended);
-        let need =
-            class.map(|class| Need { size: sandbox.size, class: Some(class), leaving: None });
-        let worker = need.map(|need| self.place(ledger, &need)).transpose()?.map(|it| it.name);
+    pub(super) fn plan_restore(
+        &self,
+        ledger: &Ledger,
+        sandbox: Sandbox,
+        only_wake: bool,
+    ) -> Result<Command> {
+        let class = ledger.class_of(&sandbox);
+        let restores = if only_wake {
+            sandbox.wakes()
+        } else {
+            sandbox.state() == State::Suspended && class.is_some()
+        };
+        let mut worker = None;
+        if restores {
+            ledger.check_growth(&sandbox, sandbox.size)?;
+            let owed = sandbox.owed.as_ref().filter(|_| only_wake);
+            let need = Need {
+                avoid: owed.and_then(|owed| owed.avoid.as_deref()),
+                home: owed.and_then(|owed| owed.home.as_deref()),
+                ..Need::of(&sandbox, sandbox.size, class)
+            };
+            worker = Some(self.placer(ledger).place(&need)?.name.clone());
+        }
         Ok(Command::Resume(Resume { sandbox: sandbox.id, worker, only_wake, disk_only: None }))
     }
 

@@ -1,7 +1,8 @@
 //! Makes what a create from a template lacks: the template's disk, then a warm machine.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc};
 
+use coppice_mesh::Callee;
 use coppice_proto::{
     Code, Error, Result,
     cluster::{
@@ -14,7 +15,6 @@ use futures::{
     future::{BoxFuture, Shared},
 };
 use parking_lot::Mutex;
-use tonic::transport::Endpoint;
 
 use super::{Leader, uploads::UPLOAD_TIME, validate};
 use crate::{
@@ -23,7 +23,6 @@ use crate::{
 };
 
 const PROGRESS_BYTES: usize = 256;
-const PING_EVERY: Duration = Duration::from_secs(20);
 
 pub fn known(name: &str) -> Result<&'static str> {
     (name == BASE_TEMPLATE).then_some(BASE_TEMPLATE).ok_or_else(|| {
@@ -65,7 +64,7 @@ impl Build {
     }
 
     /// Builds with one key make the same thing.
-    fn key(&self) -> String {
+    pub fn key(&self) -> String {
         match self.stage {
             Stage::Disk => self.flavor.template.clone(),
             Stage::Warm => self.flavor.key(),
@@ -147,15 +146,15 @@ impl Leader {
 
     async fn call_builder(&self, build: &Build, request: BuildRequest) -> Result<Captured> {
         let Hello { name, endpoint, .. } = &build.worker;
-        let connect = async {
-            let endpoint = Endpoint::from_shared(endpoint.clone())?;
-            endpoint.http2_keep_alive_interval(PING_EVERY).connect().await
-        };
-        let channel = connect.await.map_err(|error| {
-            let message = format!("cannot reach worker {name} at {endpoint}: {error}");
-            Code::WorkerUnreachable.because(message)
-        })?;
-        let mut events = BuilderClient::new(channel).build_template(request).await?.into_inner();
+        let link = self.config.dialer.link(endpoint, Callee::Worker(name))?;
+        let events = BuilderClient::new(link).build_template(request).await;
+        let events = events.map_err(|status| match Error::from(status) {
+            Error { code: Code::Unavailable, message } => {
+                Code::WorkerUnreachable.because(format!("cannot build on worker {name}: {message}"))
+            }
+            refusal => refusal,
+        });
+        let mut events = events?.into_inner();
         while let Some(event) = events.message().await? {
             match event.kind {
                 Some(build_event::Kind::Built(built)) => return Ok(built),

@@ -6,32 +6,33 @@ use std::{collections::BTreeMap, ops::RangeInclusive};
 use coppice_proto::{
     Code, Error, Result, SandboxId, SnapshotId,
     cluster::{
-        Captured, Class, CreateSnapshotRequest, Hello, Images, Lifetime, LifetimeChange, MapChange,
-        Reason, SandboxReport, Size, SizeChoice, UpdateRequest, sandbox_report::News,
+        ApiKey, Captured, Class, CreateSnapshotRequest, Heartbeat, Hello, Images, Reason,
+        SandboxReport, Size, SizeChoice, sandbox_report::News,
     },
     limits,
 };
 use prost::Message;
 
 use super::uploads::references;
-use crate::stored::{Keep, Settings};
+use crate::stored::Keep;
 
 const NAME_BYTES: usize = 63;
 const LABEL_KEY_BYTES: usize = 128;
 const LABEL_VALUE_BYTES: usize = 256;
+const DESCRIPTION_BYTES: usize = 256;
 const REASON_CODE_BYTES: usize = 64;
 /// Room for the last lines of a console.
 const REASON_BYTES: usize = 8 << 10;
-/// A worker's hello, or the images that it reports.
+/// A worker's hello or heartbeat, or the images that it reports.
 const WORKER_MESSAGE_BYTES: usize = 4 << 10;
 
-type Map = BTreeMap<String, String>;
+pub type Map = BTreeMap<String, String>;
 
-fn invalid(message: String) -> Error {
+pub fn invalid(message: String) -> Error {
     Code::InvalidRequest.because(message)
 }
 
-fn within(field: &str, value: u32, range: RangeInclusive<u32>) -> Result<u32> {
+pub fn within(field: &str, value: u32, range: RangeInclusive<u32>) -> Result<u32> {
     let (least, most) = (range.start(), range.end());
     let refusal = || invalid(format!("{field} is {value}, and must be from {least} to {most}"));
     range.contains(&value).then_some(value).ok_or_else(refusal)
@@ -81,78 +82,19 @@ pub fn branch_count(count: u32) -> Result<()> {
 
 pub fn keep(request: &CreateSnapshotRequest) -> Result<Keep> {
     request.name.as_deref().map_or(Ok(()), name)?;
-    labels(&request.labels)?;
+    labels("labels", &request.labels)?;
     seconds("ttl_s", request.ttl_s)?;
     Ok(Keep { name: request.name.clone(), labels: request.labels.clone(), ttl_s: request.ttl_s })
 }
 
-impl Settings {
-    pub(super) fn new(name: Option<String>) -> Self {
-        let lifetime = Lifetime { auto_resume: true, ..Lifetime::default() };
-        Self { name, lifetime, ..Self::default() }
-    }
-
-    /// Lays a new sandbox's choices over what it inherits.
-    pub(super) fn extend(
-        &mut self,
-        labels: &Map,
-        env: &Map,
-        lifetime: Option<LifetimeChange>,
-    ) -> Result<()> {
-        self.labels.extend(labels.clone());
-        self.env.extend(env.clone());
-        change_lifetime(&mut self.lifetime, lifetime.unwrap_or_default());
-        self.check()
-    }
-
-    pub(super) fn patch(&mut self, request: &UpdateRequest) -> Result<()> {
-        if let Some(name) = &request.name {
-            self.name.clone_from(&name.value);
-        }
-        change_map(&mut self.labels, request.labels.clone().unwrap_or_default());
-        change_map(&mut self.env, request.env.clone().unwrap_or_default());
-        change_lifetime(&mut self.lifetime, request.lifetime.unwrap_or_default());
-        self.check()
-    }
-
-    fn check(&self) -> Result<()> {
-        self.name.as_deref().map_or(Ok(()), name)?;
-        labels(&self.labels)?;
-        env(&self.env)?;
-        seconds("ttl_s", self.lifetime.ttl_s)?;
-        seconds("idle_suspend_s", self.lifetime.idle_suspend_s)?;
-        seconds("retain_s", self.lifetime.retain_s)?;
-        seconds("checkpoint_s", self.lifetime.checkpoint_s)
-    }
-}
-
-fn change_map(map: &mut Map, MapChange { clear, remove, set }: MapChange) {
-    map.retain(|key, _| !clear && !remove.contains(key));
-    map.extend(set);
-}
-
-fn change_lifetime(lifetime: &mut Lifetime, change: LifetimeChange) {
-    let times = [
-        (&mut lifetime.ttl_s, change.ttl_s),
-        (&mut lifetime.idle_suspend_s, change.idle_suspend_s),
-        (&mut lifetime.retain_s, change.retain_s),
-        (&mut lifetime.checkpoint_s, change.checkpoint_s),
-    ];
-    for (time, change) in times {
-        *time = change.map_or(*time, |seconds| seconds.value);
-    }
-    lifetime.suspend_on_ttl = change.suspend_on_ttl.unwrap_or(lifetime.suspend_on_ttl);
-    lifetime.auto_resume = change.auto_resume.unwrap_or(lifetime.auto_resume);
-}
-
-fn seconds(field: &str, value: Option<u32>) -> Result<()> {
+pub fn seconds(field: &str, value: Option<u32>) -> Result<()> {
     match value {
         Some(0) => Err(invalid(format!("{field} must be at least 1, or null for never"))),
         _ => Ok(()),
     }
 }
 
-fn name(name: &str) -> Result<()> {
+pub fn name(name: &str) -> Result<()> {
     let plain = name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b));
     if !plain || name.len() > NAME_BYTES || !name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
         return Err(invalid(format!(
@@ -166,30 +108,30 @@ fn name(name: &str) -> Result<()> {
     Ok(())
 }
 
-fn labels(labels: &Map) -> Result<()> {
+pub fn labels(field: &str, labels: &Map) -> Result<()> {
     if labels.len() > limits::LABELS {
         let (count, most) = (labels.len(), limits::LABELS);
-        return Err(invalid(format!("labels has {count} entries, and may have at most {most}")));
+        return Err(invalid(format!("{field} has {count} entries, and may have at most {most}")));
     }
     for (key, value) in labels {
         let forbidden = |c: char| c == '=' || c.is_control();
         if !(1..=LABEL_KEY_BYTES).contains(&key.len()) || key.contains(forbidden) {
             return Err(invalid(format!(
-                "labels has the key {:?}; a key is 1 to {LABEL_KEY_BYTES} bytes, \
+                "{field} has the key {:?}; a key is 1 to {LABEL_KEY_BYTES} bytes, \
                  with no '=' or control character",
                 clip(key, 40)
             )));
         }
         if value.len() > LABEL_VALUE_BYTES || value.contains(char::is_control) {
             return Err(invalid(format!(
-                "labels.{key} may be at most {LABEL_VALUE_BYTES} bytes, with no control character"
+                "{field}.{key} may be at most {LABEL_VALUE_BYTES} bytes, with no control character"
             )));
         }
     }
     Ok(())
 }
 
-fn env(env: &Map) -> Result<()> {
+pub fn env(env: &Map) -> Result<()> {
     let bytes: usize = env.iter().map(|(name, value)| name.len() + value.len()).sum();
     if bytes > limits::ENV_BYTES {
         let most = limits::ENV_BYTES;
@@ -220,6 +162,29 @@ pub fn hello(hello: &Hello) -> Result<()> {
     }
     if hello.class.is_none() || hello.largest.is_none() || hello.endpoint.is_empty() {
         return Err(invalid("a hello needs a class, a largest size and an endpoint".into()));
+    }
+    Ok(())
+}
+
+pub fn heartbeat(heartbeat: &Heartbeat) -> Result<()> {
+    name(&heartbeat.name)?;
+    if heartbeat.encoded_len() > WORKER_MESSAGE_BYTES {
+        return Err(invalid(format!("a heartbeat may be at most {WORKER_MESSAGE_BYTES} bytes")));
+    }
+    Ok(())
+}
+
+pub fn key(key: &ApiKey, now_ms: u64) -> Result<()> {
+    if key.digest.len() != blake3::OUT_LEN {
+        return Err(invalid(format!("a key's digest is {} bytes", blake3::OUT_LEN)));
+    }
+    if key.description.len() > DESCRIPTION_BYTES || key.description.contains(char::is_control) {
+        return Err(invalid(format!(
+            "description may be at most {DESCRIPTION_BYTES} bytes, with no control character"
+        )));
+    }
+    if key.expires_unix_ms.is_some_and(|at| at <= now_ms) {
+        return Err(invalid("the key would have expired already; give it longer".into()));
     }
     Ok(())
 }

@@ -1,76 +1,98 @@
-//! Orders to workers, and their reports.
+//! Orders to workers, and their reports and heartbeats. A worker acts only as itself, and hears
+//! only of what it hosts.
 
 use std::{sync::Arc, time::Duration};
 
 use async_stream::try_stream;
+use coppice_mesh::{Peer, Role};
 use coppice_proto::{
     Code, Epoch, Result,
     cluster::{
-        Hello, Orders, SandboxReport,
+        Heartbeat, Hello, Lease, Orders, SandboxReport,
         sandbox_report::{Finished, News},
     },
 };
 use futures::Stream;
 
-use super::{Leader, authority::sleep_until, presence::unreachable, validate};
+use super::{Leader, authority::sleep_until, validate};
 use crate::{
+    Config,
     feed::Topic,
-    ledger::{Index, Ledger, Ticket},
-    stored::{Command, Sandbox},
+    ledger::{Index, Ledger},
+    stored::{Command, Sandbox, worker::Duty},
 };
 
-const ROLL_CALL: Duration = Duration::from_millis(500);
-/// How long a delete or a suspend waits to hear that the worker has cleared the sandbox away.
-const CLEARING: Duration = Duration::from_secs(5);
+const FASTEST_PACE: Duration = Duration::from_millis(50);
+
+/// The time between heartbeats. Two can go astray before a lease ends or a worker seems silent.
+pub fn pace(config: &Config) -> Duration {
+    (config.lease.min(config.unreachable_after) / 3).max(FASTEST_PACE)
+}
 
 impl Leader {
-    pub async fn register(&self, hello: &Hello) -> Result<()> {
+    pub async fn register(&self, peer: &Peer, hello: &Hello) -> Result<()> {
+        peer.must_be(Role::Worker, &hello.name)?;
         validate::hello(hello)?;
-        let known = self.replica.read(|ledger| ledger.workers.get(&hello.name)).await?;
-        if known.is_none_or(|known| known.hello != *hello) {
+        let on_record = |ledger: &Ledger| {
+            let known = ledger.hosts.get(&hello.name).map(|host| &host.worker);
+            check_unrevoked(ledger, peer)
+                .map(|()| known.is_some_and(|it| it.hello == *hello && it.duty() != Duty::Lost))
+        };
+        if !self.replica.peek(on_record)? {
             self.replica.commit(Command::Register(hello.clone())).await?;
         }
+        // It has yet to ask for a lease, and what is placed on it meanwhile must not fail over.
+        _ = self.leases.extend(&hello.name);
         Ok(())
     }
 
     /// All that a worker should hold, and then each change. It attends while this is read.
-    pub fn orders(self: Arc<Self>, worker: String) -> impl Stream<Item = Result<Orders>> {
+    pub fn orders(
+        self: Arc<Self>,
+        peer: Peer,
+        worker: String,
+    ) -> impl Stream<Item = Result<Orders>> {
         try_stream! {
             let attendance = self.presence.attend(&worker);
             let changes = self.replica.feed.subscribe(Topic::Worker(worker.clone()));
-            let all = |ledger: &Ledger| {
-                let held = ledger.sandboxes.keys_from(Index::Worker(&worker), 0);
-                self.orders_for(ledger, &worker, held.map(|(_, id)| id.to_owned()))
+            let (mut members, mut shares) = (self.replica.endpoints(), None);
+            let mut orders_for = |ledger: &Ledger, sandboxes: Vec<String>| {
+                check_unrevoked(ledger, &peer)?;
+                let stocks = self.fresh_stocks(ledger, &worker, &mut shares)?;
+                self.orders_for(ledger, &worker, sandboxes).map(|it| Orders { stocks, ..it })
             };
+            let all = |ledger: &Ledger| orders_for(ledger, ledger.sandboxes.ids(Index::Worker(&worker)));
+            let first = self.replica.read(all).await??;
             let (trust, mut renewal) = self.lend_trust()?;
-            yield Orders { complete: true, trust: Some(trust), ..self.replica.read(all).await?? };
+            let schedulers = members.borrow_and_update().clone();
+            yield Orders { complete: true, trust: Some(trust), schedulers, ..first };
+
+            let nothing = Orders { cluster_id: self.cluster_id.clone(), ..Orders::default() };
             loop {
-                let changed = tokio::select! {
-                    changed = changes.next() => Some(changed),
-                    () = sleep_until(renewal) => None,
-                    () = attendance.superseded() => break,
-                };
-                let Some(changed) = changed else {
-                    let (trust, next) = self.lend_trust()?;
-                    renewal = next;
-                    let cluster_id = self.cluster_id.clone();
-                    yield Orders { cluster_id, trust: Some(trust), ..Orders::default() };
-                    continue;
-                };
-                if !changed.is_empty() {
-                    yield self.replica.peek(|ledger| self.orders_for(ledger, &worker, changed))?;
+                let orders = tokio::select! {
+                    biased;
+                    () = attendance.superseded() => {
+                        Err(Code::Conflict.because(format!("another worker has joined as {worker}")))
+                    }
+                    () = sleep_until(renewal) => self.lend_trust().map(|(trust, next)| {
+                        renewal = next;
+                        Orders { trust: Some(trust), ..nothing.clone() }
+                    }),
+                    Ok(()) = members.changed() => {
+                        Ok(Orders { schedulers: members.borrow_and_update().clone(), ..nothing.clone() })
+                    }
+                    changed = changes.next() => {
+                        self.replica.peek(|ledger| orders_for(ledger, Vec::from_iter(changed)))
+                    }
+                }?;
+                if orders != nothing {
+                    yield orders;
                 }
             }
-            Err(Code::Conflict.because(format!("another worker has joined as {worker}")))?;
         }
     }
 
-    fn orders_for(
-        &self,
-        ledger: &Ledger,
-        worker: &str,
-        sandboxes: impl IntoIterator<Item = String>,
-    ) -> Result<Orders> {
+    fn orders_for(&self, ledger: &Ledger, worker: &str, sandboxes: Vec<String>) -> Result<Orders> {
         let mut orders = Orders { cluster_id: self.cluster_id.clone(), ..Orders::default() };
         for id in sandboxes {
             let here = ledger.sandboxes.get(&id).filter(|it| it.worker() == Some(worker));
@@ -87,23 +109,52 @@ impl Leader {
         Ok(orders)
     }
 
-    pub async fn report(&self, mut report: SandboxReport) -> Result<()> {
+    pub async fn renew(&self, peer: &Peer, heartbeat: Heartbeat) -> Result<Lease> {
+        let worker = heartbeat.name.clone();
+        peer.must_be(Role::Worker, &worker)?;
+        validate::heartbeat(&heartbeat)?;
+        self.replica.peek(|ledger| check_unrevoked(ledger, peer))?;
+        self.presence.note_heartbeat(&worker);
+        self.rooms.lock().change(&worker, |room| room.heartbeat = Some(heartbeat));
+        self.leases.extend(&worker)?;
+
+        let millis = |time: Duration| time.as_millis().try_into().unwrap_or(u32::MAX);
+        let duration_ms = millis(self.config.lease);
+        // This also comes after any failover that an earlier leader left in the log.
+        let note = || self.replica.commit(Command::NoteLease(duration_ms.into()));
+        self.lease_noted.get_or_try_init(note).await?;
+        self.replica.read(|ledger| check_unrevoked(ledger, peer)).await??;
+        Ok(Lease { duration_ms, renew_after_ms: millis(pace(&self.config)) })
+    }
+
+    pub async fn report(&self, peer: &Peer, mut report: SandboxReport) -> Result<()> {
+        let feed = &self.replica.feed;
         if let Some(News::Cleared(_)) = report.news {
-            self.replica.feed.note_cleared(&report.sandbox, Epoch(report.epoch));
+            let speaks_for = |worker: &str| peer.must_be(Role::Worker, worker).is_ok();
+            feed.note_cleared(&report.sandbox, Epoch(report.epoch), speaks_for);
             return Ok(());
         }
         if let Some(News::Enforced(revision)) = report.news {
-            self.replica.peek(|ledger| {
-                let sandbox = ledger.sandboxes.get(&report.sandbox);
-                if sandbox.is_some_and(|it| it.epoch == report.epoch && it.placement().is_some()) {
-                    self.replica.feed.note_enforced(&report.sandbox, revision);
+            return self.replica.peek(|ledger| {
+                if placement_of(ledger, peer, &report)?.is_some() {
+                    feed.note_enforced(&report.sandbox, revision);
                 }
+                Ok(())
             });
-            return Ok(());
         }
         // A malformed report still ends its operation, as a failure, or the sandbox would be stuck.
         let soundness = validate::report(&mut report);
-        if self.replica.read(|ledger| ledger.affected_by(&report)).await??.is_some() {
+        let is_news = |ledger: &Ledger| match ledger.affected_by(&report)? {
+            Some(sandbox) => check_host(ledger, peer, &sandbox).map(|()| true),
+            // A worker asks in this way whether it may start a `failover` VM.
+            None => match (placement_of(ledger, peer, &report)?, &report.news) {
+                (None, Some(News::Health(_))) => Err(Code::StaleEpoch
+                    .because(format!("sandbox {} has left this worker", report.sandbox))),
+                _ => Ok(false),
+            },
+        };
+        // News is judged again as it is applied, so only the lack of it needs a quorum's word.
+        if self.replica.peek(is_news) == Ok(true) || self.replica.read(is_news).await?? {
             if let Some(News::Finished(Finished { error: Some(error), .. })) = &report.news {
                 let (sandbox, code) = (&report.sandbox, &error.code);
                 tracing::info!(sandbox, code, "an operation failed: {}", error.message);
@@ -112,42 +163,27 @@ impl Leader {
         }
         soundness
     }
+}
 
-    /// Sees to it that no call waits for ever on a worker that is gone.
-    pub(super) async fn watch_workers(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(ROLL_CALL).await;
-            self.replica.feed.forget_vacated(CLEARING);
-            if self.replica.catch_up().await.is_err() {
-                self.replica.feed.hang_up();
-                continue;
-            }
-            for worker in self.presence.lost() {
-                let busy: Vec<_> = self
-                    .replica
-                    .peek(|ledger| ledger.sandboxes.find(Index::Busy(&worker)).collect());
-                for sandbox in busy {
-                    self.give_up(&worker, &sandbox).await;
-                }
-            }
-        }
-    }
+/// The sandbox that a report is about, if that placement stands. It must be the reporter's own.
+fn placement_of(ledger: &Ledger, peer: &Peer, report: &SandboxReport) -> Result<Option<Sandbox>> {
+    let sandbox = ledger.sandboxes.get(&report.sandbox);
+    let sandbox = sandbox.filter(|it| it.epoch == report.epoch && it.placement().is_some());
+    sandbox.map(|sandbox| check_host(ledger, peer, &sandbox).map(|()| sandbox)).transpose()
+}
 
-    /// A start is failed outright, as nobody has used that VM. Any other operation may have been
-    /// done, which only the worker knows, so it stays on record for the worker's return.
-    async fn give_up(&self, worker: &str, sandbox: &Sandbox) {
-        let Some(operation) = sandbox.operation() else { return };
-        let (id, error) = (sandbox.id.clone(), unreachable(worker));
-        if !operation.is_start() {
-            return self.replica.feed.give_up(id, Ticket(operation.caller.ticket), error);
-        }
-        let finished =
-            Finished { operation: operation.id, error: Some(error.into()), captured: None };
-        let news = Some(News::Finished(finished));
-        if let Err(error) =
-            self.report(SandboxReport { sandbox: id, epoch: sandbox.epoch, news }).await
-        {
-            tracing::warn!(sandbox = sandbox.id, %error, "cannot give up a start");
-        }
+fn check_host(ledger: &Ledger, peer: &Peer, sandbox: &Sandbox) -> Result<()> {
+    check_unrevoked(ledger, peer)?;
+    peer.must_be(Role::Worker, sandbox.worker().unwrap_or_default())
+}
+
+fn check_unrevoked(ledger: &Ledger, peer: &Peer) -> Result<()> {
+    let Peer::Node(node) = peer else { return Ok(()) };
+    let lost_ms = ledger.hosts.get(&node.name).and_then(|host| host.worker.lost_ms);
+    if lost_ms.is_some_and(|lost_ms| node.admitted_unix_ms <= lost_ms) {
+        return Err(Code::Unauthorized.because(format!(
+            "{node} was declared lost, which revoked its certificate; join it with a new token"
+        )));
     }
+    Ok(())
 }

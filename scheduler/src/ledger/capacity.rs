@@ -1,47 +1,54 @@
 //! Whether a sandbox fits on a worker. The leader chooses by this, and applying checks it again.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    ops::{Add, Sub},
+};
 
 use coppice_proto::cluster::{Class, Hello, Size};
 
 use super::{Ledger, Refusal};
-use crate::stored::Placement;
+use crate::stored::{Operation, Placement, Worker, worker::Duty};
 
-/// What the sandboxes on one worker take together.
+/// A worker's row, kept decoded, with what is placed on it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Host {
+    pub worker: Worker,
+    pub load: Load,
+}
+
+/// What some sandboxes take of a worker together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Load {
+    pub vcpus: u64,
     pub memory_mib: u64,
     pub disk_mib: u64,
+    pub sandboxes: u64,
+    /// Those of them that are being started.
+    pub starts: u64,
 }
 
 /// Why a worker cannot take a sandbox, from the most lasting reason to the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Misfit {
+    Labels,
     Class,
     TooLarge,
+    Cordoned,
     Full,
 }
 
 impl Load {
-    pub fn add(&mut self, size: Size) {
-        self.memory_mib += u64::from(size.memory_mib);
-        self.disk_mib += u64::from(size.disk_mib);
-    }
-
-    fn subtract(&mut self, size: Size) {
-        self.memory_mib -= u64::from(size.memory_mib);
-        self.disk_mib -= u64::from(size.disk_mib);
+    /// Of one sandbox that is being started.
+    pub fn starting(size: Size) -> Self {
+        let Size { vcpus, memory_mib, disk_mib } = size;
+        let (vcpus, memory_mib, disk_mib) = (vcpus.into(), memory_mib.into(), disk_mib.into());
+        Self { vcpus, memory_mib, disk_mib, sandboxes: 1, starts: 1 }
     }
 
     /// Whether a worker with this load has room for one more.
-    pub fn admits(
-        mut self,
-        worker: &Hello,
-        size: Size,
-        class: Option<&Class>,
-    ) -> Result<(), Misfit> {
-        let largest = worker.largest.unwrap_or_default();
-        self.add(size);
+    pub fn admits(self, worker: &Hello, size: Size, class: Option<&Class>) -> Result<(), Misfit> {
+        let (largest, load) = (worker.largest.unwrap_or_default(), self + Self::starting(size));
         if class.is_some() && class != worker.class.as_ref() {
             Err(Misfit::Class)
         } else if size.vcpus > largest.vcpus
@@ -49,24 +56,68 @@ impl Load {
             || size.disk_mib > largest.disk_mib
         {
             Err(Misfit::TooLarge)
-        } else if self.memory_mib > worker.memory_mib || self.disk_mib > worker.disk_mib {
+        } else if load.memory_mib > worker.memory_mib
+            || load.disk_mib > worker.disk_mib
+            || (worker.vcpus > 0 && load.vcpus > worker.vcpus)
+        {
             Err(Misfit::Full)
         } else {
             Ok(())
         }
     }
+
+    fn zip(self, other: Self, combine: fn(u64, u64) -> u64) -> Self {
+        Self {
+            vcpus: combine(self.vcpus, other.vcpus),
+            memory_mib: combine(self.memory_mib, other.memory_mib),
+            disk_mib: combine(self.disk_mib, other.disk_mib),
+            sandboxes: combine(self.sandboxes, other.sandboxes),
+            starts: combine(self.starts, other.starts),
+        }
+    }
+}
+
+impl Add for Load {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        self.zip(other, u64::add)
+    }
+}
+
+impl Sub for Load {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        self.zip(other, u64::sub)
+    }
+}
+
+impl From<&Placement> for Load {
+    fn from(placement: &Placement) -> Self {
+        let starts = placement.operation.as_ref().is_some_and(Operation::is_start).into();
+        Self { starts, ..Self::starting(placement.footprint()) }
+    }
+}
+
+impl Host {
+    /// Its load, but for a placement that is about to end.
+    pub fn load_without(&self, leaving: Option<&Placement>) -> Load {
+        let here = leaving.filter(|leaving| leaving.worker == self.worker.hello.name);
+        self.load - here.map(Load::from).unwrap_or_default()
+    }
+
+    /// A cordon keeps out all but a sandbox whose `home` this is.
+    pub fn is_open(&self, home: Option<&str>) -> bool {
+        match self.worker.duty() {
+            Duty::Serving => true,
+            Duty::Cordoned | Duty::Draining => home == Some(&self.worker.hello.name),
+            Duty::Lost => false,
+        }
+    }
 }
 
 impl Ledger {
-    /// A worker's load, but for a placement that is about to end.
-    pub fn load_of(&self, worker: &str, leaving: Option<&Placement>) -> Load {
-        let mut load = self.loads.get(worker).copied().unwrap_or_default();
-        if let Some(leaving) = leaving.filter(|leaving| leaving.worker == worker) {
-            load.subtract(leaving.footprint());
-        }
-        load
-    }
-
     /// Checks that each of `workers` can take a sandbox, once for each time that it is named.
     pub(super) fn check_room<'a>(
         &self,
@@ -75,25 +126,34 @@ impl Ledger {
         class: Option<&Class>,
         leaving: Option<&Placement>,
     ) -> Result<(), Refusal> {
-        let mut loads = BTreeMap::new();
+        let (mut loads, home) = (BTreeMap::new(), leaving.map(|it| it.worker.as_str()));
         for name in workers {
-            let worker = self.workers.get(name).ok_or(Refusal::Outdated)?;
-            let load = loads.entry(name).or_insert_with(|| self.load_of(name, leaving));
-            load.admits(&worker.hello, size, class).map_err(|_| Refusal::Outdated)?;
-            load.add(size);
+            let host = self.open_host(name, home)?;
+            let load = loads.entry(name).or_insert_with(|| host.load_without(leaving));
+            load.admits(&host.worker.hello, size, class).map_err(|_| Refusal::Outdated)?;
+            *load = *load + Load::starting(size);
         }
         Ok(())
     }
 
+    pub(super) fn open_host(&self, name: &str, home: Option<&str>) -> Result<&Host, Refusal> {
+        self.hosts.get(name).filter(|host| host.is_open(home)).ok_or(Refusal::Outdated)
+    }
+
+    pub(super) fn put_worker(&mut self, worker: Worker) {
+        self.workers.put(&worker);
+        let host = self.hosts.entry(worker.hello.name.clone()).or_default();
+        host.worker = worker;
+    }
+
     pub(super) fn move_load(&mut self, from: Option<&Placement>, to: Option<&Placement>) {
-        if let Some(from) = from {
-            match self.load_of(&from.worker, Some(from)) {
-                rest if rest == Load::default() => self.loads.remove(&from.worker),
-                rest => self.loads.insert(from.worker.clone(), rest),
-            };
+        if let Some(host) = from.and_then(|from| self.hosts.get_mut(&from.worker)) {
+            host.load = host.load_without(from);
         }
-        if let Some(to) = to {
-            self.loads.entry(to.worker.clone()).or_default().add(to.footprint());
+        if let Some(to) = to
+            && let Some(host) = self.hosts.get_mut(&to.worker)
+        {
+            host.load = host.load + to.into();
         }
     }
 }

@@ -12,7 +12,7 @@ use coppice_proto::{
     cluster::{Empty, Images, Reason, Size, State},
 };
 
-use super::{Refusal, Step, Verdict, query::class};
+use super::{Refusal, Step, Usage, Verdict, query::class};
 use crate::stored::{
     Caller, Capture, Create, Mint, Operation, Placement, Reboot, Resume, Rollback, Sandbox,
     Settings, Snapshot, Start, Suspend, Update, capture::Purpose, create::Source, operation::Kind,
@@ -41,6 +41,7 @@ impl Step<'_> {
         if self.ledger.sandboxes.contains(&seat.sandbox) {
             return Err(Refusal::Outdated);
         }
+        self.ledger.check_quota(&self.tenant, Usage::default(), Usage::running(size, 1))?;
         self.ledger.check_room([&seat.worker], size, class(&sandbox.head), None)?;
 
         if let Some(mut warm) = warm.filter(|warm| warm.used_ms + USE_STAMP_MS <= self.now_ms) {
@@ -63,12 +64,18 @@ impl Step<'_> {
 
         let idle_changed =
             sandbox.settings.lifetime.idle_suspend_s != update.settings.lifetime.idle_suspend_s;
+        let failover = update.settings.lifetime.failover;
         sandbox.settings = update.settings;
         if let Some(placement) = sandbox.placement_mut() {
             placement.idle &= !idle_changed;
-            if update.restart_ttl {
-                sandbox.restart_ttl(self.now_ms);
+            if failover {
+                placement.failover_since.get_or_insert(self.ledger.header.revision);
+            } else {
+                (placement.failover_since, placement.failover_heard) = (None, None);
             }
+        }
+        if update.restart_ttl && (sandbox.placement().is_some() || sandbox.owed.is_some()) {
+            sandbox.restart_ttl(self.now_ms);
         }
         self.save(&mut sandbox);
         self.done(&sandbox)
@@ -99,8 +106,11 @@ impl Step<'_> {
         if sandbox.placement().is_some() {
             return self.capture(sandbox, mint, Purpose::Suspend(suspension));
         }
-        if sandbox.wakeable && suspension.cause() == suspension::Cause::Request {
+        if (sandbox.wakeable || sandbox.owed.is_some())
+            && suspension.cause() == suspension::Cause::Request
+        {
             (sandbox.wakeable, sandbox.reason) = (false, None);
+            (sandbox.owed, sandbox.expires_ms) = (None, None);
             self.save(&mut sandbox);
         }
         self.done(&sandbox)
@@ -111,6 +121,9 @@ impl Step<'_> {
         if resume.only_wake && !sandbox.wakes() {
             return self.done(&sandbox);
         }
+        if resume.only_wake && sandbox.owed.is_some() {
+            return self.restore(sandbox, resume.worker.ok_or(Refusal::Outdated)?);
+        }
         if let Some(disk_only) = resume.disk_only {
             return self.reboot(sandbox, resume.worker.ok_or(Refusal::Outdated)?, disk_only);
         }
@@ -119,6 +132,7 @@ impl Step<'_> {
             State::Paused => self.begin(sandbox, Kind::Unpause(Empty {})),
             State::Suspended if sandbox.head.machine.is_some() => {
                 let (worker, size) = (resume.worker.ok_or(Refusal::Outdated)?, sandbox.size);
+                self.ledger.check_growth(&sandbox, size)?;
                 self.ledger.check_room([&worker], size, class(&sandbox.head), None)?;
                 self.start(sandbox, worker, size, Cause::Resume.into(), self.caller.clone());
                 self.pending()
@@ -132,6 +146,7 @@ impl Step<'_> {
         if size.disk_mib < sandbox.size.disk_mib {
             return Err(Refusal::Outdated);
         }
+        self.ledger.check_growth(&sandbox, size)?;
         self.ledger.check_room([&worker], size, None, sandbox.placement())?;
         if sandbox.placement().is_some() {
             return self.capture(sandbox, mint, Purpose::Reboot(Reboot { worker, size }));
@@ -147,6 +162,7 @@ impl Step<'_> {
         let mut sandbox = self.at_rest(sandbox)?;
         let snapshot = self.ledger.snapshot(&self.tenant, snapshot)?;
         let size = snapshot.size();
+        self.ledger.check_growth(&sandbox, size)?;
         self.ledger.check_room([worker], size, class(&snapshot.images), sandbox.placement())?;
 
         let Sandbox { template, head, disk_synced, parent, .. } = child_of(&snapshot);
@@ -186,9 +202,11 @@ impl Step<'_> {
         };
         let kind = Some(Kind::Start(start));
         let operation = Some(Operation { id: header.revision, caller, kind });
-        let placement = Placement { worker, size, origin, operation, ..Placement::default() };
+        let failover_since = sandbox.settings.lifetime.failover.then_some(header.revision);
+        let placement =
+            Placement { worker, size, origin, operation, failover_since, ..Placement::default() };
         sandbox.phase = Some(Phase::Placed(placement));
-        sandbox.reason = None;
+        (sandbox.reason, sandbox.owed, sandbox.last_worker) = (None, None, None);
         self.save(&mut sandbox);
     }
 
@@ -238,7 +256,7 @@ impl Step<'_> {
     fn entomb(&mut self, sandbox: &mut Sandbox, reason: Reason) {
         sandbox.phase = Some(Phase::DeletedMs(self.now_ms));
         (sandbox.reason, sandbox.expires_ms) = (Some(reason), None);
-        sandbox.head = Images::default();
+        (sandbox.head, sandbox.owed) = (Images::default(), None);
         self.save(sandbox);
     }
 }

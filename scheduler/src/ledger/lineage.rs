@@ -8,7 +8,7 @@ use coppice_proto::{
     cluster::{self, Captured, snapshot::Kind},
 };
 
-use super::{Index, Outcome, Step, Verdict, lifecycle::child_of, query::class, rows::after};
+use super::{Index, Outcome, Step, Usage, Verdict, lifecycle::child_of, query::class, rows::after};
 use crate::stored::{
     Answer, Branch, Caller, Copies, Keep, Sandbox, Snapshot, Start, TakeSnapshot, capture::Purpose,
 };
@@ -17,7 +17,7 @@ impl Step<'_> {
     pub(super) fn take_snapshot(&mut self, take: TakeSnapshot) -> Verdict {
         let TakeSnapshot { sandbox, mint, keep } = take;
         let mut sandbox = self.at_rest(&sandbox)?;
-        self.check_snapshot_name(&sandbox.tenant, &keep)?;
+        self.check_keep(&sandbox.tenant, &keep)?;
         if sandbox.placement().is_some() {
             return self.capture(sandbox, mint, Purpose::Keep(keep));
         }
@@ -29,6 +29,8 @@ impl Step<'_> {
     pub(super) fn branch(&mut self, Branch { sandbox, mint, copies }: Branch) -> Verdict {
         let mut source = self.at_rest(&sandbox)?;
         let class = self.ledger.live_class(&source)?;
+        let wanted = Usage::running(source.size, copies.seats.len() as u64);
+        self.ledger.check_quota(&self.tenant, Usage::default(), wanted)?;
         let workers = copies.seats.iter().map(|seat| &seat.worker);
         self.ledger.check_room(workers, source.size, Some(&class), None)?;
         if source.placement().is_some() {
@@ -51,7 +53,9 @@ impl Step<'_> {
         }
     }
 
-    pub(super) fn check_snapshot_name(&self, tenant: &str, keep: &Keep) -> Result<(), Error> {
+    /// Checks that the tenant may have one more snapshot, and by this name.
+    pub(super) fn check_keep(&self, tenant: &str, keep: &Keep) -> Result<(), Error> {
+        self.ledger.check_quota(tenant, Usage::default(), Usage::SNAPSHOT)?;
         let Some(name) = &keep.name else { return Ok(()) };
         match self.ledger.snapshots.keys_from(Index::Name { tenant, name }, 0).next() {
             Some((_, other)) => Err(Code::NameTaken.because(format!(
@@ -89,8 +93,10 @@ impl Step<'_> {
             expires_unix_ms: keep.ttl_s.map(|ttl_s| after(self.now_ms, ttl_s)),
         };
         let (serial, env) = (self.next_serial(), sandbox.settings.env.clone());
-        let snapshot = Snapshot { about, serial, images: images.clone(), env };
+        let worker = sandbox.worker().map(str::to_owned).or(sandbox.last_worker.clone());
+        let snapshot = Snapshot { about, serial, images: images.clone(), env, worker };
         self.ledger.snapshots.put(&snapshot);
+        self.ledger.move_usage(&sandbox.tenant, Usage::default(), snapshot.usage());
 
         let previous = std::mem::replace(&mut sandbox.head, images);
         sandbox.disk_synced = captured.disk_synced;
@@ -110,7 +116,7 @@ impl Step<'_> {
 
     /// Removes a snapshot if nobody asked for it and no sandbox holds it.
     pub(super) fn prune(&mut self, id: &str) {
-        let held = self.ledger.sandboxes.keys_from(Index::Children(id), 0).next().is_some();
+        let held = self.ledger.sandboxes.any(Index::Children(id));
         if !held && self.ledger.snapshots.get(id).is_some_and(|it| it.about.kind() != Kind::User) {
             self.remove_snapshot(id);
         }
@@ -119,6 +125,7 @@ impl Step<'_> {
     /// Its children pass to its parent.
     pub(super) fn remove_snapshot(&mut self, id: &str) {
         let Some(removed) = self.ledger.snapshots.remove(id) else { return };
+        self.ledger.move_usage(&removed.about.tenant, removed.usage(), Usage::default());
         let snapshots: Vec<_> = self.ledger.snapshots.find(Index::Children(id)).collect();
         for mut child in snapshots {
             child.about.parent.clone_from(&removed.about.parent);

@@ -5,12 +5,15 @@
 
 mod access;
 mod capacity;
+mod fleet;
+mod key;
 mod lifecycle;
 mod lineage;
 mod query;
 mod reports;
 mod rows;
 mod table;
+mod tenants;
 #[cfg(test)]
 mod tests;
 mod timers;
@@ -21,19 +24,21 @@ use std::{collections::BTreeMap, io};
 use bytes::Bytes;
 use coppice_proto::{
     Code, Epoch, Error,
-    cluster::{ApiKey, Hello},
+    cluster::{ApiKey, State},
 };
 use prost::Message;
 
 use self::table::Table;
 pub use self::{
-    capacity::{Load, Misfit},
-    table::Index,
+    capacity::{Host, Load, Misfit},
+    rows::pool_key,
+    table::{Index, Row},
+    tenants::{Usage, key_id},
     uploads::Roots,
 };
 use crate::stored::{
-    AddKey, Answer, Caller, Command, Condemned, Entry, Header, Idempotency, Receipt, Sandbox,
-    Secret, Snapshot, Template, Tenant, Upload, WarmMachine, Worker, check_format,
+    Answer, Caller, Command, Condemned, Entry, Header, Idempotency, Pool, Receipt, Sandbox, Secret,
+    Snapshot, Template, Tenant, Upload, WarmMachine, Worker, check_format,
 };
 
 const RECEIPT_MS: u64 = 24 * 3_600_000;
@@ -43,7 +48,7 @@ pub struct Ledger {
     pub header: Header,
     pub tenants: Table<Tenant>,
     pub keys: Table<ApiKey>,
-    pub workers: Table<Worker>,
+    workers: Table<Worker>,
     pub sandboxes: Table<Sandbox>,
     pub snapshots: Table<Snapshot>,
     pub templates: Table<Template>,
@@ -52,12 +57,18 @@ pub struct Ledger {
     pub condemned: Table<Condemned>,
     receipts: Table<Receipt>,
     pub secrets: Table<Secret>,
-    /// By worker. Follows from the sandboxes.
-    loads: BTreeMap<String, Load>,
+    pub pools: Table<Pool>,
+
+    // The rest follows from the tables, and spares their readers a scan.
+    pub hosts: BTreeMap<String, Host>,
+    /// How many sandboxes are in each state but deleted.
+    pub census: BTreeMap<State, u64>,
+    /// By tenant.
+    usage: BTreeMap<String, Usage>,
 }
 
 /// Names a call whose answer comes with a later entry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ticket(pub u64);
 
 #[derive(Debug, PartialEq)]
@@ -84,12 +95,24 @@ pub type Verdict = Result<Outcome, Refusal>;
 /// What those outside must hear of.
 #[derive(Debug, Default)]
 pub struct Effects {
+    pub revision: u64,
+    pub now_ms: u64,
     /// Sandboxes that changed, each with the workers that hold it or just ceased to.
     pub changed: Vec<(String, Vec<String>)>,
-    /// Placements that ended.
-    pub vacated: Vec<(String, Epoch)>,
+    /// Sandboxes that left a worker, each with that worker and the epoch that it had there.
+    pub vacated: Vec<(String, String, Epoch)>,
+    pub transitions: Vec<Transition>,
     pub answers: Vec<(Ticket, Result<Answer, Error>)>,
     pub keys_changed: bool,
+}
+
+/// A sandbox's change of state, generation or worker.
+#[derive(Clone, Debug)]
+pub struct Transition {
+    pub tenant: String,
+    /// The sandbox as it was left, encoded.
+    pub row: Bytes,
+    sandbox: String,
 }
 
 /// The whole ledger, encoded: the header, then each table. A new table goes at the end.
@@ -100,14 +123,15 @@ impl Ledger {
         let Entry { now_ms, tenant, idempotency, traceparent, command } = entry;
         self.header.revision += 1;
         let ticket = self.header.revision;
+        let effects = Effects { revision: ticket, now_ms, ..Effects::default() };
         let recalled = idempotency.as_ref().and_then(|claim| self.recall(&tenant, claim));
         if let Some(first) = recalled {
-            return (first.map_err(Refusal::Error), Effects::default());
+            return (first.map_err(Refusal::Error), effects);
         }
 
         let receipt = idempotency.as_ref().map(|claim| receipt_key(&tenant, claim));
         let caller = Caller { ticket, receipt: receipt.clone(), traceparent };
-        let mut step = Step { ledger: self, now_ms, tenant, caller, effects: Effects::default() };
+        let mut step = Step { ledger: self, now_ms, tenant, caller, effects };
         let verdict = command.map_or(Err(Refusal::Outdated), |command| step.run(command));
         let effects = step.effects;
 
@@ -149,6 +173,7 @@ impl Ledger {
             self.condemned.dump(),
             self.receipts.dump(),
             self.secrets.dump(),
+            self.pools.dump(),
         ]
     }
 
@@ -170,12 +195,32 @@ impl Ledger {
             condemned: Table::load(next())?,
             receipts: Table::load(next())?,
             secrets: Table::load(next())?,
-            loads: BTreeMap::new(),
+            pools: Table::load(next())?,
+            ..Self::default()
         };
+        for worker in ledger.workers.detach() {
+            ledger.put_worker(worker);
+        }
         for sandbox in ledger.sandboxes.detach() {
-            ledger.move_load(None, sandbox.placement());
+            ledger.recount(&Sandbox::default(), &sandbox);
+        }
+        for snapshot in ledger.snapshots.detach() {
+            ledger.move_usage(&snapshot.about.tenant, Usage::default(), snapshot.usage());
         }
         Ok(ledger)
+    }
+
+    /// Keeps the totals in step with a change to a sandbox.
+    fn recount(&mut self, old: &Sandbox, new: &Sandbox) {
+        self.move_load(old.placement(), new.placement());
+        self.move_usage(&new.tenant, old.usage(), new.usage());
+        if let Some(count) = self.census.get_mut(&old.state()) {
+            *count -= 1;
+        }
+        if new.state() != State::Deleted {
+            *self.census.entry(new.state()).or_default() += 1;
+        }
+        self.census.retain(|_, count| *count > 0);
     }
 }
 
@@ -205,6 +250,14 @@ impl Step<'_> {
             Command::Branch(branch) => return self.branch(branch),
             Command::TakeSnapshot(take) => return self.take_snapshot(take),
             Command::SetNetwork(set) => return self.set_network(set),
+            Command::Evacuate(evacuate) => return self.evacuate(evacuate),
+            Command::SetDuty(set) => self.set_duty(&set)?,
+            Command::FailOver(worker) => self.fail_over(&worker),
+            Command::DeclareLost(worker) => self.declare_lost(&worker)?,
+            Command::NoteLease(lease_ms) => self.note_lease(lease_ms),
+            Command::SetPool(pool) => self.set_pool(&pool),
+            Command::SetTenant(set) => self.set_tenant(set),
+            Command::RevokeKey(id) => self.revoke_key(&id)?,
             Command::SetSecret(set) => self.set_secret(set),
             Command::DeleteSecret(name) => self.delete_secret(&name)?,
             Command::FoundEgress(root) => self.found_egress(root),
@@ -227,41 +280,36 @@ impl Step<'_> {
         Ok(Outcome::Done(Box::default()))
     }
 
-    fn add_key(&mut self, AddKey { digest, admin, data_key }: AddKey) {
-        let tenant = self.tenant.clone();
-        if !self.ledger.tenants.contains(&tenant) {
-            self.ledger.tenants.put(&Tenant { id: tenant.clone(), data_key });
-        }
-        self.ledger.keys.put(&ApiKey { digest, tenant, admin, ..Default::default() });
-        self.ledger.header.keys_revision = self.ledger.header.revision;
-        self.effects.keys_changed = true;
-    }
-
-    fn register(&mut self, hello: Hello) {
-        let (name, endpoint) = (hello.name.clone(), hello.endpoint.clone());
-        let before = self.ledger.workers.put(&Worker { hello });
-        if before.is_some_and(|before| before.hello.endpoint != endpoint) {
-            let rerouted: Vec<_> = self.ledger.sandboxes.find(Index::Worker(&name)).collect();
-            for mut sandbox in rerouted {
-                self.save(&mut sandbox);
-            }
-        }
-    }
-
     /// The one way in which a sandbox is written, so that all that follows from it keeps step.
     fn save(&mut self, sandbox: &mut Sandbox) {
         sandbox.version = self.ledger.header.revision;
         let old = self.ledger.sandboxes.put(sandbox).unwrap_or_default();
-        self.ledger.move_load(old.placement(), sandbox.placement());
+        self.ledger.recount(&old, sandbox);
 
         let workers = old.worker().into_iter().chain(sandbox.worker()).map(str::to_owned);
         self.effects.changed.push((sandbox.id.clone(), workers.collect()));
-        if old.placement().is_some() && sandbox.placement().is_none() {
-            self.effects.vacated.push((old.id.clone(), Epoch(old.epoch)));
+        if let Some(left) = old.worker().filter(|worker| sandbox.worker() != Some(worker)) {
+            self.effects.vacated.push((old.id.clone(), left.to_owned(), Epoch(old.epoch)));
+        }
+        if (old.state(), old.generation, old.worker())
+            != (sandbox.state(), sandbox.generation, sandbox.worker())
+        {
+            self.announce(sandbox);
         }
         for snapshot in old.holds() {
             self.prune(snapshot);
         }
+    }
+
+    fn announce(&mut self, Sandbox { id, tenant, .. }: &Sandbox) {
+        let (row, transitions) = (self.ledger.sandboxes.encoded(id), &mut self.effects.transitions);
+        // Nobody could have seen a state that lasted for part of an entry.
+        transitions.pop_if(|last| last.sandbox == *id);
+        transitions.extend(row.map(|row| Transition {
+            tenant: tenant.clone(),
+            row,
+            sandbox: id.clone(),
+        }));
     }
 
     /// Ends a pending call. A failure frees its idempotency key for another try.

@@ -47,7 +47,7 @@ impl Ledger {
     /// The class of a sandbox's memory, live or saved.
     pub fn class_of(&self, sandbox: &Sandbox) -> Option<Class> {
         match sandbox.worker() {
-            Some(worker) => self.workers.get(worker)?.hello.class,
+            Some(worker) => self.hosts.get(worker)?.worker.hello.class.clone(),
             None => class(&sandbox.head).cloned(),
         }
     }
@@ -61,11 +61,11 @@ impl Ledger {
     /// The ids of the sandboxes that have a worker.
     pub fn placed(&self) -> Vec<String> {
         let on = |worker: &String| self.sandboxes.keys_from(Index::Worker(worker), 0);
-        self.loads.keys().flat_map(on).map(|(_, id)| id.to_owned()).collect()
+        self.hosts.keys().flat_map(on).map(|(_, id)| id.to_owned()).collect()
     }
 
     pub fn route(&self, sandbox: &Sandbox) -> Route {
-        let worker = sandbox.worker().and_then(|name| self.workers.get(name));
+        let host = sandbox.worker().and_then(|name| self.hosts.get(name));
         let settings = sandbox.settings.clone();
         let view = cluster::Sandbox {
             id: sandbox.id.clone(),
@@ -86,13 +86,14 @@ impl Ledger {
             created_unix_ms: sandbox.created_ms,
             expires_unix_ms: sandbox.expires_ms,
             last_checkpoint_unix_ms: sandbox.last_checkpoint_ms,
-            ..Default::default()
+            worker_labels: settings.worker_labels,
+            public_ports: settings.public_ports,
         };
         Route {
             sandbox: Some(view),
             version: sandbox.version,
             epoch: sandbox.epoch,
-            endpoint: worker.map(|worker| worker.hello.endpoint).unwrap_or_default(),
+            endpoint: host.map(|host| host.worker.hello.endpoint.clone()).unwrap_or_default(),
         }
     }
 
@@ -131,7 +132,7 @@ impl Sandbox {
                 network: self.network(),
                 secrets: Vec::new(),
             }),
-            ..Default::default()
+            failover: self.settings.lifetime.failover,
         })
     }
 }

@@ -8,12 +8,14 @@ use coppice_proto::{
     },
 };
 
-use super::{Ledger, Step, query::class};
+use super::{Ledger, Step, Usage, query::class};
 use crate::stored::{
     Answer, Caller, Capture, Copies, Keep, Operation, Reboot, Sandbox, Start, capture::Purpose,
     operation::Kind, sandbox::Phase, start::Cause, suspension,
 };
 
+/// The code with which a worker reports a VM that it killed for want of a lease.
+const FENCED: &str = "fenced";
 const FIRST_RETRY_MS: u64 = 2000;
 const LONGEST_RETRY_MS: u64 = 300_000;
 
@@ -55,6 +57,9 @@ impl Step<'_> {
                 (Some(operation), Some(error)) => self.fail(sandbox, operation, error),
                 (None, _) => {}
             },
+            Some(News::Died(reason)) if reason.code == FENCED && placement.is_leased() => {
+                self.displace(sandbox, Reason::new("failover", reason.message));
+            }
             Some(News::Died(reason)) => {
                 placement.set_settled(State::Failed);
                 let interrupted = placement.operation.take();
@@ -79,6 +84,12 @@ impl Step<'_> {
 
     fn succeed(&mut self, mut sandbox: Sandbox, operation: Operation, captured: Option<Captured>) {
         let caller = &operation.caller;
+        if let Some(placement) = sandbox.placement_mut()
+            && placement.tells_of_failover(&operation)
+            && (operation.is_start() || captured.is_some())
+        {
+            placement.failover_heard = Some(true);
+        }
         let settled = match (&operation.kind, captured) {
             (Some(Kind::Start(start)), _) => return self.started(sandbox, start, caller),
             (Some(Kind::Capture(capture)), Some(captured)) => {
@@ -104,13 +115,16 @@ impl Step<'_> {
 
     fn started(&mut self, mut sandbox: Sandbox, start: &Start, caller: &Caller) {
         let Some(placement) = sandbox.placement_mut() else { return };
-        placement.set_settled(State::Running);
+        let paused = start.owed.as_ref().is_some_and(|owed| owed.paused);
+        placement.set_settled(if paused { State::Paused } else { State::Running });
         placement.saved_ms = self.now_ms;
         (sandbox.size, sandbox.head) = (placement.size, placement.origin.clone());
         if start.cause() == Cause::Reboot {
             sandbox.generation += 1;
         }
-        if start.cause() != Cause::Rollback || sandbox.expires_ms.is_none() {
+        if !matches!(start.cause(), Cause::Rollback | Cause::Restore)
+            || sandbox.expires_ms.is_none()
+        {
             sandbox.restart_ttl(self.now_ms);
         }
         self.save(&mut sandbox);
@@ -134,7 +148,7 @@ impl Step<'_> {
         let (id, unnamed) = (capture.mint.snapshot, Keep::default());
         match capture.purpose {
             Some(Purpose::Keep(keep)) => {
-                let free = self.check_snapshot_name(&sandbox.tenant, &keep);
+                let free = self.check_keep(&sandbox.tenant, &keep);
                 let (kind, keep) = match free {
                     Ok(()) => (SnapshotKind::User, keep),
                     Err(_) => (SnapshotKind::Checkpoint, unnamed),
@@ -146,6 +160,10 @@ impl Step<'_> {
                 self.record(&mut sandbox, id, SnapshotKind::Checkpoint, unnamed, new);
             }
             Some(Purpose::Branch(copies)) => self.branch_off(sandbox, id, new, copies, caller),
+            Some(Purpose::Relocate(relocation)) => {
+                self.record(&mut sandbox, id, SnapshotKind::Checkpoint, unnamed, new);
+                self.relocate(sandbox, relocation, caller);
+            }
             Some(Purpose::Suspend(suspension)) => {
                 let cause = suspension.cause();
                 sandbox.wakeable = was_running && cause != suspension::Cause::Request;
@@ -155,10 +173,14 @@ impl Step<'_> {
                 self.answer(caller, Ok(self.ledger.answer_with(&sandbox)));
             }
             Some(Purpose::Reboot(Reboot { worker, size })) => {
+                let allowed = self.ledger.check_growth(&sandbox, size);
+                let fits = self.ledger.check_room([&worker], size, None, sandbox.placement());
                 sandbox.wakeable = false;
                 self.vacate(&mut sandbox);
                 self.record(&mut sandbox, id, SnapshotKind::Suspend, unnamed, new);
-                if self.ledger.check_room([&worker], size, None, None).is_ok() {
+                if let Err(error) = allowed {
+                    self.answer(caller, Err(error));
+                } else if fits.is_ok() {
                     self.start(sandbox, worker, size, Cause::Reboot.into(), caller.clone());
                 } else {
                     self.answer(caller, Err(room_was_taken(&sandbox)));
@@ -182,6 +204,10 @@ impl Step<'_> {
             let message = format!("sandbox {} failed while it was being branched", source.id);
             return self.answer(caller, Err(Code::SandboxFailed.because(message)));
         };
+        let wanted = Usage::running(source.size, copies.seats.len() as u64);
+        if let Err(error) = self.ledger.check_quota(&source.tenant, Usage::default(), wanted) {
+            return self.answer(caller, Err(error));
+        }
         match self.ledger.check_room(workers, source.size, Some(class), None) {
             Ok(()) => self.start_copies(&snapshot, copies, caller),
             Err(_) => self.answer(caller, Err(room_was_taken(&source))),
@@ -193,8 +219,11 @@ impl Step<'_> {
             Some(Kind::Start(start)) if start.cause() == Cause::Create => {
                 return self.disband(&start.group, &operation.caller, &reason);
             }
-            Some(Kind::Start(_)) => {
-                self.vacate(&mut sandbox);
+            Some(Kind::Start(start)) => {
+                self.unseat(
+                    &mut sandbox,
+                    start.owed.clone().and_then(|it| it.put_off(self.now_ms)),
+                );
                 sandbox.reason = Some(reason.clone());
             }
             Some(Kind::Capture(_)) => {
@@ -213,7 +242,8 @@ impl Step<'_> {
         self.answer(&operation.caller, Err(reason.into()));
     }
 
-    fn vacate(&self, sandbox: &mut Sandbox) {
+    pub(super) fn vacate(&self, sandbox: &mut Sandbox) {
+        sandbox.last_worker = sandbox.worker().map(str::to_owned);
         (sandbox.phase, sandbox.expires_ms) = (Some(Phase::SuspendedMs(self.now_ms)), None);
     }
 }
@@ -229,7 +259,7 @@ impl suspension::Cause {
     }
 }
 
-fn room_was_taken(sandbox: &Sandbox) -> Error {
+pub(super) fn room_was_taken(sandbox: &Sandbox) -> Error {
     Code::NoCapacity.because(format!(
         "the worker filled up while sandbox {} was being saved; try again",
         sandbox.id

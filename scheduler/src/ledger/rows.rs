@@ -1,11 +1,11 @@
 //! What follows from a row alone: its state, its timers and its place in the indexes.
 
-use coppice_proto::cluster::{ApiKey, Size, State};
+use coppice_proto::cluster::{Size, State};
 
 use super::table::{Index, Row};
 use crate::stored::{
-    Capture, Condemned, Flavor, Operation, Placement, Receipt, Sandbox, Snapshot, Template, Tenant,
-    Upload, WarmMachine, Worker, capture::Purpose, operation::Kind, sandbox::Phase, start,
+    Capture, Condemned, Flavor, Operation, Placement, Pool, Receipt, Sandbox, Snapshot, Template,
+    Tenant, Upload, WarmMachine, Worker, capture::Purpose, operation::Kind, sandbox::Phase, start,
     suspension,
 };
 
@@ -64,10 +64,11 @@ impl Sandbox {
 
     /// Whether a request for it should resume it.
     pub fn wakes(&self) -> bool {
-        self.state() == State::Suspended
+        let dozes = self.state() == State::Suspended
             && self.wakeable
             && self.settings.lifetime.auto_resume
-            && self.head.machine.is_some()
+            && self.head.machine.is_some();
+        dozes || self.owed.is_some()
     }
 
     /// The snapshots that it keeps alive.
@@ -85,6 +86,12 @@ impl Sandbox {
         let lifetime = &self.settings.lifetime;
         let placement = match self.phase.as_ref()? {
             Phase::Placed(placement) => placement,
+            Phase::SuspendedMs(_) if self.owed.is_some() => {
+                return Some((
+                    self.expires_ms.filter(|_| !lifetime.suspend_on_ttl)?,
+                    Alarm::Expire,
+                ));
+            }
             Phase::SuspendedMs(since) => {
                 return Some((after(*since, lifetime.retain_s?), Alarm::EndRetention));
             }
@@ -99,6 +106,8 @@ impl Sandbox {
         let expires = !lifetime.suspend_on_ttl && state != State::Suspending;
         let idle = lifetime.idle_suspend_s.map(|_| 0).filter(|_| placement.idle);
         let checkpoint = lifetime.checkpoint_s.map(|every| after(placement.saved_ms, every));
+        // Until a capture shows that the worker has heard of `failover`, it protects nothing.
+        let unheard = placement.failover_since.filter(|_| !placement.failover_heard()).map(|_| 0);
         [
             self.expires_ms.filter(|_| expires).map(|at| (at, Alarm::Expire)),
             capture(
@@ -108,6 +117,7 @@ impl Sandbox {
             ),
             capture(idle, running, Alarm::Suspend(suspension::Cause::Idle)),
             capture(checkpoint, running, Alarm::Checkpoint),
+            capture(unheard, state != State::Failed, Alarm::Checkpoint),
         ]
         .into_iter()
         .flatten()
@@ -123,11 +133,27 @@ impl Placement {
             _ => self.size,
         }
     }
+
+    /// Whether its worker is sure to have no VM of it once its lease has ended.
+    pub fn is_leased(&self) -> bool {
+        let starts_so =
+            self.operation.as_ref().is_some_and(|it| it.is_start() && self.tells_of_failover(it));
+        self.settled() != State::Failed && (self.failover_heard() || starts_so)
+    }
+
+    /// Whether all the orders that named this operation also said `failover`.
+    pub(super) fn tells_of_failover(&self, operation: &Operation) -> bool {
+        self.failover_since.is_some_and(|since| since <= operation.id)
+    }
 }
 
 impl Operation {
     pub fn is_start(&self) -> bool {
         matches!(self.kind, Some(Kind::Start(_)))
+    }
+
+    pub fn is_create(&self) -> bool {
+        matches!(&self.kind, Some(Kind::Start(start)) if start.cause() == start::Cause::Create)
     }
 
     pub fn capture(&self) -> Option<&Capture> {
@@ -144,7 +170,10 @@ impl Operation {
 
 impl Capture {
     pub fn suspends(&self) -> bool {
-        matches!(self.purpose, Some(Purpose::Suspend(_) | Purpose::Reboot(_)))
+        matches!(
+            self.purpose,
+            Some(Purpose::Suspend(_) | Purpose::Reboot(_) | Purpose::Relocate(_))
+        )
     }
 
     pub fn suspension(&self) -> Option<suspension::Cause> {
@@ -161,6 +190,11 @@ impl Flavor {
         let Size { vcpus, memory_mib, disk_mib } = size;
         format!("{template}\0{class}\0{guest_version}\0{vcpus}\0{memory_mib}\0{disk_mib}")
     }
+}
+
+/// Pools are kept by template and size, whatever the class.
+pub fn pool_key(template: &str, Size { vcpus, memory_mib, disk_mib }: Size) -> String {
+    format!("{template}\0{vcpus:02}\0{memory_mib:06}\0{disk_mib:07}")
 }
 
 impl Row for Sandbox {
@@ -180,11 +214,13 @@ impl Row for Sandbox {
             listed.extend(self.worker().map(Index::Worker));
             listed.extend(self.operation().and(self.worker()).map(Index::Busy));
         }
-        if self.placement().is_some() {
+        if let Some(placement) = self.placement() {
+            listed.extend(placement.is_leased().then_some(Index::Leased(&placement.worker)));
             listed.extend(self.secrets().map(|name| Index::Secret { tenant, name }));
         }
         let due = self.alarm().map(|(at, _)| (Index::Due, at));
-        listed.into_iter().map(|index| (index, self.serial)).chain(due).collect()
+        let owed = self.owed.as_ref().map(|owed| (Index::Owed, owed.retry_ms));
+        listed.into_iter().map(|index| (index, self.serial)).chain(due).chain(owed).collect()
     }
 }
 
@@ -237,8 +273,8 @@ macro_rules! keyed {
 }
 
 keyed! {
-    ApiKey: |key| hex::encode(&key.digest);
     Condemned: |condemned| condemned.object.clone();
+    Pool: |pool| pool_key(&pool.template, pool.size);
     Template: |template| template.name.clone();
     Tenant: |tenant| tenant.id.clone();
     WarmMachine: |warm| warm.flavor.key();

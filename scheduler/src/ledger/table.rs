@@ -3,15 +3,16 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     marker::PhantomData,
-    sync::Arc,
 };
 
 use bytes::Bytes;
 use coppice_proto::cluster::State;
 use prost::{DecodeError, Message};
 
+use super::key::Key;
+
 /// A set of rows that can be walked in order.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Index<'a> {
     Tenant(&'a str),
     State {
@@ -31,6 +32,10 @@ pub enum Index<'a> {
     Worker(&'a str),
     /// Those of them with an operation under way.
     Busy(&'a str),
+    /// Those of them that the worker kills when its lease ends.
+    Leased(&'a str),
+    /// The sandboxes that are owed a worker, by the time of the next try.
+    Owed,
     /// What descends directly from a snapshot.
     Children(&'a str),
     /// The snapshots taken of a sandbox.
@@ -47,21 +52,28 @@ pub enum Index<'a> {
     Due,
 }
 
+/// Stands for an index in each of its entries. Tenants choose what is hashed, so it is too long
+/// for one to hit upon another's.
+type Digest = [u8; 16];
+
 impl Index<'_> {
-    fn key(self) -> Box<str> {
-        match self {
+    fn digest(self) -> Digest {
+        let name = match self {
             Self::Tenant(tenant) => format!("t{tenant}"),
             Self::State { tenant, state } => format!("s{tenant}\0{}", state.name()),
             Self::Label { tenant, key, value } => format!("l{tenant}\0{key}\0{value}"),
             Self::Name { tenant, name } => format!("n{tenant}\0{name}"),
             Self::Worker(worker) => format!("w{worker}"),
             Self::Busy(worker) => format!("b{worker}"),
+            Self::Leased(worker) => format!("f{worker}"),
+            Self::Owed => "r".into(),
             Self::Children(snapshot) => format!("c{snapshot}"),
             Self::TakenOf { tenant, sandbox } => format!("o{tenant}\0{sandbox}"),
             Self::Secret { tenant, name } => format!("x{tenant}\0{name}"),
             Self::Due => String::new(),
-        }
-        .into()
+        };
+        let hash = blake3::hash(name.as_bytes());
+        std::array::from_fn(|at| hash.as_bytes()[at])
     }
 }
 
@@ -78,18 +90,27 @@ pub trait Row: Message + Default {
 /// share them instead of copying them.
 #[derive(Debug, Default, PartialEq)]
 pub struct Table<R> {
-    rows: BTreeMap<Arc<str>, Bytes>,
-    index: BTreeSet<(Box<str>, u64, Arc<str>)>,
+    rows: BTreeMap<Key, Bytes>,
+    index: BTreeSet<(Digest, u64, Key)>,
     row: PhantomData<R>,
 }
 
 impl<R: Row> Table<R> {
     pub fn get(&self, key: &str) -> Option<R> {
-        self.rows.get(key).map(decode)
+        self.rows.get(key.as_bytes()).map(decode)
+    }
+
+    pub fn first_with_prefix(&self, prefix: &str) -> Option<R> {
+        let (key, row) = self.rows.range(Key::from(prefix)..).next()?;
+        key.as_str().starts_with(prefix).then(|| decode(row))
+    }
+
+    pub fn len(&self) -> usize {
+        self.rows.len()
     }
 
     pub fn contains(&self, key: &str) -> bool {
-        self.rows.contains_key(key)
+        self.rows.contains_key(key.as_bytes())
     }
 
     pub fn all(&self) -> impl Iterator<Item = R> {
@@ -107,11 +128,11 @@ impl<R: Row> Table<R> {
         index: Index,
         rank: u64,
     ) -> impl Iterator<Item = (u64, &str)> + use<'_, R> {
-        let index = index.key();
+        let index = index.digest();
         self.index
-            .range((index.clone(), rank, Arc::from(""))..)
+            .range((index, rank, Key::from(""))..)
             .take_while(move |(found, ..)| *found == index)
-            .map(|(_, rank, key)| (*rank, &**key))
+            .map(|(_, rank, key)| (*rank, key.as_str()))
     }
 
     pub fn find_from(&self, index: Index, rank: u64) -> impl Iterator<Item = R> {
@@ -120,6 +141,14 @@ impl<R: Row> Table<R> {
 
     pub fn find(&self, index: Index) -> impl Iterator<Item = R> {
         self.find_from(index, 0)
+    }
+
+    pub fn any(&self, index: Index) -> bool {
+        self.keys_from(index, 0).next().is_some()
+    }
+
+    pub fn ids(&self, index: Index) -> Vec<String> {
+        self.keys_from(index, 0).map(|(_, key)| key.to_owned()).collect()
     }
 
     pub fn next_due(&self) -> Option<u64> {
@@ -133,21 +162,31 @@ impl<R: Row> Table<R> {
 
     /// Returns the row that was replaced.
     pub(super) fn put(&mut self, row: &R) -> Option<R> {
-        let key: Arc<str> = row.key().into();
-        let old = self.remove(&key);
-        let entries = row.indexes().into_iter();
-        self.index.extend(entries.map(|(index, rank)| (index.key(), rank, key.clone())));
-        self.rows.insert(key, row.encode_to_vec().into());
+        let key = Key::from(&*row.key());
+        let old =
+            self.rows.insert(key.clone(), row.encode_to_vec().into()).as_ref().map(decode::<R>);
+        let (before, after) = (old.as_ref().map(R::indexes).unwrap_or_default(), row.indexes());
+        for (index, rank) in before.iter().filter(|entry| !after.contains(entry)) {
+            self.index.remove(&(index.digest(), *rank, key.clone()));
+        }
+        for (index, rank) in after.iter().filter(|entry| !before.contains(entry)) {
+            self.index.insert((index.digest(), *rank, key.clone()));
+        }
         old
     }
 
     pub(super) fn remove(&mut self, key: &str) -> Option<R> {
-        let (key, row) = self.rows.remove_entry(key)?;
+        let (key, row) = self.rows.remove_entry(key.as_bytes())?;
         let row: R = decode(&row);
         for (index, rank) in row.indexes() {
-            self.index.remove(&(index.key(), rank, key.clone()));
+            self.index.remove(&(index.digest(), rank, key.clone()));
         }
         Some(row)
+    }
+
+    /// Shares the row's memory.
+    pub(super) fn encoded(&self, key: &str) -> Option<Bytes> {
+        self.rows.get(key.as_bytes()).cloned()
     }
 
     pub(super) fn dump(&self) -> Vec<Bytes> {

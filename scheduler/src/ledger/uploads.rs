@@ -7,13 +7,13 @@ use std::collections::BTreeSet;
 
 use coppice_proto::{Code, Error, cluster::Images};
 
-use super::{Index, Ledger, Step};
+use super::{Index, Ledger, Step, pool_key};
 use crate::stored::{
     CloseUpload, Compacted, Condemned, Objects, OpenUpload, Operation, Upload, WarmMachine,
     close_upload::Product, open_upload::Parent,
 };
 
-/// For each template.
+/// For each template, besides those that pools restore.
 const WARM_MACHINES: usize = 32;
 
 /// All that keeps objects alive at one moment.
@@ -40,7 +40,7 @@ impl Ledger {
                 roots.uploads.extend(capture.map(|capture| capture.mint.upload.clone()));
                 let placed = sandbox.placement().into_iter();
                 let read = placed.flat_map(|it| it.previous_head.iter().chain([&it.origin]));
-                let held = read.chain([&sandbox.head]).cloned();
+                let held = read.filter(|it| **it != sandbox.head).chain([&sandbox.head]).cloned();
                 roots.images.extend(held.map(|images| (format!("sandbox {}", sandbox.id), images)));
             }
             for template in templates {
@@ -91,6 +91,9 @@ impl Step<'_> {
         let flavor = &warm.flavor;
         let mut others: Vec<_> = self.ledger.warm.all().collect();
         others.retain(|other| other.flavor.template == flavor.template && other.flavor != *flavor);
+        others.retain(|other| {
+            !self.ledger.pools.contains(&pool_key(&flavor.template, other.flavor.size))
+        });
         others.sort_by_key(|other| std::cmp::Reverse(other.used_ms));
         for unused in others.iter().skip(WARM_MACHINES - 1) {
             self.ledger.warm.remove(&unused.flavor.key());

@@ -1,6 +1,9 @@
 //! What workers call.
 
-use coppice_proto::cluster::{Empty, Hello, Orders, SandboxReport, fleet_server::Fleet};
+use coppice_mesh::Peer;
+use coppice_proto::cluster::{
+    Empty, Heartbeat, Hello, Lease, Orders, SandboxReport, fleet_server::Fleet,
+};
 use tonic::Request;
 
 use super::{Replies, Reply, Service};
@@ -10,21 +13,22 @@ impl Fleet for Service {
     type AttendStream = Replies<Orders>;
 
     async fn attend(&self, request: Request<Hello>) -> Reply<Replies<Orders>> {
-        let hello = request.into_inner();
+        let (peer, hello) = (Peer::of(&request).clone(), request.into_inner());
         let leader = self.leader().await?;
-        leader.register(&hello).await?;
-        Ok(self.stream(&leader, leader.clone().orders(hello.name)))
+        leader.register(&peer, &hello).await?;
+        Ok(self.stream(&leader, leader.clone().orders(peer, hello.name)))
     }
 
-    async fn renew(
-        &self,
-        _: Request<coppice_proto::cluster::Heartbeat>,
-    ) -> Reply<coppice_proto::cluster::Lease> {
-        Err(tonic::Status::unimplemented("leases"))
+    async fn renew(&self, request: Request<Heartbeat>) -> Reply<Lease> {
+        let peer = Peer::of(&request).clone();
+        self.read(request, async |leader, _, heartbeat| leader.renew(&peer, heartbeat).await).await
     }
 
     async fn report(&self, request: Request<SandboxReport>) -> Reply<Empty> {
-        self.run(request, async |leader, _, report| leader.report(report).await.map(|()| Empty {}))
-            .await
+        let peer = Peer::of(&request).clone();
+        self.run(request, async move |leader, _, report| {
+            leader.report(&peer, report).await.map(|()| Empty {})
+        })
+        .await
     }
 }

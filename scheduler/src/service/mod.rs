@@ -1,5 +1,6 @@
 //! The gRPC services. Handlers translate and delegate to the leader.
 
+mod admin;
 mod fleet;
 mod members;
 mod scheduler;
@@ -10,7 +11,8 @@ use coppice_mesh::not_leader;
 use coppice_proto::{
     Call, Code, Result,
     cluster::{
-        fleet_server::FleetServer, members_server::MembersServer, scheduler_server::SchedulerServer,
+        admin_server::AdminServer, fleet_server::FleetServer, members_server::MembersServer,
+        scheduler_server::SchedulerServer,
     },
 };
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
@@ -34,6 +36,7 @@ pub fn routes(office: Arc<Office>) -> Routes {
     let service = Service { office };
     Routes::new(service.office.member.clone().service())
         .add_service(MembersServer::new(service.clone()))
+        .add_service(AdminServer::new(service.clone()))
         .add_service(SchedulerServer::new(service.clone()))
         .add_service(FleetServer::new(service))
 }

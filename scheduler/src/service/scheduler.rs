@@ -4,10 +4,11 @@ use coppice_proto::{
     Call,
     cluster::{
         BranchReply, BranchRequest, Collection, CreateRequest, CreateSnapshotRequest, DiskPiece,
-        Empty, ListSandboxesRequest, ListSnapshotsRequest, ResumeRequest, RollbackRequest, Route,
-        RouteUpdate, Routes, SandboxFilter, SandboxPage, SandboxRequest, SecretList, SecretRequest,
-        SecretValue, SetNetworkRequest, Snapshot, SnapshotPage, SnapshotRequest, SuspendRequest,
-        Templates, UpdateRequest, Verification, scheduler_server::Scheduler,
+        Empty, LifecycleEvent, ListSandboxesRequest, ListSnapshotsRequest, ResumeRequest,
+        RollbackRequest, Route, RouteUpdate, Routes, SandboxFilter, SandboxPage, SandboxRequest,
+        SecretList, SecretRequest, SecretValue, SetNetworkRequest, Snapshot, SnapshotPage,
+        SnapshotRequest, SuspendRequest, Templates, UpdateRequest, Verification,
+        WatchEventsRequest, scheduler_server::Scheduler,
     },
 };
 use tonic::Request;
@@ -19,14 +20,7 @@ use crate::stored::suspension::Cause;
 impl Scheduler for Service {
     type ExportDiskStream = Replies<DiskPiece>;
     type WatchRoutesStream = Replies<RouteUpdate>;
-    type WatchEventsStream = Replies<coppice_proto::cluster::LifecycleEvent>;
-
-    async fn watch_events(
-        &self,
-        _: Request<coppice_proto::cluster::WatchEventsRequest>,
-    ) -> Reply<Self::WatchEventsStream> {
-        Err(tonic::Status::unimplemented("events"))
-    }
+    type WatchEventsStream = Replies<LifecycleEvent>;
 
     async fn create_sandbox(&self, request: Request<CreateRequest>) -> Reply<Route> {
         self.run(request, async |leader, call, it| leader.create(&call, &it).await).await
@@ -34,6 +28,10 @@ impl Scheduler for Service {
 
     async fn get_sandbox(&self, request: Request<SandboxRequest>) -> Reply<Route> {
         self.read(request, async |leader, call, it| leader.route(&call, &it.sandbox).await).await
+    }
+
+    async fn locate(&self, request: Request<SandboxRequest>) -> Reply<Route> {
+        self.read(request, async |leader, _, it| leader.locate(&it.sandbox).await).await
     }
 
     async fn list_sandboxes(&self, request: Request<ListSandboxesRequest>) -> Reply<SandboxPage> {
@@ -152,5 +150,13 @@ impl Scheduler for Service {
     async fn watch_routes(&self, _: Request<Empty>) -> Reply<Replies<RouteUpdate>> {
         let leader = self.leader().await?;
         Ok(self.stream(&leader, leader.clone().routes()))
+    }
+
+    async fn watch_events(
+        &self,
+        request: Request<WatchEventsRequest>,
+    ) -> Reply<Replies<LifecycleEvent>> {
+        let (leader, tenant) = (self.leader().await?, Call::of(&request).tenant);
+        Ok(self.stream(&leader, leader.clone().events(tenant, request.into_inner()).await?))
     }
 }

@@ -316,5 +316,5 @@ async fn a_watcher_gets_keys_and_placed_sandboxes_then_changes() {
     let deleted = call!(rig, delete_sandbox, of("suspended")).await.unwrap();
     assert_eq!(next().await.routes, [deleted]);
     rig.scheduler.add_api_key("other", &ApiKey::random(), false).await.unwrap();
-    assert_eq!(next().await.keys.len(), 2);
+    assert_eq!(next().await.keys[0].tenant, "other");
 }

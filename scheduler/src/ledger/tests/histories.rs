@@ -99,7 +99,7 @@ impl History {
         }
         for worker in WORKERS {
             let most = ROOM * u64::from(SIZE.memory_mib);
-            assert!(ledger.load_of(worker, None).memory_mib <= most, "seed {seed}: overfull");
+            assert!(ledger.hosts[worker].load.memory_mib <= most, "seed {seed}: overfull");
         }
         let mut names = HashSet::new();
         assert!(live().flat_map(|it| &it.settings.name).all(|it| names.insert(it)), "seed {seed}");
@@ -177,9 +177,11 @@ fn nothing_is_left_once_all_is_deleted() {
             bench.apply(Command::DeleteSnapshot(snapshot.about.id)).unwrap();
         }
         bench.pass(24 * 3600);
-        let Ledger { sandboxes, snapshots, receipts, loads, .. } = &bench.ledger;
-        let (rows, empty) = ((sandboxes, snapshots, receipts, loads), Ledger::default());
-        let nothing = (&empty.sandboxes, &empty.snapshots, &empty.receipts, &empty.loads);
+        let Ledger { sandboxes, snapshots, receipts, hosts, usage, census, .. } = &bench.ledger;
+        let (rows, empty) = ((sandboxes, snapshots, receipts, usage, census), Ledger::default());
+        let nothing =
+            (&empty.sandboxes, &empty.snapshots, &empty.receipts, &empty.usage, &empty.census);
+        assert!(hosts.values().all(|it| it.load == Load::default()), "seed {}", history.seed);
         assert_eq!(rows, nothing, "seed {}", history.seed);
     });
 }

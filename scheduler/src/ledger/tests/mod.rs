@@ -6,7 +6,7 @@ mod rules;
 use std::collections::HashMap;
 
 use coppice_proto::cluster::{
-    Captured, Class, Images, Lifetime, Machine, Reason, SandboxReport, Size, State,
+    Captured, Class, Hello, Images, Lifetime, Machine, Reason, SandboxReport, Size, State,
     sandbox_report::{Finished, News},
 };
 

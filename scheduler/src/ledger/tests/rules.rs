@@ -37,7 +37,7 @@ fn a_failed_start_gives_back_name_room_and_key() {
     bench.fail("a", Code::StartFailed);
     assert_eq!(bench.answer(&first), Some(Err(Code::StartFailed)));
     assert_eq!(bench.get("a").reason.unwrap().code, "start_failed");
-    assert_eq!(bench.ledger.load_of(WORKERS[0], None), Load::default());
+    assert_eq!(bench.ledger.hosts[WORKERS[0]].load, Load::default());
     bench.keyed("k", "d").create("c", named("web")).unwrap();
     assert_eq!(bench.state("c"), State::Starting);
 }

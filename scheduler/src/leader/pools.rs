@@ -1,0 +1,192 @@
+//! Warm pools. The log holds their targets, and the shares follow from those and from the room that
+//! sandboxes leave. So a new leader arrives at the same shares, and a sandbox never waits for room.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use coppice_proto::{
+    Code, Result,
+    cluster::{self, PoolRequest, Size, Stock, Stocks},
+    limits,
+};
+use futures::{FutureExt, future::BoxFuture};
+use tokio::time::sleep;
+
+use super::{
+    Leader,
+    placement::admits,
+    presence::Standing,
+    rooms::{Room, Rooms, Share},
+    templates::{self, Build},
+    validate,
+};
+use crate::{
+    feed::Topic,
+    ledger::{Host, Ledger, Load, Row},
+    stored::{Command, Flavor, Pool},
+};
+
+const SHARE_OUT_EVERY: Duration = Duration::from_millis(250);
+const AFTER_FAILED_BUILD: Duration = Duration::from_secs(10);
+/// Pools leave a host this much of its memory, as measured.
+const SPARE_MEMORY_MIB: u64 = 256;
+
+/// A worker that can hold pooled VMs, and the room that it has left for them.
+struct Shelf<'a> {
+    host: &'a Host,
+    load: Load,
+    free_mib: u64,
+    shares: Vec<Share>,
+}
+
+impl Leader {
+    pub async fn set_pool(&self, request: &PoolRequest) -> Result<cluster::Pool> {
+        let pool = Pool {
+            template: templates::known(&request.template)?.into(),
+            size: validate::size(Size::DEFAULT, request.size)?,
+            target: validate::within("target", request.target, limits::POOL_TARGET)?,
+        };
+        let plan = |ledger: &Ledger| {
+            if pool.target > 0
+                && !ledger.pools.contains(&pool.key())
+                && ledger.pools.len() >= limits::POOLS
+            {
+                let message =
+                    format!("a cluster may have {} pools; remove one first", limits::POOLS);
+                return Err(Code::LimitExceeded.because(message));
+            }
+            Ok(Command::SetPool(pool.clone()))
+        };
+        self.at_once(&Default::default(), plan).await?;
+        self.share_out();
+        Ok(self.pool_status(pool))
+    }
+
+    pub(super) fn pool_statuses(&self, ledger: &Ledger) -> Vec<cluster::Pool> {
+        ledger.pools.all().map(|pool| self.pool_status(pool)).collect()
+    }
+
+    pub async fn list_pools(&self) -> Result<Vec<cluster::Pool>> {
+        self.replica.read(|ledger| self.pool_statuses(ledger)).await
+    }
+
+    fn pool_status(&self, pool: Pool) -> cluster::Pool {
+        let ready = self.rooms.lock().ready_in(&pool.key());
+        cluster::Pool { template: pool.template, size: Some(pool.size), target: pool.target, ready }
+    }
+
+    pub(super) async fn tend_pools(self: Arc<Self>) {
+        let mut building = BTreeMap::<String, BoxFuture<()>>::new();
+        loop {
+            building.retain(|_, build| build.now_or_never().is_none());
+            for build in self.share_out() {
+                building.entry(build.key()).or_insert_with(|| {
+                    let leader = self.clone();
+                    let work = self.detach(async move {
+                        if let Err(error) = leader.build(build).await {
+                            tracing::warn!(%error, "a pool has no machine to restore");
+                            sleep(AFTER_FAILED_BUILD).await;
+                        }
+                        Ok(())
+                    });
+                    work.map(drop).boxed()
+                });
+            }
+            sleep(SHARE_OUT_EVERY).await;
+        }
+    }
+
+    /// Brings each worker's shares up to date, and returns the builds that some still wait for.
+    fn share_out(&self) -> Vec<Build> {
+        self.replica.peek(|ledger| {
+            let (mut rooms, mut builds) = (self.rooms.lock(), Vec::new());
+            let mut shelves: Vec<_> =
+                ledger.hosts.values().map(|it| self.shelf(it, &rooms)).collect();
+            for pool in ledger.pools.all() {
+                let mut stocks = BTreeMap::new();
+                for (at, count) in deal(&pool, &mut shelves) {
+                    let hello = &shelves[at].host.worker.hello;
+                    let flavor = Flavor::on(hello, &pool.template, pool.size);
+                    let stock =
+                        stocks.entry(flavor.key()).or_insert_with(|| stock_id(ledger, &flavor));
+                    match stock.clone() {
+                        Some(stock) => shelves[at].shares.push(Share {
+                            pool: pool.key(),
+                            flavor,
+                            stock,
+                            count,
+                        }),
+                        None if self.presence.standing(&hello.name) == Standing::Attending => {
+                            builds.extend(Build::needed(ledger, &flavor, hello));
+                        }
+                        None => {}
+                    }
+                }
+            }
+            for Shelf { host, shares, .. } in shelves {
+                let name = &host.worker.hello.name;
+                if rooms.of(name).and_then(|room| room.shares.as_ref()) != Some(&shares) {
+                    rooms.change(name, |room| room.shares = Some(shares));
+                    self.replica.feed.nudge(&Topic::Worker(name.clone()));
+                }
+            }
+            builds
+        })
+    }
+
+    fn shelf<'a>(&self, host: &'a Host, rooms: &Rooms) -> Shelf<'a> {
+        let name = &host.worker.hello.name;
+        let usable = host.is_open(None) && self.presence.standing(name) != Standing::Silent;
+        let measured = rooms.of(name).and_then(Room::free_memory_mib).unwrap_or(u64::MAX);
+        let free_mib = if usable { measured.saturating_sub(SPARE_MEMORY_MIB) } else { 0 };
+        Shelf { host, load: host.load, free_mib, shares: Vec::new() }
+    }
+
+    /// A worker's stocks, if its shares are no longer those that it was `sent`.
+    pub(super) fn fresh_stocks(
+        &self,
+        ledger: &Ledger,
+        worker: &str,
+        sent: &mut Option<Vec<Share>>,
+    ) -> Result<Option<Stocks>> {
+        match self.rooms.lock().of(worker).map(|room| &room.shares) {
+            Some(shares) if shares != sent => sent.clone_from(shares),
+            _ => return Ok(None),
+        }
+        let keys = self.keys_to_send(ledger, None)?;
+        let stock = |Share { flavor, stock, count, .. }: &Share| {
+            let (id, head) = (stock.clone(), Some(ledger.warm.get(&flavor.key())?.images));
+            Some(Stock { id, size: Some(flavor.size), head, keys: keys.clone(), count: *count })
+        };
+        Ok(Some(Stocks { items: sent.iter().flatten().filter_map(stock).collect() }))
+    }
+}
+
+/// Hands a pool's VMs round, one to each shelf with room, and says how many each got.
+fn deal(pool: &Pool, shelves: &mut [Shelf]) -> BTreeMap<usize, u32> {
+    let (mut counts, mut left) = (BTreeMap::new(), pool.target);
+    let (mut open, memory_mib) =
+        (Vec::from_iter(0..shelves.len()), u64::from(pool.size.memory_mib));
+    while !open.is_empty() {
+        open.retain(|&at| {
+            let Shelf { host, load, free_mib, .. } = &mut shelves[at];
+            let takes = left > 0
+                && *free_mib >= memory_mib
+                && admits(*load, &host.worker.hello, pool.size, None).is_ok();
+            if takes {
+                (*load, *free_mib) = (*load + Load::starting(pool.size), *free_mib - memory_mib);
+                *counts.entry(at).or_default() += 1;
+                left -= 1;
+            }
+            takes
+        });
+    }
+    counts
+}
+
+/// Absent until the flavor's machine has been built.
+fn stock_id(ledger: &Ledger, flavor: &Flavor) -> Option<String> {
+    let machine = ledger.warm.get(&flavor.key())?.images.machine?;
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(flavor.key().as_bytes()).update(&machine.memory).update(&machine.devices);
+    Some(hex::encode(&hasher.finalize().as_bytes()[..12]))
+}

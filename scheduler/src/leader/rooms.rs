@@ -1,0 +1,161 @@
+//! What the leader knows of each worker's room beyond the ledger: what the worker measured, its
+//! pooled VMs, and the starts that are on their way into the log.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use coppice_proto::cluster::{Heartbeat, Size};
+use parking_lot::Mutex;
+
+use crate::{
+    ledger::{Ledger, Load, pool_key},
+    stored::{Command, Evacuate, Flavor, Relocation, Resume, Rollback, create::Source},
+};
+
+#[derive(Default)]
+pub struct Rooms {
+    by_worker: BTreeMap<String, Room>,
+    /// By pool, the workers that have a VM of it ready.
+    ready: BTreeMap<String, BTreeSet<String>>,
+    /// The last worker that placement looked at. The next sample begins after it.
+    pub cursor: String,
+}
+
+#[derive(Default)]
+pub struct Room {
+    /// Less the pooled VMs that have been spoken for since.
+    pub heartbeat: Option<Heartbeat>,
+    pub held: Load,
+    /// Absent until the pools have been shared out.
+    pub shares: Option<Vec<Share>>,
+}
+
+/// One worker's part of one pool.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Share {
+    pub pool: String,
+    pub flavor: Flavor,
+    pub stock: String,
+    pub count: u32,
+}
+
+impl Room {
+    /// Each share with how many of its VMs are ready.
+    fn stocked(&self) -> impl Iterator<Item = (&Share, u32)> {
+        self.shares.iter().flatten().map(|share| {
+            let ready = self.heartbeat.as_ref().and_then(|it| it.stocked.get(&share.stock));
+            (share, share.count.min(ready.copied().unwrap_or_default()))
+        })
+    }
+
+    pub fn pooled(&self) -> u64 {
+        self.stocked().map(|(_, ready)| u64::from(ready)).sum()
+    }
+
+    /// As measured, with what its pooled VMs could give up.
+    pub fn free_memory_mib(&self) -> Option<u64> {
+        let pooled = self
+            .stocked()
+            .map(|(it, ready)| u64::from(it.flavor.size.memory_mib) * u64::from(ready));
+        Some(self.heartbeat.as_ref()?.free_memory_mib.saturating_add(pooled.sum()))
+    }
+
+    pub fn free_disk_mib(&self) -> Option<u64> {
+        Some(self.heartbeat.as_ref()?.free_disk_mib)
+    }
+}
+
+impl Rooms {
+    pub fn of(&self, worker: &str) -> Option<&Room> {
+        self.by_worker.get(worker)
+    }
+
+    pub fn with_ready(&self, pool: &str) -> Option<&BTreeSet<String>> {
+        self.ready.get(pool)
+    }
+
+    pub fn ready_in(&self, pool: &str) -> u32 {
+        let rooms = self.with_ready(pool).into_iter().flatten().filter_map(|it| self.of(it));
+        rooms
+            .flat_map(Room::stocked)
+            .filter(|(it, _)| it.pool == pool)
+            .map(|(_, ready)| ready)
+            .sum()
+    }
+
+    /// The one way in which a room is changed, so that `ready` keeps step.
+    pub fn change(&mut self, worker: &str, change: impl FnOnce(&mut Room)) {
+        let room = self.by_worker.entry(worker.to_owned()).or_default();
+        for share in room.shares.iter().flatten() {
+            if self.ready.get_mut(&share.pool).is_some_and(|it| it.remove(worker) && it.is_empty())
+            {
+                self.ready.remove(&share.pool);
+            }
+        }
+        change(room);
+        for (share, _) in room.stocked().filter(|(_, ready)| *ready > 0) {
+            self.ready.entry(share.pool.clone()).or_default().insert(worker.to_owned());
+        }
+    }
+
+    fn speak_for(&mut self, worker: &str, flavor: &Flavor) {
+        let pool = pool_key(&flavor.template, flavor.size);
+        if self.with_ready(&pool).is_some_and(|workers| workers.contains(worker)) {
+            self.change(worker, |Room { shares, heartbeat, .. }| {
+                let share = shares.iter().flatten().find(|share| share.pool == pool);
+                let ready = share.and_then(|it| heartbeat.as_mut()?.stocked.get_mut(&it.stock));
+                ready.into_iter().for_each(|ready| *ready -= 1);
+            });
+        }
+    }
+}
+
+/// Room that a command will take, which other plans steer clear of while this lives. It is no
+/// promise: the ledger alone says what fits.
+pub struct Hold<'a> {
+    rooms: &'a Mutex<Rooms>,
+    workers: Vec<String>,
+    each: Load,
+}
+
+impl<'a> Hold<'a> {
+    pub fn take(rooms: &'a Mutex<Rooms>, ledger: &Ledger, command: &Command) -> Option<Self> {
+        let size_of = |sandbox: &str| Some(ledger.sandboxes.get(sandbox)?.size);
+        let (workers, size): (Vec<String>, Size) = match command {
+            Command::Create(create) => {
+                if let Some(Source::Warm(flavor)) = &create.source {
+                    rooms.lock().speak_for(&create.seat.worker, flavor);
+                }
+                (vec![create.seat.worker.clone()], create.size)
+            }
+            Command::Branch(branch) => {
+                let seats = branch.copies.seats.iter();
+                (seats.map(|seat| seat.worker.clone()).collect(), size_of(&branch.sandbox)?)
+            }
+            Command::Resume(Resume { sandbox, worker: Some(worker), .. })
+            | Command::Rollback(Rollback { sandbox, worker, .. })
+            | Command::Evacuate(Evacuate {
+                sandbox,
+                relocation: Relocation { worker: Some(worker) },
+                ..
+            }) => (vec![worker.clone()], size_of(sandbox)?),
+            _ => return None,
+        };
+        let hold = Self { rooms, workers, each: Load::starting(size) };
+        hold.adjust(|held| held + hold.each);
+        Some(hold)
+    }
+
+    fn adjust(&self, adjust: impl Fn(Load) -> Load) {
+        let mut rooms = self.rooms.lock();
+        for worker in &self.workers {
+            let room = rooms.by_worker.entry(worker.clone()).or_default();
+            room.held = adjust(room.held);
+        }
+    }
+}
+
+impl Drop for Hold<'_> {
+    fn drop(&mut self) {
+        self.adjust(|held| held - self.each);
+    }
+}

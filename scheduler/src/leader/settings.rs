@@ -1,0 +1,96 @@
+//! A sandbox's settings, from a create, a branch or a patch.
+
+use coppice_proto::{
+    Result,
+    cluster::{CreateRequest, Lifetime, LifetimeChange, MapChange, UpdateRequest},
+    limits,
+};
+
+use super::validate::{Map, env, invalid, labels, name, seconds, within};
+use crate::stored::Settings;
+
+impl Settings {
+    pub(super) fn new(request: &CreateRequest) -> Result<Self> {
+        let lifetime = Lifetime { auto_resume: true, ..Lifetime::default() };
+        let (name, worker_labels) = (request.name.clone(), request.worker_labels.clone());
+        let public_ports = ports(&request.public_ports)?;
+        Ok(Self { name, lifetime, worker_labels, public_ports, ..Self::default() })
+    }
+
+    /// Lays a new sandbox's choices over what it inherits.
+    pub(super) fn extend(
+        &mut self,
+        labels: &Map,
+        env: &Map,
+        lifetime: Option<LifetimeChange>,
+    ) -> Result<()> {
+        self.labels.extend(labels.clone());
+        self.env.extend(env.clone());
+        change_lifetime(&mut self.lifetime, lifetime.unwrap_or_default());
+        self.check()
+    }
+
+    pub(super) fn patch(&mut self, request: &UpdateRequest) -> Result<()> {
+        if let Some(name) = &request.name {
+            self.name.clone_from(&name.value);
+        }
+        if let Some(public) = &request.public_ports {
+            self.public_ports = ports(&public.value)?;
+        }
+        change_map(&mut self.labels, request.labels.clone().unwrap_or_default());
+        change_map(&mut self.env, request.env.clone().unwrap_or_default());
+        change_lifetime(&mut self.lifetime, request.lifetime.unwrap_or_default());
+        self.check()
+    }
+
+    fn check(&self) -> Result<()> {
+        self.name.as_deref().map_or(Ok(()), name)?;
+        labels("labels", &self.labels)?;
+        labels("worker_labels", &self.worker_labels)?;
+        env(&self.env)?;
+        if self.lifetime.failover && self.lifetime.checkpoint_s.is_none() {
+            return Err(invalid(
+                "failover restores the last checkpoint, so it needs checkpoint_s".into(),
+            ));
+        }
+        seconds("ttl_s", self.lifetime.ttl_s)?;
+        seconds("idle_suspend_s", self.lifetime.idle_suspend_s)?;
+        seconds("retain_s", self.lifetime.retain_s)?;
+        seconds("checkpoint_s", self.lifetime.checkpoint_s)
+    }
+}
+
+fn change_map(map: &mut Map, MapChange { clear, remove, set }: MapChange) {
+    map.retain(|key, _| !clear && !remove.contains(key));
+    map.extend(set);
+}
+
+fn change_lifetime(lifetime: &mut Lifetime, change: LifetimeChange) {
+    let times = [
+        (&mut lifetime.ttl_s, change.ttl_s),
+        (&mut lifetime.idle_suspend_s, change.idle_suspend_s),
+        (&mut lifetime.retain_s, change.retain_s),
+        (&mut lifetime.checkpoint_s, change.checkpoint_s),
+    ];
+    for (time, change) in times {
+        *time = change.map_or(*time, |seconds| seconds.value);
+    }
+    lifetime.suspend_on_ttl = change.suspend_on_ttl.unwrap_or(lifetime.suspend_on_ttl);
+    lifetime.auto_resume = change.auto_resume.unwrap_or(lifetime.auto_resume);
+    lifetime.failover = change.failover.unwrap_or(lifetime.failover);
+}
+
+/// In order, and each once.
+fn ports(given: &[u32]) -> Result<Vec<u32>> {
+    let checked = given.iter().map(|&port| within("a port in public_ports", port, 1..=65_535));
+    let mut ports = checked.collect::<Result<Vec<_>>>()?;
+    ports.sort_unstable();
+    ports.dedup();
+    if ports.len() > limits::PUBLIC_PORTS {
+        let (count, most) = (ports.len(), limits::PUBLIC_PORTS);
+        return Err(invalid(format!(
+            "public_ports has {count} ports, and may have at most {most}"
+        )));
+    }
+    Ok(ports)
+}

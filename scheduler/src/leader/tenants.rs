@@ -1,0 +1,136 @@
+//! Tenants, their quotas and their API keys.
+
+use bytes::Bytes;
+use coppice_proto::{
+    Call, Code, Idempotency, Result, TenantId,
+    cluster::{self, ApiKey, ListKeysRequest, TenantStatus},
+    limits,
+};
+use coppice_storage::DataKey;
+
+use super::{Leader, validate};
+use crate::{
+    ledger::{Index, Ledger, Usage, key_id},
+    raft::now_ms,
+    stored::{AddKey, Command, SetTenant, Tenant},
+};
+
+impl Leader {
+    pub async fn set_tenant(&self, tenant: cluster::Tenant) -> Result<TenantStatus> {
+        let (call, quota) = (acting_for(&tenant.name)?, tenant.quota.unwrap_or_default());
+        if quota.requests_per_second == Some(0) {
+            let message = "requests_per_second must be at least 1, or null for no limit";
+            return Err(Code::InvalidRequest.because(message));
+        }
+        let set = SetTenant { quota, data_key: self.new_data_key() };
+        self.replica.propose(&call, Command::SetTenant(set)).await?;
+        Ok(self.replica.peek(|ledger| status(ledger, tenant)))
+    }
+
+    pub async fn list_tenants(&self) -> Result<Vec<TenantStatus>> {
+        let read =
+            |ledger: &Ledger| ledger.tenants.all().map(|it| status(ledger, it.into())).collect();
+        self.replica.read(read).await
+    }
+
+    /// Lets a key that the host holds act for a tenant, as it may have done before.
+    pub async fn add_api_key(
+        &self,
+        tenant: &TenantId,
+        key: &coppice_proto::ApiKey,
+        admin: bool,
+    ) -> Result<()> {
+        let digest = key.digest().to_vec().into();
+        let key = ApiKey { digest, tenant: tenant.to_string(), admin, ..ApiKey::default() };
+        let known = self.replica.read(|ledger| ledger.key(&key_id(&key.digest))).await?;
+        if known.is_ok_and(|known| known.tenant == key.tenant && known.admin == admin) {
+            return Ok(());
+        }
+        self.store_key(key, None).await
+    }
+
+    /// Repeating this changes nothing.
+    pub async fn add_key(&self, call: &Call, key: ApiKey) -> Result<ApiKey> {
+        let id = key_id(&key.digest);
+        let is_known = |ledger: &Ledger| match ledger.key(&id) {
+            Ok(known)
+                if (&known.digest, &known.tenant, known.admin)
+                    == (&key.digest, &key.tenant, key.admin) =>
+            {
+                Ok(true)
+            }
+            Ok(_) => Err(Code::Conflict.because(format!("key {id} is already in other use"))),
+            Err(_)
+                if ledger.keys.keys_from(Index::Tenant(&key.tenant), 0).count() >= limits::KEYS =>
+            {
+                let message = format!("a tenant may have {} keys; revoke some first", limits::KEYS);
+                Err(Code::LimitExceeded.because(message))
+            }
+            Err(_) => validate::key(&key, now_ms()).map(|()| false),
+        };
+        if !self.replica.read(is_known).await?? {
+            // Its receipt is filed under the key's tenant, where no client can send a NUL.
+            let apart = |it: Idempotency| Idempotency { key: format!("\0{}", it.key), ..it };
+            self.store_key(key, call.idempotency.clone().map(apart)).await?;
+        }
+        self.replica.peek(|ledger| ledger.key(&id)).map(with_id).map_err(|_| {
+            Code::Conflict.because(
+                "this request has already made a key, whose secret cannot be shown again; \
+                 revoke that one, and use a new idempotency key",
+            )
+        })
+    }
+
+    async fn store_key(&self, key: ApiKey, idempotency: Option<Idempotency>) -> Result<()> {
+        let add = AddKey {
+            digest: key.digest,
+            admin: key.admin,
+            data_key: self.new_data_key(),
+            description: Some(key.description),
+            created_ms: Some(now_ms()),
+            expires_ms: key.expires_unix_ms,
+        };
+        let call = Call { idempotency, ..acting_for(&key.tenant)? };
+        self.replica.propose(&call, Command::AddKey(add)).await.map(drop)
+    }
+
+    /// Oldest first.
+    pub async fn list_keys(&self, request: &ListKeysRequest) -> Result<Vec<ApiKey>> {
+        let read = |ledger: &Ledger| match (&request.digest, &request.tenant) {
+            (Some(digest), _) => Vec::from_iter(ledger.keys.get(&hex::encode(digest))),
+            (None, Some(tenant)) => ledger.keys.find(Index::Tenant(tenant)).collect(),
+            (None, None) => ledger.keys.all().collect(),
+        };
+        let mut keys = self.replica.read(read).await?;
+        keys.sort_by_key(|key| key.created_unix_ms);
+        Ok(keys.into_iter().map(with_id).collect())
+    }
+
+    pub async fn revoke_key(&self, id: &str) -> Result<()> {
+        let plan = |ledger: &Ledger| ledger.key(id).map(|_| Command::RevokeKey(id.to_owned()));
+        self.at_once(&Call::default(), plan).await.map(drop)
+    }
+
+    fn new_data_key(&self) -> Bytes {
+        self.config.cluster_key.wrap(&DataKey::generate()).into()
+    }
+}
+
+pub fn with_id(key: ApiKey) -> ApiKey {
+    ApiKey { id: key_id(&key.digest), ..key }
+}
+
+fn acting_for(tenant: &str) -> Result<Call> {
+    Ok(Call { tenant: tenant.parse::<TenantId>()?.into(), ..Call::default() })
+}
+
+fn status(ledger: &Ledger, tenant: cluster::Tenant) -> TenantStatus {
+    let Usage { sandboxes, vcpus, memory_mib, snapshots } = ledger.usage_of(&tenant.name);
+    TenantStatus { tenant: Some(tenant), sandboxes, vcpus, memory_mib, snapshots }
+}
+
+impl From<Tenant> for cluster::Tenant {
+    fn from(tenant: Tenant) -> Self {
+        Self { name: tenant.id, quota: Some(tenant.quota.unwrap_or_default()) }
+    }
+}

@@ -1,0 +1,177 @@
+//! The streams that gateways follow: routes and keys for themselves, and events for their clients.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    iter,
+    sync::Arc,
+    time::Duration,
+};
+
+use async_stream::try_stream;
+use bytes::Bytes;
+use coppice_proto::{
+    Code, Result,
+    cluster::{self, ApiKey, LifecycleEvent, RouteUpdate, Tenant, WatchEventsRequest},
+};
+use futures::Stream;
+use prost::Message;
+use tokio::time::Instant;
+
+use super::{
+    Leader,
+    reads::{MESSAGE_BYTES, has_all},
+    tenants::with_id,
+};
+use crate::{
+    feed::{Event, Mark, Topic},
+    ledger::Ledger,
+    raft::now_ms,
+    stored::Sandbox,
+};
+
+/// How often a stream that matches nothing is told how far it has come, lest its place be lost.
+const BOOKMARK_EVERY: Duration = Duration::from_secs(1);
+
+/// What one gateway has been told of keys and tenants, and what it has yet to be.
+#[derive(Default)]
+struct Briefing {
+    keys_revision: Option<u64>,
+    known_keys: BTreeMap<Bytes, ApiKey>,
+    known_tenants: BTreeMap<String, Tenant>,
+    tenants: VecDeque<Tenant>,
+    keys: VecDeque<ApiKey>,
+    sandboxes: BTreeSet<String>,
+}
+
+impl Briefing {
+    fn next(&mut self, ledger: &Ledger) -> RouteUpdate {
+        let revision = Some(ledger.header.keys_revision);
+        let mut update = RouteUpdate::default();
+        if self.keys.is_empty() && self.keys_revision != revision {
+            self.keys_revision = revision;
+            update.revoked = self.compare(ledger);
+        }
+        let mut room = MESSAGE_BYTES;
+        fill(&mut update.tenants, &mut room, iter::from_fn(|| self.tenants.pop_front()));
+        fill(&mut update.keys, &mut room, iter::from_fn(|| self.keys.pop_front()));
+        let rows =
+            iter::from_fn(|| self.sandboxes.pop_first()).filter_map(|id| ledger.sandboxes.get(&id));
+        fill(&mut update.routes, &mut room, rows.map(|row| ledger.route(&row)));
+        update
+    }
+
+    /// Queues what has changed, and returns the digests that are gone.
+    fn compare(&mut self, ledger: &Ledger) -> Vec<Bytes> {
+        for tenant in ledger.tenants.all().map(Tenant::from) {
+            if self.known_tenants.insert(tenant.name.clone(), tenant.clone()).as_ref()
+                != Some(&tenant)
+            {
+                self.tenants.push_back(tenant);
+            }
+        }
+        let mut gone = std::mem::take(&mut self.known_keys);
+        for key in ledger.keys.all() {
+            if gone.remove(&key.digest).as_ref() != Some(&key) {
+                self.keys.push_back(with_id(key.clone()));
+            }
+            self.known_keys.insert(key.digest.clone(), key);
+        }
+        gone.into_keys().collect()
+    }
+
+    fn is_complete(&self, ledger: &Ledger) -> bool {
+        let current = self.keys_revision == Some(ledger.header.keys_revision);
+        current && self.tenants.is_empty() && self.keys.is_empty() && self.sandboxes.is_empty()
+    }
+}
+
+fn fill<T: Message>(into: &mut Vec<T>, room: &mut usize, mut from: impl Iterator<Item = T>) {
+    while *room > 0
+        && let Some(item) = from.next()
+    {
+        *room = room.saturating_sub(item.encoded_len());
+        into.push(item);
+    }
+}
+
+impl Leader {
+    /// The keys, the tenants and the placed sandboxes, and then each change. Routes are as the log
+    /// has them: an ingress may well reach a worker that the scheduler cannot.
+    pub fn routes(self: Arc<Self>) -> impl Stream<Item = Result<RouteUpdate>> {
+        try_stream! {
+            let changes = self.replica.feed.subscribe(Topic::Routes);
+            let sandboxes = self.replica.read(Ledger::placed).await?.into_iter().collect();
+            let mut briefing = Briefing { sandboxes, ..Briefing::default() };
+            let (mut members, mut first, mut caught_up) = (self.replica.endpoints(), true, false);
+            let mut schedulers = members.borrow_and_update().clone();
+            loop {
+                let (mut update, complete) =
+                    self.replica.peek(|ledger| (briefing.next(ledger), briefing.is_complete(ledger)));
+                if std::mem::take(&mut first) {
+                    (update.reset, update.port_key) = (true, self.port_key());
+                }
+                caught_up |= complete;
+                yield RouteUpdate { caught_up, schedulers: std::mem::take(&mut schedulers), ..update };
+                if complete {
+                    tokio::select! {
+                        biased;
+                        Ok(()) = members.changed() => schedulers = members.borrow_and_update().clone(),
+                        changed = changes.next() => briefing.sandboxes = changed,
+                    }
+                }
+            }
+        }
+    }
+
+    /// A tenant's events after the one named. Every member keeps the same, under the same ids.
+    pub async fn events(
+        self: Arc<Self>,
+        tenant: String,
+        request: WatchEventsRequest,
+    ) -> Result<impl Stream<Item = Result<LifecycleEvent>> + use<>> {
+        let after: Option<Mark> = request.after.as_deref().map(str::parse).transpose()?;
+        let start = |ledger: &Ledger| {
+            let mark = after.unwrap_or(Mark::after(ledger.header.revision));
+            self.replica.feed.events_after(mark, ledger, &tenant).map(|_| mark)
+        };
+        let mut mark = self.replica.read(start).await??;
+        Ok(try_stream! {
+            let changes = self.replica.feed.subscribe(Topic::Events);
+            let bookmark = |mark: Mark| {
+                LifecycleEvent { id: mark.to_string(), at_unix_ms: now_ms(), sandbox: None }
+            };
+            yield bookmark(mark);
+            let mut spoke = Instant::now();
+            loop {
+                let (events, reached) = self.replica.peek(|ledger| {
+                    let (events, reached) = self.replica.feed.events_after(mark, ledger, &tenant)?;
+                    let shown = events.into_iter().map(|event| show(ledger, event));
+                    Result::<_>::Ok((shown.collect::<Result<Vec<_>>>()?, reached))
+                })?;
+                let Some(reached) = reached else {
+                    changes.next().await;
+                    continue;
+                };
+                mark = reached;
+                for event in events {
+                    if event.sandbox.as_ref().is_some_and(|it| has_all(&it.labels, &request.labels)) {
+                        yield event;
+                        spoke = Instant::now();
+                    }
+                }
+                if spoke.elapsed() >= BOOKMARK_EVERY {
+                    yield bookmark(mark);
+                    spoke = Instant::now();
+                }
+            }
+        })
+    }
+}
+
+fn show(ledger: &Ledger, Event { mark, at_ms, transition }: Event) -> Result<LifecycleEvent> {
+    let row =
+        Sandbox::decode(transition.row).map_err(|why| Code::Internal.because(why.to_string()))?;
+    let sandbox = ledger.route(&row).sandbox;
+    let sandbox = sandbox.map(|it| cluster::Sandbox { env: BTreeMap::new(), network: None, ..it });
+    Ok(LifecycleEvent { id: mark.to_string(), at_unix_ms: at_ms, sandbox })
+}

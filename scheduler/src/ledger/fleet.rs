@@ -1,0 +1,220 @@
+//! Workers that come, are emptied or fall silent, and what becomes of their sandboxes.
+//!
+//! ```text
+//!                  drain: saved, and started elsewhere by the same entry
+//! running, paused ──────────────────────► suspending ─► resuming ─► as it was
+//!        │                                                ▲   │ the start fails
+//!        └─ failover, or its worker is lost ─► suspended, and owed a worker
+//! ```
+
+use coppice_proto::{
+    Code, Result,
+    cluster::{Hello, Reason, State, fate::Outcome as Fate},
+};
+
+use super::{
+    Host, Index, Ledger, Refusal, Row, Step, Verdict, query::class, reports::room_was_taken,
+};
+use crate::stored::{
+    Caller, Evacuate, Operation, Owed, Pool, Relocation, Sandbox, SetDuty, Start, Worker,
+    capture::Purpose, operation::Kind, start::Cause, worker::Duty,
+};
+
+/// After this many failed starts in a row, a sandbox is left suspended.
+const RESTORES: u32 = 8;
+const FIRST_RETRY_MS: u64 = 500;
+
+impl Ledger {
+    pub fn host(&self, name: &str) -> Result<&Host> {
+        let missing = || Code::NotFound.because(format!("there is no worker {name:.80}"));
+        self.hosts.get(name).ok_or_else(missing)
+    }
+}
+
+impl Sandbox {
+    /// What the loss of its worker does to it.
+    pub fn fate_if_lost(&self) -> Fate {
+        let operation = self.operation();
+        if operation.is_some_and(Operation::is_create) {
+            Fate::Lost
+        } else if operation.is_some_and(Operation::is_start) {
+            Fate::Moved
+        } else if self.last_checkpoint_ms.is_some()
+            || self.placement().is_some_and(|it| it.is_leased())
+        {
+            Fate::RolledBack
+        } else {
+            Fate::Lost
+        }
+    }
+}
+
+impl Owed {
+    /// What is still owed after a start that failed. The first is tried again at once.
+    pub(super) fn put_off(self, now_ms: u64) -> Option<Self> {
+        let retry_ms = now_ms + FIRST_RETRY_MS * ((1 << self.failures.min(RESTORES)) - 1);
+        Some(Self { failures: self.failures + 1, retry_ms, ..self })
+            .filter(|it| it.failures < RESTORES)
+    }
+}
+
+impl Step<'_> {
+    pub(super) fn register(&mut self, hello: Hello) {
+        let before = self.ledger.workers.get(&hello.name).unwrap_or_default();
+        let moved = before.hello.endpoint != hello.endpoint;
+        let rerouted = self.ledger.sandboxes.find(Index::Worker(&hello.name));
+        let rerouted: Vec<_> = rerouted.take_while(|_| moved).collect();
+        let duty = before.duty.filter(|_| before.duty() != Duty::Lost);
+        self.ledger.put_worker(Worker { hello, duty, ..before });
+        for mut sandbox in rerouted {
+            self.save(&mut sandbox);
+        }
+    }
+
+    pub(super) fn note_lease(&mut self, lease_ms: u64) {
+        let longest = &mut self.ledger.header.longest_lease_ms;
+        *longest = (*longest).max(Some(lease_ms));
+    }
+
+    pub(super) fn set_pool(&mut self, pool: &Pool) {
+        match pool.target {
+            0 => self.ledger.pools.remove(&pool.key()),
+            _ => self.ledger.pools.put(pool),
+        };
+    }
+
+    pub(super) fn set_duty(&mut self, set: &SetDuty) -> Result<()> {
+        let mut worker = self.ledger.host(&set.worker)?.worker.clone();
+        worker.set_duty(worker.duty().then(set)?);
+        self.ledger.put_worker(worker);
+        Ok(())
+    }
+
+    pub(super) fn evacuate(&mut self, evacuate: Evacuate) -> Verdict {
+        let Evacuate { sandbox, from, mint, relocation } = evacuate;
+        let sandbox = self.at_rest(&sandbox)?;
+        if sandbox.worker() != Some(&from) {
+            return self.done(&sandbox);
+        }
+        if self.ledger.host(&from)?.worker.duty() != Duty::Draining {
+            return Err(Code::Conflict.because(format!("the drain of {from} was ended")).into());
+        }
+        if relocation.worker.is_none() != (sandbox.state() == State::Failed) {
+            return Err(Refusal::Outdated);
+        }
+        let class = self.ledger.class_of(&sandbox);
+        self.ledger.check_room(&relocation.worker, sandbox.size, class.as_ref(), None)?;
+        self.capture(sandbox, mint, Purpose::Relocate(relocation))
+    }
+
+    /// The step after a move's upload. The old VM has been paused since before that, and only runs
+    /// again if the sandbox stays.
+    pub(super) fn relocate(&mut self, mut sandbox: Sandbox, to: Relocation, caller: &Caller) {
+        let Some(worker) = to.worker else {
+            self.unseat(&mut sandbox, None);
+            sandbox.wakeable = false;
+            self.save(&mut sandbox);
+            return self.answer(caller, Ok(self.ledger.answer_with(&sandbox)));
+        };
+        let size = sandbox.size;
+        if self.ledger.check_room([&worker], size, class(&sandbox.head), None).is_err() {
+            return self.answer(caller, Err(room_was_taken(&sandbox)));
+        }
+        let (paused, home) = (sandbox.state() == State::Paused, sandbox.worker().map(Into::into));
+        let owed = Some(Owed { paused, home, ..Owed::default() });
+        self.start(sandbox, worker, size, Start { owed, ..Cause::Restore.into() }, caller.clone());
+    }
+
+    /// Starts a sandbox that is owed a worker.
+    pub(super) fn restore(&mut self, sandbox: Sandbox, worker: String) -> Verdict {
+        let (owed, size) = (sandbox.owed.clone(), sandbox.size);
+        let Host { worker: Worker { hello, .. }, load } =
+            self.ledger.open_host(&worker, owed.as_ref().and_then(|it| it.home.as_deref()))?;
+        load.admits(hello, size, class(&sandbox.head)).map_err(|_| Refusal::Outdated)?;
+        let start = Start { owed, ..Cause::Restore.into() };
+        self.start(sandbox, worker, size, start, self.caller.clone());
+        self.pending()
+    }
+
+    pub(super) fn fail_over(&mut self, worker: &str) {
+        let reason = Reason::new("failover", format!("the lease of worker {worker} ran out"));
+        // One at a time, since the end of one copy in a branch is the end of the others.
+        while let Some(sandbox) = self.first(Index::Leased(worker)) {
+            self.displace(sandbox, reason.clone());
+        }
+    }
+
+    pub(super) fn declare_lost(&mut self, name: &str) -> Result<(), Refusal> {
+        let mut worker = self.ledger.host(name)?.worker.clone();
+        // These were promised that their VMs would be dead first, which only the lease can show.
+        if self.ledger.sandboxes.any(Index::Leased(name)) {
+            return Err(Refusal::Outdated);
+        }
+        let reason = Reason::new("worker_lost", format!("worker {name} was declared lost"));
+        while let Some(mut sandbox) = self.first(Index::Worker(name)) {
+            match sandbox.fate_if_lost() {
+                Fate::Lost => self.bury(&mut sandbox, reason.clone()),
+                _ => self.displace(sandbox, reason.clone()),
+            }
+        }
+        worker.set_duty(Duty::Lost);
+        worker.lost_ms = worker.lost_ms.max(Some(self.now_ms));
+        self.ledger.put_worker(worker);
+        Ok(())
+    }
+
+    /// Takes a sandbox from a worker that has no VM of it, back to its last saved state.
+    pub(super) fn displace(&mut self, mut sandbox: Sandbox, reason: Reason) {
+        let Some(placement) = sandbox.placement().cloned() else { return };
+        let failure = Reason::from(Code::WorkerUnreachable.because(&reason.message));
+        let owed = Owed { paused: placement.settled() == State::Paused, ..Owed::default() };
+        let owed = match placement.operation.as_ref().map(|it| (&it.kind, &it.caller)) {
+            // No request has reached a VM that was still starting, so no history is undone.
+            Some((Some(Kind::Start(start)), caller)) => match start.cause() {
+                Cause::Create => return self.disband(&start.group, caller, &failure),
+                Cause::Reboot => None,
+                Cause::Resume | Cause::Rollback => Some(owed),
+                Cause::Restore => start.owed.clone().and_then(|it| it.put_off(self.now_ms)),
+            },
+            _ => {
+                sandbox.generation += 1;
+                sandbox.wakeable = false;
+                (placement.settled() != State::Failed).then_some(owed)
+            }
+        };
+        self.unseat(&mut sandbox, owed);
+        sandbox.reason = Some(reason);
+        self.save(&mut sandbox);
+        if let Some(interrupted) = placement.operation {
+            self.answer(&interrupted.caller, Err(failure.into()));
+        }
+    }
+
+    /// Ends a placement. The time to live runs on for a sandbox that is owed another.
+    pub(super) fn unseat(&self, sandbox: &mut Sandbox, owed: Option<Owed>) {
+        let expires_ms = sandbox.expires_ms;
+        self.vacate(sandbox);
+        if let Some(owed) = owed {
+            (sandbox.expires_ms, sandbox.wakeable) = (expires_ms, !owed.paused);
+            sandbox.owed = Some(Owed { avoid: sandbox.last_worker.clone(), ..owed });
+        }
+    }
+
+    fn first(&self, index: Index) -> Option<Sandbox> {
+        self.ledger.sandboxes.find(index).next()
+    }
+}
+
+impl Duty {
+    /// What an operator's order makes of a worker with this duty.
+    pub fn then(self, order: &SetDuty) -> Result<Self> {
+        match (self, order.duty()) {
+            (Self::Lost, _) => Err(Code::Conflict.because(format!(
+                "worker {} was declared lost; it can join again with a new token",
+                order.worker
+            ))),
+            (Self::Draining, Self::Cordoned) => Ok(Self::Draining),
+            (_, ordered) => Ok(ordered),
+        }
+    }
+}

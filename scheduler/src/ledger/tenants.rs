@@ -1,0 +1,171 @@
+//! Tenants: their keys, what they hold, and how much they may.
+
+use bytes::Bytes;
+use coppice_proto::{
+    Code, Result,
+    cluster::{ApiKey, Size, State, snapshot::Kind},
+};
+
+use super::{Index, Ledger, Row, Step};
+use crate::stored::{AddKey, Placement, Sandbox, SetTenant, Snapshot, Tenant};
+
+const KEY_ID_PREFIX: &str = "ky";
+const KEY_ID_BYTES: usize = 9;
+
+/// What counts against a quota.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub sandboxes: u64,
+    pub vcpus: u64,
+    pub memory_mib: u64,
+    pub snapshots: u64,
+}
+
+impl Usage {
+    pub const SNAPSHOT: Self = Self { sandboxes: 0, vcpus: 0, memory_mib: 0, snapshots: 1 };
+
+    pub fn running(size: Size, count: u64) -> Self {
+        let (vcpus, memory_mib) = (u64::from(size.vcpus), u64::from(size.memory_mib));
+        Self {
+            sandboxes: count,
+            vcpus: vcpus * count,
+            memory_mib: memory_mib * count,
+            snapshots: 0,
+        }
+    }
+
+    fn replace(self, old: Self, new: Self) -> Self {
+        Self {
+            sandboxes: self.sandboxes + new.sandboxes - old.sandboxes,
+            vcpus: self.vcpus + new.vcpus - old.vcpus,
+            memory_mib: self.memory_mib + new.memory_mib - old.memory_mib,
+            snapshots: self.snapshots + new.snapshots - old.snapshots,
+        }
+    }
+}
+
+impl Sandbox {
+    /// One that is owed a worker keeps its share, so that no quota can stop its return.
+    pub(super) fn usage(&self) -> Usage {
+        let owed = self.owed.as_ref().map(|_| self.size);
+        let size = self.placement().map(Placement::footprint).or(owed).unwrap_or_default();
+        Usage::running(size, (self.state() != State::Deleted).into())
+    }
+}
+
+impl Snapshot {
+    pub(super) fn usage(&self) -> Usage {
+        if self.about.kind() == Kind::User { Usage::SNAPSHOT } else { Usage::default() }
+    }
+}
+
+/// The start of the digest, so that a key has one however long ago it was stored.
+pub fn key_id(digest: &[u8]) -> String {
+    format!("{KEY_ID_PREFIX}{}", hex::encode(digest.get(..KEY_ID_BYTES).unwrap_or(digest)))
+}
+
+impl Row for ApiKey {
+    fn key(&self) -> String {
+        hex::encode(&self.digest)
+    }
+
+    fn indexes(&self) -> Vec<(Index<'_>, u64)> {
+        vec![(Index::Tenant(&self.tenant), self.created_unix_ms)]
+    }
+}
+
+impl Ledger {
+    pub fn usage_of(&self, tenant: &str) -> Usage {
+        self.usage.get(tenant).copied().unwrap_or_default()
+    }
+
+    /// Checks that a tenant may trade `old` for `new`. One that is over its quota may still shrink.
+    pub fn check_quota(&self, tenant: &str, old: Usage, new: Usage) -> Result<()> {
+        let Some(quota) = self.tenants.get(tenant).and_then(|it| it.quota) else { return Ok(()) };
+        let now = self.usage_of(tenant);
+        let then = now.replace(old, new);
+        let limits = [
+            ("sandboxes", quota.sandboxes, now.sandboxes, then.sandboxes, "delete"),
+            ("vcpus", quota.vcpus, now.vcpus, then.vcpus, "suspend or delete"),
+            ("memory_mib", quota.memory_mib, now.memory_mib, then.memory_mib, "suspend or delete"),
+            ("snapshots", quota.snapshots, now.snapshots, then.snapshots, "delete"),
+        ];
+        for (what, most, now, then, remedy) in limits {
+            if let Some(most) = most.filter(|most| then > now && then > *most) {
+                return Err(Code::QuotaExceeded.because(format!(
+                    "this would take tenant {tenant} from {now} to {then} {what}, and its quota \
+                     is {most}; {remedy} something first, or ask for more"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks that a sandbox's tenant may have it run at this size.
+    pub fn check_growth(&self, sandbox: &Sandbox, size: Size) -> Result<()> {
+        self.check_quota(&sandbox.tenant, sandbox.usage(), Usage::running(size, 1))
+    }
+
+    pub fn key(&self, id: &str) -> Result<ApiKey> {
+        let found = id.strip_prefix(KEY_ID_PREFIX).and_then(|it| self.keys.first_with_prefix(it));
+        let found = found.filter(|key| key_id(&key.digest) == id);
+        found.ok_or_else(|| Code::NotFound.because(format!("there is no key {id:.80}")))
+    }
+
+    pub(super) fn move_usage(&mut self, tenant: &str, old: Usage, new: Usage) {
+        if old != new {
+            match self.usage_of(tenant).replace(old, new) {
+                usage if usage == Usage::default() => self.usage.remove(tenant),
+                usage => self.usage.insert(tenant.to_owned(), usage),
+            };
+        }
+    }
+}
+
+impl Step<'_> {
+    pub(super) fn set_tenant(&mut self, SetTenant { quota, data_key }: SetTenant) {
+        let tenant = Tenant { quota: Some(quota), ..self.tenant_or_new(data_key) };
+        self.ledger.tenants.put(&tenant);
+        self.tell_gateways();
+    }
+
+    pub(super) fn add_key(&mut self, add: AddKey) {
+        let AddKey { digest, admin, data_key, description, created_ms, expires_ms } = add;
+        let tenant = self.tenant_or_new(data_key);
+        self.ledger.tenants.put(&tenant);
+        self.ledger.keys.put(&ApiKey {
+            digest,
+            tenant: tenant.id,
+            admin,
+            id: String::new(),
+            description: description.unwrap_or_default(),
+            created_unix_ms: created_ms.unwrap_or_default(),
+            expires_unix_ms: expires_ms,
+        });
+        self.tell_gateways();
+    }
+
+    pub(super) fn revoke_key(&mut self, id: &str) -> Result<()> {
+        let key = self.ledger.key(id)?;
+        let administers =
+            |it: &ApiKey| it.admin && it.expires_unix_ms.is_none_or(|at| at > self.now_ms);
+        if administers(&key) && !self.ledger.keys.all().any(|it| it != key && administers(&it)) {
+            return Err(Code::Conflict.because(format!(
+                "key {id} is the last that can administer the cluster; add another admin key first"
+            )));
+        }
+        self.ledger.keys.remove(&key.key());
+        self.tell_gateways();
+        Ok(())
+    }
+
+    fn tenant_or_new(&self, data_key: Bytes) -> Tenant {
+        let new = || Tenant { id: self.tenant.clone(), data_key, quota: None };
+        self.ledger.tenants.get(&self.tenant).unwrap_or_else(new)
+    }
+
+    fn tell_gateways(&mut self) {
+        self.ledger.header.keys_revision = self.ledger.header.revision;
+        self.effects.keys_changed = true;
+    }
+}

@@ -1,0 +1,67 @@
+//! What ingress nodes call on behalf of admin keys, which they have checked.
+
+use coppice_proto::cluster::{
+    ApiKey, ApiKeys, Empty, FleetStatus, KeyRequest, ListKeysRequest, Pool, PoolRequest, Pools,
+    Tenant, TenantStatus, Tenants, WorkerChange, WorkerRequest, admin_server::Admin,
+};
+use tonic::Request;
+
+use super::{Reply, Service};
+use crate::stored::worker::Duty;
+
+#[tonic::async_trait]
+impl Admin for Service {
+    async fn get_fleet(&self, request: Request<Empty>) -> Reply<FleetStatus> {
+        self.read(request, async |leader, _, _| leader.fleet_status().await).await
+    }
+
+    async fn cordon(&self, request: Request<WorkerRequest>) -> Reply<WorkerChange> {
+        self.run(request, async |leader, _, it| leader.set_duty(&it, Duty::Cordoned).await).await
+    }
+
+    async fn uncordon(&self, request: Request<WorkerRequest>) -> Reply<WorkerChange> {
+        self.run(request, async |leader, _, it| leader.set_duty(&it, Duty::Serving).await).await
+    }
+
+    async fn drain(&self, request: Request<WorkerRequest>) -> Reply<WorkerChange> {
+        self.run(request, async |leader, _, it| leader.drain(&it).await).await
+    }
+
+    async fn declare_lost(&self, request: Request<WorkerRequest>) -> Reply<WorkerChange> {
+        self.run(request, async |leader, _, it| leader.declare_lost(&it).await).await
+    }
+
+    async fn set_pool(&self, request: Request<PoolRequest>) -> Reply<Pool> {
+        self.run(request, async |leader, _, it| leader.set_pool(&it).await).await
+    }
+
+    async fn list_pools(&self, request: Request<Empty>) -> Reply<Pools> {
+        self.read(request, async |leader, _, _| Ok(Pools { items: leader.list_pools().await? }))
+            .await
+    }
+
+    async fn set_tenant(&self, request: Request<Tenant>) -> Reply<TenantStatus> {
+        self.run(request, async |leader, _, it| leader.set_tenant(it).await).await
+    }
+
+    async fn list_tenants(&self, request: Request<Empty>) -> Reply<Tenants> {
+        self.read(request, async |leader, _, _| Ok(Tenants { items: leader.list_tenants().await? }))
+            .await
+    }
+
+    async fn add_key(&self, request: Request<ApiKey>) -> Reply<ApiKey> {
+        self.run(request, async |leader, call, it| leader.add_key(&call, it).await).await
+    }
+
+    async fn list_keys(&self, request: Request<ListKeysRequest>) -> Reply<ApiKeys> {
+        self.read(request, async |leader, _, it| {
+            Ok(ApiKeys { items: leader.list_keys(&it).await? })
+        })
+        .await
+    }
+
+    async fn revoke_key(&self, request: Request<KeyRequest>) -> Reply<Empty> {
+        self.run(request, async |leader, _, it| leader.revoke_key(&it.id).await.map(|()| Empty {}))
+            .await
+    }
+}
