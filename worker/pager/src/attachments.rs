@@ -52,7 +52,7 @@ pub struct Attachments {
     store: Store,
     files: Arc<Files>,
     state: Mutex<State>,
-    /// The names that are being attached, rebased or detached. Each takes one change at a time.
+    /// The names that are being attached, rebased, merged or detached. Each takes one change at a time.
     changing: watch::Sender<HashSet<String>>,
     retired: CancellationToken,
 }
@@ -134,6 +134,12 @@ impl Attachments {
         let base = self.source(base, &keys.lock());
         let rebased = disk.rebase(base, through).await;
         rebased.map_err(Error::at("delete the uploaded layers in", disk.layers().folder()))
+    }
+
+    pub async fn merge(&self, name: &str) -> Result<()> {
+        let _turn = self.turn(name).await;
+        let disk = &self.get(name)?.disk;
+        disk.merge().await.map_err(Error::at("merge the layers in", disk.layers().folder()))
     }
 
     pub fn add_keys(&self, name: &str, keys: Vec<DataKey>) -> Result<()> {

@@ -57,6 +57,12 @@ impl Pager {
         Ok(())
     }
 
+    /// Makes one layer of all that are sealed. Earlier seals must not be used again.
+    pub async fn merge(&self, name: &str) -> Result<()> {
+        self.0.clone().merge(Name { name: name.into() }).await?;
+        Ok(())
+    }
+
     /// Adds to the keys that later bases of the disk are opened with.
     pub async fn add_keys(&self, name: &str, keys: &[DataKey]) -> Result<()> {
         let keys = keys.iter().map(wire::Key::from).collect();

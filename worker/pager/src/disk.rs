@@ -96,6 +96,10 @@ impl Disk {
         self.on_layers(move |layers| through.map_or(Ok(()), |sealed| layers.discard(sealed))).await
     }
 
+    pub async fn merge(&self) -> io::Result<()> {
+        self.on_layers(Layers::merge).await
+    }
+
     /// Fails all requests from now on, the waiting ones too, and makes finished writes durable.
     pub async fn close(&self) -> io::Result<()> {
         self.detached.cancel();

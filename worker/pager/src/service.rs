@@ -34,6 +34,11 @@ impl Control for Service {
             .await
     }
 
+    async fn merge(&self, request: Request<Name>) -> Reply<Empty> {
+        let (attachments, name) = (self.0.clone(), request.into_inner().name);
+        finish(async move { attachments.merge(&name).await.map(|()| Empty {}) }).await
+    }
+
     async fn add_keys(&self, request: Request<wire::AddKeysRequest>) -> Reply<Empty> {
         let wire::AddKeysRequest { name, keys } = request.into_inner();
         self.0.add_keys(&name, keys.into_iter().map(TryInto::try_into).collect::<Result<_>>()?)?;

@@ -44,7 +44,7 @@ pub struct Vm {
     motion: Motion,
     /// The image that the pager lays the disk's layers over, if known.
     disk_base: Option<ImageRef>,
-    /// The last layer of the latest diff.
+    /// The last layer of the latest diff, until a committed snapshot holds it.
     sealed: Option<Sealed>,
     /// The names that the guest had looked up before its restore, until it has a way out.
     lookups: Vec<String>,
@@ -121,6 +121,12 @@ impl Vm {
         if let Some(recording) = self.recording.take() {
             self.working_set = recording.finish().await;
         }
+        // Each snapshot that fails leaves a layer. This one can do without their being merged.
+        if self.sealed.is_some()
+            && let Err(error) = self.vitals.pager.client.merge(&self.vitals.name).await
+        {
+            tracing::warn!("{error}");
+        }
         self.pause().await?;
 
         let folder = &self.id.folder;
@@ -154,7 +160,7 @@ impl Vm {
     /// holds it.
     pub async fn forget(&mut self, disk: &ImageRef) -> Result<()> {
         let (pager, folder) = (&self.vitals.pager.client, &self.id.folder);
-        pager.rebase(&self.vitals.name, disk.clone(), self.sealed).await?;
+        pager.rebase(&self.vitals.name, disk.clone(), self.sealed.take()).await?;
         (self.disk_base, self.working_set) = (Some(disk.clone()), None);
 
         let changes = File::options().write(true).open(folder.files().changes)?;

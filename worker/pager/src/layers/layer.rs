@@ -83,7 +83,7 @@ impl Layer {
             runs.retain(|(claim, _)| [Claim::Durable, Claim::During(boot)].contains(claim));
             let Some(pages) = runs.iter().map(|(_, run)| run.end).max() else { return Ok(None) };
 
-            let data = File::open(path(folder, number, "data"))?;
+            let data = options.open(path(folder, number, "data"))?;
             if data.metadata()?.len() / PAGE < pages {
                 let why = "its data file is shorter than its log says";
                 return Err(io::Error::new(io::ErrorKind::InvalidData, why));
@@ -121,6 +121,10 @@ impl Layer {
 
     pub fn holds(&self, page: u64) -> bool {
         self.state.lock().present.contains(page)
+    }
+
+    pub fn runs(&self) -> Vec<Range<u64>> {
+        self.state.lock().present.runs()
     }
 
     pub fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {

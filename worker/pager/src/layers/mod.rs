@@ -28,6 +28,7 @@ use self::{layer::Layer, log::Boot};
 /// The unit of change, in bytes.
 pub const PAGE: u64 = PAGE_LEN as u64;
 const PAGE_LEN: usize = 4096;
+const MERGE_PAGES: usize = 64;
 
 /// The point in a disk's history at which it was sealed. It is valid until the disk is detached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -166,6 +167,33 @@ impl Layers {
     pub fn discard(&self, through: Sealed) -> io::Result<()> {
         let stack = self.stack.read().clone();
         for layer in stack.iter().take_while(|layer| layer.number <= through.0) {
+            Layer::delete(&self.folder, layer.number)?;
+            self.stack.write().retain(|kept| kept.number != layer.number);
+        }
+        Ok(())
+    }
+
+    /// Makes one layer of all that are sealed, so that failed snapshots do not pile them up. No
+    /// earlier seal means anything afterwards.
+    ///
+    /// Each is copied to the oldest, where it hides those very pages until it is deleted.
+    pub fn merge(&self) -> io::Result<()> {
+        let open = self.open.lock().ok_or_else(closed)?;
+        let stack = self.stack.read().clone();
+        let mut sealed = stack.iter().take_while(|layer| layer.number < open);
+        let Some(oldest) = sealed.next() else { return Ok(()) };
+        let mut buffer = vec![0; MERGE_PAGES * PAGE_LEN];
+        for layer in sealed {
+            for run in layer.runs() {
+                for first in run.clone().step_by(MERGE_PAGES) {
+                    let pages =
+                        &mut buffer[..(first..run.end).take(MERGE_PAGES).count() * PAGE_LEN];
+                    layer.read(first * PAGE, pages)?;
+                    oldest.write(first * PAGE, pages)?;
+                }
+            }
+            let _alone = self.flushing.lock();
+            oldest.flush()?;
             Layer::delete(&self.folder, layer.number)?;
             self.stack.write().retain(|kept| kept.number != layer.number);
         }

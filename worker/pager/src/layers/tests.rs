@@ -99,6 +99,18 @@ impl History {
         }
     }
 
+    fn merge(&mut self) {
+        let before = self.data_files();
+        self.layers.merge().unwrap();
+        self.seals.clear();
+        let left = self.data_files();
+        assert!(left.len() <= 2, "one sealed layer and the open one");
+        self.synced.retain(|path, _| left.contains(path));
+        if let Some(oldest) = left.iter().min().filter(|_| left.len() < before.len()) {
+            self.synced.insert(oldest.clone(), fs::read(oldest).unwrap());
+        }
+    }
+
     /// The worst case: every record reached the disk, and no data that was not synced.
     fn cut_power(&mut self) {
         for path in self.data_files() {
@@ -135,6 +147,7 @@ fn random_histories_keep_what_was_flushed_and_seal_what_was_written() {
                 }
                 7 => history.restart(),
                 8 => history.cut_power(),
+                9 => history.merge(),
                 _ => {
                     let first = random.random_range(0..PAGES);
                     let pages = first..PAGES.min(first + random.random_range(1..20));

@@ -4,7 +4,7 @@ use std::{
     thread,
 };
 
-use coppice_pager::{Sealed, changes};
+use coppice_pager::{Attach, Sealed, changes};
 use coppice_storage::ImageRef;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use tokio::task::spawn_blocking;
@@ -51,7 +51,13 @@ pub async fn any_mix_of_reads_writes_and_snapshots_matches_a_plain_buffer(host: 
                 host.pager.detach("vm").await.unwrap();
                 (disk, sealed) = (host.disk("vm", &base).await, None);
             }
-            6..=14 => write(&disk, &mut model, offset, &vec![step; len]),
+            6 => {
+                host.pager.merge("vm").await.unwrap();
+                // The sealed layer and the open one, with two files each.
+                assert!(fs::read_dir(host.path("vm")).unwrap().count() <= 4, "step {step}");
+                sealed = None;
+            }
+            7..=14 => write(&disk, &mut model, offset, &vec![step; len]),
             _ => assert!(read(&disk, offset, len) == model[offset..][..len], "step {step}"),
         }
     }
@@ -63,6 +69,16 @@ pub async fn any_mix_of_reads_writes_and_snapshots_matches_a_plain_buffer(host: 
     assert_eq!(disk.read_at(&mut [0; 100], MIB as u64 - 1).unwrap(), 1);
     assert_eq!(disk.read_at(&mut [0; 100], 1 << 40).unwrap(), 0);
     assert!(disk.write_at(&[0; 2], MIB as u64 - 1).is_err());
+}
+
+pub async fn a_base_under_another_key_is_read_once_that_key_is_added(host: Host) {
+    let (base, bytes) = host.image(MIB).await;
+    let keyless =
+        Attach { keys: Vec::new(), ..host.request("vm", None, &ImageRef::zeros(MIB as u64)) };
+    let disk = File::open(host.pager.attach(keyless).await.unwrap().disk).unwrap();
+    host.pager.add_keys("vm", &host.request("vm", None, &base).keys).await.unwrap();
+    host.pager.rebase("vm", base, None).await.unwrap();
+    assert!(read(&disk, 0, MIB) == bytes);
 }
 
 pub async fn writers_to_parts_of_one_page_keep_each_others_bytes(host: Host) {

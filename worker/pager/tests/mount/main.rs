@@ -31,6 +31,7 @@ fn main() -> ExitCode {
     }
     let trials = trials![
         disk::any_mix_of_reads_writes_and_snapshots_matches_a_plain_buffer,
+        disk::a_base_under_another_key_is_read_once_that_key_is_added,
         disk::writers_to_parts_of_one_page_keep_each_others_bytes,
         disk::flushed_writes_outlive_a_killed_pager,
         disk::a_full_host_disk_stalls_a_write_until_there_is_room,

@@ -73,6 +73,12 @@ impl Door {
         self.evictions.send_replace(why);
     }
 
+    /// Closes and evicts.
+    pub fn shut(&self, why: Error) {
+        self.close(why.clone());
+        self.evict(why);
+    }
+
     pub fn unused_for(&self, quiet: Duration) -> bool {
         self.state.lock().unused_for(quiet)
     }

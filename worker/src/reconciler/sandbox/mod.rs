@@ -16,7 +16,7 @@ mod handle;
 mod tether;
 mod watch;
 
-use std::{future::pending, sync::Arc, time::Duration};
+use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use coppice_proto::{
@@ -264,8 +264,7 @@ impl Sandbox {
     /// Leaves only the disk.
     async fn bury(&mut self, why: Error) {
         (self.vm, self.buried) = (None, true);
-        self.door.close(why.clone());
-        self.door.evict(why);
+        self.door.shut(why);
         self.berth.unplug().await;
         self.means.machine.bury(&self.placement).await;
     }
@@ -294,7 +293,20 @@ impl Sandbox {
 
     /// Whatever makes the scheduler refuse it reaches this task as new orders.
     async fn report(&self, news: News) {
-        _ = self.means.reporter.report(&self.order, news).await;
+        tokio::select! {
+            biased;
+            _ = self.means.reporter.report(&self.order, news) => {}
+            never = self.mind_the_door() => match never {},
+        }
+    }
+
+    /// There may be no leader for a long time, and callers must not spend it on a dead VM.
+    async fn mind_the_door(&self) -> Infallible {
+        if let Some(vm) = &self.vm {
+            vm.ended().await;
+            self.door.shut(vm.cause_of_death().await.into());
+        }
+        pending().await
     }
 }
 
