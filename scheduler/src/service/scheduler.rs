@@ -4,13 +4,14 @@ use coppice_proto::{
     Call,
     cluster::{
         BranchReply, BranchRequest, Collection, CreateRequest, CreateSnapshotRequest, DiskPiece,
-        Empty, ListSandboxesRequest, ListSnapshotsRequest, ResumeRequest, RollbackRequest, Route,
-        RouteUpdate, Routes, SandboxFilter, SandboxPage, SandboxRequest, SecretList, SecretRequest,
-        SecretValue, SetNetworkRequest, Snapshot, SnapshotPage, SnapshotRequest, SuspendRequest,
-        Templates, UpdateRequest, Verification, scheduler_server::Scheduler,
+        Empty, LifecycleEvent, ListSandboxesRequest, ListSnapshotsRequest, ResumeRequest,
+        RollbackRequest, Route, RouteUpdate, Routes, SandboxFilter, SandboxPage, SandboxRequest,
+        SecretList, SecretRequest, SecretValue, SetNetworkRequest, Snapshot, SnapshotPage,
+        SnapshotRequest, SuspendRequest, Templates, UpdateRequest, Verification,
+        WatchEventsRequest, scheduler_server::Scheduler,
     },
 };
-use tonic::{Request, Response};
+use tonic::Request;
 
 use super::{Replies, Reply, Service};
 use crate::stored::suspension::Cause;
@@ -19,26 +20,22 @@ use crate::stored::suspension::Cause;
 impl Scheduler for Service {
     type ExportDiskStream = Replies<DiskPiece>;
     type WatchRoutesStream = Replies<RouteUpdate>;
-    type WatchEventsStream = Replies<coppice_proto::cluster::LifecycleEvent>;
-
-    async fn watch_events(
-        &self,
-        _: Request<coppice_proto::cluster::WatchEventsRequest>,
-    ) -> Reply<Self::WatchEventsStream> {
-        Err(tonic::Status::unimplemented("events"))
-    }
+    type WatchEventsStream = Replies<LifecycleEvent>;
 
     async fn create_sandbox(&self, request: Request<CreateRequest>) -> Reply<Route> {
         self.run(request, async |leader, call, it| leader.create(&call, &it).await).await
     }
 
     async fn get_sandbox(&self, request: Request<SandboxRequest>) -> Reply<Route> {
-        let route = self.leader.route(&Call::of(&request), &request.get_ref().sandbox).await?;
-        Ok(Response::new(route))
+        self.read(request, async |leader, call, it| leader.route(&call, &it.sandbox).await).await
+    }
+
+    async fn locate(&self, request: Request<SandboxRequest>) -> Reply<Route> {
+        self.read(request, async |leader, _, it| leader.locate(&it.sandbox).await).await
     }
 
     async fn list_sandboxes(&self, request: Request<ListSandboxesRequest>) -> Reply<SandboxPage> {
-        Ok(Response::new(self.leader.list_sandboxes(&Call::of(&request), request.get_ref()).await?))
+        self.read(request, async |leader, call, it| leader.list_sandboxes(&call, &it).await).await
     }
 
     async fn update_sandbox(&self, request: Request<UpdateRequest>) -> Reply<Route> {
@@ -102,9 +99,10 @@ impl Scheduler for Service {
     }
 
     async fn list_secrets(&self, request: Request<Empty>) -> Reply<SecretList> {
-        Ok(Response::new(SecretList {
-            items: self.leader.list_secrets(&Call::of(&request)).await?,
-        }))
+        self.read(request, async |leader, call, _| {
+            Ok(SecretList { items: leader.list_secrets(&call).await? })
+        })
+        .await
     }
 
     async fn create_snapshot(&self, request: Request<CreateSnapshotRequest>) -> Reply<Snapshot> {
@@ -112,13 +110,15 @@ impl Scheduler for Service {
     }
 
     async fn get_snapshot(&self, request: Request<SnapshotRequest>) -> Reply<Snapshot> {
-        let (tenant, handle) = (Call::of(&request).tenant, &request.get_ref().snapshot);
-        let found = self.leader.replica.read(|ledger| ledger.snapshot(&tenant, handle)).await??;
-        Ok(Response::new(found.about))
+        self.read(request, async |leader, call, it| {
+            let found = leader.replica.read(|ledger| ledger.snapshot(&call.tenant, &it.snapshot));
+            Ok(found.await??.about)
+        })
+        .await
     }
 
     async fn list_snapshots(&self, request: Request<ListSnapshotsRequest>) -> Reply<SnapshotPage> {
-        Ok(Response::new(self.leader.list_snapshots(&Call::of(&request), request.get_ref()).await?))
+        self.read(request, async |leader, call, it| leader.list_snapshots(&call, &it).await).await
     }
 
     async fn delete_snapshot(&self, request: Request<SnapshotRequest>) -> Reply<Empty> {
@@ -130,11 +130,13 @@ impl Scheduler for Service {
 
     async fn export_disk(&self, request: Request<SnapshotRequest>) -> Reply<Replies<DiskPiece>> {
         let (call, handle) = (Call::of(&request), &request.get_ref().snapshot);
-        Ok(self.stream(self.leader.export_disk(&call, handle).await?))
+        let leader = self.leader().await?;
+        Ok(self.stream(&leader, leader.export_disk(&call, handle).await?))
     }
 
-    async fn list_templates(&self, _: Request<Empty>) -> Reply<Templates> {
-        Ok(Response::new(Templates { items: self.leader.templates().await? }))
+    async fn list_templates(&self, request: Request<Empty>) -> Reply<Templates> {
+        self.read(request, async |leader, _, _| Ok(Templates { items: leader.templates().await? }))
+            .await
     }
 
     async fn verify(&self, request: Request<Empty>) -> Reply<Verification> {
@@ -146,6 +148,15 @@ impl Scheduler for Service {
     }
 
     async fn watch_routes(&self, _: Request<Empty>) -> Reply<Replies<RouteUpdate>> {
-        Ok(self.stream(self.leader.clone().routes()))
+        let leader = self.leader().await?;
+        Ok(self.stream(&leader, leader.clone().routes()))
+    }
+
+    async fn watch_events(
+        &self,
+        request: Request<WatchEventsRequest>,
+    ) -> Reply<Replies<LifecycleEvent>> {
+        let (leader, tenant) = (self.leader().await?, Call::of(&request).tenant);
+        Ok(self.stream(&leader, leader.clone().events(tenant, request.into_inner()).await?))
     }
 }
