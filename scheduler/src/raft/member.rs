@@ -42,7 +42,7 @@ pub struct Member {
     pub(super) state: Arc<State>,
     pub(super) endpoints: watch::Sender<Vec<String>>,
     pub(super) closed: CancellationToken,
-    complaint: Mutex<String>,
+    pub(super) complaint: Mutex<String>,
 }
 
 impl Member {

@@ -57,6 +57,18 @@ impl Member {
     pub fn id(&self) -> u64 {
         self.id
     }
+
+    pub fn complaint(&self) -> String {
+        self.complaint.lock().clone()
+    }
+
+    pub async fn campaign(&self) {
+        self.raft.trigger().elect(false).await.unwrap();
+    }
+
+    pub async fn has_never_voted(&self) -> bool {
+        self.is_blank().await.unwrap()
+    }
 }
 
 impl Replica {

@@ -1,0 +1,138 @@
+use super::*;
+
+async fn complaint(group: &Group, name: &str, words: &str) {
+    until(words, async || group.member(name).complaint().contains(words).then_some(())).await;
+}
+
+#[tokio::test]
+async fn members_come_and_go_while_writes_go_on() {
+    let mut group = Group::found().await;
+    for name in ["d", "e"] {
+        group.start(name).await;
+    }
+    let (done, mut written) = (CancellationToken::new(), Vec::new());
+    let write = async {
+        while !done.is_cancelled() && written.len() < 90 {
+            written.push(format!("KEY_{:02}", written.len()));
+            group.write(written.last().unwrap(), "value").await;
+        }
+    };
+    let change = async {
+        let _done = done.drop_guard_ref();
+        group.add("d", endpoint("d")).await.unwrap();
+        let five = group.add("e", endpoint("e")).await.unwrap();
+        assert_eq!(voters(&five), ["a", "b", "c", "d", "e"]);
+        // The leader is among them.
+        for name in FOUNDERS {
+            until("removal", async || match group.remove(name).await {
+                Err(error) if error.code.retryable() => None,
+                Err(error) if error.code != Code::NotFound => panic!("{error}"),
+                _ => Some(()),
+            })
+            .await;
+        }
+    };
+    tokio::join!(write, change);
+    for name in FOUNDERS {
+        group.kill(name).await;
+    }
+    let left = group.members().await;
+    assert_eq!((voters(&left), left.items.len()), (vec!["d", "e"], 2));
+    assert_eq!(group.read().await, written);
+    let leader = group.scheduler(&left.leader).leader().await;
+    assert_eq!(*leader.replica.endpoints().borrow(), [endpoint("d"), endpoint("e")]);
+}
+
+#[tokio::test]
+async fn a_wiped_founder_takes_no_part_until_it_is_replaced() {
+    let mut group = Group::found().await;
+    group.write("KEY", "value").await;
+    group.converge(&FOUNDERS).await;
+    group.kill("a").await;
+    group.wipe("a");
+    group.kill("b").await;
+    group.start("a").await;
+    complaint(&group, "a", "coppice cluster members add a").await;
+    // Its vote would make a quorum with c's.
+    let mut survivor = MembersClient::new(group.link("c"));
+    group.member("c").campaign().await;
+    survivor.list_members(Empty {}).await.unwrap_err();
+    assert!(group.member("a").has_never_voted().await);
+
+    group.start("b").await;
+    assert!(!group.members().await.items[0].reachable);
+    let mended = group.add("a", endpoint("a")).await.unwrap();
+    assert_eq!((voters(&mended), mended.items.len()), (FOUNDERS.into(), 3));
+    group.kill("b").await;
+    group.write("LATER", "value").await;
+    assert_eq!(group.read().await, ["KEY", "LATER"]);
+}
+
+#[tokio::test]
+async fn founders_wait_for_each_other_and_must_agree() {
+    let mut group = Group::plan();
+    group.start("a").await;
+    group.start("b").await;
+    complaint(&group, "a", "cannot use scheduler c").await;
+
+    let mut odd = group.config("c");
+    odd.founders.remove("b");
+    group.start_with(odd).await.unwrap();
+    complaint(&group, "a", "all founders must list the same").await;
+    assert!(group.member("a").has_never_voted().await);
+
+    group.stop("c").await;
+    group.start("c").await;
+    assert_eq!(voters(&group.members().await), FOUNDERS);
+}
+
+#[tokio::test]
+async fn a_change_that_would_do_harm_is_refused() {
+    let mut group = Group::found().await;
+    let leader = group.leader().await;
+    let alone = Config { founders: Default::default(), ..group.config("alone") };
+    let store = Store::open(StoreConfig::new(format!("file://{}-store", alone.data_dir.display())));
+    group.start_with(Config { store: store.unwrap(), ..alone }).await.unwrap();
+    let mut client = MembersClient::new(group.link(&leader));
+    let cases = [
+        ("d", endpoint("d"), "cannot use scheduler d"),
+        ("d", endpoint("b"), "cannot use scheduler d"),
+        ("d", "nowhere".into(), "no address"),
+        ("D", endpoint("d"), "no node name"),
+        ("alone", endpoint("alone"), "empty data folder"),
+    ];
+    for (name, endpoint, words) in cases {
+        let refusal = client.add_member(AddMemberRequest { name: name.into(), endpoint }).await;
+        let refusal = Error::from(refusal.unwrap_err());
+        assert!(refusal.message.contains(words), "{refusal}");
+    }
+    group.stop("alone").await;
+    assert_eq!(group.remove("d").await.unwrap_err().code, Code::NotFound);
+
+    let followers = group.followers().await;
+    group.kill(&followers[0]).await;
+    let refusal = group.remove(&followers[1]).await.unwrap_err();
+    assert!(refusal.message.ends_with(&format!("remove {}", followers[0])), "{refusal}");
+    for name in &followers {
+        group.remove(name).await.unwrap();
+    }
+    assert!(group.remove(&leader).await.unwrap_err().message.contains("the only member"));
+    group.write("KEY", "value").await;
+}
+
+#[tokio::test]
+async fn a_group_of_one_grows_once_it_has_an_endpoint() {
+    let mut group = Group::plan();
+    group.start_with(Config { founders: Default::default(), ..group.config("a") }).await.unwrap();
+    group.add_tenant().await;
+    group.write("KEY", "value").await;
+    group.start("b").await;
+    let refusal = group.add("b", endpoint("b")).await.unwrap_err();
+    assert!(refusal.message.contains("members add a"), "{refusal}");
+
+    for name in ["a", "b"] {
+        group.add(name, endpoint(name)).await.unwrap();
+    }
+    group.converge(&["a", "b"]).await;
+    assert_eq!(voters(&group.members().await), ["a", "b"]);
+}
