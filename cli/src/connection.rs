@@ -10,11 +10,25 @@ pub const DEFAULT_DATA_DIR: &str = "/var/lib/coppice";
 
 const URL: &str = "COPPICE_URL";
 const KEY: &str = "COPPICE_API_KEY";
-pub const ADVICE: &str = "start one with `coppice dev`, or set COPPICE_URL and COPPICE_API_KEY";
+const CA_FILE: &str = "COPPICE_CA_FILE";
+const ADVICE: &str = "start one with `coppice dev`, or set COPPICE_URL and COPPICE_API_KEY";
 
 pub fn connect() -> Result<Client> {
     let (url, key) = choose(variable(URL), variable(KEY), read_local)?;
-    Ok(Client::new(url, key)?)
+    let Some(path) = env::var_os(CA_FILE).filter(|path| !path.is_empty()) else {
+        return Ok(Client::new(url, key)?);
+    };
+    let named = || format!("{CA_FILE} is {}", path.display());
+    Client::trusting(url, key, &fs::read(&path).with_context(named)?).with_context(named)
+}
+
+/// What to do about a failure to connect.
+pub fn advice(error: &anyhow::Error) -> &'static str {
+    // The TLS library's error arrives inside an `io::Error`, as text alone.
+    if error.root_cause().to_string().contains("certificate") {
+        return "if its certificate is from a private authority, name that in COPPICE_CA_FILE";
+    }
+    ADVICE
 }
 
 fn choose(

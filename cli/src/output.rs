@@ -95,8 +95,7 @@ impl Format {
         if self.json {
             return json(&items);
         }
-        let rows = [header.map(String::from)].into_iter().chain(items.iter().map(row));
-        write(align(rows).as_bytes())
+        write(tabulate(header, items.iter().map(row)).as_bytes())
     }
 
     /// Prints one object, a field to a row.
@@ -119,6 +118,13 @@ impl Format {
 
 pub fn json(value: &impl Serialize) -> Result<()> {
     write((serde_json::to_string_pretty(value)? + "\n").as_bytes())
+}
+
+pub fn tabulate<const N: usize>(
+    header: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> String {
+    align([header.map(String::from)].into_iter().chain(rows))
 }
 
 fn align<const N: usize>(rows: impl Iterator<Item = [String; N]>) -> String {

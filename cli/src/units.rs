@@ -2,7 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
-/// Seconds, or `None` for never.
+use coppice_client::api::Map;
+
+/// Seconds or a count, or `None` for no limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limit(pub Option<u32>);
 
@@ -46,12 +48,30 @@ pub fn show_bytes(bytes: u64) -> String {
     indicatif::HumanBytes(bytes).to_string()
 }
 
-pub fn show_mebibytes(size: u32) -> String {
-    if size.is_multiple_of(1024) { format!("{}G", size / 1024) } else { format!("{size}M") }
+pub fn show_mebibytes(size: impl Into<u64>) -> String {
+    let size = size.into();
+    let (unit, letter) = match size {
+        0 => return "0".into(),
+        1..1024 => return format!("{size}M"),
+        1024..1_048_576 => (1 << 10, 'G'),
+        _ => (1 << 20, 'T'),
+    };
+    match size % unit {
+        0 => format!("{}{letter}", size / unit),
+        rest => format!("{}.{}{letter}", size / unit, rest * 10 / unit),
+    }
+}
+
+pub fn show_pairs(pairs: &Map) -> String {
+    pairs.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(",")
 }
 
 pub fn show_age(since: impl Into<SystemTime>) -> String {
-    match since.into().elapsed().unwrap_or_default().as_secs() {
+    show_span(since.into().elapsed().unwrap_or_default())
+}
+
+pub fn show_span(span: Duration) -> String {
+    match span.as_secs() {
         age @ ..120 => format!("{age}s"),
         age @ ..7200 => format!("{}m", age / 60),
         age @ ..172_800 => format!("{}h", age / 3600),

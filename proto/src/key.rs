@@ -29,11 +29,6 @@ impl ApiKey {
         blake3::derive_key("coppice api key v1", secret.as_bytes())
     }
 
-    /// What names the key with this digest in lists and audit records.
-    pub fn id_of(digest: &[u8]) -> String {
-        format!("ky{}", hex::encode(&blake3::derive_key("coppice api key id v1", digest)[..8]))
-    }
-
     /// Whether [`Self::random`] could have made it.
     pub fn is_well_formed(&self) -> bool {
         let secret = self.0.strip_prefix(PREFIX).unwrap_or(&self.0);

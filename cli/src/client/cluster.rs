@@ -1,9 +1,10 @@
-//! Templates, and the upkeep of the store.
+//! Templates, and the `cluster` commands.
 
 use anyhow::{Result, ensure};
 use clap::Subcommand;
 use coppice_client::Client;
 
+use super::{fleet, status};
 use crate::{
     output::{self, Format},
     progress, units,
@@ -37,6 +38,13 @@ impl Template {
 
 #[derive(Subcommand)]
 pub enum Cluster {
+    /// Show the schedulers, workers, load and pools. Fails if there is no leader
+    Status(Format),
+    #[command(flatten)]
+    Worker(fleet::Worker),
+    /// List, add and remove schedulers
+    #[command(subcommand)]
+    Member(fleet::Member),
     /// Read every snapshot back from the store, and fail if one is damaged
     Verify(Format),
     /// Compact snapshots and delete what nothing uses, now
@@ -46,6 +54,9 @@ pub enum Cluster {
 impl Cluster {
     pub async fn run(self, client: &Client) -> Result<()> {
         match self {
+            Self::Status(format) => status::show(client, format).await,
+            Self::Worker(command) => command.run(client).await,
+            Self::Member(command) => command.run(client).await,
             Self::Verify(format) => verify(client, format).await,
             Self::Collect(format) => {
                 format.record(&progress::during("collecting", client.collect()).await?)

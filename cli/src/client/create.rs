@@ -15,9 +15,9 @@ use tokio::time::sleep;
 
 use super::{
     network::Policy,
-    options::{Env, Labels, Lifetime, Size, set_lifetime},
+    options::{Env, Labels, Lifetime, PublicPorts, Size, set_lifetime},
 };
-use crate::{output, progress};
+use crate::{output, progress, units};
 
 /// What `create` and `run` both say of a new sandbox.
 #[derive(Args)]
@@ -40,6 +40,11 @@ pub struct Blueprint {
     labels: Labels,
     #[command(flatten)]
     policy: Policy,
+    /// Place it only on workers that have this label; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = units::pair)]
+    worker_label: Vec<(String, String)>,
+    #[command(flatten)]
+    ports: PublicPorts,
 }
 
 impl TryFrom<Blueprint> for CreateSandbox {
@@ -56,6 +61,8 @@ impl TryFrom<Blueprint> for CreateSandbox {
         request.disk_mib = flags.size.disk;
         request.labels = flags.labels.into_map();
         request.network = flags.policy.into_network()?;
+        request.worker_labels = flags.worker_label.into_iter().collect();
+        request.public_ports = flags.ports.into_list();
         Ok(request)
     }
 }

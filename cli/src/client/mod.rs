@@ -4,14 +4,20 @@ mod attach;
 mod cluster;
 mod copy;
 mod create;
+mod events;
 mod exec;
+mod fleet;
+mod key;
 mod network;
 mod options;
+mod pool;
 mod process;
 mod sandbox;
 mod save;
 mod secret;
 mod snapshot;
+mod status;
+mod tenant;
 mod terminal;
 mod tree;
 mod unpack;
@@ -34,7 +40,7 @@ pub enum Command {
     /// Show a sandbox
     #[command(visible_alias = "inspect")]
     Get(sandbox::Get),
-    /// Change a sandbox's name, labels, environment or lifetime
+    /// Change a sandbox's name, labels, environment, public ports or lifetime
     Update(sandbox::Update),
     /// Run a command in a sandbox
     Exec(exec::Exec),
@@ -73,7 +79,18 @@ pub enum Command {
     /// Work with templates
     #[command(subcommand)]
     Template(cluster::Template),
-    /// Look after the cluster's store
+    /// Follow the changes to your sandboxes
+    Events(events::Events),
+    /// Work with warm pools, which make creates quick
+    #[command(subcommand)]
+    Pool(pool::Command),
+    /// Work with API keys
+    #[command(subcommand)]
+    Key(key::Command),
+    /// Work with tenants and their quotas
+    #[command(subcommand)]
+    Tenant(tenant::Command),
+    /// Look after the cluster's schedulers, workers and store
     #[command(subcommand)]
     Cluster(cluster::Cluster),
 }
@@ -96,7 +113,7 @@ impl Command {
                 "found no Coppice at {}: {}; {}",
                 client.url().origin().ascii_serialization(),
                 error.root_cause(),
-                connection::ADVICE
+                connection::advice(&error)
             ),
             _ => error,
         })
@@ -123,6 +140,10 @@ impl Command {
             Self::Network(command) => command.run(client).await?,
             Self::Secret(command) => command.run(client).await?,
             Self::Template(command) => command.run(client).await?,
+            Self::Events(command) => command.run(client).await?,
+            Self::Pool(command) => command.run(client).await?,
+            Self::Key(command) => command.run(client).await?,
+            Self::Tenant(command) => command.run(client).await?,
             Self::Cluster(command) => command.run(client).await?,
             Self::Pause { sandbox } => {
                 progress::during("pausing", client.pause(&sandbox)).await?;

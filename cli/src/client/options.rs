@@ -32,6 +32,19 @@ impl Env {
 }
 
 #[derive(Args)]
+pub struct PublicPorts {
+    /// A port that anyone may reach without a token; may be repeated
+    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    public_port: Vec<u16>,
+}
+
+impl PublicPorts {
+    pub fn into_list(self) -> Option<Vec<u16>> {
+        Some(self.public_port).filter(|ports| !ports.is_empty())
+    }
+}
+
+#[derive(Args)]
 pub struct Filter {
     /// Only sandboxes in this state
     #[arg(long)]
@@ -81,6 +94,9 @@ pub struct Lifetime {
     /// Take a checkpoint this often
     #[arg(long, value_name = "TIME", value_parser = units::limit)]
     pub checkpoint: Option<Limit>,
+    /// If its worker falls silent, restore its last checkpoint on another. Needs --checkpoint
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub failover: Option<bool>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -108,6 +124,7 @@ macro_rules! set_lifetime {
         $request.auto_resume = lifetime.auto_resume;
         $request.retain_s = lifetime.retain.map(|limit| limit.0);
         $request.checkpoint_s = lifetime.checkpoint.map(|limit| limit.0);
+        $request.failover = lifetime.failover;
     };
 }
 pub(super) use set_lifetime;

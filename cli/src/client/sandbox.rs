@@ -8,7 +8,7 @@ use coppice_client::{
 };
 
 use super::network::Policy;
-use super::options::{Env, Filter, Labels, Lifetime, Size, set_lifetime};
+use super::options::{Env, Filter, Labels, Lifetime, PublicPorts, Size, set_lifetime};
 use crate::{
     output::{self, Format, or_dash},
     progress, units,
@@ -27,7 +27,6 @@ impl List {
         let sandboxes = client.sandboxes(&self.filter.into()).await?;
         let header = ["ID", "NAME", "STATE", "TEMPLATE", "VCPUS", "MEMORY", "AGE", "LABELS"];
         self.format.table(&sandboxes, header, |sandbox| {
-            let labels = sandbox.labels.iter().map(|(name, value)| format!("{name}={value}"));
             [
                 sandbox.id.clone(),
                 or_dash(sandbox.name.as_ref()),
@@ -36,7 +35,7 @@ impl List {
                 sandbox.vcpus.to_string(),
                 units::show_mebibytes(sandbox.memory_mib),
                 units::show_age(sandbox.created_at),
-                labels.collect::<Vec<_>>().join(","),
+                units::show_pairs(&sandbox.labels),
             ]
         })
     }
@@ -77,6 +76,11 @@ pub struct Update {
     #[arg(long, value_name = "NAME")]
     remove_env: Vec<String>,
     #[command(flatten)]
+    ports: PublicPorts,
+    /// Make every port need a token
+    #[arg(long, conflicts_with = "public_port")]
+    no_public_ports: bool,
+    #[command(flatten)]
     lifetime: Lifetime,
 }
 
@@ -92,6 +96,8 @@ impl Update {
         for (name, value) in self.env.into_map() {
             patch = patch.env(name, value);
         }
+        patch.public_ports =
+            if self.no_public_ports { Some(None) } else { self.ports.into_list().map(Some) };
         set_lifetime!(patch, self.lifetime);
         ensure!(patch != UpdateSandbox::default(), "nothing to change; see `coppice update -h`");
         client.update_sandbox(&self.sandbox, &patch).await?;

@@ -7,26 +7,35 @@
 //! ```
 //!
 //! An ingress holds nothing that it cannot get again, so any number can stand behind a load
-//! balancer. Its copy of the keys and routes lets it reach running sandboxes with no scheduler.
+//! balancer. Its copy of the keys and routes lets it reach running sandboxes with no leader.
 
+mod audit;
 mod limits;
 mod native;
 mod operations;
 mod server;
 #[cfg(test)]
 mod tests;
+mod tls;
 
-use std::sync::Arc;
+use std::{future::pending, path::PathBuf, sync::Arc};
 
+use coppice_mesh::{Dialer, Schedulers};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-use crate::{limits::Limits, operations::Operations};
+pub use crate::tls::Tls;
+use crate::{audit::AuditLog, limits::Limits, operations::Operations};
 
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// The scheduler's endpoint, such as `unix:///run/coppice/scheduler.sock`.
-    pub scheduler: String,
+    pub schedulers: Schedulers,
+    /// Reaches the workers.
+    pub dialer: Dialer,
+    /// Without it, the API is served in the clear.
+    pub tls: Option<Tls>,
+    /// Without it, audit records go to the process's log.
+    pub audit_log: Option<PathBuf>,
 }
 
 /// Serves the API until `shutdown`. The scheduler need not be up yet: `/readyz` says when it is.
@@ -44,10 +53,19 @@ async fn serve_within(
     listener: TcpListener,
     shutdown: CancellationToken,
 ) -> coppice_proto::Result<()> {
-    let operations = Arc::new(Operations::new(&config.scheduler, limits)?);
-    let router = native::router(Arc::clone(&operations));
+    let Config { schedulers, dialer, tls, audit_log } = config;
+    let operations = Arc::new(Operations::new(schedulers, dialer, limits));
+    let router = native::router(Arc::clone(&operations), AuditLog::open(audit_log.as_deref())?);
+    let acceptor = tls.as_ref().map(|tls| tls.acceptor.clone());
+    let renewals = async {
+        match &tls {
+            Some(tls) => tls.follow_files(limits.certificate_period).await,
+            None => pending().await,
+        }
+    };
     tokio::select! {
-        () = server::run(listener, router, limits, shutdown) => Ok(()),
+        () = server::run(listener, acceptor, router, limits, shutdown) => Ok(()),
         never = operations.watch_routes() => match never {},
+        never = renewals => match never {},
     }
 }

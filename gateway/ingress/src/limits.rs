@@ -6,6 +6,11 @@ pub const JSON_BYTES: usize = 1 << 20;
 /// A request's target and headers together.
 pub const HEAD_BYTES: usize = 16 << 10;
 pub const IDEMPOTENCY_KEY_BYTES: usize = 255;
+pub const EVENT_ID_BYTES: usize = 128;
+/// Requests at once on one HTTP/2 connection.
+pub const HTTP2_STREAMS: u32 = 100;
+/// Unknown API keys that the leader is asked about at once. Anyone can send one.
+pub const KEY_LOOKUPS: usize = 8;
 
 pub const PAGE_ITEMS: RangeInclusive<u32> = 1..=1000;
 pub const DEFAULT_PAGE_ITEMS: u32 = 100;
@@ -25,12 +30,19 @@ pub struct Limits {
     pub connections: usize,
     /// Event streams, waits and transfers at once.
     pub open_streams: usize,
+    pub handshake_time: Duration,
+    /// Between looks at the certificate's files.
+    pub certificate_period: Duration,
+    /// For an unknown API key to arrive, or to be denied.
+    pub key_time: Duration,
     /// For a request's head to arrive, counted from the connection's start or its last response.
     pub head_time: Duration,
     /// For the next piece of a request's body to arrive.
     pub body_stall: Duration,
     /// For a sandbox to come into service for a request.
     pub wake_time: Duration,
+    /// For a worker that takes no connections to be back.
+    pub restart_time: Duration,
     /// For a worker's first answer, and each step of a transfer. It ends calls to a silent agent sooner by itself.
     pub answer_time: Duration,
     /// For the cause of a broken event stream to reach the sandbox's record.
@@ -43,9 +55,13 @@ impl Limits {
     pub const DEFAULT: Self = Self {
         connections: 8000,
         open_streams: 4096,
+        handshake_time: Duration::from_secs(10),
+        certificate_period: Duration::from_secs(5),
+        key_time: Duration::from_secs(3),
         head_time: Duration::from_secs(30),
         body_stall: Duration::from_secs(60),
         wake_time: Duration::from_secs(60),
+        restart_time: Duration::from_secs(20),
         answer_time: Duration::from_secs(300),
         inquest_time: Duration::from_secs(3),
         keep_alive: Duration::from_secs(15),

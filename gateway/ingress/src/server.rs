@@ -1,26 +1,38 @@
 //! Connections: how many there are, how long they may dawdle, and how they end.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{net::SocketAddr, pin::Pin, sync::Arc, time::Duration};
 
 use axum::Router;
-use hyper::server::conn::http1;
+use http::Request;
+use hyper::{
+    body::Incoming,
+    server::conn::{http1, http2},
+    service::{Service, service_fn},
+};
 use hyper_util::{
-    rt::{TokioIo, TokioTimer},
+    rt::{TokioExecutor, TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
 use tokio::{
-    io::AsyncWriteExt,
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt},
     net::{TcpListener, TcpStream},
-    sync::Semaphore,
+    sync::{Notify, Semaphore},
     task::JoinSet,
     time::{sleep, timeout},
 };
+use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_util::sync::CancellationToken;
 
-use crate::{limits::Limits, native};
+use crate::{
+    limits::{HTTP2_STREAMS, Limits},
+    native,
+};
 
 /// The most that a connection buffers each way, and so the largest head that gets a JSON answer.
-const BUFFER_BYTES: usize = 128 << 10;
+const BUFFER_BYTES: u32 = 128 << 10;
+/// What one HTTP/2 upload can have waiting. Its connection has as much for every stream, so that
+/// none waits for another.
+const STREAM_WINDOW: u32 = 256 << 10;
 /// Connections past the limit that are told so at once. Any more are closed without a word.
 const REFUSALS: usize = 64;
 const LINGER: Duration = Duration::from_secs(5);
@@ -28,22 +40,43 @@ const LINGER: Duration = Duration::from_secs(5);
 const GRACE: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-pub async fn run(listener: TcpListener, api: Router, limits: Limits, shutdown: CancellationToken) {
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(limits.head_time).max_buf_size(BUFFER_BYTES);
+/// The other end of the connection, in each request's extensions.
+#[derive(Clone, Copy, Debug)]
+pub struct Remote {
+    pub address: SocketAddr,
+    /// Whether it came through TLS.
+    pub secure: bool,
+}
+
+struct Connection {
+    router: Router,
+    remote: Remote,
+    limits: Limits,
+    shutdown: CancellationToken,
+}
+
+pub async fn run(
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    api: Router,
+    limits: Limits,
+    shutdown: CancellationToken,
+) {
     let tiers = [
         (Arc::new(Semaphore::new(limits.connections)), api),
         (Arc::new(Semaphore::new(REFUSALS)), native::overloaded(limits.connections)),
     ];
 
     let mut connections = JoinSet::new();
-    while let Some(socket) = shutdown.run_until_cancelled(accept(&listener)).await {
+    while let Some((socket, address)) = shutdown.run_until_cancelled(accept(&listener)).await {
         while connections.try_join_next().is_some() {}
         let admitted = tiers.iter().find_map(|(places, router)| {
             Some((Arc::clone(places).try_acquire_owned().ok()?, router.clone()))
         });
         if let Some((place, router)) = admitted {
-            let served = serve(socket, http.clone(), router, shutdown.clone());
+            let remote = Remote { address, secure: tls.is_some() };
+            let connection = Connection { router, remote, limits, shutdown: shutdown.clone() };
+            let served = connection.serve(socket, tls.clone());
             connections.spawn(async move {
                 served.await;
                 drop(place);
@@ -54,10 +87,10 @@ pub async fn run(listener: TcpListener, api: Router, limits: Limits, shutdown: C
     let _ = timeout(GRACE, connections.join_all()).await;
 }
 
-async fn accept(listener: &TcpListener) -> TcpStream {
+async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     loop {
         match listener.accept().await {
-            Ok((socket, _)) => return socket,
+            Ok(accepted) => return accepted,
             // Most often the process is out of file descriptors, which passes.
             Err(error) => tracing::warn!(%error, "cannot accept a connection"),
         }
@@ -65,36 +98,93 @@ async fn accept(listener: &TcpListener) -> TcpStream {
     }
 }
 
-async fn serve(
-    mut socket: TcpStream,
-    http: http1::Builder,
-    router: Router,
-    shutdown: CancellationToken,
-) {
-    // This fails only on a connection that is already dead, as the first read will find.
-    let _ = socket.set_nodelay(true);
-    let outcome = {
-        let service = TowerToHyperService::new(router);
-        let mut connection = pin!(http.serve_connection(TokioIo::new(&mut socket), service));
-        match shutdown.run_until_cancelled(connection.as_mut()).await {
+impl Connection {
+    async fn serve(self, socket: TcpStream, tls: Option<TlsAcceptor>) {
+        // This fails only on a connection that is already dead, as the first read will find.
+        let _ = socket.set_nodelay(true);
+        let Some(tls) = tls else { return self.http1(socket, |socket| socket).await };
+        let handshake = timeout(self.limits.handshake_time, tls.accept(socket));
+        match self.shutdown.run_until_cancelled(handshake).await {
+            Some(Ok(Ok(stream))) if stream.get_ref().1.alpn_protocol() == Some(b"h2") => {
+                Box::pin(self.http2(stream)).await;
+            }
+            Some(Ok(Ok(stream))) => Box::pin(self.http1(stream, |it| it.get_ref().0)).await,
+            Some(Ok(Err(error))) => tracing::debug!(?self.remote, %error, "a handshake failed"),
+            Some(Err(_)) | None => {}
+        }
+    }
+
+    async fn http1<S>(self, stream: S, socket_of: fn(&S) -> &TcpStream)
+    where
+        S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    {
+        let Self { router, remote, limits, shutdown } = self;
+        let router = TowerToHyperService::new(router);
+        let service = service_fn(move |request| router.call(from(remote, request)));
+        let mut connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(limits.head_time)
+            .max_buf_size(BUFFER_BYTES as usize)
+            .serve_connection(TokioIo::new(stream), service)
+            .with_upgrades();
+        let outcome = match shutdown.run_until_cancelled(&mut connection).await {
             Some(outcome) => outcome,
             None => {
-                connection.as_mut().graceful_shutdown();
-                connection.await
+                Pin::new(&mut connection).graceful_shutdown();
+                (&mut connection).await
+            }
+        };
+        // After an upgrade, the stream is its handler's.
+        let Some(stream) = connection.into_parts().map(|it| it.io.into_inner()) else { return };
+        match outcome {
+            // A response's body failed. To an HTTP/1.0 client, only a reset differs from its end.
+            Err(error) if error.is_user() => drop(socket_of(&stream).set_zero_linger()),
+            Err(error) if error.is_timeout() => {}
+            _ => drop(shutdown.run_until_cancelled(timeout(LINGER, drain(stream))).await),
+        }
+    }
+
+    async fn http2(self, stream: TlsStream<TcpStream>) {
+        let Self { router, remote, limits, shutdown } = self;
+        let (router, asked) = (TowerToHyperService::new(router), Notify::new());
+        let service = service_fn(|request| {
+            asked.notify_one();
+            router.call(from(remote, request))
+        });
+        let mut connection = http2::Builder::new(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .keep_alive_interval(limits.head_time)
+            .max_concurrent_streams(HTTP2_STREAMS)
+            .max_header_list_size(BUFFER_BYTES)
+            .max_send_buf_size(BUFFER_BYTES as usize)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(HTTP2_STREAMS * STREAM_WINDOW)
+            .serve_connection(TokioIo::new(stream), service);
+        let mut used = false;
+        loop {
+            tokio::select! {
+                _ = &mut connection => return,
+                () = asked.notified() => used = true,
+                () = sleep(limits.head_time) => break,
+                () = shutdown.cancelled() => break,
             }
         }
-    };
-    match outcome {
-        // A response's body failed. To an HTTP/1.0 client, only a reset differs from its end.
-        Err(error) if error.is_user() => drop(socket.set_zero_linger()),
-        Err(error) if error.is_timeout() => {}
-        _ => drop(shutdown.run_until_cancelled(timeout(LINGER, drain(&mut socket))).await),
+        // Open streams run to their end. A client that has asked nothing may never answer at all.
+        if used {
+            Pin::new(&mut connection).graceful_shutdown();
+            let _ = connection.await;
+        }
     }
+}
+
+fn from(remote: Remote, mut request: Request<Incoming>) -> Request<Incoming> {
+    request.extensions_mut().insert(remote);
+    request
 }
 
 /// Closing a socket that has unread data resets it, and a client that is still uploading would
 /// then see the reset in place of our refusal.
-async fn drain(socket: &mut TcpStream) -> std::io::Result<u64> {
-    socket.shutdown().await?;
-    tokio::io::copy(socket, &mut tokio::io::sink()).await
+async fn drain(mut stream: impl AsyncRead + AsyncWrite + Unpin) -> std::io::Result<u64> {
+    stream.shutdown().await?;
+    tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
 }

@@ -19,7 +19,7 @@ use axum::{
 use coppice_proto::{Code, Error, api::ErrorBody};
 use futures::FutureExt;
 use http::{
-    HeaderValue, StatusCode,
+    HeaderValue, StatusCode, Version,
     header::{CONNECTION, CONTENT_LENGTH, RETRY_AFTER, WWW_AUTHENTICATE},
 };
 use http_body_util::BodyExt;
@@ -53,7 +53,8 @@ pub async fn wrap(mut request: Request, next: Next) -> Response {
     request.extensions_mut().insert(id);
     request.extensions_mut().insert(trace);
 
-    let read_whole = watch_body(&mut request);
+    // Under HTTP/2 a body that is left unread ends its own stream, and no more.
+    let read_whole = (request.version() < Version::HTTP_2).then(|| watch_body(&mut request));
     let mut response = handle(request, next).instrument(span.clone()).await;
     let _entered = span.enter();
     if let Some(error) = response.extensions_mut().remove::<Error>() {
@@ -62,7 +63,7 @@ pub async fn wrap(mut request: Request, next: Next) -> Response {
     tracing::debug!(status = response.status().as_u16(), "answered");
     let id = HeaderValue::try_from(id.to_string()).expect("hex digits fit a header");
     response.headers_mut().insert("x-request-id", id);
-    if !read_whole.load(Relaxed) {
+    if read_whole.is_some_and(|flag| !flag.load(Relaxed)) {
         // The connection cannot carry another request, and a client that is not told would try.
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }

@@ -1,4 +1,4 @@
-//! Reading a request: its key, path, query and body. Each refusal names its cause.
+//! Reading a request: its caller, path, query and body. Each refusal names its cause.
 
 use std::{pin::pin, time::Duration};
 
@@ -7,14 +7,13 @@ use axum::{
     extract::{FromRequest, FromRequestParts, Request},
 };
 use bytes::Bytes;
-use coppice_proto::{ApiKey, Code, Idempotency, Result};
+use coppice_proto::{Code, Idempotency, Result};
 use futures::{Stream, StreamExt, TryStreamExt};
-use http::{HeaderMap, Method, header::AUTHORIZATION, request::Parts};
+use http::{Method, request::Parts};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
     Answer, Failure, Shared,
-    envelope::Traceparent,
     query::{self, FromQuery},
 };
 use crate::{
@@ -39,9 +38,9 @@ pub struct Path<T>(pub T);
 impl<Q: FromQuery> FromRequestParts<Shared> for Asked<Q> {
     type Rejection = Failure;
 
-    async fn from_request_parts(head: &mut Parts, operations: &Shared) -> Answer<Self> {
-        let trace = head.extensions.get::<Traceparent>().map(|trace| trace.0.clone());
-        let caller = operations.authenticate(&bearer(&head.headers)?, trace.unwrap_or_default())?;
+    async fn from_request_parts(head: &mut Parts, _: &Shared) -> Answer<Self> {
+        let caller = head.extensions.remove::<Caller>();
+        let caller = caller.ok_or_else(|| Code::Internal.because("this route has no gate"))?;
         Ok(Self(caller, query::parse(head.uri.query().unwrap_or_default())?))
     }
 }
@@ -121,14 +120,6 @@ pub async fn whole(body: Body, limit: usize, stall: Duration) -> Result<Vec<u8>>
         all.extend_from_slice(&piece);
     }
     Ok(all)
-}
-
-fn bearer(headers: &HeaderMap) -> Result<ApiKey> {
-    let value = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
-    match value.and_then(|value| value.split_once(' ')) {
-        Some((scheme, key)) if scheme.eq_ignore_ascii_case("bearer") => Ok(ApiKey::new(key.trim())),
-        _ => Err(Code::Unauthorized.because("send an API key as `Authorization: Bearer KEY`")),
-    }
 }
 
 /// Pays no heed to the content type, so that `curl -d` works as it is.

@@ -5,16 +5,20 @@ mod commands;
 mod envelope;
 mod extract;
 mod files;
+mod fleet;
+mod gate;
+mod lifecycle;
 mod network;
 mod openapi;
 mod query;
 mod sandboxes;
 mod snapshots;
 mod sse;
+mod tenants;
 
 use std::sync::Arc;
 
-use axum::{Router, extract::State, middleware, routing::get};
+use axum::{Extension, Router, extract::State, middleware, routing::get};
 use bytes::Bytes;
 use coppice_proto::Code;
 use http::{
@@ -23,22 +27,32 @@ use http::{
 };
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use self::envelope::Failure;
-use crate::operations::Operations;
+use self::{
+    envelope::Failure,
+    gate::{Gate, Note},
+};
+use crate::{audit::AuditLog, operations::Operations};
 
 type Shared = Arc<Operations>;
 type Answer<T> = Result<T, Failure>;
+type Noted = Extension<Note>;
 
-pub fn router(operations: Shared) -> Router {
-    let (router, paths) = OpenApiRouter::new()
-        .routes(routes!(health))
-        .routes(routes!(readiness))
+pub fn router(operations: Shared, audit_log: AuditLog) -> Router {
+    let keyed = OpenApiRouter::new()
         .merge(sandboxes::routes())
+        .merge(lifecycle::routes())
         .merge(commands::routes())
         .merge(files::routes())
         .merge(snapshots::routes())
         .merge(network::routes())
         .merge(cluster::routes())
+        .merge(fleet::routes())
+        .merge(tenants::routes());
+    let gate = Arc::new(Gate::new(Arc::clone(&operations), audit_log, keyed.get_openapi()));
+    let (router, paths) = OpenApiRouter::new()
+        .routes(routes!(health))
+        .routes(routes!(readiness))
+        .merge(keyed.route_layer(middleware::from_fn_with_state(gate, gate::pass)))
         .split_for_parts();
     let document = ([(CONTENT_TYPE, "application/json")], Bytes::from(openapi::document(paths)));
     router
@@ -69,7 +83,7 @@ async fn health() -> &'static str {
 
 /// Check that the gateway serves requests
 ///
-/// It does once it has the keys and the routes, and goes on doing so if the scheduler is away.
+/// It does once it has the keys and the routes, and goes on doing so while there is no leader.
 #[utoipa::path(
     get, path = "/readyz", tag = "cluster", security(()),
     responses((status = 200, description = "It does.", body = String)),

@@ -1,6 +1,6 @@
 //! The OpenAPI document: the handlers' own descriptions, and what holds for all of them.
 
-use coppice_proto::api::{ErrorBody, Exit, Gap, Output};
+use coppice_proto::api::{Change, ErrorBody, Exit, Gap, Output};
 use utoipa::{
     OpenApi as _, PartialSchema,
     openapi::{
@@ -11,14 +11,16 @@ use utoipa::{
 };
 
 #[derive(utoipa::OpenApi)]
-#[openapi(components(schemas(ErrorBody, Output, Gap, Exit)), security(("key" = [])))]
+#[openapi(components(schemas(ErrorBody, Output, Gap, Exit, Change)), security(("key" = [])))]
 struct Shared;
 
 /// The parameters that mean the same on every route that has them.
-const MEANINGS: [(&str, &str); 7] = [
+const MEANINGS: [(&str, &str); 9] = [
     ("sandbox", "A sandbox's id or name."),
     ("snapshot", "A snapshot's id or name."),
     ("command", "A command's id."),
+    ("worker", "A worker's name."),
+    ("tenant", "A tenant's name."),
     ("label", "`NAME=VALUE`. All that are given must match."),
     ("limit", "The most items on the page: 1 to 1000, and 100 if left out."),
     ("cursor", "The `next_cursor` of the page before."),
@@ -32,7 +34,8 @@ pub fn document(handlers: OpenApi) -> String {
         .version("1")
         .description(Some(
             "Linux microVMs that can be suspended, restored and branched. Requests refuse unknown \
-             fields. Responses may gain fields, states and error codes.",
+             fields. Responses may gain fields, states and error codes. All of /v1/cluster needs an \
+             admin key.",
         ))
         .build();
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));

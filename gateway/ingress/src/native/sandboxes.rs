@@ -9,8 +9,9 @@ use http::StatusCode;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use super::{
-    Answer, Shared,
+    Answer, Noted, Shared,
     extract::{Asked, Path, Sent},
+    gate::Note,
     query::{Fields, FromQuery},
 };
 use crate::operations::Paging;
@@ -43,8 +44,9 @@ impl FromQuery for SandboxFilter {
 async fn create_sandbox(
     State(operations): State<Shared>,
     Sent(caller, asked): Sent<CreateSandbox>,
-) -> Answer<(StatusCode, Json<Sandbox>)> {
-    Ok((StatusCode::CREATED, Json(operations.create_sandbox(&caller, asked).await?)))
+) -> Answer<(StatusCode, Noted, Json<Sandbox>)> {
+    let sandbox = operations.create_sandbox(&caller, asked).await?;
+    Ok((StatusCode::CREATED, Note::target(&sandbox.id), Json(sandbox)))
 }
 
 /// List sandboxes
@@ -79,8 +81,9 @@ async fn list_sandboxes(
 async fn delete_sandboxes(
     State(operations): State<Shared>,
     Asked(caller, filter): Asked<SandboxFilter>,
-) -> Answer<Json<Page<Sandbox>>> {
-    Ok(Json(operations.delete_sandboxes(&caller, filter).await?))
+) -> Answer<(Noted, Json<Page<Sandbox>>)> {
+    let deleted = operations.delete_sandboxes(&caller, filter).await?;
+    Ok((Note::affected(deleted.items.iter().map(|sandbox| &sandbox.id)), Json(deleted)))
 }
 
 /// Get a sandbox
@@ -98,7 +101,7 @@ async fn get_sandbox(
     Ok(Json(operations.sandbox(&caller, sandbox).await?))
 }
 
-/// Change a sandbox's name, labels, environment or lifetime
+/// Change a sandbox's name, labels, environment, public ports or lifetime
 #[utoipa::path(
     patch, path = "/v1/sandboxes/{sandbox}", tag = "sandboxes", params(("sandbox" = String, Path)),
     request_body = UpdateSandbox,
@@ -198,6 +201,8 @@ async fn branch(
     State(operations): State<Shared>,
     Path(sandbox): Path<String>,
     Sent(caller, asked): Sent<BranchSandbox>,
-) -> Answer<(StatusCode, Json<Branches>)> {
-    Ok((StatusCode::CREATED, Json(operations.branch(&caller, sandbox, asked).await?)))
+) -> Answer<(StatusCode, Noted, Json<Branches>)> {
+    let copies = operations.branch(&caller, sandbox, asked).await?;
+    let note = Note::affected(copies.items.iter().map(|sandbox| &sandbox.id));
+    Ok((StatusCode::CREATED, note, Json(copies)))
 }

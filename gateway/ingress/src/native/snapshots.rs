@@ -6,9 +6,10 @@ use http::{StatusCode, header::CONTENT_LENGTH};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use super::{
-    Answer, Shared,
+    Answer, Noted, Shared,
     extract::{Asked, Path, Sent},
     files::{self, Binary},
+    gate::Note,
     query::{Fields, FromQuery},
 };
 use crate::operations::Paging;
@@ -40,8 +41,9 @@ async fn create_snapshot(
     State(operations): State<Shared>,
     Path(sandbox): Path<String>,
     Sent(caller, asked): Sent<CreateSnapshot>,
-) -> Answer<(StatusCode, Json<Snapshot>)> {
-    Ok((StatusCode::CREATED, Json(operations.create_snapshot(&caller, sandbox, asked).await?)))
+) -> Answer<(StatusCode, Noted, Json<Snapshot>)> {
+    let snapshot = operations.create_snapshot(&caller, sandbox, asked).await?;
+    Ok((StatusCode::CREATED, Note::affected([&snapshot.id]), Json(snapshot)))
 }
 
 /// List snapshots

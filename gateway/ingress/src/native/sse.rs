@@ -1,4 +1,4 @@
-//! A command's events, as server-sent events.
+//! Server-sent events, and a command's in that form.
 
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use coppice_proto::{
     Result,
     api::{ErrorBody, Gap, Output},
 };
+use futures::Stream;
 use http::{HeaderMap, header::ACCEPT};
 use serde::Serialize;
 
@@ -24,8 +25,12 @@ pub fn is_wanted(headers: &HeaderMap) -> bool {
 }
 
 pub fn last_id(headers: &HeaderMap) -> Result<Option<EventId>> {
+    after(headers).map(|id| id.parse()).transpose()
+}
+
+pub fn after(headers: &HeaderMap) -> Option<String> {
     let given = headers.get("last-event-id").filter(|value| !value.is_empty());
-    given.map(|value| String::from_utf8_lossy(value.as_bytes()).parse()).transpose()
+    given.map(|value| String::from_utf8_lossy(value.as_bytes()).into())
 }
 
 pub fn send(mut events: Events, request: RequestId, keep_alive: Duration) -> Response {
@@ -51,12 +56,19 @@ pub fn send(mut events: Events, request: RequestId, keep_alive: Duration) -> Res
             }
         }
     };
+    respond(all, keep_alive)
+}
+
+pub fn respond(
+    all: impl Stream<Item = serde_json::Result<Event>> + Send + 'static,
+    keep_alive: Duration,
+) -> Response {
     let body = Sse::new(all).keep_alive(KeepAlive::new().interval(keep_alive));
     // nginx would otherwise hold events back until it has a buffer full.
     ([("x-accel-buffering", "no")], body).into_response()
 }
 
-fn event(name: &str, id: EventId, data: &impl Serialize) -> serde_json::Result<Event> {
+pub fn event(name: &str, id: impl ToString, data: &impl Serialize) -> serde_json::Result<Event> {
     Ok(Event::default().event(name).id(id.to_string()).data(serde_json::to_string(data)?))
 }
 

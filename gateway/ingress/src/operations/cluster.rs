@@ -5,13 +5,12 @@ use coppice_proto::{
     api::{Collection, Page, Template, Verification},
     cluster::Empty,
 };
-use tonic::Request;
 
-use super::{Caller, Operations, answer};
+use super::{Caller, Operations, Repeat, call};
 
 impl Operations {
     pub async fn templates(&self, caller: &Caller) -> Result<Page<Template>> {
-        let all = answer(self.scheduler().list_templates(caller.request(Empty {})).await)?;
+        let all = call!(self.scheduler().list_templates, caller, Repeat::Safe, Empty {}).await?;
         Ok(Page::new(all.items, None))
     }
 
@@ -22,17 +21,12 @@ impl Operations {
     }
 
     pub async fn verify(&self, caller: &Caller) -> Result<Verification> {
-        Ok(answer(self.scheduler().verify(as_admin(caller)?).await)?.into())
+        caller.must_be_admin()?;
+        Ok(call!(self.scheduler().verify, caller, Repeat::Safe, Empty {}).await?.into())
     }
 
     pub async fn collect(&self, caller: &Caller) -> Result<Collection> {
-        Ok(answer(self.scheduler().collect(as_admin(caller)?).await)?.into())
+        caller.must_be_admin()?;
+        Ok(call!(self.scheduler().collect, caller, Repeat::Safe, Empty {}).await?.into())
     }
-}
-
-fn as_admin(caller: &Caller) -> Result<Request<Empty>> {
-    if !caller.admin {
-        return Err(Code::Forbidden.because("this acts on the whole cluster, so use an admin key"));
-    }
-    Ok(caller.request(Empty {}))
 }

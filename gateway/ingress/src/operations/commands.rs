@@ -1,13 +1,16 @@
 //! Commands, which the agent owns.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use coppice_proto::{
     Code, CommandId, Result,
     agent::{
-        Argv, FollowRequest, GetCommandRequest, ListCommandsRequest, ResizeRequest, RunRequest,
-        SignalRequest, StdinRequest, run_request::Program,
+        Argv, GetCommandRequest, ListCommandsRequest, ResizeRequest, RunRequest, SignalRequest,
+        StdinRequest, run_request::Program,
     },
     api::{
         Command, CommandResult, CommandState, MAX_WAIT_S, Map, Page, RunCommand, Signal,
@@ -15,10 +18,11 @@ use coppice_proto::{
     },
     cluster::Sandbox,
 };
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::{
-    Caller, EventId, Events, Happening, Operations, check, distrust, events::Feed, excerpt::Excerpt,
+    Caller, EventId, Events, Happening, Operations, check, distrust, events::Feed,
+    excerpt::Excerpt, reach::had_no_effect,
 };
 use crate::limits::{ARGUMENT_BYTES, ARGUMENTS, WAITED_OUTPUT_BYTES};
 
@@ -106,12 +110,10 @@ impl Operations {
             // The client may have heard of a rollback before our watch did.
             self.sandbox(caller, sandbox.to_owned()).await?;
         }
-        let feed = self.reach(caller, sandbox, |workspace| async move {
+        let feed = self.reach_repeatable(caller, sandbox, Duration::ZERO, |workspace| async move {
             let position =
                 after.map_or(Ok(0), |id| id.position_in(&workspace.placement.sandbox))?;
-            let request = workspace.request(FollowRequest { id: id.to_string(), position });
-            let stream = distrust::answer(workspace.client().follow(request).await)?;
-            Feed::open(stream, workspace.placement, Some(id), position).await
+            Feed::follow(&workspace, id, position).await
         });
         Ok(Events::new(self, caller, feed.await?, place))
     }
@@ -126,15 +128,17 @@ impl Operations {
     ) -> Result<Command> {
         let (id, wait) = (&command_id(command)?, wait_time(wait_s)?);
         let _place = (wait_s > 0).then(|| self.open_stream()).transpose()?;
-        let found = self.reach_waiting(caller, sandbox, wait, |workspace| async move {
-            let request = GetCommandRequest { id: id.to_string(), wait_ms: millis(wait_s) };
+        let began = Instant::now();
+        let found = self.reach_repeatable(caller, sandbox, wait, |workspace| async move {
+            let wait_ms = millis(wait_s).saturating_sub(began.elapsed().as_secs() * 1000);
+            let request = GetCommandRequest { id: id.to_string(), wait_ms };
             distrust::answer(workspace.client().get_command(workspace.request(request)).await)
         });
         distrust::command(found.await?, Some(id))
     }
 
     pub async fn commands(&self, caller: &Caller, sandbox: &str) -> Result<Page<Command>> {
-        let list = self.reach(caller, sandbox, |workspace| async move {
+        let list = self.reach_repeatable(caller, sandbox, Duration::ZERO, |workspace| async move {
             let request = workspace.request(ListCommandsRequest {});
             distrust::answer(workspace.client().list_commands(request).await)
         });
@@ -191,15 +195,29 @@ impl Operations {
         let id = &CommandId::random();
         // Under an idempotency key, the answer may be about the command that this one repeats.
         let expected = caller.call.idempotency.is_none().then_some(id);
-        let request = &request;
-        let feed = self.reach(caller, sandbox, |workspace| async move {
-            let env = environment(&workspace.placement.sandbox, &request.env);
+        let (request, tried_in) = (&request, &OnceLock::new());
+        let feed = self.reach_repeatable(caller, sandbox, Duration::ZERO, |workspace| async move {
+            let record = &workspace.placement.sandbox;
+            if let Some(&generation) = tried_in.get().filter(|_| expected.is_some()) {
+                // It may be running, and must not run twice.
+                if generation != record.generation {
+                    let why = "the sandbox was rolled back just as the command was starting";
+                    return Err(Code::HistoryChanged.because(why));
+                }
+                match Feed::follow(&workspace, id, 0).await {
+                    Err(error) if error.code == Code::NotFound => {}
+                    followed => return followed,
+                }
+            }
+            let env = environment(record, &request.env);
             let request = RunRequest { id: id.to_string(), env, ..request.clone() };
-            let stream = workspace.client().run(workspace.request(request)).await;
-            // Once the call is accepted the command may be running, so no later error is retried.
-            Ok(Feed::open(distrust::answer(stream)?, workspace.placement, expected, 0).await)
+            let stream = distrust::answer(workspace.client().run(workspace.request(request)).await);
+            if !stream.as_ref().is_err_and(|it| it.code == distrust::UNSENT || had_no_effect(it)) {
+                tried_in.get_or_init(|| record.generation);
+            }
+            Feed::open(stream?, Arc::clone(&workspace.placement), expected, 0).await
         });
-        feed.await?
+        feed.await
     }
 }
 

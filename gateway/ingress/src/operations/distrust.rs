@@ -1,5 +1,6 @@
 //! Whatever a worker passes on may have been made up by the guest. It all comes through here.
 
+use coppice_mesh::was_unsent;
 use coppice_proto::{
     Code, CommandId, Error, Result, agent,
     api::{Command, Exit},
@@ -11,6 +12,9 @@ const MESSAGE_BYTES: usize = 2048;
 const ARGV_BYTES: usize = 4096;
 /// More than an agent should send, as it may round a chunk up to a whole character.
 const OUTPUT_BYTES: usize = 2 * CHUNK_BYTES;
+
+/// The code of a call that never left for its worker. No guest's error is given it.
+pub const UNSENT: Code = Code::Unavailable;
 
 pub fn answer<T>(response: Result<Response<T>, Status>) -> Result<T> {
     response.map(Response::into_inner).map_err(error)
@@ -24,9 +28,17 @@ pub fn nonsense(what: &str) -> Error {
     Code::AgentUnresponsive.because(format!("the sandbox's agent makes no sense: {what}"))
 }
 
+pub fn unreachable() -> Error {
+    Code::WorkerUnreachable.because("the sandbox's worker cannot be reached; try again")
+}
+
 /// Keeps only the codes that can be true of a call into a sandbox. A guest that could answer
 /// `unauthorized`, say, could make its owner throw a good key away.
 fn error(status: Status) -> Error {
+    if was_unsent(&status) {
+        tracing::debug!(%status, "a worker is away");
+        return Error { code: UNSENT, ..unreachable() };
+    }
     let from_transport = std::error::Error::source(&status).is_some()
         || matches!(status.code(), Grpc::Unavailable | Grpc::Unknown | Grpc::Cancelled);
     let Error { code, message } = status.into();
@@ -47,8 +59,10 @@ fn error(status: Status) -> Error {
         | Code::StaleEpoch
         | Code::AgentUnresponsive
         | Code::WorkerUnreachable => code.because(message),
-        Code::Unavailable if from_transport => Code::WorkerUnreachable
-            .because(format!("the sandbox's worker cannot be reached ({message}); try again")),
+        Code::Unavailable if from_transport => {
+            tracing::debug!(message, "a call to a worker broke");
+            unreachable()
+        }
         _ => Code::AgentUnresponsive.because(format!("the sandbox's agent failed: {message}")),
     }
 }

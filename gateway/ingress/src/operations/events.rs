@@ -1,21 +1,30 @@
-//! Following a command, and telling why its stream broke.
+//! Following a command, through its sandbox's moves and its worker's restarts.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{fmt, str::FromStr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use coppice_proto::{
     Code, CommandId, Error, Result,
-    agent::{self, event::Kind, exit::Reason},
+    agent::{self, FollowRequest, event::Kind, exit::Reason},
     api::{Command, Exit},
     cluster::{Sandbox, SandboxRequest, State},
 };
-use tokio::{sync::OwnedSemaphorePermit, time::timeout};
+use tokio::{
+    sync::OwnedSemaphorePermit,
+    time::{sleep, timeout},
+};
 use tonic::Streaming;
 
 use super::{
-    Caller, Operations, answer, backoff::Backoff, channel, check, distrust, reach::refusal,
+    Caller, Operations, answer,
+    backoff::Backoff,
+    channel, check, distrust,
+    reach::{Workspace, had_no_effect, refusal},
     routes::Placement,
 };
+
+/// Before a stream is followed again. A guest can break its own as often as it likes.
+const BREATHER: Duration = Duration::from_millis(20);
 
 /// A place in a command's log. A position means nothing in another generation of the sandbox.
 #[derive(Clone, Copy, Debug)]
@@ -87,19 +96,13 @@ impl Events {
 
     /// After an error the command may well be alive, and can be followed again from [`Self::id`].
     pub async fn next(&mut self) -> Result<Happening> {
-        let error = match self.feed.next().await {
-            Ok(happening) => return Ok(happening),
-            Err(error) => error,
-        };
-        let cause = match error.code {
-            Code::SandboxFailed | Code::SandboxSuspended | Code::NotFound => error,
-            _ => {
-                let inquest = self.operations.inquest(&self.caller, &self.feed.placement.sandbox);
-                timeout(self.operations.limits.inquest_time, inquest)
-                    .await
-                    .ok()
-                    .flatten()
-                    .unwrap_or(error)
+        let cause = loop {
+            match self.feed.next().await {
+                Ok(happening) => return Ok(happening),
+                Err(error) => match Box::pin(self.recover(error)).await {
+                    Ok(feed) => self.feed = feed,
+                    Err(cause) => break cause,
+                },
             }
         };
         match cause.code {
@@ -110,35 +113,85 @@ impl Events {
             _ => Err(cause),
         }
     }
-}
 
-impl Operations {
-    /// Waits for the sandbox's record to explain a broken stream. A VM's end breaks its streams
-    /// a moment before the news of it is committed.
-    async fn inquest(&self, caller: &Caller, was: &Sandbox) -> Option<Error> {
+    /// The rest of a stream that broke, or the reason that there is none.
+    async fn recover(&mut self, mut error: Error) -> Result<Feed> {
+        let limits = self.operations.limits;
+        if is_passing(&error) {
+            sleep(BREATHER).await;
+            let rejoined = timeout(limits.wake_time, self.rejoin()).await;
+            match rejoined.map_err(|_| distrust::unreachable())? {
+                Ok(feed) => return Ok(feed),
+                Err(cause) if cause.code != Code::AgentUnresponsive => return Err(cause),
+                Err(cause) => error = cause,
+            }
+        }
+        if matches!(error.code, Code::SandboxFailed | Code::NotFound) {
+            return Err(error);
+        }
+        // A VM's end breaks its streams a moment before the news of it is committed.
+        let inquest = async {
+            let mut backoff = Backoff::new();
+            loop {
+                self.whereabouts().await?;
+                backoff.wait().await;
+            }
+        };
+        timeout(limits.inquest_time, inquest).await.unwrap_or(Err(error))
+    }
+
+    /// Follows the command again wherever its sandbox next runs. This wakes nothing.
+    async fn rejoin(&mut self) -> Result<Feed> {
+        let (id, position) = (self.feed.command.id.parse()?, self.feed.position);
         let mut backoff = Backoff::new();
         loop {
-            let request = caller.request(SandboxRequest { sandbox: was.id.clone() });
-            let now = match answer(self.scheduler().get_sandbox(request).await) {
-                Ok(route) => self.learn(route),
-                Err(error) if error.code == Code::NotFound => return Some(error),
-                Err(_) => return None,
-            };
-            if now.sandbox.generation != was.generation {
-                return Some(history_changed(&now.sandbox));
-            }
-            // A pause stalls streams, and so is never why one broke.
-            if now.sandbox.state() != State::Paused
-                && let Some(cause) = refusal(&now.sandbox)
-            {
-                return Some(cause);
+            if let Some(placement) = self.whereabouts().await? {
+                let workspace = self.operations.workspace(&self.caller, placement)?;
+                match Feed::follow(&workspace, &id, position).await {
+                    Err(error) if is_passing(&error) || error.code == Code::Conflict => {}
+                    followed => return followed,
+                }
             }
             backoff.wait().await;
         }
     }
+
+    /// Where the sandbox runs, `None` if it may again soon, or else why the stream is over.
+    async fn whereabouts(&mut self) -> Result<Option<Arc<Placement>>> {
+        let (operations, was) = (&self.operations, &self.feed.placement.sandbox);
+        let now = match operations.known(&self.caller, &was.id) {
+            Some(known) => known,
+            None => {
+                let request = self.caller.request(SandboxRequest { sandbox: was.id.clone() });
+                match answer(operations.scheduler().get_sandbox(request).await) {
+                    Ok(route) => operations.learn(route),
+                    Err(error) if error.code == Code::NotFound => return Err(error),
+                    Err(_) => return Ok(None),
+                }
+            }
+        };
+        if now.sandbox.generation != was.generation {
+            return Err(history_changed(&now.sandbox));
+        }
+        // A pause stalls streams, and so is never why one broke.
+        match refusal(&now.sandbox).filter(|_| now.sandbox.state() != State::Paused) {
+            Some(cause) => Err(cause),
+            None => Ok(now.is_running().then_some(now)),
+        }
+    }
+}
+
+fn is_passing(error: &Error) -> bool {
+    had_no_effect(error) || matches!(error.code, Code::WorkerUnreachable | distrust::UNSENT)
 }
 
 impl Feed {
+    pub async fn follow(workspace: &Workspace, id: &CommandId, position: u64) -> Result<Self> {
+        let request = workspace.request(FollowRequest { id: id.to_string(), position });
+        let stream = distrust::answer(workspace.client().follow(request).await)?;
+        Self::open(stream, Arc::clone(&workspace.placement), Some(id), position).await
+    }
+
     pub async fn open(
         mut stream: Streaming<agent::Event>,
         placement: Arc<Placement>,

@@ -41,15 +41,16 @@ impl Operations {
     ) -> Result<(Option<u32>, Download)> {
         let request = &path_request(at)?;
         let place = self.open_stream()?;
-        let opened = self.reach(caller, sandbox, |workspace| async move {
-            let request = workspace.request(request.clone());
-            let mut stream = distrust::answer(match content {
-                Content::File => workspace.client().read_file(request).await,
-                Content::Archive => workspace.client().read_archive(request).await,
-            })?;
-            // Until the first piece, a failure can still be answered as one.
-            Ok((distrust::next(&mut stream).await?, stream))
-        });
+        let opened =
+            self.reach_repeatable(caller, sandbox, Duration::ZERO, |workspace| async move {
+                let request = workspace.request(request.clone());
+                let mut stream = distrust::answer(match content {
+                    Content::File => workspace.client().read_file(request).await,
+                    Content::Archive => workspace.client().read_archive(request).await,
+                })?;
+                // Until the first piece, a failure can still be answered as one.
+                Ok((distrust::next(&mut stream).await?, stream))
+            });
         let (mut next, mut stream) = opened.await?;
         let mode = next.as_ref().and_then(|data| data.mode).map(|mode| mode & 0o7777);
         let limit = self.limits.answer_time;

@@ -1,9 +1,10 @@
 //! What the API does, apart from how it is asked. A front, such as [`crate::native`], translates
 //! its requests into these calls.
 //!
-//! Each takes a [`Caller`], which only [`Operations::authenticate`] makes.
+//! Each takes a [`Caller`], which says on whose behalf it acts.
 
 mod backoff;
+mod callers;
 mod channel;
 mod check;
 mod cluster;
@@ -12,47 +13,50 @@ mod distrust;
 mod events;
 mod excerpt;
 mod files;
+mod fleet;
+mod keyring;
+mod leader;
+mod lifecycle;
 mod network;
 mod reach;
 mod routes;
 mod sandboxes;
 mod snapshots;
+mod tenants;
 mod watch;
 
 use std::{collections::HashMap, sync::Arc};
 
-use coppice_proto::{
-    ApiKey, Call, Code, Error, Idempotency, Result, cluster::scheduler_client::SchedulerClient,
-};
-use parking_lot::{Mutex, RwLock};
+use coppice_mesh::{Dialer, Link, Schedulers};
+use coppice_proto::{Code, Result};
+use parking_lot::RwLock;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tonic::{Request, Response, Status, transport::Channel};
 
-use self::routes::Routes;
 pub use self::{
+    callers::Caller,
     check::invalid,
     events::{EventId, Events, Happening},
     files::{Content, Download},
+    fleet::WorkerAction,
+    keyring::Key,
+};
+use self::{
+    keyring::Keyring,
+    leader::{Repeat, answer, call, scheduler_error},
+    routes::Routes,
 };
 use crate::limits::{self, Limits};
 
-/// Room for a full page of sandboxes, each with the largest environment and labels.
-const SCHEDULER_MESSAGE_BYTES: usize = 256 << 20;
-
 pub struct Operations {
     pub limits: Limits,
-    scheduler: SchedulerClient<Channel>,
+    schedulers: Schedulers,
+    dialer: Dialer,
+    keyring: tokio::sync::watch::Sender<Keyring>,
     routes: RwLock<Routes>,
-    /// By endpoint.
-    workers: Mutex<HashMap<String, Channel>>,
+    /// By name and endpoint, since a link accepts only the worker that it was made for.
+    workers: RwLock<HashMap<(String, String), Link>>,
     streams: Arc<Semaphore>,
-}
-
-/// Who is asking, and as part of what.
-#[derive(Clone, Debug)]
-pub struct Caller {
-    call: Call,
-    admin: bool,
+    key_lookups: Semaphore,
 }
 
 /// Which page of a list to get.
@@ -63,15 +67,17 @@ pub struct Paging {
 }
 
 impl Operations {
-    pub fn new(scheduler: &str, limits: Limits) -> Result<Self> {
-        Ok(Self {
+    pub fn new(schedulers: Schedulers, dialer: Dialer, limits: Limits) -> Self {
+        Self {
             limits,
-            scheduler: SchedulerClient::new(channel::to(scheduler)?)
-                .max_decoding_message_size(SCHEDULER_MESSAGE_BYTES),
+            schedulers,
+            dialer,
+            keyring: Default::default(),
             routes: RwLock::default(),
-            workers: Mutex::default(),
+            workers: RwLock::default(),
             streams: Arc::new(Semaphore::new(limits.open_streams)),
-        })
+            key_lookups: Semaphore::new(limits::KEY_LOOKUPS),
+        }
     }
 
     /// Succeeds from the time that the copy of the routes has first caught up.
@@ -80,19 +86,6 @@ impl Operations {
             return Ok(());
         }
         Err(Code::Unavailable.because("this gateway has not heard from a scheduler yet; try again"))
-    }
-
-    pub fn authenticate(&self, key: &ApiKey, traceparent: String) -> Result<Caller> {
-        self.ready()?;
-        let routes = self.routes.read();
-        let known = routes.key(&key.digest());
-        let known = known.ok_or_else(|| Code::Unauthorized.because("the API key is not valid"))?;
-        let call = Call { tenant: known.tenant.clone(), traceparent, ..Call::default() };
-        Ok(Caller { call, admin: known.admin })
-    }
-
-    fn scheduler(&self) -> SchedulerClient<Channel> {
-        self.scheduler.clone()
     }
 
     /// A place among the open streams, held until it is dropped.
@@ -106,39 +99,8 @@ impl Operations {
     }
 }
 
-impl Caller {
-    #[must_use]
-    pub fn with_idempotency(mut self, idempotency: Option<Idempotency>) -> Self {
-        self.call.idempotency = idempotency;
-        self
-    }
-
-    /// The call that the caller asked for.
-    fn request<T>(&self, message: T) -> Request<T> {
-        self.call.request(message)
-    }
-
-    /// For calls made along the way, which must not use up the idempotency key.
-    fn aside(&self) -> Self {
-        self.clone().with_idempotency(None)
-    }
-}
-
 impl Paging {
     fn checked_limit(&self) -> Result<u32> {
         check::within("limit", self.limit.unwrap_or(limits::DEFAULT_PAGE_ITEMS), limits::PAGE_ITEMS)
     }
-}
-
-/// The scheduler's answer.
-fn answer<T>(response: Result<Response<T>, Status>) -> Result<T> {
-    response.map(Response::into_inner).map_err(scheduler_error)
-}
-
-fn scheduler_error(status: Status) -> Error {
-    if std::error::Error::source(&status).is_none() {
-        return status.into();
-    }
-    tracing::debug!(%status, "a call to the scheduler broke");
-    Code::Unavailable.because("the scheduler cannot be reached; try again")
 }

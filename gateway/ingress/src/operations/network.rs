@@ -10,7 +10,7 @@ use coppice_proto::{
 };
 use tokio::time::timeout;
 
-use super::{Caller, Operations, answer, distrust, reach::refusal};
+use super::{Caller, Operations, Repeat, call, distrust, reach::refusal};
 
 impl Operations {
     pub async fn set_network(
@@ -20,8 +20,8 @@ impl Operations {
         network: Network,
     ) -> Result<Sandbox> {
         let network = Some(network.try_into()?);
-        let request = caller.request(SetNetworkRequest { sandbox, network });
-        Ok(self.shown(answer(self.scheduler().set_network(request).await)?))
+        let request = SetNetworkRequest { sandbox, network };
+        Ok(self.shown(call!(self.scheduler().set_network, caller, Repeat::Safe, request).await?))
     }
 
     /// This is not activity, and wakes nothing.
@@ -30,8 +30,9 @@ impl Operations {
         caller: &Caller,
         sandbox: String,
     ) -> Result<Page<NetworkRecord>> {
-        let request = caller.request(SandboxRequest { sandbox });
-        let placement = self.learn(answer(self.scheduler().get_sandbox(request).await)?);
+        let request = SandboxRequest { sandbox };
+        let placement =
+            self.learn(call!(self.scheduler().get_sandbox, caller, Repeat::Safe, request).await?);
         let record = &placement.sandbox;
         if let Some(error) = refusal(record).filter(|_| record.state() != State::Paused) {
             return Err(error);
@@ -44,23 +45,23 @@ impl Operations {
             timeout(self.limits.answer_time, traffic.get_network_log(worker.request(Empty {})));
         match distrust::answer(log.await.map_err(|_| again())?) {
             Err(error) if error.code == Code::StaleEpoch => Err(again()),
+            Err(error) if error.code == distrust::UNSENT => Err(distrust::unreachable()),
             log => Ok(Page::new(log?.records, None)),
         }
     }
 
     pub async fn secrets(&self, caller: &Caller) -> Result<Page<Secret>> {
-        let list = answer(self.scheduler().list_secrets(caller.request(Empty {})).await)?;
+        let list = call!(self.scheduler().list_secrets, caller, Repeat::Safe, Empty {}).await?;
         Ok(Page::new(list.items, None))
     }
 
     pub async fn set_secret(&self, caller: &Caller, name: String, secret: SetSecret) -> Result<()> {
-        let request =
-            caller.request(SecretValue { name, value: secret.value, hosts: secret.hosts });
-        answer(self.scheduler().set_secret(request).await).map(drop)
+        let request = SecretValue { name, value: secret.value, hosts: secret.hosts };
+        call!(self.scheduler().set_secret, caller, Repeat::Safe, request).await.map(drop)
     }
 
     pub async fn delete_secret(&self, caller: &Caller, name: String) -> Result<()> {
-        let request = caller.request(SecretRequest { name });
-        answer(self.scheduler().delete_secret(request).await).map(drop)
+        let request = SecretRequest { name };
+        call!(self.scheduler().delete_secret, caller, Repeat::IfKeyed, request).await.map(drop)
     }
 }

@@ -1,23 +1,28 @@
-//! This ingress's copy of the keys, and of the routes to sandboxes.
+//! This ingress's copy of the routes to sandboxes that have a worker.
 //!
 //! Routes come from two sides, in no order: from the watch, and in the answers to our own calls.
-//! The higher version wins. A route stays for good only if the watch gave it and it leads to a
-//! worker, since then the watch will also tell of its end. Any other lasts until the second sweep
-//! after it came, which is long enough to outrank a late answer or to be confirmed by the watch.
+//! The higher version wins. A route stays for good only if the watch gave it, since then the watch
+//! will also tell of its end. Any other lasts until the second sweep after it came, which is long
+//! enough for the watch to confirm it. Of a sandbox with no worker only the version is kept, and
+//! for as long, to outrank a late answer.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, mem, sync::Arc};
 
-use coppice_proto::cluster::{ApiKey, Route, RouteUpdate, Sandbox, State};
+use bytes::Bytes;
+use coppice_proto::cluster::{Route, RouteUpdate, Sandbox, State};
 
 #[derive(Default)]
 pub struct Routes {
+    /// Every scheduler's endpoint.
+    pub schedulers: Vec<String>,
+    pub port_key: Bytes,
     caught_up: bool,
-    /// By digest.
-    keys: HashMap<Vec<u8>, ApiKey>,
     /// By id.
     entries: HashMap<String, Entry>,
     /// Ids, by tenant and name.
     names: HashMap<(String, String), String>,
+    /// Versions by id: those since the last sweep, and those from before it.
+    unplaced: [HashMap<String, u64>; 2],
 }
 
 /// A [`Route`] that is known to name its sandbox.
@@ -46,29 +51,32 @@ impl Routes {
         self.caught_up
     }
 
-    pub fn key(&self, digest: &[u8]) -> Option<&ApiKey> {
-        self.keys.get(digest)
+    /// Any tenant's sandbox.
+    pub fn by_id(&self, id: &str) -> Option<Arc<Placement>> {
+        self.entries.get(id).map(|entry| Arc::clone(&entry.placement))
     }
 
     /// A tenant's sandbox, by id or name.
     pub fn find(&self, tenant: &str, sandbox: &str) -> Option<Arc<Placement>> {
-        let named = || self.entries.get(self.names.get(&(tenant.to_owned(), sandbox.to_owned()))?);
-        let placement = &self.entries.get(sandbox).or_else(named)?.placement;
-        (placement.sandbox.tenant == tenant).then(|| Arc::clone(placement))
+        let named = || self.by_id(self.names.get(&(tenant.to_owned(), sandbox.to_owned()))?);
+        self.by_id(sandbox).filter(|it| it.sandbox.tenant == tenant).or_else(named)
     }
 
-    pub fn endpoints(&self) -> impl Iterator<Item = &str> {
-        self.entries.values().map(|entry| entry.placement.endpoint.as_str())
+    pub fn placements(&self) -> impl Iterator<Item = &Arc<Placement>> {
+        self.entries.values().map(|entry| &entry.placement)
     }
 
     /// Takes in a message of the watch.
     pub fn apply(&mut self, update: RouteUpdate) {
         self.caught_up |= update.caught_up;
-        self.keys.extend(update.keys.into_iter().map(|key| (key.digest.to_vec(), key)));
-        for placement in update.routes.into_iter().map(Placement::from) {
-            let placed =
-                !placement.endpoint.is_empty() && placement.sandbox.state() != State::Deleted;
-            self.insert(Arc::new(placement), if placed { Tenure::Lasting } else { Tenure::Fresh });
+        if !update.schedulers.is_empty() {
+            self.schedulers = update.schedulers;
+        }
+        if !update.port_key.is_empty() {
+            self.port_key = Bytes::copy_from_slice(&update.port_key);
+        }
+        for route in update.routes {
+            self.insert(Arc::new(route.into()), Tenure::Lasting);
         }
     }
 
@@ -78,12 +86,19 @@ impl Routes {
     }
 
     /// Gives way to the copy that a new watch has built, keeping what may be newer than that.
-    pub fn replace_with(&mut self, new: Self) {
-        for entry in std::mem::replace(self, new).entries.into_values() {
-            if entry.tenure != Tenure::Lasting {
-                self.insert(entry.placement, entry.tenure);
+    /// Returns the old one, which can take a while to free.
+    pub fn replace_with(&mut self, new: Self) -> Self {
+        let mut old = mem::replace(self, new);
+        for entry in old.entries.values().filter(|entry| entry.tenure != Tenure::Lasting) {
+            self.insert(Arc::clone(&entry.placement), entry.tenure);
+        }
+        for (id, version) in mem::take(&mut old.unplaced).into_iter().flatten() {
+            if self.is_news(&id, version) {
+                self.remove(&id);
+                self.unplaced[0].insert(id, version);
             }
         }
+        old
     }
 
     pub fn sweep(&mut self) {
@@ -96,27 +111,42 @@ impl Routes {
             Tenure::Swept => false,
         });
         self.names.retain(|_, id| self.entries.contains_key(id));
+        self.unplaced[1] = mem::take(&mut self.unplaced[0]);
     }
 
     fn insert(&mut self, placement: Arc<Placement>, mut tenure: Tenure) {
         let id = &placement.sandbox.id;
-        if let Some(old) = self.entries.get(id) {
-            if old.placement.version > placement.version {
-                return;
-            }
-            if old.placement.version == placement.version && old.tenure == Tenure::Lasting {
-                tenure = Tenure::Lasting;
-            }
-            // Another sandbox may have taken the name since.
-            if let Some(name) = old.placement.name().filter(|name| self.names.get(name) == Some(id))
-            {
-                self.names.remove(&name);
-            }
+        if !self.is_news(id, placement.version) {
+            return;
+        }
+        let old = self.remove(id).filter(|old| old.placement.version == placement.version);
+        if old.is_some_and(|old| old.tenure == Tenure::Lasting) {
+            tenure = Tenure::Lasting;
+        }
+        if placement.endpoint.is_empty() || placement.sandbox.state() == State::Deleted {
+            self.unplaced[0].insert(id.clone(), placement.version);
+            return;
         }
         if let Some(name) = placement.name() {
             self.names.insert(name, id.clone());
         }
         self.entries.insert(id.clone(), Entry { placement, tenure });
+    }
+
+    fn is_news(&self, id: &str, version: u64) -> bool {
+        let placed = self.entries.get(id).map(|entry| &entry.placement.version);
+        let unplaced = self.unplaced.iter().filter_map(|versions| versions.get(id));
+        unplaced.chain(placed).all(|known| *known <= version)
+    }
+
+    fn remove(&mut self, id: &str) -> Option<Entry> {
+        let old = self.entries.remove(id)?;
+        // Another sandbox may have taken the name since.
+        let still_its = |name: &_| self.names.get(name).is_some_and(|owner| owner == id);
+        if let Some(name) = old.placement.name().filter(still_its) {
+            self.names.remove(&name);
+        }
+        Some(old)
     }
 }
 
@@ -126,8 +156,7 @@ impl Placement {
     }
 
     fn name(&self) -> Option<(String, String)> {
-        let name = self.sandbox.name.clone().filter(|_| self.sandbox.state() != State::Deleted)?;
-        Some((self.sandbox.tenant.clone(), name))
+        self.sandbox.name.clone().map(|name| (self.sandbox.tenant.clone(), name))
     }
 }
 
@@ -173,7 +202,7 @@ mod tests {
         routes.watched(route("a", "web", 2, State::Deleted));
         routes.sweep();
         routes.answered(route("a", "web", 1, State::Running));
-        assert_eq!((routes.version("a"), routes.version("web")), (Some(2), None));
+        assert_eq!((routes.version("a"), routes.version("web")), (None, None));
     }
 
     #[test]
@@ -185,8 +214,10 @@ mod tests {
         routes.answered(route("confirmed", "n4", 1, State::Running));
         routes.watched(route("confirmed", "n4", 1, State::Running));
         routes.answered(route("confirmed", "n4", 1, State::Running));
+        assert!(routes.by_id("deleted").is_none() && routes.by_id("suspended").is_none());
         routes.sweep();
         routes.sweep();
+        assert!(routes.unplaced.iter().all(HashMap::is_empty));
         assert_eq!(routes.entries.keys().collect::<Vec<_>>(), ["confirmed"]);
         assert_eq!(routes.names.values().collect::<Vec<_>>(), ["confirmed"]);
     }
@@ -213,7 +244,10 @@ mod tests {
         routes.watched(route("gone", "n1", 1, State::Running));
         routes.answered(route("a", "n2", 5, State::Running));
         new.watched(route("a", "n2", 4, State::Running));
+        routes.answered(route("b", "n3", 7, State::Deleted));
+        new.watched(route("b", "n3", 6, State::Running));
         routes.replace_with(new);
+        assert_eq!(routes.version("b"), None);
         assert_eq!((routes.version("gone"), routes.version("a")), (None, Some(5)));
     }
 }

@@ -1,7 +1,7 @@
 //! A sandbox's life, which the scheduler decides.
 
 use coppice_proto::{
-    Result,
+    Result, SandboxId,
     api::{
         BranchSandbox, Branches, CreateSandbox, MapPatch, Page, ResumeSandbox, Sandbox,
         SandboxFilter, UpdateSandbox,
@@ -9,11 +9,13 @@ use coppice_proto::{
     cluster::{
         self, BASE_TEMPLATE, BranchRequest, CreateRequest, ListSandboxesRequest, MapChange,
         ResumeRequest, RollbackRequest, Route, SandboxRequest, SizeChoice, State, SuspendRequest,
-        UpdateRequest, create_request::Source, update_request::Name,
+        UpdateRequest,
+        create_request::Source,
+        update_request::{Name, Ports},
     },
 };
 
-use super::{Caller, Operations, Paging, answer, check};
+use super::{Caller, Operations, Paging, Repeat, call, check};
 
 impl Operations {
     pub async fn create_sandbox(&self, caller: &Caller, asked: CreateSandbox) -> Result<Sandbox> {
@@ -27,7 +29,7 @@ impl Operations {
         };
         let network = asked.network.map(TryInto::try_into).transpose()?;
         let CreateSandbox { name, vcpus, memory_mib, disk_mib, env, labels, disk_only, .. } = asked;
-        let request = caller.request(CreateRequest {
+        let request = CreateRequest {
             source: Some(source),
             name,
             size: Some(SizeChoice { vcpus, memory_mib, disk_mib }),
@@ -36,14 +38,17 @@ impl Operations {
             network,
             lifetime,
             disk_only: disk_only.unwrap_or(false),
-            ..Default::default()
-        });
-        Ok(self.shown(answer(self.scheduler().create_sandbox(request).await)?))
+            worker_labels: asked.worker_labels,
+            public_ports: ports(asked.public_ports)?,
+            // So that a repeat joins the first, with no record of an idempotency key to keep.
+            id: SandboxId::random().into(),
+        };
+        Ok(self.shown(call!(self.scheduler().create_sandbox, caller, Repeat::Safe, request).await?))
     }
 
     pub async fn sandbox(&self, caller: &Caller, sandbox: String) -> Result<Sandbox> {
-        let request = caller.request(SandboxRequest { sandbox });
-        Ok(self.shown(answer(self.scheduler().get_sandbox(request).await)?))
+        let request = SandboxRequest { sandbox };
+        Ok(self.shown(call!(self.scheduler().get_sandbox, caller, Repeat::Safe, request).await?))
     }
 
     pub async fn sandboxes(
@@ -52,12 +57,12 @@ impl Operations {
         filter: SandboxFilter,
         paging: Paging,
     ) -> Result<Page<Sandbox>> {
-        let request = caller.request(ListSandboxesRequest {
+        let request = ListSandboxesRequest {
             filter: Some(selection(filter)),
             limit: paging.checked_limit()?,
             cursor: paging.cursor,
-        });
-        let page = answer(self.scheduler().list_sandboxes(request).await)?;
+        };
+        let page = call!(self.scheduler().list_sandboxes, caller, Repeat::Safe, request).await?;
         Ok(Page::new(page.items, page.next_cursor))
     }
 
@@ -68,20 +73,22 @@ impl Operations {
         patch: UpdateSandbox,
     ) -> Result<Sandbox> {
         let lifetime = Some((&patch).into());
-        let request = caller.request(UpdateRequest {
+        let repeat = Repeat::if_id(patch.name.is_none() || SandboxId::could_be(&sandbox));
+        let request = UpdateRequest {
             sandbox,
             name: patch.name.map(|value| Name { value }),
             labels: patch.labels.map(map_change),
             env: patch.env.map(map_change),
             lifetime,
-            ..Default::default()
-        });
-        Ok(self.shown(answer(self.scheduler().update_sandbox(request).await)?))
+            public_ports: patch.public_ports.map(ports).transpose()?.map(|value| Ports { value }),
+        };
+        Ok(self.shown(call!(self.scheduler().update_sandbox, caller, repeat, request).await?))
     }
 
     pub async fn delete_sandbox(&self, caller: &Caller, sandbox: String) -> Result<()> {
-        let request = caller.request(SandboxRequest { sandbox });
-        self.learn(answer(self.scheduler().delete_sandbox(request).await)?);
+        let repeat = Repeat::if_id(SandboxId::could_be(&sandbox));
+        let request = SandboxRequest { sandbox };
+        self.learn(call!(self.scheduler().delete_sandbox, caller, repeat, request).await?);
         Ok(())
     }
 
@@ -93,19 +100,20 @@ impl Operations {
         if filter == SandboxFilter::default() {
             return Err(check::invalid("say which sandboxes to delete, with `state` or `label`"));
         }
-        let request = caller.request(selection(filter));
-        let deleted = answer(self.scheduler().delete_sandboxes(request).await)?;
+        let request = selection(filter);
+        let deleted =
+            call!(self.scheduler().delete_sandboxes, caller, Repeat::IfKeyed, request).await?;
         Ok(Page::new(deleted.items.into_iter().map(|route| self.shown(route)), None))
     }
 
     pub async fn pause(&self, caller: &Caller, sandbox: String) -> Result<Sandbox> {
-        let request = caller.request(SandboxRequest { sandbox });
-        Ok(self.shown(answer(self.scheduler().pause(request).await)?))
+        let request = SandboxRequest { sandbox };
+        Ok(self.shown(call!(self.scheduler().pause, caller, Repeat::Safe, request).await?))
     }
 
     pub async fn suspend(&self, caller: &Caller, sandbox: String) -> Result<Sandbox> {
-        let request = caller.request(SuspendRequest { sandbox });
-        Ok(self.shown(answer(self.scheduler().suspend(request).await)?))
+        let request = SuspendRequest { sandbox };
+        Ok(self.shown(call!(self.scheduler().suspend, caller, Repeat::Safe, request).await?))
     }
 
     pub async fn resume(
@@ -114,12 +122,13 @@ impl Operations {
         sandbox: String,
         ResumeSandbox { disk_only, vcpus, memory_mib, disk_mib, .. }: ResumeSandbox,
     ) -> Result<Sandbox> {
-        let request = caller.request(ResumeRequest {
+        let repeat = if disk_only == Some(true) { Repeat::UnderKey } else { Repeat::Safe };
+        let request = ResumeRequest {
             sandbox,
             disk_only: disk_only.unwrap_or(false),
             size: Some(SizeChoice { vcpus, memory_mib, disk_mib }),
-        });
-        Ok(self.shown(answer(self.scheduler().resume(request).await)?))
+        };
+        Ok(self.shown(call!(self.scheduler().resume, caller, repeat, request).await?))
     }
 
     pub async fn rollback(
@@ -128,8 +137,8 @@ impl Operations {
         sandbox: String,
         snapshot: String,
     ) -> Result<Sandbox> {
-        let request = caller.request(RollbackRequest { sandbox, snapshot });
-        Ok(self.shown(answer(self.scheduler().rollback(request).await)?))
+        let request = RollbackRequest { sandbox, snapshot };
+        Ok(self.shown(call!(self.scheduler().rollback, caller, Repeat::UnderKey, request).await?))
     }
 
     pub async fn branch(
@@ -138,15 +147,15 @@ impl Operations {
         sandbox: String,
         asked: BranchSandbox,
     ) -> Result<Branches> {
-        let request = caller.request(BranchRequest {
+        let request = BranchRequest {
             sandbox,
             count: asked.count.unwrap_or(1),
             lifetime: Some((&asked).into()),
             labels: asked.labels,
             env: asked.env,
             network: asked.network.map(TryInto::try_into).transpose()?,
-        });
-        let reply = answer(self.scheduler().branch(request).await)?;
+        };
+        let reply = call!(self.scheduler().branch, caller, Repeat::UnderKey, request).await?;
         for route in &reply.items {
             self.learn(route.clone());
         }
@@ -162,6 +171,11 @@ impl Operations {
 fn selection(filter: SandboxFilter) -> cluster::SandboxFilter {
     let state = filter.state.map(|state| State::from(state).into());
     cluster::SandboxFilter { state, labels: filter.labels }
+}
+
+fn ports(asked: Option<Vec<u16>>) -> Result<Vec<u32>> {
+    let checked = |port| check::within("public_ports", port, 1..=u16::MAX).map(u32::from);
+    asked.into_iter().flatten().map(checked).collect()
 }
 
 fn map_change(patch: MapPatch) -> MapChange {

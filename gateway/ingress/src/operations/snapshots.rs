@@ -12,7 +12,7 @@ use coppice_proto::{
 };
 use futures::StreamExt;
 
-use super::{Caller, Download, Operations, Paging, answer, scheduler_error};
+use super::{Caller, Download, Operations, Paging, Repeat, call, scheduler_error};
 
 static ZEROS: [u8; CHUNK_BYTES] = [0; CHUNK_BYTES];
 
@@ -23,8 +23,8 @@ impl Operations {
         sandbox: String,
         CreateSnapshot { name, labels, ttl_s, .. }: CreateSnapshot,
     ) -> Result<Snapshot> {
-        let request = caller.request(CreateSnapshotRequest { sandbox, name, labels, ttl_s });
-        Ok(answer(self.scheduler().create_snapshot(request).await)?.into())
+        let request = CreateSnapshotRequest { sandbox, name, labels, ttl_s };
+        Ok(call!(self.scheduler().create_snapshot, caller, Repeat::UnderKey, request).await?.into())
     }
 
     pub async fn snapshot(&self, caller: &Caller, snapshot: String) -> Result<Snapshot> {
@@ -37,19 +37,19 @@ impl Operations {
         filter: SnapshotFilter,
         paging: Paging,
     ) -> Result<Page<Snapshot>> {
-        let request = caller.request(ListSnapshotsRequest {
+        let request = ListSnapshotsRequest {
             sandbox: filter.sandbox,
             labels: filter.labels,
             limit: paging.checked_limit()?,
             cursor: paging.cursor,
-        });
-        let page = answer(self.scheduler().list_snapshots(request).await)?;
+        };
+        let page = call!(self.scheduler().list_snapshots, caller, Repeat::Safe, request).await?;
         Ok(Page::new(page.items, page.next_cursor))
     }
 
     pub async fn delete_snapshot(&self, caller: &Caller, snapshot: String) -> Result<()> {
-        let request = caller.request(SnapshotRequest { snapshot });
-        answer(self.scheduler().delete_snapshot(request).await).map(drop)
+        let request = SnapshotRequest { snapshot };
+        call!(self.scheduler().delete_snapshot, caller, Repeat::IfKeyed, request).await.map(drop)
     }
 
     /// The size of a snapshot's disk, and exactly that many bytes or else an error.
@@ -58,8 +58,8 @@ impl Operations {
         let record = self.snapshot_record(caller, snapshot).await?;
         let size = record.size.unwrap_or_default().disk_bytes();
         // By id, since the name could pass to another snapshot in between.
-        let request = caller.request(SnapshotRequest { snapshot: record.id });
-        let mut pieces = answer(self.scheduler().export_disk(request).await)?;
+        let request = SnapshotRequest { snapshot: record.id };
+        let mut pieces = call!(self.scheduler().export_disk, caller, Repeat::Safe, request).await?;
         let mut next = pieces.message().await.map_err(scheduler_error)?;
 
         let wrong_size = || Code::Internal.because("the disk is not of its recorded size");
@@ -91,7 +91,8 @@ impl Operations {
         caller: &Caller,
         snapshot: String,
     ) -> Result<cluster::Snapshot> {
-        answer(self.scheduler().get_snapshot(caller.request(SnapshotRequest { snapshot })).await)
+        call!(self.scheduler().get_snapshot, caller, Repeat::Safe, SnapshotRequest { snapshot })
+            .await
     }
 }
 

@@ -1,16 +1,18 @@
-//! Keeps the copy of the routes current.
+//! Keeps the copies of the keys and the routes current.
 
 use std::{collections::HashSet, convert::Infallible, sync::Arc, time::Duration};
 
 use coppice_proto::{
     Code, Result,
-    cluster::{Empty, Route},
+    cluster::{Empty, Route, RouteUpdate},
 };
+use parking_lot::RwLockWriteGuard;
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
 use super::{
     Operations, answer,
     backoff::Backoff,
+    keyring::Keyring,
     routes::{Placement, Routes},
     scheduler_error,
 };
@@ -34,6 +36,12 @@ impl Operations {
         }
     }
 
+    /// Signs port tokens, and is the same on every gateway.
+    #[expect(dead_code, reason = "no port is forwarded yet")]
+    pub(super) fn port_key(&self) -> bytes::Bytes {
+        self.routes.read().port_key.clone()
+    }
+
     /// Notes the route that a call answered with, so that the caller's next request finds it.
     pub(super) fn learn(&self, route: Route) -> Arc<Placement> {
         let placement = Arc::new(Placement::from(route));
@@ -46,7 +54,7 @@ impl Operations {
         let mut sweeps = interval_at(Instant::now() + SWEEP_PERIOD, SWEEP_PERIOD);
         sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
         // The old copy serves until the new one is whole.
-        let mut building = Some(Routes::default());
+        let mut building = Some(<(Keyring, Routes)>::default());
         loop {
             let update = tokio::select! {
                 update = updates.message() => update.map_err(scheduler_error)?,
@@ -55,25 +63,41 @@ impl Operations {
                     continue;
                 }
             };
-            let update = update.ok_or_else(|| Code::Unavailable.because("the watch ended"))?;
+            let mut update = update.ok_or_else(|| Code::Unavailable.because("the watch ended"))?;
             if update.reset {
-                building = Some(Routes::default());
+                building = Some(Default::default());
             }
+            self.schedulers.learn(&update.schedulers);
             match &mut building {
-                Some(new) => new.apply(update),
-                None => self.routes.write().apply(update),
+                Some((keyring, routes)) => {
+                    keyring.apply(&mut update);
+                    routes.apply(update);
+                }
+                None => self.apply(update),
             }
-            if let Some(new) = building.take_if(|new| new.has_caught_up()) {
-                self.routes.write().replace_with(new);
+            if let Some((keyring, routes)) = building.take_if(|(_, new)| new.has_caught_up()) {
+                // The keys first, as the routes say whether this ingress is ready.
+                self.keyring.send_modify(|old| old.replace_with(keyring));
+                let old = self.routes.write().replace_with(routes);
+                drop(old);
                 *caught_up = true;
             }
         }
     }
 
+    fn apply(&self, mut update: RouteUpdate) {
+        if !(update.keys.is_empty() && update.revoked.is_empty() && update.tenants.is_empty()) {
+            self.keyring.send_modify(|keyring| keyring.apply(&mut update));
+        }
+        self.routes.write().apply(update);
+    }
+
     fn sweep(&self) {
         let mut routes = self.routes.write();
         routes.sweep();
-        let in_use: HashSet<_> = routes.endpoints().collect();
-        self.workers.lock().retain(|endpoint, _| in_use.contains(endpoint.as_str()));
+        let routes = RwLockWriteGuard::downgrade(routes);
+        let in_use: HashSet<_> =
+            routes.placements().map(|it| (it.sandbox.worker(), it.endpoint.as_str())).collect();
+        self.workers.write().retain(|(name, endpoint), _| in_use.contains(&(name, endpoint)));
     }
 }

@@ -11,10 +11,7 @@ use coppice_proto::{
 use futures::TryStreamExt;
 use tokio::join;
 
-use super::{
-    peer::{PATIENCE, Replies},
-    rig::*,
-};
+use super::{peer::Replies, rig::*};
 use crate::limits::Limits;
 
 const FOLLOW: &str = "GET /v1/sandboxes/web/commands/cm1/events";
@@ -82,13 +79,14 @@ async fn a_quiet_stream_carries_comments() {
 
 #[tokio::test]
 async fn the_client_carries_on_after_a_break_with_no_byte_lost_or_repeated() {
-    let rig = Rig::within(Limits { inquest_time: SHORT, ..Limits::DEFAULT }).await;
+    let rig = Rig::within(Limits { wake_time: SHORT, ..Limits::DEFAULT }).await;
     let (events, agent) = streaming(&rig).await;
     let id = events.command().id.clone();
     let (finished, ()) = join!(events.finish(), async {
         agent.send(stdout(3, &b"on\xff"[..])).await;
         agent.fail(Code::WorkerUnreachable).await;
-        rig.worker.expect::<()>("Follow").await.refuse(Code::WorkerUnreachable, "still away");
+        // The ingress gives up on this one, and the next is the client's own.
+        let _unanswered = rig.worker.expect::<()>("Follow").await;
         let follow = rig.worker.expect::<FollowRequest>("Follow").await;
         let (_, request) = follow.reply_all(vec![started(&id), stdout(6, "two"), exited(7, 0)]);
         assert_eq!(request, FollowRequest { id: id.clone(), position: 3 });
@@ -101,10 +99,13 @@ async fn a_suspend_ends_the_stream_with_an_error_and_a_place_to_carry_on_from() 
     let rig = Rig::new().await;
     let (mut events, agent) = streaming(&rig).await;
     agent.send(stdout(3, "one")).await;
+    rig.tell(routed(rig.route(State::Suspended, 2))).await;
     agent.fail(Code::SandboxSuspended).await;
+    rig.scheduler.expect::<()>("GetSandbox").await.reply(rig.route(State::Suspended, 2));
     assert_eq!(events.try_next().await.unwrap().unwrap().kind, EventKind::Stdout("one".into()));
     assert_eq!(events.try_next().await.unwrap_err().code(), Some(Code::SandboxSuspended));
 
+    rig.tell(routed(rig.route(State::Running, 3))).await;
     let (resumed, (_, request)) =
         join!(rig.client.events_after(ID, "cm1", events.last_event_id()), async {
             rig.worker.expect::<FollowRequest>("Follow").await.reply(started("cm1"))
@@ -117,12 +118,14 @@ async fn a_command_is_lost_when_its_sandbox_dies_is_deleted_or_is_rolled_back() 
     let fates: [fn(&Rig) -> Route; 3] =
         [|rig| rig.route(State::Failed, 2), |rig| rig.route(State::Deleted, 2), rolled_back];
     for fate in fates {
-        let rig = Rig::within(Limits { inquest_time: PATIENCE, ..Limits::DEFAULT }).await;
+        let rig = Rig::new().await;
         let (events, _agent) = streaming(&rig).await;
         rig.worker.crash();
         let (finished, ()) = join!(events.finish(), async {
             // The record lags behind the break.
-            for route in [rig.route(State::Running, 1), fate(&rig)] {
+            let route = fate(&rig);
+            rig.tell(routed(route.clone())).await;
+            if route.endpoint.is_empty() {
                 rig.scheduler.expect::<()>("GetSandbox").await.reply(route);
             }
         });

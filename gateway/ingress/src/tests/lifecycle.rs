@@ -6,7 +6,10 @@ use coppice_proto::{
     cluster::{
         self, BranchReply, BranchRequest, CreateRequest, LifetimeChange, ListSandboxesRequest,
         MapChange, ResumeRequest, SandboxPage, SizeChoice, State, Template, Templates,
-        UpdateRequest, create_request::Source, lifetime_change::Seconds, update_request::Name,
+        UpdateRequest,
+        create_request::Source,
+        lifetime_change::Seconds,
+        update_request::{Name, Ports},
     },
 };
 use serde_json::{Value, json};
@@ -18,7 +21,8 @@ use super::rig::*;
 async fn create_passes_on_what_was_asked_and_leaves_the_rest_to_the_scheduler() {
     let rig = Rig::new().await;
     let asked = CreateSandbox::default().name("web").vcpus(2).label("a", "b").env("C", "d");
-    let asked = asked.ttl_s(60).on_ttl(OnTtl::Suspend);
+    let asked = asked.ttl_s(60).on_ttl(OnTtl::Suspend).failover(true);
+    let asked = asked.worker_label("zone", "a").public_ports([80]);
     let (sandbox, (call, request)) = join!(rig.client.create_sandbox(&asked), async {
         let create = rig.scheduler.expect::<CreateRequest>("CreateSandbox").await;
         create.reply(rig.route(State::Running, 1))
@@ -33,11 +37,14 @@ async fn create_passes_on_what_was_asked_and_leaves_the_rest_to_the_scheduler() 
         lifetime: Some(LifetimeChange {
             ttl_s: Some(Seconds { value: Some(60) }),
             suspend_on_ttl: Some(true),
+            failover: Some(true),
             ..LifetimeChange::default()
         }),
         disk_only: false,
         network: None,
-        ..Default::default()
+        worker_labels: map([("zone", "a")]),
+        public_ports: vec![80],
+        id: request.id.clone(),
     };
     assert_eq!(request, expected);
 }
@@ -45,7 +52,10 @@ async fn create_passes_on_what_was_asked_and_leaves_the_rest_to_the_scheduler() 
 #[tokio::test]
 async fn a_patch_tells_null_from_left_out() {
     let rig = Rig::new().await;
-    let patch = json!({"name": null, "labels": {"a": null, "b": "c"}, "env": null, "ttl_s": null});
+    let patch = json!({
+        "name": null, "labels": {"a": null, "b": "c"}, "env": null, "ttl_s": null,
+        "public_ports": null,
+    });
     let (_, (_, request)) =
         join!(rig.request("PATCH /v1/sandboxes/web").json(&patch).send(), async {
             let update = rig.scheduler.expect::<UpdateRequest>("UpdateSandbox").await;
@@ -60,7 +70,7 @@ async fn a_patch_tells_null_from_left_out() {
             ttl_s: Some(Seconds { value: None }),
             ..LifetimeChange::default()
         }),
-        ..Default::default()
+        public_ports: Some(Ports::default()),
     };
     assert_eq!(request, expected);
 }

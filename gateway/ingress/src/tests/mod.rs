@@ -1,12 +1,18 @@
 //! The ingress over real sockets, with the test speaking for the scheduler and the worker.
 
+mod audit;
+mod changes;
 mod commands;
 mod connections;
+mod continuity;
 mod contract;
 mod events;
 mod files;
+mod fleet;
+mod keys;
 mod lifecycle;
 mod peer;
 mod requests;
 mod rig;
 mod routing;
+mod tls;

@@ -12,7 +12,7 @@ use tokio::{
     net::UnixListener,
     sync::{Mutex, mpsc, oneshot},
     task::{JoinHandle, JoinSet},
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{
@@ -91,6 +91,15 @@ impl Peer {
     pub fn crash(&self) {
         self.server.abort();
     }
+
+    /// Crashes, stays away for a moment, and listens at the same place again.
+    pub async fn restart(&self) -> Self {
+        self.crash();
+        let socket = PathBuf::from(self.endpoint.trim_start_matches("unix://"));
+        std::fs::remove_file(&socket).unwrap();
+        sleep(Duration::from_millis(50)).await;
+        Self::listen(socket)
+    }
 }
 
 impl<T> Pending<T> {
@@ -102,6 +111,11 @@ impl<T> Pending<T> {
 
     pub fn reply<R: Message + 'static>(self, message: R) -> (Call, T) {
         self.reply_all(vec![message])
+    }
+
+    /// Ends the call with no answer, and gives back what was asked.
+    pub fn cut(self) -> T {
+        self.request
     }
 
     pub fn refuse(self, code: Code, message: &str) {

@@ -25,8 +25,7 @@ async fn only_an_admin_key_acts_on_the_cluster() {
     let rig = Rig::new().await;
     assert_eq!(rig.client.verify().await.unwrap_err().code(), Some(Code::Forbidden));
     assert_eq!(rig.client.collect().await.unwrap_err().code(), Some(Code::Forbidden));
-    let admin = rig.client_with(ADMIN_KEY);
-    let (report, _) = join!(admin.collect(), async {
+    let (report, _) = join!(rig.admin.collect(), async {
         let report = Collection { deleted_bytes: 9, ..Collection::default() };
         rig.scheduler.expect::<Empty>("Collect").await.reply(report)
     });
@@ -36,7 +35,7 @@ async fn only_an_admin_key_acts_on_the_cluster() {
 #[tokio::test]
 async fn unknown_routes_and_methods_get_the_usual_error() {
     let rig = Rig::new().await;
-    assert_says(&refusal(rig.request("GET /v1/secrets")).await, "404 not_found", "/v1/secrets");
+    assert_says(&refusal(rig.request("GET /v1/gpus")).await, "404 not_found", "/v1/gpus");
     assert_says(&refusal(rig.request("PUT /v1/sandboxes")).await, "405 method_not", "PUT");
     assert_says(&refusal(rig.request("POST /healthz")).await, "405 method_not", "POST");
     let response = rig.request("GET /v1/sandboxes/web/pause").send().await.unwrap();
@@ -56,7 +55,9 @@ async fn a_bad_body_is_refused_with_its_cause_and_goes_no_further() {
         (create, "{} {}", "not JSON"),
         (create, "[]", "JSON object"),
         (create, "name=web", "JSON object"),
-        (create, r#"{"network":{}}"#, "unknown field `network`"),
+        (create, r#"{"gpus":1}"#, "unknown field `gpus`"),
+        (create, r#"{"public_ports":[0]}"#, "`public_ports`"),
+        (create, r#"{"public_ports":[65536]}"#, "`public_ports[0]`"),
         (create, r#"{"name":"a","name":"b"}"#, "duplicate field `name`"),
         (create, r#"{"vcpus":-1}"#, "`vcpus`"),
         (create, r#"{"memory_mib":1e99}"#, "`memory_mib`"),
@@ -71,7 +72,7 @@ async fn a_bad_body_is_refused_with_its_cause_and_goes_no_further() {
         ("POST /v1/sandboxes/web/pause", r#"{"force":true}"#, "unknown field `force`"),
         ("POST /v1/sandboxes/web/rollback", "", "missing field `snapshot`"),
         ("POST /v1/sandboxes/web/branch", r#"{"count":0.5}"#, "`count`"),
-        ("POST /v1/sandboxes/web/branch", r#"{"failover":true}"#, "unknown field `failover`"),
+        ("POST /v1/sandboxes/web/branch", r#"{"name":"a"}"#, "unknown field `name`"),
         (run, "", "`command` and `argv`"),
         (run, r#"{"command":"a","argv":["a"]}"#, "`command` and `argv`"),
         (run, r#"{"command":""}"#, "`command` is empty"),

@@ -1,8 +1,9 @@
 //! An ingress between two stand-ins, with one running sandbox.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use coppice_client::Client;
+use coppice_mesh::{Dialer, Schedulers};
 use coppice_proto::{
     ApiKey,
     agent::{self, Event, RunRequest, event::Kind},
@@ -10,6 +11,7 @@ use coppice_proto::{
     cluster::{self, Empty, Route, RouteUpdate, Sandbox, SandboxRequest, State},
 };
 use http::Method;
+use parking_lot::Mutex;
 use reqwest::RequestBuilder;
 use tempfile::TempDir;
 use tokio::{
@@ -21,7 +23,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::peer::{PATIENCE, Peer, Replies};
-use crate::{Config, limits::Limits};
+use crate::{Config, Tls, limits::Limits};
 
 pub const KEY: &str = "cop_user";
 pub const ADMIN_KEY: &str = "cop_admin";
@@ -34,14 +36,17 @@ pub const SHORT: Duration = Duration::from_millis(100);
 
 pub struct Rig {
     pub client: Client,
+    pub admin: Client,
     pub scheduler: Peer,
     pub worker: Peer,
     pub watch: Replies<RouteUpdate>,
     pub shutdown: CancellationToken,
     pub served: JoinHandle<coppice_proto::Result<()>>,
     pub address: SocketAddr,
+    /// Whom each link was made for.
+    pub dialled: Arc<Mutex<Vec<String>>>,
+    pub folder: TempDir,
     http: reqwest::Client,
-    _folder: TempDir,
 }
 
 impl Rig {
@@ -58,16 +63,29 @@ impl Rig {
 
     /// The watch is open, and has said nothing.
     pub async fn unready(limits: Limits) -> Self {
+        Self::serving(limits, None).await
+    }
+
+    pub async fn serving(limits: Limits, tls: Option<Tls>) -> Self {
         let folder = TempDir::new().unwrap();
         let scheduler = Peer::listen(folder.path().join("scheduler"));
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         let shutdown = CancellationToken::new();
-        let config = Config { scheduler: scheduler.endpoint.clone() };
+        let dialled = Arc::<Mutex<Vec<_>>>::default();
+        let noted = Arc::clone(&dialled);
+        let dialer = Dialer::new(move |endpoint, callee| {
+            noted.lock().push(format!("{callee:?}"));
+            Dialer::default().link(endpoint, callee)
+        });
+        let schedulers = Schedulers::new(&dialer, &[&scheduler.endpoint]).unwrap();
+        let audit_log = Some(folder.path().join("audit"));
+        let config = Config { schedulers, dialer, tls, audit_log };
         let served = tokio::spawn(crate::serve_within(limits, config, listener, shutdown.clone()));
         Self {
             // First, as it installs the TLS provider that the plain client needs too.
-            client: Client::new(format!("http://{address}"), KEY).unwrap(),
+            client: impatient(address, KEY),
+            admin: impatient(address, ADMIN_KEY),
             http: reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap(),
             watch: scheduler.expect::<Empty>("WatchRoutes").await.accept().0,
             worker: Peer::listen(folder.path().join("worker")),
@@ -75,7 +93,8 @@ impl Rig {
             shutdown,
             served,
             address,
-            _folder: folder,
+            dialled,
+            folder,
         }
     }
 
@@ -87,6 +106,7 @@ impl Rig {
             name: Some("web".into()),
             state: state.into(),
             generation: 1,
+            worker: Some("w1".into()),
             env: map([("A", "sandbox"), ("B", "sandbox")]),
             ..Sandbox::default()
         };
@@ -96,7 +116,21 @@ impl Rig {
     }
 
     pub fn client_with(&self, key: &str) -> Client {
-        Client::new(self.client.url(), key).unwrap()
+        impatient(self.address, key)
+    }
+
+    pub fn audit_log(&self) -> PathBuf {
+        self.folder.path().join("audit")
+    }
+
+    /// Sends a message of the watch, and waits until the ingress has taken it in.
+    pub async fn tell(&self, update: RouteUpdate) {
+        let witness = format!("cop_{}", rand::random::<u64>());
+        self.watch.send(update).await;
+        let keys = vec![key(&witness, "witness")];
+        self.watch.send(RouteUpdate { keys, ..RouteUpdate::default() }).await;
+        let ask = || self.anonymous("GET /v1/sandboxes?limit=0").bearer_auth(&witness).send();
+        eventually(async || ask().await.unwrap().status() == 400).await;
     }
 
     /// A request such as `GET /healthz`, with no key.
@@ -132,15 +166,26 @@ impl Rig {
     }
 }
 
-pub fn whole_state(routes: Vec<Route>) -> RouteUpdate {
-    let key = |key, tenant: &str, admin| cluster::ApiKey {
-        digest: ApiKey::new(key).digest().to_vec().into(),
+fn impatient(address: SocketAddr, key: &str) -> Client {
+    Client::new(format!("http://{address}"), key).unwrap().patience(Duration::ZERO)
+}
+
+pub fn key(secret: &str, tenant: &str) -> cluster::ApiKey {
+    cluster::ApiKey {
+        digest: ApiKey::new(secret).digest().to_vec().into(),
+        id: secret.replace("cop_", "id-of-"),
         tenant: tenant.into(),
-        admin,
+        admin: secret == ADMIN_KEY,
         ..Default::default()
-    };
-    let keys =
-        vec![key(KEY, "acme", false), key(ADMIN_KEY, "acme", true), key(STRANGER_KEY, "x", false)];
+    }
+}
+
+pub fn routed(route: Route) -> RouteUpdate {
+    RouteUpdate { routes: vec![route], ..RouteUpdate::default() }
+}
+
+pub fn whole_state(routes: Vec<Route>) -> RouteUpdate {
+    let keys = vec![key(KEY, "acme"), key(ADMIN_KEY, "acme"), key(STRANGER_KEY, "x")];
     RouteUpdate { reset: true, caught_up: true, routes, keys, ..Default::default() }
 }
 

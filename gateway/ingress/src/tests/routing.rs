@@ -116,15 +116,18 @@ async fn a_call_that_had_no_effect_is_made_again_after_a_wake() {
 }
 
 #[tokio::test]
-async fn a_command_that_may_have_started_is_not_started_again() {
+async fn a_command_that_may_have_started_is_not_started_again_after_a_rollback() {
     let rig = Rig::new().await;
     let request = RunCommand::shell("true");
     let (command, ()) = join!(rig.client.start(ID, &request), async {
         let (events, _) = rig.worker.expect::<RunRequest>("Run").await.accept::<()>();
         events.fail(Code::SandboxSuspended).await;
+        let mut rolled_back = rig.route(State::Running, 2);
+        rolled_back.sandbox.as_mut().unwrap().generation = 2;
+        rig.wakes(rolled_back).await;
     });
-    assert_eq!(command.unwrap_err().code(), Some(Code::SandboxSuspended));
-    rig.scheduler.assert_not_called().await;
+    assert_eq!(command.unwrap_err().code(), Some(Code::HistoryChanged));
+    rig.worker.assert_not_called().await;
 }
 
 #[tokio::test]
@@ -166,7 +169,7 @@ async fn a_worker_that_always_refuses_is_given_up_on() {
 async fn a_silent_worker_and_a_dead_one_each_give_an_error() {
     let rig = Rig::within(Limits { answer_time: SHORT, ..Limits::DEFAULT }).await;
     assert_says(&refusal(rig.request(LIST)).await, "502 agent_unresponsive", "in time");
-    let rig = Rig::new().await;
+    let rig = Rig::within(Limits { restart_time: SHORT, ..Limits::DEFAULT }).await;
     rig.worker.crash();
     assert_says(&refusal(rig.request(LIST)).await, "503 worker_unreachable", "try again");
 }

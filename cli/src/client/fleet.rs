@@ -1,0 +1,102 @@
+//! Changes to a cluster's workers and schedulers.
+
+use anyhow::{Result, ensure};
+use clap::{Args, Subcommand};
+use coppice_client::{
+    Client,
+    api::{ChangeWorker, FateOutcome},
+};
+
+use super::status;
+use crate::{
+    output::{self, Format, or_dash},
+    progress,
+};
+
+#[derive(Subcommand)]
+pub enum Worker {
+    /// Place nothing more on a worker
+    Cordon(Change),
+    /// End a worker's cordon or drain
+    Uncordon(Change),
+    /// Cordon a worker and move its sandboxes, with their processes alive. Fails if one is stuck
+    Drain(Change),
+    /// Give a silent worker up for good. Its sandboxes go back to their last snapshots
+    DeclareLost(Change),
+}
+
+#[derive(Args)]
+pub struct Change {
+    /// Its name
+    worker: String,
+    /// Change nothing, and show what would happen
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Worker {
+    pub async fn run(self, client: &Client) -> Result<()> {
+        let (Self::Cordon(asked)
+        | Self::Uncordon(asked)
+        | Self::Drain(asked)
+        | Self::DeclareLost(asked)) = &self;
+        let (name, how) = (&asked.worker, &ChangeWorker::default().dry_run(asked.dry_run));
+        let change = match self {
+            Self::Cordon(_) => client.cordon(name, how).await,
+            Self::Uncordon(_) => client.uncordon(name, how).await,
+            Self::Drain(_) => progress::during("draining", client.drain(name, how)).await,
+            Self::DeclareLost(_) => client.declare_lost(name, how).await,
+        }?;
+        let fates = &change.sandboxes;
+        if asked.format.json {
+            output::json(&change)?;
+        } else {
+            if !fates.is_empty() {
+                let outcome = if asked.dry_run { "WOULD BE" } else { "OUTCOME" };
+                asked.format.table(fates, ["SANDBOX", "TENANT", outcome, "REASON"], |fate| {
+                    let (outcome, reason) = (fate.outcome.to_string(), fate.reason.as_ref());
+                    [fate.sandbox.clone(), fate.tenant.clone(), outcome, or_dash(reason)]
+                })?;
+            }
+            if asked.dry_run {
+                output::line("this was a dry run, and nothing has changed")?;
+            } else {
+                output::line(format_args!("{name} is {}", change.worker.state))?;
+            }
+        }
+        let stuck = fates.iter().filter(|fate| fate.outcome == FateOutcome::Stuck).count();
+        ensure!(stuck == 0, "{stuck} of {} sandboxes cannot leave {name}", fates.len());
+        Ok(())
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Member {
+    /// List the schedulers
+    Ls(Format),
+    /// Add a scheduler that is running with an empty folder, and wait until it votes
+    Add {
+        name: String,
+        #[arg(value_name = "HOST:PORT")]
+        endpoint: String,
+    },
+    /// Remove a scheduler
+    Rm { name: String },
+}
+
+impl Member {
+    pub async fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::Ls(format) => {
+                format.table(&client.members().await?, status::MEMBER_HEADER, status::member)?;
+            }
+            Self::Add { name, endpoint } => {
+                progress::during("catching up", client.add_member(&name, &endpoint)).await?;
+            }
+            Self::Rm { name } => progress::during("removing", client.remove_member(&name)).await?,
+        }
+        Ok(())
+    }
+}

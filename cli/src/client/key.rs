@@ -1,0 +1,91 @@
+//! `key` and its subcommands.
+
+use std::time::SystemTime;
+
+use anyhow::Result;
+use clap::Subcommand;
+use coppice_client::{
+    Client,
+    api::{CreateKey, Key},
+};
+
+use super::sandbox::delete_each;
+use crate::{
+    output::{self, Format},
+    units::{self, Limit},
+};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Make an API key and print its secret, which is never shown again
+    Create {
+        /// Whose it is; made if it is new [default: your own]
+        #[arg(long)]
+        tenant: Option<String>,
+        /// Let it act on the whole cluster, and make keys for any tenant
+        #[arg(long)]
+        admin: bool,
+        /// What it is for
+        #[arg(long, value_name = "TEXT")]
+        description: Option<String>,
+        /// How long until it expires, such as 12h or 90d [default: never]
+        #[arg(long, value_name = "TIME", value_parser = units::limit)]
+        ttl: Option<Limit>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List API keys
+    Ls {
+        /// Only this tenant's
+        #[arg(long)]
+        tenant: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Revoke API keys, and end the streams that are open under them
+    #[command(visible_alias = "rm")]
+    Revoke {
+        #[arg(required = true)]
+        ids: Vec<String>,
+    },
+}
+
+impl Command {
+    pub async fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::Create { tenant, admin, description, ttl, format } => {
+                let mut request = CreateKey::default().admin(admin);
+                (request.tenant, request.description) = (tenant, description);
+                request.ttl_s = ttl.and_then(|limit| limit.0);
+                let new = client.create_key(&request).await?;
+                if format.json {
+                    return output::json(&new);
+                }
+                let Key { id, tenant, .. } = &new.key;
+                output::note(format_args!("made {id} for {tenant}; its secret is shown only now"));
+                output::line(&new.secret)
+            }
+            Self::Ls { tenant, format } => {
+                let header = ["ID", "TENANT", "ROLE", "AGE", "EXPIRES", "DESCRIPTION"];
+                format.table(&client.keys(tenant.as_deref()).await?, header, row)
+            }
+            Self::Revoke { ids } => delete_each(&ids, |id| client.revoke_key(id)).await,
+        }
+    }
+}
+
+fn row(key: &Key) -> [String; 6] {
+    let expires = match key.expires_at.map(SystemTime::from) {
+        None => "never".into(),
+        Some(at) => (at.duration_since(SystemTime::now()))
+            .map_or_else(|_| "expired".into(), |left| format!("in {}", units::show_span(left))),
+    };
+    [
+        key.id.clone(),
+        key.tenant.clone(),
+        if key.admin { "admin" } else { "user" }.into(),
+        units::show_age(key.created_at),
+        expires,
+        key.description.clone(),
+    ]
+}

@@ -1,0 +1,120 @@
+//! `tenant` and its subcommands.
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use coppice_client::{
+    Client, Code,
+    api::{SetQuota, Tenant},
+};
+
+use crate::{
+    output::{Format, or_dash},
+    units::{self, Limit, show_mebibytes},
+};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List tenants, with what each uses of its quota
+    Ls(Format),
+    /// Make a tenant, or change the limits that are given. Each may be `none`
+    Set(Set),
+}
+
+#[derive(Args)]
+pub struct Set {
+    name: String,
+    /// Sandboxes, suspended ones included
+    #[arg(long, value_name = "N", value_parser = count)]
+    sandboxes: Option<Limit>,
+    /// vCPUs of the sandboxes that have a worker
+    #[arg(long, value_name = "N", value_parser = count)]
+    vcpus: Option<Limit>,
+    /// Memory of the sandboxes that have a worker, such as 64G
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    memory: Option<Limit>,
+    /// Snapshots that users took
+    #[arg(long, value_name = "N", value_parser = count)]
+    snapshots: Option<Limit>,
+    /// Requests a second, through each gateway
+    #[arg(long, value_name = "N", value_parser = count)]
+    rate: Option<Limit>,
+}
+
+impl Command {
+    pub async fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::Ls(format) => {
+                let header = ["NAME", "SANDBOXES", "VCPUS", "MEMORY", "SNAPSHOTS", "RATE"];
+                format.table(&client.tenants().await?, header, row)
+            }
+            Self::Set(flags) => {
+                let quota = match client.tenant(&flags.name).await {
+                    Err(error) if error.code() == Some(Code::NotFound) => SetQuota::default(),
+                    tenant => tenant?.quota.into(),
+                };
+                client.set_tenant(&flags.name, &flags.over(quota)).await?;
+                Ok(())
+            }
+        }
+    }
+}
+
+impl Set {
+    fn over(&self, mut quota: SetQuota) -> SetQuota {
+        let given = |flag: Option<Limit>, old| flag.map_or(old, |limit| limit.0.map(u64::from));
+        quota.sandboxes = given(self.sandboxes, quota.sandboxes);
+        quota.vcpus = given(self.vcpus, quota.vcpus);
+        quota.memory_mib = given(self.memory, quota.memory_mib);
+        quota.snapshots = given(self.snapshots, quota.snapshots);
+        quota.requests_per_second = self.rate.map_or(quota.requests_per_second, |limit| limit.0);
+        quota
+    }
+}
+
+fn count(text: &str) -> Result<Limit, String> {
+    or_none(text, |text| text.parse().map_err(|_| "expected a whole number, or none".into()))
+}
+
+fn size(text: &str) -> Result<Limit, String> {
+    or_none(text, units::mebibytes)
+}
+
+fn or_none(text: &str, parse: fn(&str) -> Result<u32, String>) -> Result<Limit, String> {
+    (text != "none").then(|| parse(text)).transpose().map(Limit)
+}
+
+fn row(Tenant { name, quota, usage, .. }: &Tenant) -> [String; 6] {
+    let share = |used, limit: Option<u64>, show: fn(u64) -> String| match limit {
+        Some(limit) => format!("{}/{}", show(used), show(limit)),
+        None => show(used),
+    };
+    let plain = |number: u64| number.to_string();
+    [
+        name.clone(),
+        share(usage.sandboxes, quota.sandboxes, plain),
+        share(usage.vcpus, quota.vcpus, plain),
+        share(usage.memory_mib, quota.memory_mib, show_mebibytes),
+        share(usage.snapshots, quota.snapshots, plain),
+        or_dash(quota.requests_per_second.map(|rate| format!("{rate}/s"))),
+    ]
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Line {
+        #[command(flatten)]
+        set: Set,
+    }
+
+    #[test]
+    fn limits_that_are_not_named_stay_as_they_are() {
+        let flags = Line::parse_from("set acme --memory 2G --vcpus none".split(' ')).set;
+        let kept = SetQuota::default().sandboxes(5).requests_per_second(9);
+        assert_eq!(flags.over(kept.vcpus(3)), kept.memory_mib(2048));
+    }
+}

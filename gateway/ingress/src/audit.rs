@@ -1,0 +1,87 @@
+//! The record of who asked for what.
+
+use std::{
+    fs::{self, File, OpenOptions},
+    io::{self, Write},
+    net::SocketAddr,
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+};
+
+use coppice_proto::{Code, Result, api::Timestamp};
+use parking_lot::Mutex;
+use serde::Serialize;
+
+/// One call. Of a request's body it has no part, so no secret or variable can reach it.
+#[derive(Serialize)]
+pub struct Record {
+    pub time: Timestamp,
+    pub request_id: String,
+    pub tenant: Option<String>,
+    /// The key's id.
+    pub key: Option<String>,
+    pub action: String,
+    pub target: Option<String>,
+    /// What the call made or deleted, besides its target.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub affected: Vec<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub dry_run: bool,
+    pub status: Option<u16>,
+    /// `ok`, an error's code, or `abandoned` if the client left before the answer.
+    pub outcome: &'static str,
+    pub client: Option<SocketAddr>,
+    pub tls: bool,
+    /// As the request has it. Only what a load balancer appended can be believed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub forwarded_for: Option<String>,
+}
+
+/// A file, or else the process's log.
+pub struct AuditLog(Option<Mutex<Sink>>);
+
+struct Sink {
+    path: PathBuf,
+    file: File,
+    /// The open file's device and inode.
+    identity: (u64, u64),
+}
+
+impl AuditLog {
+    pub fn open(path: Option<&Path>) -> Result<Self> {
+        let open = |path: &Path| {
+            Sink::open(path).map(Mutex::new).map_err(|error| {
+                let path = path.display();
+                Code::InvalidRequest.because(format!("cannot open the audit log {path}: {error}"))
+            })
+        };
+        path.map(open).transpose().map(Self)
+    }
+
+    /// There is no queue in between, so a call that was answered has its record even if the process
+    /// is killed next. One that the file does not take goes to the log.
+    pub fn write(&self, record: &Record) {
+        let line = serde_json::to_string(record).expect("a record is plain data") + "\n";
+        match self.0.as_ref().map(|sink| sink.lock().append(&line)) {
+            Some(Ok(())) => {}
+            Some(Err(error)) => tracing::error!(target: "audit", %error, "{}", line.trim_end()),
+            None => tracing::info!(target: "audit", "{}", line.trim_end()),
+        }
+    }
+}
+
+impl Sink {
+    fn open(path: &Path) -> io::Result<Self> {
+        let file = OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
+        let about = file.metadata()?;
+        Ok(Self { path: path.into(), file, identity: (about.dev(), about.ino()) })
+    }
+
+    /// Follows the name, so that the file can be rotated with no signal.
+    fn append(&mut self, line: &str) -> io::Result<()> {
+        if !fs::metadata(&self.path).is_ok_and(|now| (now.dev(), now.ino()) == self.identity) {
+            *self = Self::open(&self.path)?;
+        }
+        self.file.write_all(line.as_bytes())
+    }
+}

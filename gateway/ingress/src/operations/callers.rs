@@ -1,0 +1,105 @@
+//! Who is asking, and whether they may.
+
+use std::{future::pending, sync::Arc};
+
+use bytes::Bytes;
+use coppice_proto::{ApiKey, Call, Code, Error, Idempotency, Result, cluster::ListKeysRequest};
+use tokio::time::{Instant, timeout};
+use tonic::Request;
+
+use super::{Key, Operations, answer};
+
+/// Who is asking, and as part of what.
+#[derive(Clone, Debug)]
+pub struct Caller {
+    pub(super) call: Call,
+    key: Option<Arc<Key>>,
+}
+
+impl Operations {
+    /// The key, if it has not been revoked. It may have expired.
+    pub async fn identify(&self, secret: &ApiKey) -> Result<Arc<Key>> {
+        self.ready()?;
+        let digest = secret.digest();
+        if let Some(key) = self.keyring.borrow().key(&digest) {
+            return Ok(key);
+        }
+        if !secret.is_well_formed() {
+            return Err(no_such_key());
+        }
+        let found = timeout(self.limits.key_time, Box::pin(self.await_key(&digest))).await;
+        found.unwrap_or_else(|_| {
+            Err(Code::Unavailable.because(
+                "this gateway does not know the API key, and no scheduler could say if it is new",
+            ))
+        })
+    }
+
+    /// Counts a request against its tenant's rate.
+    pub fn charge(&self, caller: &Caller) -> Result<()> {
+        self.keyring.borrow().charge(&caller.call.tenant, Instant::now())
+    }
+
+    /// A key that was just made through another gateway may still be on its way here. Only the
+    /// watch lets one in, so that no late answer can bring a revoked key back.
+    async fn await_key(&self, digest: &[u8]) -> Result<Arc<Key>> {
+        let mut keyring = self.keyring.subscribe();
+        let arrival = async {
+            let keyring = keyring.wait_for(|keyring| keyring.key(digest).is_some()).await;
+            keyring.ok().and_then(|keyring| keyring.key(digest)).ok_or_else(no_such_key)
+        };
+        let denial = async {
+            let turn = self.key_lookups.acquire().await;
+            let digest = Some(Bytes::copy_from_slice(digest));
+            let found = self.admin().list_keys(ListKeysRequest { tenant: None, digest }).await;
+            drop(turn);
+            match answer(found) {
+                Ok(keys) if keys.items.is_empty() => no_such_key(),
+                _ => pending().await,
+            }
+        };
+        tokio::select! {
+            key = arrival => key,
+            error = denial => Err(error),
+        }
+    }
+}
+
+impl Caller {
+    pub fn holding(key: Arc<Key>, traceparent: String) -> Result<Self> {
+        key.check()?;
+        Ok(Self { key: Some(key.clone()), ..Self::on_behalf_of(key.tenant.clone(), traceparent) })
+    }
+
+    /// One who has shown something other than an API key.
+    pub fn on_behalf_of(tenant: String, traceparent: String) -> Self {
+        Self { call: Call { tenant, traceparent, ..Call::default() }, key: None }
+    }
+
+    #[must_use]
+    pub fn with_idempotency(mut self, idempotency: Option<Idempotency>) -> Self {
+        self.call.idempotency = idempotency;
+        self
+    }
+
+    pub fn must_be_admin(&self) -> Result<()> {
+        if self.key.as_ref().is_some_and(|key| key.admin) {
+            return Ok(());
+        }
+        Err(Code::Forbidden.because("this acts on the whole cluster, so use an admin key"))
+    }
+
+    /// The call that the caller asked for.
+    pub(super) fn request<T>(&self, message: T) -> Request<T> {
+        self.call.request(message)
+    }
+
+    /// For calls made along the way, which must not use up the idempotency key.
+    pub(super) fn aside(&self) -> Self {
+        self.clone().with_idempotency(None)
+    }
+}
+
+fn no_such_key() -> Error {
+    Code::Unauthorized.because("the API key is not valid")
+}

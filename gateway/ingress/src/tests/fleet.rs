@@ -1,0 +1,172 @@
+//! Members, workers, pools and tenants, and who may touch them.
+
+use coppice_proto::{
+    Code,
+    api::{ChangeWorker, FateOutcome, SetPool, SetQuota, WorkerState},
+    cluster::{
+        AddMemberRequest, Fate, FleetStatus, Member, MemberList, MemberRequest, Pool, PoolRequest,
+        Pools, Resources, RouteUpdate, Tenant, TenantStatus, WorkerChange, WorkerRequest,
+        WorkerStatus, fate::Outcome, worker_status::Condition,
+    },
+};
+use serde_json::Value;
+use tokio::join;
+
+use super::{peer::Peer, rig::*};
+
+fn members() -> MemberList {
+    let member = |name: &str| Member { name: name.into(), voter: true, ..Member::default() };
+    MemberList {
+        items: vec![member("s1"), member("s2")],
+        leader: "s2".into(),
+        term: 3,
+        committed: 9,
+    }
+}
+
+fn fleet() -> FleetStatus {
+    let worker = |name: &str, condition: Condition| WorkerStatus {
+        name: name.into(),
+        condition: condition.into(),
+        capacity: Some(Resources { memory_mib: 1000, ..Resources::default() }),
+        ..WorkerStatus::default()
+    };
+    let conditions = [("w1", Condition::Ready), ("w2", Condition::Ready), ("w3", Condition::Lost)];
+    let workers = conditions.map(|(name, condition)| worker(name, condition)).into();
+    FleetStatus { workers, ..FleetStatus::default() }
+}
+
+#[tokio::test]
+async fn the_status_names_the_leader_and_counts_only_workers_that_take_sandboxes() {
+    let rig = Rig::new().await;
+    let (cluster, ()) = join!(rig.admin.cluster(), async {
+        rig.scheduler.expect::<()>("ListMembers").await.reply(members());
+        rig.scheduler.expect::<()>("GetFleet").await.reply(fleet());
+    });
+    let cluster = cluster.unwrap();
+    assert_eq!((cluster.leader.as_deref(), cluster.term), (Some("s2"), Some(3)));
+    assert_eq!(Vec::from_iter(cluster.members.iter().map(|it| it.leader)), [false, true]);
+    assert_eq!((cluster.capacity.memory_mib, cluster.problem), (2000, None));
+}
+
+#[tokio::test]
+async fn with_no_leader_the_status_says_who_answers_and_where_sandboxes_run() {
+    let rig = Rig::new().await;
+    let dead = format!("unix://{}", rig.folder.path().join("dead").display());
+    let schedulers = vec![rig.scheduler.endpoint.clone(), dead];
+    rig.tell(RouteUpdate { schedulers, ..RouteUpdate::default() }).await;
+    let (cluster, ()) = join!(rig.admin.cluster(), async {
+        for _ in ["the call", "the probe"] {
+            rig.scheduler.expect::<()>("ListMembers").await.refuse(Code::NoLeader, "no quorum");
+        }
+    });
+    let cluster = cluster.unwrap();
+    assert_eq!((cluster.leader, &*cluster.problem.unwrap().code), (None, "no_leader"));
+    assert_eq!(Vec::from_iter(cluster.members.iter().map(|it| it.reachable)), [true, false]);
+    let worker = &cluster.workers[0];
+    assert_eq!((&*worker.name, worker.state, worker.sandboxes), ("w1", WorkerState::Unknown, 1));
+}
+
+#[tokio::test]
+async fn a_scheduler_that_the_watch_told_of_is_found_when_the_first_is_gone() {
+    let rig = Rig::new().await;
+    let second = Peer::listen(rig.folder.path().join("second"));
+    let schedulers = vec![second.endpoint.clone()];
+    rig.tell(RouteUpdate { schedulers, ..RouteUpdate::default() }).await;
+    rig.scheduler.crash();
+    second.expect::<()>("WatchRoutes").await;
+}
+
+#[tokio::test]
+async fn nothing_under_cluster_is_open_to_a_tenants_key_nor_is_changing_a_pool() {
+    let rig = Rig::new().await;
+    let document = rig.anonymous("GET /v1/openapi.json").send().await.unwrap();
+    let document: Value = document.json().await.unwrap();
+    let paths = document["paths"].as_object().unwrap();
+    assert!(paths.contains_key("/v1/cluster/keys"));
+    for (path, methods) in paths.iter().filter(|(path, _)| path.starts_with("/v1/cluster")) {
+        for method in methods.as_object().unwrap().keys() {
+            let line = format!("{} {}", method.to_uppercase(), path.replace(['{', '}'], ""));
+            assert_says(&refusal(rig.request(&line)).await, "403 forbidden", "admin key");
+        }
+    }
+    let error = rig.client.set_pool("base", &SetPool::target(1)).await.unwrap_err();
+    assert_eq!(error.code(), Some(Code::Forbidden));
+    rig.scheduler.assert_not_called().await;
+}
+
+#[tokio::test]
+async fn a_worker_is_found_by_name() {
+    let rig = Rig::new().await;
+    let get = async |name| {
+        let list = async { rig.scheduler.expect::<()>("GetFleet").await.reply(fleet()) };
+        join!(rig.admin.worker(name), list).0
+    };
+    assert_eq!(get("w3").await.unwrap().state, WorkerState::Lost);
+    assert_eq!(get("w9").await.unwrap_err().code(), Some(Code::NotFound));
+}
+
+#[tokio::test]
+async fn each_change_to_a_worker_is_its_own_call_and_carries_dry_run() {
+    let rig = Rig::new().await;
+    let answer = async |method| {
+        let fate = Fate { outcome: Outcome::Stuck.into(), ..Fate::default() };
+        let change = WorkerChange { worker: None, sandboxes: vec![fate] };
+        let (_, request) = rig.scheduler.expect::<WorkerRequest>(method).await.reply(change);
+        assert_eq!(request, WorkerRequest { worker: "w1".into(), dry_run: true });
+    };
+    let how = &ChangeWorker::default().dry_run(true);
+    for change in [
+        join!(rig.admin.cordon("w1", how), answer("Cordon")).0,
+        join!(rig.admin.uncordon("w1", how), answer("Uncordon")).0,
+        join!(rig.admin.drain("w1", how), answer("Drain")).0,
+        join!(rig.admin.declare_lost("w1", how), answer("DeclareLost")).0,
+    ] {
+        assert_eq!(change.unwrap().sandboxes[0].outcome, FateOutcome::Stuck);
+    }
+}
+
+#[tokio::test]
+async fn a_member_is_added_under_a_sound_name_and_address_and_removed() {
+    let rig = Rig::new().await;
+    for (name, endpoint, cause) in [("S 1", "a:1", "node name"), ("s1", "unix:///a", "HOST:PORT")] {
+        let error = rig.admin.add_member(name, endpoint).await.unwrap_err();
+        assert_says(&error.to_string(), "", cause);
+    }
+    let (added, (_, request)) = join!(rig.admin.add_member("s1", "s1.test:7870"), async {
+        rig.scheduler.expect::<AddMemberRequest>("AddMember").await.reply(members())
+    });
+    assert_eq!((&*added.unwrap().name, &*request.endpoint), ("s1", "s1.test:7870"));
+    let (removed, (_, request)) = join!(rig.admin.remove_member("s1"), async {
+        rig.scheduler.expect::<MemberRequest>("RemoveMember").await.reply(members())
+    });
+    assert!(removed.is_ok() && request.name == "s1");
+}
+
+#[tokio::test]
+async fn an_admin_sets_a_pool_and_anyone_sees_it() {
+    let rig = Rig::new().await;
+    let pool = Pool { template: "base".into(), size: None, target: 4, ready: 1 };
+    let asked = SetPool::target(4).memory_mib(1024);
+    let (_, (_, request)) = join!(rig.admin.set_pool("base", &asked), async {
+        rig.scheduler.expect::<PoolRequest>("SetPool").await.reply(pool.clone())
+    });
+    assert_eq!((request.target, request.size.unwrap().memory_mib), (4, Some(1024)));
+    let (pools, _) = join!(rig.client.pools(), async {
+        rig.scheduler.expect::<()>("ListPools").await.reply(Pools { items: vec![pool] })
+    });
+    assert_eq!(pools.unwrap()[0].ready, 1);
+}
+
+#[tokio::test]
+async fn a_quota_goes_whole_and_comes_back_with_what_is_used() {
+    let rig = Rig::new().await;
+    let quota = SetQuota::default().sandboxes(1).vcpus(2).memory_mib(3).requests_per_second(5);
+    let (tenant, _) = join!(rig.admin.set_tenant("x", &quota), async {
+        let set = rig.scheduler.expect::<Tenant>("SetTenant").await;
+        let tenant = Some(set.request.clone());
+        set.reply(TenantStatus { tenant, snapshots: 7, ..TenantStatus::default() })
+    });
+    let tenant = tenant.unwrap();
+    assert_eq!((&*tenant.name, tenant.quota.into(), tenant.usage.snapshots), ("x", quota, 7));
+}

@@ -1,0 +1,111 @@
+//! The public listener's certificate, which follows its files.
+
+use std::{
+    convert::Infallible,
+    fmt, fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use coppice_proto::{Code, Error, Result};
+use parking_lot::RwLock;
+use rustls::{
+    ServerConfig,
+    crypto::{CryptoProvider, ring},
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    server::{ClientHello, ResolvesServerCert},
+    sign::CertifiedKey,
+};
+use tokio::{task::spawn_blocking, time::sleep};
+use tokio_rustls::TlsAcceptor;
+
+/// A certificate chain and its key, from two PEM files that may be replaced while they serve.
+#[derive(Clone)]
+pub struct Tls {
+    files: Arc<Files>,
+    pub(crate) acceptor: TlsAcceptor,
+}
+
+#[derive(Debug)]
+struct Files {
+    certificate: PathBuf,
+    key: PathBuf,
+    current: RwLock<Arc<CertifiedKey>>,
+}
+
+impl Tls {
+    pub fn load(certificate: &Path, key: &Path) -> Result<Self> {
+        let current = RwLock::new(Arc::new(read(certificate, key)?));
+        let files = Arc::new(Files { certificate: certificate.into(), key: key.into(), current });
+        let mut config = ServerConfig::builder_with_provider(Arc::new(provider()))
+            .with_safe_default_protocol_versions()
+            .map_err(|error| Code::Internal.because(format!("cannot set TLS up: {error}")))?
+            .with_no_client_auth()
+            .with_cert_resolver(files.clone());
+        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+        Ok(Self { files, acceptor: Arc::new(config).into() })
+    }
+
+    /// Two files cannot be replaced at once, so the old pair serves until they agree again.
+    pub(crate) async fn follow_files(&self, period: Duration) -> Infallible {
+        let mut complaint = None;
+        loop {
+            sleep(period).await;
+            let files = Arc::clone(&self.files);
+            let fault = spawn_blocking(move || files.reload()).await.ok().and_then(Result::err);
+            if let Some(error) = fault.as_ref().filter(|_| fault != complaint) {
+                tracing::warn!("keeping the certificate that is in use: {error}");
+            }
+            complaint = fault;
+        }
+    }
+}
+
+impl Files {
+    fn reload(&self) -> Result<()> {
+        let new = read(&self.certificate, &self.key)?;
+        if new.cert != self.current.read().cert {
+            *self.current.write() = Arc::new(new);
+            tracing::info!("serving the new certificate in {}", self.certificate.display());
+        }
+        Ok(())
+    }
+}
+
+impl ResolvesServerCert for Files {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(Arc::clone(&self.current.read()))
+    }
+}
+
+impl fmt::Debug for Tls {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tls").field("certificate", &self.files.certificate).finish_non_exhaustive()
+    }
+}
+
+fn read(certificate: &Path, key: &Path) -> Result<CertifiedKey> {
+    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&text(certificate)?).collect();
+    let chain = chain.ok().filter(|chain| !chain.is_empty());
+    let chain = chain.ok_or_else(|| bad(certificate, "it holds no certificate in PEM"))?;
+    let secret = PrivateKeyDer::from_pem_slice(&text(key)?)
+        .map_err(|_| bad(key, "it holds no private key in PEM"))?;
+    CertifiedKey::from_der(chain, secret, &provider()).map_err(|error| {
+        bad(key, format!("it does not go with {}: {error}", certificate.display()))
+    })
+}
+
+fn text(path: &Path) -> Result<Vec<u8>> {
+    let bytes = fs::read(path).map_err(|error| bad(path, error))?;
+    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
+}
+
+fn bad(path: &Path, why: impl fmt::Display) -> Error {
+    Code::InvalidRequest.because(format!("cannot use {}: {why}", path.display()))
+}
+
+#[expect(deprecated, reason = "ring is the only provider that builds without cmake")]
+pub fn provider() -> CryptoProvider {
+    ring::default_provider()
+}
