@@ -11,7 +11,7 @@ use coppice_proto::{
     Code, Error, Result,
     cluster::{JoinRequest, RenewRequest, enrolment_client::EnrolmentClient},
 };
-use futures::future::join_all;
+use futures::future::{join_all, ready};
 use rcgen::PublicKeyData;
 use rustls::{
     CertificateError::{BadSignature, UnknownIssuer},
@@ -76,7 +76,7 @@ impl Identity {
         schedulers: Schedulers,
         keep: impl Fn(&str) -> io::Result<()>,
     ) -> Infallible {
-        self.renew_with(async || {
+        self.renew_with(|| async {
             let key = new_key()?;
             let request = RenewRequest { public_key: key.subject_public_key_info().into() };
             let answer = EnrolmentClient::new(schedulers.clone()).renew(request).await?;
@@ -91,10 +91,13 @@ impl Identity {
     /// As [`Self::renew_from`], for a node that is the authority itself.
     pub async fn renew_by(&self, authority: &Authority) -> Infallible {
         let node = self.node();
-        self.renew_with(async || authority.identity(node.role, &node.name)).await
+        self.renew_with(|| ready(authority.identity(node.role, &node.name))).await
     }
 
-    async fn renew_with(&self, renew: impl AsyncFn() -> Result<Self>) -> Infallible {
+    async fn renew_with<F: Future<Output = Result<Self>>>(
+        &self,
+        renew: impl Fn() -> F,
+    ) -> Infallible {
         loop {
             let certificate = self.certificate();
             let issued = certificate.since + BACKDATING;

@@ -17,7 +17,7 @@ use crate::{
     release, root,
     system::{self, Depth},
     tools,
-    workspace::{self, Binaries, cargo},
+    workspace::{self, Bin, Binaries, cargo},
 };
 
 pub fn all(depth: Depth) -> Result<()> {
@@ -30,6 +30,7 @@ pub fn all(depth: Depth) -> Result<()> {
     lint_steps(&mut steps)?;
     steps.run("crate tests", || crate_tests(depth))?;
     let bin = steps.run("release build", || Binaries::default().for_tests())?;
+    steps.run("simulation", || simulate(&bin, &[]))?;
     let seed = steps.run("base template", || Seed::prepare(&bin))?;
     steps.run("system tests on QEMU", || system::on_qemu(&bin, Some(&seed), depth, &[]))?;
     steps.run("system tests on Firecracker", || {
@@ -42,9 +43,8 @@ pub fn all(depth: Depth) -> Result<()> {
     Ok(())
 }
 
-pub fn simulate(arguments: &[String]) -> Result<()> {
-    let run = ["run", "--locked", "--release", "--package", "coppice-simulation", "--"];
-    cargo(&run).args(arguments).run()
+pub fn simulate(bin: &Bin, arguments: &[String]) -> Result<()> {
+    Command::new(bin.program("simulate")?).args(arguments).run()
 }
 
 pub fn lint() -> Result<()> {

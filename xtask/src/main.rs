@@ -101,7 +101,9 @@ impl Chore {
                 let bin = binaries.for_tests()?;
                 lab::run(&bin, &Seed::prepare(&bin)?, depth, &options, &filter)
             }
-            Self::Simulate { arguments } => checks::simulate(&arguments),
+            Self::Simulate { arguments } => {
+                checks::simulate(&Binaries::default().for_tests()?, &arguments)
+            }
             Self::InstallTest => release::test_installs(),
             Self::Release => release::archive().map(|path| println!("{}", path.display())),
             Self::Bench { binaries, name, json } => {

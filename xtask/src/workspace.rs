@@ -49,7 +49,7 @@ pub struct Binaries {
 impl Binaries {
     /// The product and what drives it in tests and benchmarks.
     pub fn for_tests(&self) -> Result<Bin> {
-        self.build(&["--package", "coppice", "--package", "coppice-tests"])
+        self.build(&["-p", "coppice", "-p", "coppice-tests", "-p", "coppice-simulation"])
     }
 
     pub fn product(&self) -> Result<Bin> {

@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use clap::{Arg, Command, ValueHint, parser::ValueSource};
+use clap::{Arg, Command, ValueHint, builder::Resettable, parser::ValueSource};
 use toml::{Spanned, Value};
 
 const LARGEST_FILE: u64 = 1 << 20;
@@ -103,7 +103,7 @@ fn words(flag: &Arg, value: Value, folder: &Path) -> Result<Vec<OsString>> {
         value => text(value).map(|text| vec![text]),
     }?;
     let is_path = flag.get_value_hint() == ValueHint::AnyPath;
-    let alone = flag.clone().env(None).required(false).requires(None);
+    let alone = flag.clone().env(None).required(false).requires(Resettable::Reset);
     let mut checker = Command::new("").no_binary_name(true).arg(alone);
     let word = |value: String| {
         ensure!(!value.is_empty(), "it is empty");
