@@ -1,0 +1,48 @@
+//! How many writes a second a group commits.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::{VALUE_BYTES, Work, etcd::Etcd, schedulers::Schedulers};
+use crate::{
+    figure::{Figure, Finding, Target},
+    sampling::scaled,
+    stage::Stage,
+};
+
+const CALLERS: [usize; 3] = [1, 32, 256];
+
+pub async fn against_etcd(_: &Stage) -> Result<Finding> {
+    let (rounds, time) = scaled((4, Duration::from_secs(3)), (1, Duration::from_secs(1)));
+    let (schedulers, etcd) = (Schedulers::start().await?, Etcd::start().await?);
+    Work::default().add(&schedulers, CALLERS[1], time / 3).await?;
+    Work::default().add(&etcd, CALLERS[1], time / 3).await?;
+
+    let (mut figures, mut elections) = (Vec::new(), [0, 0]);
+    for callers in CALLERS {
+        let (mut ours, mut theirs) = (Work::default(), Work::default());
+        for _ in 0..rounds {
+            ours.add(&schedulers, callers, time).await?;
+            theirs.add(&etcd, callers, time).await?;
+        }
+        figures.extend([
+            Figure::new(format!("commits, {callers} at once"), "/s", ours.per_second())
+                .beside(theirs.per_second())
+                .target(Target::RatioAtLeast(1.0)),
+            Figure::new(format!("CPU for each, {callers} at once"), "µs", ours.cpu_micros_each())
+                .beside(theirs.cpu_micros_each()),
+        ]);
+        elections = [elections[0] + ours.elections, elections[1] + theirs.elections];
+    }
+    let [ours, theirs] = elections.map(|count| count as f64);
+    figures.push(Figure::new("elections under this load", "", ours).target(Target::Under(1.0)));
+    figures.push(Figure::new("elections in etcd", "", theirs));
+    let method = format!(
+        "Callers write {VALUE_BYTES}-byte values to the leader of three members, over one gRPC \
+         connection, for {rounds} × {time:?} on each side in turn. Ours: setting a secret, which \
+         is encrypted, with mutual TLS on every link. Baseline: a put in etcd, with no TLS. The \
+         CPU is that of all three members."
+    );
+    Ok(Finding { method, figures })
+}
