@@ -8,9 +8,13 @@ use std::{
 };
 
 use anyhow::Result;
-use coppice_egress::{Config, DNS_PORT, Limits};
+use coppice_egress::{Config, CountingAllocator, DNS_PORT, Limits};
 use coppice_proto::network::IpNet;
 use coppice_worker::DaemonCommand;
+
+/// The gateway limits each sandbox's memory by it. To the other roles it is the system's.
+#[global_allocator]
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 const BYTES_PER_MBIT: u64 = 125_000;
 
@@ -21,6 +25,11 @@ pub struct Settings {
     #[arg(long, value_name = "CIDR", env = "COPPICE_OPEN_RANGE", value_delimiter = ',')]
     #[arg(value_parser = range)]
     open_range: Vec<IpNet>,
+    /// A public range of the fleet's own, such as its load balancer's, that no policy may allow;
+    /// may be repeated
+    #[arg(long, value_name = "CIDR", env = "COPPICE_FLEET_RANGE", value_delimiter = ',')]
+    #[arg(value_parser = range)]
+    fleet_range: Vec<IpNet>,
     /// The DNS server that resolves allowed names [default: those of /etc/resolv.conf]
     #[arg(long, value_name = "ADDR", env = "COPPICE_RESOLVER", value_parser = resolver)]
     resolver: Option<SocketAddr>,
@@ -34,6 +43,10 @@ pub struct Settings {
     /// Each sandbox's bandwidth in Mbit/s, or 0 for no limit [default: 1000]
     #[arg(long, value_name = "N", env = "COPPICE_EGRESS_MBIT")]
     egress_mbit: Option<u32>,
+    /// The memory that each sandbox's connections may hold on the host [default: 256]
+    #[arg(long, value_name = "MIB", env = "COPPICE_EGRESS_MEMORY_MIB")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    egress_memory_mib: Option<u32>,
 }
 
 #[derive(clap::Args)]
@@ -55,6 +68,9 @@ impl Settings {
         for range in self.open_range {
             pass("--open-range", Some(range.to_string().into()));
         }
+        for range in self.fleet_range {
+            pass("--fleet-range", Some(range.to_string().into()));
+        }
         pass("--resolver", self.resolver.map(|it| it.to_string().into()));
         pass(
             "--upstream-ca",
@@ -62,6 +78,7 @@ impl Settings {
         );
         pass("--egress-connections", self.egress_connections.map(|it| it.to_string().into()));
         pass("--egress-mbit", self.egress_mbit.map(|it| it.to_string().into()));
+        pass("--egress-memory-mib", self.egress_memory_mib.map(|it| it.to_string().into()));
         Ok(DaemonCommand { program: std::env::current_exe()?, arguments, socket })
     }
 }
@@ -71,11 +88,13 @@ pub fn run(Args { socket, settings }: Args) -> Result<()> {
     let bandwidth = |mbit| NonZeroU64::new(u64::from(mbit) * BYTES_PER_MBIT);
     Ok(coppice_egress::serve(Config {
         open_ranges: settings.open_range,
+        fleet: settings.fleet_range,
         resolver: settings.resolver,
         upstream_ca: settings.upstream_ca,
         limits: Limits {
             connections: settings.egress_connections.unwrap_or(usual.connections),
             bytes_per_second: settings.egress_mbit.map_or(usual.bytes_per_second, bandwidth),
+            memory_mib: settings.egress_memory_mib.unwrap_or(usual.memory_mib),
         },
         ..Config::new(socket)
     })?)

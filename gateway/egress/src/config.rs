@@ -50,10 +50,12 @@ pub struct Limits {
     pub connections: u32,
     /// In both directions together. `None` is no limit.
     pub bytes_per_second: Option<NonZeroU64>,
+    /// What its connections may hold together, in the gateway and in their sockets.
+    pub memory_mib: u32,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { connections: 512, bytes_per_second: NonZeroU64::new(125_000_000) }
+        Self { connections: 512, bytes_per_second: NonZeroU64::new(125_000_000), memory_mib: 256 }
     }
 }

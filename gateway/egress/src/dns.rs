@@ -18,6 +18,8 @@ use crate::sandbox::{Protocol, Sandbox};
 
 /// More than a header and the longest question. Nothing after that is read.
 const MAX_QUERY: usize = 512;
+/// Over TCP a query is read whole, with any padding.
+const MAX_TCP_QUERY: u16 = 4096;
 /// Short, since a lookup is also what reminds the gateway of a name after a restart.
 const TTL_S: u32 = 5;
 const IDLE: Duration = Duration::from_secs(10);
@@ -39,14 +41,18 @@ pub async fn serve_tcp(sandbox: Arc<Sandbox>, mut stream: TcpStream) {
 }
 
 async fn exchange(sandbox: &Sandbox, stream: &mut TcpStream) -> io::Result<()> {
-    let query = read_message(stream).await?;
+    let query = read_message(stream, MAX_TCP_QUERY).await?;
     sandbox.lookup_rate.pass(1).await;
     let reply = answer(&query, |name| look_up(sandbox, name)).ok_or(io::ErrorKind::InvalidData)?;
     write_message(stream, &reply).await
 }
 
-pub async fn read_message(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
-    let mut message = vec![0; stream.read_u16().await?.into()];
+pub async fn read_message(stream: &mut TcpStream, most: u16) -> io::Result<Vec<u8>> {
+    let length = stream.read_u16().await?;
+    if length > most {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    let mut message = vec![0; length.into()];
     stream.read_exact(&mut message).await?;
     Ok(message)
 }

@@ -21,6 +21,7 @@ mod error;
 #[doc(hidden)]
 pub mod fuzzing;
 mod gateway;
+mod heap;
 mod http;
 mod outside;
 mod refusal;
@@ -31,5 +32,6 @@ mod sockets;
 pub use config::{Config, Limits};
 pub use control::client::{Access, Attach, Egress};
 pub use error::{Error, Result};
+pub use heap::CountingAllocator;
 pub use server::serve;
 pub use sockets::{DNS_PORT, Sockets, TCP_PORT};

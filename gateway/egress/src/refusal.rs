@@ -34,6 +34,8 @@ pub enum Refusal {
     TooManyConnections(u32),
     #[error("the sandbox is at its limit of {0} requests at once")]
     TooManyRequests(u32),
+    #[error("the sandbox's connections passed their limit of {0} MiB, and this one held the most")]
+    TooMuchMemory(u32),
     /// It was allowed, but did not work.
     #[error("{0}")]
     Failed(String),

@@ -23,7 +23,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{Config, Error, Result, control::service::Service, gateway::Gateway};
+use crate::{Config, Error, Result, control::service::Service, gateway::Gateway, heap};
 
 /// How long a gateway with no attachment and no client waits for a worker to come back.
 const ABANDONED_AFTER: Duration = Duration::from_secs(60);
@@ -36,8 +36,13 @@ const WANTED_FILES: u64 = 1 << 20;
 /// client for a minute.
 ///
 /// It blocks, and makes a runtime of its own: call it from `main`, outside any runtime and before
-/// other threads start, since some of the privileges that it gives up belong to a thread.
+/// other threads start, since some of the privileges that it gives up belong to a thread. The
+/// program's allocator must be the [`CountingAllocator`](crate::CountingAllocator).
 pub fn serve(config: Config) -> Result<()> {
+    if !heap::is_counted() {
+        let cause = io::Error::other("this program has another allocator");
+        return Err(Error::during("measure its memory")(cause));
+    }
     let gateway = Gateway::new(&config)?;
     let _lock = claim(&config.socket).map_err(Error::at("take", &config.socket))?;
     let listener = listen(&config.socket).map_err(Error::at("listen on", &config.socket))?;

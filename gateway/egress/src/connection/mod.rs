@@ -4,6 +4,8 @@
 //! HTTP is served request by request, TLS goes to the name in its hello, and anything else goes to
 //! the name that its address stands for, if a rule for that port allows any protocol.
 
+mod jobs;
+pub mod kernel;
 pub mod opening;
 mod relay;
 mod socket;
@@ -11,6 +13,7 @@ mod socket;
 use std::{sync::Arc, time::Duration};
 
 use coppice_proto::network::{Host, Name, Policy, Scrutiny};
+pub use jobs::Jobs;
 pub use relay::Pipes;
 pub use socket::Socket;
 use tokio::{io::BufReader, time::timeout};
@@ -21,7 +24,7 @@ use crate::{
     http::{self, Purpose, Version},
     outside::dial,
     refusal::Refusal,
-    sandbox::{Checked, Names, Protocol, Route, Sandbox, Tasks},
+    sandbox::{Account, Checked, Names, Protocol, Route, Sandbox, Tasks},
 };
 
 /// How long a silent guest is given before its protocol is taken for one where the server begins.
@@ -36,6 +39,8 @@ pub const TLS_READ_AHEAD: usize = 64 << 10;
 pub struct Flow {
     pub sandbox: Arc<Sandbox>,
     pub tasks: Tasks,
+    pub jobs: Jobs,
+    pub account: Arc<Account>,
     /// The address that the guest connected to, or the name that it stands for.
     pub asked: Host,
     pub port: u16,

@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use super::Flow;
-use crate::sandbox::{Grant, Place, Sandbox, Tasks};
+use crate::sandbox::{Account, Grant, Place, Sandbox, Tasks};
 
 const READ_AHEAD: usize = 4096;
 
@@ -27,6 +27,7 @@ pub struct Socket {
     reading: Meter,
     writing: Meter,
     tasks: Tasks,
+    account: Arc<Account>,
     _place: Place,
     _grant: Option<Grant>,
 }
@@ -48,12 +49,14 @@ impl Socket {
         grant: Option<Grant>,
         payer: Option<&Arc<Sandbox>>,
     ) -> Self {
+        flow.account.add_socket(&tcp);
         Self {
             tcp,
             unread: BytesMut::new(),
             reading: Meter::new(payer.cloned()),
             writing: Meter::new(payer.cloned()),
             tasks: flow.tasks.clone(),
+            account: flow.account.clone(),
             _place: place,
             _grant: grant,
         }
@@ -84,9 +87,10 @@ impl Socket {
     }
 }
 
-/// When a connection is no longer allowed, what the kernel still holds of it must not go out.
 impl Drop for Socket {
     fn drop(&mut self) {
+        self.account.remove_socket(&self.tcp);
+        // When a connection is no longer allowed, what the kernel still holds of it must not go out.
         if self.tasks.is_cancelled() {
             _ = self.tcp.set_zero_linger();
         }

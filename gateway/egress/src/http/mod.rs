@@ -87,7 +87,7 @@ pub fn serve(
     version: Version,
     purpose: Purpose,
 ) -> impl Future<Output = ()> + Send {
-    let tasks = flow.tasks.clone();
+    let jobs = flow.jobs.clone();
     let (upstreams, explained) = (Upstreams::new(version), Notify::new());
     let session = Arc::new(Session { flow, purpose, upstreams, explained });
     let guest = TokioIo::new(guest);
@@ -104,7 +104,7 @@ pub fn serve(
                 server.serve_connection(guest, service).with_upgrades().await
             }
             Version::Two => {
-                let mut server = http2::Builder::new(tasks);
+                let mut server = http2::Builder::new(jobs);
                 server.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD);
                 server.initial_stream_window_size(STREAM_WINDOW).max_send_buf_size(MAX_BUFFER);
                 server.initial_connection_window_size(CONNECTION_WINDOW).auto_date_header(false);
@@ -158,7 +158,7 @@ impl Session {
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let agreed = guest_upgrade.filter(|_| head::names_websocket(response.headers()));
             let unasked = || Refusal::Failed("the server switched to a protocol unasked".into());
-            self.flow.tasks.spawn(tunnel(agreed.ok_or_else(unasked)?, upgrade::on(&mut response)));
+            self.flow.jobs.add(tunnel(agreed.ok_or_else(unasked)?, upgrade::on(&mut response)));
         } else {
             head::clean_response(&mut response);
         }

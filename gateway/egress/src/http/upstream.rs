@@ -178,15 +178,15 @@ async fn handshake(
             let mut client = http1::Builder::new();
             client.preserve_header_case(true).title_case_headers(true).max_buf_size(MAX_BUFFER);
             let (sender, connection) = client.handshake(server).await.map_err(failed)?;
-            flow.tasks.spawn(connection.with_upgrades());
+            flow.jobs.add(connection.with_upgrades());
             Ok(Sender::One(sender))
         }
         Version::Two => {
-            let mut client = http2::Builder::new(flow.tasks.clone());
+            let mut client = http2::Builder::new(flow.jobs.clone());
             client.initial_stream_window_size(STREAM_WINDOW).max_header_list_size(MAX_HEAD);
             client.initial_connection_window_size(CONNECTION_WINDOW).max_send_buf_size(MAX_BUFFER);
             let (sender, connection) = client.handshake(server).await.map_err(failed)?;
-            flow.tasks.spawn(connection);
+            flow.jobs.add(connection);
             Ok(Sender::Two(sender))
         }
     }

@@ -18,7 +18,7 @@ pub use resolver::Resolver;
 use tokio::{net::TcpStream, time::timeout};
 
 use crate::{
-    connection::{Flow, Socket},
+    connection::{Flow, Socket, kernel},
     refusal::Refusal,
     sandbox::Route,
 };
@@ -58,6 +58,7 @@ async fn connect(address: IpAddr, port: u16) -> io::Result<TcpStream> {
     let address = SocketAddr::new(address.to_canonical(), port);
     let tcp = timeout(CONNECT_TIME, TcpStream::connect(address)).await??;
     tcp.set_nodelay(true)?;
+    kernel::limit_unsent(&tcp)?;
     setsockopt(&tcp, sockopt::KeepAlive, &true)?;
     setsockopt(&tcp, sockopt::TcpKeepIdle, &KEEPALIVE_S)?;
     Ok(tcp)

@@ -123,7 +123,7 @@ async fn exchange(server: SocketAddr, question: &Query) -> io::Result<Message> {
 
     let mut stream = TcpStream::connect(server).await?;
     dns::write_message(&mut stream, &bytes).await?;
-    let reply = read_reply(&dns::read_message(&mut stream).await?);
+    let reply = read_reply(&dns::read_message(&mut stream, u16::MAX).await?);
     reply.ok_or_else(|| io::Error::other("the resolver's reply makes no sense"))
 }
 

@@ -10,10 +10,10 @@ use tokio::{
     time::sleep,
 };
 
-use super::{Protocol, Sandbox};
+use super::{Account, Protocol, Sandbox, memory};
 use crate::{
     Sockets,
-    connection::{self, Flow, Socket},
+    connection::{self, Flow, Jobs, Socket, kernel},
     dns,
 };
 
@@ -31,6 +31,7 @@ impl Listeners {
         // Accepted sockets inherit these.
         setsockopt(&tcp, sockopt::TcpNoDelay, &true)?;
         setsockopt(&tcp, sockopt::KeepAlive, &true)?;
+        kernel::limit_unsent(&tcp)?;
         listen(&tcp, Backlog::new(1024)?)?;
         tcp.set_nonblocking(true)?;
         dns_udp.set_nonblocking(true)?;
@@ -44,6 +45,7 @@ impl Listeners {
 
     pub(super) async fn serve(self, sandbox: Arc<Sandbox>) {
         tokio::join!(
+            memory::audit(&sandbox),
             dns::serve_udp(&sandbox, self.dns_udp),
             accept(self.dns_tcp, |tcp| admit_dns(&sandbox, tcp)),
             accept(self.tcp, |tcp| admit(&sandbox, tcp)),
@@ -82,15 +84,19 @@ fn admit(sandbox: &Arc<Sandbox>, tcp: TcpStream) {
     let asked = name.map_or(Host::Address((*original.ip()).into()), Host::Name);
     match sandbox.place_inside() {
         Ok(place) => {
-            let tasks = sandbox.tasks.subgroup();
+            let (tasks, jobs, port) = (sandbox.tasks.subgroup(), Jobs::default(), original.port());
+            let account = Arc::new(Account::open(sandbox, asked.clone(), port, tasks.clone()));
             let flow = Flow {
                 sandbox: sandbox.clone(),
                 tasks: tasks.clone(),
+                jobs: jobs.clone(),
+                account: account.clone(),
                 asked,
-                port: original.port(),
+                port,
             };
             let guest = Socket::guest(tcp, &flow, place);
-            tasks.spawn(connection::serve(flow, guest));
+            jobs.add(connection::serve(flow, guest));
+            tasks.spawn(jobs.run(account));
         }
         Err(refusal) => {
             sandbox.log.refused(Protocol::Tcp, &asked, original.port(), &refusal);

@@ -2,6 +2,7 @@
 
 mod listeners;
 mod log;
+mod memory;
 mod names;
 mod route;
 mod tasks;
@@ -18,6 +19,7 @@ use std::{
 use coppice_proto::network::{Network, Policy, SecretValue, Secrets};
 pub use listeners::Listeners;
 pub use log::Protocol;
+pub use memory::Account;
 pub use names::Names;
 use parking_lot::Mutex;
 pub use route::{Checked, Route};
@@ -30,7 +32,7 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 
-use self::log::Log;
+use self::{log::Log, memory::Memory};
 use crate::{gateway::Gateway, refusal::Refusal};
 
 const LOOKUPS_PER_SECOND: Option<NonZeroU64> = NonZeroU64::new(2000);
@@ -58,6 +60,7 @@ pub struct Sandbox {
     pub log: Log,
     pub bandwidth: Throttle,
     pub lookup_rate: Throttle,
+    memory: Memory,
     state: Mutex<State>,
     inside: Arc<Semaphore>,
     outside: Arc<Semaphore>,
@@ -98,6 +101,7 @@ impl Sandbox {
             log: Log::default(),
             bandwidth: Throttle::new(gateway.limits.bytes_per_second),
             lookup_rate: Throttle::new(LOOKUPS_PER_SECOND),
+            memory: Memory::default(),
             state: Mutex::new(State {
                 rules: Arc::new(rules),
                 dialled: HashMap::new(),

@@ -1,4 +1,4 @@
-//! Tasks that end together: those of one connection, within those of its sandbox.
+//! Tasks that can be ended and waited for: a sandbox's, and among them each connection's.
 
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -42,11 +42,5 @@ impl Tasks {
     /// Waits until they are cancelled and have dropped all that they held.
     pub async fn ended(&self) {
         self.own.wait().await;
-    }
-}
-
-impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Tasks {
-    fn execute(&self, work: F) {
-        self.spawn(work);
     }
 }

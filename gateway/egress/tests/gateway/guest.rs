@@ -181,16 +181,23 @@ impl Client {
     }
 
     /// Takes a request with a whole URL.
-    pub async fn send(&mut self, mut request: Request<Body>) -> Response<Incoming> {
+    pub async fn send(&mut self, request: Request<Body>) -> Response<Incoming> {
+        self.try_send(request).await.unwrap()
+    }
+
+    pub async fn try_send(
+        &mut self,
+        mut request: Request<Body>,
+    ) -> hyper::Result<Response<Incoming>> {
         match self {
             Self::One(sender) => {
                 let host = request.uri().authority().unwrap().as_str().parse().unwrap();
                 request.headers_mut().insert("host", host);
                 *request.uri_mut() = request.uri().path_and_query().unwrap().clone().into();
-                sender.ready().await.unwrap();
-                sender.send_request(request).await.unwrap()
+                sender.ready().await?;
+                sender.send_request(request).await
             }
-            Self::Two(sender) => sender.send_request(request).await.unwrap(),
+            Self::Two(sender) => sender.send_request(request).await,
         }
     }
 

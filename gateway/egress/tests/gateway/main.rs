@@ -5,6 +5,7 @@ mod credentials;
 mod guest;
 mod hosts;
 mod life;
+mod memory;
 mod names;
 mod parsers;
 mod resolver;
@@ -14,7 +15,11 @@ mod world;
 
 use std::{env, path::Path, process::ExitCode, time::Duration};
 
+use coppice_egress::CountingAllocator;
 use libtest_mimic::{Arguments, Trial};
+
+#[global_allocator]
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 /// Only a hung test takes this long.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -87,6 +92,9 @@ fn main() -> ExitCode {
         life::every_thread_runs_without_privilege,
         life::a_second_gateway_and_a_garbled_call_leave_the_first_serving,
         life::idle_sandboxes_cost_little_and_leave_no_descriptor,
+        memory::answers_that_are_not_read_are_held_within_the_limit,
+        memory::full_sockets_count_and_a_small_connection_outlasts_them,
+        memory::what_has_passed_through_a_connection_does_not_count,
         parsers::damaged_input_breaks_no_parser,
     ];
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()

@@ -150,6 +150,10 @@ impl Servers {
                 let first = stream::iter([Ok(Frame::data("data: first\n\n".into()))]);
                 response.body(BodyExt::boxed(StreamBody::new(first.chain(stream::pending()))))
             }
+            "/endless" => {
+                let pieces = stream::repeat(Bytes::from_static(&[0; 64 << 10]));
+                response.body(BodyExt::boxed(StreamBody::new(pieces.map(Frame::data).map(Ok))))
+            }
             "/grpc" => {
                 let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), 7.into())]);
                 response.body(body.with_trailers(async { Some(Ok(trailers)) }).boxed())

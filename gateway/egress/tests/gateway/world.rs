@@ -140,6 +140,7 @@ pub fn be_gateway(folder: &Path, settings: &[String]) -> ExitCode {
         match setting.split_once('=').unwrap() {
             ("open", range) => config.open_ranges.push(range.parse().unwrap()),
             ("connections", count) => config.limits.connections = count.parse().unwrap(),
+            ("memory_mib", mib) => config.limits.memory_mib = mib.parse().unwrap(),
             ("bandwidth", rate) => {
                 config.limits.bytes_per_second = NonZeroU64::new(rate.parse().unwrap())
             }
