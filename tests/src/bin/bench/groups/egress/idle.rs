@@ -1,0 +1,45 @@
+//! What a slot costs while its sandbox says nothing.
+
+use std::process;
+
+use anyhow::{Context, Result};
+use coppice_tests::host::{Process, status_field};
+use coppice_worker::Slot;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+use super::{gateway::Gateway, origin::Origin, seat::open_sockets};
+use crate::{
+    figure::{Figure, Finding, Target, mib},
+    sampling::scaled,
+    stage::Stage,
+};
+
+pub async fn slots(_: &Stage) -> Result<Finding> {
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    let (origin, count) = (Origin::start()?, scaled(1000, 20));
+    let gateway = Gateway::start(&origin).await?;
+    let worker = Process::find(process::id()).context("this process is not in /proc")?;
+
+    let (before, mut slots) = (worker.private_bytes()?, Vec::new());
+    for index in 0..count {
+        let slot = Slot::make().await?;
+        gateway.attach(index.to_string(), open_sockets(&slot).await?).await?;
+        slots.push(slot);
+    }
+    let in_worker = worker.private_bytes()?.saturating_sub(before);
+    let in_gateway =
+        status_field(&gateway.process()?.path("status"), "VmRSS")?.parse::<u64>()? << 10;
+    Ok(Finding {
+        method: format!(
+            "{count} network slots, each attached with a policy and a secret. All that the gateway \
+             has resident, its code included, and the growth of the process that makes and holds \
+             the slots with the worker's code. The kernel's own memory is not counted."
+        ),
+        figures: vec![
+            Figure::new("the gateway", "MiB", mib(in_gateway)),
+            Figure::new("with the worker's share", "MiB", mib(in_gateway + in_worker))
+                .target(Target::Under(100.0)),
+        ],
+    })
+}

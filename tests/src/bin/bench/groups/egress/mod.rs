@@ -1,0 +1,15 @@
+//! What the way out costs. There is no VM, whose emulation would hide that: a native client enters
+//! a worker's network slot over a link, as a guest does.
+//!
+//! ```text
+//! client ── link ── slot ─► gateway ──┐
+//! client ── link ── slot ─► HAProxy ──┴─► origin, on an island with no route out
+//! ```
+
+mod gateway;
+mod haproxy;
+pub mod idle;
+mod load;
+mod origin;
+mod seat;
+pub mod speed;
