@@ -4,7 +4,7 @@ use coppice_proto::network::Host;
 use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Uri,
     header::{CONNECTION, CONTENT_LENGTH, COOKIE, HOST, TE, TRANSFER_ENCODING, UPGRADE},
-    uri::Scheme,
+    uri::{PathAndQuery, Scheme},
 };
 use hyper::body::Body;
 
@@ -118,7 +118,7 @@ pub fn address<B: Body>(
         Some(port) => format!("{}:{port}", target.host),
         None => target.host.to_string(),
     };
-    let path = request.uri().path_and_query().cloned().ok_or(BAD_HOST)?;
+    let path = path_and_query(request.uri()).ok_or(BAD_HOST)?;
     match version {
         Version::One => {
             let open_ended =
@@ -142,6 +142,15 @@ pub fn address<B: Body>(
         }
     }
     Ok(())
+}
+
+/// A whole URL may leave its path out. On its own, a path must begin with the slash.
+fn path_and_query(uri: &Uri) -> Option<PathAndQuery> {
+    match (uri.path(), uri.query()) {
+        ("/", None) => Some(PathAndQuery::from_static("/")),
+        ("/", Some(query)) => format!("/?{query}").try_into().ok(),
+        _ => uri.path_and_query().cloned(),
+    }
 }
 
 pub fn set_credentials(headers: &mut HeaderMap, credentials: &[(HeaderName, HeaderValue)]) {

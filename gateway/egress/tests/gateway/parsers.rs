@@ -22,6 +22,7 @@ pub async fn damaged_input_breaks_no_parser() {
     damage(fuzzing::opening, &hello);
     damage(fuzzing::opening, b"OPTIONS * HTTP/1.1\r\n");
     damage(fuzzing::request, b"https://a.test:443/x?y\nA.test.");
+    damage(fuzzing::request, b"https://a.test#x");
     damage(
         fuzzing::policy,
         "*.bücher.test:22\na.bücher.test:22\n/v1\n${secret.K}\n/v1/./.a/%2e".as_bytes(),

@@ -125,6 +125,11 @@ pub async fn the_habits_of_http1_clients_are_served() {
         "PUT /echo HTTP/1.1\r\nHost: a.test\r\nExpect: 100-continue\r\nContent-Length: 4\r\n\r\n";
     assert!(converse(&mut tcp, expect, "\r\n\r\n").await.starts_with("HTTP/1.1 100"));
     assert!(converse(&mut tcp, "body", "body").await.ends_with("body"));
+    for (url, sent) in [("http://a.test", "/"), ("http://a.test?q", "/?q")] {
+        world.servers.requests();
+        converse(&mut tcp, &format!("GET {url} HTTP/1.1\r\nHost: a.test\r\n\r\n"), "hello").await;
+        assert_eq!(world.servers.only_request().uri, sent);
+    }
     let pipelined = "GET / HTTP/1.1\r\nHost: a.test\r\n\r\nGET / HTTP/1.0\r\nHost: a.test\r\n\r\n";
     assert_eq!(converse(&mut tcp, pipelined, "until it closes").await.matches("hello").count(), 2);
 }
