@@ -1,0 +1,173 @@
+//! The routes below `/v1/sandboxes/{sandbox}/files`
+
+use async_stream::stream;
+use axum::{
+    Extension, Json,
+    extract::State,
+    response::{
+        IntoResponse, Response, Sse,
+        sse::{Event, KeepAlive},
+    },
+};
+use coppice_proto::{
+    Result,
+    api::{Entry, ErrorBody, FileChange, GuestPath, MakeFolder, MoveFile, Page},
+};
+use futures::StreamExt;
+use http::{HeaderMap, StatusCode};
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use super::{
+    Answer, Shared,
+    envelope::RequestId,
+    extract::{Asked, Path, Sent},
+    query::{Fields, FromQuery},
+};
+use crate::operations::Paging;
+
+pub fn routes() -> OpenApiRouter<Shared> {
+    OpenApiRouter::new()
+        .routes(routes!(stat_file))
+        .routes(routes!(list_folder))
+        .routes(routes!(make_folder))
+        .routes(routes!(move_file))
+        .routes(routes!(watch_folder))
+}
+
+struct Depth(Option<u32>);
+struct Recursive(bool);
+
+impl FromQuery for Depth {
+    fn take(fields: &mut Fields) -> Result<Self> {
+        fields.optional("depth").map(Self)
+    }
+}
+
+impl FromQuery for Recursive {
+    fn take(fields: &mut Fields) -> Result<Self> {
+        Ok(Self(fields.optional("recursive")?.unwrap_or(false)))
+    }
+}
+
+/// Describe a file, a folder or a symlink
+#[utoipa::path(
+    get, path = "/v1/sandboxes/{sandbox}/files/stat", tag = "files",
+    params(
+        ("sandbox" = String, Path),
+        ("path" = String, Query),
+        ("user" = Option<String>, Query, description = "Whose home the path starts at."),
+    ),
+    responses((status = 200, description = "What is there.", body = Entry)),
+)]
+async fn stat_file(
+    State(operations): State<Shared>,
+    Path(sandbox): Path<String>,
+    Asked(caller, at): Asked<GuestPath>,
+) -> Answer<Json<Entry>> {
+    Ok(Json(operations.stat(&caller, &sandbox, at).await?))
+}
+
+/// List a folder
+///
+/// Depth first and by name. Symlinks inside it are not followed.
+#[utoipa::path(
+    get, path = "/v1/sandboxes/{sandbox}/files/list", tag = "files",
+    params(
+        ("sandbox" = String, Path),
+        ("path" = String, Query),
+        ("user" = Option<String>, Query, description = "Whose home the path starts at."),
+        ("depth" = Option<u32>, Query, description = "How many levels: 1 to 32, and 1 if left out."),
+        ("limit" = Option<u32>, Query),
+        ("cursor" = Option<String>, Query),
+    ),
+    responses((status = 200, description = "A page of what it holds.", body = Page<Entry>)),
+)]
+async fn list_folder(
+    State(operations): State<Shared>,
+    Path(sandbox): Path<String>,
+    Asked(caller, (at, (Depth(depth), paging))): Asked<(GuestPath, (Depth, Paging))>,
+) -> Answer<Json<Page<Entry>>> {
+    Ok(Json(operations.list_folder(&caller, &sandbox, at, depth, paging).await?))
+}
+
+/// Make a folder
+#[utoipa::path(
+    post, path = "/v1/sandboxes/{sandbox}/files/mkdir", tag = "files",
+    params(("sandbox" = String, Path)),
+    request_body = MakeFolder,
+    responses(
+        (status = 201, description = "It was made.", body = Entry),
+        (status = 200, description = "It was there already.", body = Entry),
+    ),
+)]
+async fn make_folder(
+    State(operations): State<Shared>,
+    Path(sandbox): Path<String>,
+    Sent(caller, asked): Sent<MakeFolder>,
+) -> Answer<(StatusCode, Json<Entry>)> {
+    let (entry, made) = operations.make_folder(&caller, &sandbox, asked).await?;
+    Ok((if made { StatusCode::CREATED } else { StatusCode::OK }, Json(entry)))
+}
+
+/// Move a file or a folder
+#[utoipa::path(
+    post, path = "/v1/sandboxes/{sandbox}/files/move", tag = "files",
+    params(("sandbox" = String, Path)),
+    request_body = MoveFile,
+    responses((status = 200, description = "It is at its destination.", body = Entry)),
+)]
+async fn move_file(
+    State(operations): State<Shared>,
+    Path(sandbox): Path<String>,
+    Sent(caller, asked): Sent<MoveFile>,
+) -> Answer<Json<Entry>> {
+    Ok(Json(operations.move_file(&caller, &sandbox, asked).await?))
+}
+
+/// Follow the changes to a folder
+///
+/// Server-sent events: `start` once changes are being logged, a `change` for each, and an `error`
+/// if the stream breaks.
+#[utoipa::path(
+    get, path = "/v1/sandboxes/{sandbox}/files/watch", tag = "files",
+    params(
+        ("sandbox" = String, Path),
+        ("path" = String, Query),
+        ("user" = Option<String>, Query, description = "Whose home the path starts at."),
+        ("recursive" = Option<bool>, Query, description = "Also the folders below it."),
+        ("Last-Event-ID" = Option<String>, Header, description = "Carries on from this event."),
+    ),
+    responses((
+        status = 200, description = "Its changes.",
+        body = FileChange, content_type = "text/event-stream",
+    )),
+)]
+async fn watch_folder(
+    State(operations): State<Shared>,
+    Path(sandbox): Path<String>,
+    Extension(request): Extension<RequestId>,
+    Asked(caller, (at, Recursive(recursive))): Asked<(GuestPath, Recursive)>,
+    headers: HeaderMap,
+) -> Answer<Response> {
+    let after = headers.get("last-event-id").filter(|id| !id.is_empty());
+    let after = after.map(|id| String::from_utf8_lossy(id.as_bytes()).parse()).transpose()?;
+    let (mut id, mut changes) =
+        operations.watch_folder(&caller, &sandbox, at, recursive, after).await?;
+    let events = stream! {
+        yield Ok(Event::default().event("start").id(id.to_string()).data("{}"));
+        while let Some(next) = changes.next().await {
+            let event = match next {
+                Ok((now, change)) => {
+                    id = now;
+                    Event::default().event("change").json_data(change)
+                }
+                Err(error) => {
+                    Event::default().event("error").json_data(ErrorBody::new(error, request.to_string()))
+                }
+            };
+            yield event.map(|event| event.id(id.to_string()));
+        }
+    };
+    let body = Sse::new(events).keep_alive(KeepAlive::new().interval(operations.limits.keep_alive));
+    Ok(([("x-accel-buffering", "no")], body).into_response())
+}

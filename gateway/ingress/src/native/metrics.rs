@@ -1,0 +1,30 @@
+//! `/v1/sandboxes/{sandbox}/metrics`
+
+use axum::{Json, extract::State};
+use coppice_proto::api::Metrics;
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use super::{
+    Answer, Shared,
+    extract::{Asked, Path},
+};
+
+pub fn routes() -> OpenApiRouter<Shared> {
+    OpenApiRouter::new().routes(routes!(get_metrics))
+}
+
+/// Measure a running sandbox's CPU, memory and disk
+///
+/// It does not wake one that is suspended.
+#[utoipa::path(
+    get, path = "/v1/sandboxes/{sandbox}/metrics", tag = "sandboxes",
+    params(("sandbox" = String, Path)),
+    responses((status = 200, description = "What it uses now.", body = Metrics)),
+)]
+async fn get_metrics(
+    State(operations): State<Shared>,
+    Path(sandbox): Path<String>,
+    Asked(caller, ()): Asked,
+) -> Answer<Json<Metrics>> {
+    Ok(Json(operations.metrics(&caller, &sandbox).await?))
+}

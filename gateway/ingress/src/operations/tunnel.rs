@@ -1,0 +1,199 @@
+//! A TCP connection to a port in a sandbox, carried by one call to its agent.
+//!
+//! None is ever pooled. So an open one always has a user, who is rightly keeping the sandbox awake,
+//! and each new one goes to where the sandbox is now.
+
+use std::{
+    io,
+    num::NonZeroU16,
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use async_stream::try_stream;
+use bytes::Bytes;
+use coppice_proto::{
+    Result,
+    agent::{
+        Done, Segment,
+        segment::{Connect, Part},
+    },
+    limits::CHUNK_BYTES,
+};
+use futures::{StreamExt, stream::BoxStream};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    sync::mpsc,
+    time::timeout,
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::PollSender;
+use tonic::Streaming;
+
+use super::{Caller, Operations, distrust, routes::Placement};
+
+const LINGER: Duration = Duration::from_secs(1);
+
+/// Dropping it before it is shut down resets the guest's connection.
+pub struct Tunnel {
+    outbound: Outbound,
+    inbound: Inbound,
+    /// What has arrived and is not yet read.
+    unread: Option<Arrival>,
+}
+
+/// What is written after the connection has broken is dropped: [`Inbound`] tells of the break,
+/// after whatever the guest had still to say.
+pub struct Outbound(PollSender<Segment>);
+
+/// Ends once both sides have ended, and the guest has been handed all that it was sent.
+pub type Inbound = BoxStream<'static, Result<Arrival>>;
+
+pub enum Arrival {
+    Data(Bytes),
+    /// The guest sends no more, but still receives.
+    End,
+}
+
+impl Operations {
+    pub async fn tunnel(&self, caller: &Caller, sandbox: &str, port: NonZeroU16) -> Result<Tunnel> {
+        self.tunnel_if(caller, sandbox, port, |_| Ok(())).await
+    }
+
+    pub(super) async fn tunnel_if(
+        &self,
+        caller: &Caller,
+        sandbox: &str,
+        port: NonZeroU16,
+        allowed: impl Fn(&Placement) -> Result<()>,
+    ) -> Result<Tunnel> {
+        let (place, allowed) = (self.open_stream()?, &allowed);
+        let connect = Connect { port: port.get().into(), skip_loopback: false };
+        let opened =
+            self.reach_repeatable(caller, sandbox, Duration::ZERO, |workspace| async move {
+                allowed(&workspace.placement)?;
+                let (sender, queued) = mpsc::channel(2);
+                let first = tokio_stream::once(Segment { part: Some(Part::Connect(connect)) });
+                let request = workspace.request(first.chain(ReceiverStream::new(queued)));
+                let mut client = workspace.client().max_decoding_message_size(2 * CHUNK_BYTES);
+                let mut replies = distrust::answer(client.tunnel(request).await)?;
+                match distrust::next(&mut replies).await?.and_then(|reply| reply.part) {
+                    Some(Part::Connected(_)) => Ok((sender, Replies(Some(replies)))),
+                    _ => Err(distrust::nonsense("a tunnel does not begin by connecting")),
+                }
+            });
+        let (sender, mut replies) = opened.await?;
+        let inbound = try_stream! {
+            let _place = place;
+            loop {
+                match replies.next().await? {
+                    Some(Part::Data(bytes)) if !bytes.is_empty() => yield Arrival::Data(bytes),
+                    Some(Part::End(_)) => break,
+                    _ => Err(distrust::nonsense("a tunnel stops short"))?,
+                }
+            }
+            yield Arrival::End;
+            if replies.next().await?.is_some() {
+                Err(distrust::nonsense("a tunnel goes on after its end"))?;
+            }
+        };
+        let outbound = Outbound(PollSender::new(sender));
+        Ok(Tunnel { outbound, inbound: inbound.boxed(), unread: None })
+    }
+}
+
+/// Lets the call end by itself when dropped, as HTTP/2 peers take a run of resets for abuse.
+struct Replies(Option<Streaming<Segment>>);
+
+impl Replies {
+    async fn next(&mut self) -> Result<Option<Part>> {
+        let Some(stream) = &mut self.0 else { return Ok(None) };
+        Ok(distrust::next(stream).await?.and_then(|segment| segment.part))
+    }
+}
+
+impl Drop for Replies {
+    fn drop(&mut self) {
+        if let Some(mut stream) = self.0.take() {
+            let drain = async move { while let Ok(Some(_)) = stream.message().await {} };
+            tokio::spawn(timeout(LINGER, drain));
+        }
+    }
+}
+
+impl Tunnel {
+    /// For one that has not been read from.
+    pub fn split(self) -> (Outbound, Inbound) {
+        (self.outbound, self.inbound)
+    }
+}
+
+impl Outbound {
+    fn poll_send(&mut self, cx: &mut Context<'_>, part: impl FnOnce() -> Part) -> Poll<()> {
+        if ready!(self.0.poll_reserve(cx)).is_ok() {
+            let _ = self.0.send_item(Segment { part: Some(part()) });
+        }
+        Poll::Ready(())
+    }
+}
+
+impl AsyncWrite for Outbound {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let piece = &bytes[..bytes.len().min(CHUNK_BYTES)];
+        self.poll_send(cx, || Part::Data(Bytes::copy_from_slice(piece))).map(|()| Ok(piece.len()))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(self.poll_send(cx, || Part::End(Done {})));
+        self.0.close();
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncRead for Tunnel {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.unread.is_none() {
+            let arrival = ready!(self.inbound.poll_next_unpin(cx));
+            let arrival = arrival.ok_or(io::ErrorKind::ConnectionAborted)?;
+            self.unread = Some(arrival.map_err(io::Error::other)?);
+        }
+        if let Some(Arrival::Data(bytes)) = &mut self.unread {
+            buffer.put_slice(&bytes.split_to(bytes.len().min(buffer.remaining())));
+            if bytes.is_empty() {
+                self.unread = None;
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Tunnel {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.outbound).poll_write(cx, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.outbound).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.outbound).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,151 @@
+//! Taking what is Coppice's own out of a visitor's request, so that the guest never sees it.
+
+use coppice_proto::api::PORT_TOKEN_HEADER;
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Uri,
+    header::{AUTHORIZATION, COOKIE, ORIGIN, PROXY_AUTHORIZATION, REFERER},
+    request::Parts,
+};
+
+use super::{Front, PortDomain};
+use crate::operations::Port;
+
+pub const TOKEN_PARAMETER: &str = "coppice_token";
+/// A browser lets nothing but the host itself set a cookie with this prefix.
+const SECURE_COOKIE: &str = "__Host-coppice-port";
+const PLAIN_COOKIE: &str = "coppice-port";
+const KEY_HEADERS: [HeaderName; 3] =
+    [AUTHORIZATION, PROXY_AUTHORIZATION, HeaderName::from_static("x-api-key")];
+
+/// The tokens that a request held, good or bad.
+pub struct Credentials {
+    pub tokens: Vec<String>,
+    /// Whether any was in the URL.
+    pub in_url: bool,
+}
+
+impl Credentials {
+    /// Leaves the request with its path and query alone for a target.
+    pub(super) fn take(head: &mut Parts, port: &Port, front: &Front) -> Self {
+        let mut tokens = take_parameters(&mut head.uri);
+        let in_url = !tokens.is_empty();
+        let headers = &mut head.headers;
+        let sent = headers.get_all(PORT_TOKEN_HEADER).iter();
+        tokens.extend(sent.filter_map(|token| Some(token.to_str().ok()?.to_owned())));
+        headers.remove(PORT_TOKEN_HEADER);
+        let cookies = take_cookies(headers);
+        if !is_anothers_doing(headers, port, &front.domain) {
+            tokens.extend(cookies);
+        }
+
+        // A server in the sandbox may have a login of its own, which must get through.
+        for name in KEY_HEADERS {
+            remove_if(headers, name, |value| {
+                value.split_whitespace().any(|word| front.operations.is_key(word))
+            });
+        }
+        remove_if(headers, REFERER, |value| value.contains(TOKEN_PARAMETER));
+        Self { tokens, in_url }
+    }
+}
+
+/// Over HTTPS it also works in a frame of another site, which is where previews are shown.
+pub fn cookie(domain: &PortDomain, token: &str, seconds: u64) -> String {
+    let (name, scope) = match domain.is_secure() {
+        true => (SECURE_COOKIE, "Secure; SameSite=None; Partitioned"),
+        false => (PLAIN_COOKIE, "SameSite=Lax"),
+    };
+    format!("{name}={token}; Path=/; Max-Age={seconds}; HttpOnly; {scope}")
+}
+
+/// The value in a `name=value`, if the cookie is ours.
+pub fn own_cookie(pair: &[u8]) -> Option<&[u8]> {
+    let (name, value) = pair.split_at(pair.iter().position(|&byte| byte == b'=')?);
+    let is_ours = [SECURE_COOKIE, PLAIN_COOKIE].map(str::as_bytes).contains(&name.trim_ascii());
+    is_ours.then(|| value[1..].trim_ascii())
+}
+
+/// The other parameters stay exactly as they were written.
+fn take_parameters(uri: &mut Uri) -> Vec<String> {
+    let (mut tokens, mut others) = (Vec::new(), Vec::new());
+    for parameter in uri.query().into_iter().flat_map(|query| query.split('&')) {
+        match parameter.split_once('=') {
+            Some((TOKEN_PARAMETER, token)) => tokens.push(token.to_owned()),
+            _ => others.push(parameter),
+        }
+    }
+    let mark = if others.is_empty() { "" } else { "?" };
+    *uri = format!("{}{mark}{}", uri.path(), others.join("&")).parse().unwrap_or_default();
+    tokens
+}
+
+/// The rest become one header, as HTTP/1.1 requires of those that HTTP/2 sends apart.
+fn take_cookies(headers: &mut HeaderMap) -> Vec<String> {
+    let (mut tokens, mut others) = (Vec::new(), Vec::new());
+    for pair in headers.get_all(COOKIE).iter().flat_map(|all| all.as_bytes().split(|&b| b == b';'))
+    {
+        match own_cookie(pair) {
+            Some(token) => tokens.push(String::from_utf8_lossy(token).into_owned()),
+            None => others.push(pair.trim_ascii()),
+        }
+    }
+    let others = HeaderValue::from_bytes(&others.join(&b"; "[..])).ok().filter(|it| !it.is_empty());
+    headers.remove(COOKIE);
+    headers.extend(others.map(|others| (COOKIE, others)));
+    tokens
+}
+
+/// Whether a page from outside the sandbox made the request, other than by a link. All sandboxes
+/// are one site to a browser, so it would lend a neighbour's page the visitor's cookie.
+fn is_anothers_doing(headers: &HeaderMap, port: &Port, domain: &PortDomain) -> bool {
+    let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
+    let is_outside = |url: Option<&str>| {
+        let page = url.and_then(|url| domain.port_at(url.parse::<Uri>().ok()?.authority()?));
+        page.is_none_or(|page| page.sandbox != port.sandbox)
+    };
+    match (text("sec-fetch-site"), text(ORIGIN.as_str())) {
+        (Some("same-origin" | "none"), _) | (None, None) => false,
+        (_, origin @ Some(_)) => is_outside(origin),
+        (Some(_), None) => {
+            text("sec-fetch-mode") != Some("navigate") && is_outside(text(REFERER.as_str()))
+        }
+    }
+}
+
+fn remove_if(headers: &mut HeaderMap, name: HeaderName, unwanted: impl Fn(&str) -> bool) {
+    if headers
+        .get_all(&name)
+        .iter()
+        .any(|value| unwanted(&String::from_utf8_lossy(value.as_bytes())))
+    {
+        headers.remove(name);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_target_loses_its_token_and_nothing_else(
+            path in "/[a/%.:@]{0,6}",
+            mut parameters in prop::collection::vec("[a=%+?/]{0,4}", 0..4),
+            at in 0..4_usize,
+        ) {
+            let target = |parameters: &[String]| match parameters {
+                [] => path.clone(),
+                _ => format!("{path}?{}", parameters.join("&")),
+            };
+            let plain = target(&parameters);
+            parameters.insert(at.min(parameters.len()), format!("{TOKEN_PARAMETER}=t"));
+            let mut uri: Uri = format!("https://a.test{}", target(&parameters)).parse().unwrap();
+            prop_assert_eq!(take_parameters(&mut uri), ["t"]);
+            prop_assert_eq!(uri.to_string(), plain);
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! One HTTP exchange with a server in a sandbox, over a tunnel of its own.
+
+use std::error::Error as _;
+
+use axum::{
+    body::{Body, HttpBody},
+    extract::Request,
+    response::Response,
+};
+use coppice_proto::{Code, Error, Result};
+use futures::StreamExt;
+use http::{
+    HeaderValue, StatusCode, Version,
+    header::{CONNECTION, CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING},
+};
+use hyper::{client::conn::http1, upgrade::OnUpgrade};
+use hyper_util::rt::TokioIo;
+use tokio::{
+    io::{AsyncWriteExt, copy, split},
+    sync::oneshot,
+    time::sleep,
+};
+
+use super::headers;
+use crate::{limits::Limits, native::pieces, operations::Tunnel};
+
+/// The most that is read ahead of the visitor, and so the largest head that a guest can send.
+const BUFFER_BYTES: usize = 64 << 10;
+
+/// Takes a request that has been through [`headers::cross`].
+pub async fn exchange(mut request: Request, tunnel: Tunnel, limits: Limits) -> Result<Response> {
+    let visitor =
+        headers::is_websocket(request.headers()).then(|| hyper::upgrade::on(&mut request));
+    let (sending, sent) = oneshot::channel();
+    let request = for_guest(request, sending, limits);
+
+    let mut http = http1::Builder::new();
+    // Some small servers know a header only by its usual spelling.
+    http.max_buf_size(BUFFER_BYTES).title_case_headers(true);
+    let (mut guest, connection) = http.handshake(TokioIo::new(tunnel)).await.map_err(failed)?;
+    // It ends, and the tunnel with it, when the answer has been read or is no longer wanted.
+    tokio::spawn(connection.with_upgrades());
+    let overdue = async {
+        let _ = sent.await;
+        sleep(limits.answer_time).await;
+    };
+    let mut answer = tokio::select! {
+        answer = guest.send_request(request) => answer.map_err(failed)?,
+        () = overdue => {
+            let seconds = limits.answer_time.as_secs();
+            return Err(Code::PortFailed.because(format!("the port gave no answer in {seconds} s")));
+        }
+    };
+
+    let upgraded = answer.status() == StatusCode::SWITCHING_PROTOCOLS;
+    if upgraded {
+        let visitor = visitor.filter(|_| headers::is_websocket(answer.headers()));
+        let unasked = || Code::PortFailed.because("the port switched to a protocol not asked for");
+        tokio::spawn(splice(visitor.ok_or_else(unasked)?, hyper::upgrade::on(&mut answer)));
+    }
+    // A new response, so that the guest chooses neither the version nor the words of its status.
+    let (head, body) = answer.into_parts();
+    let mut response = Response::new(Body::from_stream(Body::new(body).into_data_stream()));
+    (*response.status_mut(), *response.headers_mut()) = (head.status, head.headers);
+    headers::cross(response.headers_mut(), upgraded);
+    Ok(response)
+}
+
+/// Drops `sending` once the body is on its way, as the guest's time to answer counts from then.
+fn for_guest(request: Request, sending: oneshot::Sender<()>, limits: Limits) -> Request {
+    let (mut head, mut body) = request.into_parts();
+    head.version = Version::HTTP_11;
+    head.extensions.clear();
+    head.headers.remove(EXPECT);
+    head.headers.entry(CONNECTION).or_insert(HeaderValue::from_static("close"));
+    if !body.is_end_stream() {
+        if !head.headers.contains_key(CONTENT_LENGTH) {
+            head.headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
+        body = Body::from_stream(pieces(body, limits.body_stall).inspect(move |_| _ = &sending));
+    }
+    Request::from_parts(head, body)
+}
+
+/// A WebSocket says its goodbyes in band, so the end of either direction is the end of both.
+async fn splice(visitor: OnUpgrade, guest: OnUpgrade) {
+    let Ok((visitor, guest)) = tokio::try_join!(visitor, guest) else { return };
+    let (mut from_visitor, mut to_visitor) = split(TokioIo::new(visitor));
+    let (mut from_guest, mut to_guest) = split(TokioIo::new(guest));
+    let _ = tokio::select! {
+        copied = async { copy(&mut from_visitor, &mut to_guest).await.and(to_guest.shutdown().await) } => copied,
+        copied = async { copy(&mut from_guest, &mut to_visitor).await.and(to_visitor.shutdown().await) } => copied,
+    };
+}
+
+fn failed(error: hyper::Error) -> Error {
+    let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
+    // The visitor's own body stalled, or was cut short.
+    if let Some(own) = causes.find_map(|cause| cause.downcast_ref::<Error>()) {
+        return own.clone();
+    }
+    Code::PortFailed.because(match error {
+        error if error.is_parse_too_large() => {
+            format!("the port's answer has more than 100 headers, or {BUFFER_BYTES} bytes of them")
+        }
+        error if error.is_parse() => {
+            format!("the port does not speak plain HTTP/1 ({error}); try `coppice forward`")
+        }
+        error => format!("the port broke off before it answered ({error})"),
+    })
+}
