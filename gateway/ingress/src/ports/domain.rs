@@ -1,10 +1,9 @@
 //! The host names of ports: `<port>-<id>.<domain>`.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
 use coppice_proto::{Error, Result};
 use http::uri::Authority;
-use serde::{Deserialize, Deserializer, de};
 use url::Url;
 
 use super::credentials::TOKEN_PARAMETER;
@@ -35,7 +34,8 @@ impl PortDomain {
     }
 
     pub(super) fn origin(&self, Port { sandbox, number }: &Port) -> String {
-        self.with_prefix(&format!("{number}-{sandbox}."))
+        let port = self.port.map(|port| format!(":{port}")).unwrap_or_default();
+        format!("{}://{number}-{sandbox}.{}{port}", self.scheme(), self.name)
     }
 
     pub(crate) fn url(&self, port: &Port, token: &str) -> String {
@@ -48,11 +48,6 @@ impl PortDomain {
         let label = host.trim_end_matches('.').strip_suffix(&self.name)?.strip_suffix('.')?;
         let (number, sandbox) = label.split_once('-')?;
         Port::parse(sandbox, number).ok()
-    }
-
-    fn with_prefix(&self, prefix: &str) -> String {
-        let port = self.port.map(|port| format!(":{port}")).unwrap_or_default();
-        format!("{}://{prefix}{}{port}", self.scheme(), self.name)
     }
 }
 
@@ -74,18 +69,6 @@ impl FromStr for PortDomain {
                  https://sandboxes.example.net"
             ))
         })
-    }
-}
-
-impl fmt::Display for PortDomain {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.with_prefix(""))
-    }
-}
-
-impl<'de> Deserialize<'de> for PortDomain {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        String::deserialize(from)?.parse().map_err(de::Error::custom)
     }
 }
 
