@@ -1,0 +1,144 @@
+//! What a run prints: a line for each thing that happens, and its verdict.
+
+use std::{
+    fmt::{self, Display},
+    io::Write,
+    panic, process,
+};
+
+use clap::ValueEnum;
+use parking_lot::Mutex;
+use tracing::{Event, Level, Subscriber, field::Field};
+use tracing_subscriber::{Layer, filter::Targets, layer::Context, prelude::*};
+
+use crate::system::true_time;
+
+/// These begin the lines that a campaign reads.
+pub const REACHED: &str = "reached ";
+pub const BROKEN: &str = "BROKEN ";
+
+static SPEAKER: Mutex<String> = Mutex::new(String::new());
+static MARKS: Mutex<Vec<Mark>> = Mutex::new(Vec::new());
+
+/// The faults and paths that a campaign must reach for its silence to mean anything.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Mark {
+    CallLost,
+    AnswerLost,
+    CallRepeated,
+    Partition,
+    OneWayPartition,
+    Freeze,
+    ClockJump,
+    Blackout,
+    SchedulerKilled,
+    SchedulerStopped,
+    LeaderChanged,
+    LedgerTransferred,
+    MemberReplaced,
+    WorkerKilled,
+    HostRebooted,
+    VmCrashed,
+    VmAdopted,
+    VmFenced,
+    UploadFailed,
+    DiskSalvaged,
+    WorkerRevoked,
+    DeclaredLost,
+    Drained,
+    ChunksCollected,
+    QuotaExceeded,
+    CallRetried,
+    ResumedElsewhere,
+    Branched,
+    RolledBack,
+    FailedOver,
+    StaleEpochRefused,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Promise {
+    Durable,
+    OneCopy,
+    NoLeaks,
+    Idempotent,
+    /// The cluster works again once its faults have ended.
+    Recovers,
+    NoPanic,
+}
+
+impl Display for Promise {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Durable => "what is acknowledged is durable",
+            Self::OneCopy => "one live copy",
+            Self::NoLeaks => "nothing leaks",
+            Self::Idempotent => "a key takes effect once",
+            Self::Recovers => "the cluster recovers",
+            Self::NoPanic => "no node panics",
+        })
+    }
+}
+
+macro_rules! note {
+    ($($text:tt)*) => { $crate::history::write_line(format_args!($($text)*)) };
+}
+pub(crate) use note;
+
+/// Ends the run unless the condition holds.
+macro_rules! require {
+    ($holds:expr, $promise:ident, $($text:tt)*) => {
+        if !$holds {
+            $crate::history::broken($crate::history::Promise::$promise, format_args!($($text)*))
+        }
+    };
+}
+pub(crate) use require;
+
+/// Takes the nodes' own logs and panics into the history.
+pub fn begin() {
+    let logs = Logs.with_filter(Targets::new().with_target("coppice", Level::DEBUG));
+    tracing_subscriber::registry().with(logs).init();
+    panic::set_hook(Box::new(|panic| broken(Promise::NoPanic, panic)));
+}
+
+/// Names the node that runs next.
+pub fn give_floor(name: &str) {
+    name.clone_into(&mut SPEAKER.lock());
+}
+
+pub fn write_line(text: impl Display) {
+    let line = format!("{:7.2} {:<7} {text}", true_time().as_secs_f64(), SPEAKER.lock());
+    _ = writeln!(std::io::stdout(), "{line}");
+}
+
+pub fn reach(mark: Mark) {
+    let mut marks = MARKS.lock();
+    if !marks.contains(&mark) {
+        marks.push(mark);
+    }
+}
+
+pub fn broken(promise: Promise, how: impl Display) -> ! {
+    note!("the run ends");
+    println!("{BROKEN}\"{promise}\": {how}");
+    process::exit(1)
+}
+
+pub fn end() -> ! {
+    MARKS.lock().iter().for_each(|mark| println!("{REACHED}{mark:?}"));
+    process::exit(0)
+}
+
+struct Logs;
+
+impl<S: Subscriber> Layer<S> for Logs {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        let mut text = String::from("log:");
+        event.record(&mut |field: &Field, value: &dyn fmt::Debug| match field.name() {
+            "message" => text += &format!(" {value:?}"),
+            name => text += &format!(" {name}={value:?}"),
+        });
+        write_line(text);
+    }
+}

@@ -1,0 +1,79 @@
+//! The process that kills `failover` VMs when their lease ends.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::Result;
+use coppice_worker::reconciler::Fence;
+
+use super::{Driver, Host};
+use crate::{
+    history::{Mark, note, reach},
+    plant::Plant,
+};
+
+#[derive(Default)]
+pub struct State {
+    now: Duration,
+    until: Duration,
+    /// Whether each has been killed.
+    held: BTreeMap<String, bool>,
+}
+
+impl State {
+    pub fn reboot(&mut self) {
+        *self = Self { now: self.now, ..Self::default() };
+    }
+
+    pub fn placements(&self) -> impl Iterator<Item = &String> {
+        self.held.keys()
+    }
+
+    pub fn has_killed(&self, placement: &str) -> bool {
+        self.held.get(placement) == Some(&true)
+    }
+}
+
+impl Host {
+    pub(super) fn advance_fence(&mut self, now: Duration) {
+        self.fence.now = now;
+        if now < self.fence.until || Plant::HarmlessFence.is_planted() {
+            return;
+        }
+        for (placement, killed) in &mut self.fence.held {
+            *killed = true;
+            if self.folders.get_mut(placement).and_then(|folder| folder.vm.take()).is_some() {
+                note!("the fence kills {placement}");
+                reach(Mark::VmFenced);
+            }
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl Fence for Driver {
+    fn now(&self) -> Duration {
+        self.host(|host| host.fence.now)
+    }
+
+    async fn extend(&self, until: Duration) -> Result<()> {
+        self.host(|host| host.fence.until = until.max(host.fence.until));
+        Ok(())
+    }
+
+    async fn hold(&self, placement: &str) -> Result<()> {
+        self.host(|host| {
+            host.fence.held.entry(placement.into()).or_default();
+            host.advance_fence(host.fence.now);
+        });
+        Ok(())
+    }
+
+    async fn let_go(&self, placement: &str) -> Result<()> {
+        self.host(|host| host.fence.held.remove(placement));
+        Ok(())
+    }
+
+    async fn has_killed(&self, placement: &str) -> bool {
+        self.host(|host| host.fence.has_killed(placement))
+    }
+}

@@ -1,0 +1,161 @@
+//! A live VM, and the two calls that its agent knows.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use coppice_mesh::Link;
+use coppice_proto::{
+    Call, Code,
+    cluster::{Assignment, Reason},
+};
+use coppice_worker::reconciler::{Condition, Guest, Upload, placement};
+use http::{Request, Response};
+use tokio_util::sync::CancellationToken;
+use tonic::{Status, body::Body};
+use tower::service_fn;
+
+use super::{Driver, Lines, Vm};
+use crate::{
+    dice::dawdle,
+    history::{note, require},
+};
+
+/// A call with this header writes its value, and flushes. One without it only reads.
+pub const LINE: &str = "line";
+/// The answer's header, with every line that the guest has.
+pub const CONTENTS: &str = "contents";
+
+#[derive(Clone)]
+pub struct Handle {
+    driver: Driver,
+    sandbox: String,
+    epoch: u64,
+    placement: String,
+    ended: CancellationToken,
+    /// The disk's and the memory's changes at the last freeze.
+    set_aside: (Lines, Lines),
+}
+
+impl Handle {
+    pub fn attach(driver: &Driver, order: &Assignment) -> Result<Self> {
+        let placement = placement(order);
+        let ended = driver.host(|it| Some(it.folders.get(&placement)?.vm.as_ref()?.ended.clone()));
+        Ok(Self {
+            driver: driver.clone(),
+            sandbox: order.sandbox.clone(),
+            epoch: order.epoch,
+            placement,
+            ended: ended.context("it has no VM")?,
+            set_aside: Default::default(),
+        })
+    }
+
+    /// Gives `work` the VM and its disk's layers.
+    fn vm<T>(&self, work: impl FnOnce(&mut Vm, &mut Lines) -> T) -> Result<T> {
+        let outcome = self.driver.host(|host| {
+            let folder = host.folders.get_mut(&self.placement)?;
+            let vm = folder.vm.as_mut().filter(|_| !self.ended.is_cancelled())?;
+            Some(work(vm, &mut folder.layers))
+        });
+        outcome.context("its VM has ended")
+    }
+
+    async fn answer(self, request: Request<Body>) -> Result<Response<Body>> {
+        let (call, placement) = (Call::from_headers(request.headers()), &self.placement);
+        let meant = call.sandbox == self.sandbox && call.epoch == self.epoch;
+        require!(meant, OneCopy, "{placement} was given a call for epoch {}", call.epoch);
+        let line =
+            request.headers().get(LINE).map(|it| it.to_str().map(String::from)).transpose()?;
+        if line.is_none() {
+            let (images, keys) = self.vm(|vm, _| vm.origin.clone())?;
+            self.driver.load(&images.machine.map_or(images.disk, |it| it.memory), &keys).await?;
+        }
+        while !self.vm(|vm, _| vm.running)? {
+            dawdle(50..=50).await;
+        }
+        let (memory, disk) = self.vm(|vm, layers| {
+            vm.in_service = true;
+            for lines in [&mut vm.memory, &mut vm.dirty, layers] {
+                lines.extend(line.clone());
+            }
+            (vm.memory.clone(), &vm.base | layers)
+        })?;
+        require!(memory == disk, Durable, "{placement} has memory {memory:?} and disk {disk:?}");
+        self.driver.hall.check_one_copy(&self.sandbox);
+        let contents = Vec::from_iter(disk).join(" ");
+        Ok(Response::builder().header(CONTENTS, contents).body(Body::empty())?)
+    }
+
+    async fn set_running(&self, running: bool) -> Result<()> {
+        if self.vm(|vm, _| vm.running)? != running {
+            dawdle(1..=20).await;
+            self.vm(|vm, _| vm.running = running)?;
+            note!("{} {}", if running { "resumes" } else { "pauses" }, self.placement);
+            self.driver.hall.check_one_copy(&self.sandbox);
+        }
+        Ok(())
+    }
+
+    async fn head_disk(&self, order: &Assignment) -> Result<Lines> {
+        let head = order.head.as_ref().context("its orders name no images")?;
+        self.driver.load(&head.disk, &order.keys).await
+    }
+}
+
+#[tonic::async_trait]
+impl Guest for Handle {
+    fn link(&self) -> Link {
+        let guest = self.clone();
+        Link::new(service_fn(move |request| {
+            let answer = guest.clone().answer(request);
+            let failed = |why| Status::from(Code::AgentUnresponsive.because(format!("{why:#}")));
+            async move { answer.await.map_err(failed) }
+        }))
+    }
+
+    async fn pause(&mut self) -> Result<()> {
+        self.set_running(false).await
+    }
+
+    async fn resume(&mut self) -> Result<()> {
+        self.set_running(true).await
+    }
+
+    async fn freeze(&mut self, order: &Assignment, upload: &str) -> Result<Upload> {
+        self.pause().await?;
+        dawdle(1..=50).await;
+        self.set_aside = self.vm(|vm, layers| (layers.clone(), vm.dirty.clone()))?;
+        let (disk, memory) = self.set_aside.clone();
+        Ok(self.driver.upload(order, upload, disk, Some(memory)))
+    }
+
+    async fn forget(&mut self, order: &Assignment) -> Result<()> {
+        let base = self.head_disk(order).await?;
+        let (disk, memory) = std::mem::take(&mut self.set_aside);
+        self.vm(|vm, layers| {
+            (vm.base, *layers, vm.dirty) = (base, &*layers - &disk, &vm.dirty - &memory)
+        })
+    }
+
+    async fn follow(&mut self, order: &Assignment) -> Result<()> {
+        let base = self.head_disk(order).await?;
+        self.vm(|vm, _| vm.base = base)
+    }
+
+    async fn examine(&self) -> Condition {
+        Condition::Well
+    }
+
+    /// It works only when it is called, and the reconciler sees the calls.
+    async fn has_rested(&self, _: Duration) -> bool {
+        true
+    }
+
+    async fn ended(&self) {
+        self.ended.cancelled().await;
+    }
+
+    async fn cause_of_death(&self) -> Reason {
+        Reason::new("vmm_exited", "its VMM exited")
+    }
+}

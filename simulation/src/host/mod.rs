@@ -1,0 +1,168 @@
+//! The machines under the workers. What they hold outlives a worker's process.
+//!
+//! A guest is a set of lines, which it keeps both in its memory and on its disk. Its snapshots are
+//! made as a real one's are, by laying what changed over the last one, and are really stored.
+
+mod fence;
+mod guest;
+mod machine;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use coppice_proto::cluster::{Images, Key};
+use parking_lot::Mutex;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+pub use self::{
+    guest::{CONTENTS, LINE},
+    machine::Driver,
+};
+use crate::{
+    dice::one_of,
+    history::{Mark, note, reach, require},
+};
+
+pub type Lines = BTreeSet<String>;
+
+/// Every machine, so that each VM can be checked against all the others.
+#[derive(Default)]
+pub struct Hall(Mutex<BTreeMap<String, Host>>);
+
+#[derive(Default)]
+struct Host {
+    cluster: Option<String>,
+    /// By placement.
+    folders: BTreeMap<String, Folder>,
+    fence: fence::State,
+    /// An operator means to declare it lost, and so gives up what it holds.
+    condemned: bool,
+    /// Every sandbox that it was ever given, and every upload that it began for one.
+    sandboxes: BTreeSet<String>,
+    uploads: BTreeSet<String>,
+    /// Of each hundred starts and uploads, how many fail.
+    failure_rate: u32,
+}
+
+struct Folder {
+    sandbox: String,
+    epoch: u64,
+    /// Written to the disk since its base.
+    layers: Lines,
+    vm: Option<Vm>,
+}
+
+struct Vm {
+    running: bool,
+    /// A user has reached it.
+    in_service: bool,
+    /// The snapshot's disk, under the folder's layers.
+    base: Lines,
+    memory: Lines,
+    /// The part of `memory` that no committed snapshot holds.
+    dirty: Lines,
+    /// What a real VM would still be fetching pages from.
+    origin: (Images, Vec<Key>),
+    ended: CancellationToken,
+    _life: DropGuard,
+}
+
+impl Hall {
+    pub fn tick(&self, name: &str, uptime: Duration) {
+        self.with(name, |host| host.advance_fence(uptime));
+    }
+
+    /// Ends its VMs and its fence, and keeps its disk.
+    pub fn lose_power(&self, name: &str) {
+        self.with(name, |host| {
+            host.folders.values_mut().for_each(|folder| folder.vm = None);
+            host.fence.reboot();
+        });
+    }
+
+    pub fn wipe(&self, name: &str) {
+        self.with(name, |host| host.folders.clear());
+    }
+
+    pub fn crash_a_vm(&self, name: &str) {
+        self.with(name, |host| {
+            let living = host.folders.iter_mut().filter(|(_, folder)| folder.vm.is_some());
+            if let Some((placement, folder)) = one_of(living) {
+                note!("VM {placement} on {name} crashes");
+                reach(Mark::VmCrashed);
+                folder.vm = None;
+            }
+        });
+    }
+
+    pub fn set_failure_rate(&self, name: &str, percent: u32) {
+        self.with(name, |host| host.failure_rate = percent);
+    }
+
+    pub fn condemn(&self, name: &str) {
+        self.with(name, |host| host.condemned = true);
+    }
+
+    pub fn condemned(&self) -> Vec<String> {
+        self.0.lock().iter().filter(|it| it.1.condemned).map(|it| it.0.clone()).collect()
+    }
+
+    /// Whether the sandbox has been on a machine that the operator gave up.
+    pub fn is_forfeit(&self, sandbox: &str) -> bool {
+        self.0.lock().values().any(|host| host.condemned && host.sandboxes.contains(sandbox))
+    }
+
+    /// Whether a sandbox's upload made this object, and not a template's.
+    pub fn made_for_a_sandbox(&self, object: &str) -> bool {
+        self.0.lock().values().flat_map(|host| &host.uploads).any(|it| object.contains(it))
+    }
+
+    /// All that is still held. A worker that was declared lost keeps its disks for the operator.
+    pub fn leftovers(&self, lost: &[String]) -> Vec<String> {
+        let mut found = Vec::new();
+        for (name, host) in &*self.0.lock() {
+            let in_use = !lost.contains(name);
+            for (placement, folder) in &host.folders {
+                if folder.vm.is_some() || in_use {
+                    let what = if folder.vm.is_some() { "VM" } else { "folder" };
+                    found.push(format!("{name} has the {what} of {placement}"));
+                }
+            }
+            let held = host.fence.placements().filter(|_| in_use);
+            found.extend(held.map(|placement| format!("{name}'s fence holds {placement}")));
+        }
+        found
+    }
+
+    /// Call it whenever one of the sandbox's VMs begins to run.
+    fn check_one_copy(&self, sandbox: &str) {
+        let hosts = self.0.lock();
+        let mut running = Vec::new();
+        for (name, host) in hosts.iter().filter(|(_, host)| !host.condemned) {
+            for folder in host.folders.values().filter(|folder| folder.sandbox == sandbox) {
+                let vm = folder.vm.as_ref().filter(|vm| vm.running);
+                running.extend(vm.map(|vm| (folder.epoch, name, vm.in_service)));
+            }
+        }
+        running.sort();
+        let Some(((epoch, name, _), earlier)) = running.split_last() else { return };
+        // A start on a worker that then falls silent is given up, as nobody has used that VM.
+        for (old_epoch, old_name, in_service) in earlier {
+            require!(
+                !in_service,
+                OneCopy,
+                "{sandbox} runs as epoch {epoch} on {name}, and as epoch {old_epoch} on {old_name}"
+            );
+        }
+    }
+
+    fn with<T>(&self, name: &str, work: impl FnOnce(&mut Host) -> T) -> T {
+        let mut hosts = self.0.lock();
+        match hosts.get_mut(name) {
+            Some(host) => work(host),
+            None => work(hosts.entry(name.into()).or_default()),
+        }
+    }
+}

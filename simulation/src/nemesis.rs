@@ -1,0 +1,222 @@
+//! Chooses the faults of a run, and when each ends.
+
+use std::time::Duration;
+
+use coppice_mesh::Role::{self, Gateway, Scheduler, Worker};
+
+use crate::{
+    dice::{chance, millis, one_of, weighted},
+    history::{Mark, note, reach},
+    network::Weather,
+    system::true_time,
+    world::World,
+};
+
+const ANY: &[Role] = &[Scheduler, Worker, Gateway];
+const SERVERS: &[Role] = &[Scheduler, Worker];
+
+type Fault = fn(&mut Nemesis, &mut World);
+type Remedy = Box<dyn FnOnce(&mut World)>;
+
+const FAULTS: &[(u32, Fault)] = &[
+    (4, Nemesis::kill),
+    (3, Nemesis::cut_power),
+    (1, Nemesis::black_out),
+    (1, Nemesis::stop_scheduler),
+    (2, Nemesis::freeze),
+    (4, Nemesis::isolate),
+    (2, Nemesis::cut_one_path),
+    (3, Nemesis::spoil_weather),
+    (1, Nemesis::jolt_clock),
+    (1, Nemesis::crash_vm),
+    (1, Nemesis::spoil_store),
+    (1, Nemesis::lose_worker),
+    (1, Nemesis::lose_scheduler),
+];
+
+pub struct Nemesis {
+    /// Each run has only some kinds, since too many at once let nothing get far.
+    faults: Vec<(u32, Fault)>,
+    longest_pause_ms: u64,
+    next: Duration,
+    remedies: Vec<(Duration, Remedy)>,
+}
+
+impl Nemesis {
+    pub fn new() -> Self {
+        let kept = rand::random_range(0..FAULTS.len());
+        let faults = FAULTS.iter().enumerate().filter(|&(index, _)| index == kept || chance(65));
+        Self {
+            faults: faults.map(|(_, &fault)| fault).collect(),
+            longest_pause_ms: rand::random_range(2000..=6000),
+            next: millis(0..=4000),
+            remedies: Vec::new(),
+        }
+    }
+
+    pub fn act(&mut self, world: &mut World) {
+        let now = true_time();
+        self.remedies.extract_if(.., |(due, _)| *due <= now).for_each(|(_, remedy)| remedy(world));
+        if self.next <= now {
+            self.next = now + millis(100..=self.longest_pause_ms);
+            weighted(&self.faults)(self, world);
+        }
+    }
+
+    pub fn relent(&mut self, world: &mut World) {
+        self.remedies.drain(..).for_each(|(_, remedy)| remedy(world));
+        note!("the faults have ended");
+    }
+
+    /// Says what has begun, and has `remedy` end it: soon, or after every timeout has run out.
+    fn inflict(&mut self, what: String, remedy: impl FnOnce(&mut World) + 'static) {
+        let time = if chance(50) { millis(20..=2000) } else { millis(2000..=12_000) };
+        note!("{what}, for {time:.1?}");
+        let remedy = move |world: &mut World| {
+            note!("no longer: {what}");
+            remedy(world);
+        };
+        self.remedies.push((true_time() + time, Box::new(remedy)));
+    }
+
+    fn kill(&mut self, world: &mut World) {
+        let name = victim(world, SERVERS);
+        reach(if is_worker(world, &name) { Mark::WorkerKilled } else { Mark::SchedulerKilled });
+        world.kill(&name);
+        self.inflict(format!("{name} is killed"), move |world| world.start(&name));
+    }
+
+    fn cut_power(&mut self, world: &mut World) {
+        let name = victim(world, SERVERS);
+        if is_worker(world, &name) {
+            reach(Mark::HostRebooted);
+        }
+        world.lose_power(&name);
+        self.inflict(format!("{name} has no power"), move |world| world.start(&name));
+    }
+
+    fn black_out(&mut self, world: &mut World) {
+        reach(Mark::Blackout);
+        let names = world.names(if chance(50) { SERVERS } else { &[Scheduler] });
+        names.iter().for_each(|name| world.lose_power(name));
+        let what = format!("{} have no power", names.join(", "));
+        self.inflict(what, move |world| names.iter().for_each(|name| world.start(name)));
+    }
+
+    fn stop_scheduler(&mut self, world: &mut World) {
+        reach(Mark::SchedulerStopped);
+        let name = victim(world, &[Scheduler]);
+        world.stop(&name);
+        self.inflict(format!("{name} is shut down"), move |world| {
+            world.kill(&name);
+            world.start(&name);
+        });
+    }
+
+    fn freeze(&mut self, world: &mut World) {
+        reach(Mark::Freeze);
+        let name = victim(world, SERVERS);
+        world.set_frozen(&name, true);
+        self.inflict(format!("{name} is frozen"), move |world| world.set_frozen(&name, false));
+    }
+
+    fn isolate(&mut self, world: &mut World) {
+        let name = victim(world, ANY);
+        // A worker that users can still reach is the harder case.
+        let others = world.names(if chance(50) { ANY } else { &[Scheduler] });
+        self.cut(world, name, others);
+    }
+
+    fn cut_one_path(&mut self, world: &mut World) {
+        let name = victim(world, &[Scheduler]);
+        let other = one_of(world.names(ANY).into_iter().filter(|other| *other != name));
+        self.cut(world, name, Vec::from_iter(other));
+    }
+
+    fn cut(&mut self, world: &World, name: String, mut others: Vec<String>) {
+        others.retain(|other| *other != name);
+        let (out, back, what) = weighted(&[
+            (3, (true, true, "is cut off from")),
+            (1, (true, false, "cannot send to")),
+            (1, (false, true, "cannot hear from")),
+        ]);
+        reach(if out == back { Mark::Partition } else { Mark::OneWayPartition });
+        let mut paths = Vec::new();
+        for other in &others {
+            paths.extend(out.then(|| (name.clone(), other.clone())));
+            paths.extend(back.then(|| (other.clone(), name.clone())));
+        }
+        paths.iter().for_each(|(from, to)| world.site.network.cut(from, to));
+        self.inflict(format!("{name} {what} {others:?}"), move |world| {
+            paths.iter().for_each(|(from, to)| world.site.network.mend(from, to));
+        });
+    }
+
+    fn spoil_weather(&mut self, world: &mut World) {
+        let [lost, answers_lost, repeated, delayed] =
+            [(); 4].map(|()| if chance(60) { rand::random_range(1..=30) } else { 0 });
+        let weather = Weather { lost, answers_lost, repeated, delayed: delayed / 2 };
+        world.site.network.set_weather(weather);
+        let clear = |world: &mut World| world.site.network.set_weather(Weather::default());
+        self.inflict(format!("calls suffer {weather:?}"), clear);
+    }
+
+    fn jolt_clock(&mut self, world: &mut World) {
+        reach(Mark::ClockJump);
+        let (name, ahead_s) = (victim(world, SERVERS), rand::random_range(-600..=600));
+        world.set_clock(&name, ahead_s);
+        let what = format!("{name}'s wall clock is {ahead_s} s ahead");
+        self.inflict(what, move |world| world.set_clock(&name, 0));
+    }
+
+    fn crash_vm(&mut self, world: &mut World) {
+        world.site.hall.crash_a_vm(&victim(world, &[Worker]));
+    }
+
+    fn spoil_store(&mut self, world: &mut World) {
+        let name = victim(world, &[Worker]);
+        world.site.hall.set_failure_rate(&name, 60);
+        let what = format!("starts and uploads fail on {name}");
+        self.inflict(what, move |world| world.site.hall.set_failure_rate(&name, 0));
+    }
+
+    /// The operator will declare it lost. Half the time that is a mistake, and it comes back.
+    fn lose_worker(&mut self, world: &mut World) {
+        if !world.site.hall.condemned().is_empty() {
+            return;
+        }
+        let name = victim(world, &[Worker]);
+        world.site.hall.condemn(&name);
+        world.add("w4", Worker);
+        note!("w4 joins, and {name} is given up");
+        if chance(50) {
+            note!("{name} is destroyed");
+            world.remove(&name);
+        } else {
+            self.cut(world, name, world.names(&[Scheduler]));
+        }
+    }
+
+    /// Only once the group has been founded, for which it needs every founder.
+    fn lose_scheduler(&mut self, world: &mut World) {
+        let (name, site) = (victim(world, &[Scheduler]), &world.site);
+        if site.network.leader().is_some()
+            && site.replacement.set((name.clone(), "s4".into())).is_ok()
+        {
+            note!("{name} is destroyed, and s4 waits to take its place");
+            world.remove(&name);
+            world.add("s4", Scheduler);
+        }
+    }
+}
+
+/// The leader is likelier than any other.
+fn victim(world: &World, roles: &[Role]) -> String {
+    let names = world.names(roles);
+    let leader = world.site.network.leader().filter(|it| names.contains(it) && chance(20));
+    leader.or_else(|| one_of(names)).expect("every role has a machine")
+}
+
+fn is_worker(world: &World, name: &String) -> bool {
+    world.names(&[Worker]).contains(name)
+}

@@ -1,0 +1,178 @@
+//! The network: who can reach whom, and how well.
+
+mod call;
+mod pipe;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use coppice_mesh::{Callee, Dialer, Link, Node, Peer};
+use parking_lot::Mutex;
+use tokio::{
+    runtime::Handle,
+    sync::watch,
+    time::{sleep, timeout},
+};
+use tower::service_fn;
+
+use crate::{
+    dice::{chance, millis},
+    history::{Mark, note, reach},
+};
+
+/// How long the real dialer lets a scheduler and a worker leave a ping unanswered, and how long
+/// the real listener lets a caller.
+const SCHEDULER_PATIENCE: Duration = Duration::from_secs(5);
+const WORKER_PATIENCE: Duration = Duration::from_secs(18);
+const CALLER_PATIENCE: Duration = Duration::from_secs(22);
+
+/// Of each hundred calls, how many suffer what.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Weather {
+    pub lost: u32,
+    pub answers_lost: u32,
+    pub repeated: u32,
+    pub delayed: u32,
+}
+
+#[derive(Default)]
+pub struct Network {
+    servers: Mutex<BTreeMap<String, (Handle, Link)>>,
+    cuts: watch::Sender<Cuts>,
+    weather: Mutex<Weather>,
+    /// The scheduler that last granted a lease.
+    leader: Mutex<Option<String>>,
+}
+
+#[derive(Default)]
+struct Cuts {
+    /// Nothing passes from the first to the second.
+    paths: BTreeSet<(String, String)>,
+    /// These are frozen or have no power, so they do not even refuse a connection.
+    silent: BTreeSet<String>,
+}
+
+impl Cuts {
+    fn block(&self, from: &str, to: &str) -> bool {
+        self.silent.contains(from)
+            || self.silent.contains(to)
+            || self.paths.iter().any(|path| path.0 == from && path.1 == to)
+    }
+}
+
+pub fn endpoint(name: &str) -> String {
+    format!("{name}:7870")
+}
+
+impl Network {
+    /// Has calls to `name` served on the current runtime.
+    pub fn listen(&self, name: &str, service: Link) {
+        self.servers.lock().insert(name.into(), (Handle::current(), service));
+    }
+
+    pub fn close(&self, name: &str) {
+        self.servers.lock().remove(name);
+    }
+
+    /// Its links carry `node`'s certificate.
+    pub fn dialer(self: &Arc<Self>, node: Node) -> Dialer {
+        let network = self.clone();
+        Dialer::new(move |endpoint, callee| {
+            let to = endpoint.split(':').next().unwrap_or_default();
+            let patience = match callee {
+                Callee::Worker(_) => WORKER_PATIENCE,
+                _ => SCHEDULER_PATIENCE,
+            };
+            let (from, peer) = (node.name.as_str().into(), Peer::Node(node.clone()));
+            let path = Path { network: network.clone(), from, to: to.into(), patience };
+            Ok(Link::new(service_fn(move |request| {
+                call::make(path.clone(), peer.clone(), request)
+            })))
+        })
+    }
+
+    pub fn cut(&self, from: &str, to: &str) {
+        self.cuts.send_modify(|cuts| _ = cuts.paths.insert((from.into(), to.into())));
+    }
+
+    pub fn mend(&self, from: &str, to: &str) {
+        self.cuts.send_modify(|cuts| _ = cuts.paths.remove(&(from.into(), to.into())));
+    }
+
+    pub fn set_silent(&self, name: &str, silent: bool) {
+        self.cuts.send_if_modified(|cuts| match silent {
+            true => cuts.silent.insert(name.into()),
+            false => cuts.silent.remove(name),
+        });
+    }
+
+    pub fn set_weather(&self, weather: Weather) {
+        *self.weather.lock() = weather;
+    }
+
+    pub fn leader(&self) -> Option<String> {
+        self.leader.lock().clone()
+    }
+
+    /// Learns what it can from a call that `server` has accepted.
+    fn overhear(&self, server: &str, method: &str) {
+        if method.ends_with(".Fleet/Renew") {
+            let before = self.leader.lock().replace(server.into());
+            if before.as_deref() != Some(server) {
+                note!("leads");
+                before.inspect(|_| reach(Mark::LeaderChanged));
+            }
+        } else if method.ends_with(".Raft/Install") {
+            note!("was sent the whole ledger");
+            reach(Mark::LedgerTransferred);
+        }
+    }
+}
+
+/// One direction between two nodes, as one of them sees it.
+#[derive(Clone)]
+struct Path {
+    network: Arc<Network>,
+    from: Arc<str>,
+    to: Arc<str>,
+    patience: Duration,
+}
+
+impl Path {
+    fn reversed(&self) -> Self {
+        Self { from: self.to.clone(), to: self.from.clone(), ..self.clone() }
+    }
+
+    fn weather(&self) -> Weather {
+        *self.network.weather.lock()
+    }
+
+    /// The time that one message takes. As with TCP, a cut holds it back and does not lose it.
+    async fn travel(&self) {
+        if chance(self.weather().delayed) {
+            sleep(millis(1..=700)).await;
+        }
+        self.until(|cuts| !cuts.block(&self.from, &self.to)).await;
+    }
+
+    fn is_cut(&self, cuts: &Cuts) -> bool {
+        cuts.block(&self.from, &self.to) || cuts.block(&self.to, &self.from)
+    }
+
+    /// Returns when a cut in either direction has outlasted this end's patience.
+    async fn broken(&self) {
+        loop {
+            self.until(|cuts| self.is_cut(cuts)).await;
+            if timeout(self.patience, self.until(|cuts| !self.is_cut(cuts))).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    async fn until(&self, holds: impl FnMut(&Cuts) -> bool) {
+        _ = self.network.cuts.subscribe().wait_for(holds).await;
+    }
+}

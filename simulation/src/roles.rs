@@ -1,0 +1,156 @@
+//! What each kind of process runs: the real scheduler, the real reconciler, or the users.
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use coppice_loadtest::{Builds, Shelf};
+use coppice_mesh::{Dialer, Link, Node, Role, Schedulers};
+use coppice_proto::{
+    Call,
+    cluster::{Class, Hello, Size, builder_server::BuilderServer},
+};
+use coppice_scheduler::{Config, Scheduler};
+use coppice_storage::{ClusterKey, Store, StoreConfig};
+use coppice_worker::reconciler::{Reconciler, Revoked, Setup};
+use http::{Request, Response};
+use object_store::memory::InMemory;
+use tokio_util::sync::CancellationToken;
+use tonic::{Status, body::Body, service::Routes};
+use tower::{ServiceExt, service_fn};
+
+use crate::{
+    disk::Disk,
+    history::{Mark, Promise, broken, note, reach, require},
+    host::{Driver, Hall},
+    network::{Network, endpoint},
+    plant::Plant,
+    system::FIRST_DATE,
+    users::{self, Api},
+};
+
+pub const FOUNDERS: [&str; 3] = ["s1", "s2", "s3"];
+
+/// What the processes of a run have in common.
+pub struct Site {
+    pub network: Arc<Network>,
+    pub hall: Arc<Hall>,
+    pub faults_ended: CancellationToken,
+    /// A scheduler that is gone for good, and the one that is to take its place.
+    pub replacement: OnceLock<(String, String)>,
+    bucket: Arc<InMemory>,
+    cluster_key: ClusterKey,
+    /// How many sandboxes a worker can hold.
+    room: u64,
+}
+
+impl Site {
+    pub fn new() -> Self {
+        Self {
+            network: Arc::default(),
+            hall: Arc::default(),
+            faults_ended: CancellationToken::new(),
+            replacement: OnceLock::new(),
+            bucket: Arc::default(),
+            cluster_key: ClusterKey::generate(),
+            room: rand::random_range(5..=10),
+        }
+    }
+
+    /// It has no cache, so that what is missing from the bucket is missed.
+    pub fn store(&self) -> Store {
+        let config = StoreConfig { memory_cache_bytes: 0, ..StoreConfig::new("memory:") };
+        Store::with_object_store(self.bucket.clone(), config)
+    }
+
+    fn dialer(&self, role: Role, name: &str) -> Dialer {
+        let admitted_unix_ms = FIRST_DATE.as_secs() * 1000 - 86_400_000;
+        self.network.dialer(Node { role, name: name.into(), admitted_unix_ms })
+    }
+}
+
+fn schedulers(dialer: &Dialer) -> Schedulers {
+    Schedulers::new(dialer, &FOUNDERS.map(endpoint)).expect("a simulated link cannot be refused")
+}
+
+fn serving(routes: Routes) -> Link {
+    Link::new(ServiceExt::<Request<Body>>::map_err(routes, |never| match never {}))
+}
+
+/// Every period is short, so that a run of a minute goes through each many times.
+pub async fn scheduler(site: Arc<Site>, name: String, disk: Disk, stop: CancellationToken) {
+    let config = Config {
+        name: name.clone(),
+        founders: FOUNDERS.map(|name| (name.into(), endpoint(name))).into(),
+        dialer: site.dialer(Role::Scheduler, &name),
+        disk: Some(Arc::new(disk)),
+        heartbeat: Duration::from_millis(250),
+        election_timeout: Duration::from_millis(1250),
+        lease: Duration::from_secs(4),
+        unreachable_after: Duration::from_secs(3),
+        entries_between_dumps: 30,
+        collect_every: Duration::from_secs(7),
+        collect_grace: Duration::from_secs(2),
+        ..Config::new(&name, site.store(), site.cluster_key.clone())
+    };
+    let scheduler = Scheduler::start(config).await;
+    let scheduler = scheduler.unwrap_or_else(|error| broken(Promise::Recovers, error));
+    site.network.listen(&name, serving(scheduler.routes()));
+    if let Some(error) = stop.run_until_cancelled(scheduler.failed()).await {
+        broken(Promise::Recovers, format!("{name} has failed: {error}"));
+    }
+    scheduler.shutdown().await;
+}
+
+pub async fn worker(site: Arc<Site>, name: String) {
+    let class = Class { vmm: "simulated".into(), ..Class::default() };
+    let Size { memory_mib, disk_mib, .. } = Size::DEFAULT;
+    let hello = Hello {
+        name: name.clone(),
+        endpoint: endpoint(&name),
+        class: Some(class.clone()),
+        largest: Some(Size::DEFAULT),
+        memory_mib: site.room * u64::from(memory_mib),
+        disk_mib: 2 * site.room * u64::from(disk_mib),
+        ..Hello::default()
+    };
+    let shelf = Shelf { store: site.store(), class };
+    let builder = serving(Routes::new(BuilderServer::new(Builds(shelf.clone()))));
+    let driver = Arc::new(Driver::new(site.hall.clone(), &name, shelf));
+    let reconciler = Arc::new(Reconciler::new(Setup {
+        schedulers: schedulers(&site.dialer(Role::Worker, &name)),
+        hello,
+        machine: driver.clone(),
+        fence: driver.clone(),
+        seed: rand::random(),
+    }));
+    let front = (reconciler.clone(), driver, builder);
+    site.network.listen(&name, Link::new(service_fn(move |it| answer(front.clone(), it))));
+
+    let error = reconciler.run().await;
+    note!("stops: {error:#}");
+    let is_due = error.is::<Revoked>() && site.hall.condemned().contains(&name);
+    require!(is_due, Recovers, "{name} has stopped: {error:#}");
+    reach(Mark::WorkerRevoked);
+}
+
+async fn answer(
+    (reconciler, driver, builder): (Arc<Reconciler>, Arc<Driver>, Link),
+    request: Request<Body>,
+) -> Result<Response<Body>, Status> {
+    let mut call = Call::from_headers(request.headers());
+    if call.sandbox.is_empty() {
+        return builder.oneshot(request).await;
+    }
+    if Plant::SkippedEpochCheck.is_planted() {
+        call.epoch = driver.epoch_of(&call.sandbox).unwrap_or(call.epoch);
+    }
+    let (_visit, guest) = reconciler.enter(&call)?;
+    guest.oneshot(request).await
+}
+
+pub async fn gateway(site: Arc<Site>, name: String) {
+    let dialer = site.dialer(Role::Gateway, &name);
+    users::run(Api { schedulers: schedulers(&dialer), dialer, site }).await;
+}

@@ -1,0 +1,82 @@
+//! Calls to the cluster, made as a gateway and a patient client make them together.
+
+use std::{sync::Arc, time::Duration};
+
+use coppice_mesh::{Callee, Dialer, Schedulers};
+use coppice_proto::{Call, Code, Error, Idempotency, Result, cluster::Route};
+use http::HeaderValue;
+use tokio::time::timeout;
+use tonic::{Request, Response, Status, body::Body};
+use tower::ServiceExt;
+
+use crate::{
+    dice::dawdle,
+    history::{Mark, reach},
+    host::{CONTENTS, LINE, Lines},
+    roles::Site,
+};
+
+pub const TENANT: &str = "tenant";
+const LIFECYCLE_PATIENCE: Duration = Duration::from_secs(15);
+const GUEST_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Api {
+    pub schedulers: Schedulers,
+    pub dialer: Dialer,
+    pub site: Arc<Site>,
+}
+
+/// Makes a call until it has an answer: `ask!(api, Client::method, request[, key])`.
+macro_rules! ask {
+    ($api:expr, $client:ident::$method:ident, $request:expr $(, $key:expr)?) => {
+        $api.insist(None$(.or(Some($key)))?, $request, |schedulers, request| async move {
+            $client::new(schedulers).$method(request).await
+        })
+    };
+}
+pub(super) use ask;
+
+impl Api {
+    /// An error means that the cluster refused, which does not mean that no copy of the call has
+    /// had an effect, or will.
+    pub async fn insist<Q: Clone, A, F: Future<Output = Result<Response<A>, Status>>>(
+        &self,
+        key: Option<&str>,
+        message: Q,
+        send: impl Fn(Schedulers, Request<Q>) -> F,
+    ) -> Result<A> {
+        let idempotency = key.map(|key| Idempotency { key: key.into(), digest: key.into() });
+        let call = Call { tenant: TENANT.into(), idempotency, ..Call::default() };
+        loop {
+            let attempt = send(self.schedulers.clone(), call.request(message.clone()));
+            match timeout(LIFECYCLE_PATIENCE, attempt).await.map(|it| it.map_err(Error::from)) {
+                Ok(Ok(answer)) => return Ok(answer.into_inner()),
+                Ok(Err(error)) if !matches!(error.code, Code::Unavailable | Code::NoLeader) => {
+                    return Err(error);
+                }
+                _ => reach(Mark::CallRetried),
+            }
+            dawdle(50..=400).await;
+        }
+    }
+
+    /// Has the guest write `line`, if there is one, and returns all its lines.
+    pub async fn visit(&self, route: &Route, line: Option<&str>) -> Result<Lines> {
+        let about = route.sandbox.clone().unwrap_or_default();
+        let link = self.dialer.link(&route.endpoint, Callee::Worker(about.worker()))?;
+        let (tenant, sandbox) = (about.tenant, about.id);
+        let call = Call { tenant, sandbox, epoch: route.epoch, ..Call::default() };
+        let mut request = http::Request::new(Body::empty());
+        *request.uri_mut() = http::Uri::from_static("/coppice.agent.v1.Workspace/Visit");
+        *request.headers_mut() = call.request(()).into_parts().0.into_headers();
+        if let Some(line) = line {
+            let line = HeaderValue::from_str(line).expect("lines are plain text");
+            request.headers_mut().insert(LINE, line);
+        }
+        let answer = timeout(GUEST_PATIENCE, link.oneshot(request)).await;
+        let answer = answer.map_err(|_| Code::RequestTimeout.because("no answer came"))??;
+        let contents = answer.headers()[CONTENTS].to_str().expect("lines are plain text");
+        Ok(contents.split(' ').map(String::from).collect())
+    }
+}

@@ -1,0 +1,131 @@
+//! The checks that follow the last fault.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use coppice_proto::cluster::{
+    Empty, ListSandboxesRequest, ListSnapshotsRequest, Resources, SandboxRequest, SnapshotRequest,
+    State, admin_client::AdminClient, scheduler_client::SchedulerClient, worker_status::Condition,
+};
+use tokio::time::{Instant, sleep};
+
+use super::{
+    api::{Api, ask},
+    operator::Operator,
+    user::{MADE_BY, User},
+};
+use crate::history::{note, require};
+
+/// For one thing to come right in a cluster that is whole again.
+const PATIENCE: Duration = Duration::from_secs(40);
+const POLL: Duration = Duration::from_millis(500);
+
+/// Waits until every worker is in service or has been declared lost, and returns the lost.
+pub async fn restore_fleet(operator: &Operator) -> Vec<String> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        let (lost, mut others): (Vec<_>, _) =
+            operator.workers().await.into_iter().partition(|it| it.condition() == Condition::Lost);
+        others.retain(|it| it.condition() != Condition::Ready);
+        let Some(worker) = others.first() else {
+            return lost.into_iter().map(|it| it.name).collect();
+        };
+        let (name, condition) = (&worker.name, worker.condition());
+        require!(Instant::now() < deadline, Recovers, "{name} stays {condition:?}");
+        operator.uncordon(name).await;
+        operator.mourn().await;
+    }
+}
+
+/// Deletes what calls that seemed to fail have made. A call that was answered has made nothing
+/// but what its answer named, and what was deleted stays so.
+pub async fn clear_strays(api: &Api, users: &[User]) {
+    let made: BTreeMap<_, _> = users.iter().flat_map(|user| &user.made).collect();
+    let is_stray = |id: &String, labels: &BTreeMap<String, String>| {
+        let answer = labels.get(MADE_BY).and_then(|key| made.get_key_value(key));
+        let Some((key, ids)) = answer else { return true };
+        require!(
+            ids.contains(id),
+            Idempotent,
+            "{key} has left {id}, where it should leave {ids:?}"
+        );
+        false
+    };
+    let page = ask!(api, SchedulerClient::list_sandboxes, ListSandboxesRequest::default()).await;
+    for it in page.unwrap_or_default().items {
+        if is_stray(&it.id, &it.labels) {
+            _ = ask!(api, SchedulerClient::delete_sandbox, SandboxRequest { sandbox: it.id }).await;
+        }
+    }
+    let page = ask!(api, SchedulerClient::list_snapshots, ListSnapshotsRequest::default()).await;
+    for it in page.unwrap_or_default().items {
+        if it.labels.contains_key(MADE_BY) && is_stray(&it.id, &it.labels) {
+            let request = SnapshotRequest { snapshot: it.id };
+            _ = ask!(api, SchedulerClient::delete_snapshot, request).await;
+        }
+    }
+}
+
+/// Reads back every sandbox and snapshot of a user's, and deletes them.
+pub async fn read_back(user: &mut User) {
+    read_sandboxes(user).await;
+    for (snapshot, bounds) in std::mem::take(&mut user.snapshots) {
+        let deadline = Instant::now() + PATIENCE;
+        while user.sandboxes.is_empty() {
+            require!(Instant::now() < deadline, Durable, "nothing starts from {}", snapshot.id);
+            user.create(Some((snapshot.clone(), bounds.clone()))).await;
+            sleep(POLL).await;
+        }
+        read_sandboxes(user).await;
+        user.delete_snapshot(&snapshot.id).await;
+    }
+}
+
+async fn read_sandboxes(user: &mut User) {
+    while let Some(mut it) = user.sandboxes.pop() {
+        let deadline = Instant::now() + PATIENCE;
+        while !user.reach(&mut it).await && it.state() != State::Deleted {
+            require!(Instant::now() < deadline, Recovers, "this will not run: {:?}", it.route);
+            sleep(POLL).await;
+        }
+        user.delete(it).await;
+    }
+}
+
+/// With everything deleted, waits until nothing is left.
+pub async fn find_no_leak(operator: &Operator, lost: &[String]) {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        operator.collect().await;
+        let found = leftovers(&operator.0, lost).await;
+        if found.is_empty() {
+            return note!("nothing is left");
+        }
+        require!(Instant::now() < deadline, NoLeaks, "{}", found.join("; "));
+        sleep(2 * POLL).await;
+    }
+}
+
+async fn leftovers(api: &Api, lost: &[String]) -> Vec<String> {
+    let mut found = api.site.hall.leftovers(lost);
+    let fleet = ask!(api, AdminClient::get_fleet, Empty {}).await.expect("the fleet can be read");
+    for it in fleet.workers {
+        if it.sandboxes > 0 || it.reserved.unwrap_or_default() != Resources::default() {
+            found.push(format!("{} is charged {:?} for {}", it.name, it.reserved, it.sandboxes));
+        }
+    }
+    let tenants = ask!(api, AdminClient::list_tenants, Empty {}).await;
+    for it in tenants.expect("tenants can be listed").items {
+        if it.sandboxes + it.vcpus + it.memory_mib + it.snapshots > 0 {
+            found.push(format!("a tenant is charged: {it:?}"));
+        }
+    }
+    let snapshots =
+        ask!(api, SchedulerClient::list_snapshots, ListSnapshotsRequest::default()).await;
+    let snapshots = snapshots.expect("snapshots can be listed").items;
+    found.extend(snapshots.iter().map(|it| format!("snapshot {} is on record", it.id)));
+    let objects = api.site.store().objects().await.expect("a bucket in memory can be listed");
+    let objects = objects.iter().map(|object| object.name.to_string());
+    let objects = objects.filter(|name| api.site.hall.made_for_a_sandbox(name));
+    found.extend(objects.map(|name| format!("the bucket has {name}")));
+    found
+}

@@ -1,0 +1,234 @@
+//! What a user does.
+
+use std::collections::BTreeMap;
+
+use coppice_proto::cluster::{
+    BranchRequest, CreateRequest, CreateSnapshotRequest, LifetimeChange, MapChange,
+    RollbackRequest, SnapshotRequest, State, SuspendRequest, UpdateRequest, create_request::Source,
+    lifetime_change::Seconds, scheduler_client::SchedulerClient,
+};
+use tokio::join;
+
+use super::{
+    api::ask,
+    expectation::{Bounds, Expectation},
+    user::{MADE_BY, Owned, STAMP, User, about},
+};
+use crate::{
+    dice::{chance, dawdle, one_of, weighted},
+    history::{Mark, note, reach, require},
+};
+
+const MOST_SANDBOXES: usize = 3;
+const MOST_SNAPSHOTS: usize = 2;
+
+#[derive(Clone, Copy)]
+enum Step {
+    Write,
+    Update,
+    Pause,
+    Suspend,
+    Snapshot,
+    Branch,
+    RollBack,
+}
+
+impl User {
+    pub async fn step(&mut self) {
+        let held = self.sandboxes.len();
+        if held == 0 || held < MOST_SANDBOXES && chance(20) {
+            let source = one_of(self.snapshots.clone()).filter(|_| chance(40));
+            return self.create(source).await;
+        }
+        if self.snapshots.len() > MOST_SNAPSHOTS {
+            let (snapshot, _) = self.snapshots.swap_remove(rand::random_range(0..=MOST_SNAPSHOTS));
+            return self.delete_snapshot(&snapshot.id).await;
+        }
+        let mut it = self.sandboxes.swap_remove(rand::random_range(0..held));
+        if held > MOST_SANDBOXES || chance(5) {
+            return self.delete(it).await;
+        }
+        if self.reach(&mut it).await {
+            self.use_outdated_route(&mut it).await;
+            self.use_running(&mut it).await;
+        }
+        if it.state() != State::Deleted {
+            self.sandboxes.push(it);
+        }
+    }
+
+    async fn use_running(&mut self, it: &mut Owned) {
+        use Step::*;
+        let steps = [
+            (5, Write),
+            (2, Update),
+            (1, Pause),
+            (3, Suspend),
+            (3, Snapshot),
+            (1, Branch),
+            (2, RollBack),
+        ];
+        match weighted(&steps) {
+            Write => self.write(it).await,
+            Update => self.update(it).await,
+            Pause => self.pause(it).await,
+            Suspend => self.suspend(it).await,
+            Snapshot => self.snapshot(it).await,
+            Branch => self.branch(it).await,
+            RollBack => self.roll_back(it).await,
+        }
+    }
+
+    pub async fn create(&mut self, from: Option<(coppice_proto::cluster::Snapshot, Bounds)>) {
+        let key = self.fresh();
+        let request = CreateRequest {
+            source: from.as_ref().map(|(it, _)| Source::Snapshot(it.id.clone())),
+            disk_only: from.as_ref().is_some_and(|(it, _)| it.class.is_none() || chance(20)),
+            labels: made_by(&key),
+            lifetime: Some(lifetime()),
+            ..CreateRequest::default()
+        };
+        let outcome = ask!(self.api, SchedulerClient::create_sandbox, request.clone(), &*key).await;
+        let Some(route) = self.told(format!("create {key}"), outcome) else { return };
+        let it = Owned::new(route, from.map(|(_, bounds)| bounds).unwrap_or_default());
+        let failover = about(&it.route).lifetime.is_some_and(|it| it.failover);
+        note!("{}: {key} is {}{}", self.name, it.id, if failover { ", with failover" } else { "" });
+        if chance(20) {
+            let again = ask!(self.api, SchedulerClient::create_sandbox, request, &*key).await;
+            let again = again.map(|route| about(&route).id.clone());
+            require!(
+                again.as_ref() == Ok(&it.id),
+                Idempotent,
+                "{key} gave {}, then {again:?}",
+                it.id
+            );
+        }
+        self.made.insert(key, vec![it.id.clone()]);
+        self.sandboxes.push(it);
+    }
+
+    pub async fn delete(&mut self, it: Owned) {
+        let outcome = ask!(self.api, SchedulerClient::delete_sandbox, it.request()).await;
+        let done = self.told(format!("delete {}", it.id), outcome).is_some();
+        require!(done, Durable, "{} could not be deleted", it.id);
+        self.made.values_mut().for_each(|ids| ids.retain(|id| *id != it.id));
+    }
+
+    pub async fn delete_snapshot(&mut self, id: &str) {
+        let (key, request) = (self.fresh(), SnapshotRequest { snapshot: id.into() });
+        let outcome = ask!(self.api, SchedulerClient::delete_snapshot, request, &*key).await;
+        let done = self.told(format!("delete {id}"), outcome).is_some();
+        require!(done, Durable, "{id} could not be deleted");
+        self.made.values_mut().for_each(|ids| ids.retain(|it| it != id));
+    }
+
+    async fn update(&mut self, it: &mut Owned) {
+        let key = self.fresh();
+        let labels = MapChange { set: [(STAMP.into(), key.clone())].into(), ..Default::default() };
+        let request =
+            UpdateRequest { sandbox: it.id.clone(), labels: Some(labels), ..Default::default() };
+        let outcome = ask!(self.api, SchedulerClient::update_sandbox, request, &*key).await;
+        it.stamp = self.told(format!("stamp {} {key}", it.id), outcome).map(|_| key);
+    }
+
+    async fn pause(&mut self, it: &mut Owned) {
+        let key = self.fresh();
+        let outcome = ask!(self.api, SchedulerClient::pause, it.request(), &*key).await;
+        self.told(format!("pause {}", it.id), outcome);
+    }
+
+    /// Goes on writing meanwhile. Whatever is acknowledged must be in the snapshot.
+    async fn suspend(&mut self, it: &mut Owned) {
+        let (api, key, before) = (self.api.clone(), self.fresh(), it.expected.now.least.clone());
+        let request = SuspendRequest { sandbox: it.id.clone() };
+        let (outcome, ()) =
+            join!(ask!(api, SchedulerClient::suspend, request, &*key), self.write(it));
+        if let Some(route) = self.told(format!("suspend {}", it.id), outcome) {
+            it.route = route;
+            if it.is_as_seen() {
+                (it.expected.durable, it.has_own_snapshot) = (before, true);
+            }
+        }
+    }
+
+    async fn snapshot(&mut self, it: &mut Owned) {
+        let (api, key, least) = (self.api.clone(), self.fresh(), it.expected.now.least.clone());
+        let (sandbox, labels) = (it.id.clone(), made_by(&key));
+        let request = CreateSnapshotRequest { sandbox, labels, ..Default::default() };
+        let snapshot = ask!(api, SchedulerClient::create_snapshot, request, &*key);
+        let (outcome, ()) = join!(snapshot, self.write(it));
+        let what = format!("snapshot {} {key}", it.id);
+        let Some(snapshot) = self.told(what, outcome) else { return };
+        self.made.insert(key, vec![snapshot.id.clone()]);
+        let bounds = Bounds { least, most: it.expected.now.most.clone() };
+        if self.was_saved(it, &bounds).await {
+            self.snapshots.push((snapshot, bounds));
+        } else {
+            self.delete_snapshot(&snapshot.id).await;
+        }
+    }
+
+    async fn branch(&mut self, it: &mut Owned) {
+        let (key, count) = (self.fresh(), rand::random_range(1..=2));
+        let (sandbox, labels, lifetime) = (it.id.clone(), made_by(&key), Some(lifetime()));
+        let request = BranchRequest { sandbox, count, labels, lifetime, ..Default::default() };
+        let outcome = ask!(self.api, SchedulerClient::branch, request, &*key).await;
+        let what = format!("branch {} {key}", it.id);
+        let Some(reply) = self.told(what, outcome) else { return };
+        reach(Mark::Branched);
+        self.made.insert(key, reply.items.iter().map(|it| about(it).id.clone()).collect());
+        let bounds = it.expected.now.clone();
+        let is_known = self.was_saved(it, &bounds).await;
+        for copy in reply.items.into_iter().map(|route| Owned::new(route, bounds.clone())) {
+            if is_known { self.sandboxes.push(copy) } else { self.delete(copy).await }
+        }
+    }
+
+    /// Whether a snapshot that was just taken is known to be within `bounds`. It is not if the
+    /// sandbox has changed generation unseen.
+    async fn was_saved(&mut self, it: &mut Owned, bounds: &Bounds) -> bool {
+        self.refresh(it).await;
+        let known = it.is_as_seen() && it.state() != State::Deleted;
+        if known {
+            (it.expected.durable, it.has_own_snapshot) = (bounds.least.clone(), true);
+        }
+        known
+    }
+
+    async fn roll_back(&mut self, it: &mut Owned) {
+        let Some((snapshot, bounds)) = one_of(self.snapshots.clone()) else { return };
+        // The route is old by now, as a slow client's is.
+        dawdle(1..=500).await;
+        let key = self.fresh();
+        let request = RollbackRequest { sandbox: it.id.clone(), snapshot: snapshot.id.clone() };
+        let outcome = ask!(self.api, SchedulerClient::rollback, request, &*key).await;
+        it.has_own_snapshot = false;
+        match self.told(format!("roll {} back to {}", it.id, snapshot.id), outcome) {
+            Some(route) => {
+                reach(Mark::RolledBack);
+                let doubts = std::mem::take(&mut it.expected.doubts);
+                it.expected =
+                    Expectation { doubts, ..Expectation::new(about(&route).generation, bounds) };
+                it.route = route;
+            }
+            None => it.expected.doubts.push(bounds),
+        }
+    }
+}
+
+fn made_by(key: &str) -> BTreeMap<String, String> {
+    [(MADE_BY.into(), key.into())].into()
+}
+
+fn lifetime() -> LifetimeChange {
+    let seconds = |value| Some(Seconds { value });
+    let failover = chance(40);
+    LifetimeChange {
+        ttl_s: seconds(None),
+        retain_s: seconds(None),
+        idle_suspend_s: seconds(chance(15).then_some(2)),
+        checkpoint_s: seconds((failover || chance(20)).then(|| rand::random_range(3..=12))),
+        failover: Some(failover),
+        ..LifetimeChange::default()
+    }
+}

@@ -1,0 +1,189 @@
+//! The machines of a run, and the loop that gives each its turn.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use coppice_mesh::Role;
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    disk::Disk,
+    history::{give_floor, note, require},
+    nemesis::Nemesis,
+    process::Process,
+    roles::{self, FOUNDERS, Site},
+    system::{self, FIRST_DATE, true_time},
+};
+
+/// A message takes up to one of these to arrive.
+const TURN: Duration = Duration::from_millis(20);
+const FAULTS_LAST: Duration = Duration::from_secs(30);
+const LONGEST_RUN: Duration = Duration::from_secs(240);
+const WORKERS: [&str; 3] = ["w1", "w2", "w3"];
+/// Stands for a gateway and its clients. It is cut off like any node, and never killed.
+pub const GATEWAY: &str = "gateway";
+
+pub struct World {
+    pub site: Arc<Site>,
+    machines: BTreeMap<String, Machine>,
+}
+
+struct Machine {
+    role: Role,
+    uptime: Duration,
+    /// Its clock's rate, in hundredths of the true one.
+    pace: u32,
+    /// Its wall clock, when it booted.
+    first_date: Duration,
+    disk: Disk,
+    running: Option<Running>,
+    frozen: bool,
+}
+
+struct Running {
+    process: Process,
+    main: JoinHandle<()>,
+    stop: CancellationToken,
+}
+
+/// Returns if every check has passed.
+pub fn run() {
+    let mut world = World { site: Arc::new(Site::new()), machines: BTreeMap::new() };
+    FOUNDERS.iter().for_each(|name| world.add(name, Role::Scheduler));
+    WORKERS.iter().for_each(|name| world.add(name, Role::Worker));
+    world.add(GATEWAY, Role::Gateway);
+
+    let mut nemesis = Nemesis::new();
+    while world.is_running(GATEWAY) {
+        give_floor("nemesis");
+        if true_time() < FAULTS_LAST {
+            nemesis.act(&mut world);
+        } else if !world.site.faults_ended.is_cancelled() {
+            nemesis.relent(&mut world);
+            world.site.faults_ended.cancel();
+        }
+        require!(true_time() < LONGEST_RUN, Recovers, "some call has never been answered");
+        world.turn();
+    }
+    // The process is about to end, and so can be spared the work of stopping each node.
+    std::mem::forget(world);
+}
+
+impl World {
+    pub fn add(&mut self, name: &str, role: Role) {
+        let machine = Machine {
+            role,
+            uptime: Duration::from_secs(rand::random_range(100..100_000)),
+            pace: rand::random_range(95..=105),
+            first_date: FIRST_DATE,
+            disk: Disk::default(),
+            running: None,
+            frozen: false,
+        };
+        self.machines.insert(name.into(), machine);
+        self.set_clock(name, rand::random_range(-30..=30));
+        self.start(name);
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        self.lose_power(name);
+        self.site.hall.wipe(name);
+        self.machines.remove(name);
+    }
+
+    pub fn names(&self, roles: &[Role]) -> Vec<String> {
+        let chosen = self.machines.iter().filter(|(_, machine)| roles.contains(&machine.role));
+        chosen.map(|(name, _)| name.clone()).collect()
+    }
+
+    pub fn is_running(&self, name: &str) -> bool {
+        self.machines.get(name).is_some_and(|machine| machine.running.is_some())
+    }
+
+    /// Starts its process, unless that runs.
+    pub fn start(&mut self, name: &str) {
+        let Some(machine) = self.machines.get_mut(name).filter(|it| it.running.is_none()) else {
+            return;
+        };
+        machine.show_clocks();
+        let (process, stop) = (Process::new(machine.uptime), CancellationToken::new());
+        let (site, own, runtime) = (self.site.clone(), name.to_owned(), process.handle());
+        let main = match machine.role {
+            Role::Scheduler => {
+                runtime.spawn(roles::scheduler(site, own, machine.disk.clone(), stop.clone()))
+            }
+            Role::Worker => runtime.spawn(roles::worker(site, own)),
+            Role::Gateway => runtime.spawn(roles::gateway(site, own)),
+        };
+        machine.running = Some(Running { process, main, stop });
+        self.set_frozen(name, false);
+    }
+
+    /// Asks a scheduler to hand over and end.
+    pub fn stop(&self, name: &str) {
+        self.machines.get(name).and_then(|it| it.running.as_ref()).inspect(|it| it.stop.cancel());
+    }
+
+    pub fn kill(&mut self, name: &str) {
+        self.site.network.close(name);
+        if let Some(machine) = self.machines.get_mut(name) {
+            machine.show_clocks();
+            machine.running = None;
+        }
+    }
+
+    pub fn lose_power(&mut self, name: &str) {
+        self.kill(name);
+        self.set_frozen(name, true);
+        self.site.hall.lose_power(name);
+        let lost = self.machines.get(name).map_or(0, |machine| machine.disk.lose_power());
+        if lost > 0 {
+            note!("{name} loses {lost} writes that were not synced");
+        }
+    }
+
+    /// Its process stands still, while its VMs, its fence and its clocks go on.
+    pub fn set_frozen(&mut self, name: &str, frozen: bool) {
+        if let Some(machine) = self.machines.get_mut(name) {
+            machine.frozen = frozen;
+            self.site.network.set_silent(name, frozen);
+        }
+    }
+
+    /// Sets its wall clock this many seconds ahead of the true time.
+    pub fn set_clock(&mut self, name: &str, ahead_s: i64) {
+        if let Some(machine) = self.machines.get_mut(name) {
+            let seconds = (FIRST_DATE + true_time()).as_secs().saturating_add_signed(ahead_s);
+            machine.first_date = Duration::from_secs(seconds - machine.uptime.as_secs());
+        }
+    }
+
+    fn turn(&mut self) {
+        system::pass(TURN);
+        let mut ended = Vec::new();
+        for (name, machine) in &mut self.machines {
+            give_floor(name);
+            machine.advance_clock();
+            self.site.hall.tick(name, machine.uptime);
+            if let Some(running) = machine.running.as_mut().filter(|_| !machine.frozen) {
+                running.process.run_until(machine.uptime, TURN);
+                ended.extend(running.main.is_finished().then(|| name.clone()));
+            }
+        }
+        ended.iter().for_each(|name| self.kill(name));
+    }
+}
+
+impl Machine {
+    /// In whole milliseconds, as tokio's timers count, and at its own pace on average.
+    fn advance_clock(&mut self) {
+        let shown_ms = |time: Duration| (time * self.pace / 100).as_millis();
+        let step_ms = shown_ms(true_time()) - shown_ms(true_time() - TURN);
+        self.uptime += Duration::from_millis(step_ms.try_into().unwrap_or(u64::MAX));
+        self.show_clocks();
+    }
+
+    fn show_clocks(&self) {
+        system::set_clocks(self.uptime, self.first_date + self.uptime);
+    }
+}
