@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use coppice_client::{
-    EventKind,
+    Client, EventKind,
     api::{CreateSandbox, RunCommand},
 };
 use coppice_tests::{Dev, Guest};
@@ -19,8 +19,12 @@ pub fn plain_sandbox() -> CreateSandbox {
 
 /// The time from `start` to the greeting's first output. It returns when the greeting has ended.
 pub async fn greet(dev: &Dev, sandbox: &str, start: Instant) -> Result<Duration> {
+    greet_through(&dev.api(), sandbox, start).await
+}
+
+pub async fn greet_through(api: &Client, sandbox: &str, start: Instant) -> Result<Duration> {
     let request = RunCommand::argv(GREETING.iter().copied());
-    let mut events = dev.api().stream(sandbox, &request).await?;
+    let mut events = api.stream(sandbox, &request).await?;
     let first = events.try_next().await?.map(|event| event.kind);
     let time = start.elapsed();
     ensure!(matches!(first, Some(EventKind::Stdout(_))), "{GREETING:?} began with {first:?}");

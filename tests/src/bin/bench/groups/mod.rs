@@ -1,5 +1,8 @@
 //! Every benchmark. A new one is a function, and a line in [`ALL`].
 
+mod consensus;
+mod egress;
+mod fleet;
 mod greeting;
 mod sandbox;
 mod snapshot;
@@ -42,6 +45,14 @@ const ALL: &[Bench] = &[
     bench!("snapshot/cold", Guests, snapshot::cold::scattered_read),
     bench!("snapshot/branch", Guests, snapshot::branch::eight_ways),
     bench!("snapshot/store", Host, snapshot::store::against_restic),
+    bench!("egress/relay", Host, egress::speed::relay),
+    bench!("egress/tls", Host, egress::speed::tls),
+    bench!("egress/idle", Host, egress::idle::slots),
+    bench!("fleet/pool", Guests, fleet::pool::first_output),
+    bench!("fleet/commits", Host, consensus::commits::against_etcd),
+    bench!("fleet/creates", Host, fleet::creates::against_etcd),
+    bench!("fleet/failover", Host, consensus::failover::against_etcd),
+    bench!("fleet/records", Host, fleet::records::ten_times_as_many),
 ];
 
 impl Bench {

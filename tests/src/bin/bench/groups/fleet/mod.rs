@@ -1,0 +1,25 @@
+pub mod creates;
+pub mod pool;
+pub mod records;
+
+use std::net::Ipv4Addr;
+
+use anyhow::Result;
+use coppice_loadtest::{Crew, CrewConfig};
+use coppice_storage::{Store, StoreConfig};
+use coppice_tests::{fleet::Fleet, within};
+
+/// Simulated workers for a fleet on loopback, with room for this many sandboxes twice over.
+async fn crew(fleet: &Fleet, workers: usize, sandboxes: usize) -> Result<Crew> {
+    let mut crew = Crew::start(CrewConfig {
+        authority: fleet.authority().clone(),
+        schedulers: fleet.scheduler_endpoints(),
+        store: Store::open(StoreConfig::new(format!("file://{}/store", fleet.dir().display())))?,
+        address: Ipv4Addr::LOCALHOST.into(),
+        workers,
+        room: 2 * sandboxes.div_ceil(workers) as u64,
+    })
+    .await?;
+    within(120, "the simulated workers to attend", crew.attending()).await??;
+    Ok(crew)
+}

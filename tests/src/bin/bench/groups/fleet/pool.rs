@@ -1,0 +1,57 @@
+//! A create that finds its VM waiting.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use coppice_client::api::{CreateSandbox, SetPool};
+use coppice_tests::{
+    fleet::{Fleet, Plan},
+    until,
+};
+
+use crate::{
+    figure::{Finding, Target},
+    groups::greeting::greet_through,
+    sampling::{Times, scaled},
+    stage::Stage,
+};
+
+const POOLED: u32 = 2;
+
+pub async fn first_output(_: &Stage) -> Result<Finding> {
+    let plan = Plan { apart: false, workers: 1, gateways: 1, ..Plan::default() };
+    let (fleet, rounds) = (Fleet::start(plan).await?, scaled(50, 2));
+    let (api, running) = (fleet.api(), fleet.create(&CreateSandbox::default()).await?);
+    api.set_pool("base", &SetPool::target(POOLED)).await?;
+    // So no sample shares the machine with the refill that the one before set off.
+    let full = async || {
+        let is_full = async || Ok(api.pools().await?.iter().any(|pool| pool.ready == POOLED));
+        until("the pool to fill", is_full).await
+    };
+    let ours = async || {
+        full().await?;
+        let start = Instant::now();
+        let sandbox = api.create_sandbox(&CreateSandbox::default()).await?;
+        let time = greet_through(&api, &sandbox.id, start).await?;
+        api.delete_sandbox(&sandbox.id).await?;
+        Ok(time)
+    };
+    let baseline = async || {
+        full().await?;
+        greet_through(&api, &running, Instant::now()).await
+    };
+    let times = Times::interleave(rounds, ours, baseline).await?;
+    fleet.close().await?;
+    Ok(Finding {
+        method: format!(
+            "From the create request to the first output of `echo`, with a full pool of {POOLED}, \
+             on 3 schedulers, a gateway and a worker. Baseline: the same command in a sandbox that \
+             is running. {rounds} samples each."
+        ),
+        figures: vec![
+            times.figure("pooled create to first output", 50).target(Target::RatioAtMost(2.0)),
+            times.figure("pooled create to first output", 90),
+            times.own_share(50),
+        ],
+    })
+}

@@ -1,0 +1,149 @@
+//! Whether a scheduler slows or swells as its record grows.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use coppice_loadtest::Crew;
+use coppice_mesh::{Role, Schedulers};
+use coppice_proto::{
+    Call,
+    cluster::{
+        CreateRequest, ListSandboxesRequest, SandboxRequest, scheduler_client::SchedulerClient,
+    },
+};
+use coppice_tests::fleet::{Fleet, Plan};
+use futures::{StreamExt, TryStreamExt, stream};
+use rand::seq::IndexedRandom;
+use tonic::Request;
+
+use super::crew;
+use crate::{
+    figure::{Figure, Finding, Target},
+    sampling::{Times, scaled, timed},
+    stage::Stage,
+};
+
+const WORKERS: usize = 100;
+const CREATES_AT_ONCE: usize = 512;
+const PAGE: u32 = 100;
+/// The fewest places in the list that a page is read from.
+const CURSORS: usize = 50;
+const NO_SLOWER: Target = Target::RatioAtMost(1.5);
+
+pub async fn ten_times_as_many(_: &Stage) -> Result<Finding> {
+    let (many, rounds) = (scaled(1_000_000, 3000), scaled(1000, 10));
+    let (large, small) = (Record::of(many).await?, Record::of(many / 10).await?);
+    let memory = Figure::new("scheduler memory a sandbox", "bytes", large.bytes_each()?);
+    let memory = memory.beside(small.bytes_each()?).target(Target::Under(2048.0));
+
+    let mut figures = Vec::new();
+    for call in [Kind::Create, Kind::Get, Kind::List] {
+        let (ours, baseline) = (async || large.time(call).await, async || small.time(call).await);
+        let times = Times::interleave(rounds, ours, baseline).await?;
+        figures.push(times.figure(call.name(), 50).target(NO_SLOWER));
+        figures.push(times.figure(call.name(), 99));
+    }
+    figures.push(memory);
+    Ok(Finding {
+        method: format!(
+            "One scheduler with {many} running sandboxes, each made by a create of its own onto \
+             {WORKERS} simulated workers. Baseline: another with a tenth as many. Calls go one at \
+             a time to their gRPC, for a random sandbox or a page of {PAGE} from anywhere in the \
+             list. Memory is all that the process has resident and does not map from a file, once \
+             it is full. {rounds} samples each."
+        ),
+        figures,
+    })
+}
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Create,
+    Get,
+    List,
+}
+
+impl Kind {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Create => "create",
+            Self::Get => "get",
+            Self::List => "a page of a list",
+        }
+    }
+}
+
+struct Record {
+    client: SchedulerClient<Schedulers>,
+    ids: Vec<String>,
+    cursors: Vec<String>,
+    _crew: Crew,
+    fleet: Arc<Fleet>,
+}
+
+impl Record {
+    async fn of(count: usize) -> Result<Self> {
+        let plan = Plan { apart: false, schedulers: 1, workers: 0, gateways: 1, ..Plan::default() };
+        let fleet = Fleet::start(plan).await?;
+        // It would only add its own time to both sides, and its copy of the routes to the machine.
+        fleet.all(Role::Gateway).next().context("a fleet has a gateway")?.stop().await?;
+        let client = SchedulerClient::new(fleet.schedulers_for(Role::Gateway, "bench")?);
+        let _crew = crew(&fleet, WORKERS, count).await?;
+
+        let creates = stream::iter(0..count).map(|_| tokio::spawn(create(client.clone())));
+        let ids = creates.buffer_unordered(CREATES_AT_ONCE).map(|created| created?).try_collect();
+        let ids = ids.await.with_context(|| fleet.log_tail())?;
+        let mut record = Self { client, ids, cursors: Vec::new(), _crew, fleet };
+        record.walk_the_list().await?;
+        Ok(record)
+    }
+
+    /// Checks that every sandbox is on record, and keeps cursors from all along the way.
+    async fn walk_the_list(&mut self) -> Result<()> {
+        let (count, mut listed) = (self.ids.len(), 0);
+        let limit = (count / CURSORS).min(1000).try_into()?;
+        let mut list = ListSandboxesRequest { limit, ..Default::default() };
+        loop {
+            let page = self.client.list_sandboxes(request(list.clone())).await?.into_inner();
+            listed += page.items.len();
+            let Some(cursor) = page.next_cursor else { break };
+            if listed + PAGE as usize <= count {
+                self.cursors.push(cursor.clone());
+            }
+            list.cursor = Some(cursor);
+        }
+        ensure!(listed == count, "{count} sandboxes were made, and {listed} are listed");
+        Ok(())
+    }
+
+    fn bytes_each(&self) -> Result<f64> {
+        Ok(self.fleet.nodes()[0].process()?.private_bytes()? as f64 / self.ids.len() as f64)
+    }
+
+    async fn time(&self, kind: Kind) -> Result<Duration> {
+        let any = |among: &[String]| among.choose(&mut rand::rng()).cloned();
+        let (mut client, sandbox) = (self.client.clone(), any(&self.ids).unwrap_or_default());
+        let list = ListSandboxesRequest { limit: PAGE, cursor: any(&self.cursors), filter: None };
+        timed(async {
+            match kind {
+                Kind::Create => _ = create(client).await?,
+                Kind::Get => _ = client.get_sandbox(request(SandboxRequest { sandbox })).await?,
+                Kind::List => {
+                    let listed = client.list_sandboxes(request(list)).await?.get_ref().items.len();
+                    ensure!(listed == PAGE as usize, "a page had {listed} sandboxes");
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+}
+
+async fn create(mut client: SchedulerClient<Schedulers>) -> Result<String> {
+    let route = client.create_sandbox(request(CreateRequest::default())).await?.into_inner();
+    Ok(route.sandbox.context("a route has a sandbox")?.id)
+}
+
+fn request<T>(message: T) -> Request<T> {
+    Call { tenant: "default".into(), ..Call::default() }.request(message)
+}
