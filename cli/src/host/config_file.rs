@@ -2,6 +2,7 @@
 //! one place, and the file's values are simply added to the command line where it has none.
 
 use std::{
+    collections::BTreeMap,
     error::Error as _,
     ffi::OsString,
     fs::File,
@@ -44,38 +45,36 @@ pub fn complete(cli: Command, mut arguments: Vec<OsString>) -> Result<Vec<OsStri
     };
     let Some(file) = given.get_one::<PathBuf>(FLAG) else { return Ok(arguments) };
     let text = read_text(file)?;
-    let table: std::collections::BTreeMap<Spanned<String>, Value> =
-        toml::from_str(&text).map_err(|error| {
-            let line = line_of(&text, error.span().map_or(0, |span| span.start));
-            anyhow!("{}:{line}: {}", file.display(), error.message())
-        })?;
-    for (key, value) in table {
+    let table: BTreeMap<Spanned<String>, Value> = toml::from_str(&text).map_err(|error| {
+        let line = line_of(&text, error.span().map_or(0, |span| span.start));
+        anyhow!("{}:{line}: {}", file.display(), error.message())
+    })?;
+    for (key, value) in &table {
         let place = || format!("{}:{}: `{key}`", file.display(), line_of(&text, key.span().start));
         let flag = flag_for(role, key.get_ref()).with_context(place)?;
-        let words = words(flag, value, file.parent().unwrap_or(file)).with_context(place)?;
+        let words =
+            words(flag, value.clone(), file.parent().unwrap_or(file)).with_context(place)?;
         let source = given.value_source(flag.get_id().as_str());
         if source.is_none_or(|source| source == ValueSource::DefaultValue) {
             arguments.splice(2..2, words);
         }
     }
+    for key in role.get_arguments().filter(|it| it.is_required_set()).map(|it| it.get_id().as_str())
+    {
+        let is_set = table.contains_key(key) || given.contains_id(key);
+        ensure!(is_set, "{}: `{key}`: it is missing", file.display());
+    }
     Ok(arguments)
 }
 
-/// A small text file, as an editor on any system may have saved it.
+/// A small text file, without the byte-order mark that an editor may have added.
 pub fn read_text(path: &Path) -> Result<String> {
     let read = || {
         let mut bytes = Vec::new();
         File::open(path)?.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
         ensure!(bytes.len() as u64 <= LARGEST_FILE, "it is larger than 1 MiB");
-        let units = |unit: fn([u8; 2]) -> u16| {
-            String::from_utf16(&Vec::from_iter(bytes[2..].as_chunks().0.iter().copied().map(unit)))
-        };
-        let text = match bytes[..] {
-            [0xff, 0xfe, ..] => units(u16::from_le_bytes).ok(),
-            [0xfe, 0xff, ..] => units(u16::from_be_bytes).ok(),
-            _ => String::from_utf8(bytes).ok(),
-        };
-        Ok(text.context("it is not text; save it as UTF-8")?.trim_start_matches('\u{feff}').into())
+        let text = str::from_utf8(&bytes).ok().context("it is not UTF-8; save it as that")?;
+        Ok(text.trim_start_matches('\u{feff}').into())
     };
     read().with_context(|| format!("cannot read {}", path.display()))
 }
@@ -110,8 +109,7 @@ fn words(flag: &Arg, value: Value, folder: &Path) -> Result<Vec<OsString>> {
         let mut word = OsString::from(format!("--{}=", flag.get_long().unwrap_or_default()));
         word.push(if is_path { folder.join(&value) } else { PathBuf::from(&value) });
         checker.try_get_matches_from_mut([&word]).map_err(|error| {
-            let why = error.source().map_or_else(|| error.kind().to_string(), ToString::to_string);
-            anyhow!("{value:.200?} will not do: {why}")
+            anyhow!(error.source().map_or_else(|| error.kind().to_string(), ToString::to_string))
         })?;
         Ok(word)
     };
@@ -153,8 +151,7 @@ mod tests {
     #[test]
     fn a_file_reads_the_same_however_it_was_saved() {
         let windows = format!("\u{feff}{}", GOOD.replace('\n', "\r\n"));
-        let utf16: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for file in [GOOD.as_bytes(), windows.as_bytes(), &utf16] {
+        for file in [GOOD.as_bytes(), windows.as_bytes()] {
             let read = worker(file, &[]).unwrap();
             assert_eq!(values(&read, "schedulers"), ["a:1", "b:1"]);
             assert_eq!(values(&read, "labels"), ["zone=a b"]);
@@ -175,16 +172,17 @@ mod tests {
     fn a_mistake_is_named_with_its_file_line_key_and_reason() {
         for (line, expected) in [
             ("lsten = 1", "2: `lsten`: a worker has no such key; its keys are"),
-            ("listen = \"nowhere\"", "2: `listen`: \"nowhere\" will not do: invalid socket"),
+            ("listen = \"nowhere\"", "2: `listen`: invalid socket"),
             ("listen = [1]", "2: `listen`: it takes no array here"),
             ("advertise = \"host\"", "write HOST:PORT"),
-            ("cpu_overcommit = nan", "2: `cpu_overcommit`: \"nan\" will not do"),
-            ("chunk_cache_mib = -1", "2: `chunk_cache_mib`: \"-1\" will not do"),
+            ("cpu_overcommit = nan", "2: `cpu_overcommit`: write a number"),
+            ("chunk_cache_mib = -1", "2: `chunk_cache_mib`: -1 is not in 0.."),
             ("cache_dir = \"\"", "2: `cache_dir`: it is empty"),
             ("vmm = qemu", "2: "),
         ] {
             let error = worker(format!("# a\n{line}\n{GOOD}"), &[]).unwrap_err();
             assert!(error.contains("worker.toml:2: ") && error.contains(expected), "{error}");
         }
+        assert!(worker("", &[]).unwrap_err().ends_with("worker.toml: `name`: it is missing"));
     }
 }
