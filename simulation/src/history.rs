@@ -54,6 +54,7 @@ pub enum Mark {
     RolledBack,
     FailedOver,
     StaleEpochRefused,
+    UnusedStartOutlived,
 }
 
 #[derive(Clone, Copy, Debug)]

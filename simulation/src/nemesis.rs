@@ -15,6 +15,8 @@ use crate::{
 const ANY: &[Role] = &[Scheduler, Worker, Gateway];
 const SERVERS: &[Role] = &[Scheduler, Worker];
 
+const OPERATORS_DELAY: Duration = Duration::from_secs(8);
+
 type Fault = fn(&mut Nemesis, &mut World);
 type Remedy = Box<dyn FnOnce(&mut World)>;
 
@@ -30,7 +32,7 @@ const FAULTS: &[(u32, Fault)] = &[
     (1, Nemesis::jolt_clock),
     (1, Nemesis::crash_vm),
     (1, Nemesis::spoil_store),
-    (1, Nemesis::lose_worker),
+    (2, Nemesis::lose_worker),
     (1, Nemesis::lose_scheduler),
 ];
 
@@ -194,6 +196,8 @@ impl Nemesis {
             world.remove(&name);
         } else {
             self.cut(world, name, world.names(&[Scheduler]));
+            // For long enough that the operator acts.
+            self.remedies.last_mut().into_iter().for_each(|(due, _)| *due += OPERATORS_DELAY);
         }
     }
 

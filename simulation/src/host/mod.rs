@@ -155,6 +155,7 @@ impl Hall {
                 OneCopy,
                 "{sandbox} runs as epoch {epoch} on {name}, and as epoch {old_epoch} on {old_name}"
             );
+            reach(Mark::UnusedStartOutlived);
         }
     }
 

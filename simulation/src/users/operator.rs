@@ -20,7 +20,7 @@ pub struct Operator(pub Api);
 
 impl Operator {
     pub async fn open_shop(&self) {
-        let quota = Quota { sandboxes: Some(rand::random_range(8..=30)), ..Quota::default() };
+        let quota = Quota { sandboxes: Some(rand::random_range(5..=16)), ..Quota::default() };
         let tenant = Tenant { name: TENANT.into(), quota: Some(quota) };
         let outcome = ask!(self.0, AdminClient::set_tenant, tenant).await;
         require!(outcome.is_ok(), Recovers, "the tenant cannot be made: {outcome:?}");
@@ -34,7 +34,7 @@ impl Operator {
     }
 
     pub async fn tend(&self) {
-        dawdle(1000..=6000).await;
+        dawdle(500..=4000).await;
         if chance(50) {
             return self.collect().await;
         }
@@ -43,12 +43,16 @@ impl Operator {
             return;
         };
         let name = worker.name;
-        note!("operator: drains {name}");
-        let outcome = ask!(self.0, AdminClient::drain, about(&name)).await;
-        if report("drain", &name, outcome).contains(&Outcome::Moved) {
-            reach(Mark::Drained);
+        if chance(30) {
+            report("cordon", &name, ask!(self.0, AdminClient::cordon, about(&name)).await);
+        } else {
+            note!("operator: drains {name}");
+            let outcome = ask!(self.0, AdminClient::drain, about(&name)).await;
+            if report("drain", &name, outcome).contains(&Outcome::Moved) {
+                reach(Mark::Drained);
+            }
         }
-        dawdle(1..=2000).await;
+        dawdle(1..=5000).await;
         self.uncordon(&name).await;
     }
 

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use coppice_proto::cluster::{
     BranchRequest, CreateRequest, CreateSnapshotRequest, LifetimeChange, MapChange,
-    RollbackRequest, SnapshotRequest, State, SuspendRequest, UpdateRequest, create_request::Source,
-    lifetime_change::Seconds, scheduler_client::SchedulerClient,
+    RollbackRequest, Snapshot, SnapshotRequest, State, SuspendRequest, UpdateRequest,
+    create_request::Source, lifetime_change::Seconds, scheduler_client::SchedulerClient,
 };
 use tokio::join;
 
@@ -79,7 +79,7 @@ impl User {
         }
     }
 
-    pub async fn create(&mut self, from: Option<(coppice_proto::cluster::Snapshot, Bounds)>) {
+    pub async fn create(&mut self, from: Option<(Snapshot, Bounds)>) {
         let key = self.fresh();
         let request = CreateRequest {
             source: from.as_ref().map(|(it, _)| Source::Snapshot(it.id.clone())),
@@ -91,8 +91,12 @@ impl User {
         let outcome = ask!(self.api, SchedulerClient::create_sandbox, request.clone(), &*key).await;
         let Some(route) = self.told(format!("create {key}"), outcome) else { return };
         let it = Owned::new(route, from.map(|(_, bounds)| bounds).unwrap_or_default());
-        let failover = about(&it.route).lifetime.is_some_and(|it| it.failover);
-        note!("{}: {key} is {}{}", self.name, it.id, if failover { ", with failover" } else { "" });
+        note!(
+            "{}: {key} is {}{}",
+            self.name,
+            it.id,
+            if it.fails_over { ", with failover" } else { "" }
+        );
         if chance(20) {
             let again = ask!(self.api, SchedulerClient::create_sandbox, request, &*key).await;
             let again = again.map(|route| about(&route).id.clone());
@@ -125,10 +129,14 @@ impl User {
     async fn update(&mut self, it: &mut Owned) {
         let key = self.fresh();
         let labels = MapChange { set: [(STAMP.into(), key.clone())].into(), ..Default::default() };
-        let request =
-            UpdateRequest { sandbox: it.id.clone(), labels: Some(labels), ..Default::default() };
+        let lifetime = chance(50).then(lifetime);
+        let failover = lifetime.and_then(|it| it.failover);
+        it.fails_over |= failover == Some(true);
+        let (sandbox, labels) = (it.id.clone(), Some(labels));
+        let request = UpdateRequest { sandbox, labels, lifetime, ..Default::default() };
         let outcome = ask!(self.api, SchedulerClient::update_sandbox, request, &*key).await;
-        it.stamp = self.told(format!("stamp {} {key}", it.id), outcome).map(|_| key);
+        let what = format!("stamp {} {key}, with failover {failover:?}", it.id);
+        it.stamp = self.told(what, outcome).map(|_| key);
     }
 
     async fn pause(&mut self, it: &mut Owned) {

@@ -46,6 +46,8 @@ pub struct Owned {
     outdated: Option<Route>,
     pub expected: Expectation,
     pub has_own_snapshot: bool,
+    /// It has asked for `failover`, at some time.
+    pub fails_over: bool,
     /// Absent while an update is in doubt.
     pub stamp: Option<String>,
 }
@@ -55,6 +57,7 @@ impl Owned {
         Self {
             id: about(&route).id.clone(),
             expected: Expectation::new(1, origin),
+            fails_over: about(&route).lifetime.is_some_and(|it| it.failover),
             route,
             visited: None,
             outdated: None,
@@ -129,6 +132,11 @@ impl User {
     /// Tries once to bring the sandbox to run, and checks what it holds. Returns whether it did.
     pub async fn reach(&mut self, it: &mut Owned) -> bool {
         self.refresh(it).await;
+        if it.state() != State::Running && chance(30) {
+            let outcome = ask!(self.api, SchedulerClient::wake, it.request()).await;
+            self.told(format!("wake {}", it.id), outcome);
+            self.refresh(it).await;
+        }
         if matches!(it.state(), State::Paused | State::Suspended | State::Failed) {
             self.resume(it).await;
         }
@@ -176,7 +184,7 @@ impl User {
             return false;
         };
         let found = &found - &self.unsure;
-        let failover = about(&it.route).lifetime.is_some_and(|it| it.failover);
+        let failover = it.fails_over;
         let course =
             it.expected.observe(generation, &found, failover || self.api.site.hall.is_forfeit(id));
         require!(
