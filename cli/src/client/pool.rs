@@ -1,6 +1,6 @@
 //! `pool` and its subcommands.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Subcommand;
 use coppice_client::{
     Client,
@@ -31,16 +31,30 @@ pub enum Command {
 
 impl Command {
     pub async fn run(self, client: &Client) -> Result<()> {
-        let (template, target, size) = match self {
-            Self::Ls(format) => return format.table(&client.pools().await?, HEADER, row),
-            Self::Set { template, target, size } => (template, target, size),
-            Self::Rm { template, size } => (template, 0, size),
-        };
-        let mut pool = SetPool::target(target);
-        (pool.vcpus, pool.memory_mib, pool.disk_mib) = (size.vcpus, size.memory, size.disk);
-        client.set_pool(&template, &pool).await?;
-        Ok(())
+        match self {
+            Self::Ls(format) => format.table(&client.pools().await?, HEADER, row),
+            Self::Set { template, target, size } => {
+                set(client, &template, target, size).await.map(drop)
+            }
+            Self::Rm { template, size } => {
+                // The API takes this for a state that is asked for, which would hide a wrong size.
+                let before = client.pools().await?;
+                let removed = set(client, &template, 0, size).await?;
+                let kind = |it: &Pool| (it.template.clone(), it.vcpus, it.memory_mib, it.disk_mib);
+                ensure!(
+                    before.iter().any(|pool| kind(pool) == kind(&removed)),
+                    "{template} has no pool of that size; `coppice pool ls` shows those it has"
+                );
+                Ok(())
+            }
+        }
     }
+}
+
+async fn set(client: &Client, template: &str, target: u32, size: Size) -> Result<Pool> {
+    let mut pool = SetPool::target(target);
+    (pool.vcpus, pool.memory_mib, pool.disk_mib) = (size.vcpus, size.memory, size.disk);
+    Ok(client.set_pool(template, &pool).await?)
 }
 
 pub const HEADER: [&str; 5] = ["POOL", "VCPUS", "MEMORY", "DISK", "READY"];

@@ -73,11 +73,11 @@ fn leaderless(cluster: &Cluster) -> Vec<String> {
         [member.endpoint.clone(), if member.reachable { "up" } else { "silent" }.into()]
     });
     let workers = cluster.workers.iter().map(|it| [it.name.clone(), it.sandboxes.to_string()]);
-    vec![
-        summary,
-        tabulate(["SCHEDULER", "STATE"], members),
-        tabulate(["WORKER", "SANDBOXES"], workers),
-    ]
+    let mut sections = vec![summary, tabulate(["SCHEDULER", "STATE"], members)];
+    if !cluster.workers.is_empty() {
+        sections.push(tabulate(["WORKER", "SANDBOXES"], workers));
+    }
+    sections
 }
 
 /// Such as `12 running, 3 suspended`.

@@ -64,8 +64,10 @@ impl AuditLog {
         let line = serde_json::to_string(record).expect("a record is plain data") + "\n";
         match self.0.as_ref().map(|sink| sink.lock().append(&line)) {
             Some(Ok(())) => {}
-            Some(Err(error)) => tracing::error!(target: "audit", %error, "{}", line.trim_end()),
-            None => tracing::info!(target: "audit", "{}", line.trim_end()),
+            Some(Err(error)) => {
+                tracing::error!(target: "audit", parent: None, %error, "{}", line.trim_end())
+            }
+            None => tracing::info!(target: "audit", parent: None, "{}", line.trim_end()),
         }
     }
 }

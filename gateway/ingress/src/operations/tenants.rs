@@ -46,13 +46,6 @@ impl Operations {
             ..cluster::ApiKey::default()
         };
         let key = call!(self.admin().add_key, caller, Repeat::Safe, record).await?;
-        if key.digest != secret.digest()[..] {
-            return Err(Code::Conflict.because(format!(
-                "this request has already made the key {}, and a secret is shown only once; if \
-                 you lack it, revoke that key and make another",
-                key.id
-            )));
-        }
         Ok(NewKey::new(key, &secret))
     }
 

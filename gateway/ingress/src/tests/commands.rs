@@ -9,7 +9,7 @@ use coppice_proto::{
 use tokio::join;
 
 use super::rig::*;
-use crate::limits::WAITED_OUTPUT_BYTES;
+use crate::limits::{Limits, WAITED_OUTPUT_BYTES};
 
 #[tokio::test]
 async fn a_command_gets_a_minted_id_and_the_environments_in_order() {
@@ -76,7 +76,7 @@ async fn a_command_that_outlasts_the_wait_is_shown_running() {
 
 #[tokio::test]
 async fn a_wait_that_breaks_names_the_command_or_calls_it_lost() {
-    let rig = Rig::new().await;
+    let rig = Rig::within(Limits { wake_time: SHORT, ..Limits::DEFAULT }).await;
     let request = RunCommand::shell("sleep 9");
     let broken_by = async |code| {
         join!(rig.client.run(ID, &request), async { rig.runs().await.fail(code).await }).0

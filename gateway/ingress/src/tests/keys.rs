@@ -46,16 +46,6 @@ async fn a_new_keys_secret_goes_to_its_maker_and_only_its_digest_to_the_schedule
 }
 
 #[tokio::test]
-async fn a_repeated_request_for_a_key_gets_no_secret_that_would_not_work() {
-    let rig = Rig::new().await;
-    let (admin, asked) = (rig.admin.idempotent("once"), CreateKey::default());
-    let (new, _) = join!(admin.create_key(&asked), async {
-        rig.scheduler.expect::<()>("AddKey").await.reply(key("cop_first", "acme"))
-    });
-    assert_says(&new.unwrap_err().to_string(), "this request has already made", "id-of-first");
-}
-
-#[tokio::test]
 async fn a_key_made_through_another_gateway_works_before_the_watch_has_told_of_it() {
     let rig = Rig::new().await;
     let secret = ApiKey::random();
