@@ -1,6 +1,6 @@
 //! The fleet that tests take turns on, and the mending of it after each.
 
-use std::sync::Arc;
+use std::{sync::Arc, thread::available_parallelism};
 
 use anyhow::{Context, Result, anyhow};
 use coppice_client::api::{ChangeWorker, CreateSandbox, SetPool};
@@ -14,6 +14,9 @@ use crate::{
     case::Test,
     site::{FIRST_CREATE_S, MEMORY_MIB, TEST_S, judge},
 };
+
+/// What each worker offers, so that a test can fill it.
+pub const VCPUS: u32 = 4;
 
 pub fn small() -> CreateSandbox {
     CreateSandbox::default().memory_mib(MEMORY_MIB)
@@ -46,12 +49,14 @@ impl FleetSite {
 }
 
 async fn start() -> Result<Arc<Fleet>> {
+    let processors = u32::try_from(available_parallelism()?.get())?;
+    let overcommit = (f64::from(VCPUS) + 0.1) / f64::from(processors);
     let fleet = Fleet::start(Plan {
         spares: 1,
         // Certificates are renewed a few times in a run.
         scheduler_settings: "lease_s = 6\nunreachable_after_s = 5\ncertificate_life_s = 300\n"
             .into(),
-        worker_settings: format!("open_range = [\"{OUTSIDE}\"]\n"),
+        worker_settings: format!("open_range = [\"{OUTSIDE}\"]\ncpu_overcommit = {overcommit}\n"),
         ..Plan::default()
     })
     .await?;

@@ -15,7 +15,7 @@ use nix::sys::signal::Signal;
 use super::{T, hosts, live_vms};
 use crate::{
     evidence::{assert_mentions, refused},
-    fleet_site::small,
+    fleet_site::{VCPUS, small},
     site::MEMORY_MIB,
 };
 
@@ -42,14 +42,13 @@ async fn a_burst_spreads_out_and_a_full_fleet_says_when_to_retry(t: &T) -> Resul
         assert_mentions(&String::from_utf8_lossy(&status.stdout), word);
     }
 
-    for worker in t.all(Role::Worker) {
-        api.cordon(&worker.name, &ChangeWorker::default()).await?;
-    }
+    try_join_all((4..2 * VCPUS).map(|_| api.create_sandbox(&request))).await?;
     let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?;
     let create = http.post(format!("{}/v1/sandboxes", t.url())).bearer_auth(t.key());
     let answer = create.json(&request).send().await?;
     assert_eq!(answer.status(), 503);
     assert!(answer.headers().contains_key("retry-after"));
+    assert_mentions(&answer.text().await?, "no_capacity");
     Ok(())
 }
 
