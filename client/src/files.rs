@@ -107,6 +107,18 @@ impl Download {
         Self { size, mode, pieces: response.bytes_stream().map_err(Error::from).boxed() }
     }
 
+    /// At most `length` bytes of it, from `offset` on.
+    pub(crate) fn cut(self, mut offset: u64, mut length: u64) -> Self {
+        let pieces = self.pieces.map_ok(move |mut piece| {
+            let at_most = |count: u64, size: usize| size.min(count.try_into().unwrap_or(size));
+            offset -= piece.split_to(at_most(offset, piece.len())).len() as u64;
+            piece.truncate(at_most(length, piece.len()));
+            length -= piece.len() as u64;
+            piece
+        });
+        Self { size: None, pieces: pieces.boxed(), ..self }
+    }
+
     /// The whole size in bytes, where the server knows it ahead, as it does for a disk.
     pub fn size(&self) -> Option<u64> {
         self.size

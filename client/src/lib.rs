@@ -19,12 +19,15 @@ mod changes;
 mod client;
 mod cluster;
 mod commands;
+mod entries;
 mod error;
 mod events;
 mod files;
 mod fleet;
+mod metrics;
 mod network;
 mod paging;
+mod ports;
 mod request;
 mod sandboxes;
 mod snapshots;
@@ -36,8 +39,10 @@ pub use coppice_proto::{Code, api};
 pub use self::{
     changes::Changes,
     client::Client,
+    entries::FileChanges,
     error::{ApiError, Error, Result},
     events::{Event, EventKind, Events, Finished},
     files::{Download, Upload},
     paging::Paging,
+    ports::Tunnel,
 };

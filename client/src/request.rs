@@ -51,7 +51,7 @@ impl Request {
             // A body that is a stream cannot be sent again.
             let again = builder.try_clone();
             let response = builder.send().await?;
-            if response.status().is_success() {
+            if response.status().is_success() || response.status().is_informational() {
                 return Ok(response);
             }
             let error = ApiError::read(response).await;

@@ -35,6 +35,7 @@ pub fn on_qemu(bin: &Bin, seed: Option<&Seed>, depth: Depth, filter: &[String]) 
     tools::packages(&[tools::GIT, tools::IP, tools::PYTHON])?;
     tools::packages(&[tools::HAPROXY])?;
     tools::packages(depth.full.then_some(tools::NODE).as_slice())?;
+    tools::packages(depth.full.then_some(tools::CHROMIUM).as_slice())?;
     let cache = Cache::open()?;
     let mut variables = prepare(bin, Vmm::Qemu, &cache)?;
     variables.extend(depth.variable());

@@ -17,6 +17,7 @@ use crate::{
 /// A Debian package, after the program or absolute path that shows it to be installed.
 pub type Package = (&'static str, &'static str);
 
+pub const CHROMIUM: Package = ("chromium", "chromium");
 pub const ETCD: Package = ("etcd", "etcd-server");
 pub const GIT: Package = ("git", "git");
 pub const HAPROXY: Package = ("haproxy", "haproxy");

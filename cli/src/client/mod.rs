@@ -6,11 +6,14 @@ mod copy;
 mod create;
 mod events;
 mod exec;
+mod file;
 mod fleet;
 mod key;
+mod metrics;
 mod network;
 mod options;
 mod pool;
+mod port;
 mod process;
 mod sandbox;
 mod save;
@@ -54,6 +57,15 @@ pub enum Command {
     Logs(process::Logs),
     /// Copy a file or a folder into or out of a sandbox
     Cp(copy::Transfer),
+    /// List, describe, move and watch a sandbox's files
+    #[command(subcommand)]
+    File(file::Command),
+    /// Print a URL that opens one of a sandbox's ports
+    Url(port::Url),
+    /// Forward a local TCP port to one in a sandbox
+    Forward(port::Forward),
+    /// Show what a sandbox uses of its CPU, memory and disk
+    Metrics(metrics::Metrics),
     /// Delete sandboxes
     Rm(sandbox::Remove),
     /// Stop a sandbox's vCPUs. This frees no memory; `suspend` does
@@ -132,6 +144,10 @@ impl Command {
             Self::Kill(command) => command.run(client).await?,
             Self::Logs(command) => command.run(client).await?,
             Self::Cp(command) => command.run(client).await?,
+            Self::File(command) => command.run(client).await?,
+            Self::Url(command) => command.run(client).await?,
+            Self::Forward(command) => command.run(client).await?,
+            Self::Metrics(command) => command.run(client).await?,
             Self::Rm(command) => command.run(client).await?,
             Self::Resume(command) => command.run(client).await?,
             Self::Snapshot(command) => command.run(client).await?,

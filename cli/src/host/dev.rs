@@ -94,6 +94,7 @@ pub async fn run(args: Args) -> Result<()> {
         schedulers: schedulers()?,
         dialer,
         tls: None,
+        port_domain: None,
         audit_log: Some(dir.audit_log()),
     };
     let ingress = coppice_ingress::serve(config, listener, close.clone());

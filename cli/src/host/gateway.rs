@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, path::PathBuf};
 
 use anyhow::{Context, Result};
-use coppice_ingress::{Config, Tls};
+use coppice_ingress::{Config, PortDomain, Tls};
 use coppice_mesh::Role;
 use tracing::info;
 
@@ -37,10 +37,22 @@ pub struct Args {
     /// The file that audit records are added to [default: the log]
     #[arg(long, value_name = "FILE", env = "COPPICE_AUDIT_LOG")]
     audit_log: Option<PathBuf>,
+    /// Ports are served at <port>-<id> under this URL's name [default: localhost, at this port]
+    #[arg(long, value_name = "URL", env = "COPPICE_PORT_DOMAIN")]
+    port_domain: Option<PortDomain>,
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let Args { file, membership, listen, data_dir, tls_certificate, tls_key, audit_log } = args;
+    let Args {
+        file,
+        membership,
+        listen,
+        data_dir,
+        tls_certificate,
+        tls_key,
+        audit_log,
+        port_domain,
+    } = args;
     let tls = tls_certificate.map(|chain| Tls::load(&chain, tls_key.as_ref().unwrap_or(&chain)));
     let tls = tls.transpose().with_context(|| file.setting("tls_certificate"))?;
     let dir = DataDir::open(&data_dir).with_context(|| file.setting("data_dir"))?;
@@ -48,6 +60,10 @@ pub async fn run(args: Args) -> Result<()> {
     let listener = values::bind(listen, &file).await?;
     let stop = Signals::catch()?.into_token();
     info!("gateway {} listens on {}", membership.name, listener.local_addr()?);
-    Ok(coppice_ingress::serve(Config { schedulers, dialer, tls, audit_log }, listener, stop)
-        .await?)
+    Ok(coppice_ingress::serve(
+        Config { schedulers, dialer, tls, audit_log, port_domain },
+        listener,
+        stop,
+    )
+    .await?)
 }

@@ -13,6 +13,7 @@ mod audit;
 mod limits;
 mod native;
 mod operations;
+mod ports;
 mod server;
 #[cfg(test)]
 mod tests;
@@ -24,8 +25,8 @@ use coppice_mesh::{Dialer, Schedulers};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-pub use crate::tls::Tls;
 use crate::{audit::AuditLog, limits::Limits, operations::Operations};
+pub use crate::{ports::PortDomain, tls::Tls};
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -36,6 +37,8 @@ pub struct Config {
     pub tls: Option<Tls>,
     /// Without it, audit records go to the process's log.
     pub audit_log: Option<PathBuf>,
+    /// Without it, sandboxes' ports have names under `localhost`, at the listener's own port.
+    pub port_domain: Option<PortDomain>,
 }
 
 /// Serves the API until `shutdown`. The scheduler need not be up yet: `/readyz` says when it is.
@@ -53,9 +56,12 @@ async fn serve_within(
     listener: TcpListener,
     shutdown: CancellationToken,
 ) -> coppice_proto::Result<()> {
-    let Config { schedulers, dialer, tls, audit_log } = config;
+    let Config { schedulers, dialer, tls, audit_log, port_domain } = config;
     let operations = Arc::new(Operations::new(schedulers, dialer, limits));
     let router = native::router(Arc::clone(&operations), AuditLog::open(audit_log.as_deref())?);
+    let local = listener.local_addr().map_or(0, |address| address.port());
+    let domain = port_domain.unwrap_or_else(|| PortDomain::localhost(tls.is_some(), local));
+    let router = ports::in_front_of(router, Arc::clone(&operations), domain);
     let acceptor = tls.as_ref().map(|tls| tls.acceptor.clone());
     let renewals = async {
         match &tls {

@@ -15,11 +15,14 @@ mod macros;
 
 mod cluster;
 mod command;
+mod entry;
 mod file;
 mod fleet;
 mod lifecycle;
+mod metrics;
 mod network;
 mod pool;
+mod port;
 mod sandbox;
 mod secret;
 mod snapshot;
@@ -30,8 +33,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
 pub use self::{
-    cluster::*, command::*, file::*, fleet::*, lifecycle::*, network::*, pool::*, sandbox::*,
-    secret::*, snapshot::*, tenant::*, time::Timestamp,
+    cluster::*, command::*, entry::*, file::*, fleet::*, lifecycle::*, metrics::*, network::*,
+    pool::*, port::*, sandbox::*, secret::*, snapshot::*, tenant::*, time::Timestamp,
 };
 
 /// Labels, or environment variables.

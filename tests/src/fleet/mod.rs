@@ -96,10 +96,6 @@ impl Fleet {
             let namespace = switch.as_ref().map(|switch| switch.plug(&seat.1, seat.2.ip()));
             nodes.push(Node::new(&dir, seat, namespace.transpose()?, variables.clone()));
         }
-        for node in &nodes {
-            let founders = &nodes[..plan.schedulers.into()];
-            fs::write(node.file("toml"), plan.config(node, founders, &store))?;
-        }
 
         let mut gateways = nodes.iter().filter(|node| node.role == Role::Gateway);
         let (front, balancer) = match &switch {
@@ -111,6 +107,10 @@ impl Fleet {
             }
             None => (gateways.next().context("a fleet needs a gateway")?.address, None),
         };
+        for node in &nodes {
+            let founders = &nodes[..plan.schedulers.into()];
+            fs::write(node.file("toml"), plan.config(node, founders, &store, front.port()))?;
+        }
         Ok(Self {
             plan,
             url: format!("http://{front}"),

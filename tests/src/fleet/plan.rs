@@ -60,7 +60,7 @@ impl Plan {
         seats
     }
 
-    pub(super) fn config(&self, node: &Node, founders: &[Node], store: &str) -> String {
+    pub(super) fn config(&self, node: &Node, founders: &[Node], store: &str, front: u16) -> String {
         let Node { name, address, .. } = node;
         let list = |item: fn(&Node) -> String| Vec::from_iter(founders.iter().map(item)).join(", ");
         let joining = format!(
@@ -78,7 +78,9 @@ impl Plan {
                 Settings::get().vmm,
                 self.worker_settings
             ),
-            Role::Gateway => format!("{joining}audit_log = \"{name}.audit\"\n"),
+            Role::Gateway => format!(
+                "{joining}audit_log = \"{name}.audit\"\nport_domain = \"http://localhost:{front}\"\n"
+            ),
         };
         format!("name = {name:?}\nlisten = \"{address}\"\ndata_dir = {name:?}\n{own}")
     }

@@ -6,12 +6,12 @@ use axum::{
     response::{AppendHeaders, IntoResponse, Response},
 };
 use coppice_proto::{
-    Result,
+    Code, Result,
     api::{GuestPath, MODE_HEADER},
 };
 use futures::TryStreamExt;
 use http::{
-    StatusCode,
+    HeaderMap, StatusCode,
     header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS},
 };
 use utoipa::ToSchema;
@@ -21,6 +21,7 @@ use super::{
     Answer, Shared,
     extract::{self, Asked, Path},
     query::{Fields, FromQuery},
+    ranges,
 };
 use crate::operations::{Content, Download, invalid};
 
@@ -65,7 +66,7 @@ pub fn send(content_type: &'static str, download: Download) -> Response {
     (headers, Body::from_stream(download)).into_response()
 }
 
-fn with_mode(mode: Option<u32>, response: Response) -> Response {
+pub fn with_mode(mode: Option<u32>, response: Response) -> Response {
     (AppendHeaders(mode.map(|mode| (MODE_HEADER, format!("{mode:o}")))), response).into_response()
 }
 
@@ -76,8 +77,12 @@ fn with_mode(mode: Option<u32>, response: Response) -> Response {
         ("sandbox" = String, Path),
         ("path" = String, Query),
         ("user" = Option<String>, Query, description = "Whose home the path starts at."),
+        ("Range" = Option<String>, Header, description = "One range, such as `bytes=0-99`."),
     ),
     responses((
+        status = 206, description = "The range.",
+        body = Binary, content_type = "application/octet-stream",
+    ), (
         status = 200, description = "Its content.",
         body = Binary, content_type = "application/octet-stream",
         headers(("Coppice-Mode" = String, description = "Its permissions, in octal.")),
@@ -87,7 +92,15 @@ async fn read_file(
     State(operations): State<Shared>,
     Path(sandbox): Path<String>,
     Asked(caller, at): Asked<GuestPath>,
+    headers: HeaderMap,
 ) -> Answer<Response> {
+    if let Some(range) = ranges::wanted(&headers) {
+        match operations.download_range(&caller, &sandbox, at.clone(), range).await {
+            // It can still send the whole, which HTTP allows.
+            Err(error) if error.code == Code::AgentTooOld => {}
+            portion => return Ok(ranges::send(portion?)),
+        }
+    }
     let (mode, file) = operations.download(&caller, &sandbox, Content::File, at).await?;
     Ok(with_mode(mode, send("application/octet-stream", file)))
 }

@@ -2,19 +2,24 @@
 
 mod cluster;
 mod commands;
+mod entries;
 mod envelope;
 mod extract;
 mod files;
 mod fleet;
 mod gate;
 mod lifecycle;
+mod metrics;
 mod network;
 mod openapi;
+mod ports;
 mod query;
+mod ranges;
 mod sandboxes;
 mod snapshots;
 mod sse;
 mod tenants;
+mod websocket;
 
 use std::sync::Arc;
 
@@ -27,9 +32,10 @@ use http::{
 };
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use self::{
-    envelope::Failure,
-    gate::{Gate, Note},
+use self::gate::{Gate, Note};
+pub use self::{
+    envelope::{Failure, Traceparent, wrap},
+    extract::pieces,
 };
 use crate::{audit::AuditLog, operations::Operations};
 
@@ -43,6 +49,9 @@ pub fn router(operations: Shared, audit_log: AuditLog) -> Router {
         .merge(lifecycle::routes())
         .merge(commands::routes())
         .merge(files::routes())
+        .merge(entries::routes())
+        .merge(ports::routes())
+        .merge(metrics::routes())
         .merge(snapshots::routes())
         .merge(network::routes())
         .merge(cluster::routes())

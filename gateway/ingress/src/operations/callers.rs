@@ -82,6 +82,14 @@ impl Caller {
         self
     }
 
+    /// Waits until the caller's key is revoked or expires, if there is one.
+    pub async fn key_ended(&self) -> Error {
+        match &self.key {
+            Some(key) => key.ended().await,
+            None => pending().await,
+        }
+    }
+
     pub fn must_be_admin(&self) -> Result<()> {
         if self.key.as_ref().is_some_and(|key| key.admin) {
             return Ok(());

@@ -39,6 +39,12 @@ fn error(status: Status) -> Error {
         tracing::debug!(%status, "a worker is away");
         return Error { code: UNSENT, ..unreachable() };
     }
+    if status.code() == Grpc::Unimplemented {
+        return Code::AgentTooOld.because(
+            "the sandbox's agent is from before this feature; suspend the sandbox and resume it \
+             with `disk_only`, which keeps its files and ends its processes",
+        );
+    }
     let from_transport = std::error::Error::source(&status).is_some()
         || matches!(status.code(), Grpc::Unavailable | Grpc::Unknown | Grpc::Cancelled);
     let Error { code, message } = status.into();
@@ -53,6 +59,8 @@ fn error(status: Status) -> Error {
         | Code::TooLarge
         | Code::LimitExceeded
         | Code::DiskFull
+        | Code::PortClosed
+        | Code::PortFailed
         | Code::SandboxPaused
         | Code::SandboxSuspended
         | Code::SandboxFailed

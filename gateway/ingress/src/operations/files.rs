@@ -135,12 +135,12 @@ async fn send(
 }
 
 /// An agent can pass the worker's probes, and still hold a transfer up for ever.
-async fn moving<T>(limit: Duration, step: impl Future<Output = T>) -> Result<T> {
+pub async fn moving<T>(limit: Duration, step: impl Future<Output = T>) -> Result<T> {
     let stood_still = || format!("the transfer stood still for {} s", limit.as_secs());
     timeout(limit, step).await.map_err(|_| Code::AgentUnresponsive.because(stood_still()))
 }
 
-fn path_request(at: GuestPath) -> Result<PathRequest> {
+pub fn path_request(at: GuestPath) -> Result<PathRequest> {
     Ok(PathRequest { path: check::path("path", at.path)?, user: check::user(at.user)? })
 }
 

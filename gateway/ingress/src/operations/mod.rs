@@ -10,19 +10,26 @@ mod check;
 mod cluster;
 mod commands;
 mod distrust;
+mod entries;
 mod events;
 mod excerpt;
+mod file_watch;
 mod files;
 mod fleet;
 mod keyring;
 mod leader;
 mod lifecycle;
+mod metrics;
 mod network;
+mod port_token;
+mod ports;
+mod ranges;
 mod reach;
 mod routes;
 mod sandboxes;
 mod snapshots;
 mod tenants;
+mod tunnel;
 mod watch;
 
 use std::{collections::HashMap, sync::Arc};
@@ -39,6 +46,10 @@ pub use self::{
     files::{Content, Download},
     fleet::WorkerAction,
     keyring::Key,
+    port_token::Signer,
+    ports::Port,
+    ranges::{Portion, Range},
+    tunnel::{Arrival, Inbound, Outbound, Tunnel},
 };
 use self::{
     keyring::Keyring,
@@ -57,6 +68,7 @@ pub struct Operations {
     workers: RwLock<HashMap<(String, String), Link>>,
     streams: Arc<Semaphore>,
     key_lookups: Semaphore,
+    port_lookups: Semaphore,
 }
 
 /// Which page of a list to get.
@@ -76,6 +88,7 @@ impl Operations {
             routes: RwLock::default(),
             workers: RwLock::default(),
             streams: Arc::new(Semaphore::new(limits.open_streams)),
+            port_lookups: Semaphore::new(ports::LOOKUPS),
             key_lookups: Semaphore::new(limits::KEY_LOOKUPS),
         }
     }

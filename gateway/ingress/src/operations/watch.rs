@@ -37,7 +37,6 @@ impl Operations {
     }
 
     /// Signs port tokens, and is the same on every gateway.
-    #[expect(dead_code, reason = "no port is forwarded yet")]
     pub(super) fn port_key(&self) -> bytes::Bytes {
         self.routes.read().port_key.clone()
     }

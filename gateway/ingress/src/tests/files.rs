@@ -27,7 +27,7 @@ use crate::limits::Limits;
 static CHUNK: [u8; CHUNK_BYTES] = [7; CHUNK_BYTES];
 
 fn data(bytes: &'static [u8]) -> Data {
-    Data { bytes: Bytes::from_static(bytes), mode: None }
+    Data { bytes: Bytes::from_static(bytes), mode: None, extent: None }
 }
 
 async fn opens(rig: &Rig, method: &str) -> (Replies<Done>, Streaming<Upload>) {

@@ -30,6 +30,7 @@ pub const ADMIN_KEY: &str = "cop_admin";
 pub const STRANGER_KEY: &str = "cop_stranger";
 /// The sandbox, whose name is `web`.
 pub const ID: &str = "sb1";
+pub const PORT_KEY: &[u8] = b"signs port tokens";
 pub const EPOCH: u64 = 7;
 /// For a time limit that a test means to reach.
 pub const SHORT: Duration = Duration::from_millis(100);
@@ -80,7 +81,7 @@ impl Rig {
         });
         let schedulers = Schedulers::new(&dialer, &[&scheduler.endpoint]).unwrap();
         let audit_log = Some(folder.path().join("audit"));
-        let config = Config { schedulers, dialer, tls, audit_log };
+        let config = Config { schedulers, dialer, tls, port_domain: None, audit_log };
         let served = tokio::spawn(crate::serve_within(limits, config, listener, shutdown.clone()));
         Self {
             // First, as it installs the TLS provider that the plain client needs too.
@@ -186,7 +187,14 @@ pub fn routed(route: Route) -> RouteUpdate {
 
 pub fn whole_state(routes: Vec<Route>) -> RouteUpdate {
     let keys = vec![key(KEY, "acme"), key(ADMIN_KEY, "acme"), key(STRANGER_KEY, "x")];
-    RouteUpdate { reset: true, caught_up: true, routes, keys, ..Default::default() }
+    RouteUpdate {
+        reset: true,
+        caught_up: true,
+        routes,
+        keys,
+        port_key: PORT_KEY.into(),
+        ..Default::default()
+    }
 }
 
 pub fn map<const N: usize>(entries: [(&str, &str); N]) -> coppice_proto::api::Map {

@@ -9,11 +9,13 @@ mod confinement;
 mod credentials;
 mod files;
 mod fleet;
+mod folders;
 mod hostile_guests;
 mod lifetime;
 mod network;
 mod output;
 mod policies;
+mod ports;
 mod restarts;
 mod sandboxes;
 mod snapshots;
@@ -29,6 +31,8 @@ pub fn all() -> Vec<Case> {
         commands::cases(),
         output::cases(),
         files::cases(),
+        folders::cases(),
+        ports::cases(),
         confinement::cases(),
         hostile_guests::cases(),
         suspend::cases(),
