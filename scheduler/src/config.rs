@@ -24,7 +24,7 @@ pub struct Config {
     pub founders: BTreeMap<String, String>,
     /// Reaches the other schedulers, and workers.
     pub dialer: Dialer,
-    /// The time between a leader's heartbeats. It must exceed a round trip between members.
+    /// The time between a leader's heartbeats.
     pub heartbeat: Duration,
     /// The least time for which a follower hears no leader before it calls an election.
     pub election_timeout: Duration,

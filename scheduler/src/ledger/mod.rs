@@ -9,6 +9,7 @@ mod fleet;
 mod key;
 mod lifecycle;
 mod lineage;
+mod pages;
 mod query;
 mod reports;
 mod rows;
@@ -34,7 +35,7 @@ pub use self::{
     rows::pool_key,
     table::{Index, Row},
     tenants::{Usage, key_id},
-    uploads::Roots,
+    uploads::{Holders, Roots},
 };
 use crate::stored::{
     Answer, Caller, Command, Condemned, Entry, Header, Idempotency, Pool, Receipt, Sandbox, Secret,
@@ -160,21 +161,27 @@ impl Ledger {
     }
 
     pub fn dump(&self) -> Sections {
-        vec![
-            vec![self.header.encode_to_vec().into()],
-            self.tenants.dump(),
-            self.keys.dump(),
-            self.workers.dump(),
-            self.sandboxes.dump(),
-            self.snapshots.dump(),
-            self.templates.dump(),
-            self.warm.dump(),
-            self.uploads.dump(),
-            self.condemned.dump(),
-            self.receipts.dump(),
-            self.secrets.dump(),
-            self.pools.dump(),
-        ]
+        self.freeze()()
+    }
+
+    /// A dump of this moment, whose work is done later and without the ledger.
+    pub fn freeze(&self) -> impl FnOnce() -> Sections + Send + Sync + use<> {
+        let header = vec![self.header.encode_to_vec().into()];
+        let tables = [
+            self.tenants.freeze(),
+            self.keys.freeze(),
+            self.workers.freeze(),
+            self.sandboxes.freeze(),
+            self.snapshots.freeze(),
+            self.templates.freeze(),
+            self.warm.freeze(),
+            self.uploads.freeze(),
+            self.condemned.freeze(),
+            self.receipts.freeze(),
+            self.secrets.freeze(),
+            self.pools.freeze(),
+        ];
+        || [header].into_iter().chain(tables.map(|rows| rows.into_values().collect())).collect()
     }
 
     pub fn load(sections: Sections) -> io::Result<Self> {

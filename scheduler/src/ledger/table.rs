@@ -1,15 +1,12 @@
 //! Rows by key, with the indexes that keep lists, names and timers from scanning.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    marker::PhantomData,
-};
+use std::{collections::BTreeSet, marker::PhantomData};
 
 use bytes::Bytes;
 use coppice_proto::cluster::State;
 use prost::{DecodeError, Message};
 
-use super::key::Key;
+use super::{key::Key, pages::Pages};
 
 /// A set of rows that can be walked in order.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -90,7 +87,7 @@ pub trait Row: Message + Default {
 /// share them instead of copying them.
 #[derive(Debug, Default, PartialEq)]
 pub struct Table<R> {
-    rows: BTreeMap<Key, Bytes>,
+    rows: Pages,
     index: BTreeSet<(Digest, u64, Key)>,
     row: PhantomData<R>,
 }
@@ -101,7 +98,7 @@ impl<R: Row> Table<R> {
     }
 
     pub fn first_with_prefix(&self, prefix: &str) -> Option<R> {
-        let (key, row) = self.rows.range(Key::from(prefix)..).next()?;
+        let (key, row) = self.rows.first_from(&Key::from(prefix))?;
         key.as_str().starts_with(prefix).then(|| decode(row))
     }
 
@@ -110,7 +107,7 @@ impl<R: Row> Table<R> {
     }
 
     pub fn contains(&self, key: &str) -> bool {
-        self.rows.contains_key(key.as_bytes())
+        self.rows.get(key.as_bytes()).is_some()
     }
 
     pub fn all(&self) -> impl Iterator<Item = R> {
@@ -119,7 +116,7 @@ impl<R: Row> Table<R> {
 
     /// The rows as they are now, to be decoded once the ledger's lock is released.
     pub fn detach(&self) -> impl Iterator<Item = R> + use<R> {
-        self.dump().into_iter().map(|row| decode(&row))
+        self.freeze().into_values().map(|row| decode(&row))
     }
 
     /// The ranks and keys in an index, from a rank on.
@@ -189,8 +186,8 @@ impl<R: Row> Table<R> {
         self.rows.get(key.as_bytes()).cloned()
     }
 
-    pub(super) fn dump(&self) -> Vec<Bytes> {
-        self.rows.values().cloned().collect()
+    pub(super) fn freeze(&self) -> Pages {
+        self.rows.clone()
     }
 
     pub(super) fn load(rows: Vec<Bytes>) -> Result<Self, DecodeError> {

@@ -17,7 +17,7 @@ use crate::stored::Introduction;
 pub fn how_to_replace(name: &str) -> String {
     format!(
         "the group knows scheduler {name} by a data folder that it no longer has, so it takes no \
-         part; replace it with `coppice cluster members add {name} ENDPOINT`"
+         part; replace it with `coppice cluster member add {name} ENDPOINT`"
     )
 }
 
@@ -55,7 +55,7 @@ impl Member {
         let waiting = |why: String| Err(Code::Conflict.because(why));
         let to_be_added = || {
             waiting(format!(
-                "scheduler {name} waits for `coppice cluster members add {name} ENDPOINT`"
+                "scheduler {name} waits for `coppice cluster member add {name} ENDPOINT`"
             ))
         };
         if !founders.is_empty() && !founders.contains_key(name) {

@@ -124,8 +124,8 @@ impl RaftStateMachine<Types> for Machine {
     }
 
     async fn get_snapshot_builder(&mut self) -> Dumper {
-        let sections = self.state.ledger.read().dump();
-        Dumper { meta: self.applied.clone(), sections, state: self.state.clone() }
+        let frozen = Box::new(self.state.ledger.read().freeze());
+        Dumper { meta: self.applied.clone(), frozen: Some(frozen), state: self.state.clone() }
     }
 
     async fn install_snapshot(&mut self, meta: &Meta, snapshot: File) -> io::Result<()> {
@@ -151,7 +151,7 @@ impl RaftStateMachine<Types> for Machine {
 /// Writes one dump, while the machine goes on.
 pub struct Dumper {
     meta: Meta,
-    sections: Sections,
+    frozen: Option<Box<dyn FnOnce() -> Sections + Send + Sync>>,
     state: Arc<State>,
 }
 
@@ -160,8 +160,9 @@ impl RaftSnapshotBuilder<Types> for Dumper {
 
     async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, File>> {
         let (state, meta) = (self.state.clone(), self.meta.clone());
-        let sections = mem::take(&mut self.sections);
-        spawn_blocking(move || state.write_dump(&meta, &sections)).await??;
+        if let Some(sections) = self.frozen.take() {
+            spawn_blocking(move || state.write_dump(&meta, &sections())).await??;
+        }
         self.state.current_dump()?.ok_or_else(|| io::ErrorKind::NotFound.into())
     }
 }

@@ -107,7 +107,17 @@ impl Member {
     }
 
     async fn run(self: Arc<Self>) {
-        tokio::join!(biased; self.join(), self.follow_membership(), self.tidy());
+        tokio::join!(biased; self.join(), self.beat(), self.follow_membership(), self.tidy());
+    }
+
+    async fn beat(&self) {
+        let mut changes = self.raft.server_metrics();
+        while self.leadership().is_some() || changes.changed().await.is_ok() {
+            _ = self.raft.trigger().heartbeat().await;
+            if self.leadership().is_some() {
+                sleep(self.config.heartbeat).await;
+            }
+        }
     }
 
     async fn follow_membership(&self) {
@@ -249,12 +259,16 @@ impl Member {
 fn settings(config: &Config) -> io::Result<openraft::Config> {
     let ms = |time: Duration| u64::try_from(time.as_millis()).map_err(io::Error::other);
     let (heartbeat, election) = (ms(config.heartbeat)?, ms(config.election_timeout)?);
+    let least = election * 9 / 20;
     let settings = openraft::Config {
-        heartbeat_interval: heartbeat,
         // A follower waits out the leader's lease, which is the larger of these, and then a time
-        // between the two. That adds up to between 1 and 1.2 election timeouts.
-        election_timeout_min: election * 2 / 5,
-        election_timeout_max: election - election * 2 / 5,
+        // between the two. That adds up to between 1 and 1.1 election timeouts.
+        election_timeout_min: least,
+        election_timeout_max: election - least,
+        // This is also how long an answer to a heartbeat may take, and a follower answers only
+        // once its disk has synced. So it is as long as can be, and the beat is kept by `beat`.
+        heartbeat_interval: least - 1,
+        enable_heartbeat: false,
         enable_pre_vote: Some(true),
         // The commit index is not stored, so only an election tells how much to apply.
         enable_leader_restore: Some(false),

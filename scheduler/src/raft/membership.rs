@@ -70,7 +70,7 @@ impl Replica {
         if members.nodes().any(|(other, it)| *other != id && it.endpoint.is_empty()) {
             return Err(Code::Conflict.because(format!(
                 "scheduler {0} founded its group alone and has no endpoint; give it one first \
-                 with `coppice cluster members add {0} ENDPOINT`",
+                 with `coppice cluster member add {0} ENDPOINT`",
                 self.member.config.name
             )));
         }

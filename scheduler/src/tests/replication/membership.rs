@@ -52,7 +52,7 @@ async fn a_wiped_founder_takes_no_part_until_it_is_replaced() {
     group.wipe("a");
     group.kill("b").await;
     group.start("a").await;
-    complaint(&group, "a", "coppice cluster members add a").await;
+    complaint(&group, "a", "coppice cluster member add a").await;
     // Its vote would make a quorum with c's.
     let mut survivor = MembersClient::new(group.link("c"));
     group.member("c").campaign().await;
@@ -128,7 +128,7 @@ async fn a_group_of_one_grows_once_it_has_an_endpoint() {
     group.write("KEY", "value").await;
     group.start("b").await;
     let refusal = group.add("b", endpoint("b")).await.unwrap_err();
-    assert!(refusal.message.contains("members add a"), "{refusal}");
+    assert!(refusal.message.contains("member add a"), "{refusal}");
 
     for name in ["a", "b"] {
         group.add(name, endpoint(name)).await.unwrap();

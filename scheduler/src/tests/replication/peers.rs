@@ -28,7 +28,7 @@ async fn a_vote_is_taken_only_from_its_owner_for_this_member_in_a_known_format()
         (Role::Worker, "a", FORMAT, b, "may not call"),
         (Role::Scheduler, "c", FORMAT, b, "cannot act as scheduler a"),
         (Role::Scheduler, "a", FORMAT + 1, b, "upgrade b"),
-        (Role::Scheduler, "a", FORMAT, b + 1, "members add b"),
+        (Role::Scheduler, "a", FORMAT, b + 1, "member add b"),
     ];
     for (role, name, format, member, words) in cases {
         let request = addressed(format, member, VoteRequest { vote, last: None, transfer: true });
