@@ -54,7 +54,6 @@ pub enum Mark {
     RolledBack,
     FailedOver,
     StaleEpochRefused,
-    UnusedStartOutlived,
 }
 
 #[derive(Clone, Copy, Debug)]

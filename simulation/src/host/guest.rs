@@ -74,14 +74,12 @@ impl Handle {
             dawdle(50..=50).await;
         }
         let (memory, disk) = self.vm(|vm, layers| {
-            vm.in_service = true;
             for lines in [&mut vm.memory, &mut vm.dirty, layers] {
                 lines.extend(line.clone());
             }
             (vm.memory.clone(), &vm.base | layers)
         })?;
         require!(memory == disk, Durable, "{placement} has memory {memory:?} and disk {disk:?}");
-        self.driver.hall.check_one_copy(&self.sandbox);
         let contents = Vec::from_iter(disk).join(" ");
         Ok(Response::builder().header(CONTENTS, contents).body(Body::empty())?)
     }

@@ -153,7 +153,7 @@ impl Berth for Room {
         };
         let (origin, ended) = ((head, order.keys.clone()), CancellationToken::new());
         let _life = ended.clone().drop_guard();
-        let vm = Vm { running: true, in_service: false, base, memory, dirty, origin, ended, _life };
+        let vm = Vm { running: true, base, memory, dirty, origin, ended, _life };
         driver.host(|host| {
             ensure!(!host.fence.has_killed(&name), "the fence has killed it");
             host.folders.get_mut(&name).context("its folder is gone")?.vm = Some(vm);

@@ -56,8 +56,6 @@ struct Folder {
 
 struct Vm {
     running: bool,
-    /// A user has reached it.
-    in_service: bool,
     /// The snapshot's disk, under the folder's layers.
     base: Lines,
     memory: Lines,
@@ -141,22 +139,12 @@ impl Hall {
         let hosts = self.0.lock();
         let mut running = Vec::new();
         for (name, host) in hosts.iter().filter(|(_, host)| !host.condemned) {
-            for folder in host.folders.values().filter(|folder| folder.sandbox == sandbox) {
-                let vm = folder.vm.as_ref().filter(|vm| vm.running);
-                running.extend(vm.map(|vm| (folder.epoch, name, vm.in_service)));
-            }
+            let runs =
+                |it: &Folder| it.sandbox == sandbox && it.vm.as_ref().is_some_and(|vm| vm.running);
+            let here = host.folders.iter().filter(|(_, folder)| runs(folder));
+            running.extend(here.map(|(placement, _)| format!("{placement} on {name}")));
         }
-        running.sort();
-        let Some(((epoch, name, _), earlier)) = running.split_last() else { return };
-        // A start on a worker that then falls silent is given up, as nobody has used that VM.
-        for (old_epoch, old_name, in_service) in earlier {
-            require!(
-                !in_service,
-                OneCopy,
-                "{sandbox} runs as epoch {epoch} on {name}, and as epoch {old_epoch} on {old_name}"
-            );
-            reach(Mark::UnusedStartOutlived);
-        }
+        require!(running.len() <= 1, OneCopy, "{} run at once", running.join(" and "));
     }
 
     fn with<T>(&self, name: &str, work: impl FnOnce(&mut Host) -> T) -> T {
