@@ -68,6 +68,7 @@ async fn enlist(config: &CrewConfig, name: &str, stop: CancellationToken) -> Res
     let class = Class { arch: "none".into(), vmm: "simulated".into(), ..Class::default() };
     let hello = Hello {
         name: name.into(),
+        folder_id: name.into(),
         endpoint: socket.local_addr()?.to_string(),
         class: Some(class.clone()),
         guest_version: "simulated".into(),

@@ -44,7 +44,13 @@ impl Worker {
         loop {
             match self.fleet().attend(self.hello.clone()).await {
                 Ok(mut stream) => {
-                    while let Ok(Some(orders)) = stream.get_mut().message().await {
+                    let mut pages = Vec::new();
+                    while let Ok(Some(mut orders)) = stream.get_mut().message().await {
+                        pages.append(&mut orders.assignments);
+                        if orders.more {
+                            continue;
+                        }
+                        orders.assignments = std::mem::take(&mut pages);
                         self.obey(&mut held, orders);
                         if let Some(attending) = attending.take() {
                             attending.send_modify(|count| *count += 1);
@@ -61,6 +67,7 @@ impl Worker {
         loop {
             let heartbeat = Heartbeat {
                 name: self.hello.name.clone(),
+                folder_id: self.hello.folder_id.clone(),
                 free_memory_mib: self.hello.memory_mib,
                 free_disk_mib: self.hello.disk_mib,
                 stocked: self.stocked.lock().iter().cloned().collect(),
@@ -132,6 +139,6 @@ impl Worker {
     }
 
     fn fleet(&self) -> FleetClient<Schedulers> {
-        FleetClient::new(self.schedulers.clone()).max_decoding_message_size(usize::MAX)
+        FleetClient::new(self.schedulers.clone())
     }
 }

@@ -108,6 +108,7 @@ pub async fn worker(site: Arc<Site>, name: String) {
     let Size { memory_mib, disk_mib, .. } = Size::DEFAULT;
     let hello = Hello {
         name: name.clone(),
+        folder_id: name.clone(),
         endpoint: endpoint(&name),
         class: Some(class.clone()),
         largest: Some(Size::DEFAULT),

@@ -96,7 +96,12 @@ impl Machine for Driver {
 
     fn pulse(&self) -> Heartbeat {
         let stocked = self.stocks.lock().iter().map(|it| (it.id.clone(), it.count)).collect();
-        Heartbeat { free_memory_mib: 1 << 20, free_disk_mib: 1 << 20, stocked, name: String::new() }
+        Heartbeat {
+            free_memory_mib: 1 << 20,
+            free_disk_mib: 1 << 20,
+            stocked,
+            ..Heartbeat::default()
+        }
     }
 
     fn berth(self: Arc<Self>, orders: watch::Receiver<Assignment>) -> Arc<dyn Berth> {
