@@ -29,6 +29,9 @@ pub struct Certificates(Mutex<Option<Arc<Issuer>>>);
 struct Issuer {
     signer: Signer,
     certificate: CertificateDer<'static>,
+    /// Every site's certificate bears this date. Sandboxes share them, so the true one would tell
+    /// a guest when a neighbour first went there.
+    since: SystemTime,
     expires_at_s: u64,
     site_key: Arc<dyn SigningKey>,
     /// All but the certificate.
@@ -51,6 +54,7 @@ impl Certificates {
         *self.0.lock() = Some(Arc::new(Issuer {
             signer,
             certificate: authority.certificate.to_vec().into(),
+            since: SystemTime::now(),
             expires_at_s: authority.expires_at_s,
             site_key: ring::sign::any_supported_type(&site_key.into())?,
             settings,
@@ -69,7 +73,8 @@ impl Certificates {
         if let Some(site) = issuer.sites.lock().get(host) {
             return Ok(site.clone());
         }
-        let chain = vec![issuer.signer.certify(host, now)?.into(), issuer.certificate.clone()];
+        let certificate = issuer.signer.certify(host, issuer.since)?;
+        let chain = vec![certificate.into(), issuer.certificate.clone()];
         let mut site = issuer.settings.clone();
         let certified = CertifiedKey::new(chain, issuer.site_key.clone());
         site.cert_resolver = Arc::new(SingleCertAndKey::from(certified));

@@ -132,7 +132,12 @@ impl AsyncWrite for Socket {
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         ready!(self.writing.poll_ready(cx));
-        let count = ready!(Pin::new(&mut self.tcp).poll_write_vectored(cx, slices))?;
+        let tcp = Pin::new(&mut self.tcp);
+        let count = ready!(match slices {
+            // `send` goes straight to the socket, and `writev` by way of the file layer.
+            [only] => tcp.poll_write(cx, only),
+            _ => tcp.poll_write_vectored(cx, slices),
+        })?;
         self.writing.charge(count);
         Poll::Ready(Ok(count))
     }

@@ -21,13 +21,22 @@ static HOP_BY_HOP: [HeaderName; 7] = [
     HeaderName::from_static("keep-alive"),
     HeaderName::from_static("proxy-connection"),
 ];
-/// Some servers take the host or path from these, which would lead a credential astray.
-static OVERRIDES: [HeaderName; 4] = [
-    HeaderName::from_static("forwarded"),
-    HeaderName::from_static("x-forwarded-host"),
-    HeaderName::from_static("x-original-url"),
-    HeaderName::from_static("x-rewrite-url"),
+/// Some servers take the host or path from these, in place of the ones that were checked.
+const TARGET_OVERRIDES: [&str; 10] = [
+    "forwarded",
+    "x-forwarded-host",
+    "x-forwarded-server",
+    "x-forwarded-uri",
+    "x-host",
+    "x-http-host-override",
+    "x-original-host",
+    "x-original-uri",
+    "x-original-url",
+    "x-rewrite-url",
 ];
+/// And the method from these.
+const METHOD_OVERRIDES: [&str; 3] =
+    ["x-http-method", "x-http-method-override", "x-method-override"];
 const BAD_HOST: Refusal = Refusal::Malformed("the request's host is malformed");
 
 #[derive(Debug, PartialEq, Eq)]
@@ -84,6 +93,16 @@ pub fn asks_for_websocket<B: Body>(request: &Request<B>) -> bool {
         && request.body().is_end_stream()
 }
 
+/// Whether the answer may be the request itself.
+pub fn asks_for_echo<B>(request: &Request<B>) -> bool {
+    let echoes = |method: &[u8]| {
+        let is = |word: &[u8]| [b"TRACE", b"TRACK"].iter().any(|it| word.eq_ignore_ascii_case(*it));
+        method.windows("TRACE".len()).any(is)
+    };
+    let mut overrides = request.headers().iter().filter(|it| is_among(it.0, &METHOD_OVERRIDES));
+    echoes(request.method().as_str().as_bytes()) || overrides.any(|it| echoes(it.1.as_bytes()))
+}
+
 pub fn names_websocket(headers: &HeaderMap) -> bool {
     headers.get(UPGRADE).is_some_and(|protocol| is(protocol, "websocket"))
 }
@@ -92,6 +111,10 @@ pub fn clean_request<B>(request: &mut Request<B>, websocket: bool) {
     let headers = request.headers_mut();
     let takes_trailers = tokens(headers, &TE).any(|token| token.eq_ignore_ascii_case("trailers"));
     remove_hop_by_hop(headers);
+    let overrides = headers.keys().filter(|header| is_among(header, &TARGET_OVERRIDES));
+    for header in overrides.cloned().collect::<Vec<_>>() {
+        headers.remove(header);
+    }
     if takes_trailers {
         headers.insert(TE, HeaderValue::from_static("trailers"));
     }
@@ -121,8 +144,9 @@ pub fn address<B: Body>(
     let path = path_and_query(request.uri()).ok_or(BAD_HOST)?;
     match version {
         Version::One => {
-            let open_ended =
-                !request.body().is_end_stream() && request.body().size_hint().exact().is_none();
+            let has_body = !request.body().is_end_stream();
+            let open_ended = has_body && request.body().size_hint().exact().is_none();
+            let body_is_unexpected = has_body && request.method().is_safe();
             *request.uri_mut() = path.into();
             *request.version_mut() = http::Version::HTTP_11;
             let headers = request.headers_mut();
@@ -131,6 +155,10 @@ pub fn address<B: Body>(
             if open_ended {
                 headers.remove(CONTENT_LENGTH);
                 headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+            }
+            // A server that leaves the body of a `GET` unread would take it for the next request.
+            if body_is_unexpected {
+                headers.insert(CONNECTION, HeaderValue::from_static("close"));
             }
         }
         Version::Two => {
@@ -150,15 +178,6 @@ fn path_and_query(uri: &Uri) -> Option<PathAndQuery> {
         ("/", None) => Some(PathAndQuery::from_static("/")),
         ("/", Some(query)) => format!("/?{query}").try_into().ok(),
         _ => uri.path_and_query().cloned(),
-    }
-}
-
-pub fn set_credentials(headers: &mut HeaderMap, credentials: &[(HeaderName, HeaderValue)]) {
-    if !credentials.is_empty() {
-        OVERRIDES.iter().for_each(|header| _ = headers.remove(header));
-    }
-    for (header, value) in credentials {
-        headers.insert(header, value.clone());
     }
 }
 
@@ -190,6 +209,13 @@ fn join_cookies(headers: &mut HeaderMap) {
 fn tokens<'a>(headers: &'a HeaderMap, header: &HeaderName) -> impl Iterator<Item = &'a str> {
     let values = headers.get_all(header).into_iter().filter_map(|value| value.to_str().ok());
     values.flat_map(|value| value.split(',')).map(str::trim)
+}
+
+/// CGI and its heirs cannot tell a hyphen in a header's name from other punctuation.
+fn is_among(header: &HeaderName, names: &[&str]) -> bool {
+    let header = header.as_str();
+    let as_read = || header.bytes().map(|it| if it.is_ascii_alphanumeric() { it } else { b'-' });
+    names.iter().any(|name| name.len() == header.len() && name.bytes().eq(as_read()))
 }
 
 fn is(value: &HeaderValue, token: &str) -> bool {

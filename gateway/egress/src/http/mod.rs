@@ -9,7 +9,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use coppice_proto::network::{Host, Name, Scrutiny};
-use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, header};
+use http::{HeaderName, HeaderValue, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Either, Full, combinators::BoxBody};
 use hyper::{
     body::Incoming,
@@ -121,17 +121,23 @@ pub fn serve(
 
 impl Session {
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> hyper::Result<Response<Body>> {
-        let (protocol, known) = match &self.purpose {
-            Purpose::Plain => (Protocol::Http, self.flow.asked.clone()),
-            Purpose::Secure(name) => (Protocol::Https, Host::Name(name.clone())),
+        let (protocol, tls_name) = match &self.purpose {
+            Purpose::Plain => (Protocol::Http, None),
+            Purpose::Secure(name) => (Protocol::Https, Some(name)),
             Purpose::Explain(refused) => {
                 self.explained.notify_one();
                 return Ok(explain(refused, self.flow.port));
             }
         };
         let (host, outcome) = match head::target(&request, self.flow.port) {
-            Ok(target) => (target.host.clone(), self.forward(request, &target).await),
-            Err(why) => (known, Err(why.into())),
+            Ok(target) => {
+                let outcome = self.forward(request, &target).await;
+                (target.host, outcome)
+            }
+            Err(why) => {
+                let known = tls_name.cloned().map_or_else(|| self.flow.asked.clone(), Host::Name);
+                (known, Err(why.into()))
+            }
         };
         match outcome {
             Ok(response) => Ok(response),
@@ -174,7 +180,7 @@ impl Session {
         let (flow, host) = (&self.flow, target.host.clone());
         let policy = &flow.sandbox.rules().policy;
         let route = match &self.purpose {
-            Purpose::Secure(name) if host != Host::Name(name.clone()) => {
+            Purpose::Secure(name) if !matches!(&host, Host::Name(it) if it == name) => {
                 policy.decide(&host, flow.port)?;
                 return Err(Refusal::NotTheTlsName(name.clone()));
             }
@@ -212,10 +218,13 @@ impl Session {
                 upstream.version(),
                 route.protocol == Protocol::Https,
             )?;
-            head::set_credentials(request.headers_mut(), &credentials);
+            for (header, value) in &credentials {
+                request.headers_mut().insert(header, value.clone());
+            }
 
-            // A server that declined an upgrade may be in two minds about what follows.
-            let reusable = !request.headers().contains_key(header::UPGRADE);
+            // It asks to close or to upgrade. A server that declines may be in two minds about what
+            // follows.
+            let reusable = !request.headers().contains_key(header::CONNECTION);
             let mut error = match upstream.send(request).await {
                 Ok(response) => {
                     if reusable {
@@ -244,12 +253,8 @@ impl Session {
         rules: &Rules,
         request: &Request<Incoming>,
     ) -> Result<Vec<(HeaderName, HeaderValue)>, Refusal> {
-        // The answer to these is the request itself.
-        let echoes = |method: &Method| {
-            ["TRACE", "TRACK"].iter().any(|it| method.as_str().eq_ignore_ascii_case(it))
-        };
         match &self.purpose {
-            Purpose::Secure(name) if !echoes(request.method()) => rules
+            Purpose::Secure(name) if !head::asks_for_echo(request) => rules
                 .policy
                 .credentials(name, self.flow.port, request.uri().path(), &rules.secrets)
                 .map_err(|error| Refusal::Forbidden(error.message)),

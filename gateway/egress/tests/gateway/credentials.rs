@@ -77,11 +77,24 @@ pub async fn a_credential_goes_only_to_its_host_and_path_over_https() {
         guest.get(url).await.is_served();
         assert_eq!(sent(&world), [""; 0], "{url}");
     }
-    let mut client = guest.https("api.test", H1).await;
-    client.fetch(Request::builder().method("TRACE").uri("https://api.test/v1/x")).await.is_served();
-    assert_eq!(sent(&world), [""; 0]);
-    client.get("https://api.test/v1/a%2Fb?up=..").await.is_served();
+    guest.get("https://api.test/v1/a%2Fb?up=..").await.is_served();
     assert_eq!(sent(&world).len(), 1);
+}
+
+pub async fn a_request_for_its_own_echo_gets_no_credential() {
+    let world = World::new().await;
+    let guest = world.guest(bearer("api.test", "")).await;
+    let mut client = guest.https("api.test", H1).await;
+    for (method, header, value, credentials) in [
+        ("TRACE", "accept", "*/*", 0),
+        ("POST", "x-http-method-override", "TRACE", 0),
+        ("POST", "x_http_method", "get, track", 0),
+        ("POST", "x-http-method-override", "PATCH", 1),
+    ] {
+        let request = Request::builder().method(method).uri("https://api.test/");
+        client.fetch(request.header(header, value)).await.is_served();
+        assert_eq!(sent(&world).len(), credentials, "{method} with {header}: {value}");
+    }
 }
 
 pub async fn a_redirect_is_left_to_the_guest_and_carries_no_credential() {

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use http::Request;
+use http_body_util::BodyExt;
 use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
 
 use crate::{
     guest::{Client, H1, H2, converse, secure},
+    servers::full,
     world::{SHARED, World, allow, allow_but},
 };
 
@@ -121,6 +123,53 @@ pub async fn no_request_hides_behind_another() {
             assert!(seen.headers.get("upgrade").is_none_or(|protocol| protocol == "websocket"));
             assert!(!seen.headers.contains_key("content-length"));
         }
+    }
+}
+
+pub async fn a_body_that_may_go_unread_is_the_last_on_its_connection() {
+    let world = World::new().await;
+    let guest = world.guest(allow(&["old.test"])).await;
+    for protocol in [H1, H2] {
+        for (method, closes) in [("GET", true), ("OPTIONS", true), ("POST", false)] {
+            let mut client = guest.https("old.test", protocol).await;
+            let request = Request::builder().method(method).uri("https://old.test/echo");
+            let answer = client.send(request.body(full("body")).unwrap()).await;
+            assert_eq!(answer.collect().await.unwrap().to_bytes(), "body");
+            assert_eq!(world.servers.only_request().headers.contains_key("connection"), closes);
+            client.get("https://old.test/").await.is_served();
+            assert!(!world.servers.only_request().headers.contains_key("connection"));
+            let connections = world.servers.connections().len();
+            assert!(!closes || connections == 2, "{method} over {protocol}");
+        }
+    }
+}
+
+/// An HTTP/1 server would read the next request, with its credential, as the rest.
+pub async fn an_http2_body_cannot_be_shorter_than_it_says() {
+    let world = World::new().await;
+    let guest = world.guest(allow(&["old.test"])).await;
+    let mut client = guest.https("old.test", H2).await;
+    let post = |lengths: &[&str]| {
+        let request = Request::post("https://old.test/");
+        lengths.iter().fold(request, |request, &length| request.header("content-length", length))
+    };
+    for lengths in [&["50"][..], &["0", "50"]] {
+        assert!(client.try_send(post(lengths).body(full("")).unwrap()).await.is_err());
+    }
+    world.servers.assert_untouched();
+    client.fetch(post(&["0"])).await.is_served();
+}
+
+pub async fn no_other_header_names_a_host_or_a_path() {
+    let world = World::new().await;
+    let guest = world.guest(allow(&["a.test"])).await;
+    let headers = ["X-Forwarded-Host", "X_Forwarded_Host", "x.original.url", "X-Forwarded-For"];
+    for protocol in [H1, H2] {
+        let request = Request::get("https://a.test/");
+        let request = headers.iter().fold(request, |request, &it| request.header(it, "b.test"));
+        guest.https("a.test", protocol).await.fetch(request).await.is_served();
+        let seen = world.servers.only_request().headers;
+        assert_eq!(headers.map(|header| seen.contains_key(header)), [false, false, false, true]);
     }
 }
 

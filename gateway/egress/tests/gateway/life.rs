@@ -174,6 +174,21 @@ pub async fn tls_needs_an_authority_that_has_not_expired() {
     guest.get("https://a.test/").await.is_served();
 }
 
+pub async fn a_certificate_does_not_tell_when_a_neighbour_asked_for_it() {
+    let world = World::new().await;
+    let (neighbour, guest) = (world.guest(allow(&["a.test"])).await, world.guest(allow(&[])).await);
+    neighbour.get("https://a.test/").await.is_served();
+    let second = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
+    let visited = second();
+    until(async || second() > visited).await;
+    let validity = async |name| {
+        let tls = guest.tls(SHARED, 443, name, H1).await;
+        let site = &tls.get_ref().1.peer_certificates().unwrap()[0];
+        x509_parser::parse_x509_certificate(site).unwrap().1.validity().clone()
+    };
+    assert_eq!(validity("a.test").await, validity("unvisited.test").await);
+}
+
 pub async fn detaching_closes_everything_and_lets_a_retired_gateway_exit() {
     let mut world = World::new().await;
     let guest = world.guest(allow(&["public"])).await;
