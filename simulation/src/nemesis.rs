@@ -15,6 +15,7 @@ use crate::{
 const ANY: &[Role] = &[Scheduler, Worker, Gateway];
 const SERVERS: &[Role] = &[Scheduler, Worker];
 
+const JOLT_S: i64 = 600;
 const OPERATORS_DELAY: Duration = Duration::from_secs(8);
 
 type Fault = fn(&mut Nemesis, &mut World);
@@ -67,6 +68,8 @@ impl Nemesis {
 
     pub fn relent(&mut self, world: &mut World) {
         self.remedies.drain(..).for_each(|(_, remedy)| remedy(world));
+        // What a leader dated while its clock was ahead is not due until the others get there.
+        world.names(SERVERS).iter().for_each(|name| world.set_clock(name, JOLT_S));
         note!("the faults have ended");
     }
 
@@ -165,7 +168,7 @@ impl Nemesis {
 
     fn jolt_clock(&mut self, world: &mut World) {
         reach(Mark::ClockJump);
-        let (name, ahead_s) = (victim(world, SERVERS), rand::random_range(-600..=600));
+        let (name, ahead_s) = (victim(world, SERVERS), rand::random_range(-JOLT_S..=JOLT_S));
         world.set_clock(&name, ahead_s);
         let what = format!("{name}'s wall clock is {ahead_s} s ahead");
         self.inflict(what, move |world| world.set_clock(&name, 0));
