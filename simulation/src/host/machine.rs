@@ -96,7 +96,12 @@ impl Machine for Driver {
 
     fn pulse(&self) -> Heartbeat {
         let stocked = self.stocks.lock().iter().map(|it| (it.id.clone(), it.count)).collect();
-        Heartbeat { free_memory_mib: 1 << 20, free_disk_mib: 1 << 20, stocked, name: String::new() }
+        Heartbeat {
+            free_memory_mib: 1 << 20,
+            free_disk_mib: 1 << 20,
+            stocked,
+            ..Heartbeat::default()
+        }
     }
 
     fn berth(self: Arc<Self>, orders: watch::Receiver<Assignment>) -> Arc<dyn Berth> {
@@ -153,7 +158,7 @@ impl Berth for Room {
         };
         let (origin, ended) = ((head, order.keys.clone()), CancellationToken::new());
         let _life = ended.clone().drop_guard();
-        let vm = Vm { running: true, in_service: false, base, memory, dirty, origin, ended, _life };
+        let vm = Vm { running: true, base, memory, dirty, origin, ended, _life };
         driver.host(|host| {
             ensure!(!host.fence.has_killed(&name), "the fence has killed it");
             host.folders.get_mut(&name).context("its folder is gone")?.vm = Some(vm);
