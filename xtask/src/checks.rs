@@ -79,10 +79,11 @@ fn on_files(linter: impl AsRef<OsStr>, arguments: &[&str], patterns: &[&str]) ->
 }
 
 fn crate_tests(depth: Depth) -> Result<()> {
+    tools::packages(&[tools::BUILDAH, tools::CURL, tools::IP, tools::REGISTRY])?;
     let mut test = cargo(&["test", "--locked", "--workspace"]);
     test.env("COPPICE_TEST_MINIO", tools::minio()?).envs(depth.variable());
     if !root::is_root() {
-        root::ask("run the pager's and the worker's tests, which mount filesystems")?;
+        root::ask("run the tests that make mounts, namespaces and files of other users")?;
         let runner = workspace::script("test-runner.sh");
         test.arg("--config").arg(format!("target.'cfg(unix)'.runner = [{runner:?}]"));
     }

@@ -17,16 +17,18 @@ use crate::{
 /// A Debian package, after the program or absolute path that shows it to be installed.
 pub type Package = (&'static str, &'static str);
 
+pub const BUILDAH: Package = ("buildah", "buildah");
 pub const CHROMIUM: Package = ("chromium", "chromium");
+pub const CURL: Package = ("curl", "curl");
 pub const ETCD: Package = ("etcd", "etcd-server");
 pub const GIT: Package = ("git", "git");
 pub const HAPROXY: Package = ("haproxy", "haproxy");
 pub const IP: Package = ("ip", "iproute2");
 pub const NODE: Package = ("node", "nodejs");
 pub const PYTHON: Package = ("python3", "python3");
+pub const REGISTRY: Package = ("docker-registry", "docker-registry");
 pub const RESTIC: Package = ("restic", "restic");
 pub const SHELLCHECK: Package = ("shellcheck", "shellcheck");
-const CURL: Package = ("curl", "curl");
 const NFT: Package = ("nft", "nftables");
 const PIP: Package = ("pip3", "python3-pip");
 const QEMU: Package = ("qemu-system-x86_64", "qemu-system-x86");
