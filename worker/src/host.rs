@@ -1,14 +1,8 @@
 //! What all the VMs of a worker share: the real machine under the reconciler.
 
-use std::{
-    collections::BTreeSet,
-    fs::{self, File},
-    io::{ErrorKind, Write},
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use async_trait::async_trait;
 use coppice_proto::cluster::{Assignment, Heartbeat, Orders};
 use coppice_storage::Store;
@@ -16,6 +10,7 @@ use tokio::sync::watch;
 
 use crate::{
     berth::HostBerth,
+    data_dir,
     fence::FenceKeeper,
     gateway::Gateway,
     jail::Hierarchy,
@@ -47,7 +42,7 @@ pub struct Host {
 #[async_trait]
 impl Machine for Host {
     fn belong_to(&self, cluster: &str) -> Result<()> {
-        belong_to(cluster, &self.data_dir)
+        data_dir::belong_to(cluster, &self.data_dir)
     }
 
     fn heed(&self, orders: &Orders) {
@@ -94,41 +89,5 @@ impl Machine for Host {
 
     async fn discard(&self, placement: &str) {
         Folder::new(&self.vms, placement.to_owned()).discard(self).await;
-    }
-}
-
-/// Another cluster would know none of this worker's sandboxes, and have their disks swept away.
-fn belong_to(cluster: &str, data_dir: &Path) -> Result<()> {
-    let path = data_dir.join("cluster");
-    match fs::read_to_string(&path) {
-        Ok(own) => ensure!(
-            own == cluster,
-            "{} belongs to cluster {own}, but the scheduler is of cluster {cluster}; \
-             bring back that scheduler's data, or give the worker an empty folder",
-            data_dir.display()
-        ),
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            let mut file = tempfile::NamedTempFile::new_in(data_dir)?;
-            file.write_all(cluster.as_bytes())?;
-            file.as_file().sync_all()?;
-            file.persist(path)?;
-            File::open(data_dir)?.sync_all()?;
-        }
-        Err(error) => return Err(error.into()),
-    }
-    Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_worker_serves_one_cluster_for_ever() {
-        let dir = tempfile::tempdir().unwrap();
-        belong_to("cla", dir.path()).unwrap();
-        belong_to("cla", dir.path()).unwrap();
-        let error = belong_to("clb", dir.path()).unwrap_err().to_string();
-        assert!(error.contains("belongs to cluster cla"), "{error}");
     }
 }

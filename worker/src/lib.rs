@@ -11,6 +11,7 @@
 mod addresses;
 mod berth;
 mod capacity;
+mod data_dir;
 mod error;
 mod fence;
 mod gateway;
@@ -129,6 +130,7 @@ impl Worker {
             class: Some(host.driver.class()),
             guest_version: host.cache.guest_version(),
             labels: config.labels.into_iter().collect(),
+            folder_id: data_dir::id(&host.data_dir)?,
             release: env!("CARGO_PKG_VERSION").to_owned(),
             ..config.overcommit.offer(&host.data_dir)?
         };

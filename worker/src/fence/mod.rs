@@ -2,6 +2,7 @@
 //!
 //! It is a process of its own because a worker that is stuck or dead is just what lets a lease end.
 //! The worker keeps a copy of all that the fence knows, so each can brief the other's successor.
+//! In case both die, each placement that is held also has a file.
 
 mod client;
 mod server;
@@ -11,18 +12,20 @@ mod tests;
 
 use std::{
     convert::Infallible,
+    fs::{self, File},
+    io::ErrorKind,
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use async_trait::async_trait;
 use tokio::{sync::Mutex, time::sleep};
 
 pub use self::server::serve;
 use self::{
     client::Client,
-    state::{Request, State, boot_time},
+    state::{Held, Request, State, boot_time},
 };
 use crate::{
     jail::Process,
@@ -38,6 +41,8 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 pub struct FenceKeeper {
     keeper: Keeper<Client>,
     vms: PathBuf,
+    /// Has an empty file for each placement that is held. Whatever loses one ends its VM too.
+    marks: PathBuf,
     known: parking_lot::Mutex<State>,
     /// The process that knows as much. Locked for each exchange, so none overtakes.
     briefed: Mutex<Option<Process>>,
@@ -49,11 +54,32 @@ impl FenceKeeper {
         let keeper = Keeper::new(command, data_dir);
         let found = keeper.find().await.is_some();
         let (known, briefed) = Default::default();
-        let this = Self { keeper, vms: vms.to_owned(), known, briefed };
+        let marks = data_dir.join("held");
+        fs::create_dir_all(&marks).with_context(|| format!("making {}", marks.display()))?;
+        let this = Self { keeper, vms: vms.to_owned(), marks, known, briefed };
         if found {
             this.ask(Request::Show).await?;
         }
+        this.kill_strays()?;
+        // So that the next exchange tells the fence of them.
+        *this.briefed.lock().await = None;
         Ok(this)
+    }
+
+    /// Kills the VMs of a fence that died with its worker. Nobody knows when their lease ended.
+    fn kill_strays(&self) -> Result<()> {
+        let mut known = self.known.lock();
+        for mark in fs::read_dir(&self.marks)? {
+            let placement = mark?.file_name().to_string_lossy().into_owned();
+            let stray = Held { record: self.record(&placement), doomed: true };
+            known.held.entry(placement).or_insert(stray);
+        }
+        known.kill_doomed();
+        Ok(())
+    }
+
+    fn record(&self, placement: &str) -> PathBuf {
+        Folder::new(&self.vms, placement.to_owned()).cgroup_record()
     }
 
     pub fn placements(&self) -> Vec<String> {
@@ -122,9 +148,11 @@ impl Fence for FenceKeeper {
     }
 
     async fn extend(&self, until: Duration) -> Result<()> {
-        let briefed = self.briefed.lock().await;
-        if briefed.is_none() && self.known.lock().held.is_empty() {
+        let mut briefed = self.briefed.lock().await;
+        if self.known.lock().held.is_empty() {
+            // The fence, if there is one, hears of it before it next holds anything.
             self.known.lock().note(Request::Extend { until });
+            *briefed = None;
             return Ok(());
         }
         drop(briefed);
@@ -132,21 +160,25 @@ impl Fence for FenceKeeper {
     }
 
     async fn hold(&self, placement: &str) -> Result<()> {
-        let record = Folder::new(&self.vms, placement.to_owned()).cgroup_record();
+        let record = self.record(placement);
         let request = Request::Hold { placement: placement.to_owned(), record };
         {
             // If the caller gives up half way, `let_go` must still know that there is work to do.
             let _turn = self.briefed.lock().await;
             self.known.lock().note(request.clone());
         }
+        File::create(self.marks.join(placement)).context("marking it as held")?;
         self.ask(request).await
     }
 
     async fn let_go(&self, placement: &str) -> Result<()> {
-        if self.holds(placement) {
-            self.ask(Request::LetGo { placement: placement.to_owned() }).await?;
+        if !self.holds(placement) {
+            return Ok(());
         }
-        Ok(())
+        match fs::remove_file(self.marks.join(placement)) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
+            _ => self.ask(Request::LetGo { placement: placement.to_owned() }).await,
+        }
     }
 
     async fn has_killed(&self, placement: &str) -> bool {

@@ -1,12 +1,21 @@
-use std::{fs, os::unix::process::ExitStatusExt, path::PathBuf, time::Duration};
+use std::{
+    fs,
+    os::unix::process::ExitStatusExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
-use tokio::process::Command;
+use tokio::process::{Child, Command};
 
 use super::{
+    FenceKeeper,
     client::Client,
     state::{Request, State, boot_time},
 };
-use crate::keeper::Daemon;
+use crate::{
+    keeper::{Daemon, DaemonCommand},
+    reconciler::Fence,
+};
 
 fn at(s: u64) -> Duration {
     Duration::from_secs(s)
@@ -21,6 +30,16 @@ fn holding_a_until(s: u64) -> State {
     state.apply(Request::Extend { until: at(s) }, at(0));
     state.apply(hold("a"), at(0));
     state
+}
+
+/// A process in what looks like a VM's cgroup, and the file that names that.
+fn vm(vms: &Path, name: &str) -> (Child, PathBuf) {
+    let vmm = Command::new("sleep").arg("60").kill_on_drop(true).spawn().unwrap();
+    let (cgroup, record) = (vms.join(name).join("coppice-vm"), vms.join(name).join("cgroup"));
+    fs::create_dir_all(&cgroup).unwrap();
+    fs::write(cgroup.join("cgroup.procs"), vmm.id().unwrap().to_string()).unwrap();
+    fs::write(&record, cgroup.to_str().unwrap()).unwrap();
+    (vmm, record)
 }
 
 #[test]
@@ -67,12 +86,7 @@ async fn the_end_of_the_lease_kills_what_is_held_and_nothing_else() {
         // The lease is told last, and is short, so that nothing here races it.
         let mut state = State::default();
         let [mut held, mut let_go] = ["held", "let-go"].map(|name| {
-            let vmm = Command::new("sleep").arg("60").kill_on_drop(true).spawn().unwrap();
-            let (cgroup, record) =
-                (dir.path().join(format!("coppice-{name}")), dir.path().join(name));
-            fs::create_dir(&cgroup).unwrap();
-            fs::write(cgroup.join("cgroup.procs"), vmm.id().unwrap().to_string()).unwrap();
-            fs::write(&record, cgroup.to_str().unwrap()).unwrap();
+            let (vmm, record) = vm(dir.path(), name);
             state.note(Request::Hold { placement: name.into(), record });
             vmm
         });
@@ -90,4 +104,26 @@ async fn the_end_of_the_lease_kills_what_is_held_and_nothing_else() {
     let (served, ()) = tokio::join!(super::serve(&socket), worker);
     served.unwrap();
     assert!(!socket.exists());
+}
+
+#[tokio::test]
+async fn a_worker_that_finds_no_fence_kills_what_the_last_one_held() {
+    let dir = tempfile::tempdir().unwrap();
+    let (program, socket) = (dir.path().join("missing"), dir.path().join("fence.sock"));
+    let command = DaemonCommand { program, arguments: Vec::new(), socket };
+    let vms = dir.path().join("vms");
+    let start = async || FenceKeeper::find(command.clone(), dir.path(), &vms).await.unwrap();
+    let [(mut held, _), (mut let_go, _)] = ["held", "let-go"].map(|name| vm(&vms, name));
+
+    // No fence ever runs, which leaves what its death would.
+    let first = start().await;
+    first.extend(boot_time() + at(3600)).await.unwrap();
+    first.hold("held").await.unwrap_err();
+    first.hold("let-go").await.unwrap_err();
+    first.let_go("let-go").await.unwrap_err();
+
+    let second = start().await;
+    assert_eq!(held.wait().await.unwrap().signal(), Some(libc::SIGKILL));
+    assert_eq!(let_go.try_wait().unwrap(), None);
+    assert!(second.has_killed("held").await && !second.has_killed("let-go").await);
 }

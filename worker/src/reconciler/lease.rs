@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use coppice_mesh::Schedulers;
 use coppice_proto::{
     Code, Error,
-    cluster::{Heartbeat, fleet_client::FleetClient},
+    cluster::{Heartbeat, Hello, fleet_client::FleetClient},
 };
 use tokio::{
     sync::watch,
@@ -38,13 +38,14 @@ impl Lease {
     pub async fn renew(
         &self,
         schedulers: &Schedulers,
-        name: &str,
+        hello: &Hello,
         machine: &dyn Machine,
         jitter: &Jitter,
     ) -> Revoked {
         let (mut fleet, mut backoff) = (FleetClient::new(schedulers.clone()), jitter.backoff());
         loop {
-            let heartbeat = Heartbeat { name: name.to_owned(), ..machine.pulse() };
+            let (name, folder_id) = (hello.name.clone(), hello.folder_id.clone());
+            let heartbeat = Heartbeat { name, folder_id, ..machine.pulse() };
             // The scheduler counts from some later moment, however long either way takes.
             let sent = self.fence.now();
             let answer = timeout(ANSWER_LIMIT, fleet.renew(heartbeat)).await;

@@ -29,7 +29,7 @@ pub trait Machine: Send + Sync {
     /// Takes what orders say of the machine as a whole: trust, stocks and the fleet's addresses.
     fn heed(&self, orders: &Orders);
 
-    /// All of a heartbeat but the name.
+    /// All of a heartbeat but whose it is.
     fn pulse(&self) -> Heartbeat;
 
     /// Returns when the pool has changed, which is worth an early heartbeat.

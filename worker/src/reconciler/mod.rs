@@ -8,6 +8,8 @@ mod machine;
 mod reporter;
 mod roster;
 mod sandbox;
+#[cfg(test)]
+mod tests;
 
 use std::{convert::Infallible, sync::Arc};
 
@@ -15,8 +17,10 @@ use anyhow::{Result, bail};
 use coppice_mesh::{Link, Schedulers};
 use coppice_proto::{
     Call, Code, Error,
-    cluster::{Hello, fleet_client::FleetClient},
+    cluster::{Hello, Orders, fleet_client::FleetClient},
 };
+use futures::{Stream, TryStreamExt};
+use tonic::Status;
 
 use self::{backoff::Jitter, lease::Lease, reporter::Reporter, roster::Roster};
 pub use self::{
@@ -24,7 +28,7 @@ pub use self::{
     sandbox::Visit,
 };
 
-/// The first orders hold every assignment of the worker.
+/// Far above one page of orders.
 const MAX_ORDERS_BYTES: usize = 64 << 20;
 
 pub struct Setup {
@@ -74,7 +78,7 @@ impl Reconciler {
         let error = tokio::select! {
             biased;
             Err(error) = self.attend() => error,
-            revoked = means.lease.renew(schedulers, &hello.name, &*means.machine, jitter) => {
+            revoked = means.lease.renew(schedulers, hello, &*means.machine, jitter) => {
                 revoked.into()
             }
         };
@@ -111,7 +115,7 @@ impl Reconciler {
         loop {
             let error = match fleet.attend(self.hello.clone()).await {
                 Ok(mut stream) => loop {
-                    match stream.get_mut().message().await {
+                    match next_orders(stream.get_mut()).await {
                         Ok(Some(orders)) => {
                             if orders.complete {
                                 self.means.machine.belong_to(&orders.cluster_id)?;
@@ -138,4 +142,18 @@ impl Reconciler {
             backoff.wait().await;
         }
     }
+}
+
+/// Joins the pages of the next orders. Part of them would pass for all, and have the rest released.
+async fn next_orders(
+    pages: &mut (impl Stream<Item = Result<Orders, Status>> + Unpin),
+) -> Result<Option<Orders>, Status> {
+    let mut assignments = Vec::new();
+    while let Some(mut page) = pages.try_next().await? {
+        assignments.append(&mut page.assignments);
+        if !page.more {
+            return Ok(Some(Orders { assignments, ..page }));
+        }
+    }
+    Ok(None)
 }

@@ -13,9 +13,10 @@ use coppice_proto::{
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
 
 use super::{
-    Means,
+    Means, placement,
     sandbox::{self, Door, Handle},
 };
 
@@ -27,7 +28,17 @@ pub struct Roster {
 #[derive(Default)]
 struct Held {
     sandboxes: BTreeMap<SandboxId, Handle>,
+    /// What is being cleared away, by sandbox. Each token is cancelled once that is done.
+    ending: Vec<(String, CancellationToken)>,
     tasks: JoinSet<()>,
+}
+
+impl Held {
+    fn release(&mut self, sandbox: &str) {
+        if let Some(handle) = self.sandboxes.remove(sandbox) {
+            self.ending.push((sandbox.to_owned(), handle.release()));
+        }
+    }
 }
 
 impl Roster {
@@ -38,6 +49,7 @@ impl Roster {
     pub fn obey(&self, orders: Orders) -> Result<()> {
         let held = &mut *self.held.lock();
         while held.tasks.try_join_next().is_some() {}
+        held.ending.retain(|(_, cleared)| !cleared.is_cancelled());
 
         let mut released = orders.released;
         if orders.complete {
@@ -45,17 +57,12 @@ impl Roster {
             let gone = held.sandboxes.keys().filter(|id| !kept.contains(id.as_str()));
             released.extend(gone.map(ToString::to_string));
         }
-        for handle in released.iter().filter_map(|id| held.sandboxes.remove(id.as_str())) {
-            handle.release();
-        }
-        for assignment in orders.assignments {
-            self.assign(held, assignment)?;
-        }
+        released.iter().for_each(|sandbox| held.release(sandbox));
         if orders.complete {
             held.sandboxes.values().for_each(Handle::brief_new_leader);
-            self.sweep(held)?;
+            self.sweep(held, &orders.assignments)?;
         }
-        Ok(())
+        orders.assignments.into_iter().try_for_each(|assignment| self.assign(held, assignment))
     }
 
     fn assign(&self, held: &mut Held, assignment: Assignment) -> Result<()> {
@@ -64,10 +71,10 @@ impl Roster {
             Some((handle, epoch)) if epoch == Epoch(assignment.epoch) => handle.update(assignment),
             Some((_, epoch)) if epoch > Epoch(assignment.epoch) => {}
             _ => {
-                if let Some(earlier) = held.sandboxes.remove(&id) {
-                    earlier.release();
-                }
-                let (handle, life) = sandbox::begin(&self.means, assignment);
+                held.release(id.as_str());
+                let earlier = held.ending.iter().filter(|(sandbox, _)| sandbox == id.as_str());
+                let earlier = earlier.map(|(_, cleared)| cleared.clone()).collect();
+                let (handle, life) = sandbox::begin(&self.means, assignment, earlier);
                 held.sandboxes.insert(id, handle);
                 held.tasks.spawn(life);
             }
@@ -76,12 +83,18 @@ impl Roster {
     }
 
     /// Clears away whatever a crash left of sandboxes that are no longer this worker's.
-    fn sweep(&self, held: &mut Held) -> Result<()> {
-        let wanted: BTreeSet<_> = held.sandboxes.values().map(Handle::placement).collect();
+    fn sweep(&self, held: &mut Held, assignments: &[Assignment]) -> Result<()> {
+        let kept = held.sandboxes.values().map(|handle| handle.placement().to_owned());
+        let wanted: BTreeSet<_> = kept.chain(assignments.iter().map(placement)).collect();
         for placement in self.means.machine.placements()? {
-            if !wanted.contains(&*placement) {
-                let means = self.means.clone();
-                held.tasks.spawn(async move { sandbox::clear(&means, &placement).await });
+            if !wanted.contains(&placement) {
+                let (means, cleared) = (self.means.clone(), CancellationToken::new());
+                let (sandbox, _) = placement.split_once('-').unwrap_or_default();
+                held.ending.push((sandbox.to_owned(), cleared.clone()));
+                held.tasks.spawn(async move {
+                    sandbox::clear(&means, &placement).await;
+                    cleared.cancel();
+                });
             }
         }
         Ok(())

@@ -1,5 +1,8 @@
 //! The worker's connection to a guest's agent.
 
+#[cfg(test)]
+mod tests;
+
 use std::{
     io,
     net::SocketAddr,

@@ -12,7 +12,9 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use coppice_proto::cluster::Class;
 use nix::{sys::stat::Mode, unistd::mkfifo};
+use prost::Message;
 
 use crate::{
     host::Host,
@@ -109,6 +111,16 @@ impl Folder {
         File::create(&changes)?.set_len(memory_bytes)?;
         mkfifo(&console, Mode::S_IRUSR | Mode::S_IWUSR)?;
         [devices, changes, console].iter().try_for_each(|file| Ok(chown(file, Some(uid), None)?))
+    }
+
+    /// A VMM can outlive an upgrade, and goes on saving in its own format.
+    pub fn record_class(&self, class: &Class) -> Result<()> {
+        Ok(fs::write(self.path.join("class"), class.encode_to_vec())?)
+    }
+
+    /// Absent if the VM is from a release that kept no record.
+    pub fn class(&self) -> Option<Class> {
+        Class::decode(&*fs::read(self.path.join("class")).ok()?).ok()
     }
 
     /// A memory file for a guest that boots.
@@ -212,6 +224,17 @@ mod tests {
         assert!(names(Folder::untaken(vms).unwrap()).eq([spare.name()]));
         sandbox.delete().await.unwrap();
         assert!(names(Folder::all(vms).unwrap()).eq([spare.name()]));
+    }
+
+    #[test]
+    fn a_vms_class_outlives_its_worker() {
+        let vms = tempfile::tempdir().unwrap();
+        let folder = || Folder::new(vms.path(), "vm".into());
+        fs::create_dir(folder().path).unwrap();
+        assert_eq!(folder().class(), None);
+        let class = Class { format: "6.0".into(), ..Class::default() };
+        folder().record_class(&class).unwrap();
+        assert_eq!(folder().class(), Some(class));
     }
 
     #[test]

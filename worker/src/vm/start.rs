@@ -51,10 +51,11 @@ impl Vm {
         let slot = host.slots.take().await?;
         let uid = slot.uid();
         folder.create(uid, size.memory_bytes())?;
+        let class = host.driver.class();
+        folder.record_class(&class)?;
 
         let (mut boot, mut prefetch, mut lookups) = (None, Vec::new(), Vec::new());
         if let Some(machine) = &from.machine {
-            let class = host.driver.class();
             ensure!(machine.class == class, "it is of class {}, not {class}", machine.class);
             let nothing = ImageRef::zeros(0);
             let read = |image: &ImageRef| {

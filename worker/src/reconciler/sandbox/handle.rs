@@ -20,11 +20,17 @@ pub struct Handle {
     /// The revision of its access that is in force.
     enforced: watch::Sender<u64>,
     released: CancellationToken,
+    cleared: CancellationToken,
     door: Arc<Door>,
 }
 
-/// Takes on a placement. The future is its whole life.
-pub fn begin(means: &Arc<Means>, order: Assignment) -> (Handle, impl Future<Output = ()> + use<>) {
+/// Takes on a placement. The future is its whole life. It starts no VM until each of the
+/// sandbox's `earlier` placements here has been cleared away.
+pub fn begin(
+    means: &Arc<Means>,
+    order: Assignment,
+    earlier: Vec<CancellationToken>,
+) -> (Handle, impl Future<Output = ()> + use<>) {
     let Assignment { sandbox, tenant, epoch, .. } = &order;
     let span = tracing::info_span!("sandbox", id = sandbox, tenant, epoch);
     let (orders, updates) = watch::channel(order.clone());
@@ -33,6 +39,7 @@ pub fn begin(means: &Arc<Means>, order: Assignment) -> (Handle, impl Future<Outp
         orders,
         enforced: watch::Sender::default(),
         released: CancellationToken::new(),
+        cleared: CancellationToken::new(),
         door: Door::closed(),
     };
     let (means, berth) = (means.clone(), means.machine.clone().berth(updates.clone()));
@@ -45,6 +52,8 @@ pub fn begin(means: &Arc<Means>, order: Assignment) -> (Handle, impl Future<Outp
         tether: tether.clone(),
         order: order.clone(),
         updates,
+        earlier,
+        cleared: handle.cleared.clone(),
         vm: None,
         buried: false,
         finished: None,
@@ -107,9 +116,10 @@ impl Handle {
         self.enforced.send_modify(|_| {});
     }
 
-    /// Ends the placement, whatever it is doing, and leaves nothing of it.
-    pub fn release(self) {
+    /// Ends the placement, whatever it is doing, and leaves nothing of it. The token tells when.
+    pub fn release(self) -> CancellationToken {
         self.released.cancel();
+        self.cleared
     }
 
     pub fn door(&self) -> Arc<Door> {

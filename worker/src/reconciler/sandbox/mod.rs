@@ -28,6 +28,7 @@ use coppice_proto::{
     },
 };
 use tokio::sync::watch::Receiver;
+use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use self::tether::Tether;
@@ -48,6 +49,9 @@ struct Sandbox {
     tether: Arc<Tether>,
     order: Assignment,
     updates: Receiver<Assignment>,
+    /// Each is cancelled once nothing is left of an earlier placement, and `cleared` for this one.
+    earlier: Vec<CancellationToken>,
+    cleared: CancellationToken,
     /// Absent before the start, and after the VM's end.
     vm: Option<Box<dyn Guest>>,
     buried: bool,
@@ -168,6 +172,9 @@ impl Sandbox {
     }
 
     async fn start(&mut self) -> Result<()> {
+        for placement in &self.earlier {
+            placement.cancelled().await;
+        }
         if self.tether.secured().await {
             // These orders may date from before a gap in the lease, in which the sandbox was given
             // to another. If it is still ours now, any later gap finds the fence holding it.
@@ -276,6 +283,7 @@ impl Sandbox {
         self.vm = None;
         self.berth.unplug().await;
         clear(&self.means, &self.placement).await;
+        self.cleared.cancel();
         self.report(News::Cleared(Empty {})).await;
     }
 

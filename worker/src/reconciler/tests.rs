@@ -1,0 +1,144 @@
+//! The simulation tests the reconciler as a whole. These pin orderings that it may not come upon.
+
+use std::{future::pending, time::Duration};
+
+use async_trait::async_trait;
+use coppice_mesh::Dialer;
+use coppice_proto::cluster::{Assignment, Empty, Heartbeat, Operation, Orders, operation::Kind};
+use tokio::sync::{mpsc, watch};
+
+use super::*;
+
+/// Tells of each step as it takes it. A discard is slow, and a start never ends.
+#[derive(Clone)]
+struct Fake {
+    steps: mpsc::UnboundedSender<String>,
+    left_by_a_crash: Vec<String>,
+}
+
+#[async_trait]
+impl Machine for Fake {
+    fn belong_to(&self, _: &str) -> Result<()> {
+        Ok(())
+    }
+
+    fn heed(&self, _: &Orders) {}
+
+    fn pulse(&self) -> Heartbeat {
+        Heartbeat::default()
+    }
+
+    fn berth(self: Arc<Self>, _: watch::Receiver<Assignment>) -> Arc<dyn Berth> {
+        self
+    }
+
+    fn placements(&self) -> Result<Vec<String>> {
+        Ok(self.left_by_a_crash.clone())
+    }
+
+    async fn bury(&self, _: &str) {}
+
+    async fn discard(&self, placement: &str) {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+        self.steps.send(format!("discarded {placement}")).unwrap();
+    }
+}
+
+#[async_trait]
+impl Berth for Fake {
+    async fn start(&self, order: &Assignment) -> Result<Box<dyn Guest>> {
+        self.steps.send(format!("starting {}", placement(order)))?;
+        pending().await
+    }
+
+    async fn adopt(&self, _: &Assignment) -> Result<Box<dyn Guest>> {
+        bail!("it has no VM")
+    }
+
+    fn salvage(&self, _: &Assignment, _: &str) -> Result<Upload> {
+        bail!("it has no disk")
+    }
+
+    async fn enforce_access(&self, _: &watch::Sender<u64>) -> Infallible {
+        pending().await
+    }
+
+    async fn unplug(&self) {}
+}
+
+#[async_trait]
+impl Fence for Fake {
+    fn now(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    async fn extend(&self, _: Duration) -> Result<()> {
+        Ok(())
+    }
+
+    async fn hold(&self, _: &str) -> Result<()> {
+        Ok(())
+    }
+
+    async fn let_go(&self, _: &str) -> Result<()> {
+        Ok(())
+    }
+
+    async fn has_killed(&self, _: &str) -> bool {
+        false
+    }
+}
+
+/// One that no scheduler ever answers.
+fn reconciler(left_by_a_crash: &[&str]) -> (Reconciler, mpsc::UnboundedReceiver<String>) {
+    let (steps, taken) = mpsc::unbounded_channel();
+    let left_by_a_crash = left_by_a_crash.iter().map(ToString::to_string).collect();
+    let fake = Arc::new(Fake { steps, left_by_a_crash });
+    let dialer = Dialer::new(|_, _| Ok(Link::new(tower::service_fn(|_| pending()))));
+    let schedulers = Schedulers::new(&dialer, &["silent"]).unwrap();
+    let (machine, fence) = (fake.clone(), fake);
+    (Reconciler::new(Setup { schedulers, hello: Hello::default(), machine, fence, seed: 0 }), taken)
+}
+
+fn start(epoch: u64, failover: bool) -> Orders {
+    let operation = Some(Operation { kind: Some(Kind::Start(Empty {})), ..Operation::default() });
+    let sandbox = "sb1".into();
+    let assignment = Assignment { sandbox, epoch, operation, failover, ..Assignment::default() };
+    Orders { assignments: vec![assignment], ..Orders::default() }
+}
+
+#[tokio::test]
+async fn a_sandbox_starts_again_only_once_its_earlier_vm_is_gone() {
+    let (Reconciler { roster, .. }, mut steps) = reconciler(&["sb1-1"]);
+    roster.obey(Orders { complete: true, ..start(2, false) }).unwrap();
+    assert_eq!(steps.recv().await.unwrap(), "discarded sb1-1");
+    assert_eq!(steps.recv().await.unwrap(), "starting sb1-2");
+
+    roster.obey(start(3, false)).unwrap();
+    assert_eq!(steps.recv().await.unwrap(), "discarded sb1-2");
+    assert_eq!(steps.recv().await.unwrap(), "starting sb1-3");
+
+    roster.obey(Orders { released: vec!["sb1".into()], ..Orders::default() }).unwrap();
+    roster.obey(start(4, false)).unwrap();
+    assert_eq!(steps.recv().await.unwrap(), "discarded sb1-3");
+    assert_eq!(steps.recv().await.unwrap(), "starting sb1-4");
+}
+
+#[tokio::test]
+async fn a_failover_vm_does_not_start_without_a_lease() {
+    let (Reconciler { roster, .. }, mut steps) = reconciler(&[]);
+    roster.obey(start(1, true)).unwrap();
+    tokio::task::yield_now().await;
+    roster.obey(start(2, false)).unwrap();
+    assert_eq!(steps.recv().await.unwrap(), "discarded sb1-1");
+    assert_eq!(steps.recv().await.unwrap(), "starting sb1-2");
+}
+
+#[tokio::test]
+async fn orders_count_only_once_their_last_page_has_come() {
+    let page = |epoch, more| Ok(Orders { more, complete: !more, ..start(epoch, false) });
+    let mut pages = futures::stream::iter([page(1, true), page(2, false), page(3, true)]);
+    let whole = next_orders(&mut pages).await.unwrap().unwrap();
+    assert!(whole.complete && whole.assignments.iter().map(|it| it.epoch).eq([1, 2]));
+    assert_eq!(next_orders(&mut pages).await.unwrap(), None);
+}
