@@ -42,6 +42,8 @@ pub struct Config {
     pub unreachable_after: Duration,
     /// How long a worker's egress intermediate lasts. It is renewed after a quarter of that.
     pub intermediate_life: Duration,
+    /// The bytes of answers kept for one tenant's idempotency keys, past which it gets no new key.
+    pub receipt_bytes: usize,
 }
 
 impl Config {
@@ -63,6 +65,7 @@ impl Config {
             collect_every: Duration::from_secs(600),
             unreachable_after: Duration::from_secs(10),
             intermediate_life: Duration::from_hours(48),
+            receipt_bytes: 256 << 20,
         }
     }
 

@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     sync::{Arc, Weak},
+    time::Duration,
 };
 
 use coppice_proto::{
@@ -10,7 +11,7 @@ use coppice_proto::{
     cluster::{Route, Snapshot},
 };
 use parking_lot::Mutex;
-use tokio::sync::OwnedMutexGuard;
+use tokio::{sync::OwnedMutexGuard, time::sleep};
 
 use super::{Leader, rooms::Hold};
 use crate::{
@@ -21,6 +22,7 @@ use crate::{
 
 /// A plan is outdated only when another call got ahead, so this many in a row is a storm.
 const PLANS: usize = 256;
+const WHILE_AWAY: Duration = Duration::from_millis(50);
 
 /// Either the call was accepted, or its plan says what must come first.
 pub enum Attempt<'a, Need> {
@@ -48,7 +50,8 @@ impl Leader {
         plan: impl Fn(&Ledger) -> Result<Plan<Need>>,
     ) -> Result<Attempt<'_, Need>> {
         let mut confirmed = false;
-        for _ in 0..PLANS {
+        let mut plans = 0;
+        while plans < PLANS {
             let (planned, hold) = self.replica.peek(|ledger| match plan(ledger) {
                 Ok(Plan::Propose(command)) => {
                     let hold = Hold::take(&self.rooms, ledger, &command);
@@ -63,11 +66,15 @@ impl Leader {
             match planned {
                 Ok(Plan::Needs(need)) => return Ok(Attempt::Needs(need)),
                 Ok(Plan::Propose(command)) => {
+                    self.check_receipts(call)?;
+                    plans += 1;
                     let uploads = matches!(*command, Command::Branch(_) | Command::Evacuate(_));
                     if let Some(progress) = self.replica.propose(call, *command).await? {
                         return Ok(Attempt::Accepted(progress, hold.filter(|_| uploads)));
                     }
                 }
+                // The worker that it needs is away, which never lasts.
+                Err(refusal) if refusal.code == Code::Unavailable => sleep(WHILE_AWAY).await,
                 Err(refusal) if confirmed => return Err(refusal),
                 Err(_) => {
                     self.replica.catch_up().await?;
@@ -76,6 +83,18 @@ impl Leader {
             }
         }
         Err(Code::Unavailable.because("too many calls are changing the same thing; try again"))
+    }
+
+    /// An answer holds whole sandboxes, and is kept for a day.
+    fn check_receipts(&self, call: &Call) -> Result<()> {
+        let (tenant, most) = (&call.tenant, self.config.receipt_bytes);
+        if call.idempotency.is_none() || self.replica.peek(|it| it.receipt_bytes(tenant)) < most {
+            return Ok(());
+        }
+        Err(Code::LimitExceeded.because(format!(
+            "the answers kept for the idempotency keys of tenant {tenant} have reached {most} \
+             bytes; each is dropped after 24 hours, and a smaller env or policy takes less"
+        )))
     }
 
     /// For a command that need not wait for an operation.

@@ -18,7 +18,7 @@ use super::{
     uploads::{references, store_error},
 };
 use crate::{
-    ledger::{Index, Ledger, Roots},
+    ledger::{Holders, Index, Ledger, Roots},
     raft::now_ms,
     stored::{Command, Compacted, Objects, Snapshot, close_upload::Product, open_upload::Parent},
 };
@@ -50,8 +50,8 @@ impl Leader {
     }
 
     /// A linearizable view of all that is live, and the keys to read it with.
-    pub(super) async fn roots(&self) -> Result<(Roots, Keyring)> {
-        let read = |ledger: &Ledger| (ledger.roots(), self.every_key(ledger));
+    pub(super) async fn roots(&self, holders: Holders) -> Result<(Roots, Keyring)> {
+        let read = |ledger: &Ledger| (ledger.roots(holders), self.every_key(ledger));
         let (roots, keyring) = self.replica.read(read).await?;
         let roots = tokio::task::spawn_blocking(roots).await;
         Ok((roots.map_err(|error| Code::Internal.because(error.to_string()))?, keyring?))
@@ -62,7 +62,7 @@ impl Leader {
         // The list comes first. The upload of each listed object was registered before it, so by
         // the time of the roots that upload is open, committed or dead.
         let objects = store.objects().await.map_err(store_error)?;
-        let (roots, keyring) = self.roots().await?;
+        let (roots, keyring) = self.roots(Holders::First).await?;
         let images = roots.images.iter().map(|(_, images)| references(images));
         let images = images.collect::<Result<Vec<_>>>()?.concat();
         let marked = store.reachable(&images, &keyring).await.map_err(store_error)?;

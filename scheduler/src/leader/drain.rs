@@ -53,6 +53,8 @@ impl Leader {
         let now = self.replica.peek(|ledger| ledger.sandboxes.ids(Index::Worker(worker)));
         held.extend(now.into_iter().filter(|id| !known.contains(id)));
         let fates = self.drain_round(worker, held).await;
+        // The end of a term fails every wait, which is not to say that anything is stuck.
+        self.replica.catch_up().await?;
         self.change_to(worker, fates)
     }
 

@@ -14,7 +14,7 @@ use super::{
     Leader,
     uploads::{references, store_error},
 };
-use crate::stored::open_upload::Parent;
+use crate::{ledger::Holders, stored::open_upload::Parent};
 
 const PIECE_BYTES: u64 = 1 << 20;
 const PIECES_AHEAD: usize = 4;
@@ -23,7 +23,7 @@ impl Leader {
     pub async fn verify(&self) -> Result<Verification> {
         // Otherwise a snapshot that is deleted meanwhile could be collected, and seem damaged.
         let _collector = self.collector.lock().await;
-        let (roots, keyring) = self.roots().await?;
+        let (roots, keyring) = self.roots(Holders::All).await?;
         let (mut verified, mut faults) = (Verified::default(), Vec::new());
         let mut faulty = HashSet::new();
         for (subject, images) in roots.images {

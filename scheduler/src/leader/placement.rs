@@ -48,6 +48,8 @@ pub struct Need<'a> {
     pub home: Option<&'a str>,
     /// One that will not do, cordoned or not.
     pub closed: Option<&'a str>,
+    /// The sandbox is new, so a start that nobody hears can be given up.
+    pub fresh: bool,
 }
 
 /// How well a worker suits. Each field outweighs all that follow it.
@@ -77,6 +79,7 @@ impl Leader {
 }
 
 impl<'a> Placer<'a> {
+    /// `Unavailable` means that the best worker is away, and will soon be back or be silent.
     pub fn place(&mut self, need: &Need) -> Result<&'a Hello> {
         let (hosts, mut rooms) = (&self.ledger.hosts, self.leader.rooms.lock());
         let (mut best, mut nearest) = (None::<(Rank, &Host)>, None::<(Misfit, &Host)>);
@@ -110,6 +113,9 @@ impl<'a> Placer<'a> {
         if rank.standing == Standing::Silent {
             let message = format!("worker {} is unreachable, and no other has room", hello.name);
             return Err(Code::WorkerUnreachable.because(message));
+        }
+        if rank.standing == Standing::Away && !need.fresh {
+            return Err(Code::Unavailable.because(format!("worker {} is away", hello.name)));
         }
         let taken = self.taken.entry(&hello.name).or_default();
         *taken = *taken + Load::starting(need.size);
@@ -191,6 +197,7 @@ impl<'a> Need<'a> {
             avoid: None,
             home: None,
             closed: None,
+            fresh: false,
         }
     }
 

@@ -26,6 +26,12 @@ struct Seat {
     due: Option<Instant>,
 }
 
+impl Seat {
+    fn empty() -> Self {
+        Self { stream: Stream::Closed(Instant::now()), due: None }
+    }
+}
+
 enum Stream {
     /// The token ends it, should the worker open another.
     Open(CancellationToken),
@@ -41,8 +47,7 @@ pub struct Presence {
 
 impl Presence {
     pub fn new(known: &[String], pace: Duration, patience: Duration) -> Self {
-        let empty = || Seat { stream: Stream::Closed(Instant::now()), due: None };
-        let seats = known.iter().map(|name| (name.clone(), empty()));
+        let seats = known.iter().map(|name| (name.clone(), Seat::empty()));
         Self { seats: watch::Sender::new(seats.collect()), pace, patience }
     }
 
@@ -57,6 +62,15 @@ impl Presence {
             seats.insert(worker.to_owned(), Seat { stream: Stream::Open(superseded.clone()), due });
         });
         Attendance { presence: self, worker: worker.to_owned(), superseded }
+    }
+
+    /// Seats those whose hello was committed, but who were gone before they could attend.
+    pub fn expect<'a>(&self, workers: impl ExactSizeIterator<Item = &'a String>) {
+        self.seats.send_modify(|seats| {
+            if seats.len() < workers.len() {
+                workers.for_each(|name| _ = seats.entry(name.clone()).or_insert_with(Seat::empty));
+            }
+        });
     }
 
     pub fn note_heartbeat(&self, worker: &str) {
@@ -75,6 +89,11 @@ impl Presence {
     pub fn standing(&self, worker: &str) -> Standing {
         let seats = self.seats.borrow();
         seats.get(worker).map_or(Standing::Away, |seat| self.judge(seat, Instant::now()))
+    }
+
+    #[cfg(test)]
+    pub fn is_away(&self, worker: &str) -> bool {
+        self.standing(worker) == Standing::Away
     }
 
     pub fn silent(&self) -> Vec<String> {

@@ -108,8 +108,11 @@ impl Leader {
                 };
                 settings.env = snapshot.env;
                 settings.extend(&request.labels, &request.env, request.lifetime)?;
-                let need =
-                    Need { near: snapshot.worker.as_deref(), ..Need::new(size, class, &settings) };
+                let need = Need {
+                    fresh: true,
+                    near: snapshot.worker.as_deref(),
+                    ..Need::new(size, class, &settings)
+                };
                 (size, place(&need)?, source)
             }
             source => {
@@ -120,7 +123,8 @@ impl Leader {
                 let size = validate::size(Size::DEFAULT, request.size)?;
                 settings.extend(&request.labels, &request.env, request.lifetime)?;
                 let pool = Some(pool_key(template, size));
-                let worker = place(&Need { pool, ..Need::new(size, None, &settings) })?;
+                let worker =
+                    place(&Need { fresh: true, pool, ..Need::new(size, None, &settings) })?;
                 let flavor = Flavor::on(worker, template, size);
                 if let Some(build) = Build::needed(ledger, &flavor, worker) {
                     ledger.check_name(&call.tenant, request.name.as_deref(), "")?;

@@ -38,6 +38,7 @@ impl Leader {
             sleep(ROLL_CALL).await;
             self.replica.feed.forget_vacated(CLEARING);
             let lapsed = self.replica.peek(|ledger| {
+                self.presence.expect(ledger.hosts.keys());
                 self.leases.withhold_ended(|worker| ledger.sandboxes.any(Index::Leased(worker)))
             });
             join_all(lapsed.into_iter().map(|worker| self.fail_over(worker))).await;
@@ -116,13 +117,16 @@ impl Leader {
             return self.change_to(worker, fates);
         }
         loop {
-            if self.presence.standing(worker) == Standing::Attending {
+            // One that is only away may be restarting, or looking for a new leader.
+            let standing = self.presence.standing(worker);
+            if standing == Standing::Attending {
                 return Err(Code::Conflict.because(format!(
                     "worker {worker} is in touch with the scheduler; drain it, or stop it first"
                 )));
             }
             // The roll call takes these away once the lease has ended.
-            if !self.replica.peek(|ledger| ledger.sandboxes.any(Index::Leased(worker))) {
+            let leased = self.replica.peek(|ledger| ledger.sandboxes.any(Index::Leased(worker)));
+            if standing == Standing::Silent && !leased {
                 let command = Command::DeclareLost(worker.to_owned());
                 if self.replica.propose(&Call::default(), command).await?.is_some() {
                     return self.change_to(worker, fates);

@@ -74,8 +74,10 @@ impl Leader {
             let wanted = Usage::running(source.size, request.count.into());
             ledger.check_quota(&call.tenant, Usage::default(), wanted)?;
             let near = source.worker().or(source.last_worker.as_deref());
-            let (need, mut placer) =
-                (Need { near, ..Need::new(source.size, class, &settings) }, self.placer(ledger));
+            let (need, mut placer) = (
+                Need { near, fresh: true, ..Need::new(source.size, class, &settings) },
+                self.placer(ledger),
+            );
             let seat = |_| {
                 Ok(Seat {
                     sandbox: SandboxId::random().into(),

@@ -1,7 +1,7 @@
 //! Orders to workers, and their reports and heartbeats. A worker acts only as itself, and hears
 //! only of what it hosts.
 
-use std::{sync::Arc, time::Duration};
+use std::{mem, sync::Arc, time::Duration};
 
 use async_stream::try_stream;
 use coppice_mesh::{Peer, Role};
@@ -13,8 +13,9 @@ use coppice_proto::{
     },
 };
 use futures::Stream;
+use prost::Message;
 
-use super::{Leader, authority::sleep_until, validate};
+use super::{Leader, authority::sleep_until, presence::Standing, reads::MESSAGE_BYTES, validate};
 use crate::{
     Config,
     feed::Topic,
@@ -39,7 +40,17 @@ impl Leader {
                 .map(|()| known.is_some_and(|it| it.hello == *hello && it.duty() != Duty::Lost))
         };
         if !self.replica.peek(on_record)? {
-            self.replica.commit(Command::Register(hello.clone())).await?;
+            let command = match peer {
+                // On one machine, a new folder means that the old one is gone.
+                Peer::Local => Command::Register(hello.clone()),
+                _ => {
+                    self.replica
+                        .read(|it| it.check_folder(&hello.name, &hello.folder_id))
+                        .await??;
+                    Command::Admit(hello.clone())
+                }
+            };
+            self.replica.commit(command).await?;
         }
         // It has yet to ask for a lease, and what is placed on it meanwhile must not fail over.
         _ = self.leases.extend(&hello.name);
@@ -50,14 +61,14 @@ impl Leader {
     pub fn orders(
         self: Arc<Self>,
         peer: Peer,
-        worker: String,
+        Hello { name: worker, folder_id, .. }: Hello,
     ) -> impl Stream<Item = Result<Orders>> {
         try_stream! {
             let attendance = self.presence.attend(&worker);
             let changes = self.replica.feed.subscribe(Topic::Worker(worker.clone()));
             let (mut members, mut shares) = (self.replica.endpoints(), None);
             let mut orders_for = |ledger: &Ledger, sandboxes: Vec<String>| {
-                check_unrevoked(ledger, &peer)?;
+                check_incumbent(ledger, &peer, &worker, &folder_id)?;
                 let stocks = self.fresh_stocks(ledger, &worker, &mut shares)?;
                 self.orders_for(ledger, &worker, sandboxes).map(|it| Orders { stocks, ..it })
             };
@@ -65,7 +76,9 @@ impl Leader {
             let first = self.replica.read(all).await??;
             let (trust, mut renewal) = self.lend_trust()?;
             let schedulers = members.borrow_and_update().clone();
-            yield Orders { complete: true, trust: Some(trust), schedulers, ..first };
+            for page in pages(Orders { complete: true, trust: Some(trust), schedulers, ..first }) {
+                yield page;
+            }
 
             let nothing = Orders { cluster_id: self.cluster_id.clone(), ..Orders::default() };
             loop {
@@ -86,7 +99,9 @@ impl Leader {
                     }
                 }?;
                 if orders != nothing {
-                    yield orders;
+                    for page in pages(orders) {
+                        yield page;
+                    }
                 }
             }
         }
@@ -113,7 +128,11 @@ impl Leader {
         let worker = heartbeat.name.clone();
         peer.must_be(Role::Worker, &worker)?;
         validate::heartbeat(&heartbeat)?;
-        self.replica.peek(|ledger| check_unrevoked(ledger, peer))?;
+        let folder_id = heartbeat.folder_id.clone();
+        let check = |ledger: &Ledger| check_incumbent(ledger, peer, &worker, &folder_id);
+        if self.replica.peek(check).is_err() {
+            self.replica.read(check).await??;
+        }
         self.presence.note_heartbeat(&worker);
         self.rooms.lock().change(&worker, |room| room.heartbeat = Some(heartbeat));
         self.leases.extend(&worker)?;
@@ -123,7 +142,7 @@ impl Leader {
         // This also comes after any failover that an earlier leader left in the log.
         let note = || self.replica.commit(Command::NoteLease(duration_ms.into()));
         self.lease_noted.get_or_try_init(note).await?;
-        self.replica.read(|ledger| check_unrevoked(ledger, peer)).await??;
+        self.replica.read(check).await??;
         Ok(Lease { duration_ms, renew_after_ms: millis(pace(&self.config)) })
     }
 
@@ -159,10 +178,38 @@ impl Leader {
                 let (sandbox, code) = (&report.sandbox, &error.code);
                 tracing::info!(sandbox, code, "an operation failed: {}", error.message);
             }
-            self.replica.commit(Command::Report(report)).await?;
+            let deserted = self.replica.peek(|ledger| self.is_deserted_move(ledger, &report));
+            let command = if deserted { Command::ReportAndStay } else { Command::Report };
+            self.replica.commit(command(report)).await?;
         }
         soundness
     }
+
+    /// Whether this ends the upload of a move whose target is no longer in touch.
+    fn is_deserted_move(&self, ledger: &Ledger, report: &SandboxReport) -> bool {
+        if !matches!(report.news, Some(News::Finished(Finished { captured: Some(_), .. }))) {
+            return false;
+        }
+        let sandbox = ledger.sandboxes.get(&report.sandbox).unwrap_or_default();
+        let target = sandbox.operation().and_then(|it| it.capture()?.move_target());
+        target.is_some_and(|target| self.presence.standing(target) != Standing::Attending)
+    }
+}
+
+/// Splits orders that would not fit in a message. An assignment may hold a megabyte of secrets.
+fn pages(mut orders: Orders) -> Vec<Orders> {
+    let (mut pages, mut bytes) = (Vec::new(), 0);
+    for assignment in mem::take(&mut orders.assignments) {
+        if bytes > MESSAGE_BYTES {
+            let assignments = mem::take(&mut orders.assignments);
+            pages.push(Orders { assignments, more: true, ..Orders::default() });
+            bytes = 0;
+        }
+        bytes += assignment.encoded_len();
+        orders.assignments.push(assignment);
+    }
+    pages.push(orders);
+    pages
 }
 
 /// The sandbox that a report is about, if that placement stands. It must be the reporter's own.
@@ -175,6 +222,18 @@ fn placement_of(ledger: &Ledger, peer: &Peer, report: &SandboxReport) -> Result<
 fn check_host(ledger: &Ledger, peer: &Peer, sandbox: &Sandbox) -> Result<()> {
     check_unrevoked(ledger, peer)?;
     peer.must_be(Role::Worker, sandbox.worker().unwrap_or_default())
+}
+
+/// Checks that this is the folder on record for the worker, if any is.
+fn check_incumbent(ledger: &Ledger, peer: &Peer, worker: &str, folder_id: &str) -> Result<()> {
+    check_unrevoked(ledger, peer)?;
+    if ledger.hosts.get(worker).is_none_or(|host| host.worker.hello.folder_id == folder_id) {
+        return Ok(());
+    }
+    if *peer != Peer::Local {
+        ledger.check_folder(worker, folder_id)?;
+    }
+    Err(Code::Unavailable.because(format!("worker {worker} has yet to join from this folder")))
 }
 
 fn check_unrevoked(ledger: &Ledger, peer: &Peer) -> Result<()> {

@@ -29,6 +29,18 @@ impl Ledger {
         let missing = || Code::NotFound.because(format!("there is no worker {name:.80}"));
         self.hosts.get(name).ok_or_else(missing)
     }
+
+    /// A worker's sandboxes are in its data folder, so no other folder may answer for them.
+    pub fn check_folder(&self, name: &str, folder_id: &str) -> Result<()> {
+        let Some(Host { worker, load }) = self.hosts.get(name) else { return Ok(()) };
+        if load.sandboxes == 0 || ["", folder_id].contains(&&*worker.hello.folder_id) {
+            return Ok(());
+        }
+        Err(Code::Forbidden.because(format!(
+            "worker {name} holds sandboxes in another data folder; bring that one back, or \
+             declare it lost first and join with a new token"
+        )))
+    }
 }
 
 impl Sandbox {
@@ -69,6 +81,12 @@ impl Step<'_> {
         for mut sandbox in rerouted {
             self.save(&mut sandbox);
         }
+    }
+
+    pub(super) fn admit(&mut self, hello: Hello) -> Result<()> {
+        self.ledger.check_folder(&hello.name, &hello.folder_id)?;
+        self.register(hello);
+        Ok(())
     }
 
     pub(super) fn note_lease(&mut self, lease_ms: u64) {
@@ -116,6 +134,10 @@ impl Step<'_> {
             self.save(&mut sandbox);
             return self.answer(caller, Ok(self.ledger.answer_with(&sandbox)));
         };
+        if self.stays {
+            let message = format!("worker {worker} lost touch before it could take the sandbox");
+            return self.answer(caller, Err(Code::WorkerUnreachable.because(message)));
+        }
         let size = sandbox.size;
         if self.ledger.check_room([&worker], size, class(&sandbox.head), None).is_err() {
             return self.answer(caller, Err(room_was_taken(&sandbox)));

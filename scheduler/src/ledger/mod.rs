@@ -11,6 +11,7 @@ mod lifecycle;
 mod lineage;
 mod pages;
 mod query;
+mod receipts;
 mod reports;
 mod rows;
 mod table;
@@ -24,12 +25,11 @@ use std::{collections::BTreeMap, io};
 
 use bytes::Bytes;
 use coppice_proto::{
-    Code, Epoch, Error,
+    Epoch, Error,
     cluster::{ApiKey, State},
 };
 use prost::Message;
 
-use self::table::Table;
 pub use self::{
     capacity::{Host, Load, Misfit},
     rows::pool_key,
@@ -37,12 +37,14 @@ pub use self::{
     tenants::{Usage, key_id},
     uploads::{Holders, Roots},
 };
-use crate::stored::{
-    Answer, Caller, Command, Condemned, Entry, Header, Idempotency, Pool, Receipt, Sandbox, Secret,
-    Snapshot, Template, Tenant, Upload, WarmMachine, Worker, check_format,
+use self::{
+    receipts::{RECEIPT_MS, receipt_key},
+    table::Table,
 };
-
-const RECEIPT_MS: u64 = 24 * 3_600_000;
+use crate::stored::{
+    Answer, Caller, Command, Condemned, Entry, Header, Pool, Receipt, Sandbox, Secret, Snapshot,
+    Template, Tenant, Upload, WarmMachine, Worker, check_format,
+};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Ledger {
@@ -66,6 +68,8 @@ pub struct Ledger {
     pub census: BTreeMap<State, u64>,
     /// By tenant.
     usage: BTreeMap<String, Usage>,
+    /// By tenant.
+    receipt_bytes: BTreeMap<String, usize>,
 }
 
 /// Names a call whose answer comes with a later entry.
@@ -132,7 +136,7 @@ impl Ledger {
 
         let receipt = idempotency.as_ref().map(|claim| receipt_key(&tenant, claim));
         let caller = Caller { ticket, receipt: receipt.clone(), traceparent };
-        let mut step = Step { ledger: self, now_ms, tenant, caller, effects };
+        let mut step = Step { ledger: self, now_ms, tenant, caller, effects, stays: false };
         let verdict = command.map_or(Err(Refusal::Outdated), |command| step.run(command));
         let effects = step.effects;
 
@@ -142,22 +146,9 @@ impl Ledger {
                 Outcome::Pending(_) => None,
             };
             let expires_ms = now_ms + RECEIPT_MS;
-            self.receipts.put(&Receipt { key, digest: claim.digest, ticket, expires_ms, answer });
+            self.put_receipt(&Receipt { key, digest: claim.digest, ticket, expires_ms, answer });
         }
         (verdict, effects)
-    }
-
-    /// What became of the first call with this idempotency key, if there was one.
-    pub fn recall(&self, tenant: &str, claim: &Idempotency) -> Option<Result<Outcome, Error>> {
-        let receipt = self.receipts.get(&receipt_key(tenant, claim))?;
-        Some(match receipt.answer {
-            _ if receipt.digest != claim.digest => Err(Code::IdempotencyMismatch.because(format!(
-                "the idempotency key {:?} was used for a different request; use a new key",
-                claim.key
-            ))),
-            Some(answer) => Ok(Outcome::Done(answer.into())),
-            None => Ok(Outcome::Pending(Ticket(receipt.ticket))),
-        })
     }
 
     pub fn dump(&self) -> Sections {
@@ -214,6 +205,9 @@ impl Ledger {
         for snapshot in ledger.snapshots.detach() {
             ledger.move_usage(&snapshot.about.tenant, Usage::default(), snapshot.usage());
         }
+        for receipt in ledger.receipts.detach() {
+            ledger.count_receipt(None, Some(&receipt));
+        }
         Ok(ledger)
     }
 
@@ -231,10 +225,6 @@ impl Ledger {
     }
 }
 
-fn receipt_key(tenant: &str, claim: &Idempotency) -> String {
-    format!("{tenant}\0{}", claim.key)
-}
-
 /// The applying of one entry.
 struct Step<'a> {
     ledger: &'a mut Ledger,
@@ -242,6 +232,8 @@ struct Step<'a> {
     tenant: String,
     caller: Caller,
     effects: Effects,
+    /// A move that this entry would complete is called off instead.
+    stays: bool,
 }
 
 impl Step<'_> {
@@ -270,6 +262,11 @@ impl Step<'_> {
             Command::FoundEgress(root) => self.found_egress(root),
             Command::DeleteSnapshot(snapshot) => self.delete_snapshot(&snapshot)?,
             Command::Report(report) => self.report(report)?,
+            Command::ReportAndStay(report) => {
+                self.stays = true;
+                self.report(report)?;
+            }
+            Command::Admit(hello) => self.admit(hello)?,
             Command::Tick(tick) => self.tick(tick),
             Command::OpenUpload(open) => self.open_upload(open)?,
             Command::CloseUpload(close) => self.close_upload(close)?,
@@ -324,11 +321,9 @@ impl Step<'_> {
         let receipt = caller.receipt.as_ref().and_then(|key| self.ledger.receipts.get(key));
         if let Some(receipt) = receipt.filter(|receipt| receipt.ticket == caller.ticket) {
             match result.clone() {
-                Ok(answer) => {
-                    self.ledger.receipts.put(&Receipt { answer: Some(answer), ..receipt })
-                }
-                Err(_) => self.ledger.receipts.remove(&receipt.key),
-            };
+                Ok(answer) => self.ledger.put_receipt(&Receipt { answer: Some(answer), ..receipt }),
+                Err(_) => self.ledger.remove_receipt(&receipt.key),
+            }
         }
         self.effects.answers.push((Ticket(caller.ticket), result));
     }

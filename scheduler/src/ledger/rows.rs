@@ -176,6 +176,13 @@ impl Capture {
         )
     }
 
+    pub fn move_target(&self) -> Option<&str> {
+        match &self.purpose {
+            Some(Purpose::Relocate(relocation)) => relocation.worker.as_deref(),
+            _ => None,
+        }
+    }
+
     pub fn suspension(&self) -> Option<suspension::Cause> {
         match &self.purpose {
             Some(Purpose::Suspend(suspension)) => Some(suspension.cause()),

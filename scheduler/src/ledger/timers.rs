@@ -33,7 +33,7 @@ impl Step<'_> {
             self.ledger.uploads.remove(&id);
         }
         for key in self.ledger.receipts.due(self.now_ms, SWEEP) {
-            self.ledger.receipts.remove(&key);
+            self.ledger.remove_receipt(&key);
         }
     }
 

@@ -3,9 +3,10 @@
 //! Images enter the ledger only from an upload that is still open, and otherwise only move from
 //! row to row. So an object that no root reaches and no open upload owns is dead for good.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use coppice_proto::{Code, Error, cluster::Images};
+use prost::Message;
 
 use super::{Index, Ledger, Step, pool_key};
 use crate::stored::{
@@ -25,9 +26,17 @@ pub struct Roots {
     pub uploads: BTreeSet<String>,
 }
 
+/// Which of the sandboxes that hold the same images are named among the roots.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Holders {
+    All,
+    /// Most sandboxes hold a template's images or a snapshot's, so this takes far less memory.
+    First,
+}
+
 impl Ledger {
     /// The costly part is left to the closure, which needs no lock.
-    pub fn roots(&self) -> impl FnOnce() -> Roots + use<> {
+    pub fn roots(&self, holders: Holders) -> impl FnOnce() -> Roots + use<> {
         let (snapshots, sandboxes) = (self.snapshots.detach(), self.sandboxes.detach());
         let (templates, warm) = (self.templates.detach(), self.warm.detach());
         let uploads = self.uploads.detach();
@@ -35,12 +44,16 @@ impl Ledger {
             let mut roots = Roots::default();
             roots.images.extend(snapshots.map(|snapshot| (snapshot.about.id, snapshot.images)));
             roots.snapshots = roots.images.len() as u64;
+            let digest = |images: &Images| blake3::hash(&images.encode_to_vec());
+            let mut seen: HashSet<_> = roots.images.iter().map(|(_, it)| digest(it)).collect();
             for sandbox in sandboxes {
                 let capture = sandbox.operation().and_then(Operation::capture);
                 roots.uploads.extend(capture.map(|capture| capture.mint.upload.clone()));
                 let placed = sandbox.placement().into_iter();
                 let read = placed.flat_map(|it| it.previous_head.iter().chain([&it.origin]));
-                let held = read.filter(|it| **it != sandbox.head).chain([&sandbox.head]).cloned();
+                let held = read.filter(|it| **it != sandbox.head).chain([&sandbox.head]);
+                let held =
+                    held.filter(|it| holders == Holders::All || seen.insert(digest(it))).cloned();
                 roots.images.extend(held.map(|images| (format!("sandbox {}", sandbox.id), images)));
             }
             for template in templates {

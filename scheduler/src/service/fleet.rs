@@ -16,7 +16,7 @@ impl Fleet for Service {
         let (peer, hello) = (Peer::of(&request).clone(), request.into_inner());
         let leader = self.leader().await?;
         leader.register(&peer, &hello).await?;
-        Ok(self.stream(&leader, leader.clone().orders(peer, hello.name)))
+        Ok(self.stream(&leader, leader.clone().orders(peer, hello)))
     }
 
     async fn renew(&self, request: Request<Heartbeat>) -> Reply<Lease> {

@@ -1,5 +1,3 @@
-use std::collections::BTreeMap;
-
 use coppice_proto::cluster::sandbox_report::{Finished, News};
 use futures::future::join_all;
 

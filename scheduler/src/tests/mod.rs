@@ -2,23 +2,29 @@
 
 mod access;
 mod bucket;
+mod drain;
 mod lifecycle;
+mod placement;
 mod replication;
 mod restart;
+mod silence;
 mod stand_in;
+mod tenants;
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
 use coppice_proto::{
     ApiKey, Call, Code, Error, Idempotency,
-    cluster::{lifetime_change::Seconds, scheduler_client::SchedulerClient, *},
+    cluster::{
+        admin_client::AdminClient, lifetime_change::Seconds, scheduler_client::SchedulerClient, *,
+    },
 };
 use coppice_storage::{ClusterKey, Store, StoreConfig};
 use tempfile::TempDir;
 use tokio::{net::UnixListener, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 use tonic::{
-    Request,
+    Request, Streaming,
     transport::{Channel, Endpoint},
 };
 
@@ -29,12 +35,18 @@ const TENANT: &str = "acme";
 
 /// Calls the scheduler as [`TENANT`], perhaps with an idempotency key.
 macro_rules! call {
-    ($rig:expr, $method:ident, $message:expr $(, $key:expr)?) => {{
-        let (mut client, request) = ($rig.client(), request($message, None$(.or(Some($key)))?));
+    ($rig:expr, $($call:tt)*) => { send!($rig.client(), $($call)*) };
+}
+macro_rules! admin {
+    ($rig:expr, $($call:tt)*) => { send!(AdminClient::new($rig.channel()), $($call)*) };
+}
+macro_rules! send {
+    ($client:expr, $method:ident, $message:expr $(, $key:expr)?) => {{
+        let (mut client, request) = ($client, request($message, None$(.or(Some($key)))?));
         async move { client.$method(request).await.map(|it| it.into_inner()).map_err(Error::from) }
     }};
 }
-use call;
+use {admin, call, send};
 
 fn request<T>(message: T, key: Option<&str>) -> Request<T> {
     let idempotency = key.map(|key| Idempotency { key: key.into(), digest: "digest".into() });
@@ -43,6 +55,10 @@ fn request<T>(message: T, key: Option<&str>) -> Request<T> {
 
 fn of(sandbox: &str) -> SandboxRequest {
     SandboxRequest { sandbox: sandbox.into() }
+}
+
+fn worker(name: &str) -> WorkerRequest {
+    WorkerRequest { worker: name.into(), dry_run: false }
 }
 
 fn named(name: &str) -> CreateRequest {
@@ -55,6 +71,16 @@ fn seconds(value: u32) -> Option<Seconds> {
 
 fn view(route: Result<Route, Error>) -> Sandbox {
     route.unwrap().sandbox.unwrap()
+}
+
+/// The next event that is no bookmark, and its id.
+async fn next_change(events: &mut Streaming<LifecycleEvent>) -> (String, Sandbox) {
+    loop {
+        let LifecycleEvent { id, sandbox, .. } = events.message().await.unwrap().unwrap();
+        if let Some(sandbox) = sandbox {
+            return (id, sandbox);
+        }
+    }
 }
 
 fn connect(socket: &Path) -> Channel {
@@ -104,7 +130,7 @@ impl Rig {
         let mut config = config(dir.path());
         tune(&mut config);
         let (scheduler, server) = Self::serve(&config, dir.path()).await;
-        let worker = StandIn::start(dir.path(), config.store.clone());
+        let worker = StandIn::start(dir.path(), config.store.clone(), "stand-in", |_| {});
         scheduler.worker_ready().await;
         Self { config, scheduler, server, worker, dir }
     }
@@ -128,7 +154,26 @@ impl Rig {
     }
 
     fn client(&self) -> SchedulerClient<Channel> {
-        SchedulerClient::new(connect(&self.dir.path().join("scheduler.sock")))
+        SchedulerClient::new(self.channel())
+    }
+
+    fn channel(&self) -> Channel {
+        connect(&self.dir.path().join("scheduler.sock"))
+    }
+
+    async fn add_worker(&self, name: &str, tune: impl FnOnce(&mut Hello)) -> Arc<StandIn> {
+        let worker = StandIn::start(self.dir.path(), self.config.store.clone(), name, tune);
+        until("first orders", async || (!worker.trust.lock().is_empty()).then_some(())).await;
+        worker
+    }
+
+    async fn fleet(&self) -> FleetStatus {
+        admin!(self, get_fleet, Empty {}).await.unwrap()
+    }
+
+    async fn watch(&self, after: Option<&str>) -> Result<Streaming<LifecycleEvent>, Error> {
+        let after = after.map(Into::into);
+        call!(self, watch_events, WatchEventsRequest { after, labels: BTreeMap::new() }).await
     }
 
     async fn create(&self, name: &str) -> Sandbox {

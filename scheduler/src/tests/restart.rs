@@ -1,7 +1,12 @@
 use std::fs;
 
 use super::*;
-use crate::{StartError, ledger::Index, raft::Member, stored::FORMAT};
+use crate::{
+    StartError,
+    ledger::{Index, Ledger, key_id},
+    raft::Member,
+    stored::{FORMAT, worker::Duty},
+};
 
 #[tokio::test]
 async fn a_branch_that_a_restart_interrupts_is_finished_and_joined() {
@@ -110,8 +115,9 @@ async fn the_data_of_every_release_opens() {
                 (State::Paused, 2, Some("logged".into())),
                 (State::Running, 1, None),
             ];
-            assert_eq!(Vec::from_iter(found), expected);
-            assert_eq!(ledger.snapshots.all().count(), 3);
+            assert_eq!(Vec::from_iter(found.take(3)), expected);
+            assert_eq!(ledger.snapshots.len(), if format >= 2 { 4 } else { 3 });
+            assert!(ledger.key(&key_id(&ApiKey::new("secret").digest())).unwrap().admin);
             assert!(ledger.templates.contains(BASE_TEMPLATE));
             let key = ledger.tenants.get(TENANT).unwrap().data_key;
             config(dir.path()).cluster_key.unwrap(&key).unwrap();
@@ -121,17 +127,51 @@ async fn the_data_of_every_release_opens() {
                 assert_eq!(value, b"value");
                 key.open("egress root", &ledger.header.egress_root.as_ref().unwrap().key).unwrap();
                 assert_eq!(ledger.users_of_secret(TENANT, "KEY").len(), 2);
+                check_fleet(ledger);
             }
         });
         member.shutdown().await;
     }
 }
 
+fn check_fleet(ledger: &Ledger) {
+    let roaming = ledger.sandbox(TENANT, "roaming").unwrap();
+    assert_eq!((roaming.worker(), roaming.generation, roaming.epoch), (Some("stand-in"), 2, 3));
+    assert!(roaming.placement().unwrap().is_leased());
+    assert_eq!(roaming.settings.public_ports, [80]);
+    assert_eq!(ledger.hosts["lost"].worker.duty(), Duty::Lost);
+    assert_eq!(ledger.hosts["drained"].worker.duty(), Duty::Draining);
+    assert_eq!(Vec::from_iter(ledger.pools.all().map(|it| it.target)), [2]);
+    assert_eq!(ledger.tenants.get(TENANT).unwrap().quota.unwrap().sandboxes, Some(9));
+    assert_eq!((ledger.keys.len(), ledger.header.longest_lease_ms), (1, Some(1000)));
+}
+
+/// Takes a sandbox through a drain and a failover, and writes each other kind of a fleet's entries.
+async fn roam(rig: &Rig) {
+    admin!(rig, cordon, worker("stand-in")).await.unwrap();
+    rig.add_worker("drained", |_| {}).await.beat();
+    let lifetime = Some(silence::failover());
+    let create = CreateRequest { lifetime, public_ports: vec![80], ..named("roaming") };
+    call!(rig, create_sandbox, create).await.unwrap();
+    let lost = rig.add_worker("lost", |_| {}).await;
+    lost.beat();
+    admin!(rig, drain, worker("drained")).await.unwrap();
+    lost.leave();
+    admin!(rig, uncordon, worker("stand-in")).await.unwrap();
+    until("loss", async || admin!(rig, declare_lost, worker("lost")).await.ok()).await;
+    rig.reaches("roaming", State::Running).await;
+    let id = admin!(rig, add_key, tenants::key_for(TENANT)).await.unwrap().id;
+    admin!(rig, revoke_key, KeyRequest { id }).await.unwrap();
+}
+
 #[tokio::test]
 #[ignore = "a chore, for when FORMAT is raised"]
 async fn write_the_sample_of_this_format() {
     assert!(!sample(FORMAT).exists(), "a sample is never written again");
-    let rig = Rig::new().await;
+    let rig = Rig::with_short_leases().await;
+    rig.set_quota(Quota { sandboxes: Some(9), ..Quota::default() }).await;
+    let pool = |target| PoolRequest { template: BASE_TEMPLATE.into(), size: None, target };
+    admin!(rig, set_pool, pool(1)).await.unwrap();
     call!(rig, create_sandbox, named("dumped"), "key").await.unwrap();
     rig.suspend("dumped").await.unwrap();
     call!(rig, set_secret, access::secret("KEY", "value")).await.unwrap();
@@ -144,6 +184,8 @@ async fn write_the_sample_of_this_format() {
     call!(rig, rollback, RollbackRequest { sandbox: sandbox.clone(), snapshot }).await.unwrap();
     call!(rig, branch, BranchRequest { sandbox, count: 1, ..Default::default() }).await.unwrap();
     call!(rig, pause, of("logged")).await.unwrap();
+    admin!(rig, set_pool, pool(2)).await.unwrap();
+    roam(&rig).await;
     call!(rig, collect, Empty {}).await.unwrap();
     rig.scheduler.shutdown().await;
     copy_folder(&rig.config.data_dir, &sample(FORMAT));

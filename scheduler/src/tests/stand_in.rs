@@ -20,11 +20,14 @@ use super::*;
 pub const DISK_BYTES: u64 = 16 << 20;
 /// Sandboxes of the default size that fit.
 pub const ROOM: u64 = 8;
+const HEARTBEAT: Duration = Duration::from_millis(50);
 
 pub struct StandIn {
+    pub hello: Hello,
     dir: PathBuf,
     store: Store,
     session: Mutex<CancellationToken>,
+    pulse: Mutex<CancellationToken>,
     /// While this is set, work is done but not reported.
     hold: watch::Sender<bool>,
     /// How many reports have been held back.
@@ -37,6 +40,7 @@ pub struct StandIn {
     pub builds: Mutex<Vec<BuildRequest>>,
     /// Each that it was sent, in order.
     pub trust: Mutex<Vec<EgressTrust>>,
+    pub stocks: Mutex<Vec<Stock>>,
 }
 
 fn class() -> Class {
@@ -44,8 +48,25 @@ fn class() -> Class {
 }
 
 impl StandIn {
-    pub fn start(dir: &Path, store: Store) -> Arc<Self> {
+    pub fn start(dir: &Path, store: Store, name: &str, tune: impl FnOnce(&mut Hello)) -> Arc<Self> {
+        let socket = dir.join(format!("{name}.sock"));
+        let mut hello = Hello {
+            name: name.into(),
+            endpoint: format!("unix://{}", socket.display()),
+            class: Some(class()),
+            guest_version: "1".into(),
+            folder_id: "first".into(),
+            largest: Some(Size { vcpus: 2, memory_mib: 1024, disk_mib: 8192 }),
+            memory_mib: ROOM * u64::from(Size::DEFAULT.memory_mib),
+            disk_mib: 1 << 20,
+            labels: [("name".into(), name.into())].into(),
+            ..Default::default()
+        };
+        tune(&mut hello);
         let worker = Arc::new(Self {
+            hello,
+            pulse: Mutex::default(),
+            stocks: Mutex::default(),
             dir: dir.to_owned(),
             store,
             session: Mutex::default(),
@@ -57,7 +78,7 @@ impl StandIn {
             builds: Mutex::default(),
             trust: Mutex::default(),
         });
-        let incoming = UnixListenerStream::new(listen(&dir.join("worker.sock")));
+        let incoming = UnixListenerStream::new(listen(&socket));
         let server = Server::builder().add_service(BuilderServer::new(Builds(worker.clone())));
         tokio::spawn(server.serve_with_incoming(incoming));
         worker.attend();
@@ -72,7 +93,43 @@ impl StandIn {
 
     pub fn leave(&self) {
         self.session.lock().cancel();
+        self.stop_beating();
         self.assignments.lock().clear();
+        self.stocks.lock().clear();
+    }
+
+    /// Says that there is plenty of room, and that every pooled VM is ready.
+    pub fn heartbeat(&self) -> Heartbeat {
+        let stocked = self.stocks.lock().iter().map(|it| (it.id.clone(), it.count)).collect();
+        let name = self.hello.name.clone();
+        Heartbeat {
+            name,
+            folder_id: self.hello.folder_id.clone(),
+            free_memory_mib: 1 << 20,
+            free_disk_mib: 1 << 20,
+            stocked,
+        }
+    }
+
+    pub fn beat(self: &Arc<Self>) {
+        let (worker, pulse) = (self.clone(), CancellationToken::new());
+        *self.pulse.lock() = pulse.clone();
+        tokio::spawn(pulse.run_until_cancelled_owned(async move {
+            let (mut fleet, mut pace) = (worker.fleet(), tokio::time::interval(HEARTBEAT));
+            loop {
+                pace.tick().await;
+                _ = fleet.renew(worker.heartbeat()).await;
+            }
+        }));
+    }
+
+    pub fn stop_beating(&self) {
+        self.pulse.lock().cancel();
+    }
+
+    pub async fn kill(&self, sandbox: &Sandbox, code: &str) {
+        let order = self.assignments.lock()[&sandbox.id].clone();
+        self.report(&order, News::Died(Reason::new(code, "it is gone"))).await.unwrap();
     }
 
     pub fn hold(&self) {
@@ -94,7 +151,7 @@ impl StandIn {
         self.fault.lock().take()
     }
 
-    fn fleet(&self) -> FleetClient<Channel> {
+    pub fn fleet(&self) -> FleetClient<Channel> {
         FleetClient::new(connect(&self.dir.join("scheduler.sock")))
     }
 
@@ -105,19 +162,12 @@ impl StandIn {
     }
 
     async fn obey(self: Arc<Self>) {
-        let hello = Hello {
-            name: "stand-in".into(),
-            endpoint: format!("unix://{}/worker.sock", self.dir.display()),
-            class: Some(class()),
-            guest_version: "1".into(),
-            largest: Some(Size { vcpus: 2, memory_mib: 1024, disk_mib: 8192 }),
-            memory_mib: ROOM * u64::from(Size::DEFAULT.memory_mib),
-            disk_mib: 1 << 20,
-            ..Default::default()
-        };
-        let mut stream = self.fleet().attend(hello).await.unwrap().into_inner();
+        let mut stream = self.fleet().attend(self.hello.clone()).await.unwrap().into_inner();
         while let Ok(Some(orders)) = stream.message().await {
             self.trust.lock().extend(orders.trust);
+            if let Some(stocks) = orders.stocks {
+                *self.stocks.lock() = stocks.items;
+            }
             for id in orders.released {
                 let ended = self.assignments.lock().remove(&id);
                 if let Some(ended) = ended {

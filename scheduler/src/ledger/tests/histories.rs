@@ -6,10 +6,17 @@ use coppice_proto::cluster::{Empty, snapshot::Kind};
 use rand::{RngExt, SeedableRng, rngs::SmallRng, seq::IteratorRandom};
 
 use super::*;
-use crate::stored::Update;
+use crate::stored::{Start, Update, operation::Kind as Doing};
 
 const SEEDS: u64 = 32;
-const STEPS: usize = 200;
+const STEPS: usize = 250;
+const QUOTA: Quota = Quota {
+    sandboxes: Some(9),
+    vcpus: Some(6),
+    memory_mib: None,
+    snapshots: Some(3),
+    requests_per_second: None,
+};
 
 struct History {
     seed: u64,
@@ -18,6 +25,8 @@ struct History {
     calls: HashSet<Ticket>,
     /// The highest epoch that each sandbox has had.
     epochs: HashMap<String, u64>,
+    /// What the histories have come to do, so that none of it goes untested unnoticed.
+    reached: BTreeSet<String>,
 }
 
 impl History {
@@ -25,7 +34,7 @@ impl History {
         let rng = &mut self.rng;
         let mut time = || rng.random_bool(0.3).then(|| rng.random_range(1..20));
         let (ttl_s, idle_suspend_s, retain_s, checkpoint_s) = (time(), time(), time(), time());
-        let (suspend_on_ttl, auto_resume) = rng.random();
+        let (suspend_on_ttl, auto_resume, failover) = rng.random();
         let lifetime = Lifetime {
             ttl_s,
             suspend_on_ttl,
@@ -33,7 +42,7 @@ impl History {
             auto_resume,
             retain_s,
             checkpoint_s,
-            failover: false,
+            failover,
         };
         Settings { name: self.name(), lifetime, ..Settings::default() }
     }
@@ -50,18 +59,38 @@ impl History {
         let snapshot = bench.ledger.snapshots.all().choose(rng).unwrap_or_default().about.id;
         let sandbox = live.unwrap_or_default();
         let (id, new) = (sandbox.id.as_str(), [bench.id("sb"), bench.id("sb")]);
+        let worker = WORKERS[rng.random_range(0..2)];
         match rng.random_range(0..20) {
             0..=11 if sandbox.operation().is_some() => return bench.succeed(id),
             12 | 13 if sandbox.operation().is_some() => return bench.fail(id, Code::Internal),
             14 if sandbox.placement().is_some() => return bench.kill(id),
             15 => return bench.pass(rng.random_range(0..10)),
             16 => _ = bench.keyed(&format!("k{}", rng.random_range(0..8)), "d"),
+            17 | 18 if sandbox.placement().is_some() && rng.random_bool(0.7) => {
+                let from = sandbox.worker().unwrap();
+                let to =
+                    WORKERS.into_iter().find(|it| *it != from && sandbox.state() != State::Failed);
+                bench.set_duty(from, Duty::Draining).unwrap();
+                if let Ok(Outcome::Pending(ticket)) = bench.evacuate(id, from, to) {
+                    self.calls.insert(ticket);
+                }
+                bench.set_duty(from, Duty::Serving).unwrap();
+                return;
+            }
+            19 => bench.register(worker),
             _ => {}
         }
 
         let before = bench.ledger.dump();
-        let worker = WORKERS[rng.random_range(0..2)];
-        let verdict = match rng.random_range(0..16) {
+        let verdict = match rng.random_range(0..20) {
+            _ if sandbox.owed.is_some() && rng.random() => bench.wake(id, worker),
+            16 => bench.apply(Command::FailOver(worker.into())),
+            17 if rng.random_bool(0.2) => bench.apply(Command::DeclareLost(worker.into())),
+            17 | 18 => bench
+                .set_duty(worker, [Duty::Cordoned, Duty::Serving][rng.random_range(0..8).min(1)]),
+            19 if sandbox.placement().is_some() => {
+                bench.tell(id, News::Died(Reason::new("fenced", "")))
+            }
             0 | 1 => bench.create_on(&new[0], worker, settings, Source::Warm(flavor(SIZE))),
             2 => bench.create_on(&new[0], worker, settings, Source::Snapshot(snapshot)),
             3 => bench.apply(Command::Pause(id.into())),
@@ -95,8 +124,28 @@ impl History {
             let highest = self.epochs.insert(sandbox.id.clone(), sandbox.epoch);
             assert!(highest <= Some(sandbox.epoch), "seed {seed}: an epoch fell");
             assert_ne!(sandbox.state(), State::Unspecified, "seed {seed}");
-            assert!(sandbox.placement().is_some() || sandbox.expires_ms.is_none(), "seed {seed}");
+            let (placed, owed) = (sandbox.placement(), sandbox.owed.is_some());
+            assert!(placed.is_some() || owed || sandbox.expires_ms.is_none(), "seed {seed}");
+            assert!(!owed || sandbox.state() == State::Suspended, "seed {seed}");
+            assert!(
+                placed.is_none_or(|it| !it.is_leased() || sandbox.settings.lifetime.failover),
+                "seed {seed}"
+            );
+            assert!(
+                placed.is_none_or(|it| ledger.hosts[&it.worker].worker.duty() != Duty::Lost),
+                "seed {seed}"
+            );
+            self.reached.extend(sandbox.reason.iter().map(|reason| reason.code.clone()));
+            if let Some(Doing::Start(Start { owed: Some(owed), .. })) =
+                sandbox.operation().and_then(|it| it.kind.as_ref())
+            {
+                self.reached.insert(if owed.home.is_some() { "moved" } else { "restored" }.into());
+            }
         }
+        let Usage { sandboxes: count, vcpus, snapshots, .. } = ledger.usage_of(TENANT);
+        assert_eq!(count, live().count() as u64, "seed {seed}");
+        let limits = [(count, QUOTA.sandboxes), (vcpus, QUOTA.vcpus), (snapshots, QUOTA.snapshots)];
+        assert!(limits.iter().all(|(used, most)| Some(*used) <= *most), "seed {seed}: {limits:?}");
         for worker in WORKERS {
             let most = ROOM * u64::from(SIZE.memory_mib);
             assert!(ledger.hosts[worker].load.memory_mib <= most, "seed {seed}: overfull");
@@ -121,7 +170,7 @@ impl History {
 
     /// The uploads whose objects collection must keep. Each disk here is its upload's id.
     fn protected(&self) -> BTreeSet<Bytes> {
-        let Roots { images, uploads, .. } = self.bench.ledger.roots()();
+        let Roots { images, uploads, .. } = self.bench.ledger.roots(Holders::First)();
         let disks = images.into_iter().map(|(_, images)| images.disk);
         disks.chain(uploads.into_iter().map(Bytes::from)).filter(|it| !it.is_empty()).collect()
     }
@@ -129,13 +178,16 @@ impl History {
 
 fn histories(mut each: impl FnMut(&mut History)) {
     for seed in 0..SEEDS {
-        let (rng, bench) = (SmallRng::seed_from_u64(seed), Bench::new());
-        each(&mut History { seed, rng, bench, calls: HashSet::new(), epochs: HashMap::new() });
+        let (rng, mut bench) = (SmallRng::seed_from_u64(seed), Bench::new());
+        bench.set_quota(QUOTA);
+        let (calls, epochs, reached) = Default::default();
+        each(&mut History { seed, rng, bench, calls, epochs, reached });
     }
 }
 
 #[test]
 fn invariants_hold_and_collected_images_never_return() {
+    let mut reached = BTreeSet::new();
     histories(|history| {
         let (mut protected, mut collected) = (history.protected(), BTreeSet::new());
         for _ in 0..STEPS {
@@ -146,7 +198,11 @@ fn invariants_hold_and_collected_images_never_return() {
             collected.extend(protected.difference(&now).cloned());
             protected = now;
         }
+        reached.append(&mut history.reached);
     });
+    for wanted in ["moved", "restored", "failover", "worker_lost", "fenced"] {
+        assert!(reached.contains(wanted), "no history came to {wanted}");
+    }
 }
 
 #[test]
@@ -181,6 +237,7 @@ fn nothing_is_left_once_all_is_deleted() {
         let (rows, empty) = ((sandboxes, snapshots, receipts, usage, census), Ledger::default());
         let nothing =
             (&empty.sandboxes, &empty.snapshots, &empty.receipts, &empty.usage, &empty.census);
+        assert_eq!(bench.ledger.receipt_bytes(TENANT), 0, "seed {}", history.seed);
         assert!(hosts.values().all(|it| it.load == Load::default()), "seed {}", history.seed);
         assert_eq!(rows, nothing, "seed {}", history.seed);
     });

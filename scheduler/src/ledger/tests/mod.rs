@@ -1,20 +1,25 @@
 //! The ledger alone, with the test playing leader, clock and workers.
 
+mod fleet;
 mod histories;
 mod rules;
 
 use std::collections::HashMap;
 
-use coppice_proto::cluster::{
-    Captured, Class, Hello, Images, Lifetime, Machine, Reason, SandboxReport, Size, State,
-    sandbox_report::{Finished, News},
+use coppice_proto::{
+    Code,
+    cluster::{
+        Captured, Class, Hello, Images, Lifetime, Machine, Quota, Reason, SandboxReport, Size,
+        State,
+        sandbox_report::{Finished, News},
+    },
 };
 
 use super::*;
 use crate::stored::{
-    Branch, CloseUpload, Copies, Create, Flavor, Keep, Mint, OpenUpload, Resume, Rollback, Seat,
-    Settings, Suspend, Suspension, TakeSnapshot, Tick, close_upload::Product, create::Source,
-    resume::DiskOnly,
+    Branch, CloseUpload, Copies, Create, Evacuate, Flavor, Idempotency, Keep, Mint, OpenUpload,
+    Relocation, Resume, Rollback, Seat, SetDuty, SetTenant, Settings, Suspend, Suspension,
+    TakeSnapshot, Tick, close_upload::Product, create::Source, resume::DiskOnly, worker::Duty,
 };
 
 const TENANT: &str = "acme";
@@ -51,18 +56,22 @@ impl Bench {
     fn new() -> Self {
         let mut bench = Self::default();
         for name in WORKERS {
-            let hello = Hello {
-                name: name.into(),
-                class: Some(class()),
-                largest: Some(Size { disk_mib: u32::MAX, ..SIZE }),
-                memory_mib: ROOM * u64::from(SIZE.memory_mib),
-                disk_mib: 1 << 20,
-                ..Hello::default()
-            };
-            bench.apply(Command::Register(hello)).unwrap();
+            bench.register(name);
         }
         bench.warm(SIZE);
         bench
+    }
+
+    fn register(&mut self, name: &str) {
+        let hello = Hello {
+            name: name.into(),
+            class: Some(class()),
+            largest: Some(Size { disk_mib: u32::MAX, ..SIZE }),
+            memory_mib: ROOM * u64::from(SIZE.memory_mib),
+            disk_mib: 1 << 20,
+            ..Hello::default()
+        };
+        self.apply(Command::Register(hello)).unwrap();
     }
 
     fn apply(&mut self, command: Command) -> Verdict {
@@ -154,6 +163,29 @@ impl Bench {
         let copies = Copies { seats: copies.iter().map(seat).collect(), ..Copies::default() };
         let mint = self.mint();
         self.apply(Command::Branch(Branch { sandbox: id.into(), mint, copies }))
+    }
+
+    fn set_duty(&mut self, worker: &str, duty: Duty) -> Verdict {
+        self.apply(Command::SetDuty(SetDuty { worker: worker.into(), duty: duty.into() }))
+    }
+
+    fn evacuate(&mut self, id: &str, from: &str, to: Option<&str>) -> Verdict {
+        let (mint, relocation) = (self.mint(), Relocation { worker: to.map(Into::into) });
+        self.apply(Command::Evacuate(Evacuate {
+            sandbox: id.into(),
+            from: from.into(),
+            mint,
+            relocation,
+        }))
+    }
+
+    fn wake(&mut self, id: &str, worker: &str) -> Verdict {
+        let (sandbox, worker) = (id.into(), Some(worker.into()));
+        self.apply(Command::Resume(Resume { sandbox, worker, only_wake: true, disk_only: None }))
+    }
+
+    fn set_quota(&mut self, quota: Quota) {
+        self.apply(Command::SetTenant(SetTenant { quota, ..SetTenant::default() })).unwrap();
     }
 
     fn delete(&mut self, id: &str) -> Verdict {

@@ -1,0 +1,147 @@
+//! Keys, quotas, and what one tenant hears of its own sandboxes.
+
+use coppice_proto::{SandboxId, cluster::ApiKey as KeyRecord};
+
+use super::*;
+use crate::raft::now_ms;
+
+pub fn key_for(tenant: &str) -> KeyRecord {
+    let digest = ApiKey::random().digest().to_vec().into();
+    KeyRecord { digest, tenant: tenant.into(), description: "ci".into(), ..KeyRecord::default() }
+}
+
+impl Rig {
+    pub async fn set_quota(&self, quota: Quota) -> TenantStatus {
+        admin!(self, set_tenant, Tenant { name: TENANT.into(), quota: Some(quota) }).await.unwrap()
+    }
+}
+
+#[tokio::test]
+async fn gateways_hear_of_new_and_revoked_keys_and_of_quotas() {
+    let rig = Rig::new().await;
+    let mut watch = call!(rig, watch_routes, Empty {}).await.unwrap();
+    let mut next = async || watch.message().await.unwrap().unwrap();
+    let first = next().await;
+    assert_eq!((first.port_key.len(), &*first.tenants[0].name), (32, TENANT));
+
+    let new = KeyRecord { expires_unix_ms: Some(now_ms() + 60_000), ..key_for("rival") };
+    let added = admin!(rig, add_key, new.clone(), "once").await.unwrap();
+    assert_eq!(admin!(rig, add_key, new.clone(), "once").await.unwrap(), added);
+    assert_eq!(
+        admin!(rig, add_key, key_for("rival"), "once").await.unwrap_err().code,
+        Code::Conflict
+    );
+    let update = next().await;
+    assert_eq!((update.keys, &*update.tenants[0].name), (vec![added.clone()], "rival"));
+    let lookup = ListKeysRequest { tenant: None, digest: Some(new.digest.clone()) };
+    assert_eq!(
+        admin!(rig, list_keys, lookup.clone()).await.unwrap().items,
+        std::slice::from_ref(&added)
+    );
+
+    let revoke = |id: &str| admin!(rig, revoke_key, KeyRequest { id: id.into() });
+    assert_eq!(revoke(&added.id[..6]).await.unwrap_err().code, Code::NotFound);
+    revoke(&added.id).await.unwrap();
+    assert_eq!(next().await.revoked, [new.digest]);
+    assert_eq!(admin!(rig, list_keys, lookup).await.unwrap().items, []);
+    assert_eq!(
+        revoke(&first.keys[0].id).await.unwrap_err().code,
+        Code::Conflict,
+        "the last admin's"
+    );
+
+    let status = rig.set_quota(Quota { requests_per_second: Some(5), ..Quota::default() }).await;
+    assert_eq!(next().await.tenants, [status.tenant.unwrap()]);
+    for bad in [key_for("No Such"), KeyRecord { expires_unix_ms: Some(1), ..key_for(TENANT) }] {
+        assert_eq!(admin!(rig, add_key, bad).await.unwrap_err().code, Code::InvalidRequest);
+    }
+}
+
+#[tokio::test]
+async fn quotas_hold_in_a_burst_and_come_back() {
+    let rig = Rig::new().await;
+    let quota =
+        Quota { sandboxes: Some(3), vcpus: Some(2), snapshots: Some(1), ..Quota::default() };
+    rig.set_quota(quota).await;
+    rig.create("a").await;
+    *rig.worker.fault.lock() = Some(Code::StartFailed.because("no VMM"));
+    assert_eq!(call!(rig, create_sandbox, named("b")).await.unwrap_err().code, Code::StartFailed);
+    let burst = [(); 6].map(|()| call!(rig, create_sandbox, CreateRequest::default()));
+    let refusals = futures::future::join_all(burst).await.into_iter().filter_map(Result::err);
+    assert_eq!(Vec::from_iter(refusals.map(|it| it.code)), [Code::QuotaExceeded; 5]);
+
+    let branch = BranchRequest { sandbox: "a".into(), count: 1, ..BranchRequest::default() };
+    assert_eq!(call!(rig, branch, branch).await.unwrap_err().code, Code::QuotaExceeded);
+    rig.suspend("a").await.unwrap();
+    rig.create("c").await;
+    assert!(rig.resume("a").await.unwrap_err().message.contains("from 2 to 3 vcpus"));
+    let snapshot = rig.snapshot("c").await.unwrap().id;
+    assert_eq!(rig.snapshot("c").await.unwrap_err().code, Code::QuotaExceeded);
+    call!(rig, delete_snapshot, SnapshotRequest { snapshot }).await.unwrap();
+    let used = admin!(rig, list_tenants, Empty {}).await.unwrap().items.remove(0);
+    assert_eq!((used.sandboxes, used.vcpus, used.memory_mib, used.snapshots), (3, 2, 1024, 0));
+}
+
+#[tokio::test]
+async fn a_create_is_joined_by_its_id_but_never_from_another_tenant() {
+    let rig = Rig::new().await;
+    let create = CreateRequest { id: SandboxId::random().into(), ..named("a") };
+    let repeats = [(); 4].map(|()| call!(rig, create_sandbox, create.clone()));
+    for route in futures::future::join_all(repeats).await {
+        let sandbox = view(route);
+        assert_eq!((&sandbox.id, sandbox.state()), (&create.id, State::Running));
+    }
+    assert_eq!(view(call!(rig, locate, of(&create.id)).await).tenant, TENANT);
+    assert_eq!(call!(rig, locate, of("a")).await.unwrap_err().code, Code::NotFound);
+
+    admin!(rig, add_key, key_for("rival")).await.unwrap();
+    let rival = Call { tenant: "rival".into(), ..Call::default() };
+    let refusal = rig.client().create_sandbox(rival.request(create)).await.unwrap_err();
+    assert_eq!(Error::from(refusal).code, Code::NotFound);
+}
+
+#[tokio::test]
+async fn events_are_a_tenants_own_and_resume_after_a_restart() {
+    let mut rig = Rig::new().await;
+    admin!(rig, add_key, key_for("rival")).await.unwrap();
+    let mut all = rig.watch(None).await.unwrap();
+    let labels = BTreeMap::from([("app".to_owned(), "web".to_owned())]);
+    let filter = WatchEventsRequest { after: None, labels: labels.clone() };
+    let mut filtered = call!(rig, watch_events, filter).await.unwrap();
+
+    let rival = Call { tenant: "rival".into(), ..Call::default() };
+    rig.client().create_sandbox(rival.request(named("theirs"))).await.unwrap();
+    rig.create("a").await;
+    call!(rig, create_sandbox, CreateRequest { env: labels.clone(), labels, ..named("b") })
+        .await
+        .unwrap();
+    let (started, running) = (next_change(&mut all).await, next_change(&mut all).await);
+    assert_eq!((started.1.name(), started.1.state()), ("a", State::Starting));
+    let labelled = next_change(&mut filtered).await.1;
+    assert_eq!((labelled.name(), labelled.env.len()), ("b", 0));
+
+    drop((all, filtered));
+    rig.restart().await;
+    assert_eq!(next_change(&mut rig.watch(Some(&started.0)).await.unwrap()).await, running);
+
+    rig.scheduler.leader().await.replica.dump().await;
+    rig.restart().await;
+    for (after, code) in [
+        (&*started.0, Code::HistoryChanged),
+        ("999999", Code::HistoryChanged),
+        ("x", Code::InvalidRequest),
+    ] {
+        assert_eq!(rig.watch(Some(after)).await.unwrap_err().code, code);
+    }
+}
+
+#[tokio::test]
+async fn the_answers_kept_for_a_tenants_keys_are_bounded() {
+    let rig = Rig::with(|config| config.receipt_bytes = 10_000).await;
+    let large = CreateRequest { env: [("A".into(), "x".repeat(10_000))].into(), ..named("a") };
+    let first = call!(rig, create_sandbox, large.clone(), "one").await.unwrap();
+    let refusal = call!(rig, create_sandbox, named("b"), "two").await.unwrap_err();
+    assert_eq!(refusal.code, Code::LimitExceeded);
+    assert_eq!(call!(rig, create_sandbox, large, "one").await.unwrap(), first);
+    rig.create("b").await;
+}
