@@ -157,7 +157,7 @@ async fn a_lost_worker_gives_up_its_sandboxes_and_its_certificate() {
     assert_eq!(leader.register(&old, hello).await.unwrap_err().code, Code::Unauthorized);
     leader.register(&certified("stand-in", now_ms() + 1), hello).await.unwrap();
     let back = rig.fleet().await.workers.pop().unwrap();
-    assert_eq!((back.condition(), back.sandboxes), (Condition::Ready, 0));
+    assert_eq!((back.condition(), back.sandboxes), (Condition::Unreachable, 0), "until it attends");
     assert_eq!(
         leader.renew(&old, rig.worker.heartbeat()).await.unwrap_err().code,
         Code::Unauthorized
