@@ -1,6 +1,9 @@
 //! Adding, replacing and removing members while the group serves.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    pin::pin,
+};
 
 use coppice_mesh::check_name;
 use coppice_proto::{
@@ -91,7 +94,7 @@ impl Replica {
 
         self.member.network.locate(id, &address);
         self.change(ChangeMembers::SetNodes(BTreeMap::from([(id, address.clone())]))).await?;
-        self.in_term(self.caught_up(id, name)).await?;
+        self.in_term(pin!(self.caught_up(id, name))).await?;
         self.check_quorum(&voters, None).await?;
         self.seat(voters, replaced).await
     }
@@ -200,7 +203,9 @@ impl Replica {
     async fn change(&self, change: ChangeMembers<u64, Address>) -> Result<()> {
         let in_this_term = [Precondition::CommittedLeaderId { committed_leader_id: self.leader }];
         let changed = self.member.raft.change_membership_if(change, false, in_this_term);
-        let Err(error) = self.in_term(async { Ok(changed.await) }).await? else { return Ok(()) };
+        let Err(error) = self.in_term(pin!(async { Ok(changed.await) })).await? else {
+            return Ok(());
+        };
         tracing::warn!("a change of members failed: {error}");
         // The next term finishes what may be half done.
         Err(self.resign())

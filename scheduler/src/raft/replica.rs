@@ -1,6 +1,7 @@
 //! The ledger as its leader reads and writes it, for one term of office.
 
 use std::{
+    pin::{Pin, pin},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::SeqCst},
@@ -117,7 +118,10 @@ impl Replica {
         self.over.is_cancelled()
     }
 
-    pub(super) async fn in_term<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub(super) async fn in_term<T>(
+        &self,
+        work: Pin<&mut impl Future<Output = Result<T>>>,
+    ) -> Result<T> {
         self.over.run_until_cancelled(work).await.unwrap_or_else(|| Err(term_over()))
     }
 
@@ -131,7 +135,8 @@ impl Replica {
     /// said since the call that this member leads. Those who arrive during a round share the next.
     pub async fn catch_up(&self) -> Result<()> {
         let too_early = self.rounds_begun.load(SeqCst);
-        self.in_term(async {
+        // Boxed, as every call's future would otherwise carry room for what few calls need.
+        let mut confirm = Box::pin(async {
             let mut confirmed = self.round_confirmed.lock().await;
             while *confirmed <= too_early {
                 let round = self.rounds_begun.fetch_add(1, SeqCst) + 1;
@@ -143,8 +148,8 @@ impl Replica {
                 }
             }
             Ok(())
-        })
-        .await
+        });
+        self.in_term(confirm.as_mut()).await
     }
 
     /// A linearizable read.
@@ -168,7 +173,11 @@ impl Replica {
     }
 
     /// Commits and applies a command. Returns `None` if it was planned from an outdated state.
-    pub async fn propose(&self, call: &Call, command: Command) -> Result<Option<Progress>> {
+    pub fn propose(
+        &self,
+        call: &Call,
+        command: Command,
+    ) -> impl Future<Output = Result<Option<Progress>>> + use<'_> {
         let entry = Entry {
             now_ms: now_ms(),
             tenant: call.tenant.clone(),
@@ -176,13 +185,15 @@ impl Replica {
             traceparent: call.traceparent.clone(),
             command: Some(command),
         };
+        // Encoded at once, so that the future does not hold the command.
         let proposal = Proposal(entry.encode_to_vec().into());
-        drop(entry);
-        let _proposing = self.proposing.token();
-        match self.in_term(self.write(proposal)).await? {
-            Some(Ok(progress)) => Ok(Some(progress)),
-            Some(Err(Refusal::Error(error))) => Err(error),
-            Some(Err(Refusal::Outdated)) | None => Ok(None),
+        async move {
+            let _proposing = self.proposing.token();
+            match self.in_term(pin!(self.write(proposal))).await? {
+                Some(Ok(progress)) => Ok(Some(progress)),
+                Some(Err(Refusal::Error(error))) => Err(error),
+                Some(Err(Refusal::Outdated)) | None => Ok(None),
+            }
         }
     }
 

@@ -65,8 +65,9 @@ impl Service {
         let (leader, _running) = self.office.leader().await.map_err(|_| self.redirect())?;
         let span =
             tracing::info_span!("call", tenant = call.tenant, traceparent = call.traceparent);
-        let work = work(leader.clone(), call, request.into_inner()).instrument(span);
-        Ok(Response::new(leader.detach(work).await?))
+        // Boxed at once, since each future that wraps it would hold a copy of its kilobytes.
+        let work = Box::pin(work(leader.clone(), call, request.into_inner()));
+        Ok(Response::new(leader.detach(work.instrument(span)).await?))
     }
 
     /// Runs a call that has no effect, and so can go to the next leader if the term ends.
@@ -76,7 +77,7 @@ impl Service {
         work: impl FnOnce(Arc<Leader>, Call, In) -> F,
     ) -> Reply<Out> {
         let leader = self.leader().await?;
-        let work = work(leader.clone(), Call::of(&request), request.into_inner());
+        let work = Box::pin(work(leader.clone(), Call::of(&request), request.into_inner()));
         match leader.stop.run_until_cancelled(work).await {
             Some(Ok(answer)) => Ok(Response::new(answer)),
             Some(Err(error)) if !leader.replica.is_over() => Err(error.into()),
