@@ -2,24 +2,29 @@
 
 use std::{collections::BTreeMap, convert::Infallible, time::Duration};
 
-use coppice_proto::network::IpNet;
+use coppice_mesh::Schedulers;
+use coppice_proto::{
+    cluster::{Empty, fleet_client::FleetClient},
+    network::IpNet,
+};
 use futures::future::join_all;
 use tokio::{net::lookup_host, sync::watch, time::timeout};
 
-/// A host name can come to mean another address.
+/// Workers join, and a host name can come to mean another address.
 const LOOK_UP_EVERY: Duration = Duration::from_secs(60);
+const ANSWER_LIMIT: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
 pub struct Addresses {
     /// This worker's endpoint, which may be a forwarded one that is on none of its links.
     own: String,
+    leader: Schedulers,
     schedulers: watch::Sender<Vec<String>>,
     pub ranges: watch::Sender<Vec<IpNet>>,
 }
 
 impl Addresses {
-    pub fn new(own: String) -> Self {
-        Self { own, ..Self::default() }
+    pub fn new(own: String, leader: Schedulers) -> Self {
+        Self { own, leader, schedulers: watch::Sender::default(), ranges: watch::Sender::default() }
     }
 
     pub fn set_schedulers(&self, endpoints: &[String]) {
@@ -29,11 +34,15 @@ impl Addresses {
     /// Keeps `ranges` up to date.
     pub async fn follow(&self) -> Infallible {
         let (mut schedulers, mut known) = (self.schedulers.subscribe(), BTreeMap::new());
+        let (mut fleet, mut workers) = (FleetClient::new(self.leader.clone()), Vec::new());
         loop {
             // Until then, a list would lack the addresses that matter most.
             _ = schedulers.wait_for(|endpoints| !endpoints.is_empty()).await;
             let mut endpoints = schedulers.borrow_and_update().clone();
-            endpoints.push(self.own.clone());
+            if let Ok(Ok(listed)) = timeout(ANSWER_LIMIT, fleet.list_workers(Empty {})).await {
+                workers = listed.into_inner().items;
+            }
+            endpoints.extend(workers.iter().chain([&self.own]).cloned());
             let answers = join_all(endpoints.iter().map(|endpoint| resolve(endpoint))).await;
             known.retain(|endpoint, _| endpoints.contains(endpoint));
             // One that does not resolve just now keeps the addresses that it had.
@@ -53,11 +62,28 @@ async fn resolve(endpoint: &str) -> Option<Vec<IpNet>> {
 
 #[cfg(test)]
 mod tests {
+    use std::future::ready;
+
+    use coppice_mesh::{Dialer, Link};
+    use coppice_proto::cluster::Endpoints;
+    use tonic::server::Grpc;
+    use tonic_prost::ProstCodec;
+    use tower::service_fn;
+
     use super::*;
 
     #[tokio::test]
     async fn each_endpoint_with_an_address_is_listed() {
-        let addresses = Addresses::new("203.0.113.9:7871".into());
+        let leader = service_fn(|request| async {
+            let items = vec!["203.0.113.10:7871".to_owned()];
+            let answer = service_fn(move |_: tonic::Request<Empty>| {
+                ready(Ok(tonic::Response::new(Endpoints { items: items.clone() })))
+            });
+            Ok(Grpc::new(ProstCodec::default()).unary(answer, request).await)
+        });
+        let dialer = Dialer::new(move |_, _| Ok(Link::new(leader)));
+        let leader = Schedulers::new(&dialer, &["leader"]).unwrap();
+        let addresses = Addresses::new("203.0.113.9:7871".into(), leader);
         addresses.set_schedulers(&["[2001:db8::1]:7870".into(), "unix:///run/s.sock".into()]);
         let mut ranges = addresses.ranges.subscribe();
         tokio::select! {
@@ -65,6 +91,6 @@ mod tests {
             changed = ranges.changed() => changed.unwrap(),
         }
         let listed: Vec<_> = ranges.borrow().iter().map(IpNet::to_string).collect();
-        assert_eq!(listed, ["203.0.113.9/32", "2001:db8::1/128"]);
+        assert_eq!(listed, ["203.0.113.10/32", "203.0.113.9/32", "2001:db8::1/128"]);
     }
 }

@@ -108,7 +108,11 @@ impl Worker {
             slots: Slots::start(),
             pool: Pool::default(),
             pager: PagerKeeper::new(config.pager, &data_dir),
-            gateway: Gateway::new(config.egress, &data_dir, Addresses::new(endpoint.clone())),
+            gateway: Gateway::new(
+                config.egress,
+                &data_dir,
+                Addresses::new(endpoint.clone(), schedulers.clone()),
+            ),
             fence: Arc::new(FenceKeeper::find(config.fence, &data_dir, &vms).await?),
             store: config.store,
             cache: Cache::new(config.cache_dir, data_dir.clone(), config.agent),

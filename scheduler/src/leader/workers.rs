@@ -8,7 +8,7 @@ use coppice_mesh::{Peer, Role};
 use coppice_proto::{
     Code, Epoch, Result,
     cluster::{
-        Heartbeat, Hello, Lease, Orders, SandboxReport,
+        Endpoints, Heartbeat, Hello, Lease, Orders, SandboxReport,
         sandbox_report::{Finished, News},
     },
 };
@@ -122,6 +122,13 @@ impl Leader {
             }
         }
         Ok(orders)
+    }
+
+    pub fn worker_endpoints(&self) -> Endpoints {
+        let all = |ledger: &Ledger| {
+            ledger.hosts.values().map(|it| it.worker.hello.endpoint.clone()).collect()
+        };
+        Endpoints { items: self.replica.peek(all) }
     }
 
     pub async fn renew(&self, peer: &Peer, heartbeat: Heartbeat) -> Result<Lease> {

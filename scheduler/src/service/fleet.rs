@@ -2,7 +2,7 @@
 
 use coppice_mesh::Peer;
 use coppice_proto::cluster::{
-    Empty, Heartbeat, Hello, Lease, Orders, SandboxReport, fleet_server::Fleet,
+    Empty, Endpoints, Heartbeat, Hello, Lease, Orders, SandboxReport, fleet_server::Fleet,
 };
 use tonic::Request;
 
@@ -22,6 +22,10 @@ impl Fleet for Service {
     async fn renew(&self, request: Request<Heartbeat>) -> Reply<Lease> {
         let peer = Peer::of(&request).clone();
         self.read(request, async |leader, _, heartbeat| leader.renew(&peer, heartbeat).await).await
+    }
+
+    async fn list_workers(&self, request: Request<Empty>) -> Reply<Endpoints> {
+        self.read(request, async |leader, _, _| Ok(leader.worker_endpoints())).await
     }
 
     async fn report(&self, request: Request<SandboxReport>) -> Reply<Empty> {

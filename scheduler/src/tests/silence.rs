@@ -230,6 +230,7 @@ async fn another_folder_takes_a_name_only_when_it_holds_nothing() {
     rig.suspend("a").await.unwrap();
     leader.register(&peer, &hello).await.unwrap();
     leader.renew(&peer, heartbeat).await.unwrap();
+    assert_eq!(leader.worker_endpoints().items, [hello.endpoint]);
     assert!(leader.renew(&peer, rig.worker.heartbeat()).await.is_err());
 }
 
