@@ -8,7 +8,8 @@ use coppice_mesh::{Role, Schedulers};
 use coppice_proto::{
     Call,
     cluster::{
-        CreateRequest, ListSandboxesRequest, SandboxRequest, scheduler_client::SchedulerClient,
+        CreateRequest, ListSandboxesRequest, SandboxRequest, SuspendRequest,
+        scheduler_client::SchedulerClient,
     },
 };
 use coppice_tests::fleet::{Fleet, Plan};
@@ -29,12 +30,15 @@ const PAGE: u32 = 100;
 /// The fewest places in the list that a page is read from.
 const CURSORS: usize = 50;
 const NO_SLOWER: Target = Target::RatioAtMost(1.5);
+const NO_BIGGER: Target = Target::Under(2048.0);
 
 pub async fn ten_times_as_many(_: &Stage) -> Result<Finding> {
     let (many, rounds) = (scaled(1_000_000, 3000), scaled(1000, 10));
+    let (settling, suspended) = scaled((10_000, 30_000), (100, 300));
+    let suspended_bytes = bytes_each_suspended(settling, suspended).await?;
     let (large, small) = (Record::of(many).await?, Record::of(many / 10).await?);
     let memory = Figure::new("scheduler memory a sandbox", "bytes", large.bytes_each()?);
-    let memory = memory.beside(small.bytes_each()?).target(Target::Under(2048.0));
+    let memory = memory.beside(small.bytes_each()?).target(NO_BIGGER);
 
     let mut figures = Vec::new();
     for call in [Kind::Create, Kind::Get, Kind::List] {
@@ -44,16 +48,28 @@ pub async fn ten_times_as_many(_: &Stage) -> Result<Finding> {
         figures.push(times.figure(call.name(), 99));
     }
     figures.push(memory);
+    figures
+        .push(Figure::new("and for a suspended one", "bytes", suspended_bytes).target(NO_BIGGER));
     Ok(Finding {
         method: format!(
             "One scheduler with {many} running sandboxes, each made by a create of its own onto \
              {WORKERS} simulated workers. Baseline: another with a tenth as many. Calls go one at \
              a time to their gRPC, for a random sandbox or a page of {PAGE} from anywhere in the \
              list. Memory is all that the process has resident and does not map from a file, once \
-             it is full. {rounds} samples each."
+             it is full. For suspended sandboxes it is a third scheduler's growth over \
+             {suspended} of them, after its first {settling}. {rounds} samples each."
         ),
         figures,
     })
+}
+
+/// Each takes an upload, so a million would take too long.
+async fn bytes_each_suspended(settling: usize, count: usize) -> Result<f64> {
+    let record = Record::empty(settling + count).await?;
+    record.repeat(settling, create_suspended).await?;
+    let before = record.bytes()?;
+    record.repeat(count, create_suspended).await?;
+    Ok((record.bytes()? - before) / count as f64)
 }
 
 #[derive(Clone, Copy)]
@@ -73,8 +89,10 @@ impl Kind {
     }
 }
 
+type Client = SchedulerClient<Schedulers>;
+
 struct Record {
-    client: SchedulerClient<Schedulers>,
+    client: Client,
     ids: Vec<String>,
     cursors: Vec<String>,
     _crew: Crew,
@@ -82,20 +100,30 @@ struct Record {
 }
 
 impl Record {
-    async fn of(count: usize) -> Result<Self> {
+    async fn empty(room: usize) -> Result<Self> {
         let plan = Plan { apart: false, schedulers: 1, workers: 0, gateways: 1, ..Plan::default() };
         let fleet = Fleet::start(plan).await?;
         // It would only add its own time to both sides, and its copy of the routes to the machine.
         fleet.all(Role::Gateway).next().context("a fleet has a gateway")?.stop().await?;
         let client = SchedulerClient::new(fleet.schedulers_for(Role::Gateway, "bench")?);
-        let _crew = crew(&fleet, WORKERS, count).await?;
+        let _crew = crew(&fleet, WORKERS, room).await?;
+        Ok(Self { client, ids: Vec::new(), cursors: Vec::new(), _crew, fleet })
+    }
 
-        let creates = stream::iter(0..count).map(|_| tokio::spawn(create(client.clone())));
-        let ids = creates.buffer_unordered(CREATES_AT_ONCE).map(|created| created?).try_collect();
-        let ids = ids.await.with_context(|| fleet.log_tail())?;
-        let mut record = Self { client, ids, cursors: Vec::new(), _crew, fleet };
+    async fn of(count: usize) -> Result<Self> {
+        let mut record = Self::empty(count).await?;
+        record.ids = record.repeat(count, create).await?;
         record.walk_the_list().await?;
         Ok(record)
+    }
+
+    async fn repeat<F>(&self, count: usize, make: fn(Client) -> F) -> Result<Vec<String>>
+    where
+        F: Future<Output = Result<String>> + Send + 'static,
+    {
+        let calls = stream::iter(0..count).map(|_| tokio::spawn(make(self.client.clone())));
+        let ids = calls.buffer_unordered(CREATES_AT_ONCE).map(|made| made?).try_collect();
+        ids.await.with_context(|| self.fleet.log_tail())
     }
 
     /// Checks that every sandbox is on record, and keeps cursors from all along the way.
@@ -116,8 +144,12 @@ impl Record {
         Ok(())
     }
 
+    fn bytes(&self) -> Result<f64> {
+        Ok(self.fleet.nodes()[0].process()?.private_bytes()? as f64)
+    }
+
     fn bytes_each(&self) -> Result<f64> {
-        Ok(self.fleet.nodes()[0].process()?.private_bytes()? as f64 / self.ids.len() as f64)
+        Ok(self.bytes()? / self.ids.len() as f64)
     }
 
     async fn time(&self, kind: Kind) -> Result<Duration> {
@@ -139,9 +171,15 @@ impl Record {
     }
 }
 
-async fn create(mut client: SchedulerClient<Schedulers>) -> Result<String> {
+async fn create(mut client: Client) -> Result<String> {
     let route = client.create_sandbox(request(CreateRequest::default())).await?.into_inner();
     Ok(route.sandbox.context("a route has a sandbox")?.id)
+}
+
+async fn create_suspended(mut client: Client) -> Result<String> {
+    let sandbox = create(client.clone()).await?;
+    client.suspend(request(SuspendRequest { sandbox: sandbox.clone() })).await?;
+    Ok(sandbox)
 }
 
 fn request<T>(message: T) -> Request<T> {
