@@ -7,11 +7,7 @@ use coppice_client::{
     Code,
     api::{BranchSandbox, ChangeWorker, FateOutcome, Network, SandboxState, WorkerState},
 };
-use coppice_tests::{
-    Guest, eventually,
-    fleet::OUTSIDE,
-    host, until,
-};
+use coppice_tests::{Guest, eventually, fleet::OUTSIDE, host, until};
 use nix::sys::signal::Signal;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -20,7 +16,7 @@ use tokio::{
 
 use super::{T, hosts, persist};
 use crate::{
-    evidence::{Adder, MIB, Marks, assert_mentions, noise, read_until, refused},
+    evidence::{Adder, FORGET_FILES, MIB, Marks, assert_mentions, noise, read_until, refused},
     fleet_site::small,
 };
 
@@ -95,13 +91,15 @@ async fn a_download_and_cold_reads_go_on_while_the_worker_is_dead(t: &T) -> Resu
     let network = Network::default().allow(format!("{OUTSIDE}:{port}"));
     let guest = t.create(&small().network(network)).await?;
     let content = noise(4 * MIB);
-    guest.write("/dev/shm/cold", &content).await?;
+    guest.write("/root/cold", &content).await?;
+    // In memory it could be among the pages that a restore fetches ahead.
+    guest.sh(FORGET_FILES).await?;
     let (first, second) = hosts(t, &guest).await?;
     t.api().drain(&first.name, &ChangeWorker::default()).await?;
 
     let script = format!(
         "exec 3<>/dev/tcp/{OUTSIDE}/{port}; head -c {} <&3 > /tmp/got; \
-         cmp /tmp/got /dev/shm/cold && printf same >&3 && echo done",
+         cmp /tmp/got /root/cold && printf same >&3 && echo done",
         content.len()
     );
     let events = t.api().events(&guest, &guest.start(&script).await?).await?;
