@@ -26,7 +26,9 @@ def status(stream, *hosts):
 
 def hosts(name, *requests):
     """On a connection for each of plain HTTP and TLS, a request for each list of Host headers."""
-    tls = ssl.create_default_context().wrap_socket(connect(name, 443), server_hostname=name)
+    tls = ssl.create_default_context().wrap_socket(
+        connect(name, 443), server_hostname=name
+    )
     for stream in connect(name, 80), tls:
         print(*(status(stream, *request.split(",")) for request in requests))
 
@@ -62,7 +64,9 @@ def ask(name, server, source=""):
     labels = b"".join(bytes([len(label)]) + label.encode() for label in name.split("."))
     udp = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     udp.bind((source, 0))
-    udp.sendto(bytes.fromhex("000101000001000000000000") + labels + b"\0\0\1\0\1", (server, 53))
+    udp.sendto(
+        bytes.fromhex("000101000001000000000000") + labels + b"\0\0\1\0\1", (server, 53)
+    )
 
 
 def ask_on_control_link(name, server, host_end):

@@ -60,15 +60,21 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def shout_back(self):
         """Answers one short message in capitals."""
-        digest = hashlib.sha1((self.headers["Sec-WebSocket-Key"] + WEBSOCKET_GUID).encode())
+        digest = hashlib.sha1(
+            (self.headers["Sec-WebSocket-Key"] + WEBSOCKET_GUID).encode()
+        )
         self.send_response(101)
         self.send_header("Connection", "Upgrade")
         self.send_header("Upgrade", "websocket")
-        self.send_header("Sec-WebSocket-Accept", base64.b64encode(digest.digest()).decode())
+        self.send_header(
+            "Sec-WebSocket-Accept", base64.b64encode(digest.digest()).decode()
+        )
         self.end_headers()
         size = self.rfile.read(2)[1] & 0x7F
         mask = self.rfile.read(4)
-        text = bytes(byte ^ mask[at % 4] for at, byte in enumerate(self.rfile.read(size)))
+        text = bytes(
+            byte ^ mask[at % 4] for at, byte in enumerate(self.rfile.read(size))
+        )
         self.wfile.write(bytes([0x81, size]) + text.upper())
         self.close_connection = True
 
