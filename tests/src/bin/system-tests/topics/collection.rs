@@ -104,7 +104,7 @@ async fn a_new_data_folder_is_refused_a_bucket_in_use(t: &Site) -> Result<()> {
 
     let intruder = Dev::start(t.minio().dev_options(PREFIX).flag("--collect-grace-s", 1)).await;
     let refusal = format!("{:#}", intruder.err().context("a second cluster took the bucket")?);
-    assert!(refusal.contains("it ended") && refusal.contains("cluster"), "{refusal}");
+    assert!(refusal.contains("dev ended") && refusal.contains("belongs to cluster"), "{refusal}");
     assert_eq!(t.api().verify().await?.faults, []);
     guest.resume().await?;
     marks.check(&guest).await
