@@ -100,8 +100,10 @@ impl Workspace for WorkspaceService {
         Ok(Response::new(command.describe()))
     }
 
-    async fn list_commands(&self, _: Request<ListCommandsRequest>) -> Reply<CommandList> {
-        Ok(Response::new(CommandList { items: self.commands.list() }))
+    async fn list_commands(&self, request: Request<ListCommandsRequest>) -> Reply<CommandList> {
+        let ListCommandsRequest { running, pid } = request.into_inner();
+        let items = if running { self.commands.running(pid) } else { self.commands.list() };
+        Ok(Response::new(CommandList { items }))
     }
 
     async fn write_stdin(&self, request: Request<StdinRequest>) -> Reply<Done> {

@@ -18,6 +18,9 @@ pub const PORT: u16 = 1024;
 /// The deepest that a folder is listed.
 pub const LIST_DEPTH: u32 = 32;
 
+/// The largest [`RunRequest::note`].
+pub const NOTE_BYTES: usize = 8 << 10;
+
 /// The largest `Listing` or `Changes`. Decoded, a hostile one takes a hundred times its size.
 pub const DESCRIPTION_BYTES: usize = 256 << 10;
 

@@ -3,6 +3,8 @@
 use std::fmt;
 
 const PREFIX: &str = "cop_";
+/// E2B's older clients refuse a key with any other.
+const E2B_PREFIX: &str = "e2b_";
 const RANDOM_BYTES: usize = 20;
 
 /// A client's secret. The cluster stores only its digest.
@@ -22,17 +24,40 @@ impl ApiKey {
         &self.0
     }
 
+    /// The same key, as E2B's clients expect one to look.
+    #[must_use]
+    pub fn for_e2b(&self) -> Self {
+        Self(format!("{E2B_PREFIX}{}", self.secret()))
+    }
+
     /// A key has 160 random bits, so a fast hash is enough. The prefix is left out, so that a
-    /// stored digest can also match the key under another prefix.
+    /// stored digest matches the key in either form.
     pub fn digest(&self) -> [u8; 32] {
-        let secret = self.0.strip_prefix(PREFIX).unwrap_or(&self.0);
-        blake3::derive_key("coppice api key v1", secret.as_bytes())
+        blake3::derive_key("coppice api key v1", self.secret().as_bytes())
     }
 
     /// Whether [`Self::random`] could have made it.
     pub fn is_well_formed(&self) -> bool {
-        let secret = self.0.strip_prefix(PREFIX).unwrap_or(&self.0);
-        hex::decode_to_slice(secret, &mut [0; RANDOM_BYTES]).is_ok()
+        hex::decode_to_slice(self.secret(), &mut [0; RANDOM_BYTES]).is_ok()
+    }
+
+    /// The lines of an `env` file, which point Coppice's clients and E2B's at `url`.
+    pub fn exports(&self, url: &str) -> String {
+        let variables = [
+            ("COPPICE_URL", url),
+            ("COPPICE_API_KEY", self.expose()),
+            // Whatever a client does not send to these URLs would go to the hosted service.
+            ("E2B_DOMAIN", "coppice.invalid"),
+            ("E2B_API_URL", url),
+            ("E2B_SANDBOX_URL", url),
+            ("E2B_VOLUME_API_URL", url),
+            ("E2B_API_KEY", &self.for_e2b().0),
+        ];
+        variables.map(|(name, value)| format!("export {name}={value}")).join("\n")
+    }
+
+    fn secret(&self) -> &str {
+        self.0.strip_prefix(PREFIX).or(self.0.strip_prefix(E2B_PREFIX)).unwrap_or(&self.0)
     }
 }
 

@@ -8,6 +8,7 @@
 //! | `COPPICE_TEST_MINIO` | The MinIO server | `minio` on `PATH` |
 //! | `COPPICE_TEST_PATIENCE` | Multiplies every deadline | 1 |
 //! | `COPPICE_TEST_SEED_DIR` | A stopped data folder that has the base disk | none |
+//! | `COPPICE_TEST_SDKS` | E2B's SDKs, as `xtask/src/sdks.rs` installs them | none |
 //! | `COPPICE_TEST_FULL` | `1` adds the slowest tests | |
 //! | `COPPICE_TEST_BRIEF` | `1` keeps only a short pass over every driver path | |
 

@@ -14,6 +14,7 @@ pub struct Settings {
     pub minio: PathBuf,
     pub patience: f64,
     pub seed_dir: Option<PathBuf>,
+    pub sdks: Option<PathBuf>,
     pub full: bool,
     pub brief: bool,
 }
@@ -52,6 +53,7 @@ impl Settings {
             minio: var("MINIO").unwrap_or_else(|| "minio".into()).into(),
             patience: patience.context("COPPICE_TEST_PATIENCE must be from 0.1 to 1000")?,
             seed_dir: var("SEED_DIR").map(PathBuf::from),
+            sdks: var("SDKS").map(PathBuf::from),
             full: var("FULL").is_some_and(|flag| flag == "1"),
             brief: var("BRIEF").is_some_and(|flag| flag == "1"),
         })

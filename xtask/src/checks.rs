@@ -14,7 +14,7 @@ use crate::{
     host::Vmm,
     lab,
     process::Run,
-    release, root,
+    release, root, sdks,
     system::{self, Depth},
     tools,
     workspace::{self, Bin, Binaries, cargo},
@@ -62,6 +62,7 @@ fn lint_steps(steps: &mut Steps) -> Result<()> {
         on_files(&ruff, &["check", "--no-cache"], &["*.py"])?;
         on_files(&ruff, &["format", "--no-cache", "--check"], &["*.py"])
     })?;
+    steps.run("biome", sdks::lint)?;
     steps.run("clippy", || {
         cargo(&["clippy", "--locked", "--workspace", "--all-targets", "--", "-D", "warnings"]).run()
     })

@@ -8,6 +8,7 @@ mod lab;
 mod process;
 mod release;
 mod root;
+mod sdks;
 mod system;
 mod tools;
 mod workspace;

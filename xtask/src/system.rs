@@ -13,7 +13,7 @@ use crate::{
     host::Vmm,
     process::{self, Run, Tethered},
     root::{self, Cache},
-    tools,
+    sdks, tools,
     workspace::{Bin, Binaries},
 };
 
@@ -39,6 +39,7 @@ pub fn on_qemu(bin: &Bin, seed: Option<&Seed>, depth: Depth, filter: &[String]) 
     let cache = Cache::open()?;
     let mut variables = prepare(bin, Vmm::Qemu, &cache)?;
     variables.extend(depth.variable());
+    variables.push(("COPPICE_TEST_SDKS", sdks::install()?.into()));
     variables.extend(seed.map(|seed| ("COPPICE_TEST_SEED_DIR", seed.path().into())));
     root::command(WHY_ROOT, &variables, bin.program("system-tests")?)?
         .args(harness_arguments(2, filter))

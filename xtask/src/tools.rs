@@ -99,13 +99,7 @@ pub fn minio() -> Result<PathBuf> {
     }
     let dir = once("minio", |dir| {
         if let Some(micromamba) = host::find("micromamba") {
-            // It insists on making the folder itself.
-            fs::remove_dir(dir)?;
-            return Command::new(micromamba)
-                .args(["create", "--yes", "--quiet", "--override-channels"])
-                .args(["--channel", "conda-forge", "minio-server", "--prefix"])
-                .arg(dir)
-                .run();
+            return from_conda(&micromamba, "minio-server", dir);
         }
         let published = curl(&format!("{MINIO_URL}.sha256sum"))?.read()?;
         let program = dir.join("bin/minio");
@@ -163,7 +157,7 @@ fn firecracker() -> Result<()> {
 }
 
 /// The folder `target/tools/NAME`, which `fill` is given afresh until it has once succeeded.
-fn once(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+pub fn once(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let dir = workspace::target().join("tools").join(name);
     let done = dir.join(".installed");
     if !done.exists() {
@@ -178,7 +172,17 @@ fn once(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     Ok(dir)
 }
 
-fn pip(action: &str) -> Result<Command> {
+pub fn from_conda(micromamba: &Path, package: &str, dir: &Path) -> Result<()> {
+    // It insists on making the folder itself.
+    fs::remove_dir(dir)?;
+    Command::new(micromamba)
+        .args(["create", "--yes", "--quiet", "--override-channels"])
+        .args(["--channel", "conda-forge", package, "--prefix"])
+        .arg(dir)
+        .run()
+}
+
+pub fn pip(action: &str) -> Result<Command> {
     packages(&[PIP])?;
     let mut pip = Command::new("pip3");
     pip.env("PIP_ROOT_USER_ACTION", "ignore");
@@ -186,14 +190,14 @@ fn pip(action: &str) -> Result<Command> {
     Ok(pip)
 }
 
-fn curl(url: &str) -> Result<Command> {
+pub fn curl(url: &str) -> Result<Command> {
     packages(&[CURL])?;
     let mut curl = Command::new("curl");
     curl.args(["--fail", "--silent", "--show-error", "--location", "--retry", "3", url]);
     Ok(curl)
 }
 
-fn download(url: &str, sha256: &str, file: &Path) -> Result<()> {
+pub fn download(url: &str, sha256: &str, file: &Path) -> Result<()> {
     curl(url)?.args(["--create-dirs", "--output"]).arg(file).run()?;
     verify(file, sha256)
 }

@@ -95,9 +95,8 @@ impl DataDir {
 
     /// Tells clients where the API is, and returns the file. Under sudo it is the caller's.
     pub fn announce(&self, url: &str, key: &ApiKey) -> Result<PathBuf> {
-        let text = format!("export COPPICE_URL={url}\nexport COPPICE_API_KEY={}", key.expose());
         let caller = env::var("SUDO_UID").ok().and_then(|uid| uid.parse().ok());
-        self.write(ENV_FILE, &text, caller)?;
+        self.write(ENV_FILE, &key.exports(url), caller)?;
         Ok(self.path.join(ENV_FILE))
     }
 

@@ -1,15 +1,16 @@
 //! The way in: the HTTP API.
 //!
 //! ```text
-//! server ─► native (HTTP and JSON) ─► operations ─┬─► scheduler   lifecycle
-//!                                         ▲       └─► worker      commands and files
-//!                                   watched routes
+//! server ─┬─► native  Coppice's API ───────┬─► operations ─┬─► scheduler  lifecycle
+//!         ├─► e2b     E2B's protocols ─────┤        ▲      └─► worker     commands, files, ports
+//!         └─► ports   sandboxes' servers ──┘  watched routes
 //! ```
 //!
 //! An ingress holds nothing that it cannot get again, so any number can stand behind a load
 //! balancer. Its copy of the keys and routes lets it reach running sandboxes with no leader.
 
 mod audit;
+mod e2b;
 mod limits;
 mod native;
 mod operations;
@@ -26,7 +27,7 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 use crate::{audit::AuditLog, limits::Limits, operations::Operations};
-pub use crate::{ports::PortDomain, tls::Tls};
+pub use crate::{e2b::fuzzing, ports::PortDomain, tls::Tls};
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -58,10 +59,13 @@ async fn serve_within(
 ) -> coppice_proto::Result<()> {
     let Config { schedulers, dialer, tls, audit_log, port_domain } = config;
     let operations = Arc::new(Operations::new(schedulers, dialer, limits));
-    let router = native::router(Arc::clone(&operations), AuditLog::open(audit_log.as_deref())?);
+    let audit_log = Arc::new(AuditLog::open(audit_log.as_deref())?);
+    let api = native::router(Arc::clone(&operations), Arc::clone(&audit_log))
+        .merge(e2b::control(Arc::clone(&operations), audit_log));
     let local = listener.local_addr().map_or(0, |address| address.port());
     let domain = port_domain.unwrap_or_else(|| PortDomain::localhost(tls.is_some(), local));
-    let router = ports::in_front_of(router, Arc::clone(&operations), domain);
+    let ports = Arc::new(ports::Front { operations: Arc::clone(&operations), domain });
+    let router = e2b::in_front_of(ports::in_front_of(api, Arc::clone(&ports)), ports);
     let acceptor = tls.as_ref().map(|tls| tls.acceptor.clone());
     let renewals = async {
         match &tls {

@@ -24,6 +24,16 @@ pub const USER_BYTES: usize = 256;
 /// What a waited command's answer keeps of each of its two outputs.
 pub const WAITED_OUTPUT_BYTES: usize = 1 << 20;
 
+/// One message of E2B's in-sandbox protocol. `docs/e2b.md` lists this and the next four.
+pub const CONNECT_MESSAGE_BYTES: usize = 4 << 20;
+/// A list that is gathered whole.
+pub const LISTING_BYTES: usize = 16 << 20;
+pub const FORM_FILES: usize = 10_000;
+/// Names and values together. ext4 has one block for them and its own bookkeeping.
+pub const FILE_METADATA_BYTES: usize = 3 << 10;
+/// The sandboxes that are tried for a signed URL that names none. Anyone can send one.
+pub const SIGNATURE_SEARCH: usize = 2000;
+
 /// The limits that tests shrink, in order to reach them quickly.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {

@@ -12,9 +12,10 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+use bytes::Bytes;
 use coppice_proto::{
     Code, Error, Result,
-    agent::{self, Event, Exit, RunRequest, TerminalSize, event::Kind, exit::Reason},
+    agent::{self, Event, Exit, NOTE_BYTES, RunRequest, TerminalSize, event::Kind, exit::Reason},
 };
 use futures::{
     Stream, StreamExt,
@@ -49,6 +50,7 @@ pub struct Command {
     id: String,
     pid: Pid,
     argv: Vec<String>,
+    note: Weak<[u8]>,
     started: SystemTime,
     log: Arc<Log>,
     terminal: Weak<AsyncFd<OwnedFd>>,
@@ -61,6 +63,8 @@ pub struct Command {
 /// What a command holds while it has processes.
 pub(super) struct Process {
     command: Arc<Command>,
+    /// Held here, so that the many ended commands do not keep theirs.
+    _note: Arc<[u8]>,
     exited: Exited,
     timeout: Option<Duration>,
     feed: Option<Feed>,
@@ -76,7 +80,10 @@ impl Command {
         request: &RunRequest,
         shared: &Shared,
     ) -> Result<(Arc<Self>, Process)> {
-        let launch = Launch::prepare(request)?;
+        if request.note.len() > NOTE_BYTES {
+            return Err(Code::InvalidRequest.because(format!("a note is over {NOTE_BYTES} bytes")));
+        }
+        let (launch, note) = (Launch::prepare(request)?, Arc::<[u8]>::from(&*request.note));
         let unprepared = |error: std::io::Error| launch.explain(error.into());
         let on_terminal = request.pty.is_some();
         let Stdio { input, outputs, far } = match request.pty {
@@ -108,6 +115,7 @@ impl Command {
             id: request.id.clone(),
             pid,
             argv: launch.listed_argv(),
+            note: Arc::downgrade(&note),
             started: SystemTime::now(),
             log: shared.logs.create(),
             terminal,
@@ -117,6 +125,7 @@ impl Command {
         });
         let process = Process {
             command: command.clone(),
+            _note: note,
             exited,
             timeout: request.timeout_ms.map(Duration::from_millis),
             feed,
@@ -136,7 +145,18 @@ impl Command {
             started_unix_ms: started.as_millis().try_into().unwrap_or(u64::MAX),
             exit: self.exit.get().copied(),
             output_bytes: self.log.end(),
+            note: Bytes::new(),
         }
+    }
+
+    pub(super) fn describe_with_note(&self) -> agent::Command {
+        let note = self.note.upgrade().map(Bytes::from_owner).unwrap_or_default();
+        agent::Command { note, ..self.describe() }
+    }
+
+    /// Whether it has yet to end, and has this pid if one is given.
+    pub(super) fn runs_as(&self, pid: Option<u32>) -> bool {
+        !self.exit.initialized() && pid.is_none_or(|pid| pid == self.pid.as_raw().cast_unsigned())
     }
 
     pub async fn ended(&self) -> Exit {

@@ -142,6 +142,15 @@ impl Commands {
         commands.iter().map(|command| command.describe()).collect()
     }
 
+    /// Those that have not ended, or the one of them with this pid, with their notes. Oldest first.
+    pub fn running(&self, pid: Option<u32>) -> Vec<agent::Command> {
+        let table = self.table.lock();
+        let running = table.known.values().filter(|command| command.runs_as(pid));
+        let mut commands: Vec<_> = running.collect();
+        commands.sort_by_key(|command| command.serial);
+        commands.iter().map(|command| command.describe_with_note()).collect()
+    }
+
     pub fn activity(&self) -> Activity {
         self.table.lock().activity
     }

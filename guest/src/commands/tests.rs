@@ -233,3 +233,16 @@ async fn time_in_which_nothing_ran_does_not_count_toward_a_timeout() {
     timer.await;
     assert!(resumed.elapsed() >= timeout / 3);
 }
+
+#[tokio::test]
+async fn a_note_is_listed_only_while_its_command_runs() {
+    let commands = commands();
+    let request = RunRequest { stdin_open: true, note: "mine".into(), ..argv(&["cat"]) };
+    let command = commands.run(&request, None).unwrap();
+    let pid = command.describe().pid;
+    assert_eq!(commands.running(Some(pid))[0].note, "mine");
+    assert_eq!(commands.running(Some(pid + 1)), []);
+    commands.write_stdin(&stdin(b"", true), None).await.unwrap();
+    command.ended().await;
+    assert_eq!(commands.running(None), []);
+}

@@ -151,6 +151,7 @@ macro_rules! with_lifetime {
                     retain_s: request.retain_s.map(seconds),
                     checkpoint_s: request.checkpoint_s.map(seconds),
                     failover: request.failover,
+                    drop_memory_on_ttl: false,
                 }
             }
         }

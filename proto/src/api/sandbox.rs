@@ -77,6 +77,9 @@ pub struct Sandbox {
     /// Ports that need no token.
     #[serde(default)]
     pub public_ports: Vec<u16>,
+    /// No port needs one, as E2B's routes have it by default. Setting `public_ports` ends that.
+    #[serde(default)]
+    pub all_ports_public: bool,
     pub ttl_s: Option<u32>,
     pub on_ttl: OnTtl,
     pub idle_suspend_s: Option<u32>,
@@ -164,6 +167,7 @@ impl From<cluster::Sandbox> for Sandbox {
             network: record.network.unwrap_or_default().into(),
             worker_labels: record.worker_labels,
             public_ports: record.public_ports.into_iter().flat_map(u16::try_from).collect(),
+            all_ports_public: record.exposure.is_some_and(|exposure| exposure.public),
             ttl_s: lifetime.ttl_s,
             on_ttl: if lifetime.suspend_on_ttl { OnTtl::Suspend } else { OnTtl::Delete },
             idle_suspend_s: lifetime.idle_suspend_s,

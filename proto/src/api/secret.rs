@@ -16,7 +16,7 @@ pub struct SetSecret {
     /// One line. No route ever gives it back.
     #[serde(deserialize_with = "unquoted")]
     pub value: String,
-    /// The only hosts that it may go to: `name` or `*.name`.
+    /// The only hosts that it may go to: `name`, `*.name`, or `*` for any.
     pub hosts: Vec<String>,
 }
 

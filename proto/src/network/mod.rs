@@ -16,7 +16,7 @@ pub use host::{Host, Name};
 pub use ipnet::IpNet;
 pub use policy::{Allowed, Denied, Policy};
 pub use rule::Scrutiny;
-pub use secret::{Secrets, check_secret, check_secret_name};
+pub use secret::{ANY_HOST, Secrets, check_secret, check_secret_name};
 
 pub use crate::cluster::{
     BasicAuth, Credential, EgressAuthority, Network, NetworkOutcome, NetworkRecord, NetworkRule,

@@ -11,7 +11,7 @@ use super::{
     credential::Injection,
     host::Pattern,
     rule::{List, Rule, Target, WEB_PORTS},
-    secret,
+    secret::Hosts,
 };
 use crate::{Code, Result};
 
@@ -24,6 +24,7 @@ pub struct Policy {
     allow: Vec<Rule>,
     deny: Vec<Rule>,
     credentials: Vec<Injection>,
+    nearest_host_only: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,6 +62,7 @@ impl Policy {
                 MAX_CREDENTIALS,
                 Injection::parse,
             )?,
+            nearest_host_only: network.nearest_host_only,
         })
     }
 
@@ -71,10 +73,10 @@ impl Policy {
 
     /// Checks that it sends the secret `name` nowhere but to `hosts`, the secret's own list.
     pub fn check_use_of_secret(&self, name: &str, hosts: &[String]) -> Result<()> {
-        let hosts = secret::patterns(hosts)?;
+        let hosts = Hosts::parse(hosts)?;
         let stray = self.credentials.iter().position(|credential| {
             credential.secrets().any(|used| used == name)
-                && !hosts.iter().any(|host| host.covers(&credential.hosts))
+                && !hosts.any(|host| host.covers(&credential.hosts))
         });
         let Some(index) = stray else { return Ok(()) };
         Err(Code::InvalidRequest.because(format!(
@@ -143,6 +145,10 @@ impl Policy {
         let applies = |it: &&Injection| it.is_for(name, port) && it.covers_path(path);
         let mut matching: Vec<_> = self.credentials.iter().filter(applies).collect();
         matching.sort_by_key(|credential| std::cmp::Reverse(credential.rank()));
+        if let Some(nearest) = matching.first().filter(|_| self.nearest_host_only) {
+            let precision = nearest.hosts.precision();
+            matching.retain(|credential| credential.hosts.precision() == precision);
+        }
         let mut headers = Vec::new();
         for credential in matching {
             if headers.iter().all(|(header, _)| *header != credential.header) {

@@ -5,24 +5,33 @@ use std::{collections::HashMap, fmt};
 use super::{MAX_HOSTS_PER_SECRET, MAX_VALUE_BYTES, Name, SecretValue, host::Pattern, quote};
 use crate::{Code, Result};
 
+/// Alone in a secret's `hosts`, it lets policies send the secret anywhere.
+pub const ANY_HOST: &str = "*";
+
 const MAX_NAME: usize = 64;
 
 /// The values that one sandbox's credentials draw on.
 #[derive(Default)]
-pub struct Secrets(HashMap<String, (String, Vec<Pattern>)>);
+pub struct Secrets(HashMap<String, (String, Hosts)>);
+
+/// Where a secret may go.
+pub(super) enum Hosts {
+    Any,
+    Listed(Vec<Pattern>),
+}
 
 impl Secrets {
     pub fn parse(secrets: Vec<SecretValue>) -> Result<Self> {
         let parse = |secret: SecretValue| {
             check_secret(&secret)?;
-            Ok((secret.name, (secret.value, patterns(&secret.hosts)?)))
+            Ok((secret.name, (secret.value, Hosts::parse(&secret.hosts)?)))
         };
         secrets.into_iter().map(parse).collect::<Result<_>>().map(Self)
     }
 
     pub(super) fn reveal(&self, name: &str, to: &Name) -> Result<&str> {
         let why = match self.0.get(name) {
-            Some((value, hosts)) if hosts.iter().any(|host| host.matches(to)) => return Ok(value),
+            Some((value, hosts)) if hosts.any(|host| host.matches(to)) => return Ok(value),
             Some(_) => "may not go to this host",
             None => "does not exist",
         };
@@ -44,7 +53,7 @@ pub fn check_secret(secret: &SecretValue) -> Result<()> {
              control character",
         ));
     }
-    patterns(&secret.hosts).map(drop)
+    Hosts::parse(&secret.hosts).map(drop)
 }
 
 pub fn check_secret_name(name: &str) -> Result<()> {
@@ -62,7 +71,20 @@ pub(super) fn is_name(name: &str) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
 }
 
-pub(super) fn patterns(hosts: &[String]) -> Result<Vec<Pattern>> {
+impl Hosts {
+    pub fn parse(hosts: &[String]) -> Result<Self> {
+        if hosts == [ANY_HOST] { Ok(Self::Any) } else { patterns(hosts).map(Self::Listed) }
+    }
+
+    pub fn any(&self, fits: impl Fn(&Pattern) -> bool) -> bool {
+        match self {
+            Self::Any => true,
+            Self::Listed(patterns) => patterns.iter().any(fits),
+        }
+    }
+}
+
+fn patterns(hosts: &[String]) -> Result<Vec<Pattern>> {
     if !(1..=MAX_HOSTS_PER_SECRET).contains(&hosts.len()) {
         return Err(Code::InvalidRequest.because(format!(
             "a secret's `hosts` lists the 1 to {MAX_HOSTS_PER_SECRET} hosts that it may go to, as \

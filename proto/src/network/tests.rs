@@ -228,7 +228,7 @@ fn a_secret_needs_a_name_a_line_of_text_and_a_host() {
         SecretValue { value: "hush\n".into(), ..good.clone() },
         SecretValue { value: "hush".repeat(MAX_VALUE_BYTES), ..good.clone() },
         SecretValue { hosts: Vec::new(), ..good.clone() },
-        SecretValue { hosts: vec!["*".into()], ..good.clone() },
+        SecretValue { hosts: vec!["*".into(), "a.test".into()], ..good.clone() },
     ] {
         assert!(!format!("{bad:?} {}", check_secret(&bad).unwrap_err()).contains("hush"));
     }

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use coppice_proto::{
     Call, Code, Result,
-    cluster::{self, Network, Route, SecretValue, SetNetworkRequest},
+    cluster::{self, Network, PutSecretRequest, Route, SecretValue, SetNetworkRequest},
     network::{Policy, check_secret},
 };
 use tokio::time::{Instant, timeout};
 
-use super::Leader;
+use super::{Leader, validate};
 use crate::{
     feed::Topic,
     ledger::{Index, Ledger},
@@ -49,11 +49,24 @@ impl Leader {
         Ok(route)
     }
 
-    pub async fn set_secret(&self, call: &Call, secret: SecretValue) -> Result<()> {
+    pub async fn set_secret(
+        &self,
+        call: &Call,
+        request: PutSecretRequest,
+    ) -> Result<cluster::Secret> {
+        let PutSecretRequest { secret, labels, only_new } = request;
+        let secret = secret.unwrap_or_default();
         check_secret(&secret)?;
+        labels.iter().try_for_each(|labels| validate::labels("labels", &labels.value))?;
         let (tenant, SecretValue { name, value, hosts }) = (&call.tenant, secret);
         let value = self.config.cluster_key.seal(&label(tenant, &name), value.as_bytes()).into();
-        let set = SetSecret { name: name.clone(), hosts, value };
+        let set = SetSecret {
+            name: name.clone(),
+            hosts,
+            value,
+            labels,
+            only_new: only_new.then_some(true),
+        };
         let plan = |ledger: &Ledger| {
             let count = ledger.secrets.keys_from(Index::Tenant(tenant), 0).count();
             if count >= SECRETS_PER_TENANT && ledger.secret(tenant, &name).is_err() {
@@ -64,7 +77,10 @@ impl Leader {
             Ok(Command::SetSecret(set.clone()))
         };
         self.at_once(call, plan).await?;
-        self.enforced(self.replica.peek(|ledger| ledger.users_of_secret(tenant, &name))).await
+        let stored = self.replica.peek(|ledger| ledger.secret(tenant, &name));
+        self.enforced(self.replica.peek(|ledger| ledger.users_of_secret(tenant, &name))).await?;
+        // It has been set, even if another call has deleted it since.
+        Ok(stored.map_or(cluster::Secret { name, ..Default::default() }, |secret| secret.about))
     }
 
     pub async fn delete_secret(&self, call: &Call, name: &str) -> Result<()> {

@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use coppice_proto::{
     Call, Code, Result,
     cluster::{
-        ListSandboxesRequest, ListSnapshotsRequest, Route, SandboxFilter, SandboxPage,
-        SnapshotPage, State,
+        ListSandboxesRequest, ListSnapshotsRequest, Route, Sandbox, SandboxFilter, SandboxPage,
+        Snapshot, SnapshotPage, State,
     },
 };
 use prost::Message;
 
 use super::Leader;
-use crate::ledger::{Index, Ledger};
+use crate::ledger::{Index, Ledger, Row, Table};
 
 const DEFAULT_PAGE: u32 = 100;
 const LARGEST_PAGE: u32 = 1000;
@@ -42,7 +42,7 @@ impl Leader {
         call: &Call,
         request: &ListSandboxesRequest,
     ) -> Result<SandboxPage> {
-        let paging = Paging::new(request.limit, request.cursor.as_deref())?;
+        let paging = Paging::new(request.limit, request.cursor.as_deref(), request.newest_first)?;
         let filter = request.filter.clone().unwrap_or_default();
         let (tenant, state) = (call.tenant.as_str(), filter.state.map(|_| filter.state()));
         let SandboxFilter { labels, .. } = filter;
@@ -50,11 +50,16 @@ impl Leader {
         let index = by_label(tenant, &labels)
             .or(by_state.map(|state| Index::State { tenant, state }))
             .unwrap_or(Index::Tenant(tenant));
+        let matches = |view: &Sandbox| {
+            state.is_none_or(|state| state == view.state())
+                && (request.states.is_empty() || request.states.contains(&view.state))
+                && request.template.as_ref().is_none_or(|template| *template == view.template)
+                && view.created_unix_ms >= request.created_since_unix_ms
+                && has_all(&view.labels, &labels)
+        };
         let read = |ledger: &Ledger| {
-            paging.page(ledger.sandboxes.find_from(index, paging.from).map(|row| {
-                let view = self.presence.overlay(ledger.route(&row)).sandbox;
-                let view = view.filter(|view| state.is_none_or(|state| state == view.state()));
-                (row.serial, view.filter(|view| has_all(&view.labels, &labels)))
+            paging.page(paging.rows(&ledger.sandboxes, index).map(|row| {
+                (row.serial, self.presence.overlay(ledger.route(&row)).sandbox.filter(matches))
             }))
         };
         let (items, next_cursor) = self.replica.read(read).await?;
@@ -66,7 +71,7 @@ impl Leader {
         call: &Call,
         request: &ListSnapshotsRequest,
     ) -> Result<SnapshotPage> {
-        let paging = Paging::new(request.limit, request.cursor.as_deref())?;
+        let paging = Paging::new(request.limit, request.cursor.as_deref(), request.newest_first)?;
         let (tenant, labels) = (call.tenant.as_str(), &request.labels);
         let read = |ledger: &Ledger| {
             // Snapshots outlive their sandbox, so an id that is no longer on record may match.
@@ -75,10 +80,11 @@ impl Leader {
             let sandbox = request.sandbox.as_ref().map(id);
             let index = sandbox.as_deref().map(|sandbox| Index::TakenOf { tenant, sandbox });
             let index = index.or(by_label(tenant, labels)).unwrap_or(Index::Tenant(tenant));
-            let rows = ledger.snapshots.find_from(index, paging.from);
-            paging.page(rows.map(|row| {
-                (row.serial, Some(row.about).filter(|about| has_all(&about.labels, labels)))
-            }))
+            let matches = |about: &Snapshot| {
+                request.kind.is_none_or(|kind| kind == about.kind) && has_all(&about.labels, labels)
+            };
+            let rows = paging.rows(&ledger.snapshots, index);
+            paging.page(rows.map(|row| (row.serial, Some(row.about).filter(matches))))
         };
         let (items, next_cursor) = self.replica.read(read).await?;
         Ok(SnapshotPage { items, next_cursor })
@@ -97,18 +103,27 @@ pub fn has_all(labels: &Labels, wanted: &Labels) -> bool {
 struct Paging {
     from: u64,
     limit: usize,
+    newest_first: bool,
 }
 
 impl Paging {
-    fn new(limit: u32, cursor: Option<&str>) -> Result<Self> {
+    fn new(limit: u32, cursor: Option<&str>, newest_first: bool) -> Result<Self> {
         if limit > LARGEST_PAGE {
             let message = format!("limit is {limit}, and may be at most {LARGEST_PAGE}");
             return Err(Code::InvalidRequest.because(message));
         }
-        let from = cursor.map_or(Ok(0), str::parse).map_err(|_| {
+        let first = if newest_first { u64::MAX } else { 0 };
+        let from = cursor.map_or(Ok(first), str::parse).map_err(|_| {
             Code::InvalidRequest.because("cursor is not a next_cursor that this list gave")
         })?;
-        Ok(Self { from, limit: if limit == 0 { DEFAULT_PAGE } else { limit } as usize })
+        let limit = if limit == 0 { DEFAULT_PAGE } else { limit } as usize;
+        Ok(Self { from, limit, newest_first })
+    }
+
+    fn rows<R: Row>(&self, table: &Table<R>, index: Index) -> impl Iterator<Item = R> {
+        let up = (!self.newest_first).then(|| table.find_from(index, self.from));
+        let down = self.newest_first.then(|| table.find_down_from(index, self.from));
+        up.into_iter().flatten().chain(down.into_iter().flatten())
     }
 
     /// Takes each row's serial number, with its item if it matches.

@@ -191,9 +191,13 @@ impl Leader {
         self.in_turn(call, handle, |_, sandbox| Ok(Command::Pause(sandbox.id))).await?.into_route()
     }
 
-    pub async fn suspend(&self, call: &Call, handle: &str, cause: Cause) -> Result<Route> {
+    pub async fn suspend(
+        &self,
+        call: &Call,
+        handle: &str,
+        suspension: Suspension,
+    ) -> Result<Route> {
         let plan = |_: &Ledger, sandbox: Sandbox| {
-            let suspension = Suspension { cause: cause.into() };
             Ok(Command::Suspend(Suspend { sandbox: sandbox.id, mint: Mint::random(), suspension }))
         };
         let route = self.in_turn(call, handle, plan).await?.into_route()?;
@@ -207,7 +211,7 @@ impl Leader {
             let sandbox = self.replica.peek(|ledger| ledger.sandboxes.get(&id));
             let sandbox = sandbox.filter(|sandbox| sandbox.state() != State::Failed)?;
             let call = Call { tenant: sandbox.tenant, ..Call::default() };
-            let error = self.suspend(&call, &sandbox.id, Cause::Shutdown).await.err()?;
+            let error = self.suspend(&call, &sandbox.id, Cause::Shutdown.into()).await.err()?;
             Some((sandbox.id.parse().ok()?, error))
                 .filter(|(_, error)| error.code != Code::NotFound)
         };

@@ -9,12 +9,15 @@ use coppice_proto::{
 use super::validate::{Map, env, invalid, labels, name, seconds, within};
 use crate::stored::Settings;
 
+const HOST_MASK_BYTES: usize = 300;
+
 impl Settings {
     pub(super) fn new(request: &CreateRequest) -> Result<Self> {
         let lifetime = Lifetime { auto_resume: true, ..Lifetime::default() };
         let (name, worker_labels) = (request.name.clone(), request.worker_labels.clone());
         let public_ports = ports(&request.public_ports)?;
-        Ok(Self { name, lifetime, worker_labels, public_ports, ..Self::default() })
+        let exposure = request.exposure.clone();
+        Ok(Self { name, lifetime, worker_labels, public_ports, exposure, ..Self::default() })
     }
 
     /// Lays a new sandbox's choices over what it inherits.
@@ -36,6 +39,7 @@ impl Settings {
         }
         if let Some(public) = &request.public_ports {
             self.public_ports = ports(&public.value)?;
+            self.exposure.iter_mut().for_each(|exposure| exposure.public = false);
         }
         change_map(&mut self.labels, request.labels.clone().unwrap_or_default());
         change_map(&mut self.env, request.env.clone().unwrap_or_default());
@@ -48,6 +52,9 @@ impl Settings {
         labels("labels", &self.labels)?;
         labels("worker_labels", &self.worker_labels)?;
         env(&self.env)?;
+        if self.exposure.as_ref().is_some_and(|it| it.host_mask.len() > HOST_MASK_BYTES) {
+            return Err(invalid(format!("a host mask may be at most {HOST_MASK_BYTES} bytes")));
+        }
         if self.lifetime.failover && self.lifetime.checkpoint_s.is_none() {
             return Err(invalid(
                 "failover restores the last checkpoint, so it needs checkpoint_s".into(),
@@ -75,7 +82,10 @@ fn change_lifetime(lifetime: &mut Lifetime, change: LifetimeChange) {
     for (time, change) in times {
         *time = change.map_or(*time, |seconds| seconds.value);
     }
-    lifetime.suspend_on_ttl = change.suspend_on_ttl.unwrap_or(lifetime.suspend_on_ttl);
+    if let Some(suspend) = change.suspend_on_ttl {
+        (lifetime.suspend_on_ttl, lifetime.drop_memory_on_ttl) =
+            (suspend, change.drop_memory_on_ttl);
+    }
     lifetime.auto_resume = change.auto_resume.unwrap_or(lifetime.auto_resume);
     lifetime.failover = change.failover.unwrap_or(lifetime.failover);
 }

@@ -67,6 +67,7 @@ impl Leader {
             let class = Some(ledger.live_class(&source)?);
             let mut settings =
                 Settings { name: None, public_ports: Vec::new(), ..source.settings.clone() };
+            settings.exposure.clone_from(&request.exposure);
             settings.extend(&request.labels, &request.env, request.lifetime)?;
             if let Some(network) = request.network.clone() {
                 settings.outbound = Some(access::outbound(ledger, &call.tenant, network)?);

@@ -84,7 +84,8 @@ pub fn keep(request: &CreateSnapshotRequest) -> Result<Keep> {
     request.name.as_deref().map_or(Ok(()), name)?;
     labels("labels", &request.labels)?;
     seconds("ttl_s", request.ttl_s)?;
-    Ok(Keep { name: request.name.clone(), labels: request.labels.clone(), ttl_s: request.ttl_s })
+    let CreateSnapshotRequest { name, labels, ttl_s, drop_memory, .. } = request.clone();
+    Ok(Keep { name, labels, ttl_s, drop_memory: drop_memory.then_some(true) })
 }
 
 pub fn seconds(field: &str, value: Option<u32>) -> Result<()> {

@@ -36,16 +36,23 @@ impl Step<'_> {
         self.done(&sandbox)
     }
 
-    pub(super) fn set_secret(&mut self, SetSecret { name, hosts, value }: SetSecret) {
-        let earlier = self.ledger.secret(&self.tenant, &name);
+    pub(super) fn set_secret(&mut self, set: SetSecret) -> Result<()> {
+        let SetSecret { name, hosts, value, labels, only_new } = set;
+        let earlier = self.ledger.secret(&self.tenant, &name).ok().map(|secret| secret.about);
+        if earlier.is_some() && only_new == Some(true) {
+            return Err(Code::NameTaken.because(format!("the secret `{name}` exists already")));
+        }
         let about = cluster::Secret {
             name: name.clone(),
             hosts,
-            created_unix_ms: earlier.map_or(self.now_ms, |it| it.about.created_unix_ms),
+            created_unix_ms: earlier.as_ref().map_or(self.now_ms, |it| it.created_unix_ms),
             updated_unix_ms: self.now_ms,
+            replacements: earlier.as_ref().map_or(0, |it| it.replacements.saturating_add(1)),
+            labels: labels.map(|it| it.value).or(earlier.map(|it| it.labels)).unwrap_or_default(),
         };
         self.ledger.secrets.put(&Secret { tenant: self.tenant.clone(), about, value });
         self.revise_users(&name);
+        Ok(())
     }
 
     pub(super) fn delete_secret(&mut self, name: &str) -> Result<()> {

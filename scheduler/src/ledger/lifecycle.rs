@@ -280,7 +280,7 @@ pub(super) fn child_of(snapshot: &Snapshot) -> Sandbox {
     }
 }
 
-fn disk_of(images: &Images) -> Images {
+pub(super) fn disk_of(images: &Images) -> Images {
     Images { disk: images.disk.clone(), machine: None }
 }
 

@@ -8,7 +8,12 @@ use coppice_proto::{
     cluster::{self, Captured, snapshot::Kind},
 };
 
-use super::{Index, Outcome, Step, Usage, Verdict, lifecycle::child_of, query::class, rows::after};
+use super::{
+    Index, Outcome, Step, Usage, Verdict,
+    lifecycle::{child_of, disk_of},
+    query::class,
+    rows::after,
+};
 use crate::stored::{
     Answer, Branch, Caller, Copies, Keep, Sandbox, Snapshot, Start, TakeSnapshot, capture::Purpose,
 };
@@ -75,6 +80,8 @@ impl Step<'_> {
         captured: Captured,
     ) -> Snapshot {
         let images = captured.images.unwrap_or_default();
+        // The sandbox's head keeps the memory all the same, since its next upload builds on that.
+        let kept = if keep.drop_memory() { disk_of(&images) } else { images.clone() };
         let about = cluster::Snapshot {
             id: id.clone(),
             tenant: sandbox.tenant.clone(),
@@ -83,7 +90,7 @@ impl Step<'_> {
             sandbox: sandbox.id.clone(),
             parent: sandbox.parent.replace(id.clone()),
             template: sandbox.template.clone(),
-            class: class(&images).cloned(),
+            class: class(&kept).cloned(),
             size: Some(sandbox.size),
             disk_synced: captured.disk_synced,
             changed_bytes: captured.changed_bytes,
@@ -94,7 +101,7 @@ impl Step<'_> {
         };
         let (serial, env) = (self.next_serial(), sandbox.settings.env.clone());
         let worker = sandbox.worker().map(str::to_owned).or(sandbox.last_worker.clone());
-        let snapshot = Snapshot { about, serial, images: images.clone(), env, worker };
+        let snapshot = Snapshot { about, serial, images: kept, env, worker };
         self.ledger.snapshots.put(&snapshot);
         self.ledger.move_usage(&sandbox.tenant, Usage::default(), snapshot.usage());
 

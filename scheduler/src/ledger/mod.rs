@@ -30,16 +30,13 @@ use coppice_proto::{
 };
 use prost::Message;
 
+use self::receipts::{RECEIPT_MS, receipt_key};
 pub use self::{
     capacity::{Host, Load, Misfit},
     rows::pool_key,
-    table::{Index, Row},
+    table::{Index, Row, Table},
     tenants::{Usage, key_id},
     uploads::{Holders, Roots},
-};
-use self::{
-    receipts::{RECEIPT_MS, receipt_key},
-    table::Table,
 };
 use crate::stored::{
     Answer, Caller, Command, Condemned, Entry, Header, Pool, Receipt, Sandbox, Secret, Snapshot,
@@ -257,7 +254,7 @@ impl Step<'_> {
             Command::SetPool(pool) => self.set_pool(&pool),
             Command::SetTenant(set) => self.set_tenant(set),
             Command::RevokeKey(id) => self.revoke_key(&id)?,
-            Command::SetSecret(set) => self.set_secret(set),
+            Command::SetSecret(set) => self.set_secret(set)?,
             Command::DeleteSecret(name) => self.delete_secret(&name)?,
             Command::FoundEgress(root) => self.found_egress(root),
             Command::DeleteSnapshot(snapshot) => self.delete_snapshot(&snapshot)?,

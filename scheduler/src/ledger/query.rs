@@ -88,6 +88,7 @@ impl Ledger {
             last_checkpoint_unix_ms: sandbox.last_checkpoint_ms,
             worker_labels: settings.worker_labels,
             public_ports: settings.public_ports,
+            exposure: settings.exposure,
         };
         Route {
             sandbox: Some(view),

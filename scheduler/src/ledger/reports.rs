@@ -8,10 +8,10 @@ use coppice_proto::{
     },
 };
 
-use super::{Ledger, Step, Usage, query::class};
+use super::{Ledger, Step, Usage, lifecycle::disk_of, query::class};
 use crate::stored::{
-    Answer, Caller, Capture, Copies, Keep, Operation, Reboot, Sandbox, Start, capture::Purpose,
-    operation::Kind, sandbox::Phase, start::Cause, suspension,
+    Answer, Caller, Capture, Copies, Keep, Operation, Reboot, Sandbox, Start, Suspension,
+    capture::Purpose, operation::Kind, sandbox::Phase, start::Cause, suspension,
 };
 
 /// The code with which a worker reports a VM that it killed for want of a lease.
@@ -140,7 +140,13 @@ impl Step<'_> {
     }
 
     /// The worker's next upload builds on this one. So it is recorded even if its purpose fails.
-    fn captured(&mut self, mut sandbox: Sandbox, capture: Capture, new: Captured, caller: &Caller) {
+    fn captured(
+        &mut self,
+        mut sandbox: Sandbox,
+        capture: Capture,
+        mut new: Captured,
+        caller: &Caller,
+    ) {
         let Some(placement) = sandbox.placement_mut() else { return };
         (placement.saved_ms, placement.failures, placement.retry_ms) = (self.now_ms, 0, 0);
         let was_running = placement.settled() == State::Running;
@@ -166,7 +172,10 @@ impl Step<'_> {
             }
             Some(Purpose::Suspend(suspension)) => {
                 let cause = suspension.cause();
-                sandbox.wakeable = was_running && cause != suspension::Cause::Request;
+                sandbox.wakeable = was_running && suspension.may_be_woken();
+                if suspension.drop_memory() {
+                    new.images = new.images.as_ref().map(disk_of);
+                }
                 sandbox.reason = cause.reason();
                 self.vacate(&mut sandbox);
                 self.record(&mut sandbox, id, SnapshotKind::Suspend, unnamed, new);
@@ -245,6 +254,18 @@ impl Step<'_> {
     pub(super) fn vacate(&self, sandbox: &mut Sandbox) {
         sandbox.last_worker = sandbox.worker().map(str::to_owned);
         (sandbox.phase, sandbox.expires_ms) = (Some(Phase::SuspendedMs(self.now_ms)), None);
+    }
+}
+
+impl Suspension {
+    pub(super) fn may_be_woken(self) -> bool {
+        self.wakeable() || self.cause() != suspension::Cause::Request
+    }
+}
+
+impl From<suspension::Cause> for Suspension {
+    fn from(cause: suspension::Cause) -> Self {
+        Self { cause: cause.into(), ..Self::default() }
     }
 }
 

@@ -136,6 +136,13 @@ impl<R: Row> Table<R> {
         self.keys_from(index, rank).filter_map(|(_, key)| self.get(key))
     }
 
+    /// From a rank down.
+    pub fn find_down_from(&self, index: Index, rank: u64) -> impl Iterator<Item = R> {
+        let bound = |rank| (index.digest(), rank, Key::from(""));
+        let entries = self.index.range(bound(0)..bound(rank.saturating_add(1)));
+        entries.rev().filter_map(|(.., key)| self.get(key.as_str()))
+    }
+
     pub fn find(&self, index: Index) -> impl Iterator<Item = R> {
         self.find_from(index, 0)
     }

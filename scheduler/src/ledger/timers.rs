@@ -3,7 +3,7 @@
 use coppice_proto::cluster::{Empty, Reason};
 
 use super::{Ledger, Step, rows::Alarm};
-use crate::stored::{Mint, Sandbox, Suspension, Tick, capture::Purpose};
+use crate::stored::{Mint, Sandbox, Suspension, Tick, capture::Purpose, suspension::Cause};
 
 /// The rows of each table that one tick drops. The rest stay due, and get the next tick.
 const SWEEP: usize = 1024;
@@ -48,7 +48,8 @@ impl Step<'_> {
             Alarm::Forget => _ = self.ledger.sandboxes.remove(&sandbox.id),
             Alarm::Checkpoint => _ = self.capture(sandbox, mint, Purpose::Checkpoint(Empty {})),
             Alarm::Suspend(cause) => {
-                let suspension = Suspension { cause: cause.into() };
+                let drops = cause == Cause::Ttl && sandbox.settings.lifetime.drop_memory_on_ttl;
+                let suspension = Suspension { drop_memory: drops.then_some(true), ..cause.into() };
                 _ = self.capture(sandbox, mint, Purpose::Suspend(suspension));
             }
         }

@@ -4,17 +4,17 @@ use coppice_proto::{
     Call,
     cluster::{
         BranchReply, BranchRequest, Collection, CreateRequest, CreateSnapshotRequest, DiskPiece,
-        Empty, LifecycleEvent, ListSandboxesRequest, ListSnapshotsRequest, ResumeRequest,
-        RollbackRequest, Route, RouteUpdate, Routes, SandboxFilter, SandboxPage, SandboxRequest,
-        SecretList, SecretRequest, SecretValue, SetNetworkRequest, Snapshot, SnapshotPage,
-        SnapshotRequest, SuspendRequest, Templates, UpdateRequest, Verification,
-        WatchEventsRequest, scheduler_server::Scheduler,
+        Empty, LifecycleEvent, ListSandboxesRequest, ListSnapshotsRequest, PutSecretRequest,
+        ResumeRequest, RollbackRequest, Route, RouteUpdate, Routes, SandboxFilter, SandboxPage,
+        SandboxRequest, Secret, SecretList, SecretRequest, SecretValue, SetNetworkRequest,
+        Snapshot, SnapshotPage, SnapshotRequest, SuspendRequest, Templates, UpdateRequest,
+        Verification, WatchEventsRequest, scheduler_server::Scheduler,
     },
 };
 use tonic::Request;
 
 use super::{Replies, Reply, Service};
-use crate::stored::suspension::Cause;
+use crate::stored::{Suspension, suspension::Cause};
 
 #[tonic::async_trait]
 impl Scheduler for Service {
@@ -59,7 +59,10 @@ impl Scheduler for Service {
 
     async fn suspend(&self, request: Request<SuspendRequest>) -> Reply<Route> {
         self.run(request, async |leader, call, it| {
-            leader.suspend(&call, &it.sandbox, Cause::Request).await
+            let [drop_memory, wakeable] =
+                [it.drop_memory, it.wakeable].map(|on| on.then_some(true));
+            let suspension = Suspension { drop_memory, wakeable, ..Cause::Request.into() };
+            leader.suspend(&call, &it.sandbox, suspension).await
         })
         .await
     }
@@ -86,9 +89,14 @@ impl Scheduler for Service {
 
     async fn set_secret(&self, request: Request<SecretValue>) -> Reply<Empty> {
         self.run(request, async |leader, call, secret| {
-            leader.set_secret(&call, secret).await.map(|()| Empty {})
+            let request = PutSecretRequest { secret: Some(secret), ..Default::default() };
+            leader.set_secret(&call, request).await.map(|_| Empty {})
         })
         .await
+    }
+
+    async fn put_secret(&self, request: Request<PutSecretRequest>) -> Reply<Secret> {
+        self.run(request, async |leader, call, it| leader.set_secret(&call, it).await).await
     }
 
     async fn delete_secret(&self, request: Request<SecretRequest>) -> Reply<Empty> {

@@ -281,7 +281,12 @@ async fn filters_all_apply_and_pages_survive_deletes() {
     let labels = map(&[("app", "x"), ("tier", "1")]);
     let filter = SandboxFilter { state: Some(State::Running.into()), labels };
     let page = async |cursor| {
-        let request = ListSandboxesRequest { filter: Some(filter.clone()), limit: 2, cursor };
+        let request = ListSandboxesRequest {
+            filter: Some(filter.clone()),
+            limit: 2,
+            cursor,
+            ..Default::default()
+        };
         call!(rig, list_sandboxes, request).await.unwrap()
     };
     let names = |items: Vec<Sandbox>| items.into_iter().flat_map(|it| it.name).collect::<String>();

@@ -199,7 +199,7 @@ impl Rig {
     }
 
     fn suspend(&self, sandbox: &str) -> impl Future<Output = Result<Route, Error>> + use<> {
-        call!(self, suspend, SuspendRequest { sandbox: sandbox.into() })
+        call!(self, suspend, SuspendRequest { sandbox: sandbox.into(), ..Default::default() })
     }
 
     fn resume(&self, sandbox: &str) -> impl Future<Output = Result<Route, Error>> + use<> {

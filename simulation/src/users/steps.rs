@@ -148,7 +148,7 @@ impl User {
     /// Goes on writing meanwhile. Whatever is acknowledged must be in the snapshot.
     async fn suspend(&mut self, it: &mut Owned) {
         let (api, key, before) = (self.api.clone(), self.fresh(), it.expected.now.least.clone());
-        let request = SuspendRequest { sandbox: it.id.clone() };
+        let request = SuspendRequest { sandbox: it.id.clone(), ..Default::default() };
         let (outcome, ()) =
             join!(ask!(api, SchedulerClient::suspend, request, &*key), self.write(it));
         if let Some(route) = self.told(format!("suspend {}", it.id), outcome) {

@@ -4,6 +4,7 @@ use std::{env, fs, os::unix::fs::chown, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
+use coppice_proto::ApiKey;
 use coppice_tests::{
     Settings,
     fleet::{Fleet, Plan, write_private},
@@ -31,7 +32,7 @@ async fn main() -> Result<()> {
     let fleet = Fleet::start(Plan { dir: Some(dir.clone()), ..Plan::default() }).await?;
     let (env_file, unready) = (dir.join("env"), dir.join("env.new"));
     let (url, key) = (fleet.url(), fleet.key());
-    write_private(&unready, &format!("export COPPICE_URL={url}\nexport COPPICE_API_KEY={key}"))?;
+    write_private(&unready, &ApiKey::new(key).exports(url))?;
     chown(&unready, env::var("SUDO_UID").ok().and_then(|uid| uid.parse().ok()), None)?;
     fs::rename(unready, &env_file)?;
     eprintln!("The fleet is at {url}. Try `. {}; coppice cluster status`.", env_file.display());

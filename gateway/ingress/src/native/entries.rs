@@ -64,7 +64,7 @@ async fn stat_file(
     Path(sandbox): Path<String>,
     Asked(caller, at): Asked<GuestPath>,
 ) -> Answer<Json<Entry>> {
-    Ok(Json(operations.stat(&caller, &sandbox, at).await?))
+    Ok(Json(operations.stat(&caller, &sandbox, at).await?.into()))
 }
 
 /// List a folder
@@ -87,7 +87,8 @@ async fn list_folder(
     Path(sandbox): Path<String>,
     Asked(caller, (at, (Depth(depth), paging))): Asked<(GuestPath, (Depth, Paging))>,
 ) -> Answer<Json<Page<Entry>>> {
-    Ok(Json(operations.list_folder(&caller, &sandbox, at, depth, paging).await?))
+    let page = operations.list_folder(&caller, &sandbox, at, depth, paging).await?;
+    Ok(Json(Page::new(page.items, page.next_cursor)))
 }
 
 /// Make a folder
@@ -106,7 +107,7 @@ async fn make_folder(
     Sent(caller, asked): Sent<MakeFolder>,
 ) -> Answer<(StatusCode, Json<Entry>)> {
     let (entry, made) = operations.make_folder(&caller, &sandbox, asked).await?;
-    Ok((if made { StatusCode::CREATED } else { StatusCode::OK }, Json(entry)))
+    Ok((if made { StatusCode::CREATED } else { StatusCode::OK }, Json(entry.into())))
 }
 
 /// Move a file or a folder
@@ -121,7 +122,7 @@ async fn move_file(
     Path(sandbox): Path<String>,
     Sent(caller, asked): Sent<MoveFile>,
 ) -> Answer<Json<Entry>> {
-    Ok(Json(operations.move_file(&caller, &sandbox, asked).await?))
+    Ok(Json(operations.move_file(&caller, &sandbox, asked).await?.into()))
 }
 
 /// Follow the changes to a folder

@@ -58,7 +58,8 @@ pub async fn wrap(mut request: Request, next: Next) -> Response {
     let mut response = handle(request, next).instrument(span.clone()).await;
     let _entered = span.enter();
     if let Some(error) = response.extensions_mut().remove::<Error>() {
-        response = explain(response, error, id);
+        let native = |error| Json(ErrorBody::new(error, id.to_string()));
+        response = explain(response, error, native);
     }
     tracing::debug!(status = response.status().as_u16(), "answered");
     let id = HeaderValue::try_from(id.to_string()).expect("hex digits fit a header");
@@ -98,7 +99,12 @@ async fn handle(request: Request, next: Next) -> Response {
     })
 }
 
-fn explain(response: Response, mut error: Error, id: RequestId) -> Response {
+/// Gives a [`Failure`] its body, in the form of one front or another.
+pub fn explain<B: IntoResponse>(
+    response: Response,
+    mut error: Error,
+    body: impl FnOnce(Error) -> B,
+) -> Response {
     let (mut head, _) = response.into_parts();
     error.message.truncate(error.message.floor_char_boundary(MESSAGE_BYTES));
     if head.status == StatusCode::INTERNAL_SERVER_ERROR {
@@ -113,7 +119,7 @@ fn explain(response: Response, mut error: Error, id: RequestId) -> Response {
     };
     head.headers.extend(advice.map(|(name, value)| (name, HeaderValue::from_static(value))));
     head.headers.remove(CONTENT_LENGTH);
-    (head, Json(ErrorBody::new(error, id.to_string()))).into_response()
+    (head, body(error)).into_response()
 }
 
 impl Traceparent {

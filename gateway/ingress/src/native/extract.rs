@@ -123,7 +123,7 @@ pub async fn whole(body: Body, limit: usize, stall: Duration) -> Result<Vec<u8>>
 }
 
 /// Pays no heed to the content type, so that `curl -d` works as it is.
-fn json<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+pub fn json<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     let body = match body.trim_ascii_start().first() {
         None => b"{}",

@@ -31,9 +31,15 @@ const QUOTE_BYTES: usize = 256;
 
 pub struct Gate {
     operations: Shared,
-    log: AuditLog,
+    log: Arc<AuditLog>,
+    front: Front,
+}
+
+enum Front {
     /// The names of the calls that are audited, by route and method.
-    actions: HashMap<String, Vec<(Method, String)>>,
+    Native(HashMap<String, Vec<(Method, String)>>),
+    /// All calls but reads are audited, and go by their routes.
+    E2b,
 }
 
 /// What a handler adds to its call's record, as an extension of its response.
@@ -50,7 +56,7 @@ struct Entry<'a>(&'a AuditLog, Record);
 
 impl Gate {
     /// A call goes by the name that the OpenAPI document gives it.
-    pub fn new(operations: Shared, log: AuditLog, api: &OpenApi) -> Self {
+    pub fn new(operations: Shared, log: Arc<AuditLog>, api: &OpenApi) -> Self {
         let actions = api.paths.paths.iter().map(|(route, path)| {
             let calls = [
                 (Method::GET, path.get.as_ref().filter(|_| is_for_admins(route))),
@@ -65,12 +71,34 @@ impl Gate {
             });
             (route.clone(), audited.collect())
         });
-        Self { operations, log, actions: actions.collect() }
+        Self { operations, log, front: Front::Native(actions.collect()) }
+    }
+
+    pub fn for_e2b(operations: Shared, log: Arc<AuditLog>) -> Self {
+        Self { operations, log, front: Front::E2b }
+    }
+
+    fn action(&self, method: &Method, route: &str) -> Option<String> {
+        match &self.front {
+            Front::Native(actions) => {
+                actions.get(route)?.iter().find(|(it, _)| it == method).map(|(_, it)| it.clone())
+            }
+            Front::E2b => (method != Method::GET).then(|| format!("e2b {method} {route}")),
+        }
+    }
+
+    fn key_in(&self, headers: &HeaderMap) -> Result<ApiKey> {
+        match (&self.front, headers.get("x-api-key")) {
+            (Front::Native(_), _) => bearer(headers),
+            (Front::E2b, Some(key)) => Ok(ApiKey::new(key.to_str().unwrap_or_default())),
+            (Front::E2b, None) => bearer(headers)
+                .map_err(|_| Code::Unauthorized.because("send an API key as `X-API-Key: KEY`")),
+        }
     }
 
     fn entry(&self, route: &str, request: &Request) -> Option<Entry<'_>> {
         let method = if request.method() == Method::HEAD { &Method::GET } else { request.method() };
-        let (_, action) = self.actions.get(route)?.iter().find(|(it, _)| it == method)?;
+        let action = self.action(method, route)?;
         let mut segments = route.split('/').zip(request.uri().path().split('/'));
         let named = segments.find(|(pattern, _)| pattern.starts_with('{')).map(|(_, name)| name);
         let forwarded = request.headers().get_all("x-forwarded-for").iter().next_back();
@@ -81,7 +109,7 @@ impl Gate {
             request_id: id.map(ToString::to_string).unwrap_or_default(),
             tenant: None,
             key: None,
-            action: action.clone(),
+            action,
             target: named.map(quote),
             affected: Vec::new(),
             dry_run: false,
@@ -104,7 +132,7 @@ impl Gate {
         request: &mut Request,
         entry: Option<&mut Entry<'_>>,
     ) -> Result<Arc<Key>> {
-        let secret = bearer(request.headers())?;
+        let secret = self.key_in(request.headers())?;
         let key = self.operations.identify(&secret).await?;
         if let Some(Entry(_, record)) = entry {
             (record.tenant, record.key) = (Some(key.tenant.clone()), Some(key.id.clone()));

@@ -5,16 +5,16 @@ mod commands;
 mod entries;
 mod envelope;
 mod extract;
-mod files;
+pub mod files;
 mod fleet;
-mod gate;
+pub mod gate;
 mod lifecycle;
 mod metrics;
 mod network;
 mod openapi;
 mod ports;
-mod query;
-mod ranges;
+pub mod query;
+pub mod ranges;
 mod sandboxes;
 mod snapshots;
 mod sse;
@@ -32,18 +32,19 @@ use http::{
 };
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use self::gate::{Gate, Note};
 pub use self::{
-    envelope::{Failure, Traceparent, wrap},
-    extract::pieces,
+    envelope::{Failure, Traceparent, explain, wrap},
+    extract::{Asked, Path, Sent, json, pieces, whole},
+    gate::{Gate, Note},
+    query::{Fields, FromQuery},
 };
 use crate::{audit::AuditLog, operations::Operations};
 
-type Shared = Arc<Operations>;
-type Answer<T> = Result<T, Failure>;
-type Noted = Extension<Note>;
+pub type Shared = Arc<Operations>;
+pub type Answer<T> = Result<T, Failure>;
+pub type Noted = Extension<Note>;
 
-pub fn router(operations: Shared, audit_log: AuditLog) -> Router {
+pub fn router(operations: Shared, audit_log: Arc<AuditLog>) -> Router {
     let keyed = OpenApiRouter::new()
         .merge(sandboxes::routes())
         .merge(lifecycle::routes())

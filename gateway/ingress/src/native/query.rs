@@ -54,7 +54,7 @@ impl Fields {
         Ok(labels)
     }
 
-    fn all(&mut self, name: &str) -> Vec<String> {
+    pub fn all(&mut self, name: &str) -> Vec<String> {
         self.0.extract_if(.., |(field, _)| field == name).map(|(_, value)| value).collect()
     }
 }

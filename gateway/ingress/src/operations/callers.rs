@@ -103,7 +103,7 @@ impl Caller {
     }
 
     /// For calls made along the way, which must not use up the idempotency key.
-    pub(super) fn aside(&self) -> Self {
+    pub fn aside(&self) -> Self {
         self.clone().with_idempotency(None)
     }
 }

@@ -44,7 +44,18 @@ impl Operations {
         sandbox: &str,
         asked: RunCommand,
     ) -> Result<Events> {
-        let request = run_request(asked, true)?;
+        self.stream_noted(caller, sandbox, asked, Bytes::new()).await
+    }
+
+    /// As [`Self::stream`]. The agent keeps the note, and [`Self::running_commands`] gives it back.
+    pub async fn stream_noted(
+        self: &Arc<Self>,
+        caller: &Caller,
+        sandbox: &str,
+        asked: RunCommand,
+        note: Bytes,
+    ) -> Result<Events> {
+        let request = RunRequest { note, ..run_request(asked, true)? };
         let place = self.open_stream()?;
         Ok(Events::new(self, caller, self.launch(caller, sandbox, request).await?, place))
     }
@@ -139,7 +150,7 @@ impl Operations {
 
     pub async fn commands(&self, caller: &Caller, sandbox: &str) -> Result<Page<Command>> {
         let list = self.reach_repeatable(caller, sandbox, Duration::ZERO, |workspace| async move {
-            let request = workspace.request(ListCommandsRequest {});
+            let request = workspace.request(ListCommandsRequest::default());
             distrust::answer(workspace.client().list_commands(request).await)
         });
         Ok(Page::new(distrust::commands(list.await?)?, None))
@@ -238,6 +249,7 @@ fn run_request(asked: RunCommand, follow: bool) -> Result<RunRequest> {
         keep_awake: asked.keep_awake.unwrap_or(true),
         follow,
         transient: false,
+        note: Bytes::new(),
     })
 }
 

@@ -1,12 +1,16 @@
 //! Finding out what a sandbox's folders hold, and rearranging it.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
+use bytes::Bytes;
 use coppice_proto::{
     Result,
-    agent::{DESCRIPTION_BYTES, LIST_DEPTH, ListRequest, MoveRequest, PathRequest},
-    api::{Entry, GuestPath, MakeFolder, MoveFile, Page},
+    agent::{
+        AttributesRequest, DESCRIPTION_BYTES, Entry, LIST_DEPTH, ListRequest, MoveRequest,
+        PathRequest,
+    },
+    api::{GuestPath, MakeFolder, MoveFile, Page},
 };
 
 use super::{Caller, Operations, Paging, check, distrust, files::path_request};
@@ -18,7 +22,7 @@ impl Operations {
             self.reach_repeatable(caller, sandbox, Duration::ZERO, |workspace| async move {
                 distrust::answer(workspace.client().stat(workspace.request(request.clone())).await)
             });
-        Ok(entry.await?.into())
+        entry.await
     }
 
     pub async fn list_folder(
@@ -64,7 +68,7 @@ impl Operations {
         });
         let folder = folder.await?;
         let entry = folder.entry.ok_or_else(|| distrust::nonsense("a folder with no entry"))?;
-        Ok((entry.into(), folder.made))
+        Ok((entry, folder.made))
     }
 
     pub async fn move_file(
@@ -82,6 +86,23 @@ impl Operations {
         let entry = self.reach(caller, sandbox, |workspace| async move {
             distrust::answer(workspace.client().r#move(workspace.request(request.clone())).await)
         });
-        Ok(entry.await?.into())
+        entry.await
+    }
+
+    /// Adds to a file's extended attributes. Their names go without the `user.` that all have.
+    pub async fn set_attributes(
+        &self,
+        caller: &Caller,
+        sandbox: &str,
+        at: GuestPath,
+        attributes: BTreeMap<String, Bytes>,
+    ) -> Result<Entry> {
+        let request = &AttributesRequest { file: Some(path_request(at)?), attributes };
+        let entry =
+            self.reach_repeatable(caller, sandbox, Duration::ZERO, |workspace| async move {
+                let request = workspace.request(request.clone());
+                distrust::answer(workspace.client().set_attributes(request).await)
+            });
+        entry.await
     }
 }

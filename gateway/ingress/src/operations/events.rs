@@ -30,7 +30,7 @@ const BREATHER: Duration = Duration::from_millis(20);
 #[derive(Clone, Copy, Debug)]
 pub struct EventId {
     pub(super) generation: u32,
-    position: u64,
+    pub(super) position: u64,
 }
 
 pub enum Happening {

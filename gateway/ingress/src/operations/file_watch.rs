@@ -14,7 +14,7 @@ use futures::{StreamExt, stream::BoxStream};
 use super::{Caller, Operations, check, distrust, files::path_request};
 
 /// More than an agent puts in one message.
-const MESSAGE_CHANGES: usize = 1024;
+pub(super) const MESSAGE_CHANGES: usize = 1024;
 
 /// A place in a watcher's log.
 #[derive(Clone, Copy, Debug)]

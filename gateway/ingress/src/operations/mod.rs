@@ -25,12 +25,15 @@ mod port_token;
 mod ports;
 mod ranges;
 mod reach;
+mod records;
 mod routes;
+mod running;
 mod sandboxes;
 mod snapshots;
 mod tenants;
 mod tunnel;
 mod watch;
+mod watchers;
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -47,9 +50,13 @@ pub use self::{
     fleet::WorkerAction,
     keyring::Key,
     port_token::Signer,
-    ports::Port,
+    ports::{Pass, Port},
     ranges::{Portion, Range},
+    reach::refusal,
+    routes::Placement,
+    running::Running,
     tunnel::{Arrival, Inbound, Outbound, Tunnel},
+    watchers::WatcherId,
 };
 use self::{
     keyring::Keyring,
@@ -113,7 +120,7 @@ impl Operations {
 }
 
 impl Paging {
-    fn checked_limit(&self) -> Result<u32> {
+    pub fn checked_limit(&self) -> Result<u32> {
         check::within("limit", self.limit.unwrap_or(limits::DEFAULT_PAGE_ITEMS), limits::PAGE_ITEMS)
     }
 }

@@ -4,8 +4,7 @@ use coppice_proto::{
     Code, Result,
     api::{Network, NetworkRecord, Page, Sandbox, Secret, SetSecret},
     cluster::{
-        Empty, SandboxRequest, SecretRequest, SecretValue, SetNetworkRequest, State,
-        traffic_client::TrafficClient,
+        Empty, SandboxRequest, SecretRequest, SecretValue, State, traffic_client::TrafficClient,
     },
 };
 use tokio::time::timeout;
@@ -19,9 +18,7 @@ impl Operations {
         sandbox: String,
         network: Network,
     ) -> Result<Sandbox> {
-        let network = Some(network.try_into()?);
-        let request = SetNetworkRequest { sandbox, network };
-        Ok(self.shown(call!(self.scheduler().set_network, caller, Repeat::Safe, request).await?))
+        Ok(self.set_policy(caller, sandbox, network.try_into()?).await?.into())
     }
 
     /// This is not activity, and wakes nothing.
@@ -51,8 +48,7 @@ impl Operations {
     }
 
     pub async fn secrets(&self, caller: &Caller) -> Result<Page<Secret>> {
-        let list = call!(self.scheduler().list_secrets, caller, Repeat::Safe, Empty {}).await?;
-        Ok(Page::new(list.items, None))
+        Ok(Page::new(self.secret_records(caller).await?, None))
     }
 
     pub async fn set_secret(&self, caller: &Caller, name: String, secret: SetSecret) -> Result<()> {

@@ -33,6 +33,11 @@ impl Signer {
         (self.signature(port, expiry) == *signature).then_some(expiry)
     }
 
+    /// A secret of one sandbox's, the same for its whole life. `purpose` is a word.
+    pub fn lasting(&self, purpose: &str, sandbox: &str) -> blake3::Hash {
+        blake3::keyed_hash(&self.0, format!("{purpose} {sandbox}").as_bytes())
+    }
+
     fn signature(&self, Port { sandbox, number }: &Port, expiry: u64) -> blake3::Hash {
         blake3::keyed_hash(&self.0, format!("{expiry} {number} {sandbox}").as_bytes())
     }

@@ -10,7 +10,7 @@ use std::{
 use coppice_proto::{
     ApiKey, Code, Error, Result, SandboxId,
     api::Timestamp,
-    cluster::{SandboxRequest, State},
+    cluster::{Exposure, SandboxRequest, State},
 };
 
 use super::{
@@ -29,15 +29,31 @@ pub struct Port {
     pub number: NonZeroU16,
 }
 
-/// Leave to use a port, which only [`Operations::admit`] gives.
+/// Leave to use a port.
 pub struct Pass {
-    port: Port,
+    pub port: Port,
+    pub exposure: Exposure,
     caller: Caller,
+    /// Whether it rests on the port's being public, which can end.
+    as_public: bool,
     /// The token that was accepted, and the seconds that it has left. A public port needs none.
     pub token: Option<(String, u64)>,
 }
 
+impl Pass {
+    /// For a visitor whom a front has let in by rules of its own.
+    pub fn granted(port: Port, placement: &Placement, traceparent: String) -> Self {
+        let caller = Caller::on_behalf_of(placement.sandbox.tenant.clone(), traceparent);
+        let exposure = placement.sandbox.exposure.clone().unwrap_or_default();
+        Self { port, exposure, caller, as_public: false, token: None }
+    }
+}
+
 impl Port {
+    /// Where E2B's code interpreter listens. It runs whatever it is sent, so it is not among "all"
+    /// ports where those are public.
+    pub const INTERPRETER: u16 = 49_999;
+
     pub fn parse(sandbox: &str, number: &str) -> Result<Self> {
         Ok(Self { sandbox: sandbox.parse()?, number: Self::number(number)? })
     }
@@ -48,8 +64,13 @@ impl Port {
         number.ok_or_else(|| check::invalid(format!("{text:?} is not a port; give 1 to 65535")))
     }
 
-    fn is_public(&self, placement: &Placement) -> bool {
-        placement.sandbox.public_ports.contains(&self.number.get().into())
+    pub fn is_interpreter(&self) -> bool {
+        self.number.get() == Self::INTERPRETER
+    }
+
+    pub fn is_public(&self, Placement { sandbox, .. }: &Placement) -> bool {
+        let all = sandbox.exposure.as_ref().is_some_and(|exposure| exposure.public);
+        (all && !self.is_interpreter()) || sandbox.public_ports.contains(&self.number.get().into())
     }
 }
 
@@ -69,15 +90,14 @@ impl Operations {
         }
         let port = Port { sandbox: placement.sandbox.id.parse()?, number };
         let expiry = unix_s() + u64::from(ttl_s);
-        let token = Signer::new(&self.port_key())?.sign(&port, expiry);
+        let token = self.signer()?.sign(&port, expiry);
         Ok((port, token, Timestamp::from_unix_ms(expiry * 1000)))
     }
 
     /// Lets a visitor in with any one of `tokens`, or because the port is public. Whoever is
-    /// refused learns nothing of the sandbox, not even that there is one.
+    /// refused learns nothing of the sandbox, not even that there is one, unless it is E2B's.
     pub async fn admit(&self, port: &Port, tokens: &[String], traceparent: String) -> Result<Pass> {
-        self.ready()?;
-        let (signer, now) = (Signer::new(&self.port_key())?, unix_s());
+        let (signer, now) = (self.signer()?, unix_s());
         let signed = tokens.iter().filter_map(|token| Some((signer.expiry(port, token)?, token)));
         let latest = signed.max();
         let token =
@@ -93,22 +113,25 @@ impl Operations {
                     Code::Unauthorized.because("the port's token has expired; get a new URL")
                 );
             }
+            Some(placement) if placement.sandbox.exposure.is_some() => {
+                return Err(Error { code: Code::Forbidden, ..private(port) });
+            }
             _ => return Err(private(port)),
         };
-        let caller = Caller::on_behalf_of(placement.sandbox.tenant.clone(), traceparent);
-        Ok(Pass { port: port.clone(), caller, token })
+        let pass = Pass::granted(port.clone(), &placement, traceparent);
+        Ok(Pass { as_public: token.is_none(), token, ..pass })
     }
 
     /// Connects a visitor, and wakes the sandbox for it if need be.
-    pub async fn visit(&self, Pass { port, caller, token }: &Pass) -> Result<Tunnel> {
+    pub async fn visit(&self, pass: &Pass) -> Result<Tunnel> {
+        let Pass { port, exposure, caller, as_public, .. } = pass;
         // The sandbox may have been woken with a later record than the one that let the visitor in.
         let still_allowed = |placement: &Placement| {
-            (token.is_some() || port.is_public(placement))
-                .then_some(())
-                .ok_or_else(|| private(port))
+            (!as_public || port.is_public(placement)).then_some(()).ok_or_else(|| private(port))
         };
-        let opened =
-            self.tunnel_if(caller, port.sandbox.as_str(), port.number, still_allowed).await;
+        let (sandbox, skip) =
+            (port.sandbox.as_str(), exposure.skip_loopback && !port.is_interpreter());
+        let opened = self.tunnel_if(caller, sandbox, port.number, skip, still_allowed).await;
         opened.map_err(|Error { code, message }| match code {
             Code::Unauthorized | Code::PortClosed | Code::LimitExceeded | Code::AgentTooOld => {
                 code.because(message)
@@ -116,6 +139,18 @@ impl Operations {
             // The other messages are for the owner, and may quote the guest's console.
             _ => code.because(format!("sandbox {} is not in service", port.sandbox)),
         })
+    }
+
+    pub fn signer(&self) -> Result<Signer> {
+        self.ready()?;
+        Signer::new(&self.port_key())
+    }
+
+    /// Every tenant's sandboxes that have a worker, unless they are more than `limit`.
+    pub fn placed(&self, limit: usize) -> Option<Vec<Arc<Placement>>> {
+        let routes = self.routes.read();
+        let placements = routes.placements();
+        (placements.len() <= limit).then(|| placements.cloned().collect())
     }
 
     /// Whether a visitor's text is an API key, or was meant to be one.
@@ -133,7 +168,7 @@ impl Operations {
     }
 
     /// A sandbox of any tenant, unless it has been deleted.
-    async fn locate(&self, id: &SandboxId, invited: bool) -> Result<Option<Arc<Placement>>> {
+    pub async fn locate(&self, id: &SandboxId, invited: bool) -> Result<Option<Arc<Placement>>> {
         let known = self.routes.read().by_id(id.as_str());
         let placement = match known {
             Some(known) => known,

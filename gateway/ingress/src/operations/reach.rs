@@ -109,6 +109,11 @@ impl Operations {
         }
     }
 
+    /// Succeeds once the sandbox runs, and wakes it as any request would. Its guest is not asked.
+    pub async fn rouse(&self, caller: &Caller, sandbox: &str) -> Result<()> {
+        self.reach(caller, sandbox, |_| async { Ok(()) }).await
+    }
+
     /// What the copy of the routes has.
     pub(super) fn known(&self, caller: &Caller, sandbox: &str) -> Option<Arc<Placement>> {
         self.routes.read().find(&caller.call.tenant, sandbox)

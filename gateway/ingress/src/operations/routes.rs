@@ -62,7 +62,7 @@ impl Routes {
         self.by_id(sandbox).filter(|it| it.sandbox.tenant == tenant).or_else(named)
     }
 
-    pub fn placements(&self) -> impl Iterator<Item = &Arc<Placement>> {
+    pub fn placements(&self) -> impl ExactSizeIterator<Item = &Arc<Placement>> {
         self.entries.values().map(|entry| &entry.placement)
     }
 

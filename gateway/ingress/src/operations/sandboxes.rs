@@ -40,15 +40,13 @@ impl Operations {
             disk_only: disk_only.unwrap_or(false),
             worker_labels: asked.worker_labels,
             public_ports: ports(asked.public_ports)?,
-            // So that a repeat joins the first, with no record of an idempotency key to keep.
-            id: SandboxId::random().into(),
+            ..CreateRequest::default()
         };
-        Ok(self.shown(call!(self.scheduler().create_sandbox, caller, Repeat::Safe, request).await?))
+        Ok(self.create_as(caller, request).await?.into())
     }
 
     pub async fn sandbox(&self, caller: &Caller, sandbox: String) -> Result<Sandbox> {
-        let request = SandboxRequest { sandbox };
-        Ok(self.shown(call!(self.scheduler().get_sandbox, caller, Repeat::Safe, request).await?))
+        Ok(self.record(caller, sandbox).await?.into())
     }
 
     pub async fn sandboxes(
@@ -61,8 +59,9 @@ impl Operations {
             filter: Some(selection(filter)),
             limit: paging.checked_limit()?,
             cursor: paging.cursor,
+            ..ListSandboxesRequest::default()
         };
-        let page = call!(self.scheduler().list_sandboxes, caller, Repeat::Safe, request).await?;
+        let page = self.records(caller, request).await?;
         Ok(Page::new(page.items, page.next_cursor))
     }
 
@@ -112,8 +111,8 @@ impl Operations {
     }
 
     pub async fn suspend(&self, caller: &Caller, sandbox: String) -> Result<Sandbox> {
-        let request = SuspendRequest { sandbox };
-        Ok(self.shown(call!(self.scheduler().suspend, caller, Repeat::Safe, request).await?))
+        let request = SuspendRequest { sandbox, ..SuspendRequest::default() };
+        Ok(self.suspend_as(caller, request).await?.into())
     }
 
     pub async fn resume(
@@ -154,12 +153,9 @@ impl Operations {
             labels: asked.labels,
             env: asked.env,
             network: asked.network.map(TryInto::try_into).transpose()?,
+            exposure: None,
         };
-        let reply = call!(self.scheduler().branch, caller, Repeat::UnderKey, request).await?;
-        for route in &reply.items {
-            self.learn(route.clone());
-        }
-        Ok(reply.into())
+        Ok(self.branch_as(caller, request).await?.into())
     }
 
     /// Learns the route, and gives its sandbox as the API shows it.

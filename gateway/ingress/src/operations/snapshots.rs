@@ -23,8 +23,8 @@ impl Operations {
         sandbox: String,
         CreateSnapshot { name, labels, ttl_s, .. }: CreateSnapshot,
     ) -> Result<Snapshot> {
-        let request = CreateSnapshotRequest { sandbox, name, labels, ttl_s };
-        Ok(call!(self.scheduler().create_snapshot, caller, Repeat::UnderKey, request).await?.into())
+        let request = CreateSnapshotRequest { sandbox, name, labels, ttl_s, drop_memory: false };
+        self.snapshot_as(caller, request).await
     }
 
     pub async fn snapshot(&self, caller: &Caller, snapshot: String) -> Result<Snapshot> {
@@ -42,9 +42,9 @@ impl Operations {
             labels: filter.labels,
             limit: paging.checked_limit()?,
             cursor: paging.cursor,
+            ..ListSnapshotsRequest::default()
         };
-        let page = call!(self.scheduler().list_snapshots, caller, Repeat::Safe, request).await?;
-        Ok(Page::new(page.items, page.next_cursor))
+        self.snapshots_as(caller, request).await
     }
 
     pub async fn delete_snapshot(&self, caller: &Caller, snapshot: String) -> Result<()> {

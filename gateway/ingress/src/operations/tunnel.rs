@@ -58,7 +58,7 @@ pub enum Arrival {
 
 impl Operations {
     pub async fn tunnel(&self, caller: &Caller, sandbox: &str, port: NonZeroU16) -> Result<Tunnel> {
-        self.tunnel_if(caller, sandbox, port, |_| Ok(())).await
+        self.tunnel_if(caller, sandbox, port, false, |_| Ok(())).await
     }
 
     pub(super) async fn tunnel_if(
@@ -66,10 +66,11 @@ impl Operations {
         caller: &Caller,
         sandbox: &str,
         port: NonZeroU16,
+        skip_loopback: bool,
         allowed: impl Fn(&Placement) -> Result<()>,
     ) -> Result<Tunnel> {
         let (place, allowed) = (self.open_stream()?, &allowed);
-        let connect = Connect { port: port.get().into(), skip_loopback: false };
+        let connect = Connect { port: port.get().into(), skip_loopback };
         let opened =
             self.reach_repeatable(caller, sandbox, Duration::ZERO, |workspace| async move {
                 allowed(&workspace.placement)?;

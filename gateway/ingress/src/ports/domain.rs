@@ -34,8 +34,12 @@ impl PortDomain {
     }
 
     pub(super) fn origin(&self, Port { sandbox, number }: &Port) -> String {
-        let port = self.port.map(|port| format!(":{port}")).unwrap_or_default();
-        format!("{}://{number}-{sandbox}.{}{port}", self.scheme(), self.name)
+        format!("{}://{number}-{sandbox}.{}", self.scheme(), self.authority())
+    }
+
+    /// The name, with its port if that is not the scheme's own.
+    pub(crate) fn authority(&self) -> String {
+        self.port.map_or_else(|| self.name.clone(), |port| format!("{}:{port}", self.name))
     }
 
     pub(crate) fn url(&self, port: &Port, token: &str) -> String {

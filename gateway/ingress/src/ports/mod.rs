@@ -32,18 +32,17 @@ use self::credentials::Credentials;
 pub use self::domain::PortDomain;
 use crate::{
     native::{Failure, Traceparent, wrap},
-    operations::{Operations, Port, invalid},
+    operations::{Operations, Pass, Port, invalid},
 };
 
-struct Front {
-    operations: Arc<Operations>,
-    domain: PortDomain,
+pub struct Front {
+    pub operations: Arc<Operations>,
+    pub domain: PortDomain,
 }
 
 /// Serves the requests that are for a port, and passes the others to `api`.
-pub fn in_front_of(api: Router, operations: Arc<Operations>, domain: PortDomain) -> Router {
-    let api = api.layer(Extension(domain.clone()));
-    let front = Arc::new(Front { operations, domain });
+pub fn in_front_of(api: Router, front: Arc<Front>) -> Router {
+    let api = api.layer(Extension(front.domain.clone()));
     let ports =
         Router::new().fallback(serve).layer(middleware::from_fn(wrap)).with_state(front.clone());
     Router::new().fallback_service(tower::service_fn(move |request: Request| {
@@ -59,9 +58,7 @@ async fn serve(
     Extension(Traceparent(trace)): Extension<Traceparent>,
     request: Request,
 ) -> Result<Response, Failure> {
-    if request.method() == Method::CONNECT {
-        return Err(Code::MethodNotAllowed.because("a port takes no CONNECT").into());
-    }
+    refuse_connect(&request)?;
     // The host comes first, so that a page cannot show another sandbox's under its own origin.
     let (port, host) = match front.by_host(&request) {
         Some((port, host)) => (port, Some(host)),
@@ -82,28 +79,57 @@ async fn serve(
         return Ok((StatusCode::SEE_OTHER, headers).into_response());
     }
 
-    let websocket = headers::is_websocket(&head.headers);
-    headers::cross(&mut head.headers, websocket);
-    front.address(&mut head.headers, &port, host.as_ref());
-    let tunnel = front.operations.visit(&pass).await?;
-    let request = Request::from_parts(head, body);
-    let mut response = relay::exchange(request, tunnel, front.operations.limits).await?;
-    match host {
-        Some(_) => headers::confine(response.headers_mut()),
-        None => headers::disown(response.headers_mut()),
+    Ok(front.relay(&pass, host, Request::from_parts(head, body)).await?)
+}
+
+fn refuse_connect(request: &Request) -> Result<()> {
+    if request.method() == Method::CONNECT {
+        return Err(Code::MethodNotAllowed.because("a port takes no CONNECT"));
     }
-    Ok(response)
+    Ok(())
 }
 
 impl Front {
-    fn by_host(&self, request: &Request) -> Option<(Port, Authority)> {
+    /// Carries a request that another front has let in.
+    pub async fn carry(
+        &self,
+        pass: &Pass,
+        host: Option<Authority>,
+        request: Request,
+    ) -> Result<Response> {
+        refuse_connect(&request)?;
+        let (mut head, body) = request.into_parts();
+        Credentials::take(&mut head, &pass.port, self);
+        self.relay(pass, host, Request::from_parts(head, body)).await
+    }
+
+    async fn relay(
+        &self,
+        pass: &Pass,
+        host: Option<Authority>,
+        mut request: Request,
+    ) -> Result<Response> {
+        let websocket = headers::is_websocket(request.headers());
+        headers::cross(request.headers_mut(), websocket);
+        self.address(request.headers_mut(), pass, host.as_ref());
+        let tunnel = self.operations.visit(pass).await?;
+        let mut response = relay::exchange(request, tunnel, self.operations.limits).await?;
+        match host {
+            Some(_) => headers::confine(response.headers_mut()),
+            None => headers::disown(response.headers_mut()),
+        }
+        Ok(response)
+    }
+
+    pub fn by_host(&self, request: &Request) -> Option<(Port, Authority)> {
         let from_header = || request.headers().get(HOST)?.as_bytes().try_into().ok();
         let host = request.uri().authority().cloned().or_else(from_header)?;
         Some((self.domain.port_at(&host)?, host))
     }
 
     /// Tells the server where the visitor thinks that it is.
-    fn address(&self, headers: &mut HeaderMap, port: &Port, host: Option<&Authority>) {
+    fn address(&self, headers: &mut HeaderMap, pass: &Pass, host: Option<&Authority>) {
+        let Pass { port, exposure, .. } = pass;
         let (scheme, host) = match host {
             Some(host) => (self.domain.scheme(), host.to_string()),
             None => ("http", format!("localhost:{}", port.number)),
@@ -113,7 +139,9 @@ impl Front {
         headers.remove(PORT_HEADER);
         headers.insert("x-forwarded-proto", HeaderValue::from_static(scheme));
         headers.insert("x-forwarded-host", host.clone());
-        headers.insert(HOST, host);
+        let mask = exposure.host_mask.replace("${PORT}", &port.number.to_string());
+        let mask = HeaderValue::try_from(mask).ok().filter(|mask| !mask.is_empty());
+        headers.insert(HOST, mask.unwrap_or(host));
     }
 }
 

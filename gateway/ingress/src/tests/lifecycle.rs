@@ -45,6 +45,7 @@ async fn create_passes_on_what_was_asked_and_leaves_the_rest_to_the_scheduler() 
         worker_labels: map([("zone", "a")]),
         public_ports: vec![80],
         id: request.id.clone(),
+        exposure: None,
     };
     assert_eq!(request, expected);
 }

@@ -6,6 +6,7 @@ mod commands;
 mod connections;
 mod continuity;
 mod contract;
+mod e2b;
 mod entries;
 mod events;
 mod files;

@@ -34,7 +34,7 @@ impl History {
         let rng = &mut self.rng;
         let mut time = || rng.random_bool(0.3).then(|| rng.random_range(1..20));
         let (ttl_s, idle_suspend_s, retain_s, checkpoint_s) = (time(), time(), time(), time());
-        let (suspend_on_ttl, auto_resume, failover) = rng.random();
+        let (suspend_on_ttl, auto_resume, failover, drop_memory_on_ttl) = rng.random();
         let lifetime = Lifetime {
             ttl_s,
             suspend_on_ttl,
@@ -43,6 +43,7 @@ impl History {
             retain_s,
             checkpoint_s,
             failover,
+            drop_memory_on_ttl,
         };
         Settings { name: self.name(), lifetime, ..Settings::default() }
     }

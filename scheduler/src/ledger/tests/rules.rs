@@ -11,6 +11,7 @@ const FOREVER: Lifetime = Lifetime {
     retain_s: None,
     checkpoint_s: None,
     failover: false,
+    drop_memory_on_ttl: false,
 };
 
 fn named(name: &str) -> Settings {
@@ -313,4 +314,37 @@ fn a_tenant_cannot_name_what_is_anothers() {
         };
         assert!(found(TENANT) && !found("rival"), "{handle}");
     }
+}
+
+#[test]
+fn a_request_can_suspend_a_sandbox_and_leave_it_to_be_woken() {
+    let mut bench = with_one(FOREVER);
+    let suspension = Suspension { wakeable: Some(true), ..Suspension::default() };
+    let mint = bench.mint();
+    bench.apply(Command::Suspend(Suspend { sandbox: "a".into(), mint, suspension })).unwrap();
+    bench.succeed("a");
+    assert!(bench.get("a").wakes());
+}
+
+#[test]
+fn a_sandbox_that_drops_its_memory_at_its_ttl_is_not_woken() {
+    let lifetime = Lifetime { suspend_on_ttl: true, drop_memory_on_ttl: true, ..FOREVER };
+    let mut bench = with_one(Lifetime { ttl_s: Some(1), ..lifetime });
+    bench.pass(1);
+    bench.succeed("a");
+    let sandbox = bench.get("a");
+    assert_eq!((sandbox.state(), sandbox.wakes()), (State::Suspended, false));
+    assert_eq!(sandbox.head.machine, None);
+}
+
+#[test]
+fn a_snapshot_of_the_disk_alone_leaves_its_sandbox_the_memory_to_build_on() {
+    let mut bench = with_one(FOREVER);
+    let (mint, keep) = (bench.mint(), Keep { drop_memory: Some(true), ..Keep::default() });
+    let id = mint.snapshot.clone();
+    bench.apply(Command::TakeSnapshot(TakeSnapshot { sandbox: "a".into(), mint, keep })).unwrap();
+    bench.succeed("a");
+    let snapshot = bench.ledger.snapshots.get(&id).unwrap();
+    assert_eq!((snapshot.images.machine, snapshot.about.class), (None, None));
+    assert!(bench.get("a").head.machine.is_some());
 }

@@ -8,6 +8,7 @@ mod case;
 mod evidence;
 mod fleet_site;
 mod outbound;
+mod sdks;
 mod site;
 mod topics;
 

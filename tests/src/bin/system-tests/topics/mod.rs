@@ -7,6 +7,7 @@ mod collection;
 mod commands;
 mod confinement;
 mod credentials;
+mod e2b;
 mod files;
 mod fleet;
 mod folders;
@@ -46,6 +47,7 @@ pub fn all() -> Vec<Case> {
         network::cases(),
         policies::cases(),
         credentials::cases(),
+        e2b::cases(),
         fleet::cases(),
     ];
     topics.into_iter().flatten().collect()

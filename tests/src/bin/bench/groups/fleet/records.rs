@@ -155,7 +155,8 @@ impl Record {
     async fn time(&self, kind: Kind) -> Result<Duration> {
         let any = |among: &[String]| among.choose(&mut rand::rng()).cloned();
         let (mut client, sandbox) = (self.client.clone(), any(&self.ids).unwrap_or_default());
-        let list = ListSandboxesRequest { limit: PAGE, cursor: any(&self.cursors), filter: None };
+        let list =
+            ListSandboxesRequest { limit: PAGE, cursor: any(&self.cursors), ..Default::default() };
         timed(async {
             match kind {
                 Kind::Create => _ = create(client).await?,
@@ -178,7 +179,9 @@ async fn create(mut client: Client) -> Result<String> {
 
 async fn create_suspended(mut client: Client) -> Result<String> {
     let sandbox = create(client.clone()).await?;
-    client.suspend(request(SuspendRequest { sandbox: sandbox.clone() })).await?;
+    client
+        .suspend(request(SuspendRequest { sandbox: sandbox.clone(), ..Default::default() }))
+        .await?;
     Ok(sandbox)
 }
 

@@ -1,0 +1,199 @@
+//! Making a sandbox.
+
+use std::net::IpAddr;
+
+use axum::{
+    Extension, Json,
+    extract::{MatchedPath, State},
+};
+use coppice_proto::{
+    Code, Result, SnapshotId,
+    api::Map,
+    cluster::{
+        CreateRequest, Exposure, LifetimeChange, Sandbox, SizeChoice, create_request::Source,
+        lifetime_change::Seconds,
+    },
+};
+use http::{StatusCode, uri::Authority};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{
+    egress::{Egress, Rules},
+    snapshots,
+    unserved::{refuse_if, unserved},
+    views,
+};
+use crate::{
+    native::{Answer, Note, Noted, Sent, Shared},
+    operations::{Caller, Operations, invalid},
+    ports::PortDomain,
+};
+
+pub const TIMEOUT_S: u32 = 300;
+/// On the routes of older clients, and for a fork.
+pub const SHORT_TIMEOUT_S: u32 = 15;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct NewSandbox {
+    #[serde(rename = "templateID")]
+    template: String,
+    timeout: Option<u32>,
+    metadata: Option<Map>,
+    env_vars: Option<Map>,
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+    auto_pause: Option<bool>,
+    auto_pause_memory: Option<bool>,
+    auto_resume: Option<AutoResume>,
+    paused_retention_seconds: Option<u32>,
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_access: Option<bool>,
+    network: Option<NetworkConfig>,
+    /// Every sandbox is. A client that says no is given the token all the same, and uses it.
+    secure: Option<bool>,
+    volume_mounts: Option<Vec<Value>>,
+    mcp: Option<Value>,
+    iam: Option<Iam>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct AutoResume {
+    enabled: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Iam {
+    #[serde(default)]
+    tokens: serde_json::Map<String, Value>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct NetworkConfig {
+    allow_out: Option<Vec<String>>,
+    deny_out: Option<Vec<String>>,
+    dns_servers: Option<Vec<IpAddr>>,
+    rules: Option<Rules>,
+    egress_proxy: Option<Value>,
+    allow_public_traffic: Option<bool>,
+    expose_localhost_ports: Option<bool>,
+    mask_request_host: Option<String>,
+    https_ports: Option<Vec<u16>>,
+}
+
+pub async fn create(
+    State(operations): State<Shared>,
+    Extension(domain): Extension<PortDomain>,
+    route: MatchedPath,
+    Sent(caller, mut asked): Sent<NewSandbox>,
+) -> Answer<(StatusCode, Noted, Json<Value>)> {
+    let is_current = route.as_str().starts_with("/v2/");
+    asked.timeout.get_or_insert(if is_current { TIMEOUT_S } else { SHORT_TIMEOUT_S });
+    let source = std::mem::take(&mut asked.template);
+    let sandbox = from_source(&operations, &caller, &source, asked.translate()?).await?;
+    let handle = views::handle(&operations, &domain, &sandbox)?;
+    Ok((StatusCode::CREATED, Note::affected([&sandbox.id]), Json(handle)))
+}
+
+/// To E2B a snapshot is a kind of template, so a name may be either's. A template comes first.
+async fn from_source(
+    operations: &Operations,
+    caller: &Caller,
+    source: &str,
+    request: CreateRequest,
+) -> Result<Sandbox> {
+    let name = source.strip_suffix(":default").unwrap_or(source);
+    if !SnapshotId::could_be(name) {
+        let source = Some(Source::Template(name.to_owned()));
+        match operations.create_as(caller, CreateRequest { source, ..request.clone() }).await {
+            Err(error) if error.code == Code::NotFound => {}
+            created => return created,
+        }
+    }
+    let snapshot = snapshots::find(operations, caller, source).await?;
+    let (source, disk_only) = (Some(Source::Snapshot(snapshot.id)), snapshot.class.is_none());
+    operations.create_as(caller, CreateRequest { source, disk_only, ..request }).await
+}
+
+/// A time to live of zero is as short as one can be.
+pub fn ttl(timeout: u32) -> Option<Seconds> {
+    Some(Seconds { value: Some(timeout.max(1)) })
+}
+
+impl NewSandbox {
+    /// All but its source.
+    fn translate(self) -> Result<CreateRequest> {
+        if self.mcp.is_some() {
+            // Clients say this much themselves when a template has no gateway.
+            return Err(invalid(format!(
+                "Failed to start MCP gateway: {}",
+                unserved("one (`mcp`)")
+            )));
+        }
+        refuse_if(self.volume_mounts.is_some_and(|it| !it.is_empty()), "volumes (`volumeMounts`)")?;
+        refuse_if(self.iam.is_some_and(|it| !it.tokens.is_empty()), "identity tokens (`iam`)")?;
+        let lifetime = LifetimeChange {
+            ttl_s: self.timeout.and_then(ttl),
+            suspend_on_ttl: Some(self.auto_pause == Some(true)),
+            drop_memory_on_ttl: self.auto_pause_memory == Some(false),
+            auto_resume: Some(self.auto_resume.is_some_and(|it| it.enabled)),
+            retain_s: Some(Seconds { value: self.paused_retention_seconds }),
+            ..LifetimeChange::default()
+        };
+        if lifetime.drop_memory_on_ttl && lifetime.auto_resume == Some(true) {
+            return Err(invalid(
+                "`autoResume` needs the memory that `autoPauseMemory: false` drops",
+            ));
+        }
+        let (exposure, mut egress) = self.network.unwrap_or_default().split()?;
+        egress.allow_internet_access = self.allow_internet_access;
+        Ok(CreateRequest {
+            size: Some(SizeChoice {
+                vcpus: self.cpu_count,
+                memory_mib: self.memory_mb,
+                disk_mib: None,
+            }),
+            env: self.env_vars.unwrap_or_default(),
+            labels: self.metadata.unwrap_or_default(),
+            lifetime: Some(lifetime),
+            network: Some(egress.compile()?),
+            exposure: Some(exposure),
+            ..CreateRequest::default()
+        })
+    }
+}
+
+impl NetworkConfig {
+    /// The way in, and the way out.
+    fn split(self) -> Result<(Exposure, Egress)> {
+        let has_tls = self.https_ports.is_some_and(|ports| !ports.is_empty());
+        refuse_if(has_tls, "ports that speak TLS themselves (`httpsPorts`)")?;
+        let host_mask = self.mask_request_host.unwrap_or_default();
+        if !host_mask.is_empty() && host_mask.replace("${PORT}", "1").parse::<Authority>().is_err()
+        {
+            return Err(invalid("`maskRequestHost` must be a host, as in `example.com:${PORT}`"));
+        }
+        let exposure = Exposure {
+            public: self.allow_public_traffic != Some(false),
+            host_mask,
+            skip_loopback: self.expose_localhost_ports == Some(false),
+        };
+        let Self { allow_out, deny_out, dns_servers, rules, egress_proxy, .. } = self;
+        Ok((
+            exposure,
+            Egress {
+                allow_out,
+                deny_out,
+                dns_servers,
+                rules,
+                egress_proxy,
+                allow_internet_access: None,
+            },
+        ))
+    }
+}

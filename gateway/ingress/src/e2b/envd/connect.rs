@@ -1,0 +1,174 @@
+//! The Connect protocol with JSON: a call's request, its deadline, and its stream of answers.
+
+use std::{future::pending, pin::pin, time::Duration};
+
+use async_stream::stream;
+use axum::{
+    body::Body,
+    extract::{FromRequest, Request},
+    middleware::Next,
+    response::{IntoResponse, Response},
+};
+use bytes::Bytes;
+use coppice_proto::{Code, Error, Result};
+use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
+use http::{HeaderMap, header::CONTENT_TYPE};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::{Visit, frames};
+use crate::{
+    e2b::errors::{for_connect, is_gone},
+    limits::CONNECT_MESSAGE_BYTES,
+    native::{Answer, Failure, json, pieces, whole},
+    operations::invalid,
+};
+
+const UNARY: &str = "application/json";
+const STREAMING: &str = "application/connect+json";
+
+/// A call with one message each way.
+pub struct Unary<T>(pub Visit, pub T);
+
+/// A call that is answered with a stream.
+pub struct Call {
+    pub visit: Visit,
+    pub timeout: Option<Duration>,
+    deadline: Deadline,
+    keep_alive: Duration,
+    body: BoxStream<'static, Result<Bytes>>,
+    decoder: frames::Decoder,
+}
+
+#[derive(Clone, Copy)]
+struct Deadline(Option<Instant>);
+
+/// Holds a call to its deadline until its answer begins. A stream then does so itself.
+pub async fn within_deadline(mut request: Request, next: Next) -> Answer<Response> {
+    let deadline = Deadline(timeout(request.headers())?.map(|timeout| Instant::now() + timeout));
+    request.extensions_mut().insert(deadline);
+    tokio::select! {
+        response = next.run(request) => Ok(response),
+        error = deadline.passes() => Err(error.into()),
+    }
+}
+
+pub fn deadline_exceeded() -> Error {
+    Code::RequestTimeout.because("the call's time ran out")
+}
+
+impl Deadline {
+    async fn passes(self) -> Error {
+        match self.0 {
+            Some(deadline) => sleep_until(deadline).await,
+            None => pending().await,
+        }
+        deadline_exceeded()
+    }
+}
+
+impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Unary<T> {
+    type Rejection = Failure;
+
+    async fn from_request(mut request: Request, _: &S) -> Answer<Self> {
+        let (visit, _) = open(&mut request, UNARY)?;
+        let stall = visit.operations.limits.body_stall;
+        let body = whole(request.into_body(), CONNECT_MESSAGE_BYTES, stall).await?;
+        Ok(Self(visit, json(&body)?))
+    }
+}
+
+impl<S: Sync> FromRequest<S> for Call {
+    type Rejection = Failure;
+
+    async fn from_request(mut request: Request, _: &S) -> Answer<Self> {
+        let (visit, deadline) = open(&mut request, STREAMING)?;
+        let (limits, timeout) = (visit.operations.limits, timeout(request.headers())?);
+        let wished = number(request.headers(), "keepalive-ping-interval")?.map(Duration::from_secs);
+        // A load balancer need allow no more silence here than on a native stream.
+        let keep_alive =
+            wished.filter(|it| !it.is_zero()).unwrap_or(Duration::MAX).min(limits.keep_alive);
+        let body = pieces(request.into_body(), limits.body_stall).fuse().boxed();
+        Ok(Self { visit, timeout, deadline, keep_alive, body, decoder: frames::Decoder::default() })
+    }
+}
+
+impl Call {
+    pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        loop {
+            if let Some(message) = self.decoder.next()? {
+                return json(&message).map(Some);
+            }
+            match self.body.try_next().await? {
+                Some(piece) => self.decoder.push(&piece),
+                None => return self.decoder.finish().map(|()| None),
+            }
+        }
+    }
+
+    /// The request of a method that takes one message.
+    pub async fn only<T: DeserializeOwned>(&mut self) -> Result<T> {
+        match (self.next().await?, self.next::<serde::de::IgnoredAny>().await?) {
+            (Some(message), None) => Ok(message),
+            _ => Err(invalid("this method takes exactly one message")),
+        }
+    }
+
+    /// Sends the messages, and `keepalive` whenever they pause. An error goes in the last frame,
+    /// unless it is that the sandbox has gone: clients expect a 502 or a broken stream for that.
+    pub fn answer(
+        self,
+        messages: Result<impl Stream<Item = Result<Value>> + Send + 'static>,
+        keepalive: Value,
+    ) -> Answer<Response> {
+        let messages = match messages {
+            Err(error) if is_gone(&error) => return Err(error.into()),
+            messages => futures::stream::iter([messages]).try_flatten(),
+        };
+        let Self { deadline, keep_alive, .. } = self;
+        let frames = stream! {
+            let mut messages = pin!(messages);
+            let last = loop {
+                let next = tokio::select! {
+                    biased;
+                    error = deadline.passes() => Some(Err(error)),
+                    next = messages.next() => next,
+                    () = sleep(keep_alive) => Some(Ok(keepalive.clone())),
+                };
+                match next {
+                    Some(Ok(message)) => yield Ok(frames::message(&message)),
+                    Some(Err(error)) if is_gone(&error) => break Err(error),
+                    Some(Err(error)) => break Ok(json!({"error": for_connect(error)})),
+                    None => break Ok(json!({})),
+                }
+            };
+            yield last.map(|trailer| frames::end(&trailer));
+        };
+        Ok(([(CONTENT_TYPE, STREAMING)], Body::from_stream(frames)).into_response())
+    }
+}
+
+fn open(request: &mut Request, content_type: &str) -> Result<(Visit, Deadline)> {
+    let given = request.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
+    if given.and_then(|given| given.split(';').next()) != Some(content_type) {
+        return Err(invalid(format!("this method takes the content type {content_type}")));
+    }
+    let extensions = request.extensions_mut();
+    let context = extensions.remove().zip(extensions.remove());
+    context.ok_or_else(|| Code::Internal.because("this method has no gate"))
+}
+
+fn timeout(headers: &HeaderMap) -> Result<Option<Duration>> {
+    Ok(number(headers, "connect-timeout-ms")?.filter(|&ms| ms > 0).map(Duration::from_millis))
+}
+
+/// Of at most ten digits, as the protocol has it for a timeout.
+fn number(headers: &HeaderMap, name: &str) -> Result<Option<u64>> {
+    let parse = |value: &http::HeaderValue| {
+        let number =
+            value.to_str().ok().filter(|text| text.len() <= 10).and_then(|it| it.parse().ok());
+        number.ok_or_else(|| invalid(format!("the header `{name}` must be a whole number")))
+    };
+    headers.get(name).map(parse).transpose()
+}

@@ -1,0 +1,89 @@
+//! What E2B's own agent, envd, serves on port 49983. No guest of ours runs it: the calls end here,
+//! and become those of our agent.
+
+mod access;
+mod connect;
+mod entry;
+mod filesystem;
+mod frames;
+pub mod fuzzing;
+mod multipart;
+mod process;
+mod transfer;
+mod watch;
+
+use std::sync::Arc;
+
+use axum::{
+    Extension, Json, Router,
+    extract::Request,
+    middleware::{Next, from_fn, from_fn_with_state, map_response},
+    response::{IntoResponse, Response},
+    routing::{get, post},
+};
+use coppice_proto::{Code, api::Map};
+use http::{HeaderValue, Method, StatusCode, Uri, header};
+
+use self::access::Visit;
+use super::{errors, identity};
+use crate::{
+    native::{Failure, wrap},
+    ports::Front,
+};
+
+pub fn router(front: Arc<Front>) -> Router {
+    let admission = from_fn_with_state(Arc::clone(&front), access::admit);
+    let calls = Router::new()
+        .merge(process::routes())
+        .merge(filesystem::routes())
+        .merge(watch::routes())
+        .route_layer(from_fn(connect::within_deadline))
+        .route_layer(admission.clone())
+        .route("/process.Process/{method}", post(no_method))
+        .route("/filesystem.Filesystem/{method}", post(no_method))
+        .route_layer(map_response(errors::of_call));
+    Router::new()
+        .route("/envs", get(environment))
+        .route("/files", get(transfer::download).post(transfer::upload))
+        .route_layer(admission)
+        .route("/health", get(access::health))
+        .merge(calls)
+        .fallback(no_route)
+        .method_not_allowed_fallback(no_route)
+        .layer(map_response(errors::of_sandbox))
+        .layer(from_fn(from_any_page))
+        .layer(from_fn(wrap))
+        .with_state(front)
+}
+
+/// Pages upload to signed URLs. No cookie counts here, so a page can do only what its token lets it.
+async fn from_any_page(request: Request, next: Next) -> Response {
+    let mut response = match *request.method() {
+        Method::OPTIONS => StatusCode::NO_CONTENT.into_response(),
+        _ => next.run(request).await,
+    };
+    let allowances = [
+        (header::ACCESS_CONTROL_ALLOW_ORIGIN, "*"),
+        (header::ACCESS_CONTROL_ALLOW_HEADERS, "*, authorization"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    response
+        .headers_mut()
+        .extend(allowances.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}
+
+async fn environment(Extension(visit): Extension<Visit>) -> Json<Map> {
+    let mut variables = visit.record().env.clone();
+    variables.extend(identity(visit.record()));
+    Json(variables)
+}
+
+async fn no_method(uri: Uri) -> Response {
+    let error = Code::MethodNotAllowed.because(format!("there is no method {}", uri.path()));
+    (StatusCode::NOT_IMPLEMENTED, Failure::from(error)).into_response()
+}
+
+async fn no_route(method: Method, uri: Uri) -> Failure {
+    Code::NotFound.because(format!("port 49983 has no route {method} {}", uri.path())).into()
+}

@@ -1,0 +1,86 @@
+//! The files in a `multipart/form-data` body.
+//!
+//! The parser keeps all that it can read, and waits for the end of a part's headers without limit.
+//! So it is handed a piece of the body only when it can get no further without one.
+
+use std::{convert::Infallible, pin::pin};
+
+use async_stream::try_stream;
+use bytes::Bytes;
+use coppice_proto::{Code, Error, Result};
+use futures::{Stream, TryStreamExt, channel::mpsc};
+use multer::Multipart;
+
+use crate::operations::{Download, invalid};
+
+/// Read without the parser's making any progress. It is well over a piece and a part's headers.
+const UNPARSED_BYTES: usize = 1 << 20;
+
+pub struct Form {
+    parser: Multipart<'static>,
+    feed: Feed,
+}
+
+struct Feed {
+    body: Download,
+    to_parser: mpsc::UnboundedSender<Result<Bytes, Infallible>>,
+}
+
+impl Form {
+    pub fn new(content_type: &str, body: Download) -> Result<Self> {
+        let boundary = multer::parse_boundary(content_type).map_err(|_| {
+            invalid(
+                "an upload is `application/octet-stream`, or `multipart/form-data` with a boundary",
+            )
+        })?;
+        let (to_parser, pieces) = mpsc::unbounded();
+        Ok(Self { parser: Multipart::new(pieces, boundary), feed: Feed { body, to_parser } })
+    }
+
+    /// The next file's name and content.
+    pub async fn next_file(
+        &mut self,
+    ) -> Result<Option<(Option<String>, impl Stream<Item = Result<Bytes>>)>> {
+        let Self { parser, feed } = self;
+        let Some(mut part) = feed.serve(parser.next_field()).await? else {
+            // What follows the last boundary means nothing, but the connection is used again.
+            feed.body.try_next().await?;
+            return Ok(None);
+        };
+        if part.name() != Some("file") {
+            return Err(invalid("each part of the form must be named `file`"));
+        }
+        let name = part.file_name().map(str::to_owned);
+        let content = try_stream! {
+            while let Some(piece) = feed.serve(part.chunk()).await? {
+                yield piece;
+            }
+        };
+        Ok(Some((name, content)))
+    }
+}
+
+impl Feed {
+    async fn serve<T>(&mut self, step: impl Future<Output = multer::Result<T>>) -> Result<T> {
+        let (mut step, mut handed) = (pin!(step), 0);
+        while handed <= UNPARSED_BYTES {
+            let piece = tokio::select! {
+                biased;
+                done = &mut step => return done.map_err(malformed),
+                piece = self.body.try_next(), if !self.to_parser.is_closed() => piece?,
+            };
+            match piece {
+                Some(piece) => {
+                    handed += piece.len();
+                    _ = self.to_parser.unbounded_send(Ok(piece));
+                }
+                None => self.to_parser.close_channel(),
+            }
+        }
+        Err(Code::TooLarge.because(format!("{UNPARSED_BYTES} bytes of the form hold no file")))
+    }
+}
+
+fn malformed(error: multer::Error) -> Error {
+    invalid(format!("the form is malformed: {error}"))
+}

@@ -1,0 +1,312 @@
+//! `process.Process`. A process is a command, known by its pid or its tag for as long as it runs.
+
+use std::sync::Arc;
+
+use async_stream::try_stream;
+use axum::{Json, Router, response::Response, routing::post};
+use base64::{
+    Engine,
+    prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD},
+};
+use bytes::Bytes;
+use coppice_proto::{
+    Code, Error, Result,
+    agent::NOTE_BYTES,
+    api::{Exit, ExitReason, MAX_STDIN_BYTES, Map, RunCommand, Signal, TerminalSize},
+};
+use futures::{Stream, stream};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{
+    Visit,
+    connect::{Call, Unary, deadline_exceeded},
+};
+use crate::{
+    e2b::identity,
+    native::Answer,
+    operations::{Events, Happening, Running, invalid},
+    ports::Front,
+};
+
+pub fn routes() -> Router<Arc<Front>> {
+    Router::new()
+        .route("/process.Process/Start", post(start))
+        .route("/process.Process/Connect", post(connect))
+        .route("/process.Process/List", post(list))
+        .route("/process.Process/SendInput", post(send_input))
+        .route("/process.Process/StreamInput", post(stream_input))
+        .route("/process.Process/CloseStdin", post(close_stdin))
+        .route("/process.Process/Update", post(update))
+        .route("/process.Process/SendSignal", post(send_signal))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Start {
+    process: Config,
+    pty: Option<Pty>,
+    tag: Option<String>,
+    stdin: Option<bool>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Config {
+    cmd: String,
+    args: Vec<String>,
+    envs: Map,
+    cwd: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Pty {
+    size: TerminalSize,
+}
+
+/// What E2B knows of a process and our agent does not. The agent keeps it for us, unread.
+#[derive(Default, Serialize, Deserialize)]
+struct Note {
+    tag: Option<String>,
+    cwd: Option<String>,
+    envs: Map,
+    on_terminal: bool,
+}
+
+impl Note {
+    /// A command that the native API started has none.
+    fn of(running: &Running) -> Self {
+        serde_json::from_slice(&running.note).unwrap_or_default()
+    }
+
+    /// The variables are only for show, and are left out if they do not fit.
+    fn encode(self) -> Result<Bytes> {
+        match json!(self).to_string() {
+            text if text.len() <= NOTE_BYTES => Ok(text.into()),
+            _ if !self.envs.is_empty() => Self { envs: Map::new(), ..self }.encode(),
+            _ => Err(invalid(format!("`tag` and `cwd` are over {NOTE_BYTES} bytes together"))),
+        }
+    }
+}
+
+async fn start(mut call: Call) -> Answer<Response> {
+    let events = async {
+        let Start { process: Config { cmd, args, envs, cwd }, pty, tag, stdin } =
+            call.only().await?;
+        let (visit, on_terminal) = (&call.visit, pty.is_some());
+        let mut asked = RunCommand::argv([cmd].into_iter().chain(args)).user(&visit.user);
+        asked.env = identity(visit.record()).into_iter().chain(envs.clone()).collect();
+        asked.cwd = cwd.clone().filter(|cwd| !cwd.is_empty());
+        asked.pty = pty.map(|pty| pty.size);
+        asked.stdin_open = Some(stdin != Some(false));
+        let seconds = call.timeout.map(|timeout| timeout.as_millis().div_ceil(1000));
+        asked.timeout_s = seconds.map(|seconds| seconds.try_into().unwrap_or(u32::MAX));
+        let note = Note { tag, cwd, envs, on_terminal }.encode()?;
+        let events = visit.operations.stream_noted(&visit.caller, visit.sandbox(), asked, note);
+        Ok(messages(events.await?, on_terminal))
+    };
+    let events = events.await;
+    call.answer(events, keepalive())
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Target {
+    process: Selector,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Selector {
+    Pid(u32),
+    Tag(String),
+}
+
+async fn connect(mut call: Call) -> Answer<Response> {
+    let events = async {
+        let Target { process } = call.only().await?;
+        let visit = &call.visit;
+        let running = find(visit, &process).await?;
+        let (id, present) = (&running.command.id, Some(running.present));
+        let events = visit.operations.follow(&visit.caller, visit.sandbox(), id, present);
+        Ok(messages(events.await?, Note::of(&running).on_terminal))
+    };
+    let events = events.await;
+    call.answer(events, keepalive())
+}
+
+fn messages(mut events: Events, on_terminal: bool) -> impl Stream<Item = Result<Value>> {
+    let data = |name: &str, bytes: &[u8]| json!({"event": {"data": {name: BASE64_STANDARD.encode(bytes)}}});
+    let (stdout, stderr) = if on_terminal { ("pty", "pty") } else { ("stdout", "stderr") };
+    try_stream! {
+        yield json!({"event": {"start": {"pid": events.command().pid}}});
+        let exit = loop {
+            match events.next().await? {
+                Happening::Stdout(bytes) => yield data(stdout, &bytes),
+                Happening::Stderr(bytes) => yield data(stderr, &bytes),
+                // The protocol has no event for it, and it must not pass in silence.
+                Happening::Gap(bytes) => {
+                    let notice = format!("\n[coppice: {bytes} bytes of unread output were dropped]\n");
+                    yield data(stderr, notice.as_bytes());
+                }
+                Happening::Exit(exit) => break exit,
+            }
+        };
+        events.close();
+        let end = end(exit)?;
+        yield json!({"event": {"end": end}});
+    }
+}
+
+fn end(Exit { exit_code, signal, reason, .. }: Exit) -> Result<Value> {
+    let status = match (reason, exit_code, signal) {
+        (ExitReason::Lost, ..) => {
+            return Err(Code::SandboxFailed.because("it ended under a command"));
+        }
+        (ExitReason::Timeout, ..) => return Err(deadline_exceeded()),
+        (ExitReason::Oom, ..) => "killed for want of memory".to_owned(),
+        (_, Some(code), _) => format!("exit status {code}"),
+        (_, None, Some(9)) => "signal: killed".to_owned(),
+        (_, None, Some(15)) => "signal: terminated".to_owned(),
+        (_, None, signal) => format!("signal: {}", signal.unwrap_or_default()),
+    };
+    let error = Some(&status).filter(|_| exit_code != Some(0));
+    let (exited, exit_code) = (exit_code.is_some(), exit_code.unwrap_or(-1));
+    Ok(json!({"exitCode": exit_code, "exited": exited, "error": error, "status": status}))
+}
+
+fn keepalive() -> Value {
+    json!({"event": {"keepalive": {}}})
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Nothing {}
+
+async fn list(Unary(visit, Nothing {}): Unary<Nothing>) -> Answer<Json<Value>> {
+    let all = visit.operations.running_commands(&visit.caller, visit.sandbox(), None).await?;
+    let view = |running: &Running| {
+        let Note { tag, cwd, envs, .. } = Note::of(running);
+        let (cmd, args) = running.command.argv.split_first().unzip();
+        let config = json!({"cmd": cmd, "args": args, "envs": envs, "cwd": cwd});
+        json!({"pid": running.command.pid, "tag": tag, "config": config})
+    };
+    Ok(Json(json!({"processes": Vec::from_iter(all.iter().map(view))})))
+}
+
+/// In base64. A command has one input, whichever name the client gives it.
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Input {
+    Stdin(String),
+    Pty(String),
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SendInput {
+    process: Selector,
+    input: Input,
+}
+
+async fn send_input(Unary(visit, asked): Unary<SendInput>) -> Answer<Json<Value>> {
+    write(&visit, &find(&visit, &asked.process).await?, asked.input).await?;
+    Ok(Json(json!({})))
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase", deny_unknown_fields)]
+enum StreamInput {
+    Start { process: Selector },
+    Data { input: Input },
+    Keepalive {},
+}
+
+async fn stream_input(mut call: Call) -> Answer<Response> {
+    let done = async {
+        let mut target = None;
+        while let Some(message) = call.next().await? {
+            match (message, &target) {
+                (StreamInput::Start { process }, _) => {
+                    target = Some(find(&call.visit, &process).await?)
+                }
+                (StreamInput::Data { input }, Some(target)) => {
+                    write(&call.visit, target, input).await?
+                }
+                (StreamInput::Data { .. }, None) => return Err(invalid("`start` must come first")),
+                (StreamInput::Keepalive {}, _) => {}
+            }
+        }
+        Ok(stream::iter([Ok(json!({}))]))
+    };
+    let done = done.await;
+    call.answer(done, json!({}))
+}
+
+async fn write(visit: &Visit, running: &Running, input: Input) -> Result<()> {
+    let (Input::Stdin(text) | Input::Pty(text)) = input;
+    // Protobuf's JSON allows either alphabet, with or without padding.
+    let text = text.trim_end_matches('=').replace('-', "+").replace('_', "/");
+    let bytes =
+        BASE64_STANDARD_NO_PAD.decode(text).map_err(|_| invalid("`input` is not base64"))?;
+    let (Visit { operations, caller, .. }, id) = (visit, &running.command.id);
+    for piece in bytes.chunks(MAX_STDIN_BYTES).map(Bytes::copy_from_slice) {
+        operations.write_stdin(caller, visit.sandbox(), id, piece, false).await?;
+    }
+    Ok(())
+}
+
+async fn close_stdin(Unary(visit, Target { process }): Unary<Target>) -> Answer<Json<Value>> {
+    let id = find(&visit, &process).await?.command.id;
+    visit.operations.write_stdin(&visit.caller, visit.sandbox(), &id, Bytes::new(), true).await?;
+    Ok(Json(json!({})))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Update {
+    process: Selector,
+    pty: Option<Pty>,
+}
+
+async fn update(Unary(visit, asked): Unary<Update>) -> Answer<Json<Value>> {
+    let id = find(&visit, &asked.process).await?.command.id;
+    if let Some(Pty { size }) = asked.pty {
+        visit.operations.resize(&visit.caller, visit.sandbox(), &id, size).await?;
+    }
+    Ok(Json(json!({})))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SendSignal {
+    process: Selector,
+    signal: Signal,
+}
+
+async fn send_signal(Unary(visit, mut asked): Unary<SendSignal>) -> Answer<Json<Value>> {
+    if let Signal::Name(name) = &mut asked.signal {
+        *name = name.trim_start_matches("SIGNAL_").to_owned();
+    }
+    let id = find(&visit, &asked.process).await?.command.id;
+    match visit.operations.signal(&visit.caller, visit.sandbox(), &id, &asked.signal).await {
+        // It has ended since.
+        Err(error) if error.code == Code::Conflict => {
+            Err(Error { code: Code::NotFound, ..error }.into())
+        }
+        sent => Ok(sent.map(|()| Json(json!({})))?),
+    }
+}
+
+async fn find(visit: &Visit, selector: &Selector) -> Result<Running> {
+    let running = |pid| visit.operations.running_commands(&visit.caller, visit.sandbox(), pid);
+    let (found, sought) = match selector {
+        Selector::Pid(pid) => (running(Some(*pid)).await?.pop(), format!("pid {pid}")),
+        Selector::Tag(tag) => {
+            let is_it = |it: &Running| Note::of(it).tag.as_ref() == Some(tag);
+            (running(None).await?.into_iter().find(is_it), format!("tag {tag:.80?}"))
+        }
+    };
+    found.ok_or_else(|| Code::NotFound.because(format!("no process with the {sought} is running")))
+}

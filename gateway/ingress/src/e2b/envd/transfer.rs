@@ -1,0 +1,176 @@
+//! `/files`: downloads and uploads, passed through a piece at a time.
+
+use std::{collections::BTreeMap, io};
+
+use async_compression::{
+    Level,
+    tokio::bufread::{GzipDecoder, GzipEncoder},
+};
+use axum::{
+    Extension, Json,
+    body::Body,
+    extract::RawQuery,
+    response::{IntoResponse, Response},
+};
+use bytes::Bytes;
+use coppice_proto::{Code, Error, Result, limits::CHUNK_BYTES};
+use futures::{Stream, StreamExt, TryStreamExt};
+use http::{
+    HeaderMap, HeaderName,
+    header::{ACCEPT_ENCODING, CONTENT_DISPOSITION, CONTENT_ENCODING, CONTENT_TYPE},
+};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufRead, AsyncRead};
+use tokio_util::io::{ReaderStream, StreamReader};
+
+use super::{Visit, entry, multipart::Form};
+use crate::{
+    limits::{FILE_METADATA_BYTES, FORM_FILES, LISTING_BYTES},
+    native::{Answer, Fields, FromQuery, files, pieces, query, ranges},
+    operations::{Content, Download, invalid},
+};
+
+const METADATA_HEADER: &str = "x-metadata-";
+
+pub struct FileQuery {
+    pub path: Option<String>,
+    pub username: Option<String>,
+    pub signature: Option<String>,
+    /// In seconds since 1970.
+    pub expiry: Option<i64>,
+}
+
+impl FromQuery for FileQuery {
+    fn take(fields: &mut Fields) -> Result<Self> {
+        Ok(Self {
+            path: fields.optional::<String>("path")?.filter(|path| !path.is_empty()),
+            username: fields.optional("username")?,
+            signature: fields.optional("signature")?,
+            expiry: fields.optional("signature_expiration")?,
+        })
+    }
+}
+
+pub async fn download(
+    Extension(visit): Extension<Visit>,
+    RawQuery(query): RawQuery,
+    headers: HeaderMap,
+) -> Answer<Response> {
+    let path = path_in(query)?.ok_or_else(no_path)?;
+    let (Visit { operations, caller, .. }, at) = (&visit, visit.at(&path));
+    let name = utf8_percent_encode(path.rsplit('/').next().unwrap_or_default(), NON_ALPHANUMERIC);
+    // The guest's content is never shown as a page, since this may be the API's own origin.
+    let name = [(CONTENT_DISPOSITION, format!("attachment; filename*=UTF-8''{name}"))];
+    if let Some(range) = ranges::wanted(&headers) {
+        let portion = operations.download_range(caller, visit.sandbox(), at, range).await?;
+        return Ok((name, ranges::send(portion)).into_response());
+    }
+    let (_, file) = operations.download(caller, visit.sandbox(), Content::File, at).await?;
+    // Most clients accept gzip among others unasked. One that names it alone was told to.
+    if text(&headers, ACCEPT_ENCODING) == "gzip" {
+        let file = read(GzipEncoder::with_quality(reader(file), Level::Fastest));
+        let file = files::send("application/octet-stream", file);
+        return Ok((name, [(CONTENT_ENCODING, "gzip")], file).into_response());
+    }
+    Ok((name, files::send("application/octet-stream", file)).into_response())
+}
+
+pub async fn upload(
+    Extension(visit): Extension<Visit>,
+    RawQuery(query): RawQuery,
+    headers: HeaderMap,
+    body: Body,
+) -> Answer<Json<Vec<Value>>> {
+    let (path, attributes) = (path_in(query)?, attributes(&headers)?);
+    let body = pieces(body, visit.operations.limits.body_stall).boxed();
+    let body = match text(&headers, CONTENT_ENCODING) {
+        "" | "identity" => body,
+        "gzip" => {
+            let mut decoder = GzipDecoder::new(reader(body));
+            decoder.multiple_members(true);
+            read(decoder)
+        }
+        other => {
+            return Err(invalid(format!("`Content-Encoding` is {other:.40?}; use gzip")).into());
+        }
+    };
+    let content_type = text(&headers, CONTENT_TYPE);
+    if content_type.starts_with("application/octet-stream") {
+        return Ok(Json(vec![write(&visit, &path.ok_or_else(no_path)?, &attributes, body).await?]));
+    }
+
+    let (mut form, mut written, mut bytes) = (Form::new(content_type, body)?, Vec::new(), 0);
+    while let Some((name, content)) = form.next_file().await? {
+        if written.len() == FORM_FILES || bytes > LISTING_BYTES {
+            let message = format!("a form may have {FORM_FILES} files; send the rest in another");
+            return Err(Code::TooLarge.because(message).into());
+        }
+        if path.is_some() && !written.is_empty() {
+            return Err(invalid("`path` names one file, and the form has more").into());
+        }
+        let path = path.clone().or(name).filter(|path| !path.is_empty()).ok_or_else(no_path)?;
+        let view = write(&visit, &path, &attributes, content).await?;
+        bytes += view.to_string().len();
+        written.push(view);
+    }
+    Ok(Json(written))
+}
+
+/// An upload makes a new file, so the old one's metadata goes with it.
+async fn write(
+    visit: &Visit,
+    path: &str,
+    attributes: &BTreeMap<String, Bytes>,
+    content: impl Stream<Item = Result<Bytes>>,
+) -> Result<Value> {
+    let (Visit { operations, caller, .. }, sandbox) = (visit, visit.sandbox());
+    operations.upload(caller, sandbox, Content::File, visit.at(path), content).await?;
+    let file =
+        operations.set_attributes(caller, sandbox, visit.at(path), attributes.clone()).await?;
+    let mut view = json!({"name": entry::name(&file), "path": file.path, "type": "file"});
+    if !attributes.is_empty() {
+        view["metadata"] = json!(entry::metadata(&file));
+    }
+    Ok(view)
+}
+
+fn attributes(headers: &HeaderMap) -> Result<BTreeMap<String, Bytes>> {
+    let attributes = headers.iter().filter_map(|(name, value)| {
+        let key = name.as_str().strip_prefix(METADATA_HEADER)?;
+        Some((format!("{}{key}", entry::METADATA_PREFIX), Bytes::copy_from_slice(value.as_bytes())))
+    });
+    let attributes: BTreeMap<_, _> = attributes.collect();
+    if attributes.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>()
+        > FILE_METADATA_BYTES
+    {
+        return Err(invalid(format!(
+            "a file's metadata is over its limit of {FILE_METADATA_BYTES} bytes"
+        )));
+    }
+    Ok(attributes)
+}
+
+fn path_in(query: Option<String>) -> Result<Option<String>> {
+    Ok(query::parse::<FileQuery>(&query.unwrap_or_default())?.path)
+}
+
+fn no_path() -> Error {
+    invalid("the query needs a `path`")
+}
+
+fn text(headers: &HeaderMap, name: HeaderName) -> &str {
+    headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
+
+fn reader(pieces: Download) -> impl AsyncBufRead {
+    StreamReader::new(pieces.map_err(io::Error::other))
+}
+
+fn read(coder: impl AsyncRead + Send + 'static) -> Download {
+    let pieces = ReaderStream::with_capacity(coder, CHUNK_BYTES);
+    let ours = |error: io::Error| {
+        error.downcast().unwrap_or_else(|error| invalid(format!("the body is not gzip: {error}")))
+    };
+    pieces.map_err(ours).boxed()
+}

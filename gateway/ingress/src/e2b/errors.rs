@@ -1,0 +1,76 @@
+//! Errors in the forms that E2B's clients read. They tell some apart by the words of the message.
+
+use axum::{Json, response::Response};
+use coppice_proto::{Code, Error};
+use http::StatusCode;
+use serde_json::{Value, json};
+
+use crate::native::explain;
+
+/// For a sandbox that has been deleted, or that never was.
+pub fn missing(sandbox: &str) -> Error {
+    Code::SandboxFailed.because(format!("there is no sandbox {sandbox}"))
+}
+
+/// Whether it says that the sandbox is not running.
+pub fn is_gone(error: &Error) -> bool {
+    matches!(error.code, Code::SandboxPaused | Code::SandboxSuspended | Code::SandboxFailed)
+}
+
+pub async fn of_control(mut response: Response) -> Response {
+    let Some(error) = response.extensions_mut().remove::<Error>() else { return response };
+    let status = response.status().as_u16();
+    explain(response, error, |Error { code, message }| {
+        Json(json!({"code": status, "message": message, "error_code": code.name()}))
+    })
+}
+
+/// For a request that was made of a sandbox.
+pub async fn of_sandbox(mut response: Response) -> Response {
+    let Some(error) = response.extensions_mut().remove::<Error>() else { return response };
+    let (status, error) = in_e2bs_words(response.status(), error);
+    *response.status_mut() = status;
+    explain(response, error, |error| {
+        Json(json!({"code": status.as_u16(), "message": error.message}))
+    })
+}
+
+/// For a call of the Connect protocol that is refused before any stream begins.
+pub async fn of_call(mut response: Response) -> Response {
+    let Some(error) = response.extensions_mut().remove::<Error>() else { return response };
+    let (status, error) = in_e2bs_words(response.status(), error);
+    *response.status_mut() = status;
+    explain(response, error, |error| Json(for_connect(error)))
+}
+
+pub fn for_connect(error: Error) -> Value {
+    let (_, Error { code, message }) = in_e2bs_words(StatusCode::OK, error);
+    let code = match (code, code.http_status()) {
+        (Code::NameTaken, _) => "already_exists",
+        (Code::SandboxPaused | Code::SandboxSuspended | Code::SandboxFailed, _) => "unavailable",
+        (_, 400) => "invalid_argument",
+        (_, 401) => "unauthenticated",
+        (_, 403) => "permission_denied",
+        (_, 404) => "not_found",
+        (_, 405) => "unimplemented",
+        (_, 408) => "deadline_exceeded",
+        (_, 409) => "failed_precondition",
+        (_, 413 | 429 | 507) => "resource_exhausted",
+        (_, 502 | 503) => "unavailable",
+        _ => "internal",
+    };
+    json!({"code": code, "message": message})
+}
+
+fn in_e2bs_words(status: StatusCode, error: Error) -> (StatusCode, Error) {
+    let said = |words: &str| error.code.because(format!("{words}: {error}"));
+    match error.code {
+        _ if is_gone(&error) => (StatusCode::BAD_GATEWAY, said("The sandbox was not found")),
+        Code::PortClosed => (status, said("The sandbox is running but port is not open")),
+        // The agent has no code for this, and the ones in old snapshots never will.
+        Code::InvalidRequest if error.message.starts_with("there is no user ") => {
+            (StatusCode::UNAUTHORIZED, Error { code: Code::Unauthorized, ..error })
+        }
+        _ => (status, error),
+    }
+}

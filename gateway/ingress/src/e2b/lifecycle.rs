@@ -1,0 +1,179 @@
+//! Timeouts, pausing, connecting and forking. E2B's pause is a suspend, and its fork a branch.
+
+use axum::{Extension, Json, Router, extract::State, routing::post};
+use coppice_proto::{
+    Code, Error, Result,
+    api::{ResumeSandbox, Timestamp, UpdateSandbox},
+    cluster::{self, BranchRequest, LifetimeChange, Sandbox, SuspendRequest},
+};
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{
+    create::{SHORT_TIMEOUT_S, TIMEOUT_S, ttl},
+    sandboxes::live,
+    views,
+};
+use crate::{
+    native::{Answer, Note, Noted, Path, Sent, Shared},
+    operations::{Caller, Operations},
+    ports::PortDomain,
+};
+
+pub fn routes() -> Router<Shared> {
+    Router::new()
+        .route("/sandboxes/{id}/timeout", post(set_timeout))
+        .route("/sandboxes/{id}/pause", post(pause))
+        .route("/sandboxes/{id}/connect", post(connect))
+        .route("/v2/sandboxes/{id}/connect", post(connect))
+        .route("/sandboxes/{id}/fork", post(fork))
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Timeout {
+    timeout: u32,
+}
+
+async fn set_timeout(
+    State(operations): State<Shared>,
+    Path(id): Path<String>,
+    Sent(caller, Timeout { timeout }): Sent<Timeout>,
+) -> Answer<StatusCode> {
+    let sandbox = running(&operations, &caller, id).await?;
+    let lifetime = sandbox.lifetime.unwrap_or_default();
+    // Zero is not kept as its time to live, or it would end again each time that it was woken.
+    match timeout {
+        0 if lifetime.suspend_on_ttl => {
+            suspend(&operations, &caller, sandbox, lifetime.drop_memory_on_ttl).await?
+        }
+        0 => operations.delete_sandbox(&caller, sandbox.id).await?,
+        _ => live_for(&operations, &caller, &sandbox, timeout).await?,
+    }
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Pause {
+    memory: Option<bool>,
+    require_healthy_guest: Option<bool>,
+}
+
+async fn pause(
+    State(operations): State<Shared>,
+    Path(id): Path<String>,
+    Sent(caller, asked): Sent<Pause>,
+) -> Answer<StatusCode> {
+    let sandbox = live(&operations, &caller, id).await?;
+    // One that is still being saved is waited for, so that the answer means that it is safe.
+    if sandbox.state() == cluster::State::Suspended {
+        return Err(is_paused(&sandbox).into());
+    }
+    if asked.require_healthy_guest == Some(true) {
+        let answer = operations.metrics(&caller.aside(), &sandbox.id).await;
+        answer.map_err(|error| Error { code: Code::Unavailable, ..error })?;
+    }
+    suspend(&operations, &caller, sandbox, asked.memory == Some(false)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Connect {
+    timeout: Option<u32>,
+    memory: Option<bool>,
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+}
+
+async fn connect(
+    State(operations): State<Shared>,
+    Extension(domain): Extension<PortDomain>,
+    Path(id): Path<String>,
+    Sent(caller, asked): Sent<Connect>,
+) -> Answer<(StatusCode, Json<Value>)> {
+    let mut sandbox = live(&operations, &caller, id).await?;
+    if sandbox.state() == cluster::State::Suspending {
+        // Whether it keeps its memory is known only once it is saved.
+        suspend(&operations, &caller.aside(), sandbox.clone(), false).await?;
+        sandbox = live(&operations, &caller, sandbox.id).await?;
+    }
+    let (paused, timeout) = (views::is_paused(&sandbox), asked.timeout.unwrap_or(TIMEOUT_S));
+    let end_ms = Timestamp::now().unix_ms() + u64::from(timeout) * 1000;
+    // It never shortens a life, and so gives none to a sandbox that has no limit.
+    let is_limited = sandbox.lifetime.is_some_and(|lifetime| lifetime.ttl_s.is_some());
+    if is_limited && sandbox.expires_unix_ms.is_none_or(|expiry_ms| expiry_ms < end_ms) {
+        live_for(&operations, &caller, &sandbox, timeout).await?;
+    }
+    let boots = paused && (asked.memory == Some(false) || views::is_disk_alone(&sandbox));
+    let mut resume = ResumeSandbox::default().disk_only(boots);
+    (resume.vcpus, resume.memory_mib) = (asked.cpu_count, asked.memory_mb);
+    if paused || resume.vcpus.or(resume.memory_mib).is_some() {
+        operations.resume(&caller, sandbox.id.clone(), resume).await?;
+        sandbox = live(&operations, &caller, sandbox.id).await?;
+    }
+    let status = if paused { StatusCode::CREATED } else { StatusCode::OK };
+    Ok((status, Json(views::handle(&operations, &domain, &sandbox)?)))
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Fork {
+    count: Option<u32>,
+    timeout: Option<u32>,
+}
+
+async fn fork(
+    State(operations): State<Shared>,
+    Extension(domain): Extension<PortDomain>,
+    Path(id): Path<String>,
+    Sent(caller, asked): Sent<Fork>,
+) -> Answer<(StatusCode, Noted, Json<Vec<Value>>)> {
+    let source = running(&operations, &caller, id).await?;
+    let ttl_s = ttl(asked.timeout.unwrap_or(SHORT_TIMEOUT_S));
+    let request = BranchRequest {
+        sandbox: source.id,
+        count: asked.count.unwrap_or(1),
+        lifetime: Some(LifetimeChange { ttl_s, ..LifetimeChange::default() }),
+        exposure: source.exposure,
+        ..BranchRequest::default()
+    };
+    let routes = operations.branch_as(&caller, request).await?.items;
+    let forks: Vec<_> = routes.into_iter().filter_map(|route| route.sandbox).collect();
+    let handle = |fork| Ok(json!({"sandbox": views::handle(&operations, &domain, fork)?}));
+    let handles = forks.iter().map(handle).collect::<Result<_>>()?;
+    Ok((StatusCode::CREATED, Note::affected(forks.iter().map(|fork| &fork.id)), Json(handles)))
+}
+
+async fn running(operations: &Operations, caller: &Caller, id: String) -> Result<Sandbox> {
+    let sandbox = live(operations, caller, id).await?;
+    if views::is_paused(&sandbox) { Err(is_paused(&sandbox)) } else { Ok(sandbox) }
+}
+
+fn is_paused(sandbox: &Sandbox) -> Error {
+    Code::Conflict.because(format!("sandbox {} is paused; connect to it first", sandbox.id))
+}
+
+async fn live_for(
+    operations: &Operations,
+    caller: &Caller,
+    sandbox: &Sandbox,
+    timeout: u32,
+) -> Result<()> {
+    let patch = UpdateSandbox::default().ttl_s(timeout.max(1));
+    operations.update_sandbox(&caller.aside(), sandbox.id.clone(), patch).await.map(drop)
+}
+
+/// To E2B it makes no difference who paused a sandbox: `autoResume` wakes it.
+async fn suspend(
+    operations: &Operations,
+    caller: &Caller,
+    sandbox: Sandbox,
+    drop_memory: bool,
+) -> Result<()> {
+    let request = SuspendRequest { sandbox: sandbox.id, drop_memory, wakeable: true };
+    operations.suspend_as(caller, request).await.map(drop)
+}

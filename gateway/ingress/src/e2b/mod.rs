@@ -1,0 +1,109 @@
+//! The front for E2B's clients. Like the native one, it translates and delegates to `Operations`.
+//!
+//! | A request | Shows | Goes to |
+//! |---|---|---|
+//! | for port 49983, where E2B has its own agent | the sandbox's access token | [`envd`] |
+//! | for another port, with E2B's headers | a token, or none | [`ports`] |
+//! | for one of E2B's routes on the API's own name | an API key | [`control`] |
+
+mod create;
+mod egress;
+mod envd;
+mod errors;
+mod lifecycle;
+mod paging;
+mod ports;
+mod sandboxes;
+mod secrets;
+mod snapshots;
+mod tokens;
+mod unserved;
+mod usage;
+mod views;
+
+use std::sync::Arc;
+
+use axum::{Router, extract::Request, middleware};
+use coppice_proto::{
+    Code, Result,
+    api::{Map, PORT_HEADER, SANDBOX_HEADER},
+    cluster::Sandbox,
+};
+use http::{Method, Uri, uri::Authority};
+use tower::ServiceExt;
+
+pub use self::envd::fuzzing;
+use crate::{
+    audit::AuditLog,
+    native::{Failure, Gate, Shared, gate, wrap},
+    operations::Port,
+    ports::Front,
+};
+
+const SANDBOX_ID: &str = "e2b-sandbox-id";
+const SANDBOX_PORT: &str = "e2b-sandbox-port";
+const ENVD_PORT: &str = "49983";
+
+/// The control plane.
+pub fn control(operations: Shared, audit_log: Arc<AuditLog>) -> Router {
+    let gate = Arc::new(Gate::for_e2b(Arc::clone(&operations), audit_log));
+    let keyed = Router::new()
+        .merge(sandboxes::routes())
+        .merge(lifecycle::routes())
+        .merge(usage::routes())
+        .merge(snapshots::routes())
+        .merge(secrets::routes());
+    let open = unserved::routes();
+    open.merge(keyed.route_layer(middleware::from_fn_with_state(gate, gate::pass)))
+        .method_not_allowed_fallback(wrong_method)
+        .layer(middleware::map_response(errors::of_control))
+        .layer(middleware::from_fn(wrap))
+        .with_state(operations)
+}
+
+/// Serves the requests that E2B's clients make of a sandbox, and passes the others to `rest`.
+pub fn in_front_of(rest: Router, front: Arc<Front>) -> Router {
+    let (envd, ports) = (envd::router(Arc::clone(&front)), ports::router(Arc::clone(&front)));
+    Router::new().fallback_service(tower::service_fn(move |request: Request| {
+        let has = |header| request.headers().contains_key(header);
+        let router = match addressee(&front, &request) {
+            Some(Ok((port, _))) if port.number.to_string() == ENVD_PORT => &envd,
+            Some(_) if has(SANDBOX_ID) || has(tokens::TRAFFIC_HEADER) => &ports,
+            // On one port, a signed URL names no sandbox.
+            None if request.uri().path() == "/files"
+                && !has(SANDBOX_HEADER)
+                && !has(PORT_HEADER) =>
+            {
+                &envd
+            }
+            _ => &rest,
+        };
+        router.clone().oneshot(request)
+    }))
+}
+
+/// The port that a request names, and its host if it does so by that. The host comes first, so that
+/// a page cannot show another sandbox's under its own origin.
+fn addressee(front: &Front, request: &Request) -> Option<Result<(Port, Option<Authority>)>> {
+    if let Some((port, host)) = front.by_host(request) {
+        return Some(Ok((port, Some(host))));
+    }
+    let text = |name| Some(String::from_utf8_lossy(request.headers().get(name)?.as_bytes()));
+    let (sandbox, number) = (text(SANDBOX_ID)?, text(SANDBOX_PORT));
+    Some(Port::parse(&sandbox, number.as_deref().unwrap_or(ENVD_PORT)).map(|port| (port, None)))
+}
+
+/// The variables by which a program finds that it is in one of E2B's sandboxes.
+fn identity(sandbox: &Sandbox) -> Map {
+    [
+        ("E2B_SANDBOX", "true"),
+        ("E2B_SANDBOX_ID", &sandbox.id),
+        ("E2B_TEMPLATE_ID", &sandbox.template),
+    ]
+    .map(|(name, value)| (name.to_owned(), value.to_owned()))
+    .into()
+}
+
+async fn wrong_method(method: Method, uri: Uri) -> Failure {
+    Code::MethodNotAllowed.because(format!("{} does not take {method}", uri.path())).into()
+}

@@ -1,0 +1,96 @@
+//! Who gets to a sandbox's other ports with E2B's headers. [`crate::ports`] carries the request.
+
+use std::sync::Arc;
+
+use axum::{
+    Extension, Router,
+    extract::{Request, State},
+    middleware,
+    response::Response,
+};
+use base64::{Engine, prelude::BASE64_STANDARD as BASE64};
+use coppice_proto::{Code, Error, cluster::Sandbox};
+use http::HeaderValue;
+
+use super::{
+    SANDBOX_ID, SANDBOX_PORT, addressee, errors, identity,
+    tokens::{ACCESS_HEADER, TRAFFIC_HEADER, Token},
+};
+use crate::{
+    native::{Answer, Traceparent, wrap},
+    operations::{Pass, invalid},
+    ports::Front,
+};
+
+/// Tells the interpreter the sandbox's variables, as base64 of a JSON object. It started with its
+/// template, before there were any.
+const ENV_HEADER: &str = "coppice-sandbox-env";
+
+pub fn router(front: Arc<Front>) -> Router {
+    Router::new()
+        .fallback(serve)
+        .layer(middleware::map_response(errors::of_sandbox))
+        .layer(middleware::from_fn(wrap))
+        .with_state(front)
+}
+
+async fn serve(
+    State(front): State<Arc<Front>>,
+    Extension(Traceparent(trace)): Extension<Traceparent>,
+    mut request: Request,
+) -> Answer<Response> {
+    let (port, host) =
+        addressee(&front, &request).ok_or_else(|| invalid("it names no sandbox"))??;
+    let (id, signer) = (port.sandbox.as_str(), front.operations.signer()?);
+    let [access, traffic] =
+        [Token::Access, Token::Traffic].map(|it| it.is_in(request.headers(), &signer, id));
+    let found = front.operations.locate(&port.sandbox, access || traffic).await?;
+    // A stranger learns nothing of a sandbox that the native API made.
+    let found =
+        found.filter(|it| access || traffic || it.sandbox.exposure.is_some() || port.is_public(it));
+    let placement = found.ok_or_else(|| errors::missing(id))?;
+
+    let is_open = placement.sandbox.exposure.as_ref().is_some_and(|exposure| exposure.public);
+    if !(access || port.is_public(&placement)) {
+        if !(traffic || is_open) {
+            let advice = "this sandbox's ports need its token in `E2B-Traffic-Access-Token`";
+            return Err(Code::Forbidden.because(advice).into());
+        }
+        if port.is_interpreter() && !runs_no_code(request.uri().path()) {
+            let advice = "the code interpreter needs the sandbox's token in `X-Access-Token`";
+            return Err(Code::Unauthorized.because(advice).into());
+        }
+    }
+
+    let headers = request.headers_mut();
+    // A server may have an `X-Access-Token` of its own, which must get through.
+    let ours = [SANDBOX_ID, SANDBOX_PORT, TRAFFIC_HEADER].into_iter();
+    ours.chain(access.then_some(ACCESS_HEADER)).for_each(|name| drop(headers.remove(name)));
+    if port.is_interpreter() {
+        headers.insert(ENV_HEADER, environment(&placement.sandbox));
+    }
+    let pass = Pass::granted(port, &placement, trace);
+    Ok(front.carry(&pass, host, request).await.map_err(|error| match error.code {
+        Code::NotFound => Error { code: Code::SandboxFailed, ..error },
+        _ => error,
+    })?)
+}
+
+/// The interpreter's routes on which clients send no access token. Any other spelling needs one.
+fn runs_no_code(path: &str) -> bool {
+    let is_id = |id: &str| {
+        !id.is_empty() && id.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
+    };
+    match path.split('/').collect::<Vec<_>>()[..] {
+        ["", "health" | "contexts"] => true,
+        ["", "contexts", id] | ["", "contexts", id, "restart"] => is_id(id),
+        _ => false,
+    }
+}
+
+fn environment(sandbox: &Sandbox) -> HeaderValue {
+    let mut variables = sandbox.env.clone();
+    variables.extend(identity(sandbox));
+    let encoded = BASE64.encode(serde_json::json!(variables).to_string());
+    encoded.try_into().expect("base64 fits a header")
+}

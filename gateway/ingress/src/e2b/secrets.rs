@@ -1,0 +1,152 @@
+//! `/secrets`. They are the tenant's own, and E2B's clients see those whose names are in lower case.
+
+use axum::{Json, Router, extract::State, response::Response, routing::get};
+use coppice_proto::{
+    Code, Result,
+    api::{Map, Timestamp},
+    cluster::{PutSecretRequest, Secret, SecretValue, put_secret_request::Labels},
+    network::ANY_HOST,
+};
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{
+    paging::{self, Paged},
+    unserved::refuse_if,
+};
+use crate::{
+    native::{Answer, Asked, Fields, FromQuery, Note, Noted, Path, Sent, Shared},
+    operations::{Caller, Operations, invalid},
+};
+
+/// A secret's id is its name after this.
+const ID_PREFIX: &str = "sec_";
+
+pub fn routes() -> Router<Shared> {
+    Router::new()
+        .route("/secrets", get(list).post(create))
+        .route("/secrets/{id}", get(show).post(replace).delete(remove))
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct NewSecret {
+    name: String,
+    value: Value,
+    metadata: Option<Map>,
+    randomized_placeholder: Option<bool>,
+}
+
+async fn create(
+    State(operations): State<Shared>,
+    Sent(caller, asked): Sent<NewSecret>,
+) -> Answer<(StatusCode, Noted, Json<Value>)> {
+    refuse_if(asked.randomized_placeholder == Some(true), "`randomizedPlaceholder`")?;
+    let name = asked.name.to_ascii_lowercase();
+    if name.starts_with(ID_PREFIX) {
+        return Err(invalid(format!("`name` cannot begin with {ID_PREFIX}, as ids do")).into());
+    }
+    // In E2B it is the rules alone that say where a secret goes.
+    let request = setting(name, vec![ANY_HOST.into()], asked.value, asked.metadata)?;
+    let secret =
+        operations.put_secret(&caller, PutSecretRequest { only_new: true, ..request }).await?;
+    Ok((StatusCode::CREATED, Note::target(&secret.name), Json(view(&secret))))
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NewVersion {
+    value: Value,
+    metadata: Option<Map>,
+}
+
+async fn replace(
+    State(operations): State<Shared>,
+    Path(handle): Path<String>,
+    Sent(caller, asked): Sent<NewVersion>,
+) -> Answer<Json<Value>> {
+    let Secret { name, hosts, .. } = find(&operations, &caller, &handle).await?;
+    let request = setting(name, hosts, asked.value, asked.metadata)?;
+    Ok(Json(view(&operations.put_secret(&caller, request).await?)))
+}
+
+async fn list(
+    State(operations): State<Shared>,
+    Asked(caller, Paged(paging)): Asked<Paged>,
+) -> Answer<Response> {
+    let limit = paging.checked_limit()? as usize;
+    let (mut secrets, from) =
+        (operations.secret_records(&caller).await?, paging.cursor.unwrap_or_default());
+    secrets.retain(|secret| secret.name >= from && secret.name == secret.name.to_ascii_lowercase());
+    let next = secrets.get(limit).map(|secret| secret.name.clone());
+    Ok(paging::answer(secrets.iter().take(limit).map(view), next))
+}
+
+struct WithPlaceholder(bool);
+
+impl FromQuery for WithPlaceholder {
+    fn take(fields: &mut Fields) -> Result<Self> {
+        Ok(Self(fields.optional("includePlaceholder")?.unwrap_or(true)))
+    }
+}
+
+async fn show(
+    State(operations): State<Shared>,
+    Path(handle): Path<String>,
+    Asked(caller, WithPlaceholder(wanted)): Asked<WithPlaceholder>,
+) -> Answer<Json<Value>> {
+    let mut view = view(&find(&operations, &caller, &handle).await?);
+    if let Some(fields) = view.as_object_mut().filter(|_| !wanted) {
+        fields.remove("placeholder");
+    }
+    Ok(Json(view))
+}
+
+async fn remove(
+    State(operations): State<Shared>,
+    Path(handle): Path<String>,
+    Asked(caller, ()): Asked,
+) -> Answer<StatusCode> {
+    operations.delete_secret(&caller, name_of(&handle)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+fn name_of(handle: &str) -> String {
+    handle.strip_prefix(ID_PREFIX).unwrap_or(handle).to_ascii_lowercase()
+}
+
+async fn find(operations: &Operations, caller: &Caller, handle: &str) -> Result<Secret> {
+    let (name, all) = (name_of(handle), operations.secret_records(&caller.aside()).await?);
+    let found = all.into_iter().find(|secret| secret.name == name);
+    found.ok_or_else(|| Code::NotFound.because(format!("there is no secret `{name:.80}`")))
+}
+
+/// Takes the value as any JSON, since serde's own error would quote one of the wrong type.
+fn setting(
+    name: String,
+    hosts: Vec<String>,
+    value: Value,
+    metadata: Option<Map>,
+) -> Result<PutSecretRequest> {
+    let Value::String(value) = value else { return Err(invalid("`value` must be a string")) };
+    let labels = metadata.map(|value| Labels { value });
+    Ok(PutSecretRequest {
+        secret: Some(SecretValue { name, value, hosts }),
+        labels,
+        only_new: false,
+    })
+}
+
+fn view(secret: &Secret) -> Value {
+    json!({
+        "secretID": format!("{ID_PREFIX}{}", secret.name),
+        "name": secret.name,
+        "currentVersion": u64::from(secret.replacements) + 1,
+        "metadata": secret.labels,
+        "createdAt": Timestamp::from_unix_ms(secret.created_unix_ms),
+        "updatedAt": Timestamp::from_unix_ms(secret.updated_unix_ms),
+        "placeholder": format!("${{e2b.secrets.{}}}", secret.name),
+        "randomizedPlaceholder": false,
+    })
+}

@@ -1,0 +1,150 @@
+//! Snapshots. E2B names one `name:tag` and lets a later one take the name over, which a snapshot's
+//! own name does not allow. So the two parts are labels, and the newest to have both is meant.
+
+use axum::{
+    Json, Router,
+    extract::State,
+    response::Response,
+    routing::{self, get, post},
+};
+use coppice_proto::{
+    Code, Result, SnapshotId,
+    api::{Map, Snapshot},
+    cluster::{CreateSnapshotRequest, ListSnapshotsRequest, snapshot::Kind},
+};
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::paging::{self, Paged};
+use crate::{
+    native::{Answer, Asked, Fields, FromQuery, Note, Noted, Path, Sent, Shared},
+    operations::{Caller, Operations, invalid},
+};
+
+const NAME_LABEL: &str = "e2b.name";
+const TAG_LABEL: &str = "e2b.tag";
+const DEFAULT_TAG: &str = "default";
+
+pub fn routes() -> Router<Shared> {
+    Router::new()
+        .route("/sandboxes/{id}/snapshots", post(take))
+        .route("/snapshots", get(list))
+        .route("/templates/{id}", routing::delete(remove))
+}
+
+/// By its id or either kind of name, with or without a tag.
+pub async fn find(operations: &Operations, caller: &Caller, handle: &str) -> Result<Snapshot> {
+    let (caller, (name, tag)) = (caller.aside(), split(handle));
+    if !SnapshotId::could_be(name)
+        && let Some(newest) = named(operations, &caller, handle).await?.into_iter().next()
+    {
+        return Ok(newest);
+    }
+    let missing =
+        || Code::NotFound.because(format!("there is no template or snapshot {handle:.80}"));
+    match operations.snapshot(&caller, name.to_owned()).await {
+        Ok(snapshot) if tag == DEFAULT_TAG => Ok(snapshot),
+        Err(error) if error.code != Code::NotFound => Err(error),
+        _ => Err(missing()),
+    }
+}
+
+pub async fn delete(operations: &Operations, caller: &Caller, handle: &str) -> Result<()> {
+    operations.delete_snapshot(caller, find(operations, caller, handle).await?.id).await
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NewSnapshot {
+    name: Option<String>,
+    memory: Option<bool>,
+}
+
+async fn take(
+    State(operations): State<Shared>,
+    Path(sandbox): Path<String>,
+    Sent(caller, NewSnapshot { name, memory }): Sent<NewSnapshot>,
+) -> Answer<(StatusCode, Noted, Json<Value>)> {
+    if let Some((name, tag)) = name.as_deref().map(split)
+        && (name.is_empty() || tag.is_empty() || SnapshotId::could_be(name))
+    {
+        return Err(invalid("`name` must be `name` or `name:tag`, and not look like an id").into());
+    }
+    let labels = name.as_deref().map(labels).unwrap_or_default();
+    let drop_memory = memory == Some(false);
+    let request = CreateSnapshotRequest { sandbox, labels, drop_memory, ..Default::default() };
+    let snapshot = operations.snapshot_as(&caller, request).await?;
+    let mut affected = vec![snapshot.id.clone()];
+    if let Some(name) = name {
+        let all = named(&operations, &caller.aside(), &name).await?;
+        for former in all.into_iter().skip_while(|it| it.id != snapshot.id).skip(1) {
+            match operations.delete_snapshot(&caller.aside(), former.id.clone()).await {
+                Err(error) if error.code != Code::NotFound => return Err(error.into()),
+                _ => affected.push(former.id),
+            }
+        }
+    }
+    Ok((StatusCode::CREATED, Note::affected(&affected), Json(view(&snapshot))))
+}
+
+struct Selection(ListSnapshotsRequest);
+
+impl FromQuery for Selection {
+    fn take(fields: &mut Fields) -> Result<Self> {
+        let Paged(paging) = Paged::take(fields)?;
+        let labels = match fields.optional::<String>("name")? {
+            Some(name) if name.contains(':') => labels(&name),
+            name => name.map(|name| (NAME_LABEL.to_owned(), name)).into_iter().collect(),
+        };
+        Ok(Self(ListSnapshotsRequest {
+            sandbox: fields.optional("sandboxID")?,
+            limit: paging.checked_limit()?,
+            cursor: paging.cursor,
+            ..having(labels)
+        }))
+    }
+}
+
+async fn list(
+    State(operations): State<Shared>,
+    Asked(caller, Selection(request)): Asked<Selection>,
+) -> Answer<Response> {
+    let page = operations.snapshots_as(&caller, request).await?;
+    Ok(paging::answer(page.items.iter().map(view), page.next_cursor))
+}
+
+async fn remove(
+    State(operations): State<Shared>,
+    Path(handle): Path<String>,
+    Asked(caller, ()): Asked,
+) -> Answer<StatusCode> {
+    delete(&operations, &caller, &handle).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Newest first.
+async fn named(operations: &Operations, caller: &Caller, handle: &str) -> Result<Vec<Snapshot>> {
+    Ok(operations.snapshots_as(caller, having(labels(handle))).await?.items)
+}
+
+fn having(labels: Map) -> ListSnapshotsRequest {
+    let kind = Some(Kind::User.into());
+    ListSnapshotsRequest { labels, kind, newest_first: true, ..ListSnapshotsRequest::default() }
+}
+
+fn split(handle: &str) -> (&str, &str) {
+    handle.split_once(':').unwrap_or((handle, DEFAULT_TAG))
+}
+
+fn labels(handle: &str) -> Map {
+    let (name, tag) = split(handle);
+    [(NAME_LABEL, name), (TAG_LABEL, tag)].map(|(key, value)| (key.into(), value.into())).into()
+}
+
+fn view(snapshot: &Snapshot) -> Value {
+    let name = snapshot.labels.get(NAME_LABEL).or(snapshot.name.as_ref());
+    let tag = snapshot.labels.get(TAG_LABEL).map_or(DEFAULT_TAG, String::as_str);
+    let id = format!("{}:{tag}", name.unwrap_or(&snapshot.id));
+    json!({"names": Vec::from_iter(name.map(|_| &id)), "snapshotID": id})
+}

@@ -1,0 +1,33 @@
+//! What E2B has and Coppice does not. Each is refused by name, never passed over.
+
+use axum::{Router, routing::any};
+use coppice_proto::{Error, Result};
+
+use crate::{
+    native::{Failure, Shared},
+    operations::invalid,
+};
+
+/// These need no key, as some carry tokens that we never issue.
+pub fn routes() -> Router<Shared> {
+    let routes = [
+        ("/volumes", "volumes"),
+        ("/volumes/{*rest}", "volumes"),
+        ("/volumecontent/{*rest}", "volumes"),
+        ("/teams", "teams, or logging in; set E2B_API_KEY"),
+        ("/teams/{*rest}", "teams"),
+        ("/sandboxes/metrics", "the metrics of many sandboxes at once"),
+    ];
+    routes.into_iter().fold(Router::new(), |router, (route, what)| {
+        router.route(route, any(move || async move { Failure::from(unserved(what)) }))
+    })
+}
+
+/// It is a 400, which clients neither retry nor take for a thing that is missing.
+pub fn unserved(what: &str) -> Error {
+    invalid(format!("Coppice does not serve {what}"))
+}
+
+pub fn refuse_if(asked: bool, what: &str) -> Result<()> {
+    if asked { Err(unserved(what)) } else { Ok(()) }
+}

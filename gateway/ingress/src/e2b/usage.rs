@@ -1,0 +1,174 @@
+//! Metrics and logs. Coppice keeps no history for either, so both are made up of what can be read
+//! now.
+
+use axum::{Json, Router, extract::State, routing::get};
+use coppice_proto::{
+    Result,
+    api::{Map, NetworkOutcome, Timestamp},
+    cluster::{self, Sandbox},
+};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{errors::is_gone, sandboxes::live};
+use crate::{
+    native::{Answer, Asked, Fields, FromQuery, Path, Shared},
+    operations::{Caller, Operations, invalid},
+};
+
+/// A client that asks for metrics up to now has read its clock a moment ago, and rounded it down.
+const SLACK_S: i64 = 5;
+const LOG_ENTRIES: usize = 1000;
+/// From the least severe.
+const LEVELS: [&str; 4] = ["debug", "info", "warn", "error"];
+
+pub fn routes() -> Router<Shared> {
+    Router::new()
+        .route("/sandboxes/{id}/metrics", get(metrics))
+        .route("/sandboxes/{id}/logs", get(old_logs))
+        .route("/v2/sandboxes/{id}/logs", get(logs))
+}
+
+/// In seconds since 1970.
+struct Period {
+    start: Option<i64>,
+    end: Option<i64>,
+}
+
+impl FromQuery for Period {
+    fn take(fields: &mut Fields) -> Result<Self> {
+        Ok(Self { start: fields.optional("start")?, end: fields.optional("end")? })
+    }
+}
+
+async fn metrics(
+    State(operations): State<Shared>,
+    Path(id): Path<String>,
+    Asked(caller, Period { start, end }): Asked<Period>,
+) -> Answer<Json<Vec<Value>>> {
+    let (sandbox, now) = (live(&operations, &caller, id).await?, Timestamp::now());
+    let now_s = (now.unix_ms() / 1000).cast_signed();
+    if start.is_some_and(|start| start > now_s) || end.is_some_and(|end| end < now_s - SLACK_S) {
+        return Ok(Json(Vec::new()));
+    }
+    let usage = match operations.metrics(&caller, &sandbox.id).await {
+        Err(error) if is_gone(&error) => return Ok(Json(Vec::new())),
+        usage => usage?,
+    };
+    Ok(Json(vec![json!({
+        "timestamp": now,
+        "timestampUnix": now_s,
+        "cpuCount": usage.vcpus,
+        "cpuUsedPct": usage.cpu_percent,
+        "memUsed": usage.memory_used_bytes,
+        "memTotal": usage.memory_bytes,
+        "memCache": usage.memory_cache_bytes,
+        "diskUsed": usage.disk_used_bytes,
+        "diskTotal": usage.disk_bytes,
+    })]))
+}
+
+#[derive(Serialize)]
+struct Entry {
+    timestamp: Timestamp,
+    level: &'static str,
+    message: String,
+    fields: Map,
+}
+
+struct Selection {
+    /// In milliseconds since 1970.
+    from: Option<u64>,
+    backward: bool,
+    limit: usize,
+    levels: &'static [&'static str],
+    search: String,
+}
+
+impl FromQuery for Selection {
+    fn take(fields: &mut Fields) -> Result<Self> {
+        let backward = match fields.optional::<String>("direction")?.as_deref() {
+            None | Some("forward") => false,
+            Some("backward") => true,
+            Some(_) => return Err(invalid("`direction` is forward or backward")),
+        };
+        let least = fields.optional::<String>("level")?;
+        let least = least.map_or(Some(0), |least| LEVELS.iter().position(|level| *level == least));
+        Ok(Self {
+            from: fields.optional("cursor")?.or(fields.optional("start")?),
+            backward,
+            limit: fields.optional("limit")?.unwrap_or(LOG_ENTRIES),
+            levels: &LEVELS
+                [least.ok_or_else(|| invalid("`level` is debug, info, warn or error"))?..],
+            search: fields.optional("search")?.unwrap_or_default(),
+        })
+    }
+}
+
+async fn logs(
+    State(operations): State<Shared>,
+    Path(id): Path<String>,
+    Asked(caller, selection): Asked<Selection>,
+) -> Answer<Json<Value>> {
+    Ok(Json(json!({"logs": selection.read(&operations, &caller, id).await?})))
+}
+
+async fn old_logs(
+    State(operations): State<Shared>,
+    Path(id): Path<String>,
+    Asked(caller, selection): Asked<Selection>,
+) -> Answer<Json<Value>> {
+    let entries = selection.read(&operations, &caller, id).await?;
+    let line =
+        |entry: &Entry| json!({"timestamp": entry.timestamp, "line": json!(entry).to_string()});
+    Ok(Json(json!({"logs": Vec::from_iter(entries.iter().map(line)), "logEntries": entries})))
+}
+
+impl Selection {
+    async fn read(
+        &self,
+        operations: &Operations,
+        caller: &Caller,
+        id: String,
+    ) -> Result<Vec<Entry>> {
+        let mut entries = entries(operations, caller, &live(operations, caller, id).await?).await?;
+        entries.retain(|entry| {
+            let at = entry.timestamp.unix_ms();
+            self.from.is_none_or(|from| if self.backward { at <= from } else { at >= from })
+                && self.levels.contains(&entry.level)
+                && entry.message.contains(&self.search)
+        });
+        entries.sort_by_key(|entry| entry.timestamp);
+        if self.backward {
+            entries.reverse();
+        }
+        entries.truncate(self.limit);
+        Ok(entries)
+    }
+}
+
+/// Its creation and, while it runs, the commands that it remembers and what it failed to reach.
+async fn entries(
+    operations: &Operations,
+    caller: &Caller,
+    sandbox: &Sandbox,
+) -> Result<Vec<Entry>> {
+    let entry = |timestamp, level, message| Entry { timestamp, level, message, fields: Map::new() };
+    let created = Timestamp::from_unix_ms(sandbox.created_unix_ms);
+    let mut entries = vec![entry(created, "info", format!("created from {}", sandbox.template))];
+    if sandbox.state() != cluster::State::Running {
+        return Ok(entries);
+    }
+    for command in operations.commands(caller, &sandbox.id).await?.items {
+        let exit_code = command.exit_code.map(|code| ("exit_code".to_owned(), code.to_string()));
+        let fields = [("pid".to_owned(), command.pid.to_string())].into_iter().chain(exit_code);
+        let started = entry(command.started_at, "info", format!("ran {}", command.argv.join(" ")));
+        entries.push(Entry { fields: fields.collect(), ..started });
+    }
+    let traffic = operations.network_log(caller, sandbox.id.clone()).await?.items;
+    for record in traffic.into_iter().filter(|record| record.outcome != NetworkOutcome::Allowed) {
+        let message = format!("{} {}: {}", record.outcome, record.host, record.detail);
+        entries.push(entry(record.first_at, "warn", message));
+    }
+    Ok(entries)
+}

@@ -1,0 +1,103 @@
+//! A sandbox's record, as E2B's clients see it.
+
+use coppice_proto::{
+    Result,
+    api::Timestamp,
+    cluster::{Sandbox, State},
+};
+use serde_json::{Value, json};
+
+use super::{egress::Egress, tokens::Token};
+use crate::{operations::Operations, ports::PortDomain};
+
+/// Clients turn features on by it.
+const ENVD_VERSION: &str = "0.6.13";
+/// Clients need an end, even for a sandbox that has none.
+const FOREVER_MS: u64 = 100 * 365 * 24 * 3600 * 1000;
+
+/// E2B has two states, and these are all of ours that fall under each.
+pub const RUNNING: [State; 4] =
+    [State::Starting, State::Running, State::Resuming, State::Unreachable];
+pub const PAUSED: [State; 4] = [State::Paused, State::Suspending, State::Suspended, State::Failed];
+
+pub fn is_paused(sandbox: &Sandbox) -> bool {
+    PAUSED.contains(&sandbox.state())
+}
+
+/// Whether it was saved without its memory, and so belongs to no VMM.
+pub fn is_disk_alone(sandbox: &Sandbox) -> bool {
+    sandbox.state() == State::Suspended && sandbox.vmm.is_none()
+}
+
+/// All that a client needs in order to use it.
+pub fn handle(operations: &Operations, domain: &PortDomain, sandbox: &Sandbox) -> Result<Value> {
+    let (signer, size) = (operations.signer()?, sandbox.size.unwrap_or_default());
+    let traffic = (!is_public(sandbox)).then(|| Token::Traffic.of(&signer, &sandbox.id));
+    Ok(json!({
+        "sandboxID": sandbox.id,
+        "templateID": sandbox.template,
+        "alias": sandbox.template,
+        "clientID": "coppice",
+        "envdVersion": ENVD_VERSION,
+        "envdAccessToken": Token::Access.of(&signer, &sandbox.id),
+        "trafficAccessToken": traffic,
+        "domain": domain.authority(),
+        "cpuCount": size.vcpus,
+        "memoryMB": size.memory_mib,
+    }))
+}
+
+pub fn listed(sandbox: &Sandbox) -> Value {
+    let (size, retain_s) =
+        (sandbox.size.unwrap_or_default(), sandbox.lifetime.unwrap_or_default().retain_s);
+    let paused_ms = sandbox.last_checkpoint_unix_ms.filter(|_| sandbox.state() == State::Suspended);
+    let end_ms =
+        sandbox.expires_unix_ms.or(paused_ms).unwrap_or(sandbox.created_unix_ms + FOREVER_MS);
+    let deleted_ms = paused_ms.zip(retain_s).map(|(since, kept)| since + u64::from(kept) * 1000);
+    json!({
+        "sandboxID": sandbox.id,
+        "templateID": sandbox.template,
+        "alias": sandbox.template,
+        "clientID": "coppice",
+        "envdVersion": ENVD_VERSION,
+        "state": if is_paused(sandbox) { "paused" } else { "running" },
+        "startedAt": Timestamp::from_unix_ms(sandbox.created_unix_ms),
+        "endAt": Timestamp::from_unix_ms(end_ms),
+        "cpuCount": size.vcpus,
+        "memoryMB": size.memory_mib,
+        "diskSizeMB": size.disk_mib,
+        "metadata": sandbox.labels,
+        "pausedRetentionSeconds": retain_s,
+        "expiresAt": deleted_ms.map(Timestamp::from_unix_ms),
+    })
+}
+
+pub fn detail(operations: &Operations, domain: &PortDomain, sandbox: &Sandbox) -> Result<Value> {
+    let lifetime = sandbox.lifetime.unwrap_or_default();
+    let mut detail = listed(sandbox);
+    detail["envdAccessToken"] = Token::Access.of(&operations.signer()?, &sandbox.id).into();
+    detail["domain"] = domain.authority().into();
+    detail["lifecycle"] = json!({
+        "autoResume": lifetime.auto_resume,
+        "onTimeout": if lifetime.suspend_on_ttl { "pause" } else { "kill" },
+    });
+    if sandbox.state() == State::Suspended {
+        detail["pauseMode"] = if is_disk_alone(sandbox) { "filesystem" } else { "full" }.into();
+    }
+    // A policy that was set through the native API has no form in E2B's terms.
+    if let Some(mut egress) = sandbox.network.as_ref().and_then(Egress::behind) {
+        let exposure = sandbox.exposure.clone().unwrap_or_default();
+        detail["allowInternetAccess"] = egress.allow_internet_access.take().into();
+        detail["network"] = json!(egress);
+        detail["network"]["allowPublicTraffic"] = exposure.public.into();
+        detail["network"]["exposeLocalhostPorts"] = (!exposure.skip_loopback).into();
+        if !exposure.host_mask.is_empty() {
+            detail["network"]["maskRequestHost"] = exposure.host_mask.into();
+        }
+    }
+    Ok(detail)
+}
+
+fn is_public(sandbox: &Sandbox) -> bool {
+    sandbox.exposure.as_ref().is_some_and(|exposure| exposure.public)
+}

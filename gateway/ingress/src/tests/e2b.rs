@@ -1,0 +1,209 @@
+//! What E2B's SDKs would never send. The system tests run the SDKs themselves.
+
+use coppice_proto::{
+    Code,
+    agent::{RunRequest, Segment},
+    cluster::{Exposure, ListSandboxesRequest, RouteUpdate, SandboxPage, State},
+};
+use reqwest::RequestBuilder;
+use serde_json::{Value, json};
+use tokio::join;
+
+use super::rig::*;
+use crate::{
+    limits::{Limits, SIGNATURE_SEARCH},
+    operations::Signer,
+};
+
+const START: &str = "POST /process.Process/Start";
+
+/// Its sandbox was made through the front, with E2B's defaults.
+async fn exposed() -> Rig {
+    let rig = Rig::new().await;
+    let mut route = rig.route(State::Running, 2);
+    route.sandbox.as_mut().unwrap().exposure =
+        Some(Exposure { public: true, ..Default::default() });
+    rig.tell(routed(route)).await;
+    rig
+}
+
+fn token(purpose: &str, sandbox: &str) -> String {
+    Signer::new(PORT_KEY).unwrap().lasting(purpose, sandbox).to_string()
+}
+
+fn to_port(rig: &Rig, port: u16, line: &str) -> RequestBuilder {
+    rig.anonymous(line).header("e2b-sandbox-id", ID).header("e2b-sandbox-port", port)
+}
+
+fn inside(rig: &Rig, line: &str) -> RequestBuilder {
+    to_port(rig, 49983, line).header("x-access-token", token("access", ID))
+}
+
+fn frame(body: &str) -> Vec<u8> {
+    [&[0][..], &u32::try_from(body.len()).unwrap().to_be_bytes(), body.as_bytes()].concat()
+}
+
+fn start(rig: &Rig, body: Vec<u8>) -> RequestBuilder {
+    inside(rig, START).header("content-type", "application/connect+json").body(body)
+}
+
+/// `STATUS code: message`.
+async fn refused(request: RequestBuilder) -> String {
+    let response = request.send().await.unwrap();
+    let (status, body) = (response.status().as_u16(), response.json::<Value>().await.unwrap());
+    format!("{status} {}: {}", body["code"], body["message"])
+}
+
+/// Each frame's flags and message.
+async fn frames(request: RequestBuilder) -> Vec<(u8, Value)> {
+    let body = request.send().await.unwrap().error_for_status().unwrap().bytes().await.unwrap();
+    let (mut rest, mut frames) = (&body[..], Vec::new());
+    while let Some((&[flags, ref length @ ..], after)) = rest.split_first_chunk::<5>() {
+        let message;
+        (message, rest) = after.split_at(u32::from_be_bytes(*length) as usize);
+        frames.push((flags, serde_json::from_slice(message).unwrap()));
+    }
+    frames
+}
+
+#[tokio::test]
+async fn a_key_works_in_either_form_and_errors_have_a_number_for_a_code() {
+    let rig = Rig::new().await;
+    let list = |key| rig.anonymous("GET /v2/sandboxes").header("x-api-key", key);
+    for key in [KEY, "e2b_user"] {
+        let (answer, (call, _)) = join!(list(key).send(), async {
+            let list = rig.scheduler.expect::<ListSandboxesRequest>("ListSandboxes").await;
+            list.reply(SandboxPage::default())
+        });
+        assert_eq!((&*answer.unwrap().text().await.unwrap(), &*call.tenant), ("[]", "acme"));
+    }
+    assert_says(&refused(list("e2b_nobody")).await, "401 401:", "not valid");
+    let create = rig.request("POST /v2/sandboxes").json(&json!({"templateID": "a", "gpu": 1}));
+    assert_says(&refused(create).await, "400 400:", "gpu");
+    let audited = std::fs::read_to_string(rig.audit_log()).unwrap();
+    assert!(audited.contains("e2b POST /v2/sandboxes"), "{audited}");
+}
+
+#[tokio::test]
+async fn only_the_sandboxs_own_access_token_lets_a_call_in() {
+    let rig = exposed().await;
+    for wrong in ["", KEY, &token("access", "sb2"), &token("traffic", ID)] {
+        let with = |line| to_port(&rig, 49983, line).header("x-access-token", wrong);
+        assert_says(&refused(with(START)).await, r#"401 "unauthenticated""#, "X-Access-Token");
+        assert_says(&refused(with("GET /files?path=a")).await, "401 401", "X-Access-Token");
+        assert_eq!(with("GET /health").send().await.unwrap().status(), 204);
+    }
+    rig.worker.assert_not_called().await;
+}
+
+#[tokio::test]
+async fn a_stranger_learns_nothing_of_a_native_sandbox() {
+    let rig = Rig::new().await;
+    for (port, line) in [(49983, "GET /health"), (80, "GET /"), (49999, "GET /contexts")] {
+        assert_says(&refused(to_port(&rig, port, line)).await, "502 502", "was not found");
+    }
+}
+
+#[tokio::test]
+async fn the_interpreter_runs_code_only_for_the_access_token() {
+    let rig = exposed().await;
+    for line in ["POST /execute", "POST /contexts/..%2fexecute", "POST //execute", "GET /"] {
+        let request =
+            to_port(&rig, 49999, line).header("e2b-traffic-access-token", token("traffic", ID));
+        assert_says(&refused(request).await, "401 401", "X-Access-Token");
+    }
+    let native = rig.anonymous("POST /execute").header("coppice-sandbox-id", ID);
+    assert_says(&refusal(native.header("coppice-port", 49999)).await, "403", "token");
+    rig.worker.assert_not_called().await;
+
+    let execute =
+        to_port(&rig, 49999, "POST /execute").header("x-access-token", token("access", ID));
+    for admitted in [execute, to_port(&rig, 49999, "POST /contexts/a-1/restart")] {
+        let (answer, ()) = join!(refused(admitted), async {
+            rig.worker
+                .expect::<Segment>("Tunnel")
+                .await
+                .refuse(Code::PortClosed, "nothing listens");
+        });
+        assert_says(&answer, "502 502", "port is not open");
+    }
+}
+
+#[tokio::test]
+async fn a_malformed_or_oversized_stream_ends_with_the_protocols_error() {
+    let rig = exposed().await;
+    let good = frame(r#"{"process": {"cmd": "true"}}"#);
+    for (body, code, cause) in [
+        (Vec::new(), "invalid_argument", "exactly one"),
+        (good.repeat(2), "invalid_argument", "exactly one"),
+        (good[..9].to_vec(), "invalid_argument", "inside a frame"),
+        (vec![1, 0, 0, 0, 0], "invalid_argument", "compressed"),
+        (vec![2, 0, 0, 0, 0], "invalid_argument", "flags"),
+        (frame("{"), "invalid_argument", "not JSON"),
+        (frame(r#"{"process": {"cmd": 7}}"#), "invalid_argument", "process.cmd"),
+        (vec![0, 0xff, 0xff, 0xff, 0xff], "resource_exhausted", "limit"),
+    ] {
+        let [(2, end)] = &frames(start(&rig, body)).await[..] else {
+            panic!("{cause}: no lone end")
+        };
+        assert_says(
+            &format!("{} {}", end["error"]["code"].as_str().unwrap(), end["error"]),
+            code,
+            cause,
+        );
+    }
+    let unary = || inside(&rig, "POST /filesystem.Filesystem/Stat");
+    let huge = unary().json(&json!({"path": "a".repeat(4 << 20)}));
+    assert_says(&refused(huge).await, r#"413 "resource_exhausted""#, "limit");
+    assert_says(&refused(unary().body("{}")).await, r#"400 "invalid_argument""#, "content type");
+    let unknown = inside(&rig, "POST /process.Process/Fly");
+    assert_says(&refused(unknown).await, r#"501 "unimplemented""#, "Fly");
+    rig.worker.assert_not_called().await;
+}
+
+#[tokio::test]
+async fn a_quiet_stream_is_kept_alive_until_its_deadline() {
+    let rig = Rig::within(Limits { keep_alive: SHORT, ..Limits::DEFAULT }).await;
+    let request = start(&rig, frame(r#"{"process": {"cmd": "cat"}}"#));
+    let (frames, _events) = join!(frames(request.header("connect-timeout-ms", 2500)), async {
+        let run = rig.worker.expect::<RunRequest>("Run").await;
+        assert_eq!((run.request.timeout_ms, run.request.stdin_open), (Some(3000), true));
+        let begun = started(&run.request.id);
+        let (events, _) = run.accept();
+        events.send(begun).await;
+        events
+    });
+    assert_eq!(frames[0], (0, json!({"event": {"start": {"pid": 42}}})));
+    assert_eq!(frames[1], (0, json!({"event": {"keepalive": {}}})));
+    assert_eq!(frames.last().unwrap().1["error"]["code"], "deadline_exceeded");
+}
+
+#[tokio::test]
+async fn a_bad_upload_is_refused_before_it_is_kept() {
+    let rig = exposed().await;
+    let upload = |content_type, body: String| {
+        inside(&rig, "POST /files").header("content-type", content_type).body(body)
+    };
+    let form = "multipart/form-data; boundary=b";
+    let endless_head = format!("--b\r\nA: {}", "a".repeat(2 << 20));
+    assert_says(&refused(upload(form, endless_head)).await, "413", "hold no file");
+    assert_says(&refused(upload(form, "--b\r\n".into())).await, "400", "malformed");
+    assert_says(&refused(upload("text/plain", "a".into())).await, "400", "multipart");
+    assert_says(&refused(upload("application/octet-stream", "a".into())).await, "400", "`path`");
+    rig.worker.assert_not_called().await;
+}
+
+#[tokio::test]
+async fn the_owner_of_a_signature_is_sought_only_among_so_many() {
+    let rig = exposed().await;
+    let download = || rig.anonymous(&format!("GET /files?path=a&signature=v1_{}", "A".repeat(43)));
+    assert_says(&refused(download()).await, "401", "invalid signature");
+    let routes = (0..SIGNATURE_SEARCH).map(|n| {
+        let mut route = rig.route(State::Running, 1);
+        route.sandbox.as_mut().unwrap().id = format!("other{n}");
+        route
+    });
+    let routes = routes.collect();
+    rig.tell(RouteUpdate { routes, ..Default::default() }).await;
+    assert_says(&refused(download()).await, "400", "unset E2B_SANDBOX_URL");
+}

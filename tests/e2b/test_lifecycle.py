@@ -1,0 +1,100 @@
+"""The control plane."""
+
+from typing import Any
+
+import pytest
+from conftest import Create, eventually
+from e2b import (
+    AuthenticationException,
+    Sandbox,
+    SandboxException,
+    SandboxNotFoundException,
+    SandboxQuery,
+    SandboxState,
+    TimeoutException,
+    Volume,
+)
+
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
+
+
+def ids(limit: int = 100, **query: Any) -> list[str]:
+    pages, found = Sandbox.list(SandboxQuery(**query), limit=limit), []
+    while pages.has_next:
+        found += [it.sandbox_id for it in pages.next_items()]
+    return found
+
+
+def test_a_pause_keeps_memory_and_tokens_and_shows_in_lists(create: Create) -> None:
+    metadata = {"a key": "a b&c=%20+"}
+    first, second = create(metadata=metadata), create(metadata=metadata)
+    sleeper = first.commands.run("sleep 600", background=True, timeout=0)
+    assert [first.pause(), first.pause(), first.is_running()] == [True, False, False]
+    assert ids(1, metadata=metadata) == [second.sandbox_id, first.sandbox_id]
+    assert ids(metadata=metadata, state=[SandboxState.PAUSED]) == [first.sandbox_id]
+    assert ids(metadata=metadata, template="other") == []
+
+    Sandbox.connect(first.sandbox_id, timeout=900)
+    assert [it.pid for it in first.commands.list()] == [sleeper.pid]
+    end = first.get_info().end_at
+    first.connect(timeout=1)
+    assert first.get_info().end_at == end
+    assert first.get_metrics()[0].mem_total > 0
+
+
+def test_a_timeout_kills_and_open_streams_say_so(create: Create) -> None:
+    sandbox = create()
+    sleeper = sandbox.commands.run("sleep 600", background=True, timeout=0)
+    sandbox.set_timeout(1)
+    with pytest.raises(TimeoutException, match="killed or reached its end of life"):
+        sleeper.wait()
+    assert [sandbox.is_running(), sandbox.kill()] == [False, False]
+    with pytest.raises(SandboxNotFoundException):
+        sandbox.get_info()
+
+
+def test_a_request_wakes_a_sandbox_that_resumes_by_itself(create: Create) -> None:
+    sandbox = create(lifecycle={"on_timeout": "pause", "auto_resume": True})
+    boot = sandbox.files.read(BOOT_ID)
+    sandbox.set_timeout(0)
+    eventually(lambda: sandbox.get_info().state == SandboxState.PAUSED)
+    assert sandbox.files.read(BOOT_ID) == boot
+
+
+def test_forks_and_snapshots_carry_files_and_a_name_passes_on(create: Create) -> None:
+    source = create()
+    source.files.write("state", "one")
+    source.create_snapshot(name="team/saved")
+    source.files.write("state", "two")
+    saved = source.create_snapshot(name="team/saved")
+    assert [it.snapshot_id for it in source.list_snapshots().next_items()] == [
+        saved.snapshot_id
+    ]
+    assert create(template="team/saved").files.read("state") == "two"
+    assert [Sandbox.delete_snapshot(saved.snapshot_id) for _ in range(2)] == [
+        True,
+        False,
+    ]
+
+    [fork] = source.fork(timeout=600)
+    assert isinstance(fork, Sandbox)
+    with fork:
+        assert fork.files.read("state") == "two"
+        assert fork.download_url("state") != source.download_url("state")
+
+
+def test_what_is_not_served_is_refused_by_name(create: Create) -> None:
+    identity = {"tokens": {"aws": {"audience": "a", "token_type": "JWT-SVID"}}}
+    for options, cause in [
+        ({"mcp": {"any": {}}}, "MCP"),
+        ({"iam": identity}, "identity tokens"),
+        ({"volume_mounts": {"/mnt": "data"}}, "volumes"),
+        ({"network": {"egress_proxy": {"address": "a.example.test:1080"}}}, "SOCKS"),
+        ({"template": "no-such"}, "no-such"),
+    ]:
+        with pytest.raises(SandboxException, match=cause):
+            create(**options)
+    with pytest.raises(Exception, match="does not serve volumes"):
+        Volume.create("data")
+    with pytest.raises(AuthenticationException):
+        create(api_key="e2b_" + "0" * 40)

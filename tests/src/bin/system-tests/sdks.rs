@@ -1,0 +1,44 @@
+//! Running a file of tests that use E2B's SDKs, with only the `env` file of `coppice dev` to go by.
+
+use std::{fs, os::unix::fs::symlink, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use coppice_tests::Settings;
+use tempfile::TempDir;
+use tokio::process::Command;
+
+use crate::site::Site;
+
+pub async fn pytest(t: &Site, source: &str) -> Result<()> {
+    let (sdks, folder) = (installed()?, TempDir::new()?);
+    fs::write(folder.path().join("conftest.py"), include_str!("../../../e2b/conftest.py"))?;
+    fs::write(folder.path().join("test_sdk.py"), source)?;
+    let mut python = Command::new(sdks.join("bin/python3"));
+    python.env_clear().env("PYTHONPATH", sdks.join("python"));
+    run(t, python.args(["-B", "-m", "pytest", "--tb=short"]).current_dir(&folder)).await
+}
+
+pub async fn node_test(t: &Site, source: &str) -> Result<()> {
+    let (sdks, folder) = (installed()?, TempDir::new()?);
+    symlink(sdks.join("node_modules"), folder.path().join("node_modules"))?;
+    fs::write(folder.path().join("sdk.test.mts"), source)?;
+    let mut node = Command::new(sdks.join("bin/node"));
+    run(t, node.env_clear().arg("sdk.test.mts").current_dir(&folder)).await
+}
+
+fn installed() -> Result<&'static Path> {
+    let sdks = Settings::get().sdks.as_deref();
+    sdks.context("COPPICE_TEST_SDKS is not set; `cargo xtask system` installs the SDKs and sets it")
+}
+
+async fn run(t: &Site, tests: &mut Command) -> Result<()> {
+    // Only an isolated test has one, and only there is there no route out.
+    t.internet();
+    let exports = fs::read_to_string(t.path("env"))?;
+    tests.envs(exports.lines().filter_map(|line| line.strip_prefix("export ")?.split_once('=')));
+    tests.env("COPPICE_TEST_PATIENCE", Settings::get().patience.to_string());
+    let output = tests.kill_on_drop(true).output().await?;
+    let said = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "the SDK's tests failed:\n{said}");
+    Ok(())
+}

@@ -1,0 +1,47 @@
+//! E2B's own SDKs, unmodified. Their tests are in `tests/e2b/`, and run on the island, from which
+//! nothing can reach the hosted service.
+
+use anyhow::Result;
+
+use crate::{
+    outbound::{A, B},
+    sdks::{node_test, pytest},
+    site::Site,
+};
+
+cases! {
+    python_uses_commands_terminals_files_and_ports.isolated().qemu_only(),
+    python_pauses_forks_and_kills.isolated().qemu_only(),
+    python_keeps_the_disk_alone.isolated().qemu_only().full(),
+    an_allowed_name_wins_over_a_denied_internet_and_gets_its_secret.isolated().qemu_only(),
+    javascript_uses_a_sandbox_from_start_to_end.isolated().qemu_only(),
+}
+
+async fn python_uses_commands_terminals_files_and_ports(t: &Site) -> Result<()> {
+    pytest(t, include_str!("../../../../e2b/test_inside.py")).await
+}
+
+async fn python_pauses_forks_and_kills(t: &Site) -> Result<()> {
+    pytest(t, include_str!("../../../../e2b/test_lifecycle.py")).await
+}
+
+async fn python_keeps_the_disk_alone(t: &Site) -> Result<()> {
+    pytest(t, include_str!("../../../../e2b/test_disk_only.py")).await
+}
+
+async fn an_allowed_name_wins_over_a_denied_internet_and_gets_its_secret(t: &Site) -> Result<()> {
+    pytest(t, include_str!("../../../../e2b/test_network.py")).await?;
+    let requests = t.internet().requests().into_iter();
+    let sent = requests.map(|it| format!("{} {}", it.url, it.authorization.unwrap_or_default()));
+    let expected = [
+        format!("https://{A}/ Bearer one"),
+        format!("https://{A}/ Bearer two"),
+        format!("http://{B}/ "),
+    ];
+    assert_eq!(Vec::from_iter(sent), expected);
+    Ok(())
+}
+
+async fn javascript_uses_a_sandbox_from_start_to_end(t: &Site) -> Result<()> {
+    node_test(t, include_str!("../../../../e2b/sdk.test.ts")).await
+}
