@@ -2,14 +2,13 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=protos");
-    let files =
-        ["admin", "agent", "enrolment", "fleet", "members", "model", "network", "scheduler"]
-            .map(|name| format!("{name}.proto"));
+    let files = "admin agent enrolment fleet members model network scheduler templates".split(' ');
+    let files = files.map(|name| format!("{name}.proto"));
     tonic_prost_build::configure()
         .bytes(".")
         // Sorted maps encode the same way every time, which request digests rely on.
         .btree_map(".")
-        .skip_debug([".coppice.cluster.v1.Key"])
+        .skip_debug([".coppice.cluster.v1.Key", ".coppice.cluster.v1.Registry"])
         .skip_debug([".coppice.cluster.v1.SecretValue", ".coppice.cluster.v1.EgressAuthority"])
         .compile_fds(protox::compile(files, ["protos"])?)?;
     Ok(())

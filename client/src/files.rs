@@ -72,7 +72,7 @@ impl Client {
 
 /// What to send. Strings and bytes convert into one.
 #[derive(Debug)]
-pub struct Upload(Body);
+pub struct Upload(pub(crate) Body);
 
 impl Upload {
     /// An error from the reader abandons the upload.

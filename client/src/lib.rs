@@ -32,6 +32,7 @@ mod request;
 mod sandboxes;
 mod snapshots;
 mod sse;
+mod templates;
 mod tenants;
 
 pub use coppice_proto::{Code, api};
@@ -45,4 +46,5 @@ pub use self::{
     files::{Download, Upload},
     paging::Paging,
     ports::Tunnel,
+    templates::{BuildEvent, BuildEvents},
 };

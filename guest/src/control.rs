@@ -6,8 +6,8 @@ use anyhow::Context;
 use coppice_proto::{
     Code,
     agent::{
-        ActivateReply, ActivateRequest, PROTOCOL, StatusReply, StatusRequest, SyncReply,
-        SyncRequest, control_server::Control,
+        ActivateReply, ActivateRequest, Defaults, Done, PROTOCOL, StatusReply, StatusRequest,
+        SyncReply, SyncRequest, control_server::Control,
     },
 };
 use nix::{
@@ -18,7 +18,15 @@ use nix::{
 use tokio::{sync::Mutex, task::spawn_blocking, time::timeout};
 use tonic::{Request, Response, Status};
 
-use crate::{commands::Commands, init::warn, outside, server::Connections, trust};
+use crate::{
+    commands::Commands,
+    defaults,
+    init::{self, warn},
+    outside,
+    server::Connections,
+    trust,
+    user::User,
+};
 
 /// The kernel's `rand_pool_info`, with room for as much as its pool holds and more.
 #[repr(C)]
@@ -130,5 +138,20 @@ impl Control for ControlService {
         };
         let limit = Duration::from_millis(request.get_ref().timeout_ms.into());
         Ok(Response::new(SyncReply { synced: matches!(timeout(limit, sync).await, Ok(Ok(()))) }))
+    }
+
+    async fn adopt(&self, request: Request<Defaults>) -> Result<Response<Done>, Status> {
+        User::find(&request.get_ref().user)?;
+        let adopted = defaults::store(request.into_inner()).context("cannot keep the defaults");
+        let adopted = adopted.and_then(|()| init::uncover_run());
+        adopted.map_err(|error| Code::BuildFailed.because(format!("{error:#}")))?;
+        Ok(Response::new(Done {}))
+    }
+
+    async fn launch(&self, _: Request<Done>) -> Result<Response<Done>, Status> {
+        if let Some(start) = defaults::start_command() {
+            self.commands.run(&start, None)?;
+        }
+        Ok(Response::new(Done {}))
     }
 }

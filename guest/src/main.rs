@@ -5,6 +5,7 @@
 
 mod commands;
 mod control;
+mod defaults;
 mod failure;
 mod files;
 mod init;

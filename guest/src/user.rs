@@ -9,6 +9,7 @@ use std::{
 use coppice_proto::{Code, Result};
 
 use crate::{
+    defaults,
     failure::{quoted, shortened},
     files::open_regular,
 };
@@ -26,12 +27,26 @@ pub struct User {
     pub groups: Vec<u32>,
     pub home: PathBuf,
     pub shell: String,
+    /// The template's. Without one, relative paths start at home.
+    pub workdir: Option<PathBuf>,
 }
 
 impl User {
-    /// Looks up a name, a uid, or either with `:group`. Empty means root.
+    /// Looks up a name, a uid, or either with `:group`. Empty means the template's user, or else
+    /// root. So does `?NAME`, but with that account before root if there is one.
     pub fn find(spec: &str) -> Result<Self> {
-        Self::find_in(spec, &read_table("/etc/passwd"), &read_table("/etc/group"))
+        let (defaults, passwd, group) =
+            (defaults::current(), read_table("/etc/passwd"), read_table("/etc/group"));
+        let find = |spec| Self::find_in(spec, &passwd, &group);
+        let user = match spec.strip_prefix('?') {
+            Some(preferred) if defaults.user.is_empty() => find(preferred).or_else(|_| find("")),
+            None if !spec.is_empty() => find(spec),
+            _ => find(&defaults.user),
+        };
+        Ok(Self {
+            workdir: (!defaults.workdir.is_empty()).then(|| defaults.workdir.clone().into()),
+            ..user?
+        })
     }
 
     fn find_in(spec: &str, passwd: &str, group: &str) -> Result<Self> {
@@ -68,19 +83,24 @@ impl User {
             groups: Vec::new(),
             home: if home.starts_with('/') { home } else { "/" }.into(),
             shell: if shell.is_empty() { "/bin/sh" } else { shell }.to_owned(),
+            workdir: None,
         })
     }
 
     /// Images may name a uid that has no account, or have no accounts at all.
     fn unlisted(uid: u32) -> Self {
         let (name, home) = if uid == 0 { ("root".into(), "/root") } else { (uid.to_string(), "/") };
-        Self { name, uid, gid: 0, groups: Vec::new(), home: home.into(), shell: "/bin/sh".into() }
+        let (home, shell) = (home.into(), "/bin/sh".into());
+        Self { name, uid, gid: 0, groups: Vec::new(), home, shell, workdir: None }
     }
 
-    /// A relative path, or one that starts with `~`, is inside the user's home.
+    /// A relative path starts at the working folder, and one that begins with `~` at home.
     pub fn resolve(&self, path: &str) -> PathBuf {
-        let path = Path::new(path);
-        self.home.join(path.strip_prefix("~").unwrap_or(path)).components().collect()
+        let whole = match Path::new(path).strip_prefix("~") {
+            Ok(rest) => self.home.join(rest),
+            Err(_) => self.workdir.as_ref().unwrap_or(&self.home).join(path),
+        };
+        whole.components().collect()
     }
 }
 
@@ -184,12 +204,17 @@ mod tests {
     }
 
     #[test]
-    fn relative_paths_start_at_home() {
+    fn relative_paths_start_at_home_unless_the_template_has_a_folder() {
         let ada = find("ada").unwrap();
         for (path, expected) in
             [("~", "/home/ada"), ("~/a", "/home/ada/a"), ("a/", "/home/ada/a"), ("/a", "/a")]
         {
             assert_eq!(ada.resolve(path).as_os_str(), expected);
         }
+        let ada = User { workdir: Some("/app".into()), ..ada };
+        assert_eq!(
+            [ada.resolve("a"), ada.resolve("~/a")],
+            ["/app/a", "/home/ada/a"].map(Path::new)
+        );
     }
 }

@@ -25,10 +25,13 @@ impl Role {
         match service.strip_prefix("coppice.").unwrap_or_default() {
             "cluster.v1.Enrolment" => true,
             "cluster.v1.Fleet" => self == Self::Worker,
-            "cluster.v1.Builder" | "scheduler.v1.Raft" => self == Self::Scheduler,
-            "cluster.v1.Scheduler" | "cluster.v1.Admin" | "cluster.v1.Members" => {
-                self != Self::Worker
+            "cluster.v1.Builder" | "cluster.v1.Assembly" | "scheduler.v1.Raft" => {
+                self == Self::Scheduler
             }
+            "cluster.v1.Scheduler"
+            | "cluster.v1.Catalog"
+            | "cluster.v1.Admin"
+            | "cluster.v1.Members" => self != Self::Worker,
             "cluster.v1.Traffic" | "agent.v1.Workspace" => self == Self::Gateway,
             _ => false,
         }

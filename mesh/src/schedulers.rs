@@ -60,6 +60,11 @@ impl Schedulers {
         }
     }
 
+    /// For a request that is a stream, just after another call has found the leader.
+    pub fn likely_leader(&self) -> Link {
+        self.next(&[]).expect("at least one scheduler is known").1
+    }
+
     fn add(&self, endpoint: &str) -> Result<()> {
         let mut known = self.known.lock();
         if !known.iter().any(|(it, _)| **it == *endpoint) {

@@ -15,6 +15,9 @@ pub const PROTOCOL: u32 = 2;
 /// The agent's TCP port on [`CONTROL_LINK`].
 pub const PORT: u16 = 1024;
 
+/// The id of a template's start command.
+pub const START_COMMAND: &str = "start";
+
 /// The deepest that a folder is listed.
 pub const LIST_DEPTH: u32 = 32;
 

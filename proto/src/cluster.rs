@@ -13,7 +13,33 @@ pub use generated::*;
 /// The template that every cluster has.
 pub const BASE_TEMPLATE: &str = "base";
 
+/// The tag that a template's name alone stands for.
+pub const DEFAULT_TAG: &str = "latest";
+
 const MIB: u64 = 1 << 20;
+
+/// The name in `NAME`, `NAME:TAG` or `NAME@BUILD`.
+pub fn template_name(reference: &str) -> &str {
+    reference.split([':', '@']).next().unwrap_or(reference)
+}
+
+/// The build in `NAME@BUILD`.
+pub fn template_build(reference: &str) -> Option<&str> {
+    Some(reference.split_once('@')?.1)
+}
+
+impl Setup {
+    pub fn start_command(&self) -> Vec<String> {
+        [&self.entrypoint[..], &self.cmd].concat()
+    }
+}
+
+impl BuildLine {
+    /// The scheduler adds the time.
+    pub fn new(kind: build_line::Kind, text: impl Into<String>) -> Self {
+        Self { kind: kind.into(), text: text.into(), ..Self::default() }
+    }
+}
 
 impl Size {
     /// The size of a sandbox that asks for none.
@@ -25,6 +51,12 @@ impl Size {
 
     pub fn disk_bytes(self) -> u64 {
         u64::from(self.disk_mib) * MIB
+    }
+}
+
+impl From<Size> for SizeChoice {
+    fn from(Size { vcpus, memory_mib, disk_mib }: Size) -> Self {
+        Self { vcpus: Some(vcpus), memory_mib: Some(memory_mib), disk_mib: Some(disk_mib) }
     }
 }
 
@@ -75,5 +107,11 @@ impl fmt::Display for Class {
 impl fmt::Debug for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Key").field("id", &hex::encode(&self.id)).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Registry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Registry").field("username", &self.username).finish_non_exhaustive()
     }
 }

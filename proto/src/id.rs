@@ -78,6 +78,10 @@ id!(
     UploadId, "up", "upload"
 );
 id!(
+    /// Names a build, and the version of a template that it makes.
+    BuildId, "bd", "build"
+);
+id!(
     /// Names the owner of sandboxes and snapshots.
     TenantId, "tn", "tenant"
 );

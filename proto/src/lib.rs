@@ -19,6 +19,6 @@ pub use call::{Call, Idempotency};
 pub use error::{Code, Error, Result};
 #[cfg(feature = "cluster")]
 pub use {
-    id::{ClusterId, CommandId, Epoch, SandboxId, SnapshotId, TenantId, UploadId},
+    id::{BuildId, ClusterId, CommandId, Epoch, SandboxId, SnapshotId, TenantId, UploadId},
     key::ApiKey,
 };

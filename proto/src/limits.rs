@@ -24,6 +24,14 @@ pub const KEYS: usize = 1000;
 pub const POOLS: usize = 64;
 pub const POOL_TARGET: RangeInclusive<u32> = 0..=10_000;
 
+/// The seconds that a build, or the readiness check in it, may be given.
+pub const BUILD_S: RangeInclusive<u32> = 1..=18_000;
+pub const DEFAULT_BUILD_S: u32 = 3600;
+pub const DEFAULT_READY_S: u32 = 120;
+/// What a build's log keeps of its steps' output, counting [`LOG_LINE_COST`] more for each line.
+pub const BUILD_OUTPUT_BYTES: usize = 2 << 20;
+pub const LOG_LINE_COST: usize = 32;
+
 /// Output or file data in one message.
 pub const CHUNK_BYTES: usize = 64 << 10;
 /// Any one message to or from an agent.

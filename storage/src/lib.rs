@@ -40,7 +40,7 @@ pub use image::{Image, ImageRef};
 pub use keys::{ClusterKey, DataKey, KeyId, Keyring};
 pub use pages::{Change, data_ranges};
 pub use store::Store;
-pub use upload::{Upload, UploadStats};
+pub use upload::{Appender, Upload, UploadStats};
 
 /// The unit of change, in bytes.
 pub const PAGE_SIZE: u64 = 4096;

@@ -18,6 +18,9 @@ use crate::{compact, in_memory, manifest, off_runtime};
 static BATCHES_AT_ONCE: LazyLock<usize> =
     LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get).min(32) + 1);
 
+/// What an [`Appender`] gathers before it stores any.
+const APPEND_LEN: usize = 4 << 20;
+
 /// Images being written, which share chunks. None is durable until [`Upload::finish`] succeeds.
 ///
 /// Writes may run at the same time. What a dropped or failed upload has sent is garbage.
@@ -57,19 +60,12 @@ impl Upload {
 
     /// The image that holds just `bytes`.
     pub async fn write_bytes(&self, bytes: &[u8]) -> Result<ImageRef> {
-        let parent = ImageRef::zeros(bytes.len() as u64);
-        self.prepare(&parent).await?;
-        let pack = |runs: Vec<std::ops::Range<u64>>| {
-            let len = in_memory(runs[0].page_count()) * PAGE_LEN;
-            let rest = &bytes[in_memory(runs[0].start) * PAGE_LEN..];
-            let mut batch = rest[..len.min(rest.len())].to_vec();
-            batch.resize(len, 0);
-            off_runtime(move || Ok(pages::pack(&runs, batch)))
-        };
-        let batches = pages::batches(Vec::from_iter(Some(0..parent.pages())));
-        let extents = self.store_pages(batches, pack).await?;
-        self.changed_bytes.fetch_add(parent.len, Ordering::Relaxed);
-        self.store_manifest(&parent, extents).await
+        self.appender().end_with(bytes).await
+    }
+
+    /// The same, for bytes that come a few at a time.
+    pub fn appender(&self) -> Appender<'_> {
+        Appender { upload: self, extents: Vec::new(), stored: 0, waiting: Vec::new() }
     }
 
     /// An image of the same bytes in fewer and fuller frames, or `image` if it has none to improve.
@@ -149,6 +145,56 @@ impl Upload {
         let root = parent.root.as_ref();
         let root = manifest::update(&self.reader, &self.packer, root, parent.pages(), changes);
         Ok(ImageRef { len: parent.len, root: root.await? })
+    }
+}
+
+/// An image that is written from its first byte to its last.
+#[derive(Debug)]
+pub struct Appender<'a> {
+    upload: &'a Upload,
+    extents: Vec<Extent>,
+    /// How many bytes the extents cover. Until the end, that is whole pages.
+    stored: u64,
+    waiting: Vec<u8>,
+}
+
+impl Appender<'_> {
+    pub async fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.waiting.extend_from_slice(bytes);
+        if self.waiting.len() >= APPEND_LEN {
+            let rest = self.waiting.split_off(self.waiting.len() / APPEND_LEN * APPEND_LEN);
+            let whole = std::mem::replace(&mut self.waiting, rest);
+            self.store(&whole).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn finish(mut self) -> Result<ImageRef> {
+        let last = std::mem::take(&mut self.waiting);
+        self.end_with(&last).await
+    }
+
+    async fn end_with(mut self, bytes: &[u8]) -> Result<ImageRef> {
+        self.store(bytes).await?;
+        self.upload.store_manifest(&ImageRef::zeros(self.stored), self.extents).await
+    }
+
+    async fn store(&mut self, bytes: &[u8]) -> Result<()> {
+        let first = self.stored / PAGE_SIZE;
+        let so_far = ImageRef::zeros(self.stored + bytes.len() as u64);
+        self.upload.prepare(&so_far).await?;
+        let pack = |runs: Vec<std::ops::Range<u64>>| {
+            let len = in_memory(runs[0].page_count()) * PAGE_LEN;
+            let rest = &bytes[in_memory(runs[0].start - first) * PAGE_LEN..];
+            let mut batch = rest[..len.min(rest.len())].to_vec();
+            batch.resize(len, 0);
+            off_runtime(move || Ok(pages::pack(&runs, batch)))
+        };
+        let batches = pages::batches(Vec::from_iter(Some(first..so_far.pages())));
+        self.extents.extend(self.upload.store_pages(batches, pack).await?);
+        self.upload.changed_bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+        self.stored = so_far.len;
+        Ok(())
     }
 }
 

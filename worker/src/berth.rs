@@ -12,7 +12,7 @@ use crate::{
     reconciler::{Berth, Fence, Guest, Upload, placement},
     snapshot::{Diff, Keys, Snapshot},
     uplink::Uplink,
-    vm::{Folder, Identity, Vm},
+    vm::{ANSWER_LIMIT, Folder, Identity, Vm},
 };
 
 pub struct HostBerth {
@@ -42,7 +42,14 @@ impl HostBerth {
             self.clear().await?;
         }
         let (head, keys) = (Snapshot::head_of(order)?, Keys::decode(&order.keys)?);
-        Vm::start(host, id.clone(), &head, &keys, Some(uplink)).await
+        let vm = Vm::start(host, id.clone(), &head, &keys, Some(uplink)).await?;
+        // Its files are worth reaching even if what it starts is broken.
+        if head.machine.is_none()
+            && let Err(error) = vm.vitals().within(ANSWER_LIMIT, vm.agent().launch()).await
+        {
+            tracing::warn!("running its template's start command: {error:#}");
+        }
+        Ok(vm)
     }
 
     async fn clear(&self) -> Result<()> {

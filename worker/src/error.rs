@@ -8,7 +8,8 @@ pub fn explain(code: Code, doing: &str, error: &anyhow::Error) -> Error {
         if let Some(error) = cause.downcast_ref::<coppice_storage::Error>() {
             return error.is_transient().then_some(Code::StoreUnavailable);
         }
-        cause.downcast_ref::<Error>().map(|error| error.code)
+        let of_an_image = cause.downcast_ref().map(coppice_image::Error::code);
+        of_an_image.or(cause.downcast_ref::<Error>().map(|error| error.code))
     });
     known.unwrap_or(code).because(format!("{doing}: {error:#}"))
 }

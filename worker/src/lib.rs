@@ -37,13 +37,13 @@ use std::{
 
 use anyhow::{Context, Result};
 use coppice_mesh::{Listener, Schedulers};
-use coppice_proto::cluster::{Hello, builder_server::BuilderServer, traffic_server::TrafficServer};
+use coppice_proto::cluster::{
+    Hello, assembly_server::AssemblyServer, builder_server::BuilderServer,
+    traffic_server::TrafficServer,
+};
 use coppice_storage::Store;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio_util::{
-    sync::CancellationToken,
-    task::{AbortOnDropHandle, TaskTracker},
-};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::service::Routes;
 
 use self::{
@@ -80,6 +80,8 @@ pub struct Config {
     pub store: Store,
     pub pager: DaemonCommand,
     pub egress: DaemonCommand,
+    /// A PEM file of authorities that registries may have, besides the host's.
+    pub upstream_ca: Option<PathBuf>,
     pub fence: DaemonCommand,
     /// The static binary that is init in every guest.
     pub agent: &'static [u8],
@@ -88,6 +90,7 @@ pub struct Config {
 pub struct Worker {
     host: Arc<Host>,
     reconciler: Arc<Reconciler>,
+    builds: Builds,
 }
 
 impl Worker {
@@ -140,17 +143,17 @@ impl Worker {
         };
         let (machine, fence) = (host.clone(), host.fence.clone());
         let setup = Setup { schedulers, hello, machine, fence, seed: rand::random() };
-        Ok(Self { host, reconciler: Arc::new(Reconciler::new(setup)) })
+        let builds = Builds::new(host.clone(), config.upstream_ca);
+        Ok(Self { host, builds, reconciler: Arc::new(Reconciler::new(setup)) })
     }
 
     /// Serves until `stop`. VMs that are left run on, with their daemons, for the next worker.
     pub async fn serve(self, listener: impl Into<Listener>, stop: CancellationToken) -> Result<()> {
-        let Self { host, reconciler } = self;
-        let [stopping, closing] = [CancellationToken::new(), CancellationToken::new()];
-        let builds = Builds { host: host.clone(), tasks: TaskTracker::new(), stopping };
+        let (Self { host, reconciler, builds }, closing) = (self, CancellationToken::new());
         let logs = Logs { host: host.clone(), reconciler: reconciler.clone() };
         let routes = Routes::new(Proxy(reconciler.clone()))
             .add_service(TrafficServer::new(logs))
+            .add_service(AssemblyServer::new(builds.clone()))
             .add_service(BuilderServer::new(builds.clone()));
         let server = tokio::spawn(listener.into().serve(routes, closing.clone()));
         let server = AbortOnDropHandle::new(server);
@@ -166,10 +169,7 @@ impl Worker {
 
         // Callers are told why before their connections close.
         reconciler.leave().await;
-        builds.stopping.cancel();
-        closing.cancel();
-        builds.tasks.close();
-        builds.tasks.wait().await;
+        tokio::join!(builds.stop(), async { closing.cancel() });
         outcome
             .and(server.await.context("serving calls"))
             .and(host.pool.empty(&host).await)

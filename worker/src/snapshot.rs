@@ -159,7 +159,16 @@ pub async fn write_sparse(
     parent: Option<&ImageRef>,
     path: PathBuf,
 ) -> Result<ImageRef> {
-    let file = Arc::new(File::open(&path).with_context(|| format!("opening {}", path.display()))?);
+    let file = File::open(&path).with_context(|| format!("opening {}", path.display()))?;
+    write_file(upload, parent, file).await
+}
+
+pub async fn write_file(
+    upload: &Upload,
+    parent: Option<&ImageRef>,
+    file: File,
+) -> Result<ImageRef> {
+    let file = Arc::new(file);
     let zeros = ImageRef::zeros(file.metadata()?.len());
     let find = move || coppice_storage::data_ranges(&file).map(|ranges| Change { file, ranges });
     let change = tokio::task::spawn_blocking(find).await??;

@@ -1,4 +1,4 @@
-//! Templates, and the `cluster` commands.
+//! The `cluster` commands.
 
 use anyhow::{Result, ensure};
 use clap::Subcommand;
@@ -9,32 +9,6 @@ use crate::{
     output::{self, Format},
     progress, units,
 };
-
-#[derive(Subcommand)]
-pub enum Template {
-    /// List templates
-    Ls(Format),
-}
-
-impl Template {
-    pub async fn run(self, client: &Client) -> Result<()> {
-        let Self::Ls(format) = self;
-        format.table(
-            &client.templates().await?,
-            ["NAME", "VCPUS", "MEMORY", "DISK", "STATE"],
-            |it| {
-                let at_rest = if it.built { "built" } else { "not built" };
-                [
-                    it.name.clone(),
-                    it.vcpus.to_string(),
-                    units::show_mebibytes(it.memory_mib),
-                    units::show_mebibytes(it.disk_mib),
-                    it.progress.as_deref().unwrap_or(at_rest).into(),
-                ]
-            },
-        )
-    }
-}
 
 #[derive(Subcommand)]
 pub enum Cluster {

@@ -17,7 +17,7 @@ use tokio_util::io::{ReaderStream, SyncIoBridge};
 use super::{save::save, unpack::unpack};
 use crate::{output, progress};
 
-const PIECE_BYTES: usize = 256 << 10;
+pub const PIECE_BYTES: usize = 256 << 10;
 
 #[derive(Args)]
 pub struct Transfer {
@@ -196,7 +196,7 @@ fn append_tree(tar: &mut tar::Builder<impl io::Write>, root: &Path) -> io::Resul
     Ok(())
 }
 
-fn metered(
+pub fn metered(
     pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
     size: Option<u64>,
 ) -> Upload {

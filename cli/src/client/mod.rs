@@ -1,6 +1,7 @@
 //! The commands that talk to a cluster.
 
 mod attach;
+mod build;
 mod cluster;
 mod copy;
 mod create;
@@ -20,6 +21,7 @@ mod save;
 mod secret;
 mod snapshot;
 mod status;
+mod template;
 mod tenant;
 mod terminal;
 mod tree;
@@ -88,9 +90,9 @@ pub enum Command {
     /// Work with the secrets that the gateway puts in sandboxes' requests
     #[command(subcommand)]
     Secret(secret::Command),
-    /// Work with templates
+    /// Build templates from images and Dockerfiles, and work with them
     #[command(subcommand)]
-    Template(cluster::Template),
+    Template(template::Command),
     /// Follow the changes to your sandboxes
     Events(events::Events),
     /// Work with warm pools, which make creates quick
@@ -155,7 +157,7 @@ impl Command {
             Self::Tree(command) => command.run(client).await?,
             Self::Network(command) => command.run(client).await?,
             Self::Secret(command) => command.run(client).await?,
-            Self::Template(command) => command.run(client).await?,
+            Self::Template(command) => return command.run(client).await,
             Self::Events(command) => command.run(client).await?,
             Self::Pool(command) => command.run(client).await?,
             Self::Key(command) => command.run(client).await?,

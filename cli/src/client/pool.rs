@@ -20,12 +20,18 @@ pub enum Command {
         target: u32,
         #[command(flatten)]
         size: Size,
+        /// Whose template it is, if not yours
+        #[arg(long)]
+        tenant: Option<String>,
     },
     /// Remove a template's pool of one size
     Rm {
         template: String,
         #[command(flatten)]
         size: Size,
+        /// Whose template it is, if not yours
+        #[arg(long)]
+        tenant: Option<String>,
     },
 }
 
@@ -33,14 +39,16 @@ impl Command {
     pub async fn run(self, client: &Client) -> Result<()> {
         match self {
             Self::Ls(format) => format.table(&client.pools().await?, HEADER, row),
-            Self::Set { template, target, size } => {
-                set(client, &template, target, size).await.map(drop)
+            Self::Set { template, target, size, tenant } => {
+                set(client, &template, target, size, tenant).await.map(drop)
             }
-            Self::Rm { template, size } => {
+            Self::Rm { template, size, tenant } => {
                 // The API takes this for a state that is asked for, which would hide a wrong size.
-                let before = client.pools().await?;
-                let removed = set(client, &template, 0, size).await?;
-                let kind = |it: &Pool| (it.template.clone(), it.vcpus, it.memory_mib, it.disk_mib);
+                let before = client.cluster().await?.pools;
+                let removed = set(client, &template, 0, size, tenant).await?;
+                let kind = |it: &Pool| {
+                    (it.template.clone(), it.tenant.clone(), it.vcpus, it.memory_mib, it.disk_mib)
+                };
                 ensure!(
                     before.iter().any(|pool| kind(pool) == kind(&removed)),
                     "{template} has no pool of that size; `coppice pool ls` shows those it has"
@@ -51,9 +59,16 @@ impl Command {
     }
 }
 
-async fn set(client: &Client, template: &str, target: u32, size: Size) -> Result<Pool> {
+async fn set(
+    client: &Client,
+    template: &str,
+    target: u32,
+    size: Size,
+    tenant: Option<String>,
+) -> Result<Pool> {
     let mut pool = SetPool::target(target);
     (pool.vcpus, pool.memory_mib, pool.disk_mib) = (size.vcpus, size.memory, size.disk);
+    pool.tenant = tenant;
     Ok(client.set_pool(template, &pool).await?)
 }
 
@@ -61,7 +76,7 @@ pub const HEADER: [&str; 5] = ["POOL", "VCPUS", "MEMORY", "DISK", "READY"];
 
 pub fn row(pool: &Pool) -> [String; 5] {
     [
-        pool.template.clone(),
+        pool.tenant.iter().chain([&pool.template]).cloned().collect::<Vec<_>>().join("/"),
         pool.vcpus.to_string(),
         show_mebibytes(pool.memory_mib),
         show_mebibytes(pool.disk_mib),

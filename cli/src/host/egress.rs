@@ -33,9 +33,9 @@ pub struct Settings {
     /// The DNS server that resolves allowed names [default: those of /etc/resolv.conf]
     #[arg(long, value_name = "ADDR", env = "COPPICE_RESOLVER", value_parser = resolver)]
     resolver: Option<SocketAddr>,
-    /// A PEM file of authorities to trust for the servers that sandboxes reach, besides the host's
+    /// A PEM file of authorities to trust for the servers that sandboxes and builds reach, besides the host's
     #[arg(long, value_name = "FILE", env = "COPPICE_UPSTREAM_CA")]
-    upstream_ca: Option<PathBuf>,
+    pub upstream_ca: Option<PathBuf>,
     /// The connections that each sandbox may have open [default: 512]
     #[arg(long, value_name = "N", env = "COPPICE_EGRESS_CONNECTIONS")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]

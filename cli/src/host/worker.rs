@@ -119,6 +119,7 @@ impl Hosting {
             vmm,
             store,
             pager: pager.command()?,
+            upstream_ca: self.egress.upstream_ca.clone(),
             egress: self.egress.command(runtime_dir)?,
             fence: fence::Args { runtime_dir: runtime_dir.into() }.command()?,
             agent: AGENT,

@@ -15,6 +15,7 @@ use nix::errno::Errno;
 
 use super::spawn::{Failure, Step};
 use crate::{
+    defaults,
     failure::{quoted, shortened},
     trust,
     user::User,
@@ -38,7 +39,7 @@ impl Launch {
         let user = User::find(&request.user)?;
         let cwd = match request.cwd.as_str() {
             // System accounts have homes that do not exist.
-            "" if !user.home.is_dir() => PathBuf::from("/"),
+            "" if !user.resolve("").is_dir() => PathBuf::from("/"),
             cwd => user.resolve(cwd),
         };
         let argv = match &request.program {
@@ -49,12 +50,14 @@ impl Launch {
         let Some(name) = argv.first() else {
             return Err(Code::InvalidRequest.because("give `command` or `argv` to run"));
         };
-        let program = search(name, request.env.get("PATH").map_or(PATH, String::as_str), &cwd)?;
+        let template = &defaults::current().env;
+        let path = request.env.get("PATH").or(template.get("PATH"));
+        let program = search(name, path.map_or(PATH, String::as_str), &cwd)?;
         Ok(Self {
             program: c_string("the program's name", program)?,
             cwd: c_string("`cwd`", cwd)?,
             argv: argv.iter().map(|item| c_string("an argument", item)).collect::<Result<_>>()?,
-            env: environment(request, &user)?,
+            env: environment(request, template, &user)?,
             user,
         })
     }
@@ -122,7 +125,11 @@ fn is_executable(path: &Path) -> bool {
     path.metadata().is_ok_and(|found| found.is_file() && found.mode() & 0o111 != 0)
 }
 
-fn environment(request: &RunRequest, user: &User) -> Result<Vec<CString>> {
+fn environment(
+    request: &RunRequest,
+    template: &BTreeMap<String, String>,
+    user: &User,
+) -> Result<Vec<CString>> {
     let home = user.home.to_string_lossy();
     let mut env = BTreeMap::from([
         ("PATH", PATH),
@@ -136,7 +143,7 @@ fn environment(request: &RunRequest, user: &User) -> Result<Vec<CString>> {
     if request.pty.is_some() {
         env.insert("TERM", "xterm-256color");
     }
-    for (name, value) in &request.env {
+    for (name, value) in template.iter().chain(&request.env) {
         if name.is_empty() || name.contains('=') {
             return Err(Code::InvalidRequest
                 .because(format!("{} cannot name an environment variable", quoted(name))));

@@ -11,7 +11,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use coppice_proto::agent::MODULE_LIST;
-pub use network::connect;
+pub use mounts::uncover_run;
+pub use network::{connect, write_resolver_files};
 use nix::{
     errno::Errno,
     kmod::{ModuleInitFlags, finit_module},
@@ -26,7 +27,12 @@ use nix::{
 pub fn boot() -> Result<()> {
     load_modules()?;
     mounts::enter_root_disk()?;
+    let defaults = crate::defaults::load().context("cannot read the template's defaults");
+    let is_from_an_image = defaults.inspect_err(warn).unwrap_or(false);
     mounts::mount_system()?;
+    if is_from_an_image {
+        uncover_run()?;
+    }
     // Commands inherit this. The kernel's 1024 is too few for them, and for the agent.
     setrlimit(Resource::RLIMIT_NOFILE, 1 << 16, 1 << 20).context("cannot raise the file limit")
 }

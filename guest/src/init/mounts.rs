@@ -83,6 +83,14 @@ pub fn mount_system() -> Result<()> {
     Ok(())
 }
 
+/// Images keep folders in `/run` that their programs need, so theirs stays on the disk.
+pub fn uncover_run() -> Result<()> {
+    match umount2("/run", MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW) {
+        Ok(()) | Err(Errno::EINVAL | Errno::ENOENT) => Ok(()),
+        Err(errno) => Err(errno).context("cannot unmount /run"),
+    }
+}
+
 fn mount(source: &str, target: &str, kind: &str, flags: MsFlags, options: &str) -> Result<()> {
     fs::create_dir_all(target).with_context(|| format!("cannot make {target}"))?;
     let options = Some(options).filter(|options| !options.is_empty());

@@ -67,7 +67,7 @@ async fn route(user: &Netlink) -> Result<()> {
     user.handle.route().add(default.build()).execute().await.context("cannot add the route")
 }
 
-fn write_resolver_files() -> io::Result<()> {
+pub fn write_resolver_files() -> io::Result<()> {
     const RESOLVER: &str = "/etc/resolv.conf";
     const HOSTS: &str = "/etc/hosts";
     fs::create_dir_all("/etc")?;

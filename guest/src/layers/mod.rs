@@ -15,12 +15,16 @@ mod tests;
 
 use std::{io, path::Path};
 
-use coppice_proto::agent::{Data, Done, PathRequest, Upload, layers_server::Layers};
+use anyhow::Context;
+use coppice_proto::{
+    Code,
+    agent::{Data, Done, PathRequest, SettleRequest, Upload, layers_server::Layers},
+};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status, Streaming};
 
 use self::{copy::Placement, root::Root};
-use crate::{failure::quoted, files};
+use crate::{failure::quoted, files, init, trust};
 
 pub struct Service;
 
@@ -31,6 +35,19 @@ impl Layers for Service {
     type ApplyLayerStream = Answers<Done>;
     type CopyInStream = Answers<Done>;
     type CopyOutStream = Answers<Data>;
+
+    async fn settle(&self, request: Request<SettleRequest>) -> Result<Response<Done>, Status> {
+        let settle = |root: &str| {
+            init::uncover_run()?;
+            if !root.is_empty() {
+                init::write_resolver_files().context("cannot write the resolver's files")?;
+                trust::install(Path::new("/"), root).context("cannot trust the egress root")?;
+            }
+            anyhow::Ok(Response::new(Done {}))
+        };
+        let settled = settle(&request.get_ref().egress_root);
+        Ok(settled.map_err(|error| Code::BuildFailed.because(format!("{error:#}")))?)
+    }
 
     async fn apply_layer(
         &self,

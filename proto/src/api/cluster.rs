@@ -1,24 +1,9 @@
-//! What a whole cluster has: its templates, and the upkeep of its store.
+//! The upkeep of a cluster's store.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::cluster;
-
-/// What sandboxes start from.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-#[non_exhaustive]
-pub struct Template {
-    pub name: String,
-    /// Whether its disk is in the store. If not, the first create builds it.
-    pub built: bool,
-    /// What a build or a first boot is doing now.
-    pub progress: Option<String>,
-    /// This and the other two sizes are those of a sandbox that asks for none.
-    pub vcpus: u32,
-    pub memory_mib: u32,
-    pub disk_mib: u32,
-}
 
 /// The result of reading every live snapshot back from the store.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -50,14 +35,6 @@ pub struct Collection {
     pub deleted_bytes: u64,
     pub live_objects: u64,
     pub live_bytes: u64,
-}
-
-impl From<cluster::Template> for Template {
-    fn from(record: cluster::Template) -> Self {
-        let cluster::Size { vcpus, memory_mib, disk_mib } = record.default_size.unwrap_or_default();
-        let cluster::Template { name, built, progress, .. } = record;
-        Self { name, built, progress, vcpus, memory_mib, disk_mib }
-    }
 }
 
 impl From<cluster::Verification> for Verification {

@@ -26,6 +26,7 @@ mod port;
 mod sandbox;
 mod secret;
 mod snapshot;
+mod template;
 mod tenant;
 mod time;
 
@@ -34,7 +35,7 @@ use utoipa::ToSchema;
 
 pub use self::{
     cluster::*, command::*, entry::*, file::*, fleet::*, lifecycle::*, metrics::*, network::*,
-    pool::*, port::*, sandbox::*, secret::*, snapshot::*, tenant::*, time::Timestamp,
+    pool::*, port::*, sandbox::*, secret::*, snapshot::*, template::*, tenant::*, time::Timestamp,
 };
 
 /// Labels, or environment variables.

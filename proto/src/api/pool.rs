@@ -10,6 +10,8 @@ use crate::cluster;
 #[non_exhaustive]
 pub struct Pool {
     pub template: String,
+    /// Whose template it is. A built-in one is everyone's.
+    pub tenant: Option<String>,
     pub vcpus: u32,
     pub memory_mib: u32,
     pub disk_mib: u32,
@@ -32,24 +34,28 @@ pub struct SetPool {
     pub memory_mib: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub disk_mib: Option<u32>,
+    /// Whose template it is, if not yours.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tenant: Option<String>,
 }
 
 impl SetPool {
     pub fn target(target: u32) -> Self {
-        Self { target, vcpus: None, memory_mib: None, disk_mib: None }
+        Self { target, vcpus: None, memory_mib: None, disk_mib: None, tenant: None }
     }
 
     setters! {
         vcpus: u32;
         memory_mib: u32;
         disk_mib: u32;
+        into tenant: String;
     }
 }
 
 impl From<cluster::Pool> for Pool {
     fn from(pool: cluster::Pool) -> Self {
         let cluster::Size { vcpus, memory_mib, disk_mib } = pool.size.unwrap_or_default();
-        let cluster::Pool { template, target, ready, .. } = pool;
-        Self { template, vcpus, memory_mib, disk_mib, target, ready }
+        let cluster::Pool { template, tenant, target, ready, .. } = pool;
+        Self { template, tenant, vcpus, memory_mib, disk_mib, target, ready }
     }
 }

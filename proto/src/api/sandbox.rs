@@ -55,6 +55,8 @@ pub struct Sandbox {
     /// Rises when the sandbox's history is replaced, as by a rollback or a disk-only resume.
     pub generation: u32,
     pub template: String,
+    /// The version of that template. A built-in one has none.
+    pub template_build: Option<String>,
     /// The snapshot that it descends from.
     pub parent_snapshot: Option<String>,
     pub worker: Option<String>,
@@ -155,7 +157,8 @@ impl From<cluster::Sandbox> for Sandbox {
             name: record.name,
             reason: record.reason.map(Into::into),
             generation: record.generation,
-            template: record.template,
+            template: cluster::template_name(&record.template).into(),
+            template_build: cluster::template_build(&record.template).map(Into::into),
             parent_snapshot: record.parent_snapshot,
             worker: record.worker,
             vmm: record.vmm,

@@ -42,6 +42,12 @@ fn unquoted<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
     String::deserialize(from).map_err(|_| D::Error::custom("expected a string"))
 }
 
+pub(super) fn unquoted_if_any<'de, D: Deserializer<'de>>(
+    from: D,
+) -> Result<Option<String>, D::Error> {
+    Option::deserialize(from).map_err(|_| D::Error::custom("expected a string"))
+}
+
 impl fmt::Debug for SetSecret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SetSecret").field("hosts", &self.hosts).finish_non_exhaustive()

@@ -33,6 +33,8 @@ pub struct Snapshot {
     /// Its nearest ancestor that still exists.
     pub parent: Option<String>,
     pub template: String,
+    /// The version of that template. A built-in one has none.
+    pub template_build: Option<String>,
     /// Its memory restores only on workers of this class. Null when it holds a disk alone.
     pub class: Option<String>,
     pub vcpus: u32,
@@ -104,7 +106,8 @@ impl From<cluster::Snapshot> for Snapshot {
             name: record.name,
             sandbox: record.sandbox,
             parent: record.parent,
-            template: record.template,
+            template: cluster::template_name(&record.template).into(),
+            template_build: cluster::template_build(&record.template).map(Into::into),
             class: record.class.map(|class| class.to_string()),
             vcpus: size.vcpus,
             memory_mib: size.memory_mib,

@@ -98,14 +98,15 @@ impl Leader {
         self.replica.read(read).await
     }
 
-    /// The secrets that a sandbox uses, in the clear. Any that was deleted is left out.
+    /// The secrets that a policy uses, in the clear. Any that was deleted is left out.
     pub(super) fn secrets_to_send(
         &self,
         ledger: &Ledger,
-        sandbox: &Sandbox,
+        tenant: &str,
+        policy: Option<&Outbound>,
     ) -> Result<Vec<SecretValue>> {
-        let secrets =
-            sandbox.secrets().filter_map(|name| ledger.secret(&sandbox.tenant, name).ok());
+        let names = policy.into_iter().flat_map(|policy| &policy.secrets);
+        let secrets = names.filter_map(|name| ledger.secret(tenant, name).ok());
         let opened = secrets.map(|secret| {
             let cluster::Secret { name, hosts, .. } = secret.about;
             let value = self.config.cluster_key.open(&label(&secret.tenant, &name), &secret.value);

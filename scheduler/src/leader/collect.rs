@@ -153,10 +153,8 @@ impl Leader {
         }
 
         let registration = self.register_upload(tenant, Some(Parent::Snapshot(id.clone()))).await?;
-        let key = self.replica.peek(|ledger| self.data_key(ledger, Some(tenant)))?;
-        let mut images = registration.parent.clone();
+        let (upload, mut images) = (registration.begin()?, registration.parent.clone());
         let rewrite = async {
-            let upload = store.upload(&registration.id, key, keyring);
             let memory = images.machine.as_mut().map(|machine| &mut machine.memory);
             for part in memory.into_iter().chain([&mut images.disk]) {
                 if fragmented.contains(&&*part) {

@@ -36,8 +36,12 @@ use tokio::sync::OnceCell;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::{
-    calls::Turns, collect::Collector, leases::Leases, presence::Presence, rooms::Rooms,
-    templates::Builds,
+    calls::Turns,
+    collect::Collector,
+    leases::Leases,
+    presence::Presence,
+    rooms::Rooms,
+    templates::{Flights, Runs},
 };
 use crate::{
     Config, StartError,
@@ -65,7 +69,8 @@ pub struct Leader {
     rounds: Turns,
     /// The workers whose drains have a task.
     draining: Mutex<BTreeSet<String>>,
-    builds: Builds,
+    flights: Flights,
+    runs: Runs,
     /// Locked for a round of collection or verification.
     collector: tokio::sync::Mutex<Collector>,
     tasks: TaskTracker,
@@ -92,7 +97,8 @@ impl Leader {
             turns: Turns::default(),
             rounds: Turns::default(),
             draining: Mutex::default(),
-            builds: Builds::default(),
+            flights: Flights::default(),
+            runs: Runs::default(),
             collector: Default::default(),
             tasks: TaskTracker::new(),
         });
@@ -162,5 +168,6 @@ async fn take_office(replica: &Replica, config: &Config) -> Result<String, Start
     for upload in replica.peek(|ledger| ledger.uploads.detach()) {
         replica.commit(Command::CloseUpload(CloseUpload { id: upload.id, product: None })).await?;
     }
+    templates::abandon_builds(replica).await?;
     Ok(cluster.id.clone())
 }

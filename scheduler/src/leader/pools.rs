@@ -4,8 +4,8 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use coppice_proto::{
-    Code, Result,
-    cluster::{self, PoolRequest, Size, Stock, Stocks},
+    Call, Code, Result,
+    cluster::{self, DEFAULT_TAG, PoolRequest, Size, Stock, Stocks},
     limits,
 };
 use futures::{FutureExt, future::BoxFuture};
@@ -16,12 +16,12 @@ use super::{
     placement::admits,
     presence::Standing,
     rooms::{Room, Rooms, Share},
-    templates::{self, Build},
+    templates::{Preparation, Version},
     validate,
 };
 use crate::{
     feed::Topic,
-    ledger::{Host, Ledger, Load, Row},
+    ledger::{Host, Ledger, Load, Row, pool_key},
     stored::{Command, Flavor, Pool},
 };
 
@@ -39,12 +39,27 @@ struct Shelf<'a> {
 }
 
 impl Leader {
-    pub async fn set_pool(&self, request: &PoolRequest) -> Result<cluster::Pool> {
-        let pool = Pool {
-            template: templates::known(&request.template)?.into(),
-            size: validate::size(Size::DEFAULT, request.size)?,
-            target: validate::within("target", request.target, limits::POOL_TARGET)?,
-        };
+    pub async fn set_pool(&self, call: &Call, request: &PoolRequest) -> Result<cluster::Pool> {
+        let tenant = request.tenant.as_ref().unwrap_or(&call.tenant);
+        let template = request.template.trim_end_matches(&format!(":{DEFAULT_TAG}"));
+        let target = validate::within("target", request.target, limits::POOL_TARGET)?;
+        let pool = self.replica.read(|ledger| {
+            let pool = |size, tenant| Pool { template: template.into(), tenant, size, target };
+            match Version::find(ledger, tenant, template) {
+                Ok(it) => {
+                    Ok(pool(it.size(request.size)?, (!it.is_built_in).then(|| tenant.clone())))
+                }
+                // One whose tag is gone can still be removed.
+                Err(missing) => {
+                    let pool =
+                        pool(validate::size(Size::DEFAULT, request.size)?, Some(tenant.clone()));
+                    (target == 0 && ledger.pools.contains(&pool.key()))
+                        .then_some(pool)
+                        .ok_or(missing)
+                }
+            }
+        });
+        let pool = pool.await??;
         let plan = |ledger: &Ledger| {
             if pool.target > 0
                 && !ledger.pools.contains(&pool.key())
@@ -58,20 +73,24 @@ impl Leader {
         };
         self.at_once(&Default::default(), plan).await?;
         self.share_out();
-        Ok(self.pool_status(pool))
+        Ok(self.replica.peek(|ledger| self.pool_status(ledger, pool)))
     }
 
     pub(super) fn pool_statuses(&self, ledger: &Ledger) -> Vec<cluster::Pool> {
-        ledger.pools.all().map(|pool| self.pool_status(pool)).collect()
+        ledger.pools.all().map(|pool| self.pool_status(ledger, pool)).collect()
     }
 
-    pub async fn list_pools(&self) -> Result<Vec<cluster::Pool>> {
-        self.replica.read(|ledger| self.pool_statuses(ledger)).await
+    /// Those of the built-in templates, and of the caller's own.
+    pub async fn list_pools(&self, call: &Call) -> Result<Vec<cluster::Pool>> {
+        let mut pools = self.replica.read(|ledger| self.pool_statuses(ledger)).await?;
+        pools.retain(|pool| pool.tenant.as_ref().is_none_or(|owner| *owner == call.tenant));
+        Ok(pools)
     }
 
-    fn pool_status(&self, pool: Pool) -> cluster::Pool {
-        let ready = self.rooms.lock().ready_in(&pool.key());
-        cluster::Pool { template: pool.template, size: Some(pool.size), target: pool.target, ready }
+    fn pool_status(&self, ledger: &Ledger, pool: Pool) -> cluster::Pool {
+        let ready = resolved(ledger, &pool).map_or(0, |it| self.rooms.lock().ready_in(&it.key()));
+        let Pool { template, tenant, size, target } = pool;
+        cluster::Pool { template, tenant, size: Some(size), target, ready }
     }
 
     pub(super) async fn tend_pools(self: Arc<Self>) {
@@ -82,7 +101,7 @@ impl Leader {
                 building.entry(build.key()).or_insert_with(|| {
                     let leader = self.clone();
                     let work = self.detach(async move {
-                        if let Err(error) = leader.build(build).await {
+                        if let Err(error) = leader.prepare(build).await {
                             tracing::warn!(%error, "a pool has no machine to restore");
                             sleep(AFTER_FAILED_BUILD).await;
                         }
@@ -96,12 +115,12 @@ impl Leader {
     }
 
     /// Brings each worker's shares up to date, and returns the builds that some still wait for.
-    fn share_out(&self) -> Vec<Build> {
+    fn share_out(&self) -> Vec<Preparation> {
         self.replica.peek(|ledger| {
             let (mut rooms, mut builds) = (self.rooms.lock(), Vec::new());
             let mut shelves: Vec<_> =
                 ledger.hosts.values().map(|it| self.shelf(it, &rooms)).collect();
-            for pool in ledger.pools.all() {
+            for pool in all_resolved(ledger) {
                 let mut stocks = BTreeMap::new();
                 for (at, count) in deal(&pool, &mut shelves) {
                     let hello = &shelves[at].host.worker.hello;
@@ -116,7 +135,7 @@ impl Leader {
                             count,
                         }),
                         None if self.presence.standing(&hello.name) == Standing::Attending => {
-                            builds.extend(Build::needed(ledger, &flavor, hello));
+                            builds.extend(Preparation::needed(ledger, &flavor, hello));
                         }
                         None => {}
                     }
@@ -152,13 +171,31 @@ impl Leader {
             Some(shares) if shares != sent => sent.clone_from(shares),
             _ => return Ok(None),
         }
-        let keys = self.keys_to_send(ledger, None)?;
         let stock = |Share { flavor, stock, count, .. }: &Share| {
             let (id, head) = (stock.clone(), Some(ledger.warm.get(&flavor.key())?.images));
-            Some(Stock { id, size: Some(flavor.size), head, keys: keys.clone(), count: *count })
+            let owner = ledger.templates.get(&flavor.template)?.tenant;
+            let keys = self.keys_to_send(ledger, owner.as_deref());
+            Some(keys.map(|keys| Stock { id, size: Some(flavor.size), head, keys, count: *count }))
         };
-        Ok(Some(Stocks { items: sent.iter().flatten().filter_map(stock).collect() }))
+        Ok(Some(Stocks { items: sent.iter().flatten().filter_map(stock).collect::<Result<_>>()? }))
     }
+}
+
+/// A pool follows its tag. This is the pool of the version that the tag leads to now.
+fn resolved(ledger: &Ledger, pool: &Pool) -> Option<Pool> {
+    let version = Version::find(ledger, pool.tenant(), &pool.template).ok()?;
+    let size = version.size(Some(pool.size.into())).ok()?;
+    Some(Pool { template: version.name, size, target: pool.target, tenant: None })
+}
+
+/// Pools whose tags lead to one version are one.
+fn all_resolved(ledger: &Ledger) -> impl Iterator<Item = Pool> {
+    let mut pools = BTreeMap::<_, Pool>::new();
+    for pool in ledger.pools.all().filter_map(|pool| resolved(ledger, &pool)) {
+        let entry = pools.entry(pool_key(&pool.template, pool.size));
+        entry.and_modify(|same| same.target += pool.target).or_insert(pool);
+    }
+    pools.into_values()
 }
 
 /// Hands a pool's VMs round, one to each shelf with room, and says how many each got.

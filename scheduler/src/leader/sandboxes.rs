@@ -6,7 +6,7 @@ use coppice_proto::{
     Call, Code, Error, Result, SandboxId,
     cluster::{
         BASE_TEMPLATE, CreateRequest, ListSandboxesRequest, ResumeRequest, Route, SandboxFilter,
-        Size, State, UpdateRequest, create_request,
+        State, UpdateRequest, create_request,
     },
 };
 use futures::{StreamExt, TryStreamExt, stream};
@@ -15,7 +15,7 @@ use super::{
     Leader, access,
     calls::{Attempt, Plan},
     placement::Need,
-    templates::{self, Build},
+    templates::{Preparation, Version},
     validate,
 };
 use crate::{
@@ -33,7 +33,7 @@ const DELETES_AT_ONCE: usize = 64;
 
 /// What stands between a create and its entry.
 enum Obstacle {
-    Missing(Box<Build>),
+    Missing(Box<Preparation>),
     /// A call that was cut off has already made the sandbox.
     Exists,
 }
@@ -43,7 +43,7 @@ impl Leader {
         loop {
             match self.attempt(call, |ledger| self.plan_create(ledger, call, request)).await? {
                 Attempt::Accepted(progress, _) => return progress.answer().await?.into_route(),
-                Attempt::Needs(Obstacle::Missing(build)) => self.build(*build).await?,
+                Attempt::Needs(Obstacle::Missing(work)) => self.prepare(*work).await?,
                 Attempt::Needs(Obstacle::Exists) => {
                     return self.join_create(call, &request.id).await;
                 }
@@ -117,18 +117,19 @@ impl Leader {
             }
             source => {
                 let template = match source {
-                    Some(create_request::Source::Template(name)) => templates::known(name)?,
+                    Some(create_request::Source::Template(name)) => name,
                     _ => BASE_TEMPLATE,
                 };
-                let size = validate::size(Size::DEFAULT, request.size)?;
+                let version = Version::find(ledger, &call.tenant, template)?;
+                let (template, size) = (&version.name, version.size(request.size)?);
                 settings.extend(&request.labels, &request.env, request.lifetime)?;
                 let pool = Some(pool_key(template, size));
                 let worker =
                     place(&Need { fresh: true, pool, ..Need::new(size, None, &settings) })?;
                 let flavor = Flavor::on(worker, template, size);
-                if let Some(build) = Build::needed(ledger, &flavor, worker) {
+                if let Some(work) = Preparation::needed(ledger, &flavor, worker) {
                     ledger.check_name(&call.tenant, request.name.as_deref(), "")?;
-                    return Ok(Plan::Needs(Obstacle::Missing(build.into())));
+                    return Ok(Plan::Needs(Obstacle::Missing(work.into())));
                 }
                 (size, worker, Source::Warm(flavor))
             }

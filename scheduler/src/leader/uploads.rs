@@ -1,14 +1,18 @@
 //! The leader's own uploads, and the step from the ledger's images to the store's.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use coppice_proto::{Call, Code, Error, Result, UploadId, cluster::Images};
-use coppice_storage::ImageRef;
+use coppice_storage::{ImageRef, Upload};
 
 use super::Leader;
 use crate::{
     raft::now_ms,
-    stored::{CloseUpload, Command, OpenUpload, close_upload::Product, open_upload::Parent},
+    stored::{
+        Borrow, CloseUpload, Command, Deliver, OpenUpload, close_upload::Product, deliver::Part,
+        open_upload::Parent,
+    },
 };
 
 /// After this, an upload that is still open is taken to be abandoned.
@@ -17,6 +21,7 @@ pub const UPLOAD_TIME: Duration = Duration::from_secs(6 * 3600);
 /// An upload on record. Until it is closed or dropped, its objects and its parent are safe.
 pub struct Registration {
     leader: Arc<Leader>,
+    tenant: String,
     pub id: String,
     pub parent: Images,
     open: bool,
@@ -31,6 +36,7 @@ impl Leader {
         let id = String::from(UploadId::random());
         let mut registration = Registration {
             leader: self.clone(),
+            tenant: tenant.to_owned(),
             id: id.clone(),
             parent: Images::default(),
             open: true,
@@ -47,6 +53,32 @@ impl Leader {
 }
 
 impl Registration {
+    /// Starts to write objects under it, with its tenant's key.
+    pub fn begin(&self) -> Result<Upload> {
+        let Self { leader, tenant, id, .. } = self;
+        leader.replica.peek(|ledger| {
+            let (key, keyring) =
+                (leader.data_key(ledger, Some(tenant))?, leader.keyring(ledger, tenant)?);
+            Ok(leader.config.store.upload(id, key, keyring))
+        })
+    }
+
+    /// Keeps the images of these rows alive, and gives all that it so keeps, by row.
+    pub async fn borrow(
+        &self,
+        pieces: Vec<String>,
+        templates: Vec<String>,
+    ) -> Result<BTreeMap<String, Bytes>> {
+        let (replica, upload) = (&self.leader.replica, self.id.clone());
+        replica.commit(Command::Borrow(Borrow { upload, pieces, templates })).await?;
+        Ok(replica.peek(|ledger| ledger.uploads.get(&self.id)).unwrap_or_default().borrowed)
+    }
+
+    pub async fn deliver(&self, part: Part) -> Result<()> {
+        let deliver = Deliver { upload: self.id.clone(), part: Some(part) };
+        self.leader.replica.commit(Command::Deliver(deliver)).await
+    }
+
     pub async fn close(mut self, product: Product) -> Result<()> {
         self.open = false;
         let close = CloseUpload { id: self.id.clone(), product: Some(product) };

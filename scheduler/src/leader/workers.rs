@@ -113,8 +113,11 @@ impl Leader {
             let here = ledger.sandboxes.get(&id).filter(|it| it.worker() == Some(worker));
             match here.as_ref().and_then(|sandbox| Some((sandbox, sandbox.assignment()?))) {
                 Some((sandbox, mut assignment)) => {
-                    assignment.access.get_or_insert_default().secrets =
-                        self.secrets_to_send(ledger, sandbox)?;
+                    assignment.access.get_or_insert_default().secrets = self.secrets_to_send(
+                        ledger,
+                        &sandbox.tenant,
+                        sandbox.settings.outbound.as_ref(),
+                    )?;
                     assignment.keys = self.keys_to_send(ledger, Some(&assignment.tenant))?;
                     orders.assignments.push(assignment);
                 }

@@ -28,7 +28,7 @@ impl Step<'_> {
         }
         let saved = already_saved(&sandbox);
         let snapshot = self.record(&mut sandbox, mint.snapshot, Kind::User, keep, saved);
-        Ok(Outcome::Done(Answer { routes: Vec::new(), snapshot: Some(snapshot.about) }.into()))
+        Ok(Outcome::Done(Answer { snapshot: Some(snapshot.about), ..Answer::default() }.into()))
     }
 
     pub(super) fn branch(&mut self, Branch { sandbox, mint, copies }: Branch) -> Verdict {

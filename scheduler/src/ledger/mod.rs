@@ -10,11 +10,13 @@ mod key;
 mod lifecycle;
 mod lineage;
 mod pages;
+mod pieces;
 mod query;
 mod receipts;
 mod reports;
 mod rows;
 mod table;
+mod templates;
 mod tenants;
 #[cfg(test)]
 mod tests;
@@ -39,8 +41,8 @@ pub use self::{
     uploads::{Holders, Roots},
 };
 use crate::stored::{
-    Answer, Caller, Command, Condemned, Entry, Header, Pool, Receipt, Sandbox, Secret, Snapshot,
-    Template, Tenant, Upload, WarmMachine, Worker, check_format,
+    Answer, Build, Caller, Command, Condemned, Entry, Header, Piece, Pool, Receipt, Sandbox,
+    Secret, Snapshot, Template, Tenant, Upload, WarmMachine, Worker, check_format,
 };
 
 #[derive(Debug, Default, PartialEq)]
@@ -58,6 +60,8 @@ pub struct Ledger {
     receipts: Table<Receipt>,
     pub secrets: Table<Secret>,
     pub pools: Table<Pool>,
+    pub builds: Table<Build>,
+    pieces: Table<Piece>,
 
     // The rest follows from the tables, and spares their readers a scan.
     pub hosts: BTreeMap<String, Host>,
@@ -168,6 +172,8 @@ impl Ledger {
             self.receipts.freeze(),
             self.secrets.freeze(),
             self.pools.freeze(),
+            self.builds.freeze(),
+            self.pieces.freeze(),
         ];
         || [header].into_iter().chain(tables.map(|rows| rows.into_values().collect())).collect()
     }
@@ -191,6 +197,8 @@ impl Ledger {
             receipts: Table::load(next())?,
             secrets: Table::load(next())?,
             pools: Table::load(next())?,
+            builds: Table::load(next())?,
+            pieces: Table::load(next())?,
             ..Self::default()
         };
         for worker in ledger.workers.detach() {
@@ -247,6 +255,13 @@ impl Step<'_> {
             Command::TakeSnapshot(take) => return self.take_snapshot(take),
             Command::SetNetwork(set) => return self.set_network(set),
             Command::Evacuate(evacuate) => return self.evacuate(evacuate),
+            Command::BeginBuild(build) => return self.begin_build(build),
+            Command::Borrow(borrow) => self.borrow(borrow)?,
+            Command::Deliver(deliver) => self.deliver(deliver)?,
+            Command::EndBuild(end) => self.end_build(end)?,
+            Command::SetTag(set) => self.set_tag(set)?,
+            Command::DeleteTemplate(name) => self.delete_template(&name)?,
+            Command::ClearPieces(_) => self.clear_pieces(),
             Command::SetDuty(set) => self.set_duty(&set)?,
             Command::FailOver(worker) => self.fail_over(&worker),
             Command::DeclareLost(worker) => self.declare_lost(&worker)?,

@@ -99,7 +99,7 @@ impl Ledger {
     }
 
     pub(super) fn answer_with(&self, sandbox: &Sandbox) -> Answer {
-        Answer { routes: vec![self.route(sandbox)], snapshot: None }
+        Answer { routes: vec![self.route(sandbox)], ..Answer::default() }
     }
 }
 

@@ -135,7 +135,10 @@ impl Step<'_> {
         let group = || start.group.iter().filter_map(|id| self.ledger.sandboxes.get(id));
         if group().rev().all(|member| member.state() != State::Starting) {
             let routes = group().map(|member| self.ledger.route(&member)).collect();
-            self.answer(caller, Ok(Answer { routes, snapshot: start.snapshot.clone() }));
+            self.answer(
+                caller,
+                Ok(Answer { routes, snapshot: start.snapshot.clone(), build: None }),
+            );
         }
     }
 
@@ -160,7 +163,7 @@ impl Step<'_> {
                     Err(_) => (SnapshotKind::Checkpoint, unnamed),
                 };
                 let snapshot = Some(self.record(&mut sandbox, id, kind, keep, new).about);
-                self.answer(caller, free.map(|()| Answer { routes: Vec::new(), snapshot }));
+                self.answer(caller, free.map(|()| Answer { snapshot, ..Answer::default() }));
             }
             Some(Purpose::Checkpoint(_)) | None => {
                 self.record(&mut sandbox, id, SnapshotKind::Checkpoint, unnamed, new);

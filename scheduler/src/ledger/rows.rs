@@ -268,6 +268,16 @@ impl Row for Upload {
     }
 }
 
+impl Row for WarmMachine {
+    fn key(&self) -> String {
+        self.flavor.key()
+    }
+
+    fn indexes(&self) -> Vec<(Index<'_>, u64)> {
+        vec![(Index::Children(&self.flavor.template), 0)]
+    }
+}
+
 macro_rules! keyed {
     ($($row:ty: |$this:ident| $key:expr;)*) => {$(
         impl Row for $row {
@@ -281,9 +291,8 @@ macro_rules! keyed {
 
 keyed! {
     Condemned: |condemned| condemned.object.clone();
-    Pool: |pool| pool_key(&pool.template, pool.size);
+    Pool: |pool| pool_key(&pool.template, pool.size) + pool.tenant();
     Template: |template| template.name.clone();
     Tenant: |tenant| tenant.id.clone();
-    WarmMachine: |warm| warm.flavor.key();
     Worker: |worker| worker.hello.name.clone();
 }

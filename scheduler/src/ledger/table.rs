@@ -33,7 +33,9 @@ pub enum Index<'a> {
     Leased(&'a str),
     /// The sandboxes that are owed a worker, by the time of the next try.
     Owed,
-    /// What descends directly from a snapshot.
+    /// The builds under way.
+    Building,
+    /// What descends directly from a snapshot, or the machines of a template.
     Children(&'a str),
     /// The snapshots taken of a sandbox.
     TakenOf {
@@ -64,6 +66,7 @@ impl Index<'_> {
             Self::Busy(worker) => format!("b{worker}"),
             Self::Leased(worker) => format!("f{worker}"),
             Self::Owed => "r".into(),
+            Self::Building => "u".into(),
             Self::Children(snapshot) => format!("c{snapshot}"),
             Self::TakenOf { tenant, sandbox } => format!("o{tenant}\0{sandbox}"),
             Self::Secret { tenant, name } => format!("x{tenant}\0{name}"),

@@ -11,9 +11,10 @@ const SWEEP: usize = 1024;
 impl Ledger {
     /// When a tick will next have something to do.
     pub fn next_due(&self) -> Option<u64> {
-        let Self { sandboxes, snapshots, uploads, receipts, .. } = self;
+        let Self { sandboxes, snapshots, uploads, receipts, pieces, .. } = self;
         [sandboxes.next_due(), snapshots.next_due(), uploads.next_due(), receipts.next_due()]
             .into_iter()
+            .chain([pieces.next_due()])
             .flatten()
             .min()
     }
@@ -31,6 +32,9 @@ impl Step<'_> {
         }
         for id in self.ledger.uploads.due(self.now_ms, SWEEP) {
             self.ledger.uploads.remove(&id);
+        }
+        for key in self.ledger.pieces.due(self.now_ms, SWEEP) {
+            self.ledger.pieces.remove(&key);
         }
         for key in self.ledger.receipts.due(self.now_ms, SWEEP) {
             self.ledger.remove_receipt(&key);

@@ -5,10 +5,13 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use coppice_proto::{Code, Error, cluster::Images};
+use coppice_proto::{
+    Error,
+    cluster::{Images, template_build},
+};
 use prost::Message;
 
-use super::{Index, Ledger, Step, pool_key};
+use super::{Index, Ledger, Step, pieces::expired, pool_key};
 use crate::stored::{
     CloseUpload, Compacted, Condemned, Objects, OpenUpload, Operation, Upload, WarmMachine,
     close_upload::Product, open_upload::Parent,
@@ -39,7 +42,8 @@ impl Ledger {
     pub fn roots(&self, holders: Holders) -> impl FnOnce() -> Roots + use<> {
         let (snapshots, sandboxes) = (self.snapshots.detach(), self.sandboxes.detach());
         let (templates, warm) = (self.templates.detach(), self.warm.detach());
-        let uploads = self.uploads.detach();
+        let (uploads, builds, pieces) =
+            (self.uploads.detach(), self.builds.detach(), self.pieces.detach());
         move || {
             let mut roots = Roots::default();
             roots.images.extend(snapshots.map(|snapshot| (snapshot.about.id, snapshot.images)));
@@ -56,15 +60,23 @@ impl Ledger {
                     held.filter(|it| holders == Holders::All || seen.insert(digest(it))).cloned();
                 roots.images.extend(held.map(|images| (format!("sandbox {}", sandbox.id), images)));
             }
-            for template in templates {
-                let images = Images { disk: template.disk, machine: None };
-                roots.images.push((format!("template {}", template.name), images));
-            }
+            let lone = |holder, disk| (holder, Images { disk, machine: None });
+            roots.images.extend(templates.map(|it| lone(format!("template {}", it.name), it.disk)));
+            roots
+                .images
+                .extend(pieces.map(|it| lone(format!("build cache {}", it.name), it.image)));
+            let logs =
+                builds.filter_map(|it| Some(lone(format!("build {}", it.about.id), it.log?)));
+            roots.images.extend(logs);
             for warm in warm {
                 roots.images.push((format!("template {}", warm.flavor.template), warm.images));
             }
             for upload in uploads {
-                roots.images.push((format!("upload {}", upload.id), upload.pinned));
+                let holder = format!("upload {}", upload.id);
+                roots
+                    .images
+                    .extend(upload.borrowed.into_values().map(|it| lone(holder.clone(), it)));
+                roots.images.push((holder, upload.pinned));
                 roots.uploads.insert(upload.id);
             }
             roots
@@ -82,16 +94,15 @@ impl Step<'_> {
             }
             None => Images::default(),
         };
-        self.ledger.uploads.put(&Upload { id: open.id, pinned, expires_ms: open.expires_ms });
+        let OpenUpload { id, expires_ms, .. } = open;
+        self.ledger.uploads.put(&Upload { id, pinned, expires_ms, ..Upload::default() });
         Ok(())
     }
 
     pub(super) fn close_upload(&mut self, close: CloseUpload) -> Result<(), Error> {
         let upload = self.ledger.uploads.remove(&close.id);
         let Some(product) = close.product else { return Ok(()) };
-        let upload = upload.ok_or_else(|| {
-            Code::Unavailable.because(format!("upload {} expired before it ended", close.id))
-        })?;
+        let upload = upload.ok_or_else(|| expired(&close.id))?;
         match product {
             Product::Template(template) => _ = self.ledger.templates.put(&template),
             Product::Warm(warm) => self.keep_warm(warm),
@@ -102,8 +113,14 @@ impl Step<'_> {
 
     fn keep_warm(&mut self, warm: WarmMachine) {
         let flavor = &warm.flavor;
-        let mut others: Vec<_> = self.ledger.warm.all().collect();
-        others.retain(|other| other.flavor.template == flavor.template && other.flavor != *flavor);
+        // The version was deleted while it booted.
+        if template_build(&flavor.template).is_some()
+            && !self.ledger.templates.contains(&flavor.template)
+        {
+            return;
+        }
+        let mut others: Vec<_> = self.ledger.warm.find(Index::Children(&flavor.template)).collect();
+        others.retain(|other| other.flavor != *flavor);
         others.retain(|other| {
             !self.ledger.pools.contains(&pool_key(&flavor.template, other.flavor.size))
         });

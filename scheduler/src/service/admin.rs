@@ -32,12 +32,14 @@ impl Admin for Service {
     }
 
     async fn set_pool(&self, request: Request<PoolRequest>) -> Reply<Pool> {
-        self.run(request, async |leader, _, it| leader.set_pool(&it).await).await
+        self.run(request, async |leader, call, it| leader.set_pool(&call, &it).await).await
     }
 
     async fn list_pools(&self, request: Request<Empty>) -> Reply<Pools> {
-        self.read(request, async |leader, _, _| Ok(Pools { items: leader.list_pools().await? }))
-            .await
+        self.read(request, async |leader, call, _| {
+            Ok(Pools { items: leader.list_pools(&call).await? })
+        })
+        .await
     }
 
     async fn set_tenant(&self, request: Request<Tenant>) -> Reply<TenantStatus> {

@@ -1,6 +1,7 @@
 //! The gRPC services. Handlers translate and delegate to the leader.
 
 mod admin;
+mod catalog;
 mod fleet;
 mod members;
 mod scheduler;
@@ -11,8 +12,8 @@ use coppice_mesh::not_leader;
 use coppice_proto::{
     Call, Code, Result,
     cluster::{
-        admin_server::AdminServer, fleet_server::FleetServer, members_server::MembersServer,
-        scheduler_server::SchedulerServer,
+        admin_server::AdminServer, catalog_server::CatalogServer, fleet_server::FleetServer,
+        members_server::MembersServer, scheduler_server::SchedulerServer,
     },
 };
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
@@ -38,6 +39,7 @@ pub fn routes(office: Arc<Office>) -> Routes {
         .add_service(MembersServer::new(service.clone()))
         .add_service(AdminServer::new(service.clone()))
         .add_service(SchedulerServer::new(service.clone()))
+        .add_service(CatalogServer::new(service.clone()))
         .add_service(FleetServer::new(service))
 }
 

@@ -143,8 +143,10 @@ impl Scheduler for Service {
     }
 
     async fn list_templates(&self, request: Request<Empty>) -> Reply<Templates> {
-        self.read(request, async |leader, _, _| Ok(Templates { items: leader.templates().await? }))
-            .await
+        self.read(request, async |leader, call, _| {
+            Ok(Templates { items: leader.templates(&call).await? })
+        })
+        .await
     }
 
     async fn verify(&self, request: Request<Empty>) -> Reply<Verification> {

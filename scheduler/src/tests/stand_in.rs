@@ -245,7 +245,8 @@ impl Builder for Builds {
         let (worker, request) = (self.0.clone(), request.into_inner());
         worker.builds.lock().push(request.clone());
         let events = async_stream::stream! {
-            yield Ok(BuildEvent { kind: Some(build_event::Kind::Progress("unpacking".into())) });
+            let line = BuildLine::new(build_line::Kind::Step, "unpacking");
+            yield Ok(BuildEvent { kind: Some(build_event::Kind::Line(line)) });
             let BuildRequest { upload, keys, disk, .. } = request;
             let built = worker.upload(&upload, &keys, disk.as_deref()).await;
             yield match worker.gate().await {

@@ -1,4 +1,4 @@
-//! An uploaded tar, kept whole in one nameless file and read by member.
+//! Uploaded tars, each kept whole in a nameless file, and read by member.
 
 use std::{
     collections::BTreeMap,
@@ -39,10 +39,18 @@ const IMPLIED: Member = Member::Folder { mode: 0o755 };
 impl Archive {
     pub const EMPTY: Self = Self { members: BTreeMap::new(), name_bytes: 0 };
 
-    pub fn read(source: impl Read, scratch: &Path, budget: &Budget) -> Result<Self> {
-        let (file, mut archive) = (Arc::new(tempfile::tempfile_in(scratch)?), Self::EMPTY);
-        let out = BufWriter::with_capacity(64 << 10, &*file);
-        unpack::walk(source, out, budget, |entry| archive.add(entry, &file))?;
+    /// Each tar is laid over those before it.
+    pub fn read(
+        tars: impl IntoIterator<Item: Read>,
+        scratch: &Path,
+        budget: &Budget,
+    ) -> Result<Self> {
+        let mut archive = Self::EMPTY;
+        for tar in tars {
+            let file = Arc::new(tempfile::tempfile_in(scratch)?);
+            let out = BufWriter::with_capacity(64 << 10, &*file);
+            unpack::walk(tar, out, budget, |entry| archive.add(entry, &file))?;
+        }
         Ok(archive)
     }
 

@@ -27,6 +27,17 @@ pub enum Error {
 }
 
 impl Error {
+    /// What a user is told that it is.
+    pub fn code(&self) -> Code {
+        match self {
+            Self::Dockerfile { .. } | Self::Invalid(_) => Code::InvalidRequest,
+            Self::NotFound(_) => Code::NotFound,
+            Self::TooLarge(_) => Code::TooLarge,
+            Self::Refused(_) => Code::Forbidden,
+            Self::Unreachable(_) | Self::Io(_) => Code::BuildFailed,
+        }
+    }
+
     /// Says what the error is about.
     pub(crate) fn about(mut self, subject: impl std::fmt::Display) -> Self {
         match &mut self {
@@ -59,19 +70,6 @@ impl From<io::Error> for Error {
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         Self::other(error)
-    }
-}
-
-impl From<Error> for coppice_proto::Error {
-    fn from(error: Error) -> Self {
-        let code = match error {
-            Error::Dockerfile { .. } | Error::Invalid(_) => Code::InvalidRequest,
-            Error::NotFound(_) => Code::NotFound,
-            Error::TooLarge(_) => Code::TooLarge,
-            Error::Refused(_) => Code::Forbidden,
-            Error::Unreachable(_) | Error::Io(_) => Code::BuildFailed,
-        };
-        code.because(error.to_string())
     }
 }
 

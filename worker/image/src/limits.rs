@@ -58,7 +58,7 @@ impl Budget {
         Self(Arc::new([stock("unpacked bytes", bytes), stock("entries", entries)]))
     }
 
-    pub(crate) fn spend_bytes(&self, bytes: u64) -> Result<()> {
+    pub fn spend_bytes(&self, bytes: u64) -> Result<()> {
         self.0[0].spend(bytes)
     }
 

@@ -1,144 +1,158 @@
 //! Builds templates. A template is a disk; booting it once at a size gives the snapshot that every
 //! sandbox of that size is restored from.
+//!
+//! A built-in template's disk comes from the [`Cache`], and a tenant's from an [`assembly`].
 
+mod assembly;
 mod cache;
 mod kernel;
+mod progress;
+mod warm;
 
-use std::sync::Arc;
+use std::{num::NonZero, path::PathBuf, sync::Arc, thread::available_parallelism};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, anyhow};
 use coppice_proto::{
     Code, UploadId,
     cluster::{
-        BASE_TEMPLATE, BuildEvent, BuildRequest, Captured, Images, build_event::Kind,
-        builder_server::Builder,
+        Access, AssemblyEvent, Assignment, BuildEvent, BuildRequest, Captured, Supply,
+        assembly_event, assembly_server::Assembly, build_event, builder_server::Builder, supply,
+        template_name,
     },
 };
-use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
+use tokio::sync::{Semaphore, mpsc, watch};
+use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming};
 
-pub use self::cache::Cache;
+pub use self::{cache::Cache, progress::Progress};
 use crate::{
     error::explain,
     host::Host,
     snapshot::{self, Keys, Snapshot},
-    vm::{ANSWER_LIMIT, Folder, Identity, Vm},
+    uplink::Uplink,
+    vm::Folder,
 };
 
 const FOLDER_PREFIX: &str = "build-";
-
-/// Brings what nearly every sandbox runs into the guest's page cache, which all of them share.
-const WARM_UP: &str = "cat /dev/null; ls / >/dev/null; python3 -c pass";
-/// What the pages fetched ahead at a create are chosen for.
-const FIRST_COMMAND: &str = "ls / >/dev/null";
 
 /// Whether the folder is a build's rather than a sandbox's.
 pub fn is_builder(folder: &Folder) -> bool {
     folder.name().starts_with(FOLDER_PREFIX)
 }
 
-/// Tells whoever waits for a build what it is doing.
-pub struct Progress(mpsc::Sender<Result<BuildEvent, Status>>);
-
-impl Progress {
-    pub fn unseen() -> Self {
-        Self(mpsc::channel(1).0)
-    }
-
-    fn say(&self, step: impl Into<String>) {
-        let step = step.into();
-        tracing::info!("{step}");
-        _ = self.0.try_send(Ok(BuildEvent { kind: Some(Kind::Progress(step)) }));
-    }
-}
+/// It needs no bound of its own, since [`Progress`] bounds what is said.
+type Events<E> = mpsc::UnboundedSender<Result<E, Status>>;
+type EventStream<E> = UnboundedReceiverStream<Result<E, Status>>;
 
 #[derive(Clone)]
 pub struct Builds {
-    pub host: Arc<Host>,
-    pub tasks: TaskTracker,
-    pub stopping: CancellationToken,
+    host: Arc<Host>,
+    /// A PEM file of further authorities that registries may have.
+    upstream_ca: Option<PathBuf>,
+    /// Placement does not count a build's VM, so only a few assemble at once.
+    turns: Arc<Semaphore>,
+    tasks: TaskTracker,
+    stopping: CancellationToken,
+}
+
+impl Builds {
+    pub fn new(host: Arc<Host>, upstream_ca: Option<PathBuf>) -> Self {
+        let turns = (available_parallelism().map_or(1, NonZero::get) / 4).max(2);
+        let (tasks, stopping) = Default::default();
+        Self { host, upstream_ca, turns: Arc::new(Semaphore::new(turns)), tasks, stopping }
+    }
+
+    pub async fn stop(&self) {
+        self.stopping.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+
+    /// Runs `work` while someone waits for it, clears its folder away, and sends its outcome last.
+    fn spawn<E: Send + 'static, F: Future<Output = Result<E>> + Send + 'static>(
+        &self,
+        upload: &UploadId,
+        doing: String,
+        work: impl FnOnce(Folder, Events<E>) -> F,
+    ) -> Response<EventStream<E>> {
+        let Self { host, stopping, .. } = self.clone();
+        let folder = Folder::new(&host.vms, format!("{FOLDER_PREFIX}{upload}"));
+        let (events, stream) = mpsc::unbounded_channel();
+        let work = work(folder.clone(), events.clone());
+        self.tasks.spawn(async move {
+            let last = tokio::select! {
+                last = work => last,
+                () = events.closed() => Err(anyhow!("nobody waits for it any more")),
+                () = stopping.cancelled() => Err(anyhow!("the worker is stopping")),
+            };
+            folder.discard(&host).await;
+            _ = events.send(last.map_err(|it| explain(Code::BuildFailed, &doing, &it).into()));
+        });
+        Response::new(stream.into())
+    }
 }
 
 #[tonic::async_trait]
 impl Builder for Builds {
-    type BuildTemplateStream = ReceiverStream<Result<BuildEvent, Status>>;
+    type BuildTemplateStream = EventStream<BuildEvent>;
 
     async fn build_template(
         &self,
         request: Request<BuildRequest>,
     ) -> Result<Response<Self::BuildTemplateStream>, Status> {
-        let request = request.into_inner();
-        let upload: UploadId = request.upload.parse()?;
-        let folder = Folder::new(&self.host.vms, format!("{FOLDER_PREFIX}{upload}"));
-        let (events, stream) = mpsc::channel(16);
-        let Self { host, stopping, .. } = self.clone();
-        self.tasks.spawn(async move {
-            let progress = Progress(events.clone());
-            let built = tokio::select! {
-                built = build(&host, &folder, &request, &progress) => built,
-                () = events.closed() => Err(anyhow::anyhow!("nobody waits for it any more")),
-                () = stopping.cancelled() => Err(anyhow::anyhow!("the worker is stopping")),
+        use build_event::Kind;
+        let (host, request) = (self.host.clone(), request.into_inner());
+        let doing = format!("preparing the template `{}`", template_name(&request.template));
+        Ok(self.spawn(&request.upload.parse()?, doing, async move |folder, events| {
+            let event = |kind| BuildEvent { kind: Some(kind) };
+            let progress = Progress::new(move |line| _ = events.send(Ok(event(Kind::Line(line)))));
+            let built = match request.disk {
+                Some(_) => warm::build(&host, folder, request, &progress).await?,
+                None => store_built_in(&host, &request, &progress).await?,
             };
-            folder.discard(&host).await;
-            let doing = format!("building the template `{}`", request.template);
-            let built = built.map_err(|error| explain(Code::BuildFailed, &doing, &error).into());
-            _ = events.send(built.map(|it| BuildEvent { kind: Some(Kind::Built(it)) })).await;
-        });
-        Ok(Response::new(ReceiverStream::new(stream)))
+            Ok(event(Kind::Built(built)))
+        }))
     }
 }
 
-async fn build(
-    host: &Arc<Host>,
-    folder: &Folder,
+#[tonic::async_trait]
+impl Assembly for Builds {
+    type AssembleStream = EventStream<AssemblyEvent>;
+
+    async fn assemble(
+        &self,
+        request: Request<Streaming<Supply>>,
+    ) -> Result<Response<Self::AssembleStream>, Status> {
+        let (builds, mut supplies) = (self.clone(), request.into_inner());
+        let Some(Supply { kind: Some(supply::Kind::Order(order)) }) = supplies.message().await?
+        else {
+            return Err(Code::InvalidRequest.because("a build must begin with its order").into());
+        };
+        let doing = "the build failed".into();
+        Ok(self.spawn(&order.upload.parse()?, doing, async move |folder, events| {
+            let leader = assembly::Leader { events, supplies };
+            let built = assembly::run(&builds, folder, order, leader).await?;
+            Ok(AssemblyEvent { kind: Some(assembly_event::Kind::Built(built)) })
+        }))
+    }
+}
+
+async fn store_built_in(
+    host: &Host,
     request: &BuildRequest,
     progress: &Progress,
 ) -> Result<Captured> {
-    ensure!(request.template == BASE_TEMPLATE, "this worker has no recipe for it");
-    let keys = Keys::decode(&request.keys)?;
-    let upload = || keys.upload(&host.store, &request.upload);
-
-    let Some(disk) = request.disk.clone() else {
-        let file = host.cache.base_disk(progress).await?;
-        progress.say("storing the disk");
-        let upload = upload()?;
-        let disk = snapshot::write_sparse(&upload, None, file).await?;
-        return snapshot::finish(upload, &Snapshot { disk, machine: None }, true).await;
-    };
-
-    let size = request.size.context("the request names no size")?;
-    let id = Identity { folder: folder.clone(), hostname: request.template.clone(), size };
-    host.cache.boot_files(progress).await?;
-    progress.say(format!("booting with {} vCPU and {} MiB", size.vcpus, size.memory_mib));
-    let cold = Snapshot::decode(&Images { disk, machine: None }, size)?;
-    let mut vm = start_and_run(host, id.clone(), &cold, &keys, WARM_UP).await?;
-    progress.say("storing the booted machine");
-    let mut built = vm.freeze().await?.upload(&cold, upload()?).await?;
-    folder.remove(host).await?;
-
-    // This proves the snapshot, and shows which pages a create needs first.
-    progress.say("trying a restore");
-    let mut warm = Snapshot::decode(&built.images.unwrap_or_default(), size)?;
-    let mut vm = start_and_run(host, id, &warm, &keys, FIRST_COMMAND).await?;
-    if let Some((machine, pages)) = warm.machine.as_mut().zip(vm.take_working_set().await) {
-        let upload = upload()?;
-        machine.working_set = Some(upload.write_bytes(&pages).await?);
-        upload.finish().await?;
-    }
-    built.images = Some(warm.encode());
-    Ok(built)
+    anyhow::ensure!(request.template == "base", "this worker has no recipe for it");
+    let file = host.cache.base_disk(progress).await?;
+    progress.say("storing the disk");
+    let upload = Keys::decode(&request.keys)?.upload(&host.store, &request.upload)?;
+    let disk = snapshot::write_sparse(&upload, None, file).await?;
+    snapshot::finish(upload, &Snapshot { disk, machine: None }, true).await
 }
 
-async fn start_and_run(
-    host: &Arc<Host>,
-    id: Identity,
-    from: &Snapshot,
-    keys: &Keys,
-    script: &str,
-) -> Result<Vm> {
-    let vm = Vm::start(host, id, from, keys, None).await?;
-    vm.vitals().within(ANSWER_LIMIT * 4, vm.agent().run(script)).await?;
-    Ok(vm)
+/// The way out for a build's VM, under a policy that does not change.
+fn uplink(host: &Arc<Host>, folder: &Folder, access: Access) -> Uplink {
+    let orders = Assignment { access: Some(access), ..Assignment::default() };
+    Uplink::new(host, folder.name(), watch::channel(orders).1)
 }

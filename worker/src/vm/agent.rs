@@ -1,5 +1,6 @@
 //! The worker's connection to a guest's agent.
 
+mod building;
 #[cfg(test)]
 mod tests;
 
@@ -9,14 +10,15 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use coppice_mesh::Link;
 use coppice_proto::{
     CommandId,
     agent::{
-        ActivateRequest, CONTROL_LINK, EGRESS_ROOT_FILE, PORT, RunRequest, StatusReply,
-        StatusRequest, SyncRequest, TRUST_BUNDLE, control_client::ControlClient, event,
-        run_request::Program, workspace_client::WorkspaceClient,
+        ActivateRequest, CONTROL_LINK, EGRESS_ROOT_FILE, Event, Exit, FollowRequest, PORT,
+        RunRequest, SignalRequest, StatusReply, StatusRequest, SyncRequest, TRUST_BUNDLE,
+        control_client::ControlClient, event, run_request::Program,
+        workspace_client::WorkspaceClient,
     },
     limits,
 };
@@ -24,11 +26,12 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use hyper_util::rt::TokioIo;
 use tokio::{net::TcpStream, time};
 use tonic::{
-    Status,
+    Status, Streaming,
     transport::{Channel, Endpoint},
 };
 use tower::ServiceExt;
 
+pub use self::building::Destination;
 use crate::slot::Slot;
 
 /// What one stream may have in flight. The connection's window has room for every stream's, so
@@ -76,6 +79,10 @@ impl Agent {
 
     fn control(&self) -> ControlClient<Channel> {
         ControlClient::new(self.channel()).max_decoding_message_size(MAX_REPLY_BYTES)
+    }
+
+    fn workspace(&self) -> WorkspaceClient<Channel> {
+        WorkspaceClient::new(self.channel())
     }
 
     /// Asks until there is an answer that makes sense.
@@ -127,30 +134,70 @@ impl Agent {
         Ok(self.control().sync(request).await.map_err(refusal)?.get_ref().synced)
     }
 
+    /// Runs a script for the pages that it touches. An image need have none of its programs.
+    pub async fn exercise(&self, script: &str) -> Result<()> {
+        if let Err(error) = self.run(script).await {
+            tracing::debug!("{error:#}");
+        }
+        Ok(())
+    }
+
     /// Runs a script of our own to its end.
-    pub async fn run(&self, script: &str) -> Result<()> {
-        let request = RunRequest {
-            id: CommandId::random().into(),
-            program: Some(Program::Shell(script.to_owned())),
-            follow: true,
-            transient: true,
-            ..RunRequest::default()
-        };
-        let run = WorkspaceClient::new(self.channel()).run(request).await;
-        let mut events = run.map_err(refusal)?.into_inner();
-        loop {
-            let event = events.message().await.map_err(refusal)?.context("the agent hung up")?;
-            match event.kind {
-                Some(event::Kind::Ended(exit)) if exit.code == Some(0) => return Ok(()),
-                Some(event::Kind::Ended(exit)) => bail!("`{script}` failed: {exit:?}"),
-                _ => {}
-            }
+    async fn run(&self, script: &str) -> Result<()> {
+        let program = Some(Program::Shell(script.to_owned()));
+        let request = RunRequest { program, transient: true, ..RunRequest::default() };
+        let exit = self.execute(request, |event| match event {
+            event::Kind::Ended(exit) => Some(exit),
+            _ => None,
+        });
+        let exit = exit.await?;
+        ensure!(exit.code == Some(0), "`{script}` failed: {exit:?}");
+        Ok(())
+    }
+
+    /// Shows a command's events to `watch` until that gives its end. Unless it is transient,
+    /// whatever it leaves running is then killed.
+    pub async fn execute(
+        &self,
+        request: RunRequest,
+        watch: impl FnMut(event::Kind) -> Option<Exit>,
+    ) -> Result<Exit> {
+        let (id, transient) = (String::from(CommandId::random()), request.transient);
+        let events =
+            self.workspace().run(RunRequest { id: id.clone(), follow: true, ..request }).await;
+        let exit = until_end(events.map_err(refusal)?.into_inner(), watch).await?;
+        if !transient {
+            let kill = SignalRequest { id, signal: libc::SIGKILL };
+            self.workspace().signal(kill).await.map_err(refusal)?;
+        }
+        Ok(exit)
+    }
+
+    /// The same for one that has been started, which is left alone.
+    pub async fn follow(
+        &self,
+        id: &str,
+        watch: impl FnMut(event::Kind) -> Option<Exit>,
+    ) -> Result<Exit> {
+        let events = self.workspace().follow(FollowRequest { id: id.into(), position: 0 }).await;
+        until_end(events.map_err(refusal)?.into_inner(), watch).await
+    }
+}
+
+async fn until_end(
+    mut events: Streaming<Event>,
+    mut watch: impl FnMut(event::Kind) -> Option<Exit>,
+) -> Result<Exit> {
+    loop {
+        let event = events.message().await.map_err(refusal)?.context("the agent hung up")?;
+        if let Some(exit) = event.kind.and_then(&mut watch) {
+            return Ok(exit);
         }
     }
 }
 
 fn refusal(status: Status) -> anyhow::Error {
-    let message: String = status.message().chars().take(200).collect();
+    let message: String = status.message().chars().take(500).collect();
     anyhow::anyhow!("the guest's agent answered {message:?}")
 }
 

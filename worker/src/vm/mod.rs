@@ -14,16 +14,22 @@ use std::{fs::File, io::Read, sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
 use coppice_pager::Sealed;
-use coppice_storage::ImageRef;
+use coppice_storage::{ImageRef, Upload};
 use nix::fcntl::{FallocateFlags, fallocate};
 use prost::Message;
 
 use self::working_set::{Recording, WorkingSet};
-pub use self::{agent::Agent, folder::Folder, start::Identity, vitals::Vitals};
+pub use self::{
+    agent::{Agent, Destination},
+    folder::Folder,
+    start::Identity,
+    vitals::Vitals,
+};
 use crate::{
     host::Host,
     slot::Slot,
-    snapshot::{Diff, MachineDiff},
+    snapshot::{Diff, MachineDiff, Snapshot},
+    uplink::Uplink,
     vmm::Monitor,
 };
 
@@ -154,6 +160,24 @@ impl Vm {
                 working_set: self.working_set.as_ref().map(Message::encode_to_vec),
             }),
         })
+    }
+
+    /// Stores the disk alone, with all that was ever written to it, and goes on from the result.
+    pub async fn save_disk(&mut self, parent: &Snapshot, upload: Upload) -> Result<ImageRef> {
+        let synced = self.vitals.within(SAVE_LIMIT * 2, self.agent.sync(SAVE_LIMIT)).await?;
+        ensure!(synced, "the guest did not flush its disk");
+        self.pause().await?;
+        self.sealed = Some(self.vitals.pager.client.seal(&self.vitals.name).await?);
+        let diff = Diff { sealed: self.sealed, ..Diff::of_disk(self.id.folder.layers()) };
+        let images = diff.upload(parent, upload).await?.images.unwrap_or_default();
+        let disk = ImageRef::from_bytes(&images.disk)?;
+        self.forget(&disk).await?;
+        self.resume().await.map(|()| disk)
+    }
+
+    /// Gives it a way out, or another policy.
+    pub async fn plug_in(&self, uplink: &Uplink) -> Result<()> {
+        uplink.plug_in(self.slot.clone(), Vec::new()).await
     }
 
     /// Drops the local copy of the latest diff, now that a committed snapshot with the disk `disk`

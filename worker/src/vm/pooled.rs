@@ -17,9 +17,9 @@ impl Vm {
     pub async fn rehearse(&mut self) -> Result<()> {
         let Self { agent, id, vitals, .. } = &*self;
         let steps = async {
-            agent.run(REHEARSAL).await?;
+            agent.exercise(REHEARSAL).await?;
             agent.activate(&id.hostname, None).await?;
-            agent.run(REHEARSAL).await
+            agent.exercise(REHEARSAL).await
         };
         vitals.within(ANSWER_LIMIT * 4, steps).await?;
 

@@ -120,7 +120,10 @@ impl Vm {
         let Self { id, vitals, monitor, agent, .. } = &mut vm;
         let first_steps = async {
             monitor.start(&launch).await?;
-            agent.activate(&id.hostname, Some(&host.gateway.root().await?)).await
+            // An image's own authorities must be on the disk before ours is added to them.
+            let is_unfinished = uplink.is_none() && launch.boot.is_some();
+            let root = if is_unfinished { String::new() } else { host.gateway.root().await? };
+            agent.activate(&id.hostname, Some(&root)).await
         };
         vitals.within(START_LIMIT, first_steps).await?;
         (vm.motion, vm.lookups) = (Motion::Running, lookups);

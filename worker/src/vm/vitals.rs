@@ -65,6 +65,11 @@ impl Vitals {
         Some(if cause == "slow" { Stall::Slow } else { Stall::Failing(cause) })
     }
 
+    /// For work that may take any time, but not outlast the VM.
+    pub async fn while_alive<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.within(Duration::MAX, work).await
+    }
+
     /// Waits for something that depends on the guest or its VMM. Time that they spend waiting for
     /// the store does not count against `limit`.
     pub async fn within<T>(

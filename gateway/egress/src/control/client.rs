@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    net::IpAddr,
     os::fd::{AsRawFd, RawFd},
     path::Path,
     sync::Arc,
@@ -17,7 +18,7 @@ use super::{
 };
 use crate::{Error, Result, Sockets};
 
-/// No call waits on the network, so a gateway that takes this long is stuck.
+/// No call waits for more than a lookup, so a gateway that takes this long is stuck.
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// What a sandbox may reach, and with what.
@@ -101,6 +102,12 @@ impl Egress {
     /// and the protocol is neither HTTP nor TLS, nothing else leads back from the one to the other.
     pub async fn lookups(&self, name: &str) -> Result<Vec<String>> {
         Ok(self.call(Call::Lookups(name.into())).await?.names)
+    }
+
+    /// Where a name or an address leads, less whatever no sandbox may reach. Never empty.
+    pub async fn addresses(&self, host: &str) -> Result<Vec<IpAddr>> {
+        let addresses = self.call(Call::Addresses(host.into())).await?.names;
+        Ok(addresses.iter().filter_map(|address| address.parse().ok()).collect())
     }
 
     /// Tells the gateway to exit as soon as nothing is attached.

@@ -22,6 +22,7 @@ use super::{
 use crate::{
     Sockets,
     gateway::Gateway,
+    outside,
     sandbox::{Listeners, Rules, Sandbox},
 };
 
@@ -92,6 +93,11 @@ impl Service {
             }
             Call::Log(name) => reply.records = self.get(name)?.log.records(),
             Call::Lookups(name) => reply.names = self.get(name)?.names.latest(),
+            Call::Addresses(host) => {
+                let addresses =
+                    outside::within_bounds(&self.gateway, &host).await.map_err(refused)?;
+                reply.names = addresses.iter().map(ToString::to_string).collect();
+            }
             Call::Retire(()) => self.retired.store(true, Ordering::SeqCst),
         }
         Ok(reply)

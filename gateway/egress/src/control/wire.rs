@@ -10,7 +10,7 @@ pub const VERSION: u32 = 1;
 pub struct Request {
     #[prost(uint32, tag = "1")]
     pub version: u32,
-    #[prost(oneof = "Call", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11")]
+    #[prost(oneof = "Call", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12")]
     pub call: Option<Call>,
 }
 
@@ -37,6 +37,8 @@ pub enum Call {
     Lookups(String),
     #[prost(message, tag = "11")]
     Retire(()),
+    #[prost(string, tag = "12")]
+    Addresses(String),
 }
 
 #[derive(Message)]

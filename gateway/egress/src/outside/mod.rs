@@ -12,13 +12,14 @@ use std::{
 };
 
 pub use bounds::{Bounds, Reserved, spellings};
-use coppice_proto::network::Host;
+use coppice_proto::network::{Host, Name};
 use nix::sys::socket::{setsockopt, sockopt};
 pub use resolver::Resolver;
 use tokio::{net::TcpStream, time::timeout};
 
 use crate::{
     connection::{Flow, Socket, kernel},
+    gateway::Gateway,
     refusal::Refusal,
     sandbox::Route,
 };
@@ -52,6 +53,19 @@ pub async fn dial(flow: &Flow, route: &Route) -> Result<(Socket, Arc<str>), Refu
         }
     }
     Err(failure.or(refusal).unwrap_or_else(|| Refusal::Failed("the name has no address".into())))
+}
+
+/// The addresses of `host` that some policy could allow, for the worker to dial by itself.
+pub async fn within_bounds(gateway: &Gateway, host: &str) -> Result<Vec<IpAddr>, Refusal> {
+    let addresses = match (host.parse(), Name::parse(host)) {
+        (Ok(address), _) => Arc::from([address]),
+        (_, Some(name)) => gateway.resolver.resolve(&name).await?,
+        _ => return Err(Refusal::Malformed("it is neither a name nor an address")),
+    };
+    let checked = addresses.iter().map(|&address| gateway.bounds.check(address).map(|()| address));
+    let (allowed, mut refused): (Vec<_>, Vec<_>) = checked.partition(Result::is_ok);
+    let refusal = refused.pop().filter(|_| allowed.is_empty());
+    allowed.into_iter().chain(refusal).collect()
 }
 
 async fn connect(address: IpAddr, port: u16) -> io::Result<TcpStream> {

@@ -1,5 +1,6 @@
 //! Coppice's own HTTP API. Handlers translate and delegate to [`Operations`].
 
+mod builds;
 mod cluster;
 mod commands;
 mod entries;
@@ -18,6 +19,7 @@ pub mod ranges;
 mod sandboxes;
 mod snapshots;
 mod sse;
+mod templates;
 mod tenants;
 mod websocket;
 
@@ -55,6 +57,8 @@ pub fn router(operations: Shared, audit_log: Arc<AuditLog>) -> Router {
         .merge(metrics::routes())
         .merge(snapshots::routes())
         .merge(network::routes())
+        .merge(templates::routes())
+        .merge(builds::routes())
         .merge(cluster::routes())
         .merge(fleet::routes())
         .merge(tenants::routes());

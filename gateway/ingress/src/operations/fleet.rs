@@ -98,11 +98,11 @@ impl Operations {
         &self,
         caller: &Caller,
         template: String,
-        SetPool { target, vcpus, memory_mib, disk_mib, .. }: SetPool,
+        SetPool { target, vcpus, memory_mib, disk_mib, tenant, .. }: SetPool,
     ) -> Result<Pool> {
         caller.must_be_admin()?;
         let size = Some(SizeChoice { vcpus, memory_mib, disk_mib });
-        let request = PoolRequest { template, size, target };
+        let request = PoolRequest { template, size, target, tenant };
         Ok(call!(self.admin().set_pool, caller, Repeat::Safe, request).await?.into())
     }
 

@@ -4,7 +4,8 @@ use coppice_mesh::{Schedulers, was_unsent};
 use coppice_proto::{
     Code, Error, Idempotency, Result,
     cluster::{
-        admin_client::AdminClient, members_client::MembersClient, scheduler_client::SchedulerClient,
+        admin_client::AdminClient, catalog_client::CatalogClient, members_client::MembersClient,
+        scheduler_client::SchedulerClient,
     },
 };
 use tonic::{Request, Response, Status};
@@ -34,6 +35,10 @@ impl Operations {
 
     pub(super) fn admin(&self) -> AdminClient<Schedulers> {
         AdminClient::new(self.schedulers.clone()).max_decoding_message_size(MESSAGE_BYTES)
+    }
+
+    pub(super) fn catalog(&self) -> CatalogClient<Schedulers> {
+        CatalogClient::new(self.schedulers.clone()).max_decoding_message_size(MESSAGE_BYTES)
     }
 
     pub(super) fn group(&self) -> MembersClient<Schedulers> {

@@ -30,6 +30,7 @@ mod routes;
 mod running;
 mod sandboxes;
 mod snapshots;
+mod templates;
 mod tenants;
 mod tunnel;
 mod watch;
@@ -55,6 +56,7 @@ pub use self::{
     reach::refusal,
     routes::Placement,
     running::Running,
+    templates::BuildLog,
     tunnel::{Arrival, Inbound, Outbound, Tunnel},
     watchers::WatcherId,
 };

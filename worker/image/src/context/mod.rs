@@ -26,9 +26,13 @@ pub struct Context(Archive);
 impl Context {
     pub const EMPTY: Self = Self(Archive::EMPTY);
 
-    /// Takes in a tar, which may be compressed, and keeps it in `scratch` until dropped. Blocks.
-    pub fn read(tar: impl Read, scratch: &Path, budget: &Budget) -> Result<Self> {
-        Archive::read(tar, scratch, budget).map(Self).map_err(|it| it.about("the build context"))
+    /// Takes in tars, which may be compressed, and keeps them in `scratch` until dropped. Blocks.
+    pub fn read(
+        tars: impl IntoIterator<Item: Read>,
+        scratch: &Path,
+        budget: &Budget,
+    ) -> Result<Self> {
+        Archive::read(tars, scratch, budget).map(Self).map_err(|it| it.about("the build context"))
     }
 
     /// Writes the tar that a guest needs for a step's files. Blocks.

@@ -7,7 +7,7 @@ use std::{
 
 use crate::{
     Error, Result,
-    dockerfile::{Copy, Dockerfile, Effort, Expander, From, Instruction, Line, Stage},
+    dockerfile::{Copy, Dockerfile, Effort, Expander, From, Instruction, Line, Origin, Stage},
     error::invalid,
     image::parse_reference,
 };
@@ -93,6 +93,17 @@ impl Recipe {
     /// What must be looked up before it can be planned.
     pub fn sources(&self) -> impl Iterator<Item = &Source> {
         self.sources.iter()
+    }
+
+    /// Whether it copies any file from a context.
+    pub fn reads_the_context(&self) -> bool {
+        let mut lines = self.starts.keys().flat_map(|&stage| &self.file.stages[stage].instructions);
+        lines.any(|line| match &line.says {
+            Instruction::Copy(Copy { from: None, sources, .. }) => {
+                sources.iter().any(|source| matches!(source, Origin::Path(_)))
+            }
+            _ => false,
+        })
     }
 
     fn declare_globals(&self, effort: &Effort) -> Result<BTreeMap<String, String>> {

@@ -1,0 +1,162 @@
+//! `/v1/builds`, `/v1/build-files` and `/v1/build-cache`
+
+use async_stream::stream;
+use axum::{Extension, Json, body::Body, extract::State, response::Response};
+use coppice_proto::api::{Build, BuildFile, BuildLine, BuildState, ErrorBody, Page};
+use futures::StreamExt;
+use http::{HeaderMap, StatusCode};
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use super::{
+    Answer, Shared,
+    envelope::RequestId,
+    extract::{self, Asked, Path, Sent},
+    files::Binary,
+    sse::{self, event},
+};
+use crate::operations::{BuildLog, invalid};
+
+pub fn routes() -> OpenApiRouter<Shared> {
+    OpenApiRouter::new()
+        .routes(routes!(get_build))
+        .routes(routes!(build_log))
+        .routes(routes!(follow_build))
+        .routes(routes!(cancel_build))
+        .routes(routes!(get_build_file, put_build_file))
+        .routes(routes!(clear_build_cache))
+}
+
+/// Get a build
+#[utoipa::path(
+    get, path = "/v1/builds/{build}", tag = "templates", params(("build" = String, Path)),
+    responses((status = 200, description = "Its record.", body = Build)),
+)]
+async fn get_build(
+    State(operations): State<Shared>,
+    Path(build): Path<String>,
+    Asked(caller, ()): Asked,
+) -> Answer<Json<Build>> {
+    Ok(Json(operations.build(&caller, build).await?))
+}
+
+/// Get a build's log so far
+#[utoipa::path(
+    get, path = "/v1/builds/{build}/log", tag = "templates", params(("build" = String, Path)),
+    responses((status = 200, description = "All of it, in order.", body = Page<BuildLine>)),
+)]
+async fn build_log(
+    State(operations): State<Shared>,
+    Path(build): Path<String>,
+    Asked(caller, ()): Asked,
+) -> Answer<Json<Page<BuildLine>>> {
+    Ok(Json(Page::new(operations.build_log(&caller, build, 0).await?.lines, None)))
+}
+
+/// Follow a build
+///
+/// The events are `start` (a `Build`), a `line` (a `BuildLine`) for each line of its log, and last
+/// `end` (the `Build`, ready or failed). An `error` event means only that the stream broke.
+#[utoipa::path(
+    get, path = "/v1/builds/{build}/events", tag = "templates",
+    params(
+        ("build" = String, Path),
+        ("Last-Event-ID" = Option<String>, Header, description = "Go on after this event."),
+    ),
+    responses((
+        status = 200, description = "Server-sent events.", body = String,
+        content_type = "text/event-stream",
+    )),
+)]
+async fn follow_build(
+    State(operations): State<Shared>,
+    Path(build): Path<String>,
+    Extension(request): Extension<RequestId>,
+    headers: HeaderMap,
+    Asked(caller, ()): Asked,
+) -> Answer<Response> {
+    let seen = sse::after(&headers).map_or(Ok(0), |id| id.parse::<u64>());
+    let mut seen = seen.map_err(|_| invalid("Last-Event-ID is not the id of a build's event"))?;
+    let mut logs = operations.follow_build(caller, build, seen).await?.enumerate();
+    let all = stream! {
+        while let Some((turn, log)) = logs.next().await {
+            let BuildLog { build, lines } = match log {
+                Ok(log) => log,
+                Err(error) => {
+                    yield event("error", seen, &ErrorBody::new(error, request.to_string()));
+                    break;
+                }
+            };
+            if turn == 0 {
+                yield event("start", seen, &build);
+            }
+            for line in lines {
+                seen += 1;
+                yield event("line", seen, &line);
+            }
+            if build.state != BuildState::Building {
+                yield event("end", seen, &build);
+            }
+        }
+    };
+    Ok(sse::respond(all, operations.limits.keep_alive))
+}
+
+/// Stop a build
+///
+/// The steps that it finished are kept for the next.
+#[utoipa::path(
+    post, path = "/v1/builds/{build}/cancel", tag = "templates", params(("build" = String, Path)),
+    responses((status = 200, description = "It has ended, by this or before.", body = Build)),
+)]
+async fn cancel_build(
+    State(operations): State<Shared>,
+    Path(build): Path<String>,
+    Sent(caller, _): Sent,
+) -> Answer<Json<Build>> {
+    Ok(Json(operations.cancel_build(&caller, build).await?))
+}
+
+/// See whether a build file has been uploaded
+#[utoipa::path(
+    get, path = "/v1/build-files/{name}", tag = "templates", params(("name" = String, Path)),
+    responses((status = 200, description = "It has.", body = BuildFile)),
+)]
+async fn get_build_file(
+    State(operations): State<Shared>,
+    Path(name): Path<String>,
+    Asked(caller, ()): Asked,
+) -> Answer<Json<BuildFile>> {
+    Ok(Json(operations.build_file(&caller, name).await?))
+}
+
+/// Upload a build's context, or an image's archive
+///
+/// The body is a tar, plain or compressed with gzip or zstd.
+#[utoipa::path(
+    put, path = "/v1/build-files/{name}", tag = "templates",
+    params(("name" = String, Path, description = "Yours to choose. A digest spares a repeat.")),
+    request_body(content = Binary, content_type = "application/x-tar"),
+    responses((status = 200, description = "It is in the store.", body = BuildFile)),
+)]
+async fn put_build_file(
+    State(operations): State<Shared>,
+    Path(name): Path<String>,
+    Asked(caller, ()): Asked,
+    body: Body,
+) -> Answer<Json<BuildFile>> {
+    let body = extract::pieces(body, operations.limits.body_stall);
+    Ok(Json(operations.put_build_file(&caller, name, body).await?))
+}
+
+/// Forget your build files, and the results of your builds' steps
+#[utoipa::path(
+    delete, path = "/v1/build-cache", tag = "templates",
+    responses((status = 204, description = "They are gone. No template is harmed.")),
+)]
+async fn clear_build_cache(
+    State(operations): State<Shared>,
+    Asked(caller, ()): Asked,
+) -> Answer<StatusCode> {
+    operations.clear_build_cache(&caller).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,119 @@
+//! `/v1/templates`
+
+use axum::{Json, extract::State};
+use coppice_proto::api::{Build, BuildTemplate, Page, SetTag, Template};
+use http::StatusCode;
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use super::{
+    Answer, Shared,
+    extract::{Asked, Path, Sent},
+};
+
+pub fn routes() -> OpenApiRouter<Shared> {
+    OpenApiRouter::new()
+        .routes(routes!(list_templates))
+        .routes(routes!(get_template, delete_template))
+        .routes(routes!(build_template, list_builds))
+        .routes(routes!(set_tag, delete_tag))
+}
+
+/// List templates
+#[utoipa::path(
+    get, path = "/v1/templates", tag = "templates",
+    responses((status = 200, description = "All of them.", body = Page<Template>)),
+)]
+async fn list_templates(
+    State(operations): State<Shared>,
+    Asked(caller, ()): Asked,
+) -> Answer<Json<Page<Template>>> {
+    Ok(Json(operations.templates(&caller).await?))
+}
+
+/// Get a template, with the progress of its build
+#[utoipa::path(
+    get, path = "/v1/templates/{name}", tag = "templates",
+    params(("name" = String, Path, description = "Such as `base`.")),
+    responses((status = 200, description = "Its record.", body = Template)),
+)]
+async fn get_template(
+    State(operations): State<Shared>,
+    Path(name): Path<String>,
+    Asked(caller, ()): Asked,
+) -> Answer<Json<Template>> {
+    Ok(Json(operations.template(&caller, &name).await?))
+}
+
+/// Delete a template, with its builds and pools
+///
+/// The sandboxes and snapshots that came from it are not harmed.
+#[utoipa::path(
+    delete, path = "/v1/templates/{name}", tag = "templates", params(("name" = String, Path)),
+    responses((status = 204, description = "It is gone.")),
+)]
+async fn delete_template(
+    State(operations): State<Shared>,
+    Path(name): Path<String>,
+    Asked(caller, ()): Asked,
+) -> Answer<StatusCode> {
+    operations.delete_template(&caller, name).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Build a version of a template
+///
+/// Its tags move only once it is ready, so until then the previous version serves.
+#[utoipa::path(
+    post, path = "/v1/templates/{name}/builds", tag = "templates",
+    params(("name" = String, Path)), request_body = BuildTemplate,
+    responses((status = 201, description = "It has begun.", body = Build)),
+)]
+async fn build_template(
+    State(operations): State<Shared>,
+    Path(name): Path<String>,
+    Sent(caller, asked): Sent<BuildTemplate>,
+) -> Answer<(StatusCode, Json<Build>)> {
+    Ok((StatusCode::CREATED, Json(operations.start_build(&caller, name, None, asked).await?)))
+}
+
+/// List a template's builds
+#[utoipa::path(
+    get, path = "/v1/templates/{name}/builds", tag = "templates", params(("name" = String, Path)),
+    responses((status = 200, description = "Newest first.", body = Page<Build>)),
+)]
+async fn list_builds(
+    State(operations): State<Shared>,
+    Path(name): Path<String>,
+    Asked(caller, ()): Asked,
+) -> Answer<Json<Page<Build>>> {
+    Ok(Json(operations.builds(&caller, name).await?))
+}
+
+/// Make or move a tag
+#[utoipa::path(
+    put, path = "/v1/templates/{name}/tags/{tag}", tag = "templates",
+    params(("name" = String, Path), ("tag" = String, Path)), request_body = SetTag,
+    responses((status = 200, description = "The build that it now leads to.", body = Build)),
+)]
+async fn set_tag(
+    State(operations): State<Shared>,
+    Path((name, tag)): Path<(String, String)>,
+    Sent(caller, asked): Sent<SetTag>,
+) -> Answer<Json<Build>> {
+    Ok(Json(operations.set_tag(&caller, name, tag, asked.target).await?))
+}
+
+/// Delete a tag
+#[utoipa::path(
+    delete, path = "/v1/templates/{name}/tags/{tag}", tag = "templates",
+    params(("name" = String, Path), ("tag" = String, Path)),
+    responses((status = 204, description = "It is gone.")),
+)]
+async fn delete_tag(
+    State(operations): State<Shared>,
+    Path((name, tag)): Path<(String, String)>,
+    Asked(caller, ()): Asked,
+) -> Answer<StatusCode> {
+    operations.delete_tag(&caller, name, tag).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,71 @@
+//! Build files: the tars that tenants upload, on their way to the store.
+
+use std::sync::Arc;
+
+use coppice_proto::{
+    Call, Code, Result,
+    cluster::{BuildFile, BuildFilePart, Empty, build_file_part::Part},
+};
+use coppice_storage::ImageRef;
+use tonic::Streaming;
+
+use super::request;
+use crate::{
+    leader::{Leader, uploads::store_error, validate::invalid},
+    ledger::Ledger,
+    stored::{Command, Piece, deliver, piece::Kind},
+};
+
+const FILE_BYTES: u64 = 32 << 30;
+
+pub fn find(ledger: &Ledger, tenant: &str, name: &str) -> Result<BuildFile> {
+    request::file_name(name)?;
+    let piece = ledger.piece(tenant, Kind::File, name).ok_or_else(|| {
+        Code::NotFound.because(format!("there is no build file {name}; upload it first"))
+    })?;
+    let bytes = ImageRef::from_bytes(&piece.image).map_err(store_error)?.len();
+    Ok(BuildFile { name: piece.name, bytes, expires_unix_ms: piece.expires_ms })
+}
+
+impl Leader {
+    pub async fn build_file(&self, call: &Call, name: &str) -> Result<BuildFile> {
+        self.replica.read(|ledger| find(ledger, &call.tenant, name)).await?
+    }
+
+    pub async fn put_build_file(
+        self: &Arc<Self>,
+        call: &Call,
+        mut parts: Streaming<BuildFilePart>,
+    ) -> Result<BuildFile> {
+        let mut next = async || Result::Ok(parts.message().await?.and_then(|it| it.part));
+        let Some(Part::Name(name)) = next().await? else {
+            return Err(invalid("a build file must begin with its name".into()));
+        };
+        request::file_name(&name)?;
+        let registration = self.register_upload(&call.tenant, None).await?;
+        let upload = registration.begin()?;
+        let (mut file, mut size) = (upload.appender(), 0);
+        loop {
+            let data = match next().await? {
+                Some(Part::Data(data)) => data,
+                Some(Part::End(_)) => break,
+                _ => return Err(invalid("the build file was cut short".into())),
+            };
+            size += data.len() as u64;
+            if size > FILE_BYTES {
+                let message = format!("a build file may be at most {} GiB", FILE_BYTES >> 30);
+                return Err(Code::TooLarge.because(message));
+            }
+            file.append(&data).await.map_err(store_error)?;
+        }
+        let image = file.finish().await.map_err(store_error)?.to_bytes().into();
+        upload.finish().await.map_err(store_error)?;
+        let piece = Piece::new(&call.tenant, Kind::File, &name, image);
+        registration.deliver(deliver::Part::Piece(piece)).await?;
+        self.replica.peek(|ledger| find(ledger, &call.tenant, &name))
+    }
+
+    pub async fn clear_build_cache(&self, call: &Call) -> Result<()> {
+        self.at_once(call, |_| Ok(Command::ClearPieces(Empty {}))).await.map(drop)
+    }
+}

@@ -1,0 +1,218 @@
+//! Makes what a create from a template lacks: a built-in template's disk, then a warm machine.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use coppice_mesh::{Callee, Link};
+use coppice_proto::{
+    Code, Error, Result,
+    cluster::{
+        Access, BuildRequest, Captured, Hello, Setup, Size, build_event, build_line,
+        builder_client::BuilderClient,
+    },
+};
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
+use parking_lot::Mutex;
+use tonic::Status;
+
+use super::{built_in, journal::Journal};
+use crate::{
+    leader::{Leader, uploads::UPLOAD_TIME, validate},
+    ledger::Ledger,
+    stored::{Flavor, Template, WarmMachine, close_upload::Product, open_upload::Parent},
+};
+
+const PROGRESS_BYTES: usize = 256;
+
+impl Flavor {
+    pub(in crate::leader) fn on(worker: &Hello, template: &str, size: Size) -> Self {
+        let (class, guest_version) = (worker.class.clone(), worker.guest_version.clone());
+        Self { template: template.into(), class: class.unwrap_or_default(), guest_version, size }
+    }
+}
+
+impl Template {
+    /// A built-in one's comes with the release, and not from the record.
+    pub(super) fn setup(self) -> Option<Setup> {
+        self.setup.or_else(|| (built_in::find(&self.name)?.setup)())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Disk,
+    Warm,
+}
+
+/// The next step toward a flavor, and the worker to take it.
+#[derive(Clone)]
+pub struct Preparation {
+    stage: Stage,
+    flavor: Flavor,
+    worker: Hello,
+}
+
+impl Preparation {
+    pub fn needed(ledger: &Ledger, flavor: &Flavor, worker: &Hello) -> Option<Self> {
+        let stage = if !ledger.templates.contains(&flavor.template) {
+            Stage::Disk
+        } else if !ledger.warm.contains(&flavor.key()) {
+            Stage::Warm
+        } else {
+            return None;
+        };
+        Some(Self { stage, flavor: flavor.clone(), worker: worker.clone() })
+    }
+
+    /// Those with one key make the same thing.
+    pub fn key(&self) -> String {
+        match self.stage {
+            Stage::Disk => self.flavor.template.clone(),
+            Stage::Warm => self.flavor.key(),
+        }
+    }
+
+    pub(super) fn makes_a_disk(&self) -> bool {
+        self.stage == Stage::Disk
+    }
+
+    fn failed(&self, why: impl std::fmt::Display) -> Error {
+        let (template, worker) = (&self.flavor.template, &self.worker.name);
+        Code::BuildFailed.because(format!("cannot build template {template} on {worker}: {why}"))
+    }
+}
+
+/// The preparations under way, by key.
+#[derive(Default)]
+pub struct Flights(Mutex<BTreeMap<String, Flight>>);
+
+struct Flight {
+    outcome: Shared<BoxFuture<'static, Result<()>>>,
+    template: String,
+    progress: String,
+}
+
+impl Flights {
+    pub(super) fn progress(&self, template: &str) -> Option<String> {
+        Some(self.0.lock().values().find(|flight| flight.template == template)?.progress.clone())
+    }
+
+    fn report(&self, key: &str, progress: &str) {
+        if let Some(flight) = self.0.lock().get_mut(key) {
+            flight.progress = validate::clip(progress, PROGRESS_BYTES).into();
+        }
+    }
+}
+
+impl Leader {
+    /// Runs a preparation, or joins the one that is making the same thing.
+    pub(in crate::leader) async fn prepare(self: &Arc<Self>, work: Preparation) -> Result<()> {
+        let (leader, key) = (self.clone(), work.key());
+        let take_off = || {
+            let progress = match work.stage {
+                Stage::Disk => "building the disk",
+                Stage::Warm => "booting it for the first time at this size",
+            };
+            let template = work.flavor.template.clone();
+            let outcome = self.detach(async move {
+                let outcome = leader.prepare_now(&work, None).await;
+                leader.flights.0.lock().remove(&work.key());
+                outcome
+            });
+            Flight { outcome: outcome.boxed().shared(), template, progress: progress.into() }
+        };
+        let outcome = self.flights.0.lock().entry(key).or_insert_with(take_off).outcome.clone();
+        outcome.await
+    }
+
+    /// Runs it in the caller's task, so it ends if that does.
+    pub(super) async fn prepare_now(
+        self: &Arc<Self>,
+        work: &Preparation,
+        journal: Option<&Journal>,
+    ) -> Result<()> {
+        let Preparation { stage, flavor, worker } = work;
+        let needed = self.replica.peek(|ledger| Preparation::needed(ledger, flavor, worker));
+        if needed.is_none_or(|needed| needed.stage != *stage) {
+            return Ok(());
+        }
+        let parent = (*stage == Stage::Warm).then(|| Parent::Template(flavor.template.clone()));
+        let upload = self.register_upload("", parent).await?;
+        let request = BuildRequest {
+            upload: upload.id.clone(),
+            disk: (*stage == Stage::Warm).then(|| upload.parent.disk.clone()),
+            ..self.replica.peek(|ledger| self.builder_request(ledger, flavor))?
+        };
+        let built = tokio::time::timeout(UPLOAD_TIME, self.call_builder(work, request, journal));
+        let built = built.await.map_err(|_| work.failed("it took too long"))??;
+        let images = validate::images(&built).map_err(|error| work.failed(error))?;
+        let class = images.machine.as_ref().and_then(|machine| machine.class.as_ref());
+        let product = match stage {
+            Stage::Disk => {
+                let (name, disk) = (flavor.template.clone(), images.disk);
+                Product::Template(Template { name, disk, ..Template::default() })
+            }
+            Stage::Warm if class == Some(&flavor.class) => {
+                Product::Warm(WarmMachine { flavor: flavor.clone(), images, used_ms: 0 })
+            }
+            Stage::Warm => return Err(work.failed("it saved no machine of its own class")),
+        };
+        upload.close(product).await
+    }
+
+    fn builder_request(&self, ledger: &Ledger, flavor: &Flavor) -> Result<BuildRequest> {
+        let template = ledger.templates.get(&flavor.template).unwrap_or_default();
+        let outbound = template.outbound.as_ref();
+        Ok(BuildRequest {
+            template: flavor.template.clone(),
+            keys: self.keys_to_send(ledger, template.tenant.as_deref())?,
+            size: Some(flavor.size),
+            access: Some(Access {
+                network: outbound.map(|it| it.network.clone()),
+                secrets: self.secrets_to_send(ledger, template.tenant(), outbound)?,
+                ..Access::default()
+            }),
+            setup: template.setup(),
+            ..BuildRequest::default()
+        })
+    }
+
+    async fn call_builder(
+        &self,
+        work: &Preparation,
+        request: BuildRequest,
+        journal: Option<&Journal>,
+    ) -> Result<Captured> {
+        let worker = &work.worker;
+        let events = BuilderClient::new(self.link(worker)?).build_template(request).await;
+        let mut events = events.map_err(|status| unreachable(worker, status))?.into_inner();
+        while let Some(event) = events.message().await? {
+            match event.kind {
+                Some(build_event::Kind::Built(built)) => return Ok(built),
+                Some(build_event::Kind::Line(line)) => {
+                    if line.kind() == build_line::Kind::Step {
+                        self.flights.report(&work.key(), &line.text);
+                    }
+                    journal.into_iter().for_each(|journal| journal.write(line.clone()));
+                }
+                None => {}
+            }
+        }
+        Err(work.failed("it ended with no result"))
+    }
+
+    pub(super) fn link(&self, Hello { name, endpoint, .. }: &Hello) -> Result<Link> {
+        self.config.dialer.link(endpoint, Callee::Worker(name))
+    }
+}
+
+pub(super) fn unreachable(Hello { name, .. }: &Hello, status: Status) -> Error {
+    match Error::from(status) {
+        Error { code: Code::Unavailable, message } => {
+            Code::WorkerUnreachable.because(format!("cannot build on worker {name}: {message}"))
+        }
+        refusal => refusal,
+    }
+}

@@ -1,0 +1,190 @@
+//! What a build is made from: its images, other templates, and the files that were uploaded.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Read},
+    net::IpAddr,
+    sync::Arc,
+};
+
+use anyhow::{Context as _, Result};
+use bytes::{Buf, Bytes};
+use coppice_image::{
+    Access, Base, Budget, Context, Credentials, Digest, Gate, Image, Plan, Recipe, Settings, Source,
+};
+use coppice_proto::{
+    Code,
+    cluster::{
+        BuiltDisk, Registry, Setup, assembly_event::Wanted, blueprint::Source as Origin,
+        supply::Order,
+    },
+};
+use coppice_storage::ImageRef;
+use tokio::{runtime::Handle, task::spawn_blocking};
+
+use super::{Builds, Leader, Progress};
+use crate::{host::Host, snapshot::Keys};
+
+/// Of the files that were uploaded, and again of the layers and copies.
+const ENTRIES: u64 = 2_000_000;
+const READ_BYTES: u64 = 4 << 20;
+
+pub struct Sources {
+    recipe: Recipe,
+    bases: BTreeMap<Source, Base>,
+    pub context: Arc<Context>,
+    pub images: BTreeMap<Source, Image>,
+    pub templates: BTreeMap<Source, ImageRef>,
+}
+
+/// Twice the disk, since later layers replace what earlier ones hold.
+pub fn budget(order: &Order) -> Budget {
+    Budget::new(2 * order.size.unwrap_or_default().disk_bytes(), ENTRIES)
+}
+
+impl Sources {
+    pub async fn gather(
+        builds: &Builds,
+        order: &Order,
+        leader: &mut Leader,
+        progress: &Progress,
+    ) -> Result<Self> {
+        let (host, blueprint) = (&builds.host, order.blueprint.clone().unwrap_or_default());
+        let origin = blueprint.source.context("the order names no source")?;
+        let (recipe, files) = recipe(&origin)?;
+        let templates = recipe.sources().filter_map(|source| match source {
+            Source::Template(name) => Some(name.clone()),
+            Source::Image(_) => None,
+        });
+        let wanted = Wanted { templates: templates.collect(), files: files.clone(), steps: vec![] };
+        let loan = leader.borrow(wanted).await?;
+
+        let (keys, mut tars) = (Keys::decode(&order.keys)?, Vec::new());
+        for name in &files {
+            let file = loan.files.get(name).ok_or_else(|| gone("build file", name))?;
+            tars.push(Stored::new(host.store.image(ImageRef::from_bytes(file)?, keys.ring())));
+        }
+        let access = access(builds, blueprint.registries).await?;
+        let (mut bases, mut images, mut templates) = Default::default();
+        for source in recipe.sources() {
+            let base = match source {
+                Source::Template(name) => {
+                    let lent = loan.templates.get(name).ok_or_else(|| gone("template", name))?;
+                    BTreeMap::insert(
+                        &mut templates,
+                        source.clone(),
+                        ImageRef::from_bytes(&lent.disk)?,
+                    );
+                    base(lent.clone())
+                }
+                Source::Image(name) => {
+                    progress.say(format!("looking up {source}"));
+                    let image = match &origin {
+                        Origin::Archive(archive) => {
+                            let (tar, choice) = (tars.remove(0), archive.image.as_deref());
+                            Image::from_archive(tar, choice, &host.data_dir, &budget(order)).await?
+                        }
+                        _ => Image::pull(name, &access).await?,
+                    };
+                    progress.note(format!("its id is {}", image.id()));
+                    BTreeMap::entry(&mut images, source.clone()).or_insert(image).base()
+                }
+            };
+            BTreeMap::insert(&mut bases, source.clone(), base);
+        }
+        let (scratch, budget) = (host.data_dir.clone(), budget(order));
+        let context = spawn_blocking(move || Context::read(tars, &scratch, &budget)).await??;
+        Ok(Self { recipe, bases, context: Arc::new(context), images, templates })
+    }
+
+    pub async fn plan(self, tenant: String) -> Result<(Self, Plan)> {
+        let plan = move || {
+            let plan = Plan::new(&self.recipe, &self.bases, &self.context, &tenant)?;
+            Ok((self, plan))
+        };
+        spawn_blocking(plan).await?
+    }
+}
+
+/// With the build files that it reads.
+fn recipe(origin: &Origin) -> Result<(Recipe, Vec<String>)> {
+    Ok(match origin.clone() {
+        Origin::Image(name) => (Recipe::of(Source::Image(name)), Vec::new()),
+        Origin::Template(name) => (Recipe::of(Source::Template(name)), Vec::new()),
+        Origin::Archive(archive) => {
+            let name = archive.image.unwrap_or_else(|| "the archive's image".into());
+            (Recipe::of(Source::Image(name)), vec![archive.file])
+        }
+        Origin::Dockerfile(file) => {
+            let recipe =
+                Recipe::dockerfile(file.text.as_bytes(), file.args, file.target.as_deref());
+            (recipe?, file.context)
+        }
+    })
+}
+
+fn base(BuiltDisk { disk, setup }: BuiltDisk) -> Base {
+    let Setup { env, user, workdir, entrypoint, cmd, shell, .. } = setup.unwrap_or_default();
+    let settings = Settings { env, user, workdir, entrypoint, cmd, shell, on_build: Vec::new() };
+    Base::Template { version: Digest::of(&disk).to_string(), settings }
+}
+
+fn gone(kind: &str, name: &str) -> coppice_proto::Error {
+    Code::NotFound.because(format!("the {kind} {name:.200} has just been deleted"))
+}
+
+async fn access(builds: &Builds, registries: BTreeMap<String, Registry>) -> Result<Access> {
+    let mut access = Access::new(Arc::new(GuestRules(builds.host.clone())));
+    if let Some(file) = &builds.upstream_ca {
+        let roots = tokio::fs::read_to_string(file).await;
+        access.extra_roots = roots.with_context(|| format!("reading {}", file.display()))?;
+    }
+    for (server, Registry { username, password, plain_http }) in registries {
+        access.plain_http.extend(plain_http.then(|| server.clone()));
+        if username.is_some() || password.is_some() {
+            let (username, password) = (username.unwrap_or_default(), password.unwrap_or_default());
+            access.credentials.insert(server, Credentials { username, password });
+        }
+    }
+    Ok(access)
+}
+
+/// Leaves names and addresses to the egress gateway, so a pull reaches nothing that a guest cannot.
+struct GuestRules(Arc<Host>);
+
+#[async_trait::async_trait]
+impl Gate for GuestRules {
+    async fn admit(&self, host: &str, _: u16) -> Result<Vec<IpAddr>, String> {
+        let gateway = self.0.gateway.get().await.map_err(|error| error.to_string())?;
+        gateway.client.addresses(host).await.map_err(|error| match error {
+            coppice_egress::Error::Refused(why) => why,
+            error => error.to_string(),
+        })
+    }
+}
+
+/// A file in the store, for a thread that may block.
+struct Stored {
+    image: coppice_storage::Image,
+    runtime: Handle,
+    offset: u64,
+    piece: Bytes,
+}
+
+impl Stored {
+    fn new(image: coppice_storage::Image) -> Self {
+        Self { image, runtime: Handle::current(), offset: 0, piece: Bytes::new() }
+    }
+}
+
+impl Read for Stored {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let next = READ_BYTES.min(self.image.len() - self.offset);
+        if self.piece.is_empty() && next > 0 {
+            let piece = self.runtime.block_on(self.image.read(self.offset, next));
+            let failed = |error| coppice_image::Error::Unreachable(format!("{error}"));
+            (self.piece, self.offset) = (piece.map_err(failed)?, self.offset + next);
+        }
+        (&mut self.piece).reader().read(buffer)
+    }
+}

@@ -1,0 +1,175 @@
+//! What a build tells whoever waits for it.
+
+use std::{
+    collections::VecDeque,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use coppice_proto::{
+    agent::{Exit, event, exit},
+    cluster::{BuildLine, build_line::Kind},
+    limits::{BUILD_OUTPUT_BYTES, LOG_LINE_COST},
+};
+
+/// A longer line is broken.
+const LINE_BYTES: usize = 4096;
+/// The end of a command's output that its failure quotes.
+const QUOTED_LINES: usize = 10;
+const QUOTED_LINE_BYTES: usize = 240;
+
+pub struct Progress {
+    send: Box<dyn Fn(BuildLine) + Send + Sync>,
+    printed: AtomicUsize,
+}
+
+impl Progress {
+    pub fn new(send: impl Fn(BuildLine) + Send + Sync + 'static) -> Self {
+        Self { send: Box::new(send), printed: AtomicUsize::new(0) }
+    }
+
+    pub fn unseen() -> Self {
+        Self::new(drop)
+    }
+
+    pub(super) fn say(&self, step: impl Into<String>) {
+        self.begin(step.into(), None);
+    }
+
+    /// A step, with its line in a Dockerfile.
+    pub(super) fn begin(&self, step: String, line: Option<usize>) {
+        tracing::info!(step);
+        let line = line.and_then(|line| line.try_into().ok());
+        (self.send)(BuildLine { line, ..BuildLine::new(Kind::Step, step) });
+    }
+
+    pub(super) fn note(&self, text: impl Into<String>) {
+        (self.send)(BuildLine::new(Kind::Note, text));
+    }
+
+    fn print(&self, kind: Kind, text: &str) {
+        let cost = text.len() + LOG_LINE_COST;
+        let before = self.printed.fetch_add(cost, Relaxed);
+        if before + cost <= BUILD_OUTPUT_BYTES {
+            (self.send)(BuildLine::new(kind, text));
+        } else if before <= BUILD_OUTPUT_BYTES {
+            self.note(format!("output past {} MiB is left out", BUILD_OUTPUT_BYTES >> 20));
+        }
+    }
+}
+
+/// Turns one command's output into lines.
+pub struct Transcript<'a> {
+    progress: &'a Progress,
+    /// Of standard output, and of standard error.
+    unended: [Vec<u8>; 2],
+    last: VecDeque<String>,
+}
+
+impl<'a> Transcript<'a> {
+    pub fn new(progress: &'a Progress) -> Self {
+        Self { progress, unended: Default::default(), last: VecDeque::new() }
+    }
+
+    /// Gives the command's end, if this is it.
+    pub fn take(&mut self, event: event::Kind) -> Option<Exit> {
+        match event {
+            event::Kind::Stdout(bytes) => self.write(Kind::Stdout, &bytes),
+            event::Kind::Stderr(bytes) => self.write(Kind::Stderr, &bytes),
+            event::Kind::Started(_) | event::Kind::Gap(_) => {}
+            event::Kind::Ended(exit) => {
+                self.flush();
+                return Some(exit);
+            }
+        }
+        None
+    }
+
+    /// What went wrong, and the last that the command said.
+    pub fn explain(&mut self, trouble: &str) -> anyhow::Error {
+        self.flush();
+        let quoted: String = self.last.iter().map(|line| format!("\n  {line}")).collect();
+        anyhow::anyhow!("{trouble}{}{quoted}", if quoted.is_empty() { "" } else { ", after:" })
+    }
+
+    fn write(&mut self, kind: Kind, bytes: &[u8]) {
+        for &byte in bytes {
+            let unended = &mut self.unended[usize::from(kind == Kind::Stderr)];
+            let is_end = matches!(byte, b'\n' | b'\r');
+            let begins_a_letter = byte & 0xc0 != 0x80;
+            if is_end || unended.len() >= if begins_a_letter { LINE_BYTES } else { LINE_BYTES + 3 }
+            {
+                self.end_line(kind);
+            }
+            self.unended[usize::from(kind == Kind::Stderr)].extend((!is_end).then_some(byte));
+        }
+    }
+
+    fn flush(&mut self) {
+        self.end_line(Kind::Stdout);
+        self.end_line(Kind::Stderr);
+    }
+
+    fn end_line(&mut self, kind: Kind) {
+        let bytes = std::mem::take(&mut self.unended[usize::from(kind == Kind::Stderr)]);
+        if bytes.is_empty() {
+            return;
+        }
+        let text = String::from_utf8_lossy(&bytes);
+        self.progress.print(kind, &text);
+        if self.last.len() == QUOTED_LINES {
+            self.last.pop_front();
+        }
+        self.last.push_back(text[..text.floor_char_boundary(QUOTED_LINE_BYTES)].into());
+    }
+}
+
+/// How a command failed, if it did.
+pub fn failure(exit: Exit) -> Option<String> {
+    Some(match (exit.reason(), exit.code) {
+        (exit::Reason::Oom, _) => "ran out of memory; give the build more memory_mib".into(),
+        (_, Some(0)) => return None,
+        (_, Some(code)) => format!("ended with status {code}"),
+        (_, None) => format!("was ended by signal {}", exit.signal()),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    fn lines_of(writes: impl IntoIterator<Item = Vec<u8>>) -> (Vec<BuildLine>, String) {
+        let (send, lines) = mpsc::channel();
+        let progress = Progress::new(move |line| send.send(line).unwrap());
+        let mut transcript = Transcript::new(&progress);
+        for bytes in writes {
+            transcript.take(event::Kind::Stdout(bytes.into()));
+        }
+        let error = transcript.explain("it failed").to_string();
+        (lines.try_iter().collect(), error)
+    }
+
+    #[test]
+    fn lines_are_whole_however_they_are_written_and_ended() {
+        let (lines, error) = lines_of(["o", "ne\r\ntw", "o\rthree"].map(Vec::from));
+        assert!(lines.iter().map(|line| &line.text).eq(["one", "two", "three"]));
+        assert_eq!(error, "it failed, after:\n  one\n  two\n  three");
+    }
+
+    #[test]
+    fn a_long_line_is_broken_between_letters() {
+        let text = format!("a{}", "é".repeat(LINE_BYTES));
+        let (lines, _) = lines_of([text.clone().into()]);
+        assert_eq!(lines.len(), 3);
+        assert_eq!(lines.into_iter().map(|line| line.text).collect::<String>(), text);
+    }
+
+    #[test]
+    fn a_flood_is_cut_once_and_its_end_is_still_quoted() {
+        let (lines, error) = lines_of([b"y\n".repeat(BUILD_OUTPUT_BYTES / 16), b"the end".into()]);
+        assert_eq!(lines.len(), BUILD_OUTPUT_BYTES / (1 + LOG_LINE_COST) + 1);
+        assert_eq!(lines.last().unwrap().kind(), Kind::Note);
+        assert!(error.ends_with("the end"), "{error}");
+    }
+}
