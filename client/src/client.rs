@@ -28,7 +28,7 @@ pub struct Client {
 impl Client {
     /// Connects only when first used. Proxy variables apply, except to loopback addresses.
     pub fn new(url: impl AsRef<str>, key: impl AsRef<str>) -> Result<Self> {
-        Self::build(url.as_ref(), key.as_ref(), None)
+        Self::connect(url.as_ref(), key.as_ref(), None)
     }
 
     /// As [`Self::new`], for a gateway whose certificate is from a private authority. Only the
@@ -36,10 +36,10 @@ impl Client {
     pub fn trusting(url: impl AsRef<str>, key: impl AsRef<str>, pem: &[u8]) -> Result<Self> {
         let roots = Certificate::from_pem_bundle(pem).ok().filter(|roots| !roots.is_empty());
         let none = || Error::Invalid("the authority's file holds no certificate in PEM".into());
-        Self::build(url.as_ref(), key.as_ref(), Some(roots.ok_or_else(none)?))
+        Self::connect(url.as_ref(), key.as_ref(), Some(roots.ok_or_else(none)?))
     }
 
-    fn build(url: &str, key: &str, roots: Option<Vec<Certificate>>) -> Result<Self> {
+    fn connect(url: &str, key: &str, roots: Option<Vec<Certificate>>) -> Result<Self> {
         let url = parse_url(url)?;
         let mut bearer = HeaderValue::try_from(format!("Bearer {}", key.trim()))
             .map_err(|_| Error::Invalid("the API key holds a control character".into()))?;

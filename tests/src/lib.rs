@@ -17,6 +17,7 @@ pub mod fleet;
 mod footprint;
 mod guest;
 pub mod host;
+pub mod images;
 pub mod island;
 mod minio;
 mod namespace;

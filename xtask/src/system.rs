@@ -33,9 +33,10 @@ impl Depth {
 pub fn on_qemu(bin: &Bin, seed: Option<&Seed>, depth: Depth, filter: &[String]) -> Result<()> {
     // The network tests make what they serve with these.
     tools::packages(&[tools::GIT, tools::IP, tools::PYTHON])?;
-    tools::packages(&[tools::HAPROXY])?;
-    tools::packages(depth.full.then_some(tools::NODE).as_slice())?;
-    tools::packages(depth.full.then_some(tools::CHROMIUM).as_slice())?;
+    tools::packages(&[tools::BUILDAH, tools::BUSYBOX, tools::HAPROXY, tools::REGISTRY])?;
+    if depth.full {
+        tools::packages(&[tools::CHROMIUM, tools::NODE, tools::SSH])?;
+    }
     let cache = Cache::open()?;
     let mut variables = prepare(bin, Vmm::Qemu, &cache)?;
     variables.extend(depth.variable());
@@ -68,7 +69,7 @@ pub fn fleet(bin: &Bin, dir: &Path) -> Result<()> {
 }
 
 pub fn bench(binaries: &Binaries, name: Option<&str>, json: Option<&Path>) -> Result<()> {
-    tools::packages(&[tools::ETCD, tools::HAPROXY, tools::IP, tools::RESTIC])?;
+    tools::packages(&[tools::BUSYBOX, tools::ETCD, tools::HAPROXY, tools::IP, tools::RESTIC])?;
     let bin = binaries.for_tests()?;
     let cache = Cache::open()?;
     let variables = prepare(&bin, Vmm::best(), &cache)?;

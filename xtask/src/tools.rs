@@ -18,6 +18,7 @@ use crate::{
 pub type Package = (&'static str, &'static str);
 
 pub const BUILDAH: Package = ("buildah", "buildah");
+pub const BUSYBOX: Package = ("busybox", "busybox");
 pub const CHROMIUM: Package = ("chromium", "chromium");
 pub const CURL: Package = ("curl", "curl");
 pub const ETCD: Package = ("etcd", "etcd-server");
@@ -29,6 +30,7 @@ pub const PYTHON: Package = ("python3", "python3");
 pub const REGISTRY: Package = ("docker-registry", "docker-registry");
 pub const RESTIC: Package = ("restic", "restic");
 pub const SHELLCHECK: Package = ("shellcheck", "shellcheck");
+pub const SSH: Package = ("ssh", "openssh-client");
 const NFT: Package = ("nft", "nftables");
 const PIP: Package = ("pip3", "python3-pip");
 const QEMU: Package = ("qemu-system-x86_64", "qemu-system-x86");

@@ -7,7 +7,7 @@ use coppice_client::Client;
 use super::{fleet, status};
 use crate::{
     output::{self, Format},
-    progress, units,
+    progress,
 };
 
 #[derive(Subcommand)]

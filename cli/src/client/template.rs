@@ -74,7 +74,7 @@ impl Command {
                     Some((template, tag)) => client.delete_tag(template, tag).await,
                     None => client.delete_template(name).await,
                 };
-                delete_each(&templates, |name| delete(name)).await?;
+                delete_each(&templates, delete).await?;
             }
             Self::Prune => client.clear_build_cache().await?,
         }

@@ -88,8 +88,7 @@ impl Step<'_> {
 
         let mut old = self.ledger.builds_of(&build.tenant, &build.about.template)?;
         old.retain(|it| it.about.tags.is_empty() && it.about.state() != State::Building);
-        old.retain(|it| it.serial != build.serial);
-        for old in old.iter().rev().skip(OLD_BUILDS) {
+        for old in old.iter().rev().skip(OLD_BUILDS).filter(|it| it.serial != build.serial) {
             self.remove_build(old);
         }
         Ok(())

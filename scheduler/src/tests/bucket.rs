@@ -6,7 +6,7 @@ use super::{
 };
 
 impl Rig {
-    async fn collect(&self) -> Collection {
+    pub async fn collect(&self) -> Collection {
         call!(self, collect, Empty {}).await.unwrap()
     }
 
@@ -35,12 +35,12 @@ impl Rig {
         last
     }
 
-    async fn forget(&self, snapshot: &str) {
+    pub async fn forget(&self, snapshot: &str) {
         call!(self, delete_snapshot, SnapshotRequest { snapshot: snapshot.into() }).await.unwrap();
     }
 
     /// The byte that fills each page of a snapshot's disk.
-    async fn export(&self, snapshot: &str) -> Vec<u8> {
+    pub async fn export(&self, snapshot: &str) -> Vec<u8> {
         let request = SnapshotRequest { snapshot: snapshot.into() };
         let (mut pieces, mut disk) = (call!(self, export_disk, request).await.unwrap(), Vec::new());
         while let Some(piece) = pieces.message().await.unwrap() {

@@ -1,6 +1,7 @@
 //! The whole scheduler through its gRPC services, on a real log and store, with a stand-in worker.
 
 mod access;
+mod assembler;
 mod bucket;
 mod drain;
 mod lifecycle;
@@ -9,6 +10,7 @@ mod replication;
 mod restart;
 mod silence;
 mod stand_in;
+mod templates;
 mod tenants;
 
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};

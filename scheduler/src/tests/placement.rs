@@ -10,7 +10,8 @@ fn on(worker: &str, name: &str) -> CreateRequest {
 
 impl Rig {
     async fn set_pool(&self, target: u32) {
-        let request = PoolRequest { template: BASE_TEMPLATE.into(), size: None, target };
+        let request =
+            PoolRequest { template: BASE_TEMPLATE.into(), target, ..PoolRequest::default() };
         admin!(self, set_pool, request).await.unwrap();
     }
 

@@ -5,7 +5,7 @@ use crate::{
     StartError,
     ledger::{Index, Ledger, key_id},
     raft::Member,
-    stored::{FORMAT, worker::Duty},
+    stored::{FORMAT, piece, worker::Duty},
 };
 
 #[tokio::test]
@@ -128,6 +128,13 @@ async fn the_data_of_every_release_opens() {
                 key.open("egress root", &ledger.header.egress_root.as_ref().unwrap().key).unwrap();
                 assert_eq!(ledger.users_of_secret(TENANT, "KEY").len(), 2);
                 check_fleet(ledger);
+                let version = ledger.version(TENANT, "app").unwrap();
+                assert!(
+                    version.log.is_some() && ledger.templates.contains(&version.version_name())
+                );
+                for (kind, name) in [(piece::Kind::File, "context"), (piece::Kind::Step, "b")] {
+                    assert!(ledger.piece(TENANT, kind, name).is_some());
+                }
             }
         });
         member.shutdown().await;
@@ -170,7 +177,8 @@ async fn write_the_sample_of_this_format() {
     assert!(!sample(FORMAT).exists(), "a sample is never written again");
     let rig = Rig::with_short_leases().await;
     rig.set_quota(Quota { sandboxes: Some(9), ..Quota::default() }).await;
-    let pool = |target| PoolRequest { template: BASE_TEMPLATE.into(), size: None, target };
+    let pool =
+        |target| PoolRequest { template: BASE_TEMPLATE.into(), target, ..PoolRequest::default() };
     admin!(rig, set_pool, pool(1)).await.unwrap();
     call!(rig, create_sandbox, named("dumped"), "key").await.unwrap();
     rig.suspend("dumped").await.unwrap();
@@ -185,6 +193,8 @@ async fn write_the_sample_of_this_format() {
     call!(rig, branch, BranchRequest { sandbox, count: 1, ..Default::default() }).await.unwrap();
     call!(rig, pause, of("logged")).await.unwrap();
     admin!(rig, set_pool, pool(2)).await.unwrap();
+    rig.put_file("context", true).await.unwrap();
+    rig.build(templates::steps("app", "a b")).await;
     roam(&rig).await;
     call!(rig, collect, Empty {}).await.unwrap();
     rig.scheduler.shutdown().await;

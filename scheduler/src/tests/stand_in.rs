@@ -3,6 +3,7 @@
 use std::{collections::HashMap, os::unix::fs::FileExt, path::PathBuf};
 
 use coppice_proto::cluster::{
+    assembly_server::AssemblyServer,
     builder_server::{Builder, BuilderServer},
     fleet_client::FleetClient,
     operation::Kind,
@@ -15,7 +16,7 @@ use tokio::sync::watch;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::{Response, Status, transport::Server};
 
-use super::*;
+use super::{assembler::Assembler, *};
 
 pub const DISK_BYTES: u64 = 16 << 20;
 /// Sandboxes of the default size that fit.
@@ -80,6 +81,7 @@ impl StandIn {
         });
         let incoming = UnixListenerStream::new(listen(&socket));
         let server = Server::builder().add_service(BuilderServer::new(Builds(worker.clone())));
+        let server = server.add_service(AssemblyServer::new(Assembler(worker.clone())));
         tokio::spawn(server.serve_with_incoming(incoming));
         worker.attend();
         worker
@@ -145,7 +147,7 @@ impl StandIn {
         self.hold.send_replace(false);
     }
 
-    async fn gate(&self) -> Option<Error> {
+    pub async fn gate(&self) -> Option<Error> {
         self.held.send_modify(|held| *held += 1);
         self.hold.subscribe().wait_for(|hold| !hold).await.unwrap();
         self.fault.lock().take()
@@ -207,7 +209,7 @@ impl StandIn {
     }
 
     /// With no parent disk, makes a blank one and no machine.
-    async fn upload(&self, id: &str, keys: &[Key], parent: Option<&[u8]>) -> Captured {
+    pub async fn upload(&self, id: &str, keys: &[Key], parent: Option<&[u8]>) -> Captured {
         let key = |key: &Key| {
             let id = KeyId::from_bytes(key.id[..].try_into().unwrap());
             DataKey::from_parts(id, key.secret[..].try_into().unwrap())

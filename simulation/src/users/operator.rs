@@ -28,7 +28,8 @@ impl Operator {
     }
 
     pub async fn set_pool(&self, target: u32) {
-        let request = PoolRequest { template: BASE_TEMPLATE.into(), size: None, target };
+        let request =
+            PoolRequest { template: BASE_TEMPLATE.into(), size: None, tenant: None, target };
         let outcome = ask!(self.0, AdminClient::set_pool, request).await;
         note!("operator: pool of {target}: {:?}", outcome.map(drop));
     }

@@ -18,6 +18,22 @@ async fn a_blob_of_any_length_reads_back(bed: Bed) {
     }
 }
 
+#[tokio::test]
+async fn a_blob_that_comes_in_pieces_reads_back() {
+    let bed = Bed::folder();
+    let blob = [noise(1, 5 << 20), vec![0; 5 << 20], noise(2, (3 << 20) + 7)].concat();
+    for piece in [60_001, 4 << 20, blob.len()] {
+        let upload = bed.open().upload("pieces", bed.key.clone(), bed.keyring());
+        let mut appender = upload.appender();
+        for bytes in blob.chunks(piece) {
+            appender.append(bytes).await.unwrap();
+        }
+        let image = appender.finish().await.unwrap();
+        upload.finish().await.unwrap();
+        assert!(bed.cold(&image).read_all().await.unwrap() == blob, "{piece} bytes at a time");
+    }
+}
+
 async fn a_tenant_builds_on_a_template_under_its_own_key(bed: Bed) {
     let template = bed.put(&[1; 100 * PAGE]).await;
     let (store, tenant) = (bed.open(), DataKey::generate());

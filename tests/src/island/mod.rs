@@ -92,8 +92,7 @@ impl Internet {
 
         let tcp = |port| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port));
         let udp = |port| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port));
-        let (tls, authority) = web::certify()?;
-        fs::write(world.dir.path().join("authority.pem"), authority)?;
+        let tls = web::certify(world.dir.path())?;
         let mut servers = JoinSet::new();
         servers.spawn(resolver::serve(world.clone(), udp(53).await?));
         servers.spawn(web::serve(world.clone(), tcp(80).await?, None));
@@ -115,6 +114,11 @@ impl Internet {
     /// The PEM file of the authority behind the servers' certificate, for `*.example.test`.
     pub fn authority(&self) -> PathBuf {
         self.world.dir.path().join("authority.pem")
+    }
+
+    /// The PEM files of that certificate and its key, for a further server.
+    pub fn site_identity(&self) -> (PathBuf, PathBuf) {
+        (self.world.dir.path().join("site.pem"), self.world.dir.path().join("site.key"))
     }
 
     pub fn point(&self, name: &str, address: Ipv4Addr) {

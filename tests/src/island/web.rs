@@ -8,7 +8,7 @@
 //! | `/echo` | The request's body |
 //! | any other | `hello` |
 
-use std::{process::Stdio, sync::Arc};
+use std::{fs, path::Path, process::Stdio, sync::Arc};
 
 use anyhow::{Context, Result};
 use base64::{Engine, engine::general_purpose::STANDARD};
@@ -32,14 +32,17 @@ use super::{Arrival, Request, World};
 
 type Reply = Response<Full<Bytes>>;
 
-/// The server's side of TLS, and its authority's certificate.
-pub fn certify() -> Result<(TlsAcceptor, String)> {
+/// The server's side of TLS. Its certificates and its key are also left in `dir`.
+pub fn certify(dir: &Path) -> Result<TlsAcceptor> {
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.distinguished_name.push(DnType::CommonName, "The island's authority");
     let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
     let key = KeyPair::generate()?;
     let site = CertificateParams::new(["*.example.test".into()])?.signed_by(&key, &authority)?;
+    fs::write(dir.join("authority.pem"), authority.pem())?;
+    fs::write(dir.join("site.pem"), site.pem())?;
+    fs::write(dir.join("site.key"), key.serialize_pem())?;
 
     #[allow(deprecated, reason = "the other provider brings a C library that is slow to build")]
     let provider = rustls::crypto::ring::default_provider();
@@ -49,7 +52,7 @@ pub fn certify() -> Result<(TlsAcceptor, String)> {
         .with_no_client_auth()
         .with_single_cert(vec![site.der().clone()], key.into())?;
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-    Ok((Arc::new(config).into(), authority.pem()))
+    Ok(Arc::new(config).into())
 }
 
 pub async fn serve(
@@ -89,7 +92,7 @@ async fn answer(
     let (body, reply) = (body.collect().await?.to_bytes(), Response::builder());
     let (reply, body) = match path.split('/').nth(1).unwrap_or_default() {
         "git" => return git(&world, path, authorization, body).await,
-        "files" => match std::fs::read(world.dir.path().join(&path["/files/".len()..])) {
+        "files" => match fs::read(world.dir.path().join(&path["/files/".len()..])) {
             Ok(content) => (reply, content.into()),
             Err(_) => (reply.status(StatusCode::NOT_FOUND), Bytes::new()),
         },
@@ -110,7 +113,7 @@ async fn git(
     authorization: Option<String>,
     body: Bytes,
 ) -> Result<Reply> {
-    let password = std::fs::read_to_string(world.dir.path().join("password"))?;
+    let password = fs::read_to_string(world.dir.path().join("password"))?;
     if authorization != Some(format!("Basic {}", STANDARD.encode(format!("git:{password}")))) {
         let refusal = Response::builder().status(StatusCode::UNAUTHORIZED);
         return Ok(refusal.header(WWW_AUTHENTICATE, "Basic").body(Full::default())?);

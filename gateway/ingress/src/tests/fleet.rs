@@ -146,7 +146,7 @@ async fn a_member_is_added_under_a_sound_name_and_address_and_removed() {
 #[tokio::test]
 async fn an_admin_sets_a_pool_and_anyone_sees_it() {
     let rig = Rig::new().await;
-    let pool = Pool { template: "base".into(), size: None, target: 4, ready: 1 };
+    let pool = Pool { tenant: None, template: "base".into(), size: None, target: 4, ready: 1 };
     let asked = SetPool::target(4).memory_mib(1024);
     let (_, (_, request)) = join!(rig.admin.set_pool("base", &asked), async {
         rig.scheduler.expect::<PoolRequest>("SetPool").await.reply(pool.clone())

@@ -32,7 +32,7 @@ impl Leader {
     ) -> Result<(BuiltDisk, Vec<Setup>)> {
         let Job { tenant, outbound, worker, .. } = job;
         let order = self.replica.peek(|ledger| {
-            Result::Ok(Order {
+            Result::<_>::Ok(Order {
                 tenant: tenant.clone(),
                 upload: registration.id.clone(),
                 keys: self.keys_to_send(ledger, Some(tenant))?,

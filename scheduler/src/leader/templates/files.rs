@@ -37,7 +37,7 @@ impl Leader {
         call: &Call,
         mut parts: Streaming<BuildFilePart>,
     ) -> Result<BuildFile> {
-        let mut next = async || Result::Ok(parts.message().await?.and_then(|it| it.part));
+        let mut next = async || Result::<_>::Ok(parts.message().await?.and_then(|it| it.part));
         let Some(Part::Name(name)) = next().await? else {
             return Err(invalid("a build file must begin with its name".into()));
         };

@@ -78,7 +78,14 @@ fn a_sandbox_that_starts_nowhere_is_left_suspended_in_the_end() {
 #[test]
 fn a_pools_machine_outlasts_any_number_of_others() {
     let mut bench = Bench::new();
-    bench.apply(Command::SetPool(Pool { template: "base".into(), size: SIZE, target: 1 })).unwrap();
+    bench
+        .apply(Command::SetPool(Pool {
+            template: "base".into(),
+            size: SIZE,
+            target: 1,
+            tenant: None,
+        }))
+        .unwrap();
     for vcpus in 2..40 {
         bench.pass(60);
         bench.warm(Size { vcpus, ..SIZE });

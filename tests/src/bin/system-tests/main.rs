@@ -5,6 +5,7 @@
 
 #[macro_use]
 mod case;
+mod building;
 mod evidence;
 mod fleet_site;
 mod outbound;

@@ -44,7 +44,7 @@ async fn answer(
 ) -> Result<Response<impl http_body::Body<Data = Bytes, Error = Infallible> + use<>>> {
     let message = if request.uri().path().ends_with("/Run") {
         let run = RunRequest::decode(&request.collect().await?.to_bytes()[GRPC_PREFIX..])?;
-        let Some(Program::Shell(script)) = run.program else { bail!("it is not a script") };
+        let Some(Program::Shell(script)) = run.program else { anyhow::bail!("it is not a script") };
         scripts.lock().push(script);
         let exit = Exit { code: Some(code), ..Exit::default() };
         Event { kind: Some(event::Kind::Ended(exit)), ..Event::default() }.encode_to_vec()

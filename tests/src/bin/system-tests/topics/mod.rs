@@ -12,6 +12,7 @@ mod files;
 mod fleet;
 mod folders;
 mod hostile_guests;
+mod images;
 mod lifetime;
 mod network;
 mod output;
@@ -22,6 +23,7 @@ mod sandboxes;
 mod snapshots;
 mod store_faults;
 mod suspend;
+mod templates;
 
 use crate::case::Case;
 
@@ -34,6 +36,8 @@ pub fn all() -> Vec<Case> {
         files::cases(),
         folders::cases(),
         ports::cases(),
+        templates::cases(),
+        images::cases(),
         confinement::cases(),
         hostile_guests::cases(),
         suspend::cases(),

@@ -3,6 +3,7 @@
 mod gateways;
 mod placement;
 mod schedulers;
+mod templates;
 mod trust;
 mod workers;
 
@@ -23,6 +24,7 @@ pub fn cases() -> Vec<Case> {
     let topics = [
         placement::cases(),
         gateways::cases(),
+        templates::cases(),
         trust::cases(),
         workers::cases(),
         schedulers::cases(),

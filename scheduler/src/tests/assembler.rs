@@ -1,0 +1,53 @@
+//! The stand-in worker's builds. A "Dockerfile" is its steps' keys, one a line.
+
+use coppice_proto::cluster::{
+    assembly_event::{Kind, StepResult, Wanted},
+    assembly_server::Assembly,
+};
+use futures::{StreamExt, stream::BoxStream};
+use tonic::{Response, Status};
+
+use super::*;
+
+pub struct Assembler(pub Arc<StandIn>);
+
+#[tonic::async_trait]
+impl Assembly for Assembler {
+    type AssembleStream = BoxStream<'static, Result<AssemblyEvent, Status>>;
+
+    async fn assemble(
+        &self,
+        request: Request<Streaming<Supply>>,
+    ) -> Result<Response<Self::AssembleStream>, Status> {
+        let (worker, mut supplies) = (self.0.clone(), request.into_inner());
+        let events = async_stream::stream! {
+            let mut next = async || supplies.message().await.unwrap().unwrap().kind.unwrap();
+            let supply::Kind::Order(order) = next().await else { panic!("no order") };
+            let Some(blueprint::Source::Dockerfile(file)) = order.blueprint.unwrap().source else {
+                panic!("no Dockerfile")
+            };
+            let steps: Vec<_> = file.text.lines().map(String::from).collect();
+            let wanted = Wanted { steps: steps.clone(), files: file.context, templates: vec![] };
+            yield Ok::<_, Status>(Kind::Wanted(wanted));
+            let supply::Kind::Loan(loan) = next().await else { panic!("no loan") };
+
+            let mut disk = None;
+            for (page, key) in (0..).zip(steps) {
+                if let Some(cached) = loan.steps.get(&key) {
+                    disk = Some(cached.clone());
+                    continue;
+                }
+                yield Ok(Kind::Line(BuildLine::new(build_line::Kind::Step, &key)));
+                worker.dirty.lock().push((page, key.as_bytes()[0]));
+                let made = worker.upload(&order.upload, &order.keys, disk.as_deref()).await;
+                let disk = disk.insert(made.images.unwrap().disk).clone();
+                yield Ok(Kind::Stepped(StepResult { key, disk }));
+            }
+            yield match worker.gate().await {
+                Some(fault) => Err(fault.into()),
+                None => Ok(Kind::Built(BuiltDisk { disk: disk.unwrap(), setup: None })),
+            };
+        };
+        Ok(Response::new(events.map(|kind| Ok(AssemblyEvent { kind: Some(kind?) })).boxed()))
+    }
+}

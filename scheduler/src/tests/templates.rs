@@ -1,0 +1,258 @@
+use coppice_proto::cluster::{build_file_part::Part, catalog_client::CatalogClient};
+
+use super::*;
+
+macro_rules! catalog {
+    ($rig:expr, $($call:tt)*) => { send!(CatalogClient::new($rig.channel()), $($call)*) };
+}
+
+pub fn steps(template: &str, text: &str) -> StartBuildRequest {
+    let file = blueprint::Dockerfile { text: text.replace(' ', "\n"), ..Default::default() };
+    let source = Some(blueprint::Source::Dockerfile(file));
+    StartBuildRequest {
+        template: template.into(),
+        blueprint: Some(Blueprint { source, ..Blueprint::default() }),
+        timeout_s: 600,
+        ..StartBuildRequest::default()
+    }
+}
+
+fn from(template: &str) -> CreateRequest {
+    let source = Some(create_request::Source::Template(template.into()));
+    CreateRequest { source, ..CreateRequest::default() }
+}
+
+fn tag(tag: &str, target: &str) -> TagRequest {
+    TagRequest { template: "app".into(), tag: tag.into(), target: target.into() }
+}
+
+fn app() -> TemplateRequest {
+    TemplateRequest { template: "app".into() }
+}
+
+impl Rig {
+    /// The build at its end, and the steps that it took.
+    pub async fn build(&self, request: StartBuildRequest) -> (Build, Vec<String>) {
+        self.ended(&catalog!(self, start_build, request).await.unwrap().id).await
+    }
+
+    pub async fn put_file(&self, name: &str, is_whole: bool) -> Result<BuildFile, Error> {
+        let parts = [Part::Name(name.into()), Part::Data(vec![7; 5000].into())];
+        let parts = parts.into_iter().chain(is_whole.then_some(Part::End(Empty {})));
+        let parts = futures::stream::iter(parts.map(|part| BuildFilePart { part: Some(part) }));
+        catalog!(self, put_build_file, parts).await
+    }
+
+    async fn ended(&self, id: &str) -> (Build, Vec<String>) {
+        let read = ReadBuildRequest { build: id.into(), from: Some(0), wait_ms: 0 };
+        let log = until("the build's end", async || {
+            let log = catalog!(self, read_build, read.clone()).await.unwrap();
+            Some(log).filter(|log| log.build.as_ref().unwrap().state() != build::State::Building)
+        });
+        let BuildLog { build, lines } = log.await;
+        let steps = lines.into_iter().filter(|line| line.kind() == build_line::Kind::Step);
+        (build.unwrap(), steps.map(|line| line.text).collect())
+    }
+
+    async fn version_of(&self, reference: &str) -> Result<String, Error> {
+        let sandbox = call!(self, create_sandbox, from(reference)).await?.sandbox.unwrap();
+        call!(self, delete_sandbox, of(&sandbox.id)).await?;
+        Ok(template_build(&sandbox.template).unwrap().into())
+    }
+}
+
+#[tokio::test]
+async fn a_rebuild_repeats_what_changed_and_with_no_change_boots_nothing() {
+    let rig = Rig::new().await;
+    assert_eq!(rig.build(steps("app", "a b")).await.1, ["a", "b", "unpacking"]);
+    assert_eq!(rig.build(steps("app", "a c")).await.1, ["c", "unpacking"]);
+    let (same, taken) = rig.build(steps("app", "a c")).await;
+    assert_eq!(taken, [""; 0]);
+    assert_eq!(rig.version_of("app").await.unwrap(), same.id);
+    assert_eq!(rig.worker.builds.lock().len(), 2);
+
+    let start = Some(start_build_request::Argv { items: vec!["serve".into()] });
+    assert_eq!(
+        rig.build(StartBuildRequest { start, ..steps("app", "a c") }).await.1,
+        ["unpacking"]
+    );
+}
+
+#[tokio::test]
+async fn tags_move_only_when_a_build_is_ready_and_old_versions_can_be_tagged_again() {
+    let rig = Rig::new().await;
+    let first = rig.build(steps("app", "a")).await.0;
+    *rig.worker.fault.lock() = Some(Code::BuildFailed.because("no"));
+    let failed = rig.build(steps("app", "a b")).await.0;
+    assert_eq!(
+        (failed.state(), failed.error.unwrap().message),
+        (build::State::Failed, "no".into())
+    );
+    assert_eq!(rig.version_of("app").await.unwrap(), first.id);
+    let refusal = catalog!(rig, set_tag, tag("latest", &failed.id)).await.unwrap_err();
+    assert_eq!(refusal.code, Code::NotFound);
+
+    let (second, taken) = rig.build(steps("app", "a b")).await;
+    assert_eq!(taken, ["unpacking"]);
+    catalog!(rig, set_tag, tag("v2", "latest")).await.unwrap();
+    catalog!(rig, set_tag, tag("latest", &first.id)).await.unwrap();
+    assert_eq!(rig.version_of("app").await.unwrap(), first.id);
+    assert_eq!(rig.version_of("app:v2").await.unwrap(), second.id);
+    catalog!(rig, delete_tag, tag("v2", "")).await.unwrap();
+    assert_eq!(rig.version_of("app:v2").await.unwrap_err().code, Code::NotFound);
+    assert_eq!(rig.version_of(&format!("app@{}", second.id)).await.unwrap(), second.id);
+}
+
+#[tokio::test]
+async fn only_tagged_builds_and_the_latest_others_are_kept() {
+    let rig = Rig::new().await;
+    let tags = vec!["stable".into()];
+    let stable = rig.build(StartBuildRequest { tags, ..steps("app", "a") }).await.0;
+    for _ in 0..14 {
+        rig.build(steps("app", "a")).await;
+    }
+    let kept = catalog!(rig, list_builds, app()).await.unwrap().items;
+    assert_eq!((kept.len(), &kept[11].id), (12, &stable.id));
+    let count = |it: &crate::ledger::Ledger| (it.templates.len(), it.warm.len());
+    assert_eq!(rig.scheduler.leader_now().replica.peek(count), (12, 2));
+}
+
+#[tokio::test]
+async fn collection_spares_what_a_build_borrowed_and_takes_all_that_was_deleted() {
+    let rig = Rig::new().await;
+    rig.build(steps("app", "a b")).await;
+    rig.put_file("context", true).await.unwrap();
+    rig.worker.hold();
+    let other = catalog!(rig, start_build, steps("other", "a b")).await.unwrap();
+    rig.worker.holding().await;
+    catalog!(rig, delete_template, app()).await.unwrap();
+    catalog!(rig, clear_build_cache, Empty {}).await.unwrap();
+    rig.collect().await;
+    rig.worker.release();
+    assert_eq!(rig.ended(&other.id).await.0.state(), build::State::Ready);
+
+    let sandbox = view(call!(rig, create_sandbox, from("other")).await);
+    catalog!(rig, delete_template, TemplateRequest { template: "other".into() }).await.unwrap();
+    rig.collect().await;
+    let snapshot = rig.snapshot(&sandbox.id).await.unwrap().id;
+    assert_eq!(rig.export(&snapshot).await[..3], *b"ab\0");
+
+    rig.forget(&snapshot).await;
+    call!(rig, delete_sandbox, of(&sandbox.id)).await.unwrap();
+    until("an empty store", async || (rig.collect().await.live_objects == 0).then_some(())).await;
+}
+
+#[tokio::test]
+async fn a_build_ends_when_cancelled_late_or_left_by_its_leader_and_its_steps_are_kept() {
+    let mut rig = Rig::new().await;
+    let begin = async |rig: &Rig, request| {
+        rig.worker.hold();
+        let id = catalog!(rig, start_build, request).await.unwrap().id;
+        rig.worker.holding().await;
+        id
+    };
+    let name = begin(&rig, steps("app", "a")).await;
+    let cancelled = catalog!(rig, cancel_build, BuildName { name }).await.unwrap();
+    assert!(cancelled.error.unwrap().message.starts_with("it was cancelled"));
+
+    let late = begin(&rig, StartBuildRequest { timeout_s: 1, ..steps("app", "a b") }).await;
+    assert!(rig.ended(&late).await.0.error.unwrap().message.contains("timeout_s"));
+
+    let left = begin(&rig, steps("app", "a b")).await;
+    rig.restart().await;
+    rig.worker.release();
+    assert_eq!(rig.ended(&left).await.0.error.unwrap().code, "unavailable");
+    assert_eq!(rig.ended(&late).await.1.last().unwrap(), "b");
+    assert_eq!(rig.build(steps("app", "a b")).await.1, ["unpacking"]);
+}
+
+#[tokio::test]
+async fn a_repeated_request_joins_its_build() {
+    let rig = Rig::new().await;
+    let start = async || catalog!(rig, start_build, steps("app", "a"), "key").await.unwrap().id;
+    let (first, second) = tokio::join!(start(), start());
+    assert_eq!(first, second);
+    assert_eq!(rig.ended(&first).await.1, ["a", "unpacking"]);
+    assert_eq!(start().await, first);
+    assert_eq!(rig.worker.builds.lock().len(), 1);
+}
+
+#[tokio::test]
+async fn another_tenant_can_neither_see_nor_use_a_template_or_its_parts() {
+    let rig = Rig::new().await;
+    admin!(rig, add_key, tenants::key_for("rival")).await.unwrap();
+    let id = rig.build(steps("app", "a")).await.0.id;
+    rig.put_file("context", true).await.unwrap();
+    let pool = PoolRequest { template: "app".into(), target: 1, ..PoolRequest::default() };
+    admin!(rig, set_pool, pool).await.unwrap();
+
+    let rival = Call { tenant: "rival".into(), ..Call::default() };
+    let (mut catalog, mut client) = (CatalogClient::new(rig.channel()), rig.client());
+    let read = ReadBuildRequest { build: id.clone(), ..ReadBuildRequest::default() };
+    let name = |name: &str| rival.request(BuildName { name: name.into() });
+    let refusals = [
+        client.create_sandbox(rival.request(from("app"))).await.err(),
+        client.create_sandbox(rival.request(from(&format!("app@{id}")))).await.err(),
+        catalog.read_build(rival.request(read)).await.err(),
+        catalog.cancel_build(name(&id)).await.err(),
+        catalog.get_build_file(name("context")).await.err(),
+        catalog.set_tag(rival.request(tag("mine", &id))).await.err(),
+        catalog.delete_template(rival.request(app())).await.err(),
+    ];
+    assert_eq!(refusals.map(|it| Error::from(it.unwrap()).code), [Code::NotFound; 7]);
+    let seen = client.list_templates(rival.request(Empty {})).await.unwrap().into_inner().items;
+    assert!(seen.iter().all(|template| template.built_in));
+    let pools = AdminClient::new(rig.channel()).list_pools(rival.request(Empty {})).await;
+    assert_eq!(pools.unwrap().into_inner().items, []);
+
+    let own = catalog.start_build(rival.request(steps("app", "a"))).await.unwrap().into_inner();
+    let read = ReadBuildRequest { build: own.id, from: Some(0), wait_ms: 30_000 };
+    let log = catalog.read_build(rival.request(read)).await.unwrap().into_inner();
+    assert_eq!(log.lines[0].text, "a");
+}
+
+#[tokio::test]
+async fn a_pool_follows_its_tag_and_goes_with_its_template() {
+    let rig = Rig::new().await;
+    rig.build(steps("app", "a")).await;
+    let pool = PoolRequest { template: "app:latest".into(), target: 2, ..PoolRequest::default() };
+    admin!(rig, set_pool, pool).await.unwrap();
+    let stock = async || rig.worker.stocks.lock().first().cloned();
+    let first = until("a stock", stock).await;
+    assert_eq!((first.count, first.keys.len()), (2, 2));
+
+    rig.build(steps("app", "b")).await;
+    until("another", async || stock().await.filter(|stock| stock.head != first.head)).await;
+    catalog!(rig, delete_template, app()).await.unwrap();
+    assert_eq!(admin!(rig, list_pools, Empty {}).await.unwrap().items, []);
+    until("no stock", async || stock().await.is_none().then_some(())).await;
+}
+
+#[tokio::test]
+async fn bad_requests_name_their_cause_and_leave_nothing() {
+    let rig = Rig::new().await;
+    rig.build(steps("app", "a")).await;
+    assert!(rig.put_file("cut", false).await.unwrap_err().message.contains("cut short"));
+    let mut lacking = steps("new", "a");
+    if let Some(blueprint::Source::Dockerfile(file)) =
+        &mut lacking.blueprint.as_mut().unwrap().source
+    {
+        file.context.push("cut".into());
+    }
+    let requests = [
+        (steps("base", "a"), "built in"),
+        (steps("a:b", "a"), "name must be"),
+        (StartBuildRequest { tags: vec!["a@b".into()], ..steps("new", "a") }, "a tag is"),
+        (StartBuildRequest { timeout_s: 0, ..steps("new", "a") }, "timeout_s"),
+        (lacking, "no build file cut"),
+    ];
+    for (request, cause) in requests {
+        let error = catalog!(rig, start_build, request).await.unwrap_err();
+        assert!(error.message.contains(cause), "{error}");
+    }
+    let size = Some(SizeChoice { disk_mib: Some(1024), ..SizeChoice::default() });
+    let small = call!(rig, create_sandbox, CreateRequest { size, ..from("app") }).await;
+    assert!(small.unwrap_err().message.contains("at least the 4096 of template app"));
+    let listed = call!(rig, list_templates, Empty {}).await.unwrap().items;
+    assert!(listed.iter().filter(|it| !it.built_in).map(|it| &it.name).eq(["app"]));
+}
