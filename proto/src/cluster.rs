@@ -10,6 +10,9 @@ mod generated {
 }
 pub use generated::*;
 
+/// The built-in template that runs a Jupyter kernel for E2B's clients.
+pub const INTERPRETER_TEMPLATE: &str = "code-interpreter-v1";
+
 /// The template that every cluster has.
 pub const BASE_TEMPLATE: &str = "base";
 

@@ -63,6 +63,7 @@ fn lint_steps(steps: &mut Steps) -> Result<()> {
         on_files(&ruff, &["format", "--no-cache", "--check"], &["*.py"])
     })?;
     steps.run("biome", sdks::lint)?;
+    steps.run("mypy", || tools::mypy()?.current_dir(workspace::root()).run())?;
     steps.run("clippy", || {
         cargo(&["clippy", "--locked", "--workspace", "--all-targets", "--", "-D", "warnings"]).run()
     })

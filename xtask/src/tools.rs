@@ -43,6 +43,14 @@ const TEMPLATE_BUILDING: [Package; 5] = [
 ];
 
 const RUFF: &str = "ruff==0.14.0";
+/// mypy and all that it needs, then the interpreter's libraries that have types worth checking.
+const MYPY: [&str; 5] = [
+    "mypy==1.18.2",
+    "mypy_extensions==1.1.0",
+    "pathspec==0.12.1",
+    "typing_extensions==4.15.0",
+    "tornado==6.2",
+];
 const MINIO_URL: &str =
     "https://dl.min.io/server/minio/release/linux-amd64/archive/minio.RELEASE.2025-04-22T22-12-26Z";
 
@@ -90,6 +98,16 @@ pub fn ruff() -> Result<PathBuf> {
         pip("install")?.arg("--target").arg(dir).arg(RUFF).run()
     })?;
     Ok(dir.join("bin/ruff"))
+}
+
+pub fn mypy() -> Result<Command> {
+    let dir = once(&MYPY[0].replace("==", "-"), |dir| {
+        pip("install")?.arg("--target").arg(dir).args(MYPY).run()
+    })?;
+    let mut mypy = Command::new("python3");
+    mypy.env("PYTHONPATH", &dir).env("MYPY_CACHE_DIR", dir.join("cache"));
+    mypy.args(["-m", "mypy"]);
+    Ok(mypy)
 }
 
 pub fn minio() -> Result<PathBuf> {

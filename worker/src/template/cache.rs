@@ -1,5 +1,5 @@
-//! What is made once from Debian's packages and then kept: the guest kernel and the `base` disk.
-//! Several workers on a host can share the folder.
+//! What is made once from Debian's packages and then kept: the guest kernel, and the disks of the
+//! built-in templates. Several workers on a host can share the folder.
 
 use std::{
     collections::VecDeque,
@@ -19,10 +19,12 @@ use tokio::{
     task::spawn_blocking,
 };
 
-use super::{Progress, kernel};
+use super::{
+    Progress, kernel,
+    recipe::{self, Recipe},
+};
 use crate::{preflight, vmm::BootFiles};
 
-const RECIPE: &str = include_str!("recipe.sh");
 const SHOWN_LOG_LINES: usize = 12;
 
 pub struct Cache {
@@ -40,16 +42,19 @@ impl Cache {
 
     /// Changes whenever a guest would boot differently.
     pub fn guest_version(&self) -> String {
-        format!("{}{}", recipe_version(), &blake3::hash(self.agent).to_hex()[..12])
+        format!("{}{}", recipe::KERNEL.version(), &blake3::hash(self.agent).to_hex()[..12])
     }
 
-    pub async fn base_disk(&self, progress: &Progress) -> Result<PathBuf> {
-        Ok(self.made("base", progress, |_| Ok(())).await?.join("disk"))
+    /// The root filesystem of a built-in template.
+    pub async fn disk(&self, template: &str, progress: &Progress) -> Result<PathBuf> {
+        let recipe = recipe::TEMPLATES.iter().find(|recipe| recipe.name == template);
+        let recipe = recipe.context("this worker has no recipe for it")?;
+        Ok(self.made(recipe, progress, |_| Ok(())).await?.join("disk"))
     }
 
     pub async fn boot_files(&self, progress: &Progress) -> Result<BootFiles> {
         let make = || async {
-            let dir = self.made("kernel", progress, kernel::unpack).await?;
+            let dir = self.made(&recipe::KERNEL, progress, kernel::unpack).await?;
             let files =
                 BootFiles { kernel: dir.join(kernel::ELF), initrd: self.initrd_dir.join("initrd") };
             let (agent, folder, path) = (self.agent, self.initrd_dir.clone(), files.initrd.clone());
@@ -66,31 +71,31 @@ impl Cache {
         self.boot_files.get_or_try_init(make).await.cloned()
     }
 
-    /// The folder that the recipe's `target` and then `finish` make. It appears whole, or never.
+    /// The folder that the recipe and then `finish` make. It appears whole, or never.
     async fn made(
         &self,
-        target: &str,
+        recipe: &Recipe,
         progress: &Progress,
         finish: fn(&Path) -> Result<()>,
     ) -> Result<PathBuf> {
-        let done = self.dir.join(format!("{target}-{}", recipe_version()));
+        let done = self.dir.join(format!("{}-{}", recipe.name, recipe.version()));
         if done.exists() {
             return Ok(done);
         }
         preflight::require([preflight::build_tools()])?;
         fs::create_dir_all(&self.dir).with_context(|| format!("making {}", self.dir.display()))?;
-        let lock = File::create(self.dir.join("lock"))?;
+        let lock = File::create(self.dir.join(format!("{}.lock", recipe.name)))?;
         let _lock = spawn_blocking(move || lock.lock().map(|()| lock)).await??;
         if done.exists() {
             return Ok(done);
         }
 
-        let work = self.dir.join("unfinished");
+        let work = self.dir.join(format!("{}.unfinished", recipe.name));
         if work.exists() {
             fs::remove_dir_all(&work)?;
         }
         fs::create_dir(&work)?;
-        let made = follow_recipe(target, &work, progress).await;
+        let made = follow(recipe, &work, progress).await;
         spawn_blocking(move || {
             if let Err(error) = made.and_then(|()| finish(&work)) {
                 _ = fs::remove_dir_all(&work);
@@ -104,17 +109,16 @@ impl Cache {
     }
 }
 
-fn recipe_version() -> String {
-    blake3::hash(format!("{RECIPE}{:?}", kernel::MODULES).as_bytes()).to_hex()[..12].to_owned()
-}
-
-async fn follow_recipe(target: &str, dir: &Path, progress: &Progress) -> Result<()> {
+async fn follow(recipe: &Recipe, dir: &Path, progress: &Progress) -> Result<()> {
+    let files = tempfile::tempdir_in(dir)?;
+    recipe.write_to(files.path())?;
     let (writer, reader) = pipe::pipe()?;
     let output = writer.into_blocking_fd()?;
     // In namespaces of its own, no mount or process of the build can outlast it.
     let mut command = Command::new(preflight::program("unshare")?);
     command.args(["--mount", "--pid", "--mount-proc", "--kill-child"]);
-    command.args(["sh", "-c", RECIPE, "recipe", target]).current_dir(dir).kill_on_drop(true);
+    command.arg("sh").arg(std::path::absolute(files.path())?.join(recipe.script()));
+    command.current_dir(dir).kill_on_drop(true);
     command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
     // SAFETY: The closure makes one system call. It neither allocates nor takes a lock.
     unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
@@ -134,7 +138,8 @@ async fn follow_recipe(target: &str, dir: &Path, progress: &Progress) -> Result<
     }
     ensure!(
         child.wait().await?.success(),
-        "making `{target}` from Debian's packages failed; is their archive within reach?\n{}",
+        "making `{}` from Debian's packages failed; is their archive within reach?\n{}",
+        recipe.name,
         Vec::from(last).join("\n")
     );
     Ok(())

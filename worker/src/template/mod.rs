@@ -7,6 +7,7 @@ mod assembly;
 mod cache;
 mod kernel;
 mod progress;
+mod recipe;
 mod warm;
 
 use std::{num::NonZero, path::PathBuf, sync::Arc, thread::available_parallelism};
@@ -143,8 +144,7 @@ async fn store_built_in(
     request: &BuildRequest,
     progress: &Progress,
 ) -> Result<Captured> {
-    anyhow::ensure!(request.template == "base", "this worker has no recipe for it");
-    let file = host.cache.base_disk(progress).await?;
+    let file = host.cache.disk(&request.template, progress).await?;
     progress.say("storing the disk");
     let upload = Keys::decode(&request.keys)?.upload(&host.store, &request.upload)?;
     let disk = snapshot::write_sparse(&upload, None, file).await?;

@@ -1,0 +1,23 @@
+#!/bin/bash
+# Becomes an interactive shell that reports on each cell where it would show a prompt.
+# See `wrapper.py`.
+
+__report() {
+    local status=$? error
+    error=", \"error\": {\"ename\": \"ExitStatus\", \"evalue\": \"$status\", \"traceback\": []}"
+    ((status)) || error=
+    echo "{\"cell\": ${__cell:-0}$error}" >&"$__reports"
+    # A cell may have set one, as a virtual environment's `activate` does.
+    PS1=
+}
+
+if [[ $- != *i* ]]; then
+    # With no terminal it complains as it starts, so it gets its standard error only then.
+    exec {stderr}>&2
+    __reports=$1 __stderr=$stderr exec bash --noediting --rcfile "$0" +H -i 2>/dev/null
+fi
+# shellcheck disable=SC2154 # It is set just above.
+exec 2>&"$__stderr"
+export -n __reports __stderr
+unset HISTFILE
+PS2='' PROMPT_COMMAND=__report
