@@ -74,13 +74,13 @@ class Execute(Route):
     async def post(self) -> None:
         context, cell = self._asked()
         self.set_header("Content-Type", "application/x-ndjson")
-        self.flush()
+        # Tornado forgets a flush that is under way when another begins.
+        self._sending = asyncio.Lock()
         self._running = running = asyncio.create_task(self._run(context, cell))
         while not running.done():
             await asyncio.wait([running], timeout=KEEPALIVE_S)
             if not running.done():
-                self.write(lines.line("keepalive"))
-                self.flush()
+                await self._send(lines.line("keepalive"))
         if not running.cancelled():
             running.result()
 
@@ -106,16 +106,19 @@ class Execute(Route):
         return context, cell
 
     async def _run(self, context: Context, cell: Cell) -> None:
+        # The headers, so that the client knows its cell to be waiting.
+        await self._send(b"")
         try:
             await context.run(cell, self._send)
         except Refusal as refusal:
             await self._send(lines.error("KernelEnded", str(refusal)))
 
     async def _send(self, line: bytes) -> None:
-        self.write(line)
-        # `on_connection_close` deals with that.
-        with contextlib.suppress(StreamClosedError):
-            await asyncio.shield(self.flush())
+        async with self._sending:
+            self.write(line)
+            # `on_connection_close` deals with that.
+            with contextlib.suppress(StreamClosedError):
+                await asyncio.shield(self.flush())
 
 
 class AllContexts(Route):

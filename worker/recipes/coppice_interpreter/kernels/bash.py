@@ -11,12 +11,18 @@ from .wrapper import Wrapper
 
 class Bash(Wrapper):
     language_info = {"name": "bash"}
-    program = ["bash", str(Path(__file__).with_name("cells.sh"))]
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self.parent.connection_file).parent
+
+    def program(self) -> list[str]:
+        script = Path(__file__).with_name("cells.sh")
+        return ["bash", str(script), str(self._folder / "number")]
 
     def request(self, number: int, code: str, changes: Changes) -> str:
-        # The file names the cell's lines in errors, and keeps its commands off our pipe.
-        cell = Path(self.parent.connection_file).with_name("cell")
-        cell.write_text(code)
+        """All goes by files, since an interrupt can cut a line of the shell's input in two."""
+        cell, run = self._folder / "cell", self._folder / "run"
         lasting = [
             f"unset {name};"
             if value is None
@@ -29,8 +35,10 @@ class Bash(Wrapper):
             for name, value in changes.passing.items()
             if _is_name(name)
         ]
-        words = [f"__cell={number};", *lasting, *passing, "source", str(cell)]
-        return " ".join(words) + " </dev/null\n"
+        cell.write_text(code)
+        run.write_text(" ".join([*lasting, *passing, "source", str(cell)]))
+        (self._folder / "number").write_text(str(number))
+        return f"source {run} </dev/null\n"
 
 
 def _is_name(name: str) -> bool:

@@ -6,7 +6,7 @@ __report() {
     local status=$? error
     error=", \"error\": {\"ename\": \"ExitStatus\", \"evalue\": \"$status\", \"traceback\": []}"
     ((status)) || error=
-    echo "{\"cell\": ${__cell:-0}$error}" >&"$__reports"
+    echo "{\"cell\": $(<"$__number")$error}" >&"$__reports"
     # A cell may have set one, as a virtual environment's `activate` does.
     PS1=
 }
@@ -14,10 +14,11 @@ __report() {
 if [[ $- != *i* ]]; then
     # With no terminal it complains as it starts, so it gets its standard error only then.
     exec {stderr}>&2
-    __reports=$1 __stderr=$stderr exec bash --noediting --rcfile "$0" +H -i 2>/dev/null
+    __number=$1 __reports=$2 __stderr=$stderr exec bash --noediting --rcfile "$0" +H -i 2>/dev/null
 fi
 # shellcheck disable=SC2154 # It is set just above.
 exec 2>&"$__stderr"
-export -n __reports __stderr
+export -n __number __reports __stderr
 unset HISTFILE
-PS2='' PROMPT_COMMAND=__report
+# The first prompt is for no cell.
+PS1='' PROMPT_COMMAND='PROMPT_COMMAND=__report'

@@ -12,7 +12,9 @@ from .wrapper import Wrapper
 
 class JavaScript(Wrapper):
     language_info = {"name": "javascript"}
-    program = ["node", str(Path(__file__).with_name("cells.mjs"))]
+
+    def program(self) -> list[str]:
+        return ["node", str(Path(__file__).with_name("cells.mjs"))]
 
     def request(self, number: int, code: str, changes: Changes) -> str:
         return json.dumps({"cell": number, "code": code, **asdict(changes)}) + "\n"

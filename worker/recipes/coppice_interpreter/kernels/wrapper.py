@@ -25,7 +25,6 @@ class Wrapper(Kernel):
     implementation = "coppice"
     implementation_version = "1"
     banner = ""
-    program: list[str]
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -40,7 +39,7 @@ class Wrapper(Kernel):
         }
         (reports, report), stdout, stderr = os.pipe(), os.pipe(), os.pipe()
         self._process = subprocess.Popen(
-            [*self.program, str(report)],
+            [*self.program(), str(report)],
             stdin=subprocess.PIPE,
             stdout=stdout[1],
             stderr=stderr[1],
@@ -54,6 +53,9 @@ class Wrapper(Kernel):
         self._selector.register(
             os.pidfd_open(self._process.pid), selectors.EVENT_READ, "exit"
         )
+
+    def program(self) -> list[str]:
+        raise NotImplementedError
 
     def request(self, number: int, code: str, changes: Changes) -> str:
         """What to write to the program to have it run a cell."""
