@@ -42,11 +42,11 @@ pub fn install() -> Result<PathBuf> {
     })
 }
 
-/// Checks the form of the TypeScript, and lints it.
+/// Checks the form of the TypeScript and of the interpreter's JavaScript, and lints them.
 pub fn lint() -> Result<()> {
     let dir = install()?;
     let biome = dir.join("node_modules/@biomejs/biome/bin/biome");
-    let check = ["ci", "--error-on-warnings"];
+    let check = ["ci", "--error-on-warnings", "--config-path=.", ".", "../../worker/recipes"];
     Command::new(dir.join("bin/node")).arg(biome).args(check).current_dir(sources()).run()
 }
 
