@@ -31,6 +31,11 @@ pub fn template_build(reference: &str) -> Option<&str> {
     Some(reference.split_once('@')?.1)
 }
 
+/// The build file that an entry of a context names, and the folder that it is unpacked in.
+pub fn context_file(entry: &str) -> (&str, &str) {
+    entry.strip_suffix('/').map_or((entry, ""), |name| (name, name))
+}
+
 impl Setup {
     pub fn start_command(&self) -> Vec<String> {
         [&self.entrypoint[..], &self.cmd].concat()

@@ -90,6 +90,22 @@ id!(
     ClusterId, "cl", "cluster"
 );
 
+impl BuildId {
+    /// The 90 bits of one that was minted, for protocols that want a number.
+    pub fn number(id: &str) -> Option<u128> {
+        let digits = id.strip_prefix("bd").filter(|_| Self::could_be(id))?;
+        digits.bytes().try_fold(0, |number, letter| {
+            Some(number << 5 | ALPHABET.iter().position(|&it| it == letter)? as u128)
+        })
+    }
+
+    /// Bits above the 90th are dropped.
+    pub fn from_number(number: u128) -> Self {
+        let digit = |place| char::from(ALPHABET[(number >> (5 * place) & 31) as usize]);
+        Self("bd".chars().chain((0..RANDOM_LEN).rev().map(digit)).collect())
+    }
+}
+
 fn mint(prefix: &str) -> String {
     let random: [u8; RANDOM_LEN] = rand::random();
     let letters = random.iter().map(|byte| char::from(ALPHABET[usize::from(byte % 32)]));

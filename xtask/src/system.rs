@@ -17,6 +17,8 @@ use crate::{
     workspace::{Bin, Binaries},
 };
 
+const INTERPRETER: &str = "code-interpreter-v1";
+
 #[derive(clap::Args, Clone, Copy)]
 pub struct Depth {
     /// Include the slowest tests
@@ -39,6 +41,10 @@ pub fn on_qemu(bin: &Bin, seed: Option<&Seed>, depth: Depth, filter: &[String]) 
     }
     let cache = Cache::open()?;
     let mut variables = prepare(bin, Vmm::Qemu, &cache)?;
+    if depth.full {
+        // Its tests have no way out, so its disk must be in the cache.
+        Dev::launch(&bin.program("coppice")?, Vmm::Qemu)?.prepare(INTERPRETER)?;
+    }
     variables.extend(depth.variable());
     variables.push(("COPPICE_TEST_SDKS", sdks::install()?.into()));
     variables.extend(seed.map(|seed| ("COPPICE_TEST_SEED_DIR", seed.path().into())));

@@ -46,7 +46,8 @@ pub struct BuildTemplate {
     pub dockerfile: Option<String>,
     /// Another template, as `NAME`, `NAME:TAG` or `NAME@BUILD`.
     pub template: Option<String>,
-    /// The build files that `COPY` reads. Each is a tar, laid over those before it.
+    /// The build files that `COPY` reads. Each is a tar, laid over those before it. One that is
+    /// given as `NAME/` is unpacked in a folder of that name.
     pub context: Vec<String>,
     /// The values of `ARG`s.
     pub args: Map,

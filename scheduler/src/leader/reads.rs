@@ -6,7 +6,7 @@ use coppice_proto::{
     Call, Code, Result,
     cluster::{
         ListSandboxesRequest, ListSnapshotsRequest, Route, Sandbox, SandboxFilter, SandboxPage,
-        Snapshot, SnapshotPage, State,
+        Snapshot, SnapshotPage, State, template_name,
     },
 };
 use prost::Message;
@@ -53,7 +53,9 @@ impl Leader {
         let matches = |view: &Sandbox| {
             state.is_none_or(|state| state == view.state())
                 && (request.states.is_empty() || request.states.contains(&view.state))
-                && request.template.as_ref().is_none_or(|template| *template == view.template)
+                && request.template.as_ref().is_none_or(|it| {
+                    [&view.template, template_name(&view.template)].contains(&it.as_str())
+                })
                 && view.created_unix_ms >= request.created_since_unix_ms
                 && has_all(&view.labels, &labels)
         };

@@ -27,7 +27,7 @@ fn plan(folder: PathBuf) -> Result<Plan> {
     let recipe = Recipe::dockerfile(&fs::read(&dockerfile)?, BTreeMap::new(), None)?;
     let mut tar = Vec::new();
     pack(&folder, &Ignore::find(&folder, &dockerfile)?, &Budget::default(), &mut tar)?;
-    let context = Context::read([&tar[..]], &env::temp_dir(), &Budget::default())?;
+    let context = Context::read([("".into(), &tar[..])], &env::temp_dir(), &Budget::default())?;
     let empty = Base::Image { layers: Vec::new(), settings: Settings::default() };
     let bases = recipe.sources().map(|source| (source.clone(), empty.clone())).collect();
     Plan::new(&recipe, &bases, &context, "")

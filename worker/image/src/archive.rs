@@ -39,30 +39,31 @@ const IMPLIED: Member = Member::Folder { mode: 0o755 };
 impl Archive {
     pub const EMPTY: Self = Self { members: BTreeMap::new(), name_bytes: 0 };
 
-    /// Each tar is laid over those before it.
+    /// Each tar goes in the folder that comes with it, and is laid over those before it.
     pub fn read(
-        tars: impl IntoIterator<Item: Read>,
+        tars: impl IntoIterator<Item = (PathBuf, impl Read)>,
         scratch: &Path,
         budget: &Budget,
     ) -> Result<Self> {
         let mut archive = Self::EMPTY;
-        for tar in tars {
+        for (top, tar) in tars {
             let file = Arc::new(tempfile::tempfile_in(scratch)?);
             let out = BufWriter::with_capacity(64 << 10, &*file);
-            unpack::walk(tar, out, budget, |entry| archive.add(entry, &file))?;
+            unpack::walk(tar, out, budget, |entry| archive.add(&top, entry, &file))?;
         }
         Ok(archive)
     }
 
-    fn add(&mut self, entry: &mut Entry<impl Read>, file: &Arc<File>) -> Result<()> {
-        let path = tidy(&entry.path()?);
+    fn add(&mut self, top: &Path, entry: &mut Entry<impl Read>, file: &Arc<File>) -> Result<()> {
+        let within = |path: &Path| tidy(&top.join(tidy(path)));
+        let path = within(&entry.path()?);
         let link = entry.link_name()?.unwrap_or_default().into_owned();
         let mode = entry.header().mode().map_err(unpack::malformed)? & 0o7777;
         self.count(&link)?;
         let member = match entry.header().entry_type() {
             EntryType::Directory => Member::Folder { mode },
             EntryType::Symlink => Member::Symlink(link),
-            EntryType::Link => match self.members.get(&tidy(&link)) {
+            EntryType::Link => match self.members.get(&within(&link)) {
                 Some(file @ Member::File { .. }) => file.clone(),
                 _ => return Err(invalid!("{} is a hard link to no file", quoted(&path))),
             },

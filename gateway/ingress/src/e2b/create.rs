@@ -11,7 +11,7 @@ use coppice_proto::{
     api::Map,
     cluster::{
         CreateRequest, Exposure, LifetimeChange, Sandbox, SizeChoice, create_request::Source,
-        lifetime_change::Seconds,
+        lifetime_change::Seconds, template_name,
     },
 };
 use http::{StatusCode, uri::Authority};
@@ -20,7 +20,7 @@ use serde_json::Value;
 
 use super::{
     egress::{Egress, Rules},
-    snapshots,
+    snapshots, templates,
     unserved::{refuse_if, unserved},
     views,
 };
@@ -107,9 +107,9 @@ async fn from_source(
     source: &str,
     request: CreateRequest,
 ) -> Result<Sandbox> {
-    let name = source.strip_suffix(":default").unwrap_or(source);
-    if !SnapshotId::could_be(name) {
-        let source = Some(Source::Template(name.to_owned()));
+    let reference = templates::reference(source);
+    if !SnapshotId::could_be(template_name(&reference)) {
+        let source = Some(Source::Template(reference));
         match operations.create_as(caller, CreateRequest { source, ..request.clone() }).await {
             Err(error) if error.code == Code::NotFound => {}
             created => return created,

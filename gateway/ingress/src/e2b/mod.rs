@@ -16,6 +16,7 @@ mod ports;
 mod sandboxes;
 mod secrets;
 mod snapshots;
+mod templates;
 mod tokens;
 mod unserved;
 mod usage;
@@ -27,7 +28,7 @@ use axum::{Router, extract::Request, middleware};
 use coppice_proto::{
     Code, Result,
     api::{Map, PORT_HEADER, SANDBOX_HEADER},
-    cluster::Sandbox,
+    cluster::{Sandbox, template_name},
 };
 use http::{Method, Uri, uri::Authority};
 use tower::ServiceExt;
@@ -52,8 +53,9 @@ pub fn control(operations: Shared, audit_log: Arc<AuditLog>) -> Router {
         .merge(lifecycle::routes())
         .merge(usage::routes())
         .merge(snapshots::routes())
+        .merge(templates::routes())
         .merge(secrets::routes());
-    let open = unserved::routes();
+    let open = unserved::routes().merge(templates::signed_routes());
     open.merge(keyed.route_layer(middleware::from_fn_with_state(gate, gate::pass)))
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::map_response(errors::of_control))
@@ -98,7 +100,7 @@ fn identity(sandbox: &Sandbox) -> Map {
     [
         ("E2B_SANDBOX", "true"),
         ("E2B_SANDBOX_ID", &sandbox.id),
-        ("E2B_TEMPLATE_ID", &sandbox.template),
+        ("E2B_TEMPLATE_ID", template_name(&sandbox.template)),
     ]
     .map(|(name, value)| (name.to_owned(), value.to_owned()))
     .into()

@@ -20,7 +20,7 @@ use super::{
     create::create,
     egress::Egress,
     paging::{self, Paged},
-    views,
+    templates, views,
 };
 use crate::{
     native::{Answer, Asked, Fields, FromQuery, Path, Sent, Shared},
@@ -70,7 +70,7 @@ impl FromQuery for Selection {
             cursor: paging.cursor,
             newest_first,
             states,
-            template: fields.optional("template")?,
+            template: fields.optional::<String>("template")?.map(|it| templates::name(&it).into()),
             created_since_unix_ms: since.map_or(0, Timestamp::unix_ms),
         }))
     }

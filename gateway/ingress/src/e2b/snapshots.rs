@@ -5,7 +5,7 @@ use axum::{
     Json, Router,
     extract::State,
     response::Response,
-    routing::{self, get, post},
+    routing::{get, post},
 };
 use coppice_proto::{
     Code, Result, SnapshotId,
@@ -27,10 +27,7 @@ const TAG_LABEL: &str = "e2b.tag";
 const DEFAULT_TAG: &str = "default";
 
 pub fn routes() -> Router<Shared> {
-    Router::new()
-        .route("/sandboxes/{id}/snapshots", post(take))
-        .route("/snapshots", get(list))
-        .route("/templates/{id}", routing::delete(remove))
+    Router::new().route("/sandboxes/{id}/snapshots", post(take)).route("/snapshots", get(list))
 }
 
 /// By its id or either kind of name, with or without a tag.
@@ -112,15 +109,6 @@ async fn list(
 ) -> Answer<Response> {
     let page = operations.snapshots_as(&caller, request).await?;
     Ok(paging::answer(page.items.iter().map(view), page.next_cursor))
-}
-
-async fn remove(
-    State(operations): State<Shared>,
-    Path(handle): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
-    delete(&operations, &caller, &handle).await?;
-    Ok(StatusCode::NO_CONTENT)
 }
 
 /// Newest first.

@@ -3,7 +3,7 @@
 use coppice_proto::{
     Result,
     api::Timestamp,
-    cluster::{Sandbox, State},
+    cluster::{Sandbox, State, template_name},
 };
 use serde_json::{Value, json};
 
@@ -11,7 +11,7 @@ use super::{egress::Egress, tokens::Token};
 use crate::{operations::Operations, ports::PortDomain};
 
 /// Clients turn features on by it.
-const ENVD_VERSION: &str = "0.6.13";
+pub const ENVD_VERSION: &str = "0.6.13";
 /// Clients need an end, even for a sandbox that has none.
 const FOREVER_MS: u64 = 100 * 365 * 24 * 3600 * 1000;
 
@@ -35,8 +35,8 @@ pub fn handle(operations: &Operations, domain: &PortDomain, sandbox: &Sandbox) -
     let traffic = (!is_public(sandbox)).then(|| Token::Traffic.of(&signer, &sandbox.id));
     Ok(json!({
         "sandboxID": sandbox.id,
-        "templateID": sandbox.template,
-        "alias": sandbox.template,
+        "templateID": template_name(&sandbox.template),
+        "alias": template_name(&sandbox.template),
         "clientID": "coppice",
         "envdVersion": ENVD_VERSION,
         "envdAccessToken": Token::Access.of(&signer, &sandbox.id),
@@ -56,8 +56,8 @@ pub fn listed(sandbox: &Sandbox) -> Value {
     let deleted_ms = paused_ms.zip(retain_s).map(|(since, kept)| since + u64::from(kept) * 1000);
     json!({
         "sandboxID": sandbox.id,
-        "templateID": sandbox.template,
-        "alias": sandbox.template,
+        "templateID": template_name(&sandbox.template),
+        "alias": template_name(&sandbox.template),
         "clientID": "coppice",
         "envdVersion": ENVD_VERSION,
         "state": if is_paused(sandbox) { "paused" } else { "running" },

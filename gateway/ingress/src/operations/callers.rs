@@ -90,6 +90,10 @@ impl Caller {
         }
     }
 
+    pub fn tenant(&self) -> &str {
+        &self.call.tenant
+    }
+
     pub fn must_be_admin(&self) -> Result<()> {
         if self.key.as_ref().is_some_and(|key| key.admin) {
             return Ok(());

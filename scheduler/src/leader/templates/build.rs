@@ -112,13 +112,16 @@ impl Leader {
     ) -> Result<Job> {
         let tags = request::check(request)?;
         let mut size = validate::size(Size::DEFAULT, request.size)?;
-        let has_file = |name: &String| files::find(ledger, tenant, name).map(drop);
+        let has_file = |name: &str| files::find(ledger, tenant, name).map(drop);
         match request.blueprint.as_ref().and_then(|blueprint| blueprint.source.as_ref()) {
             Some(Source::Template(it)) => {
                 size = Version::find(ledger, tenant, it)?.size(request.size)?
             }
             Some(Source::Archive(archive)) => has_file(&archive.file)?,
-            Some(Source::Dockerfile(file)) => file.context.iter().try_for_each(has_file)?,
+            Some(Source::Dockerfile(file)) => file
+                .context
+                .iter()
+                .try_for_each(|entry| has_file(cluster::context_file(entry).0))?,
             Some(Source::Image(_)) | None => {}
         }
         check_counts(ledger, tenant)?;

@@ -1,6 +1,6 @@
 //! The templates that every tenant has. Workers make their disks from Debian's packages.
 
-use coppice_proto::cluster::{BASE_TEMPLATE, Setup, Size};
+use coppice_proto::cluster::{BASE_TEMPLATE, INTERPRETER_TEMPLATE, Readiness, Setup, Size};
 
 pub struct BuiltIn {
     pub name: &'static str,
@@ -11,9 +11,23 @@ pub struct BuiltIn {
     pub setup: fn() -> Option<Setup>,
 }
 
-pub const ALL: &[BuiltIn] =
-    &[BuiltIn { name: BASE_TEMPLATE, size: Size::DEFAULT, least_disk_mib: 1024, setup: || None }];
+pub const ALL: &[BuiltIn] = &[
+    BuiltIn { name: BASE_TEMPLATE, size: Size::DEFAULT, least_disk_mib: 1024, setup: || None },
+    BuiltIn {
+        name: INTERPRETER_TEMPLATE,
+        size: Size { memory_mib: 1024, ..Size::DEFAULT },
+        least_disk_mib: 2048,
+        setup: interpreter,
+    },
+];
 
 pub fn find(name: &str) -> Option<&'static BuiltIn> {
     ALL.iter().find(|template| template.name == name)
+}
+
+/// Its server listens only once the kernel is warm, which takes minutes under emulation.
+fn interpreter() -> Option<Setup> {
+    let ready = Readiness { port: Some(49999), timeout_s: 900, ..Readiness::default() };
+    let cmd = vec!["/usr/local/bin/code-interpreter".into()];
+    Some(Setup { cmd, ready: Some(ready), ..Setup::default() })
 }

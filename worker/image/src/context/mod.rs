@@ -26,9 +26,10 @@ pub struct Context(Archive);
 impl Context {
     pub const EMPTY: Self = Self(Archive::EMPTY);
 
-    /// Takes in tars, which may be compressed, and keeps them in `scratch` until dropped. Blocks.
+    /// Takes in tars, which may be compressed, each with the folder that it goes in. They are kept
+    /// in `scratch` until this is dropped. Blocks.
     pub fn read(
-        tars: impl IntoIterator<Item: Read>,
+        tars: impl IntoIterator<Item = (PathBuf, impl Read)>,
         scratch: &Path,
         budget: &Budget,
     ) -> Result<Self> {

@@ -70,7 +70,8 @@ impl Image {
     ) -> Result<Self> {
         let (scratch, budget) = (scratch.to_owned(), budget.clone());
         let open = async {
-            let archive = blocking(move || Archive::read([tar], &scratch, &budget)).await?;
+            let archive =
+                blocking(move || Archive::read([("".into(), tar)], &scratch, &budget)).await?;
             Self::from_local(Local::Archive(archive), name).await
         };
         open.await.map_err(|error| error.about("the image archive"))

@@ -16,7 +16,7 @@ use coppice_proto::{
     Code,
     cluster::{
         BuiltDisk, Registry, Setup, assembly_event::Wanted, blueprint::Source as Origin,
-        supply::Order,
+        context_file, supply::Order,
     },
 };
 use coppice_storage::ImageRef;
@@ -51,7 +51,12 @@ impl Sources {
     ) -> Result<Self> {
         let (host, blueprint) = (&builds.host, order.blueprint.clone().unwrap_or_default());
         let origin = blueprint.source.context("the order names no source")?;
-        let (recipe, files) = recipe(&origin)?;
+        let (recipe, entries) = recipe(&origin)?;
+        let (files, folders): (Vec<_>, Vec<_>) = entries
+            .iter()
+            .map(|it| context_file(it))
+            .map(|(file, folder)| (file.to_owned(), folder.into()))
+            .unzip();
         let templates = recipe.sources().filter_map(|source| match source {
             Source::Template(name) => Some(name.clone()),
             Source::Image(_) => None,
@@ -93,6 +98,7 @@ impl Sources {
             BTreeMap::insert(&mut bases, source.clone(), base);
         }
         let (scratch, budget) = (host.data_dir.clone(), budget(order));
+        let tars = folders.into_iter().zip(tars);
         let context = spawn_blocking(move || Context::read(tars, &scratch, &budget)).await??;
         Ok(Self { recipe, bases, context: Arc::new(context), images, templates })
     }

@@ -8,11 +8,13 @@ mod commands;
 mod confinement;
 mod credentials;
 mod e2b;
+mod e2b_templates;
 mod files;
 mod fleet;
 mod folders;
 mod hostile_guests;
 mod images;
+mod interpreter;
 mod lifetime;
 mod network;
 mod output;
@@ -52,6 +54,8 @@ pub fn all() -> Vec<Case> {
         policies::cases(),
         credentials::cases(),
         e2b::cases(),
+        e2b_templates::cases(),
+        interpreter::cases(),
         fleet::cases(),
     ];
     topics.into_iter().flatten().collect()

@@ -14,6 +14,14 @@ fn sent(instruction: &str, context: &Context) -> String {
 }
 
 #[test]
+fn tars_in_folders_of_their_own_do_not_mix() {
+    let [one, two] = [["x=1", "y=1"], ["x=2", "z=2"]].map(|it| packed(folder(&it).path(), ""));
+    let tars = [("one/".into(), &one[..]), ("two/".into(), &two[..])];
+    let context = Context::read(tars, &std::env::temp_dir(), &Budget::default()).unwrap();
+    assert_eq!(sent("COPY one /", &context), "/: ./ x=1 y=1");
+}
+
+#[test]
 fn a_copy_sends_what_its_sources_name() {
     let files = ["a.txt=1", "b c.txt=2", "src/x=3", "src/l->../a.txt", "link->/src/x", "[id].js=4"];
     let context = context(&files);

@@ -45,7 +45,8 @@ fn packed(folder: &Path, ignore: &str) -> Vec<u8> {
 }
 
 fn context_of(folder: &Path) -> Context {
-    Context::read([&packed(folder, "")[..]], &std::env::temp_dir(), &Budget::default()).unwrap()
+    let tar = packed(folder, "");
+    Context::read([("".into(), &tar[..])], &std::env::temp_dir(), &Budget::default()).unwrap()
 }
 
 fn context(entries: &[&str]) -> Context {

@@ -1,0 +1,200 @@
+//! Asking for a build, and starting it.
+
+use axum::{Json, extract::State};
+use coppice_proto::{
+    BuildId, Result,
+    api::{BuildTemplate, Program, Readiness, Registry},
+    cluster::{BASE_TEMPLATE, Size},
+};
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{
+    dockerfile::{Base, Dockerfile, Step, in_login_shell},
+    names::{self, E2B_DEFAULT_TAG, Order, check_word},
+};
+use crate::{
+    e2b::unserved::{refuse_if, unserved},
+    native::{Answer, Note, Noted, Path, Sent, Shared},
+    operations::invalid,
+};
+
+/// What E2B gives a build, and what the steps that were written for it may need.
+const MEMORY_MIB: u32 = 1024;
+const READY_S: u32 = 600;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Request {
+    #[serde(alias = "alias")]
+    name: String,
+    tags: Option<Vec<String>>,
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+    min_free_disk_mb: Option<u32>,
+    /// These two let a sandbox be larger than its template, as any of ours may be.
+    max_cpu_count: Option<u32>,
+    #[serde(rename = "maxMemoryMB")]
+    max_memory_mb: Option<u32>,
+    #[serde(rename = "teamID")]
+    team: Option<String>,
+}
+
+/// Puts nothing on record.
+pub async fn request(Sent(_, asked): Sent<Request>) -> Answer<(StatusCode, Noted, Json<Value>)> {
+    refuse_if(asked.team.is_some(), "teams (`teamID`)")?;
+    let (name, tag) =
+        asked.name.split_once(':').map_or((&*asked.name, None), |(a, b)| (a, Some(b)));
+    let tags: Vec<_> =
+        tag.map(Into::into).into_iter().chain(asked.tags.unwrap_or_default()).collect();
+    check_word("a template's name", name)?;
+    tags.iter().try_for_each(|tag| check_word("a tag", tag))?;
+    let order = Order {
+        name: name.into(),
+        tags,
+        vcpus: asked.cpu_count,
+        memory_mib: asked.memory_mb,
+        free_disk_mib: asked.min_free_disk_mb,
+    };
+    let answer = json!({
+        "templateID": order.to_string(),
+        "buildID": names::uuid(BuildId::random().as_str()),
+        "public": false,
+        "names": [name],
+        "aliases": [name],
+        "tags": if order.tags.is_empty() { json!([E2B_DEFAULT_TAG]) } else { json!(order.tags) },
+    });
+    Ok((StatusCode::ACCEPTED, Note::target(name), Json(answer)))
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub struct Start {
+    from_image: Option<String>,
+    from_template: Option<String>,
+    from_image_registry: Option<Login>,
+    force: bool,
+    steps: Vec<Step>,
+    start_cmd: Option<String>,
+    ready_cmd: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase", rename_all_fields = "camelCase")]
+enum Login {
+    Registry { username: String, password: String },
+    Gcp { service_account_json: String },
+    Aws {},
+}
+
+pub async fn start(
+    State(operations): State<Shared>,
+    Path((id, build)): Path<(String, String)>,
+    Sent(caller, asked): Sent<Start>,
+) -> Answer<(StatusCode, Noted)> {
+    let (order, build) = (Order::parse(&id)?, names::build_id(&build)?);
+    let mut size = Size { memory_mib: MEMORY_MIB, ..Size::DEFAULT };
+    let base = match asked.template()? {
+        None => Base::Image(asked.from_image.clone().unwrap_or_default()),
+        Some(reference) => {
+            let base = operations.template(&caller.aside(), &reference).await?;
+            let memory_mib = base.memory_mib.max(MEMORY_MIB);
+            size = Size { vcpus: base.vcpus, memory_mib, disk_mib: base.disk_mib };
+            if base.built_in { Base::BuiltIn(reference) } else { Base::Own(reference) }
+        }
+    };
+    let mut wanted = asked
+        .translate(&base, &build)?
+        .vcpus(order.vcpus.unwrap_or(size.vcpus))
+        .memory_mib(order.memory_mib.unwrap_or(size.memory_mib))
+        .disk_mib(size.disk_mib.saturating_add(order.free_disk_mib.unwrap_or_default()));
+    wanted.tags = order.tags.iter().map(|tag| names::our_tag(tag).into()).collect();
+    let build = operations.start_build(&caller, order.name, Some(build), wanted).await?;
+    Ok((StatusCode::ACCEPTED, Note::affected([&build.id])))
+}
+
+impl Start {
+    /// The template that it builds on, unless that is an image.
+    fn template(&self) -> Result<Option<String>> {
+        match (&self.from_image, &self.from_template) {
+            (Some(image), None) => Ok(names::is_base_image(image).then(|| BASE_TEMPLATE.into())),
+            (None, Some(template)) => Ok(Some(names::reference(template))),
+            _ => Err(invalid("give one of `fromImage` and `fromTemplate`")),
+        }
+    }
+
+    fn translate(self, base: &Base, build: &BuildId) -> Result<BuildTemplate> {
+        let Dockerfile { text, args, context, .. } = Dockerfile::of(base, &self.steps, build)?;
+        let mut wanted = BuildTemplate::default().dockerfile(text);
+        (wanted.args, wanted.context, wanted.no_cache) = (args, context, self.force);
+
+        let program = |script: String| Program::Argv(in_login_shell(&script));
+        wanted.start = self.start_cmd.filter(|script| !script.is_empty()).map(program);
+        if let Some(script) = self.ready_cmd.filter(|script| !script.is_empty()) {
+            wanted = wanted.ready(Readiness::default().command(program(script)).timeout_s(READY_S));
+        }
+        if let Base::Image(image) = base {
+            // E2B never runs an image's own command.
+            wanted.start.get_or_insert(Program::Argv(Vec::new()));
+            if let Some(login) = self.from_image_registry {
+                wanted = wanted.registry(registry_of(image), login.translate()?);
+            }
+        }
+        Ok(wanted)
+    }
+}
+
+impl Login {
+    fn translate(self) -> Result<Registry> {
+        let (username, password) = match self {
+            Self::Registry { username, password } => (username, password),
+            Self::Gcp { service_account_json } => ("_json_key".into(), service_account_json),
+            Self::Aws {} => {
+                return Err(unserved(
+                    "AWS keys for a registry; log in as `AWS`, with the password that \
+                     `aws ecr get-login-password` prints",
+                ));
+            }
+        };
+        Ok(Registry::default().username(username).password(password))
+    }
+}
+
+fn registry_of(image: &str) -> &str {
+    let first = image.split_once('/').map(|(first, _)| first);
+    first.filter(|it| it.contains(['.', ':']) || *it == "localhost").unwrap_or("docker.io")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn from_image(image: &str, login: &Value) -> Result<BuildTemplate> {
+        let asked = json!({"fromImage": image, "fromImageRegistry": login});
+        let asked: Start = serde_json::from_value(asked).unwrap();
+        asked.translate(&Base::Image(image.into()), &BuildId::random())
+    }
+
+    #[test]
+    fn a_login_goes_to_the_images_registry_alone() {
+        let login = json!({"type": "registry", "username": "me", "password": "secret"});
+        for (image, registry) in [
+            ("team/app:1.0", "docker.io"),
+            ("app", "docker.io"),
+            ("r.test:5000/app", "r.test:5000"),
+        ] {
+            let wanted = from_image(image, &login).unwrap();
+            let given = Registry::default().username("me").password("secret");
+            assert_eq!(wanted.registries, [(registry.into(), given)].into());
+            assert!(!wanted.dockerfile.unwrap().contains("secret"));
+        }
+    }
+
+    #[test]
+    fn aws_keys_are_refused_with_what_to_do_instead() {
+        let refusal = from_image("a", &json!({"type": "aws", "awsRegion": "r"})).unwrap_err();
+        assert!(refusal.message.contains("get-login-password"));
+    }
+}

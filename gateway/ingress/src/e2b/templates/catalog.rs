@@ -1,0 +1,214 @@
+//! Finding, listing and deleting templates. To E2B a snapshot is one too, but it is not listed.
+
+use axum::{Json, extract::State, response::Response};
+use coppice_proto::{
+    Code, Result,
+    api::{Build, Template, Timestamp},
+    cluster::DEFAULT_TAG,
+};
+use futures::{StreamExt, TryStreamExt, stream};
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{names, status};
+use crate::{
+    e2b::{
+        paging::{self, Paged},
+        snapshots,
+        unserved::refuse_if,
+        views::ENVD_VERSION,
+    },
+    native::{Answer, Asked, Fields, FromQuery, Path, Sent, Shared},
+    operations::{Caller, Operations, Paging, invalid},
+};
+
+const READS_AT_ONCE: usize = 8;
+
+pub async fn all(
+    State(operations): State<Shared>,
+    Asked(caller, ()): Asked,
+) -> Answer<Json<Vec<Value>>> {
+    let templates = operations.templates(&caller).await?.items;
+    Ok(Json(views(&operations, &caller, templates).await?))
+}
+
+pub async fn page(
+    State(operations): State<Shared>,
+    Asked(caller, Paged(paging)): Asked<Paged>,
+) -> Answer<Response> {
+    let mut templates = operations.templates(&caller).await?.items;
+    templates.sort_by(|a, b| a.name.cmp(&b.name));
+    let next = cut(&mut templates, &paging, |template| template.name.clone())?;
+    Ok(paging::answer(views(&operations, &caller, templates).await?, next))
+}
+
+pub async fn describe(
+    State(operations): State<Shared>,
+    Path(id): Path<String>,
+    Asked(caller, ()): Asked,
+) -> Answer<Json<Value>> {
+    let template = operations.template(&caller, names::name(&id)).await?;
+    Ok(Json(view(&operations, &caller, template).await?))
+}
+
+pub async fn alias(
+    State(operations): State<Shared>,
+    Path(handle): Path<String>,
+    Asked(caller, ()): Asked,
+) -> Answer<Json<Value>> {
+    let (name, tag) = names::split(&handle);
+    let has_tag = |template: &Template| match tag.map(names::our_tag) {
+        None => true,
+        Some(tag) if template.built_in => tag == DEFAULT_TAG,
+        Some(tag) => template.tags.contains_key(tag),
+    };
+    let (id, public) = match operations.template(&caller, name).await {
+        Ok(template) if has_tag(&template) => (template.name, template.built_in),
+        Err(error) if error.code != Code::NotFound => return Err(error.into()),
+        _ => (snapshots::find(&operations, &caller, &handle).await?.id, false),
+    };
+    Ok(Json(json!({"templateID": id, "public": public})))
+}
+
+/// A snapshot's id has a tag, so it never takes with it a template of the same name.
+pub async fn remove(
+    State(operations): State<Shared>,
+    Path(handle): Path<String>,
+    Asked(caller, ()): Asked,
+) -> Answer<StatusCode> {
+    if let (name, None) = names::split(&handle) {
+        match operations.template(&caller, name).await {
+            Ok(template) if template.name == name => {
+                operations.delete_template(&caller, template.name).await?;
+                return Ok(StatusCode::NO_CONTENT);
+            }
+            Err(error) if error.code != Code::NotFound => return Err(error.into()),
+            _ => {}
+        }
+    }
+    snapshots::delete(&operations, &caller, &handle).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Visibility {
+    public: Option<bool>,
+}
+
+pub async fn publish(
+    State(operations): State<Shared>,
+    Path(id): Path<String>,
+    Sent(caller, Visibility { public }): Sent<Visibility>,
+) -> Answer<Json<Value>> {
+    refuse_if(public == Some(true), "public templates")?;
+    let template = operations.template(&caller, names::name(&id)).await?;
+    Ok(Json(json!({"names": [template.name]})))
+}
+
+/// A build must have one of the statuses and one of the tags, where any are given.
+pub struct Filter {
+    statuses: Vec<String>,
+    tags: Vec<String>,
+}
+
+impl FromQuery for Filter {
+    fn take(fields: &mut Fields) -> Result<Self> {
+        let mut list = |name| -> Vec<String> {
+            let all = fields.all(name).join(",");
+            all.split(',').filter(|item| !item.is_empty()).map(Into::into).collect()
+        };
+        let (statuses, tags) = (list("statuses"), list("tags"));
+        let known = ["waiting", "building", "ready", "error"];
+        match statuses.iter().find(|status| !known.contains(&status.as_str())) {
+            Some(strange) => Err(invalid(format!("`statuses`: {strange:.40?} is no status"))),
+            None => Ok(Self { statuses, tags }),
+        }
+    }
+}
+
+impl Filter {
+    fn admits(&self, build: &Build) -> bool {
+        let has = |tag: &String| build.tags.iter().any(|own| own == names::our_tag(tag));
+        (self.statuses.is_empty() || self.statuses.iter().any(|it| it == status::of(&build.state)))
+            && (self.tags.is_empty() || self.tags.iter().any(has))
+    }
+}
+
+pub async fn builds(
+    State(operations): State<Shared>,
+    Path(id): Path<String>,
+    Asked(caller, (filter, Paged(paging))): Asked<(Filter, Paged)>,
+) -> Answer<Response> {
+    let mut builds = operations.builds(&caller, names::name(&id).into()).await?.items;
+    builds.retain(|build| filter.admits(build));
+    let newest_first = |it: &Build| format!("{:016x}{}", !it.created_at.unix_ms(), it.id);
+    builds.sort_by_cached_key(newest_first);
+    let next = cut(&mut builds, &paging, newest_first)?;
+    Ok(paging::answer(builds.iter().map(build_view), next))
+}
+
+/// Leaves one page of items that are sorted by `key`, and gives the token of the next.
+fn cut<T>(items: &mut Vec<T>, paging: &Paging, key: fn(&T) -> String) -> Result<Option<String>> {
+    let limit = paging.checked_limit()? as usize;
+    items.retain(|item| paging.cursor.as_ref().is_none_or(|first| key(item) >= *first));
+    let next = items.get(limit).map(key);
+    items.truncate(limit);
+    Ok(next)
+}
+
+/// Leaves out one that is deleted meanwhile.
+async fn views(operations: &Operations, caller: &Caller, all: Vec<Template>) -> Result<Vec<Value>> {
+    let views = stream::iter(all).map(|template| view(operations, caller, template));
+    let is_there = |it: &Result<Value>| !it.as_ref().is_err_and(|it| it.code == Code::NotFound);
+    views.buffered(READS_AT_ONCE).filter(|it| std::future::ready(is_there(it))).try_collect().await
+}
+
+/// It has the fields of both the list's and the single one's form.
+async fn view(operations: &Operations, caller: &Caller, template: Template) -> Result<Value> {
+    let builds = operations.builds(caller, template.name.clone()).await?.items;
+    let default = builds.iter().find(|build| build.tags.iter().any(|tag| tag == DEFAULT_TAG));
+    // A built-in one has no builds, and so no dates.
+    let (shown, never) = (default.or(builds.first()), Timestamp::from_unix_ms(0));
+    let mut view = json!({
+        "templateID": template.name,
+        "names": [template.name],
+        "aliases": [template.name],
+        "public": template.built_in,
+        "isDefault": template.built_in,
+        "buildID": names::uuid(shown.map_or("", |build| &build.id)),
+        "buildStatus": shown.map_or("ready", |build| status::of(&build.state)),
+        "buildCount": builds.len(),
+        "cpuCount": template.vcpus,
+        "memoryMB": template.memory_mib,
+        "diskSizeMB": template.disk_mib,
+        "envdVersion": ENVD_VERSION,
+        "createdAt": builds.last().map_or(never, |build| build.created_at),
+        "updatedAt": builds.first().map_or(never, updated),
+        "createdBy": null,
+        "lastSpawnedAt": null,
+        "spawnCount": 0,
+    });
+    if let Some(default) = default {
+        view["defaultBuild"] = build_view(default);
+    }
+    Ok(view)
+}
+
+fn build_view(build: &Build) -> Value {
+    json!({
+        "buildID": names::uuid(&build.id),
+        "status": status::of(&build.state),
+        "createdAt": build.created_at,
+        "updatedAt": updated(build),
+        "cpuCount": build.vcpus,
+        "memoryMB": build.memory_mib,
+        "diskSizeMB": build.disk_mib,
+        "tags": Vec::from_iter(build.tags.iter().map(|tag| names::their_tag(tag))),
+    })
+}
+
+fn updated(build: &Build) -> Timestamp {
+    build.ended_at.unwrap_or(build.created_at)
+}

@@ -1,0 +1,145 @@
+//! The tars that `COPY` reads. A client sends each, with no API key, to a URL that it is given.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use axum::{
+    Extension, Json,
+    body::Body,
+    extract::{RawQuery, State},
+};
+use coppice_proto::{Code, Result};
+use http::{StatusCode, header::HOST, request::Parts, uri::Authority};
+use serde_json::{Value, json};
+
+use super::names::check_word;
+use crate::{
+    native::{Answer, Asked, Fields, FromQuery, Path, Shared, Traceparent, pieces, query},
+    operations::{Caller, Signer, invalid},
+    server::Remote,
+};
+
+pub const UPLOADS: &str = "/template-files";
+/// For an upload to begin. No key's revocation can cut it short.
+const URL_LIFE: Duration = Duration::from_secs(15 * 60);
+/// A file that expires sooner might be gone before the client has sent the others.
+const MARGIN: Duration = Duration::from_secs(3600);
+
+/// The build file for a hash. The client makes that up, so it says nothing of the content.
+pub fn build_file(hash: &str) -> Result<String> {
+    check_word("a hash of files", hash).map(|()| format!("e2b:{hash}"))
+}
+
+pub async fn offer(
+    State(operations): State<Shared>,
+    Path((_, hash)): Path<(String, String)>,
+    Asked(caller, ()): Asked,
+    head: Parts,
+) -> Answer<(StatusCode, Json<Value>)> {
+    let present = match operations.build_file(&caller, build_file(&hash)?).await {
+        Ok(file) => SystemTime::from(file.expires_at) > SystemTime::now() + MARGIN,
+        Err(error) if error.code == Code::NotFound => false,
+        Err(error) => return Err(error.into()),
+    };
+    let permit = Permit::new(&operations.signer()?, caller.tenant(), &hash, now() + URL_LIFE);
+    let url = format!("{}{UPLOADS}/{hash}?{}", origin(&head)?, permit.query());
+    Ok((StatusCode::CREATED, Json(json!({"present": present, "url": url}))))
+}
+
+pub async fn receive(
+    State(operations): State<Shared>,
+    Extension(Traceparent(trace)): Extension<Traceparent>,
+    Path(hash): Path<String>,
+    RawQuery(query): RawQuery,
+    body: Body,
+) -> Answer<StatusCode> {
+    let permit: Permit = query::parse(&query.unwrap_or_default())?;
+    permit.check(&operations.signer()?, &hash, now())?;
+    let caller = Caller::on_behalf_of(permit.tenant, trace);
+    operations.charge(&caller)?;
+    let body = pieces(body, operations.limits.body_stall);
+    operations.put_build_file(&caller, build_file(&hash)?, body).await?;
+    Ok(StatusCode::OK)
+}
+
+/// Lets its holder store one of a tenant's build files, for a time.
+struct Permit {
+    tenant: String,
+    expires_unix_s: u64,
+    signature: blake3::Hash,
+}
+
+impl Permit {
+    fn new(signer: &Signer, tenant: &str, hash: &str, expires: Duration) -> Self {
+        let expires_unix_s = expires.as_secs();
+        let signature =
+            signer.lasting("upload", &json!([tenant, hash, expires_unix_s]).to_string());
+        Self { tenant: tenant.into(), expires_unix_s, signature }
+    }
+
+    fn query(&self) -> String {
+        url::form_urlencoded::Serializer::new(String::new())
+            .append_pair("tenant", &self.tenant)
+            .append_pair("expires", &self.expires_unix_s.to_string())
+            .append_pair("signature", &self.signature.to_hex())
+            .finish()
+    }
+
+    fn check(&self, signer: &Signer, hash: &str, now: Duration) -> Result<()> {
+        let expires = Duration::from_secs(self.expires_unix_s);
+        // A hash compares in constant time.
+        if Self::new(signer, &self.tenant, hash, expires).signature != self.signature {
+            return Err(unsigned());
+        }
+        if expires < now {
+            return Err(Code::Unauthorized.because("the upload's URL has expired; ask for another"));
+        }
+        Ok(())
+    }
+}
+
+impl FromQuery for Permit {
+    fn take(fields: &mut Fields) -> Result<Self> {
+        Ok(Self {
+            tenant: fields.optional("tenant")?.ok_or_else(unsigned)?,
+            expires_unix_s: fields.optional("expires")?.ok_or_else(unsigned)?,
+            signature: fields.optional("signature")?.ok_or_else(unsigned)?,
+        })
+    }
+}
+
+fn unsigned() -> coppice_proto::Error {
+    Code::Unauthorized.because("the upload's URL is not one that a gateway signed")
+}
+
+/// The address at which the client reached us. Only that client is told it, so it can be believed.
+fn origin(head: &Parts) -> Result<String> {
+    let host = || Authority::try_from(head.headers.get(HOST)?.as_bytes()).ok();
+    let host = head.uri.authority().cloned().or_else(host);
+    let host = host.ok_or_else(|| invalid("the request names no host"))?;
+    let is_secure = head.extensions.get::<Remote>().is_some_and(|remote| remote.secure)
+        || head.headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
+    Ok(format!("{}://{host}", if is_secure { "https" } else { "http" }))
+}
+
+fn now() -> Duration {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_permit_holds_for_its_own_tenant_file_and_time() {
+        let (signer, at) = (Signer::new(b"key").unwrap(), Duration::from_secs);
+        let given = Permit::new(&signer, "one", "abc", at(70)).query();
+        let holds = |query: &str, hash, now| {
+            query::parse(query).and_then(|it: Permit| it.check(&signer, hash, at(now))).is_ok()
+        };
+        assert!(holds(&given, "abc", 70));
+        assert!(!holds(&given, "abc", 71) && !holds(&given, "abd", 0) && !holds("", "abc", 0));
+        for (old, new) in [("tenant=one", "tenant=two"), ("expires=70", "expires=80")] {
+            assert!(!holds(&given.replace(old, new), "abc", 0), "{new}");
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! Templates. A client builds one in four moves, and a gateway remembers nothing between them:
+//!
+//! ```text
+//! request ids ─► upload each COPY's tar ─► start ─────────────► poll
+//!   names           files                  builds, dockerfile    status
+//! ```
+
+mod builds;
+mod catalog;
+mod dockerfile;
+mod files;
+mod names;
+mod status;
+mod tags;
+
+use axum::{
+    Router,
+    routing::{delete, get, post, put},
+};
+
+pub use self::names::{name, reference};
+use crate::native::Shared;
+
+pub fn routes() -> Router<Shared> {
+    Router::new()
+        .route("/v3/templates", post(builds::request))
+        .route("/templates/{id}/files/{hash}", get(files::offer))
+        .route("/v2/templates/{id}/builds/{build}", post(builds::start))
+        .route("/templates/{id}/builds/{build}/status", get(status::read))
+        .route("/templates/tags", post(tags::assign).delete(tags::remove))
+        .route("/templates/{id}/tags", get(tags::list))
+        .route("/templates", get(catalog::all))
+        .route("/v2/templates", get(catalog::page))
+        .route("/v2/templates/{id}", get(catalog::describe).patch(catalog::publish))
+        .route("/templates/{id}", delete(catalog::remove))
+        .route("/templates/{id}/builds", get(catalog::builds))
+        .route("/templates/aliases/{name}", get(catalog::alias))
+}
+
+/// These take a signature in place of an API key.
+pub fn signed_routes() -> Router<Shared> {
+    Router::new().route(&format!("{}/{{hash}}", files::UPLOADS), put(files::receive))
+}

@@ -1,0 +1,153 @@
+//! E2B's names for templates, tags and builds, and ours.
+
+use std::fmt;
+
+use coppice_proto::{
+    BuildId, Code, Result,
+    cluster::{BASE_TEMPLATE, DEFAULT_TAG},
+};
+
+use crate::operations::invalid;
+
+pub const E2B_DEFAULT_TAG: &str = "default";
+/// The image that a client builds on unless it is told another.
+const BASE_IMAGE: &str = "e2bdev/base";
+
+/// What a client has asked of a build that it has yet to start. All of it is spelt out in the
+/// template's id that the client is handed, as in `name~cpu.2~tag.v1`, and so comes back.
+#[derive(Debug, Default, PartialEq)]
+pub struct Order {
+    pub name: String,
+    pub tags: Vec<String>,
+    pub vcpus: Option<u32>,
+    pub memory_mib: Option<u32>,
+    pub free_disk_mib: Option<u32>,
+}
+
+impl Order {
+    pub fn parse(id: &str) -> Result<Self> {
+        let mut order = Self { name: name(id).into(), ..Self::default() };
+        for part in id.split('~').skip(1) {
+            let strange = || invalid(format!("{id:.200} is not an id that a request was given"));
+            let (key, value) = part.split_once('.').ok_or_else(strange)?;
+            let number = || value.parse().map(Some).map_err(|_| strange());
+            match key {
+                "tag" => order.tags.push(value.into()),
+                "cpu" => order.vcpus = number()?,
+                "memory" => order.memory_mib = number()?,
+                "free" => order.free_disk_mib = number()?,
+                _ => return Err(strange()),
+            }
+        }
+        Ok(order)
+    }
+}
+
+impl fmt::Display for Order {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)?;
+        let sizes =
+            [("cpu", self.vcpus), ("memory", self.memory_mib), ("free", self.free_disk_mib)];
+        for (key, size) in sizes {
+            size.map_or(Ok(()), |size| write!(f, "~{key}.{size}"))?;
+        }
+        self.tags.iter().try_for_each(|tag| write!(f, "~tag.{tag}"))
+    }
+}
+
+/// `name` or `name:tag`, where an id may stand for the name.
+pub fn split(handle: &str) -> (&str, Option<&str>) {
+    handle.split_once(':').map_or((name(handle), None), |(id, tag)| (name(id), Some(tag)))
+}
+
+/// The template that an id stands for.
+pub fn name(id: &str) -> &str {
+    let name = id.split('~').next().unwrap_or(id);
+    if name == BASE_IMAGE { BASE_TEMPLATE } else { name }
+}
+
+/// The version that a handle stands for. A build's id does for a tag.
+pub fn reference(handle: &str) -> String {
+    match split(handle) {
+        (name, None) => name.into(),
+        (name, Some(tag)) => match build_id(tag) {
+            Ok(build) => format!("{name}@{build}"),
+            Err(_) => format!("{name}:{}", our_tag(tag)),
+        },
+    }
+}
+
+pub fn is_base_image(image: &str) -> bool {
+    let image = image.strip_prefix("docker.io/").unwrap_or(image);
+    image.strip_suffix(":latest").unwrap_or(image) == BASE_IMAGE
+}
+
+pub fn our_tag(tag: &str) -> &str {
+    if tag == E2B_DEFAULT_TAG { DEFAULT_TAG } else { tag }
+}
+
+pub fn their_tag(tag: &str) -> &str {
+    if tag == DEFAULT_TAG { E2B_DEFAULT_TAG } else { tag }
+}
+
+/// So that it can be part of an id or a URL. The scheduler has further rules.
+pub fn check_word(what: &str, word: &str) -> Result<()> {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    if (1..=128).contains(&word.len()) && word.bytes().all(is_plain) {
+        return Ok(());
+    }
+    Err(invalid(format!("{what} is 1 to 128 letters, digits and any of `-_.`, unlike {word:.80?}")))
+}
+
+/// A UUID of version 8, whose free bits hold the build's id.
+pub fn uuid(build: &str) -> String {
+    let number = BuildId::number(build).unwrap_or_default();
+    let (high, middle, low) = (number >> 60, number >> 48 & 0xfff, number & 0xffff_ffff_ffff);
+    format!("{high:08x}-0000-8000-8{middle:03x}-{low:012x}")
+}
+
+pub fn build_id(text: &str) -> Result<BuildId> {
+    let read = || {
+        let (high, low) = text.split_once("-0000-8000-8")?;
+        let number = u128::from_str_radix(&format!("{high}{}", low.replace('-', "")), 16).ok()?;
+        Some(BuildId::from_number(number)).filter(|id| uuid(id.as_str()) == text)
+    };
+    read().ok_or_else(|| Code::NotFound.because(format!("there is no build {text:.80}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_order_comes_back_whole_from_its_id() {
+        let tags = vec!["v1.2".into(), "cpu.4".into()];
+        let order = Order { name: "app".into(), tags, vcpus: Some(2), ..Order::default() };
+        assert_eq!(order.to_string(), "app~cpu.2~tag.v1.2~tag.cpu.4");
+        assert_eq!(Order::parse(&order.to_string()).unwrap(), order);
+        for strange in ["app~", "app~cpu.x", "app~colour.red"] {
+            assert!(Order::parse(strange).is_err(), "{strange}");
+        }
+    }
+
+    #[test]
+    fn a_build_has_one_uuid() {
+        let build = BuildId::random();
+        let text = uuid(build.as_str());
+        assert_eq!(text.split('-').map(str::len).collect::<Vec<_>>(), [8, 4, 4, 4, 12]);
+        assert_eq!(build_id(&text).unwrap(), build);
+        for other in [format!("f{}", &text[1..]), format!("{text}-"), build.into()] {
+            assert!(build_id(&other).is_err(), "{other}");
+        }
+    }
+
+    #[test]
+    fn each_of_e2bs_handles_leads_to_a_version() {
+        let build = BuildId::random();
+        assert_eq!(reference(&format!("app:{}", uuid(build.as_str()))), format!("app@{build}"));
+        assert_eq!(
+            ["app", "app:default", "app~cpu.2:v1", "e2bdev/base"].map(reference),
+            ["app", "app:latest", "app:v1", "base"]
+        );
+    }
+}

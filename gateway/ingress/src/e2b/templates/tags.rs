@@ -1,0 +1,84 @@
+//! Tags. E2B's `default` is our `latest`.
+
+use axum::{Json, extract::State};
+use coppice_proto::{Code, Result};
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::names::{self, E2B_DEFAULT_TAG, check_word};
+use crate::{
+    native::{Answer, Asked, Note, Noted, Path, Sent, Shared},
+    operations::invalid,
+};
+
+const TAGS_AT_ONCE: usize = 32;
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Assignment {
+    target: String,
+    tags: Vec<String>,
+}
+
+pub async fn assign(
+    State(operations): State<Shared>,
+    Sent(caller, Assignment { target, tags }): Sent<Assignment>,
+) -> Answer<(StatusCode, Noted, Json<Value>)> {
+    let (caller, (name, tag)) = (caller.aside(), names::split(&target));
+    let tag = tag.unwrap_or(E2B_DEFAULT_TAG);
+    check_word("a template's name", name).and(check_word("a tag", tag)).and(check(&tags))?;
+    let mut build = names::build_id(tag).map_or_else(|_| names::our_tag(tag).into(), String::from);
+    for tag in &tags {
+        let tag = names::our_tag(tag).into();
+        // From the first on, by its id: the target's tag may move meanwhile.
+        build = operations.set_tag(&caller, name.into(), tag, build).await?.id;
+    }
+    let answer = json!({"buildID": names::uuid(&build), "tags": tags});
+    Ok((StatusCode::CREATED, Note::target(name), Json(answer)))
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Removal {
+    name: String,
+    tags: Vec<String>,
+}
+
+/// A tag that is not there counts as removed, but its template must be.
+pub async fn remove(
+    State(operations): State<Shared>,
+    Sent(caller, Removal { name, tags }): Sent<Removal>,
+) -> Answer<(StatusCode, Noted)> {
+    let name = names::name(&name);
+    check_word("a template's name", name).and(check(&tags))?;
+    operations.template(&caller, name).await?;
+    for tag in &tags {
+        match operations.delete_tag(&caller, name.into(), names::our_tag(tag).into()).await {
+            Err(error) if error.code != Code::NotFound => return Err(error.into()),
+            _ => {}
+        }
+    }
+    Ok((StatusCode::NO_CONTENT, Note::target(name)))
+}
+
+pub async fn list(
+    State(operations): State<Shared>,
+    Path(id): Path<String>,
+    Asked(caller, ()): Asked,
+) -> Answer<Json<Vec<Value>>> {
+    let builds = operations.builds(&caller, names::name(&id).into()).await?.items;
+    let tags = builds.iter().flat_map(|build| {
+        let (id, at) = (names::uuid(&build.id), build.ended_at.unwrap_or(build.created_at));
+        let tags = build.tags.iter().map(|tag| names::their_tag(tag));
+        tags.map(move |tag| json!({"tag": tag, "buildID": id, "createdAt": at}))
+    });
+    Ok(Json(tags.collect()))
+}
+
+fn check(tags: &[String]) -> Result<()> {
+    if !(1..=TAGS_AT_ONCE).contains(&tags.len()) {
+        return Err(invalid(format!("`tags` must hold 1 to {TAGS_AT_ONCE}")));
+    }
+    tags.iter().try_for_each(|tag| check_word("a tag", tag))
+}
