@@ -21,23 +21,32 @@ from e2b import (
     TimeoutException,
 )
 
-# Answers every GET with the headers that it came with.
+# Answers every GET with the headers that it came with. Given a certificate, it speaks TLS.
 SERVER = """
-import http.server as s
+import http.server as s, sys
 class Echo(s.BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200)
+        body = str(self.headers).lower().encode()
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(str(self.headers).lower().encode())
+        self.wfile.write(body)
 server = s.HTTPServer(("0.0.0.0", 8000), Echo)
+if sys.argv[1:]:
+    import ssl
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(sys.argv[1])
+    server.socket = tls.wrap_socket(server.socket, server_side=True)
 print("listening", flush=True)
 server.serve_forever()
 """
 
 
-def serve(sandbox: Sandbox) -> None:
+def serve(sandbox: Sandbox, certificate: str = "") -> None:
     sandbox.files.write("server.py", SERVER)
-    server = sandbox.commands.run("python3 -S server.py", background=True, timeout=0)
+    server = sandbox.commands.run(
+        f"python3 -S server.py {certificate}", background=True, timeout=0
+    )
     assert "listening" in (next(iter(server))[0] or "")
 
 
@@ -164,10 +173,14 @@ def test_ports_are_public_by_default_but_for_the_interpreters(sandbox: Sandbox) 
     assert visit(sandbox, 49999).status_code == 403
 
 
-def test_private_ports_take_the_traffic_token_and_hide_it(create: Create) -> None:
+def test_a_private_port_that_speaks_tls_takes_the_traffic_token_and_never_sees_it(
+    create: Create,
+) -> None:
     network = {"allow_public_traffic": False, "mask_request_host": "inner.test:${PORT}"}
-    private = create(network=network)
-    serve(private)
+    private = create(network={**network, "https_ports": [8000]})
+    request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=own -keyout - -out -"
+    private.commands.run(f"{request} >own.pem")
+    serve(private, "own.pem")
     token = private.traffic_access_token
     assert token and visit(private, 8000).status_code == 403
     assert (

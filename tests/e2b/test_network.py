@@ -34,7 +34,8 @@ def test_one_allowed_name_wins_and_gets_its_secret(create: Create) -> None:
     assert (updated.version, updated.metadata) == (2, {"for": "a"})
     assert get(sandbox, A) == "hello"
 
-    # With no rules the internet is open. That leaves the island's authority for curl to doubt.
+    # With no rules the internet is open. TLS is then relayed unread, and the guest
+    # does not know the island's authority.
     sandbox.update_network({})
     assert sandbox.commands.run(f"curl -sf http://{B}/").stdout == "hello"
     assert [it.name for it in Secret.list().next_items()] == ["token"]

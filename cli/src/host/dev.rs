@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use coppice_client::Client;
+use coppice_ingress::PortDomain;
 use coppice_mesh::{Dialer, Schedulers};
 use coppice_scheduler::Scheduler;
 use coppice_storage::{Store, StoreConfig};
@@ -44,12 +45,15 @@ pub struct Args {
     /// How long an object that nothing needs stays in the store
     #[arg(long, value_name = "SECONDS", env = "COPPICE_COLLECT_GRACE_S", default_value_t = 600)]
     collect_grace_s: u32,
+    /// Ports are served at <port>-<id> under this URL's name [default: localhost, at this port]
+    #[arg(long, value_name = "URL", env = "COPPICE_PORT_DOMAIN")]
+    port_domain: Option<PortDomain>,
     #[command(flatten)]
     hosting: Hosting,
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let Args { host, listen, hosting, .. } = args;
+    let Args { host, listen, port_domain, hosting, .. } = args;
     ensure!(listen.ip().is_loopback(), "`coppice dev` has no TLS, so it listens on loopback only");
     let vmm = host.vmm();
     preflight::ensure_ready(vmm, &host.data_dir.join("worker"))?;
@@ -94,7 +98,7 @@ pub async fn run(args: Args) -> Result<()> {
         schedulers: schedulers()?,
         dialer,
         tls: None,
-        port_domain: None,
+        port_domain,
         audit_log: Some(dir.audit_log()),
     };
     let ingress = coppice_ingress::serve(config, listener, close.clone());

@@ -222,8 +222,13 @@ impl Leader {
 
     pub async fn resume(&self, call: &Call, request: &ResumeRequest) -> Result<Route> {
         let plan = |ledger: &Ledger, sandbox: Sandbox| {
-            let size = validate::resize(sandbox.size, request.size, request.disk_only)?;
-            if !request.disk_only {
+            let boots = match sandbox.state() {
+                State::Running if request.as_needed => false,
+                State::Suspended if request.as_needed && sandbox.head.machine.is_none() => true,
+                _ => request.disk_only,
+            };
+            let size = validate::resize(sandbox.size, request.size, boots)?;
+            if !boots {
                 return self.plan_restore(ledger, sandbox, false);
             }
             ledger.check_growth(&sandbox, size)?;

@@ -2,7 +2,7 @@
 
 use coppice_proto::{
     Result,
-    cluster::{CreateRequest, Lifetime, LifetimeChange, MapChange, UpdateRequest},
+    cluster::{CreateRequest, Exposure, Lifetime, LifetimeChange, MapChange, UpdateRequest},
     limits,
 };
 
@@ -52,9 +52,7 @@ impl Settings {
         labels("labels", &self.labels)?;
         labels("worker_labels", &self.worker_labels)?;
         env(&self.env)?;
-        if self.exposure.as_ref().is_some_and(|it| it.host_mask.len() > HOST_MASK_BYTES) {
-            return Err(invalid(format!("a host mask may be at most {HOST_MASK_BYTES} bytes")));
-        }
+        self.exposure.as_ref().map_or(Ok(()), exposure)?;
         if self.lifetime.failover && self.lifetime.checkpoint_s.is_none() {
             return Err(invalid(
                 "failover restores the last checkpoint, so it needs checkpoint_s".into(),
@@ -65,6 +63,16 @@ impl Settings {
         seconds("retain_s", self.lifetime.retain_s)?;
         seconds("checkpoint_s", self.lifetime.checkpoint_s)
     }
+}
+
+fn exposure(Exposure { host_mask, tls_ports, .. }: &Exposure) -> Result<()> {
+    if host_mask.len() > HOST_MASK_BYTES {
+        return Err(invalid(format!("a host mask may be at most {HOST_MASK_BYTES} bytes")));
+    }
+    if tls_ports.len() > limits::PUBLIC_PORTS {
+        return Err(invalid(format!("at most {} ports may speak TLS", limits::PUBLIC_PORTS)));
+    }
+    Ok(())
 }
 
 fn change_map(map: &mut Map, MapChange { clear, remove, set }: MapChange) {

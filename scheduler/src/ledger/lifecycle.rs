@@ -109,7 +109,7 @@ impl Step<'_> {
         if (sandbox.wakeable || sandbox.owed.is_some())
             && suspension.cause() == suspension::Cause::Request
         {
-            (sandbox.wakeable, sandbox.reason) = (false, None);
+            (sandbox.wakeable, sandbox.reason) = (sandbox.wakeable && suspension.wakeable(), None);
             (sandbox.owed, sandbox.expires_ms) = (None, None);
             self.save(&mut sandbox);
         }

@@ -234,12 +234,43 @@ async fn sizes_change_only_with_disk_only_and_disks_only_grow() {
     rig.create("a").await;
     let resume = |disk_only, disk_mib| {
         let size = Some(SizeChoice { disk_mib: Some(disk_mib), ..SizeChoice::default() });
-        call!(rig, resume, ResumeRequest { sandbox: "a".into(), disk_only, size })
+        call!(rig, resume, ResumeRequest { sandbox: "a".into(), disk_only, size, as_needed: false })
     };
     assert!(resume(false, 8192).await.unwrap_err().message.contains("only with disk_only"));
     assert!(resume(true, 2048).await.unwrap_err().message.contains("cannot shrink"));
     let grown = view(resume(true, 8192).await);
     assert_eq!((grown.generation, grown.size.unwrap().disk_mib), (2, 8192));
+}
+
+#[tokio::test]
+async fn resumes_as_needed_boot_a_disk_once_however_many_come() {
+    let rig = Rig::new().await;
+    rig.create("a").await;
+    let suspend = SuspendRequest { sandbox: "a".into(), drop_memory: true, wakeable: true };
+    assert_eq!(view(call!(rig, suspend, suspend).await).vmm, None);
+    let resume = |disk_only| {
+        call!(
+            rig,
+            resume,
+            ResumeRequest { sandbox: "a".into(), disk_only, size: None, as_needed: true }
+        )
+    };
+    let (first, second) = tokio::join!(resume(false), resume(false));
+    let generations = [first, second, resume(true).await].map(|route| view(route).generation);
+    assert_eq!(generations, [2; 3]);
+}
+
+#[tokio::test]
+async fn public_ports_end_with_a_patch_and_pass_to_no_copy_unasked() {
+    let rig = Rig::new().await;
+    let exposure = Some(Exposure { public: true, ..Exposure::default() });
+    call!(rig, create_sandbox, CreateRequest { exposure, ..named("a") }).await.unwrap();
+    let branch = BranchRequest { sandbox: "a".into(), count: 1, ..BranchRequest::default() };
+    let copy = call!(rig, branch, branch).await.unwrap().items.remove(0);
+    assert_eq!(view(Ok(copy)).exposure, None);
+    let public_ports = Some(Default::default());
+    let patch = UpdateRequest { sandbox: "a".into(), public_ports, ..UpdateRequest::default() };
+    assert_eq!(view(call!(rig, update_sandbox, patch).await).exposure, Some(Exposure::default()));
 }
 
 #[tokio::test]

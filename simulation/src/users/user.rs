@@ -147,7 +147,7 @@ impl User {
         let mut disk_only = it.state() == State::Failed || chance(10);
         loop {
             let (key, id) = (self.fresh(), &it.id);
-            let request = ResumeRequest { sandbox: id.clone(), disk_only, size: None };
+            let request = ResumeRequest { sandbox: id.clone(), disk_only, ..Default::default() };
             let outcome = ask!(self.api, SchedulerClient::resume, request, &*key).await;
             let has_no_memory = outcome.as_ref().is_err_and(|error| error.code == Code::Conflict);
             let what = format!("resume {id}{}", if disk_only { " from its disk" } else { "" });

@@ -1,6 +1,6 @@
 //! Making a sandbox.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, num::NonZeroU16};
 
 use axum::{
     Extension, Json,
@@ -83,7 +83,7 @@ struct NetworkConfig {
     allow_public_traffic: Option<bool>,
     expose_localhost_ports: Option<bool>,
     mask_request_host: Option<String>,
-    https_ports: Option<Vec<u16>>,
+    https_ports: Option<Vec<NonZeroU16>>,
 }
 
 pub async fn create(
@@ -171,8 +171,6 @@ impl NewSandbox {
 impl NetworkConfig {
     /// The way in, and the way out.
     fn split(self) -> Result<(Exposure, Egress)> {
-        let has_tls = self.https_ports.is_some_and(|ports| !ports.is_empty());
-        refuse_if(has_tls, "ports that speak TLS themselves (`httpsPorts`)")?;
         let host_mask = self.mask_request_host.unwrap_or_default();
         if !host_mask.is_empty() && host_mask.replace("${PORT}", "1").parse::<Authority>().is_err()
         {
@@ -181,6 +179,7 @@ impl NetworkConfig {
         let exposure = Exposure {
             public: self.allow_public_traffic != Some(false),
             host_mask,
+            tls_ports: self.https_ports.into_iter().flatten().map(|it| it.get().into()).collect(),
             skip_loopback: self.expose_localhost_ports == Some(false),
         };
         let Self { allow_out, deny_out, dns_servers, rules, egress_proxy, .. } = self;

@@ -3,8 +3,10 @@
 use axum::{Extension, Json, Router, extract::State, routing::post};
 use coppice_proto::{
     Code, Error, Result,
-    api::{ResumeSandbox, Timestamp, UpdateSandbox},
-    cluster::{self, BranchRequest, LifetimeChange, Sandbox, SuspendRequest},
+    api::{Timestamp, UpdateSandbox},
+    cluster::{
+        self, BranchRequest, LifetimeChange, ResumeRequest, Sandbox, SizeChoice, SuspendRequest,
+    },
 };
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
@@ -96,11 +98,6 @@ async fn connect(
     Sent(caller, asked): Sent<Connect>,
 ) -> Answer<(StatusCode, Json<Value>)> {
     let mut sandbox = live(&operations, &caller, id).await?;
-    if sandbox.state() == cluster::State::Suspending {
-        // Whether it keeps its memory is known only once it is saved.
-        suspend(&operations, &caller.aside(), sandbox.clone(), false).await?;
-        sandbox = live(&operations, &caller, sandbox.id).await?;
-    }
     let (paused, timeout) = (views::is_paused(&sandbox), asked.timeout.unwrap_or(TIMEOUT_S));
     let end_ms = Timestamp::now().unix_ms() + u64::from(timeout) * 1000;
     // It never shortens a life, and so gives none to a sandbox that has no limit.
@@ -108,12 +105,11 @@ async fn connect(
     if is_limited && sandbox.expires_unix_ms.is_none_or(|expiry_ms| expiry_ms < end_ms) {
         live_for(&operations, &caller, &sandbox, timeout).await?;
     }
-    let boots = paused && (asked.memory == Some(false) || views::is_disk_alone(&sandbox));
-    let mut resume = ResumeSandbox::default().disk_only(boots);
-    (resume.vcpus, resume.memory_mib) = (asked.cpu_count, asked.memory_mb);
-    if paused || resume.vcpus.or(resume.memory_mib).is_some() {
-        operations.resume(&caller, sandbox.id.clone(), resume).await?;
-        sandbox = live(&operations, &caller, sandbox.id).await?;
+    let size = SizeChoice { vcpus: asked.cpu_count, memory_mib: asked.memory_mb, disk_mib: None };
+    if paused || size != SizeChoice::default() {
+        let (disk_only, size) = (asked.memory == Some(false), Some(size));
+        let request = ResumeRequest { sandbox: sandbox.id, disk_only, size, as_needed: true };
+        sandbox = operations.resume_as(&caller, request).await?;
     }
     let status = if paused { StatusCode::CREATED } else { StatusCode::OK };
     Ok((status, Json(views::handle(&operations, &domain, &sandbox)?)))

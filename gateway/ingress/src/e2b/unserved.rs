@@ -16,6 +16,8 @@ pub fn routes() -> Router<Shared> {
         ("/volumecontent/{*rest}", "volumes"),
         ("/teams", "teams, or logging in; set E2B_API_KEY"),
         ("/teams/{*rest}", "teams"),
+        ("/sandboxes/{id}/resume", "this old route; use `connect`"),
+        ("/sandboxes/{id}/refreshes", "this old route; use `timeout`"),
         ("/sandboxes/metrics", "the metrics of many sandboxes at once"),
     ];
     routes.into_iter().fold(Router::new(), |router, (route, what)| {

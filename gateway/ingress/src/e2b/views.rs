@@ -25,7 +25,7 @@ pub fn is_paused(sandbox: &Sandbox) -> bool {
 }
 
 /// Whether it was saved without its memory, and so belongs to no VMM.
-pub fn is_disk_alone(sandbox: &Sandbox) -> bool {
+fn is_disk_alone(sandbox: &Sandbox) -> bool {
     sandbox.state() == State::Suspended && sandbox.vmm.is_none()
 }
 
@@ -91,6 +91,7 @@ pub fn detail(operations: &Operations, domain: &PortDomain, sandbox: &Sandbox) -
         detail["network"] = json!(egress);
         detail["network"]["allowPublicTraffic"] = exposure.public.into();
         detail["network"]["exposeLocalhostPorts"] = (!exposure.skip_loopback).into();
+        detail["network"]["httpsPorts"] = exposure.tls_ports.into();
         if !exposure.host_mask.is_empty() {
             detail["network"]["maskRequestHost"] = exposure.host_mask.into();
         }

@@ -6,8 +6,8 @@ use coppice_proto::{
     api::{Page, Snapshot},
     cluster::{
         BranchReply, BranchRequest, CreateRequest, CreateSnapshotRequest, Empty,
-        ListSandboxesRequest, ListSnapshotsRequest, Network, PutSecretRequest, Route, Sandbox,
-        SandboxPage, SandboxRequest, Secret, SetNetworkRequest, SuspendRequest,
+        ListSandboxesRequest, ListSnapshotsRequest, Network, PutSecretRequest, ResumeRequest,
+        Route, Sandbox, SandboxPage, SandboxRequest, Secret, SetNetworkRequest, SuspendRequest,
     },
 };
 
@@ -36,6 +36,12 @@ impl Operations {
 
     pub async fn suspend_as(&self, caller: &Caller, request: SuspendRequest) -> Result<Sandbox> {
         Ok(self.noted(call!(self.scheduler().suspend, caller, Repeat::Safe, request).await?))
+    }
+
+    pub async fn resume_as(&self, caller: &Caller, request: ResumeRequest) -> Result<Sandbox> {
+        let reboots = request.disk_only && !request.as_needed;
+        let repeat = if reboots { Repeat::UnderKey } else { Repeat::Safe };
+        Ok(self.noted(call!(self.scheduler().resume, caller, repeat, request).await?))
     }
 
     pub async fn branch_as(&self, caller: &Caller, request: BranchRequest) -> Result<BranchReply> {

@@ -121,13 +121,13 @@ impl Operations {
         sandbox: String,
         ResumeSandbox { disk_only, vcpus, memory_mib, disk_mib, .. }: ResumeSandbox,
     ) -> Result<Sandbox> {
-        let repeat = if disk_only == Some(true) { Repeat::UnderKey } else { Repeat::Safe };
         let request = ResumeRequest {
             sandbox,
             disk_only: disk_only.unwrap_or(false),
             size: Some(SizeChoice { vcpus, memory_mib, disk_mib }),
+            as_needed: false,
         };
-        Ok(self.shown(call!(self.scheduler().resume, caller, repeat, request).await?))
+        Ok(self.resume_as(caller, request).await?.into())
     }
 
     pub async fn rollback(

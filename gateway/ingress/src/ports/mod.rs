@@ -8,6 +8,7 @@ mod credentials;
 mod domain;
 mod headers;
 mod relay;
+mod tls;
 
 use std::sync::Arc;
 
@@ -113,7 +114,13 @@ impl Front {
         headers::cross(request.headers_mut(), websocket);
         self.address(request.headers_mut(), pass, host.as_ref());
         let tunnel = self.operations.visit(pass).await?;
-        let mut response = relay::exchange(request, tunnel, self.operations.limits).await?;
+        let limits = self.operations.limits;
+        let mut response = if pass.exposure.tls_ports.contains(&pass.port.number.get().into()) {
+            let stream = Box::pin(tls::secure(tunnel, limits.handshake_time)).await?;
+            Box::pin(relay::exchange(request, stream, limits)).await?
+        } else {
+            relay::exchange(request, tunnel, limits).await?
+        };
         match host {
             Some(_) => headers::confine(response.headers_mut()),
             None => headers::disown(response.headers_mut()),

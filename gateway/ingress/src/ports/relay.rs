@@ -16,19 +16,23 @@ use http::{
 use hyper::{client::conn::http1, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 use tokio::{
-    io::{AsyncWriteExt, copy, split},
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy, split},
     sync::oneshot,
     time::sleep,
 };
 
 use super::headers;
-use crate::{limits::Limits, native::pieces, operations::Tunnel};
+use crate::{limits::Limits, native::pieces};
 
 /// The most that is read ahead of the visitor, and so the largest head that a guest can send.
 const BUFFER_BYTES: usize = 64 << 10;
 
 /// Takes a request that has been through [`headers::cross`].
-pub async fn exchange(mut request: Request, tunnel: Tunnel, limits: Limits) -> Result<Response> {
+pub async fn exchange(
+    mut request: Request,
+    tunnel: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    limits: Limits,
+) -> Result<Response> {
     let visitor =
         headers::is_websocket(request.headers()).then(|| hyper::upgrade::on(&mut request));
     let (sending, sent) = oneshot::channel();

@@ -1,11 +1,13 @@
 //! What E2B's SDKs would never send. The system tests run the SDKs themselves.
 
+use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
 use coppice_proto::{
     Code,
-    agent::{RunRequest, Segment},
+    agent::{Data, PathRequest, RunRequest, Segment},
     cluster::{Exposure, ListSandboxesRequest, RouteUpdate, SandboxPage, State},
 };
 use reqwest::RequestBuilder;
+use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 use tokio::join;
 
@@ -206,4 +208,22 @@ async fn the_owner_of_a_signature_is_sought_only_among_so_many() {
     let routes = routes.collect();
     rig.tell(RouteUpdate { routes, ..Default::default() }).await;
     assert_says(&refused(download()).await, "400", "unset E2B_SANDBOX_URL");
+}
+
+#[tokio::test]
+async fn a_host_name_says_which_sandbox_a_signature_is_for() {
+    let rig = exposed().await;
+    let signed = format!("a:read::{}", token("access", ID));
+    let digest = BASE64_STANDARD_NO_PAD.encode(digest(&SHA256, signed.as_bytes()));
+    let query = [("path", "a"), ("signature", &format!("v1_{digest}"))];
+    let at = |host| rig.anonymous("GET /files").query(&query).header("host", host);
+    assert_says(&refused(at("49983-sb2.localhost")).await, "401", "invalid signature");
+
+    let (answer, (_, asked)) = join!(at("49983-sb1.localhost").send(), async {
+        let read = rig.worker.expect::<PathRequest>("ReadFile").await;
+        read.reply(Data { bytes: "<script>".into(), ..Data::default() })
+    });
+    let answer = answer.unwrap();
+    assert_eq!((&*asked.path, answer.status().as_u16()), ("a", 200));
+    assert_eq!(answer.headers()["content-type"], "application/octet-stream");
 }
