@@ -18,7 +18,7 @@ use crate::preflight;
 pub const ELF: &str = "vmlinux";
 
 /// Loaded at boot with their dependencies, since a root filesystem need not hold any modules.
-pub const MODULES: [&str; 12] = [
+pub const MODULES: [&str; 20] = [
     "virtio_mmio",
     "virtio_blk",
     "virtio_net",
@@ -31,6 +31,15 @@ pub const MODULES: [&str; 12] = [
     "veth",
     "bridge",
     "tun",
+    // The rules that podman and Docker write with `iptables`.
+    "xt_MASQUERADE",
+    "xt_addrtype",
+    "xt_comment",
+    "xt_conntrack",
+    "xt_mark",
+    "xt_multiport",
+    "xt_nat",
+    "xt_tcpudp",
 ];
 
 /// Adds the ELF kernel to the recipe's folder, and the modules, named so as to sort in load order.
