@@ -26,5 +26,5 @@ async fn python_runs_cells_in_three_languages_and_forks(t: &Site) -> Result<()> 
 /// The first create takes longer than the SDKs wait.
 async fn prepare(t: &Site) -> Result<()> {
     let first = t.create(&CreateSandbox::default().template("code-interpreter-v1")).await?;
-    Ok(t.api().delete(&first).await?)
+    Ok(t.api().delete_sandbox(&first).await?)
 }
