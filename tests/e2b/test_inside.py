@@ -189,3 +189,6 @@ def test_a_private_port_that_speaks_tls_takes_the_traffic_token_and_never_sees_i
     )
     seen = visit(private, 8000, **{"E2B-Traffic-Access-Token": token}).text
     assert "host: inner.test:8000" in seen and token not in seen
+    access = private._envd_access_token
+    seen = visit(private, 8000, **{"X-Access-Token": access}).text
+    assert "host: inner.test:8000" in seen and access not in seen

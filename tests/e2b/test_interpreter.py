@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import httpx
 import pytest
-from conftest import PATIENCE_S
+from conftest import PATIENCE_S, eventually
 from e2b import NotFoundException, SandboxException
 from e2b_code_interpreter import OutputMessage, Sandbox
 from e2b_code_interpreter.charts import BarChart, LineChart, SuperChart
@@ -35,6 +35,7 @@ def test_it_starts_warm_and_with_random_numbers_of_its_own(sandbox: Sandbox) -> 
         first = other.run_code("import sys; 'matplotlib.pyplot' in sys.modules")
         assert (first.text, first.execution_count) == ("True", 1)
         ours, theirs = (it.run_code(DRAW).results[0].json for it in (sandbox, other))
+    assert sandbox.commands.list() == []
     assert len({*ours, *theirs}) == 4
 
 
@@ -131,6 +132,23 @@ def test_hanging_up_interrupts_the_cell_and_keeps_its_variables(
     with pytest.raises(HangUp):
         sandbox.run_code(endless, language=language, on_stdout=hang_up)
     assert "".join(sandbox.run_code(after, language=language).logs.stdout) == "7\n"
+
+
+def test_long_output_stays_with_its_cell(sandbox: Sandbox) -> None:
+    logs = sandbox.run_code("console.log('x'.repeat(3e5))", language="js").logs
+    assert len("".join(logs.stdout)) == 300_001
+
+
+def test_a_shell_outlives_its_settings_and_its_jobs_go_on(sandbox: Sandbox) -> None:
+    def bash(code: str) -> str:
+        return "".join(sandbox.run_code(code, language="bash").logs.stdout)
+
+    bash("kept=8; PROMPT_COMMAND=true; set -e; [ -f absent ] && echo no")
+    bash("false")
+    bash("(until [ -f go ]; do sleep 0.1; done; seq 99999; touch went) &")
+    sandbox.files.write("go", "")
+    eventually(lambda: sandbox.files.exists("went"))
+    assert bash("echo $kept").endswith("8\n")
 
 
 def test_other_languages_report_their_failures(sandbox: Sandbox) -> None:

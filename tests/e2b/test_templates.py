@@ -7,7 +7,7 @@ from pathlib import Path
 import httpx
 import pytest
 from conftest import MEMORY_MB, Create
-from e2b import BuildException, BuildInfo, Template, wait_for_port
+from e2b import BuildException, BuildInfo, SandboxException, Template, wait_for_port
 
 AWKWARD = 'it\'s "$(here)"\n\\ <<END'
 
@@ -114,6 +114,19 @@ def test_what_cannot_be_built_is_refused_at_once(tmp_path: Path) -> None:
         with pytest.raises(BuildException, match=cause):
             Template.build(template, name)
     assert not Template.exists("new")
+
+
+def test_a_template_and_a_snapshot_never_share_a_name(
+    built: BuildInfo, create: Create
+) -> None:
+    sandbox = create()
+    for name in ("site", "base:mine"):
+        with pytest.raises(SandboxException, match="cannot share a name"):
+            sandbox.create_snapshot(name=name)
+    saved = sandbox.create_snapshot(name="saved:v1")
+    with pytest.raises(BuildException, match="cannot share a name"):
+        Template.build(Template().from_base_image(), "saved")
+    assert Template.delete(saved.snapshot_id)
 
 
 def test_an_upload_needs_the_url_as_it_was_signed() -> None:

@@ -30,9 +30,10 @@ busybox_root() {
     echo 'nameserver 192.0.2.1' >"$1/etc/resolv.conf"
 }
 
-# push COMMAND... NAME: to the island's registry.
+# push COMMAND... IMAGE NAME: to the island's registry.
 push() {
-    buildah "${@:1:$#-1}" --creds ada:sesame --tls-verify=false "docker://127.0.0.1:5000/${!#}"
+    buildah "${@:1:$#-2}" --creds ada:sesame --tls-verify=false \
+        "${*: -2:1}" "docker://127.0.0.1:5000/${!#}"
 }
 
 # saved ARCHIVE LAYER...: what `docker save` would write for an image of just these tars.

@@ -62,7 +62,8 @@ use self::{
     vm::Folder,
 };
 pub use self::{
-    capacity::Overcommit, fence::serve as serve_fence, keeper::DaemonCommand, slot::Slot, vmm::Vmm,
+    capacity::Overcommit, fence::serve as serve_fence, keeper::DaemonCommand, slot::Slot,
+    template::fill_cache, vmm::Vmm,
 };
 
 pub struct Config {

@@ -108,11 +108,6 @@ impl Dev {
         Ok(())
     }
 
-    /// Has a built-in template made, which leaves its disk in the cache.
-    pub fn prepare(&self, template: &str) -> Result<()> {
-        self.explain(self.client(&["run", "--template", template, "--", "true"])?.run())
-    }
-
     /// Leaves the suspended sandbox that the system tests restore on each VMM. It has their size.
     fn leave_keepsake(&self) -> Result<()> {
         let write = "echo from qemu | tee /root/keepsake /dev/shm/keepsake";

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Result, ensure};
 
 use crate::{
-    dev::{Dev, Seed, WHY_ROOT},
+    dev::{Seed, WHY_ROOT},
     host::Vmm,
     process::{self, Run, Tethered},
     root::{self, Cache},
@@ -42,8 +42,7 @@ pub fn on_qemu(bin: &Bin, seed: Option<&Seed>, depth: Depth, filter: &[String]) 
     let cache = Cache::open()?;
     let mut variables = prepare(bin, Vmm::Qemu, &cache)?;
     if depth.full {
-        // Its tests have no way out, so its disk must be in the cache.
-        Dev::launch(&bin.program("coppice")?, Vmm::Qemu)?.prepare(INTERPRETER)?;
+        fill(&cache, bin, INTERPRETER)?;
     }
     variables.extend(depth.variable());
     variables.push(("COPPICE_TEST_SDKS", sdks::install()?.into()));
@@ -63,8 +62,6 @@ pub fn fleet(bin: &Bin, dir: &Path) -> Result<()> {
     tools::packages(&[tools::HAPROXY, tools::IP])?;
     let (cache, vmm) = (Cache::open()?, Vmm::best());
     let variables = prepare(bin, vmm, &cache)?;
-    // The nodes have no way out, so what a template is made of must be in the cache.
-    Dev::launch(&bin.program("coppice")?, vmm)?.prove()?;
     let mut fleet = root::command(WHY_ROOT, &variables, Tethered::launcher())?;
     let mut fleet = Tethered::start(fleet.arg(bin.program("fleet")?).arg("--dir").arg(dir))?;
     let ended = process::wait_for("Ctrl-C", Duration::MAX, || fleet.ended());
@@ -95,10 +92,17 @@ pub fn bench(binaries: &Binaries, name: Option<&str>, json: Option<&Path>) -> Re
 /// Installs what the tests need, and returns the variables that tell them where it is.
 fn prepare(bin: &Bin, vmm: Vmm, cache: &Cache) -> Result<Vec<(&'static str, OsString)>> {
     tools::for_sandboxes(vmm)?;
+    fill(cache, bin, "base")?;
     Ok(vec![
         ("COPPICE_TEST_BINARY", bin.program("coppice")?.into()),
         ("COPPICE_TEST_VMM", vmm.name().into()),
         ("COPPICE_TEST_MINIO", tools::minio()?.into()),
         ("COPPICE_CACHE_DIR", cache.path().into()),
     ])
+}
+
+/// Fleets and islands have no way out, so what a template is made of must be at hand.
+fn fill(cache: &Cache, bin: &Bin, template: &str) -> Result<()> {
+    let mut prepare = root::command(WHY_ROOT, &[], bin.program("coppice")?)?;
+    prepare.args(["prepare", template, "--cache-dir"]).arg(cache.path()).run()
 }

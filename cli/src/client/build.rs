@@ -230,11 +230,12 @@ async fn upload(client: &Client, path: PathBuf, ignore: Ignore) -> Result<String
     });
     let (name, size, tar) = progress::during(&reading, read).await?.context(reading)?;
     match client.build_file(&name).await {
-        Err(error) if error.code() == Some(Code::NotFound) => {
+        Ok(file) if file.will_last() => {}
+        Err(error) if error.code() != Some(Code::NotFound) => return Err(error.into()),
+        _ => {
             let pieces = ReaderStream::with_capacity(tokio::fs::File::from_std(tar), PIECE_BYTES);
-            client.put_build_file(&name, metered(pieces, Some(size))).await?
+            client.put_build_file(&name, metered(pieces, Some(size))).await?;
         }
-        found => found?,
-    };
+    }
     Ok(name)
 }

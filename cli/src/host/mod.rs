@@ -9,6 +9,7 @@ mod fence;
 mod gateway;
 mod membership;
 mod pager;
+mod prepare;
 mod scheduler;
 mod signals;
 mod values;
@@ -46,6 +47,10 @@ pub enum Command {
     Gateway(Box<gateway::Args>),
     /// Name what this host lacks for running sandboxes, and how to get it
     Doctor(doctor::Args),
+    /// Make the guest kernel and built-in templates' disks now, rather than at their first use
+    ///
+    /// Needs root, and Debian's archive. It starts no VM.
+    Prepare(prepare::Args),
     /// Serve images to VMMs. A worker starts this by itself.
     #[command(hide = true)]
     Pager(pager::Args),
@@ -66,6 +71,7 @@ impl Command {
             Self::Gateway(args) => serve(gateway::run(*args)),
             Self::Fence(args) => serve(fence::run(args)),
             Self::Doctor(args) => doctor::run(&args),
+            Self::Prepare(args) => serve(prepare::run(args)),
             Self::Pager(args) => serve(pager::run(args)),
             Self::Egress(args) => {
                 start_logging();
@@ -89,6 +95,20 @@ struct HostArgs {
 impl HostArgs {
     fn vmm(&self) -> Vmm {
         self.vmm.unwrap_or_else(Vmm::best)
+    }
+}
+
+#[derive(clap::Args)]
+struct CacheDir {
+    /// Where the guest kernel and the built-in templates' disks are kept
+    #[arg(long, value_name = "DIR", env = "COPPICE_CACHE_DIR")]
+    #[arg(default_value = "/var/cache/coppice")]
+    cache_dir: PathBuf,
+}
+
+impl CacheDir {
+    fn absolute(self) -> Result<PathBuf> {
+        Ok(std::path::absolute(self.cache_dir)?)
     }
 }
 

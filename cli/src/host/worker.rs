@@ -12,7 +12,7 @@ use coppice_worker::{Config, Overcommit, Vmm, Worker, preflight};
 use tracing::{info, warn};
 
 use super::{
-    EMULATION_NOTICE,
+    CacheDir, EMULATION_NOTICE,
     config_file::ConfigFile,
     data_dir::DataDir,
     egress, fence,
@@ -55,10 +55,8 @@ pub struct Args {
 /// The settings that a worker has in a fleet and in `coppice dev` alike.
 #[derive(clap::Args)]
 pub struct Hosting {
-    /// Where the guest kernel and the `base` disk are kept once they are built
-    #[arg(long, value_name = "DIR", env = "COPPICE_CACHE_DIR")]
-    #[arg(default_value = "/var/cache/coppice")]
-    cache_dir: PathBuf,
+    #[command(flatten)]
+    cache: CacheDir,
     /// The most disk that chunks fetched from the store may take
     #[arg(long, value_name = "MIB", env = "COPPICE_CHUNK_CACHE_MIB", default_value_t = 10_240)]
     chunk_cache_mib: u32,
@@ -115,7 +113,7 @@ impl Hosting {
                 disk: self.disk_overcommit,
             },
             data_dir: dir.worker(),
-            cache_dir: std::path::absolute(self.cache_dir)?,
+            cache_dir: self.cache.absolute()?,
             vmm,
             store,
             pager: pager.command()?,

@@ -1,5 +1,7 @@
 //! Templates, and the builds that make their versions.
 
+use std::time::{Duration, SystemTime};
+
 use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
@@ -352,5 +354,12 @@ impl From<cluster::BuildLine> for BuildLine {
 impl From<cluster::BuildFile> for BuildFile {
     fn from(cluster::BuildFile { name, bytes, expires_unix_ms }: cluster::BuildFile) -> Self {
         Self { name, bytes, expires_at: Timestamp::from_unix_ms(expires_unix_ms) }
+    }
+}
+
+impl BuildFile {
+    /// Whether it is sure to be there still when a build's other files have been sent.
+    pub fn will_last(&self) -> bool {
+        SystemTime::from(self.expires_at) > SystemTime::now() + Duration::from_secs(3600)
     }
 }

@@ -88,6 +88,7 @@ impl Leader {
         let plan =
             |ledger: &Ledger| Ok(Command::DeleteSecret(ledger.secret(tenant, name)?.about.name));
         self.at_once(call, plan).await?;
+        self.end_builds_using(tenant, name).await;
         self.enforced(self.replica.peek(|ledger| ledger.users_of_secret(tenant, name))).await
     }
 

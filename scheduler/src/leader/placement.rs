@@ -117,9 +117,14 @@ impl<'a> Placer<'a> {
         if rank.standing == Standing::Away && !need.fresh {
             return Err(Code::Unavailable.because(format!("worker {} is away", hello.name)));
         }
-        let taken = self.taken.entry(&hello.name).or_default();
-        *taken = *taken + Load::starting(need.size);
+        self.reserve(&hello.name, need.size);
         Ok(hello)
+    }
+
+    /// Counts a VM that the ledger knows nothing of.
+    pub fn reserve(&mut self, worker: &'a str, size: Size) {
+        let taken = self.taken.entry(worker).or_default();
+        *taken = *taken + Load::starting(size);
     }
 
     fn rank(&self, need: &Need, host: &Host, rooms: &Rooms) -> Result<Rank, Misfit> {

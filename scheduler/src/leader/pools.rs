@@ -101,7 +101,7 @@ impl Leader {
                 building.entry(build.key()).or_insert_with(|| {
                     let leader = self.clone();
                     let work = self.detach(async move {
-                        if let Err(error) = leader.prepare(build).await {
+                        if let Err(error) = leader.prepare(build, None).await {
                             tracing::warn!(%error, "a pool has no machine to restore");
                             sleep(AFTER_FAILED_BUILD).await;
                         }

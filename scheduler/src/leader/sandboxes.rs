@@ -43,7 +43,9 @@ impl Leader {
         loop {
             match self.attempt(call, |ledger| self.plan_create(ledger, call, request)).await? {
                 Attempt::Accepted(progress, _) => return progress.answer().await?.into_route(),
-                Attempt::Needs(Obstacle::Missing(work)) => self.prepare(*work).await?,
+                Attempt::Needs(Obstacle::Missing(work)) => {
+                    self.prepare(*work, Some(&call.tenant)).await?
+                }
                 Attempt::Needs(Obstacle::Exists) => {
                     return self.join_create(call, &request.id).await;
                 }

@@ -8,7 +8,7 @@ use super::{Index, Ledger, Row, Step};
 use crate::stored::{Borrow, Deliver, Piece, deliver::Part, piece::Kind};
 
 const DAY_MS: u64 = 24 * 3_600_000;
-/// For each tenant. Past it, those that would expire first are dropped.
+/// Of each kind, for each tenant. Past it, those that would expire first are dropped.
 const PIECES: usize = 4096;
 
 impl Ledger {
@@ -22,7 +22,8 @@ impl Step<'_> {
         let mut upload = self.ledger.uploads.get(&upload).ok_or_else(|| expired(&upload))?;
         for key in pieces {
             if let Some(piece) = self.ledger.pieces.get(&key) {
-                upload.borrowed.insert(key, piece.image.clone());
+                // A build goes on with the file that it began with.
+                upload.borrowed.entry(key).or_insert_with(|| piece.image.clone());
                 self.renew(piece);
             }
         }
@@ -38,9 +39,9 @@ impl Step<'_> {
         }
         match part {
             Some(Part::Piece(piece)) => {
-                let (pieces, tenant) = (&self.ledger.pieces, Index::Tenant(&piece.tenant));
-                if pieces.keys_from(tenant, 0).count() >= PIECES {
-                    let first = pieces.find(tenant).next().unwrap_or_default();
+                let (pieces, peers) = (&self.ledger.pieces, piece.peers());
+                if !pieces.contains(&piece.key()) && pieces.keys_from(peers, 0).count() >= PIECES {
+                    let first = pieces.find(peers).next().unwrap_or_default();
                     self.ledger.pieces.remove(&first.key());
                 }
                 self.renew(piece);
@@ -79,6 +80,11 @@ impl Piece {
     pub fn new(tenant: &str, kind: Kind, name: &str, image: Bytes) -> Self {
         Self { tenant: tenant.into(), kind: kind.into(), name: name.into(), image, expires_ms: 0 }
     }
+
+    /// Files expire long before steps do, so in one queue they would always be the first to go.
+    fn peers(&self) -> Index<'_> {
+        Index::Name { tenant: &self.tenant, name: self.kind().as_str_name() }
+    }
 }
 
 impl Row for Piece {
@@ -87,6 +93,7 @@ impl Row for Piece {
     }
 
     fn indexes(&self) -> Vec<(Index<'_>, u64)> {
-        vec![(Index::Tenant(&self.tenant), self.expires_ms), (Index::Due, self.expires_ms)]
+        let listed = [Index::Tenant(&self.tenant), self.peers(), Index::Due];
+        listed.map(|index| (index, self.expires_ms)).into()
     }
 }

@@ -9,7 +9,7 @@ use coppice_proto::{
 use super::{Index, Ledger, Outcome, Row, Step, Verdict};
 use crate::stored::{Answer, Build, EndBuild, Flavor, SetTag, Version, WarmMachine};
 
-/// For each template, besides those with tags and those under way.
+/// Of each template, this many failed builds are kept, and as many versions that nothing names.
 const OLD_BUILDS: usize = 10;
 
 impl Ledger {
@@ -44,6 +44,15 @@ impl Ledger {
         }
     }
 
+    /// Those that have neither a tag nor a pool, oldest first.
+    fn unnamed_builds(&self, tenant: &str, name: &str) -> Result<Vec<Build>> {
+        let pools: Vec<_> = self.pools.all().filter(|pool| pool.tenant() == tenant).collect();
+        let has_pool = |build: &Build| pools.iter().any(|it| it.template == build.version_name());
+        let mut builds = self.builds_of(tenant, name)?;
+        builds.retain(|build| build.about.tags.is_empty() && !has_pool(build));
+        Ok(builds)
+    }
+
     fn tagged(&self, tenant: &str, template: &str, tag: &str) -> Option<Build> {
         self.builds.find(Index::Label { tenant, key: template, value: tag }).next()
     }
@@ -74,6 +83,8 @@ impl Step<'_> {
 
     pub(super) fn end_build(&mut self, EndBuild { build, error, tags }: EndBuild) -> Result<()> {
         let mut build = self.under_way(&build)?;
+        // Before the tags move, so that the version last in service stays to be rolled back to.
+        let unnamed = self.ledger.unnamed_builds(&build.tenant, &build.about.template)?;
         build.about.ended_unix_ms = Some(self.now_ms);
         if error.is_some() {
             (build.about.state, build.about.error) = (State::Failed.into(), error);
@@ -86,11 +97,9 @@ impl Step<'_> {
         }
         self.ledger.builds.put(&build);
 
-        let mut old = self.ledger.builds_of(&build.tenant, &build.about.template)?;
-        old.retain(|it| it.about.tags.is_empty() && it.about.state() != State::Building);
-        for old in old.iter().rev().skip(OLD_BUILDS).filter(|it| it.serial != build.serial) {
-            self.remove_build(old);
-        }
+        let alike = unnamed.iter().filter(|it| it.about.state() == build.about.state());
+        // The last place is for this build, or for the one that it displaces.
+        alike.rev().skip(OLD_BUILDS - 1).for_each(|old| self.remove_build(old));
         Ok(())
     }
 

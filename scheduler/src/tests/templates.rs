@@ -17,6 +17,14 @@ pub fn steps(template: &str, text: &str) -> StartBuildRequest {
     }
 }
 
+fn reading(name: &str) -> StartBuildRequest {
+    let mut request = steps("new", "a");
+    let source = &mut request.blueprint.as_mut().unwrap().source;
+    let Some(blueprint::Source::Dockerfile(file)) = source else { unreachable!() };
+    file.context.push(name.into());
+    request
+}
+
 fn from(template: &str) -> CreateRequest {
     let source = Some(create_request::Source::Template(template.into()));
     CreateRequest { source, ..CreateRequest::default() }
@@ -115,6 +123,65 @@ async fn only_tagged_builds_and_the_latest_others_are_kept() {
     assert_eq!((kept.len(), &kept[11].id), (12, &stable.id));
     let count = |it: &crate::ledger::Ledger| (it.templates.len(), it.warm.len());
     assert_eq!(rig.scheduler.leader_now().replica.peek(count), (12, 2));
+}
+
+#[tokio::test]
+async fn a_version_outlasts_failures_and_its_time_in_service_and_in_a_pool() {
+    let rig = Rig::new().await;
+    let (pooled, former) =
+        (rig.build(steps("app", "a")).await.0, rig.build(steps("app", "a")).await.0);
+    let template = format!("app@{}", pooled.id);
+    admin!(rig, set_pool, PoolRequest { template, target: 1, ..Default::default() }).await.unwrap();
+    until("its stock", async || rig.worker.stocks.lock().first().cloned()).await;
+    rig.build(steps("app", "a")).await;
+    for _ in 0..12 {
+        *rig.worker.fault.lock() = Some(Code::BuildFailed.because("no"));
+        rig.build(steps("app", "a")).await;
+    }
+    catalog!(rig, set_tag, tag("latest", &former.id)).await.unwrap();
+    for _ in 0..12 {
+        rig.build(StartBuildRequest { tags: vec!["next".into()], ..steps("app", "a") }).await;
+    }
+    rig.build(steps("app", "a")).await;
+    let kept = catalog!(rig, list_builds, app()).await.unwrap().items;
+    assert!([pooled, former].iter().all(|old| kept.iter().any(|it| it.id == old.id)));
+    assert_eq!(kept.iter().filter(|it| it.state() == build::State::Failed).count(), 10);
+}
+
+#[tokio::test]
+async fn a_build_holds_its_files_from_its_start_and_ends_with_its_secret() {
+    let rig = Rig::new().await;
+    call!(rig, set_secret, access::secret("KEY", "value")).await.unwrap();
+    let held =
+        |it: &crate::ledger::Ledger| Vec::from_iter(it.uploads.all().flat_map(|it| it.borrowed));
+    rig.put_file("context", true).await.unwrap();
+    rig.worker.hold();
+    let request = StartBuildRequest { network: access::using("KEY"), ..reading("context") };
+    let id = catalog!(rig, start_build, request).await.unwrap().id;
+    let at_first = rig.scheduler.leader_now().replica.peek(held);
+    rig.put_file("context", true).await.unwrap();
+    rig.worker.holding().await;
+    assert_eq!((at_first.len(), &at_first), (1, &rig.scheduler.leader_now().replica.peek(held)));
+
+    call!(rig, delete_secret, SecretRequest { name: "KEY".into() }).await.unwrap();
+    assert_eq!(rig.ended(&id).await.0.state(), build::State::Failed);
+}
+
+#[tokio::test]
+async fn boots_at_new_sizes_are_bounded_and_end_with_their_template() {
+    let rig = Rig::new().await;
+    rig.build(steps("app", "a")).await;
+    rig.worker.hold();
+    let create = async |more: u32| {
+        let size = Some(SizeChoice { disk_mib: Some(4096 + more), ..SizeChoice::default() });
+        call!(rig, create_sandbox, CreateRequest { size, ..from("app") }).await.unwrap_err().code
+    };
+    let (first, ()) = tokio::join!(futures::future::join_all((1..=8).map(create)), async {
+        until("8 boots", async || (rig.worker.builds.lock().len() == 9).then_some(())).await;
+        assert_eq!(create(9).await, Code::LimitExceeded);
+        catalog!(rig, delete_template, app()).await.unwrap();
+    });
+    assert_eq!(first, [Code::BuildFailed; 8]);
 }
 
 #[tokio::test]
@@ -233,18 +300,12 @@ async fn bad_requests_name_their_cause_and_leave_nothing() {
     let rig = Rig::new().await;
     rig.build(steps("app", "a")).await;
     assert!(rig.put_file("cut", false).await.unwrap_err().message.contains("cut short"));
-    let mut lacking = steps("new", "a");
-    if let Some(blueprint::Source::Dockerfile(file)) =
-        &mut lacking.blueprint.as_mut().unwrap().source
-    {
-        file.context.push("cut".into());
-    }
     let requests = [
         (steps("base", "a"), "built in"),
         (steps("a:b", "a"), "name must be"),
         (StartBuildRequest { tags: vec!["a@b".into()], ..steps("new", "a") }, "a tag is"),
         (StartBuildRequest { timeout_s: 0, ..steps("new", "a") }, "timeout_s"),
-        (lacking, "no build file cut"),
+        (reading("cut"), "no build file cut"),
     ];
     for (request, cause) in requests {
         let error = catalog!(rig, start_build, request).await.unwrap_err();

@@ -9,6 +9,8 @@ use crate::{Error, Result};
 
 pub const DOCKERFILE_BYTES: usize = 256 << 10;
 pub const INSTRUCTIONS: usize = 1000;
+/// The images and templates that one Dockerfile builds on or copies from.
+pub const SOURCES: usize = 64;
 /// Of `${A:-${B}}`.
 pub const EXPANSION_DEPTH: usize = 16;
 /// What planning may expand, match and hash in all, so that a short file cannot ask for much.
@@ -20,6 +22,8 @@ pub const PATTERN_BYTES: usize = 1024;
 
 /// A manifest, an index, a config or a token.
 pub const DOCUMENT_BYTES: u64 = 4 << 20;
+/// What is kept of a config.
+pub const SETTINGS_BYTES: usize = 4 * VALUE_BYTES;
 pub const LAYERS: usize = 256;
 /// Of indexes in indexes.
 pub const INDEX_DEPTH: usize = 4;
@@ -60,6 +64,11 @@ impl Budget {
 
     pub fn spend_bytes(&self, bytes: u64) -> Result<()> {
         self.0[0].spend(bytes)
+    }
+
+    /// Makes whatever draws on it fail at its next read.
+    pub fn exhaust(&self) {
+        self.0.iter().for_each(|stock| stock.left.store(0, Relaxed));
     }
 
     pub(crate) fn spend_entry(&self) -> Result<()> {

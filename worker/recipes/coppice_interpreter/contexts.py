@@ -14,7 +14,7 @@ from .refusal import Refusal, invalid
 
 HOME = "/home/user"
 # Each is a process of some 50 MiB, and E2B's clients make them without a token.
-MOST_CONTEXTS = 32
+MOST_CONTEXTS = 12
 WARM_UP = f"__import__('{__package__}.kernels.warm_up', fromlist=['run']).run()"
 
 

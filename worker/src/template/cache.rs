@@ -47,14 +47,12 @@ impl Cache {
 
     /// The root filesystem of a built-in template.
     pub async fn disk(&self, template: &str, progress: &Progress) -> Result<PathBuf> {
-        let recipe = recipe::TEMPLATES.iter().find(|recipe| recipe.name == template);
-        let recipe = recipe.context("this worker has no recipe for it")?;
-        Ok(self.made(recipe, progress, |_| Ok(())).await?.join("disk"))
+        Ok(made(&self.dir, Recipe::of(template)?, progress, |_| Ok(())).await?.join("disk"))
     }
 
     pub async fn boot_files(&self, progress: &Progress) -> Result<BootFiles> {
         let make = || async {
-            let dir = self.made(&recipe::KERNEL, progress, kernel::unpack).await?;
+            let dir = made(&self.dir, &recipe::KERNEL, progress, kernel::unpack).await?;
             let files =
                 BootFiles { kernel: dir.join(kernel::ELF), initrd: self.initrd_dir.join("initrd") };
             let (agent, folder, path) = (self.agent, self.initrd_dir.clone(), files.initrd.clone());
@@ -70,43 +68,54 @@ impl Cache {
         };
         self.boot_files.get_or_try_init(make).await.cloned()
     }
+}
 
-    /// The folder that the recipe and then `finish` make. It appears whole, or never.
-    async fn made(
-        &self,
-        recipe: &Recipe,
-        progress: &Progress,
-        finish: fn(&Path) -> Result<()>,
-    ) -> Result<PathBuf> {
-        let done = self.dir.join(format!("{}-{}", recipe.name, recipe.version()));
-        if done.exists() {
-            return Ok(done);
-        }
-        preflight::require([preflight::build_tools()])?;
-        fs::create_dir_all(&self.dir).with_context(|| format!("making {}", self.dir.display()))?;
-        let lock = File::create(self.dir.join(format!("{}.lock", recipe.name)))?;
-        let _lock = spawn_blocking(move || lock.lock().map(|()| lock)).await??;
-        if done.exists() {
-            return Ok(done);
-        }
-
-        let work = self.dir.join(format!("{}.unfinished", recipe.name));
-        if work.exists() {
-            fs::remove_dir_all(&work)?;
-        }
-        fs::create_dir(&work)?;
-        let made = follow(recipe, &work, progress).await;
-        spawn_blocking(move || {
-            if let Err(error) = made.and_then(|()| finish(&work)) {
-                _ = fs::remove_dir_all(&work);
-                return Err(error);
-            }
-            nix::unistd::syncfs(File::open(&work)?)?;
-            fs::rename(work, &done)?;
-            Ok(done)
-        })
-        .await?
+/// Makes the kernel and these templates' disks, unless the folder has them.
+pub async fn fill_cache(dir: PathBuf, templates: &[String]) -> Result<()> {
+    let recipes: Vec<_> = templates.iter().map(|name| Recipe::of(name)).collect::<Result<_>>()?;
+    let progress = Progress::unseen();
+    made(&dir, &recipe::KERNEL, &progress, kernel::unpack).await?;
+    for recipe in recipes {
+        made(&dir, recipe, &progress, |_| Ok(())).await?;
     }
+    Ok(())
+}
+
+/// The folder that the recipe and then `finish` make. It appears whole, or never.
+async fn made(
+    cache: &Path,
+    recipe: &Recipe,
+    progress: &Progress,
+    finish: fn(&Path) -> Result<()>,
+) -> Result<PathBuf> {
+    let done = cache.join(format!("{}-{}", recipe.name, recipe.version()));
+    if done.exists() {
+        return Ok(done);
+    }
+    preflight::require([preflight::build_tools()])?;
+    fs::create_dir_all(cache).with_context(|| format!("making {}", cache.display()))?;
+    let lock = File::create(cache.join(format!("{}.lock", recipe.name)))?;
+    let _lock = spawn_blocking(move || lock.lock().map(|()| lock)).await??;
+    if done.exists() {
+        return Ok(done);
+    }
+
+    let work = cache.join(format!("{}.unfinished", recipe.name));
+    if work.exists() {
+        fs::remove_dir_all(&work)?;
+    }
+    fs::create_dir(&work)?;
+    let made = follow(recipe, &work, progress).await;
+    spawn_blocking(move || {
+        if let Err(error) = made.and_then(|()| finish(&work)) {
+            _ = fs::remove_dir_all(&work);
+            return Err(error);
+        }
+        nix::unistd::syncfs(File::open(&work)?)?;
+        fs::rename(work, &done)?;
+        Ok(done)
+    })
+    .await?
 }
 
 async fn follow(recipe: &Recipe, dir: &Path, progress: &Progress) -> Result<()> {

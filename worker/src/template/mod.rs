@@ -8,9 +8,10 @@ mod cache;
 mod kernel;
 mod progress;
 mod recipe;
+mod turns;
 mod warm;
 
-use std::{num::NonZero, path::PathBuf, sync::Arc, thread::available_parallelism};
+use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Result, anyhow};
 use coppice_proto::{
@@ -21,12 +22,16 @@ use coppice_proto::{
         template_name,
     },
 };
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{Request, Response, Status, Streaming};
 
-pub use self::{cache::Cache, progress::Progress};
+use self::turns::Turns;
+pub use self::{
+    cache::{Cache, fill_cache},
+    progress::Progress,
+};
 use crate::{
     error::explain,
     host::Host,
@@ -51,17 +56,15 @@ pub struct Builds {
     host: Arc<Host>,
     /// A PEM file of further authorities that registries may have.
     upstream_ca: Option<PathBuf>,
-    /// Placement does not count a build's VM, so only a few assemble at once.
-    turns: Arc<Semaphore>,
+    turns: Arc<Turns>,
     tasks: TaskTracker,
     stopping: CancellationToken,
 }
 
 impl Builds {
     pub fn new(host: Arc<Host>, upstream_ca: Option<PathBuf>) -> Self {
-        let turns = (available_parallelism().map_or(1, NonZero::get) / 4).max(2);
         let (tasks, stopping) = Default::default();
-        Self { host, upstream_ca, turns: Arc::new(Semaphore::new(turns)), tasks, stopping }
+        Self { host, upstream_ca, turns: Arc::new(Turns::for_this_host()), tasks, stopping }
     }
 
     pub async fn stop(&self) {

@@ -2,6 +2,7 @@
 
 use std::{fs, io, path::Path};
 
+use anyhow::Context;
 use coppice_proto::cluster::{BASE_TEMPLATE, INTERPRETER_TEMPLATE};
 
 use super::kernel;
@@ -64,6 +65,13 @@ pub const TEMPLATES: [Recipe; 2] = [
 ];
 
 impl Recipe {
+    pub fn of(template: &str) -> anyhow::Result<&'static Self> {
+        TEMPLATES.iter().find(|recipe| recipe.name == template).with_context(|| {
+            let known = TEMPLATES.map(|recipe| recipe.name).join(" and ");
+            format!("`{template:.80}` is not built in here; {known} are")
+        })
+    }
+
     pub fn version(&self) -> String {
         let all = format!("{:?}{:?}", self.files, self.settings);
         blake3::hash(all.as_bytes()).to_hex()[..12].to_owned()

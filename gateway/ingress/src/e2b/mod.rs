@@ -68,9 +68,15 @@ pub fn in_front_of(rest: Router, front: Arc<Front>) -> Router {
     let (envd, ports) = (envd::router(Arc::clone(&front)), ports::router(Arc::clone(&front)));
     Router::new().fallback_service(tower::service_fn(move |request: Request| {
         let has = |header| request.headers().contains_key(header);
+        // A server may have an `X-Access-Token` of its own, so only ours counts.
+        let has_access = |port: &Port| {
+            let (signer, id) = (front.operations.signer(), port.sandbox.as_str());
+            signer.is_ok_and(|signer| tokens::Token::Access.is_in(request.headers(), &signer, id))
+        };
         let router = match addressee(&front, &request) {
             Some(Ok((port, _))) if port.number.to_string() == ENVD_PORT => &envd,
             Some(_) if has(SANDBOX_ID) || has(tokens::TRAFFIC_HEADER) => &ports,
+            Some(Ok((port, _))) if has(tokens::ACCESS_HEADER) && has_access(&port) => &ports,
             // On one port, a signed URL names no sandbox.
             None if request.uri().path() == "/files"
                 && !has(SANDBOX_HEADER)

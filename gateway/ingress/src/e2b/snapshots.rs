@@ -8,7 +8,7 @@ use axum::{
     routing::{get, post},
 };
 use coppice_proto::{
-    Code, Result, SnapshotId,
+    Code, Error, Result, SnapshotId,
     api::{Map, Snapshot},
     cluster::{CreateSnapshotRequest, ListSnapshotsRequest, snapshot::Kind},
 };
@@ -16,7 +16,10 @@ use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::paging::{self, Paged};
+use super::{
+    paging::{self, Paged},
+    templates,
+};
 use crate::{
     native::{Answer, Asked, Fields, FromQuery, Note, Noted, Path, Sent, Shared},
     operations::{Caller, Operations, invalid},
@@ -63,10 +66,8 @@ async fn take(
     Path(sandbox): Path<String>,
     Sent(caller, NewSnapshot { name, memory }): Sent<NewSnapshot>,
 ) -> Answer<(StatusCode, Noted, Json<Value>)> {
-    if let Some((name, tag)) = name.as_deref().map(split)
-        && (name.is_empty() || tag.is_empty() || SnapshotId::could_be(name))
-    {
-        return Err(invalid("`name` must be `name` or `name:tag`, and not look like an id").into());
+    if let Some(handle) = &name {
+        check_name(&operations, &caller.aside(), handle).await?;
     }
     let labels = name.as_deref().map(labels).unwrap_or_default();
     let drop_memory = memory == Some(false);
@@ -83,6 +84,33 @@ async fn take(
         }
     }
     Ok((StatusCode::CREATED, Note::affected(&affected), Json(view(&snapshot))))
+}
+
+async fn check_name(operations: &Operations, caller: &Caller, handle: &str) -> Result<()> {
+    let (name, tag) = split(handle);
+    if name.is_empty() || tag.is_empty() || SnapshotId::could_be(name) {
+        return Err(invalid("`name` must be `name` or `name:tag`, and not look like an id"));
+    }
+    let templates = operations.templates(caller).await?.items;
+    match templates.iter().any(|template| template.name == templates::name(name)) {
+        true => Err(taken(name, "template")),
+        false => Ok(()),
+    }
+}
+
+/// A template would hide the snapshots that have its name.
+pub async fn check_unused(operations: &Operations, caller: &Caller, name: &str) -> Result<()> {
+    let request = having([(NAME_LABEL.into(), name.into())].into());
+    match operations.snapshots_as(caller, request).await?.items.is_empty() {
+        true => Ok(()),
+        false => Err(taken(name, "snapshot")),
+    }
+}
+
+fn taken(name: &str, kind: &str) -> Error {
+    Code::Conflict.because(format!(
+        "there is a {kind} called {name:.80}; templates and snapshots cannot share a name"
+    ))
 }
 
 struct Selection(ListSnapshotsRequest);

@@ -166,7 +166,7 @@ async fn write_stdin(
 ) -> Answer<StatusCode> {
     let (head, body) = request.into_parts();
     let data = extract::whole(body, MAX_STDIN_BYTES, operations.limits.body_stall).await?;
-    let caller = caller.with_idempotency(extract::idempotency(&head, || &data)?);
+    let caller = caller.with_idempotency(extract::idempotency(&operations, &head, || &data)?);
     operations.write_stdin(&caller, &sandbox, &command, data.into(), close).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     limits::{IDEMPOTENCY_KEY_BYTES, JSON_BYTES},
-    operations::{Caller, invalid},
+    operations::{Caller, Operations, invalid},
 };
 
 /// An authenticated request, and its query.
@@ -53,7 +53,7 @@ impl<T: Serialize + DeserializeOwned> FromRequest<Shared> for Sent<T> {
         let Asked(caller, ()) = Asked::from_request_parts(&mut head, operations).await?;
         let asked: T = json(&whole(body, JSON_BYTES, operations.limits.body_stall).await?)?;
         // Written out again, so that spacing and the order of keys make no difference.
-        let idempotency = idempotency(&head, || serde_json::json!(asked).to_string())?;
+        let idempotency = idempotency(operations, &head, || serde_json::json!(asked).to_string())?;
         Ok(Self(caller.with_idempotency(idempotency), asked))
     }
 }
@@ -69,8 +69,10 @@ impl<T: DeserializeOwned + Send> FromRequestParts<Shared> for Path<T> {
     }
 }
 
-/// A POST's idempotency key, with a digest of all that the request says.
+/// A POST's idempotency key, with a digest of all that the request says. The digest is stored,
+/// and the request may hold a password, so it is keyed.
 pub fn idempotency<B: AsRef<[u8]>>(
+    operations: &Operations,
     head: &Parts,
     canonical_body: impl FnOnce() -> B,
 ) -> Result<Option<Idempotency>> {
@@ -91,7 +93,8 @@ pub fn idempotency<B: AsRef<[u8]>>(
     let mut digest = blake3::Hasher::new_derive_key("coppice idempotency digest v1");
     digest.update(format!("{} {path}?{query}\n", head.method).as_bytes());
     digest.update(canonical_body().as_ref());
-    Ok(Some(Idempotency { key: key.to_owned(), digest: digest.finalize().to_string() }))
+    let digest = operations.signer()?.lasting("request", &digest.finalize().to_hex());
+    Ok(Some(Idempotency { key: key.to_owned(), digest: digest.to_string() }))
 }
 
 /// A body as it arrives. Only time spent waiting for the client counts toward `stall`.

@@ -105,7 +105,7 @@ impl Leader {
         let flavor = Flavor::on(&job.worker, &version.name, job.size);
         let needed = self.replica.peek(|ledger| Preparation::needed(ledger, &flavor, &job.worker));
         if let Some(disk) = needed.filter(Preparation::makes_a_disk) {
-            self.prepare(disk).await?;
+            self.prepare(disk, None).await?;
         }
         Ok(version.name)
     }

@@ -3,6 +3,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use coppice_proto::{
     BuildId, Call, Code, Error, Result,
     cluster::{
@@ -12,15 +13,17 @@ use coppice_proto::{
     limits,
 };
 use parking_lot::Mutex;
-use tokio::time::timeout;
+use tokio::{sync::oneshot, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{Preparation, Version, files, journal::Journal, request};
 use crate::{
     leader::{Leader, access, placement::Need, uploads::Registration, validate},
-    ledger::{Index, Ledger, Usage},
+    ledger::{Index, Ledger, Row, Usage},
     raft::Replica,
-    stored::{self, Command, EndBuild, Flavor, Outbound, Settings, Template, deliver::Part},
+    stored::{
+        self, Command, EndBuild, Flavor, Outbound, Piece, Settings, Template, deliver::Part, piece,
+    },
 };
 
 /// These two are for each tenant.
@@ -32,7 +35,7 @@ const STORING_THE_LOG: Duration = Duration::from_secs(20);
 
 /// The builds under way, by id.
 #[derive(Default)]
-pub struct Runs(Mutex<BTreeMap<String, (Journal, CancellationToken)>>);
+pub struct Runs(Mutex<BTreeMap<String, Arc<Job>>>);
 
 /// A build as the leader planned it.
 pub(super) struct Job {
@@ -44,16 +47,19 @@ pub(super) struct Job {
     pub outbound: Outbound,
     pub worker: Hello,
     pub journal: Journal,
+    cancel: CancellationToken,
 }
 
 impl Runs {
     pub(super) fn journal(&self, id: &str) -> Option<Journal> {
-        Some(self.0.lock().get(id)?.0.clone())
+        Some(self.0.lock().get(id)?.journal.clone())
     }
 
-    pub(super) fn cancel_unless(&self, stands: impl Fn(&str) -> bool) {
+    /// Gives the journals of the builds that it cancelled.
+    pub(super) fn cancel(&self, is_meant: impl Fn(&Job) -> bool) -> Vec<Journal> {
         let runs = self.0.lock();
-        runs.iter().filter(|(id, _)| !stands(id)).for_each(|(_, (_, cancel))| cancel.cancel());
+        let meant = runs.values().filter(|job| is_meant(job)).inspect(|job| job.cancel.cancel());
+        meant.map(|job| job.journal.clone()).collect()
     }
 }
 
@@ -81,24 +87,26 @@ impl Leader {
             Ok(Command::BeginBuild(cluster::Build { id, template, size, ..Default::default() }))
         };
         let id = self.at_once(call, plan).await?.build.unwrap_or_default();
-        self.replica.peek(|ledger| {
+        let (holding, held) = oneshot::channel();
+        let build = self.replica.peek(|ledger| {
             let (build, mut runs) = (ledger.build(&call.tenant, &id)?.about, self.runs.0.lock());
             // A repeated call is answered with the first one's build.
             let is_new = build.state() == State::Building && !runs.contains_key(&id);
             if let Some(job) = planned.into_inner().filter(|job| is_new && job.id == id) {
-                let cancel = CancellationToken::new();
-                runs.insert(id, (job.journal.clone(), cancel.clone()));
-                self.background(self.clone().see_through(job, cancel));
+                let job = runs.entry(id).or_insert(Arc::new(job)).clone();
+                self.background(self.clone().see_through(job, holding));
             }
             Ok(build)
-        })
+        });
+        // From here on the caller may replace the build's files.
+        _ = held.await;
+        build
     }
 
     pub async fn cancel_build(&self, call: &Call, id: &str) -> Result<cluster::Build> {
         let find = |ledger: &Ledger| ledger.build(&call.tenant, id);
         self.replica.read(find).await??;
-        self.runs.cancel_unless(|other| other != id);
-        if let Some(journal) = self.runs.journal(id) {
+        for journal in self.runs.cancel(|job| job.id == id) {
             journal.closed().await;
         }
         Ok(self.replica.peek(find)?.about)
@@ -112,24 +120,18 @@ impl Leader {
     ) -> Result<Job> {
         let tags = request::check(request)?;
         let mut size = validate::size(Size::DEFAULT, request.size)?;
-        let has_file = |name: &str| files::find(ledger, tenant, name).map(drop);
-        match request.blueprint.as_ref().and_then(|blueprint| blueprint.source.as_ref()) {
-            Some(Source::Template(it)) => {
-                size = Version::find(ledger, tenant, it)?.size(request.size)?
-            }
-            Some(Source::Archive(archive)) => has_file(&archive.file)?,
-            Some(Source::Dockerfile(file)) => file
-                .context
-                .iter()
-                .try_for_each(|entry| has_file(cluster::context_file(entry).0))?,
-            Some(Source::Image(_)) | None => {}
+        if let Some(Source::Template(base)) = source(request) {
+            size = Version::find(ledger, tenant, base)?.size(request.size)?;
         }
+        files_of(request).iter().try_for_each(|it| files::find(ledger, tenant, it).map(drop))?;
         check_counts(ledger, tenant)?;
         ledger.check_quota(
             tenant,
             Usage::default(),
             Usage { sandboxes: 0, ..Usage::running(size, 1) },
         )?;
+        let (runs, mut placer) = (self.runs.0.lock(), self.placer(ledger));
+        runs.values().for_each(|other| placer.reserve(&other.worker.name, other.size));
         Ok(Job {
             id: if request.id.is_empty() { BuildId::random().into() } else { request.id.clone() },
             tenant: tenant.into(),
@@ -138,10 +140,8 @@ impl Leader {
                 tenant,
                 request.network.clone().unwrap_or_default(),
             )?,
-            worker: self
-                .placer(ledger)
-                .place(&Need::new(size, None, &Settings::default()))?
-                .clone(),
+            worker: placer.place(&Need::new(size, None, &Settings::default()))?.clone(),
+            cancel: CancellationToken::new(),
             request: request.clone(),
             journal: Journal::default(),
             tags,
@@ -149,13 +149,18 @@ impl Leader {
         })
     }
 
-    async fn see_through(self: Arc<Self>, job: Job, cancel: CancellationToken) {
+    async fn see_through(self: Arc<Self>, job: Arc<Job>, holding: oneshot::Sender<()>) {
         let outcome = async {
             let registration = self.register_upload(&job.tenant, None).await?;
+            let key = |name| Piece::new(&job.tenant, piece::Kind::File, name, Bytes::new()).key();
+            registration
+                .borrow(files_of(&job.request).into_iter().map(key).collect(), vec![])
+                .await?;
+            _ = holding.send(());
             let limit = job.request.timeout_s;
             let work = timeout(Duration::from_secs(limit.into()), self.make(&job, &registration));
             let at_step = |what: &str| format!("{what} at {}", job.journal.step());
-            let outcome = match cancel.run_until_cancelled(work).await {
+            let outcome = match job.cancel.run_until_cancelled(work).await {
                 Some(Ok(outcome)) => outcome,
                 Some(Err(_)) => Err(Code::BuildFailed
                     .because(at_step(&format!("its timeout_s of {limit} ran out")))),
@@ -171,7 +176,7 @@ impl Leader {
             code.because(validate::clip(&message, ERROR_BYTES)).into()
         });
         // If this fails, the template is gone or the term is over.
-        let end = EndBuild { build: job.id.clone(), error, tags: job.tags };
+        let end = EndBuild { build: job.id.clone(), error, tags: job.tags.clone() };
         _ = self.replica.commit(Command::EndBuild(end)).await;
         self.runs.0.lock().remove(&job.id);
         job.journal.close();
@@ -228,6 +233,21 @@ impl Job {
                 && ledger.templates.get(name)
                     == Some(Template { name: name.clone(), ..new.clone() })
         })
+    }
+}
+
+fn source(request: &StartBuildRequest) -> Option<&Source> {
+    request.blueprint.as_ref()?.source.as_ref()
+}
+
+/// The build files that it reads.
+fn files_of(request: &StartBuildRequest) -> Vec<&str> {
+    match source(request) {
+        Some(Source::Archive(archive)) => vec![&archive.file],
+        Some(Source::Dockerfile(file)) => {
+            file.context.iter().map(|entry| cluster::context_file(entry).0).collect()
+        }
+        Some(Source::Image(_) | Source::Template(_)) | None => Vec::new(),
     }
 }
 

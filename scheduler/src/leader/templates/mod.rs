@@ -18,7 +18,10 @@ use std::collections::BTreeMap;
 
 use coppice_proto::{
     BuildId, Call, Code, Result,
-    cluster::{self, DEFAULT_TAG, Size, SizeChoice, TagRequest, build::State, template_name},
+    cluster::{
+        self, BuildLine, DEFAULT_TAG, Size, SizeChoice, TagRequest, build::State, build_line,
+        template_name,
+    },
 };
 
 pub use self::{
@@ -28,7 +31,7 @@ pub use self::{
 use super::{Leader, validate};
 use crate::{
     ledger::{Index, Ledger},
-    stored::{Build, Command, SetTag},
+    stored::{Build, Command, Outbound, SetTag},
 };
 
 /// What a template's name, with its tag or its build, stands for now.
@@ -147,7 +150,29 @@ impl Leader {
     pub async fn delete_template(&self, call: &Call, name: &str) -> Result<()> {
         request::name(name)?;
         self.at_once(call, |_| Ok(Command::DeleteTemplate(name.into()))).await?;
-        self.replica.peek(|ledger| self.runs.cancel_unless(|id| ledger.builds.contains(id)));
+        self.replica.peek(|ledger| {
+            self.runs.cancel(|job| !ledger.builds.contains(&job.id));
+            let is_gone = |it: &str| built_in::find(it).is_none() && !ledger.templates.contains(it);
+            self.flights.cancel(is_gone);
+        });
         Ok(())
+    }
+
+    /// A build's VM, unlike a sandbox, is given its secrets only once.
+    pub(super) async fn end_builds_using(&self, tenant: &str, secret: &str) {
+        let uses = |owner: &str, policy: &Outbound| {
+            owner == tenant && policy.secrets.iter().any(|name| name == secret)
+        };
+        self.replica.peek(|ledger| {
+            self.flights.cancel(|version| {
+                let template = ledger.templates.get(version).unwrap_or_default();
+                template.outbound.as_ref().is_some_and(|policy| uses(template.tenant(), policy))
+            });
+        });
+        for journal in self.runs.cancel(|job| uses(&job.tenant, &job.outbound)) {
+            let why = format!("the secret {secret}, which this build uses, was deleted");
+            journal.write(BuildLine::new(build_line::Kind::Note, why));
+            journal.closed().await;
+        }
     }
 }

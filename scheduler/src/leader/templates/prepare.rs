@@ -15,6 +15,7 @@ use futures::{
     future::{BoxFuture, Shared},
 };
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use super::{built_in, journal::Journal};
@@ -25,6 +26,8 @@ use crate::{
 };
 
 const PROGRESS_BYTES: usize = 256;
+/// No quota counts their VMs, and they go on when their callers hang up.
+const FLIGHTS_PER_TENANT: usize = 8;
 
 impl Flavor {
     pub(in crate::leader) fn on(worker: &Hello, template: &str, size: Size) -> Self {
@@ -92,11 +95,19 @@ struct Flight {
     outcome: Shared<BoxFuture<'static, Result<()>>>,
     template: String,
     progress: String,
+    /// Whose call began it. A pool's has none.
+    tenant: Option<String>,
+    cancel: CancellationToken,
 }
 
 impl Flights {
     pub(super) fn progress(&self, template: &str) -> Option<String> {
         Some(self.0.lock().values().find(|flight| flight.template == template)?.progress.clone())
+    }
+
+    pub(super) fn cancel(&self, is_meant: impl Fn(&str) -> bool) {
+        let flights = self.0.lock();
+        flights.values().filter(|it| is_meant(&it.template)).for_each(|it| it.cancel.cancel());
     }
 
     fn report(&self, key: &str, progress: &str) {
@@ -108,23 +119,40 @@ impl Flights {
 
 impl Leader {
     /// Runs a preparation, or joins the one that is making the same thing.
-    pub(in crate::leader) async fn prepare(self: &Arc<Self>, work: Preparation) -> Result<()> {
-        let (leader, key) = (self.clone(), work.key());
-        let take_off = || {
-            let progress = match work.stage {
-                Stage::Disk => "building the disk",
-                Stage::Warm => "booting it for the first time at this size",
-            };
-            let template = work.flavor.template.clone();
-            let outcome = self.detach(async move {
-                let outcome = leader.prepare_now(&work, None).await;
-                leader.flights.0.lock().remove(&work.key());
-                outcome
-            });
-            Flight { outcome: outcome.boxed().shared(), template, progress: progress.into() }
+    pub(in crate::leader) async fn prepare(
+        self: &Arc<Self>,
+        work: Preparation,
+        tenant: Option<&str>,
+    ) -> Result<()> {
+        let outcome = {
+            let (mut flights, key) = (self.flights.0.lock(), work.key());
+            let own =
+                flights.values().filter(|it| tenant.is_some() && it.tenant.as_deref() == tenant);
+            if own.count() >= FLIGHTS_PER_TENANT && !flights.contains_key(&key) {
+                return Err(Code::LimitExceeded.because(format!(
+                    "a tenant may have {FLIGHTS_PER_TENANT} templates booting at new sizes at \
+                     once; try again when one has"
+                )));
+            }
+            flights.entry(key).or_insert_with(|| self.take_off(work, tenant)).outcome.clone()
         };
-        let outcome = self.flights.0.lock().entry(key).or_insert_with(take_off).outcome.clone();
         outcome.await
+    }
+
+    fn take_off(self: &Arc<Self>, work: Preparation, tenant: Option<&str>) -> Flight {
+        let progress = match work.stage {
+            Stage::Disk => "building the disk",
+            Stage::Warm => "booting it for the first time at this size",
+        };
+        let (template, cancel) = (work.flavor.template.clone(), CancellationToken::new());
+        let (leader, token) = (self.clone(), cancel.clone());
+        let outcome = self.detach(async move {
+            let outcome = token.run_until_cancelled(leader.prepare_now(&work, None)).await;
+            leader.flights.0.lock().remove(&work.key());
+            outcome.unwrap_or_else(|| Err(work.failed("it, or a secret that it uses, was deleted")))
+        });
+        let (outcome, tenant) = (outcome.boxed().shared(), tenant.map(Into::into));
+        Flight { outcome, template, progress: progress.into(), tenant, cancel }
     }
 
     /// Runs it in the caller's task, so it ends if that does.

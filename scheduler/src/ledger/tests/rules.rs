@@ -1,7 +1,7 @@
 use coppice_proto::cluster::Empty;
 
 use super::*;
-use crate::stored::{Compacted, open_upload::Parent};
+use crate::stored::{Compacted, Deliver, Piece, deliver::Part, open_upload::Parent, piece};
 
 const FOREVER: Lifetime = Lifetime {
     ttl_s: None,
@@ -347,4 +347,22 @@ fn a_snapshot_of_the_disk_alone_leaves_its_sandbox_the_memory_to_build_on() {
     let snapshot = bench.ledger.snapshots.get(&id).unwrap();
     assert_eq!((snapshot.images.machine, snapshot.about.class), (None, None));
     assert!(bench.get("a").head.machine.is_some());
+}
+
+#[test]
+fn a_full_cache_of_steps_drops_its_oldest_and_never_a_build_file() {
+    let mut bench = Bench::new();
+    let open = OpenUpload { id: "up".into(), expires_ms: u64::MAX, parent: None };
+    bench.apply(Command::OpenUpload(open)).unwrap();
+    let mut deliver = |kind, name: &str| {
+        bench.now_ms += 1;
+        let part = Some(Part::Piece(Piece::new(TENANT, kind, name, Default::default())));
+        bench.apply(Command::Deliver(Deliver { upload: "up".into(), part })).unwrap();
+    };
+    deliver(piece::Kind::File, "0");
+    (0..=4096).chain([4096]).for_each(|number| deliver(piece::Kind::Step, &number.to_string()));
+    let has = |kind, name| bench.ledger.piece(TENANT, kind, name).is_some();
+    assert!(
+        has(piece::Kind::File, "0") && !has(piece::Kind::Step, "0") && has(piece::Kind::Step, "1")
+    );
 }

@@ -8,7 +8,7 @@ use std::{
 
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::{Digest, Error, Result, error::invalid};
+use crate::{Digest, Error, Result, error::invalid, limits::SETTINGS_BYTES};
 
 pub fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
     serde_json::from_slice(bytes)
@@ -75,6 +75,11 @@ impl Manifest {
 }
 
 impl Descriptor {
+    /// Without the parts that may be large.
+    pub fn bare(self) -> Self {
+        Self { platform: None, annotations: None, ..self }
+    }
+
     pub fn verify(&self, mut content: impl Read) -> Result<()> {
         let mut hasher = self.digest.hasher();
         self.verify_size(io::copy(&mut content, &mut hasher)?)?;
@@ -109,6 +114,15 @@ impl Settings {
     /// What a container of the image would run. It may be nothing.
     pub fn start_command(&self) -> Vec<String> {
         [&self.entrypoint[..], &self.cmd].concat()
+    }
+
+    /// In memory, where even an empty string takes room.
+    fn bytes(&self) -> usize {
+        let lists =
+            [&self.entrypoint, &self.cmd, &self.shell, &self.on_build].into_iter().flatten();
+        let variables = self.env.keys().chain(self.env.values());
+        let texts = lists.chain(variables).chain([&self.user, &self.workdir]);
+        texts.map(|text| size_of::<String>() + text.len()).sum()
     }
 }
 
@@ -155,6 +169,28 @@ impl Config {
             shell: given.shell.unwrap_or_default(),
             on_build: given.on_build.unwrap_or_default(),
         };
+        if settings.bytes() > SETTINGS_BYTES {
+            let limit = SETTINGS_BYTES >> 10;
+            return Err(Error::TooLarge(format!("its variables and commands exceed {limit} KiB")));
+        }
         Ok((settings, rootfs.diff_ids.unwrap_or_default()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_command_of_many_empty_words_is_too_large() {
+        let check = |words| {
+            let config = json!({"Cmd": vec![""; words]});
+            let all =
+                json!({"os": "linux", "architecture": "amd64", "rootfs": {}, "config": config});
+            parse::<Config>(all.to_string().as_bytes(), "config")?.check()
+        };
+        assert!(check(1000).is_ok() && matches!(check(30_000), Err(Error::TooLarge(_))));
     }
 }

@@ -89,12 +89,8 @@ impl Image {
         for _ in 0..=INDEX_DEPTH {
             if let Some(config) = &manifest.config {
                 let config = store.document(config, "blobs").await?;
-                let layers = manifest.layers.unwrap_or_default();
-                return Self::new(
-                    store,
-                    &config,
-                    layers.into_iter().map(Blob::Described).collect(),
-                );
+                let layers = manifest.layers.into_iter().flatten().map(Descriptor::bare);
+                return Self::new(store, &config, layers.map(Blob::Described).collect());
             }
             let document = store.document(manifest.for_this_platform()?, "manifests").await?;
             manifest = parse(&document, "manifest")?;

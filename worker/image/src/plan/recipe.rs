@@ -10,6 +10,7 @@ use crate::{
     dockerfile::{Copy, Dockerfile, Effort, Expander, From, Instruction, Line, Origin, Stage},
     error::invalid,
     image::parse_reference,
+    limits::SOURCES,
 };
 
 /// In `FROM` and `COPY --from`, it makes the name a template's.
@@ -87,6 +88,10 @@ impl Recipe {
         let effort = Effort::default();
         recipe.globals = recipe.declare_globals(&effort)?;
         recipe.reach(target, &effort)?;
+        if recipe.sources.len() > SOURCES {
+            let message = format!("the Dockerfile names more than {SOURCES} images and templates");
+            return Err(Error::TooLarge(message));
+        }
         Ok(recipe)
     }
 

@@ -35,8 +35,8 @@ class Bash(Wrapper):
             for name, value in changes.passing.items()
             if _is_name(name)
         ]
-        cell.write_text(code)
-        run.write_text(" ".join([*lasting, *passing, "source", str(cell)]))
+        cell.write_text(f"{code}\n\n__leave\n")
+        run.write_text(" ".join([":;", *lasting, *passing, "source", str(cell)]))
         (self._folder / "number").write_text(str(number))
         return f"source {run} </dev/null\n"
 

@@ -12,6 +12,8 @@ const reports = Number(process.argv.at(-1));
 const session = new Session();
 session.connect();
 globalThis.require = createRequire(`${process.cwd()}/`);
+// Else a cell's report could overtake its output.
+for (const stream of [process.stdout, process.stderr]) stream._handle.setBlocking(true);
 
 let interrupt = () => {};
 process.on("SIGINT", () => interrupt(new Error("the cell was interrupted")));

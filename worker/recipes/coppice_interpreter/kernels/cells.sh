@@ -11,6 +11,15 @@ __report() {
     PS1=
 }
 
+# A cell's last line. What it set must neither silence the shell nor let a later cell end it.
+__leave() {
+    local status=$?
+    set +e
+    unset PROMPT_COMMAND
+    PROMPT_COMMAND=__report
+    return $status
+}
+
 if [[ $- != *i* ]]; then
     # With no terminal it complains as it starts, so it gets its standard error only then.
     exec {stderr}>&2

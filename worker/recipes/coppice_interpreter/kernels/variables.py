@@ -20,7 +20,8 @@ class Variables:
 
     def changes(self, request: dict[str, Any]) -> Changes:
         env = request["metadata"].get("env", {})
-        before, now = self._sandbox, env.get("sandbox", {})
+        # Only a request that came without the gateway's header has none.
+        before, now = self._sandbox, env.get("sandbox") or self._sandbox
         self._sandbox = now
         changed = [it for it in before | now if before.get(it) != now.get(it)]
         return Changes({name: now.get(name) for name in changed}, env.get("own", {}))

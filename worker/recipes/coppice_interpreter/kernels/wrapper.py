@@ -6,6 +6,7 @@ JSON to the descriptor that its last argument names: `cell`, the cell's number, 
 """
 
 import codecs
+import contextlib
 import json
 import os
 import selectors
@@ -53,6 +54,19 @@ class Wrapper(Kernel):
         self._selector.register(
             os.pidfd_open(self._process.pid), selectors.EVENT_READ, "exit"
         )
+
+    def start(self) -> None:
+        super().start()
+        for key in self._selector.get_map().values():
+            if key.data in self._decoders:
+                os.set_blocking(key.fd, False)
+                self.io_loop.add_handler(key.fd, self._discard, self.io_loop.READ)
+
+    def _discard(self, output: int, _: int) -> None:
+        """Runs between cells, so that no job in the background waits on a full pipe."""
+        with contextlib.suppress(BlockingIOError):
+            if not os.read(output, READ_BYTES):
+                self.io_loop.remove_handler(output)
 
     def program(self) -> list[str]:
         raise NotImplementedError

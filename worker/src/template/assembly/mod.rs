@@ -48,10 +48,10 @@ pub async fn run(
 ) -> Result<BuiltDisk> {
     let events = leader.events.clone();
     let progress = Progress::new(move |line| Leader::tell(&events, Kind::Line(line)));
-    if builds.turns.available_permits() == 0 {
+    if builds.turns.would_wait(&order.tenant) {
         progress.say("waiting for other builds on this worker");
     }
-    let _turn = builds.turns.acquire().await?;
+    let _turn = builds.turns.take(&order.tenant).await?;
 
     let sources = Sources::gather(builds, &order, &mut leader, &progress).await?;
     let (sources, plan) = sources.plan(order.tenant.clone()).await?;

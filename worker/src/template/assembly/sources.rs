@@ -23,7 +23,7 @@ use coppice_storage::ImageRef;
 use tokio::{runtime::Handle, task::spawn_blocking};
 
 use super::{Builds, Leader, Progress};
-use crate::{host::Host, snapshot::Keys};
+use crate::{host::Host, preflight, snapshot::Keys};
 
 /// Of the files that were uploaded, and again of the layers and copies.
 const ENTRIES: u64 = 2_000_000;
@@ -37,9 +37,20 @@ pub struct Sources {
     pub templates: BTreeMap<Source, ImageRef>,
 }
 
-/// Twice the disk, since later layers replace what earlier ones hold.
-pub fn budget(order: &Order) -> Budget {
-    Budget::new(2 * order.size.unwrap_or_default().disk_bytes(), ENTRIES)
+/// Twice the disk, since later layers replace what earlier ones hold. But a disk's size is only a
+/// promise, and the host's running sandboxes must be left room.
+pub fn budget(host: &Host, order: &Order) -> Result<Budget> {
+    let free = preflight::free_disk_mib(&host.data_dir)? << 20;
+    Ok(Budget::new((2 * order.size.unwrap_or_default().disk_bytes()).min(free / 4), ENTRIES))
+}
+
+/// Stops the threads that unpack on a budget, if the build is dropped before they are done.
+struct Leash(Budget);
+
+impl Drop for Leash {
+    fn drop(&mut self) {
+        self.0.exhaust();
+    }
 }
 
 impl Sources {
@@ -69,6 +80,7 @@ impl Sources {
             let file = loan.files.get(name).ok_or_else(|| gone("build file", name))?;
             tars.push(Stored::new(host.store.image(ImageRef::from_bytes(file)?, keys.ring())));
         }
+        let leash = Leash(budget(host, order)?);
         let access = access(builds, blueprint.registries).await?;
         let (mut bases, mut images, mut templates) = Default::default();
         for source in recipe.sources() {
@@ -87,7 +99,7 @@ impl Sources {
                     let image = match &origin {
                         Origin::Archive(archive) => {
                             let (tar, choice) = (tars.remove(0), archive.image.as_deref());
-                            Image::from_archive(tar, choice, &host.data_dir, &budget(order)).await?
+                            Image::from_archive(tar, choice, &host.data_dir, &leash.0).await?
                         }
                         _ => Image::pull(name, &access).await?,
                     };
@@ -97,7 +109,7 @@ impl Sources {
             };
             BTreeMap::insert(&mut bases, source.clone(), base);
         }
-        let (scratch, budget) = (host.data_dir.clone(), budget(order));
+        let (scratch, budget) = (host.data_dir.clone(), leash.0.clone());
         let tars = folders.into_iter().zip(tars);
         let context = spawn_blocking(move || Context::read(tars, &scratch, &budget)).await??;
         Ok(Self { recipe, bases, context: Arc::new(context), images, templates })

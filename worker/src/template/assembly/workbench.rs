@@ -60,7 +60,7 @@ impl<'a> Workbench<'a> {
     ) -> Result<Self> {
         let size = order.size.context("the order names no size")?;
         let id = Identity { folder, hostname: "build".into(), size };
-        let (keys, budget) = (Keys::decode(&order.keys)?, sources::budget(order));
+        let (keys, budget) = (Keys::decode(&order.keys)?, sources::budget(host, order)?);
         let (vm, exports) = Default::default();
         Ok(Self { host, id, order, keys, sources, progress, budget, disks, vm, exports })
     }

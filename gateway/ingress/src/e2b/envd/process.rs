@@ -12,6 +12,7 @@ use bytes::Bytes;
 use coppice_proto::{
     Code, Error, Result,
     agent::NOTE_BYTES,
+    agent::START_COMMAND,
     api::{Exit, ExitReason, MAX_STDIN_BYTES, Map, RunCommand, Signal, TerminalSize},
 };
 use futures::{Stream, stream};
@@ -185,7 +186,7 @@ fn keepalive() -> Value {
 struct Nothing {}
 
 async fn list(Unary(visit, Nothing {}): Unary<Nothing>) -> Answer<Json<Value>> {
-    let all = visit.operations.running_commands(&visit.caller, visit.sandbox(), None).await?;
+    let all = running(&visit, None).await?;
     let view = |running: &Running| {
         let Note { tag, cwd, envs, .. } = Note::of(running);
         let (cmd, args) = running.command.argv.split_first().unzip();
@@ -299,13 +300,19 @@ async fn send_signal(Unary(visit, mut asked): Unary<SendSignal>) -> Answer<Json<
     }
 }
 
+/// Without the template's start command: clients that kill all they find do not mean that.
+async fn running(visit: &Visit, pid: Option<u32>) -> Result<Vec<Running>> {
+    let mut all = visit.operations.running_commands(&visit.caller, visit.sandbox(), pid).await?;
+    all.retain(|running| running.command.id != START_COMMAND);
+    Ok(all)
+}
+
 async fn find(visit: &Visit, selector: &Selector) -> Result<Running> {
-    let running = |pid| visit.operations.running_commands(&visit.caller, visit.sandbox(), pid);
     let (found, sought) = match selector {
-        Selector::Pid(pid) => (running(Some(*pid)).await?.pop(), format!("pid {pid}")),
+        Selector::Pid(pid) => (running(visit, Some(*pid)).await?.pop(), format!("pid {pid}")),
         Selector::Tag(tag) => {
             let is_it = |it: &Running| Note::of(it).tag.as_ref() == Some(tag);
-            (running(None).await?.into_iter().find(is_it), format!("tag {tag:.80?}"))
+            (running(visit, None).await?.into_iter().find(is_it), format!("tag {tag:.80?}"))
         }
     };
     found.ok_or_else(|| Code::NotFound.because(format!("no process with the {sought} is running")))

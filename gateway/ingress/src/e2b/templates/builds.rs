@@ -15,7 +15,10 @@ use super::{
     names::{self, E2B_DEFAULT_TAG, Order, check_word},
 };
 use crate::{
-    e2b::unserved::{refuse_if, unserved},
+    e2b::{
+        snapshots,
+        unserved::{refuse_if, unserved},
+    },
     native::{Answer, Note, Noted, Path, Sent, Shared},
     operations::invalid,
 };
@@ -95,6 +98,7 @@ pub async fn start(
     Sent(caller, asked): Sent<Start>,
 ) -> Answer<(StatusCode, Noted)> {
     let (order, build) = (Order::parse(&id)?, names::build_id(&build)?);
+    snapshots::check_unused(&operations, &caller.aside(), &order.name).await?;
     let mut size = Size { memory_mib: MEMORY_MIB, ..Size::DEFAULT };
     let base = match asked.template()? {
         None => Base::Image(asked.from_image.clone().unwrap_or_default()),
@@ -141,6 +145,8 @@ impl Start {
             if let Some(login) = self.from_image_registry {
                 wanted = wanted.registry(registry_of(image), login.translate()?);
             }
+        } else if self.from_image_registry.is_some() {
+            return Err(invalid("`fromImageRegistry` is given, but this build pulls no image"));
         }
         Ok(wanted)
     }

@@ -21,8 +21,6 @@ use crate::{
 pub const UPLOADS: &str = "/template-files";
 /// For an upload to begin. No key's revocation can cut it short.
 const URL_LIFE: Duration = Duration::from_secs(15 * 60);
-/// A file that expires sooner might be gone before the client has sent the others.
-const MARGIN: Duration = Duration::from_secs(3600);
 
 /// The build file for a hash. The client makes that up, so it says nothing of the content.
 pub fn build_file(hash: &str) -> Result<String> {
@@ -36,7 +34,7 @@ pub async fn offer(
     head: Parts,
 ) -> Answer<(StatusCode, Json<Value>)> {
     let present = match operations.build_file(&caller, build_file(&hash)?).await {
-        Ok(file) => SystemTime::from(file.expires_at) > SystemTime::now() + MARGIN,
+        Ok(file) => file.will_last(),
         Err(error) if error.code == Code::NotFound => false,
         Err(error) => return Err(error.into()),
     };

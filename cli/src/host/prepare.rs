@@ -1,0 +1,19 @@
+//! `coppice prepare`.
+
+use anyhow::Result;
+use coppice_proto::cluster::BASE_TEMPLATE;
+
+use super::CacheDir;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Built-in templates
+    #[arg(default_value = BASE_TEMPLATE)]
+    templates: Vec<String>,
+    #[command(flatten)]
+    cache: CacheDir,
+}
+
+pub async fn run(Args { templates, cache }: Args) -> Result<()> {
+    coppice_worker::fill_cache(cache.absolute()?, &templates).await
+}
