@@ -161,7 +161,7 @@ mod tests {
     fn a_long_line_is_broken_between_letters() {
         let text = format!("a{}", "é".repeat(LINE_BYTES));
         let (lines, _) = lines_of([text.clone().into()]);
-        assert_eq!(lines.len(), 3);
+        assert!(lines.iter().map(|line| line.text.len()).eq([LINE_BYTES + 1, LINE_BYTES]));
         assert_eq!(lines.into_iter().map(|line| line.text).collect::<String>(), text);
     }
 
