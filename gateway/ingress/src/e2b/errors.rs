@@ -38,8 +38,7 @@ pub async fn of_sandbox(mut response: Response) -> Response {
 /// For a call of the Connect protocol that is refused before any stream begins.
 pub async fn of_call(mut response: Response) -> Response {
     let Some(error) = response.extensions_mut().remove::<Error>() else { return response };
-    let (status, error) = in_e2bs_words(response.status(), error);
-    *response.status_mut() = status;
+    *response.status_mut() = in_e2bs_words(response.status(), error.clone()).0;
     explain(response, error, |error| Json(for_connect(error)))
 }
 

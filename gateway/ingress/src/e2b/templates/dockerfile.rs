@@ -185,7 +185,9 @@ fn user(name: &str) -> Result<String> {
     Ok(format!("USER {}", literal(name)?))
 }
 
+/// The log shows how it starts, and so its comment.
 fn script(text: &str, argument: &str) -> String {
+    let text = text.trim_start_matches("#!/bin/sh\n");
     format!("RUN {}", json!(["/bin/sh", "-c", text, "sh", argument]))
 }
 

@@ -58,9 +58,10 @@ async fn a_build_goes_on_from_its_last_step_and_any_worker_starts_the_result(t: 
     api.uncordon(&workers[1].name, &ChangeWorker::default()).await?;
     api.cordon(&workers[0].name, &ChangeWorker::default()).await?;
     let cached = async || {
-        let mut du = tokio::process::Command::new("du");
-        let output =
-            du.arg("-sB1").arg(workers[1].data_dir().join("worker/chunks")).output().await?;
+        let folder = workers[1].data_dir().join("worker/chunks");
+        // A worker that has had no VM has yet to make it.
+        std::fs::create_dir_all(&folder)?;
+        let output = tokio::process::Command::new("du").arg("-sB1").arg(folder).output().await?;
         let size = String::from_utf8(output.stdout)?;
         anyhow::Ok(size.split('\t').next().unwrap_or_default().parse::<usize>()?)
     };
