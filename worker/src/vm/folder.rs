@@ -100,12 +100,13 @@ impl Folder {
             devices: self.path.join("devices"),
             changes: self.path.join("changes"),
             console: self.path.join("console"),
+            lag: self.path.join("lag"),
         }
     }
 
     /// Makes the folder, with the files that a VMM running as `uid` writes.
     pub fn create(&self, uid: u32, memory_bytes: u64) -> Result<()> {
-        let Files { devices, changes, console } = self.files();
+        let Files { devices, changes, console, .. } = self.files();
         fs::create_dir_all(self.jail()).context("making the VM's folder")?;
         File::create(&devices)?;
         File::create(&changes)?.set_len(memory_bytes)?;

@@ -112,13 +112,15 @@ pub enum Pages {
     All,
 }
 
-/// The files that a VMM writes.
+/// The files that a VMM and its monitor write.
 #[derive(Clone, Debug)]
 pub struct Files {
     pub devices: PathBuf,
     /// Sparse and as long as the guest's memory. A page of zeros is data; a hole is no change.
     pub changes: PathBuf,
     pub console: PathBuf,
+    /// The monitor's own, and never in the jail.
+    pub lag: PathBuf,
 }
 
 #[derive(Clone, Debug)]

@@ -47,17 +47,20 @@ pub struct Case {
     pub lane: Lane,
     brief: bool,
     full: bool,
-    qemu_only: bool,
+    /// The one VMM that it runs on.
+    only_on: Option<&'static str>,
 }
 
 impl Case {
     pub fn new(module: &str, test: &str, body: Body) -> Self {
         let topic = module.rsplit("::").next().unwrap_or(module);
         let name = format!("{topic}::{test}");
-        // The lab VM has no HAProxy, and one processor would not carry a fleet.
-        let qemu_only = matches!(body, Body::Fleet(_));
-        let lane = if qemu_only { Lane::Fleet } else { Lane::Shared };
-        Self { name, body, lane, brief: false, full: false, qemu_only }
+        let (lane, only_on) = match body {
+            Body::Site(_) => (Lane::Shared, None),
+            // The lab VM has no HAProxy, and one processor would not carry a fleet.
+            Body::Fleet(_) => (Lane::Fleet, Some("qemu")),
+        };
+        Self { name, body, lane, brief: false, full: false, only_on }
     }
 
     /// Has the shared `coppice dev` to itself, to measure it or to look at its whole store.
@@ -75,14 +78,19 @@ impl Case {
         Self { lane: Lane::Isolated, ..self }
     }
 
-    /// Is part of the short pass too.
+    /// Is part of the short pass too. Another lane would add minutes to it, for a `coppice dev`.
     pub fn brief(self) -> Self {
         Self { brief: true, ..self }
     }
 
     /// Needs a program that the lab VM lacks, and depends on no VMM.
     pub fn qemu_only(self) -> Self {
-        Self { qemu_only: true, ..self }
+        Self { only_on: Some("qemu"), ..self }
+    }
+
+    /// Is about a habit of Firecracker's.
+    pub fn firecracker_only(self) -> Self {
+        Self { only_on: Some("firecracker"), ..self }
     }
 
     /// Is too slow for any pass but the full one.
@@ -94,7 +102,7 @@ impl Case {
 /// The tests of this pass. Those of some lanes take turns, so they are spread evenly among the rest.
 pub fn schedule(mut cases: Vec<Case>, settings: &Settings) -> Vec<Case> {
     cases.retain(|case| if settings.brief { case.brief } else { settings.full || !case.full });
-    cases.retain(|case| !case.qemu_only || settings.vmm == "qemu");
+    cases.retain(|case| case.only_on.is_none_or(|vmm| settings.vmm == vmm));
     cases.sort_by_key(|case| case.lane);
     let mut from = |lane| cases.split_off(cases.partition_point(|case| case.lane < lane));
     for lane in [Lane::Fleet, Lane::Isolated, Lane::Breakable].map(&mut from).into_iter().rev() {

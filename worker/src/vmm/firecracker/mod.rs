@@ -1,6 +1,7 @@
 //! Firecracker, unpatched and under its jailer.
 
 mod api;
+mod lag;
 mod monitor;
 
 use std::{path::PathBuf, process::Stdio};
@@ -65,8 +66,8 @@ impl Driver for Firecracker {
         jail.spawn(root, binds, |_| Ok(command)).await
     }
 
-    fn monitor(&self, process: Process, _: Files) -> Box<dyn Monitor> {
-        Box::new(monitor::FirecrackerMonitor(process))
+    fn monitor(&self, process: Process, files: Files) -> Box<dyn Monitor> {
+        Box::new(monitor::FirecrackerMonitor { process, lag: lag::Lag(files.lag) })
     }
 }
 

@@ -16,17 +16,20 @@ use http::Method;
 use serde::Serialize;
 use serde_json::json;
 
-use super::api::call;
+use super::{api::call, lag::Lag};
 use crate::{
     jail::Process,
     vmm::{DISK_BYTES_PER_S, DISK_OPS_PER_S, KERNEL_ARGS, Launch, Monitor, Pages, mac_text, name},
 };
 
-pub struct FirecrackerMonitor(pub Process);
+pub struct FirecrackerMonitor {
+    pub process: Process,
+    pub lag: Lag,
+}
 
 impl FirecrackerMonitor {
     async fn put(&self, path: &str, body: impl Serialize) -> Result<()> {
-        call(&self.0, Method::PUT, path, body).await
+        call(&self.process, Method::PUT, path, body).await
     }
 
     async fn boot(&self, size: Size) -> Result<()> {
@@ -89,23 +92,8 @@ impl FirecrackerMonitor {
         };
         self.put("/snapshot/load", load).await
     }
-}
 
-#[async_trait]
-impl Monitor for FirecrackerMonitor {
-    async fn start(&mut self, launch: &Launch) -> Result<()> {
-        if launch.boot.is_some() { self.boot(launch.size).await } else { self.restore().await }
-    }
-
-    async fn pause(&mut self) -> Result<()> {
-        call(&self.0, Method::PATCH, "/vm", VM_STATE_PAUSED).await
-    }
-
-    async fn resume(&mut self) -> Result<()> {
-        call(&self.0, Method::PATCH, "/vm", VM_STATE_RESUMED).await
-    }
-
-    async fn save(&mut self, pages: Pages) -> Result<()> {
+    async fn snapshot(&self, pages: Pages) -> Result<()> {
         let create = SnapshotCreateParams {
             snapshot_path: name::DEVICES.into(),
             // Firecracker writes into a file that has the right length, without emptying it.
@@ -117,5 +105,24 @@ impl Monitor for FirecrackerMonitor {
             version: None,
         };
         self.put("/snapshot/create", create).await
+    }
+}
+
+#[async_trait]
+impl Monitor for FirecrackerMonitor {
+    async fn start(&mut self, launch: &Launch) -> Result<()> {
+        if launch.boot.is_some() { self.boot(launch.size).await } else { self.restore().await }
+    }
+
+    async fn pause(&mut self) -> Result<()> {
+        self.lag.tell(call(&self.process, Method::PATCH, "/vm", VM_STATE_PAUSED)).await
+    }
+
+    async fn resume(&mut self) -> Result<()> {
+        self.lag.tell(call(&self.process, Method::PATCH, "/vm", VM_STATE_RESUMED)).await
+    }
+
+    async fn save(&mut self, pages: Pages) -> Result<()> {
+        self.lag.save(|| self.snapshot(Pages::Changed), self.snapshot(pages)).await
     }
 }

@@ -23,6 +23,7 @@ mod ports;
 mod restarts;
 mod sandboxes;
 mod snapshots;
+mod stalled_vcpus;
 mod store_faults;
 mod suspend;
 mod templates;
@@ -48,6 +49,7 @@ pub fn all() -> Vec<Case> {
         lifetime::cases(),
         collection::cases(),
         store_faults::cases(),
+        stalled_vcpus::cases(),
         restarts::cases(),
         cli::cases(),
         network::cases(),

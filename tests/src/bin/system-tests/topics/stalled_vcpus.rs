@@ -1,0 +1,75 @@
+//! A vCPU can wait for a page for longer than Firecracker waits for the vCPU.
+
+use std::{fs, ptr};
+
+use anyhow::{Context, Result};
+use coppice_tests::host::{self, Process};
+use nix::{
+    errno::Errno,
+    libc::{self, c_uint, c_void, pid_t},
+    sys::wait::{WaitPidFlag, waitpid},
+    unistd::Pid,
+};
+
+use crate::{
+    evidence::{Adder, Marks},
+    site::Site,
+};
+
+cases! {
+    snapshots_are_whole_after_a_pause_that_firecracker_gave_up_on.firecracker_only().full(),
+}
+
+async fn snapshots_are_whole_after_a_pause_that_firecracker_gave_up_on(t: &Site) -> Result<()> {
+    let guest = t.create(&t.small().vcpus(2)).await?;
+    let (adder, mut marks) = (Adder::start(&guest, 0).await?, Marks::default());
+    let held = Held::thread(guest.vm()?.vmm()?, "fc_vcpu 0")?;
+    // The worker's patience ends at about the same time, so either may be first.
+    _ = t.api().pause(&guest).await;
+    drop(held);
+    guest.resume().await?;
+
+    let mut moments = Vec::new();
+    for count in 1..=3 {
+        marks.add(&guest).await?;
+        adder.add(&guest, 1).await?;
+        moments.push((guest.snapshot().await?, marks.clone(), count));
+    }
+    for (snapshot, marks, count) in &moments {
+        let copy = t.restore(snapshot).await?;
+        marks.check(&copy).await?;
+        assert_eq!(adder.total(&copy).await?, *count);
+        t.api().delete_sandbox(&copy).await?;
+    }
+    Ok(())
+}
+
+/// One stopped thread. An outage stalls a vCPU only if KVM cannot put the fault off, which is
+/// nothing that a test can arrange.
+struct Held(pid_t);
+
+impl Held {
+    fn thread(process: Process, name: &str) -> Result<Self> {
+        let mut tasks = host::entries(&process.path("task")).into_iter();
+        let task = tasks
+            .find(|task| fs::read_to_string(task.join("comm")).is_ok_and(|it| it.trim() == name))
+            .with_context(|| format!("the VMM has no thread {name:?}"))?;
+        let held = Self(task.file_name().unwrap_or_default().to_string_lossy().parse()?);
+        held.trace(libc::PTRACE_SEIZE)?;
+        held.trace(libc::PTRACE_INTERRUPT)?;
+        waitpid(Pid::from_raw(held.0), Some(WaitPidFlag::__WALL))?;
+        Ok(held)
+    }
+
+    fn trace(&self, request: c_uint) -> nix::Result<()> {
+        let none = ptr::null_mut::<c_void>();
+        // SAFETY: none of the requests made here reads or writes memory.
+        Errno::result(unsafe { libc::ptrace(request, self.0, none, none) }).map(drop)
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        _ = self.trace(libc::PTRACE_DETACH);
+    }
+}
