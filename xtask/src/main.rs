@@ -92,7 +92,7 @@ impl Chore {
         process::catch_interrupts()?;
         match self {
             Self::Demo { binaries } => demo::run(&binaries),
-            Self::Fleet { binaries, dir } => system::fleet(&binaries.for_tests()?, &dir),
+            Self::Fleet { binaries, dir } => system::fleet(&binaries.with(&["fleet"])?, &dir),
             Self::Test { depth } => checks::all(depth),
             Self::Lint => checks::lint(),
             Self::System { binaries, depth, filter } => {

@@ -47,9 +47,17 @@ pub struct Binaries {
 }
 
 impl Binaries {
-    /// The product and what drives it in tests and benchmarks.
     pub fn for_tests(&self) -> Result<Bin> {
-        self.build(&["-p", "coppice", "-p", "coppice-tests", "-p", "coppice-simulation"])
+        self.with(&["system-tests", "simulate"])
+    }
+
+    /// The product and some of the programs that drive it. The packages are always the same, so
+    /// that their dependencies have the same features and are built once.
+    pub fn with(&self, programs: &[&str]) -> Result<Bin> {
+        let mut selection =
+            vec!["-p", "coppice", "-p", "coppice-tests", "-p", "coppice-simulation"];
+        selection.extend(["coppice"].iter().chain(programs).flat_map(|name| ["--bin", name]));
+        self.build(&selection)
     }
 
     pub fn product(&self) -> Result<Bin> {

@@ -19,7 +19,7 @@ cases! {
     commands_work_with_the_network_down_or_filtered,
     killing_every_process_spares_the_agent,
     a_panic_fails_the_sandbox_and_keeps_what_was_flushed.brief(),
-    a_power_off_fails_the_sandbox.brief(),
+    a_power_off_fails_the_sandbox,
     a_killed_vmm_fails_the_sandbox_and_keeps_only_its_disk,
     a_stopped_vmm_can_be_deleted,
     a_silent_agent_fails_the_request_and_the_record_says_so,

@@ -28,7 +28,7 @@ cases! {
     a_malformed_policy_is_refused_with_the_right_form.isolated(),
     a_change_ends_the_connections_that_it_no_longer_allows.isolated(),
     a_policy_is_kept_by_suspend_rollback_and_branch_but_not_by_a_snapshot.isolated(),
-    a_restore_resets_outside_connections_and_keeps_looked_up_addresses.isolated().brief(),
+    a_restore_resets_outside_connections_and_keeps_looked_up_addresses.isolated(),
     the_egress_root_is_trusted_after_a_boot_and_an_update_of_the_bundle.isolated(),
     connections_outlive_the_worker_and_nothing_leaves_without_a_gateway.isolated(),
     the_gateway_has_no_privilege_and_no_credential_of_the_bucket.isolated(),

@@ -16,7 +16,7 @@ use crate::{
 };
 
 cases! {
-    the_snapshot_after_a_failed_upload_holds_its_changes_too.breakable().brief(),
+    the_snapshot_after_a_failed_upload_holds_its_changes_too.breakable(),
     a_failed_suspend_leaves_the_sandbox_running.breakable(),
     a_guest_runs_while_its_snapshot_uploads.breakable(),
     a_cold_read_waits_out_a_stalled_store.breakable(),
