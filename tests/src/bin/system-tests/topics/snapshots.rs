@@ -5,7 +5,7 @@ use coppice_client::{
     Code,
     api::{CreateSnapshot, SandboxState, SnapshotFilter},
 };
-use coppice_tests::until;
+use coppice_tests::{Guest, until};
 
 use crate::{
     evidence::{Adder, FORGET_FILES, MIB, MOUNT_RAM, Marks, assert_same, noise, refused},
@@ -24,15 +24,20 @@ cases! {
 
 async fn each_snapshot_holds_its_own_moment_while_the_source_runs_on(t: &Site) -> Result<()> {
     let guest = t.sandbox().await?;
-    let (adder, mut marks) = (Adder::start(&guest, 0).await?, Marks::default());
+    check_three_moments(t, &guest, &Adder::start(&guest, 0).await?).await
+}
+
+/// Snapshots `guest` three times as it works, and restores each. `adder` must stand at 0.
+pub(super) async fn check_three_moments(t: &Site, guest: &Guest, adder: &Adder) -> Result<()> {
+    let mut marks = Marks::default();
     let mut moments = Vec::new();
     for count in 1..=3 {
-        marks.add(&guest).await?;
-        adder.add(&guest, 1).await?;
+        marks.add(guest).await?;
+        adder.add(guest, 1).await?;
         moments.push((guest.snapshot().await?, marks.clone(), count));
     }
     assert_eq!(moments[2].0.parent.as_ref(), Some(&moments[1].0.id));
-    assert_eq!(adder.total(&guest).await?, 3);
+    assert_eq!(adder.total(guest).await?, 3);
 
     for (snapshot, marks, count) in &moments {
         assert!(snapshot.disk_synced && snapshot.sandbox == guest.id(), "{snapshot:?}");

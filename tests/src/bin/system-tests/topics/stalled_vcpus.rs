@@ -11,10 +11,8 @@ use nix::{
     unistd::Pid,
 };
 
-use crate::{
-    evidence::{Adder, Marks},
-    site::Site,
-};
+use super::snapshots::check_three_moments;
+use crate::{evidence::Adder, site::Site};
 
 cases! {
     snapshots_are_whole_after_a_pause_that_firecracker_gave_up_on.firecracker_only().full(),
@@ -22,26 +20,13 @@ cases! {
 
 async fn snapshots_are_whole_after_a_pause_that_firecracker_gave_up_on(t: &Site) -> Result<()> {
     let guest = t.create(&t.small().vcpus(2)).await?;
-    let (adder, mut marks) = (Adder::start(&guest, 0).await?, Marks::default());
+    let adder = Adder::start(&guest, 0).await?;
     let held = Held::thread(guest.vm()?.vmm()?, "fc_vcpu 0")?;
     // The worker's patience ends at about the same time, so either may be first.
     _ = t.api().pause(&guest).await;
     drop(held);
     guest.resume().await?;
-
-    let mut moments = Vec::new();
-    for count in 1..=3 {
-        marks.add(&guest).await?;
-        adder.add(&guest, 1).await?;
-        moments.push((guest.snapshot().await?, marks.clone(), count));
-    }
-    for (snapshot, marks, count) in &moments {
-        let copy = t.restore(snapshot).await?;
-        marks.check(&copy).await?;
-        assert_eq!(adder.total(&copy).await?, *count);
-        t.api().delete_sandbox(&copy).await?;
-    }
-    Ok(())
+    check_three_moments(t, &guest, &adder).await
 }
 
 /// One stopped thread. An outage stalls a vCPU only if KVM cannot put the fault off, which is
