@@ -1,0 +1,1 @@
+//! What a node tells its operators: logs, traces and metrics.
