@@ -1,6 +1,7 @@
 //! The upkeep of the store.
 
-use coppice_proto::api::{Collection, Verification};
+use coppice_proto::api::{Backup, ClassUse, Collection, Page, Verification};
+use reqwest::Method;
 
 use crate::{Client, Result};
 
@@ -13,5 +14,30 @@ impl Client {
     /// Runs a round of compaction and collection now. Needs an admin key.
     pub async fn collect(&self) -> Result<Collection> {
         self.post(&["cluster", "collect"])?.answer().await
+    }
+
+    /// Lets collection run again after a restore. Needs an admin key.
+    pub async fn release_collection(&self) -> Result<()> {
+        self.post(&["cluster", "collect", "release"])?.done().await
+    }
+
+    /// Backs the schedulers up to the store now. Needs an admin key.
+    pub async fn take_backup(&self) -> Result<Backup> {
+        self.post(&["cluster", "backups"])?.answer().await
+    }
+
+    /// The oldest first. Needs an admin key.
+    pub async fn backups(&self) -> Result<Vec<Backup>> {
+        Ok(self.get(&["cluster", "backups"])?.answer::<Page<_>>().await?.items)
+    }
+
+    /// Needs an admin key.
+    pub async fn delete_backup(&self, id: &str) -> Result<()> {
+        self.request(Method::DELETE, &["cluster", "backups", id])?.done().await
+    }
+
+    /// The classes of memory that snapshots and sandboxes have. Needs an admin key.
+    pub async fn classes(&self) -> Result<Vec<ClassUse>> {
+        Ok(self.get(&["cluster", "classes"])?.answer::<Page<_>>().await?.items)
     }
 }

@@ -105,6 +105,12 @@ impl From<Reason> for Error {
     }
 }
 
+impl Hello {
+    pub fn restores(&self, class: &Class) -> bool {
+        self.class.iter().chain(&self.older_classes).any(|own| own == class)
+    }
+}
+
 impl fmt::Display for Class {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { arch, vmm, format, cpu, kernel } = self;

@@ -1,6 +1,6 @@
 //! What a scheduler is started with, and why it may not start.
 
-use std::{collections::BTreeMap, io, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, io, num::NonZero, path::PathBuf, sync::Arc, time::Duration};
 
 use coppice_mesh::{Callee, Dialer, check_name};
 use coppice_proto::{Code, Error};
@@ -38,6 +38,10 @@ pub struct Config {
     pub collect_grace: Duration,
     /// The time between rounds of compaction and collection.
     pub collect_every: Duration,
+    /// The time between backups, if there are to be any that nobody asks for.
+    pub backup_every: Option<Duration>,
+    /// How many backups stay in the store, with all that they need.
+    pub backups_kept: NonZero<usize>,
     /// How long a worker may stay away before its sandboxes show as unreachable.
     pub unreachable_after: Duration,
     /// How long a worker's egress intermediate lasts. It is renewed after a quarter of that.
@@ -63,6 +67,8 @@ impl Config {
             disk: None,
             collect_grace: Duration::from_secs(600),
             collect_every: Duration::from_secs(600),
+            backup_every: None,
+            backups_kept: const { NonZero::new(24).unwrap() },
             unreachable_after: Duration::from_secs(10),
             intermediate_life: Duration::from_hours(48),
             receipt_bytes: 256 << 20,

@@ -9,6 +9,7 @@
 //! `docs/scheduler.md` describes what it does and what it stores, and `docs/replication.md` how
 //! several schedulers act as one. The `office` runs a leader whenever this one is elected.
 
+pub mod backup;
 mod config;
 mod feed;
 mod leader;

@@ -21,14 +21,14 @@ use crate::{
     slot::Slots,
     template::{self, Cache},
     vm::Folder,
-    vmm::Driver,
+    vmm::Releases,
 };
 
 pub struct Host {
     pub data_dir: PathBuf,
     /// Holds a folder for each VM.
     pub vms: PathBuf,
-    pub driver: Arc<dyn Driver>,
+    pub vmm: Releases,
     pub cgroups: Hierarchy,
     pub slots: Slots,
     pub pool: Pool,

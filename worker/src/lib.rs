@@ -60,6 +60,7 @@ use self::{
     template::{Builds, Cache},
     traffic::Logs,
     vm::Folder,
+    vmm::Releases,
 };
 pub use self::{
     capacity::Overcommit, fence::serve as serve_fence, keeper::DaemonCommand, slot::Slot,
@@ -78,6 +79,8 @@ pub struct Config {
     /// Keeps the guest kernel and the `base` disk once they are made.
     pub cache_dir: PathBuf,
     pub vmm: Vmm,
+    /// Folders with a release of it each, the current one first. With none, it is on the `PATH`.
+    pub vmm_dirs: Vec<PathBuf>,
     pub store: Store,
     pub pager: DaemonCommand,
     pub egress: DaemonCommand,
@@ -107,7 +110,7 @@ impl Worker {
         let made = DirBuilder::new().recursive(true).mode(0o700).create(&vms);
         made.with_context(|| format!("making {}", vms.display()))?;
         let host = Arc::new(Host {
-            driver: config.vmm.driver()?,
+            vmm: Releases::find(config.vmm, &config.vmm_dirs)?,
             cgroups: Hierarchy::find()?,
             slots: Slots::start(),
             pool: Pool::default(),
@@ -135,7 +138,8 @@ impl Worker {
         let hello = Hello {
             name,
             endpoint,
-            class: Some(host.driver.class()),
+            class: Some(host.vmm.current.class()),
+            older_classes: host.vmm.older_classes(),
             guest_version: host.cache.guest_version(),
             labels: config.labels.into_iter().collect(),
             folder_id: data_dir::id(&host.data_dir)?,

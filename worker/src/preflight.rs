@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use coppice_proto::cluster::Class;
 use nix::sys::statvfs::statvfs;
 
-use crate::{Vmm, jail::Hierarchy};
+use crate::{Vmm, jail::Hierarchy, vmm::Releases};
 
 /// Room for building the `base` template, storing it and starting a sandbox.
 const MIN_FREE_MIB: u64 = 2048;
@@ -47,8 +47,8 @@ impl Check {
 }
 
 /// Examines this host as a worker that runs `vmm` and keeps its files in `data_dir`.
-pub fn check(vmm: Vmm, data_dir: &Path) -> Vec<Check> {
-    let found = vmm.driver().map(|driver| driver.class().to_string());
+pub fn check(vmm: Vmm, vmm_dirs: &[PathBuf], data_dir: &Path) -> Vec<Check> {
+    let found = Releases::find(vmm, vmm_dirs).map(|found| found.current.class().to_string());
     let mut checks = vec![Check::new("root", root(), "run it with sudo")];
     match vmm {
         Vmm::Firecracker => checks.extend([
@@ -56,7 +56,7 @@ pub fn check(vmm: Vmm, data_dir: &Path) -> Vec<Check> {
             Check::new(
                 "firecracker",
                 found,
-                "put `firecracker` and `jailer` on the PATH, from a release at \
+                "put `firecracker` and `jailer` on the PATH or in --vmm-dirs, from a release at \
                  https://github.com/firecracker-microvm/firecracker/releases",
             ),
         ]),
@@ -74,8 +74,8 @@ pub fn check(vmm: Vmm, data_dir: &Path) -> Vec<Check> {
 }
 
 /// Fails unless a worker can start here.
-pub fn ensure_ready(vmm: Vmm, data_dir: &Path) -> Result<()> {
-    require(check(vmm, data_dir).into_iter().filter(|check| !check.only_for_builds))
+pub fn ensure_ready(vmm: Vmm, vmm_dirs: &[PathBuf], data_dir: &Path) -> Result<()> {
+    require(check(vmm, vmm_dirs, data_dir).into_iter().filter(|check| !check.only_for_builds))
 }
 
 /// Fails with all that is wrong among `checks`, and what to do about it.
@@ -162,6 +162,12 @@ pub(crate) fn program(name: &str) -> Result<PathBuf> {
         Some(found) => Ok(found.canonicalize()?),
         None => bail!("`{name}` is not installed"),
     }
+}
+
+/// As [`program`], unless a folder is given.
+pub(crate) fn program_in(dir: Option<&Path>, name: &str) -> Result<PathBuf> {
+    let Some(path) = dir.map(|dir| dir.join(name)) else { return program(name) };
+    path.canonicalize().with_context(|| format!("there is no {}", path.display()))
 }
 
 pub(crate) fn first_line(program: &Path, flag: &str) -> Result<String> {

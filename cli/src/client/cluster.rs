@@ -3,11 +3,12 @@
 use anyhow::{Result, ensure};
 use clap::Subcommand;
 use coppice_client::Client;
+use coppice_proto::api::Backup;
 
 use super::{fleet, status};
 use crate::{
     output::{self, Format},
-    progress,
+    progress, units,
 };
 
 #[derive(Subcommand)]
@@ -22,7 +23,25 @@ pub enum Cluster {
     /// Read every snapshot back from the store, and fail if one is damaged
     Verify(Format),
     /// Compact snapshots and delete what nothing uses, now
-    Collect(Format),
+    Collect {
+        /// First end the hold that a restore put on it
+        #[arg(long)]
+        release: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Back the schedulers up to the store now, and print the backup's id
+    Backup {
+        /// Delete this backup instead
+        #[arg(long, value_name = "ID")]
+        delete: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List the backups in the store
+    Backups(Format),
+    /// List the classes of memory in use, and the workers that can restore each
+    Classes(Format),
 }
 
 impl Cluster {
@@ -32,11 +51,45 @@ impl Cluster {
             Self::Worker(command) => command.run(client).await,
             Self::Member(command) => command.run(client).await,
             Self::Verify(format) => verify(client, format).await,
-            Self::Collect(format) => {
+            Self::Collect { release, format } => {
+                if release {
+                    client.release_collection().await?;
+                }
                 format.record(&progress::during("collecting", client.collect()).await?)
+            }
+            Self::Backup { delete: Some(id), .. } => Ok(client.delete_backup(&id).await?),
+            Self::Backup { delete: None, format } => {
+                show_backup(&progress::during("backing up", client.take_backup()).await?, format)
+            }
+            Self::Backups(format) => show_backups(&client.backups().await?, format),
+            Self::Classes(format) => {
+                let header = ["CLASS", "SNAPSHOTS", "SANDBOXES", "WORKERS"];
+                format.table(&client.classes().await?, header, |it| {
+                    let workers = (!it.workers.is_empty()).then(|| it.workers.join(","));
+                    let [snapshots, sandboxes] =
+                        [it.snapshots, it.sandboxes].map(|it| it.to_string());
+                    [it.class.clone(), snapshots, sandboxes, output::or_dash(workers)]
+                })
             }
         }
     }
+}
+
+pub fn show_backup(backup: &Backup, format: Format) -> Result<()> {
+    if format.json { output::json(backup) } else { output::line(&backup.id) }
+}
+
+pub fn show_backups(backups: &[Backup], format: Format) -> Result<()> {
+    format.table(backups, ["ID", "CREATED", "SIZE", "SANDBOXES", "SNAPSHOTS"], |it| {
+        let [sandboxes, snapshots] = [it.sandboxes, it.snapshots].map(|it| it.to_string());
+        [
+            it.id.clone(),
+            it.created_at.to_string(),
+            units::show_bytes(it.bytes),
+            sandboxes,
+            snapshots,
+        ]
+    })
 }
 
 async fn verify(client: &Client, format: Format) -> Result<()> {

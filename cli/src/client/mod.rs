@@ -2,7 +2,7 @@
 
 mod attach;
 mod build;
-mod cluster;
+pub mod cluster;
 mod copy;
 mod create;
 mod events;

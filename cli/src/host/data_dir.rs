@@ -19,6 +19,7 @@ use url::Url;
 
 use super::config_file::read_text;
 
+pub const SCHEDULER_DIR: &str = "scheduler";
 const ENV_FILE: &str = "env";
 const STORE_FILE: &str = "store.url";
 
@@ -40,7 +41,7 @@ impl DataDir {
     }
 
     pub fn scheduler(&self) -> PathBuf {
-        self.path.join("scheduler")
+        self.path.join(SCHEDULER_DIR)
     }
 
     pub fn worker(&self) -> PathBuf {

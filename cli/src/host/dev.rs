@@ -14,7 +14,6 @@ use coppice_ingress::PortDomain;
 use coppice_mesh::{Dialer, Schedulers};
 use coppice_scheduler::Scheduler;
 use coppice_storage::{Store, StoreConfig};
-use coppice_worker::preflight;
 use tokio::{
     net::{TcpListener, UnixListener},
     task::JoinSet,
@@ -56,7 +55,7 @@ pub async fn run(args: Args) -> Result<()> {
     let Args { host, listen, port_domain, hosting, .. } = args;
     ensure!(listen.ip().is_loopback(), "`coppice dev` has no TLS, so it listens on loopback only");
     let vmm = host.vmm();
-    preflight::ensure_ready(vmm, &host.data_dir.join("worker"))?;
+    hosting.ensure_ready(vmm, &host.data_dir)?;
     let dir = DataDir::open(&host.data_dir)?;
     let listener = TcpListener::bind(listen).await;
     let listener = listener.with_context(|| format!("listening on {listen}; try --listen"))?;

@@ -1,5 +1,6 @@
 //! The commands that run Coppice itself on this machine.
 
+mod backups;
 pub mod config_file;
 mod data_dir;
 mod dev;
@@ -96,6 +97,14 @@ impl HostArgs {
     fn vmm(&self) -> Vmm {
         self.vmm.unwrap_or_else(Vmm::best)
     }
+}
+
+#[derive(clap::Args)]
+struct VmmDirs {
+    /// Folders that each hold a release of the VMM. New sandboxes use the first, and the others
+    /// restore the snapshots that they took [default: the one on the PATH]
+    #[arg(long, value_name = "DIR", env = "COPPICE_VMM_DIRS", value_delimiter = ',')]
+    vmm_dirs: Vec<PathBuf>,
 }
 
 #[derive(clap::Args)]

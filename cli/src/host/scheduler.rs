@@ -21,8 +21,9 @@ use tokio_util::sync::CancellationToken;
 use tracing::info;
 
 use super::{
+    backups,
     config_file::ConfigFile,
-    data_dir::{DataDir, read_cluster_key},
+    data_dir::{DataDir, SCHEDULER_DIR, read_cluster_key},
     signals::Signals,
     values,
 };
@@ -79,6 +80,8 @@ pub struct Args {
     #[arg(value_parser = value_parser!(u64).range(6..=315_360_000))]
     #[arg(default_value_t = Authority::LIFE.as_secs())]
     certificate_life_s: u64,
+    #[command(flatten)]
+    backups: backups::Schedule,
     #[command(subcommand)]
     errand: Option<Errand>,
 }
@@ -101,6 +104,8 @@ enum Errand {
         #[arg(long, default_value = "default")]
         tenant: String,
     },
+    #[command(flatten)]
+    Backups(backups::Errand),
 }
 
 fn founder(text: &str) -> Result<(String, String)> {
@@ -114,6 +119,10 @@ pub async fn run(args: Args) -> Result<()> {
     let authority = Authority::new(key.secret(), Duration::from_secs(args.certificate_life_s))?;
     let secret = match &args.errand {
         None => return args.serve(key, &authority).await,
+        Some(Errand::Backups(errand)) => {
+            let _lock = errand.uses_the_folder().then(|| args.open_folder()).transpose()?;
+            return errand.run(&args.config(key)?).await;
+        }
         Some(Errand::Token { role, node, ttl }) => authority.token(*role, node, **ttl)?.expose(),
         Some(Errand::AdminKey { tenant }) => args.admin_key(&authority, tenant).await?,
     };
@@ -123,9 +132,9 @@ pub async fn run(args: Args) -> Result<()> {
 impl Args {
     async fn serve(&self, key: ClusterKey, authority: &Authority) -> Result<()> {
         let file = &self.file;
-        let dir = DataDir::open(&self.data_dir).with_context(|| file.setting("data_dir"))?;
+        let _lock = self.open_folder()?;
         let identity = authority.identity(Role::Scheduler, &self.name)?;
-        let config = Config { dialer: Dialer::secure(&identity), ..self.config(&dir, key)? };
+        let config = Config { dialer: Dialer::secure(&identity), ..self.config(key)? };
         let others = self.founders.iter().filter(|(name, _)| *name != self.name);
         let others: Vec<_> = others.map(|(_, address)| address.clone()).collect();
         identity.check_cluster(&others).await.with_context(|| file.setting("cluster_key_file"))?;
@@ -150,10 +159,14 @@ impl Args {
         outcome
     }
 
-    fn config(&self, dir: &DataDir, key: ClusterKey) -> Result<Config> {
+    fn open_folder(&self) -> Result<DataDir> {
+        DataDir::open(&self.data_dir).with_context(|| self.file.setting("data_dir"))
+    }
+
+    fn config(&self, key: ClusterKey) -> Result<Config> {
         let store = StoreConfig::from_env(&self.store).and_then(Store::open);
         let store = store.with_context(|| self.file.setting("store"))?;
-        let usual = Config::new(dir.scheduler(), store, key);
+        let usual = self.backups.apply(Config::new(self.data_dir.join(SCHEDULER_DIR), store, key));
         let config = Config {
             name: self.name.clone(),
             founders: BTreeMap::from_iter(self.founders.clone()),

@@ -12,7 +12,7 @@ use coppice_worker::{Config, Overcommit, Vmm, Worker, preflight};
 use tracing::{info, warn};
 
 use super::{
-    CacheDir, EMULATION_NOTICE,
+    CacheDir, EMULATION_NOTICE, VmmDirs,
     config_file::ConfigFile,
     data_dir::DataDir,
     egress, fence,
@@ -57,6 +57,8 @@ pub struct Args {
 pub struct Hosting {
     #[command(flatten)]
     cache: CacheDir,
+    #[command(flatten)]
+    releases: VmmDirs,
     /// The most disk that chunks fetched from the store may take
     #[arg(long, value_name = "MIB", env = "COPPICE_CHUNK_CACHE_MIB", default_value_t = 10_240)]
     chunk_cache_mib: u32,
@@ -91,6 +93,10 @@ pub struct Post<'a> {
 }
 
 impl Hosting {
+    pub fn ensure_ready(&self, vmm: Vmm, data_dir: &Path) -> Result<()> {
+        preflight::ensure_ready(vmm, &self.releases.vmm_dirs, &data_dir.join("worker"))
+    }
+
     pub async fn start(self, vmm: Vmm, dir: &DataDir, post: Post<'_>) -> Result<Worker> {
         let Post { name, endpoint, schedulers, store, store_url, runtime_dir } = post;
         if vmm == Vmm::Qemu {
@@ -115,6 +121,7 @@ impl Hosting {
             data_dir: dir.worker(),
             cache_dir: self.cache.absolute()?,
             vmm,
+            vmm_dirs: self.releases.vmm_dirs,
             store,
             pager: pager.command()?,
             upstream_ca: self.egress.upstream_ca.clone(),
@@ -136,7 +143,7 @@ pub async fn run(args: Args) -> Result<()> {
     );
     let store = StoreConfig::from_env(&store_url).and_then(Store::open);
     let store = store.with_context(|| file.setting("store"))?;
-    preflight::ensure_ready(vmm, &data_dir.join("worker"))?;
+    hosting.ensure_ready(vmm, &data_dir)?;
     let dir = DataDir::open(&data_dir).with_context(|| file.setting("data_dir"))?;
     let Member { identity, schedulers, .. } = membership.enter(Role::Worker, &dir, &file).await?;
     let listener = values::bind(listen, &file).await?;

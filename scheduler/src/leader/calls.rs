@@ -52,12 +52,14 @@ impl Leader {
         let mut confirmed = false;
         let mut plans = 0;
         while plans < PLANS {
-            let (planned, hold) = self.replica.peek(|ledger| match plan(ledger) {
-                Ok(Plan::Propose(command)) => {
-                    let hold = Hold::take(&self.rooms, ledger, &command);
-                    (Ok(Plan::Propose(command)), hold)
-                }
-                other => (other, None),
+            let (planned, hold) = self.replica.peek(|ledger| {
+                let _planning = self.planning.lock();
+                let planned = plan(ledger);
+                let hold = match &planned {
+                    Ok(Plan::Propose(command)) => Hold::take(&self.rooms, ledger, command),
+                    _ => None,
+                };
+                (planned, hold)
             });
             // After planning, since the first call may be the very thing that made the plan fail.
             if let Some(first) = self.replica.recall(call)? {

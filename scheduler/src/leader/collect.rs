@@ -44,7 +44,13 @@ impl Leader {
 
     pub async fn collect(self: &Arc<Self>) -> Result<Collection> {
         let mut collector = self.collector.lock().await;
-        self.config.store.claim(&self.cluster_id).await.map_err(store_error)?;
+        if self.is_collection_held() {
+            return Err(Code::Conflict.because(
+                "collection has been held since a backup was restored; once you are content with \
+                 that backup, run `coppice cluster collect --release`",
+            ));
+        }
+        self.claimed_archive().await?;
         let compacted_snapshots = self.compact_all(&mut collector).await?;
         Ok(Collection { compacted_snapshots, ..self.sweep().await? })
     }
@@ -66,9 +72,10 @@ impl Leader {
         let images = roots.images.iter().map(|(_, images)| references(images));
         let images = images.collect::<Result<Vec<_>>>()?.concat();
         let marked = store.reachable(&images, &keyring).await.map_err(store_error)?;
-        let (live, dead): (Vec<_>, Vec<_>) = objects.into_iter().partition(|object| {
+        let (live, mut dead): (Vec<_>, Vec<_>) = objects.into_iter().partition(|object| {
             marked.contains(&object.name) || roots.uploads.contains(object.name.upload_id())
         });
+        let spared = self.archive().spare(&mut dead).await?;
 
         let condemned = self.replica.peek(|ledger| ledger.condemned.detach());
         let mut sentences: BTreeMap<_, _> = condemned.map(|it| (it.object, it.since_ms)).collect();
@@ -97,6 +104,8 @@ impl Leader {
             deleted_bytes: bytes(&ripe),
             live_objects: live.len() as u64,
             live_bytes: bytes(&live),
+            backup_objects: spared.len() as u64,
+            backup_bytes: bytes(&spared),
         })
     }
 

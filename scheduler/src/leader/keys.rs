@@ -4,7 +4,7 @@ use bytes::Bytes;
 use coppice_proto::{Code, Result, cluster::Key};
 use coppice_storage::{DataKey, Keyring};
 
-use super::Leader;
+use super::{Leader, store_error};
 use crate::ledger::Ledger;
 
 impl Leader {
@@ -43,7 +43,7 @@ impl Leader {
     }
 
     pub(super) fn every_key(&self, ledger: &Ledger) -> Result<Keyring> {
-        let tenants = ledger.tenants.all().map(|tenant| self.data_key(ledger, Some(&tenant.id)));
-        tenants.chain([self.data_key(ledger, None)]).collect()
+        let keys = ledger.wrapped_keys().map(|wrapped| self.config.cluster_key.unwrap(&wrapped));
+        keys.collect::<Result<_, _>>().map_err(store_error)
     }
 }

@@ -3,7 +3,9 @@
 
 mod access;
 mod authority;
+mod backups;
 mod calls;
+mod classes;
 mod collect;
 mod drain;
 mod inspect;
@@ -27,7 +29,11 @@ mod validate;
 mod watch;
 mod workers;
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
+};
 
 use coppice_proto::{ClusterId, Result, cluster::Empty};
 use coppice_storage::DataKey;
@@ -35,6 +41,7 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
+pub use self::uploads::{references, store_error};
 use self::{
     calls::Turns,
     collect::Collector,
@@ -62,6 +69,8 @@ pub struct Leader {
     leases: Leases,
     /// The log has this leader's length of lease.
     lease_noted: OnceCell<()>,
+    /// Held from a plan to its hold, so that the next plan counts it. Taken under the ledger's lock.
+    planning: Mutex<()>,
     /// Never held while waiting for the ledger's lock.
     rooms: Mutex<Rooms>,
     turns: Turns,
@@ -71,7 +80,9 @@ pub struct Leader {
     draining: Mutex<BTreeSet<String>>,
     flights: Flights,
     runs: Runs,
-    /// Locked for a round of collection or verification.
+    /// When the newest backup was taken. Zero until that is known.
+    pub last_backup_ms: AtomicU64,
+    /// Locked for a backup, and for a round of collection or verification.
     collector: tokio::sync::Mutex<Collector>,
     tasks: TaskTracker,
 }
@@ -89,6 +100,7 @@ impl Leader {
             presence: Presence::new(&known, workers::pace(&config), config.unreachable_after),
             leases: Leases::new(&known, config.lease, longest_lease),
             lease_noted: OnceCell::new(),
+            planning: Mutex::default(),
             rooms: Mutex::default(),
             replica,
             stop: CancellationToken::new(),
@@ -99,6 +111,7 @@ impl Leader {
             draining: Mutex::default(),
             flights: Flights::default(),
             runs: Runs::default(),
+            last_backup_ms: AtomicU64::new(0),
             collector: Default::default(),
             tasks: TaskTracker::new(),
         });
@@ -107,6 +120,7 @@ impl Leader {
         leader.background(leader.clone().rehouse_regularly());
         leader.background(leader.clone().tend_pools());
         leader.background(leader.clone().collect_regularly());
+        leader.background(leader.clone().back_up_regularly());
         for (name, _) in hosts.iter().filter(|(_, it)| it.worker.duty() == Duty::Draining) {
             leader.keep_draining(name);
         }
@@ -149,6 +163,10 @@ async fn take_office(replica: &Replica, config: &Config) -> Result<String, Start
         return Err(StartError::WrongClusterKey { dir: config.data_dir.clone() });
     }
     authority::found(replica, &config.cluster_key).await?;
+    // Only members that read this format have taken entries from this leader.
+    if cluster.version < FORMAT {
+        replica.commit(Command::Raise(FORMAT)).await?;
+    }
 
     // Each round of collection claims it again, so nothing is deleted on trust. A group's new
     // leader leaves the check to that, since every write is waiting for it.

@@ -74,6 +74,7 @@ pub struct Placer<'a> {
 
 impl Leader {
     pub(super) fn placer<'a>(&'a self, ledger: &'a Ledger) -> Placer<'a> {
+        self.rooms.lock().settle(ledger);
         Placer { ledger, leader: self, taken: BTreeMap::new() }
     }
 }

@@ -1,14 +1,20 @@
 //! What the leader knows of each worker's room beyond the ledger: what the worker measured, its
 //! pooled VMs, and the starts that are on their way into the log.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    ops::Range,
+};
 
-use coppice_proto::cluster::{Heartbeat, Size};
+use coppice_proto::cluster::Heartbeat;
 use parking_lot::Mutex;
 
 use crate::{
     ledger::{Ledger, Load, pool_key},
-    stored::{Command, Evacuate, Flavor, Relocation, Resume, Rollback, create::Source},
+    stored::{
+        Command, Evacuate, Flavor, Relocation, Resume, Rollback, Sandbox, Seat, create::Source,
+    },
 };
 
 #[derive(Default)]
@@ -18,6 +24,10 @@ pub struct Rooms {
     ready: BTreeMap<String, BTreeSet<String>>,
     /// The last worker that placement looked at. The next sample begins after it.
     pub cursor: String,
+    claims: BTreeMap<u64, Claim>,
+    next_claim: u64,
+    /// The revision of the ledger that the claims were last compared with.
+    settled: u64,
 }
 
 #[derive(Default)]
@@ -109,27 +119,58 @@ impl Rooms {
     }
 }
 
-/// Room that a command will take, which other plans steer clear of while this lives. It is no
-/// promise: the ledger alone says what fits.
+/// Room that a command will take, which other plans steer clear of until the ledger shows it taken,
+/// or this is dropped. It is no promise: the ledger alone says what fits.
 pub struct Hold<'a> {
     rooms: &'a Mutex<Rooms>,
-    workers: Vec<String>,
-    each: Load,
+    claims: Range<u64>,
+}
+
+/// One sandbox's part of a hold.
+struct Claim {
+    sandbox: String,
+    /// Its epoch at the time, if it existed. The start will change that.
+    epoch: Option<u64>,
+    worker: String,
+    load: Load,
+}
+
+impl Rooms {
+    /// Ends the claims whose starts are in the ledger, and would otherwise count twice.
+    pub fn settle(&mut self, ledger: &Ledger) {
+        if mem::replace(&mut self.settled, ledger.header.revision) == ledger.header.revision {
+            return;
+        }
+        let epoch_now = |claim: &Claim| ledger.sandboxes.get(&claim.sandbox).map(|it| it.epoch);
+        self.end_claims(0..u64::MAX, |claim| epoch_now(claim) != claim.epoch);
+    }
+
+    fn claim(&mut self, claim: Claim) {
+        let room = self.by_worker.entry(claim.worker.clone()).or_default();
+        room.held = room.held + claim.load;
+        self.claims.insert(self.next_claim, claim);
+        self.next_claim += 1;
+    }
+
+    fn end_claims(&mut self, among: Range<u64>, ends: impl Fn(&Claim) -> bool) {
+        for (_, claim) in self.claims.extract_if(among, |_, claim| ends(claim)) {
+            let room = self.by_worker.entry(claim.worker).or_default();
+            room.held = room.held - claim.load;
+        }
+    }
 }
 
 impl<'a> Hold<'a> {
     pub fn take(rooms: &'a Mutex<Rooms>, ledger: &Ledger, command: &Command) -> Option<Self> {
-        let size_of = |sandbox: &str| Some(ledger.sandboxes.get(sandbox)?.size);
-        let (workers, size): (Vec<String>, Size) = match command {
+        let (seats, size, epoch) = match command {
             Command::Create(create) => {
                 if let Some(Source::Warm(flavor)) = &create.source {
                     rooms.lock().speak_for(&create.seat.worker, flavor);
                 }
-                (vec![create.seat.worker.clone()], create.size)
+                (vec![create.seat.clone()], create.size, None)
             }
             Command::Branch(branch) => {
-                let seats = branch.copies.seats.iter();
-                (seats.map(|seat| seat.worker.clone()).collect(), size_of(&branch.sandbox)?)
+                (branch.copies.seats.clone(), ledger.sandboxes.get(&branch.sandbox)?.size, None)
             }
             Command::Resume(Resume { sandbox, worker: Some(worker), .. })
             | Command::Rollback(Rollback { sandbox, worker, .. })
@@ -137,25 +178,23 @@ impl<'a> Hold<'a> {
                 sandbox,
                 relocation: Relocation { worker: Some(worker) },
                 ..
-            }) => (vec![worker.clone()], size_of(sandbox)?),
+            }) => {
+                let Sandbox { id, size, epoch, .. } = ledger.sandboxes.get(sandbox)?;
+                (vec![Seat { sandbox: id, worker: worker.clone() }], size, Some(epoch))
+            }
             _ => return None,
         };
-        let hold = Self { rooms, workers, each: Load::starting(size) };
-        hold.adjust(|held| held + hold.each);
-        Some(hold)
-    }
-
-    fn adjust(&self, adjust: impl Fn(Load) -> Load) {
-        let mut rooms = self.rooms.lock();
-        for worker in &self.workers {
-            let room = rooms.by_worker.entry(worker.clone()).or_default();
-            room.held = adjust(room.held);
+        let mut locked = rooms.lock();
+        let first = locked.next_claim;
+        for Seat { sandbox, worker } in seats {
+            locked.claim(Claim { sandbox, epoch, worker, load: Load::starting(size) });
         }
+        Some(Self { rooms, claims: first..locked.next_claim })
     }
 }
 
 impl Drop for Hold<'_> {
     fn drop(&mut self) {
-        self.adjust(|held| held - self.each);
+        self.rooms.lock().end_claims(self.claims.clone(), |_| true);
     }
 }

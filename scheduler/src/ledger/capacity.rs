@@ -49,7 +49,7 @@ impl Load {
     /// Whether a worker with this load has room for one more.
     pub fn admits(self, worker: &Hello, size: Size, class: Option<&Class>) -> Result<(), Misfit> {
         let (largest, load) = (worker.largest.unwrap_or_default(), self + Self::starting(size));
-        if class.is_some() && class != worker.class.as_ref() {
+        if class.is_some_and(|class| !worker.restores(class)) {
             Err(Misfit::Class)
         } else if size.vcpus > largest.vcpus
             || size.memory_mib > largest.memory_mib

@@ -33,7 +33,10 @@ impl Ledger {
     /// A worker's sandboxes are in its data folder, so no other folder may answer for them.
     pub fn check_folder(&self, name: &str, folder_id: &str) -> Result<()> {
         let Some(Host { worker, load }) = self.hosts.get(name) else { return Ok(()) };
-        if load.sandboxes == 0 || ["", folder_id].contains(&&*worker.hello.folder_id) {
+        if load.sandboxes == 0
+            || ["", folder_id].contains(&&*worker.hello.folder_id)
+            || self.doubts_all_of(name)
+        {
             return Ok(());
         }
         Err(Code::Forbidden.because(format!(
@@ -85,6 +88,15 @@ impl Step<'_> {
 
     pub(super) fn admit(&mut self, hello: Hello) -> Result<()> {
         self.ledger.check_folder(&hello.name, &hello.folder_id)?;
+        let known = self.ledger.hosts.get(&hello.name);
+        // Such a folder cannot vouch for them, and must not be left with the right to.
+        if known.is_some_and(|host| host.worker.hello.folder_id != hello.folder_id) {
+            while let Some(doubted) =
+                self.first(Index::Worker(&hello.name)).filter(Sandbox::is_doubted)
+            {
+                self.disown(doubted);
+            }
+        }
         self.register(hello);
         Ok(())
     }

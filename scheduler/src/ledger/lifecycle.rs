@@ -192,8 +192,7 @@ impl Step<'_> {
         start: Start,
         caller: Caller,
     ) {
-        let header = &self.ledger.header;
-        let incarnation = header.cluster.as_ref().map_or(0, |cluster| cluster.incarnation);
+        let (header, incarnation) = (&self.ledger.header, self.ledger.incarnation());
         sandbox.epoch = Epoch(sandbox.epoch).next(incarnation.try_into().unwrap_or(u16::MAX)).0;
         // The sandbox keeps its own head and size until the start succeeds.
         let origin = match start.cause() {
@@ -203,8 +202,11 @@ impl Step<'_> {
         let kind = Some(Kind::Start(start));
         let operation = Some(Operation { id: header.revision, caller, kind });
         let failover_since = sandbox.settings.lifetime.failover.then_some(header.revision);
-        let placement =
-            Placement { worker, size, origin, operation, failover_since, ..Placement::default() };
+        let boots = origin.machine.is_none() && self.ledger.classes_each_vm();
+        let host = self.ledger.hosts.get(&worker).filter(|_| boots);
+        let booted_in = host.and_then(|host| host.worker.hello.class.clone());
+        let placement = Placement { worker, size, origin, operation, ..Placement::default() };
+        let placement = Placement { failover_since, booted_in, ..placement };
         sandbox.phase = Some(Phase::Placed(placement));
         (sandbox.reason, sandbox.owed, sandbox.last_worker) = (None, None, None);
         self.save(&mut sandbox);

@@ -14,6 +14,7 @@ mod pieces;
 mod query;
 mod receipts;
 mod reports;
+mod restored;
 mod rows;
 mod table;
 mod templates;
@@ -287,6 +288,12 @@ impl Step<'_> {
             Command::AddKey(key) => self.add_key(key),
             Command::Register(hello) => self.register(hello),
             Command::Found(cluster) => _ = self.ledger.header.cluster.get_or_insert(cluster),
+            Command::Raise(version) => {
+                if let Some(cluster) = &mut self.ledger.header.cluster {
+                    cluster.version = cluster.version.max(version);
+                }
+            }
+            Command::ReleaseCollection(_) => self.ledger.header.collection_held = None,
             Command::Claim(_) => {
                 if let Some(cluster) = &mut self.ledger.header.cluster {
                     cluster.claimed = true;

@@ -46,10 +46,15 @@ impl Ledger {
 
     /// The class of a sandbox's memory, live or saved.
     pub fn class_of(&self, sandbox: &Sandbox) -> Option<Class> {
-        match sandbox.worker() {
-            Some(worker) => self.hosts.get(worker)?.worker.hello.class.clone(),
-            None => class(&sandbox.head).cloned(),
-        }
+        let Some(placement) = sandbox.placement() else { return class(&sandbox.head).cloned() };
+        let own = class(&placement.origin).or(placement.booted_in.as_ref());
+        let own = own.filter(|_| self.classes_each_vm());
+        own.or_else(|| self.hosts.get(&placement.worker)?.worker.hello.class.as_ref()).cloned()
+    }
+
+    /// Before format 3 a VM was taken to be of its worker's class, and old logs rely on that.
+    pub(super) fn classes_each_vm(&self) -> bool {
+        self.header.cluster.as_ref().is_some_and(|cluster| cluster.version >= 3)
     }
 
     /// The class that copies of a sandbox need. One with no memory can have none.
@@ -134,6 +139,7 @@ impl Sandbox {
                 secrets: Vec::new(),
             }),
             failover: self.settings.lifetime.failover,
+            doubted_in: placement.doubted_in(),
         })
     }
 }

@@ -41,6 +41,7 @@ impl Ledger {
             Some(News::Idle(_)) => {
                 running && !placement.idle && sandbox.settings.lifetime.idle_suspend_s.is_some()
             }
+            Some(News::Vouched(_)) => placement.doubted_in.is_some(),
             Some(News::Cleared(_) | News::Enforced(_)) | None => false,
         };
         Ok(is_news.then_some(sandbox))
@@ -77,6 +78,11 @@ impl Step<'_> {
                 placement.idle = true;
                 self.save(&mut sandbox);
             }
+            Some(News::Vouched(true)) => {
+                placement.doubted_in = None;
+                self.save(&mut sandbox);
+            }
+            Some(News::Vouched(false)) => self.disown(sandbox),
             Some(News::Cleared(_) | News::Enforced(_)) | None => {}
         }
         Ok(())

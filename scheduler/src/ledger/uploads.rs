@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use bytes::Bytes;
 use coppice_proto::{
     Error,
     cluster::{Images, template_build},
@@ -38,6 +39,12 @@ pub enum Holders {
 }
 
 impl Ledger {
+    /// Every tenant's data key, and the platform's.
+    pub fn wrapped_keys(&self) -> impl Iterator<Item = Bytes> {
+        let platform = self.header.cluster.iter().map(|cluster| cluster.platform_key.clone());
+        self.tenants.all().map(|tenant| tenant.data_key).chain(platform)
+    }
+
     /// The costly part is left to the closure, which needs no lock.
     pub fn roots(&self, holders: Holders) -> impl FnOnce() -> Roots + use<> {
         let (snapshots, sandboxes) = (self.snapshots.detach(), self.sandboxes.detach());

@@ -62,25 +62,33 @@ impl DumpFile {
         if self.open()?.is_some_and(|(current, _)| current.last_log_id > meta.last_log_id) {
             return Ok(());
         }
-        let draft = self.dir.join("ledger.new");
-        let mut out =
-            Hashed::new(BufWriter::with_capacity(BUFFER, Paced::new(File::create(&draft)?)));
-        out.write_all(MAGIC)?;
-        write_frame(&mut out, &seal(&DumpMeta::from(meta)))?;
-        write_count(&mut out, sections.len())?;
-        for rows in sections {
-            write_count(&mut out, rows.len())?;
-            rows.iter().try_for_each(|row| write_frame(&mut out, row))?;
-        }
-        out.inner.write_all(out.hasher.finalize().as_bytes())?;
-        out.inner.into_inner()?.file.sync_all()?;
-        fs::rename(draft, self.dir.join("ledger"))?;
-        sync_path(&self.dir)
+        write_file(&self.dir, "ledger", meta, sections)
     }
 }
 
-pub fn read(file: File) -> io::Result<Sections> {
-    let mut input = Hashed::new(BufReader::with_capacity(BUFFER, file));
+/// Atomic and durable.
+pub fn write_file(dir: &Path, name: &str, meta: &Meta, sections: &Sections) -> io::Result<()> {
+    let draft = dir.join(format!("{name}.new"));
+    write(Paced::new(File::create(&draft)?), meta, sections)?.file.sync_all()?;
+    fs::rename(draft, dir.join(name))?;
+    sync_path(dir)
+}
+
+pub fn write<W: Write>(out: W, meta: &Meta, sections: &Sections) -> io::Result<W> {
+    let mut out = Hashed::new(BufWriter::with_capacity(BUFFER, out));
+    out.write_all(MAGIC)?;
+    write_frame(&mut out, &seal(&DumpMeta::from(meta)))?;
+    write_count(&mut out, sections.len())?;
+    for rows in sections {
+        write_count(&mut out, rows.len())?;
+        rows.iter().try_for_each(|row| write_frame(&mut out, row))?;
+    }
+    out.inner.write_all(out.hasher.finalize().as_bytes())?;
+    Ok(out.inner.into_inner()?)
+}
+
+pub fn read(input: impl Read) -> io::Result<Sections> {
+    let mut input = Hashed::new(BufReader::with_capacity(BUFFER, input));
     read_meta(&mut input)?;
     let mut read_rest = || {
         let sections = (0..read_count(&mut input)?)
@@ -123,7 +131,7 @@ fn read_meta(input: &mut impl Read) -> io::Result<Meta> {
 }
 
 fn damaged() -> io::Error {
-    io::Error::other("the file `ledger` is damaged; restore the folder from a backup")
+    io::Error::other("the file `ledger` is damaged; empty the folder, and replace this scheduler")
 }
 
 fn write_count(out: &mut impl Write, count: usize) -> io::Result<()> {

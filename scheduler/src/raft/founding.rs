@@ -100,6 +100,9 @@ impl Member {
         if founders.keys().next().is_some_and(|first| first != name) {
             return Ok(());
         }
+        if self.sprout(&members).await.map_err(unavailable)? {
+            return Ok(());
+        }
         match self.raft.initialize(members).await {
             Err(RaftError::Fatal(error)) => Err(unavailable(error)),
             // Or a group has just added this member.

@@ -17,6 +17,7 @@ mod member;
 mod membership;
 mod network;
 mod peer;
+pub mod recovery;
 mod replica;
 #[cfg(test)]
 mod tests;

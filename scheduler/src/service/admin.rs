@@ -1,8 +1,9 @@
 //! What ingress nodes call on behalf of admin keys, which they have checked.
 
 use coppice_proto::cluster::{
-    ApiKey, ApiKeys, Empty, FleetStatus, KeyRequest, ListKeysRequest, Pool, PoolRequest, Pools,
-    Tenant, TenantStatus, Tenants, WorkerChange, WorkerRequest, admin_server::Admin,
+    ApiKey, ApiKeys, Backup, BackupRequest, Backups, Classes, Empty, FleetStatus, KeyRequest,
+    ListKeysRequest, Pool, PoolRequest, Pools, Tenant, TenantStatus, Tenants, WorkerChange,
+    WorkerRequest, admin_server::Admin,
 };
 use tonic::Request;
 
@@ -64,6 +65,34 @@ impl Admin for Service {
 
     async fn revoke_key(&self, request: Request<KeyRequest>) -> Reply<Empty> {
         self.run(request, async |leader, _, it| leader.revoke_key(&it.id).await.map(|()| Empty {}))
+            .await
+    }
+
+    async fn take_backup(&self, request: Request<Empty>) -> Reply<Backup> {
+        self.run(request, async |leader, call, _| leader.take_backup(&call).await).await
+    }
+
+    async fn list_backups(&self, request: Request<Empty>) -> Reply<Backups> {
+        self.read(request, async |leader, _, _| {
+            Ok(Backups { items: leader.archive().list().await? })
+        })
+        .await
+    }
+
+    async fn delete_backup(&self, request: Request<BackupRequest>) -> Reply<Empty> {
+        self.run(request, async |leader, _, it| {
+            leader.archive().delete(&it.id).await.map(|()| Empty {})
+        })
+        .await
+    }
+
+    async fn release_collection(&self, request: Request<Empty>) -> Reply<Empty> {
+        self.run(request, async |leader, _, _| leader.release_collection().await.map(|()| Empty {}))
+            .await
+    }
+
+    async fn list_classes(&self, request: Request<Empty>) -> Reply<Classes> {
+        self.read(request, async |leader, _, _| Ok(Classes { items: leader.classes().await? }))
             .await
     }
 }

@@ -10,12 +10,12 @@ impl Rig {
         call!(self, collect, Empty {}).await.unwrap()
     }
 
-    async fn faults(&self) -> Vec<String> {
+    pub async fn faults(&self) -> Vec<String> {
         let faults = call!(self, verify, Empty {}).await.unwrap().faults;
         faults.into_iter().map(|fault| fault.subject).collect()
     }
 
-    async fn save(&self, sandbox: &str, pages: impl IntoIterator<Item = (u64, u8)>) -> String {
+    pub async fn save(&self, sandbox: &str, pages: impl IntoIterator<Item = (u64, u8)>) -> String {
         self.worker.dirty.lock().extend(pages);
         self.snapshot(sandbox).await.unwrap().id
     }
@@ -53,7 +53,7 @@ impl Rig {
         disk.chunks(4096).map(|page| page[0]).collect()
     }
 
-    async fn objects(&self) -> Vec<PathBuf> {
+    pub async fn objects(&self) -> Vec<PathBuf> {
         let objects = self.config.store.objects().await.unwrap();
         let path = |name| self.dir.path().join(format!("store/chunks/{name}"));
         objects.into_iter().map(|object| path(object.name)).collect()

@@ -2,7 +2,9 @@
 
 mod access;
 mod assembler;
+mod backups;
 mod bucket;
+mod classes;
 mod drain;
 mod lifecycle;
 mod placement;

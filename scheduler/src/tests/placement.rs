@@ -42,6 +42,27 @@ async fn a_burst_spreads_out_and_wastes_no_entries() {
     assert!(loads.iter().all(|load| (2..=6).contains(load)), "{loads:?}");
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn calls_that_race_count_each_other_exactly_once() {
+    let rig = Rig::new().await;
+    let other = rig.add_worker("other", |_| {}).await;
+    call!(rig, delete_sandbox, of(&rig.create("warms").await.id)).await.unwrap();
+    for _ in 0..25 {
+        // Each start stays under way, so that none is cheaper to join than another.
+        rig.worker.hold();
+        other.hold();
+        let create = || tokio::spawn(call!(rig, create_sandbox, CreateRequest::default()));
+        let burst = [(); 6].map(|()| create());
+        until("every start", async || (rig.list().await.len() == burst.len()).then_some(())).await;
+        assert_eq!(Vec::from_iter(rig.fleet().await.workers.iter().map(|it| it.sandboxes)), [3, 3]);
+        rig.worker.release();
+        other.release();
+        for created in join_all(burst).await {
+            call!(rig, delete_sandbox, of(&view(created.unwrap()).id)).await.unwrap();
+        }
+    }
+}
+
 #[tokio::test]
 async fn a_full_fleet_names_what_it_lacks_and_writes_nothing() {
     let rig = Rig::new().await;

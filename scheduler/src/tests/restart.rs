@@ -88,11 +88,11 @@ async fn a_store_that_is_down_stops_only_the_first_start() {
     scheduler.shutdown().await;
 }
 
-fn sample(format: u32) -> std::path::PathBuf {
+pub fn sample(format: u32) -> std::path::PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("samples/format-{format}"))
 }
 
-fn copy_folder(from: &Path, to: &Path) {
+pub fn copy_folder(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
     for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
         let (from, to) = (entry.path(), to.join(entry.file_name()));
@@ -197,6 +197,9 @@ async fn write_the_sample_of_this_format() {
     rig.build(templates::steps("app", "a b")).await;
     roam(&rig).await;
     call!(rig, collect, Empty {}).await.unwrap();
+    admin!(rig, take_backup, Empty {}).await.unwrap();
+    admin!(rig, release_collection, Empty {}).await.unwrap();
     rig.scheduler.shutdown().await;
     copy_folder(&rig.config.data_dir, &sample(FORMAT));
+    copy_folder(&rig.dir.path().join("store"), &sample(FORMAT).join("store"));
 }

@@ -44,7 +44,7 @@ pub struct StandIn {
     pub stocks: Mutex<Vec<Stock>>,
 }
 
-fn class() -> Class {
+pub fn class() -> Class {
     Class { vmm: "stand-in".into(), ..Class::default() }
 }
 
@@ -228,7 +228,8 @@ impl StandIn {
         let uploaded_bytes = upload.finish().await.unwrap().uploaded_bytes;
 
         let (memory, devices) = (state.clone().into(), state.into());
-        let machine = Machine { class: Some(class()), memory, devices, ..Machine::default() };
+        let machine =
+            Machine { class: self.hello.class.clone(), memory, devices, ..Machine::default() };
         let images = Images { disk: disk.to_bytes().into(), machine: parent.map(|_| machine) };
         Captured { images: Some(images), uploaded_bytes, ..Captured::default() }
     }

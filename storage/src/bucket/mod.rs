@@ -4,6 +4,7 @@ mod connect;
 mod failure;
 mod folder;
 mod retry;
+mod shelf;
 
 use std::{collections::HashSet, fmt::Display, ops::Range, sync::Arc, time::Duration};
 
@@ -17,6 +18,7 @@ use tokio::time::{Instant, sleep_until};
 use failure::Failure;
 use folder::Folder;
 use retry::{Retry, limited};
+pub use shelf::Shelf;
 
 use crate::{
     Damage, Error, ObjectInfo, ObjectName, Outage, Result, StoreConfig, Timeouts, off_runtime,

@@ -18,7 +18,18 @@ const IMPATIENT: Timeouts = Timeouts {
     per_written_mib: Duration::ZERO,
 };
 
-on_each_backend!(a_passing_failure_is_retried, a_read_that_hangs_is_tried_again);
+on_each_backend!(
+    a_passing_failure_is_retried,
+    a_read_that_hangs_is_tried_again,
+    a_probe_leaves_nothing_behind
+);
+
+async fn a_probe_leaves_nothing_behind(bed: Bed) {
+    let (store, _) = bed.open_spied();
+    store.probe().await.unwrap();
+    assert_eq!(store.shelf("probes").names().await.unwrap(), [""; 0]);
+    assert_eq!(store.shelf("probes").get("none").await.unwrap(), None);
+}
 
 async fn a_passing_failure_is_retried(bed: Bed) {
     let (store, spy) = bed.open_spied();

@@ -92,7 +92,7 @@ impl Node {
     }
 
     /// Runs one of its role's subcommands on its machine, and returns the line that it prints.
-    pub(super) fn errand(&self, words: &[&str]) -> Result<String> {
+    pub fn errand(&self, words: &[&str]) -> Result<String> {
         let output = self.enter(|| Ok(self.command(words).output()?))?;
         ensure!(output.status.success(), "{words:?}: {}", String::from_utf8_lossy(&output.stderr));
         Ok(String::from_utf8(output.stdout)?.trim().to_owned())

@@ -8,7 +8,7 @@ use std::{
 use anyhow::Result;
 use coppice_proto::{
     Call, Code, Epoch, SandboxId,
-    cluster::{Assignment, Orders},
+    cluster::{Assignment, Orders, sandbox_report::News},
 };
 use futures::future::join_all;
 use parking_lot::Mutex;
@@ -46,12 +46,14 @@ impl Roster {
         Self { means, held: Mutex::default() }
     }
 
-    pub fn obey(&self, orders: Orders) -> Result<()> {
+    pub fn obey(&self, mut orders: Orders) -> Result<()> {
         let held = &mut *self.held.lock();
         while held.tasks.try_join_next().is_some() {}
         held.ending.retain(|(_, cleared)| !cleared.is_cancelled());
 
-        let mut released = orders.released;
+        let disowned = |it: &mut Assignment| it.doubted_in != 0 && !self.vouch(held, it);
+        let disowned = orders.assignments.extract_if(.., disowned).map(|it| it.sandbox);
+        let mut released = Vec::from_iter(disowned.chain(orders.released));
         if orders.complete {
             let kept: BTreeSet<_> = orders.assignments.iter().map(|it| &*it.sandbox).collect();
             let gone = held.sandboxes.keys().filter(|id| !kept.contains(id.as_str()));
@@ -63,6 +65,16 @@ impl Roster {
             self.sweep(held, &orders.assignments)?;
         }
         orders.assignments.into_iter().try_for_each(|assignment| self.assign(held, assignment))
+    }
+
+    /// Tells the scheduler whether a placement that it restored from a backup stands, and says so.
+    fn vouch(&self, held: &mut Held, doubted: &Assignment) -> bool {
+        let handle = held.sandboxes.get(doubted.sandbox.as_str());
+        let stands = handle.is_some_and(|handle| handle.vouches_for(doubted));
+        let (means, doubted) = (self.means.clone(), doubted.clone());
+        held.tasks
+            .spawn(async move { _ = means.reporter.report(&doubted, News::Vouched(stands)).await });
+        stands
     }
 
     fn assign(&self, held: &mut Held, assignment: Assignment) -> Result<()> {

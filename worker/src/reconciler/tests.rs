@@ -4,7 +4,9 @@ use std::{future::pending, time::Duration};
 
 use async_trait::async_trait;
 use coppice_mesh::Dialer;
-use coppice_proto::cluster::{Assignment, Empty, Heartbeat, Operation, Orders, operation::Kind};
+use coppice_proto::cluster::{
+    Assignment, Empty, Heartbeat, Images, Operation, Orders, State, operation::Kind,
+};
 use tokio::sync::{mpsc, watch};
 
 use super::*;
@@ -141,4 +143,36 @@ async fn orders_count_only_once_their_last_page_has_come() {
     let whole = next_orders(&mut pages).await.unwrap().unwrap();
     assert!(whole.complete && whole.assignments.iter().map(|it| it.epoch).eq([1, 2]));
     assert_eq!(next_orders(&mut pages).await.unwrap(), None);
+}
+
+#[tokio::test]
+async fn a_doubted_placement_stands_only_just_as_it_was_last_ordered() {
+    let head = |disk: &'static str| Some(Images { disk: disk.into(), machine: None });
+    let (sandbox, settled) = ("sb1".into(), State::Running.into());
+    let last = Assignment { sandbox, epoch: 1, settled, head: head("a"), ..Assignment::default() };
+    let busy = Assignment { operation: Some(Operation::default()), ..last.clone() };
+    let doubted = Assignment { doubted_in: 1, ..last.clone() };
+    let orders = |it: &Assignment| Orders {
+        complete: true,
+        assignments: vec![it.clone()],
+        ..Orders::default()
+    };
+    for (last, doubted, stands) in [
+        (Some(&last), doubted.clone(), true),
+        (Some(&last), Assignment { operation: busy.operation.clone(), ..doubted.clone() }, true),
+        (Some(&last), Assignment { head: head("b"), ..doubted.clone() }, false),
+        (Some(&last), Assignment { settled: State::Paused.into(), ..doubted.clone() }, false),
+        (Some(&last), Assignment { epoch: 2, ..doubted.clone() }, false),
+        (Some(&busy), doubted.clone(), false),
+        (None, doubted.clone(), false),
+    ] {
+        let (Reconciler { roster, .. }, _steps) = reconciler(&[]);
+        last.iter().for_each(|last| roster.obey(orders(last)).unwrap());
+        // A new leader may ask again.
+        for _ in 0..2 {
+            roster.obey(orders(&doubted)).unwrap();
+            let call = Call { sandbox: "sb1".into(), epoch: doubted.epoch, ..Call::default() };
+            assert_eq!(roster.door(&call).is_ok(), stands, "{last:?} {doubted:?}");
+        }
+    }
 }

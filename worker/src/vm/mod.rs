@@ -153,7 +153,7 @@ impl Vm {
             sealed: self.sealed,
             disk_synced: self.motion == Motion::Paused { disk_synced: true },
             machine: Some(MachineDiff {
-                class: folder.class().unwrap_or_else(|| self.host.driver.class()),
+                class: folder.class().unwrap_or_else(|| self.host.vmm.current.class()),
                 changes: files.changes,
                 devices,
                 lookups,

@@ -51,12 +51,14 @@ impl Vm {
         let slot = host.slots.take().await?;
         let uid = slot.uid();
         folder.create(uid, size.memory_bytes())?;
-        let class = host.driver.class();
-        folder.record_class(&class)?;
+        let driver = match &from.machine {
+            Some(machine) => host.vmm.restoring(&machine.class)?,
+            None => &host.vmm.current,
+        };
+        folder.record_class(&driver.class())?;
 
         let (mut boot, mut prefetch, mut lookups) = (None, Vec::new(), Vec::new());
         if let Some(machine) = &from.machine {
-            ensure!(machine.class == class, "it is of class {}, not {class}", machine.class);
             let nothing = ImageRef::zeros(0);
             let read = |image: &ImageRef| {
                 let image = host.store.image(image.clone(), keys.ring());
@@ -103,7 +105,7 @@ impl Vm {
             // One more for the VMM's own threads.
             cpus: size.vcpus + 1,
             // The host's page tables for a guest grow with it.
-            memory_bytes: size.memory_bytes() / 64 * 65 + host.driver.overhead_bytes(),
+            memory_bytes: size.memory_bytes() / 64 * 65 + driver.overhead_bytes(),
             background: folder.is_pooled(),
         };
         let cgroup_joins = host.cgroups.create(folder.name(), limits, &folder.cgroup_record())?;
@@ -111,7 +113,7 @@ impl Vm {
         let output = Console::writer(&launch.files.console)?;
         let (mount_point, mounts) = (folder.jail(), pager.process.other_mounts()?);
         let jail = Jail { slot: slot.clone(), mounts, mount_point, cgroup_joins, output };
-        let vmm = host.driver.spawn(jail, &launch).await?;
+        let vmm = driver.spawn(jail, &launch).await?;
         // From here on the fence finds the VMM. Before, there was nothing for it to kill.
         ensure!(!host.fence.has_killed(folder.name()).await, "its lease has ended");
 
@@ -155,7 +157,8 @@ impl Vm {
     ) -> Self {
         Self {
             host: host.clone(),
-            monitor: host.driver.monitor(vitals.vmm.clone(), id.folder.files()),
+            // Every release answers the same calls.
+            monitor: host.vmm.current.monitor(vitals.vmm.clone(), id.folder.files()),
             agent: Agent::new(slot.clone()),
             slot,
             sealed: None,

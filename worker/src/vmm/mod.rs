@@ -4,9 +4,13 @@ mod firecracker;
 mod pagemap;
 mod qemu;
 
-use std::{path::PathBuf, str::FromStr, sync::Arc};
+use std::{
+    path::{Path, PathBuf},
+    str::FromStr,
+    sync::Arc,
+};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use async_trait::async_trait;
 use coppice_proto::cluster::{Class, Size};
 
@@ -57,11 +61,35 @@ impl Vmm {
         }
     }
 
-    pub(crate) fn driver(self) -> Result<Arc<dyn Driver>> {
+    fn driver(self, dir: Option<&Path>) -> Result<Arc<dyn Driver>> {
         Ok(match self {
-            Self::Firecracker => Arc::new(firecracker::Firecracker::find()?),
-            Self::Qemu => Arc::new(qemu::Qemu::find()?),
+            Self::Firecracker => Arc::new(firecracker::Firecracker::find(dir)?),
+            Self::Qemu => Arc::new(qemu::Qemu::find(dir)?),
         })
+    }
+}
+
+/// The releases of a VMM that a host has. Each restores memory of its own class alone.
+pub struct Releases {
+    /// Boots guests, and so decides the class of all that is new.
+    pub current: Arc<dyn Driver>,
+    older: Vec<Arc<dyn Driver>>,
+}
+
+impl Releases {
+    /// Those in `dirs`, the first of which is current, or else the one on the `PATH`.
+    pub fn find(vmm: Vmm, dirs: &[PathBuf]) -> Result<Self> {
+        let older = dirs.iter().skip(1).map(|dir| vmm.driver(Some(dir))).collect::<Result<_>>()?;
+        Ok(Self { current: vmm.driver(dirs.first().map(PathBuf::as_path))?, older })
+    }
+
+    pub fn older_classes(&self) -> Vec<Class> {
+        self.older.iter().map(|driver| driver.class()).collect()
+    }
+
+    pub fn restoring(&self, class: &Class) -> Result<&Arc<dyn Driver>> {
+        let found = [&self.current].into_iter().chain(&self.older).find(|it| it.class() == *class);
+        found.with_context(|| format!("it is of class {class}, not {}", self.current.class()))
     }
 }
 

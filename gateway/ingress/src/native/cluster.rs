@@ -1,13 +1,24 @@
 //! The routes of `/v1/cluster` that look after the store.
 
 use axum::{Json, extract::State};
-use coppice_proto::api::{Collection, Verification};
+use coppice_proto::api::{Backup, ClassUse, Collection, Page, Verification};
+use http::StatusCode;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{Answer, Shared, extract::Sent};
+use super::{
+    Answer, Noted, Shared,
+    extract::{Asked, Path, Sent},
+    gate::Note,
+};
 
 pub fn routes() -> OpenApiRouter<Shared> {
-    OpenApiRouter::new().routes(routes!(verify)).routes(routes!(collect))
+    OpenApiRouter::new()
+        .routes(routes!(verify))
+        .routes(routes!(collect))
+        .routes(routes!(release_collection))
+        .routes(routes!(list_backups, take_backup))
+        .routes(routes!(delete_backup))
+        .routes(routes!(list_classes))
 }
 
 /// Read every live snapshot back from the store
@@ -36,4 +47,79 @@ async fn collect(
     Sent(caller, _): Sent,
 ) -> Answer<Json<Collection>> {
     Ok(Json(operations.collect(&caller).await?))
+}
+
+/// Let collection run again after a restore
+///
+/// Needs an admin key. What the restored record does not know of will be deleted.
+#[utoipa::path(
+    post, path = "/v1/cluster/collect/release", tag = "cluster",
+    responses((status = 204, description = "It is not held.")),
+)]
+async fn release_collection(
+    State(operations): State<Shared>,
+    Sent(caller, _): Sent,
+) -> Answer<StatusCode> {
+    operations.release_collection(&caller).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// List the backups in the store
+///
+/// Needs an admin key.
+#[utoipa::path(
+    get, path = "/v1/cluster/backups", tag = "cluster",
+    responses((status = 200, description = "The oldest first.", body = Page<Backup>)),
+)]
+async fn list_backups(
+    State(operations): State<Shared>,
+    Asked(caller, ()): Asked,
+) -> Answer<Json<Page<Backup>>> {
+    Ok(Json(operations.backups(&caller).await?))
+}
+
+/// Back the schedulers up now
+///
+/// Needs an admin key.
+#[utoipa::path(
+    post, path = "/v1/cluster/backups", tag = "cluster",
+    responses((status = 201, description = "It is in the store.", body = Backup)),
+)]
+async fn take_backup(
+    State(operations): State<Shared>,
+    Sent(caller, _): Sent,
+) -> Answer<(StatusCode, Noted, Json<Backup>)> {
+    let backup = operations.take_backup(&caller).await?;
+    Ok((StatusCode::CREATED, Note::target(&backup.id), Json(backup)))
+}
+
+/// Delete a backup
+///
+/// Needs an admin key.
+#[utoipa::path(
+    delete, path = "/v1/cluster/backups/{backup}", tag = "cluster",
+    params(("backup" = String, Path, description = "A backup's id.")),
+    responses((status = 204, description = "Collection will free what only it needed.")),
+)]
+async fn delete_backup(
+    State(operations): State<Shared>,
+    Path(backup): Path<String>,
+    Asked(caller, ()): Asked,
+) -> Answer<StatusCode> {
+    operations.delete_backup(&caller, backup).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// List the classes of memory that are in use
+///
+/// Needs an admin key. It tells which releases of a VMM the workers must keep.
+#[utoipa::path(
+    get, path = "/v1/cluster/classes", tag = "cluster",
+    responses((status = 200, description = "By name.", body = Page<ClassUse>)),
+)]
+async fn list_classes(
+    State(operations): State<Shared>,
+    Asked(caller, ()): Asked,
+) -> Answer<Json<Page<ClassUse>>> {
+    Ok(Json(operations.classes(&caller).await?))
 }

@@ -136,3 +136,23 @@ async fn a_group_of_one_grows_once_it_has_an_endpoint() {
     group.converge(&["a", "b"]).await;
     assert_eq!(voters(&group.members().await), ["a", "b"]);
 }
+
+#[tokio::test]
+async fn a_survivors_folder_founds_the_whole_group_again() {
+    let mut group = Group::found().await;
+    group.write("KEPT", "value").await;
+    group.converge(&FOUNDERS).await;
+    for name in FOUNDERS {
+        group.kill(name).await;
+    }
+    crate::backup::salvage(&group.config("c")).await.unwrap();
+    FOUNDERS.iter().for_each(|name| group.wipe(name));
+    crate::backup::restore(&group.config("a"), None).await.unwrap();
+    for name in FOUNDERS {
+        group.start(name).await;
+    }
+    group.write("LATER", "value").await;
+    group.converge(&FOUNDERS).await;
+    group.kill("a").await;
+    assert_eq!(group.read().await, ["KEPT", "LATER"]);
+}

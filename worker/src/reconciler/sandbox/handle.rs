@@ -111,6 +111,15 @@ impl Handle {
         self.orders.send_replace(assignment);
     }
 
+    /// Whether its VM is just where a record from a backup has it. If the last orders named an
+    /// operation, its outcome may have been committed and lost.
+    pub fn vouches_for(&self, doubted: &Assignment) -> bool {
+        let last = self.orders.borrow();
+        let agrees =
+            (&last.head, last.settled, &last.operation) == (&doubted.head, doubted.settled, &None);
+        last.epoch == doubted.epoch && (agrees || last.doubted_in == doubted.doubted_in)
+    }
+
     /// Repeats what only the last leader was told, as it is not in the log.
     pub fn brief_new_leader(&self) {
         self.enforced.send_modify(|_| {});

@@ -4,7 +4,10 @@ mod api;
 mod lag;
 mod monitor;
 
-use std::{path::PathBuf, process::Stdio};
+use std::{
+    path::{Path, PathBuf},
+    process::Stdio,
+};
 
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
@@ -23,23 +26,24 @@ const JAIL_ID: &str = "vm";
 pub struct Firecracker {
     program: PathBuf,
     jailer: PathBuf,
-    snapshot_format: String,
+    class: Class,
 }
 
 impl Firecracker {
-    pub fn find() -> Result<Self> {
-        let (program, jailer) = (preflight::program("firecracker")?, preflight::program("jailer")?);
+    pub fn find(dir: Option<&Path>) -> Result<Self> {
+        let program = preflight::program_in(dir, "firecracker")?;
+        let jailer = preflight::program_in(dir, "jailer")?;
         check_release(&preflight::first_line(&program, "--version")?)?;
         let format = preflight::first_line(&program, "--snapshot-version")?;
-        let snapshot_format = preflight::series(format.trim_start_matches('v'));
-        Ok(Self { program, jailer, snapshot_format })
+        let format = preflight::series(format.trim_start_matches('v'));
+        Ok(Self { program, jailer, class: preflight::class(Vmm::Firecracker, &format) })
     }
 }
 
 #[async_trait]
 impl Driver for Firecracker {
     fn class(&self) -> Class {
-        preflight::class(Vmm::Firecracker, &self.snapshot_format)
+        self.class.clone()
     }
 
     fn overhead_bytes(&self) -> u64 {

@@ -49,12 +49,12 @@ static TSC_KHZ: LazyLock<u128> = LazyLock::new(|| {
 
 pub struct Qemu {
     program: PathBuf,
-    series: String,
+    class: Class,
 }
 
 impl Qemu {
-    pub fn find() -> Result<Self> {
-        let program = preflight::program("qemu-system-x86_64")?;
+    pub fn find(dir: Option<&Path>) -> Result<Self> {
+        let program = preflight::program_in(dir, "qemu-system-x86_64")?;
         ensure!(
             program.starts_with("/usr"),
             "{} is not under /usr, which is all of the host that its jail shows",
@@ -62,15 +62,16 @@ impl Qemu {
         );
         let banner = preflight::first_line(&program, "--version")?;
         let version = banner.split_whitespace().nth(3).context("QEMU did not name its version")?;
-        Ok(Self { program, series: preflight::series(version) })
+        let class = preflight::class(Vmm::Qemu, &preflight::series(version));
+        // The guest's clock follows the host's counter, so even here the processor matters.
+        Ok(Self { program, class: Class { kernel: "any".into(), ..class } })
     }
 }
 
 #[async_trait]
 impl Driver for Qemu {
     fn class(&self) -> Class {
-        // The guest's clock follows the host's counter, so even here the processor matters.
-        Class { kernel: "any".into(), ..preflight::class(Vmm::Qemu, &self.series) }
+        self.class.clone()
     }
 
     fn overhead_bytes(&self) -> u64 {

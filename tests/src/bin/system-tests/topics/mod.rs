@@ -27,6 +27,7 @@ mod stalled_vcpus;
 mod store_faults;
 mod suspend;
 mod templates;
+mod vmm_releases;
 
 use crate::case::Case;
 
@@ -40,6 +41,7 @@ pub fn all() -> Vec<Case> {
         folders::cases(),
         ports::cases(),
         templates::cases(),
+        vmm_releases::cases(),
         images::cases(),
         confinement::cases(),
         hostile_guests::cases(),

@@ -1,5 +1,6 @@
 //! Three schedulers, two workers and two gateways behind HAProxy, each of which can fail.
 
+mod backups;
 mod gateways;
 mod placement;
 mod schedulers;
@@ -23,6 +24,7 @@ type T = Arc<Fleet>;
 pub fn cases() -> Vec<Case> {
     let topics = [
         placement::cases(),
+        backups::cases(),
         gateways::cases(),
         templates::cases(),
         trust::cases(),

@@ -30,8 +30,8 @@ async fn a_burst_spreads_out_and_a_full_fleet_says_when_to_retry(t: &T) -> Resul
     let (api, request) = (t.api(), small());
     try_join_all((0..4).map(|_| api.create_sandbox(&request))).await?;
     let held: Vec<_> = api.workers().await?.iter().map(|worker| worker.sandboxes).collect();
-    // One worker has room for all four. Calls that race may miscount each other by one.
-    assert!(matches!(held[..], [1, 3] | [2, 2] | [3, 1]), "{held:?}");
+    // One worker has room for all four.
+    assert_eq!(held, [2, 2]);
     refused(
         api.create_sandbox(&small().worker_label("gpu", "yes")).await,
         Code::NoCompatibleWorker,

@@ -1,0 +1,75 @@
+//! A scheduler's backups: their schedule, and what is done with them while it is stopped.
+
+use std::{num::NonZero, time::Duration};
+
+use anyhow::Result;
+use coppice_proto::api::Backup;
+use coppice_scheduler::{Config, backup};
+
+use crate::{
+    client::cluster::{show_backup, show_backups},
+    output::{self, Format},
+};
+
+#[derive(clap::Args)]
+pub struct Schedule {
+    /// The time between backups to the store; 0 is never
+    #[arg(long, value_name = "SECONDS", env = "COPPICE_BACKUP_EVERY_S", default_value_t = 3600)]
+    backup_every_s: u32,
+    /// How many backups stay in the store, with all that they need
+    #[arg(long, value_name = "COUNT", env = "COPPICE_BACKUPS_KEPT", default_value = "24")]
+    backups_kept: NonZero<usize>,
+}
+
+impl Schedule {
+    pub fn apply(&self, config: Config) -> Config {
+        let every = Duration::from_secs(self.backup_every_s.into());
+        let backup_every = (!every.is_zero()).then_some(every);
+        Config { backup_every, backups_kept: self.backups_kept, ..config }
+    }
+}
+
+#[derive(clap::Subcommand)]
+pub enum Errand {
+    /// List the backups in the store. No scheduler need be running
+    Backups(Format),
+    /// Make a backup from this scheduler's own data folder, while it is stopped
+    Backup(Format),
+    /// Ready the first founder's empty data folder to found the cluster again from a backup
+    Restore {
+        /// [default: the newest]
+        #[arg(long, value_name = "ID")]
+        backup: Option<String>,
+    },
+}
+
+impl Errand {
+    pub fn uses_the_folder(&self) -> bool {
+        !matches!(self, Self::Backups(_))
+    }
+
+    pub async fn run(&self, config: &Config) -> Result<()> {
+        match self {
+            Self::Backups(format) => {
+                let backups = backup::list(&config.store, &config.cluster_key).await?;
+                show_backups(&Vec::from_iter(backups.into_iter().map(Backup::from)), *format)
+            }
+            Self::Backup(format) => show_backup(&backup::salvage(config).await?.into(), *format),
+            Self::Restore { backup: id } => {
+                let restored = backup::restore(config, id.as_deref()).await?;
+                let Backup { id, created_at, sandboxes, snapshots, .. } = restored.backup.into();
+                if restored.missing_chunks > 0 {
+                    output::note(format_args!(
+                        "{} of its chunks are not in the store; `coppice cluster verify` will \
+                         name the snapshots that lack them",
+                        restored.missing_chunks
+                    ));
+                }
+                output::line(format_args!(
+                    "restored {id} of {created_at} (sandboxes: {sandboxes}, snapshots: {snapshots}); \
+                     now start every founder"
+                ))
+            }
+        }
+    }
+}

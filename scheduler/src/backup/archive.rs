@@ -1,0 +1,262 @@
+//! Backups as the store holds them.
+//!
+//! ```text
+//! backups/ID        a format number, and a sealed head that names two images
+//! chunks/ID/…       those images: the ledger, and the chunks that it needs
+//! incarnations/N    empty; a restore has begun incarnation N
+//! ```
+//!
+//! The head is written last, so a backup that can be seen is whole.
+
+use std::io;
+
+use coppice_proto::{Code, Error, Result, cluster::Backup};
+use coppice_storage::{Appender, ClusterKey, DataKey, ImageRef, Keyring, ObjectInfo, Shelf, Store};
+use futures::{TryStreamExt, future::try_join_all};
+use prost::Message;
+use tokio::task::spawn_blocking;
+use tokio_util::io::{ReaderStream, SyncIoBridge};
+
+use super::needs::Needs;
+use crate::{
+    Config,
+    leader::store_error,
+    ledger::{Holders, Ledger, Roots, Sections},
+    raft::{now_ms, recovery},
+    stored::{BackupHead, FORMAT, check_format},
+};
+
+const PIPE_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy)]
+pub struct Archive<'a> {
+    pub store: &'a Store,
+    pub key: &'a ClusterKey,
+}
+
+/// One moment of a ledger. Its costly parts are worked out later, without the ledger's lock.
+pub struct Contents {
+    about: Backup,
+    sections: Box<dyn FnOnce() -> Sections + Send>,
+    roots: Box<dyn FnOnce() -> Roots + Send>,
+    keyring: Keyring,
+}
+
+impl Contents {
+    pub fn of(ledger: &Ledger, key: &ClusterKey) -> Result<Self> {
+        let about = Backup {
+            created_unix_ms: now_ms(),
+            sandboxes: ledger.census.values().sum(),
+            snapshots: ledger.snapshots.len() as u64,
+            ..Backup::default()
+        };
+        let (sections, roots) = (Box::new(ledger.freeze()), Box::new(ledger.roots(Holders::First)));
+        let keyring = ledger.wrapped_keys().map(|wrapped| key.unwrap(&wrapped));
+        let keyring = keyring.collect::<Result<_, _>>().map_err(store_error)?;
+        Ok(Self { about, sections, roots, keyring })
+    }
+}
+
+/// `bk`, a count that orders backups whatever the clocks did, and a tag.
+fn parse_id(id: &str) -> Option<(u32, &str)> {
+    let (count, tag) = id.strip_prefix("bk")?.split_at_checked(8)?;
+    let sound = tag.len() == 8 && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    Some((count.parse().ok().filter(|_| sound)?, tag))
+}
+
+fn tag_of(request: &str) -> String {
+    blake3::hash(request.as_bytes()).to_hex()[..8].to_owned()
+}
+
+impl<'a> Archive<'a> {
+    pub fn of(config: &'a Config) -> Self {
+        Self { store: &config.store, key: &config.cluster_key }
+    }
+
+    /// The oldest first.
+    pub async fn ids(self) -> Result<Vec<String>> {
+        let mut ids = self.heads().names().await.map_err(store_error)?;
+        ids.retain(|id| parse_id(id).is_some());
+        Ok(ids)
+    }
+
+    pub async fn list(self) -> Result<Vec<Backup>> {
+        let heads = try_join_all(self.ids().await?.iter().map(|id| self.find(id))).await?;
+        Ok(heads.into_iter().flatten().map(|head| head.about).collect())
+    }
+
+    pub async fn newest(self) -> Result<Option<BackupHead>> {
+        match self.ids().await?.last() {
+            Some(id) => self.find(id).await,
+            None => Ok(None),
+        }
+    }
+
+    /// The backup that an earlier try of this request made.
+    pub async fn made_for(self, request: &str) -> Result<Option<BackupHead>> {
+        match self.ids().await?.iter().find(|id| id.ends_with(&tag_of(request))) {
+            Some(id) => self.find(id).await,
+            None => Ok(None),
+        }
+    }
+
+    pub async fn head(self, id: &str) -> Result<BackupHead> {
+        self.find(id).await?.ok_or_else(|| no_such(id))
+    }
+
+    async fn find(self, id: &str) -> Result<Option<BackupHead>> {
+        parse_id(id).ok_or_else(|| no_such(id))?;
+        let Some(object) = self.heads().get(id).await.map_err(store_error)? else {
+            return Ok(None);
+        };
+        let open = || {
+            let (format, sealed) =
+                object.split_first_chunk().ok_or(io::ErrorKind::UnexpectedEof)?;
+            check_format(u32::from_be_bytes(*format))?;
+            let head = self.key.open(&format!("backup {id}"), sealed).map_err(|_| {
+                io::Error::other("it was made with another cluster key, or has been altered")
+            })?;
+            Ok(BackupHead::decode(&*head)?)
+        };
+        open().map(Some).map_err(|cause| unreadable(id, &cause))
+    }
+
+    /// Stores all of a backup but its head.
+    pub async fn upload(self, contents: Contents, request: Option<&str>) -> Result<BackupHead> {
+        let Contents { about, sections, roots, keyring } = contents;
+        let last = self.ids().await?.last().and_then(|id| Some(parse_id(id)?.0));
+        let tag = request.map_or_else(|| format!("{:08x}", rand::random::<u32>()), tag_of);
+        let id = format!("bk{:08}{tag}", last.unwrap_or(0) + 1);
+
+        let roots = spawn_blocking(roots).await.map_err(internal)?;
+        let Needs(needs) = Needs::find(self.store, &roots, &keyring).await?;
+        let key = DataKey::generate();
+        let upload = self.store.upload(&id, key.clone(), Keyring::default());
+        let ledger = store_dump(upload.appender(), sections).await?.to_bytes().into();
+        let needs = upload.write_bytes(&needs).await.map_err(store_error)?.to_bytes().into();
+        let bytes = upload.finish().await.map_err(store_error)?.uploaded_bytes;
+        let (about, key) = (Backup { id, bytes, ..about }, self.key.wrap(&key).into());
+        Ok(BackupHead { about, key, ledger, needs })
+    }
+
+    pub async fn publish(self, head: BackupHead) -> Result<Backup> {
+        let id = &head.about.id;
+        let sealed = self.key.seal(&format!("backup {id}"), &head.encode_to_vec());
+        let object = [&FORMAT.to_be_bytes()[..], &sealed].concat();
+        self.heads().put(id, object.into()).await.map_err(store_error)?;
+        Ok(head.about)
+    }
+
+    /// Its chunks are left to collection.
+    pub async fn delete(self, id: &str) -> Result<()> {
+        if !self.ids().await?.iter().any(|kept| kept == id) {
+            return Err(no_such(id));
+        }
+        self.heads().delete(id).await.map_err(store_error)
+    }
+
+    pub async fn ledger(self, head: &BackupHead) -> Result<Ledger> {
+        let dump = self.read(head, &head.ledger).await?;
+        recovery::decode(&*dump).map_err(|cause| unreadable(&head.about.id, &cause))
+    }
+
+    pub async fn needs(self, head: &BackupHead) -> Result<Needs> {
+        self.read(head, &head.needs).await.map(Needs)
+    }
+
+    /// Takes out of `unused` all that some backup is made of, or needs.
+    pub async fn spare(self, unused: &mut Vec<ObjectInfo>) -> Result<Vec<ObjectInfo>> {
+        let ids = self.ids().await?;
+        let own = |it: &mut ObjectInfo| ids.iter().any(|id| id == it.name.upload_id());
+        let mut spared = Vec::from_iter(unused.extract_if(.., own));
+        for id in ids.iter().rev() {
+            if unused.is_empty() {
+                break;
+            }
+            let needs = async { self.needs(&self.head(id).await?).await }.await;
+            let needs = needs.map_err(|error| match error.code {
+                Code::StoreUnavailable => error,
+                code => code.because(format!(
+                    "{}; nothing is collected until `coppice cluster backup --delete {id}`",
+                    error.message
+                )),
+            })?;
+            spared.extend(unused.extract_if(.., |object| needs.contains(&object.name)));
+        }
+        Ok(spared)
+    }
+
+    /// Checks that the store is this cluster's, and that no restore has taken its place.
+    pub async fn claim(self, cluster_id: &str, incarnation: u32) -> Result<()> {
+        self.store.claim(cluster_id).await.map_err(store_error)?;
+        match self.last_incarnation().await? {
+            last if last > incarnation => Err(Code::Conflict.because(format!(
+                "a backup has been restored from this store, so these schedulers may neither \
+                 collect nor back up; stop them, or if that restore was given up, delete the \
+                 object incarnations/{last}"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Kept in the store, so that two restores of one backup differ.
+    pub async fn next_incarnation(self, restored: u32) -> Result<u16> {
+        let next = u16::try_from(self.last_incarnation().await?.max(restored).saturating_add(1));
+        let next =
+            next.map_err(|_| Code::LimitExceeded.because("a cluster has 65,535 restores"))?;
+        self.incarnations()
+            .put(&next.to_string(), Default::default())
+            .await
+            .map_err(store_error)?;
+        Ok(next)
+    }
+
+    async fn last_incarnation(self) -> Result<u32> {
+        let names = self.incarnations().names().await.map_err(store_error)?;
+        Ok(names.iter().filter_map(|name| name.parse().ok()).max().unwrap_or(0))
+    }
+
+    async fn read(self, head: &BackupHead, image: &[u8]) -> Result<bytes::Bytes> {
+        let read = async {
+            let keyring = Keyring::from_iter([self.key.unwrap(&head.key)?]);
+            self.store.image(ImageRef::from_bytes(image)?, keyring).read_all().await
+        };
+        read.await.map_err(store_error)
+    }
+
+    fn heads(self) -> Shelf<'a> {
+        self.store.shelf("backups")
+    }
+
+    fn incarnations(self) -> Shelf<'a> {
+        self.store.shelf("incarnations")
+    }
+}
+
+/// Through a pipe, since a second copy of a large ledger might not fit in memory.
+async fn store_dump(
+    mut image: Appender<'_>,
+    sections: impl FnOnce() -> Sections + Send + 'static,
+) -> Result<ImageRef> {
+    let (writer, reader) = tokio::io::duplex(PIPE_BYTES);
+    let writer = SyncIoBridge::new(writer);
+    let writing = spawn_blocking(move || recovery::encode(writer, &sections()));
+    let mut pieces = ReaderStream::with_capacity(reader, PIPE_BYTES);
+    while let Some(piece) = pieces.try_next().await.map_err(internal)? {
+        image.append(&piece).await.map_err(store_error)?;
+    }
+    writing.await.map_err(internal)?.map_err(internal)?;
+    image.finish().await.map_err(store_error)
+}
+
+fn no_such(id: &str) -> Error {
+    Code::NotFound.because(format!("there is no backup {id:.80}"))
+}
+
+fn unreadable(id: &str, cause: &io::Error) -> Error {
+    Code::Conflict.because(format!("backup {id} cannot be read: {cause}"))
+}
+
+fn internal(cause: impl std::fmt::Display) -> Error {
+    Code::Internal.because(format!("writing a backup: {cause}"))
+}

@@ -1,0 +1,99 @@
+//! A ledger outside any group: on its way to a backup, and from one into a new group.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, DirBuilder, File},
+    io::{self, Read, Write},
+    os::unix::fs::DirBuilderExt,
+    path::Path,
+    pin::pin,
+    sync::Arc,
+};
+
+use futures::TryStreamExt;
+use openraft::{
+    EntryPayload, LogIdOptionExt, RaftLogReader,
+    type_config::alias::{LogIdOf, StoredMembershipOf},
+};
+use prost::Message;
+
+use super::{
+    Address, Member, Membership, Proposal, Types,
+    disk::Sled,
+    dump::{self, DumpFile, Meta},
+    flush::sync_path,
+    log::Log,
+};
+use crate::{
+    ledger::{Ledger, Sections},
+    stored::{self, Entry},
+};
+
+/// A dump that the first founder founds the group with, in place of an empty ledger.
+const SEED: &str = "restored";
+
+pub fn encode(out: impl Write, sections: &Sections) -> io::Result<()> {
+    dump::write(out, &Meta::default(), sections).map(drop)
+}
+
+pub fn decode(input: impl Read) -> io::Result<Ledger> {
+    Ledger::load(dump::read(input)?)
+}
+
+/// All that a stopped member holds. That may include entries that were never committed, but whose
+/// callers were told that they might yet be.
+pub async fn salvage(dir: &Path) -> io::Result<Ledger> {
+    if !dir.join("log").try_exists()? {
+        return Err(io::Error::other("it holds no log"));
+    }
+    let mut log = Log::open(Arc::new(Sled::open(&dir.join("log"), sync_path)?))?;
+    let (next, mut ledger) = match DumpFile::new(dir).open()? {
+        Some((meta, file)) => (meta.last_log_id.next_index(), decode(file)?),
+        None => Default::default(),
+    };
+    let mut entries = pin!(log.entries_stream(next..).await);
+    while let Some(entry) = entries.try_next().await? {
+        if let EntryPayload::Normal(Proposal(entry)) = entry.payload {
+            _ = ledger.apply(Entry::decode(entry)?);
+        }
+    }
+    Ok(ledger)
+}
+
+/// Makes the folder, and checks that no member has lived in it.
+pub fn prepare(dir: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+    if dir.join("log").try_exists()? || dir.join("ledger").try_exists()? {
+        return Err(io::Error::other(
+            "it is not empty; move it aside, and those of the other founders",
+        ));
+    }
+    std::path::absolute(dir)?.parent().map_or(Ok(()), sync_path)
+}
+
+pub fn plant(dir: &Path, ledger: &Ledger) -> io::Result<()> {
+    dump::write_file(dir, SEED, &Meta::default(), &ledger.dump())
+}
+
+impl Member {
+    /// Founds the group on a planted ledger, if there is one. It is taken as the dump of a leader
+    /// that never was, so the other founders find no entries to copy, and are sent the dump.
+    pub(super) async fn sprout(&self, members: &BTreeMap<u64, Address>) -> io::Result<bool> {
+        let seed = self.config.data_dir.join(SEED);
+        let snapshot = match File::open(&seed) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+            file => file?,
+        };
+        let voters = vec![members.keys().copied().collect()];
+        let members = Membership::new(voters, members.clone()).map_err(io::Error::other)?;
+        let last_log_id =
+            Some(LogIdOf::<Types>::from(stored::LogId { term: 1, leader: 0, index: 1 }));
+        let last_membership = StoredMembershipOf::<Types>::new(last_log_id, members);
+        let dump = openraft::Snapshot { meta: Meta { last_log_id, last_membership }, snapshot };
+        let vote = stored::Vote { term: 1, leader: 0, committed: true }.into();
+        self.raft.install_full_snapshot(vote, dump).await.map_err(io::Error::other)?;
+        fs::remove_file(seed)?;
+        self.raft.trigger().elect(false).await.map_err(io::Error::other)?;
+        Ok(true)
+    }
+}

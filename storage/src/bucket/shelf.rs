@@ -1,0 +1,95 @@
+//! Small objects beside the chunks, which can be found with nothing but the bucket.
+
+use bytes::Bytes;
+use object_store::{ObjectStoreExt, path::Path};
+
+use super::{Bucket, Failure};
+use crate::{Error, Result, Store, keys::random};
+
+/// A folder of the store, whose objects are written and read whole, just as they are given.
+pub struct Shelf<'a> {
+    bucket: &'a Bucket,
+    folder: &'static str,
+}
+
+impl Store {
+    pub fn shelf(&self, folder: &'static str) -> Shelf<'_> {
+        Shelf { bucket: self.bucket(), folder }
+    }
+
+    /// Writes, lists, reads and deletes an object, whichever cluster's the store is.
+    pub async fn probe(&self) -> Result<()> {
+        let (shelf, name) = (self.shelf("probes"), hex::encode(random::<16>()));
+        shelf.put(&name, name.clone().into()).await?;
+        let seen = async {
+            let listed = shelf.names().await?.contains(&name);
+            Ok(listed && shelf.get(&name).await?.is_some_and(|read| read == name))
+        };
+        let seen: Result<bool> = seen.await;
+        shelf.delete(&name).await?;
+        seen?.then_some(()).ok_or_else(|| Error::Config {
+            store: self.bucket().url.clone(),
+            reason: "it does not show an object that it has just taken".into(),
+        })
+    }
+}
+
+impl Shelf<'_> {
+    /// In order.
+    pub async fn names(&self) -> Result<Vec<String>> {
+        let (bucket, folder) = (self.bucket, Path::from(self.folder));
+        let listed = self.ask("list", "", || bucket.objects.list_with_delimiter(Some(&folder)));
+        let objects = listed.await?.objects;
+        let names = objects.iter().filter_map(|it| it.location.filename().map(str::to_owned));
+        let mut names = Vec::from_iter(names);
+        names.sort();
+        Ok(names)
+    }
+
+    pub async fn get(&self, name: &str) -> Result<Option<Bytes>> {
+        let path = self.path(name);
+        self.ask("read", name, || async {
+            match self.bucket.objects.get(&path).await {
+                Err(error) if is_absent(&error) => Ok(None),
+                found => found?.bytes().await.map(Some),
+            }
+        })
+        .await
+    }
+
+    pub async fn put(&self, name: &str, content: Bytes) -> Result<()> {
+        let path = self.path(name);
+        let put = || self.bucket.objects.put(&path, content.clone().into());
+        self.ask("write", name, put).await.map(drop)
+    }
+
+    /// One that is gone already is no error.
+    pub async fn delete(&self, name: &str) -> Result<()> {
+        let path = self.path(name);
+        self.ask("delete", name, || async {
+            let deleted = self.bucket.objects.delete(&path).await;
+            deleted.or_else(|error| if is_absent(&error) { Ok(()) } else { Err(error) })
+        })
+        .await
+    }
+
+    fn path(&self, name: &str) -> Path {
+        Path::from_iter([self.folder, name])
+    }
+
+    async fn ask<T, F>(&self, verb: &str, name: &str, request: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = object_store::Result<T>>,
+    {
+        let Self { bucket, folder } = self;
+        let answer = async {
+            bucket.check_folder().await?;
+            bucket.retry(bucket.timeouts.give_up, request).await
+        };
+        answer.await.map_err(|failure| bucket.error(format!("{verb} {folder}/{name}"), failure))
+    }
+}
+
+fn is_absent(error: &object_store::Error) -> bool {
+    matches!(Failure::from(error), Failure::Absent)
+}

@@ -1,0 +1,113 @@
+//! The runbook's ways back from a lost quorum, and from the loss of every host.
+
+use anyhow::{Context, Result};
+use coppice_client::{
+    Client, Code,
+    api::{CreateKey, SandboxState},
+};
+use coppice_mesh::Role;
+use coppice_tests::{fleet::Node, until};
+
+use super::{T, live_vms};
+use crate::{
+    evidence::{Adder, Marks, assert_mentions, refused},
+    fleet_site::small,
+};
+
+cases! {
+    on Fleet:
+    with_every_node_wiped_the_bucket_and_the_key_bring_all_back.full(),
+    a_lost_quorum_is_founded_again_under_running_sandboxes.full(),
+}
+
+fn running(t: &T) -> Vec<&Node> {
+    t.nodes().iter().filter(|node| node.process().is_ok()).collect()
+}
+
+async fn with_every_node_wiped_the_bucket_and_the_key_bring_all_back(t: &T) -> Result<()> {
+    let (api, counting, saved) = (t.api(), t.create(&small()).await?, t.create(&small()).await?);
+    counting.start("n=0; while sleep 0.1; do n=$((n + 1)); echo $n >> /run/count; done").await?;
+    counting.until("test -s /run/count").await?;
+    let (adder, marks) = (Adder::start(&counting, 7).await?, Marks::new(&saved).await?);
+    let (snapshot, key) = (saved.snapshot().await?, api.create_key(&CreateKey::default()).await?);
+    let templates = api.templates().await?;
+    counting.suspend().await?;
+    assert!(t.cli(&["cluster", "backup"]).output().await?.status.success());
+
+    // The fleet goes on without them, and only the backup keeps their chunks.
+    t.delete_all().await?;
+    api.delete_snapshot(&snapshot.id).await?;
+    assert!(api.collect().await?.backup_objects > 1);
+    for node in running(t) {
+        node.destroy().await?;
+    }
+
+    let first = t.node("scheduler-1")?;
+    let listed = first.errand(&["backups"])?;
+    let restored = first.errand(&["restore"])?;
+    let newest = listed.lines().last().and_then(|row| row.split(' ').next());
+    assert_mentions(&restored, newest.context("no backup is listed")?);
+    t.revive().await?;
+
+    Client::new(t.url(), &key.secret)?.resume(&counting).await?;
+    let count: u32 = counting.sh("tail -n 1 /run/count").await?.parse()?;
+    counting.until(&format!("test $(tail -n 1 /run/count) -gt {}", count + 3)).await?;
+    counting.sh("awk '$1 != NR { exit 1 }' /run/count").await?;
+    assert_eq!(adder.total(&counting).await?, 7);
+    assert_eq!(
+        saved.reaches(SandboxState::Suspended).await?.reason.context("no reason")?.code,
+        "restored"
+    );
+    marks.check(&t.create(&small().snapshot(&snapshot.id)).await?).await?;
+    assert_eq!(api.templates().await?, templates);
+    assert_eq!(api.verify().await?.faults, []);
+
+    refused(api.collect().await, Code::Conflict);
+    assert!(t.cli(&["cluster", "collect", "--release"]).output().await?.status.success());
+    Ok(api.delete_snapshot(&snapshot.id).await?)
+}
+
+async fn a_lost_quorum_is_founded_again_under_running_sandboxes(t: &T) -> Result<()> {
+    let (api, steady, ahead) = (t.api(), t.create(&small()).await?, t.create(&small()).await?);
+    let (adder, vmm) = (Adder::start(&steady, 1).await?, steady.vm()?.vmm()?);
+    let marks = Marks::new(&ahead).await?;
+    let snapshot = ahead.snapshot().await?;
+
+    // The survivor is down for the last few entries, so its record is behind the workers'.
+    let (leader, first) = (t.leader().await?, t.node("scheduler-1")?);
+    let schedulers = Vec::from_iter(running(t).into_iter().filter(|it| it.role == Role::Scheduler));
+    let survivor =
+        schedulers.iter().find(|node| node.name != leader.name).context("no follower")?;
+    until("the followers to catch up", async || {
+        Ok(api.members().await?.iter().all(|member| member.behind == 0))
+    })
+    .await?;
+    survivor.stop().await?;
+    ahead.snapshot().await?;
+    let unknown = t.create(&small()).await?;
+    for lost in schedulers.iter().filter(|node| node.name != survivor.name) {
+        lost.destroy().await?;
+    }
+    adder.add(&steady, 2).await?;
+
+    survivor.errand(&["backup"])?;
+    survivor.destroy().await?;
+    first.errand(&["restore"])?;
+    t.revive().await?;
+
+    until("the VMs that are not on record to end", async || Ok(live_vms(t).len() == 1)).await?;
+    refused(api.sandbox(&unknown).await, Code::NotFound);
+    assert_eq!((adder.total(&steady).await?, steady.vm()?.vmm()?), (3, vmm));
+    steady.suspend().await?;
+    steady.resume().await?;
+    assert_eq!(adder.total(&steady).await?, 3);
+    assert_eq!(
+        ahead.reaches(SandboxState::Suspended).await?.parent_snapshot,
+        Some(snapshot.id.clone())
+    );
+    ahead.resume().await?;
+    marks.check(&ahead).await?;
+
+    api.release_collection().await?;
+    Ok(api.delete_snapshot(&snapshot.id).await?)
+}
