@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    ops::Range,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -95,6 +96,12 @@ impl Identity {
 
     pub fn node(&self) -> Node {
         self.certificate().node
+    }
+
+    /// That of the certificate it holds now.
+    pub fn validity(&self) -> Range<SystemTime> {
+        let Certificate { since, until, .. } = self.certificate();
+        since..until
     }
 
     pub(crate) fn certificate(&self) -> Certificate {

@@ -113,6 +113,9 @@ impl Server {
             if let Err(refusal) = peer.admit(request.uri().path()) {
                 return Either::Left(ready(Ok::<_, Infallible>(Status::from(refusal).into_http())));
             }
+            // A gRPC handler has no other way to learn its own name.
+            let uri = request.uri().clone();
+            request.extensions_mut().insert(uri);
             request.extensions_mut().insert(peer.clone());
             Either::Right(routes.clone().oneshot(request.map(Body::new)))
         });

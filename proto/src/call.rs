@@ -13,6 +13,8 @@ pub struct Call {
     pub idempotency: Option<Idempotency>,
     /// W3C trace context.
     pub traceparent: String,
+    /// The gateway's id for the request, which every role's log repeats.
+    pub request_id: String,
 }
 
 /// Makes a repeated request join the first.
@@ -30,6 +32,7 @@ const EPOCH: &str = "coppice-epoch";
 const KEY: &str = "idempotency-key";
 const DIGEST: &str = "idempotency-digest";
 const TRACEPARENT: &str = "traceparent";
+const REQUEST_ID: &str = "coppice-request-id";
 
 impl Call {
     /// The context that a request arrived with.
@@ -45,6 +48,7 @@ impl Call {
             epoch: get(EPOCH).and_then(|epoch| epoch.parse().ok()).unwrap_or_default(),
             idempotency: get(KEY).zip(get(DIGEST)).map(|(key, digest)| Idempotency { key, digest }),
             traceparent: get(TRACEPARENT).unwrap_or_default(),
+            request_id: get(REQUEST_ID).unwrap_or_default(),
         }
     }
 
@@ -61,6 +65,7 @@ impl Call {
         set(TENANT, &self.tenant);
         set(SANDBOX, &self.sandbox);
         set(TRACEPARENT, &self.traceparent);
+        set(REQUEST_ID, &self.request_id);
         if self.epoch != 0 {
             set(EPOCH, &self.epoch.to_string());
         }
@@ -84,6 +89,7 @@ mod tests {
             epoch: 7,
             idempotency: Some(Idempotency { key: "k-1".into(), digest: "00ff".into() }),
             traceparent: "00-01-02-01".into(),
+            request_id: "5f0c".into(),
         };
         for call in [full, Call::default()] {
             assert_eq!(Call::of(&call.request(())), call);

@@ -14,6 +14,7 @@ mod feed;
 mod leader;
 mod ledger;
 mod office;
+mod probe;
 mod raft;
 mod service;
 mod stored;

@@ -11,6 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use coppice_telemetry::LogFormat;
 use tokio::{net::UnixStream, sync::Mutex};
 
 use crate::jail::{self, Process};
@@ -71,6 +72,11 @@ impl<D: Daemon> Keeper<D> {
         Ok(current.insert(daemon).clone())
     }
 
+    /// The daemon that was last got, which may have ended. None is started.
+    pub async fn current(&self) -> Option<Running<D>> {
+        self.current.lock().await.clone()
+    }
+
     /// The daemon that an earlier worker process left. None is started.
     pub async fn find(&self) -> Option<Running<D>> {
         let mut current = self.current.lock().await;
@@ -129,6 +135,7 @@ impl<D: Daemon> Keeper<D> {
             let kept = names.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
             command.env_clear().envs(kept);
         }
+        command.env(LogFormat::VARIABLE, LogFormat::of_this_process().name());
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log)?);
         let refuge = jail::refuge()?;
         let detach = move || {

@@ -21,6 +21,7 @@ mod keeper;
 mod pager;
 mod pool;
 pub mod preflight;
+mod probe;
 mod proxy;
 pub mod reconciler;
 mod slot;

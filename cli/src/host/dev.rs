@@ -25,6 +25,7 @@ use tracing::{info, warn};
 use super::{
     HostArgs,
     data_dir::DataDir,
+    monitoring::{Monitoring, Node, Reporting},
     signals::Signals,
     worker::{Hosting, Post},
 };
@@ -50,10 +51,18 @@ pub struct Args {
     port_domain: Option<PortDomain>,
     #[command(flatten)]
     hosting: Hosting,
+    #[command(flatten)]
+    monitoring: Monitoring,
+}
+
+impl Args {
+    pub fn reporting(&self) -> Reporting {
+        self.monitoring.reporting("dev", "dev")
+    }
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let Args { host, listen, port_domain, hosting, .. } = args;
+    let Args { host, listen, port_domain, hosting, monitoring, .. } = args;
     ensure!(listen.ip().is_loopback(), "`coppice dev` has no TLS, so it listens on loopback only");
     let vmm = host.vmm();
     preflight::ensure_ready(vmm, &host.data_dir.join("worker"))?;
@@ -61,6 +70,9 @@ pub async fn run(args: Args) -> Result<()> {
     let listener = TcpListener::bind(listen).await;
     let listener = listener.with_context(|| format!("listening on {listen}; try --listen"))?;
     let url = format!("http://{}", listener.local_addr()?);
+    let probes =
+        monitoring.listen(&["scheduler", "worker", "gateway"], "--metrics-listen".into()).await?;
+    probes.add("node", Node { data_dir: host.data_dir.clone(), identity: None });
 
     let store_url = args.store.clone().map_or_else(|| dir.store_url(), Ok)?;
     let store = Store::open(StoreConfig::from_env(&store_url)?)?;
@@ -68,6 +80,7 @@ pub async fn run(args: Args) -> Result<()> {
         coppice_scheduler::Config::new(dir.scheduler(), store.clone(), dir.cluster_key()?);
     config.collect_grace = Duration::from_secs(args.collect_grace_s.into());
     let scheduler = Scheduler::start(config).await?;
+    probes.add("scheduler", scheduler.clone());
     args.store.map(|url| dir.remember_store(&url)).transpose()?;
     let key = dir.api_key()?;
     scheduler.add_api_key(TENANT, &key, true).await?;
@@ -86,6 +99,7 @@ pub async fn run(args: Args) -> Result<()> {
         runtime_dir: &runtime_dir,
     };
     let worker = hosting.start(vmm, &dir, post).await?;
+    probes.add("worker", worker.probe());
 
     // The way in closes first, and the rest serve on while the sandboxes are suspended.
     let stop = CancellationToken::new();
@@ -100,6 +114,7 @@ pub async fn run(args: Args) -> Result<()> {
         tls: None,
         port_domain,
         audit_log: Some(dir.audit_log()),
+        probes,
     };
     let ingress = coppice_ingress::serve(config, listener, close.clone());
     roles.spawn(async move { Ok(ingress.await?) });

@@ -11,6 +11,7 @@ use super::{
     config_file::ConfigFile,
     data_dir::DataDir,
     membership::{Member, Membership},
+    monitoring::{Monitoring, Node, Reporting},
     signals::Signals,
     values,
 };
@@ -40,6 +41,14 @@ pub struct Args {
     /// Ports are served at <port>-<id> under this URL's name [default: localhost, at this port]
     #[arg(long, value_name = "URL", env = "COPPICE_PORT_DOMAIN")]
     port_domain: Option<PortDomain>,
+    #[command(flatten)]
+    monitoring: Monitoring,
+}
+
+impl Args {
+    pub fn reporting(&self) -> Reporting {
+        self.monitoring.reporting("gateway", &self.membership.name)
+    }
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -52,16 +61,20 @@ pub async fn run(args: Args) -> Result<()> {
         tls_key,
         audit_log,
         port_domain,
+        monitoring,
     } = args;
     let tls = tls_certificate.map(|chain| Tls::load(&chain, tls_key.as_ref().unwrap_or(&chain)));
     let tls = tls.transpose().with_context(|| file.setting("tls_certificate"))?;
     let dir = DataDir::open(&data_dir).with_context(|| file.setting("data_dir"))?;
-    let Member { dialer, schedulers, .. } = membership.enter(Role::Gateway, &dir, &file).await?;
+    let probes = monitoring.listen(&["gateway"], file.setting("metrics_listen")).await?;
+    let Member { identity, dialer, schedulers } =
+        membership.enter(Role::Gateway, &dir, &file).await?;
+    probes.add("node", Node { data_dir, identity: Some(identity) });
     let listener = values::bind(listen, &file).await?;
     let stop = Signals::catch()?.into_token();
     info!("gateway {} listens on {}", membership.name, listener.local_addr()?);
     Ok(coppice_ingress::serve(
-        Config { schedulers, dialer, tls, audit_log, port_domain },
+        Config { schedulers, dialer, tls, audit_log, port_domain, probes },
         listener,
         stop,
     )

@@ -8,6 +8,7 @@ mod egress;
 mod fence;
 mod gateway;
 mod membership;
+mod monitoring;
 mod pager;
 mod prepare;
 mod scheduler;
@@ -15,16 +16,17 @@ mod signals;
 mod values;
 mod worker;
 
-use std::{io::IsTerminal, path::PathBuf, process::ExitCode};
+use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
+use coppice_telemetry::LogFormat;
 use coppice_worker::Vmm;
 use nix::sys::{
     resource::{Resource, getrlimit, setrlimit},
     stat::{Mode, umask},
 };
-use tracing_subscriber::EnvFilter;
 
+use self::monitoring::Reporting;
 use crate::connection::DEFAULT_DATA_DIR;
 
 #[derive(clap::Subcommand)]
@@ -65,16 +67,16 @@ pub enum Command {
 impl Command {
     pub fn run(self) -> Result<ExitCode> {
         match self {
-            Self::Dev(args) => serve(dev::run(*args)),
-            Self::Scheduler(args) => serve(scheduler::run(*args)),
-            Self::Worker(args) => serve(worker::run(*args)),
-            Self::Gateway(args) => serve(gateway::run(*args)),
-            Self::Fence(args) => serve(fence::run(args)),
+            Self::Dev(args) => serve(args.reporting(), dev::run(*args)),
+            Self::Scheduler(args) => serve(args.reporting(), scheduler::run(*args)),
+            Self::Worker(args) => serve(args.reporting(), worker::run(*args)),
+            Self::Gateway(args) => serve(args.reporting(), gateway::run(*args)),
+            Self::Fence(args) => serve(Reporting::inherited(), fence::run(args)),
             Self::Doctor(args) => doctor::run(&args),
-            Self::Prepare(args) => serve(prepare::run(args)),
-            Self::Pager(args) => serve(pager::run(args)),
+            Self::Prepare(args) => serve(Reporting::default(), prepare::run(args)),
+            Self::Pager(args) => serve(Reporting::inherited(), pager::run(args)),
             Self::Egress(args) => {
-                start_logging();
+                Reporting::inherited().start()?;
                 egress::run(args).map(|()| ExitCode::SUCCESS)
             }
         }
@@ -115,31 +117,25 @@ impl CacheDir {
 const EMULATION_NOTICE: &str = "sandboxes are emulated by QEMU, about 20 times slower than on \
     Firecracker; this is for trying and testing, not for hostile code";
 
-/// openraft warns at every heartbeat that fails. The scheduler says each such thing once.
-const DEFAULT_LOG: &str = "warn,coppice=info,audit=info,openraft=off";
-
-fn start_logging() {
-    let filter = EnvFilter::try_from_env("COPPICE_LOG");
-    tracing_subscriber::fmt()
-        .with_env_filter(filter.unwrap_or_else(|_| DEFAULT_LOG.into()))
-        .with_target(false)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_writer(std::io::stderr)
-        // It would panic once the log's terminal, pipe or disk takes no more.
-        .log_internal_errors(false)
-        .init();
-}
-
-fn serve(role: impl Future<Output = Result<()>>) -> Result<ExitCode> {
+fn serve(reporting: Reporting, role: impl Future<Output = Result<()>>) -> Result<ExitCode> {
     // sudo passes on a stricter one, which would hide the kernel from VMMs and `env` from users.
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
     // Each connection and each VM takes descriptors, and services start with few.
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
-    start_logging();
-    let runtime = tokio::runtime::Runtime::new()?;
+    let (runtime, format) = (tokio::runtime::Runtime::new()?, reporting.format);
+    let exporter = runtime.block_on(async { reporting.start() })?;
     let outcome = runtime.block_on(role);
+    if let Some(exporter) = exporter {
+        exporter.finish();
+    }
     // Whatever still blocks a thread has nobody left to answer.
     runtime.shutdown_background();
-    outcome.map(|()| ExitCode::SUCCESS)
+    match outcome {
+        Err(error) if format == LogFormat::Json => {
+            tracing::error!("{error:#}");
+            Ok(ExitCode::FAILURE)
+        }
+        outcome => outcome.map(|()| ExitCode::SUCCESS),
+    }
 }

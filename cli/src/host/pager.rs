@@ -38,6 +38,8 @@ impl Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
+    // The worker relays its metrics, and may be given a port after this has started.
+    coppice_telemetry::start_metering();
     let mut store = StoreConfig::from_env(args.store)?;
     let max_bytes = u64::from(args.chunk_cache_mib) << 20;
     store.cache = Some(CacheConfig { dir: args.chunk_cache, max_bytes });

@@ -23,6 +23,7 @@ use tracing::info;
 use super::{
     config_file::ConfigFile,
     data_dir::{DataDir, read_cluster_key},
+    monitoring::{Monitoring, Node, Reporting},
     signals::Signals,
     values,
 };
@@ -79,6 +80,8 @@ pub struct Args {
     #[arg(value_parser = value_parser!(u64).range(6..=315_360_000))]
     #[arg(default_value_t = Authority::LIFE.as_secs())]
     certificate_life_s: u64,
+    #[command(flatten)]
+    monitoring: Monitoring,
     #[command(subcommand)]
     errand: Option<Errand>,
 }
@@ -121,10 +124,23 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 impl Args {
+    /// An errand reads the running scheduler's file, and speaks to a person.
+    pub fn reporting(&self) -> Reporting {
+        match self.errand {
+            None => self.monitoring.reporting("scheduler", &self.name),
+            Some(_) => Reporting::default(),
+        }
+    }
+
     async fn serve(&self, key: ClusterKey, authority: &Authority) -> Result<()> {
         let file = &self.file;
         let dir = DataDir::open(&self.data_dir).with_context(|| file.setting("data_dir"))?;
         let identity = authority.identity(Role::Scheduler, &self.name)?;
+        let probes = self.monitoring.listen(&["scheduler"], file.setting("metrics_listen")).await?;
+        probes.add(
+            "node",
+            Node { data_dir: self.data_dir.clone(), identity: Some(identity.clone()) },
+        );
         let config = Config { dialer: Dialer::secure(&identity), ..self.config(&dir, key)? };
         let others = self.founders.iter().filter(|(name, _)| *name != self.name);
         let others: Vec<_> = others.map(|(_, address)| address.clone()).collect();
@@ -133,6 +149,7 @@ impl Args {
         info!("scheduler {} listens on {}", self.name, listener.local_addr()?);
 
         let scheduler = Scheduler::start(config).await?;
+        probes.add("scheduler", scheduler.clone());
         let mut signals = Signals::catch()?;
         let (routes, stop) = (scheduler.routes(), CancellationToken::new());
         let routes = routes.add_service(authority.service());

@@ -17,6 +17,7 @@ use super::{
     data_dir::DataDir,
     egress, fence,
     membership::{Member, Membership},
+    monitoring::{Monitoring, Node, Reporting},
     pager,
     signals::Signals,
     values,
@@ -50,6 +51,8 @@ pub struct Args {
     vmm: Vmm,
     #[command(flatten)]
     hosting: Hosting,
+    #[command(flatten)]
+    monitoring: Monitoring,
 }
 
 /// The settings that a worker has in a fleet and in `coppice dev` alike.
@@ -126,9 +129,24 @@ impl Hosting {
     }
 }
 
+impl Args {
+    pub fn reporting(&self) -> Reporting {
+        self.monitoring.reporting("worker", &self.membership.name)
+    }
+}
+
 pub async fn run(args: Args) -> Result<()> {
-    let Args { file, membership, listen, advertise, data_dir, store: store_url, vmm, hosting } =
-        args;
+    let Args {
+        file,
+        membership,
+        listen,
+        advertise,
+        data_dir,
+        store: store_url,
+        vmm,
+        hosting,
+        monitoring,
+    } = args;
     ensure!(
         advertise.is_some() || !listen.ip().is_unspecified(),
         "{}: others cannot call {listen}; give the address by which they reach this host",
@@ -138,7 +156,9 @@ pub async fn run(args: Args) -> Result<()> {
     let store = store.with_context(|| file.setting("store"))?;
     preflight::ensure_ready(vmm, &data_dir.join("worker"))?;
     let dir = DataDir::open(&data_dir).with_context(|| file.setting("data_dir"))?;
+    let probes = monitoring.listen(&["worker"], file.setting("metrics_listen")).await?;
     let Member { identity, schedulers, .. } = membership.enter(Role::Worker, &dir, &file).await?;
+    probes.add("node", Node { data_dir, identity: Some(identity.clone()) });
     let listener = values::bind(listen, &file).await?;
     let endpoint = advertise.unwrap_or(listener.local_addr()?.to_string());
 
@@ -147,6 +167,7 @@ pub async fn run(args: Args) -> Result<()> {
     info!("worker {} listens at {endpoint}", membership.name);
     let post = Post { name: membership.name, endpoint, schedulers, store, store_url, runtime_dir };
     let worker = hosting.start(vmm, &dir, post).await?;
+    probes.add("worker", worker.probe());
     let served = worker.serve(Listener::secure(listener, &identity), stop).await;
     // It stays while a daemon has a socket there.
     _ = std::fs::remove_dir(runtime_dir);

@@ -15,6 +15,7 @@ mod limits;
 mod native;
 mod operations;
 mod ports;
+mod probe;
 mod server;
 #[cfg(test)]
 mod tests;
@@ -23,6 +24,7 @@ mod tls;
 use std::{future::pending, path::PathBuf, sync::Arc};
 
 use coppice_mesh::{Dialer, Schedulers};
+use coppice_telemetry::Probes;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
@@ -40,6 +42,8 @@ pub struct Config {
     pub audit_log: Option<PathBuf>,
     /// Without it, sandboxes' ports have names under `localhost`, at the listener's own port.
     pub port_domain: Option<PortDomain>,
+    /// It adds its own, as `gateway`.
+    pub probes: Probes,
 }
 
 /// Serves the API until `shutdown`. The scheduler need not be up yet: `/readyz` says when it is.
@@ -57,9 +61,10 @@ async fn serve_within(
     listener: TcpListener,
     shutdown: CancellationToken,
 ) -> coppice_proto::Result<()> {
-    let Config { schedulers, dialer, tls, audit_log, port_domain } = config;
+    let Config { schedulers, dialer, tls, audit_log, port_domain, probes } = config;
     let operations = Arc::new(Operations::new(schedulers, dialer, limits));
     let audit_log = Arc::new(AuditLog::open(audit_log.as_deref())?);
+    probes.add("gateway", probe::Vitals { operations: Arc::clone(&operations), tls: tls.clone() });
     let api = native::router(Arc::clone(&operations), Arc::clone(&audit_log))
         .merge(e2b::control(Arc::clone(&operations), audit_log));
     let local = listener.local_addr().map_or(0, |address| address.port());

@@ -5,7 +5,7 @@ use std::{
     fmt, fs,
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use coppice_proto::{Code, Error, Result};
@@ -45,6 +45,14 @@ impl Tls {
             .with_cert_resolver(files.clone());
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
         Ok(Self { files, acceptor: Arc::new(config).into() })
+    }
+
+    /// When the certificate that is in use ends.
+    pub(crate) fn expiry(&self) -> Option<SystemTime> {
+        let current = Arc::clone(&self.files.current.read());
+        let (_, own) = x509_parser::parse_x509_certificate(current.cert.first()?).ok()?;
+        let seconds = own.validity().not_after.timestamp().try_into().ok()?;
+        SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds))
     }
 
     /// Two files cannot be replaced at once, so the old pair serves until they agree again.

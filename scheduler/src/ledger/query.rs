@@ -151,6 +151,6 @@ impl Operation {
                 only_if_idle: capture.suspension() == Some(suspension::Cause::Idle),
             }),
         });
-        cluster::Operation { id: self.id, traceparent: self.caller.traceparent.clone(), kind }
+        cluster::Operation { id: self.id, kind, ..Default::default() }
     }
 }

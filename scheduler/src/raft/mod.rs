@@ -18,6 +18,7 @@ mod membership;
 mod network;
 mod peer;
 mod replica;
+mod standing;
 #[cfg(test)]
 mod tests;
 

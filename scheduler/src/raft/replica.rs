@@ -182,7 +182,7 @@ impl Replica {
             now_ms: now_ms(),
             tenant: call.tenant.clone(),
             idempotency: idempotency(call),
-            traceparent: call.traceparent.clone(),
+            traceparent: String::new(),
             command: Some(command),
         };
         // Encoded at once, so that the future does not hold the command.

@@ -87,6 +87,11 @@ impl Pager {
         Ok(self.0.clone().get_stall(Name { name: name.into() }).await?.into_inner().cause)
     }
 
+    /// A pager from before there were metrics refuses this.
+    pub async fn measure(&self) -> Result<wire::Measures> {
+        Ok(self.0.clone().measure(Empty {}).await?.into_inner())
+    }
+
     /// Has the pager exit as soon as nothing is attached.
     pub async fn retire(&self) -> Result<()> {
         self.0.clone().retire(Empty {}).await?;

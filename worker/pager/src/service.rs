@@ -58,6 +58,12 @@ impl Control for Service {
         Ok(Response::new(wire::Stall { cause: self.0.stall(&request.get_ref().name)? }))
     }
 
+    async fn measure(&self, _: Request<Empty>) -> Reply<wire::Measures> {
+        let waits = |name: &String| matches!(self.0.stall(name), Ok(Some(_)));
+        let stalled = self.0.names().iter().map(|name| u32::from(waits(name))).sum();
+        Ok(Response::new(wire::Measures { stalled, tally: coppice_telemetry::tally() }))
+    }
+
     async fn retire(&self, _: Request<Empty>) -> Reply<Empty> {
         self.0.retire();
         Ok(Response::new(Empty {}))

@@ -5,6 +5,7 @@
 mod backoff;
 mod lease;
 mod machine;
+mod meters;
 mod reporter;
 mod roster;
 mod sandbox;
@@ -25,6 +26,8 @@ use tonic::Status;
 use self::{backoff::Jitter, lease::Lease, reporter::Reporter, roster::Roster};
 pub use self::{
     machine::{Berth, Condition, Fence, Guest, Machine, Upload, placement},
+    meters::zero_meters,
+    roster::Census,
     sandbox::Visit,
 };
 
@@ -101,6 +104,11 @@ impl Reconciler {
     /// The [`placement`] that `call` is meant for.
     pub fn placement(&self, call: &Call) -> coppice_proto::Result<String> {
         self.roster.placement(call)
+    }
+
+    /// Absent until a leader's first orders, and once it has left.
+    pub fn census(&self) -> Option<Census> {
+        self.roster.census()
     }
 
     /// Stops looking after the sandboxes. Their VMs run on, for the next worker to adopt.

@@ -20,9 +20,13 @@ impl Reporter {
 
     /// Returns once a leader has committed the news, or refused it.
     pub async fn report(&self, about: &Assignment, news: News) -> Result<()> {
-        let Assignment { sandbox, tenant, epoch, operation, .. } = about;
-        let traceparent = operation.as_ref().map(|it| it.traceparent.clone()).unwrap_or_default();
-        let call = Call { tenant: tenant.clone(), traceparent, ..Call::default() };
+        self.report_in(Call::default(), about, news).await
+    }
+
+    /// The same, as part of the request that `call` names.
+    pub async fn report_in(&self, call: Call, about: &Assignment, news: News) -> Result<()> {
+        let Assignment { sandbox, tenant, epoch, .. } = about;
+        let call = Call { tenant: tenant.clone(), ..call };
         let report = SandboxReport { sandbox: sandbox.clone(), epoch: *epoch, news: Some(news) };
         let (mut fleet, mut backoff) = (self.fleet.clone(), self.jitter.backoff());
         while let Err(error) = fleet.report(call.request(report.clone())).await.map_err(Error::from)

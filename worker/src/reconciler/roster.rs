@@ -31,6 +31,14 @@ struct Held {
     /// What is being cleared away, by sandbox. Each token is cancelled once that is done.
     ending: Vec<(String, CancellationToken)>,
     tasks: JoinSet<()>,
+    /// Some leader has said all that it should hold.
+    briefed: bool,
+}
+
+pub struct Census {
+    pub held: u64,
+    /// Those whose VMs an earlier process left, and that this one has yet to take over.
+    pub adopting: usize,
 }
 
 impl Held {
@@ -61,6 +69,7 @@ impl Roster {
         if orders.complete {
             held.sandboxes.values().for_each(Handle::brief_new_leader);
             self.sweep(held, &orders.assignments)?;
+            held.briefed = true;
         }
         orders.assignments.into_iter().try_for_each(|assignment| self.assign(held, assignment))
     }
@@ -98,6 +107,12 @@ impl Roster {
             }
         }
         Ok(())
+    }
+
+    pub fn census(&self) -> Option<Census> {
+        let Held { sandboxes, briefed, .. } = &*self.held.lock();
+        let adopting = sandboxes.values().filter(|handle| handle.is_adopting()).count();
+        briefed.then_some(Census { held: sandboxes.len() as u64, adopting })
     }
 
     pub fn door(&self, call: &Call) -> coppice_proto::Result<Arc<Door>> {

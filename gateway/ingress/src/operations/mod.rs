@@ -110,6 +110,10 @@ impl Operations {
         Err(Code::Unavailable.because("this gateway has not heard from a scheduler yet; try again"))
     }
 
+    pub fn open_streams(&self) -> usize {
+        self.limits.open_streams - self.streams.available_permits()
+    }
+
     /// A place among the open streams, held until it is dropped.
     fn open_stream(&self) -> Result<OwnedSemaphorePermit> {
         Arc::clone(&self.streams).try_acquire_owned().map_err(|_| {

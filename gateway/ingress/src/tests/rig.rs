@@ -81,7 +81,14 @@ impl Rig {
         });
         let schedulers = Schedulers::new(&dialer, &[&scheduler.endpoint]).unwrap();
         let audit_log = Some(folder.path().join("audit"));
-        let config = Config { schedulers, dialer, tls, port_domain: None, audit_log };
+        let config = Config {
+            schedulers,
+            dialer,
+            tls,
+            port_domain: None,
+            audit_log,
+            probes: Default::default(),
+        };
         let served = tokio::spawn(crate::serve_within(limits, config, listener, shutdown.clone()));
         Self {
             // First, as it installs the TLS provider that the plain client needs too.

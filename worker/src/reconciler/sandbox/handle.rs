@@ -21,6 +21,8 @@ pub struct Handle {
     enforced: watch::Sender<u64>,
     released: CancellationToken,
     cleared: CancellationToken,
+    /// Cancelled once any VM that an earlier process left is taken over, or known to be lost.
+    adopted: CancellationToken,
     door: Arc<Door>,
 }
 
@@ -40,6 +42,7 @@ pub fn begin(
         enforced: watch::Sender::default(),
         released: CancellationToken::new(),
         cleared: CancellationToken::new(),
+        adopted: CancellationToken::new(),
         door: Door::closed(),
     };
     let (means, berth) = (means.clone(), means.machine.clone().berth(updates.clone()));
@@ -61,13 +64,14 @@ pub fn begin(
         trouble: None,
     };
     let (released, enforced) = (handle.released.clone(), handle.enforced.clone());
+    let adopted = handle.adopted.clone();
     let life = async move {
         // Neither a change of policy nor one of `failover` may wait for an operation.
         tokio::select! {
             biased;
             () = released.cancelled() => {}
             never = tether.follow(&means) => match never {},
-            () = sandbox.live() => {}
+            () = sandbox.live(adopted) => {}
             never = berth.enforce_access(&enforced) => match never {},
             never = report_access(&means, &order, &enforced) => match never {},
         }
@@ -105,6 +109,10 @@ impl Handle {
 
     pub fn placement(&self) -> &str {
         &self.placement
+    }
+
+    pub fn is_adopting(&self) -> bool {
+        !self.adopted.is_cancelled()
     }
 
     pub fn update(&self, assignment: Assignment) {

@@ -20,14 +20,15 @@ use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use coppice_proto::{
-    Code, Error,
+    Call, Code, Error,
     cluster::{
         Assignment, Captured, Empty, Operation, Reason, State,
         operation::{Capture, Kind},
         sandbox_report::{Finished, Health, News},
     },
 };
-use tokio::sync::watch::Receiver;
+use coppice_telemetry::Phase;
+use tokio::{sync::watch::Receiver, time::Instant};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
@@ -36,7 +37,7 @@ pub use self::{
     door::{Door, Visit},
     handle::{Handle, begin},
 };
-use super::{Berth, Guest, Means};
+use super::{Berth, Guest, Means, meters};
 use crate::error::explain;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -71,10 +72,11 @@ enum Event {
 }
 
 impl Sandbox {
-    async fn live(&mut self) {
+    async fn live(&mut self, adopted: CancellationToken) {
         if self.order.settled() != State::Unspecified {
             self.adopt().await;
         }
+        adopted.cancel();
         loop {
             self.order = self.updates.borrow_and_update().clone();
             let operation = self.order.operation.clone();
@@ -85,7 +87,10 @@ impl Sandbox {
             }
             let settled = !stale && self.settle().await;
             match operation {
-                Some(operation) if !stale => self.perform(operation).await,
+                Some(mut operation) if !stale => {
+                    let span = meters::span(&self.order.sandbox, &mut operation);
+                    self.perform(operation).instrument(span).await;
+                }
                 _ => match self.next_event(stale, settled).await {
                     Event::Orders => {}
                     Event::Ended => self.mourn().await,
@@ -142,7 +147,7 @@ impl Sandbox {
     }
 
     async fn perform(&mut self, operation: Operation) {
-        let span = tracing::info_span!("operation", traceparent = operation.traceparent);
+        let began = Instant::now();
         let outcome = async {
             let (code, doing, result) = match &operation.kind {
                 Some(Kind::Start(_)) => (Code::StartFailed, "starting", self.start().await),
@@ -155,7 +160,8 @@ impl Sandbox {
             };
             result.map_err(|error| explain(code, &format!("{doing} the sandbox"), &error))
         };
-        let error = outcome.instrument(span).await.err();
+        let error = outcome.await.err();
+        meters::note(&operation, error.as_ref(), began.elapsed());
         if let Some(error) = &error {
             if !self.buried && self.means.fence.has_killed(&self.placement).await {
                 return self.fail(fenced()).await;
@@ -168,7 +174,12 @@ impl Sandbox {
         self.finished = Some(operation.id);
         let captured = self.uncommitted.clone();
         let finished = Finished { operation: operation.id, error: error.map(Into::into), captured };
-        self.report(News::Finished(finished)).await;
+        let report = async {
+            let traceparent = Phase::traceparent().unwrap_or(operation.traceparent);
+            let call = Call { traceparent, request_id: operation.request_id, ..Call::default() };
+            self.report_in(call, News::Finished(finished)).await;
+        };
+        Phase::Report.of(report).await;
     }
 
     async fn start(&mut self) -> Result<()> {
@@ -299,11 +310,15 @@ impl Sandbox {
         matches!(kind, Some(Kind::Capture(Capture { suspend: true, .. })))
     }
 
-    /// Whatever makes the scheduler refuse it reaches this task as new orders.
     async fn report(&self, news: News) {
+        self.report_in(Call::default(), news).await;
+    }
+
+    /// Whatever makes the scheduler refuse it reaches this task as new orders.
+    async fn report_in(&self, call: Call, news: News) {
         tokio::select! {
             biased;
-            _ = self.means.reporter.report(&self.order, news) => {}
+            _ = self.means.reporter.report_in(call, &self.order, news) => {}
             never = self.mind_the_door() => match never {},
         }
     }

@@ -1,0 +1,89 @@
+//! A scheduler's readiness and gauges. Only the leader speaks of the fleet, so that no sum over
+//! schedulers counts anything twice.
+
+use coppice_proto::cluster::{
+    FleetStatus, Pool, Resources, State, WorkerStatus, worker_status::Condition,
+};
+use coppice_telemetry::{Probe, Sheet};
+
+use crate::Scheduler;
+
+const STATES: [State; 8] = [
+    State::Starting,
+    State::Running,
+    State::Paused,
+    State::Suspending,
+    State::Suspended,
+    State::Resuming,
+    State::Failed,
+    State::Unreachable,
+];
+const CONDITIONS: [(&str, Condition); 5] = [
+    ("ready", Condition::Ready),
+    ("cordoned", Condition::Cordoned),
+    ("draining", Condition::Draining),
+    ("unreachable", Condition::Unreachable),
+    ("lost", Condition::Lost),
+];
+
+#[tonic::async_trait]
+impl Probe for Scheduler {
+    async fn readiness(&self) -> Result<(), String> {
+        let (office, member) = (&self.0, &self.0.member);
+        let standing = member.standing().await;
+        let reason = if office.closed.is_cancelled() {
+            "has stopped"
+        } else if !standing.votes {
+            "is not a voting member"
+        } else if office.leader().await.is_ok() {
+            return Ok(());
+        } else if !standing.follows {
+            "knows no leader"
+        } else if !member.keeps_up().await {
+            "has yet to apply what its leader has committed"
+        } else {
+            return Ok(());
+        };
+        Err(format!("this scheduler {reason}"))
+    }
+
+    async fn measure(&self, sheet: &mut Sheet) {
+        let leader = self.0.leader().await.ok().map(|(leader, _)| leader);
+        let standing = self.0.member.standing().await;
+        let knows = leader.is_some() || standing.follows;
+        sheet.gauge("coppice_raft_is_leader", "Whether this scheduler leads", leader.is_some());
+        sheet.gauge("coppice_raft_leader_known", "Whether it leads, or hears a leader", knows);
+        sheet.gauge("coppice_raft_term", "Its term", standing.term);
+        sheet.gauge("coppice_raft_voters", "The members that vote", standing.voters);
+        sheet.gauge("coppice_raft_applied_index", "The last entry it applied", standing.applied);
+        let Some(leader) = leader else { return };
+        sheet.gauge("coppice_raft_voters_answering", "Those the leader hears", standing.answering);
+        if let Ok(status) = leader.fleet_status().await {
+            measure_fleet(&status, sheet);
+        }
+    }
+}
+
+fn measure_fleet(FleetStatus { workers, pools, sandboxes, .. }: &FleetStatus, sheet: &mut Sheet) {
+    let states = STATES.map(|it| (it.name(), sandboxes.get(it.name()).copied().unwrap_or(0)));
+    sheet.gauges("coppice_sandboxes", "The fleet's sandboxes", "state", states);
+
+    let those = |condition| workers.iter().filter(move |it| it.condition() == condition);
+    let conditions = CONDITIONS.map(|(name, condition)| (name, those(condition).count() as u64));
+    sheet.gauges("coppice_workers", "The fleet's workers", "condition", conditions);
+
+    let mut resource = |name, what, amount: fn(Resources) -> u64| {
+        let sum = |side: fn(&WorkerStatus) -> Option<Resources>| {
+            those(Condition::Ready).filter_map(side).map(amount).fold(0, u64::saturating_add)
+        };
+        let sides = [("offered", sum(|it| it.capacity)), ("reserved", sum(|it| it.reserved))];
+        sheet.gauges(name, &format!("The {what} of the workers that are ready"), "kind", sides);
+    };
+    resource("coppice_fleet_vcpus", "vCPUs", |it| it.vcpus);
+    resource("coppice_fleet_memory_bytes", "memory", |it| it.memory_mib.saturating_mul(1 << 20));
+    resource("coppice_fleet_disk_bytes", "disk", |it| it.disk_mib.saturating_mul(1 << 20));
+
+    let sum = |count: fn(&Pool) -> u32| pools.iter().map(|it| u64::from(count(it))).sum();
+    let pooled = [("target", sum(|it| it.target)), ("ready", sum(|it| it.ready))];
+    sheet.gauges("coppice_pooled_vms", "The VMs of all warm pools", "kind", pooled);
+}

@@ -1,0 +1,113 @@
+//! The steps of a sandbox's operations. Each is a span named `OWNER.PHASE`, and a series of one
+//! histogram. The owner is whose time it is: `coppice`, `vmm`, `guest` or `store`.
+
+use std::time::Instant;
+
+use futures::FutureExt;
+use opentelemetry::{Context, trace::TraceContextExt};
+use tracing::{Instrument, Span};
+
+use crate::{Histogram, is_exporting, meter::is_metering, request};
+
+pub const TARGET: &str = "phase";
+
+static DURATIONS: Histogram<2> = Histogram::new(
+    "coppice_phase_duration_seconds",
+    "The time that each step of an operation took, and whose time it was",
+    ["owner", "phase"],
+);
+
+macro_rules! phases {
+    ($($(#[$doc:meta])* $phase:ident = $owner:literal $name:literal,)*) => {
+        #[derive(Clone, Copy, Debug)]
+        pub enum Phase {
+            $($(#[$doc])* $phase,)*
+        }
+
+        impl Phase {
+            fn labels(self) -> [&'static str; 2] {
+                match self {
+                    $(Self::$phase => [$owner, $name],)*
+                }
+            }
+
+            fn new_span(self) -> Span {
+                match self {
+                    $(Self::$phase => tracing::info_span!(target: TARGET, concat!($owner, ".", $name)),)*
+                }
+            }
+        }
+    };
+}
+
+phases! {
+    /// Choosing a worker.
+    Place = "coppice" "place",
+    /// From proposing an entry until it is applied.
+    Commit = "coppice" "commit",
+    /// Taking a network slot.
+    Slot = "coppice" "slot",
+    /// Reading a snapshot's device state, working set and looked-up names.
+    Fetch = "coppice" "fetch",
+    /// Having the pager serve the images.
+    Attach = "coppice" "attach",
+    /// Giving the guest its way out.
+    Uplink = "coppice" "uplink",
+    /// Making the cgroup.
+    Cgroup = "coppice" "cgroup",
+    /// Making the jail, and spawning the VMM in it.
+    Jail = "coppice" "jail",
+    /// Setting the disk's changes aside.
+    Seal = "coppice" "seal",
+    /// Packing, encrypting and storing a snapshot.
+    Upload = "coppice" "upload",
+    /// Telling the leader of an operation's end.
+    Report = "coppice" "report",
+    /// Loading a snapshot, or booting.
+    Load = "vmm" "load",
+    Pause = "vmm" "pause",
+    Resume = "vmm" "resume",
+    Save = "vmm" "save",
+    /// Until the agent answers, with its clock and name set.
+    Wake = "guest" "wake",
+    /// Flushing its disk.
+    Sync = "guest" "sync",
+    /// One object, with any retries.
+    Get = "store" "get",
+    Put = "store" "put",
+}
+
+impl Phase {
+    /// Times `work` from now. It is no `async fn`, as that would hold `work` twice.
+    pub fn of<F: Future>(self, work: F) -> impl Future<Output = F::Output> {
+        let began = is_metering().then(Instant::now);
+        work.instrument(self.span()).inspect(move |_| self.end(began))
+    }
+
+    pub fn during<T>(self, work: impl FnOnce() -> T) -> T {
+        let began = is_metering().then(Instant::now);
+        let outcome = self.span().in_scope(work);
+        self.end(began);
+        outcome
+    }
+
+    /// What a call passes on to be part of the phase that is under way, if that is exported.
+    pub fn traceparent() -> Option<String> {
+        is_traced().then(|| Context::map_current(|it| request::format(it.span().span_context())))
+    }
+
+    /// Work that no request asked for, such as filling a pool, begins no trace.
+    fn span(self) -> Span {
+        if is_traced() { self.new_span() } else { Span::none() }
+    }
+
+    fn end(self, began: Option<Instant>) {
+        if let Some(began) = began {
+            DURATIONS.observe(self.labels(), began.elapsed());
+        }
+    }
+}
+
+fn is_traced() -> bool {
+    is_exporting() && Context::map_current(|it| it.span().span_context().is_sampled())
+}

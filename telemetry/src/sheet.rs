@@ -1,0 +1,61 @@
+//! The gauges of one scrape. They are read afresh each time, so none outlives what it measured.
+
+use std::{sync::atomic::AtomicU64, time::SystemTime};
+
+use prometheus_client::{
+    encoding::text::encode_registry,
+    metrics::{
+        counter::ConstCounter,
+        family::Family,
+        gauge::{ConstGauge, Gauge},
+    },
+    registry::Registry,
+};
+
+#[derive(Default)]
+pub struct Sheet {
+    registry: Registry,
+    relayed: String,
+}
+
+impl Sheet {
+    pub fn gauge(&mut self, name: &str, help: &str, value: impl Into<u64>) {
+        self.registry.register(name, help, ConstGauge::new(value.into() as f64));
+    }
+
+    /// A gauge with one label.
+    pub fn gauges(
+        &mut self,
+        name: &str,
+        help: &str,
+        label: &'static str,
+        values: impl IntoIterator<Item = (&'static str, u64)>,
+    ) {
+        let family = Family::<_, Gauge<f64, AtomicU64>>::default();
+        for (kind, value) in values {
+            family.get_or_create(&[(label, kind)]).set(value as f64);
+        }
+        self.registry.register(name, help, family);
+    }
+
+    /// A gauge of seconds since 1970.
+    pub fn time(&mut self, name: &str, help: &str, time: SystemTime) {
+        let since = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        self.gauge(name, help, since.as_secs());
+    }
+
+    /// Adds another process's [`tally`](crate::tally), as `coppice_PROCESS_…`.
+    pub fn relay(&mut self, process: &str, tally: &str) {
+        self.relayed += &tally.replace("coppice_", &format!("coppice_{process}_"));
+    }
+
+    pub(crate) fn total(&mut self, name: &str, help: &str, value: f64) {
+        self.registry.register(name, help, ConstCounter::new(value));
+    }
+
+    /// OpenMetrics text without its last line.
+    pub fn into_text(mut self) -> String {
+        encode_registry(&mut self.relayed, &self.registry).expect("a string takes any text");
+        self.relayed
+    }
+}

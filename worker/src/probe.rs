@@ -1,0 +1,47 @@
+//! A worker's readiness and gauges, and those of its pager, which has no port of its own.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use coppice_telemetry::{Probe, Sheet};
+
+use crate::{Worker, host::Host, reconciler::Reconciler};
+
+struct Vitals {
+    host: Arc<Host>,
+    reconciler: Arc<Reconciler>,
+}
+
+impl Worker {
+    pub fn probe(&self) -> impl Probe + use<> {
+        crate::reconciler::zero_meters();
+        Vitals { host: self.host.clone(), reconciler: self.reconciler.clone() }
+    }
+}
+
+#[async_trait]
+impl Probe for Vitals {
+    async fn readiness(&self) -> Result<(), String> {
+        match self.reconciler.census() {
+            None => Err("this worker has had no orders from a leader".into()),
+            Some(census) if census.adopting > 0 => {
+                Err(format!("this worker has yet to adopt {} of its VMs", census.adopting))
+            }
+            Some(_) => Ok(()),
+        }
+    }
+
+    async fn measure(&self, sheet: &mut Sheet) {
+        let held = self.reconciler.census().map_or(0, |census| census.held);
+        sheet.gauge("coppice_worker_sandboxes", "The sandboxes that it holds", held);
+        let pooled: u32 = self.host.pool.stocked().into_values().sum();
+        sheet.gauge("coppice_worker_pooled_vms", "Its pooled VMs that are ready", pooled);
+
+        let Some(pager) = self.host.pager.current().await else { return };
+        if let Ok(measures) = pager.client.measure().await {
+            let help = "Its VMs that wait for the store";
+            sheet.gauge("coppice_worker_stalled_sandboxes", help, measures.stalled);
+            sheet.relay("pager", &measures.tally);
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! What operators see of each operation: its span, its time and its outcome.
+
+use std::time::Duration;
+
+use coppice_proto::{
+    Code, Error,
+    cluster::{Operation, operation::Kind},
+};
+use coppice_telemetry::{Counter, Histogram, RequestSpan, request_span};
+use tracing::Span;
+
+const OPERATIONS: [&str; 5] = ["start", "pause", "unpause", "snapshot", "suspend"];
+const OUTCOMES: [&str; 3] = ["ok", "failed", "declined"];
+
+static ENDED: Counter<2> = Counter::new(
+    "coppice_worker_operations",
+    "The operations that it has carried out",
+    ["operation", "outcome"],
+);
+static DURATIONS: Histogram<1> = Histogram::new(
+    "coppice_worker_operation_duration_seconds",
+    "The time that they took, without their reports",
+    ["operation"],
+);
+
+pub fn zero_meters() {
+    for operation in OPERATIONS {
+        OUTCOMES.into_iter().for_each(|outcome| ENDED.add([operation, outcome], 0));
+    }
+}
+
+/// Leaves the span's own context in `operation`.
+pub fn span(sandbox: &str, operation: &mut Operation) -> Span {
+    let (name, Operation { request_id, traceparent, .. }) = (name(operation), operation);
+    let span = request_span("worker", format_args!("{name}"), request_id, traceparent);
+    span.note("coppice.sandbox", sandbox.to_owned());
+    span
+}
+
+fn name(operation: &Operation) -> &'static str {
+    match &operation.kind {
+        Some(Kind::Start(_)) => "start",
+        Some(Kind::Pause(_)) => "pause",
+        Some(Kind::Unpause(_)) => "unpause",
+        Some(Kind::Capture(capture)) if capture.suspend => "suspend",
+        Some(Kind::Capture(_)) => "snapshot",
+        None => "unknown",
+    }
+}
+
+/// Call it in the operation's span.
+pub fn note(operation: &Operation, error: Option<&Error>, took: Duration) {
+    let outcome = match error {
+        None => "ok",
+        Some(error) if error.code == Code::NotIdle => "declined",
+        Some(error) => {
+            Span::current().fail(error.code.name());
+            "failed"
+        }
+    };
+    ENDED.add([name(operation), outcome], 1);
+    DURATIONS.observe([name(operation)], took);
+}
