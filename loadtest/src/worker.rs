@@ -71,6 +71,7 @@ impl Worker {
                 free_memory_mib: self.hello.memory_mib,
                 free_disk_mib: self.hello.disk_mib,
                 stocked: self.stocked.lock().iter().cloned().collect(),
+                ..Heartbeat::default()
             };
             sleep(match self.fleet().renew(heartbeat).await {
                 Ok(lease) => Duration::from_millis(lease.get_ref().renew_after_ms.into()),

@@ -13,10 +13,10 @@ use crate::{
     data_dir,
     fence::FenceKeeper,
     gateway::Gateway,
+    hardware,
     jail::Hierarchy,
     pager::PagerKeeper,
     pool::Pool,
-    preflight,
     reconciler::{Berth, Machine},
     slot::Slots,
     template::{self, Cache},
@@ -58,9 +58,11 @@ impl Machine for Host {
     }
 
     fn pulse(&self) -> Heartbeat {
+        let hardware = hardware::measure(&self.data_dir);
         Heartbeat {
-            free_memory_mib: preflight::free_memory_mib().unwrap_or_default(),
-            free_disk_mib: preflight::free_disk_mib(&self.data_dir).unwrap_or_default(),
+            free_memory_mib: hardware.free_memory_mib,
+            free_disk_mib: hardware.free_disk_mib,
+            hardware: Some(hardware),
             stocked: self.pool.stocked().into_iter().collect(),
             ..Heartbeat::default()
         }

@@ -15,6 +15,7 @@ mod data_dir;
 mod error;
 mod fence;
 mod gateway;
+mod hardware;
 mod host;
 mod jail;
 mod keeper;

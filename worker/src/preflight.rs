@@ -212,7 +212,7 @@ pub(crate) fn free_disk_mib(dir: &Path) -> Result<u64> {
     Ok((stats.blocks_available() * stats.fragment_size()) >> 20)
 }
 
-fn cpu_field(name: &str) -> String {
+pub(crate) fn cpu_field(name: &str) -> String {
     field("/proc/cpuinfo", name)
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Map, Pool, Reason};
+use super::{Hardware, Map, Pool, Reason};
 use crate::cluster::{self, fate, worker_status::Condition};
 
 /// A cluster at a glance.
@@ -98,6 +98,8 @@ pub struct Worker {
     pub sandboxes: u64,
     /// VMs that wait in warm pools.
     pub pooled: u64,
+    /// As of its last heartbeat. Null until the leader has had one.
+    pub hardware: Option<Hardware>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -226,6 +228,7 @@ impl From<cluster::WorkerStatus> for Worker {
             reserved: status.reserved.unwrap_or_default().into(),
             sandboxes: status.sandboxes,
             pooled: status.pooled,
+            hardware: status.hardware.map(Into::into),
         }
     }
 }

@@ -18,6 +18,7 @@ mod command;
 mod entry;
 mod file;
 mod fleet;
+mod hardware;
 mod lifecycle;
 mod metrics;
 mod network;
@@ -34,8 +35,9 @@ use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
 pub use self::{
-    cluster::*, command::*, entry::*, file::*, fleet::*, lifecycle::*, metrics::*, network::*,
-    pool::*, port::*, sandbox::*, secret::*, snapshot::*, template::*, tenant::*, time::Timestamp,
+    cluster::*, command::*, entry::*, file::*, fleet::*, hardware::*, lifecycle::*, metrics::*,
+    network::*, pool::*, port::*, sandbox::*, secret::*, snapshot::*, template::*, tenant::*,
+    time::Timestamp,
 };
 
 /// Labels, or environment variables.

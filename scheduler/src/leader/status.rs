@@ -53,8 +53,11 @@ impl Leader {
             Duty::Draining | Duty::Cordoned => Condition::Cordoned,
             Duty::Serving => Condition::Ready,
         };
+        let rooms = self.rooms.lock();
+        let room = rooms.of(&hello.name);
         WorkerStatus {
-            pooled: self.rooms.lock().of(&hello.name).map_or(0, |room| room.pooled()),
+            pooled: room.map_or(0, |room| room.pooled()),
+            hardware: room.and_then(|room| room.heartbeat.as_ref()?.hardware.clone()),
             name: hello.name,
             condition: condition.into(),
             endpoint: hello.endpoint,

@@ -110,6 +110,7 @@ impl StandIn {
             free_memory_mib: 1 << 20,
             free_disk_mib: 1 << 20,
             stocked,
+            ..Heartbeat::default()
         }
     }
 
