@@ -15,6 +15,7 @@ mod feed;
 mod leader;
 mod ledger;
 mod office;
+mod probe;
 mod raft;
 mod service;
 mod stored;

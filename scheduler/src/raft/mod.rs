@@ -19,6 +19,7 @@ mod network;
 mod peer;
 pub mod recovery;
 mod replica;
+mod standing;
 #[cfg(test)]
 mod tests;
 
