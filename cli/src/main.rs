@@ -25,6 +25,9 @@ enum Command {
     Host(host::Command),
     #[command(flatten)]
     Client(Box<client::Command>),
+    /// Measure what a cluster can carry, and plan a fleet from that
+    #[command(subcommand)]
+    Loadtest(Box<client::loadtest::Command>),
     /// Print the completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -47,6 +50,7 @@ fn main() -> ExitCode {
     let outcome = match cli.command {
         Command::Host(command) => command.run(),
         Command::Client(command) => command.run(),
+        Command::Loadtest(command) => command.run(),
         Command::Completions { shell } => completions(shell),
     };
     outcome.unwrap_or_else(|error| output::report(&error, failure.unwrap_or(1)))

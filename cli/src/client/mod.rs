@@ -10,6 +10,7 @@ mod exec;
 mod file;
 mod fleet;
 mod key;
+pub mod loadtest;
 mod metrics;
 mod network;
 mod options;
@@ -115,6 +116,19 @@ pub fn failure_status(subcommand: Option<&OsStr>) -> Option<u8> {
     matches!(subcommand?.to_str()?, "run" | "exec" | "shell").then_some(attach::OWN_FAILURE)
 }
 
+/// Says what to do about a failure to connect.
+fn explain(client: &Client, error: anyhow::Error) -> anyhow::Error {
+    match error.downcast_ref() {
+        Some(Error::Connect(_)) => anyhow!(
+            "found no Coppice at {}: {}; {}",
+            client.url().origin().ascii_serialization(),
+            error.root_cause(),
+            connection::advice(&error)
+        ),
+        _ => error,
+    }
+}
+
 impl Command {
     pub fn run(self) -> Result<ExitCode> {
         let client = connection::connect()?;
@@ -122,15 +136,7 @@ impl Command {
         let outcome = runtime.block_on(self.dispatch(&client));
         // A read of standard input cannot be cancelled, and must not hold up the exit.
         runtime.shutdown_background();
-        outcome.map_err(|error| match error.downcast_ref() {
-            Some(Error::Connect(_)) => anyhow!(
-                "found no Coppice at {}: {}; {}",
-                client.url().origin().ascii_serialization(),
-                error.root_cause(),
-                connection::advice(&error)
-            ),
-            _ => error,
-        })
+        outcome.map_err(|error| explain(&client, error))
     }
 
     async fn dispatch(self, client: &Client) -> Result<ExitCode> {

@@ -4,6 +4,7 @@ mod consensus;
 mod egress;
 mod fleet;
 mod greeting;
+mod loadtest;
 mod sandbox;
 mod snapshot;
 
@@ -55,6 +56,7 @@ const ALL: &[Bench] = &[
     bench!("fleet/creates", Host, fleet::creates::against_etcd),
     bench!("fleet/failover", Host, consensus::failover::against_etcd),
     bench!("fleet/records", Host, fleet::records::ten_times_as_many),
+    bench!("loadtest/plan", Guests, loadtest::prediction),
 ];
 
 impl Bench {

@@ -16,6 +16,7 @@ mod hostile_guests;
 mod images;
 mod interpreter;
 mod lifetime;
+mod loadtest;
 mod network;
 mod output;
 mod policies;
@@ -52,6 +53,7 @@ pub fn all() -> Vec<Case> {
         stalled_vcpus::cases(),
         restarts::cases(),
         cli::cases(),
+        loadtest::cases(),
         network::cases(),
         policies::cases(),
         credentials::cases(),

@@ -1,6 +1,7 @@
 //! Three schedulers, two workers and two gateways behind HAProxy, each of which can fail.
 
 mod gateways;
+mod loadtest;
 mod placement;
 mod schedulers;
 mod templates;
@@ -24,6 +25,7 @@ pub fn cases() -> Vec<Case> {
     let topics = [
         placement::cases(),
         gateways::cases(),
+        loadtest::cases(),
         templates::cases(),
         trust::cases(),
         workers::cases(),

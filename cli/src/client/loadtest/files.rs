@@ -1,0 +1,64 @@
+//! Scenarios and reports on disk.
+
+use std::{
+    fs::{self, File},
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use coppice_loadtest::{report::Report, scenario::Scenario};
+
+use crate::host::config_file::read_text;
+
+const JSON: &str = "report.json";
+const LARGEST_REPORT: u64 = 256 << 20;
+
+/// A shipped scenario goes before a file of its name, which `./NAME` still reaches.
+pub fn scenario(name: &Path) -> Result<Scenario> {
+    if let Some(shipped) = Scenario::shipped().find(|it| name.as_os_str() == it.name.as_str()) {
+        return Ok(shipped);
+    }
+    let shipped = Vec::from_iter(Scenario::shipped().map(|it| it.name)).join(", ");
+    ensure!(name.exists(), "{} is neither a file nor one of {shipped}", name.display());
+    let stem = name.file_stem().unwrap_or_default().to_string_lossy();
+    Scenario::parse(&stem, &read_text(name)?).map_err(|it| anyhow!("{}:{it}", name.display()))
+}
+
+/// The JSON of a report that is named by its folder, its page or that file.
+pub fn json_of(report: &Path) -> PathBuf {
+    match report.extension() {
+        _ if report.is_dir() => report.join(JSON),
+        Some(extension) if extension == "html" => report.with_extension("json"),
+        _ => report.into(),
+    }
+}
+
+pub fn report(path: &Path) -> Result<Report> {
+    let path = json_of(path);
+    let read = || {
+        let mut text = String::new();
+        File::open(&path)?.take(LARGEST_REPORT + 1).read_to_string(&mut text)?;
+        ensure!(text.len() as u64 <= LARGEST_REPORT, "it is larger than 256 MiB");
+        Report::from_json(&text)
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Finds out before a long run whether its report can be written, and answers with the JSON's path.
+pub fn prepare(folder: &Path) -> Result<PathBuf> {
+    let made = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
+    made.with_context(|| format!("cannot write in {}", folder.display()))?;
+    Ok(folder.join(JSON))
+}
+
+/// Answers with the page's path. The JSON is replaced at once, as it may be the only copy.
+pub fn save(report: &Report, json: &Path) -> Result<PathBuf> {
+    let page = json.with_extension("html");
+    for (path, text) in [(json, serde_json::to_string(report)? + "\n"), (&page, report.page())] {
+        let draft = path.with_added_extension("new");
+        let written = fs::write(&draft, text).and_then(|()| fs::rename(&draft, path));
+        written.with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(page)
+}

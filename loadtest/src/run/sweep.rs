@@ -1,0 +1,97 @@
+//! Removing what a run made, and nothing else. All of it has the run's label.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Context, Result};
+use coppice_client::{
+    Client,
+    api::{Map, SandboxFilter, SnapshotFilter, SnapshotKind},
+};
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{ARRIVAL_LABEL, RUN_LABEL, Run};
+
+/// For how long a sweep goes on without a success.
+const PATIENCE: Duration = Duration::from_secs(60);
+const LONGEST_ROUND: Duration = Duration::from_secs(600);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const AT_ONCE: usize = 16;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Leftovers {
+    pub run: String,
+    pub sandboxes: u64,
+    pub snapshots: u64,
+}
+
+/// Of every run under this key's tenant, also of those that are still going.
+pub async fn leftovers(client: &Client) -> Result<Vec<Leftovers>> {
+    let mut runs = BTreeMap::<String, Leftovers>::new();
+    let mut add = |labels: &Map, sandboxes, snapshots| {
+        let Some(run) = labels.get(RUN_LABEL) else { return };
+        let left = runs.entry(run.clone()).or_default();
+        let (sandboxes, snapshots) = (left.sandboxes + sandboxes, left.snapshots + snapshots);
+        *left = Leftovers { run: run.clone(), sandboxes, snapshots };
+    };
+    for sandbox in client.sandboxes(&SandboxFilter::default()).await? {
+        add(&sandbox.labels, 1, 0);
+    }
+    for snapshot in client.snapshots(&SnapshotFilter::default()).await? {
+        if snapshot.kind == SnapshotKind::User {
+            add(&snapshot.labels, 0, 1);
+        }
+    }
+    Ok(runs.into_values().collect())
+}
+
+/// Goes on until it finds nothing, and answers with what it removed.
+pub async fn sweep(client: &Client, run: &str) -> Result<Leftovers> {
+    let mut removed = Leftovers { run: run.into(), ..Leftovers::default() };
+    let mut deadline = Instant::now() + PATIENCE;
+    loop {
+        let before = removed.clone();
+        let round = timeout(LONGEST_ROUND, round(client, &mut removed)).await;
+        match round.context("the cluster did not answer in 10 minutes")? {
+            Ok(()) if removed == before => return Ok(removed),
+            Ok(()) => deadline = Instant::now() + PATIENCE,
+            Err(error) if error.retryable() && Instant::now() < deadline => {
+                sleep(RETRY_INTERVAL).await
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+async fn round(client: &Client, removed: &mut Leftovers) -> coppice_client::Result<()> {
+    let sandboxes = SandboxFilter::default().label(RUN_LABEL, &removed.run);
+    removed.sandboxes += client.delete_sandboxes(&sandboxes).await?.len() as u64;
+    let mut snapshots =
+        client.snapshots(&SnapshotFilter::default().label(RUN_LABEL, &removed.run)).await?;
+    // The other kinds go with their sandboxes.
+    snapshots.retain(|snapshot| snapshot.kind == SnapshotKind::User);
+    let deletes = stream::iter(snapshots).map(|snapshot| async move {
+        match client.delete_snapshot(&snapshot.id).await {
+            Err(error) if error.status() == Some(404) => Ok(()),
+            result => result,
+        }
+    });
+    removed.snapshots +=
+        deletes.buffer_unordered(AT_ONCE).try_collect::<Vec<()>>().await?.len() as u64;
+    Ok(())
+}
+
+impl Run {
+    /// The sandboxes that should not exist. If they cannot be listed, the sweep says why.
+    pub(super) async fn strays(&self) -> Vec<String> {
+        let filter = &SandboxFilter::default().label(RUN_LABEL, &self.id);
+        let listed = self.persist(|api| async move { api.sandboxes(filter).await }).await;
+        let open = self.open.lock();
+        let is_stray = |labels: &Map| {
+            let arrival = labels.get(ARRIVAL_LABEL).and_then(|number| number.parse().ok());
+            arrival.is_some_and(|arrival| !open.contains(&arrival))
+        };
+        listed.into_iter().flatten().filter(|it| is_stray(&it.labels)).map(|it| it.id).collect()
+    }
+}
