@@ -2,6 +2,7 @@
 
 mod backups;
 mod gateways;
+mod loadtest;
 mod placement;
 mod schedulers;
 mod templates;
@@ -26,6 +27,7 @@ pub fn cases() -> Vec<Case> {
         placement::cases(),
         backups::cases(),
         gateways::cases(),
+        loadtest::cases(),
         templates::cases(),
         trust::cases(),
         workers::cases(),
