@@ -17,7 +17,7 @@ use crate::{
     jail::Hierarchy,
     pager::PagerKeeper,
     pool::Pool,
-    reconciler::{Berth, Machine},
+    reconciler::{Berth, Machine, placement},
     slot::Slots,
     template::{self, Cache},
     vm::Folder,
@@ -81,6 +81,11 @@ impl Machine for Host {
         folders.retain(|folder| !template::is_builder(folder) && !folder.is_pooled());
         let names = folders.iter().map(|folder| folder.name().to_owned());
         Ok(names.chain(self.fence.placements()).collect::<BTreeSet<_>>().into_iter().collect())
+    }
+
+    fn vouches_for(&self, order: &Assignment) -> bool {
+        let folder = Folder::new(&self.vms, placement(order));
+        order.head.as_ref().is_some_and(|head| folder.has_base(head))
     }
 
     async fn bury(&self, placement: &str) {

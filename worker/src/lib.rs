@@ -130,7 +130,9 @@ impl Worker {
         });
         // The gateway first: it is the one that an operator's settings can keep from starting.
         host.gateway.get().await?;
-        host.pager.get().await?;
+        if let Err(error) = host.pager.get().await?.client.share_credentials(&host.store).await {
+            tracing::warn!("the pager keeps the bucket credentials that it started with: {error}");
+        }
         // Neither a build nor a pooled VM outlives the process that began it.
         for folder in Folder::all(&host.vms)?.iter().filter(|it| template::is_builder(it)) {
             folder.discard(&host).await;

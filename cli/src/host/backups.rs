@@ -1,11 +1,12 @@
 //! A scheduler's backups: their schedule, and what is done with them while it is stopped.
 
-use std::{num::NonZero, time::Duration};
+use std::{num::NonZero, path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use coppice_proto::api::Backup;
 use coppice_scheduler::{Config, backup};
 
+use super::data_dir::read_cluster_key;
 use crate::{
     client::cluster::{show_backup, show_backups},
     output::{self, Format},
@@ -40,6 +41,9 @@ pub enum Errand {
         /// [default: the newest]
         #[arg(long, value_name = "ID")]
         backup: Option<String>,
+        /// The cluster key that the backup was made with, if the cluster is to have a new one
+        #[arg(long, value_name = "FILE")]
+        former_key_file: Option<PathBuf>,
     },
 }
 
@@ -55,8 +59,9 @@ impl Errand {
                 show_backups(&Vec::from_iter(backups.into_iter().map(Backup::from)), *format)
             }
             Self::Backup(format) => show_backup(&backup::salvage(config).await?.into(), *format),
-            Self::Restore { backup: id } => {
-                let restored = backup::restore(config, id.as_deref()).await?;
+            Self::Restore { backup: id, former_key_file } => {
+                let former_key = former_key_file.as_deref().map(read_cluster_key).transpose()?;
+                let restored = backup::restore(config, id.as_deref(), former_key.as_ref()).await?;
                 let Backup { id, created_at, sandboxes, snapshots, .. } = restored.backup.into();
                 if restored.missing_chunks > 0 {
                     output::note(format_args!(

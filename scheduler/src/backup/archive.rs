@@ -10,6 +10,7 @@
 
 use std::io;
 
+use bytes::Bytes;
 use coppice_proto::{Code, Error, Result, cluster::Backup};
 use coppice_storage::{Appender, ClusterKey, DataKey, ImageRef, Keyring, ObjectInfo, Shelf, Store};
 use futures::{TryStreamExt, future::try_join_all};
@@ -81,7 +82,7 @@ impl<'a> Archive<'a> {
     }
 
     pub async fn list(self) -> Result<Vec<Backup>> {
-        let heads = try_join_all(self.ids().await?.iter().map(|id| self.find(id))).await?;
+        let heads = try_join_all(self.ids().await?.iter().map(|id| self.find_own(id))).await?;
         Ok(heads.into_iter().flatten().map(|head| head.about).collect())
     }
 
@@ -109,16 +110,25 @@ impl<'a> Archive<'a> {
         let Some(object) = self.heads().get(id).await.map_err(store_error)? else {
             return Ok(None);
         };
-        let open = || {
-            let (format, sealed) =
-                object.split_first_chunk().ok_or(io::ErrorKind::UnexpectedEof)?;
-            check_format(u32::from_be_bytes(*format))?;
-            let head = self.key.open(&format!("backup {id}"), sealed).map_err(|_| {
-                io::Error::other("it was made with another cluster key, or has been altered")
-            })?;
-            Ok(BackupHead::decode(&*head)?)
-        };
-        open().map(Some).map_err(|cause| unreadable(id, &cause))
+        let (format, sealed) = object.split_first_chunk().unwrap_or((&[0; 4], &[]));
+        check_format(u32::from_be_bytes(*format)).map_err(|cause| unreadable(id, &cause))?;
+        let head = self.key.open(&format!("backup {id}"), sealed).map_err(|_| {
+            Code::Forbidden.because(format!(
+                "backup {id} was made with another cluster key, or has been altered"
+            ))
+        })?;
+        BackupHead::decode(&*head).map(Some).map_err(|cause| unreadable(id, &cause.into()))
+    }
+
+    /// As [`Self::find`], but passes over a backup from before the cluster key was changed.
+    async fn find_own(self, id: &str) -> Result<Option<BackupHead>> {
+        match self.find(id).await {
+            Err(error) if error.code == Code::Forbidden => {
+                tracing::warn!("{}", error.message);
+                Ok(None)
+            }
+            found => found,
+        }
     }
 
     /// Stores all of a backup but its head.
@@ -173,8 +183,13 @@ impl<'a> Archive<'a> {
             if unused.is_empty() {
                 break;
             }
-            let needs = async { self.needs(&self.head(id).await?).await }.await;
-            let needs = needs.map_err(|error| match error.code {
+            let needs = async {
+                match self.find_own(id).await? {
+                    Some(head) => self.needs(&head).await,
+                    None => Ok(Needs(Bytes::new())),
+                }
+            };
+            let needs = needs.await.map_err(|error| match error.code {
                 Code::StoreUnavailable => error,
                 code => code.because(format!(
                     "{}; nothing is collected until `coppice cluster backup --delete {id}`",
@@ -204,10 +219,7 @@ impl<'a> Archive<'a> {
         let next = u16::try_from(self.last_incarnation().await?.max(restored).saturating_add(1));
         let next =
             next.map_err(|_| Code::LimitExceeded.because("a cluster has 65,535 restores"))?;
-        self.incarnations()
-            .put(&next.to_string(), Default::default())
-            .await
-            .map_err(store_error)?;
+        self.incarnations().put(&next.to_string(), Bytes::new()).await.map_err(store_error)?;
         Ok(next)
     }
 
@@ -216,7 +228,7 @@ impl<'a> Archive<'a> {
         Ok(names.iter().filter_map(|name| name.parse().ok()).max().unwrap_or(0))
     }
 
-    async fn read(self, head: &BackupHead, image: &[u8]) -> Result<bytes::Bytes> {
+    async fn read(self, head: &BackupHead, image: &[u8]) -> Result<Bytes> {
         let read = async {
             let keyring = Keyring::from_iter([self.key.unwrap(&head.key)?]);
             self.store.image(ImageRef::from_bytes(image)?, keyring).read_all().await

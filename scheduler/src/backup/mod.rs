@@ -11,7 +11,7 @@ use coppice_storage::{ClusterKey, Store};
 pub(crate) use self::archive::{Archive, Contents};
 use crate::{
     Config,
-    leader::store_error,
+    leader::{change_key, store_error},
     raft::{now_ms, recovery},
 };
 
@@ -40,14 +40,18 @@ pub async fn salvage(config: &Config) -> Result<Backup> {
 }
 
 /// Readies the first founder's empty data folder to found the cluster again, as it was at a backup.
-/// With no `id`, that is the newest.
-pub async fn restore(config: &Config, id: Option<&str>) -> Result<Restored> {
+/// With no `id`, that is the newest. One that was made with `former_key` moves to the config's.
+pub async fn restore(
+    config: &Config,
+    id: Option<&str>,
+    former_key: Option<&ClusterKey>,
+) -> Result<Restored> {
     if let Some(first) = config.founders.keys().next().filter(|first| **first != config.name) {
         let why = format!("a backup is restored on the founder that is first by name, {first}");
         return Err(Code::InvalidRequest.because(why));
     }
     recovery::prepare(&config.data_dir).map_err(|cause| blame(config, cause))?;
-    let archive = Archive::of(config);
+    let archive = Archive { store: &config.store, key: former_key.unwrap_or(&config.cluster_key) };
     let head = match id {
         Some(id) => archive.head(id).await?,
         None => {
@@ -56,6 +60,9 @@ pub async fn restore(config: &Config, id: Option<&str>) -> Result<Restored> {
         }
     };
     let mut ledger = archive.ledger(&head).await?;
+    if let Some(former_key) = former_key {
+        change_key(&mut ledger, former_key, &config.cluster_key)?;
+    }
     let stored = config.store.objects().await.map_err(store_error)?;
     let stored: HashSet<_> = stored.iter().map(|object| needs::digest(&object.name)).collect();
     let missing_chunks = archive.needs(&head).await?.missing_from(&stored);

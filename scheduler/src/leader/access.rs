@@ -149,6 +149,6 @@ impl Leader {
 }
 
 /// Binds a sealed value to its place, so that it cannot be passed off as another secret.
-fn label(tenant: &str, name: &str) -> String {
+pub fn label(tenant: &str, name: &str) -> String {
     format!("secret\0{tenant}\0{name}")
 }

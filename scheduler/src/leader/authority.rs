@@ -15,7 +15,7 @@ use crate::{
     stored::{Command, EgressRoot},
 };
 
-const KEY_LABEL: &str = "egress root";
+pub const KEY_LABEL: &str = "egress root";
 /// Certificates follow the wall clock, which can jump while a sleep does not.
 const LONGEST_SLEEP: Duration = Duration::from_secs(10);
 

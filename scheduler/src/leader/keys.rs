@@ -2,10 +2,23 @@
 
 use bytes::Bytes;
 use coppice_proto::{Code, Result, cluster::Key};
-use coppice_storage::{DataKey, Keyring};
+use coppice_storage::{ClusterKey, DataKey, Keyring};
 
-use super::{Leader, store_error};
-use crate::ledger::Ledger;
+use super::{Leader, access, authority, store_error};
+use crate::ledger::{Ledger, Sealed};
+
+/// Moves a ledger to another cluster key. The data keys stay, so no chunk is written again.
+pub fn change_key(ledger: &mut Ledger, from: &ClusterKey, to: &ClusterKey) -> Result<()> {
+    ledger.reseal(|what, sealed| {
+        let under = |label: &str| from.open(label, sealed).map(|value| to.seal(label, &value));
+        let resealed = match what {
+            Sealed::DataKey => from.unwrap(sealed).map(|key| to.wrap(&key)),
+            Sealed::EgressRoot => under(authority::KEY_LABEL),
+            Sealed::Secret(secret) => under(&access::label(&secret.tenant, &secret.about.name)),
+        };
+        resealed.map(Bytes::from).map_err(store_error)
+    })
+}
 
 impl Leader {
     /// Tokens outlast any leader, so this comes from the cluster key.

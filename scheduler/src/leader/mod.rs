@@ -41,7 +41,6 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-pub use self::uploads::{references, store_error};
 use self::{
     calls::Turns,
     collect::Collector,
@@ -49,6 +48,10 @@ use self::{
     presence::Presence,
     rooms::Rooms,
     templates::{Flights, Runs},
+};
+pub use self::{
+    keys::change_key,
+    uploads::{references, store_error},
 };
 use crate::{
     Config, StartError,

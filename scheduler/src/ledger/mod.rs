@@ -36,6 +36,7 @@ use prost::Message;
 use self::receipts::{RECEIPT_MS, receipt_key};
 pub use self::{
     capacity::{Host, Load, Misfit},
+    restored::Sealed,
     rows::pool_key,
     table::{Index, Row, Table},
     tenants::{Usage, key_id},

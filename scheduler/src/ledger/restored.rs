@@ -1,16 +1,23 @@
 //! A ledger that comes back from a backup, into a fleet that may have gone on without it.
 //!
 //! A VM's unsaved changes are relative to its last snapshot, so they are of use only if the backup
-//! knows that very snapshot. Each placement is therefore *doubted* until its worker has compared it
-//! with the last orders that it had.
+//! knows that very snapshot. Each placement is therefore *doubted* until its worker has said
+//! whether that is so.
 
+use bytes::Bytes;
 use coppice_proto::{
-    Code,
+    Code, Result,
     cluster::{Reason, fate::Outcome as Fate},
 };
 
 use super::{Effects, Index, Ledger, Step};
-use crate::stored::{Caller, Sandbox};
+use crate::stored::{Caller, Operation, Sandbox, Secret, Tenant};
+
+pub enum Sealed<'a> {
+    DataKey,
+    EgressRoot,
+    Secret(&'a Secret),
+}
 
 /// As in an epoch.
 const INCARNATION_SHIFT: u32 = 48;
@@ -29,16 +36,27 @@ impl Ledger {
         let (tenant, caller, effects) = (String::new(), Caller::default(), Effects::default());
         let mut step = Step { ledger: self, now_ms, tenant, caller, effects, stays: false };
         for id in step.ledger.placed() {
-            let mut sandbox = step.ledger.sandboxes.get(&id).unwrap_or_default();
-            match sandbox.placement_mut() {
-                Some(placement) if placement.operation.is_none() => {
-                    placement.doubted_in = Some(incarnation.into());
-                    step.save(&mut sandbox);
-                }
-                Some(_) => step.disown(sandbox),
-                None => {}
-            }
+            step.doubt(step.ledger.sandboxes.get(&id).unwrap_or_default());
         }
+    }
+
+    /// Puts every value that the cluster key has sealed through `reseal`.
+    pub fn reseal(&mut self, reseal: impl Fn(Sealed, &[u8]) -> Result<Bytes>) -> Result<()> {
+        if let Some(cluster) = &mut self.header.cluster {
+            cluster.platform_key = reseal(Sealed::DataKey, &cluster.platform_key)?;
+        }
+        if let Some(root) = &mut self.header.egress_root {
+            root.key = reseal(Sealed::EgressRoot, &root.key)?;
+        }
+        for tenant in self.tenants.detach() {
+            self.tenants
+                .put(&Tenant { data_key: reseal(Sealed::DataKey, &tenant.data_key)?, ..tenant });
+        }
+        for secret in self.secrets.detach() {
+            let value = reseal(Sealed::Secret(&secret), &secret.value)?;
+            self.secrets.put(&Secret { value, ..secret });
+        }
+        Ok(())
     }
 
     /// Whether a worker holds nothing that it has vouched for, or been given, since a restore.
@@ -54,6 +72,20 @@ impl Sandbox {
 }
 
 impl Step<'_> {
+    /// An operation under way is failed, since its report may have been given already.
+    fn doubt(&mut self, mut sandbox: Sandbox) {
+        if sandbox.operation().is_some_and(Operation::is_start) {
+            return self.disown(sandbox);
+        }
+        let Some(placement) = sandbox.placement_mut() else { return };
+        placement.doubted_in = Some(self.ledger.incarnation());
+        let interrupted = placement.operation.take();
+        self.save(&mut sandbox);
+        if let Some(Operation { caller, .. }) = interrupted {
+            self.answer(&caller, Err(Code::Unavailable.because("a backup was restored")));
+        }
+    }
+
     /// Leaves a sandbox suspended at its last snapshot. Nothing starts it unasked, since its user
     /// may well have finished with it after the backup.
     pub(super) fn disown(&mut self, mut sandbox: Sandbox) {

@@ -24,7 +24,7 @@ impl Rig {
     /// Starts a stopped scheduler afresh from a backup, with no worker attending.
     async fn restore(&mut self, id: Option<&str>) {
         self.config.data_dir = tempfile::tempdir_in(&self.dir).unwrap().keep();
-        assert_eq!(backup::restore(&self.config, id).await.unwrap().missing_chunks, 0);
+        assert_eq!(backup::restore(&self.config, id, None).await.unwrap().missing_chunks, 0);
         (self.scheduler, self.server) = Self::serve(&self.config, self.dir.path()).await;
     }
 
@@ -102,7 +102,8 @@ async fn a_wiped_worker_joins_a_restored_cluster_and_an_operation_under_way_is_e
     rig.back_up().await;
     rig.stop().await;
     rig.restore(None).await;
-    assert_eq!(rig.get("busy").await.state(), State::Suspended);
+    let busy = rig.scheduler.leader().await.replica.peek(|it| it.sandbox(TENANT, "busy")).unwrap();
+    assert_eq!((busy.state(), busy.operation()), (State::Running, None));
 
     let (leader, hello) = (rig.scheduler.leader().await, rig.worker.hello.clone());
     let wiped = Hello { folder_id: "second".into(), ..hello };
@@ -158,6 +159,29 @@ async fn a_stopped_members_folder_gives_a_backup_of_its_dump_and_its_log() {
 }
 
 #[tokio::test]
+async fn a_restore_can_move_the_cluster_to_another_key() {
+    let mut rig = Rig::new().await;
+    call!(rig, set_secret, access::secret("KEY", "value")).await.unwrap();
+    let create = CreateRequest { network: access::using("KEY"), ..named("a") };
+    let sandbox = view(call!(rig, create_sandbox, create).await).id;
+    let (snapshot, root) = (rig.save("a", [(0, 1)]).await, rig.worker.trust.lock()[0].root.clone());
+    rig.back_up().await;
+    rig.stop().await;
+
+    let former = std::mem::replace(&mut rig.config.cluster_key, ClusterKey::generate());
+    rig.config.data_dir = rig.dir.path().join("new");
+    backup::restore(&rig.config, None, Some(&former)).await.unwrap();
+    (rig.scheduler, rig.server) = Rig::serve(&rig.config, rig.dir.path()).await;
+    rig.worker.attend();
+    assert_eq!(rig.orders_of(&sandbox).await.access.unwrap().secrets[0].value, "value");
+    assert_eq!(rig.worker.trust.lock().last().unwrap().root, root);
+    admin!(rig, release_collection, Empty {}).await.unwrap();
+    rig.collect().await;
+    assert_eq!((rig.export(&snapshot).await[0], rig.backups().await.len()), (1, 0));
+    assert_eq!(rig.faults().await, [""; 0]);
+}
+
+#[tokio::test]
 async fn backups_come_on_schedule_and_a_repeated_request_makes_one() {
     let mut rig = Rig::with(|config| config.backup_every = Some(Duration::from_hours(1))).await;
     until("first backup", async || rig.backups().await.pop()).await;
@@ -196,7 +220,7 @@ async fn a_restore_that_cannot_work_says_why_and_changes_nothing() {
     let rig = Rig::new().await;
     let empty = Config { data_dir: rig.dir.path().join("empty"), ..rig.config.clone() };
     let refused = async |config: &Config, id, why: &str| {
-        let message = backup::restore(config, id).await.unwrap_err().message;
+        let message = backup::restore(config, id, None).await.unwrap_err().message;
         assert!(message.contains(why), "{message}");
     };
     refused(&empty, None, "holds no backup").await;
@@ -224,7 +248,7 @@ async fn the_backup_of_every_release_restores() {
         let dir = tempfile::tempdir().unwrap();
         restart::copy_folder(&restart::sample(format).join("store"), &dir.path().join("store"));
         let config = config(dir.path());
-        assert_eq!(backup::restore(&config, None).await.unwrap().missing_chunks, 0);
+        assert_eq!(backup::restore(&config, None, None).await.unwrap().missing_chunks, 0);
         let leader = Scheduler::start(config).await.unwrap();
         let report = leader.leader().await.verify().await.unwrap();
         assert_eq!((report.snapshots, report.faults), (4, vec![]));

@@ -8,7 +8,7 @@ use object_store::prefix::PrefixStore;
 use object_store::{ClientOptions, RetryConfig};
 use url::Url;
 
-use super::{Bucket, Folder};
+use super::{Bucket, Folder, access::Access};
 use crate::config::NO_CREDENTIALS;
 use crate::{Credentials, Result, StoreConfig};
 
@@ -42,16 +42,12 @@ fn s3(config: &StoreConfig, bucket: &str, prefix: &str) -> Result<Bucket> {
         .with_retry(RetryConfig { max_retries: 0, ..RetryConfig::default() })
         .with_client_options(ClientOptions::new().with_timeout_disabled())
         .with_allow_http(s3.allow_http);
-    match &s3.credentials {
-        None => return Err(config.refusal(NO_CREDENTIALS)),
-        Some(Credentials::Instance) => {}
-        Some(Credentials::Keys { access_key_id, secret_access_key, session_token }) => {
-            builder =
-                builder.with_access_key_id(access_key_id).with_secret_access_key(secret_access_key);
-            if let Some(token) = session_token {
-                builder = builder.with_token(token);
-            }
-        }
+    let access = match s3.credentials.clone().ok_or_else(|| config.refusal(NO_CREDENTIALS))? {
+        Credentials::Instance => None,
+        keys => Some(Access::new(keys)),
+    };
+    if let Some(access) = access.clone() {
+        builder = builder.with_credentials(access);
     }
     if let Some(region) = &s3.region {
         builder = builder.with_region(region);
@@ -65,7 +61,7 @@ fn s3(config: &StoreConfig, bucket: &str, prefix: &str) -> Result<Bucket> {
     let _ = rustls::crypto::ring::default_provider().install_default();
     let store = builder.build().map_err(|e| config.refusal(e))?;
     let prefix = object_store::path::Path::from_url_path(prefix).map_err(|e| config.refusal(e))?;
-    Ok(Bucket::new(Arc::new(PrefixStore::new(store, prefix)), config))
+    Ok(Bucket { access, ..Bucket::new(Arc::new(PrefixStore::new(store, prefix)), config) })
 }
 
 fn check_endpoint(endpoint: &str, allow_http: bool) -> Result<(), String> {

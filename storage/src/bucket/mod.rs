@@ -1,5 +1,6 @@
 //! The object store, behind one policy of retries and time limits.
 
+mod access;
 mod connect;
 mod failure;
 mod folder;
@@ -35,6 +36,7 @@ const DELETE_BATCH: usize = 250;
 pub(crate) struct Bucket {
     objects: Arc<dyn ObjectStore>,
     folder: Option<Folder>,
+    access: Option<Arc<access::Access>>,
     url: String,
     timeouts: Timeouts,
     writing: Semaphore,
@@ -46,6 +48,7 @@ impl Bucket {
         Self {
             objects,
             folder: None,
+            access: None,
             url: config.url.clone(),
             timeouts: config.timeouts,
             writing: Semaphore::new(WRITES_AT_ONCE),

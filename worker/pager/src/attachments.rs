@@ -49,7 +49,7 @@ pub struct Attached {
 }
 
 pub struct Attachments {
-    store: Store,
+    pub store: Store,
     files: Arc<Files>,
     state: Mutex<State>,
     /// The names that are being attached, rebased, merged or detached. Each takes one change at a time.

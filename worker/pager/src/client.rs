@@ -2,7 +2,7 @@
 
 use std::{future::ready, io, path::Path};
 
-use coppice_storage::{DataKey, ImageRef};
+use coppice_storage::{Credentials, DataKey, ImageRef, Store};
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
@@ -67,6 +67,17 @@ impl Pager {
     pub async fn add_keys(&self, name: &str, keys: &[DataKey]) -> Result<()> {
         let keys = keys.iter().map(wire::Key::from).collect();
         self.0.clone().add_keys(wire::AddKeysRequest { name: name.into(), keys }).await?;
+        Ok(())
+    }
+
+    /// Has it use the same keys to the bucket as `store` does. Its own may since have been revoked.
+    pub async fn share_credentials(&self, store: &Store) -> Result<()> {
+        if let Some(Credentials::Keys { access_key_id, secret_access_key, session_token }) =
+            store.credentials()
+        {
+            let keys = wire::Credentials { access_key_id, secret_access_key, session_token };
+            self.0.clone().set_credentials(keys).await?;
+        }
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use coppice_storage::Credentials;
 use tonic::{Request, Response, Status};
 
 use crate::{
@@ -42,6 +43,17 @@ impl Control for Service {
     async fn add_keys(&self, request: Request<wire::AddKeysRequest>) -> Reply<Empty> {
         let wire::AddKeysRequest { name, keys } = request.into_inner();
         self.0.add_keys(&name, keys.into_iter().map(TryInto::try_into).collect::<Result<_>>()?)?;
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn set_credentials(&self, request: Request<wire::Credentials>) -> Reply<Empty> {
+        let wire::Credentials { access_key_id, secret_access_key, session_token } =
+            request.into_inner();
+        self.0.store.set_credentials(Credentials::Keys {
+            access_key_id,
+            secret_access_key,
+            session_token,
+        });
         Ok(Response::new(Empty {}))
     }
 

@@ -43,6 +43,11 @@ pub trait Machine: Send + Sync {
     /// Every [`placement`] that has a VM or a disk here, or that the fence holds.
     fn placements(&self) -> Result<Vec<String>>;
 
+    /// Whether it has the placement's changes, and they are all that has changed since `head`.
+    fn vouches_for(&self, _order: &Assignment) -> bool {
+        false
+    }
+
     /// Ends a placement's VM, if it has one, and keeps its disk.
     async fn bury(&self, placement: &str);
 

@@ -79,7 +79,8 @@ impl Roster {
     /// Tells the scheduler whether a placement that it restored from a backup stands, and says so.
     fn vouch(&self, held: &mut Held, doubted: &Assignment) -> bool {
         let handle = held.sandboxes.get(doubted.sandbox.as_str());
-        let stands = handle.is_some_and(|handle| handle.vouches_for(doubted));
+        let stands = handle.is_some_and(|handle| handle.has_vouched_for(doubted))
+            || self.means.machine.vouches_for(doubted);
         let (means, doubted) = (self.means.clone(), doubted.clone());
         held.tasks
             .spawn(async move { _ = means.reporter.report(&doubted, News::Vouched(stands)).await });

@@ -5,7 +5,7 @@ use std::{future::pending, time::Duration};
 use async_trait::async_trait;
 use coppice_mesh::Dialer;
 use coppice_proto::cluster::{
-    Assignment, Empty, Heartbeat, Images, Operation, Orders, State, operation::Kind,
+    Assignment, Empty, Heartbeat, Images, Operation, Orders, operation::Kind,
 };
 use tokio::sync::{mpsc, watch};
 
@@ -36,6 +36,10 @@ impl Machine for Fake {
 
     fn placements(&self) -> Result<Vec<String>> {
         Ok(self.left_by_a_crash.clone())
+    }
+
+    fn vouches_for(&self, order: &Assignment) -> bool {
+        order.head.as_ref().is_some_and(|head| head.disk == "base")
     }
 
     async fn bury(&self, _: &str) {}
@@ -146,33 +150,16 @@ async fn orders_count_only_once_their_last_page_has_come() {
 }
 
 #[tokio::test]
-async fn a_doubted_placement_stands_only_just_as_it_was_last_ordered() {
-    let head = |disk: &'static str| Some(Images { disk: disk.into(), machine: None });
-    let (sandbox, settled) = ("sb1".into(), State::Running.into());
-    let last = Assignment { sandbox, epoch: 1, settled, head: head("a"), ..Assignment::default() };
-    let busy = Assignment { operation: Some(Operation::default()), ..last.clone() };
-    let doubted = Assignment { doubted_in: 1, ..last.clone() };
-    let orders = |it: &Assignment| Orders {
-        complete: true,
-        assignments: vec![it.clone()],
-        ..Orders::default()
+async fn a_doubted_placement_stands_only_if_the_machine_vouches_for_it() {
+    let (Reconciler { roster, .. }, mut steps) = reconciler(&[]);
+    let holds = |doubted_in, disk: &'static str| {
+        let (sandbox, head) = ("sb1".into(), Some(Images { disk: disk.into(), machine: None }));
+        let assignments = vec![Assignment { sandbox, head, doubted_in, ..Assignment::default() }];
+        roster.obey(Orders { assignments, ..Orders::default() }).unwrap();
+        roster.door(&Call { sandbox: "sb1".into(), ..Call::default() }).is_ok()
     };
-    for (last, doubted, stands) in [
-        (Some(&last), doubted.clone(), true),
-        (Some(&last), Assignment { operation: busy.operation.clone(), ..doubted.clone() }, true),
-        (Some(&last), Assignment { head: head("b"), ..doubted.clone() }, false),
-        (Some(&last), Assignment { settled: State::Paused.into(), ..doubted.clone() }, false),
-        (Some(&last), Assignment { epoch: 2, ..doubted.clone() }, false),
-        (Some(&busy), doubted.clone(), false),
-        (None, doubted.clone(), false),
-    ] {
-        let (Reconciler { roster, .. }, _steps) = reconciler(&[]);
-        last.iter().for_each(|last| roster.obey(orders(last)).unwrap());
-        // A new leader may ask again.
-        for _ in 0..2 {
-            roster.obey(orders(&doubted)).unwrap();
-            let call = Call { sandbox: "sb1".into(), epoch: doubted.epoch, ..Call::default() };
-            assert_eq!(roster.door(&call).is_ok(), stands, "{last:?} {doubted:?}");
-        }
-    }
+    assert!(holds(0, "any") && holds(1, "base") && holds(1, "saved before the answer came"));
+    assert!(!holds(2, "earlier"));
+    assert_eq!(steps.recv().await.unwrap(), "discarded sb1-0");
+    assert!(!holds(2, "earlier"));
 }

@@ -12,10 +12,11 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use coppice_proto::cluster::Class;
+use coppice_proto::cluster::{Class, Images};
 use nix::{sys::stat::Mode, unistd::mkfifo};
 use prost::Message;
 
+use super::base;
 use crate::{
     host::Host,
     jail::Cgroup,
@@ -78,7 +79,7 @@ impl Folder {
         self.path.symlink_metadata().is_ok()
     }
 
-    /// The disk's writes since the last snapshot. Nothing else here outlasts the VM.
+    /// The disk's writes since the last snapshot. Only they and their base outlast the VM.
     pub fn layers(&self) -> PathBuf {
         self.path.join(LAYERS)
     }
@@ -108,6 +109,7 @@ impl Folder {
     pub fn create(&self, uid: u32, memory_bytes: u64) -> Result<()> {
         let Files { devices, changes, console, .. } = self.files();
         fs::create_dir_all(self.jail()).context("making the VM's folder")?;
+        base::mark_start(&self.path)?;
         File::create(&devices)?;
         File::create(&changes)?.set_len(memory_bytes)?;
         mkfifo(&console, Mode::S_IRUSR | Mode::S_IWUSR)?;
@@ -122,6 +124,15 @@ impl Folder {
     /// Absent if the VM is from a release that kept no record.
     pub fn class(&self) -> Option<Class> {
         Class::decode(&*fs::read(self.path.join("class")).ok()?).ok()
+    }
+
+    pub async fn mark_base(&self, head: Images) -> Result<()> {
+        let path = self.path.clone();
+        tokio::task::spawn_blocking(move || base::mark(&path, &head)).await?
+    }
+
+    pub fn has_base(&self, head: &Images) -> bool {
+        base::fits(&self.path, head)
     }
 
     /// A memory file for a guest that boots.
@@ -163,7 +174,7 @@ impl Folder {
         self.blocking(|path| {
             for entry in fs::read_dir(path)? {
                 let entry = entry?;
-                if entry.file_name() != LAYERS {
+                if entry.file_name() != LAYERS && entry.file_name() != base::NAME {
                     fs::remove_file(entry.path()).or_else(|_| fs::remove_dir(entry.path()))?;
                 }
             }

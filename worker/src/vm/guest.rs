@@ -42,6 +42,7 @@ impl Guest for Vm {
     }
 
     async fn forget(&mut self, order: &Assignment) -> Result<()> {
+        self.id.folder.mark_base(order.head.clone().unwrap_or_default()).await?;
         self.forget(&Snapshot::head_of(order)?.disk).await
     }
 

@@ -2,6 +2,7 @@
 //! the worker; [`Folder`] is what ends it.
 
 mod agent;
+mod base;
 mod console;
 mod folder;
 mod guest;

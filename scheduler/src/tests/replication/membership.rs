@@ -147,7 +147,7 @@ async fn a_survivors_folder_founds_the_whole_group_again() {
     }
     crate::backup::salvage(&group.config("c")).await.unwrap();
     FOUNDERS.iter().for_each(|name| group.wipe(name));
-    crate::backup::restore(&group.config("a"), None).await.unwrap();
+    crate::backup::restore(&group.config("a"), None, None).await.unwrap();
     for name in FOUNDERS {
         group.start(name).await;
     }

@@ -11,6 +11,7 @@ mod fleet_site;
 mod outbound;
 mod sdks;
 mod site;
+mod small_disk;
 mod topics;
 
 use std::process::ExitCode;

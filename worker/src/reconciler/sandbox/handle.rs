@@ -119,13 +119,10 @@ impl Handle {
         self.orders.send_replace(assignment);
     }
 
-    /// Whether its VM is just where a record from a backup has it. If the last orders named an
-    /// operation, its outcome may have been committed and lost.
-    pub fn vouches_for(&self, doubted: &Assignment) -> bool {
+    /// Whether it has taken such orders before. It may have gone on from them since.
+    pub fn has_vouched_for(&self, doubted: &Assignment) -> bool {
         let last = self.orders.borrow();
-        let agrees =
-            (&last.head, last.settled, &last.operation) == (&doubted.head, doubted.settled, &None);
-        last.epoch == doubted.epoch && (agrees || last.doubted_in == doubted.doubted_in)
+        (last.epoch, last.doubted_in) == (doubted.epoch, doubted.doubted_in)
     }
 
     /// Repeats what only the last leader was told, as it is not in the log.

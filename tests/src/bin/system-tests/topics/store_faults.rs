@@ -8,11 +8,11 @@ use coppice_client::{
     api::{BranchSandbox, CreateSnapshot, SandboxState, SnapshotFilter},
 };
 use coppice_tests::{Weather, eventually, host, until};
-use nix::mount::{MntFlags, MsFlags, mount, umount2};
 
 use crate::{
     evidence::{Adder, FORGET_FILES, MIB, Marks, assert_mentions, assert_same, noise, refused},
     site::{CACHE_MIB, Site},
+    small_disk::SmallDisk,
 };
 
 cases! {
@@ -216,30 +216,13 @@ async fn a_resume_or_branch_without_its_chunks_fails_and_changes_nothing(t: &Sit
     marks.check(&guest).await
 }
 
-/// A tmpfs of 256 KiB over a folder, for as long as this lives.
-struct TinyDisk(PathBuf);
-
-impl TinyDisk {
-    fn mount(dir: PathBuf) -> Result<Self> {
-        fs::create_dir_all(&dir)?;
-        mount(Some("tmpfs"), &dir, Some("tmpfs"), MsFlags::empty(), Some("size=256k"))?;
-        Ok(Self(dir))
-    }
-}
-
-impl Drop for TinyDisk {
-    fn drop(&mut self) {
-        _ = umount2(&self.0, MntFlags::MNT_DETACH);
-    }
-}
-
 async fn a_full_cache_disk_costs_no_byte(t: &Site) -> Result<()> {
     let (guest, content) = (t.sandbox().await?, noise(2 * MIB));
     let marks = Marks::new(&guest).await?;
     guest.write("/root/cold", &content).await?;
     guest.suspend().await?;
 
-    let _disk = TinyDisk::mount(t.path("worker/chunks"))?;
+    let _disk = SmallDisk::mount(t.path("worker/chunks"), "256k")?;
     guest.resume().await?;
     marks.check(&guest).await?;
     assert_same("the cold file", &guest.read("/root/cold").await?, &content);

@@ -6,9 +6,9 @@ use coppice_client::{
     api::{CreateKey, SandboxState},
 };
 use coppice_mesh::Role;
-use coppice_tests::{fleet::Node, until};
+use coppice_tests::until;
 
-use super::{T, live_vms};
+use super::{T, live_vms, running};
 use crate::{
     evidence::{Adder, Marks, assert_mentions, refused},
     fleet_site::small,
@@ -18,10 +18,6 @@ cases! {
     on Fleet:
     with_every_node_wiped_the_bucket_and_the_key_bring_all_back.full(),
     a_lost_quorum_is_founded_again_under_running_sandboxes.full(),
-}
-
-fn running(t: &T) -> Vec<&Node> {
-    t.nodes().iter().filter(|node| node.process().is_ok()).collect()
 }
 
 async fn with_every_node_wiped_the_bucket_and_the_key_bring_all_back(t: &T) -> Result<()> {
@@ -89,6 +85,9 @@ async fn a_lost_quorum_is_founded_again_under_running_sandboxes(t: &T) -> Result
         lost.destroy().await?;
     }
     adder.add(&steady, 2).await?;
+    // Its word for a VM must not rest on what it remembers.
+    t.node("worker-1")?.kill().await?;
+    t.node("worker-2")?.kill().await?;
 
     survivor.errand(&["backup"])?;
     survivor.destroy().await?;

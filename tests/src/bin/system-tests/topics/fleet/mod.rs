@@ -3,6 +3,7 @@
 mod backups;
 mod gateways;
 mod placement;
+mod runbook;
 mod schedulers;
 mod templates;
 mod trust;
@@ -25,6 +26,7 @@ pub fn cases() -> Vec<Case> {
     let topics = [
         placement::cases(),
         backups::cases(),
+        runbook::cases(),
         gateways::cases(),
         templates::cases(),
         trust::cases(),
@@ -52,6 +54,10 @@ async fn persist<A>(request: impl AsyncFn() -> coppice_client::Result<A>) -> Res
         answer => Ok(Some(answer?)),
     };
     eventually("a request to be served", attempt).await
+}
+
+fn running(t: &Fleet) -> Vec<&Node> {
+    t.nodes().iter().filter(|node| node.process().is_ok()).collect()
 }
 
 /// The VMs on all workers that have a process.

@@ -12,7 +12,7 @@ use coppice_tests::until;
 use futures::future::{join_all, try_join_all};
 use nix::sys::signal::Signal;
 
-use super::{T, hosts, live_vms, persist};
+use super::{T, hosts, live_vms, persist, running};
 use crate::{
     evidence::{Adder, Marks, refused},
     fleet_site::small,
@@ -88,13 +88,13 @@ async fn commands_and_files_work_without_a_quorum(t: &T) -> Result<()> {
 }
 
 async fn killing_every_node_at_once_loses_nothing_acknowledged(t: &T) -> Result<()> {
-    let (running, suspended) = (t.create(&small()).await?, t.create(&small()).await?);
-    let (adder, marks) = (Adder::start(&running, 5).await?, Marks::new(&suspended).await?);
+    let (awake, suspended) = (t.create(&small()).await?, t.create(&small()).await?);
+    let (adder, marks) = (Adder::start(&awake, 5).await?, Marks::new(&suspended).await?);
     let key = t.api().create_key(&CreateKey::default()).await?;
     let snapshot = suspended.snapshot().await?;
     suspended.suspend().await?;
 
-    let nodes: Vec<_> = t.nodes().iter().filter(|node| node.process().is_ok()).collect();
+    let nodes = running(t);
     nodes.iter().flat_map(|node| node.process()).for_each(|it| it.signal(Signal::SIGKILL));
     try_join_all(nodes.iter().map(|node| node.ended())).await?;
     t.revive().await?;
@@ -102,7 +102,7 @@ async fn killing_every_node_at_once_loses_nothing_acknowledged(t: &T) -> Result<
     Client::new(t.url(), &key.secret)?.resume(&suspended).await?;
     marks.check(&suspended).await?;
     marks.check(&t.create(&small().snapshot(&snapshot.id)).await?).await?;
-    assert_eq!(adder.total(&running).await?, 5);
+    assert_eq!(adder.total(&awake).await?, 5);
     assert_eq!(t.api().verify().await?.faults, []);
     Ok(t.api().delete_snapshot(&snapshot.id).await?)
 }
