@@ -12,7 +12,7 @@ use crate::{
     demo,
     dev::Seed,
     host::Vmm,
-    lab,
+    lab, playbooks,
     process::Run,
     release, root, sdks,
     system::{self, Depth},
@@ -38,6 +38,7 @@ pub fn all(depth: Depth) -> Result<()> {
     })?;
     if depth.full {
         steps.run("demo", || demo::show(&bin))?;
+        steps.run("playbooks", || playbooks::test(&bin, &[]))?;
         steps.run("install tests", release::test_installs)?;
     }
     Ok(())
@@ -63,6 +64,7 @@ fn lint_steps(steps: &mut Steps) -> Result<()> {
         on_files(&ruff, &["format", "--no-cache", "--check"], &["*.py"])
     })?;
     steps.run("biome", sdks::lint)?;
+    steps.run("ansible-lint", playbooks::lint)?;
     steps.run("mypy", || tools::mypy()?.current_dir(workspace::root()).run())?;
     steps.run("clippy", || {
         cargo(&["clippy", "--locked", "--workspace", "--all-targets", "--", "-D", "warnings"]).run()

@@ -25,7 +25,7 @@ use crate::{
 
 /// Without `check`, QEMU does not list each feature of this model that it cannot emulate.
 /// QEMU 7.2 leaves garbage in the flags after `cmpxchg16b`, so no kernel here may find that.
-const CPU: &str = "EPYC,+svm,+npt,-cx16,check=off";
+pub const CPU: &str = "EPYC,+svm,+npt,-cx16,check=off";
 
 /// The lab's own programs are emulated too, so the tests' deadlines stretch by this much.
 const PATIENCE: &str = "10";
@@ -159,7 +159,7 @@ fn relay(mut console: impl Read) -> io::Result<()> {
 }
 
 /// An emulated guest reads the host's time-stamp counter.
-fn tsc_khz() -> u128 {
+pub fn tsc_khz() -> u128 {
     // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
     let now = || (unsafe { std::arch::x86_64::_rdtsc() }, Instant::now());
     let (first, start) = now();

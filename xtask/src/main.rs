@@ -5,6 +5,7 @@ mod demo;
 mod dev;
 mod host;
 mod lab;
+mod playbooks;
 mod process;
 mod release;
 mod root;
@@ -64,6 +65,13 @@ enum Chore {
         /// A filter on test names; after `--`, any arguments of the test harness
         filter: Vec<String>,
     },
+    /// Run the playbooks over SSH, against containers and the lab VM
+    Ansible {
+        #[command(flatten)]
+        binaries: Binaries,
+        /// A file of tests/ansible; after `--`, any arguments of pytest
+        filter: Vec<String>,
+    },
     /// Run the seeded simulation of schedulers and workers
     #[command(disable_help_flag = true)]
     Simulate {
@@ -102,6 +110,7 @@ impl Chore {
                 let bin = binaries.for_tests()?;
                 lab::run(&bin, &Seed::prepare(&bin)?, depth, &options, &filter)
             }
+            Self::Ansible { binaries, filter } => playbooks::test(&binaries.with(&[])?, &filter),
             Self::Simulate { arguments } => {
                 checks::simulate(&Binaries::default().for_tests()?, &arguments)
             }

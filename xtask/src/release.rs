@@ -36,6 +36,16 @@ pub fn archive() -> Result<PathBuf> {
         fs::copy(workspace::root().join(name), contents.join(name))
             .with_context(|| format!("cannot copy {name}"))?;
     }
+    // Only what git knows of, since an operator's secrets may lie beside an inventory there.
+    let tracked = Command::new("git")
+        .current_dir(workspace::root())
+        .args(["ls-files", "-z", "ansible", "monitoring"])
+        .read()?;
+    for name in tracked.split_terminator('\0') {
+        let copy = contents.join(name);
+        fs::create_dir_all(copy.parent().expect("it is in a folder"))?;
+        fs::copy(workspace::root().join(name), copy)?;
+    }
     for (shell, name) in COMPLETIONS {
         let file = fs::File::create(contents.join("completions").join(name))?;
         Command::new(&binary).args(["completions", shell]).stdout(file).run()?;

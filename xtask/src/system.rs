@@ -90,7 +90,7 @@ pub fn bench(binaries: &Binaries, name: Option<&str>, json: Option<&Path>) -> Re
 }
 
 /// Installs what the tests need, and returns the variables that tell them where it is.
-fn prepare(bin: &Bin, vmm: Vmm, cache: &Cache) -> Result<Vec<(&'static str, OsString)>> {
+pub fn prepare(bin: &Bin, vmm: Vmm, cache: &Cache) -> Result<Vec<(&'static str, OsString)>> {
     tools::for_sandboxes(vmm)?;
     fill(cache, bin, "base")?;
     Ok(vec![

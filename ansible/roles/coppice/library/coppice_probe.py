@@ -1,0 +1,97 @@
+#!/usr/bin/python
+"""Asks the running process, not the last run's results, so a run that was cut short is finished."""
+
+from __future__ import annotations
+
+import http.client
+import re
+import time
+from pathlib import Path
+
+from ansible.module_utils.basic import AnsibleModule
+
+DOCUMENTATION = """
+module: coppice_probe
+short_description: Tell whether a Coppice node is ready, and runs with the settings on its disk
+description: Returns C(ready), C(current) and C(pager_current). It changes nothing.
+author: The Coppice project
+options:
+  role: {description: The node's role., type: str, required: true}
+  wait_s: {description: How long a node that runs may take to be ready., type: int, default: 0}
+  require: {description: Fail with its log unless it is ready., type: bool, default: false}
+"""
+
+
+def read(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def setting(file: str, key: str) -> str:
+    found = re.search(rf'^{key} ?= ?"(.*)"$', read(file), re.MULTILINE)
+    return found[1] if found else ""
+
+
+def answers(address: str) -> bool:
+    connection = http.client.HTTPConnection(address, timeout=5)
+    try:
+        connection.request("GET", "/readyz")
+        return connection.getresponse().status == 200
+    except (OSError, http.client.HTTPException):
+        return False
+    finally:
+        connection.close()
+
+
+def variables(pid: str) -> dict[str, str]:
+    pairs = (entry.partition("=") for entry in read(f"/proc/{pid}/environ").split("\0"))
+    return {name: value for name, _, value in pairs}
+
+
+def main() -> None:
+    module = AnsibleModule(
+        argument_spec={
+            "role": {"type": "str", "required": True},
+            "wait_s": {"type": "int", "default": 0},
+            "require": {"type": "bool", "default": False},
+        },
+        supports_check_mode=True,
+    )
+    role = module.params["role"]
+    unit, folder = f"coppice-{role}.service", f"/etc/coppice/{role}"
+
+    def main_pid() -> str:
+        return module.run_command(["systemctl", "show", "--value", "-pMainPID", unit])[1].strip()
+
+    pid, ready = main_pid(), False
+    deadline = time.monotonic() + module.params["wait_s"]
+    # The wait ends with the process, since one that exits will not do better at its next start.
+    while Path(f"/proc/{pid or 0}").exists():
+        address = variables(pid).get("READY_ADDRESS")
+        ready = bool(address) and answers(address)
+        if ready or time.monotonic() >= deadline:
+            break
+        time.sleep(0.2)
+
+    if module.params["require"] and not ready:
+        log = module.run_command(["journalctl", "--no-pager", "-ocat", "-n15", "-u", unit])[1]
+        module.fail_json(msg=f"{unit} did not become ready. Its log ends:\n{log}")
+
+    def has(process: str, name: str) -> bool:
+        return variables(process).get(name) == setting(f"{folder}/environment", name)
+
+    data_dir = setting(f"{folder}/config.toml", "data_dir")
+    pager = read(f"{data_dir}/worker/pager.pid").strip()
+    has_pager = bool(pager) and "\0pager\0" in read(f"/proc/{pager}/cmdline")
+    module.exit_json(
+        changed=False,
+        ready=ready,
+        current=has(pid, "SETTINGS_DIGEST"),
+        pager_current=not has_pager or has(pager, "STORE_DIGEST"),
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,6 @@
+---
+coppice_firecracker_root: /opt/coppice/firecracker
+coppice_firecracker_plan: >-
+  {{ coppice_firecracker_found.stdout_lines | coppice_firecracker_choice(
+       coppice_firecracker_version,
+       coppice_firecracker_classes.stdout | from_json | selectattr('vmm', 'eq', coppice_vmm) | map(attribute='format') | list) }}

@@ -1,0 +1,2 @@
+---
+coppice_node_templates: [base]

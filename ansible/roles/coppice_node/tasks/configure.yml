@@ -1,0 +1,51 @@
+---
+- name: Make the account
+  ansible.builtin.import_role:
+    name: coppice
+    tasks_from: account
+  vars: {coppice_account: "{{ coppice_node_role }}"}
+
+- name: Make the data folder of the {{ coppice_node_role }}
+  ansible.builtin.file:
+    path: "{{ coppice_node_data }}"
+    state: directory
+    owner: "{{ coppice_node_user }}"
+    group: "{{ coppice_node_user }}"
+    mode: "0711"
+
+- name: Write the settings of the {{ coppice_node_role }}
+  ansible.builtin.template:
+    src: config.toml.j2
+    dest: "{{ coppice_node_etc }}/config.toml"
+    mode: "0644"
+  register: coppice_node_config
+
+- name: Write the unit of the {{ coppice_node_role }}
+  ansible.builtin.template:
+    src: node.service.j2
+    dest: /etc/systemd/system/{{ coppice_node_unit }}.service
+    mode: "0644"
+  register: coppice_node_service
+
+- name: Write the environment of the {{ coppice_node_role }}
+  ansible.builtin.template:
+    src: environment.j2
+    dest: "{{ coppice_node_etc }}/environment"
+    mode: "0600"
+  no_log: true
+
+- name: Write the cluster key
+  ansible.builtin.copy:
+    content: "{{ coppice_cluster_key | coppice_plain | lower }}\n"
+    dest: "{{ coppice_node_etc }}/cluster.key"
+    group: "{{ coppice_node_user }}"
+    mode: "0640"
+  no_log: true
+  when: coppice_node_role == 'scheduler'
+
+- name: Write coppice-scheduler
+  ansible.builtin.template:
+    src: coppice-scheduler.j2
+    dest: /usr/local/sbin/coppice-scheduler
+    mode: "0700"
+  when: coppice_node_role == 'scheduler'

@@ -1,0 +1,2 @@
+---
+coppice_preflight_free_gib: {scheduler: 2, worker: 20}
