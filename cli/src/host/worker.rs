@@ -12,11 +12,12 @@ use coppice_worker::{Config, Overcommit, Vmm, Worker, preflight};
 use tracing::{info, warn};
 
 use super::{
-    CacheDir, EMULATION_NOTICE,
+    CacheDir, EMULATION_NOTICE, VmmDirs,
     config_file::ConfigFile,
     data_dir::DataDir,
     egress, fence,
     membership::{Member, Membership},
+    monitoring::{Monitoring, Node, Reporting},
     pager,
     signals::Signals,
     values,
@@ -50,6 +51,8 @@ pub struct Args {
     vmm: Vmm,
     #[command(flatten)]
     hosting: Hosting,
+    #[command(flatten)]
+    monitoring: Monitoring,
 }
 
 /// The settings that a worker has in a fleet and in `coppice dev` alike.
@@ -57,6 +60,8 @@ pub struct Args {
 pub struct Hosting {
     #[command(flatten)]
     cache: CacheDir,
+    #[command(flatten)]
+    releases: VmmDirs,
     /// The most disk that chunks fetched from the store may take
     #[arg(long, value_name = "MIB", env = "COPPICE_CHUNK_CACHE_MIB", default_value_t = 10_240)]
     chunk_cache_mib: u32,
@@ -91,6 +96,10 @@ pub struct Post<'a> {
 }
 
 impl Hosting {
+    pub fn ensure_ready(&self, vmm: Vmm, data_dir: &Path) -> Result<()> {
+        preflight::ensure_ready(vmm, &self.releases.vmm_dirs, &data_dir.join("worker"))
+    }
+
     pub async fn start(self, vmm: Vmm, dir: &DataDir, post: Post<'_>) -> Result<Worker> {
         let Post { name, endpoint, schedulers, store, store_url, runtime_dir } = post;
         if vmm == Vmm::Qemu {
@@ -115,6 +124,7 @@ impl Hosting {
             data_dir: dir.worker(),
             cache_dir: self.cache.absolute()?,
             vmm,
+            vmm_dirs: self.releases.vmm_dirs,
             store,
             pager: pager.command()?,
             upstream_ca: self.egress.upstream_ca.clone(),
@@ -126,9 +136,24 @@ impl Hosting {
     }
 }
 
+impl Args {
+    pub fn reporting(&self) -> Reporting {
+        self.monitoring.reporting("worker", &self.membership.name)
+    }
+}
+
 pub async fn run(args: Args) -> Result<()> {
-    let Args { file, membership, listen, advertise, data_dir, store: store_url, vmm, hosting } =
-        args;
+    let Args {
+        file,
+        membership,
+        listen,
+        advertise,
+        data_dir,
+        store: store_url,
+        vmm,
+        hosting,
+        monitoring,
+    } = args;
     ensure!(
         advertise.is_some() || !listen.ip().is_unspecified(),
         "{}: others cannot call {listen}; give the address by which they reach this host",
@@ -136,9 +161,11 @@ pub async fn run(args: Args) -> Result<()> {
     );
     let store = StoreConfig::from_env(&store_url).and_then(Store::open);
     let store = store.with_context(|| file.setting("store"))?;
-    preflight::ensure_ready(vmm, &data_dir.join("worker"))?;
+    hosting.ensure_ready(vmm, &data_dir)?;
     let dir = DataDir::open(&data_dir).with_context(|| file.setting("data_dir"))?;
+    let probes = monitoring.listen(&["worker"], file.setting("metrics_listen")).await?;
     let Member { identity, schedulers, .. } = membership.enter(Role::Worker, &dir, &file).await?;
+    probes.add("node", Node { data_dir, identity: Some(identity.clone()) });
     let listener = values::bind(listen, &file).await?;
     let endpoint = advertise.unwrap_or(listener.local_addr()?.to_string());
 
@@ -147,6 +174,7 @@ pub async fn run(args: Args) -> Result<()> {
     info!("worker {} listens at {endpoint}", membership.name);
     let post = Post { name: membership.name, endpoint, schedulers, store, store_url, runtime_dir };
     let worker = hosting.start(vmm, &dir, post).await?;
+    probes.add("worker", worker.probe());
     let served = worker.serve(Listener::secure(listener, &identity), stop).await;
     // It stays while a daemon has a socket there.
     _ = std::fs::remove_dir(runtime_dir);

@@ -17,7 +17,9 @@ mod member;
 mod membership;
 mod network;
 mod peer;
+pub mod recovery;
 mod replica;
+mod standing;
 #[cfg(test)]
 mod tests;
 
