@@ -56,7 +56,8 @@
         tasks_from: stop
 
     - name: Make a backup from the survivor
-      ansible.builtin.command: "{{ coppice_errand }} backup"
+      ansible.builtin.command: "{{ coppice_errand }} backup --json"
+      register: coppice_salvaged
       changed_when: true
       when: inventory_hostname == survivor | default('')
 
@@ -66,8 +67,16 @@
         tasks_from: set_aside
 
     - name: Restore the backup
-      ansible.builtin.command: "{{ coppice_errand }} restore {{ '--backup ' ~ backup | quote if backup is defined else '' }}"
+      ansible.builtin.command: "{{ coppice_errand }} restore {{ '--backup ' ~ coppice_chosen | quote if coppice_chosen else '' }}"
+      vars:
+        coppice_chosen: "{{ (hostvars[survivor].coppice_salvaged.stdout | from_json).id if survivor is defined else backup | default('') }}"
+      register: coppice_restored
       changed_when: true
+      when: inventory_hostname == coppice_first
+
+    - name: Say what was restored
+      ansible.builtin.debug:
+        msg: "{{ coppice_restored.stdout_lines + coppice_restored.stderr_lines }}"
       when: inventory_hostname == coppice_first
 
 - name: Stop the nodes that remember a later state

@@ -26,7 +26,10 @@ def coppice(folder: Path, version: str, program: bytes) -> Path:
 
 def firecracker(folder: Path, version: str, vmm: bytes, jailer: bytes) -> str:
     build = f"v{version}-x86_64"
-    programs = {f"release-{build}/firecracker-{build}": vmm, f"release-{build}/jailer-{build}": jailer}
+    programs = {
+        f"release-{build}/firecracker-{build}": vmm,
+        f"release-{build}/jailer-{build}": jailer,
+    }
     return pack(folder / f"firecracker-{build}.tgz", programs)
 
 

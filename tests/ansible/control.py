@@ -13,7 +13,9 @@ from hosts import HERE, Host, Site, wait_for
 
 PLAYBOOKS = HERE.parent.parent / "ansible"
 BINARY = Path(os.environ["COPPICE_TEST_BINARY"])
-COUNTER = "n=0; while sleep 0.5; do n=$((n + 1)); echo $$ $n >/run/next; mv /run/next /run/count; done"
+# It starts no program, since each costs an emulated guest dearly.
+COUNTER = """mkfifo /run/never; exec 3<>/run/never
+while :; do echo $$ $((++n)) 1<>/run/count; read -t 0.5 -u 3; done"""
 
 
 class Operator:
@@ -28,8 +30,14 @@ class Operator:
         self.vault_password = self.folder / "vault-password"
         self.vault_password.write_text("a password for the tests\n")
 
-    def ansible(self, program: str, *words: str | Path) -> subprocess.CompletedProcess[str]:
-        shared = ["-oControlMaster=auto", "-oControlPersist=300", *self.site.ssh_options]
+    def ansible(
+        self, program: str, *words: str | Path
+    ) -> subprocess.CompletedProcess[str]:
+        shared = [
+            "-oControlMaster=auto",
+            "-oControlPersist=300",
+            *self.site.ssh_options,
+        ]
         variables = {
             "PATH": os.environ["PATH"],
             "LC_ALL": "C.UTF-8",
@@ -55,17 +63,29 @@ class Operator:
             text=True,
         )
 
-    def attempt(self, playbook: str, extra: dict[str, Any], *flags: str) -> tuple[bool, str]:
+    def attempt(
+        self, playbook: str, extra: dict[str, Any], *flags: str
+    ) -> tuple[bool, str]:
         """Each run is as talkative as Ansible gets about tasks, and is searched for secrets."""
         (self.folder / "group_vars").mkdir(exist_ok=True)
         (self.folder / "group_vars/all.json").write_text(json.dumps(self.settings))
-        words = ["-i", self.inventory, "-vvv", "--diff", "-e", json.dumps(extra), *flags]
+        words = [
+            "-i",
+            self.inventory,
+            "-vvv",
+            "--diff",
+            "-e",
+            json.dumps(extra),
+            *flags,
+        ]
         done = self.ansible("playbook", *words, playbook)
         (self.folder / "last.log").write_text(done.stdout)
         for file in self.secrets.glob("*.key"):
             if not (text := file.read_text()).startswith("$ANSIBLE_VAULT"):
                 self.hidden.update(re.findall(r"\S{32,}", text))
-                self.admin_key = text.strip() if file.name == "admin.key" else self.admin_key
+                self.admin_key = (
+                    text.strip() if file.name == "admin.key" else self.admin_key
+                )
         assert not [secret for secret in self.hidden if secret in done.stdout]
         assert not re.search(r"PRIVATE KEY|copjoin1_", done.stdout)
         return done.returncode == 0, done.stdout
@@ -88,7 +108,11 @@ class Operator:
         }
         pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(
-            [BINARY, *words], env=variables, stdin=subprocess.DEVNULL, text=True, **pipes
+            [BINARY, *words],
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            text=True,
+            **pipes,
         )
 
     def coppice(self, *words: str) -> str:
@@ -108,7 +132,7 @@ class Operator:
         """The counter's pid and count, once it has been seen to rise."""
 
         def read() -> tuple[int, int]:
-            script = "until cat /run/count; do sleep 0.2; done"
+            script = "until grep -s . /run/count; do sleep 0.2; done"
             pid, count = self.coppice("exec", name, "--", "sh", "-c", script).split()
             return int(pid), int(count)
 
@@ -118,11 +142,17 @@ class Operator:
 
 
 def failures(output: str) -> str:
-    found = re.findall(r"^(?:fatal|failed|\[?ERROR).*(?:\n(?: .*)?$)*", output, re.MULTILINE)
+    found = re.findall(
+        r"^(?:fatal|failed|\[?ERROR).*(?:\n(?: .*)?$)*", output, re.MULTILINE
+    )
     return "\n".join(found) or output[-3000:]
 
 
 def changes(output: str) -> list[str]:
     """The tasks that changed something."""
     tasks = output.split("\nTASK [")[1:]
-    return [task.split("]")[0] for task in tasks if re.search("^changed: ", task, re.MULTILINE)]
+    return [
+        task.split("]")[0]
+        for task in tasks
+        if re.search("^changed: ", task, re.MULTILINE)
+    ]

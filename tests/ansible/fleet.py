@@ -55,6 +55,8 @@ class Fleet(Operator):
             "coppice_preflight_free_gib": {"scheduler": 1, "worker": 2},
             "coppice_firecracker_wanted": True,
             "coppice_firecracker_archive": f"http://{CONTROL}/firecracker-vVERSION-x86_64.tgz",
+            # This goes over the `vmm_dirs` in a worker's file, where it would find no QEMU.
+            "coppice_environment": {"COPPICE_VMM_DIRS": "/usr/bin"},
             # The hosts share a busy machine, and an election should come only from a restart.
             "coppice_scheduler_settings": {"election_timeout_ms": 3000},
             "coppice_ready_timeout_s": 300,
@@ -64,13 +66,17 @@ class Fleet(Operator):
     def regroup(self, **groups: list[str]) -> None:
         self.groups.update(groups)
         inventory = {
-            f"coppice_{group}": {"hosts": {it: {"ansible_host": self.hosts[it].address} for it in names}}
+            f"coppice_{group}": {
+                "hosts": {it: {"ansible_host": self.hosts[it].address} for it in names}
+            }
             for group, names in self.groups.items()
         }
         self.inventory.write_text(json.dumps(inventory))
 
     def publish(self, version: str, program: bytes) -> str:
-        return f"http://{CONTROL}/{archives.coppice(self.served, version, program).name}"
+        return (
+            f"http://{CONTROL}/{archives.coppice(self.served, version, program).name}"
+        )
 
     def choose_firecracker(self, version: str, snapshot_format: str) -> dict[str, str]:
         checksum = archives.stand_in(self.served, version, snapshot_format)
@@ -83,7 +89,9 @@ class Fleet(Operator):
             list(pool.map(lambda name: self.hosts[name].start(), names))
 
     def nodes(self) -> list[tuple[str, str]]:
-        return [(role, name) for group, role in ROLES.items() for name in self.groups[group]]
+        return [
+            (role, name) for group, role in ROLES.items() for name in self.groups[group]
+        ]
 
     def pids(self) -> dict[tuple[str, str], str]:
         return {(role, name): self.hosts[name].pid(role) for role, name in self.nodes()}

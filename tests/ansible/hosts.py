@@ -14,7 +14,9 @@ CGROUPS = Path("/sys/fs/cgroup")
 
 
 def run(*words: str | Path) -> str:
-    done = subprocess.run(words, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    done = subprocess.run(
+        words, capture_output=True, text=True, stdin=subprocess.DEVNULL
+    )
     assert done.returncode == 0, f"{words} failed: {done.stdout}{done.stderr}"
     return done.stdout.strip()
 
@@ -30,15 +32,27 @@ class Site:
     """The network, and the files that each host starts from."""
 
     def __init__(self, folder: Path) -> None:
-        links = [line.split()[0] for line in run("ip", "-brief", "link", "show", "up").splitlines()]
-        assert not links, "run these with `cargo xtask ansible`, which gives them a network"
+        links = [
+            line.split()[0]
+            for line in run("ip", "-brief", "link", "show", "up").splitlines()
+        ]
+        assert not links, (
+            "run these with `cargo xtask ansible`, which gives them a network"
+        )
         run("ip", "link", "set", "lo", "up")
         run("ip", "link", "add", "site", "up", "type", "bridge")
         run("ip", "address", "add", f"{CONTROL}/24", "dev", "site")
 
         self.folder, self.root, self.key = folder, folder / "root", folder / "ssh-key"
         self.root.mkdir()
-        run("tar", "-xpf", os.environ["COPPICE_TEST_HOST_ROOT"], "--exclude=./dev/*", "-C", self.root)
+        run(
+            "tar",
+            "-xpf",
+            os.environ["COPPICE_TEST_HOST_ROOT"],
+            "--exclude=./dev/*",
+            "-C",
+            self.root,
+        )
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", self.key)
         (self.root / "home/admin/.ssh").mkdir()
         shutil.copy(f"{self.key}.pub", self.root / "home/admin/.ssh/authorized_keys")
@@ -53,8 +67,19 @@ class Site:
         filled = Path(os.environ["COPPICE_CACHE_DIR"])
         run("cp", "-r", *filled.glob("kernel-*"), *filled.glob("base-*"), cache)
         self.ssh_options = [
-            *["-F", "/dev/null", "-i", str(self.key), "-oUser=admin", "-oIdentitiesOnly=yes"],
-            *["-oStrictHostKeyChecking=no", "-oUserKnownHostsFile=/dev/null", "-oLogLevel=error"],
+            *[
+                "-F",
+                "/dev/null",
+                "-i",
+                str(self.key),
+                "-oUser=admin",
+                "-oIdentitiesOnly=yes",
+            ],
+            *[
+                "-oStrictHostKeyChecking=no",
+                "-oUserKnownHostsFile=/dev/null",
+                "-oLogLevel=error",
+            ],
         ]
 
 
@@ -73,7 +98,9 @@ class Host:
         return run(*self.ssh(script))
 
     def holds(self, script: str) -> bool:
-        done = subprocess.run(self.ssh(script), capture_output=True, stdin=subprocess.DEVNULL)
+        done = subprocess.run(
+            self.ssh(script), capture_output=True, stdin=subprocess.DEVNULL
+        )
         return done.returncode == 0
 
     def pid(self, role: str) -> str:
@@ -81,7 +108,9 @@ class Host:
 
     def outliving(self) -> list[str]:
         """The pid and command of each VMM, pager and egress gateway."""
-        found = self.sh("pgrep -af '^[^ ]*(qemu-system|firecracker|coppice (pager|egress))'")
+        found = self.sh(
+            "pgrep -af '^[^ ]*(qemu-system|firecracker|coppice (pager|egress))'"
+        )
         return sorted(found.splitlines())
 
     def leftovers(self) -> str:
@@ -103,11 +132,17 @@ def own_cgroups() -> Iterator[Path]:
         return
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
-        yield CGROUPS / (controllers.removeprefix("name=") or "unified") / path.lstrip("/")
+        yield (
+            CGROUPS
+            / (controllers.removeprefix("name=") or "unified")
+            / path.lstrip("/")
+        )
 
 
 class Container(Host):
-    def __init__(self, site: Site, name: str, number: int, *, cached: bool = False) -> None:
+    def __init__(
+        self, site: Site, name: str, number: int, *, cached: bool = False
+    ) -> None:
         super().__init__(site, name, number)
         self.layers = f"{site.cached}:{site.root}" if cached else str(site.root)
         self.cgroups = [own / f"{site.folder.name}-{name}" for own in own_cgroups()]
@@ -123,17 +158,51 @@ class Container(Host):
                     (cgroup / name).write_text((cgroup.parent / name).read_text())
         enter = "".join(f"echo 0 >{cgroup}/cgroup.procs; " for cgroup in self.cgroups)
         namespaces = "--net --pid --mount --uts --ipc --cgroup --kill-child"
-        line = ["sh", "-ec", f'{enter} exec unshare {namespaces} "$@"', "-", HERE / "container.sh"]
+        line = [
+            "sh",
+            "-ec",
+            f'{enter} exec unshare {namespaces} "$@"',
+            "-",
+            HERE / "container.sh",
+        ]
         self.process = process = subprocess.Popen(
-            [*line, self.folder, self.layers], stdin=subprocess.DEVNULL, start_new_session=True
+            [*line, self.folder, self.layers],
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
         )
         net = f"/proc/{process.pid}/ns/net"
-        wait_for("its network", lambda: os.readlink(net) != os.readlink("/proc/self/ns/net"))
+        wait_for(
+            "its network", lambda: os.readlink(net) != os.readlink("/proc/self/ns/net")
+        )
         inner = ["name", "eth0", "address", self.mac, "netns", str(process.pid)]
-        run("ip", "link", "add", self.name, "up", "master", "site", "type", "veth", "peer", *inner)
-        run("nsenter", f"--net={net}", "ip", "address", "add", f"{self.address}/24", "dev", "eth0")
+        run(
+            "ip",
+            "link",
+            "add",
+            self.name,
+            "up",
+            "master",
+            "site",
+            "type",
+            "veth",
+            "peer",
+            *inner,
+        )
+        run(
+            "nsenter",
+            f"--net={net}",
+            "ip",
+            "address",
+            "add",
+            f"{self.address}/24",
+            "dev",
+            "eth0",
+        )
         run("nsenter", f"--net={net}", "ip", "link", "set", "eth0", "up")
-        wait_for(f"sshd on {self.name}", lambda: process.poll() is not None or self.holds("true"))
+        wait_for(
+            f"sshd on {self.name}",
+            lambda: process.poll() is not None or self.holds("true"),
+        )
         assert process.poll() is None, f"{self.name} did not start"
 
     def destroy(self) -> None:
@@ -145,10 +214,14 @@ class Container(Host):
             self.process = None
 
         def gone(cgroup: Path) -> bool:
-            subprocess.run(["find", cgroup, "-type", "d", "-delete"], capture_output=True)
+            subprocess.run(
+                ["find", cgroup, "-type", "d", "-delete"], capture_output=True
+            )
             return not cgroup.exists()
 
-        wait_for("its cgroups to empty", lambda: all([gone(it) for it in self.cgroups]), 60)
+        wait_for(
+            "its cgroups to empty", lambda: all([gone(it) for it in self.cgroups]), 60
+        )
         shutil.rmtree(self.folder, ignore_errors=True)
         # Ansible's connection to it would hang.
         for socket in self.site.folder.glob(f"ssh/{self.address}"):

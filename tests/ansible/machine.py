@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
 from hosts import Host, run, wait_for
 
@@ -21,7 +20,9 @@ class Machine(Host):
     process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
-        kernel = max(self.site.cached.glob("var/cache/coppice/kernel-*"), key=os.path.getmtime)
+        kernel = max(
+            self.site.cached.glob("var/cache/coppice/kernel-*"), key=os.path.getmtime
+        )
         root, disk = self.folder / "root", self.folder / "disk"
         root.mkdir(parents=True)
         run("cp", "-al", f"{self.site.root}/.", f"{self.site.cached}/.", root)
@@ -43,7 +44,12 @@ class Machine(Host):
         self.process = process = subprocess.Popen(
             [
                 *["qemu-system-x86_64", "-M", "q35", "-accel", "tcg", "-m", "4G"],
-                *["-cpu", os.environ["COPPICE_TEST_LAB_CPU"], "-nodefaults", "-no-reboot"],
+                *[
+                    "-cpu",
+                    os.environ["COPPICE_TEST_LAB_CPU"],
+                    "-nodefaults",
+                    "-no-reboot",
+                ],
                 *["-display", "none", "-serial", f"file:{self.folder}/console"],
                 *["-kernel", kernel / "vmlinuz", "-append", arguments],
                 *["-drive", f"id=lab,file={disk},format=raw,if=none,cache=unsafe"],
@@ -53,8 +59,14 @@ class Machine(Host):
             ],
             stdin=subprocess.DEVNULL,
         )
-        wait_for("sshd in the VM", lambda: process.poll() is not None or self.holds("true"), 900)
-        assert process.poll() is None, (self.folder / "console").read_text(errors="replace")
+        wait_for(
+            "sshd in the VM",
+            lambda: process.poll() is not None or self.holds("true"),
+            900,
+        )
+        assert process.poll() is None, (self.folder / "console").read_text(
+            errors="replace"
+        )
 
     def destroy(self) -> None:
         if self.process:

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import ssl
+import tomllib
 import urllib.request
 from collections.abc import Iterator
 
@@ -25,7 +26,13 @@ def fleet(site: Site) -> Iterator[Fleet]:
 
 
 def firecrackers(fleet: Fleet, host: str) -> list[str]:
-    return fleet.hosts[host].sh("ls /opt/coppice/firecracker").split()
+    """The releases that a worker is told to use, in order, which must be all that it has."""
+    settings = tomllib.loads(
+        fleet.hosts[host].sh("cat /etc/coppice/worker/config.toml")
+    )
+    present = fleet.hosts[host].sh("ls -d /opt/coppice/firecracker/*").split()
+    assert sorted(settings["vmm_dirs"]) == present
+    return [folder.split("/")[-1] for folder in settings["vmm_dirs"]]
 
 
 def restarts(output: str) -> list[tuple[str, str]]:
@@ -34,10 +41,16 @@ def restarts(output: str) -> list[tuple[str, str]]:
     waiting = None
     for task in output.split("\nTASK [coppice_node : ")[1:]:
         title, body = task.split("\nTASK [")[0].split("]", 1)
-        if title.startswith("Run the ") and (hosts := re.findall(r"\nchanged: \[(\w+)", body)):
+        if title.startswith("Run the ") and (
+            hosts := re.findall(r"\nchanged: \[(\w+)", body)
+        ):
             assert len(hosts) == 1 and not waiting
             found.append(waiting := (title.split()[-1], hosts[0]))
-        elif waiting and title == f"Wait for the {waiting[0]}" and f"\nok: [{waiting[1]}" in body:
+        elif (
+            waiting
+            and title == f"Wait for the {waiting[0]}"
+            and f"\nok: [{waiting[1]}" in body
+        ):
             waiting = None
     assert not waiting
     return found
@@ -52,26 +65,40 @@ def test_preflight_names_what_a_host_lacks(fleet: Fleet) -> None:
         coppice_preflight_free_gib={"scheduler": 1, "worker": 10**6},
     )
     fleet.hosts["three"].sh("mv /dev/hidden /dev/fuse")
-    for cause in ["no KVM", "no FUSE", "too little disk", "not one of its IPv4 addresses"]:
+    for cause in [
+        "no KVM",
+        "no FUSE",
+        "too little disk",
+        "not one of its IPv4 addresses",
+    ]:
         assert cause in refusal
     assert not fleet.hosts["one"].leftovers()
 
 
-def test_preflight_refuses_a_wrong_checksum_and_a_bucket_out_of_reach(fleet: Fleet) -> None:
-    assert "checksum" in fleet.refusal("install.yml", "--limit=one", coppice_release_sha256="0" * 64)
+def test_preflight_refuses_a_wrong_checksum_and_a_bucket_out_of_reach(
+    fleet: Fleet,
+) -> None:
+    assert "checksum" in fleet.refusal(
+        "install.yml", "--limit=one", coppice_release_sha256="0" * 64
+    )
     refusal = fleet.refusal(
         "install.yml",
         "--limit=one",
         coppice_store_endpoint=f"http://{fleet.hosts['one'].address}:9",
         coppice_store_secret_key="unused",
     )
-    assert "cannot use the bucket s3://coppice/fleet" in refusal and "unavailable" in refusal
+    assert (
+        "cannot use the bucket s3://coppice/fleet" in refusal
+        and "unavailable" in refusal
+    )
     assert not fleet.hosts["one"].holds("test -e /etc/coppice")
 
 
 def test_install_gives_a_sandbox_through_haproxy(fleet: Fleet) -> None:
     fleet.play("install.yml")
-    keys = {file.stem: file.stat().st_mode & 0o777 for file in fleet.secrets.glob("*.key")}
+    keys = {
+        file.stem: file.stat().st_mode & 0o777 for file in fleet.secrets.glob("*.key")
+    }
     assert keys == dict.fromkeys(["admin", "cluster", "minio", "tls"], 0o600)
     status = fleet.ask("cluster", "status")
     assert [member["voter"] for member in status["members"]] == [True] * 3
@@ -84,7 +111,10 @@ def test_install_gives_a_sandbox_through_haproxy(fleet: Fleet) -> None:
     jobs = {(it["labels"]["job"], it["labels"]["node"]) for it in targets}
     assert jobs == {(f"coppice-{role}", name) for role, name in fleet.nodes()}
     for target in targets:
-        assert b"coppice_" in urllib.request.urlopen(f"http://{target['targets'][0]}/metrics").read()
+        assert (
+            b"coppice_"
+            in urllib.request.urlopen(f"http://{target['targets'][0]}/metrics").read()
+        )
 
 
 def test_only_the_worker_is_privileged(fleet: Fleet) -> None:
@@ -93,20 +123,29 @@ def test_only_the_worker_is_privileged(fleet: Fleet) -> None:
         user = host.sh(f"ps -o user:32= -p {host.pid(role)}")
         assert user == ("root" if role == "worker" else f"coppice-{role}")
         if role != "worker":
-            host.sh(f"systemd-analyze security --offline=true --threshold=20 coppice-{role}.service")
+            host.sh(
+                f"systemd-analyze security --offline=true --threshold=20 coppice-{role}.service"
+            )
     gateway = "setpriv --reuid coppice-gateway --regid coppice-gateway --clear-groups"
     assert fleet.hosts["one"].holds(f"{gateway} cat /etc/coppice/gateway/config.toml")
-    assert not fleet.hosts["one"].holds(f"{gateway} cat /etc/coppice/scheduler/cluster.key")
+    assert not fleet.hosts["one"].holds(
+        f"{gateway} cat /etc/coppice/scheduler/cluster.key"
+    )
 
 
 def test_a_websocket_passes(fleet: Fleet) -> None:
     serve = ["python3", "-m", "http.server", "-b", "127.0.0.1", "-d", "/run", "8000"]
     fleet.coppice("exec", "counter", "--detach", "--", *serve)
-    wait_for("the server", lambda: ":8000" in fleet.coppice("exec", "counter", "--", "ss", "-ltn"))
+    wait_for(
+        "the server",
+        lambda: ":8000" in fleet.coppice("exec", "counter", "--", "ss", "-ltn"),
+    )
     with fleet.client("forward", "counter", "18000:8000") as tunnel:
         try:
             wait_for("the tunnel", lambda: ":18000" in run("ss", "-ltn"))
-            count = urllib.request.urlopen("http://127.0.0.1:18000/count", timeout=120).read()
+            count = urllib.request.urlopen(
+                "http://127.0.0.1:18000/count", timeout=120
+            ).read()
         finally:
             tunnel.kill()
     assert int(count.split()[0]) == fleet.counting("counter")[0]
@@ -122,27 +161,47 @@ def test_a_second_run_changes_nothing_with_the_keys_in_a_vault(fleet: Fleet) -> 
 
 
 def test_a_lost_or_different_cluster_key_is_refused(fleet: Fleet) -> None:
-    assert "cannot change its key" in fleet.refusal("install.yml", coppice_cluster_key="ab" * 32)
+    assert "cannot change its key" in fleet.refusal(
+        "install.yml", coppice_cluster_key="ab" * 32
+    )
     empty = fleet.folder / "empty"
-    assert "cluster.key is missing" in fleet.refusal("install.yml", coppice_secrets_dir=str(empty))
+    assert "cluster.key is missing" in fleet.refusal(
+        "install.yml", coppice_secrets_dir=str(empty)
+    )
     assert not empty.exists()
 
 
 def test_a_workers_restart_leaves_its_vm_and_daemons_alone(fleet: Fleet) -> None:
     host = fleet.holder()
-    worker, others, counted = host.pid("worker"), host.outliving(), fleet.counting("counter")
+    worker, others, counted = (
+        host.pid("worker"),
+        host.outliving(),
+        fleet.counting("counter"),
+    )
     assert len(others) == 3
     host.sh("systemctl restart coppice-worker")
     assert fleet.counting("counter") > counted
     assert host.pid("worker") != worker and host.outliving() == others
 
 
-def test_a_new_certificate_is_served_while_an_event_stream_goes_on(fleet: Fleet) -> None:
+def test_a_new_certificate_is_served_while_an_event_stream_goes_on(
+    fleet: Fleet,
+) -> None:
     context = ssl.create_default_context(cafile=fleet.authority)
-    api = http.client.HTTPSConnection(fleet.balancer.address, context=context, timeout=120)
-    headers = {"Authorization": f"Bearer {fleet.admin_key}", "Accept": "text/event-stream"}
+    api = http.client.HTTPSConnection(
+        fleet.balancer.address, context=context, timeout=120
+    )
+    headers = {
+        "Authorization": f"Bearer {fleet.admin_key}",
+        "Accept": "text/event-stream",
+    }
     script = "echo before; until test -e /run/go; do sleep 1; done; echo after"
-    api.request("POST", "/v1/sandboxes/counter/commands", json.dumps({"command": script}), headers)
+    api.request(
+        "POST",
+        "/v1/sandboxes/counter/commands",
+        json.dumps({"command": script}),
+        headers,
+    )
     stream = api.getresponse()
     assert any(b'"before' in line for line in stream)
 
@@ -150,7 +209,9 @@ def test_a_new_certificate_is_served_while_an_event_stream_goes_on(fleet: Fleet)
     fleet.authority.unlink()
     fleet.play("install.yml", "--limit=edge")
     assert fleet.authority.read_text() != old.read_text()
-    mismatched = fleet.refusal("install.yml", "--limit=edge", coppice_haproxy_certificate=str(old))
+    mismatched = fleet.refusal(
+        "install.yml", "--limit=edge", coppice_haproxy_certificate=str(old)
+    )
     assert "failed to validate" in mismatched
 
     fleet.coppice("exec", "counter", "--", "touch", "/run/go")
@@ -162,39 +223,68 @@ def test_a_broken_release_stops_at_the_first_node(fleet: Fleet) -> None:
     before, leader = fleet.pids(), fleet.ask("cluster", "status")["leader"]
     broken = fleet.publish("0.1.1", script.encode())
     refusal = fleet.refusal("upgrade.yml", coppice_release_archive=broken)
-    assert "coppice-scheduler.service did not become ready" in refusal and "it is broken" in refusal
+    assert (
+        "coppice-scheduler.service did not become ready" in refusal
+        and "it is broken" in refusal
+    )
     [(role, name)] = [node for node, pid in fleet.pids().items() if pid != before[node]]
     assert role == "scheduler" and name != leader
     fleet.counting("counter")
 
     # With that one down, no other may be restarted.
     settings = {"coppice_scheduler_settings": {"lease_s": 20}}
-    assert "lose its majority" in fleet.refusal("install.yml", f"--limit={leader}", **settings)
+    assert "lose its majority" in fleet.refusal(
+        "install.yml", f"--limit={leader}", **settings
+    )
     assert fleet.hosts[leader].pid("scheduler") == before["scheduler", leader]
     fleet.play("install.yml", f"--limit={name}")
 
 
-def test_an_upgrade_keeps_processes_and_the_firecracker_that_they_need(fleet: Fleet) -> None:
+def test_an_upgrade_keeps_processes_and_the_firecracker_that_they_need(
+    fleet: Fleet,
+) -> None:
     host, leader = fleet.holder(), fleet.ask("cluster", "status")["leader"]
     others, (pid, count) = host.outliving(), fleet.counting("counter")
     # Bytes after its end make it another program that behaves alike.
-    fleet.settings["coppice_release_archive"] = fleet.publish("0.2.0", BINARY.read_bytes() + b"2")
+    fleet.settings["coppice_release_archive"] = fleet.publish(
+        "0.2.0", BINARY.read_bytes() + b"2"
+    )
     fleet.choose_firecracker("1.16.0", "99.0")
     order = restarts(fleet.play("upgrade.yml"))
 
     assert sorted(order) == sorted(fleet.nodes()) and order[2] == ("scheduler", leader)
     for (_, name), node in fleet.pids().items():
-        assert fleet.hosts[name].sh(f"tail -c1 /proc/{node}/exe; ls /opt/coppice/releases | wc -l") == "21"
+        assert (
+            fleet.hosts[name].sh(
+                f"tail -c1 /proc/{node}/exe; ls /opt/coppice/releases | wc -l"
+            )
+            == "21"
+        )
     after = fleet.counting("counter")
     assert after[0] == pid and after[1] > count and host.outliving() == others
-    assert firecrackers(fleet, "two") == firecrackers(fleet, "three") == ["1.12.1", "1.16.0"]
+    assert (
+        firecrackers(fleet, "two")
+        == firecrackers(fleet, "three")
+        == ["1.16.0", "1.12.1"]
+    )
 
 
-def test_new_credentials_reach_every_process_and_an_unneeded_firecracker_goes(fleet: Fleet) -> None:
+def test_new_credentials_reach_every_process_and_an_unneeded_firecracker_goes(
+    fleet: Fleet,
+) -> None:
     # MinIO gives out a second set, so that the old and the new are both valid, as in a rotation.
-    password = fleet.balancer.sh(". /etc/coppice/minio/environment; echo $MINIO_ROOT_PASSWORD")
+    password = fleet.balancer.sh(
+        ". /etc/coppice/minio/environment; echo $MINIO_ROOT_PASSWORD"
+    )
     answer = run(
-        *["curl", "-fsS", "--aws-sigv4", "aws:amz:us-east-1:sts", "-u", f"coppice:{password}"],
+        *[
+            "curl",
+            "-fsS",
+            "--aws-sigv4",
+            "aws:amz:us-east-1:sts",
+            "-u",
+            f"coppice:{password}",
+        ],
         *["-d", "Action=AssumeRole&Version=2011-06-15&DurationSeconds=43200"],
         f"http://{fleet.balancer.address}:9000/",
     )
@@ -202,7 +292,9 @@ def test_new_credentials_reach_every_process_and_an_unneeded_firecracker_goes(fl
     fleet.hidden.update([given["SecretAccessKey"], given["SessionToken"]])
     fleet.settings["coppice_store_access_key"] = given["AccessKeyId"]
     fleet.settings["coppice_store_secret_key"] = given["SecretAccessKey"]
-    fleet.settings["coppice_store_environment"] = {"AWS_SESSION_TOKEN": given["SessionToken"]}
+    fleet.settings["coppice_store_environment"] = {
+        "AWS_SESSION_TOKEN": given["SessionToken"]
+    }
     fleet.choose_firecracker("1.17.0", "100.0")
     pid, _ = fleet.counting("counter")
     order = restarts(fleet.play("install.yml"))
@@ -213,24 +305,39 @@ def test_new_credentials_reach_every_process_and_an_unneeded_firecracker_goes(fl
         keys = set(re.findall("AWS_ACCESS_KEY_ID=(.*)", fleet.hosts[name].sh(script)))
         assert keys == {given["AccessKeyId"]}
     assert fleet.counting("counter")[0] == pid
-    assert [it["state"] for it in fleet.ask("cluster", "status")["workers"]] == ["ready"] * 2
-    assert firecrackers(fleet, "two") == firecrackers(fleet, "three") == ["1.12.1", "1.17.0"]
+    assert [it["state"] for it in fleet.ask("cluster", "status")["workers"]] == [
+        "ready"
+    ] * 2
+    assert (
+        firecrackers(fleet, "two")
+        == firecrackers(fleet, "three")
+        == ["1.17.0", "1.12.1"]
+    )
 
 
 def test_a_worker_is_added_and_another_is_drained_and_removed(fleet: Fleet) -> None:
     fleet.start("spare")
     fleet.regroup(workers=["two", "three", "spare"])
-    refusal = fleet.refusal("add-worker.yml", node="spare", coppice_firecracker_older=[])
+    refusal = fleet.refusal(
+        "add-worker.yml", node="spare", coppice_firecracker_older=[]
+    )
     assert f"Snapshots need the format {fleet.format}" in refusal
     fleet.settings["coppice_firecracker_older"] = [fleet.first_firecracker]
     fleet.play("add-worker.yml", node="spare")
-    assert firecrackers(fleet, "spare") == ["1.12.1", "1.17.0"]
+    assert firecrackers(fleet, "spare") == ["1.17.0", "1.12.1"]
 
     leaving, (pid, _) = fleet.holder(), fleet.counting("counter")
     fleet.play("remove-worker.yml", node=leaving.name)
     fleet.regroup(workers=[it for it in fleet.groups["workers"] if it != leaving.name])
-    states = {it["name"]: it["state"] for it in fleet.ask("cluster", "status")["workers"]}
-    assert states == {"two": "ready", "three": "ready", "spare": "ready", leaving.name: "lost"}
+    states = {
+        it["name"]: it["state"] for it in fleet.ask("cluster", "status")["workers"]
+    }
+    assert states == {
+        "two": "ready",
+        "three": "ready",
+        "spare": "ready",
+        leaving.name: "lost",
+    }
     assert fleet.counting("counter")[0] == pid
     assert not re.search("worker|qemu|outliving", leaving.leftovers())
 
@@ -240,7 +347,11 @@ def test_a_scheduler_is_replaced_by_another_host(fleet: Fleet) -> None:
     fleet.regroup(schedulers=["two", "three", "spare"], gateways=["two"])
     fleet.play("replace-scheduler.yml", node="spare", old="one")
     members = fleet.ask("cluster", "status")["members"]
-    assert sorted(it["name"] for it in members if it["voter"] and it["reachable"]) == ["spare", "three", "two"]
+    assert sorted(it["name"] for it in members if it["voter"] and it["reachable"]) == [
+        "spare",
+        "three",
+        "two",
+    ]
     assert len(members) == 3
     fleet.counting("counter")
 
@@ -265,8 +376,12 @@ def test_a_backup_brings_a_process_back_after_every_node_is_lost(fleet: Fleet) -
 def test_a_lost_quorum_is_restored_from_its_survivor(fleet: Fleet) -> None:
     fleet.coppice("update", "counter", "--label", "after=the-backup")
     for name in ["two", "three"]:
-        fleet.hosts[name].sh("systemctl stop coppice-scheduler; rm -r /var/lib/coppice-scheduler/*")
-    assert "no such backup" in fleet.refusal("restore.yml", confirm="restore", backup="1")
+        fleet.hosts[name].sh(
+            "systemctl stop coppice-scheduler; rm -r /var/lib/coppice-scheduler/*"
+        )
+    assert "no such backup" in fleet.refusal(
+        "restore.yml", confirm="restore", backup="1"
+    )
     fleet.play("restore.yml", confirm="restore", survivor="spare")
     assert fleet.ask("get", "counter")["labels"] == {"after": "the-backup"}
     fleet.hosts["spare"].sh("test -d /var/lib/coppice-scheduler/aside-*/log")
@@ -279,7 +394,9 @@ def test_uninstall_leaves_nothing(fleet: Fleet) -> None:
     for name in ["two", "spare"]:
         fleet.hosts[name].sh("rm -r /var/cache/coppice")
     fleet.play("uninstall.yml", confirm="uninstall")
-    assert [fleet.hosts[name].leftovers() for name in ["two", "three", "spare"]] == [""] * 3
+    assert [fleet.hosts[name].leftovers() for name in ["two", "three", "spare"]] == [
+        ""
+    ] * 3
     assert fleet.balancer.sh("ls /var/lib/coppice-minio") == "coppice"
     fleet.play("uninstall.yml", "--limit=edge", confirm="uninstall", purge_minio=True)
     assert fleet.balancer.leftovers() == ""

@@ -44,7 +44,9 @@ def environment(variables: Mapping[str, Any]) -> str:
         given = variables[name]
         text = str(given).lower() if isinstance(given, bool) else str(given).strip()
         if not re.fullmatch(r"[A-Za-z_]\w*", name) or "\n" in text:
-            raise AnsibleFilterError(f"{name} needs a plain name and a value of one line")
+            raise AnsibleFilterError(
+                f"{name} needs a plain name and a value of one line"
+            )
         if text:
             quoted = re.sub(r'([\\"$`])', r"\\\1", text)
             lines.append(f'{name}="{quoted}"\n')

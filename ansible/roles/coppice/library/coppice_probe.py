@@ -63,7 +63,9 @@ def main() -> None:
     unit, folder = f"coppice-{role}.service", f"/etc/coppice/{role}"
 
     def main_pid() -> str:
-        return module.run_command(["systemctl", "show", "--value", "-pMainPID", unit])[1].strip()
+        return module.run_command(["systemctl", "show", "--value", "-pMainPID", unit])[
+            1
+        ].strip()
 
     pid, ready = main_pid(), False
     deadline = time.monotonic() + module.params["wait_s"]
@@ -76,7 +78,9 @@ def main() -> None:
         time.sleep(0.2)
 
     if module.params["require"] and not ready:
-        log = module.run_command(["journalctl", "--no-pager", "-ocat", "-n15", "-u", unit])[1]
+        log = module.run_command(
+            ["journalctl", "--no-pager", "-ocat", "-n15", "-u", unit]
+        )[1]
         module.fail_json(msg=f"{unit} did not become ready. Its log ends:\n{log}")
 
     def has(process: str, name: str) -> bool:

@@ -1,5 +1,9 @@
 ---
 # Brings `coppice_fetch.source`, a URL or a file of the control machine, to `coppice_fetch.dest`.
+- name: Install the authorities, which downloads and every client of a bucket need
+  ansible.builtin.import_tasks: packages.yml
+  vars: {coppice_packages: [ca-certificates]}
+
 - name: Download {{ coppice_fetch.source | basename }}
   ansible.builtin.get_url:
     url: "{{ coppice_fetch.source }}"

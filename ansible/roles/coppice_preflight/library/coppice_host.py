@@ -80,7 +80,9 @@ def main() -> None:
     if faults:
         module.fail_json(msg="This host is not ready:\n" + "\n".join(faults))
     held = CLUSTER_KEY.read_bytes().strip().lower() if CLUSTER_KEY.exists() else b""
-    module.exit_json(changed=False, key_digest=hashlib.sha256(held).hexdigest() if held else "")
+    module.exit_json(
+        changed=False, key_digest=hashlib.sha256(held).hexdigest() if held else ""
+    )
 
 
 if __name__ == "__main__":
