@@ -41,7 +41,7 @@ pub fn knee(html: &mut Html, Report { stages, target, .. }: &Report) {
         Line::new("failed", RED, by_rate(&|it| each_second(it.failed, it))),
         Line::new("offered", GREY, by_rate(&|it| it.rate)).dashed(),
     ];
-    chart("Arrivals against the rate".into(), RATE, lines).draw(html);
+    chart("Outcomes against the rate".into(), RATE, lines).draw(html);
 }
 
 /// Each step of `x` is ten times rarer than the one before.

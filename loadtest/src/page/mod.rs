@@ -97,16 +97,19 @@ impl Report {
                 stage.latency_ms(target).map(millis),
             ),
             ("Failed", Some(percent(stage.failed_share()))),
-            ("CPU for a sandbox", stage.cpu_s().map(|s| millis(s * 1000.0))),
-            ("Memory for a sandbox", self.memory.map(|it| mebibytes(it.mib))),
-            ("Bytes for a snapshot", stage.snapshot_bytes().map(bytes)),
+            ("CPU per sandbox", stage.cpu_s().map(|s| millis(s * 1000.0))),
+            ("Memory per VM", self.memory.map(|it| mebibytes(it.mib))),
+            ("Per snapshot", stage.snapshot_bytes().map(bytes)),
         ];
         html.within("div class=tiles", |html| {
             for (name, value) in tiles {
                 html.within("div class=tile", |html| {
                     html.text("span", name);
                     html.text("b", value.as_deref().unwrap_or(UNMEASURED));
-                    value.iter().for_each(|_| self.mark(html));
+                    match value {
+                        Some(_) => self.mark(html),
+                        None => html.text("span", "none measured"),
+                    }
                 });
             }
         });

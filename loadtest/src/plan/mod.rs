@@ -212,7 +212,9 @@ impl Sheet<'_> {
         };
         let headroom = ratio(can, rate * each);
         let sum = format!("{}/s {source} ÷ {}/s", n(can), n(rate * each));
-        self.line("headroom", format!("{floor}{}×", n(headroom)), sum);
+        let is_known = floor.is_empty() || headroom >= 1.0;
+        let result = if is_known { format!("{floor}{}×", n(headroom)) } else { "unknown".into() };
+        self.line("headroom", result, sum);
         self.plan.scheduler_headroom = headroom;
         let sum = format!("({} running + {}/s × 3,600 s deleted) × 2 KiB", n(most), n(rate));
         self.line("memory for records", bytes((most + rate * DELETED_S) * RECORD_BYTES), sum);
@@ -241,7 +243,7 @@ impl Sheet<'_> {
         self.line("levels off at", bytes(daily * days * factor), sum);
         let sum = format!("{}/s × {}", n(rate), mebibytes(costs.uploaded_bytes / MIB));
         self.line("uploads", format!("{}/s", bytes(rate * costs.uploaded_bytes)), sum);
-        let sum = format!("{}/s × {} objects of up to 4 MiB", n(rate), n(costs.puts));
+        let sum = format!("{}/s × {} for a sandbox, of up to 4 MiB each", n(rate), n(costs.puts));
         self.line("PUT, and later DELETE", format!("{}/s", n(rate * costs.puts)), sum);
         let sum = format!(
             "{}/s × {} reads of 64 KiB, if all that changed is read back",

@@ -68,7 +68,7 @@ impl Limit {
         let is_unsound = cause::GRAVE.iter().any(|cause| bad.errors(cause) > 0);
         let resource = match cause.and_then(|cause| refused_for(cause, &seen)) {
             _ if is_unsound => None,
-            None if is_slowness => used_up(bad, &seen, target, setting),
+            None if is_slowness => used_up(bad, &seen, good, target, setting),
             named => named,
         };
         let mut unseen = Vec::new();
@@ -112,7 +112,13 @@ fn refused_for(Cause { cause, example, .. }: &Cause, seen: &Seen) -> Option<Reso
     })
 }
 
-fn used_up(stage: &Stage, seen: &Seen, target: &Target, setting: &Setting) -> Option<Resource> {
+fn used_up(
+    stage: &Stage,
+    seen: &Seen,
+    good: Option<&Stage>,
+    target: &Target,
+    setting: &Setting,
+) -> Option<Resource> {
     // A generator that is late on a worker's busy host is only one more victim.
     let is_victim = setting.generator_on_a_worker && stage.generator.cpu_share < 0.4;
     let is_busy = seen.cpu.is_some_and(|share| share >= BUSY);
@@ -124,7 +130,13 @@ fn used_up(stage: &Stage, seen: &Seen, target: &Target, setting: &Setting) -> Op
     } else if seen.elections {
         Some(Resource::Schedulers)
     } else {
-        seen.full().or((is_pooled && seen.pool_ran_dry).then_some(Resource::Pool))
+        // What was as scarce when the target held explains nothing. A full disk refuses, and slows
+        // nothing down.
+        let before = good.map(Seen::in_stage);
+        let is_new = |sign: fn(&Seen) -> bool| sign(seen) && !before.as_ref().is_some_and(sign);
+        let memory = is_new(|it| it.full() == Some(Resource::HostMemory));
+        let pool = is_pooled && is_new(|it| it.pool_ran_dry);
+        memory.then_some(Resource::HostMemory).or(pool.then_some(Resource::Pool))
     }
 }
 
@@ -174,9 +186,7 @@ impl Seen {
 
     fn sentences(&self, setting: &Setting) -> impl Iterator<Item = String> {
         let cpu = self.cpu.map(percent).map(|share| {
-            format!(
-                "The busiest host's processors were {share} busy or more, a quarter of the time."
-            )
+            format!("For a quarter of the time, the busiest host was at least {share} busy.")
         });
         let used = self.memory.zip(self.disk).map(|(memory, disk)| {
             let [memory, disk] = [memory, disk].map(percent);

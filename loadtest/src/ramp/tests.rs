@@ -67,11 +67,20 @@ fn each_kind_of_evidence_names_its_resource() {
         (slow(Sample { pool_ready: Some(0), ..calm }), Some(Resource::Pool)),
         (late, Some(Resource::Generator)),
         (blip, None),
+        (slow(Sample { disk_share: Some(0.99), ..calm }), None),
         (slow(calm), None),
     ] {
         let found = limit(&samples::report(), stage);
         assert_eq!(found.resource, expected, "{:?}", found.evidence);
     }
+}
+
+#[test]
+fn a_pool_that_was_as_dry_when_the_target_held_is_not_blamed() {
+    let Report { target, setting, .. } = samples::report();
+    let bad = slow(Sample { pool_ready: Some(0), ..Sample::default() });
+    let good = Stage { samples: bad.samples.clone(), ..samples::stage(2.0, 250) };
+    assert_eq!(Limit::find(&bad, Some(&good), &target, &setting).resource, None);
 }
 
 #[test]

@@ -27,8 +27,11 @@ impl Report {
     fn outcome(&self) -> (Tone, String) {
         let (stage, target) = (self.main(), &self.target);
         let Some(knee) = &self.knee else {
-            let (tone, verb) =
-                if stage.holds(target) { (Tone::Good, "held") } else { (Tone::Bad, "missed") };
+            let (tone, verb) = match stage.holds(target) {
+                _ if stage.cut_short => (Tone::Caution, "not put to the test"),
+                true => (Tone::Good, "held"),
+                false => (Tone::Bad, "missed"),
+            };
             return (tone, format!("The target was {verb}: {}.", stage.score(target)));
         };
         let rate = |rate| format!("{} arrivals a second", number(rate));

@@ -116,7 +116,9 @@ pub async fn run(
     let strays = run.strays().await;
     let unswept = sweep(client, &run.id).await.err().map(|error| format!("{error:#}"));
     match (measured, unswept) {
-        (Ok(report), unswept) => Ok(Report { strays, unswept, ..report }),
+        (Ok(report), unswept) => {
+            Ok(Report { strays: [report.strays, strays].concat(), unswept, ..report })
+        }
         (Err(error), None) => Err(error),
         (Err(error), Some(_)) => {
             Err(error.context(format!("`coppice loadtest clean {}` may have work to do", run.id)))
@@ -154,6 +156,7 @@ impl Run {
         }
 
         let (started_at, began, mut stages) = (Timestamp::now(), Instant::now(), Vec::new());
+        let mut strays = Vec::new();
         while stages.is_empty() || !self.stop.is_cancelled() {
             let rate = options.ramp.and_then(|ramp| ramp.next(&ramp::tried(&stages, target)));
             if rate.is_none() && !stages.is_empty() {
@@ -163,6 +166,13 @@ impl Run {
             let began_s = began.elapsed().as_secs_f64();
             let stage = self.stage(schedule, &mut watch, &mut setting, tell).await;
             tell(News::Finished(&stage));
+            if options.ramp.is_some() && stage.failed > 0 {
+                // A create that timed out may yet hold room that the next stage needs.
+                strays.extend(self.strays().await);
+                // The last sweep says so if this cannot be done.
+                _ = sweep(client, &self.id).await;
+                self.stop.run_until_cancelled(watch.settle()).await;
+            }
             stages.push(Stage { began_s, ..stage });
         }
         setting.figures = Figures::of(&setting.vmms);
@@ -182,7 +192,7 @@ impl Run {
             stages,
             memory: watch.hosts.memory(),
             interrupted: self.stop.is_cancelled(),
-            strays: Vec::new(),
+            strays,
             unswept: None,
             comparison: None,
         })

@@ -22,6 +22,8 @@ const PULSE: Duration = Duration::from_millis(50);
 const FIRST_INTERVAL: Duration = Duration::from_millis(500);
 /// At this many, every other is dropped and the interval doubles.
 const MOST_SAMPLES: usize = 400;
+/// On busier hosts the load takes its time from other work, and the counters hardly show it.
+const BUSIEST_AT_REST: f64 = 0.5;
 
 /// What the arrivals of one stage share.
 pub struct Load {
@@ -58,6 +60,7 @@ impl Run {
         tell(News::Doing("reading what the workers used"));
         if self.stop.run_until_cancelled(watch.settle()).await == Some(true) {
             let idle = setting.fleet.as_ref().and_then(|fleet| fleet.idle_cpu_share);
+            let idle = idle.filter(|share| *share <= BUSIEST_AT_REST);
             let own = if setting.generator_on_a_worker { own_cpu_s } else { 0.0 };
             let used = watch.hosts.since(&clock).zip(idle);
             let used = used.map(|((busy_s, all_s), idle)| busy_s - all_s * idle - own);

@@ -128,8 +128,11 @@ impl<'a> Keys<'a> {
         expected: &str,
         convert: impl Fn(&DeValue<'a>) -> Option<T>,
     ) -> Result<Option<T>> {
-        let wrong = || self.mistake(key, format!("expected {expected}"));
-        self.table.get(key).map(|value| convert(value.get_ref()).ok_or_else(wrong)).transpose()
+        let Some(value) = self.table.get(key).map(Spanned::get_ref) else { return Ok(None) };
+        let found = if value.is_str() { ", with no quotes" } else { "" };
+        convert(value)
+            .map(Some)
+            .ok_or_else(|| self.mistake(key, format!("expected {expected}{found}")))
     }
 
     fn at(&self, offset: usize, message: String) -> Mistake {

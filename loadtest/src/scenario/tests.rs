@@ -49,7 +49,10 @@ fn a_mistake_has_its_line_its_key_and_its_reason() {
         ("\n[steps]", "5: `steps`: a scenario has no such key"),
         ("[step]\ndo = 'idle'", "4: `step`: begin each with [[step]]"),
         ("[sandbox]\nvcpus = 0", "5: `vcpus`: expected a whole number from 1 to 32"),
-        ("[sandbox]\nmemory_mib = '1G'", "5: `memory_mib`: expected a whole number"),
+        (
+            "[sandbox]\nmemory_mib = '1G'",
+            "5: `memory_mib`: expected a whole number from 128 to 262144, with no quotes",
+        ),
         ("[sandbox]\nfailover = true", "5: `failover`: it needs `checkpoint_s`"),
         ("[sandbox.env]\nA = 1", "5: `A`: expected text"),
         ("[target]\noperation = 'resume'", "5: `operation`: the scenario times no \"resume\""),

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 use coppice_loadtest::{
     plan::{self, Goal, Plan, Prediction},
+    report::Report,
     show::{bytes, count, counted, number},
 };
 
@@ -112,6 +113,9 @@ impl Check {
         for (path, report) in [(&self.earlier, &earlier), (&self.later, &later)] {
             ensure!(report.main().completed > 0, "no arrival completed in {}", path.display());
         }
+        let steps =
+            |it: &Report| Vec::from_iter(it.main().operations.iter().map(|it| it.name.clone()));
+        ensure!(steps(&earlier) == steps(&later), "the two did not time the same operations");
         later.setting.figures.warning().into_iter().for_each(output::note);
         let header = ["FIGURE", "PREDICTED", "MEASURED", "ERROR"];
         self.format.table(&plan::check(&earlier, &later), header, Prediction::cells)

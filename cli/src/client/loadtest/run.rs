@@ -157,6 +157,7 @@ impl Test {
 }
 
 async fn offer(client: &Client, scenario: Scenario, options: Options) -> Result<Report> {
+    let heeds_hang_up = !ignores_hang_up();
     let mut interrupt = signal(SignalKind::interrupt())?;
     let (mut terminate, mut hang_up) =
         (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
@@ -181,7 +182,7 @@ async fn offer(client: &Client, scenario: Scenario, options: Options) -> Result<
         tokio::select! {
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
-            _ = hang_up.recv() => {}
+            _ = hang_up.recv(), if heeds_hang_up => {}
         }
         stop.cancel();
         bar.suspend(|| {
@@ -193,6 +194,13 @@ async fn offer(client: &Client, scenario: Scenario, options: Options) -> Result<
         report = run::run(client, scenario, options, &tell) => report,
         () = signals => Err(anyhow!("`coppice loadtest clean {id}` removes what is left")),
     }
+}
+
+/// As under `nohup`, where a long run is meant to outlive its terminal.
+fn ignores_hang_up() -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).is_some_and(|it| it & 1 == 1)
 }
 
 fn describe(progress: Progress, Target { operation, percentile, .. }: &Target) -> String {

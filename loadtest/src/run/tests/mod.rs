@@ -138,3 +138,10 @@ async fn a_loss_is_told_from_a_failover_and_from_not_knowing() {
         assert_eq!(report.passed(), fault == Fault::FailsOver);
     }
 }
+
+#[tokio::test]
+async fn processor_time_leaves_out_the_warm_up_and_what_the_host_uses_anyway() {
+    let report = against(Fault::ShowsItsHost, "arrivals = { pattern = 'burst', count = 6 }").await;
+    assert!((report.main().cpu_s().unwrap() - 0.5).abs() < 1e-6, "{:?}", report.main().usage);
+    assert_eq!(report.setting.fleet.unwrap().idle_cpu_share, Some(0.1));
+}

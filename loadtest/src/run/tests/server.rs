@@ -14,7 +14,7 @@ use axum::{
 use bytes::Bytes;
 use coppice_client::{
     Client, Code,
-    api::{ErrorBody, Sandbox, SandboxState, Snapshot},
+    api::{Cluster, ErrorBody, Sandbox, SandboxState, Snapshot},
 };
 use coppice_proto::cluster;
 use parking_lot::Mutex;
@@ -38,6 +38,8 @@ pub enum Fault {
     Forgets,
     /// A sandbox that has been suspended is never reached again.
     StaysAway,
+    /// No fault, but the key is an admin's. The host is a tenth busy, and a create takes it 0.5 s.
+    ShowsItsHost,
 }
 
 type Files = BTreeMap<String, Bytes>;
@@ -47,6 +49,7 @@ pub struct Records {
     pub sandboxes: BTreeMap<String, (Sandbox, Files, Vec<Files>)>,
     keys: HashMap<String, String>,
     answers: u64,
+    looks: u64,
 }
 
 pub struct Server {
@@ -67,6 +70,20 @@ impl Server {
         let routes = Router::new().fallback(answer).with_state(server.clone());
         tokio::spawn(async { axum::serve(socket, routes).await });
         (server, client)
+    }
+
+    fn cluster(&self) -> Cluster {
+        let mut records = self.records.lock();
+        records.looks += 1;
+        let (all_ms, created_ms) = (records.looks * 100_000, records.answers * 500);
+        let hardware = Some(cluster::Hardware {
+            cpus: 8,
+            cpu_busy_ms: all_ms / 10 + created_ms,
+            cpu_idle_ms: all_ms - all_ms / 10 - created_ms,
+            ..Default::default()
+        });
+        let workers = vec![cluster::WorkerStatus { hardware, ..Default::default() }];
+        Cluster::new(Default::default(), cluster::FleetStatus { workers, ..Default::default() })
     }
 
     fn create(&self, key: Option<&str>, request: &Value) -> Result<Response, Code> {
@@ -154,6 +171,9 @@ async fn answer(
         ("DELETE", ["sandboxes"]) => {
             let all = std::mem::take(&mut server.records.lock().sandboxes);
             page(all.into_values().map(|it| it.0).collect())
+        }
+        ("GET", ["cluster"]) if server.fault == Fault::ShowsItsHost => {
+            Ok(Json(server.cluster()).into_response())
         }
         ("GET", ["snapshots", _]) => {
             let saved = cluster::Snapshot { class: Some(Default::default()), ..Default::default() };
