@@ -1,8 +1,10 @@
 ---
 # Takes a backup of the schedulers now, in the bucket.
 - name: Back up
-  hosts: coppice_gateways[0]
+  hosts: coppice_schedulers:coppice_gateways:coppice_workers
   gather_facts: false
+  any_errors_fatal: true
+  run_once: true # noqa: run-once[play]
   roles: [coppice]
   tasks:
     - name: Take a backup

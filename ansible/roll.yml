@@ -1,4 +1,5 @@
 ---
+# The second half of install.yml, which needs prepare.yml before it in the same run.
 # Brings each node to what the inventory says. Nodes that serve restart one at a time, and only if they must.
 - name: Start the schedulers that do not serve
   hosts: coppice_schedulers

@@ -3,8 +3,9 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
-from hosts import Host, run, wait_for
+from hosts import Container, Host, run, wait_for
 
 SETUP = """\
 [Service]
@@ -19,7 +20,11 @@ ExecStart=ip link set eth0 up
 class Machine(Host):
     process: subprocess.Popen[bytes] | None = None
 
-    def start(self) -> None:
+    def start(self, twin: Container, programs: dict[str, Path]) -> None:
+        """Takes the place of `twin`, with its files and `programs`.
+
+        Ansible's modules are too slow under emulation, so the playbooks have run on that.
+        """
         kernel = max(
             self.site.cached.glob("var/cache/coppice/kernel-*"), key=os.path.getmtime
         )
@@ -27,6 +32,12 @@ class Machine(Host):
         root.mkdir(parents=True)
         run("cp", "-al", f"{self.site.root}/.", f"{self.site.cached}/.", root)
         run("cp", "-al", kernel / "lib/modules", root / "usr/lib")
+        run("cp", "-al", "--remove-destination", f"{twin.folder}/upper/.", root)
+        # By these an overlay marks the files that were deleted.
+        run("find", root, "-type", "c", "-delete")
+        twin.destroy()
+        for path, program in programs.items():
+            shutil.copyfile(program, root / path)
         units = root / "etc/systemd/system"
         (units / "lab.service").write_text(SETUP.format(address=self.address))
         (units / "multi-user.target.wants/lab.service").symlink_to("../lab.service")
@@ -43,7 +54,7 @@ class Machine(Host):
         )
         self.process = process = subprocess.Popen(
             [
-                *["qemu-system-x86_64", "-M", "q35", "-accel", "tcg", "-m", "4G"],
+                *["qemu-system-x86_64", "-M", "q35", "-accel", "tcg", "-m", "3G"],
                 *[
                     "-cpu",
                     os.environ["COPPICE_TEST_LAB_CPU"],

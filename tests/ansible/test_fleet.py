@@ -389,6 +389,22 @@ def test_a_lost_quorum_is_restored_from_its_survivor(fleet: Fleet) -> None:
     fleet.counting("counter")
 
 
+def test_credentials_that_cannot_reach_a_pager_stop_the_run(fleet: Fleet) -> None:
+    pid, _ = fleet.counting("counter")
+    others = fleet.hosts["three"].outliving()
+    original = {
+        "coppice_store_access_key": "{{ coppice_minio_user }}",
+        "coppice_store_secret_key": "{{ coppice_minio_password }}",
+        "coppice_store_environment": {},
+    }
+    refusal = fleet.refusal("install.yml", "--limit=three", **original)
+    assert "still uses the bucket's old credentials" in refusal
+    assert (
+        fleet.counting("counter")[0] == pid
+        and fleet.hosts["three"].outliving() == others
+    )
+
+
 def test_uninstall_leaves_nothing(fleet: Fleet) -> None:
     # The tests put these there, and only a worker's uninstall would take them.
     for name in ["two", "spare"]:

@@ -20,6 +20,10 @@
     cmd: |
       set -ae
       eval "$(cat)"
+      if ! grep -qF 12/bookworm /usr/share/keyrings/debian-archive-keyring.gpg; then
+        echo "debian-archive-keyring here is too old for the archive of Debian 12. Install version 2023.3 or later." >&2
+        exit 1
+      fi
       before=$(ls -d ./*/ 2>/dev/null || true)
       {{ coppice_release_program }} prepare --cache-dir . {{ coppice_node_templates | map('quote') | join(' ') }} >&2
       [ "$before" = "$(ls -d ./*/)" ] || echo built

@@ -1,0 +1,113 @@
+"""The example for one host, and then a worker's unit, as it ships, on real Firecracker."""
+
+import os
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+import archives
+import pytest
+from control import BINARY, PLAYBOOKS, Operator
+from hosts import Container, Site, run, wait_for
+from machine import Machine
+
+Hosts = tuple[Container, Container, Machine]
+
+
+@pytest.fixture
+def hosts(site: Site) -> Iterator[Hosts]:
+    box, twin = (
+        Container(site, "box", 20, cached=True),
+        Container(site, "twin", 21, cached=True),
+    )
+    made = (box, twin, Machine(site, "metal", 21))
+    try:
+        box.start()
+        twin.start()
+        yield made
+    finally:
+        for host in made:
+            host.destroy()
+
+
+def install(site: Site, box: Container, twin: Container) -> Operator:
+    """Every source is a file of the control machine."""
+    operator = Operator(site, "one-host", "hosts.ini", box)
+    example = (PLAYBOOKS / "examples/one-host.ini").read_text()
+    example = example.replace("203.0.113.10", box.address).replace(
+        "127.0.0.1", box.address
+    )
+    second = f"[coppice_workers]\nmetal ansible_host={twin.address}\n"
+    operator.inventory.write_text(example + second)
+    archives.coppice(operator.folder, "0.1.0", BINARY.read_bytes())
+    minio = os.environ["COPPICE_TEST_MINIO"]
+    operator.settings = {
+        "coppice_vmm": "qemu",
+        "coppice_environment": {"COPPICE_VMM_DIRS": "/usr/bin"},
+        "coppice_worker_settings": {"labels": {"host": "{{ inventory_hostname }}"}},
+        "coppice_firecracker_wanted": True,
+        "coppice_firecracker_archive": "firecracker-vVERSION-x86_64.tgz",
+        "coppice_firecracker_sha256": archives.stand_in(
+            operator.folder, "1.12.1", "6.0"
+        ),
+        "coppice_minio_program": minio,
+        "coppice_minio_sha256": run("sha256sum", minio).split()[0],
+        "coppice_preflight_free_gib": {"scheduler": 1, "worker": 2},
+    }
+    operator.play("install.yml")
+    # This also stores the template's disk, which would take the VM long.
+    flags = ["--memory", "256", "--worker-label", "host=box"]
+    assert operator.coppice("run", *flags, "--", "echo", "hello") == "hello"
+    return operator
+
+
+def move_to_firecracker(operator: Operator, twin: Container, metal: Machine) -> None:
+    twin.sh(
+        """
+        systemctl stop coppice-worker
+        sed -i /^COPPICE_VMM_DIRS=/d /etc/coppice/worker/environment
+        sed -i '/^vmm =/s/qemu/firecracker/' /etc/coppice/worker/config.toml
+        """
+    )
+    real = Path(os.environ["COPPICE_TEST_FIRECRACKER"])
+    names = ["firecracker", "jailer"]
+    metal.start(
+        twin, {f"opt/coppice/firecracker/1.12.1/{name}": real / name for name in names}
+    )
+
+    def has_joined() -> bool:
+        workers = operator.ask("cluster", "status")["workers"]
+        return ("firecracker", "ready") in [(it["vmm"], it["state"]) for it in workers]
+
+    wait_for("the worker in the VM", has_joined, 600)
+    assert metal.sh("stat -fc %T /sys/fs/cgroup") == "cgroup2fs"
+
+
+def test_a_firecracker_sandbox_outlives_its_workers_restart(
+    site: Site, hosts: Hosts
+) -> None:
+    box, twin, metal = hosts
+    operator = install(site, box, twin)
+    move_to_firecracker(operator, twin, metal)
+
+    operator.start_counting("counter", "--worker-label", "host=metal")
+    pid, count = operator.counting("counter")
+    worker, others = metal.pid("worker"), metal.outliving()
+    assert len(others) == 3
+    metal.sh("systemctl daemon-reload; systemctl restart coppice-worker")
+    wait_for("the worker", lambda: is_ready(f"http://{metal.address}:9871/readyz"))
+    assert operator.counting("counter") > (pid, count)
+    assert metal.pid("worker") != worker and metal.outliving() == others
+    assert metal.sh("cat /sys/fs/cgroup/coppice/*/cpu.max") == "200000 100000"
+
+    # The new worker has other mounts than the pager that it adopted.
+    branch = operator.coppice("branch", "counter", "-n", "1")
+    assert operator.counting(branch)[0] == pid
+
+    ending = (PLAYBOOKS / "roles/coppice_node/files/end-sandboxes.sh").read_text()
+    metal.sh(f"systemctl stop coppice-worker; set -- /var/lib/coppice-worker\n{ending}")
+    assert metal.sh("find /sys/fs/cgroup -name 'coppice*'") == ""
+
+
+def is_ready(url: str) -> bool:
+    return subprocess.run(["curl", "-fsm30", url], capture_output=True).returncode == 0
