@@ -20,7 +20,7 @@ use rustls::{
 };
 use x509_parser::{extensions::GeneralName, parse_x509_certificate, time::ASN1Time};
 
-use crate::{Node, Role};
+use crate::{Node, Role, authority::BACKDATING};
 
 const URI_SCHEME: &str = "coppice://";
 
@@ -98,10 +98,10 @@ impl Identity {
         self.certificate().node
     }
 
-    /// That of the certificate it holds now.
+    /// From the issue of the certificate that it holds now, to its end.
     pub fn validity(&self) -> Range<SystemTime> {
         let Certificate { since, until, .. } = self.certificate();
-        since..until
+        since + BACKDATING..until
     }
 
     pub(crate) fn certificate(&self) -> Certificate {

@@ -52,6 +52,12 @@ impl Call {
         }
     }
 
+    /// Removes what names the request and its trace, which are not a guest's to know.
+    pub fn untrace(headers: &mut HeaderMap) {
+        headers.remove(TRACEPARENT);
+        headers.remove(REQUEST_ID);
+    }
+
     /// A request that carries this context.
     pub fn request<T>(&self, message: T) -> Request<T> {
         let mut headers = HeaderMap::new();
@@ -94,5 +100,14 @@ mod tests {
         for call in [full, Call::default()] {
             assert_eq!(Call::of(&call.request(())), call);
         }
+    }
+
+    #[test]
+    fn a_guest_is_told_nothing_of_the_trace() {
+        let bare = Call { sandbox: "abc".into(), ..Call::default() };
+        let full = Call { traceparent: "00-01".into(), request_id: "5f0c".into(), ..bare.clone() };
+        let mut headers = full.request(()).into_parts().0.into_headers();
+        Call::untrace(&mut headers);
+        assert_eq!(Call::from_headers(&headers), bare);
     }
 }

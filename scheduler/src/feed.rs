@@ -1,6 +1,7 @@
 //! Carries the ledger's effects to the tasks that wait for them. None of it is stored.
 
 mod events;
+mod origins;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -16,8 +17,8 @@ use tokio::{
     time::Instant,
 };
 
-use self::events::Ring;
 pub use self::events::{Event, Mark};
+use self::{events::Ring, origins::Origins};
 use crate::{
     ledger::{Effects, Ledger, Outcome, Ticket},
     stored::Answer,
@@ -35,6 +36,7 @@ pub enum Topic {
 
 #[derive(Default)]
 pub struct Feed {
+    pub origins: Origins,
     inner: Mutex<Inner>,
     next_due: watch::Sender<Option<u64>>,
 }

@@ -58,6 +58,7 @@ impl Probe for Scheduler {
         sheet.gauge("coppice_raft_applied_index", "The last entry it applied", standing.applied);
         let Some(leader) = leader else { return };
         sheet.gauge("coppice_raft_voters_answering", "Those the leader hears", standing.answering);
+        leader.measure(sheet);
         if let Ok(status) = leader.fleet_status().await {
             measure_fleet(&status, sheet);
         }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tokio::{sync::Mutex, task::JoinSet};
+use tracing::Instrument;
 
 use crate::chunk::{Cipher, FrameRef, HEADER, Packed, Series, TAG_LEN};
 use crate::fetch::Fetcher;
@@ -74,7 +75,7 @@ impl Packer {
         let len = state.end().into();
         let frames = std::mem::take(&mut state.frames);
         let (cipher, fetcher) = (self.cipher.clone(), self.fetcher.clone());
-        state.sending.spawn(async move {
+        let send = async move {
             let payload = off_runtime(move || {
                 let sealed = frames.into_iter().map(|(frame, bytes)| cipher.seal(&frame, bytes));
                 Ok([Bytes::from_static(HEADER)]
@@ -84,7 +85,8 @@ impl Packer {
             });
             fetcher.bucket.write(&name, payload.await?).await?;
             Ok(len)
-        });
+        };
+        state.sending.spawn(send.in_current_span());
         Ok(())
     }
 }

@@ -72,6 +72,8 @@ phases! {
     Wake = "guest" "wake",
     /// Flushing its disk.
     Sync = "guest" "sync",
+    /// Until the agent begins its answer to a user's call.
+    Answer = "guest" "answer",
     /// One object, with any retries.
     Get = "store" "get",
     Put = "store" "put",

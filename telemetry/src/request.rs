@@ -6,7 +6,10 @@ use opentelemetry::{
     Context, Value,
     trace::{SpanContext, SpanId, Status, TraceContextExt, TraceFlags, TraceId, TraceState},
 };
-use tracing::{Span, field::display};
+use tracing::{
+    Span,
+    field::{Empty, display},
+};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use crate::is_exporting;
@@ -30,6 +33,7 @@ pub fn request_span(
         request_id = (!request_id.is_empty()).then_some(display(request_id)),
         trace_id = parent.as_ref().map(|it| display(it.trace_id())),
         call,
+        tenant = Empty,
         otel.name = format_args!("{role} {call}"),
         otel.kind = "server",
     );

@@ -10,12 +10,14 @@ use std::{
 };
 
 use coppice_proto::{Call, Code, Error, Result, agent::workspace_server};
+use coppice_telemetry::{Phase, RequestSpan, request_span};
 use futures::{future::BoxFuture, stream};
 use http::{HeaderMap, Request, Response};
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
 use tonic::{Status, body::Body, server::NamedService};
 use tower::{Service, ServiceExt};
+use tracing::Instrument;
 
 use crate::reconciler::{Reconciler, Visit};
 
@@ -35,23 +37,32 @@ impl Service<Request<Body>> for Proxy {
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, request: Request<Body>) -> Self::Future {
-        let reconciler = self.0.clone();
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
+        let (reconciler, mut call) = (self.0.clone(), Call::from_headers(request.headers()));
+        Call::untrace(request.headers_mut());
+        let method = request.uri().path().rsplit('/').next().unwrap_or_default();
+        let Call { request_id, traceparent, .. } = &mut call;
+        let span = request_span("worker", format_args!("{method}"), request_id, traceparent);
+        span.note("coppice.sandbox", call.sandbox.clone());
         Box::pin(async move {
-            let response = forward(&reconciler, request).await;
+            let response = forward(&reconciler, call, request).instrument(span.clone()).await;
+            let response = response.inspect_err(|error| span.fail(error.code.name()));
             Ok(response.unwrap_or_else(|error| Status::from(error).into_http()))
         })
     }
 }
 
-async fn forward(reconciler: &Reconciler, request: Request<Body>) -> Result<Response<Body>> {
-    let call = Call::from_headers(request.headers());
+async fn forward(
+    reconciler: &Reconciler,
+    call: Call,
+    request: Request<Body>,
+) -> Result<Response<Body>> {
     // Polling a sandbox's figures is no use of it.
     let polls = request.uri().path().ends_with("/Measure");
     let (mut visit, agent) =
         if polls { reconciler.look_in(&call) } else { reconciler.enter(&call) }?;
     let response = tokio::select! {
-        response = agent.oneshot(request) => response,
+        response = Phase::Answer.of(agent.oneshot(request)) => response,
         why = visit.evicted() => return Err(unanswered(why)),
     };
     match response {

@@ -62,6 +62,11 @@ fn lint_steps(steps: &mut Steps) -> Result<()> {
         on_files(&ruff, &["check", "--no-cache"], &["*.py"])?;
         on_files(&ruff, &["format", "--no-cache", "--check"], &["*.py"])
     })?;
+    steps.run("promtool", || {
+        tools::packages(&[tools::PROMETHEUS])?;
+        on_files("promtool", &["check", "rules"], &["monitoring/alerts.yml"])?;
+        on_files("promtool", &["test", "rules"], &["monitoring/alerts.test.yml"])
+    })?;
     steps.run("biome", sdks::lint)?;
     steps.run("mypy", || tools::mypy()?.current_dir(workspace::root()).run())?;
     steps.run("clippy", || {

@@ -37,7 +37,7 @@ pub fn on_qemu(bin: &Bin, seed: Option<&Seed>, depth: Depth, filter: &[String]) 
     tools::packages(&[tools::GIT, tools::IP, tools::PYTHON])?;
     tools::packages(&[tools::BUILDAH, tools::BUSYBOX, tools::HAPROXY, tools::REGISTRY])?;
     if depth.full {
-        tools::packages(&[tools::CHROMIUM, tools::NODE, tools::SSH])?;
+        tools::packages(&[tools::CHROMIUM, tools::NODE, tools::PROMETHEUS, tools::SSH])?;
     }
     let cache = Cache::open()?;
     let mut variables = prepare(bin, Vmm::Qemu, &cache)?;

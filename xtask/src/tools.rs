@@ -26,6 +26,7 @@ pub const GIT: Package = ("git", "git");
 pub const HAPROXY: Package = ("haproxy", "haproxy");
 pub const IP: Package = ("ip", "iproute2");
 pub const NODE: Package = ("node", "nodejs");
+pub const PROMETHEUS: Package = ("promtool", "prometheus");
 pub const PYTHON: Package = ("python3", "python3");
 pub const REGISTRY: Package = ("docker-registry", "docker-registry");
 pub const RESTIC: Package = ("restic", "restic");

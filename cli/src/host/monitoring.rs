@@ -86,8 +86,8 @@ pub struct Node {
 impl Probe for Node {
     async fn measure(&self, sheet: &mut Sheet) {
         if let Some(valid) = self.identity.as_ref().map(Identity::validity) {
-            let name = "coppice_certificate_start_timestamp_seconds";
-            sheet.time(name, "When the node's certificate began", valid.start);
+            let name = "coppice_certificate_issue_timestamp_seconds";
+            sheet.time(name, "When the node's certificate was issued", valid.start);
             let name = "coppice_certificate_expiry_timestamp_seconds";
             sheet.time(name, "When the node's certificate ends", valid.end);
         }

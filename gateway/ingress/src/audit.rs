@@ -9,6 +9,7 @@ use std::{
 };
 
 use coppice_proto::{Code, Result, api::Timestamp};
+use coppice_telemetry::LogFormat;
 use parking_lot::Mutex;
 use serde::Serialize;
 
@@ -62,12 +63,17 @@ impl AuditLog {
     /// is killed next. One that the file does not take goes to the log.
     pub fn write(&self, record: &Record) {
         let line = serde_json::to_string(record).expect("a record is plain data") + "\n";
+        // A line of text ends with the record, which has the id.
+        let is_json = LogFormat::of_this_process() == LogFormat::Json;
+        let request_id = is_json.then_some(&*record.request_id);
         match self.0.as_ref().map(|sink| sink.lock().append(&line)) {
             Some(Ok(())) => {}
             Some(Err(error)) => {
-                tracing::error!(target: "audit", parent: None, %error, "{}", line.trim_end())
+                tracing::error!(target: "audit", parent: None, request_id, %error, "{}", line.trim_end())
             }
-            None => tracing::info!(target: "audit", parent: None, "{}", line.trim_end()),
+            None => {
+                tracing::info!(target: "audit", parent: None, request_id, "{}", line.trim_end())
+            }
         }
     }
 }

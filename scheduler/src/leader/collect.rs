@@ -44,9 +44,10 @@ impl Leader {
 
     pub async fn collect(self: &Arc<Self>) -> Result<Collection> {
         let mut collector = self.collector.lock().await;
+        let round = super::meters::Round::begin();
         self.config.store.claim(&self.cluster_id).await.map_err(store_error)?;
         let compacted_snapshots = self.compact_all(&mut collector).await?;
-        Ok(Collection { compacted_snapshots, ..self.sweep().await? })
+        Ok(round.done(Collection { compacted_snapshots, ..self.sweep().await? }))
     }
 
     /// A linearizable view of all that is live, and the keys to read it with.

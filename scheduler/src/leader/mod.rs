@@ -9,6 +9,7 @@ mod drain;
 mod inspect;
 mod keys;
 mod leases;
+mod meters;
 mod placement;
 mod pools;
 mod presence;

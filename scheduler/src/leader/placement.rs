@@ -81,6 +81,10 @@ impl Leader {
 impl<'a> Placer<'a> {
     /// `Unavailable` means that the best worker is away, and will soon be back or be silent.
     pub fn place(&mut self, need: &Need) -> Result<&'a Hello> {
+        coppice_telemetry::Phase::Place.during(|| self.choose(need))
+    }
+
+    fn choose(&mut self, need: &Need) -> Result<&'a Hello> {
         let (hosts, mut rooms) = (&self.ledger.hosts, self.leader.rooms.lock());
         let (mut best, mut nearest) = (None::<(Rank, &Host)>, None::<(Misfit, &Host)>);
         // Says whether the worker is as good a find as a further search could hope for.

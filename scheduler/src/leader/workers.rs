@@ -119,6 +119,7 @@ impl Leader {
                         sandbox.settings.outbound.as_ref(),
                     )?;
                     assignment.keys = self.keys_to_send(ledger, Some(&assignment.tenant))?;
+                    self.replica.feed.origins.stamp(sandbox, &mut assignment);
                     orders.assignments.push(assignment);
                 }
                 None => orders.released.push(id),

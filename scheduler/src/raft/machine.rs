@@ -104,12 +104,13 @@ impl RaftStateMachine<Types> for Machine {
                     let members = StoredMembershipOf::<Types>::new(Some(entry.log_id), members);
                     self.applied.last_membership = members;
                 }
-                EntryPayload::Normal(Proposal(entry)) => {
-                    let entry = Entry::decode(entry)?;
+                EntryPayload::Normal(Proposal(bytes)) => {
+                    let entry = Entry::decode(bytes.clone())?;
                     // Under one lock, so that whoever finds a call pending cannot miss its answer.
                     let mut ledger = ledger.write();
                     let (verdict, effects) = ledger.apply(entry);
                     if responder.is_some() {
+                        feed.origins.note_applied(&bytes, effects.revision);
                         progress = Some(verdict.map(|outcome| feed.follow(outcome)));
                     }
                     feed.publish(effects);

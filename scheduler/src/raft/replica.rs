@@ -10,6 +10,7 @@ use std::{
 };
 
 use coppice_proto::{Call, Code, Error, Result};
+use coppice_telemetry::Phase;
 use openraft::{
     Instant as _, ReadPolicy,
     async_runtime::WatchReceiver,
@@ -187,9 +188,10 @@ impl Replica {
         };
         // Encoded at once, so that the future does not hold the command.
         let proposal = Proposal(entry.encode_to_vec().into());
+        let origin = self.feed.origins.expect(&proposal.0, call);
         async move {
-            let _proposing = self.proposing.token();
-            match self.in_term(pin!(self.write(proposal))).await? {
+            let _held = (self.proposing.token(), origin);
+            match Phase::Commit.of(self.in_term(pin!(self.write(proposal)))).await? {
                 Some(Ok(progress)) => Ok(Some(progress)),
                 Some(Err(Refusal::Error(error))) => Err(error),
                 Some(Err(Refusal::Outdated)) | None => Ok(None),

@@ -5,6 +5,7 @@ mod catalog;
 mod fleet;
 mod members;
 mod scheduler;
+mod span;
 
 use std::{pin::pin, sync::Arc};
 
@@ -18,11 +19,10 @@ use coppice_proto::{
 };
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status, service::Routes};
-use tracing::Instrument;
 
 use crate::{feed::stopping, leader::Leader, office::Office};
 
-/// Of an idempotency key, its digest, and the trace context, all of which are stored.
+/// Of an idempotency key and its digest, which are stored, and of what names the request.
 const CONTEXT_BYTES: usize = 255;
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -63,13 +63,12 @@ impl Service {
         Out: Send + 'static,
         F: Future<Output = Result<Out>> + Send + 'static,
     {
-        let call = context(&request)?;
+        let mut call = context(&request)?;
         let (leader, _running) = self.office.leader().await.map_err(|_| self.redirect())?;
-        let span =
-            tracing::info_span!("call", tenant = call.tenant, traceparent = call.traceparent);
+        let span = span::begin(&request, &mut call);
         // Boxed at once, since each future that wraps it would hold a copy of its kilobytes.
         let work = Box::pin(work(leader.clone(), call, request.into_inner()));
-        Ok(Response::new(leader.detach(work.instrument(span)).await?))
+        Ok(Response::new(leader.detach(span::within(span, work)).await?))
     }
 
     /// Runs a call that has no effect, and so can go to the next leader if the term ends.
@@ -79,8 +78,10 @@ impl Service {
         work: impl FnOnce(Arc<Leader>, Call, In) -> F,
     ) -> Reply<Out> {
         let leader = self.leader().await?;
-        let work = Box::pin(work(leader.clone(), Call::of(&request), request.into_inner()));
-        match leader.stop.run_until_cancelled(work).await {
+        let mut call = Call::of(&request);
+        let span = span::begin(&request, &mut call);
+        let work = Box::pin(work(leader.clone(), call, request.into_inner()));
+        match leader.stop.run_until_cancelled(span::within(span, work)).await {
             Some(Ok(answer)) => Ok(Response::new(answer)),
             Some(Err(error)) if !leader.replica.is_over() => Err(error.into()),
             _ => Err(self.redirect()),
@@ -113,8 +114,8 @@ fn context<T>(request: &Request<T>) -> Result<Call> {
         let message = format!("an idempotency key may be at most {CONTEXT_BYTES} bytes");
         return Err(Code::InvalidRequest.because(message));
     }
-    if call.traceparent.len() > CONTEXT_BYTES {
-        call.traceparent.clear();
+    if call.traceparent.len().max(call.request_id.len()) > CONTEXT_BYTES {
+        (call.traceparent, call.request_id) = Default::default();
     }
     Ok(call)
 }

@@ -3,11 +3,13 @@
 mod connect;
 mod failure;
 mod folder;
+mod meters;
 mod retry;
 
 use std::{collections::HashSet, fmt::Display, ops::Range, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use coppice_telemetry::Phase;
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload, path::Path};
 use parking_lot::Mutex;
@@ -59,8 +61,11 @@ impl Bucket {
     pub async fn read(&self, name: &ObjectName, range: Range<u64>) -> Result<Bytes> {
         let path = path(name);
         let get = || self.objects.get_range(&path, range.clone());
-        match self.retry(self.timeouts.first_read, get).await {
-            Ok(bytes) if bytes.len() as u64 == range.end - range.start => Ok(bytes),
+        match Phase::Get.of(self.retry("get", self.timeouts.first_read, get)).await {
+            Ok(bytes) if bytes.len() as u64 == range.end - range.start => {
+                meters::BYTES.add(["get"], bytes.len() as u64);
+                Ok(bytes)
+            }
             Ok(_) => Err(self.read_error(name, Failure::PastEnd).await),
             Err(failure) => Err(self.read_error(name, failure).await),
         }
@@ -68,7 +73,7 @@ impl Bucket {
 
     pub async fn size(&self, name: &ObjectName) -> Result<u64> {
         let path = path(name);
-        match self.retry(self.timeouts.first_read, || self.objects.head(&path)).await {
+        match self.retry("head", self.timeouts.first_read, || self.objects.head(&path)).await {
             Ok(meta) => Ok(meta.size),
             Err(failure) => Err(self.read_error(name, failure).await),
         }
@@ -82,7 +87,8 @@ impl Bucket {
             self.check_folder().await?;
             let patience = self.write_patience(payload.content_length());
             let put = || self.objects.put(&path, payload.clone());
-            Retry::within(patience).run(patience, put).await?;
+            Phase::Put.of(Retry::within(patience).run("put", patience, put)).await?;
+            meters::BYTES.add(["put"], payload.content_length() as u64);
             *self.last_written.lock() = Instant::now();
             Ok(())
         };
@@ -118,7 +124,10 @@ impl Bucket {
     pub async fn list(&self) -> Result<Vec<ObjectInfo>> {
         let mut retry = Retry::within(self.timeouts.give_up);
         let mut objects = loop {
-            match self.list_once().await {
+            let began = Instant::now();
+            let outcome = self.list_once().await;
+            meters::note("list", began, &outcome);
+            match outcome {
                 Ok(objects) => break objects,
                 Err(failure) => {
                     retry.after(failure).await.map_err(|last| self.error("list chunks", last))?;
@@ -161,7 +170,7 @@ impl Bucket {
                 }
                 Ok(())
             };
-            let deleted = self.retry(self.timeouts.give_up, delete).await;
+            let deleted = self.retry("delete", self.timeouts.give_up, delete).await;
             deleted.map_err(|failure| self.error("delete chunks", failure))?;
         }
         if let Some(folder) = self.folder.clone() {
@@ -184,15 +193,20 @@ impl Bucket {
             self.objects.put_opts(&path, marker.clone().into(), PutMode::Create.into()).await?;
             Ok(marker.clone())
         };
-        let marked = self.retry(self.timeouts.give_up, mark).await;
+        let marked = self.retry("claim", self.timeouts.give_up, mark).await;
         marked.map_err(|failure| self.error("claim the store for this cluster", failure))
     }
 
-    async fn retry<T, F>(&self, first: Duration, request: impl Fn() -> F) -> Result<T, Failure>
+    async fn retry<T, F>(
+        &self,
+        operation: &'static str,
+        first: Duration,
+        request: impl Fn() -> F,
+    ) -> Result<T, Failure>
     where
         F: Future<Output = object_store::Result<T>>,
     {
-        Retry::within(self.timeouts.give_up).run(first, request).await
+        Retry::within(self.timeouts.give_up).run(operation, first, request).await
     }
 
     async fn check_folder(&self) -> Result<(), Failure> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
-use super::failure::Failure;
+use super::{failure::Failure, meters};
 use crate::Outage;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
@@ -26,6 +26,7 @@ impl Retry {
     /// The first try has `limit`, and each that runs out doubles it.
     pub async fn run<T, F>(
         mut self,
+        operation: &'static str,
         mut limit: Duration,
         request: impl Fn() -> F,
     ) -> Result<T, Failure>
@@ -33,8 +34,10 @@ impl Retry {
         F: Future<Output = object_store::Result<T>>,
     {
         loop {
-            let failure = match limited(limit.min(self.deadline - Instant::now()), request()).await
-            {
+            let began = Instant::now();
+            let outcome = limited(limit.min(self.deadline - began), request()).await;
+            meters::note(operation, began, &outcome);
+            let failure = match outcome {
                 Ok(value) => return Ok(value),
                 Err(failure) => failure,
             };

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use futures::future::{BoxFuture, FutureExt, Shared};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
+use tracing::Instrument;
 
 use batch::Batch;
 pub(crate) use reader::Reader;
@@ -118,8 +119,8 @@ impl Fetcher {
         let absent = batch.filtered(|key| memory.get(key).is_none());
         if !absent.frames.is_empty() {
             // A task of its own, so that a reader who gives up stalls nobody who joined.
-            let flight =
-                tokio::spawn(self.clone().fly(absent.clone())).map(joined).boxed().shared();
+            let flight = self.clone().fly(absent.clone()).in_current_span();
+            let flight = tokio::spawn(flight).map(joined).boxed().shared();
             for (place, (key, _)) in absent.frames.iter().enumerate() {
                 memory.coming.insert(*key, Source::Coming(flight.clone(), place));
             }

@@ -1,8 +1,10 @@
 //! A whole fleet on this machine, set up as its manual says: config files, join tokens and all.
 
 mod balancer;
+mod collector;
 mod node;
 mod plan;
+mod prometheus;
 mod switch;
 
 use std::{
@@ -28,7 +30,12 @@ use tempfile::TempDir;
 use tokio::runtime::Handle;
 
 use self::switch::Switch;
-pub use self::{node::Node, plan::Plan};
+pub use self::{
+    collector::{Collector, Span},
+    node::Node,
+    plan::Plan,
+    prometheus::Prometheus,
+};
 use crate::{
     Footprint, Guest, Minio, Server, eventually,
     guest::{self, Cluster},

@@ -61,8 +61,38 @@ impl Node {
 
     /// Starts it, unless it runs.
     pub fn launch(&self) -> Result<()> {
+        self.launch_with(&[])
+    }
+
+    /// As a rolling upgrade would: stops it, starts it with more variables, and waits until it is ready.
+    pub async fn restart_with(&self, variables: &[(&str, &str)]) -> Result<()> {
+        self.stop().await?;
+        self.launch_with(variables)?;
+        self.ready().await
+    }
+
+    pub async fn ready(&self) -> Result<()> {
+        let is_ready = async || self.check().map(|()| matches!(self.ask("/readyz"), Ok((200, _))));
+        until(&format!("{} to be ready", self.name), is_ready).await
+    }
+
+    pub fn metrics_address(&self) -> SocketAddr {
+        SocketAddr::new(self.address.ip(), self.address.port() + 2000)
+    }
+
+    /// The status and text of a page at that address.
+    pub fn ask(&self, path: &str) -> Result<(u16, String)> {
+        super::on(self, async || {
+            let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?;
+            let page =
+                client.get(format!("http://{}{path}", self.metrics_address())).send().await?;
+            Ok((page.status().as_u16(), page.text().await?))
+        })
+    }
+
+    fn launch_with(&self, variables: &[(&str, &str)]) -> Result<()> {
         if self.process().is_err() {
-            self.enter(|| self.server.start(&mut self.command(&[])))?;
+            self.enter(|| self.server.start(self.command(&[]).envs(variables.iter().copied())))?;
             fs::write(self.file("pid"), format!("{}\n", self.process()?.id()))?;
         }
         Ok(())

@@ -82,6 +82,9 @@ impl Plan {
                 "{joining}audit_log = \"{name}.audit\"\nport_domain = \"http://localhost:{front}\"\n"
             ),
         };
-        format!("name = {name:?}\nlisten = \"{address}\"\ndata_dir = {name:?}\n{own}")
+        let metrics = node.metrics_address();
+        format!(
+            "name = {name:?}\nlisten = \"{address}\"\nmetrics_listen = \"{metrics}\"\ndata_dir = {name:?}\n{own}"
+        )
     }
 }

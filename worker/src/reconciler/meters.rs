@@ -58,6 +58,7 @@ pub fn note(operation: &Operation, error: Option<&Error>, took: Duration) {
             "failed"
         }
     };
+    tracing::debug!(outcome, ?took, "finished");
     ENDED.add([name(operation), outcome], 1);
     DURATIONS.observe([name(operation)], took);
 }

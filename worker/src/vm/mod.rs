@@ -15,6 +15,7 @@ use std::{fs::File, io::Read, sync::Arc, time::Duration};
 use anyhow::{Result, ensure};
 use coppice_pager::Sealed;
 use coppice_storage::{ImageRef, Upload};
+use coppice_telemetry::Phase;
 use nix::fcntl::{FallocateFlags, fallocate};
 use prost::Message;
 
@@ -95,11 +96,11 @@ impl Vm {
             Motion::Running => {
                 let grace = SYNC_LIMIT + Duration::from_secs(2);
                 let sync = self.vitals.within(grace, self.agent.sync(SYNC_LIMIT));
-                sync.await.unwrap_or(false)
+                Phase::Sync.of(sync).await.unwrap_or(false)
             }
         };
         self.motion = Motion::Unknown;
-        self.vitals.within(ANSWER_LIMIT, self.monitor.pause()).await?;
+        Phase::Pause.of(self.vitals.within(ANSWER_LIMIT, self.monitor.pause())).await?;
         self.motion = Motion::Paused { disk_synced };
         Ok(())
     }
@@ -109,11 +110,11 @@ impl Vm {
             return Ok(());
         }
         self.motion = Motion::Unknown;
-        self.vitals.within(ANSWER_LIMIT, self.monitor.resume()).await?;
+        Phase::Resume.of(self.vitals.within(ANSWER_LIMIT, self.monitor.resume())).await?;
         self.motion = Motion::Running;
         // The guest runs either way, and a silent agent is noticed when someone needs it.
         let set_clock = self.agent.activate(&self.id.hostname, None);
-        if let Err(error) = self.vitals.within(SYNC_LIMIT, set_clock).await {
+        if let Err(error) = Phase::Wake.of(self.vitals.within(SYNC_LIMIT, set_clock)).await {
             tracing::warn!("setting the guest's clock: {error:#}");
         }
         Ok(())
@@ -137,9 +138,9 @@ impl Vm {
 
         let folder = &self.id.folder;
         let pages = folder.begin_save()?;
-        self.vitals.within(SAVE_LIMIT, self.monitor.save(pages)).await?;
+        Phase::Save.of(self.vitals.within(SAVE_LIMIT, self.monitor.save(pages))).await?;
         folder.end_save()?;
-        self.sealed = Some(self.vitals.pager.client.seal(&self.vitals.name).await?);
+        self.sealed = Some(Phase::Seal.of(self.vitals.pager.client.seal(&self.vitals.name)).await?);
         let lookups = self.host.gateway.lookups(folder.name()).await;
 
         // The VMM wrote these, and may have been broken into.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use coppice_telemetry::Phase;
 
 use super::{ANSWER_LIMIT, Identity, Vm};
 use crate::uplink::Uplink;
@@ -36,8 +37,8 @@ impl Vm {
         self.id = id;
         let lookups = std::mem::take(&mut self.lookups);
         let activate = self.vitals.within(TAKE_LIMIT, self.agent.activate(&self.id.hostname, None));
-        let (activated, plugged_in) =
-            tokio::join!(activate, uplink.plug_in(self.slot.clone(), lookups));
+        let plug_in = Phase::Uplink.of(uplink.plug_in(self.slot.clone(), lookups));
+        let (activated, plugged_in) = tokio::join!(Phase::Wake.of(activate), plug_in);
         activated.and(plugged_in)
     }
 }

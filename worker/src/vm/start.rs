@@ -6,7 +6,8 @@ use anyhow::{Context, Result, ensure};
 use coppice_pager::Attach;
 use coppice_proto::cluster::Size;
 use coppice_storage::ImageRef;
-use futures::future::OptionFuture;
+use coppice_telemetry::Phase;
+use futures::future::{OptionFuture, join3};
 use prost::Message;
 
 use super::{
@@ -48,7 +49,7 @@ impl Vm {
         uplink: Option<&Uplink>,
     ) -> Result<Self> {
         let Identity { folder, size, .. } = &id;
-        let slot = host.slots.take().await?;
+        let slot = Phase::Slot.of(host.slots.take()).await?;
         let uid = slot.uid();
         folder.create(uid, size.memory_bytes())?;
         let class = host.driver.class();
@@ -64,8 +65,8 @@ impl Vm {
             };
             let working_set = machine.working_set.as_ref().unwrap_or(&nothing);
             let names = machine.lookups.as_ref().unwrap_or(&nothing);
-            let (devices, working_set, names) =
-                tokio::join!(read(&machine.devices), read(working_set), read(names));
+            let all = join3(read(&machine.devices), read(working_set), read(names));
+            let (devices, working_set, names) = Phase::Fetch.of(all).await;
             let names = names.context("reading the names that the guest had looked up")?;
             lookups.extend(String::from_utf8_lossy(&names).lines().map(str::to_owned));
             fs::write(folder.files().devices, devices.context("reading the device state")?)?;
@@ -85,9 +86,10 @@ impl Vm {
             keys: keys.to_vec(),
             prefetch: prefetch.clone(),
         };
-        let plug_in =
-            OptionFuture::from(uplink.map(|it| it.plug_in(slot.clone(), take(&mut lookups))));
-        let (images, plugged_in) = tokio::join!(pager.client.attach(attach), plug_in);
+        let plug_in = uplink.map(|it| it.plug_in(slot.clone(), take(&mut lookups)));
+        let plug_in = OptionFuture::from(plug_in.map(|it| Phase::Uplink.of(it)));
+        let (images, plugged_in) =
+            tokio::join!(Phase::Attach.of(pager.client.attach(attach)), plug_in);
         plugged_in.transpose()?;
         let images = images?;
         let memory = match images.memory {
@@ -106,12 +108,13 @@ impl Vm {
             memory_bytes: size.memory_bytes() / 64 * 65 + host.driver.overhead_bytes(),
             background: folder.is_pooled(),
         };
-        let cgroup_joins = host.cgroups.create(folder.name(), limits, &folder.cgroup_record())?;
+        let make_cgroup = || host.cgroups.create(folder.name(), limits, &folder.cgroup_record());
+        let cgroup_joins = Phase::Cgroup.during(make_cgroup)?;
         let console = Console::open(&launch.files.console)?;
         let output = Console::writer(&launch.files.console)?;
         let (mount_point, mounts) = (folder.jail(), pager.process.other_mounts()?);
         let jail = Jail { slot: slot.clone(), mounts, mount_point, cgroup_joins, output };
-        let vmm = host.driver.spawn(jail, &launch).await?;
+        let vmm = Phase::Jail.of(host.driver.spawn(jail, &launch)).await?;
         // From here on the fence finds the VMM. Before, there was nothing for it to kill.
         ensure!(!host.fence.has_killed(folder.name()).await, "its lease has ended");
 
@@ -119,11 +122,11 @@ impl Vm {
         let mut vm = Self::new(host, id, slot, vitals, Some(from.disk.clone()));
         let Self { id, vitals, monitor, agent, .. } = &mut vm;
         let first_steps = async {
-            monitor.start(&launch).await?;
+            Phase::Load.of(monitor.start(&launch)).await?;
             // An image's own authorities must be on the disk before ours is added to them.
             let is_unfinished = uplink.is_none() && launch.boot.is_some();
             let root = if is_unfinished { String::new() } else { host.gateway.root().await? };
-            agent.activate(&id.hostname, Some(&root)).await
+            Phase::Wake.of(agent.activate(&id.hostname, Some(&root))).await
         };
         vitals.within(START_LIMIT, first_steps).await?;
         (vm.motion, vm.lookups) = (Motion::Running, lookups);

@@ -17,7 +17,7 @@ use super::{
     tokens::{ACCESS_HEADER, TRAFFIC_HEADER, Token},
 };
 use crate::{
-    native::{Answer, Traceparent, wrap},
+    native::{Answer, ForPort, Trace, wrap},
     operations::{Pass, invalid},
     ports::Front,
 };
@@ -31,12 +31,13 @@ pub fn router(front: Arc<Front>) -> Router {
         .fallback(serve)
         .layer(middleware::map_response(errors::of_sandbox))
         .layer(middleware::from_fn(wrap))
+        .layer(Extension(ForPort))
         .with_state(front)
 }
 
 async fn serve(
     State(front): State<Arc<Front>>,
-    Extension(Traceparent(trace)): Extension<Traceparent>,
+    Extension(trace): Extension<Trace>,
     mut request: Request,
 ) -> Answer<Response> {
     let (port, host) =

@@ -25,6 +25,7 @@ use http::{
 use http_body_util::BodyExt;
 use tracing::Instrument;
 
+use super::trace::{Observed, note_error};
 use crate::limits::HEAD_BYTES;
 
 /// Messages quote the request, which can be long. This leaves room for a console's last lines.
@@ -33,34 +34,23 @@ const MESSAGE_BYTES: usize = 16 << 10;
 #[derive(Clone, Copy, Debug)]
 pub struct RequestId(u64);
 
-/// W3C trace context: the request's own if that is valid, or else the start of a new trace.
-#[derive(Clone)]
-pub struct Traceparent(pub String);
-
 /// An error on its way out. [`wrap`] writes its body, as that knows the request's id.
 pub struct Failure(Error);
 
 pub async fn wrap(mut request: Request, next: Next) -> Response {
     let id = RequestId(rand::random());
-    let trace = Traceparent::of(&request);
-    let span = tracing::info_span!(
-        "request",
-        request_id = %id,
-        method = %request.method(),
-        path = request.uri().path(),
-        traceparent = trace.0,
-    );
     request.extensions_mut().insert(id);
-    request.extensions_mut().insert(trace);
+    let observed = Observed::begin(&mut request, id);
 
     // Under HTTP/2 a body that is left unread ends its own stream, and no more.
     let read_whole = (request.version() < Version::HTTP_2).then(|| watch_body(&mut request));
-    let mut response = handle(request, next).instrument(span.clone()).await;
-    let _entered = span.enter();
+    let mut response = handle(request, next).instrument(observed.span.clone()).await;
+    let _entered = observed.span.enter();
     if let Some(error) = response.extensions_mut().remove::<Error>() {
         let native = |error| Json(ErrorBody::new(error, id.to_string()));
         response = explain(response, error, native);
     }
+    observed.end(response.status());
     tracing::debug!(status = response.status().as_u16(), "answered");
     let id = HeaderValue::try_from(id.to_string()).expect("hex digits fit a header");
     response.headers_mut().insert("x-request-id", id);
@@ -107,6 +97,7 @@ pub fn explain<B: IntoResponse>(
 ) -> Response {
     let (mut head, _) = response.into_parts();
     error.message.truncate(error.message.floor_char_boundary(MESSAGE_BYTES));
+    note_error(error.code, head.status);
     if head.status == StatusCode::INTERNAL_SERVER_ERROR {
         tracing::warn!(code = error.code.name(), %error, "failed");
     } else {
@@ -120,27 +111,6 @@ pub fn explain<B: IntoResponse>(
     head.headers.extend(advice.map(|(name, value)| (name, HeaderValue::from_static(value))));
     head.headers.remove(CONTENT_LENGTH);
     (head, body(error)).into_response()
-}
-
-impl Traceparent {
-    fn of(request: &Request) -> Self {
-        let given = request.headers().get("traceparent").and_then(|value| value.to_str().ok());
-        Self(given.filter(|text| Self::is_valid(text)).map_or_else(Self::mint, str::to_owned))
-    }
-
-    fn mint() -> String {
-        // All zeros would be invalid.
-        format!("00-{:032x}-{:016x}-01", rand::random::<u128>() | 1, rand::random::<u64>() | 1)
-    }
-
-    fn is_valid(text: &str) -> bool {
-        let hex = |part: &str, len| {
-            part.len() == len && part.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'))
-        };
-        let id = |part: &str, len| hex(part, len) && part.bytes().any(|b| b != b'0');
-        matches!(text.split('-').collect::<Vec<_>>()[..],
-            ["00", trace, parent, flags] if id(trace, 32) && id(parent, 16) && hex(flags, 2))
-    }
 }
 
 impl fmt::Display for RequestId {

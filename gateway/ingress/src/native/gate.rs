@@ -14,10 +14,7 @@ use futures::{StreamExt, stream};
 use http::{HeaderMap, Method, header::AUTHORIZATION};
 use utoipa::openapi::OpenApi;
 
-use super::{
-    Failure, Shared,
-    envelope::{RequestId, Traceparent},
-};
+use super::{Failure, Shared, Trace, envelope::RequestId};
 use crate::{
     audit::{AuditLog, Record},
     operations::{Caller, Key},
@@ -137,7 +134,7 @@ impl Gate {
         if let Some(Entry(_, record)) = entry {
             (record.tenant, record.key) = (Some(key.tenant.clone()), Some(key.id.clone()));
         }
-        let trace = request.extensions().get::<Traceparent>().map(|trace| trace.0.clone());
+        let trace = request.extensions().get::<Trace>().cloned();
         let caller = Caller::holding(Arc::clone(&key), trace.unwrap_or_default())?;
         // An operator must be able to lift a limit that their own tenant is up against.
         if !(key.admin && is_for_admins(route)) {

@@ -21,6 +21,7 @@ mod snapshots;
 mod sse;
 mod templates;
 mod tenants;
+mod trace;
 mod websocket;
 
 use std::sync::Arc;
@@ -35,11 +36,13 @@ use http::{
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 pub use self::{
-    envelope::{Failure, Traceparent, explain, wrap},
+    envelope::{Failure, explain, wrap},
     extract::{Asked, Path, Sent, json, pieces, whole},
     gate::{Gate, Note},
     query::{Fields, FromQuery},
+    trace::ForPort,
 };
+pub use crate::operations::Trace;
 use crate::{audit::AuditLog, operations::Operations};
 
 pub type Shared = Arc<Operations>;

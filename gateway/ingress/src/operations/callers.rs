@@ -16,6 +16,13 @@ pub struct Caller {
     key: Option<Arc<Key>>,
 }
 
+/// What the calls that are made for a request say of it.
+#[derive(Clone, Default)]
+pub struct Trace {
+    pub traceparent: String,
+    pub request_id: String,
+}
+
 impl Operations {
     /// The key, if it has not been revoked. It may have expired.
     pub async fn identify(&self, secret: &ApiKey) -> Result<Arc<Key>> {
@@ -66,14 +73,14 @@ impl Operations {
 }
 
 impl Caller {
-    pub fn holding(key: Arc<Key>, traceparent: String) -> Result<Self> {
+    pub fn holding(key: Arc<Key>, trace: Trace) -> Result<Self> {
         key.check()?;
-        Ok(Self { key: Some(key.clone()), ..Self::on_behalf_of(key.tenant.clone(), traceparent) })
+        Ok(Self { key: Some(key.clone()), ..Self::on_behalf_of(key.tenant.clone(), trace) })
     }
 
     /// One who has shown something other than an API key.
-    pub fn on_behalf_of(tenant: String, traceparent: String) -> Self {
-        Self { call: Call { tenant, traceparent, ..Call::default() }, key: None }
+    pub fn on_behalf_of(tenant: String, Trace { traceparent, request_id }: Trace) -> Self {
+        Self { call: Call { tenant, traceparent, request_id, ..Call::default() }, key: None }
     }
 
     #[must_use]

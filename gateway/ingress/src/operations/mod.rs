@@ -44,7 +44,7 @@ use parking_lot::RwLock;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub use self::{
-    callers::Caller,
+    callers::{Caller, Trace},
     check::invalid,
     events::{EventId, Events, Happening},
     files::{Content, Download},

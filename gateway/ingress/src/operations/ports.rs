@@ -14,7 +14,8 @@ use coppice_proto::{
 };
 
 use super::{
-    Caller, Operations, Repeat, Signer, Tunnel, call, check, reach::refusal, routes::Placement,
+    Caller, Operations, Repeat, Signer, Trace, Tunnel, call, check, reach::refusal,
+    routes::Placement,
 };
 
 const TOKEN_TTL_S: RangeInclusive<u32> = 1..=30 * 24 * 3600;
@@ -42,8 +43,8 @@ pub struct Pass {
 
 impl Pass {
     /// For a visitor whom a front has let in by rules of its own.
-    pub fn granted(port: Port, placement: &Placement, traceparent: String) -> Self {
-        let caller = Caller::on_behalf_of(placement.sandbox.tenant.clone(), traceparent);
+    pub fn granted(port: Port, placement: &Placement, trace: Trace) -> Self {
+        let caller = Caller::on_behalf_of(placement.sandbox.tenant.clone(), trace);
         let exposure = placement.sandbox.exposure.clone().unwrap_or_default();
         Self { port, exposure, caller, as_public: false, token: None }
     }
@@ -96,7 +97,7 @@ impl Operations {
 
     /// Lets a visitor in with any one of `tokens`, or because the port is public. Whoever is
     /// refused learns nothing of the sandbox, not even that there is one, unless it is E2B's.
-    pub async fn admit(&self, port: &Port, tokens: &[String], traceparent: String) -> Result<Pass> {
+    pub async fn admit(&self, port: &Port, tokens: &[String], trace: Trace) -> Result<Pass> {
         let (signer, now) = (self.signer()?, unix_s());
         let signed = tokens.iter().filter_map(|token| Some((signer.expiry(port, token)?, token)));
         let latest = signed.max();
@@ -118,7 +119,7 @@ impl Operations {
             }
             _ => return Err(private(port)),
         };
-        let pass = Pass::granted(port.clone(), &placement, traceparent);
+        let pass = Pass::granted(port.clone(), &placement, trace);
         Ok(Pass { as_public: token.is_none(), token, ..pass })
     }
 
@@ -174,7 +175,7 @@ impl Operations {
             Some(known) => known,
             None => {
                 let _turn = if invited { None } else { Some(self.port_lookups.acquire().await) };
-                let nobody = Caller::on_behalf_of(String::new(), String::new());
+                let nobody = Caller::on_behalf_of(String::new(), Trace::default());
                 let request = SandboxRequest { sandbox: id.to_string() };
                 match call!(self.scheduler().locate, &nobody, Repeat::Safe, request).await {
                     Err(error) if error.code == Code::NotFound => return Ok(None),

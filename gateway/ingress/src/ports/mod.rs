@@ -32,7 +32,7 @@ use tower::ServiceExt;
 use self::credentials::Credentials;
 pub use self::domain::PortDomain;
 use crate::{
-    native::{Failure, Traceparent, wrap},
+    native::{Failure, ForPort, Trace, wrap},
     operations::{Operations, Pass, Port, invalid},
 };
 
@@ -45,7 +45,8 @@ pub struct Front {
 pub fn in_front_of(api: Router, front: Arc<Front>) -> Router {
     let api = api.layer(Extension(front.domain.clone()));
     let ports =
-        Router::new().fallback(serve).layer(middleware::from_fn(wrap)).with_state(front.clone());
+        Router::new().fallback(serve).layer(middleware::from_fn(wrap)).layer(Extension(ForPort));
+    let ports = ports.with_state(front.clone());
     Router::new().fallback_service(tower::service_fn(move |request: Request| {
         let by_headers =
             [SANDBOX_HEADER, PORT_HEADER].iter().any(|it| request.headers().contains_key(*it));
@@ -56,7 +57,7 @@ pub fn in_front_of(api: Router, front: Arc<Front>) -> Router {
 
 async fn serve(
     State(front): State<Arc<Front>>,
-    Extension(Traceparent(trace)): Extension<Traceparent>,
+    Extension(trace): Extension<Trace>,
     request: Request,
 ) -> Result<Response, Failure> {
     refuse_connect(&request)?;

@@ -230,7 +230,7 @@ impl Sandbox {
                 _ = vm.resume().await;
             }
         };
-        let (captured, ()) = tokio::join!(upload, carry_on);
+        let (captured, ()) = tokio::join!(Phase::Upload.of(upload), carry_on);
         self.uncommitted = Some(captured?);
         // Once it hears of this snapshot, the scheduler may restore it elsewhere.
         self.tether.secured().await;

@@ -24,7 +24,7 @@ use crate::{
         tokens::{Signature, Token},
     },
     limits::SIGNATURE_SEARCH,
-    native::{Answer, Failure, Shared, Traceparent, query},
+    native::{Answer, Failure, Shared, Trace, query},
     operations::{Caller, Operations, Placement, Signer, invalid, refusal},
     ports::Front,
 };
@@ -58,7 +58,7 @@ impl Visit {
 /// Puts the [`Visit`] in the request's extensions.
 pub async fn admit(
     State(front): State<Arc<Front>>,
-    Extension(Traceparent(trace)): Extension<Traceparent>,
+    Extension(trace): Extension<Trace>,
     mut request: Request,
     next: Next,
 ) -> Answer<Response> {
@@ -87,7 +87,7 @@ pub async fn admit(
 /// It needs no token, but wakes a sandbox only for one who has it.
 pub async fn health(
     State(front): State<Arc<Front>>,
-    Extension(Traceparent(trace)): Extension<Traceparent>,
+    Extension(trace): Extension<Trace>,
     request: Request,
 ) -> Answer<StatusCode> {
     let (port, _) = addressee(&front, &request).ok_or_else(unnamed)??;

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::names::check_word;
 use crate::{
-    native::{Answer, Asked, Fields, FromQuery, Path, Shared, Traceparent, pieces, query},
+    native::{Answer, Asked, Fields, FromQuery, Path, Shared, Trace, pieces, query},
     operations::{Caller, Signer, invalid},
     server::Remote,
 };
@@ -45,7 +45,7 @@ pub async fn offer(
 
 pub async fn receive(
     State(operations): State<Shared>,
-    Extension(Traceparent(trace)): Extension<Traceparent>,
+    Extension(trace): Extension<Trace>,
     Path(hash): Path<String>,
     RawQuery(query): RawQuery,
     body: Body,

@@ -1,9 +1,11 @@
 //! Three schedulers, two workers and two gateways behind HAProxy, each of which can fail.
 
 mod gateways;
+mod metrics;
 mod placement;
 mod schedulers;
 mod templates;
+mod traces;
 mod trust;
 mod workers;
 
@@ -25,6 +27,8 @@ pub fn cases() -> Vec<Case> {
         placement::cases(),
         gateways::cases(),
         templates::cases(),
+        metrics::cases(),
+        traces::cases(),
         trust::cases(),
         workers::cases(),
         schedulers::cases(),

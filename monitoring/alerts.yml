@@ -1,0 +1,150 @@
+# Prometheus rules for the jobs coppice-scheduler, coppice-worker and coppice-gateway.
+# `runbook` is a place in Coppice's manual.
+groups:
+  - name: coppice-fleet
+    rules:
+      - alert: CoppiceNoLeader
+        expr: absent(coppice_raft_is_leader{job="coppice-scheduler"} == 1)
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: No scheduler leads, so no sandbox can be created, suspended or resumed.
+          runbook: docs/runbook.md#lost-quorum
+
+      - alert: CoppiceSchedulerMissing
+        expr: max(coppice_raft_voters - coppice_raft_voters_answering) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The leader does not hear {{ $value }} of the schedulers.
+          runbook: docs/runbook.md#lost-quorum
+
+      - alert: CoppiceSlowCommits
+        expr: |
+          histogram_quantile(0.99, sum by (le) (rate(coppice_phase_duration_seconds_bucket{phase="commit"}[5m]))) > 0.5
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: One commit in a hundred takes over {{ $value | humanizeDuration }}.
+          runbook: docs/monitoring.md#alerts
+
+      - alert: CoppiceWorkerUnreachable
+        expr: max(coppice_workers{condition="unreachable"}) > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: The leader does not hear {{ $value }} of the workers. `coppice status` names them.
+          runbook: docs/runbook.md#lost-worker
+
+      - alert: CoppiceFleetNearlyFull
+        expr: |
+          max(coppice_fleet_memory_bytes{kind="reserved"}) / max(coppice_fleet_memory_bytes{kind="offered"}) > 0.9
+          or max(coppice_fleet_disk_bytes{kind="reserved"}) / max(coppice_fleet_disk_bytes{kind="offered"}) > 0.9
+          or max(coppice_fleet_vcpus{kind="reserved"}) / max(coppice_fleet_vcpus{kind="offered"}) > 0.9
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: Sandboxes have reserved {{ $value | humanizePercentage }} of the memory, disk or vCPUs on offer.
+          runbook: docs/monitoring.md#alerts
+
+      - alert: CoppiceApiErrors
+        expr: |
+          sum(rate(coppice_gateway_requests_total{status=~"5..", route!~"port|/healthz|/readyz"}[5m]))
+          / sum(rate(coppice_gateway_requests_total{route!~"port|/healthz|/readyz"}[5m])) > 0.05
+        for: 10m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the API's requests fail."
+          runbook: docs/monitoring.md#alerts
+
+  - name: coppice-store
+    rules:
+      - alert: CoppiceStoreFailing
+        expr: |
+          sum by (job, instance) (rate(coppice_store_requests_total{outcome="failed"}[5m]))
+            / sum by (job, instance) (rate(coppice_store_requests_total[5m])) > 0.25
+          or sum by (job, instance) (rate(coppice_pager_store_requests_total{outcome="failed"}[5m]))
+            / sum by (job, instance) (rate(coppice_pager_store_requests_total[5m])) > 0.25
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests from {{ $labels.instance }} to the bucket fail."
+          runbook: docs/runbook.md#bucket-outage
+
+      - alert: CoppiceSandboxesStalled
+        expr: coppice_worker_stalled_sandboxes > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: On {{ $labels.instance }}, {{ $value }} of the sandboxes wait for the bucket.
+          runbook: docs/runbook.md#bucket-outage
+
+      - alert: CoppiceSnapshotsFailing
+        expr: |
+          sum by (job, instance) (increase(coppice_worker_operations_total{operation=~"snapshot|suspend", outcome="failed"}[15m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A snapshot or a suspend has failed on {{ $labels.instance }}. Its log says why.
+          runbook: docs/runbook.md#bucket-outage
+
+      - alert: CoppiceCollectionFailing
+        expr: |
+          sum(increase(coppice_collection_rounds_total{outcome="failed"}[1h])) > 2
+          unless sum(increase(coppice_collection_rounds_total{outcome="ok"}[1h])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: No round of collection has ended well for an hour, so the bucket only grows.
+          runbook: docs/runbook.md#bucket-outage
+
+  - name: coppice-nodes
+    rules:
+      - alert: CoppiceNodeDown
+        expr: up{job=~"coppice-(scheduler|worker|gateway)"} == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} of {{ $labels.job }} does not answer scrapes."
+          runbook: docs/monitoring.md#alerts
+
+      - alert: CoppiceDiskLow
+        expr: coppice_disk_free_bytes / coppice_disk_size_bytes < 0.1
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has {{ $value | humanizePercentage }} of its data folder's disk left."
+          runbook: docs/runbook.md#full-disk
+
+      - alert: CoppiceMemoryLow
+        expr: coppice_memory_free_bytes / coppice_memory_size_bytes < 0.05
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has {{ $value | humanizePercentage }} of its memory left."
+          runbook: docs/monitoring.md#alerts
+
+      - alert: CoppiceDescriptorsLow
+        expr: process_open_fds{job=~"coppice-(scheduler|worker|gateway)"} / process_max_fds > 0.8
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} uses {{ $value | humanizePercentage }} of its file descriptors."
+          runbook: docs/monitoring.md#alerts
+
+      # A node renews after a third of its certificate's life.
+      - alert: CoppiceCertificateNotRenewed
+        expr: |
+          (coppice_certificate_expiry_timestamp_seconds - time())
+          / (coppice_certificate_expiry_timestamp_seconds - coppice_certificate_issue_timestamp_seconds) < 0.5
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has not renewed its certificate, and is shut out once that ends."
+          runbook: docs/runbook.md#key-rotation
+
+      - alert: CoppicePublicCertificateEnding
+        expr: coppice_public_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The API's certificate on {{ $labels.instance }} ends in {{ $value | humanizeDuration }}.
+          runbook: docs/runbook.md#key-rotation

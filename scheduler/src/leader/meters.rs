@@ -1,0 +1,46 @@
+//! What operators see of collection.
+
+use coppice_proto::cluster::Collection;
+use coppice_telemetry::{Counter, Sheet};
+use parking_lot::Mutex;
+
+use super::Leader;
+
+static ROUNDS: Counter<1> =
+    Counter::new("coppice_collection_rounds", "Its rounds of collection", ["outcome"]);
+static DELETED: Counter<1> =
+    Counter::new("coppice_collection_deleted", "What they removed from the store", ["unit"]);
+static LIVE_BYTES: Mutex<Option<u64>> = Mutex::new(None);
+
+/// One that is dropped before it is done has failed.
+pub struct Round(&'static str);
+
+impl Round {
+    pub fn begin() -> Self {
+        Self("failed")
+    }
+
+    pub fn done(mut self, found: Collection) -> Collection {
+        self.0 = "ok";
+        DELETED.add(["objects"], found.deleted_objects);
+        DELETED.add(["bytes"], found.deleted_bytes);
+        *LIVE_BYTES.lock() = Some(found.live_bytes);
+        found
+    }
+}
+
+impl Drop for Round {
+    fn drop(&mut self) {
+        ROUNDS.add([self.0], 1);
+    }
+}
+
+impl Leader {
+    pub fn measure(&self, sheet: &mut Sheet) {
+        ["ok", "failed"].into_iter().for_each(|outcome| ROUNDS.add([outcome], 0));
+        ["objects", "bytes"].into_iter().for_each(|unit| DELETED.add([unit], 0));
+        if let Some(bytes) = *LIVE_BYTES.lock() {
+            sheet.gauge("coppice_store_live_bytes", "What its last round found in use", bytes);
+        }
+    }
+}

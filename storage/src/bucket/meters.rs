@@ -1,0 +1,27 @@
+//! What operators see of the requests to the store.
+
+use coppice_telemetry::{Counter, Histogram};
+use tokio::time::Instant;
+
+use super::failure::Failure;
+
+static REQUESTS: Counter<2> = Counter::new(
+    "coppice_store_requests",
+    "Its requests to the store, counting each try",
+    ["operation", "outcome"],
+);
+static DURATIONS: Histogram<1> = Histogram::new(
+    "coppice_store_request_duration_seconds",
+    "The time that each try took",
+    ["operation"],
+);
+pub static BYTES: Counter<1> =
+    Counter::new("coppice_store_bytes", "The chunks' bytes that it moved", ["operation"]);
+
+/// An answer that an object is not there is no fault of the store's.
+pub(super) fn note<T>(operation: &'static str, began: Instant, outcome: &Result<T, Failure>) {
+    let failed = matches!(outcome, Err(Failure::Outage(..)));
+    REQUESTS.add([operation, "ok"], (!failed).into());
+    REQUESTS.add([operation, "failed"], failed.into());
+    DURATIONS.observe([operation], began.elapsed());
+}
