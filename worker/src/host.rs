@@ -13,22 +13,22 @@ use crate::{
     data_dir,
     fence::FenceKeeper,
     gateway::Gateway,
+    hardware,
     jail::Hierarchy,
     pager::PagerKeeper,
     pool::Pool,
-    preflight,
-    reconciler::{Berth, Machine},
+    reconciler::{Berth, Machine, placement},
     slot::Slots,
     template::{self, Cache},
     vm::Folder,
-    vmm::Driver,
+    vmm::Releases,
 };
 
 pub struct Host {
     pub data_dir: PathBuf,
     /// Holds a folder for each VM.
     pub vms: PathBuf,
-    pub driver: Arc<dyn Driver>,
+    pub vmm: Releases,
     pub cgroups: Hierarchy,
     pub slots: Slots,
     pub pool: Pool,
@@ -58,9 +58,11 @@ impl Machine for Host {
     }
 
     fn pulse(&self) -> Heartbeat {
+        let hardware = hardware::measure(&self.data_dir);
         Heartbeat {
-            free_memory_mib: preflight::free_memory_mib().unwrap_or_default(),
-            free_disk_mib: preflight::free_disk_mib(&self.data_dir).unwrap_or_default(),
+            free_memory_mib: hardware.free_memory_mib,
+            free_disk_mib: hardware.free_disk_mib,
+            hardware: Some(hardware),
             stocked: self.pool.stocked().into_iter().collect(),
             ..Heartbeat::default()
         }
@@ -79,6 +81,11 @@ impl Machine for Host {
         folders.retain(|folder| !template::is_builder(folder) && !folder.is_pooled());
         let names = folders.iter().map(|folder| folder.name().to_owned());
         Ok(names.chain(self.fence.placements()).collect::<BTreeSet<_>>().into_iter().collect())
+    }
+
+    fn vouches_for(&self, order: &Assignment) -> bool {
+        let folder = Folder::new(&self.vms, placement(order));
+        order.head.as_ref().is_some_and(|head| folder.has_base(head))
     }
 
     async fn bury(&self, placement: &str) {

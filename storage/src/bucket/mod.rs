@@ -1,10 +1,12 @@
 //! The object store, behind one policy of retries and time limits.
 
+mod access;
 mod connect;
 mod failure;
 mod folder;
 mod meters;
 mod retry;
+mod shelf;
 
 use std::{collections::HashSet, fmt::Display, ops::Range, sync::Arc, time::Duration};
 
@@ -19,6 +21,7 @@ use tokio::time::{Instant, sleep_until};
 use failure::Failure;
 use folder::Folder;
 use retry::{Retry, limited};
+pub use shelf::Shelf;
 
 use crate::{
     Damage, Error, ObjectInfo, ObjectName, Outage, Result, StoreConfig, Timeouts, off_runtime,
@@ -35,6 +38,7 @@ const DELETE_BATCH: usize = 250;
 pub(crate) struct Bucket {
     objects: Arc<dyn ObjectStore>,
     folder: Option<Folder>,
+    access: Option<Arc<access::Access>>,
     url: String,
     timeouts: Timeouts,
     writing: Semaphore,
@@ -46,6 +50,7 @@ impl Bucket {
         Self {
             objects,
             folder: None,
+            access: None,
             url: config.url.clone(),
             timeouts: config.timeouts,
             writing: Semaphore::new(WRITES_AT_ONCE),

@@ -4,7 +4,9 @@ use std::{future::pending, time::Duration};
 
 use async_trait::async_trait;
 use coppice_mesh::Dialer;
-use coppice_proto::cluster::{Assignment, Empty, Heartbeat, Operation, Orders, operation::Kind};
+use coppice_proto::cluster::{
+    Assignment, Empty, Heartbeat, Images, Operation, Orders, operation::Kind,
+};
 use tokio::sync::{mpsc, watch};
 
 use super::*;
@@ -34,6 +36,10 @@ impl Machine for Fake {
 
     fn placements(&self) -> Result<Vec<String>> {
         Ok(self.left_by_a_crash.clone())
+    }
+
+    fn vouches_for(&self, order: &Assignment) -> bool {
+        order.head.as_ref().is_some_and(|head| head.disk == "base")
     }
 
     async fn bury(&self, _: &str) {}
@@ -141,4 +147,19 @@ async fn orders_count_only_once_their_last_page_has_come() {
     let whole = next_orders(&mut pages).await.unwrap().unwrap();
     assert!(whole.complete && whole.assignments.iter().map(|it| it.epoch).eq([1, 2]));
     assert_eq!(next_orders(&mut pages).await.unwrap(), None);
+}
+
+#[tokio::test]
+async fn a_doubted_placement_stands_only_if_the_machine_vouches_for_it() {
+    let (Reconciler { roster, .. }, mut steps) = reconciler(&[]);
+    let holds = |doubted_in, disk: &'static str| {
+        let (sandbox, head) = ("sb1".into(), Some(Images { disk: disk.into(), machine: None }));
+        let assignments = vec![Assignment { sandbox, head, doubted_in, ..Assignment::default() }];
+        roster.obey(Orders { assignments, ..Orders::default() }).unwrap();
+        roster.door(&Call { sandbox: "sb1".into(), ..Call::default() }).is_ok()
+    };
+    assert!(holds(0, "any") && holds(1, "base") && holds(1, "saved before the answer came"));
+    assert!(!holds(2, "earlier"));
+    assert_eq!(steps.recv().await.unwrap(), "discarded sb1-0");
+    assert!(!holds(2, "earlier"));
 }

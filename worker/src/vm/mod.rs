@@ -2,6 +2,7 @@
 //! the worker; [`Folder`] is what ends it.
 
 mod agent;
+mod base;
 mod console;
 mod folder;
 mod guest;
@@ -154,7 +155,7 @@ impl Vm {
             sealed: self.sealed,
             disk_synced: self.motion == Motion::Paused { disk_synced: true },
             machine: Some(MachineDiff {
-                class: folder.class().unwrap_or_else(|| self.host.driver.class()),
+                class: folder.class().unwrap_or_else(|| self.host.vmm.current.class()),
                 changes: files.changes,
                 devices,
                 lookups,

@@ -119,6 +119,12 @@ impl Handle {
         self.orders.send_replace(assignment);
     }
 
+    /// Whether it has taken such orders before. It may have gone on from them since.
+    pub fn has_vouched_for(&self, doubted: &Assignment) -> bool {
+        let last = self.orders.borrow();
+        (last.epoch, last.doubted_in) == (doubted.epoch, doubted.doubted_in)
+    }
+
     /// Repeats what only the last leader was told, as it is not in the log.
     pub fn brief_new_leader(&self) {
         self.enforced.send_modify(|_| {});

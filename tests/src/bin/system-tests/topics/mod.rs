@@ -16,6 +16,7 @@ mod hostile_guests;
 mod images;
 mod interpreter;
 mod lifetime;
+mod loadtest;
 mod network;
 mod output;
 mod policies;
@@ -27,6 +28,7 @@ mod stalled_vcpus;
 mod store_faults;
 mod suspend;
 mod templates;
+mod vmm_releases;
 
 use crate::case::Case;
 
@@ -40,6 +42,7 @@ pub fn all() -> Vec<Case> {
         folders::cases(),
         ports::cases(),
         templates::cases(),
+        vmm_releases::cases(),
         images::cases(),
         confinement::cases(),
         hostile_guests::cases(),
@@ -52,6 +55,7 @@ pub fn all() -> Vec<Case> {
         stalled_vcpus::cases(),
         restarts::cases(),
         cli::cases(),
+        loadtest::cases(),
         network::cases(),
         policies::cases(),
         credentials::cases(),

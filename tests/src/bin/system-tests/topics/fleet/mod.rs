@@ -1,8 +1,11 @@
 //! Three schedulers, two workers and two gateways behind HAProxy, each of which can fail.
 
+mod backups;
 mod gateways;
+mod loadtest;
 mod metrics;
 mod placement;
+mod runbook;
 mod schedulers;
 mod templates;
 mod traces;
@@ -25,7 +28,10 @@ type T = Arc<Fleet>;
 pub fn cases() -> Vec<Case> {
     let topics = [
         placement::cases(),
+        backups::cases(),
+        runbook::cases(),
         gateways::cases(),
+        loadtest::cases(),
         templates::cases(),
         metrics::cases(),
         traces::cases(),
@@ -54,6 +60,10 @@ async fn persist<A>(request: impl AsyncFn() -> coppice_client::Result<A>) -> Res
         answer => Ok(Some(answer?)),
     };
     eventually("a request to be served", attempt).await
+}
+
+fn running(t: &Fleet) -> Vec<&Node> {
+    t.nodes().iter().filter(|node| node.process().is_ok()).collect()
 }
 
 /// The VMs on all workers that have a process.
