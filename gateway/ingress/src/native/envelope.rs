@@ -101,7 +101,8 @@ pub fn explain<B: IntoResponse>(
     if head.status == StatusCode::INTERNAL_SERVER_ERROR {
         tracing::warn!(code = error.code.name(), %error, "failed");
     } else {
-        tracing::debug!(code = error.code.name(), %error, "refused");
+        // Its message may quote a path, a query or a command.
+        tracing::debug!(code = error.code.name(), "refused");
     }
     let advice = match head.status.as_u16() {
         401 => Some((WWW_AUTHENTICATE, "Bearer")),
