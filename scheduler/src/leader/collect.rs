@@ -50,9 +50,10 @@ impl Leader {
                  that backup, run `coppice cluster collect --release`",
             ));
         }
+        let round = super::meters::Round::begin();
         self.claimed_archive().await?;
         let compacted_snapshots = self.compact_all(&mut collector).await?;
-        Ok(Collection { compacted_snapshots, ..self.sweep().await? })
+        Ok(round.done(Collection { compacted_snapshots, ..self.sweep().await? }))
     }
 
     /// A linearizable view of all that is live, and the keys to read it with.

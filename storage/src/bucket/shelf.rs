@@ -84,7 +84,7 @@ impl Shelf<'_> {
         let Self { bucket, folder } = self;
         let answer = async {
             bucket.check_folder().await?;
-            bucket.retry(bucket.timeouts.give_up, request).await
+            bucket.retry("shelf", bucket.timeouts.give_up, request).await
         };
         answer.await.map_err(|failure| bucket.error(format!("{verb} {folder}/{name}"), failure))
     }

@@ -3,10 +3,12 @@
 mod backups;
 mod gateways;
 mod loadtest;
+mod metrics;
 mod placement;
 mod runbook;
 mod schedulers;
 mod templates;
+mod traces;
 mod trust;
 mod workers;
 
@@ -31,6 +33,8 @@ pub fn cases() -> Vec<Case> {
         gateways::cases(),
         loadtest::cases(),
         templates::cases(),
+        metrics::cases(),
+        traces::cases(),
         trust::cases(),
         workers::cases(),
         schedulers::cases(),
