@@ -144,6 +144,7 @@ impl Worker {
             endpoint,
             class: Some(host.vmm.current.class()),
             older_classes: host.vmm.older_classes(),
+            vouches: true,
             guest_version: host.cache.guest_version(),
             labels: config.labels.into_iter().collect(),
             folder_id: data_dir::id(&host.data_dir)?,

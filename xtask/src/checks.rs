@@ -29,7 +29,7 @@ pub fn all(depth: Depth) -> Result<()> {
     })?;
     lint_steps(&mut steps)?;
     steps.run("crate tests", || crate_tests(depth))?;
-    let bin = steps.run("release build", || Binaries::default().for_tests())?;
+    let bin = steps.run("optimised build", || Binaries::default().for_tests())?;
     steps.run("simulation", || simulate(&bin, &[]))?;
     let seed = steps.run("base template", || Seed::prepare(&bin))?;
     steps.run("system tests on QEMU", || system::on_qemu(&bin, Some(&seed), depth, &[]))?;

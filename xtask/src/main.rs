@@ -100,7 +100,7 @@ impl Chore {
         process::catch_interrupts()?;
         match self {
             Self::Demo { binaries } => demo::run(&binaries),
-            Self::Fleet { binaries, dir } => system::fleet(&binaries.with(&["fleet"])?, &dir),
+            Self::Fleet { binaries, dir } => system::fleet(&binaries.released_with("fleet")?, &dir),
             Self::Test { depth } => checks::all(depth),
             Self::Lint => checks::lint(),
             Self::System { binaries, depth, filter } => {
@@ -110,7 +110,7 @@ impl Chore {
                 let bin = binaries.for_tests()?;
                 lab::run(&bin, &Seed::prepare(&bin)?, depth, &options, &filter)
             }
-            Self::Ansible { binaries, filter } => playbooks::test(&binaries.with(&[])?, &filter),
+            Self::Ansible { binaries, filter } => playbooks::test(&binaries.for_tests()?, &filter),
             Self::Simulate { arguments } => {
                 checks::simulate(&Binaries::default().for_tests()?, &arguments)
             }

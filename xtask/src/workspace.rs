@@ -48,31 +48,35 @@ pub struct Binaries {
 
 impl Binaries {
     pub fn for_tests(&self) -> Result<Bin> {
-        self.with(&["system-tests", "simulate"])
+        self.with("system", &["system-tests", "simulate"])
+    }
+
+    /// As users run it.
+    pub fn released_with(&self, program: &str) -> Result<Bin> {
+        self.with("release", &[program])
     }
 
     /// The product and some of the programs that drive it. The packages are always the same, so
     /// that their dependencies have the same features and are built once.
-    pub fn with(&self, programs: &[&str]) -> Result<Bin> {
+    fn with(&self, profile: &str, programs: &[&str]) -> Result<Bin> {
         let mut selection =
             vec!["-p", "coppice", "-p", "coppice-tests", "-p", "coppice-simulation"];
         selection.extend(["coppice"].iter().chain(programs).flat_map(|name| ["--bin", name]));
-        self.build(&selection)
+        self.build(profile, &selection)
     }
 
     pub fn product(&self) -> Result<Bin> {
-        self.build(&["--package", "coppice"])
+        self.build("release", &["--package", "coppice"])
     }
 
-    /// Always optimised: the lab VM would take many minutes over a debug build's first sandbox.
-    fn build(&self, selection: &[&str]) -> Result<Bin> {
+    fn build(&self, profile: &str, selection: &[&str]) -> Result<Bin> {
         if let Some(dir) = &self.bin_dir {
             return Ok(Bin(path::absolute(dir)?));
         }
         if !self.no_build {
-            cargo(&["build", "--locked", "--release"]).args(selection).run()?;
+            cargo(&["build", "--locked", "--profile", profile]).args(selection).run()?;
         }
-        Ok(Bin(target().join("release")))
+        Ok(Bin(target().join(profile)))
     }
 }
 

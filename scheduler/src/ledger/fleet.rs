@@ -199,6 +199,9 @@ impl Step<'_> {
 
     /// Takes a sandbox from a worker that has no VM of it, back to its last saved state.
     pub(super) fn displace(&mut self, mut sandbox: Sandbox, reason: Reason) {
+        if sandbox.is_doubted() {
+            return self.disown(sandbox);
+        }
         let Some(placement) = sandbox.placement().cloned() else { return };
         let failure = Reason::from(Code::WorkerUnreachable.because(&reason.message));
         let owed = Owed { paused: placement.settled() == State::Paused, ..Owed::default() };

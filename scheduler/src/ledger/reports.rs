@@ -80,6 +80,7 @@ impl Step<'_> {
             }
             Some(News::Vouched(true)) => {
                 placement.doubted_in = None;
+                sandbox.restart_ttl(self.now_ms);
                 self.save(&mut sandbox);
             }
             Some(News::Vouched(false)) => self.disown(sandbox),

@@ -7,11 +7,11 @@
 use bytes::Bytes;
 use coppice_proto::{
     Code, Result,
-    cluster::{Reason, fate::Outcome as Fate},
+    cluster::{Reason, State, fate::Outcome as Fate},
 };
 
 use super::{Effects, Index, Ledger, Step};
-use crate::stored::{Caller, Operation, Sandbox, Secret, Tenant};
+use crate::stored::{Caller, Operation, Sandbox, Secret, Tenant, sandbox::Phase};
 
 pub enum Sealed<'a> {
     DataKey,
@@ -35,6 +35,9 @@ impl Ledger {
         header.collection_held = Some(true);
         let (tenant, caller, effects) = (String::new(), Caller::default(), Effects::default());
         let mut step = Step { ledger: self, now_ms, tenant, caller, effects, stays: false };
+        for sandbox in step.ledger.sandboxes.detach().filter(|it| it.state() == State::Suspended) {
+            step.keep_suspended(sandbox);
+        }
         for id in step.ledger.placed() {
             step.doubt(step.ledger.sandboxes.get(&id).unwrap_or_default());
         }
@@ -72,9 +75,20 @@ impl Sandbox {
 }
 
 impl Step<'_> {
+    /// Its user may have used it since, so its retention starts afresh, and nothing is owed to it.
+    fn keep_suspended(&mut self, mut sandbox: Sandbox) {
+        if sandbox.alarm().is_some() || sandbox.owed.is_some() {
+            sandbox.phase = Some(Phase::SuspendedMs(self.now_ms));
+            (sandbox.owed, sandbox.expires_ms) = (None, None);
+            self.save(&mut sandbox);
+        }
+    }
+
     /// An operation under way is failed, since its report may have been given already.
     fn doubt(&mut self, mut sandbox: Sandbox) {
-        if sandbox.operation().is_some_and(Operation::is_start) {
+        let host = sandbox.worker().and_then(|worker| self.ledger.hosts.get(worker));
+        let can_vouch = host.is_some_and(|host| host.worker.hello.vouches);
+        if sandbox.operation().is_some_and(Operation::is_start) || !can_vouch {
             return self.disown(sandbox);
         }
         let Some(placement) = sandbox.placement_mut() else { return };

@@ -85,6 +85,8 @@ impl Sandbox {
     pub(super) fn alarm(&self) -> Option<(u64, Alarm)> {
         let lifetime = &self.settings.lifetime;
         let placement = match self.phase.as_ref()? {
+            // Its user may have put it off since the backup.
+            Phase::Placed(_) if self.is_doubted() => return None,
             Phase::Placed(placement) => placement,
             Phase::SuspendedMs(_) if self.owed.is_some() => {
                 return Some((

@@ -28,6 +28,7 @@ use super::{
     log::Log,
     machine::{Machine, State},
     network::Network,
+    recovery,
 };
 use crate::Config;
 
@@ -92,6 +93,9 @@ impl Member {
         let mut metrics = self.raft.server_metrics();
         while metrics.borrow_watched().membership_config.log_id() < members.log_id() {
             metrics.changed().await.map_err(|_| self.failure())?;
+        }
+        if !blank {
+            recovery::check_founded(&self.config.data_dir, members.log_id().is_some())?;
         }
         if let Some(own) = members.get_node(&self.id)
             && !own.endpoint.is_empty()

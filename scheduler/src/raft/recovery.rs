@@ -75,6 +75,17 @@ pub fn plant(dir: &Path, ledger: &Ledger) -> io::Result<()> {
     dump::write_file(dir, SEED, &Meta::default(), &ledger.dump())
 }
 
+/// For a member that has voted. A crash may have come between that and the rest of its founding.
+pub(super) fn check_founded(dir: &Path, has_members: bool) -> io::Result<()> {
+    match (dir.join(SEED).try_exists()?, has_members) {
+        (false, _) => Ok(()),
+        (true, true) => fs::remove_file(dir.join(SEED)),
+        (true, false) => Err(io::Error::other(
+            "a restore was cut short; move the folder aside, and restore again",
+        )),
+    }
+}
+
 impl Member {
     /// Founds the group on a planted ledger, if there is one. It is taken as the dump of a leader
     /// that never was, so the other founders find no entries to copy, and are sent the dump.

@@ -3,7 +3,7 @@
 use std::{fs, num::NonZero};
 
 use super::*;
-use crate::{backup, stored::FORMAT, tests::sandbox_report::News};
+use crate::{backup, ledger::Ledger, raft::now_ms, stored::FORMAT, tests::sandbox_report::News};
 
 impl Rig {
     async fn back_up(&self) -> String {
@@ -112,6 +112,44 @@ async fn a_wiped_worker_joins_a_restored_cluster_and_an_operation_under_way_is_e
     rig.add_worker("new", |_| {}).await;
     rig.resume("busy").await.unwrap();
     assert_eq!(view(call!(rig, pause, of("busy"), "key").await).state(), State::Paused);
+}
+
+#[tokio::test]
+async fn no_timer_of_a_backups_ends_a_sandbox_and_none_is_started_unasked() {
+    let mut rig = Rig::with_short_leases().await;
+    rig.worker.beat();
+    let hour =
+        LifetimeChange { ttl_s: seconds(3600), retain_s: seconds(3600), ..Default::default() };
+    let running = rig.create_with("running", hour).await;
+    rig.create_with("suspended", hour).await;
+    rig.suspend("suspended").await.unwrap();
+    rig.create_with("failover", silence::failover()).await;
+    let dump = rig.scheduler.leader().await.replica.peek(Ledger::dump);
+    let (mut ledger, next_day) = (Ledger::load(dump).unwrap(), now_ms() + 86_400_000);
+    ledger.reincarnate(1, next_day);
+    assert_eq!(ledger.sandboxes.next_due(), Some(next_day + 3_600_000));
+
+    rig.back_up().await;
+    rig.stop().await;
+    rig.restore(None).await;
+    rig.add_worker("other", |_| {}).await.beat();
+    assert_eq!(rig.reaches("failover", State::Suspended).await.reason.unwrap().code, "restored");
+    rig.worker.attend();
+    rig.worker.report(&rig.orders_of(&running.id).await, News::Vouched(true)).await.unwrap();
+    assert!(rig.get("running").await.expires_unix_ms > running.expires_unix_ms);
+}
+
+#[tokio::test]
+async fn a_worker_too_old_to_vouch_is_not_left_to_follow_a_backup() {
+    let mut rig = Rig::new().await;
+    rig.worker.leave();
+    rig.worker = rig.add_worker("stand-in", |hello| hello.vouches = false).await;
+    rig.create("a").await;
+    rig.snapshot("a").await.unwrap();
+    rig.back_up().await;
+    rig.stop().await;
+    rig.restore(None).await;
+    assert_eq!(rig.get("a").await.state(), State::Suspended);
 }
 
 #[tokio::test]

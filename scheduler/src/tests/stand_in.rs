@@ -56,6 +56,7 @@ impl StandIn {
             endpoint: format!("unix://{}", socket.display()),
             class: Some(class()),
             guest_version: "1".into(),
+            vouches: true,
             folder_id: "first".into(),
             largest: Some(Size { vcpus: 2, memory_mib: 1024, disk_mib: 8192 }),
             memory_mib: ROOM * u64::from(Size::DEFAULT.memory_mib),

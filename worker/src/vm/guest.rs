@@ -47,6 +47,11 @@ impl Guest for Vm {
     }
 
     async fn follow(&mut self, order: &Assignment) -> Result<()> {
+        let (folder, head) = (&self.id.folder, order.head.clone().unwrap_or_default());
+        // An earlier process may have left no mark, or have ended before it heard of a commit.
+        if order.doubted_in == 0 && !folder.has_base(&head) {
+            folder.mark_base(head).await?;
+        }
         self.follow(&Snapshot::head_of(order)?.disk).await
     }
 

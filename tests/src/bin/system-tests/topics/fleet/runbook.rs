@@ -139,10 +139,12 @@ async fn change_cluster_key(t: &T, key: &str) -> Result<()> {
     let (schedulers, others): (Vec<_>, Vec<_>) =
         running(t).into_iter().partition(|node| node.role == Role::Scheduler);
     let [current, former] = ["cluster.key", "former.key"].map(|name| t.dir().join(name));
-    for node in &schedulers {
+    let members = persist(async || t.api().members().await).await?;
+    let leader = t.node(&members.iter().find(|it| it.leader).context("no leader")?.name)?;
+    for node in schedulers.iter().filter(|node| node.name != leader.name).chain([&leader]) {
         node.stop().await?;
     }
-    schedulers.last().context("no scheduler ran")?.errand(&["backup"])?;
+    leader.errand(&["backup"])?;
     for node in &schedulers {
         node.destroy().await?;
     }
