@@ -1,14 +1,17 @@
 //! The object store, behind one policy of retries and time limits.
 
+mod access;
 mod connect;
 mod failure;
 mod folder;
+mod meters;
 mod retry;
 mod shelf;
 
 use std::{collections::HashSet, fmt::Display, ops::Range, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use coppice_telemetry::Phase;
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload, path::Path};
 use parking_lot::Mutex;
@@ -35,6 +38,7 @@ const DELETE_BATCH: usize = 250;
 pub(crate) struct Bucket {
     objects: Arc<dyn ObjectStore>,
     folder: Option<Folder>,
+    access: Option<Arc<access::Access>>,
     url: String,
     timeouts: Timeouts,
     writing: Semaphore,
@@ -46,6 +50,7 @@ impl Bucket {
         Self {
             objects,
             folder: None,
+            access: None,
             url: config.url.clone(),
             timeouts: config.timeouts,
             writing: Semaphore::new(WRITES_AT_ONCE),
@@ -61,8 +66,11 @@ impl Bucket {
     pub async fn read(&self, name: &ObjectName, range: Range<u64>) -> Result<Bytes> {
         let path = path(name);
         let get = || self.objects.get_range(&path, range.clone());
-        match self.retry(self.timeouts.first_read, get).await {
-            Ok(bytes) if bytes.len() as u64 == range.end - range.start => Ok(bytes),
+        match Phase::Get.of(self.retry("get", self.timeouts.first_read, get)).await {
+            Ok(bytes) if bytes.len() as u64 == range.end - range.start => {
+                meters::BYTES.add(["get"], bytes.len() as u64);
+                Ok(bytes)
+            }
             Ok(_) => Err(self.read_error(name, Failure::PastEnd).await),
             Err(failure) => Err(self.read_error(name, failure).await),
         }
@@ -70,7 +78,7 @@ impl Bucket {
 
     pub async fn size(&self, name: &ObjectName) -> Result<u64> {
         let path = path(name);
-        match self.retry(self.timeouts.first_read, || self.objects.head(&path)).await {
+        match self.retry("head", self.timeouts.first_read, || self.objects.head(&path)).await {
             Ok(meta) => Ok(meta.size),
             Err(failure) => Err(self.read_error(name, failure).await),
         }
@@ -84,7 +92,8 @@ impl Bucket {
             self.check_folder().await?;
             let patience = self.write_patience(payload.content_length());
             let put = || self.objects.put(&path, payload.clone());
-            Retry::within(patience).run(patience, put).await?;
+            Phase::Put.of(Retry::within(patience).run("put", patience, put)).await?;
+            meters::BYTES.add(["put"], payload.content_length() as u64);
             *self.last_written.lock() = Instant::now();
             Ok(())
         };
@@ -120,7 +129,10 @@ impl Bucket {
     pub async fn list(&self) -> Result<Vec<ObjectInfo>> {
         let mut retry = Retry::within(self.timeouts.give_up);
         let mut objects = loop {
-            match self.list_once().await {
+            let began = Instant::now();
+            let outcome = self.list_once().await;
+            meters::note("list", began, &outcome);
+            match outcome {
                 Ok(objects) => break objects,
                 Err(failure) => {
                     retry.after(failure).await.map_err(|last| self.error("list chunks", last))?;
@@ -163,7 +175,7 @@ impl Bucket {
                 }
                 Ok(())
             };
-            let deleted = self.retry(self.timeouts.give_up, delete).await;
+            let deleted = self.retry("delete", self.timeouts.give_up, delete).await;
             deleted.map_err(|failure| self.error("delete chunks", failure))?;
         }
         if let Some(folder) = self.folder.clone() {
@@ -186,15 +198,20 @@ impl Bucket {
             self.objects.put_opts(&path, marker.clone().into(), PutMode::Create.into()).await?;
             Ok(marker.clone())
         };
-        let marked = self.retry(self.timeouts.give_up, mark).await;
+        let marked = self.retry("claim", self.timeouts.give_up, mark).await;
         marked.map_err(|failure| self.error("claim the store for this cluster", failure))
     }
 
-    async fn retry<T, F>(&self, first: Duration, request: impl Fn() -> F) -> Result<T, Failure>
+    async fn retry<T, F>(
+        &self,
+        operation: &'static str,
+        first: Duration,
+        request: impl Fn() -> F,
+    ) -> Result<T, Failure>
     where
         F: Future<Output = object_store::Result<T>>,
     {
-        Retry::within(self.timeouts.give_up).run(first, request).await
+        Retry::within(self.timeouts.give_up).run(operation, first, request).await
     }
 
     async fn check_folder(&self) -> Result<(), Failure> {

@@ -2,9 +2,13 @@
 
 mod backups;
 mod gateways;
+mod loadtest;
+mod metrics;
 mod placement;
+mod runbook;
 mod schedulers;
 mod templates;
+mod traces;
 mod trust;
 mod workers;
 
@@ -25,8 +29,12 @@ pub fn cases() -> Vec<Case> {
     let topics = [
         placement::cases(),
         backups::cases(),
+        runbook::cases(),
         gateways::cases(),
+        loadtest::cases(),
         templates::cases(),
+        metrics::cases(),
+        traces::cases(),
         trust::cases(),
         workers::cases(),
         schedulers::cases(),
@@ -52,6 +60,10 @@ async fn persist<A>(request: impl AsyncFn() -> coppice_client::Result<A>) -> Res
         answer => Ok(Some(answer?)),
     };
     eventually("a request to be served", attempt).await
+}
+
+fn running(t: &Fleet) -> Vec<&Node> {
+    t.nodes().iter().filter(|node| node.process().is_ok()).collect()
 }
 
 /// The VMs on all workers that have a process.
