@@ -3,6 +3,7 @@
 import http.client
 import json
 import re
+import secrets
 import shutil
 import ssl
 import tomllib
@@ -272,42 +273,30 @@ def test_an_upgrade_keeps_processes_and_the_firecracker_that_they_need(
 def test_new_credentials_reach_every_process_and_an_unneeded_firecracker_goes(
     fleet: Fleet,
 ) -> None:
-    # MinIO gives out a second set, so that the old and the new are both valid, as in a rotation.
-    password = fleet.balancer.sh(
-        ". /etc/coppice/minio/environment; echo $MINIO_ROOT_PASSWORD"
-    )
-    answer = run(
-        *[
-            "curl",
-            "-fsS",
-            "--aws-sigv4",
-            "aws:amz:us-east-1:sts",
-            "-u",
-            f"coppice:{password}",
-        ],
-        *["-d", "Action=AssumeRole&Version=2011-06-15&DurationSeconds=43200"],
-        f"http://{fleet.balancer.address}:9000/",
-    )
-    given = dict(re.findall(r"<(\w+)>([^<]+)<", answer))
-    fleet.hidden.update([given["SecretAccessKey"], given["SessionToken"]])
-    fleet.settings["coppice_store_access_key"] = given["AccessKeyId"]
-    fleet.settings["coppice_store_secret_key"] = given["SecretAccessKey"]
-    fleet.settings["coppice_store_environment"] = {
-        "AWS_SESSION_TOKEN": given["SessionToken"]
-    }
+    # The old password stops working at once, so whatever still has it is found out.
+    password = secrets.token_hex(16) + ' "$HOME" `id` \\'
+    fleet.hidden.add(password[:32])
+    fleet.settings["coppice_minio_password"] = password
     fleet.choose_firecracker("1.17.0", "100.0")
-    pid, _ = fleet.counting("counter")
+    host = fleet.holder()
+    others, (pid, _) = host.outliving(), fleet.counting("counter")
     order = restarts(fleet.play("install.yml"))
 
-    assert {role for role, _ in order} == {"scheduler", "worker"}
-    for name in ["one", "two", "three"]:
-        script = "for pid in $(pgrep -x coppice); do tr '\\0' '\\n' </proc/$pid/environ; done"
-        keys = set(re.findall("AWS_ACCESS_KEY_ID=(.*)", fleet.hosts[name].sh(script)))
-        assert keys == {given["AccessKeyId"]}
-    assert fleet.counting("counter")[0] == pid
-    assert [it["state"] for it in fleet.ask("cluster", "status")["workers"]] == [
-        "ready"
-    ] * 2
+    assert set(order) == {node for node in fleet.nodes() if node[0] != "gateway"}
+    assert fleet.counting("counter")[0] == pid and host.outliving() == others
+    # Nothing has read these yet, so the pager must ask the bucket.
+    fleet.coppice(
+        "exec",
+        "counter",
+        "--timeout",
+        "5m",
+        "--",
+        "sh",
+        "-c",
+        "cat /usr/lib/git-core/git-http-* | wc -c",
+    )
+    fleet.coppice("snapshot", "counter")
+    fleet.coppice("cluster", "backup")
     assert (
         firecrackers(fleet, "two")
         == firecrackers(fleet, "three")
@@ -387,22 +376,6 @@ def test_a_lost_quorum_is_restored_from_its_survivor(fleet: Fleet) -> None:
     fleet.hosts["spare"].sh("test -d /var/lib/coppice-scheduler/aside-*/log")
     fleet.coppice("resume", "counter")
     fleet.counting("counter")
-
-
-def test_credentials_that_cannot_reach_a_pager_stop_the_run(fleet: Fleet) -> None:
-    pid, _ = fleet.counting("counter")
-    others = fleet.hosts["three"].outliving()
-    original = {
-        "coppice_store_access_key": "{{ coppice_minio_user }}",
-        "coppice_store_secret_key": "{{ coppice_minio_password }}",
-        "coppice_store_environment": {},
-    }
-    refusal = fleet.refusal("install.yml", "--limit=three", **original)
-    assert "still uses the bucket's old credentials" in refusal
-    assert (
-        fleet.counting("counter")[0] == pid
-        and fleet.hosts["three"].outliving() == others
-    )
 
 
 def test_uninstall_leaves_nothing(fleet: Fleet) -> None:

@@ -13,7 +13,7 @@ from ansible.module_utils.basic import AnsibleModule
 DOCUMENTATION = """
 module: coppice_probe
 short_description: Tell whether a Coppice node is ready, and runs with the settings on its disk
-description: Returns C(ready), C(current) and C(pager_current). It changes nothing.
+description: Returns C(ready) and C(current). It changes nothing.
 author: The Coppice project
 options:
   role: {description: The node's role., type: str, required: true}
@@ -27,11 +27,6 @@ def read(path: str) -> str:
         return Path(path).read_text(errors="replace")
     except OSError:
         return ""
-
-
-def setting(file: str, key: str) -> str:
-    found = re.search(rf'^{key} ?= ?"(.*)"$', read(file), re.MULTILINE)
-    return found[1] if found else ""
 
 
 def answers(address: str) -> bool:
@@ -60,7 +55,7 @@ def main() -> None:
         supports_check_mode=True,
     )
     role = module.params["role"]
-    unit, folder = f"coppice-{role}.service", f"/etc/coppice/{role}"
+    unit, environment = f"coppice-{role}.service", f"/etc/coppice/{role}/environment"
 
     def main_pid() -> str:
         return module.run_command(["systemctl", "show", "--value", "-pMainPID", unit])[
@@ -83,18 +78,11 @@ def main() -> None:
         )[1]
         module.fail_json(msg=f"{unit} did not become ready. Its log ends:\n{log}")
 
-    def has(process: str, name: str) -> bool:
-        return variables(process).get(name) == setting(f"{folder}/environment", name)
-
-    data_dir = setting(f"{folder}/config.toml", "data_dir")
-    pager = read(f"{data_dir}/worker/pager.pid").strip()
-    has_pager = bool(pager) and "\0pager\0" in read(f"/proc/{pager}/cmdline")
-    module.exit_json(
-        changed=False,
-        ready=ready,
-        current=has(pid, "SETTINGS_DIGEST"),
-        pager_current=not has_pager or has(pager, "STORE_DIGEST"),
+    written = re.search('^SETTINGS_DIGEST="(.*)"$', read(environment), re.MULTILINE)
+    current = (
+        written is not None and variables(pid).get("SETTINGS_DIGEST") == written[1]
     )
+    module.exit_json(changed=False, ready=ready, current=current)
 
 
 if __name__ == "__main__":

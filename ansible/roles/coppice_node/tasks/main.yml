@@ -52,14 +52,9 @@
     role: "{{ coppice_node_role }}"
     wait_s: "{{ coppice_ready_timeout_s }}"
     require: true
-  register: coppice_node_after
 
 - name: Remove the join token
   ansible.builtin.file:
     path: "{{ coppice_node_etc }}/join.token"
     state: absent
   when: coppice_node_role != 'scheduler'
-
-- name: Replace a pager that has the bucket's old credentials
-  ansible.builtin.include_tasks: pager.yml
-  when: not coppice_node_after.pager_current
