@@ -162,7 +162,7 @@ def test_a_second_run_changes_nothing_with_the_keys_in_a_vault(fleet: Fleet) -> 
 
 
 def test_a_lost_or_different_cluster_key_is_refused(fleet: Fleet) -> None:
-    assert "cannot change its key" in fleet.refusal(
+    assert "steps in the runbook" in fleet.refusal(
         "install.yml", coppice_cluster_key="ab" * 32
     )
     empty = fleet.folder / "empty"

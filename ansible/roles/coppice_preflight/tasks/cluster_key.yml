@@ -19,7 +19,7 @@
   ansible.builtin.fail:
     msg: >-
       The cluster key is {{ 'not 64 hex digits' if coppice_preflight_key is not match('[0-9a-f]{64}$')
-      else 'not the one in /etc/coppice/scheduler/cluster.key here, and a fleet cannot change its key' }}.
+      else 'not the one in /etc/coppice/scheduler/cluster.key here. Changing it takes the steps in the runbook' }}.
   vars:
     coppice_preflight_key: "{{ coppice_cluster_key | coppice_plain | lower }}"
   when: >-
