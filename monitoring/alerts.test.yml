@@ -126,6 +126,26 @@ tests:
       - { eval_time: 60m, expr: *firing, exp_samples: [] }
       - { eval_time: 80m, expr: *firing, exp_samples: [{ labels: '{alertname="CoppiceCollectionFailing"}', value: 1 }] }
 
+  - name: two backups may be missed, and a new leader may take a moment to find the newest
+    interval: 1m
+    input_series:
+      - *leader
+      - { series: coppice_backup_interval_seconds, values: 600x90 }
+      - { series: coppice_backup_timestamp_seconds, values: 0x34 2100x9 0 2100x45 }
+    promql_expr_test:
+      - { eval_time: 34m, expr: *firing, exp_samples: [] }
+      - { eval_time: 64m, expr: *firing, exp_samples: [] }
+      - { eval_time: 85m, expr: *firing, exp_samples: [{ labels: '{alertname="CoppiceBackupsStale"}', value: 1 }] }
+
+  - name: a restore has a day to be checked
+    interval: 1m
+    input_series:
+      - { series: 'coppice_raft_is_leader{job="coppice-scheduler"}', values: 1x1500 }
+      - { series: coppice_collection_held, values: 1x1500 }
+    promql_expr_test:
+      - { eval_time: 23h, expr: *firing, exp_samples: [] }
+      - { eval_time: 25h, expr: *firing, exp_samples: [{ labels: '{alertname="CoppiceCollectionHeld"}', value: 1 }] }
+
   - name: only Coppice's own jobs are watched
     interval: 1m
     input_series:

@@ -33,7 +33,7 @@ groups:
         for: 2m
         labels: { severity: critical }
         annotations:
-          summary: The leader does not hear {{ $value }} of the workers. `coppice status` names them.
+          summary: The leader does not hear {{ $value }} of the workers. `coppice cluster status` names them.
           runbook: docs/runbook.md#lost-worker
 
       - alert: CoppiceFleetNearlyFull
@@ -95,6 +95,22 @@ groups:
         annotations:
           summary: No round of collection has ended well for an hour, so the bucket only grows.
           runbook: docs/runbook.md#bucket-outage
+
+      - alert: CoppiceBackupsStale
+        expr: max(time() - coppice_backup_timestamp_seconds) > 3 * max(coppice_backup_interval_seconds)
+        for: 15m
+        labels: { severity: critical }
+        annotations:
+          summary: Three backups in a row have been missed, so a restore would lose more than it should.
+          runbook: docs/runbook.md#backups
+
+      - alert: CoppiceCollectionHeld
+        expr: max(coppice_collection_held) > 0
+        for: 1d
+        labels: { severity: warning }
+        annotations:
+          summary: Nobody has released collection since a restore, so the bucket only grows.
+          runbook: docs/runbook.md#backups
 
   - name: coppice-nodes
     rules:

@@ -1,4 +1,6 @@
-//! What operators see of collection.
+//! What operators see of collection and backups.
+
+use std::sync::atomic::Ordering::Relaxed;
 
 use coppice_proto::cluster::Collection;
 use coppice_telemetry::{Counter, Sheet};
@@ -41,6 +43,13 @@ impl Leader {
         ["objects", "bytes"].into_iter().for_each(|unit| DELETED.add([unit], 0));
         if let Some(bytes) = *LIVE_BYTES.lock() {
             sheet.gauge("coppice_store_live_bytes", "What its last round found in use", bytes);
+        }
+        let held = self.is_collection_held();
+        sheet.gauge("coppice_collection_held", "Whether a restore awaits its release", held);
+        if let Some(every) = self.config.backup_every {
+            let last = self.last_backup_ms.load(Relaxed) / 1000;
+            sheet.gauge("coppice_backup_timestamp_seconds", "The newest backup's time", last);
+            sheet.gauge("coppice_backup_interval_seconds", "How often one is due", every.as_secs());
         }
     }
 }

@@ -22,11 +22,18 @@ static DURATIONS: Histogram<1> = Histogram::new(
     "The time that they took, without their reports",
     ["operation"],
 );
+static ADOPTIONS: Counter<1> =
+    Counter::new("coppice_worker_adoptions", "The VMs that it was to take over", ["outcome"]);
 
 pub fn zero_meters() {
+    ["ok", "lost"].into_iter().for_each(|outcome| ADOPTIONS.add([outcome], 0));
     for operation in OPERATIONS {
         OUTCOMES.into_iter().for_each(|outcome| ENDED.add([operation, outcome], 0));
     }
+}
+
+pub fn note_adoption(survived: bool) {
+    ADOPTIONS.add([if survived { "ok" } else { "lost" }], 1);
 }
 
 /// Leaves the span's own context in `operation`.

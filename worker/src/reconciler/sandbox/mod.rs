@@ -108,7 +108,9 @@ impl Sandbox {
         if self.order.settled() == State::Failed {
             return self.bury(Code::SandboxFailed.because("the sandbox has failed")).await;
         }
-        match self.berth.adopt(&self.order).await {
+        let adopted = self.berth.adopt(&self.order).await;
+        meters::note_adoption(adopted.is_ok());
+        match adopted {
             Ok(vm) => {
                 self.vm = Some(vm);
                 // Commands must not wait for the leader that the report needs.

@@ -60,7 +60,9 @@ async fn a_node_that_is_not_ready_says_why(t: &T) -> Result<()> {
     for node in members.into_iter().chain([worker, gateway]) {
         node.ready().await?;
     }
-    assert!(worker.ask("/metrics")?.1.contains("\ncoppice_worker_sandboxes 1"));
+    let metrics = worker.ask("/metrics")?.1;
+    assert!(metrics.contains("\ncoppice_worker_sandboxes 1"));
+    assert!(metrics.contains("\ncoppice_worker_adoptions_total{outcome=\"ok\"} 1"));
     t.revive().await?;
     guest.sh("true").await.map(drop)
 }
@@ -95,6 +97,7 @@ async fn prometheus_has_all_that_the_rules_and_the_dashboard_ask_for(t: &T) -> R
         r#"coppice_store_bytes_total{job="coppice-worker",operation="put"} > 0"#,
         r#"coppice_phase_duration_seconds_count{owner="vmm",phase="save"} > 0"#,
         r#"coppice_collection_rounds_total{outcome="ok"} > 0"#,
+        "time() - coppice_backup_timestamp_seconds < coppice_backup_interval_seconds",
     ] {
         gives(expression).await?;
     }
