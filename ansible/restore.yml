@@ -99,6 +99,9 @@
   hosts: coppice_gateways[0]
   gather_facts: false
   tasks:
-    - name: Say that collection is held
+    - name: Name the last steps
       ansible.builtin.debug:
-        msg: Nothing is deleted from the bucket until you run `coppice-admin cluster collect --release` on {{ inventory_hostname }}.
+        msg:
+          - On {{ inventory_hostname }}, run `coppice-admin cluster verify`, and declare lost each worker that will not return.
+          - Redo what made things stricter since the backup, such as revoking keys.
+          - Nothing is deleted from the bucket until you run `coppice-admin cluster collect --release`.

@@ -1,6 +1,7 @@
 ---
 # Ends every sandbox and removes Coppice from the hosts: -e confirm=uninstall
 # The bucket stays, as does MinIO's data without -e purge_minio=true.
+# It first makes sure that restore.yml can undo it, unless -e keep_nothing=true.
 - name: Check the command line
   hosts: all
   gather_facts: false
@@ -10,6 +11,39 @@
       ansible.builtin.fail:
         msg: This ends every sandbox, and deletes the nodes' data. To go ahead, add -e confirm=uninstall.
       when: confirm | default('') != 'uninstall'
+
+- name: Keep a way back
+  hosts: "{{ '!all' if keep_nothing | default(false) | bool else 'coppice_schedulers' }}"
+  become: true
+  gather_facts: false
+  any_errors_fatal: true
+  roles: [coppice]
+  tasks:
+    - name: Read the scheduler's cluster key
+      ansible.builtin.slurp:
+        src: /etc/coppice/scheduler/cluster.key
+      register: coppice_held
+      failed_when: false
+      no_log: true
+
+    - name: Keep what a restore needs
+      when: coppice_held.content is defined
+      block:
+        - name: Refuse to delete the only cluster key
+          ansible.builtin.fail:
+            msg: >-
+              You have no copy of /etc/coppice/scheduler/cluster.key, and nothing in the bucket opens without it.
+              Put it in {{ coppice_secrets_dir }}, or add -e keep_nothing=true.
+          when: >-
+            (coppice_cluster_key_is_file and (coppice_secrets_dir ~ '/cluster.key') is not exists)
+            or coppice_cluster_key | coppice_plain | lower != coppice_held.content | b64decode | trim | lower
+
+        - name: Take a last backup
+          ansible.builtin.shell: |
+            {{ coppice_admin }} cluster backup || { echo "To go on with no last backup, add -e keep_nothing=true." >&2; exit 1; }
+          changed_when: true
+          delegate_to: "{{ coppice_admin_host }}"
+          run_once: true # noqa: run-once[task]
 
 - name: Uninstall
   hosts: coppice_schedulers:coppice_gateways:coppice_workers:coppice_balancers:coppice_minio

@@ -73,6 +73,10 @@ def test_preflight_names_what_a_host_lacks(fleet: Fleet) -> None:
         "not one of its IPv4 addresses",
     ]:
         assert cause in refusal
+    assert "is public" in fleet.refusal("install.yml", coppice_address="1.2.3.4")
+    assert "deletes that folder" in fleet.refusal(
+        "install.yml", coppice_cache_dir="/var/cache"
+    )
     assert not fleet.hosts["one"].leftovers()
 
 
@@ -364,6 +368,7 @@ def test_a_backup_brings_a_process_back_after_every_node_is_lost(fleet: Fleet) -
 
 def test_a_lost_quorum_is_restored_from_its_survivor(fleet: Fleet) -> None:
     fleet.coppice("update", "counter", "--label", "after=the-backup")
+    counted = fleet.counting("counter")
     for name in ["two", "three"]:
         fleet.hosts[name].sh(
             "systemctl stop coppice-scheduler; rm -r /var/lib/coppice-scheduler/*"
@@ -374,15 +379,29 @@ def test_a_lost_quorum_is_restored_from_its_survivor(fleet: Fleet) -> None:
     fleet.play("restore.yml", confirm="restore", survivor="spare")
     assert fleet.ask("get", "counter")["labels"] == {"after": "the-backup"}
     fleet.hosts["spare"].sh("test -d /var/lib/coppice-scheduler/aside-*/log")
-    fleet.coppice("resume", "counter")
-    fleet.counting("counter")
+    assert fleet.counting("counter") > counted
+
+
+def test_a_roll_stops_at_a_worker_that_lost_a_vm(fleet: Fleet) -> None:
+    host, extra = fleet.holder(), "/run/systemd/system/coppice-worker.service.d"
+    [vmm] = [it.split()[0] for it in host.outliving() if "qemu" in it]
+    fault = f"[Service]\nExecStopPost=/bin/kill -9 {vmm}"
+    host.sh(f"mkdir {extra}; echo '{fault}' > {extra}/fault.conf")
+    refusal = fleet.refusal(
+        "install.yml", "--limit=three", coppice_worker_settings={"labels": {"a": "b"}}
+    )
+    host.sh(f"rm -r {extra}")
+    assert "1 of this worker's VMs did not survive" in refusal
 
 
 def test_uninstall_leaves_nothing(fleet: Fleet) -> None:
     # The tests put these there, and only a worker's uninstall would take them.
     for name in ["two", "spare"]:
         fleet.hosts[name].sh("rm -r /var/cache/coppice")
-    fleet.play("uninstall.yml", confirm="uninstall")
+    assert "You have no copy" in fleet.refusal(
+        "uninstall.yml", confirm="uninstall", coppice_cluster_key="ab" * 32
+    )
+    assert "Take a last backup" in fleet.play("uninstall.yml", confirm="uninstall")
     assert [fleet.hosts[name].leftovers() for name in ["two", "three", "spare"]] == [
         ""
     ] * 3

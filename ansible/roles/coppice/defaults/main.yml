@@ -19,6 +19,7 @@ coppice_domain: "{{ coppice_balancers[0].ssh if coppice_balancers else '' }}"
 coppice_port_domain: ""
 coppice_https_port: 443
 
+coppice_address_may_be_public: false
 coppice_vmm: firecracker
 coppice_data_root: /var/lib
 coppice_cache_dir: /var/cache/coppice

@@ -13,7 +13,7 @@ from ansible.module_utils.basic import AnsibleModule
 DOCUMENTATION = """
 module: coppice_probe
 short_description: Tell whether a Coppice node is ready, and runs with the settings on its disk
-description: Returns C(ready) and C(current). It changes nothing.
+description: Returns C(ready), C(current) and C(lost_vms). It changes nothing.
 author: The Coppice project
 options:
   role: {description: The node's role., type: str, required: true}
@@ -29,15 +29,22 @@ def read(path: str) -> str:
         return ""
 
 
-def answers(address: str) -> bool:
+def fetch(address: str, path: str) -> str | None:
     connection = http.client.HTTPConnection(address, timeout=5)
     try:
-        connection.request("GET", "/readyz")
-        return connection.getresponse().status == 200
+        connection.request("GET", path)
+        answer = connection.getresponse()
+        return answer.read().decode() if answer.status == 200 else None
     except (OSError, http.client.HTTPException):
-        return False
+        return None
     finally:
         connection.close()
+
+
+def lost_vms(address: str) -> int:
+    series = r'^coppice_worker_adoptions_total\{outcome="lost"\} (\d+)'
+    found = re.search(series, fetch(address, "/metrics") or "", re.MULTILINE)
+    return int(found[1]) if found else 0
 
 
 def variables(pid: str) -> dict[str, str]:
@@ -62,12 +69,12 @@ def main() -> None:
             1
         ].strip()
 
-    pid, ready = main_pid(), False
+    pid, ready, address = main_pid(), False, ""
     deadline = time.monotonic() + module.params["wait_s"]
     # The wait ends with the process, since one that exits will not do better at its next start.
     while Path(f"/proc/{pid or 0}").exists():
-        address = variables(pid).get("READY_ADDRESS")
-        ready = bool(address) and answers(address)
+        address = variables(pid).get("READY_ADDRESS", "")
+        ready = bool(address) and fetch(address, "/readyz") is not None
         if ready or time.monotonic() >= deadline:
             break
         time.sleep(0.2)
@@ -82,7 +89,8 @@ def main() -> None:
     current = (
         written is not None and variables(pid).get("SETTINGS_DIGEST") == written[1]
     )
-    module.exit_json(changed=False, ready=ready, current=current)
+    lost = lost_vms(address) if ready and role == "worker" else 0
+    module.exit_json(changed=False, ready=ready, current=current, lost_vms=lost)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ coppice_store_variables: >-
      | combine(coppice_store_environment) }}
 coppice_port_suffix: "{{ '' if coppice_https_port | int == 443 else ':' ~ coppice_https_port }}"
 coppice_admin: /usr/local/sbin/coppice-admin
+coppice_cache_dir_is_own: "{{ coppice_cache_dir is search('coppice[^/]*/?$') }}"
 # Whether each key is left to its file, and not given as a variable.
 coppice_cluster_key_is_file: "{{ 'coppice_cluster_key' not in hostvars[inventory_hostname] }}"
 coppice_admin_key_is_file: "{{ 'coppice_admin_key' not in hostvars[inventory_hostname] }}"

@@ -52,6 +52,14 @@
     role: "{{ coppice_node_role }}"
     wait_s: "{{ coppice_ready_timeout_s }}"
     require: true
+  register: coppice_node_after
+
+- name: Stop if the restart cost a VM
+  ansible.builtin.fail:
+    msg: >-
+      {{ coppice_node_after.lost_vms }} of this worker's VMs did not survive its restart. Their disks are kept, and
+      `coppice ls --state failed` names them. Find the cause in its log before you run this again.
+  when: coppice_node_before.ready and not coppice_node_before.current and coppice_node_after.lost_vms > 0
 
 - name: Remove the join token
   ansible.builtin.file:

@@ -19,4 +19,4 @@
     coppice_node_also:
       scheduler: [/usr/local/sbin/coppice-scheduler]
       gateway: ["{{ coppice_admin }}"]
-      worker: [/opt/coppice/firecracker, /run/coppice, "{{ coppice_cache_dir }}"]
+      worker: "{{ ['/opt/coppice/firecracker', '/run/coppice'] + ([coppice_cache_dir] if coppice_cache_dir_is_own else []) }}"

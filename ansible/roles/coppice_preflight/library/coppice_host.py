@@ -20,6 +20,7 @@ description: Returns C(key_digest), which tells cluster keys apart. It changes n
 author: The Coppice project
 options:
   address: {description: Where its nodes are to listen., type: str, required: true}
+  may_be_public: {description: Whether that may be a public address., type: bool, default: false}
   vmm: {description: The VMM of its worker if it has one., type: str, default: ""}
   free_gib: {description: The room that each data folder needs., type: dict, required: true}
 """
@@ -27,16 +28,24 @@ options:
 CLUSTER_KEY = Path("/etc/coppice/scheduler/cluster.key")
 
 
-def system(address: str) -> Iterator[str]:
+def system() -> Iterator[str]:
     if not Path("/etc/debian_version").exists():
         yield "it runs neither Debian nor Ubuntu"
     if not Path("/run/systemd/system").is_dir():
         yield "it does not run systemd"
     if platform.machine() != "x86_64":
         yield f"it is {platform.machine()}, and Coppice is built for x86_64"
+
+
+def network(address: str, may_be_public: bool) -> Iterator[str]:
     try:
+        if ipaddress.IPv4Address(address).is_global and not may_be_public:
+            yield (
+                f"{address} is public, and some nodes speak plain HTTP: set coppice_address to "
+                "a private one, or coppice_address_may_be_public if a firewall guards it"
+            )
         with socket.socket() as probe:
-            probe.bind((str(ipaddress.IPv4Address(address)), 0))
+            probe.bind((address, 0))
     except (OSError, ValueError):
         yield f"{address} is not one of its IPv4 addresses: set coppice_address to its private one"
 
@@ -67,12 +76,14 @@ def main() -> None:
     module = AnsibleModule(
         argument_spec={
             "address": {"type": "str", "required": True},
+            "may_be_public": {"type": "bool", "default": False},
             "vmm": {"type": "str", "default": ""},
             "free_gib": {"type": "dict", "required": True},
         },
         supports_check_mode=True,
     )
-    faults = list(system(module.params["address"]))
+    faults = list(system())
+    faults += network(module.params["address"], module.params["may_be_public"])
     if module.params["vmm"]:
         faults += devices(module.params["vmm"])
     for folder, needed in module.params["free_gib"].items():

@@ -17,6 +17,9 @@
     - about: release
       holds: "{{ coppice_release_archive | default('') | length > 0 }}"
       otherwise: Set coppice_release_archive to the path or URL of a release archive.
+    - about: cache
+      holds: "{{ coppice_cache_dir_is_own }}"
+      otherwise: The last part of coppice_cache_dir must have coppice in it, since removing a worker deletes that folder.
     - about: bucket
       holds: "{{ coppice_store is match('s3://[^/]') and coppice_minios | length < 2 }}"
       otherwise: Set coppice_store to s3://BUCKET/PREFIX, or put one host in the group coppice_minio.
@@ -27,10 +30,13 @@
 - name: Check the host
   coppice_host:
     address: "{{ coppice_self.address }}"
+    may_be_public: "{{ coppice_address_may_be_public or coppice_preflight_only_balances }}"
     vmm: "{{ coppice_vmm if 'coppice_workers' in group_names else '' }}"
     free_gib: >-
       {{ {coppice_data_root ~ '/coppice-scheduler': coppice_preflight_free_gib.scheduler if 'coppice_schedulers' in group_names else 0,
           coppice_data_root ~ '/coppice-worker': coppice_preflight_free_gib.worker if 'coppice_workers' in group_names else 0} }}
+  vars:
+    coppice_preflight_only_balances: "{{ not coppice_uses_store and group_names | intersect(['coppice_gateways', 'coppice_minio']) | length == 0 }}"
   register: coppice_preflight_host
 
 - name: Settle the cluster key
