@@ -197,7 +197,9 @@ impl Sheet<'_> {
         let held = knee.held.filter(|_| {
             knee.limit.as_ref().is_some_and(|limit| limit.resource == Some(Resource::HostCpu))
         })?;
-        Some(ratio(held, self.costs.creates * self.report.setting.cpus()?)).filter(|it| *it > 0.0)
+        let setting = &self.report.setting;
+        let cpus = setting.fleet.as_ref()?.eligible_cpus.map(f64::from).or(setting.cpus())?;
+        Some(ratio(held, self.costs.creates * cpus)).filter(|it| *it > 0.0)
     }
 
     fn schedulers(&mut self, most: f64) {
@@ -272,6 +274,10 @@ impl Sheet<'_> {
             (
                 !stage.holds(&report.target),
                 "The run missed its target, so its costs are those of overload.",
+            ),
+            (
+                stage.cut_short,
+                "The run was interrupted, so its sandboxes' lives and costs are too small.",
             ),
             (stage.completed < 100, &few),
             (

@@ -62,6 +62,17 @@ fn only_a_knee_that_the_processors_made_sizes_the_fleet() {
 }
 
 #[test]
+fn a_knee_is_shared_among_the_processors_that_could_take_the_load() {
+    let limit = Limit { resource: Some(Resource::HostCpu), evidence: vec![], unseen: vec![] };
+    let knee = Some(Knee { held: Some(2.0), missed: Some(3.0), limit: Some(limit) });
+    let mut report = Report { knee, ..samples::report() };
+    let fleet = report.setting.fleet.as_mut().unwrap();
+    fleet.eligible_cpus = Some(fleet.hosts[0].cpus * u32::try_from(fleet.hosts[0].count).unwrap());
+    fleet.hosts[0].count *= 5;
+    assert_eq!(result(&Plan::new(&report, GOAL).unwrap(), "the knee"), Some("25"));
+}
+
+#[test]
 fn the_fleet_carries_the_peak_without_its_spare_and_never_shrinks_as_the_goal_grows() {
     let report = samples::report();
     for seed in 0..500 {

@@ -51,8 +51,13 @@ impl Limit {
         let mut evidence =
             vec![format!("At {} a second: {}.", number(bad.pace()), bad.score(target))];
         // Where too few failed to matter, only what was retried can have cost time.
-        let causes = if bad.fails_too_often(target) { &bad.errors } else { &bad.retried };
-        let commonest = commonest(causes);
+        let fails = bad.fails_too_often(target);
+        let commonest = if fails {
+            commonest(&bad.errors)
+        } else {
+            let may_be_slow = bad.arrivals as f64 * (1.0 - target.percentile / 100.0);
+            commonest(&bad.retried).filter(|(_, count)| *count as f64 > may_be_slow)
+        };
         if let Some((Cause { cause, example, .. }, count)) = commonest {
             evidence.push(format!("{cause} came {}: {example}", counted(count, "time")));
         }
@@ -64,7 +69,7 @@ impl Limit {
 
         let cause = commonest.map(|(cause, _)| cause);
         let is_slowness =
-            cause.is_none_or(|it| [cause::TIMEOUT, cause::SHED].contains(&&*it.cause));
+            !fails || cause.is_none_or(|it| [cause::TIMEOUT, cause::SHED].contains(&&*it.cause));
         let is_unsound = cause::GRAVE.iter().any(|cause| bad.errors(cause) > 0);
         let resource = match cause.and_then(|cause| refused_for(cause, &seen)) {
             _ if is_unsound => None,

@@ -76,6 +76,20 @@ fn each_kind_of_evidence_names_its_resource() {
 }
 
 #[test]
+fn retries_name_a_resource_only_if_they_are_many_and_say_which() {
+    let busy = slow(Sample { cpu_share: Some(0.97), ..Sample::default() });
+    for (cause, count, expected) in [
+        ("store_unavailable", 1, Resource::HostCpu),
+        ("broken_connection", 100, Resource::HostCpu),
+        ("store_unavailable", 100, Resource::Bucket),
+    ] {
+        let retried = vec![Cause { count, ..refused(cause, "").errors.remove(0) }];
+        let stage = Stage { retried, arrivals: 1000, ..busy.clone() };
+        assert_eq!(limit(&samples::report(), stage).resource, Some(expected), "{count} {cause}");
+    }
+}
+
+#[test]
 fn a_pool_that_was_as_dry_when_the_target_held_is_not_blamed() {
     let Report { target, setting, .. } = samples::report();
     let bad = slow(Sample { pool_ready: Some(0), ..Sample::default() });

@@ -69,6 +69,9 @@ impl Report {
                 format!("{why}: {strays} turned up at the end. The first: {first}"),
             ));
         }
+        all.extend(self.unlisted.iter().map(|why| {
+            (Tone::Bad, format!("It is not known whether sandboxes were left over: {why}."))
+        }));
         if all.is_empty() {
             let checks = counted(self.stages.iter().map(|stage| stage.checks).sum(), "check");
             all.push((Tone::Good, format!("{checks} found nothing wrong, and nothing lost.")));

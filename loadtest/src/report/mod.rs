@@ -44,6 +44,8 @@ pub struct Report {
     pub interrupted: bool,
     /// Sandboxes that were listed at the end, though all of their arrival's deletes had succeeded.
     pub strays: Vec<String>,
+    /// Why they could not be looked for.
+    pub unlisted: Option<String>,
     /// Why what it made could not all be removed.
     pub unswept: Option<String>,
     pub comparison: Option<Comparison>,
@@ -105,6 +107,7 @@ impl Report {
             Some(knee) => knee.held.is_some(),
             None => !self.main().fails_too_often(&self.target),
         };
-        is_sound && is_enough && self.strays.is_empty() && self.unswept.is_none()
+        let is_clean = self.strays.is_empty() && self.unlisted.is_none() && self.unswept.is_none();
+        is_sound && is_enough && is_clean
     }
 }

@@ -78,6 +78,7 @@ pub fn report() -> Report {
         memory: Some(Memory { mib: 64.0, standard_error_mib: 1.0, readings: 30 }),
         interrupted: false,
         strays: Vec::new(),
+        unlisted: None,
         unswept: None,
         comparison: None,
     }

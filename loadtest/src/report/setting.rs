@@ -46,6 +46,8 @@ pub struct Fleet {
     pub releases: BTreeSet<String>,
     /// Their machines, of which each may have several workers.
     pub hosts: Vec<Host>,
+    /// Of the hosts that could take the run's sandboxes: ready, and with its labels.
+    pub eligible_cpus: Option<u32>,
     pub overcommit: Option<Overcommit>,
     /// How busy the hosts' processors were just before the run.
     pub idle_cpu_share: Option<f64>,

@@ -77,6 +77,9 @@ pub async fn arrive(load: Arc<Load>, due: Instant) {
             if failure.is_refusal() {
                 load.run.open.lock().remove(&arrival);
             }
+            if let [Step { action: Action::Command(_), .. }, ..] = &load.run.scenario.steps[..] {
+                _ = load.ended::<()>(FIRST_OUTPUT, due, Err(failure.clone()));
+            }
             load.give_up(&failure)
         }
     };

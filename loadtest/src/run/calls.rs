@@ -136,10 +136,11 @@ impl Load {
 
     /// Counts an operation that has just ended, with its time from when it was `due`.
     pub fn ended<T>(&self, operation: &str, due: Instant, result: Result<T>) -> Result<T> {
+        let is_late = due.elapsed().as_secs_f64() * 1000.0 > self.run.scenario.target.latency_ms;
         let outcome = match &result {
             Ok(_) => Outcome::Succeeded,
             Err(failure) if failure.is_stop() => return result,
-            Err(failure) if failure.cause == cause::TIMEOUT => Outcome::TimedOut,
+            Err(failure) if is_late || failure.cause == cause::TIMEOUT => Outcome::FailedSlowly,
             Err(_) => Outcome::Failed,
         };
         self.tally.lock().record(operation, due, outcome);

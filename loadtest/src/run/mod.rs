@@ -113,11 +113,12 @@ pub async fn run(
 
     let measured = run.measure(client, watch, &options, tell).await;
     tell(News::Doing("removing what the run made"));
-    let strays = run.strays().await;
+    let listed = run.strays().await;
     let unswept = sweep(client, &run.id).await.err().map(|error| format!("{error:#}"));
     match (measured, unswept) {
         (Ok(report), unswept) => {
-            Ok(Report { strays: [report.strays, strays].concat(), unswept, ..report })
+            let (unlisted, strays) = (listed.clone().err(), listed.unwrap_or_default());
+            Ok(Report { strays: [report.strays, strays].concat(), unlisted, unswept, ..report })
         }
         (Err(error), None) => Err(error),
         (Err(error), Some(_)) => {
@@ -150,7 +151,9 @@ impl Run {
             generator_cpus: available_parallelism()?.get().try_into()?,
             ..Setting::default()
         };
-        self.stop.run_until_cancelled(watch.survey(&mut setting)).await;
+        self.stop
+            .run_until_cancelled(watch.survey(&mut setting, &self.scenario.sandbox.worker_labels))
+            .await;
         if self.stop.is_cancelled() {
             bail!("interrupted before the first arrival");
         }
@@ -166,9 +169,12 @@ impl Run {
             let began_s = began.elapsed().as_secs_f64();
             let stage = self.stage(schedule, &mut watch, &mut setting, tell).await;
             tell(News::Finished(&stage));
-            if options.ramp.is_some() && stage.failed > 0 {
-                // A create that timed out may yet hold room that the next stage needs.
-                strays.extend(self.strays().await);
+            // A create that timed out may yet hold room that the next stage needs.
+            if options.ramp.is_some()
+                && stage.failed > 0
+                && let Ok(found) = self.strays().await
+            {
+                strays.extend(found);
                 // The last sweep says so if this cannot be done.
                 _ = sweep(client, &self.id).await;
                 self.stop.run_until_cancelled(watch.settle()).await;
@@ -193,6 +199,7 @@ impl Run {
             memory: watch.hosts.memory(),
             interrupted: self.stop.is_cancelled(),
             strays,
+            unlisted: None,
             unswept: None,
             comparison: None,
         })

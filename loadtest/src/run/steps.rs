@@ -62,6 +62,10 @@ impl Guest<'_> {
             return Err(Failure::new(COMMAND_LOST, format!("{id} ended under a command")));
         }
         let fault = self.fault_in(&result, script);
+        if fault.is_some() && result.truncated && result.exit_code == Some(script.exit_code) {
+            let why = format!("{} printed more than the API returns", excerpt(&script.run));
+            return Err(Failure::new("output_too_long", why));
+        }
         self.load.check(fault.is_none(), WRONG, || {
             let (run, fault) = (excerpt(&script.run), fault.unwrap_or_default());
             format!("in {id}, {run} {fault}")

@@ -53,9 +53,12 @@ pub async fn sweep(client: &Client, run: &str) -> Result<Leftovers> {
     loop {
         let before = removed.clone();
         let round = timeout(LONGEST_ROUND, round(client, &mut removed)).await;
+        if removed != before {
+            deadline = Instant::now() + PATIENCE;
+        }
         match round.context("the cluster did not answer in 10 minutes")? {
             Ok(()) if removed == before => return Ok(removed),
-            Ok(()) => deadline = Instant::now() + PATIENCE,
+            Ok(()) => {}
             Err(error) if error.retryable() && Instant::now() < deadline => {
                 sleep(RETRY_INTERVAL).await
             }
@@ -77,21 +80,24 @@ async fn round(client: &Client, removed: &mut Leftovers) -> coppice_client::Resu
             result => result,
         }
     });
-    removed.snapshots +=
-        deletes.buffer_unordered(AT_ONCE).try_collect::<Vec<()>>().await?.len() as u64;
+    let mut deletes = deletes.buffer_unordered(AT_ONCE);
+    while deletes.try_next().await?.is_some() {
+        removed.snapshots += 1;
+    }
     Ok(())
 }
 
 impl Run {
-    /// The sandboxes that should not exist. If they cannot be listed, the sweep says why.
-    pub(super) async fn strays(&self) -> Vec<String> {
+    /// The sandboxes that should not exist, or why they could not be listed.
+    pub(super) async fn strays(&self) -> Result<Vec<String>, String> {
         let filter = &SandboxFilter::default().label(RUN_LABEL, &self.id);
         let listed = self.persist(|api| async move { api.sandboxes(filter).await }).await;
+        let listed = listed.map_err(|failure| failure.message)?;
         let open = self.open.lock();
         let is_stray = |labels: &Map| {
             let arrival = labels.get(ARRIVAL_LABEL).and_then(|number| number.parse().ok());
             arrival.is_some_and(|arrival| !open.contains(&arrival))
         };
-        listed.into_iter().flatten().filter(|it| is_stray(&it.labels)).map(|it| it.id).collect()
+        Ok(listed.into_iter().filter(|it| is_stray(&it.labels)).map(|it| it.id).collect())
     }
 }

@@ -36,7 +36,9 @@ pub struct Tally {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Outcome {
     Succeeded,
-    TimedOut,
+    /// Its time counts, since a caller waited for it.
+    FailedSlowly,
+    /// Its time would flatter the percentiles.
     Failed,
 }
 

@@ -1,11 +1,11 @@
 //! Looks at the cluster while the load runs, as far as the key allows.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result};
 use coppice_client::{
     Client, Code,
-    api::{Cluster, Pool, WorkerState},
+    api::{Cluster, Map, Pool, Worker, WorkerState},
 };
 use tokio::time::{sleep, timeout};
 
@@ -41,7 +41,7 @@ impl Watch {
     }
 
     /// Fills in what the cluster is made of, and how busy it is without the load.
-    pub async fn survey(&mut self, setting: &mut Setting) {
+    pub async fn survey(&mut self, setting: &mut Setting, worker_labels: &Map) {
         let pools = timeout(LOOK_LIMIT, self.client.pools()).await;
         let pool = pools.into_iter().flatten().flatten().find(|it| serves(it, &setting.sandbox));
         setting.pool = pool.as_ref().map_or(0, |pool| pool.target);
@@ -63,7 +63,13 @@ impl Watch {
                     disk: ratio(offered.disk_mib as f64, real.disk_mib as f64),
                 })
             });
+            let has_labels = |worker: &&Worker| {
+                worker_labels.iter().all(|(key, value)| worker.labels.get(key) == Some(value))
+            };
+            let eligible = ready().filter(has_labels).filter_map(|it| it.hardware.as_ref());
+            let eligible = BTreeMap::from_iter(eligible.map(|it| (&it.boot_id, it.cpus)));
             Fleet {
+                eligible_cpus: eligible.into_values().reduce(u32::saturating_add),
                 schedulers: cluster.members.len() as u64,
                 workers: ready().count() as u64,
                 releases: ready().map(|worker| worker.release.clone()).collect(),

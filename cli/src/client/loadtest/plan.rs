@@ -112,6 +112,7 @@ impl Check {
         let (earlier, later) = (files::report(&self.earlier)?, files::report(&self.later)?);
         for (path, report) in [(&self.earlier, &earlier), (&self.later, &later)] {
             ensure!(report.main().completed > 0, "no arrival completed in {}", path.display());
+            ensure!(!report.main().cut_short, "the run in {} was interrupted", path.display());
         }
         let steps =
             |it: &Report| Vec::from_iter(it.main().operations.iter().map(|it| it.name.clone()));

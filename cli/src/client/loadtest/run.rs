@@ -1,6 +1,12 @@
 //! `loadtest run` and `loadtest ramp`.
 
-use std::{fs, path::PathBuf, process::ExitCode, time::Duration};
+use std::{
+    fs,
+    path::PathBuf,
+    process::ExitCode,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow, ensure};
 use clap::value_parser;
@@ -23,6 +29,8 @@ use crate::{
 };
 
 const INTERRUPTED: u8 = 130;
+/// With no terminal to draw on, progress is a line this often.
+const LOG_INTERVAL_S: u64 = 30;
 const BAR_WIDTH: u64 = 16;
 
 #[derive(clap::Args)]
@@ -165,9 +173,17 @@ async fn offer(client: &Client, scenario: Scenario, options: Options) -> Result<
     output::note(format_args!("run {id}, against {}", client.url().origin().ascii_serialization()));
 
     let (bar, target) = (progress::spinner(""), scenario.target.clone());
+    let logged = AtomicU64::new(0);
     let tell = |news: News| match news {
         News::Doing(what) => bar.set_message(what),
-        News::Progress(progress) => bar.set_message(output::escape(&describe(progress, &target))),
+        News::Progress(progress) => {
+            let line = describe(progress, &target);
+            bar.set_message(output::escape(&line));
+            let due = bar.elapsed().as_secs() / LOG_INTERVAL_S;
+            if bar.is_hidden() && logged.swap(due, Relaxed) < due {
+                output::note(line);
+            }
+        }
         News::Finished(stage) if is_ramp && !stage.cut_short => bar.suspend(|| {
             let verb = if stage.holds(&target) { "held" } else { "missed" };
             output::note(format_args!(

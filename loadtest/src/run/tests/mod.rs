@@ -2,7 +2,7 @@ mod server;
 
 use self::server::{Fault, Server};
 use super::*;
-use crate::report::cause;
+use crate::report::{Operation, cause};
 
 /// Two suspends, and then a write that neither has.
 const SAVES: &str = r#"
@@ -92,6 +92,30 @@ async fn arrivals_beyond_the_bound_are_shed_and_a_timeout_counts_as_its_wait() {
     let report = stalled(text, options(), async |_| std::future::pending().await).await;
     assert_eq!(causes(&report), [(cause::SHED, 3), (cause::TIMEOUT, 2)]);
     assert!(report.main().operation("create").unwrap().p50_ms >= 2000.0 && !report.passed());
+}
+
+#[tokio::test]
+async fn a_create_that_hangs_counts_against_the_first_output_too() {
+    let text = "arrivals = { pattern = 'burst', count = 2 }\nlimits = { timeout = 1 }\n\
+                step = [{ do = 'command', run = 'true' }]";
+    let report = stalled(text, options(), async |_| std::future::pending().await).await;
+    let first_output = report.main().operation("first_output").unwrap();
+    assert!(first_output.failed == 2 && first_output.p50_ms >= 1000.0, "{first_output:?}");
+}
+
+#[tokio::test]
+async fn a_failure_that_outlasts_the_target_is_in_the_percentiles() {
+    let text = format!("target.latency = '100ms'\n{}", SAVES.replace("20s", "3s"));
+    let report = against(Fault::StaysAway, &text).await;
+    let slow = |it: &&Operation| it.succeeded == 0 && it.p50_ms >= 1000.0;
+    assert_eq!(report.main().operations.iter().find(slow).unwrap().failed, 3);
+}
+
+#[tokio::test]
+async fn a_run_that_cannot_look_for_strays_does_not_pass() {
+    let report = against(Fault::ListsNothing, "arrivals = { pattern = 'burst', count = 1 }").await;
+    assert!(report.unlisted.is_some() && !report.passed());
+    assert!(report.findings().iter().all(|it| !it.text.contains("nothing lost")));
 }
 
 #[tokio::test]

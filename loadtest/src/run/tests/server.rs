@@ -38,6 +38,8 @@ pub enum Fault {
     Forgets,
     /// A sandbox that has been suspended is never reached again.
     StaysAway,
+    /// It refuses to list sandboxes.
+    ListsNothing,
     /// No fault, but the key is an admin's. The host is a tenth busy, and a create takes it 0.5 s.
     ShowsItsHost,
 }
@@ -165,6 +167,7 @@ async fn answer(
             let key = headers.get("idempotency-key").map(|key| key.to_str().unwrap());
             server.create(key, &serde_json::from_slice(&body).unwrap())
         }
+        ("GET", ["sandboxes"]) if server.fault == Fault::ListsNothing => Err(Code::Forbidden),
         ("GET", ["sandboxes"]) => {
             page(server.records.lock().sandboxes.values().map(|it| it.0.clone()).collect())
         }
