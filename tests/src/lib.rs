@@ -11,6 +11,7 @@
 //! | `COPPICE_TEST_SDKS` | E2B's SDKs, as `xtask/src/sdks.rs` installs them | none |
 //! | `COPPICE_TEST_FULL` | `1` adds the slowest tests | |
 //! | `COPPICE_TEST_BRIEF` | `1` keeps only a short pass over every driver path | |
+//! | `COPPICE_TEST_IN_LAB` | `1` says that this host is itself emulated | |
 
 mod dev;
 pub mod fleet;

@@ -17,6 +17,7 @@ pub struct Settings {
     pub sdks: Option<PathBuf>,
     pub full: bool,
     pub brief: bool,
+    pub in_lab: bool,
 }
 
 impl Settings {
@@ -56,6 +57,7 @@ impl Settings {
             sdks: var("SDKS").map(PathBuf::from),
             full: var("FULL").is_some_and(|flag| flag == "1"),
             brief: var("BRIEF").is_some_and(|flag| flag == "1"),
+            in_lab: var("IN_LAB").is_some_and(|flag| flag == "1"),
         })
     }
 }

@@ -50,7 +50,6 @@ pub fn run(
     options: &Options,
     filter: &[String],
 ) -> Result<()> {
-    tools::for_sandboxes(Vmm::Qemu)?;
     let command = options.run.clone().unwrap_or_else(|| {
         let arguments: Vec<_> =
             harness_arguments(1, filter).iter().map(|word| quote(word)).collect();
@@ -58,13 +57,14 @@ pub fn run(
     });
     // Someone who names tests wants them, whether or not they are in the brief pass.
     let brief = !depth.full && filter.is_empty();
-    let scratch = Scratch::new("lab")?;
-    make_disk(scratch.path(), bin, seed, &job(&command, depth, brief))?;
     let minutes = options.minutes.unwrap_or(if depth.full { 240 } else { 30 });
-    let status =
-        boot(scratch.path(), options.cpus.unwrap_or(1), Duration::from_mins(minutes.into()))?;
-    ensure!(status == 0, "`{command}` failed in the lab VM (exit status: {status})");
-    Ok(())
+    let disk = make_disk(bin, "system-tests", seed, &job(&command, depth, brief))?;
+    boot(disk.path(), options.cpus.unwrap_or(1), Duration::from_mins(minutes.into()))
+}
+
+pub fn bench(bin: &Bin, name: &str) -> Result<()> {
+    let job = job(&format!("bench {}", quote(name)), Depth { full: false }, false);
+    boot(make_disk(bin, "bench", &Seed::prepare(bin)?, &job)?.path(), 1, Duration::from_hours(4))
 }
 
 /// The script that the lab runs. Later exports win: ours, the user's, then what only we can know.
@@ -76,6 +76,7 @@ fn job(command: &str, depth: Depth, brief: bool) -> String {
     variables.extend(depth.variable());
     variables.extend([
         ("COPPICE_TEST_VMM", Vmm::Firecracker.name().into()),
+        ("COPPICE_TEST_IN_LAB", "1".into()),
         ("COPPICE_TEST_BINARY", "/mnt/bin/coppice".into()),
         ("COPPICE_TEST_MINIO", "/mnt/bin/minio".into()),
         ("COPPICE_TEST_SEED_DIR", "/mnt/seed".into()),
@@ -91,32 +92,31 @@ fn quote(word: &str) -> String {
     format!("'{}'", word.replace('\'', r"'\''"))
 }
 
-fn make_disk(dir: &Path, bin: &Bin, seed: &Seed, job: &str) -> Result<()> {
-    let files = dir.join("lab");
+/// `driver` is the program that the job runs against Coppice.
+fn make_disk(bin: &Bin, driver: &str, seed: &Seed, job: &str) -> Result<Scratch> {
+    tools::for_sandboxes(Vmm::Qemu)?;
+    let scratch = Scratch::new("lab")?;
+    let files = scratch.path().join("lab");
     fs::create_dir(&files)?;
     fs::write(files.join("job"), job)?;
     fs::copy(workspace::script("lab-init.sh"), files.join("init"))?;
 
     let modprobe = host::find("modprobe").context("there is no modprobe")?;
     let mut programs: Vec<PathBuf> = tools::lab_firecracker()?;
-    programs.extend([
-        bin.program("coppice")?,
-        bin.program("system-tests")?,
-        tools::minio()?,
-        modprobe,
-    ]);
+    programs.extend([bin.program("coppice")?, bin.program(driver)?, tools::minio()?, modprobe]);
     let cache = Cache::open()?;
     root::command("copy the files that Coppice wrote to the lab VM's disk", &[], "unshare")?
-        .current_dir(dir)
+        .current_dir(scratch.path())
         .arg("--mount")
         .arg(workspace::script("lab-disk.sh"))
         .args([cache.path(), &seed.path()])
         .args(programs)
-        .run()
+        .run()?;
+    Ok(scratch)
 }
 
-/// Boots the lab from the files in `dir`, relays its console, and returns its job's exit status.
-fn boot(dir: &Path, cpus: u8, limit: Duration) -> Result<u8> {
+/// Boots the lab from the files in `dir`, relays its console, and fails if its job does.
+fn boot(dir: &Path, cpus: u8, limit: Duration) -> Result<()> {
     // The kernel has NVMe built in, so it needs no initrd. Told the clock's rate, it skips a
     // calibration that can hang under emulation.
     let kernel_arguments = format!(
@@ -141,7 +141,10 @@ fn boot(dir: &Path, cpus: u8, limit: Duration) -> Result<u8> {
     relay.join().expect("relaying does not panic")?;
     ensure!(ended.success(), "the lab VM's QEMU failed ({ended})");
     let status = fs::read_to_string(dir.join("status"))?;
-    status.trim().parse().ok().context("the lab VM stopped before its job had ended")
+    let status: u8 =
+        status.trim().parse().ok().context("the lab VM stopped before its job had ended")?;
+    ensure!(status == 0, "the lab VM's job failed (exit status: {status})");
+    Ok(())
 }
 
 /// Flushes as it goes, since a test's name comes long before the end of its line.

@@ -92,6 +92,9 @@ enum Chore {
         /// Also write the results to this file
         #[arg(long, value_name = "FILE")]
         json: Option<PathBuf>,
+        /// Run it on Firecracker, inside the emulated lab VM
+        #[arg(long, requires = "name", conflicts_with = "json")]
+        lab: bool,
     },
 }
 
@@ -116,7 +119,10 @@ impl Chore {
             }
             Self::InstallTest => release::test_installs(),
             Self::Release => release::archive().map(|path| println!("{}", path.display())),
-            Self::Bench { binaries, name, json } => {
+            Self::Bench { binaries, name: Some(name), lab: true, .. } => {
+                lab::bench(&binaries.released_with("bench")?, &name)
+            }
+            Self::Bench { binaries, name, json, .. } => {
                 system::bench(&binaries, name.as_deref(), json.as_deref())
             }
         }

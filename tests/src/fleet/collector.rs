@@ -3,10 +3,12 @@
 use std::{
     collections::BTreeMap,
     net::TcpListener,
+    ops::Range,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use anyhow::Result;
@@ -38,12 +40,14 @@ struct Kept {
 }
 
 /// Ids are in hex.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Span {
     pub trace: String,
     pub id: String,
     pub parent: String,
     pub name: String,
+    /// Since 1970.
+    pub time: Range<Duration>,
     /// Its own and its process's.
     pub attributes: BTreeMap<String, String>,
 }
@@ -86,6 +90,8 @@ impl TraceService for Kept {
                 id: hex::encode(span.span_id),
                 parent: hex::encode(span.parent_span_id),
                 name: span.name,
+                time: Duration::from_nanos(span.start_time_unix_nano)
+                    ..Duration::from_nanos(span.end_time_unix_nano),
                 attributes: process.iter().cloned().chain(span.attributes).map(text).collect(),
             }));
         }

@@ -22,7 +22,9 @@ pub struct Report {
 impl Report {
     pub fn begin() -> Result<Self> {
         println!("Machine: {}", machine()?);
-        if is_emulated() {
+        if Settings::get().in_lab {
+            println!("VMM:     Firecracker in the lab VM, where the host is emulated as well");
+        } else if is_emulated() {
             println!("VMM:     QEMU, emulated: guest code runs about 20 times slower than on KVM");
         } else {
             println!("VMM:     Firecracker on KVM");
@@ -37,7 +39,7 @@ impl Report {
     }
 
     pub fn add(&mut self, bench: &Bench, Finding { method, figures }: Finding) {
-        let emulated = bench.subject == Subject::Guests && is_emulated();
+        let emulated = Settings::get().in_lab || bench.subject == Subject::Guests && is_emulated();
         let marks = [(emulated, " (emulated)"), (is_quick(), " (quick)")];
         let marks: String = marks.iter().filter(|(on, _)| *on).map(|(_, mark)| *mark).collect();
         println!("\n{}{marks}", bench.name);

@@ -55,9 +55,9 @@ impl Times {
         Ok(times)
     }
 
-    /// Ours and the baseline's, by nearest rank.
+    /// Ours and the baseline's.
     pub fn percentile(&self, percent: usize) -> [Duration; 2] {
-        [&self.ours, &self.baseline].map(|times| times[(times.len() * percent).div_ceil(100) - 1])
+        [&self.ours, &self.baseline].map(|times| percentile(times, percent))
     }
 
     pub fn figure(&self, name: &str, percent: usize) -> Figure {
@@ -72,6 +72,11 @@ impl Times {
     }
 }
 
-fn millis(time: Duration) -> f64 {
+/// Of sorted times, by nearest rank.
+pub fn percentile(times: &[Duration], percent: usize) -> Duration {
+    times[(times.len() * percent).div_ceil(100) - 1]
+}
+
+pub fn millis(time: Duration) -> f64 {
     time.as_secs_f64() * 1000.0
 }

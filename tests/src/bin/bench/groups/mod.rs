@@ -5,8 +5,12 @@ mod egress;
 mod fleet;
 mod greeting;
 mod loadtest;
+mod noise;
+mod pager;
+mod phases;
 mod sandbox;
 mod snapshot;
+mod soak;
 
 use anyhow::{Result, ensure};
 use futures::future::LocalBoxFuture;
@@ -48,6 +52,8 @@ const ALL: &[Bench] = &[
     bench!("snapshot/cold", Guests, snapshot::cold::scattered_read),
     bench!("snapshot/branch", Guests, snapshot::branch::eight_ways),
     bench!("snapshot/store", Host, snapshot::store::against_restic),
+    bench!("phases/breakdown", Guests, phases::breakdown),
+    bench!("pager/faults", Host, pager::faults),
     bench!("egress/relay", Host, egress::speed::relay),
     bench!("egress/tls", Host, egress::speed::tls),
     bench!("egress/idle", Host, egress::idle::slots),
@@ -57,6 +63,7 @@ const ALL: &[Bench] = &[
     bench!("fleet/failover", Host, consensus::failover::against_etcd),
     bench!("fleet/records", Host, fleet::records::ten_times_as_many),
     bench!("loadtest/plan", Guests, loadtest::prediction),
+    bench!("soak/faults", Guests, soak::with_faults),
 ];
 
 impl Bench {

@@ -7,9 +7,10 @@ use coppice_client::api::CreateSandbox;
 use coppice_storage::{CacheConfig, DataKey, Keyring, Store, StoreConfig};
 use coppice_tests::{Minio, Weather};
 
-use super::{noise::Noise, uploaded_by};
+use super::uploaded_by;
 use crate::{
     figure::{Figure, Finding, MIB, Target, mib},
+    groups::noise::Noise,
     sampling::{scaled, timed},
     stage::{Stage, store_config},
 };

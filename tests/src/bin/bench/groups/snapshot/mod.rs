@@ -2,7 +2,6 @@
 
 pub mod branch;
 pub mod cold;
-mod noise;
 pub mod resume;
 pub mod store;
 pub mod suspend;

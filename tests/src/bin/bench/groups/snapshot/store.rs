@@ -7,9 +7,10 @@ use coppice_storage::{DataKey, ImageRef, PAGE_SIZE, Store};
 use coppice_tests::Minio;
 use tokio::process::Command;
 
-use super::{noise::Noise, uploaded_by};
+use super::uploaded_by;
 use crate::{
     figure::{Figure, Finding, MIB, Target, mib},
+    groups::noise::Noise,
     sampling::{Times, scaled, timed},
     stage::{Stage, store_config},
 };
