@@ -10,7 +10,10 @@ pub struct StoreConfig {
     pub url: String,
     /// Unused by a `file:` store.
     pub s3: S3Config,
+    /// Takes fetched frames, and is for one process at a time.
     pub cache: Option<CacheConfig>,
+    /// Takes copies of uploaded chunks. Of the processes that share it, only one may upload.
+    pub sent: Option<CacheConfig>,
     /// The most memory that decoded frames and manifest nodes may hold.
     pub memory_cache_bytes: u64,
     pub timeouts: Timeouts,
@@ -37,7 +40,7 @@ pub enum Credentials {
     Instance,
 }
 
-/// A folder of fetched frames, for one process at a time.
+/// A folder that may be emptied at any time.
 #[derive(Clone, Debug)]
 pub struct CacheConfig {
     pub dir: PathBuf,
@@ -71,6 +74,7 @@ impl StoreConfig {
             url: url.into(),
             s3: S3Config::default(),
             cache: None,
+            sent: None,
             memory_cache_bytes: 48 << 20,
             timeouts: Timeouts::default(),
         }

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures::future::OptionFuture;
+use object_store::PutPayload;
 use tokio::{sync::Mutex, task::JoinSet};
 use tracing::Instrument;
 
@@ -70,21 +72,30 @@ impl Packer {
 
     async fn send(&self, state: &mut State) -> Result<()> {
         state.settle(CHUNKS_IN_FLIGHT - 1).await?;
-        let name = self.series.object(state.chunk);
+        let (series, chunk) = (self.series.clone(), state.chunk);
         state.chunk = state.chunk.checked_add(1).expect("an upload is under 16 PiB");
         let len = state.end().into();
         let frames = std::mem::take(&mut state.frames);
         let (cipher, fetcher) = (self.cipher.clone(), self.fetcher.clone());
         let send = async move {
-            let payload = off_runtime(move || {
+            let payload: PutPayload = off_runtime(move || {
                 let sealed = frames.into_iter().map(|(frame, bytes)| cipher.seal(&frame, bytes));
                 Ok([Bytes::from_static(HEADER)]
                     .into_iter()
                     .chain(sealed.map(Bytes::from))
                     .collect())
+            })
+            .await?;
+            let (name, keeper, copy) = (series.object(chunk), fetcher.clone(), payload.clone());
+            let keep = fetcher.sent.is_some().then(|| {
+                off_runtime(move || {
+                    keeper.sent.iter().for_each(|sent| sent.keep(&series, chunk, &copy));
+                    Ok(())
+                })
             });
-            fetcher.bucket.write(&name, payload.await?).await?;
-            Ok(len)
+            let (written, _) =
+                futures::join!(fetcher.bucket.write(&name, payload), OptionFuture::from(keep));
+            written.map(|()| len)
         };
         state.sending.spawn(send.in_current_span());
         Ok(())

@@ -13,7 +13,6 @@ use coppice_client::Client;
 use coppice_ingress::PortDomain;
 use coppice_mesh::{Dialer, Schedulers};
 use coppice_scheduler::Scheduler;
-use coppice_storage::{Store, StoreConfig};
 use tokio::{
     net::{TcpListener, UnixListener},
     task::JoinSet,
@@ -74,7 +73,7 @@ pub async fn run(args: Args) -> Result<()> {
     probes.add("node", Node { data_dir: host.data_dir.clone(), identity: None });
 
     let store_url = args.store.clone().map_or_else(|| dir.store_url(), Ok)?;
-    let store = Store::open(StoreConfig::from_env(&store_url)?)?;
+    let store = hosting.open_store(&store_url, &host.data_dir)?;
     let mut config =
         coppice_scheduler::Config::new(dir.scheduler(), store.clone(), dir.cluster_key()?);
     config.collect_grace = Duration::from_secs(args.collect_grace_s.into());

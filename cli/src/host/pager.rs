@@ -40,15 +40,26 @@ impl Args {
 pub async fn run(args: Args) -> Result<()> {
     // The worker relays its metrics, and may be given a port after this has started.
     coppice_telemetry::start_metering();
-    let mut store = StoreConfig::from_env(args.store)?;
-    let max_bytes = u64::from(args.chunk_cache_mib) << 20;
-    store.cache = Some(CacheConfig { dir: args.chunk_cache, max_bytes });
+    let store = store_config(&args.store, args.chunk_cache, args.chunk_cache_mib)?;
     let (socket, mount) = (socket(&args.runtime_dir), args.runtime_dir.join("images"));
     coppice_pager::serve(coppice_pager::Config { socket, mount: mount.clone(), store }).await?;
     // The second goes only if the worker has gone too.
     _ = std::fs::remove_dir(mount);
     _ = std::fs::remove_dir(args.runtime_dir);
     Ok(())
+}
+
+/// A tenth of the cache is for what the worker uploads, unless the store is on this host anyway.
+pub fn store_config(url: &str, dir: PathBuf, mib: u32) -> coppice_storage::Result<StoreConfig> {
+    let all = u64::from(mib) << 20;
+    let sent = CacheConfig { dir: dir.join("sent"), max_bytes: all / 10 };
+    let sent = url.starts_with("s3:").then_some(sent);
+    let max_bytes = all - sent.as_ref().map_or(0, |sent| sent.max_bytes);
+    Ok(StoreConfig {
+        cache: Some(CacheConfig { dir, max_bytes }),
+        sent,
+        ..StoreConfig::from_env(url)?
+    })
 }
 
 fn socket(runtime_dir: &Path) -> PathBuf {

@@ -62,7 +62,7 @@ pub struct Hosting {
     cache: CacheDir,
     #[command(flatten)]
     releases: VmmDirs,
-    /// The most disk that chunks fetched from the store may take
+    /// The most disk that copies of the store's chunks may take
     #[arg(long, value_name = "MIB", env = "COPPICE_CHUNK_CACHE_MIB", default_value_t = 10_240)]
     chunk_cache_mib: u32,
     /// What a sandbox's `worker_labels` can ask for
@@ -98,6 +98,13 @@ pub struct Post<'a> {
 impl Hosting {
     pub fn ensure_ready(&self, vmm: Vmm, data_dir: &Path) -> Result<()> {
         preflight::ensure_ready(vmm, &self.releases.vmm_dirs, &data_dir.join("worker"))
+    }
+
+    pub fn open_store(&self, url: &str, data_dir: &Path) -> coppice_storage::Result<Store> {
+        let config =
+            pager::store_config(url, data_dir.join("worker/chunks"), self.chunk_cache_mib)?;
+        // The fetched frames are the pager's alone.
+        Store::open(StoreConfig { cache: None, ..config })
     }
 
     pub async fn start(self, vmm: Vmm, dir: &DataDir, post: Post<'_>) -> Result<Worker> {
@@ -159,7 +166,7 @@ pub async fn run(args: Args) -> Result<()> {
         "{}: others cannot call {listen}; give the address by which they reach this host",
         file.setting("advertise")
     );
-    let store = StoreConfig::from_env(&store_url).and_then(Store::open);
+    let store = hosting.open_store(&store_url, &data_dir);
     let store = store.with_context(|| file.setting("store"))?;
     hosting.ensure_ready(vmm, &data_dir)?;
     let dir = DataDir::open(&data_dir).with_context(|| file.setting("data_dir"))?;

@@ -4,9 +4,9 @@
 //! file is only a miss. For the same reason no failure here is an error. Every call but
 //! [`DiskCache::contains`] blocks.
 
-use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{fs, path::PathBuf};
+use std::{fs, io, path::PathBuf};
 
 use parking_lot::Mutex;
 
@@ -55,9 +55,9 @@ impl DiskCache {
         self.index.lock().get(key).is_some()
     }
 
-    pub fn get(&self, key: &CacheKey, len: u32) -> Option<Vec<u8>> {
+    pub fn get(&self, key: &CacheKey, offset: u32, len: u32) -> Option<Vec<u8>> {
         let mut sealed = vec![0; len as usize];
-        fs::File::open(self.path(key)).ok()?.read_exact(&mut sealed).ok()?;
+        fs::File::open(self.path(key)).ok()?.read_exact_at(&mut sealed, offset.into()).ok()?;
         Some(sealed)
     }
 

@@ -1,13 +1,15 @@
 //! What the caches in memory and on disk have in common.
 
 mod disk;
+mod sent;
 
 use lru::LruCache;
 
 pub(crate) use disk::DiskCache;
+pub(crate) use sent::Sent;
 
 use crate::DataKey;
-use crate::chunk::FrameRef;
+use crate::chunk::{FrameRef, Series};
 
 /// A frame's name in the caches.
 ///
@@ -21,6 +23,13 @@ impl CacheKey {
         let mut hasher = blake3::Hasher::new_keyed(key.secret());
         hasher.update(&frame.series.id).update(&frame.nonce());
         Self(hasher.finalize().into())
+    }
+
+    /// Needs no secret, as a whole chunk is only ever kept sealed.
+    fn of_chunk(series: &Series, chunk: u32) -> Self {
+        Self(
+            blake3::Hasher::new().update(&series.id).update(&chunk.to_be_bytes()).finalize().into(),
+        )
     }
 }
 

@@ -1,4 +1,4 @@
-//! Getting frames: from memory, else the disk cache, else the bucket, and each only once at a time.
+//! Getting frames: from memory, else the disk, else the bucket, and each only once at a time.
 
 mod batch;
 mod reader;
@@ -16,7 +16,7 @@ use batch::Batch;
 pub(crate) use reader::Reader;
 
 use crate::bucket::Bucket;
-use crate::cache::{CacheKey, DiskCache, WeightedLru};
+use crate::cache::{CacheKey, DiskCache, Sent, WeightedLru};
 use crate::chunk::{Cipher, Content, FrameRef};
 use crate::manifest::Node;
 use crate::{Damage, Result, StoreConfig, in_memory, joined, off_runtime};
@@ -59,6 +59,7 @@ enum Source {
 /// The bucket and its caches, which all the readers of a store share.
 pub(crate) struct Fetcher {
     pub bucket: Bucket,
+    pub sent: Option<Sent>,
     disk: Option<DiskCache>,
     memory: Mutex<Memory>,
     prefetching: Semaphore,
@@ -91,6 +92,7 @@ impl Fetcher {
         let for_nodes = config.memory_cache_bytes / 3;
         Self {
             bucket,
+            sent: config.sent.as_ref().map(Sent::open),
             disk: config.cache.as_ref().map(DiskCache::open),
             memory: Mutex::new(Memory {
                 pages: WeightedLru::new(config.memory_cache_bytes - for_nodes),
@@ -142,10 +144,9 @@ impl Fetcher {
 
     async fn load(self: &Arc<Self>, batch: &Batch) -> Result<Vec<Frame>> {
         let mut found = HashMap::new();
-        let on_disk = batch.filtered(|key| self.is_on_disk(key));
-        if !on_disk.frames.is_empty() {
-            let this = self.clone();
-            found = off_runtime(move || Ok(this.read_disk(&on_disk))).await?;
+        if self.sent.is_some() || batch.frames.iter().any(|(key, _)| self.is_on_disk(key)) {
+            let (this, batch) = (self.clone(), batch.clone());
+            found = off_runtime(move || Ok(this.read_disk(&batch))).await?;
         }
         let rest = batch.filtered(|key| !found.contains_key(key));
         if !rest.frames.is_empty() {
@@ -163,13 +164,14 @@ impl Fetcher {
     fn read_disk(&self, batch: &Batch) -> HashMap<CacheKey, Frame> {
         let cipher = batch.cipher();
         let read = |(key, frame): &(CacheKey, FrameRef)| {
-            let disk = self.disk.as_ref()?;
-            let read =
-                disk.get(key, frame.len).and_then(|sealed| open(&cipher, frame, &sealed).ok());
-            if read.is_none() {
-                disk.remove(key);
-            }
-            Some((*key, read?))
+            let open = |sealed: Option<Vec<u8>>| open(&cipher, frame, &sealed?).ok();
+            let fetched = self.disk.as_ref().filter(|disk| disk.contains(key)).and_then(|disk| {
+                open(disk.get(key, 0, frame.len)).or_else(|| {
+                    disk.remove(key);
+                    None
+                })
+            });
+            Some((*key, fetched.or_else(|| open(self.sent.as_ref()?.get(frame)))?))
         };
         batch.frames.iter().filter_map(read).collect()
     }

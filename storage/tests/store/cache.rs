@@ -132,3 +132,31 @@ async fn a_cache_that_cannot_be_written_only_costs_speed() {
     let data = noise(0, 100 * PAGE);
     assert!(bed.cold(&bed.put(&data).await).read_all().await.unwrap() == data);
 }
+
+fn keeping_what_is_sent(max_bytes: u64) -> Bed {
+    let mut bed = Bed::folder();
+    bed.config.sent = Some(CacheConfig { dir: bed.path("cache"), max_bytes });
+    bed
+}
+
+#[tokio::test]
+async fn what_one_process_has_sent_another_reads_with_no_request() {
+    let (bed, data) = (keeping_what_is_sent(16 << 20), noise(0, 1500 * PAGE));
+    let (reader, spy) = bed.open_spied();
+    let image = reader.image(bed.put(&data).await, bed.keyring());
+    assert_eq!(image.read_all().await.unwrap(), data);
+    assert_eq!(spy.counts().gets, 0);
+}
+
+#[tokio::test]
+async fn a_sent_copy_that_is_damaged_or_pushed_out_gives_way_to_the_bucket() {
+    let (bed, data) = (keeping_what_is_sent(5 << 20), noise(0, 2500 * PAGE));
+    let reference = bed.put(&data).await;
+    let kept = cache_files(&bed);
+    assert!(kept.iter().map(|file| file.metadata().unwrap().len()).sum::<u64>() <= 5 << 20);
+    assert_eq!(bed.cold(&reference).read_all().await.unwrap(), data);
+    for file in kept {
+        fs::write(&file, noise(1, fs::read(&file).unwrap().len() / 2)).unwrap();
+    }
+    assert_eq!(bed.cold(&reference).read_all().await.unwrap(), data);
+}

@@ -19,6 +19,7 @@ cases! {
     the_snapshot_after_a_failed_upload_holds_its_changes_too.breakable(),
     a_failed_suspend_leaves_the_sandbox_running.breakable(),
     a_guest_runs_while_its_snapshot_uploads.breakable(),
+    a_resume_where_it_was_suspended_fetches_nothing_that_it_had_changed.breakable(),
     a_cold_read_waits_out_a_stalled_store.breakable(),
     a_cold_read_waits_out_a_store_that_is_down_for_a_minute.breakable().full(),
     the_chunk_cache_keeps_to_its_limit.breakable().full(),
@@ -75,6 +76,22 @@ async fn a_guest_runs_while_its_snapshot_uploads(t: &Site) -> Result<()> {
     let copy = t.restore(&snapshot).await?;
     copy.sh("[ ! -e /dev/shm/later ]").await?;
     marks.check(&copy).await
+}
+
+async fn a_resume_where_it_was_suspended_fetches_nothing_that_it_had_changed(
+    t: &Site,
+) -> Result<()> {
+    let (guest, content) = (t.sandbox().await?, noise(MIB));
+    guest.write("/run/changed", &content).await?;
+    guest.suspend().await?;
+    guest.resume().await?;
+    // The first read may need pages of the template that nothing has touched yet.
+    guest.read("/etc/hostname").await?;
+    let before = t.proxy().traffic().downloaded;
+    assert_same("the file", &guest.read("/run/changed").await?, &content);
+    let fetched = t.proxy().traffic().downloaded - before;
+    assert!(fetched < content.len() as u64 / 2, "{fetched} bytes came from the bucket");
+    Ok(())
 }
 
 async fn a_cold_read_waits_out_a_stalled_store(t: &Site) -> Result<()> {
