@@ -93,7 +93,7 @@ impl Minio {
     }
 
     /// What leads Coppice to this server, by way of `address`.
-    pub(crate) fn variables(&self, address: SocketAddr) -> [(&'static str, String); 5] {
+    pub fn variables(&self, address: SocketAddr) -> [(&'static str, String); 5] {
         [
             ("AWS_ENDPOINT_URL", format!("http://{address}")),
             ("AWS_ALLOW_HTTP", "true".into()),
