@@ -2,10 +2,10 @@
 
 use std::{fs, process::Command};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use coppice_client::{
     Client, Code,
-    api::{ChangeWorker, CreateKey},
+    api::{ChangeWorker, CreateKey, SetSecret},
 };
 use coppice_mesh::Role;
 use coppice_tests::{Guest, fleet::write_private, until};
@@ -62,7 +62,12 @@ async fn a_scheduler_stops_on_a_full_disk_and_comes_back_once_there_is_room(t: &
     t.revive().await?;
 
     let (ballast, mut keys) = (disk.fill()?, Vec::new());
+    // The log has room in the blocks that it already holds.
+    let bulk = SetSecret::new("x".repeat(4096), ["example.test"]);
     until("it to stop", async || {
+        for _ in 0..16 {
+            persist(async || api.set_secret("BULK", &bulk).await).await?;
+        }
         keys.push(persist(async || api.create_key(&CreateKey::default()).await).await?);
         Ok(node.check().is_err())
     })
@@ -73,6 +78,7 @@ async fn a_scheduler_stops_on_a_full_disk_and_comes_back_once_there_is_room(t: &
 
     // There is no quorum without it.
     t.node("scheduler-2")?.kill().await?;
+    persist(async || api.delete_secret("BULK").await).await?;
     for key in keys {
         persist(async || api.revoke_key(&key.key.id).await).await?;
         refused(Client::new(t.url(), &key.secret)?.verify().await, Code::Unauthorized);
@@ -101,12 +107,9 @@ async fn a_restarted_worker_gives_its_pager_the_new_bucket_credentials(t: &T) ->
     second.stop().await?;
     second.enter(|| second.start(second.command(&[]).env("AWS_SECRET_ACCESS_KEY", "revoked")))?;
     t.revive().await?;
-    let reader = guest.start("read -r; cat /root/cold > /run/warm");
-    // Starting it may be enough to meet a cold page.
-    let prod = async { anyhow::Ok(t.api().write_stdin(&guest, &reader.await?, "\n").await?) };
     let cause = tokio::select! {
         cause = stall(&guest) => cause?,
-        Err(error) = prod => return Err(error),
+        read = guest.sh("cat /root/cold > /run/warm") => bail!("the read did not wait: {read:?}"),
     };
     assert_mentions(&cause, "refuses the credentials");
 
