@@ -117,7 +117,6 @@ async fn a_wiped_worker_joins_a_restored_cluster_and_an_operation_under_way_is_e
 #[tokio::test]
 async fn no_timer_of_a_backups_ends_a_sandbox_and_none_is_started_unasked() {
     let mut rig = Rig::with_short_leases().await;
-    rig.worker.beat();
     let hour =
         LifetimeChange { ttl_s: seconds(3600), retain_s: seconds(3600), ..Default::default() };
     let running = rig.create_with("running", hour).await;

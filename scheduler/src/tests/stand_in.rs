@@ -117,7 +117,7 @@ impl StandIn {
 
     pub fn beat(self: &Arc<Self>) {
         let (worker, pulse) = (self.clone(), CancellationToken::new());
-        *self.pulse.lock() = pulse.clone();
+        std::mem::replace(&mut *self.pulse.lock(), pulse.clone()).cancel();
         tokio::spawn(pulse.run_until_cancelled_owned(async move {
             let (mut fleet, mut pace) = (worker.fleet(), tokio::time::interval(HEARTBEAT));
             loop {
