@@ -164,7 +164,8 @@ async fn assert_every_call_meets(config: StoreConfig, outage: Outage) {
     let elsewhere = Bed::folder();
     let image = elsewhere.put(b"elsewhere").await;
     let chunks = elsewhere.chunks().await;
-    let store = Store::open(config).unwrap();
+    // Loading the host's authorities must not use up the patience of calls on this same thread.
+    let store = tokio::task::spawn_blocking(|| Store::open(config)).await.unwrap().unwrap();
     let (image, blob) = (store.image(image, elsewhere.keyring()), noise(0, 100));
     let (claim, write, read, list, delete) = tokio::join!(
         store.claim("oak"),
