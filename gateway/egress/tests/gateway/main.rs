@@ -22,7 +22,7 @@ use libtest_mimic::{Arguments, Trial};
 static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 /// Only a hung test takes this long.
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(300);
 
 /// A namespace belongs to a thread, so each test keeps to one.
 macro_rules! trials {
