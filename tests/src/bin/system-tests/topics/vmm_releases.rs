@@ -61,7 +61,10 @@ async fn a_kept_release_restores_and_branches_what_it_saved(_: &Site) -> Result<
     copy.suspend().await?;
     copy.resume().await?;
     assert_eq!(adder.total(&copy).await?, 1);
-    let classes = dev.api().classes().await?;
-    assert!(classes.iter().all(|it| it.format != "99.0" && !it.workers.is_empty()), "{classes:?}");
+    let mut classes = dev.api().classes().await?;
+    // The seed folder brings one of QEMU's.
+    classes.retain(|class| class.vmm == "firecracker");
+    let is_served = matches!(&classes[..], [it] if it.format != "99.0" && it.workers == ["dev"]);
+    assert!(is_served, "{classes:?}");
     dev.close().await
 }
