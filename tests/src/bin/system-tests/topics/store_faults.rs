@@ -82,13 +82,15 @@ async fn a_resume_where_it_was_suspended_fetches_nothing_that_it_had_changed(
     t: &Site,
 ) -> Result<()> {
     let (guest, content) = (t.sandbox().await?, noise(MIB));
-    guest.write("/run/changed", &content).await?;
+    guest.write("/root/changed", &content).await?;
+    guest.write("/root/first", b"1").await?;
+    guest.sh(FORGET_FILES).await?;
     guest.suspend().await?;
     guest.resume().await?;
     // The first read may need pages of the template that nothing has touched yet.
-    guest.read("/etc/hostname").await?;
+    guest.read("/root/first").await?;
     let before = t.proxy().traffic().downloaded;
-    assert_same("the file", &guest.read("/run/changed").await?, &content);
+    assert_same("the file", &guest.read("/root/changed").await?, &content);
     let fetched = t.proxy().traffic().downloaded - before;
     assert!(fetched < content.len() as u64 / 2, "{fetched} bytes came from the bucket");
     Ok(())
