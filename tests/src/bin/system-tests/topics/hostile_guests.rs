@@ -110,7 +110,9 @@ async fn a_killed_vmm_fails_the_sandbox_and_keeps_only_its_disk(t: &Site) -> Res
     vm.vmm()?.signal(Signal::SIGKILL);
     assert_eq!(guest.failure().await?.code, "vmm_died");
     until("only the disk to be left", async || {
-        Ok(vm.remains() == [&vm.dir] && host::entries(&vm.dir) == [vm.dir.join("layers")])
+        let mut kept = host::entries(&vm.dir);
+        kept.sort();
+        Ok(vm.remains() == [&vm.dir] && kept == ["base", "layers"].map(|name| vm.dir.join(name)))
     })
     .await?;
 
