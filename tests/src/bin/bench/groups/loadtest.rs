@@ -16,7 +16,7 @@ use crate::{
     stage::Stage,
 };
 
-/// Arrivals a second, and the seconds that each idles. Emulation on two cores carries both.
+/// Arrivals a second, and the seconds that each idles. The second can overload two slow cores.
 const KNOWN: (f64, u32) = (0.15, 10);
 const UNKNOWN: (f64, u32) = (0.3, 20);
 
