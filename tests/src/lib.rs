@@ -34,7 +34,7 @@ pub use self::{
     minio::Minio,
     namespace::Namespace,
     proxy::{Proxy, Traffic, Weather},
-    server::Server,
+    server::{Server, coppice},
     settings::Settings,
-    wait::{eventually, patient, until, within},
+    wait::{eventually, patient, persist, until, within},
 };

@@ -99,7 +99,7 @@ impl Drop for Server {
 
 /// The binary under test, for a role. It may use only the store and the cluster that a test names,
 /// never the caller's.
-pub(crate) fn coppice() -> Command {
+pub fn coppice() -> Command {
     const KEPT: [&str; 3] = ["COPPICE_CACHE_DIR", "COPPICE_DEBIAN_MIRROR", "COPPICE_LOG"];
     let mut command = Command::new(&Settings::get().binary);
     for name in env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {

@@ -42,3 +42,12 @@ pub async fn eventually<T>(
 pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> Result<bool>) -> Result<()> {
     eventually(what, async || Ok(holds().await?.then_some(()))).await
 }
+
+/// Repeats a request for as long as the answer says that this may help.
+pub async fn persist<A>(request: impl AsyncFn() -> coppice_client::Result<A>) -> Result<A> {
+    let attempt = async || match request().await {
+        Err(error) if error.retryable() => Ok(None),
+        answer => Ok(Some(answer?)),
+    };
+    eventually("a request to be served", attempt).await
+}

@@ -5,13 +5,12 @@ mod mapping;
 use std::{
     fs::File,
     path::{Path, PathBuf},
-    process::Command,
 };
 
 use anyhow::{Context, Result, ensure};
 use coppice_pager::{Attach, Pager};
 use coppice_storage::{DataKey, ImageRef, Store};
-use coppice_tests::{Minio, Server, Settings, eventually};
+use coppice_tests::{Minio, Server, coppice, eventually};
 use nix::{
     fcntl::{PosixFadviseAdvice::POSIX_FADV_DONTNEED, posix_fadvise},
     mount::{MntFlags, umount2},
@@ -91,7 +90,7 @@ impl Daemon {
     async fn start(minio: &Minio) -> Result<Self> {
         let dir = TempDir::with_prefix("coppice-")?;
         let server = Server::new("coppice pager", dir.path().join("log"));
-        let mut command = Command::new(&Settings::get().binary);
+        let mut command = coppice();
         command.args(["pager", "--store", &format!("s3://{}/{PREFIX}", minio.bucket())]);
         command.args(["--chunk-cache-mib", "4096", "--chunk-cache"]).arg(dir.path().join("cache"));
         command.arg("--runtime-dir").arg(dir.path()).envs(minio.variables(minio.address()));

@@ -7,7 +7,7 @@ use coppice_client::api::ChangeWorker;
 use coppice_mesh::Role;
 use coppice_tests::{
     fleet::{Fleet, Node},
-    until,
+    persist,
 };
 use nix::sys::signal::Signal;
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
@@ -47,10 +47,6 @@ pub async fn inflict(fleet: &Fleet, seed: u64, end: Instant) -> Result<BTreeMap<
 async fn lose(fleet: &Fleet, worker: &Node) -> Result<()> {
     worker.destroy().await?;
     let (api, now) = (fleet.api(), ChangeWorker::default());
-    let declared = async || match api.declare_lost(&worker.name, &now).await {
-        Err(error) if error.retryable() => Ok(false),
-        answer => Ok(answer.map(|_| true)?),
-    };
-    until("the worker to be declared lost", declared).await?;
+    persist(async || api.declare_lost(&worker.name, &now).await).await?;
     fleet.give_token(worker)
 }

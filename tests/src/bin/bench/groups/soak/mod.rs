@@ -7,7 +7,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use coppice_client::api::{CreateSandbox, SandboxFilter, SnapshotFilter};
-use coppice_loadtest::report::{Report, cause};
+use coppice_loadtest::{
+    report::{Report, cause},
+    run::RUN_LABEL,
+};
 use coppice_tests::fleet::{Fleet, Node, Plan};
 use tempfile::TempDir;
 use tokio::time::Instant;
@@ -48,7 +51,7 @@ pub async fn with_faults(_: &Stage) -> Result<Finding> {
     let snapshots = api.snapshots(&SnapshotFilter::default()).await?;
     let left = report.strays.len()
         + api.sandboxes(&SandboxFilter::default()).await?.len()
-        + snapshots.iter().filter(|it| it.labels.contains_key("coppice-loadtest")).count();
+        + snapshots.iter().filter(|it| it.labels.contains_key(RUN_LABEL)).count();
     let damaged = api.verify().await?.faults.len();
     fleet.close().await?;
 

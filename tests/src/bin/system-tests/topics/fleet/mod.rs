@@ -17,8 +17,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use coppice_mesh::Role;
 use coppice_tests::{
-    Guest, eventually,
+    Guest,
     fleet::{Fleet, Node},
+    persist,
 };
 
 use crate::case::Case;
@@ -51,15 +52,6 @@ async fn hosts<'a>(t: &'a Fleet, guest: &Guest) -> Result<(&'a Node, &'a Node)> 
     let own = t.node(&guest.record().await?.worker.context("it has no worker")?)?;
     let other = t.all(Role::Worker).find(|worker| worker.name != own.name);
     Ok((own, other.context("there is one worker")?))
-}
-
-/// Repeats a request for as long as the answer says that this may help.
-async fn persist<A>(request: impl AsyncFn() -> coppice_client::Result<A>) -> Result<A> {
-    let attempt = async || match request().await {
-        Err(error) if error.retryable() => Ok(None),
-        answer => Ok(Some(answer?)),
-    };
-    eventually("a request to be served", attempt).await
 }
 
 fn running(t: &Fleet) -> Vec<&Node> {
