@@ -14,7 +14,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Process, refuge};
+use super::{Entrance, Process, refuge};
 
 pub const ROOT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 3] = ["pids", "memory", "cpu"];
@@ -63,21 +63,19 @@ impl Hierarchy {
         Ok(Self::Legacy([pids?, memory?, cpu?]))
     }
 
-    /// Makes a cgroup, after noting it in the file `record`. Returns the files that a
-    /// single-threaded process writes `0` to in order to join it.
-    pub fn create(&self, name: &str, limits: Limits, record: &Path) -> Result<Vec<File>> {
+    /// Makes a cgroup, after noting it in the file `record`.
+    pub fn create(&self, name: &str, limits: Limits, record: &Path) -> Result<Entrance> {
         // Workers that share a host must never come to own the same cgroup.
         let owner = xxh3_64(record.as_os_str().as_bytes());
         let name = format!("{name}-{owner:016x}");
         let quota = u64::from(limits.cpus) * CPU_PERIOD_US;
-        let (dirs, members) = match self {
+        let dirs = match self {
             Self::Unified(parent) => {
                 delegate(parent)?;
-                (vec![parent.join(name)], "cgroup.procs")
+                vec![parent.join(name)]
             }
-            // Moving one thread through `tasks` skips a global lock that costs milliseconds.
             Self::Legacy(parents) => {
-                (parents.iter().map(|dir| dir.join(format!("coppice-{name}"))).collect(), "tasks")
+                parents.iter().map(|dir| dir.join(format!("coppice-{name}"))).collect()
             }
         };
         let lines: Vec<_> = dirs.iter().map(|dir| dir.to_string_lossy()).collect();
@@ -86,24 +84,25 @@ impl Hierarchy {
             fs::create_dir(dir).with_context(|| format!("making the cgroup {}", dir.display()))?;
         }
         set(&dirs[0], "pids.max", MAX_THREADS)?;
-        if let [_, memory, cpu] = &dirs[..] {
+        let entrance = if let [_, memory, cpu] = &dirs[..] {
             set(memory, "memory.limit_in_bytes", limits.memory_bytes)?;
             set(cpu, "cpu.cfs_period_us", CPU_PERIOD_US)?;
             // Refused when the parent's quota is lower, which then holds instead.
             _ = set(cpu, "cpu.cfs_quota_us", quota);
+            // Moving one thread through `tasks` skips a global lock that costs milliseconds.
+            let lists = dirs.iter().map(|dir| File::options().write(true).open(dir.join("tasks")));
+            let mut lists = lists.collect::<Result<Vec<_>, _>>()?;
+            lists.extend(refuge()?);
+            Entrance::Lists(lists)
         } else {
             set(&dirs[0], "memory.max", limits.memory_bytes)?;
             set(&dirs[0], "cpu.max", format!("{quota} {CPU_PERIOD_US}"))?;
-        }
-        let joins = dirs.iter().map(|dir| File::options().write(true).open(dir.join(members)));
-        let mut joins = joins.collect::<Result<Vec<_>, _>>()?;
-        if matches!(self, Self::Legacy(_)) {
-            joins.extend(refuge()?);
-        }
+            Entrance::Folder(File::open(&dirs[0])?)
+        };
         if limits.background {
             Cgroup { dirs }.divide_weight(BACKGROUND_DIVISOR)?;
         }
-        Ok(joins)
+        Ok(entrance)
     }
 }
 

@@ -4,26 +4,26 @@
 mod cgroup;
 mod process;
 mod refuge;
+mod spawn;
 
 use std::{
     fs::{self, File},
-    io::Write,
-    os::unix::process::CommandExt,
     path::{Path, PathBuf},
-    process::Command,
 };
 
 use anyhow::{Context, Result};
 use nix::{
     mount::{MntFlags, MsFlags, mount, umount2},
     sched::{CloneFlags, setns, unshare},
-    unistd::{chdir, pivot_root, setsid},
+    sys::prctl,
+    unistd::{chdir, pivot_root},
 };
 
 pub use self::{
     cgroup::{Cgroup, Hierarchy, Limits},
     process::Process,
     refuge::refuge,
+    spawn::{Entrance, Program},
 };
 use crate::slot::Slot;
 
@@ -71,21 +71,21 @@ pub struct Jail {
     /// An empty folder, which the private filesystem covers.
     pub mount_point: PathBuf,
     /// From [`Hierarchy::create`].
-    pub cgroup_joins: Vec<File>,
+    pub cgroup: Entrance,
     /// Takes the VMM's own output, and the guest's console.
     pub output: File,
 }
 
 impl Jail {
     /// Starts a process that sees `binds` in the folder `root`, which is at or below the mount
-    /// point. `prepare` runs inside the namespaces and returns the command.
+    /// point. `prepare` runs inside the namespaces and returns what to run.
     pub async fn spawn(
         self,
         root: PathBuf,
         binds: Vec<Bind>,
-        prepare: impl FnOnce(&Path) -> Result<Command> + Send + 'static,
+        prepare: impl FnOnce(&Path) -> Result<Program> + Send + 'static,
     ) -> Result<Process> {
-        let Self { slot, mounts, mount_point, cgroup_joins, output } = self;
+        let Self { slot, mounts, mount_point, cgroup, output } = self;
         let options = format!("size=32m,nr_inodes=256,mode=0700,uid={0},gid={0}", slot.uid());
         slot.enter(move || {
             if let Some(mounts) = mounts {
@@ -101,17 +101,12 @@ impl Jail {
                 bind.mount(&root).with_context(|| format!("jailing {}", bind.source.display()))?;
             }
 
-            let mut command = prepare(&root)?;
-            command.env_clear().stdout(output.try_clone()?).stderr(output);
-            let detach = move || {
-                setsid()?;
-                cgroup_joins.iter().try_for_each(|mut file| file.write_all(b"0"))
-            };
-            // SAFETY: The closure makes system calls only. It neither allocates nor takes a lock.
-            unsafe { command.pre_exec(detach) };
-            let program = command.get_program().display().to_string();
-            let child = command.spawn().with_context(|| format!("starting {program}"))?;
-            let process = Process::open(child.id().try_into()?)?;
+            // The allocator turns huge pages off, which the VMM would inherit.
+            prctl::set_thp_disable(false)?;
+            let program = prepare(&root)?;
+            let pid = program.spawn(&cgroup, &output);
+            let pid = pid.with_context(|| format!("starting {}", program.path()))?;
+            let process = Process::open(pid.as_raw())?;
             process.reap_later();
             Ok(process)
         })

@@ -111,11 +111,11 @@ impl Vm {
             background: folder.is_pooled(),
         };
         let make_cgroup = || host.cgroups.create(folder.name(), limits, &folder.cgroup_record());
-        let cgroup_joins = Phase::Cgroup.during(make_cgroup)?;
+        let cgroup = Phase::Cgroup.during(make_cgroup)?;
         let console = Console::open(&launch.files.console)?;
         let output = Console::writer(&launch.files.console)?;
         let (mount_point, mounts) = (folder.jail(), pager.process.other_mounts()?);
-        let jail = Jail { slot: slot.clone(), mounts, mount_point, cgroup_joins, output };
+        let jail = Jail { slot: slot.clone(), mounts, mount_point, cgroup, output };
         let vmm = Phase::Jail.of(driver.spawn(jail, &launch)).await?;
         // From here on the fence finds the VMM. Before, there was nothing for it to kill.
         ensure!(!host.fence.has_killed(folder.name()).await, "its lease has ended");

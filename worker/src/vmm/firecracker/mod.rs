@@ -5,8 +5,8 @@ mod lag;
 mod monitor;
 
 use std::{
+    fs::File,
     path::{Path, PathBuf},
-    process::Stdio,
 };
 
 use anyhow::{Context, Result, bail};
@@ -16,7 +16,7 @@ use firecracker_rs_sdk::{firecracker::FirecrackerOption, jailer::JailerOption};
 
 use super::{Driver, Files, Launch, Monitor, Vmm, name};
 use crate::{
-    jail::{Bind, Jail, Process},
+    jail::{Bind, Jail, Process, Program},
     preflight,
 };
 
@@ -58,16 +58,16 @@ impl Driver for Firecracker {
         let mut firecracker = FirecrackerOption::new(&self.program);
         firecracker.api_sock(name::SOCKET).level("Error");
         let id = usize::try_from(jail.slot.uid())?;
-        let mut command = JailerOption::new(&self.jailer, &self.program, JAIL_ID, id, id)
+        let command = JailerOption::new(&self.jailer, &self.program, JAIL_ID, id, id)
             .chroot_base_dir(Some(&jail.mount_point))
             .firecracker_option(Some(&firecracker))
             .build_cmd()?;
-        command.stdin(Stdio::null());
+        let jailer = Program::new(&command, File::open("/dev/null")?)?;
 
         // Where the jailer will look, and then change root to.
         let program = self.program.file_name().context("Firecracker's path has no file name")?;
         let root = jail.mount_point.join(program).join(JAIL_ID).join("root");
-        jail.spawn(root, binds, |_| Ok(command)).await
+        jail.spawn(root, binds, |_| Ok(jailer)).await
     }
 
     fn monitor(&self, process: Process, files: Files) -> Box<dyn Monitor> {

@@ -5,9 +5,9 @@ mod monitor;
 
 use std::{
     fs::{self, File},
-    os::unix::{fs::symlink, process::CommandExt},
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::Command,
     sync::LazyLock,
     time::{Duration, Instant},
 };
@@ -31,7 +31,7 @@ use super::{
     name,
 };
 use crate::{
-    jail::{self, Bind, Jail, Process},
+    jail::{self, Bind, Jail, Process, Program},
     preflight,
 };
 
@@ -89,14 +89,14 @@ impl Driver for Qemu {
         let (program, launch, uid) = (self.program.clone(), launch.clone(), jail.slot.uid());
         let root = jail.mount_point.clone();
         jail.spawn(root, binds, move |root| {
-            let mut command = Command::new(program);
-            command.args(arguments(&launch));
-            command.stdin(Stdio::from(File::open(&launch.files.devices)?));
+            let devices = File::open(&launch.files.devices)?;
+            let mut program =
+                Program::new(Command::new(program).args(arguments(&launch)), devices)?;
+            program.user = Some(uid);
             furnish(root, uid)?;
             jail::shut_in(root)?;
             prctl::set_no_new_privs()?;
-            command.uid(uid).gid(uid);
-            Ok(command)
+            Ok(program)
         })
         .await
     }
