@@ -6,7 +6,7 @@
 use std::{
     collections::HashSet,
     fs::{self, File},
-    io::ErrorKind,
+    io::{self, ErrorKind},
     os::unix::fs::{chown, symlink},
     path::{Path, PathBuf},
 };
@@ -15,8 +15,9 @@ use anyhow::{Context, Result};
 use coppice_proto::cluster::{Class, Images};
 use nix::{sys::stat::Mode, unistd::mkfifo};
 use prost::Message;
+use tokio::sync::oneshot;
 
-use super::base;
+use super::{base, clearing::Removed};
 use crate::{
     host::Host,
     jail::Cgroup,
@@ -171,11 +172,11 @@ impl Folder {
             tracing::error!(vm = self.name, "ending its connections: {error:#}");
         }
         cgroup.remove().await?;
-        self.blocking(|path| {
+        self.clear(|path, removed| {
             for entry in fs::read_dir(path)? {
                 let entry = entry?;
                 if entry.file_name() != LAYERS && entry.file_name() != base::NAME {
-                    fs::remove_file(entry.path()).or_else(|_| fs::remove_dir(entry.path()))?;
+                    removed.add(&entry.path())?;
                 }
             }
             Ok(())
@@ -193,9 +194,9 @@ impl Folder {
         // The link goes first. What it stood for is then untaken, which a sweep knows to clear.
         let real = Self::new(self.path.parent().unwrap_or(&self.path), self.attachment());
         if real.name != self.name {
-            self.blocking(|link| fs::remove_file(link)).await?;
+            self.clear(|link, removed| removed.add(link)).await?;
         }
-        real.blocking(|path| fs::remove_dir_all(path)).await
+        real.clear(|path, removed| removed.add(path)).await
     }
 
     /// As [`Self::remove`], for a caller who can do nothing about a failure. The sweep at the
@@ -206,10 +207,14 @@ impl Folder {
         }
     }
 
-    /// Freeing a large file takes a while.
-    async fn blocking(&self, clear: fn(&Path) -> std::io::Result<()>) -> Result<()> {
-        let path = self.path.clone();
-        match tokio::task::spawn_blocking(move || clear(&path)).await? {
+    /// Returns when the names are gone. The room follows.
+    async fn clear(&self, remove: fn(&Path, &mut Removed) -> io::Result<()>) -> Result<()> {
+        let (path, (done, outcome)) = (self.path.clone(), oneshot::channel());
+        tokio::task::spawn_blocking(move || {
+            let mut removed = Removed::default();
+            _ = done.send(remove(&path, &mut removed));
+        });
+        match outcome.await? {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             result => result.with_context(|| format!("clearing {}", self.path.display())),
         }

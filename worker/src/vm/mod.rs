@@ -3,6 +3,7 @@
 
 mod agent;
 mod base;
+mod clearing;
 mod console;
 mod folder;
 mod guest;
