@@ -12,7 +12,7 @@ use coppice_egress::{Config, CountingAllocator, DNS_PORT, Limits};
 use coppice_proto::network::IpNet;
 use coppice_worker::DaemonCommand;
 
-/// The gateway limits each sandbox's memory by it. To the other roles it is the system's.
+/// The gateway limits each sandbox's memory by it. To the other roles it is plain mimalloc.
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator;
 

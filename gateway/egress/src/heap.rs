@@ -1,44 +1,46 @@
 //! Measures how much memory a piece of work takes or gives back.
 
 use std::{
-    alloc::{GlobalAlloc, Layout, System},
+    alloc::{GlobalAlloc, Layout},
     cell::Cell,
     hint::black_box,
 };
+
+use mimalloc::MiMalloc;
 
 thread_local! {
     /// What this thread has allocated, less what it has freed. Only differences mean anything.
     static BALANCE: Cell<isize> = const { Cell::new(0) };
 }
 
-/// The system's allocator, with a count for each thread. A program that runs a gateway must make it
+/// mimalloc, with a count for each thread. A program that runs a gateway must make it
 /// its `#[global_allocator]`.
 pub struct CountingAllocator;
 
-// SAFETY: Each call is passed on to `System` as it is, and counting neither allocates nor panics.
+// SAFETY: Each call is passed on to `MiMalloc` as it is, and counting neither allocates nor panics.
 unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         count(layout.size(), 0);
-        // SAFETY: The caller's promises are those that `System` needs.
-        unsafe { System.alloc(layout) }
+        // SAFETY: The caller's promises are those that `MiMalloc` needs.
+        unsafe { MiMalloc.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         count(layout.size(), 0);
         // SAFETY: As above.
-        unsafe { System.alloc_zeroed(layout) }
+        unsafe { MiMalloc.alloc_zeroed(layout) }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         count(size, layout.size());
         // SAFETY: As above.
-        unsafe { System.realloc(block, layout, size) }
+        unsafe { MiMalloc.realloc(block, layout, size) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         count(0, layout.size());
         // SAFETY: As above.
-        unsafe { System.dealloc(block, layout) }
+        unsafe { MiMalloc.dealloc(block, layout) }
     }
 }
 
