@@ -1,6 +1,6 @@
 //! Chunks, the objects in the bucket, and the frames that they hold.
 
-use std::{fmt, ops::Range, str::FromStr, sync::Arc};
+use std::{cell::RefCell, fmt, ops::Range, str::FromStr, sync::Arc};
 
 use ring::aead::{Aad, LessSafeKey, NONCE_LEN, Nonce};
 
@@ -192,11 +192,17 @@ impl Compressor {
     }
 }
 
+thread_local! {
+    /// Making one for each frame would slow every page fault.
+    static DECOMPRESSOR: RefCell<zstd::bulk::Decompressor<'static>> = RefCell::default();
+}
+
 /// Undoes [`Compressor::pack`], never giving more than the content allows.
 pub(crate) fn unpack(content: Content, packed: &[u8]) -> Result<Vec<u8>, Damage> {
     let plain = match packed.split_first() {
         Some((&RAW, body)) => body.to_vec(),
-        Some((&ZSTD, body)) => zstd::bulk::decompress(body, content.max_len())
+        Some((&ZSTD, body)) => DECOMPRESSOR
+            .with_borrow_mut(|zstd| zstd.decompress(body, content.max_len()))
             .map_err(|_| Damage::Malformed("a frame does not decompress"))?,
         _ => return Err(Damage::Malformed("a frame has an unknown codec")),
     };

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures::future::OptionFuture;
 use object_store::PutPayload;
 use tokio::{sync::Mutex, task::JoinSet};
 use tracing::Instrument;
@@ -86,16 +85,7 @@ impl Packer {
                     .collect())
             })
             .await?;
-            let (name, keeper, copy) = (series.object(chunk), fetcher.clone(), payload.clone());
-            let keep = fetcher.sent.is_some().then(|| {
-                off_runtime(move || {
-                    keeper.sent.iter().for_each(|sent| sent.keep(&series, chunk, &copy));
-                    Ok(())
-                })
-            });
-            let (written, _) =
-                futures::join!(fetcher.bucket.write(&name, payload), OptionFuture::from(keep));
-            written.map(|()| len)
+            fetcher.send(series, chunk, payload).await.map(|()| len)
         };
         state.sending.spawn(send.in_current_span());
         Ok(())

@@ -23,6 +23,15 @@ pub(crate) struct DiskCache {
     failing: AtomicBool,
 }
 
+pub(crate) struct Cached(fs::File);
+
+impl Cached {
+    pub fn read(&self, offset: u32, len: u32) -> Option<Vec<u8>> {
+        let mut sealed = vec![0; len as usize];
+        self.0.read_exact_at(&mut sealed, offset.into()).ok().map(|()| sealed)
+    }
+}
+
 impl DiskCache {
     pub fn open(config: &CacheConfig) -> Self {
         let cache = Self {
@@ -55,10 +64,8 @@ impl DiskCache {
         self.index.lock().get(key).is_some()
     }
 
-    pub fn get(&self, key: &CacheKey, offset: u32, len: u32) -> Option<Vec<u8>> {
-        let mut sealed = vec![0; len as usize];
-        fs::File::open(self.path(key)).ok()?.read_exact_at(&mut sealed, offset.into()).ok()?;
-        Some(sealed)
+    pub fn get(&self, key: &CacheKey) -> Option<Cached> {
+        fs::File::open(self.path(key)).ok().map(Cached)
     }
 
     pub fn put(&self, key: CacheKey, sealed: &[u8]) {

@@ -1,12 +1,12 @@
-//! Copies of the chunks that this host has just uploaded. A sandbox mostly resumes, and is always
-//! branched, where it was saved, and then needs no round trip to the bucket.
+//! Copies of the chunks that this host has just uploaded. A sandbox mostly resumes where it was
+//! saved, and then needs no round trip to the bucket.
 //!
 //! One process writes them, and any may read them. As in the [`DiskCache`], none is trusted, and
 //! every call blocks.
 
 use object_store::PutPayload;
 
-use super::{CacheKey, DiskCache};
+use super::{CacheKey, DiskCache, disk::Cached};
 use crate::CacheConfig;
 use crate::chunk::{FrameRef, Series};
 
@@ -26,8 +26,8 @@ impl Sent {
         }
     }
 
-    /// Still sealed.
-    pub fn get(&self, frame: &FrameRef) -> Option<Vec<u8>> {
-        self.0.get(&CacheKey::of_chunk(&frame.series, frame.chunk), frame.offset, frame.len)
+    /// The chunk that `frame` lies in.
+    pub fn chunk_of(&self, frame: &FrameRef) -> Option<Cached> {
+        self.0.get(&CacheKey::of_chunk(&frame.series, frame.chunk))
     }
 }

@@ -3,13 +3,15 @@
 mod batch;
 mod reader;
 
+use std::cell::LazyCell;
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures::future::{BoxFuture, FutureExt, Shared};
+use futures::future::{BoxFuture, FutureExt, OptionFuture, Shared};
+use object_store::PutPayload;
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::{sync::Semaphore, task::spawn_blocking};
 use tracing::Instrument;
 
 use batch::Batch;
@@ -17,7 +19,7 @@ pub(crate) use reader::Reader;
 
 use crate::bucket::Bucket;
 use crate::cache::{CacheKey, DiskCache, Sent, WeightedLru};
-use crate::chunk::{Cipher, Content, FrameRef};
+use crate::chunk::{Cipher, Content, FrameRef, Series};
 use crate::manifest::Node;
 use crate::{Damage, Result, StoreConfig, in_memory, joined, off_runtime};
 
@@ -59,7 +61,7 @@ enum Source {
 /// The bucket and its caches, which all the readers of a store share.
 pub(crate) struct Fetcher {
     pub bucket: Bucket,
-    pub sent: Option<Sent>,
+    sent: Option<Arc<Sent>>,
     disk: Option<DiskCache>,
     memory: Mutex<Memory>,
     prefetching: Semaphore,
@@ -92,7 +94,7 @@ impl Fetcher {
         let for_nodes = config.memory_cache_bytes / 3;
         Self {
             bucket,
-            sent: config.sent.as_ref().map(Sent::open),
+            sent: config.sent.as_ref().map(Sent::open).map(Arc::new),
             disk: config.cache.as_ref().map(DiskCache::open),
             memory: Mutex::new(Memory {
                 pages: WeightedLru::new(config.memory_cache_bytes - for_nodes),
@@ -101,6 +103,16 @@ impl Fetcher {
             }),
             prefetching: Semaphore::new(PREFETCH_REQUESTS),
         }
+    }
+
+    /// Writes a chunk to the bucket, and meanwhile keeps a copy.
+    pub async fn send(&self, series: Arc<Series>, chunk: u32, content: PutPayload) -> Result<()> {
+        let name = series.object(chunk);
+        let keep = self.sent.clone().map(|sent| {
+            let content = content.clone();
+            spawn_blocking(move || sent.keep(&series, chunk, &content))
+        });
+        futures::join!(self.bucket.write(&name, content), OptionFuture::from(keep)).0
     }
 
     /// The frames of `batch`, in its order.
@@ -160,20 +172,28 @@ impl Fetcher {
         self.disk.as_ref().is_some_and(|disk| disk.contains(key))
     }
 
-    /// The frames of `batch` that the disk holds intact. It forgets the others.
+    /// The frames of `batch` that the disk holds intact, as fetched or as sent.
     fn read_disk(&self, batch: &Batch) -> HashMap<CacheKey, Frame> {
         let cipher = batch.cipher();
+        let chunk = LazyCell::new(|| self.sent.as_ref()?.chunk_of(&batch.frames[0].1));
+        let sent = |frame: &FrameRef| {
+            open(&cipher, frame, &chunk.as_ref()?.read(frame.offset, frame.len)?).ok()
+        };
         let read = |(key, frame): &(CacheKey, FrameRef)| {
-            let open = |sealed: Option<Vec<u8>>| open(&cipher, frame, &sealed?).ok();
-            let fetched = self.disk.as_ref().filter(|disk| disk.contains(key)).and_then(|disk| {
-                open(disk.get(key, 0, frame.len)).or_else(|| {
-                    disk.remove(key);
-                    None
-                })
-            });
-            Some((*key, fetched.or_else(|| open(self.sent.as_ref()?.get(frame)))?))
+            Some((*key, self.read_fetched(&cipher, key, frame).or_else(|| sent(frame))?))
         };
         batch.frames.iter().filter_map(read).collect()
+    }
+
+    /// Forgets a frame that is damaged.
+    fn read_fetched(&self, cipher: &Cipher, key: &CacheKey, frame: &FrameRef) -> Option<Frame> {
+        let disk = self.disk.as_ref().filter(|disk| disk.contains(key))?;
+        let sealed = disk.get(key).and_then(|file| file.read(0, frame.len));
+        let opened = sealed.and_then(|sealed| open(cipher, frame, &sealed).ok());
+        if opened.is_none() {
+            disk.remove(key);
+        }
+        opened
     }
 
     async fn download(self: &Arc<Self>, batch: &Batch, keep: Keep) -> Result<Vec<Frame>> {
