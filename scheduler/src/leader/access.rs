@@ -68,8 +68,8 @@ impl Leader {
             only_new: only_new.then_some(true),
         };
         let plan = |ledger: &Ledger| {
-            let count = ledger.secrets.keys_from(Index::Tenant(tenant), 0).count();
-            if count >= SECRETS_PER_TENANT && ledger.secret(tenant, &name).is_err() {
+            let count = || ledger.secrets.keys_from(Index::Tenant(tenant), 0).count();
+            if ledger.secret(tenant, &name).is_err() && count() >= SECRETS_PER_TENANT {
                 return Err(Code::LimitExceeded.because(format!(
                     "a tenant may have {SECRETS_PER_TENANT} secrets; delete some first"
                 )));
