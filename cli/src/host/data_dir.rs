@@ -40,6 +40,10 @@ impl DataDir {
         Ok(Self { path, _lock: lock })
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn scheduler(&self) -> PathBuf {
         self.path.join(SCHEDULER_DIR)
     }

@@ -101,8 +101,7 @@ impl Hosting {
     }
 
     pub fn open_store(&self, url: &str, data_dir: &Path) -> coppice_storage::Result<Store> {
-        let config =
-            pager::store_config(url, data_dir.join("worker/chunks"), self.chunk_cache_mib)?;
+        let config = pager::store_config(url, chunk_cache(data_dir), self.chunk_cache_mib)?;
         // The fetched frames are the pager's alone.
         Store::open(StoreConfig { cache: None, ..config })
     }
@@ -115,7 +114,7 @@ impl Hosting {
         let pager = pager::Args {
             runtime_dir: runtime_dir.into(),
             store: store_url,
-            chunk_cache: dir.worker().join("chunks"),
+            chunk_cache: chunk_cache(dir.path()),
             chunk_cache_mib: self.chunk_cache_mib,
         };
         Worker::start(Config {
@@ -141,6 +140,10 @@ impl Hosting {
         })
         .await
     }
+}
+
+fn chunk_cache(data_dir: &Path) -> PathBuf {
+    data_dir.join("worker/chunks")
 }
 
 impl Args {
