@@ -14,7 +14,11 @@ mod site;
 mod small_disk;
 mod topics;
 
-use std::process::ExitCode;
+use std::{
+    process::ExitCode,
+    sync::mpsc,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use coppice_tests::Settings;
@@ -29,6 +33,8 @@ use self::site::Sites;
 
 /// More would only make emulated guests wait for each other.
 const DEFAULT_THREADS: usize = 2;
+/// Tests that take this long are listed at the end, as candidates for the full pass.
+const SLOW: Duration = Duration::from_secs(15);
 
 fn main() -> Result<ExitCode> {
     let mut arguments = Arguments::from_args();
@@ -40,18 +46,31 @@ fn main() -> Result<ExitCode> {
 
     let runtime = Runtime::new()?;
     let sites = Sites::new(runtime.block_on(async { interruption() })?);
+    let (note_time, times) = mpsc::channel();
     let trials = case::schedule(topics::all(), settings).into_iter().map(|case| {
-        let (sites, runtime) = (sites.clone(), runtime.handle().clone());
+        let (sites, runtime, note_time) =
+            (sites.clone(), runtime.handle().clone(), note_time.clone());
         Trial::test(case.name.clone(), move || {
+            let began = Instant::now();
             let outcome = sites.run(&runtime, &case);
+            _ = note_time.send((began.elapsed(), case.name.clone()));
             // The harness would say nothing until the end, which in the lab is an hour away.
             let outcome = outcome.inspect_err(|error| eprintln!("\n{}: {error:?}", case.name));
             outcome.map_err(|error| error.to_string().lines().next().unwrap_or_default().into())
         })
     });
     let conclusion = libtest_mimic::run(&arguments, trials.collect());
+    list_slow(times.try_iter().collect());
     sites.close(runtime.handle())?;
     Ok(conclusion.exit_code())
+}
+
+/// The times include waits for a cluster to start, and for a turn on it.
+fn list_slow(mut times: Vec<(Duration, String)>) {
+    times.sort();
+    for (time, name) in times.iter().rev().take_while(|(time, _)| *time >= SLOW) {
+        eprintln!("{:>5} s  {name}", time.as_secs());
+    }
 }
 
 /// Turns true on Ctrl-C or SIGTERM, which must end the run by way of its cleaning up.

@@ -16,9 +16,9 @@ use crate::{
     stage::Stage,
 };
 
-/// Arrivals a second, and the seconds that each idles. The second can overload two slow cores.
-const KNOWN: (f64, u32) = (0.15, 10);
-const UNKNOWN: (f64, u32) = (0.3, 20);
+/// Arrivals a second, and the seconds that each idles. Two slow cores can carry both.
+const KNOWN: (f64, u32) = (0.075, 10);
+const UNKNOWN: (f64, u32) = (0.15, 20);
 
 pub async fn prediction(stage: &Stage) -> Result<Finding> {
     let (dev, proxy) = (stage.dev_on_s3().await?, stage.minio().await?.proxy());

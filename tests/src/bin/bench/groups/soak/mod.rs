@@ -47,6 +47,7 @@ pub async fn with_faults(_: &Stage) -> Result<Finding> {
     let report = Report::from_json(str::from_utf8(&output.stdout)?);
     let report = report.with_context(|| String::from_utf8_lossy(&output.stderr).into_owned())?;
     ensure!(report.unswept.is_none(), "the run could not clear up: {:?}", report.unswept);
+    ensure!(report.unlisted.is_none(), "the run could not list its own: {:?}", report.unlisted);
 
     let snapshots = api.snapshots(&SnapshotFilter::default()).await?;
     let left = report.strays.len()
