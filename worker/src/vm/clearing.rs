@@ -6,28 +6,42 @@
 
 use std::{
     fs::{self, File},
-    io,
+    io::{self, ErrorKind},
     os::unix::fs::OpenOptionsExt,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
-/// What has been removed, and takes room until this is dropped.
-#[derive(Default)]
-pub struct Removed(Vec<File>);
+use anyhow::{Context, Result};
+use tokio::{sync::oneshot, task::spawn_blocking};
 
-impl Removed {
-    /// Removes a file, or a folder with all that is in it. It follows no link.
-    pub fn add(&mut self, path: &Path) -> io::Result<()> {
-        // Out of descriptors, the removal only takes longer.
-        let held =
-            File::options().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(path);
-        self.0.extend(held);
-        if !path.symlink_metadata()?.is_dir() {
-            return fs::remove_file(path);
+/// Removes files, and folders with all that is in them, in order. It follows no link, and returns
+/// when the names are gone. The room follows.
+pub async fn remove(paths: Vec<PathBuf>) -> Result<()> {
+    let (done, outcome) = oneshot::channel();
+    spawn_blocking(move || {
+        let mut held = Vec::new();
+        _ = done.send(paths.iter().try_for_each(|path| {
+            unlink(path, &mut held).with_context(|| format!("clearing {}", path.display()))
+        }));
+        // This is the slow part.
+        drop(held);
+    });
+    outcome.await?
+}
+
+/// What another has removed meanwhile is no failure.
+fn unlink(path: &Path, held: &mut Vec<File>) -> io::Result<()> {
+    let flags = libc::O_PATH | libc::O_NOFOLLOW;
+    // Out of descriptors, the removal only takes longer.
+    held.extend(File::options().read(true).custom_flags(flags).open(path));
+    let outcome = fs::remove_file(path).or_else(|error| {
+        if error.kind() != ErrorKind::IsADirectory {
+            return Err(error);
         }
-        fs::read_dir(path)?.try_for_each(|entry| self.add(&entry?.path()))?;
+        fs::read_dir(path)?.try_for_each(|entry| unlink(&entry?.path(), held))?;
         fs::remove_dir(path)
-    }
+    });
+    outcome.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
 #[cfg(test)]
@@ -38,8 +52,8 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn names_go_at_once_and_no_link_is_followed() {
+    #[tokio::test]
+    async fn all_names_go_past_any_that_is_missing_and_no_link_is_followed() {
         let dir = tempfile::tempdir().unwrap();
         let [doomed, other] = ["doomed", "other"].map(|name| dir.path().join(name));
         for folder in [&doomed, &other] {
@@ -49,10 +63,8 @@ mod tests {
         symlink(&other, doomed.join("link")).unwrap();
         mkfifo(&doomed.join("console"), Mode::S_IRWXU).unwrap();
 
-        let mut removed = Removed::default();
-        removed.add(&doomed).unwrap();
+        remove(vec![doomed.join("missing"), doomed.clone()]).await.unwrap();
         assert!(!doomed.exists());
-        assert_eq!(removed.0.len(), 5);
         assert_eq!(fs::read(other.join("layers/data")).unwrap(), b"work");
     }
 }

@@ -6,7 +6,7 @@
 use std::{
     collections::HashSet,
     fs::{self, File},
-    io::{self, ErrorKind},
+    io::ErrorKind,
     os::unix::fs::{chown, symlink},
     path::{Path, PathBuf},
 };
@@ -15,9 +15,8 @@ use anyhow::{Context, Result};
 use coppice_proto::cluster::{Class, Images};
 use nix::{sys::stat::Mode, unistd::mkfifo};
 use prost::Message;
-use tokio::sync::oneshot;
 
-use super::{base, clearing::Removed};
+use super::{base, clearing};
 use crate::{
     host::Host,
     jail::Cgroup,
@@ -160,8 +159,26 @@ impl Folder {
         Ok(fs::remove_file(self.path.join("saving"))?)
     }
 
-    /// Ends the VM and frees all that it held but its disk. Depends on no answer from the VMM.
+    /// Ends the VM and frees all that it held but its disk.
     pub async fn end_vm(&self, host: &Host) -> Result<()> {
+        self.kill(host).await?;
+        let entries = match fs::read_dir(&self.path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            entries => entries?.map(|entry| Ok(entry?.path())),
+        };
+        let mut paths = entries.collect::<Result<Vec<_>>>()?;
+        paths.retain(|path| !path.ends_with(LAYERS) && !path.ends_with(base::NAME));
+        clearing::remove(paths).await
+    }
+
+    /// Leaves nothing.
+    pub async fn remove(&self, host: &Host) -> Result<()> {
+        self.kill(host).await?;
+        self.delete().await
+    }
+
+    /// Leaves only files. Depends on no answer from the VMM.
+    async fn kill(&self, host: &Host) -> Result<()> {
         let cgroup = self.cgroup();
         cgroup.kill();
         // A killed VMM cannot go while it waits for a page, and this ends the wait.
@@ -171,32 +188,12 @@ impl Folder {
         if let Err(error) = host.gateway.detach(&self.name).await {
             tracing::error!(vm = self.name, "ending its connections: {error:#}");
         }
-        cgroup.remove().await?;
-        self.clear(|path, removed| {
-            for entry in fs::read_dir(path)? {
-                let entry = entry?;
-                if entry.file_name() != LAYERS && entry.file_name() != base::NAME {
-                    removed.add(&entry.path())?;
-                }
-            }
-            Ok(())
-        })
-        .await
-    }
-
-    /// Leaves nothing.
-    pub async fn remove(&self, host: &Host) -> Result<()> {
-        self.end_vm(host).await?;
-        self.delete().await
+        cgroup.remove().await
     }
 
     async fn delete(&self) -> Result<()> {
-        // The link goes first. What it stood for is then untaken, which a sweep knows to clear.
-        let real = Self::new(self.path.parent().unwrap_or(&self.path), self.attachment());
-        if real.name != self.name {
-            self.clear(|link, removed| removed.add(link)).await?;
-        }
-        real.clear(|path, removed| removed.add(path)).await
+        // A link goes first. What it stood for is then untaken, which a sweep knows to clear.
+        clearing::remove(vec![self.path.clone(), self.path.with_file_name(self.attachment())]).await
     }
 
     /// As [`Self::remove`], for a caller who can do nothing about a failure. The sweep at the
@@ -204,19 +201,6 @@ impl Folder {
     pub async fn discard(&self, host: &Host) {
         if let Err(error) = self.remove(host).await {
             tracing::error!(vm = self.name, "clearing a VM away: {error:#}");
-        }
-    }
-
-    /// Returns when the names are gone. The room follows.
-    async fn clear(&self, remove: fn(&Path, &mut Removed) -> io::Result<()>) -> Result<()> {
-        let (path, (done, outcome)) = (self.path.clone(), oneshot::channel());
-        tokio::task::spawn_blocking(move || {
-            let mut removed = Removed::default();
-            _ = done.send(remove(&path, &mut removed));
-        });
-        match outcome.await? {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            result => result.with_context(|| format!("clearing {}", self.path.display())),
         }
     }
 }
