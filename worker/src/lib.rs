@@ -107,6 +107,8 @@ impl Worker {
         // Every VM takes several descriptors.
         let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+        // The allocator turns huge pages off for a process, and VMMs would inherit that.
+        nix::sys::prctl::set_thp_disable(false)?;
 
         let vms = data_dir.join("vms");
         let made = DirBuilder::new().recursive(true).mode(0o700).create(&vms);

@@ -11,7 +11,11 @@ use anyhow::{Context, Result, bail, ensure};
 use coppice_proto::cluster::Class;
 use nix::sys::statvfs::statvfs;
 
-use crate::{Vmm, jail::Hierarchy, vmm::Releases};
+use crate::{
+    Vmm,
+    jail::{self, Hierarchy},
+    vmm::Releases,
+};
 
 /// Room for building the `base` template, storing it and starting a sandbox.
 const MIN_FREE_MIB: u64 = 2048;
@@ -63,6 +67,7 @@ pub fn check(vmm: Vmm, vmm_dirs: &[PathBuf], data_dir: &Path) -> Vec<Check> {
         Vmm::Qemu => checks.push(Check::new("qemu", found, "apt-get install qemu-system-x86")),
     }
     checks.extend([
+        Check::new("kernel", kernel(), "use Linux 5.10 or later, with no filter on clone3"),
         Check::new("tun", device("/dev/net/tun"), "modprobe tun"),
         Check::new("fuse", device("/dev/fuse"), "modprobe fuse"),
         Check::new("nft", nft(), "apt-get install nftables"),
@@ -121,6 +126,15 @@ pub fn kvm() -> Result<String> {
 fn device(path: &str) -> Result<String> {
     ensure!(Path::new(path).exists(), "there is no {path}");
     Ok(path.into())
+}
+
+fn kernel() -> Result<String> {
+    jail::check_kernel().context("clone3 is refused")?;
+    Ok(format!("Linux {}", kernel_series()))
+}
+
+fn kernel_series() -> String {
+    series(&fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default())
 }
 
 fn nft() -> Result<String> {
@@ -190,7 +204,7 @@ pub(crate) fn class(vmm: Vmm, format: &str) -> Class {
         vmm: vmm.name().into(),
         format: format.into(),
         cpu: ["vendor_id", "cpu family", "model"].map(cpu_field).join("-"),
-        kernel: series(&fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default()),
+        kernel: kernel_series(),
     }
 }
 

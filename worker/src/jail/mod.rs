@@ -15,7 +15,6 @@ use anyhow::{Context, Result};
 use nix::{
     mount::{MntFlags, MsFlags, mount, umount2},
     sched::{CloneFlags, setns, unshare},
-    sys::prctl,
     unistd::{chdir, pivot_root},
 };
 
@@ -23,7 +22,7 @@ pub use self::{
     cgroup::{Cgroup, Hierarchy, Limits},
     process::Process,
     refuge::refuge,
-    spawn::{Entrance, Program},
+    spawn::{Entrance, Program, check_kernel},
 };
 use crate::slot::Slot;
 
@@ -101,8 +100,6 @@ impl Jail {
                 bind.mount(&root).with_context(|| format!("jailing {}", bind.source.display()))?;
             }
 
-            // The allocator turns huge pages off, which the VMM would inherit.
-            prctl::set_thp_disable(false)?;
             let program = prepare(&root)?;
             let pid = program.spawn(&cgroup, &output);
             let pid = pid.with_context(|| format!("starting {}", program.path()))?;

@@ -22,7 +22,6 @@ use nix::{
 /// These two do not fit the type that `libc` gives them.
 const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
-const STACK_BYTES: usize = 32 << 10;
 
 /// How a new process gets into its cgroup.
 #[derive(Debug)]
@@ -70,6 +69,17 @@ impl Program {
     }
 }
 
+/// Fails unless this process may start others as [`Program::spawn`] does.
+pub fn check_kernel() -> io::Result<()> {
+    // A kernel that knows every flag gets as far as finding that this is no cgroup.
+    let (root, null) = (File::open("/")?, File::open("/dev/null")?);
+    let program = Program::new(&Command::new("/dev/null"), null.try_clone()?)?;
+    match program.spawn(&Entrance::Folder(root), &null) {
+        Err(error) if error.raw_os_error() != Some(libc::EBADF) => Err(error),
+        _ => Ok(()),
+    }
+}
+
 /// The new process until its exec, for which time it runs in the worker's memory.
 struct Child<'a> {
     program: &'a Program,
@@ -82,21 +92,18 @@ struct Child<'a> {
 impl Child<'_> {
     /// Returns once it has become the program, or has exited.
     fn start(&self) -> io::Result<Pid> {
-        // Of this type, for the alignment that a call needs.
-        let mut stack = Box::<[u128]>::new_uninit_slice(STACK_BYTES / size_of::<u128>());
         // SAFETY: It is all integers, and zero asks for nothing.
         let mut request: libc::clone_args = unsafe { std::mem::zeroed() };
         request.flags = (libc::CLONE_VM | libc::CLONE_VFORK) as u64 | CLONE_CLEAR_SIGHAND;
         request.exit_signal = libc::SIGCHLD as u64;
-        (request.stack, request.stack_size) = (stack.as_mut_ptr() as u64, STACK_BYTES as u64);
         if let Entrance::Folder(folder) = self.cgroup {
             request.flags |= CLONE_INTO_CGROUP;
             request.cgroup = folder.as_raw_fd().cast_unsigned().into();
         }
         let outcome: i64;
-        // SAFETY: The child has a stack of its own, none of our signal handlers, and never comes
-        // back from `run`. This thread sleeps until the child has left our memory, so `self` and
-        // the stack outlive its use of them. The C library has no wrapper for this call.
+        // SAFETY: This thread sleeps until the child has left our memory. The child has none of
+        // our signal handlers, and never comes back from `run`, so it uses only the stack below
+        // this frame. The C library has no wrapper for this call.
         unsafe {
             asm!(
                 "syscall",
@@ -139,6 +146,7 @@ impl Child<'_> {
             for (file, stream) in [(&self.program.input, 0), (self.output, 1), (self.output, 2)] {
                 Errno::result(libc::dup2(file.as_raw_fd(), stream))?;
             }
+            // This also ends the worker's core dumps, and so keeps that user out of its memory.
             if let Some(id) = self.program.user {
                 Errno::result(libc::syscall(libc::SYS_setgroups, 0, ptr::null::<u32>()))?;
                 Errno::result(libc::syscall(libc::SYS_setresgid, id, id, id))?;
@@ -184,18 +192,18 @@ mod tests {
             0
         );
         assert_eq!(fs::read(list).unwrap(), b"0");
-        assert!(getuid().is_root());
+        assert!(getuid().is_root(), "the parent changed its user too");
     }
 
     #[test]
     fn a_child_that_fails_a_step_runs_nothing_and_says_why() {
         let output = tempfile::tempfile().unwrap();
-        let errno = |path, cgroup| program(path, &["ran"]).spawn(&cgroup, &output).unwrap_err();
+        let failure = |path, cgroup| program(path, &["ran"]).spawn(&cgroup, &output).unwrap_err();
         let full = File::options().write(true).open("/dev/full").unwrap();
         for (error, right) in [
-            (errno("/no/such/program", Entrance::Lists(Vec::new())), libc::ENOENT),
-            (errno("/bin/echo", Entrance::Lists(vec![full])), libc::ENOSPC),
-            (errno("/bin/echo", Entrance::Folder(File::open("/").unwrap())), libc::EBADF),
+            (failure("/no/such/program", Entrance::Lists(Vec::new())), libc::ENOENT),
+            (failure("/bin/echo", Entrance::Lists(vec![full])), libc::ENOSPC),
+            (failure("/bin/echo", Entrance::Folder(File::open("/").unwrap())), libc::EBADF),
         ] {
             assert_eq!(error.raw_os_error(), Some(right));
         }
