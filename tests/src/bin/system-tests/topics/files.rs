@@ -19,7 +19,7 @@ cases! {
     what_is_not_a_regular_file_is_refused,
     an_archive_keeps_modes_and_symlinks_both_ways,
     an_archive_cannot_write_outside_its_folder,
-    a_large_file_streams_through_flat_memory.alone(),
+    a_large_file_streams_through_flat_memory.alone().full(),
 }
 
 async fn a_file_goes_in_and_comes_out_unchanged(t: &Site) -> Result<()> {

@@ -22,7 +22,7 @@ cases! {
     a_power_off_fails_the_sandbox,
     a_killed_vmm_fails_the_sandbox_and_keeps_only_its_disk,
     a_stopped_vmm_can_be_deleted,
-    a_silent_agent_fails_the_request_and_the_record_says_so,
+    a_silent_agent_fails_the_request_and_the_record_says_so.full(),
     an_agent_that_answers_nonsense_fails_only_its_own_requests,
     a_console_flood_is_bounded.alone(),
 }

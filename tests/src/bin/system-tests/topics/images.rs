@@ -18,7 +18,7 @@ use crate::{
 };
 
 cases! {
-    a_private_image_for_many_platforms_is_pulled_and_its_layers_shared.isolated().qemu_only(),
+    a_private_image_for_many_platforms_is_pulled_and_its_layers_shared.isolated().qemu_only().full(),
     a_pull_reaches_no_address_that_a_guest_could_not.isolated(),
     an_image_with_no_shell_works_from_an_oci_layout.qemu_only(),
     layers_make_the_tree_that_a_container_would_see.qemu_only(),

@@ -28,7 +28,7 @@ cases! {
     a_server_must_prove_its_name_unless_the_guest_checks_it.isolated(),
     a_name_with_a_port_carries_any_protocol_up_to_the_connection_limit.isolated(),
     the_firewall_drops_all_that_the_gateway_does_not_serve.isolated(),
-    pip_requests_and_apt_need_no_setting.isolated(),
+    pip_requests_and_apt_need_no_setting.isolated().full(),
     node_needs_no_setting.isolated().full().qemu_only(),
 }
 

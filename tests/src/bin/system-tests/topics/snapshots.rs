@@ -13,7 +13,7 @@ use crate::{
 };
 
 cases! {
-    each_snapshot_holds_its_own_moment_while_the_source_runs_on.brief(),
+    each_snapshot_holds_its_own_moment_while_the_source_runs_on,
     a_named_snapshot_outlives_its_sandbox_and_passes_on_its_environment,
     a_snapshot_expires,
     a_snapshot_stores_only_what_changed,

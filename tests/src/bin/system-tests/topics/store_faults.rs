@@ -20,7 +20,7 @@ cases! {
     a_failed_suspend_leaves_the_sandbox_running.breakable(),
     a_guest_runs_while_its_snapshot_uploads.breakable(),
     a_resume_where_it_was_suspended_fetches_nothing_that_it_had_changed.breakable(),
-    a_cold_read_waits_out_a_stalled_store.breakable(),
+    a_cold_read_waits_out_a_stalled_store.breakable().full(),
     a_cold_read_waits_out_a_store_that_is_down_for_a_minute.breakable().full(),
     the_chunk_cache_keeps_to_its_limit.breakable().full(),
     a_guest_waits_for_a_missing_or_altered_chunk.alone(),

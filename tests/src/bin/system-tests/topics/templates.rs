@@ -24,8 +24,8 @@ use crate::{
 
 cases! {
     a_dockerfile_as_people_write_it_gives_a_warm_server,
-    a_build_from_a_template_is_served_warm_and_from_a_pool,
-    a_rebuild_repeats_what_changed_and_a_failure_leaves_the_last_version,
+    a_build_from_a_template_is_served_warm_and_from_a_pool.full(),
+    a_rebuild_repeats_what_changed_and_a_failure_leaves_the_last_version.full(),
     steps_reach_only_what_their_policy_allows.isolated(),
     a_start_command_that_fails_or_is_never_ready_fails_its_build.full(),
     logs_stream_and_an_interrupt_cancels_the_build.alone().full(),
