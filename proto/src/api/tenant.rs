@@ -148,7 +148,7 @@ impl From<cluster::TenantStatus> for Tenant {
     fn from(status: cluster::TenantStatus) -> Self {
         let cluster::TenantStatus { tenant, sandboxes, vcpus, memory_mib, snapshots } = status;
         let usage = Usage { sandboxes, vcpus, memory_mib, snapshots };
-        let cluster::Tenant { name, quota } = tenant.unwrap_or_default();
+        let cluster::Tenant { name, quota, .. } = tenant.unwrap_or_default();
         let cluster::Quota { sandboxes, vcpus, memory_mib, snapshots, requests_per_second } =
             quota.unwrap_or_default();
         let quota = Quota { sandboxes, vcpus, memory_mib, snapshots, requests_per_second };

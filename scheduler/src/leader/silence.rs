@@ -68,7 +68,7 @@ impl Leader {
             return self.replica.feed.give_up(id, Ticket(operation.caller.ticket), error);
         }
         let finished =
-            Finished { operation: operation.id, error: Some(error.into()), captured: None };
+            Finished { operation: operation.id, error: Some(error.into()), ..Finished::default() };
         let news = Some(News::Finished(finished));
         let report = SandboxReport { sandbox: id, epoch: sandbox.epoch, news };
         if let Err(error) = self.report(&Peer::Local, report).await {

@@ -32,6 +32,7 @@ impl Leader {
                     .into_iter()
                     .map(|(state, count)| (state.name().into(), count))
                     .collect(),
+                revocations: Vec::new(),
             }
         };
         self.replica.read(read).await

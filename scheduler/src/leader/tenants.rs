@@ -131,6 +131,6 @@ fn status(ledger: &Ledger, tenant: cluster::Tenant) -> TenantStatus {
 
 impl From<Tenant> for cluster::Tenant {
     fn from(tenant: Tenant) -> Self {
-        Self { name: tenant.id, quota: Some(tenant.quota.unwrap_or_default()) }
+        Self { name: tenant.id, quota: Some(tenant.quota.unwrap_or_default()), checkpoint_s: None }
     }
 }

@@ -207,7 +207,14 @@ pub fn report(report: &mut SandboxReport) -> Result<()> {
                 return Err(error);
             }
         }
-        Some(News::Idle(_) | News::Cleared(_) | News::Enforced(_) | News::Vouched(_)) | None => {}
+        Some(
+            News::Idle(_)
+            | News::Cleared(_)
+            | News::Enforced(_)
+            | News::Vouched(_)
+            | News::CheckpointDue(_),
+        )
+        | None => {}
     }
     Ok(())
 }

@@ -94,6 +94,7 @@ impl Ledger {
             worker_labels: settings.worker_labels,
             public_ports: settings.public_ports,
             exposure: settings.exposure,
+            ..Default::default()
         };
         Route {
             sandbox: Some(view),
@@ -140,6 +141,8 @@ impl Sandbox {
             }),
             failover: self.settings.lifetime.failover,
             doubted_in: placement.doubted_in(),
+            checkpoint_s: self.settings.lifetime.checkpoint_s,
+            ..Assignment::default()
         })
     }
 }

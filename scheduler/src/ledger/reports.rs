@@ -42,7 +42,7 @@ impl Ledger {
                 running && !placement.idle && sandbox.settings.lifetime.idle_suspend_s.is_some()
             }
             Some(News::Vouched(_)) => placement.doubted_in.is_some(),
-            Some(News::Cleared(_) | News::Enforced(_)) | None => false,
+            Some(News::Cleared(_) | News::Enforced(_) | News::CheckpointDue(_)) | None => false,
         };
         Ok(is_news.then_some(sandbox))
     }
@@ -84,7 +84,7 @@ impl Step<'_> {
                 self.save(&mut sandbox);
             }
             Some(News::Vouched(false)) => self.disown(sandbox),
-            Some(News::Cleared(_) | News::Enforced(_)) | None => {}
+            Some(News::Cleared(_) | News::Enforced(_) | News::CheckpointDue(_)) | None => {}
         }
         Ok(())
     }

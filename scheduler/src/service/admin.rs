@@ -32,6 +32,13 @@ impl Admin for Service {
         self.run(request, async |leader, _, it| leader.declare_lost(&it).await).await
     }
 
+    async fn revoke_node(
+        &self,
+        _: Request<coppice_proto::cluster::Revocation>,
+    ) -> Reply<coppice_proto::cluster::Revocation> {
+        Err(tonic::Status::unimplemented("revoke_node"))
+    }
+
     async fn set_pool(&self, request: Request<PoolRequest>) -> Reply<Pool> {
         self.run(request, async |leader, call, it| leader.set_pool(&call, &it).await).await
     }

@@ -24,6 +24,14 @@ impl Fleet for Service {
         self.read(request, async |leader, _, heartbeat| leader.renew(&peer, heartbeat).await).await
     }
 
+    async fn evict(&self, _: Request<coppice_proto::cluster::EvictRequest>) -> Reply<Empty> {
+        Err(tonic::Status::unimplemented("evict"))
+    }
+
+    async fn reclaim(&self, _: Request<coppice_proto::cluster::ReclaimRequest>) -> Reply<Empty> {
+        Err(tonic::Status::unimplemented("reclaim"))
+    }
+
     async fn list_workers(&self, request: Request<Empty>) -> Reply<Endpoints> {
         self.read(request, async |leader, _, _| Ok(leader.worker_endpoints())).await
     }

@@ -182,8 +182,11 @@ async fn unsound_images_fail_the_capture() {
     let order = rig.worker.assignments.lock()[&id].clone();
     let images = Some(Images { disk: "nonsense".into(), machine: None });
     let captured = Some(Captured { images, ..Captured::default() });
-    let finished =
-        Finished { operation: order.operation.as_ref().unwrap().id, error: None, captured };
+    let finished = Finished {
+        operation: order.operation.as_ref().unwrap().id,
+        captured,
+        ..Finished::default()
+    };
 
     let refusal = rig.worker.report(&order, News::Finished(finished)).await.unwrap_err();
     assert_eq!(refusal.code, Code::InvalidRequest);

@@ -206,7 +206,7 @@ impl StandIn {
             captured = Some(self.upload(&capture.upload, &order.keys, Some(disk)).await);
         }
         let error = self.gate().await.map(Into::into);
-        let finished = Finished { operation: operation.id, error, captured };
+        let finished = Finished { operation: operation.id, error, captured, tracks_changes: false };
         _ = self.report(&order, News::Finished(finished)).await;
     }
 

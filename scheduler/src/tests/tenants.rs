@@ -12,7 +12,13 @@ pub fn key_for(tenant: &str) -> KeyRecord {
 
 impl Rig {
     pub async fn set_quota(&self, quota: Quota) -> TenantStatus {
-        admin!(self, set_tenant, Tenant { name: TENANT.into(), quota: Some(quota) }).await.unwrap()
+        admin!(
+            self,
+            set_tenant,
+            Tenant { name: TENANT.into(), quota: Some(quota), checkpoint_s: None }
+        )
+        .await
+        .unwrap()
     }
 }
 

@@ -21,7 +21,7 @@ pub struct Operator(pub Api);
 impl Operator {
     pub async fn open_shop(&self) {
         let quota = Quota { sandboxes: Some(rand::random_range(5..=16)), ..Quota::default() };
-        let tenant = Tenant { name: TENANT.into(), quota: Some(quota) };
+        let tenant = Tenant { name: TENANT.into(), quota: Some(quota), checkpoint_s: None };
         let outcome = ask!(self.0, AdminClient::set_tenant, tenant).await;
         require!(outcome.is_ok(), Recovers, "the tenant cannot be made: {outcome:?}");
         self.set_pool(rand::random_range(0..=3)).await;

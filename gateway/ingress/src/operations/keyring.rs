@@ -148,7 +148,8 @@ mod tests {
 
     fn limited_to(per_second: u32) -> Keyring {
         let quota = cluster::Quota { requests_per_second: Some(per_second), ..Default::default() };
-        let tenants = vec![cluster::Tenant { name: "t".into(), quota: Some(quota) }];
+        let tenants =
+            vec![cluster::Tenant { name: "t".into(), quota: Some(quota), checkpoint_s: None }];
         let mut keyring = Keyring::default();
         keyring.apply(&mut RouteUpdate { tenants, ..RouteUpdate::default() });
         keyring

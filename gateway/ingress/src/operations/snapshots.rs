@@ -23,7 +23,7 @@ impl Operations {
         sandbox: String,
         CreateSnapshot { name, labels, ttl_s, .. }: CreateSnapshot,
     ) -> Result<Snapshot> {
-        let request = CreateSnapshotRequest { sandbox, name, labels, ttl_s, drop_memory: false };
+        let request = CreateSnapshotRequest { sandbox, name, labels, ttl_s, ..Default::default() };
         self.snapshot_as(caller, request).await
     }
 

@@ -28,7 +28,7 @@ impl Operations {
         quota: SetQuota,
     ) -> Result<Tenant> {
         caller.must_be_admin()?;
-        let tenant = cluster::Tenant { name, quota: Some(quota.into()) };
+        let tenant = cluster::Tenant { name, quota: Some(quota.into()), checkpoint_s: None };
         Ok(call!(self.admin().set_tenant, caller, Repeat::Safe, tenant).await?.into())
     }
 

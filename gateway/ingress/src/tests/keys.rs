@@ -25,7 +25,7 @@ fn adding(key: cluster::ApiKey) -> RouteUpdate {
 
 async fn limit(rig: &Rig, requests_per_second: Option<u32>) {
     let quota = Some(Quota { requests_per_second, ..Quota::default() });
-    let tenants = vec![Tenant { name: "acme".into(), quota }];
+    let tenants = vec![Tenant { name: "acme".into(), quota, checkpoint_s: None }];
     rig.tell(RouteUpdate { tenants, ..RouteUpdate::default() }).await;
 }
 

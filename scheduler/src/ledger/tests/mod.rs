@@ -206,13 +206,13 @@ impl Bench {
             images.machine.take_if(|_| placement.settled() == State::Failed);
             Captured { images: Some(images), ..Captured::default() }
         });
-        let finished = Finished { operation: operation.id, error: None, captured };
+        let finished = Finished { operation: operation.id, captured, ..Finished::default() };
         self.tell(id, News::Finished(finished)).unwrap();
     }
 
     fn fail(&mut self, id: &str, code: Code) {
         let (operation, error) = (self.get(id).operation().unwrap().id, code.because("it broke"));
-        let finished = Finished { operation, error: Some(error.into()), captured: None };
+        let finished = Finished { operation, error: Some(error.into()), ..Finished::default() };
         self.tell(id, News::Finished(finished)).unwrap();
     }
 

@@ -175,7 +175,12 @@ impl Sandbox {
         }
         self.finished = Some(operation.id);
         let captured = self.uncommitted.clone();
-        let finished = Finished { operation: operation.id, error: error.map(Into::into), captured };
+        let finished = Finished {
+            operation: operation.id,
+            error: error.map(Into::into),
+            captured,
+            tracks_changes: false,
+        };
         let report = async {
             let traceparent = Phase::traceparent().unwrap_or(operation.traceparent);
             let call = Call { traceparent, request_id: operation.request_id, ..Call::default() };

@@ -1,12 +1,16 @@
 //! The tests, a file for each topic.
 
+mod access;
+mod answers;
 mod bad_input;
 mod branches;
+mod checkpoints;
 mod cli;
 mod collection;
 mod commands;
 mod confinement;
 mod credentials;
+mod durability;
 mod e2b;
 mod e2b_templates;
 mod files;
@@ -17,6 +21,7 @@ mod images;
 mod interpreter;
 mod lifetime;
 mod loadtest;
+mod memory;
 mod network;
 mod output;
 mod policies;
@@ -53,6 +58,11 @@ pub fn all() -> Vec<Case> {
         collection::cases(),
         store_faults::cases(),
         stalled_vcpus::cases(),
+        access::cases(),
+        answers::cases(),
+        checkpoints::cases(),
+        durability::cases(),
+        memory::cases(),
         restarts::cases(),
         cli::cases(),
         loadtest::cases(),

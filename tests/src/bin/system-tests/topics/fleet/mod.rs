@@ -7,6 +7,7 @@ mod metrics;
 mod placement;
 mod runbook;
 mod schedulers;
+mod shutdown;
 mod templates;
 mod traces;
 mod trust;
@@ -38,6 +39,7 @@ pub fn cases() -> Vec<Case> {
         traces::cases(),
         trust::cases(),
         workers::cases(),
+        shutdown::cases(),
         schedulers::cases(),
     ];
     let in_fleet = |mut case: Case| {

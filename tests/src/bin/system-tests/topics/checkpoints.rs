@@ -1,0 +1,3 @@
+//! Sandboxes are saved by default, and only when they have changed.
+
+cases! {}

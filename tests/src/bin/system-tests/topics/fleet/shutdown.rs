@@ -1,0 +1,3 @@
+//! A worker whose host shuts down hands its sandboxes over first.
+
+cases! { on Fleet: }

@@ -1,0 +1,3 @@
+//! A host that runs short of memory loses no sandbox.
+
+cases! {}
