@@ -26,7 +26,7 @@ use rcgen::{
 use tonic::{Request, Response, Status};
 
 use crate::{
-    Identity, JoinToken, Node, Peer, Role, check_name,
+    Identity, JoinToken, Node, Peer, RevocationList, Role, check_name,
     identity::{host_name, uri},
 };
 
@@ -42,6 +42,8 @@ pub struct Authority {
     root: Arc<CertifiedIssuer<'static, KeyPair>>,
     token_key: [u8; 32],
     life: Duration,
+    /// Shared with the identities that it makes for its own process.
+    revoked: RevocationList,
 }
 
 impl Authority {
@@ -56,7 +58,7 @@ impl Authority {
         root.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         let root = Arc::new(CertifiedIssuer::self_signed(root, key).map_err(failed)?);
         let token_key = blake3::derive_key("coppice join token v1", cluster_key);
-        Ok(Self { root, token_key, life })
+        Ok(Self { root, token_key, life, revoked: RevocationList::default() })
     }
 
     pub fn token(&self, role: Role, name: &str, ttl: Duration) -> Result<JoinToken> {
@@ -78,7 +80,7 @@ impl Authority {
 
     /// For a process that holds the cluster key, and so needs no token.
     pub fn identity(&self, role: Role, name: &str) -> Result<Identity> {
-        Identity::from_pem(&self.credentials(role, name)?)
+        Ok(Identity::from_pem(&self.credentials(role, name)?)?.sharing(&self.revoked))
     }
 
     /// The same, as the text that a node keeps.
@@ -121,7 +123,7 @@ impl Authority {
         } else if token.expires_unix_ms <= now_ms() {
             "the join token has expired; `coppice scheduler token` makes another"
         } else {
-            return Ok(());
+            return self.revoked.check(token.node());
         };
         Err(Code::Unauthorized.because(why))
     }

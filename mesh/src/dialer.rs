@@ -11,7 +11,11 @@ use tokio_rustls::{TlsConnector, client::TlsStream};
 use tonic::{ConnectError, Status, transport::Endpoint};
 use tower::{ServiceExt, service_fn};
 
-use crate::{Identity, Link, Role, identity::host_name, unsent};
+use crate::{
+    Identity, Link, RevocationList, Role,
+    identity::{Certificate, host_name},
+    unsent,
+};
 
 /// What one stream can have waiting when its reader stops.
 pub(crate) const STREAM_WINDOW: u32 = 256 << 10;
@@ -47,31 +51,42 @@ type Dial = dyn Fn(&str, Callee) -> Result<Link> + Send + Sync;
 
 /// Makes links. The default has no certificate, and reaches Unix sockets only.
 #[derive(Clone)]
-pub struct Dialer(Arc<Dial>);
+pub struct Dialer {
+    dial: Arc<Dial>,
+    revoked: RevocationList,
+}
 
 impl Dialer {
     pub fn secure(identity: &Identity) -> Self {
-        Self::with_tls(Some(identity.client_config()))
+        Self::with_tls(Some(identity.client_config()), identity.revoked.clone())
     }
 
     /// Makes links by other means than sockets.
     pub fn new(dial: impl Fn(&str, Callee) -> Result<Link> + Send + Sync + 'static) -> Self {
-        Self(Arc::new(dial))
+        Self { dial: Arc::new(dial), revoked: RevocationList::default() }
     }
 
-    pub(crate) fn with_tls(tls: Option<Arc<ClientConfig>>) -> Self {
-        Self::new(move |endpoint, callee| link(endpoint, callee, tls.clone()))
+    pub(crate) fn with_tls(tls: Option<Arc<ClientConfig>>, revoked: RevocationList) -> Self {
+        let refused = revoked.clone();
+        let dial =
+            move |endpoint: &str, callee: Callee| link(endpoint, callee, tls.clone(), &refused);
+        Self { dial: Arc::new(dial), revoked }
+    }
+
+    /// The nodes that this node neither calls nor answers.
+    pub fn revoked(&self) -> &RevocationList {
+        &self.revoked
     }
 
     /// The link connects when it is first used, and again after a break.
     pub fn link(&self, endpoint: &str, callee: Callee) -> Result<Link> {
-        self.0(endpoint, callee)
+        (self.dial)(endpoint, callee)
     }
 }
 
 impl Default for Dialer {
     fn default() -> Self {
-        Self::with_tls(None)
+        Self::with_tls(None, RevocationList::default())
     }
 }
 
@@ -91,7 +106,12 @@ pub fn check_address(address: &str) -> Result<()> {
         .because(format!("{address:.200?} is no address; write HOST:PORT, as in 10.0.0.1:7870")))
 }
 
-fn link(endpoint: &str, callee: Callee, tls: Option<Arc<ClientConfig>>) -> Result<Link> {
+fn link(
+    endpoint: &str,
+    callee: Callee,
+    tls: Option<Arc<ClientConfig>>,
+    revoked: &RevocationList,
+) -> Result<Link> {
     let tuned = |uri: String| {
         let invalid = |error| Code::InvalidRequest.because(format!("{endpoint:?}: {error}"));
         Endpoint::from_shared(uri).map_err(invalid).map(|it| tune(it, callee.patience()))
@@ -104,9 +124,17 @@ fn link(endpoint: &str, callee: Callee, tls: Option<Arc<ClientConfig>>) -> Resul
             Code::InvalidRequest.because(format!("this node has no certificate for {endpoint}"))
         })?;
         let (address, name) = (endpoint.to_owned(), callee.server_name()?);
+        let revoked = revoked.clone();
         tuned(format!("http://{endpoint}"))?.connect_with_connector_lazy(service_fn(move |_| {
             let (tls, address, name) = (tls.clone(), address.clone(), name.clone());
-            async move { connect(tls, &address, name).await.map(TokioIo::new) }
+            let revoked = revoked.clone();
+            async move {
+                let stream = connect(tls, &address, name).await?;
+                if let Some(shown) = Certificate::shown_by(stream.get_ref().1) {
+                    revoked.check(&shown.node).map_err(io::Error::other)?;
+                }
+                io::Result::Ok(TokioIo::new(stream))
+            }
         }))
     };
     let endpoint: Arc<str> = endpoint.into();

@@ -21,7 +21,7 @@ use rustls::{
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    Authority, Callee, Dialer, Identity, JoinToken, Schedulers,
+    Authority, Callee, Dialer, Identity, JoinToken, RevocationList, Schedulers,
     authority::{BACKDATING, new_key},
     dialer::connect,
     identity::trusting,
@@ -36,7 +36,7 @@ const LONGEST_NAP: Duration = Duration::from_mins(10);
 pub async fn join(token: &JoinToken, schedulers: &[String]) -> Result<String> {
     let tls =
         Arc::new(trusting(&CertificateDer::from(&token.wire.root[..]))?.with_no_client_auth());
-    let dialer = Dialer::with_tls(Some(tls.clone()));
+    let dialer = Dialer::with_tls(Some(tls.clone()), RevocationList::default());
     let mut enrolment = EnrolmentClient::new(Schedulers::new(&dialer, schedulers)?);
     let key = new_key()?;
     let public_key = key.subject_public_key_info().into();

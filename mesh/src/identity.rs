@@ -10,7 +10,7 @@ use std::{
 use coppice_proto::{Code, Error, Result};
 use parking_lot::RwLock;
 use rustls::{
-    ClientConfig, ConfigBuilder, RootCertStore, ServerConfig, SignatureScheme,
+    ClientConfig, CommonState, ConfigBuilder, RootCertStore, ServerConfig, SignatureScheme,
     client::{ResolvesClientCert, WantsClientCert},
     crypto::{CryptoProvider, ring},
     pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject},
@@ -20,7 +20,7 @@ use rustls::{
 };
 use x509_parser::{extensions::GeneralName, parse_x509_certificate, time::ASN1Time};
 
-use crate::{Node, Role, authority::BACKDATING};
+use crate::{Node, RevocationList, Role, authority::BACKDATING};
 
 const URI_SCHEME: &str = "coppice://";
 
@@ -43,6 +43,11 @@ pub(crate) struct Certificate {
 }
 
 impl Certificate {
+    /// The one at the other end of a connection.
+    pub fn shown_by(connection: &CommonState) -> Option<Self> {
+        Self::read(connection.peer_certificates()?.first()?)
+    }
+
     pub fn read(der: &[u8]) -> Option<Self> {
         let (_, certificate) = parse_x509_certificate(der).ok()?;
         let names = &certificate.subject_alternative_name().ok()??.value.general_names;
@@ -68,6 +73,8 @@ pub struct Identity {
     verifier: Arc<dyn ClientCertVerifier>,
     client: Arc<ClientConfig>,
     held: Arc<Held>,
+    /// Shared with this node's listeners and dialers.
+    pub(crate) revoked: RevocationList,
 }
 
 struct Held(RwLock<(Arc<CertifiedKey>, Certificate)>);
@@ -91,7 +98,11 @@ impl Identity {
         let key = CertifiedKey::from_der(vec![own], key, &provider()).map_err(bad)?;
         let held = Arc::new(Held(RwLock::new((Arc::new(key), certificate))));
         let client = Arc::new(trusting(&root)?.with_client_cert_resolver(held.clone()));
-        Ok(Self { root, verifier, client, held })
+        Ok(Self { root, verifier, client, held, revoked: RevocationList::default() })
+    }
+
+    pub(crate) fn sharing(self, revoked: &RevocationList) -> Self {
+        Self { revoked: revoked.clone(), ..self }
     }
 
     pub fn node(&self) -> Node {

@@ -15,6 +15,7 @@ mod identity;
 mod link;
 mod listener;
 mod peer;
+mod revocation;
 mod schedulers;
 #[cfg(test)]
 mod tests;
@@ -28,6 +29,7 @@ pub use self::{
     link::{Link, unsent, was_unsent},
     listener::Listener,
     peer::{Node, Peer, Role, check_name},
+    revocation::RevocationList,
     schedulers::{Schedulers, not_leader},
     token::JoinToken,
 };

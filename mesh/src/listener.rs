@@ -18,7 +18,7 @@ use tonic::{Status, body::Body, service::Routes};
 use tower::ServiceExt;
 
 use crate::{
-    Identity, Peer,
+    Identity, Peer, RevocationList,
     dialer::{CONNECTION_WINDOW, STREAM_WINDOW},
     identity::Certificate,
 };
@@ -35,7 +35,10 @@ const STRANGERS_STREAMS: u32 = 2;
 /// Lets descriptors come free, where the lack of them is why an accept failed.
 const AFTER_FAILURE: Duration = Duration::from_millis(100);
 
-pub struct Listener(Socket);
+pub struct Listener {
+    socket: Socket,
+    revoked: RevocationList,
+}
 
 enum Socket {
     Local(UnixListener),
@@ -44,19 +47,22 @@ enum Socket {
 
 impl From<UnixListener> for Listener {
     fn from(listener: UnixListener) -> Self {
-        Self(Socket::Local(listener))
+        Self { socket: Socket::Local(listener), revoked: RevocationList::default() }
     }
 }
 
 impl Listener {
     pub fn secure(listener: TcpListener, identity: &Identity) -> Self {
-        Self(Socket::Secure(listener, identity.server_config().into()))
+        let socket = Socket::Secure(listener, identity.server_config().into());
+        Self { socket, revoked: identity.revoked.clone() }
     }
 
     /// Serves until `stop`, and then gives open calls a second to end. Each call carries its
-    /// [`Peer`], and one that is not for the peer's role never reaches `routes`.
+    /// [`Peer`], and one that is not for the peer's role, or is a revoked node's, never reaches
+    /// `routes`.
     pub async fn serve(self, routes: Routes, stop: CancellationToken) {
-        let server = Server { routes: routes.prepare(), stop: stop.clone() };
+        let server =
+            Server { routes: routes.prepare(), stop: stop.clone(), revoked: self.revoked.clone() };
         let mut connections = JoinSet::new();
         while let Some(accepted) =
             stop.run_until_cancelled(self.accept(server.clone(), &mut connections)).await
@@ -72,7 +78,7 @@ impl Listener {
     }
 
     async fn accept(&self, server: Server, connections: &mut JoinSet<()>) -> io::Result<()> {
-        match &self.0 {
+        match &self.socket {
             Socket::Local(listener) => {
                 connections.spawn(server.converse(listener.accept().await?.0, Peer::Local))
             }
@@ -88,6 +94,7 @@ impl Listener {
 struct Server {
     routes: Routes,
     stop: CancellationToken,
+    revoked: RevocationList,
 }
 
 impl Server {
@@ -99,18 +106,33 @@ impl Server {
             Ok(Err(error)) => return tracing::debug!(?from, "a handshake failed: {error}"),
             Err(_) => return,
         };
-        let shown = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-        match shown.and_then(|der| Certificate::read(der)) {
-            Some(certificate) => self.converse(stream, Peer::Node(certificate.node)).await,
-            None => _ = timeout(STRANGERS_STAY, self.converse(stream, Peer::Stranger)).await,
+        let Some(Certificate { node, .. }) = Certificate::shown_by(stream.get_ref().1) else {
+            _ = timeout(STRANGERS_STAY, self.converse(stream, Peer::Stranger)).await;
+            return;
+        };
+        let revoked = self.revoked.clone();
+        let served = self.converse(stream, Peer::Node(node.clone()));
+        if revoked.check(&node).is_err() {
+            // It stays long enough to hear why it is refused, so that a worker ends its VMs.
+            _ = timeout(STRANGERS_STAY, served).await;
+            return;
+        }
+        // Dropping the connection ends the streams that the node had open.
+        tokio::select! {
+            () = served => {}
+            () = revoked.covers(&node) => {}
         }
     }
 
     async fn converse(self, stream: impl AsyncRead + AsyncWrite + Unpin + 'static, peer: Peer) {
-        let Self { routes, stop } = self;
+        let Self { routes, stop, revoked } = self;
         let streams = (peer == Peer::Stranger).then_some(STRANGERS_STREAMS);
         let answer = service_fn(move |mut request: Request<Incoming>| {
-            if let Err(refusal) = peer.admit(request.uri().path()) {
+            let standing = match &peer {
+                Peer::Node(node) => revoked.check(node),
+                Peer::Local | Peer::Stranger => Ok(()),
+            };
+            if let Err(refusal) = standing.and_then(|()| peer.admit(request.uri().path())) {
                 return Either::Left(ready(Ok::<_, Infallible>(Status::from(refusal).into_http())));
             }
             // A gRPC handler has no other way to learn its own name.

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use coppice_proto::{Code, Result};
+use coppice_proto::{Code, Result, cluster::Revocations};
 use futures::future::BoxFuture;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full};
@@ -51,6 +51,11 @@ impl Schedulers {
         let schedulers = Self { dialer: dialer.clone(), known: Arc::default() };
         endpoints.iter().try_for_each(|endpoint| schedulers.add(endpoint.as_ref()))?;
         Ok(schedulers)
+    }
+
+    /// Has this node refuse the nodes that the leader says are revoked.
+    pub fn revoke(&self, all: &Revocations) {
+        self.dialer.revoked().replace(all);
     }
 
     /// Adds the group's present members to those that are known.

@@ -9,8 +9,8 @@ use std::{
 use coppice_proto::{
     Code, Error,
     cluster::{
-        Empty, JoinRequest, RenewRequest, enrolment_client::EnrolmentClient,
-        members_client::MembersClient,
+        Empty, JoinRequest, RenewRequest, Revocation, Revocations,
+        enrolment_client::EnrolmentClient, members_client::MembersClient,
     },
 };
 use tokio::{net::TcpListener, sync::mpsc};
@@ -90,8 +90,10 @@ async fn a_server_must_have_the_role_the_name_and_the_cluster_that_were_dialled(
 async fn a_caller_needs_this_clusters_certificate_for_all_but_joining() {
     let (schedulers, _serving) = serve(&authority(1), Role::Scheduler, "s").await;
     let ours = authority(1).identity(Role::Worker, "w").unwrap();
-    let link =
-        |tls| Dialer::with_tls(Some(Arc::new(tls))).link(&schedulers[0], Callee::AnyScheduler);
+    let link = |tls| {
+        Dialer::with_tls(Some(Arc::new(tls)), RevocationList::default())
+            .link(&schedulers[0], Callee::AnyScheduler)
+    };
     let trusting = || identity::trusting(ours.root()).unwrap();
 
     let mut stranger = EnrolmentClient::new(link(trusting().with_no_client_auth()).unwrap());
@@ -173,4 +175,47 @@ async fn a_call_finds_the_leader_and_is_repeated_only_if_it_had_no_effect() {
     }
     assert_eq!(calls.each_ref().map(|count| count.load(SeqCst)), [1, 1, 2, 1]);
     assert_eq!(group(&["dead"]).0.list_members(Empty {}).await.unwrap_err().message(), "refused");
+}
+
+fn revoking(node: &Node) -> Revocations {
+    let (role, name) = (node.role.name().into(), node.name.clone());
+    Revocations { items: vec![Revocation { role, name, until_unix_ms: node.admitted_unix_ms }] }
+}
+
+#[tokio::test]
+async fn a_revoked_node_can_neither_call_nor_renew_nor_join_with_its_token() {
+    let issuer = authority(1);
+    let (schedulers, _serving) = serve(&issuer, Role::Scheduler, "s").await;
+    let token = issuer.token(Role::Gateway, "a", HOUR).unwrap();
+    let gateway = Identity::from_pem(&join(&token, &schedulers).await.unwrap()).unwrap();
+    let link = Dialer::secure(&gateway).link(&schedulers[0], Callee::AnyScheduler).unwrap();
+    let renew = async || {
+        let refusal = EnrolmentClient::new(link.clone()).renew(RenewRequest::default()).await;
+        Error::from(refusal.unwrap_err()).code
+    };
+    assert_eq!(renew().await, Code::InvalidRequest);
+
+    issuer.identity(Role::Scheduler, "s").unwrap().revoked.replace(&revoking(token.node()));
+    // A call that meets the closing of the old connection is made again.
+    let mut code = renew().await;
+    while code == Code::Unavailable {
+        code = renew().await;
+    }
+    assert_eq!(code, Code::Unauthorized);
+    assert!(join(&token, &schedulers).await.unwrap_err().message.contains("was revoked"));
+
+    let revoked = revoking(token.node()).items;
+    let later = Node { admitted_unix_ms: token.node().admitted_unix_ms + 1, ..gateway.node() };
+    let namesake = Node { role: Role::Worker, ..gateway.node() };
+    assert!([later, namesake].iter().all(|node| node.check_unrevoked(&revoked).is_ok()));
+}
+
+#[tokio::test]
+async fn a_revoked_worker_is_not_dialled() {
+    let (worker, _serving) = serve(&authority(1), Role::Worker, "w").await;
+    let gateway = authority(1).identity(Role::Gateway, "g").unwrap();
+    let node = Node { role: Role::Worker, name: "w".into(), admitted_unix_ms: u64::MAX };
+    gateway.revoked.replace(&revoking(&node));
+    let refusal = call(&gateway, &worker[0], Callee::Worker("w")).await;
+    assert!(was_unsent(&refusal) && refusal.message().contains("was revoked"), "{refusal}");
 }

@@ -44,6 +44,8 @@ pub struct Config {
     pub backups_kept: NonZero<usize>,
     /// How long a worker may stay away before its sandboxes show as unreachable.
     pub unreachable_after: Duration,
+    /// The `checkpoint_s` of a sandbox when neither it nor its tenant chooses one.
+    pub checkpoint_s: Option<NonZero<u32>>,
     /// How long a worker's egress intermediate lasts. It is renewed after a quarter of that.
     pub intermediate_life: Duration,
     /// The bytes of answers kept for one tenant's idempotency keys, past which it gets no new key.
@@ -70,6 +72,7 @@ impl Config {
             backup_every: None,
             backups_kept: const { NonZero::new(24).unwrap() },
             unreachable_after: Duration::from_secs(10),
+            checkpoint_s: NonZero::new(300),
             intermediate_life: Duration::from_hours(48),
             receipt_bytes: 256 << 20,
         }

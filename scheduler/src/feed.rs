@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use coppice_proto::{Code, Epoch, Error, Result};
+use coppice_proto::{Code, Epoch, Error, Result, cluster::Revocations};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, oneshot, watch},
@@ -39,6 +39,7 @@ pub struct Feed {
     pub origins: Origins,
     inner: Mutex<Inner>,
     next_due: watch::Sender<Option<u64>>,
+    revocations: watch::Sender<Revocations>,
 }
 
 #[derive(Default)]
@@ -114,6 +115,9 @@ impl Feed {
                 inner.ring(&topic, Some(&sandbox));
             }
         }
+        if let Some(revocations) = effects.revocations {
+            self.revocations.send_replace(revocations);
+        }
         if effects.keys_changed {
             inner.ring(&Topic::Routes, None);
         }
@@ -147,6 +151,16 @@ impl Feed {
     /// Fails every pending call.
     pub fn hang_up(&self) {
         self.inner.lock().callers.clear();
+    }
+
+    /// Starts over from a ledger that was loaded, and so came with no effects.
+    pub fn reset(&self, ledger: &Ledger) {
+        self.set_next_due(ledger.next_due());
+        self.revocations.send_replace(ledger.revocations());
+    }
+
+    pub fn revocations(&self) -> watch::Receiver<Revocations> {
+        self.revocations.subscribe()
     }
 
     pub fn next_due(&self) -> watch::Receiver<Option<u64>> {

@@ -88,7 +88,7 @@ impl Scheduler {
     }
 
     /// If this scheduler leads, suspends every sandbox that has a VM, and returns those that could
-    /// not be. The running ones wake on their next request. Workers must still be served meanwhile.
+    /// not be. The next leader restores them. Workers must still be served meanwhile.
     pub async fn suspend_all(&self) -> Vec<(SandboxId, Error)> {
         let Ok((leader, _)) = self.0.leader().await else { return Vec::new() };
         leader.suspend_all().await

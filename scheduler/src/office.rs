@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use coppice_proto::{Code, Error, Result};
+use coppice_proto::{Code, Error, Result, cluster::Revocations};
 use tokio::{
     sync::{Mutex, mpsc, watch},
     time::{sleep, timeout},
@@ -49,6 +49,11 @@ impl Office {
         let terms =
             Terms { member: member.clone(), config: config.clone(), seat, stop: stop.clone() };
         let close = closed.clone().drop_guard();
+        let mut revocations = member.feed().revocations();
+        config.dialer.revoked().replace(&revocations.borrow_and_update());
+        tokio::spawn(
+            closed.clone().run_until_cancelled_owned(enforce(revocations, config.clone())),
+        );
         tokio::spawn(async move {
             let _close = close;
             let outcome = terms.serve(!alone).await;
@@ -103,6 +108,13 @@ impl Seat {
             Self::Held { leader, calls } => Some((leader.clone(), calls.token())),
             Self::Vacant | Self::Entering => None,
         }
+    }
+}
+
+/// Every member refuses revoked nodes, leader or not, since any can renew a certificate.
+async fn enforce(mut revocations: watch::Receiver<Revocations>, config: Arc<Config>) {
+    while revocations.changed().await.is_ok() {
+        config.dialer.revoked().replace(&revocations.borrow_and_update());
     }
 }
 

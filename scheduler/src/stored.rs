@@ -9,7 +9,7 @@ mod generated {
 pub use generated::{entry::Command, *};
 
 /// The newest format that this build reads, and the version of the clusters that it founds.
-pub const FORMAT: u32 = 3;
+pub const FORMAT: u32 = 4;
 
 pub fn check_format(found: u32) -> io::Result<()> {
     if found <= FORMAT {

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     net::{Ipv4Addr, SocketAddr},
+    num::NonZero,
     path::PathBuf,
     time::Duration,
 };
@@ -76,6 +77,9 @@ pub struct Args {
     /// How long an object that nothing needs stays in the store
     #[arg(long, value_name = "SECONDS", env = "COPPICE_COLLECT_GRACE_S", default_value_t = 600)]
     collect_grace_s: u32,
+    /// The `checkpoint_s` of sandboxes whose tenant sets none; 0 is never [default: 300]
+    #[arg(long, value_name = "SECONDS", env = "COPPICE_CHECKPOINT_S")]
+    checkpoint_s: Option<u32>,
     /// How long a node's certificate lasts. It is renewed after a third of that
     #[arg(long, value_name = "SECONDS", env = "COPPICE_CERTIFICATE_LIFE_S")]
     #[arg(value_parser = value_parser!(u64).range(6..=315_360_000))]
@@ -194,6 +198,7 @@ impl Args {
             unreachable_after: (self.unreachable_after_s)
                 .map_or(usual.unreachable_after, Duration::from_secs),
             collect_grace: Duration::from_secs(self.collect_grace_s.into()),
+            checkpoint_s: self.checkpoint_s.map_or(usual.checkpoint_s, NonZero::new),
             ..usual
         };
         let mut addresses = Vec::from_iter(config.founders.values());

@@ -1,4 +1,4 @@
-//! What operators see of collection and backups.
+//! What operators see of collection, checkpoints and backups.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -7,6 +7,7 @@ use coppice_telemetry::{Counter, Sheet};
 use parking_lot::Mutex;
 
 use super::Leader;
+use crate::ledger::Ledger;
 
 static ROUNDS: Counter<1> =
     Counter::new("coppice_collection_rounds", "Its rounds of collection", ["outcome"]);
@@ -44,6 +45,12 @@ impl Leader {
         if let Some(bytes) = *LIVE_BYTES.lock() {
             sheet.gauge("coppice_store_live_bytes", "What its last round found in use", bytes);
         }
+        let failing = self.replica.peek(Ledger::failing_checkpoints);
+        sheet.gauge(
+            "coppice_checkpoints_failing",
+            "Sandboxes whose checkpoints keep failing",
+            failing,
+        );
         let held = self.is_collection_held();
         sheet.gauge("coppice_collection_held", "Whether a restore awaits its release", held);
         if let Some(every) = self.config.backup_every {

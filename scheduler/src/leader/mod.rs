@@ -8,6 +8,7 @@ mod calls;
 mod classes;
 mod collect;
 mod drain;
+mod eviction;
 mod inspect;
 mod keys;
 mod leases;
@@ -16,6 +17,8 @@ mod placement;
 mod pools;
 mod presence;
 mod reads;
+mod reclaim;
+mod revocations;
 mod rooms;
 mod sandboxes;
 mod settings;
@@ -32,14 +35,17 @@ mod workers;
 
 use std::{
     collections::BTreeSet,
-    sync::{Arc, atomic::AtomicU64},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64},
+    },
     time::Duration,
 };
 
 use coppice_proto::{ClusterId, Result, cluster::Empty};
 use coppice_storage::DataKey;
 use parking_lot::Mutex;
-use tokio::sync::OnceCell;
+use tokio::{sync::OnceCell, time::Instant};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::{
@@ -70,6 +76,9 @@ pub struct Leader {
     pub stop: CancellationToken,
     config: Arc<Config>,
     cluster_id: String,
+    started: Instant,
+    /// The cluster as a whole is stopping, so no worker takes a sandbox.
+    shutting_down: AtomicBool,
     leases: Leases,
     /// The log has this leader's length of lease.
     lease_noted: OnceCell<()>,
@@ -110,6 +119,8 @@ impl Leader {
             stop: CancellationToken::new(),
             config,
             cluster_id,
+            started: Instant::now(),
+            shutting_down: AtomicBool::new(false),
             turns: Turns::default(),
             rounds: Turns::default(),
             draining: Mutex::default(),
@@ -168,6 +179,9 @@ async fn take_office(replica: &Replica, config: &Config) -> Result<String, Start
     }
     authority::found(replica, &config.cluster_key).await?;
     // Only members that read this format have taken entries from this leader.
+    if let Some(interval_s) = config.checkpoint_s.filter(|_| cluster.version < 4) {
+        replica.commit(Command::EnableCheckpoints(interval_s.get())).await?;
+    }
     if cluster.version < FORMAT {
         replica.commit(Command::Raise(FORMAT)).await?;
     }

@@ -6,6 +6,7 @@
 use std::{
     collections::BTreeMap,
     ops::Bound::{Excluded, Included, Unbounded},
+    sync::atomic::Ordering::Relaxed,
 };
 
 use coppice_proto::{
@@ -24,8 +25,6 @@ use crate::{
 };
 
 const SAMPLE: usize = 8;
-/// A host with less memory than this is full, whatever the overcommit.
-const LEAST_FREE_MIB: u64 = 128;
 /// Scores are in thousandths of a worker. Cached chunks are worth a quarter of one, but not a queue
 /// of three starts.
 const NEAR_BONUS: i64 = 250;
@@ -50,6 +49,9 @@ pub struct Need<'a> {
     pub closed: Option<&'a str>,
     /// The sandbox is new, so a start that nobody hears can be given up.
     pub fresh: bool,
+    /// The worker must have the sandbox's whole memory free, above twice its reserve. This keeps
+    /// one that was evicted for memory from bringing the same pressure straight back.
+    pub headroom: bool,
 }
 
 /// How well a worker suits. Each field outweighs all that follow it.
@@ -122,6 +124,9 @@ impl<'a> Placer<'a> {
         if rank.standing == Standing::Away && !need.fresh {
             return Err(Code::Unavailable.because(format!("worker {} is away", hello.name)));
         }
+        if need.headroom {
+            rooms.change(&hello.name, |room| room.note_used(need.size.memory_mib.into()));
+        }
         self.reserve(&hello.name, need.size);
         Ok(hello)
     }
@@ -150,7 +155,12 @@ impl<'a> Placer<'a> {
         let stays = is(need.leaving.map(|it| &*it.worker));
         let (memory_mib, free_mib) =
             (u64::from(size.memory_mib), room.and_then(Room::free_memory_mib));
-        let exhausted = free_mib.is_some_and(|free| free < LEAST_FREE_MIB)
+        if self.leader.shutting_down.load(Relaxed) || room.is_some_and(Room::is_shutting_down) {
+            return Err(Misfit::ShuttingDown);
+        }
+        let reserve_mib = room.map_or(0, Room::reserved_memory_mib);
+        let least_mib = if need.headroom { 2 * reserve_mib + memory_mib } else { reserve_mib };
+        let exhausted = free_mib.map_or(need.headroom, |free| free < least_mib)
             || room.and_then(Room::free_disk_mib).is_some_and(|free| free < memory_mib);
         if exhausted && !stays {
             return Err(Misfit::Full);
@@ -208,6 +218,7 @@ impl<'a> Need<'a> {
             home: None,
             closed: None,
             fresh: false,
+            headroom: false,
         }
     }
 
@@ -246,6 +257,8 @@ impl<'a> Need<'a> {
             Misfit::Cordoned => Code::NoCapacity.because(format!(
                 "only cordoned workers, such as {name}, suit this sandbox; uncordon or add one"
             )),
+            Misfit::ShuttingDown => Code::NoCapacity
+                .because(format!("the only workers that suit, such as {name}, are shutting down")),
             Misfit::Full => {
                 let short_of = if hello.vcpus > 0 && load.vcpus + u64::from(vcpus) > hello.vcpus {
                     "vCPUs"

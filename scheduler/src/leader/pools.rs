@@ -27,8 +27,6 @@ use crate::{
 
 const SHARE_OUT_EVERY: Duration = Duration::from_millis(250);
 const AFTER_FAILED_BUILD: Duration = Duration::from_secs(10);
-/// Pools leave a host this much of its memory, as measured.
-const SPARE_MEMORY_MIB: u64 = 256;
 
 /// A worker that can hold pooled VMs, and the room that it has left for them.
 struct Shelf<'a> {
@@ -154,9 +152,13 @@ impl Leader {
 
     fn shelf<'a>(&self, host: &'a Host, rooms: &Rooms) -> Shelf<'a> {
         let name = &host.worker.hello.name;
-        let usable = host.is_open(None) && self.presence.standing(name) != Standing::Silent;
-        let measured = rooms.of(name).and_then(Room::free_memory_mib).unwrap_or(u64::MAX);
-        let free_mib = if usable { measured.saturating_sub(SPARE_MEMORY_MIB) } else { 0 };
+        let room = rooms.of(name);
+        let usable = host.is_open(None)
+            && self.presence.standing(name) != Standing::Silent
+            && !room.is_some_and(Room::is_shutting_down);
+        let measured = room.and_then(Room::free_memory_mib).unwrap_or(u64::MAX);
+        let spare = 2 * room.map_or(0, Room::reserved_memory_mib);
+        let free_mib = if usable { measured.saturating_sub(spare) } else { 0 };
         Shelf { host, load: host.load, free_mib, shares: Vec::new() }
     }
 

@@ -12,7 +12,7 @@ use coppice_proto::{
 use prost::Message;
 
 use super::Leader;
-use crate::ledger::{Index, Ledger, Row, Table};
+use crate::ledger::{Index, Ledger, Row, Table, has_all};
 
 const DEFAULT_PAGE: u32 = 100;
 const LARGEST_PAGE: u32 = 1000;
@@ -47,7 +47,9 @@ impl Leader {
         let (tenant, state) = (call.tenant.as_str(), filter.state.map(|_| filter.state()));
         let SandboxFilter { labels, .. } = filter;
         let by_state = state.filter(|state| *state != State::Unreachable);
+        // A deleted sandbox is in no index but that of its state.
         let index = by_label(tenant, &labels)
+            .filter(|_| state != Some(State::Deleted))
             .or(by_state.map(|state| Index::State { tenant, state }))
             .unwrap_or(Index::Tenant(tenant));
         let matches = |view: &Sandbox| {
@@ -95,10 +97,6 @@ impl Leader {
 
 fn by_label<'a>(tenant: &'a str, labels: &'a Labels) -> Option<Index<'a>> {
     labels.first_key_value().map(|(key, value)| Index::Label { tenant, key, value })
-}
-
-pub fn has_all(labels: &Labels, wanted: &Labels) -> bool {
-    wanted.iter().all(|(key, value)| labels.get(key) == Some(value))
 }
 
 /// A cursor is the serial number of the next row to examine.

@@ -13,9 +13,13 @@ use parking_lot::Mutex;
 use crate::{
     ledger::{Ledger, Load, pool_key},
     stored::{
-        Command, Evacuate, Flavor, Relocation, Resume, Rollback, Sandbox, Seat, create::Source,
+        Command, Evacuate, Flavor, Reassign, Relocation, Resume, Rollback, Sandbox, Seat,
+        create::Source,
     },
 };
+
+/// A host with less memory than this is full, whatever its worker says.
+const LEAST_RESERVE_MIB: u64 = 128;
 
 #[derive(Default)]
 pub struct Rooms {
@@ -67,6 +71,31 @@ impl Room {
             .stocked()
             .map(|(it, ready)| u64::from(it.flavor.size.memory_mib) * u64::from(ready));
         Some(self.heartbeat.as_ref()?.free_memory_mib.saturating_add(pooled.sum()))
+    }
+
+    /// The free memory below which the worker starts nothing.
+    pub fn reserved_memory_mib(&self) -> u64 {
+        let reserved = self.heartbeat.as_ref().map_or(0, |it| it.reserved_memory_mib);
+        reserved.max(LEAST_RESERVE_MIB)
+    }
+
+    pub fn is_shutting_down(&self) -> bool {
+        self.heartbeat.as_ref().is_some_and(|it| it.shutting_down)
+    }
+
+    /// This and the next two hold until the worker's next heartbeat.
+    pub fn note_shutdown(&mut self) {
+        self.heartbeat.iter_mut().for_each(|it| it.shutting_down = true);
+    }
+
+    pub fn note_full(&mut self) {
+        self.note_used(u64::MAX);
+    }
+
+    pub fn note_used(&mut self, memory_mib: u64) {
+        if let Some(heartbeat) = &mut self.heartbeat {
+            heartbeat.free_memory_mib = heartbeat.free_memory_mib.saturating_sub(memory_mib);
+        }
     }
 
     pub fn free_disk_mib(&self) -> Option<u64> {
@@ -174,6 +203,7 @@ impl<'a> Hold<'a> {
             }
             Command::Resume(Resume { sandbox, worker: Some(worker), .. })
             | Command::Rollback(Rollback { sandbox, worker, .. })
+            | Command::Reassign(Reassign { sandbox, worker, .. })
             | Command::Evacuate(Evacuate {
                 sandbox,
                 relocation: Relocation { worker: Some(worker) },

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use coppice_proto::{
-    Call, Code, Error, Result, SandboxId,
+    Call, Code, Result, SandboxId,
     cluster::{
         BASE_TEMPLATE, CreateRequest, ListSandboxesRequest, ResumeRequest, Route, SandboxFilter,
         State, UpdateRequest, create_request,
@@ -27,8 +27,6 @@ use crate::{
     },
 };
 
-/// At shutdown. Each holds its changed pages until they are uploaded.
-const SUSPENDS_AT_ONCE: usize = 4;
 const DELETES_AT_ONCE: usize = 64;
 
 /// What stands between a create and its entry.
@@ -36,6 +34,16 @@ enum Obstacle {
     Missing(Box<Preparation>),
     /// A call that was cut off has already made the sandbox.
     Exists,
+}
+
+/// Who wants a suspended sandbox back.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Demand {
+    Resume,
+    /// A command or the like, which wakes only a sandbox that may be woken.
+    Request,
+    /// It is owed a worker, and is restored although nobody has asked.
+    Nobody,
 }
 
 impl Leader {
@@ -90,7 +98,8 @@ impl Leader {
             ledger.check_quota(&call.tenant, Usage::default(), Usage::running(need.size, 1))?;
             self.placer(ledger).place(need)
         };
-        let mut settings = Settings::new(request)?;
+        let mut settings = Settings::new(request, self.default_checkpoint_s(ledger, &call.tenant))?;
+        settings.note_token_key(ledger, &request.token_key);
         if let Some(network) = request.network.clone() {
             settings.outbound = Some(access::outbound(ledger, &call.tenant, network)?);
         }
@@ -145,6 +154,7 @@ impl Leader {
             let Sandbox { id, version, mut settings, .. } =
                 ledger.live_sandbox(&call.tenant, &request.sandbox)?;
             settings.patch(request)?;
+            settings.note_token_key(ledger, &request.token_key);
             let restart_ttl = request.lifetime.is_some_and(|change| change.ttl_s.is_some());
             Ok(Command::Update(Update { sandbox: id, version, settings, restart_ttl }))
         };
@@ -208,20 +218,6 @@ impl Leader {
         Ok(route)
     }
 
-    pub async fn suspend_all(&self) -> Vec<(SandboxId, Error)> {
-        let placed = self.replica.peek(Ledger::placed);
-        let suspend = |id: String| async move {
-            let sandbox = self.replica.peek(|ledger| ledger.sandboxes.get(&id));
-            let sandbox = sandbox.filter(|sandbox| sandbox.state() != State::Failed)?;
-            let call = Call { tenant: sandbox.tenant, ..Call::default() };
-            let error = self.suspend(&call, &sandbox.id, Cause::Shutdown.into()).await.err()?;
-            Some((sandbox.id.parse().ok()?, error))
-                .filter(|(_, error)| error.code != Code::NotFound)
-        };
-        let outcomes = stream::iter(placed).map(suspend).buffer_unordered(SUSPENDS_AT_ONCE);
-        outcomes.collect::<Vec<_>>().await.into_iter().flatten().collect()
-    }
-
     pub async fn resume(&self, call: &Call, request: &ResumeRequest) -> Result<Route> {
         let plan = |ledger: &Ledger, sandbox: Sandbox| {
             let boots = match sandbox.state() {
@@ -231,9 +227,10 @@ impl Leader {
             };
             let size = validate::resize(sandbox.size, request.size, boots)?;
             if !boots {
-                return self.plan_restore(ledger, sandbox, false);
+                return self.plan_restore(ledger, sandbox, Demand::Resume);
             }
             ledger.check_growth(&sandbox, size)?;
+            self.await_reclaims(ledger, &sandbox)?;
             let worker =
                 Some(self.placer(ledger).place(&Need::of(&sandbox, size, None))?.name.clone());
             let disk_only = Some(DiskOnly { size, mint: Mint::random() });
@@ -246,9 +243,9 @@ impl Leader {
         &self,
         ledger: &Ledger,
         sandbox: Sandbox,
-        only_wake: bool,
+        demand: Demand,
     ) -> Result<Command> {
-        let class = ledger.class_of(&sandbox);
+        let (class, only_wake) = (ledger.class_of(&sandbox), demand != Demand::Resume);
         let restores = if only_wake {
             sandbox.wakes()
         } else {
@@ -257,8 +254,11 @@ impl Leader {
         let mut worker = None;
         if restores {
             ledger.check_growth(&sandbox, sandbox.size)?;
+            self.await_reclaims(ledger, &sandbox)?;
             let owed = sandbox.owed.as_ref().filter(|_| only_wake);
             let need = Need {
+                headroom: demand == Demand::Nobody
+                    && owed.is_some_and(|owed| owed.evicted() == Cause::MemoryPressure),
                 avoid: owed.and_then(|owed| owed.avoid.as_deref()),
                 home: owed.and_then(|owed| owed.home.as_deref()),
                 ..Need::of(&sandbox, sandbox.size, class)
@@ -279,7 +279,8 @@ impl Leader {
             };
             let (route, sandbox) = self.replica.peek(read)?;
             if sandbox.wakes() {
-                let plan = |ledger: &Ledger, sandbox| self.plan_restore(ledger, sandbox, true);
+                let plan =
+                    |ledger: &Ledger, sandbox| self.plan_restore(ledger, sandbox, Demand::Request);
                 return self.in_turn(&call, &id, plan).await?.into_route();
             }
             let changing = sandbox.operation().is_some_and(Operation::changes_state);

@@ -7,13 +7,15 @@ use coppice_proto::{
 };
 
 use super::validate::{Map, env, invalid, labels, name, seconds, within};
-use crate::stored::Settings;
+use crate::{ledger::Ledger, stored::Settings};
 
 const HOST_MASK_BYTES: usize = 300;
+/// A gateway hashes once for each of these when it checks a signed URL.
+const TOKEN_KEYS: usize = 8;
 
 impl Settings {
-    pub(super) fn new(request: &CreateRequest) -> Result<Self> {
-        let lifetime = Lifetime { auto_resume: true, ..Lifetime::default() };
+    pub(super) fn new(request: &CreateRequest, checkpoint_s: Option<u32>) -> Result<Self> {
+        let lifetime = Lifetime { auto_resume: true, checkpoint_s, ..Lifetime::default() };
         let (name, worker_labels) = (request.name.clone(), request.worker_labels.clone());
         let public_ports = ports(&request.public_ports)?;
         let exposure = request.exposure.clone();
@@ -47,6 +49,18 @@ impl Settings {
         self.check()
     }
 
+    /// Notes that an API key has obtained the sandbox's tokens. An empty id notes nothing.
+    pub(super) fn note_token_key(&mut self, ledger: &Ledger, id: &str) {
+        if id.is_empty() {
+            return;
+        }
+        let keys = &mut self.token_keys;
+        keys.retain(|known| known != id);
+        keys.push(id.to_owned());
+        keys.retain(|known| ledger.key(known).is_ok());
+        keys.drain(..keys.len().saturating_sub(TOKEN_KEYS));
+    }
+
     fn check(&self) -> Result<()> {
         self.name.as_deref().map_or(Ok(()), name)?;
         labels("labels", &self.labels)?;
@@ -55,7 +69,7 @@ impl Settings {
         self.exposure.as_ref().map_or(Ok(()), exposure)?;
         if self.lifetime.failover && self.lifetime.checkpoint_s.is_none() {
             return Err(invalid(
-                "failover restores the last checkpoint, so it needs checkpoint_s".into(),
+                "failover restores the last checkpoint, so checkpoint_s may not be null".into(),
             ));
         }
         seconds("ttl_s", self.lifetime.ttl_s)?;

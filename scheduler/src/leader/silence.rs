@@ -17,6 +17,7 @@ use super::{
     Leader,
     calls::Plan,
     presence::{Standing, unreachable},
+    sandboxes::Demand,
 };
 use crate::{
     ledger::{Index, Ledger, Ticket},
@@ -94,11 +95,11 @@ impl Leader {
         }
     }
 
-    async fn rehouse(&self, id: String) -> Result<()> {
+    pub(crate) async fn rehouse(&self, id: String) -> Result<()> {
         let owed = |ledger: &Ledger| ledger.sandboxes.get(&id).filter(|it| it.owed.is_some());
         let Some(Sandbox { tenant, .. }) = self.replica.peek(owed) else { return Ok(()) };
         let plan = |ledger: &Ledger| match owed(ledger) {
-            Some(sandbox) => self.plan_restore(ledger, sandbox, true).map(Plan::from),
+            Some(sandbox) => self.plan_restore(ledger, sandbox, Demand::Nobody).map(Plan::from),
             None => Ok(Plan::Needs(())),
         };
         self.attempt(&Call { tenant, ..Call::default() }, plan).await.map(drop)

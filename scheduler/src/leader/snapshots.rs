@@ -65,8 +65,13 @@ impl Leader {
         validate::branch_count(request.count)?;
         let plan = |ledger: &Ledger, source: Sandbox| {
             let class = Some(ledger.live_class(&source)?);
-            let mut settings =
-                Settings { name: None, public_ports: Vec::new(), ..source.settings.clone() };
+            let mut settings = Settings {
+                name: None,
+                public_ports: Vec::new(),
+                token_keys: Vec::new(),
+                ..source.settings.clone()
+            };
+            settings.note_token_key(ledger, &request.token_key);
             settings.exposure.clone_from(&request.exposure);
             settings.extend(&request.labels, &request.env, request.lifetime)?;
             if let Some(network) = request.network.clone() {

@@ -32,7 +32,7 @@ impl Leader {
                     .into_iter()
                     .map(|(state, count)| (state.name().into(), count))
                     .collect(),
-                revocations: Vec::new(),
+                revocations: ledger.revocations().items,
             }
         };
         self.replica.read(read).await

@@ -1,5 +1,7 @@
 //! Tenants, their quotas and their API keys.
 
+use std::num::NonZero;
+
 use bytes::Bytes;
 use coppice_proto::{
     Call, Code, Idempotency, Result, TenantId,
@@ -22,9 +24,16 @@ impl Leader {
             let message = "requests_per_second must be at least 1, or null for no limit";
             return Err(Code::InvalidRequest.because(message));
         }
-        let set = SetTenant { quota, data_key: self.new_data_key() };
+        let set =
+            SetTenant { quota, data_key: self.new_data_key(), checkpoint_s: tenant.checkpoint_s };
         self.replica.propose(&call, Command::SetTenant(set)).await?;
         Ok(self.replica.peek(|ledger| status(ledger, tenant)))
+    }
+
+    /// The `checkpoint_s` of a tenant's sandboxes that do not choose one.
+    pub(super) fn default_checkpoint_s(&self, ledger: &Ledger, tenant: &str) -> Option<u32> {
+        let own = ledger.tenants.get(tenant).and_then(|tenant| tenant.checkpoint_s);
+        own.map_or(self.config.checkpoint_s, NonZero::new).map(NonZero::get)
     }
 
     pub async fn list_tenants(&self) -> Result<Vec<TenantStatus>> {
@@ -131,6 +140,10 @@ fn status(ledger: &Ledger, tenant: cluster::Tenant) -> TenantStatus {
 
 impl From<Tenant> for cluster::Tenant {
     fn from(tenant: Tenant) -> Self {
-        Self { name: tenant.id, quota: Some(tenant.quota.unwrap_or_default()), checkpoint_s: None }
+        Self {
+            name: tenant.id,
+            quota: Some(tenant.quota.unwrap_or_default()),
+            checkpoint_s: tenant.checkpoint_s,
+        }
     }
 }

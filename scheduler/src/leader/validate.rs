@@ -17,8 +17,9 @@ use super::uploads::references;
 use crate::stored::Keep;
 
 const NAME_BYTES: usize = 63;
-const LABEL_KEY_BYTES: usize = 128;
-const LABEL_VALUE_BYTES: usize = 256;
+const LABEL_KEY_BYTES: usize = 256;
+/// All the keys and values together.
+const LABEL_BYTES: usize = 32 << 10;
 const DESCRIPTION_BYTES: usize = 256;
 const REASON_CODE_BYTES: usize = 64;
 /// Room for the last lines of a console.
@@ -84,8 +85,10 @@ pub fn keep(request: &CreateSnapshotRequest) -> Result<Keep> {
     request.name.as_deref().map_or(Ok(()), name)?;
     labels("labels", &request.labels)?;
     seconds("ttl_s", request.ttl_s)?;
-    let CreateSnapshotRequest { name, labels, ttl_s, drop_memory, .. } = request.clone();
-    Ok(Keep { name, labels, ttl_s, drop_memory: drop_memory.then_some(true) })
+    let CreateSnapshotRequest { name, labels, ttl_s, drop_memory, take_labels, .. } =
+        request.clone();
+    let [drop_memory, take_labels] = [drop_memory, take_labels].map(|on| on.then_some(true));
+    Ok(Keep { name, labels, ttl_s, drop_memory, take_labels })
 }
 
 pub fn seconds(field: &str, value: Option<u32>) -> Result<()> {
@@ -123,11 +126,15 @@ pub fn labels(field: &str, labels: &Map) -> Result<()> {
                 clip(key, 40)
             )));
         }
-        if value.len() > LABEL_VALUE_BYTES || value.contains(char::is_control) {
-            return Err(invalid(format!(
-                "{field}.{key} may be at most {LABEL_VALUE_BYTES} bytes, with no control character"
-            )));
+        if value.contains('\0') {
+            return Err(invalid(format!("{field}.{key} may not hold a NUL")));
         }
+    }
+    let bytes: usize = labels.iter().map(|(key, value)| key.len() + value.len()).sum();
+    if bytes > LABEL_BYTES {
+        return Err(invalid(format!(
+            "{field} takes {bytes} bytes, and may take at most {LABEL_BYTES}"
+        )));
     }
     Ok(())
 }

@@ -17,14 +17,10 @@ use futures::Stream;
 use prost::Message;
 use tokio::time::Instant;
 
-use super::{
-    Leader,
-    reads::{MESSAGE_BYTES, has_all},
-    tenants::with_id,
-};
+use super::{Leader, reads::MESSAGE_BYTES, tenants::with_id};
 use crate::{
     feed::{Event, Mark, Topic},
-    ledger::Ledger,
+    ledger::{Ledger, has_all},
     raft::now_ms,
     stored::Sandbox,
 };
@@ -104,6 +100,8 @@ impl Leader {
             let mut briefing = Briefing { sandboxes, ..Briefing::default() };
             let (mut members, mut first, mut caught_up) = (self.replica.endpoints(), true, false);
             let mut schedulers = members.borrow_and_update().clone();
+            let mut revoked = self.replica.feed.revocations();
+            let mut revocations = Some(revoked.borrow_and_update().clone());
             loop {
                 let (mut update, complete) =
                     self.replica.peek(|ledger| (briefing.next(ledger), briefing.is_complete(ledger)));
@@ -111,11 +109,13 @@ impl Leader {
                     (update.reset, update.port_key) = (true, self.port_key());
                 }
                 caught_up |= complete;
-                yield RouteUpdate { caught_up, schedulers: std::mem::take(&mut schedulers), ..update };
+                (update.schedulers, update.revocations) = (std::mem::take(&mut schedulers), revocations.take());
+                yield RouteUpdate { caught_up, ..update };
                 if complete {
                     tokio::select! {
                         biased;
                         Ok(()) = members.changed() => schedulers = members.borrow_and_update().clone(),
+                        Ok(()) = revoked.changed() => revocations = Some(revoked.borrow_and_update().clone()),
                         changed = changes.next() => briefing.sandboxes = changed,
                     }
                 }

@@ -75,8 +75,16 @@ impl Leader {
             let all = |ledger: &Ledger| orders_for(ledger, ledger.sandboxes.ids(Index::Worker(&worker)));
             let first = self.replica.read(all).await??;
             let (trust, mut renewal) = self.lend_trust()?;
-            let schedulers = members.borrow_and_update().clone();
-            for page in pages(Orders { complete: true, trust: Some(trust), schedulers, ..first }) {
+            let mut revoked = self.replica.feed.revocations();
+            let first = Orders {
+                complete: true,
+                incarnation: self.replica.peek(Ledger::incarnation),
+                trust: Some(trust),
+                schedulers: members.borrow_and_update().clone(),
+                revocations: Some(revoked.borrow_and_update().clone()),
+                ..first
+            };
+            for page in pages(first) {
                 yield page;
             }
 
@@ -93,6 +101,11 @@ impl Leader {
                     }),
                     Ok(()) = members.changed() => {
                         Ok(Orders { schedulers: members.borrow_and_update().clone(), ..nothing.clone() })
+                    }
+                    Ok(()) = revoked.changed() => {
+                        let revocations = Some(revoked.borrow_and_update().clone());
+                        let still_welcome = self.replica.peek(|ledger| check_unrevoked(ledger, &peer));
+                        still_welcome.map(|()| Orders { revocations, ..nothing.clone() })
                     }
                     changed = changes.next() => {
                         self.replica.peek(|ledger| orders_for(ledger, Vec::from_iter(changed)))
@@ -119,6 +132,8 @@ impl Leader {
                         sandbox.settings.outbound.as_ref(),
                     )?;
                     assignment.keys = self.keys_to_send(ledger, Some(&assignment.tenant))?;
+                    assignment.record = self.sign_record(ledger, sandbox);
+                    assignment.incarnation = ledger.incarnation();
                     self.replica.feed.origins.stamp(sandbox, &mut assignment);
                     orders.assignments.push(assignment);
                 }
@@ -166,7 +181,7 @@ impl Leader {
         }
         if let Some(News::Enforced(revision)) = report.news {
             return self.replica.peek(|ledger| {
-                if placement_of(ledger, peer, &report)?.is_some() {
+                if placement_of(ledger, peer, &report.sandbox, report.epoch)?.is_some() {
                     feed.note_enforced(&report.sandbox, revision);
                 }
                 Ok(())
@@ -177,17 +192,22 @@ impl Leader {
         let is_news = |ledger: &Ledger| match ledger.affected_by(&report)? {
             Some(sandbox) => check_host(ledger, peer, &sandbox).map(|()| true),
             // A worker asks in this way whether it may start a `failover` VM.
-            None => match (placement_of(ledger, peer, &report)?, &report.news) {
-                (None, Some(News::Health(_))) => Err(Code::StaleEpoch
-                    .because(format!("sandbox {} has left this worker", report.sandbox))),
-                _ => Ok(false),
-            },
+            None => {
+                match (placement_of(ledger, peer, &report.sandbox, report.epoch)?, &report.news) {
+                    (None, Some(News::Health(_))) => Err(Code::StaleEpoch
+                        .because(format!("sandbox {} has left this worker", report.sandbox))),
+                    _ => Ok(false),
+                }
+            }
         };
         // News is judged again as it is applied, so only the lack of it needs a quorum's word.
         if self.replica.peek(is_news) == Ok(true) || self.replica.read(is_news).await?? {
             if let Some(News::Finished(Finished { error: Some(error), .. })) = &report.news {
                 let (sandbox, code) = (&report.sandbox, &error.code);
                 tracing::info!(sandbox, code, "an operation failed: {}", error.message);
+            }
+            if self.reassign_refused(&report).await {
+                return soundness;
             }
             let deserted = self.replica.peek(|ledger| self.is_deserted_move(ledger, &report));
             let command = if deserted { Command::ReportAndStay } else { Command::Report };
@@ -223,14 +243,19 @@ fn pages(mut orders: Orders) -> Vec<Orders> {
     pages
 }
 
-/// The sandbox that a report is about, if that placement stands. It must be the reporter's own.
-fn placement_of(ledger: &Ledger, peer: &Peer, report: &SandboxReport) -> Result<Option<Sandbox>> {
-    let sandbox = ledger.sandboxes.get(&report.sandbox);
-    let sandbox = sandbox.filter(|it| it.epoch == report.epoch && it.placement().is_some());
+/// The sandbox that a worker speaks of, if that placement stands. It must be the worker's own.
+pub(super) fn placement_of(
+    ledger: &Ledger,
+    peer: &Peer,
+    id: &str,
+    epoch: u64,
+) -> Result<Option<Sandbox>> {
+    let sandbox =
+        ledger.sandboxes.get(id).filter(|it| it.epoch == epoch && it.placement().is_some());
     sandbox.map(|sandbox| check_host(ledger, peer, &sandbox).map(|()| sandbox)).transpose()
 }
 
-fn check_host(ledger: &Ledger, peer: &Peer, sandbox: &Sandbox) -> Result<()> {
+pub(super) fn check_host(ledger: &Ledger, peer: &Peer, sandbox: &Sandbox) -> Result<()> {
     check_unrevoked(ledger, peer)?;
     peer.must_be(Role::Worker, sandbox.worker().unwrap_or_default())
 }
@@ -249,6 +274,7 @@ fn check_incumbent(ledger: &Ledger, peer: &Peer, worker: &str, folder_id: &str) 
 
 fn check_unrevoked(ledger: &Ledger, peer: &Peer) -> Result<()> {
     let Peer::Node(node) = peer else { return Ok(()) };
+    node.check_unrevoked(&ledger.header.revocations)?;
     let lost_ms = ledger.hosts.get(&node.name).and_then(|host| host.worker.lost_ms);
     if lost_ms.is_some_and(|lost_ms| node.admitted_unix_ms <= lost_ms) {
         return Err(Code::Unauthorized.because(format!(

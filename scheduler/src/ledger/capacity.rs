@@ -35,6 +35,7 @@ pub enum Misfit {
     Class,
     TooLarge,
     Cordoned,
+    ShuttingDown,
     Full,
 }
 

@@ -4,23 +4,23 @@
 //!                  drain: saved, and started elsewhere by the same entry
 //! running, paused ──────────────────────► suspending ─► resuming ─► as it was
 //!        │                                                ▲   │ the start fails
-//!        └─ failover, or its worker is lost ─► suspended, and owed a worker
+//!        └─ eviction, failover or loss ─────► suspended, and owed a worker
 //! ```
 
 use coppice_proto::{
     Code, Result,
-    cluster::{Hello, Reason, State, fate::Outcome as Fate},
+    cluster::{Hello, Reason, Recovery, State, fate::Outcome as Fate},
 };
 
 use super::{
     Host, Index, Ledger, Refusal, Row, Step, Verdict, query::class, reports::room_was_taken,
 };
 use crate::stored::{
-    Caller, Evacuate, Operation, Owed, Pool, Relocation, Sandbox, SetDuty, Start, Worker,
-    capture::Purpose, operation::Kind, start::Cause, worker::Duty,
+    Caller, Evacuate, Operation, Owed, Placement, Pool, Reassign, Relocation, Sandbox, SetDuty,
+    Start, Worker, capture::Purpose, operation::Kind, start::Cause, worker::Duty,
 };
 
-/// After this many failed starts in a row, a sandbox is left suspended.
+/// After this many failed starts in a row, a sandbox is left suspended, unless it was evicted.
 const RESTORES: u32 = 8;
 const FIRST_RETRY_MS: u64 = 500;
 
@@ -28,6 +28,18 @@ impl Ledger {
     pub fn host(&self, name: &str) -> Result<&Host> {
         let missing = || Code::NotFound.because(format!("there is no worker {name:.80}"));
         self.hosts.get(name).ok_or_else(missing)
+    }
+
+    /// Whether an entry from before format 4 deletes this sandbox when its VM is lost.
+    pub(super) fn deletes_on_loss(&self, sandbox: &Sandbox) -> bool {
+        let is_saved = sandbox.last_checkpoint_ms.is_some()
+            || sandbox.placement().is_some_and(Placement::is_leased);
+        !self.recovers_every_sandbox()
+            && match sandbox.fate_if_lost() {
+                Fate::Lost => true,
+                Fate::RolledBack => !is_saved,
+                Fate::Moved | Fate::Stuck => false,
+            }
     }
 
     /// A worker's sandboxes are in its data folder, so no other folder may answer for them.
@@ -54,12 +66,8 @@ impl Sandbox {
             Fate::Lost
         } else if operation.is_some_and(Operation::is_start) {
             Fate::Moved
-        } else if self.last_checkpoint_ms.is_some()
-            || self.placement().is_some_and(|it| it.is_leased())
-        {
-            Fate::RolledBack
         } else {
-            Fate::Lost
+            Fate::RolledBack
         }
     }
 }
@@ -68,8 +76,8 @@ impl Owed {
     /// What is still owed after a start that failed. The first is tried again at once.
     pub(super) fn put_off(self, now_ms: u64) -> Option<Self> {
         let retry_ms = now_ms + FIRST_RETRY_MS * ((1 << self.failures.min(RESTORES)) - 1);
-        Some(Self { failures: self.failures + 1, retry_ms, ..self })
-            .filter(|it| it.failures < RESTORES)
+        Some(Self { failures: self.failures.saturating_add(1), retry_ms, ..self })
+            .filter(|it| it.failures < RESTORES || it.evicted.is_some())
     }
 }
 
@@ -170,6 +178,26 @@ impl Step<'_> {
         self.pending()
     }
 
+    /// The worker that refused made no VM, so the same start can simply go to another.
+    pub(super) fn reassign(&mut self, reassign: Reassign) -> Result<(), Refusal> {
+        let Reassign { sandbox, epoch, worker } = reassign;
+        let sandbox = self.ledger.sandboxes.get(&sandbox).filter(|it| it.epoch == epoch);
+        let sandbox = sandbox.ok_or(Refusal::Outdated)?;
+        let Some(Placement {
+            size,
+            origin,
+            operation: Some(Operation { caller, kind: Some(Kind::Start(start)), .. }),
+            ..
+        }) = sandbox.placement().cloned()
+        else {
+            return Err(Refusal::Outdated);
+        };
+        self.ledger.check_room([&worker], size, class(&origin), None)?;
+        let start = Start { refusals: Some(start.refusals() + 1), ..start };
+        self.start(sandbox, worker, size, start, caller);
+        Ok(())
+    }
+
     pub(super) fn fail_over(&mut self, worker: &str) {
         let reason = Reason::new("failover", format!("the lease of worker {worker} ran out"));
         // One at a time, since the end of one copy in a branch is the end of the others.
@@ -186,14 +214,16 @@ impl Step<'_> {
         }
         let reason = Reason::new("worker_lost", format!("worker {name} was declared lost"));
         while let Some(mut sandbox) = self.first(Index::Worker(name)) {
-            match sandbox.fate_if_lost() {
-                Fate::Lost => self.bury(&mut sandbox, reason.clone()),
-                _ => self.displace(sandbox, reason.clone()),
+            if self.ledger.deletes_on_loss(&sandbox) {
+                self.bury(&mut sandbox, reason.clone());
+            } else {
+                self.displace(sandbox, reason.clone());
             }
         }
         worker.set_duty(Duty::Lost);
         worker.lost_ms = worker.lost_ms.max(Some(self.now_ms));
         self.ledger.put_worker(worker);
+        self.publish_revocations();
         Ok(())
     }
 
@@ -216,6 +246,7 @@ impl Step<'_> {
             _ => {
                 sandbox.generation += 1;
                 sandbox.wakeable = false;
+                self.note_recovery(&mut sandbox, &reason);
                 (placement.settled() != State::Failed).then_some(owed)
             }
         };
@@ -224,6 +255,18 @@ impl Step<'_> {
         self.save(&mut sandbox);
         if let Some(interrupted) = placement.operation {
             self.answer(&interrupted.caller, Err(failure.into()));
+        }
+    }
+
+    /// Records how far back a placed sandbox goes, now that its VM is lost.
+    pub(super) fn note_recovery(&self, sandbox: &mut Sandbox, reason: &Reason) {
+        let running = sandbox.placement().filter(|it| it.settled() != State::Unspecified);
+        if let Some(placement) = running.filter(|_| self.ledger.recovers_every_sandbox()) {
+            sandbox.last_recovery = Some(Recovery {
+                reason: Some(reason.clone()),
+                at_unix_ms: self.now_ms,
+                saved_unix_ms: placement.saved_ms,
+            });
         }
     }
 

@@ -9,7 +9,7 @@
 
 use coppice_proto::{
     Code, Epoch, Error,
-    cluster::{Empty, Images, Reason, Size, State},
+    cluster::{Empty, Images, Lifetime, Reason, Size, State},
 };
 
 use super::{Refusal, Step, Usage, Verdict, query::class};
@@ -64,10 +64,13 @@ impl Step<'_> {
 
         let idle_changed =
             sandbox.settings.lifetime.idle_suspend_s != update.settings.lifetime.idle_suspend_s;
-        let failover = update.settings.lifetime.failover;
+        let Lifetime { failover, checkpoint_s, .. } = update.settings.lifetime;
         sandbox.settings = update.settings;
         if let Some(placement) = sandbox.placement_mut() {
             placement.idle &= !idle_changed;
+            if checkpoint_s.is_none() {
+                placement.clear_checkpoint();
+            }
             if failover {
                 placement.failover_since.get_or_insert(self.ledger.header.revision);
             } else {

@@ -3,6 +3,8 @@
 //! A snapshot that nobody asked for lives while a sandbox holds it: as its latest, or as the one
 //! that it was branched from. Sandboxes have their images themselves, so any snapshot can go.
 
+use std::collections::BTreeMap;
+
 use coppice_proto::{
     Code, Error,
     cluster::{self, Captured, snapshot::Kind},
@@ -11,7 +13,7 @@ use coppice_proto::{
 use super::{
     Index, Outcome, Step, Usage, Verdict,
     lifecycle::{child_of, disk_of},
-    query::class,
+    query::{class, has_all},
     rows::after,
 };
 use crate::stored::{
@@ -79,6 +81,9 @@ impl Step<'_> {
         keep: Keep,
         captured: Captured,
     ) -> Snapshot {
+        if keep.take_labels() {
+            self.take_labels(&sandbox.tenant, &keep.labels);
+        }
         let images = captured.images.unwrap_or_default();
         // The sandbox's head keeps the memory all the same, since its next upload builds on that.
         let kept = if keep.drop_memory() { disk_of(&images) } else { images.clone() };
@@ -113,6 +118,17 @@ impl Step<'_> {
         self.save(sandbox);
         // Saving may have pruned its parent.
         self.ledger.snapshots.get(&id).unwrap_or(snapshot)
+    }
+
+    /// Removes these labels from the snapshots that have them all.
+    fn take_labels(&mut self, tenant: &str, labels: &BTreeMap<String, String>) {
+        let Some((key, value)) = labels.first_key_value() else { return };
+        let candidates = self.ledger.snapshots.find(Index::Label { tenant, key, value });
+        let holders: Vec<_> = candidates.filter(|it| has_all(&it.about.labels, labels)).collect();
+        for mut holder in holders {
+            holder.about.labels.retain(|key, _| !labels.contains_key(key));
+            self.ledger.snapshots.put(&holder);
+        }
     }
 
     pub(super) fn delete_snapshot(&mut self, handle: &str) -> Result<(), Error> {

@@ -5,6 +5,7 @@
 
 mod access;
 mod capacity;
+mod checkpoints;
 mod fleet;
 mod key;
 mod lifecycle;
@@ -15,6 +16,7 @@ mod query;
 mod receipts;
 mod reports;
 mod restored;
+mod revocations;
 mod rows;
 mod table;
 mod templates;
@@ -29,13 +31,14 @@ use std::{collections::BTreeMap, io};
 use bytes::Bytes;
 use coppice_proto::{
     Epoch, Error,
-    cluster::{ApiKey, State},
+    cluster::{ApiKey, Revocations, State},
 };
 use prost::Message;
 
 use self::receipts::{RECEIPT_MS, receipt_key};
 pub use self::{
     capacity::{Host, Load, Misfit},
+    query::has_all,
     restored::Sealed,
     rows::pool_key,
     table::{Index, Row, Table},
@@ -112,9 +115,11 @@ pub struct Effects {
     pub transitions: Vec<Transition>,
     pub answers: Vec<(Ticket, Result<Answer, Error>)>,
     pub keys_changed: bool,
+    /// All of them, if they changed.
+    pub revocations: Option<Revocations>,
 }
 
-/// A sandbox's change of state, generation or worker.
+/// A change to a sandbox's state, generation or worker, or to whether its checkpoints fail.
 #[derive(Clone, Debug)]
 pub struct Transition {
     pub tenant: String,
@@ -258,6 +263,11 @@ impl Step<'_> {
             Command::SetNetwork(set) => return self.set_network(set),
             Command::Evacuate(evacuate) => return self.evacuate(evacuate),
             Command::BeginBuild(build) => return self.begin_build(build),
+            Command::RevokeTokens(sandbox) => return self.revoke_tokens(&sandbox),
+            Command::RevokeNode(revocation) => self.revoke_node(revocation),
+            Command::Reassign(reassign) => self.reassign(reassign)?,
+            Command::Reclaim(record) => self.reclaim(record)?,
+            Command::EnableCheckpoints(interval_s) => self.enable_checkpoints(interval_s),
             Command::Borrow(borrow) => self.borrow(borrow)?,
             Command::Deliver(deliver) => self.deliver(deliver)?,
             Command::EndBuild(end) => self.end_build(end)?,
@@ -315,9 +325,8 @@ impl Step<'_> {
         if let Some(left) = old.worker().filter(|worker| sandbox.worker() != Some(worker)) {
             self.effects.vacated.push((old.id.clone(), left.to_owned(), Epoch(old.epoch)));
         }
-        if (old.state(), old.generation, old.worker())
-            != (sandbox.state(), sandbox.generation, sandbox.worker())
-        {
+        let outline = |it: &Sandbox| (it.state(), it.generation, it.checkpoint_error().is_some());
+        if outline(&old) != outline(sandbox) || old.worker() != sandbox.worker() {
             self.announce(sandbox);
         }
         for snapshot in old.holds() {

@@ -1,5 +1,7 @@
 //! Finding rows on a tenant's behalf, and showing them to the other roles.
 
+use std::collections::BTreeMap;
+
 use coppice_proto::{
     Code, Result,
     cluster::{self, Access, Assignment, Class, Empty, Images, Route, State},
@@ -54,7 +56,17 @@ impl Ledger {
 
     /// Before format 3 a VM was taken to be of its worker's class, and old logs rely on that.
     pub(super) fn classes_each_vm(&self) -> bool {
-        self.header.cluster.as_ref().is_some_and(|cluster| cluster.version >= 3)
+        self.format() >= 3
+    }
+
+    /// Before format 4 the loss of a worker deleted the sandboxes that had taken no snapshot, and
+    /// a record told neither of a loss nor of failing checkpoints. Old logs rely on that.
+    pub(super) fn recovers_every_sandbox(&self) -> bool {
+        self.format() >= 4
+    }
+
+    fn format(&self) -> u32 {
+        self.header.cluster.as_ref().map_or(0, |cluster| cluster.version)
     }
 
     /// The class that copies of a sandbox need. One with no memory can have none.
@@ -94,7 +106,10 @@ impl Ledger {
             worker_labels: settings.worker_labels,
             public_ports: settings.public_ports,
             exposure: settings.exposure,
-            ..Default::default()
+            checkpoint_error: sandbox.checkpoint_error().cloned(),
+            last_recovery: sandbox.last_recovery.clone(),
+            token_generation: sandbox.token_generation(),
+            token_keys: settings.token_keys,
         };
         Route {
             sandbox: Some(view),
@@ -109,6 +124,10 @@ impl Ledger {
     }
 }
 
+pub fn has_all(labels: &BTreeMap<String, String>, wanted: &BTreeMap<String, String>) -> bool {
+    wanted.iter().all(|(key, value)| labels.get(key) == Some(value))
+}
+
 pub fn class(images: &Images) -> Option<&Class> {
     images.machine.as_ref()?.class.as_ref()
 }
@@ -120,7 +139,7 @@ impl Snapshot {
 }
 
 impl Sandbox {
-    /// What its worker is told, but for the keys and the secrets.
+    /// What its worker is told, but for what the leader adds: keys, secrets and the signed record.
     pub fn assignment(&self) -> Option<Assignment> {
         let placement = self.placement()?;
         let starting = self.operation().is_some_and(Operation::is_start);

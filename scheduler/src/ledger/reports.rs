@@ -10,7 +10,7 @@ use coppice_proto::{
 
 use super::{Ledger, Step, Usage, lifecycle::disk_of, query::class};
 use crate::stored::{
-    Answer, Caller, Capture, Copies, Keep, Operation, Reboot, Sandbox, Start, Suspension,
+    Answer, Caller, Capture, Copies, Keep, Operation, Owed, Reboot, Sandbox, Start, Suspension,
     capture::Purpose, operation::Kind, sandbox::Phase, start::Cause, suspension,
 };
 
@@ -41,8 +41,11 @@ impl Ledger {
             Some(News::Idle(_)) => {
                 running && !placement.idle && sandbox.settings.lifetime.idle_suspend_s.is_some()
             }
+            Some(News::CheckpointDue(_)) => {
+                !placement.checkpoint_due() && sandbox.settings.lifetime.checkpoint_s.is_some()
+            }
             Some(News::Vouched(_)) => placement.doubted_in.is_some(),
-            Some(News::Cleared(_) | News::Enforced(_) | News::CheckpointDue(_)) | None => false,
+            Some(News::Cleared(_) | News::Enforced(_)) | None => false,
         };
         Ok(is_news.then_some(sandbox))
     }
@@ -53,16 +56,20 @@ impl Step<'_> {
         let Some(mut sandbox) = self.ledger.affected_by(&report)? else { return Ok(()) };
         let Some(placement) = sandbox.placement_mut() else { return Ok(()) };
         match report.news {
-            Some(News::Finished(finished)) => match (placement.operation.take(), finished.error) {
-                (Some(operation), None) => self.succeed(sandbox, operation, finished.captured),
-                (Some(operation), Some(error)) => self.fail(sandbox, operation, error),
-                (None, _) => {}
-            },
+            Some(News::Finished(finished)) => {
+                placement.tracks_changes = finished.tracks_changes.then_some(true);
+                match (placement.operation.take(), finished.error) {
+                    (Some(operation), None) => self.succeed(sandbox, operation, finished.captured),
+                    (Some(operation), Some(error)) => self.fail(sandbox, operation, error),
+                    (None, _) => {}
+                }
+            }
             Some(News::Died(reason)) if reason.code == FENCED && placement.is_leased() => {
                 self.displace(sandbox, Reason::new("failover", reason.message));
             }
             Some(News::Died(reason)) => {
                 placement.set_settled(State::Failed);
+                placement.clear_checkpoint();
                 let interrupted = placement.operation.take();
                 sandbox.reason = Some(reason.clone());
                 match interrupted {
@@ -78,13 +85,17 @@ impl Step<'_> {
                 placement.idle = true;
                 self.save(&mut sandbox);
             }
+            Some(News::CheckpointDue(_)) => {
+                placement.checkpoint_due = Some(true);
+                self.save(&mut sandbox);
+            }
             Some(News::Vouched(true)) => {
                 placement.doubted_in = None;
                 sandbox.restart_ttl(self.now_ms);
                 self.save(&mut sandbox);
             }
             Some(News::Vouched(false)) => self.disown(sandbox),
-            Some(News::Cleared(_) | News::Enforced(_) | News::CheckpointDue(_)) | None => {}
+            Some(News::Cleared(_) | News::Enforced(_)) | None => {}
         }
         Ok(())
     }
@@ -159,6 +170,7 @@ impl Step<'_> {
     ) {
         let Some(placement) = sandbox.placement_mut() else { return };
         (placement.saved_ms, placement.failures, placement.retry_ms) = (self.now_ms, 0, 0);
+        placement.clear_checkpoint();
         let was_running = placement.settled() == State::Running;
         sandbox.last_checkpoint_ms = Some(self.now_ms);
         let (id, unnamed) = (capture.mint.snapshot, Keep::default());
@@ -187,7 +199,13 @@ impl Step<'_> {
                     new.images = new.images.as_ref().map(disk_of);
                 }
                 sandbox.reason = cause.reason();
-                self.vacate(&mut sandbox);
+                let owed = cause.is_eviction().then(|| Owed {
+                    paused: !was_running,
+                    home: sandbox.worker().map(Into::into),
+                    evicted: Some(cause.into()),
+                    ..Owed::default()
+                });
+                self.unseat(&mut sandbox, owed);
                 self.record(&mut sandbox, id, SnapshotKind::Suspend, unnamed, new);
                 self.answer(caller, Ok(self.ledger.answer_with(&sandbox)));
             }
@@ -245,7 +263,10 @@ impl Step<'_> {
                 );
                 sandbox.reason = Some(reason.clone());
             }
-            Some(Kind::Capture(_)) => {
+            Some(Kind::Capture(capture)) => {
+                let shows = self.ledger.recovers_every_sandbox()
+                    && matches!(capture.purpose, Some(Purpose::Checkpoint(_)))
+                    && sandbox.next_checkpoint_ms().is_some();
                 let Some(placement) = sandbox.placement_mut() else { return };
                 if reason.code == Code::NotIdle.name() {
                     placement.idle = false;
@@ -253,6 +274,9 @@ impl Step<'_> {
                     let pause_ms = FIRST_RETRY_MS << placement.failures.min(16);
                     placement.retry_ms = self.now_ms + pause_ms.min(LONGEST_RETRY_MS);
                     placement.failures += 1;
+                    if shows {
+                        placement.note_failed_checkpoint(&reason);
+                    }
                 }
             }
             _ => {}
@@ -280,12 +304,24 @@ impl From<suspension::Cause> for Suspension {
 }
 
 impl suspension::Cause {
+    fn is_eviction(self) -> bool {
+        matches!(self, Self::HostShutdown | Self::MemoryPressure)
+    }
+
     fn reason(self) -> Option<Reason> {
         match self {
             Self::Request => None,
             Self::Ttl => Some(Reason::new("ttl", "its ttl_s ran out")),
             Self::Idle => Some(Reason::new("idle", "it was idle for its idle_suspend_s")),
             Self::Shutdown => Some(Reason::new("shutdown", "Coppice was shut down")),
+            Self::HostShutdown => Some(Reason::new(
+                "shutdown",
+                "its host was shut down; it returns as soon as a worker has room",
+            )),
+            Self::MemoryPressure => Some(Reason::new(
+                "memory_pressure",
+                "its host ran short of memory; it returns as soon as a worker has room",
+            )),
         }
     }
 }

@@ -3,6 +3,12 @@
 //! A VM's unsaved changes are relative to its last snapshot, so they are of use only if the backup
 //! knows that very snapshot. Each placement is therefore *doubted* until its worker has said
 //! whether that is so.
+//!
+//! Most VMs have moved on since the backup, and some were made after it. So orders carry a signed
+//! copy of the sandbox's row, which the worker keeps and offers back. The ledger *reclaims* the
+//! sandbox from that copy, unless it knows something later.
+
+use std::cmp::Ordering;
 
 use bytes::Bytes;
 use coppice_proto::{
@@ -11,7 +17,9 @@ use coppice_proto::{
 };
 
 use super::{Effects, Index, Ledger, Step};
-use crate::stored::{Caller, Operation, Sandbox, Secret, Tenant, sandbox::Phase};
+use crate::stored::{
+    Caller, Operation, PlacementRecord, RestorePoint, Sandbox, Secret, Tenant, sandbox::Phase,
+};
 
 pub enum Sealed<'a> {
     DataKey,
@@ -21,6 +29,8 @@ pub enum Sealed<'a> {
 
 /// As in an epoch.
 const INCARNATION_SHIFT: u32 = 48;
+/// The reason of a sandbox that a restore took from its worker.
+const RESTORED: &str = "restored";
 
 impl Ledger {
     pub fn incarnation(&self) -> u32 {
@@ -31,6 +41,8 @@ impl Ledger {
     pub fn reincarnate(&mut self, incarnation: u16, now_ms: u64) {
         let header = &mut self.header;
         header.cluster.get_or_insert_default().incarnation = incarnation.into();
+        header.restored_from =
+            Some(RestorePoint { revision: header.revision, serial: header.serial });
         header.revision = u64::from(incarnation) << INCARNATION_SHIFT;
         header.collection_held = Some(true);
         let (tenant, caller, effects) = (String::new(), Caller::default(), Effects::default());
@@ -60,6 +72,48 @@ impl Ledger {
             self.secrets.put(&Secret { value, ..secret });
         }
         Ok(())
+    }
+
+    /// Whether a worker may yet offer a VM of this sandbox that is newer than its saved state.
+    pub fn may_be_reclaimed(&self, sandbox: &Sandbox) -> bool {
+        self.header.collection_held() && self.predates_restore(sandbox.epoch)
+    }
+
+    fn predates_restore(&self, epoch_or_revision: u64) -> bool {
+        epoch_or_revision >> INCARNATION_SHIFT < self.incarnation().into()
+    }
+
+    /// Checks that a worker's record is the latest word on its sandbox.
+    pub fn check_reclaim(
+        &self,
+        PlacementRecord { sandbox, tenant }: &PlacementRecord,
+    ) -> Result<()> {
+        let refuse = |why: &str| {
+            Err(Code::StaleEpoch.because(format!("sandbox {} is not reclaimed: {why}", sandbox.id)))
+        };
+        let Some(backup) = self.header.restored_from.filter(|_| self.header.collection_held())
+        else {
+            return refuse("collection may have deleted what the backup did not know of");
+        };
+        if !self.predates_restore(sandbox.version) || sandbox.version <= backup.revision {
+            return refuse("its record is not from the time between the backup and the restore");
+        }
+        if self.tenants.get(&tenant.id).is_some_and(|known| known.data_key != tenant.data_key) {
+            return refuse("its tenant has been made anew, with another key");
+        }
+        let Some(known) = self.sandboxes.get(&sandbox.id) else {
+            return if sandbox.serial > backup.serial { Ok(()) } else { refuse("it was deleted") };
+        };
+        let disowned = known.placement().is_none()
+            && known.reason.as_ref().is_some_and(|reason| reason.code == RESTORED);
+        if known.state() == State::Deleted && !disowned {
+            return refuse("it was deleted");
+        }
+        match sandbox.epoch.cmp(&known.epoch) {
+            Ordering::Greater => Ok(()),
+            Ordering::Equal if disowned || known.is_doubted() => Ok(()),
+            Ordering::Equal | Ordering::Less => refuse("the record has a later state of it"),
+        }
     }
 
     /// Whether a worker holds nothing that it has vouched for, or been given, since a restore.
@@ -100,17 +154,61 @@ impl Step<'_> {
         }
     }
 
+    /// Puts a sandbox on record as its worker last heard of it.
+    pub(super) fn reclaim(&mut self, record: PlacementRecord) -> Result<()> {
+        self.ledger.check_reclaim(&record)?;
+        let PlacementRecord { mut sandbox, tenant } = record;
+        if !self.ledger.tenants.contains(&tenant.id) {
+            self.ledger.tenants.put(&tenant);
+            self.tell_gateways();
+        }
+        let known = self.ledger.sandboxes.get(&sandbox.id);
+        if let Some(interrupted) = known.as_ref().and_then(Sandbox::operation) {
+            let error = Code::Unavailable.because("a later VM of the sandbox was found");
+            self.answer(&interrupted.caller, Err(error));
+        }
+        sandbox.serial = known.as_ref().map_or_else(|| self.next_serial(), |known| known.serial);
+        let known = known.unwrap_or_default();
+        sandbox.token_generation = sandbox.token_generation.max(known.token_generation);
+        // The snapshots that were taken after the backup are not on record.
+        let exists = |snapshot: &String| self.ledger.snapshots.contains(snapshot);
+        sandbox.parent = sandbox.parent.filter(exists).or(known.parent.filter(exists));
+        sandbox.branched_from = sandbox.branched_from.filter(exists);
+        self.reclaim_name(&mut sandbox);
+        sandbox.restart_ttl(self.now_ms);
+        if let Some(placement) = sandbox.placement_mut() {
+            (placement.operation, placement.doubted_in) = (None, None);
+            placement.access_revision = Some(self.ledger.header.revision);
+        }
+        self.save(&mut sandbox);
+        Ok(())
+    }
+
+    /// A name goes to whichever sandbox took it last.
+    fn reclaim_name(&mut self, sandbox: &mut Sandbox) {
+        let (tenant, Some(name)) = (&sandbox.tenant, &sandbox.settings.name) else { return };
+        let holder = self.ledger.sandboxes.find(Index::Name { tenant, name }).next();
+        let Some(mut holder) = holder.filter(|holder| holder.id != sandbox.id) else { return };
+        if holder.serial > self.ledger.header.restored_from.unwrap_or_default().serial {
+            sandbox.settings.name = None;
+        } else {
+            holder.settings.name = None;
+            self.save(&mut holder);
+        }
+    }
+
     /// Leaves a sandbox suspended at its last snapshot. Nothing starts it unasked, since its user
     /// may well have finished with it after the backup.
     pub(super) fn disown(&mut self, mut sandbox: Sandbox) {
         let reason =
-            Reason::new("restored", "the cluster was restored from a backup, without its VM");
-        if sandbox.fate_if_lost() == Fate::Lost {
+            Reason::new(RESTORED, "the cluster was restored from a backup, without its VM");
+        if sandbox.fate_if_lost() == Fate::Lost || self.ledger.deletes_on_loss(&sandbox) {
             return self.bury(&mut sandbox, reason);
         }
         if let Some(interrupted) = sandbox.operation() {
             self.answer(&interrupted.caller, Err(Code::Unavailable.because(&reason.message)));
         }
+        self.note_recovery(&mut sandbox, &reason);
         self.vacate(&mut sandbox);
         sandbox.generation += 1;
         (sandbox.wakeable, sandbox.reason) = (false, Some(reason));

@@ -4,9 +4,9 @@ use coppice_proto::cluster::{Size, State};
 
 use super::table::{Index, Row};
 use crate::stored::{
-    Capture, Condemned, Flavor, Operation, Placement, Pool, Receipt, Sandbox, Snapshot, Template,
-    Tenant, Upload, WarmMachine, Worker, capture::Purpose, operation::Kind, sandbox::Phase, start,
-    suspension,
+    Capture, Condemned, Flavor, Operation, Placement, Pool, Receipt, Sandbox, Snapshot, Start,
+    Template, Tenant, Upload, WarmMachine, Worker, capture::Purpose, operation::Kind,
+    sandbox::Phase, start, suspension,
 };
 
 const TOMBSTONE_MS: u64 = 3_600_000;
@@ -107,7 +107,6 @@ impl Sandbox {
         };
         let expires = !lifetime.suspend_on_ttl && state != State::Suspending;
         let idle = lifetime.idle_suspend_s.map(|_| 0).filter(|_| placement.idle);
-        let checkpoint = lifetime.checkpoint_s.map(|every| after(placement.saved_ms, every));
         // Until a capture shows that the worker has heard of `failover`, it protects nothing.
         let unheard = placement.failover_since.filter(|_| !placement.failover_heard()).map(|_| 0);
         [
@@ -118,7 +117,7 @@ impl Sandbox {
                 Alarm::Suspend(suspension::Cause::Ttl),
             ),
             capture(idle, running, Alarm::Suspend(suspension::Cause::Idle)),
-            capture(checkpoint, running, Alarm::Checkpoint),
+            capture(self.next_checkpoint_ms(), true, Alarm::Checkpoint),
             capture(unheard, state != State::Failed, Alarm::Checkpoint),
         ]
         .into_iter()
@@ -150,8 +149,15 @@ impl Placement {
 }
 
 impl Operation {
+    pub fn start(&self) -> Option<&Start> {
+        match &self.kind {
+            Some(Kind::Start(start)) => Some(start),
+            _ => None,
+        }
+    }
+
     pub fn is_start(&self) -> bool {
-        matches!(self.kind, Some(Kind::Start(_)))
+        self.start().is_some()
     }
 
     pub fn is_create(&self) -> bool {
@@ -213,10 +219,10 @@ impl Row for Sandbox {
 
     fn indexes(&self) -> Vec<(Index<'_>, u64)> {
         let (tenant, state) = (self.tenant.as_str(), self.state());
-        let mut listed = Vec::new();
+        let mut listed = vec![Index::State { tenant, state }];
         if state != State::Deleted {
             let (name, labels) = (self.settings.name.iter(), self.settings.labels.iter());
-            listed.extend([Index::Tenant(tenant), Index::State { tenant, state }]);
+            listed.push(Index::Tenant(tenant));
             listed.extend(name.map(|name| Index::Name { tenant, name }));
             listed.extend(labels.map(|(key, value)| Index::Label { tenant, key, value }));
             listed.extend(self.holds().map(Index::Children));
@@ -225,6 +231,7 @@ impl Row for Sandbox {
         }
         if let Some(placement) = self.placement() {
             listed.extend(placement.is_leased().then_some(Index::Leased(&placement.worker)));
+            listed.extend(self.checkpoint_error().map(|_| Index::CheckpointsFailing));
             listed.extend(self.secrets().map(|name| Index::Secret { tenant, name }));
         }
         let due = self.alarm().map(|(at, _)| (Index::Due, at));

@@ -33,6 +33,8 @@ pub enum Index<'a> {
     Leased(&'a str),
     /// The sandboxes that are owed a worker, by the time of the next try.
     Owed,
+    /// The sandboxes whose checkpoints keep failing.
+    CheckpointsFailing,
     /// The builds under way.
     Building,
     /// What descends directly from a snapshot, or the machines of a template.
@@ -66,6 +68,7 @@ impl Index<'_> {
             Self::Busy(worker) => format!("b{worker}"),
             Self::Leased(worker) => format!("f{worker}"),
             Self::Owed => "r".into(),
+            Self::CheckpointsFailing => "k".into(),
             Self::Building => "u".into(),
             Self::Children(snapshot) => format!("c{snapshot}"),
             Self::TakenOf { tenant, sandbox } => format!("o{tenant}\0{sandbox}"),

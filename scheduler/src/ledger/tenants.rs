@@ -123,8 +123,9 @@ impl Ledger {
 }
 
 impl Step<'_> {
-    pub(super) fn set_tenant(&mut self, SetTenant { quota, data_key }: SetTenant) {
-        let tenant = Tenant { quota: Some(quota), ..self.tenant_or_new(data_key) };
+    pub(super) fn set_tenant(&mut self, set: SetTenant) {
+        let SetTenant { quota, data_key, checkpoint_s } = set;
+        let tenant = Tenant { quota: Some(quota), checkpoint_s, ..self.tenant_or_new(data_key) };
         self.ledger.tenants.put(&tenant);
         self.tell_gateways();
     }
@@ -160,11 +161,11 @@ impl Step<'_> {
     }
 
     fn tenant_or_new(&self, data_key: Bytes) -> Tenant {
-        let new = || Tenant { id: self.tenant.clone(), data_key, quota: None };
+        let new = || Tenant { id: self.tenant.clone(), data_key, ..Tenant::default() };
         self.ledger.tenants.get(&self.tenant).unwrap_or_else(new)
     }
 
-    fn tell_gateways(&mut self) {
+    pub(super) fn tell_gateways(&mut self) {
         self.ledger.header.keys_revision = self.ledger.header.revision;
         self.effects.keys_changed = true;
     }

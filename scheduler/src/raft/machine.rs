@@ -22,7 +22,7 @@ use prost::Message;
 use tokio::task::{coop::consume_budget, spawn_blocking};
 
 use super::{
-    Proposal, Types,
+    Member, Proposal, Types,
     dump::{self, DumpFile, Meta},
 };
 use crate::{
@@ -57,9 +57,16 @@ impl Machine {
             None => Default::default(),
         };
         let feed = Arc::new(Feed::default());
-        feed.set_next_due(ledger.next_due());
+        feed.reset(&ledger);
         let state = State { ledger: RwLock::new(ledger), feed, file, dumped_rows: rows.into() };
         Ok(Self { state: Arc::new(state), applied })
+    }
+}
+
+impl Member {
+    /// The effects of what this member applies, whether it leads or not.
+    pub fn feed(&self) -> &Feed {
+        &self.state.feed
     }
 }
 
@@ -134,7 +141,7 @@ impl RaftStateMachine<Types> for Machine {
         let install = move || {
             let ledger = Ledger::load(dump::read(snapshot)?)?;
             state.write_dump(&received, &ledger.dump())?;
-            state.feed.set_next_due(ledger.next_due());
+            state.feed.reset(&ledger);
             // Freed once the lock is released.
             let _old = mem::replace(&mut *state.ledger.write(), ledger);
             Ok::<_, io::Error>(())

@@ -2,8 +2,8 @@
 
 use coppice_proto::cluster::{
     ApiKey, ApiKeys, Backup, BackupRequest, Backups, Classes, Empty, FleetStatus, KeyRequest,
-    ListKeysRequest, Pool, PoolRequest, Pools, Tenant, TenantStatus, Tenants, WorkerChange,
-    WorkerRequest, admin_server::Admin,
+    ListKeysRequest, Pool, PoolRequest, Pools, Revocation, Tenant, TenantStatus, Tenants,
+    WorkerChange, WorkerRequest, admin_server::Admin,
 };
 use tonic::Request;
 
@@ -32,11 +32,8 @@ impl Admin for Service {
         self.run(request, async |leader, _, it| leader.declare_lost(&it).await).await
     }
 
-    async fn revoke_node(
-        &self,
-        _: Request<coppice_proto::cluster::Revocation>,
-    ) -> Reply<coppice_proto::cluster::Revocation> {
-        Err(tonic::Status::unimplemented("revoke_node"))
+    async fn revoke_node(&self, request: Request<Revocation>) -> Reply<Revocation> {
+        self.run(request, async |leader, _, it| leader.revoke_node(it).await).await
     }
 
     async fn set_pool(&self, request: Request<PoolRequest>) -> Reply<Pool> {

@@ -2,7 +2,8 @@
 
 use coppice_mesh::Peer;
 use coppice_proto::cluster::{
-    Empty, Endpoints, Heartbeat, Hello, Lease, Orders, SandboxReport, fleet_server::Fleet,
+    Empty, Endpoints, EvictRequest, Heartbeat, Hello, Lease, Orders, ReclaimRequest, SandboxReport,
+    fleet_server::Fleet,
 };
 use tonic::Request;
 
@@ -24,12 +25,20 @@ impl Fleet for Service {
         self.read(request, async |leader, _, heartbeat| leader.renew(&peer, heartbeat).await).await
     }
 
-    async fn evict(&self, _: Request<coppice_proto::cluster::EvictRequest>) -> Reply<Empty> {
-        Err(tonic::Status::unimplemented("evict"))
+    async fn evict(&self, request: Request<EvictRequest>) -> Reply<Empty> {
+        let peer = Peer::of(&request).clone();
+        self.run(request, async move |leader, _, it| {
+            leader.evict(&peer, &it).await.map(|()| Empty {})
+        })
+        .await
     }
 
-    async fn reclaim(&self, _: Request<coppice_proto::cluster::ReclaimRequest>) -> Reply<Empty> {
-        Err(tonic::Status::unimplemented("reclaim"))
+    async fn reclaim(&self, request: Request<ReclaimRequest>) -> Reply<Empty> {
+        let peer = Peer::of(&request).clone();
+        self.run(request, async move |leader, _, it| {
+            leader.reclaim(&peer, &it.record).await.map(|()| Empty {})
+        })
+        .await
     }
 
     async fn list_workers(&self, request: Request<Empty>) -> Reply<Endpoints> {

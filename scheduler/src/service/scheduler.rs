@@ -83,11 +83,9 @@ impl Scheduler for Service {
         self.run(request, async |leader, call, it| leader.branch(&call, &it).await).await
     }
 
-    async fn revoke_tokens(
-        &self,
-        _: Request<coppice_proto::cluster::SandboxRequest>,
-    ) -> Reply<Route> {
-        Err(tonic::Status::unimplemented("revoke_tokens"))
+    async fn revoke_tokens(&self, request: Request<SandboxRequest>) -> Reply<Route> {
+        self.run(request, async |leader, call, it| leader.revoke_tokens(&call, &it.sandbox).await)
+            .await
     }
 
     async fn set_network(&self, request: Request<SetNetworkRequest>) -> Reply<Route> {

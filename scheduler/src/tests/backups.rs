@@ -6,7 +6,7 @@ use super::*;
 use crate::{backup, ledger::Ledger, raft::now_ms, stored::FORMAT, tests::sandbox_report::News};
 
 impl Rig {
-    async fn back_up(&self) -> String {
+    pub async fn back_up(&self) -> String {
         admin!(self, take_backup, Empty {}).await.unwrap().id
     }
 
@@ -15,14 +15,14 @@ impl Rig {
         backups.into_iter().map(|backup| backup.id).collect()
     }
 
-    async fn stop(&mut self) {
+    pub async fn stop(&mut self) {
         self.worker.leave();
         self.scheduler.shutdown().await;
         (&mut self.server).await.unwrap();
     }
 
     /// Starts a stopped scheduler afresh from a backup, with no worker attending.
-    async fn restore(&mut self, id: Option<&str>) {
+    pub async fn restore(&mut self, id: Option<&str>) {
         self.config.data_dir = tempfile::tempdir_in(&self.dir).unwrap().keep();
         assert_eq!(backup::restore(&self.config, id, None).await.unwrap().missing_chunks, 0);
         (self.scheduler, self.server) = Self::serve(&self.config, self.dir.path()).await;
@@ -85,13 +85,13 @@ async fn a_placement_from_a_backup_stands_only_if_its_worker_vouches_for_it() {
     let fate = |it: Sandbox| (it.state(), it.generation, it.reason.map(|it| it.code));
     assert_eq!(fate(rig.get(&kept.id).await), (State::Running, 1, None));
     assert_eq!(fate(rig.get(&saved.id).await), (State::Suspended, 2, Some("restored".into())));
-    assert_eq!(fate(rig.get(&unsaved.id).await), (State::Deleted, 1, Some("restored".into())));
+    assert_eq!(fate(rig.get(&unsaved.id).await), (State::Suspended, 2, Some("restored".into())));
     assert_eq!(view(call!(rig, wake, of("saved")).await).state(), State::Suspended);
 }
 
 #[tokio::test]
 async fn a_wiped_worker_joins_a_restored_cluster_and_an_operation_under_way_is_ended() {
-    let mut rig = Rig::new().await;
+    let mut rig = Rig::with(|config| config.unreachable_after = Duration::from_secs(1)).await;
     for name in ["resting", "busy"] {
         rig.create(name).await;
         rig.snapshot(name).await.unwrap();
@@ -153,7 +153,7 @@ async fn a_worker_too_old_to_vouch_is_not_left_to_follow_a_backup() {
 
 #[tokio::test]
 async fn each_restore_outranks_all_that_came_before_it() {
-    let mut rig = Rig::new().await;
+    let mut rig = Rig::with(|config| config.unreachable_after = Duration::from_secs(1)).await;
     rig.create("a").await;
     rig.suspend("a").await.unwrap();
     let (backup, first_folder) = (rig.back_up().await, rig.config.data_dir.clone());

@@ -210,7 +210,7 @@ async fn bad_requests_name_the_field_and_write_nothing() {
         (sized(None, Some(513)), "memory_mib is 513, and must be even"),
         (sized(Some(3), None), "the limits of stand-in are vcpus 2"),
         (CreateRequest { labels: map(&[("a=b", "")]), ..named("a") }, "labels has the key"),
-        (CreateRequest { labels: map(&[("k", &long)]), ..named("a") }, "labels.k may be at most"),
+        (CreateRequest { labels: map(&[("k", &long)]), ..named("a") }, "at most 32768"),
         (CreateRequest { env: map(&[("K", &long)]), ..named("a") }, "at most 65536"),
         (CreateRequest { env: map(&[("K", "\0")]), ..named("a") }, "env.K"),
         (CreateRequest { lifetime: Some(no_time), ..named("a") }, "retain_s must be at least 1"),
@@ -354,4 +354,36 @@ async fn a_watcher_gets_keys_and_placed_sandboxes_then_changes() {
     assert_eq!(next().await.routes, [deleted]);
     rig.scheduler.add_api_key("other", &ApiKey::random(), false).await.unwrap();
     assert_eq!(next().await.keys[0].tenant, "other");
+}
+
+#[tokio::test]
+async fn deleted_sandboxes_are_listed_only_when_that_state_is_asked_for() {
+    let rig = Rig::new().await;
+    let labels = BTreeMap::from([("note".to_owned(), format!("two\nlines{}", "x".repeat(300)))]);
+    let create = CreateRequest { labels: labels.clone(), ..named("gone") };
+    let id = view(call!(rig, create_sandbox, create).await).id;
+    call!(rig, delete_sandbox, of("gone")).await.unwrap();
+    assert_eq!(rig.list().await, []);
+    for labels in [BTreeMap::new(), labels] {
+        let filter = Some(SandboxFilter { state: Some(State::Deleted.into()), labels });
+        let request = ListSandboxesRequest { filter, ..Default::default() };
+        let page = call!(rig, list_sandboxes, request).await.unwrap();
+        assert_eq!(Vec::from_iter(page.items.iter().map(|it| &it.id)), [&id]);
+    }
+}
+
+#[tokio::test]
+async fn a_snapshot_that_takes_labels_leaves_their_last_holder_whole() {
+    let rig = Rig::new().await;
+    rig.create("a").await;
+    let take = |tag: &str| {
+        let labels = [("name".into(), "app".into()), ("tag".into(), tag.into())].into();
+        let request = CreateSnapshotRequest { labels, take_labels: true, ..Default::default() };
+        call!(rig, create_snapshot, CreateSnapshotRequest { sandbox: "a".into(), ..request })
+    };
+    for tag in ["v1", "v2", "v1"] {
+        take(tag).await.unwrap();
+    }
+    let all = call!(rig, list_snapshots, ListSnapshotsRequest::default()).await.unwrap().items;
+    assert_eq!(Vec::from_iter(all.iter().map(|it| it.labels.len())), [0, 2, 2]);
 }

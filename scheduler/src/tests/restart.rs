@@ -39,18 +39,19 @@ async fn a_build_that_a_restart_interrupts_leaves_nothing() {
 }
 
 #[tokio::test]
-async fn after_a_shutdown_the_running_wake_and_the_paused_do_not() {
+async fn after_a_shutdown_each_sandbox_returns_unasked_as_it_was() {
     let mut rig = Rig::new().await;
     for name in ["running", "paused"] {
         rig.create(name).await;
     }
     call!(rig, pause, of("paused")).await.unwrap();
     assert_eq!(rig.scheduler.suspend_all().await, []);
+    assert_eq!(call!(rig, wake, of("running")).await.unwrap_err().code, Code::NoCapacity);
+    assert_eq!(rig.get("running").await.reason.unwrap().code, "shutdown");
     rig.restart().await;
-    for (name, woken) in [("running", State::Running), ("paused", State::Suspended)] {
-        assert_eq!(rig.get(name).await.reason.unwrap().code, "shutdown");
-        assert_eq!(view(call!(rig, wake, of(name)).await).state(), woken);
-    }
+    rig.reaches("running", State::Running).await;
+    rig.reaches("paused", State::Paused).await;
+    call!(rig, delete_sandbox, of("paused")).await.unwrap();
 
     *rig.worker.fault.lock() = Some(Code::StoreUnavailable.because("it is down"));
     let failures = rig.scheduler.suspend_all().await;
@@ -136,9 +137,26 @@ async fn the_data_of_every_release_opens() {
                     assert!(ledger.piece(TENANT, kind, name).is_some());
                 }
             }
+            if format >= 4 {
+                assert_eq!(ledger.sandbox(TENANT, "logged").unwrap().token_generation(), 1);
+                assert_eq!(ledger.revocations().items.len(), 2);
+            }
         });
         member.shutdown().await;
     }
+}
+
+#[tokio::test]
+async fn the_sandboxes_of_format_3_are_checkpointed_once_it_is_upgraded() {
+    let dir = tempfile::tempdir().unwrap();
+    copy_folder(&sample(3), &dir.path().join("scheduler"));
+    copy_folder(&sample(3).join("store"), &dir.path().join("store"));
+    let scheduler = Scheduler::start(config(dir.path())).await.unwrap();
+    scheduler.leader().await.replica.peek(|ledger| {
+        let interval = |name| ledger.sandbox(TENANT, name).unwrap().settings.lifetime.checkpoint_s;
+        assert_eq!(["dumped", "logged", "roaming"].map(interval), [300, 300, 3600].map(Some));
+    });
+    scheduler.shutdown().await;
 }
 
 fn check_fleet(ledger: &Ledger) {
@@ -196,6 +214,9 @@ async fn write_the_sample_of_this_format() {
     rig.put_file("context", true).await.unwrap();
     rig.build(templates::steps("app", "a b")).await;
     roam(&rig).await;
+    call!(rig, revoke_tokens, of("logged")).await.unwrap();
+    let gateway = Revocation { role: "gateway".into(), name: "old".into(), until_unix_ms: 0 };
+    admin!(rig, revoke_node, gateway).await.unwrap();
     call!(rig, collect, Empty {}).await.unwrap();
     admin!(rig, take_backup, Empty {}).await.unwrap();
     admin!(rig, release_collection, Empty {}).await.unwrap();

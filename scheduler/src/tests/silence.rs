@@ -6,6 +6,7 @@ use coppice_proto::cluster::{
     sandbox_report::{Health, News},
     worker_status::Condition,
 };
+use futures::StreamExt;
 use tokio::time::Instant;
 
 use super::*;
@@ -92,7 +93,7 @@ async fn failover_counts_only_once_the_worker_has_shown_that_it_heard() {
     };
     rig.create("heard").await;
     rig.create("unheard").await;
-    let alone = LifetimeChange { checkpoint_s: None, ..failover() };
+    let alone = LifetimeChange { checkpoint_s: Some(Seconds { value: None }), ..failover() };
     assert!(switch_on("heard", alone).await.unwrap_err().message.contains("checkpoint_s"));
     switch_on("heard", failover()).await.unwrap();
     until("checkpoint", async || rig.get("heard").await.last_checkpoint_unix_ms).await;
@@ -143,7 +144,7 @@ async fn a_lost_worker_gives_up_its_sandboxes_and_its_certificate() {
         |dry_run| admin!(rig, declare_lost, WorkerRequest { dry_run, ..worker("stand-in") });
     let foreseen = declare(true).await.unwrap().sandboxes;
     let fate = |of: &Sandbox| foreseen.iter().find(|it| it.sandbox == of.id).unwrap().outcome();
-    assert_eq!((fate(&saved), fate(&unsaved)), (Outcome::RolledBack, Outcome::Lost));
+    assert_eq!((fate(&saved), fate(&unsaved)), (Outcome::RolledBack, Outcome::RolledBack));
     assert_eq!(declare(false).await.unwrap_err().code, Code::Conflict);
 
     let old = certified("stand-in", now_ms());
@@ -151,7 +152,9 @@ async fn a_lost_worker_gives_up_its_sandboxes_and_its_certificate() {
     let change = until("loss", async || declare(false).await.ok()).await;
     assert_eq!((change.sandboxes, change.worker.unwrap().condition()), (foreseen, Condition::Lost));
     assert_eq!(rig.lands_on_other("saved", State::Running).await.generation, 2);
-    assert_eq!(rig.get(&unsaved.id).await.reason.unwrap().code, "worker_lost");
+    let recovery = rig.lands_on_other("unsaved", State::Running).await.last_recovery.unwrap();
+    assert_eq!(recovery.reason.unwrap().code, "worker_lost");
+    assert_eq!(rig.fleet().await.revocations[0].name, "stand-in");
 
     let (leader, hello) = (rig.scheduler.leader().await, &rig.worker.hello);
     assert_eq!(leader.register(&old, hello).await.unwrap_err().code, Code::Unauthorized);
@@ -241,4 +244,31 @@ async fn a_worker_that_registers_and_never_attends_falls_silent() {
     rig.scheduler.leader().await.register(&Peer::Local, &hello).await.unwrap();
     let condition = async || rig.fleet().await.workers[0].condition();
     until("silence", async || (condition().await == Condition::Unreachable).then_some(())).await;
+}
+
+#[tokio::test]
+async fn a_revocation_reaches_gateways_outlasts_a_restart_and_ends_a_workers_orders() {
+    let mut rig = Rig::new().await;
+    let revoke = |rig: &Rig, role: &str| {
+        let (role, name) = (role.into(), "stand-in".into());
+        admin!(rig, revoke_node, Revocation { role, name, until_unix_ms: 0 })
+    };
+    assert_eq!(revoke(&rig, "scheduler").await.unwrap_err().code, Code::InvalidRequest);
+    let (old, hello) = (certified("stand-in", now_ms()), rig.worker.hello.clone());
+    let mut routes = call!(rig, watch_routes, Empty {}).await.unwrap();
+    let mut orders = Box::pin(rig.scheduler.leader().await.orders(old.clone(), hello.clone()));
+    assert_eq!(orders.next().await.unwrap().unwrap().revocations, Some(Revocations::default()));
+
+    let all = Some(Revocations { items: vec![revoke(&rig, "worker").await.unwrap()] });
+    while routes.message().await.unwrap().unwrap().revocations != all {}
+    let refusal = until("refusal", async || orders.next().await.unwrap().err()).await;
+    assert_eq!(refusal.code, Code::Unauthorized);
+    drop(orders);
+
+    rig.scheduler.leader().await.replica.dump().await;
+    rig.restart().await;
+    let mut routes = call!(rig, watch_routes, Empty {}).await.unwrap();
+    assert_eq!(routes.message().await.unwrap().unwrap().revocations, all);
+    let refusal = rig.scheduler.leader().await.register(&old, &hello).await.unwrap_err();
+    assert_eq!(refusal.code, Code::Unauthorized);
 }

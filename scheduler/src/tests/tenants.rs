@@ -151,3 +151,46 @@ async fn the_answers_kept_for_a_tenants_keys_are_bounded() {
     assert_eq!(call!(rig, create_sandbox, large, "one").await.unwrap(), first);
     rig.create("b").await;
 }
+
+#[tokio::test]
+async fn checkpoint_s_is_the_sandboxs_choice_or_else_its_tenants_or_else_the_clusters() {
+    let rig = Rig::new().await;
+    let interval = |sandbox: Sandbox| sandbox.lifetime.unwrap().checkpoint_s;
+    assert_eq!(interval(rig.create("a").await), Some(300));
+    for (name, checkpoint_s, expected) in [("b", 60, Some(60)), ("c", 0, None), ("d", 9, Some(9))] {
+        let tenant = Tenant { name: TENANT.into(), quota: None, checkpoint_s: Some(checkpoint_s) };
+        admin!(rig, set_tenant, tenant).await.unwrap();
+        assert_eq!(interval(rig.create(name).await), expected);
+    }
+    let never =
+        LifetimeChange { checkpoint_s: Some(Seconds { value: None }), ..Default::default() };
+    assert_eq!(interval(rig.create_with("e", never).await), None);
+}
+
+#[tokio::test]
+async fn a_sandbox_lists_the_live_keys_that_obtained_its_tokens_until_they_are_revoked() {
+    let rig = Rig::new().await;
+    let mut keys = Vec::new();
+    for _ in 0..10 {
+        keys.push(admin!(rig, add_key, key_for(TENANT)).await.unwrap().id);
+    }
+    let create = CreateRequest { token_key: keys[0].clone(), ..named("a") };
+    assert_eq!(view(call!(rig, create_sandbox, create).await).token_keys, keys[..1]);
+    let note = |key: &String| {
+        let (sandbox, token_key) = ("a".into(), key.clone());
+        call!(rig, update_sandbox, UpdateRequest { sandbox, token_key, ..Default::default() })
+    };
+    for key in &keys {
+        note(key).await.unwrap();
+    }
+    assert_eq!(rig.get("a").await.token_keys, keys[2..]);
+    admin!(rig, revoke_key, KeyRequest { id: keys[2].clone() }).await.unwrap();
+    assert_eq!(view(note(&keys[9]).await).token_keys, keys[3..]);
+
+    let branch = BranchRequest { sandbox: "a".into(), count: 1, ..Default::default() };
+    let copy = call!(rig, branch, branch).await.unwrap().items.pop().unwrap();
+    assert_eq!(copy.sandbox.unwrap().token_keys, [""; 0]);
+    rig.suspend("a").await.unwrap();
+    let revoked = view(call!(rig, revoke_tokens, of("a")).await);
+    assert_eq!((revoked.token_generation, revoked.token_keys), (1, vec![]));
+}

@@ -111,3 +111,61 @@ fn old_events_give_way_to_new_ones() {
     assert_eq!(kept(marks[0]).unwrap_err().code, Code::HistoryChanged);
     assert_eq!(kept(marks[10]), Ok(20));
 }
+
+#[test]
+fn a_lost_worker_costs_a_sandbox_only_what_it_did_since_it_was_last_saved() {
+    let mut bench = Bench::new();
+    bench.running("saved", Lifetime::default());
+    bench.pass(10);
+    bench.snapshot("saved", None).unwrap();
+    bench.succeed("saved");
+    let snapshot = bench.get("saved").parent.unwrap();
+    bench.pass(10);
+    bench.create_on("child", LEFT, Settings::default(), Source::Snapshot(snapshot)).unwrap();
+    bench.succeed("child");
+    bench.running("fresh", Lifetime::default());
+    let create = bench.create("starting", Settings::default());
+    bench.pass(10);
+    bench.apply(Command::DeclareLost(LEFT.into())).unwrap();
+
+    for (id, saved_ms) in [("saved", 10_000), ("child", 20_000), ("fresh", 20_000)] {
+        let Sandbox { owed, generation, last_recovery, .. } = bench.get(id);
+        let recovery = last_recovery.unwrap();
+        assert_eq!((owed.is_some(), generation), (true, 2), "{id}");
+        assert_eq!((recovery.saved_unix_ms, recovery.at_unix_ms), (saved_ms, 30_000), "{id}");
+    }
+    assert_eq!(bench.get("child").head, bench.get("saved").head);
+    assert_eq!(bench.answer(&create), Some(Err(Code::WorkerUnreachable)));
+    assert!(Code::WorkerUnreachable.retryable());
+}
+
+#[test]
+fn a_loss_in_an_older_log_is_replayed_as_it_happened() {
+    let mut bench = Bench::at_format(3);
+    bench.running("a", Lifetime::default());
+    bench.apply(Command::DeclareLost(LEFT.into())).unwrap();
+    assert_eq!(bench.state("a"), State::Deleted);
+}
+
+#[test]
+fn an_eviction_keeps_the_expiry_the_quota_and_the_pause_and_is_never_given_up() {
+    let mut bench = Bench::new();
+    bench.running("a", Lifetime { ttl_s: Some(9000), retain_s: Some(1), ..Lifetime::default() });
+    bench.apply(Command::Pause("a".into())).unwrap();
+    bench.succeed("a");
+    let (before, usage) = (bench.get("a"), bench.ledger.usage_of(TENANT));
+    bench.evict("a").unwrap();
+    bench.succeed("a");
+    for _ in 0..20 {
+        bench.pass(200);
+        assert_eq!((bench.state("a"), bench.ledger.usage_of(TENANT)), (State::Suspended, usage));
+        bench.wake("a", RIGHT).unwrap();
+        bench.fail("a", Code::StoreUnavailable);
+    }
+    bench.set_duty(LEFT, Duty::Cordoned).unwrap();
+    bench.wake("a", LEFT).unwrap();
+    bench.succeed("a");
+    let after = bench.get("a");
+    assert_eq!((after.state(), after.generation), (State::Paused, 1));
+    assert_eq!(after.expires_ms, before.expires_ms);
+}

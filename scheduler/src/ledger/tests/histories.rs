@@ -95,6 +95,7 @@ impl History {
             0 | 1 => bench.create_on(&new[0], worker, settings, Source::Warm(flavor(SIZE))),
             2 => bench.create_on(&new[0], worker, settings, Source::Snapshot(snapshot)),
             3 => bench.apply(Command::Pause(id.into())),
+            4 if sandbox.state() != State::Failed => bench.evict(id),
             4 | 5 => bench.suspend(id),
             6 | 7 => bench.resume(id, None),
             8 => bench.resume(id, Some(SIZE)),
@@ -103,7 +104,8 @@ impl History {
             11 => bench.branch(id, &[&new[0], &new[1]]),
             12 => bench.delete(id),
             13 => bench.apply(Command::DeleteSnapshot(snapshot)),
-            14 if sandbox.placement().is_some() => bench.tell(id, News::Idle(Empty {})),
+            14 if sandbox.placement().is_some() => bench
+                .tell(id, if rng.random() { News::Idle } else { News::CheckpointDue }(Empty {})),
             _ => {
                 let (version, restart_ttl) = (sandbox.version, true);
                 let update = Update { sandbox: id.into(), version, settings, restart_ttl };
@@ -181,6 +183,7 @@ fn histories(mut each: impl FnMut(&mut History)) {
     for seed in 0..SEEDS {
         let (rng, mut bench) = (SmallRng::seed_from_u64(seed), Bench::new());
         bench.set_quota(QUOTA);
+        bench.tracks_changes = seed % 2 == 0;
         let (calls, epochs, reached) = Default::default();
         each(&mut History { seed, rng, bench, calls, epochs, reached });
     }
@@ -201,7 +204,7 @@ fn invariants_hold_and_collected_images_never_return() {
         }
         reached.append(&mut history.reached);
     });
-    for wanted in ["moved", "restored", "failover", "worker_lost", "fenced"] {
+    for wanted in ["moved", "restored", "failover", "worker_lost", "fenced", "memory_pressure"] {
         assert!(reached.contains(wanted), "no history came to {wanted}");
     }
 }

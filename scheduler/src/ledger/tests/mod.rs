@@ -1,5 +1,6 @@
 //! The ledger alone, with the test playing leader, clock and workers.
 
+mod checkpoints;
 mod fleet;
 mod histories;
 mod rules;
@@ -17,9 +18,10 @@ use coppice_proto::{
 
 use super::*;
 use crate::stored::{
-    Branch, CloseUpload, Copies, Create, Evacuate, Flavor, Idempotency, Keep, Mint, OpenUpload,
-    Relocation, Resume, Rollback, Seat, SetDuty, SetTenant, Settings, Suspend, Suspension,
-    TakeSnapshot, Tick, close_upload::Product, create::Source, resume::DiskOnly, worker::Duty,
+    Branch, CloseUpload, Cluster, Copies, Create, Evacuate, FORMAT, Flavor, Idempotency, Keep,
+    Mint, OpenUpload, Relocation, Resume, Rollback, Seat, SetDuty, SetTenant, Settings, Suspend,
+    Suspension, TakeSnapshot, Tick, close_upload::Product, create::Source, resume::DiskOnly,
+    suspension, worker::Duty,
 };
 
 const TENANT: &str = "acme";
@@ -33,6 +35,8 @@ struct Bench {
     ledger: Ledger,
     now_ms: u64,
     minted: u64,
+    /// Its workers say when a checkpoint is due.
+    tracks_changes: bool,
     /// For the next entry alone.
     key: Option<Idempotency>,
     log: Vec<Entry>,
@@ -54,7 +58,12 @@ fn images(tag: &str) -> Images {
 
 impl Bench {
     fn new() -> Self {
+        Self::at_format(FORMAT)
+    }
+
+    fn at_format(version: u32) -> Self {
         let mut bench = Self::default();
+        bench.apply(Command::Found(Cluster { version, ..Cluster::default() })).unwrap();
         for name in WORKERS {
             bench.register(name);
         }
@@ -137,6 +146,11 @@ impl Bench {
         self.apply(Command::Suspend(Suspend { sandbox: id.into(), mint, suspension }))
     }
 
+    fn evict(&mut self, id: &str) -> Verdict {
+        let (mint, suspension) = (self.mint(), suspension::Cause::MemoryPressure.into());
+        self.apply(Command::Suspend(Suspend { sandbox: id.into(), mint, suspension }))
+    }
+
     fn resume(&mut self, id: &str, disk_only: Option<Size>) -> Verdict {
         let disk_only = disk_only.map(|size| DiskOnly { size, mint: self.mint() });
         let worker = Some(WORKERS[0].into());
@@ -206,14 +220,18 @@ impl Bench {
             images.machine.take_if(|_| placement.settled() == State::Failed);
             Captured { images: Some(images), ..Captured::default() }
         });
-        let finished = Finished { operation: operation.id, captured, ..Finished::default() };
+        let finished = Finished { operation: operation.id, captured, ..self.finished() };
         self.tell(id, News::Finished(finished)).unwrap();
     }
 
     fn fail(&mut self, id: &str, code: Code) {
         let (operation, error) = (self.get(id).operation().unwrap().id, code.because("it broke"));
-        let finished = Finished { operation, error: Some(error.into()), ..Finished::default() };
+        let finished = Finished { operation, error: Some(error.into()), ..self.finished() };
         self.tell(id, News::Finished(finished)).unwrap();
+    }
+
+    fn finished(&self) -> Finished {
+        Finished { tracks_changes: self.tracks_changes, ..Finished::default() }
     }
 
     fn kill(&mut self, id: &str) {

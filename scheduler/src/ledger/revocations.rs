@@ -1,0 +1,47 @@
+//! Access that has been taken back: a node's certificates, and a sandbox's tokens.
+
+use coppice_mesh::Role;
+use coppice_proto::cluster::{Revocation, Revocations};
+
+use super::{Ledger, Step, Verdict};
+
+impl Ledger {
+    /// Those that an operator asked for, and those of the workers that were declared lost.
+    pub fn revocations(&self) -> Revocations {
+        let mut items = self.header.revocations.clone();
+        for (name, host) in &self.hosts {
+            if let Some(until_unix_ms) = host.worker.lost_ms {
+                let (role, name) = (Role::Worker.name().into(), name.clone());
+                merge(&mut items, Revocation { role, name, until_unix_ms });
+            }
+        }
+        Revocations { items }
+    }
+}
+
+impl Step<'_> {
+    pub(super) fn revoke_node(&mut self, revocation: Revocation) {
+        merge(&mut self.ledger.header.revocations, revocation);
+        self.publish_revocations();
+    }
+
+    pub(super) fn publish_revocations(&mut self) {
+        self.effects.revocations = Some(self.ledger.revocations());
+    }
+
+    pub(super) fn revoke_tokens(&mut self, id: &str) -> Verdict {
+        let mut sandbox = self.ledger.live_sandbox(&self.tenant, id)?;
+        sandbox.token_generation = Some(sandbox.token_generation().saturating_add(1));
+        sandbox.settings.token_keys.clear();
+        self.save(&mut sandbox);
+        self.done(&sandbox)
+    }
+}
+
+/// A node has one revocation, the latest, which covers all that its earlier ones did.
+fn merge(all: &mut Vec<Revocation>, new: Revocation) {
+    match all.iter_mut().find(|it| (&it.role, &it.name) == (&new.role, &new.name)) {
+        Some(known) => known.until_unix_ms = known.until_unix_ms.max(new.until_unix_ms),
+        None => all.push(new),
+    }
+}
