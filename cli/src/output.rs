@@ -62,9 +62,29 @@ pub fn report(error: &anyhow::Error, status: u8) -> ExitCode {
 pub fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for letter in text.chars() {
-        let reorders = matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if letter.is_control() || reorders {
+        if drives_terminal(letter) {
             escaped.extend(letter.escape_default());
+        } else {
+            escaped.push(letter);
+        }
+    }
+    escaped
+}
+
+/// Control characters, line separators, and the marks that reorder the text around them.
+fn drives_terminal(letter: char) -> bool {
+    letter.is_control()
+        || matches!(letter, '\u{61c}' | '\u{200e}' | '\u{200f}')
+        || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// The same JSON, safe to show. serde escapes only the characters below a space, so any others
+/// are inside strings, where `\uXXXX` means the same.
+fn escape_json(json: &str) -> String {
+    let mut escaped = String::with_capacity(json.len());
+    for letter in json.chars() {
+        if letter > ' ' && drives_terminal(letter) {
+            escaped += &format!("\\u{:04x}", u32::from(letter));
         } else {
             escaped.push(letter);
         }
@@ -117,7 +137,12 @@ impl Format {
 }
 
 pub fn json(value: &impl Serialize) -> Result<()> {
-    write((serde_json::to_string_pretty(value)? + "\n").as_bytes())
+    write((escape_json(&serde_json::to_string_pretty(value)?) + "\n").as_bytes())
+}
+
+/// Prints one item of a stream.
+pub fn json_line(value: &impl Serialize) -> Result<()> {
+    write((escape_json(&serde_json::to_string(value)?) + "\n").as_bytes())
 }
 
 pub fn tabulate<const N: usize>(
@@ -153,5 +178,15 @@ mod tests {
     fn cells_are_escaped_before_they_are_aligned() {
         let rows = [["A", "B"], ["é\n", "\x1b[2J"]].map(|row| row.map(String::from));
         assert_eq!(align(rows.into_iter()), "A    B\né\\n  \\u{1b}[2J\n");
+    }
+
+    #[test]
+    fn json_means_the_same_and_holds_nothing_that_drives_a_terminal() {
+        let every: String = ('\0'..='\u{2fff}').collect();
+        let value = serde_json::json!({"a\u{9b}\u{202e}": [every]});
+        let shown = escape_json(&serde_json::to_string_pretty(&value).unwrap());
+        assert!(shown.contains(r#""a\u009b\u202e""#));
+        assert!(!shown.replace('\n', "").contains(drives_terminal));
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&shown).unwrap(), value);
     }
 }

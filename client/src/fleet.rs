@@ -1,7 +1,8 @@
 //! Schedulers, workers and warm pools. All but listing the pools needs an admin key.
 
 use coppice_proto::api::{
-    AddMember, ChangeWorker, Cluster, Member, Page, Pool, SetPool, Worker, WorkerChange,
+    AddMember, ChangeWorker, Cluster, Member, Page, Pool, Revocation, RevokeNode, SetPool, Worker,
+    WorkerChange,
 };
 use reqwest::Method;
 
@@ -52,6 +53,11 @@ impl Client {
     /// Gives a silent worker up for good. Its sandboxes go back to their last snapshots.
     pub async fn declare_lost(&self, worker: &str, how: &ChangeWorker) -> Result<WorkerChange> {
         self.change_worker(worker, "declare-lost", how).await
+    }
+
+    /// Revokes the certificates of a `worker` or a `gateway`, and its join tokens so far.
+    pub async fn revoke_node(&self, role: &str, name: &str) -> Result<Revocation> {
+        self.post(&["cluster", "revocations"])?.json(&RevokeNode::new(role, name)).answer().await
     }
 
     pub async fn pools(&self) -> Result<Vec<Pool>> {

@@ -74,6 +74,11 @@ impl Client {
         self.post(&["sandboxes", sandbox, "branch"])?.json(request).answer().await
     }
 
+    /// Ends every token and signed URL that was given out for it, and all that is open under them.
+    pub async fn revoke_tokens(&self, sandbox: &str) -> Result<()> {
+        self.post(&["sandboxes", sandbox, "tokens", "revoke"])?.done().await
+    }
+
     fn filtered(&self, method: Method, filter: &SandboxFilter) -> Result<Request> {
         let request = self.request(method, &["sandboxes"])?;
         Ok(request.query(&[("state", filter.state)]).query(&paging::label_query(&filter.labels)))

@@ -14,7 +14,8 @@ impl Client {
         self.get(&["cluster", "tenants", name])?.answer().await
     }
 
-    /// Makes the tenant, or replaces all of its quota.
+    /// Makes the tenant, or replaces its quota and defaults. To change only some of them, start
+    /// from `SetQuota::from(tenant)`.
     pub async fn set_tenant(&self, name: &str, quota: &SetQuota) -> Result<Tenant> {
         self.request(Method::PUT, &["cluster", "tenants", name])?.json(quota).answer().await
     }
@@ -30,7 +31,7 @@ impl Client {
         Ok(request.answer::<Page<_>>().await?.items)
     }
 
-    /// Also ends the streams that are open under the key.
+    /// Also ends the tokens and URLs that the key obtained, and all that is open under any of them.
     pub async fn revoke_key(&self, id: &str) -> Result<()> {
         self.request(Method::DELETE, &["cluster", "keys", id])?.done().await
     }

@@ -17,6 +17,12 @@ impl Error {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
         Self { code, message: message.into() }
     }
+
+    /// How a worker ends the calls into a VM that it was told to remove. It does not know why, so
+    /// a gateway that gets this error asks the scheduler. Released workers send these exact words.
+    pub fn evicted() -> Self {
+        Code::NotFound.because("the sandbox was deleted or rolled back")
+    }
 }
 
 macro_rules! codes {
@@ -60,7 +66,7 @@ codes! {
     Conflict = "conflict", 409, false;
     NameTaken = "name_taken", 409, false;
     IdempotencyMismatch = "idempotency_mismatch", 409, false;
-    /// An event id comes from another generation of the sandbox.
+    /// The sandbox was rolled back under a request, or an event id is from another generation.
     HistoryChanged = "history_changed", 409, false;
     NoCompatibleWorker = "no_compatible_worker", 409, false;
     SandboxPaused = "sandbox_paused", 409, false;

@@ -17,6 +17,12 @@ pub enum Cluster {
     Status(Format),
     #[command(flatten)]
     Worker(fleet::Worker),
+    /// Revoke a node's certificates, and the join tokens made for it so far
+    Revoke {
+        #[arg(value_parser = ["worker", "gateway"])]
+        role: String,
+        name: String,
+    },
     /// List, add and remove schedulers
     #[command(subcommand)]
     Member(fleet::Member),
@@ -49,6 +55,7 @@ impl Cluster {
         match self {
             Self::Status(format) => status::show(client, format).await,
             Self::Worker(command) => command.run(client).await,
+            Self::Revoke { role, name } => Ok(client.revoke_node(&role, &name).await.map(drop)?),
             Self::Member(command) => command.run(client).await,
             Self::Verify(format) => verify(client, format).await,
             Self::Collect { release, format } => {

@@ -31,7 +31,7 @@ impl Events {
             let change = change
                 .with_context(|| format!("stopped after event {}", changes.last_event_id()))?;
             if self.json {
-                output::write((serde_json::to_string(&change)? + "\n").as_bytes())?;
+                output::json_line(&change)?;
             } else {
                 output::line(describe(change))?;
             }
@@ -45,6 +45,7 @@ fn describe(Change { at, sandbox, .. }: Change) -> String {
         sandbox.name,
         sandbox.worker.map(|worker| format!("on {worker}")),
         sandbox.reason.map(|reason| format!("({reason})")),
+        sandbox.checkpoint_error.map(|error| format!("(checkpoints fail: {error})")),
     ];
     let details = details.into_iter().flatten().collect::<Vec<_>>().join(" ");
     format!("{at}  {}  {:11}  {details}", sandbox.id, sandbox.state).trim_end().into()

@@ -114,7 +114,7 @@ impl Command {
                 output::note(format_args!("watching {}", place.path));
                 while let Some(change) = changes.try_next().await? {
                     if format.json {
-                        output::write((serde_json::to_string(&change)? + "\n").as_bytes())?;
+                        output::json_line(&change)?;
                     } else {
                         output::line(format_args!("{:8}  {}", change.kind, change.path))?;
                     }

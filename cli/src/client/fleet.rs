@@ -21,7 +21,7 @@ pub enum Worker {
     Uncordon(Change),
     /// Cordon a worker and move its sandboxes, with their processes alive. Fails if one is stuck
     Drain(Change),
-    /// Give a silent worker up for good. Its sandboxes go back to their last snapshots
+    /// Give a silent worker up for good, and revoke it. Its sandboxes go back to their last saved states
     DeclareLost(Change),
 }
 

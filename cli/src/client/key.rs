@@ -42,7 +42,7 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// Revoke API keys, and end the streams that are open under them
+    /// Revoke API keys, with the tokens and URLs that they obtained and all that is open under them
     #[command(visible_alias = "rm")]
     Revoke {
         #[arg(required = true)]

@@ -65,6 +65,8 @@ pub enum Command {
     File(file::Command),
     /// Print a URL that opens one of a sandbox's ports
     Url(port::Url),
+    /// End every token and signed URL of a sandbox, and all that is open under them
+    RevokeTokens { sandbox: String },
     /// Forward a local TCP port to one in a sandbox
     Forward(port::Forward),
     /// Show what a sandbox uses of its CPU, memory and disk
@@ -154,6 +156,7 @@ impl Command {
             Self::Cp(command) => command.run(client).await?,
             Self::File(command) => command.run(client).await?,
             Self::Url(command) => command.run(client).await?,
+            Self::RevokeTokens { sandbox } => client.revoke_tokens(&sandbox).await?,
             Self::Forward(command) => command.run(client).await?,
             Self::Metrics(command) => command.run(client).await?,
             Self::Rm(command) => command.run(client).await?,

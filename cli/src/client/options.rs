@@ -91,10 +91,10 @@ pub struct Lifetime {
     /// Delete after being suspended this long
     #[arg(long, value_name = "TIME", value_parser = units::limit)]
     pub retain: Option<Limit>,
-    /// Take a checkpoint this often
+    /// Checkpoint its changes at least this often, or never [default: the tenant's]
     #[arg(long, value_name = "TIME", value_parser = units::limit)]
     pub checkpoint: Option<Limit>,
-    /// If its worker falls silent, restore its last checkpoint on another. Needs --checkpoint
+    /// If its worker falls silent, restore its last checkpoint on another
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub failover: Option<bool>,
 }

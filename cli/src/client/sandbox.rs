@@ -30,7 +30,10 @@ impl List {
             [
                 sandbox.id.clone(),
                 or_dash(sandbox.name.as_ref()),
-                sandbox.state.to_string(),
+                match sandbox.checkpoint_error {
+                    Some(_) => format!("{} (checkpoints fail)", sandbox.state),
+                    None => sandbox.state.to_string(),
+                },
                 sandbox.template.clone(),
                 sandbox.vcpus.to_string(),
                 units::show_mebibytes(sandbox.memory_mib),

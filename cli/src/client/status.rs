@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use coppice_client::{
     Client,
-    api::{Cluster, Member, Resources, Worker, WorkerState},
+    api::{Cluster, Member, Resources, Revocation, Worker, WorkerState},
 };
 
 use super::pool;
@@ -59,6 +59,10 @@ fn whole(cluster: &Cluster) -> Vec<String> {
     }
     if !cluster.pools.is_empty() {
         sections.push(tabulate(pool::HEADER, cluster.pools.iter().map(pool::row)));
+    }
+    if !cluster.revocations.is_empty() {
+        let row = |it: &Revocation| [it.name.clone(), it.role.clone(), it.revoked_at.to_string()];
+        sections.push(tabulate(["REVOKED", "ROLE", "AT"], cluster.revocations.iter().map(row)));
     }
     sections
 }
@@ -188,6 +192,9 @@ mod tests {
                 "template": "base", "vcpus": 1, "memory_mib": 512, "disk_mib": 4096,
                 "target": 8, "ready": 0,
             }],
+            "revocations": [
+                {"role": "gateway", "name": "gateway-2", "revoked_at": "2026-03-02T09:14:07.412Z"},
+            ],
         });
         from_value(cluster).unwrap()
     }

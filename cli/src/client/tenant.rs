@@ -16,7 +16,7 @@ use crate::{
 pub enum Command {
     /// List tenants, with what each uses of its quota
     Ls(Format),
-    /// Make a tenant, or change the limits that are given. Each may be `none`
+    /// Make a tenant, or change the settings that are given. Each limit may be `none`
     Set(Set),
 }
 
@@ -38,19 +38,27 @@ pub struct Set {
     /// Requests a second, through each gateway
     #[arg(long, value_name = "N", value_parser = count)]
     rate: Option<Limit>,
+    /// For its new sandboxes that give none: a time, `never`, or `default` for the cluster's
+    #[arg(long, value_name = "TIME", value_parser = checkpoint)]
+    checkpoint: Option<Checkpoint>,
 }
+
+/// A tenant's `checkpoint_s`. `None` stands for the cluster's default.
+#[derive(Clone, Copy)]
+struct Checkpoint(Option<Option<u32>>);
 
 impl Command {
     pub async fn run(self, client: &Client) -> Result<()> {
         match self {
             Self::Ls(format) => {
-                let header = ["NAME", "SANDBOXES", "VCPUS", "MEMORY", "SNAPSHOTS", "RATE"];
+                let header =
+                    ["NAME", "SANDBOXES", "VCPUS", "MEMORY", "SNAPSHOTS", "RATE", "CHECKPOINT"];
                 format.table(&client.tenants().await?, header, row)
             }
             Self::Set(flags) => {
                 let quota = match client.tenant(&flags.name).await {
                     Err(error) if error.code() == Some(Code::NotFound) => SetQuota::default(),
-                    tenant => tenant?.quota.into(),
+                    tenant => tenant?.into(),
                 };
                 client.set_tenant(&flags.name, &flags.over(quota)).await?;
                 Ok(())
@@ -67,8 +75,13 @@ impl Set {
         quota.memory_mib = given(self.memory, quota.memory_mib);
         quota.snapshots = given(self.snapshots, quota.snapshots);
         quota.requests_per_second = self.rate.map_or(quota.requests_per_second, |limit| limit.0);
+        quota.checkpoint_s = self.checkpoint.map_or(quota.checkpoint_s, |given| given.0);
         quota
     }
+}
+
+fn checkpoint(text: &str) -> Result<Checkpoint, String> {
+    (text != "default").then(|| Ok(units::limit(text)?.0)).transpose().map(Checkpoint)
 }
 
 fn count(text: &str) -> Result<Limit, String> {
@@ -83,7 +96,7 @@ fn or_none(text: &str, parse: fn(&str) -> Result<u32, String>) -> Result<Limit, 
     (text != "none").then(|| parse(text)).transpose().map(Limit)
 }
 
-fn row(Tenant { name, quota, usage, .. }: &Tenant) -> [String; 6] {
+fn row(Tenant { name, quota, usage, checkpoint_s, .. }: &Tenant) -> [String; 7] {
     let share = |used, limit: Option<u64>, show: fn(u64) -> String| match limit {
         Some(limit) => format!("{}/{}", show(used), show(limit)),
         None => show(used),
@@ -96,6 +109,11 @@ fn row(Tenant { name, quota, usage, .. }: &Tenant) -> [String; 6] {
         share(usage.memory_mib, quota.memory_mib, show_mebibytes),
         share(usage.snapshots, quota.snapshots, plain),
         or_dash(quota.requests_per_second.map(|rate| format!("{rate}/s"))),
+        match checkpoint_s {
+            None => "default".into(),
+            Some(None) => "never".into(),
+            Some(Some(seconds)) => format!("{seconds}s"),
+        },
     ]
 }
 
@@ -114,7 +132,16 @@ mod tests {
     #[test]
     fn limits_that_are_not_named_stay_as_they_are() {
         let flags = Line::parse_from("set acme --memory 2G --vcpus none".split(' ')).set;
-        let kept = SetQuota::default().sandboxes(5).requests_per_second(9);
+        let kept = SetQuota::default().sandboxes(5).requests_per_second(9).checkpoint_s(60);
         assert_eq!(flags.over(kept.vcpus(3)), kept.memory_mib(2048));
+    }
+
+    #[test]
+    fn the_default_for_checkpoints_is_a_time_or_never_or_the_clusters() {
+        let set = |value| {
+            let flags = Line::parse_from(["set", "acme", "--checkpoint", value]).set;
+            flags.over(SetQuota::default().checkpoint_s(60)).checkpoint_s
+        };
+        assert_eq!(["2m", "never", "default"].map(set), [Some(Some(120)), Some(None), None]);
     }
 }

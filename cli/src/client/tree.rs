@@ -93,7 +93,9 @@ impl Row<'_> {
     }
 }
 
-/// Depth first, without recursion, as a chain of snapshots may be long.
+/// Depth first, without recursion, as a chain of snapshots may be long. The child with the most
+/// descendants comes last and carries the chain on with no indent, so each indent at least halves
+/// what is left to draw.
 fn arrange(nodes: &[Node]) -> Vec<Row<'_>> {
     let known: HashSet<_> = nodes.iter().map(|node| node.id.as_str()).collect();
     let mut children: HashMap<_, Vec<_>> = HashMap::new();
@@ -101,21 +103,46 @@ fn arrange(nodes: &[Node]) -> Vec<Row<'_>> {
         let parent = node.parent.as_deref().filter(|parent| known.contains(parent));
         children.entry(parent).or_default().push(node);
     }
+    let descendants = count_descendants(&children);
     let roots = children.remove(&None).unwrap_or_default().into_iter().rev();
     let mut waiting: Vec<_> =
         roots.map(|node| (Row { stem: String::new(), node }, String::new())).collect();
     let mut rows = Vec::new();
     while let Some((row, indent)) = waiting.pop() {
-        let below = children.remove(&Some(row.node.id.as_str())).unwrap_or_default();
+        let mut below = children.remove(&Some(row.node.id.as_str())).unwrap_or_default();
+        below.sort_by_key(|node| descendants.get(node.id.as_str()));
         for (from_end, node) in below.into_iter().rev().enumerate() {
-            let (fork, trunk) =
-                if from_end == 0 { ("└─ ", "   ") } else { ("├─ ", "│  ") };
+            let (fork, trunk) = match from_end {
+                0 if descendants.contains_key(node.id.as_str()) => ("↓ ", ""),
+                0 => ("└─ ", "   "),
+                _ => ("├─ ", "│  "),
+            };
             waiting
                 .push((Row { stem: format!("{indent}{fork}"), node }, format!("{indent}{trunk}")));
         }
         rows.push(row);
     }
     rows
+}
+
+/// By id, for the nodes that have any.
+fn count_descendants<'a>(
+    children: &HashMap<Option<&str>, Vec<&'a Node>>,
+) -> HashMap<&'a str, usize> {
+    let mut parents_first = children.get(&None).cloned().unwrap_or_default();
+    let mut next = 0;
+    while let Some(&node) = parents_first.get(next) {
+        parents_first.extend(children.get(&Some(node.id.as_str())).into_iter().flatten());
+        next += 1;
+    }
+    let mut counts = HashMap::new();
+    for node in parents_first.into_iter().rev() {
+        let own = counts.get(node.id.as_str()).copied().unwrap_or(0);
+        if let Some(parent) = node.parent.as_deref() {
+            *counts.entry(parent).or_default() += own + 1;
+        }
+    }
+    counts
 }
 
 /// The whole tree that holds the node with this id or name.
@@ -148,12 +175,29 @@ mod tests {
         let drawn: Vec<_> = arrange(&nodes()).iter().map(Row::draw).collect();
         let expected = [
             "sn1  user snapshot, 2.00 KiB",
-            "├─ sn2  user snapshot, 2.00 KiB",
-            "│  └─ sb1 (web)  sandbox, running",
-            "└─ sb2  sandbox, running",
+            "├─ sb2  sandbox, running",
+            "↓ sn2  user snapshot, 2.00 KiB",
+            "└─ sb1 (web)  sandbox, running",
             "sb3  sandbox, running",
         ];
         assert_eq!(drawn, expected);
+    }
+
+    #[test]
+    fn a_chain_does_not_indent_even_if_each_link_has_a_branch() {
+        let node = |id: String, parent: String| {
+            let detail = Detail::Snapshot { kind: "user", uploaded_bytes: 0 };
+            Node { id, name: None, parent: Some(parent), detail }
+        };
+        let chain = (1..=1000).map(|n| node(format!("sn{n}"), format!("sn{}", n - 1)));
+        let forks = (1..=1000).map(|n| node(format!("fork{n}"), format!("sn{n}")));
+        let tips = (1..=1000).map(|n| node(format!("tip{n}"), format!("fork{n}")));
+        let nodes = Vec::from_iter(chain.chain(forks).chain(tips));
+        for (count, widest) in [(1000, 3), (3000, 6)] {
+            let rows = arrange(&nodes[..count]);
+            assert_eq!(rows.len(), count);
+            assert_eq!(rows.iter().map(|row| row.stem.chars().count()).max(), Some(widest));
+        }
     }
 
     #[test]

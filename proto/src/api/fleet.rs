@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Hardware, Map, Pool, Reason};
+use super::{Hardware, Map, Pool, Reason, Timestamp};
 use crate::cluster::{self, fate, worker_status::Condition};
 
 /// A cluster at a glance.
@@ -28,6 +28,36 @@ pub struct Cluster {
     /// How many are in each state.
     pub sandboxes: BTreeMap<String, u64>,
     pub pools: Vec<Pool>,
+    #[serde(default)]
+    pub revocations: Vec<Revocation>,
+}
+
+/// Revokes a node's certificates, and the join tokens that have been made for it so far.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RevokeNode {
+    /// `worker` or `gateway`.
+    pub role: String,
+    /// As in its certificate.
+    pub name: String,
+}
+
+impl RevokeNode {
+    pub fn new(role: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { role: role.into(), name: name.into() }
+    }
+}
+
+/// A node whose calls every other node refuses, until it joins again with a newer token.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Revocation {
+    /// `worker` or `gateway`.
+    pub role: String,
+    pub name: String,
+    /// The join tokens made until this time are void, with every certificate that came from one.
+    pub revoked_at: Timestamp,
 }
 
 /// A scheduler in the Raft group.
@@ -150,9 +180,9 @@ open_enum! {
         Moved = "moved",
         /// It stays where it is.
         Stuck = "stuck",
-        /// What it did since its last snapshot is gone.
+        /// It is back at its last snapshot, or at what it was made from. Its later work is gone.
         RolledBack = "rolled_back",
-        /// It had no snapshot of its own.
+        /// It had not started yet, so it had no work to lose.
         Lost = "lost",
     }
 }
@@ -172,7 +202,14 @@ impl Cluster {
             workers,
             sandboxes: fleet.sandboxes,
             pools: fleet.pools.into_iter().map(Into::into).collect(),
+            revocations: fleet.revocations.into_iter().map(Into::into).collect(),
         }
+    }
+}
+
+impl From<cluster::Revocation> for Revocation {
+    fn from(cluster::Revocation { role, name, until_unix_ms }: cluster::Revocation) -> Self {
+        Self { role, name, revoked_at: Timestamp::from_unix_ms(until_unix_ms) }
     }
 }
 

@@ -118,7 +118,8 @@ macro_rules! with_lifetime {
             #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
             #[schema(value_type = Option<u32>)]
             pub retain_s: Option<Option<u32>>,
-            /// Seconds between checkpoints. Null means none are taken.
+            /// The longest that a change goes without a checkpoint. Null means none are taken. A
+            /// create that leaves it out gets the tenant's default.
             #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
             #[schema(value_type = Option<u32>)]
             pub checkpoint_s: Option<Option<u32>>,

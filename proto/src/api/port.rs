@@ -39,6 +39,7 @@ pub struct PortUrl {
     pub url: String,
     /// For programs to send as `Coppice-Port-Token`.
     pub token: String,
+    /// It ends sooner if its API key, or the sandbox's tokens, are revoked.
     pub expires_at: Timestamp,
 }
 

@@ -35,10 +35,11 @@ pub enum OnTtl {
     Suspend,
 }
 
-/// Why a sandbox is in its state.
+/// Why a sandbox is in its state, or why something failed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Reason {
+    /// For programs to match on, such as `shutdown`, `memory_pressure` or `out_of_memory`.
     pub code: String,
     pub message: String,
 }
@@ -93,6 +94,20 @@ pub struct Sandbox {
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
     pub last_checkpoint_at: Option<Timestamp>,
+    /// Set once several checkpoints in a row have failed, until a snapshot succeeds.
+    pub checkpoint_error: Option<Reason>,
+    /// The last time that its VM was lost and it went back to a saved state.
+    pub last_recovery: Option<Recovery>,
+}
+
+/// The loss of a sandbox's VM. The work between `saved_at` and the loss is gone.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Recovery {
+    pub reason: Reason,
+    pub at: Timestamp,
+    /// When the state that it went back to was saved, or the sandbox was made if that was later.
+    pub saved_at: Timestamp,
 }
 
 /// The copies that a branch made, and the snapshot that they share.
@@ -147,6 +162,16 @@ impl From<cluster::Reason> for Reason {
     }
 }
 
+impl From<cluster::Recovery> for Recovery {
+    fn from(recovery: cluster::Recovery) -> Self {
+        Self {
+            reason: recovery.reason.unwrap_or_default().into(),
+            at: Timestamp::from_unix_ms(recovery.at_unix_ms),
+            saved_at: Timestamp::from_unix_ms(recovery.saved_unix_ms),
+        }
+    }
+}
+
 impl From<cluster::Sandbox> for Sandbox {
     fn from(record: cluster::Sandbox) -> Self {
         let size = record.size.unwrap_or_default();
@@ -181,6 +206,8 @@ impl From<cluster::Sandbox> for Sandbox {
             created_at: Timestamp::from_unix_ms(record.created_unix_ms),
             expires_at: record.expires_unix_ms.map(Timestamp::from_unix_ms),
             last_checkpoint_at: record.last_checkpoint_unix_ms.map(Timestamp::from_unix_ms),
+            checkpoint_error: record.checkpoint_error.map(Into::into),
+            last_recovery: record.last_recovery.map(Into::into),
         }
     }
 }

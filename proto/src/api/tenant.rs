@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::Timestamp;
+use super::{Timestamp, present};
 use crate::{ApiKey, cluster};
 
 /// An owner of sandboxes, snapshots and secrets. It can neither see nor name another's.
@@ -15,11 +15,15 @@ pub struct Tenant {
     pub name: String,
     pub quota: Quota,
     pub usage: Usage,
+    /// For its new sandboxes that give none. Null means never, and absent the cluster's default.
+    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<u32>)]
+    pub checkpoint_s: Option<Option<u32>>,
 }
 
 /// Declares the limits twice, as a request refuses unknown fields and a response must not.
 macro_rules! quota {
-    ($(#[$attribute:meta])* $name:ident) => {
+    ($(#[$attribute:meta])* $name:ident { $($more:tt)* }) => {
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
         $(#[$attribute])*
         #[non_exhaustive]
@@ -34,19 +38,25 @@ macro_rules! quota {
             pub snapshots: Option<u64>,
             /// Counted by each gateway for itself.
             pub requests_per_second: Option<u32>,
+            $($more)*
         }
     };
 }
 
 quota! {
     /// What a tenant may hold and do. Null means no limit.
-    Quota
+    Quota {}
 }
 
 quota! {
-    /// Makes a tenant, or replaces all of its quota. Null, or left out, means no limit.
+    /// Makes a tenant, or replaces its quota and defaults. A limit that is null or left out is lifted.
     #[serde(deny_unknown_fields)]
-    SetQuota
+    SetQuota {
+        /// For its new sandboxes that give none. Null means never, and left out the cluster's default.
+        #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+        #[schema(value_type = Option<u32>)]
+        pub checkpoint_s: Option<Option<u32>>,
+    }
 }
 
 impl SetQuota {
@@ -56,6 +66,7 @@ impl SetQuota {
         memory_mib: u64;
         snapshots: u64;
         requests_per_second: u32;
+        into checkpoint_s: Option<u32>;
     }
 }
 
@@ -148,23 +159,31 @@ impl From<cluster::TenantStatus> for Tenant {
     fn from(status: cluster::TenantStatus) -> Self {
         let cluster::TenantStatus { tenant, sandboxes, vcpus, memory_mib, snapshots } = status;
         let usage = Usage { sandboxes, vcpus, memory_mib, snapshots };
-        let cluster::Tenant { name, quota, .. } = tenant.unwrap_or_default();
+        let cluster::Tenant { name, quota, checkpoint_s } = tenant.unwrap_or_default();
         let cluster::Quota { sandboxes, vcpus, memory_mib, snapshots, requests_per_second } =
             quota.unwrap_or_default();
         let quota = Quota { sandboxes, vcpus, memory_mib, snapshots, requests_per_second };
-        Self { name, quota, usage }
+        let checkpoint_s = checkpoint_s.map(|seconds| (seconds > 0).then_some(seconds));
+        Self { name, quota, usage, checkpoint_s }
+    }
+}
+
+/// The request that would leave the tenant as it is.
+impl From<Tenant> for SetQuota {
+    fn from(tenant: Tenant) -> Self {
+        Self { checkpoint_s: tenant.checkpoint_s, ..tenant.quota.into() }
     }
 }
 
 impl From<Quota> for SetQuota {
     fn from(Quota { sandboxes, vcpus, memory_mib, snapshots, requests_per_second }: Quota) -> Self {
-        Self { sandboxes, vcpus, memory_mib, snapshots, requests_per_second }
+        Self { sandboxes, vcpus, memory_mib, snapshots, requests_per_second, checkpoint_s: None }
     }
 }
 
 impl From<SetQuota> for cluster::Quota {
     fn from(quota: SetQuota) -> Self {
-        let SetQuota { sandboxes, vcpus, memory_mib, snapshots, requests_per_second } = quota;
+        let SetQuota { sandboxes, vcpus, memory_mib, snapshots, requests_per_second, .. } = quota;
         Self { sandboxes, vcpus, memory_mib, snapshots, requests_per_second }
     }
 }

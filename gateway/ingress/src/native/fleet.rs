@@ -2,7 +2,8 @@
 
 use axum::{Extension, Json, extract::State};
 use coppice_proto::api::{
-    AddMember, ChangeWorker, Cluster, Member, Page, Pool, SetPool, Worker, WorkerChange,
+    AddMember, ChangeWorker, Cluster, Member, Page, Pool, Revocation, RevokeNode, SetPool, Worker,
+    WorkerChange,
 };
 use http::StatusCode;
 use utoipa_axum::{router::OpenApiRouter, routes};
@@ -25,6 +26,7 @@ pub fn routes() -> OpenApiRouter<Shared> {
         .routes(routes!(uncordon))
         .routes(routes!(drain))
         .routes(routes!(declare_lost))
+        .routes(routes!(revoke_node))
         .routes(routes!(list_pools))
         .routes(routes!(set_pool))
 }
@@ -142,7 +144,8 @@ async fn drain(state: State<Shared>, worker: Path<String>, sent: Sent<ChangeWork
 
 /// Give a silent worker up for good
 ///
-/// Its certificate is revoked, and its sandboxes go back to their last snapshots.
+/// Its certificate is revoked. Each of its sandboxes goes back to its last snapshot, or to what it
+/// was made from.
 #[utoipa::path(
     post, path = "/v1/cluster/workers/{worker}/declare-lost", tag = "cluster",
     params(("worker" = String, Path)), request_body = ChangeWorker,
@@ -166,6 +169,22 @@ async fn change(
     let change = operations.change_worker(&caller, worker, action, dry_run).await?;
     let Extension(note) = Note::affected(change.sandboxes.iter().map(|fate| &fate.sandbox));
     Ok((Extension(Note { dry_run, ..note }), Json(change)))
+}
+
+/// Revoke a worker's or a gateway's certificates and join tokens
+///
+/// Every node refuses its calls until it joins again with a token that is made after this.
+#[utoipa::path(
+    post, path = "/v1/cluster/revocations", tag = "cluster", request_body = RevokeNode,
+    responses((status = 201, description = "It is on record.", body = Revocation)),
+)]
+async fn revoke_node(
+    State(operations): State<Shared>,
+    Sent(caller, asked): Sent<RevokeNode>,
+) -> Answer<(StatusCode, Noted, Json<Revocation>)> {
+    let revocation = operations.revoke_node(&caller, asked).await?;
+    let note = Note::target(&format!("{}/{}", revocation.role, revocation.name));
+    Ok((StatusCode::CREATED, note, Json(revocation)))
 }
 
 /// List the warm pools

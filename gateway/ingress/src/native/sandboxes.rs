@@ -25,6 +25,7 @@ pub fn routes() -> OpenApiRouter<Shared> {
         .routes(routes!(resume))
         .routes(routes!(rollback))
         .routes(routes!(branch))
+        .routes(routes!(revoke_tokens))
 }
 
 impl FromQuery for SandboxFilter {
@@ -205,4 +206,21 @@ async fn branch(
     let copies = operations.branch(&caller, sandbox, asked).await?;
     let note = Note::affected(copies.items.iter().map(|sandbox| &sandbox.id));
     Ok((StatusCode::CREATED, note, Json(copies)))
+}
+
+/// Revoke every token and signed URL of a sandbox
+///
+/// It works in any state, and wakes nothing. What is open under them ends.
+#[utoipa::path(
+    post, path = "/v1/sandboxes/{sandbox}/tokens/revoke", tag = "sandboxes",
+    params(("sandbox" = String, Path)),
+    responses((status = 204, description = "They are void. New ones can be had at once.")),
+)]
+async fn revoke_tokens(
+    State(operations): State<Shared>,
+    Path(sandbox): Path<String>,
+    Sent(caller, _): Sent,
+) -> Answer<StatusCode> {
+    operations.revoke_tokens(&caller, sandbox).await?;
+    Ok(StatusCode::NO_CONTENT)
 }

@@ -56,7 +56,7 @@ async fn get_tenant(
     Ok(Json(operations.tenant(&caller, &tenant).await?))
 }
 
-/// Make a tenant, or replace its quota
+/// Make a tenant, or replace its quota and defaults
 ///
 /// It keeps what it already holds beyond a new limit.
 #[utoipa::path(
@@ -99,7 +99,7 @@ async fn list_keys(
 
 /// Revoke an API key
 ///
-/// The streams and waits that are open under it end.
+/// The tokens and signed URLs that it obtained end, and so does all that is open under any of them.
 #[utoipa::path(
     delete, path = "/v1/cluster/keys/{key}", tag = "tenants",
     params(("key" = String, Path, description = "A key's id, not its secret.")),

@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, time::Duration};
 use coppice_mesh::{Callee, check_address, check_name};
 use coppice_proto::{
     Code, Error, Result,
-    api::{AddMember, Cluster, Member, Page, Pool, SetPool, Worker, WorkerChange, WorkerState},
+    api::{
+        AddMember, Cluster, Member, Page, Pool, Revocation, RevokeNode, SetPool, Worker,
+        WorkerChange, WorkerState,
+    },
     cluster::{
         self, AddMemberRequest, Empty, FleetStatus, MemberList, MemberRequest, PoolRequest,
         SizeChoice, WorkerRequest, members_client::MembersClient,
@@ -14,7 +17,7 @@ use coppice_proto::{
 use futures::future::join_all;
 use tokio::time::timeout;
 
-use super::{Caller, Operations, Repeat, answer, call};
+use super::{Caller, Operations, Repeat, answer, call, invalid};
 
 /// For a scheduler to show that it lives.
 const PROBE_TIME: Duration = Duration::from_secs(1);
@@ -87,6 +90,17 @@ impl Operations {
             }
         };
         change.map(Into::into)
+    }
+
+    pub async fn revoke_node(&self, caller: &Caller, asked: RevokeNode) -> Result<Revocation> {
+        caller.must_be_admin()?;
+        let RevokeNode { role, name, .. } = asked;
+        if !["worker", "gateway"].contains(&&*role) {
+            return Err(invalid(format!("`role` is {role:.40?}; give worker or gateway")));
+        }
+        check_name(&name)?;
+        let request = cluster::Revocation { role, name, until_unix_ms: 0 };
+        Ok(call!(self.admin().revoke_node, caller, Repeat::Safe, request).await?.into())
     }
 
     pub async fn pools(&self, caller: &Caller) -> Result<Page<Pool>> {

@@ -158,6 +158,12 @@ impl Operations {
         Ok(self.branch_as(caller, request).await?.into())
     }
 
+    pub async fn revoke_tokens(&self, caller: &Caller, sandbox: String) -> Result<()> {
+        let request = SandboxRequest { sandbox };
+        self.learn(call!(self.scheduler().revoke_tokens, caller, Repeat::UnderKey, request).await?);
+        Ok(())
+    }
+
     /// Learns the route, and gives its sandbox as the API shows it.
     pub(super) fn shown(&self, route: Route) -> Sandbox {
         self.learn(route).sandbox.clone().into()

@@ -28,7 +28,12 @@ impl Operations {
         quota: SetQuota,
     ) -> Result<Tenant> {
         caller.must_be_admin()?;
-        let tenant = cluster::Tenant { name, quota: Some(quota.into()), checkpoint_s: None };
+        // On the wire, zero means never.
+        let checkpoint_s = quota.checkpoint_s.map(|seconds| {
+            seconds.map_or(Ok(0), |seconds| check::within("checkpoint_s", seconds, 1..=u32::MAX))
+        });
+        let (quota, checkpoint_s) = (Some(quota.into()), checkpoint_s.transpose()?);
+        let tenant = cluster::Tenant { name, quota, checkpoint_s };
         Ok(call!(self.admin().set_tenant, caller, Repeat::Safe, tenant).await?.into())
     }
 

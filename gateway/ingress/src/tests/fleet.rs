@@ -5,8 +5,8 @@ use coppice_proto::{
     api::{ChangeWorker, FateOutcome, SetPool, SetQuota, WorkerState},
     cluster::{
         AddMemberRequest, Fate, FleetStatus, Member, MemberList, MemberRequest, Pool, PoolRequest,
-        Pools, Resources, RouteUpdate, Tenant, TenantStatus, WorkerChange, WorkerRequest,
-        WorkerStatus, fate::Outcome, worker_status::Condition,
+        Pools, Resources, Revocation, RouteUpdate, Tenant, TenantStatus, WorkerChange,
+        WorkerRequest, WorkerStatus, fate::Outcome, worker_status::Condition,
     },
 };
 use serde_json::Value;
@@ -169,4 +169,41 @@ async fn a_quota_goes_whole_and_comes_back_with_what_is_used() {
     });
     let tenant = tenant.unwrap();
     assert_eq!((&*tenant.name, tenant.quota.into(), tenant.usage.snapshots), ("x", quota, 7));
+}
+
+#[tokio::test]
+async fn a_tenants_checkpoints_are_a_time_or_never_or_the_clusters() {
+    let rig = Rig::new().await;
+    let plain = SetQuota::default();
+    for (asked, on_wire) in
+        [(plain, None), (plain.checkpoint_s(None), Some(0)), (plain.checkpoint_s(60), Some(60))]
+    {
+        let (tenant, (_, sent)) = join!(rig.admin.set_tenant("acme", &asked), async {
+            let set = rig.scheduler.expect::<Tenant>("SetTenant").await;
+            let tenant = Some(set.request.clone());
+            set.reply(TenantStatus { tenant, ..TenantStatus::default() })
+        });
+        assert_eq!((sent.checkpoint_s, SetQuota::from(tenant.unwrap())), (on_wire, asked));
+    }
+    let zero = rig.admin.set_tenant("acme", &plain.checkpoint_s(0)).await.unwrap_err();
+    assert_says(&zero.to_string(), "`checkpoint_s` is 0", "must be 1");
+}
+
+#[tokio::test]
+async fn revoking_a_node_is_audited_and_only_for_workers_and_gateways() {
+    let rig = Rig::new().await;
+    let (revoked, _) = join!(rig.admin.revoke_node("gateway", "g2"), async {
+        let revoke = rig.scheduler.expect::<Revocation>("RevokeNode").await;
+        let recorded = Revocation { until_unix_ms: 7000, ..revoke.request.clone() };
+        revoke.reply(recorded)
+    });
+    let revoked = revoked.unwrap();
+    assert_eq!(
+        (&*revoked.role, &*revoked.name, revoked.revoked_at.unix_ms()),
+        ("gateway", "g2", 7000)
+    );
+    let audited = std::fs::read_to_string(rig.audit_log()).unwrap();
+    assert!(audited.contains(r#""action":"revoke_node","target":"gateway/g2""#), "{audited}");
+    let wrong = rig.admin.revoke_node("scheduler", "s1").await.unwrap_err();
+    assert_says(&wrong.to_string(), "`role`", "worker or gateway");
 }

@@ -51,6 +51,42 @@ async fn create_passes_on_what_was_asked_and_leaves_the_rest_to_the_scheduler() 
 }
 
 #[tokio::test]
+async fn a_create_tells_no_checkpoints_from_the_default() {
+    let rig = Rig::new().await;
+    let plain = CreateSandbox::default();
+    for (asked, sent) in
+        [(plain.clone(), None), (plain.checkpoint_s(None), Some(Seconds { value: None }))]
+    {
+        let (_, (_, request)) = join!(rig.client.create_sandbox(&asked), async {
+            let create = rig.scheduler.expect::<CreateRequest>("CreateSandbox").await;
+            create.reply(rig.route(State::Running, 1))
+        });
+        assert_eq!(request.lifetime.unwrap().checkpoint_s, sent);
+    }
+}
+
+#[tokio::test]
+async fn a_sandbox_shows_failing_checkpoints_and_how_far_back_it_went() {
+    let rig = Rig::new().await;
+    let mut route = rig.route(State::Running, 2);
+    let record = route.sandbox.as_mut().unwrap();
+    record.checkpoint_error = Some(cluster::Reason::new("store_unavailable", "away"));
+    let reason = Some(cluster::Reason::new("worker_lost", "gone"));
+    record.last_recovery =
+        Some(cluster::Recovery { reason, at_unix_ms: 9000, saved_unix_ms: 2000 });
+    let (answer, _) = join!(rig.request("GET /v1/sandboxes/web").send(), async {
+        rig.scheduler.expect::<()>("GetSandbox").await.reply(route)
+    });
+    let shown: Value = answer.unwrap().json().await.unwrap();
+    assert_eq!(shown["checkpoint_error"], json!({"code": "store_unavailable", "message": "away"}));
+    let recovery = json!({
+        "reason": {"code": "worker_lost", "message": "gone"},
+        "at": "1970-01-01T00:00:09.000Z", "saved_at": "1970-01-01T00:00:02.000Z",
+    });
+    assert_eq!(shown["last_recovery"], recovery);
+}
+
+#[tokio::test]
 async fn a_patch_tells_null_from_left_out() {
     let rig = Rig::new().await;
     let patch = json!({
