@@ -190,10 +190,13 @@ def test_what_cannot_run_is_refused_with_its_cause(sandbox: Sandbox) -> None:
         sandbox.run_code("1", envs={"A=B": "c"})
 
 
-def test_no_code_runs_without_the_token(sandbox: Sandbox) -> None:
+def test_no_code_runs_and_no_context_restarts_without_a_token(sandbox: Sandbox) -> None:
     headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": "49999"}
     url = f"{os.environ['E2B_SANDBOX_URL']}/execute"
     assert httpx.post(url, headers=headers, json={"code": "1"}).status_code == 401
+    context = sandbox.list_code_contexts()[0].id
+    url = f"{os.environ['E2B_SANDBOX_URL']}/contexts/{context}/restart"
+    assert httpx.post(url, headers=headers).status_code == 401
 
 
 def test_a_fork_keeps_the_variables_and_goes_its_own_way(sandbox: Sandbox) -> None:

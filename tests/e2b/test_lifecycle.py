@@ -26,12 +26,13 @@ def ids(limit: int = 100, **query: Any) -> list[str]:
 
 
 def test_a_pause_keeps_memory_and_tokens_and_shows_in_lists(create: Create) -> None:
-    metadata = {"a key": "a b&c=%20+"}
+    metadata = {"a key": "a b&c=%20+", "long": "x" * 300, "lines": "one\ntwo"}
     first, second = create(metadata=metadata), create(metadata=metadata)
     sleeper = first.commands.run("sleep 600", background=True, timeout=0)
     assert [first.pause(), first.pause(), first.is_running()] == [True, False, False]
     assert ids(1, metadata=metadata) == [second.sandbox_id, first.sandbox_id]
     assert ids(metadata=metadata, state=[SandboxState.PAUSED]) == [first.sandbox_id]
+    assert first.get_info().metadata == metadata
     assert ids(metadata=metadata, template="other") == []
 
     Sandbox.connect(first.sandbox_id, timeout=900)
@@ -67,9 +68,9 @@ def test_forks_and_snapshots_carry_files_and_a_name_passes_on(create: Create) ->
     source.create_snapshot(name="team/saved")
     source.files.write("state", "two")
     saved = source.create_snapshot(name="team/saved")
-    assert [it.snapshot_id for it in source.list_snapshots().next_items()] == [
-        saved.snapshot_id
-    ]
+    newer, older = source.list_snapshots().next_items()
+    assert [newer.snapshot_id, older.names] == [saved.snapshot_id, []]
+    assert create(template=older.snapshot_id).files.read("state") == "one"
     assert create(template="team/saved").files.read("state") == "two"
     assert [Sandbox.delete_snapshot(saved.snapshot_id) for _ in range(2)] == [
         True,

@@ -46,7 +46,8 @@ pub struct Config {
     pub probes: Probes,
 }
 
-/// Serves the API until `shutdown`. The scheduler need not be up yet: `/readyz` says when it is.
+/// Serves the API until `shutdown`, or until this gateway is revoked, which is an error. The
+/// scheduler need not be up yet: `/readyz` says when it is.
 pub async fn serve(
     config: Config,
     listener: TcpListener,
@@ -80,7 +81,7 @@ async fn serve_within(
     };
     tokio::select! {
         () = server::run(listener, acceptor, router, limits, shutdown) => Ok(()),
-        never = operations.watch_routes() => match never {},
+        revoked = operations.watch_routes() => Err(revoked),
         never = renewals => match never {},
     }
 }

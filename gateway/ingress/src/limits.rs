@@ -5,6 +5,8 @@ use std::{ops::RangeInclusive, time::Duration};
 pub const JSON_BYTES: usize = 1 << 20;
 /// A request's target and headers together.
 pub const HEAD_BYTES: usize = 16 << 10;
+/// The least rate of a body that is read whole, once it has had `body_stall` to get going.
+pub const BODY_BYTES_PER_S: u32 = 8 << 10;
 pub const IDEMPOTENCY_KEY_BYTES: usize = 255;
 pub const EVENT_ID_BYTES: usize = 128;
 /// Requests at once on one HTTP/2 connection.
@@ -45,6 +47,8 @@ pub struct Limits {
     pub certificate_period: Duration,
     /// For an unknown API key to arrive, or to be denied.
     pub key_time: Duration,
+    /// For this gateway to hear what the one that signed a token knew.
+    pub watch_lag: Duration,
     /// For a request's head to arrive, counted from the connection's start or its last response.
     pub head_time: Duration,
     /// For the next piece of a request's body to arrive.
@@ -68,6 +72,7 @@ impl Limits {
         handshake_time: Duration::from_secs(10),
         certificate_period: Duration::from_secs(5),
         key_time: Duration::from_secs(3),
+        watch_lag: Duration::from_secs(1),
         head_time: Duration::from_secs(30),
         body_stall: Duration::from_secs(60),
         wake_time: Duration::from_secs(60),

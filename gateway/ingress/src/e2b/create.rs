@@ -95,8 +95,9 @@ pub async fn create(
     let is_current = route.as_str().starts_with("/v2/");
     asked.timeout.get_or_insert(if is_current { TIMEOUT_S } else { SHORT_TIMEOUT_S });
     let source = std::mem::take(&mut asked.template);
-    let sandbox = from_source(&operations, &caller, &source, asked.translate()?).await?;
-    let handle = views::handle(&operations, &domain, &sandbox)?;
+    let request = CreateRequest { token_key: caller.key()?.id.clone(), ..asked.translate()? };
+    let sandbox = from_source(&operations, &caller, &source, request).await?;
+    let handle = views::handle(&operations, &caller, &domain, &sandbox).await?;
     Ok((StatusCode::CREATED, Note::affected([&sandbox.id]), Json(handle)))
 }
 

@@ -2,10 +2,25 @@
 
 use axum::{Json, response::Response};
 use coppice_proto::{Code, Error};
-use http::StatusCode;
+use http::{StatusCode, Uri};
 use serde_json::{Value, json};
 
 use crate::native::explain;
+
+/// The native API's advice, and the same in the terms of E2B's SDKs. The first match counts.
+const ADVICE: [(&str, &str); 5] = [
+    (
+        "suspend the sandbox and resume it with `disk_only`",
+        r#"pause the sandbox and connect to it with `on_resume="reboot"`"#,
+    ),
+    (
+        "resume it with `disk_only`, roll it back or delete it",
+        r#"connect to it with `on_resume="reboot"`, or kill it"#,
+    ),
+    ("resume it with disk_only", r#"connect to it with `on_resume="reboot"`"#),
+    ("only with disk_only", r#"only with `on_resume="reboot"`"#),
+    ("; resume it first", "; connect to it first"),
+];
 
 /// For a sandbox that has been deleted, or that never was.
 pub fn missing(sandbox: &str) -> Error {
@@ -17,8 +32,21 @@ pub fn is_gone(error: &Error) -> bool {
     matches!(error.code, Code::SandboxPaused | Code::SandboxSuspended | Code::SandboxFailed)
 }
 
-pub async fn of_control(mut response: Response) -> Response {
+pub async fn of_control(uri: Uri, mut response: Response) -> Response {
     let Some(error) = response.extensions_mut().remove::<Error>() else { return response };
+    let mut error = with_sdk_advice(error);
+    match error.code {
+        // Harbor waits for room only on these words. No wait would free a snapshot.
+        Code::QuotaExceeded if !uri.path().ends_with("/snapshots") => {
+            error
+                .message
+                .insert_str(0, "you have reached the maximum number of concurrent sandboxes: ");
+        }
+        Code::InvalidRequest if error.message.starts_with("labels") => {
+            error.message = error.message.replacen("labels", "metadata", 1);
+        }
+        _ => {}
+    }
     let status = response.status().as_u16();
     explain(response, error, |Error { code, message }| {
         Json(json!({"code": status, "message": message, "error_code": code.name()}))
@@ -46,6 +74,7 @@ pub fn for_connect(error: Error) -> Value {
     let (_, Error { code, message }) = in_e2bs_words(StatusCode::OK, error);
     let code = match (code, code.http_status()) {
         (Code::NameTaken, _) => "already_exists",
+        (Code::HistoryChanged, _) => "aborted",
         (Code::SandboxPaused | Code::SandboxSuspended | Code::SandboxFailed, _) => "unavailable",
         (_, 400) => "invalid_argument",
         (_, 401) => "unauthenticated",
@@ -61,7 +90,20 @@ pub fn for_connect(error: Error) -> Value {
     json!({"code": code, "message": message})
 }
 
+/// For a stream whose sandbox crashed under it. Clients take `unavailable` for a timeout.
+pub fn for_crash(error: Error) -> Value {
+    json!({"code": "aborted", "message": with_sdk_advice(error).message})
+}
+
+fn with_sdk_advice(error: Error) -> Error {
+    match ADVICE.iter().find(|(ours, _)| error.message.contains(ours)) {
+        Some((ours, theirs)) => error.code.because(error.message.replacen(ours, theirs, 1)),
+        None => error,
+    }
+}
+
 fn in_e2bs_words(status: StatusCode, error: Error) -> (StatusCode, Error) {
+    let error = with_sdk_advice(error);
     let said = |words: &str| error.code.because(format!("{words}: {error}"));
     match error.code {
         _ if is_gone(&error) => (StatusCode::BAD_GATEWAY, said("The sandbox was not found")),

@@ -112,7 +112,7 @@ async fn connect(
         sandbox = operations.resume_as(&caller, request).await?;
     }
     let status = if paused { StatusCode::CREATED } else { StatusCode::OK };
-    Ok((status, Json(views::handle(&operations, &domain, &sandbox)?)))
+    Ok((status, Json(views::handle(&operations, &caller, &domain, &sandbox).await?)))
 }
 
 #[derive(Serialize, Deserialize)]
@@ -135,12 +135,15 @@ async fn fork(
         count: asked.count.unwrap_or(1),
         lifetime: Some(LifetimeChange { ttl_s, ..LifetimeChange::default() }),
         exposure: source.exposure,
+        token_key: caller.key()?.id.clone(),
         ..BranchRequest::default()
     };
     let routes = operations.branch_as(&caller, request).await?.items;
     let forks: Vec<_> = routes.into_iter().filter_map(|route| route.sandbox).collect();
-    let handle = |fork| Ok(json!({"sandbox": views::handle(&operations, &domain, fork)?}));
-    let handles = forks.iter().map(handle).collect::<Result<_>>()?;
+    let mut handles = Vec::new();
+    for fork in &forks {
+        handles.push(json!({"sandbox": views::handle(&operations, &caller, &domain, fork).await?}));
+    }
     Ok((StatusCode::CREATED, Note::affected(forks.iter().map(|fork| &fork.id)), Json(handles)))
 }
 

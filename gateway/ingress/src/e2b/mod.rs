@@ -71,7 +71,9 @@ pub fn in_front_of(rest: Router, front: Arc<Front>) -> Router {
         // A server may have an `X-Access-Token` of its own, so only ours counts.
         let has_access = |port: &Port| {
             let (signer, id) = (front.operations.signer(), port.sandbox.as_str());
-            signer.is_ok_and(|signer| tokens::Token::Access.is_in(request.headers(), &signer, id))
+            signer.is_ok_and(|signer| {
+                tokens::Token::Access.shown(request.headers(), &signer, id).is_some()
+            })
         };
         let router = match addressee(&front, &request) {
             Some(Ok((port, _))) if port.number.to_string() == ENVD_PORT => &envd,

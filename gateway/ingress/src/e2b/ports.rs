@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     native::{Answer, ForPort, Trace, wrap},
-    operations::{Pass, invalid},
+    operations::{Caller, Pass, invalid},
     ports::Front,
 };
 
@@ -44,37 +44,48 @@ async fn serve(
         addressee(&front, &request).ok_or_else(|| invalid("it names no sandbox"))??;
     let (id, signer) = (port.sandbox.as_str(), front.operations.signer()?);
     let [access, traffic] =
-        [Token::Access, Token::Traffic].map(|it| it.is_in(request.headers(), &signer, id));
-    let found = front.operations.locate(&port.sandbox, access || traffic).await?;
+        [Token::Access, Token::Traffic].map(|it| it.shown(request.headers(), &signer, id));
+    let (has_access, invited) = (access.is_some(), access.is_some() || traffic.is_some());
+    let found = front.operations.locate(&port.sandbox, invited).await?;
     // A stranger learns nothing of a sandbox that the native API made.
-    let found =
-        found.filter(|it| access || traffic || it.sandbox.exposure.is_some() || port.is_public(it));
+    let found = found.filter(|it| invited || it.sandbox.exposure.is_some() || port.is_public(it));
     let placement = found.ok_or_else(|| errors::missing(id))?;
 
     let is_open = placement.sandbox.exposure.as_ref().is_some_and(|exposure| exposure.public);
-    if !(access || port.is_public(&placement)) {
-        if !(traffic || is_open) {
-            let advice = "this sandbox's ports need its token in `E2B-Traffic-Access-Token`";
-            return Err(Code::Forbidden.because(advice).into());
+    let path = request.uri().path();
+    let caller = if port.is_public(&placement) || (is_open && path == "/health") {
+        Caller::on_behalf_of(placement.sandbox.tenant.clone(), trace)
+    } else {
+        let runs_code = port.is_interpreter() && !runs_no_code(path);
+        let bindings = Vec::from_iter(access.into_iter().chain(traffic.filter(|_| !runs_code)));
+        if bindings.is_empty() {
+            return Err(no_token(is_open || invited, runs_code).into());
         }
-        if port.is_interpreter() && !runs_no_code(request.uri().path()) {
-            let advice = "the code interpreter needs the sandbox's token in `X-Access-Token`";
-            return Err(Code::Unauthorized.because(advice).into());
-        }
-    }
+        front.operations.redeem(&placement, &bindings, &trace).await?.1
+    };
 
     let headers = request.headers_mut();
     // A server may have an `X-Access-Token` of its own, which must get through.
     let ours = [SANDBOX_ID, SANDBOX_PORT, TRAFFIC_HEADER].into_iter();
-    ours.chain(access.then_some(ACCESS_HEADER)).for_each(|name| drop(headers.remove(name)));
+    ours.chain(has_access.then_some(ACCESS_HEADER)).for_each(|name| drop(headers.remove(name)));
     if port.is_interpreter() {
         headers.insert(ENV_HEADER, environment(&placement.sandbox));
     }
-    let pass = Pass::granted(port, &placement, trace);
+    let pass = Pass::granted(port, &placement, caller);
     Ok(front.carry(&pass, host, request).await.map_err(|error| match error.code {
         Code::NotFound => Error { code: Code::SandboxFailed, ..error },
         _ => error,
     })?)
+}
+
+fn no_token(reaches_other_ports: bool, runs_code: bool) -> Error {
+    if !reaches_other_ports {
+        let advice = "this sandbox's ports need its token in `E2B-Traffic-Access-Token`";
+        return Code::Forbidden.because(advice);
+    }
+    let header = if runs_code { "X-Access-Token" } else { "E2B-Traffic-Access-Token" };
+    Code::Unauthorized
+        .because(format!("the code interpreter needs the sandbox's token in `{header}`"))
 }
 
 /// The interpreter's routes on which clients send no access token. Any other spelling needs one.

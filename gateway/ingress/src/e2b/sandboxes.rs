@@ -112,7 +112,8 @@ async fn detail(
     Path(id): Path<String>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Value>> {
-    Ok(Json(views::detail(&operations, &domain, &live(&operations, &caller, id).await?)?))
+    let sandbox = live(&operations, &caller, id).await?;
+    Ok(Json(views::detail(&operations, &caller, &domain, &sandbox).await?))
 }
 
 async fn kill(

@@ -1,5 +1,5 @@
-//! Snapshots. E2B names one `name:tag` and lets a later one take the name over, which a snapshot's
-//! own name does not allow. So the two parts are labels, and the newest to have both is meant.
+//! Snapshots. E2B names one `name:tag`, in characters that a snapshot's own name does not allow. So
+//! the two parts are labels, which a later snapshot of that name takes from the one that has them.
 
 use axum::{
     Json, Router,
@@ -71,19 +71,15 @@ async fn take(
     }
     let labels = name.as_deref().map(labels).unwrap_or_default();
     let drop_memory = memory == Some(false);
-    let request = CreateSnapshotRequest { sandbox, labels, drop_memory, ..Default::default() };
+    let request = CreateSnapshotRequest {
+        sandbox,
+        labels,
+        drop_memory,
+        take_labels: name.is_some(),
+        ..CreateSnapshotRequest::default()
+    };
     let snapshot = operations.snapshot_as(&caller, request).await?;
-    let mut affected = vec![snapshot.id.clone()];
-    if let Some(name) = name {
-        let all = named(&operations, &caller.aside(), &name).await?;
-        for former in all.into_iter().skip_while(|it| it.id != snapshot.id).skip(1) {
-            match operations.delete_snapshot(&caller.aside(), former.id.clone()).await {
-                Err(error) if error.code != Code::NotFound => return Err(error.into()),
-                _ => affected.push(former.id),
-            }
-        }
-    }
-    Ok((StatusCode::CREATED, Note::affected(&affected), Json(view(&snapshot))))
+    Ok((StatusCode::CREATED, Note::affected([&snapshot.id]), Json(view(&snapshot))))
 }
 
 async fn check_name(operations: &Operations, caller: &Caller, handle: &str) -> Result<()> {

@@ -1,13 +1,13 @@
 //! A sandbox's two tokens, and the signatures of its files' URLs.
 //!
-//! The tokens are derived from its id and not stored. So they last through a pause, a fork has its
-//! own, and any gateway checks one with no scheduler.
+//! The tokens are derived from its id and their [`Binding`], and not stored. So a key gets the same
+//! ones after a pause, a fork has its own, and any gateway checks one with no scheduler.
 
 use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD as BASE64};
 use http::HeaderMap;
 use ring::digest::{Context, SHA256};
 
-use crate::operations::Signer;
+use crate::operations::{Binding, Signer};
 
 pub const ACCESS_HEADER: &str = "x-access-token";
 pub const TRAFFIC_HEADER: &str = "e2b-traffic-access-token";
@@ -21,26 +21,30 @@ pub enum Token {
 }
 
 impl Token {
-    pub fn of(self, signer: &Signer, sandbox: &str) -> String {
-        self.hash(signer, sandbox).to_string()
+    pub fn of(self, signer: &Signer, sandbox: &str, binding: &Binding) -> String {
+        format!("{}{binding}", self.hash(signer, sandbox, binding))
     }
 
-    pub fn is_in(self, headers: &HeaderMap, signer: &Signer, sandbox: &str) -> bool {
+    /// The binding of the request's token, if it has one that we signed. It may have been revoked.
+    pub fn shown(self, headers: &HeaderMap, signer: &Signer, sandbox: &str) -> Option<Binding> {
         let header = match self {
             Self::Access => ACCESS_HEADER,
             Self::Traffic => TRAFFIC_HEADER,
         };
-        let mut shown = headers.get_all(header).iter().flat_map(blake3::Hash::from_hex);
-        // A hash compares in constant time.
-        shown.any(|shown| shown == self.hash(signer, sandbox))
+        headers.get_all(header).iter().find_map(|token| {
+            let (hash, binding) = Binding::split(token.to_str().ok()?)?;
+            let hash = blake3::Hash::from_hex(hash).ok()?;
+            // A hash compares in constant time.
+            (hash == self.hash(signer, sandbox, &binding)).then_some(binding)
+        })
     }
 
-    fn hash(self, signer: &Signer, sandbox: &str) -> blake3::Hash {
+    fn hash(self, signer: &Signer, sandbox: &str, binding: &Binding) -> blake3::Hash {
         let purpose = match self {
             Self::Access => "access",
             Self::Traffic => "traffic",
         };
-        signer.lasting(purpose, sandbox)
+        signer.lasting(purpose, &format!("{sandbox}{binding}"))
     }
 }
 
@@ -69,9 +73,9 @@ impl Signature {
         Some(Self { digest: blake3::Hash::from_slice(&digest).ok()?, start, end })
     }
 
-    pub fn is_by(&self, signer: &Signer, sandbox: &str) -> bool {
+    pub fn is_by(&self, signer: &Signer, sandbox: &str, binding: &Binding) -> bool {
         let mut whole = self.start.clone();
-        whole.update(Token::Access.hash(signer, sandbox).to_hex().as_bytes());
+        whole.update(Token::Access.of(signer, sandbox, binding).as_bytes());
         whole.update(self.end.as_bytes());
         self.digest == *whole.finish().as_ref()
     }

@@ -8,7 +8,10 @@ use coppice_proto::{
 use serde_json::{Value, json};
 
 use super::{egress::Egress, tokens::Token};
-use crate::{operations::Operations, ports::PortDomain};
+use crate::{
+    operations::{Caller, Operations},
+    ports::PortDomain,
+};
 
 /// Clients turn features on by it.
 pub const ENVD_VERSION: &str = "0.6.13";
@@ -29,18 +32,24 @@ fn is_disk_alone(sandbox: &Sandbox) -> bool {
     sandbox.state() == State::Suspended && sandbox.vmm.is_none()
 }
 
-/// All that a client needs in order to use it.
-pub fn handle(operations: &Operations, domain: &PortDomain, sandbox: &Sandbox) -> Result<Value> {
+/// All that a client needs in order to use it. Even with public ports that takes the traffic token,
+/// which is all that clients show on the interpreter's routes for contexts.
+pub async fn handle(
+    operations: &Operations,
+    caller: &Caller,
+    domain: &PortDomain,
+    sandbox: &Sandbox,
+) -> Result<Value> {
     let (signer, size) = (operations.signer()?, sandbox.size.unwrap_or_default());
-    let traffic = (!is_public(sandbox)).then(|| Token::Traffic.of(&signer, &sandbox.id));
+    let binding = operations.record_binding(caller, sandbox).await?;
     Ok(json!({
         "sandboxID": sandbox.id,
         "templateID": template_name(&sandbox.template),
         "alias": template_name(&sandbox.template),
         "clientID": "coppice",
         "envdVersion": ENVD_VERSION,
-        "envdAccessToken": Token::Access.of(&signer, &sandbox.id),
-        "trafficAccessToken": traffic,
+        "envdAccessToken": Token::Access.of(&signer, &sandbox.id, &binding),
+        "trafficAccessToken": Token::Traffic.of(&signer, &sandbox.id, &binding),
         "domain": domain.authority(),
         "cpuCount": size.vcpus,
         "memoryMB": size.memory_mib,
@@ -72,10 +81,17 @@ pub fn listed(sandbox: &Sandbox) -> Value {
     })
 }
 
-pub fn detail(operations: &Operations, domain: &PortDomain, sandbox: &Sandbox) -> Result<Value> {
+pub async fn detail(
+    operations: &Operations,
+    caller: &Caller,
+    domain: &PortDomain,
+    sandbox: &Sandbox,
+) -> Result<Value> {
     let lifetime = sandbox.lifetime.unwrap_or_default();
+    let binding = operations.record_binding(caller, sandbox).await?;
     let mut detail = listed(sandbox);
-    detail["envdAccessToken"] = Token::Access.of(&operations.signer()?, &sandbox.id).into();
+    detail["envdAccessToken"] =
+        Token::Access.of(&operations.signer()?, &sandbox.id, &binding).into();
     detail["domain"] = domain.authority().into();
     detail["lifecycle"] = json!({
         "autoResume": lifetime.auto_resume,
@@ -97,8 +113,4 @@ pub fn detail(operations: &Operations, domain: &PortDomain, sandbox: &Sandbox) -
         }
     }
     Ok(detail)
-}
-
-fn is_public(sandbox: &Sandbox) -> bool {
-    sandbox.exposure.as_ref().is_some_and(|exposure| exposure.public)
 }

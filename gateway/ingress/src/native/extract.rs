@@ -1,23 +1,25 @@
 //! Reading a request: its caller, path, query and body. Each refusal names its cause.
 
-use std::{pin::pin, time::Duration};
+use std::{error::Error as _, iter::successors, pin::pin, time::Duration};
 
+use async_stream::try_stream;
 use axum::{
     body::{Body, HttpBody},
     extract::{FromRequest, FromRequestParts, Request},
 };
 use bytes::Bytes;
-use coppice_proto::{Code, Idempotency, Result};
+use coppice_proto::{Code, Error, Idempotency, Result};
 use futures::{Stream, StreamExt, TryStreamExt};
 use http::{Method, request::Parts};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tokio::time::{Instant, timeout_at};
 
 use super::{
     Answer, Failure, Shared,
     query::{self, FromQuery},
 };
 use crate::{
-    limits::{IDEMPOTENCY_KEY_BYTES, JSON_BYTES},
+    limits::{BODY_BYTES_PER_S, IDEMPOTENCY_KEY_BYTES, JSON_BYTES},
     operations::{Caller, Operations, invalid},
 };
 
@@ -103,9 +105,32 @@ pub fn pieces(body: Body, stall: Duration) -> impl Stream<Item = Result<Bytes>> 
         let next = tokio::time::timeout(stall, body.next()).await.map_err(|_| {
             Code::RequestTimeout.because(format!("nothing of the body came for {stall:?}"))
         })?;
-        let next = next.transpose().map_err(|_| invalid("the body was cut short"))?;
+        let next = next.transpose().map_err(|error| {
+            // The gate fails a body whose key has ended.
+            let mut causes = successors(error.source(), |&cause| cause.source());
+            let own = causes.find_map(|cause| cause.downcast_ref::<Error>());
+            own.cloned().unwrap_or_else(|| invalid("the body was cut short"))
+        })?;
         Ok(next.map(|piece| (piece, body)))
     })
+}
+
+/// For a body that is of no use until it is whole: after `grace` it must keep up a least rate.
+pub fn paced(
+    pieces: impl Stream<Item = Result<Bytes>>,
+    grace: Duration,
+) -> impl Stream<Item = Result<Bytes>> {
+    let too_slow = |_| {
+        Code::RequestTimeout
+            .because(format!("the body came slower than {BODY_BYTES_PER_S} bytes a second"))
+    };
+    try_stream! {
+        let (mut pieces, mut deadline) = (pin!(pieces), Instant::now() + grace);
+        while let Some(piece) = timeout_at(deadline, pieces.try_next()).await.map_err(too_slow)?? {
+            deadline += Duration::from_secs(piece.len() as u64) / BODY_BYTES_PER_S;
+            yield piece;
+        }
+    }
 }
 
 pub async fn whole(body: Body, limit: usize, stall: Duration) -> Result<Vec<u8>> {
@@ -115,7 +140,7 @@ pub async fn whole(body: Body, limit: usize, stall: Duration) -> Result<Vec<u8>>
         return Err(too_large());
     }
     let mut all = Vec::new();
-    let mut pieces = pin!(pieces(body, stall));
+    let mut pieces = pin!(paced(pieces(body, stall), stall));
     while let Some(piece) = pieces.try_next().await? {
         if all.len() + piece.len() > limit {
             return Err(too_large());

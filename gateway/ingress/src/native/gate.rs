@@ -4,20 +4,22 @@ use std::{collections::HashMap, sync::Arc};
 
 use axum::{
     Extension,
-    body::{Body, HttpBody},
     extract::{MatchedPath, Request, State},
     middleware::Next,
     response::{IntoResponse, Response},
 };
 use coppice_proto::{ApiKey, Code, Error, Result, api::Timestamp};
-use futures::{StreamExt, stream};
 use http::{HeaderMap, Method, header::AUTHORIZATION};
 use utoipa::openapi::OpenApi;
 
-use super::{Failure, Shared, Trace, envelope::RequestId};
+use super::{
+    Failure, Shared, Trace,
+    envelope::RequestId,
+    revocable::{revocable, revocable_answer},
+};
 use crate::{
     audit::{AuditLog, Record},
-    operations::{Caller, Key},
+    operations::Caller,
     server::Remote,
 };
 
@@ -128,7 +130,7 @@ impl Gate {
         route: &str,
         request: &mut Request,
         entry: Option<&mut Entry<'_>>,
-    ) -> Result<Arc<Key>> {
+    ) -> Result<Caller> {
         let secret = self.key_in(request.headers())?;
         let key = self.operations.identify(&secret).await?;
         if let Some(Entry(_, record)) = entry {
@@ -143,8 +145,8 @@ impl Gate {
         if is_for_admins(route) {
             caller.must_be_admin()?;
         }
-        request.extensions_mut().insert(caller);
-        Ok(key)
+        request.extensions_mut().insert(caller.clone());
+        Ok(caller)
     }
 }
 
@@ -157,9 +159,15 @@ pub async fn pass(
     let mut entry = gate.entry(route.as_str(), &request);
     let mut response = match gate.admit(route.as_str(), &mut request, entry.as_mut()).await {
         Err(refusal) => Failure::from(refusal).into_response(),
-        // It takes effect whether or not anyone waits, so its outcome is worth having.
-        Ok(_) if entry.is_some() => next.run(request).await,
-        Ok(key) => while_valid(key, next.run(request)).await,
+        // Once its body is in, it takes effect whether or not anyone waits, so its outcome is
+        // worth having.
+        Ok(caller) if entry.is_some() => {
+            next.run(request.map(|body| revocable(body, &caller))).await
+        }
+        Ok(caller) => match caller.unless_ended(next.run(request)).await {
+            Ok(response) => response.map(|body| revocable_answer(body, &caller)),
+            Err(ended) => Failure::from(ended).into_response(),
+        },
     };
     if let Some(Entry(_, record)) = &mut entry {
         let note = response.extensions_mut().remove::<Note>().unwrap_or_default();
@@ -169,25 +177,6 @@ pub async fn pass(
         record.outcome = response.extensions().get().map_or("ok", |it: &Error| it.code.name());
     }
     response
-}
-
-/// Ends a wait, an upload or a response's stream when its key ends.
-async fn while_valid(key: Arc<Key>, handler: impl Future<Output = Response>) -> Response {
-    let response = tokio::select! {
-        biased;
-        response = handler => response,
-        ended = key.ended() => return Failure::from(ended).into_response(),
-    };
-    if response.body().size_hint().exact().is_some() {
-        return response;
-    }
-    response.map(|body| {
-        let pieces = body.into_data_stream().take_until(Box::pin(async move { key.ended().await }));
-        Body::from_stream(stream::unfold(pieces, |mut pieces| async move {
-            let piece = pieces.next().await;
-            Some((piece.or_else(|| Some(Err(axum::Error::new(pieces.take_result()?))))?, pieces))
-        }))
-    })
 }
 
 /// Leaves out a key's secret, which is easily given where its id belongs.

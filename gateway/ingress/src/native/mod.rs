@@ -16,6 +16,7 @@ mod openapi;
 mod ports;
 pub mod query;
 pub mod ranges;
+mod revocable;
 mod sandboxes;
 mod snapshots;
 mod sse;
@@ -37,9 +38,10 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 
 pub use self::{
     envelope::{Failure, explain, wrap},
-    extract::{Asked, Path, Sent, json, pieces, whole},
+    extract::{Asked, Path, Sent, json, paced, pieces, whole},
     gate::{Gate, Note},
     query::{Fields, FromQuery},
+    revocable::revocable_answer,
     trace::ForPort,
 };
 pub use crate::operations::Trace;

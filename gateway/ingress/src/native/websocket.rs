@@ -58,9 +58,10 @@ impl Handshake {
             let (mut to_client, mut from_client) = socket.await.split();
             let (outbound, inbound) = tunnel.split();
             let last_word = tokio::select! {
+                biased;
+                why = caller.ended() => Some(closing(CloseCode::Policy, &why.message)),
                 last_word = pass_in(&mut from_client, outbound) => last_word,
                 last_word = pass_out(inbound, &mut to_client, limits) => last_word.ok(),
-                why = caller.key_ended() => Some(closing(CloseCode::Policy, &why.message)),
             };
             // Closing a socket that the client still writes to would cost it what is yet unread.
             let farewell = async {

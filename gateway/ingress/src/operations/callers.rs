@@ -3,17 +3,26 @@
 use std::{future::pending, sync::Arc};
 
 use bytes::Bytes;
-use coppice_proto::{ApiKey, Call, Code, Error, Idempotency, Result, cluster::ListKeysRequest};
+use coppice_proto::{
+    ApiKey, Call, Code, Error, Idempotency, Result,
+    cluster::{ListKeysRequest, Sandbox},
+};
+use futures::future::OptionFuture;
 use tokio::time::{Instant, timeout};
 use tonic::Request;
 
-use super::{Key, Operations, answer};
+use super::{Key, Operations, answer, generations::Generation};
 
 /// Who is asking, and as part of what.
 #[derive(Clone, Debug)]
 pub struct Caller {
     pub(super) call: Call,
+    /// The key that was shown, or that obtained the token that was shown.
     key: Option<Arc<Key>>,
+    /// Never true of a token's holder.
+    admin: bool,
+    /// Set for the holder of a sandbox's token.
+    generation: Option<Generation>,
 }
 
 /// What the calls that are made for a request say of it.
@@ -74,13 +83,23 @@ impl Operations {
 
 impl Caller {
     pub fn holding(key: Arc<Key>, trace: Trace) -> Result<Self> {
+        Ok(Self { admin: key.admin, ..Self::delegated_by(key, trace)? })
+    }
+
+    /// The holder of a token that this key obtained.
+    pub(super) fn delegated_by(key: Arc<Key>, trace: Trace) -> Result<Self> {
         key.check()?;
         Ok(Self { key: Some(key.clone()), ..Self::on_behalf_of(key.tenant.clone(), trace) })
     }
 
-    /// One who has shown something other than an API key.
+    /// One whose access rests on no key.
     pub fn on_behalf_of(tenant: String, Trace { traceparent, request_id }: Trace) -> Self {
-        Self { call: Call { tenant, traceparent, request_id, ..Call::default() }, key: None }
+        let call = Call { tenant, traceparent, request_id, ..Call::default() };
+        Self { call, key: None, admin: false, generation: None }
+    }
+
+    pub(super) fn limited_to(self, generation: Generation) -> Self {
+        Self { generation: Some(generation), ..self }
     }
 
     #[must_use]
@@ -89,12 +108,34 @@ impl Caller {
         self
     }
 
-    /// Waits until the caller's key is revoked or expires, if there is one.
-    pub async fn key_ended(&self) -> Error {
-        match &self.key {
-            Some(key) => key.ended().await,
-            None => pending().await,
+    /// Resolves when the caller's key is revoked or expires, or the caller's token is revoked.
+    pub fn ended(&self) -> impl Future<Output = Error> + Send + use<> {
+        let (key, generation) = (self.key.clone(), self.generation.clone());
+        async move {
+            tokio::select! {
+                Some(error) = OptionFuture::from(key.as_deref().map(Key::ended)) => error,
+                Some(error) = OptionFuture::from(generation.map(Generation::ended)) => error,
+                else => pending().await,
+            }
         }
+    }
+
+    /// Gives the work up if the caller's access ends first.
+    pub async fn unless_ended<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        tokio::select! {
+            biased;
+            error = self.ended() => Err(error),
+            done = work => Ok(done),
+        }
+    }
+
+    /// The record that a call goes by can be later than the one that let its caller in.
+    pub(super) fn check_token(&self, sandbox: &Sandbox) -> Result<()> {
+        self.generation.as_ref().map_or(Ok(()), |generation| generation.check(sandbox))
+    }
+
+    pub fn key(&self) -> Result<&Key> {
+        self.key.as_deref().ok_or_else(|| Code::Internal.because("this route has no gate"))
     }
 
     pub fn tenant(&self) -> &str {
@@ -102,7 +143,7 @@ impl Caller {
     }
 
     pub fn must_be_admin(&self) -> Result<()> {
-        if self.key.as_ref().is_some_and(|key| key.admin) {
+        if self.admin {
             return Ok(());
         }
         Err(Code::Forbidden.because("this acts on the whole cluster, so use an admin key"))

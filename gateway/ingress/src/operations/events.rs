@@ -7,7 +7,7 @@ use coppice_proto::{
     Code, CommandId, Error, Result,
     agent::{self, FollowRequest, event::Kind, exit::Reason},
     api::{Command, Exit},
-    cluster::{Sandbox, SandboxRequest, State},
+    cluster::Sandbox,
 };
 use tokio::{
     sync::OwnedSemaphorePermit,
@@ -16,10 +16,10 @@ use tokio::{
 use tonic::Streaming;
 
 use super::{
-    Caller, Operations, answer,
+    Caller, Operations,
     backoff::Backoff,
     channel, check, distrust,
-    reach::{Workspace, had_no_effect, refusal},
+    reach::{Workspace, had_no_effect},
     routes::Placement,
 };
 
@@ -66,6 +66,7 @@ pub struct Events {
     feed: Feed,
     operations: Arc<Operations>,
     caller: Caller,
+    loss: Option<Error>,
     _place: OwnedSemaphorePermit,
 }
 
@@ -76,7 +77,13 @@ impl Events {
         feed: Feed,
         place: OwnedSemaphorePermit,
     ) -> Self {
-        Self { feed, operations: Arc::clone(operations), caller: caller.aside(), _place: place }
+        Self {
+            feed,
+            operations: Arc::clone(operations),
+            caller: caller.aside(),
+            loss: None,
+            _place: place,
+        }
     }
 
     /// The command, as it was when the stream began.
@@ -89,9 +96,10 @@ impl Events {
         EventId { generation: self.feed.placement.sandbox.generation, position: self.feed.position }
     }
 
-    /// Call this after [`Happening::Exit`].
-    pub fn close(self) {
+    /// Call this after [`Happening::Exit`]. If the command was lost, it says how.
+    pub fn close(self) -> Option<Error> {
         self.feed.close();
+        self.loss
     }
 
     /// After an error the command may well be alive, and can be followed again from [`Self::id`].
@@ -108,6 +116,7 @@ impl Events {
         match cause.code {
             Code::SandboxFailed | Code::NotFound | Code::HistoryChanged => {
                 let lost = agent::Exit { reason: Reason::Lost.into(), code: None, signal: None };
+                self.loss = Some(cause);
                 Ok(Happening::Exit(lost.into()))
             }
             _ => Err(cause),
@@ -129,15 +138,8 @@ impl Events {
         if matches!(error.code, Code::SandboxFailed | Code::NotFound) {
             return Err(error);
         }
-        // A VM's end breaks its streams a moment before the news of it is committed.
-        let inquest = async {
-            let mut backoff = Backoff::new();
-            loop {
-                self.whereabouts().await?;
-                backoff.wait().await;
-            }
-        };
-        timeout(limits.inquest_time, inquest).await.unwrap_or(Err(error))
+        let was = &self.feed.placement.sandbox;
+        Err(self.operations.await_cause(&self.caller, was).await.unwrap_or(error))
     }
 
     /// Follows the command again wherever its sandbox next runs. This wakes nothing.
@@ -145,7 +147,8 @@ impl Events {
         let (id, position) = (self.feed.command.id.parse()?, self.feed.position);
         let mut backoff = Backoff::new();
         loop {
-            if let Some(placement) = self.whereabouts().await? {
+            let was = &self.feed.placement.sandbox;
+            if let Some(placement) = self.operations.whereabouts(&self.caller, was).await? {
                 let workspace = self.operations.workspace(&self.caller, placement)?;
                 match Feed::follow(&workspace, &id, position).await {
                     Err(error) if is_passing(&error) || error.code == Code::Conflict => {}
@@ -153,30 +156,6 @@ impl Events {
                 }
             }
             backoff.wait().await;
-        }
-    }
-
-    /// Where the sandbox runs, `None` if it may again soon, or else why the stream is over.
-    async fn whereabouts(&mut self) -> Result<Option<Arc<Placement>>> {
-        let (operations, was) = (&self.operations, &self.feed.placement.sandbox);
-        let now = match operations.known(&self.caller, &was.id) {
-            Some(known) => known,
-            None => {
-                let request = self.caller.request(SandboxRequest { sandbox: was.id.clone() });
-                match answer(operations.scheduler().get_sandbox(request).await) {
-                    Ok(route) => operations.learn(route),
-                    Err(error) if error.code == Code::NotFound => return Err(error),
-                    Err(_) => return Ok(None),
-                }
-            }
-        };
-        if now.sandbox.generation != was.generation {
-            return Err(history_changed(&now.sandbox));
-        }
-        // A pause stalls streams, and so is never why one broke.
-        match refusal(&now.sandbox).filter(|_| now.sandbox.state() != State::Paused) {
-            Some(cause) => Err(cause),
-            None => Ok(now.is_running().then_some(now)),
         }
     }
 }

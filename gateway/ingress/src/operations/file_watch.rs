@@ -1,7 +1,7 @@
 //! Following the changes to a folder. The watcher is the agent's, so a client can come back to it
 //! through any gateway.
 
-use std::{fmt, str::FromStr, time::Duration};
+use std::{fmt, str::FromStr, sync::Arc, time::Duration};
 
 use async_stream::try_stream;
 use coppice_proto::{
@@ -30,7 +30,7 @@ pub type FileChanges = BoxStream<'static, Result<(FileChangeId, FileChange)>>;
 impl Operations {
     /// Starts a watcher, or goes back to the one that `after` is from. Gives where it begins.
     pub async fn watch_folder(
-        &self,
+        self: &Arc<Self>,
         caller: &Caller,
         sandbox: &str,
         at: GuestPath,
@@ -65,15 +65,20 @@ impl Operations {
                 }
                 let stream =
                     distrust::answer(client.read_watch(workspace.request(read.clone())).await)?;
-                Ok((generation, stream))
+                Ok((workspace.placement, stream))
             });
-        let (generation, mut stream) = opened.await?;
+        let (placement, mut stream) = opened.await?;
+        let (operations, caller) = (Arc::clone(self), caller.clone());
+        let generation = placement.sandbox.generation;
         let mut id = FileChangeId { generation, watcher, position };
         let first = id;
         let changes = try_stream! {
             let _place = place;
             loop {
-                let message = distrust::next(&mut stream).await?;
+                let message = match distrust::next(&mut stream).await {
+                    Ok(message) => message,
+                    Err(error) => Err(operations.explain_eviction(&caller, &placement.sandbox, error).await)?,
+                };
                 let message = message.filter(|message| message.items.len() <= MESSAGE_CHANGES);
                 for change in message.ok_or_else(|| distrust::nonsense("a malformed watch"))?.items {
                     id.position = change.position;

@@ -16,6 +16,7 @@ use coppice_proto::{
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
+use tonic::Streaming;
 
 use super::{Caller, Operations, channel, check, distrust};
 
@@ -89,20 +90,13 @@ impl Operations {
                 Content::Archive => workspace.client().write_archive(request).await,
             })?;
             acknowledged(distrust::next(&mut answers).await?)?;
-            Ok((parts, answers))
+            Ok((parts, answers, workspace.placement))
         });
-        let (parts, mut answers) = opened.await?;
-
-        let limit = self.limits.answer_time;
-        let whole = tokio::select! {
-            biased;
-            whole = send(body, parts, limit) => whole?,
-            // A full disk, say, is told at once, however much the client has still to send.
-            early = distrust::next(&mut answers) => return early.and(Err(answered_early())),
-        };
-        acknowledged(moving(limit, distrust::next(&mut answers)).await??)?;
-        channel::let_finish(answers);
-        whole.then_some(()).ok_or_else(answered_early)
+        let (parts, answers, placement) = opened.await?;
+        match transfer(body, parts, answers, self.limits.answer_time).await {
+            Ok(()) => Ok(()),
+            Err(error) => Err(self.explain_eviction(caller, &placement.sandbox, error).await),
+        }
     }
 
     pub async fn remove_file(&self, caller: &Caller, sandbox: &str, at: GuestPath) -> Result<()> {
@@ -113,6 +107,24 @@ impl Operations {
         });
         done.await.map(drop)
     }
+}
+
+/// Sends the body to a target that is open, and waits for the agent to keep it.
+async fn transfer(
+    body: impl Stream<Item = Result<Bytes>>,
+    parts: mpsc::Sender<Upload>,
+    mut answers: Streaming<Done>,
+    limit: Duration,
+) -> Result<()> {
+    let whole = tokio::select! {
+        biased;
+        whole = send(body, parts, limit) => whole?,
+        // A full disk, say, is told at once, however much the client has still to send.
+        early = distrust::next(&mut answers) => return early.and(Err(answered_early())),
+    };
+    acknowledged(moving(limit, distrust::next(&mut answers)).await??)?;
+    channel::let_finish(answers);
+    whole.then_some(()).ok_or_else(answered_early)
 }
 
 /// Whether the agent took all of the body. `end` follows only a body that came whole, as it is

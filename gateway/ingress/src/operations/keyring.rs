@@ -22,6 +22,8 @@ const BURST: Duration = Duration::from_secs(1);
 pub struct Keyring {
     /// By digest.
     keys: HashMap<Vec<u8>, Arc<Key>>,
+    /// The digests, by tenant and id.
+    digests: HashMap<String, HashMap<String, Vec<u8>>>,
     /// By tenant, for those that have a limit.
     paces: HashMap<String, Pace>,
 }
@@ -31,7 +33,7 @@ pub struct Key {
     pub id: String,
     pub tenant: String,
     pub admin: bool,
-    expires: Option<Timestamp>,
+    pub expires: Option<Timestamp>,
     revoked: CancellationToken,
 }
 
@@ -44,6 +46,14 @@ struct Pace {
 impl Keyring {
     pub fn key(&self, digest: &[u8]) -> Option<Arc<Key>> {
         self.keys.get(digest).cloned()
+    }
+
+    pub fn by_id(&self, tenant: &str, id: &str) -> Option<Arc<Key>> {
+        self.key(self.digests.get(tenant)?.get(id)?)
+    }
+
+    pub fn ids_of(&self, tenant: &str) -> Vec<String> {
+        self.digests.get(tenant).into_iter().flat_map(HashMap::keys).cloned().collect()
     }
 
     /// Counts one request against the tenant's rate. One that is refused does not count.
@@ -60,10 +70,12 @@ impl Keyring {
     /// Takes its share out of a message of the watch.
     pub fn apply(&mut self, update: &mut RouteUpdate) {
         for key in update.keys.drain(..) {
+            let of_tenant = self.digests.entry(key.tenant.clone()).or_default();
+            of_tenant.insert(key.id.clone(), key.digest.to_vec());
             self.keys.entry(key.digest.to_vec()).or_insert_with(|| Arc::new(key.into()));
         }
-        for key in update.revoked.drain(..).filter_map(|digest| self.keys.remove(&*digest)) {
-            key.revoked.cancel();
+        for digest in update.revoked.drain(..) {
+            self.remove(&digest);
         }
         for tenant in update.tenants.drain(..) {
             let old = self.paces.remove(&tenant.name);
@@ -75,7 +87,17 @@ impl Keyring {
     }
 
     pub fn revoke(&mut self, id: &str) {
-        self.keys.extract_if(|_, key| key.id == id).for_each(|(_, key)| key.revoked.cancel());
+        if let Some(digest) = self.digests.values().find_map(|ids| ids.get(id)).cloned() {
+            self.remove(&digest);
+        }
+    }
+
+    fn remove(&mut self, digest: &[u8]) {
+        let Some(key) = self.keys.remove(digest) else { return };
+        if let Some(of_tenant) = self.digests.get_mut(&key.tenant) {
+            of_tenant.remove(&key.id);
+        }
+        key.revoked.cancel();
     }
 
     /// Gives way to the copy that a new watch has built. A key that it lacks was revoked meanwhile.

@@ -4,6 +4,7 @@
 //! Each takes a [`Caller`], which says on whose behalf it acts.
 
 mod backoff;
+mod binding;
 mod callers;
 mod channel;
 mod check;
@@ -16,6 +17,8 @@ mod excerpt;
 mod file_watch;
 mod files;
 mod fleet;
+mod generations;
+mod interruption;
 mod keyring;
 mod leader;
 mod lifecycle;
@@ -44,12 +47,13 @@ use parking_lot::RwLock;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub use self::{
+    binding::Binding,
     callers::{Caller, Trace},
     check::invalid,
     events::{EventId, Events, Happening},
     files::{Content, Download},
     fleet::WorkerAction,
-    keyring::Key,
+    interruption::rolled_back,
     port_token::Signer,
     ports::{Pass, Port},
     ranges::{Portion, Range},
@@ -61,7 +65,8 @@ pub use self::{
     watchers::WatcherId,
 };
 use self::{
-    keyring::Keyring,
+    generations::Generations,
+    keyring::{Key, Keyring},
     leader::{Repeat, answer, call, scheduler_error},
     routes::Routes,
 };
@@ -73,6 +78,7 @@ pub struct Operations {
     dialer: Dialer,
     keyring: tokio::sync::watch::Sender<Keyring>,
     routes: RwLock<Routes>,
+    generations: Generations,
     /// By name and endpoint, since a link accepts only the worker that it was made for.
     workers: RwLock<HashMap<(String, String), Link>>,
     streams: Arc<Semaphore>,
@@ -95,6 +101,7 @@ impl Operations {
             dialer,
             keyring: Default::default(),
             routes: RwLock::default(),
+            generations: Generations::default(),
             workers: RwLock::default(),
             streams: Arc::new(Semaphore::new(limits.open_streams)),
             port_lookups: Semaphore::new(ports::LOOKUPS),

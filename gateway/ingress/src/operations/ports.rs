@@ -1,6 +1,7 @@
 //! Who may reach a sandbox's ports.
 
 use std::{
+    cmp::Reverse,
     num::NonZeroU16,
     ops::RangeInclusive,
     sync::Arc,
@@ -14,7 +15,7 @@ use coppice_proto::{
 };
 
 use super::{
-    Caller, Operations, Repeat, Signer, Trace, Tunnel, call, check, reach::refusal,
+    Binding, Caller, Operations, Repeat, Signer, Trace, Tunnel, call, check, reach::refusal,
     routes::Placement,
 };
 
@@ -34,7 +35,7 @@ pub struct Port {
 pub struct Pass {
     pub port: Port,
     pub exposure: Exposure,
-    caller: Caller,
+    pub caller: Caller,
     /// Whether it rests on the port's being public, which can end.
     as_public: bool,
     /// The token that was accepted, and the seconds that it has left. A public port needs none.
@@ -43,8 +44,7 @@ pub struct Pass {
 
 impl Pass {
     /// For a visitor whom a front has let in by rules of its own.
-    pub fn granted(port: Port, placement: &Placement, trace: Trace) -> Self {
-        let caller = Caller::on_behalf_of(placement.sandbox.tenant.clone(), trace);
+    pub fn granted(port: Port, placement: &Placement, caller: Caller) -> Self {
         let exposure = placement.sandbox.exposure.clone().unwrap_or_default();
         Self { port, exposure, caller, as_public: false, token: None }
     }
@@ -90,8 +90,9 @@ impl Operations {
             return Err(gone);
         }
         let port = Port { sandbox: placement.sandbox.id.parse()?, number };
-        let expiry = unix_s() + u64::from(ttl_s);
-        let token = self.signer()?.sign(&port, expiry);
+        let key_expiry = caller.key()?.expires.map_or(u64::MAX, |at| at.unix_ms() / 1000);
+        let expiry = key_expiry.min(unix_s() + u64::from(ttl_s));
+        let token = self.signer()?.sign(&port, expiry, &Binding::new(caller, &placement.sandbox)?);
         Ok((port, token, Timestamp::from_unix_ms(expiry * 1000)))
     }
 
@@ -99,17 +100,19 @@ impl Operations {
     /// refused learns nothing of the sandbox, not even that there is one, unless it is E2B's.
     pub async fn admit(&self, port: &Port, tokens: &[String], trace: Trace) -> Result<Pass> {
         let (signer, now) = (self.signer()?, unix_s());
-        let signed = tokens.iter().filter_map(|token| Some((signer.expiry(port, token)?, token)));
-        let latest = signed.max();
-        let token =
-            latest.and_then(|(expiry, token)| Some((token.clone(), expiry.checked_sub(now)?)));
+        let signed = tokens.iter().filter_map(|token| Some((signer.verify(port, token)?, token)));
+        let mut signed = Vec::from_iter(signed);
+        signed.sort_by_key(|((expiry, _), _)| Reverse(*expiry));
+        let unexpired = signed.iter().filter(|((expiry, _), _)| *expiry >= now);
+        let bindings = Vec::from_iter(unexpired.map(|((_, binding), _)| binding.clone()));
+        let invited = !bindings.is_empty();
 
-        let placement = match self.locate(&port.sandbox, token.is_some()).await? {
-            Some(placement) if token.is_some() || port.is_public(&placement) => placement,
-            None if token.is_some() => {
+        let placement = match self.locate(&port.sandbox, invited).await? {
+            Some(placement) if invited || port.is_public(&placement) => placement,
+            None if invited => {
                 return Err(Code::NotFound.because(format!("sandbox {} was deleted", port.sandbox)));
             }
-            _ if latest.is_some() => {
+            _ if !signed.is_empty() => {
                 return Err(
                     Code::Unauthorized.because("the port's token has expired; get a new URL")
                 );
@@ -119,8 +122,21 @@ impl Operations {
             }
             _ => return Err(private(port)),
         };
-        let pass = Pass::granted(port.clone(), &placement, trace);
-        Ok(Pass { as_public: token.is_none(), token, ..pass })
+        let sandbox = &placement.sandbox;
+        let redeemed = if port.is_public(&placement) {
+            // A revoked cookie neither shuts its browser out of a public port, nor slows it.
+            let redeem = |(index, it)| Some((index, self.redeem_now(sandbox, it, &trace).ok()?));
+            bindings.iter().enumerate().find_map(redeem)
+        } else {
+            Some(self.redeem(&placement, &bindings, &trace).await?)
+        };
+        let Some((index, caller)) = redeemed else {
+            let anyone = Caller::on_behalf_of(sandbox.tenant.clone(), trace);
+            return Ok(Pass { as_public: true, ..Pass::granted(port.clone(), &placement, anyone) });
+        };
+        let ((expiry, _), token) = signed[index];
+        let token = Some((token.clone(), expiry - now));
+        Ok(Pass { token, ..Pass::granted(port.clone(), &placement, caller) })
     }
 
     /// Connects a visitor, and wakes the sandbox for it if need be.

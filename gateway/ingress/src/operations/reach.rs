@@ -74,7 +74,7 @@ impl Operations {
         loop {
             while let Some(placement) = running {
                 let epoch = placement.epoch;
-                let answer = attempt(self.workspace(caller, placement)?);
+                let answer = attempt(self.workspace(caller, Arc::clone(&placement))?);
                 let answer = timeout(self.limits.answer_time + wait, answer).await;
                 let error = match answer.map_err(|_| silent(sandbox))? {
                     Ok(answer) => return Ok(answer),
@@ -96,7 +96,9 @@ impl Operations {
                         backoff.wait().await;
                         break;
                     }
-                    _ => return Err(error),
+                    _ => {
+                        return Err(self.explain_eviction(caller, &placement.sandbox, error).await);
+                    }
                 }
                 backoff.wait().await;
                 running = self.running(caller, sandbox);
@@ -146,6 +148,7 @@ impl Operations {
         caller: &Caller,
         placement: Arc<Placement>,
     ) -> Result<Workspace> {
+        caller.check_token(&placement.sandbox)?;
         let worker = (placement.sandbox.worker().to_owned(), placement.endpoint.clone());
         let linked = self.workers.read().get(&worker).cloned();
         let channel = match linked {

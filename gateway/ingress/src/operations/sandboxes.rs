@@ -80,6 +80,7 @@ impl Operations {
             env: patch.env.map(map_change),
             lifetime,
             public_ports: patch.public_ports.map(ports).transpose()?.map(|value| Ports { value }),
+            ..UpdateRequest::default()
         };
         Ok(self.shown(call!(self.scheduler().update_sandbox, caller, repeat, request).await?))
     }
@@ -153,7 +154,7 @@ impl Operations {
             labels: asked.labels,
             env: asked.env,
             network: asked.network.map(TryInto::try_into).transpose()?,
-            exposure: None,
+            ..BranchRequest::default()
         };
         Ok(self.branch_as(caller, request).await?.into())
     }

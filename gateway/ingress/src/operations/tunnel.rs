@@ -1,7 +1,8 @@
 //! A TCP connection to a port in a sandbox, carried by one call to its agent.
 //!
 //! None is ever pooled. So an open one always has a user, who is rightly keeping the sandbox awake,
-//! and each new one goes to where the sandbox is now.
+//! and each new one goes to where the sandbox is now. Both directions end with their caller's key
+//! or token, each whether or not the other is being read.
 
 use std::{
     io,
@@ -14,14 +15,14 @@ use std::{
 use async_stream::try_stream;
 use bytes::Bytes;
 use coppice_proto::{
-    Result,
+    Error, Result,
     agent::{
         Done, Segment,
         segment::{Connect, Part},
     },
     limits::CHUNK_BYTES,
 };
-use futures::{StreamExt, stream::BoxStream};
+use futures::{FutureExt, StreamExt, future::BoxFuture, stream::BoxStream};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     sync::mpsc,
@@ -76,15 +77,17 @@ impl Operations {
                 allowed(&workspace.placement)?;
                 let (sender, queued) = mpsc::channel(2);
                 let first = tokio_stream::once(Segment { part: Some(Part::Connect(connect)) });
-                let request = workspace.request(first.chain(ReceiverStream::new(queued)));
+                let segments = first.chain(ReceiverStream::new(queued)).take_until(caller.ended());
+                let request = workspace.request(segments);
                 let mut client = workspace.client().max_decoding_message_size(2 * CHUNK_BYTES);
                 let mut replies = distrust::answer(client.tunnel(request).await)?;
                 match distrust::next(&mut replies).await?.and_then(|reply| reply.part) {
-                    Some(Part::Connected(_)) => Ok((sender, Replies(Some(replies)))),
+                    Some(Part::Connected(_)) => Ok((sender, replies)),
                     _ => Err(distrust::nonsense("a tunnel does not begin by connecting")),
                 }
             });
-        let (sender, mut replies) = opened.await?;
+        let (sender, stream) = opened.await?;
+        let mut replies = Replies { stream: Some(stream), ended: caller.ended().boxed() };
         let inbound = try_stream! {
             let _place = place;
             loop {
@@ -105,18 +108,26 @@ impl Operations {
 }
 
 /// Lets the call end by itself when dropped, as HTTP/2 peers take a run of resets for abuse.
-struct Replies(Option<Streaming<Segment>>);
+struct Replies {
+    stream: Option<Streaming<Segment>>,
+    ended: BoxFuture<'static, Error>,
+}
 
 impl Replies {
+    /// Not to be called again after an error.
     async fn next(&mut self) -> Result<Option<Part>> {
-        let Some(stream) = &mut self.0 else { return Ok(None) };
-        Ok(distrust::next(stream).await?.and_then(|segment| segment.part))
+        let Some(stream) = &mut self.stream else { return Ok(None) };
+        tokio::select! {
+            biased;
+            error = &mut self.ended => Err(error),
+            next = distrust::next(stream) => Ok(next?.and_then(|segment| segment.part)),
+        }
     }
 }
 
 impl Drop for Replies {
     fn drop(&mut self) {
-        if let Some(mut stream) = self.0.take() {
+        if let Some(mut stream) = self.stream.take() {
             let drain = async move { while let Ok(Some(_)) = stream.message().await {} };
             tokio::spawn(timeout(LINGER, drain));
         }

@@ -3,7 +3,7 @@
 use std::{collections::HashSet, convert::Infallible, sync::Arc, time::Duration};
 
 use coppice_proto::{
-    Code, Result,
+    Code, Error, Result,
     cluster::{Empty, Route, RouteUpdate},
 };
 use parking_lot::RwLockWriteGuard;
@@ -20,12 +20,16 @@ use super::{
 const SWEEP_PERIOD: Duration = Duration::from_secs(30);
 
 impl Operations {
-    /// While the scheduler is away the copy stays as it is, and goes on serving.
-    pub async fn watch_routes(&self) -> Infallible {
+    /// While the scheduler is away the copy stays as it is, and goes on serving. This ends only if
+    /// the gateway has been revoked, as its copy would then never hear of another revocation.
+    pub async fn watch_routes(&self) -> Error {
         let mut backoff = Backoff::new();
         loop {
             let mut caught_up = false;
             let Err(error) = self.watch_once(&mut caught_up).await;
+            if error.code == Code::Unauthorized {
+                return error;
+            }
             if caught_up {
                 tracing::warn!(%error, "lost the scheduler; serving from the last known routes");
                 backoff = Backoff::new();
@@ -45,6 +49,7 @@ impl Operations {
     pub(super) fn learn(&self, route: Route) -> Arc<Placement> {
         let placement = Arc::new(Placement::from(route));
         self.routes.write().learn(Arc::clone(&placement));
+        self.generations.announce(&placement.sandbox.id, placement.sandbox.token_generation);
         placement
     }
 
@@ -67,6 +72,9 @@ impl Operations {
                 building = Some(Default::default());
             }
             self.schedulers.learn(&update.schedulers);
+            if let Some(revocations) = &update.revocations {
+                self.schedulers.revoke(revocations);
+            }
             match &mut building {
                 Some((keyring, routes)) => {
                     keyring.apply(&mut update);
@@ -79,6 +87,9 @@ impl Operations {
                 self.keyring.send_modify(|old| old.replace_with(keyring));
                 let old = self.routes.write().replace_with(routes);
                 drop(old);
+                for Placement { sandbox, .. } in self.routes.read().placements().map(Arc::as_ref) {
+                    self.generations.announce(&sandbox.id, sandbox.token_generation);
+                }
                 *caught_up = true;
             }
         }
@@ -88,10 +99,17 @@ impl Operations {
         if !(update.keys.is_empty() && update.revoked.is_empty() && update.tenants.is_empty()) {
             self.keyring.send_modify(|keyring| keyring.apply(&mut update));
         }
+        let sandboxes = update.routes.iter().filter_map(|route| route.sandbox.as_ref());
+        let revoked = sandboxes.filter(|sandbox| sandbox.token_generation > 0);
+        let revoked = Vec::from_iter(revoked.map(|it| (it.id.clone(), it.token_generation)));
         self.routes.write().apply(update);
+        for (sandbox, generation) in revoked {
+            self.generations.announce(&sandbox, generation);
+        }
     }
 
     fn sweep(&self) {
+        self.generations.sweep();
         let mut routes = self.routes.write();
         routes.sweep();
         let routes = RwLockWriteGuard::downgrade(routes);

@@ -10,7 +10,9 @@ use coppice_proto::{
 };
 use futures::{StreamExt, stream::BoxStream};
 
-use super::{Caller, Operations, distrust, file_watch::MESSAGE_CHANGES, files::path_request};
+use super::{
+    Caller, Operations, Trace, distrust, file_watch::MESSAGE_CHANGES, files::path_request,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub struct WatcherId(u64);
@@ -81,7 +83,9 @@ impl Operations {
     /// is left ends by itself in time.
     pub async fn abandon_watcher(&self, caller: &Caller, sandbox: &str, watcher: WatcherId) {
         if self.known(caller, sandbox).is_some_and(|known| known.is_running()) {
-            _ = self.stop_watcher(caller, sandbox, watcher).await;
+            // The caller's token may be what has ended.
+            let owner = Caller::on_behalf_of(caller.tenant().into(), Trace::default());
+            _ = self.stop_watcher(&owner, sandbox, watcher).await;
         }
     }
 }

@@ -114,14 +114,17 @@ impl Front {
         let websocket = headers::is_websocket(request.headers());
         headers::cross(request.headers_mut(), websocket);
         self.address(request.headers_mut(), pass, host.as_ref());
-        let tunnel = self.operations.visit(pass).await?;
         let limits = self.operations.limits;
-        let mut response = if pass.exposure.tls_ports.contains(&pass.port.number.get().into()) {
-            let stream = Box::pin(tls::secure(tunnel, limits.handshake_time)).await?;
-            Box::pin(relay::exchange(request, stream, limits)).await?
-        } else {
-            relay::exchange(request, tunnel, limits).await?
+        let exchange = async {
+            let tunnel = self.operations.visit(pass).await?;
+            if pass.exposure.tls_ports.contains(&pass.port.number.get().into()) {
+                let stream = Box::pin(tls::secure(tunnel, limits.handshake_time)).await?;
+                Box::pin(relay::exchange(request, stream, limits)).await
+            } else {
+                relay::exchange(request, tunnel, limits).await
+            }
         };
+        let mut response = pass.caller.unless_ended(exchange).await??;
         match host {
             Some(_) => headers::confine(response.headers_mut()),
             None => headers::disown(response.headers_mut()),

@@ -6,7 +6,7 @@ use coppice_proto::{
     agent::{Data, PathRequest, RunRequest, Segment},
     cluster::{Exposure, ListSandboxesRequest, RouteUpdate, SandboxPage, State},
 };
-use reqwest::RequestBuilder;
+use reqwest::{RequestBuilder, Response};
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 use tokio::join;
@@ -20,7 +20,7 @@ use crate::{
 const START: &str = "POST /process.Process/Start";
 
 /// Its sandbox was made through the front, with E2B's defaults.
-async fn exposed() -> Rig {
+pub async fn exposed() -> Rig {
     let rig = Rig::new().await;
     let mut route = rig.route(State::Running, 2);
     route.sandbox.as_mut().unwrap().exposure =
@@ -29,36 +29,37 @@ async fn exposed() -> Rig {
     rig
 }
 
-fn token(purpose: &str, sandbox: &str) -> String {
+/// In the form of the first release, which names no key.
+pub fn token(purpose: &str, sandbox: &str) -> String {
     Signer::new(PORT_KEY).unwrap().lasting(purpose, sandbox).to_string()
 }
 
-fn to_port(rig: &Rig, port: u16, line: &str) -> RequestBuilder {
+pub fn to_port(rig: &Rig, port: u16, line: &str) -> RequestBuilder {
     rig.anonymous(line).header("e2b-sandbox-id", ID).header("e2b-sandbox-port", port)
 }
 
-fn inside(rig: &Rig, line: &str) -> RequestBuilder {
+pub fn inside(rig: &Rig, line: &str) -> RequestBuilder {
     to_port(rig, 49983, line).header("x-access-token", token("access", ID))
 }
 
-fn frame(body: &str) -> Vec<u8> {
+pub fn frame(body: &str) -> Vec<u8> {
     [&[0][..], &u32::try_from(body.len()).unwrap().to_be_bytes(), body.as_bytes()].concat()
 }
 
-fn start(rig: &Rig, body: Vec<u8>) -> RequestBuilder {
+pub fn start(rig: &Rig, body: Vec<u8>) -> RequestBuilder {
     inside(rig, START).header("content-type", "application/connect+json").body(body)
 }
 
 /// `STATUS code: message`.
-async fn refused(request: RequestBuilder) -> String {
+pub async fn refused(request: RequestBuilder) -> String {
     let response = request.send().await.unwrap();
     let (status, body) = (response.status().as_u16(), response.json::<Value>().await.unwrap());
     format!("{status} {}: {}", body["code"], body["message"])
 }
 
 /// Each frame's flags and message.
-async fn frames(request: RequestBuilder) -> Vec<(u8, Value)> {
-    let body = request.send().await.unwrap().error_for_status().unwrap().bytes().await.unwrap();
+pub async fn frames(answer: Response) -> Vec<(u8, Value)> {
+    let body = answer.error_for_status().unwrap().bytes().await.unwrap();
     let (mut rest, mut frames) = (&body[..], Vec::new());
     while let Some((&[flags, ref length @ ..], after)) = rest.split_first_chunk::<5>() {
         let message;
@@ -114,13 +115,20 @@ async fn the_interpreter_runs_code_only_for_the_access_token() {
             to_port(&rig, 49999, line).header("e2b-traffic-access-token", token("traffic", ID));
         assert_says(&refused(request).await, "401 401", "X-Access-Token");
     }
+    for line in
+        ["GET /contexts", "POST /contexts", "POST /contexts/a/restart", "DELETE /contexts/a"]
+    {
+        assert_says(&refused(to_port(&rig, 49999, line)).await, "401 401", "Traffic-Access-Token");
+    }
     let native = rig.anonymous("POST /execute").header("coppice-sandbox-id", ID);
     assert_says(&refusal(native.header("coppice-port", 49999)).await, "403", "token");
     rig.worker.assert_not_called().await;
 
     let execute =
         to_port(&rig, 49999, "POST /execute").header("x-access-token", token("access", ID));
-    for admitted in [execute, to_port(&rig, 49999, "POST /contexts/a-1/restart")] {
+    let restart = to_port(&rig, 49999, "POST /contexts/a-1/restart")
+        .header("e2b-traffic-access-token", token("traffic", ID));
+    for admitted in [execute, restart, to_port(&rig, 49999, "GET /health")] {
         let (answer, ()) = join!(refused(admitted), async {
             rig.worker
                 .expect::<Segment>("Tunnel")
@@ -145,7 +153,7 @@ async fn a_malformed_or_oversized_stream_ends_with_the_protocols_error() {
         (frame(r#"{"process": {"cmd": 7}}"#), "invalid_argument", "process.cmd"),
         (vec![0, 0xff, 0xff, 0xff, 0xff], "resource_exhausted", "limit"),
     ] {
-        let [(2, end)] = &frames(start(&rig, body)).await[..] else {
+        let [(2, end)] = &frames(start(&rig, body).send().await.unwrap()).await[..] else {
             panic!("{cause}: no lone end")
         };
         assert_says(
@@ -167,7 +175,7 @@ async fn a_malformed_or_oversized_stream_ends_with_the_protocols_error() {
 async fn a_quiet_stream_is_kept_alive_until_its_deadline() {
     let rig = Rig::within(Limits { keep_alive: SHORT, ..Limits::DEFAULT }).await;
     let request = start(&rig, frame(r#"{"process": {"cmd": "cat"}}"#));
-    let (frames, _events) = join!(frames(request.header("connect-timeout-ms", 2500)), async {
+    let (answer, _events) = join!(request.header("connect-timeout-ms", 2500).send(), async {
         let run = rig.worker.expect::<RunRequest>("Run").await;
         assert_eq!((run.request.timeout_ms, run.request.stdin_open), (Some(3000), true));
         let begun = started(&run.request.id);
@@ -175,6 +183,7 @@ async fn a_quiet_stream_is_kept_alive_until_its_deadline() {
         events.send(begun).await;
         events
     });
+    let frames = frames(answer.unwrap()).await;
     assert_eq!(frames[0], (0, json!({"event": {"start": {"pid": 42}}})));
     assert_eq!(frames[1], (0, json!({"event": {"keepalive": {}}})));
     assert_eq!(frames.last().unwrap().1["error"]["code"], "deadline_exceeded");
@@ -217,6 +226,9 @@ async fn a_host_name_says_which_sandbox_a_signature_is_for() {
     let digest = BASE64_STANDARD_NO_PAD.encode(digest(&SHA256, signed.as_bytes()));
     let query = [("path", "a"), ("signature", &format!("v1_{digest}"))];
     let at = |host| rig.anonymous("GET /files").query(&query).header("host", host);
+    let mut other = rig.route(State::Running, 1);
+    other.sandbox.as_mut().unwrap().id = "sb2".into();
+    rig.tell(routed(other)).await;
     assert_says(&refused(at("49983-sb2.localhost")).await, "401", "invalid signature");
 
     let (answer, (_, asked)) = join!(at("49983-sb1.localhost").send(), async {

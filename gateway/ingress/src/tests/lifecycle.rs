@@ -46,6 +46,7 @@ async fn create_passes_on_what_was_asked_and_leaves_the_rest_to_the_scheduler() 
         public_ports: vec![80],
         id: request.id.clone(),
         exposure: None,
+        token_key: String::new(),
     };
     assert_eq!(request, expected);
 }
@@ -108,6 +109,7 @@ async fn a_patch_tells_null_from_left_out() {
             ..LifetimeChange::default()
         }),
         public_ports: Some(Ports::default()),
+        token_key: String::new(),
     };
     assert_eq!(request, expected);
 }

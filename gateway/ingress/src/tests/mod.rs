@@ -1,5 +1,7 @@
 //! The ingress over real sockets, with the test speaking for the scheduler and the worker.
 
+mod access;
+mod answers;
 mod audit;
 mod changes;
 mod commands;

@@ -17,17 +17,17 @@ use tonic::Streaming;
 use super::{peer::Replies, rig::*};
 use crate::{
     limits::Limits,
-    operations::{Port, Signer},
+    operations::{Binding, Port, Signer},
 };
 
 const HOST: &str = "80-sb1.localhost";
 const EMPTY: &str = "HTTP/1.1 204 No Content\r\n\r\n";
 
 /// The guest's end of a tunnel.
-struct Server(Replies<Segment>, Streaming<Segment>);
+pub struct Server(pub Replies<Segment>, Streaming<Segment>);
 
 impl Server {
-    async fn accept(rig: &Rig) -> Self {
+    pub async fn accept(rig: &Rig) -> Self {
         let call = rig.worker.expect::<Segment>("Tunnel").await;
         assert!(matches!(call.request.part, Some(Part::Connect(to)) if to.port == 80));
         let (replies, rest) = call.accept();
@@ -40,11 +40,11 @@ impl Server {
         self.0.send(Segment { part: Some(part) }).await;
     }
 
-    async fn say(&self, text: &str) {
+    pub async fn say(&self, text: &str) {
         self.send(Part::Data(text.to_owned().into())).await;
     }
 
-    async fn next(&mut self) -> Option<Part> {
+    pub async fn next(&mut self) -> Option<Part> {
         self.1.message().await.ok()??.part
     }
 
@@ -58,7 +58,7 @@ impl Server {
     }
 
     /// Takes a request that has no body, and gives its head in lower case.
-    async fn answer(rig: &Rig, answer: &str) -> (Self, String) {
+    pub async fn answer(rig: &Rig, answer: &str) -> (Self, String) {
         let mut server = Self::accept(rig).await;
         let head = server.hear_until("\r\n\r\n").await;
         server.say(answer).await;
@@ -70,7 +70,7 @@ async fn token(rig: &Rig, port: u16) -> String {
     rig.client.port_url("web", port, &CreatePortUrl::default()).await.unwrap().token
 }
 
-fn visit(rig: &Rig, path: &str) -> RequestBuilder {
+pub fn visit(rig: &Rig, path: &str) -> RequestBuilder {
     rig.anonymous(&format!("GET {path}")).header("host", HOST)
 }
 
@@ -100,7 +100,11 @@ async fn a_port_opens_to_its_own_token_and_to_nothing_else() {
     ] {
         assert_says(&refusal(request).await, "401 unauthorized", "coppice url sb1 80");
     }
-    let expired = Signer::new(PORT_KEY).unwrap().sign(&Port::parse(ID, "80").unwrap(), 1);
+    let expired = Signer::new(PORT_KEY).unwrap().sign(
+        &Port::parse(ID, "80").unwrap(),
+        1,
+        &Binding::default(),
+    );
     let late = visit(&rig, "/").header("coppice-port-token", expired);
     assert_says(&refusal(late).await, "401 unauthorized", "expired");
 

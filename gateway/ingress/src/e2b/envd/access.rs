@@ -6,7 +6,7 @@ use axum::{
     Extension,
     extract::{Request, State},
     middleware::Next,
-    response::{IntoResponse, Response},
+    response::Response,
 };
 use base64::{Engine, prelude::BASE64_STANDARD as BASE64};
 use coppice_proto::{
@@ -16,7 +16,7 @@ use coppice_proto::{
 };
 use http::{HeaderMap, Method, StatusCode, header::AUTHORIZATION};
 
-use super::transfer::FileQuery;
+use super::{connect, transfer::FileQuery};
 use crate::{
     e2b::{
         addressee,
@@ -24,8 +24,8 @@ use crate::{
         tokens::{Signature, Token},
     },
     limits::SIGNATURE_SEARCH,
-    native::{Answer, Failure, Shared, Trace, query},
-    operations::{Caller, Operations, Placement, Signer, invalid, refusal},
+    native::{Answer, Shared, Trace, query, revocable_answer},
+    operations::{Binding, Caller, Operations, Placement, Signer, invalid, refusal, rolled_back},
     ports::Front,
 };
 
@@ -53,6 +53,17 @@ impl Visit {
     pub fn at(&self, path: &str) -> GuestPath {
         GuestPath::new(if path.is_empty() { "~" } else { path }).user(&self.user)
     }
+
+    /// The sandbox as it is now, unless it has been deleted.
+    pub async fn locate(&self) -> Result<Option<Arc<Placement>>> {
+        self.operations.locate(&self.sandbox().parse()?, true).await
+    }
+}
+
+/// What a request shows in order to be let in.
+enum Proof {
+    Token(SandboxId, Binding),
+    Signature(Box<Signature>),
 }
 
 /// Puts the [`Visit`] in the request's extensions.
@@ -63,25 +74,34 @@ pub async fn admit(
     next: Next,
 ) -> Answer<Response> {
     let operations = &front.operations;
-    let (id, user) = identify(&front, &request)?;
-    let placement = operations.locate(&id, true).await?.ok_or_else(|| missing(id.as_str()))?;
-    let caller = Caller::on_behalf_of(placement.sandbox.tenant.clone(), trace);
+    let (named, signer) = (addressee(&front, &request).transpose()?, operations.signer()?);
+    let named = named.map(|(port, _)| port.sandbox);
+    let (proof, user) = read_proof(&signer, named.as_ref(), &request)?;
+    let (placement, binding) = match proof {
+        Proof::Token(id, binding) => {
+            (operations.locate(&id, true).await?.ok_or_else(|| missing(id.as_str()))?, binding)
+        }
+        Proof::Signature(signature) => signatory(operations, &signer, named, &signature).await?,
+    };
+    let (_, caller) = operations.redeem(&placement, &[binding], &trace).await?;
     operations.charge(&caller)?;
     let user = user.unwrap_or_else(|| default_user(&placement.sandbox).into());
-    request.extensions_mut().insert(Visit {
-        operations: Arc::clone(operations),
-        caller,
-        user,
-        placement,
-    });
+    let visit = Visit { operations: Arc::clone(operations), caller, user, placement };
+    request.extensions_mut().insert(visit.clone());
 
-    let response = next.run(request).await;
-    // The sandbox may have gone meanwhile, which must not read as a missing file.
-    let not_found = response.extensions().get().is_some_and(|it: &Error| it.code == Code::NotFound);
-    if not_found && operations.locate(&id, true).await?.is_none() {
-        return Ok(Failure::from(missing(id.as_str())).into_response());
+    let response = visit.caller.unless_ended(next.run(request)).await?;
+    // The sandbox may have gone, or gone back, meanwhile. That must not read as a missing file.
+    if response.extensions().get().is_some_and(|it: &Error| it.code == Code::NotFound) {
+        let now = visit.locate().await?.ok_or_else(|| missing(visit.sandbox()))?;
+        if now.sandbox.generation != visit.record().generation {
+            return Err(rolled_back(&now.sandbox).into());
+        }
     }
-    Ok(response)
+    if connect::is_stream(&response) {
+        // It watches its caller itself, so that it can say why it ends.
+        return Ok(response);
+    }
+    Ok(response.map(|body| revocable_answer(body, &visit.caller)))
 }
 
 /// It needs no token, but wakes a sandbox only for one who has it.
@@ -92,55 +112,71 @@ pub async fn health(
 ) -> Answer<StatusCode> {
     let (port, _) = addressee(&front, &request).ok_or_else(unnamed)??;
     let (operations, id) = (&front.operations, port.sandbox.as_str());
-    let invited = Token::Access.is_in(request.headers(), &operations.signer()?, id);
-    let found = operations.locate(&port.sandbox, invited).await?;
-    // A stranger learns nothing of a sandbox that the native API made.
-    let found = found.filter(|it| invited || it.sandbox.exposure.is_some());
+    let binding = Token::Access.shown(request.headers(), &operations.signer()?, id);
+    let found = operations.locate(&port.sandbox, binding.is_some()).await?;
     let sandbox = &found.ok_or_else(|| missing(id))?.sandbox;
-    if !invited {
-        return refusal(sandbox).map_or(Ok(StatusCode::NO_CONTENT), |_| Err(missing(id).into()));
-    }
-    match operations.rouse(&Caller::on_behalf_of(sandbox.tenant.clone(), trace), id).await {
+    let Some(caller) = binding.and_then(|it| operations.redeem_now(sandbox, &it, &trace).ok())
+    else {
+        // A stranger learns nothing of a sandbox that the native API made.
+        let is_up = sandbox.exposure.is_some() && refusal(sandbox).is_none();
+        return if is_up { Ok(StatusCode::NO_CONTENT) } else { Err(missing(id).into()) };
+    };
+    match operations.rouse(&caller, id).await {
         Err(error) if error.code == Code::NotFound => Err(missing(id).into()),
         roused => Ok(roused.map(|()| StatusCode::NO_CONTENT)?),
     }
 }
 
-/// The sandbox that the request has a token or a signature for, and the user that it names.
-fn identify(front: &Front, request: &Request) -> Result<(SandboxId, Option<String>)> {
-    let named = addressee(front, request).transpose()?.map(|(port, _)| port.sandbox);
-    let signer = front.operations.signer()?;
-    let opened =
-        named.clone().filter(|id| Token::Access.is_in(request.headers(), &signer, id.as_str()));
+/// The request's token or signature, and the user that it names.
+fn read_proof(
+    signer: &Signer,
+    named: Option<&SandboxId>,
+    request: &Request,
+) -> Result<(Proof, Option<String>)> {
+    let token = named.and_then(|id| {
+        Some(Proof::Token(id.clone(), Token::Access.shown(request.headers(), signer, id.as_str())?))
+    });
     if request.uri().path() != "/files" {
-        return Ok((opened.ok_or_else(no_token)?, basic_user(request.headers())?));
+        return Ok((token.ok_or_else(no_token)?, basic_user(request.headers())?));
     }
     let query: FileQuery = query::parse(request.uri().query().unwrap_or_default())?;
-    let id = match opened {
-        Some(id) => id,
-        None => signatory(&front.operations, &signer, named, request.method(), &query)?,
+    let proof = match token {
+        Some(token) => token,
+        None => Proof::Signature(Box::new(read_signature(request.method(), &query)?)),
     };
-    Ok((id, query.username.filter(|name| !name.is_empty())))
+    Ok((proof, query.username.filter(|name| !name.is_empty())))
 }
 
-fn signatory(
-    operations: &Operations,
-    signer: &Signer,
-    named: Option<SandboxId>,
-    method: &Method,
-    FileQuery { path, username, signature, expiry }: &FileQuery,
-) -> Result<SandboxId> {
-    let wrong = || Code::Unauthorized.because("invalid signature");
+fn read_signature(method: &Method, query: &FileQuery) -> Result<Signature> {
+    let FileQuery { path, username, signature, expiry } = query;
     let operation = if method == Method::POST { "write" } else { "read" };
     let [path, user] = [path, username].map(|text| text.as_deref().unwrap_or_default());
     let signature = signature.as_ref().ok_or_else(no_token)?;
-    let signature = Signature::new(signature, path, operation, user, *expiry).ok_or_else(wrong)?;
+    let signature = Signature::new(signature, path, operation, user, *expiry)
+        .ok_or_else(|| Code::Unauthorized.because("invalid signature"))?;
     if expiry.is_some_and(|expiry| expiry < (Timestamp::now().unix_ms() / 1000).cast_signed()) {
         // Clients know these words.
         return Err(Code::Unauthorized.because("signature is already expired"));
     }
+    Ok(signature)
+}
+
+/// Whose access token made the signature. Clients put no part of the token in the URL, so each
+/// candidate is tried: the tenant's keys for one sandbox, or else every sandbox's few on record.
+async fn signatory(
+    operations: &Operations,
+    signer: &Signer,
+    named: Option<SandboxId>,
+    signature: &Signature,
+) -> Result<(Arc<Placement>, Binding)> {
     if let Some(id) = named {
-        return signature.is_by(signer, id.as_str()).then_some(id).ok_or_else(wrong);
+        let found = operations.locate(&id, false).await?.and_then(|placement| {
+            let is_it = |binding: &Binding| signature.is_by(signer, id.as_str(), binding);
+            let binding = operations.possible_bindings(&placement.sandbox).find(is_it)?;
+            Some((placement, binding))
+        });
+        let wrong = "invalid signature, or its token was revoked";
+        return found.ok_or_else(|| Code::Unauthorized.because(wrong));
     }
     let candidates = operations.placed(SIGNATURE_SEARCH).ok_or_else(|| {
         invalid(format!(
@@ -148,9 +184,13 @@ fn signatory(
              unset E2B_SANDBOX_URL, so that URLs have their sandbox's host name"
         ))
     })?;
-    let owner = candidates.iter().find(|it| signature.is_by(signer, &it.sandbox.id));
-    let unowned = || Code::Unauthorized.because("invalid signature, or its sandbox is not running");
-    owner.ok_or_else(unowned)?.sandbox.id.parse()
+    let found = candidates.into_iter().find_map(|placement| {
+        let is_it = |binding: &Binding| signature.is_by(signer, &placement.sandbox.id, binding);
+        let binding = Binding::on_record(&placement.sandbox).find(is_it)?;
+        Some((placement, binding))
+    });
+    let unowned = "invalid signature, or its token was revoked, or its sandbox is not running";
+    found.ok_or_else(|| Code::Unauthorized.because(unowned))
 }
 
 fn basic_user(headers: &HeaderMap) -> Result<Option<String>> {

@@ -1,6 +1,6 @@
 //! The Connect protocol with JSON: a call's request, its deadline, and its stream of answers.
 
-use std::{future::pending, pin::pin, time::Duration};
+use std::{future::pending, mem, pin::pin, time::Duration};
 
 use async_stream::stream;
 use axum::{
@@ -19,9 +19,9 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{Visit, frames};
 use crate::{
-    e2b::errors::{for_connect, is_gone},
+    e2b::errors::{for_connect, for_crash, is_gone},
     limits::CONNECT_MESSAGE_BYTES,
-    native::{Answer, Failure, json, pieces, whole},
+    native::{Answer, Failure, json, paced, pieces, whole},
     operations::invalid,
 };
 
@@ -109,14 +109,16 @@ impl Call {
 
     /// The request of a method that takes one message.
     pub async fn only<T: DeserializeOwned>(&mut self) -> Result<T> {
+        let body = mem::replace(&mut self.body, futures::stream::empty().boxed());
+        self.body = paced(body, self.visit.operations.limits.body_stall).boxed();
         match (self.next().await?, self.next::<serde::de::IgnoredAny>().await?) {
             (Some(message), None) => Ok(message),
             _ => Err(invalid("this method takes exactly one message")),
         }
     }
 
-    /// Sends the messages, and `keepalive` whenever they pause. An error goes in the last frame,
-    /// unless it is that the sandbox has gone: clients expect a 502 or a broken stream for that.
+    /// Sends the messages, and `keepalive` whenever they pause. A sandbox that is not running
+    /// at the start is a 502, as clients expect.
     pub fn answer(
         self,
         messages: Result<impl Stream<Item = Result<Value>> + Send + 'static>,
@@ -126,26 +128,48 @@ impl Call {
             Err(error) if is_gone(&error) => return Err(error.into()),
             messages => futures::stream::iter([messages]).try_flatten(),
         };
-        let Self { deadline, keep_alive, .. } = self;
+        let Self { visit, deadline, keep_alive, .. } = self;
         let frames = stream! {
-            let mut messages = pin!(messages);
+            let (mut messages, mut ended) = (pin!(messages), pin!(visit.caller.ended()));
             let last = loop {
                 let next = tokio::select! {
                     biased;
+                    error = &mut ended => Some(Err(error)),
                     error = deadline.passes() => Some(Err(error)),
                     next = messages.next() => next,
                     () = sleep(keep_alive) => Some(Ok(keepalive.clone())),
                 };
                 match next {
                     Some(Ok(message)) => yield Ok(frames::message(&message)),
-                    Some(Err(error)) if is_gone(&error) => break Err(error),
-                    Some(Err(error)) => break Ok(json!({"error": for_connect(error)})),
+                    Some(Err(error)) => break trailer(&visit, error).await,
                     None => break Ok(json!({})),
                 }
             };
             yield last.map(|trailer| frames::end(&trailer));
         };
         Ok(([(CONTENT_TYPE, STREAMING)], Body::from_stream(frames)).into_response())
+    }
+}
+
+pub fn is_stream(response: &Response) -> bool {
+    response.headers().get(CONTENT_TYPE).is_some_and(|given| given == STREAMING)
+}
+
+/// The last frame of a stream that failed. A sandbox that was killed or paused gets none, since
+/// clients expect a broken stream for that.
+async fn trailer(visit: &Visit, error: Error) -> Result<Value> {
+    let (Visit { operations, caller, .. }, was) = (visit, visit.record());
+    let error = match error.code {
+        Code::SandboxFailed | Code::WorkerUnreachable | Code::AgentUnresponsive => {
+            operations.await_cause(caller, was).await.unwrap_or(error)
+        }
+        _ => operations.explain_eviction(caller, was, error).await,
+    };
+    match error.code {
+        Code::SandboxFailed => Ok(json!({"error": for_crash(error)})),
+        Code::SandboxPaused | Code::SandboxSuspended => Err(error),
+        Code::NotFound if visit.locate().await?.is_none() => Err(error),
+        _ => Ok(json!({"error": for_connect(error)})),
     }
 }
 

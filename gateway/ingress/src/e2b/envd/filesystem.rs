@@ -57,8 +57,8 @@ async fn make_dir(Unary(visit, At { path }): Unary<At>) -> Answer<Json<Value>> {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 struct Move {
     source: String,
     destination: String,

@@ -1,4 +1,6 @@
 //! `process.Process`. A process is a command, known by its pid or its tag for as long as it runs.
+//!
+//! Protobuf's JSON leaves out whatever is zero or empty, so no field of a request is required.
 
 use std::sync::Arc;
 
@@ -42,8 +44,8 @@ pub fn routes() -> Router<Arc<Front>> {
         .route("/process.Process/SendSignal", post(send_signal))
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 struct Start {
     process: Config,
     pty: Option<Pty>,
@@ -60,10 +62,25 @@ struct Config {
     cwd: Option<String>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 struct Pty {
-    size: TerminalSize,
+    size: Size,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Size {
+    cols: u16,
+    rows: u16,
+}
+
+/// A client whose own terminal has no size gets the usual one.
+impl From<Pty> for TerminalSize {
+    fn from(Pty { size }: Pty) -> Self {
+        let or = |given, usual| if given == 0 { usual } else { given };
+        Self { cols: or(size.cols, 80), rows: or(size.rows, 24) }
+    }
 }
 
 /// What E2B knows of a process and our agent does not. The agent keeps it for us, unread.
@@ -99,7 +116,7 @@ async fn start(mut call: Call) -> Answer<Response> {
         let mut asked = RunCommand::argv([cmd].into_iter().chain(args)).user(&visit.user);
         asked.env = identity(visit.record()).into_iter().chain(envs.clone()).collect();
         asked.cwd = cwd.clone().filter(|cwd| !cwd.is_empty());
-        asked.pty = pty.map(|pty| pty.size);
+        asked.pty = pty.map(Into::into);
         asked.stdin_open = Some(stdin != Some(false));
         let seconds = call.timeout.map(|timeout| timeout.as_millis().div_ceil(1000));
         asked.timeout_s = seconds.map(|seconds| seconds.try_into().unwrap_or(u32::MAX));
@@ -111,17 +128,17 @@ async fn start(mut call: Call) -> Answer<Response> {
     call.answer(events, keepalive())
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 struct Target {
     process: Selector,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Selector {
-    Pid(u32),
-    Tag(String),
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Selector {
+    pid: Option<u32>,
+    tag: Option<String>,
 }
 
 async fn connect(mut call: Call) -> Answer<Response> {
@@ -154,8 +171,7 @@ fn messages(mut events: Events, on_terminal: bool) -> impl Stream<Item = Result<
                 Happening::Exit(exit) => break exit,
             }
         };
-        events.close();
-        let end = end(exit)?;
+        let end = events.close().map_or_else(|| end(exit), Err)?;
         yield json!({"event": {"end": end}});
     }
 }
@@ -181,8 +197,8 @@ fn keepalive() -> Value {
     json!({"event": {"keepalive": {}}})
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 struct Nothing {}
 
 async fn list(Unary(visit, Nothing {}): Unary<Nothing>) -> Answer<Json<Value>> {
@@ -197,15 +213,15 @@ async fn list(Unary(visit, Nothing {}): Unary<Nothing>) -> Answer<Json<Value>> {
 }
 
 /// In base64. A command has one input, whichever name the client gives it.
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Input {
-    Stdin(String),
-    Pty(String),
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Input {
+    stdin: Option<String>,
+    pty: Option<String>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 struct SendInput {
     process: Selector,
     input: Input,
@@ -216,27 +232,31 @@ async fn send_input(Unary(visit, asked): Unary<SendInput>) -> Answer<Json<Value>
     Ok(Json(json!({})))
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase", deny_unknown_fields)]
-enum StreamInput {
-    Start { process: Selector },
-    Data { input: Input },
-    Keepalive {},
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct StreamInput {
+    start: Option<Target>,
+    data: Option<InputData>,
+    #[serde(rename = "keepalive")]
+    _keepalive: Option<Nothing>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct InputData {
+    input: Input,
 }
 
 async fn stream_input(mut call: Call) -> Answer<Response> {
     let done = async {
         let mut target = None;
-        while let Some(message) = call.next().await? {
-            match (message, &target) {
-                (StreamInput::Start { process }, _) => {
-                    target = Some(find(&call.visit, &process).await?)
-                }
-                (StreamInput::Data { input }, Some(target)) => {
-                    write(&call.visit, target, input).await?
-                }
-                (StreamInput::Data { .. }, None) => return Err(invalid("`start` must come first")),
-                (StreamInput::Keepalive {}, _) => {}
+        while let Some(StreamInput { start, data, .. }) = call.next().await? {
+            if let Some(Target { process }) = start {
+                target = Some(find(&call.visit, &process).await?);
+            }
+            if let Some(InputData { input }) = data {
+                let target = target.as_ref().ok_or_else(|| invalid("`start` must come first"))?;
+                write(&call.visit, target, input).await?;
             }
         }
         Ok(stream::iter([Ok(json!({}))]))
@@ -246,7 +266,7 @@ async fn stream_input(mut call: Call) -> Answer<Response> {
 }
 
 async fn write(visit: &Visit, running: &Running, input: Input) -> Result<()> {
-    let (Input::Stdin(text) | Input::Pty(text)) = input;
+    let text = input.stdin.or(input.pty).unwrap_or_default();
     // Protobuf's JSON allows either alphabet, with or without padding.
     let text = text.trim_end_matches('=').replace('-', "+").replace('_', "/");
     let bytes =
@@ -264,8 +284,8 @@ async fn close_stdin(Unary(visit, Target { process }): Unary<Target>) -> Answer<
     Ok(Json(json!({})))
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 struct Update {
     process: Selector,
     pty: Option<Pty>,
@@ -273,25 +293,26 @@ struct Update {
 
 async fn update(Unary(visit, asked): Unary<Update>) -> Answer<Json<Value>> {
     let id = find(&visit, &asked.process).await?.command.id;
-    if let Some(Pty { size }) = asked.pty {
-        visit.operations.resize(&visit.caller, visit.sandbox(), &id, size).await?;
+    if let Some(pty) = asked.pty {
+        visit.operations.resize(&visit.caller, visit.sandbox(), &id, pty.into()).await?;
     }
     Ok(Json(json!({})))
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 struct SendSignal {
     process: Selector,
-    signal: Signal,
+    signal: Option<Signal>,
 }
 
-async fn send_signal(Unary(visit, mut asked): Unary<SendSignal>) -> Answer<Json<Value>> {
-    if let Signal::Name(name) = &mut asked.signal {
+async fn send_signal(Unary(visit, asked): Unary<SendSignal>) -> Answer<Json<Value>> {
+    let mut signal = asked.signal.ok_or_else(|| invalid("`signal` must name a signal"))?;
+    if let Signal::Name(name) = &mut signal {
         *name = name.trim_start_matches("SIGNAL_").to_owned();
     }
     let id = find(&visit, &asked.process).await?.command.id;
-    match visit.operations.signal(&visit.caller, visit.sandbox(), &id, &asked.signal).await {
+    match visit.operations.signal(&visit.caller, visit.sandbox(), &id, &signal).await {
         // It has ended since.
         Err(error) if error.code == Code::Conflict => {
             Err(Error { code: Code::NotFound, ..error }.into())
@@ -308,12 +329,13 @@ async fn running(visit: &Visit, pid: Option<u32>) -> Result<Vec<Running>> {
 }
 
 async fn find(visit: &Visit, selector: &Selector) -> Result<Running> {
-    let (found, sought) = match selector {
-        Selector::Pid(pid) => (running(visit, Some(*pid)).await?.pop(), format!("pid {pid}")),
-        Selector::Tag(tag) => {
+    let (found, sought) = match (selector.pid, &selector.tag) {
+        (Some(pid), None) => (running(visit, Some(pid)).await?.pop(), format!("pid {pid}")),
+        (None, Some(tag)) => {
             let is_it = |it: &Running| Note::of(it).tag.as_ref() == Some(tag);
             (running(visit, None).await?.into_iter().find(is_it), format!("tag {tag:.80?}"))
         }
+        _ => return Err(invalid("`process` must have either a `pid` or a `tag`")),
     };
     found.ok_or_else(|| Code::NotFound.because(format!("no process with the {sought} is running")))
 }

@@ -65,11 +65,7 @@ async fn follow(mut call: Call) -> Answer<Response> {
         let watcher = Private(visit.clone(), asked.start(visit).await?);
         let changes =
             visit.operations.read_watcher(&visit.caller, visit.sandbox(), watcher.1, true);
-        let mut changes = changes.await?.map_err(|error| match error.code {
-            // The folder has gone.
-            Code::NotFound => error,
-            _ => Error { code: Code::SandboxFailed, ..error },
-        });
+        let mut changes = changes.await?;
         Ok(try_stream! {
             let _watcher = watcher;
             yield json!({"start": {}});
@@ -87,8 +83,8 @@ async fn create(Unary(visit, asked): Unary<Watch>) -> Answer<Json<Value>> {
     Ok(Json(json!({"watcherId": asked.start(&visit).await?.to_string()})))
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 struct Named {
     watcher_id: String,
 }

@@ -14,12 +14,12 @@ use serde_json::{Value, json};
 use super::names::check_word;
 use crate::{
     native::{Answer, Asked, Fields, FromQuery, Path, Shared, Trace, pieces, query},
-    operations::{Caller, Signer, invalid},
+    operations::{Binding, Signer, invalid},
     server::Remote,
 };
 
 pub const UPLOADS: &str = "/template-files";
-/// For an upload to begin. No key's revocation can cut it short.
+/// For an upload to begin.
 const URL_LIFE: Duration = Duration::from_secs(15 * 60);
 
 /// The build file for a hash. The client makes that up, so it says nothing of the content.
@@ -38,7 +38,9 @@ pub async fn offer(
         Err(error) if error.code == Code::NotFound => false,
         Err(error) => return Err(error.into()),
     };
-    let permit = Permit::new(&operations.signer()?, caller.tenant(), &hash, now() + URL_LIFE);
+    let binding = Binding { generation: 0, key: Some(caller.key()?.id.clone()) };
+    let permit =
+        Permit::new(&operations.signer()?, caller.tenant(), binding, &hash, now() + URL_LIFE);
     let url = format!("{}{UPLOADS}/{hash}?{}", origin(&head)?, permit.query());
     Ok((StatusCode::CREATED, Json(json!({"present": present, "url": url}))))
 }
@@ -52,40 +54,43 @@ pub async fn receive(
 ) -> Answer<StatusCode> {
     let permit: Permit = query::parse(&query.unwrap_or_default())?;
     permit.check(&operations.signer()?, &hash, now())?;
-    let caller = Caller::on_behalf_of(permit.tenant, trace);
+    let caller = operations.redeem_key(&permit.tenant, &permit.binding, &trace).await?;
     operations.charge(&caller)?;
     let body = pieces(body, operations.limits.body_stall);
-    operations.put_build_file(&caller, build_file(&hash)?, body).await?;
+    caller.unless_ended(operations.put_build_file(&caller, build_file(&hash)?, body)).await??;
     Ok(StatusCode::OK)
 }
 
-/// Lets its holder store one of a tenant's build files, for a time.
+/// Lets its holder store one of a tenant's build files, for a time and while its key lasts.
 struct Permit {
     tenant: String,
+    binding: Binding,
     expires_unix_s: u64,
     signature: blake3::Hash,
 }
 
 impl Permit {
-    fn new(signer: &Signer, tenant: &str, hash: &str, expires: Duration) -> Self {
+    fn new(signer: &Signer, tenant: &str, binding: Binding, hash: &str, expires: Duration) -> Self {
         let expires_unix_s = expires.as_secs();
-        let signature =
-            signer.lasting("upload", &json!([tenant, hash, expires_unix_s]).to_string());
-        Self { tenant: tenant.into(), expires_unix_s, signature }
+        let subject = format!("{}{binding}", json!([tenant, hash, expires_unix_s]));
+        let signature = signer.lasting("upload", &subject);
+        Self { tenant: tenant.into(), binding, expires_unix_s, signature }
     }
 
     fn query(&self) -> String {
         url::form_urlencoded::Serializer::new(String::new())
             .append_pair("tenant", &self.tenant)
             .append_pair("expires", &self.expires_unix_s.to_string())
-            .append_pair("signature", &self.signature.to_hex())
+            .append_pair("signature", &format!("{}{}", self.signature, self.binding))
             .finish()
     }
 
     fn check(&self, signer: &Signer, hash: &str, now: Duration) -> Result<()> {
         let expires = Duration::from_secs(self.expires_unix_s);
         // A hash compares in constant time.
-        if Self::new(signer, &self.tenant, hash, expires).signature != self.signature {
+        if Self::new(signer, &self.tenant, self.binding.clone(), hash, expires).signature
+            != self.signature
+        {
             return Err(unsigned());
         }
         if expires < now {
@@ -97,10 +102,13 @@ impl Permit {
 
 impl FromQuery for Permit {
     fn take(fields: &mut Fields) -> Result<Self> {
+        let token: String = fields.optional("signature")?.ok_or_else(unsigned)?;
+        let (signature, binding) = Binding::split(&token).ok_or_else(unsigned)?;
         Ok(Self {
+            binding,
             tenant: fields.optional("tenant")?.ok_or_else(unsigned)?,
             expires_unix_s: fields.optional("expires")?.ok_or_else(unsigned)?,
-            signature: fields.optional("signature")?.ok_or_else(unsigned)?,
+            signature: signature.parse().map_err(|_| unsigned())?,
         })
     }
 }
@@ -128,15 +136,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_permit_holds_for_its_own_tenant_file_and_time() {
+    fn a_permit_holds_for_its_own_tenant_key_file_and_time() {
         let (signer, at) = (Signer::new(b"key").unwrap(), Duration::from_secs);
-        let given = Permit::new(&signer, "one", "abc", at(70)).query();
+        let binding = Binding { generation: 0, key: Some("ky1".into()) };
+        let given = Permit::new(&signer, "one", binding, "abc", at(70)).query();
         let holds = |query: &str, hash, now| {
             query::parse(query).and_then(|it: Permit| it.check(&signer, hash, at(now))).is_ok()
         };
         assert!(holds(&given, "abc", 70));
         assert!(!holds(&given, "abc", 71) && !holds(&given, "abd", 0) && !holds("", "abc", 0));
-        for (old, new) in [("tenant=one", "tenant=two"), ("expires=70", "expires=80")] {
+        for (old, new) in [
+            ("tenant=one", "tenant=two"),
+            ("expires=70", "expires=80"),
+            ("ky1", "ky2"),
+            (".0.ky1", ""),
+        ] {
             assert!(!holds(&given.replace(old, new), "abc", 0), "{new}");
         }
     }

@@ -1,0 +1,57 @@
+//! Tells the requests that are open under a sandbox's tokens when those are revoked.
+
+use std::{collections::HashMap, future::pending};
+
+use coppice_proto::{Code, Error, Result, cluster::Sandbox};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+/// The latest token generation of each sandbox whose tokens are in use, by id.
+#[derive(Default)]
+pub struct Generations(Mutex<HashMap<String, watch::Sender<u32>>>);
+
+/// The generation of the token that a request showed.
+#[derive(Clone, Debug)]
+pub struct Generation {
+    own: u32,
+    latest: watch::Receiver<u32>,
+}
+
+impl Generations {
+    pub fn follow(&self, sandbox: &Sandbox) -> Generation {
+        let latest = self.0.lock().entry(sandbox.id.clone()).or_default().subscribe();
+        Generation { own: sandbox.token_generation, latest }
+    }
+
+    /// Call it once the routes have this record. A request that starts to follow too late to be
+    /// told then finds the record there, and fails [`Generation::check`].
+    pub fn announce(&self, sandbox: &str, generation: u32) {
+        if generation > 0
+            && let Some(latest) = self.0.lock().get(sandbox)
+            && *latest.borrow() < generation
+        {
+            latest.send_replace(generation);
+        }
+    }
+
+    pub fn sweep(&self) {
+        self.0.lock().retain(|_, latest| !latest.is_closed());
+    }
+}
+
+impl Generation {
+    pub fn check(&self, sandbox: &Sandbox) -> Result<()> {
+        if sandbox.token_generation > self.own { Err(revoked()) } else { Ok(()) }
+    }
+
+    pub async fn ended(mut self) -> Error {
+        if self.latest.wait_for(|latest| *latest > self.own).await.is_err() {
+            return pending().await;
+        }
+        revoked()
+    }
+}
+
+pub fn revoked() -> Error {
+    Code::Unauthorized.because("the sandbox's tokens have been revoked; get a new one")
+}
