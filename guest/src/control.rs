@@ -19,8 +19,9 @@ use tokio::{sync::Mutex, task::spawn_blocking, time::timeout};
 use tonic::{Request, Response, Status};
 
 use crate::{
+    activity,
     commands::Commands,
-    defaults,
+    defaults, files,
     init::{self, warn},
     outside,
     server::Connections,
@@ -44,6 +45,8 @@ pub struct ControlService {
     connections: Arc<Connections>,
     /// Opened at boot, before a user can remove it.
     random: File,
+    /// Opened at boot too, so that a sync through it reports every write error since.
+    root: Arc<File>,
     /// A sync cannot be cancelled, so without turns a stalled disk would collect threads.
     sync_turn: Arc<Mutex<()>>,
     /// The egress root that was installed since the boot, so that a restore need touch no file.
@@ -57,6 +60,7 @@ impl ControlService {
             commands,
             connections,
             random,
+            root: File::open("/")?.into(),
             sync_turn: Arc::default(),
             trusted: Mutex::default(),
         })
@@ -104,6 +108,7 @@ impl Control for ControlService {
             protocol: PROTOCOL,
             awake_commands: activity.awake,
             quiet_ms: quiet.map(|quiet| quiet.as_millis().try_into().unwrap_or(u64::MAX)),
+            cpu_us_since_sync: activity::since_reset(),
         }))
     }
 
@@ -128,16 +133,26 @@ impl Control for ControlService {
     }
 
     async fn sync(&self, request: Request<SyncRequest>) -> Result<Response<SyncReply>, Status> {
+        let SyncRequest { timeout_ms, only_api_changes } = request.into_inner();
+        if !only_api_changes {
+            activity::reset();
+        }
         let sync = async {
-            let turn = self.sync_turn.clone().lock_owned().await;
-            spawn_blocking(move || {
+            let (turn, root) = (self.sync_turn.clone().lock_owned().await, self.root.clone());
+            let sync = move || {
+                let _turn = turn;
+                if only_api_changes {
+                    return files::UNSYNCED.sync(&root);
+                }
                 nix::unistd::sync();
-                drop(turn);
-            })
-            .await
+                Ok(())
+            };
+            spawn_blocking(sync).await?
         };
-        let limit = Duration::from_millis(request.get_ref().timeout_ms.into());
-        Ok(Response::new(SyncReply { synced: matches!(timeout(limit, sync).await, Ok(Ok(()))) }))
+        let outcome = timeout(Duration::from_millis(timeout_ms.into()), sync).await.ok();
+        let outcome =
+            outcome.transpose().map_err(|error| Code::Internal.because(error.to_string()));
+        Ok(Response::new(SyncReply { synced: outcome?.is_some() }))
     }
 
     async fn adopt(&self, request: Request<Defaults>) -> Result<Response<Done>, Status> {

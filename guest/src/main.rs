@@ -3,6 +3,7 @@
 //! Both are one process, PID 1, which neither root's signals nor the OOM killer can end. It serves
 //! from one thread, because every thread hop shows under emulation; only file work leaves it.
 
+mod activity;
 mod commands;
 mod control;
 mod defaults;

@@ -36,7 +36,7 @@ const STREAMS: u32 = 1024;
 pub async fn serve(listener: TcpListener, commands: Arc<Commands>) -> Result<()> {
     let connections = Arc::<Connections>::default();
     let control = ControlService::new(commands.clone(), connections.clone())
-        .context("cannot open the random generator")?;
+        .context("cannot open the random generator or the root folder")?;
     let workspace = WorkspaceServer::new(WorkspaceService::new(commands))
         .max_decoding_message_size(AGENT_MESSAGE_BYTES)
         .max_encoding_message_size(AGENT_MESSAGE_BYTES);

@@ -11,7 +11,7 @@ use futures::{Stream, StreamExt, TryFutureExt, stream::BoxStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::{commands::Commands, files, tunnel::Tunnels, usage, watchers::Watchers};
+use crate::{activity, commands::Commands, files, tunnel::Tunnels, usage, watchers::Watchers};
 
 type Reply<T> = Result<Response<T>, Status>;
 type Items<T> = BoxStream<'static, Result<T, Status>>;
@@ -46,6 +46,12 @@ impl WorkspaceService {
     async fn counted<T>(&self, work: impl Future<Output = coppice_proto::Result<T>>) -> Reply<T> {
         let _call = self.open_call()?;
         Ok(Response::new(work.await?))
+    }
+
+    async fn change<T>(&self, work: impl Future<Output = coppice_proto::Result<T>>) -> Reply<T> {
+        let reply = self.counted(work).await;
+        activity::note_change();
+        reply
     }
 }
 
@@ -110,6 +116,7 @@ impl Workspace for WorkspaceService {
         let _call = self.open_call()?;
         let key = Call::of(&request).idempotency;
         self.commands.write_stdin(request.get_ref(), key.as_ref()).await?;
+        activity::note_change();
         Ok(Response::new(Done {}))
     }
 
@@ -135,7 +142,7 @@ impl Workspace for WorkspaceService {
     }
 
     async fn remove_file(&self, request: Request<PathRequest>) -> Reply<Done> {
-        self.counted(files::remove(request.into_inner()).map_ok(|()| Done {})).await
+        self.change(files::remove(request.into_inner()).map_ok(|()| Done {})).await
     }
 
     async fn read_archive(&self, request: Request<PathRequest>) -> Reply<Items<Data>> {
@@ -166,15 +173,15 @@ impl Workspace for WorkspaceService {
     }
 
     async fn make_folder(&self, request: Request<PathRequest>) -> Reply<Folder> {
-        self.counted(files::create_folder(request.into_inner())).await
+        self.change(files::create_folder(request.into_inner())).await
     }
 
     async fn r#move(&self, request: Request<MoveRequest>) -> Reply<Entry> {
-        self.counted(files::rename(request.into_inner())).await
+        self.change(files::rename(request.into_inner())).await
     }
 
     async fn set_attributes(&self, request: Request<AttributesRequest>) -> Reply<Entry> {
-        self.counted(files::set_attributes(request.into_inner())).await
+        self.change(files::set_attributes(request.into_inner())).await
     }
 
     async fn start_watch(&self, request: Request<WatchRequest>) -> Reply<Done> {

@@ -10,7 +10,7 @@ mod generated {
 pub use generated::*;
 
 /// The value of [`StatusReply::protocol`] in this build's agent.
-pub const PROTOCOL: u32 = 2;
+pub const PROTOCOL: u32 = 3;
 
 /// The agent's TCP port on [`CONTROL_LINK`].
 pub const PORT: u16 = 1024;

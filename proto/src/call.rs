@@ -15,6 +15,9 @@ pub struct Call {
     pub traceparent: String,
     /// The gateway's id for the request, which every role's log repeats.
     pub request_id: String,
+    /// Whether a worker syncs the sandbox's changed files before it answers. By default it does so
+    /// for the calls that change files. A batch of those turns it off, and on for a last call.
+    pub sync: Option<bool>,
 }
 
 /// Makes a repeated request join the first.
@@ -33,6 +36,7 @@ const KEY: &str = "idempotency-key";
 const DIGEST: &str = "idempotency-digest";
 const TRACEPARENT: &str = "traceparent";
 const REQUEST_ID: &str = "coppice-request-id";
+const SYNC: &str = "coppice-sync";
 
 impl Call {
     /// The context that a request arrived with.
@@ -49,6 +53,7 @@ impl Call {
             idempotency: get(KEY).zip(get(DIGEST)).map(|(key, digest)| Idempotency { key, digest }),
             traceparent: get(TRACEPARENT).unwrap_or_default(),
             request_id: get(REQUEST_ID).unwrap_or_default(),
+            sync: get(SYNC).and_then(|sync| sync.parse().ok()),
         }
     }
 
@@ -75,6 +80,9 @@ impl Call {
         if self.epoch != 0 {
             set(EPOCH, &self.epoch.to_string());
         }
+        if let Some(sync) = self.sync {
+            set(SYNC, &sync.to_string());
+        }
         if let Some(Idempotency { key, digest }) = &self.idempotency {
             set(KEY, key);
             set(DIGEST, digest);
@@ -96,6 +104,7 @@ mod tests {
             idempotency: Some(Idempotency { key: "k-1".into(), digest: "00ff".into() }),
             traceparent: "00-01-02-01".into(),
             request_id: "5f0c".into(),
+            sync: Some(false),
         };
         for call in [full, Call::default()] {
             assert_eq!(Call::of(&call.request(())), call);

@@ -163,7 +163,7 @@ impl Worker {
     pub async fn serve(self, listener: impl Into<Listener>, stop: CancellationToken) -> Result<()> {
         let (Self { host, reconciler, builds }, closing) = (self, CancellationToken::new());
         let logs = Logs { host: host.clone(), reconciler: reconciler.clone() };
-        let routes = Routes::new(Proxy(reconciler.clone()))
+        let routes = Routes::new(Proxy::new(reconciler.clone()))
             .add_service(TrafficServer::new(logs))
             .add_service(AssemblyServer::new(builds.clone()))
             .add_service(BuilderServer::new(builds.clone()));

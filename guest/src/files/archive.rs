@@ -15,7 +15,7 @@ use std::{
 use tar::{Archive, Builder, Entry, EntryType, Header};
 
 use super::{
-    NewFolders, make_folder, open_regular, refusal,
+    NewFolders, UNSYNCED, make_folder, open_regular, refusal,
     transfer::{Incoming, Outgoing, Target},
 };
 use crate::{failure::quoted, user::User};
@@ -102,6 +102,7 @@ pub fn unpack(target: &Target, incoming: &mut Incoming) -> io::Result<()> {
     if let Some(mode) = target.mode {
         fs::set_permissions(tree.root, Permissions::from_mode(mode))?;
     }
+    UNSYNCED.add_everything();
     folders.keep();
     Ok(())
 }

@@ -19,7 +19,7 @@ use nix::{
     fcntl::{AT_FDCWD, RenameFlags, renameat2},
 };
 
-use super::{NewFolders, at_path, attributes, refusal};
+use super::{NewFolders, UNSYNCED, at_path, attributes, refusal};
 use crate::{
     failure::{cannot, quoted},
     user::Names,
@@ -36,6 +36,7 @@ pub async fn create_folder(request: PathRequest) -> Result<Folder> {
             return Err(io::Error::new(io::ErrorKind::AlreadyExists, "a file has that name"));
         }
         let made = !folders.0.is_empty();
+        UNSYNCED.add(path);
         folders.keep();
         Ok(Folder { entry: Some(describe(path, &Names::read())?), made })
     })
@@ -58,6 +59,12 @@ pub async fn rename(MoveRequest { source, destination, overwrite }: MoveRequest)
                 Errno::EINVAL if to.starts_with(from) => refusal("that is inside it"),
                 _ => errno.into(),
             })?;
+            // A command may have written what was moved, which must not arrive empty.
+            if to.is_dir() {
+                UNSYNCED.add_everything();
+            }
+            UNSYNCED.add(&to);
+            UNSYNCED.add_parent_of(from);
             folders.keep();
             describe(&to, &Names::read())
         };
@@ -68,7 +75,9 @@ pub async fn rename(MoveRequest { source, destination, overwrite }: MoveRequest)
 
 pub async fn set_attributes(request: AttributesRequest) -> Result<Entry> {
     at_path(request.file.unwrap_or_default(), "set the attributes of", move |path, _| {
-        attributes::write(&fs::canonicalize(path)?, &request.attributes)?;
+        let file = fs::canonicalize(path)?;
+        attributes::write(&file, &request.attributes)?;
+        UNSYNCED.add(&file);
         describe(path, &Names::read())
     })
     .await

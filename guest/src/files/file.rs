@@ -12,7 +12,7 @@ use std::{
 use coppice_proto::agent::Extent;
 
 use super::{
-    NewFolders, refusal,
+    NewFolders, UNSYNCED, refusal,
     transfer::{Incoming, Outgoing, Target},
 };
 
@@ -80,7 +80,8 @@ pub fn write_file(target: &Target, incoming: &mut Incoming) -> io::Result<()> {
     fchown(&draft.file, Some(uid), Some(gid))?;
     let mode = target.mode.or(old.map(|old| old.mode())).unwrap_or(0o644);
     draft.file.set_permissions(Permissions::from_mode(mode))?;
-    fs::rename(&draft.path, path)?;
+    fs::rename(&draft.path, &path)?;
+    UNSYNCED.add(&path);
     folders.keep();
     Ok(())
 }

@@ -11,6 +11,7 @@ mod list;
 #[cfg(test)]
 mod tests;
 mod transfer;
+mod unsynced;
 
 use std::{
     fs, io,
@@ -24,6 +25,7 @@ pub use entry::{create_folder, describe, rename, set_attributes, stat};
 pub use file::{is_draft, open_regular, read_file, read_range, write_file};
 pub use list::list;
 pub use transfer::{download, upload};
+pub use unsynced::UNSYNCED;
 
 use crate::{failure::cannot, user::User};
 
@@ -31,12 +33,14 @@ use crate::{failure::cannot, user::User};
 pub async fn remove(request: PathRequest) -> Result<()> {
     at_path(request, "remove", |path, _| {
         if !fs::symlink_metadata(path)?.is_dir() {
-            fs::remove_file(path)
+            fs::remove_file(path)?;
         } else if fs::canonicalize(path)?.parent().is_none() {
-            Err(refusal("it is the root folder"))
+            return Err(refusal("it is the root folder"));
         } else {
-            fs::remove_dir_all(path)
+            fs::remove_dir_all(path)?;
         }
+        UNSYNCED.add_parent_of(path);
+        Ok(())
     })
     .await
 }

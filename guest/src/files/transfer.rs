@@ -17,7 +17,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::locate;
-use crate::{failure::cannot, user::User};
+use crate::{activity, failure::cannot, user::User};
 
 /// Where an upload goes.
 pub struct Target {
@@ -67,7 +67,9 @@ pub async fn upload(
             piece: Bytes::new(),
             opened: Some(answers.clone()),
         };
-        consume(&target, &mut incoming).map_err(|error| cannot("write", &target.path, &error))?;
+        let consumed = consume(&target, &mut incoming);
+        activity::note_change();
+        consumed.map_err(|error| cannot("write", &target.path, &error))?;
         let _ = answers.blocking_send(Ok(Done {}));
         Ok(())
     })

@@ -23,6 +23,8 @@ use coppice_proto::{
 use futures::{Stream, TryStreamExt};
 use tonic::Status;
 
+#[cfg(test)]
+pub(crate) use self::sandbox::Door;
 use self::{backoff::Jitter, lease::Lease, reporter::Reporter, roster::Roster};
 pub use self::{
     machine::{Berth, Condition, Fence, Guest, Machine, Upload, placement},

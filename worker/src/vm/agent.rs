@@ -130,7 +130,8 @@ impl Agent {
 
     /// Whether the guest flushed its disk within `limit`.
     pub async fn sync(&self, limit: Duration) -> Result<bool> {
-        let request = SyncRequest { timeout_ms: limit.as_millis().try_into()? };
+        let timeout_ms = limit.as_millis().try_into()?;
+        let request = SyncRequest { timeout_ms, only_api_changes: false };
         Ok(self.control().sync(request).await.map_err(refusal)?.get_ref().synced)
     }
 

@@ -27,8 +27,6 @@ impl Vm {
         let pager = &vitals.pager.client;
         let too_old = "the pager is from before warm pools, and stays until it serves no sandbox";
         pager.add_keys(&vitals.name, &[]).await.context(too_old)?;
-        // The first flush of a new layer also syncs the link that makes this VM a sandbox's.
-        pager.seal(&vitals.name).await?;
         id.folder.cgroup().bring_forward()
     }
 
@@ -38,7 +36,10 @@ impl Vm {
         let lookups = std::mem::take(&mut self.lookups);
         let activate = self.vitals.within(TAKE_LIMIT, self.agent.activate(&self.id.hostname, None));
         let plug_in = Phase::Uplink.of(uplink.plug_in(self.slot.clone(), lookups));
-        let (activated, plugged_in) = tokio::join!(Phase::Wake.of(activate), plug_in);
+        // The first flush of a new layer also syncs the link that makes this VM a sandbox's.
+        let seal = self.vitals.pager.client.seal(&self.vitals.name);
+        let (activated, plugged_in, sealed) = tokio::join!(Phase::Wake.of(activate), plug_in, seal);
+        sealed?;
         activated.and(plugged_in)
     }
 }

@@ -4,6 +4,7 @@
 //! Each takes a [`Caller`], which says on whose behalf it acts.
 
 mod backoff;
+mod batch;
 mod binding;
 mod callers;
 mod channel;

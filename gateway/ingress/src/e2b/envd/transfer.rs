@@ -13,8 +13,8 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
-use coppice_proto::{Code, Error, Result, limits::CHUNK_BYTES};
-use futures::{Stream, StreamExt, TryStreamExt};
+use coppice_proto::{Code, Error, Result, agent::Entry, limits::CHUNK_BYTES};
+use futures::{StreamExt, TryStreamExt};
 use http::{
     HeaderMap, HeaderName,
     header::{ACCEPT_ENCODING, CONTENT_DISPOSITION, CONTENT_ENCODING, CONTENT_TYPE},
@@ -96,8 +96,12 @@ pub async fn upload(
         }
     };
     let content_type = text(&headers, CONTENT_TYPE);
+    let mut batch = visit.operations.upload_batch(&visit.caller, visit.sandbox());
     if content_type.starts_with("application/octet-stream") {
-        return Ok(Json(vec![write(&visit, &path.ok_or_else(no_path)?, &attributes, body).await?]));
+        let at = visit.at(&path.ok_or_else(no_path)?);
+        let file = batch.write(at, attributes.clone(), body).await?;
+        batch.sync().await?;
+        return Ok(Json(vec![view(&file, &attributes)]));
     }
 
     let (mut form, mut written, mut bytes) = (Form::new(content_type, body)?, Vec::new(), 0);
@@ -110,29 +114,21 @@ pub async fn upload(
             return Err(invalid("`path` names one file, and the form has more").into());
         }
         let path = path.clone().or(name).filter(|path| !path.is_empty()).ok_or_else(no_path)?;
-        let view = write(&visit, &path, &attributes, content).await?;
+        let file = batch.write(visit.at(&path), attributes.clone(), content).await?;
+        let view = view(&file, &attributes);
         bytes += view.to_string().len();
         written.push(view);
     }
+    batch.sync().await?;
     Ok(Json(written))
 }
 
-/// An upload makes a new file, so the old one's metadata goes with it.
-async fn write(
-    visit: &Visit,
-    path: &str,
-    attributes: &BTreeMap<String, Bytes>,
-    content: impl Stream<Item = Result<Bytes>>,
-) -> Result<Value> {
-    let (Visit { operations, caller, .. }, sandbox) = (visit, visit.sandbox());
-    operations.upload(caller, sandbox, Content::File, visit.at(path), content).await?;
-    let file =
-        operations.set_attributes(caller, sandbox, visit.at(path), attributes.clone()).await?;
-    let mut view = json!({"name": entry::name(&file), "path": file.path, "type": "file"});
+fn view(file: &Entry, attributes: &BTreeMap<String, Bytes>) -> Value {
+    let mut view = json!({"name": entry::name(file), "path": file.path, "type": "file"});
     if !attributes.is_empty() {
-        view["metadata"] = json!(entry::metadata(&file));
+        view["metadata"] = json!(entry::metadata(file));
     }
-    Ok(view)
+    view
 }
 
 fn attributes(headers: &HeaderMap) -> Result<BTreeMap<String, Bytes>> {

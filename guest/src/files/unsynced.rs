@@ -1,0 +1,131 @@
+//! What the API has changed since the last sync.
+//!
+//! Syncing only that keeps a small upload from waiting for all that a running build has written.
+//! Folders made on the way to a file need no sync of their own, as ext4's journal commits in order.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io,
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+};
+
+use nix::unistd::syncfs;
+use parking_lot::Mutex;
+
+/// Past this many, one sync of the filesystem replaces a sync of each.
+const MAX_PATHS: usize = 8;
+
+pub static UNSYNCED: Unsynced = Unsynced::new();
+
+pub struct Unsynced(Mutex<Changes>);
+
+enum Changes {
+    /// Files and folders by device and inode, with their paths. A descriptor would keep a mount busy.
+    Paths(BTreeMap<(u64, u64), PathBuf>),
+    Everything,
+}
+
+impl Unsynced {
+    const fn new() -> Self {
+        Self(Mutex::new(Changes::Paths(BTreeMap::new())))
+    }
+
+    /// Adds a file or folder, and its name.
+    pub fn add(&self, path: &Path) {
+        self.add_target_of(path);
+        self.add_parent_of(path);
+    }
+
+    pub fn add_parent_of(&self, path: &Path) {
+        self.add_target_of(path.parent().unwrap_or(path));
+    }
+
+    pub fn add_everything(&self) {
+        *self.0.lock() = Changes::Everything;
+    }
+
+    fn add_target_of(&self, path: &Path) {
+        // Opening a FIFO or a device has effects, so those are left to a sync of everything.
+        let found = path.metadata().ok().filter(|found| found.is_file() || found.is_dir());
+        match (&mut *self.0.lock(), found) {
+            (Changes::Paths(paths), Some(found)) if paths.len() < MAX_PATHS => {
+                paths.insert((found.dev(), found.ino()), path.to_owned());
+            }
+            (changes, _) => *changes = Changes::Everything,
+        }
+    }
+
+    /// Syncs the changes that lie on `root`'s filesystem. Only one sync may run at a time.
+    pub fn sync(&self, root: &File) -> io::Result<()> {
+        let changes = std::mem::replace(&mut *self.0.lock(), Changes::Paths(BTreeMap::new()));
+        // The next sync may be for a change that this one took, so it must not find nothing to do.
+        changes.sync(root).inspect_err(|_| self.add_everything())
+    }
+}
+
+impl Changes {
+    fn sync(self, root: &File) -> io::Result<()> {
+        match self.open(root.metadata()?.dev()) {
+            Some(files) => files.iter().try_for_each(File::sync_all),
+            None => Ok(syncfs(root)?),
+        }
+    }
+
+    /// Opens what changed on `device`, unless some of it is no longer where it was.
+    fn open(self, device: u64) -> Option<Vec<File>> {
+        let Self::Paths(paths) = self else { return None };
+        let open = |(id, path): ((u64, u64), PathBuf)| {
+            let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+            let file = File::options().read(true).custom_flags(flags).open(path).ok()?;
+            file.metadata().is_ok_and(|found| (found.dev(), found.ino()) == id).then_some(file)
+        };
+        paths.into_iter().filter(|(id, _)| id.0 == device).map(open).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    /// How many files would be synced, or `None` for the whole filesystem.
+    fn plan(change: impl FnOnce(&Unsynced, &Path)) -> Option<usize> {
+        let (dir, unsynced) = (tempfile::tempdir().unwrap(), Unsynced::new());
+        let file = dir.path().join("file");
+        fs::write(&file, "content").unwrap();
+        unsynced.add(&file);
+        change(&unsynced, &file);
+        unsynced.0.into_inner().open(dir.path().metadata().unwrap().dev()).map(|files| files.len())
+    }
+
+    #[test]
+    fn one_file_costs_a_sync_of_itself_and_its_folder() {
+        assert_eq!(plan(|unsynced, file| unsynced.add(file)), Some(2));
+        assert_eq!(plan(|unsynced, _| unsynced.add(Path::new("/proc/version"))), Some(2));
+    }
+
+    #[test]
+    fn many_files_share_one_sync() {
+        let write_many = |unsynced: &Unsynced, file: &Path| {
+            for path in (0..MAX_PATHS).map(|n| file.with_extension(n.to_string())) {
+                fs::write(&path, "content").unwrap();
+                unsynced.add(&path);
+            }
+        };
+        assert_eq!(plan(write_many), None);
+    }
+
+    #[test]
+    fn a_file_that_was_moved_away_or_replaced_is_still_synced() {
+        let move_away = |file: &Path| fs::rename(file, file.with_extension("old")).unwrap();
+        assert_eq!(plan(|_, file| move_away(file)), None);
+        let replace = |_: &Unsynced, file: &Path| {
+            move_away(file);
+            fs::write(file, "other").unwrap();
+        };
+        assert_eq!(plan(replace), None);
+    }
+}

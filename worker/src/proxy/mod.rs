@@ -1,0 +1,154 @@
+//! Serves the agent's `Workspace` service for every sandbox of the worker.
+//!
+//! Calls pass through as HTTP/2 frames and are never decoded here, so a guest has no parser to
+//! attack, and flow control bounds what is held on its behalf. The answer to a call that
+//! changes files waits here until the change is on this host's disk.
+
+mod sync;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use coppice_mesh::Link;
+use coppice_proto::{Call, Code, Error, Result, agent::workspace_server};
+use coppice_telemetry::{Phase, RequestSpan, request_span};
+use futures::{future::BoxFuture, stream};
+use http::{HeaderMap, Request, Response};
+use http_body::{Body as _, Frame};
+use http_body_util::{BodyExt, StreamBody};
+use tonic::{Status, body::Body, server::NamedService};
+use tower::{Service, ServiceExt};
+use tracing::Instrument;
+
+use self::sync::{Barrier, SyncError, SyncGroups};
+use crate::reconciler::{Reconciler, Visit};
+
+#[derive(Clone)]
+pub struct Proxy {
+    reconciler: Arc<Reconciler>,
+    syncs: Arc<SyncGroups>,
+}
+
+impl Proxy {
+    pub fn new(reconciler: Arc<Reconciler>) -> Self {
+        Self { reconciler, syncs: Arc::default() }
+    }
+
+    async fn serve(&self, call: Call, request: Request<Body>) -> Result<Response<Body>> {
+        // Polling a sandbox's figures is no use of it.
+        let polls = method(&request) == "Measure";
+        let (visit, agent) =
+            if polls { self.reconciler.look_in(&call) } else { self.reconciler.enter(&call) }?;
+        let barrier = self.syncs.barrier(&call, method(&request), &agent);
+        forward(visit, agent, request, barrier).await
+    }
+}
+
+impl NamedService for Proxy {
+    const NAME: &'static str = workspace_server::SERVICE_NAME;
+}
+
+impl Service<Request<Body>> for Proxy {
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Self::Response, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
+        let (proxy, mut call) = (self.clone(), Call::from_headers(request.headers()));
+        Call::untrace(request.headers_mut());
+        let method = method(&request);
+        let Call { request_id, traceparent, .. } = &mut call;
+        let span = request_span("worker", format_args!("{method}"), request_id, traceparent);
+        span.note("coppice.sandbox", call.sandbox.clone());
+        Box::pin(async move {
+            let response = proxy.serve(call, request).instrument(span.clone()).await;
+            let response = response.inspect_err(|error| span.fail(error.code.name()));
+            Ok(response.unwrap_or_else(|error| Status::from(error).into_http()))
+        })
+    }
+}
+
+fn method(request: &Request<Body>) -> &str {
+    request.uri().path().rsplit('/').next().unwrap_or_default()
+}
+
+async fn forward(
+    mut visit: Visit,
+    agent: Link,
+    request: Request<Body>,
+    barrier: Option<Barrier>,
+) -> Result<Response<Body>> {
+    let response = tokio::select! {
+        response = Phase::Answer.of(agent.oneshot(request)) => response,
+        why = visit.evicted() => return Err(unanswered(why)),
+    };
+    match response {
+        Ok(response) if response.body().is_end_stream() => Ok(response),
+        Ok(response) => Ok(response.map(|body| escort(body, visit, barrier))),
+        Err(_) => Err(unanswered(visit.broken().await)),
+    }
+}
+
+/// The call may have had its effect, so it must not fail with a code that invites a repeat.
+fn unanswered(why: Error) -> Error {
+    match why.code {
+        Code::SandboxSuspended | Code::SandboxPaused | Code::StaleEpoch => {
+            Code::Conflict.because(format!("{why} before it answered"))
+        }
+        _ => why,
+    }
+}
+
+/// Passes `body` on, and ends it with a status of our own if the sandbox cannot finish it.
+fn escort(body: Body, visit: Visit, barrier: Option<Barrier>) -> Body {
+    let frames = stream::unfold(Some((body, visit, barrier)), |open| async move {
+        let (mut body, mut visit, mut barrier) = open?;
+        let why = tokio::select! {
+            biased;
+            frame = body.frame() => match frame? {
+                Ok(frame) => {
+                    let bytes = frame.data_ref().map_or(0, |data| data.len());
+                    let passed = match barrier.take_if(|barrier| barrier.is_reached_by(bytes)) {
+                        Some(barrier) => pass(barrier, &mut visit).await,
+                        None => Ok(()),
+                    };
+                    match passed {
+                        Ok(()) => return Some((Ok(frame), Some((body, visit, barrier)))),
+                        Err(why) => why,
+                    }
+                }
+                Err(_) => visit.broken().await,
+            },
+            why = visit.evicted() => why,
+        };
+        let mut trailers = HeaderMap::new();
+        Some((
+            Status::from(why).add_header(&mut trailers).map(|()| Frame::trailers(trailers)),
+            None,
+        ))
+    });
+    Body::new(StreamBody::new(frames))
+}
+
+async fn pass(barrier: Barrier, visit: &mut Visit) -> Result<()> {
+    let synced = tokio::select! {
+        biased;
+        synced = barrier.sync() => synced,
+        why = visit.evicted() => return Err(unanswered(why)),
+    };
+    match synced {
+        Ok(()) => Ok(()),
+        Err(SyncError::Disconnected) => Err(unanswered(visit.broken().await)),
+        Err(SyncError::Failed(why)) => Err(Code::AgentUnresponsive
+            .because(format!("the change was made, but may not be on the disk: {why}"))),
+    }
+}
