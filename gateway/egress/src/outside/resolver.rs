@@ -55,7 +55,8 @@ impl Resolver {
             return Ok(known.addresses.clone());
         }
         for kind in [RecordType::A, RecordType::AAAA] {
-            let records = self.ask(name, kind).await.map_err(Refusal::failed("looking it up"))?;
+            let records =
+                self.ask(name, kind).await.map_err(Refusal::failed("the lookup failed"))?;
             let addresses = records.iter().filter_map(|record| match &record.data {
                 RData::A(address) => Some(IpAddr::V4(address.0)),
                 RData::AAAA(address) => Some(IpAddr::V6(address.0)),

@@ -52,7 +52,16 @@ impl Image {
             let top = registry.top_manifest().await?;
             Self::from_manifest(Store::Registry(Box::new(registry)), parse(&top, "manifest")?).await
         };
-        open.await.map_err(|error| error.about(format_args!("cannot pull {name:.200}")))
+        open.await.map_err(|error| {
+            // Only a bare name can be a template's, mistaken for an image on Docker Hub.
+            if name.contains(['/', '@']) {
+                return error.about(format_args!("cannot pull {name:.200}"));
+            }
+            error.about(format_args!(
+                "cannot pull {name:.200} from Docker Hub (for a template, write \
+                 `FROM template://{name:.200}`)"
+            ))
+        })
     }
 
     /// From an OCI layout or an unpacked `docker save`. `name` chooses among several images.

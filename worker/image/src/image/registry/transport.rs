@@ -74,8 +74,13 @@ async fn client(access: &Access, url: &Url) -> Result<Client> {
     }
     let bare = host.trim_matches(['[', ']']);
     let addresses = access.gate.admit(bare, port).await.map_err(|why| refused(&why))?;
+    if addresses.is_empty() {
+        return Err(Error::Unreachable(format!(
+            "the lookup of {host:.200} failed: the worker's resolver has no address for it"
+        )));
+    }
     // An address in a URL is dialled as it is.
-    if addresses.is_empty() || bare.parse().is_ok_and(|it: IpAddr| !addresses.contains(&it)) {
+    if bare.parse().is_ok_and(|it: IpAddr| !addresses.contains(&it)) {
         return Err(refused("it has no address that is allowed"));
     }
     let addresses: Vec<_> = addresses.into_iter().map(|it| SocketAddr::new(it, port)).collect();

@@ -1,6 +1,9 @@
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::SeqCst},
+use std::{
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
 };
 
 use axum::{
@@ -9,7 +12,7 @@ use axum::{
     http::StatusCode,
     response::{IntoResponse, Redirect},
 };
-use coppice_image::{Digest, Error};
+use coppice_image::{Access, Digest, Error, Gate};
 use parking_lot::Mutex;
 
 use super::{
@@ -182,4 +185,24 @@ async fn a_registry_that_misbehaves_is_given_up_on() {
         );
     }
     assert_eq!(tries.load(SeqCst), 3);
+}
+
+/// A resolver that knows no name, as on a host with no way out.
+struct NoAddresses;
+
+#[async_trait::async_trait]
+impl Gate for NoAddresses {
+    async fn admit(&self, _: &str, _: u16) -> Result<Vec<IpAddr>, String> {
+        Ok(Vec::new())
+    }
+}
+
+#[tokio::test]
+async fn a_failed_lookup_says_so_and_a_bare_name_suggests_the_template() {
+    let access = Access::new(Arc::new(NoAddresses));
+    let failure = async |name| Image::pull(name, &access).await.err().unwrap().to_string();
+    let (bare, full) = tokio::join!(failure("base"), failure("registry.test/base"));
+    assert!(bare.contains("docker.io failed") && bare.contains("`FROM template://base`"), "{bare}");
+    assert!(full.contains("the lookup of registry.test failed"), "{full}");
+    assert!(!full.contains("template"), "{full}");
 }
