@@ -33,7 +33,8 @@ fn keep_first(data_dir: &Path, name: &str, value: &str) -> Result<String> {
         file.write_all(value.as_bytes())?;
         file.as_file().sync_all()?;
         file.persist(&path)?;
-        File::open(data_dir)?.sync_all()
+        // At a first start the node's folder, which holds this one, is just as new.
+        data_dir.ancestors().take(3).try_for_each(|folder| File::open(folder)?.sync_all())
     };
     let kept = match fs::read_to_string(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => write().map(|()| value.to_owned()),

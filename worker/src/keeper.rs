@@ -7,7 +7,7 @@ use std::{
     os::unix::{ffi::OsStrExt, process::CommandExt},
     path::{Path, PathBuf},
     process::{Command, Stdio},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail};
@@ -15,6 +15,10 @@ use coppice_telemetry::LogFormat;
 use tokio::{net::UnixStream, sync::Mutex};
 
 use crate::jail::{self, Process};
+
+/// A killed worker may have left a daemon that holds the socket's lock but does not listen yet. Ours
+/// then exits, and that one is given this long.
+const RIVAL_START: Duration = Duration::from_secs(1);
 
 /// How to start a daemon.
 #[derive(Clone, Debug)]
@@ -136,7 +140,9 @@ impl<D: Daemon> Keeper<D> {
             command.env_clear().envs(kept);
         }
         command.env(LogFormat::VARIABLE, LogFormat::of_this_process().name());
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log)?);
+        // Some filesystems make no file when they are full, and the daemon is needed even then.
+        let stderr = File::create(&log).map_or_else(|_| Stdio::null(), Stdio::from);
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr);
         let refuge = jail::refuge()?;
         let detach = move || {
             nix::unistd::setsid()?;
@@ -146,16 +152,19 @@ impl<D: Daemon> Keeper<D> {
         unsafe { command.pre_exec(detach) };
         let child = Process::open(command.spawn()?.id().try_into()?)?;
         child.reap_later();
+        let mut exited_at = None;
         loop {
             if let Ok(process) = self.listener().await
                 && let Ok(client) = D::connect(&self.command.socket).await
             {
                 return Ok(Running { client, process });
             }
-            tokio::select! {
-                () = child.exited() => bail!("it exited: {}", fs::read_to_string(&log)?.trim()),
-                () = tokio::time::sleep(Duration::from_millis(5)) => {}
+            if child.has_exited()
+                && exited_at.get_or_insert_with(Instant::now).elapsed() > RIVAL_START
+            {
+                bail!("it exited: {}", fs::read_to_string(&log).unwrap_or_default().trim());
             }
+            tokio::time::sleep(Duration::from_millis(5)).await;
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{
     env, fs,
+    io::{self, ErrorKind},
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
     process::Command,
@@ -152,12 +153,19 @@ fn disk(data_dir: &Path) -> Result<String> {
     let dir = data_dir.ancestors().find(|dir| dir.exists()).unwrap_or(Path::new("."));
     // Someone who cannot write here is told so by the check for root.
     if let Ok(probe) = tempfile::tempfile_in(dir) {
-        // A snapshot takes a hole for an unchanged page, and written zeros for a changed one.
-        probe.set_len(1 << 20)?;
-        probe.write_all_at(&[0; 4096], 8192)?;
-        probe.sync_data()?;
-        let exact = coppice_storage::data_ranges(&probe)?.into_iter().eq(Some(8192..12288));
-        ensure!(exact, "the filesystem of {} does not keep 4 KiB holes exactly", dir.display());
+        match keeps_holes(&probe) {
+            Ok(exact) => {
+                ensure!(
+                    exact,
+                    "the filesystem of {} does not keep 4 KiB holes exactly",
+                    dir.display()
+                );
+            }
+            // A folder that is in use has passed before, and any other fails below.
+            Err(error)
+                if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {}
+            Err(error) => return Err(error).context("probing the filesystem"),
+        }
     }
     let stats = statvfs(dir)?;
     let free_mib = (stats.blocks_available() * stats.fragment_size()) >> 20;
@@ -165,6 +173,14 @@ fn disk(data_dir: &Path) -> Result<String> {
     let in_use = data_dir.join("vms").exists();
     ensure!(in_use || free_mib >= MIN_FREE_MIB, "{} has only {free_mib} MiB free", dir.display());
     Ok(format!("{free_mib} MiB free in {}", dir.display()))
+}
+
+/// A snapshot takes a hole for an unchanged page, and written zeros for a changed one.
+fn keeps_holes(probe: &fs::File) -> io::Result<bool> {
+    probe.set_len(1 << 20)?;
+    probe.write_all_at(&[0; 4096], 8192)?;
+    probe.sync_data()?;
+    Ok(coppice_storage::data_ranges(probe)?.into_iter().eq(Some(8192..12288)))
 }
 
 /// Finds a program on the `PATH`, or in the folders that an ordinary user's `PATH` leaves out.

@@ -2,11 +2,11 @@
 
 use std::{
     env,
-    fs::{self, DirBuilder, File},
+    fs::{self, DirBuilder, File, Permissions},
     io::{self, Write},
     os::unix::{
         ffi::OsStrExt,
-        fs::{DirBuilderExt, fchown},
+        fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
     },
     path::{Path, PathBuf},
 };
@@ -21,12 +21,14 @@ use super::config_file::read_text;
 
 pub const SCHEDULER_DIR: &str = "scheduler";
 const ENV_FILE: &str = "env";
+/// Keeps the `env` file's block between starts, for one that finds the disk full.
+const ENV_SPARE: &str = ".env.spare";
 const STORE_FILE: &str = "store.url";
 
 /// Held by one process at a time. Dropping it takes the `env` file away.
 pub struct DataDir {
     path: PathBuf,
-    _lock: File,
+    lock: File,
 }
 
 impl DataDir {
@@ -37,7 +39,7 @@ impl DataDir {
         let (path, lock) = (path.canonicalize()?, File::create(path.join("lock"))?);
         ensure!(lock.try_lock().is_ok(), "another `coppice` is using {}", path.display());
         _ = fs::remove_file(path.join(ENV_FILE));
-        Ok(Self { path, _lock: lock })
+        Ok(Self { path, lock })
     }
 
     pub fn path(&self) -> &Path {
@@ -95,14 +97,28 @@ impl DataDir {
     }
 
     pub fn remember_store(&self, url: &str) -> Result<()> {
-        self.write(STORE_FILE, url, None)
+        if self.read(STORE_FILE)?.as_deref() == Some(url) {
+            return Ok(());
+        }
+        self.write(STORE_FILE, url)
     }
 
     /// Tells clients where the API is, and returns the file. Under sudo it is the caller's.
     pub fn announce(&self, url: &str, key: &ApiKey) -> Result<PathBuf> {
         let caller = env::var("SUDO_UID").ok().and_then(|uid| uid.parse().ok());
-        self.write(ENV_FILE, &key.exports(url), caller)?;
-        Ok(self.path.join(ENV_FILE))
+        let (spare, path) = (self.path.join(ENV_SPARE), self.path.join(ENV_FILE));
+        let text = format!("{}\n", key.exports(url).trim_end());
+        let write = || {
+            let mut options = File::options();
+            let mut file = options.write(true).create(true).mode(0o600).open(&spare)?;
+            file.set_permissions(Permissions::from_mode(0o600))?;
+            fchown(&file, Some(caller.unwrap_or(self.lock.metadata()?.uid())), None)?;
+            file.write_all(text.as_bytes())?;
+            file.set_len(text.len() as u64)?;
+            fs::hard_link(&spare, &path)
+        };
+        write().with_context(|| format!("writing {}", path.display()))?;
+        Ok(path)
     }
 
     /// The file's text, which `make` gives the first time.
@@ -111,7 +127,7 @@ impl DataDir {
             return Ok(text);
         }
         let text = make().with_context(|| format!("reading {}", self.path.join(name).display()))?;
-        self.write(name, &text, None).map(|()| text)
+        self.write(name, &text).map(|()| text)
     }
 
     fn read(&self, name: &str) -> Result<Option<String>> {
@@ -120,9 +136,9 @@ impl DataDir {
         exists.then(|| Ok(read_text(&path)?.trim().to_owned())).transpose()
     }
 
-    fn write(&self, name: &str, text: &str, owner: Option<u32>) -> Result<()> {
+    fn write(&self, name: &str, text: &str) -> Result<()> {
         let path = self.path.join(name);
-        write_private(&path, text, owner).with_context(|| format!("writing {}", path.display()))
+        write_private(&path, text).with_context(|| format!("writing {}", path.display()))
     }
 }
 
@@ -134,12 +150,11 @@ pub fn read_cluster_key(path: &Path) -> Result<ClusterKey> {
 }
 
 /// Atomic, durable, and readable by its owner alone.
-pub fn write_private(path: &Path, text: &str, owner: Option<u32>) -> io::Result<()> {
+pub fn write_private(path: &Path, text: &str) -> io::Result<()> {
     let path = std::path::absolute(path)?;
     let folder = path.parent().unwrap_or(&path);
     let mut file = NamedTempFile::new_in(folder)?;
     writeln!(file, "{}", text.trim_end())?;
-    fchown(&file, owner, None)?;
     file.as_file().sync_all()?;
     file.persist(&path)?;
     File::open(folder)?.sync_all()
@@ -173,6 +188,23 @@ mod tests {
         fs::create_dir(dir.scheduler()).unwrap();
         assert!(format!("{:#}", dir.cluster_key().unwrap_err()).contains("it is missing"));
         assert!(!folder.path().join("cluster.key").exists());
+    }
+
+    #[test]
+    fn a_later_start_needs_no_new_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let start = |url| {
+            let dir = DataDir::open(folder.path()).unwrap();
+            let key = dir.api_key().unwrap();
+            dir.remember_store("s3://bucket").unwrap();
+            let env = dir.announce(url, &key).unwrap();
+            assert_eq!(fs::read_to_string(env).unwrap().trim(), key.exports(url).trim());
+            // While a file is open, no other can take its inode's number.
+            [ENV_FILE, STORE_FILE].map(|name| File::open(folder.path().join(name)).unwrap())
+        };
+        let inodes = |files: &[File; 2]| files.each_ref().map(|it| it.metadata().unwrap().ino());
+        assert_eq!(inodes(&start("http://127.0.0.1:40000")), inodes(&start("http://[::1]:80")));
+        assert!(!folder.path().join(ENV_FILE).exists());
     }
 
     #[test]

@@ -2,7 +2,7 @@
 //! across a fleet, over sockets that only root can reach.
 
 use std::{
-    fs,
+    fs, io,
     net::SocketAddr,
     path::{Path, PathBuf},
     time::Duration,
@@ -124,8 +124,14 @@ pub async fn run(args: Args) -> Result<()> {
         while client.ready().await.is_err() {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
-        let env = dir.announce(&url, &key)?;
-        info!("ready at {url}; the API key is in {}", env.display());
+        match dir.announce(&url, &key) {
+            Ok(env) => info!("ready at {url}; the API key is in {}", env.display()),
+            // Only a delete can make room, so the API must stay up.
+            Err(error) if is_disk_full(&error) => {
+                warn!("ready at {url}, with the API key in the data folder's api.key; {error:#}");
+            }
+            Err(error) => return Err(error),
+        }
         std::future::pending().await
     };
     let mut outcome = tokio::select! {
@@ -144,6 +150,10 @@ pub async fn run(args: Args) -> Result<()> {
     }
     scheduler.shutdown().await;
     outcome
+}
+
+fn is_disk_full(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::StorageFull)
 }
 
 async fn suspend_all(scheduler: &Scheduler, mut signals: Signals) -> Result<()> {

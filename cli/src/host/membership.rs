@@ -43,9 +43,9 @@ impl Membership {
         let dialer = Dialer::secure(&identity);
         let schedulers = Schedulers::new(&dialer, &self.schedulers)?;
         let (renewed, from) = (identity.clone(), schedulers.clone());
-        tokio::spawn(async move {
-            renewed.renew_from(from, |pem| write_private(&path, pem, None)).await
-        });
+        tokio::spawn(
+            async move { renewed.renew_from(from, |pem| write_private(&path, pem)).await },
+        );
         Ok(Member { identity, dialer, schedulers })
     }
 
@@ -108,7 +108,7 @@ impl Membership {
     async fn join(&self, token: &JoinToken, path: &Path) -> Result<Identity> {
         let pem = coppice_mesh::join(token, &self.schedulers).await?;
         let identity = Identity::from_pem(&pem)?;
-        write_private(path, &pem, None).with_context(|| format!("writing {}", path.display()))?;
+        write_private(path, &pem).with_context(|| format!("writing {}", path.display()))?;
         info!("joined as {}", token.node());
         Ok(identity)
     }

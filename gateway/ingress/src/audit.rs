@@ -43,9 +43,8 @@ pub struct AuditLog(Option<Mutex<Sink>>);
 
 struct Sink {
     path: PathBuf,
-    file: File,
-    /// The open file's device and inode.
-    identity: (u64, u64),
+    /// The open file, with its device and inode. A full disk may have had no room to make it.
+    file: Option<(File, (u64, u64))>,
 }
 
 impl AuditLog {
@@ -80,16 +79,25 @@ impl AuditLog {
 
 impl Sink {
     fn open(path: &Path) -> io::Result<Self> {
-        let file = OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
-        let about = file.metadata()?;
-        Ok(Self { path: path.into(), file, identity: (about.dev(), about.ino()) })
+        match open_file(path) {
+            Err(error) if error.kind() != io::ErrorKind::StorageFull => Err(error),
+            file => Ok(Self { path: path.into(), file: file.ok() }),
+        }
     }
 
     /// Follows the name, so that the file can be rotated with no signal.
     fn append(&mut self, line: &str) -> io::Result<()> {
-        if !fs::metadata(&self.path).is_ok_and(|now| (now.dev(), now.ino()) == self.identity) {
-            *self = Self::open(&self.path)?;
-        }
-        self.file.write_all(line.as_bytes())
+        let named = fs::metadata(&self.path).ok().map(|now| (now.dev(), now.ino()));
+        let open = self.file.take().filter(|(_, identity)| Some(*identity) == named);
+        let (file, _) = self.file.insert(open.map_or_else(|| open_file(&self.path), Ok)?);
+        let len = file.metadata()?.len();
+        // Half a line would spoil the next record too.
+        file.write_all(line.as_bytes()).inspect_err(|_| _ = file.set_len(len))
     }
+}
+
+fn open_file(path: &Path) -> io::Result<(File, (u64, u64))> {
+    let file = OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
+    let about = file.metadata()?;
+    Ok((file, (about.dev(), about.ino())))
 }
