@@ -56,8 +56,13 @@ impl Server {
 
     /// Sends SIGTERM, and insists on a clean exit.
     pub async fn stop(&self) -> Result<()> {
-        let status = self.end(Signal::SIGTERM).await?;
-        ensure!(status.success(), "after SIGTERM, {} ended with {status}", self.name);
+        self.stop_with(Signal::SIGTERM).await
+    }
+
+    /// Insists on a clean exit.
+    pub async fn stop_with(&self, signal: Signal) -> Result<()> {
+        let status = self.end(signal).await?;
+        ensure!(status.success(), "after {signal}, {} ended with {status}", self.name);
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! How much a worker offers to hold.
 
-use std::{path::Path, thread::available_parallelism};
+use std::path::Path;
 
 use anyhow::Result;
 use coppice_proto::{
@@ -8,7 +8,7 @@ use coppice_proto::{
     limits,
 };
 
-use crate::preflight;
+use crate::{hardware, memory::Memory, preflight};
 
 /// What a worker offers, as multiples of what its host has.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,9 +33,8 @@ impl Default for Overcommit {
 
 impl Overcommit {
     /// The amounts of a [`Hello`].
-    pub(crate) fn offer(self, data_dir: &Path) -> Result<Hello> {
-        let cpus = available_parallelism()?.get().try_into()?;
-        Ok(self.of(cpus, preflight::memory_mib()?, preflight::disk_mib(data_dir)?))
+    pub(crate) fn offer(self, memory: Memory, data_dir: &Path) -> Result<Hello> {
+        Ok(self.of(hardware::cpus().try_into()?, memory.total_mib, preflight::disk_mib(data_dir)?))
     }
 
     fn of(self, cpus: u64, real_memory_mib: u64, real_disk_mib: u64) -> Hello {

@@ -1,24 +1,30 @@
 //! What the host has and uses, for those who plan a fleet's size.
 
-use std::{fs, path::Path, sync::LazyLock};
+use std::{fs, path::Path, sync::LazyLock, thread::available_parallelism};
 
 use coppice_proto::cluster::Hardware;
 
-use crate::preflight;
+use crate::{memory::Memory, preflight};
 
 /// `/proc/stat` counts in hundredths of a second, whatever the kernel's own tick.
 const TICK_MS: u64 = 10;
 
+/// The CPUs that the worker may use.
+pub fn cpus() -> usize {
+    static CPUS: LazyLock<usize> = LazyLock::new(|| available_parallelism().map_or(1, usize::from));
+    *CPUS
+}
+
 /// What cannot be read is zero or empty.
-pub fn measure(data_dir: &Path) -> Hardware {
+pub fn measure(data_dir: &Path, memory: Memory) -> Hardware {
     // Reading `/proc/cpuinfo` disturbs every processor.
     static CPU_MODEL: LazyLock<String> = LazyLock::new(|| preflight::cpu_field("model name"));
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     Hardware {
         boot_id: read("/proc/sys/kernel/random/boot_id").trim().into(),
         cpu_model: CPU_MODEL.clone(),
-        memory_mib: preflight::memory_mib().unwrap_or_default(),
-        free_memory_mib: preflight::free_memory_mib().unwrap_or_default(),
+        memory_mib: memory.total_mib,
+        free_memory_mib: memory.free_mib,
         disk_mib: preflight::disk_mib(data_dir).unwrap_or_default(),
         free_disk_mib: preflight::free_disk_mib(data_dir).unwrap_or_default(),
         ..processors(&read("/proc/stat"))

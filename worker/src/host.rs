@@ -1,6 +1,6 @@
 //! What all the VMs of a worker share: the real machine under the reconciler.
 
-use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -15,9 +15,10 @@ use crate::{
     gateway::Gateway,
     hardware,
     jail::Hierarchy,
+    memory::MemoryMonitor,
     pager::PagerKeeper,
     pool::Pool,
-    reconciler::{Berth, Machine, placement},
+    reconciler::{Berth, Machine, Shortage, placement},
     slot::Slots,
     template::{self, Cache},
     vm::Folder,
@@ -30,6 +31,7 @@ pub struct Host {
     pub vms: PathBuf,
     pub vmm: Releases,
     pub cgroups: Hierarchy,
+    pub memory: MemoryMonitor,
     pub slots: Slots,
     pub pool: Pool,
     pub pager: PagerKeeper,
@@ -58,9 +60,11 @@ impl Machine for Host {
     }
 
     fn pulse(&self) -> Heartbeat {
-        let hardware = hardware::measure(&self.data_dir);
+        let memory = self.memory.measure();
+        let hardware = hardware::measure(&self.data_dir, memory);
         Heartbeat {
-            free_memory_mib: hardware.free_memory_mib,
+            free_memory_mib: memory.free_mib,
+            reserved_memory_mib: memory.reserve_mib(),
             free_disk_mib: hardware.free_disk_mib,
             hardware: Some(hardware),
             stocked: self.pool.stocked().into_iter().collect(),
@@ -70,6 +74,26 @@ impl Machine for Host {
 
     async fn restocked(&self) {
         self.pool.changed().await;
+    }
+
+    async fn pressure_changed(&self) {
+        self.memory.changed().await;
+    }
+
+    async fn memory_shortage(&self) -> Shortage {
+        self.memory.shortage(|| self.pool.holds_memory()).await
+    }
+
+    fn memory_used(&self, placement: &str) -> u64 {
+        Folder::new(&self.vms, placement.to_owned()).private_memory_bytes()
+    }
+
+    async fn is_idle(&self, placement: &str, limit: Duration) -> bool {
+        Folder::new(&self.vms, placement.to_owned()).guest_is_idle(limit).await
+    }
+
+    async fn flush(&self, placement: &str) -> Result<()> {
+        Folder::new(&self.vms, placement.to_owned()).flush_guest().await
     }
 
     fn berth(self: Arc<Self>, orders: watch::Receiver<Assignment>) -> Arc<dyn Berth> {

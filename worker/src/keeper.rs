@@ -14,7 +14,10 @@ use anyhow::{Context, Result, bail};
 use coppice_telemetry::LogFormat;
 use tokio::{net::UnixStream, sync::Mutex};
 
-use crate::jail::{self, Process};
+use crate::{
+    jail::{self, Process},
+    memory::oom,
+};
 
 /// A killed worker may have left a daemon that holds the socket's lock but does not listen yet. Ours
 /// then exits, and that one is given this long.
@@ -111,6 +114,7 @@ impl<D: Daemon> Keeper<D> {
         let process = self.listener().await.ok()?;
         let fit = !D::REPLACEABLE || self.has_our_arguments(&process);
         if fit && let Ok(client) = D::connect(&self.command.socket).await {
+            oom::protect(&process);
             return Some(Running { client, process });
         }
         if D::REPLACEABLE {

@@ -19,6 +19,7 @@ mod hardware;
 mod host;
 mod jail;
 mod keeper;
+mod memory;
 mod pager;
 mod pool;
 pub mod preflight;
@@ -35,9 +36,10 @@ mod vmm;
 
 use std::{
     collections::BTreeMap, fs::DirBuilder, os::unix::fs::DirBuilderExt, path::PathBuf, sync::Arc,
+    time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use coppice_mesh::{Listener, Schedulers};
 use coppice_proto::cluster::{
     Hello, assembly_server::AssemblyServer, builder_server::BuilderServer,
@@ -54,10 +56,11 @@ use self::{
     gateway::Gateway,
     host::Host,
     jail::Hierarchy,
+    memory::{MemoryMonitor, Meter},
     pager::PagerKeeper,
     pool::Pool,
     proxy::Proxy,
-    reconciler::{Reconciler, Setup},
+    reconciler::{Reconciler, Setup, ShutdownLimits},
     slot::Slots,
     template::{Builds, Cache},
     traffic::Logs,
@@ -77,6 +80,8 @@ pub struct Config {
     /// What a sandbox's `worker_labels` can ask for.
     pub labels: BTreeMap<String, String>,
     pub overcommit: Overcommit,
+    /// How long it may spend moving and suspending sandboxes when its host shuts down.
+    pub shutdown_timeout: Duration,
     pub data_dir: PathBuf,
     /// Keeps the guest kernel and the `base` disk once they are made.
     pub cache_dir: PathBuf,
@@ -97,6 +102,17 @@ pub struct Worker {
     host: Arc<Host>,
     reconciler: Arc<Reconciler>,
     builds: Builds,
+    shutdown_timeout: Duration,
+}
+
+/// The two ways to end [`Worker::serve`].
+#[derive(Clone, Debug, Default)]
+pub struct Stop {
+    /// The host is going down. The worker flushes its guests' disks, and has its sandboxes moved or
+    /// suspended before it returns.
+    pub shutdown: CancellationToken,
+    /// The worker returns and leaves its VMs running. In a shutdown, it still flushes their disks.
+    pub now: CancellationToken,
 }
 
 impl Worker {
@@ -109,13 +125,16 @@ impl Worker {
         setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
         // The allocator turns huge pages off for a process, and VMMs would inherit that.
         nix::sys::prctl::set_thp_disable(false)?;
+        memory::oom::protect_self();
 
         let vms = data_dir.join("vms");
         let made = DirBuilder::new().recursive(true).mode(0o700).create(&vms);
         made.with_context(|| format!("making {}", vms.display()))?;
+        let cgroups = Hierarchy::find()?;
         let host = Arc::new(Host {
             vmm: Releases::find(config.vmm, &config.vmm_dirs)?,
-            cgroups: Hierarchy::find()?,
+            memory: MemoryMonitor::new(Meter::new(&cgroups)?),
+            cgroups,
             slots: Slots::start(),
             pool: Pool::default(),
             pager: PagerKeeper::new(config.pager, &data_dir),
@@ -151,17 +170,19 @@ impl Worker {
             labels: config.labels.into_iter().collect(),
             folder_id: data_dir::id(&host.data_dir)?,
             release: env!("CARGO_PKG_VERSION").to_owned(),
-            ..config.overcommit.offer(&host.data_dir)?
+            ..config.overcommit.offer(host.memory.measure(), &host.data_dir)?
         };
         let (machine, fence) = (host.clone(), host.fence.clone());
         let setup = Setup { schedulers, hello, machine, fence, seed: rand::random() };
         let builds = Builds::new(host.clone(), config.upstream_ca);
-        Ok(Self { host, builds, reconciler: Arc::new(Reconciler::new(setup)) })
+        let reconciler = Arc::new(Reconciler::new(setup));
+        Ok(Self { host, builds, reconciler, shutdown_timeout: config.shutdown_timeout })
     }
 
     /// Serves until `stop`. VMs that are left run on, with their daemons, for the next worker.
-    pub async fn serve(self, listener: impl Into<Listener>, stop: CancellationToken) -> Result<()> {
-        let (Self { host, reconciler, builds }, closing) = (self, CancellationToken::new());
+    pub async fn serve(self, listener: impl Into<Listener>, stop: Stop) -> Result<()> {
+        let Self { host, reconciler, builds, shutdown_timeout } = self;
+        let closing = CancellationToken::new();
         let logs = Logs { host: host.clone(), reconciler: reconciler.clone() };
         let routes = Routes::new(Proxy::new(reconciler.clone()))
             .add_service(TrafficServer::new(logs))
@@ -170,8 +191,22 @@ impl Worker {
         let server = tokio::spawn(listener.into().serve(routes, closing.clone()));
         let server = AbortOnDropHandle::new(server);
 
+        let shut_down = async {
+            stop.shutdown.cancelled().await;
+            let concurrency = host.memory.measure().concurrent_snapshots(hardware::cpus());
+            let limits = ShutdownLimits { timeout: shutdown_timeout, concurrency };
+            let outcome = tokio::select! {
+                biased;
+                outcome = reconciler.shut_down(limits) => outcome,
+                () = stop.now.cancelled() => Err(anyhow!("the shutdown was cut short")),
+            };
+            outcome.context("some VMs are left running, and the next start adopts those that last")
+        };
         let outcome = tokio::select! {
-            () = stop.cancelled() => Ok(()),
+            biased;
+            outcome = shut_down => outcome,
+            () = stop.now.cancelled() => Ok(()),
+            never = host.memory.poll() => match never {},
             error = reconciler.run() => Err(error),
             never = host.fence.tend() => match never {},
             never = host.gateway.tend() => match never {},

@@ -224,20 +224,6 @@ pub(crate) fn class(vmm: Vmm, format: &str) -> Class {
     }
 }
 
-pub(crate) fn memory_mib() -> Result<u64> {
-    meminfo_mib("MemTotal")
-}
-
-/// Counts what the kernel would give back from its caches.
-pub(crate) fn free_memory_mib() -> Result<u64> {
-    meminfo_mib("MemAvailable")
-}
-
-fn meminfo_mib(name: &str) -> Result<u64> {
-    let amount = field("/proc/meminfo", name);
-    Ok(amount.trim_end_matches(" kB").parse::<u64>().context("reading /proc/meminfo")? >> 10)
-}
-
 pub(crate) fn disk_mib(dir: &Path) -> Result<u64> {
     let stats = statvfs(dir)?;
     Ok((stats.blocks() * stats.fragment_size()) >> 20)

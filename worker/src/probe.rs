@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use coppice_telemetry::{Probe, Sheet};
 
-use crate::{Worker, host::Host, reconciler::Reconciler};
+use crate::{Worker, host::Host, memory::Pressure, reconciler::Reconciler};
 
 struct Vitals {
     host: Arc<Host>,
@@ -15,6 +15,7 @@ struct Vitals {
 impl Worker {
     pub fn probe(&self) -> impl Probe + use<> {
         crate::reconciler::zero_meters();
+        crate::memory::zero_meters();
         Vitals { host: self.host.clone(), reconciler: self.reconciler.clone() }
     }
 }
@@ -36,6 +37,24 @@ impl Probe for Vitals {
         sheet.gauge("coppice_worker_sandboxes", "The sandboxes that it holds", held);
         let pooled: u32 = self.host.pool.stocked().into_values().sum();
         sheet.gauge("coppice_worker_pooled_vms", "Its pooled VMs that are ready", pooled);
+
+        let memory = self.host.memory.measure();
+        let help = "The memory that its VMs can use, within its cgroups' limits";
+        let amounts = [
+            ("total", memory.total_mib),
+            ("available", memory.free_mib),
+            ("reserve", memory.reserve_mib()),
+        ];
+        let amounts = amounts.map(|(kind, mib)| (kind, mib << 20));
+        sheet.gauges("coppice_worker_memory_bytes", help, "kind", amounts);
+        let level: u8 = match self.host.memory.pressure() {
+            Pressure::None => 0,
+            Pressure::Easing | Pressure::High => 1,
+            Pressure::Critical => 2,
+        };
+        let help =
+            "1 while it evicts idle sandboxes for memory, and 2 while it evicts busy ones too";
+        sheet.gauge("coppice_worker_memory_pressure", help, level);
 
         let Some(pager) = self.host.pager.current().await else { return };
         if let Ok(measures) = pager.client.measure().await {

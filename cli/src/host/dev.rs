@@ -8,11 +8,13 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use coppice_client::Client;
 use coppice_ingress::PortDomain;
 use coppice_mesh::{Dialer, Schedulers};
 use coppice_scheduler::Scheduler;
+use coppice_worker::Stop;
+use futures::{FutureExt, future::FusedFuture};
 use tokio::{
     net::{TcpListener, UnixListener},
     task::JoinSet,
@@ -105,7 +107,8 @@ pub async fn run(args: Args) -> Result<()> {
     let mut roles = JoinSet::<Result<()>>::new();
     let (serving, stopping) = (scheduler.clone(), stop.clone());
     roles.spawn(async move { Ok(serving.serve(scheduler_listener, stopping).await?) });
-    roles.spawn(worker.serve(worker_listener, stop.clone()));
+    let stop_worker = Stop::default();
+    let mut worker = tokio::spawn(worker.serve(worker_listener, stop_worker.clone())).fuse();
     let config = coppice_ingress::Config {
         schedulers: schedulers()?,
         dialer,
@@ -138,12 +141,25 @@ pub async fn run(args: Args) -> Result<()> {
         failed = serve => failed,
         Some(ended) = roles.join_next() => ended?,
         failure = scheduler.failed() => Err(failure.into()),
-        () = signals.next() => {
-            close.cancel();
-            suspend_all(&scheduler, signals).await
-        }
+        ended = &mut worker => ended?,
+        () = signals.next() => Ok(()),
     };
 
+    close.cancel();
+    if !worker.is_terminated() {
+        stop_worker.shutdown.cancel();
+        if outcome.is_ok() {
+            info!("suspending all sandboxes; interrupt again to leave them running");
+            tokio::spawn(async move {
+                signals.next().await;
+                stop_worker.now.cancel();
+            });
+        } else {
+            // Another role has failed, so the worker can only flush its guests' disks.
+            stop_worker.now.cancel();
+        }
+        outcome = outcome.and(worker.await?);
+    }
     stop.cancel();
     while let Some(ended) = roles.join_next().await {
         outcome = outcome.and(ended?);
@@ -154,19 +170,6 @@ pub async fn run(args: Args) -> Result<()> {
 
 fn is_disk_full(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::StorageFull)
-}
-
-async fn suspend_all(scheduler: &Scheduler, mut signals: Signals) -> Result<()> {
-    info!("suspending all sandboxes; interrupt again to leave them running");
-    let failures = tokio::select! {
-        failures = scheduler.suspend_all() => failures,
-        () = signals.next() => bail!("interrupted; the next start adopts the VMs that are left"),
-    };
-    for (sandbox, error) in &failures {
-        warn!("sandbox {sandbox} was not suspended: {error}");
-    }
-    ensure!(failures.is_empty(), "some VMs are left running, and the next start adopts them");
-    Ok(())
 }
 
 /// A role's socket. The last one to go takes the folder with it, unless a daemon is still there.

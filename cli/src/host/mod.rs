@@ -44,7 +44,8 @@ pub enum Command {
     Scheduler(Box<scheduler::Args>),
     /// Host a fleet's sandboxes on this machine
     ///
-    /// Needs root. SIGTERM stops it and leaves its sandboxes running, for its next start to adopt.
+    /// Needs root. SIGTERM moves or suspends its sandboxes, and then stops it. SIGHUP stops it and
+    /// leaves them running, for its next start to adopt.
     Worker(Box<worker::Args>),
     /// Serve a fleet's API
     Gateway(Box<gateway::Args>),

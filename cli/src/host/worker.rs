@@ -3,12 +3,14 @@
 use std::{
     net::SocketAddr,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use coppice_mesh::{Listener, Role, Schedulers};
 use coppice_storage::{Store, StoreConfig};
-use coppice_worker::{Config, Overcommit, Vmm, Worker, preflight};
+use coppice_worker::{Config, Overcommit, Stop, Vmm, Worker, preflight};
+use tokio::signal::unix::SignalKind;
 use tracing::{info, warn};
 
 use super::{
@@ -81,6 +83,10 @@ pub struct Hosting {
     #[arg(long, value_name = "FACTOR", env = "COPPICE_DISK_OVERCOMMIT")]
     #[arg(value_parser = values::factor, default_value_t = Overcommit::default().disk)]
     disk_overcommit: f64,
+    /// How long it may spend moving and suspending sandboxes after SIGTERM
+    #[arg(long, value_name = "SECONDS", env = "COPPICE_SHUTDOWN_TIMEOUT_S", default_value_t = 300)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=86_400))]
+    shutdown_timeout_s: u32,
     #[command(flatten)]
     egress: egress::Settings,
 }
@@ -127,6 +133,7 @@ impl Hosting {
                 memory: self.memory_overcommit,
                 disk: self.disk_overcommit,
             },
+            shutdown_timeout: Duration::from_secs(self.shutdown_timeout_s.into()),
             data_dir: dir.worker(),
             cache_dir: self.cache.absolute()?,
             vmm,
@@ -179,7 +186,8 @@ pub async fn run(args: Args) -> Result<()> {
     let listener = values::bind(listen, &file).await?;
     let endpoint = advertise.unwrap_or(listener.local_addr()?.to_string());
 
-    let stop = Signals::catch()?.into_token();
+    let stop = Stop::default();
+    tokio::spawn(stop_on_signals(Signals::catch()?, stop.clone()));
     let runtime_dir = &dir.runtime(&dir.mark()?)?;
     info!("worker {} listens at {endpoint}", membership.name);
     let post = Post { name: membership.name, endpoint, schedulers, store, store_url, runtime_dir };
@@ -189,4 +197,14 @@ pub async fn run(args: Args) -> Result<()> {
     // It stays while a daemon has a socket there.
     _ = std::fs::remove_dir(runtime_dir);
     served
+}
+
+/// A service manager sends SIGTERM when the host goes down, so a mere restart must send SIGHUP.
+async fn stop_on_signals(mut signals: Signals, stop: Stop) {
+    if signals.next_kind().await != SignalKind::hangup() {
+        info!("moving or suspending all sandboxes; signal again to only flush their disks");
+        stop.shutdown.cancel();
+        signals.next().await;
+    }
+    stop.now.cancel();
 }

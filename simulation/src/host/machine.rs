@@ -1,6 +1,6 @@
 //! A machine as the reconciler drives it.
 
-use std::{convert::Infallible, future::pending, sync::Arc};
+use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use coppice_loadtest::Shelf;
@@ -114,6 +114,22 @@ impl Machine for Driver {
             host.folders.keys().chain(host.fence.placements()).cloned().collect()
         };
         Ok(self.host(all).into_iter().collect())
+    }
+
+    fn memory_used(&self, placement: &str) -> u64 {
+        let dirty = |host: &mut Host| Some(host.folders.get(placement)?.vm.as_ref()?.dirty.len());
+        self.host(dirty).unwrap_or_default() as u64
+    }
+
+    /// A guest works only when it is called, and the reconciler sees the calls.
+    async fn is_idle(&self, _: &str, _: Duration) -> bool {
+        true
+    }
+
+    /// A guest flushes each line as it writes it, so this only takes time.
+    async fn flush(&self, _: &str) -> Result<()> {
+        dawdle(1..=50).await;
+        Ok(())
     }
 
     async fn bury(&self, placement: &str) {

@@ -98,6 +98,12 @@ impl Node {
         Ok(())
     }
 
+    /// Stops it as a restart of its service would. A worker's VMs and daemons live on.
+    pub async fn stop(&self) -> Result<()> {
+        let is_worker = self.role == Role::Worker;
+        self.stop_with(if is_worker { Signal::SIGHUP } else { Signal::SIGTERM }).await
+    }
+
     /// Sends SIGKILL to its process alone. A worker's VMs and daemons live on.
     pub async fn kill(&self) -> Result<()> {
         self.footprint.take_note();

@@ -63,6 +63,12 @@ impl Hierarchy {
         Ok(Self::Legacy([pids?, memory?, cpu?]))
     }
 
+    /// The cgroups whose memory limits bind all VMs together, innermost first.
+    pub fn memory_ancestors(&self) -> Vec<PathBuf> {
+        let (Self::Unified(parent) | Self::Legacy([_, parent, _])) = self;
+        parent.ancestors().take_while(|dir| dir.starts_with(ROOT)).map(PathBuf::from).collect()
+    }
+
     /// Makes a cgroup, after noting it in the file `record`.
     pub fn create(&self, name: &str, limits: Limits, record: &Path) -> Result<Entrance> {
         // Workers that share a host must never come to own the same cgroup.
@@ -107,7 +113,7 @@ impl Hierarchy {
 }
 
 /// One VM's cgroup: a folder in each hierarchy.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Cgroup {
     dirs: Vec<PathBuf>,
 }
@@ -136,6 +142,14 @@ impl Cgroup {
 
     pub fn kill(&self) {
         self.processes().iter().for_each(Process::kill);
+    }
+
+    /// Whether the kernel has killed a process here for memory, be it over this cgroup's own limit,
+    /// an ancestor's or the host's.
+    pub fn was_oom_killed(&self) -> bool {
+        let files = ["memory.events", "memory.oom_control"];
+        let paths = self.dirs.iter().flat_map(|dir| files.map(|file| dir.join(file)));
+        paths.flat_map(fs::read_to_string).any(|text| stat(&text, "oom_kill") > Some(0))
     }
 
     pub fn bring_forward(&self) -> Result<()> {
@@ -187,6 +201,14 @@ fn set(dir: &Path, file: &str, value: impl ToString) -> Result<()> {
     fs::write(&path, value.to_string()).with_context(|| format!("writing {}", path.display()))
 }
 
+/// The number after `key` in one of the kernel's files that have a key and a value on each line.
+pub fn stat(text: &str, key: &str) -> Option<u64> {
+    text.lines().find_map(|line| {
+        let mut words = line.split_whitespace();
+        (words.next()? == key).then(|| words.next()?.parse().ok())?
+    })
+}
+
 /// This process's cgroup under a version 1 controller, given `/proc/self/cgroup`.
 fn own_path<'a>(membership: &'a str, controller: &str) -> Option<&'a str> {
     membership.lines().find_map(|line| {
@@ -205,6 +227,21 @@ mod tests {
         assert_eq!(own_path(membership, "cpu"), Some("system.slice/b"));
         assert_eq!(own_path(membership, "memory"), Some(""));
         assert_eq!(own_path(membership, "pids"), None);
+    }
+
+    #[test]
+    fn an_oom_kill_is_found_under_either_version() {
+        let dir = tempfile::tempdir().unwrap();
+        let cgroup = Cgroup { dirs: vec![dir.path().into()] };
+        for (file, text, killed) in [
+            ("memory.events", "max 9\noom 1\noom_kill 1\n", true),
+            ("memory.events", "max 9\noom 1\noom_kill 0\n", false),
+            ("memory.oom_control", "oom_kill_disable 1\nunder_oom 0\noom_kill 0\n", false),
+            ("memory.oom_control", "oom_kill_disable 0\nunder_oom 0\noom_kill 2\n", true),
+        ] {
+            fs::write(dir.path().join(file), text).unwrap();
+            assert_eq!(cgroup.was_oom_killed(), killed, "{text}");
+        }
     }
 
     #[test]

@@ -19,7 +19,7 @@ use nix::{
 };
 
 pub use self::{
-    cgroup::{Cgroup, Hierarchy, Limits},
+    cgroup::{Cgroup, Hierarchy, Limits, stat},
     process::Process,
     refuge::refuge,
     spawn::{Entrance, Program, check_kernel},

@@ -17,6 +17,8 @@ use anyhow::{Result, bail, ensure};
 use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::wait::{Id, WaitPidFlag, waitid},
+    time::ClockId,
+    unistd::Pid,
 };
 use tokio::{
     io::{Interest, unix::AsyncFd},
@@ -51,6 +53,12 @@ impl Process {
     /// A file in the process's folder under `/proc`.
     pub fn proc(&self, file: &str) -> PathBuf {
         format!("/proc/{}/{file}", self.pid).into()
+    }
+
+    /// The CPU time that all its threads have used, or zero once it has been reaped.
+    pub fn cpu_time(&self) -> Duration {
+        let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(self.pid));
+        clock.and_then(ClockId::now).map(Duration::from).unwrap_or_default()
     }
 
     /// Its mount namespace, if that is not ours. A service can have a new one at each start.

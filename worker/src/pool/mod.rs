@@ -15,10 +15,8 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use self::plan::Memory;
 use crate::{
     host::Host,
-    preflight,
     snapshot::{Keys, Snapshot},
     vm::{Folder, Identity, Vm},
 };
@@ -42,6 +40,8 @@ struct State {
     wanted: Vec<Stock>,
     /// Oldest first.
     ready: Vec<(Stock, Vm)>,
+    /// A VM has left `ready`, and its memory is not free yet.
+    dropping: bool,
     last_start: Option<Instant>,
 }
 
@@ -57,6 +57,12 @@ impl Pool {
             *counts.entry(stock.id.clone()).or_default() += 1;
         }
         counts
+    }
+
+    /// Whether it has memory to give up before any sandbox must.
+    pub fn holds_memory(&self) -> bool {
+        let state = self.state.lock();
+        state.dropping || !state.ready.is_empty()
     }
 
     /// Returns when [`Self::stocked`] has changed since this last returned.
@@ -85,7 +91,7 @@ impl Pool {
         let mut failed = BTreeMap::<String, Instant>::new();
         loop {
             failed.retain(|_, when| when.elapsed() < AFTER_FAILURE);
-            let Some(stock) = self.next_to_fill(&failed) else {
+            let Some(stock) = self.next_to_fill(host, &failed) else {
                 sleep(TICK).await;
                 continue;
             };
@@ -107,9 +113,9 @@ impl Pool {
         }
     }
 
-    fn next_to_fill(&self, failed: &BTreeMap<String, Instant>) -> Option<Stock> {
+    fn next_to_fill(&self, host: &Host, failed: &BTreeMap<String, Instant>) -> Option<Stock> {
         let wanted = self.state.lock().wanted.clone();
-        let memory = wanted.first().map(|_| memory())?;
+        let memory = wanted.first().map(|_| host.memory.measure())?;
         let hopeful = wanted.iter().filter(|stock| !failed.contains_key(&stock.id));
         plan::to_fill(hopeful, &self.state.lock().stocks(), memory).cloned()
     }
@@ -125,23 +131,25 @@ impl Pool {
 
     async fn trim(&self, host: &Host) -> Infallible {
         loop {
-            match self.next_to_drop() {
+            match self.next_to_drop(host) {
                 Some(folder) => {
                     self.changed.notify_one();
                     folder.discard(host).await;
+                    self.state.lock().dropping = false;
                 }
                 None => sleep(TICK).await,
             }
         }
     }
 
-    fn next_to_drop(&self) -> Option<Folder> {
+    fn next_to_drop(&self, host: &Host) -> Option<Folder> {
         if self.state.lock().ready.is_empty() {
             return None;
         }
-        let (memory, mut state) = (memory(), self.state.lock());
+        let (memory, mut state) = (host.memory.measure(), self.state.lock());
         let dead = state.ready.iter().position(|(_, vm)| vm.vitals().has_ended());
         let place = dead.or_else(|| plan::to_drop(&state.wanted, &state.stocks(), memory))?;
+        state.dropping = true;
         Some(state.ready.remove(place).1.folder().clone())
     }
 
@@ -167,9 +175,4 @@ async fn make(host: &Arc<Host>, stock: &Stock, folder: &Folder) -> Result<Vm> {
     let mut vm = Vm::start(host, id, &from, &keys, None).await?;
     vm.rehearse().await?;
     Ok(vm)
-}
-
-fn memory() -> Memory {
-    let total_mib = preflight::memory_mib().unwrap_or_default();
-    Memory { total_mib, free_mib: preflight::free_memory_mib().unwrap_or_default() }
 }

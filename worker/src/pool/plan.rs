@@ -2,19 +2,7 @@
 
 use coppice_proto::cluster::Stock;
 
-/// The host's memory.
-#[derive(Clone, Copy, Debug)]
-pub struct Memory {
-    pub total_mib: u64,
-    pub free_mib: u64,
-}
-
-impl Memory {
-    /// What the pool leaves free for sandboxes to grow into.
-    fn reserve_mib(self) -> u64 {
-        (self.total_mib / 16).max(256)
-    }
-}
+use crate::memory::Memory;
 
 /// The emptiest stock that there is room to add to. `ready` has the stock of each VM.
 pub fn to_fill<'a>(
@@ -34,7 +22,7 @@ pub fn to_drop(wanted: &[Stock], ready: &[&str], memory: Memory) -> Option<usize
     let target = |id: &str| wanted.iter().find(|it| it.id == id).map_or(0, |it| it.count);
     let surplus = ready.iter().position(|id| count(ready, id) > target(id));
     let of_the_fullest = || (0..ready.len()).max_by_key(|&place| count(ready, ready[place]));
-    surplus.or_else(|| of_the_fullest().filter(|_| memory.free_mib < memory.reserve_mib()))
+    surplus.or_else(|| of_the_fullest().filter(|_| memory.free_mib < memory.target_mib()))
 }
 
 fn count(ready: &[&str], stock: &str) -> u32 {
@@ -75,8 +63,8 @@ mod tests {
     #[test]
     fn a_vm_given_up_for_memory_is_not_made_again_at_once() {
         let wanted = [stock("a", 2), stock("b", 1)];
-        assert_eq!(to_drop(&wanted, &["a", "a", "b"], free(1023)), Some(1));
-        let after = free(1023 + u64::from(Size::DEFAULT.memory_mib));
+        assert_eq!(to_drop(&wanted, &["a", "a", "b"], free(1279)), Some(1));
+        let after = free(1279 + u64::from(Size::DEFAULT.memory_mib));
         assert_eq!(to_drop(&wanted, &["a", "b"], after), None);
         assert_eq!(to_fill(&wanted, &["a", "b"], after), None);
     }

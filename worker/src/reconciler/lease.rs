@@ -9,7 +9,7 @@ use coppice_proto::{
 };
 use tokio::{
     sync::watch,
-    time::{sleep, timeout},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 
 use super::{Fence, Machine, Revoked, backoff::Jitter};
@@ -22,11 +22,56 @@ pub struct Lease {
     fence: Arc<dyn Fence>,
     /// On the fence's clock, which knows of it already.
     until: watch::Sender<Duration>,
+    shutdown: watch::Sender<Shutdown>,
+    /// When the first heartbeat was sent that no leader has answered, unless a later one was.
+    unanswered_since: watch::Sender<Option<Instant>>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Shutdown {
+    #[default]
+    No,
+    Begun,
+    KnownToLeader,
 }
 
 impl Lease {
     pub fn new(fence: Arc<dyn Fence>) -> Self {
-        Self { fence, until: watch::Sender::default() }
+        let (until, shutdown, unanswered_since) = Default::default();
+        Self { fence, until, shutdown, unanswered_since }
+    }
+
+    /// Sends a heartbeat now. It and all later ones say that the host is shutting down.
+    pub fn announce_shutdown(&self) {
+        self.shutdown.send_replace(Shutdown::Begun);
+    }
+
+    pub fn is_shutting_down(&self) -> bool {
+        *self.shutdown.borrow() != Shutdown::No
+    }
+
+    pub async fn shutdown_is_known(&self) {
+        self.shutdown_is(Shutdown::KnownToLeader).await;
+    }
+
+    async fn shutdown_is(&self, wanted: Shutdown) {
+        // The sender is in `self`.
+        _ = self.shutdown.subscribe().wait_for(|shutdown| *shutdown == wanted).await;
+    }
+
+    /// Returns once heartbeats have gone unanswered for `limit`.
+    pub async fn unanswered_for(&self, limit: Duration) {
+        let mut unanswered_since = self.unanswered_since.subscribe();
+        loop {
+            let since = *unanswered_since.borrow_and_update();
+            tokio::select! {
+                biased;
+                _ = unanswered_since.changed() => {}
+                () = sleep_until(since.unwrap_or_else(Instant::now) + limit), if since.is_some() => {
+                    return;
+                }
+            }
+        }
     }
 
     pub async fn in_force(&self) {
@@ -45,7 +90,9 @@ impl Lease {
         let (mut fleet, mut backoff) = (FleetClient::new(schedulers.clone()), jitter.backoff());
         loop {
             let (name, folder_id) = (hello.name.clone(), hello.folder_id.clone());
-            let heartbeat = Heartbeat { name, folder_id, ..machine.pulse() };
+            let shutting_down = self.is_shutting_down();
+            let heartbeat = Heartbeat { name, folder_id, shutting_down, ..machine.pulse() };
+            self.unanswered_since.send_modify(|since| _ = since.get_or_insert_with(Instant::now));
             // The scheduler counts from some later moment, however long either way takes.
             let sent = self.fence.now();
             let answer = timeout(ANSWER_LIMIT, fleet.renew(heartbeat)).await;
@@ -59,6 +106,10 @@ impl Lease {
                 }
             };
             backoff.reset();
+            self.unanswered_since.send_replace(None);
+            if shutting_down {
+                self.shutdown.send_replace(Shutdown::KnownToLeader);
+            }
             let after = |ms: u32| sent + Duration::from_millis(ms.into());
             match self.fence.extend(after(lease.duration_ms)).await {
                 Ok(()) => _ = self.until.send_replace(after(lease.duration_ms)),
@@ -66,7 +117,13 @@ impl Lease {
             }
             sleep(SHORTEST_INTERVAL).await;
             let rest = after(lease.renew_after_ms).saturating_sub(self.fence.now());
-            _ = timeout(rest, machine.restocked()).await;
+            tokio::select! {
+                biased;
+                () = self.shutdown_is(Shutdown::Begun) => {}
+                () = machine.pressure_changed() => {}
+                () = machine.restocked() => {}
+                () = sleep(rest) => {}
+            }
         }
     }
 }

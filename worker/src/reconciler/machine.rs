@@ -18,6 +18,13 @@ pub fn placement(assignment: &Assignment) -> String {
     format!("{}-{}", assignment.sandbox, assignment.epoch)
 }
 
+/// The code of the [`Reason`] for a VM that the kernel's OOM killer ended.
+pub const OUT_OF_MEMORY: &str = "out_of_memory";
+
+#[derive(Debug, thiserror::Error)]
+#[error("its host or its VMM's cgroup ran out of memory, and the kernel killed the VMM")]
+pub struct OutOfMemory;
+
 /// Stores a snapshot. Once it has ended well, the snapshot is durable.
 pub type Upload = BoxFuture<'static, Result<Captured>>;
 
@@ -37,6 +44,26 @@ pub trait Machine: Send + Sync {
         std::future::pending().await
     }
 
+    /// Returns when the memory pressure has changed, which is worth an early heartbeat too.
+    async fn pressure_changed(&self) {
+        std::future::pending().await
+    }
+
+    /// Returns as soon as the machine needs sandboxes to be evicted for their memory.
+    async fn memory_shortage(&self) -> Shortage {
+        std::future::pending().await
+    }
+
+    /// The bytes of memory that ending a placement's VM would free.
+    fn memory_used(&self, placement: &str) -> u64;
+
+    /// Whether a placement's guest is paused, or has had no work of its own for `limit`.
+    async fn is_idle(&self, placement: &str, limit: Duration) -> bool;
+
+    /// Makes all that a placement's guest has written durable on this machine. It takes a bounded
+    /// time, and works whatever operation is under way. A placement without a VM is no error.
+    async fn flush(&self, placement: &str) -> Result<()>;
+
     /// Makes nothing yet. `orders` always holds the placement's latest.
     fn berth(self: Arc<Self>, orders: watch::Receiver<Assignment>) -> Arc<dyn Berth>;
 
@@ -53,6 +80,14 @@ pub trait Machine: Send + Sync {
 
     /// Leaves nothing of a placement.
     async fn discard(&self, placement: &str);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shortage {
+    /// How many evictions should be under way at once.
+    pub evictions: usize,
+    /// The kernel may soon have to kill a VM, so busy sandboxes may be evicted too.
+    pub critical: bool,
 }
 
 /// The room that one placement has on a machine.

@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use coppice_proto::{
     Code, Error,
-    cluster::{Operation, operation::Kind},
+    cluster::{Operation, Reason, evict_request::Cause, operation::Kind},
 };
 use coppice_telemetry::{Counter, Histogram, RequestSpan, request_span};
 use tracing::Span;
+
+use super::OUT_OF_MEMORY;
 
 const OPERATIONS: [&str; 5] = ["start", "pause", "unpause", "snapshot", "suspend"];
 const OUTCOMES: [&str; 3] = ["ok", "failed", "declined"];
@@ -24,8 +26,19 @@ static DURATIONS: Histogram<1> = Histogram::new(
 );
 static ADOPTIONS: Counter<1> =
     Counter::new("coppice_worker_adoptions", "The VMs that it was to take over", ["outcome"]);
+static EVICTIONS: Counter<2> = Counter::new(
+    "coppice_worker_evictions",
+    "Its attempts to have a sandbox moved or suspended",
+    ["cause", "outcome"],
+);
+static OOM_KILLS: Counter<0> =
+    Counter::new("coppice_worker_oom_kills", "Its sandboxes that the kernel killed for memory", []);
 
 pub fn zero_meters() {
+    OOM_KILLS.add([""; 0], 0);
+    for cause in [Cause::HostShutdown, Cause::MemoryPressure].map(cause_name) {
+        ["ok", "failed"].into_iter().for_each(|outcome| EVICTIONS.add([cause, outcome], 0));
+    }
     ["ok", "lost"].into_iter().for_each(|outcome| ADOPTIONS.add([outcome], 0));
     for operation in OPERATIONS {
         OUTCOMES.into_iter().for_each(|outcome| ENDED.add([operation, outcome], 0));
@@ -34,6 +47,23 @@ pub fn zero_meters() {
 
 pub fn note_adoption(survived: bool) {
     ADOPTIONS.add([if survived { "ok" } else { "lost" }], 1);
+}
+
+pub fn note_eviction(cause: Cause, evicted: bool) {
+    EVICTIONS.add([cause_name(cause), if evicted { "ok" } else { "failed" }], 1);
+}
+
+pub fn cause_name(cause: Cause) -> &'static str {
+    match cause {
+        Cause::HostShutdown => "shutdown",
+        Cause::MemoryPressure => "memory",
+    }
+}
+
+pub fn note_death(reason: &Reason) {
+    if reason.code == OUT_OF_MEMORY {
+        OOM_KILLS.add([""; 0], 1);
+    }
 }
 
 /// Leaves the span's own context in `operation`.
@@ -59,7 +89,7 @@ fn name(operation: &Operation) -> &'static str {
 pub fn note(operation: &Operation, error: Option<&Error>, took: Duration) {
     let outcome = match error {
         None => "ok",
-        Some(error) if error.code == Code::NotIdle => "declined",
+        Some(error) if matches!(error.code, Code::NotIdle | Code::NoCapacity) => "declined",
         Some(error) => {
             Span::current().fail(error.code.name());
             "failed"

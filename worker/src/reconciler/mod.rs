@@ -3,12 +3,15 @@
 //! [`Machine`] and a [`Fence`]. That is what lets the simulation run it as it is.
 
 mod backoff;
+mod eviction;
 mod lease;
 mod machine;
 mod meters;
+mod pressure;
 mod reporter;
 mod roster;
 mod sandbox;
+mod shutdown;
 #[cfg(test)]
 mod tests;
 
@@ -27,10 +30,14 @@ use tonic::Status;
 pub(crate) use self::sandbox::Door;
 use self::{backoff::Jitter, lease::Lease, reporter::Reporter, roster::Roster};
 pub use self::{
-    machine::{Berth, Condition, Fence, Guest, Machine, Upload, placement},
+    machine::{
+        Berth, Condition, Fence, Guest, Machine, OUT_OF_MEMORY, OutOfMemory, Shortage, Upload,
+        placement,
+    },
     meters::zero_meters,
     roster::Census,
     sandbox::Visit,
+    shutdown::ShutdownLimits,
 };
 
 /// Far above one page of orders.
@@ -86,6 +93,7 @@ impl Reconciler {
             revoked = means.lease.renew(schedulers, hello, &*means.machine, jitter) => {
                 revoked.into()
             }
+            never = self.relieve_memory_pressure() => match never {},
         };
         if error.is::<Revoked>() {
             self.roster.abandon().await;
@@ -114,8 +122,12 @@ impl Reconciler {
     }
 
     /// Stops looking after the sandboxes. Their VMs run on, for the next worker to adopt.
+    /// After [`Self::shut_down`] has begun, it also flushes their disks, once no call can reach them.
     pub async fn leave(&self) {
         self.roster.leave().await;
+        if self.means.lease.is_shutting_down() {
+            self.flush_disks().await;
+        }
     }
 
     async fn attend(&self) -> Result<Infallible> {

@@ -16,7 +16,9 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Means, placement,
+    Means,
+    eviction::Candidate,
+    placement,
     sandbox::{self, Door, Handle},
 };
 
@@ -126,6 +128,16 @@ impl Roster {
         let Held { sandboxes, briefed, .. } = &*self.held.lock();
         let adopting = sandboxes.values().filter(|handle| handle.is_adopting()).count();
         briefed.then_some(Census { held: sandboxes.len() as u64, adopting })
+    }
+
+    /// Whether it has had a leader's orders, and has cleared away all that they released.
+    pub fn is_in_step(&self) -> bool {
+        let held = self.held.lock();
+        held.briefed && held.ending.iter().all(|(_, cleared)| cleared.is_cancelled())
+    }
+
+    pub fn candidates(&self) -> Vec<Candidate> {
+        self.held.lock().sandboxes.values().map(Handle::candidate).collect()
     }
 
     pub fn door(&self, call: &Call) -> coppice_proto::Result<Arc<Door>> {

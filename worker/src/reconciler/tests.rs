@@ -42,6 +42,18 @@ impl Machine for Fake {
         order.head.as_ref().is_some_and(|head| head.disk == "base")
     }
 
+    fn memory_used(&self, _: &str) -> u64 {
+        0
+    }
+
+    async fn is_idle(&self, _: &str, _: Duration) -> bool {
+        true
+    }
+
+    async fn flush(&self, placement: &str) -> Result<()> {
+        Ok(self.steps.send(format!("flushed {placement}"))?)
+    }
+
     async fn bury(&self, _: &str) {}
 
     async fn discard(&self, placement: &str) {

@@ -23,7 +23,7 @@ use super::{
     Progress, kernel,
     recipe::{self, Recipe},
 };
-use crate::{preflight, vmm::BootFiles};
+use crate::{memory::oom, preflight, vmm::BootFiles};
 
 const SHOWN_LOG_LINES: usize = 12;
 
@@ -131,6 +131,7 @@ async fn follow(recipe: &Recipe, dir: &Path, progress: &Progress) -> Result<()> 
     command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
     // SAFETY: The closure makes one system call. It neither allocates nor takes a lock.
     unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
+    oom::start_expendable(command.as_std_mut());
     let mut child = command.spawn().context("starting the build")?;
     drop(command);
 

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use coppice_proto::agent::MODULE_LIST;
 use cpio::NewcBuilder;
 
-use crate::preflight;
+use crate::{memory::oom, preflight};
 
 pub const ELF: &str = "vmlinux";
 
@@ -79,7 +79,8 @@ fn payload(image: &[u8]) -> Option<&[u8]> {
 }
 
 fn output(command: &mut Command) -> Result<Vec<u8>> {
-    let output = command.output().with_context(|| format!("running {command:?}"))?;
+    let output = oom::start_expendable(command).output();
+    let output = output.with_context(|| format!("running {command:?}"))?;
     let complaint = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{command:?} failed: {complaint}");
     Ok(output.stdout)

@@ -95,6 +95,13 @@ impl Agent {
         }
     }
 
+    /// Whether no command has kept the guest awake for `limit`.
+    pub async fn has_rested(&self, limit: Duration) -> bool {
+        let status = self.status().await;
+        let quiet = status.quiet_ms.is_none_or(|ms| Duration::from_millis(ms) >= limit);
+        status.awake_commands == 0 && quiet
+    }
+
     /// Tells the guest the time and its name, and reseeds its random generator. One that has just
     /// been booted or restored is also given the `egress_root` to trust.
     pub async fn activate(&self, sandbox: &str, egress_root: Option<&str>) -> Result<()> {

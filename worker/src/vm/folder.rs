@@ -24,6 +24,7 @@ use crate::{
 };
 
 const LAYERS: &str = "layers";
+const PAUSED: &str = "paused";
 const POOLED: &str = "pool-";
 
 #[derive(Clone, Debug)]
@@ -157,6 +158,22 @@ impl Folder {
 
     pub fn end_save(&self) -> Result<()> {
         Ok(fs::remove_file(self.path.join("saving"))?)
+    }
+
+    /// Notes that the guest cannot answer. Without the note, a flush only waits for it in vain.
+    pub fn mark_paused(&self) {
+        _ = File::create(self.path.join(PAUSED));
+    }
+
+    pub fn unmark_paused(&self) -> Result<()> {
+        match fs::remove_file(self.path.join(PAUSED)) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.path.join(PAUSED).exists()
     }
 
     /// Ends the VM and frees all that it held but its disk.

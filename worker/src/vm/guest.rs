@@ -69,9 +69,7 @@ impl Guest for Vm {
     }
 
     async fn has_rested(&self, limit: Duration) -> bool {
-        let status = self.agent.status().await;
-        let quiet = status.quiet_ms.is_none_or(|ms| Duration::from_millis(ms) >= limit);
-        status.awake_commands == 0 && quiet
+        self.agent.has_rested(limit).await
     }
 
     async fn ended(&self) {

@@ -7,6 +7,7 @@ mod clearing;
 mod console;
 mod folder;
 mod guest;
+mod inspect;
 mod pooled;
 mod start;
 mod vitals;
@@ -104,6 +105,7 @@ impl Vm {
         self.motion = Motion::Unknown;
         Phase::Pause.of(self.vitals.within(ANSWER_LIMIT, self.monitor.pause())).await?;
         self.motion = Motion::Paused { disk_synced };
+        self.id.folder.mark_paused();
         Ok(())
     }
 
@@ -112,6 +114,7 @@ impl Vm {
             return Ok(());
         }
         self.motion = Motion::Unknown;
+        self.id.folder.unmark_paused()?;
         Phase::Resume.of(self.vitals.within(ANSWER_LIMIT, self.monitor.resume())).await?;
         self.motion = Motion::Running;
         // The guest runs either way, and a silent agent is noticed when someone needs it.

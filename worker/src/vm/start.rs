@@ -18,7 +18,8 @@ use super::{
 use crate::{
     host::Host,
     jail::{Jail, Limits},
-    reconciler::Fence,
+    memory::oom,
+    reconciler::{Fence, OutOfMemory},
     slot::Slot,
     snapshot::{Keys, Snapshot},
     template::Progress,
@@ -49,6 +50,7 @@ impl Vm {
         uplink: Option<&Uplink>,
     ) -> Result<Self> {
         let Identity { folder, size, .. } = &id;
+        let _reservation = host.memory.admit(size.memory_mib, || host.pool.holds_memory()).await?;
         let slot = Phase::Slot.of(host.slots.take()).await?;
         let uid = slot.uid();
         folder.create(uid, size.memory_bytes())?;
@@ -117,10 +119,12 @@ impl Vm {
         let (mount_point, mounts) = (folder.jail(), pager.process.other_mounts()?);
         let jail = Jail { slot: slot.clone(), mounts, mount_point, cgroup, output };
         let vmm = Phase::Jail.of(driver.spawn(jail, &launch)).await?;
+        oom::make_expendable(&vmm).context("raising the VMM's OOM score")?;
         // From here on the fence finds the VMM. Before, there was nothing for it to kill.
         ensure!(!host.fence.has_killed(folder.name()).await, "its lease has ended");
 
-        let vitals = Vitals { name: folder.name().to_owned(), vmm, console, pager };
+        let (name, cgroup) = (folder.name().to_owned(), folder.cgroup());
+        let vitals = Vitals { name, vmm, cgroup, console, pager };
         let mut vm = Self::new(host, id, slot, vitals, Some(from.disk.clone()));
         let Self { id, vitals, monitor, agent, .. } = &mut vm;
         let first_steps = async {
@@ -139,11 +143,18 @@ impl Vm {
     /// Takes over the VM that an earlier worker process left in the folder.
     pub async fn adopt(host: &Arc<Host>, id: Identity, uplink: &Uplink) -> Result<Self> {
         let folder = &id.folder;
-        let vmm = folder.cgroup().processes().pop().context("its VMM is gone")?;
+        let cgroup = folder.cgroup();
+        ensure!(!cgroup.was_oom_killed(), OutOfMemory);
+        let vmm = cgroup.processes().pop().context("its VMM is gone")?;
+        // It may have been started by a release that set no score.
+        if let Err(error) = oom::make_expendable(&vmm) {
+            tracing::warn!("raising the VMM's OOM score: {error}");
+        }
         let (pager, name) = (host.pager.get().await?, folder.attachment());
         ensure!(pager.client.attachments().await?.contains(&name), "its pager is gone");
         let slot = Slot::of_process(vmm.pid())?;
-        let vitals = Vitals { name, vmm, console: Console::open(&folder.files().console)?, pager };
+        let console = Console::open(&folder.files().console)?;
+        let vitals = Vitals { name, vmm, cgroup, console, pager };
         // The VM is worth keeping even so, and is attached as soon as a gateway runs.
         if let Err(error) = uplink.plug_in(slot.clone(), Vec::new()).await {
             tracing::warn!("{error:#}");

@@ -8,7 +8,11 @@ use futures::FutureExt;
 use tokio::time::{Instant, sleep};
 
 use super::console::Console;
-use crate::{jail::Process, pager::RunningPager};
+use crate::{
+    jail::{Cgroup, Process},
+    pager::RunningPager,
+    reconciler::{OUT_OF_MEMORY, OutOfMemory},
+};
 
 const TICK: Duration = Duration::from_millis(500);
 /// How long an operation waits for a guest that a failing store has stalled.
@@ -19,6 +23,7 @@ pub struct Vitals {
     /// By which the pager knows it.
     pub(super) name: String,
     pub(super) vmm: Process,
+    pub(super) cgroup: Cgroup,
     pub(super) console: Console,
     pub(super) pager: RunningPager,
 }
@@ -48,7 +53,9 @@ impl Vitals {
         // No write may get further once its pager is gone, so this does not wait for the console.
         self.vmm.kill();
         let console = self.console.tail().await;
-        let (code, message) = if self.pager.process.has_exited() {
+        let (code, message) = if self.cgroup.was_oom_killed() {
+            (OUT_OF_MEMORY, OutOfMemory.to_string())
+        } else if self.pager.process.has_exited() {
             ("pager_died", "the process that served its memory and disk ended".to_owned())
         } else if let Some(panic) = console.panic() {
             ("guest_panicked", format!("the guest's kernel stopped with \"{panic}\""))

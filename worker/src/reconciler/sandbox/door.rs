@@ -83,6 +83,12 @@ impl Door {
         self.state.lock().unused_for(quiet)
     }
 
+    /// The time since the last call ended, or zero while one is in flight.
+    pub fn time_unused(&self) -> Duration {
+        let state = self.state.lock();
+        if state.unused_for(Duration::ZERO) { state.last_used.elapsed() } else { Duration::ZERO }
+    }
+
     /// Whether anyone depends on the agent now, or was let down by it since this was last asked.
     pub fn agent_is_wanted(&self) -> bool {
         let mut state = self.state.lock();

@@ -1,6 +1,6 @@
 //! How the task that owns a sandbox begins, and how the rest of the worker reaches it.
 
-use std::{convert::Infallible, future::pending, sync::Arc};
+use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 
 use coppice_proto::{
     Call, Code, Epoch,
@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::{Door, Sandbox, Tether};
-use crate::reconciler::{Means, placement};
+use crate::reconciler::{Means, eviction::Candidate, placement};
 
 /// Dropping it does nothing to the sandbox. Only [`Self::release`] ends one.
 pub struct Handle {
@@ -113,6 +113,20 @@ impl Handle {
 
     pub fn is_adopting(&self) -> bool {
         !self.adopted.is_cancelled()
+    }
+
+    pub fn candidate(&self) -> Candidate {
+        let order = self.orders.borrow();
+        Candidate {
+            placement: self.placement.clone(),
+            state: order.settled(),
+            unused_for: match order.operation {
+                Some(_) => Duration::ZERO,
+                None => self.door.time_unused(),
+            },
+            orders: self.orders.subscribe(),
+            cleared: self.cleared.clone(),
+        }
     }
 
     pub fn update(&self, assignment: Assignment) {

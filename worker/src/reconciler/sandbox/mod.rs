@@ -37,7 +37,7 @@ pub use self::{
     door::{Door, Visit},
     handle::{Handle, begin},
 };
-use super::{Berth, Guest, Means, meters};
+use super::{Berth, Guest, Means, OUT_OF_MEMORY, OutOfMemory, meters};
 use crate::error::explain;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -119,8 +119,9 @@ impl Sandbox {
                 self.report(News::Health(Health { trouble: None })).await;
             }
             Err(error) => {
+                let code = if error.is::<OutOfMemory>() { OUT_OF_MEMORY } else { "vm_lost" };
                 let message = format!("its VM did not survive a restart of its worker: {error:#}");
-                self.fail(Reason::new("vm_lost", message)).await;
+                self.fail(Reason::new(code, message)).await;
             }
         }
     }
@@ -190,6 +191,9 @@ impl Sandbox {
     }
 
     async fn start(&mut self) -> Result<()> {
+        if self.means.lease.is_shutting_down() {
+            bail!(Code::NoCapacity.because("its worker's host is shutting down"));
+        }
         for placement in &self.earlier {
             placement.cancelled().await;
         }
@@ -280,6 +284,7 @@ impl Sandbox {
         let killed = self.means.fence.has_killed(&self.placement).await;
         let reason = if killed { fenced() } else { seeming };
         tracing::warn!(code = reason.code, "{}", reason.message);
+        meters::note_death(&reason);
         self.bury(reason.clone().into()).await;
         self.report(News::Died(reason)).await;
         // The scheduler has failed whichever operation these orders name.

@@ -20,6 +20,7 @@ use tokio::{io::AsyncWriteExt, process::Command};
 use super::sources::{self, Sources};
 use crate::{
     host::Host,
+    memory::oom,
     preflight,
     snapshot::{self, Keys, Snapshot},
     template::{
@@ -205,6 +206,7 @@ impl<'a> Workbench<'a> {
         let mut mkfs = Command::new(preflight::program("mkfs.ext4")?);
         mkfs.args("-q -b 4096 -m 0 -J size=32 -E lazy_itable_init=1,nodiscard".split(' '));
         mkfs.args(["/dev/stdin", "1024M"]).stdin(file.try_clone()?).kill_on_drop(true);
+        oom::start_expendable(mkfs.as_std_mut());
         let made = mkfs.output().await.context("running mkfs.ext4")?;
         ensure!(made.status.success(), "mkfs.ext4: {}", String::from_utf8_lossy(&made.stderr));
         let upload = self.upload()?;
