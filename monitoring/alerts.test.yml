@@ -179,6 +179,39 @@ tests:
       - { eval_time: 14m, expr: *firing, exp_samples: [] }
       - { eval_time: 26m, expr: *firing, exp_samples: [{ labels: '{alertname="CoppiceMemoryLow"}', value: 1 }] }
 
+  - name: checkpoints may fail briefly, but not go on failing
+    interval: 1m
+    input_series:
+      - *leader
+      - { series: 'coppice_checkpoints_failing', values: 0 2 2 0x6 1x10 0x5 }
+    promql_expr_test:
+      - { eval_time: 2m, expr: *firing, exp_samples: [] }
+      - { eval_time: 16m, expr: *firing, exp_samples: [{ labels: '{alertname="CoppiceCheckpointsFailing"}', value: 1 }] }
+      - { eval_time: 23m, expr: *firing, exp_samples: [] }
+
+  - name: lasting pressure and steady evictions count, and one spell or a shutdown does not
+    interval: 1m
+    input_series:
+      - *leader
+      - { series: 'coppice_worker_memory_pressure{instance="stuck"}', values: 0x19 1x20 }
+      - { series: 'coppice_worker_evictions_total{instance="churning", cause="memory"}', values: 0x19 1+1x20 }
+      - { series: 'coppice_worker_memory_pressure{instance="brief"}', values: 0 2 0x38 }
+      - { series: 'coppice_worker_evictions_total{instance="brief", cause="memory"}', values: 0 3x39 }
+      - { series: 'coppice_worker_evictions_total{instance="brief", cause="shutdown"}', values: 0+5x40 }
+    promql_expr_test:
+      - { eval_time: 12m, expr: *firing, exp_samples: [] }
+      - { eval_time: 35m, expr: *firing, exp_samples: [{ labels: '{alertname="CoppiceMemoryPressure"}', value: 2 }] }
+
+  - name: one kill for memory shows for a while
+    interval: 1m
+    input_series:
+      - *leader
+      - { series: 'coppice_worker_oom_kills_total', values: 0x4 1x30 }
+    promql_expr_test:
+      - { eval_time: 4m, expr: *firing, exp_samples: [] }
+      - { eval_time: 6m, expr: *firing, exp_samples: [{ labels: '{alertname="CoppiceSandboxOutOfMemory"}', value: 1 }] }
+      - { eval_time: 25m, expr: *firing, exp_samples: [] }
+
   - name: descriptors run low
     interval: 1m
     input_series:

@@ -87,6 +87,14 @@ groups:
           summary: A snapshot or a suspend has failed on {{ $labels.instance }}. Its log says why.
           runbook: docs/runbook.md#bucket-outage
 
+      - alert: CoppiceCheckpointsFailing
+        expr: max(coppice_checkpoints_failing) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: Checkpoints keep failing for {{ $value }} of the sandboxes, whose work since would be lost with their worker.
+          runbook: docs/monitoring.md#alerts
+
       - alert: CoppiceCollectionFailing
         expr: |
           sum(increase(coppice_collection_rounds_total{outcome="failed"}[1h])) > 2
@@ -136,6 +144,24 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} has {{ $value | humanizePercentage }} of its memory left."
+          runbook: docs/monitoring.md#alerts
+
+      # Evictions end each spell of pressure within seconds, so they are counted too.
+      - alert: CoppiceMemoryPressure
+        expr: |
+          max by (job, instance) (coppice_worker_memory_pressure) > 0
+          or sum by (job, instance) (increase(coppice_worker_evictions_total{cause="memory"}[5m])) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} keeps running short of memory, and refuses or evicts sandboxes."
+          runbook: docs/monitoring.md#alerts
+
+      - alert: CoppiceSandboxOutOfMemory
+        expr: increase(coppice_worker_oom_kills_total[15m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: On {{ $labels.instance }}, the kernel has killed a sandbox's VM for lack of memory.
           runbook: docs/monitoring.md#alerts
 
       - alert: CoppiceDescriptorsLow
