@@ -25,6 +25,7 @@ pub struct DevOptions {
     flags: Vec<String>,
     env: Vec<(String, String)>,
     seed: Option<PathBuf>,
+    wrapper: Vec<String>,
 }
 
 impl DevOptions {
@@ -38,6 +39,12 @@ impl DevOptions {
     pub fn env(mut self, name: &str, value: impl ToString) -> Self {
         self.env.push((name.to_owned(), value.to_string()));
         self
+    }
+
+    /// Puts words before its command line. They must end by executing it, in the same process.
+    #[must_use]
+    pub fn wrapper(self, wrapper: Vec<String>) -> Self {
+        Self { wrapper, ..self }
     }
 
     /// Starts from a copy of the run's seed folder, if it has one. That brings its own store.
@@ -207,7 +214,7 @@ impl Dev {
     }
 
     fn command(&self) -> Command {
-        let mut command = server::coppice();
+        let mut command = server::coppice_under(&self.options.wrapper);
         command
             .args(["dev", "--listen", "127.0.0.1:0", "--vmm", &Settings::get().vmm, "--data-dir"])
             .arg(self.root.path().join("data"))

@@ -20,6 +20,7 @@ mod guest;
 pub mod host;
 pub mod images;
 pub mod island;
+mod memory_cgroup;
 mod minio;
 mod namespace;
 mod proxy;
@@ -31,6 +32,7 @@ pub use self::{
     dev::{Dev, DevOptions},
     footprint::Footprint,
     guest::Guest,
+    memory_cgroup::{MemoryCgroup, limit_memory},
     minio::Minio,
     namespace::Namespace,
     proxy::{Proxy, Traffic, Weather},

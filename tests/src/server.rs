@@ -105,8 +105,16 @@ impl Drop for Server {
 /// The binary under test, for a role. It may use only the store and the cluster that a test names,
 /// never the caller's.
 pub fn coppice() -> Command {
+    coppice_under(&[])
+}
+
+/// The same, as an argument of the program that `wrapper` names, if it is not empty.
+pub(crate) fn coppice_under(wrapper: &[String]) -> Command {
     const KEPT: [&str; 3] = ["COPPICE_CACHE_DIR", "COPPICE_DEBIAN_MIRROR", "COPPICE_LOG"];
-    let mut command = Command::new(&Settings::get().binary);
+    let words = wrapper.iter().map(Path::new).chain([&*Settings::get().binary]);
+    let words: Vec<_> = words.collect();
+    let mut command = Command::new(words[0]);
+    command.args(&words[1..]);
     for name in env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
         if name.starts_with("AWS_") || name.starts_with("COPPICE_") && !KEPT.contains(&&*name) {
             command.env_remove(name);

@@ -110,6 +110,11 @@ impl Node {
         self.end(Signal::SIGKILL).await.map(drop)
     }
 
+    /// Ends all that its stopped process has left running, as the end of a host's shutdown does.
+    pub fn cut_power(&self) {
+        self.footprint.cut_power();
+    }
+
     /// Ends it and all that it started, and empties its disk.
     pub async fn destroy(&self) -> Result<()> {
         if self.process().is_ok() {

@@ -5,7 +5,7 @@ use std::{future::pending, time::Duration};
 use async_trait::async_trait;
 use coppice_mesh::Dialer;
 use coppice_proto::cluster::{
-    Assignment, Empty, Heartbeat, Images, Operation, Orders, operation::Kind,
+    Assignment, Empty, Heartbeat, Images, Operation, Orders, State, operation::Kind,
 };
 use tokio::sync::{mpsc, watch};
 
@@ -42,12 +42,12 @@ impl Machine for Fake {
         order.head.as_ref().is_some_and(|head| head.disk == "base")
     }
 
-    fn memory_used(&self, _: &str) -> u64 {
-        0
+    fn memory_used(&self, placement: &str) -> u64 {
+        u64::from(placement.contains("large"))
     }
 
-    async fn is_idle(&self, _: &str, _: Duration) -> bool {
-        true
+    async fn is_idle(&self, placement: &str, _: Duration) -> bool {
+        !placement.contains("computing")
     }
 
     async fn flush(&self, placement: &str) -> Result<()> {
@@ -174,4 +174,67 @@ async fn a_doubted_placement_stands_only_if_the_machine_vouches_for_it() {
     assert!(!holds(2, "earlier"));
     assert_eq!(steps.recv().await.unwrap(), "discarded sb1-0");
     assert!(!holds(2, "earlier"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_longest_idle_is_evicted_first_and_a_busy_one_only_in_a_critical_shortage() {
+    let (reconciler, _steps) = reconciler(&[]);
+    let sandboxes = [
+        ("in use", State::Running, 0),
+        ("idle", State::Running, 10),
+        ("large and in use", State::Running, 1),
+        ("paused", State::Paused, 20),
+        ("longest idle", State::Running, 30),
+        ("computing", State::Running, 40),
+        ("failed", State::Failed, 50),
+        ("starting", State::Unspecified, 60),
+    ];
+    let candidates = sandboxes.map(|(name, state, unused_s)| eviction::Candidate {
+        placement: name.into(),
+        state,
+        unused_for: Duration::from_secs(unused_s),
+        orders: watch::channel(Assignment::default()).1,
+        cleared: Default::default(),
+    });
+    let victims = async |critical| {
+        let (mut left, mut victims) = (candidates.to_vec(), Vec::new());
+        while let Some(victim) = reconciler.choose_victim(left.clone(), critical).await {
+            left.retain(|it| it.placement != victim.placement);
+            victims.push(victim.placement);
+        }
+        victims
+    };
+    let idle = ["longest idle", "paused", "idle"];
+    assert_eq!(victims(false).await, idle);
+    assert_eq!(victims(true).await[..4], [&idle[..], &["large and in use"]].concat());
+    assert_eq!(victims(true).await.len(), 6);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shutdown_with_no_leader_flushes_first_gives_up_early_and_flushes_again() {
+    for (timeout_s, took_s, cause) in [(300, 15, "no leader"), (5, 5, "time limit of 5 s")] {
+        let (reconciler, mut steps) = reconciler(&["sb1-1"]);
+        let limits = ShutdownLimits { timeout: Duration::from_secs(timeout_s), concurrency: 1 };
+        let began = tokio::time::Instant::now();
+        let error = tokio::select! {
+            error = reconciler.run() => panic!("{error:#}"),
+            outcome = reconciler.shut_down(limits) => outcome.unwrap_err().to_string(),
+        };
+        assert!(error.contains(cause), "{error}");
+        assert_eq!(began.elapsed().as_secs(), took_s);
+        assert_eq!(steps.try_recv().unwrap(), "flushed sb1-1");
+        assert!(steps.is_empty());
+        reconciler.leave().await;
+        assert_eq!(steps.try_recv().unwrap(), "flushed sb1-1");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shutdown_starts_no_vm_and_a_plain_stop_flushes_none() {
+    let (reconciler, mut steps) = reconciler(&["sb0-1"]);
+    reconciler.leave().await;
+    reconciler.means.lease.announce_shutdown();
+    reconciler.roster.obey(start(1, false)).unwrap();
+    let step = tokio::time::timeout(Duration::from_secs(60), steps.recv()).await;
+    assert!(step.is_err(), "{step:?}");
 }

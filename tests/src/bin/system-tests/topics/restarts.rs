@@ -71,10 +71,8 @@ async fn sigterm_suspends_and_a_wiped_worker_resumes_from_the_bucket(t: &Site) -
 
     t.stop_and_wipe_worker().await?;
     t.revive().await?;
-    for guest in [&running, &paused] {
-        assert_eq!(guest.record().await?.state, SandboxState::Suspended);
-    }
-    running.resume().await?;
+    running.reaches(SandboxState::Running).await?;
+    paused.reaches(SandboxState::Paused).await?;
     assert_eq!(adder.total(&running).await?, 8);
     marks.check(&running).await?;
 
