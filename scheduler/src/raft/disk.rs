@@ -2,16 +2,24 @@
 
 use std::{
     fmt::Debug,
-    io,
+    fs, io,
     ops::Range,
     path::Path,
+    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
 
 use bytes::Bytes;
 
-use super::flush::{Flusher, SyncFn};
+use super::{
+    flush::{Flusher, SyncFn, sync_path},
+    reserve::Reserve,
+    watermark::{Watermark, damaged},
+};
+
+pub const LOG_DIR: &str = "log";
+pub const WATERMARK_FILE: &str = "watermark";
 
 const CACHE_BYTES: u64 = 8 << 20;
 /// How long a scheduler that has just stopped may take to let go of the folder.
@@ -41,27 +49,74 @@ pub trait Disk: Debug + Send + Sync {
 #[derive(Debug)]
 pub struct Sled {
     db: sled::Db,
+    reserve: Arc<Reserve>,
     flusher: Flusher,
 }
 
 impl Sled {
-    pub fn open(dir: &Path, sync: impl SyncFn) -> io::Result<Self> {
-        let config = sled::Config::new().path(dir).cache_capacity(CACHE_BYTES).flush_every_ms(None);
-        let deadline = Instant::now() + LOCK_PATIENCE;
-        let db = loop {
-            match config.open() {
-                // sled gives this case no kind of its own.
-                Err(error) if error.to_string().contains("could not acquire lock") => {
-                    if Instant::now() > deadline {
-                        return Err(io::Error::other("another scheduler is using it"));
-                    }
-                    thread::sleep(Duration::from_millis(20));
-                }
-                opened => break opened?,
-            }
-        };
-        Ok(Self { flusher: Flusher::start(db.clone(), dir, sync)?, db })
+    /// Opens the log in a scheduler's data folder, unless it has lost what it acknowledged.
+    pub fn open(data_dir: &Path, sync: impl SyncFn) -> io::Result<Self> {
+        Self::open_with(data_dir, sync, |db| {
+            Watermark::open(db, &data_dir.join(WATERMARK_FILE)).map(Some)
+        })
     }
+
+    /// Opens whatever is left of a log, for reading. A damaged one is still refused afterwards.
+    pub fn open_unchecked(data_dir: &Path) -> io::Result<Self> {
+        Self::open_with(data_dir, sync_path, |_| Ok(None))
+    }
+
+    fn open_with(
+        data_dir: &Path,
+        sync: impl SyncFn,
+        watermark: impl FnOnce(&sled::Db) -> io::Result<Option<Watermark>>,
+    ) -> io::Result<Self> {
+        let dir = data_dir.join(LOG_DIR);
+        let reserve = Arc::new(Reserve::open(&data_dir.join("reserve"), dir.join("db"))?);
+        let (watermark, db) = reserve.with_room(|| {
+            let db = open_sled(&dir)?;
+            io::Result::Ok((watermark(&db)?, db))
+        })??;
+        let flusher = Flusher::start(db.clone(), &dir, sync, watermark, reserve.clone())?;
+        Ok(Self { db, reserve, flusher })
+    }
+}
+
+fn open_sled(dir: &Path) -> io::Result<sled::Db> {
+    let config = sled::Config::new().path(dir).cache_capacity(CACHE_BYTES).flush_every_ms(None);
+    let deadline = Instant::now() + LOCK_PATIENCE;
+    remove_half_written(dir)?;
+    loop {
+        match config.open() {
+            // sled gives this case no kind of its own.
+            Err(error) if error.to_string().contains("could not acquire lock") => {
+                if Instant::now() > deadline {
+                    return Err(io::Error::other("another scheduler is using it"));
+                }
+                thread::sleep(Duration::from_millis(20));
+            }
+            Err(error @ sled::Error::Corruption { .. }) => return Err(damaged(error)),
+            opened => return Ok(opened?),
+        }
+    }
+}
+
+/// Removes what a kill left of the files that sled writes as it opens. It would read them as whole.
+fn remove_half_written(dir: &Path) -> io::Result<()> {
+    fs::create_dir_all(dir)?;
+    // sled writes its settings once, before any data.
+    let is_new = match fs::metadata(dir.join("db")) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => true,
+        found => found?.len() == 0,
+    };
+    for entry in fs::read_dir(dir)? {
+        let path = entry?.path();
+        if path.extension().is_some_and(|it| it == "generating") || is_new && path.ends_with("conf")
+        {
+            fs::remove_file(path)?;
+        }
+    }
+    Ok(())
 }
 
 impl Disk for Sled {
@@ -77,17 +132,17 @@ impl Disk for Sled {
     }
 
     fn put(&self, key: &[u8], value: Vec<u8>) -> io::Result<()> {
-        Ok(self.db.insert(key, value).map(drop)?)
+        Ok(self.reserve.with_room(|| self.db.insert(key, value))?.map(drop)?)
     }
 
     fn remove(&self, keys: Vec<Bytes>) -> io::Result<()> {
         // A batch keeps every other writer out.
         if let [key] = keys.as_slice() {
-            return Ok(self.db.remove(key).map(drop)?);
+            return Ok(self.reserve.with_room(|| self.db.remove(key))?.map(drop)?);
         }
         let mut batch = sled::Batch::default();
         keys.iter().for_each(|key| batch.remove(&**key));
-        Ok(self.db.apply_batch(batch)?)
+        Ok(self.reserve.with_room(|| self.db.apply_batch(batch))??)
     }
 
     fn sync(&self, done: Synced) {

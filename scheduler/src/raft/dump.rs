@@ -69,7 +69,9 @@ impl DumpFile {
 /// Atomic and durable.
 pub fn write_file(dir: &Path, name: &str, meta: &Meta, sections: &Sections) -> io::Result<()> {
     let draft = dir.join(format!("{name}.new"));
-    write(Paced::new(File::create(&draft)?), meta, sections)?.file.sync_all()?;
+    let written = write(Paced::new(File::create(&draft)?), meta, sections);
+    // A draft that has filled the disk must not keep the room.
+    written.and_then(|it| it.file.sync_all()).inspect_err(|_| _ = fs::remove_file(&draft))?;
     fs::rename(draft, dir.join(name))?;
     sync_path(dir)
 }

@@ -9,11 +9,11 @@ use std::{
     fs::{self, File},
     io, iter,
     path::{Path, PathBuf},
-    sync::mpsc,
+    sync::{Arc, mpsc},
     thread,
 };
 
-use super::disk::Synced;
+use super::{disk::Synced, reserve::Reserve, watermark::Watermark};
 
 /// Puts a file or a folder on disk. Tests wrap [`sync_path`] to watch it.
 pub trait SyncFn: Fn(&Path) -> io::Result<()> + Send + 'static {}
@@ -30,8 +30,15 @@ pub fn sync_path(path: &Path) -> io::Result<()> {
 pub struct Flusher(mpsc::Sender<Synced>);
 
 impl Flusher {
-    pub fn start(db: sled::Db, dir: &Path, sync: impl SyncFn) -> io::Result<Self> {
-        let mut files = Files { db, dir: dir.to_owned(), sync, blobs: HashMap::new() };
+    pub fn start(
+        db: sled::Db,
+        dir: &Path,
+        sync: impl SyncFn,
+        watermark: Option<Watermark>,
+        reserve: Arc<Reserve>,
+    ) -> io::Result<Self> {
+        let mut files =
+            Files { db, dir: dir.to_owned(), sync, blobs: HashMap::new(), watermark, reserve };
         files.sync_folder()?;
         let (sender, waiting) = mpsc::channel::<Synced>();
         thread::Builder::new().name("raft-flush".into()).spawn(move || {
@@ -62,6 +69,8 @@ struct Files<S> {
     sync: S,
     /// The length at which each blob was synced. One may be caught half written.
     blobs: HashMap<PathBuf, u64>,
+    watermark: Option<Watermark>,
+    reserve: Arc<Reserve>,
 }
 
 impl<S: SyncFn> Files<S> {
@@ -75,6 +84,9 @@ impl<S: SyncFn> Files<S> {
     }
 
     fn flush(&mut self) -> io::Result<()> {
+        if let Some(watermark) = &mut self.watermark {
+            self.reserve.with_room(|| watermark.begin_sync())??;
+        }
         self.db.flush()?;
         let folder = self.dir.join("blobs");
         let mut blobs = HashMap::new();
@@ -95,7 +107,8 @@ impl<S: SyncFn> Files<S> {
             (self.sync)(&folder)?;
         }
         self.blobs = blobs;
-        (self.sync)(&self.dir.join("db"))
+        (self.sync)(&self.dir.join("db"))?;
+        self.watermark.as_ref().map_or(Ok(()), Watermark::end_sync)
     }
 
     /// Returns its length, and whether it needed the sync.

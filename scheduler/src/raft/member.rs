@@ -1,7 +1,7 @@
 //! This scheduler's part in the group, from its start to its stop.
 
 use std::{
-    fs::DirBuilder,
+    fs::{self, DirBuilder, File},
     io,
     os::unix::fs::DirBuilderExt,
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -23,12 +23,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Replica, Types,
-    disk::Sled,
+    disk::{LOG_DIR, Sled},
     flush::sync_path,
     log::Log,
     machine::{Machine, State},
     network::Network,
     recovery,
+    reserve::free_bytes,
 };
 use crate::Config;
 
@@ -55,7 +56,7 @@ impl Member {
             dir.parent().map_or(Ok(()), sync_path)?;
             let disk = match disk {
                 Some(disk) => disk,
-                None => Arc::new(Sled::open(&dir.join("log"), sync_path)?),
+                None => Arc::new(Sled::open(&dir, sync_path)?),
             };
             Ok::<_, io::Error>((Log::open(disk)?, Machine::open(&dir)?))
         })
@@ -156,12 +157,25 @@ impl Member {
             });
             let rows = self.state.dumped_rows.load(Relaxed) as u64;
             if undumped >= rows.max(self.config.entries_between_dumps) {
-                _ = self.raft.trigger().snapshot().await;
+                if self.has_room_for_a_dump() {
+                    _ = self.raft.trigger().snapshot().await;
+                } else {
+                    self.complain("the scheduler's disk has no room to dump the ledger");
+                }
             }
             if !leads {
                 self.state.feed.forget_vacated(Duration::ZERO);
             }
         }
+    }
+
+    /// Raft stops when a dump fails. The last dump and the log together are about the most that the
+    /// next can take.
+    fn has_room_for_a_dump(&self) -> bool {
+        let dir = &self.config.data_dir;
+        let files = [dir.join("ledger"), dir.join(LOG_DIR).join("db")];
+        let needed = files.iter().flat_map(fs::metadata).map(|file| file.len()).sum();
+        File::open(dir).and_then(|dir| free_bytes(&dir)).map_or(true, |free| free >= needed)
     }
 
     pub(super) fn metrics<T>(&self, read: impl FnOnce(&RaftMetrics<Types>) -> T) -> T {

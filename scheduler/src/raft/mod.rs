@@ -19,9 +19,11 @@ mod network;
 mod peer;
 pub mod recovery;
 mod replica;
+mod reserve;
 mod standing;
 #[cfg(test)]
 mod tests;
+mod watermark;
 
 use std::{fmt, time::SystemTime};
 

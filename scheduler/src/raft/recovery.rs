@@ -19,7 +19,7 @@ use prost::Message;
 
 use super::{
     Address, Member, Membership, Proposal, Types,
-    disk::Sled,
+    disk::{LOG_DIR, Sled, WATERMARK_FILE},
     dump::{self, DumpFile, Meta},
     flush::sync_path,
     log::Log,
@@ -43,10 +43,10 @@ pub fn decode(input: impl Read) -> io::Result<Ledger> {
 /// All that a stopped member holds. That may include entries that were never committed, but whose
 /// callers were told that they might yet be.
 pub async fn salvage(dir: &Path) -> io::Result<Ledger> {
-    if !dir.join("log").try_exists()? {
+    if !dir.join(LOG_DIR).try_exists()? {
         return Err(io::Error::other("it holds no log"));
     }
-    let mut log = Log::open(Arc::new(Sled::open(&dir.join("log"), sync_path)?))?;
+    let mut log = Log::open(Arc::new(Sled::open_unchecked(dir)?))?;
     let (next, mut ledger) = match DumpFile::new(dir).open()? {
         Some((meta, file)) => (meta.last_log_id.next_index(), decode(file)?),
         None => Default::default(),
@@ -63,10 +63,12 @@ pub async fn salvage(dir: &Path) -> io::Result<Ledger> {
 /// Makes the folder, and checks that no member has lived in it.
 pub fn prepare(dir: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-    if dir.join("log").try_exists()? || dir.join("ledger").try_exists()? {
-        return Err(io::Error::other(
-            "it is not empty; move it aside, and those of the other founders",
-        ));
+    for name in [LOG_DIR, WATERMARK_FILE, "ledger"] {
+        if dir.join(name).try_exists()? {
+            return Err(io::Error::other(
+                "it is not empty; move it aside, and those of the other founders",
+            ));
+        }
     }
     std::path::absolute(dir)?.parent().map_or(Ok(()), sync_path)
 }

@@ -104,8 +104,9 @@ async fn condemn(replica: &Replica, name: &str) {
     replica.commit(Command::Condemn(Objects { names: vec![name.into()] })).await.unwrap();
 }
 
-/// The files in a folder and in its `blobs`, with their lengths.
+/// The files in a data folder's `log` and in its `blobs`, with their lengths.
 fn files(dir: &Path) -> HashMap<PathBuf, u64> {
+    let dir = &dir.join("log");
     let entries = fs::read_dir(dir).unwrap().chain(fs::read_dir(dir.join("blobs")).unwrap());
     let sized = |entry: fs::DirEntry| Some((entry.path(), entry.metadata().ok()?.len()));
     entries.filter_map(|entry| sized(entry.unwrap())).filter(|(path, _)| path.is_file()).collect()
@@ -116,7 +117,7 @@ struct Stores;
 impl StoreBuilder<Types, Log, Machine, TempDir> for Stores {
     async fn build(&self) -> Result<(TempDir, Log, Machine), StorageError<Types>> {
         let dir = tempdir().unwrap();
-        let log = open(&dir.path().join("log"), sync_path).unwrap();
+        let log = open(dir.path(), sync_path).unwrap();
         let machine = Machine::open(dir.path()).unwrap();
         Ok((dir, log, machine))
     }
@@ -137,7 +138,7 @@ async fn every_file_is_synced_whole_before_a_write_is_acknowledged() {
         sync_path(path).map(|()| _ = record.lock().insert(path.to_owned(), len))
     };
     let mut log = open(dir.path(), watch).unwrap();
-    let (db, blobs) = (dir.path().join("db"), dir.path().join("blobs"));
+    let (db, blobs) = (dir.path().join("log/db"), dir.path().join("log/blobs"));
 
     synced.lock().remove(&db);
     log.save_vote(&Vote::new(1, MEMBER)).await.unwrap();
@@ -309,10 +310,109 @@ async fn a_damaged_or_newer_dump_is_refused() {
 #[test]
 fn a_newer_log_is_refused() {
     let dir = tempdir().unwrap();
-    let db = sled::Config::new().path(dir.path()).flush_every_ms(None).open().unwrap();
+    let db = sled::Config::new().path(dir.path().join("log")).flush_every_ms(None).open().unwrap();
     db.insert(b"\xffvote", &(FORMAT + 1).to_be_bytes()).unwrap();
     db.flush().unwrap();
     drop(db);
     let error = open(dir.path(), sync_path).err().unwrap().to_string();
     assert!(error.contains(&format!("in format {}", FORMAT + 1)), "{error}");
+}
+
+/// Opens the log, and returns its last index.
+async fn last_index(dir: &Path) -> io::Result<Option<u64>> {
+    Ok(open(dir, sync_path)?.get_log_state().await?.last_log_id.map(|id| id.index))
+}
+
+/// A copy of an open log's folder, which is what a kill would leave.
+fn crash_image(dir: &Path) -> TempDir {
+    let image = tempdir().unwrap();
+    fs::create_dir_all(image.path().join("log/blobs")).unwrap();
+    for path in files(dir).into_keys().chain([dir.join("watermark")]) {
+        fs::copy(&path, image.path().join(path.strip_prefix(dir).unwrap())).unwrap();
+    }
+    image
+}
+
+fn damage(dir: &Path, offset: usize) {
+    let mut bytes = fs::read(dir.join("log/db")).unwrap();
+    bytes[offset] ^= 0xff;
+    fs::write(dir.join("log/db"), bytes).unwrap();
+}
+
+fn log_len(dir: &Path) -> usize {
+    fs::read(dir.join("log/db")).unwrap().len()
+}
+
+#[tokio::test]
+async fn a_log_that_lost_an_acknowledged_entry_or_vote_is_refused_for_good() {
+    let dir = tempdir().unwrap();
+    let mut log = open(dir.path(), sync_path).unwrap();
+    log.blocking_append([entry(0, 100)]).await.unwrap();
+    let entry_at = log_len(dir.path());
+    log.blocking_append([entry(1, 100)]).await.unwrap();
+    let vote_at = log_len(dir.path());
+    log.save_vote(&Vote::new(2, MEMBER)).await.unwrap();
+
+    for offset in [entry_at, vote_at] {
+        let image = crash_image(dir.path());
+        damage(image.path(), offset + 10);
+        for _ in 0..3 {
+            let error = last_index(image.path()).await.unwrap_err().to_string();
+            assert!(error.contains("lost writes that it acknowledged"), "{error}");
+            assert!(error.contains("member add") && error.contains("scheduler restore"), "{error}");
+            drop(Sled::open_unchecked(image.path()).unwrap());
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_crash_during_a_sync_raises_no_alarm_whatever_it_keeps() {
+    let dir = tempdir().unwrap();
+    let (mut log, begun, end) = gated(dir.path());
+    end.send(Ok(())).unwrap();
+    append(&mut log, 0).await.await.unwrap();
+    let synced = log_len(dir.path());
+    let _unacknowledged = append(&mut log, 1).await;
+    begun.iter().take(2).for_each(drop);
+
+    let written = log_len(dir.path());
+    assert!(written > synced);
+    for kept in (synced..written).step_by(16) {
+        let image = crash_image(dir.path());
+        let db = fs::File::options().write(true).open(image.path().join("log/db")).unwrap();
+        db.set_len(kept as u64).unwrap();
+        assert!(last_index(image.path()).await.unwrap().is_some());
+    }
+}
+
+#[tokio::test]
+async fn truncated_entries_and_an_unsynced_watermark_raise_no_alarm() {
+    let dir = tempdir().unwrap();
+    let mut log = open(dir.path(), sync_path).unwrap();
+    let lagging = fs::read(dir.path().join("watermark")).unwrap();
+    log.blocking_append((0..10).map(|index| entry(index, 100))).await.unwrap();
+    log.truncate_after(Some(log_id(3))).await.unwrap();
+    drop(log);
+    assert_eq!(last_index(dir.path()).await.unwrap(), Some(3));
+    for watermark in [lagging, vec![], vec![0; 16]] {
+        let image = crash_image(dir.path());
+        fs::write(image.path().join("watermark"), watermark).unwrap();
+        assert_eq!(last_index(image.path()).await.unwrap(), Some(3));
+    }
+}
+
+#[tokio::test]
+async fn a_log_opens_past_the_files_that_a_killed_start_left() {
+    let dir = tempdir().unwrap();
+    let mut log = open(dir.path(), sync_path).unwrap();
+    log.blocking_append((0..10).map(|index| entry(index, 100))).await.unwrap();
+    let image = crash_image(dir.path());
+    fs::write(image.path().join("log/snap.0000000000001000.generating"), "").unwrap();
+    assert_eq!(last_index(image.path()).await.unwrap(), Some(9));
+
+    // sled writes the checksum of its settings apart from them.
+    let (settings, new) = (fs::read(dir.path().join("log/conf")).unwrap(), tempdir().unwrap());
+    fs::create_dir(new.path().join("log")).unwrap();
+    fs::write(new.path().join("log/conf"), &settings[..settings.len() - 4]).unwrap();
+    assert_eq!(last_index(new.path()).await.unwrap(), None);
 }

@@ -61,11 +61,14 @@ async fn a_scheduler_stops_on_a_full_disk_and_comes_back_once_there_is_room(t: &
     assert!(copy(aside.path(), node.data_dir())?.success());
     t.revive().await?;
 
-    let (ballast, mut keys) = (disk.fill()?, Vec::new());
+    // Using up the reserve would take minutes, so it is taken away.
+    let bulk_of_the_room = disk.fill()?;
+    fs::write(node.data_dir().join("scheduler/reserve"), "")?;
+    let (ballast, mut keys) = ((bulk_of_the_room, disk.fill()?), Vec::new());
     // The log has room in the blocks that it already holds.
     let bulk = SetSecret::new("x".repeat(4096), ["example.test"]);
     until("it to stop", async || {
-        for _ in 0..16 {
+        for _ in 0..64 {
             persist(async || api.set_secret("BULK", &bulk).await).await?;
         }
         keys.push(persist(async || api.create_key(&CreateKey::default()).await).await?);
