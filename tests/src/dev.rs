@@ -76,14 +76,7 @@ struct Door {
 impl Dev {
     /// Answers once it serves requests.
     pub async fn start(options: DevOptions) -> Result<Arc<Self>> {
-        let root = TempDir::with_prefix("coppice-")?;
-        let dev = Self {
-            options,
-            door: Mutex::default(),
-            server: Server::new("coppice dev", root.path().join("log")),
-            footprint: Footprint::new(root.path().join("data/worker")),
-            root,
-        };
+        let dev = Self::unstarted(options)?;
         if let Some(seed) = &dev.options.seed {
             let mut copy = tokio::process::Command::new("cp");
             let copied = copy.arg("-aT").arg(seed).arg(dev.path("")).status().await?;
@@ -91,6 +84,23 @@ impl Dev {
         }
         dev.revive().await?;
         Ok(Arc::new(dev))
+    }
+
+    /// Has no data folder until it is launched or revived.
+    pub fn unstarted(options: DevOptions) -> Result<Self> {
+        let root = TempDir::with_prefix("coppice-")?;
+        Ok(Self {
+            options,
+            door: Mutex::default(),
+            server: Server::new("coppice dev", root.path().join("log")),
+            footprint: Footprint::new(root.path().join("data/worker")),
+            root,
+        })
+    }
+
+    /// Starts its process, and does not wait for it to serve.
+    pub fn launch(&self) -> Result<()> {
+        self.server.start(&mut self.command())
     }
 
     /// Starts it again on the same data, unless it runs.
@@ -102,7 +112,7 @@ impl Dev {
         if env_file.exists() {
             fs::remove_file(&env_file)?;
         }
-        self.server.start(&mut self.command())?;
+        self.launch()?;
         let door = eventually("coppice dev to be ready", async || {
             self.server.check()?;
             Door::read(&fs::read_to_string(&env_file).unwrap_or_default())
@@ -123,6 +133,16 @@ impl Dev {
     pub async fn kill(&self) -> Result<()> {
         self.footprint.take_note();
         self.server.end(Signal::SIGKILL).await.map(drop)
+    }
+
+    /// Ends all that a power cut would end.
+    pub async fn kill_with_vms_and_daemons(&self) -> Result<()> {
+        // After a disk has failed, it may have exited by itself.
+        if self.process().is_ok() {
+            self.kill().await?;
+        }
+        self.footprint.cut_power();
+        Ok(())
     }
 
     /// Stops it and throws the worker's data away, so that it goes on as a new worker would.

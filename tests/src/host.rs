@@ -50,7 +50,7 @@ impl Process {
     }
 
     /// The value that follows `flag` on its command line.
-    pub(crate) fn argument(self, flag: &str) -> Option<String> {
+    pub fn argument(self, flag: &str) -> Option<String> {
         let line = fs::read_to_string(self.path("cmdline")).ok()?;
         line.split('\0').skip_while(|word| *word != flag).nth(1).map(str::to_owned)
     }

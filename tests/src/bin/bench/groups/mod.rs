@@ -42,6 +42,7 @@ const ALL: &[Bench] = &[
     bench!("sandbox/create", Guests, sandbox::latency::create),
     bench!("sandbox/command", Guests, sandbox::latency::command),
     bench!("sandbox/streaming", Guests, sandbox::streaming::host_memory),
+    bench!("sandbox/uploads", Guests, sandbox::uploads::synced),
     bench!("sandbox/rebuild", Guests, sandbox::templates::rebuild),
     bench!("sandbox/template", Guests, sandbox::templates::create_from_large),
     bench!("snapshot/upload", Guests, snapshot::upload::tenth_snapshot),

@@ -3,3 +3,4 @@
 pub mod latency;
 pub mod streaming;
 pub mod templates;
+pub mod uploads;
