@@ -297,7 +297,7 @@ impl Sheet<'_> {
                 setting.pool > 0,
                 "A pool served the run's creates, so a refill takes longer than they did.",
             ),
-            (setting.sandbox.checkpoint_s.is_some(), "Checkpoints by timer are not counted."),
+            (setting.sandbox.checkpoint_s.is_some(), "Checkpoints are not counted."),
             (costs.puts == 0.0, "The scenario took no snapshot, so the bucket's figures are zero."),
         ];
         self.plan.cautions = all.iter().filter(|it| it.0).map(|it| it.1.to_owned()).collect();

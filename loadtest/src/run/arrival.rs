@@ -30,8 +30,6 @@ pub struct Guest<'a> {
     pub holds: Holdings,
     /// The mark of its last acknowledged save, which nothing may take it back beyond.
     pub saved_mark: u32,
-    /// Whether that save is its own, and not its source's.
-    pub has_saved: bool,
     pub snapshots: Vec<(Snapshot, Holdings)>,
     /// What its last suspend changed.
     pub changed_bytes: u64,
@@ -123,7 +121,6 @@ impl<'a> Guest<'a> {
             copy: 0,
             saved_mark: holds.mark,
             holds,
-            has_saved: false,
             snapshots: Vec::new(),
             changed_bytes: 0,
             due: Instant::now(),

@@ -16,7 +16,6 @@ use super::{
 use crate::report::cause::{LOST, ROLLED_BACK, UNVERIFIED, WRONG};
 
 const AUDIT: &str = "audit";
-const WORKER_LOST: &str = "worker_lost";
 
 impl Failure {
     pub fn lost_if_not_found(self, id: &str) -> Self {
@@ -66,14 +65,9 @@ impl Guest<'_> {
             let record = load.call(AUDIT, |api| async move { api.sandbox(id).await }).await;
             let record = record.map_err(|failure| failure.lost_if_not_found(id))?;
             if record.state == SandboxState::Deleted {
-                let (code, why) = record.reason.map(|it| (it.code, it.message)).unwrap_or_default();
-                let is_excused = code == WORKER_LOST && !self.has_saved && !record.failover;
+                let why = record.reason.map(|it| it.message).unwrap_or_default();
                 let why = format!("{id} was deleted, and not by this run: {why}");
-                return if is_excused {
-                    Ok(Some(Failure::new(WORKER_LOST, why)))
-                } else {
-                    Err(Failure::new(LOST, why))
-                };
+                return Err(Failure::new(LOST, why));
             }
             rounds += 1;
             match self.find_save(record.state).await {

@@ -195,7 +195,7 @@ impl Guest<'_> {
         if generation != self.generation {
             return Err(Failure::new(ROLLED_BACK, format!("{id} went back")).during(name));
         }
-        (self.saved_mark, self.has_saved) = (self.holds.mark, true);
+        self.saved_mark = self.holds.mark;
         Ok(())
     }
 

@@ -84,9 +84,6 @@ fn sandbox(keys: &Keys) -> Result<CreateSandbox> {
     if request.memory_mib.is_some_and(|mib| mib % 2 == 1) {
         return Err(keys.mistake("memory_mib", "it must be even"));
     }
-    if request.failover == Some(true) && request.checkpoint_s.is_none() {
-        return Err(keys.mistake("failover", "it needs `checkpoint_s`"));
-    }
     Ok(request)
 }
 

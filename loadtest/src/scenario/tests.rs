@@ -53,7 +53,7 @@ fn a_mistake_has_its_line_its_key_and_its_reason() {
             "[sandbox]\nmemory_mib = '1G'",
             "5: `memory_mib`: expected a whole number from 128 to 262144, with no quotes",
         ),
-        ("[sandbox]\nfailover = true", "5: `failover`: it needs `checkpoint_s`"),
+        ("[sandbox]\nmemory_mib = 129", "5: `memory_mib`: it must be even"),
         ("[sandbox.env]\nA = 1", "5: `A`: expected text"),
         ("[target]\noperation = 'resume'", "5: `operation`: the scenario times no \"resume\""),
         ("[[step]]\n\ndo = 'sleep'", "6: `do`: \"sleep\" is none of command, start"),

@@ -43,7 +43,7 @@ pub struct Site {
 impl Site {
     /// A request for a small sandbox that belongs to this test.
     pub fn small(&self) -> CreateSandbox {
-        CreateSandbox::default().memory_mib(MEMORY_MIB).label(OWNER_LABEL, &self.owner)
+        self.request().memory_mib(MEMORY_MIB)
     }
 
     pub async fn sandbox(&self) -> Result<Guest> {
@@ -52,7 +52,12 @@ impl Site {
 
     /// A request for a sandbox of this test from a snapshot, which sets its size.
     pub fn copy_of(&self, snapshot: &str) -> CreateSandbox {
-        CreateSandbox::default().snapshot(snapshot).label(OWNER_LABEL, &self.owner)
+        self.request().snapshot(snapshot)
+    }
+
+    /// It takes no checkpoints, since tests count snapshots and the bytes that each one holds.
+    fn request(&self) -> CreateSandbox {
+        CreateSandbox::default().checkpoint_s(None).label(OWNER_LABEL, &self.owner)
     }
 
     pub async fn restore(&self, snapshot: &Snapshot) -> Result<Guest> {

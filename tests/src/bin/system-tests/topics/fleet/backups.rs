@@ -8,7 +8,7 @@ use coppice_client::{
 use coppice_mesh::Role;
 use coppice_tests::until;
 
-use super::{T, live_vms, running};
+use super::{T, hosts, live_vms, running};
 use crate::{
     evidence::{Adder, Marks, assert_mentions, refused},
     fleet_site::small,
@@ -66,8 +66,10 @@ async fn with_every_node_wiped_the_bucket_and_the_key_bring_all_back(t: &T) -> R
 async fn a_lost_quorum_is_founded_again_under_running_sandboxes(t: &T) -> Result<()> {
     let (api, steady, ahead) = (t.api(), t.create(&small()).await?, t.create(&small()).await?);
     let (adder, vmm) = (Adder::start(&steady, 1).await?, steady.vm()?.vmm()?);
-    let marks = Marks::new(&ahead).await?;
+    let mut marks = Marks::new(&ahead).await?;
     let snapshot = ahead.snapshot().await?;
+
+    let (restarted, _) = hosts(t, &ahead).await?;
 
     // The survivor is down for the last few entries, so its record is behind the workers'.
     let (leader, first) = (t.leader().await?, t.node("scheduler-1")?);
@@ -79,34 +81,41 @@ async fn a_lost_quorum_is_founded_again_under_running_sandboxes(t: &T) -> Result
     })
     .await?;
     survivor.stop().await?;
+    marks.add(&ahead).await?;
     ahead.snapshot().await?;
     let unknown = t.create(&small()).await?;
+    let (unknowns_adder, unknowns_marks) =
+        (Adder::start(&unknown, 5).await?, Marks::new(&unknown).await?);
     for lost in schedulers.iter().filter(|node| node.name != survivor.name) {
         lost.destroy().await?;
     }
     adder.add(&steady, 2).await?;
-    // Its word for a VM must not rest on what it remembers.
-    t.node("worker-1")?.kill().await?;
-    t.node("worker-2")?.kill().await?;
+    marks.add(&ahead).await?;
+    // One worker has only what is on its disk to go by. The other runs throughout.
+    restarted.kill().await?;
 
     survivor.errand(&["backup"])?;
     survivor.destroy().await?;
     first.errand(&["restore"])?;
     t.revive().await?;
 
-    until("the VMs that are not on record to end", async || Ok(live_vms(t).len() == 1)).await?;
-    refused(api.sandbox(&unknown).await, Code::NotFound);
+    until("the sandbox that the backup lacks", async || Ok(api.sandbox(&unknown).await.is_ok()))
+        .await?;
+    assert_eq!(live_vms(t).len(), 3);
     assert_eq!((adder.total(&steady).await?, steady.vm()?.vmm()?), (3, vmm));
     steady.suspend().await?;
     steady.resume().await?;
     assert_eq!(adder.total(&steady).await?, 3);
-    assert_eq!(
-        ahead.reaches(SandboxState::Suspended).await?.parent_snapshot,
-        Some(snapshot.id.clone())
-    );
-    ahead.resume().await?;
-    marks.check(&ahead).await?;
+    // Their next snapshots must build on the right ones.
+    for (guest, marks) in [(&ahead, &marks), (&unknown, &unknowns_marks)] {
+        assert_eq!(guest.suspend().await?.generation, 1);
+        guest.resume().await?;
+        marks.check(guest).await?;
+    }
+    assert_eq!(unknowns_adder.total(&unknown).await?, 5);
 
     api.release_collection().await?;
+    api.collect().await?;
+    assert_eq!(api.verify().await?.faults, []);
     Ok(api.delete_snapshot(&snapshot.id).await?)
 }

@@ -3,23 +3,27 @@
 use std::fs;
 
 use anyhow::Result;
-use coppice_mesh::{Authority, Role};
+use coppice_mesh::{Authority, Callee, Dialer, Identity, Role};
 use coppice_proto::{
     Call, Code, Error,
     cluster::{
-        Empty, Hello, SandboxReport, fleet_client::FleetClient, sandbox_report::News,
-        scheduler_client::SchedulerClient,
+        Empty, Hello, RenewRequest, SandboxReport, enrolment_client::EnrolmentClient,
+        fleet_client::FleetClient, sandbox_report::News, scheduler_client::SchedulerClient,
     },
 };
-use coppice_tests::fleet::{Node, on};
+use coppice_tests::{
+    fleet::{Node, on},
+    until,
+};
 
-use super::{T, hosts};
+use super::{T, hosts, running};
 use crate::{evidence::assert_mentions, fleet_site::small};
 
 cases! {
     on Fleet:
     a_worker_can_act_only_as_itself,
     a_bad_setting_stops_a_node_with_its_file_key_and_reason,
+    every_node_refuses_a_revoked_gateway_or_worker_until_it_has_a_new_token,
 }
 
 async fn a_worker_can_act_only_as_itself(t: &T) -> Result<()> {
@@ -75,4 +79,40 @@ async fn a_bad_setting_stops_a_node_with_its_file_key_and_reason(t: &T) -> Resul
     let text = complaint(t.node("scheduler-4")?, &["--cluster-key-file", path])?;
     assert!(text.contains("`cluster_key_file`") && text.contains("another cluster"), "{text}");
     Ok(())
+}
+
+async fn every_node_refuses_a_revoked_gateway_or_worker_until_it_has_a_new_token(
+    t: &T,
+) -> Result<()> {
+    let (api, guest) = (t.api(), t.create(&small()).await?);
+    let (gateway, (worker, idle)) = (t.node("gateway-2")?, hosts(t, &guest).await?);
+    let stolen = |node: &Node| {
+        anyhow::Ok(Identity::from_pem(&fs::read_to_string(node.data_dir().join("node.pem"))?)?)
+    };
+    let thieves = [stolen(gateway)?, stolen(idle)?];
+    for node in [gateway, idle] {
+        api.revoke_node(node.role.name(), &node.name).await?;
+        assert!(!node.ended().await?.success());
+        assert_mentions(&fs::read_to_string(node.log())?, "revoked");
+    }
+
+    let servers = running(t).into_iter().filter(|node| node.role != Role::Gateway);
+    for (server, thief) in servers.flat_map(|server| thieves.iter().map(move |it| (server, it))) {
+        let callee = match server.role {
+            Role::Worker => Callee::Worker(&server.name),
+            _ => Callee::Scheduler(&server.name),
+        };
+        let is_refused = async || {
+            let link = Dialer::secure(thief).link(&server.address.to_string(), callee)?;
+            let answer = EnrolmentClient::new(link).renew(RenewRequest::default()).await;
+            Ok(answer.is_err_and(|status| Error::from(status).code == Code::Unauthorized))
+        };
+        on(worker, async || until("a refusal", is_refused).await)?;
+    }
+
+    for node in [gateway, idle] {
+        t.give_token(node)?;
+    }
+    t.revive().await?;
+    guest.sh("true").await.map(drop)
 }

@@ -164,6 +164,11 @@ async fn a_silent_workers_sandboxes_move_only_once_it_is_declared_lost(t: &T) ->
     let unsaved = t.create(&small().worker_label("host", &silent.name)).await?;
     let marks = Marks::new(&saved).await?;
     let snapshot = saved.snapshot().await?;
+    // A copy and a child that have taken no snapshot of their own land on the same worker.
+    api.cordon(&other.name, &now).await?;
+    let copy = t.guest(&api.branch(&saved, &BranchSandbox::default()).await?.items[0].id);
+    let child = t.create(&small().snapshot(&snapshot.id)).await?;
+    api.uncordon(&other.name, &now).await?;
     refused(api.declare_lost(&silent.name, &now).await, Code::Conflict);
 
     let vmm = saved.vm()?.vmm()?;
@@ -174,10 +179,19 @@ async fn a_silent_workers_sandboxes_move_only_once_it_is_declared_lost(t: &T) ->
 
     let change = api.declare_lost(&silent.name, &now).await?;
     let fate = |guest: &Guest| change.sandboxes.iter().find(|it| it.sandbox == guest.id());
-    assert_eq!(fate(&saved).context("no fate")?.outcome, FateOutcome::RolledBack);
-    assert_eq!(fate(&unsaved).context("no fate")?.outcome, FateOutcome::Lost);
-    assert_eq!(saved.reaches(SandboxState::Running).await?.worker.as_ref(), Some(&other.name));
-    marks.check(&saved).await?;
+    for guest in [&saved, &copy, &child, &unsaved] {
+        assert_eq!(fate(guest).context("no fate")?.outcome, FateOutcome::RolledBack);
+    }
+    for guest in [&saved, &copy, &child] {
+        let record = guest.reaches(SandboxState::Running).await?;
+        let recovery = record.last_recovery.context("its record tells of no recovery")?;
+        assert_eq!(
+            (record.worker.as_ref(), &*recovery.reason.code),
+            (Some(&other.name), "worker_lost")
+        );
+        assert!((record.created_at..recovery.at).contains(&recovery.saved_at));
+        marks.check(guest).await?;
+    }
 
     // Its certificate is revoked, and only a new token lets it back in.
     t.connect(silent, true)?;
@@ -189,5 +203,7 @@ async fn a_silent_workers_sandboxes_move_only_once_it_is_declared_lost(t: &T) ->
     let state = async || persist(async || api.worker(&silent.name).await).await.map(|it| it.state);
     eventually("it to rejoin", async || Ok((state().await? == WorkerState::Ready).then_some(())))
         .await?;
+    // No other worker has the label that it asks for, so it has waited for this one.
+    unsaved.reaches(SandboxState::Running).await?;
     Ok(api.delete_snapshot(&snapshot.id).await?)
 }
