@@ -25,7 +25,7 @@ mod tests;
 use std::{io, sync::Arc};
 
 use coppice_mesh::Listener;
-use coppice_proto::{ApiKey, Error, SandboxId};
+use coppice_proto::{ApiKey, Error};
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 
@@ -85,13 +85,6 @@ impl Scheduler {
                 return;
             }
         }
-    }
-
-    /// If this scheduler leads, suspends every sandbox that has a VM, and returns those that could
-    /// not be. The next leader restores them. Workers must still be served meanwhile.
-    pub async fn suspend_all(&self) -> Vec<(SandboxId, Error)> {
-        let Ok((leader, _)) = self.0.leader().await else { return Vec::new() };
-        leader.suspend_all().await
     }
 
     /// Fails the calls that are waiting, hands leadership over, and closes the log. Their

@@ -26,6 +26,8 @@ const FAULTS: &[(u32, Fault)] = &[
     (3, Nemesis::cut_power),
     (1, Nemesis::black_out),
     (1, Nemesis::stop_scheduler),
+    (3, Nemesis::shut_down_host),
+    (2, Nemesis::exhaust_memory),
     (2, Nemesis::freeze),
     (4, Nemesis::isolate),
     (2, Nemesis::cut_one_path),
@@ -116,6 +118,23 @@ impl Nemesis {
             world.kill(&name);
             world.start(&name);
         });
+    }
+
+    /// The host powers off once its worker has ended, or when the time for that is up.
+    fn shut_down_host(&mut self, world: &mut World) {
+        let name = victim(world, &[Worker]);
+        world.stop(&name);
+        self.inflict(format!("{name}'s host shuts down"), move |world| {
+            world.lose_power(&name);
+            world.start(&name);
+        });
+    }
+
+    fn exhaust_memory(&mut self, world: &mut World) {
+        let name = victim(world, &[Worker]);
+        world.site.hall.set_short_of_memory(&name, true);
+        let what = format!("{name} is short of memory");
+        self.inflict(what, move |world| world.site.hall.set_short_of_memory(&name, false));
     }
 
     fn freeze(&mut self, world: &mut World) {

@@ -1,6 +1,7 @@
 //! What each kind of process runs: the real scheduler, the real reconciler, or the users.
 
 use std::{
+    num::NonZero,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -13,7 +14,7 @@ use coppice_proto::{
 };
 use coppice_scheduler::{Config, Scheduler};
 use coppice_storage::{ClusterKey, Store, StoreConfig};
-use coppice_worker::reconciler::{Reconciler, Revoked, Setup};
+use coppice_worker::reconciler::{Reconciler, Revoked, Setup, ShutdownLimits};
 use http::{Request, Response};
 use object_store::memory::InMemory;
 use tokio_util::sync::CancellationToken;
@@ -89,6 +90,7 @@ pub async fn scheduler(site: Arc<Site>, name: String, disk: Disk, stop: Cancella
         election_timeout: Duration::from_millis(1250),
         lease: Duration::from_secs(4),
         unreachable_after: Duration::from_secs(3),
+        checkpoint_s: NonZero::new(8),
         entries_between_dumps: 30,
         collect_every: Duration::from_secs(7),
         collect_grace: Duration::from_secs(2),
@@ -103,7 +105,7 @@ pub async fn scheduler(site: Arc<Site>, name: String, disk: Disk, stop: Cancella
     scheduler.shutdown().await;
 }
 
-pub async fn worker(site: Arc<Site>, name: String) {
+pub async fn worker(site: Arc<Site>, name: String, stop: CancellationToken) {
     let class = Class { vmm: "simulated".into(), ..Class::default() };
     let Size { memory_mib, disk_mib, .. } = Size::DEFAULT;
     let hello = Hello {
@@ -129,7 +131,24 @@ pub async fn worker(site: Arc<Site>, name: String) {
     let front = (reconciler.clone(), driver, builder);
     site.network.listen(&name, Link::new(service_fn(move |it| answer(front.clone(), it))));
 
-    let error = reconciler.run().await;
+    let shut_down = async {
+        stop.cancelled().await;
+        reconciler
+            .shut_down(ShutdownLimits { timeout: Duration::from_secs(6), concurrency: 2 })
+            .await
+    };
+    let error = tokio::select! {
+        biased;
+        error = reconciler.run() => error,
+        outcome = shut_down => {
+            note!("has shut down: {outcome:?}");
+            if outcome.is_ok() {
+                require!(!site.hall.has_a_vm(&name), Durable, "{name} shut down with a VM unsaved");
+                reach(Mark::HostShutDown);
+            }
+            return reconciler.leave().await;
+        }
+    };
     note!("stops: {error:#}");
     let is_due = error.is::<Revoked>() && site.hall.condemned().contains(&name);
     require!(is_due, Recovers, "{name} has stopped: {error:#}");

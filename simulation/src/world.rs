@@ -112,14 +112,14 @@ impl World {
             Role::Scheduler => {
                 runtime.spawn(roles::scheduler(site, own, machine.disk.clone(), stop.clone()))
             }
-            Role::Worker => runtime.spawn(roles::worker(site, own)),
+            Role::Worker => runtime.spawn(roles::worker(site, own, stop.clone())),
             Role::Gateway => runtime.spawn(roles::gateway(site, own)),
         };
         machine.running = Some(Running { process, main, stop });
         self.set_frozen(name, false);
     }
 
-    /// Asks a scheduler to hand over and end.
+    /// Asks a scheduler or a worker to hand over and end.
     pub fn stop(&self, name: &str) {
         self.machines.get(name).and_then(|it| it.running.as_ref()).inspect(|it| it.stop.cancel());
     }

@@ -112,6 +112,14 @@ impl Machine for Host {
         order.head.as_ref().is_some_and(|head| folder.has_base(head))
     }
 
+    async fn keep_record(&self, order: &Assignment) -> Result<()> {
+        Folder::new(&self.vms, placement(order)).keep_record(order).await
+    }
+
+    fn record(&self, placement: &str) -> Option<Assignment> {
+        Folder::new(&self.vms, placement.to_owned()).record()
+    }
+
     async fn bury(&self, placement: &str) {
         if let Err(error) = Folder::new(&self.vms, placement.to_owned()).end_vm(self).await {
             tracing::error!(vm = placement, "clearing a dead VM away: {error:#}");

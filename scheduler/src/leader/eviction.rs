@@ -3,17 +3,14 @@
 //!
 //! An evicted sandbox is suspended and owed a worker, so it is restored wherever there is room.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use coppice_mesh::Peer;
 use coppice_proto::{
-    Call, Code, Error, Result, SandboxId,
+    Call, Code, Result,
     cluster::{
         EvictRequest, SandboxReport, State, evict_request,
         sandbox_report::{Finished, News},
     },
 };
-use futures::{StreamExt, stream};
 
 use super::{
     Leader,
@@ -27,8 +24,6 @@ use crate::{
     stored::{Command, Mint, Reassign, Sandbox, Suspend, suspension::Cause},
 };
 
-/// Each holds its changed pages until they are uploaded.
-const SUSPENDS_AT_ONCE: usize = 4;
 /// A start that this many workers have refused fails, so that its caller gets an answer.
 const MOST_REFUSALS: u32 = 3;
 
@@ -43,19 +38,6 @@ impl Leader {
         // Its next heartbeat will say the same, but the sandbox must not come straight back.
         self.rooms.lock().change(sandbox.worker().unwrap_or_default(), note);
         self.evict_placement(sandbox, cause).await
-    }
-
-    /// Evicts every sandbox, and returns those that are left. Nothing starts again in this term.
-    pub async fn suspend_all(&self) -> Vec<(SandboxId, Error)> {
-        self.shutting_down.store(true, Relaxed);
-        let placed = self.replica.peek(Ledger::placed);
-        let suspend = |id: String| async move {
-            let sandbox = self.replica.peek(|ledger| ledger.sandboxes.get(&id))?;
-            let error = self.evict_placement(sandbox, Cause::HostShutdown).await.err()?;
-            Some((id.parse().ok()?, error))
-        };
-        let outcomes = stream::iter(placed).map(suspend).buffer_unordered(SUSPENDS_AT_ONCE);
-        outcomes.collect::<Vec<_>>().await.into_iter().flatten().collect()
     }
 
     /// Succeeds once the placement has no VM, whatever the reason for that is.

@@ -35,10 +35,7 @@ mod workers;
 
 use std::{
     collections::BTreeSet,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicU64},
-    },
+    sync::{Arc, atomic::AtomicU64},
     time::Duration,
 };
 
@@ -77,8 +74,6 @@ pub struct Leader {
     config: Arc<Config>,
     cluster_id: String,
     started: Instant,
-    /// The cluster as a whole is stopping, so no worker takes a sandbox.
-    shutting_down: AtomicBool,
     leases: Leases,
     /// The log has this leader's length of lease.
     lease_noted: OnceCell<()>,
@@ -120,7 +115,6 @@ impl Leader {
             config,
             cluster_id,
             started: Instant::now(),
-            shutting_down: AtomicBool::new(false),
             turns: Turns::default(),
             rounds: Turns::default(),
             draining: Mutex::default(),

@@ -6,7 +6,6 @@
 use std::{
     collections::BTreeMap,
     ops::Bound::{Excluded, Included, Unbounded},
-    sync::atomic::Ordering::Relaxed,
 };
 
 use coppice_proto::{
@@ -155,7 +154,7 @@ impl<'a> Placer<'a> {
         let stays = is(need.leaving.map(|it| &*it.worker));
         let (memory_mib, free_mib) =
             (u64::from(size.memory_mib), room.and_then(Room::free_memory_mib));
-        if self.leader.shutting_down.load(Relaxed) || room.is_some_and(Room::is_shutting_down) {
+        if room.is_some_and(Room::is_shutting_down) {
             return Err(Misfit::ShuttingDown);
         }
         let reserve_mib = room.map_or(0, Room::reserved_memory_mib);

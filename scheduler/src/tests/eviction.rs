@@ -36,6 +36,21 @@ async fn a_host_that_shuts_down_takes_nothing_and_its_sandboxes_move() {
 }
 
 #[tokio::test]
+async fn after_a_shutdown_of_everything_each_sandbox_returns_unasked_as_it_was() {
+    let mut rig = Rig::new().await;
+    let sandboxes = [rig.create("running").await, rig.create("paused").await];
+    call!(rig, pause, of("paused")).await.unwrap();
+    rig.worker.fleet().renew(rig.worker.heartbeat()).await.unwrap();
+    for sandbox in &sandboxes {
+        rig.evict(sandbox, Cause::HostShutdown).await.unwrap();
+    }
+    assert_eq!(call!(rig, wake, of("running")).await.unwrap_err().code, Code::NoCapacity);
+    rig.restart().await;
+    rig.reaches("running", State::Running).await;
+    rig.reaches("paused", State::Paused).await;
+}
+
+#[tokio::test]
 async fn a_sandbox_evicted_for_memory_returns_unasked_only_to_ample_room() {
     let rig = Rig::new().await;
     let sandboxes = [rig.create("wanted").await, rig.create("idle").await];

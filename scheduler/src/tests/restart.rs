@@ -39,26 +39,6 @@ async fn a_build_that_a_restart_interrupts_leaves_nothing() {
 }
 
 #[tokio::test]
-async fn after_a_shutdown_each_sandbox_returns_unasked_as_it_was() {
-    let mut rig = Rig::new().await;
-    for name in ["running", "paused"] {
-        rig.create(name).await;
-    }
-    call!(rig, pause, of("paused")).await.unwrap();
-    assert_eq!(rig.scheduler.suspend_all().await, []);
-    assert_eq!(call!(rig, wake, of("running")).await.unwrap_err().code, Code::NoCapacity);
-    assert_eq!(rig.get("running").await.reason.unwrap().code, "shutdown");
-    rig.restart().await;
-    rig.reaches("running", State::Running).await;
-    rig.reaches("paused", State::Paused).await;
-    call!(rig, delete_sandbox, of("paused")).await.unwrap();
-
-    *rig.worker.fault.lock() = Some(Code::StoreUnavailable.because("it is down"));
-    let failures = rig.scheduler.suspend_all().await;
-    assert_eq!(failures[0].0.as_str(), rig.get("running").await.id);
-}
-
-#[tokio::test]
 async fn a_start_refuses_a_wrong_key_and_another_clusters_bucket() {
     let dir = tempfile::tempdir().unwrap();
     let config = config(dir.path());

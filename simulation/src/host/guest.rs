@@ -8,7 +8,7 @@ use coppice_proto::{
     Call, Code,
     cluster::{Assignment, Reason},
 };
-use coppice_worker::reconciler::{Condition, Guest, Upload, placement};
+use coppice_worker::reconciler::{Activity, Condition, Guest, Upload, placement};
 use http::{Request, Response};
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, body::Body};
@@ -142,6 +142,12 @@ impl Guest for Handle {
 
     async fn examine(&self) -> Condition {
         Condition::Well
+    }
+
+    async fn activity(&self) -> Activity {
+        let counts = self.vm(|vm, layers| (layers.len() as u64, vm.dirty.len() as u64));
+        let (written, dirty) = counts.unwrap_or_default();
+        Activity { last_disk_write: Some(written).filter(|it| *it > 0), cpu_us: Some(dirty) }
     }
 
     /// It works only when it is called, and the reconciler sees the calls.

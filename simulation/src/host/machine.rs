@@ -2,10 +2,13 @@
 
 use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use coppice_loadtest::Shelf;
-use coppice_proto::cluster::{Assignment, Heartbeat, Key, Orders, Stock};
-use coppice_worker::reconciler::{Berth, Guest, Machine, Upload, placement};
+use coppice_proto::{
+    Code,
+    cluster::{Assignment, Heartbeat, Key, Orders, Stock},
+};
+use coppice_worker::reconciler::{Berth, Guest, Machine, Shortage, Upload, placement};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -97,11 +100,18 @@ impl Machine for Driver {
     fn pulse(&self) -> Heartbeat {
         let stocked = self.stocks.lock().iter().map(|it| (it.id.clone(), it.count)).collect();
         Heartbeat {
-            free_memory_mib: 1 << 20,
+            free_memory_mib: if self.host(|host| host.is_short_of_memory) { 0 } else { 1 << 20 },
             free_disk_mib: 1 << 20,
             stocked,
             ..Heartbeat::default()
         }
+    }
+
+    async fn memory_shortage(&self) -> Shortage {
+        while !self.host(|host| host.is_short_of_memory) {
+            dawdle(200..=200).await;
+        }
+        Shortage { evictions: 2, critical: chance(30) }
     }
 
     fn berth(self: Arc<Self>, orders: watch::Receiver<Assignment>) -> Arc<dyn Berth> {
@@ -160,6 +170,10 @@ struct Room {
 impl Berth for Room {
     async fn start(&self, order: &Assignment) -> Result<Box<dyn Guest>> {
         let (driver, name) = (&self.driver, placement(order));
+        if driver.host(|host| host.is_short_of_memory) {
+            reach(Mark::StartRefused);
+            bail!(Code::NoCapacity.because("its host is short of memory"));
+        }
         let (sandbox, epoch) = (order.sandbox.clone(), order.epoch);
         let folder = Folder { sandbox, epoch, layers: Lines::new(), vm: None };
         driver.host(|host| host.folders.insert(name.clone(), folder));

@@ -44,6 +44,7 @@ struct Host {
     uploads: BTreeSet<String>,
     /// Of each hundred starts and uploads, how many fail.
     failure_rate: u32,
+    is_short_of_memory: bool,
 }
 
 struct Folder {
@@ -97,6 +98,21 @@ impl Hall {
 
     pub fn set_failure_rate(&self, name: &str, percent: u32) {
         self.with(name, |host| host.failure_rate = percent);
+    }
+
+    pub fn set_short_of_memory(&self, name: &str, is_short: bool) {
+        self.with(name, |host| host.is_short_of_memory = is_short);
+    }
+
+    pub fn has_a_vm(&self, name: &str) -> bool {
+        self.with(name, |host| host.folders.values().any(|folder| folder.vm.is_some()))
+    }
+
+    /// Whether this worker's VM of the sandbox holds a write that no committed snapshot does.
+    pub fn has_unsaved_work(&self, name: &str, sandbox: &str) -> bool {
+        let is_unsaved =
+            |it: &Folder| it.sandbox == sandbox && it.vm.is_some() && !it.layers.is_empty();
+        self.with(name, |host| host.folders.values().any(is_unsaved))
     }
 
     pub fn condemn(&self, name: &str) {

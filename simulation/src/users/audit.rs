@@ -3,8 +3,9 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use coppice_proto::cluster::{
-    Empty, ListSandboxesRequest, ListSnapshotsRequest, Resources, SandboxRequest, SnapshotRequest,
-    State, admin_client::AdminClient, scheduler_client::SchedulerClient, worker_status::Condition,
+    Empty, ListSandboxesRequest, ListSnapshotsRequest, Resources, Sandbox, SandboxRequest,
+    SnapshotRequest, State, admin_client::AdminClient, scheduler_client::SchedulerClient,
+    worker_status::Condition,
 };
 use tokio::time::{Instant, sleep};
 
@@ -13,10 +14,12 @@ use super::{
     operator::Operator,
     user::{MADE_BY, User},
 };
-use crate::history::{note, require};
+use crate::history::{Mark, note, reach, require};
 
 /// For one thing to come right in a cluster that is whole again.
 const PATIENCE: Duration = Duration::from_secs(40);
+/// After several failures in a row, the next checkpoint waits for up to a minute.
+const CHECKPOINT_PATIENCE: Duration = Duration::from_secs(90);
 const POLL: Duration = Duration::from_millis(500);
 
 /// Waits until every worker is in service or has been declared lost, and returns the lost.
@@ -33,6 +36,27 @@ pub async fn restore_fleet(operator: &Operator) -> Vec<String> {
         require!(Instant::now() < deadline, Recovers, "{name} stays {condition:?}");
         operator.uncordon(name).await;
         operator.mourn().await;
+    }
+}
+
+/// Waits until every sandbox that has checkpoints has had all its work saved, unasked.
+pub async fn await_checkpoints(api: &Api) {
+    let deadline = Instant::now() + CHECKPOINT_PATIENCE;
+    let is_unsaved = |it: &Sandbox| {
+        it.lifetime.is_some_and(|lifetime| lifetime.checkpoint_s.is_some())
+            && matches!(it.state(), State::Running | State::Paused)
+            && api.site.hall.has_unsaved_work(it.worker(), &it.id)
+    };
+    for round in 0.. {
+        let page =
+            ask!(api, SchedulerClient::list_sandboxes, ListSandboxesRequest::default()).await;
+        let Some(unsaved) = page.unwrap_or_default().items.into_iter().find(is_unsaved) else {
+            return if round > 0 {
+                reach(Mark::Checkpointed)
+            };
+        };
+        require!(Instant::now() < deadline, Durable, "{} is never checkpointed", unsaved.id);
+        sleep(POLL).await;
     }
 }
 
@@ -83,7 +107,7 @@ pub async fn read_back(user: &mut User) {
 async fn read_sandboxes(user: &mut User) {
     while let Some(mut it) = user.sandboxes.pop() {
         let deadline = Instant::now() + PATIENCE;
-        while !user.reach(&mut it).await && it.state() != State::Deleted {
+        while !user.reach(&mut it).await {
             require!(Instant::now() < deadline, Recovers, "this will not run: {:?}", it.route);
             sleep(POLL).await;
         }

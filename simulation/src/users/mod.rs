@@ -49,6 +49,7 @@ pub async fn run(api: Api) {
     let lost = audit::restore_fleet(&operator).await;
     operator.set_pool(0).await;
     audit::clear_strays(&api, &users).await;
+    audit::await_checkpoints(&api).await;
     join_all(users.iter_mut().map(audit::read_back)).await;
     audit::clear_strays(&api, &users).await;
     audit::find_no_leak(&operator, &lost).await;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use coppice_proto::cluster::{
     BranchRequest, CreateRequest, CreateSnapshotRequest, LifetimeChange, MapChange,
-    RollbackRequest, Snapshot, SnapshotRequest, State, SuspendRequest, UpdateRequest,
+    RollbackRequest, Snapshot, SnapshotRequest, SuspendRequest, UpdateRequest,
     create_request::Source, lifetime_change::Seconds, scheduler_client::SchedulerClient,
 };
 use tokio::join;
@@ -52,9 +52,7 @@ impl User {
             self.use_outdated_route(&mut it).await;
             self.use_running(&mut it).await;
         }
-        if it.state() != State::Deleted {
-            self.sandboxes.push(it);
-        }
+        self.sandboxes.push(it);
     }
 
     async fn use_running(&mut self, it: &mut Owned) {
@@ -154,7 +152,7 @@ impl User {
         if let Some(route) = self.told(format!("suspend {}", it.id), outcome) {
             it.route = route;
             if it.is_as_seen() {
-                (it.expected.durable, it.has_own_snapshot) = (before, true);
+                it.expected.durable = before;
             }
         }
     }
@@ -196,9 +194,9 @@ impl User {
     /// sandbox has changed generation unseen.
     async fn was_saved(&mut self, it: &mut Owned, bounds: &Bounds) -> bool {
         self.refresh(it).await;
-        let known = it.is_as_seen() && it.state() != State::Deleted;
+        let known = it.is_as_seen();
         if known {
-            (it.expected.durable, it.has_own_snapshot) = (bounds.least.clone(), true);
+            it.expected.durable = bounds.least.clone();
         }
         known
     }
@@ -210,7 +208,6 @@ impl User {
         let key = self.fresh();
         let request = RollbackRequest { sandbox: it.id.clone(), snapshot: snapshot.id.clone() };
         let outcome = ask!(self.api, SchedulerClient::rollback, request, &*key).await;
-        it.has_own_snapshot = false;
         match self.told(format!("roll {} back to {}", it.id, snapshot.id), outcome) {
             Some(route) => {
                 reach(Mark::RolledBack);
@@ -235,7 +232,11 @@ fn lifetime() -> LifetimeChange {
         ttl_s: seconds(None),
         retain_s: seconds(None),
         idle_suspend_s: seconds(chance(15).then_some(2)),
-        checkpoint_s: seconds((failover || chance(20)).then(|| rand::random_range(3..=12))),
+        checkpoint_s: match rand::random_range(0..4) {
+            0 if !failover => seconds(None),
+            0 | 1 => seconds(Some(rand::random_range(3..=12))),
+            _ => None,
+        },
         failover: Some(failover),
         ..LifetimeChange::default()
     }

@@ -45,7 +45,6 @@ pub struct Owned {
     visited: Option<Route>,
     outdated: Option<Route>,
     pub expected: Expectation,
-    pub has_own_snapshot: bool,
     /// It has asked for `failover`, at some time.
     pub fails_over: bool,
     /// Absent while an update is in doubt.
@@ -61,7 +60,6 @@ impl Owned {
             route,
             visited: None,
             outdated: None,
-            has_own_snapshot: false,
             stamp: None,
         }
     }
@@ -119,10 +117,12 @@ impl User {
         let is_current = version >= known || about(&route).state() == State::Unreachable;
         require!(is_current, Durable, "{id} went back from version {known} to {version}");
         let Sandbox { labels, reason, .. } = about(&route);
-        if about(&route).state() == State::Deleted {
-            let excused = !it.has_own_snapshot && self.api.site.hall.is_forfeit(id);
-            require!(excused, Durable, "{id} was deleted, though not by its user: {reason:?}");
-        } else if let Some(stamp) = &it.stamp {
+        let exists = about(&route).state() != State::Deleted;
+        require!(exists, Durable, "{id} was deleted, though not by its user: {reason:?}");
+        if reason.as_ref().is_some_and(|it| ["shutdown", "memory_pressure"].contains(&&*it.code)) {
+            reach(Mark::Evicted);
+        }
+        if let Some(stamp) = &it.stamp {
             let found = labels.get(STAMP);
             require!(found == Some(stamp), Durable, "{id} has stamp {found:?}, and not {stamp}");
         }
@@ -193,8 +193,10 @@ impl User {
             "{id} holds {found:?} in generation {generation}, against {:?}",
             it.expected
         );
-        if failover && course == Some(Course::Restored) {
-            reach(Mark::FailedOver);
+        if course == Some(Course::Restored) {
+            let says_so = about(&it.route).last_recovery.is_some();
+            require!(says_so, Durable, "{id} lost work, and its record does not say so");
+            reach(if failover { Mark::FailedOver } else { Mark::Recovered });
         }
         if let Some(line) = line {
             self.unsure.remove(&line);

@@ -1,6 +1,6 @@
 //! Waits between retries, spread so that a fleet does not fall on a new leader all at once.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
@@ -17,6 +17,10 @@ pub struct Jitter(Arc<Mutex<StdRng>>);
 impl Jitter {
     pub fn new(seed: u64) -> Self {
         Self(Arc::new(Mutex::new(StdRng::seed_from_u64(seed))))
+    }
+
+    pub fn between(&self, range: Range<f64>) -> f64 {
+        self.0.lock().random_range(range)
     }
 
     pub fn backoff(&self) -> Backoff<'_> {

@@ -75,6 +75,16 @@ pub trait Machine: Send + Sync {
         false
     }
 
+    /// Stores the `record` of these orders durably, with the `head` and `incarnation` that it is of.
+    async fn keep_record(&self, _order: &Assignment) -> Result<()> {
+        Ok(())
+    }
+
+    /// What [`Self::keep_record`] last stored for a placement.
+    fn record(&self, _placement: &str) -> Option<Assignment> {
+        None
+    }
+
     /// Ends a placement's VM, if it has one, and keeps its disk.
     async fn bury(&self, placement: &str);
 
@@ -133,6 +143,9 @@ pub trait Guest: Send + Sync {
 
     async fn examine(&self) -> Condition;
 
+    /// Takes a bounded time, and works on a paused guest too.
+    async fn activity(&self) -> Activity;
+
     /// Whether nothing inside has been at work, or kept it awake, for `limit`.
     async fn has_rested(&self, limit: Duration) -> bool;
 
@@ -140,6 +153,20 @@ pub trait Guest: Send + Sync {
     async fn ended(&self);
 
     async fn cause_of_death(&self) -> Reason;
+}
+
+/// What a guest has done that no snapshot holds. Samples are only compared with one another.
+#[derive(Clone, Copy, Debug)]
+pub struct Activity {
+    /// When it last wrote to its disk, if it has since its last committed snapshot.
+    pub last_disk_write: Option<u64>,
+    /// The CPU time that its programs have used since it was last paused. `None` if its agent is
+    /// silent, or too old to know.
+    pub cpu_us: Option<u64>,
+}
+
+impl Activity {
+    pub const NONE: Self = Self { last_disk_write: None, cpu_us: Some(0) };
 }
 
 pub enum Condition {

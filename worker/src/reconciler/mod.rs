@@ -8,6 +8,7 @@ mod lease;
 mod machine;
 mod meters;
 mod pressure;
+mod reclaim;
 mod reporter;
 mod roster;
 mod sandbox;
@@ -24,6 +25,7 @@ use coppice_proto::{
     cluster::{Hello, Orders, fleet_client::FleetClient},
 };
 use futures::{Stream, TryStreamExt};
+use tokio::sync::Semaphore;
 use tonic::Status;
 
 #[cfg(test)]
@@ -31,8 +33,8 @@ pub(crate) use self::sandbox::Door;
 use self::{backoff::Jitter, lease::Lease, reporter::Reporter, roster::Roster};
 pub use self::{
     machine::{
-        Berth, Condition, Fence, Guest, Machine, OUT_OF_MEMORY, OutOfMemory, Shortage, Upload,
-        placement,
+        Activity, Berth, Condition, Fence, Guest, Machine, OUT_OF_MEMORY, OutOfMemory, Shortage,
+        Upload, placement,
     },
     meters::zero_meters,
     roster::Census,
@@ -42,6 +44,8 @@ pub use self::{
 
 /// Far above one page of orders.
 const MAX_ORDERS_BYTES: usize = 64 << 20;
+/// Compressing and encrypting a checkpoint can fill a processor, and guests must keep most of them.
+const CPUS_PER_CHECKPOINT: u32 = 4;
 
 pub struct Setup {
     pub schedulers: Schedulers,
@@ -74,13 +78,25 @@ struct Means {
     fence: Arc<dyn Fence>,
     lease: Lease,
     reporter: Reporter,
+    jitter: Jitter,
+    checkpoint_permits: Arc<Semaphore>,
 }
 
 impl Reconciler {
     pub fn new(Setup { schedulers, hello, machine, fence, seed }: Setup) -> Self {
         let jitter = Jitter::new(seed);
         let reporter = Reporter::new(schedulers.clone(), jitter.clone());
-        let means = Arc::new(Means { machine, lease: Lease::new(fence.clone()), fence, reporter });
+        let cpus = hello.largest.unwrap_or_default().vcpus;
+        let means = Arc::new(Means {
+            machine,
+            lease: Lease::new(fence.clone()),
+            fence,
+            reporter,
+            jitter: jitter.clone(),
+            checkpoint_permits: Arc::new(Semaphore::new(
+                (cpus / CPUS_PER_CHECKPOINT).max(2) as usize
+            )),
+        });
         Self { hello, schedulers, jitter, roster: Roster::new(means.clone()), means }
     }
 
@@ -134,7 +150,9 @@ impl Reconciler {
         let mut fleet =
             FleetClient::new(self.schedulers.clone()).max_decoding_message_size(MAX_ORDERS_BYTES);
         let mut backoff = self.jitter.backoff();
-        loop {
+        // The latest incarnation of the cluster that has been offered this worker's placements.
+        let mut offered_to = 0;
+        'attend: loop {
             let error = match fleet.attend(self.hello.clone()).await {
                 Ok(mut stream) => loop {
                     match next_orders(stream.get_mut()).await {
@@ -142,6 +160,15 @@ impl Reconciler {
                             if orders.complete {
                                 self.means.machine.belong_to(&orders.cluster_id)?;
                                 backoff.reset();
+                            }
+                            if let Some(revocations) = &orders.revocations {
+                                self.schedulers.revoke(revocations);
+                            }
+                            if orders.incarnation > offered_to {
+                                offered_to = orders.incarnation;
+                                if self.offer_placements(offered_to).await? {
+                                    continue 'attend;
+                                }
                             }
                             self.schedulers.learn(&orders.schedulers);
                             self.means.machine.heed(&orders);

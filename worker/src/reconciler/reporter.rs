@@ -3,8 +3,11 @@
 use coppice_mesh::Schedulers;
 use coppice_proto::{
     Call, Code, Error, Result,
-    cluster::{Assignment, SandboxReport, fleet_client::FleetClient, sandbox_report::News},
+    cluster::{
+        Assignment, ReclaimRequest, SandboxReport, fleet_client::FleetClient, sandbox_report::News,
+    },
 };
+use tonic::Status;
 
 use super::backoff::Jitter;
 
@@ -28,9 +31,28 @@ impl Reporter {
         let Assignment { sandbox, tenant, epoch, .. } = about;
         let call = Call { tenant: tenant.clone(), ..call };
         let report = SandboxReport { sandbox: sandbox.clone(), epoch: *epoch, news: Some(news) };
-        let (mut fleet, mut backoff) = (self.fleet.clone(), self.jitter.backoff());
-        while let Err(error) = fleet.report(call.request(report.clone())).await.map_err(Error::from)
-        {
+        let send = || {
+            let (mut fleet, request) = (self.fleet.clone(), call.request(report.clone()));
+            async move { fleet.report(request).await }
+        };
+        self.until_answered(send).await
+    }
+
+    /// Offers a restored cluster the record in these orders, until a leader takes or refuses it.
+    pub async fn reclaim(&self, order: &Assignment) -> Result<()> {
+        let send = || {
+            let (mut fleet, record) = (self.fleet.clone(), order.record.clone());
+            async move { fleet.reclaim(ReclaimRequest { record }).await }
+        };
+        self.until_answered(send).await
+    }
+
+    async fn until_answered<T, F: Future<Output = Result<T, Status>>>(
+        &self,
+        send: impl Fn() -> F,
+    ) -> Result<()> {
+        let mut backoff = self.jitter.backoff();
+        while let Some(error) = send().await.err().map(Error::from) {
             if is_refusal(error.code) {
                 tracing::debug!("the scheduler refused a report: {error}");
                 return Err(error);

@@ -140,6 +140,12 @@ impl Roster {
         self.held.lock().sandboxes.values().map(Handle::candidate).collect()
     }
 
+    /// By placement.
+    pub fn latest_orders(&self) -> BTreeMap<String, Assignment> {
+        let held = self.held.lock();
+        held.sandboxes.values().map(|it| (it.placement().to_owned(), it.latest_orders())).collect()
+    }
+
     pub fn door(&self, call: &Call) -> coppice_proto::Result<Arc<Door>> {
         self.find(call, Handle::door)
     }

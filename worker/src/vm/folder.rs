@@ -9,14 +9,15 @@ use std::{
     io::ErrorKind,
     os::unix::fs::{chown, symlink},
     path::{Path, PathBuf},
+    time::UNIX_EPOCH,
 };
 
 use anyhow::{Context, Result};
-use coppice_proto::cluster::{Class, Images};
+use coppice_proto::cluster::{Assignment, Class, Images};
 use nix::{sys::stat::Mode, unistd::mkfifo};
 use prost::Message;
 
-use super::{base, clearing};
+use super::{base, clearing, record};
 use crate::{
     host::Host,
     jail::Cgroup,
@@ -80,7 +81,8 @@ impl Folder {
         self.path.symlink_metadata().is_ok()
     }
 
-    /// The disk's writes since the last snapshot. Only they and their base outlast the VM.
+    /// The disk's writes since the last snapshot. Only they, their base and the sandbox's record
+    /// outlast the VM.
     pub fn layers(&self) -> PathBuf {
         self.path.join(LAYERS)
     }
@@ -136,6 +138,34 @@ impl Folder {
         base::fits(&self.path, head)
     }
 
+    /// Stores the record in these orders, and marks their head as the base.
+    pub async fn keep_record(&self, order: &Assignment) -> Result<()> {
+        let (path, kept) = (self.path.clone(), order.clone());
+        tokio::task::spawn_blocking(move || record::write(&path, kept)).await??;
+        self.follow_base(order).await
+    }
+
+    pub fn record(&self) -> Option<Assignment> {
+        record::read(&self.path)
+    }
+
+    /// An earlier process may have left no mark, or have ended before it heard of a commit.
+    pub async fn follow_base(&self, order: &Assignment) -> Result<()> {
+        let head = order.head.clone().unwrap_or_default();
+        if order.doubted_in == 0 && !self.has_base(&head) {
+            self.mark_base(head).await?;
+        }
+        Ok(())
+    }
+
+    /// When the disk was last written, in nanoseconds since 1970, or `None` if a committed snapshot
+    /// holds every write. A layer's files are made by its first write, and deleted at its commit.
+    pub fn last_disk_write(&self) -> Option<u64> {
+        let files = fs::read_dir(self.layers()).ok()?.flatten();
+        let latest = files.flat_map(|file| file.metadata()?.modified()).max()?;
+        latest.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().try_into().ok()
+    }
+
     /// A memory file for a guest that boots.
     pub fn blank_memory(&self, bytes: u64, uid: u32) -> Result<PathBuf> {
         let path = self.path.join("blank");
@@ -184,7 +214,8 @@ impl Folder {
             entries => entries?.map(|entry| Ok(entry?.path())),
         };
         let mut paths = entries.collect::<Result<Vec<_>>>()?;
-        paths.retain(|path| !path.ends_with(LAYERS) && !path.ends_with(base::NAME));
+        paths
+            .retain(|path| ![LAYERS, base::NAME, record::NAME].iter().any(|it| path.ends_with(it)));
         clearing::remove(paths).await
     }
 

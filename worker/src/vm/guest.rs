@@ -9,12 +9,16 @@ use coppice_proto::{
     Code,
     cluster::{Assignment, Reason},
 };
+use tokio::time::timeout;
 
-use super::{ANSWER_LIMIT, Vm, vitals::Stall};
+use super::{ANSWER_LIMIT, Motion, Vm, vitals::Stall};
 use crate::{
-    reconciler::{Condition, Guest, Upload},
+    reconciler::{Activity, Condition, Guest, Upload},
     snapshot::{Keys, Snapshot},
 };
+
+/// An agent that takes longer than this to answer is busy, or its guest is.
+const SAMPLE_LIMIT: Duration = Duration::from_secs(2);
 
 #[async_trait]
 impl Guest for Vm {
@@ -47,11 +51,7 @@ impl Guest for Vm {
     }
 
     async fn follow(&mut self, order: &Assignment) -> Result<()> {
-        let (folder, head) = (&self.id.folder, order.head.clone().unwrap_or_default());
-        // An earlier process may have left no mark, or have ended before it heard of a commit.
-        if order.doubted_in == 0 && !folder.has_base(&head) {
-            folder.mark_base(head).await?;
-        }
+        self.id.folder.follow_base(order).await?;
         self.follow(&Snapshot::head_of(order)?.disk).await
     }
 
@@ -66,6 +66,17 @@ impl Guest for Vm {
             }
         };
         trouble.map_or(Condition::Well, Condition::Troubled)
+    }
+
+    async fn activity(&self) -> Activity {
+        let cpu_us = match self.motion {
+            Motion::Paused { .. } => Some(0),
+            _ => timeout(SAMPLE_LIMIT, self.agent.status())
+                .await
+                .ok()
+                .and_then(|it| it.cpu_us_since_sync),
+        };
+        Activity { last_disk_write: self.id.folder.last_disk_write(), cpu_us }
     }
 
     async fn has_rested(&self, limit: Duration) -> bool {

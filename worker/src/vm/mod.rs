@@ -9,6 +9,7 @@ mod folder;
 mod guest;
 mod inspect;
 mod pooled;
+mod record;
 mod start;
 mod vitals;
 mod working_set;

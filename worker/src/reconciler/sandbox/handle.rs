@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::{Door, Sandbox, Tether};
+use super::{CheckpointTimer, Door, Sandbox, Tether};
 use crate::reconciler::{Means, eviction::Candidate, placement};
 
 /// Dropping it does nothing to the sandbox. Only [`Self::release`] ends one.
@@ -59,6 +59,12 @@ pub fn begin(
         cleared: handle.cleared.clone(),
         vm: None,
         buried: false,
+        death: None,
+        recorded: None,
+        checkpoints: CheckpointTimer::new(
+            means.checkpoint_permits.clone(),
+            means.jitter.between(0.75..0.95),
+        ),
         finished: None,
         uncommitted: None,
         trouble: None,
@@ -109,6 +115,10 @@ impl Handle {
 
     pub fn placement(&self) -> &str {
         &self.placement
+    }
+
+    pub fn latest_orders(&self) -> Assignment {
+        self.orders.borrow().clone()
     }
 
     pub fn is_adopting(&self) -> bool {

@@ -11,6 +11,7 @@
 //! operation left the sandbox and which one is under way. The task makes the first true, carries
 //! out the second and reports. A worker that restarts does just the same, after adopting the VM.
 
+mod checkpoints;
 mod door;
 mod handle;
 mod tether;
@@ -32,7 +33,7 @@ use tokio::{sync::watch::Receiver, time::Instant};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use self::tether::Tether;
+use self::{checkpoints::CheckpointTimer, tether::Tether};
 pub use self::{
     door::{Door, Visit},
     handle::{Handle, begin},
@@ -56,6 +57,11 @@ struct Sandbox {
     /// Absent before the start, and after the VM's end.
     vm: Option<Box<dyn Guest>>,
     buried: bool,
+    /// Why its VM ended, and the incarnation of the cluster that was told.
+    death: Option<(Reason, u32)>,
+    /// The orders whose record the machine last stored.
+    recorded: Option<Assignment>,
+    checkpoints: CheckpointTimer,
     /// The last operation that was reported. Orders can go on naming it for a moment.
     finished: Option<u64>,
     /// What the last capture uploaded, until orders show whether it was committed.
@@ -69,6 +75,7 @@ enum Event {
     Ended,
     Health(Option<Reason>),
     Idle,
+    CheckpointDue,
 }
 
 impl Sandbox {
@@ -85,6 +92,7 @@ impl Sandbox {
                 let message = "its start was on record, but no VM came of it";
                 self.fail(Reason::new("vm_lost", message)).await;
             }
+            self.repeat_death().await;
             let settled = !stale && self.settle().await;
             match operation {
                 Some(mut operation) if !stale => {
@@ -98,6 +106,7 @@ impl Sandbox {
                         self.trouble.clone_from(&trouble);
                         self.report(News::Health(Health { trouble })).await;
                     }
+                    Event::CheckpointDue => self.report(News::CheckpointDue(Empty {})).await,
                     Event::Idle => self.report(News::Idle(Empty {})).await,
                 },
             }
@@ -113,6 +122,7 @@ impl Sandbox {
         match adopted {
             Ok(vm) => {
                 self.vm = Some(vm);
+                self.checkpoints.note_changed();
                 // Commands must not wait for the leader that the report needs.
                 self.settle().await;
                 // Any trouble on record is the last process's finding, and will be found again.
@@ -134,7 +144,10 @@ impl Sandbox {
 
     async fn try_settle(&mut self) -> Result<()> {
         let (uncommitted, suspending) = (self.uncommitted.take(), self.is_suspending());
-        let Some(vm) = &mut self.vm else { return Ok(()) };
+        let Some(vm) = &mut self.vm else {
+            self.keep_record().await;
+            return Ok(());
+        };
         if self.order.settled() == State::Paused {
             self.door.close(paused());
             vm.pause().await?;
@@ -143,9 +156,28 @@ impl Sandbox {
             vm.resume().await?;
             self.door.open(vm.link());
         }
+        self.keep_record().await;
+        let vm = self.vm.as_mut().context("it has no VM")?;
         match uncommitted.filter(|captured| captured.images == self.order.head) {
             Some(_) => vm.forget(&self.order).await,
             None => vm.follow(&self.order).await,
+        }
+    }
+
+    /// Comes before the changes that a new head holds are dropped. An operation does not wait for
+    /// a record that differs in nothing else.
+    async fn keep_record(&mut self) {
+        let Assignment { record, head, operation, .. } = &self.order;
+        let is_kept = |kept: &Assignment| {
+            kept.record == *record || (operation.is_some() && kept.head == *head)
+        };
+        if record.is_empty() || self.recorded.as_ref().is_some_and(is_kept) {
+            return;
+        }
+        // On a full disk, dropping the changes matters more. The old record then fits no longer.
+        match self.means.machine.keep_record(&self.order).await {
+            Ok(()) => self.recorded = Some(self.order.clone()),
+            Err(error) => tracing::warn!("keeping the sandbox's record: {error:#}"),
         }
     }
 
@@ -170,6 +202,7 @@ impl Sandbox {
                 return self.fail(fenced()).await;
             }
             tracing::warn!("{error}");
+            self.checkpoints.note_changed();
             // The report promises that the sandbox is as it was.
             self.order.operation = None;
             self.settle().await;
@@ -180,7 +213,7 @@ impl Sandbox {
             operation: operation.id,
             error: error.map(Into::into),
             captured,
-            tracks_changes: false,
+            tracks_changes: true,
         };
         let report = async {
             let traceparent = Phase::traceparent().unwrap_or(operation.traceparent);
@@ -204,13 +237,21 @@ impl Sandbox {
             self.means.reporter.report(&self.order, still_ours).await?;
         }
         let vm = self.berth.start(&self.order).await?;
+        self.checkpoints.note_saved(Instant::now());
         self.door.open(self.vm.insert(vm).link());
         Ok(())
     }
 
     async fn pause(&mut self) -> Result<()> {
         self.door.close(paused());
-        self.vm.as_mut().context("it has no VM")?.pause().await
+        let vm = self.vm.as_mut().context("it has no VM")?;
+        if self.order.checkpoint_s.is_some() {
+            // A pause starts the guest's count of its CPU time afresh.
+            self.checkpoints.note_sample(vm.activity().await);
+        } else {
+            self.checkpoints.note_changed();
+        }
+        vm.pause().await
     }
 
     async fn unpause(&mut self) -> Result<()> {
@@ -235,6 +276,7 @@ impl Sandbox {
             }
             None => bail!("its VM has ended"),
         };
+        let frozen_at = Instant::now();
         let carry_on = async {
             if let Some(vm) = self.vm.as_mut().filter(|_| runs_on) {
                 // The snapshot is good even if this fails, and settling tries again.
@@ -243,6 +285,7 @@ impl Sandbox {
         };
         let (captured, ()) = tokio::join!(Phase::Upload.of(upload), carry_on);
         self.uncommitted = Some(captured?);
+        self.checkpoints.note_saved(frozen_at);
         // Once it hears of this snapshot, the scheduler may restore it elsewhere.
         self.tether.secured().await;
         Ok(())
@@ -262,6 +305,11 @@ impl Sandbox {
         let (door, vm) = (&self.door, &**vm);
         let running = settled && self.order.settled() == State::Running;
         let idle_limit = self.order.idle_suspend_s.map(|s| Duration::from_secs(s.into()));
+        let interval = self.order.checkpoint_s.map(|s| Duration::from_secs(s.into()));
+        if interval.is_none() {
+            self.checkpoints.cancel_request();
+        }
+        let checkpoint = self.checkpoints.due(interval.unwrap_or_default(), || vm.activity());
         tokio::select! {
             biased;
             () = vm.ended() => Event::Ended,
@@ -271,6 +319,7 @@ impl Sandbox {
                 Event::Health(trouble)
             }
             () = watch::idleness(door, vm, idle_limit), if running => Event::Idle,
+            () = checkpoint, if settled && interval.is_some() => Event::CheckpointDue,
         }
     }
 
@@ -286,23 +335,33 @@ impl Sandbox {
         tracing::warn!(code = reason.code, "{}", reason.message);
         meters::note_death(&reason);
         self.bury(reason.clone().into()).await;
+        self.death = Some((reason.clone(), self.order.incarnation));
         self.report(News::Died(reason)).await;
         // The scheduler has failed whichever operation these orders name.
         self.finished = self.order.operation.as_ref().map(|it| it.id).or(self.finished);
     }
 
+    /// A cluster that was restored from a backup may not have heard that the VM has ended.
+    async fn repeat_death(&mut self) {
+        let unheard = |(_, told): &mut (Reason, u32)| *told < self.order.incarnation;
+        if let Some((reason, _)) = self.death.take_if(unheard) {
+            self.death = Some((reason.clone(), self.order.incarnation));
+            self.report(News::Died(reason)).await;
+        }
+    }
+
     /// Leaves only the disk.
     async fn bury(&mut self, why: Error) {
         (self.vm, self.buried) = (None, true);
+        self.checkpoints.cancel_request();
         self.door.shut(why);
         self.berth.unplug().await;
         self.means.machine.bury(&self.placement).await;
     }
 
     async fn vanish(mut self) {
-        let deleted = || Code::NotFound.because("the sandbox was deleted or rolled back");
         self.door.close(Code::StaleEpoch.because("the sandbox has left this worker"));
-        self.door.evict(if self.is_suspending() { suspended() } else { deleted() });
+        self.door.evict(if self.is_suspending() { suspended() } else { Error::evicted() });
         self.vm = None;
         self.berth.unplug().await;
         clear(&self.means, &self.placement).await;

@@ -1,7 +1,7 @@
 //! Sandboxes are saved by default, and only when they have changed.
 
 use anyhow::{Context, Result};
-use coppice_client::api::{RollbackSandbox, SandboxState, Timestamp, UpdateSandbox};
+use coppice_client::api::{SandboxState, Timestamp, UpdateSandbox};
 use coppice_tests::{Guest, Weather, eventually, within};
 use futures::TryStreamExt;
 use nix::sys::signal::Signal;
@@ -32,7 +32,7 @@ async fn by_default_a_sandbox_is_saved_soon_after_it_falls_idle(t: &Site) -> Res
 
     guest.vm()?.vmm()?.signal(Signal::SIGKILL);
     let checkpoint = guest.reaches(SandboxState::Failed).await?.parent_snapshot;
-    t.api().rollback(&guest, &RollbackSandbox::to(checkpoint.context("no checkpoint")?)).await?;
+    t.api().rollback(&guest, &checkpoint.context("no checkpoint")?).await?;
     marks.check(&guest).await?;
     assert_eq!(adder.total(&guest).await?, 7);
     Ok(())

@@ -1,0 +1,38 @@
+//! Hands sandboxes back to a cluster that was restored from a backup.
+//!
+//! The backup may know an older state of a sandbox, or nothing of it, and orders that come from it
+//! would end the VM. So the worker first offers the scheduler's own signed record of each placement.
+
+use anyhow::Result;
+use coppice_proto::cluster::Assignment;
+use futures::{StreamExt, stream};
+
+use super::Reconciler;
+
+const OFFERS_AT_ONCE: usize = 32;
+
+impl Reconciler {
+    /// Offers each placement whose orders date from before this incarnation of the cluster.
+    /// Returns whether there was any, in which case the orders at hand may be out of date.
+    pub(super) async fn offer_placements(&self, incarnation: u32) -> Result<bool> {
+        let machine = &self.means.machine;
+        // A sandbox's task may be about to act on orders that are newer than those on disk.
+        let stored =
+            |placement: &str| machine.record(placement).filter(|it| machine.vouches_for(it));
+        let mut live = self.roster.latest_orders();
+        let latest = |placement: String| live.remove(&placement).or_else(|| stored(&placement));
+        let mut offers = Vec::from_iter(machine.placements()?.into_iter().filter_map(latest));
+        offers.retain(|order| order.incarnation < incarnation && !order.record.is_empty());
+
+        let any = !offers.is_empty();
+        stream::iter(offers).for_each_concurrent(OFFERS_AT_ONCE, |it| self.offer(it)).await;
+        Ok(any)
+    }
+
+    async fn offer(&self, order: Assignment) {
+        match self.means.reporter.reclaim(&order).await {
+            Ok(()) => tracing::info!(order.sandbox, "the restored cluster has reclaimed it"),
+            Err(refusal) => tracing::info!(order.sandbox, "{refusal}"),
+        }
+    }
+}
