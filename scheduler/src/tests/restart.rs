@@ -202,5 +202,6 @@ async fn write_the_sample_of_this_format() {
     admin!(rig, release_collection, Empty {}).await.unwrap();
     rig.scheduler.shutdown().await;
     copy_folder(&rig.config.data_dir, &sample(FORMAT));
+    fs::remove_file(sample(FORMAT).join("reserve")).unwrap();
     copy_folder(&rig.dir.path().join("store"), &sample(FORMAT).join("store"));
 }

@@ -1,3 +1,5 @@
+use std::fs;
+
 use super::*;
 
 async fn complaint(group: &Group, name: &str, words: &str) {
@@ -155,4 +157,46 @@ async fn a_survivors_folder_founds_the_whole_group_again() {
     group.converge(&FOUNDERS).await;
     group.kill("a").await;
     assert_eq!(group.read().await, ["KEPT", "LATER"]);
+}
+
+/// Stops the leader, and cuts its last entry off its log.
+async fn damage_the_tail_of(group: &mut Group, name: &str) {
+    let path = group.config(name).data_dir.join("log/db");
+    let before = fs::metadata(&path).unwrap().len();
+    group.write("LAST", "value").await;
+    group.kill(name).await;
+    fs::File::options().write(true).open(path).unwrap().set_len(before).unwrap();
+}
+
+#[tokio::test]
+async fn a_member_with_a_damaged_log_stays_out_until_it_is_replaced() {
+    let mut group = Group::found().await;
+    let name = group.leader().await;
+    damage_the_tail_of(&mut group, &name).await;
+    let refusal = group.start_with(group.config(&name)).await.unwrap_err().to_string();
+    assert!(refusal.contains("must not vote") && refusal.contains("member add"), "{refusal}");
+
+    group.wipe(&name);
+    group.start(&name).await;
+    group.write("LATER", "value").await;
+    assert_eq!(voters(&group.add(&name, endpoint(&name)).await.unwrap()), FOUNDERS);
+    assert_eq!(group.read().await, ["LAST", "LATER"]);
+}
+
+#[tokio::test]
+async fn a_group_of_one_goes_on_from_what_is_left_of_a_damaged_log() {
+    let mut group = Group::plan();
+    let config = Config { founders: Default::default(), ..group.config("a") };
+    group.start_with(config.clone()).await.unwrap();
+    group.add_tenant().await;
+    group.write("KEPT", "value").await;
+    damage_the_tail_of(&mut group, "a").await;
+    let refusal = group.start_with(config.clone()).await.unwrap_err().to_string();
+    assert!(refusal.contains("coppice scheduler backup"), "{refusal}");
+
+    crate::backup::salvage(&config).await.unwrap();
+    group.wipe("a");
+    crate::backup::restore(&config, None, None).await.unwrap();
+    group.start_with(config).await.unwrap();
+    assert_eq!(group.read().await, ["KEPT"]);
 }

@@ -47,7 +47,12 @@ fn main() -> Result<ExitCode> {
     let runtime = Runtime::new()?;
     let sites = Sites::new(runtime.block_on(async { interruption() })?);
     let (note_time, times) = mpsc::channel();
-    let trials = case::schedule(topics::all(), settings).into_iter().map(|case| {
+    let mut cases = topics::all();
+    // The harness takes one filter, so a list such as `files::,ports::` is applied here.
+    if let Some(filters) = arguments.filter.take_if(|filter| filter.contains(',')) {
+        cases.retain(|case| filters.split(',').any(|filter| case.name.contains(filter)));
+    }
+    let trials = case::schedule(cases, settings).into_iter().map(|case| {
         let (sites, runtime, note_time) =
             (sites.clone(), runtime.handle().clone(), note_time.clone());
         Trial::test(case.name.clone(), move || {
