@@ -74,7 +74,8 @@ impl Tail {
     }
 
     pub fn shut_down(&self) -> bool {
-        self.text().contains("] reboot: ")
+        // An emergency restart skips the kernel's usual last line.
+        ["] reboot: ", "] sysrq: Resetting"].iter().any(|words| self.text().contains(words))
     }
 
     /// The line in which the kernel says why it panicked.
@@ -125,6 +126,7 @@ mod tests {
         assert!(tail("[ 9.1] reboot: Power off not available: System halted instead\r\n").halted());
         assert!(!tail("[ 9.1] reboot: Restarting system\r\n").halted());
         assert!(tail("[ 9.1] reboot: Restarting system\r\n").shut_down());
+        assert!(tail("[ 9.1] sysrq: Resetting\r\n").shut_down());
         let panic = tail("[ 9.1] Kernel panic - not syncing: why\r\n[ 9.2] trace\r\n").panic();
         assert_eq!(panic.as_deref(), Some("Kernel panic - not syncing: why"));
     }

@@ -109,7 +109,8 @@ impl Driver for Qemu {
 fn arguments(launch: &Launch) -> Vec<String> {
     let (vcpus, memory_mib) = (launch.size.vcpus, launch.size.memory_mib);
     let mut options = vec![
-        ("-machine", "microvm,memory-backend=ram,acpi=on,rtc=on".to_owned()),
+        // Saved device state has no description at its end, and a restore would warn of that.
+        ("-machine", "microvm,memory-backend=ram,acpi=on,rtc=on,suppress-vmdesc=on".to_owned()),
         ("-accel", format!("tcg,tb-size={TRANSLATION_CACHE_MIB}")),
         ("-cpu", "max".to_owned()),
         ("-smp", vcpus.to_string()),

@@ -20,6 +20,7 @@ cases! {
     killing_every_process_spares_the_agent,
     a_panic_fails_the_sandbox_and_keeps_what_was_flushed.brief(),
     a_power_off_fails_the_sandbox,
+    an_emergency_restart_is_the_guests_doing,
     a_killed_vmm_fails_the_sandbox_and_keeps_only_its_disk,
     a_stopped_vmm_can_be_deleted,
     a_silent_agent_fails_the_request_and_the_record_says_so.full(),
@@ -99,6 +100,15 @@ async fn a_power_off_fails_the_sandbox(t: &Site) -> Result<()> {
     die_of(&guest, "echo o > /proc/sysrq-trigger").await;
     let reason = guest.failure().await?;
     assert_eq!(reason.code, "guest_shut_down", "{reason:?}");
+    Ok(())
+}
+
+async fn an_emergency_restart_is_the_guests_doing(t: &Site) -> Result<()> {
+    let guest = t.sandbox().await?;
+    die_of(&guest, "echo b > /proc/sysrq-trigger").await;
+    let reason = guest.failure().await?;
+    assert_eq!(reason.code, "guest_shut_down", "{reason:?}");
+    assert!(!reason.message.contains("vmdescription"), "{reason:?}");
     Ok(())
 }
 
