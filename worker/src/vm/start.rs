@@ -54,11 +54,11 @@ impl Vm {
         let slot = Phase::Slot.of(host.slots.take()).await?;
         let uid = slot.uid();
         folder.create(uid, size.memory_bytes())?;
-        let driver = match &from.machine {
-            Some(machine) => host.vmm.restoring(&machine.class)?,
-            None => &host.vmm.current,
-        };
-        folder.record_class(&driver.class())?;
+        // The scheduler takes a VM's snapshots to be of the class that the VM was restored from.
+        let class = from.machine.as_ref().map(|machine| machine.class.clone());
+        let class = class.unwrap_or_else(|| host.vmm.current.class());
+        let driver = host.vmm.restoring(&class)?;
+        folder.record_class(&class)?;
 
         let (mut boot, mut prefetch, mut lookups) = (None, Vec::new(), Vec::new());
         if let Some(machine) = &from.machine {

@@ -1,6 +1,7 @@
 //! The two VMMs behind one trait. A driver is given paths to images, and knows nothing of storage.
 
 mod firecracker;
+mod page_diff;
 mod pagemap;
 mod qemu;
 
@@ -83,13 +84,26 @@ impl Releases {
         Ok(Self { current: vmm.driver(dirs.first().map(PathBuf::as_path))?, older })
     }
 
+    /// The classes that this host restores besides the current one.
     pub fn older_classes(&self) -> Vec<Class> {
-        self.older.iter().map(|driver| driver.class()).collect()
+        let mut classes = Vec::new();
+        for class in self.all().flat_map(|driver| [driver.class(), driver.coarse_class()]) {
+            if class != self.current.class() && !classes.contains(&class) {
+                classes.push(class);
+            }
+        }
+        classes
     }
 
     pub fn restoring(&self, class: &Class) -> Result<&Arc<dyn Driver>> {
-        let found = [&self.current].into_iter().chain(&self.older).find(|it| it.class() == *class);
+        // Of two releases with one coarse class, the one that the host had first made the snapshot.
+        let coarse = || self.all().rfind(|it| it.coarse_class() == *class);
+        let found = self.all().find(|it| it.class() == *class).or_else(coarse);
         found.with_context(|| format!("it is of class {class}, not {}", self.current.class()))
+    }
+
+    fn all(&self) -> impl DoubleEndedIterator<Item = &Arc<dyn Driver>> {
+        [&self.current].into_iter().chain(&self.older)
     }
 }
 
@@ -105,6 +119,11 @@ impl FromStr for Vmm {
 #[async_trait]
 pub trait Driver: Send + Sync {
     fn class(&self) -> Class;
+
+    /// The class that the first release of Coppice gave to this VMM's snapshots on this host.
+    fn coarse_class(&self) -> Class {
+        self.class()
+    }
 
     /// The memory that the VMM needs beside the guest's.
     fn overhead_bytes(&self) -> u64;
@@ -185,4 +204,50 @@ impl Launch {
 
 fn mac_text(mac: [u8; 6]) -> String {
     mac.map(|byte| format!("{byte:02x}")).join(":")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, process::Command};
+
+    use super::*;
+
+    /// Firecrackers that only tell their version and their snapshot format.
+    fn releases(versions: &[(&str, &str)]) -> Releases {
+        let root = tempfile::tempdir().unwrap();
+        let install = |(version, format): &(&str, &str)| {
+            let dir = root.path().join(version);
+            fs::create_dir(&dir).unwrap();
+            let script = format!(
+                "#!/bin/sh\n[ $1 = --version ] && echo Firecracker v{version} || echo v{format}.0"
+            );
+            fs::write(dir.join("jailer"), script).unwrap();
+            // A program that this process wrote could still be open in another test's fork.
+            let mut copy = Command::new("install");
+            assert!(
+                copy.current_dir(&dir).args(["jailer", "firecracker"]).status().unwrap().success()
+            );
+            dir
+        };
+        Releases::find(Vmm::Firecracker, &Vec::from_iter(versions.iter().map(install))).unwrap()
+    }
+
+    #[test]
+    fn releases_that_print_one_format_do_not_restore_each_others_snapshots() {
+        let of_1_13 = releases(&[("1.13.2", "8.0")]).current.class();
+        assert_eq!(of_1_13.format, "8.0+1.13");
+        assert!(releases(&[("1.14.2", "8.0")]).restoring(&of_1_13).is_err());
+        assert!(releases(&[("1.13.1", "8.0")]).restoring(&of_1_13).is_ok());
+    }
+
+    #[test]
+    fn snapshots_with_a_coarse_class_go_to_the_release_that_made_them() {
+        let host = releases(&[("1.14.2", "8.0"), ("1.13.2", "8.0"), ("1.12.1", "6.0")]);
+        for (format, restorer) in [("6.0", "6.0+1.12"), ("8.0", "8.0+1.13")] {
+            let class = preflight::class(Vmm::Firecracker, format);
+            assert!(host.older_classes().contains(&class));
+            assert_eq!(host.restoring(&class).unwrap().class().format, restorer);
+        }
+        assert_eq!(host.older_classes().len(), 4);
+    }
 }

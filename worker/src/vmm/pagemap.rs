@@ -35,8 +35,17 @@ pub struct MemoryMap {
 
 impl MemoryMap {
     pub fn of(process: &Process) -> Result<Self> {
+        Self::select(process, parse_mapping)
+    }
+
+    /// For a guest whose memory is anonymous: the VMM's mappings of exactly that length.
+    pub fn anonymous(process: &Process, bytes: u64) -> Result<Self> {
+        Self::select(process, |line| parse_anonymous(line).filter(|run| run.len == bytes))
+    }
+
+    fn select(process: &Process, parse: impl Fn(&str) -> Option<Run>) -> Result<Self> {
         let maps = fs::read_to_string(process.proc("maps")).context("reading the VMM's maps")?;
-        let mappings = maps.lines().filter_map(parse_mapping).collect();
+        let mappings = maps.lines().filter_map(parse).collect();
         Ok(Self { pagemap: File::open(process.proc("pagemap"))?, mappings })
     }
 
@@ -85,14 +94,24 @@ impl MemoryMap {
 
 /// A line of `/proc/PID/maps`, if it maps the memory file.
 fn parse_mapping(line: &str) -> Option<Run> {
+    let (run, _, path) = parse_line(line)?;
+    (path?.strip_prefix('/')? == name::MEMORY).then_some(run)
+}
+
+/// A line of `/proc/PID/maps`, if it is private, writable memory with no file or name.
+fn parse_anonymous(line: &str) -> Option<Run> {
+    let (run, permissions, path) = parse_line(line)?;
+    (permissions == "rw-p" && path.is_none()).then_some(run)
+}
+
+/// Returns a mapping with its permissions and its path.
+fn parse_line(line: &str) -> Option<(Run, &str, Option<&str>)> {
     let mut fields = line.split_whitespace();
-    let (start, end) = fields.next()?.split_once('-')?;
-    let offset = fields.nth(1)?;
-    if fields.nth(2)?.strip_prefix('/')? != name::MEMORY {
-        return None;
-    }
     let hex = |text| u64::from_str_radix(text, 16).ok();
-    Some(Run { address: hex(start)?, offset: hex(offset)?, len: hex(end)? - hex(start)? })
+    let (start, end) = fields.next()?.split_once('-')?;
+    let (permissions, offset) = (fields.next()?, fields.next()?);
+    let run = Run { address: hex(start)?, offset: hex(offset)?, len: hex(end)? - hex(start)? };
+    Some((run, permissions, fields.nth(2)))
 }
 
 #[cfg(test)]
@@ -106,5 +125,13 @@ mod tests {
         assert_eq!(parse_mapping(line), Some(run));
         assert_eq!(parse_mapping("1000-2000 r-xp 00000000 fe:00 9 /usr/lib/memory"), None);
         assert_eq!(parse_mapping("1000-2000 rw-p 00000000 00:00 0"), None);
+    }
+
+    #[test]
+    fn anonymous_memory_is_writable_and_has_no_name() {
+        let run = Run { address: 0x1000, offset: 0, len: 0x2000 };
+        assert_eq!(parse_anonymous("1000-3000 rw-p 00000000 00:00 0 "), Some(run));
+        assert_eq!(parse_anonymous("1000-3000 ---p 00000000 00:00 0"), None);
+        assert_eq!(parse_anonymous("1000-3000 rw-p 00000000 00:00 0   [heap]"), None);
     }
 }

@@ -1,19 +1,22 @@
 //! Firecracker, unpatched and under its jailer.
 
 mod api;
+mod cpuid;
 mod lag;
 mod monitor;
+mod version;
 
 use std::{
     fs::File,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use async_trait::async_trait;
 use coppice_proto::cluster::Class;
 use firecracker_rs_sdk::{firecracker::FirecrackerOption, jailer::JailerOption};
 
+use self::version::Version;
 use super::{Driver, Files, Launch, Monitor, Vmm, name};
 use crate::{
     jail::{Bind, Jail, Process, Program},
@@ -27,16 +30,19 @@ pub struct Firecracker {
     program: PathBuf,
     jailer: PathBuf,
     class: Class,
+    coarse_class: Class,
 }
 
 impl Firecracker {
     pub fn find(dir: Option<&Path>) -> Result<Self> {
         let program = preflight::program_in(dir, "firecracker")?;
         let jailer = preflight::program_in(dir, "jailer")?;
-        check_release(&preflight::first_line(&program, "--version")?)?;
+        let version = Version::supported(&preflight::first_line(&program, "--version")?)?;
         let format = preflight::first_line(&program, "--snapshot-version")?;
         let format = preflight::series(format.trim_start_matches('v'));
-        Ok(Self { program, jailer, class: preflight::class(Vmm::Firecracker, &format) })
+        let coarse_class = preflight::class(Vmm::Firecracker, &format);
+        let class = exact_class(&coarse_class, version, cpuid::host_features()?.as_deref());
+        Ok(Self { program, jailer, class, coarse_class })
     }
 }
 
@@ -44,6 +50,10 @@ impl Firecracker {
 impl Driver for Firecracker {
     fn class(&self) -> Class {
         self.class.clone()
+    }
+
+    fn coarse_class(&self) -> Class {
+        self.coarse_class.clone()
     }
 
     fn overhead_bytes(&self) -> u64 {
@@ -71,32 +81,16 @@ impl Driver for Firecracker {
     }
 
     fn monitor(&self, process: Process, files: Files) -> Box<dyn Monitor> {
-        Box::new(monitor::FirecrackerMonitor { process, lag: lag::Lag(files.lag) })
+        Box::new(monitor::FirecrackerMonitor::new(process, files))
     }
 }
 
-/// Takes the first line of `firecracker --version`.
-fn check_release(banner: &str) -> Result<()> {
-    let version = banner.rsplit_once('v').map_or("", |(_, version)| version);
-    let parts: Vec<u32> = version.split(['.', '-']).map_while(|part| part.parse().ok()).collect();
-    match parts[..] {
-        [1, 14, 0 | 1] => bail!("{banner} corrupts snapshots of guests with more than 3 GiB"),
-        [1, minor, _] if minor >= 12 => Ok(()),
-        _ => bail!("{banner} is not supported; Coppice needs a 1.x release from 1.12 on"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn releases_that_are_too_old_or_corrupt_snapshots_are_refused() {
-        for good in ["v1.12.1", "v1.14.2", "v1.16.0"] {
-            assert!(check_release(&format!("Firecracker {good}")).is_ok(), "{good}");
-        }
-        for bad in ["v1.11.0", "v1.14.0", "v1.14.1", "v2.0.0", ""] {
-            assert!(check_release(&format!("Firecracker {bad}")).is_err(), "{bad}");
-        }
+/// The format alone does not settle what a release restores: 1.13 and 1.14 both print 8.0, and
+/// cannot load each other's snapshots. So a class names the series too, as in `8.0+1.14`.
+fn exact_class(coarse: &Class, version: Version, features: Option<&str>) -> Class {
+    Class {
+        format: format!("{}+{}", coarse.format, version.series()),
+        cpu: features.map_or_else(|| coarse.cpu.clone(), |it| format!("{}-{it}", coarse.cpu)),
+        ..coarse.clone()
     }
 }

@@ -1,5 +1,7 @@
 //! Starts, pauses, resumes and saves a Firecracker guest, with the part of the API that releases
-//! 1.12 to 1.16 share.
+//! 1.12 to 1.17 share.
+
+use std::path::PathBuf;
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -8,26 +10,66 @@ use coppice_proto::{
     cluster::Size,
 };
 use firecracker_rs_sdk::models::{
-    ActionType, BackendType, BootSource, InstanceActionInfo, MachineConfiguration, MemoryBackend,
-    NetworkInterface, SnapshotCreateParams, SnapshotLoadParams, SnapshotType, TokenBucket,
-    VM_STATE_PAUSED, VM_STATE_RESUMED,
+    ActionType, BackendType, BootSource, FirecrackerVersion, InstanceActionInfo,
+    MachineConfiguration, MemoryBackend, NetworkInterface, SnapshotCreateParams,
+    SnapshotLoadParams, SnapshotType, TokenBucket, VM_STATE_PAUSED, VM_STATE_RESUMED,
 };
 use http::Method;
 use serde::Serialize;
 use serde_json::json;
 
-use super::{api::call, lag::Lag};
+use super::{
+    api::{call, get},
+    lag::Lag,
+    version::Version,
+};
 use crate::{
     jail::Process,
-    vmm::{DISK_BYTES_PER_S, DISK_OPS_PER_S, KERNEL_ARGS, Launch, Monitor, Pages, mac_text, name},
+    vmm::{
+        DISK_BYTES_PER_S, DISK_OPS_PER_S, Files, KERNEL_ARGS, Launch, MemoryMap, Monitor, Pages,
+        mac_text, name, page_diff::PageDiff,
+    },
 };
 
+/// Release 1.12 maps a larger guest's memory in two parts, around the devices' addresses.
+const ONE_MAPPING_BYTES: u64 = 3328 << 20;
+
 pub struct FirecrackerMonitor {
-    pub process: Process,
-    pub lag: Lag,
+    process: Process,
+    lag: Lag,
+    changes: PathBuf,
+    /// Asked of the process, which may be older than any release that the worker has now.
+    version: Option<Version>,
+    diff: PageDiff,
 }
 
 impl FirecrackerMonitor {
+    pub fn new(process: Process, Files { lag, changes, .. }: Files) -> Self {
+        Self { process, lag: Lag(lag), changes, version: None, diff: PageDiff::default() }
+    }
+
+    async fn version(&mut self) -> Result<Version> {
+        if let Some(version) = self.version {
+            return Ok(version);
+        }
+        let answer: FirecrackerVersion = get(&self.process, "/version").await?;
+        Ok(*self.version.insert(Version::parse(&answer.firecracker_version)?))
+    }
+
+    /// Where the guest's memory is, if that is certain. A restored guest's is the memory file. A
+    /// booted one's is anonymous, and can be told only by its length.
+    fn memory_map(&self) -> Result<Option<MemoryMap>> {
+        let (bytes, mut map) = (self.changes.metadata()?.len(), MemoryMap::of(&self.process)?);
+        if map.mapped_bytes() == 0 && bytes <= ONE_MAPPING_BYTES {
+            map = MemoryMap::anonymous(&self.process, bytes)?;
+        }
+        Ok((map.mapped_bytes() == bytes).then_some(map))
+    }
+
+    async fn save_by_vmm(&self, pages: Pages) -> Result<()> {
+        self.lag.save(|| self.snapshot(Pages::Changed), self.snapshot(pages)).await
+    }
+
     async fn put(&self, path: &str, body: impl Serialize) -> Result<()> {
         call(&self.process, Method::PUT, path, body).await
     }
@@ -123,6 +165,12 @@ impl Monitor for FirecrackerMonitor {
     }
 
     async fn save(&mut self, pages: Pages) -> Result<()> {
-        self.lag.save(|| self.snapshot(Pages::Changed), self.snapshot(pages)).await
+        if !self.version().await?.omits_received_packets() {
+            return self.save_by_vmm(pages).await;
+        }
+        let Some(map) = self.memory_map()? else { return self.save_by_vmm(Pages::All).await };
+        // There is no call for the device state alone, and a diff is the cheapest one.
+        self.save_by_vmm(Pages::Changed).await?;
+        self.diff.save(&self.process, map, &self.changes, pages).await
     }
 }

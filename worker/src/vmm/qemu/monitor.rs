@@ -1,35 +1,24 @@
 //! Pauses, resumes and saves a QEMU guest.
 
-use std::{collections::HashMap, fs::File, mem, os::unix::fs::FileExt, path::Path};
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use serde_json::json;
-use xxhash_rust::xxh3::xxh3_128;
 
 use super::api::execute;
 use crate::{
     jail::Process,
-    vmm::{Files, Launch, MemoryMap, Monitor, Pages, name, pagemap::PAGE},
+    vmm::{Files, Launch, MemoryMap, Monitor, Pages, name, page_diff::PageDiff},
 };
-
-const PAGE_BYTES: usize = 4096;
-const COPY_BYTES: usize = 1 << 20;
-
-/// A digest of each page as it was last saved, by offset. QEMU keeps no log of writes, and the
-/// kernel knows only which pages were ever written, so this is what makes a save incremental.
-/// The hash need not resist an attacker: a collision would harm only the guest that made it.
-type Digests = HashMap<u64, u128>;
 
 pub struct QemuMonitor {
     process: Process,
     files: Files,
-    saved: Digests,
+    diff: PageDiff,
 }
 
 impl QemuMonitor {
     pub fn new(process: Process, files: Files) -> Self {
-        Self { process, files, saved: Digests::new() }
+        Self { process, files, diff: PageDiff::default() }
     }
 }
 
@@ -53,36 +42,10 @@ impl Monitor for QemuMonitor {
         let target = json!({"filename": name::DEVICES, "live": false});
         execute(&self.process, "xen-save-devices-state", target).await?;
 
-        let mut saved = mem::take(&mut self.saved);
-        if pages == Pages::All {
-            saved.clear();
-        }
-        let (process, changes) = (self.process.clone(), self.files.changes.clone());
-        let copy = move || copy_changed(&process, &changes, &mut saved).map(|()| saved);
-        self.saved = tokio::task::spawn_blocking(copy).await??;
-        Ok(())
+        // QEMU keeps no log of writes.
+        let (map, changes) = (MemoryMap::of(&self.process)?, &self.files.changes);
+        let is_whole = map.mapped_bytes() == changes.metadata()?.len();
+        ensure!(is_whole, "QEMU has not mapped all its memory");
+        self.diff.save(&self.process, map, changes, pages).await
     }
-}
-
-fn copy_changed(process: &Process, changes: &Path, saved: &mut Digests) -> Result<()> {
-    let changes = File::options().write(true).open(changes)?;
-    let memory = File::open(process.proc("mem"))?;
-    let map = MemoryMap::of(process)?;
-    ensure!(map.mapped_bytes() == changes.metadata()?.len(), "QEMU has not mapped all its memory");
-
-    let mut buffer = vec![0; COPY_BYTES];
-    for run in map.written()? {
-        for start in (0..run.len).step_by(COPY_BYTES) {
-            let piece = &mut buffer[..usize::try_from(run.len - start)?.min(COPY_BYTES)];
-            memory.read_exact_at(piece, run.address + start).context("reading guest memory")?;
-            let offsets = (0..).map(|page| run.offset + start + page * PAGE);
-            for (page, offset) in piece.chunks(PAGE_BYTES).zip(offsets) {
-                let digest = xxh3_128(page);
-                if saved.insert(offset, digest) != Some(digest) {
-                    changes.write_all_at(page, offset).context("writing changed pages")?;
-                }
-            }
-        }
-    }
-    Ok(())
 }
