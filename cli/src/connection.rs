@@ -1,6 +1,6 @@
 //! Finds the cluster that client commands talk to.
 
-use std::{env, fs, io, path::PathBuf};
+use std::{env, fs, io, path::Path};
 
 use anyhow::{Context, Result, bail};
 use coppice_client::Client;
@@ -50,7 +50,12 @@ fn variable(name: &str) -> Option<String> {
 
 fn read_local() -> Result<(String, String)> {
     let folder = env::var_os("COPPICE_DATA_DIR").filter(|folder| !folder.is_empty());
-    let path = PathBuf::from(folder.unwrap_or_else(|| DEFAULT_DATA_DIR.into())).join("env");
+    read_env_file(Path::new(&folder.unwrap_or_else(|| DEFAULT_DATA_DIR.into())))
+}
+
+/// The URL and the key of the `coppice dev` with this data folder.
+pub fn read_env_file(data_dir: &Path) -> Result<(String, String)> {
+    let path = data_dir.join("env");
     let shown = path.display();
     let text = match fs::read_to_string(&path) {
         Ok(text) => text,

@@ -33,7 +33,7 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    pub(crate) fn new(dir: PathBuf) -> Self {
+    pub fn new(dir: PathBuf) -> Self {
         let (seen_vms, seen_daemons, runtime_dirs) = Default::default();
         Self { dir, seen_vms, seen_daemons, runtime_dirs }
     }
@@ -75,7 +75,7 @@ impl Footprint {
         gone.with_context(|| format!("left behind: {:?}", remains()))
     }
 
-    pub(crate) async fn check_for_leaks(&self) -> Result<()> {
+    pub async fn check_for_leaks(&self) -> Result<()> {
         let clean = until("the host to be clean", async || Ok(self.leaks().is_empty())).await;
         clean.with_context(|| format!("the worker left behind: {}", self.leaks().join(", ")))
     }

@@ -49,9 +49,12 @@ pub fn complete(cli: Command, mut arguments: Vec<OsString>) -> Result<Vec<OsStri
         let line = line_of(&text, error.span().map_or(0, |span| span.start));
         anyhow!("{}:{line}: {}", file.display(), error.message())
     })?;
+    // `check` reads a worker's file, and skips the keys that are about the fleet.
+    let owner = cli.find_subcommand("worker").filter(|_| role.get_name() == "check");
     for (key, value) in &table {
         let place = || format!("{}:{}: `{key}`", file.display(), line_of(&text, key.span().start));
-        let flag = flag_for(role, key.get_ref()).with_context(place)?;
+        flag_for(owner.unwrap_or(role), key.get_ref()).with_context(place)?;
+        let Ok(flag) = flag_for(role, key.get_ref()) else { continue };
         let words =
             words(flag, value.clone(), file.parent().unwrap_or(file)).with_context(place)?;
         let source = given.value_source(flag.get_id().as_str());

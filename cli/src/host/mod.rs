@@ -1,6 +1,7 @@
 //! The commands that run Coppice itself on this machine.
 
 mod backups;
+mod check;
 pub mod config_file;
 mod data_dir;
 mod dev;
@@ -51,6 +52,12 @@ pub enum Command {
     Gateway(Box<gateway::Args>),
     /// Name what this host lacks for running sandboxes, and how to get it
     Doctor(doctor::Args),
+    /// Prove with real sandboxes that this host saves and restores them
+    ///
+    /// Needs root. Give it a worker's --config, of which it uses the keys below. It writes,
+    /// snapshots, restores, branches and compares on each release of the VMM. It uses neither the
+    /// fleet nor its bucket, can run beside the worker, and leaves nothing behind.
+    Check(Box<check::Args>),
     /// Make the guest kernel and built-in templates' disks now, rather than at their first use
     ///
     /// Needs root, and Debian's archive. It starts no VM.
@@ -75,6 +82,7 @@ impl Command {
             Self::Gateway(args) => serve(args.reporting(), gateway::run(*args)),
             Self::Fence(args) => serve(Reporting::inherited(), fence::run(args)),
             Self::Doctor(args) => doctor::run(&args),
+            Self::Check(args) => serve(Reporting::default(), check::run(*args)),
             Self::Prepare(args) => serve(Reporting::default(), prepare::run(args)),
             Self::Pager(args) => serve(Reporting::inherited(), pager::run(args)),
             Self::Egress(args) => {

@@ -1,0 +1,130 @@
+//! `coppice check`: proves with real sandboxes that a worker's host saves and restores them.
+//!
+//! It runs a `coppice dev` of its own with the worker's settings, once for each release of the VMM.
+//! So it needs no fleet, and shares only the cache of templates with a worker that is running.
+
+mod cluster;
+mod scenario;
+
+use std::{
+    ffi::OsString,
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow};
+use clap::{ArgMatches, Command, FromArgMatches};
+use coppice_worker::Vmm;
+use tokio::time::timeout;
+
+use self::cluster::Cluster;
+use super::{config_file::ConfigFile, data_dir::DataDir, signals::Signals, worker::Hosting};
+use crate::output;
+
+const FOLDER: &str = "coppice-check";
+/// Allows for building the guest kernel and the `base` template, if the cache lacks them.
+const TIME_LIMIT: Duration = Duration::from_mins(45);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    file: ConfigFile,
+    /// The worker's data folder. The check works on its filesystem, in a folder of its own
+    #[arg(long, value_name = "DIR", env = "COPPICE_DATA_DIR")]
+    #[arg(default_value = "/var/lib/coppice-worker")]
+    data_dir: PathBuf,
+    /// `firecracker`, or `qemu` to emulate
+    #[arg(long, env = "COPPICE_VMM", default_value = "firecracker")]
+    vmm: Vmm,
+    #[command(flatten)]
+    hosting: HostingFlags,
+}
+
+pub async fn run(Args { file, data_dir, vmm, hosting }: Args) -> Result<()> {
+    let mut signals = Signals::catch()?;
+    let data_dir = std::path::absolute(data_dir)?;
+    let parent = data_dir.ancestors().find(|dir| dir.is_dir()).unwrap_or(&data_dir);
+    // The name is fixed, so that a check clears away what a killed one has left.
+    let folder = DataDir::open(&parent.join(FOLDER)).with_context(|| file.setting("data_dir"))?;
+    let cluster_dir = folder.path().join("dev");
+
+    let outcome = async {
+        for release in hosting.releases() {
+            let name = release.map_or_else(|| vmm.name().into(), |dir| dir.display().to_string());
+            let mut flags = hosting.flags.clone();
+            flags.push(flag("vmm", vmm.name()));
+            flags.extend(release.map(|dir| flag("vmm-dirs", dir)));
+            output::note(format_args!("checking {name}"));
+            let class = check(Cluster::new(&cluster_dir, flags), &mut signals).await;
+            let class = class.with_context(|| format!("the check of {name} failed"))?;
+            output::line(format_args!("ok: {name} saves and restores sandboxes of class {class}"))?;
+        }
+        Ok(())
+    };
+    let outcome = outcome.await;
+    if cluster::has_vms(&cluster_dir) {
+        let left = format!("VMs are left in {}; the next check ends them", cluster_dir.display());
+        return outcome.and(Err(anyhow!("a sandbox could not be deleted"))).context(left);
+    }
+    outcome.and(fs::remove_dir_all(folder.path()).context("removing the check's folder"))
+}
+
+/// Returns the class that was proved.
+async fn check(mut cluster: Cluster, signals: &mut Signals) -> Result<String> {
+    let client = cluster.start().await?;
+    let outcome = tokio::select! {
+        done = timeout(TIME_LIMIT, scenario::run(&client)) => {
+            done.context("it took too long").flatten().map_err(|error| cluster.with_log(&error))
+        }
+        _ = signals.next() => Err(anyhow!("it was interrupted")),
+    };
+    let closed = cluster.close().await;
+    outcome.and_then(|class| closed.map(|()| class))
+}
+
+/// The settings of [`Hosting`], kept as flags to pass on.
+struct HostingFlags {
+    flags: Vec<OsString>,
+    vmm_dirs: Vec<PathBuf>,
+}
+
+impl HostingFlags {
+    /// `None` stands for the release on the `PATH`.
+    fn releases(&self) -> impl Iterator<Item = Option<&Path>> {
+        let given = self.vmm_dirs.iter().map(|dir| Some(dir.as_path()));
+        given.chain(self.vmm_dirs.is_empty().then_some(None))
+    }
+}
+
+impl clap::Args for HostingFlags {
+    fn augment_args(command: Command) -> Command {
+        Hosting::augment_args(command)
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Hosting::augment_args_for_update(command)
+    }
+}
+
+impl FromArgMatches for HostingFlags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let (mut flags, mut vmm_dirs) = (Vec::new(), Vec::new());
+        for arg in <Self as clap::Args>::augment_args(Command::new("")).get_arguments() {
+            let values = matches.get_raw(arg.get_id().as_str()).into_iter().flatten();
+            match arg.get_long().unwrap_or_default() {
+                "vmm-dirs" => vmm_dirs.extend(values.map(PathBuf::from)),
+                name => flags.extend(values.map(|value| flag(name, value))),
+            }
+        }
+        Ok(Self { flags, vmm_dirs })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|new| *self = new)
+    }
+}
+
+fn flag(name: &str, value: impl Into<OsString>) -> OsString {
+    OsString::from_iter([format!("--{name}=").into(), value.into()])
+}
