@@ -41,6 +41,21 @@ pub struct Options {
     /// The lab's processors [default: 1]
     #[arg(long)]
     cpus: Option<u8>,
+    /// A folder with the `firecracker` and `jailer` to run [default: release 1.12.1]
+    #[arg(long, value_name = "DIR")]
+    firecracker: Option<PathBuf>,
+}
+
+impl Options {
+    fn firecracker(&self) -> Result<Vec<PathBuf>> {
+        let Some(dir) = &self.firecracker else { return tools::lab_firecracker() };
+        let find = |name| {
+            let program = std::path::absolute(dir.join(name))?;
+            ensure!(program.is_file(), "--firecracker: there is no {}", program.display());
+            Ok(program)
+        };
+        tools::FIRECRACKER_PROGRAMS.into_iter().map(find).collect()
+    }
 }
 
 pub fn run(
@@ -58,13 +73,14 @@ pub fn run(
     // Someone who names tests wants them, whether or not they are in the brief pass.
     let brief = !depth.full && filter.is_empty();
     let minutes = options.minutes.unwrap_or(if depth.full { 240 } else { 30 });
-    let disk = make_disk(bin, "system-tests", seed, &job(&command, depth, brief))?;
+    let disk = make_disk(bin, "system-tests", options, seed, &job(&command, depth, brief))?;
     boot(disk.path(), options.cpus.unwrap_or(1), Duration::from_mins(minutes.into()))
 }
 
 pub fn bench(bin: &Bin, name: &str) -> Result<()> {
     let job = job(&format!("bench {}", quote(name)), Depth { full: false }, false);
-    boot(make_disk(bin, "bench", &Seed::prepare(bin)?, &job)?.path(), 1, Duration::from_hours(4))
+    let disk = make_disk(bin, "bench", &Options::default(), &Seed::prepare(bin)?, &job)?;
+    boot(disk.path(), 1, Duration::from_hours(4))
 }
 
 /// The script that the lab runs. Later exports win: ours, the user's, then what only we can know.
@@ -93,7 +109,13 @@ fn quote(word: &str) -> String {
 }
 
 /// `driver` is the program that the job runs against Coppice.
-fn make_disk(bin: &Bin, driver: &str, seed: &Seed, job: &str) -> Result<Scratch> {
+fn make_disk(
+    bin: &Bin,
+    driver: &str,
+    options: &Options,
+    seed: &Seed,
+    job: &str,
+) -> Result<Scratch> {
     tools::for_sandboxes(Vmm::Qemu)?;
     let scratch = Scratch::new("lab")?;
     let files = scratch.path().join("lab");
@@ -102,7 +124,7 @@ fn make_disk(bin: &Bin, driver: &str, seed: &Seed, job: &str) -> Result<Scratch>
     fs::copy(workspace::script("lab-init.sh"), files.join("init"))?;
 
     let modprobe = host::find("modprobe").context("there is no modprobe")?;
-    let mut programs: Vec<PathBuf> = tools::lab_firecracker()?;
+    let mut programs = options.firecracker()?;
     programs.extend([bin.program("coppice")?, bin.program(driver)?, tools::minio()?, modprobe]);
     let cache = Cache::open()?;
     root::command("copy the files that Coppice wrote to the lab VM's disk", &[], "unshare")?
