@@ -39,10 +39,16 @@
             name: coppice_node
             tasks_from: stop
 
-        - name: Revoke its certificate
+        - name: Retire its name
           ansible.builtin.command: "{{ coppice_admin }} cluster declare-lost {{ coppice_self.name }}"
           changed_when: true
           delegate_to: "{{ coppice_admin_host }}"
+
+    # Even a worker that never joined may hold a certificate or a token.
+    - name: Revoke its certificate and join tokens
+      ansible.builtin.command: "{{ coppice_admin }} cluster revoke worker {{ coppice_self.name }}"
+      changed_when: true
+      delegate_to: "{{ coppice_admin_host }}"
 
     - name: Uninstall it
       ansible.builtin.import_role:

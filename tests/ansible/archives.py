@@ -6,7 +6,7 @@ import tarfile
 from pathlib import Path
 
 
-def pack(archive: Path, programs: dict[str, bytes]) -> str:
+def pack(archive: Path, programs: dict[str, bytes], suffix: str = ".sha256") -> str:
     """Returns the checksum, which it also writes beside the archive."""
     with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
         for name, content in programs.items():
@@ -14,7 +14,7 @@ def pack(archive: Path, programs: dict[str, bytes]) -> str:
             entry.size, entry.mode = len(content), 0o755
             tar.addfile(entry, io.BytesIO(content))
     checksum = hashlib.sha256(archive.read_bytes()).hexdigest()
-    Path(f"{archive}.sha256").write_text(f"{checksum}  {archive.name}\n")
+    Path(f"{archive}{suffix}").write_text(f"{checksum}  {archive.name}\n")
     return checksum
 
 
@@ -30,7 +30,7 @@ def firecracker(folder: Path, version: str, vmm: bytes, jailer: bytes) -> str:
         f"release-{build}/firecracker-{build}": vmm,
         f"release-{build}/jailer-{build}": jailer,
     }
-    return pack(folder / f"firecracker-{build}.tgz", programs)
+    return pack(folder / f"firecracker-{build}.tgz", programs, ".sha256.txt")
 
 
 def stand_in(folder: Path, version: str, snapshot_format: str) -> str:

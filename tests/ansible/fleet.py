@@ -61,7 +61,7 @@ class Fleet(Operator):
             "coppice_scheduler_settings": {"election_timeout_ms": 3000},
             "coppice_ready_timeout_s": 300,
         }
-        self.first_firecracker = self.choose_firecracker("1.12.1", self.format)
+        self.first_firecracker = self.choose_firecracker("1.13.2", self.format)
 
     def regroup(self, **groups: list[str]) -> None:
         self.groups.update(groups)
@@ -81,7 +81,6 @@ class Fleet(Operator):
     def choose_firecracker(self, version: str, snapshot_format: str) -> dict[str, str]:
         checksum = archives.stand_in(self.served, version, snapshot_format)
         self.settings["coppice_firecracker_version"] = version
-        self.settings["coppice_firecracker_sha256"] = checksum
         return {"version": version, "format": snapshot_format, "sha256": checksum}
 
     def start(self, *names: str) -> None:

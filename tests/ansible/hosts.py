@@ -150,6 +150,9 @@ class Container(Host):
 
     def start(self) -> None:
         self.folder.mkdir()
+        self.power_on()
+
+    def power_on(self) -> None:
         # In every hierarchy, so that its systemd sees the top of none.
         for cgroup in self.cgroups:
             cgroup.mkdir()
@@ -205,8 +208,20 @@ class Container(Host):
         )
         assert process.poll() is None, f"{self.name} did not start"
 
+    def power_off(self) -> None:
+        """An orderly shutdown: systemd stops each unit, kills what is left, and exits."""
+        assert self.process
+        # The connection may end before the answer.
+        self.holds("systemctl poweroff")
+        self.process.wait(600)
+        self.cut_power()
+
     def destroy(self) -> None:
         """As a fire would: nothing is stopped in good order, and no file is left."""
+        self.cut_power()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def cut_power(self) -> None:
         if self.process:
             subprocess.run(["ip", "link", "delete", self.name], capture_output=True)
             self.process.send_signal(signal.SIGKILL)
@@ -222,7 +237,6 @@ class Container(Host):
         wait_for(
             "its cgroups to empty", lambda: all([gone(it) for it in self.cgroups]), 60
         )
-        shutil.rmtree(self.folder, ignore_errors=True)
         # Ansible's connection to it would hang.
         for socket in self.site.folder.glob(f"ssh/{self.address}"):
             socket.unlink()

@@ -5,10 +5,10 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-import archives
+import one_host
 import pytest
-from control import BINARY, PLAYBOOKS, Operator
-from hosts import Container, Site, run, wait_for
+from control import PLAYBOOKS, Operator
+from hosts import Container, Site, wait_for
 from machine import Machine
 
 Hosts = tuple[Container, Container, Machine]
@@ -31,29 +31,8 @@ def hosts(site: Site) -> Iterator[Hosts]:
 
 
 def install(site: Site, box: Container, twin: Container) -> Operator:
-    """Every source is a file of the control machine."""
-    operator = Operator(site, "one-host", "hosts.ini", box)
-    example = (PLAYBOOKS / "examples/one-host.ini").read_text()
-    example = example.replace("203.0.113.10", box.address).replace(
-        "127.0.0.1", box.address
-    )
     second = f"[coppice_workers]\nmetal ansible_host={twin.address}\n"
-    operator.inventory.write_text(example + second)
-    archives.coppice(operator.folder, "0.1.0", BINARY.read_bytes())
-    minio = os.environ["COPPICE_TEST_MINIO"]
-    operator.settings = {
-        "coppice_vmm": "qemu",
-        "coppice_environment": {"COPPICE_VMM_DIRS": "/usr/bin"},
-        "coppice_worker_settings": {"labels": {"host": "{{ inventory_hostname }}"}},
-        "coppice_firecracker_wanted": True,
-        "coppice_firecracker_archive": "firecracker-vVERSION-x86_64.tgz",
-        "coppice_firecracker_sha256": archives.stand_in(
-            operator.folder, "1.12.1", "6.0"
-        ),
-        "coppice_minio_program": minio,
-        "coppice_minio_sha256": run("sha256sum", minio).split()[0],
-        "coppice_preflight_free_gib": {"scheduler": 1, "worker": 2},
-    }
+    operator = one_host.prepare(site, "one-host", box, second)
     operator.play("install.yml")
     # This also stores the template's disk, which would take the VM long.
     flags = ["--memory", "256", "--worker-label", "host=box"]
@@ -69,10 +48,11 @@ def move_to_firecracker(operator: Operator, twin: Container, metal: Machine) -> 
         sed -i '/^vmm =/s/qemu/firecracker/' /etc/coppice/worker/config.toml
         """
     )
+    # The lab's release takes the place of the stand-in, whatever its version.
     real = Path(os.environ["COPPICE_TEST_FIRECRACKER"])
     names = ["firecracker", "jailer"]
     metal.start(
-        twin, {f"opt/coppice/firecracker/1.12.1/{name}": real / name for name in names}
+        twin, {f"opt/coppice/firecracker/1.16.2/{name}": real / name for name in names}
     )
 
     def has_joined() -> bool:
@@ -105,7 +85,10 @@ def test_a_firecracker_sandbox_outlives_its_workers_restart(
     assert operator.counting(branch)[0] == pid
 
     ending = (PLAYBOOKS / "roles/coppice_node/files/end-sandboxes.sh").read_text()
-    metal.sh(f"systemctl stop coppice-worker; set -- /var/lib/coppice-worker\n{ending}")
+    metal.sh(
+        "systemctl kill --kill-who=main -s KILL coppice-worker; systemctl stop coppice-worker"
+    )
+    metal.sh(f"set -- /var/lib/coppice-worker\n{ending}")
     assert metal.sh("find /sys/fs/cgroup -name 'coppice*'") == ""
 
 

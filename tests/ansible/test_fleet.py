@@ -108,7 +108,7 @@ def test_install_gives_a_sandbox_through_haproxy(fleet: Fleet) -> None:
     status = fleet.ask("cluster", "status")
     assert [member["voter"] for member in status["members"]] == [True] * 3
     assert [worker["state"] for worker in status["workers"]] == ["ready"] * 2
-    assert firecrackers(fleet, "two") == ["1.12.1"]
+    assert firecrackers(fleet, "two") == ["1.13.2"]
     fleet.start_counting("counter")
     fleet.counting("counter")
 
@@ -189,6 +189,21 @@ def test_a_workers_restart_leaves_its_vm_and_daemons_alone(fleet: Fleet) -> None
     assert host.pid("worker") != worker and host.outliving() == others
 
 
+def test_a_reboot_moves_a_sandbox_with_its_memory(fleet: Fleet) -> None:
+    host, (pid, count) = fleet.holder(), fleet.counting("counter")
+    host.power_off()
+    after = fleet.counting("counter")
+    assert after[0] == pid and after[1] > count and fleet.holder() is not host
+    host.power_on()
+
+    def all_are_ready() -> bool:
+        status = fleet.ask("cluster", "status")
+        workers = [it["state"] == "ready" for it in status["workers"]]
+        return all(workers + [it["reachable"] for it in status["members"]])
+
+    wait_for("the host's nodes", all_are_ready)
+
+
 def test_a_new_certificate_is_served_while_an_event_stream_goes_on(
     fleet: Fleet,
 ) -> None:
@@ -255,7 +270,9 @@ def test_an_upgrade_keeps_processes_and_the_firecracker_that_they_need(
         "0.2.0", BINARY.read_bytes() + b"2"
     )
     fleet.choose_firecracker("1.16.0", "99.0")
-    order = restarts(fleet.play("upgrade.yml"))
+    output = fleet.play("upgrade.yml")
+    order = restarts(output)
+    assert output.index("saves and restores sandboxes") < output.index("Run the worker")
 
     assert sorted(order) == sorted(fleet.nodes()) and order[2] == ("scheduler", leader)
     for (_, name), node in fleet.pids().items():
@@ -270,7 +287,7 @@ def test_an_upgrade_keeps_processes_and_the_firecracker_that_they_need(
     assert (
         firecrackers(fleet, "two")
         == firecrackers(fleet, "three")
-        == ["1.16.0", "1.12.1"]
+        == ["1.16.0", "1.13.2"]
     )
 
 
@@ -304,7 +321,7 @@ def test_new_credentials_reach_every_process_and_an_unneeded_firecracker_goes(
     assert (
         firecrackers(fleet, "two")
         == firecrackers(fleet, "three")
-        == ["1.17.0", "1.12.1"]
+        == ["1.17.0", "1.13.2"]
     )
 
 
@@ -317,7 +334,7 @@ def test_a_worker_is_added_and_another_is_drained_and_removed(fleet: Fleet) -> N
     assert f"Snapshots need the format {fleet.format}" in refusal
     fleet.settings["coppice_firecracker_older"] = [fleet.first_firecracker]
     fleet.play("add-worker.yml", node="spare")
-    assert firecrackers(fleet, "spare") == ["1.17.0", "1.12.1"]
+    assert firecrackers(fleet, "spare") == ["1.17.0", "1.13.2"]
 
     leaving, (pid, _) = fleet.holder(), fleet.counting("counter")
     fleet.play("remove-worker.yml", node=leaving.name)
@@ -333,6 +350,17 @@ def test_a_worker_is_added_and_another_is_drained_and_removed(fleet: Fleet) -> N
     }
     assert fleet.counting("counter")[0] == pid
     assert not re.search("worker|qemu|outliving", leaving.leftovers())
+
+
+def test_a_removed_gateway_is_revoked(fleet: Fleet) -> None:
+    host, unit = fleet.hosts["one"], "coppice-gateway"
+    host.sh(f"cp -a /var/lib/{unit} /root/data; cp -a /etc/coppice/gateway /root/etc")
+    fleet.play("remove-gateway.yml", node="one")
+    assert "gateway" not in host.leftovers()
+    again = "timeout 60 coppice gateway --config /root/etc/config.toml --data-dir /root/data"
+    host.sh("sed -i /join_token_file/d /root/etc/config.toml")
+    assert "revoked" in host.sh(f"{again} 2>&1 || true")
+    fleet.counting("counter")
 
 
 def test_a_scheduler_is_replaced_by_another_host(fleet: Fleet) -> None:

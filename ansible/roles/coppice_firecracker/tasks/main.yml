@@ -12,13 +12,15 @@
   ansible.builtin.include_tasks: install.yml
   loop: "{{ coppice_firecracker_older }}"
   loop_control: {loop_var: coppice_firecracker_release}
-  when: coppice_firecracker_release.format | string in coppice_firecracker_plan.lacking
+  when: >-
+    coppice_firecracker_release.version | coppice_firecracker_formats(coppice_firecracker_release.format | string)
+    | intersect(coppice_firecracker_plan.lacking) | length > 0
 
 - name: Refuse a worker that could not restore the fleet's snapshots
   ansible.builtin.fail:
     msg: >-
       Snapshots need the format {{ coppice_firecracker_plan.lacking | join(' and ') }}, which no Firecracker on this worker has.
-      Add the release that made them to coppice_firecracker_older, with its version, format and sha256.
+      Add the release that made them to coppice_firecracker_older, with its version and format.
   when: coppice_firecracker_plan.lacking | length > 0
 
 # None is dropped yet: until every worker has restarted, new snapshots can come in the old format.

@@ -1,5 +1,7 @@
 ---
 coppice_firecracker_root: /opt/coppice/firecracker
+coppice_firecracker_source: >-
+  {{ coppice_firecracker_archive | replace('VERSION', coppice_firecracker_release.version) | coppice_source(inventory_dir) }}
 coppice_firecracker_plan: >-
   {{ coppice_firecracker_found.stdout_lines | coppice_firecracker_choice(
        coppice_firecracker_version,

@@ -1,2 +1,3 @@
 ---
 coppice_node_templates: [base]
+coppice_node_check: true

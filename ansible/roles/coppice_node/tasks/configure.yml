@@ -13,6 +13,10 @@
     group: "{{ coppice_node_user }}"
     mode: "0711"
 
+- name: See that the worker can save and restore a sandbox
+  ansible.builtin.include_tasks: check.yml
+  when: coppice_node_role == 'worker' and coppice_node_check | bool
+
 - name: Write the settings of the {{ coppice_node_role }}
   ansible.builtin.template:
     src: config.toml.j2
