@@ -122,7 +122,8 @@ async fn a_killed_vmm_fails_the_sandbox_and_keeps_only_its_disk(t: &Site) -> Res
     until("only the disk to be left", async || {
         let mut kept = host::entries(&vm.dir);
         kept.sort();
-        Ok(vm.remains() == [&vm.dir] && kept == ["base", "layers"].map(|name| vm.dir.join(name)))
+        Ok(vm.remains() == [&vm.dir]
+            && kept == ["base", "layers", "record"].map(|name| vm.dir.join(name)))
     })
     .await?;
 
