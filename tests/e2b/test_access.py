@@ -19,12 +19,12 @@ def native(method: str, path: str, **body: Any) -> httpx.Response:
 def assert_void(sandbox: Sandbox) -> None:
     with pytest.raises(AuthenticationException):
         sandbox.commands.run("true", user="root")
-    assert httpx.get(sandbox.download_url("/etc/hostname")).status_code == 401
+    assert httpx.get(sandbox.download_url("/etc/passwd")).status_code == 401
 
 
 def assert_works(sandbox: Sandbox) -> None:
     sandbox.commands.run("true", user="root")
-    assert httpx.get(sandbox.download_url("/etc/hostname")).status_code == 200
+    assert httpx.get(sandbox.download_url("/etc/passwd")).status_code == 200
 
 
 def test_tokens_end_with_their_key_and_then_all_together(create: Create) -> None:

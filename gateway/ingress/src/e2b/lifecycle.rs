@@ -43,7 +43,10 @@ async fn set_timeout(
     Path(id): Path<String>,
     Sent(caller, Timeout { timeout }): Sent<Timeout>,
 ) -> Answer<StatusCode> {
-    let sandbox = running(&operations, &caller, id).await?;
+    let sandbox = live(&operations, &caller, id).await?;
+    if views::is_paused(&sandbox) && !is_due_back(&sandbox) {
+        return Err(is_paused(&sandbox).into());
+    }
     let lifetime = sandbox.lifetime.unwrap_or_default();
     // Zero is not kept as its time to live, or it would end again each time that it was woken.
     match timeout {
@@ -70,7 +73,7 @@ async fn pause(
 ) -> Answer<StatusCode> {
     let sandbox = live(&operations, &caller, id).await?;
     // One that is still being saved is waited for, so that the answer means that it is safe.
-    if sandbox.state() == cluster::State::Suspended {
+    if sandbox.state() == cluster::State::Suspended && !is_due_back(&sandbox) {
         return Err(is_paused(&sandbox).into());
     }
     if asked.require_healthy_guest == Some(true) {
@@ -128,7 +131,10 @@ async fn fork(
     Path(id): Path<String>,
     Sent(caller, asked): Sent<Fork>,
 ) -> Answer<(StatusCode, Noted, Json<Vec<Value>>)> {
-    let source = running(&operations, &caller, id).await?;
+    let source = live(&operations, &caller, id).await?;
+    if views::is_paused(&source) {
+        return Err(is_paused(&source).into());
+    }
     let ttl_s = ttl(asked.timeout.unwrap_or(SHORT_TIMEOUT_S));
     let request = BranchRequest {
         sandbox: source.id,
@@ -147,9 +153,11 @@ async fn fork(
     Ok((StatusCode::CREATED, Note::affected(forks.iter().map(|fork| &fork.id)), Json(handles)))
 }
 
-async fn running(operations: &Operations, caller: &Caller, id: String) -> Result<Sandbox> {
-    let sandbox = live(operations, caller, id).await?;
-    if views::is_paused(&sandbox) { Err(is_paused(&sandbox)) } else { Ok(sandbox) }
+/// Whether the platform has it away, as for a host's shutdown. Its timeout then still runs, so its
+/// client must be able to extend that or to pause it.
+fn is_due_back(sandbox: &Sandbox) -> bool {
+    matches!(sandbox.state(), cluster::State::Suspending | cluster::State::Suspended)
+        && sandbox.expires_unix_ms.is_some()
 }
 
 fn is_paused(sandbox: &Sandbox) -> Error {

@@ -158,6 +158,39 @@ async fn an_e2b_create_keeps_any_metadata_names_its_key_and_leaves_checkpoints_t
 }
 
 #[tokio::test]
+async fn e2bs_clients_hear_of_their_metadata_and_not_of_labels() {
+    let rig = Rig::new().await;
+    let create = rig.request("POST /v2/sandboxes").json(&json!({"templateID": "base"}));
+    let (said, ()) = join!(refused(create), async {
+        let create = rig.scheduler.expect::<()>("CreateSandbox").await;
+        create.refuse(Code::InvalidRequest, "labels has 65 entries");
+    });
+    assert_eq!(said, r#"400 400: "metadata has 65 entries""#);
+}
+
+#[tokio::test]
+async fn an_e2b_sandbox_that_the_platform_suspended_can_be_extended_and_paused() {
+    let rig = Rig::new().await;
+    for (action, body, method) in
+        [("timeout", json!({"timeout": 600}), "UpdateSandbox"), ("pause", json!({}), "Suspend")]
+    {
+        // A sandbox that its client paused has no expiry.
+        for (expiry, status) in [(Some(1), 204), (None, 409)] {
+            let mut route = rig.route(State::Suspended, 2);
+            route.sandbox.as_mut().unwrap().expires_unix_ms = expiry;
+            let request = rig.request(&format!("POST /sandboxes/sb1/{action}")).json(&body);
+            let (answer, ()) = join!(request.send(), async {
+                rig.scheduler.expect::<()>("GetSandbox").await.reply(route.clone());
+                if expiry.is_some() {
+                    rig.scheduler.expect::<()>(method).await.reply(route);
+                }
+            });
+            assert_eq!(answer.unwrap().status(), status);
+        }
+    }
+}
+
+#[tokio::test]
 async fn an_e2b_snapshot_takes_its_name_over_and_deletes_nothing() {
     let rig = Rig::new().await;
     let take = rig.request("POST /sandboxes/sb1/snapshots").json(&json!({"name": "saved"}));
