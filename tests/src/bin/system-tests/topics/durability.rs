@@ -4,7 +4,7 @@ use std::{fs, time::Instant};
 
 use anyhow::{Context, Result};
 use coppice_client::api::{MoveFile, SandboxFilter};
-use coppice_tests::{Dev, DevOptions, Guest, until};
+use coppice_tests::{Dev, DevOptions, Guest, persist, until};
 use futures::future::try_join_all;
 use nix::sys::signal::Signal;
 use reqwest::{Method, header::CONTENT_TYPE};
@@ -171,7 +171,9 @@ async fn it_starts_on_a_full_disk_and_a_delete_frees_room(t: &Site) -> Result<()
         until("room", async || Ok(free_bytes(&dir)? > 8 << 20)).await?;
     }
     drop(ballast);
-    t.sandbox().await?.sh("true").await?;
+    // The worker's next heartbeat tells the scheduler of the room.
+    let created = persist(async || t.api().create_sandbox(&t.small()).await).await?;
+    t.guest(&created.id).sh("true").await?;
     move_back(t, disk).await
 }
 
@@ -216,7 +218,7 @@ async fn it_starts_with_everything_after_a_kill_at_any_moment_of_a_start(t: &Sit
     // This is what a kill leaves as sled begins to write its index.
     fs::write(t.path("scheduler/log/snap.7FFFFFFFFFFFFFFF.generating"), "")?;
     kill_starts(t, t).await?;
-    let read = coppice_tests::persist(async || t.api().read_file(&guest, "/run/in-memory").await);
+    let read = persist(async || t.api().read_file(&guest, "/run/in-memory").await);
     assert_eq!(read.await?.bytes().await?, b"kept");
     Ok(())
 }
