@@ -3,81 +3,130 @@
 use std::{cmp::Reverse, collections::BTreeMap, convert::Infallible, time::Duration};
 
 use coppice_proto::cluster::{State, evict_request::Cause};
-use futures::{StreamExt, future::ready, stream, stream::FuturesUnordered};
+use futures::{FutureExt, StreamExt, future::join_all, stream};
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::{Reconciler, eviction::Candidate};
+use super::{Reconciler, Shortage, eviction::Candidate};
 
 /// A sandbox counts as idle after this long without use.
 const IDLE_AFTER: Duration = Duration::from_secs(5);
-/// How many guests are asked at once whether they are idle.
-const CHECKS_AT_ONCE: usize = 16;
-const RECHECK_INTERVAL: Duration = Duration::from_millis(200);
+/// A scan asks this many guests at once whether they are idle, so it takes as long as one answer.
+const CHECKS_PER_SCAN: usize = 64;
+/// A guest that was found busy is not asked again for this long, so the next scan gets further.
+const BUSY_FOR: Duration = Duration::from_secs(10);
+const RESCAN_INTERVAL: Duration = Duration::from_millis(100);
 /// A sandbox whose eviction failed is passed over for this long, so that others get their turn.
 const COOLDOWN: Duration = Duration::from_secs(30);
 
+/// What earlier scans and evictions have shown, by placement.
+#[derive(Default)]
+pub struct Findings(Mutex<BTreeMap<String, Finding>>);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Finding {
+    Busy(Instant),
+    Evicting,
+    EvictionFailed(Instant),
+}
+
+impl Findings {
+    fn get(&self, candidate: &Candidate) -> Option<Finding> {
+        self.0.lock().get(&candidate.placement).copied()
+    }
+
+    fn set(&self, candidate: &Candidate, finding: Finding) {
+        self.0.lock().insert(candidate.placement.clone(), finding);
+    }
+
+    fn expire(&self) {
+        self.0.lock().retain(|_, finding| match finding {
+            Finding::Busy(at) => at.elapsed() < BUSY_FOR,
+            Finding::Evicting => true,
+            Finding::EvictionFailed(at) => at.elapsed() < COOLDOWN,
+        });
+    }
+
+    /// How many more evictions the shortage calls for than are under way.
+    fn free_slots(&self, shortage: Shortage) -> usize {
+        let under_way = self.0.lock().values().filter(|it| **it == Finding::Evicting).count();
+        shortage.evictions.saturating_sub(under_way)
+    }
+}
+
 impl Reconciler {
     pub(super) async fn relieve_memory_pressure(&self) -> Infallible {
-        let mut evictions = FuturesUnordered::new();
-        // Each placement here is being evicted, or failed to be at the given time.
-        let mut excluded = BTreeMap::<String, Option<Instant>>::new();
-        loop {
-            tokio::select! {
-                biased;
-                Some((placement, evicted)) = evictions.next() => if evicted {
-                    excluded.remove(&placement);
-                } else {
-                    excluded.insert(placement, Some(Instant::now()));
-                },
-                victim = self.next_victim(&mut excluded) => {
-                    excluded.insert(victim.placement.clone(), None);
-                    evictions.push(async move {
-                        let evicted = self.evict(&victim, Cause::MemoryPressure).await.is_ok();
-                        (victim.placement, evicted)
-                    });
-                }
+        let findings = &Findings::default();
+        let victims = stream::repeat(()).then(|()| self.next_victims(findings));
+        let evict = |victim: Candidate| async move {
+            match self.evict(&victim, Cause::MemoryPressure).await {
+                Ok(()) => _ = findings.0.lock().remove(&victim.placement),
+                Err(_) => findings.set(&victim, Finding::EvictionFailed(Instant::now())),
             }
-        }
+        };
+        victims.flat_map(stream::iter).for_each_concurrent(None, evict).await;
+        unreachable!("the stream of victims never ends")
     }
 
-    /// Waits until one more sandbox should be evicted.
-    async fn next_victim(&self, excluded: &mut BTreeMap<String, Option<Instant>>) -> Candidate {
+    /// Waits until more sandboxes should be evicted.
+    async fn next_victims(&self, findings: &Findings) -> Vec<Candidate> {
         loop {
             let shortage = self.means.machine.memory_shortage().await;
-            excluded.retain(|_, failed| failed.is_none_or(|at| at.elapsed() < COOLDOWN));
-            let under_way = excluded.values().filter(|failed| failed.is_none()).count();
-            if under_way < shortage.evictions && !self.means.lease.is_shutting_down() {
-                let mut candidates = self.roster.candidates();
-                candidates.retain(|it| !excluded.contains_key(&it.placement));
-                if let Some(victim) = self.choose_victim(candidates, shortage.critical).await {
-                    return victim;
+            if findings.free_slots(shortage) > 0 && !self.means.lease.is_shutting_down() {
+                let victims = self.choose_victims(self.roster.candidates(), findings).await;
+                if !victims.is_empty() {
+                    return victims;
                 }
             }
-            sleep(RECHECK_INTERVAL).await;
+            sleep(RESCAN_INTERVAL).await;
         }
     }
 
-    /// Chooses the sandbox that has been idle or paused the longest. If there is none and the
-    /// shortage is critical, it chooses the largest, so that the fewest users are disturbed.
-    pub(super) async fn choose_victim(
+    /// Chooses the sandboxes that have been idle or paused the longest. If this scan finds none and
+    /// the shortage is critical, it chooses the largest, so that the fewest users are disturbed.
+    pub(super) async fn choose_victims(
         &self,
         mut candidates: Vec<Candidate>,
-        critical: bool,
-    ) -> Option<Candidate> {
+        findings: &Findings,
+    ) -> Vec<Candidate> {
         let machine = &self.means.machine;
-        candidates.retain(|it| matches!(it.state, State::Running | State::Paused));
+        findings.expire();
+        candidates.retain(|it| {
+            matches!(it.state, State::Running | State::Paused)
+                && matches!(findings.get(it), None | Some(Finding::Busy(_)))
+        });
         candidates.sort_by_key(|it| Reverse(it.unused_for));
+        let mut victims = self.find_idle(&candidates, findings).await;
 
-        let mut unused = candidates.clone();
-        unused.retain(|it| it.state == State::Paused || it.unused_for >= IDLE_AFTER);
-        let check = |it: Candidate| async move {
-            machine.is_idle(&it.placement, IDLE_AFTER).await.then_some(it)
-        };
-        let idle =
-            stream::iter(unused).map(check).buffered(CHECKS_AT_ONCE).filter_map(ready).next().await;
-        idle.or_else(|| {
-            let busy = candidates.into_iter().filter(|_| critical);
-            busy.max_by_key(|it| machine.memory_used(&it.placement))
-        })
+        // The shortage may have ended or grown during the scan.
+        let Some(shortage) = machine.memory_shortage().now_or_never() else { return Vec::new() };
+        if victims.is_empty() && shortage.critical {
+            let largest =
+                candidates.into_iter().max_by_key(|it| machine.memory_used(&it.placement));
+            victims.extend(largest);
+        }
+        victims.truncate(findings.free_slots(shortage));
+        victims.iter().for_each(|victim| findings.set(victim, Finding::Evicting));
+        victims
+    }
+
+    /// Checks the first candidates that have no requests and are not known to be busy.
+    async fn find_idle(&self, candidates: &[Candidate], findings: &Findings) -> Vec<Candidate> {
+        let mut batch = Vec::from_iter(candidates.iter().filter(|it| {
+            (it.state == State::Paused || it.unused_for >= IDLE_AFTER) && findings.get(it).is_none()
+        }));
+        batch.truncate(CHECKS_PER_SCAN);
+        let checks = batch.iter().map(|it| self.means.machine.is_idle(&it.placement, IDLE_AFTER));
+        let answers = join_all(Vec::from_iter(checks)).await;
+
+        let mut idle = Vec::new();
+        for (candidate, is_idle) in batch.into_iter().zip(answers) {
+            if is_idle {
+                idle.push(candidate.clone());
+            } else {
+                findings.set(candidate, Finding::Busy(Instant::now()));
+            }
+        }
+        idle
     }
 }

@@ -16,6 +16,7 @@ use super::*;
 struct Fake {
     steps: mpsc::UnboundedSender<String>,
     left_by_a_crash: Vec<String>,
+    shortage: Option<Shortage>,
 }
 
 #[async_trait]
@@ -42,11 +43,17 @@ impl Machine for Fake {
         order.head.as_ref().is_some_and(|head| head.disk == "base")
     }
 
+    async fn memory_shortage(&self) -> Shortage {
+        let Some(shortage) = self.shortage else { return pending().await };
+        shortage
+    }
+
     fn memory_used(&self, placement: &str) -> u64 {
         u64::from(placement.contains("large"))
     }
 
     async fn is_idle(&self, placement: &str, _: Duration) -> bool {
+        tokio::time::sleep(Duration::from_millis(200)).await;
         !placement.contains("computing")
     }
 
@@ -109,9 +116,16 @@ impl Fence for Fake {
 
 /// One that no scheduler ever answers.
 fn reconciler(left_by_a_crash: &[&str]) -> (Reconciler, mpsc::UnboundedReceiver<String>) {
+    reconciler_with(left_by_a_crash, None)
+}
+
+fn reconciler_with(
+    left_by_a_crash: &[&str],
+    shortage: Option<Shortage>,
+) -> (Reconciler, mpsc::UnboundedReceiver<String>) {
     let (steps, taken) = mpsc::unbounded_channel();
     let left_by_a_crash = left_by_a_crash.iter().map(ToString::to_string).collect();
-    let fake = Arc::new(Fake { steps, left_by_a_crash });
+    let fake = Arc::new(Fake { steps, left_by_a_crash, shortage });
     let dialer = Dialer::new(|_, _| Ok(Link::new(tower::service_fn(|_| pending()))));
     let schedulers = Schedulers::new(&dialer, &["silent"]).unwrap();
     let (machine, fence) = (fake.clone(), fake);
@@ -176,9 +190,32 @@ async fn a_doubted_placement_stands_only_if_the_machine_vouches_for_it() {
     assert!(!holds(2, "earlier"));
 }
 
+/// The victims of each of several scans, while no eviction ends. A sandbox is given as its name,
+/// its state and the seconds since its last use.
+async fn scans(
+    count: usize,
+    shortage: Shortage,
+    sandboxes: &[(&str, State, u64)],
+) -> Vec<Vec<String>> {
+    let (reconciler, _steps) = reconciler_with(&[], Some(shortage));
+    let candidates =
+        Vec::from_iter(sandboxes.iter().map(|&(name, state, unused_s)| eviction::Candidate {
+            placement: name.into(),
+            state,
+            unused_for: Duration::from_secs(unused_s),
+            orders: watch::channel(Assignment::default()).1,
+            cleared: Default::default(),
+        }));
+    let (findings, mut scans) = (pressure::Findings::default(), Vec::new());
+    for _ in 0..count {
+        let victims = reconciler.choose_victims(candidates.clone(), &findings).await;
+        scans.push(victims.into_iter().map(|it| it.placement).collect());
+    }
+    scans
+}
+
 #[tokio::test(start_paused = true)]
 async fn the_longest_idle_is_evicted_first_and_a_busy_one_only_in_a_critical_shortage() {
-    let (reconciler, _steps) = reconciler(&[]);
     let sandboxes = [
         ("in use", State::Running, 0),
         ("idle", State::Running, 10),
@@ -189,25 +226,29 @@ async fn the_longest_idle_is_evicted_first_and_a_busy_one_only_in_a_critical_sho
         ("failed", State::Failed, 50),
         ("starting", State::Unspecified, 60),
     ];
-    let candidates = sandboxes.map(|(name, state, unused_s)| eviction::Candidate {
-        placement: name.into(),
-        state,
-        unused_for: Duration::from_secs(unused_s),
-        orders: watch::channel(Assignment::default()).1,
-        cleared: Default::default(),
-    });
-    let victims = async |critical| {
-        let (mut left, mut victims) = (candidates.to_vec(), Vec::new());
-        while let Some(victim) = reconciler.choose_victim(left.clone(), critical).await {
-            left.retain(|it| it.placement != victim.placement);
-            victims.push(victim.placement);
-        }
-        victims
-    };
+    let victims =
+        async |evictions, critical| scans(9, Shortage { evictions, critical }, &sandboxes).await;
     let idle = ["longest idle", "paused", "idle"];
-    assert_eq!(victims(false).await, idle);
-    assert_eq!(victims(true).await[..4], [&idle[..], &["large and in use"]].concat());
-    assert_eq!(victims(true).await.len(), 6);
+    assert_eq!(victims(2, true).await.concat(), idle[..2]);
+    assert_eq!(victims(9, false).await.concat(), idle);
+    let critical = victims(9, true).await;
+    assert_eq!(critical[0], idle);
+    assert_eq!(critical[1], ["large and in use"]);
+    assert_eq!(critical.concat().len(), 6);
+}
+
+#[tokio::test(start_paused = true)]
+async fn scans_get_past_many_busy_guests_and_a_critical_shortage_waits_for_only_one() {
+    let names = Vec::from_iter((0..800).map(|number| format!("computing {number}")));
+    let busy = names.iter().map(|name| (&**name, State::Running, 60));
+    let others = [("idle", State::Running, 10), ("large", State::Running, 0)];
+    let sandboxes = Vec::from_iter(busy.chain(others));
+    let shortage = |critical| Shortage { evictions: 4, critical };
+    assert_eq!(scans(13, shortage(false), &sandboxes).await.concat(), ["idle"]);
+
+    let began = tokio::time::Instant::now();
+    assert_eq!(scans(1, shortage(true), &sandboxes).await.concat(), ["large"]);
+    assert_eq!(began.elapsed(), Duration::from_millis(200));
 }
 
 #[tokio::test(start_paused = true)]
