@@ -14,6 +14,7 @@ use tower::{ServiceExt, service_fn};
 use crate::{
     Identity, Link, RevocationList, Role,
     identity::{Certificate, host_name},
+    revocation::RevocableStream,
     unsent,
 };
 
@@ -130,10 +131,11 @@ fn link(
             let revoked = revoked.clone();
             async move {
                 let stream = connect(tls, &address, name).await?;
-                if let Some(shown) = Certificate::shown_by(stream.get_ref().1) {
-                    revoked.check(&shown.node).map_err(io::Error::other)?;
-                }
-                io::Result::Ok(TokioIo::new(stream))
+                let shown = Certificate::shown_by(stream.get_ref().1);
+                let node =
+                    shown.ok_or_else(|| io::Error::other("its certificate names no node"))?.node;
+                revoked.check(&node).map_err(io::Error::other)?;
+                io::Result::Ok(TokioIo::new(RevocableStream::new(stream, node, revoked)))
             }
         }))
     };

@@ -211,11 +211,21 @@ async fn a_revoked_node_can_neither_call_nor_renew_nor_join_with_its_token() {
 }
 
 #[tokio::test]
-async fn a_revoked_worker_is_not_dialled() {
+async fn a_revoked_worker_is_hung_up_on_and_not_dialled_again() {
     let (worker, _serving) = serve(&authority(1), Role::Worker, "w").await;
     let gateway = authority(1).identity(Role::Gateway, "g").unwrap();
     let node = Node { role: Role::Worker, name: "w".into(), admitted_unix_ms: u64::MAX };
+    let link = Dialer::secure(&gateway).link(&worker[0], Callee::Worker("w")).unwrap();
+    let call = async || {
+        EnrolmentClient::new(link.clone()).renew(RenewRequest::default()).await.unwrap_err()
+    };
+    assert_eq!(Error::from(call().await).code, Code::InvalidRequest);
+
     gateway.revoked.replace(&revoking(&node));
-    let refusal = call(&gateway, &worker[0], Callee::Worker("w")).await;
-    assert!(was_unsent(&refusal) && refusal.message().contains("was revoked"), "{refusal}");
+    let mut refusal = call().await;
+    while !was_unsent(&refusal) {
+        assert_ne!(Error::from(refusal).code, Code::InvalidRequest, "the old connection serves");
+        refusal = call().await;
+    }
+    assert!(refusal.message().contains("was revoked"), "{refusal}");
 }

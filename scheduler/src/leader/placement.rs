@@ -48,8 +48,8 @@ pub struct Need<'a> {
     pub closed: Option<&'a str>,
     /// The sandbox is new, so a start that nobody hears can be given up.
     pub fresh: bool,
-    /// The worker must have the sandbox's whole memory free, above twice its reserve. This keeps
-    /// one that was evicted for memory from bringing the same pressure straight back.
+    /// The worker must have ample memory free. This keeps a sandbox that was evicted for memory
+    /// from bringing the same pressure straight back.
     pub headroom: bool,
 }
 
@@ -157,8 +157,10 @@ impl<'a> Placer<'a> {
         if room.is_some_and(Room::is_shutting_down) {
             return Err(Misfit::ShuttingDown);
         }
-        let reserve_mib = room.map_or(0, Room::reserved_memory_mib);
-        let least_mib = if need.headroom { 2 * reserve_mib + memory_mib } else { reserve_mib };
+        let least_mib = room.map_or(0, |room| match need.headroom {
+            true => room.ample_memory_mib(memory_mib),
+            false => room.reserved_memory_mib(),
+        });
         let exhausted = free_mib.map_or(need.headroom, |free| free < least_mib)
             || room.and_then(Room::free_disk_mib).is_some_and(|free| free < memory_mib);
         if exhausted && !stays {

@@ -8,16 +8,16 @@ use coppice_mesh::Peer;
 use coppice_proto::{Code, Result};
 use prost::Message;
 
-use super::{Leader, references, store_error, workers::check_host};
+use super::{Leader, presence::Standing, references, store_error, workers::check_host};
 use crate::{
     ledger::Ledger,
-    stored::{Command, Operation, PlacementRecord, Sandbox},
+    stored::{Command, Operation, PlacementRecord, Sandbox, worker::Duty},
 };
 
 impl Leader {
-    /// Empty while the sandbox is starting, when it has no work to lose.
+    /// Empty while the sandbox is being created, when nobody has been told of it.
     pub(super) fn sign_record(&self, ledger: &Ledger, sandbox: &Sandbox) -> Bytes {
-        if sandbox.operation().is_some_and(Operation::is_start) {
+        if sandbox.operation().is_some_and(Operation::is_create) {
             return Bytes::new();
         }
         let tenant = ledger.tenants.get(&sandbox.tenant).unwrap_or_default();
@@ -68,12 +68,32 @@ impl Leader {
         }
     }
 
-    /// Holds back the start of a sandbox from a backup, until the workers have had time to offer
-    /// the VMs that they have. Otherwise an early request would replace one with an older state.
+    /// Holds back the start of a sandbox from a backup until every worker has offered its VMs.
+    /// Otherwise an early request would replace one of them with an older state.
     pub(super) fn await_reclaims(&self, ledger: &Ledger, sandbox: &Sandbox) -> Result<()> {
-        let early = self.started.elapsed() < self.config.unreachable_after;
-        if early && ledger.may_be_reclaimed(sandbox) {
-            return Err(Code::Unavailable.because("the workers are reporting after a restore"));
+        if !ledger.may_be_reclaimed(sandbox) {
+            return Ok(());
+        }
+        let wait = || Err(Code::Unavailable.because("the workers are reporting after a restore"));
+        // This gives a worker that the backup does not know the time to join.
+        if self.started.elapsed() < self.config.unreachable_after {
+            return wait();
+        }
+        let rooms = self.rooms.lock();
+        for (name, _) in ledger.hosts.iter().filter(|(_, it)| it.worker.duty() != Duty::Lost) {
+            let offered_to = rooms.of(name).and_then(|room| room.heartbeat.as_ref()?.offered_to);
+            match (offered_to, self.presence.standing(name)) {
+                (Some(incarnation), _) if incarnation == ledger.incarnation() => {}
+                (None, Standing::Attending) => {}
+                (_, Standing::Attending | Standing::Away) => return wait(),
+                (_, Standing::Silent) => {
+                    return Err(Code::WorkerUnreachable.because(format!(
+                        "worker {name} has not reported since the cluster was restored, and may \
+                         hold a later state of sandbox {}; bring it back, or declare it lost",
+                        sandbox.id
+                    )));
+                }
+            }
         }
         Ok(())
     }

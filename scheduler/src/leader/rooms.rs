@@ -79,6 +79,15 @@ impl Room {
         reserved.max(LEAST_RESERVE_MIB)
     }
 
+    /// The free memory at which a sandbox of this size causes no pressure: all of it, above twice
+    /// the reserve. For one that is nearly as large as the host, a nearly empty host must do.
+    pub fn ample_memory_mib(&self, memory_mib: u64) -> u64 {
+        let margin = 2 * self.reserved_memory_mib();
+        let hardware = self.heartbeat.as_ref().and_then(|it| it.hardware.as_ref());
+        let reachable = hardware.map_or(u64::MAX, |it| it.memory_mib.saturating_sub(margin));
+        (margin + memory_mib).min(reachable.max(margin))
+    }
+
     pub fn is_shutting_down(&self) -> bool {
         self.heartbeat.as_ref().is_some_and(|it| it.shutting_down)
     }

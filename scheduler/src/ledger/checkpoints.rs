@@ -59,7 +59,7 @@ impl Step<'_> {
             }
             sandbox.settings.lifetime.checkpoint_s = Some(interval_s);
             // Most are overdue at once, so their first checkpoints are spread over one interval.
-            let delay_ms = (sandbox.serial * 7919) % after(0, interval_s).max(1);
+            let delay_ms = sandbox.serial.wrapping_mul(7919) % after(0, interval_s).max(1);
             if let Some(placement) = sandbox.placement_mut() {
                 placement.retry_ms = placement.retry_ms.max(self.now_ms + delay_ms);
             }

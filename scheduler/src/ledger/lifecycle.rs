@@ -14,7 +14,7 @@ use coppice_proto::{
 
 use super::{Refusal, Step, Usage, Verdict, query::class};
 use crate::stored::{
-    Caller, Capture, Create, Mint, Operation, Placement, Reboot, Resume, Rollback, Sandbox,
+    Caller, Capture, Create, Mint, Operation, Owed, Placement, Reboot, Resume, Rollback, Sandbox,
     Settings, Snapshot, Start, Suspend, Update, capture::Purpose, create::Source, operation::Kind,
     resume::DiskOnly, sandbox::Phase, start::Cause, suspension,
 };
@@ -137,7 +137,11 @@ impl Step<'_> {
                 let (worker, size) = (resume.worker.ok_or(Refusal::Outdated)?, sandbox.size);
                 self.ledger.check_growth(&sandbox, size)?;
                 self.ledger.check_room([&worker], size, class(&sandbox.head), None)?;
-                self.start(sandbox, worker, size, Cause::Resume.into(), self.caller.clone());
+                // If the start fails, an evicted sandbox is still owed a worker.
+                let owed = sandbox.owed.clone().filter(|owed| owed.evicted.is_some());
+                let owed = owed.map(|owed| Owed { paused: false, ..owed });
+                let start = Start { owed, ..Cause::Resume.into() };
+                self.start(sandbox, worker, size, start, self.caller.clone());
                 self.pending()
             }
             _ => Err(has_no_memory(&sandbox).into()),

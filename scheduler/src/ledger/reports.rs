@@ -257,10 +257,14 @@ impl Step<'_> {
                 return self.disband(&start.group, &operation.caller, &reason);
             }
             Some(Kind::Start(start)) => {
-                self.unseat(
-                    &mut sandbox,
-                    start.owed.clone().and_then(|it| it.put_off(self.now_ms)),
-                );
+                // A rollback has ended a VM already, so a refusal of the next one is an eviction.
+                let is_evicted = self.ledger.recovers_every_sandbox()
+                    && start.cause() == Cause::Rollback
+                    && reason.code == Code::NoCapacity.name();
+                let evicted = Some(suspension::Cause::MemoryPressure.into());
+                let owed =
+                    start.owed.clone().or(is_evicted.then(|| Owed { evicted, ..Owed::default() }));
+                self.unseat(&mut sandbox, owed.and_then(|it| it.put_off(self.now_ms)));
                 sandbox.reason = Some(reason.clone());
             }
             Some(Kind::Capture(capture)) => {

@@ -19,6 +19,7 @@ use coppice_proto::{
 use super::{Effects, Index, Ledger, Step};
 use crate::stored::{
     Caller, Operation, PlacementRecord, RestorePoint, Sandbox, Secret, Tenant, sandbox::Phase,
+    start::Cause,
 };
 
 pub enum Sealed<'a> {
@@ -37,13 +38,15 @@ impl Ledger {
         self.header.cluster.as_ref().map_or(0, |cluster| cluster.incarnation)
     }
 
-    /// Makes it outrank all that its lost future handed out: epochs, routes, operations and events.
+    /// Makes it outrank all that its lost future handed out: epochs, routes, operations, events
+    /// and serial numbers.
     pub fn reincarnate(&mut self, incarnation: u16, now_ms: u64) {
         let header = &mut self.header;
         header.cluster.get_or_insert_default().incarnation = incarnation.into();
         header.restored_from =
             Some(RestorePoint { revision: header.revision, serial: header.serial });
         header.revision = u64::from(incarnation) << INCARNATION_SHIFT;
+        header.serial = header.revision;
         header.collection_held = Some(true);
         let (tenant, caller, effects) = (String::new(), Caller::default(), Effects::default());
         let mut step = Step { ledger: self, now_ms, tenant, caller, effects, stays: false };
@@ -76,7 +79,10 @@ impl Ledger {
 
     /// Whether a worker may yet offer a VM of this sandbox that is newer than its saved state.
     pub fn may_be_reclaimed(&self, sandbox: &Sandbox) -> bool {
-        self.header.collection_held() && self.predates_restore(sandbox.epoch)
+        // A restore owes nothing, so one that is owed a worker has had one since.
+        self.header.collection_held()
+            && self.predates_restore(sandbox.epoch)
+            && sandbox.owed.is_none()
     }
 
     fn predates_restore(&self, epoch_or_revision: u64) -> bool {
@@ -176,7 +182,12 @@ impl Step<'_> {
         sandbox.branched_from = sandbox.branched_from.filter(exists);
         self.reclaim_name(&mut sandbox);
         sandbox.restart_ttl(self.now_ms);
-        if let Some(placement) = sandbox.placement_mut() {
+        if let Some(start) = sandbox.operation().and_then(Operation::start) {
+            // No request has reached that VM, so starting again from its head loses nothing.
+            let owed = start.owed.clone().unwrap_or_default();
+            let owed = (start.cause() != Cause::Reboot).then_some(owed);
+            self.unseat(&mut sandbox, owed);
+        } else if let Some(placement) = sandbox.placement_mut() {
             (placement.operation, placement.doubted_in) = (None, None);
             placement.access_revision = Some(self.ledger.header.revision);
         }

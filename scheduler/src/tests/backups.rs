@@ -110,6 +110,8 @@ async fn a_wiped_worker_joins_a_restored_cluster_and_an_operation_under_way_is_e
     leader.replica.commit(crate::stored::Command::Admit(wiped)).await.unwrap();
     assert_eq!(rig.get("resting").await.state(), State::Suspended);
     rig.add_worker("new", |_| {}).await;
+    assert!(rig.resume("busy").await.unwrap_err().message.contains("declare it lost"));
+    admin!(rig, declare_lost, worker("stand-in")).await.unwrap();
     rig.resume("busy").await.unwrap();
     assert_eq!(view(call!(rig, pause, of("busy"), "key").await).state(), State::Paused);
 }

@@ -72,6 +72,20 @@ async fn a_sandbox_evicted_for_memory_returns_unasked_only_to_ample_room() {
 }
 
 #[tokio::test]
+async fn a_sandbox_nearly_as_large_as_its_host_returns_once_that_is_empty() {
+    let rig = Rig::new().await;
+    let sandbox = rig.create("a").await;
+    rig.report_memory(0).await;
+    rig.evict(&sandbox, Cause::MemoryPressure).await.unwrap();
+    let hardware = Some(Hardware { memory_mib: 1000, ..Hardware::default() });
+    let (free_memory_mib, reserved_memory_mib) = (800, 250);
+    let empty =
+        Heartbeat { free_memory_mib, reserved_memory_mib, hardware, ..rig.worker.heartbeat() };
+    rig.worker.fleet().renew(empty).await.unwrap();
+    rig.reaches("a", State::Running).await;
+}
+
+#[tokio::test]
 async fn an_eviction_that_cannot_save_fails_and_one_with_no_vm_does_nothing() {
     let rig = Rig::new().await;
     let sandbox = rig.create("a").await;

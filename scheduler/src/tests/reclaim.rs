@@ -89,8 +89,8 @@ async fn a_record_is_refused_if_it_is_forged_anothers_or_out_of_date() {
 }
 
 #[tokio::test]
-async fn an_early_resume_waits_for_the_vm_instead_of_replacing_it() {
-    let mut rig = Rig::with(|config| config.unreachable_after = Duration::from_secs(600)).await;
+async fn a_resume_does_not_replace_a_vm_that_its_worker_has_yet_to_offer() {
+    let mut rig = Rig::with(|config| config.unreachable_after = Duration::from_secs(1)).await;
     let sandbox = rig.create("a").await;
     rig.suspend("a").await.unwrap();
     rig.back_up().await;
@@ -100,10 +100,48 @@ async fn an_early_resume_waits_for_the_vm_instead_of_replacing_it() {
     rig.restore(None).await;
     rig.add_worker("other", |_| {}).await;
 
-    let leader = rig.scheduler.leader().await;
-    let call = Call { tenant: TENANT.into(), ..Call::default() };
-    let request = ResumeRequest { sandbox: "a".into(), ..ResumeRequest::default() };
-    let (resumed, reclaimed) =
-        tokio::join!(biased; leader.resume(&call, &request), rig.reclaim(&orders));
-    assert_eq!((resumed.unwrap().epoch, reclaimed), (epoch, Ok(())));
+    assert_eq!(rig.resume("a").await.unwrap_err().code, Code::WorkerUnreachable);
+    rig.reclaim(&orders).await.unwrap();
+    rig.worker.attend();
+    assert_eq!(until("a resume", async || rig.resume("a").await.ok()).await.epoch, epoch);
+}
+
+#[tokio::test]
+async fn a_second_restore_from_a_later_backup_reclaims_the_same_vms() {
+    let mut rig = Rig::new().await;
+    let first = rig.back_up().await;
+    for name in ["one", "two", "three"] {
+        rig.create(name).await;
+    }
+    let second = rig.back_up().await;
+    let sandbox = rig.create("late").await;
+    for backup in [first, second] {
+        let orders = rig.settled_orders(&sandbox).await;
+        rig.stop().await;
+        rig.restore(Some(&backup)).await;
+        let hello = rig.worker.hello.clone();
+        rig.scheduler.leader().await.register(&Peer::Local, &hello).await.unwrap();
+        rig.reclaim(&orders).await.unwrap();
+        rig.worker.attend();
+    }
+}
+
+#[tokio::test]
+async fn a_sandbox_that_was_resuming_starts_again_from_its_latest_snapshot() {
+    let mut rig = Rig::new().await;
+    rig.back_up().await;
+    let id = rig.create("a").await.id;
+    rig.save("a", [(0, 7)]).await;
+    rig.suspend("a").await.unwrap();
+    rig.worker.hold();
+    let _resume = tokio::spawn(rig.resume("a"));
+    rig.worker.holding().await;
+    let orders = rig.worker.assignments.lock()[&id].clone();
+    rig.stop().await;
+    rig.restore(None).await;
+    rig.reclaim(&orders).await.unwrap();
+    rig.worker.release();
+    rig.worker.attend();
+    rig.reaches("a", State::Running).await;
+    assert_eq!(rig.export(&rig.save("a", [(1, 9)]).await).await[0], 7);
 }

@@ -1,6 +1,12 @@
 //! Heartbeats, and the lease that they earn.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use coppice_mesh::Schedulers;
 use coppice_proto::{
@@ -23,6 +29,8 @@ pub struct Lease {
     /// On the fence's clock, which knows of it already.
     until: watch::Sender<Duration>,
     shutdown: watch::Sender<Shutdown>,
+    /// The latest incarnation of the cluster that has been offered this worker's placements.
+    pub offered_to: AtomicU32,
     /// When the first heartbeat was sent that no leader has answered, unless a later one was.
     unanswered_since: watch::Sender<Option<Instant>>,
 }
@@ -37,8 +45,8 @@ enum Shutdown {
 
 impl Lease {
     pub fn new(fence: Arc<dyn Fence>) -> Self {
-        let (until, shutdown, unanswered_since) = Default::default();
-        Self { fence, until, shutdown, unanswered_since }
+        let (until, shutdown, offered_to, unanswered_since) = Default::default();
+        Self { fence, until, shutdown, offered_to, unanswered_since }
     }
 
     /// Sends a heartbeat now. It and all later ones say that the host is shutting down.
@@ -91,7 +99,9 @@ impl Lease {
         loop {
             let (name, folder_id) = (hello.name.clone(), hello.folder_id.clone());
             let shutting_down = self.is_shutting_down();
-            let heartbeat = Heartbeat { name, folder_id, shutting_down, ..machine.pulse() };
+            let offered_to = Some(self.offered_to.load(Relaxed));
+            let heartbeat =
+                Heartbeat { name, folder_id, shutting_down, offered_to, ..machine.pulse() };
             self.unanswered_since.send_modify(|since| _ = since.get_or_insert_with(Instant::now));
             // The scheduler counts from some later moment, however long either way takes.
             let sent = self.fence.now();

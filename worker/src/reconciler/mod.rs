@@ -150,8 +150,6 @@ impl Reconciler {
         let mut fleet =
             FleetClient::new(self.schedulers.clone()).max_decoding_message_size(MAX_ORDERS_BYTES);
         let mut backoff = self.jitter.backoff();
-        // The latest incarnation of the cluster that has been offered this worker's placements.
-        let mut offered_to = 0;
         'attend: loop {
             let error = match fleet.attend(self.hello.clone()).await {
                 Ok(mut stream) => loop {
@@ -164,11 +162,8 @@ impl Reconciler {
                             if let Some(revocations) = &orders.revocations {
                                 self.schedulers.revoke(revocations);
                             }
-                            if orders.incarnation > offered_to {
-                                offered_to = orders.incarnation;
-                                if self.offer_placements(offered_to).await? {
-                                    continue 'attend;
-                                }
+                            if self.offer_placements(orders.incarnation).await? {
+                                continue 'attend;
                             }
                             self.schedulers.learn(&orders.schedulers);
                             self.means.machine.heed(&orders);

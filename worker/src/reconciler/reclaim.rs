@@ -3,19 +3,24 @@
 //! The backup may know an older state of a sandbox, or nothing of it, and orders that come from it
 //! would end the VM. So the worker first offers the scheduler's own signed record of each placement.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use anyhow::Result;
 use coppice_proto::cluster::Assignment;
 use futures::{StreamExt, stream};
 
-use super::Reconciler;
+use super::{Means, Reconciler};
 
 const OFFERS_AT_ONCE: usize = 32;
 
 impl Reconciler {
-    /// Offers each placement whose orders date from before this incarnation of the cluster.
+    /// Offers each placement whose orders date from before this incarnation of the cluster, once.
     /// Returns whether there was any, in which case the orders at hand may be out of date.
     pub(super) async fn offer_placements(&self, incarnation: u32) -> Result<bool> {
-        let machine = &self.means.machine;
+        let Means { machine, lease, .. } = &*self.means;
+        if incarnation <= lease.offered_to.load(Relaxed) {
+            return Ok(false);
+        }
         // A sandbox's task may be about to act on orders that are newer than those on disk.
         let stored =
             |placement: &str| machine.record(placement).filter(|it| machine.vouches_for(it));
@@ -26,6 +31,7 @@ impl Reconciler {
 
         let any = !offers.is_empty();
         stream::iter(offers).for_each_concurrent(OFFERS_AT_ONCE, |it| self.offer(it)).await;
+        lease.offered_to.store(incarnation, Relaxed);
         Ok(any)
     }
 

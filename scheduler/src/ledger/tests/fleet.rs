@@ -169,3 +169,20 @@ fn an_eviction_keeps_the_expiry_the_quota_and_the_pause_and_is_never_given_up() 
     assert_eq!((after.state(), after.generation), (State::Paused, 1));
     assert_eq!(after.expires_ms, before.expires_ms);
 }
+
+#[test]
+fn a_resume_or_a_rollback_that_finds_no_room_starts_no_retention() {
+    let mut bench = Bench::new();
+    for id in ["resumed", "rolled-back"] {
+        bench.running(id, Lifetime { retain_s: Some(1), ..Lifetime::default() });
+    }
+    bench.evict("resumed").unwrap();
+    bench.succeed("resumed");
+    bench.resume("resumed", None).unwrap();
+    bench.rollback("rolled-back", &bench.get("resumed").parent.unwrap()).unwrap();
+    for id in ["resumed", "rolled-back"] {
+        bench.fail(id, Code::NoCapacity);
+        bench.pass(60);
+        assert!(bench.get(id).owed.is_some(), "{id}");
+    }
+}

@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
-    time::{Instant, sleep_until},
+    time::{Instant, sleep_until, timeout_at},
 };
 
 use crate::reconciler::Activity;
@@ -98,7 +98,10 @@ impl CheckpointTimer {
             sleep_until(deadline.map_or(next_sample, |at| at.min(next_sample))).await;
             self.note_sample(sample().await);
         }
-        self.turn = self.permits.clone().acquire_owned().await.ok();
+        // Waiting for a turn spreads checkpoints out, but may not stretch the interval.
+        let latest = self.changed_at.unwrap_or(self.sampled_at) + interval;
+        let turn = timeout_at(latest, self.permits.clone().acquire_owned()).await;
+        self.turn = turn.ok().and_then(Result::ok);
         self.requested_at = Some(Instant::now());
     }
 }
@@ -159,12 +162,14 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn sandboxes_that_fall_due_together_take_turns() {
+    async fn sandboxes_that_fall_due_together_take_turns_within_their_interval() {
         let mut first = timer();
-        let mut second = CheckpointTimer::new(first.permits.clone(), first.share);
-        due_in(&mut first, cpu).await.unwrap();
-        assert_eq!(due_in(&mut second, cpu).await, None);
+        let permits = first.permits.clone();
+        let another = || CheckpointTimer::new(permits.clone(), 0.9);
+        let falls_idle = |_| cpu(1);
+        assert_eq!(due_in(&mut first, falls_idle).await, Some(30));
+        assert_eq!(due_in(&mut another(), falls_idle).await, Some(300));
         first.note_saved(Instant::now());
-        assert_eq!(due_in(&mut second, cpu).await, Some(0));
+        assert_eq!(due_in(&mut another(), falls_idle).await, Some(30));
     }
 }

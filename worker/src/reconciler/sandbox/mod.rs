@@ -171,7 +171,8 @@ impl Sandbox {
         let is_kept = |kept: &Assignment| {
             kept.record == *record || (operation.is_some() && kept.head == *head)
         };
-        if record.is_empty() || self.recorded.as_ref().is_some_and(is_kept) {
+        let is_starting = self.order.settled() == State::Unspecified;
+        if record.is_empty() || is_starting || self.recorded.as_ref().is_some_and(is_kept) {
             return;
         }
         // On a full disk, dropping the changes matters more. The old record then fits no longer.
