@@ -102,7 +102,7 @@ pub fn unpack(target: &Target, incoming: &mut Incoming) -> io::Result<()> {
     if let Some(mode) = target.mode {
         fs::set_permissions(tree.root, Permissions::from_mode(mode))?;
     }
-    UNSYNCED.add_everything();
+    UNSYNCED.add_tree(&target.path);
     folders.keep();
     Ok(())
 }

@@ -61,7 +61,7 @@ pub async fn rename(MoveRequest { source, destination, overwrite }: MoveRequest)
             })?;
             // A command may have written what was moved, which must not arrive empty.
             if to.is_dir() {
-                UNSYNCED.add_everything();
+                UNSYNCED.add_tree(&to);
             }
             UNSYNCED.add(&to);
             UNSYNCED.add_parent_of(from);

@@ -11,7 +11,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use nix::unistd::syncfs;
+use nix::{
+    sys::statfs::{PROC_SUPER_MAGIC, SYSFS_MAGIC, TMPFS_MAGIC, statfs},
+    unistd::syncfs,
+};
 use parking_lot::Mutex;
 
 /// Past this many, one sync of the filesystem replaces a sync of each.
@@ -24,7 +27,10 @@ pub struct Unsynced(Mutex<Changes>);
 enum Changes {
     /// Files and folders by device and inode, with their paths. A descriptor would keep a mount busy.
     Paths(BTreeMap<(u64, u64), PathBuf>),
+    /// All of the root filesystem.
     Everything,
+    /// Every filesystem, since an overlay or a loop device may keep its data on the root one.
+    AllMounts,
 }
 
 impl Unsynced {
@@ -42,14 +48,26 @@ impl Unsynced {
         self.add_target_of(path.parent().unwrap_or(path));
     }
 
-    pub fn add_everything(&self) {
-        *self.0.lock() = Changes::Everything;
+    fn add_everything(&self) {
+        let mut changes = self.0.lock();
+        if let Changes::Paths(_) = *changes {
+            *changes = Changes::Everything;
+        }
+    }
+
+    /// Adds a folder with all that it holds.
+    pub fn add_tree(&self, path: &Path) {
+        self.add_target_of(path);
+        self.add_everything();
     }
 
     fn add_target_of(&self, path: &Path) {
         // Opening a FIFO or a device has effects, so those are left to a sync of everything.
         let found = path.metadata().ok().filter(|found| found.is_file() || found.is_dir());
+        let on_another_mount = is_on_another_mount(path);
         match (&mut *self.0.lock(), found) {
+            (Changes::AllMounts, _) => {}
+            (changes, _) if on_another_mount => *changes = Changes::AllMounts,
             (Changes::Paths(paths), Some(found)) if paths.len() < MAX_PATHS => {
                 paths.insert((found.dev(), found.ino()), path.to_owned());
             }
@@ -57,7 +75,7 @@ impl Unsynced {
         }
     }
 
-    /// Syncs the changes that lie on `root`'s filesystem. Only one sync may run at a time.
+    /// Syncs the changes, given the root folder. Only one sync may run at a time.
     pub fn sync(&self, root: &File) -> io::Result<()> {
         let changes = std::mem::replace(&mut *self.0.lock(), Changes::Paths(BTreeMap::new()));
         // The next sync may be for a change that this one took, so it must not find nothing to do.
@@ -65,8 +83,19 @@ impl Unsynced {
     }
 }
 
+/// Leaves out the filesystems that live in memory.
+fn is_on_another_mount(path: &Path) -> bool {
+    let device = |path: &Path| path.metadata().ok().map(|found| found.dev());
+    let in_memory = [TMPFS_MAGIC, PROC_SUPER_MAGIC, SYSFS_MAGIC];
+    device(path) != device(Path::new("/"))
+        && statfs(path).is_ok_and(|found| !in_memory.contains(&found.filesystem_type()))
+}
+
 impl Changes {
     fn sync(self, root: &File) -> io::Result<()> {
+        if let Self::AllMounts = self {
+            nix::unistd::sync();
+        }
         match self.open(root.metadata()?.dev()) {
             Some(files) => files.iter().try_for_each(File::sync_all),
             None => Ok(syncfs(root)?),
@@ -93,7 +122,8 @@ mod tests {
 
     /// How many files would be synced, or `None` for the whole filesystem.
     fn plan(change: impl FnOnce(&Unsynced, &Path)) -> Option<usize> {
-        let (dir, unsynced) = (tempfile::tempdir().unwrap(), Unsynced::new());
+        // It is in memory on every host, whereas the temporary folder may be a mount of any kind.
+        let (dir, unsynced) = (tempfile::tempdir_in("/dev/shm").unwrap(), Unsynced::new());
         let file = dir.path().join("file");
         fs::write(&file, "content").unwrap();
         unsynced.add(&file);

@@ -21,6 +21,7 @@ use tokio::{sync::oneshot, task::spawn_blocking};
 use super::{
     Disk, Rows, Types,
     codec::{seal, unseal},
+    watermark::damaged,
 };
 use crate::stored::{self, LogRecord, MemberId};
 
@@ -58,6 +59,23 @@ impl Log {
         log.get::<stored::Vote>(VOTE)?;
         log.tail.lock().purged = log.get::<stored::LogId>(PURGED)?.map(Into::into);
         Ok(log)
+    }
+
+    /// Fails if entries or the vote are missing from the middle of the log. After damage in an early
+    /// segment, sled goes on with the next, and so still finds the watermark.
+    pub fn verify(&self) -> io::Result<()> {
+        let (mut next, mut term) = (self.tail.lock().purged.next_index(), 0);
+        for row in self.rows(0..END_OF_ENTRIES) {
+            let id = unseal::<LogRecord>(&row.map_err(damaged)?.1)?.id;
+            if id.index != next {
+                return Err(damaged(format_args!("entry {next} is missing")));
+            }
+            (next, term) = (next + 1, id.term);
+        }
+        if self.get::<stored::Vote>(VOTE)?.map_or(0, |vote| vote.term) < term {
+            return Err(damaged(format_args!("its vote in term {term} is missing")));
+        }
+        Ok(())
     }
 
     /// This member's id. It is written at every start, so that it bears the format of the last

@@ -58,7 +58,9 @@ impl Member {
                 Some(disk) => disk,
                 None => Arc::new(Sled::open(&dir, sync_path)?),
             };
-            Ok::<_, io::Error>((Log::open(disk)?, Machine::open(&dir)?))
+            let log = Log::open(disk)?;
+            log.verify()?;
+            Ok::<_, io::Error>((log, Machine::open(&dir)?))
         })
         .await??;
         let (id, state) = (log.identify().await?, machine.state.clone());

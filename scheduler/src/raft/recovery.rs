@@ -47,12 +47,14 @@ pub async fn salvage(dir: &Path) -> io::Result<Ledger> {
         return Err(io::Error::other("it holds no log"));
     }
     let mut log = Log::open(Arc::new(Sled::open_unchecked(dir)?))?;
-    let (next, mut ledger) = match DumpFile::new(dir).open()? {
+    let (mut next, mut ledger) = match DumpFile::new(dir).open()? {
         Some((meta, file)) => (meta.last_log_id.next_index(), decode(file)?),
         None => Default::default(),
     };
     let mut entries = pin!(log.entries_stream(next..).await);
-    while let Some(entry) = entries.try_next().await? {
+    // What follows a hole in a damaged log would be applied to the wrong state.
+    while let Some(entry) = entries.try_next().await?.filter(|entry| entry.log_id.index == next) {
+        next += 1;
         if let EntryPayload::Normal(Proposal(entry)) = entry.payload {
             _ = ledger.apply(Entry::decode(entry)?);
         }

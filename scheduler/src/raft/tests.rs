@@ -416,3 +416,25 @@ async fn a_log_opens_past_the_files_that_a_killed_start_left() {
     fs::write(new.path().join("log/conf"), &settings[..settings.len() - 4]).unwrap();
     assert_eq!(last_index(new.path()).await.unwrap(), None);
 }
+
+#[tokio::test]
+async fn a_log_that_is_damaged_far_from_its_end_is_refused() {
+    let dir = tempdir().unwrap();
+    let mut log = open(dir.path(), sync_path).unwrap();
+    log.save_vote(&Vote::new(1, MEMBER)).await.unwrap();
+    for first in (0..3000).step_by(100) {
+        log.blocking_append((first..first + 100).map(|index| entry(index, 1000))).await.unwrap();
+    }
+    let checked = |dir: &TempDir| open(dir.path(), sync_path)?.verify();
+    checked(&crash_image(dir.path())).unwrap();
+
+    // Much of the file is superseded pages, so the damage covers a whole stretch of it.
+    let image = crash_image(dir.path());
+    let mut bytes = fs::read(image.path().join("log/db")).unwrap();
+    for segment in bytes.chunks_mut(512 << 10).take(3) {
+        segment[4096..].fill(0xa5);
+    }
+    fs::write(image.path().join("log/db"), bytes).unwrap();
+    let error = checked(&image).unwrap_err().to_string();
+    assert!(error.contains("must not vote"), "{error}");
+}

@@ -3,7 +3,7 @@
 //! ```text
 //! under 1¼ reserves   gives up its warm pool
 //! under 1 reserve     refuses starts, and evicts idle sandboxes until 1¼ reserves are available
-//! under ½ reserve     evicts busy sandboxes too, if no idle one is left
+//! under ½ reserve     evicts busy sandboxes too, unless it finds an idle one at once
 //! none                the kernel kills one VM (see `oom`)
 //! ```
 

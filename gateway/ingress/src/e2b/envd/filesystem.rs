@@ -76,7 +76,12 @@ async fn remove(Unary(visit, At { path }): Unary<At>) -> Answer<Json<Value>> {
     }
     match visit.operations.remove_file(&visit.caller, visit.sandbox(), visit.at(&path)).await {
         Err(error) if error.code != Code::NotFound => Err(error.into()),
-        _ => Ok(Json(json!({}))),
+        // This may repeat a call that was cut off between its removal and its sync.
+        Err(_) => {
+            visit.operations.upload_batch(&visit.caller, visit.sandbox()).sync().await?;
+            Ok(Json(json!({})))
+        }
+        Ok(()) => Ok(Json(json!({}))),
     }
 }
 
