@@ -103,5 +103,5 @@
       ansible.builtin.debug:
         msg:
           - On {{ inventory_hostname }}, run `coppice-admin cluster verify`, and declare lost each worker that will not return.
-          - Redo what made things stricter since the backup, such as revoking keys.
+          - Repeat changes to secrets and network policies that were made after the backup.
           - Nothing is deleted from the bucket until you run `coppice-admin cluster collect --release`.

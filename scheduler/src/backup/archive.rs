@@ -93,6 +93,16 @@ impl<'a> Archive<'a> {
         }
     }
 
+    /// Of the backups that this cluster key opens.
+    pub async fn oldest(self) -> Result<Option<Backup>> {
+        for id in self.ids().await? {
+            if let Some(head) = self.find_own(&id).await? {
+                return Ok(Some(head.about));
+            }
+        }
+        Ok(None)
+    }
+
     /// The backup that an earlier try of this request made.
     pub async fn made_for(self, request: &str) -> Result<Option<BackupHead>> {
         match self.ids().await?.iter().find(|id| id.ends_with(&tag_of(request))) {

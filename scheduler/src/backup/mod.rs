@@ -2,13 +2,17 @@
 
 mod archive;
 mod needs;
+mod revocations;
 
 use std::collections::HashSet;
 
 use coppice_proto::{Code, Error, Result, cluster::Backup};
 use coppice_storage::{ClusterKey, Store};
 
-pub(crate) use self::archive::{Archive, Contents};
+pub(crate) use self::{
+    archive::{Archive, Contents},
+    revocations::RevocationLog,
+};
 use crate::{
     Config,
     leader::{change_key, store_error},
@@ -68,6 +72,7 @@ pub async fn restore(
     let missing_chunks = archive.needs(&head).await?.missing_from(&stored);
 
     ledger.reincarnate(archive.next_incarnation(ledger.incarnation()).await?, now_ms());
+    ledger.revoke_again(RevocationLog(archive).entries().await?, now_ms());
     recovery::plant(&config.data_dir, &ledger).map_err(|cause| blame(config, cause))?;
     Ok(Restored { backup: head.about, missing_chunks })
 }

@@ -13,7 +13,7 @@ use tokio::time::sleep;
 
 use super::Leader;
 use crate::{
-    backup::{Archive, Contents},
+    backup::{Archive, Contents, RevocationLog},
     raft::now_ms,
     stored::Command,
 };
@@ -59,6 +59,9 @@ impl Leader {
         if !self.is_collection_held() {
             for id in archive.ids().await?.iter().rev().skip(self.config.backups_kept.get()) {
                 archive.delete(id).await?;
+            }
+            if let Some(oldest) = archive.oldest().await? {
+                RevocationLog(archive).prune(oldest.created_unix_ms).await?;
             }
         }
         Ok(backup)

@@ -2,11 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use coppice_mesh::Peer;
+use coppice_mesh::{Peer, Role};
 use coppice_proto::{
     Call, Code, Result,
     cluster::{
-        SandboxReport, WorkerChange, WorkerRequest,
+        Revocation, SandboxReport, WorkerChange, WorkerRequest,
         sandbox_report::{Finished, News},
     },
 };
@@ -22,7 +22,7 @@ use super::{
 use crate::{
     ledger::{Index, Ledger, Ticket},
     raft::now_ms,
-    stored::{Command, Sandbox},
+    stored::{Command, Sandbox, revoked_access::Subject},
 };
 
 const ROLL_CALL: Duration = Duration::from_millis(250);
@@ -130,6 +130,9 @@ impl Leader {
             if standing == Standing::Silent && !leased {
                 let command = Command::DeclareLost(worker.to_owned());
                 if self.replica.propose(&Call::default(), command).await?.is_some() {
+                    let (role, name) = (Role::Worker.name().into(), worker.to_owned());
+                    let revocation = Revocation { role, name, until_unix_ms: now_ms() };
+                    self.log_revocation(Subject::Node(revocation)).await;
                     return self.change_to(worker, fates);
                 }
             }

@@ -14,7 +14,7 @@ use super::{Leader, validate};
 use crate::{
     ledger::{Index, Ledger, Usage, key_id},
     raft::now_ms,
-    stored::{AddKey, Command, SetTenant, Tenant},
+    stored::{AddKey, Command, SetTenant, Tenant, revoked_access::Subject},
 };
 
 impl Leader {
@@ -117,7 +117,9 @@ impl Leader {
 
     pub async fn revoke_key(&self, id: &str) -> Result<()> {
         let plan = |ledger: &Ledger| ledger.key(id).map(|_| Command::RevokeKey(id.to_owned()));
-        self.at_once(&Call::default(), plan).await.map(drop)
+        self.at_once(&Call::default(), plan).await?;
+        self.log_revocation(Subject::KeyId(id.to_owned())).await;
+        Ok(())
     }
 
     fn new_data_key(&self) -> Bytes {

@@ -48,14 +48,19 @@ impl Ledger {
         header.revision = u64::from(incarnation) << INCARNATION_SHIFT;
         header.serial = header.revision;
         header.collection_held = Some(true);
-        let (tenant, caller, effects) = (String::new(), Caller::default(), Effects::default());
-        let mut step = Step { ledger: self, now_ms, tenant, caller, effects, stays: false };
+        let mut step = self.offline_step(now_ms);
         for sandbox in step.ledger.sandboxes.detach().filter(|it| it.state() == State::Suspended) {
             step.keep_suspended(sandbox);
         }
         for id in step.ledger.placed() {
             step.doubt(step.ledger.sandboxes.get(&id).unwrap_or_default());
         }
+    }
+
+    /// A step with no caller, for a ledger that no scheduler is running yet.
+    pub(super) fn offline_step(&mut self, now_ms: u64) -> Step<'_> {
+        let (tenant, caller, effects) = (String::new(), Caller::default(), Effects::default());
+        Step { ledger: self, now_ms, tenant, caller, effects, stays: false }
     }
 
     /// Puts every value that the cluster key has sealed through `reseal`.

@@ -3,7 +3,11 @@
 use coppice_mesh::Role;
 use coppice_proto::cluster::{Revocation, Revocations};
 
-use super::{Ledger, Step, Verdict};
+use super::{Ledger, Row, Step, Verdict};
+use crate::stored::{
+    RevokedAccess,
+    revoked_access::{Subject, Tokens},
+};
 
 impl Ledger {
     /// Those that an operator asked for, and those of the workers that were declared lost.
@@ -16,6 +20,29 @@ impl Ledger {
             }
         }
         Revocations { items }
+    }
+
+    /// Applies to a restored ledger the revocations that its backup may have missed.
+    pub fn revoke_again(&mut self, entries: Vec<RevokedAccess>, now_ms: u64) {
+        for subject in entries.into_iter().filter_map(|entry| entry.subject) {
+            match subject {
+                Subject::Node(revocation) => merge(&mut self.header.revocations, revocation),
+                Subject::KeyId(id) => {
+                    if let Ok(key) = self.key(&id) {
+                        self.keys.remove(&key.key());
+                    }
+                }
+                Subject::Tokens(Tokens { sandbox, generation }) => {
+                    let known = self.sandboxes.get(&sandbox);
+                    if let Some(mut sandbox) = known.filter(|it| it.token_generation() < generation)
+                    {
+                        sandbox.token_generation = Some(generation);
+                        sandbox.settings.token_keys.clear();
+                        self.offline_step(now_ms).save(&mut sandbox);
+                    }
+                }
+            }
+        }
     }
 }
 

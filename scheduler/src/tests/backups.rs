@@ -2,6 +2,8 @@
 
 use std::{fs, num::NonZero};
 
+use coppice_proto::cluster::ApiKey as KeyRecord;
+
 use super::*;
 use crate::{backup, ledger::Ledger, raft::now_ms, stored::FORMAT, tests::sandbox_report::News};
 
@@ -65,6 +67,42 @@ async fn collection_spares_what_a_kept_backup_needs_and_no_more() {
     }
     rig.collect().await;
     assert_eq!(rig.objects().await.len() as u64, templates);
+}
+
+#[tokio::test]
+async fn what_was_revoked_after_a_backup_stays_revoked_when_it_is_restored() {
+    let mut rig = Rig::new().await;
+    let key = |byte| KeyRecord {
+        digest: vec![byte; 32].into(),
+        tenant: TENANT.into(),
+        ..Default::default()
+    };
+    let kept = admin!(rig, add_key, key(1)).await.unwrap().id;
+    let leaked = admin!(rig, add_key, key(2)).await.unwrap().id;
+    rig.create("a").await;
+    rig.suspend("a").await.unwrap();
+    let backup = rig.back_up().await;
+
+    admin!(rig, revoke_key, KeyRequest { id: leaked.clone() }).await.unwrap();
+    call!(rig, revoke_tokens, of("a")).await.unwrap();
+    let node = Revocation { role: "gateway".into(), name: "stolen".into(), until_unix_ms: 0 };
+    let node = admin!(rig, revoke_node, node).await.unwrap();
+    let log = backup::RevocationLog(backup::Archive::of(&rig.config));
+    until("the log", async || (log.entries().await.unwrap().len() == 3).then_some(())).await;
+    // A later backup must leave the entries that the first one lacks.
+    rig.back_up().await;
+    rig.stop().await;
+    rig.restore(Some(&backup)).await;
+
+    let keys = admin!(rig, list_keys, ListKeysRequest::default()).await.unwrap().items;
+    let has = |id: &str| keys.iter().any(|key| key.id == id);
+    assert!(has(&kept) && !has(&leaked));
+    assert_eq!(rig.get("a").await.token_generation, 1);
+    assert_eq!(admin!(rig, get_fleet, Empty {}).await.unwrap().revocations, [node]);
+
+    let log = backup::RevocationLog(backup::Archive::of(&rig.config));
+    log.prune(now_ms() + 2 * 86_400_000).await.unwrap();
+    assert_eq!(log.entries().await.unwrap(), []);
 }
 
 #[tokio::test]
