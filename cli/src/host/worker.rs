@@ -25,8 +25,8 @@ use super::{
     values,
 };
 
-/// The guest's init, which `build.rs` builds.
-const AGENT: &[u8] = include_bytes!(env!("COPPICE_AGENT"));
+/// The guest's init, which `build.rs` builds. As a `const`, it would be embedded once for each use.
+static AGENT: &[u8] = include_bytes!(env!("COPPICE_AGENT"));
 
 #[derive(clap::Args)]
 pub struct Args {
