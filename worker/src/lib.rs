@@ -1,227 +1,44 @@
-//! The sandboxes of one host.
+//! Runs the sandboxes of one host.
 //!
 //! ```text
-//! schedulers ◄─► reconciler ─► sandbox ─► berth ─┬─► vm ─► vmm ─► jail, in a network slot
-//!                   │  │          │              │   ▲ └──► pager ─► store
-//!                   │  └─ lease ─►└─► fence      │  pool
-//!                   │                            └─► uplink ─► egress gateway
-//! ingress ─► proxy ─┴─► door ─► the guest's agent
+//! schedulers ◄─► reconciler ─► machine ─► vm ─► vmm ─► jail
+//!                    ▲                     ├──► pager ─► store
+//! ingress ─► service ┴─► guest agent       └──► egress gateway
 //! ```
+//!
+//! The modules are layered. Each imports only from the rows below its own:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `worker` | Assembles the parts, and runs their loops |
+//! | `service`, `machine` | Serve the ingress and monitoring; implement the reconciler's traits |
+//! | `pool`, `template` | The warm pool; template builds |
+//! | `vm` | One VM: start, adopt, pause, snapshot and remove |
+//! | `host` | What all VMs share: memory, the build cache, the daemons and the store |
+//! | `daemon`, `vmm` | Supervise the pager, egress gateway and fence; drive Firecracker and QEMU |
+//! | `sys` | Linux: processes, cgroups, jails and network namespaces |
+//! | [`reconciler`] | Makes every decision about a sandbox, and acts only through its own traits |
+//! | `error` | Error codes, and the reasons for which a VM ends |
+//!
+//! The layers from `sys` to `pool` and `template` do not import the reconciler either.
 
-mod addresses;
-mod berth;
-mod capacity;
-mod data_dir;
+mod daemon;
 mod error;
-mod fence;
-mod gateway;
-mod hardware;
 mod host;
-mod jail;
-mod keeper;
-mod memory;
-mod pager;
+mod machine;
 mod pool;
-pub mod preflight;
-mod probe;
-mod proxy;
 pub mod reconciler;
-mod slot;
-mod snapshot;
+mod service;
+mod sys;
 mod template;
-mod traffic;
-mod uplink;
 mod vm;
 mod vmm;
+mod worker;
 
-use std::{
-    collections::BTreeMap, fs::DirBuilder, os::unix::fs::DirBuilderExt, path::PathBuf, sync::Arc,
-    time::Duration,
-};
-
-use anyhow::{Context, Result, anyhow};
-use coppice_mesh::{Listener, Schedulers};
-use coppice_proto::cluster::{
-    Hello, assembly_server::AssemblyServer, builder_server::BuilderServer,
-    traffic_server::TrafficServer,
-};
-use coppice_storage::Store;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
-use tonic::service::Routes;
-
-use self::{
-    addresses::Addresses,
-    fence::FenceKeeper,
-    gateway::Gateway,
-    host::Host,
-    jail::Hierarchy,
-    memory::{MemoryMonitor, Meter},
-    pager::PagerKeeper,
-    pool::Pool,
-    proxy::Proxy,
-    reconciler::{Reconciler, Setup, ShutdownLimits},
-    slot::Slots,
-    template::{Builds, Cache},
-    traffic::Logs,
-    vm::Folder,
-    vmm::Releases,
-};
 pub use self::{
-    capacity::Overcommit, fence::serve as serve_fence, keeper::DaemonCommand, slot::Slot,
-    template::fill_cache, vmm::Vmm,
+    daemon::{fence::serve as serve_fence, supervisor::DaemonCommand},
+    host::{cache::fill_cache, capacity::Overcommit, preflight},
+    sys::network::Slot,
+    vmm::Vmm,
+    worker::{Config, Stop, Worker},
 };
-
-pub struct Config {
-    pub name: String,
-    /// The address at which others reach the listener given to [`Worker::serve`].
-    pub endpoint: String,
-    pub schedulers: Schedulers,
-    /// What a sandbox's `worker_labels` can ask for.
-    pub labels: BTreeMap<String, String>,
-    pub overcommit: Overcommit,
-    /// How long it may spend moving and suspending sandboxes when its host shuts down.
-    pub shutdown_timeout: Duration,
-    pub data_dir: PathBuf,
-    /// Keeps the guest kernel and the `base` disk once they are made.
-    pub cache_dir: PathBuf,
-    pub vmm: Vmm,
-    /// Folders with a release of it each, the current one first. With none, it is on the `PATH`.
-    pub vmm_dirs: Vec<PathBuf>,
-    pub store: Store,
-    pub pager: DaemonCommand,
-    pub egress: DaemonCommand,
-    /// A PEM file of authorities that registries may have, besides the host's.
-    pub upstream_ca: Option<PathBuf>,
-    pub fence: DaemonCommand,
-    /// The static binary that is init in every guest.
-    pub agent: &'static [u8],
-}
-
-pub struct Worker {
-    host: Arc<Host>,
-    reconciler: Arc<Reconciler>,
-    builds: Builds,
-    shutdown_timeout: Duration,
-}
-
-/// The two ways to end [`Worker::serve`].
-#[derive(Clone, Debug, Default)]
-pub struct Stop {
-    /// The host is going down. The worker flushes its guests' disks, and has its sandboxes moved or
-    /// suspended before it returns.
-    pub shutdown: CancellationToken,
-    /// The worker returns and leaves its VMs running. In a shutdown, it still flushes their disks.
-    pub now: CancellationToken,
-}
-
-impl Worker {
-    /// Starts the pager and the egress gateway, or finds those that are running. The host must
-    /// have passed [`preflight::ensure_ready`].
-    pub async fn start(config: Config) -> Result<Self> {
-        let Config { name, endpoint, schedulers, data_dir, .. } = config;
-        // Every VM takes several descriptors.
-        let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
-        // The allocator turns huge pages off for a process, and VMMs would inherit that.
-        nix::sys::prctl::set_thp_disable(false)?;
-        memory::oom::protect_self();
-
-        let vms = data_dir.join("vms");
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(&vms);
-        made.with_context(|| format!("making {}", vms.display()))?;
-        let cgroups = Hierarchy::find()?;
-        let host = Arc::new(Host {
-            vmm: Releases::find(config.vmm, &config.vmm_dirs)?,
-            memory: MemoryMonitor::new(Meter::new(&cgroups)?),
-            cgroups,
-            slots: Slots::start(),
-            pool: Pool::default(),
-            pager: PagerKeeper::new(config.pager, &data_dir),
-            gateway: Gateway::new(
-                config.egress,
-                &data_dir,
-                Addresses::new(endpoint.clone(), schedulers.clone()),
-            ),
-            fence: Arc::new(FenceKeeper::find(config.fence, &data_dir, &vms).await?),
-            store: config.store,
-            cache: Cache::new(config.cache_dir, data_dir.clone(), config.agent),
-            data_dir,
-            vms,
-        });
-        // The gateway first: it is the one that an operator's settings can keep from starting.
-        host.gateway.get().await?;
-        if let Err(error) = host.pager.get().await?.client.share_credentials(&host.store).await {
-            tracing::warn!("the pager keeps the bucket credentials that it started with: {error}");
-        }
-        // Neither a build nor a pooled VM outlives the process that began it.
-        for folder in Folder::all(&host.vms)?.iter().filter(|it| template::is_builder(it)) {
-            folder.discard(&host).await;
-        }
-        host.pool.empty(&host).await?;
-
-        let hello = Hello {
-            name,
-            endpoint,
-            class: Some(host.vmm.current.class()),
-            older_classes: host.vmm.older_classes(),
-            vouches: true,
-            guest_version: host.cache.guest_version(),
-            labels: config.labels.into_iter().collect(),
-            folder_id: data_dir::id(&host.data_dir)?,
-            release: env!("CARGO_PKG_VERSION").to_owned(),
-            ..config.overcommit.offer(host.memory.measure(), &host.data_dir)?
-        };
-        let (machine, fence) = (host.clone(), host.fence.clone());
-        let setup = Setup { schedulers, hello, machine, fence, seed: rand::random() };
-        let builds = Builds::new(host.clone(), config.upstream_ca);
-        let reconciler = Arc::new(Reconciler::new(setup));
-        Ok(Self { host, builds, reconciler, shutdown_timeout: config.shutdown_timeout })
-    }
-
-    /// Serves until `stop`. VMs that are left run on, with their daemons, for the next worker.
-    pub async fn serve(self, listener: impl Into<Listener>, stop: Stop) -> Result<()> {
-        let Self { host, reconciler, builds, shutdown_timeout } = self;
-        let closing = CancellationToken::new();
-        let logs = Logs { host: host.clone(), reconciler: reconciler.clone() };
-        let routes = Routes::new(Proxy::new(reconciler.clone()))
-            .add_service(TrafficServer::new(logs))
-            .add_service(AssemblyServer::new(builds.clone()))
-            .add_service(BuilderServer::new(builds.clone()));
-        let server = tokio::spawn(listener.into().serve(routes, closing.clone()));
-        let server = AbortOnDropHandle::new(server);
-
-        let shut_down = async {
-            stop.shutdown.cancelled().await;
-            let concurrency = host.memory.measure().concurrent_snapshots(hardware::cpus());
-            let limits = ShutdownLimits { timeout: shutdown_timeout, concurrency };
-            let outcome = tokio::select! {
-                biased;
-                outcome = reconciler.shut_down(limits) => outcome,
-                () = stop.now.cancelled() => Err(anyhow!("the shutdown was cut short")),
-            };
-            outcome.context("some VMs are left running, and the next start adopts those that last")
-        };
-        let outcome = tokio::select! {
-            biased;
-            outcome = shut_down => outcome,
-            () = stop.now.cancelled() => Ok(()),
-            never = host.memory.poll() => match never {},
-            error = reconciler.run() => Err(error),
-            never = host.fence.tend() => match never {},
-            never = host.gateway.tend() => match never {},
-            never = host.gateway.fleet.follow() => match never {},
-            never = host.pool.tend(&host) => match never {},
-        };
-
-        // Callers are told why before their connections close.
-        reconciler.leave().await;
-        tokio::join!(builds.stop(), async { closing.cancel() });
-        outcome
-            .and(server.await.context("serving calls"))
-            .and(host.pool.empty(&host).await)
-            .and(host.fence.release().await)
-            .and(host.gateway.keeper.release().await)
-            .and(host.pager.release().await)
-    }
-}

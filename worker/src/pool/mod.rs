@@ -16,9 +16,11 @@ use tokio::{
 };
 
 use crate::{
-    host::Host,
-    snapshot::{Keys, Snapshot},
-    vm::{Folder, Identity, Vm},
+    host::{Host, memory::Reclaimable},
+    vm::{
+        Folder, Identity, Vm,
+        snapshot::{Keys, Snapshot},
+    },
 };
 
 /// Between looks at the orders and the host's memory.
@@ -29,8 +31,8 @@ const LULL: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 const AFTER_FAILURE: Duration = Duration::from_secs(10);
 
-#[derive(Default)]
 pub struct Pool {
+    host: Arc<Host>,
     state: Mutex<State>,
     changed: Notify,
 }
@@ -39,13 +41,21 @@ pub struct Pool {
 struct State {
     wanted: Vec<Stock>,
     /// Oldest first.
-    ready: Vec<(Stock, Vm)>,
-    /// A VM has left `ready`, and its memory is not free yet.
-    dropping: bool,
+    ready: Vec<Pooled>,
     last_start: Option<Instant>,
 }
 
+struct Pooled {
+    stock: Stock,
+    vm: Vm,
+    reclaimable: Reclaimable,
+}
+
 impl Pool {
+    pub fn new(host: Arc<Host>) -> Self {
+        Self { host, state: Mutex::default(), changed: Notify::new() }
+    }
+
     pub fn order(&self, stocks: &[Stock]) {
         self.state.lock().wanted = stocks.to_vec();
     }
@@ -53,16 +63,10 @@ impl Pool {
     /// How many VMs of each stock are ready.
     pub fn stocked(&self) -> BTreeMap<String, u32> {
         let mut counts = BTreeMap::new();
-        for (stock, _) in &self.state.lock().ready {
+        for Pooled { stock, .. } in &self.state.lock().ready {
             *counts.entry(stock.id.clone()).or_default() += 1;
         }
         counts
-    }
-
-    /// Whether it has memory to give up before any sandbox must.
-    pub fn holds_memory(&self) -> bool {
-        let state = self.state.lock();
-        state.dropping || !state.ready.is_empty()
     }
 
     /// Returns when [`Self::stocked`] has changed since this last returned.
@@ -74,24 +78,25 @@ impl Pool {
     pub fn take(&self, order: &Assignment, folder: &Folder) -> Result<Option<Vm>> {
         let mut state = self.state.lock();
         state.last_start = Some(Instant::now());
-        let fits = |(stock, vm): &(Stock, Vm)| {
+        let fits = |Pooled { stock, vm, .. }: &Pooled| {
             stock.size == order.size && stock.head == order.head && !vm.vitals().has_ended()
         };
         let Some(place) = state.ready.iter().position(fits) else { return Ok(None) };
-        folder.stand_for(state.ready[place].1.folder())?;
-        Ok(Some(state.ready.remove(place).1))
+        folder.stand_for(state.ready[place].vm.folder())?;
+        Ok(Some(state.ready.remove(place).vm))
     }
 
     /// Keeps the pool as it is ordered, as far as memory allows.
-    pub async fn tend(&self, host: &Arc<Host>) -> Infallible {
-        join(self.fill(host), self.trim(host)).await.0
+    pub async fn tend(&self) -> Infallible {
+        join(self.fill(), self.trim()).await.0
     }
 
-    async fn fill(&self, host: &Arc<Host>) -> Infallible {
+    async fn fill(&self) -> Infallible {
+        let host = &self.host;
         let mut failed = BTreeMap::<String, Instant>::new();
         loop {
             failed.retain(|_, when| when.elapsed() < AFTER_FAILURE);
-            let Some(stock) = self.next_to_fill(host, &failed) else {
+            let Some(stock) = self.next_to_fill(&failed) else {
                 sleep(TICK).await;
                 continue;
             };
@@ -101,7 +106,8 @@ impl Pool {
             let folder = Folder::pooled(&host.vms);
             match make(host, &stock, &folder).await {
                 Ok(vm) => {
-                    self.state.lock().ready.push((stock, vm));
+                    let reclaimable = host.memory.mark_reclaimable();
+                    self.state.lock().ready.push(Pooled { stock, vm, reclaimable });
                     self.changed.notify_one();
                 }
                 Err(error) => {
@@ -113,9 +119,9 @@ impl Pool {
         }
     }
 
-    fn next_to_fill(&self, host: &Host, failed: &BTreeMap<String, Instant>) -> Option<Stock> {
+    fn next_to_fill(&self, failed: &BTreeMap<String, Instant>) -> Option<Stock> {
         let wanted = self.state.lock().wanted.clone();
-        let memory = wanted.first().map(|_| host.memory.measure())?;
+        let memory = wanted.first().map(|_| self.host.memory.measure())?;
         let hopeful = wanted.iter().filter(|stock| !failed.contains_key(&stock.id));
         plan::to_fill(hopeful, &self.state.lock().stocks(), memory).cloned()
     }
@@ -129,42 +135,42 @@ impl Pool {
         }
     }
 
-    async fn trim(&self, host: &Host) -> Infallible {
+    async fn trim(&self) -> Infallible {
         loop {
-            match self.next_to_drop(host) {
-                Some(folder) => {
+            match self.next_to_drop() {
+                // Its memory counts as reclaimable until it is free.
+                Some((folder, _reclaimable)) => {
                     self.changed.notify_one();
-                    folder.discard(host).await;
-                    self.state.lock().dropping = false;
+                    folder.discard(&self.host).await;
                 }
                 None => sleep(TICK).await,
             }
         }
     }
 
-    fn next_to_drop(&self, host: &Host) -> Option<Folder> {
+    fn next_to_drop(&self) -> Option<(Folder, Reclaimable)> {
         if self.state.lock().ready.is_empty() {
             return None;
         }
-        let (memory, mut state) = (host.memory.measure(), self.state.lock());
-        let dead = state.ready.iter().position(|(_, vm)| vm.vitals().has_ended());
+        let (memory, mut state) = (self.host.memory.measure(), self.state.lock());
+        let dead = state.ready.iter().position(|pooled| pooled.vm.vitals().has_ended());
         let place = dead.or_else(|| plan::to_drop(&state.wanted, &state.stocks(), memory))?;
-        state.dropping = true;
-        Some(state.ready.remove(place).1.folder().clone())
+        let Pooled { vm, reclaimable, .. } = state.ready.remove(place);
+        Some((vm.folder().clone(), reclaimable))
     }
 
     /// Ends every VM that no sandbox has taken, an earlier process's too. Nothing may be tending.
-    pub async fn empty(&self, host: &Host) -> Result<()> {
+    pub async fn empty(&self) -> Result<()> {
         self.state.lock().ready.clear();
-        let untaken = Folder::untaken(&host.vms)?;
-        join_all(untaken.iter().map(|folder| folder.discard(host))).await;
+        let untaken = Folder::untaken(&self.host.vms)?;
+        join_all(untaken.iter().map(|folder| folder.discard(&self.host))).await;
         Ok(())
     }
 }
 
 impl State {
     fn stocks(&self) -> Vec<&str> {
-        self.ready.iter().map(|(stock, _)| &*stock.id).collect()
+        self.ready.iter().map(|pooled| &*pooled.stock.id).collect()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use coppice_proto::cluster::Stock;
 
-use crate::memory::Memory;
+use crate::host::memory::Memory;
 
 /// The emptiest stock that there is room to add to. `ready` has the stock of each VM.
 pub fn to_fill<'a>(

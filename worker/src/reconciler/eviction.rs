@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use coppice_mesh::Schedulers;
 use coppice_proto::{
     Call, Code, Result,
     cluster::{Assignment, EvictRequest, State, evict_request::Cause, fleet_client::FleetClient},
@@ -11,7 +12,7 @@ use futures::FutureExt;
 use tokio::{sync::watch, time::sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::{Reconciler, meters};
+use super::meters;
 
 /// How long the orders that release an evicted sandbox may take to arrive and be carried out.
 const RELEASE_LIMIT: Duration = Duration::from_secs(30);
@@ -28,31 +29,29 @@ pub struct Candidate {
     pub cleared: CancellationToken,
 }
 
-impl Reconciler {
-    /// Makes one attempt. It succeeds once the sandbox is saved and its VM's memory is free.
-    pub(super) async fn evict(&self, candidate: &Candidate, cause: Cause) -> Result<()> {
-        let Assignment { sandbox, tenant, epoch, .. } = candidate.orders.borrow().clone();
-        let request = EvictRequest { sandbox: sandbox.clone(), epoch, cause: cause.into() };
-        let request = Call { tenant, ..Call::default() }.request(request);
-        let failure = async {
-            FleetClient::new(self.schedulers.clone()).evict(request).await?;
-            sleep(RELEASE_LIMIT).await;
-            Err(Code::Conflict.because("no orders came to release it"))
-        };
-        let mut orders = candidate.orders.clone();
-        let died = orders.wait_for(|order| order.settled() == State::Failed).map(|it| it.is_ok());
-        let outcome = tokio::select! {
-            biased;
-            () = candidate.cleared.cancelled() => Ok(()),
-            true = died => Err(Code::SandboxFailed.because("its VM ended")),
-            failure = failure => failure,
-        };
-        meters::note_eviction(cause, outcome.is_ok());
-        let cause = meters::cause_name(cause);
-        match &outcome {
-            Ok(()) => tracing::info!(sandbox, cause, "evicted a sandbox"),
-            Err(error) => tracing::warn!(sandbox, cause, "evicting a sandbox: {error}"),
-        }
-        outcome
+/// Makes one attempt. It succeeds once the sandbox is saved and its VM's memory is free.
+pub async fn evict(schedulers: &Schedulers, candidate: &Candidate, cause: Cause) -> Result<()> {
+    let Assignment { sandbox, tenant, epoch, .. } = candidate.orders.borrow().clone();
+    let request = EvictRequest { sandbox: sandbox.clone(), epoch, cause: cause.into() };
+    let request = Call { tenant, ..Call::default() }.request(request);
+    let failure = async {
+        FleetClient::new(schedulers.clone()).evict(request).await?;
+        sleep(RELEASE_LIMIT).await;
+        Err(Code::Conflict.because("no orders came to release it"))
+    };
+    let mut orders = candidate.orders.clone();
+    let died = orders.wait_for(|order| order.settled() == State::Failed).map(|it| it.is_ok());
+    let outcome = tokio::select! {
+        biased;
+        () = candidate.cleared.cancelled() => Ok(()),
+        true = died => Err(Code::SandboxFailed.because("its VM ended")),
+        failure = failure => failure,
+    };
+    meters::note_eviction(cause, outcome.is_ok());
+    let cause = meters::cause_name(cause);
+    match &outcome {
+        Ok(()) => tracing::info!(sandbox, cause, "evicted a sandbox"),
+        Err(error) => tracing::warn!(sandbox, cause, "evicting a sandbox: {error}"),
     }
+    outcome
 }

@@ -18,11 +18,22 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout},
 };
 
-use super::{Fence, Machine, Revoked, backoff::Jitter};
+use super::{
+    backoff::Jitter,
+    machine::{Fence, Machine},
+};
 
 /// An answer that takes longer has used up too much of the lease that it brings.
 const ANSWER_LIMIT: Duration = Duration::from_secs(6);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
+
+/// The cluster has given this worker up, and may be running its sandboxes elsewhere.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the cluster has revoked this worker, so its VMs were ended ({0}); \
+     to bring the machine back, join again with a new token"
+)]
+pub struct Revoked(pub(super) Error);
 
 pub struct Lease {
     fence: Arc<dyn Fence>,

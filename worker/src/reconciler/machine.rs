@@ -18,13 +18,6 @@ pub fn placement(assignment: &Assignment) -> String {
     format!("{}-{}", assignment.sandbox, assignment.epoch)
 }
 
-/// The code of the [`Reason`] for a VM that the kernel's OOM killer ended.
-pub const OUT_OF_MEMORY: &str = "out_of_memory";
-
-#[derive(Debug, thiserror::Error)]
-#[error("its host or its VMM's cgroup ran out of memory, and the kernel killed the VMM")]
-pub struct OutOfMemory;
-
 /// Stores a snapshot. Once it has ended well, the snapshot is durable.
 pub type Upload = BoxFuture<'static, Result<Captured>>;
 

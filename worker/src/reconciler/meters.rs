@@ -9,7 +9,7 @@ use coppice_proto::{
 use coppice_telemetry::{Counter, Histogram, RequestSpan, request_span};
 use tracing::Span;
 
-use super::OUT_OF_MEMORY;
+use crate::error::OUT_OF_MEMORY;
 
 const OPERATIONS: [&str; 5] = ["start", "pause", "unpause", "snapshot", "suspend"];
 const OUTCOMES: [&str; 3] = ["ok", "failed", "declined"];

@@ -3,6 +3,7 @@
 //! [`Machine`] and a [`Fence`]. That is what lets the simulation run it as it is.
 
 mod backoff;
+mod context;
 mod eviction;
 mod lease;
 mod machine;
@@ -25,17 +26,14 @@ use coppice_proto::{
     cluster::{Hello, Orders, fleet_client::FleetClient},
 };
 use futures::{Stream, TryStreamExt};
-use tokio::sync::Semaphore;
 use tonic::Status;
 
 #[cfg(test)]
 pub(crate) use self::sandbox::Door;
-use self::{backoff::Jitter, lease::Lease, reporter::Reporter, roster::Roster};
+use self::{context::Means, pressure::MemoryEvictor, roster::Roster, shutdown::Shutdown};
 pub use self::{
-    machine::{
-        Activity, Berth, Condition, Fence, Guest, Machine, OUT_OF_MEMORY, OutOfMemory, Shortage,
-        Upload, placement,
-    },
+    lease::Revoked,
+    machine::{Activity, Berth, Condition, Fence, Guest, Machine, Shortage, Upload, placement},
     meters::zero_meters,
     roster::Census,
     sandbox::Visit,
@@ -44,8 +42,6 @@ pub use self::{
 
 /// Far above one page of orders.
 const MAX_ORDERS_BYTES: usize = 64 << 20;
-/// Compressing and encrypting a checkpoint can fill a processor, and guests must keep most of them.
-const CPUS_PER_CHECKPOINT: u32 = 4;
 
 pub struct Setup {
     pub schedulers: Schedulers,
@@ -56,60 +52,30 @@ pub struct Setup {
     pub seed: u64,
 }
 
-/// The cluster has given this worker up, and may be running its sandboxes elsewhere.
-#[derive(Debug, thiserror::Error)]
-#[error(
-    "the cluster has revoked this worker, so its VMs were ended ({0}); \
-     to bring the machine back, join again with a new token"
-)]
-pub struct Revoked(Error);
-
 pub struct Reconciler {
     hello: Hello,
-    schedulers: Schedulers,
-    jitter: Jitter,
     means: Arc<Means>,
     roster: Roster,
 }
 
-/// What every sandbox's task works with.
-struct Means {
-    machine: Arc<dyn Machine>,
-    fence: Arc<dyn Fence>,
-    lease: Lease,
-    reporter: Reporter,
-    jitter: Jitter,
-    checkpoint_permits: Arc<Semaphore>,
-}
-
 impl Reconciler {
     pub fn new(Setup { schedulers, hello, machine, fence, seed }: Setup) -> Self {
-        let jitter = Jitter::new(seed);
-        let reporter = Reporter::new(schedulers.clone(), jitter.clone());
         let cpus = hello.largest.unwrap_or_default().vcpus;
-        let means = Arc::new(Means {
-            machine,
-            lease: Lease::new(fence.clone()),
-            fence,
-            reporter,
-            jitter: jitter.clone(),
-            checkpoint_permits: Arc::new(Semaphore::new(
-                (cpus / CPUS_PER_CHECKPOINT).max(2) as usize
-            )),
-        });
-        Self { hello, schedulers, jitter, roster: Roster::new(means.clone()), means }
+        let means = Arc::new(Means::new(schedulers, machine, fence, cpus, seed));
+        Self { hello, roster: Roster::new(means.clone()), means }
     }
 
     /// Follows orders through any outage. Returns only if it must not follow them any more.
     pub async fn run(&self) -> anyhow::Error {
-        let Self { hello, schedulers, jitter, means, .. } = self;
+        let Self { hello, means, roster } = self;
+        let evictor = MemoryEvictor::new(means);
         let error = tokio::select! {
             biased;
             Err(error) = self.attend() => error,
-            revoked = means.lease.renew(schedulers, hello, &*means.machine, jitter) => {
+            revoked = means.lease.renew(&means.schedulers, hello, &*means.machine, &means.jitter) => {
                 revoked.into()
             }
-            never = self.relieve_memory_pressure() => match never {},
+            never = evictor.run(roster) => match never {},
         };
         if error.is::<Revoked>() {
             self.roster.abandon().await;
@@ -137,19 +103,25 @@ impl Reconciler {
         self.roster.census()
     }
 
+    /// Has every sandbox moved or suspended, and fails if any is left. [`Self::run`] must be
+    /// running meanwhile. Drop this to give up early. Either way, call [`Self::leave`] next.
+    pub async fn shut_down(&self, limits: ShutdownLimits) -> Result<()> {
+        Shutdown { means: &self.means, roster: &self.roster }.run(limits).await
+    }
+
     /// Stops looking after the sandboxes. Their VMs run on, for the next worker to adopt.
     /// After [`Self::shut_down`] has begun, it also flushes their disks, once no call can reach them.
     pub async fn leave(&self) {
         self.roster.leave().await;
         if self.means.lease.is_shutting_down() {
-            self.flush_disks().await;
+            shutdown::flush_disks(&*self.means.machine).await;
         }
     }
 
     async fn attend(&self) -> Result<Infallible> {
-        let mut fleet =
-            FleetClient::new(self.schedulers.clone()).max_decoding_message_size(MAX_ORDERS_BYTES);
-        let mut backoff = self.jitter.backoff();
+        let mut fleet = FleetClient::new(self.means.schedulers.clone())
+            .max_decoding_message_size(MAX_ORDERS_BYTES);
+        let mut backoff = self.means.jitter.backoff();
         'attend: loop {
             let error = match fleet.attend(self.hello.clone()).await {
                 Ok(mut stream) => loop {
@@ -160,12 +132,13 @@ impl Reconciler {
                                 backoff.reset();
                             }
                             if let Some(revocations) = &orders.revocations {
-                                self.schedulers.revoke(revocations);
+                                self.means.schedulers.revoke(revocations);
                             }
-                            if self.offer_placements(orders.incarnation).await? {
+                            let (means, roster) = (&self.means, &self.roster);
+                            if reclaim::offer_placements(means, roster, orders.incarnation).await? {
                                 continue 'attend;
                             }
-                            self.schedulers.learn(&orders.schedulers);
+                            self.means.schedulers.learn(&orders.schedulers);
                             self.means.machine.heed(&orders);
                             self.roster.obey(orders)?;
                         }

@@ -7,7 +7,12 @@ use futures::{FutureExt, StreamExt, future::join_all, stream};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::{Reconciler, Shortage, eviction::Candidate};
+use super::{
+    context::Means,
+    eviction::{Candidate, evict},
+    machine::Shortage,
+    roster::Roster,
+};
 
 /// A sandbox counts as idle after this long without use.
 const IDLE_AFTER: Duration = Duration::from_secs(5);
@@ -21,7 +26,7 @@ const COOLDOWN: Duration = Duration::from_secs(30);
 
 /// What earlier scans and evictions have shown, by placement.
 #[derive(Default)]
-pub struct Findings(Mutex<BTreeMap<String, Finding>>);
+struct Findings(Mutex<BTreeMap<String, Finding>>);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Finding {
@@ -54,12 +59,21 @@ impl Findings {
     }
 }
 
-impl Reconciler {
-    pub(super) async fn relieve_memory_pressure(&self) -> Infallible {
-        let findings = &Findings::default();
-        let victims = stream::repeat(()).then(|()| self.next_victims(findings));
+pub struct MemoryEvictor<'a> {
+    means: &'a Means,
+    findings: Findings,
+}
+
+impl<'a> MemoryEvictor<'a> {
+    pub fn new(means: &'a Means) -> Self {
+        Self { means, findings: Findings::default() }
+    }
+
+    pub async fn run(&self, roster: &Roster) -> Infallible {
+        let findings = &self.findings;
+        let victims = stream::repeat(()).then(|()| self.next_victims(roster));
         let evict = |victim: Candidate| async move {
-            match self.evict(&victim, Cause::MemoryPressure).await {
+            match evict(&self.means.schedulers, &victim, Cause::MemoryPressure).await {
                 Ok(()) => _ = findings.0.lock().remove(&victim.placement),
                 Err(_) => findings.set(&victim, Finding::EvictionFailed(Instant::now())),
             }
@@ -69,11 +83,11 @@ impl Reconciler {
     }
 
     /// Waits until more sandboxes should be evicted.
-    async fn next_victims(&self, findings: &Findings) -> Vec<Candidate> {
+    async fn next_victims(&self, roster: &Roster) -> Vec<Candidate> {
         loop {
             let shortage = self.means.machine.memory_shortage().await;
-            if findings.free_slots(shortage) > 0 && !self.means.lease.is_shutting_down() {
-                let victims = self.choose_victims(self.roster.candidates(), findings).await;
+            if self.findings.free_slots(shortage) > 0 && !self.means.lease.is_shutting_down() {
+                let victims = self.choose_victims(roster.candidates()).await;
                 if !victims.is_empty() {
                     return victims;
                 }
@@ -84,19 +98,15 @@ impl Reconciler {
 
     /// Chooses the sandboxes that have been idle or paused the longest. If this scan finds none and
     /// the shortage is critical, it chooses the largest, so that the fewest users are disturbed.
-    pub(super) async fn choose_victims(
-        &self,
-        mut candidates: Vec<Candidate>,
-        findings: &Findings,
-    ) -> Vec<Candidate> {
-        let machine = &self.means.machine;
+    pub async fn choose_victims(&self, mut candidates: Vec<Candidate>) -> Vec<Candidate> {
+        let (machine, findings) = (&self.means.machine, &self.findings);
         findings.expire();
         candidates.retain(|it| {
             matches!(it.state, State::Running | State::Paused)
                 && matches!(findings.get(it), None | Some(Finding::Busy(_)))
         });
         candidates.sort_by_key(|it| Reverse(it.unused_for));
-        let mut victims = self.find_idle(&candidates, findings).await;
+        let mut victims = self.find_idle(&candidates).await;
 
         // The shortage may have ended or grown during the scan.
         let Some(shortage) = machine.memory_shortage().now_or_never() else { return Vec::new() };
@@ -111,7 +121,8 @@ impl Reconciler {
     }
 
     /// Checks the first candidates that have no requests and are not known to be busy.
-    async fn find_idle(&self, candidates: &[Candidate], findings: &Findings) -> Vec<Candidate> {
+    async fn find_idle(&self, candidates: &[Candidate]) -> Vec<Candidate> {
+        let findings = &self.findings;
         let mut batch = Vec::from_iter(candidates.iter().filter(|it| {
             (it.state == State::Paused || it.unused_for >= IDLE_AFTER) && findings.get(it).is_none()
         }));

@@ -9,36 +9,33 @@ use anyhow::Result;
 use coppice_proto::cluster::Assignment;
 use futures::{StreamExt, stream};
 
-use super::{Means, Reconciler};
+use super::{context::Means, roster::Roster};
 
 const OFFERS_AT_ONCE: usize = 32;
 
-impl Reconciler {
-    /// Offers each placement whose orders date from before this incarnation of the cluster, once.
-    /// Returns whether there was any, in which case the orders at hand may be out of date.
-    pub(super) async fn offer_placements(&self, incarnation: u32) -> Result<bool> {
-        let Means { machine, lease, .. } = &*self.means;
-        if incarnation <= lease.offered_to.load(Relaxed) {
-            return Ok(false);
-        }
-        // A sandbox's task may be about to act on orders that are newer than those on disk.
-        let stored =
-            |placement: &str| machine.record(placement).filter(|it| machine.vouches_for(it));
-        let mut live = self.roster.latest_orders();
-        let latest = |placement: String| live.remove(&placement).or_else(|| stored(&placement));
-        let mut offers = Vec::from_iter(machine.placements()?.into_iter().filter_map(latest));
-        offers.retain(|order| order.incarnation < incarnation && !order.record.is_empty());
-
-        let any = !offers.is_empty();
-        stream::iter(offers).for_each_concurrent(OFFERS_AT_ONCE, |it| self.offer(it)).await;
-        lease.offered_to.store(incarnation, Relaxed);
-        Ok(any)
+/// Offers each placement whose orders date from before this incarnation of the cluster, once.
+/// Returns whether there was any, in which case the orders at hand may be out of date.
+pub async fn offer_placements(means: &Means, roster: &Roster, incarnation: u32) -> Result<bool> {
+    let Means { machine, lease, .. } = means;
+    if incarnation <= lease.offered_to.load(Relaxed) {
+        return Ok(false);
     }
+    // A sandbox's task may be about to act on orders that are newer than those on disk.
+    let stored = |placement: &str| machine.record(placement).filter(|it| machine.vouches_for(it));
+    let mut live = roster.latest_orders();
+    let latest = |placement: String| live.remove(&placement).or_else(|| stored(&placement));
+    let mut offers = Vec::from_iter(machine.placements()?.into_iter().filter_map(latest));
+    offers.retain(|order| order.incarnation < incarnation && !order.record.is_empty());
 
-    async fn offer(&self, order: Assignment) {
-        match self.means.reporter.reclaim(&order).await {
-            Ok(()) => tracing::info!(order.sandbox, "the restored cluster has reclaimed it"),
-            Err(refusal) => tracing::info!(order.sandbox, "{refusal}"),
-        }
+    let any = !offers.is_empty();
+    stream::iter(offers).for_each_concurrent(OFFERS_AT_ONCE, |it| offer(means, it)).await;
+    lease.offered_to.store(incarnation, Relaxed);
+    Ok(any)
+}
+
+async fn offer(means: &Means, order: Assignment) {
+    match means.reporter.reclaim(&order).await {
+        Ok(()) => tracing::info!(order.sandbox, "the restored cluster has reclaimed it"),
+        Err(refusal) => tracing::info!(order.sandbox, "{refusal}"),
     }
 }

@@ -16,9 +16,9 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Means,
+    context::Means,
     eviction::Candidate,
-    placement,
+    machine::placement,
     sandbox::{self, Door, Handle},
 };
 

@@ -20,7 +20,12 @@ use coppice_proto::{
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use tokio::time::{sleep, timeout};
 
-use super::{Reconciler, eviction::Candidate};
+use super::{
+    context::Means,
+    eviction::{Candidate, evict},
+    machine::Machine,
+    roster::Roster,
+};
 
 /// An election takes a few seconds, so a leader that is away for longer is not coming soon.
 const LEADER_PATIENCE: Duration = Duration::from_secs(15);
@@ -37,16 +42,19 @@ pub struct ShutdownLimits {
     pub concurrency: usize,
 }
 
-impl Reconciler {
-    /// Has every sandbox moved or suspended, and fails if any is left. [`Self::run`] must be
-    /// running meanwhile. Drop this to give up early. Either way, call [`Self::leave`] next.
-    pub async fn shut_down(&self, limits: ShutdownLimits) -> Result<()> {
+pub struct Shutdown<'a> {
+    pub means: &'a Means,
+    pub roster: &'a Roster,
+}
+
+impl Shutdown<'_> {
+    pub async fn run(self, limits: ShutdownLimits) -> Result<()> {
         let lease = &self.means.lease;
         lease.announce_shutdown();
         let evacuate = async {
             // Disks come first, since the host may lose power long before the timeout.
             let announced = timeout(ANNOUNCE_LIMIT, lease.shutdown_is_known());
-            _ = tokio::join!(self.flush_disks(), announced);
+            _ = tokio::join!(flush_disks(&*self.means.machine), announced);
             tokio::select! {
                 biased;
                 outcome = self.evict_all(limits.concurrency) => outcome,
@@ -55,21 +63,6 @@ impl Reconciler {
         };
         let late = |_| anyhow!("the time limit of {} s has passed", limits.timeout.as_secs());
         timeout(limits.timeout, evacuate).await.map_err(late)?
-    }
-
-    /// Flushes every VM on the machine, whether or not this process has adopted it.
-    pub(super) async fn flush_disks(&self) {
-        let machine = &self.means.machine;
-        let placements = machine.placements().unwrap_or_else(|error| {
-            tracing::error!("no guest's disk can be flushed: {error:#}");
-            Vec::new()
-        });
-        let flush = |placement: String| async move {
-            if let Err(error) = machine.flush(&placement).await {
-                tracing::warn!(placement, "flushing a guest's disk: {error:#}");
-            }
-        };
-        join_all(placements.into_iter().map(flush)).await;
     }
 
     /// Goes round until each sandbox has had its turn, including those that were still starting.
@@ -100,7 +93,8 @@ impl Reconciler {
         let mut failures = 0;
         while failures < ATTEMPTS {
             let before = evicted.load(Relaxed);
-            let Err(error) = self.evict(&candidate, Cause::HostShutdown).await else {
+            let outcome = evict(&self.means.schedulers, &candidate, Cause::HostShutdown).await;
+            let Err(error) = outcome else {
                 evicted.fetch_add(1, Relaxed);
                 break;
             };
@@ -116,4 +110,18 @@ impl Reconciler {
         }
         Ok(())
     }
+}
+
+/// Flushes every VM on the machine, whether or not this process has adopted it.
+pub async fn flush_disks(machine: &dyn Machine) {
+    let placements = machine.placements().unwrap_or_else(|error| {
+        tracing::error!("no guest's disk can be flushed: {error:#}");
+        Vec::new()
+    });
+    let flush = |placement: String| async move {
+        if let Err(error) = machine.flush(&placement).await {
+            tracing::warn!(placement, "flushing a guest's disk: {error:#}");
+        }
+    };
+    join_all(placements.into_iter().map(flush)).await;
 }

@@ -206,9 +206,9 @@ async fn scans(
             orders: watch::channel(Assignment::default()).1,
             cleared: Default::default(),
         }));
-    let (findings, mut scans) = (pressure::Findings::default(), Vec::new());
+    let (evictor, mut scans) = (MemoryEvictor::new(&reconciler.means), Vec::new());
     for _ in 0..count {
-        let victims = reconciler.choose_victims(candidates.clone(), &findings).await;
+        let victims = evictor.choose_victims(candidates.clone()).await;
         scans.push(victims.into_iter().map(|it| it.placement).collect());
     }
     scans

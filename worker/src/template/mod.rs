@@ -1,13 +1,10 @@
 //! Builds templates. A template is a disk; booting it once at a size gives the snapshot that every
 //! sandbox of that size is restored from.
 //!
-//! A built-in template's disk comes from the [`Cache`], and a tenant's from an [`assembly`].
+//! A built-in template's disk comes from the [`Cache`](crate::host::cache::Cache), and a tenant's from an [`assembly`].
 
 mod assembly;
-mod cache;
-mod kernel;
 mod progress;
-mod recipe;
 mod turns;
 mod warm;
 
@@ -27,17 +24,14 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{Request, Response, Status, Streaming};
 
-use self::turns::Turns;
-pub use self::{
-    cache::{Cache, fill_cache},
-    progress::Progress,
-};
+use self::{progress::Progress, turns::Turns};
 use crate::{
     error::explain,
     host::Host,
-    snapshot::{self, Keys, Snapshot},
-    uplink::Uplink,
-    vm::Folder,
+    vm::{
+        Folder, Uplink,
+        snapshot::{self, Keys, Snapshot},
+    },
 };
 
 const FOLDER_PREFIX: &str = "build-";
@@ -147,7 +141,7 @@ async fn store_built_in(
     request: &BuildRequest,
     progress: &Progress,
 ) -> Result<Captured> {
-    let file = host.cache.disk(&request.template, progress).await?;
+    let file = host.cache.disk(&request.template, &|step| progress.say(step)).await?;
     progress.say("storing the disk");
     let upload = Keys::decode(&request.keys)?.upload(&host.store, &request.upload)?;
     let disk = snapshot::write_sparse(&upload, None, file).await?;

@@ -15,8 +15,10 @@ use super::{
 };
 use crate::{
     host::Host,
-    snapshot::{Keys, Snapshot},
-    vm::{ANSWER_LIMIT, Agent, Folder, Identity, Vm},
+    vm::{
+        ANSWER_LIMIT, Agent, Folder, Identity, Vm,
+        snapshot::{Keys, Snapshot},
+    },
 };
 
 /// Brings what nearly every sandbox runs into the guest's page cache, which all of them share.
@@ -39,7 +41,7 @@ pub async fn build(
     let uplink = super::uplink(host, &folder, request.access.clone().unwrap_or_default());
     let id = Identity { folder, hostname: template_name(&request.template).into(), size };
 
-    host.cache.boot_files(progress).await?;
+    host.cache.boot_files(&|step| progress.say(step)).await?;
     progress.say(format!("booting with {} vCPU and {} MiB", size.vcpus, size.memory_mib));
     let cold = Images { disk: request.disk.clone().unwrap_or_default(), machine: None };
     let cold = Snapshot::decode(&cold, size)?;

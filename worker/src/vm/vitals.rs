@@ -9,9 +9,9 @@ use tokio::time::{Instant, sleep};
 
 use super::console::Console;
 use crate::{
-    jail::{Cgroup, Process},
-    pager::RunningPager,
-    reconciler::{OUT_OF_MEMORY, OutOfMemory},
+    daemon::pager::RunningPager,
+    error::{OUT_OF_MEMORY, OutOfMemory},
+    sys::{cgroup::Cgroup, process::Process},
 };
 
 const TICK: Duration = Duration::from_millis(500);

@@ -13,7 +13,7 @@ use prost::Message;
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{jail::Process, vmm::MemoryMap};
+use crate::{sys::process::Process, vmm::MemoryMap};
 
 const WINDOW: Duration = Duration::from_secs(2);
 /// Fetching more ahead would cost a guest that does not need it again.

@@ -16,9 +16,10 @@ use async_trait::async_trait;
 use coppice_proto::cluster::{Class, Size};
 
 pub use self::pagemap::MemoryMap;
-use crate::{
-    jail::{Bind, Jail, Process},
-    preflight,
+use crate::sys::{
+    info,
+    jail::{Bind, Jail},
+    process::Process,
 };
 
 /// What a guest may ask of its disk each second.
@@ -52,13 +53,24 @@ pub enum Vmm {
 impl Vmm {
     /// Firecracker where KVM is usable, else emulated QEMU.
     pub fn best() -> Self {
-        if preflight::kvm().is_ok() { Self::Firecracker } else { Self::Qemu }
+        if info::kvm().is_ok() { Self::Firecracker } else { Self::Qemu }
     }
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Firecracker => "firecracker",
             Self::Qemu => "qemu",
+        }
+    }
+
+    /// The class of the snapshots that this host takes with this VMM.
+    fn class(self, format: &str) -> Class {
+        Class {
+            arch: std::env::consts::ARCH.into(),
+            vmm: self.name().into(),
+            format: format.into(),
+            cpu: ["vendor_id", "cpu family", "model"].map(info::cpu_field).join("-"),
+            kernel: info::kernel_series(),
         }
     }
 
@@ -244,7 +256,7 @@ mod tests {
     fn snapshots_with_a_coarse_class_go_to_the_release_that_made_them() {
         let host = releases(&[("1.14.2", "8.0"), ("1.13.2", "8.0"), ("1.12.1", "6.0")]);
         for (format, restorer) in [("6.0", "6.0+1.12"), ("8.0", "8.0+1.13")] {
-            let class = preflight::class(Vmm::Firecracker, format);
+            let class = Vmm::Firecracker.class(format);
             assert!(host.older_classes().contains(&class));
             assert_eq!(host.restoring(&class).unwrap().class().format, restorer);
         }

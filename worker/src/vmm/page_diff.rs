@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::{MemoryMap, Pages, pagemap::PAGE};
-use crate::jail::Process;
+use crate::sys::process::Process;
 
 const PAGE_BYTES: usize = 4096;
 const COPY_BYTES: usize = 1 << 20;

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 
 use super::name;
-use crate::jail::Process;
+use crate::sys::process::Process;
 
 pub const PAGE: u64 = 4096;
 const ENTRY_BYTES: usize = 8;

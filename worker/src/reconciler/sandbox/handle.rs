@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::{CheckpointTimer, Door, Sandbox, Tether};
-use crate::reconciler::{Means, eviction::Candidate, placement};
+use crate::reconciler::{context::Means, eviction::Candidate, machine::placement};
 
 /// Dropping it does nothing to the sandbox. Only [`Self::release`] ends one.
 pub struct Handle {

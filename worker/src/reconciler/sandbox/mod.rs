@@ -38,8 +38,12 @@ pub use self::{
     door::{Door, Visit},
     handle::{Handle, begin},
 };
-use super::{Berth, Guest, Means, OUT_OF_MEMORY, OutOfMemory, meters};
-use crate::error::explain;
+use super::{
+    context::Means,
+    machine::{Berth, Guest},
+    meters,
+};
+use crate::error::{OUT_OF_MEMORY, OutOfMemory, explain};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 

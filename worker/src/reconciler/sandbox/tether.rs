@@ -6,7 +6,7 @@ use coppice_proto::cluster::Assignment;
 use tokio::{sync::watch, time::sleep};
 
 use super::RETRY_INTERVAL;
-use crate::reconciler::{Means, placement};
+use crate::reconciler::{context::Means, machine::placement};
 
 pub struct Tether {
     orders: watch::Receiver<Assignment>,

@@ -7,7 +7,7 @@ use coppice_proto::{Code, cluster::Reason};
 use tokio::time::sleep;
 
 use super::Door;
-use crate::reconciler::{Condition, Guest};
+use crate::reconciler::machine::{Condition, Guest};
 
 const HEALTH_INTERVAL: Duration = Duration::from_secs(2);
 const IDLE_INTERVAL: Duration = Duration::from_millis(500);

@@ -23,7 +23,7 @@ use coppice_storage::ImageRef;
 use tokio::{runtime::Handle, task::spawn_blocking};
 
 use super::{Builds, Leader, Progress};
-use crate::{host::Host, preflight, snapshot::Keys};
+use crate::{host::Host, sys::info, vm::snapshot::Keys};
 
 /// Of the files that were uploaded, and again of the layers and copies.
 const ENTRIES: u64 = 2_000_000;
@@ -40,7 +40,7 @@ pub struct Sources {
 /// Twice the disk, since later layers replace what earlier ones hold. But a disk's size is only a
 /// promise, and the host's running sandboxes must be left room.
 pub fn budget(host: &Host, order: &Order) -> Result<Budget> {
-    let free = preflight::free_disk_mib(&host.data_dir)? << 20;
+    let free = info::free_disk_mib(&host.data_dir)? << 20;
     Ok(Budget::new((2 * order.size.unwrap_or_default().disk_bytes()).min(free / 4), ENTRIES))
 }
 

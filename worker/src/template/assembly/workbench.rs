@@ -20,14 +20,15 @@ use tokio::{io::AsyncWriteExt, process::Command};
 use super::sources::{self, Sources};
 use crate::{
     host::Host,
-    memory::oom,
-    preflight,
-    snapshot::{self, Keys, Snapshot},
+    sys::{oom, programs},
     template::{
-        self, Progress,
-        progress::{Transcript, failure},
+        self,
+        progress::{Progress, Transcript, failure},
     },
-    vm::{Destination, Folder, Identity, Vm},
+    vm::{
+        Destination, Folder, Identity, Vm,
+        snapshot::{self, Keys, Snapshot},
+    },
 };
 
 /// In memory, so that it does not stay on the disk.
@@ -193,7 +194,8 @@ impl<'a> Workbench<'a> {
             return Ok(vm);
         }
         self.id.folder.remove(self.host).await?;
-        self.host.cache.boot_files(self.progress).await?;
+        let progress = self.progress;
+        self.host.cache.boot_files(&|step| progress.say(step)).await?;
         let vm =
             Vm::start(self.host, self.id.clone(), &self.snapshot(disk)?, &self.keys, None).await?;
         vm.vitals().while_alive(vm.agent().settle(String::new())).await?;
@@ -203,7 +205,7 @@ impl<'a> Workbench<'a> {
     /// The guest grows it to the size of its disk. A block is a page, the unit of a snapshot.
     async fn empty_disk(&self) -> Result<ImageRef> {
         let file = tempfile::tempfile_in(&self.host.data_dir)?;
-        let mut mkfs = Command::new(preflight::program("mkfs.ext4")?);
+        let mut mkfs = Command::new(programs::find("mkfs.ext4")?);
         mkfs.args("-q -b 4096 -m 0 -J size=32 -E lazy_itable_init=1,nodiscard".split(' '));
         mkfs.args(["/dev/stdin", "1024M"]).stdin(file.try_clone()?).kill_on_drop(true);
         oom::start_expendable(mkfs.as_std_mut());

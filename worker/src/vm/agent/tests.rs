@@ -2,7 +2,6 @@
 
 use std::{convert::Infallible, sync::Arc};
 
-use bytes::Bytes;
 use coppice_proto::agent::{Event, Exit};
 use http::{HeaderMap, Request, Response};
 use http_body_util::{BodyExt, Full};

@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper_util::rt::TokioIo;
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{jail::Process, vmm::name};
+use crate::{sys::process::Process, vmm::name};
 
 const MAX_REPLY_BYTES: usize = 64 << 10;
 

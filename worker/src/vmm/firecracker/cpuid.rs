@@ -6,7 +6,7 @@ use std::{fs::File, io::ErrorKind, os::fd::AsRawFd};
 
 use anyhow::{Context, Result};
 
-use crate::preflight;
+use crate::sys::info;
 
 /// `KVM_MAX_CPUID_ENTRIES`.
 const MAX_ENTRIES: usize = 256;
@@ -71,7 +71,7 @@ nix::ioctl_readwrite_bad!(get_supported_cpuid, nix::request_code_readwrite!(0xAE
 /// A digest of this host's features. There is none without a usable KVM or the right to open it:
 /// no worker starts then, and `coppice doctor` has other checks that say why.
 pub fn host_features() -> Result<Option<String>> {
-    let Ok(_) = preflight::kvm() else { return Ok(None) };
+    let Ok(_) = info::kvm() else { return Ok(None) };
     let kvm = match File::open("/dev/kvm") {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => return Ok(None),
         opened => opened.context("opening /dev/kvm")?,

@@ -18,9 +18,12 @@ use firecracker_rs_sdk::{firecracker::FirecrackerOption, jailer::JailerOption};
 
 use self::version::Version;
 use super::{Driver, Files, Launch, Monitor, Vmm, name};
-use crate::{
-    jail::{Bind, Jail, Process, Program},
-    preflight,
+use crate::sys::{
+    info,
+    jail::{Bind, Jail},
+    process::Process,
+    programs,
+    spawn::Program,
 };
 
 /// The jailer wants an id, but each VM has its folder to itself.
@@ -35,12 +38,12 @@ pub struct Firecracker {
 
 impl Firecracker {
     pub fn find(dir: Option<&Path>) -> Result<Self> {
-        let program = preflight::program_in(dir, "firecracker")?;
-        let jailer = preflight::program_in(dir, "jailer")?;
-        let version = Version::supported(&preflight::first_line(&program, "--version")?)?;
-        let format = preflight::first_line(&program, "--snapshot-version")?;
-        let format = preflight::series(format.trim_start_matches('v'));
-        let coarse_class = preflight::class(Vmm::Firecracker, &format);
+        let program = programs::find_in(dir, "firecracker")?;
+        let jailer = programs::find_in(dir, "jailer")?;
+        let version = Version::supported(&programs::first_line(&program, "--version")?)?;
+        let format = programs::first_line(&program, "--snapshot-version")?;
+        let format = info::series(format.trim_start_matches('v'));
+        let coarse_class = Vmm::Firecracker.class(&format);
         let class = exact_class(&coarse_class, version, cpuid::host_features()?.as_deref());
         Ok(Self { program, jailer, class, coarse_class })
     }

@@ -24,7 +24,7 @@ use super::{
     version::Version,
 };
 use crate::{
-    jail::Process,
+    sys::process::Process,
     vmm::{
         DISK_BYTES_PER_S, DISK_OPS_PER_S, Files, KERNEL_ARGS, Launch, MemoryMap, Monitor, Pages,
         mac_text, name, page_diff::PageDiff,

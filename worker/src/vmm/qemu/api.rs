@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
-use crate::{jail::Process, vmm::name};
+use crate::{sys::process::Process, vmm::name};
 
 /// All that QEMU may say on one connection.
 const MAX_REPLY_BYTES: u64 = 256 << 10;

@@ -30,9 +30,12 @@ use super::{
     DISK_BYTES_PER_S, DISK_OPS_PER_S, Driver, Files, KERNEL_ARGS, Launch, Monitor, Vmm, mac_text,
     name,
 };
-use crate::{
-    jail::{self, Bind, Jail, Process, Program},
-    preflight,
+use crate::sys::{
+    info,
+    jail::{self, Bind, Jail},
+    process::Process,
+    programs,
+    spawn::Program,
 };
 
 const TRANSLATION_CACHE_MIB: u64 = 128;
@@ -54,15 +57,15 @@ pub struct Qemu {
 
 impl Qemu {
     pub fn find(dir: Option<&Path>) -> Result<Self> {
-        let program = preflight::program_in(dir, "qemu-system-x86_64")?;
+        let program = programs::find_in(dir, "qemu-system-x86_64")?;
         ensure!(
             program.starts_with("/usr"),
             "{} is not under /usr, which is all of the host that its jail shows",
             program.display()
         );
-        let banner = preflight::first_line(&program, "--version")?;
+        let banner = programs::first_line(&program, "--version")?;
         let version = banner.split_whitespace().nth(3).context("QEMU did not name its version")?;
-        let class = preflight::class(Vmm::Qemu, &preflight::series(version));
+        let class = Vmm::Qemu.class(&info::series(version));
         // The guest's clock follows the host's counter, so even here the processor matters.
         Ok(Self { program, class: Class { kernel: "any".into(), ..class } })
     }

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::api::execute;
 use crate::{
-    jail::Process,
+    sys::process::Process,
     vmm::{Files, Launch, MemoryMap, Monitor, Pages, name, page_diff::PageDiff},
 };
 

@@ -1,0 +1,171 @@
+//! Keeps a daemon running: a process of its own, so that what VMs depend on outlives the worker.
+
+use std::{
+    ffi::OsString,
+    fs::{self, File},
+    io::Write,
+    os::unix::{ffi::OsStrExt, process::CommandExt},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail};
+use coppice_telemetry::LogFormat;
+use tokio::{net::UnixStream, sync::Mutex};
+
+use crate::sys::{oom, process::Process, systemd};
+
+/// A killed worker may have left a daemon that holds the socket's lock but does not listen yet. Ours
+/// then exits, and that one is given this long.
+const RIVAL_START: Duration = Duration::from_secs(1);
+
+/// How to start a daemon.
+#[derive(Clone, Debug)]
+pub struct DaemonCommand {
+    pub program: PathBuf,
+    pub arguments: Vec<OsString>,
+    /// Where those arguments make it listen.
+    pub socket: PathBuf,
+}
+
+/// A daemon's client.
+pub trait Daemon: Clone {
+    /// Also names its log and its pid file.
+    const NAME: &str;
+    /// The only variables of the worker's environment that it may see, if not all.
+    const ENVIRONMENT: Option<&[&str]>;
+    /// Whether VMs outlive it. If so, one that was started with other arguments is replaced.
+    const REPLACEABLE: bool;
+
+    async fn connect(socket: &Path) -> Result<Self>;
+
+    /// Tells it to exit, unless a VM still needs it. Returns whether it will.
+    async fn retire_if_unused(&self) -> Result<bool>;
+}
+
+#[derive(Clone)]
+pub struct Running<D> {
+    pub client: D,
+    pub process: Process,
+}
+
+pub struct Keeper<D> {
+    command: DaemonCommand,
+    data_dir: PathBuf,
+    current: Mutex<Option<Running<D>>>,
+}
+
+impl<D: Daemon> Keeper<D> {
+    pub fn new(command: DaemonCommand, data_dir: &Path) -> Self {
+        Self { command, data_dir: data_dir.to_owned(), current: Mutex::default() }
+    }
+
+    /// The daemon, which is started if there is none.
+    pub async fn get(&self) -> Result<Running<D>> {
+        let mut current = self.current.lock().await;
+        if let Some(daemon) = current.as_ref().filter(|daemon| !daemon.process.has_exited()) {
+            return Ok(daemon.clone());
+        }
+        let daemon = match self.adopt().await {
+            Some(daemon) => daemon,
+            None => self.spawn().await.with_context(|| format!("starting the {}", D::NAME))?,
+        };
+        // For operators only, so a full disk need not stop the worker here.
+        _ = fs::write(self.file("pid"), format!("{}\n", daemon.process.pid()));
+        Ok(current.insert(daemon).clone())
+    }
+
+    /// The daemon that was last got, which may have ended. None is started.
+    pub async fn current(&self) -> Option<Running<D>> {
+        self.current.lock().await.clone()
+    }
+
+    /// The daemon that an earlier worker process left. None is started.
+    pub async fn find(&self) -> Option<Running<D>> {
+        let mut current = self.current.lock().await;
+        *current = self.adopt().await;
+        current.clone()
+    }
+
+    /// Ends the daemon, unless a VM still needs it.
+    pub async fn release(&self) -> Result<()> {
+        let Some(daemon) = self.current.lock().await.take() else { return Ok(()) };
+        if daemon.process.has_exited() || daemon.client.retire_if_unused().await? {
+            daemon.process.exited().await;
+            // One that has given up root cannot remove its own.
+            let socket = &self.command.socket;
+            for file in [socket, &socket.with_added_extension("lock"), &self.file("pid")] {
+                _ = fs::remove_file(file);
+            }
+        }
+        Ok(())
+    }
+
+    fn file(&self, extension: &str) -> PathBuf {
+        self.data_dir.join(D::NAME).with_extension(extension)
+    }
+
+    /// The daemon that an earlier worker process left, if it will do.
+    async fn adopt(&self) -> Option<Running<D>> {
+        let process = self.listener().await.ok()?;
+        let fit = !D::REPLACEABLE || self.has_our_arguments(&process);
+        if fit && let Ok(client) = D::connect(&self.command.socket).await {
+            oom::protect(&process);
+            return Some(Running { client, process });
+        }
+        if D::REPLACEABLE {
+            process.kill();
+            process.exited().await;
+        }
+        None
+    }
+
+    fn has_our_arguments(&self, process: &Process) -> bool {
+        let line = fs::read(process.proc("cmdline")).unwrap_or_default();
+        let words = line.strip_suffix(&[0]).unwrap_or_default().split(|&byte| byte == 0);
+        words.skip(1).eq(self.command.arguments.iter().map(|word| word.as_bytes()))
+    }
+
+    async fn listener(&self) -> Result<Process> {
+        let peer = UnixStream::connect(&self.command.socket).await?.peer_cred()?;
+        Ok(Process::open(peer.pid().context("it has no pid")?)?)
+    }
+
+    async fn spawn(&self) -> Result<Running<D>> {
+        let log = self.file("log");
+        let mut command = Command::new(&self.command.program);
+        command.args(&self.command.arguments).current_dir("/");
+        if let Some(names) = D::ENVIRONMENT {
+            let kept = names.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
+            command.env_clear().envs(kept);
+        }
+        command.env(LogFormat::VARIABLE, LogFormat::of_this_process().name());
+        // Some filesystems make no file when they are full, and the daemon is needed even then.
+        let stderr = File::create(&log).map_or_else(|_| Stdio::null(), Stdio::from);
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr);
+        let refuge = systemd::refuge()?;
+        let detach = move || {
+            nix::unistd::setsid()?;
+            refuge.iter().try_for_each(|mut file| file.write_all(b"0"))
+        };
+        // SAFETY: The closure makes system calls only. It neither allocates nor takes a lock.
+        unsafe { command.pre_exec(detach) };
+        let child = Process::open(command.spawn()?.id().try_into()?)?;
+        child.reap_later();
+        let mut exited_at = None;
+        loop {
+            if let Ok(process) = self.listener().await
+                && let Ok(client) = D::connect(&self.command.socket).await
+            {
+                return Ok(Running { client, process });
+            }
+            if child.has_exited()
+                && exited_at.get_or_insert_with(Instant::now).elapsed() > RIVAL_START
+            {
+                bail!("it exited: {}", fs::read_to_string(&log).unwrap_or_default().trim());
+            }
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    }
+}

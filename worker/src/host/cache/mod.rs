@@ -1,0 +1,174 @@
+//! What is made once from Debian's packages and then kept: the guest kernel, and the disks of the
+//! built-in templates. Several workers on a host can share the folder.
+
+mod kernel;
+mod recipe;
+
+use std::{
+    collections::VecDeque,
+    fs::{self, File},
+    io::Write,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::Stdio,
+};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::{prctl, signal::Signal};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    net::unix::pipe,
+    process::Command,
+    task::spawn_blocking,
+};
+
+use self::recipe::Recipe;
+use super::preflight;
+use crate::{
+    sys::{oom, programs},
+    vmm::BootFiles,
+};
+
+const SHOWN_LOG_LINES: usize = 12;
+
+/// Is called with the title of each step of a slow build.
+pub type OnStep<'a> = &'a (dyn Fn(&str) + Sync);
+
+/// An [`OnStep`] for builds that no user is watching.
+pub fn log_step(step: &str) {
+    tracing::info!(step);
+}
+
+pub struct Cache {
+    dir: PathBuf,
+    /// Where the initrd goes. It differs with every build of the agent, so it is not shared.
+    initrd_dir: PathBuf,
+    agent: &'static [u8],
+    boot_files: tokio::sync::OnceCell<BootFiles>,
+}
+
+impl Cache {
+    pub fn new(dir: PathBuf, initrd_dir: PathBuf, agent: &'static [u8]) -> Self {
+        Self { dir, initrd_dir, agent, boot_files: Default::default() }
+    }
+
+    /// Changes whenever a guest would boot differently.
+    pub fn guest_version(&self) -> String {
+        format!("{}{}", recipe::KERNEL.version(), &blake3::hash(self.agent).to_hex()[..12])
+    }
+
+    /// The root filesystem of a built-in template.
+    pub async fn disk(&self, template: &str, on_step: OnStep<'_>) -> Result<PathBuf> {
+        Ok(made(&self.dir, Recipe::of(template)?, on_step, |_| Ok(())).await?.join("disk"))
+    }
+
+    pub async fn boot_files(&self, on_step: OnStep<'_>) -> Result<BootFiles> {
+        let make = || async {
+            let dir = made(&self.dir, &recipe::KERNEL, on_step, kernel::unpack).await?;
+            let files =
+                BootFiles { kernel: dir.join(kernel::ELF), initrd: self.initrd_dir.join("initrd") };
+            let (agent, folder, path) = (self.agent, self.initrd_dir.clone(), files.initrd.clone());
+            spawn_blocking(move || {
+                // A VMM that is booting from an earlier one keeps that.
+                let mut file = tempfile::NamedTempFile::new_in(folder)?;
+                file.write_all(&kernel::initrd(&dir, agent)?)?;
+                file.as_file().set_permissions(fs::Permissions::from_mode(0o644))?;
+                anyhow::Ok(file.persist(path)?)
+            })
+            .await??;
+            Ok(files)
+        };
+        self.boot_files.get_or_try_init(make).await.cloned()
+    }
+}
+
+/// Makes the kernel and these templates' disks, unless the folder has them.
+pub async fn fill_cache(dir: PathBuf, templates: &[String]) -> Result<()> {
+    let recipes: Vec<_> = templates.iter().map(|name| Recipe::of(name)).collect::<Result<_>>()?;
+    made(&dir, &recipe::KERNEL, &log_step, kernel::unpack).await?;
+    for recipe in recipes {
+        made(&dir, recipe, &log_step, |_| Ok(())).await?;
+    }
+    Ok(())
+}
+
+/// The folder that the recipe and then `finish` make. It appears whole, or never.
+async fn made(
+    cache: &Path,
+    recipe: &Recipe,
+    on_step: OnStep<'_>,
+    finish: fn(&Path) -> Result<()>,
+) -> Result<PathBuf> {
+    let done = cache.join(format!("{}-{}", recipe.name, recipe.version()));
+    if done.exists() {
+        return Ok(done);
+    }
+    preflight::require([preflight::build_tools()])?;
+    fs::create_dir_all(cache).with_context(|| format!("making {}", cache.display()))?;
+    let lock = File::create(cache.join(format!("{}.lock", recipe.name)))?;
+    let _lock = spawn_blocking(move || lock.lock().map(|()| lock)).await??;
+    if done.exists() {
+        return Ok(done);
+    }
+
+    let work = cache.join(format!("{}.unfinished", recipe.name));
+    if work.exists() {
+        fs::remove_dir_all(&work)?;
+    }
+    fs::create_dir(&work)?;
+    let made = follow(recipe, &work, on_step).await;
+    spawn_blocking(move || {
+        if let Err(error) = made.and_then(|()| finish(&work)) {
+            _ = fs::remove_dir_all(&work);
+            return Err(error);
+        }
+        nix::unistd::syncfs(File::open(&work)?)?;
+        fs::rename(work, &done)?;
+        Ok(done)
+    })
+    .await?
+}
+
+async fn follow(recipe: &Recipe, dir: &Path, on_step: OnStep<'_>) -> Result<()> {
+    let files = tempfile::tempdir_in(dir)?;
+    recipe.write_to(files.path())?;
+    let (writer, reader) = pipe::pipe()?;
+    let output = writer.into_blocking_fd()?;
+    // In namespaces of its own, no mount or process of the build can outlast it.
+    let mut command = Command::new(programs::find("unshare")?);
+    command.args(["--mount", "--pid", "--mount-proc", "--kill-child"]);
+    command.arg("sh").arg(std::path::absolute(files.path())?.join(recipe.script()));
+    command.current_dir(dir).kill_on_drop(true);
+    command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
+    // SAFETY: The closure makes one system call. It neither allocates nor takes a lock.
+    unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
+    oom::start_expendable(command.as_std_mut());
+    let mut child = command.spawn().context("starting the build")?;
+    drop(command);
+
+    let (mut lines, mut last) = (BufReader::new(reader).split(b'\n'), VecDeque::new());
+    while let Some(line) = lines.next_segment().await? {
+        let line = String::from_utf8_lossy(&line).trim().to_owned();
+        if let Some(step) = step(&line) {
+            on_step(step);
+        }
+        if last.len() == SHOWN_LOG_LINES {
+            last.pop_front();
+        }
+        last.push_back(line);
+    }
+    ensure!(
+        child.wait().await?.success(),
+        "making `{}` from Debian's packages failed; is their archive within reach?\n{}",
+        recipe.name,
+        Vec::from(last).join("\n")
+    );
+    Ok(())
+}
+
+/// The lines of the build's log that a person would want to see.
+fn step(line: &str) -> Option<&str> {
+    let step = line.strip_prefix("I: ")?;
+    let wanted = ["running apt-get", "downloading", "extracting", "installing", "making"];
+    wanted.iter().any(|start| step.starts_with(start)).then(|| step.trim_end_matches('.'))
+}

@@ -1,0 +1,48 @@
+//! What the reconciler's loops and every sandbox's task share.
+
+use std::sync::Arc;
+
+use coppice_mesh::Schedulers;
+use tokio::sync::Semaphore;
+
+use super::{
+    backoff::Jitter,
+    lease::Lease,
+    machine::{Fence, Machine},
+    reporter::Reporter,
+};
+
+/// Compressing and encrypting a checkpoint can fill a processor, and guests must keep most of them.
+const CPUS_PER_CHECKPOINT: u32 = 4;
+
+pub struct Means {
+    pub schedulers: Schedulers,
+    pub machine: Arc<dyn Machine>,
+    pub fence: Arc<dyn Fence>,
+    pub lease: Lease,
+    pub reporter: Reporter,
+    pub jitter: Jitter,
+    pub checkpoint_permits: Arc<Semaphore>,
+}
+
+impl Means {
+    pub fn new(
+        schedulers: Schedulers,
+        machine: Arc<dyn Machine>,
+        fence: Arc<dyn Fence>,
+        cpus: u32,
+        seed: u64,
+    ) -> Self {
+        let jitter = Jitter::new(seed);
+        let checkpoints = (cpus / CPUS_PER_CHECKPOINT).max(2) as usize;
+        Self {
+            reporter: Reporter::new(schedulers.clone(), jitter.clone()),
+            lease: Lease::new(fence.clone()),
+            checkpoint_permits: Arc::new(Semaphore::new(checkpoints)),
+            schedulers,
+            machine,
+            fence,
+            jitter,
+        }
+    }
+}

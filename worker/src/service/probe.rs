@@ -1,0 +1,74 @@
+//! A worker's readiness and gauges, and those of its pager, which has no port of its own.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use coppice_telemetry::{Probe, Sheet};
+
+use crate::{
+    host::{
+        Host,
+        memory::{self, Pressure},
+    },
+    pool::Pool,
+    reconciler::{self, Reconciler},
+};
+
+pub struct WorkerProbe {
+    host: Arc<Host>,
+    pool: Arc<Pool>,
+    reconciler: Arc<Reconciler>,
+}
+
+impl WorkerProbe {
+    pub fn new(host: Arc<Host>, pool: Arc<Pool>, reconciler: Arc<Reconciler>) -> Self {
+        reconciler::zero_meters();
+        memory::zero_meters();
+        Self { host, pool, reconciler }
+    }
+}
+
+#[async_trait]
+impl Probe for WorkerProbe {
+    async fn readiness(&self) -> Result<(), String> {
+        match self.reconciler.census() {
+            None => Err("this worker has had no orders from a leader".into()),
+            Some(census) if census.adopting > 0 => {
+                Err(format!("this worker has yet to adopt {} of its VMs", census.adopting))
+            }
+            Some(_) => Ok(()),
+        }
+    }
+
+    async fn measure(&self, sheet: &mut Sheet) {
+        let held = self.reconciler.census().map_or(0, |census| census.held);
+        sheet.gauge("coppice_worker_sandboxes", "The sandboxes that it holds", held);
+        let pooled: u32 = self.pool.stocked().into_values().sum();
+        sheet.gauge("coppice_worker_pooled_vms", "Its pooled VMs that are ready", pooled);
+
+        let memory = self.host.memory.measure();
+        let help = "The memory that its VMs can use, within its cgroups' limits";
+        let amounts = [
+            ("total", memory.total_mib),
+            ("available", memory.free_mib),
+            ("reserve", memory.reserve_mib()),
+        ];
+        let amounts = amounts.map(|(kind, mib)| (kind, mib << 20));
+        sheet.gauges("coppice_worker_memory_bytes", help, "kind", amounts);
+        let level: u8 = match self.host.memory.pressure() {
+            Pressure::None => 0,
+            Pressure::Easing | Pressure::High => 1,
+            Pressure::Critical => 2,
+        };
+        let help =
+            "1 while it evicts idle sandboxes for memory, and 2 while it evicts busy ones too";
+        sheet.gauge("coppice_worker_memory_pressure", help, level);
+
+        let Some(pager) = self.host.pager.current().await else { return };
+        if let Ok(measures) = pager.client.measure().await {
+            let help = "Its VMs that wait for the store";
+            sheet.gauge("coppice_worker_stalled_sandboxes", help, measures.stalled);
+            sheet.relay("pager", &measures.tally);
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Confines a VMM: its own network and mount namespaces, cgroup and session, and a small private
+//! filesystem that holds only its own files. No mount is ever visible on the host.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use nix::{
+    mount::{MntFlags, MsFlags, mount, umount2},
+    sched::{CloneFlags, setns, unshare},
+    unistd::{chdir, pivot_root},
+};
+
+use super::{
+    network::Slot,
+    process::Process,
+    spawn::{Entrance, Program},
+};
+
+const NONE: Option<&str> = None;
+
+/// A file or folder of the host, and its name in the jail.
+#[derive(Clone, Debug)]
+pub struct Bind {
+    name: PathBuf,
+    source: PathBuf,
+    writable: bool,
+}
+
+impl Bind {
+    pub fn read_only(name: impl Into<PathBuf>, source: impl Into<PathBuf>) -> Self {
+        Self { name: name.into(), source: source.into(), writable: false }
+    }
+
+    pub fn writable(name: impl Into<PathBuf>, source: impl Into<PathBuf>) -> Self {
+        Self { writable: true, ..Self::read_only(name, source) }
+    }
+
+    fn mount(&self, root: &Path) -> Result<()> {
+        let target = root.join(&self.name);
+        if self.source.is_dir() {
+            fs::create_dir_all(&target)?;
+        } else {
+            File::create(&target)?;
+        }
+        mount(Some(&self.source), &target, NONE, MsFlags::MS_BIND, NONE)?;
+        if !self.writable {
+            let flags = MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY | MsFlags::MS_NOSUID;
+            mount(NONE, &target, NONE, MsFlags::MS_BIND | flags, NONE)?;
+        }
+        Ok(())
+    }
+}
+
+/// Everything around a VMM that does not depend on which VMM it is.
+#[derive(Debug)]
+pub struct Jail {
+    pub slot: Slot,
+    /// The mount namespace in which the pager's files are, if that is not the worker's.
+    pub mounts: Option<File>,
+    /// An empty folder, which the private filesystem covers.
+    pub mount_point: PathBuf,
+    /// From [`Hierarchy::create`](super::cgroup::Hierarchy::create).
+    pub cgroup: Entrance,
+    /// Takes the VMM's own output, and the guest's console.
+    pub output: File,
+}
+
+impl Jail {
+    /// Starts a process that sees `binds` in the folder `root`, which is at or below the mount
+    /// point. `prepare` runs inside the namespaces and returns what to run.
+    pub async fn spawn(
+        self,
+        root: PathBuf,
+        binds: Vec<Bind>,
+        prepare: impl FnOnce(&Path) -> Result<Program> + Send + 'static,
+    ) -> Result<Process> {
+        let Self { slot, mounts, mount_point, cgroup, output } = self;
+        let options = format!("size=32m,nr_inodes=256,mode=0700,uid={0},gid={0}", slot.uid());
+        slot.enter(move || {
+            if let Some(mounts) = mounts {
+                unshare(CloneFlags::CLONE_FS)?;
+                setns(mounts, CloneFlags::CLONE_NEWNS).context("joining the pager's mounts")?;
+            }
+            unshare(CloneFlags::CLONE_NEWNS).context("making a mount namespace")?;
+            mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
+            mount(Some("jail"), &mount_point, Some("tmpfs"), MsFlags::MS_NOSUID, Some(&*options))
+                .context("mounting the jail's filesystem")?;
+            fs::create_dir_all(&root)?;
+            for bind in &binds {
+                bind.mount(&root).with_context(|| format!("jailing {}", bind.source.display()))?;
+            }
+
+            let program = prepare(&root)?;
+            let pid = program.spawn(&cgroup, &output);
+            let pid = pid.with_context(|| format!("starting {}", program.path()))?;
+            let process = Process::open(pid.as_raw())?;
+            process.reap_later();
+            Ok(process)
+        })
+        .await
+    }
+}
+
+/// Makes `root` all that this thread and its children can see. For use within [`Jail::spawn`].
+pub fn shut_in(root: &Path) -> Result<()> {
+    chdir(root)?;
+    pivot_root(".", ".").context("changing to the jail's root")?;
+    umount2(".", MntFlags::MNT_DETACH)?;
+    Ok(chdir("/")?)
+}

@@ -1,0 +1,11 @@
+//! Thin wrappers over Linux: processes, cgroups, namespaces and `/proc`.
+
+pub mod cgroup;
+pub mod info;
+pub mod jail;
+pub mod network;
+pub mod oom;
+pub mod process;
+pub mod programs;
+pub mod spawn;
+pub mod systemd;

@@ -1,0 +1,317 @@
+//! The worker's connection to a guest's agent.
+
+#[cfg(test)]
+mod tests;
+
+use std::{
+    io,
+    net::SocketAddr,
+    pin::pin,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use coppice_mesh::Link;
+use coppice_proto::{
+    CommandId,
+    agent::{
+        ActivateRequest, CONTROL_LINK, Defaults, Done, EGRESS_ROOT_FILE, Event, Exit,
+        FollowRequest, PORT, PathRequest, RunRequest, Segment, SettleRequest, SignalRequest,
+        StatusReply, StatusRequest, SyncRequest, TRUST_BUNDLE, Upload,
+        control_client::ControlClient,
+        event,
+        layers_client::LayersClient,
+        run_request::Program,
+        segment::{self, Connect},
+        upload::{Part, Target},
+        workspace_client::WorkspaceClient,
+    },
+    limits,
+};
+use futures::{
+    Stream, StreamExt, TryStreamExt,
+    stream::{self, FuturesUnordered},
+};
+use hyper_util::rt::TokioIo;
+use tokio::{net::TcpStream, sync::mpsc, time};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{
+    Status, Streaming,
+    transport::{Channel, Endpoint},
+};
+use tower::ServiceExt;
+
+use crate::sys::network::Slot;
+
+/// What one stream may have in flight. The connection's window has room for every stream's, so
+/// that one which is not being read never holds up another.
+const STREAM_WINDOW: u32 = 256 << 10;
+const MAX_HEADER_BYTES: u32 = 16 << 10;
+const MAX_REPLY_BYTES: usize = 4 << 10;
+/// The first in which an agent installs the egress root by itself.
+const TRUSTING_PROTOCOL: u32 = 2;
+const MAX_CLOCK_LAG: Duration = Duration::from_secs(1);
+
+/// The kernel waits a whole second before it repeats a lost SYN, so attempts overlap instead.
+const CONNECT_INTERVAL: Duration = Duration::from_millis(250);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// What the guest makes of the bytes that it is sent.
+#[derive(Clone, Copy)]
+pub enum Destination {
+    Layer,
+    Copy,
+    File,
+}
+
+/// Connects when first used, and again whenever the connection is lost. No call here has a time
+/// limit of its own: only the caller knows whether the guest has an excuse.
+#[derive(Clone, Debug)]
+pub struct Agent(Channel);
+
+impl Agent {
+    pub fn new(slot: Slot) -> Self {
+        let calls = u32::try_from(limits::OPEN_CALLS).unwrap_or(u32::MAX);
+        let connector = tower::service_fn(move |_| {
+            let slot = slot.clone();
+            async move { io::Result::Ok(TokioIo::new(connect(&slot).await)) }
+        });
+        let channel = Endpoint::from_static("http://agent")
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(STREAM_WINDOW * (calls + 1))
+            .http2_max_header_list_size(MAX_HEADER_BYTES)
+            // Callers hang up all the time, which must not add up to a reason for closing.
+            .http2_max_local_error_reset_streams(None)
+            .connect_with_connector_lazy(connector);
+        Self(channel)
+    }
+
+    pub fn link(&self) -> Link {
+        Link::new(self.channel().map_err(|error| Status::unavailable(error.to_string())))
+    }
+
+    fn channel(&self) -> Channel {
+        self.0.clone()
+    }
+
+    fn control(&self) -> ControlClient<Channel> {
+        ControlClient::new(self.channel()).max_decoding_message_size(MAX_REPLY_BYTES)
+    }
+
+    fn workspace(&self) -> WorkspaceClient<Channel> {
+        WorkspaceClient::new(self.channel())
+    }
+
+    /// Asks until there is an answer that makes sense.
+    pub async fn status(&self) -> StatusReply {
+        loop {
+            match self.control().status(StatusRequest {}).await {
+                Ok(reply) => return reply.into_inner(),
+                Err(_) => time::sleep(CONNECT_INTERVAL).await,
+            }
+        }
+    }
+
+    /// Whether no command has kept the guest awake for `limit`.
+    pub async fn has_rested(&self, limit: Duration) -> bool {
+        let status = self.status().await;
+        let quiet = status.quiet_ms.is_none_or(|ms| Duration::from_millis(ms) >= limit);
+        status.awake_commands == 0 && quiet
+    }
+
+    /// Tells the guest the time and its name, and reseeds its random generator. One that has just
+    /// been booted or restored is also given the `egress_root` to trust.
+    pub async fn activate(&self, sandbox: &str, egress_root: Option<&str>) -> Result<()> {
+        let sent = time::Instant::now();
+        let protocol = self.activate_once(sandbox, egress_root).await?;
+        if sent.elapsed() > MAX_CLOCK_LAG {
+            // The time that it was told grew old while the guest booted or waited for pages.
+            self.activate_once(sandbox, None).await?;
+        }
+        if let Some(root) = egress_root.filter(|_| protocol < TRUSTING_PROTOCOL) {
+            let (file, bundle) = (EGRESS_ROOT_FILE, TRUST_BUNDLE);
+            let script = format!("[ -e {file} ] || printf %s '{root}' | tee {file} >>{bundle}");
+            // A guest whose disk is full must still start.
+            if let Err(error) = self.run(&script).await {
+                tracing::warn!("making an old guest trust the egress root: {error:#}");
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the agent's protocol.
+    async fn activate_once(&self, sandbox: &str, egress_root: Option<&str>) -> Result<u32> {
+        let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH)?;
+        let request = ActivateRequest {
+            sandbox_id: sandbox.to_owned(),
+            unix_nanos: now.as_nanos().try_into()?,
+            entropy: rand::random::<[u8; 32]>().to_vec().into(),
+            restored: egress_root.is_some(),
+            egress_root: egress_root.unwrap_or_default().to_owned(),
+        };
+        Ok(self.control().activate(request).await.map_err(refusal)?.get_ref().protocol)
+    }
+
+    /// Whether the guest flushed its disk within `limit`.
+    pub async fn sync(&self, limit: Duration) -> Result<bool> {
+        let timeout_ms = limit.as_millis().try_into()?;
+        let request = SyncRequest { timeout_ms, only_api_changes: false };
+        Ok(self.control().sync(request).await.map_err(refusal)?.get_ref().synced)
+    }
+
+    /// Runs a script for the pages that it touches. An image need have none of its programs.
+    pub async fn exercise(&self, script: &str) -> Result<()> {
+        if let Err(error) = self.run(script).await {
+            tracing::debug!("{error:#}");
+        }
+        Ok(())
+    }
+
+    /// Runs a script of our own to its end.
+    async fn run(&self, script: &str) -> Result<()> {
+        let program = Some(Program::Shell(script.to_owned()));
+        let request = RunRequest { program, transient: true, ..RunRequest::default() };
+        let exit = self.execute(request, |event| match event {
+            event::Kind::Ended(exit) => Some(exit),
+            _ => None,
+        });
+        let exit = exit.await?;
+        ensure!(exit.code == Some(0), "`{script}` failed: {exit:?}");
+        Ok(())
+    }
+
+    /// Shows a command's events to `watch` until that gives its end. Unless it is transient,
+    /// whatever it leaves running is then killed.
+    pub async fn execute(
+        &self,
+        request: RunRequest,
+        watch: impl FnMut(event::Kind) -> Option<Exit>,
+    ) -> Result<Exit> {
+        let (id, transient) = (String::from(CommandId::random()), request.transient);
+        let events =
+            self.workspace().run(RunRequest { id: id.clone(), follow: true, ..request }).await;
+        let exit = until_end(events.map_err(refusal)?.into_inner(), watch).await?;
+        if !transient {
+            let kill = SignalRequest { id, signal: libc::SIGKILL };
+            self.workspace().signal(kill).await.map_err(refusal)?;
+        }
+        Ok(exit)
+    }
+
+    /// The same for one that has been started, which is left alone.
+    pub async fn follow(
+        &self,
+        id: &str,
+        watch: impl FnMut(event::Kind) -> Option<Exit>,
+    ) -> Result<Exit> {
+        let events = self.workspace().follow(FollowRequest { id: id.into(), position: 0 }).await;
+        until_end(events.map_err(refusal)?.into_inner(), watch).await
+    }
+
+    /// With an empty `egress_root`, the guest's authorities stay as they are.
+    pub async fn settle(&self, egress_root: String) -> Result<()> {
+        self.layers().settle(SettleRequest { egress_root }).await.map(drop).map_err(refusal)
+    }
+
+    pub async fn adopt(&self, defaults: Defaults) -> Result<()> {
+        self.control().adopt(defaults).await.map(drop).map_err(refusal)
+    }
+
+    /// Runs the template's start command, if it has one.
+    pub async fn launch(&self) -> Result<()> {
+        self.control().launch(Done {}).await.map(drop).map_err(refusal)
+    }
+
+    /// Succeeds only once `content` has ended well, since a layer's digest is known no sooner.
+    pub async fn put(
+        &self,
+        destination: Destination,
+        target: Target,
+        content: impl Stream<Item = coppice_image::Result<Bytes>>,
+    ) -> Result<()> {
+        let (parts, queued) = mpsc::channel(2);
+        let all = stream::iter([Part::Target(target)]).chain(ReceiverStream::new(queued));
+        let all = all.map(|part| Upload { part: Some(part) });
+        let send = async {
+            let mut content = pin!(content);
+            while let Some(piece) = content.try_next().await? {
+                // A tar's reader stops before its padding.
+                _ = parts.send(Part::Data(piece)).await;
+            }
+            _ = parts.send(Part::End(Done {})).await;
+            anyhow::Ok(())
+        };
+        let receive = async {
+            let answers = match destination {
+                Destination::Layer => self.layers().apply_layer(all).await,
+                Destination::Copy => self.layers().copy_in(all).await,
+                Destination::File => self.workspace().write_file(all).await,
+            };
+            let mut answers = answers.map_err(refusal)?.into_inner();
+            for _open_then_complete in 0..2 {
+                answers.message().await.map_err(refusal)?.context("the agent hung up")?;
+            }
+            Ok(())
+        };
+        tokio::try_join!(send, receive).map(drop)
+    }
+
+    /// A tar of what the pattern matches.
+    pub async fn copy_out(
+        &self,
+        pattern: &str,
+    ) -> Result<impl Stream<Item = Result<Bytes>> + Unpin + use<>> {
+        let request = PathRequest { path: pattern.into(), user: "root".into() };
+        let pieces = self.layers().copy_out(request).await.map_err(refusal)?.into_inner();
+        Ok(pieces.map_ok(|data| data.bytes).map_err(refusal))
+    }
+
+    /// Succeeds if something listens on the port.
+    pub async fn knock(&self, port: u32) -> Result<()> {
+        let part = Some(segment::Part::Connect(Connect { port, skip_loopback: false }));
+        let segments = stream::iter([Segment { part }]).chain(stream::pending());
+        let mut answers = self.workspace().tunnel(segments).await.map_err(refusal)?.into_inner();
+        answers.message().await.map_err(refusal)?.map(drop).context("the agent hung up")
+    }
+
+    fn layers(&self) -> LayersClient<Channel> {
+        LayersClient::new(self.channel())
+    }
+}
+
+async fn until_end(
+    mut events: Streaming<Event>,
+    mut watch: impl FnMut(event::Kind) -> Option<Exit>,
+) -> Result<Exit> {
+    loop {
+        let event = events.message().await.map_err(refusal)?.context("the agent hung up")?;
+        if let Some(exit) = event.kind.and_then(&mut watch) {
+            return Ok(exit);
+        }
+    }
+}
+
+fn refusal(status: Status) -> anyhow::Error {
+    let message: String = status.message().chars().take(500).collect();
+    anyhow::anyhow!("the guest's agent answered {message:?}")
+}
+
+async fn connect(slot: &Slot) -> TcpStream {
+    let attempt = || async {
+        let socket = slot.socket().await?;
+        socket.set_nodelay(true)?;
+        let connecting = socket.connect(SocketAddr::from((CONTROL_LINK.guest_ip, PORT)));
+        anyhow::Ok(time::timeout(CONNECT_TIMEOUT, connecting).await??)
+    };
+    let mut attempts = FuturesUnordered::from_iter([attempt()]);
+    let mut again = time::interval_at(time::Instant::now() + CONNECT_INTERVAL, CONNECT_INTERVAL);
+    again.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            biased;
+            Some(outcome) = attempts.next() => if let Ok(stream) = outcome { return stream },
+            _ = again.tick() => attempts.push(attempt()),
+        }
+    }
+}

@@ -1,0 +1,304 @@
+//! A VM's folder, from which all else that it holds on this host can be found.
+//!
+//! A pooled VM's folder keeps its name for life. The sandbox that takes it has a link to it in
+//! place of a folder, so a take is one system call, which no crash can leave half done.
+
+mod base;
+mod record;
+mod unlink;
+
+use std::{
+    collections::HashSet,
+    fs::{self, File},
+    io::ErrorKind,
+    os::unix::fs::{chown, symlink},
+    path::{Path, PathBuf},
+    time::UNIX_EPOCH,
+};
+
+use anyhow::{Context, Result};
+use coppice_proto::cluster::{Assignment, Class, Images};
+use nix::{sys::stat::Mode, unistd::mkfifo};
+use prost::Message;
+
+use crate::{
+    host::Host,
+    sys::cgroup::Cgroup,
+    vmm::{Files, Pages},
+};
+
+const LAYERS: &str = "layers";
+const PAUSED: &str = "paused";
+const POOLED: &str = "pool-";
+
+#[derive(Clone, Debug)]
+pub struct Folder {
+    name: String,
+    path: PathBuf,
+}
+
+impl Folder {
+    pub fn new(vms: &Path, name: String) -> Self {
+        Self { path: vms.join(&name), name }
+    }
+
+    pub fn all(vms: &Path) -> Result<Vec<Self>> {
+        let names = fs::read_dir(vms)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into()));
+        names.map(|name: Result<String>| Ok(Self::new(vms, name?))).collect()
+    }
+
+    /// For a VM that no sandbox has yet.
+    pub fn pooled(vms: &Path) -> Self {
+        Self::new(vms, format!("{POOLED}{:024x}", rand::random::<u128>() >> 32))
+    }
+
+    pub fn is_pooled(&self) -> bool {
+        self.name.starts_with(POOLED)
+    }
+
+    /// The pooled folders that no sandbox's stands for.
+    pub fn untaken(vms: &Path) -> Result<Vec<Self>> {
+        let (mut pooled, others): (Vec<_>, Vec<_>) =
+            Self::all(vms)?.into_iter().partition(Self::is_pooled);
+        let taken: HashSet<_> = others.iter().map(Self::attachment).collect();
+        pooled.retain(|folder| !taken.contains(&folder.name));
+        Ok(pooled)
+    }
+
+    pub fn stand_for(&self, pooled: &Self) -> Result<()> {
+        symlink(&pooled.name, &self.path).context("taking a pooled VM")
+    }
+
+    /// The name of the real folder, by which the pager knows the VM.
+    pub fn attachment(&self) -> String {
+        let link = fs::read_link(&self.path);
+        link.map_or_else(|_| self.name.clone(), |to| to.to_string_lossy().into())
+    }
+
+    /// Also names the VM to the gateway and the fence.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn exists(&self) -> bool {
+        self.path.symlink_metadata().is_ok()
+    }
+
+    /// The disk's writes since the last snapshot. Only they, their base and the sandbox's record
+    /// outlast the VM.
+    pub fn layers(&self) -> PathBuf {
+        self.path.join(LAYERS)
+    }
+
+    pub fn cgroup_record(&self) -> PathBuf {
+        Cgroup::record_in(&self.path)
+    }
+
+    pub fn cgroup(&self) -> Cgroup {
+        Cgroup::recorded(&self.cgroup_record())
+    }
+
+    pub fn jail(&self) -> PathBuf {
+        self.path.join("jail")
+    }
+
+    pub fn files(&self) -> Files {
+        Files {
+            devices: self.path.join("devices"),
+            changes: self.path.join("changes"),
+            console: self.path.join("console"),
+            lag: self.path.join("lag"),
+        }
+    }
+
+    /// Makes the folder, with the files that a VMM running as `uid` writes.
+    pub fn create(&self, uid: u32, memory_bytes: u64) -> Result<()> {
+        let Files { devices, changes, console, .. } = self.files();
+        fs::create_dir_all(self.jail()).context("making the VM's folder")?;
+        base::mark_start(&self.path)?;
+        File::create(&devices)?;
+        File::create(&changes)?.set_len(memory_bytes)?;
+        mkfifo(&console, Mode::S_IRUSR | Mode::S_IWUSR)?;
+        [devices, changes, console].iter().try_for_each(|file| Ok(chown(file, Some(uid), None)?))
+    }
+
+    /// A VMM can outlive an upgrade, and goes on saving in its own format.
+    pub fn record_class(&self, class: &Class) -> Result<()> {
+        Ok(fs::write(self.path.join("class"), class.encode_to_vec())?)
+    }
+
+    /// Absent if the VM is from a release that kept no record.
+    pub fn class(&self) -> Option<Class> {
+        Class::decode(&*fs::read(self.path.join("class")).ok()?).ok()
+    }
+
+    pub async fn mark_base(&self, head: Images) -> Result<()> {
+        let path = self.path.clone();
+        tokio::task::spawn_blocking(move || base::mark(&path, &head)).await?
+    }
+
+    pub fn has_base(&self, head: &Images) -> bool {
+        base::fits(&self.path, head)
+    }
+
+    /// Stores the record in these orders, and marks their head as the base.
+    pub async fn keep_record(&self, order: &Assignment) -> Result<()> {
+        let (path, kept) = (self.path.clone(), order.clone());
+        tokio::task::spawn_blocking(move || record::write(&path, kept)).await??;
+        self.follow_base(order).await
+    }
+
+    pub fn record(&self) -> Option<Assignment> {
+        record::read(&self.path)
+    }
+
+    /// An earlier process may have left no mark, or have ended before it heard of a commit.
+    pub async fn follow_base(&self, order: &Assignment) -> Result<()> {
+        let head = order.head.clone().unwrap_or_default();
+        if order.doubted_in == 0 && !self.has_base(&head) {
+            self.mark_base(head).await?;
+        }
+        Ok(())
+    }
+
+    /// When the disk was last written, in nanoseconds since 1970, or `None` if a committed snapshot
+    /// holds every write. A layer's files are made by its first write, and deleted at its commit.
+    pub fn last_disk_write(&self) -> Option<u64> {
+        let files = fs::read_dir(self.layers()).ok()?.flatten();
+        let latest = files.flat_map(|file| file.metadata()?.modified()).max()?;
+        latest.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().try_into().ok()
+    }
+
+    /// A memory file for a guest that boots.
+    pub fn blank_memory(&self, bytes: u64, uid: u32) -> Result<PathBuf> {
+        let path = self.path.join("blank");
+        File::create(&path)?.set_len(bytes)?;
+        chown(&path, Some(uid), None)?;
+        Ok(path)
+    }
+
+    /// Notes that the VMM is about to be asked for its changed pages, which it then forgets. If a
+    /// note is there already, the answer to an earlier request may have been lost.
+    ///
+    /// The note needs no sync: whatever loses it ends the VM too.
+    pub fn begin_save(&self) -> Result<Pages> {
+        match File::create_new(self.path.join("saving")) {
+            Ok(_) => Ok(Pages::Changed),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(Pages::All),
+            Err(error) => Err(error).context("journaling a snapshot"),
+        }
+    }
+
+    pub fn end_save(&self) -> Result<()> {
+        Ok(fs::remove_file(self.path.join("saving"))?)
+    }
+
+    /// Notes that the guest cannot answer. Without the note, a flush only waits for it in vain.
+    pub fn mark_paused(&self) {
+        _ = File::create(self.path.join(PAUSED));
+    }
+
+    pub fn unmark_paused(&self) -> Result<()> {
+        match fs::remove_file(self.path.join(PAUSED)) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.path.join(PAUSED).exists()
+    }
+
+    /// Ends the VM and frees all that it held but its disk.
+    pub async fn end_vm(&self, host: &Host) -> Result<()> {
+        self.kill(host).await?;
+        let entries = match fs::read_dir(&self.path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            entries => entries?.map(|entry| Ok(entry?.path())),
+        };
+        let mut paths = entries.collect::<Result<Vec<_>>>()?;
+        paths
+            .retain(|path| ![LAYERS, base::NAME, record::NAME].iter().any(|it| path.ends_with(it)));
+        unlink::remove(paths).await
+    }
+
+    /// Leaves nothing.
+    pub async fn remove(&self, host: &Host) -> Result<()> {
+        self.kill(host).await?;
+        self.delete().await
+    }
+
+    /// Leaves only files. Depends on no answer from the VMM.
+    async fn kill(&self, host: &Host) -> Result<()> {
+        let cgroup = self.cgroup();
+        cgroup.kill();
+        // A killed VMM cannot go while it waits for a page, and this ends the wait.
+        if let Err(error) = host.pager.detach(&self.attachment()).await {
+            tracing::error!(vm = self.name, "keeping a disk's unflushed writes: {error:#}");
+        }
+        if let Err(error) = host.gateway.detach(&self.name).await {
+            tracing::error!(vm = self.name, "ending its connections: {error:#}");
+        }
+        cgroup.remove().await
+    }
+
+    async fn delete(&self) -> Result<()> {
+        // A link goes first. What it stood for is then untaken, which a sweep knows to clear.
+        unlink::remove(vec![self.path.clone(), self.path.with_file_name(self.attachment())]).await
+    }
+
+    /// As [`Self::remove`], for a caller who can do nothing about a failure. The sweep at the
+    /// worker's next start tries again.
+    pub async fn discard(&self, host: &Host) {
+        if let Err(error) = self.remove(host).await {
+            tracing::error!(vm = self.name, "clearing a VM away: {error:#}");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_taken_folder_is_its_sandboxs_from_then_on() {
+        let dir = tempfile::tempdir().unwrap();
+        let (vms, names) = (dir.path(), |all: Vec<Folder>| all.into_iter().map(|it| it.name));
+        let [taken, spare] = [Folder::pooled(vms), Folder::pooled(vms)];
+        for folder in [&taken, &spare] {
+            fs::create_dir_all(folder.layers()).unwrap();
+        }
+        let sandbox = Folder::new(vms, "sb1-1".into());
+        sandbox.stand_for(&taken).unwrap();
+
+        assert!(sandbox.layers().exists());
+        assert_eq!(sandbox.attachment(), taken.name);
+        assert!(names(Folder::untaken(vms).unwrap()).eq([spare.name()]));
+        sandbox.delete().await.unwrap();
+        assert!(names(Folder::all(vms).unwrap()).eq([spare.name()]));
+    }
+
+    #[test]
+    fn a_vms_class_outlives_its_worker() {
+        let vms = tempfile::tempdir().unwrap();
+        let folder = || Folder::new(vms.path(), "vm".into());
+        fs::create_dir(folder().path).unwrap();
+        assert_eq!(folder().class(), None);
+        let class = Class { format: "6.0".into(), ..Class::default() };
+        folder().record_class(&class).unwrap();
+        assert_eq!(folder().class(), Some(class));
+    }
+
+    #[test]
+    fn a_save_that_never_ended_makes_the_next_one_whole() {
+        let vms = tempfile::tempdir().unwrap();
+        let folder = Folder::new(vms.path(), "vm".into());
+        fs::create_dir(&folder.path).unwrap();
+
+        assert_eq!(folder.begin_save().unwrap(), Pages::Changed);
+        assert_eq!(folder.begin_save().unwrap(), Pages::All);
+        assert_eq!(folder.begin_save().unwrap(), Pages::All);
+        folder.end_save().unwrap();
+        assert_eq!(folder.begin_save().unwrap(), Pages::Changed);
+    }
+}
