@@ -9,12 +9,14 @@ use hickory_proto::{
     serialize::binary::{BinDecodable, BinDecoder},
 };
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpStream, UdpSocket},
     time::timeout,
 };
 
-use crate::sandbox::{Protocol, Sandbox};
+use crate::{
+    dns_framing::{read_message, write_message},
+    sandbox::{Protocol, Sandbox},
+};
 
 /// More than a header and the longest question. Nothing after that is read.
 const MAX_QUERY: usize = 512;
@@ -45,21 +47,6 @@ async fn exchange(sandbox: &Sandbox, stream: &mut TcpStream) -> io::Result<()> {
     sandbox.lookup_rate.pass(1).await;
     let reply = answer(&query, |name| look_up(sandbox, name)).ok_or(io::ErrorKind::InvalidData)?;
     write_message(stream, &reply).await
-}
-
-pub async fn read_message(stream: &mut TcpStream, most: u16) -> io::Result<Vec<u8>> {
-    let length = stream.read_u16().await?;
-    if length > most {
-        return Err(io::ErrorKind::InvalidData.into());
-    }
-    let mut message = vec![0; length.into()];
-    stream.read_exact(&mut message).await?;
-    Ok(message)
-}
-
-pub async fn write_message(stream: &mut TcpStream, message: &[u8]) -> io::Result<()> {
-    let length = u16::try_from(message.len()).map_err(io::Error::other)?;
-    stream.write_all(&[&length.to_be_bytes(), message].concat()).await
 }
 
 fn look_up(sandbox: &Sandbox, name: Name) -> Option<Ipv4Addr> {

@@ -8,9 +8,9 @@ use hickory_proto::op::Message;
 use http::{Request, header::HOST};
 use http_body_util::Empty;
 
-use crate::{
-    connection::opening::{Opening, Reader},
+use crate::connection::{
     http::{Version, head},
+    opening::{Opening, Reader},
 };
 
 /// A reply must fit in a datagram, and be one to this query.

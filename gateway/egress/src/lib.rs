@@ -4,30 +4,42 @@
 //! worker ── Egress ── socket ─► control ─► sandbox: policy, secrets, limits, log
 //!                                             │
 //! guest ─┬─ DNS ─► dns: a made-up address     │ decides every lookup, dial and request
-//!        └─ TCP ─► connection ─┬─ relay ──────┴─┬─► outside: resolve, check the address, dial
+//!        └─ TCP ─► connection ─┬─ relay ──────┴─┬─► dial: resolve, check the address, connect
 //!                              └─ http ─────────┘
 //! ```
 //!
 //! Nothing that a guest says about addresses is believed. It names a host, and the gateway finds
 //! that host by itself. [`serve`] is the body of a process that outlives the worker, which controls
 //! it through an [`Egress`].
+//!
+//! The modules are layered. Each imports only from the rows below its own:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `server` | The process: takes its socket, drops privileges and exits when unused |
+//! | `control` | The worker's calls |
+//! | `listeners` | Accepts a guest's connections and queries |
+//! | `connection`, `dns` | Allow or refuse one connection or lookup, and serve it |
+//! | `sandbox` | One sandbox's rules, limits and log |
+//! | `gateway` | What all sandboxes share: blocked ranges, the resolver, certificates and pipes |
+//! | The rest | Settings, errors, refusals and socket helpers |
 
-mod certificates;
 mod config;
 mod connection;
 mod control;
 mod dns;
+mod dns_framing;
 mod error;
 #[doc(hidden)]
 pub mod fuzzing;
 mod gateway;
 mod heap;
-mod http;
-mod outside;
+mod listeners;
 mod refusal;
 mod sandbox;
 mod server;
 mod sockets;
+mod tcp;
 
 pub use config::{Config, Limits};
 pub use control::client::{Access, Attach, Egress};

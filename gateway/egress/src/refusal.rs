@@ -3,10 +3,8 @@
 
 use std::{fmt::Display, sync::Arc};
 
-use coppice_proto::network::{Denied, Name, NetworkOutcome};
+use coppice_proto::network::{Denied, Host, Name, NetworkOutcome};
 use http::StatusCode;
-
-use crate::outside::Reserved;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
@@ -41,6 +39,20 @@ pub enum Refusal {
     Failed(String),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Reserved {
+    #[error("a loopback one")]
+    Loopback,
+    #[error("private")]
+    Private,
+    #[error("link-local")]
+    LinkLocal,
+    #[error("reserved for a special use")]
+    Special,
+    #[error("one of the platform's own")]
+    Own,
+}
+
 impl Refusal {
     pub fn failed<E: Display>(step: &'static str) -> impl FnOnce(E) -> Self {
         move |cause| Self::Failed(format!("{step}: {cause}"))
@@ -61,4 +73,11 @@ impl Refusal {
             _ => NetworkOutcome::Refused,
         }
     }
+}
+
+/// A refusal, with what was refused.
+#[derive(Clone)]
+pub struct Refused {
+    pub host: Host,
+    pub why: Refusal,
 }

@@ -23,7 +23,13 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{Config, Error, Result, control::service::Service, gateway::Gateway, heap};
+use crate::{
+    config::Config,
+    control::service::Service,
+    error::{Error, Result},
+    gateway::Gateway,
+    heap,
+};
 
 /// How long a gateway with no attachment and no client waits for a worker to come back.
 const ABANDONED_AFTER: Duration = Duration::from_secs(60);

@@ -3,8 +3,8 @@
 use coppice_proto::network::Name;
 use rustls::server::{Acceptor, ClientHello};
 
-use super::Socket;
-use crate::{http::Version, refusal::Refusal};
+use super::{http::Version, socket::Socket};
+use crate::refusal::Refusal;
 
 const MAX_HELLO: usize = 64 << 10;
 const MAX_METHOD: usize = 20;

@@ -3,36 +3,23 @@
 //! Short messages are copied, which takes the fewest system calls. Once a read fills the buffer,
 //! the rest of that burst is spliced through a pipe, and never enters this process.
 
-use std::{
-    io, mem,
-    os::fd::{AsRawFd, OwnedFd},
-    ptr::null_mut,
-};
+use std::{io, mem, os::fd::AsRawFd, ptr::null_mut};
 
 use bytes::BytesMut;
-use nix::{
-    errno::Errno,
-    fcntl::{FcntlArg, OFlag, fcntl},
-    unistd::pipe2,
-};
-use parking_lot::Mutex;
+use nix::errno::Errno;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, Interest},
     net::{
         TcpStream,
         tcp::{ReadHalf, WriteHalf},
     },
-    sync::{Semaphore, SemaphorePermit},
     task::coop::consume_budget,
 };
 
-use super::Socket;
-use crate::sandbox::Sandbox;
+use super::socket::Socket;
+use crate::{gateway::PIPE_BYTES, sandbox::Sandbox};
 
 const BUFFER: usize = 16 << 10;
-const PIPE_BYTES: u32 = 256 << 10;
-/// Within what the kernel lets one user keep in pipes. Past it, bytes are copied.
-const MAX_PIPES: usize = 128;
 
 pub async fn between(mut guest: Socket, mut server: Socket, sandbox: &Sandbox) {
     let opening = mem::take(&mut guest.unread);
@@ -93,7 +80,7 @@ async fn splice_burst(from: &TcpStream, to: &TcpStream, sandbox: &Sandbox) -> io
         consume_budget().await;
     }
     // Only here is it known to be empty. On any other way out it is closed.
-    pipes.empty.lock().push(pipe);
+    pipes.put_back(pipe);
     Ok(true)
 }
 
@@ -102,36 +89,4 @@ fn splice(from: &impl AsRawFd, to: &impl AsRawFd, most: usize) -> nix::Result<us
     // SAFETY: Both descriptors are borrowed for the call, and with no offsets it touches no memory.
     let moved = unsafe { libc::splice(from, null_mut(), to, null_mut(), most, flags) };
     Errno::result(moved).map(isize::cast_unsigned)
-}
-
-pub struct Pipes {
-    empty: Mutex<Vec<Pipe>>,
-    in_use: Semaphore,
-}
-
-struct Pipe {
-    input: OwnedFd,
-    output: OwnedFd,
-}
-
-impl Default for Pipes {
-    fn default() -> Self {
-        Self { empty: Mutex::default(), in_use: Semaphore::new(MAX_PIPES) }
-    }
-}
-
-impl Pipes {
-    fn take(&self) -> Option<(Pipe, SemaphorePermit<'_>)> {
-        let counted = self.in_use.try_acquire().ok()?;
-        let spare = self.empty.lock().pop();
-        Some((spare.or_else(|| Pipe::new().ok())?, counted))
-    }
-}
-
-impl Pipe {
-    fn new() -> nix::Result<Self> {
-        let (output, input) = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
-        fcntl(&input, FcntlArg::F_SETPIPE_SZ(PIPE_BYTES.cast_signed()))?;
-        Ok(Self { input, output })
-    }
 }

@@ -15,10 +15,12 @@ use tokio::{
     time::{Sleep, sleep_until, timeout},
 };
 
-use super::Flow;
+use super::flow::Flow;
 use crate::sandbox::{Account, Grant, Place, Sandbox, Tasks};
 
 const READ_AHEAD: usize = 4096;
+/// rustls reads 4 KiB at a time, which without this would each be a system call.
+pub const TLS_READ_AHEAD: usize = 64 << 10;
 
 pub struct Socket {
     pub(super) tcp: TcpStream,

@@ -16,7 +16,10 @@ use super::{
     frame,
     wire::{self, Call, Failure, Reply, Request},
 };
-use crate::{Error, Result, Sockets};
+use crate::{
+    error::{Error, Result},
+    sockets::Sockets,
+};
 
 /// No call waits for more than a lookup, so a gateway that takes this long is stuck.
 const PATIENCE: Duration = Duration::from_secs(30);

@@ -20,10 +20,10 @@ use super::{
     wire::{self, Call, Failure, Reply, Request},
 };
 use crate::{
-    Sockets,
     gateway::Gateway,
-    outside,
-    sandbox::{Listeners, Rules, Sandbox},
+    listeners::Listeners,
+    sandbox::{Rules, Sandbox},
+    sockets::Sockets,
 };
 
 pub struct Service {
@@ -94,8 +94,7 @@ impl Service {
             Call::Log(name) => reply.records = self.get(name)?.log.records(),
             Call::Lookups(name) => reply.names = self.get(name)?.names.latest(),
             Call::Addresses(host) => {
-                let addresses =
-                    outside::within_bounds(&self.gateway, &host).await.map_err(refused)?;
+                let addresses = self.gateway.within_bounds(&host).await.map_err(refused)?;
                 reply.names = addresses.iter().map(ToString::to_string).collect();
             }
             Call::Retire(()) => self.retired.store(true, Ordering::SeqCst),
@@ -115,7 +114,9 @@ impl Service {
             if self.finished.is_cancelled() {
                 return Err(refused("it is exiting"));
             }
-            sandboxes.insert(name, Sandbox::start(self.gateway.clone(), listeners, rules, &lookups))
+            let sandbox = Sandbox::new(self.gateway.clone(), rules, &lookups);
+            listeners.start(&sandbox);
+            sandboxes.insert(name, sandbox)
         };
         if let Some(replaced) = replaced {
             replaced.close().await;

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::{net::TcpStream, sync::Notify, time::sleep};
 
 use super::{Protocol, Sandbox, Tasks};
-use crate::{connection::kernel, refusal::Refusal};
+use crate::{refusal::Refusal, tcp::held_by};
 
 /// How often the kernel is asked about each socket.
 const AUDIT_INTERVAL: Duration = Duration::from_secs(1);
@@ -103,7 +103,7 @@ pub async fn audit(sandbox: &Sandbox) {
         sleep(AUDIT_INTERVAL).await;
         let mut books = books.lock();
         for entry in books.entries.values_mut() {
-            entry.kernel = entry.sockets.iter().map(|&socket| kernel::held_by(socket)).sum();
+            entry.kernel = entry.sockets.iter().map(|&socket| held_by(socket)).sum();
         }
         books.total = books.entries.values().map(Entry::held).sum();
         books.settle(sandbox);

@@ -1,6 +1,5 @@
 //! One attached sandbox: what it may do, and what it is doing.
 
-mod listeners;
 mod log;
 mod memory;
 mod names;
@@ -17,9 +16,8 @@ use std::{
 };
 
 use coppice_proto::network::{Network, Policy, SecretValue, Secrets};
-pub use listeners::Listeners;
 pub use log::Protocol;
-pub use memory::Account;
+pub use memory::{Account, audit};
 pub use names::Names;
 use parking_lot::Mutex;
 pub use route::{Checked, Route};
@@ -60,13 +58,13 @@ pub struct Sandbox {
     pub log: Log,
     pub bandwidth: Throttle,
     pub lookup_rate: Throttle,
+    pub tasks: Tasks,
     memory: Memory,
     state: Mutex<State>,
     inside: Arc<Semaphore>,
     outside: Arc<Semaphore>,
     requests: Arc<Semaphore>,
     tls: OnceLock<TlsConnector>,
-    tasks: Tasks,
 }
 
 /// Under one lock, so that a dial is either refused by new rules or ended by them.
@@ -89,14 +87,9 @@ pub struct Grant {
 }
 
 impl Sandbox {
-    pub fn start(
-        gateway: Arc<Gateway>,
-        listeners: Listeners,
-        rules: Rules,
-        lookups: &[String],
-    ) -> Arc<Self> {
+    pub fn new(gateway: Arc<Gateway>, rules: Rules, lookups: &[String]) -> Arc<Self> {
         let places = |count: u32| Arc::new(Semaphore::new(count as usize));
-        let sandbox = Arc::new(Self {
+        Arc::new(Self {
             names: Names::new(lookups),
             log: Log::default(),
             bandwidth: Throttle::new(gateway.limits.bytes_per_second),
@@ -113,9 +106,7 @@ impl Sandbox {
             tls: OnceLock::new(),
             tasks: Tasks::default(),
             gateway,
-        });
-        sandbox.tasks.spawn(listeners.serve(sandbox.clone()));
-        sandbox
+        })
     }
 
     pub fn rules(&self) -> Arc<Rules> {
@@ -162,7 +153,7 @@ impl Sandbox {
         Ok((Grant { sandbox: self.clone(), id }, rule))
     }
 
-    fn place_inside(&self) -> Result<Place, Refusal> {
+    pub fn place_inside(&self) -> Result<Place, Refusal> {
         self.inside.clone().try_acquire_owned().map_err(|_| self.too_many_connections())
     }
 

@@ -5,7 +5,7 @@ use std::{net::IpAddr, sync::Arc};
 use coppice_proto::network::{Host, Policy, Scrutiny};
 
 use super::Protocol;
-use crate::{outside::spellings, refusal::Refusal};
+use crate::{gateway::spellings, refusal::Refusal};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Route {

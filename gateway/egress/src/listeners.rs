@@ -10,11 +10,12 @@ use tokio::{
     time::sleep,
 };
 
-use super::{Account, Protocol, Sandbox, memory};
 use crate::{
-    Sockets,
-    connection::{self, Flow, Jobs, Socket, kernel},
+    connection::{self, Flow, Jobs, Socket},
     dns,
+    sandbox::{Account, Protocol, Sandbox, audit},
+    sockets::Sockets,
+    tcp::limit_unsent,
 };
 
 /// How long to wait when the process is short of descriptors or memory.
@@ -31,7 +32,7 @@ impl Listeners {
         // Accepted sockets inherit these.
         setsockopt(&tcp, sockopt::TcpNoDelay, &true)?;
         setsockopt(&tcp, sockopt::KeepAlive, &true)?;
-        kernel::limit_unsent(&tcp)?;
+        limit_unsent(&tcp)?;
         listen(&tcp, Backlog::new(1024)?)?;
         tcp.set_nonblocking(true)?;
         dns_udp.set_nonblocking(true)?;
@@ -43,9 +44,14 @@ impl Listeners {
         })
     }
 
-    pub(super) async fn serve(self, sandbox: Arc<Sandbox>) {
+    /// Serves these sockets until the sandbox is closed.
+    pub fn start(self, sandbox: &Arc<Sandbox>) {
+        sandbox.tasks.spawn(self.serve(sandbox.clone()));
+    }
+
+    async fn serve(self, sandbox: Arc<Sandbox>) {
         tokio::join!(
-            memory::audit(&sandbox),
+            audit(&sandbox),
             dns::serve_udp(&sandbox, self.dns_udp),
             accept(self.dns_tcp, |tcp| admit_dns(&sandbox, tcp)),
             accept(self.tcp, |tcp| admit(&sandbox, tcp)),

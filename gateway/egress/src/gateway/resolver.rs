@@ -20,7 +20,11 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{DNS_PORT, dns, refusal::Refusal};
+use crate::{
+    dns_framing::{read_message, write_message},
+    refusal::Refusal,
+    sockets::DNS_PORT,
+};
 
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 const MAX_TTL_S: u32 = 60;
@@ -123,8 +127,8 @@ async fn exchange(server: SocketAddr, question: &Query) -> io::Result<Message> {
     }
 
     let mut stream = TcpStream::connect(server).await?;
-    dns::write_message(&mut stream, &bytes).await?;
-    let reply = read_reply(&dns::read_message(&mut stream, u16::MAX).await?);
+    write_message(&mut stream, &bytes).await?;
+    let reply = read_reply(&read_message(&mut stream, u16::MAX).await?);
     reply.ok_or_else(|| io::Error::other("the resolver's reply makes no sense"))
 }
 

@@ -16,8 +16,11 @@ use tokio::{
 
 use super::{MAX_BUFFER, MAX_HEAD, Version};
 use crate::{
-    connection::{Flow, Socket, TLS_READ_AHEAD},
-    outside::dial,
+    connection::{
+        dial::dial,
+        flow::Flow,
+        socket::{Socket, TLS_READ_AHEAD},
+    },
     refusal::Refusal,
     sandbox::{Protocol, Route},
 };

@@ -17,7 +17,7 @@ use rustls::{
     sign::{CertifiedKey, SigningKey, SingleCertAndKey},
 };
 
-use crate::outside::trust;
+use super::trust;
 
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 

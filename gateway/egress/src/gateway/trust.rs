@@ -8,7 +8,7 @@ use rustls::{
     pki_types::{CertificateDer, pem::PemObject},
 };
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds without cmake")]
 pub fn cryptography() -> Arc<CryptoProvider> {

@@ -9,26 +9,12 @@ use std::{
 use coppice_proto::network::IpNet;
 use parking_lot::{Mutex, RwLock};
 
-use crate::refusal::Refusal;
+use crate::refusal::{Refusal, Reserved};
 
 /// How long the list of the host's addresses is taken to be true.
 const FRESH: Duration = Duration::from_secs(1);
 /// Azure's hosts answer their VMs here, although it is a public address.
 const AZURE_PLATFORM: [u8; 4] = [168, 63, 129, 16];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Reserved {
-    #[error("a loopback one")]
-    Loopback,
-    #[error("private")]
-    Private,
-    #[error("link-local")]
-    LinkLocal,
-    #[error("reserved for a special use")]
-    Special,
-    #[error("one of the platform's own")]
-    Own,
-}
 
 pub struct Bounds {
     open: Vec<IpNet>,

@@ -1,9 +1,5 @@
 //! The only code that opens a connection to the outside.
 
-mod bounds;
-mod resolver;
-pub mod trust;
-
 use std::{
     io,
     net::{IpAddr, SocketAddr},
@@ -11,18 +7,12 @@ use std::{
     time::Duration,
 };
 
-pub use bounds::{Bounds, Reserved, spellings};
-use coppice_proto::network::{Host, Name};
+use coppice_proto::network::Host;
 use nix::sys::socket::{setsockopt, sockopt};
-pub use resolver::Resolver;
 use tokio::{net::TcpStream, time::timeout};
 
-use crate::{
-    connection::{Flow, Socket, kernel},
-    gateway::Gateway,
-    refusal::Refusal,
-    sandbox::Route,
-};
+use super::{flow::Flow, socket::Socket};
+use crate::{refusal::Refusal, sandbox::Route, tcp::limit_unsent};
 
 /// For each of a name's addresses.
 const CONNECT_TIME: Duration = Duration::from_secs(10);
@@ -55,24 +45,11 @@ pub async fn dial(flow: &Flow, route: &Route) -> Result<(Socket, Arc<str>), Refu
     Err(failure.or(refusal).unwrap_or_else(|| Refusal::Failed("the name has no address".into())))
 }
 
-/// The addresses of `host` that some policy could allow, for the worker to dial by itself.
-pub async fn within_bounds(gateway: &Gateway, host: &str) -> Result<Vec<IpAddr>, Refusal> {
-    let addresses = match (host.parse(), Name::parse(host)) {
-        (Ok(address), _) => Arc::from([address]),
-        (_, Some(name)) => gateway.resolver.resolve(&name).await?,
-        _ => return Err(Refusal::Malformed("it is neither a name nor an address")),
-    };
-    let checked = addresses.iter().map(|&address| gateway.bounds.check(address).map(|()| address));
-    let (allowed, mut refused): (Vec<_>, Vec<_>) = checked.partition(Result::is_ok);
-    let refusal = refused.pop().filter(|_| allowed.is_empty());
-    allowed.into_iter().chain(refusal).collect()
-}
-
 async fn connect(address: IpAddr, port: u16) -> io::Result<TcpStream> {
     let address = SocketAddr::new(address.to_canonical(), port);
     let tcp = timeout(CONNECT_TIME, TcpStream::connect(address)).await??;
     tcp.set_nodelay(true)?;
-    kernel::limit_unsent(&tcp)?;
+    limit_unsent(&tcp)?;
     setsockopt(&tcp, sockopt::KeepAlive, &true)?;
     setsockopt(&tcp, sockopt::TcpKeepIdle, &KEEPALIVE_S)?;
     Ok(tcp)

@@ -24,9 +24,9 @@ use tokio::{
 };
 
 use self::{head::Target, upstream::Upstreams};
+use super::flow::Flow;
 use crate::{
-    connection::{Flow, Refused},
-    refusal::Refusal,
+    refusal::{Refusal, Refused},
     sandbox::{Checked, Protocol, Route, Rules},
 };
 
