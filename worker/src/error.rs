@@ -1,9 +1,38 @@
-//! Gives a failure on the worker the code that a user sees.
+//! The codes that users see when an operation fails or a VM ends.
 
-use coppice_proto::{Code, Error};
+use coppice_proto::{Code, Error, cluster::Reason};
 
-/// The code of the `Reason` for a VM that the kernel's OOM killer ended.
-pub const OUT_OF_MEMORY: &str = "out_of_memory";
+/// Why a VM ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExitCause {
+    OutOfMemory,
+    PagerDied,
+    GuestPanicked,
+    GuestShutDown,
+    VmmDied,
+    /// The scheduler has a VM on record, but this process found none.
+    VmLost,
+    /// The fence killed it when the worker's lease ended.
+    Fenced,
+}
+
+impl ExitCause {
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::OutOfMemory => "out_of_memory",
+            Self::PagerDied => "pager_died",
+            Self::GuestPanicked => "guest_panicked",
+            Self::GuestShutDown => "guest_shut_down",
+            Self::VmmDied => "vmm_died",
+            Self::VmLost => "vm_lost",
+            Self::Fenced => "fenced",
+        }
+    }
+
+    pub fn because(self, message: impl Into<String>) -> Reason {
+        Reason::new(self.code(), message)
+    }
+}
 
 #[derive(Debug, thiserror::Error)]
 #[error("its host or its VMM's cgroup ran out of memory, and the kernel killed the VMM")]

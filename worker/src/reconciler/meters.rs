@@ -9,7 +9,7 @@ use coppice_proto::{
 use coppice_telemetry::{Counter, Histogram, RequestSpan, request_span};
 use tracing::Span;
 
-use crate::error::OUT_OF_MEMORY;
+use crate::error::ExitCause;
 
 const OPERATIONS: [&str; 5] = ["start", "pause", "unpause", "snapshot", "suspend"];
 const OUTCOMES: [&str; 3] = ["ok", "failed", "declined"];
@@ -61,7 +61,7 @@ pub fn cause_name(cause: Cause) -> &'static str {
 }
 
 pub fn note_death(reason: &Reason) {
-    if reason.code == OUT_OF_MEMORY {
+    if reason.code == ExitCause::OutOfMemory.code() {
         OOM_KILLS.add([""; 0], 1);
     }
 }

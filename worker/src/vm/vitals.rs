@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::console::Console;
 use crate::{
     daemon::pager::RunningPager,
-    error::{OUT_OF_MEMORY, OutOfMemory},
+    error::{ExitCause, OutOfMemory},
     sys::{cgroup::Cgroup, process::Process},
 };
 
@@ -53,18 +53,18 @@ impl Vitals {
         // No write may get further once its pager is gone, so this does not wait for the console.
         self.vmm.kill();
         let console = self.console.tail().await;
-        let (code, message) = if self.cgroup.was_oom_killed() {
-            (OUT_OF_MEMORY, OutOfMemory.to_string())
+        let (cause, message) = if self.cgroup.was_oom_killed() {
+            (ExitCause::OutOfMemory, OutOfMemory.to_string())
         } else if self.pager.process.has_exited() {
-            ("pager_died", "the process that served its memory and disk ended".to_owned())
+            (ExitCause::PagerDied, "the process that served its memory and disk ended".to_owned())
         } else if let Some(panic) = console.panic() {
-            ("guest_panicked", format!("the guest's kernel stopped with \"{panic}\""))
+            (ExitCause::GuestPanicked, format!("the guest's kernel stopped with \"{panic}\""))
         } else if console.shut_down() {
-            ("guest_shut_down", "the guest shut down or restarted".to_owned())
+            (ExitCause::GuestShutDown, "the guest shut down or restarted".to_owned())
         } else {
-            ("vmm_died", "its VMM ended".to_owned())
+            (ExitCause::VmmDied, "its VMM ended".to_owned())
         };
-        Reason::new(code, console.after(&message))
+        cause.because(console.after(&message))
     }
 
     pub async fn stall(&self) -> Option<Stall> {

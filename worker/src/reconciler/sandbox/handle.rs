@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::{CheckpointTimer, Door, Sandbox, Tether};
+use super::{CheckpointTimer, Door, Sandbox, Tether, VmState};
 use crate::reconciler::{context::Means, eviction::Candidate, machine::placement};
 
 /// Dropping it does nothing to the sandbox. Only [`Self::release`] ends one.
@@ -57,9 +57,7 @@ pub fn begin(
         updates,
         earlier,
         cleared: handle.cleared.clone(),
-        vm: None,
-        buried: false,
-        death: None,
+        vm: VmState::NotStarted,
         recorded: None,
         checkpoints: CheckpointTimer::new(
             means.checkpoint_permits.clone(),

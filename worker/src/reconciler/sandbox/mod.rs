@@ -19,7 +19,7 @@ mod watch;
 
 use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use coppice_proto::{
     Call, Code, Error,
     cluster::{
@@ -43,7 +43,7 @@ use super::{
     machine::{Berth, Guest},
     meters,
 };
-use crate::error::{OUT_OF_MEMORY, OutOfMemory, explain};
+use crate::error::{ExitCause, OutOfMemory, explain};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -58,11 +58,7 @@ struct Sandbox {
     /// Each is cancelled once nothing is left of an earlier placement, and `cleared` for this one.
     earlier: Vec<CancellationToken>,
     cleared: CancellationToken,
-    /// Absent before the start, and after the VM's end.
-    vm: Option<Box<dyn Guest>>,
-    buried: bool,
-    /// Why its VM ended, and the incarnation of the cluster that was told.
-    death: Option<(Reason, u32)>,
+    vm: VmState,
     /// The orders whose record the machine last stored.
     recorded: Option<Assignment>,
     checkpoints: CheckpointTimer,
@@ -71,6 +67,33 @@ struct Sandbox {
     /// What the last capture uploaded, until orders show whether it was committed.
     uncommitted: Option<Captured>,
     trouble: Option<Reason>,
+}
+
+enum VmState {
+    /// No VM has been started or adopted yet.
+    NotStarted,
+    Live(Box<dyn Guest>),
+    /// The VM has ended, and only its disk is left. `exit` is absent if this process did not see it
+    /// end.
+    Stopped {
+        exit: Option<ReportedExit>,
+    },
+}
+
+struct ReportedExit {
+    reason: Reason,
+    /// The incarnation of the cluster that was told.
+    incarnation: u32,
+}
+
+impl VmState {
+    fn live(&self) -> Option<&dyn Guest> {
+        if let Self::Live(vm) = self { Some(&**vm) } else { None }
+    }
+
+    fn live_mut(&mut self) -> Result<&mut Box<dyn Guest>> {
+        if let Self::Live(vm) = self { Ok(vm) } else { bail!("it has no VM") }
+    }
 }
 
 /// What wakes a sandbox that has nothing to do.
@@ -94,7 +117,7 @@ impl Sandbox {
             let stale = operation.as_ref().is_some_and(|it| Some(it.id) == self.finished);
             if !stale && self.has_lost_its_vm() {
                 let message = "its start was on record, but no VM came of it";
-                self.fail(Reason::new("vm_lost", message)).await;
+                self.fail(ExitCause::VmLost.because(message)).await;
             }
             self.repeat_death().await;
             let settled = !stale && self.settle().await;
@@ -125,7 +148,7 @@ impl Sandbox {
         meters::note_adoption(adopted.is_ok());
         match adopted {
             Ok(vm) => {
-                self.vm = Some(vm);
+                self.vm = VmState::Live(vm);
                 self.checkpoints.note_changed();
                 // Commands must not wait for the leader that the report needs.
                 self.settle().await;
@@ -133,9 +156,13 @@ impl Sandbox {
                 self.report(News::Health(Health { trouble: None })).await;
             }
             Err(error) => {
-                let code = if error.is::<OutOfMemory>() { OUT_OF_MEMORY } else { "vm_lost" };
+                let cause = if error.is::<OutOfMemory>() {
+                    ExitCause::OutOfMemory
+                } else {
+                    ExitCause::VmLost
+                };
                 let message = format!("its VM did not survive a restart of its worker: {error:#}");
-                self.fail(Reason::new(code, message)).await;
+                self.fail(cause.because(message)).await;
             }
         }
     }
@@ -148,7 +175,7 @@ impl Sandbox {
 
     async fn try_settle(&mut self) -> Result<()> {
         let (uncommitted, suspending) = (self.uncommitted.take(), self.is_suspending());
-        let Some(vm) = &mut self.vm else {
+        let VmState::Live(vm) = &mut self.vm else {
             self.keep_record().await;
             return Ok(());
         };
@@ -161,7 +188,7 @@ impl Sandbox {
             self.door.open(vm.link());
         }
         self.keep_record().await;
-        let vm = self.vm.as_mut().context("it has no VM")?;
+        let vm = self.vm.live_mut()?;
         match uncommitted.filter(|captured| captured.images == self.order.head) {
             Some(_) => vm.forget(&self.order).await,
             None => vm.follow(&self.order).await,
@@ -203,7 +230,8 @@ impl Sandbox {
         let error = outcome.await.err();
         meters::note(&operation, error.as_ref(), began.elapsed());
         if let Some(error) = &error {
-            if !self.buried && self.means.fence.has_killed(&self.placement).await {
+            let is_stopped = matches!(self.vm, VmState::Stopped { .. });
+            if !is_stopped && self.means.fence.has_killed(&self.placement).await {
                 return self.fail(fenced()).await;
             }
             tracing::warn!("{error}");
@@ -243,13 +271,14 @@ impl Sandbox {
         }
         let vm = self.berth.start(&self.order).await?;
         self.checkpoints.note_saved(Instant::now());
-        self.door.open(self.vm.insert(vm).link());
+        self.door.open(vm.link());
+        self.vm = VmState::Live(vm);
         Ok(())
     }
 
     async fn pause(&mut self) -> Result<()> {
         self.door.close(paused());
-        let vm = self.vm.as_mut().context("it has no VM")?;
+        let vm = self.vm.live_mut()?;
         if self.order.checkpoint_s.is_some() {
             // A pause starts the guest's count of its CPU time afresh.
             self.checkpoints.note_sample(vm.activity().await);
@@ -260,7 +289,7 @@ impl Sandbox {
     }
 
     async fn unpause(&mut self) -> Result<()> {
-        let vm = self.vm.as_mut().context("it has no VM")?;
+        let vm = self.vm.live_mut()?;
         vm.resume().await?;
         self.door.open(vm.link());
         Ok(())
@@ -275,15 +304,15 @@ impl Sandbox {
         }
         let runs_on = !capture.suspend && self.order.settled() == State::Running;
         let upload = match &mut self.vm {
-            Some(vm) => vm.freeze(&self.order, &capture.upload).await?,
-            None if self.order.settled() == State::Failed => {
+            VmState::Live(vm) => vm.freeze(&self.order, &capture.upload).await?,
+            _ if self.order.settled() == State::Failed => {
                 self.berth.salvage(&self.order, &capture.upload)?
             }
-            None => bail!("its VM has ended"),
+            _ => bail!("its VM has ended"),
         };
         let frozen_at = Instant::now();
         let carry_on = async {
-            if let Some(vm) = self.vm.as_mut().filter(|_| runs_on) {
+            if runs_on && let VmState::Live(vm) = &mut self.vm {
                 // The snapshot is good even if this fails, and settling tries again.
                 _ = vm.resume().await;
             }
@@ -303,11 +332,11 @@ impl Sandbox {
                 pending().await
             }
         };
-        let Some(vm) = &self.vm else {
+        let Some(vm) = self.vm.live() else {
             orders.await;
             return Event::Orders;
         };
-        let (door, vm) = (&self.door, &**vm);
+        let door = &self.door;
         let running = settled && self.order.settled() == State::Running;
         let idle_limit = self.order.idle_suspend_s.map(|s| Duration::from_secs(s.into()));
         let interval = self.order.checkpoint_s.map(|s| Duration::from_secs(s.into()));
@@ -329,8 +358,9 @@ impl Sandbox {
     }
 
     async fn mourn(&mut self) {
-        if let Some(vm) = self.vm.take() {
-            self.fail(vm.cause_of_death().await).await;
+        if let Some(vm) = self.vm.live() {
+            let reason = vm.cause_of_death().await;
+            self.fail(reason).await;
         }
     }
 
@@ -340,24 +370,29 @@ impl Sandbox {
         tracing::warn!(code = reason.code, "{}", reason.message);
         meters::note_death(&reason);
         self.bury(reason.clone().into()).await;
-        self.death = Some((reason.clone(), self.order.incarnation));
-        self.report(News::Died(reason)).await;
+        self.report_exit(reason).await;
         // The scheduler has failed whichever operation these orders name.
         self.finished = self.order.operation.as_ref().map(|it| it.id).or(self.finished);
     }
 
     /// A cluster that was restored from a backup may not have heard that the VM has ended.
     async fn repeat_death(&mut self) {
-        let unheard = |(_, told): &mut (Reason, u32)| *told < self.order.incarnation;
-        if let Some((reason, _)) = self.death.take_if(unheard) {
-            self.death = Some((reason.clone(), self.order.incarnation));
-            self.report(News::Died(reason)).await;
+        if let VmState::Stopped { exit: Some(exit) } = &self.vm
+            && exit.incarnation < self.order.incarnation
+        {
+            self.report_exit(exit.reason.clone()).await;
         }
+    }
+
+    async fn report_exit(&mut self, reason: Reason) {
+        let exit = ReportedExit { reason: reason.clone(), incarnation: self.order.incarnation };
+        self.vm = VmState::Stopped { exit: Some(exit) };
+        self.report(News::Died(reason)).await;
     }
 
     /// Leaves only the disk.
     async fn bury(&mut self, why: Error) {
-        (self.vm, self.buried) = (None, true);
+        self.vm = VmState::Stopped { exit: None };
         self.checkpoints.cancel_request();
         self.door.shut(why);
         self.berth.unplug().await;
@@ -367,7 +402,7 @@ impl Sandbox {
     async fn vanish(mut self) {
         self.door.close(Code::StaleEpoch.because("the sandbox has left this worker"));
         self.door.evict(if self.is_suspending() { suspended() } else { Error::evicted() });
-        self.vm = None;
+        self.vm = VmState::Stopped { exit: None };
         self.berth.unplug().await;
         clear(&self.means, &self.placement).await;
         self.cleared.cancel();
@@ -376,8 +411,7 @@ impl Sandbox {
 
     /// An earlier process's report of a start can commit while this one repeats it, and fails.
     fn has_lost_its_vm(&self) -> bool {
-        self.vm.is_none()
-            && !self.buried
+        matches!(self.vm, VmState::NotStarted)
             && matches!(self.order.settled(), State::Running | State::Paused)
     }
 
@@ -401,7 +435,7 @@ impl Sandbox {
 
     /// There may be no leader for a long time, and callers must not spend it on a dead VM.
     async fn mind_the_door(&self) -> Infallible {
-        if let Some(vm) = &self.vm {
+        if let Some(vm) = self.vm.live() {
             vm.ended().await;
             self.door.shut(vm.cause_of_death().await.into());
         }
@@ -418,7 +452,7 @@ pub async fn clear(means: &Means, placement: &str) {
 }
 
 fn fenced() -> Reason {
-    Reason::new("fenced", "its worker lost touch with the schedulers for longer than its lease")
+    ExitCause::Fenced.because("its worker lost touch with the schedulers for longer than its lease")
 }
 
 fn paused() -> Error {
