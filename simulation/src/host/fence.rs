@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Result;
-use coppice_worker::reconciler::Fence;
+use coppice_worker::reconciler::{Fence, PlacementId};
 
 use super::{Driver, Host};
 use crate::{
@@ -60,20 +60,20 @@ impl Fence for Driver {
         Ok(())
     }
 
-    async fn hold(&self, placement: &str) -> Result<()> {
+    async fn hold(&self, placement: &PlacementId) -> Result<()> {
         self.host(|host| {
-            host.fence.held.entry(placement.into()).or_default();
+            host.fence.held.entry(placement.to_string()).or_default();
             host.advance_fence(host.fence.now);
         });
         Ok(())
     }
 
-    async fn let_go(&self, placement: &str) -> Result<()> {
-        self.host(|host| host.fence.held.remove(placement));
+    async fn let_go(&self, placement: &PlacementId) -> Result<()> {
+        self.host(|host| host.fence.held.remove(placement.as_str()));
         Ok(())
     }
 
-    async fn has_killed(&self, placement: &str) -> bool {
-        self.host(|host| host.fence.has_killed(placement))
+    async fn has_killed(&self, placement: &PlacementId) -> bool {
+        self.host(|host| host.fence.has_killed(placement.as_str()))
     }
 }

@@ -5,10 +5,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use coppice_mesh::Link;
 use coppice_proto::{
-    Call, Code,
+    Call, Code, UploadId,
     cluster::{Assignment, Reason},
 };
-use coppice_worker::reconciler::{Activity, Condition, Guest, Upload, placement};
+use coppice_worker::reconciler::{Activity, Condition, Guest, PlacementId, Upload};
 use http::{Request, Response};
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, body::Body};
@@ -38,7 +38,7 @@ pub struct Handle {
 
 impl Handle {
     pub fn attach(driver: &Driver, order: &Assignment) -> Result<Self> {
-        let placement = placement(order);
+        let placement = PlacementId::of(order).to_string();
         let ended = driver.host(|it| Some(it.folders.get(&placement)?.vm.as_ref()?.ended.clone()));
         Ok(Self {
             driver: driver.clone(),
@@ -119,12 +119,12 @@ impl Guest for Handle {
         self.set_running(true).await
     }
 
-    async fn freeze(&mut self, order: &Assignment, upload: &str) -> Result<Upload> {
+    async fn freeze(&mut self, order: &Assignment, upload: &UploadId) -> Result<Upload> {
         self.pause().await?;
         dawdle(1..=50).await;
         self.set_aside = self.vm(|vm, layers| (layers.clone(), vm.dirty.clone()))?;
         let (disk, memory) = self.set_aside.clone();
-        Ok(self.driver.upload(order, upload, disk, Some(memory)))
+        Ok(self.driver.upload(order, upload.as_str(), disk, Some(memory)))
     }
 
     async fn forget(&mut self, order: &Assignment) -> Result<()> {

@@ -5,10 +5,10 @@ use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 use anyhow::{Context, Result, bail, ensure};
 use coppice_loadtest::Shelf;
 use coppice_proto::{
-    Code,
+    Code, UploadId,
     cluster::{Assignment, Heartbeat, Key, Orders, Stock},
 };
-use coppice_worker::reconciler::{Berth, Guest, Machine, Shortage, Upload, placement};
+use coppice_worker::reconciler::{Berth, Guest, Machine, PlacementId, Shortage, Upload};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -119,45 +119,47 @@ impl Machine for Driver {
         Arc::new(Room { driver: Self::clone(&self), orders })
     }
 
-    fn placements(&self) -> Result<Vec<String>> {
+    fn placements(&self) -> Result<Vec<PlacementId>> {
         let all = |host: &mut Host| -> Lines {
             host.folders.keys().chain(host.fence.placements()).cloned().collect()
         };
-        Ok(self.host(all).into_iter().collect())
+        Ok(self.host(all).into_iter().map(PlacementId::from_name).collect())
     }
 
-    fn memory_used(&self, placement: &str) -> u64 {
-        let dirty = |host: &mut Host| Some(host.folders.get(placement)?.vm.as_ref()?.dirty.len());
+    fn memory_used(&self, placement: &PlacementId) -> u64 {
+        let dirty =
+            |host: &mut Host| Some(host.folders.get(placement.as_str())?.vm.as_ref()?.dirty.len());
         self.host(dirty).unwrap_or_default() as u64
     }
 
     /// A guest works only when it is called, and the reconciler sees the calls.
-    async fn is_idle(&self, _: &str, _: Duration) -> bool {
+    async fn is_idle(&self, _: &PlacementId, _: Duration) -> bool {
         true
     }
 
     /// A guest flushes each line as it writes it, so this only takes time.
-    async fn flush(&self, _: &str) -> Result<()> {
+    async fn flush(&self, _: &PlacementId) -> Result<()> {
         dawdle(1..=50).await;
         Ok(())
     }
 
-    async fn bury(&self, placement: &str) {
+    async fn bury(&self, placement: &PlacementId) {
         dawdle(1..=30).await;
-        if self.host(|host| host.folders.get_mut(placement)?.vm.take()).is_some() {
+        if self.host(|host| host.folders.get_mut(placement.as_str())?.vm.take()).is_some() {
             note!("ends {placement}");
         }
     }
 
-    async fn discard(&self, placement: &str) {
-        let is_dead =
-            |host: &mut Host| host.folders.get(placement).is_some_and(|it| it.vm.is_none());
+    async fn discard(&self, placement: &PlacementId) {
+        let is_dead = |host: &mut Host| {
+            host.folders.get(placement.as_str()).is_some_and(|it| it.vm.is_none())
+        };
         if Plant::KeptFolder.is_planted() && self.host(is_dead) {
             return;
         }
         self.bury(placement).await;
         dawdle(1..=50).await;
-        self.host(|host| host.folders.remove(placement));
+        self.host(|host| host.folders.remove(placement.as_str()));
     }
 }
 
@@ -169,7 +171,7 @@ struct Room {
 #[tonic::async_trait]
 impl Berth for Room {
     async fn start(&self, order: &Assignment) -> Result<Box<dyn Guest>> {
-        let (driver, name) = (&self.driver, placement(order));
+        let (driver, name) = (&self.driver, PlacementId::of(order).to_string());
         if driver.host(|host| host.is_short_of_memory) {
             reach(Mark::StartRefused);
             bail!(Code::NoCapacity.because("its host is short of memory"));
@@ -204,16 +206,18 @@ impl Berth for Room {
     async fn adopt(&self, order: &Assignment) -> Result<Box<dyn Guest>> {
         dawdle(1..=50).await;
         let guest = Handle::attach(&self.driver, order)?;
-        note!("adopts {}", placement(order));
+        note!("adopts {}", PlacementId::of(order));
         reach(Mark::VmAdopted);
         Ok(Box::new(guest))
     }
 
-    fn salvage(&self, order: &Assignment, upload: &str) -> Result<Upload> {
-        let layers = |host: &mut Host| Some(host.folders.get(&placement(order))?.layers.clone());
+    fn salvage(&self, order: &Assignment, upload: &UploadId) -> Result<Upload> {
+        let layers = |host: &mut Host| {
+            Some(host.folders.get(PlacementId::of(order).as_str())?.layers.clone())
+        };
         let layers = self.driver.host(layers).context("its folder is gone")?;
         reach(Mark::DiskSalvaged);
-        Ok(self.driver.upload(order, upload, layers, None))
+        Ok(self.driver.upload(order, upload.as_str(), layers, None))
     }
 
     async fn enforce_access(&self, enforced: &watch::Sender<u64>) -> Infallible {

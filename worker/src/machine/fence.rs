@@ -7,7 +7,7 @@ use async_trait::async_trait;
 
 use crate::{
     daemon::fence::{FenceKeeper, boot_time},
-    reconciler::Fence,
+    reconciler::{Fence, PlacementId},
 };
 
 #[async_trait]
@@ -20,15 +20,15 @@ impl Fence for FenceKeeper {
         self.extend(until).await
     }
 
-    async fn hold(&self, placement: &str) -> Result<()> {
-        self.hold(placement).await
+    async fn hold(&self, placement: &PlacementId) -> Result<()> {
+        self.hold(placement.as_str()).await
     }
 
-    async fn let_go(&self, placement: &str) -> Result<()> {
-        self.let_go(placement).await
+    async fn let_go(&self, placement: &PlacementId) -> Result<()> {
+        self.let_go(placement.as_str()).await
     }
 
-    async fn has_killed(&self, placement: &str) -> bool {
-        self.has_killed(placement).await
+    async fn has_killed(&self, placement: &PlacementId) -> bool {
+        self.has_killed(placement.as_str()).await
     }
 }

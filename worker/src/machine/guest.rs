@@ -6,7 +6,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use coppice_mesh::Link;
 use coppice_proto::{
-    Code,
+    Code, UploadId,
     cluster::{Assignment, Reason},
 };
 use tokio::time::timeout;
@@ -36,9 +36,9 @@ impl Guest for Vm {
         self.resume().await
     }
 
-    async fn freeze(&mut self, order: &Assignment, upload: &str) -> Result<Upload> {
+    async fn freeze(&mut self, order: &Assignment, upload: &UploadId) -> Result<Upload> {
         let (head, keys) = (Snapshot::head_of(order)?, Keys::decode(&order.keys)?);
-        let upload = keys.upload(&self.host().store, upload)?;
+        let upload = keys.upload(&self.host().store, upload.as_str())?;
         self.add_keys_if_pooled(&keys).await?;
         let diff = self.freeze().await?;
         Ok(Box::pin(async move { diff.upload(&head, upload).await }))

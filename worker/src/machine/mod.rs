@@ -15,7 +15,7 @@ use self::slot::HostBerth;
 use crate::{
     host::{Host, data_dir, hardware, memory::Pressure},
     pool::Pool,
-    reconciler::{Berth, Machine, Shortage, placement},
+    reconciler::{Berth, Machine, PlacementId, Shortage},
     template,
     vm::{Folder, inspect},
 };
@@ -26,8 +26,8 @@ pub struct HostMachine {
 }
 
 impl HostMachine {
-    fn folder(&self, placement: &str) -> Folder {
-        Folder::new(&self.host.vms, placement.to_owned())
+    fn folder(&self, placement: &PlacementId) -> Folder {
+        Folder::new(&self.host.vms, placement.to_string())
     }
 }
 
@@ -78,15 +78,15 @@ impl Machine for HostMachine {
         }
     }
 
-    fn memory_used(&self, placement: &str) -> u64 {
+    fn memory_used(&self, placement: &PlacementId) -> u64 {
         inspect::private_memory_bytes(&self.folder(placement))
     }
 
-    async fn is_idle(&self, placement: &str, limit: Duration) -> bool {
+    async fn is_idle(&self, placement: &PlacementId, limit: Duration) -> bool {
         inspect::guest_is_idle(&self.folder(placement), limit).await
     }
 
-    async fn flush(&self, placement: &str) -> Result<()> {
+    async fn flush(&self, placement: &PlacementId) -> Result<()> {
         inspect::flush_guest(&self.folder(placement)).await
     }
 
@@ -94,33 +94,34 @@ impl Machine for HostMachine {
         Arc::new(HostBerth::new(self.host.clone(), self.pool.clone(), orders))
     }
 
-    fn placements(&self) -> Result<Vec<String>> {
+    fn placements(&self) -> Result<Vec<PlacementId>> {
         let mut folders = Folder::all(&self.host.vms)?;
         folders.retain(|folder| !template::is_builder(folder) && !folder.is_pooled());
         let names = folders.iter().map(|folder| folder.name().to_owned());
-        Ok(names.chain(self.host.fence.placements()).collect::<BTreeSet<_>>().into_iter().collect())
+        let names: BTreeSet<_> = names.chain(self.host.fence.placements()).collect();
+        Ok(names.into_iter().map(PlacementId::from_name).collect())
     }
 
     fn vouches_for(&self, order: &Assignment) -> bool {
-        let folder = self.folder(&placement(order));
+        let folder = self.folder(&PlacementId::of(order));
         order.head.as_ref().is_some_and(|head| folder.has_base(head))
     }
 
     async fn keep_record(&self, order: &Assignment) -> Result<()> {
-        self.folder(&placement(order)).keep_record(order).await
+        self.folder(&PlacementId::of(order)).keep_record(order).await
     }
 
-    fn record(&self, placement: &str) -> Option<Assignment> {
+    fn record(&self, placement: &PlacementId) -> Option<Assignment> {
         self.folder(placement).record()
     }
 
-    async fn bury(&self, placement: &str) {
+    async fn bury(&self, placement: &PlacementId) {
         if let Err(error) = self.folder(placement).end_vm(&self.host).await {
-            tracing::error!(vm = placement, "clearing a dead VM away: {error:#}");
+            tracing::error!(vm = placement.as_str(), "clearing a dead VM away: {error:#}");
         }
     }
 
-    async fn discard(&self, placement: &str) {
+    async fn discard(&self, placement: &PlacementId) {
         self.folder(placement).discard(&self.host).await;
     }
 }

@@ -4,13 +4,13 @@ use std::{convert::Infallible, sync::Arc};
 
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
-use coppice_proto::cluster::Assignment;
+use coppice_proto::{UploadId, cluster::Assignment};
 use tokio::sync::watch;
 
 use crate::{
     host::Host,
     pool::Pool,
-    reconciler::{Berth, Guest, Upload, placement},
+    reconciler::{Berth, Guest, PlacementId, Upload},
     vm::{
         ANSWER_LIMIT, Folder, Identity, Uplink, Vm,
         snapshot::{Diff, Keys, Snapshot},
@@ -27,7 +27,7 @@ pub struct HostBerth {
 impl HostBerth {
     pub fn new(host: Arc<Host>, pool: Arc<Pool>, orders: watch::Receiver<Assignment>) -> Self {
         let order = orders.borrow().clone();
-        let folder = Folder::new(&host.vms, placement(&order));
+        let folder = Folder::new(&host.vms, PlacementId::of(&order).to_string());
         let uplink = Uplink::new(&host, folder.name(), orders);
         let id = Identity { folder, hostname: order.sandbox, size: order.size.unwrap_or_default() };
         Self { host, pool, id, uplink }
@@ -80,9 +80,9 @@ impl Berth for HostBerth {
         Ok(Box::new(Vm::adopt(&self.host, self.id.clone(), &self.uplink).await?))
     }
 
-    fn salvage(&self, order: &Assignment, upload: &str) -> Result<Upload> {
+    fn salvage(&self, order: &Assignment, upload: &UploadId) -> Result<Upload> {
         let (head, diff) = (Snapshot::head_of(order)?, Diff::of_disk(self.id.folder.layers()));
-        let upload = Keys::decode(&order.keys)?.upload(&self.host.store, upload)?;
+        let upload = Keys::decode(&order.keys)?.upload(&self.host.store, upload.as_str())?;
         Ok(Box::pin(async move { diff.upload(&head, upload).await }))
     }
 

@@ -12,7 +12,7 @@ use futures::FutureExt;
 use tokio::{sync::watch, time::sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::meters;
+use super::{meters, placement::PlacementId};
 
 /// How long the orders that release an evicted sandbox may take to arrive and be carried out.
 const RELEASE_LIMIT: Duration = Duration::from_secs(30);
@@ -20,7 +20,7 @@ const RELEASE_LIMIT: Duration = Duration::from_secs(30);
 /// A sandbox on this worker, as it was when the roster was read.
 #[derive(Clone)]
 pub struct Candidate {
-    pub placement: String,
+    pub placement: PlacementId,
     pub state: State,
     /// The time since its last request ended. It is zero while a request or operation is under way.
     pub unused_for: Duration,

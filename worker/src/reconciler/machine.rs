@@ -7,16 +7,13 @@ use anyhow::Result;
 use async_trait::async_trait;
 use coppice_mesh::Link;
 use coppice_proto::{
-    Error,
+    Error, UploadId,
     cluster::{Assignment, Captured, Heartbeat, Orders, Reason},
 };
 use futures::future::BoxFuture;
 use tokio::sync::watch;
 
-/// The name by which a machine and its fence know a placement.
-pub fn placement(assignment: &Assignment) -> String {
-    format!("{}-{}", assignment.sandbox, assignment.epoch)
-}
+use super::placement::PlacementId;
 
 /// Stores a snapshot. Once it has ended well, the snapshot is durable.
 pub type Upload = BoxFuture<'static, Result<Captured>>;
@@ -48,20 +45,20 @@ pub trait Machine: Send + Sync {
     }
 
     /// The bytes of memory that ending a placement's VM would free.
-    fn memory_used(&self, placement: &str) -> u64;
+    fn memory_used(&self, placement: &PlacementId) -> u64;
 
     /// Whether a placement's guest is paused, or has had no work of its own for `limit`.
-    async fn is_idle(&self, placement: &str, limit: Duration) -> bool;
+    async fn is_idle(&self, placement: &PlacementId, limit: Duration) -> bool;
 
     /// Makes all that a placement's guest has written durable on this machine. It takes a bounded
     /// time, and works whatever operation is under way. A placement without a VM is no error.
-    async fn flush(&self, placement: &str) -> Result<()>;
+    async fn flush(&self, placement: &PlacementId) -> Result<()>;
 
     /// Makes nothing yet. `orders` always holds the placement's latest.
     fn berth(self: Arc<Self>, orders: watch::Receiver<Assignment>) -> Arc<dyn Berth>;
 
-    /// Every [`placement`] that has a VM or a disk here, or that the fence holds.
-    fn placements(&self) -> Result<Vec<String>>;
+    /// Every placement that has a VM or a disk here, or that the fence holds.
+    fn placements(&self) -> Result<Vec<PlacementId>>;
 
     /// Whether it has the placement's changes, and they are all that has changed since `head`.
     fn vouches_for(&self, _order: &Assignment) -> bool {
@@ -74,15 +71,15 @@ pub trait Machine: Send + Sync {
     }
 
     /// What [`Self::keep_record`] last stored for a placement.
-    fn record(&self, _placement: &str) -> Option<Assignment> {
+    fn record(&self, _placement: &PlacementId) -> Option<Assignment> {
         None
     }
 
     /// Ends a placement's VM, if it has one, and keeps its disk.
-    async fn bury(&self, placement: &str);
+    async fn bury(&self, placement: &PlacementId);
 
     /// Leaves nothing of a placement.
-    async fn discard(&self, placement: &str);
+    async fn discard(&self, placement: &PlacementId);
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,7 +101,7 @@ pub trait Berth: Send + Sync {
     async fn adopt(&self, order: &Assignment) -> Result<Box<dyn Guest>>;
 
     /// Lays the disk that a dead VM left over `order.head`.
-    fn salvage(&self, order: &Assignment, upload: &str) -> Result<Upload>;
+    fn salvage(&self, order: &Assignment, upload: &UploadId) -> Result<Upload>;
 
     /// Holds the way out to the latest orders, and sends each revision that comes into force.
     async fn enforce_access(&self, enforced: &watch::Sender<u64>) -> Infallible;
@@ -126,7 +123,7 @@ pub trait Guest: Send + Sync {
 
     /// Pauses the guest and sets aside all that has changed since [`Self::forget`], to be laid
     /// over `order.head`. The guest may run again at once.
-    async fn freeze(&mut self, order: &Assignment, upload: &str) -> Result<Upload>;
+    async fn freeze(&mut self, order: &Assignment, upload: &UploadId) -> Result<Upload>;
 
     /// Drops what was last set aside, which has become `order.head`.
     async fn forget(&mut self, order: &Assignment) -> Result<()>;
@@ -180,10 +177,10 @@ pub trait Fence: Send + Sync {
     async fn extend(&self, until: Duration) -> Result<()>;
 
     /// The placement need not have a VM yet. Like `let_go`, this may be repeated.
-    async fn hold(&self, placement: &str) -> Result<()>;
+    async fn hold(&self, placement: &PlacementId) -> Result<()>;
 
-    async fn let_go(&self, placement: &str) -> Result<()>;
+    async fn let_go(&self, placement: &PlacementId) -> Result<()>;
 
     /// Whether a lease has ended while it held the placement. `let_go` makes it forget.
-    async fn has_killed(&self, placement: &str) -> bool;
+    async fn has_killed(&self, placement: &PlacementId) -> bool;
 }

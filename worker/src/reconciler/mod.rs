@@ -8,6 +8,7 @@ mod eviction;
 mod lease;
 mod machine;
 mod meters;
+mod placement;
 mod pressure;
 mod reclaim;
 mod reporter;
@@ -33,8 +34,9 @@ pub(crate) use self::sandbox::Door;
 use self::{context::Means, pressure::MemoryEvictor, roster::Roster, shutdown::Shutdown};
 pub use self::{
     lease::Revoked,
-    machine::{Activity, Berth, Condition, Fence, Guest, Machine, Shortage, Upload, placement},
+    machine::{Activity, Berth, Condition, Fence, Guest, Machine, Shortage, Upload},
     meters::zero_meters,
+    placement::PlacementId,
     roster::Census,
     sandbox::Visit,
     shutdown::ShutdownLimits,
@@ -93,8 +95,8 @@ impl Reconciler {
         self.roster.door(call)?.look_in()
     }
 
-    /// The [`placement`] that `call` is meant for.
-    pub fn placement(&self, call: &Call) -> coppice_proto::Result<String> {
+    /// The placement that `call` is meant for.
+    pub fn placement(&self, call: &Call) -> coppice_proto::Result<PlacementId> {
         self.roster.placement(call)
     }
 

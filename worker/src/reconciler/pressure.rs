@@ -11,6 +11,7 @@ use super::{
     context::Means,
     eviction::{Candidate, evict},
     machine::Shortage,
+    placement::PlacementId,
     roster::Roster,
 };
 
@@ -26,7 +27,7 @@ const COOLDOWN: Duration = Duration::from_secs(30);
 
 /// What earlier scans and evictions have shown, by placement.
 #[derive(Default)]
-struct Findings(Mutex<BTreeMap<String, Finding>>);
+struct Findings(Mutex<BTreeMap<PlacementId, Finding>>);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Finding {

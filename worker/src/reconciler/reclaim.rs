@@ -9,7 +9,7 @@ use anyhow::Result;
 use coppice_proto::cluster::Assignment;
 use futures::{StreamExt, stream};
 
-use super::{context::Means, roster::Roster};
+use super::{context::Means, placement::PlacementId, roster::Roster};
 
 const OFFERS_AT_ONCE: usize = 32;
 
@@ -21,9 +21,10 @@ pub async fn offer_placements(means: &Means, roster: &Roster, incarnation: u32) 
         return Ok(false);
     }
     // A sandbox's task may be about to act on orders that are newer than those on disk.
-    let stored = |placement: &str| machine.record(placement).filter(|it| machine.vouches_for(it));
+    let stored =
+        |placement: &PlacementId| machine.record(placement).filter(|it| machine.vouches_for(it));
     let mut live = roster.latest_orders();
-    let latest = |placement: String| live.remove(&placement).or_else(|| stored(&placement));
+    let latest = |placement: PlacementId| live.remove(&placement).or_else(|| stored(&placement));
     let mut offers = Vec::from_iter(machine.placements()?.into_iter().filter_map(latest));
     offers.retain(|order| order.incarnation < incarnation && !order.record.is_empty());
 

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     context::Means,
     eviction::Candidate,
-    machine::placement,
+    placement::PlacementId,
     sandbox::{self, Door, Handle},
 };
 
@@ -30,8 +30,8 @@ pub struct Roster {
 #[derive(Default)]
 struct Held {
     sandboxes: BTreeMap<SandboxId, Handle>,
-    /// What is being cleared away, by sandbox. Each token is cancelled once that is done.
-    ending: Vec<(String, CancellationToken)>,
+    /// What is being cleared away. Each token is cancelled once that is done.
+    ending: Vec<(PlacementId, CancellationToken)>,
     tasks: JoinSet<()>,
     /// Some leader has said all that it should hold.
     briefed: bool,
@@ -46,7 +46,7 @@ pub struct Census {
 impl Held {
     fn release(&mut self, sandbox: &str) {
         if let Some(handle) = self.sandboxes.remove(sandbox) {
-            self.ending.push((sandbox.to_owned(), handle.release()));
+            self.ending.push((handle.placement().clone(), handle.release()));
         }
     }
 }
@@ -96,7 +96,7 @@ impl Roster {
             Some((_, epoch)) if epoch > Epoch(assignment.epoch) => {}
             _ => {
                 held.release(id.as_str());
-                let earlier = held.ending.iter().filter(|(sandbox, _)| sandbox == id.as_str());
+                let earlier = held.ending.iter().filter(|(it, _)| it.sandbox() == id.as_str());
                 let earlier = earlier.map(|(_, cleared)| cleared.clone()).collect();
                 let (handle, life) = sandbox::begin(&self.means, assignment, earlier);
                 held.sandboxes.insert(id, handle);
@@ -108,13 +108,12 @@ impl Roster {
 
     /// Clears away whatever a crash left of sandboxes that are no longer this worker's.
     fn sweep(&self, held: &mut Held, assignments: &[Assignment]) -> Result<()> {
-        let kept = held.sandboxes.values().map(|handle| handle.placement().to_owned());
-        let wanted: BTreeSet<_> = kept.chain(assignments.iter().map(placement)).collect();
+        let kept = held.sandboxes.values().map(|handle| handle.placement().clone());
+        let wanted: BTreeSet<_> = kept.chain(assignments.iter().map(PlacementId::of)).collect();
         for placement in self.means.machine.placements()? {
             if !wanted.contains(&placement) {
                 let (means, cleared) = (self.means.clone(), CancellationToken::new());
-                let (sandbox, _) = placement.split_once('-').unwrap_or_default();
-                held.ending.push((sandbox.to_owned(), cleared.clone()));
+                held.ending.push((placement.clone(), cleared.clone()));
                 held.tasks.spawn(async move {
                     sandbox::clear(&means, &placement).await;
                     cleared.cancel();
@@ -140,18 +139,17 @@ impl Roster {
         self.held.lock().sandboxes.values().map(Handle::candidate).collect()
     }
 
-    /// By placement.
-    pub fn latest_orders(&self) -> BTreeMap<String, Assignment> {
+    pub fn latest_orders(&self) -> BTreeMap<PlacementId, Assignment> {
         let held = self.held.lock();
-        held.sandboxes.values().map(|it| (it.placement().to_owned(), it.latest_orders())).collect()
+        held.sandboxes.values().map(|it| (it.placement().clone(), it.latest_orders())).collect()
     }
 
     pub fn door(&self, call: &Call) -> coppice_proto::Result<Arc<Door>> {
         self.find(call, Handle::door)
     }
 
-    pub fn placement(&self, call: &Call) -> coppice_proto::Result<String> {
-        self.find(call, |handle| handle.placement().to_owned())
+    pub fn placement(&self, call: &Call) -> coppice_proto::Result<PlacementId> {
+        self.find(call, |handle| handle.placement().clone())
     }
 
     fn find<T>(&self, call: &Call, take: fn(&Handle) -> T) -> coppice_proto::Result<T> {
@@ -176,7 +174,7 @@ impl Roster {
             tracing::error!("VMs may be left running: {error:#}");
             Vec::new()
         });
-        let end = |placement: String| async move {
+        let end = |placement: PlacementId| async move {
             machine.bury(&placement).await;
             _ = fence.let_go(&placement).await;
         };

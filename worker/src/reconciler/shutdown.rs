@@ -24,6 +24,7 @@ use super::{
     context::Means,
     eviction::{Candidate, evict},
     machine::Machine,
+    placement::PlacementId,
     roster::Roster,
 };
 
@@ -118,9 +119,9 @@ pub async fn flush_disks(machine: &dyn Machine) {
         tracing::error!("no guest's disk can be flushed: {error:#}");
         Vec::new()
     });
-    let flush = |placement: String| async move {
+    let flush = |placement: PlacementId| async move {
         if let Err(error) = machine.flush(&placement).await {
-            tracing::warn!(placement, "flushing a guest's disk: {error:#}");
+            tracing::warn!(placement = placement.as_str(), "flushing a guest's disk: {error:#}");
         }
     };
     join_all(placements.into_iter().map(flush)).await;

@@ -4,8 +4,9 @@ use std::{future::pending, time::Duration};
 
 use async_trait::async_trait;
 use coppice_mesh::Dialer;
-use coppice_proto::cluster::{
-    Assignment, Empty, Heartbeat, Images, Operation, Orders, State, operation::Kind,
+use coppice_proto::{
+    UploadId,
+    cluster::{Assignment, Empty, Heartbeat, Images, Operation, Orders, State, operation::Kind},
 };
 use tokio::sync::{mpsc, watch};
 
@@ -15,7 +16,7 @@ use super::*;
 #[derive(Clone)]
 struct Fake {
     steps: mpsc::UnboundedSender<String>,
-    left_by_a_crash: Vec<String>,
+    left_by_a_crash: Vec<PlacementId>,
     shortage: Option<Shortage>,
 }
 
@@ -35,7 +36,7 @@ impl Machine for Fake {
         self
     }
 
-    fn placements(&self) -> Result<Vec<String>> {
+    fn placements(&self) -> Result<Vec<PlacementId>> {
         Ok(self.left_by_a_crash.clone())
     }
 
@@ -48,22 +49,22 @@ impl Machine for Fake {
         shortage
     }
 
-    fn memory_used(&self, placement: &str) -> u64 {
-        u64::from(placement.contains("large"))
+    fn memory_used(&self, placement: &PlacementId) -> u64 {
+        u64::from(placement.as_str().contains("large"))
     }
 
-    async fn is_idle(&self, placement: &str, _: Duration) -> bool {
+    async fn is_idle(&self, placement: &PlacementId, _: Duration) -> bool {
         tokio::time::sleep(Duration::from_millis(200)).await;
-        !placement.contains("computing")
+        !placement.as_str().contains("computing")
     }
 
-    async fn flush(&self, placement: &str) -> Result<()> {
+    async fn flush(&self, placement: &PlacementId) -> Result<()> {
         Ok(self.steps.send(format!("flushed {placement}"))?)
     }
 
-    async fn bury(&self, _: &str) {}
+    async fn bury(&self, _: &PlacementId) {}
 
-    async fn discard(&self, placement: &str) {
+    async fn discard(&self, placement: &PlacementId) {
         tokio::time::sleep(Duration::from_millis(20)).await;
         self.steps.send(format!("discarded {placement}")).unwrap();
     }
@@ -72,7 +73,7 @@ impl Machine for Fake {
 #[async_trait]
 impl Berth for Fake {
     async fn start(&self, order: &Assignment) -> Result<Box<dyn Guest>> {
-        self.steps.send(format!("starting {}", placement(order)))?;
+        self.steps.send(format!("starting {}", PlacementId::of(order)))?;
         pending().await
     }
 
@@ -80,7 +81,7 @@ impl Berth for Fake {
         bail!("it has no VM")
     }
 
-    fn salvage(&self, _: &Assignment, _: &str) -> Result<Upload> {
+    fn salvage(&self, _: &Assignment, _: &UploadId) -> Result<Upload> {
         bail!("it has no disk")
     }
 
@@ -101,15 +102,15 @@ impl Fence for Fake {
         Ok(())
     }
 
-    async fn hold(&self, _: &str) -> Result<()> {
+    async fn hold(&self, _: &PlacementId) -> Result<()> {
         Ok(())
     }
 
-    async fn let_go(&self, _: &str) -> Result<()> {
+    async fn let_go(&self, _: &PlacementId) -> Result<()> {
         Ok(())
     }
 
-    async fn has_killed(&self, _: &str) -> bool {
+    async fn has_killed(&self, _: &PlacementId) -> bool {
         false
     }
 }
@@ -124,7 +125,7 @@ fn reconciler_with(
     shortage: Option<Shortage>,
 ) -> (Reconciler, mpsc::UnboundedReceiver<String>) {
     let (steps, taken) = mpsc::unbounded_channel();
-    let left_by_a_crash = left_by_a_crash.iter().map(ToString::to_string).collect();
+    let left_by_a_crash = left_by_a_crash.iter().copied().map(PlacementId::from_name).collect();
     let fake = Arc::new(Fake { steps, left_by_a_crash, shortage });
     let dialer = Dialer::new(|_, _| Ok(Link::new(tower::service_fn(|_| pending()))));
     let schedulers = Schedulers::new(&dialer, &["silent"]).unwrap();
@@ -200,7 +201,7 @@ async fn scans(
     let (reconciler, _steps) = reconciler_with(&[], Some(shortage));
     let candidates =
         Vec::from_iter(sandboxes.iter().map(|&(name, state, unused_s)| eviction::Candidate {
-            placement: name.into(),
+            placement: PlacementId::from_name(name),
             state,
             unused_for: Duration::from_secs(unused_s),
             orders: watch::channel(Assignment::default()).1,
@@ -209,7 +210,7 @@ async fn scans(
     let (evictor, mut scans) = (MemoryEvictor::new(&reconciler.means), Vec::new());
     for _ in 0..count {
         let victims = evictor.choose_victims(candidates.clone()).await;
-        scans.push(victims.into_iter().map(|it| it.placement).collect());
+        scans.push(victims.into_iter().map(|it| it.placement.to_string()).collect());
     }
     scans
 }

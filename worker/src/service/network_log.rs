@@ -22,9 +22,9 @@ impl Traffic for Logs {
         &self,
         request: Request<Empty>,
     ) -> Result<Response<NetworkLog>, Status> {
-        let name = self.reconciler.placement(&Call::of(&request))?;
+        let placement = self.reconciler.placement(&Call::of(&request))?;
         let read = async {
-            match self.host.gateway.keeper.get().await?.client.log(&name).await {
+            match self.host.gateway.keeper.get().await?.client.log(placement.as_str()).await {
                 Err(Error::NotAttached(_)) => Ok(Vec::new()),
                 records => Ok(records?),
             }

@@ -11,11 +11,11 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::{CheckpointTimer, Door, Sandbox, Tether, VmState};
-use crate::reconciler::{context::Means, eviction::Candidate, machine::placement};
+use crate::reconciler::{context::Means, eviction::Candidate, placement::PlacementId};
 
 /// Dropping it does nothing to the sandbox. Only [`Self::release`] ends one.
 pub struct Handle {
-    placement: String,
+    placement: PlacementId,
     orders: watch::Sender<Assignment>,
     /// The revision of its access that is in force.
     enforced: watch::Sender<u64>,
@@ -37,7 +37,7 @@ pub fn begin(
     let span = tracing::info_span!("sandbox", id = sandbox, tenant, epoch);
     let (orders, updates) = watch::channel(order.clone());
     let handle = Handle {
-        placement: placement(&order),
+        placement: PlacementId::of(&order),
         orders,
         enforced: watch::Sender::default(),
         released: CancellationToken::new(),
@@ -111,7 +111,7 @@ impl Handle {
         Epoch(self.orders.borrow().epoch)
     }
 
-    pub fn placement(&self) -> &str {
+    pub fn placement(&self) -> &PlacementId {
         &self.placement
     }
 

@@ -21,7 +21,7 @@ use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use coppice_proto::{
-    Call, Code, Error,
+    Call, Code, Error, UploadId,
     cluster::{
         Assignment, Captured, Empty, Operation, Reason, State,
         operation::{Capture, Kind},
@@ -42,6 +42,7 @@ use super::{
     context::Means,
     machine::{Berth, Guest},
     meters,
+    placement::PlacementId,
 };
 use crate::error::{ExitCause, OutOfMemory, explain};
 
@@ -49,7 +50,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 struct Sandbox {
     means: Arc<Means>,
-    placement: String,
+    placement: PlacementId,
     berth: Arc<dyn Berth>,
     door: Arc<Door>,
     tether: Arc<Tether>,
@@ -303,10 +304,11 @@ impl Sandbox {
             self.door.close(suspended());
         }
         let runs_on = !capture.suspend && self.order.settled() == State::Running;
+        let upload_id: UploadId = capture.upload.parse()?;
         let upload = match &mut self.vm {
-            VmState::Live(vm) => vm.freeze(&self.order, &capture.upload).await?,
+            VmState::Live(vm) => vm.freeze(&self.order, &upload_id).await?,
             _ if self.order.settled() == State::Failed => {
-                self.berth.salvage(&self.order, &capture.upload)?
+                self.berth.salvage(&self.order, &upload_id)?
             }
             _ => bail!("its VM has ended"),
         };
@@ -444,10 +446,10 @@ impl Sandbox {
 }
 
 /// Leaves nothing of a placement. The fence lets go last, so that no VM is ever without it.
-pub async fn clear(means: &Means, placement: &str) {
+pub async fn clear(means: &Means, placement: &PlacementId) {
     means.machine.discard(placement).await;
     if let Err(error) = means.fence.let_go(placement).await {
-        tracing::warn!(placement, "taking it from the fence: {error:#}");
+        tracing::warn!(placement = placement.as_str(), "taking it from the fence: {error:#}");
     }
 }
 

@@ -6,7 +6,7 @@ use coppice_proto::cluster::Assignment;
 use tokio::{sync::watch, time::sleep};
 
 use super::RETRY_INTERVAL;
-use crate::reconciler::{context::Means, machine::placement};
+use crate::reconciler::{context::Means, placement::PlacementId};
 
 pub struct Tether {
     orders: watch::Receiver<Assignment>,
@@ -19,7 +19,7 @@ impl Tether {
     }
 
     pub async fn follow(&self, means: &Means) -> Infallible {
-        let placement = placement(&self.orders.borrow());
+        let placement = PlacementId::of(&self.orders.borrow());
         loop {
             let failover = self.orders.borrow().failover;
             let outcome = if failover {

@@ -14,10 +14,12 @@ use std::{
 
 use coppice_mesh::Link;
 use coppice_proto::{
-    Call,
+    Call, Epoch,
     agent::{SyncRequest, control_client::ControlClient},
 };
 use parking_lot::Mutex;
+
+use crate::reconciler::PlacementId;
 
 /// Less than a gateway waits for an answer, so that the caller hears the cause.
 const TIMEOUT_S: u32 = 240;
@@ -25,9 +27,9 @@ const MAX_REPLY_BYTES: usize = 4 << 10;
 /// The size of an empty gRPC message, such as the one that says that an upload's target is open.
 const EMPTY_MESSAGE_BYTES: usize = 5;
 
-/// The group of each placement that has a call in need of a sync, by sandbox and epoch.
+/// The group of each placement that has a call in need of a sync.
 #[derive(Default)]
-pub struct SyncGroups(Mutex<HashMap<(String, u64), Weak<SyncGroup>>>);
+pub struct SyncGroups(Mutex<HashMap<PlacementId, Weak<SyncGroup>>>);
 
 struct SyncGroup {
     agent: Link,
@@ -62,7 +64,7 @@ impl SyncGroups {
     }
 
     fn group(&self, call: &Call, agent: &Link) -> Arc<SyncGroup> {
-        let (mut groups, key) = (self.0.lock(), (call.sandbox.clone(), call.epoch));
+        let (mut groups, key) = (self.0.lock(), PlacementId::new(&call.sandbox, Epoch(call.epoch)));
         groups.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
             let ended = tokio::sync::Mutex::new((0, Ok(())));
             let group = Arc::new(SyncGroup { agent: agent.clone(), begun: 0.into(), ended });

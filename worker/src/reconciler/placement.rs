@@ -1,0 +1,39 @@
+//! The id of a placement: one stay of a sandbox on a worker.
+
+use std::fmt;
+
+use coppice_proto::{Epoch, cluster::Assignment};
+
+/// `SANDBOX-EPOCH`. It names the VM's directory, and the VM to the fence and the egress gateway.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PlacementId(String);
+
+impl PlacementId {
+    pub fn new(sandbox: &str, epoch: Epoch) -> Self {
+        Self(format!("{sandbox}-{epoch}"))
+    }
+
+    pub fn of(assignment: &Assignment) -> Self {
+        Self::new(&assignment.sandbox, Epoch(assignment.epoch))
+    }
+
+    /// Takes a name that was found on the machine. Any name is accepted, so that the reconciler
+    /// also removes stray directories.
+    pub fn from_name(name: impl Into<String>) -> Self {
+        Self(name.into())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub(super) fn sandbox(&self) -> &str {
+        self.0.split_once('-').unwrap_or_default().0
+    }
+}
+
+impl fmt::Display for PlacementId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
