@@ -9,7 +9,8 @@ mod generated {
 }
 pub use generated::*;
 
-/// The value of [`StatusReply::protocol`] in this build's agent.
+/// The value of [`StatusReply::protocol`] in this build's agent. The oldest that was released, and
+/// so can be in a snapshot, is 2.
 pub const PROTOCOL: u32 = 3;
 
 /// The agent's TCP port on [`CONTROL_LINK`].

@@ -1,8 +1,5 @@
 //! The worker's connection to a guest's agent.
 
-#[cfg(test)]
-mod tests;
-
 use std::{
     io,
     net::SocketAddr,
@@ -16,9 +13,9 @@ use coppice_mesh::Link;
 use coppice_proto::{
     CommandId,
     agent::{
-        ActivateRequest, CONTROL_LINK, Defaults, Done, EGRESS_ROOT_FILE, Event, Exit,
-        FollowRequest, PORT, PathRequest, RunRequest, Segment, SettleRequest, SignalRequest,
-        StatusReply, StatusRequest, SyncRequest, TRUST_BUNDLE, Upload,
+        ActivateRequest, CONTROL_LINK, Defaults, Done, Event, Exit, FollowRequest, PORT,
+        PathRequest, RunRequest, Segment, SettleRequest, SignalRequest, StatusReply, StatusRequest,
+        SyncRequest, Upload,
         control_client::ControlClient,
         event,
         layers_client::LayersClient,
@@ -49,8 +46,6 @@ use crate::sys::network::Slot;
 const STREAM_WINDOW: u32 = 256 << 10;
 const MAX_HEADER_BYTES: u32 = 16 << 10;
 const MAX_REPLY_BYTES: usize = 4 << 10;
-/// The first in which an agent installs the egress root by itself.
-const TRUSTING_PROTOCOL: u32 = 2;
 const MAX_CLOCK_LAG: Duration = Duration::from_secs(1);
 
 /// The kernel waits a whole second before it repeats a lost SYN, so attempts overlap instead.
@@ -124,24 +119,15 @@ impl Agent {
     /// been booted or restored is also given the `egress_root` to trust.
     pub async fn activate(&self, sandbox: &str, egress_root: Option<&str>) -> Result<()> {
         let sent = time::Instant::now();
-        let protocol = self.activate_once(sandbox, egress_root).await?;
+        self.activate_once(sandbox, egress_root).await?;
         if sent.elapsed() > MAX_CLOCK_LAG {
             // The time that it was told grew old while the guest booted or waited for pages.
             self.activate_once(sandbox, None).await?;
         }
-        if let Some(root) = egress_root.filter(|_| protocol < TRUSTING_PROTOCOL) {
-            let (file, bundle) = (EGRESS_ROOT_FILE, TRUST_BUNDLE);
-            let script = format!("[ -e {file} ] || printf %s '{root}' | tee {file} >>{bundle}");
-            // A guest whose disk is full must still start.
-            if let Err(error) = self.run(&script).await {
-                tracing::warn!("making an old guest trust the egress root: {error:#}");
-            }
-        }
         Ok(())
     }
 
-    /// Returns the agent's protocol.
-    async fn activate_once(&self, sandbox: &str, egress_root: Option<&str>) -> Result<u32> {
+    async fn activate_once(&self, sandbox: &str, egress_root: Option<&str>) -> Result<()> {
         let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH)?;
         let request = ActivateRequest {
             sandbox_id: sandbox.to_owned(),
@@ -150,7 +136,7 @@ impl Agent {
             restored: egress_root.is_some(),
             egress_root: egress_root.unwrap_or_default().to_owned(),
         };
-        Ok(self.control().activate(request).await.map_err(refusal)?.get_ref().protocol)
+        self.control().activate(request).await.map(drop).map_err(refusal)
     }
 
     /// Whether the guest flushed its disk within `limit`.
