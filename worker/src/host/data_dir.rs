@@ -2,11 +2,13 @@
 
 use std::{
     fs::{self, File},
-    io::{ErrorKind, Write},
+    io::ErrorKind,
     path::Path,
 };
 
 use anyhow::{Context, Result, ensure};
+
+use crate::sys::files::write_atomic;
 
 /// Tells this folder from another that is used under the same worker's name.
 pub fn id(data_dir: &Path) -> Result<String> {
@@ -29,10 +31,7 @@ pub fn belong_to(cluster: &str, data_dir: &Path) -> Result<()> {
 fn keep_first(data_dir: &Path, name: &str, value: &str) -> Result<String> {
     let path = data_dir.join(name);
     let write = || {
-        let mut file = tempfile::NamedTempFile::new_in(data_dir)?;
-        file.write_all(value.as_bytes())?;
-        file.as_file().sync_all()?;
-        file.persist(&path)?;
+        write_atomic(data_dir, name, value.as_bytes())?;
         // At a first start the node's folder, which holds this one, is just as new.
         data_dir.ancestors().take(3).try_for_each(|folder| File::open(folder)?.sync_all())
     };

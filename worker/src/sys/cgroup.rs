@@ -12,10 +12,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use procfs::ProcessCGroups;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
-    info::{CGROUP_ROOT, stat},
+    info::{CGROUP_ROOT, own_cgroups, stat},
     process::Process,
     spawn::Entrance,
     systemd::refuge,
@@ -56,7 +57,7 @@ impl Hierarchy {
             }
             return Ok(Self::Unified(root.join("coppice")));
         }
-        let membership = fs::read_to_string("/proc/self/cgroup")?;
+        let membership = own_cgroups()?;
         let [pids, memory, cpu] = CONTROLLERS.map(|name| {
             let own = own_path(&membership, name).map(|own| root.join(name).join(own));
             // In a container, the worker's own cgroup is often what is mounted.
@@ -214,21 +215,22 @@ fn set(dir: &Path, file: &str, value: impl ToString) -> Result<()> {
     fs::write(&path, value.to_string()).with_context(|| format!("writing {}", path.display()))
 }
 
-/// This process's cgroup under a version 1 controller, given `/proc/self/cgroup`.
-fn own_path<'a>(membership: &'a str, controller: &str) -> Option<&'a str> {
-    membership.lines().find_map(|line| {
-        let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
-        controllers.split(',').any(|name| name == controller).then_some(path)
-    })
+/// A process's cgroup under a version 1 controller, relative to where that is mounted.
+fn own_path<'a>(membership: &'a ProcessCGroups, controller: &str) -> Option<&'a str> {
+    let cgroup = membership.0.iter().find(|it| it.controllers.iter().any(|it| it == controller))?;
+    cgroup.pathname.strip_prefix('/')
 }
 
 #[cfg(test)]
 mod tests {
+    use procfs::FromRead;
+
     use super::*;
 
     #[test]
     fn a_controller_is_found_by_its_whole_name() {
-        let membership = "4:cpuset:/a\n3:cpu,cpuacct:/system.slice/b\n2:memory:/\n0::/c\n";
+        let text = "4:cpuset:/a\n3:cpu,cpuacct:/system.slice/b\n2:memory:/\n0::/c\n";
+        let membership = &ProcessCGroups::from_read(text.as_bytes()).unwrap();
         assert_eq!(own_path(membership, "cpu"), Some("system.slice/b"));
         assert_eq!(own_path(membership, "memory"), Some(""));
         assert_eq!(own_path(membership, "pids"), None);

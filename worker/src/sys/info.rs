@@ -4,6 +4,7 @@ use std::{fs, path::Path, sync::LazyLock, thread::available_parallelism};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::statvfs::statvfs;
+use procfs::{CpuInfo, Current, FromRead, ProcessCGroups};
 
 pub const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 
@@ -45,17 +46,16 @@ pub fn free_disk_mib(dir: &Path) -> Result<u64> {
     Ok((stats.blocks_available() * stats.fragment_size()) >> 20)
 }
 
+/// A field of `/proc/cpuinfo` for the first CPU, or empty. The file is read once, since reading it
+/// interrupts every CPU.
 pub fn cpu_field(name: &str) -> String {
-    field("/proc/cpuinfo", name)
+    static CPU_INFO: LazyLock<Option<CpuInfo>> = LazyLock::new(|| CpuInfo::current().ok());
+    CPU_INFO.as_ref().and_then(|info| info.get_field(0, name)).unwrap_or_default().to_owned()
 }
 
-/// The first `name: value` line of a file under `/proc`.
-fn field(file: &str, name: &str) -> String {
-    let value = fs::read_to_string(file).unwrap_or_default().lines().find_map(|line| {
-        let (key, value) = line.split_once(':')?;
-        (key.trim() == name).then(|| value.trim().to_owned())
-    });
-    value.unwrap_or_default()
+/// The cgroups that this process is in.
+pub fn own_cgroups() -> Result<ProcessCGroups> {
+    Ok(ProcessCGroups::from_file("/proc/self/cgroup")?)
 }
 
 /// The number after `key` in one of the kernel's files that have a key and a value on each line.

@@ -1,6 +1,7 @@
 //! Thin wrappers over Linux: processes, cgroups, namespaces and `/proc`.
 
 pub mod cgroup;
+pub mod files;
 pub mod info;
 pub mod jail;
 pub mod network;

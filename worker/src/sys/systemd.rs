@@ -6,15 +6,16 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use procfs::ProcessCGroups;
 
-use super::info::CGROUP_ROOT;
+use super::info::{CGROUP_ROOT, own_cgroups};
 
 /// Shared by all workers of a host, and without limits.
 const REFUGE: &str = "coppice-outliving";
 
 /// The files that a process writes `0` to in order to leave. None if the worker is no service.
 pub fn refuge() -> Result<Vec<File>> {
-    let membership = fs::read_to_string("/proc/self/cgroup")?;
+    let membership = own_cgroups()?;
     let hierarchies = tracking(&membership).map(|mount| Path::new(CGROUP_ROOT).join(mount));
     let open = |hierarchy: &Path| {
         let dir = hierarchy.join(REFUGE);
@@ -26,11 +27,11 @@ pub fn refuge() -> Result<Vec<File>> {
 }
 
 /// Where the hierarchies in which this process belongs to a service may be mounted.
-fn tracking(membership: &str) -> impl Iterator<Item = &'static str> {
-    membership.lines().flat_map(|line| {
-        let mounts: &[&str] = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", path] if path.ends_with(".service") => &["", "unified"],
-            [_, "name=systemd", path] if path.ends_with(".service") => &["systemd"],
+fn tracking(membership: &ProcessCGroups) -> impl Iterator<Item = &'static str> {
+    membership.0.iter().filter(|it| it.pathname.ends_with(".service")).flat_map(|cgroup| {
+        let mounts: &[&str] = match &cgroup.controllers[..] {
+            [] => &["", "unified"],
+            [name] if name == "name=systemd" => &["systemd"],
             _ => &[],
         };
         mounts.iter().copied()
@@ -39,11 +40,15 @@ fn tracking(membership: &str) -> impl Iterator<Item = &'static str> {
 
 #[cfg(test)]
 mod tests {
+    use procfs::FromRead;
+
     use super::*;
 
     #[test]
     fn only_a_service_is_left_and_none_of_its_limits() {
-        let found = |membership| tracking(membership).collect::<Vec<_>>();
+        let found = |text: &str| {
+            Vec::from_iter(tracking(&ProcessCGroups::from_read(text.as_bytes()).unwrap()))
+        };
         assert_eq!(found("0::/system.slice/coppice-worker.service\n"), ["", "unified"]);
         assert_eq!(found("4:memory:/a.service\n1:name=systemd:/a.service\n0::/\n"), ["systemd"]);
         assert_eq!(found("0::/user.slice/session-1.scope\n"), [""; 0]);

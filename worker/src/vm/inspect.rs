@@ -1,13 +1,14 @@
 //! Reaches a VM through its folder alone. That works while the task that owns the VM is stuck in
 //! an operation, and before a leader's orders have let the worker adopt it.
 
-use std::{fs, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use procfs::{FromRead, process::Status};
 use tokio::time::{sleep, timeout};
 
 use super::{Agent, Folder};
-use crate::sys::{info::stat, network::Slot, process::Process};
+use crate::sys::{network::Slot, process::Process};
 
 const FLUSH_LIMIT: Duration = Duration::from_secs(20);
 const STATUS_LIMIT: Duration = Duration::from_secs(1);
@@ -41,7 +42,7 @@ pub async fn guest_is_idle(folder: &Folder, limit: Duration) -> bool {
 
 /// The memory that ending the VM would free. Pages of its snapshot are shared, and left out.
 pub fn private_memory_bytes(folder: &Folder) -> u64 {
-    let of = |vmm: &Process| stat(&fs::read_to_string(vmm.proc("status")).ok()?, "RssAnon:");
+    let of = |vmm: &Process| Status::from_file(vmm.proc("status")).ok()?.rssanon;
     folder.cgroup().processes().iter().filter_map(of).sum::<u64>() << 10
 }
 
