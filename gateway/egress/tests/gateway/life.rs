@@ -79,7 +79,7 @@ pub async fn connections_are_limited_for_each_sandbox() {
     assert_eq!(join_all(open.iter_mut().map(echoes)).await, [true, true]);
     assert!(!guest.reaches(SHARED, ECHO).await);
     assert_eq!(world.servers.connections().len(), 2);
-    assert!(world.log(&guest).await.concat().contains("limit of 2 connections"));
+    until(async || world.log(&guest).await.concat().contains("limit of 2 connections")).await;
     assert!(neighbour.reaches(SHARED, ECHO).await);
     open.pop();
     until(async || guest.reaches(SHARED, ECHO).await).await;
@@ -131,7 +131,7 @@ pub async fn a_handshake_that_stalls_is_ended() {
         tcp.write_all(start).await.unwrap();
         assert!(tcp.read_u8().await.is_err());
     }
-    assert!(world.log(&guest).await.concat().contains("took too long"));
+    until(async || world.log(&guest).await.concat().contains("took too long")).await;
     world.servers.assert_untouched();
 }
 
@@ -169,7 +169,8 @@ pub async fn tls_needs_an_authority_that_has_not_expired() {
     assert!(
         secure(&guest.trusting, guest.connect("a.test", 443).await, "a.test", &[H1]).await.is_err()
     );
-    assert!(world.log(&guest).await.concat().contains("authority has expired"));
+    // The guest may see its connection close before the gateway has logged why.
+    until(async || world.log(&guest).await.concat().contains("authority has expired")).await;
     world.egress.set_authority(issue(SystemTime::now())).await.unwrap();
     guest.get("https://a.test/").await.is_served();
 }
