@@ -15,7 +15,7 @@ use bytes::Bytes;
 use super::{
     flush::{Flusher, SyncFn, sync_path},
     reserve::Reserve,
-    watermark::{Watermark, damaged},
+    watermark::{Watermark, catch_damage, damaged},
 };
 
 pub const LOG_DIR: &str = "log";
@@ -73,10 +73,11 @@ impl Sled {
     ) -> io::Result<Self> {
         let dir = data_dir.join(LOG_DIR);
         let reserve = Arc::new(Reserve::open(&data_dir.join("reserve"), dir.join("db"))?);
-        let (watermark, db) = reserve.with_room(|| {
+        let open = || {
             let db = open_sled(&dir)?;
-            io::Result::Ok((watermark(&db)?, db))
-        })??;
+            Ok((watermark(&db)?, db))
+        };
+        let (watermark, db) = reserve.with_room(|| catch_damage(open))??;
         let flusher = Flusher::start(db.clone(), &dir, sync, watermark, reserve.clone())?;
         Ok(Self { db, reserve, flusher })
     }

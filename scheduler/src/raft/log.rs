@@ -21,7 +21,7 @@ use tokio::{sync::oneshot, task::spawn_blocking};
 use super::{
     Disk, Rows, Types,
     codec::{seal, unseal},
-    watermark::damaged,
+    watermark::{catch_damage, damaged},
 };
 use crate::stored::{self, LogRecord, MemberId};
 
@@ -61,9 +61,14 @@ impl Log {
         Ok(log)
     }
 
+    /// Opens a log that a member may vote from.
+    pub fn open_verified(disk: Arc<dyn Disk>) -> io::Result<Self> {
+        catch_damage(|| Self::open(disk).and_then(|log| log.verify().map(|()| log)))
+    }
+
     /// Fails if entries or the vote are missing from the middle of the log. After damage in an early
     /// segment, sled goes on with the next, and so still finds the watermark.
-    pub fn verify(&self) -> io::Result<()> {
+    fn verify(&self) -> io::Result<()> {
         let (mut next, mut term) = (self.tail.lock().purged.next_index(), 0);
         for row in self.rows(0..END_OF_ENTRIES) {
             let id = unseal::<LogRecord>(&row.map_err(damaged)?.1)?.id;

@@ -58,8 +58,7 @@ impl Member {
                 Some(disk) => disk,
                 None => Arc::new(Sled::open(&dir, sync_path)?),
             };
-            let log = Log::open(disk)?;
-            log.verify()?;
+            let log = Log::open_verified(disk)?;
             Ok::<_, io::Error>((log, Machine::open(&dir)?))
         })
         .await??;

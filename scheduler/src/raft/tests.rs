@@ -425,8 +425,17 @@ async fn a_log_that_is_damaged_far_from_its_end_is_refused() {
     for first in (0..3000).step_by(100) {
         log.blocking_append((first..first + 100).map(|index| entry(index, 1000))).await.unwrap();
     }
-    let checked = |dir: &TempDir| open(dir.path(), sync_path)?.verify();
+    let checked =
+        |dir: &TempDir| Log::open_verified(Arc::new(Sled::open(dir.path(), sync_path)?)).map(drop);
     checked(&crash_image(dir.path())).unwrap();
+
+    let holed = crash_image(dir.path());
+    let db = sled::open(holed.path().join("log")).unwrap();
+    db.remove(1500_u64.to_be_bytes()).unwrap().unwrap();
+    db.flush().unwrap();
+    drop(db);
+    let error = checked(&holed).unwrap_err().to_string();
+    assert!(error.contains("entry 1500 is missing"), "{error}");
 
     // Much of the file is superseded pages, so the damage covers a whole stretch of it.
     let image = crash_image(dir.path());

@@ -9,7 +9,16 @@
 //! file = number:u64 !number:u64     big-endian
 //! ```
 
-use std::{fs::File, io, os::unix::fs::FileExt, path::Path, sync::mpsc, thread, time::Duration};
+use std::{
+    fs::File,
+    io,
+    os::unix::fs::FileExt,
+    panic::{self, AssertUnwindSafe},
+    path::Path,
+    sync::mpsc,
+    thread,
+    time::Duration,
+};
 
 const TREE: &str = "watermark";
 const KEY: &str = "syncs";
@@ -78,6 +87,12 @@ pub fn damaged(how: impl std::fmt::Display) -> io::Error {
          and run `coppice scheduler restore`"
     );
     io::Error::new(io::ErrorKind::InvalidData, message)
+}
+
+/// Runs the first reads of a log. sled panics on some kinds of damage, where it should fail.
+pub fn catch_damage<T>(read: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let outcome = panic::catch_unwind(AssertUnwindSafe(read));
+    outcome.unwrap_or_else(|_| Err(damaged("sled cannot read it")))
 }
 
 fn encode(number: u64) -> Vec<u8> {
