@@ -234,7 +234,7 @@ impl Dev {
     }
 
     fn command(&self) -> Command {
-        let mut command = server::coppice_under(&self.options.wrapper);
+        let mut command = server::coppice_under(&self.options.wrapper, &Settings::get().binary);
         command
             .args(["dev", "--listen", "127.0.0.1:0", "--vmm", &Settings::get().vmm, "--data-dir"])
             .arg(self.root.path().join("data"))

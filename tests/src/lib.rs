@@ -4,6 +4,7 @@
 //! | Variable | Meaning | Default |
 //! |---|---|---|
 //! | `COPPICE_TEST_BINARY` | The `coppice` under test | the one beside this program |
+//! | `COPPICE_TEST_RELEASED_BINARY` | A build of the last release, for the upgrade test | none |
 //! | `COPPICE_TEST_VMM` | `qemu` or `firecracker` | `qemu` |
 //! | `COPPICE_TEST_MINIO` | The MinIO server | `minio` on `PATH` |
 //! | `COPPICE_TEST_PATIENCE` | Multiplies every deadline | 1 |

@@ -105,13 +105,13 @@ impl Drop for Server {
 /// The binary under test, for a role. It may use only the store and the cluster that a test names,
 /// never the caller's.
 pub fn coppice() -> Command {
-    coppice_under(&[])
+    coppice_under(&[], &Settings::get().binary)
 }
 
-/// The same, as an argument of the program that `wrapper` names, if it is not empty.
-pub(crate) fn coppice_under(wrapper: &[String]) -> Command {
+/// The same for any build, as an argument of the program that `wrapper` names, if it is not empty.
+pub(crate) fn coppice_under(wrapper: &[String], binary: &Path) -> Command {
     const KEPT: [&str; 3] = ["COPPICE_CACHE_DIR", "COPPICE_DEBIAN_MIRROR", "COPPICE_LOG"];
-    let words = wrapper.iter().map(Path::new).chain([&*Settings::get().binary]);
+    let words = wrapper.iter().map(Path::new).chain([binary]);
     let words: Vec<_> = words.collect();
     let mut command = Command::new(words[0]);
     command.args(&words[1..]);

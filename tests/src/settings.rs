@@ -10,6 +10,7 @@ static SETTINGS: OnceLock<Settings> = OnceLock::new();
 #[derive(Debug)]
 pub struct Settings {
     pub binary: PathBuf,
+    pub released_binary: Option<PathBuf>,
     pub vmm: String,
     pub minio: PathBuf,
     pub patience: f64,
@@ -50,6 +51,7 @@ impl Settings {
         let beside = env::current_exe()?.with_file_name("coppice");
         Ok(Self {
             binary: std::path::absolute(var("BINARY").map_or(beside, PathBuf::from))?,
+            released_binary: var("RELEASED_BINARY").map(PathBuf::from),
             vmm,
             minio: var("MINIO").unwrap_or_else(|| "minio".into()).into(),
             patience: patience.context("COPPICE_TEST_PATIENCE must be from 0.1 to 1000")?,

@@ -13,8 +13,12 @@ use crate::{
     host::Vmm,
     process::Run,
     root::Scratch,
-    workspace::{self, Binaries, cargo},
+    tools,
+    workspace::{self, Bin, Binaries, cargo},
 };
+
+/// The commit that users run, from which every upgrade must work.
+const LAST_RELEASE: &str = "0043ee2";
 
 const NAME: &str = concat!("coppice-", env!("CARGO_PKG_VERSION"), "-x86_64-linux");
 
@@ -60,6 +64,29 @@ pub fn archive() -> Result<PathBuf> {
     let checksum = fs::File::create(dist.join(format!("{archive}.sha256")))?;
     Command::new("sha256sum").current_dir(&dist).arg(&archive).stdout(checksum).run()?;
     Ok(dist.join(archive))
+}
+
+/// Builds the last release from this repository's history, once.
+pub fn build_last() -> Result<Bin> {
+    let dir = tools::once(&format!("coppice-{LAST_RELEASE}"), |dir| {
+        let source = Scratch::new("last-release")?;
+        let archive = source.path().join("source.tar");
+        Command::new("git")
+            .current_dir(workspace::root())
+            .args(["archive", LAST_RELEASE, "--output"])
+            .arg(&archive)
+            .run()
+            .context("the upgrade test needs a clone with the project's history")?;
+        Command::new("tar").current_dir(source.path()).arg("-xf").arg(archive).run()?;
+        // In our own target directory, cargo would take its crates for ours.
+        cargo(&["build", "--locked", "--package", "coppice", "--target-dir", "target"])
+            .current_dir(source.path())
+            .env("CARGO_INCREMENTAL", "0")
+            .run()?;
+        fs::copy(source.path().join("target/debug/coppice"), dir.join("coppice"))?;
+        Ok(())
+    })?;
+    Ok(Bin(dir))
 }
 
 pub fn test_installs() -> Result<()> {

@@ -12,6 +12,7 @@ use crate::{
     dev::{Seed, WHY_ROOT},
     host::Vmm,
     process::{self, Run, Tethered},
+    release,
     root::{self, Cache},
     sdks, tools,
     workspace::{Bin, Binaries},
@@ -43,6 +44,9 @@ pub fn on_qemu(bin: &Bin, seed: Option<&Seed>, depth: Depth, filter: &[String]) 
     let mut variables = prepare(bin, Vmm::Qemu, &cache)?;
     if depth.full {
         fill(&cache, bin, INTERPRETER)?;
+        let released = release::build_last()?;
+        fill(&cache, &released, "base")?;
+        variables.push(("COPPICE_TEST_RELEASED_BINARY", released.program("coppice")?.into()));
     }
     variables.extend(depth.variable());
     variables.push(("COPPICE_TEST_SDKS", sdks::install()?.into()));

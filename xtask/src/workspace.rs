@@ -81,7 +81,7 @@ impl Binaries {
 }
 
 /// A folder of built programs.
-pub struct Bin(PathBuf);
+pub struct Bin(pub PathBuf);
 
 impl Bin {
     pub fn program(&self, name: &str) -> Result<PathBuf> {

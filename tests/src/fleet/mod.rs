@@ -101,7 +101,8 @@ impl Fleet {
         let mut nodes = Vec::new();
         for seat in plan.seats(host) {
             let namespace = switch.as_ref().map(|switch| switch.plug(&seat.1, seat.2.ip()));
-            nodes.push(Node::new(&dir, seat, namespace.transpose()?, variables.clone()));
+            let (namespace, binary) = (namespace.transpose()?, plan.binary.clone());
+            nodes.push(Node::new(&dir, seat, namespace, binary, variables.clone()));
         }
 
         let mut gateways = nodes.iter().filter(|node| node.role == Role::Gateway);

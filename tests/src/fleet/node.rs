@@ -12,8 +12,9 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use coppice_mesh::Role;
 use nix::sys::signal::Signal;
+use parking_lot::Mutex;
 
-use crate::{Footprint, Namespace, Server, server, until};
+use crate::{Footprint, Namespace, Server, Settings, server, until};
 
 /// It derefs to its process. Its files in the fleet's folder are named after it.
 pub struct Node {
@@ -21,6 +22,7 @@ pub struct Node {
     pub role: Role,
     pub address: SocketAddr,
     dir: PathBuf,
+    binary: Mutex<PathBuf>,
     variables: Vec<(&'static str, String)>,
     // These three drop in this order.
     server: Server,
@@ -33,12 +35,14 @@ impl Node {
         fleet_dir: &Path,
         (role, name, address): (Role, String, SocketAddr),
         namespace: Option<Namespace>,
+        binary: PathBuf,
         variables: Vec<(&'static str, String)>,
     ) -> Self {
         let dir = fleet_dir.join(&name);
         let server = Server::new(&name, dir.with_extension("log"));
         let footprint = Footprint::new(dir.join("worker"));
-        Self { name, role, address, dir, variables, server, footprint, namespace }
+        let binary = Mutex::new(binary);
+        Self { name, role, address, dir, binary, variables, server, footprint, namespace }
     }
 
     pub fn data_dir(&self) -> &Path {
@@ -64,7 +68,13 @@ impl Node {
         self.launch_with(&[])
     }
 
-    /// As a rolling upgrade would: stops it, starts it with more variables, and waits until it is ready.
+    /// Restarts it on the binary under test.
+    pub async fn upgrade(&self) -> Result<()> {
+        self.binary.lock().clone_from(&Settings::get().binary);
+        self.restart_with(&[]).await
+    }
+
+    /// Stops it, starts it with more variables, and waits until it is ready.
     pub async fn restart_with(&self, variables: &[(&str, &str)]) -> Result<()> {
         self.stop().await?;
         self.launch_with(variables)?;
@@ -126,7 +136,7 @@ impl Node {
 
     /// Its own command line with more words, for [`Self::enter`].
     pub fn command(&self, words: &[&str]) -> Command {
-        let mut command = server::coppice();
+        let mut command = server::coppice_under(&[], &self.binary.lock());
         command.arg(self.role.name()).arg("--config").arg(self.file("toml")).args(words);
         command.envs(self.variables.iter().cloned());
         command

@@ -25,6 +25,8 @@ pub struct Plan {
     pub worker_settings: String,
     /// Takes its files, in place of a temporary folder.
     pub dir: Option<PathBuf>,
+    /// The build that every node runs until it is upgraded.
+    pub binary: PathBuf,
 }
 
 impl Default for Plan {
@@ -38,6 +40,7 @@ impl Default for Plan {
             scheduler_settings: String::new(),
             worker_settings: String::new(),
             dir: None,
+            binary: Settings::get().binary.clone(),
         }
     }
 }

@@ -16,6 +16,7 @@ mod e2b_templates;
 mod files;
 mod fleet;
 mod folders;
+mod guides;
 mod hostile_guests;
 mod images;
 mod interpreter;
@@ -33,6 +34,7 @@ mod stalled_vcpus;
 mod store_faults;
 mod suspend;
 mod templates;
+mod upgrade;
 mod vmm_releases;
 
 use crate::case::Case;
@@ -65,6 +67,8 @@ pub fn all() -> Vec<Case> {
         memory::cases(),
         restarts::cases(),
         cli::cases(),
+        guides::cases(),
+        upgrade::cases(),
         loadtest::cases(),
         network::cases(),
         policies::cases(),
