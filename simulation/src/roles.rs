@@ -14,7 +14,7 @@ use coppice_proto::{
 };
 use coppice_scheduler::{Config, Scheduler};
 use coppice_storage::{ClusterKey, Store, StoreConfig};
-use coppice_worker::reconciler::{Reconciler, Revoked, Setup, ShutdownLimits};
+use coppice_worker::reconciler::{Reconciler, ReconcilerConfig, Revoked, ShutdownLimits};
 use http::{Request, Response};
 use object_store::memory::InMemory;
 use tokio_util::sync::CancellationToken;
@@ -121,7 +121,7 @@ pub async fn worker(site: Arc<Site>, name: String, stop: CancellationToken) {
     let shelf = Shelf { store: site.store(), class };
     let builder = serving(Routes::new(BuilderServer::new(Builds(shelf.clone()))));
     let driver = Arc::new(Driver::new(site.hall.clone(), &name, shelf));
-    let reconciler = Arc::new(Reconciler::new(Setup {
+    let reconciler = Arc::new(Reconciler::new(ReconcilerConfig {
         schedulers: schedulers(&site.dialer(Role::Worker, &name)),
         hello,
         machine: driver.clone(),
@@ -146,7 +146,7 @@ pub async fn worker(site: Arc<Site>, name: String, stop: CancellationToken) {
                 require!(!site.hall.has_a_vm(&name), Durable, "{name} shut down with a VM unsaved");
                 reach(Mark::HostShutDown);
             }
-            return reconciler.leave().await;
+            return reconciler.stop().await;
         }
     };
     note!("stops: {error:#}");

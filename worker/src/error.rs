@@ -38,7 +38,8 @@ impl ExitCause {
 #[error("its host or its VMM's cgroup ran out of memory, and the kernel killed the VMM")]
 pub struct OutOfMemory;
 
-/// Keeps the code of a cause that has one, and otherwise uses `code`.
+/// Converts a failure to an API error. It takes the code of the first cause that has one, or else
+/// `code`.
 pub fn explain(code: Code, doing: &str, error: &anyhow::Error) -> Error {
     let known = error.chain().find_map(|cause| {
         if let Some(error) = cause.downcast_ref::<coppice_storage::Error>() {

@@ -38,7 +38,7 @@ mod worker;
 pub use self::{
     daemon::{fence::serve as serve_fence, supervisor::DaemonCommand},
     host::{cache::fill_cache, capacity::Overcommit, preflight},
-    sys::network::Slot,
+    sys::network::NetworkSlot,
     vmm::Vmm,
     worker::{Config, Stop, Worker},
 };

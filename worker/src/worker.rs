@@ -19,9 +19,9 @@ use tonic::service::Routes;
 
 use crate::{
     daemon::{
-        egress::{Addresses, Gateway},
-        fence::FenceKeeper,
-        pager::PagerKeeper,
+        egress::{FleetAddresses, Gateway},
+        fence::FenceSupervisor,
+        pager::PagerSupervisor,
         supervisor::DaemonCommand,
     },
     host::{
@@ -33,11 +33,11 @@ use crate::{
     },
     machine::HostMachine,
     pool::Pool,
-    reconciler::{Reconciler, Setup, ShutdownLimits},
-    service::{network_log::Logs, probe::WorkerProbe, proxy::Proxy},
-    sys::{cgroup::Hierarchy, info, network::Slots, oom},
+    reconciler::{Reconciler, ReconcilerConfig, ShutdownLimits},
+    service::{network_log::NetworkLogs, probe::WorkerProbe, proxy::Proxy},
+    sys::{cgroup::Hierarchy, info, network::SlotPool, oom},
     template::{self, Builds},
-    vm::Folder,
+    vm::VmDir,
     vmm::{Releases, Vmm},
 };
 
@@ -55,12 +55,13 @@ pub struct Config {
     /// Keeps the guest kernel and the `base` disk once they are made.
     pub cache_dir: PathBuf,
     pub vmm: Vmm,
-    /// Folders with a release of it each, the current one first. With none, it is on the `PATH`.
+    /// Directories that each hold one release of the VMM, the current one first. If there are none,
+    /// the `PATH` is searched.
     pub vmm_dirs: Vec<PathBuf>,
     pub store: Store,
     pub pager: DaemonCommand,
     pub egress: DaemonCommand,
-    /// A PEM file of authorities that registries may have, besides the host's.
+    /// A PEM file of CAs to trust for registries, besides the host's.
     pub upstream_ca: Option<PathBuf>,
     pub fence: DaemonCommand,
     /// The static binary that is init in every guest.
@@ -105,27 +106,28 @@ impl Worker {
             vmm: Releases::find(config.vmm, &config.vmm_dirs)?,
             memory: MemoryMonitor::new(Meter::new(&cgroups)?),
             cgroups,
-            slots: Slots::start(),
-            pager: PagerKeeper::new(config.pager, &data_dir),
+            slots: SlotPool::start(),
+            pager: PagerSupervisor::new(config.pager, &data_dir),
             gateway: Gateway::new(
                 config.egress,
                 &data_dir,
-                Addresses::new(endpoint.clone(), schedulers.clone()),
+                FleetAddresses::new(endpoint.clone(), schedulers.clone()),
             ),
-            fence: Arc::new(FenceKeeper::find(config.fence, &data_dir, &vms).await?),
+            fence: Arc::new(FenceSupervisor::find(config.fence, &data_dir, &vms).await?),
             store: config.store,
             cache: Cache::new(config.cache_dir, data_dir.clone(), config.agent),
             data_dir,
             vms,
         });
-        // The gateway first: it is the one that an operator's settings can keep from starting.
+        // Start the gateway first, since it is the daemon that a bad setting can keep from
+        // starting.
         host.gateway.get().await?;
         if let Err(error) = host.pager.get().await?.client.share_credentials(&host.store).await {
             tracing::warn!("the pager keeps the bucket credentials that it started with: {error}");
         }
         // Neither a build nor a pooled VM outlives the process that began it.
-        for folder in Folder::all(&host.vms)?.iter().filter(|it| template::is_builder(it)) {
-            folder.discard(&host).await;
+        for dir in VmDir::all(&host.vms)?.iter().filter(|it| template::is_builder(it)) {
+            dir.discard(&host).await;
         }
         let pool = Arc::new(Pool::new(host.clone()));
         pool.empty().await?;
@@ -144,7 +146,7 @@ impl Worker {
         };
         let machine = Arc::new(HostMachine { host: host.clone(), pool: pool.clone() });
         let fence = host.fence.clone();
-        let setup = Setup { schedulers, hello, machine, fence, seed: rand::random() };
+        let setup = ReconcilerConfig { schedulers, hello, machine, fence, seed: rand::random() };
         let builds = Builds::new(host.clone(), config.upstream_ca);
         let reconciler = Arc::new(Reconciler::new(setup));
         Ok(Self { host, pool, builds, reconciler, shutdown_timeout: config.shutdown_timeout })
@@ -158,7 +160,7 @@ impl Worker {
     pub async fn serve(self, listener: impl Into<Listener>, stop: Stop) -> Result<()> {
         let Self { host, pool, reconciler, builds, shutdown_timeout } = self;
         let closing = CancellationToken::new();
-        let logs = Logs { host: host.clone(), reconciler: reconciler.clone() };
+        let logs = NetworkLogs { host: host.clone(), reconciler: reconciler.clone() };
         let routes = Routes::new(Proxy::new(reconciler.clone()))
             .add_service(TrafficServer::new(logs))
             .add_service(AssemblyServer::new(builds.clone()))
@@ -183,20 +185,20 @@ impl Worker {
             () = stop.now.cancelled() => Ok(()),
             never = host.memory.poll() => match never {},
             error = reconciler.run() => Err(error),
-            never = host.fence.tend() => match never {},
-            never = host.gateway.tend() => match never {},
-            never = host.gateway.fleet.follow() => match never {},
-            never = pool.tend() => match never {},
+            never = host.fence.supervise() => match never {},
+            never = host.gateway.supervise() => match never {},
+            never = host.gateway.fleet.refresh_loop() => match never {},
+            never = pool.maintain() => match never {},
         };
 
         // Callers are told why before their connections close.
-        reconciler.leave().await;
+        reconciler.stop().await;
         tokio::join!(builds.stop(), async { closing.cancel() });
         outcome
             .and(server.await.context("serving calls"))
             .and(pool.empty().await)
             .and(host.fence.release().await)
-            .and(host.gateway.keeper.release().await)
+            .and(host.gateway.supervisor.release().await)
             .and(host.pager.release().await)
     }
 }

@@ -60,7 +60,7 @@ impl Fence for Driver {
         Ok(())
     }
 
-    async fn hold(&self, placement: &PlacementId) -> Result<()> {
+    async fn register(&self, placement: &PlacementId) -> Result<()> {
         self.host(|host| {
             host.fence.held.entry(placement.to_string()).or_default();
             host.advance_fence(host.fence.now);
@@ -68,7 +68,7 @@ impl Fence for Driver {
         Ok(())
     }
 
-    async fn let_go(&self, placement: &PlacementId) -> Result<()> {
+    async fn unregister(&self, placement: &PlacementId) -> Result<()> {
         self.host(|host| host.fence.held.remove(placement.as_str()));
         Ok(())
     }

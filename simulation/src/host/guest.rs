@@ -8,7 +8,7 @@ use coppice_proto::{
     Call, Code, UploadId,
     cluster::{Assignment, Reason},
 };
-use coppice_worker::reconciler::{Activity, Condition, Guest, PlacementId, Upload};
+use coppice_worker::reconciler::{Activity, Guest, GuestHealth, PlacementId, Upload};
 use http::{Request, Response};
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, body::Body};
@@ -119,7 +119,7 @@ impl Guest for Handle {
         self.set_running(true).await
     }
 
-    async fn freeze(&mut self, order: &Assignment, upload: &UploadId) -> Result<Upload> {
+    async fn capture(&mut self, order: &Assignment, upload: &UploadId) -> Result<Upload> {
         self.pause().await?;
         dawdle(1..=50).await;
         self.set_aside = self.vm(|vm, layers| (layers.clone(), vm.dirty.clone()))?;
@@ -127,7 +127,7 @@ impl Guest for Handle {
         Ok(self.driver.upload(order, upload.as_str(), disk, Some(memory)))
     }
 
-    async fn forget(&mut self, order: &Assignment) -> Result<()> {
+    async fn commit_capture(&mut self, order: &Assignment) -> Result<()> {
         let base = self.head_disk(order).await?;
         let (disk, memory) = std::mem::take(&mut self.set_aside);
         self.vm(|vm, layers| {
@@ -135,13 +135,13 @@ impl Guest for Handle {
         })
     }
 
-    async fn follow(&mut self, order: &Assignment) -> Result<()> {
+    async fn rebase(&mut self, order: &Assignment) -> Result<()> {
         let base = self.head_disk(order).await?;
         self.vm(|vm, _| vm.base = base)
     }
 
-    async fn examine(&self) -> Condition {
-        Condition::Well
+    async fn check_health(&self) -> GuestHealth {
+        GuestHealth::Healthy
     }
 
     async fn activity(&self) -> Activity {
@@ -151,7 +151,7 @@ impl Guest for Handle {
     }
 
     /// It works only when it is called, and the reconciler sees the calls.
-    async fn has_rested(&self, _: Duration) -> bool {
+    async fn is_idle_for(&self, _: Duration) -> bool {
         true
     }
 
@@ -159,7 +159,7 @@ impl Guest for Handle {
         self.ended.cancelled().await;
     }
 
-    async fn cause_of_death(&self) -> Reason {
+    async fn exit_reason(&self) -> Reason {
         Reason::new("vmm_exited", "its VMM exited")
     }
 }

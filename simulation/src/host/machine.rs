@@ -8,7 +8,7 @@ use coppice_proto::{
     Code, UploadId,
     cluster::{Assignment, Heartbeat, Key, Orders, Stock},
 };
-use coppice_worker::reconciler::{Berth, Guest, Machine, PlacementId, Shortage, Upload};
+use coppice_worker::reconciler::{Guest, Machine, PlacementId, Shortage, Upload, VmSlot};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -85,19 +85,19 @@ impl Driver {
 
 #[tonic::async_trait]
 impl Machine for Driver {
-    fn belong_to(&self, cluster: &str) -> Result<()> {
+    fn bind_to_cluster(&self, cluster: &str) -> Result<()> {
         let own = self.host(|host| host.cluster.get_or_insert(cluster.into()).clone());
         ensure!(own == cluster, "it belongs to cluster {own}, and not to {cluster}");
         Ok(())
     }
 
-    fn heed(&self, orders: &Orders) {
+    fn apply_orders(&self, orders: &Orders) {
         if let Some(stocks) = &orders.stocks {
             self.stocks.lock().clone_from(&stocks.items);
         }
     }
 
-    fn pulse(&self) -> Heartbeat {
+    fn heartbeat(&self) -> Heartbeat {
         let stocked = self.stocks.lock().iter().map(|it| (it.id.clone(), it.count)).collect();
         Heartbeat {
             free_memory_mib: if self.host(|host| host.is_short_of_memory) { 0 } else { 1 << 20 },
@@ -114,7 +114,7 @@ impl Machine for Driver {
         Shortage { evictions: 2, critical: chance(30) }
     }
 
-    fn berth(self: Arc<Self>, orders: watch::Receiver<Assignment>) -> Arc<dyn Berth> {
+    fn vm_slot(self: Arc<Self>, orders: watch::Receiver<Assignment>) -> Arc<dyn VmSlot> {
         self.host(|host| host.sandboxes.insert(orders.borrow().sandbox.clone()));
         Arc::new(Room { driver: Self::clone(&self), orders })
     }
@@ -143,7 +143,7 @@ impl Machine for Driver {
         Ok(())
     }
 
-    async fn bury(&self, placement: &PlacementId) {
+    async fn stop_vm(&self, placement: &PlacementId) {
         dawdle(1..=30).await;
         if self.host(|host| host.folders.get_mut(placement.as_str())?.vm.take()).is_some() {
             note!("ends {placement}");
@@ -157,7 +157,7 @@ impl Machine for Driver {
         if Plant::KeptFolder.is_planted() && self.host(is_dead) {
             return;
         }
-        self.bury(placement).await;
+        self.stop_vm(placement).await;
         dawdle(1..=50).await;
         self.host(|host| host.folders.remove(placement.as_str()));
     }
@@ -169,7 +169,7 @@ struct Room {
 }
 
 #[tonic::async_trait]
-impl Berth for Room {
+impl VmSlot for Room {
     async fn start(&self, order: &Assignment) -> Result<Box<dyn Guest>> {
         let (driver, name) = (&self.driver, PlacementId::of(order).to_string());
         if driver.host(|host| host.is_short_of_memory) {
@@ -211,7 +211,7 @@ impl Berth for Room {
         Ok(Box::new(guest))
     }
 
-    fn salvage(&self, order: &Assignment, upload: &UploadId) -> Result<Upload> {
+    fn capture_disk(&self, order: &Assignment, upload: &UploadId) -> Result<Upload> {
         let layers = |host: &mut Host| {
             Some(host.folders.get(PlacementId::of(order).as_str())?.layers.clone())
         };
@@ -231,5 +231,5 @@ impl Berth for Room {
         }
     }
 
-    async fn unplug(&self) {}
+    async fn disconnect(&self) {}
 }

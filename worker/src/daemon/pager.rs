@@ -1,18 +1,18 @@
-//! The pager, as a daemon that the worker keeps.
+//! Supervises the pager.
 
 use std::path::Path;
 
 use anyhow::Result;
 use coppice_pager::Pager;
 
-use super::supervisor::{Daemon, Keeper, Running};
+use super::supervisor::{Daemon, RunningDaemon, Supervisor};
 
-pub type PagerKeeper = Keeper<Pager>;
-pub type RunningPager = Running<Pager>;
+pub type PagerSupervisor = Supervisor<Pager>;
+pub type RunningPager = RunningDaemon<Pager>;
 
 impl Daemon for Pager {
     const NAME: &str = "pager";
-    /// The bucket's credentials are there.
+    /// The pager gets the whole environment, which holds the bucket's credentials.
     const ENVIRONMENT: Option<&[&str]> = None;
     const REPLACEABLE: bool = false;
 
@@ -29,10 +29,10 @@ impl Daemon for Pager {
     }
 }
 
-impl PagerKeeper {
+impl PagerSupervisor {
     pub async fn detach(&self, name: &str) -> Result<()> {
         match self.get().await?.client.detach(name).await {
-            // Its attachments went with it.
+            // A dead pager has no attachments.
             Err(error) if error.is_gone() => Ok(()),
             result => Ok(result?),
         }

@@ -1,4 +1,5 @@
-//! Keeps a daemon running: a process of its own, so that what VMs depend on outlives the worker.
+//! Starts, adopts and restarts a daemon. Daemons are separate processes so that VMs can outlive the
+//! worker.
 
 use std::{
     ffi::OsString,
@@ -16,9 +17,9 @@ use tokio::{net::UnixStream, sync::Mutex};
 
 use crate::sys::{oom, process::Process, systemd};
 
-/// A killed worker may have left a daemon that holds the socket's lock but does not listen yet. Ours
-/// then exits, and that one is given this long.
-const RIVAL_START: Duration = Duration::from_secs(1);
+/// A killed worker may have left a daemon that holds the socket's lock but does not listen yet. The
+/// one that we start then exits, and we wait this long for the other.
+const OTHER_INSTANCE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How to start a daemon.
 #[derive(Clone, Debug)]
@@ -31,38 +32,39 @@ pub struct DaemonCommand {
 
 /// A daemon's client.
 pub trait Daemon: Clone {
-    /// Also names its log and its pid file.
+    /// The daemon's name, which is also that of its log and pid files.
     const NAME: &str;
-    /// The only variables of the worker's environment that it may see, if not all.
+    /// The environment variables that the daemon inherits. `None` means all.
     const ENVIRONMENT: Option<&[&str]>;
-    /// Whether VMs outlive it. If so, one that was started with other arguments is replaced.
+    /// Whether VMs survive the daemon's restart. If so, one that runs with other arguments is
+    /// replaced.
     const REPLACEABLE: bool;
 
     async fn connect(socket: &Path) -> Result<Self>;
 
-    /// Tells it to exit, unless a VM still needs it. Returns whether it will.
+    /// Tells the daemon to exit, unless a VM still needs it. Returns whether it will.
     async fn retire_if_unused(&self) -> Result<bool>;
 }
 
 #[derive(Clone)]
-pub struct Running<D> {
+pub struct RunningDaemon<D> {
     pub client: D,
     pub process: Process,
 }
 
-pub struct Keeper<D> {
+pub struct Supervisor<D> {
     command: DaemonCommand,
     data_dir: PathBuf,
-    current: Mutex<Option<Running<D>>>,
+    current: Mutex<Option<RunningDaemon<D>>>,
 }
 
-impl<D: Daemon> Keeper<D> {
+impl<D: Daemon> Supervisor<D> {
     pub fn new(command: DaemonCommand, data_dir: &Path) -> Self {
         Self { command, data_dir: data_dir.to_owned(), current: Mutex::default() }
     }
 
-    /// The daemon, which is started if there is none.
-    pub async fn get(&self) -> Result<Running<D>> {
+    /// Returns the running daemon. Adopts or starts one if necessary.
+    pub async fn get(&self) -> Result<RunningDaemon<D>> {
         let mut current = self.current.lock().await;
         if let Some(daemon) = current.as_ref().filter(|daemon| !daemon.process.has_exited()) {
             return Ok(daemon.clone());
@@ -71,18 +73,18 @@ impl<D: Daemon> Keeper<D> {
             Some(daemon) => daemon,
             None => self.spawn().await.with_context(|| format!("starting the {}", D::NAME))?,
         };
-        // For operators only, so a full disk need not stop the worker here.
+        // Only operators read the pid file, so a full disk need not stop the worker here.
         _ = fs::write(self.file("pid"), format!("{}\n", daemon.process.pid()));
         Ok(current.insert(daemon).clone())
     }
 
-    /// The daemon that was last got, which may have ended. None is started.
-    pub async fn current(&self) -> Option<Running<D>> {
+    /// Returns the last known daemon, which may have exited. Starts none.
+    pub async fn current(&self) -> Option<RunningDaemon<D>> {
         self.current.lock().await.clone()
     }
 
-    /// The daemon that an earlier worker process left. None is started.
-    pub async fn find(&self) -> Option<Running<D>> {
+    /// Adopts the daemon of an earlier worker process, if there is one. Starts none.
+    pub async fn find(&self) -> Option<RunningDaemon<D>> {
         let mut current = self.current.lock().await;
         *current = self.adopt().await;
         current.clone()
@@ -93,7 +95,7 @@ impl<D: Daemon> Keeper<D> {
         let Some(daemon) = self.current.lock().await.take() else { return Ok(()) };
         if daemon.process.has_exited() || daemon.client.retire_if_unused().await? {
             daemon.process.exited().await;
-            // One that has given up root cannot remove its own.
+            // A daemon that has dropped root cannot remove its own files.
             let socket = &self.command.socket;
             for file in [socket, &socket.with_added_extension("lock"), &self.file("pid")] {
                 _ = fs::remove_file(file);
@@ -106,13 +108,14 @@ impl<D: Daemon> Keeper<D> {
         self.data_dir.join(D::NAME).with_extension(extension)
     }
 
-    /// The daemon that an earlier worker process left, if it will do.
-    async fn adopt(&self) -> Option<Running<D>> {
+    /// Connects to the daemon of an earlier worker process. A replaceable one is killed if it has
+    /// other arguments or does not answer.
+    async fn adopt(&self) -> Option<RunningDaemon<D>> {
         let process = self.listener().await.ok()?;
         let fit = !D::REPLACEABLE || self.has_our_arguments(&process);
         if fit && let Ok(client) = D::connect(&self.command.socket).await {
             oom::protect(&process);
-            return Some(Running { client, process });
+            return Some(RunningDaemon { client, process });
         }
         if D::REPLACEABLE {
             process.kill();
@@ -132,7 +135,7 @@ impl<D: Daemon> Keeper<D> {
         Ok(Process::open(peer.pid().context("it has no pid")?)?)
     }
 
-    async fn spawn(&self) -> Result<Running<D>> {
+    async fn spawn(&self) -> Result<RunningDaemon<D>> {
         let log = self.file("log");
         let mut command = Command::new(&self.command.program);
         command.args(&self.command.arguments).current_dir("/");
@@ -141,13 +144,13 @@ impl<D: Daemon> Keeper<D> {
             command.env_clear().envs(kept);
         }
         command.env(LogFormat::VARIABLE, LogFormat::of_this_process().name());
-        // Some filesystems make no file when they are full, and the daemon is needed even then.
+        // A full filesystem may refuse the log file, and the daemon must start even then.
         let stderr = File::create(&log).map_or_else(|_| Stdio::null(), Stdio::from);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr);
-        let refuge = systemd::refuge()?;
+        let survivor_cgroup_files = systemd::survivor_cgroup_files()?;
         let detach = move || {
             nix::unistd::setsid()?;
-            refuge.iter().try_for_each(|mut file| file.write_all(b"0"))
+            survivor_cgroup_files.iter().try_for_each(|mut file| file.write_all(b"0"))
         };
         // SAFETY: The closure makes system calls only. It neither allocates nor takes a lock.
         unsafe { command.pre_exec(detach) };
@@ -158,10 +161,10 @@ impl<D: Daemon> Keeper<D> {
             if let Ok(process) = self.listener().await
                 && let Ok(client) = D::connect(&self.command.socket).await
             {
-                return Ok(Running { client, process });
+                return Ok(RunningDaemon { client, process });
             }
             if child.has_exited()
-                && exited_at.get_or_insert_with(Instant::now).elapsed() > RIVAL_START
+                && exited_at.get_or_insert_with(Instant::now).elapsed() > OTHER_INSTANCE_TIMEOUT
             {
                 bail!("it exited: {}", fs::read_to_string(&log).unwrap_or_default().trim());
             }

@@ -22,7 +22,7 @@ pub struct Overcommit {
 impl Default for Overcommit {
     fn default() -> Self {
         Self {
-            // An agent's sandbox spends most of its life waiting for the agent.
+            // A sandbox spends most of its life waiting for the AI agent that uses it.
             cpu: 32.0,
             // Guests seldom use all their memory, and share much of what they do.
             memory: 2.0,
@@ -33,7 +33,7 @@ impl Default for Overcommit {
 }
 
 impl Overcommit {
-    /// The amounts of a [`Hello`].
+    /// Returns a [`Hello`] with only the capacity fields set.
     pub(crate) fn offer(self, memory: Memory, data_dir: &Path) -> Result<Hello> {
         Ok(self.of(info::cpus().try_into()?, memory.total_mib, info::disk_mib(data_dir)?))
     }
@@ -52,7 +52,7 @@ impl Overcommit {
     }
 }
 
-/// Never zero, which would mean no limit.
+/// Scales `amount`, but never to zero, which would mean no limit.
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
 fn times(amount: u64, factor: f64) -> u64 {
     ((amount as f64 * factor) as u64).max(1)

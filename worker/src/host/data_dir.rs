@@ -1,4 +1,4 @@
-//! What a worker's data folder says about itself. Each thing is written once, and never changes.
+//! The identity files in a worker's data directory. Each is written once, and never changes.
 
 use std::{
     fs::{self, File},
@@ -10,14 +10,15 @@ use anyhow::{Context, Result, ensure};
 
 use crate::sys::files::write_atomic;
 
-/// Tells this folder from another that is used under the same worker's name.
+/// A random id that distinguishes this directory from another used under the same worker name.
 pub fn id(data_dir: &Path) -> Result<String> {
-    keep_first(data_dir, "id", &format!("{:032x}", rand::random::<u128>()))
+    read_or_create(data_dir, "id", &format!("{:032x}", rand::random::<u128>()))
 }
 
-/// Another cluster would know none of this worker's sandboxes, and have their disks swept away.
-pub fn belong_to(cluster: &str, data_dir: &Path) -> Result<()> {
-    let own = keep_first(data_dir, "cluster", cluster)?;
+/// Fails if the directory was first used with another cluster. A new cluster would know none of
+/// this worker's sandboxes, and would have their disks deleted.
+pub fn bind_to_cluster(cluster: &str, data_dir: &Path) -> Result<()> {
+    let own = read_or_create(data_dir, "cluster", cluster)?;
     ensure!(
         own == cluster,
         "{} belongs to cluster {own}, but the scheduler is of cluster {cluster}; \
@@ -27,13 +28,13 @@ pub fn belong_to(cluster: &str, data_dir: &Path) -> Result<()> {
     Ok(())
 }
 
-/// What the file holds, which is `value` if there was none.
-fn keep_first(data_dir: &Path, name: &str, value: &str) -> Result<String> {
+/// Returns the file's content. If the file is missing, durably creates it with `value`.
+fn read_or_create(data_dir: &Path, name: &str, value: &str) -> Result<String> {
     let path = data_dir.join(name);
     let write = || {
         write_atomic(data_dir, name, value.as_bytes())?;
-        // At a first start the node's folder, which holds this one, is just as new.
-        data_dir.ancestors().take(3).try_for_each(|folder| File::open(folder)?.sync_all())
+        // Sync the ancestors too, since at a first start they are just as new.
+        data_dir.ancestors().take(3).try_for_each(|dir| File::open(dir)?.sync_all())
     };
     let kept = match fs::read_to_string(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => write().map(|()| value.to_owned()),
@@ -49,14 +50,14 @@ mod tests {
     #[test]
     fn a_worker_serves_one_cluster_for_ever() {
         let dir = tempfile::tempdir().unwrap();
-        belong_to("cla", dir.path()).unwrap();
-        belong_to("cla", dir.path()).unwrap();
-        let error = belong_to("clb", dir.path()).unwrap_err().to_string();
+        bind_to_cluster("cla", dir.path()).unwrap();
+        bind_to_cluster("cla", dir.path()).unwrap();
+        let error = bind_to_cluster("clb", dir.path()).unwrap_err().to_string();
         assert!(error.contains("belongs to cluster cla"), "{error}");
     }
 
     #[test]
-    fn a_folder_keeps_an_id_of_its_own() {
+    fn each_data_dir_keeps_a_unique_id() {
         let [one, other] = [(); 2].map(|()| tempfile::tempdir().unwrap());
         assert_eq!(id(one.path()).unwrap(), id(one.path()).unwrap());
         assert_ne!(id(one.path()).unwrap(), id(other.path()).unwrap());

@@ -1,4 +1,4 @@
-//! What the host has and uses, for those who plan a fleet's size.
+//! Measures the host's hardware and load, for capacity planning.
 
 use std::path::Path;
 
@@ -8,7 +8,7 @@ use procfs::{CurrentSI, KernelStats, sys::kernel::random::boot_id};
 use super::memory::Memory;
 use crate::sys::info;
 
-/// What cannot be read is zero or empty.
+/// A figure that cannot be read is left zero or empty.
 pub fn measure(data_dir: &Path, memory: Memory) -> Hardware {
     Hardware {
         boot_id: boot_id().unwrap_or_default().trim().into(),
@@ -17,12 +17,13 @@ pub fn measure(data_dir: &Path, memory: Memory) -> Hardware {
         free_memory_mib: memory.free_mib,
         disk_mib: info::disk_mib(data_dir).unwrap_or_default(),
         free_disk_mib: info::free_disk_mib(data_dir).unwrap_or_default(),
-        ..KernelStats::current().map(processors).unwrap_or_default()
+        ..KernelStats::current().map(cpu_times).unwrap_or_default()
     }
 }
 
-/// Time that a hypervisor stole is neither busy nor idle. Guests' time is part of the user's.
-fn processors(KernelStats { total, cpu_time, .. }: KernelStats) -> Hardware {
+/// Time that a hypervisor stole is neither busy nor idle. Guest time is already counted in user
+/// time.
+fn cpu_times(KernelStats { total, cpu_time, .. }: KernelStats) -> Hardware {
     let interrupts_ms = total.irq_ms().unwrap_or(0) + total.softirq_ms().unwrap_or(0);
     Hardware {
         cpus: cpu_time.len().try_into().unwrap_or(u32::MAX),
@@ -43,7 +44,7 @@ mod tests {
         let stat = "cpu  1 2 3 40 50 6 7 800 900 0\ncpu0 1 0 0 0\ncpu1 1 0 0 0\n\
                     intr 5\nctxt 1\nbtime 1\nprocesses 1\n";
         let stats = KernelStats::from_read(stat.as_bytes(), procfs::current_system_info());
-        let read = processors(stats.unwrap());
+        let read = cpu_times(stats.unwrap());
         assert_eq!((read.cpus, read.cpu_busy_ms, read.cpu_idle_ms), (2, 190, 900));
     }
 }

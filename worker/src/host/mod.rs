@@ -13,22 +13,22 @@ use coppice_storage::Store;
 
 use self::{cache::Cache, memory::MemoryMonitor};
 use crate::{
-    daemon::{egress::Gateway, fence::FenceKeeper, pager::PagerKeeper},
-    sys::{cgroup::Hierarchy, network::Slots},
+    daemon::{egress::Gateway, fence::FenceSupervisor, pager::PagerSupervisor},
+    sys::{cgroup::Hierarchy, network::SlotPool},
     vmm::Releases,
 };
 
 pub struct Host {
     pub data_dir: PathBuf,
-    /// Holds a folder for each VM.
+    /// Holds a directory for each VM.
     pub vms: PathBuf,
     pub vmm: Releases,
     pub cgroups: Hierarchy,
     pub memory: MemoryMonitor,
-    pub slots: Slots,
-    pub pager: PagerKeeper,
+    pub slots: SlotPool,
+    pub pager: PagerSupervisor,
     pub gateway: Gateway,
-    pub fence: Arc<FenceKeeper>,
+    pub fence: Arc<FenceSupervisor>,
     pub store: Store,
     pub cache: Cache,
 }

@@ -42,7 +42,7 @@ pub struct Check {
     pub finding: Result<String, String>,
     /// What to do if something is wrong.
     pub remedy: String,
-    /// Without it a worker still starts, and runs templates that are already built.
+    /// If this check fails, a worker still starts, and runs templates that are already built.
     only_for_builds: bool,
 }
 
@@ -86,7 +86,7 @@ pub fn ensure_ready(vmm: Vmm, vmm_dirs: &[PathBuf], data_dir: &Path) -> Result<(
     require(check(vmm, vmm_dirs, data_dir).into_iter().filter(|check| !check.only_for_builds))
 }
 
-/// Fails with all that is wrong among `checks`, and what to do about it.
+/// Fails with a list of the failed checks and their remedies.
 pub(crate) fn require(checks: impl IntoIterator<Item = Check>) -> Result<()> {
     let faults: Vec<_> = checks
         .into_iter()
@@ -137,7 +137,7 @@ fn cgroups() -> Result<String> {
 
 fn disk(data_dir: &Path) -> Result<String> {
     let dir = data_dir.ancestors().find(|dir| dir.exists()).unwrap_or(Path::new("."));
-    // Someone who cannot write here is told so by the check for root.
+    // A user who cannot write here already fails the check for root.
     if let Ok(probe) = tempfile::tempfile_in(dir) {
         match keeps_holes(&probe) {
             Ok(exact) => {
@@ -147,7 +147,8 @@ fn disk(data_dir: &Path) -> Result<String> {
                     dir.display()
                 );
             }
-            // A folder that is in use has passed before, and any other fails below.
+            // The disk is full. A directory in use passed this probe before, and a new one fails
+            // below.
             Err(error)
                 if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {}
             Err(error) => return Err(error).context("probing the filesystem"),
@@ -161,7 +162,7 @@ fn disk(data_dir: &Path) -> Result<String> {
     Ok(format!("{free_mib} MiB free in {}", dir.display()))
 }
 
-/// A snapshot takes a hole for an unchanged page, and written zeros for a changed one.
+/// Snapshots need exact holes: a hole means an unchanged page, and written zeros a changed one.
 fn keeps_holes(probe: &fs::File) -> io::Result<bool> {
     probe.set_len(1 << 20)?;
     probe.write_all_at(&[0; 4096], 8192)?;

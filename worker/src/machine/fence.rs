@@ -6,12 +6,12 @@ use anyhow::Result;
 use async_trait::async_trait;
 
 use crate::{
-    daemon::fence::{FenceKeeper, boot_time},
+    daemon::fence::{FenceSupervisor, boot_time},
     reconciler::{Fence, PlacementId},
 };
 
 #[async_trait]
-impl Fence for FenceKeeper {
+impl Fence for FenceSupervisor {
     fn now(&self) -> Duration {
         boot_time()
     }
@@ -20,12 +20,12 @@ impl Fence for FenceKeeper {
         self.extend(until).await
     }
 
-    async fn hold(&self, placement: &PlacementId) -> Result<()> {
-        self.hold(placement.as_str()).await
+    async fn register(&self, placement: &PlacementId) -> Result<()> {
+        self.register(placement.as_str()).await
     }
 
-    async fn let_go(&self, placement: &PlacementId) -> Result<()> {
-        self.let_go(placement.as_str()).await
+    async fn unregister(&self, placement: &PlacementId) -> Result<()> {
+        self.unregister(placement.as_str()).await
     }
 
     async fn has_killed(&self, placement: &PlacementId) -> bool {

@@ -12,15 +12,15 @@ use coppice_proto::{
 use tokio::time::timeout;
 
 use crate::{
-    reconciler::{Activity, Condition, Guest, Upload},
+    reconciler::{Activity, Guest, GuestHealth, Upload},
     vm::{
-        ANSWER_LIMIT, Stall, Vm,
+        RESPONSE_TIMEOUT, Stall, Vm,
         snapshot::{Keys, Snapshot},
     },
 };
 
 /// An agent that takes longer than this to answer is busy, or its guest is.
-const SAMPLE_LIMIT: Duration = Duration::from_secs(2);
+const SAMPLE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[async_trait]
 impl Guest for Vm {
@@ -36,56 +36,56 @@ impl Guest for Vm {
         self.resume().await
     }
 
-    async fn freeze(&mut self, order: &Assignment, upload: &UploadId) -> Result<Upload> {
-        let (head, keys) = (Snapshot::head_of(order)?, Keys::decode(&order.keys)?);
+    async fn capture(&mut self, assignment: &Assignment, upload: &UploadId) -> Result<Upload> {
+        let (head, keys) = (Snapshot::head_of(assignment)?, Keys::decode(&assignment.keys)?);
         let upload = keys.upload(&self.host().store, upload.as_str())?;
         self.add_keys_if_pooled(&keys).await?;
-        let diff = self.freeze().await?;
+        let diff = self.capture().await?;
         Ok(Box::pin(async move { diff.upload(&head, upload).await }))
     }
 
-    async fn forget(&mut self, order: &Assignment) -> Result<()> {
-        self.folder().mark_base(order.head.clone().unwrap_or_default()).await?;
-        self.forget(&Snapshot::head_of(order)?.disk).await
+    async fn commit_capture(&mut self, assignment: &Assignment) -> Result<()> {
+        self.dir().mark_base(assignment.head.clone().unwrap_or_default()).await?;
+        self.commit_capture(&Snapshot::head_of(assignment)?.disk).await
     }
 
-    async fn follow(&mut self, order: &Assignment) -> Result<()> {
-        self.folder().follow_base(order).await?;
-        self.follow(&Snapshot::head_of(order)?.disk).await
+    async fn rebase(&mut self, assignment: &Assignment) -> Result<()> {
+        self.dir().follow_base(assignment).await?;
+        self.rebase(&Snapshot::head_of(assignment)?.disk).await
     }
 
-    async fn examine(&self) -> Condition {
-        let trouble = match self.vitals().stall().await {
+    async fn check_health(&self) -> GuestHealth {
+        let trouble = match self.liveness().stall().await {
             Some(Stall::Failing(cause)) => Some(Code::StoreUnavailable.because(cause)),
-            Some(Stall::Slow) => return Condition::Waiting,
+            Some(Stall::Slow) => return GuestHealth::WaitingForStore,
             None => {
                 let probe = async { Ok(self.agent().status().await) };
-                let silence = self.vitals().within(ANSWER_LIMIT, probe).await.err();
+                let silence = self.liveness().with_timeout(RESPONSE_TIMEOUT, probe).await.err();
                 silence.and_then(|error| error.downcast().ok())
             }
         };
-        trouble.map_or(Condition::Well, Condition::Troubled)
+        trouble.map_or(GuestHealth::Healthy, GuestHealth::Unhealthy)
     }
 
     async fn activity(&self) -> Activity {
         let cpu_us = if self.is_paused() {
             Some(0)
         } else {
-            let status = timeout(SAMPLE_LIMIT, self.agent().status()).await;
+            let status = timeout(SAMPLE_TIMEOUT, self.agent().status()).await;
             status.ok().and_then(|it| it.cpu_us_since_sync)
         };
-        Activity { last_disk_write: self.folder().last_disk_write(), cpu_us }
+        Activity { last_disk_write: self.dir().last_disk_write(), cpu_us }
     }
 
-    async fn has_rested(&self, limit: Duration) -> bool {
-        self.agent().has_rested(limit).await
+    async fn is_idle_for(&self, limit: Duration) -> bool {
+        self.agent().is_idle_for(limit).await
     }
 
     async fn ended(&self) {
-        self.vitals().ended().await;
+        self.liveness().ended().await;
     }
 
-    async fn cause_of_death(&self) -> Reason {
-        self.vitals().cause_of_death().await
+    async fn exit_reason(&self) -> Reason {
+        self.liveness().exit_reason().await
     }
 }

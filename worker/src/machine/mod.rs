@@ -11,13 +11,13 @@ use async_trait::async_trait;
 use coppice_proto::cluster::{Assignment, Heartbeat, Orders};
 use tokio::sync::watch;
 
-use self::slot::HostBerth;
+use self::slot::HostVmSlot;
 use crate::{
     host::{Host, data_dir, hardware, memory::Pressure},
     pool::Pool,
-    reconciler::{Berth, Machine, PlacementId, Shortage},
+    reconciler::{Machine, PlacementId, Shortage, VmSlot},
     template,
-    vm::{Folder, inspect},
+    vm::{VmDir, inspect},
 };
 
 pub struct HostMachine {
@@ -26,30 +26,30 @@ pub struct HostMachine {
 }
 
 impl HostMachine {
-    fn folder(&self, placement: &PlacementId) -> Folder {
-        Folder::new(&self.host.vms, placement.to_string())
+    fn dir(&self, placement: &PlacementId) -> VmDir {
+        VmDir::new(&self.host.vms, placement.to_string())
     }
 }
 
 #[async_trait]
 impl Machine for HostMachine {
-    fn belong_to(&self, cluster: &str) -> Result<()> {
-        data_dir::belong_to(cluster, &self.host.data_dir)
+    fn bind_to_cluster(&self, cluster: &str) -> Result<()> {
+        data_dir::bind_to_cluster(cluster, &self.host.data_dir)
     }
 
-    fn heed(&self, orders: &Orders) {
+    fn apply_orders(&self, orders: &Orders) {
         if let Some(trust) = &orders.trust {
             self.host.gateway.set_trust(trust.clone());
         }
         if let Some(stocks) = &orders.stocks {
-            self.pool.order(&stocks.items);
+            self.pool.set_targets(&stocks.items);
         }
         if !orders.schedulers.is_empty() {
             self.host.gateway.fleet.set_schedulers(&orders.schedulers);
         }
     }
 
-    fn pulse(&self) -> Heartbeat {
+    fn heartbeat(&self) -> Heartbeat {
         let memory = self.host.memory.measure();
         let hardware = hardware::measure(&self.host.data_dir, memory);
         Heartbeat {
@@ -57,12 +57,12 @@ impl Machine for HostMachine {
             reserved_memory_mib: memory.reserve_mib(),
             free_disk_mib: hardware.free_disk_mib,
             hardware: Some(hardware),
-            stocked: self.pool.stocked().into_iter().collect(),
+            stocked: self.pool.ready_counts().into_iter().collect(),
             ..Heartbeat::default()
         }
     }
 
-    async fn restocked(&self) {
+    async fn pool_changed(&self) {
         self.pool.changed().await;
     }
 
@@ -79,49 +79,49 @@ impl Machine for HostMachine {
     }
 
     fn memory_used(&self, placement: &PlacementId) -> u64 {
-        inspect::private_memory_bytes(&self.folder(placement))
+        inspect::private_memory_bytes(&self.dir(placement))
     }
 
     async fn is_idle(&self, placement: &PlacementId, limit: Duration) -> bool {
-        inspect::guest_is_idle(&self.folder(placement), limit).await
+        inspect::guest_is_idle(&self.dir(placement), limit).await
     }
 
     async fn flush(&self, placement: &PlacementId) -> Result<()> {
-        inspect::flush_guest(&self.folder(placement)).await
+        inspect::flush_guest(&self.dir(placement)).await
     }
 
-    fn berth(self: Arc<Self>, orders: watch::Receiver<Assignment>) -> Arc<dyn Berth> {
-        Arc::new(HostBerth::new(self.host.clone(), self.pool.clone(), orders))
+    fn vm_slot(self: Arc<Self>, orders: watch::Receiver<Assignment>) -> Arc<dyn VmSlot> {
+        Arc::new(HostVmSlot::new(self.host.clone(), self.pool.clone(), orders))
     }
 
     fn placements(&self) -> Result<Vec<PlacementId>> {
-        let mut folders = Folder::all(&self.host.vms)?;
-        folders.retain(|folder| !template::is_builder(folder) && !folder.is_pooled());
-        let names = folders.iter().map(|folder| folder.name().to_owned());
+        let mut dirs = VmDir::all(&self.host.vms)?;
+        dirs.retain(|dir| !template::is_builder(dir) && !dir.is_pooled());
+        let names = dirs.iter().map(|dir| dir.name().to_owned());
         let names: BTreeSet<_> = names.chain(self.host.fence.placements()).collect();
         Ok(names.into_iter().map(PlacementId::from_name).collect())
     }
 
-    fn vouches_for(&self, order: &Assignment) -> bool {
-        let folder = self.folder(&PlacementId::of(order));
-        order.head.as_ref().is_some_and(|head| folder.has_base(head))
+    fn vouches_for(&self, assignment: &Assignment) -> bool {
+        let dir = self.dir(&PlacementId::of(assignment));
+        assignment.head.as_ref().is_some_and(|head| dir.has_base(head))
     }
 
-    async fn keep_record(&self, order: &Assignment) -> Result<()> {
-        self.folder(&PlacementId::of(order)).keep_record(order).await
+    async fn store_record(&self, assignment: &Assignment) -> Result<()> {
+        self.dir(&PlacementId::of(assignment)).store_record(assignment).await
     }
 
     fn record(&self, placement: &PlacementId) -> Option<Assignment> {
-        self.folder(placement).record()
+        self.dir(placement).record()
     }
 
-    async fn bury(&self, placement: &PlacementId) {
-        if let Err(error) = self.folder(placement).end_vm(&self.host).await {
-            tracing::error!(vm = placement.as_str(), "clearing a dead VM away: {error:#}");
+    async fn stop_vm(&self, placement: &PlacementId) {
+        if let Err(error) = self.dir(placement).stop_vm(&self.host).await {
+            tracing::error!(vm = placement.as_str(), "cleaning up after a dead VM: {error:#}");
         }
     }
 
     async fn discard(&self, placement: &PlacementId) {
-        self.folder(placement).discard(&self.host).await;
+        self.dir(placement).discard(&self.host).await;
     }
 }

@@ -1,4 +1,4 @@
-//! The room that one placement has on this host: a folder, and a way out.
+//! A placement's resources on this host: its directory and its uplink.
 
 use std::{convert::Infallible, sync::Arc};
 
@@ -10,45 +10,50 @@ use tokio::sync::watch;
 use crate::{
     host::Host,
     pool::Pool,
-    reconciler::{Berth, Guest, PlacementId, Upload},
+    reconciler::{Guest, PlacementId, Upload, VmSlot},
     vm::{
-        ANSWER_LIMIT, Folder, Identity, Uplink, Vm,
+        Identity, RESPONSE_TIMEOUT, Uplink, Vm, VmDir,
         snapshot::{Diff, Keys, Snapshot},
     },
 };
 
-pub struct HostBerth {
+pub struct HostVmSlot {
     host: Arc<Host>,
     pool: Arc<Pool>,
     id: Identity,
     uplink: Uplink,
 }
 
-impl HostBerth {
+impl HostVmSlot {
     pub fn new(host: Arc<Host>, pool: Arc<Pool>, orders: watch::Receiver<Assignment>) -> Self {
-        let order = orders.borrow().clone();
-        let folder = Folder::new(&host.vms, PlacementId::of(&order).to_string());
-        let uplink = Uplink::new(&host, folder.name(), orders);
-        let id = Identity { folder, hostname: order.sandbox, size: order.size.unwrap_or_default() };
+        let assignment = orders.borrow().clone();
+        let dir = VmDir::new(&host.vms, PlacementId::of(&assignment).to_string());
+        let uplink = Uplink::new(&host, dir.name(), orders);
+        let id = Identity {
+            dir,
+            hostname: assignment.sandbox,
+            size: assignment.size.unwrap_or_default(),
+        };
         Self { host, pool, id, uplink }
     }
 
-    async fn take_or_restore(&self, order: &Assignment) -> Result<Vm> {
+    async fn take_or_restore(&self, assignment: &Assignment) -> Result<Vm> {
         let Self { host, pool, id, uplink } = self;
-        if let Some(mut vm) = pool.take(order, &id.folder)? {
-            let handed = vm.hand_to(id.clone(), uplink).await;
-            ensure!(!host.fence.has_killed(id.folder.name()).await, "its lease has ended");
-            match handed {
+        if let Some(mut vm) = pool.take(assignment, &id.dir)? {
+            let assigned = vm.assign_to(id.clone(), uplink).await;
+            ensure!(!host.fence.has_killed(id.dir.name()).await, "its lease has ended");
+            match assigned {
                 Ok(()) => return Ok(vm),
                 Err(error) => tracing::warn!("a pooled VM was of no use: {error:#}"),
             }
             self.clear().await?;
         }
-        let (head, keys) = (Snapshot::head_of(order)?, Keys::decode(&order.keys)?);
+        let (head, keys) = (Snapshot::head_of(assignment)?, Keys::decode(&assignment.keys)?);
         let vm = Vm::start(host, id.clone(), &head, &keys, Some(uplink)).await?;
-        // Its files are worth reaching even if what it starts is broken.
+        // A broken start command is only logged, since the user may still want the sandbox's files.
         if head.machine.is_none()
-            && let Err(error) = vm.vitals().within(ANSWER_LIMIT, vm.agent().launch()).await
+            && let Err(error) =
+                vm.liveness().with_timeout(RESPONSE_TIMEOUT, vm.agent().run_start_command()).await
         {
             tracing::warn!("running its template's start command: {error:#}");
         }
@@ -56,21 +61,22 @@ impl HostBerth {
     }
 
     async fn clear(&self) -> Result<()> {
-        self.uplink.unplug().await;
-        self.id.folder.remove(&self.host).await
+        self.uplink.disconnect().await;
+        self.id.dir.remove(&self.host).await
     }
 }
 
 #[async_trait]
-impl Berth for HostBerth {
-    async fn start(&self, order: &Assignment) -> Result<Box<dyn Guest>> {
-        if self.id.folder.exists() {
-            // An earlier process got this far, but no user has seen the result.
+impl VmSlot for HostVmSlot {
+    async fn start(&self, assignment: &Assignment) -> Result<Box<dyn Guest>> {
+        if self.id.dir.exists() {
+            // An earlier process began this start. No user has seen that VM, so it is safe to
+            // remove.
             self.clear().await?;
         }
-        let started = self.take_or_restore(order).await;
+        let started = self.take_or_restore(assignment).await;
         if started.is_err() {
-            // The placement's end would see to this too, but that takes a leader.
+            // Releasing the placement would also remove this, but only once a leader is reachable.
             _ = self.clear().await;
         }
         Ok(Box::new(started?))
@@ -80,9 +86,9 @@ impl Berth for HostBerth {
         Ok(Box::new(Vm::adopt(&self.host, self.id.clone(), &self.uplink).await?))
     }
 
-    fn salvage(&self, order: &Assignment, upload: &UploadId) -> Result<Upload> {
-        let (head, diff) = (Snapshot::head_of(order)?, Diff::of_disk(self.id.folder.layers()));
-        let upload = Keys::decode(&order.keys)?.upload(&self.host.store, upload.as_str())?;
+    fn capture_disk(&self, assignment: &Assignment, upload: &UploadId) -> Result<Upload> {
+        let (head, diff) = (Snapshot::head_of(assignment)?, Diff::of_disk(self.id.dir.layers()));
+        let upload = Keys::decode(&assignment.keys)?.upload(&self.host.store, upload.as_str())?;
         Ok(Box::pin(async move { diff.upload(&head, upload).await }))
     }
 
@@ -90,7 +96,7 @@ impl Berth for HostBerth {
         self.uplink.follow(enforced).await
     }
 
-    async fn unplug(&self) {
-        self.uplink.unplug().await;
+    async fn disconnect(&self) {
+        self.uplink.disconnect().await;
     }
 }

@@ -1,6 +1,6 @@
-//! The warm pool: VMs that are restored ahead of need, and have run nothing of any user's.
+//! The warm pool: VMs that are restored ahead of need, and have run no user's code.
 //!
-//! A VM leaves the pool once, for a sandbox or for good. None comes back.
+//! A VM leaves the pool when a sandbox claims it or it is dropped. None ever returns.
 
 mod plan;
 
@@ -18,18 +18,19 @@ use tokio::{
 use crate::{
     host::{Host, memory::Reclaimable},
     vm::{
-        Folder, Identity, Vm,
+        Identity, Vm, VmDir,
         snapshot::{Keys, Snapshot},
     },
 };
 
-/// Between looks at the orders and the host's memory.
-const TICK: Duration = Duration::from_millis(200);
+/// How often the pool is compared with its targets and the host's free memory.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// A restore waits until no sandbox has started for this long, so that it slows no first command.
-const LULL: Duration = Duration::from_millis(500);
-/// Or for this long at most, or a steady trickle of starts would keep the pool empty.
-const LONGEST_WAIT: Duration = Duration::from_secs(2);
-const AFTER_FAILURE: Duration = Duration::from_secs(10);
+const QUIET_PERIOD: Duration = Duration::from_millis(500);
+/// The longest that a restore waits for quiet. Otherwise a steady trickle of starts would keep the
+/// pool empty.
+const MAX_REFILL_DELAY: Duration = Duration::from_secs(2);
+const RETRY_DELAY: Duration = Duration::from_secs(10);
 
 pub struct Pool {
     host: Arc<Host>,
@@ -46,7 +47,7 @@ struct State {
 }
 
 struct Pooled {
-    stock: Stock,
+    spec: Stock,
     vm: Vm,
     reclaimable: Reclaimable,
 }
@@ -56,38 +57,40 @@ impl Pool {
         Self { host, state: Mutex::default(), changed: Notify::new() }
     }
 
-    pub fn order(&self, stocks: &[Stock]) {
-        self.state.lock().wanted = stocks.to_vec();
+    pub fn set_targets(&self, specs: &[Stock]) {
+        self.state.lock().wanted = specs.to_vec();
     }
 
-    /// How many VMs of each stock are ready.
-    pub fn stocked(&self) -> BTreeMap<String, u32> {
+    /// How many VMs are ready, by the id of their pool.
+    pub fn ready_counts(&self) -> BTreeMap<String, u32> {
         let mut counts = BTreeMap::new();
-        for Pooled { stock, .. } in &self.state.lock().ready {
-            *counts.entry(stock.id.clone()).or_default() += 1;
+        for Pooled { spec, .. } in &self.state.lock().ready {
+            *counts.entry(spec.id.clone()).or_default() += 1;
         }
         counts
     }
 
-    /// Returns when [`Self::stocked`] has changed since this last returned.
+    /// Returns when [`Self::ready_counts`] has changed since this last returned.
     pub async fn changed(&self) {
         self.changed.notified().await;
     }
 
-    /// A VM that is just what `order` starts from, with `folder` made to stand for its own.
-    pub fn take(&self, order: &Assignment, folder: &Folder) -> Result<Option<Vm>> {
+    /// Claims a VM of the assignment's snapshot and size, and links `dir` to its directory.
+    pub fn take(&self, assignment: &Assignment, dir: &VmDir) -> Result<Option<Vm>> {
         let mut state = self.state.lock();
         state.last_start = Some(Instant::now());
-        let fits = |Pooled { stock, vm, .. }: &Pooled| {
-            stock.size == order.size && stock.head == order.head && !vm.vitals().has_ended()
+        let fits = |Pooled { spec, vm, .. }: &Pooled| {
+            spec.size == assignment.size
+                && spec.head == assignment.head
+                && !vm.liveness().has_ended()
         };
-        let Some(place) = state.ready.iter().position(fits) else { return Ok(None) };
-        folder.stand_for(state.ready[place].vm.folder())?;
-        Ok(Some(state.ready.remove(place).vm))
+        let Some(index) = state.ready.iter().position(fits) else { return Ok(None) };
+        dir.link_to(state.ready[index].vm.dir())?;
+        Ok(Some(state.ready.remove(index).vm))
     }
 
-    /// Keeps the pool as it is ordered, as far as memory allows.
-    pub async fn tend(&self) -> Infallible {
+    /// Keeps the pool at its targets, as far as memory allows.
+    pub async fn maintain(&self) -> Infallible {
         join(self.fill(), self.trim()).await.0
     }
 
@@ -95,25 +98,26 @@ impl Pool {
         let host = &self.host;
         let mut failed = BTreeMap::<String, Instant>::new();
         loop {
-            failed.retain(|_, when| when.elapsed() < AFTER_FAILURE);
-            let Some(stock) = self.next_to_fill(&failed) else {
-                sleep(TICK).await;
+            failed.retain(|_, when| when.elapsed() < RETRY_DELAY);
+            let Some(spec) = self.next_to_fill(&failed) else {
+                sleep(POLL_INTERVAL).await;
                 continue;
             };
-            self.lull().await;
-            // Of the takes that made room. At the time, a heartbeat would have been in their way.
+            self.wait_for_quiet().await;
+            // Report the claims that made room. A heartbeat at the time of a claim would have
+            // slowed it.
             self.changed.notify_one();
-            let folder = Folder::pooled(&host.vms);
-            match make(host, &stock, &folder).await {
+            let dir = VmDir::pooled(&host.vms);
+            match restore(host, &spec, &dir).await {
                 Ok(vm) => {
                     let reclaimable = host.memory.mark_reclaimable();
-                    self.state.lock().ready.push(Pooled { stock, vm, reclaimable });
+                    self.state.lock().ready.push(Pooled { spec, vm, reclaimable });
                     self.changed.notify_one();
                 }
                 Err(error) => {
-                    tracing::warn!(stock = stock.id, "filling the warm pool: {error:#}");
-                    folder.discard(host).await;
-                    failed.insert(stock.id, Instant::now());
+                    tracing::warn!(stock = spec.id, "filling the warm pool: {error:#}");
+                    dir.discard(host).await;
+                    failed.insert(spec.id, Instant::now());
                 }
             }
         }
@@ -122,14 +126,14 @@ impl Pool {
     fn next_to_fill(&self, failed: &BTreeMap<String, Instant>) -> Option<Stock> {
         let wanted = self.state.lock().wanted.clone();
         let memory = wanted.first().map(|_| self.host.memory.measure())?;
-        let hopeful = wanted.iter().filter(|stock| !failed.contains_key(&stock.id));
-        plan::to_fill(hopeful, &self.state.lock().stocks(), memory).cloned()
+        let eligible = wanted.iter().filter(|spec| !failed.contains_key(&spec.id));
+        plan::to_fill(eligible, &self.state.lock().specs(), memory).cloned()
     }
 
-    async fn lull(&self) {
-        let latest = Instant::now() + LONGEST_WAIT;
+    async fn wait_for_quiet(&self) {
+        let latest = Instant::now() + MAX_REFILL_DELAY;
         loop {
-            let quiet = self.state.lock().last_start.map(|start| latest.min(start + LULL));
+            let quiet = self.state.lock().last_start.map(|start| latest.min(start + QUIET_PERIOD));
             let Some(quiet) = quiet.filter(|quiet| *quiet > Instant::now()) else { return };
             sleep_until(quiet).await;
         }
@@ -139,46 +143,47 @@ impl Pool {
         loop {
             match self.next_to_drop() {
                 // Its memory counts as reclaimable until it is free.
-                Some((folder, _reclaimable)) => {
+                Some((dir, _reclaimable)) => {
                     self.changed.notify_one();
-                    folder.discard(&self.host).await;
+                    dir.discard(&self.host).await;
                 }
-                None => sleep(TICK).await,
+                None => sleep(POLL_INTERVAL).await,
             }
         }
     }
 
-    fn next_to_drop(&self) -> Option<(Folder, Reclaimable)> {
+    fn next_to_drop(&self) -> Option<(VmDir, Reclaimable)> {
         if self.state.lock().ready.is_empty() {
             return None;
         }
         let (memory, mut state) = (self.host.memory.measure(), self.state.lock());
-        let dead = state.ready.iter().position(|pooled| pooled.vm.vitals().has_ended());
-        let place = dead.or_else(|| plan::to_drop(&state.wanted, &state.stocks(), memory))?;
-        let Pooled { vm, reclaimable, .. } = state.ready.remove(place);
-        Some((vm.folder().clone(), reclaimable))
+        let dead = state.ready.iter().position(|pooled| pooled.vm.liveness().has_ended());
+        let index = dead.or_else(|| plan::to_drop(&state.wanted, &state.specs(), memory))?;
+        let Pooled { vm, reclaimable, .. } = state.ready.remove(index);
+        Some((vm.dir().clone(), reclaimable))
     }
 
-    /// Ends every VM that no sandbox has taken, an earlier process's too. Nothing may be tending.
+    /// Removes every unclaimed VM, including an earlier process's. [`Self::maintain`] must not be
+    /// running.
     pub async fn empty(&self) -> Result<()> {
         self.state.lock().ready.clear();
-        let untaken = Folder::untaken(&self.host.vms)?;
-        join_all(untaken.iter().map(|folder| folder.discard(&self.host))).await;
+        let unclaimed = VmDir::unclaimed(&self.host.vms)?;
+        join_all(unclaimed.iter().map(|dir| dir.discard(&self.host))).await;
         Ok(())
     }
 }
 
 impl State {
-    fn stocks(&self) -> Vec<&str> {
-        self.ready.iter().map(|pooled| &*pooled.stock.id).collect()
+    fn specs(&self) -> Vec<&str> {
+        self.ready.iter().map(|pooled| &*pooled.spec.id).collect()
     }
 }
 
-async fn make(host: &Arc<Host>, stock: &Stock, folder: &Folder) -> Result<Vm> {
-    let (size, head) = stock.size.zip(stock.head.as_ref()).context("it has no size or images")?;
-    let id = Identity { folder: folder.clone(), hostname: folder.name().to_owned(), size };
-    let (from, keys) = (Snapshot::decode(head, size)?, Keys::decode(&stock.keys)?);
+async fn restore(host: &Arc<Host>, spec: &Stock, dir: &VmDir) -> Result<Vm> {
+    let (size, head) = spec.size.zip(spec.head.as_ref()).context("it has no size or images")?;
+    let id = Identity { dir: dir.clone(), hostname: dir.name().to_owned(), size };
+    let (from, keys) = (Snapshot::decode(head, size)?, Keys::decode(&spec.keys)?);
     let mut vm = Vm::start(host, id, &from, &keys, None).await?;
-    vm.rehearse().await?;
+    vm.warm_up().await?;
     Ok(vm)
 }

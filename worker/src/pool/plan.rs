@@ -1,32 +1,32 @@
-//! Which pooled VM to make next, and which to give up.
+//! Decides which pooled VM to restore next, and which to drop.
 
 use coppice_proto::cluster::Stock;
 
 use crate::host::memory::Memory;
 
-/// The emptiest stock that there is room to add to. `ready` has the stock of each VM.
+/// The emptiest pool that is under its target and fits in memory. `ready` has each VM's pool id.
 pub fn to_fill<'a>(
     wanted: impl IntoIterator<Item = &'a Stock>,
     ready: &[&str],
     memory: Memory,
 ) -> Option<&'a Stock> {
-    // Twice the reserve, or the pool would give up and make the same VM by turns.
+    // Leave twice the reserve, or the pool would drop and restore the same VM in a loop.
     let room = memory.free_mib.saturating_sub(memory.reserve_mib() * 2);
-    let fits = |stock: &Stock| u64::from(stock.size.unwrap_or_default().memory_mib) <= room;
+    let fits = |spec: &Stock| u64::from(spec.size.unwrap_or_default().memory_mib) <= room;
     let short = wanted.into_iter().filter(|it| count(ready, &it.id) < it.count && fits(it));
-    short.min_by_key(|stock| count(ready, &stock.id))
+    short.min_by_key(|spec| count(ready, &spec.id))
 }
 
-/// The place in `ready` of a VM that should go.
+/// The index in `ready` of a VM to drop.
 pub fn to_drop(wanted: &[Stock], ready: &[&str], memory: Memory) -> Option<usize> {
     let target = |id: &str| wanted.iter().find(|it| it.id == id).map_or(0, |it| it.count);
     let surplus = ready.iter().position(|id| count(ready, id) > target(id));
-    let of_the_fullest = || (0..ready.len()).max_by_key(|&place| count(ready, ready[place]));
+    let of_the_fullest = || (0..ready.len()).max_by_key(|&index| count(ready, ready[index]));
     surplus.or_else(|| of_the_fullest().filter(|_| memory.free_mib < memory.target_mib()))
 }
 
-fn count(ready: &[&str], stock: &str) -> u32 {
-    ready.iter().map(|id| u32::from(*id == stock)).sum()
+fn count(ready: &[&str], spec: &str) -> u32 {
+    ready.iter().map(|id| u32::from(*id == spec)).sum()
 }
 
 #[cfg(test)]
@@ -35,7 +35,7 @@ mod tests {
 
     use super::*;
 
-    fn stock(id: &str, count: u32) -> Stock {
+    fn spec(id: &str, count: u32) -> Stock {
         Stock { id: id.into(), size: Some(Size::DEFAULT), count, ..Stock::default() }
     }
 
@@ -44,8 +44,8 @@ mod tests {
     }
 
     #[test]
-    fn the_emptiest_stock_is_filled_first_and_none_past_its_count() {
-        let wanted = [stock("a", 3), stock("b", 1)];
+    fn the_emptiest_pool_is_filled_first_and_none_past_its_count() {
+        let wanted = [spec("a", 3), spec("b", 1)];
         let next = |ready| to_fill(&wanted, ready, free(8192)).map(|it| &*it.id);
         assert_eq!(next(&["a"]), Some("b"));
         assert_eq!(next(&["a", "a", "b"]), Some("a"));
@@ -53,8 +53,8 @@ mod tests {
     }
 
     #[test]
-    fn what_is_no_longer_ordered_goes() {
-        let wanted = [stock("a", 1)];
+    fn vms_above_the_target_are_dropped() {
+        let wanted = [spec("a", 1)];
         assert_eq!(to_drop(&wanted, &["a"], free(8192)), None);
         assert_eq!(to_drop(&wanted, &["a", "a"], free(8192)), Some(0));
         assert_eq!(to_drop(&wanted, &["a", "b"], free(8192)), Some(1));
@@ -62,7 +62,7 @@ mod tests {
 
     #[test]
     fn a_vm_given_up_for_memory_is_not_made_again_at_once() {
-        let wanted = [stock("a", 2), stock("b", 1)];
+        let wanted = [spec("a", 2), spec("b", 1)];
         assert_eq!(to_drop(&wanted, &["a", "a", "b"], free(1279)), Some(1));
         let after = free(1279 + u64::from(Size::DEFAULT.memory_mib));
         assert_eq!(to_drop(&wanted, &["a", "b"], after), None);

@@ -1,13 +1,14 @@
-//! Waits between retries, spread so that a fleet does not fall on a new leader all at once.
+//! Exponential backoff with jitter, so that a fleet's retries do not reach a new leader all at
+//! once.
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
-const FIRST: Duration = Duration::from_millis(50);
-/// Well within a lease, which a worker must renew soon after the schedulers are back.
-const LONGEST: Duration = Duration::from_secs(1);
+const FIRST_DELAY: Duration = Duration::from_millis(50);
+/// This is well within a lease, which a worker must renew soon after the schedulers are back.
+const MAX_DELAY: Duration = Duration::from_secs(1);
 /// About half a minute of failures.
 const FAILURES_BETWEEN_WARNINGS: u32 = 40;
 
@@ -38,19 +39,19 @@ impl Backoff<'_> {
         self.failures = 0;
     }
 
-    /// Whether the failure at hand is worth a line in the log.
-    pub fn is_news(&self) -> bool {
+    /// Whether to log the current failure. Only the first and every fortieth are logged.
+    pub fn should_log(&self) -> bool {
         self.failures.is_multiple_of(FAILURES_BETWEEN_WARNINGS)
     }
 
     pub async fn wait(&mut self) {
-        tokio::time::sleep(self.pause()).await;
+        tokio::time::sleep(self.delay()).await;
     }
 
-    fn pause(&mut self) -> Duration {
-        let most = FIRST.saturating_mul(2_u32.saturating_pow(self.failures)).min(LONGEST);
+    fn delay(&mut self) -> Duration {
+        let max = FIRST_DELAY.saturating_mul(2_u32.saturating_pow(self.failures)).min(MAX_DELAY);
         self.failures = self.failures.saturating_add(1);
-        self.jitter.0.lock().random_range(most / 2..=most)
+        self.jitter.0.lock().random_range(max / 2..=max)
     }
 }
 
@@ -58,18 +59,18 @@ impl Backoff<'_> {
 mod tests {
     use super::*;
 
-    fn pauses(seed: u64) -> Vec<Duration> {
+    fn delays(seed: u64) -> Vec<Duration> {
         let jitter = Jitter::new(seed);
         let mut backoff = jitter.backoff();
-        (0..100).map(|_| backoff.pause()).collect()
+        (0..100).map(|_| backoff.delay()).collect()
     }
 
     #[test]
-    fn pauses_grow_to_a_limit_and_differ_between_workers() {
-        let ours = pauses(1);
-        assert!(ours[0] <= FIRST);
-        assert!(ours[5..].iter().all(|pause| (LONGEST / 2..=LONGEST).contains(pause)));
-        assert_eq!(ours, pauses(1));
-        assert_ne!(ours, pauses(2));
+    fn delays_grow_to_a_limit_and_differ_between_workers() {
+        let ours = delays(1);
+        assert!(ours[0] <= FIRST_DELAY);
+        assert!(ours[5..].iter().all(|delay| (MAX_DELAY / 2..=MAX_DELAY).contains(delay)));
+        assert_eq!(ours, delays(1));
+        assert_ne!(ours, delays(2));
     }
 }

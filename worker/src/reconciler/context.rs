@@ -12,10 +12,11 @@ use super::{
     reporter::Reporter,
 };
 
-/// Compressing and encrypting a checkpoint can fill a processor, and guests must keep most of them.
+/// Compressing and encrypting a checkpoint can use a whole CPU, and guests must keep most of the
+/// CPUs.
 const CPUS_PER_CHECKPOINT: u32 = 4;
 
-pub struct Means {
+pub struct Context {
     pub schedulers: Schedulers,
     pub machine: Arc<dyn Machine>,
     pub fence: Arc<dyn Fence>,
@@ -25,7 +26,7 @@ pub struct Means {
     pub checkpoint_permits: Arc<Semaphore>,
 }
 
-impl Means {
+impl Context {
     pub fn new(
         schedulers: Schedulers,
         machine: Arc<dyn Machine>,

@@ -12,12 +12,12 @@ use futures::FutureExt;
 use tokio::{sync::watch, time::sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::{meters, placement::PlacementId};
+use super::{metrics, placement::PlacementId};
 
 /// How long the orders that release an evicted sandbox may take to arrive and be carried out.
-const RELEASE_LIMIT: Duration = Duration::from_secs(30);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A sandbox on this worker, as it was when the roster was read.
+/// A sandbox on this worker, as it was when the sandbox table was read.
 #[derive(Clone)]
 pub struct Candidate {
     pub placement: PlacementId,
@@ -25,7 +25,7 @@ pub struct Candidate {
     /// The time since its last request ended. It is zero while a request or operation is under way.
     pub unused_for: Duration,
     pub orders: watch::Receiver<Assignment>,
-    /// Is cancelled once nothing of the placement is left.
+    /// This is cancelled once the placement has been removed from the machine.
     pub cleared: CancellationToken,
 }
 
@@ -36,19 +36,20 @@ pub async fn evict(schedulers: &Schedulers, candidate: &Candidate, cause: Cause)
     let request = Call { tenant, ..Call::default() }.request(request);
     let failure = async {
         FleetClient::new(schedulers.clone()).evict(request).await?;
-        sleep(RELEASE_LIMIT).await;
+        sleep(RELEASE_TIMEOUT).await;
         Err(Code::Conflict.because("no orders came to release it"))
     };
     let mut orders = candidate.orders.clone();
-    let died = orders.wait_for(|order| order.settled() == State::Failed).map(|it| it.is_ok());
+    let died =
+        orders.wait_for(|assignment| assignment.settled() == State::Failed).map(|it| it.is_ok());
     let outcome = tokio::select! {
         biased;
         () = candidate.cleared.cancelled() => Ok(()),
         true = died => Err(Code::SandboxFailed.because("its VM ended")),
         failure = failure => failure,
     };
-    meters::note_eviction(cause, outcome.is_ok());
-    let cause = meters::cause_name(cause);
+    metrics::record_eviction(cause, outcome.is_ok());
+    let cause = metrics::cause_name(cause);
     match &outcome {
         Ok(()) => tracing::info!(sandbox, cause, "evicted a sandbox"),
         Err(error) => tracing::warn!(sandbox, cause, "evicting a sandbox: {error}"),

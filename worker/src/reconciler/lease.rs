@@ -1,4 +1,4 @@
-//! Heartbeats, and the lease that they earn.
+//! Sends heartbeats. Each reply renews the worker's lease.
 
 use std::{
     sync::{
@@ -23,11 +23,11 @@ use super::{
     machine::{Fence, Machine},
 };
 
-/// An answer that takes longer has used up too much of the lease that it brings.
-const ANSWER_LIMIT: Duration = Duration::from_secs(6);
+/// A reply that takes longer than this has used up too much of the lease that it grants.
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(6);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
 
-/// The cluster has given this worker up, and may be running its sandboxes elsewhere.
+/// The cluster has revoked this worker, and may be running its sandboxes elsewhere.
 #[derive(Debug, thiserror::Error)]
 #[error(
     "the cluster has revoked this worker, so its VMs were ended ({0}); \
@@ -37,17 +37,17 @@ pub struct Revoked(pub(super) Error);
 
 pub struct Lease {
     fence: Arc<dyn Fence>,
-    /// On the fence's clock, which knows of it already.
+    /// The lease's end on the fence's clock. It is set only after the fence has been told.
     until: watch::Sender<Duration>,
-    shutdown: watch::Sender<Shutdown>,
+    shutdown: watch::Sender<ShutdownState>,
     /// The latest incarnation of the cluster that has been offered this worker's placements.
     pub offered_to: AtomicU32,
-    /// When the first heartbeat was sent that no leader has answered, unless a later one was.
+    /// When the current run of unanswered heartbeats began.
     unanswered_since: watch::Sender<Option<Instant>>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Shutdown {
+enum ShutdownState {
     #[default]
     No,
     Begun,
@@ -60,20 +60,20 @@ impl Lease {
         Self { fence, until, shutdown, offered_to, unanswered_since }
     }
 
-    /// Sends a heartbeat now. It and all later ones say that the host is shutting down.
+    /// Triggers a heartbeat. That one and all later ones say that the host is shutting down.
     pub fn announce_shutdown(&self) {
-        self.shutdown.send_replace(Shutdown::Begun);
+        self.shutdown.send_replace(ShutdownState::Begun);
     }
 
     pub fn is_shutting_down(&self) -> bool {
-        *self.shutdown.borrow() != Shutdown::No
+        *self.shutdown.borrow() != ShutdownState::No
     }
 
     pub async fn shutdown_is_known(&self) {
-        self.shutdown_is(Shutdown::KnownToLeader).await;
+        self.shutdown_is(ShutdownState::KnownToLeader).await;
     }
 
-    async fn shutdown_is(&self, wanted: Shutdown) {
+    async fn shutdown_is(&self, wanted: ShutdownState) {
         // The sender is in `self`.
         _ = self.shutdown.subscribe().wait_for(|shutdown| *shutdown == wanted).await;
     }
@@ -93,12 +93,12 @@ impl Lease {
         }
     }
 
-    pub async fn in_force(&self) {
+    pub async fn wait_until_valid(&self) {
         // The sender is in `self`.
         _ = self.until.subscribe().wait_for(|until| self.fence.now() < *until).await;
     }
 
-    /// Sends heartbeats for as long as the cluster wants them.
+    /// Sends heartbeats until the cluster revokes the worker.
     pub async fn renew(
         &self,
         schedulers: &Schedulers,
@@ -112,15 +112,16 @@ impl Lease {
             let shutting_down = self.is_shutting_down();
             let offered_to = Some(self.offered_to.load(Relaxed));
             let heartbeat =
-                Heartbeat { name, folder_id, shutting_down, offered_to, ..machine.pulse() };
+                Heartbeat { name, folder_id, shutting_down, offered_to, ..machine.heartbeat() };
             self.unanswered_since.send_modify(|since| _ = since.get_or_insert_with(Instant::now));
-            // The scheduler counts from some later moment, however long either way takes.
+            // Count the lease from the send. The scheduler counts from a later moment, so ours
+            // always ends first.
             let sent = self.fence.now();
-            let answer = timeout(ANSWER_LIMIT, fleet.renew(heartbeat)).await;
+            let answer = timeout(RESPONSE_TIMEOUT, fleet.renew(heartbeat)).await;
             let lease = match answer.map(|answer| answer.map_err(Error::from)) {
                 Ok(Ok(lease)) => lease.into_inner(),
                 Ok(Err(error)) if error.code == Code::Unauthorized => return Revoked(error),
-                // Whatever keeps heartbeats from the leader is logged where it stops the orders.
+                // The stream of orders fails for the same causes, and logs them.
                 Ok(Err(_)) | Err(_) => {
                     backoff.wait().await;
                     continue;
@@ -129,7 +130,7 @@ impl Lease {
             backoff.reset();
             self.unanswered_since.send_replace(None);
             if shutting_down {
-                self.shutdown.send_replace(Shutdown::KnownToLeader);
+                self.shutdown.send_replace(ShutdownState::KnownToLeader);
             }
             let after = |ms: u32| sent + Duration::from_millis(ms.into());
             match self.fence.extend(after(lease.duration_ms)).await {
@@ -140,9 +141,9 @@ impl Lease {
             let rest = after(lease.renew_after_ms).saturating_sub(self.fence.now());
             tokio::select! {
                 biased;
-                () = self.shutdown_is(Shutdown::Begun) => {}
+                () = self.shutdown_is(ShutdownState::Begun) => {}
                 () = machine.pressure_changed() => {}
-                () = machine.restocked() => {}
+                () = machine.pool_changed() => {}
                 () = sleep(rest) => {}
             }
         }

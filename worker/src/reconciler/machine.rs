@@ -1,5 +1,5 @@
-//! All that the reconciler asks of the machine under it. What lies behind these traits outlives
-//! the worker's process, so dropping any of them changes nothing.
+//! The traits through which the reconciler acts. The VMs and files behind them outlive the worker's
+//! process, so dropping a trait object changes nothing.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -15,22 +15,23 @@ use tokio::sync::watch;
 
 use super::placement::PlacementId;
 
-/// Stores a snapshot. Once it has ended well, the snapshot is durable.
+/// Uploads a snapshot. When the future succeeds, the snapshot is durable.
 pub type Upload = BoxFuture<'static, Result<Captured>>;
 
 #[async_trait]
 pub trait Machine: Send + Sync {
-    /// Fails if the machine has ever served another cluster.
-    fn belong_to(&self, cluster: &str) -> Result<()>;
+    /// Records the machine's cluster. Fails if it has ever served another.
+    fn bind_to_cluster(&self, cluster: &str) -> Result<()>;
 
-    /// Takes what orders say of the machine as a whole: trust, stocks and the fleet's addresses.
-    fn heed(&self, orders: &Orders);
+    /// Applies the parts of the orders that concern the whole machine: the egress root CA, the
+    /// pool's targets and the schedulers' addresses.
+    fn apply_orders(&self, orders: &Orders);
 
-    /// All of a heartbeat but whose it is.
-    fn pulse(&self) -> Heartbeat;
+    /// A heartbeat's payload. The caller adds the worker's name.
+    fn heartbeat(&self) -> Heartbeat;
 
     /// Returns when the pool has changed, which is worth an early heartbeat.
-    async fn restocked(&self) {
+    async fn pool_changed(&self) {
         std::future::pending().await
     }
 
@@ -54,31 +55,33 @@ pub trait Machine: Send + Sync {
     /// time, and works whatever operation is under way. A placement without a VM is no error.
     async fn flush(&self, placement: &PlacementId) -> Result<()>;
 
-    /// Makes nothing yet. `orders` always holds the placement's latest.
-    fn berth(self: Arc<Self>, orders: watch::Receiver<Assignment>) -> Arc<dyn Berth>;
+    /// Returns a placement's slot, and allocates nothing yet. `orders` always holds the latest
+    /// assignment.
+    fn vm_slot(self: Arc<Self>, orders: watch::Receiver<Assignment>) -> Arc<dyn VmSlot>;
 
     /// Every placement that has a VM or a disk here, or that the fence holds.
     fn placements(&self) -> Result<Vec<PlacementId>>;
 
-    /// Whether it has the placement's changes, and they are all that has changed since `head`.
+    /// Whether the machine holds every change that the placement has made since the assignment's
+    /// `head`.
     fn vouches_for(&self, _order: &Assignment) -> bool {
         false
     }
 
-    /// Stores the `record` of these orders durably, with the `head` and `incarnation` that it is of.
-    async fn keep_record(&self, _order: &Assignment) -> Result<()> {
+    /// Durably stores the assignment's signed `record`, with its `head` and `incarnation`.
+    async fn store_record(&self, _order: &Assignment) -> Result<()> {
         Ok(())
     }
 
-    /// What [`Self::keep_record`] last stored for a placement.
+    /// What [`Self::store_record`] last stored for a placement.
     fn record(&self, _placement: &PlacementId) -> Option<Assignment> {
         None
     }
 
     /// Ends a placement's VM, if it has one, and keeps its disk.
-    async fn bury(&self, placement: &PlacementId);
+    async fn stop_vm(&self, placement: &PlacementId);
 
-    /// Leaves nothing of a placement.
+    /// Ends a placement's VM and deletes its disk.
     async fn discard(&self, placement: &PlacementId);
 }
 
@@ -90,30 +93,31 @@ pub struct Shortage {
     pub critical: bool,
 }
 
-/// The room that one placement has on a machine.
+/// The resources that one placement has on a machine.
 #[async_trait]
-pub trait Berth: Send + Sync {
-    /// Starts a VM from `order.head`, in place of whatever an earlier attempt left. Fails if the
+pub trait VmSlot: Send + Sync {
+    /// Starts a VM from `assignment.head`, replacing whatever an earlier attempt left. Fails if the
     /// fence has killed the placement.
-    async fn start(&self, order: &Assignment) -> Result<Box<dyn Guest>>;
+    async fn start(&self, assignment: &Assignment) -> Result<Box<dyn Guest>>;
 
     /// Takes over the VM that an earlier process left, running or paused.
-    async fn adopt(&self, order: &Assignment) -> Result<Box<dyn Guest>>;
+    async fn adopt(&self, assignment: &Assignment) -> Result<Box<dyn Guest>>;
 
-    /// Lays the disk that a dead VM left over `order.head`.
-    fn salvage(&self, order: &Assignment, upload: &UploadId) -> Result<Upload>;
+    /// Snapshots the disk that a dead VM left, as a diff on `assignment.head`.
+    fn capture_disk(&self, assignment: &Assignment, upload: &UploadId) -> Result<Upload>;
 
-    /// Holds the way out to the latest orders, and sends each revision that comes into force.
+    /// Applies each change of network policy and secrets, and sends its revision once it is in
+    /// force.
     async fn enforce_access(&self, enforced: &watch::Sender<u64>) -> Infallible;
 
-    /// Nothing gives the VM a way out again once this returns.
-    async fn unplug(&self);
+    /// Once this returns, the VM is never attached to the egress gateway again.
+    async fn disconnect(&self);
 }
 
 /// A live VM.
 #[async_trait]
 pub trait Guest: Send + Sync {
-    /// Carries users' calls to its agent.
+    /// A connection that carries users' calls to the guest's agent.
     fn link(&self) -> Link;
 
     /// Like `resume`, this succeeds if the guest is in that state already.
@@ -121,31 +125,32 @@ pub trait Guest: Send + Sync {
 
     async fn resume(&mut self) -> Result<()>;
 
-    /// Pauses the guest and sets aside all that has changed since [`Self::forget`], to be laid
-    /// over `order.head`. The guest may run again at once.
-    async fn freeze(&mut self, order: &Assignment, upload: &UploadId) -> Result<Upload>;
+    /// Pauses the guest and copies out all that has changed since [`Self::commit_capture`]. The upload
+    /// stores that as a diff on `assignment.head`. The guest may be resumed at once.
+    async fn capture(&mut self, assignment: &Assignment, upload: &UploadId) -> Result<Upload>;
 
-    /// Drops what was last set aside, which has become `order.head`.
-    async fn forget(&mut self, order: &Assignment) -> Result<()>;
+    /// Drops the local copy of the last capture, which has been committed as `assignment.head`.
+    async fn commit_capture(&mut self, assignment: &Assignment) -> Result<()>;
 
-    /// Stops reading from any snapshot before `order.head`, and drops nothing.
-    async fn follow(&mut self, order: &Assignment) -> Result<()>;
+    /// Stops reading from snapshots older than `assignment.head`. Keeps all local changes.
+    async fn rebase(&mut self, assignment: &Assignment) -> Result<()>;
 
-    async fn examine(&self) -> Condition;
+    async fn check_health(&self) -> GuestHealth;
 
-    /// Takes a bounded time, and works on a paused guest too.
+    /// Samples the guest's activity. It takes a bounded time, and works on a paused guest too.
     async fn activity(&self) -> Activity;
 
-    /// Whether nothing inside has been at work, or kept it awake, for `limit`.
-    async fn has_rested(&self, limit: Duration) -> bool;
+    /// Whether no command has kept the guest awake for `limit`.
+    async fn is_idle_for(&self, limit: Duration) -> bool;
 
-    /// Returns when the VM is beyond saving.
+    /// Returns when the VM has ended, or can no longer be snapshotted.
     async fn ended(&self);
 
-    async fn cause_of_death(&self) -> Reason;
+    async fn exit_reason(&self) -> Reason;
 }
 
-/// What a guest has done that no snapshot holds. Samples are only compared with one another.
+/// A sample of the work that a guest has done since its last snapshot. Samples are only compared
+/// with one another.
 #[derive(Clone, Copy, Debug)]
 pub struct Activity {
     /// When it last wrote to its disk, if it has since its last committed snapshot.
@@ -159,28 +164,28 @@ impl Activity {
     pub const NONE: Self = Self { last_disk_write: None, cpu_us: Some(0) };
 }
 
-pub enum Condition {
-    Well,
-    /// It waits for a store that is slow, but working.
-    Waiting,
-    Troubled(Error),
+pub enum GuestHealth {
+    Healthy,
+    /// The guest is blocked on a store that is slow, but working.
+    WaitingForStore,
+    Unhealthy(Error),
 }
 
-/// Kills the VMs that it holds whenever its clock is past the lease, whatever has become of the
-/// worker's process. A later lease brings none of them back.
+/// Kills the registered VMs when the lease ends, even if the worker's process is stuck or dead. A
+/// later lease does not undo that.
 #[async_trait]
 pub trait Fence: Send + Sync {
     /// The time since the machine booted, sleep included.
     fn now(&self) -> Duration;
 
-    /// Lets the lease run until that time, if it would end sooner.
+    /// Extends the lease to that time. It is never shortened.
     async fn extend(&self, until: Duration) -> Result<()>;
 
-    /// The placement need not have a VM yet. Like `let_go`, this may be repeated.
-    async fn hold(&self, placement: &PlacementId) -> Result<()>;
+    /// The placement need not have a VM yet. Like `unregister`, this is idempotent.
+    async fn register(&self, placement: &PlacementId) -> Result<()>;
 
-    async fn let_go(&self, placement: &PlacementId) -> Result<()>;
+    async fn unregister(&self, placement: &PlacementId) -> Result<()>;
 
-    /// Whether a lease has ended while it held the placement. `let_go` makes it forget.
+    /// Whether a lease ended while the placement was registered. `unregister` resets this.
     async fn has_killed(&self, placement: &PlacementId) -> bool;
 }

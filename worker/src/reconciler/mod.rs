@@ -7,14 +7,14 @@ mod context;
 mod eviction;
 mod lease;
 mod machine;
-mod meters;
+mod metrics;
 mod placement;
 mod pressure;
 mod reclaim;
 mod reporter;
-mod roster;
 mod sandbox;
 mod shutdown;
+mod table;
 #[cfg(test)]
 mod tests;
 
@@ -30,119 +30,123 @@ use futures::{Stream, TryStreamExt};
 use tonic::Status;
 
 #[cfg(test)]
-pub(crate) use self::sandbox::Door;
-use self::{context::Means, pressure::MemoryEvictor, roster::Roster, shutdown::Shutdown};
+pub(crate) use self::sandbox::RequestGate;
+use self::{context::Context, pressure::MemoryEvictor, shutdown::Shutdown, table::SandboxTable};
 pub use self::{
     lease::Revoked,
-    machine::{Activity, Berth, Condition, Fence, Guest, Machine, Shortage, Upload},
-    meters::zero_meters,
+    machine::{Activity, Fence, Guest, GuestHealth, Machine, Shortage, Upload, VmSlot},
+    metrics::init_metrics,
     placement::PlacementId,
-    roster::Census,
-    sandbox::Visit,
+    sandbox::RequestGuard,
     shutdown::ShutdownLimits,
+    table::SandboxCounts,
 };
 
-/// Far above one page of orders.
+/// This is far more than one page of orders needs.
 const MAX_ORDERS_BYTES: usize = 64 << 20;
 
-pub struct Setup {
+pub struct ReconcilerConfig {
     pub schedulers: Schedulers,
     pub hello: Hello,
     pub machine: Arc<dyn Machine>,
     pub fence: Arc<dyn Fence>,
-    /// Keeps this worker's retries out of step with the others'.
+    /// Seeds the jitter that spreads this worker's retries apart from the others'.
     pub seed: u64,
 }
 
 pub struct Reconciler {
     hello: Hello,
-    means: Arc<Means>,
-    roster: Roster,
+    context: Arc<Context>,
+    table: SandboxTable,
 }
 
 impl Reconciler {
-    pub fn new(Setup { schedulers, hello, machine, fence, seed }: Setup) -> Self {
+    pub fn new(
+        ReconcilerConfig { schedulers, hello, machine, fence, seed }: ReconcilerConfig,
+    ) -> Self {
         let cpus = hello.largest.unwrap_or_default().vcpus;
-        let means = Arc::new(Means::new(schedulers, machine, fence, cpus, seed));
-        Self { hello, roster: Roster::new(means.clone()), means }
+        let context = Arc::new(Context::new(schedulers, machine, fence, cpus, seed));
+        Self { hello, table: SandboxTable::new(context.clone()), context }
     }
 
-    /// Follows orders through any outage. Returns only if it must not follow them any more.
+    /// Follows orders, and retries through any outage. Returns only on a fatal error, such as a
+    /// revocation.
     pub async fn run(&self) -> anyhow::Error {
-        let Self { hello, means, roster } = self;
-        let evictor = MemoryEvictor::new(means);
+        let Self { hello, context, table } = self;
+        let evictor = MemoryEvictor::new(context);
         let error = tokio::select! {
             biased;
-            Err(error) = self.attend() => error,
-            revoked = means.lease.renew(&means.schedulers, hello, &*means.machine, &means.jitter) => {
+            Err(error) = self.follow_orders() => error,
+            revoked = context.lease.renew(&context.schedulers, hello, &*context.machine, &context.jitter) => {
                 revoked.into()
             }
-            never = evictor.run(roster) => match never {},
+            never = evictor.run(table) => match never {},
         };
         if error.is::<Revoked>() {
-            self.roster.abandon().await;
+            self.table.stop_all_vms().await;
         }
         error
     }
 
-    /// Lets a call in to the placement that it is meant for.
-    pub fn enter(&self, call: &Call) -> coppice_proto::Result<(Visit, Link)> {
-        self.roster.door(call)?.enter()
+    /// Admits a request to the placement that it is addressed to, and returns a link to its agent.
+    pub fn enter(&self, call: &Call) -> coppice_proto::Result<(RequestGuard, Link)> {
+        self.table.gate(call)?.enter()
     }
 
     /// As [`Self::enter`], for a call that must not keep the sandbox awake.
-    pub fn look_in(&self, call: &Call) -> coppice_proto::Result<(Visit, Link)> {
-        self.roster.door(call)?.look_in()
+    pub fn enter_passive(&self, call: &Call) -> coppice_proto::Result<(RequestGuard, Link)> {
+        self.table.gate(call)?.enter_passive()
     }
 
     /// The placement that `call` is meant for.
     pub fn placement(&self, call: &Call) -> coppice_proto::Result<PlacementId> {
-        self.roster.placement(call)
+        self.table.placement(call)
     }
 
-    /// Absent until a leader's first orders, and once it has left.
-    pub fn census(&self) -> Option<Census> {
-        self.roster.census()
+    /// Returns `None` before a leader's first complete orders, and after [`Self::stop`].
+    pub fn counts(&self) -> Option<SandboxCounts> {
+        self.table.counts()
     }
 
     /// Has every sandbox moved or suspended, and fails if any is left. [`Self::run`] must be
-    /// running meanwhile. Drop this to give up early. Either way, call [`Self::leave`] next.
+    /// running meanwhile. Drop this to give up early. Either way, call [`Self::stop`] next.
     pub async fn shut_down(&self, limits: ShutdownLimits) -> Result<()> {
-        Shutdown { means: &self.means, roster: &self.roster }.run(limits).await
+        Shutdown { context: &self.context, table: &self.table }.run(limits).await
     }
 
-    /// Stops looking after the sandboxes. Their VMs run on, for the next worker to adopt.
-    /// After [`Self::shut_down`] has begun, it also flushes their disks, once no call can reach them.
-    pub async fn leave(&self) {
-        self.roster.leave().await;
-        if self.means.lease.is_shutting_down() {
-            shutdown::flush_disks(&*self.means.machine).await;
+    /// Stops the sandboxes' tasks. Their VMs run on, for the next worker to adopt. After
+    /// [`Self::shut_down`] has begun, it also flushes their disks, once no call can reach them.
+    pub async fn stop(&self) {
+        self.table.stop().await;
+        if self.context.lease.is_shutting_down() {
+            shutdown::flush_disks(&*self.context.machine).await;
         }
     }
 
-    async fn attend(&self) -> Result<Infallible> {
-        let mut fleet = FleetClient::new(self.means.schedulers.clone())
+    async fn follow_orders(&self) -> Result<Infallible> {
+        let mut fleet = FleetClient::new(self.context.schedulers.clone())
             .max_decoding_message_size(MAX_ORDERS_BYTES);
-        let mut backoff = self.means.jitter.backoff();
-        'attend: loop {
+        let mut backoff = self.context.jitter.backoff();
+        'subscribe: loop {
             let error = match fleet.attend(self.hello.clone()).await {
                 Ok(mut stream) => loop {
                     match next_orders(stream.get_mut()).await {
                         Ok(Some(orders)) => {
                             if orders.complete {
-                                self.means.machine.belong_to(&orders.cluster_id)?;
+                                self.context.machine.bind_to_cluster(&orders.cluster_id)?;
                                 backoff.reset();
                             }
                             if let Some(revocations) = &orders.revocations {
-                                self.means.schedulers.revoke(revocations);
+                                self.context.schedulers.revoke(revocations);
                             }
-                            let (means, roster) = (&self.means, &self.roster);
-                            if reclaim::offer_placements(means, roster, orders.incarnation).await? {
-                                continue 'attend;
+                            let (context, table) = (&self.context, &self.table);
+                            if reclaim::offer_placements(context, table, orders.incarnation).await?
+                            {
+                                continue 'subscribe;
                             }
-                            self.means.schedulers.learn(&orders.schedulers);
-                            self.means.machine.heed(&orders);
-                            self.roster.obey(orders)?;
+                            self.context.schedulers.learn(&orders.schedulers);
+                            self.context.machine.apply_orders(&orders);
+                            self.table.apply(orders)?;
                         }
                         Ok(None) => break Code::NoLeader.because("the orders ended"),
                         Err(status) => break status.into(),
@@ -155,7 +159,7 @@ impl Reconciler {
                 Code::Forbidden | Code::InvalidRequest => {
                     bail!("the scheduler does not take this worker: {error}")
                 }
-                _ if backoff.is_news() => tracing::warn!("following the scheduler: {error}"),
+                _ if backoff.should_log() => tracing::warn!("following the scheduler: {error}"),
                 _ => {}
             }
             backoff.wait().await;
@@ -163,7 +167,8 @@ impl Reconciler {
     }
 }
 
-/// Joins the pages of the next orders. Part of them would pass for all, and have the rest released.
+/// Joins the pages of the next orders. A partial list would be taken for the whole, and the
+/// sandboxes missing from it would be released.
 async fn next_orders(
     pages: &mut (impl Stream<Item = Result<Orders, Status>> + Unpin),
 ) -> Result<Option<Orders>, Status> {

@@ -8,11 +8,11 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    context::Means,
+    context::Context,
     eviction::{Candidate, evict},
     machine::Shortage,
     placement::PlacementId,
-    roster::Roster,
+    table::SandboxTable,
 };
 
 /// A sandbox counts as idle after this long without use.
@@ -53,7 +53,7 @@ impl Findings {
         });
     }
 
-    /// How many more evictions the shortage calls for than are under way.
+    /// How many more evictions may start: those that the shortage needs, less those under way.
     fn free_slots(&self, shortage: Shortage) -> usize {
         let under_way = self.0.lock().values().filter(|it| **it == Finding::Evicting).count();
         shortage.evictions.saturating_sub(under_way)
@@ -61,20 +61,20 @@ impl Findings {
 }
 
 pub struct MemoryEvictor<'a> {
-    means: &'a Means,
+    context: &'a Context,
     findings: Findings,
 }
 
 impl<'a> MemoryEvictor<'a> {
-    pub fn new(means: &'a Means) -> Self {
-        Self { means, findings: Findings::default() }
+    pub fn new(context: &'a Context) -> Self {
+        Self { context, findings: Findings::default() }
     }
 
-    pub async fn run(&self, roster: &Roster) -> Infallible {
+    pub async fn run(&self, table: &SandboxTable) -> Infallible {
         let findings = &self.findings;
-        let victims = stream::repeat(()).then(|()| self.next_victims(roster));
+        let victims = stream::repeat(()).then(|()| self.next_victims(table));
         let evict = |victim: Candidate| async move {
-            match evict(&self.means.schedulers, &victim, Cause::MemoryPressure).await {
+            match evict(&self.context.schedulers, &victim, Cause::MemoryPressure).await {
                 Ok(()) => _ = findings.0.lock().remove(&victim.placement),
                 Err(_) => findings.set(&victim, Finding::EvictionFailed(Instant::now())),
             }
@@ -84,11 +84,11 @@ impl<'a> MemoryEvictor<'a> {
     }
 
     /// Waits until more sandboxes should be evicted.
-    async fn next_victims(&self, roster: &Roster) -> Vec<Candidate> {
+    async fn next_victims(&self, table: &SandboxTable) -> Vec<Candidate> {
         loop {
-            let shortage = self.means.machine.memory_shortage().await;
-            if self.findings.free_slots(shortage) > 0 && !self.means.lease.is_shutting_down() {
-                let victims = self.choose_victims(roster.candidates()).await;
+            let shortage = self.context.machine.memory_shortage().await;
+            if self.findings.free_slots(shortage) > 0 && !self.context.lease.is_shutting_down() {
+                let victims = self.choose_victims(table.candidates()).await;
                 if !victims.is_empty() {
                     return victims;
                 }
@@ -100,7 +100,7 @@ impl<'a> MemoryEvictor<'a> {
     /// Chooses the sandboxes that have been idle or paused the longest. If this scan finds none and
     /// the shortage is critical, it chooses the largest, so that the fewest users are disturbed.
     pub async fn choose_victims(&self, mut candidates: Vec<Candidate>) -> Vec<Candidate> {
-        let (machine, findings) = (&self.means.machine, &self.findings);
+        let (machine, findings) = (&self.context.machine, &self.findings);
         findings.expire();
         candidates.retain(|it| {
             matches!(it.state, State::Running | State::Paused)
@@ -128,7 +128,7 @@ impl<'a> MemoryEvictor<'a> {
             (it.state == State::Paused || it.unused_for >= IDLE_AFTER) && findings.get(it).is_none()
         }));
         batch.truncate(CHECKS_PER_SCAN);
-        let checks = batch.iter().map(|it| self.means.machine.is_idle(&it.placement, IDLE_AFTER));
+        let checks = batch.iter().map(|it| self.context.machine.is_idle(&it.placement, IDLE_AFTER));
         let answers = join_all(Vec::from_iter(checks)).await;
 
         let mut idle = Vec::new();

@@ -9,34 +9,41 @@ use anyhow::Result;
 use coppice_proto::cluster::Assignment;
 use futures::{StreamExt, stream};
 
-use super::{context::Means, placement::PlacementId, roster::Roster};
+use super::{context::Context, placement::PlacementId, table::SandboxTable};
 
-const OFFERS_AT_ONCE: usize = 32;
+const CONCURRENT_OFFERS: usize = 32;
 
 /// Offers each placement whose orders date from before this incarnation of the cluster, once.
-/// Returns whether there was any, in which case the orders at hand may be out of date.
-pub async fn offer_placements(means: &Means, roster: &Roster, incarnation: u32) -> Result<bool> {
-    let Means { machine, lease, .. } = means;
+/// Returns whether there were any, in which case the orders just received may be out of date.
+pub async fn offer_placements(
+    context: &Context,
+    table: &SandboxTable,
+    incarnation: u32,
+) -> Result<bool> {
+    let Context { machine, lease, .. } = context;
     if incarnation <= lease.offered_to.load(Relaxed) {
         return Ok(false);
     }
     // A sandbox's task may be about to act on orders that are newer than those on disk.
     let stored =
         |placement: &PlacementId| machine.record(placement).filter(|it| machine.vouches_for(it));
-    let mut live = roster.latest_orders();
+    let mut live = table.latest_orders();
     let latest = |placement: PlacementId| live.remove(&placement).or_else(|| stored(&placement));
     let mut offers = Vec::from_iter(machine.placements()?.into_iter().filter_map(latest));
-    offers.retain(|order| order.incarnation < incarnation && !order.record.is_empty());
+    offers
+        .retain(|assignment| assignment.incarnation < incarnation && !assignment.record.is_empty());
 
     let any = !offers.is_empty();
-    stream::iter(offers).for_each_concurrent(OFFERS_AT_ONCE, |it| offer(means, it)).await;
+    stream::iter(offers).for_each_concurrent(CONCURRENT_OFFERS, |it| offer(context, it)).await;
     lease.offered_to.store(incarnation, Relaxed);
     Ok(any)
 }
 
-async fn offer(means: &Means, order: Assignment) {
-    match means.reporter.reclaim(&order).await {
-        Ok(()) => tracing::info!(order.sandbox, "the restored cluster has reclaimed it"),
-        Err(refusal) => tracing::info!(order.sandbox, "{refusal}"),
+async fn offer(context: &Context, assignment: Assignment) {
+    match context.reporter.reclaim(&assignment).await {
+        Ok(()) => {
+            tracing::info!(sandbox = assignment.sandbox, "the restored cluster has reclaimed it")
+        }
+        Err(refusal) => tracing::info!(sandbox = assignment.sandbox, "{refusal}"),
     }
 }

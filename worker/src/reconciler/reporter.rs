@@ -1,4 +1,4 @@
-//! Tells the scheduler what has become of a sandbox.
+//! Reports a sandbox's events to the scheduler.
 
 use coppice_mesh::Schedulers;
 use coppice_proto::{
@@ -21,12 +21,12 @@ impl Reporter {
         Self { fleet: FleetClient::new(schedulers), jitter }
     }
 
-    /// Returns once a leader has committed the news, or refused it.
+    /// Retries until a leader has committed the report, or refused it.
     pub async fn report(&self, about: &Assignment, news: News) -> Result<()> {
         self.report_in(Call::default(), about, news).await
     }
 
-    /// The same, as part of the request that `call` names.
+    /// As [`Self::report`], with the trace context and request id of `call`.
     pub async fn report_in(&self, call: Call, about: &Assignment, news: News) -> Result<()> {
         let Assignment { sandbox, tenant, epoch, .. } = about;
         let call = Call { tenant: tenant.clone(), ..call };
@@ -35,19 +35,19 @@ impl Reporter {
             let (mut fleet, request) = (self.fleet.clone(), call.request(report.clone()));
             async move { fleet.report(request).await }
         };
-        self.until_answered(send).await
+        self.call_with_retry(send).await
     }
 
     /// Offers a restored cluster the record in these orders, until a leader takes or refuses it.
-    pub async fn reclaim(&self, order: &Assignment) -> Result<()> {
+    pub async fn reclaim(&self, assignment: &Assignment) -> Result<()> {
         let send = || {
-            let (mut fleet, record) = (self.fleet.clone(), order.record.clone());
+            let (mut fleet, record) = (self.fleet.clone(), assignment.record.clone());
             async move { fleet.reclaim(ReclaimRequest { record }).await }
         };
-        self.until_answered(send).await
+        self.call_with_retry(send).await
     }
 
-    async fn until_answered<T, F: Future<Output = Result<T, Status>>>(
+    async fn call_with_retry<T, F: Future<Output = Result<T, Status>>>(
         &self,
         send: impl Fn() -> F,
     ) -> Result<()> {
@@ -63,8 +63,8 @@ impl Reporter {
     }
 }
 
-/// A stale epoch is worth another try for a caller who can look the sandbox up again. A report is
-/// about that very epoch.
+/// Other callers retry a stale epoch after looking the sandbox up again. A report is about one
+/// epoch, so for it the refusal is final.
 fn is_refusal(code: Code) -> bool {
     code == Code::StaleEpoch || !(code.retryable() || code == Code::Internal)
 }
@@ -74,7 +74,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_verdict_ends_a_report() {
+    fn only_a_final_refusal_ends_the_retries_of_a_report() {
         assert!(![Code::NoLeader, Code::Unavailable, Code::Internal].into_iter().any(is_refusal));
         assert!([Code::StaleEpoch, Code::NotFound, Code::Unauthorized].into_iter().all(is_refusal));
     }

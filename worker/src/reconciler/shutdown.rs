@@ -21,17 +21,18 @@ use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use tokio::time::{sleep, timeout};
 
 use super::{
-    context::Means,
+    context::Context,
     eviction::{Candidate, evict},
     machine::Machine,
     placement::PlacementId,
-    roster::Roster,
+    table::SandboxTable,
 };
 
-/// An election takes a few seconds, so a leader that is away for longer is not coming soon.
-const LEADER_PATIENCE: Duration = Duration::from_secs(15);
+/// An election takes a few seconds, so a leader that is unreachable for longer is unlikely to
+/// return soon.
+const LEADER_TIMEOUT: Duration = Duration::from_secs(15);
 /// A worker that holds nothing waits only this long to tell the scheduler that it is going.
-const ANNOUNCE_LIMIT: Duration = Duration::from_secs(1);
+const ANNOUNCE_TIMEOUT: Duration = Duration::from_secs(1);
 const ATTEMPTS: u32 = 3;
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -44,34 +45,34 @@ pub struct ShutdownLimits {
 }
 
 pub struct Shutdown<'a> {
-    pub means: &'a Means,
-    pub roster: &'a Roster,
+    pub context: &'a Context,
+    pub table: &'a SandboxTable,
 }
 
 impl Shutdown<'_> {
     pub async fn run(self, limits: ShutdownLimits) -> Result<()> {
-        let lease = &self.means.lease;
+        let lease = &self.context.lease;
         lease.announce_shutdown();
         let evacuate = async {
             // Disks come first, since the host may lose power long before the timeout.
-            let announced = timeout(ANNOUNCE_LIMIT, lease.shutdown_is_known());
-            _ = tokio::join!(flush_disks(&*self.means.machine), announced);
+            let announced = timeout(ANNOUNCE_TIMEOUT, lease.shutdown_is_known());
+            _ = tokio::join!(flush_disks(&*self.context.machine), announced);
             tokio::select! {
                 biased;
                 outcome = self.evict_all(limits.concurrency) => outcome,
-                () = lease.unanswered_for(LEADER_PATIENCE) => bail!("no leader can be reached"),
+                () = lease.unanswered_for(LEADER_TIMEOUT) => bail!("no leader can be reached"),
             }
         };
         let late = |_| anyhow!("the time limit of {} s has passed", limits.timeout.as_secs());
         timeout(limits.timeout, evacuate).await.map_err(late)?
     }
 
-    /// Goes round until each sandbox has had its turn, including those that were still starting.
+    /// Loops until each sandbox has been tried, including those that were still starting.
     async fn evict_all(&self, concurrency: usize) -> Result<()> {
         let (mut tried, evicted) = (BTreeSet::new(), AtomicUsize::new(0));
         loop {
-            let is_known = self.roster.is_in_step() || self.means.machine.placements()?.is_empty();
-            let mut round = self.roster.candidates();
+            let is_known = self.table.is_synced() || self.context.machine.placements()?.is_empty();
+            let mut round = self.table.candidates();
             // A failed sandbox has only its disk, which outlasts a shutdown.
             round.retain(|it| it.state != State::Failed);
             if is_known && round.iter().all(|it| tried.contains(&it.placement)) {
@@ -89,12 +90,12 @@ impl Shutdown<'_> {
         }
     }
 
-    /// Fails only if no other sandbox is worth trying either.
+    /// Returns an error only if evicting the other sandboxes is pointless too.
     async fn evict_with_retries(&self, candidate: Candidate, evicted: &AtomicUsize) -> Result<()> {
         let mut failures = 0;
         while failures < ATTEMPTS {
             let before = evicted.load(Relaxed);
-            let outcome = evict(&self.means.schedulers, &candidate, Cause::HostShutdown).await;
+            let outcome = evict(&self.context.schedulers, &candidate, Cause::HostShutdown).await;
             let Err(error) = outcome else {
                 evicted.fetch_add(1, Relaxed);
                 break;
@@ -102,7 +103,8 @@ impl Shutdown<'_> {
             match error.code {
                 // The store has retried for a long time already, and took no other snapshot either.
                 Code::StoreUnavailable if evicted.load(Relaxed) == before => bail!(error),
-                // The heartbeats tell when to give up on the leader.
+                // These do not count as failures. The caller gives up when heartbeats go
+                // unanswered.
                 Code::NoLeader | Code::Unavailable => {}
                 Code::SandboxFailed => break,
                 _ => failures += 1,

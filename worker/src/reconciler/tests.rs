@@ -1,4 +1,5 @@
-//! The simulation tests the reconciler as a whole. These pin orderings that it may not come upon.
+//! The simulation tests the reconciler as a whole. These tests cover orderings that it may never
+//! hit.
 
 use std::{future::pending, time::Duration};
 
@@ -12,7 +13,7 @@ use tokio::sync::{mpsc, watch};
 
 use super::*;
 
-/// Tells of each step as it takes it. A discard is slow, and a start never ends.
+/// Sends a line for each step that it takes. A discard is slow, and a start never ends.
 #[derive(Clone)]
 struct Fake {
     steps: mpsc::UnboundedSender<String>,
@@ -22,17 +23,17 @@ struct Fake {
 
 #[async_trait]
 impl Machine for Fake {
-    fn belong_to(&self, _: &str) -> Result<()> {
+    fn bind_to_cluster(&self, _: &str) -> Result<()> {
         Ok(())
     }
 
-    fn heed(&self, _: &Orders) {}
+    fn apply_orders(&self, _: &Orders) {}
 
-    fn pulse(&self) -> Heartbeat {
+    fn heartbeat(&self) -> Heartbeat {
         Heartbeat::default()
     }
 
-    fn berth(self: Arc<Self>, _: watch::Receiver<Assignment>) -> Arc<dyn Berth> {
+    fn vm_slot(self: Arc<Self>, _: watch::Receiver<Assignment>) -> Arc<dyn VmSlot> {
         self
     }
 
@@ -40,8 +41,8 @@ impl Machine for Fake {
         Ok(self.left_by_a_crash.clone())
     }
 
-    fn vouches_for(&self, order: &Assignment) -> bool {
-        order.head.as_ref().is_some_and(|head| head.disk == "base")
+    fn vouches_for(&self, assignment: &Assignment) -> bool {
+        assignment.head.as_ref().is_some_and(|head| head.disk == "base")
     }
 
     async fn memory_shortage(&self) -> Shortage {
@@ -62,7 +63,7 @@ impl Machine for Fake {
         Ok(self.steps.send(format!("flushed {placement}"))?)
     }
 
-    async fn bury(&self, _: &PlacementId) {}
+    async fn stop_vm(&self, _: &PlacementId) {}
 
     async fn discard(&self, placement: &PlacementId) {
         tokio::time::sleep(Duration::from_millis(20)).await;
@@ -71,9 +72,9 @@ impl Machine for Fake {
 }
 
 #[async_trait]
-impl Berth for Fake {
-    async fn start(&self, order: &Assignment) -> Result<Box<dyn Guest>> {
-        self.steps.send(format!("starting {}", PlacementId::of(order)))?;
+impl VmSlot for Fake {
+    async fn start(&self, assignment: &Assignment) -> Result<Box<dyn Guest>> {
+        self.steps.send(format!("starting {}", PlacementId::of(assignment)))?;
         pending().await
     }
 
@@ -81,7 +82,7 @@ impl Berth for Fake {
         bail!("it has no VM")
     }
 
-    fn salvage(&self, _: &Assignment, _: &UploadId) -> Result<Upload> {
+    fn capture_disk(&self, _: &Assignment, _: &UploadId) -> Result<Upload> {
         bail!("it has no disk")
     }
 
@@ -89,7 +90,7 @@ impl Berth for Fake {
         pending().await
     }
 
-    async fn unplug(&self) {}
+    async fn disconnect(&self) {}
 }
 
 #[async_trait]
@@ -102,11 +103,11 @@ impl Fence for Fake {
         Ok(())
     }
 
-    async fn hold(&self, _: &PlacementId) -> Result<()> {
+    async fn register(&self, _: &PlacementId) -> Result<()> {
         Ok(())
     }
 
-    async fn let_go(&self, _: &PlacementId) -> Result<()> {
+    async fn unregister(&self, _: &PlacementId) -> Result<()> {
         Ok(())
     }
 
@@ -115,7 +116,7 @@ impl Fence for Fake {
     }
 }
 
-/// One that no scheduler ever answers.
+/// A reconciler that no scheduler ever answers.
 fn reconciler(left_by_a_crash: &[&str]) -> (Reconciler, mpsc::UnboundedReceiver<String>) {
     reconciler_with(left_by_a_crash, None)
 }
@@ -130,7 +131,16 @@ fn reconciler_with(
     let dialer = Dialer::new(|_, _| Ok(Link::new(tower::service_fn(|_| pending()))));
     let schedulers = Schedulers::new(&dialer, &["silent"]).unwrap();
     let (machine, fence) = (fake.clone(), fake);
-    (Reconciler::new(Setup { schedulers, hello: Hello::default(), machine, fence, seed: 0 }), taken)
+    (
+        Reconciler::new(ReconcilerConfig {
+            schedulers,
+            hello: Hello::default(),
+            machine,
+            fence,
+            seed: 0,
+        }),
+        taken,
+    )
 }
 
 fn start(epoch: u64, failover: bool) -> Orders {
@@ -142,27 +152,27 @@ fn start(epoch: u64, failover: bool) -> Orders {
 
 #[tokio::test]
 async fn a_sandbox_starts_again_only_once_its_earlier_vm_is_gone() {
-    let (Reconciler { roster, .. }, mut steps) = reconciler(&["sb1-1"]);
-    roster.obey(Orders { complete: true, ..start(2, false) }).unwrap();
+    let (Reconciler { table, .. }, mut steps) = reconciler(&["sb1-1"]);
+    table.apply(Orders { complete: true, ..start(2, false) }).unwrap();
     assert_eq!(steps.recv().await.unwrap(), "discarded sb1-1");
     assert_eq!(steps.recv().await.unwrap(), "starting sb1-2");
 
-    roster.obey(start(3, false)).unwrap();
+    table.apply(start(3, false)).unwrap();
     assert_eq!(steps.recv().await.unwrap(), "discarded sb1-2");
     assert_eq!(steps.recv().await.unwrap(), "starting sb1-3");
 
-    roster.obey(Orders { released: vec!["sb1".into()], ..Orders::default() }).unwrap();
-    roster.obey(start(4, false)).unwrap();
+    table.apply(Orders { released: vec!["sb1".into()], ..Orders::default() }).unwrap();
+    table.apply(start(4, false)).unwrap();
     assert_eq!(steps.recv().await.unwrap(), "discarded sb1-3");
     assert_eq!(steps.recv().await.unwrap(), "starting sb1-4");
 }
 
 #[tokio::test]
 async fn a_failover_vm_does_not_start_without_a_lease() {
-    let (Reconciler { roster, .. }, mut steps) = reconciler(&[]);
-    roster.obey(start(1, true)).unwrap();
+    let (Reconciler { table, .. }, mut steps) = reconciler(&[]);
+    table.apply(start(1, true)).unwrap();
     tokio::task::yield_now().await;
-    roster.obey(start(2, false)).unwrap();
+    table.apply(start(2, false)).unwrap();
     assert_eq!(steps.recv().await.unwrap(), "discarded sb1-1");
     assert_eq!(steps.recv().await.unwrap(), "starting sb1-2");
 }
@@ -178,12 +188,12 @@ async fn orders_count_only_once_their_last_page_has_come() {
 
 #[tokio::test]
 async fn a_doubted_placement_stands_only_if_the_machine_vouches_for_it() {
-    let (Reconciler { roster, .. }, mut steps) = reconciler(&[]);
+    let (Reconciler { table, .. }, mut steps) = reconciler(&[]);
     let holds = |doubted_in, disk: &'static str| {
         let (sandbox, head) = ("sb1".into(), Some(Images { disk: disk.into(), machine: None }));
         let assignments = vec![Assignment { sandbox, head, doubted_in, ..Assignment::default() }];
-        roster.obey(Orders { assignments, ..Orders::default() }).unwrap();
-        roster.door(&Call { sandbox: "sb1".into(), ..Call::default() }).is_ok()
+        table.apply(Orders { assignments, ..Orders::default() }).unwrap();
+        table.gate(&Call { sandbox: "sb1".into(), ..Call::default() }).is_ok()
     };
     assert!(holds(0, "any") && holds(1, "base") && holds(1, "saved before the answer came"));
     assert!(!holds(2, "earlier"));
@@ -207,7 +217,7 @@ async fn scans(
             orders: watch::channel(Assignment::default()).1,
             cleared: Default::default(),
         }));
-    let (evictor, mut scans) = (MemoryEvictor::new(&reconciler.means), Vec::new());
+    let (evictor, mut scans) = (MemoryEvictor::new(&reconciler.context), Vec::new());
     for _ in 0..count {
         let victims = evictor.choose_victims(candidates.clone()).await;
         scans.push(victims.into_iter().map(|it| it.placement.to_string()).collect());
@@ -266,7 +276,7 @@ async fn a_shutdown_with_no_leader_flushes_first_gives_up_early_and_flushes_agai
         assert_eq!(began.elapsed().as_secs(), took_s);
         assert_eq!(steps.try_recv().unwrap(), "flushed sb1-1");
         assert!(steps.is_empty());
-        reconciler.leave().await;
+        reconciler.stop().await;
         assert_eq!(steps.try_recv().unwrap(), "flushed sb1-1");
     }
 }
@@ -274,9 +284,9 @@ async fn a_shutdown_with_no_leader_flushes_first_gives_up_early_and_flushes_agai
 #[tokio::test(start_paused = true)]
 async fn a_shutdown_starts_no_vm_and_a_plain_stop_flushes_none() {
     let (reconciler, mut steps) = reconciler(&["sb0-1"]);
-    reconciler.leave().await;
-    reconciler.means.lease.announce_shutdown();
-    reconciler.roster.obey(start(1, false)).unwrap();
+    reconciler.stop().await;
+    reconciler.context.lease.announce_shutdown();
+    reconciler.table.apply(start(1, false)).unwrap();
     let step = tokio::time::timeout(Duration::from_secs(60), steps.recv()).await;
     assert!(step.is_err(), "{step:?}");
 }

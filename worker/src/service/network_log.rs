@@ -1,4 +1,4 @@
-//! Serves the gateway's log of each sandbox.
+//! Serves each sandbox's network log, which the egress gateway keeps.
 
 use std::sync::Arc;
 
@@ -11,20 +11,20 @@ use tonic::{Request, Response, Status};
 
 use crate::{error::explain, host::Host, reconciler::Reconciler};
 
-pub struct Logs {
+pub struct NetworkLogs {
     pub host: Arc<Host>,
     pub reconciler: Arc<Reconciler>,
 }
 
 #[tonic::async_trait]
-impl Traffic for Logs {
+impl Traffic for NetworkLogs {
     async fn get_network_log(
         &self,
         request: Request<Empty>,
     ) -> Result<Response<NetworkLog>, Status> {
         let placement = self.reconciler.placement(&Call::of(&request))?;
         let read = async {
-            match self.host.gateway.keeper.get().await?.client.log(placement.as_str()).await {
+            match self.host.gateway.supervisor.get().await?.client.log(placement.as_str()).await {
                 Err(Error::NotAttached(_)) => Ok(Vec::new()),
                 records => Ok(records?),
             }

@@ -22,8 +22,8 @@ pub struct WorkerProbe {
 
 impl WorkerProbe {
     pub fn new(host: Arc<Host>, pool: Arc<Pool>, reconciler: Arc<Reconciler>) -> Self {
-        reconciler::zero_meters();
-        memory::zero_meters();
+        reconciler::init_metrics();
+        memory::init_metrics();
         Self { host, pool, reconciler }
     }
 }
@@ -31,19 +31,19 @@ impl WorkerProbe {
 #[async_trait]
 impl Probe for WorkerProbe {
     async fn readiness(&self) -> Result<(), String> {
-        match self.reconciler.census() {
+        match self.reconciler.counts() {
             None => Err("this worker has had no orders from a leader".into()),
-            Some(census) if census.adopting > 0 => {
-                Err(format!("this worker has yet to adopt {} of its VMs", census.adopting))
+            Some(counts) if counts.adopting > 0 => {
+                Err(format!("this worker has yet to adopt {} of its VMs", counts.adopting))
             }
             Some(_) => Ok(()),
         }
     }
 
     async fn measure(&self, sheet: &mut Sheet) {
-        let held = self.reconciler.census().map_or(0, |census| census.held);
+        let held = self.reconciler.counts().map_or(0, |counts| counts.held);
         sheet.gauge("coppice_worker_sandboxes", "The sandboxes that it holds", held);
-        let pooled: u32 = self.pool.stocked().into_values().sum();
+        let pooled: u32 = self.pool.ready_counts().into_values().sum();
         sheet.gauge("coppice_worker_pooled_vms", "Its pooled VMs that are ready", pooled);
 
         let memory = self.host.memory.measure();

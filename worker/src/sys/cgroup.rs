@@ -1,7 +1,7 @@
 //! The cgroup that limits a VMM, on either version of cgroups.
 //!
-//! It is also how a VMM is found again: its path is on record before the process exists, and
-//! unlike a pid it cannot come to mean something else.
+//! A VMM is also found again by its cgroup. The path is recorded before the process exists, and
+//! unlike a pid it is never reused.
 
 use std::{
     fs::{self, File},
@@ -18,14 +18,14 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::{
     info::{CGROUP_ROOT, own_cgroups, stat},
     process::Process,
-    spawn::Entrance,
-    systemd::refuge,
+    spawn::CgroupTarget,
+    systemd::survivor_cgroup_files,
 };
 
 const CONTROLLERS: [&str; 3] = ["pids", "memory", "cpu"];
 const CPU_PERIOD_US: u64 = 100_000;
 const MAX_THREADS: u64 = 256;
-/// Each version's file for a cgroup's claim on busy processors, and its usual value.
+/// For each version of cgroups, the file that sets the CPU weight, and its default.
 const WEIGHTS: [(&str, u64); 2] = [("cpu.weight", 100), ("cpu.shares", 1024)];
 const BACKGROUND_DIVISOR: u64 = 4;
 
@@ -33,17 +33,18 @@ const BACKGROUND_DIVISOR: u64 = 4;
 pub struct Limits {
     pub cpus: u32,
     pub memory_bytes: u64,
-    /// It yields the processors to other VMs, until [`Cgroup::bring_forward`].
+    /// The VM gets a reduced CPU weight until [`Cgroup::restore_cpu_weight`].
     pub background: bool,
 }
 
 /// Where this host's VMs get their cgroups.
 #[derive(Debug)]
 pub enum Hierarchy {
-    /// A folder beside the worker's own cgroup, which a service manager empties on a restart.
+    /// Version 2. The directory is outside the worker's own cgroup, because a service manager
+    /// empties that on a restart.
     Unified(PathBuf),
-    /// The worker's own folder for each controller. Service managers track processes elsewhere
-    /// here, so VMs can stay within whatever limits the worker was given.
+    /// Version 1: the worker's own directory for each controller. Service managers track processes
+    /// in another hierarchy, so VMs can stay within whatever limits the worker was given.
     Legacy([PathBuf; 3]),
 }
 
@@ -79,7 +80,7 @@ impl Hierarchy {
     }
 
     /// Makes a cgroup, after noting it in the file `record`.
-    pub fn create(&self, name: &str, limits: Limits, record: &Path) -> Result<Entrance> {
+    pub fn create(&self, name: &str, limits: Limits, record: &Path) -> Result<CgroupTarget> {
         // Workers that share a host must never come to own the same cgroup.
         let owner = xxh3_64(record.as_os_str().as_bytes());
         let name = format!("{name}-{owner:016x}");
@@ -99,29 +100,30 @@ impl Hierarchy {
             fs::create_dir(dir).with_context(|| format!("making the cgroup {}", dir.display()))?;
         }
         set(&dirs[0], "pids.max", MAX_THREADS)?;
-        let entrance = if let [_, memory, cpu] = &dirs[..] {
+        let target = if let [_, memory, cpu] = &dirs[..] {
             set(memory, "memory.limit_in_bytes", limits.memory_bytes)?;
             set(cpu, "cpu.cfs_period_us", CPU_PERIOD_US)?;
-            // Refused when the parent's quota is lower, which then holds instead.
+            // The kernel refuses this if the parent's quota is lower. That one then applies.
             _ = set(cpu, "cpu.cfs_quota_us", quota);
             // Moving one thread through `tasks` skips a global lock that costs milliseconds.
-            let lists = dirs.iter().map(|dir| File::options().write(true).open(dir.join("tasks")));
-            let mut lists = lists.collect::<Result<Vec<_>, _>>()?;
-            lists.extend(refuge()?);
-            Entrance::Lists(lists)
+            let task_files =
+                dirs.iter().map(|dir| File::options().write(true).open(dir.join("tasks")));
+            let mut task_files = task_files.collect::<Result<Vec<_>, _>>()?;
+            task_files.extend(survivor_cgroup_files()?);
+            CgroupTarget::TaskFiles(task_files)
         } else {
             set(&dirs[0], "memory.max", limits.memory_bytes)?;
             set(&dirs[0], "cpu.max", format!("{quota} {CPU_PERIOD_US}"))?;
-            Entrance::Folder(File::open(&dirs[0])?)
+            CgroupTarget::Dir(File::open(&dirs[0])?)
         };
         if limits.background {
             Cgroup { dirs }.divide_weight(BACKGROUND_DIVISOR)?;
         }
-        Ok(entrance)
+        Ok(target)
     }
 }
 
-/// One VM's cgroup: a folder in each hierarchy.
+/// One VM's cgroup: a directory in each hierarchy.
 #[derive(Clone, Debug)]
 pub struct Cgroup {
     dirs: Vec<PathBuf>,
@@ -136,7 +138,7 @@ impl Cgroup {
     /// The cgroup noted in `record`. It need not exist any more, and nor need the record.
     pub fn recorded(record: &Path) -> Self {
         let text = fs::read_to_string(record).unwrap_or_default();
-        // A power cut can leave any part of the record, and none may name another's cgroup.
+        // A power cut can truncate the record, and a partial path must never name a foreign cgroup.
         let ours = |line: &&str| line.contains("/coppice-") || line.contains("/coppice/");
         Self { dirs: text.lines().filter(ours).map(PathBuf::from).collect() }
     }
@@ -166,7 +168,7 @@ impl Cgroup {
         paths.flat_map(fs::read_to_string).any(|text| stat(&text, "oom_kill") > Some(0))
     }
 
-    pub fn bring_forward(&self) -> Result<()> {
+    pub fn restore_cpu_weight(&self) -> Result<()> {
         self.divide_weight(1)
     }
 
@@ -198,7 +200,7 @@ impl Cgroup {
     }
 }
 
-/// Makes `dir`, with the controllers on for its children.
+/// Creates `dir`, and enables the controllers for its children.
 fn delegate(dir: &Path) -> Result<()> {
     let enabled = fs::read_to_string(dir.join("cgroup.subtree_control")).unwrap_or_default();
     if CONTROLLERS.iter().all(|name| enabled.split_whitespace().any(|have| have == *name)) {
@@ -252,7 +254,7 @@ mod tests {
     }
 
     #[test]
-    fn a_torn_record_names_no_cgroup_of_anothers() {
+    fn a_torn_record_never_names_a_foreign_cgroup() {
         let record = tempfile::NamedTempFile::new().unwrap();
         fs::write(&record, "/sys/fs/cgroup/pids/coppice-a-1\n/sys/fs/cgroup/memory").unwrap();
         let expected = [Path::new("/sys/fs/cgroup/pids/coppice-a-1")];

@@ -14,7 +14,8 @@ pub fn cpus() -> usize {
     *CPUS
 }
 
-/// Some hosts have a `/dev/kvm` that ordinary guests die on, so the processor must agree.
+/// Checks that KVM is usable. Some hosts have a `/dev/kvm` on which ordinary guests crash, so the
+/// CPU's flags are checked too.
 pub fn kvm() -> Result<String> {
     let flags = cpu_field("flags");
     let extension = flags.split_whitespace().find(|flag| ["vmx", "svm"].contains(flag));
@@ -61,7 +62,7 @@ pub fn own_cgroups() -> Result<ProcessCGroups> {
 /// The number after `key` in one of the kernel's files that have a key and a value on each line.
 pub fn stat(text: &str, key: &str) -> Option<u64> {
     text.lines().find_map(|line| {
-        let mut words = line.split_whitespace();
-        (words.next()? == key).then(|| words.next()?.parse().ok())?
+        let mut argv = line.split_whitespace();
+        (argv.next()? == key).then(|| argv.next()?.parse().ok())?
     })
 }

@@ -14,14 +14,14 @@ use nix::{
 };
 
 use super::{
-    network::Slot,
+    network::NetworkSlot,
     process::Process,
-    spawn::{Entrance, Program},
+    spawn::{CgroupTarget, Program},
 };
 
 const NONE: Option<&str> = None;
 
-/// A file or folder of the host, and its name in the jail.
+/// A file or directory of the host, and its name in the jail.
 #[derive(Clone, Debug)]
 pub struct Bind {
     name: PathBuf,
@@ -57,19 +57,19 @@ impl Bind {
 /// Everything around a VMM that does not depend on which VMM it is.
 #[derive(Debug)]
 pub struct Jail {
-    pub slot: Slot,
+    pub slot: NetworkSlot,
     /// The mount namespace in which the pager's files are, if that is not the worker's.
     pub mounts: Option<File>,
-    /// An empty folder, which the private filesystem covers.
+    /// An empty directory, which the private filesystem covers.
     pub mount_point: PathBuf,
     /// From [`Hierarchy::create`](super::cgroup::Hierarchy::create).
-    pub cgroup: Entrance,
-    /// Takes the VMM's own output, and the guest's console.
+    pub cgroup: CgroupTarget,
+    /// Receives the VMM's stdout and stderr, and the guest's console.
     pub output: File,
 }
 
 impl Jail {
-    /// Starts a process that sees `binds` in the folder `root`, which is at or below the mount
+    /// Starts a process that sees `binds` in the directory `root`, which is at or below the mount
     /// point. `prepare` runs inside the namespaces and returns what to run.
     pub async fn spawn(
         self,
@@ -104,8 +104,8 @@ impl Jail {
     }
 }
 
-/// Makes `root` all that this thread and its children can see. For use within [`Jail::spawn`].
-pub fn shut_in(root: &Path) -> Result<()> {
+/// Changes the root of this thread and its children to `root`. Call it only within [`Jail::spawn`].
+pub fn pivot_into(root: &Path) -> Result<()> {
     chdir(root)?;
     pivot_root(".", ".").context("changing to the jail's root")?;
     umount2(".", MntFlags::MNT_DETACH)?;

@@ -1,5 +1,5 @@
-//! Tells the kernel's OOM killer whom to take: one VM or build tool, and never a process that all
-//! VMs depend on.
+//! Sets OOM scores, so that the kernel kills one VM or build tool, and never a process that all VMs
+//! depend on.
 //!
 //! Lowering a score needs `CAP_SYS_RESOURCE`, which containers often lack. Raising one needs
 //! nothing, and the highest adjustment alone puts a VMM ahead of every unadjusted process.
@@ -21,12 +21,12 @@ use super::process::Process;
 
 const OWN_SCORE: &CStr = c"/proc/self/oom_score_adj";
 /// With -1000, a daemon that leaked would have the kernel kill everything else and then panic.
-const LAST: &str = "-999";
-const FIRST: &str = "1000";
+const KILL_LAST: &str = "-999";
+const KILL_FIRST: &str = "1000";
 
 /// Every process that the worker starts inherits this, unless it is made expendable.
 pub fn protect_self() {
-    if let Err(error) = fs::write(std::ffi::OsStr::from_bytes(OWN_SCORE.to_bytes()), LAST) {
+    if let Err(error) = fs::write(std::ffi::OsStr::from_bytes(OWN_SCORE.to_bytes()), KILL_LAST) {
         tracing::debug!("the worker keeps its OOM score, which is below its VMs': {error}");
     }
 }
@@ -34,11 +34,11 @@ pub fn protect_self() {
 /// An adopted daemon may have been started by a release that set no score.
 pub fn protect(daemon: &Process) {
     // This is refused only where `protect_self` was too.
-    _ = fs::write(daemon.proc("oom_score_adj"), LAST);
+    _ = fs::write(daemon.proc("oom_score_adj"), KILL_LAST);
 }
 
 pub fn make_expendable(vmm: &Process) -> io::Result<()> {
-    fs::write(vmm.proc("oom_score_adj"), FIRST).or_else(|error| {
+    fs::write(vmm.proc("oom_score_adj"), KILL_FIRST).or_else(|error| {
         // The caller finds out why it ended, which says more than this error.
         if vmm.has_exited() { Ok(()) } else { Err(error) }
     })
@@ -48,7 +48,7 @@ pub fn make_expendable(vmm: &Process) -> io::Result<()> {
 pub fn start_expendable(command: &mut Command) -> &mut Command {
     let raise = || {
         let score = open(OWN_SCORE, OFlag::O_WRONLY | OFlag::O_CLOEXEC, Mode::empty())?;
-        Ok(write(score, FIRST.as_bytes()).map(drop)?)
+        Ok(write(score, KILL_FIRST.as_bytes()).map(drop)?)
     };
     // SAFETY: The closure makes system calls only. It neither allocates nor takes a lock.
     unsafe { command.pre_exec(raise) }

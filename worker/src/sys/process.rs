@@ -25,7 +25,7 @@ use tokio::{
     net::UnixStream,
 };
 
-/// Held by descriptor, so that a signal can never reach a later owner of the pid.
+/// The process is held by a pidfd, so that a signal can never reach a later owner of the pid.
 #[derive(Clone, Debug)]
 pub struct Process {
     pid: i32,
@@ -50,7 +50,7 @@ impl Process {
         self.pid
     }
 
-    /// A file in the process's folder under `/proc`.
+    /// A file in the process's directory under `/proc`.
     pub fn proc(&self, file: &str) -> PathBuf {
         format!("/proc/{}/{file}", self.pid).into()
     }
@@ -61,14 +61,15 @@ impl Process {
         clock.and_then(ClockId::now).map(Duration::from).unwrap_or_default()
     }
 
-    /// Its mount namespace, if that is not ours. A service can have a new one at each start.
+    /// Opens the process's mount namespace, unless it is also ours. systemd can give a service a
+    /// new one at each start.
     pub fn other_mounts(&self) -> Result<Option<File>> {
         let (theirs, ours) = (File::open(self.proc("ns/mnt"))?, fs::metadata("/proc/self/ns/mnt")?);
         Ok((theirs.metadata()?.ino() != ours.ino()).then_some(theirs))
     }
 
-    /// The way from here to what is at `path` for it.
-    pub fn sees(&self, path: &Path) -> PathBuf {
+    /// The path by which this process reaches what the other one sees at `path`.
+    pub fn path_from_host(&self, path: &Path) -> PathBuf {
         self.proc("root").join(path.strip_prefix("/").unwrap_or(path))
     }
 
@@ -101,7 +102,7 @@ impl Process {
         let path = self.proc("root").join(socket);
         loop {
             if let Ok(stream) = UnixStream::connect(&path).await {
-                // A VMM that was broken into could put a link to another socket there.
+                // A compromised VMM could put a link to another socket there.
                 let peer = stream.peer_cred()?.pid();
                 ensure!(peer == Some(self.pid), "the VMM's socket belongs to another process");
                 return Ok(stream);

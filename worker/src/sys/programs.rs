@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 
-/// Finds a program on the `PATH`, or in the folders that an ordinary user's `PATH` leaves out.
+/// Finds a program on the `PATH`, or in the directories that an ordinary user's `PATH` leaves out.
 pub fn find(name: &str) -> Result<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     let usual = ["/usr/local/bin", "/usr/sbin", "/sbin"].map(PathBuf::from);
@@ -19,7 +19,7 @@ pub fn find(name: &str) -> Result<PathBuf> {
     }
 }
 
-/// As [`find`], unless a folder is given.
+/// As [`find`], unless a directory is given.
 pub fn find_in(dir: Option<&Path>, name: &str) -> Result<PathBuf> {
     let Some(path) = dir.map(|dir| dir.join(name)) else { return find(name) };
     path.canonicalize().with_context(|| format!("there is no {}", path.display()))

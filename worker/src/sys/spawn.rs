@@ -23,41 +23,42 @@ use nix::{
 const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
-/// How a new process gets into its cgroup.
+/// How a new process enters its cgroup.
 #[derive(Debug)]
-pub enum Entrance {
-    /// It is born in this folder's. Moving there would take a lock that costs milliseconds.
-    Folder(File),
-    /// It writes `0` to each of these.
-    Lists(Vec<File>),
+pub enum CgroupTarget {
+    /// `clone3` creates the process in this cgroup. Moving it there later would take a lock that
+    /// costs milliseconds.
+    Dir(File),
+    /// The process writes `0` to each of these `tasks` or `cgroup.procs` files.
+    TaskFiles(Vec<File>),
 }
 
 /// What to run. It gets an empty environment.
 #[derive(Debug)]
 pub struct Program {
-    /// Its path comes first.
-    words: Vec<CString>,
+    /// The program's path, and then its arguments.
+    argv: Vec<CString>,
     input: File,
-    /// Also its only group. Without one, it stays root.
+    /// The uid to run as, which is also the only gid. With `None` the program stays root.
     pub user: Option<u32>,
 }
 
 impl Program {
-    /// Takes nothing of `command` but its words.
+    /// Uses only the program and the arguments of `command`.
     pub fn new(command: &Command, input: File) -> io::Result<Self> {
-        let words = [command.get_program()].into_iter().chain(command.get_args());
-        let words = words.map(OsStr::as_bytes).map(CString::new).collect::<Result<_, _>>()?;
-        Ok(Self { words, input, user: None })
+        let argv = [command.get_program()].into_iter().chain(command.get_args());
+        let argv = argv.map(OsStr::as_bytes).map(CString::new).collect::<Result<_, _>>()?;
+        Ok(Self { argv, input, user: None })
     }
 
     pub fn path(&self) -> impl std::fmt::Display {
-        self.words[0].to_string_lossy()
+        self.argv[0].to_string_lossy()
     }
 
     /// Starts it in a session of its own, and in the calling thread's namespaces.
-    pub fn spawn(&self, cgroup: &Entrance, output: &File) -> io::Result<Pid> {
-        let words = self.words.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect();
-        let child = Child { program: self, words, cgroup, output, failure: AtomicI32::new(0) };
+    pub fn spawn(&self, cgroup: &CgroupTarget, output: &File) -> io::Result<Pid> {
+        let argv = self.argv.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect();
+        let child = Child { program: self, argv, cgroup, output, failure: AtomicI32::new(0) };
         let pid = child.start()?;
         match child.failure.into_inner() {
             0 => Ok(pid),
@@ -71,10 +72,10 @@ impl Program {
 
 /// Fails unless this process may start others as [`Program::spawn`] does.
 pub fn check_kernel() -> io::Result<()> {
-    // A kernel that knows every flag gets as far as finding that this is no cgroup.
+    // A kernel that supports every flag fails this with `EBADF`, because `/` is not a cgroup.
     let (root, null) = (File::open("/")?, File::open("/dev/null")?);
     let program = Program::new(&Command::new("/dev/null"), null.try_clone()?)?;
-    match program.spawn(&Entrance::Folder(root), &null) {
+    match program.spawn(&CgroupTarget::Dir(root), &null) {
         Err(error) if error.raw_os_error() != Some(libc::EBADF) => Err(error),
         _ => Ok(()),
     }
@@ -83,22 +84,22 @@ pub fn check_kernel() -> io::Result<()> {
 /// The new process until its exec, for which time it runs in the worker's memory.
 struct Child<'a> {
     program: &'a Program,
-    words: Vec<*const c_char>,
-    cgroup: &'a Entrance,
+    argv: Vec<*const c_char>,
+    cgroup: &'a CgroupTarget,
     output: &'a File,
     failure: AtomicI32,
 }
 
 impl Child<'_> {
-    /// Returns once it has become the program, or has exited.
+    /// Returns once the child has called exec, or has exited.
     fn start(&self) -> io::Result<Pid> {
         // SAFETY: It is all integers, and zero asks for nothing.
         let mut request: libc::clone_args = unsafe { std::mem::zeroed() };
         request.flags = (libc::CLONE_VM | libc::CLONE_VFORK) as u64 | CLONE_CLEAR_SIGHAND;
         request.exit_signal = libc::SIGCHLD as u64;
-        if let Entrance::Folder(folder) = self.cgroup {
+        if let CgroupTarget::Dir(dir) = self.cgroup {
             request.flags |= CLONE_INTO_CGROUP;
-            request.cgroup = folder.as_raw_fd().cast_unsigned().into();
+            request.cgroup = dir.as_raw_fd().cast_unsigned().into();
         }
         let outcome: i64;
         // SAFETY: This thread sleeps until the child has left our memory. The child has none of
@@ -137,8 +138,8 @@ impl Child<'_> {
     /// The worker's other threads run on, so this must not allocate, take a lock or panic.
     fn exec(&self) -> nix::Result<Infallible> {
         setsid()?;
-        if let Entrance::Lists(lists) = self.cgroup {
-            lists.iter().try_for_each(|list| write(list, b"0").map(drop))?;
+        if let CgroupTarget::TaskFiles(task_files) = self.cgroup {
+            task_files.iter().try_for_each(|list| write(list, b"0").map(drop))?;
         }
         // SAFETY: The descriptors are open, and both lists end in a null pointer. The ids are set
         // by bare system calls, since the C library would set them for the worker's threads too.
@@ -146,15 +147,16 @@ impl Child<'_> {
             for (file, stream) in [(&self.program.input, 0), (self.output, 1), (self.output, 2)] {
                 Errno::result(libc::dup2(file.as_raw_fd(), stream))?;
             }
-            // This also ends the worker's core dumps, and so keeps that user out of its memory.
+            // Changing the uid also marks the shared memory as not dumpable, which keeps that user
+            // from reading the worker's memory.
             if let Some(id) = self.program.user {
                 Errno::result(libc::syscall(libc::SYS_setgroups, 0, ptr::null::<u32>()))?;
                 Errno::result(libc::syscall(libc::SYS_setresgid, id, id, id))?;
                 Errno::result(libc::syscall(libc::SYS_setresuid, id, id, id))?;
             }
-            // Rust programs ignore it, which an exec would pass on.
+            // Rust programs ignore `SIGPIPE`, and an exec would inherit that.
             libc::signal(libc::SIGPIPE, libc::SIG_DFL);
-            libc::execve(self.words[0], self.words.as_ptr(), [ptr::null()].as_ptr());
+            libc::execve(self.argv[0], self.argv.as_ptr(), [ptr::null()].as_ptr());
         }
         Err(Errno::last())
     }
@@ -177,7 +179,8 @@ mod tests {
         let [output, list] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
         let mut cat = program("/bin/cat", &["/proc/self/environ", "/proc/self/status"]);
         cat.user = Some(70_000);
-        let pid = cat.spawn(&Entrance::Lists(vec![list.reopen().unwrap()]), output.as_file());
+        let pid =
+            cat.spawn(&CgroupTarget::TaskFiles(vec![list.reopen().unwrap()]), output.as_file());
         let pid = pid.unwrap();
 
         assert_eq!(waitpid(pid, None).unwrap(), WaitStatus::Exited(pid, 0));
@@ -201,9 +204,9 @@ mod tests {
         let failure = |path, cgroup| program(path, &["ran"]).spawn(&cgroup, &output).unwrap_err();
         let full = File::options().write(true).open("/dev/full").unwrap();
         for (error, right) in [
-            (failure("/no/such/program", Entrance::Lists(Vec::new())), libc::ENOENT),
-            (failure("/bin/echo", Entrance::Lists(vec![full])), libc::ENOSPC),
-            (failure("/bin/echo", Entrance::Folder(File::open("/").unwrap())), libc::EBADF),
+            (failure("/no/such/program", CgroupTarget::TaskFiles(Vec::new())), libc::ENOENT),
+            (failure("/bin/echo", CgroupTarget::TaskFiles(vec![full])), libc::ENOSPC),
+            (failure("/bin/echo", CgroupTarget::Dir(File::open("/").unwrap())), libc::EBADF),
         ] {
             assert_eq!(error.raw_os_error(), Some(right));
         }

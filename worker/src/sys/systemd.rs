@@ -1,4 +1,5 @@
-//! Gets a process out of the worker's service, all of whose processes are killed at its restart.
+//! Moves a process out of the worker's systemd service, since a restart kills every process in
+//! that.
 
 use std::{
     fs::{self, File},
@@ -10,15 +11,16 @@ use procfs::ProcessCGroups;
 
 use super::info::{CGROUP_ROOT, own_cgroups};
 
-/// Shared by all workers of a host, and without limits.
-const REFUGE: &str = "coppice-outliving";
+/// All the workers of a host share this cgroup. It has no limits.
+const SURVIVOR_CGROUP: &str = "coppice-outliving";
 
-/// The files that a process writes `0` to in order to leave. None if the worker is no service.
-pub fn refuge() -> Result<Vec<File>> {
+/// Opens the files to which a process writes `0` to leave the service. There are none unless the
+/// worker runs as a service.
+pub fn survivor_cgroup_files() -> Result<Vec<File>> {
     let membership = own_cgroups()?;
-    let hierarchies = tracking(&membership).map(|mount| Path::new(CGROUP_ROOT).join(mount));
+    let hierarchies = service_mounts(&membership).map(|mount| Path::new(CGROUP_ROOT).join(mount));
     let open = |hierarchy: &Path| {
-        let dir = hierarchy.join(REFUGE);
+        let dir = hierarchy.join(SURVIVOR_CGROUP);
         let made = fs::create_dir_all(&dir);
         made.and_then(|()| File::options().write(true).open(dir.join("cgroup.procs")))
             .with_context(|| format!("making the cgroup {}", dir.display()))
@@ -27,7 +29,7 @@ pub fn refuge() -> Result<Vec<File>> {
 }
 
 /// Where the hierarchies in which this process belongs to a service may be mounted.
-fn tracking(membership: &ProcessCGroups) -> impl Iterator<Item = &'static str> {
+fn service_mounts(membership: &ProcessCGroups) -> impl Iterator<Item = &'static str> {
     membership.0.iter().filter(|it| it.pathname.ends_with(".service")).flat_map(|cgroup| {
         let mounts: &[&str] = match &cgroup.controllers[..] {
             [] => &["", "unified"],
@@ -45,9 +47,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_service_is_left_and_none_of_its_limits() {
+    fn only_hierarchies_that_track_a_service_are_left() {
         let found = |text: &str| {
-            Vec::from_iter(tracking(&ProcessCGroups::from_read(text.as_bytes()).unwrap()))
+            Vec::from_iter(service_mounts(&ProcessCGroups::from_read(text.as_bytes()).unwrap()))
         };
         assert_eq!(found("0::/system.slice/coppice-worker.service\n"), ["", "unified"]);
         assert_eq!(found("4:memory:/a.service\n1:name=systemd:/a.service\n0::/\n"), ["systemd"]);

@@ -4,8 +4,8 @@
 //! A built-in template's disk comes from the [`Cache`](crate::host::cache::Cache), and a tenant's from an [`assembly`].
 
 mod assembly;
+mod limiter;
 mod progress;
-mod turns;
 mod warm;
 
 use std::{path::PathBuf, sync::Arc};
@@ -24,33 +24,33 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{Request, Response, Status, Streaming};
 
-use self::{progress::Progress, turns::Turns};
+use self::{limiter::BuildLimiter, progress::Progress};
 use crate::{
     error::explain,
     host::Host,
     vm::{
-        Folder, Uplink,
+        Uplink, VmDir,
         snapshot::{self, Keys, Snapshot},
     },
 };
 
-const FOLDER_PREFIX: &str = "build-";
+const DIR_PREFIX: &str = "build-";
 
-/// Whether the folder is a build's rather than a sandbox's.
-pub fn is_builder(folder: &Folder) -> bool {
-    folder.name().starts_with(FOLDER_PREFIX)
+/// Whether the directory is a build's rather than a sandbox's.
+pub fn is_builder(dir: &VmDir) -> bool {
+    dir.name().starts_with(DIR_PREFIX)
 }
 
-/// It needs no bound of its own, since [`Progress`] bounds what is said.
+/// The channel needs no bound, since [`Progress`] limits a build's output.
 type Events<E> = mpsc::UnboundedSender<Result<E, Status>>;
 type EventStream<E> = UnboundedReceiverStream<Result<E, Status>>;
 
 #[derive(Clone)]
 pub struct Builds {
     host: Arc<Host>,
-    /// A PEM file of further authorities that registries may have.
+    /// A PEM file of extra CAs to trust for registries.
     upstream_ca: Option<PathBuf>,
-    turns: Arc<Turns>,
+    limiter: Arc<BuildLimiter>,
     tasks: TaskTracker,
     stopping: CancellationToken,
 }
@@ -58,7 +58,13 @@ pub struct Builds {
 impl Builds {
     pub fn new(host: Arc<Host>, upstream_ca: Option<PathBuf>) -> Self {
         let (tasks, stopping) = Default::default();
-        Self { host, upstream_ca, turns: Arc::new(Turns::for_this_host()), tasks, stopping }
+        Self {
+            host,
+            upstream_ca,
+            limiter: Arc::new(BuildLimiter::for_this_host()),
+            tasks,
+            stopping,
+        }
     }
 
     pub async fn stop(&self) {
@@ -67,25 +73,26 @@ impl Builds {
         self.tasks.wait().await;
     }
 
-    /// Runs `work` while someone waits for it, clears its folder away, and sends its outcome last.
+    /// Runs `work` until it ends or the caller hangs up. Then removes its VM, and sends the outcome
+    /// as the last event.
     fn spawn<E: Send + 'static, F: Future<Output = Result<E>> + Send + 'static>(
         &self,
         upload: &UploadId,
-        doing: String,
-        work: impl FnOnce(Folder, Events<E>) -> F,
+        action: String,
+        work: impl FnOnce(VmDir, Events<E>) -> F,
     ) -> Response<EventStream<E>> {
         let Self { host, stopping, .. } = self.clone();
-        let folder = Folder::new(&host.vms, format!("{FOLDER_PREFIX}{upload}"));
+        let dir = VmDir::new(&host.vms, format!("{DIR_PREFIX}{upload}"));
         let (events, stream) = mpsc::unbounded_channel();
-        let work = work(folder.clone(), events.clone());
+        let work = work(dir.clone(), events.clone());
         self.tasks.spawn(async move {
             let last = tokio::select! {
                 last = work => last,
                 () = events.closed() => Err(anyhow!("nobody waits for it any more")),
                 () = stopping.cancelled() => Err(anyhow!("the worker is stopping")),
             };
-            folder.discard(&host).await;
-            _ = events.send(last.map_err(|it| explain(Code::BuildFailed, &doing, &it).into()));
+            dir.discard(&host).await;
+            _ = events.send(last.map_err(|it| explain(Code::BuildFailed, &action, &it).into()));
         });
         Response::new(stream.into())
     }
@@ -101,12 +108,12 @@ impl Builder for Builds {
     ) -> Result<Response<Self::BuildTemplateStream>, Status> {
         use build_event::Kind;
         let (host, request) = (self.host.clone(), request.into_inner());
-        let doing = format!("preparing the template `{}`", template_name(&request.template));
-        Ok(self.spawn(&request.upload.parse()?, doing, async move |folder, events| {
+        let action = format!("preparing the template `{}`", template_name(&request.template));
+        Ok(self.spawn(&request.upload.parse()?, action, async move |dir, events| {
             let event = |kind| BuildEvent { kind: Some(kind) };
             let progress = Progress::new(move |line| _ = events.send(Ok(event(Kind::Line(line)))));
             let built = match request.disk {
-                Some(_) => warm::build(&host, folder, request, &progress).await?,
+                Some(_) => warm::build(&host, dir, request, &progress).await?,
                 None => store_built_in(&host, &request, &progress).await?,
             };
             Ok(event(Kind::Built(built)))
@@ -127,10 +134,10 @@ impl Assembly for Builds {
         else {
             return Err(Code::InvalidRequest.because("a build must begin with its order").into());
         };
-        let doing = "the build failed".into();
-        Ok(self.spawn(&order.upload.parse()?, doing, async move |folder, events| {
-            let leader = assembly::Leader { events, supplies };
-            let built = assembly::run(&builds, folder, order, leader).await?;
+        let action = "the build failed".into();
+        Ok(self.spawn(&order.upload.parse()?, action, async move |dir, events| {
+            let leader = assembly::LeaderStream { events, supplies };
+            let built = assembly::run(&builds, dir, order, leader).await?;
             Ok(AssemblyEvent { kind: Some(assembly_event::Kind::Built(built)) })
         }))
     }
@@ -141,15 +148,15 @@ async fn store_built_in(
     request: &BuildRequest,
     progress: &Progress,
 ) -> Result<Captured> {
-    let file = host.cache.disk(&request.template, &|step| progress.say(step)).await?;
-    progress.say("storing the disk");
+    let file = host.cache.disk(&request.template, &|step| progress.step(step)).await?;
+    progress.step("storing the disk");
     let upload = Keys::decode(&request.keys)?.upload(&host.store, &request.upload)?;
     let disk = snapshot::write_sparse(&upload, None, file).await?;
     snapshot::finish(upload, &Snapshot { disk, machine: None }, true).await
 }
 
-/// The way out for a build's VM, under a policy that does not change.
-fn uplink(host: &Arc<Host>, folder: &Folder, access: Access) -> Uplink {
+/// An uplink for a build's VM, with a policy that never changes.
+fn uplink(host: &Arc<Host>, dir: &VmDir, access: Access) -> Uplink {
     let orders = Assignment { access: Some(access), ..Assignment::default() };
-    Uplink::new(host, folder.name(), watch::channel(orders).1)
+    Uplink::new(host, dir.name(), watch::channel(orders).1)
 }

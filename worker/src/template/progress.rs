@@ -1,4 +1,4 @@
-//! What a build tells whoever waits for it.
+//! A build's progress log.
 
 use std::{
     collections::VecDeque,
@@ -11,9 +11,9 @@ use coppice_proto::{
     limits::{BUILD_OUTPUT_BYTES, LOG_LINE_COST},
 };
 
-/// A longer line is broken.
+/// A longer line is split.
 const LINE_BYTES: usize = 4096;
-/// The end of a command's output that its failure quotes.
+/// An error quotes this many of a command's last lines.
 const QUOTED_LINES: usize = 10;
 const QUOTED_LINE_BYTES: usize = 240;
 
@@ -27,16 +27,16 @@ impl Progress {
         Self { send: Box::new(send), printed: AtomicUsize::new(0) }
     }
 
-    pub fn unseen() -> Self {
+    pub fn silent() -> Self {
         Self::new(drop)
     }
 
-    pub(super) fn say(&self, step: impl Into<String>) {
-        self.begin(step.into(), None);
+    pub(super) fn step(&self, step: impl Into<String>) {
+        self.step_at_line(step.into(), None);
     }
 
-    /// A step, with its line in a Dockerfile.
-    pub(super) fn begin(&self, step: String, line: Option<usize>) {
+    /// Logs the start of a step, with its line in the Dockerfile.
+    pub(super) fn step_at_line(&self, step: String, line: Option<usize>) {
         tracing::info!(step);
         let line = line.and_then(|line| line.try_into().ok());
         (self.send)(BuildLine { line, ..BuildLine::new(Kind::Step, step) });
@@ -58,20 +58,20 @@ impl Progress {
 }
 
 /// Turns one command's output into lines.
-pub struct Transcript<'a> {
+pub struct CommandOutput<'a> {
     progress: &'a Progress,
-    /// Of standard output, and of standard error.
-    unended: [Vec<u8>; 2],
+    /// The unfinished last lines of stdout and stderr.
+    partial_lines: [Vec<u8>; 2],
     last: VecDeque<String>,
 }
 
-impl<'a> Transcript<'a> {
+impl<'a> CommandOutput<'a> {
     pub fn new(progress: &'a Progress) -> Self {
-        Self { progress, unended: Default::default(), last: VecDeque::new() }
+        Self { progress, partial_lines: Default::default(), last: VecDeque::new() }
     }
 
-    /// Gives the command's end, if this is it.
-    pub fn take(&mut self, event: event::Kind) -> Option<Exit> {
+    /// Handles one event. Returns the exit status if the command has ended.
+    pub fn push(&mut self, event: event::Kind) -> Option<Exit> {
         match event {
             event::Kind::Stdout(bytes) => self.write(Kind::Stdout, &bytes),
             event::Kind::Stderr(bytes) => self.write(Kind::Stderr, &bytes),
@@ -84,23 +84,24 @@ impl<'a> Transcript<'a> {
         None
     }
 
-    /// What went wrong, and the last that the command said.
-    pub fn explain(&mut self, trouble: &str) -> anyhow::Error {
+    /// Makes an error of `problem` and the command's last lines.
+    pub fn explain(&mut self, problem: &str) -> anyhow::Error {
         self.flush();
         let quoted: String = self.last.iter().map(|line| format!("\n  {line}")).collect();
-        anyhow::anyhow!("{trouble}{}{quoted}", if quoted.is_empty() { "" } else { ", after:" })
+        anyhow::anyhow!("{problem}{}{quoted}", if quoted.is_empty() { "" } else { ", after:" })
     }
 
     fn write(&mut self, kind: Kind, bytes: &[u8]) {
         for &byte in bytes {
-            let unended = &mut self.unended[usize::from(kind == Kind::Stderr)];
+            let partial_lines = &mut self.partial_lines[usize::from(kind == Kind::Stderr)];
             let is_end = matches!(byte, b'\n' | b'\r');
-            let begins_a_letter = byte & 0xc0 != 0x80;
-            if is_end || unended.len() >= if begins_a_letter { LINE_BYTES } else { LINE_BYTES + 3 }
+            let starts_a_char = byte & 0xc0 != 0x80;
+            if is_end
+                || partial_lines.len() >= if starts_a_char { LINE_BYTES } else { LINE_BYTES + 3 }
             {
                 self.end_line(kind);
             }
-            self.unended[usize::from(kind == Kind::Stderr)].extend((!is_end).then_some(byte));
+            self.partial_lines[usize::from(kind == Kind::Stderr)].extend((!is_end).then_some(byte));
         }
     }
 
@@ -110,7 +111,7 @@ impl<'a> Transcript<'a> {
     }
 
     fn end_line(&mut self, kind: Kind) {
-        let bytes = std::mem::take(&mut self.unended[usize::from(kind == Kind::Stderr)]);
+        let bytes = std::mem::take(&mut self.partial_lines[usize::from(kind == Kind::Stderr)]);
         if bytes.is_empty() {
             return;
         }
@@ -142,11 +143,11 @@ mod tests {
     fn lines_of(writes: impl IntoIterator<Item = Vec<u8>>) -> (Vec<BuildLine>, String) {
         let (send, lines) = mpsc::channel();
         let progress = Progress::new(move |line| send.send(line).unwrap());
-        let mut transcript = Transcript::new(&progress);
+        let mut output = CommandOutput::new(&progress);
         for bytes in writes {
-            transcript.take(event::Kind::Stdout(bytes.into()));
+            output.push(event::Kind::Stdout(bytes.into()));
         }
-        let error = transcript.explain("it failed").to_string();
+        let error = output.explain("it failed").to_string();
         (lines.try_iter().collect(), error)
     }
 
@@ -158,7 +159,7 @@ mod tests {
     }
 
     #[test]
-    fn a_long_line_is_broken_between_letters() {
+    fn a_long_line_is_split_between_characters() {
         let text = format!("a{}", "é".repeat(LINE_BYTES));
         let (lines, _) = lines_of([text.clone().into()]);
         assert!(lines.iter().map(|line| line.text.len()).eq([LINE_BYTES + 1, LINE_BYTES]));

@@ -39,10 +39,10 @@ use tonic::{
 };
 use tower::ServiceExt;
 
-use crate::sys::network::Slot;
+use crate::sys::network::NetworkSlot;
 
-/// What one stream may have in flight. The connection's window has room for every stream's, so
-/// that one which is not being read never holds up another.
+/// The HTTP/2 window of one stream. The connection's window has room for every stream's, so that
+/// one which is not being read never holds up another.
 const STREAM_WINDOW: u32 = 256 << 10;
 const MAX_HEADER_BYTES: u32 = 16 << 10;
 const MAX_REPLY_BYTES: usize = 4 << 10;
@@ -52,7 +52,7 @@ const MAX_CLOCK_LAG: Duration = Duration::from_secs(1);
 const CONNECT_INTERVAL: Duration = Duration::from_millis(250);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// What the guest makes of the bytes that it is sent.
+/// What the guest does with an upload.
 #[derive(Clone, Copy)]
 pub enum Destination {
     Layer,
@@ -61,12 +61,12 @@ pub enum Destination {
 }
 
 /// Connects when first used, and again whenever the connection is lost. No call here has a time
-/// limit of its own: only the caller knows whether the guest has an excuse.
+/// limit of its own: only the caller knows whether the guest is waiting for the store.
 #[derive(Clone, Debug)]
 pub struct Agent(Channel);
 
 impl Agent {
-    pub fn new(slot: Slot) -> Self {
+    pub fn new(slot: NetworkSlot) -> Self {
         let calls = u32::try_from(limits::OPEN_CALLS).unwrap_or(u32::MAX);
         let connector = tower::service_fn(move |_| {
             let slot = slot.clone();
@@ -98,7 +98,7 @@ impl Agent {
         WorkspaceClient::new(self.channel())
     }
 
-    /// Asks until there is an answer that makes sense.
+    /// Retries until the agent gives a valid reply.
     pub async fn status(&self) -> StatusReply {
         loop {
             match self.control().status(StatusRequest {}).await {
@@ -109,7 +109,7 @@ impl Agent {
     }
 
     /// Whether no command has kept the guest awake for `limit`.
-    pub async fn has_rested(&self, limit: Duration) -> bool {
+    pub async fn is_idle_for(&self, limit: Duration) -> bool {
         let status = self.status().await;
         let quiet = status.quiet_ms.is_none_or(|ms| Duration::from_millis(ms) >= limit);
         status.awake_commands == 0 && quiet
@@ -121,7 +121,8 @@ impl Agent {
         let sent = time::Instant::now();
         self.activate_once(sandbox, egress_root).await?;
         if sent.elapsed() > MAX_CLOCK_LAG {
-            // The time that it was told grew old while the guest booted or waited for pages.
+            // The time in the request went stale while the guest booted or waited for pages, so
+            // send it again.
             self.activate_once(sandbox, None).await?;
         }
         Ok(())
@@ -136,18 +137,19 @@ impl Agent {
             restored: egress_root.is_some(),
             egress_root: egress_root.unwrap_or_default().to_owned(),
         };
-        self.control().activate(request).await.map(drop).map_err(refusal)
+        self.control().activate(request).await.map(drop).map_err(agent_error)
     }
 
     /// Whether the guest flushed its disk within `limit`.
     pub async fn sync(&self, limit: Duration) -> Result<bool> {
         let timeout_ms = limit.as_millis().try_into()?;
         let request = SyncRequest { timeout_ms, only_api_changes: false };
-        Ok(self.control().sync(request).await.map_err(refusal)?.get_ref().synced)
+        Ok(self.control().sync(request).await.map_err(agent_error)?.get_ref().synced)
     }
 
-    /// Runs a script for the pages that it touches. An image need have none of its programs.
-    pub async fn exercise(&self, script: &str) -> Result<()> {
+    /// Runs a script only for the pages that it touches. A failure is ignored, since an image may
+    /// lack the script's programs.
+    pub async fn run_warm_up(&self, script: &str) -> Result<()> {
         if let Err(error) = self.run(script).await {
             tracing::debug!("{error:#}");
         }
@@ -167,8 +169,8 @@ impl Agent {
         Ok(())
     }
 
-    /// Shows a command's events to `watch` until that gives its end. Unless it is transient,
-    /// whatever it leaves running is then killed.
+    /// Runs a command, and passes its events to `watch` until that returns the exit status. Unless
+    /// the command is transient, whatever it leaves running is then killed.
     pub async fn execute(
         &self,
         request: RunRequest,
@@ -177,39 +179,41 @@ impl Agent {
         let (id, transient) = (String::from(CommandId::random()), request.transient);
         let events =
             self.workspace().run(RunRequest { id: id.clone(), follow: true, ..request }).await;
-        let exit = until_end(events.map_err(refusal)?.into_inner(), watch).await?;
+        let exit = until_end(events.map_err(agent_error)?.into_inner(), watch).await?;
         if !transient {
             let kill = SignalRequest { id, signal: libc::SIGKILL };
-            self.workspace().signal(kill).await.map_err(refusal)?;
+            self.workspace().signal(kill).await.map_err(agent_error)?;
         }
         Ok(exit)
     }
 
-    /// The same for one that has been started, which is left alone.
+    /// As [`Self::execute`], for a command that is already running. Nothing is killed.
     pub async fn follow(
         &self,
         id: &str,
         watch: impl FnMut(event::Kind) -> Option<Exit>,
     ) -> Result<Exit> {
         let events = self.workspace().follow(FollowRequest { id: id.into(), position: 0 }).await;
-        until_end(events.map_err(refusal)?.into_inner(), watch).await
+        until_end(events.map_err(agent_error)?.into_inner(), watch).await
     }
 
-    /// With an empty `egress_root`, the guest's authorities stay as they are.
-    pub async fn settle(&self, egress_root: String) -> Result<()> {
-        self.layers().settle(SettleRequest { egress_root }).await.map(drop).map_err(refusal)
+    /// Prepares the disk for a build step. With an empty `egress_root`, the guest's CAs stay as
+    /// they are.
+    pub async fn prepare_disk(&self, egress_root: String) -> Result<()> {
+        self.layers().settle(SettleRequest { egress_root }).await.map(drop).map_err(agent_error)
     }
 
-    pub async fn adopt(&self, defaults: Defaults) -> Result<()> {
-        self.control().adopt(defaults).await.map(drop).map_err(refusal)
+    pub async fn set_defaults(&self, defaults: Defaults) -> Result<()> {
+        self.control().adopt(defaults).await.map(drop).map_err(agent_error)
     }
 
     /// Runs the template's start command, if it has one.
-    pub async fn launch(&self) -> Result<()> {
-        self.control().launch(Done {}).await.map(drop).map_err(refusal)
+    pub async fn run_start_command(&self) -> Result<()> {
+        self.control().launch(Done {}).await.map(drop).map_err(agent_error)
     }
 
-    /// Succeeds only once `content` has ended well, since a layer's digest is known no sooner.
+    /// Uploads `content`. The upload is completed only after the stream ends without error, since a
+    /// layer's digest is checked at its end.
     pub async fn put(
         &self,
         destination: Destination,
@@ -222,7 +226,7 @@ impl Agent {
         let send = async {
             let mut content = pin!(content);
             while let Some(piece) = content.try_next().await? {
-                // A tar's reader stops before its padding.
+                // The agent may stop reading before a tar's padding, so a failed send is no error.
                 _ = parts.send(Part::Data(piece)).await;
             }
             _ = parts.send(Part::End(Done {})).await;
@@ -234,9 +238,9 @@ impl Agent {
                 Destination::Copy => self.layers().copy_in(all).await,
                 Destination::File => self.workspace().write_file(all).await,
             };
-            let mut answers = answers.map_err(refusal)?.into_inner();
+            let mut answers = answers.map_err(agent_error)?.into_inner();
             for _open_then_complete in 0..2 {
-                answers.message().await.map_err(refusal)?.context("the agent hung up")?;
+                answers.message().await.map_err(agent_error)?.context("the agent hung up")?;
             }
             Ok(())
         };
@@ -249,16 +253,17 @@ impl Agent {
         pattern: &str,
     ) -> Result<impl Stream<Item = Result<Bytes>> + Unpin + use<>> {
         let request = PathRequest { path: pattern.into(), user: "root".into() };
-        let pieces = self.layers().copy_out(request).await.map_err(refusal)?.into_inner();
-        Ok(pieces.map_ok(|data| data.bytes).map_err(refusal))
+        let pieces = self.layers().copy_out(request).await.map_err(agent_error)?.into_inner();
+        Ok(pieces.map_ok(|data| data.bytes).map_err(agent_error))
     }
 
     /// Succeeds if something listens on the port.
-    pub async fn knock(&self, port: u32) -> Result<()> {
+    pub async fn probe_port(&self, port: u32) -> Result<()> {
         let part = Some(segment::Part::Connect(Connect { port, skip_loopback: false }));
         let segments = stream::iter([Segment { part }]).chain(stream::pending());
-        let mut answers = self.workspace().tunnel(segments).await.map_err(refusal)?.into_inner();
-        answers.message().await.map_err(refusal)?.map(drop).context("the agent hung up")
+        let mut answers =
+            self.workspace().tunnel(segments).await.map_err(agent_error)?.into_inner();
+        answers.message().await.map_err(agent_error)?.map(drop).context("the agent hung up")
     }
 
     fn layers(&self) -> LayersClient<Channel> {
@@ -271,19 +276,19 @@ async fn until_end(
     mut watch: impl FnMut(event::Kind) -> Option<Exit>,
 ) -> Result<Exit> {
     loop {
-        let event = events.message().await.map_err(refusal)?.context("the agent hung up")?;
+        let event = events.message().await.map_err(agent_error)?.context("the agent hung up")?;
         if let Some(exit) = event.kind.and_then(&mut watch) {
             return Ok(exit);
         }
     }
 }
 
-fn refusal(status: Status) -> anyhow::Error {
+fn agent_error(status: Status) -> anyhow::Error {
     let message: String = status.message().chars().take(500).collect();
     anyhow::anyhow!("the guest's agent answered {message:?}")
 }
 
-async fn connect(slot: &Slot) -> TcpStream {
+async fn connect(slot: &NetworkSlot) -> TcpStream {
     let attempt = || async {
         let socket = slot.socket().await?;
         socket.set_nodelay(true)?;

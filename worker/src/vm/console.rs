@@ -8,7 +8,7 @@ use tokio::{io::AsyncReadExt, net::unix::pipe, sync::watch};
 use tokio_util::task::AbortOnDropHandle;
 
 const KEPT_BYTES: usize = 16 << 10;
-/// With the size of a read, this bounds the work that a guest can cause.
+/// Together with the size of a read, this bounds the work that a guest can cause.
 const READ_INTERVAL: Duration = Duration::from_millis(20);
 const SHOWN_LINES: usize = 30;
 const SHOWN_LINE_CHARS: usize = 120;
@@ -48,7 +48,7 @@ impl Console {
         }
     }
 
-    /// What it holds, once what is still in the pipe has been read.
+    /// Returns the console's last output, after a wait for what is still in the pipe.
     pub async fn tail(&self) -> Tail {
         tokio::time::sleep(READ_INTERVAL * 5).await;
         self.tail.borrow().clone()
@@ -97,7 +97,8 @@ impl Tail {
     }
 }
 
-/// Plain ASCII, since the text is the guest's and goes on to terminals and headers.
+/// Reduces a line to plain ASCII, since the guest controls it and it ends up in terminals and
+/// headers.
 fn printable(line: &str) -> String {
     let plain = |c: char| if c.is_ascii_graphic() || c == ' ' { c } else { '?' };
     line.trim_end().chars().take(SHOWN_LINE_CHARS).map(plain).collect()
@@ -121,7 +122,7 @@ mod tests {
     }
 
     #[test]
-    fn the_kernels_last_words_are_told_apart() {
+    fn halts_restarts_and_panics_are_told_apart() {
         let tail = |text: &str| Tail(text.into());
         assert!(tail("[ 9.1] reboot: Power off not available: System halted instead\r\n").halted());
         assert!(!tail("[ 9.1] reboot: Restarting system\r\n").halted());

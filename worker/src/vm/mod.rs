@@ -1,13 +1,13 @@
 //! A live VM: its VMM, its agent and its images. Dropping one leaves it running, since VMs outlive
-//! the worker; [`Folder`] is what ends it.
+//! the worker; [`VmDir`] is what ends it.
 
 mod agent;
 mod console;
 mod dir;
 pub mod inspect;
+mod liveness;
 pub mod snapshot;
 mod uplink;
-mod vitals;
 mod working_set;
 
 use std::{
@@ -29,9 +29,9 @@ use prost::Message;
 
 pub use self::{
     agent::{Agent, Destination},
-    dir::Folder,
+    dir::VmDir,
+    liveness::{Liveness, Stall},
     uplink::Uplink,
-    vitals::{Stall, Vitals},
 };
 use self::{
     console::Console,
@@ -41,27 +41,27 @@ use self::{
 use crate::{
     error::OutOfMemory,
     host::{Host, cache},
-    sys::{cgroup::Limits, jail::Jail, network::Slot, oom},
+    sys::{cgroup::Limits, jail::Jail, network::NetworkSlot, oom},
     vmm::{Launch, Monitor},
 };
 
-/// Generous, since a guest may be emulated inside another emulated guest.
-const START_LIMIT: Duration = Duration::from_secs(180);
-/// A fresh restore is the quicker way once a pooled guest has been silent for this long.
-const TAKE_LIMIT: Duration = Duration::from_secs(5);
+/// This is generous, since a guest may be emulated inside another emulated guest.
+const START_TIMEOUT: Duration = Duration::from_secs(180);
+/// If a pooled guest is silent for this long, a fresh restore is quicker.
+const ASSIGN_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a guest may take to flush its disk before it is paused regardless.
-const SYNC_LIMIT: Duration = Duration::from_secs(10);
+const SYNC_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a VMM or an agent may take to answer.
-pub const ANSWER_LIMIT: Duration = Duration::from_secs(30);
-const SAVE_LIMIT: Duration = Duration::from_secs(600);
+pub const RESPONSE_TIMEOUT: Duration = Duration::from_secs(30);
+const SAVE_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_DEVICE_STATE_BYTES: u64 = 16 << 20;
-/// Takes the paths that nearly any first command takes, its output's among them.
-const REHEARSAL: &str = "ls / >/dev/null; echo";
+/// This script touches the pages that nearly any first command needs, including those for output.
+const WARM_UP_SCRIPT: &str = "ls / >/dev/null; echo";
 
-/// Which VM is meant.
+/// What identifies a VM: its directory, host name and size.
 #[derive(Clone, Debug)]
 pub struct Identity {
-    pub folder: Folder,
+    pub dir: VmDir,
     pub hostname: String,
     pub size: Size,
 }
@@ -69,36 +69,36 @@ pub struct Identity {
 pub struct Vm {
     host: Arc<Host>,
     id: Identity,
-    slot: Slot,
+    slot: NetworkSlot,
     monitor: Box<dyn Monitor>,
     agent: Agent,
-    vitals: Vitals,
-    motion: Motion,
+    liveness: Liveness,
+    run_state: RunState,
     /// The image that the pager lays the disk's layers over, if known.
     disk_base: Option<ImageRef>,
     /// The last layer of the latest diff, until a committed snapshot holds it.
     sealed: Option<Sealed>,
-    /// The names that the guest had looked up before its restore, until it has a way out.
+    /// The names that the guest had looked up before its restore, until its uplink is connected.
     lookups: Vec<String>,
     recording: Option<Recording>,
-    /// Recorded, and not yet part of a committed snapshot.
+    /// A recorded working set that no committed snapshot holds yet.
     working_set: Option<WorkingSet>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Motion {
+enum RunState {
     Running,
     Paused {
         disk_synced: bool,
     },
-    /// It was adopted, or its VMM did not answer.
+    /// The VM was adopted, or its VMM did not answer.
     Unknown,
 }
 
 impl Vm {
     /// Restores `from`, or boots its disk, and returns once the guest takes commands. After a
-    /// failure the caller removes the folder, and with it whatever was made. Without an uplink, the
-    /// guest reaches nothing.
+    /// failure the caller removes the directory, and with it whatever was made. Without an uplink,
+    /// the guest reaches nothing.
     pub async fn start(
         host: &Arc<Host>,
         id: Identity,
@@ -106,16 +106,16 @@ impl Vm {
         keys: &Keys,
         uplink: Option<&Uplink>,
     ) -> Result<Self> {
-        let Identity { folder, size, .. } = &id;
+        let Identity { dir, size, .. } = &id;
         let _reservation = host.memory.admit(size.memory_mib).await?;
         let slot = Phase::Slot.of(host.slots.take()).await?;
         let uid = slot.uid();
-        folder.create(uid, size.memory_bytes())?;
+        dir.create(uid, size.memory_bytes())?;
         // The scheduler takes a VM's snapshots to be of the class that the VM was restored from.
         let class = from.machine.as_ref().map(|machine| machine.class.clone());
         let class = class.unwrap_or_else(|| host.vmm.current.class());
         let driver = host.vmm.restoring(&class)?;
-        folder.record_class(&class)?;
+        dir.record_class(&class)?;
 
         let (mut boot, mut prefetch, mut lookups) = (None, Vec::new(), Vec::new());
         if let Some(machine) = &from.machine {
@@ -130,8 +130,8 @@ impl Vm {
             let (devices, working_set, names) = Phase::Fetch.of(all).await;
             let names = names.context("reading the names that the guest had looked up")?;
             lookups.extend(String::from_utf8_lossy(&names).lines().map(str::to_owned));
-            fs::write(folder.files().devices, devices.context("reading the device state")?)?;
-            // It only saves time, so a restore can do without.
+            fs::write(dir.files().devices, devices.context("reading the device state")?)?;
+            // The working set only saves time, so a restore goes on without it.
             let working_set = working_set.ok().and_then(|bytes| WorkingSet::decode(bytes).ok());
             prefetch = working_set.unwrap_or_default().ranges();
         } else {
@@ -140,148 +140,153 @@ impl Vm {
 
         let pager = host.pager.get().await?;
         let attach = Attach {
-            name: folder.name().to_owned(),
+            name: dir.name().to_owned(),
             memory: from.machine.as_ref().map(|machine| machine.memory.clone()),
             disk: from.disk.clone(),
-            layers: folder.layers(),
+            layers: dir.layers(),
             keys: keys.to_vec(),
             prefetch: prefetch.clone(),
         };
-        let plug_in = uplink.map(|it| it.plug_in(slot.clone(), take(&mut lookups)));
-        let plug_in = OptionFuture::from(plug_in.map(|it| Phase::Uplink.of(it)));
-        let (images, plugged_in) =
-            tokio::join!(Phase::Attach.of(pager.client.attach(attach)), plug_in);
-        plugged_in.transpose()?;
+        let connect = uplink.map(|it| it.connect(slot.clone(), take(&mut lookups)));
+        let connect = OptionFuture::from(connect.map(|it| Phase::Uplink.of(it)));
+        let (images, connected) =
+            tokio::join!(Phase::Attach.of(pager.client.attach(attach)), connect);
+        connected.transpose()?;
         let images = images?;
         let memory = match images.memory {
             Some(memory) => {
-                working_set::warm(pager.process.sees(&memory), prefetch);
+                working_set::warm(pager.process.path_from_host(&memory), prefetch);
                 memory
             }
-            None => folder.blank_memory(size.memory_bytes(), uid)?,
+            None => dir.blank_memory(size.memory_bytes(), uid)?,
         };
-        let launch = Launch { size: *size, disk: images.disk, memory, files: folder.files(), boot };
+        let launch = Launch { size: *size, disk: images.disk, memory, files: dir.files(), boot };
 
         let limits = Limits {
             // One more for the VMM's own threads.
             cpus: size.vcpus + 1,
             // The host's page tables for a guest grow with it.
             memory_bytes: size.memory_bytes() / 64 * 65 + driver.overhead_bytes(),
-            background: folder.is_pooled(),
+            background: dir.is_pooled(),
         };
-        let make_cgroup = || host.cgroups.create(folder.name(), limits, &folder.cgroup_record());
+        let make_cgroup = || host.cgroups.create(dir.name(), limits, &dir.cgroup_record());
         let cgroup = Phase::Cgroup.during(make_cgroup)?;
         let console = Console::open(&launch.files.console)?;
         let output = Console::writer(&launch.files.console)?;
-        let (mount_point, mounts) = (folder.jail(), pager.process.other_mounts()?);
+        let (mount_point, mounts) = (dir.jail(), pager.process.other_mounts()?);
         let jail = Jail { slot: slot.clone(), mounts, mount_point, cgroup, output };
         let vmm = Phase::Jail.of(driver.spawn(jail, &launch)).await?;
         oom::make_expendable(&vmm).context("raising the VMM's OOM score")?;
         // From here on the fence finds the VMM. Before, there was nothing for it to kill.
-        ensure!(!host.fence.has_killed(folder.name()).await, "its lease has ended");
+        ensure!(!host.fence.has_killed(dir.name()).await, "its lease has ended");
 
-        let (name, cgroup) = (folder.name().to_owned(), folder.cgroup());
-        let vitals = Vitals { name, vmm, cgroup, console, pager };
-        let mut vm = Self::new(host, id, slot, vitals, Some(from.disk.clone()));
-        let Self { id, vitals, monitor, agent, .. } = &mut vm;
+        let (name, cgroup) = (dir.name().to_owned(), dir.cgroup());
+        let liveness = Liveness { name, vmm, cgroup, console, pager };
+        let mut vm = Self::new(host, id, slot, liveness, Some(from.disk.clone()));
+        let Self { id, liveness, monitor, agent, .. } = &mut vm;
         let first_steps = async {
             Phase::Load.of(monitor.start(&launch)).await?;
-            // An image's own authorities must be on the disk before ours is added to them.
+            // A disk that is still being built gets no egress root CA yet, because the image's own
+            // CAs must be there first.
             let is_unfinished = uplink.is_none() && launch.boot.is_some();
             let root = if is_unfinished { String::new() } else { host.gateway.root().await? };
             Phase::Wake.of(agent.activate(&id.hostname, Some(&root))).await
         };
-        vitals.within(START_LIMIT, first_steps).await?;
-        (vm.motion, vm.lookups) = (Motion::Running, lookups);
-        vm.recording = launch.boot.is_none().then(|| Recording::start(vm.vitals.vmm.clone()));
+        liveness.with_timeout(START_TIMEOUT, first_steps).await?;
+        (vm.run_state, vm.lookups) = (RunState::Running, lookups);
+        vm.recording = launch.boot.is_none().then(|| Recording::start(vm.liveness.vmm.clone()));
         Ok(vm)
     }
 
-    /// Takes over the VM that an earlier worker process left in the folder.
+    /// Takes over the VM that an earlier worker process left in the directory.
     pub async fn adopt(host: &Arc<Host>, id: Identity, uplink: &Uplink) -> Result<Self> {
-        let folder = &id.folder;
-        let cgroup = folder.cgroup();
+        let dir = &id.dir;
+        let cgroup = dir.cgroup();
         ensure!(!cgroup.was_oom_killed(), OutOfMemory);
         let vmm = cgroup.processes().pop().context("its VMM is gone")?;
         // It may have been started by a release that set no score.
         if let Err(error) = oom::make_expendable(&vmm) {
             tracing::warn!("raising the VMM's OOM score: {error}");
         }
-        let (pager, name) = (host.pager.get().await?, folder.attachment());
+        let (pager, name) = (host.pager.get().await?, dir.pager_name());
         ensure!(pager.client.attachments().await?.contains(&name), "its pager is gone");
-        let slot = Slot::of_process(vmm.pid())?;
-        let console = Console::open(&folder.files().console)?;
-        let vitals = Vitals { name, vmm, cgroup, console, pager };
-        // The VM is worth keeping even so, and is attached as soon as a gateway runs.
-        if let Err(error) = uplink.plug_in(slot.clone(), Vec::new()).await {
+        let slot = NetworkSlot::of_process(vmm.pid())?;
+        let console = Console::open(&dir.files().console)?;
+        let liveness = Liveness { name, vmm, cgroup, console, pager };
+        // A failure is only logged, since the uplink attaches the VM as soon as a gateway runs.
+        if let Err(error) = uplink.connect(slot.clone(), Vec::new()).await {
             tracing::warn!("{error:#}");
         }
-        Ok(Self::new(host, id, slot, vitals, None))
+        Ok(Self::new(host, id, slot, liveness, None))
     }
 
     fn new(
         host: &Arc<Host>,
         id: Identity,
-        slot: Slot,
-        vitals: Vitals,
+        slot: NetworkSlot,
+        liveness: Liveness,
         disk_base: Option<ImageRef>,
     ) -> Self {
         Self {
             host: host.clone(),
             // Every release answers the same calls.
-            monitor: host.vmm.current.monitor(vitals.vmm.clone(), id.folder.files()),
+            monitor: host.vmm.current.monitor(liveness.vmm.clone(), id.dir.files()),
             agent: Agent::new(slot.clone()),
             slot,
             sealed: None,
             lookups: Vec::new(),
-            motion: Motion::Unknown,
+            run_state: RunState::Unknown,
             recording: None,
             working_set: None,
             id,
-            vitals,
+            liveness,
             disk_base,
         }
     }
 
-    /// Goes through a take and a first command, so that the real ones find their pages in place.
-    pub async fn rehearse(&mut self) -> Result<()> {
-        let Self { agent, id, vitals, .. } = &*self;
+    /// Runs an activation and a first command on a pooled VM, so that the real ones find their
+    /// pages in memory.
+    pub async fn warm_up(&mut self) -> Result<()> {
+        let Self { agent, id, liveness, .. } = &*self;
         let steps = async {
-            agent.exercise(REHEARSAL).await?;
+            agent.run_warm_up(WARM_UP_SCRIPT).await?;
             agent.activate(&id.hostname, None).await?;
-            agent.exercise(REHEARSAL).await
+            agent.run_warm_up(WARM_UP_SCRIPT).await
         };
-        vitals.within(ANSWER_LIMIT * 4, steps).await?;
+        liveness.with_timeout(RESPONSE_TIMEOUT * 4, steps).await?;
 
-        let pager = &vitals.pager.client;
+        let pager = &liveness.pager.client;
         let too_old = "the pager is from before warm pools, and stays until it serves no sandbox";
-        pager.add_keys(&vitals.name, &[]).await.context(too_old)?;
-        id.folder.cgroup().bring_forward()
+        pager.add_keys(&liveness.name, &[]).await.context(too_old)?;
+        id.dir.cgroup().restore_cpu_weight()
     }
 
-    /// Makes it a sandbox's, whose folder already [stands for](Folder::stand_for) its own.
-    pub async fn hand_to(&mut self, id: Identity, uplink: &Uplink) -> Result<()> {
+    /// Gives a pooled VM to a sandbox, whose directory already [links](Directory::stand_for) to the
+    /// VM's.
+    pub async fn assign_to(&mut self, id: Identity, uplink: &Uplink) -> Result<()> {
         self.id = id;
         let lookups = std::mem::take(&mut self.lookups);
-        let activate = self.vitals.within(TAKE_LIMIT, self.agent.activate(&self.id.hostname, None));
-        let plug_in = Phase::Uplink.of(uplink.plug_in(self.slot.clone(), lookups));
+        let activate = self
+            .liveness
+            .with_timeout(ASSIGN_TIMEOUT, self.agent.activate(&self.id.hostname, None));
+        let connect = Phase::Uplink.of(uplink.connect(self.slot.clone(), lookups));
         // The first flush of a new layer also syncs the link that makes this VM a sandbox's.
-        let seal = self.vitals.pager.client.seal(&self.vitals.name);
-        let (activated, plugged_in, sealed) = tokio::join!(Phase::Wake.of(activate), plug_in, seal);
+        let seal = self.liveness.pager.client.seal(&self.liveness.name);
+        let (activated, connected, sealed) = tokio::join!(Phase::Wake.of(activate), connect, seal);
         sealed?;
-        activated.and(plugged_in)
+        activated.and(connected)
     }
 
     pub fn agent(&self) -> &Agent {
         &self.agent
     }
 
-    pub fn vitals(&self) -> &Vitals {
-        &self.vitals
+    pub fn liveness(&self) -> &Liveness {
+        &self.liveness
     }
 
-    pub fn folder(&self) -> &Folder {
-        &self.id.folder
+    pub fn dir(&self) -> &VmDir {
+        &self.id.dir
     }
 
     pub fn host(&self) -> &Host {
@@ -289,47 +294,51 @@ impl Vm {
     }
 
     pub fn is_paused(&self) -> bool {
-        matches!(self.motion, Motion::Paused { .. })
+        matches!(self.run_state, RunState::Paused { .. })
     }
 
     /// The pager attached a pooled VM with the pool's keys, which do not open the sandbox's own
     /// snapshots. This gives it the sandbox's keys, and does nothing for any other VM.
     pub async fn add_keys_if_pooled(&self, keys: &Keys) -> Result<()> {
-        if self.vitals.name != self.id.folder.name() {
-            self.vitals.pager.client.add_keys(&self.vitals.name, &keys.to_vec()).await?;
+        if self.liveness.name != self.id.dir.name() {
+            self.liveness.pager.client.add_keys(&self.liveness.name, &keys.to_vec()).await?;
         }
         Ok(())
     }
 
     /// Stops the vCPUs. The guest flushes its disk first, as it cannot once it is paused.
     pub async fn pause(&mut self) -> Result<()> {
-        let disk_synced = match self.motion {
-            Motion::Paused { .. } => return Ok(()),
-            Motion::Unknown => false,
-            Motion::Running => {
-                let grace = SYNC_LIMIT + Duration::from_secs(2);
-                let sync = self.vitals.within(grace, self.agent.sync(SYNC_LIMIT));
+        let disk_synced = match self.run_state {
+            RunState::Paused { .. } => return Ok(()),
+            RunState::Unknown => false,
+            RunState::Running => {
+                let grace = SYNC_TIMEOUT + Duration::from_secs(2);
+                let sync = self.liveness.with_timeout(grace, self.agent.sync(SYNC_TIMEOUT));
                 Phase::Sync.of(sync).await.unwrap_or(false)
             }
         };
-        self.motion = Motion::Unknown;
-        Phase::Pause.of(self.vitals.within(ANSWER_LIMIT, self.monitor.pause())).await?;
-        self.motion = Motion::Paused { disk_synced };
-        self.id.folder.mark_paused();
+        self.run_state = RunState::Unknown;
+        Phase::Pause.of(self.liveness.with_timeout(RESPONSE_TIMEOUT, self.monitor.pause())).await?;
+        self.run_state = RunState::Paused { disk_synced };
+        self.id.dir.mark_paused();
         Ok(())
     }
 
     pub async fn resume(&mut self) -> Result<()> {
-        if self.motion == Motion::Running {
+        if self.run_state == RunState::Running {
             return Ok(());
         }
-        self.motion = Motion::Unknown;
-        self.id.folder.unmark_paused()?;
-        Phase::Resume.of(self.vitals.within(ANSWER_LIMIT, self.monitor.resume())).await?;
-        self.motion = Motion::Running;
+        self.run_state = RunState::Unknown;
+        self.id.dir.unmark_paused()?;
+        Phase::Resume
+            .of(self.liveness.with_timeout(RESPONSE_TIMEOUT, self.monitor.resume()))
+            .await?;
+        self.run_state = RunState::Running;
         // The guest runs either way, and a silent agent is noticed when someone needs it.
         let set_clock = self.agent.activate(&self.id.hostname, None);
-        if let Err(error) = Phase::Wake.of(self.vitals.within(SYNC_LIMIT, set_clock)).await {
+        if let Err(error) =
+            Phase::Wake.of(self.liveness.with_timeout(SYNC_TIMEOUT, set_clock)).await
+        {
             tracing::warn!("setting the guest's clock: {error:#}");
         }
         Ok(())
@@ -337,39 +346,41 @@ impl Vm {
 
     /// Pauses the guest and copies out what has changed. The guest may run again at once.
     ///
-    /// Each copy is laid over the one before until [`Self::forget`], so a diff that is never
+    /// Each copy is laid over the one before until [`Self::commit_capture`], so a diff that is never
     /// committed is part of the next.
-    pub async fn freeze(&mut self) -> Result<Diff> {
+    pub async fn capture(&mut self) -> Result<Diff> {
         if let Some(recording) = self.recording.take() {
             self.working_set = recording.finish().await;
         }
-        // Each snapshot that fails leaves a layer. This one can do without their being merged.
+        // Each failed snapshot leaves a layer, so merge them. This snapshot works even if the merge
+        // fails.
         if self.sealed.is_some()
-            && let Err(error) = self.vitals.pager.client.merge(&self.vitals.name).await
+            && let Err(error) = self.liveness.pager.client.merge(&self.liveness.name).await
         {
             tracing::warn!("{error}");
         }
         self.pause().await?;
 
-        let folder = &self.id.folder;
-        let pages = folder.begin_save()?;
-        Phase::Save.of(self.vitals.within(SAVE_LIMIT, self.monitor.save(pages))).await?;
-        folder.end_save()?;
-        self.sealed = Some(Phase::Seal.of(self.vitals.pager.client.seal(&self.vitals.name)).await?);
-        let lookups = self.host.gateway.lookups(folder.name()).await;
+        let dir = &self.id.dir;
+        let pages = dir.begin_save()?;
+        Phase::Save.of(self.liveness.with_timeout(SAVE_TIMEOUT, self.monitor.save(pages))).await?;
+        dir.end_save()?;
+        self.sealed =
+            Some(Phase::Seal.of(self.liveness.pager.client.seal(&self.liveness.name)).await?);
+        let lookups = self.host.gateway.lookups(dir.name()).await;
 
-        // The VMM wrote these, and may have been broken into.
-        let (files, mut devices) = (folder.files(), Vec::new());
+        // The VMM wrote these, and may be compromised.
+        let (files, mut devices) = (dir.files(), Vec::new());
         File::open(files.devices)?.take(MAX_DEVICE_STATE_BYTES).read_to_end(&mut devices)?;
         let whole = files.changes.metadata()?.len() == self.id.size.memory_bytes();
         ensure!(whole, "the VMM saved memory of the wrong size");
 
         Ok(Diff {
-            layers: folder.layers(),
+            layers: dir.layers(),
             sealed: self.sealed,
-            disk_synced: self.motion == Motion::Paused { disk_synced: true },
+            disk_synced: self.run_state == RunState::Paused { disk_synced: true },
             machine: Some(MachineDiff {
-                class: folder.class().unwrap_or_else(|| self.host.vmm.current.class()),
+                class: dir.class().unwrap_or_else(|| self.host.vmm.current.class()),
                 changes: files.changes,
                 devices,
                 lookups,
@@ -378,32 +389,33 @@ impl Vm {
         })
     }
 
-    /// Stores the disk alone, with all that was ever written to it, and goes on from the result.
+    /// Flushes and stores the disk without the memory, and resumes the guest on the stored disk.
     pub async fn save_disk(&mut self, parent: &Snapshot, upload: Upload) -> Result<ImageRef> {
-        let synced = self.vitals.within(SAVE_LIMIT * 2, self.agent.sync(SAVE_LIMIT)).await?;
+        let synced =
+            self.liveness.with_timeout(SAVE_TIMEOUT * 2, self.agent.sync(SAVE_TIMEOUT)).await?;
         ensure!(synced, "the guest did not flush its disk");
         self.pause().await?;
-        self.sealed = Some(self.vitals.pager.client.seal(&self.vitals.name).await?);
-        let diff = Diff { sealed: self.sealed, ..Diff::of_disk(self.id.folder.layers()) };
+        self.sealed = Some(self.liveness.pager.client.seal(&self.liveness.name).await?);
+        let diff = Diff { sealed: self.sealed, ..Diff::of_disk(self.id.dir.layers()) };
         let images = diff.upload(parent, upload).await?.images.unwrap_or_default();
         let disk = ImageRef::from_bytes(&images.disk)?;
-        self.forget(&disk).await?;
+        self.commit_capture(&disk).await?;
         self.resume().await.map(|()| disk)
     }
 
-    /// Gives it a way out, or another policy.
-    pub async fn plug_in(&self, uplink: &Uplink) -> Result<()> {
-        uplink.plug_in(self.slot.clone(), Vec::new()).await
+    /// Attaches the VM to the egress gateway, or replaces its policy.
+    pub async fn connect(&self, uplink: &Uplink) -> Result<()> {
+        uplink.connect(self.slot.clone(), Vec::new()).await
     }
 
     /// Drops the local copy of the latest diff, now that a committed snapshot with the disk `disk`
     /// holds it.
-    pub async fn forget(&mut self, disk: &ImageRef) -> Result<()> {
-        let (pager, folder) = (&self.vitals.pager.client, &self.id.folder);
-        pager.rebase(&self.vitals.name, disk.clone(), self.sealed.take()).await?;
+    pub async fn commit_capture(&mut self, disk: &ImageRef) -> Result<()> {
+        let (pager, dir) = (&self.liveness.pager.client, &self.id.dir);
+        pager.rebase(&self.liveness.name, disk.clone(), self.sealed.take()).await?;
         (self.disk_base, self.working_set) = (Some(disk.clone()), None);
 
-        let changes = File::options().write(true).open(folder.files().changes)?;
+        let changes = File::options().write(true).open(dir.files().changes)?;
         let len = self.id.size.memory_bytes().try_into()?;
         let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
         Ok(tokio::task::spawn_blocking(move || fallocate(changes, punch, 0, len)).await??)
@@ -411,9 +423,9 @@ impl Vm {
 
     /// Has the pager read from the latest committed disk, so that earlier ones can be collected.
     /// Its layers stay, and do no harm if that disk holds them already.
-    pub async fn follow(&mut self, disk: &ImageRef) -> Result<()> {
+    pub async fn rebase(&mut self, disk: &ImageRef) -> Result<()> {
         if self.disk_base.as_ref() != Some(disk) {
-            self.vitals.pager.client.rebase(&self.vitals.name, disk.clone(), None).await?;
+            self.liveness.pager.client.rebase(&self.liveness.name, disk.clone(), None).await?;
             self.disk_base = Some(disk.clone());
         }
         Ok(())

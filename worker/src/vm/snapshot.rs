@@ -1,4 +1,4 @@
-//! A snapshot's images and keys as the store wants them, and the upload that makes a new one.
+//! Decodes a snapshot's images and keys for the store, and uploads new snapshots.
 
 use std::{fs::File, path::PathBuf, sync::Arc};
 
@@ -39,7 +39,7 @@ impl Keys {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Snapshot {
     pub disk: ImageRef,
-    /// Without one, a start is a boot.
+    /// The memory and device state. Without them, the disk is booted.
     pub machine: Option<Machine>,
 }
 
@@ -70,9 +70,9 @@ impl Snapshot {
         Ok(Self { disk, machine: machine.transpose()? })
     }
 
-    pub fn head_of(order: &Assignment) -> Result<Self> {
-        let images = order.head.as_ref().context("its orders name no images")?;
-        Self::decode(images, order.size.unwrap_or_default())
+    pub fn head_of(assignment: &Assignment) -> Result<Self> {
+        let images = assignment.head.as_ref().context("its orders name no images")?;
+        Self::decode(images, assignment.size.unwrap_or_default())
     }
 
     pub fn encode(&self) -> Images {
@@ -88,8 +88,8 @@ impl Snapshot {
     }
 }
 
-/// All that has changed since the last committed snapshot. It lies on the worker's disk and
-/// stands still, even if the guest runs on.
+/// All that has changed since the last committed snapshot. It is on the worker's disk and does not
+/// change, even if the guest runs on.
 pub struct Diff {
     pub layers: PathBuf,
     /// The last layer to take. A dead VM's are all taken.
@@ -108,7 +108,7 @@ pub struct MachineDiff {
 }
 
 impl Diff {
-    /// What a dead VM left.
+    /// A diff of the disk alone, such as a dead VM leaves.
     pub fn of_disk(layers: PathBuf) -> Self {
         Self { layers, sealed: None, disk_synced: false, machine: None }
     }
@@ -153,7 +153,7 @@ impl MachineDiff {
     }
 }
 
-/// Lays all but the holes of a file over `parent`, or over zeros.
+/// Uploads a sparse file as a diff on `parent`, or on zeros. Its holes are left unchanged.
 pub async fn write_sparse(
     upload: &Upload,
     parent: Option<&ImageRef>,

@@ -81,7 +81,7 @@ pub fn warm(memory: PathBuf, ranges: Vec<Range<u64>>) {
     });
 }
 
-/// Watches a VM that was just restored.
+/// Records the pages that a VM touches just after its restore.
 pub struct Recording {
     cut_short: oneshot::Sender<()>,
     result: AbortOnDropHandle<Option<WorkingSet>>,

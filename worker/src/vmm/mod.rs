@@ -84,7 +84,7 @@ impl Vmm {
 
 /// The releases of a VMM that a host has. Each restores memory of its own class alone.
 pub struct Releases {
-    /// Boots guests, and so decides the class of all that is new.
+    /// The release that boots guests, and so sets the class of new snapshots.
     pub current: Arc<dyn Driver>,
     older: Vec<Arc<dyn Driver>>,
 }
@@ -149,7 +149,7 @@ pub trait Driver: Send + Sync {
 
 #[async_trait]
 pub trait Monitor: Send + Sync {
-    /// Sets a freshly spawned VMM's guest running.
+    /// Boots or restores the guest of a VMM that was just spawned.
     async fn start(&mut self, launch: &Launch) -> Result<()>;
 
     /// Like `resume`, this succeeds if the guest is in that state already.
@@ -178,7 +178,7 @@ pub struct Files {
     /// Sparse and as long as the guest's memory. A page of zeros is data; a hole is no change.
     pub changes: PathBuf,
     pub console: PathBuf,
-    /// The monitor's own, and never in the jail.
+    /// Only the monitor writes this file. It is never in the jail.
     pub lag: PathBuf,
 }
 
@@ -224,7 +224,7 @@ mod tests {
 
     use super::*;
 
-    /// Firecrackers that only tell their version and their snapshot format.
+    /// Fake Firecrackers that only print their version and their snapshot format.
     fn releases(versions: &[(&str, &str)]) -> Releases {
         let root = tempfile::tempdir().unwrap();
         let install = |(version, format): &(&str, &str)| {

@@ -10,19 +10,19 @@ use coppice_proto::{
 use futures::future::join_all;
 use tokio::{net::lookup_host, sync::watch, time::timeout};
 
-/// Workers join, and a host name can come to mean another address.
+/// The list is refreshed because workers join, and a host name can move to another address.
 const LOOK_UP_EVERY: Duration = Duration::from_secs(60);
-const ANSWER_LIMIT: Duration = Duration::from_secs(5);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub struct Addresses {
-    /// This worker's endpoint, which may be a forwarded one that is on none of its links.
+pub struct FleetAddresses {
+    /// This worker's endpoint. It may be forwarded, and so on none of the host's interfaces.
     own: String,
     leader: Schedulers,
     schedulers: watch::Sender<Vec<String>>,
     pub ranges: watch::Sender<Vec<IpNet>>,
 }
 
-impl Addresses {
+impl FleetAddresses {
     pub fn new(own: String, leader: Schedulers) -> Self {
         Self { own, leader, schedulers: watch::Sender::default(), ranges: watch::Sender::default() }
     }
@@ -32,20 +32,20 @@ impl Addresses {
     }
 
     /// Keeps `ranges` up to date.
-    pub async fn follow(&self) -> Infallible {
+    pub async fn refresh_loop(&self) -> Infallible {
         let (mut schedulers, mut known) = (self.schedulers.subscribe(), BTreeMap::new());
         let (mut fleet, mut workers) = (FleetClient::new(self.leader.clone()), Vec::new());
         loop {
-            // Until then, a list would lack the addresses that matter most.
+            // Publish nothing before the schedulers are known, since their addresses matter most.
             _ = schedulers.wait_for(|endpoints| !endpoints.is_empty()).await;
             let mut endpoints = schedulers.borrow_and_update().clone();
-            if let Ok(Ok(listed)) = timeout(ANSWER_LIMIT, fleet.list_workers(Empty {})).await {
+            if let Ok(Ok(listed)) = timeout(RESPONSE_TIMEOUT, fleet.list_workers(Empty {})).await {
                 workers = listed.into_inner().items;
             }
             endpoints.extend(workers.iter().chain([&self.own]).cloned());
             let answers = join_all(endpoints.iter().map(|endpoint| resolve(endpoint))).await;
             known.retain(|endpoint, _| endpoints.contains(endpoint));
-            // One that does not resolve just now keeps the addresses that it had.
+            // An endpoint that fails to resolve keeps its previous addresses.
             known.extend(endpoints.into_iter().zip(answers).filter_map(|(at, it)| Some((at, it?))));
             self.ranges.send_replace(known.values().flatten().copied().collect());
             _ = timeout(LOOK_UP_EVERY, schedulers.changed()).await;
@@ -83,11 +83,11 @@ mod tests {
         });
         let dialer = Dialer::new(move |_, _| Ok(Link::new(leader)));
         let leader = Schedulers::new(&dialer, &["leader"]).unwrap();
-        let addresses = Addresses::new("203.0.113.9:7871".into(), leader);
+        let addresses = FleetAddresses::new("203.0.113.9:7871".into(), leader);
         addresses.set_schedulers(&["[2001:db8::1]:7870".into(), "unix:///run/s.sock".into()]);
         let mut ranges = addresses.ranges.subscribe();
         tokio::select! {
-            never = addresses.follow() => match never {},
+            never = addresses.refresh_loop() => match never {},
             changed = ranges.changed() => changed.unwrap(),
         }
         let listed: Vec<_> = ranges.borrow().iter().map(IpNet::to_string).collect();

@@ -1,4 +1,4 @@
-//! The egress gateway, as a daemon that the worker keeps, and the certificates that go with it.
+//! Supervises the egress gateway, and keeps its certificates and blocked addresses up to date.
 
 mod addresses;
 
@@ -12,16 +12,17 @@ use coppice_proto::{
 };
 use tokio::sync::{Mutex, watch};
 
-pub use self::addresses::Addresses;
-use super::supervisor::{Daemon, DaemonCommand, Keeper, Running};
+pub use self::addresses::FleetAddresses;
+use super::supervisor::{Daemon, DaemonCommand, RunningDaemon, Supervisor};
 use crate::sys::process::Process;
 
-/// Between attempts to reach a gateway, so that one that cannot start does not take a processor.
+/// The delay between attempts to reach a gateway, so that one that cannot start does not use up a
+/// CPU.
 pub const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
 impl Daemon for Egress {
     const NAME: &str = "egress";
-    /// It parses what guests send, so it must not hold the bucket's credentials.
+    /// The gateway parses what guests send, so it must not hold the bucket's credentials.
     const ENVIRONMENT: Option<&[&str]> = Some(&["COPPICE_LOG", "SSL_CERT_FILE", "SSL_CERT_DIR"]);
     const REPLACEABLE: bool = true;
 
@@ -39,58 +40,62 @@ impl Daemon for Egress {
 }
 
 pub struct Gateway {
-    pub keeper: Keeper<Egress>,
-    pub fleet: Addresses,
+    pub supervisor: Supervisor<Egress>,
+    pub fleet: FleetAddresses,
     /// Absent until the scheduler's first orders.
     trust: watch::Sender<Option<EgressTrust>>,
-    /// The process that was last briefed, and with what.
-    briefed: Mutex<Option<(Process, Briefing)>>,
+    /// The process that was last configured, and the settings that it was given.
+    configured: Mutex<Option<(Process, GatewaySettings)>>,
 }
 
 #[derive(PartialEq)]
-struct Briefing {
+struct GatewaySettings {
     intermediate: Option<EgressAuthority>,
     fleet: Vec<IpNet>,
 }
 
 impl Gateway {
-    pub fn new(command: DaemonCommand, data_dir: &Path, fleet: Addresses) -> Self {
-        let keeper = Keeper::new(command, data_dir);
-        Self { keeper, fleet, trust: watch::Sender::default(), briefed: Mutex::default() }
+    pub fn new(command: DaemonCommand, data_dir: &Path, fleet: FleetAddresses) -> Self {
+        let supervisor = Supervisor::new(command, data_dir);
+        Self { supervisor, fleet, trust: watch::Sender::default(), configured: Mutex::default() }
     }
 
     pub fn set_trust(&self, trust: EgressTrust) {
         self.trust.send_replace(Some(trust));
     }
 
-    /// The certificate for guests to trust, in PEM.
+    /// The egress root CA's certificate, in PEM, for guests to trust.
     pub async fn root(&self) -> Result<String> {
         let mut trust = self.trust.subscribe();
         let trust = trust.wait_for(Option::is_some).await?;
         Ok(trust.iter().map(|trust| authority::pem(&trust.root)).collect())
     }
 
-    /// A gateway that runs, and has the latest intermediate and the fleet's addresses.
-    pub async fn get(&self) -> Result<Running<Egress>> {
-        let mut briefed = self.briefed.lock().await;
-        let gateway = self.keeper.get().await?;
+    /// Returns a running gateway that has the latest intermediate CA and the fleet's addresses.
+    pub async fn get(&self) -> Result<RunningDaemon<Egress>> {
+        let mut configured = self.configured.lock().await;
+        let gateway = self.supervisor.get().await?;
         let intermediate = self.trust.borrow().as_ref().and_then(|it| it.intermediate.clone());
-        let latest = Briefing { intermediate, fleet: self.fleet.ranges.borrow().clone() };
-        if briefed.as_ref().is_none_or(|(process, told)| process.has_exited() || *told != latest) {
+        let latest = GatewaySettings { intermediate, fleet: self.fleet.ranges.borrow().clone() };
+        if configured
+            .as_ref()
+            .is_none_or(|(process, applied)| process.has_exited() || *applied != latest)
+        {
             if let Some(intermediate) = latest.intermediate.clone() {
-                gateway.vet(gateway.client.set_authority(intermediate).await)?;
+                gateway.kill_if_stuck(gateway.client.set_authority(intermediate).await)?;
             }
-            // An adopted gateway keeps what it knows until there is something to replace that.
+            // An adopted gateway keeps its old list until this process has a new one.
             if !latest.fleet.is_empty() {
-                gateway.vet(gateway.client.set_fleet(&latest.fleet).await)?;
+                gateway.kill_if_stuck(gateway.client.set_fleet(&latest.fleet).await)?;
             }
-            *briefed = Some((gateway.process.clone(), latest));
+            *configured = Some((gateway.process.clone(), latest));
         }
         Ok(gateway)
     }
 
-    /// Starts another gateway whenever one ends, and passes each new intermediate and address on.
-    pub async fn tend(&self) -> Infallible {
+    /// Restarts the gateway whenever it exits, and sends it each change of intermediate CA or
+    /// addresses.
+    pub async fn supervise(&self) -> Infallible {
         let (mut trust, mut fleet) = (self.trust.subscribe(), self.fleet.ranges.subscribe());
         loop {
             match self.get().await {
@@ -101,31 +106,34 @@ impl Gateway {
                         tracing::warn!("the egress gateway ended; starting another");
                     }
                 },
-                Err(error) => tracing::error!("nothing can leave this host's guests: {error:#}"),
+                Err(error) => tracing::error!(
+                    "guests have no network, as the egress gateway is down: {error:#}"
+                ),
             }
             tokio::time::sleep(RETRY_INTERVAL).await;
         }
     }
 
     pub async fn detach(&self, name: &str) -> Result<()> {
-        let gateway = self.keeper.get().await?;
-        match gateway.vet(gateway.client.detach(name).await) {
-            // Its attachments went with it.
+        let gateway = self.supervisor.get().await?;
+        match gateway.kill_if_stuck(gateway.client.detach(name).await) {
+            // A dead gateway has no attachments.
             Err(error) if error.is_gone() => Ok(()),
             result => Ok(result?),
         }
     }
 
-    /// What to keep with a snapshot of a guest's memory. One can be taken without.
+    /// The names that a guest has looked up, to store with its snapshot. A failure gives an empty
+    /// list, since the snapshot works without them.
     pub async fn lookups(&self, name: &str) -> Vec<String> {
-        let Ok(gateway) = self.keeper.get().await else { return Vec::new() };
-        gateway.vet(gateway.client.lookups(name).await).unwrap_or_default()
+        let Ok(gateway) = self.supervisor.get().await else { return Vec::new() };
+        gateway.kill_if_stuck(gateway.client.lookups(name).await).unwrap_or_default()
     }
 }
 
-impl Running<Egress> {
+impl RunningDaemon<Egress> {
     /// Kills a gateway that has stopped answering, as it may still pass traffic by old rules.
-    pub fn vet<T>(&self, outcome: Result<T, Error>) -> Result<T, Error> {
+    pub fn kill_if_stuck<T>(&self, outcome: Result<T, Error>) -> Result<T, Error> {
         if matches!(outcome, Err(Error::Stuck)) {
             self.process.kill();
         }

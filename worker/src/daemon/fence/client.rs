@@ -1,4 +1,4 @@
-//! The fence, as a daemon that the worker keeps.
+//! The client of the fence's socket.
 
 use std::{
     path::{Path, PathBuf},
@@ -15,15 +15,15 @@ use tokio::{
 use super::state::{Request, State};
 use crate::daemon::supervisor::Daemon;
 
-/// A fence that is slower than this could be as late with a kill.
-const ANSWER_LIMIT: Duration = Duration::from_secs(2);
+/// A fence that is slower than this to answer could be just as late with a kill.
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Each request has a connection to itself, so one that is given up leaves no answer behind.
+/// Each request uses its own connection, so a cancelled one leaves no stale reply for the next.
 #[derive(Clone)]
 pub struct Client(PathBuf);
 
 impl Client {
-    pub async fn ask(&self, request: &Request) -> Result<State> {
+    pub async fn call(&self, request: &Request) -> Result<State> {
         let exchange = async {
             let (mut stream, mut reply) = (UnixStream::connect(&self.0).await?, Vec::new());
             stream.write_all((serde_json::to_string(request)? + "\n").as_bytes()).await?;
@@ -31,7 +31,7 @@ impl Client {
             stream.read_to_end(&mut reply).await?;
             Ok(serde_json::from_slice(&reply)?)
         };
-        timeout(ANSWER_LIMIT, exchange).await.context("the fence does not answer")?
+        timeout(RESPONSE_TIMEOUT, exchange).await.context("the fence does not answer")?
     }
 }
 
@@ -42,11 +42,11 @@ impl Daemon for Client {
 
     async fn connect(socket: &Path) -> Result<Self> {
         let client = Self(socket.to_owned());
-        client.ask(&Request::Show).await?;
+        client.call(&Request::Show).await?;
         Ok(client)
     }
 
     async fn retire_if_unused(&self) -> Result<bool> {
-        Ok(self.ask(&Request::Retire).await?.held.is_empty())
+        Ok(self.call(&Request::Retire).await?.held.is_empty())
     }
 }

@@ -1,8 +1,8 @@
 //! The fence: a process that kills `failover` sandboxes' VMs when the worker's lease ends.
 //!
-//! It is a process of its own because a worker that is stuck or dead is just what lets a lease end.
-//! The worker keeps a copy of all that the fence knows, so each can brief the other's successor.
-//! In case both die, each placement that is held also has a file.
+//! It is a separate process because a stuck or dead worker is the very thing that lets a lease end.
+//! The worker keeps a copy of the fence's state, so either can restore the other after a restart.
+//! In case both die, each registered placement also has a marker file.
 
 mod client;
 mod server;
@@ -26,50 +26,53 @@ use self::{
     state::{Held, Request, State},
 };
 pub use self::{server::serve, state::boot_time};
-use super::supervisor::{DaemonCommand, Keeper};
+use super::supervisor::{DaemonCommand, Supervisor};
 use crate::sys::{cgroup::Cgroup, process::Process};
 
-/// How often the fence is asked whether it still works.
+/// The interval between health checks of the fence.
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
-/// The worker's end. No process is started until there is a VM to hold.
-pub struct FenceKeeper {
-    keeper: Keeper<Client>,
+/// Supervises the fence. No process is started until a placement is registered.
+pub struct FenceSupervisor {
+    supervisor: Supervisor<Client>,
     vms: PathBuf,
-    /// Has an empty file for each placement that is held. Whatever loses one ends its VM too.
-    marks: PathBuf,
+    /// Holds an empty file for each registered placement. The files need no sync, since a host
+    /// crash ends the VMs too.
+    markers: PathBuf,
     known: parking_lot::Mutex<State>,
-    /// The process that knows as much. Locked for each exchange, so none overtakes.
-    briefed: Mutex<Option<Process>>,
+    /// The fence process that has been sent `known`. The lock is held for each exchange, to keep
+    /// them in order.
+    synced: Mutex<Option<Process>>,
 }
 
-impl FenceKeeper {
-    /// Learns what the fence of an earlier worker process holds, if there is one.
+impl FenceSupervisor {
+    /// Reads the state of the fence that an earlier worker process left, if there is one.
     pub async fn find(command: DaemonCommand, data_dir: &Path, vms: &Path) -> Result<Self> {
-        let keeper = Keeper::new(command, data_dir);
-        let found = keeper.find().await.is_some();
-        let (known, briefed) = Default::default();
-        let marks = data_dir.join("held");
-        fs::create_dir_all(&marks).with_context(|| format!("making {}", marks.display()))?;
-        let this = Self { keeper, vms: vms.to_owned(), marks, known, briefed };
+        let supervisor = Supervisor::new(command, data_dir);
+        let found = supervisor.find().await.is_some();
+        let (known, synced) = Default::default();
+        let markers = data_dir.join("held");
+        fs::create_dir_all(&markers).with_context(|| format!("making {}", markers.display()))?;
+        let this = Self { supervisor, vms: vms.to_owned(), markers, known, synced };
         if found {
-            this.ask(Request::Show).await?;
+            this.call(Request::Show).await?;
         }
-        this.kill_strays()?;
-        // So that the next exchange tells the fence of them.
-        *this.briefed.lock().await = None;
+        this.kill_orphans()?;
+        // This makes the next exchange send the orphans to the fence.
+        *this.synced.lock().await = None;
         Ok(this)
     }
 
-    /// Kills the VMs of a fence that died with its worker. Nobody knows when their lease ended.
-    fn kill_strays(&self) -> Result<()> {
+    /// Kills the VMs of a fence that died with its worker. Their lease may have ended at any time
+    /// since.
+    fn kill_orphans(&self) -> Result<()> {
         let mut known = self.known.lock();
-        for mark in fs::read_dir(&self.marks)? {
-            let placement = mark?.file_name().to_string_lossy().into_owned();
-            let stray = Held { record: self.record(&placement), doomed: true };
-            known.held.entry(placement).or_insert(stray);
+        for marker in fs::read_dir(&self.markers)? {
+            let placement = marker?.file_name().to_string_lossy().into_owned();
+            let orphan = Held { record: self.record(&placement), doomed: true };
+            known.held.entry(placement).or_insert(orphan);
         }
-        known.kill_doomed();
+        known.kill_expired();
         Ok(())
     }
 
@@ -82,60 +85,63 @@ impl FenceKeeper {
     }
 
     /// Replaces a fence that has ended or does not answer.
-    pub async fn tend(&self) -> Infallible {
+    pub async fn supervise(&self) -> Infallible {
         loop {
             sleep(CHECK_INTERVAL).await;
             let needed = !self.known.lock().held.is_empty();
-            if needed && let Err(error) = self.ask(Request::Show).await {
-                tracing::error!("the worker stands in for its fence: {error:#}");
+            if needed && let Err(error) = self.call(Request::Show).await {
+                tracing::error!(
+                    "the fence is down, so the worker enforces the lease itself: {error:#}"
+                );
                 let mut known = self.known.lock();
                 known.expire(boot_time());
-                known.kill_doomed();
+                known.kill_expired();
             }
         }
     }
 
-    /// Ends the fence, unless it holds something.
+    /// Stops the fence, unless a placement is registered.
     pub async fn release(&self) -> Result<()> {
-        self.keeper.release().await
+        self.supervisor.release().await
     }
 
     pub async fn extend(&self, until: Duration) -> Result<()> {
-        let mut briefed = self.briefed.lock().await;
+        let mut synced = self.synced.lock().await;
         if self.known.lock().held.is_empty() {
-            // The fence, if there is one, hears of it before it next holds anything.
+            // A running fence gets the new deadline with the next registration.
             self.known.lock().note(Request::Extend { until });
-            *briefed = None;
+            *synced = None;
             return Ok(());
         }
-        drop(briefed);
-        self.ask(Request::Extend { until }).await
+        drop(synced);
+        self.call(Request::Extend { until }).await
     }
 
-    pub async fn hold(&self, placement: &str) -> Result<()> {
+    pub async fn register(&self, placement: &str) -> Result<()> {
         let record = self.record(placement);
         let request = Request::Hold { placement: placement.to_owned(), record };
         {
-            // If the caller gives up half way, `let_go` must still know that there is work to do.
-            let _turn = self.briefed.lock().await;
+            // Record it first, so that `unregister` still cleans up if the caller is cancelled half
+            // way.
+            let _lock = self.synced.lock().await;
             self.known.lock().note(request.clone());
         }
-        File::create(self.marks.join(placement)).context("marking it as held")?;
-        self.ask(request).await
+        File::create(self.markers.join(placement)).context("marking it as held")?;
+        self.call(request).await
     }
 
-    pub async fn let_go(&self, placement: &str) -> Result<()> {
+    pub async fn unregister(&self, placement: &str) -> Result<()> {
         if !self.holds(placement) {
             return Ok(());
         }
-        match fs::remove_file(self.marks.join(placement)) {
+        match fs::remove_file(self.markers.join(placement)) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
-            _ => self.ask(Request::LetGo { placement: placement.to_owned() }).await,
+            _ => self.call(Request::LetGo { placement: placement.to_owned() }).await,
         }
     }
 
     pub async fn has_killed(&self, placement: &str) -> bool {
-        if self.holds(placement) && self.ask(Request::Show).await.is_err() {
+        if self.holds(placement) && self.call(Request::Show).await.is_err() {
             self.known.lock().expire(boot_time());
         }
         self.known.lock().held.get(placement).is_some_and(|vm| vm.doomed)
@@ -145,27 +151,27 @@ impl FenceKeeper {
         self.known.lock().held.contains_key(placement)
     }
 
-    async fn ask(&self, request: Request) -> Result<()> {
-        let mut briefed = self.briefed.lock().await;
-        match self.exchange(&mut briefed, &request).await {
-            // That one is gone now, and this starts another.
-            Err(_) => self.exchange(&mut briefed, &request).await,
+    async fn call(&self, request: Request) -> Result<()> {
+        let mut synced = self.synced.lock().await;
+        match self.exchange(&mut synced, &request).await {
+            // The failed exchange killed that fence, so this one starts another.
+            Err(_) => self.exchange(&mut synced, &request).await,
             done => done,
         }
     }
 
-    async fn exchange(&self, briefed: &mut Option<Process>, request: &Request) -> Result<()> {
-        let fence = self.keeper.get().await?;
-        let talk = async {
-            if briefed.as_ref().is_none_or(Process::has_exited) {
+    async fn exchange(&self, synced: &mut Option<Process>, request: &Request) -> Result<()> {
+        let fence = self.supervisor.get().await?;
+        let send = async {
+            if synced.as_ref().is_none_or(Process::has_exited) {
                 let known = self.known.lock().clone();
-                fence.client.ask(&Request::Learn(known)).await?;
+                fence.client.call(&Request::Learn(known)).await?;
             }
-            fence.client.ask(request).await
+            fence.client.call(request).await
         };
-        match talk.await {
+        match send.await {
             Ok(state) => {
-                (*self.known.lock(), *briefed) = (state, Some(fence.process));
+                (*self.known.lock(), *synced) = (state, Some(fence.process));
                 Ok(())
             }
             Err(error) => {

@@ -1,4 +1,4 @@
-//! What the fence knows, and how it is told. A fence outlives upgrades, so a new worker speaks this
+//! The fence's state and its wire protocol. A fence outlives upgrades, so a new worker speaks this
 //! to an old fence: add to it, but change nothing.
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
@@ -8,17 +8,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::sys::cgroup::Cgroup;
 
-/// Unlike the monotonic clock, this one goes on while the machine sleeps, as the schedulers do.
+/// Unlike the monotonic clock, this one keeps counting while the machine sleeps, as the schedulers'
+/// clocks do.
 pub fn boot_time() -> Duration {
     clock_gettime(ClockId::CLOCK_BOOTTIME).expect("Linux has a boot clock").into()
 }
 
-/// One line of JSON. The answer is another, with the [`State`] that results.
+/// A request is one line of JSON. The reply is one line with the resulting [`State`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     Show,
-    /// Adds what an earlier fence knew.
+    /// Merges in the state of an earlier fence.
     Learn(State),
     Extend {
         until: Duration,
@@ -45,13 +46,13 @@ pub struct State {
 pub struct Held {
     /// The file that names the VM's cgroup, once it has one.
     pub record: PathBuf,
-    /// A lease has ended while it was held.
+    /// A lease ended while the placement was held, so its VM must be killed.
     pub doomed: bool,
 }
 
 impl State {
     pub fn apply(&mut self, request: Request, now: Duration) {
-        // A renewal that comes late must not paper over the gap before it.
+        // Expire first, so that a late renewal cannot hide the gap before it.
         self.expire(now);
         self.note(request);
         self.expire(now);
@@ -81,8 +82,8 @@ impl State {
         }
     }
 
-    /// Asks nothing of a VMM, and does not wait for one: a guest stops as the signal is sent.
-    pub fn kill_doomed(&self) {
+    /// Sends `SIGKILL` and does not wait: a guest stops as soon as the signal is sent.
+    pub fn kill_expired(&self) {
         for held in self.held.values().filter(|held| held.doomed) {
             Cgroup::recorded(&held.record).kill();
         }

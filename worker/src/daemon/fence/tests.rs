@@ -8,7 +8,7 @@ use std::{
 use tokio::process::{Child, Command};
 
 use super::{
-    FenceKeeper,
+    FenceSupervisor,
     client::Client,
     state::{Request, State, boot_time},
 };
@@ -29,7 +29,7 @@ fn holding_a_until(s: u64) -> State {
     state
 }
 
-/// A process in what looks like a VM's cgroup, and the file that names that.
+/// Starts a process in a fake cgroup. Returns it with the file that names the cgroup.
 fn vm(vms: &Path, name: &str) -> (Child, PathBuf) {
     let vmm = Command::new("sleep").arg("60").kill_on_drop(true).spawn().unwrap();
     let (cgroup, record) = (vms.join(name).join("coppice-vm"), vms.join(name).join("cgroup"));
@@ -53,7 +53,7 @@ fn only_a_renewal_in_time_saves_a_vm() {
 }
 
 #[test]
-fn a_new_fence_counts_the_time_that_there_was_none() {
+fn a_lease_that_ended_while_no_fence_ran_still_kills() {
     for (now, doomed) in [(9, false), (10, true)] {
         let mut successor = State::default();
         successor.apply(Request::Learn(holding_a_until(10)), at(now));
@@ -63,10 +63,10 @@ fn a_new_fence_counts_the_time_that_there_was_none() {
 }
 
 #[test]
-fn what_an_old_fence_understands_never_changes() {
-    let said =
+fn the_wire_format_never_changes() {
+    let expected =
         r#"{"learn":{"until":{"secs":10,"nanos":0},"held":{"a":{"record":"","doomed":false}}}}"#;
-    assert_eq!(serde_json::to_string(&Request::Learn(holding_a_until(10))).unwrap(), said);
+    assert_eq!(serde_json::to_string(&Request::Learn(holding_a_until(10))).unwrap(), expected);
 }
 
 #[tokio::test]
@@ -80,7 +80,7 @@ async fn the_end_of_the_lease_kills_what_is_held_and_nothing_else() {
                 Err(_) => tokio::task::yield_now().await,
             }
         };
-        // The lease is told last, and is short, so that nothing here races it.
+        // The short lease is sent last, so that nothing above can race with it.
         let mut state = State::default();
         let [mut held, mut let_go] = ["held", "let-go"].map(|name| {
             let (vmm, record) = vm(dir.path(), name);
@@ -89,13 +89,13 @@ async fn the_end_of_the_lease_kills_what_is_held_and_nothing_else() {
         });
         state.note(Request::LetGo { placement: "let-go".into() });
         let until = boot_time() + Duration::from_millis(200);
-        fence.ask(&Request::Learn(State { until, ..state })).await.unwrap();
+        fence.call(&Request::Learn(State { until, ..state })).await.unwrap();
 
         assert_eq!(held.wait().await.unwrap().signal(), Some(libc::SIGKILL));
         assert!(boot_time() >= until);
         assert_eq!(let_go.try_wait().unwrap(), None);
         assert!(!fence.retire_if_unused().await.unwrap());
-        fence.ask(&Request::LetGo { placement: "held".into() }).await.unwrap();
+        fence.call(&Request::LetGo { placement: "held".into() }).await.unwrap();
         assert!(fence.retire_if_unused().await.unwrap());
     };
     let (served, ()) = tokio::join!(super::serve(&socket), worker);
@@ -109,15 +109,15 @@ async fn a_worker_that_finds_no_fence_kills_what_the_last_one_held() {
     let (program, socket) = (dir.path().join("missing"), dir.path().join("fence.sock"));
     let command = DaemonCommand { program, arguments: Vec::new(), socket };
     let vms = dir.path().join("vms");
-    let start = async || FenceKeeper::find(command.clone(), dir.path(), &vms).await.unwrap();
+    let start = async || FenceSupervisor::find(command.clone(), dir.path(), &vms).await.unwrap();
     let [(mut held, _), (mut let_go, _)] = ["held", "let-go"].map(|name| vm(&vms, name));
 
-    // No fence ever runs, which leaves what its death would.
+    // The fence's program is missing, which leaves the same state as a fence that died.
     let first = start().await;
     first.extend(boot_time() + at(3600)).await.unwrap();
-    first.hold("held").await.unwrap_err();
-    first.hold("let-go").await.unwrap_err();
-    first.let_go("let-go").await.unwrap_err();
+    first.register("held").await.unwrap_err();
+    first.register("let-go").await.unwrap_err();
+    first.unregister("let-go").await.unwrap_err();
 
     let second = start().await;
     assert_eq!(held.wait().await.unwrap().signal(), Some(libc::SIGKILL));

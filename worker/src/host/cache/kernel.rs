@@ -17,7 +17,8 @@ use crate::sys::{oom, programs};
 
 pub const ELF: &str = "vmlinux";
 
-/// Loaded at boot with their dependencies, since a root filesystem need not hold any modules.
+/// The guest loads these and their dependencies from the initrd, since a root filesystem need not
+/// hold any modules.
 pub const MODULES: [&str; 20] = [
     "virtio_mmio",
     "virtio_blk",
@@ -42,7 +43,8 @@ pub const MODULES: [&str; 20] = [
     "xt_tcpudp",
 ];
 
-/// Adds the ELF kernel to the recipe's folder, and the modules, named so as to sort in load order.
+/// Adds the ELF kernel to the recipe's directory, and the modules, named so as to sort in load
+/// order.
 pub fn unpack(dir: &Path) -> Result<()> {
     let image = fs::read(dir.join("vmlinuz"))?;
     let payload = payload(&image).context("the kernel is not a bzImage")?;
@@ -51,7 +53,7 @@ pub fn unpack(dir: &Path) -> Result<()> {
     let release =
         fs::read_dir(dir.join("lib/modules"))?.next().context("there are no modules")??;
     let mut modprobe = Command::new(programs::find("modprobe")?);
-    // The program is `kmod` under another name, and goes by the name.
+    // `modprobe` is a link to `kmod`, which picks its behaviour by `argv[0]`.
     modprobe.arg0("modprobe");
     modprobe.args(["--config", "/dev/null", "--show-depends", "--dirname"]).arg(dir);
     modprobe.arg("--set-version").arg(release.file_name()).arg("--all").args(MODULES);
@@ -86,12 +88,12 @@ fn output(command: &mut Command) -> Result<Vec<u8>> {
     Ok(output.stdout)
 }
 
-/// Takes a folder that [`unpack`] has finished.
+/// Builds the initrd from a directory that [`unpack`] has prepared.
 pub fn initrd(dir: &Path, agent: &[u8]) -> Result<Vec<u8>> {
-    let folder = |name| (NewcBuilder::new(name).mode(0o040_755), Cursor::default());
+    let directory = |name| (NewcBuilder::new(name).mode(0o040_755), Cursor::default());
     let file = |name: &str, data| (NewcBuilder::new(name).mode(0o100_755), Cursor::new(data));
     let console = NewcBuilder::new("dev/console").mode(0o020_600).rdev_major(5).rdev_minor(1);
-    let mut entries = vec![folder("dev"), (console, Cursor::default()), folder("modules")];
+    let mut entries = vec![directory("dev"), (console, Cursor::default()), directory("modules")];
     entries.push(file("init", agent.to_vec()));
 
     let mut modules = fs::read_dir(dir.join("modules"))?.collect::<Result<Vec<_>, _>>()?;

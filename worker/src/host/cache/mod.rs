@@ -1,5 +1,5 @@
-//! What is made once from Debian's packages and then kept: the guest kernel, and the disks of the
-//! built-in templates. Several workers on a host can share the folder.
+//! Caches what is built from Debian's packages: the guest kernel, and the disks of the built-in
+//! templates. Several workers on a host can share the directory.
 
 mod kernel;
 mod recipe;
@@ -52,25 +52,26 @@ impl Cache {
         Self { dir, initrd_dir, agent, boot_files: Default::default() }
     }
 
-    /// Changes whenever a guest would boot differently.
+    /// A digest of the kernel and the agent. It changes whenever a guest would boot differently.
     pub fn guest_version(&self) -> String {
         format!("{}{}", recipe::KERNEL.version(), &blake3::hash(self.agent).to_hex()[..12])
     }
 
     /// The root filesystem of a built-in template.
     pub async fn disk(&self, template: &str, on_step: OnStep<'_>) -> Result<PathBuf> {
-        Ok(made(&self.dir, Recipe::of(template)?, on_step, |_| Ok(())).await?.join("disk"))
+        Ok(build_once(&self.dir, Recipe::of(template)?, on_step, |_| Ok(())).await?.join("disk"))
     }
 
     pub async fn boot_files(&self, on_step: OnStep<'_>) -> Result<BootFiles> {
         let make = || async {
-            let dir = made(&self.dir, &recipe::KERNEL, on_step, kernel::unpack).await?;
+            let dir = build_once(&self.dir, &recipe::KERNEL, on_step, kernel::unpack).await?;
             let files =
                 BootFiles { kernel: dir.join(kernel::ELF), initrd: self.initrd_dir.join("initrd") };
-            let (agent, folder, path) = (self.agent, self.initrd_dir.clone(), files.initrd.clone());
+            let (agent, initrd_dir, path) =
+                (self.agent, self.initrd_dir.clone(), files.initrd.clone());
             spawn_blocking(move || {
-                // A VMM that is booting from an earlier one keeps that.
-                let mut file = tempfile::NamedTempFile::new_in(folder)?;
+                // Replace the file by a rename, so that a booting VMM keeps reading the old one.
+                let mut file = tempfile::NamedTempFile::new_in(initrd_dir)?;
                 file.write_all(&kernel::initrd(&dir, agent)?)?;
                 file.as_file().set_permissions(fs::Permissions::from_mode(0o644))?;
                 anyhow::Ok(file.persist(path)?)
@@ -82,18 +83,19 @@ impl Cache {
     }
 }
 
-/// Makes the kernel and these templates' disks, unless the folder has them.
+/// Builds the kernel and these templates' disks, unless they are cached.
 pub async fn fill_cache(dir: PathBuf, templates: &[String]) -> Result<()> {
     let recipes: Vec<_> = templates.iter().map(|name| Recipe::of(name)).collect::<Result<_>>()?;
-    made(&dir, &recipe::KERNEL, &log_step, kernel::unpack).await?;
+    build_once(&dir, &recipe::KERNEL, &log_step, kernel::unpack).await?;
     for recipe in recipes {
-        made(&dir, recipe, &log_step, |_| Ok(())).await?;
+        build_once(&dir, recipe, &log_step, |_| Ok(())).await?;
     }
     Ok(())
 }
 
-/// The folder that the recipe and then `finish` make. It appears whole, or never.
-async fn made(
+/// Runs the recipe and then `finish`, unless the result is cached. The returned directory appears
+/// atomically.
+async fn build_once(
     cache: &Path,
     recipe: &Recipe,
     on_step: OnStep<'_>,
@@ -116,9 +118,9 @@ async fn made(
         fs::remove_dir_all(&work)?;
     }
     fs::create_dir(&work)?;
-    let made = follow(recipe, &work, on_step).await;
+    let built = run_recipe(recipe, &work, on_step).await;
     spawn_blocking(move || {
-        if let Err(error) = made.and_then(|()| finish(&work)) {
+        if let Err(error) = built.and_then(|()| finish(&work)) {
             _ = fs::remove_dir_all(&work);
             return Err(error);
         }
@@ -129,7 +131,7 @@ async fn made(
     .await?
 }
 
-async fn follow(recipe: &Recipe, dir: &Path, on_step: OnStep<'_>) -> Result<()> {
+async fn run_recipe(recipe: &Recipe, dir: &Path, on_step: OnStep<'_>) -> Result<()> {
     let files = tempfile::tempdir_in(dir)?;
     recipe.write_to(files.path())?;
     let (writer, reader) = pipe::pipe()?;
@@ -166,7 +168,7 @@ async fn follow(recipe: &Recipe, dir: &Path, on_step: OnStep<'_>) -> Result<()> 
     Ok(())
 }
 
-/// The lines of the build's log that a person would want to see.
+/// Returns the title of a step, if this line of the build's log starts one that is worth showing.
 fn step(line: &str) -> Option<&str> {
     let step = line.strip_prefix("I: ")?;
     let wanted = ["running apt-get", "downloading", "extracting", "installing", "making"];

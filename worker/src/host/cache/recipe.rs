@@ -1,4 +1,4 @@
-//! The files of `worker/recipes`, which the binary carries.
+//! The files of `worker/recipes`, embedded in the binary.
 
 use std::{fs, io, path::Path};
 
@@ -12,7 +12,7 @@ pub struct Recipe {
     pub name: &'static str,
     /// Paths and contents. The script comes first.
     files: &'static [(&'static str, &'static str)],
-    /// Whatever else shapes the result.
+    /// Other inputs that change the result, and so its version.
     settings: &'static [&'static str],
 }
 
@@ -25,7 +25,7 @@ macro_rules! files {
 pub const KERNEL: Recipe =
     Recipe { name: "kernel", files: files!["kernel.sh", "debian.sh"], settings: &kernel::MODULES };
 
-/// Each leaves a file `disk`.
+/// Each of these scripts writes a file named `disk`.
 pub const TEMPLATES: [Recipe; 2] = [
     Recipe {
         name: BASE_TEMPLATE,
@@ -81,10 +81,10 @@ impl Recipe {
         self.files[0].0
     }
 
-    pub fn write_to(&self, folder: &Path) -> io::Result<()> {
+    pub fn write_to(&self, dir: &Path) -> io::Result<()> {
         self.files.iter().try_for_each(|(path, content)| {
-            let path = folder.join(path);
-            fs::create_dir_all(path.parent().unwrap_or(folder))?;
+            let path = dir.join(path);
+            fs::create_dir_all(path.parent().unwrap_or(dir))?;
             fs::write(path, content)
         })
     }
@@ -97,7 +97,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_file_of_the_recipes_is_carried() {
+    fn every_file_of_the_recipes_is_embedded() {
         let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("recipes");
         let (mut unread, mut found) = (vec![root.clone()], BTreeSet::new());
         while let Some(path) = unread.pop() {
@@ -107,7 +107,7 @@ mod tests {
                 unread.extend(fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path()));
             }
         }
-        let carried = TEMPLATES.iter().chain([&KERNEL]).flat_map(|recipe| recipe.files);
-        assert_eq!(found, carried.map(|(path, _)| (*path).to_owned()).collect());
+        let embedded = TEMPLATES.iter().chain([&KERNEL]).flat_map(|recipe| recipe.files);
+        assert_eq!(found, embedded.map(|(path, _)| (*path).to_owned()).collect());
     }
 }

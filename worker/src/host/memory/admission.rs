@@ -11,13 +11,13 @@ use tokio::time::{Instant, sleep};
 use super::Memory;
 
 /// How long a start waits for the starts ahead of it, or for the pool to be given up.
-const WAIT_LIMIT: Duration = Duration::from_secs(10);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 static REFUSED: Counter<0> =
     Counter::new("coppice_worker_refused_starts", "The starts that it had no memory for", []);
 
-pub fn zero_meters() {
+pub fn init_metrics() {
     REFUSED.add([""; 0], 0);
 }
 
@@ -26,7 +26,8 @@ pub struct Admission {
     starting_mib: Mutex<u64>,
 }
 
-/// Holds a start's estimate until it is dropped. By then the VM's real use can be measured.
+/// Reserves a start's estimated memory until it is dropped. By then the VM's real use can be
+/// measured.
 pub struct Reservation<'a> {
     admission: &'a Admission,
     mib: u64,
@@ -41,7 +42,7 @@ impl Admission {
     ) -> Result<Reservation<'_>> {
         // A guest's pages arrive as it touches them, so a start takes far less than its size.
         let mib = 64 + u64::from(guest_mib) / 16;
-        let deadline = Instant::now() + WAIT_LIMIT;
+        let deadline = Instant::now() + WAIT_TIMEOUT;
         loop {
             let (free_mib, reserve_mib) = {
                 // Measuring under the lock keeps a start that ends meanwhile from being missed.

@@ -17,22 +17,22 @@ pub struct Meter {
     cgroups: Vec<PathBuf>,
 }
 
-/// What one version of cgroups calls its memory figures.
-struct Names {
+/// The names of the memory files in one version of cgroups.
+struct FileNames {
     limits: &'static [&'static str],
     usage: &'static str,
     /// The keys of `memory.stat` for what the kernel can reclaim without swap.
     reclaimable: &'static [&'static str],
 }
 
-const VERSIONS: [Names; 2] = [
-    Names {
+const VERSIONS: [FileNames; 2] = [
+    FileNames {
         // Above `memory.high` the kernel throttles a cgroup nearly to a halt.
         limits: &["memory.max", "memory.high"],
         usage: "memory.current",
         reclaimable: &["active_file", "inactive_file", "slab_reclaimable"],
     },
-    Names {
+    FileNames {
         limits: &["memory.limit_in_bytes"],
         usage: "memory.usage_in_bytes",
         reclaimable: &["total_active_file", "total_inactive_file"],

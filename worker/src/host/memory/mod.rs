@@ -18,14 +18,15 @@ use tokio::{
 };
 
 use self::admission::Admission;
-pub use self::{admission::zero_meters, measure::Meter};
+pub use self::{admission::init_metrics, measure::Meter};
 use crate::sys::info;
 
 /// A guest can touch tens of MiB in this time, which is a small part of any reserve.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// A snapshot holds about this much while it uploads: its chunks in flight and its dirty pages.
 const SNAPSHOT_MIB: u64 = 64;
-/// What an eviction is expected to free. A low guess would evict more sandboxes than needed.
+/// The memory that an eviction is expected to free. A low guess would evict more sandboxes than
+/// needed.
 const FREED_MIB: u64 = 256;
 
 /// The memory that VMs can use, within the limits of the host and of their enclosing cgroups.
@@ -37,12 +38,12 @@ pub struct Memory {
 }
 
 impl Memory {
-    /// What is kept free for running sandboxes to grow into, and for their snapshots.
+    /// The memory that is kept free, for running sandboxes to grow into and for their snapshots.
     pub fn reserve_mib(self) -> u64 {
         (self.total_mib / 16).max((self.total_mib / 4).min(256))
     }
 
-    /// What the worker frees memory up to. It is above the reserve, so that starts fit again.
+    /// Evictions go on until this much is free. It is above the reserve, so that starts fit again.
     pub fn target_mib(self) -> u64 {
         self.reserve_mib() / 4 * 5
     }

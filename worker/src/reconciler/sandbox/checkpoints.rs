@@ -16,17 +16,18 @@ use crate::reconciler::machine::Activity;
 const LONGEST_SAMPLE_PERIOD: Duration = Duration::from_secs(10);
 /// Longer than a model usually takes to answer, so that an agent at work is not saved at each step.
 const IDLE_AFTER: Duration = Duration::from_secs(20);
-/// The scheduler usually starts a checkpoint at once. If it holds one back, others go ahead.
-const TURN_LIMIT: Duration = Duration::from_secs(3);
+/// The scheduler usually starts a checkpoint at once. If it delays one, the permit passes to
+/// another sandbox after this long.
+const PERMIT_HOLD_TIME: Duration = Duration::from_secs(3);
 /// The scheduler remembers a request, so a repeat matters only after a backup has been restored.
 const REPEAT_AFTER: Duration = Duration::from_secs(60);
 
 pub struct CheckpointTimer {
     /// Limits how many of the worker's sandboxes are checkpointed at once.
     permits: Arc<Semaphore>,
-    /// The share of its interval that this sandbox waits. It differs between sandboxes, so that
+    /// The fraction of its interval that this sandbox waits. It differs between sandboxes, so that
     /// those which started together drift apart.
-    share: f64,
+    interval_fraction: f64,
     sampled_at: Instant,
     last: Activity,
     /// The earliest that the oldest unsaved change can have been made.
@@ -34,31 +35,40 @@ pub struct CheckpointTimer {
     /// When the guest was last seen at work, unless it has been saved since.
     busy_at: Option<Instant>,
     requested_at: Option<Instant>,
-    /// Held from the first request to the end of the checkpoint that follows it.
-    turn: Option<OwnedSemaphorePermit>,
+    /// The permit is held from the first request to the end of the checkpoint that follows it.
+    permit: Option<OwnedSemaphorePermit>,
 }
 
 impl CheckpointTimer {
-    pub fn new(permits: Arc<Semaphore>, share: f64) -> Self {
+    pub fn new(permits: Arc<Semaphore>, interval_fraction: f64) -> Self {
         let (sampled_at, last) = (Instant::now(), Activity::NONE);
-        let (changed_at, busy_at, requested_at, turn) = Default::default();
-        Self { permits, share, sampled_at, last, changed_at, busy_at, requested_at, turn }
+        let (changed_at, busy_at, requested_at, permit) = Default::default();
+        Self {
+            permits,
+            interval_fraction,
+            sampled_at,
+            last,
+            changed_at,
+            busy_at,
+            requested_at,
+            permit,
+        }
     }
 
     /// The guest has just been saved, or has just started from a snapshot.
     pub fn note_saved(&mut self, at: Instant) {
-        *self = Self { sampled_at: at, ..Self::new(self.permits.clone(), self.share) };
+        *self = Self { sampled_at: at, ..Self::new(self.permits.clone(), self.interval_fraction) };
     }
 
     /// The guest may hold changes that its samples will not show, as after a snapshot that failed.
     pub fn note_changed(&mut self) {
         self.changed_at.get_or_insert(self.sampled_at);
-        self.turn = None;
+        self.permit = None;
     }
 
-    /// No checkpoint will come of the last request.
+    /// Forgets the last request, since no checkpoint will follow it.
     pub fn cancel_request(&mut self) {
-        (self.requested_at, self.turn) = (None, None);
+        (self.requested_at, self.permit) = (None, None);
     }
 
     pub fn note_sample(&mut self, activity: Activity) {
@@ -68,7 +78,7 @@ impl CheckpointTimer {
         if busy {
             self.busy_at = Some(Instant::now());
         }
-        // A guest that cannot say whether it has worked is taken to have.
+        // A guest that cannot report its CPU time is assumed to have changed.
         if busy || activity.cpu_us.is_none() {
             self.changed_at.get_or_insert(self.sampled_at);
         }
@@ -82,15 +92,15 @@ impl CheckpointTimer {
         sample: impl Fn() -> F,
     ) {
         if let Some(requested_at) = self.requested_at {
-            sleep_until(requested_at + TURN_LIMIT).await;
-            self.turn = None;
+            sleep_until(requested_at + PERMIT_HOLD_TIME).await;
+            self.permit = None;
             sleep_until(requested_at + REPEAT_AFTER).await;
             self.requested_at = Some(Instant::now());
             return;
         }
         loop {
             let next_sample = self.sampled_at + (interval / 4).min(LONGEST_SAMPLE_PERIOD);
-            let deadline = self.changed_at.map(|at| at + interval.mul_f64(self.share));
+            let deadline = self.changed_at.map(|at| at + interval.mul_f64(self.interval_fraction));
             let is_idle = self.busy_at.is_some_and(|at| at + IDLE_AFTER <= self.sampled_at);
             if is_idle || deadline.is_some_and(|at| at <= Instant::now()) {
                 break;
@@ -98,10 +108,10 @@ impl CheckpointTimer {
             sleep_until(deadline.map_or(next_sample, |at| at.min(next_sample))).await;
             self.note_sample(sample().await);
         }
-        // Waiting for a turn spreads checkpoints out, but may not stretch the interval.
+        // Waiting for a permit spreads checkpoints out, but must not stretch the interval.
         let latest = self.changed_at.unwrap_or(self.sampled_at) + interval;
-        let turn = timeout_at(latest, self.permits.clone().acquire_owned()).await;
-        self.turn = turn.ok().and_then(Result::ok);
+        let permit = timeout_at(latest, self.permits.clone().acquire_owned()).await;
+        self.permit = permit.ok().and_then(Result::ok);
         self.requested_at = Some(Instant::now());
     }
 }

@@ -1,4 +1,4 @@
-//! How the task that owns a sandbox begins, and how the rest of the worker reaches it.
+//! Creates the task that owns a sandbox, and the handle through which the reconciler reaches it.
 
 use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 
@@ -10,58 +10,58 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::{CheckpointTimer, Door, Sandbox, Tether, VmState};
-use crate::reconciler::{context::Means, eviction::Candidate, placement::PlacementId};
+use super::{CheckpointTimer, FenceRegistration, RequestGate, Sandbox, VmState};
+use crate::reconciler::{context::Context, eviction::Candidate, placement::PlacementId};
 
-/// Dropping it does nothing to the sandbox. Only [`Self::release`] ends one.
+/// Dropping a handle does nothing to the sandbox. Only [`Self::release`] ends one.
 pub struct Handle {
     placement: PlacementId,
     orders: watch::Sender<Assignment>,
-    /// The revision of its access that is in force.
+    /// The revision of the network policy and secrets that is in force.
     enforced: watch::Sender<u64>,
     released: CancellationToken,
     cleared: CancellationToken,
     /// Cancelled once any VM that an earlier process left is taken over, or known to be lost.
     adopted: CancellationToken,
-    door: Arc<Door>,
+    gate: Arc<RequestGate>,
 }
 
-/// Takes on a placement. The future is its whole life. It starts no VM until each of the
-/// sandbox's `earlier` placements here has been cleared away.
-pub fn begin(
-    means: &Arc<Means>,
-    order: Assignment,
+/// Returns a placement's handle and its task. The task starts no VM until the sandbox's `earlier`
+/// placements on this worker have been removed.
+pub fn create(
+    context: &Arc<Context>,
+    assignment: Assignment,
     earlier: Vec<CancellationToken>,
 ) -> (Handle, impl Future<Output = ()> + use<>) {
-    let Assignment { sandbox, tenant, epoch, .. } = &order;
+    let Assignment { sandbox, tenant, epoch, .. } = &assignment;
     let span = tracing::info_span!("sandbox", id = sandbox, tenant, epoch);
-    let (orders, updates) = watch::channel(order.clone());
+    let (orders, updates) = watch::channel(assignment.clone());
     let handle = Handle {
-        placement: PlacementId::of(&order),
+        placement: PlacementId::of(&assignment),
         orders,
         enforced: watch::Sender::default(),
         released: CancellationToken::new(),
         cleared: CancellationToken::new(),
         adopted: CancellationToken::new(),
-        door: Door::closed(),
+        gate: RequestGate::closed(),
     };
-    let (means, berth) = (means.clone(), means.machine.clone().berth(updates.clone()));
-    let tether = Arc::new(Tether::new(updates.clone()));
+    let (context, vm_slot) = (context.clone(), context.machine.clone().vm_slot(updates.clone()));
+    let registration = Arc::new(FenceRegistration::new(updates.clone()));
     let mut sandbox = Sandbox {
-        means: means.clone(),
+        context: context.clone(),
         placement: handle.placement.clone(),
-        berth: berth.clone(),
-        door: handle.door.clone(),
-        tether: tether.clone(),
-        order: order.clone(),
+        vm_slot: vm_slot.clone(),
+        gate: handle.gate.clone(),
+        registration: registration.clone(),
+        assignment: assignment.clone(),
         updates,
         earlier,
         cleared: handle.cleared.clone(),
         vm: VmState::NotStarted,
         recorded: None,
         checkpoints: CheckpointTimer::new(
-            means.checkpoint_permits.clone(),
-            means.jitter.between(0.75..0.95),
+            context.checkpoint_permits.clone(),
+            context.jitter.between(0.75..0.95),
         ),
         finished: None,
         uncommitted: None,
@@ -69,23 +69,23 @@ pub fn begin(
     };
     let (released, enforced) = (handle.released.clone(), handle.enforced.clone());
     let adopted = handle.adopted.clone();
-    let life = async move {
+    let task = async move {
         // Neither a change of policy nor one of `failover` may wait for an operation.
         tokio::select! {
             biased;
             () = released.cancelled() => {}
-            never = tether.follow(&means) => match never {},
-            () = sandbox.live(adopted) => {}
-            never = berth.enforce_access(&enforced) => match never {},
-            never = report_access(&means, &order, &enforced) => match never {},
+            never = registration.follow(&context) => match never {},
+            () = sandbox.run(adopted) => {}
+            never = vm_slot.enforce_access(&enforced) => match never {},
+            never = report_access(&context, &assignment, &enforced) => match never {},
         }
-        sandbox.vanish().await;
+        sandbox.tear_down().await;
     };
-    (handle, life.instrument(span))
+    (handle, task.instrument(span))
 }
 
 async fn report_access(
-    means: &Means,
+    context: &Context,
     of: &Assignment,
     enforced: &watch::Sender<u64>,
 ) -> Infallible {
@@ -94,7 +94,7 @@ async fn report_access(
         let revision = *enforced.borrow_and_update();
         let report = async {
             if revision > 0 {
-                _ = means.reporter.report(of, News::Enforced(revision)).await;
+                _ = context.reporter.report(of, News::Enforced(revision)).await;
             }
             pending().await
         };
@@ -124,13 +124,13 @@ impl Handle {
     }
 
     pub fn candidate(&self) -> Candidate {
-        let order = self.orders.borrow();
+        let assignment = self.orders.borrow();
         Candidate {
             placement: self.placement.clone(),
-            state: order.settled(),
-            unused_for: match order.operation {
+            state: assignment.settled(),
+            unused_for: match assignment.operation {
                 Some(_) => Duration::ZERO,
-                None => self.door.time_unused(),
+                None => self.gate.time_unused(),
             },
             orders: self.orders.subscribe(),
             cleared: self.cleared.clone(),
@@ -141,36 +141,39 @@ impl Handle {
         self.orders.send_replace(assignment);
     }
 
-    /// Whether it has taken such orders before. It may have gone on from them since.
+    /// Whether this placement was already confirmed after the same restore. It may have taken
+    /// snapshots since, so the machine cannot be asked again.
     pub fn has_vouched_for(&self, doubted: &Assignment) -> bool {
         let last = self.orders.borrow();
         (last.epoch, last.doubted_in) == (doubted.epoch, doubted.doubted_in)
     }
 
-    /// Repeats what only the last leader was told, as it is not in the log.
-    pub fn brief_new_leader(&self) {
+    /// Reports the enforced revision again. It is not in the Raft log, so a new leader does not
+    /// know it.
+    pub fn resend_to_new_leader(&self) {
         self.enforced.send_modify(|_| {});
     }
 
-    /// Ends the placement, whatever it is doing, and leaves nothing of it. The token tells when.
+    /// Ends and removes the placement, whatever it is doing. The token is cancelled when that is
+    /// done.
     pub fn release(self) -> CancellationToken {
         self.released.cancel();
         self.cleared
     }
 
-    pub fn door(&self) -> Arc<Door> {
-        self.door.clone()
+    pub fn gate(&self) -> Arc<RequestGate> {
+        self.gate.clone()
     }
 
     /// Whether `call` is meant for this very placement.
-    pub fn is_meant_by(&self, call: &Call) -> bool {
+    pub fn is_target_of(&self, call: &Call) -> bool {
         let orders = self.orders.borrow();
         orders.epoch == call.epoch && orders.tenant == call.tenant
     }
 
     /// Ends the calls in flight, as the worker is stopping.
-    pub fn turn_away(&self) {
-        self.door.close(Code::StaleEpoch.because("the sandbox's worker is stopping"));
-        self.door.evict(Code::WorkerUnreachable.because("the sandbox's worker stopped"));
+    pub fn reject_requests(&self) {
+        self.gate.close(Code::StaleEpoch.because("the sandbox's worker is stopping"));
+        self.gate.abort_requests(Code::WorkerUnreachable.because("the sandbox's worker stopped"));
     }
 }

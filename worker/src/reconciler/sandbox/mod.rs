@@ -12,10 +12,10 @@
 //! out the second and reports. A worker that restarts does just the same, after adopting the VM.
 
 mod checkpoints;
-mod door;
+mod gate;
 mod handle;
-mod tether;
-mod watch;
+mod monitor;
+mod registration;
 
 use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 
@@ -33,15 +33,15 @@ use tokio::{sync::watch::Receiver, time::Instant};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use self::{checkpoints::CheckpointTimer, tether::Tether};
+use self::{checkpoints::CheckpointTimer, registration::FenceRegistration};
 pub use self::{
-    door::{Door, Visit},
-    handle::{Handle, begin},
+    gate::{RequestGate, RequestGuard},
+    handle::{Handle, create},
 };
 use super::{
-    context::Means,
-    machine::{Berth, Guest},
-    meters,
+    context::Context,
+    machine::{Guest, VmSlot},
+    metrics,
     placement::PlacementId,
 };
 use crate::error::{ExitCause, OutOfMemory, explain};
@@ -49,18 +49,19 @@ use crate::error::{ExitCause, OutOfMemory, explain};
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 struct Sandbox {
-    means: Arc<Means>,
+    context: Arc<Context>,
     placement: PlacementId,
-    berth: Arc<dyn Berth>,
-    door: Arc<Door>,
-    tether: Arc<Tether>,
-    order: Assignment,
+    vm_slot: Arc<dyn VmSlot>,
+    gate: Arc<RequestGate>,
+    registration: Arc<FenceRegistration>,
+    assignment: Assignment,
     updates: Receiver<Assignment>,
-    /// Each is cancelled once nothing is left of an earlier placement, and `cleared` for this one.
+    /// Each token is cancelled once an earlier placement has been removed. `cleared` is the same
+    /// for this one.
     earlier: Vec<CancellationToken>,
     cleared: CancellationToken,
     vm: VmState,
-    /// The orders whose record the machine last stored.
+    /// The assignment whose signed record the machine last stored.
     recorded: Option<Assignment>,
     checkpoints: CheckpointTimer,
     /// The last operation that was reported. Orders can go on naming it for a moment.
@@ -107,29 +108,29 @@ enum Event {
 }
 
 impl Sandbox {
-    async fn live(&mut self, adopted: CancellationToken) {
-        if self.order.settled() != State::Unspecified {
+    async fn run(&mut self, adopted: CancellationToken) {
+        if self.assignment.settled() != State::Unspecified {
             self.adopt().await;
         }
         adopted.cancel();
         loop {
-            self.order = self.updates.borrow_and_update().clone();
-            let operation = self.order.operation.clone();
+            self.assignment = self.updates.borrow_and_update().clone();
+            let operation = self.assignment.operation.clone();
             let stale = operation.as_ref().is_some_and(|it| Some(it.id) == self.finished);
             if !stale && self.has_lost_its_vm() {
                 let message = "its start was on record, but no VM came of it";
                 self.fail(ExitCause::VmLost.because(message)).await;
             }
-            self.repeat_death().await;
-            let settled = !stale && self.settle().await;
+            self.repeat_exit_report().await;
+            let converged = !stale && self.converge().await;
             match operation {
                 Some(mut operation) if !stale => {
-                    let span = meters::span(&self.order.sandbox, &mut operation);
+                    let span = metrics::span(&self.assignment.sandbox, &mut operation);
                     self.perform(operation).instrument(span).await;
                 }
-                _ => match self.next_event(stale, settled).await {
+                _ => match self.next_event(stale, converged).await {
                     Event::Orders => {}
-                    Event::Ended => self.mourn().await,
+                    Event::Ended => self.on_vm_exit().await,
                     Event::Health(trouble) => {
                         self.trouble.clone_from(&trouble);
                         self.report(News::Health(Health { trouble })).await;
@@ -142,18 +143,19 @@ impl Sandbox {
     }
 
     async fn adopt(&mut self) {
-        if self.order.settled() == State::Failed {
-            return self.bury(Code::SandboxFailed.because("the sandbox has failed")).await;
+        if self.assignment.settled() == State::Failed {
+            return self.stop_vm(Code::SandboxFailed.because("the sandbox has failed")).await;
         }
-        let adopted = self.berth.adopt(&self.order).await;
-        meters::note_adoption(adopted.is_ok());
+        let adopted = self.vm_slot.adopt(&self.assignment).await;
+        metrics::record_adoption(adopted.is_ok());
         match adopted {
             Ok(vm) => {
                 self.vm = VmState::Live(vm);
                 self.checkpoints.note_changed();
                 // Commands must not wait for the leader that the report needs.
-                self.settle().await;
-                // Any trouble on record is the last process's finding, and will be found again.
+                self.converge().await;
+                // Clear any problem that the last process reported. If it persists, it will be
+                // found again.
                 self.report(News::Health(Health { trouble: None })).await;
             }
             Err(error) => {
@@ -168,56 +170,60 @@ impl Sandbox {
         }
     }
 
-    /// Makes the VM match the record, and returns whether it does.
-    async fn settle(&mut self) -> bool {
-        let outcome = self.try_settle().await;
-        outcome.inspect_err(|error| tracing::warn!("matching the record: {error:#}")).is_ok()
+    /// Brings the VM to the state in its assignment, and returns whether that worked.
+    async fn converge(&mut self) -> bool {
+        let outcome = self.try_converge().await;
+        outcome
+            .inspect_err(|error| tracing::warn!("bringing the VM to its assigned state: {error:#}"))
+            .is_ok()
     }
 
-    async fn try_settle(&mut self) -> Result<()> {
+    async fn try_converge(&mut self) -> Result<()> {
         let (uncommitted, suspending) = (self.uncommitted.take(), self.is_suspending());
         let VmState::Live(vm) = &mut self.vm else {
-            self.keep_record().await;
+            self.store_record().await;
             return Ok(());
         };
-        if self.order.settled() == State::Paused {
-            self.door.close(paused());
+        if self.assignment.settled() == State::Paused {
+            self.gate.close(paused());
             vm.pause().await?;
         } else if !suspending {
             // A suspend that an earlier process began may yet commit, so that guest stays as it is.
             vm.resume().await?;
-            self.door.open(vm.link());
+            self.gate.open(vm.link());
         }
-        self.keep_record().await;
+        self.store_record().await;
         let vm = self.vm.live_mut()?;
-        match uncommitted.filter(|captured| captured.images == self.order.head) {
-            Some(_) => vm.forget(&self.order).await,
-            None => vm.follow(&self.order).await,
+        match uncommitted.filter(|captured| captured.images == self.assignment.head) {
+            Some(_) => vm.commit_capture(&self.assignment).await,
+            None => vm.rebase(&self.assignment).await,
         }
     }
 
-    /// Comes before the changes that a new head holds are dropped. An operation does not wait for
-    /// a record that differs in nothing else.
-    async fn keep_record(&mut self) {
-        let Assignment { record, head, operation, .. } = &self.order;
-        let is_kept = |kept: &Assignment| {
-            kept.record == *record || (operation.is_some() && kept.head == *head)
+    /// Stores the scheduler's signed record. This must happen before the local changes that a new
+    /// head holds are dropped. During an operation it is skipped unless the head has changed, to
+    /// save the sync.
+    async fn store_record(&mut self) {
+        let Assignment { record, head, operation, .. } = &self.assignment;
+        let is_stored = |stored: &Assignment| {
+            stored.record == *record || (operation.is_some() && stored.head == *head)
         };
-        let is_starting = self.order.settled() == State::Unspecified;
-        if record.is_empty() || is_starting || self.recorded.as_ref().is_some_and(is_kept) {
+        let is_starting = self.assignment.settled() == State::Unspecified;
+        if record.is_empty() || is_starting || self.recorded.as_ref().is_some_and(is_stored) {
             return;
         }
-        // On a full disk, dropping the changes matters more. The old record then fits no longer.
-        match self.means.machine.keep_record(&self.order).await {
-            Ok(()) => self.recorded = Some(self.order.clone()),
-            Err(error) => tracing::warn!("keeping the sandbox's record: {error:#}"),
+        // Only warn, since on a full disk it matters more to drop the changes. The old record then
+        // no longer matches the base, so it is never offered.
+        match self.context.machine.store_record(&self.assignment).await {
+            Ok(()) => self.recorded = Some(self.assignment.clone()),
+            Err(error) => tracing::warn!("storing the sandbox's record: {error:#}"),
         }
     }
 
     async fn perform(&mut self, operation: Operation) {
         let began = Instant::now();
         let outcome = async {
-            let (code, doing, result) = match &operation.kind {
+            let (code, action, result) = match &operation.kind {
                 Some(Kind::Start(_)) => (Code::StartFailed, "starting", self.start().await),
                 Some(Kind::Pause(_)) => (Code::Internal, "pausing", self.pause().await),
                 Some(Kind::Unpause(_)) => (Code::Internal, "resuming", self.unpause().await),
@@ -226,20 +232,21 @@ impl Sandbox {
                 }
                 None => return Err(Code::Internal.because("this worker is too old to do that")),
             };
-            result.map_err(|error| explain(code, &format!("{doing} the sandbox"), &error))
+            result.map_err(|error| explain(code, &format!("{action} the sandbox"), &error))
         };
         let error = outcome.await.err();
-        meters::note(&operation, error.as_ref(), began.elapsed());
+        metrics::record_operation(&operation, error.as_ref(), began.elapsed());
         if let Some(error) = &error {
             let is_stopped = matches!(self.vm, VmState::Stopped { .. });
-            if !is_stopped && self.means.fence.has_killed(&self.placement).await {
+            if !is_stopped && self.context.fence.has_killed(&self.placement).await {
                 return self.fail(fenced()).await;
             }
             tracing::warn!("{error}");
             self.checkpoints.note_changed();
-            // The report promises that the sandbox is as it was.
-            self.order.operation = None;
-            self.settle().await;
+            // A failed operation must leave the sandbox as it was, so restore that before
+            // reporting.
+            self.assignment.operation = None;
+            self.converge().await;
         }
         self.finished = Some(operation.id);
         let captured = self.uncommitted.clone();
@@ -258,29 +265,30 @@ impl Sandbox {
     }
 
     async fn start(&mut self) -> Result<()> {
-        if self.means.lease.is_shutting_down() {
+        if self.context.lease.is_shutting_down() {
             bail!(Code::NoCapacity.because("its worker's host is shutting down"));
         }
         for placement in &self.earlier {
             placement.cancelled().await;
         }
-        if self.tether.secured().await {
+        if self.registration.wait_until_registered().await {
             // These orders may date from before a gap in the lease, in which the sandbox was given
-            // to another. If it is still ours now, any later gap finds the fence holding it.
+            // to another worker. So confirm the placement with the leader. From here on, the fence
+            // covers any gap.
             let still_ours = News::Health(Health { trouble: None });
-            self.means.reporter.report(&self.order, still_ours).await?;
+            self.context.reporter.report(&self.assignment, still_ours).await?;
         }
-        let vm = self.berth.start(&self.order).await?;
+        let vm = self.vm_slot.start(&self.assignment).await?;
         self.checkpoints.note_saved(Instant::now());
-        self.door.open(vm.link());
+        self.gate.open(vm.link());
         self.vm = VmState::Live(vm);
         Ok(())
     }
 
     async fn pause(&mut self) -> Result<()> {
-        self.door.close(paused());
+        self.gate.close(paused());
         let vm = self.vm.live_mut()?;
-        if self.order.checkpoint_s.is_some() {
+        if self.assignment.checkpoint_s.is_some() {
             // A pause starts the guest's count of its CPU time afresh.
             self.checkpoints.note_sample(vm.activity().await);
         } else {
@@ -292,43 +300,44 @@ impl Sandbox {
     async fn unpause(&mut self) -> Result<()> {
         let vm = self.vm.live_mut()?;
         vm.resume().await?;
-        self.door.open(vm.link());
+        self.gate.open(vm.link());
         Ok(())
     }
 
     async fn capture(&mut self, capture: &Capture) -> Result<()> {
-        if capture.only_if_idle && !self.door.close_if_idle(suspended()) {
+        if capture.only_if_idle && !self.gate.close_if_idle(suspended()) {
             bail!(Code::NotIdle.because("it is in use again"));
         }
         if capture.suspend {
-            self.door.close(suspended());
+            self.gate.close(suspended());
         }
-        let runs_on = !capture.suspend && self.order.settled() == State::Running;
+        let keeps_running = !capture.suspend && self.assignment.settled() == State::Running;
         let upload_id: UploadId = capture.upload.parse()?;
         let upload = match &mut self.vm {
-            VmState::Live(vm) => vm.freeze(&self.order, &upload_id).await?,
-            _ if self.order.settled() == State::Failed => {
-                self.berth.salvage(&self.order, &upload_id)?
+            VmState::Live(vm) => vm.capture(&self.assignment, &upload_id).await?,
+            _ if self.assignment.settled() == State::Failed => {
+                self.vm_slot.capture_disk(&self.assignment, &upload_id)?
             }
             _ => bail!("its VM has ended"),
         };
-        let frozen_at = Instant::now();
-        let carry_on = async {
-            if runs_on && let VmState::Live(vm) = &mut self.vm {
-                // The snapshot is good even if this fails, and settling tries again.
+        let captured_at = Instant::now();
+        let resume = async {
+            if keeps_running && let VmState::Live(vm) = &mut self.vm {
+                // The snapshot is good even if this fails, and `converge` tries again.
                 _ = vm.resume().await;
             }
         };
-        let (captured, ()) = tokio::join!(Phase::Upload.of(upload), carry_on);
+        let (captured, ()) = tokio::join!(Phase::Upload.of(upload), resume);
         self.uncommitted = Some(captured?);
-        self.checkpoints.note_saved(frozen_at);
-        // Once it hears of this snapshot, the scheduler may restore it elsewhere.
-        self.tether.secured().await;
+        self.checkpoints.note_saved(captured_at);
+        // Once the scheduler hears of this snapshot it may restore it elsewhere, so the fence must
+        // know this VM first.
+        self.registration.wait_until_registered().await;
         Ok(())
     }
 
     /// With `stale` orders, waits for nothing but fresh ones and the VM's end.
-    async fn next_event(&mut self, stale: bool, settled: bool) -> Event {
+    async fn next_event(&mut self, stale: bool, converged: bool) -> Event {
         let orders = async {
             if self.updates.changed().await.is_err() {
                 pending().await
@@ -338,10 +347,10 @@ impl Sandbox {
             orders.await;
             return Event::Orders;
         };
-        let door = &self.door;
-        let running = settled && self.order.settled() == State::Running;
-        let idle_limit = self.order.idle_suspend_s.map(|s| Duration::from_secs(s.into()));
-        let interval = self.order.checkpoint_s.map(|s| Duration::from_secs(s.into()));
+        let gate = &self.gate;
+        let running = converged && self.assignment.settled() == State::Running;
+        let idle_limit = self.assignment.idle_suspend_s.map(|s| Duration::from_secs(s.into()));
+        let interval = self.assignment.checkpoint_s.map(|s| Duration::from_secs(s.into()));
         if interval.is_none() {
             self.checkpoints.cancel_request();
         }
@@ -350,75 +359,77 @@ impl Sandbox {
             biased;
             () = vm.ended() => Event::Ended,
             () = orders => Event::Orders,
-            () = tokio::time::sleep(RETRY_INTERVAL), if !stale && !settled => Event::Orders,
-            trouble = watch::health(door, vm, self.trouble.as_ref()), if running => {
+            () = tokio::time::sleep(RETRY_INTERVAL), if !stale && !converged => Event::Orders,
+            trouble = monitor::health(gate, vm, self.trouble.as_ref()), if running => {
                 Event::Health(trouble)
             }
-            () = watch::idleness(door, vm, idle_limit), if running => Event::Idle,
-            () = checkpoint, if settled && interval.is_some() => Event::CheckpointDue,
+            () = monitor::idleness(gate, vm, idle_limit), if running => Event::Idle,
+            () = checkpoint, if converged && interval.is_some() => Event::CheckpointDue,
         }
     }
 
-    async fn mourn(&mut self) {
+    async fn on_vm_exit(&mut self) {
         if let Some(vm) = self.vm.live() {
-            let reason = vm.cause_of_death().await;
+            let reason = vm.exit_reason().await;
             self.fail(reason).await;
         }
     }
 
-    async fn fail(&mut self, seeming: Reason) {
-        let killed = self.means.fence.has_killed(&self.placement).await;
-        let reason = if killed { fenced() } else { seeming };
+    async fn fail(&mut self, apparent: Reason) {
+        let killed = self.context.fence.has_killed(&self.placement).await;
+        let reason = if killed { fenced() } else { apparent };
         tracing::warn!(code = reason.code, "{}", reason.message);
-        meters::note_death(&reason);
-        self.bury(reason.clone().into()).await;
+        metrics::record_exit(&reason);
+        self.stop_vm(reason.clone().into()).await;
         self.report_exit(reason).await;
         // The scheduler has failed whichever operation these orders name.
-        self.finished = self.order.operation.as_ref().map(|it| it.id).or(self.finished);
+        self.finished = self.assignment.operation.as_ref().map(|it| it.id).or(self.finished);
     }
 
     /// A cluster that was restored from a backup may not have heard that the VM has ended.
-    async fn repeat_death(&mut self) {
+    async fn repeat_exit_report(&mut self) {
         if let VmState::Stopped { exit: Some(exit) } = &self.vm
-            && exit.incarnation < self.order.incarnation
+            && exit.incarnation < self.assignment.incarnation
         {
             self.report_exit(exit.reason.clone()).await;
         }
     }
 
     async fn report_exit(&mut self, reason: Reason) {
-        let exit = ReportedExit { reason: reason.clone(), incarnation: self.order.incarnation };
+        let exit =
+            ReportedExit { reason: reason.clone(), incarnation: self.assignment.incarnation };
         self.vm = VmState::Stopped { exit: Some(exit) };
         self.report(News::Died(reason)).await;
     }
 
-    /// Leaves only the disk.
-    async fn bury(&mut self, why: Error) {
+    /// Ends the VM, and keeps its disk.
+    async fn stop_vm(&mut self, why: Error) {
         self.vm = VmState::Stopped { exit: None };
         self.checkpoints.cancel_request();
-        self.door.shut(why);
-        self.berth.unplug().await;
-        self.means.machine.bury(&self.placement).await;
+        self.gate.close_and_abort(why);
+        self.vm_slot.disconnect().await;
+        self.context.machine.stop_vm(&self.placement).await;
     }
 
-    async fn vanish(mut self) {
-        self.door.close(Code::StaleEpoch.because("the sandbox has left this worker"));
-        self.door.evict(if self.is_suspending() { suspended() } else { Error::evicted() });
+    async fn tear_down(mut self) {
+        self.gate.close(Code::StaleEpoch.because("the sandbox has left this worker"));
+        self.gate.abort_requests(if self.is_suspending() { suspended() } else { Error::evicted() });
         self.vm = VmState::Stopped { exit: None };
-        self.berth.unplug().await;
-        clear(&self.means, &self.placement).await;
+        self.vm_slot.disconnect().await;
+        remove(&self.context, &self.placement).await;
         self.cleared.cancel();
         self.report(News::Cleared(Empty {})).await;
     }
 
-    /// An earlier process's report of a start can commit while this one repeats it, and fails.
+    /// Whether the scheduler has a VM on record although none was started. That happens if an
+    /// earlier process's report of a start commits while this process repeats the start and fails.
     fn has_lost_its_vm(&self) -> bool {
         matches!(self.vm, VmState::NotStarted)
-            && matches!(self.order.settled(), State::Running | State::Paused)
+            && matches!(self.assignment.settled(), State::Running | State::Paused)
     }
 
     fn is_suspending(&self) -> bool {
-        let kind = self.order.operation.as_ref().and_then(|it| it.kind.as_ref());
+        let kind = self.assignment.operation.as_ref().and_then(|it| it.kind.as_ref());
         matches!(kind, Some(Kind::Capture(Capture { suspend: true, .. })))
     }
 
@@ -426,30 +437,34 @@ impl Sandbox {
         self.report_in(Call::default(), news).await;
     }
 
-    /// Whatever makes the scheduler refuse it reaches this task as new orders.
+    /// A refusal is ignored, because its cause reaches this task as new orders.
     async fn report_in(&self, call: Call, news: News) {
         tokio::select! {
             biased;
-            _ = self.means.reporter.report_in(call, &self.order, news) => {}
-            never = self.mind_the_door() => match never {},
+            _ = self.context.reporter.report_in(call, &self.assignment, news) => {}
+            never = self.close_on_vm_exit() => match never {},
         }
     }
 
-    /// There may be no leader for a long time, and callers must not spend it on a dead VM.
-    async fn mind_the_door(&self) -> Infallible {
+    /// Fails requests if the VM ends during a report. A report can wait a long time for a leader,
+    /// and callers must not spend that time on a dead VM.
+    async fn close_on_vm_exit(&self) -> Infallible {
         if let Some(vm) = self.vm.live() {
             vm.ended().await;
-            self.door.shut(vm.cause_of_death().await.into());
+            self.gate.close_and_abort(vm.exit_reason().await.into());
         }
         pending().await
     }
 }
 
-/// Leaves nothing of a placement. The fence lets go last, so that no VM is ever without it.
-pub async fn clear(means: &Means, placement: &PlacementId) {
-    means.machine.discard(placement).await;
-    if let Err(error) = means.fence.let_go(placement).await {
-        tracing::warn!(placement = placement.as_str(), "taking it from the fence: {error:#}");
+/// Removes a placement. It is unregistered last, so that the fence covers the VM to its end.
+pub async fn remove(context: &Context, placement: &PlacementId) {
+    context.machine.discard(placement).await;
+    if let Err(error) = context.fence.unregister(placement).await {
+        tracing::warn!(
+            placement = placement.as_str(),
+            "unregistering it from the fence: {error:#}"
+        );
     }
 }
 

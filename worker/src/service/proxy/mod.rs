@@ -26,7 +26,7 @@ use tower::{Service, ServiceExt};
 use tracing::Instrument;
 
 use self::sync::{Barrier, SyncError, SyncGroups};
-use crate::reconciler::{Reconciler, Visit};
+use crate::reconciler::{Reconciler, RequestGuard};
 
 #[derive(Clone)]
 pub struct Proxy {
@@ -40,12 +40,15 @@ impl Proxy {
     }
 
     async fn serve(&self, call: Call, request: Request<Body>) -> Result<Response<Body>> {
-        // Polling a sandbox's figures is no use of it.
+        // Polling a sandbox's metrics must not keep it awake.
         let polls = method(&request) == "Measure";
-        let (visit, agent) =
-            if polls { self.reconciler.look_in(&call) } else { self.reconciler.enter(&call) }?;
+        let (guard, agent) = if polls {
+            self.reconciler.enter_passive(&call)
+        } else {
+            self.reconciler.enter(&call)
+        }?;
         let barrier = self.syncs.barrier(&call, method(&request), &agent);
-        forward(visit, agent, request, barrier).await
+        forward(guard, agent, request, barrier).await
     }
 }
 
@@ -82,24 +85,24 @@ fn method(request: &Request<Body>) -> &str {
 }
 
 async fn forward(
-    mut visit: Visit,
+    mut guard: RequestGuard,
     agent: Link,
     request: Request<Body>,
     barrier: Option<Barrier>,
 ) -> Result<Response<Body>> {
     let response = tokio::select! {
         response = Phase::Answer.of(agent.oneshot(request)) => response,
-        why = visit.evicted() => return Err(unanswered(why)),
+        why = guard.aborted() => return Err(non_retryable(why)),
     };
     match response {
         Ok(response) if response.body().is_end_stream() => Ok(response),
-        Ok(response) => Ok(response.map(|body| escort(body, visit, barrier))),
-        Err(_) => Err(unanswered(visit.broken().await)),
+        Ok(response) => Ok(response.map(|body| relay_body(body, guard, barrier))),
+        Err(_) => Err(non_retryable(guard.connection_lost().await)),
     }
 }
 
-/// The call may have had its effect, so it must not fail with a code that invites a repeat.
-fn unanswered(why: Error) -> Error {
+/// The call may have taken effect, so it must not fail with a code that clients retry.
+fn non_retryable(why: Error) -> Error {
     match why.code {
         Code::SandboxSuspended | Code::SandboxPaused | Code::StaleEpoch => {
             Code::Conflict.because(format!("{why} before it answered"))
@@ -109,26 +112,26 @@ fn unanswered(why: Error) -> Error {
 }
 
 /// Passes `body` on, and ends it with a status of our own if the sandbox cannot finish it.
-fn escort(body: Body, visit: Visit, barrier: Option<Barrier>) -> Body {
-    let frames = stream::unfold(Some((body, visit, barrier)), |open| async move {
-        let (mut body, mut visit, mut barrier) = open?;
+fn relay_body(body: Body, guard: RequestGuard, barrier: Option<Barrier>) -> Body {
+    let frames = stream::unfold(Some((body, guard, barrier)), |open| async move {
+        let (mut body, mut guard, mut barrier) = open?;
         let why = tokio::select! {
             biased;
             frame = body.frame() => match frame? {
                 Ok(frame) => {
                     let bytes = frame.data_ref().map_or(0, |data| data.len());
                     let passed = match barrier.take_if(|barrier| barrier.is_reached_by(bytes)) {
-                        Some(barrier) => pass(barrier, &mut visit).await,
+                        Some(barrier) => wait_for_barrier(barrier, &mut guard).await,
                         None => Ok(()),
                     };
                     match passed {
-                        Ok(()) => return Some((Ok(frame), Some((body, visit, barrier)))),
+                        Ok(()) => return Some((Ok(frame), Some((body, guard, barrier)))),
                         Err(why) => why,
                     }
                 }
-                Err(_) => visit.broken().await,
+                Err(_) => guard.connection_lost().await,
             },
-            why = visit.evicted() => why,
+            why = guard.aborted() => why,
         };
         let mut trailers = HeaderMap::new();
         Some((
@@ -139,15 +142,15 @@ fn escort(body: Body, visit: Visit, barrier: Option<Barrier>) -> Body {
     Body::new(StreamBody::new(frames))
 }
 
-async fn pass(barrier: Barrier, visit: &mut Visit) -> Result<()> {
+async fn wait_for_barrier(barrier: Barrier, guard: &mut RequestGuard) -> Result<()> {
     let synced = tokio::select! {
         biased;
         synced = barrier.sync() => synced,
-        why = visit.evicted() => return Err(unanswered(why)),
+        why = guard.aborted() => return Err(non_retryable(why)),
     };
     match synced {
         Ok(()) => Ok(()),
-        Err(SyncError::Disconnected) => Err(unanswered(visit.broken().await)),
+        Err(SyncError::Disconnected) => Err(non_retryable(guard.connection_lost().await)),
         Err(SyncError::Failed(why)) => Err(Code::AgentUnresponsive
             .because(format!("the change was made, but may not be on the disk: {why}"))),
     }

@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 
 use crate::reconciler::PlacementId;
 
-/// Less than a gateway waits for an answer, so that the caller hears the cause.
+/// This is shorter than the ingress's timeout, so that the caller gets the real cause.
 const TIMEOUT_S: u32 = 240;
 const MAX_REPLY_BYTES: usize = 4 << 10;
 /// The size of an empty gRPC message, such as the one that says that an upload's target is open.

@@ -5,7 +5,7 @@ use prost::Message;
 use tokio::sync::oneshot;
 
 use super::*;
-use crate::reconciler::Door;
+use crate::reconciler::RequestGate;
 
 /// An empty gRPC message.
 const DONE: Bytes = Bytes::from_static(&[0; 5]);
@@ -13,16 +13,16 @@ const DONE: Bytes = Bytes::from_static(&[0; 5]);
 type PendingSync = oneshot::Sender<Result<bool, Status>>;
 
 /// A sandbox whose agent answers every call at once, but leaves each sync to the test.
-struct Rig {
-    door: Arc<Door>,
+struct Fixture {
+    gate: Arc<RequestGate>,
     groups: SyncGroups,
     syncs: mpsc::UnboundedReceiver<PendingSync>,
 }
 
-impl Rig {
+impl Fixture {
     fn new() -> Self {
-        let ((begin, syncs), door) = (mpsc::unbounded::<PendingSync>(), Door::closed());
-        door.open(Link::new(tower::service_fn(move |request: Request<Body>| {
+        let ((begin, syncs), gate) = (mpsc::unbounded::<PendingSync>(), RequestGate::closed());
+        gate.open(Link::new(tower::service_fn(move |request: Request<Body>| {
             let (begin, method) = (begin.clone(), method(&request).to_owned());
             async move {
                 match &*method {
@@ -37,14 +37,14 @@ impl Rig {
                 Ok(response(vec![[&head[..], &reply].concat().into()]))
             }
         })));
-        Self { door, groups: SyncGroups::default(), syncs }
+        Self { gate, groups: SyncGroups::default(), syncs }
     }
 
     async fn call(&self, method: &str, sync: Option<bool>) -> Body {
-        let (visit, agent) = self.door.enter().unwrap();
+        let (guard, agent) = self.gate.enter().unwrap();
         let barrier = self.groups.barrier(&Call { sync, ..Call::default() }, method, &agent);
         let request = Request::post(format!("/Workspace/{method}")).body(Body::empty()).unwrap();
-        forward(visit, agent, request, barrier).await.unwrap().into_body()
+        forward(guard, agent, request, barrier).await.unwrap().into_body()
     }
 
     fn sync_in_flight(&mut self) -> Option<PendingSync> {
@@ -70,63 +70,64 @@ fn next(body: &mut Body) -> Option<Result<()>> {
 
 #[tokio::test]
 async fn a_change_is_answered_only_after_a_sync() {
-    let mut rig = Rig::new();
+    let mut fixture = Fixture::new();
     for method in ["WriteFile", "WriteArchive", "RemoveFile", "MakeFolder", "Move", "SetAttributes"]
     {
-        let mut body = rig.call(method, None).await;
+        let mut body = fixture.call(method, None).await;
         if method.starts_with("Write") {
             assert_eq!(next(&mut body), Some(Ok(())), "opening the target needs no sync");
         }
         assert_eq!(next(&mut body), None, "{method}");
-        rig.sync_in_flight().unwrap().send(Ok(true)).unwrap();
+        fixture.sync_in_flight().unwrap().send(Ok(true)).unwrap();
         assert_eq!(next(&mut body), Some(Ok(())), "{method}");
     }
 }
 
 #[tokio::test]
 async fn a_caller_can_move_the_sync_to_a_later_call() {
-    let rig = Rig::new();
-    assert_eq!(next(&mut rig.call("Move", Some(false)).await), Some(Ok(())));
-    assert_eq!(next(&mut rig.call("Stat", None).await), Some(Ok(())));
-    assert_eq!(next(&mut rig.call("Stat", Some(true)).await), None);
+    let fixture = Fixture::new();
+    assert_eq!(next(&mut fixture.call("Move", Some(false)).await), Some(Ok(())));
+    assert_eq!(next(&mut fixture.call("Stat", None).await), Some(Ok(())));
+    assert_eq!(next(&mut fixture.call("Stat", Some(true)).await), None);
 }
 
 #[tokio::test]
 async fn changes_made_during_a_sync_wait_for_the_next_and_share_it() {
-    let (mut rig, mut bodies) = (Rig::new(), Vec::new());
+    let (mut fixture, mut bodies) = (Fixture::new(), Vec::new());
     for _ in 0..10 {
-        let mut body = rig.call("Move", None).await;
+        let mut body = fixture.call("Move", None).await;
         assert_eq!(next(&mut body), None);
         bodies.push(body);
     }
     let (first, later) = bodies.split_first_mut().unwrap();
-    rig.sync_in_flight().unwrap().send(Ok(true)).unwrap();
+    fixture.sync_in_flight().unwrap().send(Ok(true)).unwrap();
     assert_eq!(next(first), Some(Ok(())));
     assert!(later.iter_mut().all(|body| next(body).is_none()));
 
-    rig.sync_in_flight().unwrap().send(Ok(true)).unwrap();
+    fixture.sync_in_flight().unwrap().send(Ok(true)).unwrap();
     assert!(later.iter_mut().all(|body| next(body) == Some(Ok(()))));
-    assert!(rig.sync_in_flight().is_none());
+    assert!(fixture.sync_in_flight().is_none());
 }
 
 #[tokio::test]
 async fn a_caller_that_hangs_up_leaves_its_sync_to_the_next() {
-    let mut rig = Rig::new();
-    let (mut gone, mut waiting) = (rig.call("Move", None).await, rig.call("Move", None).await);
+    let mut fixture = Fixture::new();
+    let (mut gone, mut waiting) =
+        (fixture.call("Move", None).await, fixture.call("Move", None).await);
     assert_eq!((next(&mut gone), next(&mut waiting)), (None, None));
-    drop((gone, rig.sync_in_flight()));
+    drop((gone, fixture.sync_in_flight()));
     assert_eq!(next(&mut waiting), None);
-    rig.sync_in_flight().unwrap().send(Ok(true)).unwrap();
+    fixture.sync_in_flight().unwrap().send(Ok(true)).unwrap();
     assert_eq!(next(&mut waiting), Some(Ok(())));
 }
 
 #[tokio::test]
 async fn a_sync_that_fails_or_times_out_fails_the_call() {
-    let mut rig = Rig::new();
+    let mut fixture = Fixture::new();
     for (outcome, cause) in [(Ok(false), "took more than"), (Err(Status::internal("EIO")), "EIO")] {
-        let mut body = rig.call("RemoveFile", None).await;
+        let mut body = fixture.call("RemoveFile", None).await;
         assert_eq!(next(&mut body), None);
-        rig.sync_in_flight().unwrap().send(outcome).unwrap();
+        fixture.sync_in_flight().unwrap().send(outcome).unwrap();
         let error = next(&mut body).unwrap().unwrap_err();
         assert_eq!(error.code, Code::AgentUnresponsive);
         assert!(error.message.contains(cause), "{error}");
@@ -134,10 +135,10 @@ async fn a_sync_that_fails_or_times_out_fails_the_call() {
 }
 
 #[tokio::test]
-async fn a_suspend_during_the_sync_does_not_invite_a_repeat() {
-    let rig = Rig::new();
-    let mut body = rig.call("Move", None).await;
+async fn a_suspend_during_the_sync_is_not_retryable() {
+    let fixture = Fixture::new();
+    let mut body = fixture.call("Move", None).await;
     assert_eq!(next(&mut body), None);
-    rig.door.evict(Code::SandboxSuspended.because("the sandbox was suspended"));
+    fixture.gate.abort_requests(Code::SandboxSuspended.because("the sandbox was suspended"));
     assert_eq!(next(&mut body).unwrap().unwrap_err().code, Code::Conflict);
 }

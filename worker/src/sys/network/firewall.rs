@@ -1,5 +1,6 @@
-//! A slot's firewall. It is the same in every slot and never changes: what a sandbox may reach is
-//! for the gateway to say, and this only sees to it that nothing else hears the guest.
+//! A slot's firewall. It is the same in every slot and never changes. The egress gateway decides
+//! what a sandbox may reach, and these rules only make sure that the guest's packets go nowhere
+//! else.
 
 use anyhow::{Context, Result};
 use coppice_egress::{DNS_PORT, TCP_PORT};
@@ -15,17 +16,17 @@ use nftables::{
 
 use crate::sys::programs;
 
-/// Covers IPv6 too, which no rule lets in.
+/// This family covers IPv6 too, which no rule accepts.
 const FAMILY: NfFamily = NfFamily::INet;
 const TABLE: &str = "coppice";
-/// Ahead of connection tracking, so that what is dropped leaves no state behind.
+/// This runs before connection tracking, so that dropped packets leave no state behind.
 const RAW_PRIORITY: i32 = -300;
 const NAT_PRIORITY: i32 = -100;
 
 type Statements = Vec<Statement<'static>>;
 
 /// Applies the rules to the calling thread's namespace.
-pub async fn raise() -> Result<()> {
+pub async fn apply() -> Result<()> {
     let (nft, rules) = (programs::find("nft")?, rules().to_nftables());
     let applied = apply_ruleset_with_args_async(&rules, Some(&nft), DEFAULT_ARGS).await;
     applied.context("setting up a slot's firewall, which needs nftables with NAT in the kernel")
@@ -64,7 +65,7 @@ fn rules() -> Batch<'static> {
     let admit = vec![
         user(vec![protocol("tcp"), accept()]),
         user(vec![port("udp", "dport", DNS_PORT), accept()]),
-        // With an answer, so that a client that tries QUIC turns to TCP at once.
+        // Reject instead of dropping, so that a client that tries QUIC falls back to TCP at once.
         user(vec![protocol("udp"), Statement::Reject(Some(refuse))]),
         // The gateway listens at the other link's address, so it is out of reach from this one.
         control(vec![to_worker, port("tcp", "sport", PORT), accept()]),

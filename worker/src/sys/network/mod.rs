@@ -1,4 +1,4 @@
-//! A sandbox's place on the network: a namespace that holds its two taps and no other link.
+//! A network slot: a namespace that holds one VM's two taps and no other link.
 //!
 //! The namespace has no name and no mount. A descriptor and the VMM inside keep it alive, so it
 //! cannot outlast them, whatever crashes.
@@ -27,22 +27,22 @@ use tokio::{
     sync::{Mutex, mpsc, oneshot},
 };
 
-/// Above the ranges that accounts and container managers take.
+/// This is above the ranges that accounts and container managers use.
 const FIRST_UID: u32 = 0x7000_0000;
 const SPARE_SLOTS: usize = 8;
 
 #[derive(Clone, Debug)]
-pub struct Slot {
+pub struct NetworkSlot {
     namespace: Arc<File>,
     uid: u32,
 }
 
-impl Slot {
+impl NetworkSlot {
     pub async fn make() -> Result<Self> {
         let (slot, netlink, taps) = on_own_thread(|| -> Result<_> {
             unshare(CloneFlags::CLONE_NEWNET).context("making a network namespace")?;
             let slot = Self::open("/proc/thread-self/ns/net")?;
-            // Fails where the kernel has no IPv6 to turn off.
+            // This fails harmlessly on a kernel without IPv6.
             _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
             let tap = |link: Link| make_tap(link.tap, slot.uid).map(|index| (link, index));
             let taps = [tap(USER_LINK)?, tap(CONTROL_LINK)?];
@@ -56,17 +56,17 @@ impl Slot {
             let up = LinkUnspec::new_with_index(index).address(link.host_mac.to_vec()).up();
             netlink.link().set(up.build()).execute().await?;
             netlink.address().add(index, link.host_ip.into(), link.prefix_len).execute().await?;
-            // Saves an exchange with the guest at every restore.
+            // A static neighbour entry saves an ARP exchange at every restore.
             let neighbour = netlink.neighbours().add(index, link.guest_ip.into());
             neighbour.link_layer_address(&link.guest_mac).execute().await?;
         }
-        slot.raise_firewall().await?;
+        slot.apply_firewall().await?;
         Ok(slot)
     }
 
-    async fn raise_firewall(&self) -> Result<()> {
+    async fn apply_firewall(&self) -> Result<()> {
         // The `nft` program starts in the namespace of the thread that starts it.
-        self.enter(|| Handle::current().block_on(firewall::raise())).await
+        self.enter(|| Handle::current().block_on(firewall::apply())).await
     }
 
     /// The slot that a VMM is running in.
@@ -107,14 +107,14 @@ impl Slot {
 }
 
 /// Slots made ahead of need, which keeps that work off the path of a create.
-pub struct Slots(Mutex<mpsc::Receiver<Slot>>);
+pub struct SlotPool(Mutex<mpsc::Receiver<NetworkSlot>>);
 
-impl Slots {
+impl SlotPool {
     pub fn start() -> Self {
         let (spares, receiver) = mpsc::channel(SPARE_SLOTS);
         tokio::spawn(async move {
             while let Ok(place) = spares.reserve().await {
-                match Slot::make().await {
+                match NetworkSlot::make().await {
                     Ok(slot) => place.send(slot),
                     Err(error) => {
                         tracing::warn!("making a spare network slot: {error:#}");
@@ -126,16 +126,17 @@ impl Slots {
         Self(Mutex::new(receiver))
     }
 
-    pub async fn take(&self) -> Result<Slot> {
+    pub async fn take(&self) -> Result<NetworkSlot> {
         let spare = self.0.lock().await.try_recv();
         match spare {
             Ok(slot) => Ok(slot),
-            Err(_) => Slot::make().await,
+            Err(_) => NetworkSlot::make().await,
         }
     }
 }
 
-/// Namespaces belong to a thread, so a pooled one must never be the one to change them.
+/// Runs `work` on a new thread. Namespaces belong to a thread, so one from a pool must never change
+/// them.
 async fn on_own_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {

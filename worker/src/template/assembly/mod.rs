@@ -1,8 +1,8 @@
-//! Makes a tenant's template's disk: gathers its sources, plans its steps, and takes those whose
-//! results are not at hand. Whatever a step unpacks or runs, it does in a VM.
+//! Builds the disk of a tenant's template: gathers its sources, plans its steps, and runs those
+//! that are not cached. Whatever a step unpacks or runs, it does in a VM.
 
 mod sources;
-mod workbench;
+mod step_runner;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,23 +16,23 @@ use coppice_proto::cluster::{
 use coppice_storage::ImageRef;
 use tonic::Streaming;
 
-use self::{sources::Sources, workbench::Workbench};
+use self::{sources::Sources, step_runner::StepRunner};
 use super::{Builds, Events, Progress};
-use crate::vm::Folder;
+use crate::vm::VmDir;
 
-/// The other end of the call.
-pub struct Leader {
+/// The two directions of the leader's `Assemble` call.
+pub struct LeaderStream {
     pub events: Events<AssemblyEvent>,
     pub supplies: Streaming<Supply>,
 }
 
-impl Leader {
-    fn tell(events: &Events<AssemblyEvent>, kind: Kind) {
+impl LeaderStream {
+    fn send(events: &Events<AssemblyEvent>, kind: Kind) {
         _ = events.send(Ok(AssemblyEvent { kind: Some(kind) }));
     }
 
-    async fn borrow(&mut self, wanted: Wanted) -> Result<Loan> {
-        Self::tell(&self.events, Kind::Wanted(wanted));
+    async fn request(&mut self, wanted: Wanted) -> Result<Loan> {
+        Self::send(&self.events, Kind::Wanted(wanted));
         match self.supplies.message().await? {
             Some(Supply { kind: Some(supply::Kind::Loan(loan)) }) => Ok(loan),
             _ => bail!("the scheduler left a request unanswered"),
@@ -42,16 +42,16 @@ impl Leader {
 
 pub async fn run(
     builds: &Builds,
-    folder: Folder,
+    dir: VmDir,
     order: Order,
-    mut leader: Leader,
+    mut leader: LeaderStream,
 ) -> Result<BuiltDisk> {
     let events = leader.events.clone();
-    let progress = Progress::new(move |line| Leader::tell(&events, Kind::Line(line)));
-    if builds.turns.would_wait(&order.tenant) {
-        progress.say("waiting for other builds on this worker");
+    let progress = Progress::new(move |line| LeaderStream::send(&events, Kind::Line(line)));
+    if builds.limiter.would_wait(&order.tenant) {
+        progress.step("waiting for other builds on this worker");
     }
-    let _turn = builds.turns.take(&order.tenant).await?;
+    let _permit = builds.limiter.acquire(&order.tenant).await?;
 
     let sources = Sources::gather(builds, &order, &mut leader, &progress).await?;
     let (sources, plan) = sources.plan(order.tenant.clone()).await?;
@@ -60,40 +60,43 @@ pub async fn run(
     let remaining = plan.remaining(|key| disks.contains_key(key));
     let needed: BTreeSet<_> = remaining.iter().map(|step| &step.key).collect();
 
-    let mut workbench = Workbench::new(&builds.host, folder, &order, &sources, &progress, disks)?;
+    let mut runner = StepRunner::new(&builds.host, dir, &order, &sources, &progress, disks)?;
     for (index, step) in plan.steps.iter().enumerate() {
         let is_needed = needed.contains(&step.key);
         let (title, mark) = (title(step), if is_needed { "" } else { " (cached)" });
-        progress.begin(format!("[{}/{}] {title}{mark}", index + 1, plan.steps.len()), step.line);
+        progress
+            .step_at_line(format!("[{}/{}] {title}{mark}", index + 1, plan.steps.len()), step.line);
         if is_needed {
             let place = step.line.map(|line| format!("line {line} of the Dockerfile, "));
-            let taken = workbench.take(step, &remaining).await;
+            let taken = runner.run_step(step, &remaining).await;
             let disk = taken.with_context(|| format!("{}`{title}`", place.unwrap_or_default()))?;
-            // A template's disk is on record already, and must be free to go with it.
+            // A base template's disk is not cached as a step. It is on record already, and must be
+            // collectable when that template is deleted.
             if !matches!(step.action, Action::Template(_)) {
                 let result = StepResult { key: step.key.to_string(), disk: disk.to_bytes().into() };
-                Leader::tell(&leader.events, Kind::Stepped(result));
+                LeaderStream::send(&leader.events, Kind::Stepped(result));
             }
         }
     }
-    let disk = workbench.disk(&plan.result)?.to_bytes().into();
+    let disk = runner.disk(&plan.result)?.to_bytes().into();
     let Settings { env, user, workdir, entrypoint, cmd, shell, .. } = plan.settings;
     let setup = Setup { env, user, workdir, entrypoint, cmd, shell, ready: None };
     Ok(BuiltDisk { disk, setup: Some(setup) })
 }
 
-/// The results that earlier builds left, but for those on a larger disk, which cannot shrink.
+/// Fetches the cached results of steps. Those on a larger disk are left out, since a disk cannot
+/// shrink.
 async fn cached(
     plan: &Plan,
     order: &Order,
-    leader: &mut Leader,
+    leader: &mut LeaderStream,
 ) -> Result<BTreeMap<Digest, ImageRef>> {
     let mut disks = BTreeMap::new();
     if order.blueprint.as_ref().is_some_and(|blueprint| blueprint.no_cache) {
         return Ok(disks);
     }
     let steps = plan.steps.iter().map(|step| step.key.to_string()).collect();
-    for (key, disk) in leader.borrow(Wanted { steps, ..Wanted::default() }).await?.steps {
+    for (key, disk) in leader.request(Wanted { steps, ..Wanted::default() }).await?.steps {
         disks.insert(key.parse()?, ImageRef::from_bytes(&disk)?);
     }
     disks.retain(|_, disk| disk.len() <= order.size.unwrap_or_default().disk_bytes());

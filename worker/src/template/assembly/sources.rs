@@ -22,10 +22,10 @@ use coppice_proto::{
 use coppice_storage::ImageRef;
 use tokio::{runtime::Handle, task::spawn_blocking};
 
-use super::{Builds, Leader, Progress};
+use super::{Builds, LeaderStream, Progress};
 use crate::{host::Host, sys::info, vm::snapshot::Keys};
 
-/// Of the files that were uploaded, and again of the layers and copies.
+/// The limit on tar entries. It applies to the uploaded files, and again to the layers and copies.
 const ENTRIES: u64 = 2_000_000;
 const READ_BYTES: u64 = 4 << 20;
 
@@ -37,17 +37,17 @@ pub struct Sources {
     pub templates: BTreeMap<Source, ImageRef>,
 }
 
-/// Twice the disk, since later layers replace what earlier ones hold. But a disk's size is only a
-/// promise, and the host's running sandboxes must be left room.
+/// A build may unpack twice its disk's size, since later layers replace what earlier ones hold.
+/// Disks are overcommitted, so it also gets at most a quarter of the host's free space.
 pub fn budget(host: &Host, order: &Order) -> Result<Budget> {
     let free = info::free_disk_mib(&host.data_dir)? << 20;
     Ok(Budget::new((2 * order.size.unwrap_or_default().disk_bytes()).min(free / 4), ENTRIES))
 }
 
 /// Stops the threads that unpack on a budget, if the build is dropped before they are done.
-struct Leash(Budget);
+struct BudgetGuard(Budget);
 
-impl Drop for Leash {
+impl Drop for BudgetGuard {
     fn drop(&mut self) {
         self.0.exhaust();
     }
@@ -57,49 +57,51 @@ impl Sources {
     pub async fn gather(
         builds: &Builds,
         order: &Order,
-        leader: &mut Leader,
+        leader: &mut LeaderStream,
         progress: &Progress,
     ) -> Result<Self> {
         let (host, blueprint) = (&builds.host, order.blueprint.clone().unwrap_or_default());
         let origin = blueprint.source.context("the order names no source")?;
         let (recipe, entries) = recipe(&origin)?;
-        let (files, folders): (Vec<_>, Vec<_>) = entries
+        let (files, dirs): (Vec<_>, Vec<_>) = entries
             .iter()
             .map(|it| context_file(it))
-            .map(|(file, folder)| (file.to_owned(), folder.into()))
+            .map(|(file, dir)| (file.to_owned(), dir.into()))
             .unzip();
         let templates = recipe.sources().filter_map(|source| match source {
             Source::Template(name) => Some(name.clone()),
             Source::Image(_) => None,
         });
         let wanted = Wanted { templates: templates.collect(), files: files.clone(), steps: vec![] };
-        let loan = leader.borrow(wanted).await?;
+        let loan = leader.request(wanted).await?;
 
         let (keys, mut tars) = (Keys::decode(&order.keys)?, Vec::new());
         for name in &files {
-            let file = loan.files.get(name).ok_or_else(|| gone("build file", name))?;
-            tars.push(Stored::new(host.store.image(ImageRef::from_bytes(file)?, keys.ring())));
+            let file = loan.files.get(name).ok_or_else(|| deleted("build file", name))?;
+            tars.push(StoredFile::new(host.store.image(ImageRef::from_bytes(file)?, keys.ring())));
         }
-        let leash = Leash(budget(host, order)?);
+        let budget_guard = BudgetGuard(budget(host, order)?);
         let access = access(builds, blueprint.registries).await?;
         let (mut bases, mut images, mut templates) = Default::default();
         for source in recipe.sources() {
             let base = match source {
                 Source::Template(name) => {
-                    let lent = loan.templates.get(name).ok_or_else(|| gone("template", name))?;
+                    let built =
+                        loan.templates.get(name).ok_or_else(|| deleted("template", name))?;
                     BTreeMap::insert(
                         &mut templates,
                         source.clone(),
-                        ImageRef::from_bytes(&lent.disk)?,
+                        ImageRef::from_bytes(&built.disk)?,
                     );
-                    base(lent.clone())
+                    base(built.clone())
                 }
                 Source::Image(name) => {
-                    progress.say(format!("looking up {source}"));
+                    progress.step(format!("looking up {source}"));
                     let image = match &origin {
                         Origin::Archive(archive) => {
                             let (tar, choice) = (tars.remove(0), archive.image.as_deref());
-                            Image::from_archive(tar, choice, &host.data_dir, &leash.0).await?
+                            Image::from_archive(tar, choice, &host.data_dir, &budget_guard.0)
+                                .await?
                         }
                         _ => Image::pull(name, &access).await?,
                     };
@@ -109,8 +111,8 @@ impl Sources {
             };
             BTreeMap::insert(&mut bases, source.clone(), base);
         }
-        let (scratch, budget) = (host.data_dir.clone(), leash.0.clone());
-        let tars = folders.into_iter().zip(tars);
+        let (scratch, budget) = (host.data_dir.clone(), budget_guard.0.clone());
+        let tars = dirs.into_iter().zip(tars);
         let context = spawn_blocking(move || Context::read(tars, &scratch, &budget)).await??;
         Ok(Self { recipe, bases, context: Arc::new(context), images, templates })
     }
@@ -124,7 +126,7 @@ impl Sources {
     }
 }
 
-/// With the build files that it reads.
+/// Returns the recipe, and the names of the uploaded files that it reads.
 fn recipe(origin: &Origin) -> Result<(Recipe, Vec<String>)> {
     Ok(match origin.clone() {
         Origin::Image(name) => (Recipe::of(Source::Image(name)), Vec::new()),
@@ -147,12 +149,12 @@ fn base(BuiltDisk { disk, setup }: BuiltDisk) -> Base {
     Base::Template { version: Digest::of(&disk).to_string(), settings }
 }
 
-fn gone(kind: &str, name: &str) -> coppice_proto::Error {
+fn deleted(kind: &str, name: &str) -> coppice_proto::Error {
     Code::NotFound.because(format!("the {kind} {name:.200} has just been deleted"))
 }
 
 async fn access(builds: &Builds, registries: BTreeMap<String, Registry>) -> Result<Access> {
-    let mut access = Access::new(Arc::new(GuestRules(builds.host.clone())));
+    let mut access = Access::new(Arc::new(EgressGate(builds.host.clone())));
     if let Some(file) = &builds.upstream_ca {
         let roots = tokio::fs::read_to_string(file).await;
         access.extra_roots = roots.with_context(|| format!("reading {}", file.display()))?;
@@ -167,11 +169,12 @@ async fn access(builds: &Builds, registries: BTreeMap<String, Registry>) -> Resu
     Ok(access)
 }
 
-/// Leaves names and addresses to the egress gateway, so a pull reaches nothing that a guest cannot.
-struct GuestRules(Arc<Host>);
+/// Has the egress gateway resolve and check a registry's name, so that a pull reaches nothing that
+/// a guest cannot.
+struct EgressGate(Arc<Host>);
 
 #[async_trait::async_trait]
-impl Gate for GuestRules {
+impl Gate for EgressGate {
     async fn admit(&self, host: &str, _: u16) -> Result<Vec<IpAddr>, String> {
         let gateway = self.0.gateway.get().await.map_err(|error| error.to_string())?;
         gateway.client.addresses(host).await.map_err(|error| match error {
@@ -181,21 +184,21 @@ impl Gate for GuestRules {
     }
 }
 
-/// A file in the store, for a thread that may block.
-struct Stored {
+/// A blocking reader of a file in the store.
+struct StoredFile {
     image: coppice_storage::Image,
     runtime: Handle,
     offset: u64,
     piece: Bytes,
 }
 
-impl Stored {
+impl StoredFile {
     fn new(image: coppice_storage::Image) -> Self {
         Self { image, runtime: Handle::current(), offset: 0, piece: Bytes::new() }
     }
 }
 
-impl Read for Stored {
+impl Read for StoredFile {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let next = READ_BYTES.min(self.image.len() - self.offset);
         if self.piece.is_empty() && next > 0 {

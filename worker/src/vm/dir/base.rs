@@ -1,7 +1,7 @@
-//! The mark that says which snapshot a VM's unsaved changes lie on.
+//! The marker that records which snapshot a VM's unsaved changes are based on.
 //!
-//! Orders say so too, unless they come from a restored backup. Laid on an earlier snapshot than
-//! their own, the changes would make a machine that never existed.
+//! An assignment names that snapshot too, but one from a restored backup may name an older one.
+//! Applying the changes to that would produce a state that never existed.
 
 use std::{
     fs::{self, File},
@@ -14,32 +14,33 @@ use anyhow::Result;
 use coppice_proto::cluster::Images;
 use prost::Message;
 
-/// A link, since its text is written whole and takes no room on a full disk.
+/// The marker is a symlink, since its target is written atomically and needs no space on a full
+/// disk.
 pub const NAME: &str = "base";
-/// Nothing has been dropped yet, so the changes fit any snapshot of this VM.
+/// The marker's first value. No changes have been dropped yet, so they fit any snapshot of this VM.
 const START: &str = "start";
 
 fn digest(head: &Images) -> String {
     blake3::hash(&head.encode_to_vec()).to_hex()[..32].to_owned()
 }
 
-pub fn mark_start(folder: &Path) -> io::Result<()> {
-    symlink(START, folder.join(NAME))
+pub fn mark_start(dir: &Path) -> io::Result<()> {
+    symlink(START, dir.join(NAME))
 }
 
-/// Comes before the changes that `head` holds are dropped.
-pub fn mark(folder: &Path, head: &Images) -> Result<()> {
-    match fs::remove_file(folder.join(NAME)) {
+/// Records `head` as the base. Call it before dropping the changes that `head` holds.
+pub fn mark(dir: &Path, head: &Images) -> Result<()> {
+    match fs::remove_file(dir.join(NAME)) {
         Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
         _ => {}
     }
-    // With no mark nothing fits, which is safe.
-    _ = symlink(digest(head), folder.join(NAME));
-    Ok(File::open(folder)?.sync_all()?)
+    // A failure is safe: without a marker, no snapshot fits.
+    _ = symlink(digest(head), dir.join(NAME));
+    Ok(File::open(dir)?.sync_all()?)
 }
 
-pub fn fits(folder: &Path, head: &Images) -> bool {
-    let mark = fs::read_link(folder.join(NAME));
+pub fn fits(dir: &Path, head: &Images) -> bool {
+    let mark = fs::read_link(dir.join(NAME));
     mark.is_ok_and(|mark| mark == Path::new(START) || mark == Path::new(&digest(head)))
 }
 
@@ -48,7 +49,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn changes_fit_no_snapshot_before_the_last_that_took_some_of_them() {
+    fn changes_fit_only_the_last_committed_snapshot() {
         let dir = tempfile::tempdir().unwrap();
         let heads = ["a", "b"].map(|disk| Images { disk: disk.into(), machine: None });
         let fitting = || heads.each_ref().map(|head| fits(dir.path(), head));

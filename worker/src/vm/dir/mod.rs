@@ -1,7 +1,7 @@
-//! A VM's folder, from which all else that it holds on this host can be found.
+//! A VM's directory. Everything else that the VM holds on this host can be found from it.
 //!
-//! A pooled VM's folder keeps its name for life. The sandbox that takes it has a link to it in
-//! place of a folder, so a take is one system call, which no crash can leave half done.
+//! A pooled VM's directory keeps its name for life. The sandbox that takes it has a link to it in
+//! place of a directory, so a claim is one system call, which no crash can leave half done.
 
 mod base;
 mod record;
@@ -32,12 +32,12 @@ const PAUSED: &str = "paused";
 const POOLED: &str = "pool-";
 
 #[derive(Clone, Debug)]
-pub struct Folder {
+pub struct VmDir {
     name: String,
     path: PathBuf,
 }
 
-impl Folder {
+impl VmDir {
     pub fn new(vms: &Path, name: String) -> Self {
         Self { path: vms.join(&name), name }
     }
@@ -47,7 +47,7 @@ impl Folder {
         names.map(|name: Result<String>| Ok(Self::new(vms, name?))).collect()
     }
 
-    /// For a VM that no sandbox has yet.
+    /// A new name for a pooled VM's directory.
     pub fn pooled(vms: &Path) -> Self {
         Self::new(vms, format!("{POOLED}{:024x}", rand::random::<u128>() >> 32))
     }
@@ -56,26 +56,26 @@ impl Folder {
         self.name.starts_with(POOLED)
     }
 
-    /// The pooled folders that no sandbox's stands for.
-    pub fn untaken(vms: &Path) -> Result<Vec<Self>> {
+    /// The pooled directories that no sandbox links to.
+    pub fn unclaimed(vms: &Path) -> Result<Vec<Self>> {
         let (mut pooled, others): (Vec<_>, Vec<_>) =
             Self::all(vms)?.into_iter().partition(Self::is_pooled);
-        let taken: HashSet<_> = others.iter().map(Self::attachment).collect();
-        pooled.retain(|folder| !taken.contains(&folder.name));
+        let taken: HashSet<_> = others.iter().map(Self::pager_name).collect();
+        pooled.retain(|dir| !taken.contains(&dir.name));
         Ok(pooled)
     }
 
-    pub fn stand_for(&self, pooled: &Self) -> Result<()> {
+    pub fn link_to(&self, pooled: &Self) -> Result<()> {
         symlink(&pooled.name, &self.path).context("taking a pooled VM")
     }
 
-    /// The name of the real folder, by which the pager knows the VM.
-    pub fn attachment(&self) -> String {
+    /// The name of the real directory, by which the pager knows the VM.
+    pub fn pager_name(&self) -> String {
         let link = fs::read_link(&self.path);
         link.map_or_else(|_| self.name.clone(), |to| to.to_string_lossy().into())
     }
 
-    /// Also names the VM to the gateway and the fence.
+    /// The directory's name, by which the egress gateway and the fence also know the VM.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -111,7 +111,7 @@ impl Folder {
         }
     }
 
-    /// Makes the folder, with the files that a VMM running as `uid` writes.
+    /// Makes the directory, with the files that a VMM running as `uid` writes.
     pub fn create(&self, uid: u32, memory_bytes: u64) -> Result<()> {
         let Files { devices, changes, console, .. } = self.files();
         fs::create_dir_all(self.jail()).context("making the VM's folder")?;
@@ -122,7 +122,8 @@ impl Folder {
         [devices, changes, console].iter().try_for_each(|file| Ok(chown(file, Some(uid), None)?))
     }
 
-    /// A VMM can outlive an upgrade, and goes on saving in its own format.
+    /// Records the VMM's class, since a VMM can outlive an upgrade and goes on saving in its own
+    /// format.
     pub fn record_class(&self, class: &Class) -> Result<()> {
         Ok(fs::write(self.path.join("class"), class.encode_to_vec())?)
     }
@@ -141,21 +142,22 @@ impl Folder {
         base::fits(&self.path, head)
     }
 
-    /// Stores the record in these orders, and marks their head as the base.
-    pub async fn keep_record(&self, order: &Assignment) -> Result<()> {
-        let (path, kept) = (self.path.clone(), order.clone());
+    /// Stores the assignment's signed record, and marks its head as the base.
+    pub async fn store_record(&self, assignment: &Assignment) -> Result<()> {
+        let (path, kept) = (self.path.clone(), assignment.clone());
         tokio::task::spawn_blocking(move || record::write(&path, kept)).await??;
-        self.follow_base(order).await
+        self.follow_base(assignment).await
     }
 
     pub fn record(&self) -> Option<Assignment> {
         record::read(&self.path)
     }
 
-    /// An earlier process may have left no mark, or have ended before it heard of a commit.
-    pub async fn follow_base(&self, order: &Assignment) -> Result<()> {
-        let head = order.head.clone().unwrap_or_default();
-        if order.doubted_in == 0 && !self.has_base(&head) {
+    /// Marks the assignment's head as the base, unless the scheduler doubts it. An earlier process
+    /// may have left no marker, or have exited before it heard of a commit.
+    pub async fn follow_base(&self, assignment: &Assignment) -> Result<()> {
+        let head = assignment.head.clone().unwrap_or_default();
+        if assignment.doubted_in == 0 && !self.has_base(&head) {
             self.mark_base(head).await?;
         }
         Ok(())
@@ -180,7 +182,7 @@ impl Folder {
     /// Notes that the VMM is about to be asked for its changed pages, which it then forgets. If a
     /// note is there already, the answer to an earlier request may have been lost.
     ///
-    /// The note needs no sync: whatever loses it ends the VM too.
+    /// The file needs no sync, since a host crash ends the VM too.
     pub fn begin_save(&self) -> Result<Pages> {
         match File::create_new(self.path.join("saving")) {
             Ok(_) => Ok(Pages::Changed),
@@ -210,7 +212,7 @@ impl Folder {
     }
 
     /// Ends the VM and frees all that it held but its disk.
-    pub async fn end_vm(&self, host: &Host) -> Result<()> {
+    pub async fn stop_vm(&self, host: &Host) -> Result<()> {
         self.kill(host).await?;
         let entries = match fs::read_dir(&self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
@@ -222,18 +224,19 @@ impl Folder {
         unlink::remove(paths).await
     }
 
-    /// Leaves nothing.
+    /// Ends the VM and deletes its directory.
     pub async fn remove(&self, host: &Host) -> Result<()> {
         self.kill(host).await?;
         self.delete().await
     }
 
-    /// Leaves only files. Depends on no answer from the VMM.
+    /// Kills the VMM and detaches it from the daemons. It keeps the files, and needs no reply from
+    /// the VMM.
     async fn kill(&self, host: &Host) -> Result<()> {
         let cgroup = self.cgroup();
         cgroup.kill();
-        // A killed VMM cannot go while it waits for a page, and this ends the wait.
-        if let Err(error) = host.pager.detach(&self.attachment()).await {
+        // A killed VMM cannot exit while it waits for a page. Detaching ends that wait.
+        if let Err(error) = host.pager.detach(&self.pager_name()).await {
             tracing::error!(vm = self.name, "keeping a disk's unflushed writes: {error:#}");
         }
         if let Err(error) = host.gateway.detach(&self.name).await {
@@ -243,15 +246,16 @@ impl Folder {
     }
 
     async fn delete(&self) -> Result<()> {
-        // A link goes first. What it stood for is then untaken, which a sweep knows to clear.
-        unlink::remove(vec![self.path.clone(), self.path.with_file_name(self.attachment())]).await
+        // Remove the link first. After a crash its target then counts as unclaimed, and the next
+        // start removes it.
+        unlink::remove(vec![self.path.clone(), self.path.with_file_name(self.pager_name())]).await
     }
 
     /// As [`Self::remove`], for a caller who can do nothing about a failure. The sweep at the
     /// worker's next start tries again.
     pub async fn discard(&self, host: &Host) {
         if let Err(error) = self.remove(host).await {
-            tracing::error!(vm = self.name, "clearing a VM away: {error:#}");
+            tracing::error!(vm = self.name, "removing a VM: {error:#}");
         }
     }
 }
@@ -261,44 +265,44 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_taken_folder_is_its_sandboxs_from_then_on() {
+    async fn a_claimed_pool_dir_belongs_to_its_sandbox() {
         let dir = tempfile::tempdir().unwrap();
-        let (vms, names) = (dir.path(), |all: Vec<Folder>| all.into_iter().map(|it| it.name));
-        let [taken, spare] = [Folder::pooled(vms), Folder::pooled(vms)];
-        for folder in [&taken, &spare] {
-            fs::create_dir_all(folder.layers()).unwrap();
+        let (vms, names) = (dir.path(), |all: Vec<VmDir>| all.into_iter().map(|it| it.name));
+        let [taken, spare] = [VmDir::pooled(vms), VmDir::pooled(vms)];
+        for dir in [&taken, &spare] {
+            fs::create_dir_all(dir.layers()).unwrap();
         }
-        let sandbox = Folder::new(vms, "sb1-1".into());
-        sandbox.stand_for(&taken).unwrap();
+        let sandbox = VmDir::new(vms, "sb1-1".into());
+        sandbox.link_to(&taken).unwrap();
 
         assert!(sandbox.layers().exists());
-        assert_eq!(sandbox.attachment(), taken.name);
-        assert!(names(Folder::untaken(vms).unwrap()).eq([spare.name()]));
+        assert_eq!(sandbox.pager_name(), taken.name);
+        assert!(names(VmDir::unclaimed(vms).unwrap()).eq([spare.name()]));
         sandbox.delete().await.unwrap();
-        assert!(names(Folder::all(vms).unwrap()).eq([spare.name()]));
+        assert!(names(VmDir::all(vms).unwrap()).eq([spare.name()]));
     }
 
     #[test]
     fn a_vms_class_outlives_its_worker() {
         let vms = tempfile::tempdir().unwrap();
-        let folder = || Folder::new(vms.path(), "vm".into());
-        fs::create_dir(folder().path).unwrap();
-        assert_eq!(folder().class(), None);
+        let dir = || VmDir::new(vms.path(), "vm".into());
+        fs::create_dir(dir().path).unwrap();
+        assert_eq!(dir().class(), None);
         let class = Class { format: "6.0".into(), ..Class::default() };
-        folder().record_class(&class).unwrap();
-        assert_eq!(folder().class(), Some(class));
+        dir().record_class(&class).unwrap();
+        assert_eq!(dir().class(), Some(class));
     }
 
     #[test]
-    fn a_save_that_never_ended_makes_the_next_one_whole() {
+    fn an_unfinished_save_makes_the_next_one_full() {
         let vms = tempfile::tempdir().unwrap();
-        let folder = Folder::new(vms.path(), "vm".into());
-        fs::create_dir(&folder.path).unwrap();
+        let dir = VmDir::new(vms.path(), "vm".into());
+        fs::create_dir(&dir.path).unwrap();
 
-        assert_eq!(folder.begin_save().unwrap(), Pages::Changed);
-        assert_eq!(folder.begin_save().unwrap(), Pages::All);
-        assert_eq!(folder.begin_save().unwrap(), Pages::All);
-        folder.end_save().unwrap();
-        assert_eq!(folder.begin_save().unwrap(), Pages::Changed);
+        assert_eq!(dir.begin_save().unwrap(), Pages::Changed);
+        assert_eq!(dir.begin_save().unwrap(), Pages::All);
+        assert_eq!(dir.begin_save().unwrap(), Pages::All);
+        dir.end_save().unwrap();
+        assert_eq!(dir.begin_save().unwrap(), Pages::Changed);
     }
 }

@@ -1,5 +1,5 @@
-//! The scheduler's signed record of a sandbox, kept in its VM's folder for the day that the cluster
-//! is restored from a backup.
+//! The scheduler's signed record of a sandbox, kept in its VM's directory for the day that the
+//! cluster is restored from a backup.
 
 use std::{fs, path::Path};
 
@@ -12,12 +12,12 @@ use crate::sys::files::write_atomic;
 pub const NAME: &str = "record";
 
 /// Stores only what a reclaim needs, and so none of the order's keys or secrets.
-pub fn write(folder: &Path, order: Assignment) -> Result<()> {
-    let Assignment { sandbox, epoch, head, record, incarnation, .. } = order;
+pub fn write(dir: &Path, assignment: Assignment) -> Result<()> {
+    let Assignment { sandbox, epoch, head, record, incarnation, .. } = assignment;
     let kept = Assignment { sandbox, epoch, head, record, incarnation, ..Assignment::default() };
-    Ok(write_atomic(folder, NAME, &kept.encode_to_vec())?)
+    Ok(write_atomic(dir, NAME, &kept.encode_to_vec())?)
 }
 
-pub fn read(folder: &Path) -> Option<Assignment> {
-    Assignment::decode(&*fs::read(folder.join(NAME)).ok()?).ok()
+pub fn read(dir: &Path) -> Option<Assignment> {
+    Assignment::decode(&*fs::read(dir.join(NAME)).ok()?).ok()
 }

@@ -14,8 +14,8 @@ use std::{
 use anyhow::{Context, Result};
 use tokio::{sync::oneshot, task::spawn_blocking};
 
-/// Removes files, and folders with all that is in them, in order. It follows no link, and returns
-/// when the names are gone. The room follows.
+/// Removes files and directory trees, in order, and follows no symlink. Returns when the names are
+/// gone. The space is freed later.
 pub async fn remove(paths: Vec<PathBuf>) -> Result<()> {
     let (done, outcome) = oneshot::channel();
     spawn_blocking(move || {
@@ -29,10 +29,10 @@ pub async fn remove(paths: Vec<PathBuf>) -> Result<()> {
     outcome.await?
 }
 
-/// What another has removed meanwhile is no failure.
+/// A path that is already gone is no error.
 fn unlink(path: &Path, held: &mut Vec<File>) -> io::Result<()> {
     let flags = libc::O_PATH | libc::O_NOFOLLOW;
-    // Out of descriptors, the removal only takes longer.
+    // If this open fails for lack of descriptors, the removal only takes longer.
     held.extend(File::options().read(true).custom_flags(flags).open(path));
     let outcome = fs::remove_file(path).or_else(|error| {
         if error.kind() != ErrorKind::IsADirectory {
@@ -53,12 +53,12 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn all_names_go_past_any_that_is_missing_and_no_link_is_followed() {
+    async fn removal_skips_missing_paths_and_follows_no_link() {
         let dir = tempfile::tempdir().unwrap();
         let [doomed, other] = ["doomed", "other"].map(|name| dir.path().join(name));
-        for folder in [&doomed, &other] {
-            fs::create_dir_all(folder.join("layers")).unwrap();
-            fs::write(folder.join("layers/data"), "work").unwrap();
+        for dir in [&doomed, &other] {
+            fs::create_dir_all(dir.join("layers")).unwrap();
+            fs::write(dir.join("layers/data"), "work").unwrap();
         }
         symlink(&other, doomed.join("link")).unwrap();
         mkfifo(&doomed.join("console"), Mode::S_IRWXU).unwrap();

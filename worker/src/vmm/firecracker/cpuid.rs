@@ -1,6 +1,6 @@
-//! The processor features that KVM offers to guests. Hosts with one processor model can differ in
-//! them, through firmware settings, kernel arguments or an outer hypervisor, and a guest that has
-//! seen a feature goes on using it after a restore.
+//! The CPU features that KVM offers to guests. Hosts with one CPU model can differ in them, through
+//! firmware settings, kernel arguments or an outer hypervisor, and a guest that has seen a feature
+//! goes on using it after a restore.
 
 use std::{fs::File, io::ErrorKind, os::fd::AsRawFd};
 

@@ -1,4 +1,4 @@
-//! Keeps count of the answers that Firecracker has left unread.
+//! Counts the vCPU replies that Firecracker has left unread.
 //!
 //! For a pause, a resume or a save, it sends each vCPU a message and takes the next answer from
 //! that vCPU's queue. After 30 s it gives up, and a vCPU can wait longer than that for a page. The
@@ -12,21 +12,22 @@ use anyhow::Result;
 use tokio::time::Instant;
 
 /// A call that ends sooner has not given up on any vCPU.
-const PROMPT: Duration = Duration::from_secs(25);
+const FAST_CALL: Duration = Duration::from_secs(25);
 
-/// At least as many as any vCPU has unread. It is the length of a file, so that the next worker
-/// knows it too. That needs no sync: whatever loses it ends the VM.
-pub struct Lag(pub PathBuf);
+/// An upper bound on the unread replies of any vCPU. It is stored as the length of a file, so that
+/// the next worker process knows it too. That needs no sync, since a host crash ends the VM.
+pub struct ResponseLag(pub PathBuf);
 
-impl Lag {
-    /// For a pause or a resume. The devices obey at once, and a stalled vCPU as its wait ends. It
-    /// may miss a pause that came behind a resume in the same wait, until a save wakes it again.
-    pub async fn tell(&self, call: impl Future<Output = Result<()>>) -> Result<()> {
+impl ResponseLag {
+    /// Makes a pause or resume call. The devices obey at once, and a stalled vCPU when its wait
+    /// ends. A vCPU may miss a pause that came behind a resume in the same wait, until a save wakes
+    /// it again.
+    pub async fn change_state(&self, call: impl Future<Output = Result<()>>) -> Result<()> {
         // At the first wrong answer, Firecracker leaves those of the other vCPUs unread.
-        self.count(call, Duration::ZERO).await.or_else(excuse)
+        self.count(call, Duration::ZERO).await.or_else(ignore_lag_error)
     }
 
-    /// Uses up the old answers with `spare` saves, and then makes the `real` one.
+    /// Drains the stale replies with `spare` saves, and then makes the `real` one.
     pub async fn save<F: Future<Output = Result<()>>>(
         &self,
         spare: impl Fn() -> F,
@@ -34,13 +35,13 @@ impl Lag {
     ) -> Result<()> {
         let mut spares = 0;
         while spares < self.file()?.metadata()?.len() {
-            self.count(spare(), PROMPT).await.or_else(excuse)?;
+            self.count(spare(), FAST_CALL).await.or_else(ignore_lag_error)?;
             spares += 1;
         }
-        self.count(real, PROMPT).await
+        self.count(real, FAST_CALL).await
     }
 
-    /// A call counts unless it is seen to succeed, or to fail in less than `harmless`.
+    /// Makes a call. It adds to the lag unless it succeeds, or fails in less than `harmless`.
     async fn count(
         &self,
         call: impl Future<Output = Result<()>>,
@@ -61,11 +62,11 @@ impl Lag {
     }
 }
 
-/// Lets pass Firecracker's complaints of a missing or a wrong answer.
-fn excuse(error: anyhow::Error) -> Result<()> {
-    let complaints = ["Failed to message the vCPUs", "Vcpu is in unexpected state"];
+/// Ignores Firecracker's errors for a missing or a wrong reply.
+fn ignore_lag_error(error: anyhow::Error) -> Result<()> {
+    let messages = ["Failed to message the vCPUs", "Vcpu is in unexpected state"];
     let text = error.to_string();
-    if complaints.iter().any(|it| text.contains(it)) { Ok(()) } else { Err(error) }
+    if messages.iter().any(|it| text.contains(it)) { Ok(()) } else { Err(error) }
 }
 
 #[cfg(test)]
@@ -78,7 +79,7 @@ mod tests {
 
     use super::*;
 
-    const GIVES_UP: Duration = Duration::from_secs(30);
+    const VCPU_TIMEOUT: Duration = Duration::from_secs(30);
 
     #[derive(Clone, Copy, Debug, PartialEq)]
     enum Answer {
@@ -92,7 +93,7 @@ mod tests {
     struct Vcpu {
         answers: VecDeque<Answer>,
         /// How many of them it has yet to give.
-        owed: usize,
+        pending: usize,
         /// For how many more calls.
         stalled: u32,
     }
@@ -110,12 +111,12 @@ mod tests {
             self.calls += 1;
             for vcpu in &mut self.vcpus {
                 vcpu.answers.push_back(answer);
-                vcpu.owed = if vcpu.stalled > 0 { vcpu.owed + 1 } else { 0 };
+                vcpu.pending = if vcpu.stalled > 0 { vcpu.pending + 1 } else { 0 };
                 vcpu.stalled = vcpu.stalled.saturating_sub(1);
             }
             let mut read = Vec::new();
             for vcpu in &mut self.vcpus {
-                if vcpu.answers.len() == vcpu.owed {
+                if vcpu.answers.len() == vcpu.pending {
                     return (read, true);
                 }
                 read.extend(vcpu.answers.pop_front());
@@ -130,7 +131,7 @@ mod tests {
     async fn call(model: &RefCell<Model>, answer: Answer) -> Result<()> {
         let (read, gave_up) = model.borrow_mut().exchange(answer);
         if gave_up {
-            sleep(GIVES_UP).await;
+            sleep(VCPU_TIMEOUT).await;
         }
         if let Answer::Saved(_) = answer {
             let fit = !gave_up && read.iter().all(|it| matches!(it, Answer::Saved(_)));
@@ -143,37 +144,37 @@ mod tests {
         Ok(())
     }
 
-    fn machine(vcpus: usize) -> (tempfile::TempDir, Lag, RefCell<Model>) {
+    fn machine(vcpus: usize) -> (tempfile::TempDir, ResponseLag, RefCell<Model>) {
         let dir = tempfile::tempdir().unwrap();
-        let lag = Lag(dir.path().join("lag"));
+        let lag = ResponseLag(dir.path().join("lag"));
         let vcpus = (0..vcpus).map(|_| Vcpu::default()).collect();
         (dir, lag, RefCell::new(Model { vcpus, ..Model::default() }))
     }
 
-    async fn freeze(lag: &Lag, model: &RefCell<Model>, round: u32) -> Result<()> {
-        lag.tell(call(model, Answer::Paused)).await?;
+    async fn freeze(lag: &ResponseLag, model: &RefCell<Model>, round: u32) -> Result<()> {
+        lag.change_state(call(model, Answer::Paused)).await?;
         let save = || call(model, Answer::Saved(round));
         lag.save(save, save()).await
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_save_holds_its_own_moment_after_any_stalls_and_abandoned_calls() {
+    async fn a_save_has_current_registers_after_any_stalls_and_cancelled_calls() {
         for seed in 0..200 {
-            let mut dice = StdRng::seed_from_u64(seed);
-            let vcpus = dice.random_range(1..=4);
+            let mut rng = StdRng::seed_from_u64(seed);
+            let vcpus = rng.random_range(1..=4);
             let (_dir, lag, model) = machine(vcpus);
             for round in 0..10 {
-                if dice.random_bool(0.3) {
-                    model.borrow_mut().vcpus[dice.random_range(0..vcpus)].stalled =
-                        dice.random_range(1..5);
+                if rng.random_bool(0.3) {
+                    model.borrow_mut().vcpus[rng.random_range(0..vcpus)].stalled =
+                        rng.random_range(1..5);
                 }
-                let patience = GIVES_UP * dice.random_range(0..4) + GIVES_UP / 2;
-                if let Ok(outcome) = timeout(patience, freeze(&lag, &model, round)).await {
+                let deadline = VCPU_TIMEOUT * rng.random_range(0..4) + VCPU_TIMEOUT / 2;
+                if let Ok(outcome) = timeout(deadline, freeze(&lag, &model, round)).await {
                     outcome.unwrap_or_else(|error| panic!("seed {seed}: {error}"));
                     let saved = &model.borrow().saved;
                     assert_eq!(*saved, vec![Answer::Saved(round); vcpus], "seed {seed}");
                 }
-                lag.tell(call(&model, Answer::Resumed)).await.unwrap();
+                lag.change_state(call(&model, Answer::Resumed)).await.unwrap();
             }
         }
     }
@@ -183,7 +184,7 @@ mod tests {
         let (_dir, lag, model) = machine(2);
         for round in 0..3 {
             freeze(&lag, &model, round).await.unwrap();
-            lag.tell(call(&model, Answer::Resumed)).await.unwrap();
+            lag.change_state(call(&model, Answer::Resumed)).await.unwrap();
         }
         assert_eq!(model.borrow().calls, 9);
     }
@@ -192,7 +193,7 @@ mod tests {
     async fn other_failures_are_passed_on() {
         let (_dir, lag, _) = machine(1);
         let fail = |why: &'static str| async move { Err(anyhow!(why)) };
-        assert_eq!(lag.tell(fail("hung up")).await.unwrap_err().to_string(), "hung up");
+        assert_eq!(lag.change_state(fail("hung up")).await.unwrap_err().to_string(), "hung up");
         let error = lag.save(|| fail("no space"), fail("not reached")).await.unwrap_err();
         assert_eq!(error.to_string(), "no space");
     }

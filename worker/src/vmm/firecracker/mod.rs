@@ -26,7 +26,7 @@ use crate::sys::{
     spawn::Program,
 };
 
-/// The jailer wants an id, but each VM has its folder to itself.
+/// The jailer wants an id, but each VM has its directory to itself.
 const JAIL_ID: &str = "vm";
 
 pub struct Firecracker {

@@ -20,7 +20,7 @@ use serde_json::json;
 
 use super::{
     api::{call, get},
-    lag::Lag,
+    lag::ResponseLag,
     version::Version,
 };
 use crate::{
@@ -36,16 +36,17 @@ const ONE_MAPPING_BYTES: u64 = 3328 << 20;
 
 pub struct FirecrackerMonitor {
     process: Process,
-    lag: Lag,
+    lag: ResponseLag,
     changes: PathBuf,
-    /// Asked of the process, which may be older than any release that the worker has now.
+    /// The version is asked of the process, which may be older than any release that the worker has
+    /// now.
     version: Option<Version>,
     diff: PageDiff,
 }
 
 impl FirecrackerMonitor {
     pub fn new(process: Process, Files { lag, changes, .. }: Files) -> Self {
-        Self { process, lag: Lag(lag), changes, version: None, diff: PageDiff::default() }
+        Self { process, lag: ResponseLag(lag), changes, version: None, diff: PageDiff::default() }
     }
 
     async fn version(&mut self) -> Result<Version> {
@@ -157,11 +158,11 @@ impl Monitor for FirecrackerMonitor {
     }
 
     async fn pause(&mut self) -> Result<()> {
-        self.lag.tell(call(&self.process, Method::PATCH, "/vm", VM_STATE_PAUSED)).await
+        self.lag.change_state(call(&self.process, Method::PATCH, "/vm", VM_STATE_PAUSED)).await
     }
 
     async fn resume(&mut self) -> Result<()> {
-        self.lag.tell(call(&self.process, Method::PATCH, "/vm", VM_STATE_RESUMED)).await
+        self.lag.change_state(call(&self.process, Method::PATCH, "/vm", VM_STATE_RESUMED)).await
     }
 
     async fn save(&mut self, pages: Pages) -> Result<()> {

@@ -42,7 +42,7 @@ const TRANSLATION_CACHE_MIB: u64 = 128;
 
 /// An emulated guest reads the host's time stamp counter, but cannot measure its rate reliably.
 static TSC_KHZ: LazyLock<u128> = LazyLock::new(|| {
-    // SAFETY: Every x86-64 processor has the instruction, and it touches no memory.
+    // SAFETY: Every x86-64 CPU has the instruction, and it touches no memory.
     let now = || (unsafe { std::arch::x86_64::_rdtsc() }, Instant::now());
     let (first_tick, start) = now();
     std::thread::sleep(Duration::from_millis(50));
@@ -66,7 +66,7 @@ impl Qemu {
         let banner = programs::first_line(&program, "--version")?;
         let version = banner.split_whitespace().nth(3).context("QEMU did not name its version")?;
         let class = Vmm::Qemu.class(&info::series(version));
-        // The guest's clock follows the host's counter, so even here the processor matters.
+        // The guest's clock follows the host's counter, so even here the CPU matters.
         Ok(Self { program, class: Class { kernel: "any".into(), ..class } })
     }
 }
@@ -96,8 +96,8 @@ impl Driver for Qemu {
             let mut program =
                 Program::new(Command::new(program).args(arguments(&launch)), devices)?;
             program.user = Some(uid);
-            furnish(root, uid)?;
-            jail::shut_in(root)?;
+            populate(root, uid)?;
+            jail::pivot_into(root)?;
             prctl::set_no_new_privs()?;
             Ok(program)
         })
@@ -167,9 +167,9 @@ fn arguments(launch: &Launch) -> Vec<String> {
 }
 
 /// Gives the jail what a dynamically linked program needs to start, and the tun device.
-fn furnish(root: &Path, uid: u32) -> Result<()> {
-    for folder in ["lib", "lib64"] {
-        symlink(Path::new("usr").join(folder), root.join(folder))?;
+fn populate(root: &Path, uid: u32) -> Result<()> {
+    for dir in ["lib", "lib64"] {
+        symlink(Path::new("usr").join(dir), root.join(dir))?;
     }
     fs::create_dir_all(root.join("dev/net"))?;
     for (path, device) in [("dev/net/tun", makedev(10, 200)), ("dev/urandom", makedev(1, 9))] {

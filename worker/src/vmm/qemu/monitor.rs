@@ -25,7 +25,8 @@ impl QemuMonitor {
 #[async_trait]
 impl Monitor for QemuMonitor {
     async fn start(&mut self, _: &Launch) -> Result<()> {
-        // The command line said it all. While the state is loading, this takes effect afterwards.
+        // The command line has configured everything. If the state is still loading, QEMU resumes
+        // afterwards.
         self.resume().await
     }
 

@@ -15,7 +15,7 @@ use coppice_client::{
 };
 use coppice_proto::agent::USER_LINK;
 use coppice_tests::{Dev, DevOptions, Footprint, Guest, Settings, host::Process};
-use coppice_worker::Slot;
+use coppice_worker::NetworkSlot;
 use nix::sys::signal::Signal;
 use tokio::{
     io::AsyncReadExt,
@@ -123,7 +123,7 @@ async fn check_unread_packets(t: &Site, guest: &Guest) -> Result<()> {
     let receiver = guest.start(RECEIVER).await?;
     let mut output = t.api().events(guest, &receiver).await?;
     read_until(&mut output, "listening").await?;
-    let slot = Slot::of_process(guest.vm()?.vmm()?.id().try_into()?)?;
+    let slot = NetworkSlot::of_process(guest.vm()?.vmm()?.id().try_into()?)?;
     let socket = slot.enter(|| Ok(UdpSocket::bind((USER_LINK.host_ip, 0))?)).await?;
     let mut deliver = async |port: u16, bytes: &[u8]| {
         for packet in bytes.chunks(PACKET_BYTES) {

@@ -4,7 +4,7 @@ use std::process;
 
 use anyhow::{Context, Result};
 use coppice_tests::host::{Process, status_field};
-use coppice_worker::Slot;
+use coppice_worker::NetworkSlot;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::{gateway::Gateway, origin::Origin, seat::open_sockets};
@@ -23,7 +23,7 @@ pub async fn slots(_: &Stage) -> Result<Finding> {
 
     let (before, mut slots) = (worker.private_bytes()?, Vec::new());
     for index in 0..count {
-        let slot = Slot::make().await?;
+        let slot = NetworkSlot::make().await?;
         gateway.attach(index.to_string(), open_sockets(&slot).await?).await?;
         slots.push(slot);
     }

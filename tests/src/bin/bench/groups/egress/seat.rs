@@ -11,19 +11,19 @@ use anyhow::{Context, Result, ensure};
 use coppice_egress::Sockets;
 use coppice_proto::agent::{Link, USER_LINK};
 use coppice_tests::Namespace;
-use coppice_worker::Slot;
+use coppice_worker::NetworkSlot;
 use tokio::net::{TcpSocket, TcpStream};
 
 pub struct Seat {
     guest: Namespace,
-    _slot: Slot,
+    _slot: NetworkSlot,
 }
 
 impl Seat {
     /// Also gives the sockets that the slot's firewall redirects to.
     pub async fn new() -> Result<(Self, Sockets)> {
         let Link { tap, host_ip, guest_ip, prefix_len, .. } = USER_LINK;
-        let (slot, guest) = (Slot::make().await?, Namespace::new()?);
+        let (slot, guest) = (NetworkSlot::make().await?, Namespace::new()?);
         let handle = guest.enter(|| Ok(File::open("/proc/thread-self/ns/net")?))?;
         let far_end = format!("/proc/{}/fd/{}", process::id(), handle.as_raw_fd());
         // A tap needs a VMM to carry its frames. A veth needs nobody, and under the tap's name it
@@ -53,7 +53,7 @@ impl Seat {
     }
 }
 
-pub async fn open_sockets(slot: &Slot) -> Result<Sockets> {
+pub async fn open_sockets(slot: &NetworkSlot) -> Result<Sockets> {
     slot.enter(|| Ok(Sockets::open(USER_LINK.host_ip)?)).await
 }
 

@@ -1,4 +1,4 @@
-//! Has the fence hold a placement for just as long as its orders say `failover`.
+//! Keeps a placement registered with the fence for as long as its assignment says `failover`.
 
 use std::{convert::Infallible, future::pending};
 
@@ -6,19 +6,19 @@ use coppice_proto::cluster::Assignment;
 use tokio::{sync::watch, time::sleep};
 
 use super::RETRY_INTERVAL;
-use crate::reconciler::{context::Means, placement::PlacementId};
+use crate::reconciler::{context::Context, placement::PlacementId};
 
-pub struct Tether {
+pub struct FenceRegistration {
     orders: watch::Receiver<Assignment>,
     held: watch::Sender<bool>,
 }
 
-impl Tether {
+impl FenceRegistration {
     pub fn new(orders: watch::Receiver<Assignment>) -> Self {
         Self { orders, held: watch::Sender::default() }
     }
 
-    pub async fn follow(&self, means: &Means) -> Infallible {
+    pub async fn follow(&self, context: &Context) -> Infallible {
         let placement = PlacementId::of(&self.orders.borrow());
         loop {
             let failover = self.orders.borrow().failover;
@@ -27,12 +27,12 @@ impl Tether {
                 tokio::select! {
                     biased;
                     () = self.failover_is(false) => continue,
-                    () = means.lease.in_force() => means.fence.hold(&placement).await,
+                    () = context.lease.wait_until_valid() => context.fence.register(&placement).await,
                 }
             } else {
-                // An earlier process may have had it held.
+                // An earlier process may have registered it.
                 self.held.send_replace(false);
-                means.fence.let_go(&placement).await
+                context.fence.unregister(&placement).await
             };
             match outcome {
                 Ok(()) => {
@@ -40,15 +40,16 @@ impl Tether {
                     self.failover_is(!failover).await;
                 }
                 Err(error) => {
-                    tracing::warn!("telling the fence: {error:#}");
+                    tracing::warn!("updating its registration with the fence: {error:#}");
                     sleep(RETRY_INTERVAL).await;
                 }
             }
         }
     }
 
-    /// Waits until the fence holds the placement or has no need to, and returns whether it does.
-    pub async fn secured(&self) -> bool {
+    /// Waits until the placement is registered or no longer needs to be. Returns whether it is
+    /// registered.
+    pub async fn wait_until_registered(&self) -> bool {
         let mut held = self.held.subscribe();
         tokio::select! {
             biased;
@@ -58,7 +59,7 @@ impl Tether {
     }
 
     async fn failover_is(&self, wanted: bool) {
-        if self.orders.clone().wait_for(|order| order.failover == wanted).await.is_err() {
+        if self.orders.clone().wait_for(|assignment| assignment.failover == wanted).await.is_err() {
             pending().await
         }
     }

@@ -1,4 +1,4 @@
-//! Tells whether a VM has ended, and whether its silence is its own fault.
+//! Detects that a VM has ended, and tells a hung guest from one that waits for the store.
 
 use std::time::Duration;
 
@@ -16,11 +16,11 @@ use crate::{
 
 const TICK: Duration = Duration::from_millis(500);
 /// How long an operation waits for a guest that a failing store has stalled.
-const STORE_PATIENCE: Duration = Duration::from_secs(30);
+const STORE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
-pub struct Vitals {
-    /// By which the pager knows it.
+pub struct Liveness {
+    /// The name by which the pager knows the VM.
     pub(super) name: String,
     pub(super) vmm: Process,
     pub(super) cgroup: Cgroup,
@@ -34,8 +34,8 @@ pub enum Stall {
     Failing(String),
 }
 
-impl Vitals {
-    /// Returns when the VM is beyond saving.
+impl Liveness {
+    /// Returns when the VMM or the pager has exited, or the guest has halted.
     pub async fn ended(&self) {
         tokio::select! {
             () = self.vmm.exited() => {}
@@ -49,8 +49,9 @@ impl Vitals {
     }
 
     /// Why it [ended](Self::ended).
-    pub async fn cause_of_death(&self) -> Reason {
-        // No write may get further once its pager is gone, so this does not wait for the console.
+    pub async fn exit_reason(&self) -> Reason {
+        // Kill the VMM before waiting for the console, so that a guest without a pager writes
+        // nothing more.
         self.vmm.kill();
         let console = self.console.tail().await;
         let (cause, message) = if self.cgroup.was_oom_killed() {
@@ -72,39 +73,39 @@ impl Vitals {
         Some(if cause == "slow" { Stall::Slow } else { Stall::Failing(cause) })
     }
 
-    /// For work that may take any time, but not outlast the VM.
+    /// Runs `work` with no time limit, but fails if the VM ends.
     pub async fn while_alive<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        self.within(Duration::MAX, work).await
+        self.with_timeout(Duration::MAX, work).await
     }
 
     /// Waits for something that depends on the guest or its VMM. Time that they spend waiting for
     /// the store does not count against `limit`.
-    pub async fn within<T>(
+    pub async fn with_timeout<T>(
         &self,
         limit: Duration,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         let overdue = async {
-            let (mut waited, mut store_was_well) = (Duration::ZERO, Instant::now());
+            let (mut waited, mut store_was_healthy) = (Duration::ZERO, Instant::now());
             while waited < limit {
                 sleep(TICK).await;
                 match self.stall().await {
-                    Some(Stall::Failing(cause)) if store_was_well.elapsed() > STORE_PATIENCE => {
+                    Some(Stall::Failing(cause)) if store_was_healthy.elapsed() > STORE_TIMEOUT => {
                         return Code::StoreUnavailable.because(cause);
                     }
                     Some(Stall::Failing(_)) => continue,
                     Some(Stall::Slow) => {}
                     None => waited += TICK,
                 }
-                store_was_well = Instant::now();
+                store_was_healthy = Instant::now();
             }
             let silent = format!("the guest did not answer for {} s", limit.as_secs());
             Code::AgentUnresponsive.because(self.console.tail().await.after(&silent))
         };
         tokio::select! {
-            // A VMM's death also fails the work, which would say less about it.
+            // Check for the VM's end first. It also fails the work, but with a less useful error.
             biased;
-            () = self.ended() => bail!("{}", self.cause_of_death().await.message),
+            () = self.ended() => bail!("{}", self.exit_reason().await.message),
             result = work => result,
             error = overdue => Err(error.into()),
         }

@@ -1,4 +1,5 @@
-//! Whose build goes next. Only a few run on a worker at once, and no tenant has more than half.
+//! Limits concurrent builds. Only a few run on a worker at once, and no tenant gets more than half
+//! of those.
 
 use std::{
     collections::HashMap,
@@ -10,15 +11,15 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::{AcquireError, OwnedSemaphorePermit, Semaphore};
 
-pub struct Turns {
+pub struct BuildLimiter {
     share: usize,
     all: Arc<Semaphore>,
     by_tenant: Mutex<HashMap<String, Weak<Semaphore>>>,
 }
 
-pub type Turn = [OwnedSemaphorePermit; 2];
+pub type BuildPermit = [OwnedSemaphorePermit; 2];
 
-impl Turns {
+impl BuildLimiter {
     pub fn for_this_host() -> Self {
         Self::new((available_parallelism().map_or(1, NonZero::get) / 8).max(2))
     }
@@ -27,7 +28,7 @@ impl Turns {
         Self { share, all: Arc::new(Semaphore::new(2 * share)), by_tenant: Mutex::default() }
     }
 
-    pub async fn take(&self, tenant: &str) -> Result<Turn, AcquireError> {
+    pub async fn acquire(&self, tenant: &str) -> Result<BuildPermit, AcquireError> {
         Ok([self.of(tenant).acquire_owned().await?, self.all.clone().acquire_owned().await?])
     }
 
@@ -52,12 +53,12 @@ mod tests {
 
     #[tokio::test]
     async fn one_tenant_leaves_room_for_another() {
-        let turns = Turns::new(1);
-        let first = turns.take("a").await.unwrap();
-        assert_eq!(["a", "b"].map(|it| turns.would_wait(it)), [true, false]);
-        let _second = turns.take("b").await.unwrap();
-        assert!(turns.would_wait("c"));
+        let limiter = BuildLimiter::new(1);
+        let first = limiter.acquire("a").await.unwrap();
+        assert_eq!(["a", "b"].map(|it| limiter.would_wait(it)), [true, false]);
+        let _second = limiter.acquire("b").await.unwrap();
+        assert!(limiter.would_wait("c"));
         drop(first);
-        assert_eq!(["a", "b", "c"].map(|it| turns.would_wait(it)), [false, true, false]);
+        assert_eq!(["a", "b", "c"].map(|it| limiter.would_wait(it)), [false, true, false]);
     }
 }

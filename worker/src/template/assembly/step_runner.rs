@@ -1,4 +1,5 @@
-//! Takes a build's steps, in one VM at a time. A step that goes on from the last has the same VM.
+//! Runs a build's steps, in one VM at a time. A step that continues from the previous one reuses
+//! its VM.
 
 use std::{
     collections::BTreeMap,
@@ -23,19 +24,19 @@ use crate::{
     sys::{oom, programs},
     template::{
         self,
-        progress::{Progress, Transcript, failure},
+        progress::{CommandOutput, Progress, failure},
     },
     vm::{
-        Destination, Folder, Identity, Vm,
+        Destination, Identity, Vm, VmDir,
         snapshot::{self, Keys, Snapshot},
     },
 };
 
-/// In memory, so that it does not stay on the disk.
+/// The script is written to a tmpfs, so that it does not end up in the template.
 const SCRIPT: &str = "/dev/shm/.coppice-step";
 const SHOWN_REFUSALS: usize = 8;
 
-pub struct Workbench<'a> {
+pub struct StepRunner<'a> {
     host: &'a Arc<Host>,
     id: Identity,
     order: &'a Order,
@@ -43,25 +44,25 @@ pub struct Workbench<'a> {
     sources: &'a Sources,
     progress: &'a Progress,
     budget: Budget,
-    /// By the key of the step that made each.
+    /// The disks built so far, by the key of the step that made each.
     disks: BTreeMap<Digest, ImageRef>,
-    /// With the key of the disk that it has now.
+    /// The running VM, with the key of its current disk.
     vm: Option<(Digest, Vm)>,
-    /// Tars of what one stage copies from another, by that one's key and the pattern.
+    /// Tars of what one stage copies from another, by the source disk's key and the pattern.
     exports: BTreeMap<(Digest, String), File>,
 }
 
-impl<'a> Workbench<'a> {
+impl<'a> StepRunner<'a> {
     pub fn new(
         host: &'a Arc<Host>,
-        folder: Folder,
+        dir: VmDir,
         order: &'a Order,
         sources: &'a Sources,
         progress: &'a Progress,
         disks: BTreeMap<Digest, ImageRef>,
     ) -> Result<Self> {
         let size = order.size.context("the order names no size")?;
-        let id = Identity { folder, hostname: "build".into(), size };
+        let id = Identity { dir, hostname: "build".into(), size };
         let (keys, budget) = (Keys::decode(&order.keys)?, sources::budget(host, order)?);
         let (vm, exports) = Default::default();
         Ok(Self { host, id, order, keys, sources, progress, budget, disks, vm, exports })
@@ -71,8 +72,8 @@ impl<'a> Workbench<'a> {
         self.disks.get(key).context("the plan needs a disk that no step made")
     }
 
-    /// Gives the disk after `step`, which is one of `all` that the build has to take.
-    pub async fn take(&mut self, step: &Step, all: &[&Step]) -> Result<ImageRef> {
+    /// Runs `step`, and returns the resulting disk. `all` is every step that the build must run.
+    pub async fn run_step(&mut self, step: &Step, all: &[&Step]) -> Result<ImageRef> {
         let disk = match (&step.action, &step.parent) {
             (Action::Template(source), _) => {
                 self.sources.templates.get(source).context("it was not looked up")?.clone()
@@ -83,14 +84,15 @@ impl<'a> Workbench<'a> {
                     self.export_all(&wanted.0, all).await?;
                 }
                 let mut vm = self.vm_on(parent).await?;
-                vm.vitals().while_alive(self.perform(&vm, action)).await?;
+                vm.liveness().while_alive(self.perform(&vm, action)).await?;
                 let disk = vm.save_disk(&self.snapshot(parent)?, self.upload()?).await?;
                 self.vm = Some((step.key.clone(), vm));
                 disk
             }
         };
         self.disks.insert(step.key.clone(), disk.clone());
-        // While its VM is up. A failure is met again by the step that it belongs to.
+        // Export now, while this VM is still up. A failure is ignored here, since the step that
+        // needs the export tries again and reports it.
         if self.vm.as_ref().is_some_and(|(key, _)| *key == step.key) {
             _ = self.export_all(&step.key, all).await;
         }
@@ -134,8 +136,8 @@ impl<'a> Workbench<'a> {
         let Run { program, env, user, workdir, is_offline } = run;
         let Order { network, secrets, .. } = self.order.clone();
         let access = Access { network: network.filter(|_| !is_offline), secrets, revision: 0 };
-        vm.plug_in(&template::uplink(self.host, &self.id.folder, access)).await?;
-        vm.agent().settle(self.host.gateway.root().await?).await?;
+        vm.connect(&template::uplink(self.host, &self.id.dir, access)).await?;
+        vm.agent().prepare_disk(self.host.gateway.root().await?).await?;
         let items = match program {
             Program::Argv(argv) => argv,
             Program::Script(script) => {
@@ -147,31 +149,31 @@ impl<'a> Workbench<'a> {
         };
         let program = Some(run_request::Program::Argv(Argv { items }));
         let request = RunRequest { program, env, user, cwd: workdir, ..RunRequest::default() };
-        let mut transcript = Transcript::new(self.progress);
-        let exit = vm.agent().execute(request, |event| transcript.take(event)).await?;
+        let mut output = CommandOutput::new(self.progress);
+        let exit = vm.agent().execute(request, |event| output.push(event)).await?;
         let Some(how) = failure(exit) else { return Ok(()) };
         self.note_refusals().await;
-        Err(transcript.explain(&format!("it {how}")))
+        Err(output.explain(&format!("it {how}")))
     }
 
-    /// A step that the policy kept from somewhere seldom says so itself.
+    /// Adds refused connections to the build's log, since a failed step seldom names them itself.
     async fn note_refusals(&self) {
         let Ok(gateway) = self.host.gateway.get().await else { return };
-        let log = gateway.client.log(self.id.folder.name()).await.unwrap_or_default();
+        let log = gateway.client.log(self.id.dir.name()).await.unwrap_or_default();
         let refused = log.iter().rev().filter(|it| it.outcome() == NetworkOutcome::Refused);
         for record in refused.take(SHOWN_REFUSALS) {
             self.progress.note(format!("{} was refused: {}", record.host, record.detail));
         }
     }
 
-    /// Takes from a disk all that any step copies from it, so that it is booted only once.
-    async fn export_all(&mut self, donor: &Digest, all: &[&Step]) -> Result<()> {
-        let wanted = all.iter().filter_map(|step| export_of(step)).filter(|it| it.0 == *donor);
+    /// Exports all that any step copies from a disk, so that the disk is booted only once.
+    async fn export_all(&mut self, source: &Digest, all: &[&Step]) -> Result<()> {
+        let wanted = all.iter().filter_map(|step| export_of(step)).filter(|it| it.0 == *source);
         for wanted in wanted.collect::<Vec<_>>() {
             if !self.exports.contains_key(&wanted) {
-                let vm = self.vm_on(donor).await?;
-                let tar = vm.vitals().while_alive(self.export(&vm, &wanted.1)).await;
-                self.vm = Some((donor.clone(), vm));
+                let vm = self.vm_on(source).await?;
+                let tar = vm.liveness().while_alive(self.export(&vm, &wanted.1)).await;
+                self.vm = Some((source.clone(), vm));
                 self.exports.insert(wanted, tar?);
             }
         }
@@ -193,16 +195,17 @@ impl<'a> Workbench<'a> {
         if let Some((_, vm)) = self.vm.take().filter(|(key, _)| key == disk) {
             return Ok(vm);
         }
-        self.id.folder.remove(self.host).await?;
+        self.id.dir.remove(self.host).await?;
         let progress = self.progress;
-        self.host.cache.boot_files(&|step| progress.say(step)).await?;
+        self.host.cache.boot_files(&|step| progress.step(step)).await?;
         let vm =
             Vm::start(self.host, self.id.clone(), &self.snapshot(disk)?, &self.keys, None).await?;
-        vm.vitals().while_alive(vm.agent().settle(String::new())).await?;
+        vm.liveness().while_alive(vm.agent().prepare_disk(String::new())).await?;
         Ok(vm)
     }
 
-    /// The guest grows it to the size of its disk. A block is a page, the unit of a snapshot.
+    /// Makes an empty ext4 image, which the guest grows to its disk's size. A block is 4 KiB to
+    /// match a page, the unit of a snapshot.
     async fn empty_disk(&self) -> Result<ImageRef> {
         let file = tempfile::tempfile_in(&self.host.data_dir)?;
         let mut mkfs = Command::new(programs::find("mkfs.ext4")?);

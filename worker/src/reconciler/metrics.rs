@@ -1,4 +1,4 @@
-//! What operators see of each operation: its span, its time and its outcome.
+//! The reconciler's metrics and trace spans.
 
 use std::time::Duration;
 
@@ -34,7 +34,7 @@ static EVICTIONS: Counter<2> = Counter::new(
 static OOM_KILLS: Counter<0> =
     Counter::new("coppice_worker_oom_kills", "Its sandboxes that the kernel killed for memory", []);
 
-pub fn zero_meters() {
+pub fn init_metrics() {
     OOM_KILLS.add([""; 0], 0);
     for cause in [Cause::HostShutdown, Cause::MemoryPressure].map(cause_name) {
         ["ok", "failed"].into_iter().for_each(|outcome| EVICTIONS.add([cause, outcome], 0));
@@ -45,11 +45,11 @@ pub fn zero_meters() {
     }
 }
 
-pub fn note_adoption(survived: bool) {
+pub fn record_adoption(survived: bool) {
     ADOPTIONS.add([if survived { "ok" } else { "lost" }], 1);
 }
 
-pub fn note_eviction(cause: Cause, evicted: bool) {
+pub fn record_eviction(cause: Cause, evicted: bool) {
     EVICTIONS.add([cause_name(cause), if evicted { "ok" } else { "failed" }], 1);
 }
 
@@ -60,13 +60,13 @@ pub fn cause_name(cause: Cause) -> &'static str {
     }
 }
 
-pub fn note_death(reason: &Reason) {
+pub fn record_exit(reason: &Reason) {
     if reason.code == ExitCause::OutOfMemory.code() {
         OOM_KILLS.add([""; 0], 1);
     }
 }
 
-/// Leaves the span's own context in `operation`.
+/// Opens the operation's span, and writes the span's trace context back into `operation`.
 pub fn span(sandbox: &str, operation: &mut Operation) -> Span {
     let (name, Operation { request_id, traceparent, .. }) = (name(operation), operation);
     let span = request_span("worker", format_args!("{name}"), request_id, traceparent);
@@ -85,8 +85,8 @@ fn name(operation: &Operation) -> &'static str {
     }
 }
 
-/// Call it in the operation's span.
-pub fn note(operation: &Operation, error: Option<&Error>, took: Duration) {
+/// Records an operation's outcome and duration. Call it inside the operation's span.
+pub fn record_operation(operation: &Operation, error: Option<&Error>, took: Duration) {
     let outcome = match error {
         None => "ok",
         Some(error) if matches!(error.code, Code::NotIdle | Code::NoCapacity) => "declined",

@@ -1,0 +1,48 @@
+//! Watches a running sandbox for the two things that only its worker can see: bad health and
+//! idleness. A sandbox that nobody is using, and that has no idle timer, is never polled.
+
+use std::time::Duration;
+
+use coppice_proto::{Code, cluster::Reason};
+use tokio::time::sleep;
+
+use super::RequestGate;
+use crate::reconciler::machine::{Guest, GuestHealth};
+
+const HEALTH_INTERVAL: Duration = Duration::from_secs(2);
+const IDLE_INTERVAL: Duration = Duration::from_millis(500);
+
+/// Waits until the sandbox's problem differs from `known`. Returns the new one, or `None` if it is
+/// healthy.
+pub async fn health(gate: &RequestGate, vm: &dyn Guest, known: Option<&Reason>) -> Option<Reason> {
+    loop {
+        sleep(HEALTH_INTERVAL).await;
+        if known.is_none() && !gate.needs_health_check() {
+            continue;
+        }
+        let trouble = match vm.check_health().await {
+            GuestHealth::Healthy => None,
+            GuestHealth::WaitingForStore => continue,
+            GuestHealth::Unhealthy(error) => Some(error),
+        };
+        // A guest that waits for the store will answer in the end, so its callers wait too.
+        if let Some(error) = trouble.as_ref().filter(|it| it.code == Code::AgentUnresponsive) {
+            gate.abort_requests(error.clone());
+        }
+        let trouble = trouble.map(Reason::from);
+        if trouble.as_ref().map(|it| &it.code) != known.map(|it| &it.code) {
+            return trouble;
+        }
+    }
+}
+
+/// Returns once nothing has used the sandbox, or kept it awake, for `limit`.
+pub async fn idleness(gate: &RequestGate, vm: &dyn Guest, limit: Option<Duration>) {
+    let Some(limit) = limit else { return std::future::pending().await };
+    loop {
+        sleep(IDLE_INTERVAL).await;
+        if gate.unused_for(limit) && vm.is_idle_for(limit).await && gate.note_idle(limit) {
+            return;
+        }
+    }
+}

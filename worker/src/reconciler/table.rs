@@ -1,0 +1,186 @@
+//! The sandboxes that this worker holds, kept in step with the scheduler's orders.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use anyhow::Result;
+use coppice_proto::{
+    Call, Code, Epoch, SandboxId,
+    cluster::{Assignment, Orders, sandbox_report::News},
+};
+use futures::future::join_all;
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    context::Context,
+    eviction::Candidate,
+    placement::PlacementId,
+    sandbox::{self, Handle, RequestGate},
+};
+
+pub struct SandboxTable {
+    context: Arc<Context>,
+    inner: Mutex<Inner>,
+}
+
+#[derive(Default)]
+struct Inner {
+    sandboxes: BTreeMap<SandboxId, Handle>,
+    /// The placements that are being removed. Each token is cancelled once its removal is done.
+    removing: Vec<(PlacementId, CancellationToken)>,
+    tasks: JoinSet<()>,
+    /// A leader has sent the complete list of this worker's sandboxes.
+    has_full_orders: bool,
+}
+
+pub struct SandboxCounts {
+    pub held: u64,
+    /// How many have a VM from an earlier process that is not adopted yet.
+    pub adopting: usize,
+}
+
+impl Inner {
+    fn release(&mut self, sandbox: &str) {
+        if let Some(handle) = self.sandboxes.remove(sandbox) {
+            self.removing.push((handle.placement().clone(), handle.release()));
+        }
+    }
+}
+
+impl SandboxTable {
+    pub fn new(context: Arc<Context>) -> Self {
+        Self { context, inner: Mutex::default() }
+    }
+
+    pub fn apply(&self, mut orders: Orders) -> Result<()> {
+        let inner = &mut *self.inner.lock();
+        while inner.tasks.try_join_next().is_some() {}
+        inner.removing.retain(|(_, cleared)| !cleared.is_cancelled());
+
+        let rejected = |it: &mut Assignment| it.doubted_in != 0 && !self.vouch(inner, it);
+        let rejected = orders.assignments.extract_if(.., rejected).map(|it| it.sandbox);
+        let mut released = Vec::from_iter(rejected.chain(orders.released));
+        if orders.complete {
+            let kept: BTreeSet<_> = orders.assignments.iter().map(|it| &*it.sandbox).collect();
+            let gone = inner.sandboxes.keys().filter(|id| !kept.contains(id.as_str()));
+            released.extend(gone.map(ToString::to_string));
+        }
+        released.iter().for_each(|sandbox| inner.release(sandbox));
+        if orders.complete {
+            inner.sandboxes.values().for_each(Handle::resend_to_new_leader);
+            self.sweep(inner, &orders.assignments)?;
+            inner.has_full_orders = true;
+        }
+        orders.assignments.into_iter().try_for_each(|assignment| self.assign(inner, assignment))
+    }
+
+    /// Checks whether a placement that the scheduler restored from a backup matches the VM here.
+    /// Reports the answer, and returns it.
+    fn vouch(&self, inner: &mut Inner, doubted: &Assignment) -> bool {
+        let handle = inner.sandboxes.get(doubted.sandbox.as_str());
+        let is_valid = handle.is_some_and(|handle| handle.has_vouched_for(doubted))
+            || self.context.machine.vouches_for(doubted);
+        let (context, doubted) = (self.context.clone(), doubted.clone());
+        inner.tasks.spawn(async move {
+            _ = context.reporter.report(&doubted, News::Vouched(is_valid)).await
+        });
+        is_valid
+    }
+
+    fn assign(&self, inner: &mut Inner, assignment: Assignment) -> Result<()> {
+        let id: SandboxId = assignment.sandbox.parse()?;
+        match inner.sandboxes.get(&id).map(|handle| (handle, handle.epoch())) {
+            Some((handle, epoch)) if epoch == Epoch(assignment.epoch) => handle.update(assignment),
+            Some((_, epoch)) if epoch > Epoch(assignment.epoch) => {}
+            _ => {
+                inner.release(id.as_str());
+                let earlier = inner.removing.iter().filter(|(it, _)| it.sandbox() == id.as_str());
+                let earlier = earlier.map(|(_, cleared)| cleared.clone()).collect();
+                let (handle, task) = sandbox::create(&self.context, assignment, earlier);
+                inner.sandboxes.insert(id, handle);
+                inner.tasks.spawn(task);
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes whatever a crash left of sandboxes that are no longer this worker's.
+    fn sweep(&self, inner: &mut Inner, assignments: &[Assignment]) -> Result<()> {
+        let kept = inner.sandboxes.values().map(|handle| handle.placement().clone());
+        let wanted: BTreeSet<_> = kept.chain(assignments.iter().map(PlacementId::of)).collect();
+        for placement in self.context.machine.placements()? {
+            if !wanted.contains(&placement) {
+                let (context, cleared) = (self.context.clone(), CancellationToken::new());
+                inner.removing.push((placement.clone(), cleared.clone()));
+                inner.tasks.spawn(async move {
+                    sandbox::remove(&context, &placement).await;
+                    cleared.cancel();
+                });
+            }
+        }
+        Ok(())
+    }
+
+    pub fn counts(&self) -> Option<SandboxCounts> {
+        let Inner { sandboxes, has_full_orders, .. } = &*self.inner.lock();
+        let adopting = sandboxes.values().filter(|handle| handle.is_adopting()).count();
+        has_full_orders.then_some(SandboxCounts { held: sandboxes.len() as u64, adopting })
+    }
+
+    /// Whether complete orders have arrived, and every placement that they released has been
+    /// removed.
+    pub fn is_synced(&self) -> bool {
+        let inner = self.inner.lock();
+        inner.has_full_orders && inner.removing.iter().all(|(_, cleared)| cleared.is_cancelled())
+    }
+
+    pub fn candidates(&self) -> Vec<Candidate> {
+        self.inner.lock().sandboxes.values().map(Handle::candidate).collect()
+    }
+
+    pub fn latest_orders(&self) -> BTreeMap<PlacementId, Assignment> {
+        let inner = self.inner.lock();
+        inner.sandboxes.values().map(|it| (it.placement().clone(), it.latest_orders())).collect()
+    }
+
+    pub fn gate(&self, call: &Call) -> coppice_proto::Result<Arc<RequestGate>> {
+        self.find(call, Handle::gate)
+    }
+
+    pub fn placement(&self, call: &Call) -> coppice_proto::Result<PlacementId> {
+        self.find(call, |handle| handle.placement().clone())
+    }
+
+    fn find<T>(&self, call: &Call, take: fn(&Handle) -> T) -> coppice_proto::Result<T> {
+        let inner = self.inner.lock();
+        let handle = inner.sandboxes.get(call.sandbox.as_str());
+        handle.filter(|handle| handle.is_target_of(call)).map(take).ok_or_else(|| {
+            Code::StaleEpoch.because(format!("sandbox {} is not on this worker", call.sandbox))
+        })
+    }
+
+    pub async fn stop(&self) {
+        let mut inner = std::mem::take(&mut *self.inner.lock());
+        inner.sandboxes.values().for_each(Handle::reject_requests);
+        inner.tasks.shutdown().await;
+    }
+
+    /// Ends every VM on the machine, known or not. Their disks stay, for an operator to look at.
+    pub async fn stop_all_vms(&self) {
+        self.stop().await;
+        let Context { machine, fence, .. } = &*self.context;
+        let placements = machine.placements().unwrap_or_else(|error| {
+            tracing::error!("VMs may be left running: {error:#}");
+            Vec::new()
+        });
+        let end = |placement: PlacementId| async move {
+            machine.stop_vm(&placement).await;
+            _ = fence.unregister(&placement).await;
+        };
+        join_all(placements.into_iter().map(end)).await;
+    }
+}
