@@ -1,10 +1,10 @@
-//! What the operator decides.
+//! The gateway's settings.
 
 use std::{net::SocketAddr, num::NonZeroU64, path::PathBuf, time::Duration};
 
 use coppice_proto::network::IpNet;
 
-/// Just below the range that VMMs take, and above those of accounts and containers.
+/// This uid is just below the range that VMMs use, and above those of accounts and containers.
 const UID: u32 = 0x6FFF_FFFF;
 
 #[derive(Clone, Debug)]
@@ -18,9 +18,9 @@ pub struct Config {
     /// The fleet's own addresses. The host's are found by the gateway, and those that change are
     /// given with [`Egress::set_fleet`](crate::Egress::set_fleet).
     pub fleet: Vec<IpNet>,
-    /// By default, those of `/etc/resolv.conf`.
+    /// The DNS server to ask. The default is those in `/etc/resolv.conf`.
     pub resolver: Option<SocketAddr>,
-    /// A PEM file of authorities to trust for upstream servers, besides the host's.
+    /// A PEM file of CAs to trust for upstream servers, besides the host's.
     pub upstream_ca: Option<PathBuf>,
     pub limits: Limits,
     /// How long a guest or a server may take over a handshake.
@@ -48,9 +48,9 @@ impl Config {
 pub struct Limits {
     /// How many connections it may have open to the gateway, and the gateway on its behalf.
     pub connections: u32,
-    /// In both directions together. `None` is no limit.
+    /// The bandwidth of both directions together. `None` is no limit.
     pub bytes_per_second: Option<NonZeroU64>,
-    /// What its connections may hold together, in the gateway and in their sockets.
+    /// The memory that its connections may hold together, in the gateway and in their sockets.
     pub memory_mib: u32,
 }
 

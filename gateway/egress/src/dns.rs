@@ -1,4 +1,4 @@
-//! The guest's resolver. It asks no other, so a lookup cannot carry anything out.
+//! The guest's resolver. It forwards no query, so a lookup cannot exfiltrate data.
 
 use std::{io, net::Ipv4Addr, sync::Arc, time::Duration};
 
@@ -18,18 +18,18 @@ use crate::{
     sandbox::{Protocol, Sandbox},
 };
 
-/// More than a header and the longest question. Nothing after that is read.
+/// This is more than a header and the longest question. Nothing after that is read.
 const MAX_QUERY: usize = 512;
 /// Over TCP a query is read whole, with any padding.
 const MAX_TCP_QUERY: u16 = 4096;
-/// Short, since a lookup is also what reminds the gateway of a name after a restart.
+/// The TTL is short, since a lookup is also how a restarted gateway learns a name again.
 const TTL_S: u32 = 5;
 const IDLE: Duration = Duration::from_secs(10);
 
 pub async fn serve_udp(sandbox: &Sandbox, socket: UdpSocket) {
     let mut query = [0; MAX_QUERY];
     loop {
-        sandbox.lookup_rate.pass(1).await;
+        sandbox.lookup_rate.acquire(1).await;
         let Ok((length, guest)) = socket.recv_from(&mut query).await else { continue };
         if let Some(reply) = answer(&query[..length], |name| look_up(sandbox, name)) {
             // As with any lost datagram, the guest will ask again.
@@ -44,7 +44,7 @@ pub async fn serve_tcp(sandbox: Arc<Sandbox>, mut stream: TcpStream) {
 
 async fn exchange(sandbox: &Sandbox, stream: &mut TcpStream) -> io::Result<()> {
     let query = read_message(stream, MAX_TCP_QUERY).await?;
-    sandbox.lookup_rate.pass(1).await;
+    sandbox.lookup_rate.acquire(1).await;
     let reply = answer(&query, |name| look_up(sandbox, name)).ok_or(io::ErrorKind::InvalidData)?;
     write_message(stream, &reply).await
 }
@@ -54,7 +54,7 @@ fn look_up(sandbox: &Sandbox, name: Name) -> Option<Ipv4Addr> {
     match sandbox.rules().policy.decide_lookup(&name) {
         Ok(rule) => {
             sandbox.log.allowed(Protocol::Dns, &host, 0, rule);
-            Some(sandbox.names.remember(name))
+            Some(sandbox.names.assign(name))
         }
         Err(denied) => {
             sandbox.log.refused(Protocol::Dns, &host, 0, &denied.into());
@@ -63,8 +63,8 @@ fn look_up(sandbox: &Sandbox, name: Name) -> Option<Ipv4Addr> {
     }
 }
 
-/// The reply to `query`, unless it deserves none. A name that `look_up` refuses does not exist,
-/// and one that it allows has an IPv4 address and no other record.
+/// The reply to `query`, or `None` if it should be ignored. A name that `look_up` refuses does not
+/// exist, and one that it allows has an IPv4 address and no other record.
 pub fn answer(query: &[u8], look_up: impl FnOnce(Name) -> Option<Ipv4Addr>) -> Option<Vec<u8>> {
     let mut decoder = BinDecoder::new(query);
     let Header { metadata: asked, counts } = Header::read(&mut decoder).ok()?;

@@ -20,8 +20,8 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the gateway is dead. Its attachments went with it, and nothing leaves those
-    /// sandboxes until they are attached to another.
+    /// Whether the gateway is dead. Its attachments are lost, and those sandboxes have no network
+    /// until they are attached to another.
     pub fn is_gone(&self) -> bool {
         matches!(self, Self::Gone(_))
     }

@@ -10,7 +10,7 @@ use http_body_util::Empty;
 
 use crate::connection::{
     http::{Version, head},
-    opening::{Opening, Reader},
+    preamble::{Preamble, Reader},
 };
 
 /// A reply must fit in a datagram, and be one to this query.
@@ -23,13 +23,13 @@ pub fn dns(query: &[u8]) -> bool {
     Message::from_vec(&reply).is_ok_and(|reply| !reply.answers.is_empty())
 }
 
-/// An opening that is recognised must be the same one when it arrives a byte at a time.
+/// A preamble must be detected the same way when it arrives a byte at a time.
 pub fn opening(bytes: &[u8]) -> bool {
     let Ok(Some(whole)) = Reader::default().advance(bytes) else { return false };
     let mut reader = Reader::default();
     let split = (1..=bytes.len()).find_map(|end| reader.advance(&bytes[..end]).transpose());
     assert_eq!(split.and_then(Result::ok).as_ref(), Some(&whole));
-    whole != Opening::Other
+    whole != Preamble::Other
 }
 
 /// Takes a request's target and then its `Host` headers, one to a line. What is forwarded must
@@ -42,7 +42,7 @@ pub fn request(bytes: &[u8]) -> bool {
     let Ok(target) = head::target(&request, 443) else { return false };
     let path = request.uri().path().to_owned();
     for version in [Version::One, Version::Two] {
-        if head::address(&mut request, &target, version, true).is_err() {
+        if head::set_target(&mut request, &target, version, true).is_err() {
             return false;
         }
         let in_uri = request.uri().authority().iter().count();

@@ -10,7 +10,7 @@ use mimalloc::MiMalloc;
 
 thread_local! {
     /// What this thread has allocated, less what it has freed. Only differences mean anything.
-    static BALANCE: Cell<isize> = const { Cell::new(0) };
+    static NET_BYTES: Cell<isize> = const { Cell::new(0) };
 }
 
 /// mimalloc, with a count for each thread. A program that runs a gateway must make it
@@ -46,14 +46,14 @@ unsafe impl GlobalAlloc for CountingAllocator {
 
 #[inline]
 fn count(taken: usize, freed: usize) {
-    BALANCE.set(BALANCE.get().wrapping_add_unsigned(taken).wrapping_sub_unsigned(freed));
+    NET_BYTES.set(NET_BYTES.get().wrapping_add_unsigned(taken).wrapping_sub_unsigned(freed));
 }
 
 /// Does `work`, and says by how many bytes it grew the heap.
 pub fn measure<T>(work: impl FnOnce() -> T) -> (T, isize) {
-    let before = BALANCE.get();
+    let before = NET_BYTES.get();
     let outcome = work();
-    (outcome, BALANCE.get().wrapping_sub(before))
+    (outcome, NET_BYTES.get().wrapping_sub(before))
 }
 
 pub fn is_counted() -> bool {

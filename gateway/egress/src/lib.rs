@@ -1,16 +1,16 @@
-//! The way out of a sandbox.
+//! The egress gateway, through which all of a sandbox's outbound traffic passes.
 //!
 //! ```text
 //! worker ── Egress ── socket ─► control ─► sandbox: policy, secrets, limits, log
 //!                                             │
-//! guest ─┬─ DNS ─► dns: a made-up address     │ decides every lookup, dial and request
+//! guest ─┬─ DNS ─► dns: a synthetic address   │ decides every lookup, dial and request
 //!        └─ TCP ─► connection ─┬─ relay ──────┴─┬─► dial: resolve, check the address, connect
 //!                              └─ http ─────────┘
 //! ```
 //!
-//! Nothing that a guest says about addresses is believed. It names a host, and the gateway finds
-//! that host by itself. [`serve`] is the body of a process that outlives the worker, which controls
-//! it through an [`Egress`].
+//! The gateway trusts no address from a guest. The guest names a host, and the gateway resolves
+//! that name itself. [`serve`] is the body of a process that outlives the worker, which controls it
+//! through an [`Egress`].
 //!
 //! The modules are layered. Each imports only from the rows below its own:
 //!

@@ -1,4 +1,4 @@
-//! Takes in what arrives on a sandbox's sockets.
+//! Accepts the connections and queries that arrive on a sandbox's sockets.
 
 use std::{io, net::SocketAddrV4, sync::Arc, time::Duration};
 
@@ -13,13 +13,13 @@ use tokio::{
 use crate::{
     connection::{self, Flow, Jobs, Socket},
     dns,
-    sandbox::{Account, Protocol, Sandbox, audit},
+    sandbox::{MemoryAccount, Protocol, Sandbox, poll_socket_memory},
     sockets::Sockets,
     tcp::limit_unsent,
 };
 
 /// How long to wait when the process is short of descriptors or memory.
-const RETRY: Duration = Duration::from_millis(100);
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Listeners {
     tcp: TcpListener,
@@ -51,7 +51,7 @@ impl Listeners {
 
     async fn serve(self, sandbox: Arc<Sandbox>) {
         tokio::join!(
-            audit(&sandbox),
+            poll_socket_memory(&sandbox),
             dns::serve_udp(&sandbox, self.dns_udp),
             accept(self.dns_tcp, |tcp| admit_dns(&sandbox, tcp)),
             accept(self.tcp, |tcp| admit(&sandbox, tcp)),
@@ -66,7 +66,7 @@ async fn accept(listener: TcpListener, admit: impl Fn(TcpStream)) {
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             Err(error) => {
                 tracing::warn!("accepting a guest's connection: {error}");
-                sleep(RETRY).await;
+                sleep(RETRY_INTERVAL).await;
             }
         }
         consume_budget().await;
@@ -74,38 +74,39 @@ async fn accept(listener: TcpListener, admit: impl Fn(TcpStream)) {
 }
 
 fn admit_dns(sandbox: &Arc<Sandbox>, tcp: TcpStream) {
-    let Ok(place) = sandbox.place_inside() else { return };
+    let Ok(permit) = sandbox.guest_permit() else { return };
     let serve = dns::serve_tcp(sandbox.clone(), tcp);
     sandbox.tasks.spawn(async move {
         serve.await;
-        drop(place);
+        drop(permit);
     });
 }
 
 fn admit(sandbox: &Arc<Sandbox>, tcp: TcpStream) {
-    // Without a record of the redirection there is no telling what the guest wanted.
+    // Without the original destination, there is no way to know where the guest was connecting.
     let Ok(original) = getsockopt(&tcp, sockopt::OriginalDst) else { return };
     let original = SocketAddrV4::from(SockaddrIn::from(original));
-    let name = sandbox.names.recall(*original.ip(), &sandbox.rules().policy);
-    let asked = name.map_or(Host::Address((*original.ip()).into()), Host::Name);
-    match sandbox.place_inside() {
-        Ok(place) => {
+    let name = sandbox.names.reverse_lookup(*original.ip(), &sandbox.rules().policy);
+    let destination = name.map_or(Host::Address((*original.ip()).into()), Host::Name);
+    match sandbox.guest_permit() {
+        Ok(permit) => {
             let (tasks, jobs, port) = (sandbox.tasks.subgroup(), Jobs::default(), original.port());
-            let account = Arc::new(Account::open(sandbox, asked.clone(), port, tasks.clone()));
+            let account =
+                Arc::new(MemoryAccount::open(sandbox, destination.clone(), port, tasks.clone()));
             let flow = Flow {
                 sandbox: sandbox.clone(),
                 tasks: tasks.clone(),
                 jobs: jobs.clone(),
                 account: account.clone(),
-                asked,
+                destination,
                 port,
             };
-            let guest = Socket::guest(tcp, &flow, place);
+            let guest = Socket::guest(tcp, &flow, permit);
             jobs.add(connection::serve(flow, guest));
             tasks.spawn(jobs.run(account));
         }
         Err(refusal) => {
-            sandbox.log.refused(Protocol::Tcp, &asked, original.port(), &refusal);
+            sandbox.log.refused(Protocol::Tcp, &destination, original.port(), &refusal);
             _ = tcp.set_zero_linger();
         }
     }

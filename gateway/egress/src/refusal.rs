@@ -11,11 +11,11 @@ pub enum Refusal {
     #[error(transparent)]
     Policy(#[from] Denied),
     #[error("its address is {0}, and the operator has not opened that range")]
-    OutOfBounds(Reserved),
+    ReservedAddress(Reserved),
     #[error(
         "its address stands for a name that the gateway no longer knows; look the name up again"
     )]
-    Forgotten,
+    UnknownSyntheticAddress,
     #[error("the TLS hello names no server")]
     NoTlsName,
     #[error("the connection was made for `{0}`, and a request's host must be the same")]
@@ -27,14 +27,14 @@ pub enum Refusal {
     #[error("{0}")]
     Malformed(&'static str),
     #[error("the handshake took too long")]
-    Slow,
+    HandshakeTimeout,
     #[error("the sandbox is at its limit of {0} connections")]
     TooManyConnections(u32),
     #[error("the sandbox is at its limit of {0} requests at once")]
     TooManyRequests(u32),
     #[error("the sandbox's connections passed their limit of {0} MiB, and this one held the most")]
     TooMuchMemory(u32),
-    /// It was allowed, but did not work.
+    /// The connection was allowed, but failed.
     #[error("{0}")]
     Failed(String),
 }

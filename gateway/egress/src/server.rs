@@ -1,4 +1,4 @@
-//! The gateway's life: take the socket, give up root, and serve until not needed.
+//! The gateway's process: takes the socket, drops root, and serves until it is not needed.
 
 use std::{
     fs::{self, File, Permissions, TryLockError},
@@ -32,10 +32,10 @@ use crate::{
 };
 
 /// How long a gateway with no attachment and no client waits for a worker to come back.
-const ABANDONED_AFTER: Duration = Duration::from_secs(60);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long an exiting gateway may take to make way for the next.
-const EXIT: Duration = Duration::from_secs(2);
-const RETRY: Duration = Duration::from_millis(20);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 const WANTED_FILES: u64 = 1 << 20;
 
 /// Runs a gateway. It returns when nothing is attached and it has either been retired or had no
@@ -50,10 +50,10 @@ pub fn serve(config: Config) -> Result<()> {
         return Err(Error::during("measure its memory")(cause));
     }
     let gateway = Gateway::new(&config)?;
-    let _lock = claim(&config.socket).map_err(Error::at("take", &config.socket))?;
+    let _lock = lock_socket(&config.socket).map_err(Error::at("take", &config.socket))?;
     let listener = listen(&config.socket).map_err(Error::at("listen on", &config.socket))?;
-    allow_many_files();
-    give_up_privileges(config.uid).map_err(Error::during("give up its privileges"))?;
+    raise_file_limit();
+    drop_privileges(config.uid).map_err(Error::during("give up its privileges"))?;
 
     let runtime =
         tokio::runtime::Builder::new_multi_thread().thread_name("egress").enable_all().build();
@@ -73,27 +73,29 @@ async fn answer(listener: UnixListener, service: Arc<Service>) {
                 Ok((stream, _)) => _ = clients.spawn(service.clone().answer(stream)),
                 Err(error) => {
                     tracing::warn!("accepting a worker's call: {error}");
-                    sleep(RETRY).await;
+                    sleep(RETRY_INTERVAL).await;
                 }
             },
             Some(_) = clients.join_next() => {}
             () = service.finished() => break,
-            () = sleep(ABANDONED_AFTER), if clients.is_empty() && service.is_empty() => break,
+            () = sleep(IDLE_TIMEOUT), if clients.is_empty() && service.is_empty() => break,
         }
     }
     drop(listener);
     // The call that ended it is still to be answered.
-    _ = timeout(EXIT, clients.join_all()).await;
+    _ = timeout(EXIT_TIMEOUT, clients.join_all()).await;
 }
 
 /// Whoever holds the lock owns the socket's path.
-fn claim(socket: &Path) -> io::Result<File> {
+fn lock_socket(socket: &Path) -> io::Result<File> {
     let lock = File::create(socket.with_added_extension("lock"))?;
-    let deadline = Instant::now() + EXIT;
+    let deadline = Instant::now() + EXIT_TIMEOUT;
     loop {
         match lock.try_lock() {
             Ok(()) => return Ok(lock),
-            Err(TryLockError::WouldBlock) if Instant::now() < deadline => thread::sleep(RETRY),
+            Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
+                thread::sleep(RETRY_INTERVAL)
+            }
             Err(TryLockError::WouldBlock) => {
                 return Err(io::Error::other("another gateway has it"));
             }
@@ -102,7 +104,7 @@ fn claim(socket: &Path) -> io::Result<File> {
     }
 }
 
-/// A gateway has no right left to remove its socket when it exits, so the next one does.
+/// A gateway has dropped the privileges to remove its socket at exit, so the next one removes it.
 fn listen(socket: &Path) -> io::Result<net::UnixListener> {
     match fs::remove_file(socket) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
@@ -115,13 +117,13 @@ fn listen(socket: &Path) -> io::Result<net::UnixListener> {
 }
 
 /// Only root may raise the hard limit. Anyone else makes do with it.
-fn allow_many_files() {
+fn raise_file_limit() {
     let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return };
     let allow = |files| setrlimit(Resource::RLIMIT_NOFILE, files, files);
     _ = allow(hard.max(WANTED_FILES)).or_else(|_| allow(hard));
 }
 
-fn give_up_privileges(uid: Option<u32>) -> nix::Result<()> {
+fn drop_privileges(uid: Option<u32>) -> nix::Result<()> {
     prctl::set_no_new_privs()?;
     let Some(id) = uid else { return Ok(()) };
     if Uid::effective().is_root() {

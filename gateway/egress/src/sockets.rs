@@ -1,4 +1,4 @@
-//! The sockets through which one sandbox speaks to the gateway.
+//! The sockets through which one sandbox reaches the gateway.
 
 use std::{
     io,
@@ -21,7 +21,8 @@ pub struct Sockets {
 impl Sockets {
     /// Opens them in the calling thread's namespace, at the host's end of the guest's link.
     ///
-    /// Only the gateway keeps them once attached. So they close if it dies, and can be opened anew.
+    /// Once attached, only the gateway holds the sockets. So they close if it dies, and can be
+    /// opened again.
     pub fn open(address: Ipv4Addr) -> io::Result<Self> {
         Ok(Self {
             tcp: TcpListener::bind((address, TCP_PORT))?,

@@ -1,4 +1,4 @@
-//! What the kernel holds for a socket.
+//! Limits and measures the kernel's buffers for a TCP socket.
 
 use std::{
     io,
@@ -8,11 +8,11 @@ use std::{
 use libc::{c_int, socklen_t};
 use nix::errno::Errno;
 
-/// Enough to keep a link busy until the gateway next writes. Left alone, the kernel takes megabytes
-/// for a peer that has stopped reading.
+/// This is enough to keep a link busy until the gateway next writes. Without a limit, the kernel
+/// buffers megabytes for a peer that has stopped reading.
 const MAX_UNSENT: c_int = 256 << 10;
 
-/// Bytes in flight are not limited, so a distant peer is served as fast as before.
+/// Limits the unsent bytes only. Bytes in flight are not limited, so a distant peer is not slowed.
 pub fn limit_unsent(socket: &impl AsRawFd) -> io::Result<()> {
     const LENGTH: socklen_t = c_int::BITS / 8;
     let (socket, value) = (socket.as_raw_fd(), std::ptr::from_ref(&MAX_UNSENT).cast());
@@ -22,12 +22,12 @@ pub fn limit_unsent(socket: &impl AsRawFd) -> io::Result<()> {
     Ok(Errno::result(result).map(drop)?)
 }
 
-/// The memory of both its queues.
-pub fn held_by(socket: RawFd) -> usize {
-    let (mut figures, mut length) = ([0_u32; 8], 8 * u32::BITS / 8);
-    let into = figures.as_mut_ptr().cast();
+/// The memory of a socket's send and receive queues.
+pub fn socket_memory(socket: RawFd) -> usize {
+    let (mut meminfo, mut length) = ([0_u32; 8], 8 * u32::BITS / 8);
+    let into = meminfo.as_mut_ptr().cast();
     // SAFETY: The kernel writes at most `length` bytes, which is the size of `figures`.
     unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_MEMINFO, into, &raw mut length) };
-    let figure = |index: c_int| figures[index.cast_unsigned() as usize] as usize;
-    figure(libc::SK_MEMINFO_RMEM_ALLOC) + figure(libc::SK_MEMINFO_WMEM_QUEUED)
+    let field = |index: c_int| meminfo[index.cast_unsigned() as usize] as usize;
+    field(libc::SK_MEMINFO_RMEM_ALLOC) + field(libc::SK_MEMINFO_WMEM_QUEUED)
 }

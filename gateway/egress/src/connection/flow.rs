@@ -7,28 +7,28 @@ use coppice_proto::network::{Host, Policy, Scrutiny};
 use super::jobs::Jobs;
 use crate::{
     refusal::Refusal,
-    sandbox::{Account, Checked, Names, Protocol, Route, Sandbox, Tasks},
+    sandbox::{Checked, MemoryAccount, Protocol, Route, Sandbox, SyntheticDns, TaskGroup},
 };
 
 /// One connection from a guest.
 #[derive(Clone)]
 pub struct Flow {
     pub sandbox: Arc<Sandbox>,
-    pub tasks: Tasks,
+    pub tasks: TaskGroup,
     pub jobs: Jobs,
-    pub account: Arc<Account>,
+    pub account: Arc<MemoryAccount>,
     /// The address that the guest connected to, or the name that it stands for.
-    pub asked: Host,
+    pub destination: Host,
     pub port: u16,
 }
 
 impl Flow {
     /// How the policy treats the address that the guest connected to.
     pub fn scrutiny(&self, policy: &Policy) -> Result<Scrutiny, Refusal> {
-        if Names::is_forgotten(&self.asked) {
-            return Err(Refusal::Forgotten);
+        if SyntheticDns::is_unknown(&self.destination) {
+            return Err(Refusal::UnknownSyntheticAddress);
         }
-        Ok(policy.decide(&self.asked, self.port)?.scrutiny)
+        Ok(policy.decide(&self.destination, self.port)?.scrutiny)
     }
 
     pub fn route(&self, host: Host, protocol: Protocol, checked: Checked) -> Route {

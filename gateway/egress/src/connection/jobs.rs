@@ -18,9 +18,9 @@ use futures::{
 };
 use parking_lot::Mutex;
 
-use crate::{heap, sandbox::Account};
+use crate::{heap, sandbox::MemoryAccount};
 
-/// How often jobs may wake each other before other connections get their turn.
+/// How many times jobs may wake each other before other connections get their turn.
 const ROUNDS: usize = 16;
 /// A smaller change is not worth the sandbox's lock.
 const REPORTED_CHANGE: usize = 16 << 10;
@@ -33,21 +33,21 @@ pub struct Jobs {
 }
 
 impl Jobs {
-    /// For use before [`Self::run`], or by another job.
+    /// Call this before [`Self::run`], or from another job.
     pub fn add(&self, work: impl Future + Send + 'static) {
         self.new.lock().push(Box::pin(work.map(drop)));
     }
 
-    /// Ends when they all have. If it is dropped, so are they.
-    pub fn run(self, account: Arc<Account>) -> impl Future<Output = ()> + Send {
+    /// Runs the jobs until all have ended. Dropping the future drops them.
+    pub fn run(self, account: Arc<MemoryAccount>) -> impl Future<Output = ()> + Send {
         // Jobs hold `self`, so they are taken out at once: the task may never be polled.
         let mut running: FuturesUnordered<Job> = self.new.lock().drain(..).collect();
-        let bell = Arc::new(Bell::default());
-        let waker = Waker::from(bell.clone());
+        let task_waker = Arc::new(TaskWaker::default());
+        let waker = Waker::from(task_waker.clone());
         let (mut held, mut reported) = (0_usize, 0);
         poll_fn(move |cx| {
-            bell.task.register(cx.waker());
-            let (poll, growth) = heap::measure(|| self.poll(&mut running, &bell, &waker));
+            task_waker.task.register(cx.waker());
+            let (poll, growth) = heap::measure(|| self.poll(&mut running, &task_waker, &waker));
             held = held.saturating_add_signed(growth);
             if held.abs_diff(reported) >= REPORTED_CHANGE {
                 account.set_heap(held);
@@ -57,21 +57,26 @@ impl Jobs {
         })
     }
 
-    fn poll(&self, running: &mut FuturesUnordered<Job>, bell: &Bell, waker: &Waker) -> Poll<()> {
+    fn poll(
+        &self,
+        running: &mut FuturesUnordered<Job>,
+        task_waker: &TaskWaker,
+        waker: &Waker,
+    ) -> Poll<()> {
         let mut cx = Context::from_waker(waker);
         for _ in 0..ROUNDS {
-            bell.state.store(POLLING, SeqCst);
+            task_waker.state.store(POLLING, SeqCst);
             while let Poll::Ready(Some(())) = running.poll_next_unpin(&mut cx) {}
             let before = running.len();
             running.extend(self.new.lock().drain(..));
             if running.is_empty() {
                 return Poll::Ready(());
             }
-            if running.len() == before && bell.state.swap(WAITING, SeqCst) == POLLING {
+            if running.len() == before && task_waker.state.swap(WAITING, SeqCst) == POLLING {
                 return Poll::Pending;
             }
         }
-        bell.task.wake();
+        task_waker.task.wake();
         Poll::Pending
     }
 }
@@ -84,23 +89,23 @@ impl<F: Future + Send + 'static> hyper::rt::Executor<F> for Jobs {
 
 const WAITING: u8 = 0;
 const POLLING: u8 = 1;
-const RUNG: u8 = 2;
+const WOKEN: u8 = 2;
 
-/// Wakes the task, unless it is being polled: the runtime would take that for a yield, and call
-/// another thread to take it over.
+/// Wakes the task, unless it is being polled. The runtime would treat that wake as a yield, and
+/// wake another thread to take the task over.
 #[derive(Default)]
-struct Bell {
+struct TaskWaker {
     state: AtomicU8,
     task: AtomicWaker,
 }
 
-impl Wake for Bell {
+impl Wake for TaskWaker {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        if self.state.swap(RUNG, SeqCst) == WAITING {
+        if self.state.swap(WOKEN, SeqCst) == WAITING {
             self.task.wake();
         }
     }

@@ -22,11 +22,11 @@ use crate::{gateway::PIPE_BYTES, sandbox::Sandbox};
 const BUFFER: usize = 16 << 10;
 
 pub async fn between(mut guest: Socket, mut server: Socket, sandbox: &Sandbox) {
-    let opening = mem::take(&mut guest.unread);
+    let preamble = mem::take(&mut guest.unread);
     let ((from_guest, to_guest), (from_server, to_server)) =
         (guest.tcp.split(), server.tcp.split());
     let outcome = tokio::try_join!(
-        pump(opening, from_guest, to_server, sandbox),
+        pump(preamble, from_guest, to_server, sandbox),
         pump(BytesMut::new(), from_server, to_guest, sandbox),
     );
     if outcome.is_err() {
@@ -35,7 +35,7 @@ pub async fn between(mut guest: Socket, mut server: Socket, sandbox: &Sandbox) {
     }
 }
 
-/// Fails only if reading does. A peer that takes no more may still have an answer to be read.
+/// Fails only if reading does. A peer that accepts no more bytes may still have a reply to read.
 async fn pump(
     mut buffer: BytesMut,
     mut from: ReadHalf<'_>,
@@ -44,7 +44,7 @@ async fn pump(
 ) -> io::Result<()> {
     loop {
         if !buffer.is_empty() {
-            sandbox.bandwidth.pass(buffer.len()).await;
+            sandbox.bandwidth.acquire(buffer.len()).await;
             if to.write_all(&buffer).await.is_err() {
                 return Ok(());
             }
@@ -61,7 +61,7 @@ async fn pump(
     }
 }
 
-/// Moves what `from` has ready, and says whether `to` took it.
+/// Splices the bytes that `from` has ready. Returns whether `to` accepted them.
 async fn splice_burst(from: &TcpStream, to: &TcpStream, sandbox: &Sandbox) -> io::Result<bool> {
     let pipes = &sandbox.gateway.pipes;
     let Some((pipe, _counted)) = pipes.take() else { return Ok(true) };
@@ -71,7 +71,7 @@ async fn splice_burst(from: &TcpStream, to: &TcpStream, sandbox: &Sandbox) -> io
             Ok(0) | Err(Errno::EAGAIN) => break,
             result => result?,
         };
-        sandbox.bandwidth.pass(held).await;
+        sandbox.bandwidth.acquire(held).await;
         while held > 0 {
             let drain = || Ok(splice(&pipe.output, to, held)?);
             let Ok(moved) = to.async_io(Interest::WRITABLE, drain).await else { return Ok(false) };
@@ -79,7 +79,7 @@ async fn splice_burst(from: &TcpStream, to: &TcpStream, sandbox: &Sandbox) -> io
         }
         consume_budget().await;
     }
-    // Only here is it known to be empty. On any other way out it is closed.
+    // Only here is the pipe known to be empty. On any other return it is closed.
     pipes.put_back(pipe);
     Ok(true)
 }

@@ -1,4 +1,4 @@
-//! A TCP connection, with what the gateway attaches to one.
+//! A TCP connection with its read-ahead buffer, rate limit and memory accounting.
 
 use std::{
     io::{self, IoSlice},
@@ -16,10 +16,10 @@ use tokio::{
 };
 
 use super::flow::Flow;
-use crate::sandbox::{Account, Grant, Place, Sandbox, Tasks};
+use crate::sandbox::{DialGrant, MemoryAccount, Permit, Sandbox, TaskGroup};
 
 const READ_AHEAD: usize = 4096;
-/// rustls reads 4 KiB at a time, which without this would each be a system call.
+/// rustls reads 4 KiB at a time. Without this buffer, each read would be a system call.
 pub const TLS_READ_AHEAD: usize = 64 << 10;
 
 pub struct Socket {
@@ -28,38 +28,38 @@ pub struct Socket {
     pub(super) unread: BytesMut,
     reading: Meter,
     writing: Meter,
-    tasks: Tasks,
-    account: Arc<Account>,
-    _place: Place,
-    _grant: Option<Grant>,
+    tasks: TaskGroup,
+    account: Arc<MemoryAccount>,
+    _permit: Permit,
+    _grant: Option<DialGrant>,
 }
 
 impl Socket {
-    /// Bandwidth is counted on this side.
-    pub fn guest(tcp: TcpStream, flow: &Flow, place: Place) -> Self {
-        Self::new(tcp, flow, place, None, Some(&flow.sandbox))
+    /// The guest's side of a connection, on which bandwidth is counted.
+    pub fn guest(tcp: TcpStream, flow: &Flow, permit: Permit) -> Self {
+        Self::new(tcp, flow, permit, None, Some(&flow.sandbox))
     }
 
-    pub fn outside(tcp: TcpStream, flow: &Flow, place: Place, grant: Grant) -> Self {
-        Self::new(tcp, flow, place, Some(grant), None)
+    pub fn upstream(tcp: TcpStream, flow: &Flow, permit: Permit, grant: DialGrant) -> Self {
+        Self::new(tcp, flow, permit, Some(grant), None)
     }
 
     fn new(
         tcp: TcpStream,
         flow: &Flow,
-        place: Place,
-        grant: Option<Grant>,
-        payer: Option<&Arc<Sandbox>>,
+        permit: Permit,
+        grant: Option<DialGrant>,
+        sandbox: Option<&Arc<Sandbox>>,
     ) -> Self {
         flow.account.add_socket(&tcp);
         Self {
             tcp,
             unread: BytesMut::new(),
-            reading: Meter::new(payer.cloned()),
-            writing: Meter::new(payer.cloned()),
+            reading: Meter::new(sandbox.cloned()),
+            writing: Meter::new(sandbox.cloned()),
             tasks: flow.tasks.clone(),
             account: flow.account.clone(),
-            _place: place,
+            _permit: permit,
             _grant: grant,
         }
     }
@@ -75,12 +75,12 @@ impl Socket {
     }
 
     /// Waits until the peer sends something or hangs up.
-    pub async fn speaks(&self) {
+    pub async fn readable(&self) {
         _ = self.tcp.peek(&mut [0]).await;
     }
 
-    pub async fn speaks_within(&self, time: Duration) -> bool {
-        timeout(time, self.speaks()).await.is_ok()
+    pub async fn readable_within(&self, time: Duration) -> bool {
+        timeout(time, self.readable()).await.is_ok()
     }
 
     /// Closes it so that the peer sees an error, not an orderly end.
@@ -92,7 +92,8 @@ impl Socket {
 impl Drop for Socket {
     fn drop(&mut self) {
         self.account.remove_socket(&self.tcp);
-        // When a connection is no longer allowed, what the kernel still holds of it must not go out.
+        // When a connection is no longer allowed, the bytes that the kernel still buffers must not
+        // be sent.
         if self.tasks.is_cancelled() {
             _ = self.tcp.set_zero_linger();
         }
@@ -157,22 +158,22 @@ impl AsyncWrite for Socket {
     }
 }
 
-/// Holds up one direction for as long as its last transfer cost.
+/// Delays one direction until the rate limit has covered its last transfer.
 struct Meter {
-    payer: Option<Arc<Sandbox>>,
+    sandbox: Option<Arc<Sandbox>>,
     pause: Option<Pin<Box<Sleep>>>,
 }
 
 impl Meter {
-    /// It starts with the sandbox's debt, or new connections would be a way round the limit.
-    fn new(payer: Option<Arc<Sandbox>>) -> Self {
-        let mut meter = Self { payer, pause: None };
+    /// A meter starts with the sandbox's current delay, or new connections would evade the limit.
+    fn new(sandbox: Option<Arc<Sandbox>>) -> Self {
+        let mut meter = Self { sandbox, pause: None };
         meter.charge(0);
         meter
     }
 
     fn charge(&mut self, bytes: usize) {
-        let until = self.payer.as_ref().and_then(|sandbox| sandbox.bandwidth.charge(bytes));
+        let until = self.sandbox.as_ref().and_then(|sandbox| sandbox.bandwidth.charge(bytes));
         self.pause = until.map(|until| Box::pin(sleep_until(until)));
     }
 

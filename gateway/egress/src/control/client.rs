@@ -1,4 +1,4 @@
-//! The worker's side.
+//! The client with which a worker controls a gateway.
 
 use std::{
     io,
@@ -22,13 +22,13 @@ use crate::{
 };
 
 /// No call waits for more than a lookup, so a gateway that takes this long is stuck.
-const PATIENCE: Duration = Duration::from_secs(30);
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// What a sandbox may reach, and with what.
+/// A sandbox's network policy and secrets.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Access {
     pub network: Network,
-    /// Those that `network` uses. A request that needs one that is not here is refused.
+    /// The secrets that `network` uses. A request that needs one that is not here is refused.
     pub secrets: Vec<SecretValue>,
 }
 
@@ -41,19 +41,19 @@ pub struct Attach {
     pub lookups: Vec<String>,
 }
 
-/// A client of one gateway. Calls may run at the same time, and all may be repeated.
+/// A client of one gateway. Calls may run concurrently, and all are idempotent.
 #[derive(Clone, Debug)]
 pub struct Egress {
     socket: Arc<Path>,
-    /// Held open, so that the gateway knows that it has a worker.
-    _presence: Arc<UnixStream>,
+    /// This connection is held open, so that the gateway knows that it has a worker.
+    _keepalive: Arc<UnixStream>,
 }
 
 impl Egress {
     pub async fn connect(socket: &Path) -> Result<Self> {
         let mut stream = UnixStream::connect(socket).await.map_err(Error::Gone)?;
         exchange(&mut stream, Call::Hello(()), &[]).await?;
-        Ok(Self { socket: socket.into(), _presence: Arc::new(stream) })
+        Ok(Self { socket: socket.into(), _keepalive: Arc::new(stream) })
     }
 
     /// Starts to serve a sandbox, in place of any other of that name.
@@ -82,7 +82,7 @@ impl Egress {
         Ok(self.call(Call::Attachments(())).await?.names)
     }
 
-    /// Sets the intermediate that sites' certificates are issued under. No TLS can be terminated
+    /// Sets the intermediate CA that sites' certificates are issued under. No TLS can be terminated
     /// before the first call, or once the last intermediate has expired.
     pub async fn set_authority(&self, intermediate: EgressAuthority) -> Result<()> {
         self.call(Call::SetAuthority(intermediate)).await.map(drop)
@@ -101,13 +101,15 @@ impl Egress {
 
     /// The latest names that a sandbox looked up, to be kept with a snapshot of its memory.
     ///
-    /// A name's address is the same everywhere. But when only `*.name` or `public` allows the name,
-    /// and the protocol is neither HTTP nor TLS, nothing else leads back from the one to the other.
+    /// A name's synthetic address is the same everywhere. But if only `*.name` or `public` allows
+    /// the name, and the protocol is neither HTTP nor TLS, this list is the only way to map the
+    /// address back to the name.
     pub async fn lookups(&self, name: &str) -> Result<Vec<String>> {
         Ok(self.call(Call::Lookups(name.into())).await?.names)
     }
 
-    /// Where a name or an address leads, less whatever no sandbox may reach. Never empty.
+    /// Resolves a name or an address, and leaves out the addresses that no sandbox may reach. The
+    /// result is never empty.
     pub async fn addresses(&self, host: &str) -> Result<Vec<IpAddr>> {
         let addresses = self.call(Call::Addresses(host.into())).await?.names;
         Ok(addresses.iter().filter_map(|address| address.parse().ok()).collect())
@@ -130,7 +132,7 @@ impl Egress {
 
 async fn exchange(stream: &mut UnixStream, call: Call, descriptors: &[RawFd]) -> Result<Reply> {
     let request = Request { version: wire::VERSION, call: Some(call) };
-    let reply = timeout(PATIENCE, async {
+    let reply = timeout(CALL_TIMEOUT, async {
         frame::send(stream, &request, descriptors).await?;
         io::Result::Ok(frame::receive::<Reply>(stream).await?.0)
     });

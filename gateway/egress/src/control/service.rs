@@ -1,4 +1,4 @@
-//! The gateway's side.
+//! Serves the worker's control calls.
 
 use std::{
     collections::HashMap,
@@ -89,12 +89,14 @@ impl Service {
             }
             Call::SetFleet(fleet) => {
                 let ranges = fleet.ranges.iter().map(|range| range.parse::<IpNet>());
-                self.gateway.bounds.set_fleet(ranges.collect::<Result<_, _>>().map_err(refused)?);
+                self.gateway
+                    .address_filter
+                    .set_fleet(ranges.collect::<Result<_, _>>().map_err(refused)?);
             }
             Call::Log(name) => reply.records = self.get(name)?.log.records(),
             Call::Lookups(name) => reply.names = self.get(name)?.names.latest(),
             Call::Addresses(host) => {
-                let addresses = self.gateway.within_bounds(&host).await.map_err(refused)?;
+                let addresses = self.gateway.resolve_allowed(&host).await.map_err(refused)?;
                 reply.names = addresses.iter().map(ToString::to_string).collect();
             }
             Call::Retire(()) => self.retired.store(true, Ordering::SeqCst),

@@ -1,9 +1,10 @@
-//! The control protocol's messages. A new worker meets an old gateway, so tags are for ever.
+//! The control protocol's messages. A new worker meets an old gateway, so tags never change.
 
 use coppice_proto::network::{EgressAuthority, Network, NetworkRecord, SecretValue};
 use prost::{Message, Oneof};
 
-/// Raised when a gateway that ignored a new field would do harm. It refuses a higher one.
+/// Raise this when a gateway that ignored a new field would do harm. A gateway refuses a higher
+/// version than its own.
 pub const VERSION: u32 = 1;
 
 #[derive(Message)]

@@ -1,4 +1,4 @@
-//! The certificates that the gateway shows to guests.
+//! Issues the server certificates that the gateway presents to guests.
 
 use std::{
     num::NonZeroUsize,
@@ -19,7 +19,7 @@ use rustls::{
 
 use super::trust;
 
-const REMEMBERED: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+const CACHE_SIZE: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -29,12 +29,12 @@ pub struct Certificates(Mutex<Option<Arc<Issuer>>>);
 struct Issuer {
     signer: Signer,
     certificate: CertificateDer<'static>,
-    /// Every site's certificate bears this date. Sandboxes share them, so the true one would tell
-    /// a guest when a neighbour first went there.
+    /// The start date of every site's certificate. Sandboxes share certificates, so the true date
+    /// would tell a guest when a neighbour first visited a site.
     since: SystemTime,
     expires_at_s: u64,
     site_key: Arc<dyn SigningKey>,
-    /// All but the certificate.
+    /// The TLS settings that all sites share.
     settings: ServerConfig,
     sites: Mutex<LruCache<Host, Arc<ServerConfig>>>,
 }
@@ -43,12 +43,13 @@ impl Certificates {
     pub fn set_authority(&self, authority: &EgressAuthority) -> Result<(), Failure> {
         let signer = Signer::new(authority)?;
         let site_key = PrivatePkcs8KeyDer::from(signer.site_key());
-        let mut settings = ServerConfig::builder_with_provider(trust::cryptography())
+        let mut settings = ServerConfig::builder_with_provider(trust::crypto_provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_cert_resolver(Arc::new(ResolvesServerCertUsingSni::new()));
         settings.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
-        // Resuming would save one signature, at the price of state that all sandboxes share.
+        // Session resumption would save one signature, at the price of state that all sandboxes
+        // share.
         settings.session_storage = Arc::new(NoServerSessionStorage {});
         settings.send_tls13_tickets = 0;
         *self.0.lock() = Some(Arc::new(Issuer {
@@ -58,13 +59,13 @@ impl Certificates {
             expires_at_s: authority.expires_at_s,
             site_key: ring::sign::any_supported_type(&site_key.into())?,
             settings,
-            sites: Mutex::new(LruCache::new(REMEMBERED)),
+            sites: Mutex::new(LruCache::new(CACHE_SIZE)),
         }));
         Ok(())
     }
 
-    /// How to answer a guest as `host`.
-    pub fn pose_as(&self, host: &Host) -> Result<Arc<ServerConfig>, Failure> {
+    /// The TLS settings and certificate with which to accept a guest's connection to `host`.
+    pub fn server_config(&self, host: &Host) -> Result<Arc<ServerConfig>, Failure> {
         let issuer = self.0.lock().clone().ok_or("it has not been given an authority yet")?;
         let now = SystemTime::now();
         if now.duration_since(SystemTime::UNIX_EPOCH)? >= Duration::from_secs(issuer.expires_at_s) {

@@ -1,6 +1,6 @@
 //! What all the sandboxes of one gateway share.
 
-mod bounds;
+mod address_filter;
 mod certificates;
 mod pipes;
 mod resolver;
@@ -11,8 +11,10 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 use coppice_proto::network::Name;
 use rustls::ClientConfig;
 
-use self::{bounds::Bounds, certificates::Certificates, pipes::Pipes, resolver::Resolver};
-pub use self::{bounds::spellings, pipes::PIPE_BYTES};
+use self::{
+    address_filter::AddressFilter, certificates::Certificates, pipes::Pipes, resolver::Resolver,
+};
+pub use self::{address_filter::aliases, pipes::PIPE_BYTES};
 use crate::{
     config::{Config, Limits},
     error::Result,
@@ -20,7 +22,7 @@ use crate::{
 };
 
 pub struct Gateway {
-    pub bounds: Bounds,
+    pub address_filter: AddressFilter,
     pub resolver: Resolver,
     pub trust: ClientConfig,
     pub certificates: Certificates,
@@ -33,7 +35,7 @@ impl Gateway {
     /// Reads every file that the gateway will ever need.
     pub fn new(config: &Config) -> Result<Self> {
         Ok(Self {
-            bounds: Bounds::new(config.open_ranges.clone(), config.fleet.clone()),
+            address_filter: AddressFilter::new(config.open_ranges.clone(), config.fleet.clone()),
             resolver: Resolver::new(config.resolver),
             trust: trust::load(config.upstream_ca.as_deref())?,
             certificates: Certificates::default(),
@@ -44,13 +46,14 @@ impl Gateway {
     }
 
     /// The addresses of `host` that some policy could allow, for the worker to dial by itself.
-    pub async fn within_bounds(&self, host: &str) -> Result<Vec<IpAddr>, Refusal> {
+    pub async fn resolve_allowed(&self, host: &str) -> Result<Vec<IpAddr>, Refusal> {
         let addresses = match (host.parse(), Name::parse(host)) {
             (Ok(address), _) => Arc::from([address]),
             (_, Some(name)) => self.resolver.resolve(&name).await?,
             _ => return Err(Refusal::Malformed("it is neither a name nor an address")),
         };
-        let checked = addresses.iter().map(|&address| self.bounds.check(address).map(|()| address));
+        let checked =
+            addresses.iter().map(|&address| self.address_filter.check(address).map(|()| address));
         let (allowed, mut refused): (Vec<_>, Vec<_>) = checked.partition(Result::is_ok);
         let refusal = refused.pop().filter(|_| allowed.is_empty());
         allowed.into_iter().chain(refusal).collect()

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 pub const PIPE_BYTES: u32 = 256 << 10;
-/// Within what the kernel lets one user keep in pipes. Past it, bytes are copied.
+/// This stays within the kernel's limit on one user's pipe buffers. Past it, bytes are copied.
 const MAX_PIPES: usize = 128;
 
 pub struct Pipes {

@@ -26,12 +26,12 @@ use crate::{
     sockets::DNS_PORT,
 };
 
-const REMEMBERED: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+const CACHE_SIZE: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 const MAX_TTL_S: u32 = 60;
 const MAX_ADDRESSES: usize = 8;
 const MAX_DATAGRAM: usize = 4096;
 const ATTEMPTS: usize = 3;
-const ATTEMPT_TIME: Duration = Duration::from_secs(2);
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Resolver {
     servers: Vec<SocketAddr>,
@@ -49,7 +49,7 @@ impl Resolver {
             Some(server) => vec![server],
             None => name_servers(&fs::read_to_string("/etc/resolv.conf").unwrap_or_default()),
         };
-        Self { servers, answers: Mutex::new(LruCache::new(REMEMBERED)) }
+        Self { servers, answers: Mutex::new(LruCache::new(CACHE_SIZE)) }
     }
 
     /// A name's IPv4 addresses, or if it has none, its IPv6 ones. No search domain is tried.
@@ -84,7 +84,7 @@ impl Resolver {
         let question = Query::query(name.map_err(io::Error::other)?, kind);
         let mut failure = io::ErrorKind::TimedOut.into();
         for &server in self.servers.iter().cycle().take(ATTEMPTS) {
-            match timeout(ATTEMPT_TIME, exchange(server, &question)).await {
+            match timeout(ATTEMPT_TIMEOUT, exchange(server, &question)).await {
                 Ok(Ok(reply)) => match reply.metadata.response_code {
                     ResponseCode::NoError | ResponseCode::NXDomain => return Ok(reply.answers),
                     code => failure = io::Error::other(format!("the resolver said: {code}")),

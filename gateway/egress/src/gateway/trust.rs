@@ -1,4 +1,4 @@
-//! Whom the gateway believes about a server's identity.
+//! The CAs with which the gateway verifies upstream servers.
 
 use std::{io, path::Path, sync::Arc};
 
@@ -11,11 +11,11 @@ use rustls::{
 use crate::error::{Error, Result};
 
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds without cmake")]
-pub fn cryptography() -> Arc<CryptoProvider> {
+pub fn crypto_provider() -> Arc<CryptoProvider> {
     ring::default_provider().into()
 }
 
-/// The host's authorities, and those in the file `extra`.
+/// The host's CAs, and those in the file `extra`.
 pub fn load(extra: Option<&Path>) -> Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
@@ -25,7 +25,7 @@ pub fn load(extra: Option<&Path>) -> Result<ClientConfig> {
     if roots.is_empty() {
         tracing::warn!("no server can be verified: install this host's CA certificates");
     }
-    let builder = ClientConfig::builder_with_provider(cryptography());
+    let builder = ClientConfig::builder_with_provider(crypto_provider());
     let builder = builder.with_safe_default_protocol_versions().map_err(io::Error::other);
     Ok(builder
         .map_err(Error::during("set up TLS"))?

@@ -1,4 +1,4 @@
-//! What a sandbox reached and was refused.
+//! A sandbox's network log: what it reached, and what it was refused.
 
 use std::{sync::Arc, time::SystemTime};
 
@@ -8,14 +8,15 @@ use parking_lot::Mutex;
 
 use crate::refusal::Refusal;
 
-/// Of each kind. They are kept apart so that a flood of one kind cannot push out another.
-const KEPT: usize = 256;
+/// The limit for each section. Sections are separate, so that a flood of one kind of record cannot
+/// push out another.
+const MAX_RECORDS: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Protocol {
     Dns,
     Tcp,
-    /// Not terminated.
+    /// TLS that the gateway passed through.
     Tls,
     Http,
     Https,
@@ -23,12 +24,12 @@ pub enum Protocol {
 
 #[derive(Default)]
 pub struct Log {
-    lookups: Page,
-    reached: Page,
-    not_reached: Page,
+    lookups: Section,
+    reached: Section,
+    not_reached: Section,
 }
 
-struct Page(Mutex<LruCache<Event, Tally>>);
+struct Section(Mutex<LruCache<Event, Counts>>);
 
 #[derive(PartialEq, Eq, Hash)]
 struct Event {
@@ -39,7 +40,7 @@ struct Event {
     detail: Arc<str>,
 }
 
-struct Tally {
+struct Counts {
     first: SystemTime,
     last: SystemTime,
     count: u64,
@@ -57,27 +58,27 @@ impl Log {
     }
 
     fn add(&self, event: Event) {
-        let page = match event {
+        let section = match event {
             Event { protocol: Protocol::Dns, .. } => &self.lookups,
             Event { outcome: NetworkOutcome::Allowed, .. } => &self.reached,
             _ => &self.not_reached,
         };
         let now = SystemTime::now();
-        let mut events = page.0.lock();
-        let tally = events.get_or_insert_mut(event, || Tally { first: now, last: now, count: 0 });
-        tally.last = now;
-        tally.count += 1;
-        if events.len() > KEPT {
+        let mut events = section.0.lock();
+        let counts = events.get_or_insert_mut(event, || Counts { first: now, last: now, count: 0 });
+        counts.last = now;
+        counts.count += 1;
+        if events.len() > MAX_RECORDS {
             events.pop_lru();
         }
     }
 
-    /// The latest last.
+    /// Returns the records, oldest first.
     pub fn records(&self) -> Vec<NetworkRecord> {
         let mut records = Vec::new();
-        for page in [&self.lookups, &self.reached, &self.not_reached] {
+        for section in [&self.lookups, &self.reached, &self.not_reached] {
             records.extend(
-                page.0.lock().iter().map(|(event, tally)| (tally.last, record(event, tally))),
+                section.0.lock().iter().map(|(event, counts)| (counts.last, record(event, counts))),
             );
         }
         records.sort_by_key(|(last, _)| *last);
@@ -85,13 +86,13 @@ impl Log {
     }
 }
 
-impl Default for Page {
+impl Default for Section {
     fn default() -> Self {
         Self(Mutex::new(LruCache::unbounded()))
     }
 }
 
-fn record(event: &Event, tally: &Tally) -> NetworkRecord {
+fn record(event: &Event, counts: &Counts) -> NetworkRecord {
     let milliseconds = |time: SystemTime| {
         let since = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         since.as_millis().try_into().unwrap_or(u64::MAX)
@@ -104,9 +105,9 @@ fn record(event: &Event, tally: &Tally) -> NetworkRecord {
         Protocol::Https => "https",
     };
     NetworkRecord {
-        first_at_ms: milliseconds(tally.first),
-        last_at_ms: milliseconds(tally.last),
-        count: tally.count,
+        first_at_ms: milliseconds(counts.first),
+        last_at_ms: milliseconds(counts.last),
+        count: counts.count,
         protocol: protocol.into(),
         host: event.host.to_string(),
         port: event.port.into(),

@@ -15,61 +15,61 @@ use coppice_proto::network::Host;
 use parking_lot::Mutex;
 use tokio::{net::TcpStream, sync::Notify, time::sleep};
 
-use super::{Protocol, Sandbox, Tasks};
-use crate::{refusal::Refusal, tcp::held_by};
+use super::{Protocol, Sandbox, TaskGroup};
+use crate::{refusal::Refusal, tcp::socket_memory};
 
 /// How often the kernel is asked about each socket.
-const AUDIT_INTERVAL: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Memory {
-    books: Mutex<Books>,
+    accounts: Mutex<Accounts>,
     opened: Notify,
 }
 
 #[derive(Default)]
-struct Books {
+struct Accounts {
     entries: HashMap<u64, Entry>,
     next_id: u64,
-    /// Of all entries.
+    /// The sum over all entries.
     total: usize,
 }
 
 struct Entry {
     heap: usize,
     kernel: usize,
-    /// Each is taken off the list before it is closed.
+    /// Each socket is taken off the list before it is closed.
     sockets: Vec<RawFd>,
     host: Host,
     port: u16,
-    tasks: Tasks,
+    tasks: TaskGroup,
 }
 
 /// What one guest connection holds, with the connections to servers that were made for it.
-pub struct Account {
+pub struct MemoryAccount {
     sandbox: Arc<Sandbox>,
     id: u64,
 }
 
-impl Account {
-    /// `tasks` are cancelled if it must give way.
-    pub fn open(sandbox: &Arc<Sandbox>, host: Host, port: u16, tasks: Tasks) -> Self {
-        let mut books = sandbox.memory.books.lock();
-        let id = books.next_id;
-        books.next_id += 1;
+impl MemoryAccount {
+    /// `tasks` are cancelled if the connection is ended for holding too much.
+    pub fn open(sandbox: &Arc<Sandbox>, host: Host, port: u16, tasks: TaskGroup) -> Self {
+        let mut accounts = sandbox.memory.accounts.lock();
+        let id = accounts.next_id;
+        accounts.next_id += 1;
         let entry = Entry { heap: 0, kernel: 0, sockets: Vec::new(), host, port, tasks };
-        books.entries.insert(id, entry);
+        accounts.entries.insert(id, entry);
         sandbox.memory.opened.notify_one();
         Self { sandbox: sandbox.clone(), id }
     }
 
     pub fn set_heap(&self, bytes: usize) {
-        let mut books = self.sandbox.memory.books.lock();
-        let Books { entries, total, .. } = &mut *books;
+        let mut accounts = self.sandbox.memory.accounts.lock();
+        let Accounts { entries, total, .. } = &mut *accounts;
         let Some(entry) = entries.get_mut(&self.id) else { return };
         *total = *total - entry.heap + bytes;
         entry.heap = bytes;
-        books.settle(&self.sandbox);
+        accounts.enforce_limit(&self.sandbox);
     }
 
     pub fn add_socket(&self, tcp: &TcpStream) {
@@ -81,37 +81,37 @@ impl Account {
     }
 
     fn with_sockets(&self, change: impl FnOnce(&mut Vec<RawFd>)) {
-        if let Some(entry) = self.sandbox.memory.books.lock().entries.get_mut(&self.id) {
+        if let Some(entry) = self.sandbox.memory.accounts.lock().entries.get_mut(&self.id) {
             change(&mut entry.sockets);
         }
     }
 }
 
-impl Drop for Account {
+impl Drop for MemoryAccount {
     fn drop(&mut self) {
-        self.sandbox.memory.books.lock().close(self.id);
+        self.sandbox.memory.accounts.lock().close(self.id);
     }
 }
 
-/// Keeps the kernel's share up to date. A sandbox with no connection costs no wake-up.
-pub async fn audit(sandbox: &Sandbox) {
-    let Memory { books, opened } = &sandbox.memory;
+/// Polls the memory in the kernel's socket buffers. A sandbox with no connection costs no wake-up.
+pub async fn poll_socket_memory(sandbox: &Sandbox) {
+    let Memory { accounts, opened } = &sandbox.memory;
     loop {
-        while books.lock().entries.is_empty() {
+        while accounts.lock().entries.is_empty() {
             opened.notified().await;
         }
-        sleep(AUDIT_INTERVAL).await;
-        let mut books = books.lock();
-        for entry in books.entries.values_mut() {
-            entry.kernel = entry.sockets.iter().map(|&socket| held_by(socket)).sum();
+        sleep(POLL_INTERVAL).await;
+        let mut accounts = accounts.lock();
+        for entry in accounts.entries.values_mut() {
+            entry.kernel = entry.sockets.iter().map(|&socket| socket_memory(socket)).sum();
         }
-        books.total = books.entries.values().map(Entry::held).sum();
-        books.settle(sandbox);
+        accounts.total = accounts.entries.values().map(Entry::held).sum();
+        accounts.enforce_limit(sandbox);
     }
 }
 
-impl Books {
-    fn settle(&mut self, sandbox: &Sandbox) {
+impl Accounts {
+    fn enforce_limit(&mut self, sandbox: &Sandbox) {
         let limit_mib = sandbox.gateway.limits.memory_mib;
         while self.total > (limit_mib as usize) << 20 {
             let largest = self.entries.iter().max_by_key(|(_, entry)| entry.held());

@@ -1,4 +1,4 @@
-//! One attached sandbox: what it may do, and what it is doing.
+//! One attached sandbox: its rules, its limits and its open connections.
 
 mod log;
 mod memory;
@@ -17,12 +17,12 @@ use std::{
 
 use coppice_proto::network::{Network, Policy, SecretValue, Secrets};
 pub use log::Protocol;
-pub use memory::{Account, audit};
-pub use names::Names;
+pub use memory::{MemoryAccount, poll_socket_memory};
+pub use names::SyntheticDns;
 use parking_lot::Mutex;
 pub use route::{Checked, Route};
 use rustls::client::Resumption;
-pub use tasks::Tasks;
+pub use tasks::TaskGroup;
 pub use throttle::Throttle;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
@@ -35,11 +35,11 @@ use crate::{gateway::Gateway, refusal::Refusal};
 
 const LOOKUPS_PER_SECOND: Option<NonZeroU64> = NonZeroU64::new(2000);
 /// How long a dial waits for a connection that may be closing just now.
-const PLACE_TIME: Duration = Duration::from_secs(1);
+const PERMIT_TIMEOUT: Duration = Duration::from_secs(1);
 const TLS_SESSIONS: usize = 64;
 
 /// One of the connections or requests that a sandbox may have at once.
-pub type Place = OwnedSemaphorePermit;
+pub type Permit = OwnedSemaphorePermit;
 
 pub struct Rules {
     pub policy: Policy,
@@ -54,20 +54,20 @@ impl Rules {
 
 pub struct Sandbox {
     pub gateway: Arc<Gateway>,
-    pub names: Names,
+    pub names: SyntheticDns,
     pub log: Log,
     pub bandwidth: Throttle,
     pub lookup_rate: Throttle,
-    pub tasks: Tasks,
+    pub tasks: TaskGroup,
     memory: Memory,
     state: Mutex<State>,
-    inside: Arc<Semaphore>,
-    outside: Arc<Semaphore>,
+    guest_connections: Arc<Semaphore>,
+    upstream_connections: Arc<Semaphore>,
     requests: Arc<Semaphore>,
     tls: OnceLock<TlsConnector>,
 }
 
-/// Under one lock, so that a dial is either refused by new rules or ended by them.
+/// These are under one lock, so that a dial is either refused by new rules or ended by them.
 struct State {
     rules: Arc<Rules>,
     dialled: HashMap<u64, Dialled>,
@@ -77,20 +77,20 @@ struct State {
 struct Dialled {
     route: Route,
     address: IpAddr,
-    tasks: Tasks,
+    tasks: TaskGroup,
 }
 
-/// Leave to be connected to one address. While it is held, new rules can end the connection.
-pub struct Grant {
+/// Permission to connect to one address. While it is held, new rules can end the connection.
+pub struct DialGrant {
     sandbox: Arc<Sandbox>,
     id: u64,
 }
 
 impl Sandbox {
     pub fn new(gateway: Arc<Gateway>, rules: Rules, lookups: &[String]) -> Arc<Self> {
-        let places = |count: u32| Arc::new(Semaphore::new(count as usize));
+        let permits = |count: u32| Arc::new(Semaphore::new(count as usize));
         Arc::new(Self {
-            names: Names::new(lookups),
+            names: SyntheticDns::new(lookups),
             log: Log::default(),
             bandwidth: Throttle::new(gateway.limits.bytes_per_second),
             lookup_rate: Throttle::new(LOOKUPS_PER_SECOND),
@@ -100,11 +100,11 @@ impl Sandbox {
                 dialled: HashMap::new(),
                 next_id: 0,
             }),
-            inside: places(gateway.limits.connections),
-            outside: places(gateway.limits.connections),
-            requests: places(max_requests(&gateway)),
+            guest_connections: permits(gateway.limits.connections),
+            upstream_connections: permits(gateway.limits.connections),
+            requests: permits(max_requests(&gateway)),
             tls: OnceLock::new(),
-            tasks: Tasks::default(),
+            tasks: TaskGroup::default(),
             gateway,
         })
     }
@@ -138,40 +138,42 @@ impl Sandbox {
         self.tasks.ended().await;
     }
 
-    /// Lets `tasks` connect to `address`, and says by which rule.
+    /// Permits `tasks` to connect to `address`. Also returns the rule that allows it.
     pub fn grant(
         self: &Arc<Self>,
         route: &Route,
         address: IpAddr,
-        tasks: &Tasks,
-    ) -> Result<(Grant, Arc<str>), Refusal> {
+        tasks: &TaskGroup,
+    ) -> Result<(DialGrant, Arc<str>), Refusal> {
         let mut state = self.state.lock();
         let rule = route.check_at(&state.rules.policy, address)?;
         let id = state.next_id;
         state.next_id += 1;
         state.dialled.insert(id, Dialled { route: route.clone(), address, tasks: tasks.clone() });
-        Ok((Grant { sandbox: self.clone(), id }, rule))
+        Ok((DialGrant { sandbox: self.clone(), id }, rule))
     }
 
-    pub fn place_inside(&self) -> Result<Place, Refusal> {
-        self.inside.clone().try_acquire_owned().map_err(|_| self.too_many_connections())
+    pub fn guest_permit(&self) -> Result<Permit, Refusal> {
+        self.guest_connections.clone().try_acquire_owned().map_err(|_| self.too_many_connections())
     }
 
-    pub async fn place_outside(&self) -> Result<Place, Refusal> {
-        let place = timeout(PLACE_TIME, self.outside.clone().acquire_owned()).await;
-        place.ok().and_then(Result::ok).ok_or_else(|| self.too_many_connections())
+    pub async fn upstream_permit(&self) -> Result<Permit, Refusal> {
+        let permit =
+            timeout(PERMIT_TIMEOUT, self.upstream_connections.clone().acquire_owned()).await;
+        permit.ok().and_then(Result::ok).ok_or_else(|| self.too_many_connections())
     }
 
-    pub fn place_for_request(&self) -> Result<Place, Refusal> {
-        let place = self.requests.clone().try_acquire_owned();
-        place.map_err(|_| Refusal::TooManyRequests(max_requests(&self.gateway)))
+    pub fn request_permit(&self) -> Result<Permit, Refusal> {
+        let permit = self.requests.clone().try_acquire_owned();
+        permit.map_err(|_| Refusal::TooManyRequests(max_requests(&self.gateway)))
     }
 
     fn too_many_connections(&self) -> Refusal {
         Refusal::TooManyConnections(self.gateway.limits.connections)
     }
 
-    /// Its TLS sessions are its own, so that a server cannot link one sandbox to another by them.
+    /// Each sandbox has its own TLS session cache, so that a server cannot link one sandbox to
+    /// another by them.
     pub fn tls(&self) -> &TlsConnector {
         self.tls.get_or_init(|| {
             let mut config = self.gateway.trust.clone();
@@ -186,7 +188,7 @@ fn max_requests(gateway: &Gateway) -> u32 {
     gateway.limits.connections.saturating_mul(2)
 }
 
-impl Drop for Grant {
+impl Drop for DialGrant {
     fn drop(&mut self) {
         self.sandbox.state.lock().dialled.remove(&self.id);
     }

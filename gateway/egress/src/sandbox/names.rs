@@ -1,4 +1,4 @@
-//! The made-up addresses that a guest is given for names.
+//! The synthetic addresses that a guest is given for names.
 //!
 //! An address is a hash of its name, so it is the same on every worker and in every release. It is
 //! only a hint of what the guest wants: the name that it leads to is checked like any other.
@@ -12,53 +12,54 @@ use parking_lot::Mutex;
 /// 240.0.0.0/5, which no network routes, and which is large enough that names rarely collide.
 const FIRST: u32 = Ipv4Addr::new(240, 0, 0, 0).to_bits();
 const SPAN: u32 = (1 << 27) - 1;
-const REMEMBERED: usize = 4096;
-/// How many go with a snapshot. Taking them in is part of a restore, so they are few.
-const CARRIED: usize = 256;
+const CACHE_SIZE: usize = 4096;
+/// How many names are stored with a snapshot. They are few, because loading them is part of a
+/// restore.
+const SNAPSHOT_NAMES: usize = 256;
 
-pub struct Names(Mutex<LruCache<Ipv4Addr, Name>>);
+pub struct SyntheticDns(Mutex<LruCache<Ipv4Addr, Name>>);
 
-impl Names {
+impl SyntheticDns {
     /// `earlier` is what [`Self::latest`] gave.
     pub fn new(earlier: &[String]) -> Self {
         let names = Self(Mutex::new(LruCache::unbounded()));
-        for name in earlier.iter().take(CARRIED).rev().filter_map(|name| Name::parse(name)) {
-            names.remember(name);
+        for name in earlier.iter().take(SNAPSHOT_NAMES).rev().filter_map(|name| Name::parse(name)) {
+            names.assign(name);
         }
         names
     }
 
-    pub fn remember(&self, name: Name) -> Ipv4Addr {
+    pub fn assign(&self, name: Name) -> Ipv4Addr {
         let address = address_of(&name);
         let mut names = self.0.lock();
         names.put(address, name);
-        if names.len() > REMEMBERED {
+        if names.len() > CACHE_SIZE {
             names.pop_lru();
         }
         address
     }
 
     /// The name that `address` stands for.
-    pub fn recall(&self, address: Ipv4Addr, policy: &Policy) -> Option<Name> {
-        if !is_made_up(address) {
+    pub fn reverse_lookup(&self, address: Ipv4Addr, policy: &Policy) -> Option<Name> {
+        if !is_synthetic(address) {
             return None;
         }
         let remembered = self.0.lock().get(&address).cloned();
         remembered.or_else(|| policy.exact_names().find(|it| address_of(it) == address).cloned())
     }
 
-    /// The most recently used first.
+    /// The names to store with a snapshot, most recently used first.
     pub fn latest(&self) -> Vec<String> {
-        self.0.lock().iter().take(CARRIED).map(|(_, name)| name.to_string()).collect()
+        self.0.lock().iter().take(SNAPSHOT_NAMES).map(|(_, name)| name.to_string()).collect()
     }
 
-    /// Whether `host` is a made-up address that [`Self::recall`] could not turn into a name.
-    pub fn is_forgotten(host: &Host) -> bool {
-        matches!(host, Host::Address(IpAddr::V4(address)) if is_made_up(*address))
+    /// Whether `host` is a synthetic address that [`Self::reverse_lookup`] could not turn into a name.
+    pub fn is_unknown(host: &Host) -> bool {
+        matches!(host, Host::Address(IpAddr::V4(address)) if is_synthetic(*address))
     }
 }
 
-fn is_made_up(address: Ipv4Addr) -> bool {
+fn is_synthetic(address: Ipv4Addr) -> bool {
     address.to_bits() & !SPAN == FIRST
 }
 
@@ -82,15 +83,14 @@ mod tests {
     }
 
     #[test]
-    fn the_names_that_were_used_least_lately_are_forgotten() {
-        let (names, policy) = (Names::new(&[]), Policy::default());
-        let (used, unused) =
-            (names.remember(name("used.test")), names.remember(name("unused.test")));
-        for index in 0..2 * REMEMBERED {
-            names.remember(name(&format!("n{index}.test")));
-            assert!(names.recall(used, &policy).is_some());
+    fn the_least_recently_used_names_are_evicted() {
+        let (names, policy) = (SyntheticDns::new(&[]), Policy::default());
+        let (used, unused) = (names.assign(name("used.test")), names.assign(name("unused.test")));
+        for index in 0..2 * CACHE_SIZE {
+            names.assign(name(&format!("n{index}.test")));
+            assert!(names.reverse_lookup(used, &policy).is_some());
         }
-        assert_eq!(names.recall(unused, &policy), None);
-        assert_eq!(Names::new(&names.latest()).latest(), names.latest());
+        assert_eq!(names.reverse_lookup(unused, &policy), None);
+        assert_eq!(SyntheticDns::new(&names.latest()).latest(), names.latest());
     }
 }

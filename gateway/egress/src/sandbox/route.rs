@@ -5,7 +5,7 @@ use std::{net::IpAddr, sync::Arc};
 use coppice_proto::network::{Host, Policy, Scrutiny};
 
 use super::Protocol;
-use crate::{gateway::spellings, refusal::Refusal};
+use crate::{gateway::aliases, refusal::Refusal};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Route {
@@ -20,7 +20,7 @@ pub struct Route {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Checked {
     Nothing,
-    /// The guest named this one, whatever the host.
+    /// The guest named this site, which may differ from the host that is dialled.
     Claim(Host),
     /// The TLS hello names the host.
     TlsName,
@@ -29,7 +29,7 @@ pub enum Checked {
 }
 
 impl Route {
-    /// The rule that allows it.
+    /// Returns the rule that allows the route.
     pub fn check(&self, policy: &Policy) -> Result<Arc<str>, Refusal> {
         let allowed = policy.decide(&self.host, self.port)?;
         if let Checked::Claim(claim) = &self.checked {
@@ -43,13 +43,13 @@ impl Route {
         }
     }
 
-    /// The rule that allows it, when its host is at `address`.
+    /// As [`Self::check`], once the host has resolved to `address`.
     pub fn check_at(&self, policy: &Policy, address: IpAddr) -> Result<Arc<str>, Refusal> {
-        spellings(address).try_for_each(|address| policy.check_resolved(address, self.port))?;
+        aliases(address).try_for_each(|address| policy.check_resolved(address, self.port))?;
         self.check(policy)
     }
 
-    /// The host to speak of in a refusal.
+    /// The host to name in a refusal.
     pub fn subject(&self) -> &Host {
         match &self.checked {
             Checked::Claim(claim) => claim,

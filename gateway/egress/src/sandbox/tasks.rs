@@ -1,15 +1,16 @@
-//! Tasks that can be ended and waited for: a sandbox's, and among them each connection's.
+//! A group of tasks that can be cancelled and awaited. A sandbox has one, with a subgroup for each
+//! connection.
 
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 #[derive(Clone, Default)]
-pub struct Tasks {
+pub struct TaskGroup {
     cancelled: CancellationToken,
     own: TaskTracker,
     parent: Option<TaskTracker>,
 }
 
-impl Tasks {
+impl TaskGroup {
     pub fn subgroup(&self) -> Self {
         let parent = Some(self.own.clone());
         Self { cancelled: self.cancelled.child_token(), own: TaskTracker::new(), parent }
@@ -18,7 +19,7 @@ impl Tasks {
     pub fn spawn(&self, work: impl Future<Output: Send> + Send + 'static) {
         let cancelled = self.cancelled.clone();
         let counted = (self.own.token(), self.parent.as_ref().map(TaskTracker::token));
-        // Boxed, or the task would have room for it twice over.
+        // Box the future, or the task would hold two copies of its state.
         let work = Box::pin(work);
         tokio::spawn(async move {
             tokio::select! {

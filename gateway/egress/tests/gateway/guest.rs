@@ -1,4 +1,4 @@
-//! A stand-in for a guest: a namespace whose firewall redirects everything, as a slot's does.
+//! A fake guest: a namespace whose firewall redirects everything, as a slot's does.
 
 use std::{
     fs::File,
@@ -30,8 +30,8 @@ use tokio::{
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use crate::{
+    harness::{crypto_provider, isolate, run},
     servers::{Body, full},
-    world::{cryptography, isolate, run},
 };
 
 pub const H1: &str = "http/1.1";
@@ -255,20 +255,20 @@ pub async fn echoes(stream: &mut impl Stream) -> bool {
 }
 
 /// Sends `text` as it is, and reads until what came back holds `end` or the connection ends.
-pub async fn converse(stream: &mut impl Stream, text: &str, end: &str) -> String {
+pub async fn send_and_read(stream: &mut impl Stream, text: &str, end: &str) -> String {
     stream.write_all(text.as_bytes()).await.unwrap();
-    let mut heard = String::new();
-    while !heard.contains(end) {
+    let mut received = String::new();
+    while !received.contains(end) {
         let Ok(byte) = stream.read_u8().await else { break };
-        heard.push(byte.into());
+        received.push(byte.into());
     }
-    heard
+    received
 }
 
 pub fn trust(root: &EgressAuthority) -> ClientConfig {
     let mut roots = RootCertStore::empty();
     roots.add(root.certificate.to_vec().into()).unwrap();
-    ClientConfig::builder_with_provider(cryptography())
+    ClientConfig::builder_with_provider(crypto_provider())
         .with_safe_default_protocol_versions()
         .unwrap()
         .with_root_certificates(roots)

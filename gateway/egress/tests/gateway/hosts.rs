@@ -7,14 +7,14 @@ use http_body_util::BodyExt;
 use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
 
 use crate::{
-    guest::{Client, H1, H2, converse, secure},
+    guest::{Client, H1, H2, secure, send_and_read},
+    harness::{Harness, SHARED, allow, allow_but},
     servers::full,
-    world::{SHARED, World, allow, allow_but},
 };
 
 pub async fn a_refusal_names_the_host_and_the_rule() {
-    let world = World::new().await;
-    let guest = world.guest(allow_but(&["*.test"], &["b.test"])).await;
+    let harness = Harness::new().await;
+    let guest = harness.guest(allow_but(&["*.test"], &["b.test"])).await;
     for (url, words) in [
         ("https://b.test/", "refused b.test:443: the rule `b.test` in `deny` matches it"),
         ("http://b.test/", "refused b.test:80: the rule `b.test` in `deny` matches it"),
@@ -23,55 +23,55 @@ pub async fn a_refusal_names_the_host_and_the_rule() {
         ("http://203.0.113.10/", "refused 203.0.113.10:80: no rule in `allow` matches it"),
     ] {
         guest.get_at(SHARED, url).await.is(403, words);
-        world.servers.assert_untouched();
+        harness.servers.assert_untouched();
     }
-    world.update(&guest, allow(&["*.test", "a.test:8080"])).await;
+    harness.update(&guest, allow(&["*.test", "a.test:8080"])).await;
     for url in ["https://b.test/", "http://b.test/", "http://a.test:8080/"] {
         guest.get_at(SHARED, url).await.is_served();
     }
 }
 
 pub async fn every_request_must_be_for_the_tls_name() {
-    let world = World::new().await;
-    let guest = world.guest(allow(&["a.test", "also.test"])).await;
+    let harness = Harness::new().await;
+    let guest = harness.guest(allow(&["a.test", "also.test"])).await;
     for protocol in [H1, H2] {
         let mut client = guest.https("a.test", protocol).await;
         for _ in 0..2 {
             client.get("https://blocked.test/").await.is(403, "blocked.test:443: no rule");
             client.get("https://also.test/").await.is(403, "made for `a.test`");
             client.get("https://a.test:8443/").await.is(403, "another port");
-            assert!(world.servers.requests().is_empty());
+            assert!(harness.servers.requests().is_empty());
             client.get("https://A.Test./").await.is_served();
-            let seen = world.servers.only_request();
+            let seen = harness.servers.only_request();
             assert_eq!(
                 seen.uri.host().unwrap_or_else(|| seen.headers["host"].to_str().unwrap()),
                 "a.test"
             );
         }
-        assert_eq!(world.servers.connections().len(), 1);
+        assert_eq!(harness.servers.connections().len(), 1);
     }
 }
 
 pub async fn every_plain_request_goes_to_its_own_host() {
-    let world = World::new().await;
-    world.resolver.set("also.test", &["203.0.113.11"]);
-    let guest = world.guest(allow(&["a.test", "also.test"])).await;
+    let harness = Harness::new().await;
+    harness.resolver.set("also.test", &["203.0.113.11"]);
+    let guest = harness.guest(allow(&["a.test", "also.test"])).await;
     for protocol in [H1, H2] {
         let mut client = Client::new(guest.connect("a.test", 80).await, protocol).await;
         client.get("http://a.test/").await.is_served();
         client.get("http://blocked.test/").await.is(403, "blocked.test");
         client.get("http://also.test/").await.is_served();
-        assert_eq!(world.servers.requests().len(), 2);
-        assert_eq!(world.servers.connections(), [SHARED, "203.0.113.11"]);
+        assert_eq!(harness.servers.requests().len(), 2);
+        assert_eq!(harness.servers.connections(), [SHARED, "203.0.113.11"]);
     }
 }
 
 pub async fn a_request_with_two_hosts_or_none_is_refused() {
-    let world = World::new().await;
-    let guest = world.guest(allow(&["a.test", "b.test"])).await;
+    let harness = Harness::new().await;
+    let guest = harness.guest(allow(&["a.test", "b.test"])).await;
     let status = async |head: &str| {
         let mut tcp = guest.connect("a.test", 80).await;
-        converse(&mut tcp, &format!("{head}\r\n\r\n"), "\r\n").await[9..12].to_owned()
+        send_and_read(&mut tcp, &format!("{head}\r\n\r\n"), "\r\n").await[9..12].to_owned()
     };
     for (head, expected) in [
         ("GET / HTTP/1.1\r\nHost: a.test\r\nHost: b.test", "403"),
@@ -93,20 +93,20 @@ pub async fn a_request_with_two_hosts_or_none_is_refused() {
         .fetch(Request::get("https://a.test/").header("host", "b.test"))
         .await
         .is(403, "names both");
-    world.servers.assert_untouched();
+    harness.servers.assert_untouched();
 
     assert_eq!(
         status("GET http://a.test/ HTTP/1.1\r\nHost: a.test:80\r\nConnection: host").await,
         "200"
     );
-    let seen = world.servers.only_request();
+    let seen = harness.servers.only_request();
     assert!(seen.uri == "/" && seen.headers["host"] == "a.test:80");
     client.fetch(Request::get("https://a.test/").header("host", "a.test")).await.is_served();
 }
 
-pub async fn no_request_hides_behind_another() {
-    let world = World::new().await;
-    let guest = world.guest(allow(&["a.test"])).await;
+pub async fn no_request_can_be_smuggled() {
+    let harness = Harness::new().await;
+    let guest = harness.guest(allow(&["a.test"])).await;
     let hidden = "GET /hidden HTTP/1.1\r\nHost: blocked.test\r\n\r\n";
     for cover in [
         "GET / HTTP/1.1\r\nHost: a.test\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n",
@@ -116,9 +116,10 @@ pub async fn no_request_hides_behind_another() {
          Transfer-Encoding: chunked\r\n\r\n0\r\n\r\n",
     ] {
         let mut tls = guest.tls("a.test", 443, "a.test", H1).await;
-        let heard = converse(&mut tls, &format!("{cover}{hidden}"), "refused blocked.test").await;
-        assert!(heard.starts_with("HTTP/1.1") && !heard.contains("101 "), "{heard}");
-        for seen in world.servers.requests() {
+        let received =
+            send_and_read(&mut tls, &format!("{cover}{hidden}"), "refused blocked.test").await;
+        assert!(received.starts_with("HTTP/1.1") && !received.contains("101 "), "{received}");
+        for seen in harness.servers.requests() {
             assert_eq!(seen.headers["host"], "a.test");
             assert!(seen.headers.get("upgrade").is_none_or(|protocol| protocol == "websocket"));
             assert!(!seen.headers.contains_key("content-length"));
@@ -127,18 +128,18 @@ pub async fn no_request_hides_behind_another() {
 }
 
 pub async fn a_body_that_may_go_unread_is_the_last_on_its_connection() {
-    let world = World::new().await;
-    let guest = world.guest(allow(&["old.test"])).await;
+    let harness = Harness::new().await;
+    let guest = harness.guest(allow(&["old.test"])).await;
     for protocol in [H1, H2] {
         for (method, closes) in [("GET", true), ("OPTIONS", true), ("POST", false)] {
             let mut client = guest.https("old.test", protocol).await;
             let request = Request::builder().method(method).uri("https://old.test/echo");
             let answer = client.send(request.body(full("body")).unwrap()).await;
             assert_eq!(answer.collect().await.unwrap().to_bytes(), "body");
-            assert_eq!(world.servers.only_request().headers.contains_key("connection"), closes);
+            assert_eq!(harness.servers.only_request().headers.contains_key("connection"), closes);
             client.get("https://old.test/").await.is_served();
-            assert!(!world.servers.only_request().headers.contains_key("connection"));
-            let connections = world.servers.connections().len();
+            assert!(!harness.servers.only_request().headers.contains_key("connection"));
+            let connections = harness.servers.connections().len();
             assert!(!closes || connections == 2, "{method} over {protocol}");
         }
     }
@@ -146,8 +147,8 @@ pub async fn a_body_that_may_go_unread_is_the_last_on_its_connection() {
 
 /// An HTTP/1 server would read the next request, with its credential, as the rest.
 pub async fn an_http2_body_cannot_be_shorter_than_it_says() {
-    let world = World::new().await;
-    let guest = world.guest(allow(&["old.test"])).await;
+    let harness = Harness::new().await;
+    let guest = harness.guest(allow(&["old.test"])).await;
     let mut client = guest.https("old.test", H2).await;
     let post = |lengths: &[&str]| {
         let request = Request::post("https://old.test/");
@@ -156,38 +157,38 @@ pub async fn an_http2_body_cannot_be_shorter_than_it_says() {
     for lengths in [&["50"][..], &["0", "50"]] {
         assert!(client.try_send(post(lengths).body(full("")).unwrap()).await.is_err());
     }
-    world.servers.assert_untouched();
+    harness.servers.assert_untouched();
     client.fetch(post(&["0"])).await.is_served();
 }
 
 pub async fn no_other_header_names_a_host_or_a_path() {
-    let world = World::new().await;
-    let guest = world.guest(allow(&["a.test"])).await;
+    let harness = Harness::new().await;
+    let guest = harness.guest(allow(&["a.test"])).await;
     let headers = ["X-Forwarded-Host", "X_Forwarded_Host", "x.original.url", "X-Forwarded-For"];
     for protocol in [H1, H2] {
         let request = Request::get("https://a.test/");
         let request = headers.iter().fold(request, |request, &it| request.header(it, "b.test"));
         guest.https("a.test", protocol).await.fetch(request).await.is_served();
-        let seen = world.servers.only_request().headers;
+        let seen = harness.servers.only_request().headers;
         assert_eq!(headers.map(|header| seen.contains_key(header)), [false, false, false, true]);
     }
 }
 
 pub async fn a_hello_with_no_name_is_refused() {
-    let world = World::new().await;
-    let mut guest = world.guest(allow(&["a.test"])).await;
+    let harness = Harness::new().await;
+    let mut guest = harness.guest(allow(&["a.test"])).await;
     guest.trusting.enable_sni = false;
     guest.get("https://a.test/").await.is(403, "names no server");
-    world.servers.assert_untouched();
+    harness.servers.assert_untouched();
     guest.trusting.enable_sni = true;
     guest.get("https://a.test/").await.is_served();
 }
 
 pub async fn a_hello_in_many_pieces_is_read_whole() {
-    let world = World::new().await;
-    let guest = world.guest(allow(&["a.test"])).await;
+    let harness = Harness::new().await;
+    let guest = harness.guest(allow(&["a.test"])).await;
     for (name, status) in [("blocked.test", 403), ("a.test", 200)] {
-        world.servers.assert_untouched();
+        harness.servers.assert_untouched();
         let (mut tcp, (near, mut far)) = (guest.connect("a.test", 443).await, io::duplex(1 << 16));
         // Both ways to split it: into records, and those into segments.
         tokio::spawn(async move {
@@ -208,45 +209,45 @@ pub async fn a_hello_in_many_pieces_is_read_whole() {
     }
 }
 
-pub async fn a_bare_name_serves_nothing_but_the_web() {
-    let world = World::new().await;
-    let guest = world.guest(allow(&["a.test"])).await;
+pub async fn a_rule_without_a_port_allows_only_http_and_https() {
+    let harness = Harness::new().await;
+    let guest = harness.guest(allow(&["a.test"])).await;
     for port in [80, 443, 5432] {
         assert!(!guest.reaches("a.test", port).await);
     }
     let mut tcp = guest.connect("a.test", 80).await;
     assert_eq!(
-        converse(&mut tcp, "\r\nGET / HTTP/1.1\r\nHost: blocked.test\r\n\r\n", "\n").await,
+        send_and_read(&mut tcp, "\r\nGET / HTTP/1.1\r\nHost: blocked.test\r\n\r\n", "\n").await,
         ""
     );
-    world.servers.assert_untouched();
-    world.update(&guest, allow(&["a.test:5432"])).await;
+    harness.servers.assert_untouched();
+    harness.update(&guest, allow(&["a.test:5432"])).await;
     assert!(guest.reaches("a.test", 5432).await);
 }
 
-pub async fn the_web_is_inspected_on_any_port_of_a_name() {
-    let world = World::new().await;
-    let guest = world.guest(allow(&["a.test:8443", "a.test:8080"])).await;
+pub async fn http_is_inspected_on_any_port_of_a_name() {
+    let harness = Harness::new().await;
+    let guest = harness.guest(allow(&["a.test:8443", "a.test:8080"])).await;
     let mut secure = Client::new(guest.tls("a.test", 8443, "a.test", H2).await, H2).await;
     let mut plain = Client::new(guest.connect("a.test", 8080).await, H1).await;
     secure.get("https://blocked.test:8443/").await.is(403, "blocked.test");
     plain.get("http://blocked.test:8080/").await.is(403, "blocked.test");
-    assert!(world.servers.requests().is_empty());
+    assert!(harness.servers.requests().is_empty());
     secure.get("https://a.test:8443/").await.is_served();
     plain.get("http://a.test:8080/").await.is_served();
 }
 
 pub async fn a_denied_name_is_refused_at_an_allowed_address() {
-    let world = World::new().await;
-    let guest = world.guest(allow_but(&["public"], &["blocked.test"])).await;
+    let harness = Harness::new().await;
+    let guest = harness.guest(allow_but(&["public"], &["blocked.test"])).await;
     assert_eq!(guest.look_up("blocked.test").await, None);
     for host in [SHARED, "a.test"] {
         guest.get_at(host, "https://blocked.test/").await.is(403, "`blocked.test` in `deny`");
         guest.get_at(host, "http://blocked.test/").await.is(403, "`blocked.test` in `deny`");
     }
-    world.servers.assert_untouched();
+    harness.servers.assert_untouched();
     guest.get_at("203.0.113.11", "http://a.test/").await.is_served();
-    assert_eq!(world.servers.connections(), ["203.0.113.11"]);
+    assert_eq!(harness.servers.connections(), ["203.0.113.11"]);
     secure(&guest.pinning, guest.connect(SHARED, 443).await, "a.test", &[H1]).await.unwrap();
     assert!(guest.reaches("a.test", 5432).await);
 }

@@ -3,15 +3,15 @@
 
 mod credentials;
 mod guest;
+mod harness;
 mod hosts;
-mod life;
+mod lifecycle;
 mod memory;
 mod names;
 mod parsers;
 mod resolver;
 mod servers;
 mod streams;
-mod world;
 
 use std::{env, path::Path, process::ExitCode, time::Duration};
 
@@ -22,25 +22,25 @@ use libtest_mimic::{Arguments, Trial};
 static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 /// Only a hung test takes this long.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TEST_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// A namespace belongs to a thread, so each test keeps to one.
 macro_rules! trials {
     ($($test:path,)*) => { vec![$(Trial::test(stringify!($test), || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        Ok(runtime.block_on(async { tokio::time::timeout(PATIENCE, $test()).await })?)
+        Ok(runtime.block_on(async { tokio::time::timeout(TEST_TIMEOUT, $test()).await })?)
     })),*] };
 }
 
 fn main() -> ExitCode {
-    if let [role, folder, settings @ ..] = &env::args().skip(1).collect::<Vec<_>>()[..]
+    if let [role, dir, settings @ ..] = &env::args().skip(1).collect::<Vec<_>>()[..]
         && role == "--as-gateway"
     {
-        return world::be_gateway(Path::new(folder), settings);
+        return harness::run_gateway(Path::new(dir), settings);
     }
     let trials = trials![
         names::no_query_leaves_for_a_refused_name,
-        names::an_allowed_name_has_one_made_up_address_and_no_other_record,
+        names::an_allowed_name_has_one_synthetic_address_and_no_other_record,
         names::malformed_queries_do_not_stop_the_resolver,
         names::a_forged_address_still_leads_to_the_real_one,
         names::addresses_stay_valid_under_another_gateway,
@@ -52,14 +52,14 @@ fn main() -> ExitCode {
         hosts::every_request_must_be_for_the_tls_name,
         hosts::every_plain_request_goes_to_its_own_host,
         hosts::a_request_with_two_hosts_or_none_is_refused,
-        hosts::no_request_hides_behind_another,
+        hosts::no_request_can_be_smuggled,
         hosts::a_body_that_may_go_unread_is_the_last_on_its_connection,
         hosts::an_http2_body_cannot_be_shorter_than_it_says,
         hosts::no_other_header_names_a_host_or_a_path,
         hosts::a_hello_with_no_name_is_refused,
         hosts::a_hello_in_many_pieces_is_read_whole,
-        hosts::a_bare_name_serves_nothing_but_the_web,
-        hosts::the_web_is_inspected_on_any_port_of_a_name,
+        hosts::a_rule_without_a_port_allows_only_http_and_https,
+        hosts::http_is_inspected_on_any_port_of_a_name,
         hosts::a_denied_name_is_refused_at_an_allowed_address,
         streams::large_bodies_stream_both_ways_between_any_versions,
         streams::an_unfinished_answer_arrives_and_holds_up_no_other,
@@ -67,7 +67,7 @@ fn main() -> ExitCode {
         streams::grpc_keeps_its_trailers,
         streams::a_websocket_is_joined_to_its_server,
         streams::a_guests_connection_outlives_the_servers,
-        streams::the_habits_of_http1_clients_are_served,
+        streams::common_http1_client_behaviours_work,
         streams::curl_accepts_the_gateways_certificates,
         streams::cookies_are_joined_for_an_http1_server,
         streams::passthrough_shows_the_servers_own_certificate,
@@ -76,27 +76,27 @@ fn main() -> ExitCode {
         credentials::a_credential_replaces_the_guests_header,
         credentials::basic_credentials_work_under_public_and_on_other_ports,
         credentials::a_credential_goes_only_to_its_host_and_path_over_https,
-        credentials::a_request_for_its_own_echo_gets_no_credential,
+        credentials::a_trace_request_gets_no_credential,
         credentials::a_redirect_is_left_to_the_guest_and_carries_no_credential,
         credentials::a_credential_grants_no_access_and_is_one_sandboxs_own,
         credentials::nothing_is_sent_to_a_server_that_is_not_verified,
         credentials::rotation_and_deletion_reach_an_open_connection,
         credentials::a_value_cannot_add_a_header_line,
-        life::a_change_ends_only_the_connections_that_it_no_longer_allows,
-        life::a_change_to_inspection_ends_what_was_passed_through,
-        life::a_refusal_does_not_outlast_its_rule_on_a_kept_connection,
-        life::connections_are_limited_for_each_sandbox,
-        life::http2_is_no_way_round_the_limit,
-        life::a_sandboxs_connections_share_its_bandwidth,
-        life::a_handshake_that_stalls_is_ended,
-        life::the_log_lists_what_was_reached_and_refused_within_a_bound,
-        life::tls_needs_an_authority_that_has_not_expired,
-        life::a_certificate_does_not_tell_when_a_neighbour_asked_for_it,
-        life::detaching_closes_everything_and_lets_a_retired_gateway_exit,
-        life::nothing_leaves_when_the_gateway_is_dead,
-        life::every_thread_runs_without_privilege,
-        life::a_second_gateway_and_a_garbled_call_leave_the_first_serving,
-        life::idle_sandboxes_cost_little_and_leave_no_descriptor,
+        lifecycle::a_change_ends_only_the_connections_that_it_no_longer_allows,
+        lifecycle::a_change_to_inspection_ends_what_was_passed_through,
+        lifecycle::a_refusal_does_not_outlast_its_rule_on_a_kept_connection,
+        lifecycle::connections_are_limited_for_each_sandbox,
+        lifecycle::http2_is_no_way_round_the_limit,
+        lifecycle::a_sandboxs_connections_share_its_bandwidth,
+        lifecycle::a_handshake_that_stalls_is_ended,
+        lifecycle::the_log_lists_what_was_reached_and_refused_within_a_bound,
+        lifecycle::tls_needs_a_ca_that_has_not_expired,
+        lifecycle::a_certificate_does_not_tell_when_a_neighbour_asked_for_it,
+        lifecycle::detaching_closes_everything_and_lets_a_retired_gateway_exit,
+        lifecycle::nothing_leaves_when_the_gateway_is_dead,
+        lifecycle::every_thread_runs_without_privilege,
+        lifecycle::a_second_gateway_and_a_garbled_call_leave_the_first_serving,
+        lifecycle::idle_sandboxes_cost_little_and_leave_no_descriptor,
         memory::answers_that_are_not_read_are_held_within_the_limit,
         memory::full_sockets_count_and_a_small_connection_outlasts_them,
         memory::what_has_passed_through_a_connection_does_not_count,

@@ -9,23 +9,23 @@ use tokio::io::AsyncWriteExt;
 
 use crate::{
     guest::{Guest, H1, H2, echoes},
+    harness::{Harness, SHARED, allow},
     servers::{ECHO, full},
-    world::{SHARED, World, allow},
 };
 
 const LIMIT_MIB: usize = 16;
 
-async fn world() -> World {
-    World::with(&[&format!("memory_mib={LIMIT_MIB}"), "bandwidth=0"]).await
+async fn limited_harness() -> Harness {
+    Harness::with(&[&format!("memory_mib={LIMIT_MIB}"), "bandwidth=0"]).await
 }
 
-async fn is_over_the_limit(world: &World, guest: &Guest) -> bool {
-    world.log(guest).await.concat().contains(&format!("limit of {LIMIT_MIB} MiB"))
+async fn is_over_the_limit(harness: &Harness, guest: &Guest) -> bool {
+    harness.log(guest).await.concat().contains(&format!("limit of {LIMIT_MIB} MiB"))
 }
 
 /// The most that the gateway has ever had resident.
-fn peak_mib(world: &World) -> usize {
-    let status = fs::read_to_string(format!("/proc/{}/status", world.process.id().unwrap()));
+fn peak_mib(harness: &Harness) -> usize {
+    let status = fs::read_to_string(format!("/proc/{}/status", harness.process.id().unwrap()));
     let status = status.unwrap();
     let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
     line.trim_end_matches("kB").trim().parse::<usize>().unwrap() >> 10
@@ -33,12 +33,12 @@ fn peak_mib(world: &World) -> usize {
 
 pub async fn answers_that_are_not_read_are_held_within_the_limit() {
     for (protocol, connections, requests) in [(H2, 80, 3), (H1, 300, 1)] {
-        let world = world().await;
-        let guest = world.guest(allow(&["a.test"])).await;
-        let neighbour = world.guest(allow(&["a.test"])).await;
+        let harness = limited_harness().await;
+        let guest = harness.guest(allow(&["a.test"])).await;
+        let neighbour = harness.guest(allow(&["a.test"])).await;
         let mut bystander = neighbour.https("a.test", protocol).await;
         bystander.get("https://a.test/").await.is_served();
-        let (before, mut unread) = (peak_mib(&world), Vec::new());
+        let (before, mut unread) = (peak_mib(&harness), Vec::new());
         for _ in 0..connections {
             let mut client = guest.https("a.test", protocol).await;
             for _ in 0..requests {
@@ -46,8 +46,8 @@ pub async fn answers_that_are_not_read_are_held_within_the_limit() {
                 unread.extend(client.try_send(request).await);
             }
         }
-        assert!(is_over_the_limit(&world, &guest).await);
-        let grown = peak_mib(&world) - before;
+        assert!(is_over_the_limit(&harness, &guest).await);
+        let grown = peak_mib(&harness) - before;
         assert!(grown < 3 * LIMIT_MIB, "{protocol}: {grown} MiB");
         bystander.get("https://a.test/").await.is_served();
         guest.get("https://a.test/").await.is_served();
@@ -56,8 +56,8 @@ pub async fn answers_that_are_not_read_are_held_within_the_limit() {
 
 /// A relay's bytes wait in the kernel, not in the gateway.
 pub async fn full_sockets_count_and_a_small_connection_outlasts_them() {
-    let world = world().await;
-    let guest = world.guest(allow(&["public"])).await;
+    let harness = limited_harness().await;
+    let guest = harness.guest(allow(&["public"])).await;
     let mut small = guest.connect(SHARED, ECHO).await;
     assert!(echoes(&mut small).await);
     let flood = async |_| {
@@ -67,13 +67,13 @@ pub async fn full_sockets_count_and_a_small_connection_outlasts_them() {
     // Only a reset ends a flood.
     let mut floods = stream::iter(0..32).map(flood).buffer_unordered(32);
     floods.next().await;
-    assert!(is_over_the_limit(&world, &guest).await);
+    assert!(is_over_the_limit(&harness, &guest).await);
     assert!(echoes(&mut small).await);
 }
 
 pub async fn what_has_passed_through_a_connection_does_not_count() {
-    let world = World::with(&["memory_mib=1"]).await;
-    let guest = world.guest(allow(&["a.test"])).await;
+    let harness = Harness::with(&["memory_mib=1"]).await;
+    let guest = harness.guest(allow(&["a.test"])).await;
     for protocol in [H1, H2] {
         let mut client = guest.https("a.test", protocol).await;
         for _ in 0..2000 {

@@ -9,7 +9,7 @@ use rustls::ClientConnection;
 
 use crate::{
     guest::{query, trust},
-    streams::noise,
+    streams::random_bytes,
 };
 
 pub async fn damaged_input_breaks_no_parser() {
@@ -32,7 +32,7 @@ pub async fn damaged_input_breaks_no_parser() {
 
 fn damage(target: fn(&[u8]) -> bool, good: &[u8]) {
     assert!(target(good));
-    for changes in noise(4 * 2000).chunks(4) {
+    for changes in random_bytes(4 * 2000).chunks(4) {
         let mut input = good.to_vec();
         let at = |byte: u8| usize::from(byte) % good.len();
         input[at(changes[0])] = changes[1];

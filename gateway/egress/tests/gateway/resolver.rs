@@ -12,7 +12,7 @@ use tokio::{
     net::{TcpListener, UdpSocket},
 };
 
-use crate::world::SHARED;
+use crate::harness::SHARED;
 
 pub const ADDRESS: &str = "127.0.0.53:53";
 

@@ -1,4 +1,4 @@
-//! The servers behind every address of the world. They note all that reaches them.
+//! The mock servers behind every address in the harness. They record all that reaches them.
 
 use std::{convert::Infallible, mem, net::IpAddr, sync::Arc, time::SystemTime};
 
@@ -23,7 +23,7 @@ use tokio::{
 };
 use tokio_rustls::LazyConfigAcceptor;
 
-use crate::world::{DAY, cryptography};
+use crate::harness::{DAY, crypto_provider};
 
 /// Sends back what it gets.
 pub const ECHO: u16 = 5432;
@@ -97,7 +97,7 @@ impl Servers {
     }
 
     /// `old.test` has no HTTP/2, `misnamed.test` another's certificate, and `untrusted.test` one
-    /// from an unknown authority.
+    /// from an unknown CA.
     fn tls(&self, name: &str) -> Arc<ServerConfig> {
         let now = SystemTime::now();
         let root = if name == "untrusted.test" {
@@ -113,7 +113,7 @@ impl Servers {
             intermediate.certificate.to_vec().into(),
         ];
         let key = PrivatePkcs8KeyDer::from(signer.site_key()).into();
-        let mut config = ServerConfig::builder_with_provider(cryptography())
+        let mut config = ServerConfig::builder_with_provider(crypto_provider())
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_no_client_auth()

@@ -1,4 +1,4 @@
-//! Reads which host a request is for, and rewrites heads so that nobody can read them otherwise.
+//! Finds a request's target host, and rewrites heads so that no server can parse them differently.
 
 use coppice_proto::network::Host;
 use http::{
@@ -34,7 +34,7 @@ const TARGET_OVERRIDES: [&str; 10] = [
     "x-original-url",
     "x-rewrite-url",
 ];
-/// And the method from these.
+/// Some servers take the method from these.
 const METHOD_OVERRIDES: [&str; 3] =
     ["x-http-method", "x-http-method-override", "x-method-override"];
 const BAD_HOST: Refusal = Refusal::Malformed("the request's host is malformed");
@@ -42,7 +42,7 @@ const BAD_HOST: Refusal = Refusal::Malformed("the request's host is malformed");
 #[derive(Debug, PartialEq, Eq)]
 pub struct Target {
     pub host: Host,
-    /// As the guest wrote it or left it out, since a signature may cover it.
+    /// The port is kept as the guest wrote it or left it out, since a signature may cover it.
     port: Option<u16>,
 }
 
@@ -93,7 +93,7 @@ pub fn asks_for_websocket<B: Body>(request: &Request<B>) -> bool {
         && request.body().is_end_stream()
 }
 
-/// Whether the answer may be the request itself.
+/// Whether the response may echo the request, credentials included, as for `TRACE`.
 pub fn asks_for_echo<B>(request: &Request<B>) -> bool {
     let echoes = |method: &[u8]| {
         let is = |word: &[u8]| [b"TRACE", b"TRACK"].iter().any(|it| word.eq_ignore_ascii_case(*it));
@@ -130,8 +130,8 @@ pub fn clean_response<B>(response: &mut Response<B>) {
     *response.version_mut() = http::Version::HTTP_11;
 }
 
-/// Names the host once, in its one spelling, where a server of this version looks for it.
-pub fn address<B: Body>(
+/// Writes the canonical host once, in the place where a server of this HTTP version looks for it.
+pub fn set_target<B: Body>(
     request: &mut Request<B>,
     target: &Target,
     version: Version,
@@ -211,7 +211,7 @@ fn tokens<'a>(headers: &'a HeaderMap, header: &HeaderName) -> impl Iterator<Item
     values.flat_map(|value| value.split(',')).map(str::trim)
 }
 
-/// CGI and its heirs cannot tell a hyphen in a header's name from other punctuation.
+/// CGI and servers like it cannot tell a hyphen in a header's name from other punctuation.
 fn is_among(header: &HeaderName, names: &[&str]) -> bool {
     let header = header.as_str();
     let as_read = || header.bytes().map(|it| if it.is_ascii_alphanumeric() { it } else { b'-' });

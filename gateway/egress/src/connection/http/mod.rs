@@ -37,9 +37,9 @@ const MAX_BUFFER: usize = 128 << 10;
 const MAX_STREAMS: u32 = 128;
 const STREAM_WINDOW: u32 = 256 << 10;
 const CONNECTION_WINDOW: u32 = 1 << 20;
-/// A connection to a server may close just as it is taken up again.
+/// A pooled connection to a server may close just as it is reused.
 const ATTEMPTS: usize = 3;
-/// Marks an answer as the gateway's own.
+/// This header marks a response that the gateway made itself.
 const OUTCOME: HeaderName = HeaderName::from_static("coppice-egress");
 
 type Body = Either<BoxBody<Bytes, hyper::Error>, Full<Bytes>>;
@@ -50,19 +50,19 @@ pub enum Version {
     Two,
 }
 
-/// What a connection is served for.
-pub enum Purpose {
+/// How a connection's requests are served.
+pub enum Mode {
     Plain,
     /// TLS was terminated for this name.
     Secure(Name),
-    /// It was refused already, and only needs to hear why. Then it is closed, or a client that
-    /// kept it would go on hearing the same after the policy has changed.
-    Explain(Refused),
+    /// The connection was refused, and is served only to explain why. It is then closed, or a
+    /// client that kept it would get the same refusal after the policy has changed.
+    ExplainRefusal(Refused),
 }
 
 struct Session {
     flow: Flow,
-    purpose: Purpose,
+    mode: Mode,
     upstreams: Upstreams,
     explained: Notify,
 }
@@ -85,20 +85,20 @@ pub fn serve(
     flow: Flow,
     guest: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     version: Version,
-    purpose: Purpose,
+    mode: Mode,
 ) -> impl Future<Output = ()> + Send {
     let jobs = flow.jobs.clone();
     let (upstreams, explained) = (Upstreams::new(version), Notify::new());
-    let session = Arc::new(Session { flow, purpose, upstreams, explained });
+    let session = Arc::new(Session { flow, mode, upstreams, explained });
     let guest = TokioIo::new(guest);
     Box::pin(async move {
         let service = service_fn(|request| session.clone().answer(request));
-        // An error is the guest's doing, or was passed on to it.
+        // An error was either caused by the guest or already passed on to it.
         _ = match version {
             Version::One => {
                 let mut server = http1::Builder::new();
                 server.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(MAX_BUFFER);
-                server.keep_alive(!matches!(session.purpose, Purpose::Explain(_)));
+                server.keep_alive(!matches!(session.mode, Mode::ExplainRefusal(_)));
                 server.max_header_size(MAX_HEAD as usize);
                 server.preserve_header_case(true).auto_date_header(false);
                 server.serve_connection(guest, service).with_upgrades().await
@@ -121,10 +121,10 @@ pub fn serve(
 
 impl Session {
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> hyper::Result<Response<Body>> {
-        let (protocol, tls_name) = match &self.purpose {
-            Purpose::Plain => (Protocol::Http, None),
-            Purpose::Secure(name) => (Protocol::Https, Some(name)),
-            Purpose::Explain(refused) => {
+        let (protocol, tls_name) = match &self.mode {
+            Mode::Plain => (Protocol::Http, None),
+            Mode::Secure(name) => (Protocol::Https, Some(name)),
+            Mode::ExplainRefusal(refused) => {
                 self.explained.notify_one();
                 return Ok(explain(refused, self.flow.port));
             }
@@ -135,7 +135,8 @@ impl Session {
                 (target.host, outcome)
             }
             Err(why) => {
-                let known = tls_name.cloned().map_or_else(|| self.flow.asked.clone(), Host::Name);
+                let known =
+                    tls_name.cloned().map_or_else(|| self.flow.destination.clone(), Host::Name);
                 (known, Err(why.into()))
             }
         };
@@ -156,39 +157,40 @@ impl Session {
     ) -> Result<Response<Body>, Failure> {
         let sandbox = &self.flow.sandbox;
         let route = self.route(target)?;
-        let place = sandbox.place_for_request()?;
+        let permit = sandbox.request_permit()?;
         let guest_upgrade = head::asks_for_websocket(&request).then(|| upgrade::on(&mut request));
         head::clean_request(&mut request, guest_upgrade.is_some());
 
         let mut response = self.send(request, target, &route).await?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let agreed = guest_upgrade.filter(|_| head::names_websocket(response.headers()));
-            let unasked = || Refusal::Failed("the server switched to a protocol unasked".into());
-            self.flow.jobs.add(tunnel(agreed.ok_or_else(unasked)?, upgrade::on(&mut response)));
+            let unrequested =
+                || Refusal::Failed("the server switched to a protocol unasked".into());
+            self.flow.jobs.add(tunnel(agreed.ok_or_else(unrequested)?, upgrade::on(&mut response)));
         } else {
             head::clean_response(&mut response);
         }
         // A request counts until its answer's body is dropped.
-        let hold_place = move |error| {
-            let _held = &place;
+        let hold_permit = move |error| {
+            let _held = &permit;
             error
         };
-        Ok(response.map(|body| Either::Left(body.map_err(hold_place).boxed())))
+        Ok(response.map(|body| Either::Left(body.map_err(hold_permit).boxed())))
     }
 
     fn route(&self, target: &Target) -> Result<Route, Refusal> {
         let (flow, host) = (&self.flow, target.host.clone());
         let policy = &flow.sandbox.rules().policy;
-        let route = match &self.purpose {
-            Purpose::Secure(name) if !matches!(&host, Host::Name(it) if it == name) => {
+        let route = match &self.mode {
+            Mode::Secure(name) if !matches!(&host, Host::Name(it) if it == name) => {
                 policy.decide(&host, flow.port)?;
                 return Err(Refusal::NotTheTlsName(name.clone()));
             }
-            Purpose::Secure(_) => flow.route(host, Protocol::Https, Checked::Requests),
-            _ if host != flow.asked
+            Mode::Secure(_) => flow.route(host, Protocol::Https, Checked::Requests),
+            _ if host != flow.destination
                 && matches!(flow.scrutiny(policy), Ok(Scrutiny::Relay | Scrutiny::Screen)) =>
             {
-                flow.route(flow.asked.clone(), Protocol::Http, Checked::Claim(host))
+                flow.route(flow.destination.clone(), Protocol::Http, Checked::Claim(host))
             }
             _ => flow.route(host, Protocol::Http, Checked::Requests),
         };
@@ -212,7 +214,7 @@ impl Session {
             if !Arc::ptr_eq(&rules, &latest) {
                 credentials = self.credentials(&latest, &request)?;
             }
-            head::address(
+            head::set_target(
                 &mut request,
                 target,
                 upstream.version(),
@@ -222,8 +224,8 @@ impl Session {
                 request.headers_mut().insert(header, value.clone());
             }
 
-            // It asks to close or to upgrade. A server that declines may be in two minds about what
-            // follows.
+            // Such a request asks to close or to upgrade. If the server declines, the two sides may
+            // disagree about what follows, so the connection is not reused.
             let reusable = !request.headers().contains_key(header::CONNECTION);
             let mut error = match upstream.send(request).await {
                 Ok(response) => {
@@ -253,8 +255,8 @@ impl Session {
         rules: &Rules,
         request: &Request<Incoming>,
     ) -> Result<Vec<(HeaderName, HeaderValue)>, Refusal> {
-        match &self.purpose {
-            Purpose::Secure(name) if !head::asks_for_echo(request) => rules
+        match &self.mode {
+            Mode::Secure(name) if !head::asks_for_echo(request) => rules
                 .policy
                 .credentials(name, self.flow.port, request.uri().path(), &rules.secrets)
                 .map_err(|error| Refusal::Forbidden(error.message)),

@@ -1,4 +1,4 @@
-//! The connections to servers that one guest connection has. They are never lent to another.
+//! The connections to servers that one guest connection has. They are never shared with another.
 
 use coppice_proto::network::Host;
 use http::{Request, Response};
@@ -25,13 +25,13 @@ use crate::{
     sandbox::{Protocol, Route},
 };
 
-/// Larger than on the guest's side, since a server is further away.
+/// The windows are larger than on the guest's side, since a server is further away.
 const STREAM_WINDOW: u32 = 1 << 20;
 const CONNECTION_WINDOW: u32 = 2 << 20;
 
 pub struct Upstreams {
     guest: Version,
-    /// For the route that was used last.
+    /// The connections for the route that was used last.
     pool: Mutex<Option<Pool>>,
     /// Held while a dial may yield an HTTP/2 connection, which all who wait can share.
     dialling: tokio::sync::Mutex<()>,
@@ -42,7 +42,7 @@ struct Pool {
     /// Some may still be busy with a body.
     serial: Vec<http1::SendRequest<Incoming>>,
     shared: Option<http2::SendRequest<Incoming>>,
-    speaks_only_one: bool,
+    http1_only: bool,
 }
 
 pub struct Upstream {
@@ -64,14 +64,14 @@ impl Upstreams {
         if let Some(upstream) = self.reuse(route).await {
             return Ok(upstream);
         }
-        let turn = self.dialling.lock().await;
+        let dial_lock = self.dialling.lock().await;
         if let Some(upstream) = self.reuse(route).await {
             return Ok(upstream);
         }
-        let _turn = self.with_pool(route, |pool| !pool.speaks_only_one).then_some(turn);
+        let _dial_lock = self.with_pool(route, |pool| !pool.http1_only).then_some(dial_lock);
         let sender = Box::pin(connect(flow, route, self.guest)).await?;
         self.with_pool(route, |pool| match &sender {
-            Sender::One(_) => pool.speaks_only_one = true,
+            Sender::One(_) => pool.http1_only = true,
             Sender::Two(sender) => pool.shared = Some(sender.clone()),
         });
         Ok(Upstream { sender, reused: false })
@@ -107,7 +107,7 @@ impl Upstreams {
             route: route.clone(),
             serial: Vec::new(),
             shared: None,
-            speaks_only_one: false,
+            http1_only: false,
         }))
     }
 }
@@ -166,8 +166,8 @@ async fn secure(
     let socket = BufReader::with_capacity(TLS_READ_AHEAD, socket);
     let tls = flow.sandbox.tls().with_alpn(protocols).connect(name, socket).await;
     let tls = tls.map_err(Refusal::failed("TLS with the server failed"))?;
-    let is_two = tls.get_ref().1.alpn_protocol() == Some(b"h2");
-    handshake(flow, tls, if is_two { Version::Two } else { Version::One }).await
+    let is_http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
+    handshake(flow, tls, if is_http2 { Version::Two } else { Version::One }).await
 }
 
 async fn handshake(

@@ -11,19 +11,19 @@ use parking_lot::{Mutex, RwLock};
 
 use crate::refusal::{Refusal, Reserved};
 
-/// How long the list of the host's addresses is taken to be true.
-const FRESH: Duration = Duration::from_secs(1);
+/// How long the list of the host's addresses is cached.
+const HOST_ADDRESSES_TTL: Duration = Duration::from_secs(1);
 /// Azure's hosts answer their VMs here, although it is a public address.
 const AZURE_PLATFORM: [u8; 4] = [168, 63, 129, 16];
 
-pub struct Bounds {
+pub struct AddressFilter {
     open: Vec<IpNet>,
     configured_fleet: Vec<IpNet>,
     fleet: RwLock<Vec<IpNet>>,
     host: Mutex<Option<(Instant, Vec<IpAddr>)>>,
 }
 
-impl Bounds {
+impl AddressFilter {
     pub fn new(open: Vec<IpNet>, configured_fleet: Vec<IpNet>) -> Self {
         Self { open, configured_fleet, fleet: RwLock::default(), host: Mutex::default() }
     }
@@ -33,17 +33,17 @@ impl Bounds {
     }
 
     pub fn check(&self, address: IpAddr) -> Result<(), Refusal> {
-        for address in spellings(address) {
+        for address in aliases(address) {
             if within(&self.open, address) {
                 continue;
             }
             if let Some(reserved) = reserved(address) {
-                return Err(Refusal::OutOfBounds(reserved));
+                return Err(Refusal::ReservedAddress(reserved));
             }
             let fleet =
                 within(&self.configured_fleet, address) || within(&self.fleet.read(), address);
             if fleet || self.is_this_host(address)? {
-                return Err(Refusal::OutOfBounds(Reserved::Own));
+                return Err(Refusal::ReservedAddress(Reserved::Own));
             }
         }
         Ok(())
@@ -52,7 +52,7 @@ impl Bounds {
     fn is_this_host(&self, address: IpAddr) -> Result<bool, Refusal> {
         let mut host = self.host.lock();
         let (_, addresses) = match &mut *host {
-            Some(known) if known.0.elapsed() < FRESH => known,
+            Some(known) if known.0.elapsed() < HOST_ADDRESSES_TTL => known,
             stale => {
                 let listed =
                     host_addresses().map_err(Refusal::failed("listing the host's addresses"));
@@ -64,7 +64,7 @@ impl Bounds {
 }
 
 /// An address, and the IPv4 address that a NAT64 or 6to4 router would turn it into.
-pub fn spellings(address: IpAddr) -> impl Iterator<Item = IpAddr> {
+pub fn aliases(address: IpAddr) -> impl Iterator<Item = IpAddr> {
     let address = address.to_canonical();
     let inner = match address {
         IpAddr::V4(_) => None,
@@ -135,8 +135,8 @@ mod tests {
         ranges.iter().map(|range| range.parse().unwrap()).collect()
     }
 
-    /// Every way to write an IPv4 address that would lead to it.
-    fn disguises(address: &str) -> [IpAddr; 4] {
+    /// Every encoding of an IPv4 address that would reach it.
+    fn encodings(address: &str) -> [IpAddr; 4] {
         let v4: Ipv4Addr = address.parse().unwrap();
         let bits = u128::from(v4.to_bits());
         let nat64 = Ipv6Addr::from_bits(0x64_ff9b << 96 | bits);
@@ -145,8 +145,8 @@ mod tests {
     }
 
     #[test]
-    fn a_reserved_address_is_refused_in_every_spelling_until_it_is_opened() {
-        let closed = Bounds::new(Vec::new(), ranges(&["198.51.100.0/28"]));
+    fn a_reserved_address_is_refused_in_every_encoding_until_it_is_opened() {
+        let closed = AddressFilter::new(Vec::new(), ranges(&["198.51.100.0/28"]));
         for (address, why) in [
             ("127.255.0.1", Reserved::Loopback),
             ("10.0.0.1", Reserved::Private),
@@ -162,29 +162,29 @@ mod tests {
             ("198.51.100.15", Reserved::Own),
         ] {
             let open = ranges(&[&format!("{address}/32")]);
-            let opened = Bounds::new(open, closed.configured_fleet.clone());
-            for spelling in disguises(address) {
-                assert_eq!(closed.check(spelling), Err(Refusal::OutOfBounds(why)), "{spelling}");
-                assert_eq!(opened.check(spelling), Ok(()), "{spelling}");
+            let opened = AddressFilter::new(open, closed.configured_fleet.clone());
+            for alias in encodings(address) {
+                assert_eq!(closed.check(alias), Err(Refusal::ReservedAddress(why)), "{alias}");
+                assert_eq!(opened.check(alias), Ok(()), "{alias}");
             }
         }
     }
 
     #[test]
     fn the_neighbours_of_reserved_ranges_are_public() {
-        let bounds = Bounds::new(Vec::new(), Vec::new());
+        let address_filter = AddressFilter::new(Vec::new(), Vec::new());
         for address in
             ["9.255.255.255", "172.32.0.0", "100.128.0.0", "169.255.0.0", "223.255.255.255"]
         {
-            for spelling in disguises(address) {
-                assert_eq!(bounds.check(spelling), Ok(()), "{spelling}");
+            for alias in encodings(address) {
+                assert_eq!(address_filter.check(alias), Ok(()), "{alias}");
             }
         }
     }
 
     #[test]
     fn only_global_ipv6_is_public() {
-        let bounds = Bounds::new(Vec::new(), Vec::new());
+        let address_filter = AddressFilter::new(Vec::new(), Vec::new());
         for address in [
             "::",
             "::1",
@@ -198,8 +198,8 @@ mod tests {
             "fec0::1",
             "ff02::1",
         ] {
-            assert!(bounds.check(address.parse().unwrap()).is_err(), "{address}");
+            assert!(address_filter.check(address.parse().unwrap()).is_err(), "{address}");
         }
-        assert_eq!(bounds.check("2001:db8::1".parse().unwrap()), Ok(()));
+        assert_eq!(address_filter.check("2001:db8::1".parse().unwrap()), Ok(()));
     }
 }

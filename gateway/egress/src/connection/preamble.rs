@@ -1,4 +1,4 @@
-//! Tells from a guest's first bytes what it speaks, however they are split.
+//! Detects a connection's protocol from the guest's first bytes, however they are split.
 
 use coppice_proto::network::Name;
 use rustls::server::{Acceptor, ClientHello};
@@ -13,7 +13,7 @@ const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2";
 const BAD_HELLO: Refusal = Refusal::Malformed("the TLS hello is malformed, or older than TLS 1.2");
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Opening {
+pub enum Preamble {
     Tls(Hello),
     Http(Version),
     Other,
@@ -22,19 +22,19 @@ pub enum Opening {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Hello {
     pub name: Option<Name>,
-    /// Unknown if it lists no protocols.
+    /// Whether the hello offers HTTP by ALPN. `None` if it lists no protocols.
     pub offers_http: Option<bool>,
 }
 
-/// What it reads stays in `guest`, to be read again.
-pub async fn read(guest: &mut Socket) -> Result<Opening, Refusal> {
+/// Detects the protocol. The bytes that this reads stay buffered in `guest`.
+pub async fn read(guest: &mut Socket) -> Result<Preamble, Refusal> {
     let mut reader = Reader::default();
     loop {
         if let Some(opening) = reader.advance(guest.unread())? {
             return Ok(opening);
         }
         if !guest.read_ahead().await.is_ok_and(|count| count > 0) {
-            return Ok(Opening::Other);
+            return Ok(Preamble::Other);
         }
     }
 }
@@ -46,11 +46,11 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// Takes all that has arrived so far, and answers unless it needs more.
-    pub fn advance(&mut self, bytes: &[u8]) -> Result<Option<Opening>, Refusal> {
+    /// Takes all the bytes received so far. Returns `None` if it needs more.
+    pub fn advance(&mut self, bytes: &[u8]) -> Result<Option<Preamble>, Refusal> {
         match starts_with(bytes, &TLS_HANDSHAKE) {
             None => Ok(None),
-            Some(true) => Ok(self.hello(bytes)?.map(Opening::Tls)),
+            Some(true) => Ok(self.hello(bytes)?.map(Preamble::Tls)),
             Some(false) => Ok(plain(bytes)),
         }
     }
@@ -76,9 +76,9 @@ fn summarise(hello: &ClientHello<'_>) -> Result<Hello, Refusal> {
 
 /// HTTP/1 begins with a method, a space and a target. Other protocols begin with a word and a space
 /// too, so it takes the start of the target to tell them apart.
-fn plain(bytes: &[u8]) -> Option<Opening> {
+fn plain(bytes: &[u8]) -> Option<Preamble> {
     if starts_with(bytes, HTTP2_PREFACE)? {
-        return Some(Opening::Http(Version::Two));
+        return Some(Preamble::Http(Version::Two));
     }
     let in_method = |byte: &&u8| byte.is_ascii_uppercase() || **byte == b'-';
     let (method, rest) =
@@ -91,13 +91,13 @@ fn plain(bytes: &[u8]) -> Option<Opening> {
     };
     for target in targets {
         if starts_with(rest, target)? {
-            return Some(Opening::Http(Version::One));
+            return Some(Preamble::Http(Version::One));
         }
     }
-    Some(Opening::Other)
+    Some(Preamble::Other)
 }
 
-/// Unknown if `bytes` is too short to tell.
+/// Returns `None` if `bytes` is too short to tell.
 fn starts_with(bytes: &[u8], prefix: &[u8]) -> Option<bool> {
     let undecided = bytes.len() < prefix.len() && prefix.starts_with(bytes);
     (!undecided).then(|| bytes.starts_with(prefix))

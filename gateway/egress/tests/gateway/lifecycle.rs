@@ -1,4 +1,4 @@
-//! Changes of policy, limits, the log, and the gateway's own life.
+//! Changes of policy, limits, the log, and the gateway's start and exit.
 
 use std::{
     fs,
@@ -19,15 +19,15 @@ use tokio::{
 
 use crate::{
     guest::{Client, H1, H2, echoes, secure},
+    harness::{DAY, Harness, SHARED, allow, allow_but, gateway_command, until},
     servers::{ECHO, full},
-    streams::{noise, passthrough},
-    world::{DAY, SHARED, World, allow, allow_but, gateway_command, until},
+    streams::{passthrough, random_bytes},
 };
 
 pub async fn a_change_ends_only_the_connections_that_it_no_longer_allows() {
-    let world = World::new().await;
-    world.resolver.set("moved.test", &["203.0.113.66"]);
-    let guest = world.guest(allow(&["*.test", "public"])).await;
+    let harness = Harness::new().await;
+    harness.resolver.set("moved.test", &["203.0.113.66"]);
+    let guest = harness.guest(allow(&["*.test", "public"])).await;
     let mut relays = Vec::new();
     for host in ["kept.test", "dropped.test", "moved.test", SHARED] {
         let mut tcp = guest.connect(host, ECHO).await;
@@ -40,7 +40,7 @@ pub async fn a_change_ends_only_the_connections_that_it_no_longer_allows() {
     let events =
         dropped.send(Request::get("https://dropped.test/events").body(full("")).unwrap()).await;
 
-    world
+    harness
         .update(&guest, allow_but(&["*.test", "*.test:5432"], &["dropped.test", "203.0.113.66"]))
         .await;
     assert_eq!(join_all(relays.iter_mut().map(echoes)).await, [true, false, false, false]);
@@ -49,20 +49,20 @@ pub async fn a_change_ends_only_the_connections_that_it_no_longer_allows() {
 }
 
 pub async fn a_change_to_inspection_ends_what_was_passed_through() {
-    let world = World::new().await;
-    let guest = world.guest(passthrough("a.test")).await;
+    let harness = Harness::new().await;
+    let guest = harness.guest(passthrough("a.test")).await;
     let tls =
         secure(&guest.pinning, guest.connect("a.test", 443).await, "a.test", &[H1]).await.unwrap();
     let request = Request::get("https://a.test/events").body(full("")).unwrap();
     let mut client = Client::new(tls, H1).await;
     let events = client.send(request).await;
-    world.update(&guest, allow(&["a.test"])).await;
+    harness.update(&guest, allow(&["a.test"])).await;
     assert!(events.collect().await.is_err());
 }
 
 pub async fn a_refusal_does_not_outlast_its_rule_on_a_kept_connection() {
-    let world = World::new().await;
-    let guest = world.guest(allow(&[])).await;
+    let harness = Harness::new().await;
+    let guest = harness.guest(allow(&[])).await;
     for protocol in [H1, H2] {
         let mut client =
             Client::new(guest.tls(SHARED, 443, "a.test", protocol).await, protocol).await;
@@ -72,23 +72,23 @@ pub async fn a_refusal_does_not_outlast_its_rule_on_a_kept_connection() {
 }
 
 pub async fn connections_are_limited_for_each_sandbox() {
-    let world = World::with(&["connections=2"]).await;
+    let harness = Harness::with(&["connections=2"]).await;
     let (guest, neighbour) =
-        (world.guest(allow(&["public"])).await, world.guest(allow(&["public"])).await);
+        (harness.guest(allow(&["public"])).await, harness.guest(allow(&["public"])).await);
     let mut open = vec![guest.connect(SHARED, ECHO).await, guest.connect(SHARED, ECHO).await];
     assert_eq!(join_all(open.iter_mut().map(echoes)).await, [true, true]);
     assert!(!guest.reaches(SHARED, ECHO).await);
-    assert_eq!(world.servers.connections().len(), 2);
-    until(async || world.log(&guest).await.concat().contains("limit of 2 connections")).await;
+    assert_eq!(harness.servers.connections().len(), 2);
+    until(async || harness.log(&guest).await.concat().contains("limit of 2 connections")).await;
     assert!(neighbour.reaches(SHARED, ECHO).await);
     open.pop();
     until(async || guest.reaches(SHARED, ECHO).await).await;
 }
 
 pub async fn http2_is_no_way_round_the_limit() {
-    let world = World::with(&["connections=2"]).await;
+    let harness = Harness::with(&["connections=2"]).await;
     for (name, most, why) in [("old.test", 2, "2 connections"), ("a.test", 4, "4 requests")] {
-        let guest = world.guest(allow(&[name])).await;
+        let guest = harness.guest(allow(&[name])).await;
         let (mut client, mut open) = (guest.https(name, H2).await, Vec::new());
         for _ in 0..most {
             open.push(
@@ -98,16 +98,17 @@ pub async fn http2_is_no_way_round_the_limit() {
             );
         }
         client.get(&format!("https://{name}/")).await.is(429, why);
-        assert_eq!(world.servers.requests().len(), most);
+        assert_eq!(harness.servers.requests().len(), most);
         open.pop();
         until(async || client.get(&format!("https://{name}/")).await.status == 200).await;
-        world.servers.requests();
+        harness.servers.requests();
     }
 }
 
 pub async fn a_sandboxs_connections_share_its_bandwidth() {
-    let world = World::with(&["bandwidth=4000000"]).await;
-    let (guest, sent) = (world.guest(allow(&["a.test", "a.test:5432"])).await, noise(1_000_000));
+    let harness = Harness::with(&["bandwidth=4000000"]).await;
+    let (guest, sent) =
+        (harness.guest(allow(&["a.test", "a.test:5432"])).await, random_bytes(1_000_000));
     let relayed = async {
         let (mut from, mut to) = guest.connect("a.test", ECHO).await.into_split();
         let mut received = vec![0; sent.len()];
@@ -124,24 +125,24 @@ pub async fn a_sandboxs_connections_share_its_bandwidth() {
 }
 
 pub async fn a_handshake_that_stalls_is_ended() {
-    let world = World::with(&["handshake_ms=100"]).await;
-    let guest = world.guest(allow(&["a.test"])).await;
+    let harness = Harness::with(&["handshake_ms=100"]).await;
+    let guest = harness.guest(allow(&["a.test"])).await;
     for start in [&b""[..], b"GE", &[22, 3, 1, 2, 0, 1]] {
         let mut tcp = guest.connect("a.test", 443).await;
         tcp.write_all(start).await.unwrap();
         assert!(tcp.read_u8().await.is_err());
     }
-    until(async || world.log(&guest).await.concat().contains("took too long")).await;
-    world.servers.assert_untouched();
+    until(async || harness.log(&guest).await.concat().contains("took too long")).await;
+    harness.servers.assert_untouched();
 }
 
 pub async fn the_log_lists_what_was_reached_and_refused_within_a_bound() {
-    let world = World::new().await;
-    let guest = world.guest(allow_but(&["*.test", "a.test:1"], &["b.test"])).await;
+    let harness = Harness::new().await;
+    let guest = harness.guest(allow_but(&["*.test", "a.test:1"], &["b.test"])).await;
     guest.get("https://a.test/private?token=1").await.is_served();
     guest.get_at(SHARED, "http://b.test/").await.is(403, "");
     assert!(!guest.reaches("a.test", 1).await);
-    let log = world.log(&guest).await;
+    let log = harness.log(&guest).await;
     assert_eq!(
         log[..3],
         [
@@ -151,33 +152,34 @@ pub async fn the_log_lists_what_was_reached_and_refused_within_a_bound() {
         ]
     );
     assert!(log[3].starts_with("failed tcp a.test:1 connecting: Connection refused"), "{log:?}");
-    assert_eq!(world.egress.log(&guest.name).await.unwrap()[2].count, 2);
+    assert_eq!(harness.egress.log(&guest.name).await.unwrap()[2].count, 2);
 
     for index in 0..400 {
         guest.look_up(&format!("n{index}.example")).await;
     }
-    let later = world.log(&guest).await;
+    let later = harness.log(&guest).await;
     assert!(later.len() == 256 + 3 && later[..2] == log[..2]);
 }
 
-pub async fn tls_needs_an_authority_that_has_not_expired() {
-    let world = World::new().await;
-    let guest = world.guest(allow(&["a.test"])).await;
+pub async fn tls_needs_a_ca_that_has_not_expired() {
+    let harness = Harness::new().await;
+    let guest = harness.guest(allow(&["a.test"])).await;
     guest.get("https://a.test/").await.is_served();
-    let issue = |at| authority::issue(&world.root, at, DAY).unwrap();
-    world.egress.set_authority(issue(SystemTime::now() - 2 * DAY)).await.unwrap();
+    let issue = |at| authority::issue(&harness.root, at, DAY).unwrap();
+    harness.egress.set_authority(issue(SystemTime::now() - 2 * DAY)).await.unwrap();
     assert!(
         secure(&guest.trusting, guest.connect("a.test", 443).await, "a.test", &[H1]).await.is_err()
     );
     // The guest may see its connection close before the gateway has logged why.
-    until(async || world.log(&guest).await.concat().contains("authority has expired")).await;
-    world.egress.set_authority(issue(SystemTime::now())).await.unwrap();
+    until(async || harness.log(&guest).await.concat().contains("authority has expired")).await;
+    harness.egress.set_authority(issue(SystemTime::now())).await.unwrap();
     guest.get("https://a.test/").await.is_served();
 }
 
 pub async fn a_certificate_does_not_tell_when_a_neighbour_asked_for_it() {
-    let world = World::new().await;
-    let (neighbour, guest) = (world.guest(allow(&["a.test"])).await, world.guest(allow(&[])).await);
+    let harness = Harness::new().await;
+    let (neighbour, guest) =
+        (harness.guest(allow(&["a.test"])).await, harness.guest(allow(&[])).await);
     neighbour.get("https://a.test/").await.is_served();
     let second = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
     let visited = second();
@@ -191,35 +193,35 @@ pub async fn a_certificate_does_not_tell_when_a_neighbour_asked_for_it() {
 }
 
 pub async fn detaching_closes_everything_and_lets_a_retired_gateway_exit() {
-    let mut world = World::new().await;
-    let guest = world.guest(allow(&["public"])).await;
+    let mut harness = Harness::new().await;
+    let guest = harness.guest(allow(&["public"])).await;
     let mut tcp = guest.connect(SHARED, ECHO).await;
-    world.egress.retire().await.unwrap();
+    harness.egress.retire().await.unwrap();
     assert!(echoes(&mut tcp).await);
-    assert_eq!(world.egress.attachments().await.unwrap(), [guest.name.as_str()]);
-    world.egress.detach("unknown").await.unwrap();
-    assert!(matches!(world.egress.log("unknown").await, Err(Error::NotAttached(_))));
+    assert_eq!(harness.egress.attachments().await.unwrap(), [guest.name.as_str()]);
+    harness.egress.detach("unknown").await.unwrap();
+    assert!(matches!(harness.egress.log("unknown").await, Err(Error::NotAttached(_))));
 
-    world.egress.detach(&guest.name).await.unwrap();
+    harness.egress.detach(&guest.name).await.unwrap();
     assert!(!echoes(&mut tcp).await);
     guest.inside(|| Sockets::open(Ipv4Addr::LOCALHOST)).unwrap();
-    assert!(world.process.wait().await.unwrap().success());
-    assert!(world.egress.attachments().await.unwrap_err().is_gone());
+    assert!(harness.process.wait().await.unwrap().success());
+    assert!(harness.egress.attachments().await.unwrap_err().is_gone());
 }
 
 pub async fn nothing_leaves_when_the_gateway_is_dead() {
-    let mut world = World::new().await;
-    let guest = world.guest(allow(&["public"])).await;
+    let mut harness = Harness::new().await;
+    let guest = harness.guest(allow(&["public"])).await;
     assert!(guest.reaches(SHARED, ECHO).await);
-    world.servers.connections();
-    world.process.kill().await.unwrap();
+    harness.servers.connections();
+    harness.process.kill().await.unwrap();
     assert!(!guest.reaches(SHARED, ECHO).await);
-    world.servers.assert_untouched();
+    harness.servers.assert_untouched();
 }
 
 pub async fn every_thread_runs_without_privilege() {
-    let world = World::new().await;
-    for thread in fs::read_dir(format!("/proc/{}/task", world.process.id().unwrap())).unwrap() {
+    let harness = Harness::new().await;
+    for thread in fs::read_dir(format!("/proc/{}/task", harness.process.id().unwrap())).unwrap() {
         let status = fs::read_to_string(thread.unwrap().path().join("status")).unwrap();
         let field = |name| {
             let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
@@ -230,30 +232,30 @@ pub async fn every_thread_runs_without_privilege() {
         assert_eq!(field("CapPrm:"), ["0000000000000000"]);
         assert_eq!(field("NoNewPrivs:"), ["1"]);
     }
-    assert_eq!(fs::metadata(world.socket()).unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(fs::metadata(harness.socket()).unwrap().permissions().mode() & 0o777, 0o600);
 }
 
 pub async fn a_second_gateway_and_a_garbled_call_leave_the_first_serving() {
-    let world = World::new().await;
-    let second = gateway_command(world.socket().parent().unwrap(), &[]).output().await.unwrap();
+    let harness = Harness::new().await;
+    let second = gateway_command(harness.socket().parent().unwrap(), &[]).output().await.unwrap();
     assert!(String::from_utf8_lossy(&second.stderr).contains("another gateway has it"));
 
-    let mut garbled = UnixStream::connect(world.socket()).await.unwrap();
+    let mut garbled = UnixStream::connect(harness.socket()).await.unwrap();
     garbled.write_all(&[0xff; 4]).await.unwrap();
     assert!(garbled.read_u8().await.is_err());
     // Version 2's hello.
-    let mut newer = UnixStream::connect(world.socket()).await.unwrap();
+    let mut newer = UnixStream::connect(harness.socket()).await.unwrap();
     newer.write_all(&[0, 0, 0, 4, 0x08, 2, 0x12, 0]).await.unwrap();
     let mut reply = vec![0; newer.read_u32().await.unwrap() as usize];
     newer.read_exact(&mut reply).await.unwrap();
     assert!(String::from_utf8_lossy(&reply).contains("too old"));
-    assert_eq!(world.egress.attachments().await.unwrap(), [""; 0]);
+    assert_eq!(harness.egress.attachments().await.unwrap(), [""; 0]);
 }
 
 pub async fn idle_sandboxes_cost_little_and_leave_no_descriptor() {
     const COUNT: usize = 1000;
-    let world = World::new().await;
-    let process = format!("/proc/{}", world.process.id().unwrap());
+    let harness = Harness::new().await;
+    let process = format!("/proc/{}", harness.process.id().unwrap());
     let descriptors = || fs::read_dir(format!("{process}/fd")).unwrap().count();
     let resident_kib = || {
         let status = fs::read_to_string(format!("{process}/status")).unwrap();
@@ -274,12 +276,12 @@ pub async fn idle_sandboxes_cost_little_and_leave_no_descriptor() {
             access: allow(&["a.test"]),
             lookups: Vec::new(),
         };
-        world.egress.attach(attach).await.unwrap();
+        harness.egress.attach(attach).await.unwrap();
     }
     let grown_kib = resident_kib() - kib_before;
     assert!(grown_kib < 20 * COUNT, "{grown_kib} KiB");
     for index in 0..COUNT {
-        world.egress.detach(&index.to_string()).await.unwrap();
+        harness.egress.detach(&index.to_string()).await.unwrap();
     }
     until(async || descriptors() <= descriptors_before).await;
 }

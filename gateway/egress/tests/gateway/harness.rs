@@ -1,4 +1,5 @@
-//! A test's own internet: a namespace with no way out, holding a gateway, a resolver and servers.
+//! A test's private network: a namespace with no route out, holding a gateway, a resolver and
+//! servers.
 
 use std::{
     env, fs,
@@ -24,41 +25,41 @@ pub const SHARED: &str = "203.0.113.10";
 pub const HOST: &str = "203.0.113.1";
 pub const DAY: Duration = Duration::from_secs(86_400);
 
-pub struct World {
+pub struct Harness {
     pub egress: Egress,
     pub process: Child,
     pub resolver: Resolver,
     pub servers: Servers,
     pub root: EgressAuthority,
-    folder: TempDir,
+    dir: TempDir,
 }
 
-impl World {
+impl Harness {
     pub async fn new() -> Self {
         Self::with(&[]).await
     }
 
-    /// Moves the calling thread into it. `settings` are those of [`be_gateway`].
+    /// Moves the calling thread into it. `settings` are those of [`run_gateway`].
     pub async fn with(settings: &[&str]) -> Self {
         isolate();
         run("ip", &["route", "add", "local", "203.0.113.0/24", "dev", "lo"]);
         run("ip", &["route", "add", "local", "10.9.0.0/24", "dev", "lo"]);
         run("ip", &["address", "add", HOST, "dev", "lo"]);
-        let (folder, servers) = (TempDir::new().unwrap(), Servers::start().await);
-        fs::write(folder.path().join("ca.pem"), authority::pem(&servers.root.certificate)).unwrap();
+        let (dir, servers) = (TempDir::new().unwrap(), Servers::start().await);
+        fs::write(dir.path().join("ca.pem"), authority::pem(&servers.root.certificate)).unwrap();
         let root = authority::new_root(SystemTime::now()).unwrap();
-        let (process, egress) = start(folder.path(), settings, &root).await;
-        Self { egress, process, resolver: Resolver::start().await, servers, root, folder }
+        let (process, egress) = start(dir.path(), settings, &root).await;
+        Self { egress, process, resolver: Resolver::start().await, servers, root, dir }
     }
 
     pub fn socket(&self) -> PathBuf {
-        self.folder.path().join("egress.sock")
+        self.dir.path().join("egress.sock")
     }
 
     /// Kills the gateway and starts another, which knows nothing.
     pub async fn restart(&mut self) {
         self.process.kill().await.unwrap();
-        (self.process, self.egress) = start(self.folder.path(), &[], &self.root).await;
+        (self.process, self.egress) = start(self.dir.path(), &[], &self.root).await;
     }
 
     pub async fn guest(&self, access: Access) -> Guest {
@@ -106,7 +107,7 @@ pub fn run(program: &str, arguments: &[&str]) {
 }
 
 #[allow(deprecated, reason = "ring is the only provider that is built")]
-pub fn cryptography() -> Arc<CryptoProvider> {
+pub fn crypto_provider() -> Arc<CryptoProvider> {
     ring::default_provider().into()
 }
 
@@ -117,25 +118,25 @@ pub async fn until(mut condition: impl AsyncFnMut() -> bool) {
     }
 }
 
-pub fn gateway_command(folder: &Path, settings: &[&str]) -> tokio::process::Command {
+pub fn gateway_command(dir: &Path, settings: &[&str]) -> tokio::process::Command {
     let mut command = tokio::process::Command::new(env::current_exe().unwrap());
-    command.arg("--as-gateway").arg(folder).args(settings).kill_on_drop(true);
+    command.arg("--as-gateway").arg(dir).args(settings).kill_on_drop(true);
     command
 }
 
-async fn start(folder: &Path, settings: &[&str], root: &EgressAuthority) -> (Child, Egress) {
-    let process = gateway_command(folder, settings).spawn().unwrap();
-    let socket = folder.join("egress.sock");
+async fn start(dir: &Path, settings: &[&str], root: &EgressAuthority) -> (Child, Egress) {
+    let process = gateway_command(dir, settings).spawn().unwrap();
+    let socket = dir.join("egress.sock");
     until(async || Egress::connect(&socket).await.is_ok()).await;
     let egress = Egress::connect(&socket).await.unwrap();
     egress.set_authority(authority::issue(root, SystemTime::now(), DAY).unwrap()).await.unwrap();
     (process, egress)
 }
 
-pub fn be_gateway(folder: &Path, settings: &[String]) -> ExitCode {
-    let mut config = Config::new(folder.join("egress.sock"));
+pub fn run_gateway(dir: &Path, settings: &[String]) -> ExitCode {
+    let mut config = Config::new(dir.join("egress.sock"));
     config.resolver = Some(crate::resolver::ADDRESS.parse().unwrap());
-    config.upstream_ca = Some(folder.join("ca.pem"));
+    config.upstream_ca = Some(dir.join("ca.pem"));
     for setting in settings {
         match setting.split_once('=').unwrap() {
             ("open", range) => config.open_ranges.push(range.parse().unwrap()),
