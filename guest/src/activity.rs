@@ -1,4 +1,4 @@
-//! How much has happened in the guest since its last full sync, which begins every snapshot.
+//! Measures the guest's activity since its last full sync. Every snapshot begins with such a sync.
 
 use std::{
     fs,
@@ -7,7 +7,8 @@ use std::{
 
 const CGROUPS: &str = "/sys/fs/cgroup";
 
-/// Calls that changed the guest, perhaps only in its memory and with no command running.
+/// Counts API calls that changed the guest. They may change only memory, and use no command's CPU
+/// time.
 static CHANGES: AtomicU64 = AtomicU64::new(0);
 static CPU_US_AT_SYNC: AtomicU64 = AtomicU64::new(0);
 

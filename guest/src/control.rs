@@ -1,4 +1,4 @@
-//! The calls with which the worker looks after the guest.
+//! The `Control` service, through which the worker manages the guest.
 
 use std::{fs::File, io, os::fd::AsRawFd, path::Path, sync::Arc, time::Duration};
 
@@ -23,7 +23,7 @@ use crate::{
     commands::Commands,
     defaults, files,
     init::{self, warn},
-    outside,
+    outbound,
     server::Connections,
     trust,
     user::User,
@@ -43,13 +43,13 @@ nix::ioctl_none!(reseed_generator, b'R', 7);
 pub struct ControlService {
     commands: Arc<Commands>,
     connections: Arc<Connections>,
-    /// Opened at boot, before a user can remove it.
+    /// `/dev/urandom` is opened at boot, before a user can remove it.
     random: File,
-    /// Opened at boot too, so that a sync through it reports every write error since.
+    /// `/` is opened at boot too, so that a sync through it reports every write error since.
     root: Arc<File>,
-    /// A sync cannot be cancelled, so without turns a stalled disk would collect threads.
-    sync_turn: Arc<Mutex<()>>,
-    /// The egress root that was installed since the boot, so that a restore need touch no file.
+    /// A sync cannot be cancelled, so without this lock a stalled disk would pile up threads.
+    sync_lock: Arc<Mutex<()>>,
+    /// The egress root CA that was installed since the boot, so that a restore need touch no file.
     trusted: Mutex<String>,
 }
 
@@ -61,7 +61,7 @@ impl ControlService {
             connections,
             random,
             root: File::open("/")?.into(),
-            sync_turn: Arc::default(),
+            sync_lock: Arc::default(),
             trusted: Mutex::default(),
         })
     }
@@ -126,7 +126,7 @@ impl Control for ControlService {
             if let Some(&this) = extensions.get() {
                 self.connections.keep_only(this);
             }
-            outside::reset_connections();
+            outbound::reset_connections();
         }
         self.trust(request.egress_root).await;
         Ok(Response::new(ActivateReply { protocol: PROTOCOL }))
@@ -138,9 +138,9 @@ impl Control for ControlService {
             activity::reset();
         }
         let sync = async {
-            let (turn, root) = (self.sync_turn.clone().lock_owned().await, self.root.clone());
+            let (lock, root) = (self.sync_lock.clone().lock_owned().await, self.root.clone());
             let sync = move || {
-                let _turn = turn;
+                let _lock = lock;
                 if only_api_changes {
                     return files::UNSYNCED.sync(&root);
                 }
@@ -158,7 +158,7 @@ impl Control for ControlService {
     async fn adopt(&self, request: Request<Defaults>) -> Result<Response<Done>, Status> {
         User::find(&request.get_ref().user)?;
         let adopted = defaults::store(request.into_inner()).context("cannot keep the defaults");
-        let adopted = adopted.and_then(|()| init::uncover_run());
+        let adopted = adopted.and_then(|()| init::unmount_run());
         adopted.map_err(|error| Code::BuildFailed.because(format!("{error:#}")))?;
         Ok(Response::new(Done {}))
     }

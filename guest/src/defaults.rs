@@ -1,7 +1,7 @@
-//! What a template says of the commands and files that say nothing themselves.
+//! A template's defaults for commands and file requests: environment, user and working directory.
 //!
-//! It is kept on the disk, so that it follows every snapshot and boot, and beneath `/proc`, so
-//! that the user's tree is the image's alone.
+//! They are kept on the disk, so that they follow every snapshot and boot. The file is hidden under
+//! the `/proc` mount, so that users see only the image's own files.
 
 use std::{
     fs::{self, File},
@@ -20,21 +20,21 @@ use nix::{
 use parking_lot::RwLock;
 use prost::Message;
 
-const FOLDER: &str = "/proc";
+const DIR: &str = "/proc";
 const NAME: &str = "coppice-defaults";
 
-/// The disk's own folder, from before anything was mounted on it.
-static BENEATH: OnceLock<File> = OnceLock::new();
+/// The disk's own `/proc` directory, opened before procfs was mounted over it.
+static COVERED_DIR: OnceLock<File> = OnceLock::new();
 static CURRENT: LazyLock<RwLock<Arc<Defaults>>> = LazyLock::new(RwLock::default);
 
 pub fn current() -> Arc<Defaults> {
     CURRENT.read().clone()
 }
 
-/// Must come before `/proc` is mounted. Says whether the disk has any.
+/// Loads the defaults, and returns whether the disk has any. Call it before `/proc` is mounted.
 pub fn load() -> io::Result<bool> {
-    fs::create_dir_all(FOLDER)?;
-    _ = BENEATH.set(File::open(FOLDER)?);
+    fs::create_dir_all(DIR)?;
+    _ = COVERED_DIR.set(File::open(DIR)?);
     let mut bytes = Vec::new();
     match open(OFlag::O_RDONLY) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
@@ -51,7 +51,8 @@ pub fn store(defaults: Defaults) -> io::Result<()> {
     Ok(())
 }
 
-/// It runs as a container's would, and does not keep its sandbox awake.
+/// The template's start command. It runs as a container's would, and does not keep its sandbox
+/// awake.
 pub fn start_command() -> Option<RunRequest> {
     let Defaults { start, workdir, .. } = &*current();
     (!start.is_empty()).then(|| RunRequest {
@@ -62,9 +63,9 @@ pub fn start_command() -> Option<RunRequest> {
     })
 }
 
-/// A layer may have put anything in its place.
+/// Opens the file defensively, since an image layer may have put anything at its path.
 fn open(flags: OFlag) -> io::Result<File> {
-    let folder = BENEATH.get().ok_or(io::ErrorKind::NotFound)?;
+    let dir = COVERED_DIR.get().ok_or(io::ErrorKind::NotFound)?;
     let flags = flags | OFlag::O_CLOEXEC | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
-    Ok(openat(folder, NAME, flags, Mode::S_IRUSR | Mode::S_IWUSR)?.into())
+    Ok(openat(dir, NAME, flags, Mode::S_IRUSR | Mode::S_IWUSR)?.into())
 }

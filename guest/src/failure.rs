@@ -1,4 +1,4 @@
-//! Turns what the system refused into errors that a user can act on.
+//! Turns system errors into API errors that a user can act on.
 
 use std::{error::Error as _, ffi::OsStr, io, path::Path};
 

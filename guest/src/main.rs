@@ -11,7 +11,7 @@ mod failure;
 mod files;
 mod init;
 mod layers;
-mod outside;
+mod outbound;
 mod server;
 mod trust;
 mod tunnel;

@@ -60,7 +60,7 @@ pub async fn serve(listener: TcpListener, commands: Arc<Commands>) -> Result<()>
 #[derive(Default)]
 pub struct Connections(Mutex<HashSet<ConnectionId>>);
 
-/// Among a request's extensions, names the connection that it came on.
+/// A request extension that identifies the connection that the request came on.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct ConnectionId(RawFd);
 
@@ -77,7 +77,7 @@ impl Connections {
         for &ConnectionId(fd) in self.0.lock().iter().filter(|&&id| id != kept) {
             // SAFETY: a connection leaves the set, which is locked, before its socket closes.
             let socket = unsafe { BorrowedFd::borrow_raw(fd) };
-            // Nobody is left to take what is unsent. Both calls fail only on a dead socket.
+            // The peer is gone, so discard what is unsent. Both calls fail only on a dead socket.
             let _ = setsockopt(&socket, Linger, &libc::linger { l_onoff: 1, l_linger: 0 });
             let _ = shutdown(fd, Shutdown::Both);
         }

@@ -1,4 +1,4 @@
-//! Makes the guest's programs trust the egress root, whatever its root filesystem.
+//! Makes the guest's programs trust the egress root CA, whatever its root filesystem.
 
 use std::{
     fs::{self, File},
@@ -8,7 +8,7 @@ use std::{
 
 use coppice_proto::agent::{EGRESS_ROOT_FILE, TRUST_BUNDLE};
 
-/// For the programs that bring authorities of their own, or look for them elsewhere.
+/// These variables are for programs that bring their own CAs, or look for them elsewhere.
 pub const VARIABLES: [(&str, &str); 6] = [
     ("SSL_CERT_FILE", TRUST_BUNDLE),
     ("CURL_CA_BUNDLE", TRUST_BUNDLE),
@@ -39,9 +39,9 @@ pub fn install(top: &Path, pem: &str) -> io::Result<()> {
         _ = fs::remove_file(&bundle);
         add(&bundle, &known)?;
     }
-    let folders = OTHER_ANCHORS.iter().map(|path| top.join(path)).filter(|path| path.is_dir());
-    for folder in folders {
-        add(&folder.join(anchor.file_name().unwrap_or_default()), pem)?;
+    let dirs = OTHER_ANCHORS.iter().map(|path| top.join(path)).filter(|path| path.is_dir());
+    for dir in dirs {
+        add(&dir.join(anchor.file_name().unwrap_or_default()), pem)?;
     }
     [&anchor, &bundle].into_iter().chain(others).try_for_each(|file| add(file, pem))
 }
@@ -67,7 +67,7 @@ mod tests {
     }
 
     #[test]
-    fn a_filesystem_with_no_authorities_gets_the_root_once() {
+    fn a_filesystem_with_no_cas_gets_the_egress_ca_once() {
         let top = tempfile::tempdir().unwrap();
         install(top.path(), "ROOT\n").unwrap();
         install(top.path(), "ROOT\n").unwrap();
@@ -77,7 +77,7 @@ mod tests {
     }
 
     #[test]
-    fn another_systems_authorities_stay_trusted_beside_the_root() {
+    fn existing_cas_stay_trusted_beside_the_egress_ca() {
         let top = tempfile::tempdir().unwrap();
         add(&top.path().join(OTHER_BUNDLES[0]), "OTHERS").unwrap();
         fs::create_dir_all(top.path().join(OTHER_ANCHORS[0])).unwrap();

@@ -26,14 +26,15 @@ use nix::sys::socket::{Shutdown, setsockopt, shutdown, sockopt::Linger};
 use tokio::{net::TcpStream, sync::Semaphore, task::JoinSet, time::timeout};
 use tonic::Status;
 
-/// Visitors to a public port leave room for the owner's commands and files.
-const TUNNELS: usize = OPEN_CALLS - OPEN_CALLS / 4;
-const CONNECT_TIME: Duration = Duration::from_secs(10);
+/// The limit is below that of all calls, so that traffic to a public port leaves room for the
+/// owner's commands and files.
+const MAX_TUNNELS: usize = OPEN_CALLS - OPEN_CALLS / 4;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Tunnels {
     /// Where a listener may be bound, in the order in which they are tried.
     addresses: Vec<IpAddr>,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
 impl Tunnels {
@@ -46,7 +47,7 @@ impl Tunnels {
     }
 
     fn to(addresses: Vec<IpAddr>) -> Self {
-        Self { addresses, places: Arc::new(Semaphore::new(TUNNELS)) }
+        Self { addresses, permits: Arc::new(Semaphore::new(MAX_TUNNELS)) }
     }
 
     pub async fn open<S>(
@@ -60,29 +61,29 @@ impl Tunnels {
         let Some(Part::Connect(connect)) = first else {
             return Err(Code::InvalidRequest.because("a tunnel must begin with its port"));
         };
-        let place = self.places.clone().try_acquire_owned().map_err(|_| {
+        let permit = self.permits.clone().try_acquire_owned().map_err(|_| {
             Code::LimitExceeded.because(format!(
-                "the sandbox's ports have {TUNNELS} connections; close some first"
+                "the sandbox's ports have {MAX_TUNNELS} connections; close some first"
             ))
         })?;
         let socket = Arc::new(self.connect(connect).await?);
 
-        // A task of its own, so that a host which is not reading can still write.
-        let mut inward = JoinSet::new();
-        inward.spawn(deliver(from_host, socket.clone()));
+        // This runs in its own task, so that a host which is not reading can still write.
+        let mut sender = JoinSet::new();
+        sender.spawn(forward_to_port(from_host, socket.clone()));
         let segment = |part| Segment { part: Some(part) };
         Ok(try_stream! {
-            let _place = place;
+            let _permit = permit;
             yield segment(Part::Connected(Done {}));
-            let mut delivery = Ok(());
+            let mut send_outcome = Ok(());
             loop {
                 let received = tokio::select! {
                     received = receive(&socket) => received,
-                    Some(Ok(outcome)) = inward.join_next() => match outcome {
-                        Err(Undelivered::Abandoned) => return,
+                    Some(Ok(outcome)) = sender.join_next() => match outcome {
+                        Err(SendError::HostGone) => return,
                         // A server may answer and close before it has read all that it was sent.
                         outcome => {
-                            delivery = outcome;
+                            send_outcome = outcome;
                             continue;
                         }
                     },
@@ -93,10 +94,10 @@ impl Tunnels {
                 }
             }
             yield segment(Part::End(Done {}));
-            if let Some(Ok(outcome)) = inward.join_next().await {
-                delivery = outcome;
+            if let Some(Ok(outcome)) = sender.join_next().await {
+                send_outcome = outcome;
             }
-            if let Err(Undelivered::Refused(error)) = delivery {
+            if let Err(SendError::Refused(error)) = send_outcome {
                 Err(broken(error))?;
             }
         })
@@ -108,7 +109,7 @@ impl Tunnels {
         };
         let closed = |why| Code::PortClosed.because(format!("port {port} of the sandbox {why}"));
         for &address in self.addresses.iter().filter(|it| !(skip_loopback && it.is_loopback())) {
-            let attempt = timeout(CONNECT_TIME, TcpStream::connect((address, port))).await;
+            let attempt = timeout(CONNECT_TIMEOUT, TcpStream::connect((address, port))).await;
             let attempt = attempt.map_err(|_| closed("does not accept the connection in time"))?;
             // With no listener, a socket that is given the port as its own connects to itself.
             if let Ok(socket) = attempt
@@ -125,31 +126,32 @@ impl Tunnels {
     }
 }
 
-enum Undelivered {
+enum SendError {
     /// The host stopped without saying that it had sent all.
-    Abandoned,
+    HostGone,
     Refused(io::Error),
 }
 
-async fn deliver(
+async fn forward_to_port(
     mut from_host: impl Stream<Item = Result<Segment, Status>> + Unpin,
     socket: Arc<TcpStream>,
-) -> Result<(), Undelivered> {
+) -> Result<(), SendError> {
     loop {
         match from_host.next().await.and_then(|next| next.ok()?.part) {
-            Some(Part::Data(bytes)) => send(&socket, bytes).await.map_err(Undelivered::Refused)?,
+            Some(Part::Data(bytes)) => send(&socket, bytes).await.map_err(SendError::Refused)?,
             Some(Part::End(_)) => {
                 // Both fail only on a dead connection, which then has nothing left to lose.
                 let _ = reset_on_close(&socket, false);
                 let _ = shutdown(socket.as_raw_fd(), Shutdown::Write);
                 return Ok(());
             }
-            _ => return Err(Undelivered::Abandoned),
+            _ => return Err(SendError::HostGone),
         }
     }
 }
 
-/// Until the host has sent all, a server must not take the socket's closing for the end of it.
+/// Makes a close send a reset. Until the host has sent everything, a server must not mistake a
+/// close for the end of the data.
 fn reset_on_close(socket: &TcpStream, reset: bool) -> io::Result<()> {
     Ok(setsockopt(socket, Linger, &libc::linger { l_onoff: reset.into(), l_linger: 0 })?)
 }
@@ -165,7 +167,7 @@ async fn send(socket: &TcpStream, mut bytes: Bytes) -> io::Result<()> {
     Ok(())
 }
 
-/// Empty at the end. A quiet connection holds no buffer.
+/// Returns no bytes at the end of the stream. A quiet connection holds no buffer.
 async fn receive(socket: &TcpStream) -> io::Result<Bytes> {
     loop {
         socket.readable().await?;
@@ -300,7 +302,7 @@ mod tests {
     async fn tunnels_past_the_limit_are_refused_until_one_ends() {
         let (tunnels, (listener, port)) = (loopback(), listen().await);
         let mut open = Vec::new();
-        for _ in 0..TUNNELS {
+        for _ in 0..MAX_TUNNELS {
             let host = Host::open(&tunnels, port, false).await.unwrap();
             open.push((host, listener.accept().await.unwrap()));
         }

@@ -27,7 +27,7 @@ pub struct User {
     pub groups: Vec<u32>,
     pub home: PathBuf,
     pub shell: String,
-    /// The template's. Without one, relative paths start at home.
+    /// The template's working directory. Without one, relative paths start at home.
     pub workdir: Option<PathBuf>,
 }
 
@@ -94,7 +94,7 @@ impl User {
         Self { name, uid, gid: 0, groups: Vec::new(), home, shell, workdir: None }
     }
 
-    /// A relative path starts at the working folder, and one that begins with `~` at home.
+    /// A relative path starts at the working directory, and one that begins with `~` at home.
     pub fn resolve(&self, path: &str) -> PathBuf {
         let whole = match Path::new(path).strip_prefix("~") {
             Ok(rest) => self.home.join(rest),
@@ -105,13 +105,13 @@ impl User {
 }
 
 /// What users and groups are called. One without an account goes by its number.
-pub struct Names {
+pub struct AccountNames {
     users: HashMap<u32, String>,
     groups: HashMap<u32, String>,
 }
 
-impl Names {
-    /// Where two accounts share an id, the first has it.
+impl AccountNames {
+    /// If two accounts share an id, the first one's name is used.
     pub fn read() -> Self {
         let (passwd, group) = (read_table("/etc/passwd"), read_table("/etc/group"));
         let users = passwd.lines().rev().filter_map(User::parse);
@@ -162,7 +162,7 @@ fn parse_id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|&id| id != u32::MAX)
 }
 
-/// A table that cannot be read is empty, so that root can still come in and mend it.
+/// A table that cannot be read is empty, so that root can still run commands to repair it.
 fn read_table(path: &str) -> String {
     let mut bytes = Vec::with_capacity(4096);
     let _ = open_regular(path.as_ref()).and_then(|f| f.take(TABLE_BYTES).read_to_end(&mut bytes));
@@ -204,7 +204,7 @@ mod tests {
     }
 
     #[test]
-    fn relative_paths_start_at_home_unless_the_template_has_a_folder() {
+    fn relative_paths_start_at_home_unless_the_template_has_a_workdir() {
         let ada = find("ada").unwrap();
         for (path, expected) in
             [("~", "/home/ada"), ("~/a", "/home/ada/a"), ("a/", "/home/ada/a"), ("/a", "/a")]

@@ -173,7 +173,7 @@ impl Workspace for WorkspaceService {
     }
 
     async fn make_folder(&self, request: Request<PathRequest>) -> Reply<Folder> {
-        self.change(files::create_folder(request.into_inner())).await
+        self.change(files::create_dir(request.into_inner())).await
     }
 
     async fn r#move(&self, request: Request<MoveRequest>) -> Reply<Entry> {

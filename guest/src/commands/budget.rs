@@ -4,7 +4,7 @@ use std::{fs, io};
 
 use coppice_proto::limits::{AGENT_MESSAGE_BYTES, COMMAND_LOG_BYTES, SANDBOX_LOG_BYTES};
 
-/// For the agent's streams and the kernel's own growth.
+/// Memory set aside for the agent's streams and the kernel's own growth.
 const WORKING_BYTES: usize = 8 << 20;
 
 pub struct Budget {
@@ -13,7 +13,7 @@ pub struct Budget {
     /// Input that commands have yet to read.
     pub input_bytes: usize,
     pub command_keys: usize,
-    /// For all commands together.
+    /// The memory limit of all commands together.
     pub memory_bytes: usize,
     pub tasks: usize,
 }

@@ -23,7 +23,7 @@ pub struct Cgroups {
     path: PathBuf,
     tasks_each: usize,
     made: AtomicU64,
-    /// Made ahead, so that a command does not wait for it.
+    /// A cgroup that is created ahead of need, so that a command does not wait for it.
     spare: Mutex<Option<Cgroup>>,
 }
 
@@ -36,7 +36,8 @@ impl Cgroups {
         fs::write(path.join("cgroup.subtree_control"), "+memory +pids")?;
         fs::write(path.join("memory.max"), budget.memory_bytes.to_string())?;
         fs::write(path.join("pids.max"), budget.tasks.to_string())?;
-        // One fork bomb leaves room for the command that looks into it.
+        // A lower limit for each command means that after a fork bomb, another command can still
+        // start.
         let tasks_each = budget.tasks - budget.tasks / 8;
         let cgroups = Self { path, tasks_each, made: AtomicU64::new(0), spare: Mutex::new(None) };
         *cgroups.spare.lock() = Some(cgroups.make()?);
@@ -47,7 +48,7 @@ impl Cgroups {
         self.spare.lock().take().map_or_else(|| self.make(), Ok)
     }
 
-    pub fn restock(&self) {
+    pub fn refill_spare(&self) {
         let mut spare = self.spare.lock();
         if spare.is_none() {
             *spare = self.make().ok();
@@ -57,16 +58,16 @@ impl Cgroups {
     fn make(&self) -> io::Result<Cgroup> {
         let path = self.path.join(self.made.fetch_add(1, Ordering::Relaxed).to_string());
         fs::create_dir(&path)?;
-        let cgroup = Cgroup { folder: File::open(&path)?, path };
+        let cgroup = Cgroup { dir: File::open(&path)?, path };
         fs::write(cgroup.path.join("pids.max"), self.tasks_each.to_string())?;
         Ok(cgroup)
     }
 }
 
-/// Removed on drop, if it is empty.
+/// One command's cgroup. It is removed on drop, if it is empty.
 pub struct Cgroup {
     path: PathBuf,
-    pub folder: File,
+    pub dir: File,
 }
 
 impl Cgroup {

@@ -28,22 +28,22 @@ use tokio::{io::unix::AsyncFd, sync::SetOnce, time::sleep};
 use super::{
     Serial, Shared,
     cgroup::{Cgroup, Cgroups},
-    input::{Feed, Input},
+    input::{Input, InputWriter},
     launch::Launch,
     log::{Log, Piece, Source},
     output::Output,
     reaper::{self, Exited},
     spawn::spawn,
-    stdio::{FarEnds, Stdio, Window},
+    stdio::{ChildEnds, Stdio, Window},
 };
 use crate::failure::quoted;
 
-/// Clearing up waits this long, so that the news of a command's end goes out first.
-const CLEAR_UP_DELAY: Duration = Duration::from_millis(20);
+/// Cleanup waits this long, so that the command's exit event is sent first.
+const CLEAN_UP_DELAY: Duration = Duration::from_millis(20);
 /// Running time is counted in steps of this length, and a pause counts for two at most.
 const TIME_STEP: Duration = Duration::from_millis(500);
 
-/// What calls see of a command, for as long as it is remembered.
+/// A command as API calls see it. It is kept for a while after the command ends.
 pub struct Command {
     pub(super) serial: Serial,
     pub(super) input: Input,
@@ -60,17 +60,17 @@ pub struct Command {
     exit: SetOnce<Exit>,
 }
 
-/// What a command holds while it has processes.
+/// The resources that a command holds while it has processes.
 pub(super) struct Process {
     command: Arc<Command>,
-    /// Held here, so that the many ended commands do not keep theirs.
+    /// The note is owned here, so that ended commands do not keep theirs in memory.
     _note: Arc<[u8]>,
     exited: Exited,
     timeout: Option<Duration>,
-    feed: Option<Feed>,
+    writer: Option<InputWriter>,
     outputs: Vec<Output>,
-    /// Held so that the terminal does not hang up while the command has it closed.
-    far_terminal: Option<OwnedFd>,
+    /// This is held open so that the terminal does not hang up while the command has it closed.
+    child_terminal: Option<OwnedFd>,
     cgroup: Option<Arc<Cgroup>>,
 }
 
@@ -86,20 +86,20 @@ impl Command {
         let (launch, note) = (Launch::prepare(request)?, Arc::<[u8]>::from(&*request.note));
         let unprepared = |error: std::io::Error| launch.explain(error.into());
         let on_terminal = request.pty.is_some();
-        let Stdio { input, outputs, far } = match request.pty {
+        let Stdio { input, outputs, child } = match request.pty {
             Some(size) => Stdio::terminal(launch.user.uid, Window::new(size)?),
             None => Stdio::pipes(launch.user.uid, request.stdin_open || !request.stdin.is_empty()),
         }
         .map_err(unprepared)?;
         let terminal = input.as_ref().filter(|_| on_terminal).map_or(Weak::new(), Arc::downgrade);
-        let (input, feed) = Input::new(input, on_terminal, shared.input_room.clone());
+        let (input, writer) = Input::new(input, on_terminal, shared.input_capacity.clone());
         if !request.stdin.is_empty() {
             input.send(input.try_reserve(&request.stdin)?, !request.stdin_open && !on_terminal)?;
         }
 
         let cgroup = shared.cgroups.as_ref().map(Cgroups::take).transpose().map_err(unprepared)?;
         let cgroup = cgroup.map(Arc::new);
-        let stdio = far.descriptors(&shared.null);
+        let stdio = child.descriptors(&shared.null);
         let spawned = reaper::watch(|| spawn(&launch, stdio, on_terminal, cgroup.as_deref()));
         let (pid, exited) = spawned.map_err(|failure| {
             // The child that failed may not have left its cgroup yet.
@@ -128,9 +128,9 @@ impl Command {
             _note: note,
             exited,
             timeout: request.timeout_ms.map(Duration::from_millis),
-            feed,
+            writer,
             outputs: outputs.into_iter().map(Output::new).collect(),
-            far_terminal: if let FarEnds::Terminal(far) = far { Some(far) } else { None },
+            child_terminal: if let ChildEnds::Terminal(child) = child { Some(child) } else { None },
             cgroup,
         };
         Ok((command, process))
@@ -163,7 +163,8 @@ impl Command {
         *self.exit.wait().await
     }
 
-    /// `started`, the output after `position`, and `ended`, which is one past the last byte.
+    /// Streams `started`, the output after `position`, and then `ended`, whose position is one past
+    /// the last byte.
     pub fn events(self: Arc<Self>, position: u64) -> Result<impl Stream<Item = Event>> {
         if position > self.log.end() + u64::from(self.exit.initialized()) {
             return Err(Code::InvalidRequest
@@ -228,34 +229,34 @@ impl Process {
     /// Returns once the command has ended.
     pub async fn run(&mut self) {
         let (command, log) = (&self.command, &*self.command.log);
-        let feed = OptionFuture::from(self.feed.take().map(Feed::run));
+        let writer = OptionFuture::from(self.writer.take().map(InputWriter::run));
         let pumps = join_all(self.outputs.iter_mut().map(|output| output.pump(Some(log))));
         let timer = OptionFuture::from(self.timeout.map(|timeout| async move {
             running_time(timeout).await;
             command.kill(Reason::Timeout);
         }));
-        let tend = async {
-            let _ = tokio::join!(feed, pumps, timer);
+        let background = async {
+            let _ = tokio::join!(writer, pumps, timer);
             std::future::pending().await
         };
         let status = tokio::select! {
             biased;
             status = &mut self.exited => status.ok(),
-            never = tend => never,
+            never = background => never,
         };
 
         command.input.close();
         for output in &mut self.outputs {
             output.drain(log).await;
         }
-        let _ = command.exit.set(self.judge(status));
+        let _ = command.exit.set(self.classify_exit(status));
         log.close();
     }
 
-    fn judge(&self, status: Option<ExitStatus>) -> Exit {
+    fn classify_exit(&self, status: Option<ExitStatus>) -> Exit {
         let (code, signal) = status.map_or((None, None), |status| (status.code(), status.signal()));
         let out_of_memory = || self.cgroup.as_ref().is_some_and(|cgroup| cgroup.saw_oom_kill());
-        // The code is how a shell reports a child's SIGKILL.
+        // A shell reports a child's SIGKILL as exit code 137.
         let was_killed = signal == Some(libc::SIGKILL) || code == Some(128 + libc::SIGKILL);
         let reason = match self.command.killed.get() {
             Some(&reason) if was_killed => reason,
@@ -268,12 +269,12 @@ impl Process {
     }
 
     /// Returns once the children that the command left have gone too.
-    pub async fn clear_up(self, cgroups: Option<&Cgroups>) {
-        let Self { command, mut outputs, far_terminal, cgroup, .. } = self;
-        drop((command, far_terminal));
-        sleep(CLEAR_UP_DELAY).await;
+    pub async fn clean_up(self, cgroups: Option<&Cgroups>) {
+        let Self { command, mut outputs, child_terminal, cgroup, .. } = self;
+        drop((command, child_terminal));
+        sleep(CLEAN_UP_DELAY).await;
         if let Some(cgroups) = cgroups {
-            cgroups.restock();
+            cgroups.refill_spare();
         }
         let discard = join_all(outputs.iter_mut().map(|output| output.pump(None)));
         let remove = OptionFuture::from(cgroup.map(|cgroup| async move { cgroup.emptied().await }));

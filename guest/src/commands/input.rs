@@ -9,65 +9,67 @@ use tokio::{
     time::timeout,
 };
 
-use super::stdio::{End, end_of_file};
+use super::stdio::{AgentEnd, end_of_file};
 
-/// Queued for one command. A single write may be larger, and then has the queue to itself.
+/// The most input that is queued for one command. A single write may be larger, and then has the
+/// queue to itself.
 const QUEUE_BYTES: u32 = 1 << 20;
-/// What a write costs beyond its bytes.
+/// The memory that a write is charged beyond its bytes.
 const PIECE_OVERHEAD: usize = 128;
 /// How long a write waits for room.
-const PATIENCE: Duration = Duration::from_secs(10);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Input {
-    /// Absent once it is closed.
-    queue: Mutex<Option<mpsc::UnboundedSender<Typed>>>,
-    own_room: Arc<Semaphore>,
-    shared_room: Arc<Semaphore>,
+    /// This is `None` once stdin is closed.
+    queue: Mutex<Option<mpsc::UnboundedSender<QueuedInput>>>,
+    own_capacity: Arc<Semaphore>,
+    shared_capacity: Arc<Semaphore>,
     terminal: bool,
 }
 
-/// Bytes, with their room in the queue.
+/// Bytes, with the queue capacity that is reserved for them.
 pub struct Piece {
     bytes: Vec<u8>,
-    _room: [OwnedSemaphorePermit; 2],
+    _permits: [OwnedSemaphorePermit; 2],
 }
 
-struct Typed {
+struct QueuedInput {
     piece: Piece,
     /// Whether a terminal's EOF character follows.
     end_of_file: bool,
 }
 
-/// The queue's other end.
-pub struct Feed {
-    queue: mpsc::UnboundedReceiver<Typed>,
-    end: End,
+/// Writes the queued input to the command.
+pub struct InputWriter {
+    queue: mpsc::UnboundedReceiver<QueuedInput>,
+    end: AgentEnd,
 }
 
 impl Input {
     pub fn new(
-        end: Option<End>,
+        end: Option<AgentEnd>,
         terminal: bool,
-        shared_room: Arc<Semaphore>,
-    ) -> (Self, Option<Feed>) {
+        shared_capacity: Arc<Semaphore>,
+    ) -> (Self, Option<InputWriter>) {
         let open = |end| {
             let (sender, queue) = mpsc::unbounded_channel();
-            (sender, Feed { queue, end })
+            (sender, InputWriter { queue, end })
         };
-        let (queue, feed) = end.map(open).unzip();
-        let own_room = Arc::new(Semaphore::new(QUEUE_BYTES as usize));
-        (Self { queue: Mutex::new(queue), own_room, shared_room, terminal }, feed)
+        let (queue, writer) = end.map(open).unzip();
+        let own_capacity = Arc::new(Semaphore::new(QUEUE_BYTES as usize));
+        (Self { queue: Mutex::new(queue), own_capacity, shared_capacity, terminal }, writer)
     }
 
-    /// Waits for room, but not for ever.
+    /// Waits for space in the queue, up to a timeout.
     pub async fn reserve(&self, bytes: &[u8]) -> Result<Piece> {
         let cost = cost(bytes);
         let room = async {
-            let own = self.own_room.clone().acquire_many_owned(cost.min(QUEUE_BYTES)).await.ok()?;
-            Some([own, self.shared_room.clone().acquire_many_owned(cost).await.ok()?])
+            let own =
+                self.own_capacity.clone().acquire_many_owned(cost.min(QUEUE_BYTES)).await.ok()?;
+            Some([own, self.shared_capacity.clone().acquire_many_owned(cost).await.ok()?])
         };
-        let room = timeout(PATIENCE, room).await.ok().flatten().ok_or_else(full)?;
-        Ok(Piece { bytes: bytes.to_vec(), _room: room })
+        let room = timeout(WRITE_TIMEOUT, room).await.ok().flatten().ok_or_else(full)?;
+        Ok(Piece { bytes: bytes.to_vec(), _permits: room })
     }
 
     pub fn try_reserve(&self, bytes: &[u8]) -> Result<Piece> {
@@ -75,16 +77,17 @@ impl Input {
         let take = |room: &Arc<Semaphore>, cost| {
             room.clone().try_acquire_many_owned(cost).map_err(|_| full())
         };
-        let room = [take(&self.own_room, cost.min(QUEUE_BYTES))?, take(&self.shared_room, cost)?];
-        Ok(Piece { bytes: bytes.to_vec(), _room: room })
+        let room =
+            [take(&self.own_capacity, cost.min(QUEUE_BYTES))?, take(&self.shared_capacity, cost)?];
+        Ok(Piece { bytes: bytes.to_vec(), _permits: room })
     }
 
     /// Closing a terminal only types its EOF character, and more input may follow.
     pub fn send(&self, piece: Piece, close: bool) -> Result<()> {
         let mut queue = self.queue.lock();
         let only_closes = close && piece.bytes.is_empty();
-        let typed = Typed { piece, end_of_file: close && self.terminal };
-        let sent = queue.as_ref().is_some_and(|queue| queue.send(typed).is_ok());
+        let queued = QueuedInput { piece, end_of_file: close && self.terminal };
+        let sent = queue.as_ref().is_some_and(|queue| queue.send(queued).is_ok());
         if close && !self.terminal {
             *queue = None;
         }
@@ -112,17 +115,18 @@ fn full() -> Error {
         .because("too much input is waiting to be read; none of this was taken, so send it again")
 }
 
-impl Feed {
+impl InputWriter {
     /// Passes input on until either side closes.
     pub async fn run(mut self) -> io::Result<()> {
         let mut mid_line = false;
-        while let Some(typed) = self.queue.recv().await {
-            self.write(&typed.piece.bytes).await?;
-            mid_line = typed.piece.bytes.last().map_or(mid_line, |last| !b"\r\n".contains(last));
-            if typed.end_of_file {
-                // After part of a line, the first one only hands that part over.
-                let presses = 1 + usize::from(std::mem::take(&mut mid_line));
-                self.write(&[end_of_file(&self.end)?; 2][..presses]).await?;
+        while let Some(queued) = self.queue.recv().await {
+            self.write(&queued.piece.bytes).await?;
+            mid_line = queued.piece.bytes.last().map_or(mid_line, |last| !b"\r\n".contains(last));
+            if queued.end_of_file {
+                // After a partial line, the first EOF character only flushes that line, so send
+                // two.
+                let count = 1 + usize::from(std::mem::take(&mut mid_line));
+                self.write(&[end_of_file(&self.end)?; 2][..count]).await?;
             }
         }
         Ok(())
@@ -133,7 +137,7 @@ impl Feed {
             let mut ready = self.end.writable().await?;
             match ready.try_io(|end| Ok(nix::unistd::write(end, bytes)?)) {
                 Ok(written) => bytes = &bytes[written?..],
-                // A hang-up counts as ready for ever.
+                // After a hang-up the descriptor stays ready, so stop instead of spinning.
                 Err(_) if ready.ready().is_write_closed() => break,
                 Err(_) => {}
             }

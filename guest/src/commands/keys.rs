@@ -10,12 +10,12 @@ use coppice_proto::{Code, Idempotency, Result};
 
 use crate::failure::quoted;
 
-/// Counted while the guest runs, so never less than a day by the client's clock.
+/// This is counted only while the guest runs, so it is never less than a day by the client's clock.
 const LIFETIME: Duration = Duration::from_secs(24 * 60 * 60);
 
 type Fingerprint = [u64; 2];
 
-pub struct Keys<T> {
+pub struct IdempotencyKeys<T> {
     /// Each key's request digest and outcome.
     outcomes: HashMap<Fingerprint, (u64, T)>,
     by_age: VecDeque<(Instant, Fingerprint)>,
@@ -23,7 +23,7 @@ pub struct Keys<T> {
     hasher: RandomState,
 }
 
-impl<T: Copy> Keys<T> {
+impl<T: Copy> IdempotencyKeys<T> {
     pub fn new(capacity: usize) -> Self {
         let (outcomes, by_age, hasher) = Default::default();
         Self { outcomes, by_age, capacity, hasher }
@@ -77,8 +77,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_key_lasts_a_day_and_then_frees_its_place() {
-        let (mut keys, start) = (Keys::new(1), Instant::now());
+    fn a_key_expires_after_a_day() {
+        let (mut keys, start) = (IdempotencyKeys::new(1), Instant::now());
         let key = Idempotency { key: "k".into(), digest: "d".into() };
         keys.record(Some(&key), 7, start);
         assert_eq!(keys.find(Some(&key), start + LIFETIME), Ok(Some(7)));

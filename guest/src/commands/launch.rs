@@ -1,4 +1,4 @@
-//! Checks a request to run something, and works out the program, folder and environment.
+//! Checks a request to run something, and works out the program, directory and environment.
 
 use std::{
     collections::BTreeMap,
@@ -23,7 +23,7 @@ use crate::{
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const SHELLS: [&str; 4] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh"];
-/// Of a command's arguments in a list, so that the longest list fits one message.
+/// The most of a command's arguments that a list shows, so that the longest list fits one message.
 const LISTED_BYTES: usize = 1024;
 
 pub struct Launch {
@@ -84,7 +84,7 @@ impl Launch {
                      files ({cause}); end a command first"
                 ))
             }
-            (Step::Enter, _) => {
+            (Step::ChangeDir, _) => {
                 Code::InvalidRequest.because(format!("cannot use {cwd} as `cwd`: {cause}"))
             }
             (Step::Execute, Errno::E2BIG) => Code::InvalidRequest.because(format!(
@@ -111,7 +111,7 @@ fn search(name: &str, path: &str, cwd: &Path) -> Result<PathBuf> {
     if name.contains('/') {
         return Ok(name.into());
     }
-    let mut candidates = path.split(':').map(|folder| cwd.join(folder).join(name));
+    let mut candidates = path.split(':').map(|dir| cwd.join(dir).join(name));
     candidates.find(|candidate| is_executable(candidate)).ok_or_else(|| {
         Code::ProgramNotFound.because(format!(
             "there is no program {} in PATH {}",

@@ -35,25 +35,26 @@ use coppice_proto::{
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use self::{command::Command, keys::Keys, log::Logs};
+use self::{command::Command, keys::IdempotencyKeys, log::Logs};
 use crate::failure::quoted;
 
-/// Keys of input and signals. These come with every keystroke, so the oldest make way.
+/// The limit on idempotency keys of input and signals. One comes with every keystroke, so the
+/// oldest are evicted.
 const INPUT_KEYS: usize = 8192;
 
 pub struct Commands {
     table: Mutex<Table>,
-    input_keys: Mutex<Keys<()>>,
+    input_keys: Mutex<IdempotencyKeys<()>>,
     shared: Shared,
 }
 
-/// What all commands draw on.
+/// The resources that all commands share.
 struct Shared {
     /// Absent only in tests, which leave the machine's cgroups alone.
     cgroups: Option<Cgroups>,
     logs: Logs,
-    input_room: Arc<Semaphore>,
-    /// Opened at boot, before a user can remove it.
+    input_capacity: Arc<Semaphore>,
+    /// `/dev/null` is opened at boot, before a user can remove it.
     null: File,
 }
 
@@ -66,11 +67,11 @@ struct Table {
     /// The ids of the known commands that have ended, in that order.
     ended: VecDeque<String>,
     last: Serial,
-    keys: Keys<Serial>,
+    keys: IdempotencyKeys<Serial>,
     activity: Activity,
 }
 
-/// Of the commands that keep the sandbox awake.
+/// The state of the commands that keep the sandbox awake.
 #[derive(Clone, Copy, Default)]
 pub struct Activity {
     pub awake: u32,
@@ -85,14 +86,14 @@ impl Commands {
                 known: HashMap::new(),
                 ended: VecDeque::new(),
                 last: Serial::default(),
-                keys: Keys::new(budget.command_keys),
+                keys: IdempotencyKeys::new(budget.command_keys),
                 activity: Activity::default(),
             }),
-            input_keys: Mutex::new(Keys::new(INPUT_KEYS)),
+            input_keys: Mutex::new(IdempotencyKeys::new(INPUT_KEYS)),
             shared: Shared {
                 cgroups,
                 logs: Logs::new(budget.command_log_bytes, budget.sandbox_log_bytes),
-                input_room: Arc::new(Semaphore::new(budget.input_bytes)),
+                input_capacity: Arc::new(Semaphore::new(budget.input_bytes)),
                 null: File::open("/dev/null")?,
             },
         }))
@@ -108,7 +109,7 @@ impl Commands {
         if let Some(earlier) = table.earlier(&request.id, key)? {
             return Ok(earlier);
         }
-        table.check_room(key.is_some())?;
+        table.check_limits(key.is_some())?;
         table.last.0 += 1;
         let serial = table.last;
         let (command, mut process) = Command::start(serial, request, &self.shared)?;
@@ -120,8 +121,8 @@ impl Commands {
         let RunRequest { keep_awake, transient, .. } = *request;
         tokio::spawn(async move {
             process.run().await;
-            commands.table.lock().retire(id, keep_awake, transient);
-            process.clear_up(commands.shared.cgroups.as_ref()).await;
+            commands.table.lock().mark_ended(id, keep_awake, transient);
+            process.clean_up(commands.shared.cgroups.as_ref()).await;
         });
         Ok(command)
     }
@@ -142,7 +143,7 @@ impl Commands {
         commands.iter().map(|command| command.describe()).collect()
     }
 
-    /// Those that have not ended, or the one of them with this pid, with their notes. Oldest first.
+    /// Lists the running commands with their notes, oldest first. With `pid`, lists only that one.
     pub fn running(&self, pid: Option<u32>) -> Vec<agent::Command> {
         let table = self.table.lock();
         let running = table.known.values().filter(|command| command.runs_as(pid));
@@ -165,7 +166,7 @@ impl Commands {
         }
         let command = self.find(&request.id)?;
         let piece = command.input.reserve(&request.data).await;
-        // A repeat may have got in during that wait.
+        // A retry with the same key may have taken effect during that wait.
         self.once(key, || command.input.send(piece?, request.close))
     }
 
@@ -196,13 +197,13 @@ impl Table {
         }
     }
 
-    fn check_room(&self, keyed: bool) -> Result<()> {
+    fn check_limits(&self, keyed: bool) -> Result<()> {
         if self.known.len() - self.ended.len() >= RUNNING_COMMANDS {
             return Err(Code::LimitExceeded.because(format!(
                 "the sandbox is running {RUNNING_COMMANDS} commands; wait for one, or end one"
             )));
         }
-        // To forget a key early could run its command twice.
+        // Refuse instead of evicting a key, which could let its command run twice.
         if keyed && self.keys.is_full() {
             return Err(Code::LimitExceeded.because(
                 "the sandbox holds as many idempotency keys as it can; \
@@ -212,7 +213,7 @@ impl Table {
         Ok(())
     }
 
-    fn retire(&mut self, id: String, kept_awake: bool, transient: bool) {
+    fn mark_ended(&mut self, id: String, kept_awake: bool, transient: bool) {
         if kept_awake {
             self.activity.awake -= 1;
             self.activity.last_ended = Some(Instant::now());

@@ -7,7 +7,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 
 use super::{
     log::{Log, Source},
-    stdio::End,
+    stdio::AgentEnd,
 };
 
 /// More than a terminal can hold.
@@ -16,23 +16,23 @@ const TERMINAL_BYTES: usize = 256 << 10;
 pub struct Output {
     source: Source,
     /// Absent once every writer has gone.
-    end: Option<End>,
+    end: Option<AgentEnd>,
     /// The start of a character whose rest has yet to come.
     held: Vec<u8>,
 }
 
 impl Output {
-    pub fn new((source, end): (Source, End)) -> Self {
+    pub fn new((source, end): (Source, AgentEnd)) -> Self {
         Self { source, end: Some(end), held: Vec::new() }
     }
 
-    /// Reads until every writer has gone, and without a log only so that they do not block.
-    /// Nothing is lost if this is cancelled.
+    /// Reads until every writer has gone. Without a log the output is discarded, so that writers do
+    /// not block. Nothing is lost if this is cancelled.
     pub async fn pump(&mut self, log: Option<&Log>) {
         while let Some(end) = self.end.clone() {
             let Ok(mut ready) = end.readable().await else { return };
             if let Some(log) = log {
-                log.room().await;
+                log.wait_for_space().await;
             }
             if self.transfer(log) > 0 {
                 // A command that never stops printing must not keep the thread.
@@ -55,7 +55,7 @@ impl Output {
             && let count @ 1.. = self.transfer(Some(log))
         {
             left = left.saturating_sub(count);
-            log.room().await;
+            log.wait_for_space().await;
         }
         log.append(self.source, std::mem::take(&mut self.held));
     }
@@ -74,7 +74,7 @@ impl Output {
                 return count;
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            // A terminal's end of file is an error.
+            // A terminal signals its end of file with an error.
             Ok(0) | Err(_) => self.end = None,
         }
         0
@@ -82,7 +82,7 @@ impl Output {
 }
 
 /// Reads into spare capacity, since zeroing it first would cost more than most reads.
-fn read_into(end: &End, bytes: &mut Vec<u8>) -> io::Result<usize> {
+fn read_into(end: &AgentEnd, bytes: &mut Vec<u8>) -> io::Result<usize> {
     let spare = bytes.spare_capacity_mut();
     // SAFETY: the descriptor is open, and `spare` is valid for writes of its length.
     let count = unsafe { libc::read(end.as_raw_fd(), spare.as_mut_ptr().cast(), spare.len()) };

@@ -12,7 +12,7 @@ use tokio::{
 
 pub type Exited = oneshot::Receiver<ExitStatus>;
 
-/// Static, as children belong to the whole process.
+/// This is static, as children belong to the whole process.
 static WATCHED: Mutex<BTreeMap<Pid, oneshot::Sender<ExitStatus>>> = Mutex::new(BTreeMap::new());
 
 pub fn start() -> io::Result<()> {

@@ -30,7 +30,7 @@ pub struct Failure {
 #[derive(Clone, Copy, Debug)]
 pub enum Step {
     Prepare,
-    Enter,
+    ChangeDir,
     Execute,
 }
 
@@ -69,7 +69,7 @@ pub fn spawn(
     arguments.exit_signal = libc::SIGCHLD as u64;
     if let Some(cgroup) = cgroup {
         arguments.flags |= CLONE_INTO_CGROUP;
-        arguments.cgroup = cgroup.folder.as_raw_fd().cast_unsigned().into();
+        arguments.cgroup = cgroup.dir.as_raw_fd().cast_unsigned().into();
     }
     let result: i64;
     // SAFETY: this thread sleeps until the child has exec'd or exited, so the child may use the
@@ -101,13 +101,13 @@ pub fn spawn(
 
 /// Runs in the agent's memory, so it must not allocate, lock or panic.
 extern "C" fn child(plan: &Plan<'_>) -> ! {
-    let Err(failure) = become_command(plan);
+    let Err(failure) = exec_command(plan);
     plan.failure.set(Some(failure));
     // SAFETY: it ends the child without running any of the agent's exit handlers.
     unsafe { libc::_exit(127) }
 }
 
-fn become_command(plan: &Plan<'_>) -> Result<Infallible, Failure> {
+fn exec_command(plan: &Plan<'_>) -> Result<Infallible, Failure> {
     fn check(step: Step, result: impl Into<i64>) -> Result<(), Failure> {
         if result.into() < 0 { Err(Failure { step, errno: Errno::last() }) } else { Ok(()) }
     }
@@ -133,7 +133,7 @@ fn become_command(plan: &Plan<'_>) -> Result<Infallible, Failure> {
         }
         check(Prepare, libc::syscall(libc::SYS_setgid, user.gid))?;
         check(Prepare, libc::syscall(libc::SYS_setuid, user.uid))?;
-        check(Enter, libc::chdir(cwd.as_ptr()))?;
+        check(ChangeDir, libc::chdir(cwd.as_ptr()))?;
         libc::execve(program.as_ptr(), plan.argv.as_ptr(), plan.env.as_ptr());
     }
     Err(Failure { step: Execute, errno: Errno::last() })

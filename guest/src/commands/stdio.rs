@@ -24,55 +24,55 @@ nix::ioctl_write_int_bad!(open_peer, libc::TIOCGPTPEER);
 nix::ioctl_write_ptr_bad!(set_window, libc::TIOCSWINSZ, libc::winsize);
 
 /// The agent's end of a pipe or terminal.
-pub type End = Arc<AsyncFd<OwnedFd>>;
+pub type AgentEnd = Arc<AsyncFd<OwnedFd>>;
 
 pub struct Stdio {
-    pub input: Option<End>,
-    pub outputs: Vec<(Source, End)>,
-    pub far: FarEnds,
+    pub input: Option<AgentEnd>,
+    pub outputs: Vec<(Source, AgentEnd)>,
+    pub child: ChildEnds,
 }
 
 /// The command's ends. Its user owns them, or it could not open `/dev/stdout`.
-pub enum FarEnds {
+pub enum ChildEnds {
     Pipes { stdin: Option<OwnedFd>, stdout: OwnedFd, stderr: OwnedFd },
     Terminal(OwnedFd),
 }
 
 impl Stdio {
     pub fn pipes(uid: u32, with_input: bool) -> io::Result<Self> {
-        let (stdout, far_stdout) = pipe(Interest::READABLE, uid)?;
-        let (stderr, far_stderr) = pipe(Interest::READABLE, uid)?;
+        let (stdout, child_stdout) = pipe(Interest::READABLE, uid)?;
+        let (stderr, child_stderr) = pipe(Interest::READABLE, uid)?;
         let (input, stdin) = with_input.then(|| pipe(Interest::WRITABLE, uid)).transpose()?.unzip();
         Ok(Self {
             input,
             outputs: vec![(Source::Stdout, stdout), (Source::Stderr, stderr)],
-            far: FarEnds::Pipes { stdin, stdout: far_stdout, stderr: far_stderr },
+            child: ChildEnds::Pipes { stdin, stdout: child_stdout, stderr: child_stderr },
         })
     }
 
     pub fn terminal(uid: u32, window: Window) -> io::Result<Self> {
         let flags = libc::O_NOCTTY | libc::O_NONBLOCK;
-        let near = File::options().read(true).write(true).custom_flags(flags).open("/dev/ptmx")?;
+        let ours = File::options().read(true).write(true).custom_flags(flags).open("/dev/ptmx")?;
         // SAFETY: `near` is open, the first call reads one int, and the second returns a new
         // descriptor that nothing else owns.
-        let far = unsafe {
-            set_locked(near.as_raw_fd(), &0)?;
+        let child = unsafe {
+            set_locked(ours.as_raw_fd(), &0)?;
             let flags = libc::O_RDWR | libc::O_NOCTTY | libc::O_CLOEXEC;
-            OwnedFd::from_raw_fd(open_peer(near.as_raw_fd(), flags)?)
+            OwnedFd::from_raw_fd(open_peer(ours.as_raw_fd(), flags)?)
         };
-        fchown(&far, Some(uid), None)?;
-        let mut settings = tcgetattr(&far)?;
+        fchown(&child, Some(uid), None)?;
+        let mut settings = tcgetattr(&child)?;
         settings.input_flags |= InputFlags::IUTF8;
-        tcsetattr(&far, SetArg::TCSANOW, &settings)?;
+        tcsetattr(&child, SetArg::TCSANOW, &settings)?;
 
-        let near = register(near.into(), Interest::READABLE | Interest::WRITABLE)?;
-        window.apply(&near)?;
-        let outputs = vec![(Source::Stdout, near.clone())];
-        Ok(Self { input: Some(near), outputs, far: FarEnds::Terminal(far) })
+        let ours = register(ours.into(), Interest::READABLE | Interest::WRITABLE)?;
+        window.apply(&ours)?;
+        let outputs = vec![(Source::Stdout, ours.clone())];
+        Ok(Self { input: Some(ours), outputs, child: ChildEnds::Terminal(child) })
     }
 }
 
-impl FarEnds {
+impl ChildEnds {
     /// Stdin, stdout and stderr.
     pub fn descriptors<'a>(&'a self, null: &'a File) -> [BorrowedFd<'a>; 3] {
         match self {
@@ -85,23 +85,23 @@ impl FarEnds {
 }
 
 /// The agent's end, which does what `interest` says, and the command's.
-fn pipe(interest: Interest, uid: u32) -> io::Result<(End, OwnedFd)> {
+fn pipe(interest: Interest, uid: u32) -> io::Result<(AgentEnd, OwnedFd)> {
     let (read, write) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
-    let (near, far) = if interest.is_readable() { (read, write) } else { (write, read) };
-    fcntl(&near, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    let (ours, child) = if interest.is_readable() { (read, write) } else { (write, read) };
+    fcntl(&ours, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
     if uid != 0 {
-        fchown(&far, Some(uid), None)?;
+        fchown(&child, Some(uid), None)?;
     }
-    Ok((register(near, interest)?, far))
+    Ok((register(ours, interest)?, child))
 }
 
-pub fn register(fd: OwnedFd, interest: Interest) -> io::Result<End> {
+pub fn register(fd: OwnedFd, interest: Interest) -> io::Result<AgentEnd> {
     // SAFETY: an owned descriptor stays open, and behind the `Arc` it cannot be swapped.
     Ok(Arc::new(unsafe { AsyncFd::register_with_interest(fd, interest) }?))
 }
 
 /// The character with which this terminal's user would end their input.
-pub fn end_of_file(terminal: &End) -> io::Result<u8> {
+pub fn end_of_file(terminal: &AgentEnd) -> io::Result<u8> {
     Ok(tcgetattr(terminal.get_ref())?.control_chars[SpecialCharacterIndices::VEOF as usize])
 }
 
@@ -121,7 +121,7 @@ impl Window {
         }
     }
 
-    pub fn apply(self, terminal: &End) -> io::Result<()> {
+    pub fn apply(self, terminal: &AgentEnd) -> io::Result<()> {
         // SAFETY: the descriptor is open, and the call reads one `winsize`.
         unsafe { set_window(terminal.as_raw_fd(), &self.0) }?;
         Ok(())

@@ -9,7 +9,7 @@ use futures::{Stream, StreamExt};
 
 use super::*;
 
-/// Those of a small guest, whose logs hold 2 MiB each.
+/// A command table with the limits of a small guest, whose logs hold 2 MiB each.
 fn commands() -> Arc<Commands> {
     Commands::new(&Budget::new(64 << 20, 1000), None).unwrap()
 }
@@ -71,7 +71,7 @@ async fn run(request: RunRequest) -> Outcome {
 }
 
 #[tokio::test]
-async fn a_command_gets_its_surroundings_and_reports_its_end() {
+async fn a_command_gets_its_environment_and_reports_its_exit() {
     let outcome = run(RunRequest {
         env: [("WORD".into(), "oak".into())].into(),
         stdin: "ash".into(),
@@ -118,8 +118,8 @@ async fn a_split_character_arrives_whole_and_replay_goes_on_from_any_event() {
 
 #[tokio::test]
 async fn a_background_child_outlives_its_command_and_can_still_print() {
-    let (commands, folder) = (commands(), tempfile::tempdir().unwrap());
-    let cwd: String = folder.path().to_str().unwrap().into();
+    let (commands, dir) = (commands(), tempfile::tempdir().unwrap());
+    let cwd: String = dir.path().to_str().unwrap().into();
     let script = "mkfifo go done; (cat go; head -c 1000000 /dev/zero; echo $? >done) & echo left";
     let first = commands.run(&RunRequest { cwd: cwd.clone(), ..shell(script) }, None).unwrap();
     assert_eq!(finish(first).await.stdout, b"left\n");
@@ -185,7 +185,7 @@ async fn a_repeated_key_has_one_effect() {
     assert_eq!(finish(command).await.stdout, b"once");
 
     for filler in 0..ENDED_COMMANDS {
-        commands.table.lock().retire(filler.to_string(), false, false);
+        commands.table.lock().mark_ended(filler.to_string(), false, false);
     }
     assert_eq!(commands.find("one").err().unwrap().code, Code::NotFound);
     assert_eq!(commands.run(&repeat, Some(&key("run", "a"))).err().unwrap().code, Code::Conflict);
@@ -194,7 +194,7 @@ async fn a_repeated_key_has_one_effect() {
 #[tokio::test]
 async fn unread_input_is_bounded_and_freed_when_the_command_ends() {
     let commands = commands();
-    let room = commands.shared.input_room.available_permits();
+    let room = commands.shared.input_capacity.available_permits();
     let request = RunRequest { stdin_open: true, ..argv(&["sleep", "60"]) };
     let command = commands.run(&request, None).unwrap();
     commands.write_stdin(&stdin(&vec![0; 1 << 20], false), None).await.unwrap();
@@ -202,7 +202,7 @@ async fn unread_input_is_bounded_and_freed_when_the_command_ends() {
     commands.signal(&signal(libc::SIGKILL), None).unwrap();
     let late = commands.write_stdin(&stdin(b"more", false), None).await.unwrap_err();
     assert_eq!(late.code, Code::Conflict);
-    assert_eq!(commands.shared.input_room.available_permits(), room);
+    assert_eq!(commands.shared.input_capacity.available_permits(), room);
 }
 
 #[tokio::test]

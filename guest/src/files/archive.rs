@@ -1,4 +1,4 @@
-//! A folder as a tar, with modes, times and symlinks. Sockets, FIFOs and devices are left out.
+//! A directory as a tar, with modes, times and symlinks. Sockets, FIFOs and devices are left out.
 
 use std::{
     cell::Cell,
@@ -15,7 +15,7 @@ use std::{
 use tar::{Archive, Builder, Entry, EntryType, Header};
 
 use super::{
-    NewFolders, UNSYNCED, make_folder, open_regular, refusal,
+    NewDirs, UNSYNCED, invalid_input, make_dir, open_regular,
     transfer::{Incoming, Outgoing, Target},
 };
 use crate::{failure::quoted, user::User};
@@ -26,7 +26,7 @@ const HEADER_BYTES: u64 = 1 << 20;
 pub fn pack(root: &Path, outgoing: &mut Outgoing) -> io::Result<()> {
     let metadata = fs::metadata(root)?;
     if !metadata.is_dir() {
-        return Err(refusal("it is not a folder; transfer it as a file"));
+        return Err(invalid_input("it is not a folder; transfer it as a file"));
     }
     outgoing.get_mut().mode = Some(metadata.permissions().mode() & 0o7777);
     let mut tar = Builder::new(outgoing);
@@ -69,7 +69,7 @@ fn pack_entry(
             Err(_) => tar.append_link(&mut header, name, target)?,
         }
     } else if metadata.is_file() {
-        // The header has promised a size, whatever happens to the file now.
+        // The header has fixed the size, so pad or cut the content if the file changes meanwhile.
         let content = open_regular(path)?.chain(io::repeat(0)).take(metadata.len());
         tar.append_data(&mut header, name, content)?;
     }
@@ -78,42 +78,43 @@ fn pack_entry(
 
 pub fn unpack(target: &Target, incoming: &mut Incoming) -> io::Result<()> {
     let is_new = !target.path.exists();
-    let folders = NewFolders::up_to(&target.path, &target.owner)?;
+    let dirs = NewDirs::up_to(&target.path, &target.owner)?;
     let root = fs::canonicalize(&target.path)?;
     if !root.is_dir() {
-        return Err(refusal("it is not a folder"));
+        return Err(invalid_input("it is not a folder"));
     }
-    let mut tree = Tree { root, is_new, owner: &target.owner, folder_times: Vec::new() };
-    let allowance = Cell::new(HEADER_BYTES);
-    let mut archive = Archive::new(Rationed { source: &mut *incoming, allowance: &allowance });
+    let mut tree = Tree { root, is_new, owner: &target.owner, dir_times: Vec::new() };
+    let remaining = Cell::new(HEADER_BYTES);
+    let mut archive = Archive::new(LimitedReader { source: &mut *incoming, remaining: &remaining });
     archive.set_preserve_permissions(true);
     for entry in archive.entries()? {
-        let mut entry = entry.map_err(|error| refusal(format!("not a whole tar: {error}")))?;
-        allowance.set(u64::MAX);
+        let mut entry =
+            entry.map_err(|error| invalid_input(format!("not a whole tar: {error}")))?;
+        remaining.set(u64::MAX);
         let name = entry.path()?.into_owned();
         tree.add(&mut entry, &name).map_err(|error| at(&name, &error))?;
-        allowance.set(HEADER_BYTES);
+        remaining.set(HEADER_BYTES);
     }
-    // Padding follows the last entry, and then the word that the upload is whole.
+    // Read the padding after the last entry, up to the message that ends the upload.
     io::copy(incoming, &mut io::sink())?;
-    for (folder, time) in tree.folder_times {
-        File::open(folder)?.set_modified(time)?;
+    for (dir, time) in tree.dir_times {
+        File::open(dir)?.set_modified(time)?;
     }
     if let Some(mode) = target.mode {
         fs::set_permissions(tree.root, Permissions::from_mode(mode))?;
     }
     UNSYNCED.add_tree(&target.path);
-    folders.keep();
+    dirs.keep();
     Ok(())
 }
 
-/// The folder that is being unpacked into.
+/// The directory that is being unpacked into.
 struct Tree<'a> {
     root: PathBuf,
     is_new: bool,
     owner: &'a User,
-    /// Set last, since each new entry changes its folder's time.
-    folder_times: Vec<(PathBuf, SystemTime)>,
+    /// These are set last, since each new entry changes its directory's time.
+    dir_times: Vec<(PathBuf, SystemTime)>,
 }
 
 impl Tree<'_> {
@@ -127,7 +128,7 @@ impl Tree<'_> {
             }
         }
         let Some((last, parents)) = parts.split_last() else {
-            // The target folder itself. One that was there before keeps its mode.
+            // The target directory itself. One that was there before keeps its mode.
             if self.is_new && entry.header().entry_type().is_dir() {
                 fs::set_permissions(&self.root, Permissions::from_mode(entry.header().mode()?))?;
             }
@@ -135,11 +136,10 @@ impl Tree<'_> {
         };
         match entry.header().entry_type() {
             EntryType::Directory => {
-                let folder = self.descend(&parts)?;
-                fs::set_permissions(&folder, Permissions::from_mode(entry.header().mode()?))?;
+                let dir = self.descend(&parts)?;
+                fs::set_permissions(&dir, Permissions::from_mode(entry.header().mode()?))?;
                 let age = Duration::from_secs(entry.header().mtime()?);
-                self.folder_times
-                    .extend(SystemTime::UNIX_EPOCH.checked_add(age).map(|t| (folder, t)));
+                self.dir_times.extend(SystemTime::UNIX_EPOCH.checked_add(age).map(|t| (dir, t)));
             }
             kind @ (EntryType::Regular
             | EntryType::Continuous
@@ -164,28 +164,28 @@ impl Tree<'_> {
         Ok(())
     }
 
-    /// The real path of a folder inside the tree, made if it is missing.
+    /// The real path of a directory inside the tree, made if it is missing.
     fn descend(&self, parts: &[&Path]) -> io::Result<PathBuf> {
-        let mut folder = self.root.clone();
+        let mut dir = self.root.clone();
         for part in parts {
-            folder.push(part);
-            if !folder.symlink_metadata().is_ok_and(|found| found.is_dir())
-                && !make_folder(&folder, self.owner)?
+            dir.push(part);
+            if !dir.symlink_metadata().is_ok_and(|found| found.is_dir())
+                && !make_dir(&dir, self.owner)?
             {
-                folder = fs::canonicalize(folder)?;
-                if !folder.starts_with(&self.root) {
+                dir = fs::canonicalize(dir)?;
+                if !dir.starts_with(&self.root) {
                     return Err(leads_outside());
-                } else if !folder.is_dir() {
+                } else if !dir.is_dir() {
                     return Err(io::ErrorKind::NotADirectory.into());
                 }
             }
         }
-        Ok(folder)
+        Ok(dir)
     }
 }
 
 fn leads_outside() -> io::Error {
-    refusal("it leads outside the folder")
+    invalid_input("it leads outside the folder")
 }
 
 /// Names the entry, with the first cause in place of the tar library's wrapping.
@@ -197,17 +197,17 @@ fn at(name: &Path, error: &io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("{cause}, at entry {}", quoted(name)))
 }
 
-/// A reader that fails once its allowance is used up.
-struct Rationed<'a, R> {
+/// A reader that fails once it has read `remaining` bytes.
+struct LimitedReader<'a, R> {
     source: R,
-    allowance: &'a Cell<u64>,
+    remaining: &'a Cell<u64>,
 }
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.source.read(buffer)?;
-        let left = self.allowance.get().checked_sub(count as u64);
-        self.allowance.set(left.ok_or_else(|| refusal("an entry's headers exceed 1 MiB"))?);
+        let left = self.remaining.get().checked_sub(count as u64);
+        self.remaining.set(left.ok_or_else(|| invalid_input("an entry's headers exceed 1 MiB"))?);
         Ok(count)
     }
 }

@@ -6,17 +6,18 @@ use bytes::Bytes;
 use nix::errno::Errno;
 
 const PREFIX: &str = "user.";
-/// For one file's names, and for its values. ext4 keeps no more than this of both together.
-const ROOM: usize = 4096;
+/// The limit for one file's attribute names, and again for their values. ext4 keeps no more than
+/// this of both together.
+const MAX_BYTES: usize = 4096;
 
-/// Those that can be read, and fit.
+/// Returns the attributes that can be read and that fit the limit.
 pub fn read(path: &Path) -> BTreeMap<String, Bytes> {
     let Ok(path) = CString::new(path.as_os_str().as_bytes()) else { return BTreeMap::new() };
-    let (mut names, mut values) = ([0_u8; ROOM], [0_u8; ROOM]);
+    let (mut names, mut values) = ([0_u8; MAX_BYTES], [0_u8; MAX_BYTES]);
     // SAFETY: the path ends in NUL, and the buffer is as long as it is said to be.
-    let listed = unsafe { libc::llistxattr(path.as_ptr(), names.as_mut_ptr().cast(), ROOM) };
+    let listed = unsafe { libc::llistxattr(path.as_ptr(), names.as_mut_ptr().cast(), MAX_BYTES) };
     let names = names[..listed.try_into().unwrap_or(0)].split(|&byte| byte == 0);
-    let mut room = ROOM;
+    let mut room = MAX_BYTES;
     let found = names.filter_map(|name| {
         let key = str::from_utf8(name).ok()?.strip_prefix(PREFIX)?;
         let (name, buffer) = (CString::new(name).ok()?, values.as_mut_ptr().cast());

@@ -1,4 +1,4 @@
-//! Describing a file or folder, and the changes that answer with a description.
+//! Describes a file or directory. Also makes the changes whose reply is such a description.
 
 use std::{
     fs::{self, Metadata},
@@ -19,26 +19,26 @@ use nix::{
     fcntl::{AT_FDCWD, RenameFlags, renameat2},
 };
 
-use super::{NewFolders, UNSYNCED, at_path, attributes, refusal};
+use super::{NewDirs, UNSYNCED, at_path, attributes, invalid_input};
 use crate::{
     failure::{cannot, quoted},
-    user::Names,
+    user::AccountNames,
 };
 
 pub async fn stat(request: PathRequest) -> Result<Entry> {
-    at_path(request, "find", |path, _| describe(path, &Names::read())).await
+    at_path(request, "find", |path, _| describe(path, &AccountNames::read())).await
 }
 
-pub async fn create_folder(request: PathRequest) -> Result<Folder> {
+pub async fn create_dir(request: PathRequest) -> Result<Folder> {
     at_path(request, "make the folder", |path, owner| {
-        let folders = NewFolders::up_to(path, owner)?;
+        let dirs = NewDirs::up_to(path, owner)?;
         if !path.is_dir() {
             return Err(io::Error::new(io::ErrorKind::AlreadyExists, "a file has that name"));
         }
-        let made = !folders.0.is_empty();
+        let made = !dirs.0.is_empty();
         UNSYNCED.add(path);
-        folders.keep();
-        Ok(Folder { entry: Some(describe(path, &Names::read())?), made })
+        dirs.keep();
+        Ok(Folder { entry: Some(describe(path, &AccountNames::read())?), made })
     })
     .await
 }
@@ -51,12 +51,12 @@ pub async fn rename(MoveRequest { source, destination, overwrite }: MoveRequest)
         from.symlink_metadata()?;
         let to = owner.resolve(&destination);
         let rename = || {
-            let folders = NewFolders::up_to(to.parent().unwrap_or(&to), owner)?;
+            let dirs = NewDirs::up_to(to.parent().unwrap_or(&to), owner)?;
             let flags =
                 if overwrite { RenameFlags::empty() } else { RenameFlags::RENAME_NOREPLACE };
             renameat2(AT_FDCWD, from, AT_FDCWD, &to, flags).map_err(|errno| match errno {
-                Errno::EXDEV => refusal("that is on another filesystem; use `mv`"),
-                Errno::EINVAL if to.starts_with(from) => refusal("that is inside it"),
+                Errno::EXDEV => invalid_input("that is on another filesystem; use `mv`"),
+                Errno::EINVAL if to.starts_with(from) => invalid_input("that is inside it"),
                 _ => errno.into(),
             })?;
             // A command may have written what was moved, which must not arrive empty.
@@ -65,8 +65,8 @@ pub async fn rename(MoveRequest { source, destination, overwrite }: MoveRequest)
             }
             UNSYNCED.add(&to);
             UNSYNCED.add_parent_of(from);
-            folders.keep();
-            describe(&to, &Names::read())
+            dirs.keep();
+            describe(&to, &AccountNames::read())
         };
         Ok(rename().map_err(|error| cannot(&format!("move {} to", quoted(from)), &to, &error)))
     });
@@ -78,24 +78,24 @@ pub async fn set_attributes(request: AttributesRequest) -> Result<Entry> {
         let file = fs::canonicalize(path)?;
         attributes::write(&file, &request.attributes)?;
         UNSYNCED.add(&file);
-        describe(path, &Names::read())
+        describe(path, &AccountNames::read())
     })
     .await
 }
 
-pub fn describe(path: &Path, names: &Names) -> io::Result<Entry> {
+pub fn describe(path: &Path, names: &AccountNames) -> io::Result<Entry> {
     let metadata = path.symlink_metadata()?;
-    let mut entry = describe_alone(path, &metadata, names);
+    let mut entry = describe_without_link(path, &metadata, names);
     if metadata.is_symlink() {
         let resolved = fs::canonicalize(path)
-            .and_then(|end| Ok(Box::new(describe_alone(&end, &end.metadata()?, names))));
+            .and_then(|end| Ok(Box::new(describe_without_link(&end, &end.metadata()?, names))));
         let target = fs::read_link(path)?.to_string_lossy().into_owned();
         entry.link = Some(Box::new(Link { target, resolved: resolved.ok() }));
     }
     Ok(entry)
 }
 
-fn describe_alone(path: &Path, metadata: &Metadata, names: &Names) -> Entry {
+fn describe_without_link(path: &Path, metadata: &Metadata, names: &AccountNames) -> Entry {
     let kind = match metadata.file_type() {
         kind if kind.is_file() => Kind::File,
         kind if kind.is_dir() => Kind::Folder,

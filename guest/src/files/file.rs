@@ -12,17 +12,18 @@ use std::{
 use coppice_proto::agent::Extent;
 
 use super::{
-    NewFolders, UNSYNCED, refusal,
+    NewDirs, UNSYNCED, invalid_input,
     transfer::{Incoming, Outgoing, Target},
 };
 
-/// As many as the kernel follows.
+/// This is as many as the kernel follows.
 const SYMLINK_HOPS: usize = 40;
-const DRAFT_PREFIX: &str = ".coppice-";
+const TEMP_PREFIX: &str = ".coppice-";
 
 /// Opens for reading, and refuses whatever could block or never end.
 pub fn open_regular(path: &Path) -> io::Result<File> {
-    // Opening a FIFO or a device has effects, so the check comes first. The flags cover a swap.
+    // Opening a FIFO or a device has effects, so the check comes first. The flags keep the open
+    // harmless if the file is swapped in between.
     require_regular(&fs::metadata(path)?)?;
     File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
 }
@@ -63,11 +64,11 @@ pub fn read_range(
 pub fn write_file(target: &Target, incoming: &mut Incoming) -> io::Result<()> {
     let (path, old) = follow_symlinks(&target.path)?;
     old.as_ref().map(require_regular).transpose()?;
-    let folder = path.parent().ok_or_else(|| refusal("it is a folder"))?;
-    let folders = NewFolders::up_to(folder, &target.owner)?;
-    let mut draft = Draft::create(folder)?;
+    let dir = path.parent().ok_or_else(|| invalid_input("it is a folder"))?;
+    let dirs = NewDirs::up_to(dir, &target.owner)?;
+    let mut temp = TempFile::create(dir)?;
     while let piece @ [_, ..] = incoming.fill_buf()? {
-        draft.file.write_all(piece)?;
+        temp.file.write_all(piece)?;
         let count = piece.len();
         incoming.consume(count);
     }
@@ -76,25 +77,27 @@ pub fn write_file(target: &Target, incoming: &mut Incoming) -> io::Result<()> {
         Some(old) if !target.owner_is_named => (old.uid(), old.gid()),
         _ => (target.owner.uid, target.owner.gid),
     };
-    // In this order, as a change of owner clears the setuid bit.
-    fchown(&draft.file, Some(uid), Some(gid))?;
+    // Set the owner before the mode, as a change of owner clears the setuid bit.
+    fchown(&temp.file, Some(uid), Some(gid))?;
     let mode = target.mode.or(old.map(|old| old.mode())).unwrap_or(0o644);
-    draft.file.set_permissions(Permissions::from_mode(mode))?;
-    fs::rename(&draft.path, &path)?;
+    temp.file.set_permissions(Permissions::from_mode(mode))?;
+    fs::rename(&temp.path, &path)?;
     UNSYNCED.add(&path);
-    folders.keep();
+    dirs.keep();
     Ok(())
 }
 
 fn require_regular(metadata: &Metadata) -> io::Result<()> {
     let kind = match metadata.file_type() {
         kind if kind.is_file() => return Ok(()),
-        kind if kind.is_dir() => return Err(refusal("it is a folder; transfer it as an archive")),
+        kind if kind.is_dir() => {
+            return Err(invalid_input("it is a folder; transfer it as an archive"));
+        }
         kind if kind.is_fifo() => "FIFO",
         kind if kind.is_socket() => "socket",
         _ => "device",
     };
-    Err(refusal(format!("it is a {kind}, not a regular file; use a command")))
+    Err(invalid_input(format!("it is a {kind}, not a regular file; use a command")))
 }
 
 /// Where a chain of symlinks ends, and what is there, if anything.
@@ -111,27 +114,27 @@ fn follow_symlinks(path: &Path) -> io::Result<(PathBuf, Option<Metadata>)> {
     Err(io::Error::from_raw_os_error(libc::ELOOP))
 }
 
-/// Whether an upload has this name until it is complete.
-pub fn is_draft(name: &OsStr) -> bool {
-    let random = name.to_str().and_then(|name| name.strip_prefix(DRAFT_PREFIX));
+/// Whether this is the temporary name of an unfinished upload.
+pub fn is_temp_file(name: &OsStr) -> bool {
+    let random = name.to_str().and_then(|name| name.strip_prefix(TEMP_PREFIX));
     random.is_some_and(|digits| digits.len() == 16 && digits.bytes().all(|b| b.is_ascii_hexdigit()))
 }
 
 /// A file under a temporary name, which is removed on drop if it still has that name.
-struct Draft {
+struct TempFile {
     file: File,
     path: PathBuf,
 }
 
-impl Draft {
-    fn create(folder: &Path) -> io::Result<Self> {
-        let path = folder.join(format!("{DRAFT_PREFIX}{:016x}", RandomState::new().hash_one(())));
+impl TempFile {
+    fn create(dir: &Path) -> io::Result<Self> {
+        let path = dir.join(format!("{TEMP_PREFIX}{:016x}", RandomState::new().hash_one(())));
         let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
         Ok(Self { file, path })
     }
 }
 
-impl Drop for Draft {
+impl Drop for TempFile {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
     }

@@ -1,4 +1,4 @@
-//! A folder's content, a page at a time and in bounded memory, however much it holds.
+//! A directory's content, a page at a time and in bounded memory, however much it holds.
 
 use std::{
     collections::BinaryHeap,
@@ -15,15 +15,17 @@ use coppice_proto::{
 use prost::Message;
 
 use super::{at_path, describe};
-use crate::user::Names;
+use crate::user::AccountNames;
 
 const PAGE_ENTRIES: u32 = 1000;
 
-pub async fn list(ListRequest { folder, depth, after, limit }: ListRequest) -> Result<Listing> {
-    at_path(folder.unwrap_or_default(), "list", move |root, _| {
+pub async fn list(
+    ListRequest { folder: dir, depth, after, limit }: ListRequest,
+) -> Result<Listing> {
+    at_path(dir.unwrap_or_default(), "list", move |root, _| {
         let mut page = Page {
             root,
-            names: Names::read(),
+            names: AccountNames::read(),
             listing: Listing::default(),
             room: limit.clamp(1, PAGE_ENTRIES) as usize,
             bytes: 0,
@@ -38,7 +40,7 @@ pub async fn list(ListRequest { folder, depth, after, limit }: ListRequest) -> R
 
 struct Page<'a> {
     root: &'a Path,
-    names: Names,
+    names: AccountNames,
     listing: Listing,
     room: usize,
     bytes: usize,
@@ -47,21 +49,21 @@ struct Page<'a> {
 }
 
 impl Page<'_> {
-    /// Adds what `folder` holds past the path `after`, which is relative to it.
-    fn fill(&mut self, folder: &Path, after: &[&OsStr], depth: u32) -> io::Result<()> {
+    /// Adds what `dir` holds past the path `after`, which is relative to it.
+    fn fill(&mut self, dir: &Path, after: &[&OsStr], depth: u32) -> io::Result<()> {
         let mut passed = after.first().map(|&name| name.to_owned()).unwrap_or_default();
-        let resumed = folder.join(&passed);
+        let resumed = dir.join(&passed);
         if !after.is_empty()
             && self.root.join(&resumed).symlink_metadata().is_ok_and(|it| it.is_dir())
         {
             self.descend(&resumed, &after[1..], depth);
         }
-        // More than one round only if entries vanish before they are described.
+        // This loops more than once only if entries vanish before they are described.
         while self.listing.next.is_empty() {
             let wanted = self.room + 1;
-            let names = first_names(&self.root.join(folder), &passed, wanted)?;
+            let names = first_names(&self.root.join(dir), &passed, wanted)?;
             for name in &names {
-                self.add(folder.join(name), depth);
+                self.add(dir.join(name), depth);
             }
             let Some(last) = names.into_iter().nth(wanted - 1) else { break };
             passed = last;
@@ -73,29 +75,29 @@ impl Page<'_> {
         if self.room == 0 || self.bytes > DESCRIPTION_BYTES / 2 {
             self.listing.next = self.last.as_os_str().as_bytes().to_vec().into();
         } else if let Ok(entry) = describe(&self.root.join(&path), &self.names) {
-            let is_folder = entry.kind() == Kind::Folder;
+            let is_dir = entry.kind() == Kind::Folder;
             self.room -= 1;
             self.bytes += entry.encoded_len();
             self.listing.entries.push(entry);
             self.last.clone_from(&path);
-            if is_folder {
+            if is_dir {
                 self.descend(&path, &[], depth);
             }
         }
     }
 
-    fn descend(&mut self, folder: &Path, after: &[&OsStr], depth: u32) {
+    fn descend(&mut self, dir: &Path, after: &[&OsStr], depth: u32) {
         if depth > 1 {
             // It may have been removed meanwhile, or be one in /proc that even root cannot read.
-            let _ = self.fill(folder, after, depth - 1);
+            let _ = self.fill(dir, after, depth - 1);
         }
     }
 }
 
 /// The first `count` names past `after`, in order.
-fn first_names(folder: &Path, after: &OsStr, count: usize) -> io::Result<Vec<OsString>> {
+fn first_names(dir: &Path, after: &OsStr, count: usize) -> io::Result<Vec<OsString>> {
     let mut first = BinaryHeap::new();
-    for entry in fs::read_dir(folder)? {
+    for entry in fs::read_dir(dir)? {
         let name = entry?.file_name();
         if *name > *after {
             first.push(name);

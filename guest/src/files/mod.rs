@@ -1,4 +1,4 @@
-//! Files and folders in and out. The agent does this as root; the request's user gives relative
+//! Files and directories in and out. The agent does this as root; the request's user gives relative
 //! paths their home and new files their owner.
 //!
 //! The work is plain blocking code, and `transfer` connects it to the calls' streams.
@@ -21,21 +21,21 @@ use std::{
 
 pub use archive::{pack, unpack};
 use coppice_proto::{Code, Result, agent::PathRequest};
-pub use entry::{create_folder, describe, rename, set_attributes, stat};
-pub use file::{is_draft, open_regular, read_file, read_range, write_file};
+pub use entry::{create_dir, describe, rename, set_attributes, stat};
+pub use file::{is_temp_file, open_regular, read_file, read_range, write_file};
 pub use list::list;
 pub use transfer::{download, upload};
 pub use unsynced::UNSYNCED;
 
 use crate::{failure::cannot, user::User};
 
-/// Removes a file, a symlink itself, or a folder with all that it holds.
+/// Removes a file, a symlink itself, or a directory with all that it holds.
 pub async fn remove(request: PathRequest) -> Result<()> {
     at_path(request, "remove", |path, _| {
         if !fs::symlink_metadata(path)?.is_dir() {
             fs::remove_file(path)?;
         } else if fs::canonicalize(path)?.parent().is_none() {
-            return Err(refusal("it is the root folder"));
+            return Err(invalid_input("it is the root folder"));
         } else {
             fs::remove_dir_all(path)?;
         }
@@ -67,12 +67,12 @@ fn locate(path: &str, user: &str) -> Result<(PathBuf, User)> {
     Ok((user.resolve(path), user))
 }
 
-fn refusal(why: impl Into<String>) -> io::Error {
+fn invalid_input(why: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, why.into())
 }
 
-/// Makes one folder for `owner`, and says whether it had to.
-fn make_folder(path: &Path, owner: &User) -> io::Result<bool> {
+/// Makes one directory for `owner`, and says whether it had to.
+fn make_dir(path: &Path, owner: &User) -> io::Result<bool> {
     match fs::create_dir(path) {
         Ok(()) => lchown(path, Some(owner.uid), Some(owner.gid)).map(|()| true),
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
@@ -80,15 +80,15 @@ fn make_folder(path: &Path, owner: &User) -> io::Result<bool> {
     }
 }
 
-/// The folders made on the way to a target. Unless kept, those still empty are removed again.
-struct NewFolders(Vec<PathBuf>);
+/// The directories made on the way to a target. Unless kept, those still empty are removed again.
+struct NewDirs(Vec<PathBuf>);
 
-impl NewFolders {
-    fn up_to(folder: &Path, owner: &User) -> io::Result<Self> {
-        let missing: Vec<_> = folder.ancestors().take_while(|path| !path.exists()).collect();
+impl NewDirs {
+    fn up_to(dir: &Path, owner: &User) -> io::Result<Self> {
+        let missing: Vec<_> = dir.ancestors().take_while(|path| !path.exists()).collect();
         let mut made = Self(Vec::new());
         for path in missing.into_iter().rev() {
-            if make_folder(path, owner)? {
+            if make_dir(path, owner)? {
                 made.0.push(path.to_owned());
             }
         }
@@ -100,7 +100,7 @@ impl NewFolders {
     }
 }
 
-impl Drop for NewFolders {
+impl Drop for NewDirs {
     fn drop(&mut self) {
         for path in self.0.iter().rev() {
             let _ = fs::remove_dir(path);

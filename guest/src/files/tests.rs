@@ -40,8 +40,8 @@ async fn send(path: &Path, data: &[u8], whole: bool, consume: Consume) -> Result
     parts.extend(data.chunks(10_000).map(|piece| upload::Part::Data(piece.to_vec().into())));
     parts.extend(whole.then_some(upload::Part::End(Done {})));
     let parts = stream::iter(parts.into_iter().map(|part| Ok(Upload { part: Some(part) })));
-    let answers: Vec<_> = upload(parts, consume).await?.try_collect().await?;
-    assert_eq!(answers.len(), 2);
+    let replies: Vec<_> = upload(parts, consume).await?.try_collect().await?;
+    assert_eq!(replies.len(), 2);
     Ok(())
 }
 
@@ -53,8 +53,8 @@ fn set_mode(path: &Path, mode: u32) {
     fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap();
 }
 
-fn names(folder: &Path) -> Vec<PathBuf> {
-    fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect()
+fn names(dir: &Path) -> Vec<PathBuf> {
+    fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()).collect()
 }
 
 /// Empty entries as kind, name and link target, without the checks of the library's builder.
@@ -74,33 +74,33 @@ fn raw_tar(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
 
 #[tokio::test]
 async fn a_file_comes_back_as_written_and_can_be_removed() {
-    let folder = tempdir().unwrap();
-    let path = folder.path().join("new/parents/file");
+    let dir = tempdir().unwrap();
+    let path = dir.path().join("new/parents/file");
     for data in [vec![], (0..=250).cycle().take(300_000).collect()] {
         send(&path, &data, true, write_file).await.unwrap();
         assert_eq!(get(&path, read_file).await.unwrap(), data);
     }
     assert_eq!(mode(&path), 0o644);
-    remove(request(&folder.path().join("new"))).await.unwrap();
+    remove(request(&dir.path().join("new"))).await.unwrap();
     assert_eq!(remove(request(&path)).await.unwrap_err().code, Code::NotFound);
 }
 
 #[tokio::test]
 async fn an_upload_cut_short_changes_nothing() {
-    let folder = tempdir().unwrap();
-    let old = folder.path().join("old");
+    let dir = tempdir().unwrap();
+    let old = dir.path().join("old");
     fs::write(&old, "before").unwrap();
-    for path in [&old, &folder.path().join("new/file")] {
+    for path in [&old, &dir.path().join("new/file")] {
         send(path, b"after", false, write_file).await.unwrap_err();
     }
     assert_eq!(fs::read(&old).unwrap(), b"before");
-    assert_eq!(names(folder.path()), [old]);
+    assert_eq!(names(dir.path()), [old]);
 }
 
 #[tokio::test]
 async fn a_write_goes_through_a_symlink_and_keeps_the_mode() {
-    let folder = tempdir().unwrap();
-    let (file, link) = (folder.path().join("file"), folder.path().join("link"));
+    let dir = tempdir().unwrap();
+    let (file, link) = (dir.path().join("file"), dir.path().join("link"));
     symlink("file", &link).unwrap();
     send(&link, b"first", true, write_file).await.unwrap();
     set_mode(&file, 0o750);
@@ -112,10 +112,10 @@ async fn a_write_goes_through_a_symlink_and_keeps_the_mode() {
 #[tokio::test]
 async fn only_regular_files_are_transferred() {
     assert!(get("/proc/self/status".as_ref(), read_file).await.unwrap().starts_with(b"Name:"));
-    let folder = tempdir().unwrap();
-    let fifo = folder.path().join("fifo");
+    let dir = tempdir().unwrap();
+    let fifo = dir.path().join("fifo");
     nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRWXU).unwrap();
-    for path in [&fifo, folder.path()] {
+    for path in [&fifo, dir.path()] {
         let read = get(path, read_file).await.unwrap_err();
         for error in [read, send(path, b"", true, write_file).await.unwrap_err()] {
             assert_eq!(error.code, Code::InvalidRequest);
@@ -154,7 +154,7 @@ async fn an_archive_keeps_modes_times_and_symlinks() {
 }
 
 #[tokio::test]
-async fn an_archive_cannot_reach_outside_its_folder() {
+async fn an_archive_cannot_reach_outside_its_directory() {
     use EntryType::{Directory, Link, Regular, Symlink};
     for entries in [
         &[(Regular, "../outside/new", "")][..],
@@ -162,36 +162,36 @@ async fn an_archive_cannot_reach_outside_its_folder() {
         &[(Symlink, "door", "../outside"), (Directory, "door", "")],
         &[(Link, "twin", "../outside/file")],
     ] {
-        let folder = tempdir().unwrap();
-        let outside = folder.path().join("outside");
+        let dir = tempdir().unwrap();
+        let outside = dir.path().join("outside");
         fs::create_dir(&outside).unwrap();
         fs::write(outside.join("file"), "").unwrap();
         let before = mode(&outside);
-        let error = send(&folder.path().join("in"), &raw_tar(entries), true, unpack).await;
+        let error = send(&dir.path().join("in"), &raw_tar(entries), true, unpack).await;
         assert_eq!(error.unwrap_err().code, Code::InvalidRequest);
         assert_eq!((names(&outside), mode(&outside)), (vec![outside.join("file")], before));
     }
 }
 
 #[tokio::test]
-async fn a_bad_archive_is_refused_and_leaves_no_folder() {
+async fn a_bad_archive_is_refused_and_leaves_no_directory() {
     let mut endless_name = Header::new_gnu();
     endless_name.set_entry_type(EntryType::GNULongName);
     endless_name.set_size(1 << 32);
     endless_name.set_cksum();
     let endless_name = [endless_name.as_bytes(), &vec![b'x'; 2 << 20][..]].concat();
-    let folder = tempdir().unwrap();
+    let dir = tempdir().unwrap();
     for (tar, cause) in [(vec![b'x'; 2000], "not a whole tar"), (endless_name, "1 MiB")] {
-        let error = send(&folder.path().join("in"), &tar, true, unpack).await.unwrap_err();
+        let error = send(&dir.path().join("in"), &tar, true, unpack).await.unwrap_err();
         assert!(error.code == Code::InvalidRequest && error.message.contains(cause), "{error}");
     }
-    assert!(names(folder.path()).is_empty());
+    assert!(names(dir.path()).is_empty());
 }
 
 #[tokio::test]
 async fn a_range_is_cut_to_the_file() {
-    let folder = tempdir().unwrap();
-    let path = folder.path().join("digits");
+    let dir = tempdir().unwrap();
+    let path = dir.path().join("digits");
     fs::write(&path, "0123456789").unwrap();
     for (offset, length, start, text) in [
         (Some(2), Some(3), 2, "234"),
@@ -210,17 +210,17 @@ async fn a_range_is_cut_to_the_file() {
 
 #[tokio::test]
 async fn pages_of_any_size_make_up_the_same_list() {
-    let folder = tempdir().unwrap();
-    fs::create_dir_all(folder.path().join("a/b/deep")).unwrap();
+    let dir = tempdir().unwrap();
+    fs::create_dir_all(dir.path().join("a/b/deep")).unwrap();
     for name in [&b"a/z"[..], b"a-", b"b\xfe", b"b\xff"] {
-        fs::write(folder.path().join(OsStr::from_bytes(name)), "").unwrap();
+        fs::write(dir.path().join(OsStr::from_bytes(name)), "").unwrap();
     }
-    symlink("a", folder.path().join("link")).unwrap();
+    symlink("a", dir.path().join("link")).unwrap();
     for limit in 1..=8 {
         let (mut paths, mut after) = (Vec::new(), Bytes::new());
         loop {
-            let folder = Some(request(folder.path()));
-            let page = list(ListRequest { folder, depth: 2, after, limit }).await.unwrap();
+            let dir = Some(request(dir.path()));
+            let page = list(ListRequest { folder: dir, depth: 2, after, limit }).await.unwrap();
             assert!((1..=limit as usize).contains(&page.entries.len()));
             paths.extend(page.entries.into_iter().map(|entry| PathBuf::from(entry.path)));
             after = page.next;
@@ -229,14 +229,14 @@ async fn pages_of_any_size_make_up_the_same_list() {
             }
         }
         let expected = ["a", "a/b", "a/z", "a-", "b\u{fffd}", "b\u{fffd}", "link"];
-        assert_eq!(paths, expected.map(|name| folder.path().join(name)));
+        assert_eq!(paths, expected.map(|name| dir.path().join(name)));
     }
 }
 
 #[tokio::test]
 async fn a_symlink_is_described_with_what_it_leads_to() {
-    let folder = tempdir().unwrap();
-    let (file, link) = (folder.path().join("file"), folder.path().join("link"));
+    let dir = tempdir().unwrap();
+    let (file, link) = (dir.path().join("file"), dir.path().join("link"));
     symlink("file", &link).unwrap();
     assert_eq!(stat(request(&link)).await.unwrap().link.unwrap().resolved, None);
     fs::write(&file, "four").unwrap();
@@ -248,20 +248,20 @@ async fn a_symlink_is_described_with_what_it_leads_to() {
 }
 
 #[tokio::test]
-async fn a_folder_is_made_once_and_never_over_a_file() {
-    let folder = tempdir().unwrap();
-    let (new, file) = (folder.path().join("a/b"), folder.path().join("file"));
+async fn a_directory_is_made_once_and_never_over_a_file() {
+    let dir = tempdir().unwrap();
+    let (new, file) = (dir.path().join("a/b"), dir.path().join("file"));
     for made in [true, false] {
-        assert_eq!(create_folder(request(&new)).await.unwrap().made, made);
+        assert_eq!(create_dir(request(&new)).await.unwrap().made, made);
     }
     fs::write(&file, "").unwrap();
-    assert_eq!(create_folder(request(&file)).await.unwrap_err().code, Code::Conflict);
+    assert_eq!(create_dir(request(&file)).await.unwrap_err().code, Code::Conflict);
 }
 
 #[tokio::test]
 async fn a_move_replaces_only_when_told_to_and_leaves_nothing_if_it_fails() {
-    let folder = tempdir().unwrap();
-    let at = |name: &str| folder.path().join(name);
+    let dir = tempdir().unwrap();
+    let at = |name: &str| dir.path().join(name);
     let moved = async |from, to, overwrite| {
         let (source, destination) = (Some(request(&at(from))), request(&at(to)).path);
         rename(MoveRequest { source, destination, overwrite }).await.map_err(|error| error.code)
@@ -273,5 +273,5 @@ async fn a_move_replaces_only_when_told_to_and_leaves_nothing_if_it_fails() {
     assert_eq!(moved("b", "new/c", true).await.unwrap().size, 6);
     assert_eq!(moved("b", "other/c", true).await, Err(Code::NotFound));
     assert_eq!(moved("new", "new/in/side", true).await, Err(Code::InvalidRequest));
-    assert_eq!((names(folder.path()), names(&at("new"))), (vec![at("new")], vec![at("new/c")]));
+    assert_eq!((names(dir.path()), names(&at("new"))), (vec![at("new")], vec![at("new/c")]));
 }

@@ -28,16 +28,16 @@ pub struct Target {
     pub mode: Option<u32>,
 }
 
-pub type Outgoing = BufWriter<Pieces>;
+pub type Outgoing = BufWriter<ChunkWriter>;
 
 /// Streams what `produce` writes about the request's path.
 pub async fn download(
     request: PathRequest,
     produce: impl FnOnce(&Path, &mut Outgoing) -> io::Result<()> + Send + 'static,
 ) -> Result<impl Stream<Item = Result<Data>>> {
-    answer_from_thread(move |answers| {
+    stream_from_thread(move |replies| {
         let (path, _) = locate(&request.path, &request.user)?;
-        let pieces = Pieces { answers, mode: None, extent: None };
+        let pieces = ChunkWriter { replies, mode: None, extent: None };
         let mut outgoing = BufWriter::with_capacity(CHUNK_BYTES, pieces);
         let outcome = produce(&path, &mut outgoing).and_then(|()| outgoing.flush());
         // After a failure, what is buffered must not go out ahead of the error.
@@ -47,7 +47,8 @@ pub async fn download(
     .await
 }
 
-/// Gives an upload to `consume`. Answers when that first asks for data, and when it is done.
+/// Passes an upload to `consume`. Replies once when that first asks for data, and again when it is
+/// done.
 pub async fn upload(
     mut parts: impl Stream<Item = Result<Upload, Status>> + Send + Unpin + 'static,
     consume: fn(&Target, &mut Incoming) -> io::Result<()>,
@@ -58,47 +59,47 @@ pub async fn upload(
     if let Some(mode @ 0o10000..) = target.mode {
         return Err(Code::InvalidRequest.because(format!("mode {mode:o} is above 7777")));
     }
-    answer_from_thread(move |answers| {
+    stream_from_thread(move |replies| {
         let (path, owner) = locate(&target.path, &target.user)?;
         let owner_is_named = !target.user.is_empty();
         let target = Target { path, owner, owner_is_named, mode: target.mode };
         let mut incoming = Incoming {
             parts: Some(parts.boxed()),
             piece: Bytes::new(),
-            opened: Some(answers.clone()),
+            opened: Some(replies.clone()),
         };
         let consumed = consume(&target, &mut incoming);
         activity::note_change();
         consumed.map_err(|error| cannot("write", &target.path, &error))?;
-        let _ = answers.blocking_send(Ok(Done {}));
+        let _ = replies.blocking_send(Ok(Done {}));
         Ok(())
     })
     .await
 }
 
 /// Waits for the first answer, so that work which cannot begin fails the call itself.
-async fn answer_from_thread<T: Send + 'static>(
+async fn stream_from_thread<T: Send + 'static>(
     work: impl FnOnce(mpsc::Sender<Result<T>>) -> Result<()> + Send + 'static,
 ) -> Result<impl Stream<Item = Result<T>>> {
-    let (sender, mut answers) = mpsc::channel(2);
+    let (sender, mut replies) = mpsc::channel(2);
     spawn_blocking(move || {
         if let Err(error) = work(sender.clone()) {
             let _ = sender.blocking_send(Err(error));
         }
     });
-    let first = answers.recv().await.transpose()?;
-    Ok(futures::stream::iter(first.map(Ok)).chain(ReceiverStream::new(answers)))
+    let first = replies.recv().await.transpose()?;
+    Ok(futures::stream::iter(first.map(Ok)).chain(ReceiverStream::new(replies)))
 }
 
 /// Sends each write as a message.
-pub struct Pieces {
-    answers: mpsc::Sender<Result<Data>>,
+pub struct ChunkWriter {
+    replies: mpsc::Sender<Result<Data>>,
     /// These two go out with the next message.
     pub mode: Option<u32>,
     pub extent: Option<Extent>,
 }
 
-impl Write for Pieces {
+impl Write for ChunkWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let piece = &bytes[..bytes.len().min(CHUNK_BYTES)];
         let data = Data {
@@ -106,7 +107,7 @@ impl Write for Pieces {
             mode: self.mode.take(),
             extent: self.extent.take(),
         };
-        self.answers.blocking_send(Ok(data)).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        self.replies.blocking_send(Ok(data)).map_err(|_| io::ErrorKind::BrokenPipe)?;
         Ok(piece.len())
     }
 
@@ -125,8 +126,8 @@ pub struct Incoming {
 
 impl BufRead for Incoming {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        if let Some(answers) = self.opened.take() {
-            let _ = answers.blocking_send(Ok(Done {}));
+        if let Some(replies) = self.opened.take() {
+            let _ = replies.blocking_send(Ok(Done {}));
         }
         while self.piece.is_empty()
             && let Some(parts) = &mut self.parts

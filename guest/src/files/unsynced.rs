@@ -1,7 +1,8 @@
 //! What the API has changed since the last sync.
 //!
 //! Syncing only that keeps a small upload from waiting for all that a running build has written.
-//! Folders made on the way to a file need no sync of their own, as ext4's journal commits in order.
+//! Directories made on the way to a file need no sync of their own, as ext4's journal commits in
+//! order.
 
 use std::{
     collections::BTreeMap,
@@ -25,7 +26,8 @@ pub static UNSYNCED: Unsynced = Unsynced::new();
 pub struct Unsynced(Mutex<Changes>);
 
 enum Changes {
-    /// Files and folders by device and inode, with their paths. A descriptor would keep a mount busy.
+    /// Files and directories by device and inode, with their paths. A descriptor would keep a mount
+    /// busy.
     Paths(BTreeMap<(u64, u64), PathBuf>),
     /// All of the root filesystem.
     Everything,
@@ -38,7 +40,7 @@ impl Unsynced {
         Self(Mutex::new(Changes::Paths(BTreeMap::new())))
     }
 
-    /// Adds a file or folder, and its name.
+    /// Adds a file or directory, and its name.
     pub fn add(&self, path: &Path) {
         self.add_target_of(path);
         self.add_parent_of(path);
@@ -55,7 +57,7 @@ impl Unsynced {
         }
     }
 
-    /// Adds a folder with all that it holds.
+    /// Adds a directory with all that it holds.
     pub fn add_tree(&self, path: &Path) {
         self.add_target_of(path);
         self.add_everything();
@@ -75,10 +77,11 @@ impl Unsynced {
         }
     }
 
-    /// Syncs the changes, given the root folder. Only one sync may run at a time.
+    /// Syncs the changes, given the root directory. Only one sync may run at a time.
     pub fn sync(&self, root: &File) -> io::Result<()> {
         let changes = std::mem::replace(&mut *self.0.lock(), Changes::Paths(BTreeMap::new()));
-        // The next sync may be for a change that this one took, so it must not find nothing to do.
+        // After a failure, mark everything as changed. Another caller's change may have been among
+        // these, and its sync must not find nothing to do.
         changes.sync(root).inspect_err(|_| self.add_everything())
     }
 }
@@ -122,7 +125,8 @@ mod tests {
 
     /// How many files would be synced, or `None` for the whole filesystem.
     fn plan(change: impl FnOnce(&Unsynced, &Path)) -> Option<usize> {
-        // It is in memory on every host, whereas the temporary folder may be a mount of any kind.
+        // It is in memory on every host, whereas the temporary directory may be a mount of any
+        // kind.
         let (dir, unsynced) = (tempfile::tempdir_in("/dev/shm").unwrap(), Unsynced::new());
         let file = dir.path().join("file");
         fs::write(&file, "content").unwrap();
@@ -132,7 +136,7 @@ mod tests {
     }
 
     #[test]
-    fn one_file_costs_a_sync_of_itself_and_its_folder() {
+    fn one_file_costs_a_sync_of_itself_and_its_directory() {
         assert_eq!(plan(|unsynced, file| unsynced.add(file)), Some(2));
         assert_eq!(plan(|unsynced, _| unsynced.add(Path::new("/proc/version"))), Some(2));
     }

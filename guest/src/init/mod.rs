@@ -1,4 +1,4 @@
-//! From the kernel's first process to a machine that can run commands.
+//! Boots the guest, from the kernel's first process to a machine that can run commands.
 
 mod mounts;
 mod network;
@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use coppice_proto::agent::MODULE_LIST;
-pub use mounts::uncover_run;
+pub use mounts::unmount_run;
 pub use network::{connect, write_resolver_files};
 use nix::{
     errno::Errno,
@@ -31,7 +31,7 @@ pub fn boot() -> Result<()> {
     let is_from_an_image = defaults.inspect_err(warn).unwrap_or(false);
     mounts::mount_system()?;
     if is_from_an_image {
-        uncover_run()?;
+        unmount_run()?;
     }
     // Commands inherit this. The kernel's 1024 is too few for them, and for the agent.
     setrlimit(Resource::RLIMIT_NOFILE, 1 << 16, 1 << 20).context("cannot raise the file limit")
@@ -57,12 +57,12 @@ fn load_modules() -> Result<()> {
     for path in list.lines().filter(|line| !line.is_empty()) {
         let module = File::open(path).with_context(|| format!("cannot open {path}"))?;
         match finit_module(&module, c"", ModuleInitFlags::empty()) {
-            // A module for a CPU feature declines where the feature is missing.
+            // A module for a CPU feature refuses to load where the feature is missing.
             Ok(()) | Err(Errno::EEXIST | Errno::ENODEV) => {}
             Err(errno) => return Err(errno).with_context(|| format!("cannot load {path}")),
         }
     }
     // The initrd's files would stay in memory, and so in every snapshot.
-    let folder = Path::new(MODULE_LIST).parent().context("the module list is in no folder")?;
-    fs::remove_dir_all(folder).context("cannot free the modules")
+    let dir = Path::new(MODULE_LIST).parent().context("the module list is in no folder")?;
+    fs::remove_dir_all(dir).context("cannot free the modules")
 }

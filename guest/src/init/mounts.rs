@@ -83,8 +83,8 @@ pub fn mount_system() -> Result<()> {
     Ok(())
 }
 
-/// Images keep folders in `/run` that their programs need, so theirs stays on the disk.
-pub fn uncover_run() -> Result<()> {
+/// Images keep directories in `/run` that their programs need, so theirs stays on the disk.
+pub fn unmount_run() -> Result<()> {
     match umount2("/run", MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW) {
         Ok(()) | Err(Errno::EINVAL | Errno::ENOENT) => Ok(()),
         Err(errno) => Err(errno).context("cannot unmount /run"),

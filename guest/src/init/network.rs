@@ -1,4 +1,4 @@
-//! The user's network, and the agent's out of its reach.
+//! Sets up the user's network, and the agent's link in a namespace that the user cannot reach.
 
 use std::{
     fs::{self, File},

@@ -1,5 +1,5 @@
-//! Puts files where a `COPY` or an `ADD` says. Unlike a layer, this removes no folder, and leaves
-//! those that exist, and symlinks to them, as they are.
+//! Puts files where a `COPY` or an `ADD` says. Unlike a layer, this removes no directory, and
+//! leaves those that exist, and symlinks to them, as they are.
 
 use std::{
     io::{self, Read},
@@ -11,24 +11,24 @@ use nix::sys::time::TimeSpec;
 use super::{
     at,
     entry::{Entry, Kind, Writer},
-    refusal,
+    invalid_input,
     root::{Owner, Root},
     tar::Reader,
 };
 
-pub struct Placement<'a> {
+pub struct CopyTarget<'a> {
     pub destination: &'a Path,
-    /// In place of each entry's own.
+    /// These override each entry's own owner and mode.
     pub owner: Option<Owner>,
     pub mode: Option<u32>,
 }
 
-/// Entries go inside the destination. Only if that is no folder, and the first entry is a file,
+/// Entries go inside the destination. Only if that is no directory, and the first entry is a file,
 /// does the file take the destination's name.
-pub fn place(root: &Root, placement: &Placement, tar: impl Read) -> io::Result<()> {
-    let Placement { destination, owner, mode } = *placement;
+pub fn unpack(root: &Root, copy_target: &CopyTarget, tar: impl Read) -> io::Result<()> {
+    let CopyTarget { destination, owner, mode } = *copy_target;
     let (mut tar, mut writer) = (Reader::new(tar), Writer::new(root));
-    let mut may_rename = root.folder(destination).is_err();
+    let mut may_rename = root.open_dir(destination).is_err();
     while let Some(mut entry) = tar.next()? {
         let name = entry.path;
         let renames = std::mem::take(&mut may_rename) && matches!(entry.kind, Kind::File);
@@ -43,7 +43,7 @@ pub fn place(root: &Root, placement: &Placement, tar: impl Read) -> io::Result<(
             *target = destination.join(&target);
         }
         let outcome = if name == Path::new("") {
-            root.make_folder(destination, owner).map(drop)
+            root.make_dir(destination, owner).map(drop)
         } else {
             add(root, &mut writer, &entry, owner, &mut tar)
         };
@@ -59,10 +59,10 @@ fn add(
     owner: Option<Owner>,
     content: impl Read,
 ) -> io::Result<()> {
-    let place = root.make_place(&entry.path, owner)?;
+    let slot = root.make_dir_entry(&entry.path, owner)?;
     match entry.kind {
-        Kind::Folder if root.folder(&entry.path).is_ok() => Ok(()),
-        _ if place.is_folder()? => Err(refusal("a folder is in its place")),
-        _ => writer.write(entry, &place, content),
+        Kind::Dir if root.open_dir(&entry.path).is_ok() => Ok(()),
+        _ if slot.is_dir()? => Err(invalid_input("a folder is in its place")),
+        _ => writer.write(entry, &slot, content),
     }
 }

@@ -1,4 +1,4 @@
-//! Makes what one entry of a tar describes.
+//! Creates the file, directory, link or device that one tar entry describes.
 
 use std::{
     ffi::CString,
@@ -21,8 +21,8 @@ use nix::{
 };
 
 use super::{
-    refusal,
-    root::{Owner, Place, Root},
+    invalid_input,
+    root::{DirEntry, Owner, Root},
 };
 
 pub struct Entry {
@@ -36,7 +36,7 @@ pub struct Entry {
 
 pub enum Kind {
     File,
-    Folder,
+    Dir,
     Symlink(PathBuf),
     HardLink(PathBuf),
     /// A device or a FIFO.
@@ -46,30 +46,30 @@ pub enum Kind {
 /// Writes entries into a root.
 pub struct Writer<'a> {
     root: &'a Root,
-    /// Set last, since each new entry changes its folder's time.
-    folder_times: Vec<(PathBuf, TimeSpec)>,
+    /// These are set last, since each new entry changes its directory's time.
+    dir_times: Vec<(PathBuf, TimeSpec)>,
 }
 
 impl<'a> Writer<'a> {
     pub fn new(root: &'a Root) -> Self {
-        Self { root, folder_times: Vec::new() }
+        Self { root, dir_times: Vec::new() }
     }
 
-    /// Replaces what is at `place`, except that a folder merges with a folder.
-    pub fn write(&mut self, entry: &Entry, place: &Place, content: impl Read) -> io::Result<()> {
-        let path = place.path();
+    /// Replaces what is at `slot`, except that a directory merges with a directory.
+    pub fn write(&mut self, entry: &Entry, slot: &DirEntry, content: impl Read) -> io::Result<()> {
+        let path = slot.path();
         let clear = || {
-            if place.name == "." {
-                return Err(refusal("only a folder can take the root's place"));
+            if slot.name == "." {
+                return Err(invalid_input("only a folder can take the root's place"));
             }
-            place.remove(&|_| Ok(false)).map(drop)
+            slot.remove(&|_| Ok(false)).map(drop)
         };
         match &entry.kind {
-            Kind::Folder => {
-                if !place.is_folder()? {
+            Kind::Dir => {
+                if !slot.is_dir()? {
                     clear().and_then(|()| fs::create_dir(&path))?;
                 }
-                self.folder_times.push((entry.path.clone(), entry.modified));
+                self.dir_times.push((entry.path.clone(), entry.modified));
             }
             Kind::File => clear().and_then(|()| write_file(&path, content))?,
             Kind::Symlink(target) => clear().and_then(|()| symlink(target, &path))?,
@@ -78,8 +78,8 @@ impl<'a> Writer<'a> {
             }
             // The attributes are those of the file, which has them already.
             Kind::HardLink(target) => {
-                let target = self.root.place(target)?;
-                if target.identity()? != place.identity()? {
+                let target = self.root.entry(target)?;
+                if target.identity()? != slot.identity()? {
                     clear().and_then(|()| fs::hard_link(target.path(), &path))?;
                 }
                 return Ok(());
@@ -97,12 +97,12 @@ impl<'a> Writer<'a> {
     }
 
     pub fn finish(self) -> io::Result<()> {
-        for (path, time) in &self.folder_times {
-            // A later entry may have replaced the folder, or one above it.
-            if let Ok(place) = self.root.place(path)
-                && place.is_folder()?
+        for (path, time) in &self.dir_times {
+            // A later entry may have replaced the directory, or one above it.
+            if let Ok(slot) = self.root.entry(path)
+                && slot.is_dir()?
             {
-                set_time(&place.path(), time)?;
+                set_time(&slot.path(), time)?;
             }
         }
         Ok(())
@@ -128,7 +128,7 @@ fn set_xattr(path: &Path, name: &[u8], value: &[u8]) -> io::Result<()> {
     };
     match Errno::result(set) {
         // Tars made on other systems carry attributes that Linux has no place for, and it keeps
-        // `user.` ones on files and folders alone.
+        // `user.` ones on files and directories alone.
         Ok(_) | Err(Errno::ENOTSUP) => Ok(()),
         Err(Errno::EPERM) if name.starts_with(b"user.") => Ok(()),
         Err(errno) => Err(errno.into()),

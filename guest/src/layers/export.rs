@@ -21,20 +21,20 @@ use tar::{Builder, EntryType, Header};
 
 use super::{
     at, found,
-    root::{DEPTH, Folder, Root, path_of, too_deep},
+    root::{DEPTH, Dir, Root, path_of, too_deep},
     tar::XATTR,
 };
 
 /// Linux holds no list of attributes, and no value, that is longer.
 const XATTR_BYTES: usize = 64 << 10;
 
-/// A file goes under its own name, and a folder as its content. Symlinks are followed where the
+/// A file goes under its own name, and a directory as its content. Symlinks are followed where the
 /// pattern names them, and kept below that.
 pub fn pack(root: &Root, pattern: &Path, out: impl Write) -> io::Result<()> {
     let paths = matches(root, pattern)?;
     let mut packer =
         Packer { tar: Builder::new(out), linked: HashMap::new(), buffer: vec![0; XATTR_BYTES] };
-    if paths.len() > 1 || paths.iter().any(|path| root.folder(path).is_ok()) {
+    if paths.len() > 1 || paths.iter().any(|path| root.open_dir(path).is_ok()) {
         let mut top = Header::new_gnu();
         top.set_entry_type(EntryType::Directory);
         top.set_mode(0o755);
@@ -42,8 +42,8 @@ pub fn pack(root: &Root, pattern: &Path, out: impl Write) -> io::Result<()> {
         packer.tar.append_data(&mut top, ".", io::empty())?;
     }
     for path in paths {
-        if let Some(folder) = found(root.folder(&path))? {
-            packer.folder(&folder, Path::new(""), DEPTH)?;
+        if let Some(dir) = found(root.open_dir(&path))? {
+            packer.pack_dir(&dir, Path::new(""), DEPTH)?;
         } else {
             let file = root.open(&path, OFlag::empty())?;
             let (source, name) = (path_of(&file), path.file_name().unwrap_or_default());
@@ -63,9 +63,9 @@ fn matches(root: &Root, pattern: &Path) -> io::Result<Vec<PathBuf>> {
             continue;
         }
         for path in std::mem::take(&mut paths) {
-            let Some(folder) = found(root.folder(&path))? else { continue };
-            for child in folder.children()? {
-                if fits(part, &child.name)? {
+            let Some(dir) = found(root.open_dir(&path))? else { continue };
+            for child in dir.children()? {
+                if glob_matches(part, &child.name)? {
                     paths.push(path.join(child.name));
                 }
             }
@@ -74,7 +74,7 @@ fn matches(root: &Root, pattern: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-fn fits(pattern: &OsStr, name: &OsStr) -> io::Result<bool> {
+fn glob_matches(pattern: &OsStr, name: &OsStr) -> io::Result<bool> {
     let (pattern, name) = (CString::new(pattern.as_bytes())?, CString::new(name.as_bytes())?);
     // SAFETY: both strings end in NUL.
     Ok(unsafe { libc::fnmatch(pattern.as_ptr(), name.as_ptr(), 0) } == 0)
@@ -88,14 +88,14 @@ struct Packer<W: Write> {
 }
 
 impl<W: Write> Packer<W> {
-    fn folder(&mut self, folder: &Folder, name: &Path, depth: usize) -> io::Result<()> {
+    fn pack_dir(&mut self, dir: &Dir, name: &Path, depth: usize) -> io::Result<()> {
         let depth = depth.checked_sub(1).ok_or_else(too_deep)?;
-        for child in folder.children()? {
+        for child in dir.children()? {
             let Some(metadata) = child.metadata()? else { continue };
             let name = name.join(&child.name);
             self.entry(&child.path(), &metadata, &name).map_err(|error| at(&name, &error))?;
             if metadata.is_dir() {
-                self.folder(&child.enter()?, &name, depth)?;
+                self.pack_dir(&child.enter()?, &name, depth)?;
             }
         }
         Ok(())
@@ -121,7 +121,8 @@ impl<W: Write> Packer<W> {
         }
         self.tar.append_pax_extensions(records.iter().map(|(key, value)| (&**key, &**value)))?;
         if header.entry_type().is_file() {
-            // The header has promised a size, whatever happens to the file now.
+            // The header has fixed the size, so pad or cut the content if the file changes
+            // meanwhile.
             let content = File::open(source)?.chain(io::repeat(0)).take(metadata.len());
             self.tar.append_data(&mut header, name, content)
         } else {

@@ -1,4 +1,4 @@
-//! Lays one layer of an image over those below it.
+//! Applies one image layer on top of those below it.
 
 use std::{
     collections::HashSet,
@@ -11,33 +11,33 @@ use std::{
 use super::{
     at,
     entry::Writer,
-    found, refusal,
-    root::{Place, Root},
+    found, invalid_input,
+    root::{DirEntry, Root},
     tar::Reader,
 };
 
-/// Begins the name of an entry that removes its namesake.
+/// The prefix of a whiteout: an entry that deletes the file with the rest of its name.
 const WHITEOUT: &[u8] = b".wh.";
-/// After that prefix, it empties its folder.
+/// After the whiteout prefix, this name empties its directory.
 const OPAQUE: &[u8] = b".wh..opq";
-/// Begins the names that AUFS kept its own books under.
-const BOOKKEEPING: &[u8] = b".wh..wh.";
+/// The prefix of AUFS's own metadata files, which are skipped.
+const AUFS_METADATA: &[u8] = b".wh..wh.";
 
 pub fn apply(root: &Root, tar: impl Read) -> io::Result<()> {
     let (mut tar, mut writer) = (Reader::new(tar), Writer::new(root));
-    // A whiteout hides only what lower layers hold, wherever in this one it stands.
+    // A whiteout hides only what lower layers hold, wherever it comes in this layer.
     let mut written = HashSet::new();
     while let Some(entry) = tar.next()? {
         let name = entry.path.file_name().unwrap_or_default().as_bytes();
-        let folder = entry.path.parent().unwrap_or(Path::new(""));
+        let dir = entry.path.parent().unwrap_or(Path::new(""));
         let outcome = if let Some(hidden) = name.strip_prefix(WHITEOUT) {
-            hide(root, folder, hidden, &|place| Ok(written.contains(&place.identity()?)))
-        } else if folder.as_os_str().as_bytes().starts_with(BOOKKEEPING) {
+            apply_whiteout(root, dir, hidden, &|slot| Ok(written.contains(&slot.identity()?)))
+        } else if dir.as_os_str().as_bytes().starts_with(AUFS_METADATA) {
             Ok(())
         } else {
-            root.make_place(&entry.path, None).and_then(|place| {
-                written.insert(place.identity()?);
-                writer.write(&entry, &place, &mut tar)
+            root.make_dir_entry(&entry.path, None).and_then(|slot| {
+                written.insert(slot.identity()?);
+                writer.write(&entry, &slot, &mut tar)
             })
         };
         outcome.map_err(|error| at(&entry.path, &error))?;
@@ -45,19 +45,19 @@ pub fn apply(root: &Root, tar: impl Read) -> io::Result<()> {
     writer.finish()
 }
 
-fn hide(
+fn apply_whiteout(
     root: &Root,
-    folder: &Path,
+    dir: &Path,
     name: &[u8],
-    kept: &impl Fn(&Place) -> io::Result<bool>,
+    kept: &impl Fn(&DirEntry) -> io::Result<bool>,
 ) -> io::Result<()> {
     if matches!(name, b"" | b"." | b"..") {
-        return Err(refusal("the whiteout names no file"));
+        return Err(invalid_input("the whiteout names no file"));
     }
-    let Some(folder) = found(root.folder(folder))? else { return Ok(()) };
+    let Some(dir) = found(root.open_dir(dir))? else { return Ok(()) };
     let hidden = match name {
-        OPAQUE => folder.children()?,
-        name => vec![folder.place(OsStr::from_bytes(name))],
+        OPAQUE => dir.children()?,
+        name => vec![dir.entry(OsStr::from_bytes(name))],
     };
-    hidden.iter().try_for_each(|place| place.remove(kept).map(drop))
+    hidden.iter().try_for_each(|slot| slot.remove(kept).map(drop))
 }

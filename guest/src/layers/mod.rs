@@ -23,22 +23,22 @@ use coppice_proto::{
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status, Streaming};
 
-use self::{copy::Placement, root::Root};
+use self::{copy::CopyTarget, root::Root};
 use crate::{failure::quoted, files, init, trust};
 
 pub struct Service;
 
-type Answers<T> = BoxStream<'static, Result<T, Status>>;
+type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
 #[tonic::async_trait]
 impl Layers for Service {
-    type ApplyLayerStream = Answers<Done>;
-    type CopyInStream = Answers<Done>;
-    type CopyOutStream = Answers<Data>;
+    type ApplyLayerStream = Replies<Done>;
+    type CopyInStream = Replies<Done>;
+    type CopyOutStream = Replies<Data>;
 
     async fn settle(&self, request: Request<SettleRequest>) -> Result<Response<Done>, Status> {
         let settle = |root: &str| {
-            init::uncover_run()?;
+            init::unmount_run()?;
             if !root.is_empty() {
                 init::write_resolver_files().context("cannot write the resolver's files")?;
                 trust::install(Path::new("/"), root).context("cannot trust the egress root")?;
@@ -52,37 +52,37 @@ impl Layers for Service {
     async fn apply_layer(
         &self,
         request: Request<Streaming<Upload>>,
-    ) -> Result<Response<Answers<Done>>, Status> {
-        let answers = files::upload(request.into_inner(), |target, tar| {
+    ) -> Result<Response<Replies<Done>>, Status> {
+        let replies = files::upload(request.into_inner(), |target, tar| {
             layer::apply(&Root::disk()?.inside(&target.path)?, tar)
         });
-        Ok(Response::new(answers.await?.err_into().boxed()))
+        Ok(Response::new(replies.await?.err_into().boxed()))
     }
 
     async fn copy_in(
         &self,
         request: Request<Streaming<Upload>>,
-    ) -> Result<Response<Answers<Done>>, Status> {
-        let answers = files::upload(request.into_inner(), |target, tar| {
+    ) -> Result<Response<Replies<Done>>, Status> {
+        let replies = files::upload(request.into_inner(), |target, tar| {
             let owner = target.owner_is_named.then_some((target.owner.uid, target.owner.gid));
-            let placement = Placement { destination: &target.path, owner, mode: target.mode };
-            copy::place(&Root::disk()?, &placement, tar)
+            let copy_target = CopyTarget { destination: &target.path, owner, mode: target.mode };
+            copy::unpack(&Root::disk()?, &copy_target, tar)
         });
-        Ok(Response::new(answers.await?.err_into().boxed()))
+        Ok(Response::new(replies.await?.err_into().boxed()))
     }
 
     async fn copy_out(
         &self,
         request: Request<PathRequest>,
-    ) -> Result<Response<Answers<Data>>, Status> {
-        let answers = files::download(request.into_inner(), |pattern, tar| {
+    ) -> Result<Response<Replies<Data>>, Status> {
+        let replies = files::download(request.into_inner(), |pattern, tar| {
             export::pack(&Root::disk()?, pattern, tar)
         });
-        Ok(Response::new(answers.await?.err_into().boxed()))
+        Ok(Response::new(replies.await?.err_into().boxed()))
     }
 }
 
-fn refusal(why: impl Into<String>) -> io::Error {
+fn invalid_input(why: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, why.into())
 }
 
@@ -90,7 +90,7 @@ fn at(name: &Path, error: &io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("{error}, at entry {}", quoted(name)))
 }
 
-/// Turns the absence of a file, or of a folder on the way to it, into `None`.
+/// Turns the absence of a file, or of a directory on the way to it, into `None`.
 fn found<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     use io::ErrorKind::{NotADirectory, NotFound};
     match outcome {

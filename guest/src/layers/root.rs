@@ -1,4 +1,4 @@
-//! Paths as a process confined to a folder would see them.
+//! Resolves paths inside a root directory, as a process in a chroot would.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -18,9 +18,9 @@ use nix::{
     sys::stat::Mode,
 };
 
-use super::{found, refusal};
+use super::{found, invalid_input};
 
-/// How deep folders may nest where they are made, removed or packed.
+/// How deep directories may nest where they are made, removed or packed.
 pub const DEPTH: usize = 256;
 
 const HANDLE: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
@@ -28,15 +28,15 @@ const HANDLE: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
 /// A uid and a gid.
 pub type Owner = (u32, u32);
 
-pub struct Root(Folder);
+pub struct Root(Dir);
 
-/// An open folder, which no later change to the symlinks that led to it can move.
+/// An open directory, which no later change to the symlinks that led to it can move.
 #[derive(Clone)]
-pub struct Folder(Rc<OwnedFd>);
+pub struct Dir(Rc<OwnedFd>);
 
-/// One name in an open folder, whether or not anything has that name.
-pub struct Place {
-    pub folder: Folder,
+/// One name in an open directory, whether or not anything has that name.
+pub struct DirEntry {
+    pub dir: Dir,
     pub name: OsString,
 }
 
@@ -50,17 +50,17 @@ impl Root {
             unsafe { libc::syscall(libc::SYS_open_tree, libc::AT_FDCWD, c"/".as_ptr(), flags) };
         let fd = RawFd::try_from(Errno::result(fd)?).map_err(io::Error::other)?;
         // SAFETY: the descriptor is new, and nothing else owns it.
-        Ok(Self(Folder(Rc::new(unsafe { OwnedFd::from_raw_fd(fd) }))))
+        Ok(Self(Dir(Rc::new(unsafe { OwnedFd::from_raw_fd(fd) }))))
     }
 
     #[cfg(test)]
     pub fn at(path: &Path) -> io::Result<Self> {
-        Ok(Self(Folder(Rc::new(open(path, HANDLE | OFlag::O_DIRECTORY, Mode::empty())?))))
+        Ok(Self(Dir(Rc::new(open(path, HANDLE | OFlag::O_DIRECTORY, Mode::empty())?))))
     }
 
-    /// A folder of this root as a root itself.
+    /// A directory of this root as a root itself.
     pub fn inside(&self, path: &Path) -> io::Result<Self> {
-        self.make_folder(path, None).map(Self)
+        self.make_dir(path, None).map(Self)
     }
 
     /// Opens a path. `..` stops at the root, and an absolute symlink starts from it.
@@ -70,30 +70,25 @@ impl Root {
         loop {
             let how = OpenHow::new().flags(flags | HANDLE).resolve(resolve);
             match openat2(&*self.0.0, &path, how) {
-                // A rename anywhere on the machine makes the kernel doubt a `..`.
+                // The kernel asks for a retry if any rename raced with resolving a `..`.
                 Err(Errno::EAGAIN) => {}
                 opened => return Ok(opened?),
             }
         }
     }
 
-    pub fn folder(&self, path: &Path) -> io::Result<Folder> {
-        self.open(path, OFlag::O_DIRECTORY).map(|fd| Folder(Rc::new(fd)))
+    pub fn open_dir(&self, path: &Path) -> io::Result<Dir> {
+        self.open(path, OFlag::O_DIRECTORY).map(|fd| Dir(Rc::new(fd)))
     }
 
-    /// Opens a folder, and first makes for `owner` what is missing of it.
-    pub fn make_folder(&self, path: &Path, owner: Option<Owner>) -> io::Result<Folder> {
-        let mut allowance = DEPTH;
-        self.make_within(path, owner, &mut allowance)
+    /// Opens a directory, and first makes for `owner` what is missing of it.
+    pub fn make_dir(&self, path: &Path, owner: Option<Owner>) -> io::Result<Dir> {
+        let mut remaining = DEPTH;
+        self.make_within(path, owner, &mut remaining)
     }
 
-    fn make_within(
-        &self,
-        path: &Path,
-        owner: Option<Owner>,
-        left: &mut usize,
-    ) -> io::Result<Folder> {
-        match self.folder(path) {
+    fn make_within(&self, path: &Path, owner: Option<Owner>, left: &mut usize) -> io::Result<Dir> {
+        match self.open_dir(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             opened => return opened,
         }
@@ -101,31 +96,31 @@ impl Root {
         let above = path.parent().ok_or(io::ErrorKind::NotFound)?;
         let parent = self.make_within(above, owner, left)?;
         if let Some(name) = path.file_name() {
-            let place = parent.place(name);
-            if let Ok(target) = fs::read_link(place.path()) {
+            let slot = parent.entry(name);
+            if let Ok(target) = fs::read_link(slot.path()) {
                 self.make_within(&above.join(target), owner, left)?;
             } else {
-                fs::create_dir(place.path())?;
-                lchown(place.path(), owner.map(|it| it.0), owner.map(|it| it.1))?;
-                fs::set_permissions(place.path(), Permissions::from_mode(0o755))?;
+                fs::create_dir(slot.path())?;
+                lchown(slot.path(), owner.map(|it| it.0), owner.map(|it| it.1))?;
+                fs::set_permissions(slot.path(), Permissions::from_mode(0o755))?;
             }
         }
-        self.folder(path)
+        self.open_dir(path)
     }
 
     /// Follows symlinks on the way to the path's last part, but not one in that part.
-    pub fn place(&self, path: &Path) -> io::Result<Place> {
+    pub fn entry(&self, path: &Path) -> io::Result<DirEntry> {
         Ok(match path.parent().zip(path.file_name()) {
-            Some((parent, name)) => self.folder(parent)?.place(name),
-            None => self.folder(path)?.place(".".as_ref()),
+            Some((parent, name)) => self.open_dir(parent)?.entry(name),
+            None => self.open_dir(path)?.entry(".".as_ref()),
         })
     }
 
-    /// As [`Self::place`], with missing folders made for `owner`.
-    pub fn make_place(&self, path: &Path, owner: Option<Owner>) -> io::Result<Place> {
+    /// As [`Self::entry`], with missing directories made for `owner`.
+    pub fn make_dir_entry(&self, path: &Path, owner: Option<Owner>) -> io::Result<DirEntry> {
         match path.parent().zip(path.file_name()) {
-            Some((parent, name)) => Ok(self.make_folder(parent, owner)?.place(name)),
-            None => self.place(path),
+            Some((parent, name)) => Ok(self.make_dir(parent, owner)?.entry(name)),
+            None => self.entry(path),
         }
     }
 }
@@ -136,50 +131,50 @@ pub fn path_of(fd: &OwnedFd) -> PathBuf {
 }
 
 pub fn too_deep() -> io::Error {
-    refusal(format!("folders nest more than {DEPTH} deep"))
+    invalid_input(format!("folders nest more than {DEPTH} deep"))
 }
 
-impl Folder {
+impl Dir {
     /// `name` is a single part, and not `..`.
-    pub fn place(&self, name: &OsStr) -> Place {
-        Place { folder: self.clone(), name: name.to_owned() }
+    pub fn entry(&self, name: &OsStr) -> DirEntry {
+        DirEntry { dir: self.clone(), name: name.to_owned() }
     }
 
     /// What it holds, in order.
-    pub fn children(&self) -> io::Result<Vec<Place>> {
-        let children = fs::read_dir(path_of(&self.0))?.map(|it| Ok(self.place(&it?.file_name())));
+    pub fn children(&self) -> io::Result<Vec<DirEntry>> {
+        let children = fs::read_dir(path_of(&self.0))?.map(|it| Ok(self.entry(&it?.file_name())));
         let mut children = children.collect::<io::Result<Vec<_>>>()?;
         children.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(children)
     }
 }
 
-impl Place {
-    /// Only for calls that do not follow a symlink at the end, or where none can be.
+impl DirEntry {
+    /// Use this path only in calls that do not follow a final symlink, or where there can be none.
     pub fn path(&self) -> PathBuf {
-        path_of(&self.folder.0).join(&self.name)
+        path_of(&self.dir.0).join(&self.name)
     }
 
-    /// The same for every path that leads here.
+    /// A key that is the same for every path that leads to this entry.
     pub fn identity(&self) -> io::Result<(u64, OsString)> {
-        Ok((fs::metadata(path_of(&self.folder.0))?.ino(), self.name.clone()))
+        Ok((fs::metadata(path_of(&self.dir.0))?.ino(), self.name.clone()))
     }
 
     pub fn metadata(&self) -> io::Result<Option<Metadata>> {
         found(fs::symlink_metadata(self.path()))
     }
 
-    pub fn is_folder(&self) -> io::Result<bool> {
+    pub fn is_dir(&self) -> io::Result<bool> {
         Ok(self.metadata()?.is_some_and(|found| found.is_dir()))
     }
 
-    pub fn enter(&self) -> io::Result<Folder> {
+    pub fn enter(&self) -> io::Result<Dir> {
         let flags = HANDLE | OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW;
-        Ok(Folder(Rc::new(open(&self.path(), flags, Mode::empty())?)))
+        Ok(Dir(Rc::new(open(&self.path(), flags, Mode::empty())?)))
     }
 
-    /// Removes what is here, but for what is `kept` and the folders that lead to that. Says
-    /// whether anything stays.
+    /// Removes this entry recursively, except what `kept` selects and the directories that lead to
+    /// that. Returns whether anything remains.
     pub fn remove(&self, kept: &impl Fn(&Self) -> io::Result<bool>) -> io::Result<bool> {
         self.remove_within(kept, DEPTH)
     }

@@ -17,7 +17,7 @@ use tar::{EntryType, Header};
 
 use super::{
     entry::{Entry, Kind},
-    refusal,
+    invalid_input,
 };
 
 const BLOCK: u64 = 512;
@@ -38,9 +38,10 @@ impl<R: Read> Reader<R> {
         Self { content: source.take(0), padding: 0 }
     }
 
-    /// Returns `None` only once the source has ended well, since that vouches for all of it.
+    /// Returns `None` only once the source has ended without error, since its digest is checked at
+    /// its end.
     pub fn next(&mut self) -> io::Result<Option<Entry>> {
-        let (mut records, mut allowance) = (Records::new(), HEADER_BYTES);
+        let (mut records, mut remaining) = (Records::new(), HEADER_BYTES);
         while let Some(header) = self.header()? {
             let kind = header.entry_type();
             if !matches!(kind.as_byte(), b'x' | b'g' | b'L' | b'K') {
@@ -50,14 +51,14 @@ impl<R: Read> Reader<R> {
                 return Ok(Some(entry));
             }
             let size = header.entry_size()?;
-            let left = allowance.checked_sub(size.saturating_add(BLOCK));
-            allowance = left.ok_or_else(|| refusal("an entry's headers exceed 1 MiB"))?;
+            let left = remaining.checked_sub(size.saturating_add(BLOCK));
+            remaining = left.ok_or_else(|| invalid_input("an entry's headers exceed 1 MiB"))?;
             self.expect(size);
             let mut bytes = Vec::new();
             self.read_to_end(&mut bytes)?;
             match kind {
                 EntryType::XHeader => parse_records(&bytes, &mut records)
-                    .ok_or_else(|| refusal("an extended header is malformed"))?,
+                    .ok_or_else(|| invalid_input("an extended header is malformed"))?,
                 EntryType::XGlobalHeader => {}
                 _ => {
                     let key = if kind.is_gnu_longname() { "path" } else { "linkpath" };
@@ -91,7 +92,7 @@ impl<R: Read> Reader<R> {
         let mut summed = header.clone();
         summed.set_cksum();
         if header.cksum().ok() != summed.cksum().ok() {
-            return Err(refusal("not a tar: a header's checksum is wrong"));
+            return Err(invalid_input("not a tar: a header's checksum is wrong"));
         }
         Ok(Some(header))
     }
@@ -107,7 +108,7 @@ impl<R: Read> Read for Reader<R> {
 }
 
 fn cut_short() -> io::Error {
-    refusal("the tar ends in the middle of an entry")
+    invalid_input("the tar ends in the middle of an entry")
 }
 
 /// Each record is `LENGTH KEY=VALUE\n`, where the length counts all of that.
@@ -129,7 +130,7 @@ fn parse<T: std::str::FromStr>(bytes: &[u8]) -> Option<T> {
 
 fn number(records: &Records, key: &str, plain: impl Fn() -> io::Result<u64>) -> io::Result<u64> {
     match records.get(key.as_bytes()) {
-        Some(text) => parse(text).ok_or_else(|| refusal(format!("a {key} is not a number"))),
+        Some(text) => parse(text).ok_or_else(|| invalid_input(format!("a {key} is not a number"))),
         None => plain(),
     }
 }
@@ -146,19 +147,19 @@ fn decode(header: &Header, records: &Records) -> io::Result<Entry> {
             makedev(major.unwrap_or(0).into(), minor.unwrap_or(0).into()),
         ))
     };
-    let path = tidy(OsStr::from_bytes(&name).as_ref());
-    let unsupported = |why: &str| Err(super::at(&path, &refusal(why)));
+    let path = normalize(OsStr::from_bytes(&name).as_ref());
+    let unsupported = |why: &str| Err(super::at(&path, &invalid_input(why)));
     let kind = match header.entry_type() {
         kind if kind.is_gnu_sparse()
             || records.keys().any(|key| key.starts_with(b"GNU.sparse")) =>
         {
             return unsupported("sparse files are not supported; make the tar without --sparse");
         }
-        EntryType::Directory => Kind::Folder,
-        EntryType::Regular if name.ends_with(b"/") => Kind::Folder,
+        EntryType::Directory => Kind::Dir,
+        EntryType::Regular if name.ends_with(b"/") => Kind::Dir,
         EntryType::Regular | EntryType::Continuous => Kind::File,
         EntryType::Symlink => Kind::Symlink(link),
-        EntryType::Link => Kind::HardLink(tidy(&link)),
+        EntryType::Link => Kind::HardLink(normalize(&link)),
         EntryType::Char => device(SFlag::S_IFCHR)?,
         EntryType::Block => device(SFlag::S_IFBLK)?,
         EntryType::Fifo => Kind::Node(SFlag::S_IFIFO, 0),
@@ -169,12 +170,12 @@ fn decode(header: &Header, records: &Records) -> io::Result<Entry> {
         let is_blank = field.iter().all(|byte| b"\0 ".contains(byte));
         let id = number(records, key, || if is_blank { Ok(0) } else { plain(header) })?;
         let id = u32::try_from(id).ok().filter(|&id| id != u32::MAX);
-        id.ok_or_else(|| super::at(&path, &refusal(format!("its {key} is too large"))))
+        id.ok_or_else(|| super::at(&path, &invalid_input(format!("its {key} is too large"))))
     };
     let fields = header.as_old();
     let owner = (id("uid", &fields.uid, Header::uid)?, id("gid", &fields.gid, Header::gid)?);
     let modified = match record("mtime") {
-        Some(text) => parse_time(&text).ok_or_else(|| refusal("an mtime is not a number"))?,
+        Some(text) => parse_time(&text).ok_or_else(|| invalid_input("an mtime is not a number"))?,
         None => TimeSpec::new(header.mtime().unwrap_or(0).cast_signed(), 0),
     };
     let xattrs = records.iter().filter_map(|(key, value)| {
@@ -192,14 +193,14 @@ fn parse_time(text: &[u8]) -> Option<TimeSpec> {
 }
 
 /// A relative path with no `.` or `..` in it. Empty is the top.
-fn tidy(path: &Path) -> PathBuf {
-    let mut tidy = PathBuf::new();
+fn normalize(path: &Path) -> PathBuf {
+    let mut normalized = PathBuf::new();
     for component in path.components() {
         match component {
-            Component::Normal(part) => tidy.push(part),
-            Component::ParentDir => _ = tidy.pop(),
+            Component::Normal(part) => normalized.push(part),
+            Component::ParentDir => _ = normalized.pop(),
             _ => {}
         }
     }
-    tidy
+    normalized
 }

@@ -26,12 +26,12 @@ impl Log {
     pub fn push(&mut self, change: Change) {
         self.end += 1;
         let change = Change { position: self.end, ..change };
-        self.bytes += weight(&change);
+        self.bytes += cost(&change);
         self.changes.push_back(change);
         while self.bytes > LOG_BYTES
             && let Some(oldest) = self.changes.pop_front()
         {
-            self.bytes -= weight(&oldest);
+            self.bytes -= cost(&oldest);
         }
     }
 
@@ -47,13 +47,13 @@ impl Log {
         let unread = self.changes.partition_point(|change| change.position <= position);
         let kept = self.changes.range(unread..).map_while(|change| {
             let fits = bytes < CHUNK_BYTES;
-            bytes += weight(change);
+            bytes += cost(change);
             fits.then(|| change.clone())
         });
         Ok((position < dropped).then_some(overflow).into_iter().chain(kept).collect())
     }
 }
 
-fn weight(change: &Change) -> usize {
+fn cost(change: &Change) -> usize {
     size_of::<Change>() + change.encoded_len()
 }

@@ -1,7 +1,7 @@
 //! The sandbox's file watchers. They belong to the agent and not to a call, so a reader that comes
 //! back after a dropped connection, a suspend or a branch has missed nothing.
 //!
-//! A `watcher` turns what its `tree` of folders reports into a `log` that streams follow.
+//! A `watcher` turns what its `tree` of directories reports into a `log` that streams follow.
 
 mod log;
 #[cfg(test)]
@@ -22,35 +22,37 @@ use tokio::sync::Semaphore;
 use self::{tree::Tree, watcher::Watcher};
 use crate::{failure::quoted, files::at_path};
 
-const WATCHERS: usize = 16;
-/// Of all watchers together.
-const FOLDERS: usize = 32_768;
+const MAX_WATCHERS: usize = 16;
+/// The limit on watched directories, over all watchers.
+const MAX_DIRS: usize = 32_768;
 
 pub struct Watchers {
     known: Mutex<HashMap<String, Arc<Watcher>>>,
-    folders: Arc<Semaphore>,
-    /// Starts take turns, so that the limit holds and a repeat finds the first.
-    turn: tokio::sync::Mutex<()>,
+    dirs: Arc<Semaphore>,
+    /// Starts are serialised, so that the limit holds and a retry finds the first attempt's
+    /// watcher.
+    start_lock: tokio::sync::Mutex<()>,
 }
 
 impl Watchers {
     pub fn new() -> Self {
-        Self::within(FOLDERS)
+        Self::within(MAX_DIRS)
     }
 
-    fn within(folders: usize) -> Self {
-        let folders = Arc::new(Semaphore::new(folders));
-        Self { known: Mutex::default(), folders, turn: tokio::sync::Mutex::default() }
+    fn within(dirs: usize) -> Self {
+        let dirs = Arc::new(Semaphore::new(dirs));
+        Self { known: Mutex::default(), dirs, start_lock: tokio::sync::Mutex::default() }
     }
 
     pub async fn start(&self, request: WatchRequest) -> Result<()> {
-        let _turn = self.turn.lock().await;
+        let _lock = self.start_lock.lock().await;
         if self.known.lock().contains_key(&request.id) {
             return Ok(());
         }
         let tree = loop {
             match self.open(&request).await {
-                Err(error) if error.code == Code::LimitExceeded && self.make_room().await => {}
+                Err(error)
+                    if error.code == Code::LimitExceeded && self.evict_idle_watcher().await => {}
                 opened => break opened?,
             }
         };
@@ -75,18 +77,18 @@ impl Watchers {
     }
 
     async fn open(&self, request: &WatchRequest) -> Result<Tree> {
-        if self.known.lock().len() >= WATCHERS {
+        if self.known.lock().len() >= MAX_WATCHERS {
             return Err(Code::LimitExceeded
-                .because(format!("the sandbox has {WATCHERS} watchers; close one first")));
+                .because(format!("the sandbox has {MAX_WATCHERS} watchers; close one first")));
         }
-        let (recursive, places) = (request.recursive, self.folders.clone());
-        let folder = request.folder.clone().unwrap_or_default();
-        at_path(folder, "watch", move |root, _| Ok(Tree::open(root.into(), recursive, places)))
+        let (recursive, permits) = (request.recursive, self.dirs.clone());
+        let dir = request.folder.clone().unwrap_or_default();
+        at_path(dir, "watch", move |root, _| Ok(Tree::open(root.into(), recursive, permits)))
             .await?
     }
 
     /// Stops the watcher that has gone unread for longest, unless all are being read.
-    async fn make_room(&self) -> bool {
+    async fn evict_idle_watcher(&self) -> bool {
         let unread =
             |(id, watcher): (&String, &Arc<Watcher>)| Some((watcher.unread_for()?, id.clone()));
         let Some((_, id)) = self.known.lock().iter().filter_map(unread).max() else { return false };

@@ -6,18 +6,18 @@ use tempfile::tempdir;
 
 use super::{log::LOG_BYTES, *};
 
-fn request(id: &str, folder: &Path) -> WatchRequest {
-    let folder = PathRequest { path: folder.to_str().unwrap().into(), user: String::new() };
-    WatchRequest { id: id.into(), folder: Some(folder), recursive: true, entries: false }
+fn request(id: &str, dir: &Path) -> WatchRequest {
+    let dir = PathRequest { path: dir.to_str().unwrap().into(), user: String::new() };
+    WatchRequest { id: id.into(), folder: Some(dir), recursive: true, entries: false }
 }
 
 fn reading(id: &str, position: Option<u64>, follow: bool) -> ReadWatchRequest {
     ReadWatchRequest { id: id.into(), position, follow }
 }
 
-async fn watching(folder: &Path) -> Watchers {
+async fn watching(dir: &Path) -> Watchers {
     let watchers = Watchers::new();
-    watchers.start(request("w", folder)).await.unwrap();
+    watchers.start(request("w", dir)).await.unwrap();
     watchers
 }
 
@@ -27,7 +27,7 @@ async fn changes(watchers: &Watchers, position: Option<u64>) -> Vec<Change> {
 }
 
 /// What is new, with repeats left out.
-async fn news(watchers: &Watchers) -> Vec<String> {
+async fn events(watchers: &Watchers) -> Vec<String> {
     let changes = changes(watchers, None).await;
     let mut lines: Vec<_> =
         changes.iter().map(|it| format!("{:?} {}", it.kind(), it.path)).collect();
@@ -37,53 +37,53 @@ async fn news(watchers: &Watchers) -> Vec<String> {
 
 #[tokio::test]
 async fn each_change_is_reported_once_and_can_be_read_again() {
-    let folder = tempdir().unwrap();
-    let (watchers, at) = (watching(folder.path()).await, |name| folder.path().join(name));
+    let dir = tempdir().unwrap();
+    let (watchers, at) = (watching(dir.path()).await, |name| dir.path().join(name));
     fs::write(at("a"), "1").unwrap();
     fs::rename(at("a"), at("b")).unwrap();
     fs::remove_file(at("b")).unwrap();
     assert_eq!(
-        news(&watchers).await,
+        events(&watchers).await,
         ["Created a", "Written a", "Renamed a", "Created b", "Removed b"]
     );
-    assert!(news(&watchers).await.is_empty());
+    assert!(events(&watchers).await.is_empty());
     assert_eq!(changes(&watchers, Some(3)).await.len(), 2);
     let beyond = watchers.read(reading("w", Some(6), false)).await.err().unwrap();
     assert_eq!(beyond.code, Code::InvalidRequest);
 }
 
 #[tokio::test]
-async fn folders_are_followed_as_they_come_move_and_leave() {
-    let (folder, outside) = (tempdir().unwrap(), tempdir().unwrap());
-    let (watchers, at) = (watching(folder.path()).await, |name| folder.path().join(name));
+async fn directories_are_tracked_as_they_are_created_moved_and_removed() {
+    let (dir, outside) = (tempdir().unwrap(), tempdir().unwrap());
+    let (watchers, at) = (watching(dir.path()).await, |name| dir.path().join(name));
     fs::create_dir_all(at("a/b")).unwrap();
     fs::write(at("a/b/early"), "").unwrap();
-    assert_eq!(news(&watchers).await, ["Created a", "Created a/b", "Created a/b/early"]);
+    assert_eq!(events(&watchers).await, ["Created a", "Created a/b", "Created a/b/early"]);
 
     fs::rename(at("a"), at("c")).unwrap();
-    news(&watchers).await;
+    events(&watchers).await;
     fs::remove_file(at("c/b/early")).unwrap();
     fs::rename(at("c"), outside.path().join("c")).unwrap();
     fs::write(outside.path().join("c/b/late"), "").unwrap();
-    assert_eq!(news(&watchers).await, ["Removed c/b/early", "Renamed c"]);
+    assert_eq!(events(&watchers).await, ["Removed c/b/early", "Renamed c"]);
 }
 
 #[tokio::test]
 async fn an_upload_shows_under_its_own_name_with_its_entry() {
-    let (folder, watchers) = (tempdir().unwrap(), Watchers::new());
-    watchers.start(WatchRequest { entries: true, ..request("w", folder.path()) }).await.unwrap();
-    let draft = folder.path().join(".coppice-0123456789abcdef");
-    fs::write(&draft, "four").unwrap();
-    fs::rename(draft, folder.path().join("a")).unwrap();
-    assert_eq!(news(&watchers).await, ["Created a", "Metadata a", "Written a"]);
+    let (dir, watchers) = (tempdir().unwrap(), Watchers::new());
+    watchers.start(WatchRequest { entries: true, ..request("w", dir.path()) }).await.unwrap();
+    let temp = dir.path().join(".coppice-0123456789abcdef");
+    fs::write(&temp, "four").unwrap();
+    fs::rename(temp, dir.path().join("a")).unwrap();
+    assert_eq!(events(&watchers).await, ["Created a", "Metadata a", "Written a"]);
     assert_eq!(changes(&watchers, Some(0)).await[0].entry.as_ref().unwrap().size, 4);
 }
 
 #[tokio::test]
 async fn a_reader_that_fell_behind_is_told_of_the_overflow() {
-    let folder = tempdir().unwrap();
-    let (watchers, count) = (watching(folder.path()).await, LOG_BYTES / 200);
-    (0..count).for_each(|n| fs::write(folder.path().join(format!("{n:0200}")), "").unwrap());
+    let dir = tempdir().unwrap();
+    let (watchers, count) = (watching(dir.path()).await, LOG_BYTES / 200);
+    (0..count).for_each(|n| fs::write(dir.path().join(format!("{n:0200}")), "").unwrap());
     let changes = changes(&watchers, None).await;
     assert_eq!(changes[0].kind(), Kind::Overflow);
     assert!(changes.windows(2).all(|pair| pair[0].position + 1 == pair[1].position));
@@ -91,46 +91,45 @@ async fn a_reader_that_fell_behind_is_told_of_the_overflow() {
 }
 
 #[tokio::test]
-async fn a_follower_hears_of_changes_and_then_of_the_folders_removal() {
+async fn a_follower_gets_changes_and_then_the_directorys_removal() {
     let parent = tempdir().unwrap();
-    let folder = parent.path().join("watched");
-    fs::create_dir(&folder).unwrap();
-    let watchers = watching(&folder).await;
+    let dir = parent.path().join("watched");
+    fs::create_dir(&dir).unwrap();
+    let watchers = watching(&dir).await;
     let mut stream = pin!(watchers.read(reading("w", None, true)).await.unwrap());
     assert!(stream.try_next().await.unwrap().unwrap().items.is_empty());
     for (kind, change) in
         [(Kind::Created, fs::create_dir as fn(_) -> _), (Kind::Removed, fs::remove_dir)]
     {
-        change(folder.join("a")).unwrap();
+        change(dir.join("a")).unwrap();
         assert_eq!(stream.try_next().await.unwrap().unwrap().items[0].kind(), kind);
     }
-    fs::remove_dir(&folder).unwrap();
+    fs::remove_dir(&dir).unwrap();
     assert_eq!(stream.try_next().await.unwrap_err().code, Code::NotFound);
 }
 
 #[tokio::test]
-async fn at_a_limit_only_unread_watchers_make_way() {
-    let (folder, watchers) = (tempdir().unwrap(), Watchers::within(2));
-    fs::create_dir(folder.path().join("a")).unwrap();
-    watchers.start(request("old", folder.path())).await.unwrap();
+async fn at_a_limit_only_unread_watchers_are_evicted() {
+    let (dir, watchers) = (tempdir().unwrap(), Watchers::within(2));
+    fs::create_dir(dir.path().join("a")).unwrap();
+    watchers.start(request("old", dir.path())).await.unwrap();
     let reader = watchers.read(reading("old", None, true)).await.unwrap();
-    let error = watchers.start(request("w", folder.path())).await.unwrap_err();
+    let error = watchers.start(request("w", dir.path())).await.unwrap_err();
     assert_eq!(error.code, Code::LimitExceeded);
     drop(reader);
-    watchers.start(request("w", folder.path())).await.unwrap();
+    watchers.start(request("w", dir.path())).await.unwrap();
     assert_eq!(watchers.stop("old").await.unwrap_err().code, Code::NotFound);
 
-    fs::create_dir(folder.path().join("b")).unwrap();
-    assert_eq!(news(&watchers).await, ["Created b", "Overflow "]);
+    fs::create_dir(dir.path().join("b")).unwrap();
+    assert_eq!(events(&watchers).await, ["Created b", "Overflow "]);
 }
 
 #[tokio::test]
-async fn only_a_folder_can_be_watched() {
-    let folder = tempdir().unwrap();
-    fs::write(folder.path().join("file"), "").unwrap();
+async fn only_a_directory_can_be_watched() {
+    let dir = tempdir().unwrap();
+    fs::write(dir.path().join("file"), "").unwrap();
     for (name, code) in [("file", Code::InvalidRequest), ("absent", Code::NotFound)] {
-        let error =
-            Watchers::new().start(request("w", &folder.path().join(name))).await.unwrap_err();
+        let error = Watchers::new().start(request("w", &dir.path().join(name))).await.unwrap_err();
         assert!(error.code == code && error.message.contains(name), "{error}");
     }
 }

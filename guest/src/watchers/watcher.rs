@@ -25,15 +25,15 @@ use tokio::{
 };
 
 use super::{log::Log, tree::Tree};
-use crate::{files::describe, user::Names};
+use crate::{files::describe, user::AccountNames};
 
 /// A watcher that nobody has read for this much of the guest's running time ends.
-const UNREAD_TIME: Duration = Duration::from_secs(600);
-/// Lets a burst gather, so that a build's every write does not cost a message.
-const BREATH: Duration = Duration::from_millis(10);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
+/// This delay batches a burst, so that each write of a build does not cost a message.
+const BATCH_DELAY: Duration = Duration::from_millis(10);
 
 pub struct Watcher {
-    /// Locked only off the runtime's thread. Gone once the watcher has ended.
+    /// This is locked only off the runtime's thread. It is `None` once the watcher has ended.
     tree: Mutex<Option<Tree>>,
     entries: bool,
     log: watch::Sender<Log>,
@@ -51,7 +51,7 @@ impl Watcher {
     pub fn start(tree: Tree, entries: bool) -> io::Result<Arc<Self>> {
         let fd = tree.inotify.as_fd().try_clone_to_owned()?;
         // SAFETY: an owned descriptor stays open, and nothing here swaps it.
-        let news = unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?;
+        let events = unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?;
         let watcher = Arc::new(Self {
             tree: Mutex::new(Some(tree)),
             entries,
@@ -59,7 +59,7 @@ impl Watcher {
             sent: AtomicU64::new(0),
             readers: Mutex::new(Readers { count: 0, last_left: Instant::now() }),
         });
-        tokio::spawn(watcher.clone().run(news));
+        tokio::spawn(watcher.clone().run(events));
         Ok(watcher)
     }
 
@@ -69,7 +69,7 @@ impl Watcher {
         (readers.count == 0).then(|| readers.last_left.elapsed())
     }
 
-    /// Frees its folders. Readers get what is logged, and then `why`.
+    /// Removes the watches. Readers get what is already logged, and then `why`.
     pub async fn stop(self: &Arc<Self>, why: Error) {
         let this = self.clone();
         let _ = spawn_blocking(move || this.end(&mut this.tree.lock(), why)).await;
@@ -107,19 +107,19 @@ impl Watcher {
         })
     }
 
-    async fn run(self: Arc<Self>, news: AsyncFd<OwnedFd>) {
+    async fn run(self: Arc<Self>, events: AsyncFd<OwnedFd>) {
         let mut log = self.log.subscribe();
         let ended = async { drop(log.wait_for(|log| log.ended.is_some()).await) };
         let logging = async {
-            while let Ok(mut ready) = news.readable().await {
+            while let Ok(mut ready) = events.readable().await {
                 if self.catch_up().await {
                     ready.clear_ready();
                 }
-                sleep(BREATH).await;
+                sleep(BATCH_DELAY).await;
             }
         };
         let expiry = async {
-            while let Some(left) = UNREAD_TIME.checked_sub(self.unread_for().unwrap_or_default()) {
+            while let Some(left) = IDLE_TIMEOUT.checked_sub(self.unread_for().unwrap_or_default()) {
                 sleep(left).await;
             }
         };
@@ -137,7 +137,7 @@ impl Watcher {
         let drained = spawn_blocking(move || {
             let mut slot = this.tree.lock();
             let Some(tree) = &mut *slot else { return true };
-            let (root, names) = (tree.root.clone(), this.entries.then(Names::read));
+            let (root, names) = (tree.root.clone(), this.entries.then(AccountNames::read));
             let drained = tree.drain(&mut |mut change: Change| {
                 if matches!(change.kind(), Kind::Created | Kind::Written | Kind::Metadata) {
                     let describe = |names| describe(&root.join(&change.path), names).ok();

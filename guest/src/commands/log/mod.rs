@@ -1,4 +1,5 @@
-//! Commands' output, kept in memory for replay. `store` decides; this adds time and waiting.
+//! Commands' output, kept in memory for replay. `store` decides what is kept, and this module adds
+//! the clock and the waiting.
 
 mod store;
 #[cfg(test)]
@@ -35,7 +36,7 @@ pub struct Log {
 
 impl Log {
     /// Waits while more output would push out what a follower is about to read.
-    pub async fn room(&self) {
+    pub async fn wait_for_space(&self) {
         loop {
             let was_read = self.was_read.notified();
             let Some(until) = self.store.lock().trim(self.id, Instant::now()) else { return };

@@ -11,8 +11,8 @@ use std::{
 use bytes::Bytes;
 
 /// A follower that takes nothing for this long no longer keeps output from being dropped.
-pub const STALL: Duration = Duration::from_secs(10);
-/// What a chunk costs beyond its bytes.
+pub const STALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// The memory that a chunk is charged beyond its bytes.
 const CHUNK_OVERHEAD: usize = 160;
 /// Writes are merged into chunks of up to this size.
 const MERGE_BYTES: usize = 4096;
@@ -46,7 +46,7 @@ pub struct FollowerId(u64);
 
 pub struct Store {
     /// Oldest first.
-    logs: BTreeMap<LogId, Kept>,
+    logs: BTreeMap<LogId, LogBuffer>,
     ids: u64,
     cost: usize,
     log_limit: usize,
@@ -54,7 +54,7 @@ pub struct Store {
 }
 
 #[derive(Default)]
-struct Kept {
+struct LogBuffer {
     chunks: VecDeque<Chunk>,
     cost: usize,
     end: u64,
@@ -83,7 +83,7 @@ impl Store {
 
     pub fn create(&mut self) -> LogId {
         self.ids += 1;
-        self.logs.insert(LogId(self.ids), Kept::default());
+        self.logs.insert(LogId(self.ids), LogBuffer::default());
         LogId(self.ids)
     }
 
@@ -145,17 +145,17 @@ impl Store {
     }
 
     /// The oldest log of an ended command, or else the largest.
-    fn least_needed(&mut self, now: Instant) -> Option<&mut Kept> {
+    fn least_needed(&mut self, now: Instant) -> Option<&mut LogBuffer> {
         let droppable = self.logs.values_mut().filter(|log| log.can_drop(now));
         droppable.min_by_key(|log| if log.closed { 0 } else { usize::MAX - log.cost })
     }
 
-    fn log(&mut self, id: LogId) -> &mut Kept {
+    fn log(&mut self, id: LogId) -> &mut LogBuffer {
         self.logs.get_mut(&id).expect("a log is removed only by its one owner")
     }
 }
 
-impl Kept {
+impl LogBuffer {
     /// Returns the cost added.
     fn append(&mut self, source: Source, bytes: Vec<u8>, now: Instant) -> usize {
         for cursor in self.cursors.iter_mut().filter(|cursor| cursor.position == self.end) {
@@ -196,7 +196,7 @@ impl Kept {
     fn pinned_until(&self, now: Instant) -> Option<Instant> {
         let oldest = self.chunks.front()?;
         let behind = self.cursors.iter().filter(|cursor| cursor.position < oldest.end);
-        behind.map(|cursor| cursor.moved + STALL).max().filter(|&until| until > now)
+        behind.map(|cursor| cursor.moved + STALL_TIMEOUT).max().filter(|&until| until > now)
     }
 
     fn can_drop(&self, now: Instant) -> bool {

@@ -2,7 +2,7 @@ use std::time::{Duration, Instant};
 
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
-use super::store::{FollowerId, LogId, Next, Piece, STALL, Source, Store};
+use super::store::{FollowerId, LogId, Next, Piece, STALL_TIMEOUT, Source, Store};
 
 const LOG_LIMIT: usize = 12_000;
 const TOTAL_LIMIT: usize = 20_000;
@@ -103,7 +103,7 @@ fn play(steps: Vec<(usize, Step)>) -> (Store, [Model; 3], Instant) {
             }
             Step::Read => drop(model.read(&mut store, now)),
             Step::Reconnect(at) => model.reconnect(&mut store, *at.get(&model.handed_out), now),
-            Step::Stall => now += STALL,
+            Step::Stall => now += STALL_TIMEOUT,
         }
     }
     for model in &mut models {
@@ -146,8 +146,8 @@ fn a_stalled_follower_holds_its_command_only_for_a_time() {
     for _ in 0..3 {
         model.write(&mut store, Source::Stdout, &"x".repeat(5000), now);
     }
-    assert_eq!(store.trim(model.id, now), Some(now + STALL));
-    assert_eq!(store.trim(model.id, now + STALL), None);
+    assert_eq!(store.trim(model.id, now), Some(now + STALL_TIMEOUT));
+    assert_eq!(store.trim(model.id, now + STALL_TIMEOUT), None);
     assert_eq!(store.next(model.id, model.follower, now), Next::Piece(Piece::Gap(5000), 5000));
 }
 
@@ -166,7 +166,7 @@ fn ended_commands_lose_their_output_first() {
 }
 
 #[test]
-fn tiny_writes_are_merged_or_paid_for() {
+fn tiny_writes_are_merged_or_charged_overhead() {
     for (second, kept) in [(Source::Stdout, 2000..2001), (Source::Stderr, 1..100)] {
         let (mut store, now) = (Store::new(LOG_LIMIT, TOTAL_LIMIT), Instant::now());
         let mut model = Model::new(&mut store, now);

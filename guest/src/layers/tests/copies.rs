@@ -1,72 +1,74 @@
 use super::*;
 use crate::layers::{
-    copy::{Placement, place},
+    copy::{CopyTarget, unpack},
     export,
 };
 
-fn copy(site: &Site, destination: &str, tar: &[u8]) -> std::io::Result<()> {
-    let placement = Placement { destination: destination.as_ref(), owner: None, mode: None };
-    place(&site.root, &placement, tar)
+fn copy(fixture: &Fixture, destination: &str, tar: &[u8]) -> std::io::Result<()> {
+    let copy_target = CopyTarget { destination: destination.as_ref(), owner: None, mode: None };
+    unpack(&fixture.root, &copy_target, tar)
 }
 
-fn take(site: &Site, pattern: &str) -> std::io::Result<Vec<u8>> {
+fn take(fixture: &Fixture, pattern: &str) -> std::io::Result<Vec<u8>> {
     let mut tar = Vec::new();
-    export::pack(&site.root, pattern.as_ref(), &mut tar).map(|()| tar)
+    export::pack(&fixture.root, pattern.as_ref(), &mut tar).map(|()| tar)
 }
 
 #[test]
-fn a_lone_file_takes_the_destinations_name_unless_that_is_a_folder() {
-    let site = Site::with(&[&["old/"]]);
-    copy(&site, "/new/name", &tar(&["f=1"])).unwrap();
-    copy(&site, "/old", &tar(&["f=2"])).unwrap();
-    copy(&site, "/made", &tar(&["./", "f=3"])).unwrap();
-    assert_eq!(site.tree(), ["made/", "made/f=3", "new/", "new/name=1", "old/", "old/f=2"]);
+fn a_lone_file_takes_the_destinations_name_unless_that_is_a_directory() {
+    let fixture = Fixture::with(&[&["old/"]]);
+    copy(&fixture, "/new/name", &tar(&["f=1"])).unwrap();
+    copy(&fixture, "/old", &tar(&["f=2"])).unwrap();
+    copy(&fixture, "/made", &tar(&["./", "f=3"])).unwrap();
+    assert_eq!(fixture.tree(), ["made/", "made/f=3", "new/", "new/name=1", "old/", "old/f=2"]);
 }
 
 #[test]
-fn a_copy_removes_no_folder_and_knows_no_whiteout() {
-    let site = Site::with(&[&["usr/bin/sh=0", "bin->usr/bin"]]);
-    copy(&site, "/", &tar(&["./", "bin/", "bin/tool=1", ".wh.usr=2"])).unwrap();
+fn a_copy_removes_no_directory_and_ignores_whiteouts() {
+    let fixture = Fixture::with(&[&["usr/bin/sh=0", "bin->usr/bin"]]);
+    copy(&fixture, "/", &tar(&["./", "bin/", "bin/tool=1", ".wh.usr=2"])).unwrap();
     let tree = [".wh.usr=2", "bin->usr/bin", "usr/", "usr/bin/", "usr/bin/sh=0", "usr/bin/tool=1"];
-    assert_eq!(site.tree(), tree);
-    let error = copy(&site, "/", &tar(&["usr=file"])).unwrap_err();
+    assert_eq!(fixture.tree(), tree);
+    let error = copy(&fixture, "/", &tar(&["usr=file"])).unwrap_err();
     assert_eq!(error.to_string(), "a folder is in its place, at entry `usr`");
 }
 
 #[test]
 fn owner_and_mode_apply_to_what_is_new_and_a_missing_time_is_now() {
-    let site = Site::with(&[&["home/"]]);
+    let fixture = Fixture::with(&[&["home/"]]);
     let mut files = Builder::new(Vec::new());
     append(&mut files, "./", &[], |_| ());
     append(&mut files, "f=1", &[], |header| header.set_mtime(0));
     let destination = "/home/ada/app".as_ref();
-    let placement = Placement { destination, owner: Some((7, 8)), mode: Some(0o600) };
-    place(&site.root, &placement, &files.into_inner().unwrap()[..]).unwrap();
-    assert_eq!(site.owner_and_mode("home"), (0, 0, 0o755));
-    assert_eq!(site.owner_and_mode("home/ada"), (7, 8, 0o755));
-    assert_eq!(site.owner_and_mode("home/ada/app/f"), (7, 8, 0o600));
-    assert!(site.stat("home/ada/app/f").mtime() >= fs::metadata(&site.outside).unwrap().mtime());
+    let copy_target = CopyTarget { destination, owner: Some((7, 8)), mode: Some(0o600) };
+    unpack(&fixture.root, &copy_target, &files.into_inner().unwrap()[..]).unwrap();
+    assert_eq!(fixture.owner_and_mode("home"), (0, 0, 0o755));
+    assert_eq!(fixture.owner_and_mode("home/ada"), (7, 8, 0o755));
+    assert_eq!(fixture.owner_and_mode("home/ada/app/f"), (7, 8, 0o600));
+    assert!(
+        fixture.stat("home/ada/app/f").mtime() >= fs::metadata(&fixture.outside).unwrap().mtime()
+    );
 }
 
 #[test]
-fn a_folder_goes_from_one_stage_to_another_unchanged() {
-    let (from, to) = (Site::new(), Site::new());
-    layer::apply(&from.root, &unusual()[..]).unwrap();
+fn a_directory_goes_from_one_stage_to_another_unchanged() {
+    let (from, to) = (Fixture::new(), Fixture::new());
+    layer::apply(&from.root, &tar_of_every_kind()[..]).unwrap();
     copy(&to, "/app", &take(&from, "/").unwrap()).unwrap();
     assert_eq!(inspect(&to.path.join("app")), inspect(&from.path));
 }
 
 #[test]
-fn a_pattern_takes_files_by_name_and_folders_by_content() {
+fn a_pattern_takes_files_by_name_and_directories_by_content() {
     let from =
-        Site::with(&[&["out/a.so=1", "out/b.so->/real", "out/c.o=3", "out/d/e=4", "real=2"]]);
+        Fixture::with(&[&["out/a.so=1", "out/b.so->/real", "out/c.o=3", "out/d/e=4", "real=2"]]);
     for (pattern, tree) in [
         ("/out/*.so", &["x/", "x/a.so=1", "x/b.so=2"][..]),
         ("/o?t/[d]", &["x/", "x/e=4"]),
         ("/out/b.so", &["x=2"]),
         ("/out/*.none", &[]),
     ] {
-        let to = Site::new();
+        let to = Fixture::new();
         copy(&to, "/x", &take(&from, pattern).unwrap()).unwrap();
         assert_eq!(to.tree(), tree, "{pattern}");
     }

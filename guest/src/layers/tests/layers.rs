@@ -8,17 +8,17 @@ use super::*;
 fn a_whiteout_removes_only_what_lower_layers_hold() {
     let lower = ["a/b/c=1", "d=2", "e=3", "f->a", "g/h=4"];
     let upper = [".wh.a", "d=new", ".wh.d", ".wh.f", ".wh.absent", "no/.wh.such", "e/.wh.x"];
-    assert_eq!(Site::with(&[&lower, &upper]).tree(), ["d=new", "e=3", "g/", "g/h=4"]);
+    assert_eq!(Fixture::with(&[&lower, &upper]).tree(), ["d=new", "e=3", "g/", "g/h=4"]);
 }
 
 #[test]
-fn an_opaque_folder_keeps_its_own_layers_files_wherever_the_mark_stands() {
+fn an_opaque_directory_keeps_its_own_layers_files_wherever_the_marker_is() {
     for at in 0..=2 {
         let mut upper = vec!["a/new=1", "a/sub/deep/new=2"];
         upper.insert(at, "a/.wh..wh..opq");
-        let site = Site::with(&[&["a/old=0", "a/sub/old=0", "a/gone/old=0", "b=0"], &upper]);
+        let fixture = Fixture::with(&[&["a/old=0", "a/sub/old=0", "a/gone/old=0", "b=0"], &upper]);
         assert_eq!(
-            site.tree(),
+            fixture.tree(),
             ["a/", "a/new=1", "a/sub/", "a/sub/deep/", "a/sub/deep/new=2", "b=0"]
         );
     }
@@ -26,39 +26,40 @@ fn an_opaque_folder_keeps_its_own_layers_files_wherever_the_mark_stands() {
 
 #[test]
 fn any_type_replaces_any_other() {
-    let site = Site::with(&[
+    let fixture = Fixture::with(&[
         &["a/x=1", "b=2", "c->t", "d=3", "e->t", "t/keep=4", "twin=>d"],
         &["a=file", "b/", "c/", "d=changed", "e=file"],
     ]);
     assert_eq!(
-        site.tree(),
+        fixture.tree(),
         ["a=file", "b/", "c/", "d=changed", "e=file", "t/", "t/keep=4", "twin=3"]
     );
 }
 
 #[test]
 fn symlinks_on_the_way_are_followed_inside_the_root() {
-    let site = Site::with(&[&["lib->/usr/lib", "up->../../x"], &["lib/a=1", "up/b=2", "../c=3"]]);
+    let fixture =
+        Fixture::with(&[&["lib->/usr/lib", "up->../../x"], &["lib/a=1", "up/b=2", "../c=3"]]);
     let tree =
         ["c=3", "lib->/usr/lib", "up->../../x", "usr/", "usr/lib/", "usr/lib/a=1", "x/", "x/b=2"];
-    assert_eq!(site.tree(), tree);
+    assert_eq!(fixture.tree(), tree);
 }
 
 #[test]
 fn owners_modes_times_links_devices_and_xattrs_arrive() {
-    let site = Site::new();
-    layer::apply(&site.root, &unusual()[..]).unwrap();
-    assert_eq!(site.owner_and_mode("odd"), (1000, 50, 0o3770));
-    assert_eq!(site.owner_and_mode("odd/tool"), (3_000_000, 50, 0o4750));
-    assert_eq!(site.owner_and_mode("odd/link"), (1000, 50, 0o777));
-    let tool = site.stat("odd/tool");
+    let fixture = Fixture::new();
+    layer::apply(&fixture.root, &tar_of_every_kind()[..]).unwrap();
+    assert_eq!(fixture.owner_and_mode("odd"), (1000, 50, 0o3770));
+    assert_eq!(fixture.owner_and_mode("odd/tool"), (3_000_000, 50, 0o4750));
+    assert_eq!(fixture.owner_and_mode("odd/link"), (1000, 50, 0o777));
+    let tool = fixture.stat("odd/tool");
     assert_eq!((tool.mtime(), tool.mtime_nsec()), (1234, 500_000_000));
-    assert_eq!(tool.ino(), site.stat("odd/twin").ino());
-    assert_eq!([site.stat("odd").mtime(), site.stat("odd/link").mtime()], [1_000_000; 2]);
-    assert_eq!(site.stat("odd/null").rdev(), nix::sys::stat::makedev(1, 3));
-    assert!(site.stat("odd/pipe").file_type().is_fifo());
-    assert_eq!(xattr(&site.path.join("odd/twin"), c"security.capability").unwrap(), CAPABILITY);
-    assert_eq!(xattr(&site.path.join("odd"), c"user.note").unwrap(), b"a\n\nb");
+    assert_eq!(tool.ino(), fixture.stat("odd/twin").ino());
+    assert_eq!([fixture.stat("odd").mtime(), fixture.stat("odd/link").mtime()], [1_000_000; 2]);
+    assert_eq!(fixture.stat("odd/null").rdev(), nix::sys::stat::makedev(1, 3));
+    assert!(fixture.stat("odd/pipe").file_type().is_fifo());
+    assert_eq!(xattr(&fixture.path.join("odd/twin"), c"security.capability").unwrap(), CAPABILITY);
+    assert_eq!(xattr(&fixture.path.join("odd"), c"user.note").unwrap(), b"a\n\nb");
 }
 
 #[test]
@@ -71,7 +72,7 @@ fn what_cannot_be_unpacked_is_refused_with_its_cause() {
         (&["a->a", "a/b"], "Too many levels of symbolic links"),
         (&[&deep], "folders nest more than 256 deep"),
     ] {
-        let error = Site::new().apply(entries).unwrap_err().to_string();
+        let error = Fixture::new().apply(entries).unwrap_err().to_string();
         assert!(error.contains(cause), "{entries:?}: {error}");
     }
     let (whole, huge) = (tar(&["a=content"]), tar(&[&"n".repeat(2 << 20)]));
@@ -81,7 +82,7 @@ fn what_cannot_be_unpacked_is_refused_with_its_cause() {
         (&[b'x'; 1024], "not a tar"),
         (&huge, "headers exceed 1 MiB"),
     ] {
-        let error = layer::apply(&Site::new().root, bytes).unwrap_err().to_string();
+        let error = layer::apply(&Fixture::new().root, bytes).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
     }
 }
@@ -89,8 +90,8 @@ fn what_cannot_be_unpacked_is_refused_with_its_cause() {
 #[test]
 fn the_disk_is_seen_without_its_mounts() {
     let disk = Root::disk().unwrap();
-    assert!(disk.folder("/proc".as_ref()).is_ok());
-    assert!(disk.folder("/proc/sys".as_ref()).is_err());
+    assert!(disk.open_dir("/proc".as_ref()).is_ok());
+    assert!(disk.open_dir("/proc/sys".as_ref()).is_err());
 }
 
 fn hostile_entry() -> impl Strategy<Value = String> {
@@ -114,19 +115,19 @@ proptest! {
 
     #[test]
     fn nothing_outside_the_root_changes(entries in vec(hostile_entry(), 1..10)) {
-        let site = Site::new();
-        let before = inspect(&site.outside);
+        let fixture = Fixture::new();
+        let before = inspect(&fixture.outside);
         for entry in entries {
-            let entry = entry.replace("OUTSIDE", site.outside.to_str().unwrap());
-            _ = site.apply(&[&entry]);
+            let entry = entry.replace("OUTSIDE", fixture.outside.to_str().unwrap());
+            _ = fixture.apply(&[&entry]);
         }
-        prop_assert_eq!(inspect(&site.outside), before);
-        prop_assert_eq!(fs::read_dir(site.path.join("..")).unwrap().count(), 2);
+        prop_assert_eq!(inspect(&fixture.outside), before);
+        prop_assert_eq!(fs::read_dir(fixture.path.join("..")).unwrap().count(), 2);
     }
 
     #[test]
     fn a_damaged_tar_never_panics(changes in vec(any::<(prop::sample::Index, u8)>(), 1..8)) {
-        let mut bytes = unusual();
+        let mut bytes = tar_of_every_kind();
         for (at, byte) in changes {
             *at.get_mut(&mut bytes) = byte;
         }

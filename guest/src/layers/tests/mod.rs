@@ -18,30 +18,30 @@ use super::{layer, root::Root};
 /// `cap_dac_override` and `cap_fowner`, whose bits spell a newline.
 const CAPABILITY: &[u8] = b"\x01\0\0\x02\n\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
 
-/// A root, deep inside a folder of the test's own, and a neighbour that it must never touch.
-struct Site {
-    _folder: TempDir,
+/// A root, deep inside a directory of the test's own, and a neighbour that it must never touch.
+struct Fixture {
+    _dir: TempDir,
     path: PathBuf,
     outside: PathBuf,
     root: Root,
 }
 
-impl Site {
+impl Fixture {
     fn new() -> Self {
         assert!(nix::unistd::geteuid().is_root(), "the tests of layers need root");
-        let folder = tempfile::tempdir().unwrap();
-        let above = folder.path().join("up/".repeat(24));
+        let dir = tempfile::tempdir().unwrap();
+        let above = dir.path().join("up/".repeat(24));
         let (path, outside) = (above.join("root"), above.join("outside"));
         fs::create_dir_all(&path).unwrap();
         fs::create_dir(&outside).unwrap();
         fs::write(outside.join("a"), "precious").unwrap();
-        Self { root: Root::at(&path).unwrap(), _folder: folder, path, outside }
+        Self { root: Root::at(&path).unwrap(), _dir: dir, path, outside }
     }
 
     fn with(layers: &[&[&str]]) -> Self {
-        let site = Self::new();
-        layers.iter().for_each(|entries| site.apply(entries).unwrap());
-        site
+        let fixture = Self::new();
+        layers.iter().for_each(|entries| fixture.apply(entries).unwrap());
+        fixture
     }
 
     fn apply(&self, entries: &[&str]) -> std::io::Result<()> {
@@ -76,9 +76,9 @@ fn describe(top: &Path) -> Vec<String> {
 
 fn names(top: &Path) -> Vec<PathBuf> {
     let (mut names, mut pending) = (Vec::new(), vec![PathBuf::new()]);
-    while let Some(folder) = pending.pop() {
-        for entry in fs::read_dir(top.join(&folder)).unwrap().map(Result::unwrap) {
-            let name = folder.join(entry.file_name());
+    while let Some(dir) = pending.pop() {
+        for entry in fs::read_dir(top.join(&dir)).unwrap().map(Result::unwrap) {
+            let name = dir.join(entry.file_name());
             pending.extend(entry.file_type().unwrap().is_dir().then(|| name.clone()));
             names.push(name);
         }
@@ -126,8 +126,8 @@ fn append(
     tar.append(&header, content.as_bytes()).unwrap();
 }
 
-/// One entry of each kind, with every attribute that a tar can carry.
-fn unusual() -> Vec<u8> {
+/// A tar with one entry of each kind, with every attribute that a tar can carry.
+fn tar_of_every_kind() -> Vec<u8> {
     let mut tar = Builder::new(Vec::new());
     let owned = |mode| {
         move |header: &mut Header| {

@@ -42,10 +42,10 @@ fn the_tree_is_the_one_that_a_container_sees() {
         tar(&["o/", "o/old=5", "o/sub/", "o/sub/old=6", "w/", "w/gone/", "w/gone/f=7", "w/f=8"]),
         tar(&["a=file", "b/", "c/", "d=changed", "t/", "lib/through=9", "late=>twin"]),
         tar(&["o/", "o/sub/", "o/sub/new=10", "o/.wh..wh..opq", "o/new=11", "w/", "w/.wh.gone"]),
-        unusual(),
+        tar_of_every_kind(),
     ];
-    let site = Site::new();
-    layers.iter().for_each(|tar| layer::apply(&site.root, &tar[..]).unwrap());
+    let fixture = Fixture::new();
+    layers.iter().for_each(|tar| layer::apply(&fixture.root, &tar[..]).unwrap());
 
     let scratch = tempfile::tempdir().unwrap();
     write_layout(&scratch.path().join("layout"), &layers);
@@ -56,7 +56,8 @@ fn the_tree_is_the_one_that_a_container_sees() {
         run(command.current_dir(&scratch).arg("--storage-driver=vfs").args(arguments))
     };
     let container = buildah(&["from", "--quiet", "oci:layout"]);
-    let (ours, theirs) = (inspect(&site.path), inspect(buildah(&["mount", &container]).as_ref()));
+    let (ours, theirs) =
+        (inspect(&fixture.path), inspect(buildah(&["mount", &container]).as_ref()));
     ours.iter().zip(&theirs).for_each(|(ours, theirs)| assert_eq!(ours, theirs));
     assert_eq!(ours.len(), theirs.len());
 }

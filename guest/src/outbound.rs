@@ -10,28 +10,28 @@ use std::{
 
 use coppice_proto::agent::USER_LINK;
 
-/// The kernel can do this by itself only with modules that guests do not load. So each socket is
-/// borrowed from a process that holds it.
+/// The kernel can reset sockets by itself only with modules that guests do not load. So each
+/// socket's descriptor is duplicated from a process that holds it.
 pub fn reset_connections() {
     let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(fs::read_to_string);
     let lines = tables.iter().flatten().flat_map(|table| table.lines());
-    let mut doomed: HashSet<_> = lines.filter_map(outside_socket).collect();
-    if doomed.is_empty() {
+    let mut to_reset: HashSet<_> = lines.filter_map(outbound_socket).collect();
+    if to_reset.is_empty() {
         return;
     }
     for (pid, process) in numbered(Path::new("/proc")) {
         for (fd, link) in numbered(&process.path().join("fd")) {
-            if fs::read_link(link.path()).is_ok_and(|target| doomed.remove(&target)) {
+            if fs::read_link(link.path()).is_ok_and(|target| to_reset.remove(&target)) {
                 // It may have been closed meanwhile.
-                _ = borrow(pid, fd).map(disconnect);
+                _ = duplicate_fd(pid, fd).map(disconnect);
             }
         }
     }
 }
 
 /// How `/proc` names the socket on this line of a table, if it leads out through `eth0`.
-fn outside_socket(line: &str) -> Option<PathBuf> {
-    // Also the end of the address as an IPv6 socket shows it.
+fn outbound_socket(line: &str) -> Option<PathBuf> {
+    // This also matches the end of the IPv4-mapped address of an IPv6 socket.
     let own = format!("{:08X}:", u32::from_ne_bytes(USER_LINK.guest_ip.octets()));
     let fields: Vec<_> = line.split_whitespace().collect();
     let (local, remote, inode) = (fields.get(1)?, fields.get(2)?, fields.get(9)?);
@@ -39,12 +39,12 @@ fn outside_socket(line: &str) -> Option<PathBuf> {
     (outside && *inode != "0").then(|| format!("socket:[{inode}]").into())
 }
 
-fn numbered(folder: &Path) -> impl Iterator<Item = (i32, DirEntry)> + use<> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+fn numbered(dir: &Path) -> impl Iterator<Item = (i32, DirEntry)> + use<> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     entries.filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, entry)))
 }
 
-fn borrow(pid: i32, fd: RawFd) -> Option<OwnedFd> {
+fn duplicate_fd(pid: i32, fd: RawFd) -> Option<OwnedFd> {
     let own = |result: libc::c_long| {
         let fd = RawFd::try_from(result).ok().filter(|fd| *fd >= 0)?;
         // SAFETY: both calls below return a new descriptor, which nothing else owns.
@@ -60,9 +60,9 @@ fn borrow(pid: i32, fd: RawFd) -> Option<OwnedFd> {
 fn disconnect(socket: OwnedFd) {
     const LENGTH: libc::socklen_t = 16;
     // A family of zero is `AF_UNSPEC`.
-    let nowhere = libc::sockaddr { sa_family: 0, sa_data: [0; 14] };
+    let unspecified = libc::sockaddr { sa_family: 0, sa_data: [0; 14] };
     // SAFETY: the descriptor is open, and the address is as long as it is said to be.
-    unsafe { libc::connect(socket.as_raw_fd(), &raw const nowhere, LENGTH) };
+    unsafe { libc::connect(socket.as_raw_fd(), &raw const unspecified, LENGTH) };
 }
 
 #[cfg(test)]
@@ -70,9 +70,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_connections_through_eth0_count_as_outside() {
+    fn only_connections_through_eth0_count_as_outbound() {
         let socket = |local: &str, remote: &str| {
-            outside_socket(&format!(" 0: {local} {remote} 01 0:0 00:0 0 0 0 77 1"))
+            outbound_socket(&format!(" 0: {local} {remote} 01 0:0 00:0 0 0 0 77 1"))
         };
         let outside = Some(PathBuf::from("socket:[77]"));
         assert_eq!(socket("0228FEA9:9C40", "010012C6:01BB"), outside);
