@@ -1,25 +1,31 @@
-//! The way in: the HTTP API.
+//! The gateway's public side: Coppice's HTTP API, E2B's protocols, and sandboxes' ports.
+//!
+//! A module imports only from the layers below it, and the two fronts never import each other.
 //!
 //! ```text
-//! server ─┬─► native  Coppice's API ───────┬─► operations ─┬─► scheduler  lifecycle
-//!         ├─► e2b     E2B's protocols ─────┤        ▲      └─► worker     commands, files, ports
-//!         └─► ports   sandboxes' servers ──┘  watched routes
+//! native   e2b    the fronts: each translates its requests and responses, and decides nothing else
+//!    ports        the reverse proxy to the servers in sandboxes
+//!     web         the HTTP that they share: authentication, audit, extractors, errors, downloads
+//!   service       what the API does: calls the scheduler (lifecycle) and workers (commands, files)
 //! ```
 //!
-//! An ingress holds nothing that it cannot get again, so any number can stand behind a load
-//! balancer. Its copy of the keys and routes lets it reach running sandboxes with no leader.
+//! [`serve`] joins them into one router, and `server` feeds it connections.
+//!
+//! An ingress holds nothing that it cannot fetch again, so any number can stand behind a load
+//! balancer. Its copy of the keys and routes lets it reach running sandboxes while there is no leader.
 
-mod audit;
 mod e2b;
 mod limits;
 mod native;
-mod operations;
+
 mod ports;
 mod probe;
 mod server;
+mod service;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod web;
 
 use std::{future::pending, path::PathBuf, sync::Arc};
 
@@ -28,8 +34,8 @@ use coppice_telemetry::Probes;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-use crate::{audit::AuditLog, limits::Limits, operations::Operations};
 pub use crate::{e2b::fuzzing, ports::PortDomain, tls::Tls};
+use crate::{limits::Limits, service::Services, web::AuditLog};
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -63,14 +69,14 @@ async fn serve_within(
     shutdown: CancellationToken,
 ) -> coppice_proto::Result<()> {
     let Config { schedulers, dialer, tls, audit_log, port_domain, probes } = config;
-    let operations = Arc::new(Operations::new(schedulers, dialer, limits));
+    let services = Arc::new(Services::new(schedulers, dialer, limits));
     let audit_log = Arc::new(AuditLog::open(audit_log.as_deref())?);
-    probes.add("gateway", probe::Vitals { operations: Arc::clone(&operations), tls: tls.clone() });
-    let api = native::router(Arc::clone(&operations), Arc::clone(&audit_log))
-        .merge(e2b::control(Arc::clone(&operations), audit_log));
+    probes.add("gateway", probe::Vitals { services: Arc::clone(&services), tls: tls.clone() });
+    let api = native::router(Arc::clone(&services), Arc::clone(&audit_log))
+        .merge(e2b::control(Arc::clone(&services), audit_log));
     let local = listener.local_addr().map_or(0, |address| address.port());
     let domain = port_domain.unwrap_or_else(|| PortDomain::localhost(tls.is_some(), local));
-    let ports = Arc::new(ports::Front { operations: Arc::clone(&operations), domain });
+    let ports = Arc::new(ports::Front { services: Arc::clone(&services), domain });
     let router = e2b::in_front_of(ports::in_front_of(api, Arc::clone(&ports)), ports);
     let acceptor = tls.as_ref().map(|tls| tls.acceptor.clone());
     let renewals = async {
@@ -81,7 +87,7 @@ async fn serve_within(
     };
     tokio::select! {
         () = server::run(listener, acceptor, router, limits, shutdown) => Ok(()),
-        revoked = operations.watch_routes() => Err(revoked),
+        revoked = services.route_watch.run() => Err(revoked),
         never = renewals => match never {},
     }
 }

@@ -4,21 +4,21 @@ use std::sync::Arc;
 
 use coppice_telemetry::{Probe, Sheet};
 
-use crate::{Tls, operations::Operations};
+use crate::{service::Services, tls::Tls};
 
 pub struct Vitals {
-    pub operations: Arc<Operations>,
+    pub services: Arc<Services>,
     pub tls: Option<Tls>,
 }
 
 #[tonic::async_trait]
 impl Probe for Vitals {
     async fn readiness(&self) -> Result<(), String> {
-        self.operations.ready().map_err(|error| error.message)
+        self.services.routes.ready().map_err(|error| error.message)
     }
 
     async fn measure(&self, sheet: &mut Sheet) {
-        let open = self.operations.open_streams() as u64;
+        let open = self.services.streams.open() as u64;
         sheet.gauge("coppice_gateway_open_streams", "The streams that it has open", open);
         if let Some(expiry) = self.tls.as_ref().and_then(Tls::expiry) {
             let name = "coppice_public_certificate_expiry_timestamp_seconds";

@@ -2,8 +2,9 @@
 
 use std::{net::SocketAddr, pin::Pin, sync::Arc, time::Duration};
 
-use axum::Router;
-use http::Request;
+use axum::{Router, middleware};
+use coppice_proto::Code;
+use http::{Request, header::CONNECTION};
 use hyper::{
     body::Incoming,
     server::conn::{http1, http2},
@@ -25,7 +26,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     limits::{HTTP2_STREAMS, Limits},
-    native,
+    web::{Failure, Remote, wrap},
 };
 
 /// The most that a connection buffers each way, and so the largest head that gets a JSON answer.
@@ -39,14 +40,6 @@ const LINGER: Duration = Duration::from_secs(5);
 /// For requests under way at shutdown. Streams that outlast it are cut, and their clients reconnect.
 const GRACE: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
-
-/// The other end of the connection, in each request's extensions.
-#[derive(Clone, Copy, Debug)]
-pub struct Remote {
-    pub address: SocketAddr,
-    /// Whether it came through TLS.
-    pub secure: bool,
-}
 
 struct Connection {
     router: Router,
@@ -64,7 +57,7 @@ pub async fn run(
 ) {
     let tiers = [
         (Arc::new(Semaphore::new(limits.connections)), api),
-        (Arc::new(Semaphore::new(REFUSALS)), native::overloaded(limits.connections)),
+        (Arc::new(Semaphore::new(REFUSALS)), overloaded(limits.connections)),
     ];
 
     let mut connections = JoinSet::new();
@@ -85,6 +78,15 @@ pub async fn run(
     }
     drop(listener);
     let _ = timeout(GRACE, connections.join_all()).await;
+}
+
+/// What a connection past the limit is served.
+fn overloaded(limit: usize) -> Router {
+    let error = Code::Unavailable
+        .because(format!("this gateway has {limit} connections, which is its limit; try again"));
+    Router::new()
+        .fallback(|| async { ([(CONNECTION, "close")], Failure::from(error)) })
+        .layer(middleware::from_fn(wrap))
 }
 
 async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {

@@ -25,9 +25,9 @@ use super::{
     views,
 };
 use crate::{
-    native::{Answer, Note, Noted, Sent, Shared},
-    operations::{Caller, Operations, invalid},
     ports::PortDomain,
+    service::{Caller, Services, invalid},
+    web::{Answer, Note, Noted, Sent, Shared},
 };
 
 pub const TIMEOUT_S: u32 = 300;
@@ -87,7 +87,7 @@ struct NetworkConfig {
 }
 
 pub async fn create(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Extension(domain): Extension<PortDomain>,
     route: MatchedPath,
     Sent(caller, mut asked): Sent<NewSandbox>,
@@ -96,14 +96,14 @@ pub async fn create(
     asked.timeout.get_or_insert(if is_current { TIMEOUT_S } else { SHORT_TIMEOUT_S });
     let source = std::mem::take(&mut asked.template);
     let request = CreateRequest { token_key: caller.key()?.id.clone(), ..asked.translate()? };
-    let sandbox = from_source(&operations, &caller, &source, request).await?;
-    let handle = views::handle(&operations, &caller, &domain, &sandbox).await?;
+    let sandbox = from_source(&services, &caller, &source, request).await?;
+    let handle = views::handle(&services, &caller, &domain, &sandbox).await?;
     Ok((StatusCode::CREATED, Note::affected([&sandbox.id]), Json(handle)))
 }
 
 /// To E2B a snapshot is a kind of template, so a name may be either's. A template comes first.
 async fn from_source(
-    operations: &Operations,
+    services: &Services,
     caller: &Caller,
     source: &str,
     request: CreateRequest,
@@ -111,14 +111,14 @@ async fn from_source(
     let reference = templates::reference(source);
     if !SnapshotId::could_be(template_name(&reference)) {
         let source = Some(Source::Template(reference));
-        match operations.create_as(caller, CreateRequest { source, ..request.clone() }).await {
+        match services.sandboxes.create(caller, CreateRequest { source, ..request.clone() }).await {
             Err(error) if error.code == Code::NotFound => {}
             created => return created,
         }
     }
-    let snapshot = snapshots::find(operations, caller, source).await?;
+    let snapshot = snapshots::find(services, caller, source).await?;
     let (source, disk_only) = (Some(Source::Snapshot(snapshot.id)), snapshot.class.is_none());
-    operations.create_as(caller, CreateRequest { source, disk_only, ..request }).await
+    services.sandboxes.create(caller, CreateRequest { source, disk_only, ..request }).await
 }
 
 /// A time to live of zero is as short as one can be.

@@ -5,7 +5,7 @@ use coppice_proto::{Code, Error};
 use http::{StatusCode, Uri};
 use serde_json::{Value, json};
 
-use crate::native::explain;
+use crate::web::explain;
 
 /// The native API's advice, and the same in the terms of E2B's SDKs. The first match counts.
 const ADVICE: [(&str, &str); 5] = [

@@ -3,9 +3,10 @@
 use axum::{Extension, Json, Router, extract::State, routing::post};
 use coppice_proto::{
     Code, Error, Result,
-    api::{Timestamp, UpdateSandbox},
+    api::Timestamp,
     cluster::{
         self, BranchRequest, LifetimeChange, ResumeRequest, Sandbox, SizeChoice, SuspendRequest,
+        UpdateRequest,
     },
 };
 use http::StatusCode;
@@ -18,9 +19,9 @@ use super::{
     views,
 };
 use crate::{
-    native::{Answer, Note, Noted, Path, Sent, Shared},
-    operations::{Caller, Operations},
     ports::PortDomain,
+    service::{Caller, SandboxRef, Services},
+    web::{Answer, Note, Noted, Path, Sent, Shared},
 };
 
 pub fn routes() -> Router<Shared> {
@@ -39,11 +40,11 @@ struct Timeout {
 }
 
 async fn set_timeout(
-    State(operations): State<Shared>,
-    Path(id): Path<String>,
+    State(services): State<Shared>,
+    Path(id): Path<SandboxRef>,
     Sent(caller, Timeout { timeout }): Sent<Timeout>,
 ) -> Answer<StatusCode> {
-    let sandbox = live(&operations, &caller, id).await?;
+    let sandbox = live(&services, &caller, &id).await?;
     if views::is_paused(&sandbox) && !is_due_back(&sandbox) {
         return Err(is_paused(&sandbox).into());
     }
@@ -51,10 +52,10 @@ async fn set_timeout(
     // Zero is not kept as its time to live, or it would end again each time that it was woken.
     match timeout {
         0 if lifetime.suspend_on_ttl => {
-            suspend(&operations, &caller, sandbox, lifetime.drop_memory_on_ttl).await?
+            suspend(&services, &caller, sandbox, lifetime.drop_memory_on_ttl).await?
         }
-        0 => operations.delete_sandbox(&caller, sandbox.id).await?,
-        _ => live_for(&operations, &caller, &sandbox, timeout).await?,
+        0 => services.sandboxes.delete(&caller, &SandboxRef::from(&sandbox)).await?,
+        _ => live_for(&services, &caller, &sandbox, timeout).await?,
     }
     Ok(StatusCode::NO_CONTENT)
 }
@@ -67,20 +68,20 @@ struct Pause {
 }
 
 async fn pause(
-    State(operations): State<Shared>,
-    Path(id): Path<String>,
+    State(services): State<Shared>,
+    Path(id): Path<SandboxRef>,
     Sent(caller, asked): Sent<Pause>,
 ) -> Answer<StatusCode> {
-    let sandbox = live(&operations, &caller, id).await?;
+    let sandbox = live(&services, &caller, &id).await?;
     // One that is still being saved is waited for, so that the answer means that it is safe.
     if sandbox.state() == cluster::State::Suspended && !is_due_back(&sandbox) {
         return Err(is_paused(&sandbox).into());
     }
     if asked.require_healthy_guest == Some(true) {
-        let answer = operations.metrics(&caller.aside(), &sandbox.id).await;
+        let answer = services.sandboxes.metrics(&caller.aside(), &SandboxRef::from(&sandbox)).await;
         answer.map_err(|error| Error { code: Code::Unavailable, ..error })?;
     }
-    suspend(&operations, &caller, sandbox, asked.memory == Some(false)).await?;
+    suspend(&services, &caller, sandbox, asked.memory == Some(false)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -95,27 +96,27 @@ struct Connect {
 }
 
 async fn connect(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Extension(domain): Extension<PortDomain>,
-    Path(id): Path<String>,
+    Path(id): Path<SandboxRef>,
     Sent(caller, asked): Sent<Connect>,
 ) -> Answer<(StatusCode, Json<Value>)> {
-    let mut sandbox = live(&operations, &caller, id).await?;
+    let mut sandbox = live(&services, &caller, &id).await?;
     let (paused, timeout) = (views::is_paused(&sandbox), asked.timeout.unwrap_or(TIMEOUT_S));
     let end_ms = Timestamp::now().unix_ms() + u64::from(timeout) * 1000;
     // It never shortens a life, and so gives none to a sandbox that has no limit.
     let is_limited = sandbox.lifetime.is_some_and(|lifetime| lifetime.ttl_s.is_some());
     if is_limited && sandbox.expires_unix_ms.is_none_or(|expiry_ms| expiry_ms < end_ms) {
-        live_for(&operations, &caller, &sandbox, timeout).await?;
+        live_for(&services, &caller, &sandbox, timeout).await?;
     }
     let size = SizeChoice { vcpus: asked.cpu_count, memory_mib: asked.memory_mb, disk_mib: None };
     if paused || size != SizeChoice::default() {
         let (disk_only, size) = (asked.memory == Some(false), Some(size));
         let request = ResumeRequest { sandbox: sandbox.id, disk_only, size, as_needed: true };
-        sandbox = operations.resume_as(&caller, request).await?;
+        sandbox = services.sandboxes.resume(&caller, request).await?;
     }
     let status = if paused { StatusCode::CREATED } else { StatusCode::OK };
-    Ok((status, Json(views::handle(&operations, &caller, &domain, &sandbox).await?)))
+    Ok((status, Json(views::handle(&services, &caller, &domain, &sandbox).await?)))
 }
 
 #[derive(Serialize, Deserialize)]
@@ -126,12 +127,12 @@ struct Fork {
 }
 
 async fn fork(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Extension(domain): Extension<PortDomain>,
-    Path(id): Path<String>,
+    Path(id): Path<SandboxRef>,
     Sent(caller, asked): Sent<Fork>,
 ) -> Answer<(StatusCode, Noted, Json<Vec<Value>>)> {
-    let source = live(&operations, &caller, id).await?;
+    let source = live(&services, &caller, &id).await?;
     if views::is_paused(&source) {
         return Err(is_paused(&source).into());
     }
@@ -144,11 +145,11 @@ async fn fork(
         token_key: caller.key()?.id.clone(),
         ..BranchRequest::default()
     };
-    let routes = operations.branch_as(&caller, request).await?.items;
+    let routes = services.sandboxes.branch(&caller, request).await?.items;
     let forks: Vec<_> = routes.into_iter().filter_map(|route| route.sandbox).collect();
     let mut handles = Vec::new();
     for fork in &forks {
-        handles.push(json!({"sandbox": views::handle(&operations, &caller, &domain, fork).await?}));
+        handles.push(json!({"sandbox": views::handle(&services, &caller, &domain, fork).await?}));
     }
     Ok((StatusCode::CREATED, Note::affected(forks.iter().map(|fork| &fork.id)), Json(handles)))
 }
@@ -165,22 +166,23 @@ fn is_paused(sandbox: &Sandbox) -> Error {
 }
 
 async fn live_for(
-    operations: &Operations,
+    services: &Services,
     caller: &Caller,
     sandbox: &Sandbox,
     timeout: u32,
 ) -> Result<()> {
-    let patch = UpdateSandbox::default().ttl_s(timeout.max(1));
-    operations.update_sandbox(&caller.aside(), sandbox.id.clone(), patch).await.map(drop)
+    let lifetime = Some(LifetimeChange { ttl_s: ttl(timeout), ..LifetimeChange::default() });
+    let request = UpdateRequest { sandbox: sandbox.id.clone(), lifetime, ..Default::default() };
+    services.sandboxes.update(&caller.aside(), request).await.map(drop)
 }
 
 /// To E2B it makes no difference who paused a sandbox: `autoResume` wakes it.
 async fn suspend(
-    operations: &Operations,
+    services: &Services,
     caller: &Caller,
     sandbox: Sandbox,
     drop_memory: bool,
 ) -> Result<()> {
     let request = SuspendRequest { sandbox: sandbox.id, drop_memory, wakeable: true };
-    operations.suspend_as(caller, request).await.map(drop)
+    services.sandboxes.suspend(caller, request).await.map(drop)
 }

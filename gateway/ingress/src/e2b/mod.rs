@@ -1,4 +1,4 @@
-//! The front for E2B's clients. Like the native one, it translates and delegates to `Operations`.
+//! The front for E2B's clients. Like the native one, it translates and delegates to the services.
 //!
 //! | A request | Shows | Goes to |
 //! |---|---|---|
@@ -26,28 +26,28 @@ use std::sync::Arc;
 
 use axum::{Router, extract::Request, middleware};
 use coppice_proto::{
-    Code, Result,
+    ApiKey, Code, Result,
     api::{Map, PORT_HEADER, SANDBOX_HEADER},
     cluster::{Sandbox, template_name},
 };
-use http::{Method, Uri, uri::Authority};
+use http::{HeaderMap, Method, Uri, uri::Authority};
 use tower::ServiceExt;
 
-pub use self::envd::fuzzing;
 use crate::{
-    audit::AuditLog,
-    native::{Failure, Gate, Shared, gate, wrap},
-    operations::Port,
     ports::Front,
+    service::Port,
+    web::{AuditLog, Failure, Gate, GatePolicy, Shared, bearer, gate, wrap},
 };
+
+pub use self::envd::fuzzing;
 
 const SANDBOX_ID: &str = "e2b-sandbox-id";
 const SANDBOX_PORT: &str = "e2b-sandbox-port";
 const ENVD_PORT: &str = "49983";
 
 /// The control plane.
-pub fn control(operations: Shared, audit_log: Arc<AuditLog>) -> Router {
-    let gate = Arc::new(Gate::for_e2b(Arc::clone(&operations), audit_log));
+pub fn control(services: Shared, audit_log: Arc<AuditLog>) -> Router {
+    let gate = Gate::new(Arc::clone(&services), audit_log, Box::new(E2bPolicy));
     let keyed = Router::new()
         .merge(sandboxes::routes())
         .merge(lifecycle::routes())
@@ -60,7 +60,24 @@ pub fn control(operations: Shared, audit_log: Arc<AuditLog>) -> Router {
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::map_response(errors::of_control))
         .layer(middleware::from_fn(wrap))
-        .with_state(operations)
+        .with_state(services)
+}
+
+struct E2bPolicy;
+
+impl GatePolicy for E2bPolicy {
+    fn api_key(&self, headers: &HeaderMap) -> Result<ApiKey> {
+        match headers.get("x-api-key") {
+            Some(key) => Ok(ApiKey::new(key.to_str().unwrap_or_default())),
+            None => bearer(headers)
+                .map_err(|_| Code::Unauthorized.because("send an API key as `X-API-Key: KEY`")),
+        }
+    }
+
+    /// Every call but a read is audited, under its method and route.
+    fn audit_action(&self, method: &Method, route: &str) -> Option<String> {
+        (method != Method::GET).then(|| format!("e2b {method} {route}"))
+    }
 }
 
 /// Serves the requests that E2B's clients make of a sandbox, and passes the others to `rest`.
@@ -70,7 +87,7 @@ pub fn in_front_of(rest: Router, front: Arc<Front>) -> Router {
         let has = |header| request.headers().contains_key(header);
         // A server may have an `X-Access-Token` of its own, so only ours counts.
         let has_access = |port: &Port| {
-            let (signer, id) = (front.operations.signer(), port.sandbox.as_str());
+            let (signer, id) = (front.services.auth.signer(), port.sandbox.as_str());
             signer.is_ok_and(|signer| {
                 tokens::Token::Access.shown(request.headers(), &signer, id).is_some()
             })

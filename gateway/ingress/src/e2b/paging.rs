@@ -8,8 +8,8 @@ use coppice_proto::Result;
 use serde::Serialize;
 
 use crate::{
-    native::{Fields, FromQuery},
-    operations::Paging,
+    service::Paging,
+    web::{Fields, FromQuery},
 };
 
 pub struct Paged(pub Paging);

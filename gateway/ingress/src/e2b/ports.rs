@@ -17,9 +17,9 @@ use super::{
     tokens::{ACCESS_HEADER, TRAFFIC_HEADER, Token},
 };
 use crate::{
-    native::{Answer, ForPort, Trace, wrap},
-    operations::{Caller, Pass, invalid},
     ports::Front,
+    service::{Caller, Pass, Trace, invalid},
+    web::{Answer, ForPort, wrap},
 };
 
 /// Tells the interpreter the sandbox's variables, as base64 of a JSON object. It started with its
@@ -42,18 +42,19 @@ async fn serve(
 ) -> Answer<Response> {
     let (port, host) =
         addressee(&front, &request).ok_or_else(|| invalid("it names no sandbox"))??;
-    let (id, signer) = (port.sandbox.as_str(), front.operations.signer()?);
+    let (id, signer) = (port.sandbox.as_str(), front.services.auth.signer()?);
     let [access, traffic] =
         [Token::Access, Token::Traffic].map(|it| it.shown(request.headers(), &signer, id));
     let (has_access, invited) = (access.is_some(), access.is_some() || traffic.is_some());
-    let found = front.operations.locate(&port.sandbox, invited).await?;
+    let found = front.services.routes.locate(&port.sandbox, invited).await?;
     // A stranger learns nothing of a sandbox that the native API made.
-    let found = found.filter(|it| invited || it.sandbox.exposure.is_some() || port.is_public(it));
+    let found =
+        found.filter(|it| invited || it.sandbox.exposure.is_some() || port.is_public(&it.sandbox));
     let placement = found.ok_or_else(|| errors::missing(id))?;
 
     let is_open = placement.sandbox.exposure.as_ref().is_some_and(|exposure| exposure.public);
     let path = request.uri().path();
-    let caller = if port.is_public(&placement) || (is_open && path == "/health") {
+    let caller = if port.is_public(&placement.sandbox) || (is_open && path == "/health") {
         Caller::on_behalf_of(placement.sandbox.tenant.clone(), trace)
     } else {
         let runs_code = port.is_interpreter() && !runs_no_code(path);
@@ -61,7 +62,7 @@ async fn serve(
         if bindings.is_empty() {
             return Err(no_token(is_open || invited, runs_code).into());
         }
-        front.operations.redeem(&placement, &bindings, &trace).await?.1
+        front.services.auth.redeem(&placement, &bindings, &trace).await?.1
     };
 
     let headers = request.headers_mut();

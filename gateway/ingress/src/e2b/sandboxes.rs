@@ -8,8 +8,11 @@ use axum::{
 };
 use coppice_proto::{
     Code, Result,
-    api::{Map, Timestamp, UpdateSandbox},
-    cluster::{ListSandboxesRequest, Sandbox, SandboxFilter},
+    api::{Map, Timestamp},
+    cluster::{
+        LifetimeChange, ListSandboxesRequest, Sandbox, SandboxFilter, UpdateRequest,
+        lifetime_change::Seconds,
+    },
 };
 use http::StatusCode;
 use percent_encoding::percent_decode_str;
@@ -23,9 +26,9 @@ use super::{
     templates, views,
 };
 use crate::{
-    native::{Answer, Asked, Fields, FromQuery, Path, Sent, Shared},
-    operations::{Caller, Operations, invalid, refusal},
     ports::PortDomain,
+    service::{Caller, SandboxRef, Services, invalid, refusal},
+    web::{Answer, Asked, Fields, FromQuery, Path, Sent, Shared},
 };
 
 pub fn routes() -> Router<Shared> {
@@ -38,8 +41,8 @@ pub fn routes() -> Router<Shared> {
 }
 
 /// A sandbox's record. To E2B's clients a deleted one has none.
-pub async fn live(operations: &Operations, caller: &Caller, id: String) -> Result<Sandbox> {
-    let sandbox = operations.record(&caller.aside(), id).await?;
+pub async fn live(services: &Services, caller: &Caller, id: &SandboxRef) -> Result<Sandbox> {
+    let sandbox = services.sandboxes.get(&caller.aside(), id).await?;
     refusal(&sandbox).filter(|why| why.code == Code::NotFound).map_or(Ok(sandbox), Err)
 }
 
@@ -93,45 +96,45 @@ fn time(text: &str) -> Result<Timestamp> {
 }
 
 async fn list(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Asked(caller, Selection(request)): Asked<Selection>,
 ) -> Answer<Response> {
-    let page = operations.records(&caller, request).await?;
+    let page = services.sandboxes.list(&caller, request).await?;
     Ok(paging::answer(page.items.iter().map(views::listed), page.next_cursor))
 }
 
 /// Older clients know of no paused sandboxes.
-async fn list_running(operations: State<Shared>, mut asked: Asked<Selection>) -> Answer<Response> {
+async fn list_running(services: State<Shared>, mut asked: Asked<Selection>) -> Answer<Response> {
     asked.1.0.states = views::RUNNING.map(i32::from).into();
-    list(operations, asked).await
+    list(services, asked).await
 }
 
 async fn detail(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Extension(domain): Extension<PortDomain>,
-    Path(id): Path<String>,
+    Path(id): Path<SandboxRef>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Value>> {
-    let sandbox = live(&operations, &caller, id).await?;
-    Ok(Json(views::detail(&operations, &caller, &domain, &sandbox).await?))
+    let sandbox = live(&services, &caller, &id).await?;
+    Ok(Json(views::detail(&services, &caller, &domain, &sandbox).await?))
 }
 
 async fn kill(
-    State(operations): State<Shared>,
-    Path(id): Path<String>,
+    State(services): State<Shared>,
+    Path(id): Path<SandboxRef>,
     Asked(caller, ()): Asked,
 ) -> Answer<StatusCode> {
-    let sandbox = live(&operations, &caller, id).await?;
-    operations.delete_sandbox(&caller, sandbox.id).await?;
+    let sandbox = live(&services, &caller, &id).await?;
+    services.sandboxes.delete(&caller, &SandboxRef::from(&sandbox)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn set_network(
-    State(operations): State<Shared>,
-    Path(id): Path<String>,
+    State(services): State<Shared>,
+    Path(id): Path<SandboxRef>,
     Sent(caller, egress): Sent<Egress>,
 ) -> Answer<StatusCode> {
-    operations.set_policy(&caller, id, egress.compile()?).await?;
+    services.sandboxes.set_network(&caller, &id, egress.compile()?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -142,11 +145,13 @@ struct Retention {
 }
 
 async fn set_retention(
-    State(operations): State<Shared>,
-    Path(id): Path<String>,
+    State(services): State<Shared>,
+    Path(id): Path<SandboxRef>,
     Sent(caller, asked): Sent<Retention>,
 ) -> Answer<StatusCode> {
-    let patch = UpdateSandbox::default().retain_s(asked.paused_retention_seconds);
-    operations.update_sandbox(&caller, id, patch).await?;
+    let retain_s = Some(Seconds { value: asked.paused_retention_seconds });
+    let lifetime = Some(LifetimeChange { retain_s, ..LifetimeChange::default() });
+    let request = UpdateRequest { sandbox: id.to_string(), lifetime, ..Default::default() };
+    services.sandboxes.update(&caller, request).await?;
     Ok(StatusCode::NO_CONTENT)
 }

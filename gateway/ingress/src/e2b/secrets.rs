@@ -16,8 +16,8 @@ use super::{
     unserved::refuse_if,
 };
 use crate::{
-    native::{Answer, Asked, Fields, FromQuery, Note, Noted, Path, Sent, Shared},
-    operations::{Caller, Operations, invalid},
+    service::{Caller, Services, invalid},
+    web::{Answer, Asked, Fields, FromQuery, Note, Noted, Path, Sent, Shared},
 };
 
 /// A secret's id is its name after this.
@@ -39,7 +39,7 @@ struct NewSecret {
 }
 
 async fn create(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Sent(caller, asked): Sent<NewSecret>,
 ) -> Answer<(StatusCode, Noted, Json<Value>)> {
     refuse_if(asked.randomized_placeholder == Some(true), "`randomizedPlaceholder`")?;
@@ -50,7 +50,7 @@ async fn create(
     // In E2B it is the rules alone that say where a secret goes.
     let request = setting(name, vec![ANY_HOST.into()], asked.value, asked.metadata)?;
     let secret =
-        operations.put_secret(&caller, PutSecretRequest { only_new: true, ..request }).await?;
+        services.secrets.put(&caller, PutSecretRequest { only_new: true, ..request }).await?;
     Ok((StatusCode::CREATED, Note::target(&secret.name), Json(view(&secret))))
 }
 
@@ -62,22 +62,22 @@ struct NewVersion {
 }
 
 async fn replace(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(handle): Path<String>,
     Sent(caller, asked): Sent<NewVersion>,
 ) -> Answer<Json<Value>> {
-    let Secret { name, hosts, .. } = find(&operations, &caller, &handle).await?;
+    let Secret { name, hosts, .. } = find(&services, &caller, &handle).await?;
     let request = setting(name, hosts, asked.value, asked.metadata)?;
-    Ok(Json(view(&operations.put_secret(&caller, request).await?)))
+    Ok(Json(view(&services.secrets.put(&caller, request).await?)))
 }
 
 async fn list(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Asked(caller, Paged(paging)): Asked<Paged>,
 ) -> Answer<Response> {
     let limit = paging.checked_limit()? as usize;
     let (mut secrets, from) =
-        (operations.secret_records(&caller).await?, paging.cursor.unwrap_or_default());
+        (services.secrets.list(&caller).await?, paging.cursor.unwrap_or_default());
     secrets.retain(|secret| secret.name >= from && secret.name == secret.name.to_ascii_lowercase());
     let next = secrets.get(limit).map(|secret| secret.name.clone());
     Ok(paging::answer(secrets.iter().take(limit).map(view), next))
@@ -92,11 +92,11 @@ impl FromQuery for WithPlaceholder {
 }
 
 async fn show(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(handle): Path<String>,
     Asked(caller, WithPlaceholder(wanted)): Asked<WithPlaceholder>,
 ) -> Answer<Json<Value>> {
-    let mut view = view(&find(&operations, &caller, &handle).await?);
+    let mut view = view(&find(&services, &caller, &handle).await?);
     if let Some(fields) = view.as_object_mut().filter(|_| !wanted) {
         fields.remove("placeholder");
     }
@@ -104,11 +104,11 @@ async fn show(
 }
 
 async fn remove(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(handle): Path<String>,
     Asked(caller, ()): Asked,
 ) -> Answer<StatusCode> {
-    operations.delete_secret(&caller, name_of(&handle)).await?;
+    services.secrets.delete(&caller, name_of(&handle)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -116,8 +116,8 @@ fn name_of(handle: &str) -> String {
     handle.strip_prefix(ID_PREFIX).unwrap_or(handle).to_ascii_lowercase()
 }
 
-async fn find(operations: &Operations, caller: &Caller, handle: &str) -> Result<Secret> {
-    let (name, all) = (name_of(handle), operations.secret_records(&caller.aside()).await?);
+async fn find(services: &Services, caller: &Caller, handle: &str) -> Result<Secret> {
+    let (name, all) = (name_of(handle), services.secrets.list(&caller.aside()).await?);
     let found = all.into_iter().find(|secret| secret.name == name);
     found.ok_or_else(|| Code::NotFound.because(format!("there is no secret `{name:.80}`")))
 }

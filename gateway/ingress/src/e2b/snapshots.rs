@@ -9,8 +9,8 @@ use axum::{
 };
 use coppice_proto::{
     Code, Error, Result, SnapshotId,
-    api::{Map, Snapshot},
-    cluster::{CreateSnapshotRequest, ListSnapshotsRequest, snapshot::Kind},
+    api::Map,
+    cluster::{CreateSnapshotRequest, ListSnapshotsRequest, Snapshot, snapshot::Kind},
 };
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
@@ -21,8 +21,8 @@ use super::{
     templates,
 };
 use crate::{
-    native::{Answer, Asked, Fields, FromQuery, Note, Noted, Path, Sent, Shared},
-    operations::{Caller, Operations, invalid},
+    service::{Caller, Services, SnapshotRef, invalid},
+    web::{Answer, Asked, Fields, FromQuery, Note, Noted, Path, Sent, Shared},
 };
 
 const NAME_LABEL: &str = "e2b.name";
@@ -34,24 +34,25 @@ pub fn routes() -> Router<Shared> {
 }
 
 /// By its id or either kind of name, with or without a tag.
-pub async fn find(operations: &Operations, caller: &Caller, handle: &str) -> Result<Snapshot> {
+pub async fn find(services: &Services, caller: &Caller, handle: &str) -> Result<Snapshot> {
     let (caller, (name, tag)) = (caller.aside(), split(handle));
     if !SnapshotId::could_be(name)
-        && let Some(newest) = named(operations, &caller, handle).await?.into_iter().next()
+        && let Some(newest) = named(services, &caller, handle).await?.into_iter().next()
     {
         return Ok(newest);
     }
     let missing =
         || Code::NotFound.because(format!("there is no template or snapshot {handle:.80}"));
-    match operations.snapshot(&caller, name.to_owned()).await {
+    match services.snapshots.get(&caller, SnapshotRef(name.to_owned())).await {
         Ok(snapshot) if tag == DEFAULT_TAG => Ok(snapshot),
         Err(error) if error.code != Code::NotFound => Err(error),
         _ => Err(missing()),
     }
 }
 
-pub async fn delete(operations: &Operations, caller: &Caller, handle: &str) -> Result<()> {
-    operations.delete_snapshot(caller, find(operations, caller, handle).await?.id).await
+pub async fn delete(services: &Services, caller: &Caller, handle: &str) -> Result<()> {
+    let snapshot = find(services, caller, handle).await?;
+    services.snapshots.delete(caller, SnapshotRef(snapshot.id)).await
 }
 
 #[derive(Serialize, Deserialize)]
@@ -62,12 +63,12 @@ struct NewSnapshot {
 }
 
 async fn take(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(sandbox): Path<String>,
     Sent(caller, NewSnapshot { name, memory }): Sent<NewSnapshot>,
 ) -> Answer<(StatusCode, Noted, Json<Value>)> {
     if let Some(handle) = &name {
-        check_name(&operations, &caller.aside(), handle).await?;
+        check_name(&services, &caller.aside(), handle).await?;
     }
     let labels = name.as_deref().map(labels).unwrap_or_default();
     let drop_memory = memory == Some(false);
@@ -78,16 +79,16 @@ async fn take(
         take_labels: name.is_some(),
         ..CreateSnapshotRequest::default()
     };
-    let snapshot = operations.snapshot_as(&caller, request).await?;
+    let snapshot = services.snapshots.create(&caller, request).await?;
     Ok((StatusCode::CREATED, Note::affected([&snapshot.id]), Json(view(&snapshot))))
 }
 
-async fn check_name(operations: &Operations, caller: &Caller, handle: &str) -> Result<()> {
+async fn check_name(services: &Services, caller: &Caller, handle: &str) -> Result<()> {
     let (name, tag) = split(handle);
     if name.is_empty() || tag.is_empty() || SnapshotId::could_be(name) {
         return Err(invalid("`name` must be `name` or `name:tag`, and not look like an id"));
     }
-    let templates = operations.templates(caller).await?.items;
+    let templates = services.templates.list(caller).await?.items;
     match templates.iter().any(|template| template.name == templates::name(name)) {
         true => Err(taken(name, "template")),
         false => Ok(()),
@@ -95,9 +96,9 @@ async fn check_name(operations: &Operations, caller: &Caller, handle: &str) -> R
 }
 
 /// A template would hide the snapshots that have its name.
-pub async fn check_unused(operations: &Operations, caller: &Caller, name: &str) -> Result<()> {
+pub async fn check_unused(services: &Services, caller: &Caller, name: &str) -> Result<()> {
     let request = having([(NAME_LABEL.into(), name.into())].into());
-    match operations.snapshots_as(caller, request).await?.items.is_empty() {
+    match services.snapshots.list(caller, request).await?.items.is_empty() {
         true => Ok(()),
         false => Err(taken(name, "snapshot")),
     }
@@ -128,16 +129,16 @@ impl FromQuery for Selection {
 }
 
 async fn list(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Asked(caller, Selection(request)): Asked<Selection>,
 ) -> Answer<Response> {
-    let page = operations.snapshots_as(&caller, request).await?;
+    let page = services.snapshots.list(&caller, request).await?;
     Ok(paging::answer(page.items.iter().map(view), page.next_cursor))
 }
 
 /// Newest first.
-async fn named(operations: &Operations, caller: &Caller, handle: &str) -> Result<Vec<Snapshot>> {
-    Ok(operations.snapshots_as(caller, having(labels(handle))).await?.items)
+async fn named(services: &Services, caller: &Caller, handle: &str) -> Result<Vec<Snapshot>> {
+    Ok(services.snapshots.list(caller, having(labels(handle))).await?.items)
 }
 
 fn having(labels: Map) -> ListSnapshotsRequest {

@@ -7,7 +7,7 @@ use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD as BASE64};
 use http::HeaderMap;
 use ring::digest::{Context, SHA256};
 
-use crate::operations::{Binding, Signer};
+use crate::service::{Binding, Signer};
 
 pub const ACCESS_HEADER: &str = "x-access-token";
 pub const TRAFFIC_HEADER: &str = "e2b-traffic-access-token";

@@ -4,8 +4,8 @@ use axum::{Router, routing::any};
 use coppice_proto::{Error, Result};
 
 use crate::{
-    native::{Failure, Shared},
-    operations::invalid,
+    service::invalid,
+    web::{Failure, Shared},
 };
 
 /// These need no key, as some carry tokens that we never issue.

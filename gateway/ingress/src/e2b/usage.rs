@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 
 use super::{errors::is_gone, sandboxes::live};
 use crate::{
-    native::{Answer, Asked, Fields, FromQuery, Path, Shared},
-    operations::{Caller, Operations, invalid},
+    service::{Caller, SandboxRef, Services, invalid},
+    web::{Answer, Asked, Fields, FromQuery, Path, Shared},
 };
 
 /// A client that asks for metrics up to now has read its clock a moment ago, and rounded it down.
@@ -42,16 +42,16 @@ impl FromQuery for Period {
 }
 
 async fn metrics(
-    State(operations): State<Shared>,
-    Path(id): Path<String>,
+    State(services): State<Shared>,
+    Path(id): Path<SandboxRef>,
     Asked(caller, Period { start, end }): Asked<Period>,
 ) -> Answer<Json<Vec<Value>>> {
-    let (sandbox, now) = (live(&operations, &caller, id).await?, Timestamp::now());
+    let (sandbox, now) = (live(&services, &caller, &id).await?, Timestamp::now());
     let now_s = (now.unix_ms() / 1000).cast_signed();
     if start.is_some_and(|start| start > now_s) || end.is_some_and(|end| end < now_s - SLACK_S) {
         return Ok(Json(Vec::new()));
     }
-    let usage = match operations.metrics(&caller, &sandbox.id).await {
+    let usage = match services.sandboxes.metrics(&caller, &SandboxRef::from(&sandbox)).await {
         Err(error) if is_gone(&error) => return Ok(Json(Vec::new())),
         usage => usage?,
     };
@@ -106,19 +106,19 @@ impl FromQuery for Selection {
 }
 
 async fn logs(
-    State(operations): State<Shared>,
-    Path(id): Path<String>,
+    State(services): State<Shared>,
+    Path(id): Path<SandboxRef>,
     Asked(caller, selection): Asked<Selection>,
 ) -> Answer<Json<Value>> {
-    Ok(Json(json!({"logs": selection.read(&operations, &caller, id).await?})))
+    Ok(Json(json!({"logs": selection.read(&services, &caller, &id).await?})))
 }
 
 async fn old_logs(
-    State(operations): State<Shared>,
-    Path(id): Path<String>,
+    State(services): State<Shared>,
+    Path(id): Path<SandboxRef>,
     Asked(caller, selection): Asked<Selection>,
 ) -> Answer<Json<Value>> {
-    let entries = selection.read(&operations, &caller, id).await?;
+    let entries = selection.read(&services, &caller, &id).await?;
     let line =
         |entry: &Entry| json!({"timestamp": entry.timestamp, "line": json!(entry).to_string()});
     Ok(Json(json!({"logs": Vec::from_iter(entries.iter().map(line)), "logEntries": entries})))
@@ -127,11 +127,11 @@ async fn old_logs(
 impl Selection {
     async fn read(
         &self,
-        operations: &Operations,
+        services: &Services,
         caller: &Caller,
-        id: String,
+        id: &SandboxRef,
     ) -> Result<Vec<Entry>> {
-        let mut entries = entries(operations, caller, &live(operations, caller, id).await?).await?;
+        let mut entries = entries(services, caller, &live(services, caller, id).await?).await?;
         entries.retain(|entry| {
             let at = entry.timestamp.unix_ms();
             self.from.is_none_or(|from| if self.backward { at <= from } else { at >= from })
@@ -148,24 +148,20 @@ impl Selection {
 }
 
 /// Its creation and, while it runs, the commands that it remembers and what it failed to reach.
-async fn entries(
-    operations: &Operations,
-    caller: &Caller,
-    sandbox: &Sandbox,
-) -> Result<Vec<Entry>> {
+async fn entries(services: &Services, caller: &Caller, sandbox: &Sandbox) -> Result<Vec<Entry>> {
     let entry = |timestamp, level, message| Entry { timestamp, level, message, fields: Map::new() };
     let created = Timestamp::from_unix_ms(sandbox.created_unix_ms);
     let mut entries = vec![entry(created, "info", format!("created from {}", sandbox.template))];
     if sandbox.state() != cluster::State::Running {
         return Ok(entries);
     }
-    for command in operations.commands(caller, &sandbox.id).await?.items {
+    for command in services.commands.list(caller, &sandbox.into()).await?.items {
         let exit_code = command.exit_code.map(|code| ("exit_code".to_owned(), code.to_string()));
         let fields = [("pid".to_owned(), command.pid.to_string())].into_iter().chain(exit_code);
         let started = entry(command.started_at, "info", format!("ran {}", command.argv.join(" ")));
         entries.push(Entry { fields: fields.collect(), ..started });
     }
-    let traffic = operations.network_log(caller, sandbox.id.clone()).await?.items;
+    let traffic = services.sandboxes.network_log(caller, &sandbox.into()).await?.items;
     for record in traffic.into_iter().filter(|record| record.outcome != NetworkOutcome::Allowed) {
         let message = format!("{} {}: {}", record.outcome, record.host, record.detail);
         entries.push(entry(record.first_at, "warn", message));

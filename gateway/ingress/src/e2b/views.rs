@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use super::{egress::Egress, tokens::Token};
 use crate::{
-    operations::{Caller, Operations},
     ports::PortDomain,
+    service::{Caller, Services},
 };
 
 /// Clients turn features on by it.
@@ -35,13 +35,13 @@ fn is_disk_alone(sandbox: &Sandbox) -> bool {
 /// All that a client needs in order to use it. Even with public ports that takes the traffic token,
 /// which is all that clients show on the interpreter's routes for contexts.
 pub async fn handle(
-    operations: &Operations,
+    services: &Services,
     caller: &Caller,
     domain: &PortDomain,
     sandbox: &Sandbox,
 ) -> Result<Value> {
-    let (signer, size) = (operations.signer()?, sandbox.size.unwrap_or_default());
-    let binding = operations.record_binding(caller, sandbox).await?;
+    let (signer, size) = (services.auth.signer()?, sandbox.size.unwrap_or_default());
+    let binding = services.auth.record_binding(caller, sandbox).await?;
     Ok(json!({
         "sandboxID": sandbox.id,
         "templateID": template_name(&sandbox.template),
@@ -82,16 +82,16 @@ pub fn listed(sandbox: &Sandbox) -> Value {
 }
 
 pub async fn detail(
-    operations: &Operations,
+    services: &Services,
     caller: &Caller,
     domain: &PortDomain,
     sandbox: &Sandbox,
 ) -> Result<Value> {
     let lifetime = sandbox.lifetime.unwrap_or_default();
-    let binding = operations.record_binding(caller, sandbox).await?;
+    let binding = services.auth.record_binding(caller, sandbox).await?;
     let mut detail = listed(sandbox);
     detail["envdAccessToken"] =
-        Token::Access.of(&operations.signer()?, &sandbox.id, &binding).into();
+        Token::Access.of(&services.auth.signer()?, &sandbox.id, &binding).into();
     detail["domain"] = domain.authority().into();
     detail["lifecycle"] = json!({
         "autoResume": lifetime.auto_resume,

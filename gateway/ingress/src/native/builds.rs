@@ -8,13 +8,13 @@ use http::{HeaderMap, StatusCode};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use super::{
-    Answer, Shared,
-    envelope::RequestId,
-    extract::{self, Asked, Path, Sent},
     files::Binary,
     sse::{self, event},
 };
-use crate::operations::{BuildLog, invalid};
+use crate::{
+    service::{BuildLog, invalid},
+    web::{Answer, Asked, Path, RequestId, Sent, Shared, pieces},
+};
 
 pub fn routes() -> OpenApiRouter<Shared> {
     OpenApiRouter::new()
@@ -32,11 +32,11 @@ pub fn routes() -> OpenApiRouter<Shared> {
     responses((status = 200, description = "Its record.", body = Build)),
 )]
 async fn get_build(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(build): Path<String>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Build>> {
-    Ok(Json(operations.build(&caller, build).await?))
+    Ok(Json(services.templates.build(&caller, build).await?))
 }
 
 /// Get a build's log so far
@@ -45,11 +45,11 @@ async fn get_build(
     responses((status = 200, description = "All of it, in order.", body = Page<BuildLine>)),
 )]
 async fn build_log(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(build): Path<String>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Page<BuildLine>>> {
-    Ok(Json(Page::new(operations.build_log(&caller, build, 0).await?.lines, None)))
+    Ok(Json(Page::new(services.templates.build_log(&caller, build, 0).await?.lines, None)))
 }
 
 /// Follow a build
@@ -68,7 +68,7 @@ async fn build_log(
     )),
 )]
 async fn follow_build(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(build): Path<String>,
     Extension(request): Extension<RequestId>,
     headers: HeaderMap,
@@ -76,7 +76,7 @@ async fn follow_build(
 ) -> Answer<Response> {
     let seen = sse::after(&headers).map_or(Ok(0), |id| id.parse::<u64>());
     let mut seen = seen.map_err(|_| invalid("Last-Event-ID is not the id of a build's event"))?;
-    let mut logs = operations.follow_build(caller, build, seen).await?.enumerate();
+    let mut logs = services.templates.follow_build(caller, build, seen).await?.enumerate();
     let all = stream! {
         while let Some((turn, log)) = logs.next().await {
             let BuildLog { build, lines } = match log {
@@ -98,7 +98,7 @@ async fn follow_build(
             }
         }
     };
-    Ok(sse::respond(all, operations.limits.keep_alive))
+    Ok(sse::respond(all, services.limits.keep_alive))
 }
 
 /// Stop a build
@@ -109,11 +109,11 @@ async fn follow_build(
     responses((status = 200, description = "It has ended, by this or before.", body = Build)),
 )]
 async fn cancel_build(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(build): Path<String>,
     Sent(caller, _): Sent,
 ) -> Answer<Json<Build>> {
-    Ok(Json(operations.cancel_build(&caller, build).await?))
+    Ok(Json(services.templates.cancel_build(&caller, build).await?))
 }
 
 /// See whether a build file has been uploaded
@@ -122,11 +122,11 @@ async fn cancel_build(
     responses((status = 200, description = "It has.", body = BuildFile)),
 )]
 async fn get_build_file(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(name): Path<String>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<BuildFile>> {
-    Ok(Json(operations.build_file(&caller, name).await?))
+    Ok(Json(services.templates.build_file(&caller, name).await?))
 }
 
 /// Upload a build's context, or an image's archive
@@ -139,13 +139,13 @@ async fn get_build_file(
     responses((status = 200, description = "It is in the store.", body = BuildFile)),
 )]
 async fn put_build_file(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(name): Path<String>,
     Asked(caller, ()): Asked,
     body: Body,
 ) -> Answer<Json<BuildFile>> {
-    let body = extract::pieces(body, operations.limits.body_stall);
-    Ok(Json(operations.put_build_file(&caller, name, body).await?))
+    let body = pieces(body, services.limits.body_stall);
+    Ok(Json(services.templates.put_build_file(&caller, name, body).await?))
 }
 
 /// Forget your build files, and the results of your builds' steps
@@ -154,9 +154,9 @@ async fn put_build_file(
     responses((status = 204, description = "They are gone. No template is harmed.")),
 )]
 async fn clear_build_cache(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Asked(caller, ()): Asked,
 ) -> Answer<StatusCode> {
-    operations.clear_build_cache(&caller).await?;
+    services.templates.clear_build_cache(&caller).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -5,11 +5,7 @@ use coppice_proto::api::{Backup, ClassUse, Collection, Page, Verification};
 use http::StatusCode;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Noted, Shared,
-    extract::{Asked, Path, Sent},
-    gate::Note,
-};
+use crate::web::{Answer, Asked, Note, Noted, Path, Sent, Shared};
 
 pub fn routes() -> OpenApiRouter<Shared> {
     OpenApiRouter::new()
@@ -29,10 +25,10 @@ pub fn routes() -> OpenApiRouter<Shared> {
     responses((status = 200, description = "It ran; see `faults`.", body = Verification)),
 )]
 async fn verify(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Sent(caller, _): Sent,
 ) -> Answer<Json<Verification>> {
-    Ok(Json(operations.verify(&caller).await?))
+    Ok(Json(services.cluster.verify(&caller).await?))
 }
 
 /// Run a round of compaction and collection now
@@ -43,10 +39,10 @@ async fn verify(
     responses((status = 200, description = "What it did.", body = Collection)),
 )]
 async fn collect(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Sent(caller, _): Sent,
 ) -> Answer<Json<Collection>> {
-    Ok(Json(operations.collect(&caller).await?))
+    Ok(Json(services.cluster.collect(&caller).await?))
 }
 
 /// Let collection run again after a restore
@@ -57,10 +53,10 @@ async fn collect(
     responses((status = 204, description = "It is not held.")),
 )]
 async fn release_collection(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Sent(caller, _): Sent,
 ) -> Answer<StatusCode> {
-    operations.release_collection(&caller).await?;
+    services.cluster.release_collection(&caller).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -72,10 +68,10 @@ async fn release_collection(
     responses((status = 200, description = "The oldest first.", body = Page<Backup>)),
 )]
 async fn list_backups(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Page<Backup>>> {
-    Ok(Json(operations.backups(&caller).await?))
+    Ok(Json(services.cluster.backups(&caller).await?))
 }
 
 /// Back the schedulers up now
@@ -86,10 +82,10 @@ async fn list_backups(
     responses((status = 201, description = "It is in the store.", body = Backup)),
 )]
 async fn take_backup(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Sent(caller, _): Sent,
 ) -> Answer<(StatusCode, Noted, Json<Backup>)> {
-    let backup = operations.take_backup(&caller).await?;
+    let backup = services.cluster.take_backup(&caller).await?;
     Ok((StatusCode::CREATED, Note::target(&backup.id), Json(backup)))
 }
 
@@ -102,11 +98,11 @@ async fn take_backup(
     responses((status = 204, description = "Collection will free what only it needed.")),
 )]
 async fn delete_backup(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(backup): Path<String>,
     Asked(caller, ()): Asked,
 ) -> Answer<StatusCode> {
-    operations.delete_backup(&caller, backup).await?;
+    services.cluster.delete_backup(&caller, backup).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -118,8 +114,8 @@ async fn delete_backup(
     responses((status = 200, description = "By name.", body = Page<ClassUse>)),
 )]
 async fn list_classes(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Page<ClassUse>>> {
-    Ok(Json(operations.classes(&caller).await?))
+    Ok(Json(services.cluster.classes(&caller).await?))
 }

@@ -5,22 +5,20 @@ use axum::{
     extract::{Request, State},
     response::{IntoResponse, Response},
 };
+use bytes::Bytes;
 use coppice_proto::{
     Result,
+    agent::{Argv, run_request::Program},
     api::{Command, CommandResult, MAX_STDIN_BYTES, Page, RunCommand, SendSignal, TerminalSize},
 };
 use http::{HeaderMap, StatusCode};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Shared,
-    envelope::RequestId,
-    extract::{self, Asked, Path, Sent},
-    files::Binary,
-    query::{Fields, FromQuery},
-    sse,
+use super::{files::Binary, sse};
+use crate::{
+    service::{CommandSpec, SandboxRef, command_id, invalid},
+    web::{Answer, Asked, Fields, FromQuery, Path, RequestId, Sent, Shared, idempotency, whole},
 };
-use crate::operations::invalid;
 
 pub fn routes() -> OpenApiRouter<Shared> {
     OpenApiRouter::new()
@@ -63,28 +61,49 @@ impl FromQuery for Close {
     ),
 )]
 async fn run_command(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Extension(id): Extension<RequestId>,
     headers: HeaderMap,
     Sent(caller, asked): Sent<RunCommand>,
 ) -> Answer<Response> {
     Ok(match (sse::is_wanted(&headers), asked.wait_s) {
         (false, None) => {
-            let command = operations.start(&caller, &sandbox, asked).await?;
+            let command = services.commands.start(&caller, &sandbox, spec(asked)?).await?;
             (StatusCode::CREATED, Json(command)).into_response()
         }
         (false, Some(wait_s)) => {
-            Json(operations.run(&caller, &sandbox, asked, wait_s).await?).into_response()
+            Json(services.commands.run(&caller, &sandbox, spec(asked)?, wait_s).await?)
+                .into_response()
         }
         (true, None) => {
-            let events = operations.stream(&caller, &sandbox, asked).await?;
-            sse::send(events, id, operations.limits.keep_alive)
+            let events = services.commands.stream(&caller, &sandbox, spec(asked)?).await?;
+            sse::send(events, id, services.limits.keep_alive)
         }
         (true, Some(_)) => {
             let message = "give `wait_s` or `Accept: text/event-stream`, not both";
             return Err(invalid(message).into());
         }
+    })
+}
+
+fn spec(asked: RunCommand) -> Result<CommandSpec> {
+    let program = match (asked.command, asked.argv) {
+        (Some(script), None) => Program::Shell(script),
+        (None, Some(items)) => Program::Argv(Argv { items }),
+        _ => return Err(invalid("give exactly one of `command` and `argv`")),
+    };
+    Ok(CommandSpec {
+        program,
+        cwd: asked.cwd,
+        env: asked.env,
+        user: asked.user,
+        timeout_s: asked.timeout_s,
+        stdin: asked.stdin.unwrap_or_default().into(),
+        stdin_open: asked.stdin_open.unwrap_or(false),
+        pty: asked.pty,
+        keep_awake: asked.keep_awake.unwrap_or(true),
+        note: Bytes::new(),
     })
 }
 
@@ -95,11 +114,11 @@ async fn run_command(
     responses((status = 200, description = "Oldest first.", body = Page<Command>)),
 )]
 async fn list_commands(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Page<Command>>> {
-    Ok(Json(operations.commands(&caller, &sandbox).await?))
+    Ok(Json(services.commands.list(&caller, &sandbox).await?))
 }
 
 /// Get a command, or wait for it to end
@@ -113,11 +132,11 @@ async fn list_commands(
     responses((status = 200, description = "The command, without its output.", body = Command)),
 )]
 async fn get_command(
-    State(operations): State<Shared>,
-    Path((sandbox, command)): Path<(String, String)>,
+    State(services): State<Shared>,
+    Path((sandbox, command)): Path<(SandboxRef, String)>,
     Asked(caller, WaitSeconds(wait_s)): Asked<WaitSeconds>,
 ) -> Answer<Json<Command>> {
-    Ok(Json(operations.command(&caller, &sandbox, &command, wait_s).await?))
+    Ok(Json(services.commands.get(&caller, &sandbox, &command_id(&command)?, wait_s).await?))
 }
 
 /// Follow a command's events
@@ -137,14 +156,15 @@ async fn get_command(
     )),
 )]
 async fn follow_command(
-    State(operations): State<Shared>,
-    Path((sandbox, command)): Path<(String, String)>,
+    State(services): State<Shared>,
+    Path((sandbox, command)): Path<(SandboxRef, String)>,
     Extension(id): Extension<RequestId>,
     headers: HeaderMap,
     Asked(caller, ()): Asked,
 ) -> Answer<Response> {
-    let events = operations.follow(&caller, &sandbox, &command, sse::last_id(&headers)?).await?;
-    Ok(sse::send(events, id, operations.limits.keep_alive))
+    let after = sse::last_id(&headers)?;
+    let events = services.commands.follow(&caller, &sandbox, &command_id(&command)?, after).await?;
+    Ok(sse::send(events, id, services.limits.keep_alive))
 }
 
 /// Write to a command's standard input
@@ -159,15 +179,18 @@ async fn follow_command(
     responses((status = 204, description = "It is written.")),
 )]
 async fn write_stdin(
-    State(operations): State<Shared>,
-    Path((sandbox, command)): Path<(String, String)>,
+    State(services): State<Shared>,
+    Path((sandbox, command)): Path<(SandboxRef, String)>,
     Asked(caller, Close(close)): Asked<Close>,
     request: Request,
 ) -> Answer<StatusCode> {
     let (head, body) = request.into_parts();
-    let data = extract::whole(body, MAX_STDIN_BYTES, operations.limits.body_stall).await?;
-    let caller = caller.with_idempotency(extract::idempotency(&operations, &head, || &data)?);
-    operations.write_stdin(&caller, &sandbox, &command, data.into(), close).await?;
+    let data = whole(body, MAX_STDIN_BYTES, services.limits.body_stall).await?;
+    let caller = caller.with_idempotency(idempotency(&services, &head, || &data)?);
+    services
+        .commands
+        .write_stdin(&caller, &sandbox, &command_id(&command)?, data.into(), close)
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -178,11 +201,11 @@ async fn write_stdin(
     responses((status = 204, description = "It is sent.")),
 )]
 async fn signal_command(
-    State(operations): State<Shared>,
-    Path((sandbox, command)): Path<(String, String)>,
+    State(services): State<Shared>,
+    Path((sandbox, command)): Path<(SandboxRef, String)>,
     Sent(caller, asked): Sent<SendSignal>,
 ) -> Answer<StatusCode> {
-    operations.signal(&caller, &sandbox, &command, &asked.signal).await?;
+    services.commands.signal(&caller, &sandbox, &command_id(&command)?, &asked.signal).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -193,10 +216,10 @@ async fn signal_command(
     responses((status = 204, description = "It is resized.")),
 )]
 async fn resize_terminal(
-    State(operations): State<Shared>,
-    Path((sandbox, command)): Path<(String, String)>,
+    State(services): State<Shared>,
+    Path((sandbox, command)): Path<(SandboxRef, String)>,
     Sent(caller, size): Sent<TerminalSize>,
 ) -> Answer<StatusCode> {
-    operations.resize(&caller, &sandbox, &command, size).await?;
+    services.commands.resize(&caller, &sandbox, &command_id(&command)?, size).await?;
     Ok(StatusCode::NO_CONTENT)
 }

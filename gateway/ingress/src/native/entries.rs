@@ -17,13 +17,10 @@ use futures::StreamExt;
 use http::{HeaderMap, StatusCode};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Shared,
-    envelope::RequestId,
-    extract::{Asked, Path, Sent},
-    query::{Fields, FromQuery},
+use crate::{
+    service::{Paging, SandboxRef},
+    web::{Answer, Asked, Fields, FromQuery, Path, RequestId, Sent, Shared},
 };
-use crate::operations::Paging;
 
 pub fn routes() -> OpenApiRouter<Shared> {
     OpenApiRouter::new()
@@ -60,11 +57,11 @@ impl FromQuery for Recursive {
     responses((status = 200, description = "What is there.", body = Entry)),
 )]
 async fn stat_file(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Asked(caller, at): Asked<GuestPath>,
 ) -> Answer<Json<Entry>> {
-    Ok(Json(operations.stat(&caller, &sandbox, at).await?.into()))
+    Ok(Json(services.files.stat(&caller, &sandbox, at).await?.into()))
 }
 
 /// List a folder
@@ -83,11 +80,11 @@ async fn stat_file(
     responses((status = 200, description = "A page of what it holds.", body = Page<Entry>)),
 )]
 async fn list_folder(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Asked(caller, (at, (Depth(depth), paging))): Asked<(GuestPath, (Depth, Paging))>,
 ) -> Answer<Json<Page<Entry>>> {
-    let page = operations.list_folder(&caller, &sandbox, at, depth, paging).await?;
+    let page = services.files.list(&caller, &sandbox, at, depth, paging).await?;
     Ok(Json(Page::new(page.items, page.next_cursor)))
 }
 
@@ -102,11 +99,12 @@ async fn list_folder(
     ),
 )]
 async fn make_folder(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Sent(caller, asked): Sent<MakeFolder>,
 ) -> Answer<(StatusCode, Json<Entry>)> {
-    let (entry, made) = operations.make_folder(&caller, &sandbox, asked).await?;
+    let (entry, made) =
+        services.files.make_folder(&caller, &sandbox, guest_path(asked.path, asked.user)).await?;
     Ok((if made { StatusCode::CREATED } else { StatusCode::OK }, Json(entry.into())))
 }
 
@@ -118,11 +116,18 @@ async fn make_folder(
     responses((status = 200, description = "It is at its destination.", body = Entry)),
 )]
 async fn move_file(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Sent(caller, asked): Sent<MoveFile>,
 ) -> Answer<Json<Entry>> {
-    Ok(Json(operations.move_file(&caller, &sandbox, asked).await?.into()))
+    let (source, overwrite) = (guest_path(asked.source, asked.user), asked.overwrite == Some(true));
+    Ok(Json(
+        services
+            .files
+            .rename(&caller, &sandbox, source, asked.destination, overwrite)
+            .await?
+            .into(),
+    ))
 }
 
 /// Follow the changes to a folder
@@ -144,8 +149,8 @@ async fn move_file(
     )),
 )]
 async fn watch_folder(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Extension(request): Extension<RequestId>,
     Asked(caller, (at, Recursive(recursive))): Asked<(GuestPath, Recursive)>,
     headers: HeaderMap,
@@ -153,7 +158,7 @@ async fn watch_folder(
     let after = headers.get("last-event-id").filter(|id| !id.is_empty());
     let after = after.map(|id| String::from_utf8_lossy(id.as_bytes()).parse()).transpose()?;
     let (mut id, mut changes) =
-        operations.watch_folder(&caller, &sandbox, at, recursive, after).await?;
+        services.watchers.follow(&caller, &sandbox, at, recursive, after).await?;
     let events = stream! {
         yield Ok(Event::default().event("start").id(id.to_string()).data("{}"));
         while let Some(next) = changes.next().await {
@@ -169,6 +174,12 @@ async fn watch_folder(
             yield event.map(|event| event.id(id.to_string()));
         }
     };
-    let body = Sse::new(events).keep_alive(KeepAlive::new().interval(operations.limits.keep_alive));
+    let body = Sse::new(events).keep_alive(KeepAlive::new().interval(services.limits.keep_alive));
     Ok(([("x-accel-buffering", "no")], body).into_response())
+}
+
+fn guest_path(path: String, user: Option<String>) -> GuestPath {
+    let mut at = GuestPath::new(path);
+    at.user = user;
+    at
 }

@@ -1,29 +1,15 @@
 //! `/v1/sandboxes/{sandbox}/files` and `…/archive`
 
-use axum::{
-    body::Body,
-    extract::State,
-    response::{AppendHeaders, IntoResponse, Response},
-};
-use coppice_proto::{
-    Code, Result,
-    api::{GuestPath, MODE_HEADER},
-};
-use futures::TryStreamExt;
-use http::{
-    HeaderMap, StatusCode,
-    header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS},
-};
+use axum::{body::Body, extract::State, response::Response};
+use coppice_proto::{Code, Result, api::GuestPath};
+use http::{HeaderMap, StatusCode};
 use utoipa::ToSchema;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Shared,
-    extract::{self, Asked, Path},
-    query::{Fields, FromQuery},
-    ranges,
+use crate::{
+    service::{Content, SandboxRef, invalid},
+    web::{Answer, Asked, Fields, FromQuery, Path, Shared, download, pieces},
 };
-use crate::operations::{Content, Download, invalid};
 
 pub fn routes() -> OpenApiRouter<Shared> {
     OpenApiRouter::new()
@@ -57,19 +43,6 @@ impl FromQuery for Mode {
     }
 }
 
-/// An error in the download breaks the connection, so that a part is never taken for the whole.
-pub fn send(content_type: &'static str, download: Download) -> Response {
-    let span = tracing::Span::current();
-    let download = download
-        .inspect_err(move |error| tracing::info!(parent: &span, %error, "a download broke off"));
-    let headers = [(CONTENT_TYPE, content_type), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
-    (headers, Body::from_stream(download)).into_response()
-}
-
-pub fn with_mode(mode: Option<u32>, response: Response) -> Response {
-    (AppendHeaders(mode.map(|mode| (MODE_HEADER, format!("{mode:o}")))), response).into_response()
-}
-
 /// Download a file
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}/files", tag = "files",
@@ -89,20 +62,20 @@ pub fn with_mode(mode: Option<u32>, response: Response) -> Response {
     )),
 )]
 async fn read_file(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Asked(caller, at): Asked<GuestPath>,
     headers: HeaderMap,
 ) -> Answer<Response> {
-    if let Some(range) = ranges::wanted(&headers) {
-        match operations.download_range(&caller, &sandbox, at.clone(), range).await {
+    if let Some(range) = download::requested_range(&headers) {
+        match services.files.download_range(&caller, &sandbox, at.clone(), range).await {
             // It can still send the whole, which HTTP allows.
             Err(error) if error.code == Code::AgentTooOld => {}
-            portion => return Ok(ranges::send(portion?)),
+            portion => return Ok(download::send_range(portion?)),
         }
     }
-    let (mode, file) = operations.download(&caller, &sandbox, Content::File, at).await?;
-    Ok(with_mode(mode, send("application/octet-stream", file)))
+    let (mode, file) = services.files.download(&caller, &sandbox, Content::File, at).await?;
+    Ok(download::with_mode(mode, download::send("application/octet-stream", file)))
 }
 
 /// Upload a file
@@ -120,14 +93,14 @@ async fn read_file(
     responses((status = 204, description = "It is in place.")),
 )]
 async fn write_file(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Asked(caller, (mut at, Mode(mode))): Asked<(GuestPath, Mode)>,
     body: Body,
 ) -> Answer<StatusCode> {
     at.mode = mode;
-    let body = extract::pieces(body, operations.limits.body_stall);
-    operations.upload(&caller, &sandbox, Content::File, at, body).await?;
+    let body = pieces(body, services.limits.body_stall);
+    services.files.upload(&caller, &sandbox, Content::File, at, body).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -142,11 +115,11 @@ async fn write_file(
     responses((status = 204, description = "It is gone.")),
 )]
 async fn remove_file(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Asked(caller, at): Asked<GuestPath>,
 ) -> Answer<StatusCode> {
-    operations.remove_file(&caller, &sandbox, at).await?;
+    services.files.remove(&caller, &sandbox, at).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -165,12 +138,12 @@ async fn remove_file(
     )),
 )]
 async fn read_archive(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Asked(caller, at): Asked<GuestPath>,
 ) -> Answer<Response> {
-    let (mode, tar) = operations.download(&caller, &sandbox, Content::Archive, at).await?;
-    Ok(with_mode(mode, send("application/x-tar", tar)))
+    let (mode, tar) = services.files.download(&caller, &sandbox, Content::Archive, at).await?;
+    Ok(download::with_mode(mode, download::send("application/x-tar", tar)))
 }
 
 /// Unpack a tar into a folder
@@ -185,12 +158,12 @@ async fn read_archive(
     responses((status = 204, description = "It is unpacked.")),
 )]
 async fn write_archive(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Asked(caller, at): Asked<GuestPath>,
     body: Body,
 ) -> Answer<StatusCode> {
-    let body = extract::pieces(body, operations.limits.body_stall);
-    operations.upload(&caller, &sandbox, Content::Archive, at, body).await?;
+    let body = pieces(body, services.limits.body_stall);
+    services.files.upload(&caller, &sandbox, Content::Archive, at, body).await?;
     Ok(StatusCode::NO_CONTENT)
 }

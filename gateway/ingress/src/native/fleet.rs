@@ -1,19 +1,20 @@
 //! `/v1/cluster`, its members and workers, and `/v1/pools`
 
 use axum::{Extension, Json, extract::State};
-use coppice_proto::api::{
-    AddMember, ChangeWorker, Cluster, Member, Page, Pool, Revocation, RevokeNode, SetPool, Worker,
-    WorkerChange,
+use coppice_proto::{
+    api::{
+        AddMember, ChangeWorker, Cluster, Member, Page, Pool, Revocation, RevokeNode, SetPool,
+        Worker, WorkerChange,
+    },
+    cluster::{AddMemberRequest, PoolRequest, SizeChoice},
 };
 use http::StatusCode;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Noted, Shared,
-    extract::{Asked, Path, Sent},
-    gate::Note,
+use crate::{
+    service::WorkerAction,
+    web::{Answer, Asked, Note, Noted, Path, Sent, Shared},
 };
-use crate::operations::WorkerAction;
 
 pub fn routes() -> OpenApiRouter<Shared> {
     OpenApiRouter::new()
@@ -39,10 +40,10 @@ pub fn routes() -> OpenApiRouter<Shared> {
     responses((status = 200, description = "Members, workers, load and pools.", body = Cluster)),
 )]
 async fn get_cluster(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Cluster>> {
-    Ok(Json(operations.cluster(&caller).await?))
+    Ok(Json(services.cluster.overview(&caller).await?))
 }
 
 /// List the schedulers
@@ -51,10 +52,10 @@ async fn get_cluster(
     responses((status = 200, description = "By name.", body = Page<Member>)),
 )]
 async fn list_members(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Page<Member>>> {
-    Ok(Json(operations.members(&caller).await?))
+    Ok(Json(services.cluster.members(&caller).await?))
 }
 
 /// Add a scheduler
@@ -63,10 +64,11 @@ async fn list_members(
     responses((status = 201, description = "It has caught up, and votes.", body = Member)),
 )]
 async fn add_member(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Sent(caller, asked): Sent<AddMember>,
 ) -> Answer<(StatusCode, Noted, Json<Member>)> {
-    let member = operations.add_member(&caller, asked).await?;
+    let request = AddMemberRequest { name: asked.name, endpoint: asked.endpoint };
+    let member = services.cluster.add_member(&caller, request).await?;
     Ok((StatusCode::CREATED, Note::target(&member.name), Json(member)))
 }
 
@@ -77,11 +79,11 @@ async fn add_member(
     responses((status = 204, description = "It has left the group.")),
 )]
 async fn remove_member(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(member): Path<String>,
     Asked(caller, ()): Asked,
 ) -> Answer<StatusCode> {
-    operations.remove_member(&caller, member).await?;
+    services.cluster.remove_member(&caller, member).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -91,10 +93,10 @@ async fn remove_member(
     responses((status = 200, description = "By name.", body = Page<Worker>)),
 )]
 async fn list_workers(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Page<Worker>>> {
-    Ok(Json(operations.workers(&caller).await?))
+    Ok(Json(services.cluster.workers(&caller).await?))
 }
 
 /// Get a worker
@@ -103,11 +105,11 @@ async fn list_workers(
     responses((status = 200, description = "Its state and load.", body = Worker)),
 )]
 async fn get_worker(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(worker): Path<String>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Worker>> {
-    Ok(Json(operations.worker(&caller, &worker).await?))
+    Ok(Json(services.cluster.worker(&caller, &worker).await?))
 }
 
 type Changed = Answer<(Noted, Json<WorkerChange>)>;
@@ -161,12 +163,12 @@ async fn declare_lost(
 
 async fn change(
     action: WorkerAction,
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(worker): Path<String>,
     Sent(caller, how): Sent<ChangeWorker>,
 ) -> Changed {
     let dry_run = how.dry_run.unwrap_or(false);
-    let change = operations.change_worker(&caller, worker, action, dry_run).await?;
+    let change = services.cluster.change_worker(&caller, worker, action, dry_run).await?;
     let Extension(note) = Note::affected(change.sandboxes.iter().map(|fate| &fate.sandbox));
     Ok((Extension(Note { dry_run, ..note }), Json(change)))
 }
@@ -179,10 +181,10 @@ async fn change(
     responses((status = 201, description = "It is on record.", body = Revocation)),
 )]
 async fn revoke_node(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Sent(caller, asked): Sent<RevokeNode>,
 ) -> Answer<(StatusCode, Noted, Json<Revocation>)> {
-    let revocation = operations.revoke_node(&caller, asked).await?;
+    let revocation = services.cluster.revoke_node(&caller, asked.role, asked.name).await?;
     let note = Note::target(&format!("{}/{}", revocation.role, revocation.name));
     Ok((StatusCode::CREATED, note, Json(revocation)))
 }
@@ -193,10 +195,10 @@ async fn revoke_node(
     responses((status = 200, description = "All of them.", body = Page<Pool>)),
 )]
 async fn list_pools(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Page<Pool>>> {
-    Ok(Json(operations.pools(&caller).await?))
+    Ok(Json(services.cluster.pools(&caller).await?))
 }
 
 /// Make, resize or remove a template's warm pool of one size
@@ -208,9 +210,12 @@ async fn list_pools(
     responses((status = 200, description = "It is recorded, and fills from now.", body = Pool)),
 )]
 async fn set_pool(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(template): Path<String>,
     Sent(caller, pool): Sent<SetPool>,
 ) -> Answer<Json<Pool>> {
-    Ok(Json(operations.set_pool(&caller, template, pool).await?))
+    let SetPool { target, vcpus, memory_mib, disk_mib, tenant, .. } = pool;
+    let size = Some(SizeChoice { vcpus, memory_mib, disk_mib });
+    let request = PoolRequest { template, size, target, tenant };
+    Ok(Json(services.cluster.set_pool(&caller, request).await?))
 }

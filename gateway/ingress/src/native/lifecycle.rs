@@ -11,13 +11,8 @@ use http::HeaderMap;
 use serde_json::json;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Shared,
-    envelope::RequestId,
-    extract::Asked,
-    query::{Fields, FromQuery},
-    sse::{self, event},
-};
+use super::sse::{self, event};
+use crate::web::{Answer, Asked, Fields, FromQuery, RequestId, Shared};
 
 pub fn routes() -> OpenApiRouter<Shared> {
     OpenApiRouter::new().routes(routes!(follow_changes))
@@ -47,13 +42,13 @@ impl FromQuery for Labels {
     )),
 )]
 async fn follow_changes(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Extension(request): Extension<RequestId>,
     headers: HeaderMap,
     Asked(caller, Labels(labels)): Asked<Labels>,
 ) -> Answer<Response> {
     let (mut last, mut events) =
-        operations.lifecycle(&caller, labels, sse::after(&headers)).await?;
+        services.sandboxes.events(&caller, labels, sse::after(&headers)).await?;
     let all = stream! {
         yield event("start", &last, &json!({}));
         let error = loop {
@@ -69,5 +64,5 @@ async fn follow_changes(
         };
         yield event("error", &last, &ErrorBody::new(error, request.to_string()));
     };
-    Ok(sse::respond(all, operations.limits.keep_alive))
+    Ok(sse::respond(all, services.limits.keep_alive))
 }

@@ -4,9 +4,9 @@ use axum::{Json, extract::State};
 use coppice_proto::api::Metrics;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Shared,
-    extract::{Asked, Path},
+use crate::{
+    service::SandboxRef,
+    web::{Answer, Asked, Path, Shared},
 };
 
 pub fn routes() -> OpenApiRouter<Shared> {
@@ -22,9 +22,9 @@ pub fn routes() -> OpenApiRouter<Shared> {
     responses((status = 200, description = "What it uses now.", body = Metrics)),
 )]
 async fn get_metrics(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Metrics>> {
-    Ok(Json(operations.metrics(&caller, &sandbox).await?))
+    Ok(Json(services.sandboxes.metrics(&caller, &sandbox).await?))
 }

@@ -1,57 +1,36 @@
-//! Coppice's own HTTP API. Handlers translate and delegate to [`Operations`].
+//! Coppice's own HTTP API. Handlers translate and delegate to the services.
 
 mod builds;
 mod cluster;
 mod commands;
 mod entries;
-mod envelope;
-mod extract;
-pub mod files;
+mod files;
 mod fleet;
-pub mod gate;
 mod lifecycle;
 mod metrics;
 mod network;
 mod openapi;
+mod policy;
 mod ports;
-pub mod query;
-pub mod ranges;
-mod revocable;
 mod sandboxes;
 mod snapshots;
 mod sse;
 mod templates;
 mod tenants;
-mod trace;
 mod websocket;
 
 use std::sync::Arc;
 
-use axum::{Extension, Router, extract::State, middleware, routing::get};
+use axum::{Router, extract::State, middleware, routing::get};
 use bytes::Bytes;
 use coppice_proto::Code;
-use http::{
-    Method, Uri,
-    header::{CONNECTION, CONTENT_TYPE},
-};
+use http::{Method, Uri, header::CONTENT_TYPE};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-pub use self::{
-    envelope::{Failure, explain, wrap},
-    extract::{Asked, Path, Sent, json, paced, pieces, whole},
-    gate::{Gate, Note},
-    query::{Fields, FromQuery},
-    revocable::revocable_answer,
-    trace::ForPort,
-};
-pub use crate::operations::Trace;
-use crate::{audit::AuditLog, operations::Operations};
+use self::policy::NativePolicy;
+use crate::web::{Answer, AuditLog, Failure, Gate, Shared, gate, wrap};
 
-pub type Shared = Arc<Operations>;
-pub type Answer<T> = Result<T, Failure>;
-pub type Noted = Extension<Note>;
-
-pub fn router(operations: Shared, audit_log: Arc<AuditLog>) -> Router {
+pub fn router(services: Shared, audit_log: Arc<AuditLog>) -> Router {
     let keyed = OpenApiRouter::new()
         .merge(sandboxes::routes())
         .merge(lifecycle::routes())
@@ -67,7 +46,8 @@ pub fn router(operations: Shared, audit_log: Arc<AuditLog>) -> Router {
         .merge(cluster::routes())
         .merge(fleet::routes())
         .merge(tenants::routes());
-    let gate = Arc::new(Gate::new(Arc::clone(&operations), audit_log, keyed.get_openapi()));
+    let policy = Box::new(NativePolicy::new(keyed.get_openapi()));
+    let gate = Gate::new(Arc::clone(&services), audit_log, policy);
     let (router, paths) = OpenApiRouter::new()
         .routes(routes!(health))
         .routes(routes!(readiness))
@@ -78,17 +58,8 @@ pub fn router(operations: Shared, audit_log: Arc<AuditLog>) -> Router {
         .route("/v1/openapi.json", get(|| async { document }))
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
-        .layer(middleware::from_fn(envelope::wrap))
-        .with_state(operations)
-}
-
-/// What a connection past the limit is served.
-pub fn overloaded(limit: usize) -> Router {
-    let error = Code::Unavailable
-        .because(format!("this gateway has {limit} connections, which is its limit; try again"));
-    Router::new()
-        .fallback(|| async { ([(CONNECTION, "close")], Failure::from(error)) })
-        .layer(middleware::from_fn(envelope::wrap))
+        .layer(middleware::from_fn(wrap))
+        .with_state(services)
 }
 
 /// Check that the gateway is alive
@@ -107,8 +78,8 @@ async fn health() -> &'static str {
     get, path = "/readyz", tag = "cluster", security(()),
     responses((status = 200, description = "It does.", body = String)),
 )]
-async fn readiness(State(operations): State<Shared>) -> Answer<&'static str> {
-    operations.ready()?;
+async fn readiness(State(services): State<Shared>) -> Answer<&'static str> {
+    services.routes.ready()?;
     Ok("ok\n")
 }
 

@@ -1,13 +1,16 @@
 //! `/v1/sandboxes/{sandbox}/network` and `/v1/secrets`
 
 use axum::{Json, extract::State};
-use coppice_proto::api::{Network, NetworkRecord, Page, Sandbox, Secret, SetSecret};
+use coppice_proto::{
+    api::{Network, NetworkRecord, Page, Sandbox, Secret, SetSecret},
+    cluster::SecretValue,
+};
 use http::StatusCode;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Shared,
-    extract::{Asked, Path, Sent},
+use crate::{
+    service::SandboxRef,
+    web::{Answer, Asked, Path, Sent, Shared},
 };
 
 pub fn routes() -> OpenApiRouter<Shared> {
@@ -30,11 +33,11 @@ pub fn routes() -> OpenApiRouter<Shared> {
     )),
 )]
 async fn set_network(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Sent(caller, network): Sent<Network>,
 ) -> Answer<Json<Sandbox>> {
-    Ok(Json(operations.set_network(&caller, sandbox, network).await?))
+    Ok(Json(services.sandboxes.set_network(&caller, &sandbox, network.try_into()?).await?.into()))
 }
 
 /// List what a sandbox reached and was refused
@@ -46,11 +49,11 @@ async fn set_network(
     responses((status = 200, description = "The latest last.", body = Page<NetworkRecord>)),
 )]
 async fn network_log(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Page<NetworkRecord>>> {
-    Ok(Json(operations.network_log(&caller, sandbox).await?))
+    Ok(Json(services.sandboxes.network_log(&caller, &sandbox).await?))
 }
 
 /// List secrets
@@ -59,10 +62,10 @@ async fn network_log(
     responses((status = 200, description = "By name, with no values.", body = Page<Secret>)),
 )]
 async fn list_secrets(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Page<Secret>>> {
-    Ok(Json(operations.secrets(&caller).await?))
+    Ok(Json(Page::new(services.secrets.list(&caller).await?, None)))
 }
 
 /// Make or replace a secret
@@ -73,11 +76,12 @@ async fn list_secrets(
     responses((status = 204, description = "Every sandbox that uses it has the new value.")),
 )]
 async fn set_secret(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(name): Path<String>,
     Sent(caller, secret): Sent<SetSecret>,
 ) -> Answer<StatusCode> {
-    operations.set_secret(&caller, name, secret).await?;
+    let secret = SecretValue { name, value: secret.value, hosts: secret.hosts };
+    services.secrets.set(&caller, secret).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -89,10 +93,10 @@ async fn set_secret(
     responses((status = 204, description = "No sandbox can use it any more.")),
 )]
 async fn delete_secret(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(name): Path<String>,
     Asked(caller, ()): Asked,
 ) -> Answer<StatusCode> {
-    operations.delete_secret(&caller, name).await?;
+    services.secrets.delete(&caller, name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -8,12 +8,12 @@ use axum::{
 use coppice_proto::api::{CreatePortUrl, PortUrl};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Shared,
-    extract::{Asked, Path, Sent},
-    websocket::Handshake,
+use super::websocket::Handshake;
+use crate::{
+    ports::PortDomain,
+    service::{Port, SandboxRef},
+    web::{Answer, Asked, Path, Sent, Shared},
 };
-use crate::{PortDomain, operations::Port};
 
 pub fn routes() -> OpenApiRouter<Shared> {
     OpenApiRouter::new().routes(routes!(create_port_url)).routes(routes!(open_tunnel))
@@ -27,13 +27,13 @@ pub fn routes() -> OpenApiRouter<Shared> {
     responses((status = 200, description = "They work on every gateway.", body = PortUrl)),
 )]
 async fn create_port_url(
-    State(operations): State<Shared>,
-    Path((sandbox, port)): Path<(String, String)>,
+    State(services): State<Shared>,
+    Path((sandbox, port)): Path<(SandboxRef, String)>,
     Extension(domain): Extension<PortDomain>,
     Sent(caller, asked): Sent<CreatePortUrl>,
 ) -> Answer<Json<PortUrl>> {
     let (port, token, expires_at) =
-        operations.port_token(&caller, &sandbox, Port::number(&port)?, asked.ttl_s).await?;
+        services.ports.token(&caller, &sandbox, Port::number(&port)?, asked.ttl_s).await?;
     Ok(Json(PortUrl::new(domain.url(&port, &token), token, expires_at)))
 }
 
@@ -47,12 +47,12 @@ async fn create_port_url(
     responses((status = 101, description = "The port has accepted the connection.")),
 )]
 async fn open_tunnel(
-    State(operations): State<Shared>,
-    Path((sandbox, port)): Path<(String, String)>,
+    State(services): State<Shared>,
+    Path((sandbox, port)): Path<(SandboxRef, String)>,
     Asked(caller, ()): Asked,
     mut request: Request,
 ) -> Answer<Response> {
     let handshake = Handshake::of(&mut request)?;
-    let tunnel = operations.tunnel(&caller, &sandbox, Port::number(&port)?).await?;
-    Ok(handshake.carry(tunnel, caller, operations.limits))
+    let tunnel = services.ports.tunnel(&caller, &sandbox, Port::number(&port)?).await?;
+    Ok(handshake.carry(tunnel, caller, services.limits))
 }

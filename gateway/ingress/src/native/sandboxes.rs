@@ -1,20 +1,26 @@
 //! `/v1/sandboxes`
 
 use axum::{Json, extract::State};
-use coppice_proto::api::{
-    BranchSandbox, Branches, CreateSandbox, Page, ResumeSandbox, RollbackSandbox, Sandbox,
-    SandboxFilter, UpdateSandbox,
+use coppice_proto::{
+    Result,
+    api::{
+        BranchSandbox, Branches, CreateSandbox, MapPatch, Page, ResumeSandbox, RollbackSandbox,
+        Sandbox, SandboxFilter, UpdateSandbox,
+    },
+    cluster::{
+        self, BASE_TEMPLATE, BranchRequest, CreateRequest, ListSandboxesRequest, MapChange,
+        ResumeRequest, SizeChoice, SuspendRequest, UpdateRequest,
+        create_request::Source,
+        update_request::{Name, Ports},
+    },
 };
 use http::StatusCode;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Noted, Shared,
-    extract::{Asked, Path, Sent},
-    gate::Note,
-    query::{Fields, FromQuery},
+use crate::{
+    service::{Paging, SandboxRef, SnapshotRef, check, invalid},
+    web::{Answer, Asked, Fields, FromQuery, Note, Noted, Path, Sent, Shared},
 };
-use crate::operations::Paging;
 
 pub fn routes() -> OpenApiRouter<Shared> {
     OpenApiRouter::new()
@@ -29,7 +35,7 @@ pub fn routes() -> OpenApiRouter<Shared> {
 }
 
 impl FromQuery for SandboxFilter {
-    fn take(fields: &mut Fields) -> coppice_proto::Result<Self> {
+    fn take(fields: &mut Fields) -> Result<Self> {
         let mut filter = Self::default();
         filter.state = fields.optional("state")?;
         filter.labels = fields.labels()?;
@@ -43,11 +49,37 @@ impl FromQuery for SandboxFilter {
     responses((status = 201, description = "It takes commands.", body = Sandbox)),
 )]
 async fn create_sandbox(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Sent(caller, asked): Sent<CreateSandbox>,
 ) -> Answer<(StatusCode, Noted, Json<Sandbox>)> {
-    let sandbox = operations.create_sandbox(&caller, asked).await?;
+    let sandbox = Sandbox::from(services.sandboxes.create(&caller, create_request(asked)?).await?);
     Ok((StatusCode::CREATED, Note::target(&sandbox.id), Json(sandbox)))
+}
+
+fn create_request(asked: CreateSandbox) -> Result<CreateRequest> {
+    let lifetime = Some((&asked).into());
+    let source = match (asked.template, asked.snapshot) {
+        (Some(_), Some(_)) => {
+            return Err(invalid("give `template` or `snapshot`, not both"));
+        }
+        (None, Some(snapshot)) => Source::Snapshot(snapshot),
+        (template, None) => Source::Template(template.unwrap_or_else(|| BASE_TEMPLATE.into())),
+    };
+    let network = asked.network.map(TryInto::try_into).transpose()?;
+    let CreateSandbox { name, vcpus, memory_mib, disk_mib, env, labels, disk_only, .. } = asked;
+    Ok(CreateRequest {
+        source: Some(source),
+        name,
+        size: Some(SizeChoice { vcpus, memory_mib, disk_mib }),
+        env,
+        labels,
+        network,
+        lifetime,
+        disk_only: disk_only.unwrap_or(false),
+        worker_labels: asked.worker_labels,
+        public_ports: ports(asked.public_ports)?,
+        ..CreateRequest::default()
+    })
 }
 
 /// List sandboxes
@@ -62,10 +94,17 @@ async fn create_sandbox(
     responses((status = 200, description = "Oldest first.", body = Page<Sandbox>)),
 )]
 async fn list_sandboxes(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Asked(caller, (filter, paging)): Asked<(SandboxFilter, Paging)>,
 ) -> Answer<Json<Page<Sandbox>>> {
-    Ok(Json(operations.sandboxes(&caller, filter, paging).await?))
+    let request = ListSandboxesRequest {
+        filter: Some(selection(filter)),
+        limit: paging.checked_limit()?,
+        cursor: paging.cursor,
+        ..ListSandboxesRequest::default()
+    };
+    let page = services.sandboxes.list(&caller, request).await?;
+    Ok(Json(Page::new(page.items, page.next_cursor)))
 }
 
 /// Delete the sandboxes that match
@@ -80,10 +119,14 @@ async fn list_sandboxes(
     responses((status = 200, description = "Those that were deleted.", body = Page<Sandbox>)),
 )]
 async fn delete_sandboxes(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Asked(caller, filter): Asked<SandboxFilter>,
 ) -> Answer<(Noted, Json<Page<Sandbox>>)> {
-    let deleted = operations.delete_sandboxes(&caller, filter).await?;
+    if filter == SandboxFilter::default() {
+        return Err(invalid("say which sandboxes to delete, with `state` or `label`").into());
+    }
+    let deleted = services.sandboxes.delete_matching(&caller, selection(filter)).await?;
+    let deleted = Page::<Sandbox>::new(deleted, None);
     Ok((Note::affected(deleted.items.iter().map(|sandbox| &sandbox.id)), Json(deleted)))
 }
 
@@ -95,11 +138,11 @@ async fn delete_sandboxes(
     responses((status = 200, description = "Its record.", body = Sandbox)),
 )]
 async fn get_sandbox(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Sandbox>> {
-    Ok(Json(operations.sandbox(&caller, sandbox).await?))
+    Ok(Json(services.sandboxes.get(&caller, &sandbox).await?.into()))
 }
 
 /// Change a sandbox's name, labels, environment, public ports or lifetime
@@ -109,11 +152,21 @@ async fn get_sandbox(
     responses((status = 200, description = "It is changed.", body = Sandbox)),
 )]
 async fn update_sandbox(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Sent(caller, patch): Sent<UpdateSandbox>,
 ) -> Answer<Json<Sandbox>> {
-    Ok(Json(operations.update_sandbox(&caller, sandbox, patch).await?))
+    let lifetime = Some((&patch).into());
+    let request = UpdateRequest {
+        sandbox: sandbox.to_string(),
+        name: patch.name.map(|value| Name { value }),
+        labels: patch.labels.map(map_change),
+        env: patch.env.map(map_change),
+        lifetime,
+        public_ports: patch.public_ports.map(ports).transpose()?.map(|value| Ports { value }),
+        ..UpdateRequest::default()
+    };
+    Ok(Json(services.sandboxes.update(&caller, request).await?.into()))
 }
 
 /// Delete a sandbox
@@ -124,11 +177,11 @@ async fn update_sandbox(
     responses((status = 204, description = "It is deleted.")),
 )]
 async fn delete_sandbox(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Asked(caller, ()): Asked,
 ) -> Answer<StatusCode> {
-    operations.delete_sandbox(&caller, sandbox).await?;
+    services.sandboxes.delete(&caller, &sandbox).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -141,11 +194,11 @@ async fn delete_sandbox(
     responses((status = 200, description = "It is paused.", body = Sandbox)),
 )]
 async fn pause(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Sent(caller, _): Sent,
 ) -> Answer<Json<Sandbox>> {
-    Ok(Json(operations.pause(&caller, sandbox).await?))
+    Ok(Json(services.sandboxes.pause(&caller, &sandbox).await?.into()))
 }
 
 /// Save a sandbox to the store, and free its VM
@@ -155,11 +208,12 @@ async fn pause(
     responses((status = 200, description = "It is suspended, and durable.", body = Sandbox)),
 )]
 async fn suspend(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Sent(caller, _): Sent,
 ) -> Answer<Json<Sandbox>> {
-    Ok(Json(operations.suspend(&caller, sandbox).await?))
+    let request = SuspendRequest { sandbox: sandbox.to_string(), ..SuspendRequest::default() };
+    Ok(Json(services.sandboxes.suspend(&caller, request).await?.into()))
 }
 
 /// Continue a paused or suspended sandbox
@@ -169,11 +223,18 @@ async fn suspend(
     responses((status = 200, description = "It is running.", body = Sandbox)),
 )]
 async fn resume(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Sent(caller, asked): Sent<ResumeSandbox>,
 ) -> Answer<Json<Sandbox>> {
-    Ok(Json(operations.resume(&caller, sandbox, asked).await?))
+    let ResumeSandbox { disk_only, vcpus, memory_mib, disk_mib, .. } = asked;
+    let request = ResumeRequest {
+        sandbox: sandbox.to_string(),
+        disk_only: disk_only.unwrap_or(false),
+        size: Some(SizeChoice { vcpus, memory_mib, disk_mib }),
+        as_needed: false,
+    };
+    Ok(Json(services.sandboxes.resume(&caller, request).await?.into()))
 }
 
 /// Put a sandbox back to a snapshot
@@ -183,11 +244,13 @@ async fn resume(
     responses((status = 200, description = "It runs, in a new generation.", body = Sandbox)),
 )]
 async fn rollback(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Sent(caller, asked): Sent<RollbackSandbox>,
 ) -> Answer<Json<Sandbox>> {
-    Ok(Json(operations.rollback(&caller, sandbox, asked.snapshot).await?))
+    Ok(Json(
+        services.sandboxes.rollback(&caller, &sandbox, SnapshotRef(asked.snapshot)).await?.into(),
+    ))
 }
 
 /// Make running copies of a sandbox
@@ -199,11 +262,20 @@ async fn rollback(
     responses((status = 201, description = "The copies take commands.", body = Branches)),
 )]
 async fn branch(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Sent(caller, asked): Sent<BranchSandbox>,
 ) -> Answer<(StatusCode, Noted, Json<Branches>)> {
-    let copies = operations.branch(&caller, sandbox, asked).await?;
+    let request = BranchRequest {
+        sandbox: sandbox.to_string(),
+        count: asked.count.unwrap_or(1),
+        lifetime: Some((&asked).into()),
+        labels: asked.labels,
+        env: asked.env,
+        network: asked.network.map(TryInto::try_into).transpose()?,
+        ..BranchRequest::default()
+    };
+    let copies = Branches::from(services.sandboxes.branch(&caller, request).await?);
     let note = Note::affected(copies.items.iter().map(|sandbox| &sandbox.id));
     Ok((StatusCode::CREATED, note, Json(copies)))
 }
@@ -217,10 +289,31 @@ async fn branch(
     responses((status = 204, description = "They are void. New ones can be had at once.")),
 )]
 async fn revoke_tokens(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Sent(caller, _): Sent,
 ) -> Answer<StatusCode> {
-    operations.revoke_tokens(&caller, sandbox).await?;
+    services.sandboxes.revoke_tokens(&caller, &sandbox).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+fn selection(filter: SandboxFilter) -> cluster::SandboxFilter {
+    let state = filter.state.map(|state| cluster::State::from(state).into());
+    cluster::SandboxFilter { state, labels: filter.labels }
+}
+
+fn ports(asked: Option<Vec<u16>>) -> Result<Vec<u32>> {
+    let checked = |port| check::within("public_ports", port, 1..=u16::MAX).map(u32::from);
+    asked.into_iter().flatten().map(checked).collect()
+}
+
+fn map_change(patch: MapPatch) -> MapChange {
+    let mut change = MapChange { clear: patch.is_none(), ..MapChange::default() };
+    for (name, value) in patch.into_iter().flatten() {
+        match value {
+            Some(value) => drop(change.set.insert(name, value)),
+            None => change.remove.push(name),
+        }
+    }
+    change
 }

@@ -1,18 +1,18 @@
 //! `/v1/snapshots`
 
 use axum::{Json, extract::State, response::IntoResponse};
-use coppice_proto::api::{CreateSnapshot, Page, Snapshot, SnapshotFilter};
+use coppice_proto::{
+    api::{CreateSnapshot, Page, Snapshot, SnapshotFilter},
+    cluster::{CreateSnapshotRequest, ListSnapshotsRequest},
+};
 use http::{StatusCode, header::CONTENT_LENGTH};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Noted, Shared,
-    extract::{Asked, Path, Sent},
-    files::{self, Binary},
-    gate::Note,
-    query::{Fields, FromQuery},
+use super::files::Binary;
+use crate::{
+    service::{Paging, SandboxRef, SnapshotRef},
+    web::{Answer, Asked, Fields, FromQuery, Note, Noted, Path, Sent, Shared, download},
 };
-use crate::operations::Paging;
 
 pub fn routes() -> OpenApiRouter<Shared> {
     OpenApiRouter::new()
@@ -38,11 +38,13 @@ impl FromQuery for SnapshotFilter {
     responses((status = 201, description = "It is durable; the sandbox runs on.", body = Snapshot)),
 )]
 async fn create_snapshot(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<Shared>,
+    Path(sandbox): Path<SandboxRef>,
     Sent(caller, asked): Sent<CreateSnapshot>,
 ) -> Answer<(StatusCode, Noted, Json<Snapshot>)> {
-    let snapshot = operations.create_snapshot(&caller, sandbox, asked).await?;
+    let (sandbox, CreateSnapshot { name, labels, ttl_s, .. }) = (sandbox.to_string(), asked);
+    let request = CreateSnapshotRequest { sandbox, name, labels, ttl_s, ..Default::default() };
+    let snapshot = Snapshot::from(services.snapshots.create(&caller, request).await?);
     Ok((StatusCode::CREATED, Note::affected([&snapshot.id]), Json(snapshot)))
 }
 
@@ -58,10 +60,18 @@ async fn create_snapshot(
     responses((status = 200, description = "Oldest first.", body = Page<Snapshot>)),
 )]
 async fn list_snapshots(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Asked(caller, (filter, paging)): Asked<(SnapshotFilter, Paging)>,
 ) -> Answer<Json<Page<Snapshot>>> {
-    Ok(Json(operations.snapshots(&caller, filter, paging).await?))
+    let request = ListSnapshotsRequest {
+        sandbox: filter.sandbox,
+        labels: filter.labels,
+        limit: paging.checked_limit()?,
+        cursor: paging.cursor,
+        ..ListSnapshotsRequest::default()
+    };
+    let page = services.snapshots.list(&caller, request).await?;
+    Ok(Json(Page::new(page.items, page.next_cursor)))
 }
 
 /// Get a snapshot
@@ -70,11 +80,11 @@ async fn list_snapshots(
     responses((status = 200, description = "Its record.", body = Snapshot)),
 )]
 async fn get_snapshot(
-    State(operations): State<Shared>,
-    Path(snapshot): Path<String>,
+    State(services): State<Shared>,
+    Path(snapshot): Path<SnapshotRef>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Snapshot>> {
-    Ok(Json(operations.snapshot(&caller, snapshot).await?))
+    Ok(Json(services.snapshots.get(&caller, snapshot).await?.into()))
 }
 
 /// Delete a snapshot
@@ -86,11 +96,11 @@ async fn get_snapshot(
     responses((status = 204, description = "It is deleted.")),
 )]
 async fn delete_snapshot(
-    State(operations): State<Shared>,
-    Path(snapshot): Path<String>,
+    State(services): State<Shared>,
+    Path(snapshot): Path<SnapshotRef>,
     Asked(caller, ()): Asked,
 ) -> Answer<StatusCode> {
-    operations.delete_snapshot(&caller, snapshot).await?;
+    services.snapshots.delete(&caller, snapshot).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -104,10 +114,10 @@ async fn delete_snapshot(
     )),
 )]
 async fn export_disk(
-    State(operations): State<Shared>,
-    Path(snapshot): Path<String>,
+    State(services): State<Shared>,
+    Path(snapshot): Path<SnapshotRef>,
     Asked(caller, ()): Asked,
 ) -> Answer<impl IntoResponse> {
-    let (size, disk) = operations.export_disk(&caller, snapshot).await?;
-    Ok(([(CONTENT_LENGTH, size)], files::send("application/octet-stream", disk)))
+    let (size, disk) = services.snapshots.export_disk(&caller, snapshot).await?;
+    Ok(([(CONTENT_LENGTH, size)], download::send("application/octet-stream", disk)))
 }

@@ -16,8 +16,10 @@ use futures::Stream;
 use http::{HeaderMap, header::ACCEPT};
 use serde::Serialize;
 
-use super::envelope::RequestId;
-use crate::operations::{EventId, Events, Happening};
+use crate::{
+    service::{EventId, Events, Happening},
+    web::RequestId,
+};
 
 pub fn is_wanted(headers: &HeaderMap) -> bool {
     let mut accepted = headers.get_all(ACCEPT).iter().filter_map(|value| value.to_str().ok());

@@ -1,14 +1,14 @@
 //! `/v1/templates`
 
 use axum::{Json, extract::State};
-use coppice_proto::api::{Build, BuildTemplate, Page, SetTag, Template};
+use coppice_proto::{
+    api::{Build, BuildTemplate, Page, SetTag, Template},
+    cluster::StartBuildRequest,
+};
 use http::StatusCode;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Shared,
-    extract::{Asked, Path, Sent},
-};
+use crate::web::{Answer, Asked, Path, Sent, Shared};
 
 pub fn routes() -> OpenApiRouter<Shared> {
     OpenApiRouter::new()
@@ -24,10 +24,10 @@ pub fn routes() -> OpenApiRouter<Shared> {
     responses((status = 200, description = "All of them.", body = Page<Template>)),
 )]
 async fn list_templates(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Page<Template>>> {
-    Ok(Json(operations.templates(&caller).await?))
+    Ok(Json(services.templates.list(&caller).await?))
 }
 
 /// Get a template, with the progress of its build
@@ -37,11 +37,11 @@ async fn list_templates(
     responses((status = 200, description = "Its record.", body = Template)),
 )]
 async fn get_template(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(name): Path<String>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Template>> {
-    Ok(Json(operations.template(&caller, &name).await?))
+    Ok(Json(services.templates.get(&caller, &name).await?))
 }
 
 /// Delete a template, with its builds and pools
@@ -52,11 +52,11 @@ async fn get_template(
     responses((status = 204, description = "It is gone.")),
 )]
 async fn delete_template(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(name): Path<String>,
     Asked(caller, ()): Asked,
 ) -> Answer<StatusCode> {
-    operations.delete_template(&caller, name).await?;
+    services.templates.delete(&caller, name).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -69,11 +69,12 @@ async fn delete_template(
     responses((status = 201, description = "It has begun.", body = Build)),
 )]
 async fn build_template(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(name): Path<String>,
     Sent(caller, asked): Sent<BuildTemplate>,
 ) -> Answer<(StatusCode, Json<Build>)> {
-    Ok((StatusCode::CREATED, Json(operations.start_build(&caller, name, None, asked).await?)))
+    let request = StartBuildRequest { template: name, ..asked.try_into()? };
+    Ok((StatusCode::CREATED, Json(services.templates.start_build(&caller, request).await?)))
 }
 
 /// List a template's builds
@@ -82,11 +83,11 @@ async fn build_template(
     responses((status = 200, description = "Newest first.", body = Page<Build>)),
 )]
 async fn list_builds(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(name): Path<String>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Page<Build>>> {
-    Ok(Json(operations.builds(&caller, name).await?))
+    Ok(Json(services.templates.builds(&caller, name).await?))
 }
 
 /// Make or move a tag
@@ -96,11 +97,11 @@ async fn list_builds(
     responses((status = 200, description = "The build that it now leads to.", body = Build)),
 )]
 async fn set_tag(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path((name, tag)): Path<(String, String)>,
     Sent(caller, asked): Sent<SetTag>,
 ) -> Answer<Json<Build>> {
-    Ok(Json(operations.set_tag(&caller, name, tag, asked.target).await?))
+    Ok(Json(services.templates.set_tag(&caller, name, tag, asked.target).await?))
 }
 
 /// Delete a tag
@@ -110,10 +111,10 @@ async fn set_tag(
     responses((status = 204, description = "It is gone.")),
 )]
 async fn delete_tag(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path((name, tag)): Path<(String, String)>,
     Asked(caller, ()): Asked,
 ) -> Answer<StatusCode> {
-    operations.delete_tag(&caller, name, tag).await?;
+    services.templates.delete_tag(&caller, name, tag).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -3,16 +3,15 @@
 use axum::{Json, extract::State, response::IntoResponse};
 use coppice_proto::{
     Result,
-    api::{CreateKey, Key, NewKey, Page, SetQuota, Tenant},
+    api::{CreateKey, Key, NewKey, Page, SetQuota, Tenant, Timestamp},
+    cluster,
 };
 use http::{StatusCode, header::CACHE_CONTROL};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Shared,
-    extract::{Asked, Path, Sent},
-    gate::Note,
-    query::{Fields, FromQuery},
+use crate::{
+    service::check,
+    web::{Answer, Asked, Fields, FromQuery, Note, Path, Sent, Shared},
 };
 
 pub fn routes() -> OpenApiRouter<Shared> {
@@ -37,10 +36,10 @@ impl FromQuery for OfTenant {
     responses((status = 200, description = "By name.", body = Page<Tenant>)),
 )]
 async fn list_tenants(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Page<Tenant>>> {
-    Ok(Json(operations.tenants(&caller).await?))
+    Ok(Json(services.tenants.list(&caller).await?))
 }
 
 /// Get a tenant
@@ -49,11 +48,11 @@ async fn list_tenants(
     responses((status = 200, description = "Its quota, and what it uses.", body = Tenant)),
 )]
 async fn get_tenant(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(tenant): Path<String>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Tenant>> {
-    Ok(Json(operations.tenant(&caller, &tenant).await?))
+    Ok(Json(services.tenants.get(&caller, &tenant).await?))
 }
 
 /// Make a tenant, or replace its quota and defaults
@@ -65,11 +64,17 @@ async fn get_tenant(
     responses((status = 200, description = "Its quota, and what it uses.", body = Tenant)),
 )]
 async fn set_tenant(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(tenant): Path<String>,
     Sent(caller, quota): Sent<SetQuota>,
 ) -> Answer<Json<Tenant>> {
-    Ok(Json(operations.set_tenant(&caller, tenant, quota).await?))
+    // On the wire, zero means never.
+    let checkpoint_s = quota.checkpoint_s.map(|seconds| {
+        seconds.map_or(Ok(0), |seconds| check::within("checkpoint_s", seconds, 1..=u32::MAX))
+    });
+    let (quota, checkpoint_s) = (Some(quota.into()), checkpoint_s.transpose()?);
+    let tenant = cluster::Tenant { name: tenant, quota, checkpoint_s };
+    Ok(Json(services.tenants.set(&caller, tenant).await?))
 }
 
 /// Make an API key
@@ -78,10 +83,18 @@ async fn set_tenant(
     responses((status = 201, description = "It works through every gateway.", body = NewKey)),
 )]
 async fn create_key(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Sent(caller, asked): Sent<CreateKey>,
 ) -> Answer<impl IntoResponse> {
-    let new = operations.create_key(&caller, asked).await?;
+    let ttl_s = asked.ttl_s.map(|s| check::within("ttl_s", s, 1..=u32::MAX)).transpose()?;
+    let key = cluster::ApiKey {
+        tenant: asked.tenant.unwrap_or_else(|| caller.tenant().into()),
+        admin: asked.admin.unwrap_or(false),
+        description: asked.description.unwrap_or_default(),
+        expires_unix_ms: ttl_s.map(|s| Timestamp::now().unix_ms() + u64::from(s) * 1000),
+        ..cluster::ApiKey::default()
+    };
+    let new = services.tenants.create_key(&caller, key).await?;
     Ok((StatusCode::CREATED, [(CACHE_CONTROL, "no-store")], Note::target(&new.key.id), Json(new)))
 }
 
@@ -91,10 +104,10 @@ async fn create_key(
     responses((status = 200, description = "With no secrets.", body = Page<Key>)),
 )]
 async fn list_keys(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Asked(caller, OfTenant(tenant)): Asked<OfTenant>,
 ) -> Answer<Json<Page<Key>>> {
-    Ok(Json(operations.keys(&caller, tenant).await?))
+    Ok(Json(services.tenants.keys(&caller, tenant).await?))
 }
 
 /// Revoke an API key
@@ -106,10 +119,10 @@ async fn list_keys(
     responses((status = 204, description = "It is gone.")),
 )]
 async fn revoke_key(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(key): Path<String>,
     Asked(caller, ()): Asked,
 ) -> Answer<StatusCode> {
-    operations.revoke_key(&caller, key).await?;
+    services.tenants.revoke_key(&caller, key).await?;
     Ok(StatusCode::NO_CONTENT)
 }

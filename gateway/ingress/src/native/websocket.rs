@@ -22,7 +22,7 @@ use tokio_tungstenite::{
 
 use crate::{
     limits::Limits,
-    operations::{Arrival, Caller, Inbound, Outbound, Tunnel, invalid},
+    service::{Arrival, Caller, Inbound, Outbound, Tunnel, invalid},
 };
 
 /// All that a closing frame has room for.

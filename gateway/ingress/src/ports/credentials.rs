@@ -8,7 +8,7 @@ use http::{
 };
 
 use super::{Front, PortDomain};
-use crate::operations::Port;
+use crate::service::Port;
 
 pub const TOKEN_PARAMETER: &str = "coppice_token";
 /// A browser lets nothing but the host itself set a cookie with this prefix.
@@ -41,7 +41,7 @@ impl Credentials {
         // A server in the sandbox may have a login of its own, which must get through.
         for name in KEY_HEADERS {
             remove_if(headers, name, |value| {
-                value.split_whitespace().any(|word| front.operations.is_key(word))
+                value.split_whitespace().any(|word| front.services.auth.is_key(word))
             });
         }
         remove_if(headers, REFERER, |value| value.contains(TOKEN_PARAMETER));

@@ -7,7 +7,7 @@ use http::uri::Authority;
 use url::Url;
 
 use super::credentials::TOKEN_PARAMETER;
-use crate::operations::{Port, invalid};
+use crate::service::{Port, invalid};
 
 /// Where visitors reach sandboxes' ports, as a URL such as `https://sandboxes.example.net`. Every
 /// name under it must lead to the gateways.

@@ -30,14 +30,15 @@ use http::{
 use tower::ServiceExt;
 
 use self::credentials::Credentials;
-pub use self::domain::PortDomain;
 use crate::{
-    native::{Failure, ForPort, Trace, wrap},
-    operations::{Operations, Pass, Port, invalid},
+    service::{Pass, Port, Services, Trace, invalid},
+    web::{Failure, ForPort, wrap},
 };
 
+pub use self::domain::PortDomain;
+
 pub struct Front {
-    pub operations: Arc<Operations>,
+    pub services: Arc<Services>,
     pub domain: PortDomain,
 }
 
@@ -68,7 +69,7 @@ async fn serve(
     };
     let (mut head, body) = request.into_parts();
     let Credentials { tokens, in_url } = Credentials::take(&mut head, &port, &front);
-    let pass = front.operations.admit(&port, &tokens, trace).await?;
+    let pass = front.services.ports.admit(&port, &tokens, trace).await?;
 
     let is_page = head.method == Method::GET && host.is_some() && wants_page(&head.headers);
     if let Some((token, seconds)) = pass.token.as_ref().filter(|_| in_url && is_page) {
@@ -114,9 +115,9 @@ impl Front {
         let websocket = headers::is_websocket(request.headers());
         headers::cross(request.headers_mut(), websocket);
         self.address(request.headers_mut(), pass, host.as_ref());
-        let limits = self.operations.limits;
+        let limits = self.services.limits;
         let exchange = async {
-            let tunnel = self.operations.visit(pass).await?;
+            let tunnel = self.services.ports.visit(pass).await?;
             if pass.exposure.tls_ports.contains(&pass.port.number.get().into()) {
                 let stream = Box::pin(tls::secure(tunnel, limits.handshake_time)).await?;
                 Box::pin(relay::exchange(request, stream, limits)).await

@@ -22,7 +22,7 @@ use tokio::{
 };
 
 use super::headers;
-use crate::{limits::Limits, native::pieces};
+use crate::{limits::Limits, web::pieces};
 
 /// The most that is read ahead of the visitor, and so the largest head that a guest can send.
 const BUFFER_BYTES: usize = 64 << 10;

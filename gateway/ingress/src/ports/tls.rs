@@ -14,7 +14,7 @@ use rustls::{
 use tokio::time::timeout;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use crate::{operations::Tunnel, tls::provider};
+use crate::{service::Tunnel, tls::provider};
 
 pub async fn secure(tunnel: Tunnel, limit: Duration) -> Result<TlsStream<Tunnel>> {
     let failed = |why: String| Code::PortFailed.because(format!("TLS with the port failed: {why}"));

@@ -14,7 +14,7 @@ use tokio::join;
 use super::rig::*;
 use crate::{
     limits::{Limits, SIGNATURE_SEARCH},
-    operations::Signer,
+    service::Signer,
 };
 
 const START: &str = "POST /process.Process/Start";

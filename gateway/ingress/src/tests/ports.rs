@@ -17,7 +17,7 @@ use tonic::Streaming;
 use super::{peer::Replies, rig::*};
 use crate::{
     limits::Limits,
-    operations::{Binding, Port, Signer},
+    service::{Binding, Port, Signer},
 };
 
 const HOST: &str = "80-sb1.localhost";

@@ -24,24 +24,28 @@ use crate::{
         tokens::{Signature, Token},
     },
     limits::SIGNATURE_SEARCH,
-    native::{Answer, Shared, Trace, query, revocable_answer},
-    operations::{Binding, Caller, Operations, Placement, Signer, invalid, refusal, rolled_back},
     ports::Front,
+    service::{
+        Binding, Caller, Placement, SandboxRef, Services, Signer, Trace, invalid, refusal,
+        rolled_back,
+    },
+    web::{Answer, Shared, query, revocable_answer},
 };
 
 /// A request that has been let in.
 #[derive(Clone)]
 pub struct Visit {
-    pub operations: Shared,
+    pub services: Shared,
     pub caller: Caller,
     /// As the agent takes it.
     pub user: String,
+    sandbox: SandboxRef,
     placement: Arc<Placement>,
 }
 
 impl Visit {
-    pub fn sandbox(&self) -> &str {
-        &self.record().id
+    pub fn sandbox(&self) -> &SandboxRef {
+        &self.sandbox
     }
 
     /// As it was when the request came.
@@ -56,7 +60,7 @@ impl Visit {
 
     /// The sandbox as it is now, unless it has been deleted.
     pub async fn locate(&self) -> Result<Option<Arc<Placement>>> {
-        self.operations.locate(&self.sandbox().parse()?, true).await
+        self.services.routes.locate(&self.record().id.parse()?, true).await
     }
 }
 
@@ -73,26 +77,27 @@ pub async fn admit(
     mut request: Request,
     next: Next,
 ) -> Answer<Response> {
-    let operations = &front.operations;
-    let (named, signer) = (addressee(&front, &request).transpose()?, operations.signer()?);
+    let services = &front.services;
+    let (named, signer) = (addressee(&front, &request).transpose()?, services.auth.signer()?);
     let named = named.map(|(port, _)| port.sandbox);
     let (proof, user) = read_proof(&signer, named.as_ref(), &request)?;
     let (placement, binding) = match proof {
         Proof::Token(id, binding) => {
-            (operations.locate(&id, true).await?.ok_or_else(|| missing(id.as_str()))?, binding)
+            (services.routes.locate(&id, true).await?.ok_or_else(|| missing(id.as_str()))?, binding)
         }
-        Proof::Signature(signature) => signatory(operations, &signer, named, &signature).await?,
+        Proof::Signature(signature) => signatory(services, &signer, named, &signature).await?,
     };
-    let (_, caller) = operations.redeem(&placement, &[binding], &trace).await?;
-    operations.charge(&caller)?;
+    let (_, caller) = services.auth.redeem(&placement, &[binding], &trace).await?;
+    services.auth.charge(&caller)?;
     let user = user.unwrap_or_else(|| default_user(&placement.sandbox).into());
-    let visit = Visit { operations: Arc::clone(operations), caller, user, placement };
+    let sandbox = SandboxRef::from(&placement.sandbox);
+    let visit = Visit { services: Arc::clone(services), caller, user, sandbox, placement };
     request.extensions_mut().insert(visit.clone());
 
     let response = visit.caller.unless_ended(next.run(request)).await?;
     // The sandbox may have gone, or gone back, meanwhile. That must not read as a missing file.
     if response.extensions().get().is_some_and(|it: &Error| it.code == Code::NotFound) {
-        let now = visit.locate().await?.ok_or_else(|| missing(visit.sandbox()))?;
+        let now = visit.locate().await?.ok_or_else(|| missing(&visit.record().id))?;
         if now.sandbox.generation != visit.record().generation {
             return Err(rolled_back(&now.sandbox).into());
         }
@@ -111,17 +116,17 @@ pub async fn health(
     request: Request,
 ) -> Answer<StatusCode> {
     let (port, _) = addressee(&front, &request).ok_or_else(unnamed)??;
-    let (operations, id) = (&front.operations, port.sandbox.as_str());
-    let binding = Token::Access.shown(request.headers(), &operations.signer()?, id);
-    let found = operations.locate(&port.sandbox, binding.is_some()).await?;
+    let (services, id) = (&front.services, port.sandbox.as_str());
+    let binding = Token::Access.shown(request.headers(), &services.auth.signer()?, id);
+    let found = services.routes.locate(&port.sandbox, binding.is_some()).await?;
     let sandbox = &found.ok_or_else(|| missing(id))?.sandbox;
-    let Some(caller) = binding.and_then(|it| operations.redeem_now(sandbox, &it, &trace).ok())
+    let Some(caller) = binding.and_then(|it| services.auth.redeem_now(sandbox, &it, &trace).ok())
     else {
         // A stranger learns nothing of a sandbox that the native API made.
         let is_up = sandbox.exposure.is_some() && refusal(sandbox).is_none();
         return if is_up { Ok(StatusCode::NO_CONTENT) } else { Err(missing(id).into()) };
     };
-    match operations.rouse(&caller, id).await {
+    match services.agents.rouse(&caller, &sandbox.into()).await {
         Err(error) if error.code == Code::NotFound => Err(missing(id).into()),
         roused => Ok(roused.map(|()| StatusCode::NO_CONTENT)?),
     }
@@ -164,21 +169,21 @@ fn read_signature(method: &Method, query: &FileQuery) -> Result<Signature> {
 /// Whose access token made the signature. Clients put no part of the token in the URL, so each
 /// candidate is tried: the tenant's keys for one sandbox, or else every sandbox's few on record.
 async fn signatory(
-    operations: &Operations,
+    services: &Services,
     signer: &Signer,
     named: Option<SandboxId>,
     signature: &Signature,
 ) -> Result<(Arc<Placement>, Binding)> {
     if let Some(id) = named {
-        let found = operations.locate(&id, false).await?.and_then(|placement| {
+        let found = services.routes.locate(&id, false).await?.and_then(|placement| {
             let is_it = |binding: &Binding| signature.is_by(signer, id.as_str(), binding);
-            let binding = operations.possible_bindings(&placement.sandbox).find(is_it)?;
+            let binding = services.auth.possible_bindings(&placement.sandbox).find(is_it)?;
             Some((placement, binding))
         });
         let wrong = "invalid signature, or its token was revoked";
         return found.ok_or_else(|| Code::Unauthorized.because(wrong));
     }
-    let candidates = operations.placed(SIGNATURE_SEARCH).ok_or_else(|| {
+    let candidates = services.routes.placed(SIGNATURE_SEARCH).ok_or_else(|| {
         invalid(format!(
             "this URL names no sandbox, and more than {SIGNATURE_SEARCH} are running; \
              unset E2B_SANDBOX_URL, so that URLs have their sandbox's host name"

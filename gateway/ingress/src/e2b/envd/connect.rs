@@ -21,8 +21,8 @@ use super::{Visit, frames};
 use crate::{
     e2b::errors::{for_connect, for_crash, is_gone},
     limits::CONNECT_MESSAGE_BYTES,
-    native::{Answer, Failure, json, paced, pieces, whole},
-    operations::invalid,
+    service::invalid,
+    web::{Answer, Failure, json, paced, pieces, whole},
 };
 
 const UNARY: &str = "application/json";
@@ -73,7 +73,7 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Unary<T> {
 
     async fn from_request(mut request: Request, _: &S) -> Answer<Self> {
         let (visit, _) = open(&mut request, UNARY)?;
-        let stall = visit.operations.limits.body_stall;
+        let stall = visit.services.limits.body_stall;
         let body = whole(request.into_body(), CONNECT_MESSAGE_BYTES, stall).await?;
         Ok(Self(visit, json(&body)?))
     }
@@ -84,7 +84,7 @@ impl<S: Sync> FromRequest<S> for Call {
 
     async fn from_request(mut request: Request, _: &S) -> Answer<Self> {
         let (visit, deadline) = open(&mut request, STREAMING)?;
-        let (limits, timeout) = (visit.operations.limits, timeout(request.headers())?);
+        let (limits, timeout) = (visit.services.limits, timeout(request.headers())?);
         let wished = number(request.headers(), "keepalive-ping-interval")?.map(Duration::from_secs);
         // A load balancer need allow no more silence here than on a native stream.
         let keep_alive =
@@ -110,7 +110,7 @@ impl Call {
     /// The request of a method that takes one message.
     pub async fn only<T: DeserializeOwned>(&mut self) -> Result<T> {
         let body = mem::replace(&mut self.body, futures::stream::empty().boxed());
-        self.body = paced(body, self.visit.operations.limits.body_stall).boxed();
+        self.body = paced(body, self.visit.services.limits.body_stall).boxed();
         match (self.next().await?, self.next::<serde::de::IgnoredAny>().await?) {
             (Some(message), None) => Ok(message),
             _ => Err(invalid("this method takes exactly one message")),
@@ -158,12 +158,12 @@ pub fn is_stream(response: &Response) -> bool {
 /// The last frame of a stream that failed. A sandbox that was killed or paused gets none, since
 /// clients expect a broken stream for that.
 async fn trailer(visit: &Visit, error: Error) -> Result<Value> {
-    let (Visit { operations, caller, .. }, was) = (visit, visit.record());
+    let (Visit { services, caller, .. }, was) = (visit, visit.record());
     let error = match error.code {
         Code::SandboxFailed | Code::WorkerUnreachable | Code::AgentUnresponsive => {
-            operations.await_cause(caller, was).await.unwrap_or(error)
+            services.agents.await_cause(caller, was).await.unwrap_or(error)
         }
-        _ => operations.explain_eviction(caller, was, error).await,
+        _ => services.agents.explain_eviction(caller, was, error).await,
     };
     match error.code {
         Code::SandboxFailed => Ok(json!({"error": for_crash(error)})),

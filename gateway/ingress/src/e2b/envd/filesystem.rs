@@ -10,7 +10,7 @@ use axum::{
 use coppice_proto::{
     Code, Error,
     agent::{LIST_DEPTH, entry::Kind},
-    api::MoveFile,
+    api::GuestPath,
 };
 use http::header::CONTENT_TYPE;
 use serde::Deserialize;
@@ -19,9 +19,9 @@ use serde_json::{Value, json};
 use super::{connect::Unary, entry};
 use crate::{
     limits::{LISTING_BYTES, PAGE_ITEMS},
-    native::Answer,
-    operations::{Paging, invalid},
     ports::Front,
+    service::{Paging, invalid},
+    web::Answer,
 };
 
 pub fn routes() -> Router<Arc<Front>> {
@@ -40,13 +40,12 @@ struct At {
 }
 
 async fn stat(Unary(visit, At { path }): Unary<At>) -> Answer<Json<Value>> {
-    let found = visit.operations.stat(&visit.caller, visit.sandbox(), visit.at(&path)).await?;
+    let found = visit.services.files.stat(&visit.caller, visit.sandbox(), visit.at(&path)).await?;
     Ok(Json(json!({"entry": entry::view(&found)})))
 }
 
 async fn make_dir(Unary(visit, At { path }): Unary<At>) -> Answer<Json<Value>> {
-    match visit.operations.make_folder(&visit.caller, visit.sandbox(), visit.at(&path).into()).await
-    {
+    match visit.services.files.make_folder(&visit.caller, visit.sandbox(), visit.at(&path)).await {
         Ok((folder, true)) => Ok(Json(json!({"entry": entry::view(&folder)}))),
         Ok((_, false)) => {
             Err(Code::NameTaken.because(format!("the folder {path:?} exists")).into())
@@ -65,8 +64,12 @@ struct Move {
 }
 
 async fn rename(Unary(visit, Move { source, destination }): Unary<Move>) -> Answer<Json<Value>> {
-    let asked = MoveFile::new(source, destination).overwrite(true).user(&visit.user);
-    let moved = visit.operations.move_file(&visit.caller, visit.sandbox(), asked).await?;
+    let source = GuestPath::new(source).user(&visit.user);
+    let moved = visit
+        .services
+        .files
+        .rename(&visit.caller, visit.sandbox(), source, destination, true)
+        .await?;
     Ok(Json(json!({"entry": entry::view(&moved)})))
 }
 
@@ -74,11 +77,11 @@ async fn remove(Unary(visit, At { path }): Unary<At>) -> Answer<Json<Value>> {
     if path.is_empty() {
         return Err(invalid("`path` is empty; name a file or folder").into());
     }
-    match visit.operations.remove_file(&visit.caller, visit.sandbox(), visit.at(&path)).await {
+    match visit.services.files.remove(&visit.caller, visit.sandbox(), visit.at(&path)).await {
         Err(error) if error.code != Code::NotFound => Err(error.into()),
         // This may repeat a call that was cut off between its removal and its sync.
         Err(_) => {
-            visit.operations.upload_batch(&visit.caller, visit.sandbox()).sync().await?;
+            visit.services.files.upload_batch(&visit.caller, visit.sandbox()).sync().await?;
             Ok(Json(json!({})))
         }
         Ok(()) => Ok(Json(json!({}))),
@@ -98,13 +101,8 @@ async fn list(Unary(visit, List { path, depth }): Unary<List>) -> Answer<Respons
     let mut paging = Paging { limit: Some(*PAGE_ITEMS.end()), cursor: None };
     loop {
         let (at, levels) = (visit.at(&path), Some(depth.clamp(1, LIST_DEPTH)));
-        let page = visit.operations.list_folder(
-            &visit.caller,
-            visit.sandbox(),
-            at,
-            levels,
-            paging.clone(),
-        );
+        let page =
+            visit.services.files.list(&visit.caller, visit.sandbox(), at, levels, paging.clone());
         let page = page.await?;
         for found in &page.items {
             let slashes = found.path.matches('/').count();

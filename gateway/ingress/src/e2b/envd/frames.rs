@@ -4,7 +4,7 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use coppice_proto::{Code, Result};
 use serde_json::Value;
 
-use crate::{limits::CONNECT_MESSAGE_BYTES, operations::invalid};
+use crate::{limits::CONNECT_MESSAGE_BYTES, service::invalid};
 
 const HEAD_BYTES: usize = 5;
 const MESSAGE: u8 = 0;

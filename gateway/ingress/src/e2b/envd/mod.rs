@@ -27,8 +27,8 @@ use http::{HeaderValue, Method, StatusCode, Uri, header};
 use self::access::Visit;
 use super::{errors, identity};
 use crate::{
-    native::{Failure, wrap},
     ports::Front,
+    web::{Failure, wrap},
 };
 
 pub fn router(front: Arc<Front>) -> Router {

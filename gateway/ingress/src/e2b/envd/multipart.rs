@@ -11,7 +11,7 @@ use coppice_proto::{Code, Error, Result};
 use futures::{Stream, TryStreamExt, channel::mpsc};
 use multer::Multipart;
 
-use crate::operations::{Download, invalid};
+use crate::service::{ByteStream, invalid};
 
 /// Read without the parser's making any progress. It is well over a piece and a part's headers.
 const UNPARSED_BYTES: usize = 1 << 20;
@@ -22,12 +22,12 @@ pub struct Form {
 }
 
 struct Feed {
-    body: Download,
+    body: ByteStream,
     to_parser: mpsc::UnboundedSender<Result<Bytes, Infallible>>,
 }
 
 impl Form {
-    pub fn new(content_type: &str, body: Download) -> Result<Self> {
+    pub fn new(content_type: &str, body: ByteStream) -> Result<Self> {
         let boundary = multer::parse_boundary(content_type).map_err(|_| {
             invalid(
                 "an upload is `application/octet-stream`, or `multipart/form-data` with a boundary",

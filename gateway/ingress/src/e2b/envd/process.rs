@@ -13,9 +13,8 @@ use base64::{
 use bytes::Bytes;
 use coppice_proto::{
     Code, Error, Result,
-    agent::NOTE_BYTES,
-    agent::START_COMMAND,
-    api::{Exit, ExitReason, MAX_STDIN_BYTES, Map, RunCommand, Signal, TerminalSize},
+    agent::{Argv, NOTE_BYTES, START_COMMAND, run_request::Program},
+    api::{Exit, ExitReason, MAX_STDIN_BYTES, Map, Signal, TerminalSize},
 };
 use futures::{Stream, stream};
 use serde::{Deserialize, Serialize};
@@ -27,9 +26,9 @@ use super::{
 };
 use crate::{
     e2b::identity,
-    native::Answer,
-    operations::{Events, Happening, Running, invalid},
     ports::Front,
+    service::{CommandSpec, Events, Happening, Running, invalid},
+    web::Answer,
 };
 
 pub fn routes() -> Router<Arc<Front>> {
@@ -113,15 +112,20 @@ async fn start(mut call: Call) -> Answer<Response> {
         let Start { process: Config { cmd, args, envs, cwd }, pty, tag, stdin } =
             call.only().await?;
         let (visit, on_terminal) = (&call.visit, pty.is_some());
-        let mut asked = RunCommand::argv([cmd].into_iter().chain(args)).user(&visit.user);
-        asked.env = identity(visit.record()).into_iter().chain(envs.clone()).collect();
-        asked.cwd = cwd.clone().filter(|cwd| !cwd.is_empty());
-        asked.pty = pty.map(Into::into);
-        asked.stdin_open = Some(stdin != Some(false));
         let seconds = call.timeout.map(|timeout| timeout.as_millis().div_ceil(1000));
-        asked.timeout_s = seconds.map(|seconds| seconds.try_into().unwrap_or(u32::MAX));
-        let note = Note { tag, cwd, envs, on_terminal }.encode()?;
-        let events = visit.operations.stream_noted(&visit.caller, visit.sandbox(), asked, note);
+        let spec = CommandSpec {
+            program: Program::Argv(Argv { items: [cmd].into_iter().chain(args).collect() }),
+            cwd: cwd.clone().filter(|cwd| !cwd.is_empty()),
+            env: identity(visit.record()).into_iter().chain(envs.clone()).collect(),
+            user: Some(visit.user.clone()),
+            timeout_s: seconds.map(|seconds| seconds.try_into().unwrap_or(u32::MAX)),
+            stdin: Bytes::new(),
+            stdin_open: stdin != Some(false),
+            pty: pty.map(Into::into),
+            keep_awake: true,
+            note: Note { tag, cwd, envs, on_terminal }.encode()?,
+        };
+        let events = visit.services.commands.stream(&visit.caller, visit.sandbox(), spec);
         Ok(messages(events.await?, on_terminal))
     };
     let events = events.await;
@@ -146,8 +150,8 @@ async fn connect(mut call: Call) -> Answer<Response> {
         let Target { process } = call.only().await?;
         let visit = &call.visit;
         let running = find(visit, &process).await?;
-        let (id, present) = (&running.command.id, Some(running.present));
-        let events = visit.operations.follow(&visit.caller, visit.sandbox(), id, present);
+        let (id, present) = (&running.id, Some(running.present));
+        let events = visit.services.commands.follow(&visit.caller, visit.sandbox(), id, present);
         Ok(messages(events.await?, Note::of(&running).on_terminal))
     };
     let events = events.await;
@@ -271,16 +275,20 @@ async fn write(visit: &Visit, running: &Running, input: Input) -> Result<()> {
     let text = text.trim_end_matches('=').replace('-', "+").replace('_', "/");
     let bytes =
         BASE64_STANDARD_NO_PAD.decode(text).map_err(|_| invalid("`input` is not base64"))?;
-    let (Visit { operations, caller, .. }, id) = (visit, &running.command.id);
+    let (Visit { services, caller, .. }, id) = (visit, &running.id);
     for piece in bytes.chunks(MAX_STDIN_BYTES).map(Bytes::copy_from_slice) {
-        operations.write_stdin(caller, visit.sandbox(), id, piece, false).await?;
+        services.commands.write_stdin(caller, visit.sandbox(), id, piece, false).await?;
     }
     Ok(())
 }
 
 async fn close_stdin(Unary(visit, Target { process }): Unary<Target>) -> Answer<Json<Value>> {
-    let id = find(&visit, &process).await?.command.id;
-    visit.operations.write_stdin(&visit.caller, visit.sandbox(), &id, Bytes::new(), true).await?;
+    let id = find(&visit, &process).await?.id;
+    visit
+        .services
+        .commands
+        .write_stdin(&visit.caller, visit.sandbox(), &id, Bytes::new(), true)
+        .await?;
     Ok(Json(json!({})))
 }
 
@@ -292,9 +300,9 @@ struct Update {
 }
 
 async fn update(Unary(visit, asked): Unary<Update>) -> Answer<Json<Value>> {
-    let id = find(&visit, &asked.process).await?.command.id;
+    let id = find(&visit, &asked.process).await?.id;
     if let Some(pty) = asked.pty {
-        visit.operations.resize(&visit.caller, visit.sandbox(), &id, pty.into()).await?;
+        visit.services.commands.resize(&visit.caller, visit.sandbox(), &id, pty.into()).await?;
     }
     Ok(Json(json!({})))
 }
@@ -311,8 +319,8 @@ async fn send_signal(Unary(visit, asked): Unary<SendSignal>) -> Answer<Json<Valu
     if let Signal::Name(name) = &mut signal {
         *name = name.trim_start_matches("SIGNAL_").to_owned();
     }
-    let id = find(&visit, &asked.process).await?.command.id;
-    match visit.operations.signal(&visit.caller, visit.sandbox(), &id, &signal).await {
+    let id = find(&visit, &asked.process).await?.id;
+    match visit.services.commands.signal(&visit.caller, visit.sandbox(), &id, &signal).await {
         // It has ended since.
         Err(error) if error.code == Code::Conflict => {
             Err(Error { code: Code::NotFound, ..error }.into())
@@ -323,7 +331,7 @@ async fn send_signal(Unary(visit, asked): Unary<SendSignal>) -> Answer<Json<Valu
 
 /// Without the template's start command: clients that kill all they find do not mean that.
 async fn running(visit: &Visit, pid: Option<u32>) -> Result<Vec<Running>> {
-    let mut all = visit.operations.running_commands(&visit.caller, visit.sandbox(), pid).await?;
+    let mut all = visit.services.commands.list_running(&visit.caller, visit.sandbox(), pid).await?;
     all.retain(|running| running.command.id != START_COMMAND);
     Ok(all)
 }

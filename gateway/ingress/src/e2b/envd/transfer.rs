@@ -27,8 +27,8 @@ use tokio_util::io::{ReaderStream, StreamReader};
 use super::{Visit, entry, multipart::Form};
 use crate::{
     limits::{FILE_METADATA_BYTES, FORM_FILES, LISTING_BYTES},
-    native::{Answer, Fields, FromQuery, files, pieces, query, ranges},
-    operations::{Content, Download, invalid},
+    service::{ByteStream, Content, invalid},
+    web::{Answer, Fields, FromQuery, download, pieces, query},
 };
 
 const METADATA_HEADER: &str = "x-metadata-";
@@ -58,22 +58,22 @@ pub async fn download(
     headers: HeaderMap,
 ) -> Answer<Response> {
     let path = path_in(query)?.ok_or_else(no_path)?;
-    let (Visit { operations, caller, .. }, at) = (&visit, visit.at(&path));
+    let (Visit { services, caller, .. }, at) = (&visit, visit.at(&path));
     let name = utf8_percent_encode(path.rsplit('/').next().unwrap_or_default(), NON_ALPHANUMERIC);
     // The guest's content is never shown as a page, since this may be the API's own origin.
     let name = [(CONTENT_DISPOSITION, format!("attachment; filename*=UTF-8''{name}"))];
-    if let Some(range) = ranges::wanted(&headers) {
-        let portion = operations.download_range(caller, visit.sandbox(), at, range).await?;
-        return Ok((name, ranges::send(portion)).into_response());
+    if let Some(range) = download::requested_range(&headers) {
+        let portion = services.files.download_range(caller, visit.sandbox(), at, range).await?;
+        return Ok((name, download::send_range(portion)).into_response());
     }
-    let (_, file) = operations.download(caller, visit.sandbox(), Content::File, at).await?;
+    let (_, file) = services.files.download(caller, visit.sandbox(), Content::File, at).await?;
     // Most clients accept gzip among others unasked. One that names it alone was told to.
     if text(&headers, ACCEPT_ENCODING) == "gzip" {
         let file = read(GzipEncoder::with_quality(reader(file), Level::Fastest));
-        let file = files::send("application/octet-stream", file);
+        let file = download::send("application/octet-stream", file);
         return Ok((name, [(CONTENT_ENCODING, "gzip")], file).into_response());
     }
-    Ok((name, files::send("application/octet-stream", file)).into_response())
+    Ok((name, download::send("application/octet-stream", file)).into_response())
 }
 
 pub async fn upload(
@@ -83,7 +83,7 @@ pub async fn upload(
     body: Body,
 ) -> Answer<Json<Vec<Value>>> {
     let (path, attributes) = (path_in(query)?, attributes(&headers)?);
-    let body = pieces(body, visit.operations.limits.body_stall).boxed();
+    let body = pieces(body, visit.services.limits.body_stall);
     let body = match text(&headers, CONTENT_ENCODING) {
         "" | "identity" => body,
         "gzip" => {
@@ -96,7 +96,7 @@ pub async fn upload(
         }
     };
     let content_type = text(&headers, CONTENT_TYPE);
-    let mut batch = visit.operations.upload_batch(&visit.caller, visit.sandbox());
+    let mut batch = visit.services.files.upload_batch(&visit.caller, visit.sandbox());
     if content_type.starts_with("application/octet-stream") {
         let at = visit.at(&path.ok_or_else(no_path)?);
         let file = batch.write(at, attributes.clone(), body).await?;
@@ -114,7 +114,7 @@ pub async fn upload(
             return Err(invalid("`path` names one file, and the form has more").into());
         }
         let path = path.clone().or(name).filter(|path| !path.is_empty()).ok_or_else(no_path)?;
-        let file = batch.write(visit.at(&path), attributes.clone(), content).await?;
+        let file = batch.write(visit.at(&path), attributes.clone(), content.boxed()).await?;
         let view = view(&file, &attributes);
         bytes += view.to_string().len();
         written.push(view);
@@ -159,11 +159,11 @@ fn text(headers: &HeaderMap, name: HeaderName) -> &str {
     headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
 }
 
-fn reader(pieces: Download) -> impl AsyncBufRead {
+fn reader(pieces: ByteStream) -> impl AsyncBufRead {
     StreamReader::new(pieces.map_err(io::Error::other))
 }
 
-fn read(coder: impl AsyncRead + Send + 'static) -> Download {
+fn read(coder: impl AsyncRead + Send + 'static) -> ByteStream {
     let pieces = ReaderStream::with_capacity(coder, CHUNK_BYTES);
     let ours = |error: io::Error| {
         error.downcast().unwrap_or_else(|error| invalid(format!("the body is not gzip: {error}")))

@@ -17,7 +17,7 @@ use super::{
     connect::{Call, Unary},
     entry,
 };
-use crate::{limits::LISTING_BYTES, native::Answer, operations::WatcherId, ports::Front};
+use crate::{limits::LISTING_BYTES, ports::Front, service::WatcherId, web::Answer};
 
 pub fn routes() -> Router<Arc<Front>> {
     Router::new()
@@ -40,9 +40,10 @@ struct Watch {
 
 impl Watch {
     async fn start(self, visit: &Visit) -> Result<WatcherId> {
-        let (Visit { operations, caller, .. }, at) = (visit, visit.at(&self.path));
-        operations
-            .start_watcher(caller, visit.sandbox(), at, self.recursive, self.include_entry)
+        let (Visit { services, caller, .. }, at) = (visit, visit.at(&self.path));
+        services
+            .watchers
+            .start(caller, visit.sandbox(), at, self.recursive, self.include_entry)
             .await
     }
 }
@@ -54,7 +55,7 @@ impl Drop for Private {
     fn drop(&mut self) {
         let (visit, watcher) = (self.0.clone(), self.1);
         tokio::spawn(async move {
-            visit.operations.abandon_watcher(&visit.caller, visit.sandbox(), watcher).await;
+            visit.services.watchers.abandon(&visit.caller, visit.sandbox(), watcher).await;
         });
     }
 }
@@ -63,8 +64,7 @@ async fn follow(mut call: Call) -> Answer<Response> {
     let messages = async {
         let (asked, visit) = (call.only::<Watch>().await?, &call.visit);
         let watcher = Private(visit.clone(), asked.start(visit).await?);
-        let changes =
-            visit.operations.read_watcher(&visit.caller, visit.sandbox(), watcher.1, true);
+        let changes = visit.services.watchers.read(&visit.caller, visit.sandbox(), watcher.1, true);
         let mut changes = changes.await?;
         Ok(try_stream! {
             let _watcher = watcher;
@@ -91,7 +91,7 @@ struct Named {
 
 async fn poll(Unary(visit, Named { watcher_id }): Unary<Named>) -> Answer<Json<Value>> {
     let changes =
-        visit.operations.read_watcher(&visit.caller, visit.sandbox(), watcher_id.parse()?, false);
+        visit.services.watchers.read(&visit.caller, visit.sandbox(), watcher_id.parse()?, false);
     let (mut changes, mut events, mut bytes) = (changes.await?, Vec::new(), 0);
     while let Some(change) = changes.try_next().await? {
         let event = event(&change)?;
@@ -106,7 +106,7 @@ async fn poll(Unary(visit, Named { watcher_id }): Unary<Named>) -> Answer<Json<V
 }
 
 async fn remove(Unary(visit, Named { watcher_id }): Unary<Named>) -> Answer<Json<Value>> {
-    visit.operations.stop_watcher(&visit.caller, visit.sandbox(), watcher_id.parse()?).await?;
+    visit.services.watchers.stop(&visit.caller, visit.sandbox(), watcher_id.parse()?).await?;
     Ok(Json(json!({})))
 }
 

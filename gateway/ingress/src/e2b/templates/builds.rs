@@ -3,8 +3,13 @@
 use axum::{Json, extract::State};
 use coppice_proto::{
     BuildId, Result,
-    api::{BuildTemplate, Program, Readiness, Registry},
-    cluster::{BASE_TEMPLATE, Size},
+    cluster::{
+        BASE_TEMPLATE, Blueprint, Network, Readiness, Registry, Size, SizeChoice,
+        StartBuildRequest,
+        blueprint::{self, Source},
+        start_build_request::Argv,
+    },
+    limits::DEFAULT_BUILD_S,
 };
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
@@ -19,8 +24,8 @@ use crate::{
         snapshots,
         unserved::{refuse_if, unserved},
     },
-    native::{Answer, Note, Noted, Path, Sent, Shared},
-    operations::invalid,
+    service::invalid,
+    web::{Answer, Note, Noted, Path, Sent, Shared},
 };
 
 /// What E2B gives a build, and what the steps that were written for it may need.
@@ -93,29 +98,34 @@ enum Login {
 }
 
 pub async fn start(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path((id, build)): Path<(String, String)>,
     Sent(caller, asked): Sent<Start>,
 ) -> Answer<(StatusCode, Noted)> {
     let (order, build) = (Order::parse(&id)?, names::build_id(&build)?);
-    snapshots::check_unused(&operations, &caller.aside(), &order.name).await?;
+    snapshots::check_unused(&services, &caller.aside(), &order.name).await?;
     let mut size = Size { memory_mib: MEMORY_MIB, ..Size::DEFAULT };
     let base = match asked.template()? {
         None => Base::Image(asked.from_image.clone().unwrap_or_default()),
         Some(reference) => {
-            let base = operations.template(&caller.aside(), &reference).await?;
+            let base = services.templates.get(&caller.aside(), &reference).await?;
             let memory_mib = base.memory_mib.max(MEMORY_MIB);
             size = Size { vcpus: base.vcpus, memory_mib, disk_mib: base.disk_mib };
             if base.built_in { Base::BuiltIn(reference) } else { Base::Own(reference) }
         }
     };
-    let mut wanted = asked
-        .translate(&base, &build)?
-        .vcpus(order.vcpus.unwrap_or(size.vcpus))
-        .memory_mib(order.memory_mib.unwrap_or(size.memory_mib))
-        .disk_mib(size.disk_mib.saturating_add(order.free_disk_mib.unwrap_or_default()));
-    wanted.tags = order.tags.iter().map(|tag| names::our_tag(tag).into()).collect();
-    let build = operations.start_build(&caller, order.name, Some(build), wanted).await?;
+    let size = SizeChoice {
+        vcpus: Some(order.vcpus.unwrap_or(size.vcpus)),
+        memory_mib: Some(order.memory_mib.unwrap_or(size.memory_mib)),
+        disk_mib: Some(size.disk_mib.saturating_add(order.free_disk_mib.unwrap_or_default())),
+    };
+    let request = StartBuildRequest {
+        template: order.name,
+        tags: order.tags.iter().map(|tag| names::our_tag(tag).into()).collect(),
+        size: Some(size),
+        ..asked.translate(&base, &build)?
+    };
+    let build = services.templates.start_build(&caller, request).await?;
     Ok((StatusCode::ACCEPTED, Note::affected([&build.id])))
 }
 
@@ -129,26 +139,40 @@ impl Start {
         }
     }
 
-    fn translate(self, base: &Base, build: &BuildId) -> Result<BuildTemplate> {
+    /// Leaves the template's name, its tags and its size for the caller to set.
+    fn translate(self, base: &Base, build: &BuildId) -> Result<StartBuildRequest> {
         let Dockerfile { text, args, context, .. } = Dockerfile::of(base, &self.steps, build)?;
-        let mut wanted = BuildTemplate::default().dockerfile(text);
-        (wanted.args, wanted.context, wanted.no_cache) = (args, context, self.force);
+        let source =
+            Some(Source::Dockerfile(blueprint::Dockerfile { text, args, context, target: None }));
+        let mut blueprint = Blueprint { source, no_cache: self.force, ..Blueprint::default() };
 
-        let program = |script: String| Program::Argv(in_login_shell(&script));
-        wanted.start = self.start_cmd.filter(|script| !script.is_empty()).map(program);
-        if let Some(script) = self.ready_cmd.filter(|script| !script.is_empty()) {
-            wanted = wanted.ready(Readiness::default().command(program(script)).timeout_s(READY_S));
-        }
+        let argv = |script: Option<String>| {
+            script.filter(|it| !it.is_empty()).map(|it| in_login_shell(&it))
+        };
+        let mut start = argv(self.start_cmd).map(|items| Argv { items });
+        let ready = argv(self.ready_cmd).map(|command| Readiness {
+            command,
+            port: None,
+            timeout_s: READY_S,
+        });
         if let Base::Image(image) = base {
             // E2B never runs an image's own command.
-            wanted.start.get_or_insert(Program::Argv(Vec::new()));
+            start.get_or_insert_default();
             if let Some(login) = self.from_image_registry {
-                wanted = wanted.registry(registry_of(image), login.translate()?);
+                blueprint.registries.insert(registry_of(image).into(), login.translate()?);
             }
         } else if self.from_image_registry.is_some() {
             return Err(invalid("`fromImageRegistry` is given, but this build pulls no image"));
         }
-        Ok(wanted)
+        Ok(StartBuildRequest {
+            id: build.to_string(),
+            blueprint: Some(blueprint),
+            network: Some(Network { allow: vec!["public".into()], ..Network::default() }),
+            start,
+            ready,
+            timeout_s: DEFAULT_BUILD_S,
+            ..StartBuildRequest::default()
+        })
     }
 }
 
@@ -164,7 +188,7 @@ impl Login {
                 ));
             }
         };
-        Ok(Registry::default().username(username).password(password))
+        Ok(Registry { username: Some(username), password: Some(password), plain_http: false })
     }
 }
 
@@ -177,10 +201,10 @@ fn registry_of(image: &str) -> &str {
 mod tests {
     use super::*;
 
-    fn from_image(image: &str, login: &Value) -> Result<BuildTemplate> {
+    fn from_image(image: &str, login: &Value) -> Result<Blueprint> {
         let asked = json!({"fromImage": image, "fromImageRegistry": login});
         let asked: Start = serde_json::from_value(asked).unwrap();
-        asked.translate(&Base::Image(image.into()), &BuildId::random())
+        Ok(asked.translate(&Base::Image(image.into()), &BuildId::random())?.blueprint.unwrap())
     }
 
     #[test]
@@ -192,15 +216,17 @@ mod tests {
             ("r.test:5000/app", "r.test:5000"),
         ] {
             let wanted = from_image(image, &login).unwrap();
-            let given = Registry::default().username("me").password("secret");
-            assert_eq!(wanted.registries, [(registry.into(), given)].into());
-            assert!(!wanted.dockerfile.unwrap().contains("secret"));
+            let (username, password) = (Some("me".into()), Some("secret".into()));
+            let given = Registry { username, password, plain_http: false };
+            assert!(wanted.registries == [(registry.into(), given)].into(), "{image}");
+            let Some(Source::Dockerfile(file)) = wanted.source else { panic!("no Dockerfile") };
+            assert!(!file.text.contains("secret"));
         }
     }
 
     #[test]
     fn aws_keys_are_refused_with_what_to_do_instead() {
-        let refusal = from_image("a", &json!({"type": "aws", "awsRegion": "r"})).unwrap_err();
+        let refusal = from_image("a", &json!({"type": "aws", "awsRegion": "r"})).err().unwrap();
         assert!(refusal.message.contains("get-login-password"));
     }
 }

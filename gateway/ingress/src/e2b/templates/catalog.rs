@@ -19,41 +19,41 @@ use crate::{
         unserved::refuse_if,
         views::ENVD_VERSION,
     },
-    native::{Answer, Asked, Fields, FromQuery, Path, Sent, Shared},
-    operations::{Caller, Operations, Paging, invalid},
+    service::{Caller, Paging, Services, invalid},
+    web::{Answer, Asked, Fields, FromQuery, Path, Sent, Shared},
 };
 
 const READS_AT_ONCE: usize = 8;
 
 pub async fn all(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Vec<Value>>> {
-    let templates = operations.templates(&caller).await?.items;
-    Ok(Json(views(&operations, &caller, templates).await?))
+    let templates = services.templates.list(&caller).await?.items;
+    Ok(Json(views(&services, &caller, templates).await?))
 }
 
 pub async fn page(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Asked(caller, Paged(paging)): Asked<Paged>,
 ) -> Answer<Response> {
-    let mut templates = operations.templates(&caller).await?.items;
+    let mut templates = services.templates.list(&caller).await?.items;
     templates.sort_by(|a, b| a.name.cmp(&b.name));
     let next = cut(&mut templates, &paging, |template| template.name.clone())?;
-    Ok(paging::answer(views(&operations, &caller, templates).await?, next))
+    Ok(paging::answer(views(&services, &caller, templates).await?, next))
 }
 
 pub async fn describe(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(id): Path<String>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Value>> {
-    let template = operations.template(&caller, names::name(&id)).await?;
-    Ok(Json(view(&operations, &caller, template).await?))
+    let template = services.templates.get(&caller, names::name(&id)).await?;
+    Ok(Json(view(&services, &caller, template).await?))
 }
 
 pub async fn alias(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(handle): Path<String>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Value>> {
@@ -63,31 +63,31 @@ pub async fn alias(
         Some(tag) if template.built_in => tag == DEFAULT_TAG,
         Some(tag) => template.tags.contains_key(tag),
     };
-    let (id, public) = match operations.template(&caller, name).await {
+    let (id, public) = match services.templates.get(&caller, name).await {
         Ok(template) if has_tag(&template) => (template.name, template.built_in),
         Err(error) if error.code != Code::NotFound => return Err(error.into()),
-        _ => (snapshots::find(&operations, &caller, &handle).await?.id, false),
+        _ => (snapshots::find(&services, &caller, &handle).await?.id, false),
     };
     Ok(Json(json!({"templateID": id, "public": public})))
 }
 
 /// A snapshot's id has a tag, so it never takes with it a template of the same name.
 pub async fn remove(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(handle): Path<String>,
     Asked(caller, ()): Asked,
 ) -> Answer<StatusCode> {
     if let (name, None) = names::split(&handle) {
-        match operations.template(&caller, name).await {
+        match services.templates.get(&caller, name).await {
             Ok(template) if template.name == name => {
-                operations.delete_template(&caller, template.name).await?;
+                services.templates.delete(&caller, template.name).await?;
                 return Ok(StatusCode::NO_CONTENT);
             }
             Err(error) if error.code != Code::NotFound => return Err(error.into()),
             _ => {}
         }
     }
-    snapshots::delete(&operations, &caller, &handle).await?;
+    snapshots::delete(&services, &caller, &handle).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -98,12 +98,12 @@ pub struct Visibility {
 }
 
 pub async fn publish(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(id): Path<String>,
     Sent(caller, Visibility { public }): Sent<Visibility>,
 ) -> Answer<Json<Value>> {
     refuse_if(public == Some(true), "public templates")?;
-    let template = operations.template(&caller, names::name(&id)).await?;
+    let template = services.templates.get(&caller, names::name(&id)).await?;
     Ok(Json(json!({"names": [template.name]})))
 }
 
@@ -137,11 +137,11 @@ impl Filter {
 }
 
 pub async fn builds(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(id): Path<String>,
     Asked(caller, (filter, Paged(paging))): Asked<(Filter, Paged)>,
 ) -> Answer<Response> {
-    let mut builds = operations.builds(&caller, names::name(&id).into()).await?.items;
+    let mut builds = services.templates.builds(&caller, names::name(&id).into()).await?.items;
     builds.retain(|build| filter.admits(build));
     let newest_first = |it: &Build| format!("{:016x}{}", !it.created_at.unix_ms(), it.id);
     builds.sort_by_cached_key(newest_first);
@@ -159,15 +159,15 @@ fn cut<T>(items: &mut Vec<T>, paging: &Paging, key: fn(&T) -> String) -> Result<
 }
 
 /// Leaves out one that is deleted meanwhile.
-async fn views(operations: &Operations, caller: &Caller, all: Vec<Template>) -> Result<Vec<Value>> {
-    let views = stream::iter(all).map(|template| view(operations, caller, template));
+async fn views(services: &Services, caller: &Caller, all: Vec<Template>) -> Result<Vec<Value>> {
+    let views = stream::iter(all).map(|template| view(services, caller, template));
     let is_there = |it: &Result<Value>| !it.as_ref().is_err_and(|it| it.code == Code::NotFound);
     views.buffered(READS_AT_ONCE).filter(|it| std::future::ready(is_there(it))).try_collect().await
 }
 
 /// It has the fields of both the list's and the single one's form.
-async fn view(operations: &Operations, caller: &Caller, template: Template) -> Result<Value> {
-    let builds = operations.builds(caller, template.name.clone()).await?.items;
+async fn view(services: &Services, caller: &Caller, template: Template) -> Result<Value> {
+    let builds = services.templates.builds(caller, template.name.clone()).await?.items;
     let default = builds.iter().find(|build| build.tags.iter().any(|tag| tag == DEFAULT_TAG));
     // A built-in one has no builds, and so no dates.
     let (shown, never) = (default.or(builds.first()), Timestamp::from_unix_ms(0));

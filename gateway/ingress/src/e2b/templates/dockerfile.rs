@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::files::build_file;
-use crate::operations::invalid;
+use crate::service::invalid;
 
 /// The first so many make the base.
 const LINES_PER_STEP: usize = 8;

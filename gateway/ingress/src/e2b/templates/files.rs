@@ -13,9 +13,8 @@ use serde_json::{Value, json};
 
 use super::names::check_word;
 use crate::{
-    native::{Answer, Asked, Fields, FromQuery, Path, Shared, Trace, pieces, query},
-    operations::{Binding, Signer, invalid},
-    server::Remote,
+    service::{Binding, Signer, Trace, invalid},
+    web::{Answer, Asked, Fields, FromQuery, Path, Remote, Shared, pieces, query},
 };
 
 pub const UPLOADS: &str = "/template-files";
@@ -28,36 +27,38 @@ pub fn build_file(hash: &str) -> Result<String> {
 }
 
 pub async fn offer(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path((_, hash)): Path<(String, String)>,
     Asked(caller, ()): Asked,
     head: Parts,
 ) -> Answer<(StatusCode, Json<Value>)> {
-    let present = match operations.build_file(&caller, build_file(&hash)?).await {
+    let present = match services.templates.build_file(&caller, build_file(&hash)?).await {
         Ok(file) => file.will_last(),
         Err(error) if error.code == Code::NotFound => false,
         Err(error) => return Err(error.into()),
     };
     let binding = Binding { generation: 0, key: Some(caller.key()?.id.clone()) };
     let permit =
-        Permit::new(&operations.signer()?, caller.tenant(), binding, &hash, now() + URL_LIFE);
+        Permit::new(&services.auth.signer()?, caller.tenant(), binding, &hash, now() + URL_LIFE);
     let url = format!("{}{UPLOADS}/{hash}?{}", origin(&head)?, permit.query());
     Ok((StatusCode::CREATED, Json(json!({"present": present, "url": url}))))
 }
 
 pub async fn receive(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Extension(trace): Extension<Trace>,
     Path(hash): Path<String>,
     RawQuery(query): RawQuery,
     body: Body,
 ) -> Answer<StatusCode> {
     let permit: Permit = query::parse(&query.unwrap_or_default())?;
-    permit.check(&operations.signer()?, &hash, now())?;
-    let caller = operations.redeem_key(&permit.tenant, &permit.binding, &trace).await?;
-    operations.charge(&caller)?;
-    let body = pieces(body, operations.limits.body_stall);
-    caller.unless_ended(operations.put_build_file(&caller, build_file(&hash)?, body)).await??;
+    permit.check(&services.auth.signer()?, &hash, now())?;
+    let caller = services.auth.redeem_key(&permit.tenant, &permit.binding, &trace).await?;
+    services.auth.charge(&caller)?;
+    let body = pieces(body, services.limits.body_stall);
+    caller
+        .unless_ended(services.templates.put_build_file(&caller, build_file(&hash)?, body))
+        .await??;
     Ok(StatusCode::OK)
 }
 

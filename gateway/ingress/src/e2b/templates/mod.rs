@@ -18,8 +18,9 @@ use axum::{
     routing::{delete, get, post, put},
 };
 
+use crate::web::Shared;
+
 pub use self::names::{name, reference};
-use crate::native::Shared;
 
 pub fn routes() -> Router<Shared> {
     Router::new()

@@ -7,7 +7,7 @@ use coppice_proto::{
     cluster::{BASE_TEMPLATE, DEFAULT_TAG},
 };
 
-use crate::operations::invalid;
+use crate::service::invalid;
 
 pub const E2B_DEFAULT_TAG: &str = "default";
 /// The image that a client builds on unless it is told another.

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use super::{dockerfile::step_at, names};
 use crate::{
-    native::{Answer, Asked, Fields, FromQuery, Path, Shared},
-    operations::BuildLog,
+    service::BuildLog,
+    web::{Answer, Asked, Fields, FromQuery, Path, Shared},
 };
 
 pub struct Window {
@@ -28,12 +28,13 @@ impl FromQuery for Window {
 }
 
 pub async fn read(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path((id, uuid)): Path<(String, String)>,
     Asked(caller, Window { from, limit }): Asked<Window>,
 ) -> Answer<Json<Value>> {
     let build_id = names::build_id(&uuid)?.into();
-    let BuildLog { build, mut lines } = operations.build_log(&caller, build_id, from).await?;
+    let BuildLog { build, mut lines } =
+        services.templates.build_log(&caller, build_id, from).await?;
     lines.truncate(limit);
     let mut answer = json!({
         "templateID": id,
@@ -43,7 +44,7 @@ pub async fn read(
         "logEntries": Vec::from_iter(lines.iter().map(entry)),
     });
     if let Some(error) = build.error {
-        let whole = operations.build_log(&caller, build.id, 0).await?;
+        let whole = services.templates.build_log(&caller, build.id, 0).await?;
         answer["reason"] = reason(&error.message, &whole.lines);
     }
     Ok(Json(answer))

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::names::{self, E2B_DEFAULT_TAG, check_word};
 use crate::{
-    native::{Answer, Asked, Note, Noted, Path, Sent, Shared},
-    operations::invalid,
+    service::invalid,
+    web::{Answer, Asked, Note, Noted, Path, Sent, Shared},
 };
 
 const TAGS_AT_ONCE: usize = 32;
@@ -22,7 +22,7 @@ pub struct Assignment {
 }
 
 pub async fn assign(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Sent(caller, Assignment { target, tags }): Sent<Assignment>,
 ) -> Answer<(StatusCode, Noted, Json<Value>)> {
     let (caller, (name, tag)) = (caller.aside(), names::split(&target));
@@ -32,7 +32,7 @@ pub async fn assign(
     for tag in &tags {
         let tag = names::our_tag(tag).into();
         // From the first on, by its id: the target's tag may move meanwhile.
-        build = operations.set_tag(&caller, name.into(), tag, build).await?.id;
+        build = services.templates.set_tag(&caller, name.into(), tag, build).await?.id;
     }
     let answer = json!({"buildID": names::uuid(&build), "tags": tags});
     Ok((StatusCode::CREATED, Note::target(name), Json(answer)))
@@ -47,14 +47,15 @@ pub struct Removal {
 
 /// A tag that is not there counts as removed, but its template must be.
 pub async fn remove(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Sent(caller, Removal { name, tags }): Sent<Removal>,
 ) -> Answer<(StatusCode, Noted)> {
     let name = names::name(&name);
     check_word("a template's name", name).and(check(&tags))?;
-    operations.template(&caller, name).await?;
+    services.templates.get(&caller, name).await?;
     for tag in &tags {
-        match operations.delete_tag(&caller, name.into(), names::our_tag(tag).into()).await {
+        match services.templates.delete_tag(&caller, name.into(), names::our_tag(tag).into()).await
+        {
             Err(error) if error.code != Code::NotFound => return Err(error.into()),
             _ => {}
         }
@@ -63,11 +64,11 @@ pub async fn remove(
 }
 
 pub async fn list(
-    State(operations): State<Shared>,
+    State(services): State<Shared>,
     Path(id): Path<String>,
     Asked(caller, ()): Asked,
 ) -> Answer<Json<Vec<Value>>> {
-    let builds = operations.builds(&caller, names::name(&id).into()).await?.items;
+    let builds = services.templates.builds(&caller, names::name(&id).into()).await?.items;
     let tags = builds.iter().flat_map(|build| {
         let (id, at) = (names::uuid(&build.id), build.ended_at.unwrap_or(build.created_at));
         let tags = build.tags.iter().map(|tag| names::their_tag(tag));

@@ -1,0 +1,119 @@
+//! Whatever a worker passes on may have been made up by the guest. It all comes through here.
+
+use coppice_mesh::was_unsent;
+use coppice_proto::{
+    Code, CommandId, Error, Result, agent,
+    api::{Command, Exit},
+    limits::{CHUNK_BYTES, ENDED_COMMANDS, RUNNING_COMMANDS},
+};
+use tonic::{Code as Grpc, Response, Status, Streaming};
+
+use crate::service::check::SIGNALS;
+
+const MESSAGE_BYTES: usize = 2048;
+const ARGV_BYTES: usize = 4096;
+/// More than an agent should send, as it may round a chunk up to a whole character.
+const OUTPUT_BYTES: usize = 2 * CHUNK_BYTES;
+
+/// The code of a call that never left for its worker. No guest's error is given it.
+pub const UNSENT: Code = Code::Unavailable;
+
+pub fn answer<T>(response: Result<Response<T>, Status>) -> Result<T> {
+    response.map(Response::into_inner).map_err(error)
+}
+
+pub async fn next<T>(stream: &mut Streaming<T>) -> Result<Option<T>> {
+    stream.message().await.map_err(error)
+}
+
+pub fn nonsense(what: &str) -> Error {
+    Code::AgentUnresponsive.because(format!("the sandbox's agent makes no sense: {what}"))
+}
+
+pub fn unreachable() -> Error {
+    Code::WorkerUnreachable.because("the sandbox's worker cannot be reached; try again")
+}
+
+/// Keeps only the codes that can be true of a call into a sandbox. A guest that could answer
+/// `unauthorized`, say, could make its owner throw a good key away.
+fn error(status: Status) -> Error {
+    if was_unsent(&status) {
+        tracing::debug!(%status, "a worker is away");
+        return Error { code: UNSENT, ..unreachable() };
+    }
+    if status.code() == Grpc::Unimplemented {
+        return Code::AgentTooOld.because(
+            "the sandbox's agent is from before this feature; suspend the sandbox and resume it \
+             with `disk_only`, which keeps its files and ends its processes",
+        );
+    }
+    let from_transport = std::error::Error::source(&status).is_some()
+        || matches!(status.code(), Grpc::Unavailable | Grpc::Unknown | Grpc::Cancelled);
+    let Error { code, message } = status.into();
+    let message = text(&message, MESSAGE_BYTES);
+    match code {
+        Code::InvalidRequest
+        | Code::ProgramNotFound
+        | Code::Forbidden
+        | Code::NotFound
+        | Code::Conflict
+        | Code::IdempotencyMismatch
+        | Code::TooLarge
+        | Code::LimitExceeded
+        | Code::DiskFull
+        | Code::PortClosed
+        | Code::PortFailed
+        | Code::SandboxPaused
+        | Code::SandboxSuspended
+        | Code::SandboxFailed
+        | Code::StaleEpoch
+        | Code::AgentUnresponsive
+        | Code::WorkerUnreachable => code.because(message),
+        Code::Unavailable if from_transport => {
+            tracing::debug!(message, "a call to a worker broke");
+            unreachable()
+        }
+        _ => Code::AgentUnresponsive.because(format!("the sandbox's agent failed: {message}")),
+    }
+}
+
+/// `expected` is the id that was asked about, where there is one.
+pub fn command(mut command: agent::Command, expected: Option<&CommandId>) -> Result<Command> {
+    let id: CommandId = command.id.parse().map_err(|_| nonsense("a malformed command id"))?;
+    if expected.is_some_and(|expected| *expected != id) {
+        return Err(nonsense("it answered about another command"));
+    }
+    command.exit.map(exit).transpose()?;
+    let mut room = ARGV_BYTES;
+    let fitting = command.argv.iter().map_while(|argument| {
+        room = room.checked_sub(1)?;
+        let argument = text(argument, room);
+        room -= argument.len();
+        Some(argument)
+    });
+    command.argv = fitting.collect();
+    Ok(command.into())
+}
+
+pub fn commands(list: agent::CommandList) -> Result<Vec<Command>> {
+    if list.items.len() > RUNNING_COMMANDS + ENDED_COMMANDS {
+        return Err(nonsense("more commands than a sandbox can have"));
+    }
+    list.items.into_iter().map(|item| command(item, None)).collect()
+}
+
+pub fn exit(exit: agent::Exit) -> Result<Exit> {
+    let possible = exit.code.is_none_or(|code| (0..=255).contains(&code))
+        && exit.signal.is_none_or(|signal| SIGNALS.contains(&signal));
+    possible.then(|| exit.into()).ok_or_else(|| nonsense("an impossible exit status"))
+}
+
+pub fn output(bytes: bytes::Bytes) -> Result<bytes::Bytes> {
+    (bytes.len() <= OUTPUT_BYTES).then_some(bytes).ok_or_else(|| nonsense("an oversized event"))
+}
+
+/// At most `limit` bytes, with nothing that could drive the terminal that shows it.
+fn text(raw: &str, limit: usize) -> String {
+    let harmless = |c: char| if c.is_control() && c != '\n' && c != '\t' { '?' } else { c };
+    raw[..raw.floor_char_boundary(limit)].chars().map(harmless).collect()
+}

@@ -1,0 +1,349 @@
+//! Calls to a sandbox's agent, by way of its worker: waking the sandbox, retrying through a move or
+//! a worker's restart, and finding out why a call broke off.
+
+pub mod distrust;
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use coppice_mesh::{Callee, Dialer, Link};
+use coppice_proto::{
+    Call, Code, Error, Result,
+    agent::workspace_client::WorkspaceClient,
+    cluster::{Sandbox, SandboxRequest, State},
+    limits::AGENT_MESSAGE_BYTES,
+};
+use parking_lot::RwLock;
+use tokio::time::{Instant, timeout, timeout_at};
+use tonic::Request;
+
+use super::{
+    backoff::Backoff,
+    caller::Caller,
+    ids::SandboxRef,
+    leader::{Leader, Repeat, answer, call},
+    routes::{Placement, Routes},
+};
+use crate::limits::Limits;
+
+pub struct Agents {
+    leader: Leader,
+    routes: Arc<Routes>,
+    dialer: Dialer,
+    /// By worker name and endpoint, since a link accepts only the worker that it was made for.
+    links: RwLock<HashMap<(String, String), Link>>,
+    limits: Limits,
+}
+
+/// One placement of a sandbox, ready to be called.
+pub struct Workspace {
+    pub placement: Arc<Placement>,
+    pub channel: Link,
+    call: Call,
+}
+
+impl Workspace {
+    pub fn client(&self) -> WorkspaceClient<Link> {
+        WorkspaceClient::new(self.channel.clone()).max_decoding_message_size(AGENT_MESSAGE_BYTES)
+    }
+
+    pub fn request<T>(&self, message: T) -> Request<T> {
+        self.call.request(message)
+    }
+}
+
+impl Agents {
+    pub(super) fn new(leader: Leader, routes: Arc<Routes>, dialer: Dialer, limits: Limits) -> Self {
+        Self { leader, routes, dialer, links: RwLock::default(), limits }
+    }
+
+    /// Makes a call into a sandbox. If the sandbox is running, the leader is not involved.
+    ///
+    /// `attempt` runs again whenever it fails with a code that says it had no effect, so a
+    /// request waits through a move and through a restart of the worker.
+    pub(super) async fn call<T, F: Future<Output = Result<T>>>(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        attempt: impl Fn(Workspace) -> F,
+    ) -> Result<T> {
+        // The agent remembers idempotency keys, so a call that has one takes effect only once.
+        let repeatable = caller.call.idempotency.is_some();
+        Retry::new(self, caller, sandbox, repeatable, Duration::ZERO).run(attempt).await
+    }
+
+    /// Like [`Self::call`], for a call that is safe to make twice. It is also retried when its
+    /// connection breaks.
+    pub(super) async fn call_repeatable<T, F: Future<Output = Result<T>>>(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        attempt: impl Fn(Workspace) -> F,
+    ) -> Result<T> {
+        Retry::new(self, caller, sandbox, true, Duration::ZERO).run(attempt).await
+    }
+
+    /// Like [`Self::call_repeatable`], for a call that the agent may hold for up to `wait`.
+    pub(super) async fn long_poll<T, F: Future<Output = Result<T>>>(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        wait: Duration,
+        attempt: impl Fn(Workspace) -> F,
+    ) -> Result<T> {
+        Retry::new(self, caller, sandbox, true, wait).run(attempt).await
+    }
+
+    /// Succeeds once the sandbox runs, and wakes it as any request would. Its guest is not asked.
+    pub async fn rouse(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<()> {
+        self.call(caller, sandbox, |_| async { Ok(()) }).await
+    }
+
+    /// The sandbox if it now runs, and `None` if it is between states.
+    async fn wake(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<Option<Arc<Placement>>> {
+        let (aside, request) = (caller.aside(), SandboxRequest { sandbox: sandbox.to_string() });
+        let placement =
+            match call!(self.leader.scheduler().wake, &aside, Repeat::Safe, request).await {
+                Ok(route) => self.routes.learn(route),
+                // A worker that is restarting will serve again without the scheduler's help.
+                Err(error) if matches!(error.code, Code::Unavailable | Code::NoLeader) => {
+                    // An earlier attempt may have had its effect, which `no_leader` would deny.
+                    self.routes
+                        .running(caller, sandbox)
+                        .ok_or(Error { code: Code::Unavailable, ..error })?
+                }
+                Err(error) => return Err(error),
+            };
+        match refusal(&placement.sandbox) {
+            Some(error) => Err(error),
+            None => Ok(placement.is_running().then_some(placement)),
+        }
+    }
+
+    pub(super) fn workspace(
+        &self,
+        caller: &Caller,
+        placement: Arc<Placement>,
+    ) -> Result<Workspace> {
+        caller.check_token(&placement.sandbox)?;
+        let worker = (placement.sandbox.worker().to_owned(), placement.endpoint.clone());
+        let linked = self.links.read().get(&worker).cloned();
+        let channel = match linked {
+            Some(link) => link,
+            None => {
+                let link = self.dialer.link(&worker.1, Callee::Worker(&worker.0));
+                let link = link.map_err(|error| Code::Internal.because(error.message))?;
+                self.links.write().entry(worker).or_insert(link).clone()
+            }
+        };
+        let (sandbox, epoch) = (placement.sandbox.id.clone(), placement.epoch);
+        Ok(Workspace { channel, call: Call { sandbox, epoch, ..caller.call.clone() }, placement })
+    }
+
+    /// Drops the links to workers that no route leads to.
+    pub(super) fn drop_unused_links(&self) {
+        let table = self.routes.table();
+        let in_use: HashSet<_> =
+            table.placements().map(|it| (it.sandbox.worker(), it.endpoint.as_str())).collect();
+        self.links.write().retain(|(name, endpoint), _| in_use.contains(&(name, endpoint)));
+    }
+}
+
+/// Why a call broke off. The worker seldom knows, but the sandbox's record soon does.
+impl Agents {
+    /// Tells a rollback from a delete, which a worker reports alike. Any other error is kept.
+    pub async fn explain_eviction(&self, caller: &Caller, was: &Sandbox, error: Error) -> Error {
+        if error != Error::evicted() {
+            return error;
+        }
+        Box::pin(self.await_cause(caller, was)).await.unwrap_or_else(|| rolled_back(was))
+    }
+
+    /// What took the sandbox out of service, if anything has. A VM's end breaks its calls a moment
+    /// before the news of it is committed.
+    pub async fn await_cause(&self, caller: &Caller, was: &Sandbox) -> Option<Error> {
+        let cause = async {
+            let mut backoff = Backoff::new();
+            loop {
+                if let Err(cause) = self.whereabouts(caller, was).await {
+                    return cause;
+                }
+                backoff.wait().await;
+            }
+        };
+        timeout(self.limits.inquest_time, cause).await.ok()
+    }
+
+    /// Where the sandbox runs, `None` if it may again soon, or else why its calls are over.
+    pub(super) async fn whereabouts(
+        &self,
+        caller: &Caller,
+        was: &Sandbox,
+    ) -> Result<Option<Arc<Placement>>> {
+        let now = match self.routes.cached(caller, &was.into()) {
+            Some(known) => known,
+            None => {
+                let request = caller.aside().request(SandboxRequest { sandbox: was.id.clone() });
+                match answer(self.leader.scheduler().get_sandbox(request).await) {
+                    Ok(route) => self.routes.learn(route),
+                    Err(error) if error.code == Code::NotFound => return Err(error),
+                    Err(_) => return Ok(None),
+                }
+            }
+        };
+        if now.sandbox.generation != was.generation && now.sandbox.state() != State::Deleted {
+            return Err(rolled_back(was));
+        }
+        // A pause stalls streams, and so is never why one broke.
+        match refusal(&now.sandbox).filter(|_| now.sandbox.state() != State::Paused) {
+            Some(cause) => Err(cause),
+            None => Ok(now.is_running().then_some(now)),
+        }
+    }
+}
+
+/// The state of one call's retries. Only [`Self::run`] is generic, so the rest is compiled once.
+struct Retry<'a> {
+    agents: &'a Agents,
+    caller: &'a Caller,
+    sandbox: &'a SandboxRef,
+    repeatable: bool,
+    /// How long the agent may hold the call, and when that time ends.
+    wait: Duration,
+    wait_ends: Instant,
+    /// When to stop waiting for the sandbox to run.
+    deadline: Instant,
+    backoff: Backoff,
+    /// Where the next attempt goes. If unset, the leader is asked to wake the sandbox first.
+    next: Option<Arc<Placement>>,
+    /// Since when the worker has been refusing connections.
+    away_since: Option<Instant>,
+    /// The epoch of the last placement that answered `conflict`.
+    conflicted: Option<u64>,
+}
+
+impl<'a> Retry<'a> {
+    fn new(
+        agents: &'a Agents,
+        caller: &'a Caller,
+        sandbox: &'a SandboxRef,
+        repeatable: bool,
+        wait: Duration,
+    ) -> Self {
+        let now = Instant::now();
+        Self {
+            agents,
+            caller,
+            sandbox,
+            repeatable,
+            wait,
+            wait_ends: now + wait,
+            deadline: now + agents.limits.wake_time,
+            backoff: Backoff::new(),
+            next: agents.routes.running(caller, sandbox),
+            away_since: None,
+            conflicted: None,
+        }
+    }
+
+    async fn run<T, F: Future<Output = Result<T>>>(
+        mut self,
+        attempt: impl Fn(Workspace) -> F,
+    ) -> Result<T> {
+        loop {
+            let placement = self.next_placement().await?;
+            let reply = attempt(self.agents.workspace(self.caller, Arc::clone(&placement))?);
+            let reply = timeout(self.agents.limits.answer_time + self.wait, reply).await;
+            let error = match reply.map_err(|_| silent(self.sandbox))? {
+                Ok(reply) => return Ok(reply),
+                Err(error) => error,
+            };
+            self.failed(&placement, error).await?;
+        }
+    }
+
+    async fn next_placement(&mut self) -> Result<Arc<Placement>> {
+        if let Some(placement) = self.next.take() {
+            return Ok(placement);
+        }
+        loop {
+            let woken = timeout_at(self.deadline, self.agents.wake(self.caller, self.sandbox));
+            match woken.await.map_err(|_| not_in_service(self.sandbox))?? {
+                Some(placement) => return Ok(placement),
+                None => self.backoff.wait().await,
+            }
+        }
+    }
+
+    /// Waits until the next attempt is due, or returns the error to give up with.
+    async fn failed(&mut self, placement: &Placement, error: Error) -> Result<()> {
+        let Self { agents, caller, sandbox, repeatable, .. } = *self;
+        let epoch = placement.epoch;
+        self.deadline = self.wait_ends.min(Instant::now()) + agents.limits.wake_time;
+        let away_for = self.away_since.get_or_insert_with(Instant::now).elapsed();
+        match error.code {
+            // The worker may be restarting. If the sandbox moves instead, the watch will say so.
+            distrust::UNSENT if away_for < agents.limits.restart_time => {}
+            distrust::UNSENT => return Err(distrust::unreachable()),
+            Code::WorkerUnreachable if repeatable && Instant::now() < self.deadline => {
+                self.away_since = None;
+            }
+            // A call that was under way when its sandbox moved also ends with this code.
+            Code::Conflict if repeatable && self.conflicted.replace(epoch) != Some(epoch) => {}
+            // The cached route is out of date, so the next attempt asks the leader.
+            _ if had_no_effect(&error) => {
+                self.away_since = None;
+                self.backoff.wait().await;
+                return Ok(());
+            }
+            _ => return Err(agents.explain_eviction(caller, &placement.sandbox, error).await),
+        }
+        self.backoff.wait().await;
+        self.next = agents.routes.running(caller, sandbox);
+        Ok(())
+    }
+}
+
+/// Why a sandbox takes no requests, unless it does or is on its way to.
+pub fn refusal(sandbox: &Sandbox) -> Option<Error> {
+    let (code, problem) = match sandbox.state() {
+        State::Paused => (Code::SandboxPaused, "is paused; resume it first"),
+        State::Suspended => (Code::SandboxSuspended, "is suspended; resume it first"),
+        State::Failed => (
+            Code::SandboxFailed,
+            "has failed; resume it with `disk_only`, roll it back or delete it",
+        ),
+        State::Deleted => (Code::NotFound, "has been deleted"),
+        State::Unreachable => (Code::WorkerUnreachable, "is on a worker that is silent; try again"),
+        State::Running
+        | State::Starting
+        | State::Suspending
+        | State::Resuming
+        | State::Unspecified => return None,
+    };
+    let reason = sandbox.reason.as_ref().map(|why| format!(" ({}: {})", why.code, why.message));
+    Some(code.because(format!("sandbox {} {problem}{}", sandbox.id, reason.unwrap_or_default())))
+}
+
+pub fn had_no_effect(error: &Error) -> bool {
+    matches!(error.code, Code::StaleEpoch | Code::SandboxPaused | Code::SandboxSuspended)
+}
+
+pub fn rolled_back(sandbox: &Sandbox) -> Error {
+    Code::HistoryChanged.because(format!(
+        "sandbox {} went back to a saved state under this request, which undid what it had done",
+        sandbox.id
+    ))
+}
+
+fn silent(sandbox: &SandboxRef) -> Error {
+    Code::AgentUnresponsive.because(format!("sandbox {sandbox} did not answer in time"))
+}
+
+fn not_in_service(sandbox: &SandboxRef) -> Error {
+    Code::Unavailable
+        .because(format!("sandbox {sandbox} did not come into service in time; try again"))
+}

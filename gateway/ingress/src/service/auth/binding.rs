@@ -1,0 +1,56 @@
+//! What every token is bound to: the API key that obtained it, and its sandbox's token generation.
+//!
+//! A token spells its binding out, and its signature covers that. A gateway checks the signature,
+//! and then redeems the binding against its own copy of the keys and routes, with no leader. The
+//! [`Caller`] that results ends when the key does, or when the generation rises.
+
+use std::fmt;
+
+use coppice_proto::{Result, cluster::Sandbox};
+
+use crate::service::caller::Caller;
+
+/// The default is that of the first release's tokens, which name no key and show no binding.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Binding {
+    pub generation: u32,
+    /// The key's id.
+    pub key: Option<String>,
+}
+
+impl Binding {
+    /// For a token that the caller obtains now.
+    pub fn new(caller: &Caller, sandbox: &Sandbox) -> Result<Self> {
+        Ok(Self { generation: sandbox.token_generation, key: Some(caller.key()?.id.clone()) })
+    }
+
+    /// Takes the binding off the end of a token.
+    pub fn split(token: &str) -> Option<(&str, Self)> {
+        let Some((start, binding)) = token.split_once('.') else {
+            return Some((token, Self::default()));
+        };
+        let (generation, key) = binding.split_once('.')?;
+        Some((start, Self { generation: generation.parse().ok()?, key: Some(key.into()) }))
+    }
+
+    /// Those of the tokens that the sandbox's record knows of, which are few.
+    pub fn on_record(sandbox: &Sandbox) -> impl Iterator<Item = Self> {
+        Self::current(sandbox, sandbox.token_keys.iter().cloned())
+    }
+
+    pub(super) fn current(
+        sandbox: &Sandbox,
+        keys: impl Iterator<Item = String>,
+    ) -> impl Iterator<Item = Self> {
+        let generation = sandbox.token_generation;
+        let keyed = keys.map(move |key| Self { generation, key: Some(key) });
+        keyed.chain((generation == 0).then(Self::default))
+    }
+}
+
+/// As it follows a token, and whatever that token signs.
+impl fmt::Display for Binding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.key.as_ref().map_or(Ok(()), |key| write!(f, ".{}.{key}", self.generation))
+    }
+}

@@ -1,0 +1,216 @@
+//! Authentication: turns an API key or a token into a [`Caller`], using this gateway's copy of the
+//! keys. A known key therefore works while there is no leader.
+
+mod binding;
+mod signer;
+
+use std::{future::pending, sync::Arc};
+
+use bytes::Bytes;
+use coppice_proto::{
+    ApiKey, Code, Error, Result,
+    cluster::{ListKeysRequest, RouteUpdate, Sandbox, UpdateRequest},
+};
+use tokio::{
+    sync::{Semaphore, watch},
+    time::{Instant, timeout},
+};
+
+pub use self::{binding::Binding, signer::Signer};
+use super::{
+    backoff::Backoff,
+    caller::{Caller, Trace},
+    generations::revoked,
+    keyring::{Key, Keyring},
+    leader::{Leader, Repeat, answer, call},
+    routes::{Placement, Routes},
+};
+use crate::limits::{KEY_LOOKUPS, Limits};
+
+pub struct Auth {
+    leader: Leader,
+    routes: Arc<Routes>,
+    keyring: watch::Sender<Keyring>,
+    key_lookups: Semaphore,
+    limits: Limits,
+}
+
+/// API keys.
+impl Auth {
+    pub(super) fn new(leader: Leader, routes: Arc<Routes>, limits: Limits) -> Self {
+        let key_lookups = Semaphore::new(KEY_LOOKUPS);
+        Self { leader, routes, keyring: Default::default(), key_lookups, limits }
+    }
+
+    /// The key, if it has not been revoked. It may have expired.
+    pub async fn identify(&self, secret: &ApiKey) -> Result<Arc<Key>> {
+        self.routes.ready()?;
+        let digest = secret.digest();
+        if let Some(key) = self.keyring.borrow().key(&digest) {
+            return Ok(key);
+        }
+        if !secret.is_well_formed() {
+            return Err(no_such_key());
+        }
+        let found = timeout(self.limits.key_time, Box::pin(self.await_key(&digest))).await;
+        found.unwrap_or_else(|_| {
+            Err(Code::Unavailable.because(
+                "this gateway does not know the API key, and no scheduler could say if it is new",
+            ))
+        })
+    }
+
+    /// Counts a request against its tenant's rate.
+    pub fn charge(&self, caller: &Caller) -> Result<()> {
+        self.keyring.borrow().charge(&caller.call.tenant, Instant::now())
+    }
+
+    /// Whether a visitor's text is an API key, or was meant to be one.
+    pub fn is_key(&self, text: &str) -> bool {
+        text.starts_with("cop_") || self.keyring.borrow().key(&ApiKey::new(text).digest()).is_some()
+    }
+
+    /// Takes the keys and the tenants out of a message from the watch.
+    pub(super) fn apply(&self, update: &mut RouteUpdate) {
+        if !(update.keys.is_empty() && update.revoked.is_empty() && update.tenants.is_empty()) {
+            self.keyring.send_modify(|keyring| keyring.apply(update));
+        }
+    }
+
+    /// Swaps in the keyring that a new watch has built.
+    pub(super) fn replace(&self, keyring: Keyring) {
+        self.keyring.send_modify(|old| old.replace_with(keyring));
+    }
+
+    /// Drops a key from the copy without waiting for the watch to report its revocation.
+    pub(super) fn revoke(&self, id: &str) {
+        self.keyring.send_modify(|keyring| keyring.revoke(id));
+    }
+
+    /// A key that was just made through another gateway may still be on its way here. Only the
+    /// watch lets one in, so that no late answer can bring a revoked key back.
+    async fn await_key(&self, digest: &[u8]) -> Result<Arc<Key>> {
+        let mut keyring = self.keyring.subscribe();
+        let arrival = async {
+            let keyring = keyring.wait_for(|keyring| keyring.key(digest).is_some()).await;
+            keyring.ok().and_then(|keyring| keyring.key(digest)).ok_or_else(no_such_key)
+        };
+        let denial = async {
+            let turn = self.key_lookups.acquire().await;
+            let digest = Some(Bytes::copy_from_slice(digest));
+            let found =
+                self.leader.admin().list_keys(ListKeysRequest { tenant: None, digest }).await;
+            drop(turn);
+            match answer(found) {
+                Ok(keys) if keys.items.is_empty() => no_such_key(),
+                _ => pending().await,
+            }
+        };
+        tokio::select! {
+            key = arrival => key,
+            error = denial => Err(error),
+        }
+    }
+}
+
+/// Tokens.
+impl Auth {
+    /// The signer has the same key on every gateway, so a token works on all of them.
+    pub fn signer(&self) -> Result<Signer> {
+        self.routes.ready()?;
+        let key = self.routes.table().port_key.clone();
+        Signer::new(&key)
+    }
+
+    /// As [`Binding::new`], and sees that [`Binding::on_record`] has it.
+    pub async fn record_binding(&self, caller: &Caller, sandbox: &Sandbox) -> Result<Binding> {
+        let token_key = caller.key()?.id.clone();
+        if sandbox.token_keys.contains(&token_key) {
+            return Binding::new(caller, sandbox);
+        }
+        let request =
+            UpdateRequest { sandbox: sandbox.id.clone(), token_key, ..Default::default() };
+        let aside = caller.aside();
+        let route =
+            call!(self.leader.scheduler().update_sandbox, &aside, Repeat::Safe, request).await?;
+        Binding::new(caller, &self.routes.learn(route).sandbox)
+    }
+
+    /// Every binding that could be redeemed for the sandbox.
+    pub fn possible_bindings(&self, sandbox: &Sandbox) -> impl Iterator<Item = Binding> {
+        let keys = self.keyring.borrow().ids_of(&sandbox.tenant);
+        Binding::current(sandbox, keys.into_iter())
+    }
+
+    /// The holder of a token whose signature is good, unless the token has been revoked.
+    pub fn redeem_now(
+        &self,
+        sandbox: &Sandbox,
+        binding: &Binding,
+        trace: &Trace,
+    ) -> Result<Caller> {
+        if binding.generation != sandbox.token_generation {
+            return Err(revoked());
+        }
+        let caller = self.holder(&sandbox.tenant, binding, trace)?;
+        Ok(caller.limited_to(self.routes.generations.follow(sandbox)))
+    }
+
+    /// Redeems the first of these bindings that holds, and says which that was.
+    pub async fn redeem(
+        &self,
+        placement: &Arc<Placement>,
+        bindings: &[Binding],
+        trace: &Trace,
+    ) -> Result<(usize, Caller)> {
+        let attempt = || {
+            let latest = self.routes.table().by_id(&placement.sandbox.id);
+            let sandbox = &latest.as_ref().unwrap_or(placement).sandbox;
+            let mut refusal = revoked();
+            for (index, binding) in bindings.iter().enumerate() {
+                match self.redeem_now(sandbox, binding, trace) {
+                    Ok(caller) => return Ok((index, caller)),
+                    Err(error) => refusal = error,
+                }
+            }
+            Err(refusal)
+        };
+        self.allowing_for_lag(attempt).await
+    }
+
+    /// For a token that is for no sandbox.
+    pub async fn redeem_key(
+        &self,
+        tenant: &str,
+        binding: &Binding,
+        trace: &Trace,
+    ) -> Result<Caller> {
+        self.allowing_for_lag(|| self.holder(tenant, binding, trace)).await
+    }
+
+    fn holder(&self, tenant: &str, binding: &Binding, trace: &Trace) -> Result<Caller> {
+        let Some(id) = &binding.key else {
+            return Ok(Caller::on_behalf_of(tenant.into(), trace.clone()));
+        };
+        let key = self.keyring.borrow().by_id(tenant, id).ok_or_else(|| {
+            Code::Unauthorized.because("the API key that obtained the token has been revoked")
+        })?;
+        Caller::delegated_by(key, trace.clone())
+    }
+
+    /// The gateway that signed a token may have heard of its key or its generation before this one.
+    async fn allowing_for_lag<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
+        let (deadline, mut backoff) = (Instant::now() + self.limits.watch_lag, Backoff::new());
+        loop {
+            match attempt() {
+                Err(_) if Instant::now() < deadline => {}
+                outcome => return outcome,
+            }
+            backoff.wait().await;
+        }
+    }
+}
+
+fn no_such_key() -> Error {
+    Code::Unauthorized.because("the API key is not valid")
+}

@@ -1,0 +1,107 @@
+//! Who is making a request, and when their access ends.
+
+use std::{future::pending, sync::Arc};
+
+use coppice_proto::{Call, Code, Error, Idempotency, Result, cluster::Sandbox};
+use futures::future::OptionFuture;
+use tonic::Request;
+
+use super::{generations::Generation, keyring::Key};
+
+/// Who is asking, and as part of what.
+#[derive(Clone, Debug)]
+pub struct Caller {
+    pub(super) call: Call,
+    /// The key that was shown, or that obtained the token that was shown.
+    key: Option<Arc<Key>>,
+    /// Never true of a token's holder.
+    admin: bool,
+    /// Set for the holder of a sandbox's token.
+    generation: Option<Generation>,
+}
+
+/// What the calls that are made for a request say of it.
+#[derive(Clone, Default)]
+pub struct Trace {
+    pub traceparent: String,
+    pub request_id: String,
+}
+
+impl Caller {
+    pub fn holding(key: Arc<Key>, trace: Trace) -> Result<Self> {
+        Ok(Self { admin: key.admin, ..Self::delegated_by(key, trace)? })
+    }
+
+    /// The holder of a token that this key obtained.
+    pub(super) fn delegated_by(key: Arc<Key>, trace: Trace) -> Result<Self> {
+        key.check()?;
+        Ok(Self { key: Some(key.clone()), ..Self::on_behalf_of(key.tenant.clone(), trace) })
+    }
+
+    /// One whose access rests on no key.
+    pub fn on_behalf_of(tenant: String, Trace { traceparent, request_id }: Trace) -> Self {
+        let call = Call { tenant, traceparent, request_id, ..Call::default() };
+        Self { call, key: None, admin: false, generation: None }
+    }
+
+    pub(super) fn limited_to(self, generation: Generation) -> Self {
+        Self { generation: Some(generation), ..self }
+    }
+
+    #[must_use]
+    pub fn with_idempotency(mut self, idempotency: Option<Idempotency>) -> Self {
+        self.call.idempotency = idempotency;
+        self
+    }
+
+    /// Resolves when the caller's key is revoked or expires, or the caller's token is revoked.
+    pub fn ended(&self) -> impl Future<Output = Error> + Send + use<> {
+        let (key, generation) = (self.key.clone(), self.generation.clone());
+        async move {
+            tokio::select! {
+                Some(error) = OptionFuture::from(key.as_deref().map(Key::ended)) => error,
+                Some(error) = OptionFuture::from(generation.map(Generation::ended)) => error,
+                else => pending().await,
+            }
+        }
+    }
+
+    /// Gives the work up if the caller's access ends first.
+    pub async fn unless_ended<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        tokio::select! {
+            biased;
+            error = self.ended() => Err(error),
+            done = work => Ok(done),
+        }
+    }
+
+    /// The record that a call goes by can be later than the one that let its caller in.
+    pub(super) fn check_token(&self, sandbox: &Sandbox) -> Result<()> {
+        self.generation.as_ref().map_or(Ok(()), |generation| generation.check(sandbox))
+    }
+
+    pub fn key(&self) -> Result<&Key> {
+        self.key.as_deref().ok_or_else(|| Code::Internal.because("this route has no gate"))
+    }
+
+    pub fn tenant(&self) -> &str {
+        &self.call.tenant
+    }
+
+    pub fn must_be_admin(&self) -> Result<()> {
+        if self.admin {
+            return Ok(());
+        }
+        Err(Code::Forbidden.because("this acts on the whole cluster, so use an admin key"))
+    }
+
+    /// The call that the caller asked for.
+    pub(super) fn request<T>(&self, message: T) -> Request<T> {
+        self.call.request(message)
+    }
+
+    /// For calls made along the way, which must not use up the idempotency key.
+    pub fn aside(&self) -> Self {
+        self.clone().with_idempotency(None)
+    }
+}

@@ -1,0 +1,358 @@
+//! Commands, which the agent owns.
+
+mod events;
+mod excerpt;
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use coppice_proto::{
+    Code, CommandId, Result,
+    agent::{
+        Argv, GetCommandRequest, ListCommandsRequest, NOTE_BYTES, ResizeRequest, RunRequest,
+        SignalRequest, StdinRequest, run_request::Program,
+    },
+    api::{Command, CommandResult, CommandState, MAX_WAIT_S, Map, Page, Signal, TerminalSize},
+    cluster::Sandbox,
+    limits::{ENDED_COMMANDS, RUNNING_COMMANDS},
+};
+use tokio::time::{Instant, timeout};
+
+pub use self::events::{EventId, Events, Happening};
+use self::{events::Feed, excerpt::Excerpt};
+use super::{
+    agents::{Agents, distrust, had_no_effect},
+    caller::Caller,
+    check,
+    ids::SandboxRef,
+    routes::Routes,
+    streams::StreamLimit,
+};
+use crate::limits::{ARGUMENT_BYTES, ARGUMENTS, Limits, WAITED_OUTPUT_BYTES};
+
+pub struct Commands {
+    pub(super) routes: Arc<Routes>,
+    pub(super) agents: Arc<Agents>,
+    pub(super) streams: StreamLimit,
+    pub(super) limits: Limits,
+}
+
+/// A command to start. [`Commands`] checks every field.
+pub struct CommandSpec {
+    pub program: Program,
+    pub cwd: Option<String>,
+    /// Overrides the sandbox's own variables.
+    pub env: Map,
+    pub user: Option<String>,
+    pub timeout_s: Option<u32>,
+    pub stdin: Bytes,
+    pub stdin_open: bool,
+    pub pty: Option<TerminalSize>,
+    pub keep_awake: bool,
+    /// Opaque to the agent, which keeps it. [`Commands::list_running`] returns it.
+    pub note: Bytes,
+}
+
+pub struct Running {
+    pub id: CommandId,
+    pub command: Command,
+    /// What it was started with. The guest can have changed it.
+    pub note: Bytes,
+    /// Following from here yields only what it prints from now on.
+    pub present: EventId,
+}
+
+impl Commands {
+    /// Starts a command in the background.
+    pub async fn start(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        spec: CommandSpec,
+    ) -> Result<Command> {
+        Ok(self.launch(caller, sandbox, run_request(spec, false)?).await?.close())
+    }
+
+    /// Starts a command and follows it, in one call.
+    pub async fn stream(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        spec: CommandSpec,
+    ) -> Result<Events> {
+        let request = run_request(spec, true)?;
+        let place = self.streams.acquire()?;
+        Ok(Events::new(
+            &self.agents,
+            self.limits,
+            caller,
+            self.launch(caller, sandbox, request).await?,
+            place,
+        ))
+    }
+
+    /// Starts a command, and gathers its output until it ends or `wait_s` has passed.
+    pub async fn run(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        spec: CommandSpec,
+        wait_s: u32,
+    ) -> Result<CommandResult> {
+        let wait = wait_time(wait_s)?;
+        let mut events = self.stream(caller, sandbox, spec).await?;
+        let mut command = events.command().clone();
+        let [mut stdout, mut stderr] = [WAITED_OUTPUT_BYTES; 2].map(Excerpt::new);
+        let (mut gap, mut printed) = (false, 0_u64);
+        let gather = async {
+            loop {
+                let happening = events.next().await?;
+                printed = printed.saturating_add(happening.output_bytes());
+                match happening {
+                    Happening::Stdout(bytes) => stdout.push(&bytes),
+                    Happening::Stderr(bytes) => stderr.push(&bytes),
+                    Happening::Gap(_) => gap = true,
+                    Happening::Exit(exit) => return Result::Ok(exit),
+                }
+            }
+        };
+        match timeout(wait, gather).await {
+            Ok(Ok(exit)) => {
+                events.close();
+                command.state = CommandState::Ended;
+                command.exit_code = exit.exit_code;
+                command.signal = exit.signal;
+                command.reason = Some(exit.reason);
+            }
+            Ok(Err(coppice_proto::Error { code, message })) => {
+                let id = command.id;
+                return Err(code.because(format!("command {id} started, but then: {message}")));
+            }
+            // A repeated request can join a command that has ended, and stop short of its end.
+            Err(_) => gap |= command.state == CommandState::Ended,
+        }
+        command.output_bytes = command.output_bytes.max(printed);
+        let truncated = gap || stdout.is_cut() || stderr.is_cut();
+        Ok(CommandResult::new(command, stdout.into_text(), stderr.into_text(), truncated))
+    }
+
+    /// Follows a command from its start, or from just after an event.
+    pub async fn follow(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        id: &CommandId,
+        after: Option<EventId>,
+    ) -> Result<Events> {
+        let place = self.streams.acquire()?;
+        if let Some(after) = after {
+            self.routes.refresh_if_before(caller, sandbox, after.generation).await?;
+        }
+        let feed = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
+            let position =
+                after.map_or(Ok(0), |id| id.position_in(&workspace.placement.sandbox))?;
+            Feed::follow(&workspace, id, position).await
+        });
+        Ok(Events::new(&self.agents, self.limits, caller, feed.await?, place))
+    }
+
+    /// The command, once it has ended or `wait_s` has passed.
+    pub async fn get(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        id: &CommandId,
+        wait_s: u32,
+    ) -> Result<Command> {
+        let wait = wait_time(wait_s)?;
+        let _place = (wait_s > 0).then(|| self.streams.acquire()).transpose()?;
+        let began = Instant::now();
+        let found = self.agents.long_poll(caller, sandbox, wait, |workspace| async move {
+            let wait_ms = millis(wait_s).saturating_sub(began.elapsed().as_secs() * 1000);
+            let request = GetCommandRequest { id: id.to_string(), wait_ms };
+            distrust::answer(workspace.client().get_command(workspace.request(request)).await)
+        });
+        distrust::command(found.await?, Some(id))
+    }
+
+    pub async fn list(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<Page<Command>> {
+        let list = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
+            let request = workspace.request(ListCommandsRequest::default());
+            distrust::answer(workspace.client().list_commands(request).await)
+        });
+        Ok(Page::new(distrust::commands(list.await?)?, None))
+    }
+
+    /// All of them, or the one with this pid. Oldest first.
+    pub async fn list_running(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        pid: Option<u32>,
+    ) -> Result<Vec<Running>> {
+        let list = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
+            let request = workspace.request(ListCommandsRequest { running: true, pid });
+            let list = distrust::answer(workspace.client().list_commands(request).await)?;
+            Ok((list.items, workspace.placement.sandbox.generation))
+        });
+        let (mut items, generation) = list.await?;
+        if items.len() > RUNNING_COMMANDS + ENDED_COMMANDS
+            || items.iter().any(|item| item.note.len() > NOTE_BYTES)
+        {
+            return Err(distrust::nonsense("an oversized list of commands"));
+        }
+        // An agent of protocol 1 lists them all.
+        items.retain(|item| item.exit.is_none() && pid.is_none_or(|pid| pid == item.pid));
+        let running = items.into_iter().map(|item| {
+            let (note, position) = (item.note.clone(), item.output_bytes);
+            let command = distrust::command(item, None)?;
+            Ok(Running {
+                id: command.id.parse()?,
+                command,
+                note,
+                present: EventId { generation, position },
+            })
+        });
+        running.collect()
+    }
+
+    pub async fn write_stdin(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        id: &CommandId,
+        data: Bytes,
+        close: bool,
+    ) -> Result<()> {
+        let request = &StdinRequest { id: id.to_string(), data, close };
+        let done = self.agents.call(caller, sandbox, |workspace| async move {
+            let request = workspace.request(request.clone());
+            distrust::answer(workspace.client().write_stdin(request).await)
+        });
+        done.await.map(drop)
+    }
+
+    pub async fn signal(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        id: &CommandId,
+        signal: &Signal,
+    ) -> Result<()> {
+        let signal = check::signal(signal)?;
+        let request = &SignalRequest { id: id.to_string(), signal };
+        let done = self.agents.call(caller, sandbox, |workspace| async move {
+            distrust::answer(workspace.client().signal(workspace.request(request.clone())).await)
+        });
+        done.await.map(drop)
+    }
+
+    pub async fn resize(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        id: &CommandId,
+        size: TerminalSize,
+    ) -> Result<()> {
+        let size = Some(check::terminal(size)?);
+        let request = &ResizeRequest { id: id.to_string(), size };
+        let done = self.agents.call(caller, sandbox, |workspace| async move {
+            distrust::answer(workspace.client().resize(workspace.request(request.clone())).await)
+        });
+        done.await.map(drop)
+    }
+
+    async fn launch(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        request: RunRequest,
+    ) -> Result<Feed> {
+        let id = &CommandId::random();
+        // Under an idempotency key, the answer may be about the command that this one repeats.
+        let expected = caller.call.idempotency.is_none().then_some(id);
+        let (request, tried_in) = (&request, &OnceLock::new());
+        let feed = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
+            let record = &workspace.placement.sandbox;
+            if let Some(&generation) = tried_in.get().filter(|_| expected.is_some()) {
+                // It may be running, and must not run twice.
+                if generation != record.generation {
+                    let why = "the sandbox was rolled back just as the command was starting";
+                    return Err(Code::HistoryChanged.because(why));
+                }
+                match Feed::follow(&workspace, id, 0).await {
+                    Err(error) if error.code == Code::NotFound => {}
+                    followed => return followed,
+                }
+            }
+            let env = environment(record, &request.env);
+            let request = RunRequest { id: id.to_string(), env, ..request.clone() };
+            let stream = distrust::answer(workspace.client().run(workspace.request(request)).await);
+            if !stream.as_ref().is_err_and(|it| it.code == distrust::UNSENT || had_no_effect(it)) {
+                tried_in.get_or_init(|| record.generation);
+            }
+            Feed::open(stream?, Arc::clone(&workspace.placement), expected, 0).await
+        });
+        feed.await
+    }
+}
+
+/// All but the id and the sandbox's own variables, which `launch` adds.
+fn run_request(spec: CommandSpec, follow: bool) -> Result<RunRequest> {
+    check::env(&spec.env)?;
+    check_program(&spec.program)?;
+    let timeout_s = spec.timeout_s.map(|s| check::within("timeout_s", s, 1..=u32::MAX));
+    Ok(RunRequest {
+        id: String::new(),
+        program: Some(spec.program),
+        cwd: spec.cwd.map(|cwd| check::path("cwd", cwd)).transpose()?.unwrap_or_default(),
+        env: spec.env,
+        user: check::user(spec.user)?,
+        timeout_ms: timeout_s.transpose()?.map(millis),
+        stdin: spec.stdin,
+        stdin_open: spec.stdin_open,
+        pty: spec.pty.map(check::terminal).transpose()?,
+        keep_awake: spec.keep_awake,
+        follow,
+        transient: false,
+        note: spec.note,
+    })
+}
+
+fn check_program(program: &Program) -> Result<()> {
+    match program {
+        Program::Shell(script) => check::filled("command", script, ARGUMENT_BYTES),
+        Program::Argv(Argv { items }) => {
+            if !(1..=ARGUMENTS).contains(&items.len()) {
+                return Err(check::invalid(format!("`argv` must have 1 to {ARGUMENTS} items")));
+            }
+            check::filled("argv[0]", &items[0], ARGUMENT_BYTES)?;
+            for (index, item) in items.iter().enumerate() {
+                check::text(&format!("argv[{index}]"), item, ARGUMENT_BYTES)?;
+            }
+            Ok(())
+        }
+    }
+}
+
+/// Later layers win.
+fn environment(sandbox: &Sandbox, own: &Map) -> Map {
+    let identity = ("COPPICE_SANDBOX_ID".to_owned(), sandbox.id.clone());
+    std::iter::once(identity).chain(sandbox.env.clone()).chain(own.clone()).collect()
+}
+
+/// Text that is not an id names no command, so the error is `not_found`.
+pub fn command_id(text: &str) -> Result<CommandId> {
+    text.parse().map_err(|_| Code::NotFound.because(format!("there is no command {text:?}")))
+}
+
+fn wait_time(wait_s: u32) -> Result<Duration> {
+    Ok(Duration::from_secs(check::within("wait_s", wait_s, 0..=MAX_WAIT_S)?.into()))
+}
+
+fn millis(seconds: u32) -> u64 {
+    u64::from(seconds) * 1000
+}

@@ -1,0 +1,381 @@
+//! A sandbox's files and directories. Transfers pass through a chunk at a time.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use async_stream::try_stream;
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
+use bytes::Bytes;
+use coppice_proto::{
+    Code, Result,
+    agent::{
+        AttributesRequest, DESCRIPTION_BYTES, Done, Entry, Extent, LIST_DEPTH, ListRequest,
+        MoveRequest, PathRequest, RangeRequest, Upload,
+        upload::{Part, Target},
+    },
+    api::{GuestPath, Page},
+    limits::CHUNK_BYTES,
+};
+use futures::{StreamExt, TryStreamExt, stream::BoxStream};
+use tokio::{sync::mpsc, time::timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Streaming;
+
+use super::{
+    agents::{Agents, distrust},
+    caller::Caller,
+    check::{self, path_request},
+    ids::SandboxRef,
+    paging::Paging,
+    routes::Routes,
+    streams::{ByteStream, StreamLimit, let_finish},
+};
+use crate::limits::Limits;
+
+pub struct Files {
+    pub(super) routes: Arc<Routes>,
+    pub(super) agents: Arc<Agents>,
+    pub(super) streams: StreamLimit,
+    pub(super) limits: Limits,
+}
+
+/// What a transfer carries.
+#[derive(Clone, Copy)]
+pub enum Content {
+    File,
+    /// A folder, as a tar.
+    Archive,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Range {
+    From { offset: u64, length: Option<u64> },
+    Last(u64),
+}
+
+impl Range {
+    fn within(self, file_size: u64) -> Extent {
+        let (offset, length) = match self {
+            Self::From { offset, length } => (offset.min(file_size), length.unwrap_or(file_size)),
+            Self::Last(length) => (file_size.saturating_sub(length), length),
+        };
+        Extent { offset, length: length.min(file_size - offset), file_size }
+    }
+}
+
+pub struct Portion {
+    pub mode: Option<u32>,
+    /// Empty if the range lies past the end. Absent if the file states no size, and is sent whole.
+    pub extent: Option<Extent>,
+    pub content: ByteStream,
+}
+
+impl Files {
+    /// The permission bits of the file or folder, and its content.
+    pub async fn download(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        content: Content,
+        at: GuestPath,
+    ) -> Result<(Option<u32>, ByteStream)> {
+        let request = &path_request(at)?;
+        let place = self.streams.acquire()?;
+        let opened = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
+            let request = workspace.request(request.clone());
+            let mut stream = distrust::answer(match content {
+                Content::File => workspace.client().read_file(request).await,
+                Content::Archive => workspace.client().read_archive(request).await,
+            })?;
+            // Until the first piece, a failure can still be answered as one.
+            Ok((distrust::next(&mut stream).await?, stream))
+        });
+        let (mut next, mut stream) = opened.await?;
+        let mode = next.as_ref().and_then(|data| data.mode).map(|mode| mode & 0o7777);
+        let limit = self.limits.answer_time;
+        let pieces = try_stream! {
+            let _place = place;
+            while let Some(data) = next {
+                yield data.bytes;
+                next = moving(limit, distrust::next(&mut stream)).await??;
+            }
+        };
+        Ok((mode, pieces.boxed()))
+    }
+
+    pub async fn download_range(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        at: GuestPath,
+        range: Range,
+    ) -> Result<Portion> {
+        let (offset, length) = match range {
+            Range::From { offset, length } => (Some(offset), length),
+            Range::Last(length) => (None, Some(length)),
+        };
+        let request = &RangeRequest { file: Some(path_request(at)?), offset, length };
+        let place = self.streams.acquire()?;
+        let opened = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
+            let request = workspace.request(request.clone());
+            let mut stream = distrust::answer(workspace.client().read_range(request).await)?;
+            Ok((distrust::next(&mut stream).await?, stream))
+        });
+        let (mut next, mut stream) = opened.await?;
+        let (mode, extent) = next.as_ref().map(|data| (data.mode, data.extent)).unwrap_or_default();
+        if extent.is_some_and(|extent| extent != range.within(extent.file_size)) {
+            return Err(distrust::nonsense("another range than was asked for"));
+        }
+        let limit = self.limits.answer_time;
+        let content = try_stream! {
+            let _place = place;
+            let mut sent = 0;
+            while let Some(data) = next {
+                sent += data.bytes.len() as u64;
+                // One ahead, as a client that has its whole length does not wait for the call's end.
+                next = moving(limit, distrust::next(&mut stream)).await??;
+                if extent.is_some_and(|it| sent > it.length || (next.is_none() && sent < it.length)) {
+                    Err(distrust::nonsense("a range of the wrong length"))?;
+                }
+                yield data.bytes;
+            }
+        };
+        Ok(Portion { mode: mode.map(|mode| mode & 0o7777), extent, content: content.boxed() })
+    }
+
+    /// Reads nothing of `body` until the target is open, so that the call can be made again.
+    pub async fn upload(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        content: Content,
+        at: GuestPath,
+        body: BoxStream<'_, Result<Bytes>>,
+    ) -> Result<()> {
+        if matches!(content, Content::File) && at.path.ends_with('/') {
+            return Err(check::invalid("`path` ends in `/`, as a folder's does; name the file"));
+        }
+        let mode = at.mode;
+        let PathRequest { path, user } = path_request(at)?;
+        let target = &Upload { part: Some(Part::Target(Target { path, user, mode })) };
+        let _place = self.streams.acquire()?;
+        let opened = self.agents.call(caller, sandbox, |workspace| async move {
+            let (parts, queued) = mpsc::channel(2);
+            let all = tokio_stream::once(target.clone()).chain(ReceiverStream::new(queued));
+            let request = workspace.request(all);
+            let mut answers = distrust::answer(match content {
+                Content::File => workspace.client().write_file(request).await,
+                Content::Archive => workspace.client().write_archive(request).await,
+            })?;
+            acknowledged(distrust::next(&mut answers).await?)?;
+            Ok((parts, answers, workspace.placement))
+        });
+        let (parts, answers, placement) = opened.await?;
+        match transfer(body, parts, answers, self.limits.answer_time).await {
+            Ok(()) => Ok(()),
+            Err(error) => {
+                Err(self.agents.explain_eviction(caller, &placement.sandbox, error).await)
+            }
+        }
+    }
+
+    pub fn upload_batch<'a>(&'a self, caller: &Caller, sandbox: &'a SandboxRef) -> UploadBatch<'a> {
+        let mut caller = caller.clone();
+        caller.call.sync = Some(false);
+        UploadBatch { files: self, caller, sandbox, generation: None }
+    }
+
+    pub async fn stat(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        at: GuestPath,
+    ) -> Result<Entry> {
+        let request = &path_request(at)?;
+        let entry = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
+            distrust::answer(workspace.client().stat(workspace.request(request.clone())).await)
+        });
+        entry.await
+    }
+
+    pub async fn list(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        at: GuestPath,
+        depth: Option<u32>,
+        paging: Paging,
+    ) -> Result<Page<Entry>> {
+        let limit = paging.checked_limit()?;
+        let after = BASE64.decode(paging.cursor.unwrap_or_default());
+        let request = &ListRequest {
+            folder: Some(path_request(at)?),
+            depth: check::within("depth", depth.unwrap_or(1), 1..=LIST_DEPTH)?,
+            after: after.map_err(|_| check::invalid("`cursor` is not from this list"))?.into(),
+            limit,
+        };
+        let listing = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
+            let mut client = workspace.client().max_decoding_message_size(DESCRIPTION_BYTES);
+            distrust::answer(client.list_folder(workspace.request(request.clone())).await)
+        });
+        let listing = listing.await?;
+        if listing.entries.len() > limit as usize {
+            return Err(distrust::nonsense("more entries than were asked for"));
+        }
+        let next = (!listing.next.is_empty()).then(|| BASE64.encode(listing.next));
+        Ok(Page::new(listing.entries, next))
+    }
+
+    /// The folder, and whether it had to be made.
+    pub async fn make_folder(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        at: GuestPath,
+    ) -> Result<(Entry, bool)> {
+        let request = &path_request(at)?;
+        let folder = self.agents.call(caller, sandbox, |workspace| async move {
+            let request = workspace.request(request.clone());
+            distrust::answer(workspace.client().make_folder(request).await)
+        });
+        let folder = folder.await?;
+        let entry = folder.entry.ok_or_else(|| distrust::nonsense("a folder with no entry"))?;
+        Ok((entry, folder.made))
+    }
+
+    pub async fn rename(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        source: GuestPath,
+        destination: String,
+        overwrite: bool,
+    ) -> Result<Entry> {
+        let (path, user) = (check::path("source", source.path)?, check::user(source.user)?);
+        let request = &MoveRequest {
+            source: Some(PathRequest { path, user }),
+            destination: check::path("destination", destination)?,
+            overwrite,
+        };
+        let entry = self.agents.call(caller, sandbox, |workspace| async move {
+            distrust::answer(workspace.client().r#move(workspace.request(request.clone())).await)
+        });
+        entry.await
+    }
+
+    pub async fn remove(&self, caller: &Caller, sandbox: &SandboxRef, at: GuestPath) -> Result<()> {
+        let request = &path_request(at)?;
+        let done = self.agents.call(caller, sandbox, |workspace| async move {
+            let request = workspace.request(request.clone());
+            distrust::answer(workspace.client().remove_file(request).await)
+        });
+        done.await.map(drop)
+    }
+
+    /// Adds to a file's extended attributes. Their names go without the `user.` that all have.
+    async fn set_attributes(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        at: GuestPath,
+        attributes: BTreeMap<String, Bytes>,
+    ) -> Result<Entry> {
+        let request = &AttributesRequest { file: Some(path_request(at)?), attributes };
+        let entry = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
+            let request = workspace.request(request.clone());
+            distrust::answer(workspace.client().set_attributes(request).await)
+        });
+        entry.await
+    }
+}
+
+/// Uploads that share one sync of the sandbox's disk.
+/// Its files are durable only once [`Self::sync`] has succeeded.
+pub struct UploadBatch<'a> {
+    files: &'a Files,
+    caller: Caller,
+    sandbox: &'a SandboxRef,
+    /// The sandbox's generation when the first file was written.
+    generation: Option<u32>,
+}
+
+impl UploadBatch<'_> {
+    /// Makes a new file, so the attributes of one that it replaces are gone.
+    pub async fn write(
+        &mut self,
+        at: GuestPath,
+        attributes: BTreeMap<String, Bytes>,
+        content: BoxStream<'_, Result<Bytes>>,
+    ) -> Result<Entry> {
+        let Self { files, caller, sandbox, generation } = self;
+        files.upload(caller, sandbox, Content::File, at.clone(), content).await?;
+        let placement = files.routes.cached(caller, sandbox);
+        *generation = generation.or(placement.map(|placement| placement.sandbox.generation));
+        files.set_attributes(caller, sandbox, at, attributes).await
+    }
+
+    /// The request rides on a `Stat`, which workers of every release serve.
+    pub async fn sync(self) -> Result<()> {
+        let Self { files, mut caller, sandbox, generation } = self;
+        caller.call.sync = Some(true);
+        let synced = files.agents.call_repeatable(&caller, sandbox, |workspace| async move {
+            if generation.is_some_and(|first| first != workspace.placement.sandbox.generation) {
+                return Err(Code::HistoryChanged.because(
+                    "the sandbox was rolled back or rebooted during the upload; send it again",
+                ));
+            }
+            let root = PathRequest { path: "/".into(), user: "0".into() };
+            distrust::answer(workspace.client().stat(workspace.request(root)).await)
+        });
+        synced.await.map(drop)
+    }
+}
+
+/// Sends the body to a target that is open, and waits for the agent to keep it.
+async fn transfer(
+    body: BoxStream<'_, Result<Bytes>>,
+    parts: mpsc::Sender<Upload>,
+    mut answers: Streaming<Done>,
+    limit: Duration,
+) -> Result<()> {
+    let whole = tokio::select! {
+        biased;
+        whole = send(body, parts, limit) => whole?,
+        // A full disk, say, is told at once, however much the client has still to send.
+        early = distrust::next(&mut answers) => return early.and(Err(answered_early())),
+    };
+    acknowledged(moving(limit, distrust::next(&mut answers)).await??)?;
+    let_finish(answers);
+    whole.then_some(()).ok_or_else(answered_early)
+}
+
+/// Whether the agent took all of the body. `end` follows only a body that came whole, as it is
+/// what makes the agent keep the file.
+async fn send(
+    mut body: BoxStream<'_, Result<Bytes>>,
+    parts: mpsc::Sender<Upload>,
+    limit: Duration,
+) -> Result<bool> {
+    while let Some(mut bytes) = body.try_next().await? {
+        while !bytes.is_empty() {
+            let data = Part::Data(bytes.split_to(bytes.len().min(CHUNK_BYTES)));
+            if moving(limit, parts.send(Upload { part: Some(data) })).await?.is_err() {
+                return Ok(false);
+            }
+        }
+    }
+    Ok(moving(limit, parts.send(Upload { part: Some(Part::End(Done {})) })).await?.is_ok())
+}
+
+/// An agent can pass the worker's probes, and still hold a transfer up for ever.
+async fn moving<T>(limit: Duration, step: impl Future<Output = T>) -> Result<T> {
+    let stood_still = || format!("the transfer stood still for {} s", limit.as_secs());
+    timeout(limit, step).await.map_err(|_| Code::AgentUnresponsive.because(stood_still()))
+}
+
+fn acknowledged(answer: Option<Done>) -> Result<()> {
+    answer.map(drop).ok_or_else(|| distrust::nonsense("it left an upload unanswered"))
+}
+
+fn answered_early() -> coppice_proto::Error {
+    distrust::nonsense("it stopped an upload before its end")
+}

@@ -1,0 +1,147 @@
+//! What the API does, whichever front is asked. [`Services`] has one service for each kind of
+//! resource.
+//!
+//! ```text
+//! Sandboxes  Snapshots  Secrets  Templates  Cluster  Tenants  Commands  Files  Watchers  Ports
+//!     │
+//!     ├─► Agents   the links to workers; calls a sandbox, waking it and retrying as needed
+//!     ├─► Auth     the copy of the API keys; turns a key or a token into a Caller
+//!     ├─► Routes   the copy of the routes; says where a sandbox runs
+//!     └─► Leader   calls the scheduler that leads, and retries across an election
+//! ```
+//!
+//! Each of those four uses only the ones below it. [`RouteWatch`] keeps the two copies current.
+//!
+//! A method takes a [`Caller`], which says on whose behalf it acts. It never takes a front's request
+//! body: the front translates that into the scheduler's own message, which can say more than either
+//! front's JSON.
+
+mod agents;
+mod auth;
+mod backoff;
+mod caller;
+pub mod check;
+mod cluster;
+mod commands;
+mod files;
+mod generations;
+mod ids;
+mod keyring;
+mod leader;
+mod paging;
+mod ports;
+mod routes;
+mod sandboxes;
+mod secrets;
+mod snapshots;
+mod streams;
+mod templates;
+mod tenants;
+mod watch;
+mod watchers;
+
+use std::sync::Arc;
+
+use coppice_mesh::{Dialer, Schedulers};
+
+use self::{
+    agents::Agents, auth::Auth, cluster::Cluster, commands::Commands, files::Files, leader::Leader,
+    ports::Ports, routes::Routes, sandboxes::Sandboxes, secrets::Secrets, snapshots::Snapshots,
+    streams::StreamLimit, templates::Templates, tenants::Tenants, watch::RouteWatch,
+    watchers::Watchers,
+};
+pub use self::{
+    agents::{refusal, rolled_back},
+    auth::{Binding, Signer},
+    caller::{Caller, Trace},
+    check::invalid,
+    cluster::WorkerAction,
+    commands::{CommandSpec, EventId, Events, Happening, Running, command_id},
+    files::{Content, Portion, Range},
+    ids::{Port, SandboxRef, SnapshotRef},
+    paging::Paging,
+    ports::{Arrival, Inbound, Outbound, Pass, Tunnel},
+    routes::Placement,
+    streams::ByteStream,
+    templates::BuildLog,
+    watchers::WatcherId,
+};
+use crate::limits::Limits;
+
+pub struct Services {
+    pub sandboxes: Sandboxes,
+    pub snapshots: Snapshots,
+    pub secrets: Secrets,
+    pub templates: Templates,
+    pub cluster: Cluster,
+    pub tenants: Tenants,
+    pub commands: Commands,
+    pub files: Files,
+    pub watchers: Watchers,
+    pub ports: Ports,
+
+    pub agents: Arc<Agents>,
+    pub auth: Arc<Auth>,
+    pub routes: Arc<Routes>,
+    pub route_watch: RouteWatch,
+    pub streams: StreamLimit,
+    pub limits: Limits,
+}
+
+impl Services {
+    pub fn new(schedulers: Schedulers, dialer: Dialer, limits: Limits) -> Self {
+        let leader = Leader::new(schedulers);
+        let routes = Arc::new(Routes::new(leader.clone()));
+        let auth = Arc::new(Auth::new(leader.clone(), routes.clone(), limits));
+        let agents = Arc::new(Agents::new(leader.clone(), routes.clone(), dialer.clone(), limits));
+        let streams = StreamLimit::new(limits.open_streams);
+        Self {
+            sandboxes: Sandboxes {
+                leader: leader.clone(),
+                routes: routes.clone(),
+                agents: agents.clone(),
+                streams: streams.clone(),
+                limits,
+            },
+            snapshots: Snapshots { leader: leader.clone(), streams: streams.clone() },
+            secrets: Secrets { leader: leader.clone() },
+            templates: Templates { leader: leader.clone(), streams: streams.clone() },
+            cluster: Cluster { leader: leader.clone(), routes: routes.clone(), dialer },
+            tenants: Tenants { leader: leader.clone(), auth: auth.clone() },
+            commands: Commands {
+                routes: routes.clone(),
+                agents: agents.clone(),
+                streams: streams.clone(),
+                limits,
+            },
+            files: Files {
+                routes: routes.clone(),
+                agents: agents.clone(),
+                streams: streams.clone(),
+                limits,
+            },
+            watchers: Watchers {
+                routes: routes.clone(),
+                agents: agents.clone(),
+                streams: streams.clone(),
+            },
+            ports: Ports {
+                routes: routes.clone(),
+                auth: auth.clone(),
+                agents: agents.clone(),
+                streams: streams.clone(),
+            },
+            route_watch: RouteWatch {
+                leader,
+                routes: routes.clone(),
+                auth: auth.clone(),
+                agents: agents.clone(),
+            },
+            agents,
+            auth,
+            routes,
+            streams,
+            limits,
+        }
+    }
+}

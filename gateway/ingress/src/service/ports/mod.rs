@@ -1,0 +1,178 @@
+//! Sandboxes' ports: who may reach one, and connecting them to it.
+
+mod tunnel;
+
+use std::{
+    cmp::Reverse,
+    num::NonZeroU16,
+    ops::RangeInclusive,
+    sync::Arc,
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use coppice_proto::{
+    Code, Error, Result, agent::segment::Connect, api::Timestamp, cluster::Exposure,
+};
+
+pub use self::tunnel::{Arrival, Inbound, Outbound, Tunnel};
+use super::{
+    agents::{Agents, refusal},
+    auth::{Auth, Binding},
+    caller::{Caller, Trace},
+    check,
+    ids::{Port, SandboxRef},
+    routes::{Placement, Routes},
+    streams::StreamLimit,
+};
+
+const TOKEN_TTL_S: RangeInclusive<u32> = 1..=30 * 24 * 3600;
+const DEFAULT_TOKEN_TTL_S: u32 = 3600;
+
+pub struct Ports {
+    pub(super) routes: Arc<Routes>,
+    pub(super) auth: Arc<Auth>,
+    pub(super) agents: Arc<Agents>,
+    pub(super) streams: StreamLimit,
+}
+
+/// Leave to use a port.
+pub struct Pass {
+    pub port: Port,
+    pub exposure: Exposure,
+    pub caller: Caller,
+    /// Whether it rests on the port's being public, which can end.
+    as_public: bool,
+    /// The token that was accepted, and the seconds that it has left. A public port needs none.
+    pub token: Option<(String, u64)>,
+}
+
+impl Pass {
+    /// For a visitor whom a front has let in by rules of its own.
+    pub fn granted(port: Port, placement: &Placement, caller: Caller) -> Self {
+        let exposure = placement.sandbox.exposure.clone().unwrap_or_default();
+        Self { port, exposure, caller, as_public: false, token: None }
+    }
+}
+
+impl Ports {
+    /// Makes a token. That wakes nothing, and nothing need listen on the port yet.
+    pub async fn token(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        number: NonZeroU16,
+        ttl_s: Option<u32>,
+    ) -> Result<(Port, String, Timestamp)> {
+        let ttl_s = check::within("ttl_s", ttl_s.unwrap_or(DEFAULT_TOKEN_TTL_S), TOKEN_TTL_S)?;
+        let placement = self.routes.placement(caller, sandbox).await?;
+        if let Some(gone) = refusal(&placement.sandbox).filter(|why| why.code == Code::NotFound) {
+            return Err(gone);
+        }
+        let port = Port { sandbox: placement.sandbox.id.parse()?, number };
+        let key_expiry = caller.key()?.expires.map_or(u64::MAX, |at| at.unix_ms() / 1000);
+        let expiry = key_expiry.min(unix_s() + u64::from(ttl_s));
+        let token =
+            self.auth.signer()?.sign(&port, expiry, &Binding::new(caller, &placement.sandbox)?);
+        Ok((port, token, Timestamp::from_unix_ms(expiry * 1000)))
+    }
+
+    /// Lets a visitor in with any one of `tokens`, or because the port is public. Whoever is
+    /// refused learns nothing of the sandbox, not even that there is one, unless it is E2B's.
+    pub async fn admit(&self, port: &Port, tokens: &[String], trace: Trace) -> Result<Pass> {
+        let (signer, now) = (self.auth.signer()?, unix_s());
+        let signed = tokens.iter().filter_map(|token| Some((signer.verify(port, token)?, token)));
+        let mut signed = Vec::from_iter(signed);
+        signed.sort_by_key(|((expiry, _), _)| Reverse(*expiry));
+        let unexpired = signed.iter().filter(|((expiry, _), _)| *expiry >= now);
+        let bindings = Vec::from_iter(unexpired.map(|((_, binding), _)| binding.clone()));
+        let invited = !bindings.is_empty();
+
+        let placement = match self.routes.locate(&port.sandbox, invited).await? {
+            Some(placement) if invited || port.is_public(&placement.sandbox) => placement,
+            None if invited => {
+                return Err(Code::NotFound.because(format!("sandbox {} was deleted", port.sandbox)));
+            }
+            _ if !signed.is_empty() => {
+                return Err(
+                    Code::Unauthorized.because("the port's token has expired; get a new URL")
+                );
+            }
+            Some(placement) if placement.sandbox.exposure.is_some() => {
+                return Err(Error { code: Code::Forbidden, ..private(port) });
+            }
+            _ => return Err(private(port)),
+        };
+        let sandbox = &placement.sandbox;
+        let redeemed = if port.is_public(&placement.sandbox) {
+            // A revoked cookie neither shuts its browser out of a public port, nor slows it.
+            let redeem =
+                |(index, it)| Some((index, self.auth.redeem_now(sandbox, it, &trace).ok()?));
+            bindings.iter().enumerate().find_map(redeem)
+        } else {
+            Some(self.auth.redeem(&placement, &bindings, &trace).await?)
+        };
+        let Some((index, caller)) = redeemed else {
+            let anyone = Caller::on_behalf_of(sandbox.tenant.clone(), trace);
+            return Ok(Pass { as_public: true, ..Pass::granted(port.clone(), &placement, anyone) });
+        };
+        let ((expiry, _), token) = signed[index];
+        let token = Some((token.clone(), expiry - now));
+        Ok(Pass { token, ..Pass::granted(port.clone(), &placement, caller) })
+    }
+
+    /// Connects a visitor, and wakes the sandbox for it if need be.
+    pub async fn visit(&self, pass: &Pass) -> Result<Tunnel> {
+        let Pass { port, exposure, caller, as_public, .. } = pass;
+        let skip_loopback = exposure.skip_loopback && !port.is_interpreter();
+        let connect = Connect { port: port.number.get().into(), skip_loopback };
+        let sandbox = SandboxRef::from(&port.sandbox);
+        let opened = self.open(caller, &sandbox, connect, as_public.then_some(port)).await;
+        opened.map_err(|Error { code, message }| match code {
+            Code::Unauthorized | Code::PortClosed | Code::LimitExceeded | Code::AgentTooOld => {
+                code.because(message)
+            }
+            // The other messages are for the owner, and may quote the guest's console.
+            _ => code.because(format!("sandbox {} is not in service", port.sandbox)),
+        })
+    }
+
+    /// Connects the sandbox's owner, who may reach every port.
+    pub async fn tunnel(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        port: NonZeroU16,
+    ) -> Result<Tunnel> {
+        let connect = Connect { port: port.get().into(), skip_loopback: false };
+        self.open(caller, sandbox, connect, None).await
+    }
+
+    /// `must_be_public` is checked again at each attempt, because waking the sandbox may bring a
+    /// later record than the one that admitted the client.
+    async fn open(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        connect: Connect,
+        must_be_public: Option<&Port>,
+    ) -> Result<Tunnel> {
+        let place = self.streams.acquire()?;
+        let opened = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
+            match must_be_public {
+                Some(port) if !port.is_public(&workspace.placement.sandbox) => Err(private(port)),
+                _ => tunnel::connect(&workspace, caller, connect).await,
+            }
+        });
+        Ok(Tunnel::new(opened.await?, caller, place))
+    }
+}
+
+fn private(Port { sandbox, number }: &Port) -> Error {
+    Code::Unauthorized.because(format!(
+        "port {number} needs its URL or its token; get them with `coppice url {sandbox} {number}`"
+    ))
+}
+
+fn unix_s() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+}

@@ -1,0 +1,208 @@
+//! A TCP connection to a port in a sandbox, carried by one call to its agent.
+//!
+//! None is ever pooled. So an open one always has a user, who is rightly keeping the sandbox awake,
+//! and each new one goes to where the sandbox is now. Both directions end with their caller's key
+//! or token, each whether or not the other is being read.
+
+use std::{
+    io,
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use async_stream::try_stream;
+use bytes::Bytes;
+use coppice_proto::{
+    Error, Result,
+    agent::{
+        Done, Segment,
+        segment::{Connect, Part},
+    },
+    limits::CHUNK_BYTES,
+};
+use futures::{FutureExt, StreamExt, future::BoxFuture, stream::BoxStream};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    sync::{OwnedSemaphorePermit, mpsc},
+    time::timeout,
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::PollSender;
+use tonic::Streaming;
+
+use crate::service::{
+    agents::{Workspace, distrust},
+    caller::Caller,
+};
+
+const LINGER: Duration = Duration::from_secs(1);
+
+/// Dropping it before it is shut down resets the guest's connection.
+pub struct Tunnel {
+    outbound: Outbound,
+    inbound: Inbound,
+    /// What has arrived and is not yet read.
+    unread: Option<Arrival>,
+}
+
+/// What is written after the connection has broken is dropped: [`Inbound`] tells of the break,
+/// after whatever the guest had still to say.
+pub struct Outbound(PollSender<Segment>);
+
+/// Ends once both sides have ended, and the guest has been handed all that it was sent.
+pub type Inbound = BoxStream<'static, Result<Arrival>>;
+
+pub enum Arrival {
+    Data(Bytes),
+    /// The guest sends no more, but still receives.
+    End,
+}
+
+/// The two directions of a call whose agent has connected to the port.
+pub(super) type Connected = (mpsc::Sender<Segment>, Streaming<Segment>);
+
+/// Starts the call, and waits for the agent to connect.
+pub(super) async fn connect(
+    workspace: &Workspace,
+    caller: &Caller,
+    connect: Connect,
+) -> Result<Connected> {
+    let (sender, queued) = mpsc::channel(2);
+    let first = tokio_stream::once(Segment { part: Some(Part::Connect(connect)) });
+    let segments = first.chain(ReceiverStream::new(queued)).take_until(caller.ended());
+    let request = workspace.request(segments);
+    let mut client = workspace.client().max_decoding_message_size(2 * CHUNK_BYTES);
+    let mut replies = distrust::answer(client.tunnel(request).await)?;
+    match distrust::next(&mut replies).await?.and_then(|reply| reply.part) {
+        Some(Part::Connected(_)) => Ok((sender, replies)),
+        _ => Err(distrust::nonsense("a tunnel does not begin by connecting")),
+    }
+}
+
+impl Tunnel {
+    pub(super) fn new(
+        (sender, stream): Connected,
+        caller: &Caller,
+        place: OwnedSemaphorePermit,
+    ) -> Self {
+        let mut replies = Replies { stream: Some(stream), ended: caller.ended().boxed() };
+        let inbound = try_stream! {
+            let _place = place;
+            loop {
+                match replies.next().await? {
+                    Some(Part::Data(bytes)) if !bytes.is_empty() => yield Arrival::Data(bytes),
+                    Some(Part::End(_)) => break,
+                    _ => Err(distrust::nonsense("a tunnel stops short"))?,
+                }
+            }
+            yield Arrival::End;
+            if replies.next().await?.is_some() {
+                Err(distrust::nonsense("a tunnel goes on after its end"))?;
+            }
+        };
+        let outbound = Outbound(PollSender::new(sender));
+        Self { outbound, inbound: inbound.boxed(), unread: None }
+    }
+
+    /// For one that has not been read from.
+    pub fn split(self) -> (Outbound, Inbound) {
+        (self.outbound, self.inbound)
+    }
+}
+
+/// Lets the call end by itself when dropped, as HTTP/2 peers take a run of resets for abuse.
+struct Replies {
+    stream: Option<Streaming<Segment>>,
+    ended: BoxFuture<'static, Error>,
+}
+
+impl Replies {
+    /// Not to be called again after an error.
+    async fn next(&mut self) -> Result<Option<Part>> {
+        let Some(stream) = &mut self.stream else { return Ok(None) };
+        tokio::select! {
+            biased;
+            error = &mut self.ended => Err(error),
+            next = distrust::next(stream) => Ok(next?.and_then(|segment| segment.part)),
+        }
+    }
+}
+
+impl Drop for Replies {
+    fn drop(&mut self) {
+        if let Some(mut stream) = self.stream.take() {
+            let drain = async move { while let Ok(Some(_)) = stream.message().await {} };
+            tokio::spawn(timeout(LINGER, drain));
+        }
+    }
+}
+
+impl Outbound {
+    fn poll_send(&mut self, cx: &mut Context<'_>, part: impl FnOnce() -> Part) -> Poll<()> {
+        if ready!(self.0.poll_reserve(cx)).is_ok() {
+            let _ = self.0.send_item(Segment { part: Some(part()) });
+        }
+        Poll::Ready(())
+    }
+}
+
+impl AsyncWrite for Outbound {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let piece = &bytes[..bytes.len().min(CHUNK_BYTES)];
+        self.poll_send(cx, || Part::Data(Bytes::copy_from_slice(piece))).map(|()| Ok(piece.len()))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(self.poll_send(cx, || Part::End(Done {})));
+        self.0.close();
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncRead for Tunnel {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.unread.is_none() {
+            let arrival = ready!(self.inbound.poll_next_unpin(cx));
+            let arrival = arrival.ok_or(io::ErrorKind::ConnectionAborted)?;
+            self.unread = Some(arrival.map_err(io::Error::other)?);
+        }
+        if let Some(Arrival::Data(bytes)) = &mut self.unread {
+            buffer.put_slice(&bytes.split_to(bytes.len().min(buffer.remaining())));
+            if bytes.is_empty() {
+                self.unread = None;
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Tunnel {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.outbound).poll_write(cx, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.outbound).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.outbound).poll_shutdown(cx)
+    }
+}

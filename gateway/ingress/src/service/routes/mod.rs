@@ -1,0 +1,163 @@
+//! Where sandboxes run. Lookups use this gateway's copy of the routes, and ask the leader only for
+//! a sandbox that the copy lacks.
+
+mod table;
+
+use std::sync::Arc;
+
+use coppice_proto::{
+    Code, Result, SandboxId,
+    cluster::{Route, RouteUpdate, SandboxRequest, State},
+};
+use parking_lot::{RwLock, RwLockReadGuard};
+use tokio::sync::Semaphore;
+
+pub use self::table::{Placement, RouteTable};
+use super::{
+    caller::{Caller, Trace},
+    generations::Generations,
+    ids::SandboxRef,
+    leader::{Leader, Repeat, call},
+};
+
+/// Anybody can ask for a port without a token, so only this many such lookups run at once.
+const ANONYMOUS_LOOKUPS: usize = 64;
+
+pub struct Routes {
+    leader: Leader,
+    table: RwLock<RouteTable>,
+    /// Told of each record once it is in the table.
+    pub(super) generations: Generations,
+    anonymous_lookups: Semaphore,
+}
+
+impl Routes {
+    pub(super) fn new(leader: Leader) -> Self {
+        Self {
+            leader,
+            table: RwLock::default(),
+            generations: Generations::default(),
+            anonymous_lookups: Semaphore::new(ANONYMOUS_LOOKUPS),
+        }
+    }
+
+    /// Succeeds from the time that the copy of the routes has first caught up.
+    pub fn ready(&self) -> Result<()> {
+        if self.table.read().has_caught_up() {
+            return Ok(());
+        }
+        Err(Code::Unavailable.because("this gateway has not heard from a scheduler yet; try again"))
+    }
+
+    pub(super) fn table(&self) -> RwLockReadGuard<'_, RouteTable> {
+        self.table.read()
+    }
+
+    /// The caller's sandbox, if the copy has it.
+    pub(super) fn cached(&self, caller: &Caller, sandbox: &SandboxRef) -> Option<Arc<Placement>> {
+        self.table.read().find(caller.tenant(), sandbox.as_str())
+    }
+
+    /// The caller's sandbox, if the copy has it as running.
+    pub(super) fn running(&self, caller: &Caller, sandbox: &SandboxRef) -> Option<Arc<Placement>> {
+        self.cached(caller, sandbox).filter(|cached| cached.is_running())
+    }
+
+    /// Asks the leader, whatever the copy has.
+    pub(super) async fn fetch(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+    ) -> Result<Arc<Placement>> {
+        let request = SandboxRequest { sandbox: sandbox.to_string() };
+        Ok(self.learn(
+            call!(self.leader.scheduler().get_sandbox, caller, Repeat::Safe, request).await?,
+        ))
+    }
+
+    /// Where a sandbox is, without waking it.
+    pub(super) async fn placement(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+    ) -> Result<Arc<Placement>> {
+        match self.running(caller, sandbox) {
+            Some(running) => Ok(running),
+            None => self.fetch(&caller.aside(), sandbox).await,
+        }
+    }
+
+    /// Refreshes a route that is older than the generation in a client's event id. The client may
+    /// have heard of a rollback before this gateway's watch did.
+    pub(super) async fn refresh_if_before(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        generation: u32,
+    ) -> Result<()> {
+        if self.cached(caller, sandbox).is_some_and(|it| it.sandbox.generation < generation) {
+            self.fetch(caller, sandbox).await?;
+        }
+        Ok(())
+    }
+
+    /// A sandbox of any tenant, unless it has been deleted.
+    pub async fn locate(&self, id: &SandboxId, invited: bool) -> Result<Option<Arc<Placement>>> {
+        let known = self.table.read().by_id(id.as_str());
+        let placement = match known {
+            Some(known) => known,
+            None => {
+                let _turn =
+                    if invited { None } else { Some(self.anonymous_lookups.acquire().await) };
+                let nobody = Caller::on_behalf_of(String::new(), Trace::default());
+                let request = SandboxRequest { sandbox: id.to_string() };
+                match call!(self.leader.scheduler().locate, &nobody, Repeat::Safe, request).await {
+                    Err(error) if error.code == Code::NotFound => return Ok(None),
+                    route => self.learn(route?),
+                }
+            }
+        };
+        Ok(Some(placement).filter(|it| it.sandbox.state() != State::Deleted))
+    }
+
+    /// Every tenant's sandboxes that have a worker, unless they are more than `limit`.
+    pub fn placed(&self, limit: usize) -> Option<Vec<Arc<Placement>>> {
+        let routes = self.table.read();
+        let placements = routes.placements();
+        (placements.len() <= limit).then(|| placements.cloned().collect())
+    }
+
+    /// Notes the route that a call answered with, so that the caller's next request finds it.
+    pub(super) fn learn(&self, route: Route) -> Arc<Placement> {
+        let placement = Arc::new(Placement::from(route));
+        self.table.write().learn(Arc::clone(&placement));
+        self.generations.announce(&placement.sandbox.id, placement.sandbox.token_generation);
+        placement
+    }
+
+    /// Applies a message from the watch.
+    pub(super) fn apply(&self, update: RouteUpdate) {
+        let sandboxes = update.routes.iter().filter_map(|route| route.sandbox.as_ref());
+        let revoked = sandboxes.filter(|sandbox| sandbox.token_generation > 0);
+        let revoked = Vec::from_iter(revoked.map(|it| (it.id.clone(), it.token_generation)));
+        self.table.write().apply(update);
+        for (sandbox, generation) in revoked {
+            self.generations.announce(&sandbox, generation);
+        }
+    }
+
+    /// Swaps in the table that a new watch has built.
+    pub(super) fn replace(&self, table: RouteTable) {
+        // The old table is slow to free, so it is dropped after the lock is released.
+        let old = self.table.write().replace_with(table);
+        drop(old);
+        for Placement { sandbox, .. } in self.table.read().placements().map(Arc::as_ref) {
+            self.generations.announce(&sandbox.id, sandbox.token_generation);
+        }
+    }
+
+    pub(super) fn sweep(&self) {
+        self.generations.sweep();
+        self.table.write().sweep();
+    }
+}

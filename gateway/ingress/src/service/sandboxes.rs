@@ -1,0 +1,258 @@
+//! Sandboxes: their lifecycle and settings, which the scheduler decides, and what they use.
+
+use std::sync::Arc;
+
+use coppice_proto::{
+    Code, Error, Result, SandboxId,
+    agent::MeasureRequest,
+    api::{Map, Metrics, NetworkRecord, Page},
+    cluster::{
+        BranchReply, BranchRequest, CreateRequest, Empty, LifecycleEvent, ListSandboxesRequest,
+        Network, ResumeRequest, RollbackRequest, Route, Sandbox, SandboxFilter, SandboxPage,
+        SandboxRequest, SetNetworkRequest, State, SuspendRequest, UpdateRequest,
+        WatchEventsRequest, traffic_client::TrafficClient,
+    },
+};
+use tokio::{sync::OwnedSemaphorePermit, time::timeout};
+use tonic::Streaming;
+
+use super::{
+    agents::{Agents, distrust, refusal},
+    backoff::Backoff,
+    caller::Caller,
+    check,
+    ids::{SandboxRef, SnapshotRef},
+    leader::{Leader, Repeat, ask, call, scheduler_error},
+    routes::Routes,
+    streams::StreamLimit,
+};
+use crate::limits::{EVENT_ID_BYTES, Limits};
+
+pub struct Sandboxes {
+    pub(super) leader: Leader,
+    pub(super) routes: Arc<Routes>,
+    pub(super) agents: Arc<Agents>,
+    pub(super) streams: StreamLimit,
+    pub(super) limits: Limits,
+}
+
+impl Sandboxes {
+    pub async fn create(&self, caller: &Caller, request: CreateRequest) -> Result<Sandbox> {
+        // So that a repeat joins the first, with no record of an idempotency key to keep.
+        let request = CreateRequest { id: SandboxId::random().into(), ..request };
+        Ok(self.learn(
+            call!(self.leader.scheduler().create_sandbox, caller, Repeat::Safe, request).await?,
+        ))
+    }
+
+    /// A deleted sandbox keeps its record for a time.
+    pub async fn get(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<Sandbox> {
+        Ok(self.routes.fetch(caller, sandbox).await?.sandbox.clone())
+    }
+
+    pub async fn list(
+        &self,
+        caller: &Caller,
+        request: ListSandboxesRequest,
+    ) -> Result<SandboxPage> {
+        call!(self.leader.scheduler().list_sandboxes, caller, Repeat::Safe, request).await
+    }
+
+    pub async fn update(&self, caller: &Caller, request: UpdateRequest) -> Result<Sandbox> {
+        let repeat = Repeat::if_id(request.name.is_none() || SandboxId::could_be(&request.sandbox));
+        Ok(self
+            .learn(call!(self.leader.scheduler().update_sandbox, caller, repeat, request).await?))
+    }
+
+    pub async fn delete(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<()> {
+        let repeat = Repeat::if_id(SandboxId::could_be(sandbox.as_str()));
+        let request = SandboxRequest { sandbox: sandbox.to_string() };
+        self.routes
+            .learn(call!(self.leader.scheduler().delete_sandbox, caller, repeat, request).await?);
+        Ok(())
+    }
+
+    pub async fn delete_matching(
+        &self,
+        caller: &Caller,
+        filter: SandboxFilter,
+    ) -> Result<Vec<Sandbox>> {
+        let deleted =
+            call!(self.leader.scheduler().delete_sandboxes, caller, Repeat::IfKeyed, filter)
+                .await?;
+        Ok(deleted.items.into_iter().map(|route| self.learn(route)).collect())
+    }
+
+    pub async fn pause(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<Sandbox> {
+        let request = SandboxRequest { sandbox: sandbox.to_string() };
+        Ok(self.learn(call!(self.leader.scheduler().pause, caller, Repeat::Safe, request).await?))
+    }
+
+    pub async fn suspend(&self, caller: &Caller, request: SuspendRequest) -> Result<Sandbox> {
+        Ok(self.learn(call!(self.leader.scheduler().suspend, caller, Repeat::Safe, request).await?))
+    }
+
+    pub async fn resume(&self, caller: &Caller, request: ResumeRequest) -> Result<Sandbox> {
+        let reboots = request.disk_only && !request.as_needed;
+        let repeat = if reboots { Repeat::UnderKey } else { Repeat::Safe };
+        Ok(self.learn(call!(self.leader.scheduler().resume, caller, repeat, request).await?))
+    }
+
+    pub async fn rollback(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        snapshot: SnapshotRef,
+    ) -> Result<Sandbox> {
+        let request = RollbackRequest { sandbox: sandbox.to_string(), snapshot: snapshot.0 };
+        Ok(self.learn(
+            call!(self.leader.scheduler().rollback, caller, Repeat::UnderKey, request).await?,
+        ))
+    }
+
+    pub async fn branch(&self, caller: &Caller, request: BranchRequest) -> Result<BranchReply> {
+        let reply =
+            call!(self.leader.scheduler().branch, caller, Repeat::UnderKey, request).await?;
+        for route in &reply.items {
+            self.routes.learn(route.clone());
+        }
+        Ok(reply)
+    }
+
+    pub async fn revoke_tokens(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<()> {
+        let request = SandboxRequest { sandbox: sandbox.to_string() };
+        self.routes.learn(
+            call!(self.leader.scheduler().revoke_tokens, caller, Repeat::UnderKey, request).await?,
+        );
+        Ok(())
+    }
+
+    pub async fn set_network(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        network: Network,
+    ) -> Result<Sandbox> {
+        let request = SetNetworkRequest { sandbox: sandbox.to_string(), network: Some(network) };
+        Ok(self.learn(
+            call!(self.leader.scheduler().set_network, caller, Repeat::Safe, request).await?,
+        ))
+    }
+
+    /// This is not activity, and wakes nothing.
+    pub async fn network_log(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+    ) -> Result<Page<NetworkRecord>> {
+        let placement = self.routes.fetch(caller, sandbox).await?;
+        let record = &placement.sandbox;
+        if let Some(error) = refusal(record).filter(|_| record.state() != State::Paused) {
+            return Err(error);
+        }
+        let busy = format!("sandbox {} is changing state, or its worker is busy", record.id);
+        let again = || Code::Unavailable.because(format!("{busy}; try again"));
+        let worker = self.agents.workspace(caller, placement)?;
+        let mut traffic = TrafficClient::new(worker.channel.clone());
+        let log =
+            timeout(self.limits.answer_time, traffic.get_network_log(worker.request(Empty {})));
+        match distrust::answer(log.await.map_err(|_| again())?) {
+            Err(error) if error.code == Code::StaleEpoch => Err(again()),
+            Err(error) if error.code == distrust::UNSENT => Err(distrust::unreachable()),
+            log => Ok(Page::new(log?.records, None)),
+        }
+    }
+
+    /// Looking is not use, so this wakes nothing.
+    pub async fn metrics(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<Metrics> {
+        if let Some(error) = refusal(&self.routes.placement(caller, sandbox).await?.sandbox) {
+            return Err(error);
+        }
+        let usage = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
+            distrust::answer(workspace.client().measure(workspace.request(MeasureRequest {})).await)
+        });
+        let usage = usage.await?;
+        if !(0.0..=100.0).contains(&usage.cpu_percent) {
+            return Err(distrust::nonsense("an impossible share of the CPU"));
+        }
+        Ok(usage.into())
+    }
+
+    /// The id that the events begin after, and the events.
+    pub async fn events(
+        &self,
+        caller: &Caller,
+        labels: Map,
+        after: Option<String>,
+    ) -> Result<(String, Lifecycle)> {
+        check::text("Last-Event-ID", after.as_deref().unwrap_or_default(), EVENT_ID_BYTES)?;
+        let _place = self.streams.acquire()?;
+        let mut rest = WatchEventsRequest { after, labels };
+        let (start, stream) = watch_events(&self.leader, caller, rest.clone()).await?;
+        rest.after = Some(start.clone());
+        let (leader, caller) = (self.leader.clone(), caller.clone());
+        Ok((start, Lifecycle { leader, caller, rest, stream, _place }))
+    }
+
+    /// Caches the route that a call returned, and returns its sandbox.
+    fn learn(&self, route: Route) -> Sandbox {
+        self.routes.learn(route).sandbox.clone()
+    }
+}
+
+/// Events are read from the leader only as they are asked for.
+pub struct Lifecycle {
+    leader: Leader,
+    caller: Caller,
+    /// What would carry on from the last event.
+    rest: WatchEventsRequest,
+    stream: Streaming<LifecycleEvent>,
+    _place: OwnedSemaphorePermit,
+}
+
+impl Lifecycle {
+    /// Waits for as long as there is no leader, since nothing changes without one. An event with
+    /// no sandbox only moves the position on.
+    pub async fn next(&mut self) -> Result<LifecycleEvent> {
+        let mut backoff = Backoff::new();
+        loop {
+            match next(&mut self.stream).await {
+                Ok(event) => {
+                    self.rest.after = Some(event.id.clone());
+                    return Ok(event);
+                }
+                Err(error) if leader_left(&error) => self.reopen(&mut backoff).await?,
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    async fn reopen(&mut self, backoff: &mut Backoff) -> Result<()> {
+        loop {
+            backoff.wait().await;
+            match watch_events(&self.leader, &self.caller, self.rest.clone()).await {
+                Err(error) if leader_left(&error) => {}
+                opened => return opened.map(|(_, stream)| self.stream = stream),
+            }
+        }
+    }
+}
+
+async fn watch_events(
+    leader: &Leader,
+    caller: &Caller,
+    request: WatchEventsRequest,
+) -> Result<(String, Streaming<LifecycleEvent>)> {
+    let send = |request| async move { leader.scheduler().watch_events(request).await };
+    let mut stream = ask(caller, Repeat::Safe, request, send).await?;
+    Ok((next(&mut stream).await?.id, stream))
+}
+
+async fn next(stream: &mut Streaming<LifecycleEvent>) -> Result<LifecycleEvent> {
+    let event = stream.message().await.map_err(scheduler_error)?;
+    event.ok_or_else(|| Code::Unavailable.because("the scheduler ended the events; try again"))
+}
+
+fn leader_left(error: &Error) -> bool {
+    matches!(error.code, Code::Unavailable | Code::NoLeader)
+}

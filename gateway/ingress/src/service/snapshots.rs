@@ -1,0 +1,105 @@
+//! Snapshots.
+
+use async_stream::try_stream;
+use bytes::Bytes;
+use coppice_proto::{
+    Code, Result,
+    api::Page,
+    cluster::{
+        CreateSnapshotRequest, ListSnapshotsRequest, Snapshot, SnapshotRequest, disk_piece::Piece,
+    },
+    limits::CHUNK_BYTES,
+};
+use futures::StreamExt;
+
+use super::{
+    caller::Caller,
+    ids::SnapshotRef,
+    leader::{Leader, Repeat, call, scheduler_error},
+    streams::{ByteStream, StreamLimit},
+};
+
+static ZEROS: [u8; CHUNK_BYTES] = [0; CHUNK_BYTES];
+
+pub struct Snapshots {
+    pub(super) leader: Leader,
+    pub(super) streams: StreamLimit,
+}
+
+impl Snapshots {
+    pub async fn create(
+        &self,
+        caller: &Caller,
+        request: CreateSnapshotRequest,
+    ) -> Result<Snapshot> {
+        call!(self.leader.scheduler().create_snapshot, caller, Repeat::UnderKey, request).await
+    }
+
+    pub async fn get(&self, caller: &Caller, snapshot: SnapshotRef) -> Result<Snapshot> {
+        let request = SnapshotRequest { snapshot: snapshot.0 };
+        call!(self.leader.scheduler().get_snapshot, caller, Repeat::Safe, request).await
+    }
+
+    pub async fn list(
+        &self,
+        caller: &Caller,
+        request: ListSnapshotsRequest,
+    ) -> Result<Page<Snapshot>> {
+        let page =
+            call!(self.leader.scheduler().list_snapshots, caller, Repeat::Safe, request).await?;
+        Ok(Page::new(page.items, page.next_cursor))
+    }
+
+    pub async fn delete(&self, caller: &Caller, snapshot: SnapshotRef) -> Result<()> {
+        let request = SnapshotRequest { snapshot: snapshot.0 };
+        call!(self.leader.scheduler().delete_snapshot, caller, Repeat::IfKeyed, request)
+            .await
+            .map(drop)
+    }
+
+    /// The size of a snapshot's disk, and exactly that many bytes or else an error.
+    pub async fn export_disk(
+        &self,
+        caller: &Caller,
+        snapshot: SnapshotRef,
+    ) -> Result<(u64, ByteStream)> {
+        let place = self.streams.acquire()?;
+        let record = self.get(caller, snapshot).await?;
+        let size = record.size.unwrap_or_default().disk_bytes();
+        // By id, since the name could pass to another snapshot in between.
+        let request = SnapshotRequest { snapshot: record.id };
+        let mut pieces =
+            call!(self.leader.scheduler().export_disk, caller, Repeat::Safe, request).await?;
+        let mut next = pieces.message().await.map_err(scheduler_error)?;
+
+        let wrong_size = || Code::Internal.because("the disk is not of its recorded size");
+        let disk = try_stream! {
+            let _place = place;
+            let mut left = size;
+            while let Some(piece) = next.and_then(|next| next.piece) {
+                match piece {
+                    Piece::Data(data) => {
+                        left = left.checked_sub(data.len() as u64).ok_or_else(wrong_size)?;
+                        yield data;
+                    }
+                    Piece::Zeros(count) => {
+                        left = left.checked_sub(count).ok_or_else(wrong_size)?;
+                        for run in zeros(count) {
+                            yield run;
+                        }
+                    }
+                }
+                next = pieces.message().await.map_err(scheduler_error)?;
+            }
+            (left == 0).then_some(()).ok_or_else(wrong_size)?;
+        };
+        Ok((size, disk.boxed()))
+    }
+}
+
+fn zeros(count: u64) -> impl Iterator<Item = Bytes> {
+    (0..count).step_by(ZEROS.len()).map(move |sent| {
+        let left = usize::try_from(count - sent).unwrap_or(usize::MAX);
+        Bytes::from_static(&ZEROS[..left.min(ZEROS.len())])
+    })
+}

@@ -1,0 +1,211 @@
+//! Watching a directory for changes. The watcher lives in the agent, so a client can return to it
+//! through any gateway.
+//!
+//! [`Watchers::follow`] is a resumable stream, in which the client keeps the position. `start`,
+//! `read` and `stop` are separate calls, and there the agent keeps it.
+
+use std::{fmt, str::FromStr, sync::Arc};
+
+use async_stream::try_stream;
+use coppice_proto::{
+    Code, Error, Result,
+    agent::{Change, DESCRIPTION_BYTES, ReadWatchRequest, StopWatchRequest, WatchRequest},
+    api::{FileChange, GuestPath},
+};
+use futures::{StreamExt, stream::BoxStream};
+
+use super::{
+    agents::{Agents, distrust},
+    caller::{Caller, Trace},
+    check::{self, path_request},
+    ids::SandboxRef,
+    routes::Routes,
+    streams::StreamLimit,
+};
+
+/// More than an agent puts in one message.
+const MESSAGE_CHANGES: usize = 1024;
+
+pub struct Watchers {
+    pub(super) routes: Arc<Routes>,
+    pub(super) agents: Arc<Agents>,
+    pub(super) streams: StreamLimit,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct WatcherId(u64);
+
+/// A place in a watcher's log.
+#[derive(Clone, Copy, Debug)]
+pub struct FileChangeId {
+    generation: u32,
+    watcher: u64,
+    position: u64,
+}
+
+/// Ends only with an error.
+pub type FileChanges = BoxStream<'static, Result<(FileChangeId, FileChange)>>;
+
+impl Watchers {
+    /// Starts a watcher, or goes back to the one that `after` is from. Gives where it begins.
+    pub async fn follow(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        at: GuestPath,
+        recursive: bool,
+        after: Option<FileChangeId>,
+    ) -> Result<(FileChangeId, FileChanges)> {
+        let (watcher, position) = after.map_or((rand::random(), 0), |id| (id.watcher, id.position));
+        let (id, folder) = (format!("{watcher:x}"), Some(path_request(at)?));
+        let start = &WatchRequest { id: id.clone(), folder, recursive, entries: false };
+        let read = &ReadWatchRequest { id, position: Some(position), follow: true };
+        let place = self.streams.acquire()?;
+        if let Some(after) = after {
+            self.routes.refresh_if_before(caller, sandbox, after.generation).await?;
+        }
+        let opened = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
+            let generation = workspace.placement.sandbox.generation;
+            let mut client = workspace.client().max_decoding_message_size(DESCRIPTION_BYTES);
+            match after.map(|after| after.generation) {
+                None => drop(distrust::answer(
+                    client.start_watch(workspace.request(start.clone())).await,
+                )?),
+                Some(then) if then == generation => {}
+                Some(_) => {
+                    return Err(Code::HistoryChanged.because(
+                        "the event is from another generation of the sandbox; watch anew",
+                    ));
+                }
+            }
+            let stream =
+                distrust::answer(client.read_watch(workspace.request(read.clone())).await)?;
+            Ok((workspace.placement, stream))
+        });
+        let (placement, mut stream) = opened.await?;
+        let (agents, caller) = (Arc::clone(&self.agents), caller.clone());
+        let generation = placement.sandbox.generation;
+        let mut id = FileChangeId { generation, watcher, position };
+        let first = id;
+        let changes = try_stream! {
+            let _place = place;
+            loop {
+                let message = match distrust::next(&mut stream).await {
+                    Ok(message) => message,
+                    Err(error) => Err(agents.explain_eviction(&caller, &placement.sandbox, error).await)?,
+                };
+                let message = message.filter(|message| message.items.len() <= MESSAGE_CHANGES);
+                for change in message.ok_or_else(|| distrust::nonsense("a malformed watch"))?.items {
+                    id.position = change.position;
+                    yield (id, change.into());
+                }
+            }
+        };
+        Ok((first, changes.boxed()))
+    }
+
+    /// With `entries`, each change describes what it happened to.
+    pub async fn start(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        at: GuestPath,
+        recursive: bool,
+        entries: bool,
+    ) -> Result<WatcherId> {
+        let (watcher, folder) = (WatcherId(rand::random()), Some(path_request(at)?));
+        let request = &WatchRequest { id: watcher.to_string(), folder, recursive, entries };
+        let done = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
+            distrust::answer(
+                workspace.client().start_watch(workspace.request(request.clone())).await,
+            )
+        });
+        done.await.map(|_| watcher)
+    }
+
+    /// The changes that no reader has been sent: those so far, or with `follow` all that come.
+    pub async fn read(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        watcher: WatcherId,
+        follow: bool,
+    ) -> Result<BoxStream<'static, Result<Change>>> {
+        let request = &ReadWatchRequest { id: watcher.to_string(), position: None, follow };
+        let place = self.streams.acquire()?;
+        let opened = self.agents.call(caller, sandbox, |workspace| async move {
+            let mut client = workspace.client().max_decoding_message_size(DESCRIPTION_BYTES);
+            distrust::answer(client.read_watch(workspace.request(request.clone())).await)
+        });
+        let mut stream = opened.await?;
+        let changes = try_stream! {
+            let _place = place;
+            while let Some(message) = distrust::next(&mut stream).await? {
+                if message.items.len() > MESSAGE_CHANGES {
+                    Err(distrust::nonsense("a malformed watch"))?;
+                }
+                for change in message.items {
+                    yield change;
+                }
+            }
+        };
+        Ok(changes.boxed())
+    }
+
+    pub async fn stop(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        watcher: WatcherId,
+    ) -> Result<()> {
+        let done = self.agents.call(caller, sandbox, |workspace| async move {
+            let request = workspace.request(StopWatchRequest { id: watcher.to_string() });
+            distrust::answer(workspace.client().stop_watch(request).await)
+        });
+        done.await.map(drop)
+    }
+
+    /// Stops a watcher that nobody will come back to, unless that would wake its sandbox. One that
+    /// is left ends by itself in time.
+    pub async fn abandon(&self, caller: &Caller, sandbox: &SandboxRef, watcher: WatcherId) {
+        if self.routes.running(caller, sandbox).is_some() {
+            // The caller's token may be what has ended.
+            let owner = Caller::on_behalf_of(caller.tenant().into(), Trace::default());
+            _ = self.stop(&owner, sandbox, watcher).await;
+        }
+    }
+}
+
+impl fmt::Display for WatcherId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:x}", self.0)
+    }
+}
+
+impl FromStr for WatcherId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let unknown = |_| Code::NotFound.because(format!("there is no watcher {text:.80?}"));
+        u64::from_str_radix(text, 16).map(Self).map_err(unknown)
+    }
+}
+
+impl fmt::Display for FileChangeId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:x}-{:x}-{:x}", self.generation, self.watcher, self.position)
+    }
+}
+
+impl FromStr for FileChangeId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut numbers = text.splitn(3, '-').map(|digits| u64::from_str_radix(digits, 16).ok());
+        let mut parse = || {
+            let generation = numbers.next()??.try_into().ok()?;
+            Some(Self { generation, watcher: numbers.next()??, position: numbers.next()?? })
+        };
+        parse().ok_or_else(|| check::invalid(format!("{text:?} is not the id of a watch's event")))
+    }
+}

@@ -1,0 +1,113 @@
+//! What operators see of a request: its span and its meters. Both know it by its route's template
+//! alone, since a path or a query can hold a name or a token.
+
+use std::fmt;
+
+use axum::extract::{MatchedPath, Request};
+use coppice_proto::Code;
+use coppice_telemetry::{
+    Counter, Histogram, RequestSpan, is_exporting, is_traceparent, request_span,
+};
+use http::StatusCode;
+use tokio::time::Instant;
+use tracing::Span;
+
+use crate::service::Trace;
+
+const METHODS: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
+/// A load balancer's checks, which would drown the traces.
+const CHECKS: [&str; 2] = ["/healthz", "/readyz"];
+
+static REQUESTS: Counter<3> = Counter::new(
+    "coppice_gateway_requests",
+    "The requests that it has answered",
+    ["method", "route", "status"],
+);
+static DURATIONS: Histogram<2> = Histogram::new(
+    "coppice_gateway_request_duration_seconds",
+    "The time until an answer began",
+    ["method", "route"],
+);
+static ERRORS: Counter<1> =
+    Counter::new("coppice_gateway_errors", "The errors that it has answered with", ["code"]);
+
+#[derive(Clone, Copy, Debug)]
+pub struct RequestId(u64);
+
+impl RequestId {
+    pub fn random() -> Self {
+        Self(rand::random())
+    }
+}
+
+impl fmt::Display for RequestId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+/// Marks a request for a sandbox's own server.
+#[derive(Clone, Copy)]
+pub struct ForPort;
+
+pub struct Observed {
+    pub span: Span,
+    method: &'static str,
+    route: String,
+    for_port: bool,
+    began: Instant,
+}
+
+impl Observed {
+    /// Joins the request's own trace if it names a valid one, and leaves a [`Trace`] in it.
+    pub fn begin(request: &mut Request, id: RequestId) -> Self {
+        let method = METHODS.into_iter().find(|it| *it == request.method()).unwrap_or("OTHER");
+        let for_port = request.extensions().get::<ForPort>().is_some();
+        let matched = request.extensions().get::<MatchedPath>().map(MatchedPath::as_str);
+        let route = if for_port { "port" } else { matched.unwrap_or("unknown") }.to_owned();
+
+        let given = request.headers().get("traceparent").and_then(|value| value.to_str().ok());
+        let mut traceparent = match given.filter(|text| is_traceparent(text)) {
+            Some(given) => given.to_owned(),
+            None if CHECKS.contains(&&*route) => mint(false),
+            None if is_exporting() => String::new(),
+            None => mint(true),
+        };
+        let request_id = id.to_string();
+        let span = request_span(
+            "gateway",
+            format_args!("{method} {route}"),
+            &request_id,
+            &mut traceparent,
+        );
+        request.extensions_mut().insert(Trace { traceparent, request_id });
+        Self { span, method, route, for_port, began: Instant::now() }
+    }
+
+    pub fn end(&self, status: StatusCode) {
+        let Self { span, method, route, .. } = self;
+        span.note("http.response.status_code", i64::from(status.as_u16()));
+        // A sandbox could answer with each of nine hundred.
+        let status = match self.for_port {
+            true => format!("{}xx", status.as_u16() / 100),
+            false => status.as_str().to_owned(),
+        };
+        DURATIONS.observe([(*method).to_owned(), route.clone()], self.began.elapsed());
+        REQUESTS.add([(*method).to_owned(), route.clone(), status], 1);
+    }
+}
+
+/// Call it in the request's span.
+pub fn note_error(code: Code, status: StatusCode) {
+    ERRORS.add([code.name()], 1);
+    if status.is_server_error() {
+        Span::current().fail(code.name());
+    }
+}
+
+/// A trace with no span here, whose id still ties the roles' logs together.
+fn mint(sampled: bool) -> String {
+    // All zeros would be invalid.
+    let (trace, span) = (rand::random::<u128>() | 1, rand::random::<u64>() | 1);
+    format!("00-{trace:032x}-{span:016x}-{:02x}", u8::from(sampled))
+}
