@@ -31,6 +31,7 @@ use std::{future::pending, path::PathBuf, sync::Arc};
 
 use coppice_mesh::{Dialer, Schedulers};
 use coppice_telemetry::Probes;
+use futures::future::BoxFuture;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
@@ -54,12 +55,15 @@ pub struct Config {
 
 /// Serves the API until `shutdown`, or until this gateway is revoked, which is an error. The
 /// scheduler need not be up yet: `/readyz` says when it is.
-pub async fn serve(
+///
+/// The future is boxed so that it is compiled here. An `async fn` would be compiled again by each
+/// crate that awaits it.
+pub fn serve(
     config: Config,
     listener: TcpListener,
     shutdown: CancellationToken,
-) -> coppice_proto::Result<()> {
-    serve_within(Limits::DEFAULT, config, listener, shutdown).await
+) -> BoxFuture<'static, coppice_proto::Result<()>> {
+    Box::pin(serve_within(Limits::DEFAULT, config, listener, shutdown))
 }
 
 async fn serve_within(

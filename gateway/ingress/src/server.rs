@@ -15,14 +15,14 @@ use hyper_util::{
     service::TowerToHyperService,
 };
 use tokio::{
-    io::{AsyncRead, AsyncWrite, AsyncWriteExt},
+    io::AsyncWriteExt,
     net::{TcpListener, TcpStream},
     sync::{Notify, Semaphore},
     task::JoinSet,
     time::{sleep, timeout},
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
-use tokio_util::sync::CancellationToken;
+use tokio_util::{either::Either, sync::CancellationToken};
 
 use crate::{
     limits::{HTTP2_STREAMS, Limits},
@@ -40,6 +40,9 @@ const LINGER: Duration = Duration::from_secs(5);
 /// For requests under way at shutdown. Streams that outlast it are cut, and their clients reconnect.
 const GRACE: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// One type for both, so that hyper's HTTP/1 server is compiled once.
+type Transport = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
 struct Connection {
     router: Router,
@@ -104,22 +107,19 @@ impl Connection {
     async fn serve(self, socket: TcpStream, tls: Option<TlsAcceptor>) {
         // This fails only on a connection that is already dead, as the first read will find.
         let _ = socket.set_nodelay(true);
-        let Some(tls) = tls else { return self.http1(socket, |socket| socket).await };
+        let Some(tls) = tls else { return self.http1(Either::Left(socket)).await };
         let handshake = timeout(self.limits.handshake_time, tls.accept(socket));
         match self.shutdown.run_until_cancelled(handshake).await {
             Some(Ok(Ok(stream))) if stream.get_ref().1.alpn_protocol() == Some(b"h2") => {
                 Box::pin(self.http2(stream)).await;
             }
-            Some(Ok(Ok(stream))) => Box::pin(self.http1(stream, |it| it.get_ref().0)).await,
+            Some(Ok(Ok(stream))) => Box::pin(self.http1(Either::Right(Box::new(stream)))).await,
             Some(Ok(Err(error))) => tracing::debug!(?self.remote, %error, "a handshake failed"),
             Some(Err(_)) | None => {}
         }
     }
 
-    async fn http1<S>(self, stream: S, socket_of: fn(&S) -> &TcpStream)
-    where
-        S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    {
+    async fn http1(self, stream: Transport) {
         let Self { router, remote, limits, shutdown } = self;
         let router = TowerToHyperService::new(router);
         let service = service_fn(move |request| router.call(from(remote, request)));
@@ -179,6 +179,13 @@ impl Connection {
     }
 }
 
+fn socket_of(stream: &Transport) -> &TcpStream {
+    match stream {
+        Either::Left(socket) => socket,
+        Either::Right(tls) => tls.get_ref().0,
+    }
+}
+
 fn from(remote: Remote, mut request: Request<Incoming>) -> Request<Incoming> {
     request.extensions_mut().insert(remote);
     request
@@ -186,7 +193,7 @@ fn from(remote: Remote, mut request: Request<Incoming>) -> Request<Incoming> {
 
 /// Closing a socket that has unread data resets it, and a client that is still uploading would
 /// then see the reset in place of our refusal.
-async fn drain(mut stream: impl AsyncRead + AsyncWrite + Unpin) -> std::io::Result<u64> {
+async fn drain(mut stream: Transport) -> std::io::Result<u64> {
     stream.shutdown().await?;
     tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
 }

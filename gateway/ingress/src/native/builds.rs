@@ -98,7 +98,7 @@ async fn follow_build(
             }
         }
     };
-    Ok(sse::respond(all, services.limits.keep_alive))
+    Ok(sse::respond(Box::pin(all), services.limits.keep_alive))
 }
 
 /// Stop a build

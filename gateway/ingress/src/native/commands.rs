@@ -186,7 +186,7 @@ async fn write_stdin(
 ) -> Answer<StatusCode> {
     let (head, body) = request.into_parts();
     let data = whole(body, MAX_STDIN_BYTES, services.limits.body_stall).await?;
-    let caller = caller.with_idempotency(idempotency(&services, &head, || &data)?);
+    let caller = caller.with_idempotency(idempotency(&services, &head, &|| data.clone())?);
     services
         .commands
         .write_stdin(&caller, &sandbox, &command_id(&command)?, data.into(), close)

@@ -4,10 +4,7 @@ use async_stream::stream;
 use axum::{
     Extension, Json,
     extract::State,
-    response::{
-        IntoResponse, Response, Sse,
-        sse::{Event, KeepAlive},
-    },
+    response::{Response, sse::Event},
 };
 use coppice_proto::{
     Result,
@@ -17,6 +14,7 @@ use futures::StreamExt;
 use http::{HeaderMap, StatusCode};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
+use super::sse;
 use crate::{
     service::{Paging, SandboxRef},
     web::{Answer, Asked, Fields, FromQuery, Path, RequestId, Sent, Shared},
@@ -155,27 +153,25 @@ async fn watch_folder(
     Asked(caller, (at, Recursive(recursive))): Asked<(GuestPath, Recursive)>,
     headers: HeaderMap,
 ) -> Answer<Response> {
-    let after = headers.get("last-event-id").filter(|id| !id.is_empty());
-    let after = after.map(|id| String::from_utf8_lossy(id.as_bytes()).parse()).transpose()?;
+    let after = sse::after(&headers).map(|id| id.parse()).transpose()?;
     let (mut id, mut changes) =
         services.watchers.follow(&caller, &sandbox, at, recursive, after).await?;
     let events = stream! {
         yield Ok(Event::default().event("start").id(id.to_string()).data("{}"));
         while let Some(next) = changes.next().await {
-            let event = match next {
+            let (name, data) = match next {
                 Ok((now, change)) => {
                     id = now;
-                    Event::default().event("change").json_data(change)
+                    ("change", serde_json::to_string(&change))
                 }
                 Err(error) => {
-                    Event::default().event("error").json_data(ErrorBody::new(error, request.to_string()))
+                    ("error", serde_json::to_string(&ErrorBody::new(error, request.to_string())))
                 }
             };
-            yield event.map(|event| event.id(id.to_string()));
+            yield data.map(|data| Event::default().event(name).data(data).id(id.to_string()));
         }
     };
-    let body = Sse::new(events).keep_alive(KeepAlive::new().interval(services.limits.keep_alive));
-    Ok(([("x-accel-buffering", "no")], body).into_response())
+    Ok(sse::respond(Box::pin(events), services.limits.keep_alive))
 }
 
 fn guest_path(path: String, user: Option<String>) -> GuestPath {

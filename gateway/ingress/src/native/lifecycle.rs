@@ -64,5 +64,5 @@ async fn follow_changes(
         };
         yield event("error", &last, &ErrorBody::new(error, request.to_string()));
     };
-    Ok(sse::respond(all, services.limits.keep_alive))
+    Ok(sse::respond(Box::pin(all), services.limits.keep_alive))
 }

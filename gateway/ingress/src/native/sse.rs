@@ -12,7 +12,7 @@ use coppice_proto::{
     Result,
     api::{ErrorBody, Gap, Output},
 };
-use futures::Stream;
+use futures::stream::BoxStream;
 use http::{HeaderMap, header::ACCEPT};
 use serde::Serialize;
 
@@ -58,11 +58,11 @@ pub fn send(mut events: Events, request: RequestId, keep_alive: Duration) -> Res
             }
         }
     };
-    respond(all, keep_alive)
+    respond(Box::pin(all), keep_alive)
 }
 
 pub fn respond(
-    all: impl Stream<Item = serde_json::Result<Event>> + Send + 'static,
+    all: BoxStream<'static, serde_json::Result<Event>>,
     keep_alive: Duration,
 ) -> Response {
     let body = Sse::new(all).keep_alive(KeepAlive::new().interval(keep_alive));

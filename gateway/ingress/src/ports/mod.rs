@@ -27,6 +27,7 @@ use http::{
     header::{ACCEPT, CACHE_CONTROL, HOST, LOCATION, SET_COOKIE},
     uri::Authority,
 };
+use tokio_util::either::Either;
 use tower::ServiceExt;
 
 use self::credentials::Credentials;
@@ -118,12 +119,13 @@ impl Front {
         let limits = self.services.limits;
         let exchange = async {
             let tunnel = self.services.ports.visit(pass).await?;
-            if pass.exposure.tls_ports.contains(&pass.port.number.get().into()) {
+            let upstream = if pass.exposure.tls_ports.contains(&pass.port.number.get().into()) {
                 let stream = Box::pin(tls::secure(tunnel, limits.handshake_time)).await?;
-                Box::pin(relay::exchange(request, stream, limits)).await
+                Either::Right(Box::new(stream))
             } else {
-                relay::exchange(request, tunnel, limits).await
-            }
+                Either::Left(tunnel)
+            };
+            relay::exchange(request, upstream, limits).await
         };
         let mut response = pass.caller.unless_ended(exchange).await??;
         match host {

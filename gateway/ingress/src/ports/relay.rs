@@ -16,23 +16,24 @@ use http::{
 use hyper::{client::conn::http1, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 use tokio::{
-    io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy, split},
+    io::{AsyncWriteExt, copy, split},
     sync::oneshot,
     time::sleep,
 };
+use tokio_rustls::client::TlsStream;
+use tokio_util::either::Either;
 
 use super::headers;
-use crate::{limits::Limits, web::pieces};
+use crate::{limits::Limits, service::Tunnel, web::pieces};
 
 /// The most that is read ahead of the visitor, and so the largest head that a guest can send.
 const BUFFER_BYTES: usize = 64 << 10;
 
+/// One type for both, so that hyper's client is compiled once.
+pub type Upstream = Either<Tunnel, Box<TlsStream<Tunnel>>>;
+
 /// Takes a request that has been through [`headers::cross`].
-pub async fn exchange(
-    mut request: Request,
-    tunnel: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    limits: Limits,
-) -> Result<Response> {
+pub async fn exchange(mut request: Request, tunnel: Upstream, limits: Limits) -> Result<Response> {
     let visitor =
         headers::is_websocket(request.headers()).then(|| hyper::upgrade::on(&mut request));
     let (sending, sent) = oneshot::channel();

@@ -51,13 +51,23 @@ impl<T: Serialize + DeserializeOwned> FromRequest<Shared> for Sent<T> {
     type Rejection = Failure;
 
     async fn from_request(request: Request, services: &Shared) -> Answer<Self> {
-        let (mut head, body) = request.into_parts();
-        let Asked(caller, ()) = Asked::from_request_parts(&mut head, services).await?;
-        let asked: T = json(&whole(body, JSON_BYTES, services.limits.body_stall).await?)?;
+        let (head, caller, bytes) = read_json_request(request, services).await?;
+        let asked: T = json(&bytes)?;
         // Written out again, so that spacing and the order of keys make no difference.
-        let idempotency = idempotency(services, &head, || serde_json::json!(asked).to_string())?;
+        let canonical = || serde_json::json!(asked).to_string().into_bytes();
+        let idempotency = idempotency(services, &head, &canonical)?;
         Ok(Self(caller.with_idempotency(idempotency), asked))
     }
+}
+
+/// The part of [`Sent`] that does not depend on the body's type, and so is compiled once.
+async fn read_json_request(
+    request: Request,
+    services: &Shared,
+) -> Answer<(Parts, Caller, Vec<u8>)> {
+    let (mut head, body) = request.into_parts();
+    let Asked(caller, ()) = Asked::from_request_parts(&mut head, services).await?;
+    Ok((head, caller, whole(body, JSON_BYTES, services.limits.body_stall).await?))
 }
 
 impl<T: DeserializeOwned + Send> FromRequestParts<Shared> for Path<T> {
@@ -73,10 +83,10 @@ impl<T: DeserializeOwned + Send> FromRequestParts<Shared> for Path<T> {
 
 /// A POST's idempotency key, with a digest of all that the request says. The digest is stored,
 /// and the request may hold a password, so it is keyed.
-pub fn idempotency<B: AsRef<[u8]>>(
+pub fn idempotency(
     services: &Services,
     head: &Parts,
-    canonical_body: impl FnOnce() -> B,
+    canonical_body: &dyn Fn() -> Vec<u8>,
 ) -> Result<Option<Idempotency>> {
     let Some(key) = head.headers.get("idempotency-key").filter(|_| head.method == Method::POST)
     else {
@@ -94,7 +104,7 @@ pub fn idempotency<B: AsRef<[u8]>>(
     let (path, query) = (head.uri.path(), head.uri.query().unwrap_or_default());
     let mut digest = blake3::Hasher::new_derive_key("coppice idempotency digest v1");
     digest.update(format!("{} {path}?{query}\n", head.method).as_bytes());
-    digest.update(canonical_body().as_ref());
+    digest.update(&canonical_body());
     let digest = services.auth.signer()?.lasting("request", &digest.finalize().to_hex());
     Ok(Some(Idempotency { key: key.to_owned(), digest: digest.to_string() }))
 }
@@ -150,22 +160,31 @@ pub async fn whole(body: Body, limit: usize, stall: Duration) -> Result<Vec<u8>>
 
 /// Pays no heed to the content type, so that `curl -d` works as it is.
 pub fn json<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
-    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-    let body = match body.trim_ascii_start().first() {
-        None => b"{}",
-        Some(b'{') => body,
-        // serde would read an array as the fields in order.
-        Some(_) => return Err(invalid("the body must be a JSON object")),
-    };
-    let malformed = |error: &serde_json::Error| invalid(format!("the body is not JSON: {error}"));
-    let mut reader = serde_json::Deserializer::from_slice(body);
-    let value = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
-        match (error.path().iter().next(), error.inner()) {
-            (_, cause) if !cause.is_data() => malformed(cause),
-            (None, cause) => invalid(cause.to_string()),
-            (Some(_), cause) => invalid(format!("`{}`: {cause}", error.path())),
-        }
-    })?;
-    reader.end().map_err(|error| malformed(&error))?;
+    let mut reader = serde_json::Deserializer::from_slice(json_object(body)?);
+    let value = serde_path_to_error::deserialize(&mut reader).map_err(json_error)?;
+    reader.end().map_err(|error| not_json(&error))?;
     Ok(value)
+}
+
+/// An empty body stands for an empty object.
+fn json_object(body: &[u8]) -> Result<&[u8]> {
+    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    match body.trim_ascii_start().first() {
+        None => Ok(b"{}"),
+        Some(b'{') => Ok(body),
+        // serde would read an array as the fields in order.
+        Some(_) => Err(invalid("the body must be a JSON object")),
+    }
+}
+
+fn json_error(error: serde_path_to_error::Error<serde_json::Error>) -> Error {
+    match (error.path().iter().next(), error.inner()) {
+        (_, cause) if !cause.is_data() => not_json(cause),
+        (None, cause) => invalid(cause.to_string()),
+        (Some(_), cause) => invalid(format!("`{}`: {cause}", error.path())),
+    }
+}
+
+fn not_json(error: &serde_json::Error) -> Error {
+    invalid(format!("the body is not JSON: {error}"))
 }

@@ -14,19 +14,27 @@ pub trait FromQuery: Sized {
 }
 
 pub fn parse<Q: FromQuery>(query: &str) -> Result<Q> {
-    // The parser would mend bad bytes, and a path so mended names some other file.
-    if percent_encoding::percent_decode_str(query).decode_utf8().is_err() {
-        return Err(invalid("the query is not UTF-8"));
-    }
-    let mut fields = Fields(url::form_urlencoded::parse(query.as_bytes()).into_owned().collect());
+    let mut fields = Fields::parse(query)?;
     let parsed = Q::take(&mut fields)?;
-    match fields.0.first() {
-        Some((name, _)) => Err(invalid(format!("this route has no query parameter `{name}`"))),
-        None => Ok(parsed),
-    }
+    fields.refuse_unknown().map(|()| parsed)
 }
 
 impl Fields {
+    fn parse(query: &str) -> Result<Self> {
+        // The parser would mend bad bytes, and a path so mended names some other file.
+        if percent_encoding::percent_decode_str(query).decode_utf8().is_err() {
+            return Err(invalid("the query is not UTF-8"));
+        }
+        Ok(Self(url::form_urlencoded::parse(query.as_bytes()).into_owned().collect()))
+    }
+
+    fn refuse_unknown(self) -> Result<()> {
+        match self.0.first() {
+            Some((name, _)) => Err(invalid(format!("this route has no query parameter `{name}`"))),
+            None => Ok(()),
+        }
+    }
+
     pub fn optional<T: FromStr<Err: Display>>(&mut self, name: &str) -> Result<Option<T>> {
         match &self.all(name)[..] {
             [] => Ok(None),

@@ -11,7 +11,7 @@ use axum::{
 };
 use bytes::Bytes;
 use coppice_proto::{Code, Error, Result};
-use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
+use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use http::{HeaderMap, header::CONTENT_TYPE};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -121,7 +121,7 @@ impl Call {
     /// at the start is a 502, as clients expect.
     pub fn answer(
         self,
-        messages: Result<impl Stream<Item = Result<Value>> + Send + 'static>,
+        messages: Result<BoxStream<'static, Result<Value>>>,
         keepalive: Value,
     ) -> Answer<Response> {
         let messages = match messages {

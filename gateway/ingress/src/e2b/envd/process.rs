@@ -16,7 +16,10 @@ use coppice_proto::{
     agent::{Argv, NOTE_BYTES, START_COMMAND, run_request::Program},
     api::{Exit, ExitReason, MAX_STDIN_BYTES, Map, Signal, TerminalSize},
 };
-use futures::{Stream, stream};
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -158,10 +161,10 @@ async fn connect(mut call: Call) -> Answer<Response> {
     call.answer(events, keepalive())
 }
 
-fn messages(mut events: Events, on_terminal: bool) -> impl Stream<Item = Result<Value>> {
+fn messages(mut events: Events, on_terminal: bool) -> BoxStream<'static, Result<Value>> {
     let data = |name: &str, bytes: &[u8]| json!({"event": {"data": {name: BASE64_STANDARD.encode(bytes)}}});
     let (stdout, stderr) = if on_terminal { ("pty", "pty") } else { ("stdout", "stderr") };
-    try_stream! {
+    let messages = try_stream! {
         yield json!({"event": {"start": {"pid": events.command().pid}}});
         let exit = loop {
             match events.next().await? {
@@ -177,7 +180,8 @@ fn messages(mut events: Events, on_terminal: bool) -> impl Stream<Item = Result<
         };
         let end = events.close().map_or_else(|| end(exit), Err)?;
         yield json!({"event": {"end": end}});
-    }
+    };
+    messages.boxed()
 }
 
 fn end(Exit { exit_code, signal, reason, .. }: Exit) -> Result<Value> {
@@ -263,7 +267,7 @@ async fn stream_input(mut call: Call) -> Answer<Response> {
                 write(&call.visit, target, input).await?;
             }
         }
-        Ok(stream::iter([Ok(json!({}))]))
+        Ok(stream::iter([Ok(json!({}))]).boxed())
     };
     let done = done.await;
     call.answer(done, json!({}))

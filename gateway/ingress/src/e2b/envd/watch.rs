@@ -8,7 +8,7 @@ use coppice_proto::{
     Code, Error, Result,
     agent::{Change, change::Kind},
 };
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -66,14 +66,15 @@ async fn follow(mut call: Call) -> Answer<Response> {
         let watcher = Private(visit.clone(), asked.start(visit).await?);
         let changes = visit.services.watchers.read(&visit.caller, visit.sandbox(), watcher.1, true);
         let mut changes = changes.await?;
-        Ok(try_stream! {
+        let messages = try_stream! {
             let _watcher = watcher;
             yield json!({"start": {}});
             while let Some(change) = changes.try_next().await? {
                 let event = event(&change)?;
                 yield json!({"filesystem": event});
             }
-        })
+        };
+        Ok(messages.boxed())
     };
     let messages = messages.await;
     call.answer(messages, json!({"keepalive": {}}))
