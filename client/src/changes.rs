@@ -12,7 +12,7 @@ use futures::{Stream, StreamExt, stream::BoxStream};
 
 use crate::{
     Client, Result, paging,
-    sse::{Connection, Follower},
+    sse::{Connection, ResumableStream},
 };
 
 /// A [`Stream`] of changes, which ends only after an error.
@@ -46,10 +46,10 @@ impl Changes {
             None => follow()?,
         };
         let (connection, start) = Connection::open(first).await?;
-        let mut follower = Follower::new(connection, &start, follow);
+        let mut stream = ResumableStream::new(connection, &start, follow);
         let rest = try_stream! {
             loop {
-                let message = follower.next().await?;
+                let message = stream.next().await?;
                 let data = (message.event == "sandbox").then_some(&*message.data);
                 yield (message.id, data.map(serde_json::from_str).transpose()?);
             }

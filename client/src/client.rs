@@ -14,7 +14,7 @@ use crate::{Error, Result, request::Request};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Shorter than the server's wait for a next request, so that the two never race to close.
 const POOL_IDLE_TIMEOUT: Duration = Duration::from_secs(20);
-const PATIENCE: Duration = Duration::from_secs(10);
+const DEFAULT_RETRY_BUDGET: Duration = Duration::from_secs(10);
 
 /// A way to one cluster. Clones share their connections.
 #[derive(Clone)]
@@ -67,7 +67,7 @@ impl Client {
                 http = http.tls_certs_only([]);
             }
         }
-        Ok(Self { http: http.build()?, url, patience: PATIENCE, idempotency_key: None })
+        Ok(Self { http: http.build()?, url, patience: DEFAULT_RETRY_BUDGET, idempotency_key: None })
     }
 
     /// A client that waits out `Retry-After` for this long in each request, in place of 10 s.
@@ -92,8 +92,8 @@ impl Client {
 
     /// Succeeds once the gateway serves requests.
     pub async fn ready(&self) -> Result<()> {
-        let builder = self.http.get(self.locate(&["readyz"]));
-        Request { builder, repeatable: true, patience: Duration::ZERO }.done().await
+        let builder = self.http.get(self.url_for(&["readyz"]));
+        Request { builder, repeatable: true, patience: Duration::ZERO }.send().await
     }
 
     /// A request to the route under `/v1` with these segments.
@@ -104,7 +104,7 @@ impl Client {
         }
         let key = self.idempotency_key.as_ref().filter(|_| method == Method::POST);
         let repeatable = key.is_some() || method == Method::GET;
-        let builder = self.http.request(method, self.locate(&[&["v1"], route].concat()));
+        let builder = self.http.request(method, self.url_for(&[&["v1"], route].concat()));
         let request = Request { builder, repeatable, patience: self.patience };
         Ok(match key {
             Some(key) => request.header("idempotency-key", key),
@@ -120,7 +120,7 @@ impl Client {
         self.request(Method::POST, route)
     }
 
-    fn locate(&self, segments: &[&str]) -> Url {
+    fn url_for(&self, segments: &[&str]) -> Url {
         let mut url = self.url.clone();
         url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(segments);
         url

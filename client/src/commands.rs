@@ -12,12 +12,12 @@ impl Client {
     /// Runs a command, and answers with its output once it ends. If the request's `wait_s` passes
     /// first, or an hour where it has none, the command runs on and its state says so.
     pub async fn run(&self, sandbox: &str, request: &RunCommand) -> Result<CommandResult> {
-        self.launch(sandbox, request, request.wait_s.or(Some(MAX_WAIT_S)))?.answer().await
+        self.launch(sandbox, request, request.wait_s.or(Some(MAX_WAIT_S)))?.send_json().await
     }
 
     /// Starts a command in the background.
     pub async fn start(&self, sandbox: &str, request: &RunCommand) -> Result<Command> {
-        self.launch(sandbox, request, None)?.answer().await
+        self.launch(sandbox, request, None)?.send_json().await
     }
 
     /// Starts a command and follows it. Dropping the stream leaves the command running.
@@ -37,17 +37,17 @@ impl Client {
 
     /// The running commands, and the ended ones that the sandbox remembers.
     pub async fn commands(&self, sandbox: &str) -> Result<Vec<Command>> {
-        Ok(self.get(&["sandboxes", sandbox, "commands"])?.answer::<Page<_>>().await?.items)
+        Ok(self.get(&["sandboxes", sandbox, "commands"])?.send_json::<Page<_>>().await?.items)
     }
 
     pub async fn command(&self, sandbox: &str, command: &str) -> Result<Command> {
-        self.get(&["sandboxes", sandbox, "commands", command])?.answer().await
+        self.get(&["sandboxes", sandbox, "commands", command])?.send_json().await
     }
 
     /// The command, once it has ended or `wait_s` seconds have passed.
     pub async fn wait(&self, sandbox: &str, command: &str, wait_s: u32) -> Result<Command> {
         let request = self.get(&["sandboxes", sandbox, "commands", command])?;
-        request.query(&[("wait_s", wait_s)]).answer().await
+        request.query(&[("wait_s", wait_s)]).send_json().await
     }
 
     /// Writes to a command that has `stdin_open` or a terminal, in as many requests as it takes.
@@ -58,19 +58,23 @@ impl Client {
         data: impl Into<Bytes>,
     ) -> Result<()> {
         let data = data.into();
-        for (index, piece) in data.chunks(MAX_STDIN_BYTES).enumerate() {
+        for (index, chunk) in data.chunks(MAX_STDIN_BYTES).enumerate() {
             // Each piece is a request of its own, and so needs a key of its own.
             let client = match &self.idempotency_key {
                 Some(key) if index > 0 => &self.idempotent(format!("{key}.{index}")),
                 _ => self,
             };
-            client.control(sandbox, command, "stdin")?.body(data.slice_ref(piece)).done().await?;
+            client
+                .command_action(sandbox, command, "stdin")?
+                .body(data.slice_ref(chunk))
+                .send()
+                .await?;
         }
         Ok(())
     }
 
     pub async fn close_stdin(&self, sandbox: &str, command: &str) -> Result<()> {
-        self.control(sandbox, command, "stdin")?.query(&[("close", true)]).done().await
+        self.command_action(sandbox, command, "stdin")?.query(&[("close", true)]).send().await
     }
 
     /// Sends a signal, given by number or by a name such as `"TERM"`.
@@ -80,11 +84,11 @@ impl Client {
         command: &str,
         signal: impl Into<Signal>,
     ) -> Result<()> {
-        self.control(sandbox, command, "signal")?.json(&SendSignal::new(signal)).done().await
+        self.command_action(sandbox, command, "signal")?.json(&SendSignal::new(signal)).send().await
     }
 
     pub async fn resize(&self, sandbox: &str, command: &str, size: TerminalSize) -> Result<()> {
-        self.control(sandbox, command, "resize")?.json(&size).done().await
+        self.command_action(sandbox, command, "resize")?.json(&size).send().await
     }
 
     pub(crate) fn follow(
@@ -106,7 +110,7 @@ impl Client {
         Ok(self.post(&["sandboxes", sandbox, "commands"])?.json(&request))
     }
 
-    fn control(&self, sandbox: &str, command: &str, action: &str) -> Result<Request> {
+    fn command_action(&self, sandbox: &str, command: &str, action: &str) -> Result<Request> {
         self.post(&["sandboxes", sandbox, "commands", command, action])
     }
 }

@@ -14,13 +14,13 @@ use reqwest::StatusCode;
 use crate::{
     Client, Download, Error, Paging, Result, paging,
     request::Request,
-    sse::{Connection, Follower},
+    sse::{Connection, ResumableStream},
 };
 
 impl Client {
     /// Describes a symlink itself, not what it leads to.
     pub async fn stat(&self, sandbox: &str, path: impl Into<GuestPath>) -> Result<Entry> {
-        self.about(sandbox, &["stat"], &path.into())?.answer().await
+        self.file_request(sandbox, &["stat"], &path.into())?.send_json().await
     }
 
     /// What a folder holds, `depth` levels down: depth first, and by name.
@@ -45,18 +45,18 @@ impl Client {
         depth: u32,
         paging: &Paging,
     ) -> Result<Page<Entry>> {
-        let request = self.about(sandbox, &["list"], &path.into())?;
-        request.query(&[("depth", depth)]).query(paging).answer().await
+        let request = self.file_request(sandbox, &["list"], &path.into())?;
+        request.query(&[("depth", depth)]).query(paging).send_json().await
     }
 
     /// Makes the folders above it too. One that is there already is no error.
     pub async fn make_folder(&self, sandbox: &str, path: impl Into<GuestPath>) -> Result<Entry> {
         let request = MakeFolder::from(path.into());
-        self.post(&["sandboxes", sandbox, "files", "mkdir"])?.json(&request).answer().await
+        self.post(&["sandboxes", sandbox, "files", "mkdir"])?.json(&request).send_json().await
     }
 
     pub async fn move_file(&self, sandbox: &str, request: &MoveFile) -> Result<Entry> {
-        self.post(&["sandboxes", sandbox, "files", "move"])?.json(request).answer().await
+        self.post(&["sandboxes", sandbox, "files", "move"])?.json(request).send_json().await
     }
 
     /// A file from `offset` on: at most `length` bytes, or all the rest.
@@ -72,13 +72,13 @@ impl Client {
             Some(length) => offset.saturating_add(length - 1).to_string(),
             None => String::new(),
         };
-        let request = self.about(sandbox, &[], &path.into())?;
+        let request = self.file_request(sandbox, &[], &path.into())?;
         let response =
-            request.header("range", &format!("bytes={offset}-{last}")).response().await?;
+            request.header("range", &format!("bytes={offset}-{last}")).send_raw().await?;
         Ok(match response.status() {
             StatusCode::PARTIAL_CONTENT => Download::new(response),
             // The file states no size, or the sandbox's agent is from before ranges.
-            _ => Download::new(response).cut(offset, length.unwrap_or(u64::MAX)),
+            _ => Download::new(response).slice(offset, length.unwrap_or(u64::MAX)),
         })
     }
 
@@ -102,7 +102,7 @@ impl Client {
         FileChanges::open(self.clone(), sandbox.into(), path.into(), false, Some(event)).await
     }
 
-    fn about(&self, sandbox: &str, route: &[&str], at: &GuestPath) -> Result<Request> {
+    fn file_request(&self, sandbox: &str, route: &[&str], at: &GuestPath) -> Result<Request> {
         let request = self.get(&[&["sandboxes", sandbox, "files"], route].concat())?;
         Ok(request.query(&[("path", Some(&at.path)), ("user", at.user.as_ref())]))
     }
@@ -125,15 +125,16 @@ impl FileChanges {
         recursive: bool,
         after: Option<&str>,
     ) -> Result<Self> {
-        let follow =
-            move || Ok(client.about(&sandbox, &["watch"], &at)?.query(&[("recursive", recursive)]));
+        let follow = move || {
+            Ok(client.file_request(&sandbox, &["watch"], &at)?.query(&[("recursive", recursive)]))
+        };
         let first: Result<Request> = follow();
         let first = first?.header("last-event-id", after.unwrap_or_default());
         let (connection, start) = Connection::open(first).await?;
-        let mut follower = Follower::new(connection, &start, follow);
+        let mut stream = ResumableStream::new(connection, &start, follow);
         let rest = try_stream! {
             loop {
-                let message = follower.next().await?;
+                let message = stream.next().await?;
                 if message.event == "change" {
                     yield (message.id, serde_json::from_str(&message.data)?);
                 }

@@ -15,7 +15,7 @@ use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use crate::{
     Client, Error, Result,
     request::Request,
-    sse::{Connection, Follower, Message},
+    sse::{Connection, Message, ResumableStream},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,12 +64,12 @@ impl Events {
         let (connection, start) = Connection::open(request).await?;
         let command: Command = serde_json::from_str(&start.data)?;
         let (client, sandbox, id) = (client.clone(), sandbox.to_owned(), command.id.clone());
-        let mut follower =
-            Follower::new(connection, &start, move || client.follow(&sandbox, &id, None));
+        let mut stream =
+            ResumableStream::new(connection, &start, move || client.follow(&sandbox, &id, None));
         let rest = try_stream! {
             let mut ended = false;
             while !ended {
-                let Some(event) = read(follower.next().await?)? else { continue };
+                let Some(event) = read(stream.next().await?)? else { continue };
                 ended = matches!(event.kind, EventKind::Exit(_));
                 yield event;
             }

@@ -20,7 +20,10 @@ const READ_BYTES: usize = 64 << 10;
 /// Each `path` is a string, or a [`GuestPath`] where a user or a mode matters.
 impl Client {
     pub async fn read_file(&self, sandbox: &str, path: impl Into<GuestPath>) -> Result<Download> {
-        self.at(Method::GET, sandbox, "files", path.into())?.response().await.map(Download::new)
+        self.transfer_request(Method::GET, sandbox, "files", path.into())?
+            .send_raw()
+            .await
+            .map(Download::new)
     }
 
     /// Replaces the file at once, or not at all. Makes the folders above it.
@@ -30,12 +33,15 @@ impl Client {
         path: impl Into<GuestPath>,
         content: impl Into<Upload>,
     ) -> Result<()> {
-        self.at(Method::PUT, sandbox, "files", path.into())?.body(content.into().0).done().await
+        self.transfer_request(Method::PUT, sandbox, "files", path.into())?
+            .body(content.into().0)
+            .send()
+            .await
     }
 
     /// Removes a file, or a folder with all that it holds.
     pub async fn remove_file(&self, sandbox: &str, path: impl Into<GuestPath>) -> Result<()> {
-        self.at(Method::DELETE, sandbox, "files", path.into())?.done().await
+        self.transfer_request(Method::DELETE, sandbox, "files", path.into())?.send().await
     }
 
     /// A folder's content as a tar. The guest writes it, so unpack it as you would a stranger's.
@@ -44,7 +50,10 @@ impl Client {
         sandbox: &str,
         path: impl Into<GuestPath>,
     ) -> Result<Download> {
-        self.at(Method::GET, sandbox, "archive", path.into())?.response().await.map(Download::new)
+        self.transfer_request(Method::GET, sandbox, "archive", path.into())?
+            .send_raw()
+            .await
+            .map(Download::new)
     }
 
     /// Unpacks a tar into a folder.
@@ -54,10 +63,13 @@ impl Client {
         path: impl Into<GuestPath>,
         tar: impl Into<Upload>,
     ) -> Result<()> {
-        self.at(Method::PUT, sandbox, "archive", path.into())?.body(tar.into().0).done().await
+        self.transfer_request(Method::PUT, sandbox, "archive", path.into())?
+            .body(tar.into().0)
+            .send()
+            .await
     }
 
-    fn at(
+    fn transfer_request(
         &self,
         method: Method,
         sandbox: &str,
@@ -96,7 +108,7 @@ impl<T: Into<Bytes>> From<T> for Upload {
 pub struct Download {
     size: Option<u64>,
     mode: Option<u32>,
-    pieces: BoxStream<'static, Result<Bytes>>,
+    chunks: BoxStream<'static, Result<Bytes>>,
 }
 
 impl Download {
@@ -104,19 +116,19 @@ impl Download {
         let size = response.content_length();
         let mode = response.headers().get(MODE_HEADER);
         let mode = mode.and_then(|mode| u32::from_str_radix(mode.to_str().ok()?, 8).ok());
-        Self { size, mode, pieces: response.bytes_stream().map_err(Error::from).boxed() }
+        Self { size, mode, chunks: response.bytes_stream().map_err(Error::from).boxed() }
     }
 
     /// At most `length` bytes of it, from `offset` on.
-    pub(crate) fn cut(self, mut offset: u64, mut length: u64) -> Self {
-        let pieces = self.pieces.map_ok(move |mut piece| {
+    pub(crate) fn slice(self, mut offset: u64, mut length: u64) -> Self {
+        let chunks = self.chunks.map_ok(move |mut chunk| {
             let at_most = |count: u64, size: usize| size.min(count.try_into().unwrap_or(size));
-            offset -= piece.split_to(at_most(offset, piece.len())).len() as u64;
-            piece.truncate(at_most(length, piece.len()));
-            length -= piece.len() as u64;
-            piece
+            offset -= chunk.split_to(at_most(offset, chunk.len())).len() as u64;
+            chunk.truncate(at_most(length, chunk.len()));
+            length -= chunk.len() as u64;
+            chunk
         });
-        Self { size: None, pieces: pieces.boxed(), ..self }
+        Self { size: None, chunks: chunks.boxed(), ..self }
     }
 
     /// The whole size in bytes, where the server knows it ahead, as it does for a disk.
@@ -132,8 +144,8 @@ impl Download {
     /// Reads all of it into memory.
     pub async fn bytes(mut self) -> Result<Vec<u8>> {
         let mut all = Vec::new();
-        while let Some(piece) = self.try_next().await? {
-            all.extend_from_slice(&piece);
+        while let Some(chunk) = self.try_next().await? {
+            all.extend_from_slice(&chunk);
         }
         Ok(all)
     }
@@ -147,7 +159,7 @@ impl Stream for Download {
     type Item = Result<Bytes>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.pieces.poll_next_unpin(cx)
+        self.chunks.poll_next_unpin(cx)
     }
 }
 

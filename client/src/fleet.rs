@@ -11,28 +11,28 @@ use crate::{Client, Result};
 impl Client {
     /// It answers with no leader too, and then has a `problem`.
     pub async fn cluster(&self) -> Result<Cluster> {
-        self.get(&["cluster"])?.answer().await
+        self.get(&["cluster"])?.send_json().await
     }
 
     pub async fn members(&self) -> Result<Vec<Member>> {
-        Ok(self.get(&["cluster", "members"])?.answer::<Page<_>>().await?.items)
+        Ok(self.get(&["cluster", "members"])?.send_json::<Page<_>>().await?.items)
     }
 
     /// Answers once the scheduler has caught up and votes.
     pub async fn add_member(&self, name: &str, endpoint: &str) -> Result<Member> {
-        self.post(&["cluster", "members"])?.json(&AddMember::new(name, endpoint)).answer().await
+        self.post(&["cluster", "members"])?.json(&AddMember::new(name, endpoint)).send_json().await
     }
 
     pub async fn remove_member(&self, name: &str) -> Result<()> {
-        self.request(Method::DELETE, &["cluster", "members", name])?.done().await
+        self.request(Method::DELETE, &["cluster", "members", name])?.send().await
     }
 
     pub async fn workers(&self) -> Result<Vec<Worker>> {
-        Ok(self.get(&["cluster", "workers"])?.answer::<Page<_>>().await?.items)
+        Ok(self.get(&["cluster", "workers"])?.send_json::<Page<_>>().await?.items)
     }
 
     pub async fn worker(&self, name: &str) -> Result<Worker> {
-        self.get(&["cluster", "workers", name])?.answer().await
+        self.get(&["cluster", "workers", name])?.send_json().await
     }
 
     /// Places nothing more on the worker.
@@ -57,16 +57,16 @@ impl Client {
 
     /// Revokes the certificates of a `worker` or a `gateway`, and its join tokens so far.
     pub async fn revoke_node(&self, role: &str, name: &str) -> Result<Revocation> {
-        self.post(&["cluster", "revocations"])?.json(&RevokeNode::new(role, name)).answer().await
+        self.post(&["cluster", "revocations"])?.json(&RevokeNode::new(role, name)).send_json().await
     }
 
     pub async fn pools(&self) -> Result<Vec<Pool>> {
-        Ok(self.get(&["pools"])?.answer::<Page<_>>().await?.items)
+        Ok(self.get(&["pools"])?.send_json::<Page<_>>().await?.items)
     }
 
     /// Answers before the pool has filled. A target of zero removes it.
     pub async fn set_pool(&self, template: &str, pool: &SetPool) -> Result<Pool> {
-        self.request(Method::PUT, &["pools", template])?.json(pool).answer().await
+        self.request(Method::PUT, &["pools", template])?.json(pool).send_json().await
     }
 
     async fn change_worker(
@@ -75,6 +75,6 @@ impl Client {
         action: &str,
         how: &ChangeWorker,
     ) -> Result<WorkerChange> {
-        self.post(&["cluster", "workers", worker, action])?.json(how).answer().await
+        self.post(&["cluster", "workers", worker, action])?.json(how).send_json().await
     }
 }

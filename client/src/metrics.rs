@@ -7,6 +7,6 @@ use crate::{Client, Result};
 impl Client {
     /// The CPU, memory and disk figures of a running sandbox. It wakes none.
     pub async fn metrics(&self, sandbox: &str) -> Result<Metrics> {
-        self.get(&["sandboxes", sandbox, "metrics"])?.answer().await
+        self.get(&["sandboxes", sandbox, "metrics"])?.send_json().await
     }
 }

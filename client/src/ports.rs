@@ -29,7 +29,7 @@ impl Client {
         request: &CreatePortUrl,
     ) -> Result<PortUrl> {
         let route = ["sandboxes", sandbox, "ports", &port.to_string(), "url"];
-        self.post(&route)?.json(request).answer().await
+        self.post(&route)?.json(request).send_json().await
     }
 
     /// Answers once something in the sandbox has accepted a TCP connection on the port.
@@ -40,7 +40,7 @@ impl Client {
             .header("upgrade", "websocket")
             .header("sec-websocket-version", "13")
             .header("sec-websocket-key", &generate_key());
-        let connection = request.response().await?.upgrade().await?;
+        let connection = request.send_raw().await?.upgrade().await?;
         let size = Some(TUNNEL_MESSAGE_BYTES);
         let config = WebSocketConfig::default().max_message_size(size).max_frame_size(size);
         Ok(Tunnel(WebSocketStream::from_raw_socket(connection, Role::Client, Some(config)).await))
@@ -60,10 +60,10 @@ impl Tunnel {
     ) -> io::Result<()> {
         let (mut to_port, mut from_port) = self.0.split();
         let sending = async {
-            let mut pieces = ReaderStream::with_capacity(input, READ_BYTES);
+            let mut chunks = ReaderStream::with_capacity(input, READ_BYTES);
             // If a send fails, the other direction finds out why.
-            while let Some(piece) = pieces.try_next().await?
-                && to_port.send(Message::Binary(piece)).await.is_ok()
+            while let Some(chunk) = chunks.try_next().await?
+                && to_port.send(Message::Binary(chunk)).await.is_ok()
             {}
             let _ = to_port.send(Message::text(TUNNEL_END)).await;
             std::future::pending().await

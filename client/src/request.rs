@@ -36,15 +36,15 @@ impl Request {
         Self { builder: self.builder.header(name, value), ..self }
     }
 
-    pub async fn answer<T: DeserializeOwned>(self) -> Result<T> {
-        Ok(serde_json::from_slice(&self.response().await?.bytes().await?)?)
+    pub async fn send_json<T: DeserializeOwned>(self) -> Result<T> {
+        Ok(serde_json::from_slice(&self.send_raw().await?.bytes().await?)?)
     }
 
-    pub async fn done(self) -> Result<()> {
-        self.response().await.map(drop)
+    pub async fn send(self) -> Result<()> {
+        self.send_raw().await.map(drop)
     }
 
-    pub async fn response(self) -> Result<Response> {
+    pub async fn send_raw(self) -> Result<Response> {
         let Self { mut builder, repeatable, patience } = self;
         let began = Instant::now();
         loop {
@@ -56,7 +56,7 @@ impl Request {
             }
             let error = ApiError::read(response).await;
             let wait = error.retry_after.map(|wait| wait.max(SHORTEST_WAIT)).filter(|wait| {
-                passes(&error, repeatable) && *wait < patience.saturating_sub(began.elapsed())
+                is_transient(&error, repeatable) && *wait < patience.saturating_sub(began.elapsed())
             });
             let Some((wait, again)) = wait.zip(again) else { return Err(Error::Api(error)) };
             sleep(wait).await;
@@ -67,7 +67,7 @@ impl Request {
 
 /// Whether the cause should be over in moments, and a repeat can do no harm. A full fleet or quota
 /// stays so until something is deleted, which may be for this very caller to do.
-fn passes(error: &ApiError, repeatable: bool) -> bool {
+fn is_transient(error: &ApiError, repeatable: bool) -> bool {
     match Code::from_name(&error.code) {
         Some(Code::RateLimited | Code::NoLeader) => true,
         Some(Code::NoCapacity | Code::QuotaExceeded | Code::LimitExceeded) => false,

@@ -12,11 +12,11 @@ impl Client {
         sandbox: &str,
         request: &CreateSnapshot,
     ) -> Result<Snapshot> {
-        self.post(&["sandboxes", sandbox, "snapshots"])?.json(request).answer().await
+        self.post(&["sandboxes", sandbox, "snapshots"])?.json(request).send_json().await
     }
 
     pub async fn snapshot(&self, snapshot: &str) -> Result<Snapshot> {
-        self.get(&["snapshots", snapshot])?.answer().await
+        self.get(&["snapshots", snapshot])?.send_json().await
     }
 
     /// Every snapshot that matches, oldest first.
@@ -30,15 +30,15 @@ impl Client {
         paging: Paging,
     ) -> Result<Page<Snapshot>> {
         let request = self.get(&["snapshots"])?.query(&[("sandbox", &filter.sandbox)]);
-        request.query(&paging::label_query(&filter.labels)).query(&paging).answer().await
+        request.query(&paging::label_query(&filter.labels)).query(&paging).send_json().await
     }
 
     pub async fn delete_snapshot(&self, snapshot: &str) -> Result<()> {
-        self.request(Method::DELETE, &["snapshots", snapshot])?.done().await
+        self.request(Method::DELETE, &["snapshots", snapshot])?.send().await
     }
 
     /// The snapshot's disk, as a raw image.
     pub async fn export_disk(&self, snapshot: &str) -> Result<Download> {
-        self.get(&["snapshots", snapshot, "disk"])?.response().await.map(Download::new)
+        self.get(&["snapshots", snapshot, "disk"])?.send_raw().await.map(Download::new)
     }
 }

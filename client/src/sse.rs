@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use crate::{Error, Result, request::Request};
 
 /// How long a broken stream is tried again, without a new event, before its error is given up.
-const PATIENCE: Duration = Duration::from_secs(60);
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 const FIRST_DELAY: Duration = Duration::from_millis(50);
 const LONGEST_DELAY: Duration = Duration::from_secs(2);
 
@@ -28,7 +28,7 @@ impl Connection {
     }
 
     async fn request(request: Request) -> Result<Self> {
-        let response = request.header("accept", "text/event-stream").response().await?;
+        let response = request.header("accept", "text/event-stream").send_raw().await?;
         Ok(Self(response.bytes_stream().eventsource().boxed()))
     }
 
@@ -45,14 +45,14 @@ impl Connection {
 }
 
 /// Gets each next event, over a new connection if need be.
-pub(crate) struct Follower<F> {
+pub(crate) struct ResumableStream<F> {
     /// The request that follows the stream, but for where to begin.
     request: F,
     last_id: String,
     connection: Option<Connection>,
 }
 
-impl<F: Fn() -> Result<Request>> Follower<F> {
+impl<F: Fn() -> Result<Request>> ResumableStream<F> {
     pub fn new(connection: Connection, start: &Message, request: F) -> Self {
         Self { request, last_id: start.id.clone(), connection: Some(connection) }
     }
@@ -77,7 +77,7 @@ impl<F: Fn() -> Result<Request>> Follower<F> {
             }
             let wait = delay.max(error.api().and_then(|it| it.retry_after).unwrap_or_default());
             let broken_for = broken_since.get_or_insert_with(Instant::now).elapsed();
-            if wait > PATIENCE.saturating_sub(broken_for) {
+            if wait > RECONNECT_TIMEOUT.saturating_sub(broken_for) {
                 return Err(error);
             }
             sleep(wait).await;

@@ -7,7 +7,7 @@ use reqwest::Method;
 
 use crate::{
     Client, Error, Paging, Result, Upload, paging,
-    sse::{Connection, Follower},
+    sse::{Connection, ResumableStream},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -28,42 +28,42 @@ impl Client {
 
     /// Poll this during a first create to show the progress of the build.
     pub async fn template(&self, name: &str) -> Result<Template> {
-        self.get(&["templates", name])?.answer().await
+        self.get(&["templates", name])?.send_json().await
     }
 
     /// Deletes all its versions and pools. No sandbox or snapshot is harmed.
     pub async fn delete_template(&self, name: &str) -> Result<()> {
-        self.request(Method::DELETE, &["templates", name])?.done().await
+        self.request(Method::DELETE, &["templates", name])?.send().await
     }
 
     /// Makes or moves a tag. `target` is a build's id, or another of the template's tags.
     pub async fn set_tag(&self, template: &str, tag: &str, target: &str) -> Result<Build> {
         let request = self.request(Method::PUT, &["templates", template, "tags", tag])?;
-        request.json(&SetTag::new(target)).answer().await
+        request.json(&SetTag::new(target)).send_json().await
     }
 
     pub async fn delete_tag(&self, template: &str, tag: &str) -> Result<()> {
-        self.request(Method::DELETE, &["templates", template, "tags", tag])?.done().await
+        self.request(Method::DELETE, &["templates", template, "tags", tag])?.send().await
     }
 
     /// Returns once the build has begun.
     pub async fn start_build(&self, template: &str, request: &BuildTemplate) -> Result<Build> {
-        self.post(&["templates", template, "builds"])?.json(request).answer().await
+        self.post(&["templates", template, "builds"])?.json(request).send_json().await
     }
 
     /// Newest first.
     pub async fn builds(&self, template: &str) -> Result<Vec<Build>> {
-        let page: Page<Build> = self.get(&["templates", template, "builds"])?.answer().await?;
+        let page: Page<Build> = self.get(&["templates", template, "builds"])?.send_json().await?;
         Ok(page.items)
     }
 
     pub async fn build(&self, id: &str) -> Result<Build> {
-        self.get(&["builds", id])?.answer().await
+        self.get(&["builds", id])?.send_json().await
     }
 
     /// What it has logged so far.
     pub async fn build_log(&self, id: &str) -> Result<Vec<BuildLine>> {
-        let page: Page<BuildLine> = self.get(&["builds", id, "log"])?.answer().await?;
+        let page: Page<BuildLine> = self.get(&["builds", id, "log"])?.send_json().await?;
         Ok(page.items)
     }
 
@@ -72,10 +72,10 @@ impl Client {
         let (client, id) = (self.clone(), id.to_owned());
         let follow = move || client.get(&["builds", &id, "events"]);
         let (connection, start) = Connection::open(follow()?).await?;
-        let mut follower = Follower::new(connection, &start, follow);
+        let mut stream = ResumableStream::new(connection, &start, follow);
         let events = try_stream! {
             loop {
-                let message = follower.next().await?;
+                let message = stream.next().await?;
                 match &*message.event {
                     "line" => yield BuildEvent::Line(serde_json::from_str(&message.data)?),
                     "end" => break yield BuildEvent::End(serde_json::from_str(&message.data)?),
@@ -99,24 +99,24 @@ impl Client {
 
     /// Returns once it has ended, by this or before.
     pub async fn cancel_build(&self, id: &str) -> Result<Build> {
-        self.post(&["builds", id, "cancel"])?.answer().await
+        self.post(&["builds", id, "cancel"])?.send_json().await
     }
 
     pub async fn build_file(&self, name: &str) -> Result<BuildFile> {
-        self.get(&["build-files", name])?.answer().await
+        self.get(&["build-files", name])?.send_json().await
     }
 
     /// Uploads a context or an image's archive, as a tar, for builds to name.
     pub async fn put_build_file(&self, name: &str, tar: impl Into<Upload>) -> Result<BuildFile> {
-        self.request(Method::PUT, &["build-files", name])?.body(tar.into().0).answer().await
+        self.request(Method::PUT, &["build-files", name])?.body(tar.into().0).send_json().await
     }
 
     /// Forgets the build files, and the results of earlier builds' steps.
     pub async fn clear_build_cache(&self) -> Result<()> {
-        self.request(Method::DELETE, &["build-cache"])?.done().await
+        self.request(Method::DELETE, &["build-cache"])?.send().await
     }
 
     async fn template_page(&self, paging: Paging) -> Result<Page<Template>> {
-        self.get(&["templates"])?.query(&paging).answer().await
+        self.get(&["templates"])?.query(&paging).send_json().await
     }
 }

@@ -29,9 +29,9 @@ pub const OWN_FAILURE: u8 = 125;
 const NO_SUCH_PROGRAM: u8 = 127;
 
 /// A second Ctrl-C within this time kills the command.
-const INSISTENCE: Duration = Duration::from_secs(2);
+const FORCE_KILL_WINDOW: Duration = Duration::from_secs(2);
 /// How long a signal may take to send, so that a silent server cannot hold the user.
-pub const SIGNAL_PATIENCE: Duration = Duration::from_secs(5);
+pub const SIGNAL_TIMEOUT: Duration = Duration::from_secs(5);
 const INPUT_BYTES: usize = 256 << 10;
 const INPUT_RETRY: Duration = Duration::from_millis(100);
 
@@ -46,7 +46,7 @@ pub async fn attach(
     let (started, early_signal) = match interrupts.race(&mut starting).await {
         Ok(started) => (started, None),
         // The command may be starting all the same, and only its id lets us stop it.
-        Err(signal) => match timeout(SIGNAL_PATIENCE, starting).await {
+        Err(signal) => match timeout(SIGNAL_TIMEOUT, starting).await {
             Ok(started) => (started, Some(signal)),
             Err(_) => return Ok(signaled(signal)),
         },
@@ -97,7 +97,7 @@ struct Process<'a> {
 impl Process<'_> {
     /// A failure goes unreported, since the usual one is that the command has just ended.
     async fn signal(&self, number: i32) {
-        let _ = timeout(SIGNAL_PATIENCE, self.client.signal(self.sandbox, &self.id, number)).await;
+        let _ = timeout(SIGNAL_TIMEOUT, self.client.signal(self.sandbox, &self.id, number)).await;
     }
 
     /// Returns with the signal that means this process should wait no longer.
@@ -105,9 +105,9 @@ impl Process<'_> {
         let mut sent: Option<Instant> = None;
         loop {
             let number = interrupts.next().await;
-            let insists = number == SIGINT && sent.is_some_and(|at| at.elapsed() < INSISTENCE);
-            self.signal(if insists { SIGKILL } else { number }).await;
-            if insists || number != SIGINT {
+            let force = number == SIGINT && sent.is_some_and(|at| at.elapsed() < FORCE_KILL_WINDOW);
+            self.signal(if force { SIGKILL } else { number }).await;
+            if force || number != SIGINT {
                 return number;
             }
             sent = Some(Instant::now());
@@ -117,10 +117,10 @@ impl Process<'_> {
     async fn forward_input(&self) -> Result<()> {
         let mut input = ReaderStream::with_capacity(io::stdin(), INPUT_BYTES);
         let sent = loop {
-            let Some(piece) = input.try_next().await.context("cannot read the input")? else {
+            let Some(chunk) = input.try_next().await.context("cannot read the input")? else {
                 break self.client.close_stdin(self.sandbox, &self.id).await;
             };
-            if let Err(error) = self.send_input(piece).await {
+            if let Err(error) = self.send_input(chunk).await {
                 break Err(error);
             }
         };
@@ -135,9 +135,9 @@ impl Process<'_> {
     }
 
     /// A sandbox refuses a piece whole while the command is behind with its reading.
-    async fn send_input(&self, piece: Bytes) -> coppice_client::Result<()> {
+    async fn send_input(&self, chunk: Bytes) -> coppice_client::Result<()> {
         loop {
-            match self.client.write_stdin(self.sandbox, &self.id, piece.clone()).await {
+            match self.client.write_stdin(self.sandbox, &self.id, chunk.clone()).await {
                 Err(error) if error.code() == Some(Code::LimitExceeded) => sleep(INPUT_RETRY).await,
                 other => return other,
             }

@@ -20,7 +20,7 @@ use tokio_util::io::ReaderStream;
 
 use super::{
     attach::signaled,
-    copy::{PIECE_BYTES, metered},
+    copy::{CHUNK_BYTES, with_progress},
     network::Policy,
     options::Size,
     terminal::Interrupts,
@@ -147,8 +147,8 @@ impl Build {
         if let Some(path) = archive {
             request.archive = Some(upload(client, path, Ignore::default()).await?);
         } else if image.is_none() && from.is_none() {
-            let folder = self.dir.unwrap_or_else(|| ".".into());
-            let path = self.file.map_or_else(|| dockerfile_in(&folder), Ok)?;
+            let dir = self.dir.unwrap_or_else(|| ".".into());
+            let path = self.file.map_or_else(|| dockerfile_in(&dir), Ok)?;
             let text =
                 fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
             (request.args, request.target) = (self.build_arg.into_iter().collect(), self.target);
@@ -156,8 +156,8 @@ impl Build {
             let recipe =
                 Recipe::dockerfile(&text, request.args.clone(), request.target.as_deref())?;
             if recipe.reads_the_context() {
-                let ignore = Ignore::find(&folder, &path)?;
-                request.context.push(upload(client, folder, ignore).await?);
+                let ignore = Ignore::find(&dir, &path)?;
+                request.context.push(upload(client, dir, ignore).await?);
             }
             request.dockerfile = Some(String::from_utf8_lossy(&text).into());
         }
@@ -198,11 +198,11 @@ pub async fn follow(client: &Client, id: &str, out: &mut impl Write) -> Result<(
     Ok(())
 }
 
-fn dockerfile_in(folder: &Path) -> Result<PathBuf> {
+fn dockerfile_in(dir: &Path) -> Result<PathBuf> {
     let mut paths =
-        ["Dockerfile", "Containerfile", "dockerfile"].map(|it| folder.join(it)).into_iter();
+        ["Dockerfile", "Containerfile", "dockerfile"].map(|it| dir.join(it)).into_iter();
     paths.find(|path| path.exists()).with_context(|| {
-        format!("{} has no Dockerfile; give --file, --image, --archive or --from", folder.display())
+        format!("{} has no Dockerfile; give --file, --image, --archive or --from", dir.display())
     })
 }
 
@@ -233,8 +233,8 @@ async fn upload(client: &Client, path: PathBuf, ignore: Ignore) -> Result<String
         Ok(file) if file.will_last() => {}
         Err(error) if error.code() != Some(Code::NotFound) => return Err(error.into()),
         _ => {
-            let pieces = ReaderStream::with_capacity(tokio::fs::File::from_std(tar), PIECE_BYTES);
-            client.put_build_file(&name, metered(pieces, Some(size))).await?;
+            let chunks = ReaderStream::with_capacity(tokio::fs::File::from_std(tar), CHUNK_BYTES);
+            client.put_build_file(&name, with_progress(chunks, Some(size))).await?;
         }
     }
     Ok(name)

@@ -17,7 +17,7 @@ use tokio_util::io::{ReaderStream, SyncIoBridge};
 use super::{save::save, unpack::unpack};
 use crate::{output, progress};
 
-pub const PIECE_BYTES: usize = 256 << 10;
+pub const CHUNK_BYTES: usize = 256 << 10;
 
 #[derive(Args)]
 pub struct Transfer {
@@ -57,42 +57,41 @@ impl Remote<'_> {
         }
         let unreadable = || format!("cannot read {source}");
         let metadata = fs::metadata(source).with_context(unreadable)?;
-        let into_folder =
-            (self.path.ends_with('/') && !metadata.is_dir()) || self.is_folder().await?;
-        let target = match own_name(source) {
-            Some(name) if into_folder => {
+        let into_dir = (self.path.ends_with('/') && !metadata.is_dir()) || self.is_dir().await?;
+        let target = match base_name(source) {
+            Some(name) if into_dir => {
                 self.at(&format!("{}/{name}", self.path.trim_end_matches('/')))
             }
             _ => self.at(self.path),
         };
         if metadata.is_dir() {
-            let tar = metered(pack(source.into()), None);
+            let tar = with_progress(pack(source.into()), None);
             return Ok(client.write_archive(sandbox, target, tar).await?);
         }
         let file = tokio::fs::File::open(source).await.with_context(unreadable)?;
         let size = metadata.is_file().then_some(metadata.len());
-        let content = metered(ReaderStream::with_capacity(file, PIECE_BYTES), size);
+        let content = with_progress(ReaderStream::with_capacity(file, CHUNK_BYTES), size);
         let target = target.mode(metadata.permissions().mode() & 0o777);
         Ok(client.write_file(sandbox, target, content).await?)
     }
 
     async fn download(&self, target: &str) -> Result<()> {
-        let into_folder = target != "-" && Path::new(target).is_dir();
-        let destination = match own_name(self.path) {
-            Some(name) if into_folder => Path::new(target).join(name),
+        let into_dir = target != "-" && Path::new(target).is_dir();
+        let destination = match base_name(self.path) {
+            Some(name) if into_dir => Path::new(target).join(name),
             _ => target.into(),
         };
-        let refusal = match self.client.read_file(self.sandbox, self.at(self.path)).await {
+        let file_error = match self.client.read_file(self.sandbox, self.at(self.path)).await {
             Ok(file) => {
-                ensure!(into_folder || !target.ends_with('/'), "there is no folder {target}");
-                refuse_link(&destination, into_folder && destination != Path::new(target))?;
+                ensure!(into_dir || !target.ends_with('/'), "there is no folder {target}");
+                refuse_link(&destination, into_dir && destination != Path::new(target))?;
                 return save(file, &destination).await;
             }
             Err(error) if wrong_kind(&error) => error,
             Err(error) => return Err(error.into()),
         };
         let tar = match self.client.read_archive(self.sandbox, self.at(self.path)).await {
-            Err(error) if wrong_kind(&error) => return Err(refusal.into()),
+            Err(error) if wrong_kind(&error) => return Err(file_error.into()),
             other => other?,
         };
         if target == "-" {
@@ -115,7 +114,7 @@ impl Remote<'_> {
     }
 
     /// The API has no `stat`, but only a folder can be read as an archive.
-    async fn is_folder(&self) -> Result<bool> {
+    async fn is_dir(&self) -> Result<bool> {
         match self.client.read_archive(self.sandbox, self.at(self.path)).await {
             Ok(mut tar) => Ok(tar.try_next().await.is_ok()),
             Err(error) if wrong_kind(&error) => Ok(false),
@@ -149,7 +148,7 @@ fn split(text: &str) -> Option<(&str, &str)> {
 }
 
 /// What a source is called inside a target folder. As with `cp`, `dir/.` means its content alone.
-fn own_name(path: &str) -> Option<&str> {
+fn base_name(path: &str) -> Option<&str> {
     path.trim_end_matches('/')
         .rsplit('/')
         .next()
@@ -157,21 +156,21 @@ fn own_name(path: &str) -> Option<&str> {
 }
 
 /// A folder as a tar. A failure to read it ends the stream in an error, which abandons the upload.
-fn pack(folder: PathBuf) -> impl Stream<Item = io::Result<Bytes>> {
-    let (reader, writer) = tokio::io::duplex(PIECE_BYTES);
-    let writer = io::BufWriter::with_capacity(PIECE_BYTES, SyncIoBridge::new(writer));
+fn pack(dir: PathBuf) -> impl Stream<Item = io::Result<Bytes>> {
+    let (reader, writer) = tokio::io::duplex(CHUNK_BYTES);
+    let writer = io::BufWriter::with_capacity(CHUNK_BYTES, SyncIoBridge::new(writer));
     let packing = spawn_blocking(move || {
         let mut tar = tar::Builder::new(writer);
         tar.follow_symlinks(false);
         tar.sparse(false);
         // The trailing dot follows a link that the user named.
-        append_tree(&mut tar, &folder.join(".")).map_err(|error| {
-            io::Error::other(format!("cannot read all of {}: {error}", folder.display()))
+        append_tree(&mut tar, &dir.join(".")).map_err(|error| {
+            io::Error::other(format!("cannot read all of {}: {error}", dir.display()))
         })?;
         io::Write::flush(&mut tar.into_inner()?)
     });
-    let verdict = stream::once(async { packing.await?.map(|()| Bytes::new()) });
-    ReaderStream::with_capacity(reader, PIECE_BYTES).chain(verdict)
+    let outcome = stream::once(async { packing.await?.map(|()| Bytes::new()) });
+    ReaderStream::with_capacity(reader, CHUNK_BYTES).chain(outcome)
 }
 
 /// A tar cannot hold a socket, and a sandbox takes no device or pipe, so those are left out.
@@ -196,12 +195,12 @@ fn append_tree(tar: &mut tar::Builder<impl io::Write>, root: &Path) -> io::Resul
     Ok(())
 }
 
-pub fn metered(
-    pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+pub fn with_progress(
+    chunks: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
     size: Option<u64>,
 ) -> Upload {
     let bar = progress::transfer("uploading", size);
-    Upload::from_stream(pieces.inspect_ok(move |piece| bar.inc(piece.len() as u64)))
+    Upload::from_stream(chunks.inspect_ok(move |chunk| bar.inc(chunk.len() as u64)))
 }
 
 #[cfg(test)]
@@ -217,12 +216,12 @@ mod tests {
 
     #[test]
     fn a_source_keeps_its_name_unless_it_means_its_content() {
-        assert_eq!(["a/b", "b/", "/b"].map(own_name), [Some("b"); 3]);
-        assert_eq!(["a/.", "..", "/", "~"].map(own_name), [None; 4]);
+        assert_eq!(["a/b", "b/", "/b"].map(base_name), [Some("b"); 3]);
+        assert_eq!(["a/.", "..", "/", "~"].map(base_name), [None; 4]);
     }
 
     #[tokio::test]
-    async fn a_folder_comes_back_with_its_modes_and_links() {
+    async fn a_directory_round_trips_with_its_modes_and_links() {
         let (from, to) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
         fs::create_dir(from.path().join("bin")).unwrap();
         let tool = from.path().join("bin/tool");
@@ -230,8 +229,8 @@ mod tests {
         fs::set_permissions(&tool, fs::Permissions::from_mode(0o750)).unwrap();
         std::os::unix::fs::symlink("bin/tool", from.path().join("link")).unwrap();
 
-        let pieces: Vec<Bytes> = pack(from.path().into()).try_collect().await.unwrap();
-        unpack(&pieces.concat()[..], to.path()).unwrap();
+        let chunks: Vec<Bytes> = pack(from.path().into()).try_collect().await.unwrap();
+        unpack(&chunks.concat()[..], to.path()).unwrap();
         let link = to.path().join("link");
         assert_eq!(fs::read_link(&link).unwrap(), Path::new("bin/tool"));
         assert_eq!(fs::metadata(&link).unwrap().permissions().mode() & 0o7777, 0o750);

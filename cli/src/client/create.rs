@@ -21,7 +21,7 @@ use crate::{output, progress, units};
 
 /// What `create` and `run` both say of a new sandbox.
 #[derive(Args)]
-pub struct Blueprint {
+pub struct SandboxOptions {
     /// The template to start from [default: base]
     #[arg(long, conflicts_with = "snapshot")]
     template: Option<String>,
@@ -47,10 +47,10 @@ pub struct Blueprint {
     ports: PublicPorts,
 }
 
-impl TryFrom<Blueprint> for CreateSandbox {
+impl TryFrom<SandboxOptions> for CreateSandbox {
     type Error = anyhow::Error;
 
-    fn try_from(flags: Blueprint) -> Result<Self> {
+    fn try_from(flags: SandboxOptions) -> Result<Self> {
         let mut request = Self::default();
         request.template = flags.template;
         request.snapshot = flags.snapshot;
@@ -70,7 +70,7 @@ impl TryFrom<Blueprint> for CreateSandbox {
 #[derive(Args)]
 pub struct Create {
     #[command(flatten)]
-    blueprint: Blueprint,
+    sandbox: SandboxOptions,
     #[command(flatten)]
     env: Env,
     #[command(flatten)]
@@ -79,7 +79,7 @@ pub struct Create {
 
 impl Create {
     pub async fn run(self, client: &Client) -> Result<()> {
-        let mut request = CreateSandbox::try_from(self.blueprint)?;
+        let mut request = CreateSandbox::try_from(self.sandbox)?;
         request.env = self.env.into_map();
         set_lifetime!(request, self.lifetime);
         output::line(create(client, &request).await?.id)
@@ -90,7 +90,7 @@ pub async fn create(client: &Client, request: &CreateSandbox) -> coppice_client:
     let template = request.template.as_deref().unwrap_or("base");
     let sandbox = tokio::select! {
         created = client.create_sandbox(request) => created?,
-        never = narrate(client, request.snapshot.is_none().then_some(template)) => match never {},
+        never = show_progress(client, request.snapshot.is_none().then_some(template)) => match never {},
     };
     if sandbox.vmm.as_deref() == Some("qemu") && io::stderr().is_terminal() {
         output::note("this sandbox is emulated by QEMU, and much slower than one on Firecracker");
@@ -98,7 +98,7 @@ pub async fn create(client: &Client, request: &CreateSandbox) -> coppice_client:
     Ok(sandbox)
 }
 
-async fn narrate(client: &Client, template: Option<&str>) -> Infallible {
+async fn show_progress(client: &Client, template: Option<&str>) -> Infallible {
     const CREATING: &str = "creating the sandbox";
     sleep(progress::MOMENT).await;
     let spinner = progress::spinner(CREATING);

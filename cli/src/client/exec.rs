@@ -14,8 +14,8 @@ use coppice_client::{
 };
 
 use super::{
-    attach::{SIGNAL_PATIENCE, attach, signaled},
-    create::{Blueprint, create},
+    attach::{SIGNAL_TIMEOUT, attach, signaled},
+    create::{SandboxOptions, create},
     options::Env,
     terminal::{self, Interrupts},
 };
@@ -29,7 +29,7 @@ const ABANDONED_S: u32 = 600;
 
 /// Who runs a command, and where.
 #[derive(Args)]
-struct Setting {
+struct ProcessOptions {
     /// A name or uid, with an optional :group
     #[arg(short, long)]
     user: Option<String>,
@@ -40,7 +40,7 @@ struct Setting {
     env: Env,
 }
 
-impl Setting {
+impl ProcessOptions {
     fn apply(self, mut request: RunCommand, tty: bool) -> RunCommand {
         (request.user, request.cwd, request.env) = (self.user, self.cwd, self.env.into_map());
         if tty {
@@ -61,7 +61,7 @@ struct Invocation {
     #[arg(short, long)]
     tty: bool,
     #[command(flatten)]
-    setting: Setting,
+    options: ProcessOptions,
     /// Kill it after this long, such as 90 or 5m
     #[arg(long, value_name = "TIME", value_parser = units::seconds)]
     timeout: Option<u32>,
@@ -72,7 +72,7 @@ struct Invocation {
 
 impl From<Invocation> for RunCommand {
     fn from(flags: Invocation) -> Self {
-        let mut request = flags.setting.apply(Self::argv(flags.argv), flags.tty);
+        let mut request = flags.options.apply(Self::argv(flags.argv), flags.tty);
         request.timeout_s = flags.timeout;
         request.stdin_open(flags.interactive || flags.tty || !io::stdin().is_terminal())
     }
@@ -105,13 +105,13 @@ pub struct Shell {
     /// Its id or name
     sandbox: String,
     #[command(flatten)]
-    setting: Setting,
+    options: ProcessOptions,
 }
 
 impl Shell {
     pub async fn run(self, client: &Client) -> Result<ExitCode> {
         let shell = RunCommand::shell("command -v bash >/dev/null && exec bash -l; exec sh -l");
-        let request = self.setting.apply(shell, io::stdin().is_terminal()).stdin_open(true);
+        let request = self.options.apply(shell, io::stdin().is_terminal()).stdin_open(true);
         Ok(attach(client, &self.sandbox, &request, &mut Interrupts::catch()?).await?.into())
     }
 }
@@ -119,7 +119,7 @@ impl Shell {
 #[derive(Args)]
 pub struct Run {
     #[command(flatten)]
-    blueprint: Blueprint,
+    sandbox: SandboxOptions,
     #[command(flatten)]
     invocation: Invocation,
 }
@@ -128,7 +128,7 @@ impl Run {
     pub async fn run(self, client: &Client) -> Result<ExitCode> {
         let mut interrupts = Interrupts::catch()?;
         let mark = format!("{:016x}", rand::random::<u64>());
-        let request = CreateSandbox::try_from(self.blueprint)?
+        let request = CreateSandbox::try_from(self.sandbox)?
             .label(RUN_LABEL, &mark)
             .idle_suspend_s(ABANDONED_S)
             .retain_s(ABANDONED_S);
@@ -164,7 +164,7 @@ async fn clean_up<T>(delete: impl Future<Output = Result<T, Error>>, interrupts:
         match interrupts.race(&mut delete).await {
             Ok(deleted) => Ok(deleted),
             // One more Ctrl-C than the command needed must not leave a sandbox behind.
-            Err(_) => tokio::time::timeout(SIGNAL_PATIENCE, delete).await,
+            Err(_) => tokio::time::timeout(SIGNAL_TIMEOUT, delete).await,
         }
     });
     let error = match deleted.await.context("interrupted") {

@@ -18,7 +18,7 @@ pub enum Command {
     /// List a folder
     Ls {
         #[command(flatten)]
-        place: Place,
+        location: PathArgs,
         /// How many levels to list
         #[arg(long, default_value_t = 1)]
         depth: u32,
@@ -28,14 +28,14 @@ pub enum Command {
     /// Describe a file, a folder or a symlink
     Stat {
         #[command(flatten)]
-        place: Place,
+        location: PathArgs,
         #[command(flatten)]
         format: Format,
     },
     /// Print a file, or a part of it
     Cat {
         #[command(flatten)]
-        place: Place,
+        location: PathArgs,
         /// Skip this many bytes
         #[arg(long, default_value_t = 0)]
         offset: u64,
@@ -44,22 +44,22 @@ pub enum Command {
         length: Option<u64>,
     },
     /// Make a folder, and those above it
-    Mkdir(Place),
+    Mkdir(PathArgs),
     /// Give a file or a folder a new path
     Mv {
         #[command(flatten)]
-        place: Place,
+        location: PathArgs,
         destination: String,
         /// Replace a file that is in the way
         #[arg(long)]
         overwrite: bool,
     },
     /// Remove a file, or a folder with all that it holds
-    Rm(Place),
+    Rm(PathArgs),
     /// Print the changes to a folder as they happen
     Watch {
         #[command(flatten)]
-        place: Place,
+        location: PathArgs,
         /// Also the folders below it
         #[arg(short, long)]
         recursive: bool,
@@ -69,7 +69,7 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct Place {
+pub struct PathArgs {
     sandbox: String,
     path: String,
     /// Whose home a relative path starts in, and who owns what is made
@@ -77,7 +77,7 @@ pub struct Place {
     user: Option<String>,
 }
 
-impl Place {
+impl PathArgs {
     fn at(&self) -> GuestPath {
         let mut at = GuestPath::new(&self.path);
         at.user.clone_from(&self.user);
@@ -88,30 +88,32 @@ impl Place {
 impl Command {
     pub async fn run(self, client: &Client) -> Result<()> {
         match self {
-            Self::Ls { place, depth, format } => {
-                let entries = client.list_folder(&place.sandbox, place.at(), depth).await?;
+            Self::Ls { location, depth, format } => {
+                let entries = client.list_folder(&location.sandbox, location.at(), depth).await?;
                 format.table(&entries, ["KIND", "MODE", "OWNER", "SIZE", "AGE", "PATH"], row)?;
             }
-            Self::Stat { place, format } => {
-                format.record(&client.stat(&place.sandbox, place.at()).await?)?;
+            Self::Stat { location, format } => {
+                format.record(&client.stat(&location.sandbox, location.at()).await?)?;
             }
-            Self::Cat { place, offset, length } => {
+            Self::Cat { location, offset, length } => {
                 let mut content =
-                    client.read_range(&place.sandbox, place.at(), offset, length).await?;
-                while let Some(piece) = content.try_next().await? {
-                    output::write(&piece)?;
+                    client.read_range(&location.sandbox, location.at(), offset, length).await?;
+                while let Some(chunk) = content.try_next().await? {
+                    output::write(&chunk)?;
                 }
             }
-            Self::Mkdir(place) => drop(client.make_folder(&place.sandbox, place.at()).await?),
-            Self::Mv { place, destination, overwrite } => {
-                let mut request = MoveFile::new(place.path, destination).overwrite(overwrite);
-                request.user = place.user;
-                client.move_file(&place.sandbox, &request).await?;
+            Self::Mkdir(location) => {
+                drop(client.make_folder(&location.sandbox, location.at()).await?)
             }
-            Self::Rm(place) => client.remove_file(&place.sandbox, place.at()).await?,
-            Self::Watch { place, recursive, format } => {
-                let mut changes = client.watch(&place.sandbox, place.at(), recursive).await?;
-                output::note(format_args!("watching {}", place.path));
+            Self::Mv { location, destination, overwrite } => {
+                let mut request = MoveFile::new(location.path, destination).overwrite(overwrite);
+                request.user = location.user;
+                client.move_file(&location.sandbox, &request).await?;
+            }
+            Self::Rm(location) => client.remove_file(&location.sandbox, location.at()).await?,
+            Self::Watch { location, recursive, format } => {
+                let mut changes = client.watch(&location.sandbox, location.at(), recursive).await?;
+                output::note(format_args!("watching {}", location.path));
                 while let Some(change) = changes.try_next().await? {
                     if format.json {
                         output::json_line(&change)?;

@@ -38,11 +38,11 @@ pub struct Change {
 
 impl Worker {
     pub async fn run(self, client: &Client) -> Result<()> {
-        let (Self::Cordon(asked)
-        | Self::Uncordon(asked)
-        | Self::Drain(asked)
-        | Self::DeclareLost(asked)) = &self;
-        let (name, how) = (&asked.worker, &ChangeWorker::default().dry_run(asked.dry_run));
+        let (Self::Cordon(args)
+        | Self::Uncordon(args)
+        | Self::Drain(args)
+        | Self::DeclareLost(args)) = &self;
+        let (name, how) = (&args.worker, &ChangeWorker::default().dry_run(args.dry_run));
         let change = match self {
             Self::Cordon(_) => client.cordon(name, how).await,
             Self::Uncordon(_) => client.uncordon(name, how).await,
@@ -50,17 +50,17 @@ impl Worker {
             Self::DeclareLost(_) => client.declare_lost(name, how).await,
         }?;
         let fates = &change.sandboxes;
-        if asked.format.json {
+        if args.format.json {
             output::json(&change)?;
         } else {
             if !fates.is_empty() {
-                let outcome = if asked.dry_run { "WOULD BE" } else { "OUTCOME" };
-                asked.format.table(fates, ["SANDBOX", "TENANT", outcome, "REASON"], |fate| {
+                let outcome = if args.dry_run { "WOULD BE" } else { "OUTCOME" };
+                args.format.table(fates, ["SANDBOX", "TENANT", outcome, "REASON"], |fate| {
                     let (outcome, reason) = (fate.outcome.to_string(), fate.reason.as_ref());
                     [fate.sandbox.clone(), fate.tenant.clone(), outcome, or_dash(reason)]
                 })?;
             }
-            if asked.dry_run {
+            if args.dry_run {
                 output::line("this was a dry run, and nothing has changed")?;
             } else {
                 output::line(format_args!("{name} is {}", change.worker.state))?;

@@ -19,8 +19,8 @@ const BLOCK: usize = 4096;
 /// A `path` of `-` is standard output.
 pub async fn save(mut download: Download, path: &Path) -> Result<()> {
     if path == Path::new("-") {
-        while let Some(piece) = download.try_next().await? {
-            output::write(&piece)?;
+        while let Some(chunk) = download.try_next().await? {
+            output::write(&chunk)?;
         }
         return Ok(());
     }
@@ -29,16 +29,16 @@ pub async fn save(mut download: Download, path: &Path) -> Result<()> {
             replace(download, &path.canonicalize()?, Some(existing)).await
         }
         // A device or a pipe must be written to, and never replaced.
-        Ok(_) => pour(download, path).await,
+        Ok(_) => write_in_place(download, path).await,
         Err(_) => replace(download, path, None).await,
     };
     saved.with_context(|| format!("cannot save {}", path.display()))
 }
 
-async fn pour(mut download: Download, path: &Path) -> Result<()> {
+async fn write_in_place(mut download: Download, path: &Path) -> Result<()> {
     let mut file = File::options().write(true).open(path)?;
-    while let Some(piece) = download.try_next().await? {
-        file.write_all(&piece)?;
+    while let Some(chunk) = download.try_next().await? {
+        file.write_all(&chunk)?;
     }
     Ok(())
 }
@@ -47,29 +47,29 @@ async fn replace(mut download: Download, path: &Path, old: Option<fs::Metadata>)
     let mut interrupts = Interrupts::catch()?;
     let mode = old.map(|old| old.permissions().mode()).or(download.mode());
     let mode = mode.unwrap_or(0o666) & 0o777;
-    let draft = tempfile::Builder::new()
+    let temp = tempfile::Builder::new()
         .prefix(".coppice-")
         .permissions(Permissions::from_mode(mode))
         .tempfile_in(path.parent().unwrap_or(path))?;
     let bar = progress::transfer("downloading", download.size());
     let mut length = 0;
-    while let Some(piece) =
+    while let Some(chunk) =
         interrupts.race(download.try_next()).await.map_err(|_| anyhow!("interrupted"))??
     {
-        write_sparse(draft.as_file(), length, &piece)?;
-        length += piece.len() as u64;
+        write_sparse(temp.as_file(), length, &chunk)?;
+        length += chunk.len() as u64;
         bar.set_position(length);
     }
-    draft.as_file().set_len(length)?;
-    draft.as_file().sync_all()?;
-    draft.persist(path).map_err(|failure| failure.error)?;
+    temp.as_file().set_len(length)?;
+    temp.as_file().sync_all()?;
+    temp.persist(path).map_err(|failure| failure.error)?;
     Ok(())
 }
 
 /// Skips zeros, judging them by the file's blocks however the pieces happen to fall.
-fn write_sparse(file: &File, mut offset: u64, piece: &[u8]) -> io::Result<()> {
+fn write_sparse(file: &File, mut offset: u64, chunk: &[u8]) -> io::Result<()> {
     let into_block = usize::try_from(offset % BLOCK as u64).expect("less than a block");
-    let (head, rest) = piece.split_at(piece.len().min(BLOCK - into_block));
+    let (head, rest) = chunk.split_at(chunk.len().min(BLOCK - into_block));
     for block in [head].into_iter().chain(rest.chunks(BLOCK)) {
         if block != &[0; BLOCK][..block.len()] {
             file.write_all_at(block, offset)?;
@@ -90,8 +90,8 @@ mod tests {
         let mut content = vec![0; 4 << 20];
         (content[5000], content[(4 << 20) - 1]) = (1, 2);
         let file = tempfile::NamedTempFile::new().unwrap();
-        for (piece, offset) in content.chunks(10_000).zip((0..).step_by(10_000)) {
-            write_sparse(file.as_file(), offset, piece).unwrap();
+        for (chunk, offset) in content.chunks(10_000).zip((0..).step_by(10_000)) {
+            write_sparse(file.as_file(), offset, chunk).unwrap();
         }
         assert!(fs::read(&file).unwrap() == content);
         assert!(file.as_file().metadata().unwrap().blocks() * 512 < 1 << 20);

@@ -30,11 +30,12 @@ pub async fn show(client: &Client, format: Format) -> Result<()> {
 }
 
 fn draw(cluster: &Cluster) -> String {
-    let sections = if cluster.problem.is_some() { leaderless(cluster) } else { whole(cluster) };
+    let sections =
+        if cluster.problem.is_some() { leaderless(cluster) } else { with_leader(cluster) };
     sections.join("\n")
 }
 
-fn whole(cluster: &Cluster) -> Vec<String> {
+fn with_leader(cluster: &Cluster) -> Vec<String> {
     let voting = cluster.members.iter().filter(|it| it.voter && it.reachable).count();
     let ready = cluster.workers.iter().filter(|it| it.state == WorkerState::Ready).count();
     let mut summary = format!(
@@ -47,7 +48,7 @@ fn whole(cluster: &Cluster) -> Vec<String> {
         )),
         cluster.members.len(),
         cluster.workers.len(),
-        census(cluster),
+        sandbox_counts(cluster),
     );
     if cluster.workers.iter().any(|worker| worker.vmm.as_deref() == Some("qemu")) {
         summary += "Workers on qemu emulate their sandboxes, which is for trying and testing\n";
@@ -71,7 +72,7 @@ fn leaderless(cluster: &Cluster) -> Vec<String> {
     let summary = format!(
         "No leader: commands and files work in running sandboxes, and nothing else does\n\
          Sandboxes on workers, as last heard: {}\n",
-        census(cluster)
+        sandbox_counts(cluster)
     );
     let members = cluster.members.iter().map(|member| {
         [member.endpoint.clone(), if member.reachable { "up" } else { "silent" }.into()]
@@ -85,7 +86,7 @@ fn leaderless(cluster: &Cluster) -> Vec<String> {
 }
 
 /// Such as `12 running, 3 suspended`.
-fn census(cluster: &Cluster) -> String {
+fn sandbox_counts(cluster: &Cluster) -> String {
     let counts =
         cluster.sandboxes.iter().filter(|(state, count)| **count > 0 && *state != "deleted");
     let mut counts: Vec<_> = counts.collect();

@@ -60,7 +60,7 @@ impl Command {
                     Err(error) if error.code() == Some(Code::NotFound) => SetQuota::default(),
                     tenant => tenant?.into(),
                 };
-                client.set_tenant(&flags.name, &flags.over(quota)).await?;
+                client.set_tenant(&flags.name, &flags.apply_to(quota)).await?;
                 Ok(())
             }
         }
@@ -68,7 +68,7 @@ impl Command {
 }
 
 impl Set {
-    fn over(&self, mut quota: SetQuota) -> SetQuota {
+    fn apply_to(&self, mut quota: SetQuota) -> SetQuota {
         let given = |flag: Option<Limit>, old| flag.map_or(old, |limit| limit.0.map(u64::from));
         quota.sandboxes = given(self.sandboxes, quota.sandboxes);
         quota.vcpus = given(self.vcpus, quota.vcpus);
@@ -133,14 +133,14 @@ mod tests {
     fn limits_that_are_not_named_stay_as_they_are() {
         let flags = Line::parse_from("set acme --memory 2G --vcpus none".split(' ')).set;
         let kept = SetQuota::default().sandboxes(5).requests_per_second(9).checkpoint_s(60);
-        assert_eq!(flags.over(kept.vcpus(3)), kept.memory_mib(2048));
+        assert_eq!(flags.apply_to(kept.vcpus(3)), kept.memory_mib(2048));
     }
 
     #[test]
     fn the_default_for_checkpoints_is_a_time_or_never_or_the_clusters() {
         let set = |value| {
             let flags = Line::parse_from(["set", "acme", "--checkpoint", value]).set;
-            flags.over(SetQuota::default().checkpoint_s(60)).checkpoint_s
+            flags.apply_to(SetQuota::default().checkpoint_s(60)).checkpoint_s
         };
         assert_eq!(["2m", "never", "default"].map(set), [Some(Some(120)), Some(None), None]);
     }

@@ -29,9 +29,9 @@ impl Tree {
         let sandboxes = client.sandboxes(&SandboxFilter::default()).await?;
         let nodes = snapshots.into_iter().map(Node::from);
         let nodes: Vec<_> = nodes.chain(sandboxes.into_iter().map(Node::from)).collect();
-        let mut rows = arrange(&nodes);
+        let mut rows = layout(&nodes);
         if let Some(id) = &self.id {
-            rows = family(&rows, id)
+            rows = tree_containing(&rows, id)
                 .with_context(|| format!("there is no sandbox or snapshot {id}"))?
                 .to_vec();
         }
@@ -75,7 +75,7 @@ impl From<Sandbox> for Node {
 #[derive(Clone)]
 struct Row<'a> {
     /// The lines to its left, which a root lacks.
-    stem: String,
+    prefix: String,
     node: &'a Node,
 }
 
@@ -89,14 +89,14 @@ impl Row<'_> {
             }
             Detail::Sandbox { state } => format!("sandbox, {state}"),
         };
-        format!("{}{id}{name}  {detail}", self.stem)
+        format!("{}{id}{name}  {detail}", self.prefix)
     }
 }
 
 /// Depth first, without recursion, as a chain of snapshots may be long. The child with the most
 /// descendants comes last and carries the chain on with no indent, so each indent at least halves
 /// what is left to draw.
-fn arrange(nodes: &[Node]) -> Vec<Row<'_>> {
+fn layout(nodes: &[Node]) -> Vec<Row<'_>> {
     let known: HashSet<_> = nodes.iter().map(|node| node.id.as_str()).collect();
     let mut children: HashMap<_, Vec<_>> = HashMap::new();
     for node in nodes {
@@ -106,7 +106,7 @@ fn arrange(nodes: &[Node]) -> Vec<Row<'_>> {
     let descendants = count_descendants(&children);
     let roots = children.remove(&None).unwrap_or_default().into_iter().rev();
     let mut waiting: Vec<_> =
-        roots.map(|node| (Row { stem: String::new(), node }, String::new())).collect();
+        roots.map(|node| (Row { prefix: String::new(), node }, String::new())).collect();
     let mut rows = Vec::new();
     while let Some((row, indent)) = waiting.pop() {
         let mut below = children.remove(&Some(row.node.id.as_str())).unwrap_or_default();
@@ -117,8 +117,10 @@ fn arrange(nodes: &[Node]) -> Vec<Row<'_>> {
                 0 => ("└─ ", "   "),
                 _ => ("├─ ", "│  "),
             };
-            waiting
-                .push((Row { stem: format!("{indent}{fork}"), node }, format!("{indent}{trunk}")));
+            waiting.push((
+                Row { prefix: format!("{indent}{fork}"), node },
+                format!("{indent}{trunk}"),
+            ));
         }
         rows.push(row);
     }
@@ -146,9 +148,9 @@ fn count_descendants<'a>(
 }
 
 /// The whole tree that holds the node with this id or name.
-fn family<'r, 'n>(rows: &'r [Row<'n>], id: &str) -> Option<&'r [Row<'n>]> {
+fn tree_containing<'r, 'n>(rows: &'r [Row<'n>], id: &str) -> Option<&'r [Row<'n>]> {
     let named = |row: &Row| row.node.id == id || row.node.name.as_deref() == Some(id);
-    rows.chunk_by(|_, next| !next.stem.is_empty()).find(|tree| tree.iter().any(named))
+    rows.chunk_by(|_, next| !next.prefix.is_empty()).find(|tree| tree.iter().any(named))
 }
 
 #[cfg(test)]
@@ -172,7 +174,7 @@ mod tests {
 
     #[test]
     fn children_hang_under_their_parents_and_orphans_are_roots() {
-        let drawn: Vec<_> = arrange(&nodes()).iter().map(Row::draw).collect();
+        let drawn: Vec<_> = layout(&nodes()).iter().map(Row::draw).collect();
         let expected = [
             "sn1  user snapshot, 2.00 KiB",
             "├─ sb2  sandbox, running",
@@ -194,17 +196,17 @@ mod tests {
         let tips = (1..=1000).map(|n| node(format!("tip{n}"), format!("fork{n}")));
         let nodes = Vec::from_iter(chain.chain(forks).chain(tips));
         for (count, widest) in [(1000, 3), (3000, 6)] {
-            let rows = arrange(&nodes[..count]);
+            let rows = layout(&nodes[..count]);
             assert_eq!(rows.len(), count);
-            assert_eq!(rows.iter().map(|row| row.stem.chars().count()).max(), Some(widest));
+            assert_eq!(rows.iter().map(|row| row.prefix.chars().count()).max(), Some(widest));
         }
     }
 
     #[test]
     fn a_family_is_the_whole_tree_around_a_node() {
         let nodes = nodes();
-        let rows = arrange(&nodes);
-        let sizes = ["web", "sb3", "nobody"].map(|id| family(&rows, id).map(<[_]>::len));
+        let rows = layout(&nodes);
+        let sizes = ["web", "sb3", "nobody"].map(|id| tree_containing(&rows, id).map(<[_]>::len));
         assert_eq!(sizes, [Some(4), Some(1), None]);
     }
 }

@@ -26,31 +26,31 @@ pub fn unpack(tar: impl Read, target: &Path) -> Result<u64> {
     if new_root {
         fs::create_dir(target).with_context(|| format!("cannot make {}", target.display()))?;
     }
-    let allowance = Cell::new(MAX_HEADER_BYTES);
-    let mut archive = Archive::new(Rationed { inner: tar, allowance: &allowance });
-    let mut folders = Vec::new();
+    let remaining = Cell::new(MAX_HEADER_BYTES);
+    let mut archive = Archive::new(LimitedReader { inner: tar, remaining: &remaining });
+    let mut dirs = Vec::new();
     for (index, entry) in archive.entries()?.enumerate() {
         ensure!(index < MAX_ENTRIES, "the folder has over {MAX_ENTRIES} entries; copy it in parts");
         let mut entry = entry.context("cannot read the sandbox's archive")?;
-        allowance.set(u64::MAX);
+        remaining.set(u64::MAX);
         let name = entry.path()?.into_owned();
         let failed = || format!("cannot unpack {:.200}", name.display().to_string());
         let path = tree.locate(&name).with_context(failed)?;
         let mode = entry.header().mode().with_context(failed)? & 0o777;
         if !entry.header().entry_type().is_dir() {
-            tree.place(&mut entry, &path, mode).with_context(failed)?;
+            tree.write_entry(&mut entry, &path, mode).with_context(failed)?;
         } else if path == target {
-            folders.extend(std::mem::take(&mut new_root).then_some((path, mode)));
-        } else if make_folder(&path).with_context(failed)? {
-            folders.push((path, mode));
+            dirs.extend(std::mem::take(&mut new_root).then_some((path, mode)));
+        } else if make_dir(&path).with_context(failed)? {
+            dirs.push((path, mode));
         }
         io::copy(&mut entry, &mut io::sink())?;
-        allowance.set(MAX_HEADER_BYTES);
+        remaining.set(MAX_HEADER_BYTES);
     }
     // Reading on shows a download that broke off just where an archive could have ended.
     io::copy(&mut archive.into_inner(), &mut io::sink())?;
     // Last and deepest first, as a folder's own mode may forbid filling it.
-    for (path, mode) in folders.into_iter().rev() {
+    for (path, mode) in dirs.into_iter().rev() {
         fs::set_permissions(&path, Permissions::from_mode(mode & !0o022))
             .with_context(|| format!("cannot set the mode of {}", path.display()))?;
     }
@@ -72,7 +72,7 @@ impl Target<'_> {
                 Component::CurDir => {}
                 Component::Normal(step) => {
                     if path != self.root {
-                        make_folder(&path)?;
+                        make_dir(&path)?;
                     }
                     path.push(step);
                 }
@@ -82,23 +82,23 @@ impl Target<'_> {
         Ok(path)
     }
 
-    fn place(&mut self, entry: &mut Entry<impl Read>, path: &Path, mode: u32) -> Result<()> {
+    fn write_entry(&mut self, entry: &mut Entry<impl Read>, path: &Path, mode: u32) -> Result<()> {
         ensure!(path != self.root, "it would replace the target");
         let link = entry.link_name()?.map(PathBuf::from).context("the link leads nowhere");
         match entry.header().entry_type() {
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                vacate(path)?;
+                remove_existing(path)?;
                 let mut file =
                     File::options().write(true).create_new(true).mode(mode).open(path)?;
                 ensure!(io::copy(entry, &mut file)? == entry.size(), "it is cut short");
             }
             EntryType::Symlink => {
-                vacate(path)?;
+                remove_existing(path)?;
                 symlink(link?, path)?;
             }
             EntryType::Link => {
                 let original = self.locate(&link?)?;
-                vacate(path)?;
+                remove_existing(path)?;
                 fs::hard_link(original, path)?;
             }
             _ => self.skipped += 1,
@@ -108,7 +108,7 @@ impl Target<'_> {
 }
 
 /// Says whether the folder is new.
-fn make_folder(path: &Path) -> Result<bool> {
+fn make_dir(path: &Path) -> Result<bool> {
     match fs::symlink_metadata(path) {
         Ok(existing) if existing.is_dir() => Ok(false),
         Ok(_) => bail!("{} is a link or a file, where a folder is needed", path.display()),
@@ -116,7 +116,7 @@ fn make_folder(path: &Path) -> Result<bool> {
     }
 }
 
-fn vacate(path: &Path) -> io::Result<()> {
+fn remove_existing(path: &Path) -> io::Result<()> {
     match fs::remove_file(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         other => other,
@@ -124,16 +124,16 @@ fn vacate(path: &Path) -> io::Result<()> {
 }
 
 /// A reader that fails once its allowance is spent.
-struct Rationed<'a, R> {
+struct LimitedReader<'a, R> {
     inner: R,
-    allowance: &'a Cell<u64>,
+    remaining: &'a Cell<u64>,
 }
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.inner.read(buffer)?;
-        let left = self.allowance.get().checked_sub(count as u64);
-        self.allowance.set(left.ok_or_else(|| io::Error::other("a header is over 1 MiB"))?);
+        let left = self.remaining.get().checked_sub(count as u64);
+        self.remaining.set(left.ok_or_else(|| io::Error::other("a header is over 1 MiB"))?);
         Ok(count)
     }
 }

@@ -63,10 +63,10 @@ pub fn serve(
     listener: TcpListener,
     shutdown: CancellationToken,
 ) -> BoxFuture<'static, coppice_proto::Result<()>> {
-    Box::pin(serve_within(Limits::DEFAULT, config, listener, shutdown))
+    Box::pin(serve_with_limits(Limits::DEFAULT, config, listener, shutdown))
 }
 
-async fn serve_within(
+async fn serve_with_limits(
     limits: Limits,
     config: Config,
     listener: TcpListener,
@@ -75,17 +75,18 @@ async fn serve_within(
     let Config { schedulers, dialer, tls, audit_log, port_domain, probes } = config;
     let services = Arc::new(Services::new(schedulers, dialer, limits));
     let audit_log = Arc::new(AuditLog::open(audit_log.as_deref())?);
-    probes.add("gateway", probe::Vitals { services: Arc::clone(&services), tls: tls.clone() });
+    probes
+        .add("gateway", probe::GatewayProbe { services: Arc::clone(&services), tls: tls.clone() });
     let api = native::router(Arc::clone(&services), Arc::clone(&audit_log))
         .merge(e2b::control(Arc::clone(&services), audit_log));
     let local = listener.local_addr().map_or(0, |address| address.port());
     let domain = port_domain.unwrap_or_else(|| PortDomain::localhost(tls.is_some(), local));
-    let ports = Arc::new(ports::Front { services: Arc::clone(&services), domain });
-    let router = e2b::in_front_of(ports::in_front_of(api, Arc::clone(&ports)), ports);
+    let ports = Arc::new(ports::PortProxy { services: Arc::clone(&services), domain });
+    let router = e2b::route_or_else(ports::route_or_else(api, Arc::clone(&ports)), ports);
     let acceptor = tls.as_ref().map(|tls| tls.acceptor.clone());
     let renewals = async {
         match &tls {
-            Some(tls) => tls.follow_files(limits.certificate_period).await,
+            Some(tls) => tls.reload_loop(limits.certificate_poll_interval).await,
             None => pending().await,
         }
     };

@@ -6,7 +6,7 @@ pub const JSON_BYTES: usize = 1 << 20;
 /// A request's target and headers together.
 pub const HEAD_BYTES: usize = 16 << 10;
 /// The least rate of a body that is read whole, once it has had `body_stall` to get going.
-pub const BODY_BYTES_PER_S: u32 = 8 << 10;
+pub const MIN_BODY_BYTES_PER_S: u32 = 8 << 10;
 pub const IDEMPOTENCY_KEY_BYTES: usize = 255;
 pub const EVENT_ID_BYTES: usize = 128;
 /// Requests at once on one HTTP/2 connection.
@@ -34,7 +34,7 @@ pub const FORM_FILES: usize = 10_000;
 /// Names and values together. ext4 has one block for them and its own bookkeeping.
 pub const FILE_METADATA_BYTES: usize = 3 << 10;
 /// The sandboxes that are tried for a signed URL that names none. Anyone can send one.
-pub const SIGNATURE_SEARCH: usize = 2000;
+pub const SIGNATURE_SEARCH_SANDBOXES: usize = 2000;
 
 /// The limits that tests shrink, in order to reach them quickly.
 #[derive(Clone, Copy, Debug)]
@@ -42,25 +42,25 @@ pub struct Limits {
     pub connections: usize,
     /// Event streams, waits and transfers at once.
     pub open_streams: usize,
-    pub handshake_time: Duration,
+    pub handshake_timeout: Duration,
     /// Between looks at the certificate's files.
-    pub certificate_period: Duration,
+    pub certificate_poll_interval: Duration,
     /// For an unknown API key to arrive, or to be denied.
-    pub key_time: Duration,
+    pub key_lookup_timeout: Duration,
     /// For this gateway to hear what the one that signed a token knew.
     pub watch_lag: Duration,
     /// For a request's head to arrive, counted from the connection's start or its last response.
-    pub head_time: Duration,
+    pub header_timeout: Duration,
     /// For the next piece of a request's body to arrive.
-    pub body_stall: Duration,
+    pub body_idle_timeout: Duration,
     /// For a sandbox to come into service for a request.
-    pub wake_time: Duration,
+    pub wake_timeout: Duration,
     /// For a worker that takes no connections to be back.
-    pub restart_time: Duration,
+    pub worker_restart_timeout: Duration,
     /// For a worker's first answer, and each step of a transfer. It ends calls to a silent agent sooner by itself.
-    pub answer_time: Duration,
+    pub response_timeout: Duration,
     /// For the cause of a broken event stream to reach the sandbox's record.
-    pub inquest_time: Duration,
+    pub failure_cause_timeout: Duration,
     /// Between comments on a quiet event stream.
     pub keep_alive: Duration,
 }
@@ -69,16 +69,16 @@ impl Limits {
     pub const DEFAULT: Self = Self {
         connections: 8000,
         open_streams: 4096,
-        handshake_time: Duration::from_secs(10),
-        certificate_period: Duration::from_secs(5),
-        key_time: Duration::from_secs(3),
+        handshake_timeout: Duration::from_secs(10),
+        certificate_poll_interval: Duration::from_secs(5),
+        key_lookup_timeout: Duration::from_secs(3),
         watch_lag: Duration::from_secs(1),
-        head_time: Duration::from_secs(30),
-        body_stall: Duration::from_secs(60),
-        wake_time: Duration::from_secs(60),
-        restart_time: Duration::from_secs(20),
-        answer_time: Duration::from_secs(300),
-        inquest_time: Duration::from_secs(3),
+        header_timeout: Duration::from_secs(30),
+        body_idle_timeout: Duration::from_secs(60),
+        wake_timeout: Duration::from_secs(60),
+        worker_restart_timeout: Duration::from_secs(20),
+        response_timeout: Duration::from_secs(300),
+        failure_cause_timeout: Duration::from_secs(3),
         keep_alive: Duration::from_secs(15),
     };
 }

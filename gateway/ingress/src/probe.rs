@@ -6,13 +6,13 @@ use coppice_telemetry::{Probe, Sheet};
 
 use crate::{service::Services, tls::Tls};
 
-pub struct Vitals {
+pub struct GatewayProbe {
     pub services: Arc<Services>,
     pub tls: Option<Tls>,
 }
 
 #[tonic::async_trait]
-impl Probe for Vitals {
+impl Probe for GatewayProbe {
     async fn readiness(&self) -> Result<(), String> {
         self.services.routes.ready().map_err(|error| error.message)
     }

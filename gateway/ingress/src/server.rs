@@ -26,7 +26,7 @@ use tokio_util::{either::Either, sync::CancellationToken};
 
 use crate::{
     limits::{HTTP2_STREAMS, Limits},
-    web::{Failure, Remote, wrap},
+    web::{ApiError, PeerInfo, wrap_request},
 };
 
 /// The most that a connection buffers each way, and so the largest head that gets a JSON answer.
@@ -35,10 +35,10 @@ const BUFFER_BYTES: u32 = 128 << 10;
 /// none waits for another.
 const STREAM_WINDOW: u32 = 256 << 10;
 /// Connections past the limit that are told so at once. Any more are closed without a word.
-const REFUSALS: usize = 64;
+const OVERLOAD_CONNECTIONS: usize = 64;
 const LINGER: Duration = Duration::from_secs(5);
 /// For requests under way at shutdown. Streams that outlast it are cut, and their clients reconnect.
-const GRACE: Duration = Duration::from_secs(2);
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// One type for both, so that hyper's HTTP/1 server is compiled once.
@@ -46,7 +46,7 @@ type Transport = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
 struct Connection {
     router: Router,
-    remote: Remote,
+    peer: PeerInfo,
     limits: Limits,
     shutdown: CancellationToken,
 }
@@ -60,27 +60,27 @@ pub async fn run(
 ) {
     let tiers = [
         (Arc::new(Semaphore::new(limits.connections)), api),
-        (Arc::new(Semaphore::new(REFUSALS)), overloaded(limits.connections)),
+        (Arc::new(Semaphore::new(OVERLOAD_CONNECTIONS)), overloaded(limits.connections)),
     ];
 
     let mut connections = JoinSet::new();
     while let Some((socket, address)) = shutdown.run_until_cancelled(accept(&listener)).await {
         while connections.try_join_next().is_some() {}
-        let admitted = tiers.iter().find_map(|(places, router)| {
-            Some((Arc::clone(places).try_acquire_owned().ok()?, router.clone()))
+        let admitted = tiers.iter().find_map(|(permits, router)| {
+            Some((Arc::clone(permits).try_acquire_owned().ok()?, router.clone()))
         });
-        if let Some((place, router)) = admitted {
-            let remote = Remote { address, secure: tls.is_some() };
-            let connection = Connection { router, remote, limits, shutdown: shutdown.clone() };
+        if let Some((permit, router)) = admitted {
+            let peer = PeerInfo { address, secure: tls.is_some() };
+            let connection = Connection { router, peer, limits, shutdown: shutdown.clone() };
             let served = connection.serve(socket, tls.clone());
             connections.spawn(async move {
                 served.await;
-                drop(place);
+                drop(permit);
             });
         }
     }
     drop(listener);
-    let _ = timeout(GRACE, connections.join_all()).await;
+    let _ = timeout(SHUTDOWN_GRACE, connections.join_all()).await;
 }
 
 /// What a connection past the limit is served.
@@ -88,8 +88,8 @@ fn overloaded(limit: usize) -> Router {
     let error = Code::Unavailable
         .because(format!("this gateway has {limit} connections, which is its limit; try again"));
     Router::new()
-        .fallback(|| async { ([(CONNECTION, "close")], Failure::from(error)) })
-        .layer(middleware::from_fn(wrap))
+        .fallback(|| async { ([(CONNECTION, "close")], ApiError::from(error)) })
+        .layer(middleware::from_fn(wrap_request))
 }
 
 async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
@@ -108,24 +108,24 @@ impl Connection {
         // This fails only on a connection that is already dead, as the first read will find.
         let _ = socket.set_nodelay(true);
         let Some(tls) = tls else { return self.http1(Either::Left(socket)).await };
-        let handshake = timeout(self.limits.handshake_time, tls.accept(socket));
+        let handshake = timeout(self.limits.handshake_timeout, tls.accept(socket));
         match self.shutdown.run_until_cancelled(handshake).await {
             Some(Ok(Ok(stream))) if stream.get_ref().1.alpn_protocol() == Some(b"h2") => {
                 Box::pin(self.http2(stream)).await;
             }
             Some(Ok(Ok(stream))) => Box::pin(self.http1(Either::Right(Box::new(stream)))).await,
-            Some(Ok(Err(error))) => tracing::debug!(?self.remote, %error, "a handshake failed"),
+            Some(Ok(Err(error))) => tracing::debug!(?self.peer, %error, "a handshake failed"),
             Some(Err(_)) | None => {}
         }
     }
 
     async fn http1(self, stream: Transport) {
-        let Self { router, remote, limits, shutdown } = self;
+        let Self { router, peer, limits, shutdown } = self;
         let router = TowerToHyperService::new(router);
-        let service = service_fn(move |request| router.call(from(remote, request)));
+        let service = service_fn(move |request| router.call(with_peer(peer, request)));
         let mut connection = http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(limits.head_time)
+            .header_read_timeout(limits.header_timeout)
             .max_buf_size(BUFFER_BYTES as usize)
             .serve_connection(TokioIo::new(stream), service)
             .with_upgrades();
@@ -147,15 +147,15 @@ impl Connection {
     }
 
     async fn http2(self, stream: TlsStream<TcpStream>) {
-        let Self { router, remote, limits, shutdown } = self;
-        let (router, asked) = (TowerToHyperService::new(router), Notify::new());
+        let Self { router, peer, limits, shutdown } = self;
+        let (router, request_seen) = (TowerToHyperService::new(router), Notify::new());
         let service = service_fn(|request| {
-            asked.notify_one();
-            router.call(from(remote, request))
+            request_seen.notify_one();
+            router.call(with_peer(peer, request))
         });
         let mut connection = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
-            .keep_alive_interval(limits.head_time)
+            .keep_alive_interval(limits.header_timeout)
             .max_concurrent_streams(HTTP2_STREAMS)
             .max_header_list_size(BUFFER_BYTES)
             .max_send_buf_size(BUFFER_BYTES as usize)
@@ -166,8 +166,8 @@ impl Connection {
         loop {
             tokio::select! {
                 _ = &mut connection => return,
-                () = asked.notified() => used = true,
-                () = sleep(limits.head_time) => break,
+                () = request_seen.notified() => used = true,
+                () = sleep(limits.header_timeout) => break,
                 () = shutdown.cancelled() => break,
             }
         }
@@ -186,8 +186,8 @@ fn socket_of(stream: &Transport) -> &TcpStream {
     }
 }
 
-fn from(remote: Remote, mut request: Request<Incoming>) -> Request<Incoming> {
-    request.extensions_mut().insert(remote);
+fn with_peer(peer: PeerInfo, mut request: Request<Incoming>) -> Request<Incoming> {
+    request.extensions_mut().insert(peer);
     request
 }
 

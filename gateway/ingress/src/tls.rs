@@ -56,16 +56,16 @@ impl Tls {
     }
 
     /// Two files cannot be replaced at once, so the old pair serves until they agree again.
-    pub(crate) async fn follow_files(&self, period: Duration) -> Infallible {
-        let mut complaint = None;
+    pub(crate) async fn reload_loop(&self, period: Duration) -> Infallible {
+        let mut last_error = None;
         loop {
             sleep(period).await;
             let files = Arc::clone(&self.files);
-            let fault = spawn_blocking(move || files.reload()).await.ok().and_then(Result::err);
-            if let Some(error) = fault.as_ref().filter(|_| fault != complaint) {
+            let failure = spawn_blocking(move || files.reload()).await.ok().and_then(Result::err);
+            if let Some(error) = failure.as_ref().filter(|_| failure != last_error) {
                 tracing::warn!("keeping the certificate that is in use: {error}");
             }
-            complaint = fault;
+            last_error = failure;
         }
     }
 }
@@ -94,22 +94,23 @@ impl fmt::Debug for Tls {
 }
 
 fn read(certificate: &Path, key: &Path) -> Result<CertifiedKey> {
-    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&text(certificate)?).collect();
+    let chain: Result<Vec<_>, _> =
+        CertificateDer::pem_slice_iter(&read_pem(certificate)?).collect();
     let chain = chain.ok().filter(|chain| !chain.is_empty());
-    let chain = chain.ok_or_else(|| bad(certificate, "it holds no certificate in PEM"))?;
-    let secret = PrivateKeyDer::from_pem_slice(&text(key)?)
-        .map_err(|_| bad(key, "it holds no private key in PEM"))?;
+    let chain = chain.ok_or_else(|| unusable(certificate, "it holds no certificate in PEM"))?;
+    let secret = PrivateKeyDer::from_pem_slice(&read_pem(key)?)
+        .map_err(|_| unusable(key, "it holds no private key in PEM"))?;
     CertifiedKey::from_der(chain, secret, &provider()).map_err(|error| {
-        bad(key, format!("it does not go with {}: {error}", certificate.display()))
+        unusable(key, format!("it does not go with {}: {error}", certificate.display()))
     })
 }
 
-fn text(path: &Path) -> Result<Vec<u8>> {
-    let bytes = fs::read(path).map_err(|error| bad(path, error))?;
+fn read_pem(path: &Path) -> Result<Vec<u8>> {
+    let bytes = fs::read(path).map_err(|error| unusable(path, error))?;
     Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
 }
 
-fn bad(path: &Path, why: impl fmt::Display) -> Error {
+fn unusable(path: &Path, why: impl fmt::Display) -> Error {
     Code::InvalidRequest.because(format!("cannot use {}: {why}", path.display()))
 }
 

@@ -46,10 +46,10 @@ pub fn report(path: &Path) -> Result<Report> {
 }
 
 /// Finds out before a long run whether its report can be written, and answers with the JSON's path.
-pub fn prepare(folder: &Path) -> Result<PathBuf> {
-    let made = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
-    made.with_context(|| format!("cannot write in {}", folder.display()))?;
-    Ok(folder.join(JSON))
+pub fn prepare(dir: &Path) -> Result<PathBuf> {
+    let made = fs::create_dir_all(dir).and_then(|()| tempfile::tempfile_in(dir));
+    made.with_context(|| format!("cannot write in {}", dir.display()))?;
+    Ok(dir.join(JSON))
 }
 
 /// Answers with the page's path. The JSON is replaced at once, as it may be the only copy.

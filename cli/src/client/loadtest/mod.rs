@@ -77,7 +77,7 @@ impl Command {
                     report.compare_with(&files::report(&earlier)?);
                 }
                 let page = match out {
-                    Some(folder) => files::save(&report, &files::prepare(&folder)?)?,
+                    Some(dir) => files::save(&report, &files::prepare(&dir)?)?,
                     None => files::save(&report, &files::json_of(&path))?,
                 };
                 summary::print(&report, &page, format)?;
@@ -91,7 +91,7 @@ impl Command {
             }
             Self::Show { scenario } => output::write(files::scenario(&scenario)?.text.as_bytes())?,
             Self::Clean { runs, all, format } => {
-                connected(async |client| clean(client, runs, all, format).await)?;
+                with_client(async |client| clean(client, runs, all, format).await)?;
             }
         }
         Ok(ExitCode::SUCCESS)
@@ -99,7 +99,7 @@ impl Command {
 }
 
 /// Unlike the other commands, a load may need every processor.
-fn connected<T>(work: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
+fn with_client<T>(work: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
     let client = connection::connect()?;
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(work(&client));

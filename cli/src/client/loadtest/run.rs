@@ -21,7 +21,7 @@ use coppice_loadtest::{
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use super::{connected, files, summary, within};
+use super::{files, summary, with_client, within};
 use crate::{
     client::options::Size,
     output::{self, Format},
@@ -144,14 +144,15 @@ impl Test {
     fn run(self, scenario: Scenario, ramp: Option<ramp::Ramp>) -> Result<ExitCode> {
         let earlier = self.compare.as_deref().map(files::report).transpose()?;
         let id = hex::encode(rand::random::<[u8; 6]>());
-        let folder = self.out.unwrap_or_else(|| format!("loadtest-{id}").into());
-        let (is_new, json) = (!folder.exists(), files::prepare(&folder)?);
+        let dir = self.out.unwrap_or_else(|| format!("loadtest-{id}").into());
+        let (is_new, json) = (!dir.exists(), files::prepare(&dir)?);
         let stop = CancellationToken::new();
         let options = Options { id, seed: self.seed, ramp, stop: stop.clone() };
-        let mut report = match connected(async |client| offer(client, scenario, options).await) {
+        let mut report = match with_client(async |client| run_load(client, scenario, options).await)
+        {
             Ok(report) => report,
             Err(error) => {
-                _ = is_new.then(|| fs::remove_dir(&folder));
+                _ = is_new.then(|| fs::remove_dir(&dir));
                 return Ok(output::report(
                     &error,
                     if stop.is_cancelled() { INTERRUPTED } else { 1 },
@@ -164,8 +165,8 @@ impl Test {
     }
 }
 
-async fn offer(client: &Client, scenario: Scenario, options: Options) -> Result<Report> {
-    let heeds_hang_up = !ignores_hang_up();
+async fn run_load(client: &Client, scenario: Scenario, options: Options) -> Result<Report> {
+    let handles_sighup = !ignores_sighup();
     let mut interrupt = signal(SignalKind::interrupt())?;
     let (mut terminate, mut hang_up) =
         (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
@@ -174,7 +175,7 @@ async fn offer(client: &Client, scenario: Scenario, options: Options) -> Result<
 
     let (bar, target) = (progress::spinner(""), scenario.target.clone());
     let logged = AtomicU64::new(0);
-    let tell = |news: News| match news {
+    let on_event = |news: News| match news {
         News::Doing(what) => bar.set_message(what),
         News::Progress(progress) => {
             let line = describe(progress, &target);
@@ -198,7 +199,7 @@ async fn offer(client: &Client, scenario: Scenario, options: Options) -> Result<
         tokio::select! {
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
-            _ = hang_up.recv(), if heeds_hang_up => {}
+            _ = hang_up.recv(), if handles_sighup => {}
         }
         stop.cancel();
         bar.suspend(|| {
@@ -207,13 +208,13 @@ async fn offer(client: &Client, scenario: Scenario, options: Options) -> Result<
         interrupt.recv().await;
     };
     tokio::select! {
-        report = run::run(client, scenario, options, &tell) => report,
+        report = run::run(client, scenario, options, &on_event) => report,
         () = signals => Err(anyhow!("`coppice loadtest clean {id}` removes what is left")),
     }
 }
 
 /// As under `nohup`, where a long run is meant to outlive its terminal.
-fn ignores_hang_up() -> bool {
+fn ignores_sighup() -> bool {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
     mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).is_some_and(|it| it & 1 == 1)

@@ -21,13 +21,13 @@ use serde_json::Value;
 use super::{
     egress::{Egress, Rules},
     snapshots, templates,
-    unserved::{refuse_if, unserved},
+    unsupported::{refuse_if, unsupported},
     views,
 };
 use crate::{
     ports::PortDomain,
     service::{Caller, Services, invalid},
-    web::{Answer, Note, Noted, Sent, Shared},
+    web::{ApiResult, AppState, AuditDetails, Audited, AuthedJson},
 };
 
 pub const TIMEOUT_S: u32 = 300;
@@ -87,18 +87,18 @@ struct NetworkConfig {
 }
 
 pub async fn create(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Extension(domain): Extension<PortDomain>,
     route: MatchedPath,
-    Sent(caller, mut asked): Sent<NewSandbox>,
-) -> Answer<(StatusCode, Noted, Json<Value>)> {
+    AuthedJson(caller, mut body): AuthedJson<NewSandbox>,
+) -> ApiResult<(StatusCode, Audited, Json<Value>)> {
     let is_current = route.as_str().starts_with("/v2/");
-    asked.timeout.get_or_insert(if is_current { TIMEOUT_S } else { SHORT_TIMEOUT_S });
-    let source = std::mem::take(&mut asked.template);
-    let request = CreateRequest { token_key: caller.key()?.id.clone(), ..asked.translate()? };
+    body.timeout.get_or_insert(if is_current { TIMEOUT_S } else { SHORT_TIMEOUT_S });
+    let source = std::mem::take(&mut body.template);
+    let request = CreateRequest { token_key: caller.key()?.id.clone(), ..body.translate()? };
     let sandbox = from_source(&services, &caller, &source, request).await?;
-    let handle = views::handle(&services, &caller, &domain, &sandbox).await?;
-    Ok((StatusCode::CREATED, Note::affected([&sandbox.id]), Json(handle)))
+    let handle = views::connection_info(&services, &caller, &domain, &sandbox).await?;
+    Ok((StatusCode::CREATED, AuditDetails::affected([&sandbox.id]), Json(handle)))
 }
 
 /// To E2B a snapshot is a kind of template, so a name may be either's. A template comes first.
@@ -133,7 +133,7 @@ impl NewSandbox {
             // Clients say this much themselves when a template has no gateway.
             return Err(invalid(format!(
                 "Failed to start MCP gateway: {}",
-                unserved("one (`mcp`)")
+                unsupported("one (`mcp`)")
             )));
         }
         refuse_if(self.volume_mounts.is_some_and(|it| !it.is_empty()), "volumes (`volumeMounts`)")?;

@@ -14,7 +14,7 @@ use ipnet::{IpNet, Ipv4Net};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::unserved::{refuse_if, unserved};
+use super::unsupported::{refuse_if, unsupported};
 use crate::service::invalid;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -53,7 +53,7 @@ struct Transform {
 
 impl Egress {
     /// What a policy was compiled from, if it was.
-    pub fn behind(network: &Network) -> Option<Self> {
+    pub fn from_policy(network: &Network) -> Option<Self> {
         serde_json::from_str(&network.source).ok()
     }
 
@@ -74,17 +74,17 @@ impl Egress {
     /// A policy's `allow` and `deny`.
     fn access(&self) -> Result<(Vec<String>, Vec<String>)> {
         let (mut ranges, mut names) = (Vec::new(), Vec::new());
-        for entry in bounded("allowOut", self.allow_out.as_deref())? {
+        for entry in check_length("allowOut", self.allow_out.as_deref())? {
             match range(entry) {
                 Some(range) => ranges.push(range),
                 None => names.push(pattern("allowOut", entry)?),
             }
         }
         if !names.is_empty() {
-            let servers = bounded("dnsServers", self.dns_servers.as_deref())?;
+            let servers = check_length("dnsServers", self.dns_servers.as_deref())?;
             ranges.extend(servers.iter().copied().map(IpNet::from));
         }
-        let denied = bounded("denyOut", self.deny_out.as_deref())?.iter().map(|entry| {
+        let denied = check_length("denyOut", self.deny_out.as_deref())?.iter().map(|entry| {
             range(entry).ok_or_else(|| {
                 invalid(format!("`denyOut` takes addresses and CIDRs, not {entry:.80?}"))
             })
@@ -100,7 +100,7 @@ impl Egress {
         }
         let mut left = Vec::new();
         for range in denied {
-            cut(range, &ranges, &mut left);
+            subtract(range, &ranges, &mut left);
         }
         // A name is judged apart from its address, so it could not win over a range.
         if let Some(name) = names.first().filter(|_| !left.is_empty()) {
@@ -118,7 +118,7 @@ impl Egress {
     }
 }
 
-fn bounded<'a, T>(field: &str, entries: Option<&'a [T]>) -> Result<&'a [T]> {
+fn check_length<'a, T>(field: &str, entries: Option<&'a [T]>) -> Result<&'a [T]> {
     match entries.unwrap_or_default() {
         entries if entries.len() <= MAX_RULES => Ok(entries),
         entries => Err(invalid(format!(
@@ -142,13 +142,13 @@ fn pattern(field: &str, text: &str) -> Result<String> {
 }
 
 /// Adds the parts of `range` that lie in none of `holes`.
-fn cut(range: IpNet, holes: &[IpNet], parts: &mut Vec<IpNet>) {
+fn subtract(range: IpNet, holes: &[IpNet], parts: &mut Vec<IpNet>) {
     if holes.iter().any(|hole| hole.contains(&range)) {
         return;
     }
     let inside: Vec<_> = holes.iter().copied().filter(|hole| range.contains(hole)).collect();
     match range.subnets(range.prefix_len() + 1) {
-        Ok(halves) if !inside.is_empty() => halves.for_each(|half| cut(half, &inside, parts)),
+        Ok(halves) if !inside.is_empty() => halves.for_each(|half| subtract(half, &inside, parts)),
         _ => parts.push(range),
     }
 }
@@ -170,7 +170,7 @@ fn credentials(rules: &Rules) -> Result<Vec<Credential>> {
     let suffixes = || credentials.iter().filter_map(|it| it.host.strip_prefix('*'));
     match bare.iter().find(|host| suffixes().any(|suffix| host.ends_with(suffix))) {
         Some(host) => {
-            Err(unserved(&format!("an empty rule that exempts {host} from a wildcard's")))
+            Err(unsupported(&format!("an empty rule that exempts {host} from a wildcard's")))
         }
         None => Ok(credentials),
     }
@@ -178,11 +178,11 @@ fn credentials(rules: &Rules) -> Result<Vec<Credential>> {
 
 /// No error here shows a value.
 fn with_our_placeholders(value: &str) -> Result<String> {
-    let mut pieces = value.split("${");
-    let mut ours = pieces.next().unwrap_or_default().to_owned();
-    for piece in pieces {
-        refuse_if(piece.starts_with("e2b.identity."), "identity tokens")?;
-        let secret = piece.strip_prefix("e2b.secrets.").and_then(|rest| rest.split_once('}'));
+    let mut chunks = value.split("${");
+    let mut ours = chunks.next().unwrap_or_default().to_owned();
+    for chunk in chunks {
+        refuse_if(chunk.starts_with("e2b.identity."), "identity tokens")?;
+        let secret = chunk.strip_prefix("e2b.secrets.").and_then(|rest| rest.split_once('}'));
         let (name, rest) = secret.ok_or_else(|| {
             invalid("in a header of `rules`, `${` must begin a secret, as in `${e2b.secrets.key}`")
         })?;

@@ -5,10 +5,10 @@ use coppice_proto::{Code, Error};
 use http::{StatusCode, Uri};
 use serde_json::{Value, json};
 
-use crate::web::explain;
+use crate::web::render_error;
 
 /// The native API's advice, and the same in the terms of E2B's SDKs. The first match counts.
-const ADVICE: [(&str, &str); 5] = [
+const ADVICE_REWRITES: [(&str, &str); 5] = [
     (
         "suspend the sandbox and resume it with `disk_only`",
         r#"pause the sandbox and connect to it with `on_resume="reboot"`"#,
@@ -28,11 +28,11 @@ pub fn missing(sandbox: &str) -> Error {
 }
 
 /// Whether it says that the sandbox is not running.
-pub fn is_gone(error: &Error) -> bool {
+pub fn is_not_running(error: &Error) -> bool {
     matches!(error.code, Code::SandboxPaused | Code::SandboxSuspended | Code::SandboxFailed)
 }
 
-pub async fn of_control(uri: Uri, mut response: Response) -> Response {
+pub async fn render_control(uri: Uri, mut response: Response) -> Response {
     let Some(error) = response.extensions_mut().remove::<Error>() else { return response };
     let mut error = with_sdk_advice(error);
     match error.code {
@@ -48,30 +48,30 @@ pub async fn of_control(uri: Uri, mut response: Response) -> Response {
         _ => {}
     }
     let status = response.status().as_u16();
-    explain(response, error, |Error { code, message }| {
+    render_error(response, error, |Error { code, message }| {
         Json(json!({"code": status, "message": message, "error_code": code.name()}))
     })
 }
 
 /// For a request that was made of a sandbox.
-pub async fn of_sandbox(mut response: Response) -> Response {
+pub async fn render_sandbox(mut response: Response) -> Response {
     let Some(error) = response.extensions_mut().remove::<Error>() else { return response };
-    let (status, error) = in_e2bs_words(response.status(), error);
+    let (status, error) = to_e2b_error(response.status(), error);
     *response.status_mut() = status;
-    explain(response, error, |error| {
+    render_error(response, error, |error| {
         Json(json!({"code": status.as_u16(), "message": error.message}))
     })
 }
 
 /// For a call of the Connect protocol that is refused before any stream begins.
-pub async fn of_call(mut response: Response) -> Response {
+pub async fn render_connect(mut response: Response) -> Response {
     let Some(error) = response.extensions_mut().remove::<Error>() else { return response };
-    *response.status_mut() = in_e2bs_words(response.status(), error.clone()).0;
-    explain(response, error, |error| Json(for_connect(error)))
+    *response.status_mut() = to_e2b_error(response.status(), error.clone()).0;
+    render_error(response, error, |error| Json(connect_error(error)))
 }
 
-pub fn for_connect(error: Error) -> Value {
-    let (_, Error { code, message }) = in_e2bs_words(StatusCode::OK, error);
+pub fn connect_error(error: Error) -> Value {
+    let (_, Error { code, message }) = to_e2b_error(StatusCode::OK, error);
     let code = match (code, code.http_status()) {
         (Code::NameTaken, _) => "already_exists",
         (Code::HistoryChanged, _) => "aborted",
@@ -91,23 +91,25 @@ pub fn for_connect(error: Error) -> Value {
 }
 
 /// For a stream whose sandbox crashed under it. Clients take `unavailable` for a timeout.
-pub fn for_crash(error: Error) -> Value {
+pub fn crash_error(error: Error) -> Value {
     json!({"code": "aborted", "message": with_sdk_advice(error).message})
 }
 
 fn with_sdk_advice(error: Error) -> Error {
-    match ADVICE.iter().find(|(ours, _)| error.message.contains(ours)) {
+    match ADVICE_REWRITES.iter().find(|(ours, _)| error.message.contains(ours)) {
         Some((ours, theirs)) => error.code.because(error.message.replacen(ours, theirs, 1)),
         None => error,
     }
 }
 
-fn in_e2bs_words(status: StatusCode, error: Error) -> (StatusCode, Error) {
+fn to_e2b_error(status: StatusCode, error: Error) -> (StatusCode, Error) {
     let error = with_sdk_advice(error);
-    let said = |words: &str| error.code.because(format!("{words}: {error}"));
+    let prefixed = |words: &str| error.code.because(format!("{words}: {error}"));
     match error.code {
-        _ if is_gone(&error) => (StatusCode::BAD_GATEWAY, said("The sandbox was not found")),
-        Code::PortClosed => (status, said("The sandbox is running but port is not open")),
+        _ if is_not_running(&error) => {
+            (StatusCode::BAD_GATEWAY, prefixed("The sandbox was not found"))
+        }
+        Code::PortClosed => (status, prefixed("The sandbox is running but port is not open")),
         // The agent has no code for this, and the ones in old snapshots never will.
         Code::InvalidRequest if error.message.starts_with("there is no user ") => {
             (StatusCode::UNAUTHORIZED, Error { code: Code::Unauthorized, ..error })

@@ -15,16 +15,16 @@ use serde_json::{Value, json};
 
 use super::{
     create::{SHORT_TIMEOUT_S, TIMEOUT_S, ttl},
-    sandboxes::live,
+    sandboxes::get_existing,
     views,
 };
 use crate::{
     ports::PortDomain,
     service::{Caller, SandboxRef, Services},
-    web::{Answer, Note, Noted, Path, Sent, Shared},
+    web::{ApiResult, AppState, AuditDetails, Audited, AuthedJson, Path},
 };
 
-pub fn routes() -> Router<Shared> {
+pub fn routes() -> Router<AppState> {
     Router::new()
         .route("/sandboxes/{id}/timeout", post(set_timeout))
         .route("/sandboxes/{id}/pause", post(pause))
@@ -40,13 +40,13 @@ struct Timeout {
 }
 
 async fn set_timeout(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(id): Path<SandboxRef>,
-    Sent(caller, Timeout { timeout }): Sent<Timeout>,
-) -> Answer<StatusCode> {
-    let sandbox = live(&services, &caller, &id).await?;
-    if views::is_paused(&sandbox) && !is_due_back(&sandbox) {
-        return Err(is_paused(&sandbox).into());
+    AuthedJson(caller, Timeout { timeout }): AuthedJson<Timeout>,
+) -> ApiResult<StatusCode> {
+    let sandbox = get_existing(&services, &caller, &id).await?;
+    if views::is_paused(&sandbox) && !is_evicted(&sandbox) {
+        return Err(paused_error(&sandbox).into());
     }
     let lifetime = sandbox.lifetime.unwrap_or_default();
     // Zero is not kept as its time to live, or it would end again each time that it was woken.
@@ -55,7 +55,7 @@ async fn set_timeout(
             suspend(&services, &caller, sandbox, lifetime.drop_memory_on_ttl).await?
         }
         0 => services.sandboxes.delete(&caller, &SandboxRef::from(&sandbox)).await?,
-        _ => live_for(&services, &caller, &sandbox, timeout).await?,
+        _ => set_ttl(&services, &caller, &sandbox, timeout).await?,
     }
     Ok(StatusCode::NO_CONTENT)
 }
@@ -68,20 +68,23 @@ struct Pause {
 }
 
 async fn pause(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(id): Path<SandboxRef>,
-    Sent(caller, asked): Sent<Pause>,
-) -> Answer<StatusCode> {
-    let sandbox = live(&services, &caller, &id).await?;
+    AuthedJson(caller, body): AuthedJson<Pause>,
+) -> ApiResult<StatusCode> {
+    let sandbox = get_existing(&services, &caller, &id).await?;
     // One that is still being saved is waited for, so that the answer means that it is safe.
-    if sandbox.state() == cluster::State::Suspended && !is_due_back(&sandbox) {
-        return Err(is_paused(&sandbox).into());
+    if sandbox.state() == cluster::State::Suspended && !is_evicted(&sandbox) {
+        return Err(paused_error(&sandbox).into());
     }
-    if asked.require_healthy_guest == Some(true) {
-        let answer = services.sandboxes.metrics(&caller.aside(), &SandboxRef::from(&sandbox)).await;
+    if body.require_healthy_guest == Some(true) {
+        let answer = services
+            .sandboxes
+            .metrics(&caller.without_idempotency(), &SandboxRef::from(&sandbox))
+            .await;
         answer.map_err(|error| Error { code: Code::Unavailable, ..error })?;
     }
-    suspend(&services, &caller, sandbox, asked.memory == Some(false)).await?;
+    suspend(&services, &caller, sandbox, body.memory == Some(false)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -96,27 +99,27 @@ struct Connect {
 }
 
 async fn connect(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Extension(domain): Extension<PortDomain>,
     Path(id): Path<SandboxRef>,
-    Sent(caller, asked): Sent<Connect>,
-) -> Answer<(StatusCode, Json<Value>)> {
-    let mut sandbox = live(&services, &caller, &id).await?;
-    let (paused, timeout) = (views::is_paused(&sandbox), asked.timeout.unwrap_or(TIMEOUT_S));
+    AuthedJson(caller, body): AuthedJson<Connect>,
+) -> ApiResult<(StatusCode, Json<Value>)> {
+    let mut sandbox = get_existing(&services, &caller, &id).await?;
+    let (paused, timeout) = (views::is_paused(&sandbox), body.timeout.unwrap_or(TIMEOUT_S));
     let end_ms = Timestamp::now().unix_ms() + u64::from(timeout) * 1000;
     // It never shortens a life, and so gives none to a sandbox that has no limit.
     let is_limited = sandbox.lifetime.is_some_and(|lifetime| lifetime.ttl_s.is_some());
     if is_limited && sandbox.expires_unix_ms.is_none_or(|expiry_ms| expiry_ms < end_ms) {
-        live_for(&services, &caller, &sandbox, timeout).await?;
+        set_ttl(&services, &caller, &sandbox, timeout).await?;
     }
-    let size = SizeChoice { vcpus: asked.cpu_count, memory_mib: asked.memory_mb, disk_mib: None };
+    let size = SizeChoice { vcpus: body.cpu_count, memory_mib: body.memory_mb, disk_mib: None };
     if paused || size != SizeChoice::default() {
-        let (disk_only, size) = (asked.memory == Some(false), Some(size));
+        let (disk_only, size) = (body.memory == Some(false), Some(size));
         let request = ResumeRequest { sandbox: sandbox.id, disk_only, size, as_needed: true };
         sandbox = services.sandboxes.resume(&caller, request).await?;
     }
     let status = if paused { StatusCode::CREATED } else { StatusCode::OK };
-    Ok((status, Json(views::handle(&services, &caller, &domain, &sandbox).await?)))
+    Ok((status, Json(views::connection_info(&services, &caller, &domain, &sandbox).await?)))
 }
 
 #[derive(Serialize, Deserialize)]
@@ -127,19 +130,19 @@ struct Fork {
 }
 
 async fn fork(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Extension(domain): Extension<PortDomain>,
     Path(id): Path<SandboxRef>,
-    Sent(caller, asked): Sent<Fork>,
-) -> Answer<(StatusCode, Noted, Json<Vec<Value>>)> {
-    let source = live(&services, &caller, &id).await?;
+    AuthedJson(caller, body): AuthedJson<Fork>,
+) -> ApiResult<(StatusCode, Audited, Json<Vec<Value>>)> {
+    let source = get_existing(&services, &caller, &id).await?;
     if views::is_paused(&source) {
-        return Err(is_paused(&source).into());
+        return Err(paused_error(&source).into());
     }
-    let ttl_s = ttl(asked.timeout.unwrap_or(SHORT_TIMEOUT_S));
+    let ttl_s = ttl(body.timeout.unwrap_or(SHORT_TIMEOUT_S));
     let request = BranchRequest {
         sandbox: source.id,
-        count: asked.count.unwrap_or(1),
+        count: body.count.unwrap_or(1),
         lifetime: Some(LifetimeChange { ttl_s, ..LifetimeChange::default() }),
         exposure: source.exposure,
         token_key: caller.key()?.id.clone(),
@@ -149,23 +152,29 @@ async fn fork(
     let forks: Vec<_> = routes.into_iter().filter_map(|route| route.sandbox).collect();
     let mut handles = Vec::new();
     for fork in &forks {
-        handles.push(json!({"sandbox": views::handle(&services, &caller, &domain, fork).await?}));
+        handles.push(
+            json!({"sandbox": views::connection_info(&services, &caller, &domain, fork).await?}),
+        );
     }
-    Ok((StatusCode::CREATED, Note::affected(forks.iter().map(|fork| &fork.id)), Json(handles)))
+    Ok((
+        StatusCode::CREATED,
+        AuditDetails::affected(forks.iter().map(|fork| &fork.id)),
+        Json(handles),
+    ))
 }
 
 /// Whether the platform has it away, as for a host's shutdown. Its timeout then still runs, so its
 /// client must be able to extend that or to pause it.
-fn is_due_back(sandbox: &Sandbox) -> bool {
+fn is_evicted(sandbox: &Sandbox) -> bool {
     matches!(sandbox.state(), cluster::State::Suspending | cluster::State::Suspended)
         && sandbox.expires_unix_ms.is_some()
 }
 
-fn is_paused(sandbox: &Sandbox) -> Error {
+fn paused_error(sandbox: &Sandbox) -> Error {
     Code::Conflict.because(format!("sandbox {} is paused; connect to it first", sandbox.id))
 }
 
-async fn live_for(
+async fn set_ttl(
     services: &Services,
     caller: &Caller,
     sandbox: &Sandbox,
@@ -173,7 +182,7 @@ async fn live_for(
 ) -> Result<()> {
     let lifetime = Some(LifetimeChange { ttl_s: ttl(timeout), ..LifetimeChange::default() });
     let request = UpdateRequest { sandbox: sandbox.id.clone(), lifetime, ..Default::default() };
-    services.sandboxes.update(&caller.aside(), request).await.map(drop)
+    services.sandboxes.update(&caller.without_idempotency(), request).await.map(drop)
 }
 
 /// To E2B it makes no difference who paused a sandbox: `autoResume` wakes it.

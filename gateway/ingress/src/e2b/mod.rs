@@ -18,7 +18,7 @@ mod secrets;
 mod snapshots;
 mod templates;
 mod tokens;
-mod unserved;
+mod unsupported;
 mod usage;
 mod views;
 
@@ -34,9 +34,9 @@ use http::{HeaderMap, Method, Uri, uri::Authority};
 use tower::ServiceExt;
 
 use crate::{
-    ports::Front,
+    ports::PortProxy,
     service::Port,
-    web::{AuditLog, Failure, Gate, GatePolicy, Shared, bearer, gate, wrap},
+    web::{ApiError, AppState, AuditLog, Gate, GatePolicy, bearer, gate, wrap_request},
 };
 
 pub use self::envd::fuzzing;
@@ -46,20 +46,20 @@ const SANDBOX_PORT: &str = "e2b-sandbox-port";
 const ENVD_PORT: &str = "49983";
 
 /// The control plane.
-pub fn control(services: Shared, audit_log: Arc<AuditLog>) -> Router {
+pub fn control(services: AppState, audit_log: Arc<AuditLog>) -> Router {
     let gate = Gate::new(Arc::clone(&services), audit_log, Box::new(E2bPolicy));
-    let keyed = Router::new()
+    let authenticated = Router::new()
         .merge(sandboxes::routes())
         .merge(lifecycle::routes())
         .merge(usage::routes())
         .merge(snapshots::routes())
         .merge(templates::routes())
         .merge(secrets::routes());
-    let open = unserved::routes().merge(templates::signed_routes());
-    open.merge(keyed.route_layer(middleware::from_fn_with_state(gate, gate::pass)))
+    let open = unsupported::routes().merge(templates::signed_routes());
+    open.merge(authenticated.route_layer(middleware::from_fn_with_state(gate, gate::enforce)))
         .method_not_allowed_fallback(wrong_method)
-        .layer(middleware::map_response(errors::of_control))
-        .layer(middleware::from_fn(wrap))
+        .layer(middleware::map_response(errors::render_control))
+        .layer(middleware::from_fn(wrap_request))
         .with_state(services)
 }
 
@@ -81,18 +81,18 @@ impl GatePolicy for E2bPolicy {
 }
 
 /// Serves the requests that E2B's clients make of a sandbox, and passes the others to `rest`.
-pub fn in_front_of(rest: Router, front: Arc<Front>) -> Router {
-    let (envd, ports) = (envd::router(Arc::clone(&front)), ports::router(Arc::clone(&front)));
+pub fn route_or_else(rest: Router, proxy: Arc<PortProxy>) -> Router {
+    let (envd, ports) = (envd::router(Arc::clone(&proxy)), ports::router(Arc::clone(&proxy)));
     Router::new().fallback_service(tower::service_fn(move |request: Request| {
         let has = |header| request.headers().contains_key(header);
         // A server may have an `X-Access-Token` of its own, so only ours counts.
         let has_access = |port: &Port| {
-            let (signer, id) = (front.services.auth.signer(), port.sandbox.as_str());
+            let (signer, id) = (proxy.services.auth.signer(), port.sandbox.as_str());
             signer.is_ok_and(|signer| {
-                tokens::Token::Access.shown(request.headers(), &signer, id).is_some()
+                tokens::Token::Access.verify(request.headers(), &signer, id).is_some()
             })
         };
-        let router = match addressee(&front, &request) {
+        let router = match target_port(&proxy, &request) {
             Some(Ok((port, _))) if port.number.to_string() == ENVD_PORT => &envd,
             Some(_) if has(SANDBOX_ID) || has(tokens::TRAFFIC_HEADER) => &ports,
             Some(Ok((port, _))) if has(tokens::ACCESS_HEADER) && has_access(&port) => &ports,
@@ -111,8 +111,8 @@ pub fn in_front_of(rest: Router, front: Arc<Front>) -> Router {
 
 /// The port that a request names, and its host if it does so by that. The host comes first, so that
 /// a page cannot show another sandbox's under its own origin.
-fn addressee(front: &Front, request: &Request) -> Option<Result<(Port, Option<Authority>)>> {
-    if let Some((port, host)) = front.by_host(request) {
+fn target_port(proxy: &PortProxy, request: &Request) -> Option<Result<(Port, Option<Authority>)>> {
+    if let Some((port, host)) = proxy.by_host(request) {
         return Some(Ok((port, Some(host))));
     }
     let text = |name| Some(String::from_utf8_lossy(request.headers().get(name)?.as_bytes()));
@@ -121,7 +121,7 @@ fn addressee(front: &Front, request: &Request) -> Option<Result<(Port, Option<Au
 }
 
 /// The variables by which a program finds that it is in one of E2B's sandboxes.
-fn identity(sandbox: &Sandbox) -> Map {
+fn identity_env(sandbox: &Sandbox) -> Map {
     [
         ("E2B_SANDBOX", "true"),
         ("E2B_SANDBOX_ID", &sandbox.id),
@@ -131,6 +131,6 @@ fn identity(sandbox: &Sandbox) -> Map {
     .into()
 }
 
-async fn wrong_method(method: Method, uri: Uri) -> Failure {
+async fn wrong_method(method: Method, uri: Uri) -> ApiError {
     Code::MethodNotAllowed.because(format!("{} does not take {method}", uri.path())).into()
 }

@@ -9,19 +9,19 @@ use serde::Serialize;
 
 use crate::{
     service::Paging,
-    web::{Fields, FromQuery},
+    web::{FromQuery, QueryParams},
 };
 
-pub struct Paged(pub Paging);
+pub struct PageParams(pub Paging);
 
-impl FromQuery for Paged {
-    fn take(fields: &mut Fields) -> Result<Self> {
+impl FromQuery for PageParams {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         let cursor = fields.optional::<String>("nextToken")?.filter(|token| !token.is_empty());
         Ok(Self(Paging { limit: fields.optional("limit")?, cursor }))
     }
 }
 
-pub fn answer(items: impl IntoIterator<Item: Serialize>, next: Option<String>) -> Response {
+pub fn respond(items: impl IntoIterator<Item: Serialize>, next: Option<String>) -> Response {
     let next = AppendHeaders(next.map(|token| ("x-next-token", token)));
     (next, Json(Vec::from_iter(items))).into_response()
 }

@@ -13,43 +13,43 @@ use coppice_proto::{Code, Error, cluster::Sandbox};
 use http::HeaderValue;
 
 use super::{
-    SANDBOX_ID, SANDBOX_PORT, addressee, errors, identity,
+    SANDBOX_ID, SANDBOX_PORT, errors, identity_env, target_port,
     tokens::{ACCESS_HEADER, TRAFFIC_HEADER, Token},
 };
 use crate::{
-    ports::Front,
-    service::{Caller, Pass, Trace, invalid},
-    web::{Answer, ForPort, wrap},
+    ports::PortProxy,
+    service::{Caller, PortGrant, Trace, invalid},
+    web::{ApiResult, PortRequest, wrap_request},
 };
 
 /// Tells the interpreter the sandbox's variables, as base64 of a JSON object. It started with its
 /// template, before there were any.
 const ENV_HEADER: &str = "coppice-sandbox-env";
 
-pub fn router(front: Arc<Front>) -> Router {
+pub fn router(proxy: Arc<PortProxy>) -> Router {
     Router::new()
         .fallback(serve)
-        .layer(middleware::map_response(errors::of_sandbox))
-        .layer(middleware::from_fn(wrap))
-        .layer(Extension(ForPort))
-        .with_state(front)
+        .layer(middleware::map_response(errors::render_sandbox))
+        .layer(middleware::from_fn(wrap_request))
+        .layer(Extension(PortRequest))
+        .with_state(proxy)
 }
 
 async fn serve(
-    State(front): State<Arc<Front>>,
+    State(proxy): State<Arc<PortProxy>>,
     Extension(trace): Extension<Trace>,
     mut request: Request,
-) -> Answer<Response> {
+) -> ApiResult<Response> {
     let (port, host) =
-        addressee(&front, &request).ok_or_else(|| invalid("it names no sandbox"))??;
-    let (id, signer) = (port.sandbox.as_str(), front.services.auth.signer()?);
+        target_port(&proxy, &request).ok_or_else(|| invalid("it names no sandbox"))??;
+    let (id, signer) = (port.sandbox.as_str(), proxy.services.auth.signer()?);
     let [access, traffic] =
-        [Token::Access, Token::Traffic].map(|it| it.shown(request.headers(), &signer, id));
-    let (has_access, invited) = (access.is_some(), access.is_some() || traffic.is_some());
-    let found = front.services.routes.locate(&port.sandbox, invited).await?;
+        [Token::Access, Token::Traffic].map(|it| it.verify(request.headers(), &signer, id));
+    let (has_access, has_token) = (access.is_some(), access.is_some() || traffic.is_some());
+    let found = proxy.services.routes.locate(&port.sandbox, has_token).await?;
     // A stranger learns nothing of a sandbox that the native API made.
-    let found =
-        found.filter(|it| invited || it.sandbox.exposure.is_some() || port.is_public(&it.sandbox));
+    let found = found
+        .filter(|it| has_token || it.sandbox.exposure.is_some() || port.is_public(&it.sandbox));
     let placement = found.ok_or_else(|| errors::missing(id))?;
 
     let is_open = placement.sandbox.exposure.as_ref().is_some_and(|exposure| exposure.public);
@@ -60,9 +60,9 @@ async fn serve(
         let runs_code = port.is_interpreter() && !runs_no_code(path);
         let bindings = Vec::from_iter(access.into_iter().chain(traffic.filter(|_| !runs_code)));
         if bindings.is_empty() {
-            return Err(no_token(is_open || invited, runs_code).into());
+            return Err(no_token(is_open || has_token, runs_code).into());
         }
-        front.services.auth.redeem(&placement, &bindings, &trace).await?.1
+        proxy.services.auth.redeem(&placement, &bindings, &trace).await?.1
     };
 
     let headers = request.headers_mut();
@@ -72,8 +72,8 @@ async fn serve(
     if port.is_interpreter() {
         headers.insert(ENV_HEADER, environment(&placement.sandbox));
     }
-    let pass = Pass::granted(port, &placement, caller);
-    Ok(front.carry(&pass, host, request).await.map_err(|error| match error.code {
+    let grant = PortGrant::granted(port, &placement, caller);
+    Ok(proxy.forward(&grant, host, request).await.map_err(|error| match error.code {
         Code::NotFound => Error { code: Code::SandboxFailed, ..error },
         _ => error,
     })?)
@@ -103,7 +103,7 @@ fn runs_no_code(path: &str) -> bool {
 
 fn environment(sandbox: &Sandbox) -> HeaderValue {
     let mut variables = sandbox.env.clone();
-    variables.extend(identity(sandbox));
+    variables.extend(identity_env(sandbox));
     let encoded = BASE64.encode(serde_json::json!(variables).to_string());
     encoded.try_into().expect("base64 fits a header")
 }

@@ -22,16 +22,16 @@ use serde_json::Value;
 use super::{
     create::create,
     egress::Egress,
-    paging::{self, Paged},
+    paging::{self, PageParams},
     templates, views,
 };
 use crate::{
     ports::PortDomain,
-    service::{Caller, SandboxRef, Services, invalid, refusal},
-    web::{Answer, Asked, Fields, FromQuery, Path, Sent, Shared},
+    service::{Caller, SandboxRef, Services, invalid, unavailable_reason},
+    web::{ApiResult, AppState, AuthedJson, AuthedQuery, FromQuery, Path, QueryParams},
 };
 
-pub fn routes() -> Router<Shared> {
+pub fn routes() -> Router<AppState> {
     Router::new()
         .route("/sandboxes", get(list_running).post(create))
         .route("/v2/sandboxes", get(list).post(create))
@@ -41,16 +41,20 @@ pub fn routes() -> Router<Shared> {
 }
 
 /// A sandbox's record. To E2B's clients a deleted one has none.
-pub async fn live(services: &Services, caller: &Caller, id: &SandboxRef) -> Result<Sandbox> {
-    let sandbox = services.sandboxes.get(&caller.aside(), id).await?;
-    refusal(&sandbox).filter(|why| why.code == Code::NotFound).map_or(Ok(sandbox), Err)
+pub async fn get_existing(
+    services: &Services,
+    caller: &Caller,
+    id: &SandboxRef,
+) -> Result<Sandbox> {
+    let sandbox = services.sandboxes.get(&caller.without_idempotency(), id).await?;
+    unavailable_reason(&sandbox).filter(|why| why.code == Code::NotFound).map_or(Ok(sandbox), Err)
 }
 
-struct Selection(ListSandboxesRequest);
+struct ListParams(ListSandboxesRequest);
 
-impl FromQuery for Selection {
-    fn take(fields: &mut Fields) -> Result<Self> {
-        let Paged(paging) = Paged::take(fields)?;
+impl FromQuery for ListParams {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
+        let PageParams(paging) = PageParams::take(fields)?;
         let mut states = Vec::new();
         for name in fields.all("state").iter().flat_map(|names| names.split(',')) {
             states.extend(match name {
@@ -96,44 +100,47 @@ fn time(text: &str) -> Result<Timestamp> {
 }
 
 async fn list(
-    State(services): State<Shared>,
-    Asked(caller, Selection(request)): Asked<Selection>,
-) -> Answer<Response> {
+    State(services): State<AppState>,
+    AuthedQuery(caller, ListParams(request)): AuthedQuery<ListParams>,
+) -> ApiResult<Response> {
     let page = services.sandboxes.list(&caller, request).await?;
-    Ok(paging::answer(page.items.iter().map(views::listed), page.next_cursor))
+    Ok(paging::respond(page.items.iter().map(views::listed), page.next_cursor))
 }
 
 /// Older clients know of no paused sandboxes.
-async fn list_running(services: State<Shared>, mut asked: Asked<Selection>) -> Answer<Response> {
-    asked.1.0.states = views::RUNNING.map(i32::from).into();
-    list(services, asked).await
+async fn list_running(
+    services: State<AppState>,
+    mut query: AuthedQuery<ListParams>,
+) -> ApiResult<Response> {
+    query.1.0.states = views::RUNNING.map(i32::from).into();
+    list(services, query).await
 }
 
 async fn detail(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Extension(domain): Extension<PortDomain>,
     Path(id): Path<SandboxRef>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Value>> {
-    let sandbox = live(&services, &caller, &id).await?;
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Value>> {
+    let sandbox = get_existing(&services, &caller, &id).await?;
     Ok(Json(views::detail(&services, &caller, &domain, &sandbox).await?))
 }
 
 async fn kill(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(id): Path<SandboxRef>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
-    let sandbox = live(&services, &caller, &id).await?;
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
+    let sandbox = get_existing(&services, &caller, &id).await?;
     services.sandboxes.delete(&caller, &SandboxRef::from(&sandbox)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn set_network(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(id): Path<SandboxRef>,
-    Sent(caller, egress): Sent<Egress>,
-) -> Answer<StatusCode> {
+    AuthedJson(caller, egress): AuthedJson<Egress>,
+) -> ApiResult<StatusCode> {
     services.sandboxes.set_network(&caller, &id, egress.compile()?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -145,11 +152,11 @@ struct Retention {
 }
 
 async fn set_retention(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(id): Path<SandboxRef>,
-    Sent(caller, asked): Sent<Retention>,
-) -> Answer<StatusCode> {
-    let retain_s = Some(Seconds { value: asked.paused_retention_seconds });
+    AuthedJson(caller, body): AuthedJson<Retention>,
+) -> ApiResult<StatusCode> {
+    let retain_s = Some(Seconds { value: body.paused_retention_seconds });
     let lifetime = Some(LifetimeChange { retain_s, ..LifetimeChange::default() });
     let request = UpdateRequest { sandbox: id.to_string(), lifetime, ..Default::default() };
     services.sandboxes.update(&caller, request).await?;

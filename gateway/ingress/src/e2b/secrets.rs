@@ -12,18 +12,21 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    paging::{self, Paged},
-    unserved::refuse_if,
+    paging::{self, PageParams},
+    unsupported::refuse_if,
 };
 use crate::{
     service::{Caller, Services, invalid},
-    web::{Answer, Asked, Fields, FromQuery, Note, Noted, Path, Sent, Shared},
+    web::{
+        ApiResult, AppState, AuditDetails, Audited, AuthedJson, AuthedQuery, FromQuery, Path,
+        QueryParams,
+    },
 };
 
 /// A secret's id is its name after this.
 const ID_PREFIX: &str = "sec_";
 
-pub fn routes() -> Router<Shared> {
+pub fn routes() -> Router<AppState> {
     Router::new()
         .route("/secrets", get(list).post(create))
         .route("/secrets/{id}", get(show).post(replace).delete(remove))
@@ -39,19 +42,19 @@ struct NewSecret {
 }
 
 async fn create(
-    State(services): State<Shared>,
-    Sent(caller, asked): Sent<NewSecret>,
-) -> Answer<(StatusCode, Noted, Json<Value>)> {
-    refuse_if(asked.randomized_placeholder == Some(true), "`randomizedPlaceholder`")?;
-    let name = asked.name.to_ascii_lowercase();
+    State(services): State<AppState>,
+    AuthedJson(caller, body): AuthedJson<NewSecret>,
+) -> ApiResult<(StatusCode, Audited, Json<Value>)> {
+    refuse_if(body.randomized_placeholder == Some(true), "`randomizedPlaceholder`")?;
+    let name = body.name.to_ascii_lowercase();
     if name.starts_with(ID_PREFIX) {
         return Err(invalid(format!("`name` cannot begin with {ID_PREFIX}, as ids do")).into());
     }
     // In E2B it is the rules alone that say where a secret goes.
-    let request = setting(name, vec![ANY_HOST.into()], asked.value, asked.metadata)?;
+    let request = put_request(name, vec![ANY_HOST.into()], body.value, body.metadata)?;
     let secret =
         services.secrets.put(&caller, PutSecretRequest { only_new: true, ..request }).await?;
-    Ok((StatusCode::CREATED, Note::target(&secret.name), Json(view(&secret))))
+    Ok((StatusCode::CREATED, AuditDetails::target(&secret.name), Json(view(&secret))))
 }
 
 #[derive(Serialize, Deserialize)]
@@ -62,40 +65,40 @@ struct NewVersion {
 }
 
 async fn replace(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(handle): Path<String>,
-    Sent(caller, asked): Sent<NewVersion>,
-) -> Answer<Json<Value>> {
+    AuthedJson(caller, body): AuthedJson<NewVersion>,
+) -> ApiResult<Json<Value>> {
     let Secret { name, hosts, .. } = find(&services, &caller, &handle).await?;
-    let request = setting(name, hosts, asked.value, asked.metadata)?;
+    let request = put_request(name, hosts, body.value, body.metadata)?;
     Ok(Json(view(&services.secrets.put(&caller, request).await?)))
 }
 
 async fn list(
-    State(services): State<Shared>,
-    Asked(caller, Paged(paging)): Asked<Paged>,
-) -> Answer<Response> {
+    State(services): State<AppState>,
+    AuthedQuery(caller, PageParams(paging)): AuthedQuery<PageParams>,
+) -> ApiResult<Response> {
     let limit = paging.checked_limit()? as usize;
     let (mut secrets, from) =
         (services.secrets.list(&caller).await?, paging.cursor.unwrap_or_default());
     secrets.retain(|secret| secret.name >= from && secret.name == secret.name.to_ascii_lowercase());
     let next = secrets.get(limit).map(|secret| secret.name.clone());
-    Ok(paging::answer(secrets.iter().take(limit).map(view), next))
+    Ok(paging::respond(secrets.iter().take(limit).map(view), next))
 }
 
 struct WithPlaceholder(bool);
 
 impl FromQuery for WithPlaceholder {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         Ok(Self(fields.optional("includePlaceholder")?.unwrap_or(true)))
     }
 }
 
 async fn show(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(handle): Path<String>,
-    Asked(caller, WithPlaceholder(wanted)): Asked<WithPlaceholder>,
-) -> Answer<Json<Value>> {
+    AuthedQuery(caller, WithPlaceholder(wanted)): AuthedQuery<WithPlaceholder>,
+) -> ApiResult<Json<Value>> {
     let mut view = view(&find(&services, &caller, &handle).await?);
     if let Some(fields) = view.as_object_mut().filter(|_| !wanted) {
         fields.remove("placeholder");
@@ -104,10 +107,10 @@ async fn show(
 }
 
 async fn remove(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(handle): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
     services.secrets.delete(&caller, name_of(&handle)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -117,13 +120,14 @@ fn name_of(handle: &str) -> String {
 }
 
 async fn find(services: &Services, caller: &Caller, handle: &str) -> Result<Secret> {
-    let (name, all) = (name_of(handle), services.secrets.list(&caller.aside()).await?);
+    let (name, all) =
+        (name_of(handle), services.secrets.list(&caller.without_idempotency()).await?);
     let found = all.into_iter().find(|secret| secret.name == name);
     found.ok_or_else(|| Code::NotFound.because(format!("there is no secret `{name:.80}`")))
 }
 
 /// Takes the value as any JSON, since serde's own error would quote one of the wrong type.
-fn setting(
+fn put_request(
     name: String,
     hosts: Vec<String>,
     value: Value,

@@ -17,25 +17,28 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    paging::{self, Paged},
+    paging::{self, PageParams},
     templates,
 };
 use crate::{
     service::{Caller, Services, SnapshotRef, invalid},
-    web::{Answer, Asked, Fields, FromQuery, Note, Noted, Path, Sent, Shared},
+    web::{
+        ApiResult, AppState, AuditDetails, Audited, AuthedJson, AuthedQuery, FromQuery, Path,
+        QueryParams,
+    },
 };
 
 const NAME_LABEL: &str = "e2b.name";
 const TAG_LABEL: &str = "e2b.tag";
 const DEFAULT_TAG: &str = "default";
 
-pub fn routes() -> Router<Shared> {
+pub fn routes() -> Router<AppState> {
     Router::new().route("/sandboxes/{id}/snapshots", post(take)).route("/snapshots", get(list))
 }
 
 /// By its id or either kind of name, with or without a tag.
 pub async fn find(services: &Services, caller: &Caller, handle: &str) -> Result<Snapshot> {
-    let (caller, (name, tag)) = (caller.aside(), split(handle));
+    let (caller, (name, tag)) = (caller.without_idempotency(), split(handle));
     if !SnapshotId::could_be(name)
         && let Some(newest) = named(services, &caller, handle).await?.into_iter().next()
     {
@@ -63,12 +66,12 @@ struct NewSnapshot {
 }
 
 async fn take(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<String>,
-    Sent(caller, NewSnapshot { name, memory }): Sent<NewSnapshot>,
-) -> Answer<(StatusCode, Noted, Json<Value>)> {
+    AuthedJson(caller, NewSnapshot { name, memory }): AuthedJson<NewSnapshot>,
+) -> ApiResult<(StatusCode, Audited, Json<Value>)> {
     if let Some(handle) = &name {
-        check_name(&services, &caller.aside(), handle).await?;
+        check_name(&services, &caller.without_idempotency(), handle).await?;
     }
     let labels = name.as_deref().map(labels).unwrap_or_default();
     let drop_memory = memory == Some(false);
@@ -80,7 +83,7 @@ async fn take(
         ..CreateSnapshotRequest::default()
     };
     let snapshot = services.snapshots.create(&caller, request).await?;
-    Ok((StatusCode::CREATED, Note::affected([&snapshot.id]), Json(view(&snapshot))))
+    Ok((StatusCode::CREATED, AuditDetails::affected([&snapshot.id]), Json(view(&snapshot))))
 }
 
 async fn check_name(services: &Services, caller: &Caller, handle: &str) -> Result<()> {
@@ -97,7 +100,7 @@ async fn check_name(services: &Services, caller: &Caller, handle: &str) -> Resul
 
 /// A template would hide the snapshots that have its name.
 pub async fn check_unused(services: &Services, caller: &Caller, name: &str) -> Result<()> {
-    let request = having([(NAME_LABEL.into(), name.into())].into());
+    let request = with_labels([(NAME_LABEL.into(), name.into())].into());
     match services.snapshots.list(caller, request).await?.items.is_empty() {
         true => Ok(()),
         false => Err(taken(name, "snapshot")),
@@ -110,11 +113,11 @@ fn taken(name: &str, kind: &str) -> Error {
     ))
 }
 
-struct Selection(ListSnapshotsRequest);
+struct ListParams(ListSnapshotsRequest);
 
-impl FromQuery for Selection {
-    fn take(fields: &mut Fields) -> Result<Self> {
-        let Paged(paging) = Paged::take(fields)?;
+impl FromQuery for ListParams {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
+        let PageParams(paging) = PageParams::take(fields)?;
         let labels = match fields.optional::<String>("name")? {
             Some(name) if name.contains(':') => labels(&name),
             name => name.map(|name| (NAME_LABEL.to_owned(), name)).into_iter().collect(),
@@ -123,25 +126,25 @@ impl FromQuery for Selection {
             sandbox: fields.optional("sandboxID")?,
             limit: paging.checked_limit()?,
             cursor: paging.cursor,
-            ..having(labels)
+            ..with_labels(labels)
         }))
     }
 }
 
 async fn list(
-    State(services): State<Shared>,
-    Asked(caller, Selection(request)): Asked<Selection>,
-) -> Answer<Response> {
+    State(services): State<AppState>,
+    AuthedQuery(caller, ListParams(request)): AuthedQuery<ListParams>,
+) -> ApiResult<Response> {
     let page = services.snapshots.list(&caller, request).await?;
-    Ok(paging::answer(page.items.iter().map(view), page.next_cursor))
+    Ok(paging::respond(page.items.iter().map(view), page.next_cursor))
 }
 
 /// Newest first.
 async fn named(services: &Services, caller: &Caller, handle: &str) -> Result<Vec<Snapshot>> {
-    Ok(services.snapshots.list(caller, having(labels(handle))).await?.items)
+    Ok(services.snapshots.list(caller, with_labels(labels(handle))).await?.items)
 }
 
-fn having(labels: Map) -> ListSnapshotsRequest {
+fn with_labels(labels: Map) -> ListSnapshotsRequest {
     let kind = Some(Kind::User.into());
     ListSnapshotsRequest { labels, kind, newest_first: true, ..ListSnapshotsRequest::default() }
 }

@@ -26,7 +26,7 @@ impl Token {
     }
 
     /// The binding of the request's token, if it has one that we signed. It may have been revoked.
-    pub fn shown(self, headers: &HeaderMap, signer: &Signer, sandbox: &str) -> Option<Binding> {
+    pub fn verify(self, headers: &HeaderMap, signer: &Signer, sandbox: &str) -> Option<Binding> {
         let header = match self {
             Self::Access => ACCESS_HEADER,
             Self::Traffic => TRAFFIC_HEADER,
@@ -44,7 +44,7 @@ impl Token {
             Self::Access => "access",
             Self::Traffic => "traffic",
         };
-        signer.lasting(purpose, &format!("{sandbox}{binding}"))
+        signer.derive(purpose, &format!("{sandbox}{binding}"))
     }
 }
 
@@ -73,7 +73,7 @@ impl Signature {
         Some(Self { digest: blake3::Hash::from_slice(&digest).ok()?, start, end })
     }
 
-    pub fn is_by(&self, signer: &Signer, sandbox: &str, binding: &Binding) -> bool {
+    pub fn is_signed_by(&self, signer: &Signer, sandbox: &str, binding: &Binding) -> bool {
         let mut whole = self.start.clone();
         whole.update(Token::Access.of(signer, sandbox, binding).as_bytes());
         whole.update(self.end.as_bytes());

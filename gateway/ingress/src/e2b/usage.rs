@@ -10,10 +10,10 @@ use coppice_proto::{
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{errors::is_gone, sandboxes::live};
+use super::{errors::is_not_running, sandboxes::get_existing};
 use crate::{
     service::{Caller, SandboxRef, Services, invalid},
-    web::{Answer, Asked, Fields, FromQuery, Path, Shared},
+    web::{ApiResult, AppState, AuthedQuery, FromQuery, Path, QueryParams},
 };
 
 /// A client that asks for metrics up to now has read its clock a moment ago, and rounded it down.
@@ -22,7 +22,7 @@ const LOG_ENTRIES: usize = 1000;
 /// From the least severe.
 const LEVELS: [&str; 4] = ["debug", "info", "warn", "error"];
 
-pub fn routes() -> Router<Shared> {
+pub fn routes() -> Router<AppState> {
     Router::new()
         .route("/sandboxes/{id}/metrics", get(metrics))
         .route("/sandboxes/{id}/logs", get(old_logs))
@@ -36,23 +36,23 @@ struct Period {
 }
 
 impl FromQuery for Period {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         Ok(Self { start: fields.optional("start")?, end: fields.optional("end")? })
     }
 }
 
 async fn metrics(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(id): Path<SandboxRef>,
-    Asked(caller, Period { start, end }): Asked<Period>,
-) -> Answer<Json<Vec<Value>>> {
-    let (sandbox, now) = (live(&services, &caller, &id).await?, Timestamp::now());
+    AuthedQuery(caller, Period { start, end }): AuthedQuery<Period>,
+) -> ApiResult<Json<Vec<Value>>> {
+    let (sandbox, now) = (get_existing(&services, &caller, &id).await?, Timestamp::now());
     let now_s = (now.unix_ms() / 1000).cast_signed();
     if start.is_some_and(|start| start > now_s) || end.is_some_and(|end| end < now_s - SLACK_S) {
         return Ok(Json(Vec::new()));
     }
     let usage = match services.sandboxes.metrics(&caller, &SandboxRef::from(&sandbox)).await {
-        Err(error) if is_gone(&error) => return Ok(Json(Vec::new())),
+        Err(error) if is_not_running(&error) => return Ok(Json(Vec::new())),
         usage => usage?,
     };
     Ok(Json(vec![json!({
@@ -76,7 +76,7 @@ struct Entry {
     fields: Map,
 }
 
-struct Selection {
+struct ListParams {
     /// In milliseconds since 1970.
     from: Option<u64>,
     backward: bool,
@@ -85,8 +85,8 @@ struct Selection {
     search: String,
 }
 
-impl FromQuery for Selection {
-    fn take(fields: &mut Fields) -> Result<Self> {
+impl FromQuery for ListParams {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         let backward = match fields.optional::<String>("direction")?.as_deref() {
             None | Some("forward") => false,
             Some("backward") => true,
@@ -106,32 +106,33 @@ impl FromQuery for Selection {
 }
 
 async fn logs(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(id): Path<SandboxRef>,
-    Asked(caller, selection): Asked<Selection>,
-) -> Answer<Json<Value>> {
-    Ok(Json(json!({"logs": selection.read(&services, &caller, &id).await?})))
+    AuthedQuery(caller, params): AuthedQuery<ListParams>,
+) -> ApiResult<Json<Value>> {
+    Ok(Json(json!({"logs": params.read(&services, &caller, &id).await?})))
 }
 
 async fn old_logs(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(id): Path<SandboxRef>,
-    Asked(caller, selection): Asked<Selection>,
-) -> Answer<Json<Value>> {
-    let entries = selection.read(&services, &caller, &id).await?;
+    AuthedQuery(caller, params): AuthedQuery<ListParams>,
+) -> ApiResult<Json<Value>> {
+    let entries = params.read(&services, &caller, &id).await?;
     let line =
         |entry: &Entry| json!({"timestamp": entry.timestamp, "line": json!(entry).to_string()});
     Ok(Json(json!({"logs": Vec::from_iter(entries.iter().map(line)), "logEntries": entries})))
 }
 
-impl Selection {
+impl ListParams {
     async fn read(
         &self,
         services: &Services,
         caller: &Caller,
         id: &SandboxRef,
     ) -> Result<Vec<Entry>> {
-        let mut entries = entries(services, caller, &live(services, caller, id).await?).await?;
+        let mut entries =
+            entries(services, caller, &get_existing(services, caller, id).await?).await?;
         entries.retain(|entry| {
             let at = entry.timestamp.unix_ms();
             self.from.is_none_or(|from| if self.backward { at <= from } else { at >= from })

@@ -28,13 +28,13 @@ pub fn is_paused(sandbox: &Sandbox) -> bool {
 }
 
 /// Whether it was saved without its memory, and so belongs to no VMM.
-fn is_disk_alone(sandbox: &Sandbox) -> bool {
+fn is_disk_only(sandbox: &Sandbox) -> bool {
     sandbox.state() == State::Suspended && sandbox.vmm.is_none()
 }
 
 /// All that a client needs in order to use it. Even with public ports that takes the traffic token,
 /// which is all that clients show on the interpreter's routes for contexts.
-pub async fn handle(
+pub async fn connection_info(
     services: &Services,
     caller: &Caller,
     domain: &PortDomain,
@@ -98,10 +98,10 @@ pub async fn detail(
         "onTimeout": if lifetime.suspend_on_ttl { "pause" } else { "kill" },
     });
     if sandbox.state() == State::Suspended {
-        detail["pauseMode"] = if is_disk_alone(sandbox) { "filesystem" } else { "full" }.into();
+        detail["pauseMode"] = if is_disk_only(sandbox) { "filesystem" } else { "full" }.into();
     }
     // A policy that was set through the native API has no form in E2B's terms.
-    if let Some(mut egress) = sandbox.network.as_ref().and_then(Egress::behind) {
+    if let Some(mut egress) = sandbox.network.as_ref().and_then(Egress::from_policy) {
         let exposure = sandbox.exposure.clone().unwrap_or_default();
         detail["allowInternetAccess"] = egress.allow_internet_access.take().into();
         detail["network"] = json!(egress);

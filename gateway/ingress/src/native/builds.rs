@@ -13,10 +13,10 @@ use super::{
 };
 use crate::{
     service::{BuildLog, invalid},
-    web::{Answer, Asked, Path, RequestId, Sent, Shared, pieces},
+    web::{ApiResult, AppState, AuthedJson, AuthedQuery, Path, RequestId, body_stream},
 };
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(get_build))
         .routes(routes!(build_log))
@@ -32,10 +32,10 @@ pub fn routes() -> OpenApiRouter<Shared> {
     responses((status = 200, description = "Its record.", body = Build)),
 )]
 async fn get_build(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(build): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Build>> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Build>> {
     Ok(Json(services.templates.build(&caller, build).await?))
 }
 
@@ -45,10 +45,10 @@ async fn get_build(
     responses((status = 200, description = "All of it, in order.", body = Page<BuildLine>)),
 )]
 async fn build_log(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(build): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<BuildLine>>> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<BuildLine>>> {
     Ok(Json(Page::new(services.templates.build_log(&caller, build, 0).await?.lines, None)))
 }
 
@@ -68,13 +68,13 @@ async fn build_log(
     )),
 )]
 async fn follow_build(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(build): Path<String>,
     Extension(request): Extension<RequestId>,
     headers: HeaderMap,
-    Asked(caller, ()): Asked,
-) -> Answer<Response> {
-    let seen = sse::after(&headers).map_or(Ok(0), |id| id.parse::<u64>());
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Response> {
+    let seen = sse::last_event_id(&headers).map_or(Ok(0), |id| id.parse::<u64>());
     let mut seen = seen.map_err(|_| invalid("Last-Event-ID is not the id of a build's event"))?;
     let mut logs = services.templates.follow_build(caller, build, seen).await?.enumerate();
     let all = stream! {
@@ -109,10 +109,10 @@ async fn follow_build(
     responses((status = 200, description = "It has ended, by this or before.", body = Build)),
 )]
 async fn cancel_build(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(build): Path<String>,
-    Sent(caller, _): Sent,
-) -> Answer<Json<Build>> {
+    AuthedJson(caller, _): AuthedJson,
+) -> ApiResult<Json<Build>> {
     Ok(Json(services.templates.cancel_build(&caller, build).await?))
 }
 
@@ -122,10 +122,10 @@ async fn cancel_build(
     responses((status = 200, description = "It has.", body = BuildFile)),
 )]
 async fn get_build_file(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(name): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<BuildFile>> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<BuildFile>> {
     Ok(Json(services.templates.build_file(&caller, name).await?))
 }
 
@@ -139,12 +139,12 @@ async fn get_build_file(
     responses((status = 200, description = "It is in the store.", body = BuildFile)),
 )]
 async fn put_build_file(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(name): Path<String>,
-    Asked(caller, ()): Asked,
+    AuthedQuery(caller, ()): AuthedQuery,
     body: Body,
-) -> Answer<Json<BuildFile>> {
-    let body = pieces(body, services.limits.body_stall);
+) -> ApiResult<Json<BuildFile>> {
+    let body = body_stream(body, services.limits.body_idle_timeout);
     Ok(Json(services.templates.put_build_file(&caller, name, body).await?))
 }
 
@@ -154,9 +154,9 @@ async fn put_build_file(
     responses((status = 204, description = "They are gone. No template is harmed.")),
 )]
 async fn clear_build_cache(
-    State(services): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
     services.templates.clear_build_cache(&caller).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -5,9 +5,9 @@ use coppice_proto::api::{Backup, ClassUse, Collection, Page, Verification};
 use http::StatusCode;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use crate::web::{Answer, Asked, Note, Noted, Path, Sent, Shared};
+use crate::web::{ApiResult, AppState, AuditDetails, Audited, AuthedJson, AuthedQuery, Path};
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(verify))
         .routes(routes!(collect))
@@ -25,9 +25,9 @@ pub fn routes() -> OpenApiRouter<Shared> {
     responses((status = 200, description = "It ran; see `faults`.", body = Verification)),
 )]
 async fn verify(
-    State(services): State<Shared>,
-    Sent(caller, _): Sent,
-) -> Answer<Json<Verification>> {
+    State(services): State<AppState>,
+    AuthedJson(caller, _): AuthedJson,
+) -> ApiResult<Json<Verification>> {
     Ok(Json(services.cluster.verify(&caller).await?))
 }
 
@@ -39,9 +39,9 @@ async fn verify(
     responses((status = 200, description = "What it did.", body = Collection)),
 )]
 async fn collect(
-    State(services): State<Shared>,
-    Sent(caller, _): Sent,
-) -> Answer<Json<Collection>> {
+    State(services): State<AppState>,
+    AuthedJson(caller, _): AuthedJson,
+) -> ApiResult<Json<Collection>> {
     Ok(Json(services.cluster.collect(&caller).await?))
 }
 
@@ -53,9 +53,9 @@ async fn collect(
     responses((status = 204, description = "It is not held.")),
 )]
 async fn release_collection(
-    State(services): State<Shared>,
-    Sent(caller, _): Sent,
-) -> Answer<StatusCode> {
+    State(services): State<AppState>,
+    AuthedJson(caller, _): AuthedJson,
+) -> ApiResult<StatusCode> {
     services.cluster.release_collection(&caller).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -68,9 +68,9 @@ async fn release_collection(
     responses((status = 200, description = "The oldest first.", body = Page<Backup>)),
 )]
 async fn list_backups(
-    State(services): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<Backup>>> {
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<Backup>>> {
     Ok(Json(services.cluster.backups(&caller).await?))
 }
 
@@ -82,11 +82,11 @@ async fn list_backups(
     responses((status = 201, description = "It is in the store.", body = Backup)),
 )]
 async fn take_backup(
-    State(services): State<Shared>,
-    Sent(caller, _): Sent,
-) -> Answer<(StatusCode, Noted, Json<Backup>)> {
+    State(services): State<AppState>,
+    AuthedJson(caller, _): AuthedJson,
+) -> ApiResult<(StatusCode, Audited, Json<Backup>)> {
     let backup = services.cluster.take_backup(&caller).await?;
-    Ok((StatusCode::CREATED, Note::target(&backup.id), Json(backup)))
+    Ok((StatusCode::CREATED, AuditDetails::target(&backup.id), Json(backup)))
 }
 
 /// Delete a backup
@@ -98,10 +98,10 @@ async fn take_backup(
     responses((status = 204, description = "Collection will free what only it needed.")),
 )]
 async fn delete_backup(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(backup): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
     services.cluster.delete_backup(&caller, backup).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -114,8 +114,8 @@ async fn delete_backup(
     responses((status = 200, description = "By name.", body = Page<ClassUse>)),
 )]
 async fn list_classes(
-    State(services): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<ClassUse>>> {
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<ClassUse>>> {
     Ok(Json(services.cluster.classes(&caller).await?))
 }

@@ -17,10 +17,13 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 use super::{files::Binary, sse};
 use crate::{
     service::{CommandSpec, SandboxRef, command_id, invalid},
-    web::{Answer, Asked, Fields, FromQuery, Path, RequestId, Sent, Shared, idempotency, whole},
+    web::{
+        ApiResult, AppState, AuthedJson, AuthedQuery, FromQuery, Path, QueryParams, RequestId,
+        idempotency, read_body,
+    },
 };
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(run_command, list_commands))
         .routes(routes!(get_command))
@@ -34,13 +37,13 @@ struct WaitSeconds(u32);
 struct Close(bool);
 
 impl FromQuery for WaitSeconds {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         Ok(Self(fields.optional("wait_s")?.unwrap_or(0)))
     }
 }
 
 impl FromQuery for Close {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         Ok(Self(fields.optional("close")?.unwrap_or(false)))
     }
 }
@@ -61,23 +64,23 @@ impl FromQuery for Close {
     ),
 )]
 async fn run_command(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
     Extension(id): Extension<RequestId>,
     headers: HeaderMap,
-    Sent(caller, asked): Sent<RunCommand>,
-) -> Answer<Response> {
-    Ok(match (sse::is_wanted(&headers), asked.wait_s) {
+    AuthedJson(caller, body): AuthedJson<RunCommand>,
+) -> ApiResult<Response> {
+    Ok(match (sse::is_requested(&headers), body.wait_s) {
         (false, None) => {
-            let command = services.commands.start(&caller, &sandbox, spec(asked)?).await?;
+            let command = services.commands.start(&caller, &sandbox, spec(body)?).await?;
             (StatusCode::CREATED, Json(command)).into_response()
         }
         (false, Some(wait_s)) => {
-            Json(services.commands.run(&caller, &sandbox, spec(asked)?, wait_s).await?)
+            Json(services.commands.run(&caller, &sandbox, spec(body)?, wait_s).await?)
                 .into_response()
         }
         (true, None) => {
-            let events = services.commands.stream(&caller, &sandbox, spec(asked)?).await?;
+            let events = services.commands.stream(&caller, &sandbox, spec(body)?).await?;
             sse::send(events, id, services.limits.keep_alive)
         }
         (true, Some(_)) => {
@@ -87,22 +90,22 @@ async fn run_command(
     })
 }
 
-fn spec(asked: RunCommand) -> Result<CommandSpec> {
-    let program = match (asked.command, asked.argv) {
+fn spec(body: RunCommand) -> Result<CommandSpec> {
+    let program = match (body.command, body.argv) {
         (Some(script), None) => Program::Shell(script),
         (None, Some(items)) => Program::Argv(Argv { items }),
         _ => return Err(invalid("give exactly one of `command` and `argv`")),
     };
     Ok(CommandSpec {
         program,
-        cwd: asked.cwd,
-        env: asked.env,
-        user: asked.user,
-        timeout_s: asked.timeout_s,
-        stdin: asked.stdin.unwrap_or_default().into(),
-        stdin_open: asked.stdin_open.unwrap_or(false),
-        pty: asked.pty,
-        keep_awake: asked.keep_awake.unwrap_or(true),
+        cwd: body.cwd,
+        env: body.env,
+        user: body.user,
+        timeout_s: body.timeout_s,
+        stdin: body.stdin.unwrap_or_default().into(),
+        stdin_open: body.stdin_open.unwrap_or(false),
+        pty: body.pty,
+        keep_awake: body.keep_awake.unwrap_or(true),
         note: Bytes::new(),
     })
 }
@@ -114,10 +117,10 @@ fn spec(asked: RunCommand) -> Result<CommandSpec> {
     responses((status = 200, description = "Oldest first.", body = Page<Command>)),
 )]
 async fn list_commands(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<Command>>> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<Command>>> {
     Ok(Json(services.commands.list(&caller, &sandbox).await?))
 }
 
@@ -132,10 +135,10 @@ async fn list_commands(
     responses((status = 200, description = "The command, without its output.", body = Command)),
 )]
 async fn get_command(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path((sandbox, command)): Path<(SandboxRef, String)>,
-    Asked(caller, WaitSeconds(wait_s)): Asked<WaitSeconds>,
-) -> Answer<Json<Command>> {
+    AuthedQuery(caller, WaitSeconds(wait_s)): AuthedQuery<WaitSeconds>,
+) -> ApiResult<Json<Command>> {
     Ok(Json(services.commands.get(&caller, &sandbox, &command_id(&command)?, wait_s).await?))
 }
 
@@ -156,13 +159,13 @@ async fn get_command(
     )),
 )]
 async fn follow_command(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path((sandbox, command)): Path<(SandboxRef, String)>,
     Extension(id): Extension<RequestId>,
     headers: HeaderMap,
-    Asked(caller, ()): Asked,
-) -> Answer<Response> {
-    let after = sse::last_id(&headers)?;
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Response> {
+    let after = sse::last_command_event(&headers)?;
     let events = services.commands.follow(&caller, &sandbox, &command_id(&command)?, after).await?;
     Ok(sse::send(events, id, services.limits.keep_alive))
 }
@@ -179,13 +182,13 @@ async fn follow_command(
     responses((status = 204, description = "It is written.")),
 )]
 async fn write_stdin(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path((sandbox, command)): Path<(SandboxRef, String)>,
-    Asked(caller, Close(close)): Asked<Close>,
+    AuthedQuery(caller, Close(close)): AuthedQuery<Close>,
     request: Request,
-) -> Answer<StatusCode> {
+) -> ApiResult<StatusCode> {
     let (head, body) = request.into_parts();
-    let data = whole(body, MAX_STDIN_BYTES, services.limits.body_stall).await?;
+    let data = read_body(body, MAX_STDIN_BYTES, services.limits.body_idle_timeout).await?;
     let caller = caller.with_idempotency(idempotency(&services, &head, &|| data.clone())?);
     services
         .commands
@@ -201,11 +204,11 @@ async fn write_stdin(
     responses((status = 204, description = "It is sent.")),
 )]
 async fn signal_command(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path((sandbox, command)): Path<(SandboxRef, String)>,
-    Sent(caller, asked): Sent<SendSignal>,
-) -> Answer<StatusCode> {
-    services.commands.signal(&caller, &sandbox, &command_id(&command)?, &asked.signal).await?;
+    AuthedJson(caller, body): AuthedJson<SendSignal>,
+) -> ApiResult<StatusCode> {
+    services.commands.signal(&caller, &sandbox, &command_id(&command)?, &body.signal).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -216,10 +219,10 @@ async fn signal_command(
     responses((status = 204, description = "It is resized.")),
 )]
 async fn resize_terminal(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path((sandbox, command)): Path<(SandboxRef, String)>,
-    Sent(caller, size): Sent<TerminalSize>,
-) -> Answer<StatusCode> {
+    AuthedJson(caller, size): AuthedJson<TerminalSize>,
+) -> ApiResult<StatusCode> {
     services.commands.resize(&caller, &sandbox, &command_id(&command)?, size).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -17,10 +17,10 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 use super::sse;
 use crate::{
     service::{Paging, SandboxRef},
-    web::{Answer, Asked, Fields, FromQuery, Path, RequestId, Sent, Shared},
+    web::{ApiResult, AppState, AuthedJson, AuthedQuery, FromQuery, Path, QueryParams, RequestId},
 };
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(stat_file))
         .routes(routes!(list_folder))
@@ -33,13 +33,13 @@ struct Depth(Option<u32>);
 struct Recursive(bool);
 
 impl FromQuery for Depth {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         fields.optional("depth").map(Self)
     }
 }
 
 impl FromQuery for Recursive {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         Ok(Self(fields.optional("recursive")?.unwrap_or(false)))
     }
 }
@@ -55,10 +55,10 @@ impl FromQuery for Recursive {
     responses((status = 200, description = "What is there.", body = Entry)),
 )]
 async fn stat_file(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Asked(caller, at): Asked<GuestPath>,
-) -> Answer<Json<Entry>> {
+    AuthedQuery(caller, at): AuthedQuery<GuestPath>,
+) -> ApiResult<Json<Entry>> {
     Ok(Json(services.files.stat(&caller, &sandbox, at).await?.into()))
 }
 
@@ -78,10 +78,10 @@ async fn stat_file(
     responses((status = 200, description = "A page of what it holds.", body = Page<Entry>)),
 )]
 async fn list_folder(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Asked(caller, (at, (Depth(depth), paging))): Asked<(GuestPath, (Depth, Paging))>,
-) -> Answer<Json<Page<Entry>>> {
+    AuthedQuery(caller, (at, (Depth(depth), paging))): AuthedQuery<(GuestPath, (Depth, Paging))>,
+) -> ApiResult<Json<Page<Entry>>> {
     let page = services.files.list(&caller, &sandbox, at, depth, paging).await?;
     Ok(Json(Page::new(page.items, page.next_cursor)))
 }
@@ -97,12 +97,12 @@ async fn list_folder(
     ),
 )]
 async fn make_folder(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Sent(caller, asked): Sent<MakeFolder>,
-) -> Answer<(StatusCode, Json<Entry>)> {
+    AuthedJson(caller, body): AuthedJson<MakeFolder>,
+) -> ApiResult<(StatusCode, Json<Entry>)> {
     let (entry, made) =
-        services.files.make_folder(&caller, &sandbox, guest_path(asked.path, asked.user)).await?;
+        services.files.make_dir(&caller, &sandbox, guest_path(body.path, body.user)).await?;
     Ok((if made { StatusCode::CREATED } else { StatusCode::OK }, Json(entry.into())))
 }
 
@@ -114,17 +114,13 @@ async fn make_folder(
     responses((status = 200, description = "It is at its destination.", body = Entry)),
 )]
 async fn move_file(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Sent(caller, asked): Sent<MoveFile>,
-) -> Answer<Json<Entry>> {
-    let (source, overwrite) = (guest_path(asked.source, asked.user), asked.overwrite == Some(true));
+    AuthedJson(caller, body): AuthedJson<MoveFile>,
+) -> ApiResult<Json<Entry>> {
+    let (source, overwrite) = (guest_path(body.source, body.user), body.overwrite == Some(true));
     Ok(Json(
-        services
-            .files
-            .rename(&caller, &sandbox, source, asked.destination, overwrite)
-            .await?
-            .into(),
+        services.files.rename(&caller, &sandbox, source, body.destination, overwrite).await?.into(),
     ))
 }
 
@@ -147,13 +143,13 @@ async fn move_file(
     )),
 )]
 async fn watch_folder(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
     Extension(request): Extension<RequestId>,
-    Asked(caller, (at, Recursive(recursive))): Asked<(GuestPath, Recursive)>,
+    AuthedQuery(caller, (at, Recursive(recursive))): AuthedQuery<(GuestPath, Recursive)>,
     headers: HeaderMap,
-) -> Answer<Response> {
-    let after = sse::after(&headers).map(|id| id.parse()).transpose()?;
+) -> ApiResult<Response> {
+    let after = sse::last_event_id(&headers).map(|id| id.parse()).transpose()?;
     let (mut id, mut changes) =
         services.watchers.follow(&caller, &sandbox, at, recursive, after).await?;
     let events = stream! {

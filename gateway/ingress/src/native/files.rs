@@ -8,10 +8,10 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
     service::{Content, SandboxRef, invalid},
-    web::{Answer, Asked, Fields, FromQuery, Path, Shared, download, pieces},
+    web::{ApiResult, AppState, AuthedQuery, FromQuery, Path, QueryParams, body_stream, download},
 };
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(read_file, write_file, remove_file))
         .routes(routes!(read_archive, write_archive))
@@ -25,7 +25,7 @@ pub struct Binary(());
 struct Mode(Option<u32>);
 
 impl FromQuery for GuestPath {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         let path: Option<String> = fields.optional("path")?;
         let mut at = Self::new(path.ok_or_else(|| invalid("the query needs a `path`"))?);
         at.user = fields.optional("user")?;
@@ -34,7 +34,7 @@ impl FromQuery for GuestPath {
 }
 
 impl FromQuery for Mode {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         let Some(text) = fields.optional::<String>("mode")? else { return Ok(Self(None)) };
         match u32::from_str_radix(&text, 8) {
             Ok(mode @ ..=0o7777) => Ok(Self(Some(mode))),
@@ -62,16 +62,16 @@ impl FromQuery for Mode {
     )),
 )]
 async fn read_file(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Asked(caller, at): Asked<GuestPath>,
+    AuthedQuery(caller, at): AuthedQuery<GuestPath>,
     headers: HeaderMap,
-) -> Answer<Response> {
+) -> ApiResult<Response> {
     if let Some(range) = download::requested_range(&headers) {
         match services.files.download_range(&caller, &sandbox, at.clone(), range).await {
             // It can still send the whole, which HTTP allows.
             Err(error) if error.code == Code::AgentTooOld => {}
-            portion => return Ok(download::send_range(portion?)),
+            download => return Ok(download::send_range(download?)),
         }
     }
     let (mode, file) = services.files.download(&caller, &sandbox, Content::File, at).await?;
@@ -93,13 +93,13 @@ async fn read_file(
     responses((status = 204, description = "It is in place.")),
 )]
 async fn write_file(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Asked(caller, (mut at, Mode(mode))): Asked<(GuestPath, Mode)>,
+    AuthedQuery(caller, (mut at, Mode(mode))): AuthedQuery<(GuestPath, Mode)>,
     body: Body,
-) -> Answer<StatusCode> {
+) -> ApiResult<StatusCode> {
     at.mode = mode;
-    let body = pieces(body, services.limits.body_stall);
+    let body = body_stream(body, services.limits.body_idle_timeout);
     services.files.upload(&caller, &sandbox, Content::File, at, body).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -115,10 +115,10 @@ async fn write_file(
     responses((status = 204, description = "It is gone.")),
 )]
 async fn remove_file(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Asked(caller, at): Asked<GuestPath>,
-) -> Answer<StatusCode> {
+    AuthedQuery(caller, at): AuthedQuery<GuestPath>,
+) -> ApiResult<StatusCode> {
     services.files.remove(&caller, &sandbox, at).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -138,10 +138,10 @@ async fn remove_file(
     )),
 )]
 async fn read_archive(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Asked(caller, at): Asked<GuestPath>,
-) -> Answer<Response> {
+    AuthedQuery(caller, at): AuthedQuery<GuestPath>,
+) -> ApiResult<Response> {
     let (mode, tar) = services.files.download(&caller, &sandbox, Content::Archive, at).await?;
     Ok(download::with_mode(mode, download::send("application/x-tar", tar)))
 }
@@ -158,12 +158,12 @@ async fn read_archive(
     responses((status = 204, description = "It is unpacked.")),
 )]
 async fn write_archive(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Asked(caller, at): Asked<GuestPath>,
+    AuthedQuery(caller, at): AuthedQuery<GuestPath>,
     body: Body,
-) -> Answer<StatusCode> {
-    let body = pieces(body, services.limits.body_stall);
+) -> ApiResult<StatusCode> {
+    let body = body_stream(body, services.limits.body_idle_timeout);
     services.files.upload(&caller, &sandbox, Content::Archive, at, body).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -13,10 +13,10 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
     service::WorkerAction,
-    web::{Answer, Asked, Note, Noted, Path, Sent, Shared},
+    web::{ApiResult, AppState, AuditDetails, Audited, AuthedJson, AuthedQuery, Path},
 };
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(get_cluster))
         .routes(routes!(list_members, add_member))
@@ -40,9 +40,9 @@ pub fn routes() -> OpenApiRouter<Shared> {
     responses((status = 200, description = "Members, workers, load and pools.", body = Cluster)),
 )]
 async fn get_cluster(
-    State(services): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Cluster>> {
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Cluster>> {
     Ok(Json(services.cluster.overview(&caller).await?))
 }
 
@@ -52,9 +52,9 @@ async fn get_cluster(
     responses((status = 200, description = "By name.", body = Page<Member>)),
 )]
 async fn list_members(
-    State(services): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<Member>>> {
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<Member>>> {
     Ok(Json(services.cluster.members(&caller).await?))
 }
 
@@ -64,12 +64,12 @@ async fn list_members(
     responses((status = 201, description = "It has caught up, and votes.", body = Member)),
 )]
 async fn add_member(
-    State(services): State<Shared>,
-    Sent(caller, asked): Sent<AddMember>,
-) -> Answer<(StatusCode, Noted, Json<Member>)> {
-    let request = AddMemberRequest { name: asked.name, endpoint: asked.endpoint };
+    State(services): State<AppState>,
+    AuthedJson(caller, body): AuthedJson<AddMember>,
+) -> ApiResult<(StatusCode, Audited, Json<Member>)> {
+    let request = AddMemberRequest { name: body.name, endpoint: body.endpoint };
     let member = services.cluster.add_member(&caller, request).await?;
-    Ok((StatusCode::CREATED, Note::target(&member.name), Json(member)))
+    Ok((StatusCode::CREATED, AuditDetails::target(&member.name), Json(member)))
 }
 
 /// Remove a scheduler
@@ -79,10 +79,10 @@ async fn add_member(
     responses((status = 204, description = "It has left the group.")),
 )]
 async fn remove_member(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(member): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
     services.cluster.remove_member(&caller, member).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -93,9 +93,9 @@ async fn remove_member(
     responses((status = 200, description = "By name.", body = Page<Worker>)),
 )]
 async fn list_workers(
-    State(services): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<Worker>>> {
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<Worker>>> {
     Ok(Json(services.cluster.workers(&caller).await?))
 }
 
@@ -105,14 +105,14 @@ async fn list_workers(
     responses((status = 200, description = "Its state and load.", body = Worker)),
 )]
 async fn get_worker(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(worker): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Worker>> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Worker>> {
     Ok(Json(services.cluster.worker(&caller, &worker).await?))
 }
 
-type Changed = Answer<(Noted, Json<WorkerChange>)>;
+type Changed = ApiResult<(Audited, Json<WorkerChange>)>;
 
 /// Place nothing more on a worker
 #[utoipa::path(
@@ -120,8 +120,12 @@ type Changed = Answer<(Noted, Json<WorkerChange>)>;
     params(("worker" = String, Path)), request_body = ChangeWorker,
     responses((status = 200, description = "It keeps what it has.", body = WorkerChange)),
 )]
-async fn cordon(state: State<Shared>, worker: Path<String>, sent: Sent<ChangeWorker>) -> Changed {
-    change(WorkerAction::Cordon, state, worker, sent).await
+async fn cordon(
+    state: State<AppState>,
+    worker: Path<String>,
+    request: AuthedJson<ChangeWorker>,
+) -> Changed {
+    change(WorkerAction::Cordon, state, worker, request).await
 }
 
 /// End a worker's cordon or drain
@@ -130,8 +134,12 @@ async fn cordon(state: State<Shared>, worker: Path<String>, sent: Sent<ChangeWor
     params(("worker" = String, Path)), request_body = ChangeWorker,
     responses((status = 200, description = "It takes sandboxes again.", body = WorkerChange)),
 )]
-async fn uncordon(state: State<Shared>, worker: Path<String>, sent: Sent<ChangeWorker>) -> Changed {
-    change(WorkerAction::Uncordon, state, worker, sent).await
+async fn uncordon(
+    state: State<AppState>,
+    worker: Path<String>,
+    request: AuthedJson<ChangeWorker>,
+) -> Changed {
+    change(WorkerAction::Uncordon, state, worker, request).await
 }
 
 /// Cordon a worker, and move its sandboxes with their processes alive
@@ -140,8 +148,12 @@ async fn uncordon(state: State<Shared>, worker: Path<String>, sent: Sent<ChangeW
     params(("worker" = String, Path)), request_body = ChangeWorker,
     responses((status = 200, description = "Each has moved or is stuck.", body = WorkerChange)),
 )]
-async fn drain(state: State<Shared>, worker: Path<String>, sent: Sent<ChangeWorker>) -> Changed {
-    change(WorkerAction::Drain, state, worker, sent).await
+async fn drain(
+    state: State<AppState>,
+    worker: Path<String>,
+    request: AuthedJson<ChangeWorker>,
+) -> Changed {
+    change(WorkerAction::Drain, state, worker, request).await
 }
 
 /// Give a silent worker up for good
@@ -154,23 +166,24 @@ async fn drain(state: State<Shared>, worker: Path<String>, sent: Sent<ChangeWork
     responses((status = 200, description = "What became of each.", body = WorkerChange)),
 )]
 async fn declare_lost(
-    state: State<Shared>,
+    state: State<AppState>,
     worker: Path<String>,
-    sent: Sent<ChangeWorker>,
+    request: AuthedJson<ChangeWorker>,
 ) -> Changed {
-    change(WorkerAction::DeclareLost, state, worker, sent).await
+    change(WorkerAction::DeclareLost, state, worker, request).await
 }
 
 async fn change(
     action: WorkerAction,
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(worker): Path<String>,
-    Sent(caller, how): Sent<ChangeWorker>,
+    AuthedJson(caller, body): AuthedJson<ChangeWorker>,
 ) -> Changed {
-    let dry_run = how.dry_run.unwrap_or(false);
+    let dry_run = body.dry_run.unwrap_or(false);
     let change = services.cluster.change_worker(&caller, worker, action, dry_run).await?;
-    let Extension(note) = Note::affected(change.sandboxes.iter().map(|fate| &fate.sandbox));
-    Ok((Extension(Note { dry_run, ..note }), Json(change)))
+    let Extension(details) =
+        AuditDetails::affected(change.sandboxes.iter().map(|fate| &fate.sandbox));
+    Ok((Extension(AuditDetails { dry_run, ..details }), Json(change)))
 }
 
 /// Revoke a worker's or a gateway's certificates and join tokens
@@ -181,12 +194,12 @@ async fn change(
     responses((status = 201, description = "It is on record.", body = Revocation)),
 )]
 async fn revoke_node(
-    State(services): State<Shared>,
-    Sent(caller, asked): Sent<RevokeNode>,
-) -> Answer<(StatusCode, Noted, Json<Revocation>)> {
-    let revocation = services.cluster.revoke_node(&caller, asked.role, asked.name).await?;
-    let note = Note::target(&format!("{}/{}", revocation.role, revocation.name));
-    Ok((StatusCode::CREATED, note, Json(revocation)))
+    State(services): State<AppState>,
+    AuthedJson(caller, body): AuthedJson<RevokeNode>,
+) -> ApiResult<(StatusCode, Audited, Json<Revocation>)> {
+    let revocation = services.cluster.revoke_node(&caller, body.role, body.name).await?;
+    let details = AuditDetails::target(&format!("{}/{}", revocation.role, revocation.name));
+    Ok((StatusCode::CREATED, details, Json(revocation)))
 }
 
 /// List the warm pools
@@ -195,9 +208,9 @@ async fn revoke_node(
     responses((status = 200, description = "All of them.", body = Page<Pool>)),
 )]
 async fn list_pools(
-    State(services): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<Pool>>> {
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<Pool>>> {
     Ok(Json(services.cluster.pools(&caller).await?))
 }
 
@@ -210,10 +223,10 @@ async fn list_pools(
     responses((status = 200, description = "It is recorded, and fills from now.", body = Pool)),
 )]
 async fn set_pool(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(template): Path<String>,
-    Sent(caller, pool): Sent<SetPool>,
-) -> Answer<Json<Pool>> {
+    AuthedJson(caller, pool): AuthedJson<SetPool>,
+) -> ApiResult<Json<Pool>> {
     let SetPool { target, vcpus, memory_mib, disk_mib, tenant, .. } = pool;
     let size = Some(SizeChoice { vcpus, memory_mib, disk_mib });
     let request = PoolRequest { template, size, target, tenant };

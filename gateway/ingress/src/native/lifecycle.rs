@@ -12,16 +12,16 @@ use serde_json::json;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use super::sse::{self, event};
-use crate::web::{Answer, Asked, Fields, FromQuery, RequestId, Shared};
+use crate::web::{ApiResult, AppState, AuthedQuery, FromQuery, QueryParams, RequestId};
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new().routes(routes!(follow_changes))
 }
 
 struct Labels(Map);
 
 impl FromQuery for Labels {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         fields.labels().map(Self)
     }
 }
@@ -42,13 +42,13 @@ impl FromQuery for Labels {
     )),
 )]
 async fn follow_changes(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Extension(request): Extension<RequestId>,
     headers: HeaderMap,
-    Asked(caller, Labels(labels)): Asked<Labels>,
-) -> Answer<Response> {
+    AuthedQuery(caller, Labels(labels)): AuthedQuery<Labels>,
+) -> ApiResult<Response> {
     let (mut last, mut events) =
-        services.sandboxes.events(&caller, labels, sse::after(&headers)).await?;
+        services.sandboxes.events(&caller, labels, sse::last_event_id(&headers)).await?;
     let all = stream! {
         yield event("start", &last, &json!({}));
         let error = loop {

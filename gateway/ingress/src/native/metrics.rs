@@ -6,10 +6,10 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
     service::SandboxRef,
-    web::{Answer, Asked, Path, Shared},
+    web::{ApiResult, AppState, AuthedQuery, Path},
 };
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new().routes(routes!(get_metrics))
 }
 
@@ -22,9 +22,9 @@ pub fn routes() -> OpenApiRouter<Shared> {
     responses((status = 200, description = "What it uses now.", body = Metrics)),
 )]
 async fn get_metrics(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Metrics>> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Metrics>> {
     Ok(Json(services.sandboxes.metrics(&caller, &sandbox).await?))
 }

@@ -28,10 +28,10 @@ use http::{Method, Uri, header::CONTENT_TYPE};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use self::policy::NativePolicy;
-use crate::web::{Answer, AuditLog, Failure, Gate, Shared, gate, wrap};
+use crate::web::{ApiError, ApiResult, AppState, AuditLog, Gate, gate, wrap_request};
 
-pub fn router(services: Shared, audit_log: Arc<AuditLog>) -> Router {
-    let keyed = OpenApiRouter::new()
+pub fn router(services: AppState, audit_log: Arc<AuditLog>) -> Router {
+    let authenticated = OpenApiRouter::new()
         .merge(sandboxes::routes())
         .merge(lifecycle::routes())
         .merge(commands::routes())
@@ -46,19 +46,19 @@ pub fn router(services: Shared, audit_log: Arc<AuditLog>) -> Router {
         .merge(cluster::routes())
         .merge(fleet::routes())
         .merge(tenants::routes());
-    let policy = Box::new(NativePolicy::new(keyed.get_openapi()));
+    let policy = Box::new(NativePolicy::new(authenticated.get_openapi()));
     let gate = Gate::new(Arc::clone(&services), audit_log, policy);
     let (router, paths) = OpenApiRouter::new()
         .routes(routes!(health))
         .routes(routes!(readiness))
-        .merge(keyed.route_layer(middleware::from_fn_with_state(gate, gate::pass)))
+        .merge(authenticated.route_layer(middleware::from_fn_with_state(gate, gate::enforce)))
         .split_for_parts();
     let document = ([(CONTENT_TYPE, "application/json")], Bytes::from(openapi::document(paths)));
     router
         .route("/v1/openapi.json", get(|| async { document }))
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
-        .layer(middleware::from_fn(wrap))
+        .layer(middleware::from_fn(wrap_request))
         .with_state(services)
 }
 
@@ -78,17 +78,17 @@ async fn health() -> &'static str {
     get, path = "/readyz", tag = "cluster", security(()),
     responses((status = 200, description = "It does.", body = String)),
 )]
-async fn readiness(State(services): State<Shared>) -> Answer<&'static str> {
+async fn readiness(State(services): State<AppState>) -> ApiResult<&'static str> {
     services.routes.ready()?;
     Ok("ok\n")
 }
 
-async fn no_route(uri: Uri) -> Failure {
+async fn no_route(uri: Uri) -> ApiError {
     let path = uri.path();
     Code::NotFound.because(format!("there is no route {path}; /v1/openapi.json lists them")).into()
 }
 
-async fn wrong_method(method: Method, uri: Uri) -> Failure {
+async fn wrong_method(method: Method, uri: Uri) -> ApiError {
     let message = format!("{} does not take {method}; the Allow header says what does", uri.path());
     Code::MethodNotAllowed.because(message).into()
 }

@@ -10,10 +10,10 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
     service::SandboxRef,
-    web::{Answer, Asked, Path, Sent, Shared},
+    web::{ApiResult, AppState, AuthedJson, AuthedQuery, Path},
 };
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(set_network))
         .routes(routes!(network_log))
@@ -33,10 +33,10 @@ pub fn routes() -> OpenApiRouter<Shared> {
     )),
 )]
 async fn set_network(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Sent(caller, network): Sent<Network>,
-) -> Answer<Json<Sandbox>> {
+    AuthedJson(caller, network): AuthedJson<Network>,
+) -> ApiResult<Json<Sandbox>> {
     Ok(Json(services.sandboxes.set_network(&caller, &sandbox, network.try_into()?).await?.into()))
 }
 
@@ -49,10 +49,10 @@ async fn set_network(
     responses((status = 200, description = "The latest last.", body = Page<NetworkRecord>)),
 )]
 async fn network_log(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<NetworkRecord>>> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<NetworkRecord>>> {
     Ok(Json(services.sandboxes.network_log(&caller, &sandbox).await?))
 }
 
@@ -62,9 +62,9 @@ async fn network_log(
     responses((status = 200, description = "By name, with no values.", body = Page<Secret>)),
 )]
 async fn list_secrets(
-    State(services): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<Secret>>> {
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<Secret>>> {
     Ok(Json(Page::new(services.secrets.list(&caller).await?, None)))
 }
 
@@ -76,10 +76,10 @@ async fn list_secrets(
     responses((status = 204, description = "Every sandbox that uses it has the new value.")),
 )]
 async fn set_secret(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(name): Path<String>,
-    Sent(caller, secret): Sent<SetSecret>,
-) -> Answer<StatusCode> {
+    AuthedJson(caller, secret): AuthedJson<SetSecret>,
+) -> ApiResult<StatusCode> {
     let secret = SecretValue { name, value: secret.value, hosts: secret.hosts };
     services.secrets.set(&caller, secret).await?;
     Ok(StatusCode::NO_CONTENT)
@@ -93,10 +93,10 @@ async fn set_secret(
     responses((status = 204, description = "No sandbox can use it any more.")),
 )]
 async fn delete_secret(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(name): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
     services.secrets.delete(&caller, name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

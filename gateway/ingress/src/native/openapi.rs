@@ -12,10 +12,10 @@ use utoipa::{
 
 #[derive(utoipa::OpenApi)]
 #[openapi(components(schemas(ErrorBody, Output, Gap, Exit, Change)), security(("key" = [])))]
-struct Shared;
+struct CommonComponents;
 
 /// The parameters that mean the same on every route that has them.
-const MEANINGS: [(&str, &str); 9] = [
+const PARAMETER_DESCRIPTIONS: [(&str, &str); 9] = [
     ("sandbox", "A sandbox's id or name."),
     ("snapshot", "A snapshot's id or name."),
     ("command", "A command's id."),
@@ -28,7 +28,7 @@ const MEANINGS: [(&str, &str); 9] = [
 ];
 
 pub fn document(handlers: OpenApi) -> String {
-    let mut api = Shared::openapi().merge_from(handlers);
+    let mut api = CommonComponents::openapi().merge_from(handlers);
     api.info = InfoBuilder::new()
         .title("Coppice")
         .version("1")
@@ -48,7 +48,7 @@ pub fn document(handlers: OpenApi) -> String {
         [&mut path.get, &mut path.post, &mut path.put, &mut path.patch, &mut path.delete]
             .into_iter()
             .flatten()
-            .for_each(complete);
+            .for_each(add_defaults);
     }
     api.to_pretty_json().expect("the document has only string keys") + "\n"
 }
@@ -63,12 +63,13 @@ fn add_idempotency_key(operation: &mut Operation) {
     operation.parameters.get_or_insert_default().push(key.build().into());
 }
 
-fn complete(operation: &mut Operation) {
+fn add_defaults(operation: &mut Operation) {
     for parameter in operation.parameters.iter_mut().flatten() {
         if let RefOr::T(parameter) = parameter
-            && let Some((_, meaning)) = MEANINGS.iter().find(|(name, _)| *name == parameter.name)
+            && let Some((_, description)) =
+                PARAMETER_DESCRIPTIONS.iter().find(|(name, _)| *name == parameter.name)
         {
-            parameter.description.get_or_insert_with(|| (*meaning).to_owned());
+            parameter.description.get_or_insert_with(|| (*description).to_owned());
         }
     }
     let error = ResponseBuilder::new()

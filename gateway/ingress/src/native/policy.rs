@@ -9,7 +9,7 @@ use utoipa::openapi::OpenApi;
 use crate::web::{GatePolicy, bearer};
 
 /// The routes with these tags act inside a sandbox. They are many, and are the tenant's own affair.
-const UNAUDITED: [&str; 2] = ["commands", "files"];
+const UNAUDITED_TAGS: [&str; 2] = ["commands", "files"];
 
 pub struct NativePolicy {
     /// The names of the calls that are audited, by route and method.
@@ -21,14 +21,15 @@ impl NativePolicy {
     pub fn new(api: &OpenApi) -> Self {
         let actions = api.paths.paths.iter().map(|(route, path)| {
             let calls = [
-                (Method::GET, path.get.as_ref().filter(|_| is_for_admins(route))),
+                (Method::GET, path.get.as_ref().filter(|_| is_admin_route(route))),
                 (Method::POST, path.post.as_ref()),
                 (Method::PUT, path.put.as_ref()),
                 (Method::PATCH, path.patch.as_ref()),
                 (Method::DELETE, path.delete.as_ref()),
             ];
             let audited = calls.into_iter().filter_map(|(method, call)| {
-                let inside = call?.tags.iter().flatten().any(|tag| UNAUDITED.contains(&&**tag));
+                let inside =
+                    call?.tags.iter().flatten().any(|tag| UNAUDITED_TAGS.contains(&&**tag));
                 Some((method, call?.operation_id.clone().filter(|_| !inside)?))
             });
             (route.clone(), audited.collect())
@@ -47,10 +48,10 @@ impl GatePolicy for NativePolicy {
     }
 
     fn needs_admin(&self, route: &str) -> bool {
-        is_for_admins(route)
+        is_admin_route(route)
     }
 }
 
-fn is_for_admins(route: &str) -> bool {
+fn is_admin_route(route: &str) -> bool {
     route.starts_with("/v1/cluster")
 }

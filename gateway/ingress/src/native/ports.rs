@@ -12,10 +12,10 @@ use super::websocket::Handshake;
 use crate::{
     ports::PortDomain,
     service::{Port, SandboxRef},
-    web::{Answer, Asked, Path, Sent, Shared},
+    web::{ApiResult, AppState, AuthedJson, AuthedQuery, Path},
 };
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new().routes(routes!(create_port_url)).routes(routes!(open_tunnel))
 }
 
@@ -27,13 +27,13 @@ pub fn routes() -> OpenApiRouter<Shared> {
     responses((status = 200, description = "They work on every gateway.", body = PortUrl)),
 )]
 async fn create_port_url(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path((sandbox, port)): Path<(SandboxRef, String)>,
     Extension(domain): Extension<PortDomain>,
-    Sent(caller, asked): Sent<CreatePortUrl>,
-) -> Answer<Json<PortUrl>> {
+    AuthedJson(caller, body): AuthedJson<CreatePortUrl>,
+) -> ApiResult<Json<PortUrl>> {
     let (port, token, expires_at) =
-        services.ports.token(&caller, &sandbox, Port::number(&port)?, asked.ttl_s).await?;
+        services.ports.token(&caller, &sandbox, Port::number(&port)?, body.ttl_s).await?;
     Ok(Json(PortUrl::new(domain.url(&port, &token), token, expires_at)))
 }
 
@@ -47,12 +47,12 @@ async fn create_port_url(
     responses((status = 101, description = "The port has accepted the connection.")),
 )]
 async fn open_tunnel(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path((sandbox, port)): Path<(SandboxRef, String)>,
-    Asked(caller, ()): Asked,
+    AuthedQuery(caller, ()): AuthedQuery,
     mut request: Request,
-) -> Answer<Response> {
+) -> ApiResult<Response> {
     let handshake = Handshake::of(&mut request)?;
     let tunnel = services.ports.tunnel(&caller, &sandbox, Port::number(&port)?).await?;
-    Ok(handshake.carry(tunnel, caller, services.limits))
+    Ok(handshake.upgrade(tunnel, caller, services.limits))
 }

@@ -19,10 +19,13 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
     service::{Paging, SandboxRef, SnapshotRef, check, invalid},
-    web::{Answer, Asked, Fields, FromQuery, Note, Noted, Path, Sent, Shared},
+    web::{
+        ApiResult, AppState, AuditDetails, Audited, AuthedJson, AuthedQuery, FromQuery, Path,
+        QueryParams,
+    },
 };
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(create_sandbox, list_sandboxes, delete_sandboxes))
         .routes(routes!(get_sandbox, update_sandbox, delete_sandbox))
@@ -35,7 +38,7 @@ pub fn routes() -> OpenApiRouter<Shared> {
 }
 
 impl FromQuery for SandboxFilter {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         let mut filter = Self::default();
         filter.state = fields.optional("state")?;
         filter.labels = fields.labels()?;
@@ -49,24 +52,24 @@ impl FromQuery for SandboxFilter {
     responses((status = 201, description = "It takes commands.", body = Sandbox)),
 )]
 async fn create_sandbox(
-    State(services): State<Shared>,
-    Sent(caller, asked): Sent<CreateSandbox>,
-) -> Answer<(StatusCode, Noted, Json<Sandbox>)> {
-    let sandbox = Sandbox::from(services.sandboxes.create(&caller, create_request(asked)?).await?);
-    Ok((StatusCode::CREATED, Note::target(&sandbox.id), Json(sandbox)))
+    State(services): State<AppState>,
+    AuthedJson(caller, body): AuthedJson<CreateSandbox>,
+) -> ApiResult<(StatusCode, Audited, Json<Sandbox>)> {
+    let sandbox = Sandbox::from(services.sandboxes.create(&caller, create_request(body)?).await?);
+    Ok((StatusCode::CREATED, AuditDetails::target(&sandbox.id), Json(sandbox)))
 }
 
-fn create_request(asked: CreateSandbox) -> Result<CreateRequest> {
-    let lifetime = Some((&asked).into());
-    let source = match (asked.template, asked.snapshot) {
+fn create_request(body: CreateSandbox) -> Result<CreateRequest> {
+    let lifetime = Some((&body).into());
+    let source = match (body.template, body.snapshot) {
         (Some(_), Some(_)) => {
             return Err(invalid("give `template` or `snapshot`, not both"));
         }
         (None, Some(snapshot)) => Source::Snapshot(snapshot),
         (template, None) => Source::Template(template.unwrap_or_else(|| BASE_TEMPLATE.into())),
     };
-    let network = asked.network.map(TryInto::try_into).transpose()?;
-    let CreateSandbox { name, vcpus, memory_mib, disk_mib, env, labels, disk_only, .. } = asked;
+    let network = body.network.map(TryInto::try_into).transpose()?;
+    let CreateSandbox { name, vcpus, memory_mib, disk_mib, env, labels, disk_only, .. } = body;
     Ok(CreateRequest {
         source: Some(source),
         name,
@@ -76,8 +79,8 @@ fn create_request(asked: CreateSandbox) -> Result<CreateRequest> {
         network,
         lifetime,
         disk_only: disk_only.unwrap_or(false),
-        worker_labels: asked.worker_labels,
-        public_ports: ports(asked.public_ports)?,
+        worker_labels: body.worker_labels,
+        public_ports: ports(body.public_ports)?,
         ..CreateRequest::default()
     })
 }
@@ -94,11 +97,11 @@ fn create_request(asked: CreateSandbox) -> Result<CreateRequest> {
     responses((status = 200, description = "Oldest first.", body = Page<Sandbox>)),
 )]
 async fn list_sandboxes(
-    State(services): State<Shared>,
-    Asked(caller, (filter, paging)): Asked<(SandboxFilter, Paging)>,
-) -> Answer<Json<Page<Sandbox>>> {
+    State(services): State<AppState>,
+    AuthedQuery(caller, (filter, paging)): AuthedQuery<(SandboxFilter, Paging)>,
+) -> ApiResult<Json<Page<Sandbox>>> {
     let request = ListSandboxesRequest {
-        filter: Some(selection(filter)),
+        filter: Some(to_filter(filter)),
         limit: paging.checked_limit()?,
         cursor: paging.cursor,
         ..ListSandboxesRequest::default()
@@ -119,15 +122,15 @@ async fn list_sandboxes(
     responses((status = 200, description = "Those that were deleted.", body = Page<Sandbox>)),
 )]
 async fn delete_sandboxes(
-    State(services): State<Shared>,
-    Asked(caller, filter): Asked<SandboxFilter>,
-) -> Answer<(Noted, Json<Page<Sandbox>>)> {
+    State(services): State<AppState>,
+    AuthedQuery(caller, filter): AuthedQuery<SandboxFilter>,
+) -> ApiResult<(Audited, Json<Page<Sandbox>>)> {
     if filter == SandboxFilter::default() {
         return Err(invalid("say which sandboxes to delete, with `state` or `label`").into());
     }
-    let deleted = services.sandboxes.delete_matching(&caller, selection(filter)).await?;
+    let deleted = services.sandboxes.delete_matching(&caller, to_filter(filter)).await?;
     let deleted = Page::<Sandbox>::new(deleted, None);
-    Ok((Note::affected(deleted.items.iter().map(|sandbox| &sandbox.id)), Json(deleted)))
+    Ok((AuditDetails::affected(deleted.items.iter().map(|sandbox| &sandbox.id)), Json(deleted)))
 }
 
 /// Get a sandbox
@@ -138,10 +141,10 @@ async fn delete_sandboxes(
     responses((status = 200, description = "Its record.", body = Sandbox)),
 )]
 async fn get_sandbox(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Sandbox>> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Sandbox>> {
     Ok(Json(services.sandboxes.get(&caller, &sandbox).await?.into()))
 }
 
@@ -152,10 +155,10 @@ async fn get_sandbox(
     responses((status = 200, description = "It is changed.", body = Sandbox)),
 )]
 async fn update_sandbox(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Sent(caller, patch): Sent<UpdateSandbox>,
-) -> Answer<Json<Sandbox>> {
+    AuthedJson(caller, patch): AuthedJson<UpdateSandbox>,
+) -> ApiResult<Json<Sandbox>> {
     let lifetime = Some((&patch).into());
     let request = UpdateRequest {
         sandbox: sandbox.to_string(),
@@ -177,10 +180,10 @@ async fn update_sandbox(
     responses((status = 204, description = "It is deleted.")),
 )]
 async fn delete_sandbox(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
     services.sandboxes.delete(&caller, &sandbox).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -194,10 +197,10 @@ async fn delete_sandbox(
     responses((status = 200, description = "It is paused.", body = Sandbox)),
 )]
 async fn pause(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Sent(caller, _): Sent,
-) -> Answer<Json<Sandbox>> {
+    AuthedJson(caller, _): AuthedJson,
+) -> ApiResult<Json<Sandbox>> {
     Ok(Json(services.sandboxes.pause(&caller, &sandbox).await?.into()))
 }
 
@@ -208,10 +211,10 @@ async fn pause(
     responses((status = 200, description = "It is suspended, and durable.", body = Sandbox)),
 )]
 async fn suspend(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Sent(caller, _): Sent,
-) -> Answer<Json<Sandbox>> {
+    AuthedJson(caller, _): AuthedJson,
+) -> ApiResult<Json<Sandbox>> {
     let request = SuspendRequest { sandbox: sandbox.to_string(), ..SuspendRequest::default() };
     Ok(Json(services.sandboxes.suspend(&caller, request).await?.into()))
 }
@@ -223,11 +226,11 @@ async fn suspend(
     responses((status = 200, description = "It is running.", body = Sandbox)),
 )]
 async fn resume(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Sent(caller, asked): Sent<ResumeSandbox>,
-) -> Answer<Json<Sandbox>> {
-    let ResumeSandbox { disk_only, vcpus, memory_mib, disk_mib, .. } = asked;
+    AuthedJson(caller, body): AuthedJson<ResumeSandbox>,
+) -> ApiResult<Json<Sandbox>> {
+    let ResumeSandbox { disk_only, vcpus, memory_mib, disk_mib, .. } = body;
     let request = ResumeRequest {
         sandbox: sandbox.to_string(),
         disk_only: disk_only.unwrap_or(false),
@@ -244,12 +247,12 @@ async fn resume(
     responses((status = 200, description = "It runs, in a new generation.", body = Sandbox)),
 )]
 async fn rollback(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Sent(caller, asked): Sent<RollbackSandbox>,
-) -> Answer<Json<Sandbox>> {
+    AuthedJson(caller, body): AuthedJson<RollbackSandbox>,
+) -> ApiResult<Json<Sandbox>> {
     Ok(Json(
-        services.sandboxes.rollback(&caller, &sandbox, SnapshotRef(asked.snapshot)).await?.into(),
+        services.sandboxes.rollback(&caller, &sandbox, SnapshotRef(body.snapshot)).await?.into(),
     ))
 }
 
@@ -262,22 +265,22 @@ async fn rollback(
     responses((status = 201, description = "The copies take commands.", body = Branches)),
 )]
 async fn branch(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Sent(caller, asked): Sent<BranchSandbox>,
-) -> Answer<(StatusCode, Noted, Json<Branches>)> {
+    AuthedJson(caller, body): AuthedJson<BranchSandbox>,
+) -> ApiResult<(StatusCode, Audited, Json<Branches>)> {
     let request = BranchRequest {
         sandbox: sandbox.to_string(),
-        count: asked.count.unwrap_or(1),
-        lifetime: Some((&asked).into()),
-        labels: asked.labels,
-        env: asked.env,
-        network: asked.network.map(TryInto::try_into).transpose()?,
+        count: body.count.unwrap_or(1),
+        lifetime: Some((&body).into()),
+        labels: body.labels,
+        env: body.env,
+        network: body.network.map(TryInto::try_into).transpose()?,
         ..BranchRequest::default()
     };
     let copies = Branches::from(services.sandboxes.branch(&caller, request).await?);
-    let note = Note::affected(copies.items.iter().map(|sandbox| &sandbox.id));
-    Ok((StatusCode::CREATED, note, Json(copies)))
+    let details = AuditDetails::affected(copies.items.iter().map(|sandbox| &sandbox.id));
+    Ok((StatusCode::CREATED, details, Json(copies)))
 }
 
 /// Revoke every token and signed URL of a sandbox
@@ -289,22 +292,22 @@ async fn branch(
     responses((status = 204, description = "They are void. New ones can be had at once.")),
 )]
 async fn revoke_tokens(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Sent(caller, _): Sent,
-) -> Answer<StatusCode> {
+    AuthedJson(caller, _): AuthedJson,
+) -> ApiResult<StatusCode> {
     services.sandboxes.revoke_tokens(&caller, &sandbox).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-fn selection(filter: SandboxFilter) -> cluster::SandboxFilter {
+fn to_filter(filter: SandboxFilter) -> cluster::SandboxFilter {
     let state = filter.state.map(|state| cluster::State::from(state).into());
     cluster::SandboxFilter { state, labels: filter.labels }
 }
 
-fn ports(asked: Option<Vec<u16>>) -> Result<Vec<u32>> {
+fn ports(body: Option<Vec<u16>>) -> Result<Vec<u32>> {
     let checked = |port| check::within("public_ports", port, 1..=u16::MAX).map(u32::from);
-    asked.into_iter().flatten().map(checked).collect()
+    body.into_iter().flatten().map(checked).collect()
 }
 
 fn map_change(patch: MapPatch) -> MapChange {

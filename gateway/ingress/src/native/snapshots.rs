@@ -11,10 +11,13 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 use super::files::Binary;
 use crate::{
     service::{Paging, SandboxRef, SnapshotRef},
-    web::{Answer, Asked, Fields, FromQuery, Note, Noted, Path, Sent, Shared, download},
+    web::{
+        ApiResult, AppState, AuditDetails, Audited, AuthedJson, AuthedQuery, FromQuery, Path,
+        QueryParams, download,
+    },
 };
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(create_snapshot))
         .routes(routes!(list_snapshots))
@@ -23,7 +26,7 @@ pub fn routes() -> OpenApiRouter<Shared> {
 }
 
 impl FromQuery for SnapshotFilter {
-    fn take(fields: &mut Fields) -> coppice_proto::Result<Self> {
+    fn take(fields: &mut QueryParams) -> coppice_proto::Result<Self> {
         let mut filter = Self::default();
         filter.sandbox = fields.optional("sandbox")?;
         filter.labels = fields.labels()?;
@@ -38,14 +41,14 @@ impl FromQuery for SnapshotFilter {
     responses((status = 201, description = "It is durable; the sandbox runs on.", body = Snapshot)),
 )]
 async fn create_snapshot(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    Sent(caller, asked): Sent<CreateSnapshot>,
-) -> Answer<(StatusCode, Noted, Json<Snapshot>)> {
-    let (sandbox, CreateSnapshot { name, labels, ttl_s, .. }) = (sandbox.to_string(), asked);
+    AuthedJson(caller, body): AuthedJson<CreateSnapshot>,
+) -> ApiResult<(StatusCode, Audited, Json<Snapshot>)> {
+    let (sandbox, CreateSnapshot { name, labels, ttl_s, .. }) = (sandbox.to_string(), body);
     let request = CreateSnapshotRequest { sandbox, name, labels, ttl_s, ..Default::default() };
     let snapshot = Snapshot::from(services.snapshots.create(&caller, request).await?);
-    Ok((StatusCode::CREATED, Note::affected([&snapshot.id]), Json(snapshot)))
+    Ok((StatusCode::CREATED, AuditDetails::affected([&snapshot.id]), Json(snapshot)))
 }
 
 /// List snapshots
@@ -60,9 +63,9 @@ async fn create_snapshot(
     responses((status = 200, description = "Oldest first.", body = Page<Snapshot>)),
 )]
 async fn list_snapshots(
-    State(services): State<Shared>,
-    Asked(caller, (filter, paging)): Asked<(SnapshotFilter, Paging)>,
-) -> Answer<Json<Page<Snapshot>>> {
+    State(services): State<AppState>,
+    AuthedQuery(caller, (filter, paging)): AuthedQuery<(SnapshotFilter, Paging)>,
+) -> ApiResult<Json<Page<Snapshot>>> {
     let request = ListSnapshotsRequest {
         sandbox: filter.sandbox,
         labels: filter.labels,
@@ -80,10 +83,10 @@ async fn list_snapshots(
     responses((status = 200, description = "Its record.", body = Snapshot)),
 )]
 async fn get_snapshot(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(snapshot): Path<SnapshotRef>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Snapshot>> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Snapshot>> {
     Ok(Json(services.snapshots.get(&caller, snapshot).await?.into()))
 }
 
@@ -96,10 +99,10 @@ async fn get_snapshot(
     responses((status = 204, description = "It is deleted.")),
 )]
 async fn delete_snapshot(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(snapshot): Path<SnapshotRef>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
     services.snapshots.delete(&caller, snapshot).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -114,10 +117,10 @@ async fn delete_snapshot(
     )),
 )]
 async fn export_disk(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(snapshot): Path<SnapshotRef>,
-    Asked(caller, ()): Asked,
-) -> Answer<impl IntoResponse> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<impl IntoResponse> {
     let (size, disk) = services.snapshots.export_disk(&caller, snapshot).await?;
     Ok(([(CONTENT_LENGTH, size)], download::send("application/octet-stream", disk)))
 }

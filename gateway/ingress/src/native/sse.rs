@@ -17,35 +17,35 @@ use http::{HeaderMap, header::ACCEPT};
 use serde::Serialize;
 
 use crate::{
-    service::{EventId, Events, Happening},
+    service::{CommandEvent, CommandStream, EventId},
     web::RequestId,
 };
 
-pub fn is_wanted(headers: &HeaderMap) -> bool {
+pub fn is_requested(headers: &HeaderMap) -> bool {
     let mut accepted = headers.get_all(ACCEPT).iter().filter_map(|value| value.to_str().ok());
     accepted.any(|types| types.to_ascii_lowercase().contains("text/event-stream"))
 }
 
-pub fn last_id(headers: &HeaderMap) -> Result<Option<EventId>> {
-    after(headers).map(|id| id.parse()).transpose()
+pub fn last_command_event(headers: &HeaderMap) -> Result<Option<EventId>> {
+    last_event_id(headers).map(|id| id.parse()).transpose()
 }
 
-pub fn after(headers: &HeaderMap) -> Option<String> {
+pub fn last_event_id(headers: &HeaderMap) -> Option<String> {
     let given = headers.get("last-event-id").filter(|value| !value.is_empty());
     given.map(|value| String::from_utf8_lossy(value.as_bytes()).into())
 }
 
-pub fn send(mut events: Events, request: RequestId, keep_alive: Duration) -> Response {
+pub fn send(mut events: CommandStream, request: RequestId, keep_alive: Duration) -> Response {
     let all = stream! {
         yield event("start", events.id(), events.command());
         loop {
-            let happening = events.next().await;
+            let next_event = events.next().await;
             let id = events.id();
-            match happening {
-                Ok(Happening::Stdout(bytes)) => yield event("stdout", id, &output(&bytes)),
-                Ok(Happening::Stderr(bytes)) => yield event("stderr", id, &output(&bytes)),
-                Ok(Happening::Gap(bytes)) => yield event("gap", id, &Gap { bytes }),
-                Ok(Happening::Exit(exit)) => {
+            match next_event {
+                Ok(CommandEvent::Stdout(bytes)) => yield event("stdout", id, &output(&bytes)),
+                Ok(CommandEvent::Stderr(bytes)) => yield event("stderr", id, &output(&bytes)),
+                Ok(CommandEvent::Gap(bytes)) => yield event("gap", id, &Gap { bytes }),
+                Ok(CommandEvent::Exit(exit)) => {
                     events.close();
                     yield event("exit", id, &exit);
                     break;

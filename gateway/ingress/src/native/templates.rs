@@ -8,9 +8,9 @@ use coppice_proto::{
 use http::StatusCode;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use crate::web::{Answer, Asked, Path, Sent, Shared};
+use crate::web::{ApiResult, AppState, AuthedJson, AuthedQuery, Path};
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(list_templates))
         .routes(routes!(get_template, delete_template))
@@ -24,9 +24,9 @@ pub fn routes() -> OpenApiRouter<Shared> {
     responses((status = 200, description = "All of them.", body = Page<Template>)),
 )]
 async fn list_templates(
-    State(services): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<Template>>> {
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<Template>>> {
     Ok(Json(services.templates.list(&caller).await?))
 }
 
@@ -37,10 +37,10 @@ async fn list_templates(
     responses((status = 200, description = "Its record.", body = Template)),
 )]
 async fn get_template(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(name): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Template>> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Template>> {
     Ok(Json(services.templates.get(&caller, &name).await?))
 }
 
@@ -52,10 +52,10 @@ async fn get_template(
     responses((status = 204, description = "It is gone.")),
 )]
 async fn delete_template(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(name): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
     services.templates.delete(&caller, name).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -69,11 +69,11 @@ async fn delete_template(
     responses((status = 201, description = "It has begun.", body = Build)),
 )]
 async fn build_template(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(name): Path<String>,
-    Sent(caller, asked): Sent<BuildTemplate>,
-) -> Answer<(StatusCode, Json<Build>)> {
-    let request = StartBuildRequest { template: name, ..asked.try_into()? };
+    AuthedJson(caller, body): AuthedJson<BuildTemplate>,
+) -> ApiResult<(StatusCode, Json<Build>)> {
+    let request = StartBuildRequest { template: name, ..body.try_into()? };
     Ok((StatusCode::CREATED, Json(services.templates.start_build(&caller, request).await?)))
 }
 
@@ -83,10 +83,10 @@ async fn build_template(
     responses((status = 200, description = "Newest first.", body = Page<Build>)),
 )]
 async fn list_builds(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(name): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<Build>>> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<Build>>> {
     Ok(Json(services.templates.builds(&caller, name).await?))
 }
 
@@ -97,11 +97,11 @@ async fn list_builds(
     responses((status = 200, description = "The build that it now leads to.", body = Build)),
 )]
 async fn set_tag(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path((name, tag)): Path<(String, String)>,
-    Sent(caller, asked): Sent<SetTag>,
-) -> Answer<Json<Build>> {
-    Ok(Json(services.templates.set_tag(&caller, name, tag, asked.target).await?))
+    AuthedJson(caller, body): AuthedJson<SetTag>,
+) -> ApiResult<Json<Build>> {
+    Ok(Json(services.templates.set_tag(&caller, name, tag, body.target).await?))
 }
 
 /// Delete a tag
@@ -111,10 +111,10 @@ async fn set_tag(
     responses((status = 204, description = "It is gone.")),
 )]
 async fn delete_tag(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path((name, tag)): Path<(String, String)>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
     services.templates.delete_tag(&caller, name, tag).await?;
     Ok(StatusCode::NO_CONTENT)
 }

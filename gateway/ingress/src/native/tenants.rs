@@ -11,10 +11,12 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
     service::check,
-    web::{Answer, Asked, Fields, FromQuery, Note, Path, Sent, Shared},
+    web::{
+        ApiResult, AppState, AuditDetails, AuthedJson, AuthedQuery, FromQuery, Path, QueryParams,
+    },
 };
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(list_tenants))
         .routes(routes!(get_tenant, set_tenant))
@@ -22,10 +24,10 @@ pub fn routes() -> OpenApiRouter<Shared> {
         .routes(routes!(revoke_key))
 }
 
-struct OfTenant(Option<String>);
+struct TenantFilter(Option<String>);
 
-impl FromQuery for OfTenant {
-    fn take(fields: &mut Fields) -> Result<Self> {
+impl FromQuery for TenantFilter {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         fields.optional("tenant").map(Self)
     }
 }
@@ -36,9 +38,9 @@ impl FromQuery for OfTenant {
     responses((status = 200, description = "By name.", body = Page<Tenant>)),
 )]
 async fn list_tenants(
-    State(services): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<Tenant>>> {
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<Tenant>>> {
     Ok(Json(services.tenants.list(&caller).await?))
 }
 
@@ -48,10 +50,10 @@ async fn list_tenants(
     responses((status = 200, description = "Its quota, and what it uses.", body = Tenant)),
 )]
 async fn get_tenant(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(tenant): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Tenant>> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Tenant>> {
     Ok(Json(services.tenants.get(&caller, &tenant).await?))
 }
 
@@ -64,10 +66,10 @@ async fn get_tenant(
     responses((status = 200, description = "Its quota, and what it uses.", body = Tenant)),
 )]
 async fn set_tenant(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(tenant): Path<String>,
-    Sent(caller, quota): Sent<SetQuota>,
-) -> Answer<Json<Tenant>> {
+    AuthedJson(caller, quota): AuthedJson<SetQuota>,
+) -> ApiResult<Json<Tenant>> {
     // On the wire, zero means never.
     let checkpoint_s = quota.checkpoint_s.map(|seconds| {
         seconds.map_or(Ok(0), |seconds| check::within("checkpoint_s", seconds, 1..=u32::MAX))
@@ -83,19 +85,24 @@ async fn set_tenant(
     responses((status = 201, description = "It works through every gateway.", body = NewKey)),
 )]
 async fn create_key(
-    State(services): State<Shared>,
-    Sent(caller, asked): Sent<CreateKey>,
-) -> Answer<impl IntoResponse> {
-    let ttl_s = asked.ttl_s.map(|s| check::within("ttl_s", s, 1..=u32::MAX)).transpose()?;
+    State(services): State<AppState>,
+    AuthedJson(caller, body): AuthedJson<CreateKey>,
+) -> ApiResult<impl IntoResponse> {
+    let ttl_s = body.ttl_s.map(|s| check::within("ttl_s", s, 1..=u32::MAX)).transpose()?;
     let key = cluster::ApiKey {
-        tenant: asked.tenant.unwrap_or_else(|| caller.tenant().into()),
-        admin: asked.admin.unwrap_or(false),
-        description: asked.description.unwrap_or_default(),
+        tenant: body.tenant.unwrap_or_else(|| caller.tenant().into()),
+        admin: body.admin.unwrap_or(false),
+        description: body.description.unwrap_or_default(),
         expires_unix_ms: ttl_s.map(|s| Timestamp::now().unix_ms() + u64::from(s) * 1000),
         ..cluster::ApiKey::default()
     };
     let new = services.tenants.create_key(&caller, key).await?;
-    Ok((StatusCode::CREATED, [(CACHE_CONTROL, "no-store")], Note::target(&new.key.id), Json(new)))
+    Ok((
+        StatusCode::CREATED,
+        [(CACHE_CONTROL, "no-store")],
+        AuditDetails::target(&new.key.id),
+        Json(new),
+    ))
 }
 
 /// List API keys
@@ -104,9 +111,9 @@ async fn create_key(
     responses((status = 200, description = "With no secrets.", body = Page<Key>)),
 )]
 async fn list_keys(
-    State(services): State<Shared>,
-    Asked(caller, OfTenant(tenant)): Asked<OfTenant>,
-) -> Answer<Json<Page<Key>>> {
+    State(services): State<AppState>,
+    AuthedQuery(caller, TenantFilter(tenant)): AuthedQuery<TenantFilter>,
+) -> ApiResult<Json<Page<Key>>> {
     Ok(Json(services.tenants.keys(&caller, tenant).await?))
 }
 
@@ -119,10 +126,10 @@ async fn list_keys(
     responses((status = 204, description = "It is gone.")),
 )]
 async fn revoke_key(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(key): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
     services.tenants.revoke_key(&caller, key).await?;
     Ok(StatusCode::NO_CONTENT)
 }

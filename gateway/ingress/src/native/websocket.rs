@@ -22,27 +22,27 @@ use tokio_tungstenite::{
 
 use crate::{
     limits::Limits,
-    service::{Arrival, Caller, Inbound, Outbound, Tunnel, invalid},
+    service::{Caller, Inbound, Outbound, Tunnel, TunnelEvent, invalid},
 };
 
 /// All that a closing frame has room for.
 const REASON_BYTES: usize = 123;
 
 pub struct Handshake {
-    acceptance: Response,
+    response: Response,
     upgrade: OnUpgrade,
 }
 
 impl Handshake {
     pub fn of(request: &mut Request) -> Result<Self> {
-        let acceptance = create_response_with_body(request, Body::empty).map_err(|error| {
+        let response = create_response_with_body(request, Body::empty).map_err(|error| {
             invalid(format!("this route takes only a WebSocket over HTTP/1.1 ({error})"))
         })?;
-        Ok(Self { acceptance, upgrade: hyper::upgrade::on(request) })
+        Ok(Self { response, upgrade: hyper::upgrade::on(request) })
     }
 
     /// The answer, after which the connection carries `tunnel` for as long as the key is valid.
-    pub fn carry(self, tunnel: Tunnel, caller: Caller, limits: Limits) -> Response {
+    pub fn upgrade(self, tunnel: Tunnel, caller: Caller, limits: Limits) -> Response {
         let size = Some(TUNNEL_MESSAGE_BYTES);
         let config = WebSocketConfig::default()
             .max_message_size(size)
@@ -57,26 +57,26 @@ impl Handshake {
             );
             let (mut to_client, mut from_client) = socket.await.split();
             let (outbound, inbound) = tunnel.split();
-            let last_word = tokio::select! {
+            let close_frame = tokio::select! {
                 biased;
-                why = caller.ended() => Some(closing(CloseCode::Policy, &why.message)),
-                last_word = pass_in(&mut from_client, outbound) => last_word,
-                last_word = pass_out(inbound, &mut to_client, limits) => last_word.ok(),
+                why = caller.ended() => Some(close_with(CloseCode::Policy, &why.message)),
+                close_frame = client_to_guest(&mut from_client, outbound) => close_frame,
+                close_frame = guest_to_client(inbound, &mut to_client, limits) => close_frame.ok(),
             };
             // Closing a socket that the client still writes to would cost it what is yet unread.
-            let farewell = async {
-                if to_client.send(Message::Close(last_word)).await.is_ok() {
+            let close_handshake = async {
+                if to_client.send(Message::Close(close_frame)).await.is_ok() {
                     while let Some(Ok(_)) = from_client.next().await {}
                 }
             };
-            let _ = timeout(limits.body_stall, farewell).await;
+            let _ = timeout(limits.body_idle_timeout, close_handshake).await;
         });
-        self.acceptance
+        self.response
     }
 }
 
 /// Runs until the client leaves, or breaks the rules.
-async fn pass_in(
+async fn client_to_guest(
     mut client: impl Stream<Item = tungstenite::Result<Message>> + Unpin,
     mut guest: Outbound,
 ) -> Option<CloseFrame> {
@@ -91,24 +91,24 @@ async fn pass_in(
             Ok(Message::Ping(_) | Message::Pong(_)) => {}
             Ok(Message::Close(_)) => return None,
             Ok(_) => {
-                return Some(closing(CloseCode::Policy, "send binary messages, then one `end`"));
+                return Some(close_with(CloseCode::Policy, "send binary messages, then one `end`"));
             }
-            Err(error) => return Some(closing(CloseCode::Protocol, &error.to_string())),
+            Err(error) => return Some(close_with(CloseCode::Protocol, &error.to_string())),
         }
     }
 }
 
-async fn pass_out(
+async fn guest_to_client(
     mut guest: Inbound,
     mut client: impl Sink<Message, Error = tungstenite::Error> + Unpin,
     limits: Limits,
 ) -> tungstenite::Result<CloseFrame> {
     loop {
         let message = match timeout(limits.keep_alive, guest.next()).await {
-            Ok(Some(Ok(Arrival::Data(bytes)))) => Message::Binary(bytes),
-            Ok(Some(Ok(Arrival::End))) => Message::text(TUNNEL_END),
-            Ok(Some(Err(error))) => return Ok(closing(CloseCode::Error, &error.message)),
-            Ok(None) => return Ok(closing(CloseCode::Normal, "")),
+            Ok(Some(Ok(TunnelEvent::Data(bytes)))) => Message::Binary(bytes),
+            Ok(Some(Ok(TunnelEvent::End))) => Message::text(TUNNEL_END),
+            Ok(Some(Err(error))) => return Ok(close_with(CloseCode::Error, &error.message)),
+            Ok(None) => return Ok(close_with(CloseCode::Normal, "")),
             // Keeps a load balancer from cutting a quiet connection, and finds out a dead client.
             Err(_) => Message::Ping(Bytes::new()),
         };
@@ -116,6 +116,6 @@ async fn pass_out(
     }
 }
 
-fn closing(code: CloseCode, reason: &str) -> CloseFrame {
+fn close_with(code: CloseCode, reason: &str) -> CloseFrame {
     CloseFrame { code, reason: reason[..reason.floor_char_boundary(REASON_BYTES)].into() }
 }

@@ -7,7 +7,7 @@ use http::{
     request::Parts,
 };
 
-use super::{Front, PortDomain};
+use super::{PortDomain, PortProxy};
 use crate::service::Port;
 
 pub const TOKEN_PARAMETER: &str = "coppice_token";
@@ -26,7 +26,7 @@ pub struct Credentials {
 
 impl Credentials {
     /// Leaves the request with its path and query alone for a target.
-    pub(super) fn take(head: &mut Parts, port: &Port, front: &Front) -> Self {
+    pub(super) fn take(head: &mut Parts, port: &Port, proxy: &PortProxy) -> Self {
         let mut tokens = take_parameters(&mut head.uri);
         let in_url = !tokens.is_empty();
         let headers = &mut head.headers;
@@ -34,14 +34,14 @@ impl Credentials {
         tokens.extend(sent.filter_map(|token| Some(token.to_str().ok()?.to_owned())));
         headers.remove(PORT_TOKEN_HEADER);
         let cookies = take_cookies(headers);
-        if !is_anothers_doing(headers, port, &front.domain) {
+        if !is_cross_origin(headers, port, &proxy.domain) {
             tokens.extend(cookies);
         }
 
         // A server in the sandbox may have a login of its own, which must get through.
         for name in KEY_HEADERS {
             remove_if(headers, name, |value| {
-                value.split_whitespace().any(|word| front.services.auth.is_key(word))
+                value.split_whitespace().any(|word| proxy.services.auth.is_key(word))
             });
         }
         remove_if(headers, REFERER, |value| value.contains(TOKEN_PARAMETER));
@@ -97,7 +97,7 @@ fn take_cookies(headers: &mut HeaderMap) -> Vec<String> {
 
 /// Whether a page from outside the sandbox made the request, other than by a link. All sandboxes
 /// are one site to a browser, so it would lend a neighbour's page the visitor's cookie.
-fn is_anothers_doing(headers: &HeaderMap, port: &Port, domain: &PortDomain) -> bool {
+fn is_cross_origin(headers: &HeaderMap, port: &Port, domain: &PortDomain) -> bool {
     let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let is_outside = |url: Option<&str>| {
         let page = url.and_then(|url| domain.port_at(url.parse::<Uri>().ok()?.authority()?));

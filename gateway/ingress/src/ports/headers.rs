@@ -22,9 +22,9 @@ const HOP_BY_HOP: [&str; 8] = [
     "http2-settings",
 ];
 /// These reach past their own origin: to the whole domain, to other ports, or into a proxy.
-const FAR_REACHING: [&str; 4] = ["clear-site-data", "alt-svc", "set-cookie2", "x-sendfile"];
+const CROSS_ORIGIN: [&str; 4] = ["clear-site-data", "alt-svc", "set-cookie2", "x-sendfile"];
 /// A client would remember these of the API's origin.
-const LASTING: [&str; 9] = [
+const PERSISTENT: [&str; 9] = [
     "set-cookie",
     "strict-transport-security",
     "service-worker-allowed",
@@ -43,7 +43,7 @@ pub fn is_websocket(headers: &HeaderMap) -> bool {
 }
 
 /// Removes what concerns one connection alone. Each side's body is framed anew.
-pub fn cross(headers: &mut HeaderMap, websocket: bool) {
+pub fn strip_hop_by_hop(headers: &mut HeaderMap, websocket: bool) {
     let listed = headers.get_all(CONNECTION).iter().filter_map(|names| names.to_str().ok());
     let listed =
         listed.flat_map(|names| names.split(',')).filter_map(|name| name.trim().parse().ok());
@@ -61,11 +61,11 @@ pub fn cross(headers: &mut HeaderMap, websocket: bool) {
 }
 
 /// For an answer under the port's own host name.
-pub fn confine(headers: &mut HeaderMap) {
-    remove(headers, |name| FAR_REACHING.contains(&name) || name.starts_with("x-accel-"));
+pub fn confine_to_origin(headers: &mut HeaderMap) {
+    remove(headers, |name| CROSS_ORIGIN.contains(&name) || name.starts_with("x-accel-"));
     // nginx would otherwise hold a guest's events back until it has a buffer full.
     headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
-    let cookies: Vec<_> = headers.get_all(SET_COOKIE).iter().filter_map(for_its_host).collect();
+    let cookies: Vec<_> = headers.get_all(SET_COOKIE).iter().filter_map(host_only_cookie).collect();
     headers.remove(SET_COOKIE);
     for cookie in cookies {
         headers.append(SET_COOKIE, cookie);
@@ -73,15 +73,15 @@ pub fn confine(headers: &mut HeaderMap) {
 }
 
 /// For an answer under the API's host name, where it must leave no trace and run no script.
-pub fn disown(headers: &mut HeaderMap) {
-    confine(headers);
-    remove(headers, |name| LASTING.contains(&name));
+pub fn isolate_from_api(headers: &mut HeaderMap) {
+    confine_to_origin(headers);
+    remove(headers, |name| PERSISTENT.contains(&name));
     headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
     headers.insert(CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
 }
 
 /// The cookie without its `Domain`, unless it would stand in for ours.
-fn for_its_host(cookie: &HeaderValue) -> Option<HeaderValue> {
+fn host_only_cookie(cookie: &HeaderValue) -> Option<HeaderValue> {
     let mut parts = cookie.as_bytes().split(|&byte| byte == b';');
     // A browser sends a cookie that has no name as its value alone.
     let named = |pair: &[u8]| !pair.trim_ascii().starts_with(b"=");
@@ -113,7 +113,7 @@ mod tests {
         fn no_cookie_keeps_a_domain_or_takes_our_name(
             cookie in "([ \t;=\"éa]|[dD]omain|coppice-port|__Host-){0,12}",
         ) {
-            let kept = for_its_host(&HeaderValue::from_bytes(cookie.as_bytes()).unwrap());
+            let kept = host_only_cookie(&HeaderValue::from_bytes(cookie.as_bytes()).unwrap());
             let kept = kept.as_ref().map_or("", |kept| str::from_utf8(kept.as_bytes()).unwrap());
             let mut names = kept.split(';').map(|part| part.split_once('=').map(|it| it.0.trim()));
             let own = [Some(""), Some("coppice-port"), Some("__Host-coppice-port")];

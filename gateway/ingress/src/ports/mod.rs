@@ -32,58 +32,60 @@ use tower::ServiceExt;
 
 use self::credentials::Credentials;
 use crate::{
-    service::{Pass, Port, Services, Trace, invalid},
-    web::{Failure, ForPort, wrap},
+    service::{Port, PortGrant, Services, Trace, invalid},
+    web::{ApiError, PortRequest, wrap_request},
 };
 
 pub use self::domain::PortDomain;
 
-pub struct Front {
+pub struct PortProxy {
     pub services: Arc<Services>,
     pub domain: PortDomain,
 }
 
 /// Serves the requests that are for a port, and passes the others to `api`.
-pub fn in_front_of(api: Router, front: Arc<Front>) -> Router {
-    let api = api.layer(Extension(front.domain.clone()));
-    let ports =
-        Router::new().fallback(serve).layer(middleware::from_fn(wrap)).layer(Extension(ForPort));
-    let ports = ports.with_state(front.clone());
+pub fn route_or_else(api: Router, proxy: Arc<PortProxy>) -> Router {
+    let api = api.layer(Extension(proxy.domain.clone()));
+    let ports = Router::new()
+        .fallback(serve)
+        .layer(middleware::from_fn(wrap_request))
+        .layer(Extension(PortRequest));
+    let ports = ports.with_state(proxy.clone());
     Router::new().fallback_service(tower::service_fn(move |request: Request| {
         let by_headers =
             [SANDBOX_HEADER, PORT_HEADER].iter().any(|it| request.headers().contains_key(*it));
-        let router = if by_headers || front.by_host(&request).is_some() { &ports } else { &api };
+        let router = if by_headers || proxy.by_host(&request).is_some() { &ports } else { &api };
         router.clone().oneshot(request)
     }))
 }
 
 async fn serve(
-    State(front): State<Arc<Front>>,
+    State(proxy): State<Arc<PortProxy>>,
     Extension(trace): Extension<Trace>,
     request: Request,
-) -> Result<Response, Failure> {
+) -> Result<Response, ApiError> {
     refuse_connect(&request)?;
     // The host comes first, so that a page cannot show another sandbox's under its own origin.
-    let (port, host) = match front.by_host(&request) {
+    let (port, host) = match proxy.by_host(&request) {
         Some((port, host)) => (port, Some(host)),
         None => (by_headers(request.headers())?, None),
     };
     let (mut head, body) = request.into_parts();
-    let Credentials { tokens, in_url } = Credentials::take(&mut head, &port, &front);
-    let pass = front.services.ports.admit(&port, &tokens, trace).await?;
+    let Credentials { tokens, in_url } = Credentials::take(&mut head, &port, &proxy);
+    let grant = proxy.services.ports.admit(&port, &tokens, trace).await?;
 
-    let is_page = head.method == Method::GET && host.is_some() && wants_page(&head.headers);
-    if let Some((token, seconds)) = pass.token.as_ref().filter(|_| in_url && is_page) {
+    let is_page = head.method == Method::GET && host.is_some() && accepts_html(&head.headers);
+    if let Some((token, seconds)) = grant.token.as_ref().filter(|_| in_url && is_page) {
         // The page's scripts could read the token from its address, and cannot from the cookie.
         let headers = [
-            (LOCATION, format!("{}{}", front.domain.origin(&port), head.uri)),
-            (SET_COOKIE, credentials::cookie(&front.domain, token, *seconds)),
+            (LOCATION, format!("{}{}", proxy.domain.origin(&port), head.uri)),
+            (SET_COOKIE, credentials::cookie(&proxy.domain, token, *seconds)),
             (CACHE_CONTROL, "no-store".to_owned()),
         ];
         return Ok((StatusCode::SEE_OTHER, headers).into_response());
     }
 
-    Ok(front.relay(&pass, host, Request::from_parts(head, body)).await?)
+    Ok(proxy.relay(&grant, host, Request::from_parts(head, body)).await?)
 }
 
 fn refuse_connect(request: &Request) -> Result<()> {
@@ -93,44 +95,44 @@ fn refuse_connect(request: &Request) -> Result<()> {
     Ok(())
 }
 
-impl Front {
+impl PortProxy {
     /// Carries a request that another front has let in.
-    pub async fn carry(
+    pub async fn forward(
         &self,
-        pass: &Pass,
+        grant: &PortGrant,
         host: Option<Authority>,
         request: Request,
     ) -> Result<Response> {
         refuse_connect(&request)?;
         let (mut head, body) = request.into_parts();
-        Credentials::take(&mut head, &pass.port, self);
-        self.relay(pass, host, Request::from_parts(head, body)).await
+        Credentials::take(&mut head, &grant.port, self);
+        self.relay(grant, host, Request::from_parts(head, body)).await
     }
 
     async fn relay(
         &self,
-        pass: &Pass,
+        grant: &PortGrant,
         host: Option<Authority>,
         mut request: Request,
     ) -> Result<Response> {
         let websocket = headers::is_websocket(request.headers());
-        headers::cross(request.headers_mut(), websocket);
-        self.address(request.headers_mut(), pass, host.as_ref());
+        headers::strip_hop_by_hop(request.headers_mut(), websocket);
+        self.set_forwarded_headers(request.headers_mut(), grant, host.as_ref());
         let limits = self.services.limits;
         let exchange = async {
-            let tunnel = self.services.ports.visit(pass).await?;
-            let upstream = if pass.exposure.tls_ports.contains(&pass.port.number.get().into()) {
-                let stream = Box::pin(tls::secure(tunnel, limits.handshake_time)).await?;
+            let tunnel = self.services.ports.connect(grant).await?;
+            let upstream = if grant.exposure.tls_ports.contains(&grant.port.number.get().into()) {
+                let stream = Box::pin(tls::connect(tunnel, limits.handshake_timeout)).await?;
                 Either::Right(Box::new(stream))
             } else {
                 Either::Left(tunnel)
             };
             relay::exchange(request, upstream, limits).await
         };
-        let mut response = pass.caller.unless_ended(exchange).await??;
+        let mut response = grant.caller.until_revoked(exchange).await??;
         match host {
-            Some(_) => headers::confine(response.headers_mut()),
-            None => headers::disown(response.headers_mut()),
+            Some(_) => headers::confine_to_origin(response.headers_mut()),
+            None => headers::isolate_from_api(response.headers_mut()),
         }
         Ok(response)
     }
@@ -142,8 +144,13 @@ impl Front {
     }
 
     /// Tells the server where the visitor thinks that it is.
-    fn address(&self, headers: &mut HeaderMap, pass: &Pass, host: Option<&Authority>) {
-        let Pass { port, exposure, .. } = pass;
+    fn set_forwarded_headers(
+        &self,
+        headers: &mut HeaderMap,
+        grant: &PortGrant,
+        host: Option<&Authority>,
+    ) {
+        let PortGrant { port, exposure, .. } = grant;
         let (scheme, host) = match host {
             Some(host) => (self.domain.scheme(), host.to_string()),
             None => ("http", format!("localhost:{}", port.number)),
@@ -168,6 +175,6 @@ fn by_headers(headers: &HeaderMap) -> Result<Port> {
 }
 
 /// Whether a browser is asking. Other clients may keep no cookies, or follow no redirect.
-fn wants_page(headers: &HeaderMap) -> bool {
+fn accepts_html(headers: &HeaderMap) -> bool {
     headers.get(ACCEPT).and_then(|it| it.to_str().ok()).is_some_and(|it| it.contains("text/html"))
 }

@@ -24,7 +24,7 @@ use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
 use super::headers;
-use crate::{limits::Limits, service::Tunnel, web::pieces};
+use crate::{limits::Limits, service::Tunnel, web::body_stream};
 
 /// The most that is read ahead of the visitor, and so the largest head that a guest can send.
 const BUFFER_BYTES: usize = 64 << 10;
@@ -32,10 +32,9 @@ const BUFFER_BYTES: usize = 64 << 10;
 /// One type for both, so that hyper's client is compiled once.
 pub type Upstream = Either<Tunnel, Box<TlsStream<Tunnel>>>;
 
-/// Takes a request that has been through [`headers::cross`].
+/// Takes a request that has been through [`headers::strip_hop_by_hop`].
 pub async fn exchange(mut request: Request, tunnel: Upstream, limits: Limits) -> Result<Response> {
-    let visitor =
-        headers::is_websocket(request.headers()).then(|| hyper::upgrade::on(&mut request));
+    let client = headers::is_websocket(request.headers()).then(|| hyper::upgrade::on(&mut request));
     let (sending, sent) = oneshot::channel();
     let request = for_guest(request, sending, limits);
 
@@ -45,29 +44,30 @@ pub async fn exchange(mut request: Request, tunnel: Upstream, limits: Limits) ->
     let (mut guest, connection) = http.handshake(TokioIo::new(tunnel)).await.map_err(failed)?;
     // It ends, and the tunnel with it, when the answer has been read or is no longer wanted.
     tokio::spawn(connection.with_upgrades());
-    let overdue = async {
+    let timed_out = async {
         let _ = sent.await;
-        sleep(limits.answer_time).await;
+        sleep(limits.response_timeout).await;
     };
-    let mut answer = tokio::select! {
-        answer = guest.send_request(request) => answer.map_err(failed)?,
-        () = overdue => {
-            let seconds = limits.answer_time.as_secs();
+    let mut reply = tokio::select! {
+        reply = guest.send_request(request) => reply.map_err(failed)?,
+        () = timed_out => {
+            let seconds = limits.response_timeout.as_secs();
             return Err(Code::PortFailed.because(format!("the port gave no answer in {seconds} s")));
         }
     };
 
-    let upgraded = answer.status() == StatusCode::SWITCHING_PROTOCOLS;
+    let upgraded = reply.status() == StatusCode::SWITCHING_PROTOCOLS;
     if upgraded {
-        let visitor = visitor.filter(|_| headers::is_websocket(answer.headers()));
-        let unasked = || Code::PortFailed.because("the port switched to a protocol not asked for");
-        tokio::spawn(splice(visitor.ok_or_else(unasked)?, hyper::upgrade::on(&mut answer)));
+        let client = client.filter(|_| headers::is_websocket(reply.headers()));
+        let unexpected =
+            || Code::PortFailed.because("the port switched to a protocol not asked for");
+        tokio::spawn(splice(client.ok_or_else(unexpected)?, hyper::upgrade::on(&mut reply)));
     }
     // A new response, so that the guest chooses neither the version nor the words of its status.
-    let (head, body) = answer.into_parts();
+    let (head, body) = reply.into_parts();
     let mut response = Response::new(Body::from_stream(Body::new(body).into_data_stream()));
     (*response.status_mut(), *response.headers_mut()) = (head.status, head.headers);
-    headers::cross(response.headers_mut(), upgraded);
+    headers::strip_hop_by_hop(response.headers_mut(), upgraded);
     Ok(response)
 }
 
@@ -82,19 +82,21 @@ fn for_guest(request: Request, sending: oneshot::Sender<()>, limits: Limits) -> 
         if !head.headers.contains_key(CONTENT_LENGTH) {
             head.headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
-        body = Body::from_stream(pieces(body, limits.body_stall).inspect(move |_| _ = &sending));
+        body = Body::from_stream(
+            body_stream(body, limits.body_idle_timeout).inspect(move |_| _ = &sending),
+        );
     }
     Request::from_parts(head, body)
 }
 
 /// A WebSocket says its goodbyes in band, so the end of either direction is the end of both.
-async fn splice(visitor: OnUpgrade, guest: OnUpgrade) {
-    let Ok((visitor, guest)) = tokio::try_join!(visitor, guest) else { return };
-    let (mut from_visitor, mut to_visitor) = split(TokioIo::new(visitor));
+async fn splice(client: OnUpgrade, guest: OnUpgrade) {
+    let Ok((client, guest)) = tokio::try_join!(client, guest) else { return };
+    let (mut from_client, mut to_client) = split(TokioIo::new(client));
     let (mut from_guest, mut to_guest) = split(TokioIo::new(guest));
     let _ = tokio::select! {
-        copied = async { copy(&mut from_visitor, &mut to_guest).await.and(to_guest.shutdown().await) } => copied,
-        copied = async { copy(&mut from_guest, &mut to_visitor).await.and(to_visitor.shutdown().await) } => copied,
+        copied = async { copy(&mut from_client, &mut to_guest).await.and(to_guest.shutdown().await) } => copied,
+        copied = async { copy(&mut from_guest, &mut to_client).await.and(to_client.shutdown().await) } => copied,
     };
 }
 

@@ -16,14 +16,14 @@ use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use crate::{service::Tunnel, tls::provider};
 
-pub async fn secure(tunnel: Tunnel, limit: Duration) -> Result<TlsStream<Tunnel>> {
+pub async fn connect(tunnel: Tunnel, limit: Duration) -> Result<TlsStream<Tunnel>> {
     let failed = |why: String| Code::PortFailed.because(format!("TLS with the port failed: {why}"));
     // One for each connection, so that no sandbox is offered another's session.
     let config = ClientConfig::builder_with_provider(Arc::new(provider()))
         .with_safe_default_protocol_versions()
         .map_err(|error| failed(error.to_string()))?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Anyone))
+        .with_custom_certificate_verifier(Arc::new(AcceptAnyCertificate))
         .with_no_client_auth();
     let name = ServerName::try_from("localhost").expect("it is a name");
     let handshake = timeout(limit, TlsConnector::from(Arc::new(config)).connect(name, tunnel));
@@ -32,9 +32,9 @@ pub async fn secure(tunnel: Tunnel, limit: Duration) -> Result<TlsStream<Tunnel>
 }
 
 #[derive(Debug)]
-struct Anyone;
+struct AcceptAnyCertificate;
 
-impl ServerCertVerifier for Anyone {
+impl ServerCertVerifier for AcceptAnyCertificate {
     fn verify_server_cert(
         &self,
         _: &CertificateDer,

@@ -6,7 +6,7 @@ use coppice_proto::{Call, Code, Error, Idempotency, Result, cluster::Sandbox};
 use futures::future::OptionFuture;
 use tonic::Request;
 
-use super::{generations::Generation, keyring::Key};
+use super::{generations::TokenGeneration, keyring::Key};
 
 /// Who is asking, and as part of what.
 #[derive(Clone, Debug)]
@@ -17,7 +17,7 @@ pub struct Caller {
     /// Never true of a token's holder.
     admin: bool,
     /// Set for the holder of a sandbox's token.
-    generation: Option<Generation>,
+    generation: Option<TokenGeneration>,
 }
 
 /// What the calls that are made for a request say of it.
@@ -28,12 +28,12 @@ pub struct Trace {
 }
 
 impl Caller {
-    pub fn holding(key: Arc<Key>, trace: Trace) -> Result<Self> {
-        Ok(Self { admin: key.admin, ..Self::delegated_by(key, trace)? })
+    pub fn with_key(key: Arc<Key>, trace: Trace) -> Result<Self> {
+        Ok(Self { admin: key.admin, ..Self::token_holder(key, trace)? })
     }
 
     /// The holder of a token that this key obtained.
-    pub(super) fn delegated_by(key: Arc<Key>, trace: Trace) -> Result<Self> {
+    pub(super) fn token_holder(key: Arc<Key>, trace: Trace) -> Result<Self> {
         key.check()?;
         Ok(Self { key: Some(key.clone()), ..Self::on_behalf_of(key.tenant.clone(), trace) })
     }
@@ -44,7 +44,7 @@ impl Caller {
         Self { call, key: None, admin: false, generation: None }
     }
 
-    pub(super) fn limited_to(self, generation: Generation) -> Self {
+    pub(super) fn limited_to(self, generation: TokenGeneration) -> Self {
         Self { generation: Some(generation), ..self }
     }
 
@@ -60,14 +60,14 @@ impl Caller {
         async move {
             tokio::select! {
                 Some(error) = OptionFuture::from(key.as_deref().map(Key::ended)) => error,
-                Some(error) = OptionFuture::from(generation.map(Generation::ended)) => error,
+                Some(error) = OptionFuture::from(generation.map(TokenGeneration::ended)) => error,
                 else => pending().await,
             }
         }
     }
 
     /// Gives the work up if the caller's access ends first.
-    pub async fn unless_ended<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+    pub async fn until_revoked<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         tokio::select! {
             biased;
             error = self.ended() => Err(error),
@@ -88,7 +88,7 @@ impl Caller {
         &self.call.tenant
     }
 
-    pub fn must_be_admin(&self) -> Result<()> {
+    pub fn require_admin(&self) -> Result<()> {
         if self.admin {
             return Ok(());
         }
@@ -101,7 +101,7 @@ impl Caller {
     }
 
     /// For calls made along the way, which must not use up the idempotency key.
-    pub fn aside(&self) -> Self {
+    pub fn without_idempotency(&self) -> Self {
         self.clone().with_idempotency(None)
     }
 }

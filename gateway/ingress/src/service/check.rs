@@ -46,7 +46,7 @@ pub fn text(field: &str, value: &str, limit: usize) -> Result<()> {
     Ok(())
 }
 
-pub fn filled(field: &str, value: &str, limit: usize) -> Result<()> {
+pub fn non_empty(field: &str, value: &str, limit: usize) -> Result<()> {
     if value.is_empty() {
         return Err(invalid(format!("`{field}` is empty")));
     }
@@ -54,7 +54,7 @@ pub fn filled(field: &str, value: &str, limit: usize) -> Result<()> {
 }
 
 pub fn path(field: &str, value: String) -> Result<String> {
-    filled(field, &value, PATH_BYTES).map(|()| value)
+    non_empty(field, &value, PATH_BYTES).map(|()| value)
 }
 
 pub fn path_request(at: GuestPath) -> Result<agent::PathRequest> {

@@ -20,12 +20,12 @@ use tokio::time::timeout;
 use super::{
     caller::Caller,
     check::invalid,
-    leader::{Leader, Repeat, answer, call},
+    leader::{Leader, RetryPolicy, call, scheduler_reply},
     routes::Routes,
 };
 
 /// For a scheduler to show that it lives.
-const PROBE_TIME: Duration = Duration::from_secs(1);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
 pub enum WorkerAction {
@@ -48,7 +48,7 @@ impl Cluster {
             Err(error) if matches!(error.code, Code::NoLeader | Code::Unavailable) => {
                 Ok(self.last_known(error).await)
             }
-            answer => answer,
+            reply => reply,
         }
     }
 
@@ -57,19 +57,22 @@ impl Cluster {
     }
 
     pub async fn add_member(&self, caller: &Caller, request: AddMemberRequest) -> Result<Member> {
-        caller.must_be_admin()?;
+        caller.require_admin()?;
         check_name(&request.name)?;
         check_address(&request.endpoint)?;
         let name = request.name.clone();
-        let list = answer(self.leader.group().add_member(caller.request(request)).await)?;
+        let list =
+            scheduler_reply(self.leader.members().add_member(caller.request(request)).await)?;
         let added = Vec::<Member>::from(list).into_iter().find(|member| member.name == name);
         added.ok_or_else(|| Code::Conflict.because(format!("{name} was removed meanwhile")))
     }
 
     pub async fn remove_member(&self, caller: &Caller, name: String) -> Result<()> {
-        caller.must_be_admin()?;
-        answer(self.leader.group().remove_member(caller.request(MemberRequest { name })).await)
-            .map(drop)
+        caller.require_admin()?;
+        scheduler_reply(
+            self.leader.members().remove_member(caller.request(MemberRequest { name })).await,
+        )
+        .map(drop)
     }
 
     pub async fn workers(&self, caller: &Caller) -> Result<Page<Worker>> {
@@ -89,21 +92,21 @@ impl Cluster {
         action: WorkerAction,
         dry_run: bool,
     ) -> Result<WorkerChange> {
-        caller.must_be_admin()?;
+        caller.require_admin()?;
         let asked = WorkerRequest { worker, dry_run };
         let change = match action {
             WorkerAction::Cordon => {
-                call!(self.leader.admin().cordon, caller, Repeat::Safe, asked).await
+                call!(self.leader.admin().cordon, caller, RetryPolicy::Always, asked).await
             }
             WorkerAction::Uncordon => {
-                call!(self.leader.admin().uncordon, caller, Repeat::Safe, asked).await
+                call!(self.leader.admin().uncordon, caller, RetryPolicy::Always, asked).await
             }
             WorkerAction::Drain => {
-                call!(self.leader.admin().drain, caller, Repeat::Safe, asked).await
+                call!(self.leader.admin().drain, caller, RetryPolicy::Always, asked).await
             }
             // A repeat would say that nothing was lost.
             WorkerAction::DeclareLost => {
-                call!(self.leader.admin().declare_lost, caller, Repeat::IfKeyed, asked).await
+                call!(self.leader.admin().declare_lost, caller, RetryPolicy::IfKeyed, asked).await
             }
         };
         change.map(Into::into)
@@ -115,25 +118,28 @@ impl Cluster {
         role: String,
         name: String,
     ) -> Result<Revocation> {
-        caller.must_be_admin()?;
+        caller.require_admin()?;
 
         if !["worker", "gateway"].contains(&&*role) {
             return Err(invalid(format!("`role` is {role:.40?}; give worker or gateway")));
         }
         check_name(&name)?;
         let request = cluster::Revocation { role, name, until_unix_ms: 0 };
-        Ok(call!(self.leader.admin().revoke_node, caller, Repeat::Safe, request).await?.into())
+        Ok(call!(self.leader.admin().revoke_node, caller, RetryPolicy::Always, request)
+            .await?
+            .into())
     }
 
     pub async fn pools(&self, caller: &Caller) -> Result<Page<Pool>> {
-        let pools = call!(self.leader.admin().list_pools, caller, Repeat::Safe, Empty {}).await?;
+        let pools =
+            call!(self.leader.admin().list_pools, caller, RetryPolicy::Always, Empty {}).await?;
         Ok(Page::new(pools.items, None))
     }
 
     pub async fn set_pool(&self, caller: &Caller, request: PoolRequest) -> Result<Pool> {
-        caller.must_be_admin()?;
+        caller.require_admin()?;
 
-        Ok(call!(self.leader.admin().set_pool, caller, Repeat::Safe, request).await?.into())
+        Ok(call!(self.leader.admin().set_pool, caller, RetryPolicy::Always, request).await?.into())
     }
 
     async fn ask_leader(&self, caller: &Caller) -> Result<Overview> {
@@ -141,13 +147,13 @@ impl Cluster {
     }
 
     async fn member_list(&self, caller: &Caller) -> Result<MemberList> {
-        caller.must_be_admin()?;
-        call!(self.leader.group().list_members, caller, Repeat::Safe, Empty {}).await
+        caller.require_admin()?;
+        call!(self.leader.members().list_members, caller, RetryPolicy::Always, Empty {}).await
     }
 
     async fn fleet(&self, caller: &Caller) -> Result<FleetStatus> {
-        caller.must_be_admin()?;
-        call!(self.leader.admin().get_fleet, caller, Repeat::Safe, Empty {}).await
+        caller.require_admin()?;
+        call!(self.leader.admin().get_fleet, caller, RetryPolicy::Always, Empty {}).await
     }
 
     /// Which schedulers answer, and where the copy of the routes last had the sandboxes.
@@ -176,13 +182,13 @@ impl Cluster {
     }
 
     async fn probe(&self, endpoint: String) -> Member {
-        let ask = async {
+        let list_members = async {
             let link = self.dialer.link(&endpoint, Callee::AnyScheduler)?;
-            answer(MembersClient::new(link).list_members(Empty {}).await)
+            scheduler_reply(MembersClient::new(link).list_members(Empty {}).await)
         };
         let mut member = Member::default();
-        let answer = timeout(PROBE_TIME, ask).await;
-        member.reachable = matches!(answer, Ok(Ok(_) | Err(Error { code: Code::NoLeader, .. })));
+        let reply = timeout(PROBE_TIMEOUT, list_members).await;
+        member.reachable = matches!(reply, Ok(Ok(_) | Err(Error { code: Code::NoLeader, .. })));
         member.endpoint = endpoint;
         member
     }
@@ -191,45 +197,51 @@ impl Cluster {
 /// The store.
 impl Cluster {
     pub async fn verify(&self, caller: &Caller) -> Result<Verification> {
-        caller.must_be_admin()?;
-        Ok(call!(self.leader.scheduler().verify, caller, Repeat::Safe, Empty {}).await?.into())
+        caller.require_admin()?;
+        Ok(call!(self.leader.scheduler().verify, caller, RetryPolicy::Always, Empty {})
+            .await?
+            .into())
     }
 
     pub async fn collect(&self, caller: &Caller) -> Result<Collection> {
-        caller.must_be_admin()?;
-        Ok(call!(self.leader.scheduler().collect, caller, Repeat::Safe, Empty {}).await?.into())
+        caller.require_admin()?;
+        Ok(call!(self.leader.scheduler().collect, caller, RetryPolicy::Always, Empty {})
+            .await?
+            .into())
     }
 
     pub async fn release_collection(&self, caller: &Caller) -> Result<()> {
-        caller.must_be_admin()?;
-        call!(self.leader.admin().release_collection, caller, Repeat::Safe, Empty {})
+        caller.require_admin()?;
+        call!(self.leader.admin().release_collection, caller, RetryPolicy::Always, Empty {})
             .await
             .map(drop)
     }
 
     pub async fn take_backup(&self, caller: &Caller) -> Result<Backup> {
-        caller.must_be_admin()?;
-        Ok(call!(self.leader.admin().take_backup, caller, Repeat::Safe, Empty {}).await?.into())
+        caller.require_admin()?;
+        Ok(call!(self.leader.admin().take_backup, caller, RetryPolicy::Always, Empty {})
+            .await?
+            .into())
     }
 
     pub async fn backups(&self, caller: &Caller) -> Result<Page<Backup>> {
-        caller.must_be_admin()?;
+        caller.require_admin()?;
         let backups =
-            call!(self.leader.admin().list_backups, caller, Repeat::Safe, Empty {}).await?;
+            call!(self.leader.admin().list_backups, caller, RetryPolicy::Always, Empty {}).await?;
         Ok(Page::new(backups.items, None))
     }
 
     pub async fn delete_backup(&self, caller: &Caller, id: String) -> Result<()> {
-        caller.must_be_admin()?;
-        call!(self.leader.admin().delete_backup, caller, Repeat::Safe, BackupRequest { id })
+        caller.require_admin()?;
+        call!(self.leader.admin().delete_backup, caller, RetryPolicy::Always, BackupRequest { id })
             .await
             .map(drop)
     }
 
     pub async fn classes(&self, caller: &Caller) -> Result<Page<ClassUse>> {
-        caller.must_be_admin()?;
+        caller.require_admin()?;
         let classes =
-            call!(self.leader.admin().list_classes, caller, Repeat::Safe, Empty {}).await?;
+            call!(self.leader.admin().list_classes, caller, RetryPolicy::Always, Empty {}).await?;
         Ok(Page::new(classes.items, None))
     }
 }

@@ -21,13 +21,13 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
 use super::{
-    agents::{Agents, distrust},
+    agents::{Agents, untrusted},
     caller::Caller,
     check::{self, path_request},
     ids::SandboxRef,
     paging::Paging,
     routes::Routes,
-    streams::{ByteStream, StreamLimit, let_finish},
+    streams::{ByteStream, StreamLimit, drain_in_background},
 };
 use crate::limits::Limits;
 
@@ -62,7 +62,7 @@ impl Range {
     }
 }
 
-pub struct Portion {
+pub struct RangeDownload {
     pub mode: Option<u32>,
     /// Empty if the range lies past the end. Absent if the file states no size, and is sent whole.
     pub extent: Option<Extent>,
@@ -79,27 +79,27 @@ impl Files {
         at: GuestPath,
     ) -> Result<(Option<u32>, ByteStream)> {
         let request = &path_request(at)?;
-        let place = self.streams.acquire()?;
-        let opened = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
-            let request = workspace.request(request.clone());
-            let mut stream = distrust::answer(match content {
-                Content::File => workspace.client().read_file(request).await,
-                Content::Archive => workspace.client().read_archive(request).await,
+        let permit = self.streams.acquire()?;
+        let opened = self.agents.call_repeatable(caller, sandbox, |agent| async move {
+            let request = agent.request(request.clone());
+            let mut stream = untrusted::reply(match content {
+                Content::File => agent.client().read_file(request).await,
+                Content::Archive => agent.client().read_archive(request).await,
             })?;
             // Until the first piece, a failure can still be answered as one.
-            Ok((distrust::next(&mut stream).await?, stream))
+            Ok((untrusted::next_message(&mut stream).await?, stream))
         });
         let (mut next, mut stream) = opened.await?;
         let mode = next.as_ref().and_then(|data| data.mode).map(|mode| mode & 0o7777);
-        let limit = self.limits.answer_time;
-        let pieces = try_stream! {
-            let _place = place;
+        let limit = self.limits.response_timeout;
+        let chunks = try_stream! {
+            let _permit = permit;
             while let Some(data) = next {
                 yield data.bytes;
-                next = moving(limit, distrust::next(&mut stream)).await??;
+                next = with_stall_timeout(limit, untrusted::next_message(&mut stream)).await??;
             }
         };
-        Ok((mode, pieces.boxed()))
+        Ok((mode, chunks.boxed()))
     }
 
     pub async fn download_range(
@@ -108,38 +108,38 @@ impl Files {
         sandbox: &SandboxRef,
         at: GuestPath,
         range: Range,
-    ) -> Result<Portion> {
+    ) -> Result<RangeDownload> {
         let (offset, length) = match range {
             Range::From { offset, length } => (Some(offset), length),
             Range::Last(length) => (None, Some(length)),
         };
         let request = &RangeRequest { file: Some(path_request(at)?), offset, length };
-        let place = self.streams.acquire()?;
-        let opened = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
-            let request = workspace.request(request.clone());
-            let mut stream = distrust::answer(workspace.client().read_range(request).await)?;
-            Ok((distrust::next(&mut stream).await?, stream))
+        let permit = self.streams.acquire()?;
+        let opened = self.agents.call_repeatable(caller, sandbox, |agent| async move {
+            let request = agent.request(request.clone());
+            let mut stream = untrusted::reply(agent.client().read_range(request).await)?;
+            Ok((untrusted::next_message(&mut stream).await?, stream))
         });
         let (mut next, mut stream) = opened.await?;
         let (mode, extent) = next.as_ref().map(|data| (data.mode, data.extent)).unwrap_or_default();
         if extent.is_some_and(|extent| extent != range.within(extent.file_size)) {
-            return Err(distrust::nonsense("another range than was asked for"));
+            return Err(untrusted::protocol_violation("another range than was asked for"));
         }
-        let limit = self.limits.answer_time;
+        let limit = self.limits.response_timeout;
         let content = try_stream! {
-            let _place = place;
+            let _permit = permit;
             let mut sent = 0;
             while let Some(data) = next {
                 sent += data.bytes.len() as u64;
                 // One ahead, as a client that has its whole length does not wait for the call's end.
-                next = moving(limit, distrust::next(&mut stream)).await??;
+                next = with_stall_timeout(limit, untrusted::next_message(&mut stream)).await??;
                 if extent.is_some_and(|it| sent > it.length || (next.is_none() && sent < it.length)) {
-                    Err(distrust::nonsense("a range of the wrong length"))?;
+                    Err(untrusted::protocol_violation("a range of the wrong length"))?;
                 }
                 yield data.bytes;
             }
         };
-        Ok(Portion { mode: mode.map(|mode| mode & 0o7777), extent, content: content.boxed() })
+        Ok(RangeDownload { mode: mode.map(|mode| mode & 0o7777), extent, content: content.boxed() })
     }
 
     /// Reads nothing of `body` until the target is open, so that the call can be made again.
@@ -157,20 +157,20 @@ impl Files {
         let mode = at.mode;
         let PathRequest { path, user } = path_request(at)?;
         let target = &Upload { part: Some(Part::Target(Target { path, user, mode })) };
-        let _place = self.streams.acquire()?;
-        let opened = self.agents.call(caller, sandbox, |workspace| async move {
+        let _permit = self.streams.acquire()?;
+        let opened = self.agents.call(caller, sandbox, |agent| async move {
             let (parts, queued) = mpsc::channel(2);
             let all = tokio_stream::once(target.clone()).chain(ReceiverStream::new(queued));
-            let request = workspace.request(all);
-            let mut answers = distrust::answer(match content {
-                Content::File => workspace.client().write_file(request).await,
-                Content::Archive => workspace.client().write_archive(request).await,
+            let request = agent.request(all);
+            let mut replies = untrusted::reply(match content {
+                Content::File => agent.client().write_file(request).await,
+                Content::Archive => agent.client().write_archive(request).await,
             })?;
-            acknowledged(distrust::next(&mut answers).await?)?;
-            Ok((parts, answers, workspace.placement))
+            acknowledged(untrusted::next_message(&mut replies).await?)?;
+            Ok((parts, replies, agent.placement))
         });
-        let (parts, answers, placement) = opened.await?;
-        match transfer(body, parts, answers, self.limits.answer_time).await {
+        let (parts, replies, placement) = opened.await?;
+        match transfer(body, parts, replies, self.limits.response_timeout).await {
             Ok(()) => Ok(()),
             Err(error) => {
                 Err(self.agents.explain_eviction(caller, &placement.sandbox, error).await)
@@ -191,8 +191,8 @@ impl Files {
         at: GuestPath,
     ) -> Result<Entry> {
         let request = &path_request(at)?;
-        let entry = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
-            distrust::answer(workspace.client().stat(workspace.request(request.clone())).await)
+        let entry = self.agents.call_repeatable(caller, sandbox, |agent| async move {
+            untrusted::reply(agent.client().stat(agent.request(request.clone())).await)
         });
         entry.await
     }
@@ -213,32 +213,33 @@ impl Files {
             after: after.map_err(|_| check::invalid("`cursor` is not from this list"))?.into(),
             limit,
         };
-        let listing = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
-            let mut client = workspace.client().max_decoding_message_size(DESCRIPTION_BYTES);
-            distrust::answer(client.list_folder(workspace.request(request.clone())).await)
+        let listing = self.agents.call_repeatable(caller, sandbox, |agent| async move {
+            let mut client = agent.client().max_decoding_message_size(DESCRIPTION_BYTES);
+            untrusted::reply(client.list_folder(agent.request(request.clone())).await)
         });
         let listing = listing.await?;
         if listing.entries.len() > limit as usize {
-            return Err(distrust::nonsense("more entries than were asked for"));
+            return Err(untrusted::protocol_violation("more entries than were asked for"));
         }
         let next = (!listing.next.is_empty()).then(|| BASE64.encode(listing.next));
         Ok(Page::new(listing.entries, next))
     }
 
     /// The folder, and whether it had to be made.
-    pub async fn make_folder(
+    pub async fn make_dir(
         &self,
         caller: &Caller,
         sandbox: &SandboxRef,
         at: GuestPath,
     ) -> Result<(Entry, bool)> {
         let request = &path_request(at)?;
-        let folder = self.agents.call(caller, sandbox, |workspace| async move {
-            let request = workspace.request(request.clone());
-            distrust::answer(workspace.client().make_folder(request).await)
+        let folder = self.agents.call(caller, sandbox, |agent| async move {
+            let request = agent.request(request.clone());
+            untrusted::reply(agent.client().make_folder(request).await)
         });
         let folder = folder.await?;
-        let entry = folder.entry.ok_or_else(|| distrust::nonsense("a folder with no entry"))?;
+        let entry =
+            folder.entry.ok_or_else(|| untrusted::protocol_violation("a folder with no entry"))?;
         Ok((entry, folder.made))
     }
 
@@ -256,17 +257,17 @@ impl Files {
             destination: check::path("destination", destination)?,
             overwrite,
         };
-        let entry = self.agents.call(caller, sandbox, |workspace| async move {
-            distrust::answer(workspace.client().r#move(workspace.request(request.clone())).await)
+        let entry = self.agents.call(caller, sandbox, |agent| async move {
+            untrusted::reply(agent.client().r#move(agent.request(request.clone())).await)
         });
         entry.await
     }
 
     pub async fn remove(&self, caller: &Caller, sandbox: &SandboxRef, at: GuestPath) -> Result<()> {
         let request = &path_request(at)?;
-        let done = self.agents.call(caller, sandbox, |workspace| async move {
-            let request = workspace.request(request.clone());
-            distrust::answer(workspace.client().remove_file(request).await)
+        let done = self.agents.call(caller, sandbox, |agent| async move {
+            let request = agent.request(request.clone());
+            untrusted::reply(agent.client().remove_file(request).await)
         });
         done.await.map(drop)
     }
@@ -280,9 +281,9 @@ impl Files {
         attributes: BTreeMap<String, Bytes>,
     ) -> Result<Entry> {
         let request = &AttributesRequest { file: Some(path_request(at)?), attributes };
-        let entry = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
-            let request = workspace.request(request.clone());
-            distrust::answer(workspace.client().set_attributes(request).await)
+        let entry = self.agents.call_repeatable(caller, sandbox, |agent| async move {
+            let request = agent.request(request.clone());
+            untrusted::reply(agent.client().set_attributes(request).await)
         });
         entry.await
     }
@@ -317,14 +318,14 @@ impl UploadBatch<'_> {
     pub async fn sync(self) -> Result<()> {
         let Self { files, mut caller, sandbox, generation } = self;
         caller.call.sync = Some(true);
-        let synced = files.agents.call_repeatable(&caller, sandbox, |workspace| async move {
-            if generation.is_some_and(|first| first != workspace.placement.sandbox.generation) {
+        let synced = files.agents.call_repeatable(&caller, sandbox, |agent| async move {
+            if generation.is_some_and(|first| first != agent.placement.sandbox.generation) {
                 return Err(Code::HistoryChanged.because(
                     "the sandbox was rolled back or rebooted during the upload; send it again",
                 ));
             }
             let root = PathRequest { path: "/".into(), user: "0".into() };
-            distrust::answer(workspace.client().stat(workspace.request(root)).await)
+            untrusted::reply(agent.client().stat(agent.request(root)).await)
         });
         synced.await.map(drop)
     }
@@ -334,18 +335,18 @@ impl UploadBatch<'_> {
 async fn transfer(
     body: BoxStream<'_, Result<Bytes>>,
     parts: mpsc::Sender<Upload>,
-    mut answers: Streaming<Done>,
+    mut replies: Streaming<Done>,
     limit: Duration,
 ) -> Result<()> {
     let whole = tokio::select! {
         biased;
         whole = send(body, parts, limit) => whole?,
         // A full disk, say, is told at once, however much the client has still to send.
-        early = distrust::next(&mut answers) => return early.and(Err(answered_early())),
+        early = untrusted::next_message(&mut replies) => return early.and(Err(ended_early())),
     };
-    acknowledged(moving(limit, distrust::next(&mut answers)).await??)?;
-    let_finish(answers);
-    whole.then_some(()).ok_or_else(answered_early)
+    acknowledged(with_stall_timeout(limit, untrusted::next_message(&mut replies)).await??)?;
+    drain_in_background(replies);
+    whole.then_some(()).ok_or_else(ended_early)
 }
 
 /// Whether the agent took all of the body. `end` follows only a body that came whole, as it is
@@ -358,24 +359,26 @@ async fn send(
     while let Some(mut bytes) = body.try_next().await? {
         while !bytes.is_empty() {
             let data = Part::Data(bytes.split_to(bytes.len().min(CHUNK_BYTES)));
-            if moving(limit, parts.send(Upload { part: Some(data) })).await?.is_err() {
+            if with_stall_timeout(limit, parts.send(Upload { part: Some(data) })).await?.is_err() {
                 return Ok(false);
             }
         }
     }
-    Ok(moving(limit, parts.send(Upload { part: Some(Part::End(Done {})) })).await?.is_ok())
+    Ok(with_stall_timeout(limit, parts.send(Upload { part: Some(Part::End(Done {})) }))
+        .await?
+        .is_ok())
 }
 
 /// An agent can pass the worker's probes, and still hold a transfer up for ever.
-async fn moving<T>(limit: Duration, step: impl Future<Output = T>) -> Result<T> {
-    let stood_still = || format!("the transfer stood still for {} s", limit.as_secs());
-    timeout(limit, step).await.map_err(|_| Code::AgentUnresponsive.because(stood_still()))
+async fn with_stall_timeout<T>(limit: Duration, step: impl Future<Output = T>) -> Result<T> {
+    let stalled = || format!("the transfer stood still for {} s", limit.as_secs());
+    timeout(limit, step).await.map_err(|_| Code::AgentUnresponsive.because(stalled()))
 }
 
-fn acknowledged(answer: Option<Done>) -> Result<()> {
-    answer.map(drop).ok_or_else(|| distrust::nonsense("it left an upload unanswered"))
+fn acknowledged(reply: Option<Done>) -> Result<()> {
+    reply.map(drop).ok_or_else(|| untrusted::protocol_violation("it left an upload unanswered"))
 }
 
-fn answered_early() -> coppice_proto::Error {
-    distrust::nonsense("it stopped an upload before its end")
+fn ended_early() -> coppice_proto::Error {
+    untrusted::protocol_violation("it stopped an upload before its end")
 }

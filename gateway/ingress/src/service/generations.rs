@@ -8,24 +8,24 @@ use tokio::sync::watch;
 
 /// The latest token generation of each sandbox whose tokens are in use, by id.
 #[derive(Default)]
-pub struct Generations(Mutex<HashMap<String, watch::Sender<u32>>>);
+pub struct TokenGenerations(Mutex<HashMap<String, watch::Sender<u32>>>);
 
 /// The generation of the token that a request showed.
 #[derive(Clone, Debug)]
-pub struct Generation {
+pub struct TokenGeneration {
     own: u32,
     latest: watch::Receiver<u32>,
 }
 
-impl Generations {
-    pub fn follow(&self, sandbox: &Sandbox) -> Generation {
+impl TokenGenerations {
+    pub fn follow(&self, sandbox: &Sandbox) -> TokenGeneration {
         let latest = self.0.lock().entry(sandbox.id.clone()).or_default().subscribe();
-        Generation { own: sandbox.token_generation, latest }
+        TokenGeneration { own: sandbox.token_generation, latest }
     }
 
     /// Call it once the routes have this record. A request that starts to follow too late to be
-    /// told then finds the record there, and fails [`Generation::check`].
-    pub fn announce(&self, sandbox: &str, generation: u32) {
+    /// told then finds the record there, and fails [`TokenGeneration::check`].
+    pub fn publish(&self, sandbox: &str, generation: u32) {
         if generation > 0
             && let Some(latest) = self.0.lock().get(sandbox)
             && *latest.borrow() < generation
@@ -39,7 +39,7 @@ impl Generations {
     }
 }
 
-impl Generation {
+impl TokenGeneration {
     pub fn check(&self, sandbox: &Sandbox) -> Result<()> {
         if sandbox.token_generation > self.own { Err(revoked()) } else { Ok(()) }
     }

@@ -25,7 +25,7 @@ pub struct Keyring {
     /// The digests, by tenant and id.
     digests: HashMap<String, HashMap<String, Vec<u8>>>,
     /// By tenant, for those that have a limit.
-    paces: HashMap<String, Pace>,
+    rate_limiters: HashMap<String, RateLimiter>,
 }
 
 #[derive(Debug)]
@@ -37,7 +37,7 @@ pub struct Key {
     revoked: CancellationToken,
 }
 
-struct Pace {
+struct RateLimiter {
     per_second: u32,
     /// When the requests so far would have been over, had they come evenly at the limit.
     spent_until: Mutex<Instant>,
@@ -57,11 +57,11 @@ impl Keyring {
     }
 
     /// Counts one request against the tenant's rate. One that is refused does not count.
-    pub fn charge(&self, tenant: &str, now: Instant) -> Result<()> {
-        match self.paces.get(tenant) {
-            Some(pace) if !pace.admits(now) => Err(Code::RateLimited.because(format!(
+    pub fn check_rate_limit(&self, tenant: &str, now: Instant) -> Result<()> {
+        match self.rate_limiters.get(tenant) {
+            Some(limiter) if !limiter.admits(now) => Err(Code::RateLimited.because(format!(
                 "tenant {tenant} is limited to {} requests a second; slow down",
-                pace.per_second
+                limiter.per_second
             ))),
             _ => Ok(()),
         }
@@ -78,10 +78,10 @@ impl Keyring {
             self.remove(&digest);
         }
         for tenant in update.tenants.drain(..) {
-            let old = self.paces.remove(&tenant.name);
+            let old = self.rate_limiters.remove(&tenant.name);
             if let Some(per_second) = tenant.quota.and_then(|quota| quota.requests_per_second) {
                 let spent_until = old.map_or_else(|| Instant::now().into(), |it| it.spent_until);
-                self.paces.insert(tenant.name, Pace { per_second, spent_until });
+                self.rate_limiters.insert(tenant.name, RateLimiter { per_second, spent_until });
             }
         }
     }
@@ -151,7 +151,7 @@ impl From<cluster::ApiKey> for Key {
     }
 }
 
-impl Pace {
+impl RateLimiter {
     fn admits(&self, now: Instant) -> bool {
         let Some(cost) = Duration::from_secs(1).checked_div(self.per_second) else { return false };
         let mut spent_until = self.spent_until.lock();
@@ -178,18 +178,18 @@ mod tests {
     }
 
     fn admitted(keyring: &Keyring, at: Instant) -> usize {
-        (0..1000).filter(|_| keyring.charge("t", at).is_ok()).count()
+        (0..1000).filter(|_| keyring.check_rate_limit("t", at).is_ok()).count()
     }
 
     #[test]
-    fn a_tenant_gets_a_seconds_worth_at_once_and_then_its_rate() {
+    fn a_tenant_may_burst_for_one_second_and_is_then_rate_limited() {
         let (keyring, start) = (limited_to(10), Instant::now());
         let after = |ms| admitted(&keyring, start + Duration::from_millis(ms));
         assert_eq!([0, 50, 300, 60_000].map(after), [10, 0, 3, 10]);
     }
 
     #[test]
-    fn the_least_and_the_greatest_rates_mean_what_they_say() {
+    fn the_minimum_and_maximum_rates_are_enforced_exactly() {
         let at_once = |rate| admitted(&limited_to(rate), Instant::now());
         assert_eq!([0, 1, u32::MAX].map(at_once), [0, 1, 1000]);
     }

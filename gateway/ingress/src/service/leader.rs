@@ -40,39 +40,39 @@ impl Leader {
         CatalogClient::new(self.schedulers.clone()).max_decoding_message_size(MESSAGE_BYTES)
     }
 
-    pub fn group(&self) -> MembersClient<Schedulers> {
+    pub fn members(&self) -> MembersClient<Schedulers> {
         MembersClient::new(self.schedulers.clone())
     }
 }
 
 /// What a second arrival of a call would do.
 #[derive(Clone, Copy)]
-pub enum Repeat {
+pub enum RetryPolicy {
     /// Nothing more than the first.
-    Safe,
+    Always,
     /// Harm, or a refusal that hides the first's success, unless the caller gave a key.
     IfKeyed,
     /// Harm, so it gets a key of ours if it has none. The scheduler keeps each for a day.
-    UnderKey,
+    WithGeneratedKey,
 }
 
-impl Repeat {
+impl RetryPolicy {
     /// A name may have passed to something else by the time of a repeat.
     pub fn if_id(is_id: bool) -> Self {
-        if is_id { Self::Safe } else { Self::IfKeyed }
+        if is_id { Self::Always } else { Self::IfKeyed }
     }
 }
 
 /// Makes a call on the caller's behalf, and again if it is cut and `repeat` allows that.
-pub async fn ask<M: Clone, T, F: Future<Output = Result<Response<T>, Status>>>(
+pub async fn call_with_retry<M: Clone, T, F: Future<Output = Result<Response<T>, Status>>>(
     caller: &Caller,
-    repeat: Repeat,
+    retry: RetryPolicy,
     message: M,
     send: impl Fn(Request<M>) -> F,
 ) -> Result<T> {
-    let mut attempts = Attempts::new(caller, repeat);
+    let mut attempts = Attempts::new(caller, retry);
     loop {
-        let error = match answer(send(attempts.call.request(message.clone())).await) {
+        let error = match scheduler_reply(send(attempts.call.request(message.clone())).await) {
             Ok(reply) => return Ok(reply),
             Err(error) => error,
         };
@@ -89,15 +89,15 @@ struct Attempts {
 }
 
 impl Attempts {
-    fn new(caller: &Caller, repeat: Repeat) -> Self {
+    fn new(caller: &Caller, retry: RetryPolicy) -> Self {
         let mut call = caller.call.clone();
-        if let Repeat::UnderKey = repeat {
+        if let RetryPolicy::WithGeneratedKey = retry {
             call.idempotency.get_or_insert_with(|| Idempotency {
                 key: format!("gateway-{:032x}", rand::random::<u128>()),
                 digest: "none".into(),
             });
         }
-        let repeatable = matches!(repeat, Repeat::Safe) || call.idempotency.is_some();
+        let repeatable = matches!(retry, RetryPolicy::Always) || call.idempotency.is_some();
         Self { call, repeatable, failures: 0, backoff: Backoff::new() }
     }
 
@@ -116,10 +116,10 @@ impl Attempts {
     }
 }
 
-/// Shorthand for [`ask`]: `call!(self.leader.admin().drain, caller, repeat, message)`.
+/// Shorthand for [`call_with_retry`]: `call!(self.leader.admin().drain, caller, repeat, message)`.
 macro_rules! call {
-    ($this:ident.leader.$service:ident().$method:ident, $caller:expr, $repeat:expr, $message:expr) => {
-        $crate::service::leader::ask($caller, $repeat, $message, |request| async move {
+    ($this:ident.leader.$service:ident().$method:ident, $caller:expr, $retry:expr, $message:expr) => {
+        $crate::service::leader::call_with_retry($caller, $retry, $message, |request| async move {
             $this.leader.$service().$method(request).await
         })
     };
@@ -127,7 +127,7 @@ macro_rules! call {
 pub(super) use call;
 
 /// The scheduler's answer.
-pub fn answer<T>(response: Result<Response<T>, Status>) -> Result<T> {
+pub fn scheduler_reply<T>(response: Result<Response<T>, Status>) -> Result<T> {
     response.map(Response::into_inner).map_err(scheduler_error)
 }
 

@@ -17,12 +17,12 @@ use tokio::{sync::OwnedSemaphorePermit, time::timeout};
 use tonic::Streaming;
 
 use super::{
-    agents::{Agents, distrust, refusal},
+    agents::{Agents, unavailable_reason, untrusted},
     backoff::Backoff,
     caller::Caller,
     check,
     ids::{SandboxRef, SnapshotRef},
-    leader::{Leader, Repeat, ask, call, scheduler_error},
+    leader::{Leader, RetryPolicy, call, call_with_retry, scheduler_error},
     routes::Routes,
     streams::StreamLimit,
 };
@@ -41,7 +41,8 @@ impl Sandboxes {
         // So that a repeat joins the first, with no record of an idempotency key to keep.
         let request = CreateRequest { id: SandboxId::random().into(), ..request };
         Ok(self.learn(
-            call!(self.leader.scheduler().create_sandbox, caller, Repeat::Safe, request).await?,
+            call!(self.leader.scheduler().create_sandbox, caller, RetryPolicy::Always, request)
+                .await?,
         ))
     }
 
@@ -55,20 +56,20 @@ impl Sandboxes {
         caller: &Caller,
         request: ListSandboxesRequest,
     ) -> Result<SandboxPage> {
-        call!(self.leader.scheduler().list_sandboxes, caller, Repeat::Safe, request).await
+        call!(self.leader.scheduler().list_sandboxes, caller, RetryPolicy::Always, request).await
     }
 
     pub async fn update(&self, caller: &Caller, request: UpdateRequest) -> Result<Sandbox> {
-        let repeat = Repeat::if_id(request.name.is_none() || SandboxId::could_be(&request.sandbox));
-        Ok(self
-            .learn(call!(self.leader.scheduler().update_sandbox, caller, repeat, request).await?))
+        let retry =
+            RetryPolicy::if_id(request.name.is_none() || SandboxId::could_be(&request.sandbox));
+        Ok(self.learn(call!(self.leader.scheduler().update_sandbox, caller, retry, request).await?))
     }
 
     pub async fn delete(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<()> {
-        let repeat = Repeat::if_id(SandboxId::could_be(sandbox.as_str()));
+        let retry = RetryPolicy::if_id(SandboxId::could_be(sandbox.as_str()));
         let request = SandboxRequest { sandbox: sandbox.to_string() };
         self.routes
-            .learn(call!(self.leader.scheduler().delete_sandbox, caller, repeat, request).await?);
+            .learn(call!(self.leader.scheduler().delete_sandbox, caller, retry, request).await?);
         Ok(())
     }
 
@@ -78,24 +79,28 @@ impl Sandboxes {
         filter: SandboxFilter,
     ) -> Result<Vec<Sandbox>> {
         let deleted =
-            call!(self.leader.scheduler().delete_sandboxes, caller, Repeat::IfKeyed, filter)
+            call!(self.leader.scheduler().delete_sandboxes, caller, RetryPolicy::IfKeyed, filter)
                 .await?;
         Ok(deleted.items.into_iter().map(|route| self.learn(route)).collect())
     }
 
     pub async fn pause(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<Sandbox> {
         let request = SandboxRequest { sandbox: sandbox.to_string() };
-        Ok(self.learn(call!(self.leader.scheduler().pause, caller, Repeat::Safe, request).await?))
+        Ok(self.learn(
+            call!(self.leader.scheduler().pause, caller, RetryPolicy::Always, request).await?,
+        ))
     }
 
     pub async fn suspend(&self, caller: &Caller, request: SuspendRequest) -> Result<Sandbox> {
-        Ok(self.learn(call!(self.leader.scheduler().suspend, caller, Repeat::Safe, request).await?))
+        Ok(self.learn(
+            call!(self.leader.scheduler().suspend, caller, RetryPolicy::Always, request).await?,
+        ))
     }
 
     pub async fn resume(&self, caller: &Caller, request: ResumeRequest) -> Result<Sandbox> {
         let reboots = request.disk_only && !request.as_needed;
-        let repeat = if reboots { Repeat::UnderKey } else { Repeat::Safe };
-        Ok(self.learn(call!(self.leader.scheduler().resume, caller, repeat, request).await?))
+        let retry = if reboots { RetryPolicy::WithGeneratedKey } else { RetryPolicy::Always };
+        Ok(self.learn(call!(self.leader.scheduler().resume, caller, retry, request).await?))
     }
 
     pub async fn rollback(
@@ -106,13 +111,15 @@ impl Sandboxes {
     ) -> Result<Sandbox> {
         let request = RollbackRequest { sandbox: sandbox.to_string(), snapshot: snapshot.0 };
         Ok(self.learn(
-            call!(self.leader.scheduler().rollback, caller, Repeat::UnderKey, request).await?,
+            call!(self.leader.scheduler().rollback, caller, RetryPolicy::WithGeneratedKey, request)
+                .await?,
         ))
     }
 
     pub async fn branch(&self, caller: &Caller, request: BranchRequest) -> Result<BranchReply> {
         let reply =
-            call!(self.leader.scheduler().branch, caller, Repeat::UnderKey, request).await?;
+            call!(self.leader.scheduler().branch, caller, RetryPolicy::WithGeneratedKey, request)
+                .await?;
         for route in &reply.items {
             self.routes.learn(route.clone());
         }
@@ -122,7 +129,13 @@ impl Sandboxes {
     pub async fn revoke_tokens(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<()> {
         let request = SandboxRequest { sandbox: sandbox.to_string() };
         self.routes.learn(
-            call!(self.leader.scheduler().revoke_tokens, caller, Repeat::UnderKey, request).await?,
+            call!(
+                self.leader.scheduler().revoke_tokens,
+                caller,
+                RetryPolicy::WithGeneratedKey,
+                request
+            )
+            .await?,
         );
         Ok(())
     }
@@ -135,7 +148,8 @@ impl Sandboxes {
     ) -> Result<Sandbox> {
         let request = SetNetworkRequest { sandbox: sandbox.to_string(), network: Some(network) };
         Ok(self.learn(
-            call!(self.leader.scheduler().set_network, caller, Repeat::Safe, request).await?,
+            call!(self.leader.scheduler().set_network, caller, RetryPolicy::Always, request)
+                .await?,
         ))
     }
 
@@ -147,33 +161,38 @@ impl Sandboxes {
     ) -> Result<Page<NetworkRecord>> {
         let placement = self.routes.fetch(caller, sandbox).await?;
         let record = &placement.sandbox;
-        if let Some(error) = refusal(record).filter(|_| record.state() != State::Paused) {
+        if let Some(error) = unavailable_reason(record).filter(|_| record.state() != State::Paused)
+        {
             return Err(error);
         }
         let busy = format!("sandbox {} is changing state, or its worker is busy", record.id);
         let again = || Code::Unavailable.because(format!("{busy}; try again"));
-        let worker = self.agents.workspace(caller, placement)?;
+        let worker = self.agents.connect(caller, placement)?;
         let mut traffic = TrafficClient::new(worker.channel.clone());
-        let log =
-            timeout(self.limits.answer_time, traffic.get_network_log(worker.request(Empty {})));
-        match distrust::answer(log.await.map_err(|_| again())?) {
+        let log = timeout(
+            self.limits.response_timeout,
+            traffic.get_network_log(worker.request(Empty {})),
+        );
+        match untrusted::reply(log.await.map_err(|_| again())?) {
             Err(error) if error.code == Code::StaleEpoch => Err(again()),
-            Err(error) if error.code == distrust::UNSENT => Err(distrust::unreachable()),
+            Err(error) if error.code == untrusted::NOT_SENT => Err(untrusted::unreachable()),
             log => Ok(Page::new(log?.records, None)),
         }
     }
 
     /// Looking is not use, so this wakes nothing.
     pub async fn metrics(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<Metrics> {
-        if let Some(error) = refusal(&self.routes.placement(caller, sandbox).await?.sandbox) {
+        if let Some(error) =
+            unavailable_reason(&self.routes.placement(caller, sandbox).await?.sandbox)
+        {
             return Err(error);
         }
-        let usage = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
-            distrust::answer(workspace.client().measure(workspace.request(MeasureRequest {})).await)
+        let usage = self.agents.call_repeatable(caller, sandbox, |agent| async move {
+            untrusted::reply(agent.client().measure(agent.request(MeasureRequest {})).await)
         });
         let usage = usage.await?;
         if !(0.0..=100.0).contains(&usage.cpu_percent) {
-            return Err(distrust::nonsense("an impossible share of the CPU"));
+            return Err(untrusted::protocol_violation("an impossible share of the CPU"));
         }
         Ok(usage.into())
     }
@@ -184,14 +203,14 @@ impl Sandboxes {
         caller: &Caller,
         labels: Map,
         after: Option<String>,
-    ) -> Result<(String, Lifecycle)> {
+    ) -> Result<(String, LifecycleStream)> {
         check::text("Last-Event-ID", after.as_deref().unwrap_or_default(), EVENT_ID_BYTES)?;
-        let _place = self.streams.acquire()?;
+        let _permit = self.streams.acquire()?;
         let mut rest = WatchEventsRequest { after, labels };
         let (start, stream) = watch_events(&self.leader, caller, rest.clone()).await?;
         rest.after = Some(start.clone());
         let (leader, caller) = (self.leader.clone(), caller.clone());
-        Ok((start, Lifecycle { leader, caller, rest, stream, _place }))
+        Ok((start, LifecycleStream { leader, caller, rest, stream, _permit }))
     }
 
     /// Caches the route that a call returned, and returns its sandbox.
@@ -201,16 +220,16 @@ impl Sandboxes {
 }
 
 /// Events are read from the leader only as they are asked for.
-pub struct Lifecycle {
+pub struct LifecycleStream {
     leader: Leader,
     caller: Caller,
     /// What would carry on from the last event.
     rest: WatchEventsRequest,
     stream: Streaming<LifecycleEvent>,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
-impl Lifecycle {
+impl LifecycleStream {
     /// Waits for as long as there is no leader, since nothing changes without one. An event with
     /// no sandbox only moves the position on.
     pub async fn next(&mut self) -> Result<LifecycleEvent> {
@@ -221,7 +240,7 @@ impl Lifecycle {
                     self.rest.after = Some(event.id.clone());
                     return Ok(event);
                 }
-                Err(error) if leader_left(&error) => self.reopen(&mut backoff).await?,
+                Err(error) if is_leader_lost(&error) => self.reopen(&mut backoff).await?,
                 Err(error) => return Err(error),
             }
         }
@@ -231,7 +250,7 @@ impl Lifecycle {
         loop {
             backoff.wait().await;
             match watch_events(&self.leader, &self.caller, self.rest.clone()).await {
-                Err(error) if leader_left(&error) => {}
+                Err(error) if is_leader_lost(&error) => {}
                 opened => return opened.map(|(_, stream)| self.stream = stream),
             }
         }
@@ -244,7 +263,7 @@ async fn watch_events(
     request: WatchEventsRequest,
 ) -> Result<(String, Streaming<LifecycleEvent>)> {
     let send = |request| async move { leader.scheduler().watch_events(request).await };
-    let mut stream = ask(caller, Repeat::Safe, request, send).await?;
+    let mut stream = call_with_retry(caller, RetryPolicy::Always, request, send).await?;
     Ok((next(&mut stream).await?.id, stream))
 }
 
@@ -253,6 +272,6 @@ async fn next(stream: &mut Streaming<LifecycleEvent>) -> Result<LifecycleEvent> 
     event.ok_or_else(|| Code::Unavailable.because("the scheduler ended the events; try again"))
 }
 
-fn leader_left(error: &Error) -> bool {
+fn is_leader_lost(error: &Error) -> bool {
     matches!(error.code, Code::Unavailable | Code::NoLeader)
 }

@@ -7,7 +7,7 @@ use coppice_proto::{
 
 use super::{
     caller::Caller,
-    leader::{Leader, Repeat, call},
+    leader::{Leader, RetryPolicy, call},
 };
 
 pub struct Secrets {
@@ -17,22 +17,27 @@ pub struct Secrets {
 impl Secrets {
     /// By name.
     pub async fn list(&self, caller: &Caller) -> Result<Vec<Secret>> {
-        Ok(call!(self.leader.scheduler().list_secrets, caller, Repeat::Safe, Empty {}).await?.items)
+        Ok(call!(self.leader.scheduler().list_secrets, caller, RetryPolicy::Always, Empty {})
+            .await?
+            .items)
     }
 
     /// Creates or replaces a secret.
     pub async fn set(&self, caller: &Caller, secret: SecretValue) -> Result<()> {
-        call!(self.leader.scheduler().set_secret, caller, Repeat::Safe, secret).await.map(drop)
+        call!(self.leader.scheduler().set_secret, caller, RetryPolicy::Always, secret)
+            .await
+            .map(drop)
     }
 
     /// Like [`Self::set`], but it can also set labels or refuse to replace, and returns the record.
     pub async fn put(&self, caller: &Caller, request: PutSecretRequest) -> Result<Secret> {
-        call!(self.leader.scheduler().put_secret, caller, Repeat::UnderKey, request).await
+        call!(self.leader.scheduler().put_secret, caller, RetryPolicy::WithGeneratedKey, request)
+            .await
     }
 
     pub async fn delete(&self, caller: &Caller, name: String) -> Result<()> {
         let request = SecretRequest { name };
-        call!(self.leader.scheduler().delete_secret, caller, Repeat::IfKeyed, request)
+        call!(self.leader.scheduler().delete_secret, caller, RetryPolicy::IfKeyed, request)
             .await
             .map(drop)
     }

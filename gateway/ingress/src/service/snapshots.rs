@@ -15,7 +15,7 @@ use futures::StreamExt;
 use super::{
     caller::Caller,
     ids::SnapshotRef,
-    leader::{Leader, Repeat, call, scheduler_error},
+    leader::{Leader, RetryPolicy, call, scheduler_error},
     streams::{ByteStream, StreamLimit},
 };
 
@@ -32,12 +32,18 @@ impl Snapshots {
         caller: &Caller,
         request: CreateSnapshotRequest,
     ) -> Result<Snapshot> {
-        call!(self.leader.scheduler().create_snapshot, caller, Repeat::UnderKey, request).await
+        call!(
+            self.leader.scheduler().create_snapshot,
+            caller,
+            RetryPolicy::WithGeneratedKey,
+            request
+        )
+        .await
     }
 
     pub async fn get(&self, caller: &Caller, snapshot: SnapshotRef) -> Result<Snapshot> {
         let request = SnapshotRequest { snapshot: snapshot.0 };
-        call!(self.leader.scheduler().get_snapshot, caller, Repeat::Safe, request).await
+        call!(self.leader.scheduler().get_snapshot, caller, RetryPolicy::Always, request).await
     }
 
     pub async fn list(
@@ -46,13 +52,14 @@ impl Snapshots {
         request: ListSnapshotsRequest,
     ) -> Result<Page<Snapshot>> {
         let page =
-            call!(self.leader.scheduler().list_snapshots, caller, Repeat::Safe, request).await?;
+            call!(self.leader.scheduler().list_snapshots, caller, RetryPolicy::Always, request)
+                .await?;
         Ok(Page::new(page.items, page.next_cursor))
     }
 
     pub async fn delete(&self, caller: &Caller, snapshot: SnapshotRef) -> Result<()> {
         let request = SnapshotRequest { snapshot: snapshot.0 };
-        call!(self.leader.scheduler().delete_snapshot, caller, Repeat::IfKeyed, request)
+        call!(self.leader.scheduler().delete_snapshot, caller, RetryPolicy::IfKeyed, request)
             .await
             .map(drop)
     }
@@ -63,21 +70,22 @@ impl Snapshots {
         caller: &Caller,
         snapshot: SnapshotRef,
     ) -> Result<(u64, ByteStream)> {
-        let place = self.streams.acquire()?;
+        let permit = self.streams.acquire()?;
         let record = self.get(caller, snapshot).await?;
         let size = record.size.unwrap_or_default().disk_bytes();
         // By id, since the name could pass to another snapshot in between.
         let request = SnapshotRequest { snapshot: record.id };
-        let mut pieces =
-            call!(self.leader.scheduler().export_disk, caller, Repeat::Safe, request).await?;
-        let mut next = pieces.message().await.map_err(scheduler_error)?;
+        let mut chunks =
+            call!(self.leader.scheduler().export_disk, caller, RetryPolicy::Always, request)
+                .await?;
+        let mut next = chunks.message().await.map_err(scheduler_error)?;
 
         let wrong_size = || Code::Internal.because("the disk is not of its recorded size");
         let disk = try_stream! {
-            let _place = place;
+            let _permit = permit;
             let mut left = size;
-            while let Some(piece) = next.and_then(|next| next.piece) {
-                match piece {
+            while let Some(chunk) = next.and_then(|next| next.piece) {
+                match chunk {
                     Piece::Data(data) => {
                         left = left.checked_sub(data.len() as u64).ok_or_else(wrong_size)?;
                         yield data;
@@ -89,7 +97,7 @@ impl Snapshots {
                         }
                     }
                 }
-                next = pieces.message().await.map_err(scheduler_error)?;
+                next = chunks.message().await.map_err(scheduler_error)?;
             }
             (left == 0).then_some(()).ok_or_else(wrong_size)?;
         };

@@ -43,6 +43,6 @@ impl StreamLimit {
 
 /// Lets a call that has said all it had to end by itself, with no one waiting. Dropping it would
 /// reset it, and HTTP/2 peers take a run of resets for abuse.
-pub fn let_finish<T: Send + 'static>(mut stream: Streaming<T>) {
+pub fn drain_in_background<T: Send + 'static>(mut stream: Streaming<T>) {
     tokio::spawn(async move { drop(timeout(Duration::from_secs(1), stream.message()).await) });
 }

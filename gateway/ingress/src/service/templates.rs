@@ -18,7 +18,7 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use super::{
     caller::Caller,
-    leader::{Leader, Repeat, answer, call},
+    leader::{Leader, RetryPolicy, call, scheduler_reply},
     streams::{ByteStream, StreamLimit},
 };
 
@@ -40,7 +40,8 @@ pub struct Templates {
 impl Templates {
     pub async fn list(&self, caller: &Caller) -> Result<Page<Template>> {
         let all =
-            call!(self.leader.scheduler().list_templates, caller, Repeat::Safe, Empty {}).await?;
+            call!(self.leader.scheduler().list_templates, caller, RetryPolicy::Always, Empty {})
+                .await?;
         Ok(Page::new(all.items, None))
     }
 
@@ -53,7 +54,7 @@ impl Templates {
 
     pub async fn delete(&self, caller: &Caller, template: String) -> Result<()> {
         let request = TemplateRequest { template };
-        call!(self.leader.catalog().delete_template, caller, Repeat::UnderKey, request)
+        call!(self.leader.catalog().delete_template, caller, RetryPolicy::WithGeneratedKey, request)
             .await
             .map(drop)
     }
@@ -67,17 +68,19 @@ impl Templates {
         target: String,
     ) -> Result<Build> {
         let request = TagRequest { template, tag, target };
-        Ok(call!(self.leader.catalog().set_tag, caller, Repeat::Safe, request).await?.into())
+        Ok(call!(self.leader.catalog().set_tag, caller, RetryPolicy::Always, request).await?.into())
     }
 
     pub async fn delete_tag(&self, caller: &Caller, template: String, tag: String) -> Result<()> {
         let request = TagRequest { template, tag, ..TagRequest::default() };
-        call!(self.leader.catalog().delete_tag, caller, Repeat::UnderKey, request).await.map(drop)
+        call!(self.leader.catalog().delete_tag, caller, RetryPolicy::WithGeneratedKey, request)
+            .await
+            .map(drop)
     }
 
     /// Answers once the build is on record. A front may have handed its `id` out beforehand.
     pub async fn start_build(&self, caller: &Caller, request: StartBuildRequest) -> Result<Build> {
-        Ok(call!(self.leader.catalog().start_build, caller, Repeat::UnderKey, request)
+        Ok(call!(self.leader.catalog().start_build, caller, RetryPolicy::WithGeneratedKey, request)
             .await?
             .into())
     }
@@ -85,7 +88,8 @@ impl Templates {
     /// Newest first.
     pub async fn builds(&self, caller: &Caller, template: String) -> Result<Page<Build>> {
         let request = TemplateRequest { template };
-        let all = call!(self.leader.catalog().list_builds, caller, Repeat::Safe, request).await?;
+        let all =
+            call!(self.leader.catalog().list_builds, caller, RetryPolicy::Always, request).await?;
         Ok(Page::new(all.items, None))
     }
 
@@ -105,10 +109,10 @@ impl Templates {
         id: String,
         mut from: u64,
     ) -> Result<BoxStream<'static, Result<BuildLog>>> {
-        let (templates, place) = (self.clone(), self.streams.acquire()?);
+        let (templates, permit) = (self.clone(), self.streams.acquire()?);
         let mut log = self.build_log(&caller, id.clone(), from).await?;
         let all = try_stream! {
-            let _place = place;
+            let _permit = permit;
             while log.build.state == BuildState::Building {
                 from += log.lines.len() as u64;
                 yield log;
@@ -121,12 +125,16 @@ impl Templates {
 
     pub async fn cancel_build(&self, caller: &Caller, name: String) -> Result<Build> {
         let request = BuildName { name };
-        Ok(call!(self.leader.catalog().cancel_build, caller, Repeat::Safe, request).await?.into())
+        Ok(call!(self.leader.catalog().cancel_build, caller, RetryPolicy::Always, request)
+            .await?
+            .into())
     }
 
     pub async fn build_file(&self, caller: &Caller, name: String) -> Result<BuildFile> {
         let request = BuildName { name };
-        Ok(call!(self.leader.catalog().get_build_file, caller, Repeat::Safe, request).await?.into())
+        Ok(call!(self.leader.catalog().get_build_file, caller, RetryPolicy::Always, request)
+            .await?
+            .into())
     }
 
     /// Keeps `body` under the name, in place of any other. One that is cut short changes nothing.
@@ -136,7 +144,7 @@ impl Templates {
         name: String,
         body: ByteStream,
     ) -> Result<BuildFile> {
-        let _place = self.streams.acquire()?;
+        let _permit = self.streams.acquire()?;
         // A stream can be sent only once, so a call that can be sent on finds the leader first.
         if let Err(error) = self.build_file(caller, name.clone()).await
             && error.code != Code::NotFound
@@ -152,11 +160,11 @@ impl Templates {
             early = &mut stored => early,
             sent = send(body, parts) => sent.map(|()| stored)?.await,
         };
-        Ok(answer(stored)?.into())
+        Ok(scheduler_reply(stored)?.into())
     }
 
     pub async fn clear_build_cache(&self, caller: &Caller) -> Result<()> {
-        call!(self.leader.catalog().clear_build_cache, caller, Repeat::Safe, Empty {})
+        call!(self.leader.catalog().clear_build_cache, caller, RetryPolicy::Always, Empty {})
             .await
             .map(drop)
     }
@@ -170,7 +178,8 @@ impl Templates {
     ) -> Result<BuildLog> {
         let wait_ms = wait.as_millis().try_into().unwrap_or(u32::MAX);
         let request = ReadBuildRequest { build, from, wait_ms };
-        let log = call!(self.leader.catalog().read_build, caller, Repeat::Safe, request).await?;
+        let log =
+            call!(self.leader.catalog().read_build, caller, RetryPolicy::Always, request).await?;
         let lines = log.lines.into_iter().map(Into::into).collect();
         Ok(BuildLog { build: log.build.unwrap_or_default().into(), lines })
     }

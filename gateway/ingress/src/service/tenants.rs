@@ -12,7 +12,7 @@ use super::{
     auth::Auth,
     caller::Caller,
     check,
-    leader::{Leader, Repeat, call},
+    leader::{Leader, RetryPolicy, call},
 };
 
 pub struct Tenants {
@@ -22,8 +22,9 @@ pub struct Tenants {
 
 impl Tenants {
     pub async fn list(&self, caller: &Caller) -> Result<Page<Tenant>> {
-        caller.must_be_admin()?;
-        let all = call!(self.leader.admin().list_tenants, caller, Repeat::Safe, Empty {}).await?;
+        caller.require_admin()?;
+        let all =
+            call!(self.leader.admin().list_tenants, caller, RetryPolicy::Always, Empty {}).await?;
         Ok(Page::new(all.items, None))
     }
 
@@ -34,37 +35,38 @@ impl Tenants {
     }
 
     pub async fn set(&self, caller: &Caller, tenant: cluster::Tenant) -> Result<Tenant> {
-        caller.must_be_admin()?;
+        caller.require_admin()?;
 
-        Ok(call!(self.leader.admin().set_tenant, caller, Repeat::Safe, tenant).await?.into())
+        Ok(call!(self.leader.admin().set_tenant, caller, RetryPolicy::Always, tenant).await?.into())
     }
 
     /// The secret is minted here, and goes to the caller alone.
     pub async fn create_key(&self, caller: &Caller, key: cluster::ApiKey) -> Result<NewKey> {
-        caller.must_be_admin()?;
+        caller.require_admin()?;
 
         let secret = ApiKey::random();
         let record = cluster::ApiKey { digest: secret.digest().to_vec().into(), ..key };
-        let key = call!(self.leader.admin().add_key, caller, Repeat::Safe, record).await?;
+        let key = call!(self.leader.admin().add_key, caller, RetryPolicy::Always, record).await?;
         Ok(NewKey::new(key, &secret))
     }
 
     pub async fn keys(&self, caller: &Caller, tenant: Option<String>) -> Result<Page<Key>> {
-        caller.must_be_admin()?;
+        caller.require_admin()?;
         let request = ListKeysRequest { tenant, digest: None };
-        let keys = call!(self.leader.admin().list_keys, caller, Repeat::Safe, request).await?;
+        let keys =
+            call!(self.leader.admin().list_keys, caller, RetryPolicy::Always, request).await?;
         Ok(Page::new(keys.items, None))
     }
 
     pub async fn revoke_key(&self, caller: &Caller, id: String) -> Result<()> {
-        caller.must_be_admin()?;
+        caller.require_admin()?;
         if ApiKey::new(&id).is_well_formed() {
             return Err(check::invalid(
                 "give the key's id, as the list of keys has it, not its secret",
             ));
         }
         let request = KeyRequest { id: id.clone() };
-        call!(self.leader.admin().revoke_key, caller, Repeat::IfKeyed, request).await?;
+        call!(self.leader.admin().revoke_key, caller, RetryPolicy::IfKeyed, request).await?;
         // Ahead of the watch, so that the caller's next request finds it gone.
         self.auth.revoke(&id);
         Ok(())

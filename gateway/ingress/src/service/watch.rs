@@ -10,7 +10,7 @@ use super::{
     auth::Auth,
     backoff::Backoff,
     keyring::Keyring,
-    leader::{Leader, answer, scheduler_error},
+    leader::{Leader, scheduler_error, scheduler_reply},
     routes::{RouteTable, Routes},
 };
 
@@ -45,7 +45,7 @@ impl RouteWatch {
     }
 
     async fn watch_once(&self, caught_up: &mut bool) -> Result<Infallible> {
-        let mut updates = answer(self.leader.scheduler().watch_routes(Empty {}).await)?;
+        let mut updates = scheduler_reply(self.leader.scheduler().watch_routes(Empty {}).await)?;
         let mut sweeps = interval_at(Instant::now() + SWEEP_PERIOD, SWEEP_PERIOD);
         sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
         // The old copy serves until the new one is whole.

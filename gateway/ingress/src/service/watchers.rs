@@ -15,7 +15,7 @@ use coppice_proto::{
 use futures::{StreamExt, stream::BoxStream};
 
 use super::{
-    agents::{Agents, distrust},
+    agents::{Agents, untrusted},
     caller::{Caller, Trace},
     check::{self, path_request},
     ids::SandboxRef,
@@ -60,17 +60,17 @@ impl Watchers {
         let (id, folder) = (format!("{watcher:x}"), Some(path_request(at)?));
         let start = &WatchRequest { id: id.clone(), folder, recursive, entries: false };
         let read = &ReadWatchRequest { id, position: Some(position), follow: true };
-        let place = self.streams.acquire()?;
+        let permit = self.streams.acquire()?;
         if let Some(after) = after {
             self.routes.refresh_if_before(caller, sandbox, after.generation).await?;
         }
-        let opened = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
-            let generation = workspace.placement.sandbox.generation;
-            let mut client = workspace.client().max_decoding_message_size(DESCRIPTION_BYTES);
+        let opened = self.agents.call_repeatable(caller, sandbox, |agent| async move {
+            let generation = agent.placement.sandbox.generation;
+            let mut client = agent.client().max_decoding_message_size(DESCRIPTION_BYTES);
             match after.map(|after| after.generation) {
-                None => drop(distrust::answer(
-                    client.start_watch(workspace.request(start.clone())).await,
-                )?),
+                None => {
+                    drop(untrusted::reply(client.start_watch(agent.request(start.clone())).await)?)
+                }
                 Some(then) if then == generation => {}
                 Some(_) => {
                     return Err(Code::HistoryChanged.because(
@@ -78,9 +78,8 @@ impl Watchers {
                     ));
                 }
             }
-            let stream =
-                distrust::answer(client.read_watch(workspace.request(read.clone())).await)?;
-            Ok((workspace.placement, stream))
+            let stream = untrusted::reply(client.read_watch(agent.request(read.clone())).await)?;
+            Ok((agent.placement, stream))
         });
         let (placement, mut stream) = opened.await?;
         let (agents, caller) = (Arc::clone(&self.agents), caller.clone());
@@ -88,14 +87,14 @@ impl Watchers {
         let mut id = FileChangeId { generation, watcher, position };
         let first = id;
         let changes = try_stream! {
-            let _place = place;
+            let _permit = permit;
             loop {
-                let message = match distrust::next(&mut stream).await {
+                let message = match untrusted::next_message(&mut stream).await {
                     Ok(message) => message,
                     Err(error) => Err(agents.explain_eviction(&caller, &placement.sandbox, error).await)?,
                 };
                 let message = message.filter(|message| message.items.len() <= MESSAGE_CHANGES);
-                for change in message.ok_or_else(|| distrust::nonsense("a malformed watch"))?.items {
+                for change in message.ok_or_else(|| untrusted::protocol_violation("a malformed watch"))?.items {
                     id.position = change.position;
                     yield (id, change.into());
                 }
@@ -115,10 +114,8 @@ impl Watchers {
     ) -> Result<WatcherId> {
         let (watcher, folder) = (WatcherId(rand::random()), Some(path_request(at)?));
         let request = &WatchRequest { id: watcher.to_string(), folder, recursive, entries };
-        let done = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
-            distrust::answer(
-                workspace.client().start_watch(workspace.request(request.clone())).await,
-            )
+        let done = self.agents.call_repeatable(caller, sandbox, |agent| async move {
+            untrusted::reply(agent.client().start_watch(agent.request(request.clone())).await)
         });
         done.await.map(|_| watcher)
     }
@@ -132,17 +129,17 @@ impl Watchers {
         follow: bool,
     ) -> Result<BoxStream<'static, Result<Change>>> {
         let request = &ReadWatchRequest { id: watcher.to_string(), position: None, follow };
-        let place = self.streams.acquire()?;
-        let opened = self.agents.call(caller, sandbox, |workspace| async move {
-            let mut client = workspace.client().max_decoding_message_size(DESCRIPTION_BYTES);
-            distrust::answer(client.read_watch(workspace.request(request.clone())).await)
+        let permit = self.streams.acquire()?;
+        let opened = self.agents.call(caller, sandbox, |agent| async move {
+            let mut client = agent.client().max_decoding_message_size(DESCRIPTION_BYTES);
+            untrusted::reply(client.read_watch(agent.request(request.clone())).await)
         });
         let mut stream = opened.await?;
         let changes = try_stream! {
-            let _place = place;
-            while let Some(message) = distrust::next(&mut stream).await? {
+            let _permit = permit;
+            while let Some(message) = untrusted::next_message(&mut stream).await? {
                 if message.items.len() > MESSAGE_CHANGES {
-                    Err(distrust::nonsense("a malformed watch"))?;
+                    Err(untrusted::protocol_violation("a malformed watch"))?;
                 }
                 for change in message.items {
                     yield change;
@@ -158,9 +155,9 @@ impl Watchers {
         sandbox: &SandboxRef,
         watcher: WatcherId,
     ) -> Result<()> {
-        let done = self.agents.call(caller, sandbox, |workspace| async move {
-            let request = workspace.request(StopWatchRequest { id: watcher.to_string() });
-            distrust::answer(workspace.client().stop_watch(request).await)
+        let done = self.agents.call(caller, sandbox, |agent| async move {
+            let request = agent.request(StopWatchRequest { id: watcher.to_string() });
+            untrusted::reply(agent.client().stop_watch(request).await)
         });
         done.await.map(drop)
     }

@@ -18,14 +18,14 @@ use tokio::{io::AsyncReadExt, join};
 
 use super::{
     e2b::{frame, frames, to_port, token},
-    ports::{Server, visit},
-    rig::*,
+    harness::*,
+    ports::{GuestServer, port_request},
 };
 use crate::limits::Limits;
 
 /// The two ways to end a token that [`KEY`] obtained.
-const ENDINGS: [fn(&Rig) -> RouteUpdate; 2] =
-    [|_| without(KEY), |rig| routed(in_generation(1, rig.route(State::Running, 9)))];
+const REVOCATIONS: [fn(&Harness) -> RouteUpdate; 2] =
+    [|_| without(KEY), |harness| route_update(in_generation(1, harness.route(State::Running, 9)))];
 
 /// All that one key can obtain for the sandbox.
 struct Tokens {
@@ -36,11 +36,11 @@ struct Tokens {
 
 impl Tokens {
     /// The scheduler has `route`, and adds the key to it.
-    async fn obtain(rig: &Rig, key: &str, route: &mut Route) -> Self {
-        let connect = rig.anonymous("POST /v2/sandboxes/sb1/connect").bearer_auth(key);
+    async fn obtain(harness: &Harness, key: &str, route: &mut Route) -> Self {
+        let connect = harness.anonymous("POST /v2/sandboxes/sb1/connect").bearer_auth(key);
         let (answer, ()) = join!(connect.send(), async {
-            rig.scheduler.expect::<()>("GetSandbox").await.reply(route.clone());
-            let update = rig.scheduler.expect::<UpdateRequest>("UpdateSandbox").await;
+            harness.scheduler.expect::<()>("GetSandbox").await.reply(route.clone());
+            let update = harness.scheduler.expect::<UpdateRequest>("UpdateSandbox").await;
             route.sandbox.as_mut().unwrap().token_keys.push(update.request.token_key.clone());
             route.version += 1;
             update.reply(route.clone());
@@ -48,7 +48,7 @@ impl Tokens {
         let handle: Value = answer.unwrap().json().await.unwrap();
         let [access, traffic] = ["envdAccessToken", "trafficAccessToken"]
             .map(|name| handle[name].as_str().unwrap().to_owned());
-        let url = rig.client_with(key).port_url(ID, 80, &CreatePortUrl::default()).await;
+        let url = harness.client_with(key).port_url(ID, 80, &CreatePortUrl::default()).await;
         Self { access, traffic, port: url.unwrap().token }
     }
 
@@ -61,63 +61,70 @@ impl Tokens {
         Self { access: token("access", ID), traffic: token("traffic", ID), port }
     }
 
-    fn inside(&self, rig: &Rig, line: &str) -> RequestBuilder {
-        to_port(rig, 49983, line).header("x-access-token", &self.access)
+    fn envd_request(&self, harness: &Harness, line: &str) -> RequestBuilder {
+        to_port(harness, 49983, line).header("x-access-token", &self.access)
     }
 
-    fn signed(&self, rig: &Rig) -> RequestBuilder {
+    fn signed(&self, harness: &Harness) -> RequestBuilder {
         let signature = digest(&SHA256, format!("a:read::{}", self.access).as_bytes());
         let signature = format!("v1_{}", BASE64_STANDARD_NO_PAD.encode(signature));
-        rig.anonymous("GET /files").query(&[("path", "a"), ("signature", &signature)])
+        harness.anonymous("GET /files").query(&[("path", "a"), ("signature", &signature)])
     }
 
-    fn visit(&self, rig: &Rig) -> RequestBuilder {
-        visit(rig, "/").header("coppice-port-token", &self.port)
+    fn port_request(&self, harness: &Harness) -> RequestBuilder {
+        port_request(harness, "/").header("coppice-port-token", &self.port)
     }
 
     /// Every way to show one, with the call that the worker then gets. Only the last names no sandbox.
-    fn uses(&self, rig: &Rig) -> [(RequestBuilder, &'static str); 9] {
-        let traffic =
-            |port, line| to_port(rig, port, line).header("e2b-traffic-access-token", &self.traffic);
+    fn uses(&self, harness: &Harness) -> [(RequestBuilder, &'static str); 9] {
+        let traffic = |port, line| {
+            to_port(harness, port, line).header("e2b-traffic-access-token", &self.traffic)
+        };
         [
-            (self.inside(rig, "GET /files?path=a"), "ReadFile"),
-            (to_port(rig, 49999, "POST /execute").header("x-access-token", &self.access), "Tunnel"),
+            (self.envd_request(harness, "GET /files?path=a"), "ReadFile"),
+            (
+                to_port(harness, 49999, "POST /execute").header("x-access-token", &self.access),
+                "Tunnel",
+            ),
             (traffic(80, "GET /"), "Tunnel"),
             (traffic(49999, "POST /contexts/a/restart"), "Tunnel"),
-            (self.visit(rig), "Tunnel"),
-            (visit(rig, &format!("/?coppice_token={}", self.port)), "Tunnel"),
-            (visit(rig, "/").header("cookie", format!("coppice-port={}", self.port)), "Tunnel"),
-            (self.signed(rig).header("host", "49983-sb1.localhost"), "ReadFile"),
-            (self.signed(rig), "ReadFile"),
+            (self.port_request(harness), "Tunnel"),
+            (port_request(harness, &format!("/?coppice_token={}", self.port)), "Tunnel"),
+            (
+                port_request(harness, "/").header("cookie", format!("coppice-port={}", self.port)),
+                "Tunnel",
+            ),
+            (self.signed(harness).header("host", "49983-sb1.localhost"), "ReadFile"),
+            (self.signed(harness), "ReadFile"),
         ]
     }
 
-    async fn assert_work(&self, rig: &Rig) {
-        for (request, call) in self.uses(rig) {
-            assert_reaches_worker(rig, request, call).await;
+    async fn assert_work(&self, harness: &Harness) {
+        for (request, call) in self.uses(harness) {
+            assert_reaches_worker(harness, request, call).await;
         }
     }
 
-    async fn assert_void(&self, rig: &Rig) {
-        for (request, _) in self.uses(rig) {
+    async fn assert_revoked(&self, harness: &Harness) {
+        for (request, _) in self.uses(harness) {
             let answer = request.send().await.unwrap();
             assert_eq!(answer.status(), 401, "{}", answer.text().await.unwrap());
         }
-        rig.worker.assert_not_called().await;
+        harness.worker.assert_not_called().await;
     }
 }
 
-async fn assert_reaches_worker(rig: &Rig, request: RequestBuilder, call: &str) {
+async fn assert_reaches_worker(harness: &Harness, request: RequestBuilder, call: &str) {
     let (answer, ()) = join!(request.send(), async {
-        rig.worker.expect::<()>(call).await.refuse(Code::LimitExceeded, "it got in");
+        harness.worker.expect::<()>(call).await.refuse(Code::LimitExceeded, "it got in");
     });
     assert_eq!(answer.unwrap().status(), 429);
 }
 
-async fn rig() -> (Rig, Route) {
-    let rig = Rig::within(Limits { watch_lag: SHORT / 10, ..Limits::DEFAULT }).await;
-    let route = rig.route(State::Running, 1);
-    (rig, route)
+async fn harness() -> (Harness, Route) {
+    let harness = Harness::with_limits(Limits { watch_lag: SHORT / 10, ..Limits::DEFAULT }).await;
+    let route = harness.route(State::Running, 1);
+    (harness, route)
 }
 
 fn without(secret: &str) -> RouteUpdate {
@@ -130,124 +137,132 @@ fn in_generation(generation: u32, mut route: Route) -> Route {
 }
 
 #[tokio::test]
-async fn a_keys_tokens_end_with_it_and_no_others_do_and_neither_needs_a_leader() {
-    let (rig, mut route) = rig().await;
-    let revoked = Tokens::obtain(&rig, KEY, &mut route).await;
-    let kept = Tokens::obtain(&rig, ADMIN_KEY, &mut route).await;
-    revoked.assert_work(&rig).await;
-    rig.tell(without(KEY)).await;
-    rig.scheduler.crash();
-    revoked.assert_void(&rig).await;
-    kept.assert_work(&rig).await;
-    Tokens::unbound().assert_work(&rig).await;
+async fn revoking_a_key_revokes_only_its_tokens_and_needs_no_leader() {
+    let (harness, mut route) = harness().await;
+    let revoked = Tokens::obtain(&harness, KEY, &mut route).await;
+    let kept = Tokens::obtain(&harness, ADMIN_KEY, &mut route).await;
+    revoked.assert_work(&harness).await;
+    harness.apply_update(without(KEY)).await;
+    harness.scheduler.crash();
+    revoked.assert_revoked(&harness).await;
+    kept.assert_work(&harness).await;
+    Tokens::unbound().assert_work(&harness).await;
 }
 
 #[tokio::test]
 async fn tokens_end_when_their_key_expires() {
-    let (rig, mut route) = rig().await;
+    let (harness, mut route) = harness().await;
     let expiry = Timestamp::now().unix_ms() + 3000;
     let brief = cluster::ApiKey { expires_unix_ms: Some(expiry), ..key("cop_brief", "acme") };
-    rig.tell(RouteUpdate { keys: vec![brief], ..RouteUpdate::default() }).await;
-    let tokens = Tokens::obtain(&rig, "cop_brief", &mut route).await;
-    let url = rig.client_with("cop_brief").port_url(ID, 80, &CreatePortUrl::default()).await;
+    harness.apply_update(RouteUpdate { keys: vec![brief], ..RouteUpdate::default() }).await;
+    let tokens = Tokens::obtain(&harness, "cop_brief", &mut route).await;
+    let url = harness.client_with("cop_brief").port_url(ID, 80, &CreatePortUrl::default()).await;
     assert!(url.unwrap().expires_at.unix_ms() <= expiry);
-    let envs = || tokens.inside(&rig, "GET /envs").send();
+    let envs = || tokens.envd_request(&harness, "GET /envs").send();
     eventually(async || envs().await.unwrap().status() == 401).await;
-    tokens.assert_void(&rig).await;
+    tokens.assert_revoked(&harness).await;
 }
 
 #[tokio::test]
 async fn revoking_a_sandboxs_tokens_ends_them_all_at_once_and_new_ones_work() {
-    let (rig, mut route) = rig().await;
-    let old = Tokens::obtain(&rig, KEY, &mut route).await;
-    let mut route = in_generation(1, rig.route(State::Running, 9));
-    let (revoked, _) = join!(rig.client.revoke_tokens("web"), async {
-        rig.scheduler.expect::<()>("RevokeTokens").await.reply(route.clone())
+    let (harness, mut route) = harness().await;
+    let old = Tokens::obtain(&harness, KEY, &mut route).await;
+    let mut route = in_generation(1, harness.route(State::Running, 9));
+    let (revoked, _) = join!(harness.client.revoke_tokens("web"), async {
+        harness.scheduler.expect::<()>("RevokeTokens").await.reply(route.clone())
     });
     revoked.unwrap();
-    Tokens::obtain(&rig, KEY, &mut route).await.assert_work(&rig).await;
-    old.assert_void(&rig).await;
-    Tokens::unbound().assert_void(&rig).await;
+    Tokens::obtain(&harness, KEY, &mut route).await.assert_work(&harness).await;
+    old.assert_revoked(&harness).await;
+    Tokens::unbound().assert_revoked(&harness).await;
 }
 
 #[tokio::test]
 async fn a_suspended_sandbox_is_looked_up_each_time_and_no_revoked_token_wakes_it() {
-    let (rig, mut route) = rig().await;
-    let tokens = Tokens::obtain(&rig, KEY, &mut route).await;
-    rig.tell(routed(rig.route(State::Suspended, 8))).await;
+    let (harness, mut route) = harness().await;
+    let tokens = Tokens::obtain(&harness, KEY, &mut route).await;
+    harness.apply_update(route_update(harness.route(State::Suspended, 8))).await;
     // The watch says nothing of the revocation.
-    for (request, _) in tokens.uses(&rig).into_iter().take(8) {
+    for (request, _) in tokens.uses(&harness).into_iter().take(8) {
         let (answer, _) = join!(request.send(), async {
-            let revoked = in_generation(1, rig.route(State::Suspended, 9));
-            rig.scheduler.expect::<()>("Locate").await.reply(revoked)
+            let revoked = in_generation(1, harness.route(State::Suspended, 9));
+            harness.scheduler.expect::<()>("Locate").await.reply(revoked)
         });
         assert_eq!(answer.unwrap().status(), 401);
     }
-    rig.scheduler.assert_not_called().await;
+    harness.scheduler.assert_not_called().await;
 }
 
 #[tokio::test]
 async fn a_token_that_is_revoked_while_its_sandbox_wakes_gets_no_further() {
-    let (rig, mut route) = rig().await;
-    let tokens = Tokens::obtain(&rig, KEY, &mut route).await;
-    rig.tell(routed(rig.route(State::Suspended, 8))).await;
-    let (answer, ()) = join!(tokens.inside(&rig, "GET /files?path=a").send(), async {
-        rig.scheduler.expect::<()>("Locate").await.reply(rig.route(State::Suspended, 8));
-        rig.wakes(in_generation(1, rig.route(State::Running, 9))).await;
+    let (harness, mut route) = harness().await;
+    let tokens = Tokens::obtain(&harness, KEY, &mut route).await;
+    harness.apply_update(route_update(harness.route(State::Suspended, 8))).await;
+    let (answer, ()) = join!(tokens.envd_request(&harness, "GET /files?path=a").send(), async {
+        harness.scheduler.expect::<()>("Locate").await.reply(harness.route(State::Suspended, 8));
+        harness.expect_wake(in_generation(1, harness.route(State::Running, 9))).await;
     });
     assert_eq!(answer.unwrap().status(), 401);
-    rig.worker.assert_not_called().await;
+    harness.worker.assert_not_called().await;
 }
 
 #[tokio::test]
 async fn a_gateway_that_lags_waits_to_hear_of_a_tokens_key_and_generation() {
-    let (signer, _) = rig().await;
+    let (signer, _) = harness().await;
     let keys = vec![key("cop_new", "acme")];
-    signer.tell(RouteUpdate { keys: keys.clone(), ..RouteUpdate::default() }).await;
+    signer.apply_update(RouteUpdate { keys: keys.clone(), ..RouteUpdate::default() }).await;
     let mut route = in_generation(1, signer.route(State::Running, 2));
     let tokens = Tokens::obtain(&signer, "cop_new", &mut route).await;
 
-    let rig = Rig::within(Limits { watch_lag: 600 * SHORT, ..Limits::DEFAULT }).await;
-    join!(assert_reaches_worker(&rig, tokens.visit(&rig), "Tunnel"), async {
-        rig.tell(RouteUpdate { keys, ..RouteUpdate::default() }).await;
-        rig.tell(routed(in_generation(1, rig.route(State::Running, 2)))).await;
+    let harness = Harness::with_limits(Limits { watch_lag: 600 * SHORT, ..Limits::DEFAULT }).await;
+    join!(assert_reaches_worker(&harness, tokens.port_request(&harness), "Tunnel"), async {
+        harness.apply_update(RouteUpdate { keys, ..RouteUpdate::default() }).await;
+        harness
+            .apply_update(route_update(in_generation(1, harness.route(State::Running, 2))))
+            .await;
     });
 }
 
 #[tokio::test]
 async fn a_url_that_names_no_sandbox_is_tried_only_with_the_keys_on_record() {
-    let (rig, mut route) = rig().await;
-    let tokens = Tokens::obtain(&rig, KEY, &mut route).await;
-    rig.tell(routed(rig.route(State::Running, 9))).await;
-    assert_eq!(tokens.signed(&rig).send().await.unwrap().status(), 401);
-    let named = tokens.signed(&rig).header("host", "49983-sb1.localhost");
-    assert_reaches_worker(&rig, named, "ReadFile").await;
+    let (harness, mut route) = harness().await;
+    let tokens = Tokens::obtain(&harness, KEY, &mut route).await;
+    harness.apply_update(route_update(harness.route(State::Running, 9))).await;
+    assert_eq!(tokens.signed(&harness).send().await.unwrap().status(), 401);
+    let named = tokens.signed(&harness).header("host", "49983-sb1.localhost");
+    assert_reaches_worker(&harness, named, "ReadFile").await;
 }
 
 #[tokio::test]
 async fn a_revoked_cookie_does_not_hide_a_good_token_or_close_a_public_port() {
-    let (rig, mut route) = rig().await;
-    let old = Tokens::obtain(&rig, KEY, &mut route).await;
-    let new = Tokens::obtain(&rig, ADMIN_KEY, &mut route).await;
-    rig.tell(without(KEY)).await;
+    let (harness, mut route) = harness().await;
+    let old = Tokens::obtain(&harness, KEY, &mut route).await;
+    let new = Tokens::obtain(&harness, ADMIN_KEY, &mut route).await;
+    harness.apply_update(without(KEY)).await;
     let cookie = format!("coppice-port={}", old.port);
-    assert_reaches_worker(&rig, new.visit(&rig).header("cookie", &cookie), "Tunnel").await;
-    let mut public = rig.route(State::Running, 9);
+    assert_reaches_worker(&harness, new.port_request(&harness).header("cookie", &cookie), "Tunnel")
+        .await;
+    let mut public = harness.route(State::Running, 9);
     public.sandbox.as_mut().unwrap().public_ports = vec![80];
-    rig.tell(routed(public)).await;
-    assert_reaches_worker(&rig, visit(&rig, "/").header("cookie", &cookie), "Tunnel").await;
+    harness.apply_update(route_update(public)).await;
+    assert_reaches_worker(
+        &harness,
+        port_request(&harness, "/").header("cookie", &cookie),
+        "Tunnel",
+    )
+    .await;
 }
 
 #[tokio::test]
 async fn a_commands_stream_ends_with_its_token_and_says_why() {
-    for ending in ENDINGS {
-        let (rig, mut route) = rig().await;
-        let tokens = Tokens::obtain(&rig, KEY, &mut route).await;
-        let start = tokens.inside(&rig, "POST /process.Process/Start");
+    for revocation in REVOCATIONS {
+        let (harness, mut route) = harness().await;
+        let tokens = Tokens::obtain(&harness, KEY, &mut route).await;
+        let start = tokens.envd_request(&harness, "POST /process.Process/Start");
         let start = start.header("content-type", "application/connect+json");
         let (answer, agent) =
-            join!(start.body(frame(r#"{"process": {"cmd": "cat"}}"#)).send(), rig.runs());
-        rig.watch.send(ending(&rig)).await;
+            join!(start.body(frame(r#"{"process": {"cmd": "cat"}}"#)).send(), harness.expect_run());
+        harness.watch.send(revocation(&harness)).await;
         let frames = frames(answer.unwrap()).await;
         assert_eq!(frames.last().unwrap().1["error"]["code"], "unauthenticated");
         agent.0.closed().await;
@@ -256,11 +271,11 @@ async fn a_commands_stream_ends_with_its_token_and_says_why() {
 
 #[tokio::test]
 async fn transfers_end_with_their_token() {
-    for ending in ENDINGS {
-        let (rig, mut route) = rig().await;
-        let tokens = Tokens::obtain(&rig, KEY, &mut route).await;
-        let (download, _file) = join!(tokens.signed(&rig).send(), async {
-            let (file, _) = rig.worker.expect::<()>("ReadFile").await.accept();
+    for revocation in REVOCATIONS {
+        let (harness, mut route) = harness().await;
+        let tokens = Tokens::obtain(&harness, KEY, &mut route).await;
+        let (download, _file) = join!(tokens.signed(&harness).send(), async {
+            let (file, _) = harness.worker.expect::<()>("ReadFile").await.accept();
             file.send(Data { bytes: Bytes::from_static(b"part"), ..Data::default() }).await;
             file
         });
@@ -269,36 +284,37 @@ async fn transfers_end_with_their_token() {
              Content-Type: application/octet-stream\r\nContent-Length: 9\r\n\r\npart",
             tokens.access
         );
-        let upload = rig.raw(&head).await;
-        let (answers, _parts) = rig.worker.expect::<Upload>("WriteFile").await.accept();
+        let upload = harness.raw(&head).await;
+        let (answers, _parts) = harness.worker.expect::<Upload>("WriteFile").await.accept();
         answers.send(Done {}).await;
 
-        rig.watch.send(ending(&rig)).await;
+        harness.watch.send(revocation(&harness)).await;
         download.unwrap().bytes().await.unwrap_err();
-        assert_says(&until_closed(upload).await, "HTTP/1.1 401", "revoked");
+        assert_contains(&until_closed(upload).await, "HTTP/1.1 401", "revoked");
     }
 }
 
 #[tokio::test]
 async fn a_ports_waits_streams_and_websockets_end_with_their_token() {
-    for ending in ENDINGS {
-        let (rig, mut route) = rig().await;
-        let tokens = Tokens::obtain(&rig, KEY, &mut route).await;
-        let events = Server::answer(&rig, "HTTP/1.0 200 OK\r\n\r\ndata: 1\n\n");
-        let (stream, (mut streaming, _)) = join!(tokens.visit(&rig).send(), events);
+    for revocation in REVOCATIONS {
+        let (harness, mut route) = harness().await;
+        let tokens = Tokens::obtain(&harness, KEY, &mut route).await;
+        let events = GuestServer::answer(&harness, "HTTP/1.0 200 OK\r\n\r\ndata: 1\n\n");
+        let (stream, (mut streaming, _)) = join!(tokens.port_request(&harness).send(), events);
         let upgrade =
-            to_port(&rig, 80, "GET /").header("e2b-traffic-access-token", &tokens.traffic);
+            to_port(&harness, 80, "GET /").header("e2b-traffic-access-token", &tokens.traffic);
         let upgrade = upgrade.header("connection", "upgrade").header("upgrade", "websocket");
         let granted = "HTTP/1.1 101 Go\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n";
-        let (socket, (mut upgraded, _)) = join!(upgrade.send(), Server::answer(&rig, granted));
+        let (socket, (mut upgraded, _)) =
+            join!(upgrade.send(), GuestServer::answer(&harness, granted));
         let mut socket = socket.unwrap().upgrade().await.unwrap();
 
-        let (waited, _silent) = join!(refusal(tokens.visit(&rig)), async {
-            let silent = Server::accept(&rig).await;
-            rig.watch.send(ending(&rig)).await;
+        let (waited, _silent) = join!(error_of(tokens.port_request(&harness)), async {
+            let silent = GuestServer::accept(&harness).await;
+            harness.watch.send(revocation(&harness)).await;
             silent
         });
-        assert_says(&waited, "401 unauthorized", "revoked");
+        assert_contains(&waited, "401 unauthorized", "revoked");
         // The guest's ends close although neither visitor is reading.
         assert_eq!((streaming.next().await, upgraded.next().await), (None, None));
         stream.unwrap().bytes().await.unwrap_err();
@@ -307,23 +323,24 @@ async fn a_ports_waits_streams_and_websockets_end_with_their_token() {
 }
 
 #[tokio::test]
-async fn a_revocation_that_the_watch_missed_ends_streams_with_the_next_whole_copy() {
-    let (mut rig, mut route) = rig().await;
-    let tokens = Tokens::obtain(&rig, KEY, &mut route).await;
-    let events = Server::answer(&rig, "HTTP/1.0 200 OK\r\n\r\ndata: 1\n\n");
-    let (stream, _server) = join!(tokens.visit(&rig).send(), events);
-    rig.watch.0.send(Err(Code::Unavailable.because("deposed").into())).await.unwrap();
-    rig.watch = rig.scheduler.expect::<Empty>("WatchRoutes").await.accept().0;
-    rig.watch.send(whole_state(vec![in_generation(1, rig.route(State::Running, 9))])).await;
+async fn a_revocation_that_the_watch_missed_ends_streams_at_the_next_resync() {
+    let (mut harness, mut route) = harness().await;
+    let tokens = Tokens::obtain(&harness, KEY, &mut route).await;
+    let events = GuestServer::answer(&harness, "HTTP/1.0 200 OK\r\n\r\ndata: 1\n\n");
+    let (stream, _server) = join!(tokens.port_request(&harness).send(), events);
+    harness.watch.0.send(Err(Code::Unavailable.because("deposed").into())).await.unwrap();
+    harness.watch = harness.scheduler.expect::<Empty>("WatchRoutes").await.accept().0;
+    harness.watch.send(full_state(vec![in_generation(1, harness.route(State::Running, 9))])).await;
     assert!(!stream.unwrap().bytes().await.unwrap_err().is_timeout());
 }
 
 #[tokio::test]
 async fn a_builds_uploads_end_with_their_key_by_url_or_not() {
-    let (rig, _) = rig().await;
-    let absent =
-        async || rig.scheduler.expect::<()>("GetBuildFile").await.refuse(Code::NotFound, "none");
-    let (offer, ()) = join!(rig.request("GET /templates/app/files/abc").send(), absent());
+    let (harness, _) = harness().await;
+    let absent = async || {
+        harness.scheduler.expect::<()>("GetBuildFile").await.refuse(Code::NotFound, "none")
+    };
+    let (offer, ()) = join!(harness.request("GET /templates/app/files/abc").send(), absent());
     let offer: Value = offer.unwrap().json().await.unwrap();
     let url = offer["url"].as_str().unwrap();
     let signed = &url[url.find("/template-files").unwrap()..];
@@ -331,21 +348,25 @@ async fn a_builds_uploads_end_with_their_key_by_url_or_not() {
     let mut open = Vec::new();
     for (target, key) in [(signed, "none"), ("/v1/build-files/a", KEY)] {
         let head = format!("PUT {target} HTTP/1.1\r\nAuthorization: Bearer {key}\r\n");
-        let socket = rig.raw(&format!("{head}Content-Length: 9\r\n\r\npart")).await;
+        let socket = harness.raw(&format!("{head}Content-Length: 9\r\n\r\npart")).await;
         absent().await;
-        open.push((socket, rig.scheduler.expect::<BuildFilePart>("PutBuildFile").await));
+        open.push((socket, harness.scheduler.expect::<BuildFilePart>("PutBuildFile").await));
     }
-    rig.tell(without(KEY)).await;
+    harness.apply_update(without(KEY)).await;
     for (socket, _call) in open {
-        assert_says(&until_closed(socket).await, "HTTP/1.1 401", "revoked");
+        assert_contains(&until_closed(socket).await, "HTTP/1.1 401", "revoked");
     }
-    assert_eq!(rig.anonymous(&format!("PUT {signed}")).send().await.unwrap().status(), 401);
+    assert_eq!(harness.anonymous(&format!("PUT {signed}")).send().await.unwrap().status(), 401);
 }
 
 #[tokio::test]
 async fn a_gateway_that_has_been_revoked_stops_serving() {
-    let (rig, _) = rig().await;
-    rig.watch.fail(Code::Unavailable).await;
-    rig.scheduler.expect::<Empty>("WatchRoutes").await.refuse(Code::Unauthorized, "it was revoked");
-    assert_eq!(rig.served.await.unwrap(), Err(Code::Unauthorized.because("it was revoked")));
+    let (harness, _) = harness().await;
+    harness.watch.fail(Code::Unavailable).await;
+    harness
+        .scheduler
+        .expect::<Empty>("WatchRoutes")
+        .await
+        .refuse(Code::Unauthorized, "it was revoked");
+    assert_eq!(harness.served.await.unwrap(), Err(Code::Unauthorized.because("it was revoked")));
 }

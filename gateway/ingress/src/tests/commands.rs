@@ -8,16 +8,16 @@ use coppice_proto::{
 };
 use tokio::join;
 
-use super::rig::*;
+use super::harness::*;
 use crate::limits::{Limits, WAITED_OUTPUT_BYTES};
 
 #[tokio::test]
 async fn a_command_gets_a_minted_id_and_the_environments_in_order() {
-    let rig = Rig::new().await;
-    let request = rig.request("POST /v1/sandboxes/web/commands");
+    let harness = Harness::new().await;
+    let request = harness.request("POST /v1/sandboxes/web/commands");
     let request = request.json(&RunCommand::argv(["env"]).env("B", "request").timeout_s(2));
     let (response, (_, run)) = join!(request.send(), async {
-        let run = rig.worker.expect::<RunRequest>("Run").await;
+        let run = harness.worker.expect::<RunRequest>("Run").await;
         let start = started(&run.request.id);
         run.reply(start)
     });
@@ -29,10 +29,10 @@ async fn a_command_gets_a_minted_id_and_the_environments_in_order() {
 
 #[tokio::test]
 async fn a_waited_command_takes_one_call() {
-    let rig = Rig::new().await;
+    let harness = Harness::new().await;
     let request = RunCommand::shell("make");
-    let (result, ()) = join!(rig.client.run(ID, &request), async {
-        let agent = rig.runs().await;
+    let (result, ()) = join!(harness.client.run(ID, &request), async {
+        let agent = harness.expect_run().await;
         agent.send(stdout(4, &b"ok \xff"[..])).await;
         agent.send(event(8, Kind::Stderr("oops".into()))).await;
         agent.send(exited(9, 3)).await;
@@ -43,16 +43,16 @@ async fn a_waited_command_takes_one_call() {
         ("ok \u{fffd}", "oops", false)
     );
     assert_eq!((result.state, result.exit_code), (CommandState::Ended, Some(3)));
-    rig.worker.assert_not_called().await;
-    rig.scheduler.assert_not_called().await;
+    harness.worker.assert_not_called().await;
+    harness.scheduler.assert_not_called().await;
 }
 
 #[tokio::test]
 async fn a_long_output_keeps_its_head_and_its_tail() {
-    let rig = Rig::new().await;
+    let harness = Harness::new().await;
     let request = RunCommand::shell("yes");
-    let (result, ()) = join!(rig.client.run(ID, &request), async {
-        let agent = rig.runs().await;
+    let (result, ()) = join!(harness.client.run(ID, &request), async {
+        let agent = harness.expect_run().await;
         agent.send(stdout(1, "head")).await;
         for position in 2..22 {
             agent.send(stdout(position, vec![b'y'; CHUNK_BYTES])).await;
@@ -67,28 +67,31 @@ async fn a_long_output_keeps_its_head_and_its_tail() {
 
 #[tokio::test]
 async fn a_command_that_outlasts_the_wait_is_shown_running() {
-    let rig = Rig::new().await;
+    let harness = Harness::new().await;
     let request = RunCommand::shell("sleep 9").wait_s(0);
-    let (result, _agent) = join!(rig.client.run(ID, &request), rig.runs());
+    let (result, _agent) = join!(harness.client.run(ID, &request), harness.expect_run());
     let result = result.unwrap();
     assert_eq!((result.state, result.reason), (CommandState::Running, None));
 }
 
 #[tokio::test]
-async fn a_wait_that_breaks_names_the_command_or_calls_it_lost() {
-    let rig = Rig::within(Limits { wake_time: SHORT, ..Limits::DEFAULT }).await;
+async fn a_broken_wait_names_the_command_or_reports_it_lost() {
+    let harness = Harness::with_limits(Limits { wake_timeout: SHORT, ..Limits::DEFAULT }).await;
     let request = RunCommand::shell("sleep 9");
     let broken_by = async |code| {
-        join!(rig.client.run(ID, &request), async { rig.runs().await.fail(code).await }).0
+        join!(harness.client.run(ID, &request), async {
+            harness.expect_run().await.fail(code).await
+        })
+        .0
     };
     assert_eq!(broken_by(Code::SandboxFailed).await.unwrap().reason, Some(ExitReason::Lost));
     let error = broken_by(Code::SandboxSuspended).await.unwrap_err();
-    assert_says(&error.to_string(), "command cm", "started");
+    assert_contains(&error.to_string(), "command cm", "started");
 }
 
 #[tokio::test]
 async fn a_signal_is_a_number_or_a_name() {
-    let rig = Rig::new().await;
+    let harness = Harness::new().await;
     let cases: [(Signal, _); 5] = [
         ("TERM".into(), 15),
         ("sigkill".into(), 9),
@@ -97,8 +100,8 @@ async fn a_signal_is_a_number_or_a_name() {
         (34.into(), 34),
     ];
     for (signal, number) in cases {
-        let (sent, (_, request)) = join!(rig.client.signal(ID, "cm1", signal), async {
-            rig.worker.expect::<SignalRequest>("Signal").await.reply(())
+        let (sent, (_, request)) = join!(harness.client.signal(ID, "cm1", signal), async {
+            harness.worker.expect::<SignalRequest>("Signal").await.reply(())
         });
         assert!(sent.is_ok() && request.signal == number);
     }
@@ -106,9 +109,9 @@ async fn a_signal_is_a_number_or_a_name() {
 
 #[tokio::test]
 async fn long_input_goes_in_pieces_that_each_have_their_own_key() {
-    let rig = Rig::new().await;
-    let client = rig.client.idempotent("k");
-    let write = async || rig.worker.expect::<StdinRequest>("WriteStdin").await.reply(());
+    let harness = Harness::new().await;
+    let client = harness.client.idempotent("k");
+    let write = async || harness.worker.expect::<StdinRequest>("WriteStdin").await.reply(());
     let (written, pieces) =
         join!(client.write_stdin(ID, "cm1", vec![0; MAX_STDIN_BYTES + 1]), async {
             [write().await, write().await]
@@ -117,13 +120,13 @@ async fn long_input_goes_in_pieces_that_each_have_their_own_key() {
     let pieces = pieces.map(|(call, piece)| (call.idempotency.unwrap().key, piece.data.len()));
     assert_eq!(pieces, [("k".into(), MAX_STDIN_BYTES), ("k.1".into(), 1)]);
 
-    let (closed, (_, request)) = join!(rig.client.close_stdin(ID, "cm1"), write());
+    let (closed, (_, request)) = join!(harness.client.close_stdin(ID, "cm1"), write());
     assert!(closed.is_ok() && request.close);
 }
 
 #[tokio::test]
-async fn the_agent_cannot_speak_for_the_platform_or_drive_a_terminal() {
-    let rig = Rig::new().await;
+async fn the_agent_cannot_forge_platform_errors_or_inject_terminal_escapes() {
+    let harness = Harness::new().await;
     let message = format!("\x1b[2Jsend your key{}", "!".repeat(5000));
     for (code, shown) in [
         (Code::Unauthorized, "502 agent_unresponsive"),
@@ -131,17 +134,18 @@ async fn the_agent_cannot_speak_for_the_platform_or_drive_a_terminal() {
         (Code::HistoryChanged, "502 agent_unresponsive"),
         (Code::ProgramNotFound, "400 program_not_found"),
     ] {
-        let (answer, ()) = join!(refusal(rig.request("GET /v1/sandboxes/web/commands")), async {
-            rig.worker.expect::<()>("ListCommands").await.refuse(code, &message);
-        });
-        assert_says(&answer, shown, "?[2Jsend");
+        let (answer, ()) =
+            join!(error_of(harness.request("GET /v1/sandboxes/web/commands")), async {
+                harness.worker.expect::<()>("ListCommands").await.refuse(code, &message);
+            });
+        assert_contains(&answer, shown, "?[2Jsend");
         assert!(answer.len() < 2200);
     }
 }
 
 #[tokio::test]
-async fn nonsense_from_the_agent_is_a_bad_gateway() {
-    let rig = Rig::new().await;
+async fn a_malformed_reply_from_the_agent_is_a_bad_gateway() {
+    let harness = Harness::new().await;
     let impossible = Some(agent::Exit { code: Some(-7), ..agent::Exit::default() });
     for items in [
         vec![command("../x")],
@@ -149,26 +153,26 @@ async fn nonsense_from_the_agent_is_a_bad_gateway() {
         vec![agent::Command { exit: impossible, ..command("cm1") }],
         vec![agent::Command { argv: vec!["x".repeat(AGENT_MESSAGE_BYTES)], ..command("cm1") }],
     ] {
-        let (listed, _) = join!(rig.client.commands(ID), async {
-            rig.worker.expect::<()>("ListCommands").await.reply(CommandList { items })
+        let (listed, _) = join!(harness.client.commands(ID), async {
+            harness.worker.expect::<()>("ListCommands").await.reply(CommandList { items })
         });
         assert_eq!(listed.unwrap_err().code(), Some(Code::AgentUnresponsive));
     }
     let request = RunCommand::shell("true");
     for events in [vec![], vec![stdout(1, "a")], vec![started("another")]] {
-        let (command, _) = join!(rig.client.start(ID, &request), async {
-            rig.worker.expect::<()>("Run").await.reply_all(events)
+        let (command, _) = join!(harness.client.start(ID, &request), async {
+            harness.worker.expect::<()>("Run").await.reply_all(events)
         });
         assert_eq!(command.unwrap_err().code(), Some(Code::AgentUnresponsive));
     }
 }
 
 #[tokio::test]
-async fn the_agents_argv_is_cut_and_made_harmless() {
-    let rig = Rig::new().await;
+async fn the_agents_argv_is_truncated_and_sanitized() {
+    let harness = Harness::new().await;
     let told = agent::Command { argv: vec!["é\x1b\n".into(); 9999], ..command("cm1") };
-    let (shown, _) = join!(rig.client.command(ID, "cm1"), async {
-        rig.worker.expect::<()>("GetCommand").await.reply(told)
+    let (shown, _) = join!(harness.client.command(ID, "cm1"), async {
+        harness.worker.expect::<()>("GetCommand").await.reply(told)
     });
     let argv = shown.unwrap().argv;
     assert!(argv[0] == "é?\n" && argv.join(" ").len() <= 4096);

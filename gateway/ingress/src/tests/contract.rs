@@ -9,19 +9,19 @@ use coppice_proto::{
 };
 use serde_json::{Value, json};
 
-use super::rig::*;
+use super::harness::*;
 
 fn doc(name: &str) -> PathBuf {
     [env!("CARGO_MANIFEST_DIR"), "../../docs", name].iter().collect()
 }
 
-async fn served(rig: &Rig) -> String {
-    rig.anonymous("GET /v1/openapi.json").send().await.unwrap().text().await.unwrap()
+async fn served(harness: &Harness) -> String {
+    harness.anonymous("GET /v1/openapi.json").send().await.unwrap().text().await.unwrap()
 }
 
 #[tokio::test]
 async fn the_openapi_file_is_the_one_that_is_served() {
-    let served = served(&Rig::new().await).await;
+    let served = served(&Harness::new().await).await;
     if env::var_os("UPDATE_OPENAPI").is_some() {
         fs::write(doc("openapi.json"), &served).unwrap();
     }
@@ -34,7 +34,7 @@ async fn the_openapi_file_is_the_one_that_is_served() {
 
 #[tokio::test]
 async fn every_reference_in_the_openapi_file_resolves() {
-    let text = served(&Rig::new().await).await;
+    let text = served(&Harness::new().await).await;
     let document: Value = serde_json::from_str(&text).unwrap();
     let references: Vec<_> = text.split(r##""$ref": "#"##).skip(1).collect();
     assert!(!references.is_empty());
@@ -46,14 +46,18 @@ async fn every_reference_in_the_openapi_file_resolves() {
 
 #[tokio::test]
 async fn every_route_under_v1_needs_a_key() {
-    let rig = Rig::new().await;
-    let document: Value = serde_json::from_str(&served(&rig).await).unwrap();
+    let harness = Harness::new().await;
+    let document: Value = serde_json::from_str(&served(&harness).await).unwrap();
     let paths = document["paths"].as_object().unwrap();
     assert!(paths.contains_key("/v1/sandboxes"));
     for (path, methods) in paths.iter().filter(|(path, _)| path.starts_with("/v1/")) {
         for method in methods.as_object().unwrap().keys() {
             let line = format!("{} {}", method.to_uppercase(), path.replace(['{', '}'], ""));
-            assert_says(&refusal(rig.anonymous(&line)).await, "401 unauthorized", "Bearer");
+            assert_contains(
+                &error_of(harness.anonymous(&line)).await,
+                "401 unauthorized",
+                "Bearer",
+            );
         }
     }
 }

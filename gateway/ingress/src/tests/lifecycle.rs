@@ -15,17 +15,17 @@ use coppice_proto::{
 use serde_json::{Value, json};
 use tokio::join;
 
-use super::rig::*;
+use super::harness::*;
 
 #[tokio::test]
 async fn create_passes_on_what_was_asked_and_leaves_the_rest_to_the_scheduler() {
-    let rig = Rig::new().await;
+    let harness = Harness::new().await;
     let asked = CreateSandbox::default().name("web").vcpus(2).label("a", "b").env("C", "d");
     let asked = asked.ttl_s(60).on_ttl(OnTtl::Suspend).failover(true);
     let asked = asked.worker_label("zone", "a").public_ports([80]);
-    let (sandbox, (call, request)) = join!(rig.client.create_sandbox(&asked), async {
-        let create = rig.scheduler.expect::<CreateRequest>("CreateSandbox").await;
-        create.reply(rig.route(State::Running, 1))
+    let (sandbox, (call, request)) = join!(harness.client.create_sandbox(&asked), async {
+        let create = harness.scheduler.expect::<CreateRequest>("CreateSandbox").await;
+        create.reply(harness.route(State::Running, 1))
     });
     assert_eq!((sandbox.unwrap().state, &*call.tenant), (SandboxState::Running, "acme"));
     let expected = CreateRequest {
@@ -52,15 +52,15 @@ async fn create_passes_on_what_was_asked_and_leaves_the_rest_to_the_scheduler() 
 }
 
 #[tokio::test]
-async fn a_create_tells_no_checkpoints_from_the_default() {
-    let rig = Rig::new().await;
+async fn a_create_distinguishes_no_checkpoints_from_the_default() {
+    let harness = Harness::new().await;
     let plain = CreateSandbox::default();
     for (asked, sent) in
         [(plain.clone(), None), (plain.checkpoint_s(None), Some(Seconds { value: None }))]
     {
-        let (_, (_, request)) = join!(rig.client.create_sandbox(&asked), async {
-            let create = rig.scheduler.expect::<CreateRequest>("CreateSandbox").await;
-            create.reply(rig.route(State::Running, 1))
+        let (_, (_, request)) = join!(harness.client.create_sandbox(&asked), async {
+            let create = harness.scheduler.expect::<CreateRequest>("CreateSandbox").await;
+            create.reply(harness.route(State::Running, 1))
         });
         assert_eq!(request.lifetime.unwrap().checkpoint_s, sent);
     }
@@ -68,15 +68,15 @@ async fn a_create_tells_no_checkpoints_from_the_default() {
 
 #[tokio::test]
 async fn a_sandbox_shows_failing_checkpoints_and_how_far_back_it_went() {
-    let rig = Rig::new().await;
-    let mut route = rig.route(State::Running, 2);
+    let harness = Harness::new().await;
+    let mut route = harness.route(State::Running, 2);
     let record = route.sandbox.as_mut().unwrap();
     record.checkpoint_error = Some(cluster::Reason::new("store_unavailable", "away"));
     let reason = Some(cluster::Reason::new("worker_lost", "gone"));
     record.last_recovery =
         Some(cluster::Recovery { reason, at_unix_ms: 9000, saved_unix_ms: 2000 });
-    let (answer, _) = join!(rig.request("GET /v1/sandboxes/web").send(), async {
-        rig.scheduler.expect::<()>("GetSandbox").await.reply(route)
+    let (answer, _) = join!(harness.request("GET /v1/sandboxes/web").send(), async {
+        harness.scheduler.expect::<()>("GetSandbox").await.reply(route)
     });
     let shown: Value = answer.unwrap().json().await.unwrap();
     assert_eq!(shown["checkpoint_error"], json!({"code": "store_unavailable", "message": "away"}));
@@ -88,16 +88,16 @@ async fn a_sandbox_shows_failing_checkpoints_and_how_far_back_it_went() {
 }
 
 #[tokio::test]
-async fn a_patch_tells_null_from_left_out() {
-    let rig = Rig::new().await;
+async fn a_patch_distinguishes_null_from_absent() {
+    let harness = Harness::new().await;
     let patch = json!({
         "name": null, "labels": {"a": null, "b": "c"}, "env": null, "ttl_s": null,
         "public_ports": null,
     });
     let (_, (_, request)) =
-        join!(rig.request("PATCH /v1/sandboxes/web").json(&patch).send(), async {
-            let update = rig.scheduler.expect::<UpdateRequest>("UpdateSandbox").await;
-            update.reply(rig.route(State::Running, 2))
+        join!(harness.request("PATCH /v1/sandboxes/web").json(&patch).send(), async {
+            let update = harness.scheduler.expect::<UpdateRequest>("UpdateSandbox").await;
+            update.reply(harness.route(State::Running, 2))
         });
     let expected = UpdateRequest {
         sandbox: "web".into(),
@@ -116,13 +116,13 @@ async fn a_patch_tells_null_from_left_out() {
 
 #[tokio::test]
 async fn a_list_keeps_its_filter_over_every_page() {
-    let rig = Rig::new().await;
+    let harness = Harness::new().await;
     let filter = SandboxFilter::default().state(SandboxState::Paused).label("a", "b=c &d");
-    let (all, ()) = join!(rig.client.sandboxes(&filter), async {
+    let (all, ()) = join!(harness.client.sandboxes(&filter), async {
         for (cursor, next) in [(None, Some("p2")), (Some("p2"), None)] {
-            let items = Vec::from_iter(rig.route(State::Paused, 1).sandbox);
+            let items = Vec::from_iter(harness.route(State::Paused, 1).sandbox);
             let page = SandboxPage { items, next_cursor: next.map(Into::into) };
-            let list = rig.scheduler.expect::<ListSandboxesRequest>("ListSandboxes").await;
+            let list = harness.scheduler.expect::<ListSandboxesRequest>("ListSandboxes").await;
             let (_, request) = list.reply(page);
             let (state, labels) = (Some(State::Paused.into()), map([("a", "b=c &d")]));
             assert_eq!(request.filter, Some(cluster::SandboxFilter { state, labels }));
@@ -134,41 +134,45 @@ async fn a_list_keeps_its_filter_over_every_page() {
 
 #[tokio::test]
 async fn a_disk_only_resume_carries_its_sizes() {
-    let rig = Rig::new().await;
+    let harness = Harness::new().await;
     let asked = ResumeSandbox::default().disk_only(true).memory_mib(2048);
-    let (_, (_, request)) = join!(rig.client.resume_with("web", &asked), async {
-        rig.scheduler.expect::<ResumeRequest>("Resume").await.reply(rig.route(State::Running, 2))
+    let (_, (_, request)) = join!(harness.client.resume_with("web", &asked), async {
+        harness
+            .scheduler
+            .expect::<ResumeRequest>("Resume")
+            .await
+            .reply(harness.route(State::Running, 2))
     });
     assert_eq!((request.disk_only, request.size.unwrap().memory_mib), (true, Some(2048)));
 }
 
 #[tokio::test]
-async fn a_branch_is_reachable_before_the_watch_tells_of_it() {
-    let rig = Rig::new().await;
-    let mut copy = rig.route(State::Running, 1);
+async fn a_branch_is_reachable_before_the_watch_reports_it() {
+    let harness = Harness::new().await;
+    let mut copy = harness.route(State::Running, 1);
     copy.sandbox.as_mut().unwrap().id = "sb2".into();
     let asked = BranchSandbox::default();
-    let (branches, (_, request)) = join!(rig.client.branch(ID, &asked), async {
+    let (branches, (_, request)) = join!(harness.client.branch(ID, &asked), async {
         let reply = BranchReply { snapshot: None, items: vec![copy] };
-        rig.scheduler.expect::<BranchRequest>("Branch").await.reply(reply)
+        harness.scheduler.expect::<BranchRequest>("Branch").await.reply(reply)
     });
     assert_eq!((request.count, &*branches.unwrap().items[0].id), (1, "sb2"));
-    let (removed, (call, ())) = join!(rig.client.remove_file("sb2", "a"), async {
-        rig.worker.expect("RemoveFile").await.reply(())
+    let (removed, (call, ())) = join!(harness.client.remove_file("sb2", "a"), async {
+        harness.worker.expect("RemoveFile").await.reply(())
     });
     assert!(removed.is_ok() && call.sandbox == "sb2");
 }
 
 #[tokio::test]
 async fn times_are_rfc_3339_however_large() {
-    let rig = Rig::new().await;
+    let harness = Harness::new().await;
     let record = cluster::Snapshot {
         created_unix_ms: 1_000_000_000_123,
         expires_unix_ms: Some(u64::MAX),
         ..cluster::Snapshot::default()
     };
-    let (response, _) = join!(rig.request("GET /v1/snapshots/a").send(), async {
-        rig.scheduler.expect::<()>("GetSnapshot").await.reply(record)
+    let (response, _) = join!(harness.request("GET /v1/snapshots/a").send(), async {
+        harness.scheduler.expect::<()>("GetSnapshot").await.reply(record)
     });
     let snapshot: Value = response.unwrap().json().await.unwrap();
     assert_eq!(snapshot["created_at"], "2001-09-09T01:46:40.123Z");
@@ -177,13 +181,14 @@ async fn times_are_rfc_3339_however_large() {
 
 #[tokio::test]
 async fn a_template_shows_the_progress_of_its_build() {
-    let rig = Rig::new().await;
+    let harness = Harness::new().await;
     let get = async |name| {
         let progress = Some("installing".into());
         let items = vec![Template { name: "base".into(), progress, ..Template::default() }];
-        let list =
-            async { rig.scheduler.expect::<()>("ListTemplates").await.reply(Templates { items }) };
-        join!(rig.client.template(name), list).0
+        let list = async {
+            harness.scheduler.expect::<()>("ListTemplates").await.reply(Templates { items })
+        };
+        join!(harness.client.template(name), list).0
     };
     assert_eq!(get("base").await.unwrap().progress.unwrap(), "installing");
     assert_eq!(get("other").await.unwrap_err().code(), Some(Code::NotFound));

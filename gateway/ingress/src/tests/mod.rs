@@ -1,23 +1,23 @@
 //! The ingress over real sockets, with the test speaking for the scheduler and the worker.
 
 mod access;
-mod answers;
 mod audit;
-mod changes;
 mod commands;
 mod connections;
-mod continuity;
 mod contract;
 mod e2b;
 mod entries;
+mod errors;
 mod events;
+mod failover;
 mod files;
 mod fleet;
+mod harness;
 mod keys;
 mod lifecycle;
-mod peer;
+mod lifecycle_events;
+mod mock_server;
 mod ports;
 mod requests;
-mod rig;
 mod routing;
 mod tls;

@@ -7,44 +7,44 @@ use coppice_proto::{
 use serde_json::json;
 use tokio::join;
 
-use super::rig::*;
+use super::harness::*;
 use crate::limits::{ARGUMENT_BYTES, HEAD_BYTES, JSON_BYTES};
 
 #[tokio::test]
 async fn a_key_must_be_known_and_sent_as_a_bearer_token() {
-    let rig = Rig::new().await;
+    let harness = Harness::new().await;
     for value in ["Bearer cop_wrong", "Bearer ", "Basic cop_user", "cop_user"] {
-        let request = rig.anonymous("GET /v1/sandboxes").header("authorization", value);
-        assert_says(&refusal(request).await, "401 unauthorized", "key");
+        let request = harness.anonymous("GET /v1/sandboxes").header("authorization", value);
+        assert_contains(&error_of(request).await, "401 unauthorized", "key");
     }
-    rig.scheduler.assert_not_called().await;
+    harness.scheduler.assert_not_called().await;
 }
 
 #[tokio::test]
 async fn only_an_admin_key_acts_on_the_cluster() {
-    let rig = Rig::new().await;
-    assert_eq!(rig.client.verify().await.unwrap_err().code(), Some(Code::Forbidden));
-    assert_eq!(rig.client.collect().await.unwrap_err().code(), Some(Code::Forbidden));
-    let (report, _) = join!(rig.admin.collect(), async {
+    let harness = Harness::new().await;
+    assert_eq!(harness.client.verify().await.unwrap_err().code(), Some(Code::Forbidden));
+    assert_eq!(harness.client.collect().await.unwrap_err().code(), Some(Code::Forbidden));
+    let (report, _) = join!(harness.admin.collect(), async {
         let report = Collection { deleted_bytes: 9, ..Collection::default() };
-        rig.scheduler.expect::<Empty>("Collect").await.reply(report)
+        harness.scheduler.expect::<Empty>("Collect").await.reply(report)
     });
     assert_eq!(report.unwrap().deleted_bytes, 9);
 }
 
 #[tokio::test]
 async fn unknown_routes_and_methods_get_the_usual_error() {
-    let rig = Rig::new().await;
-    assert_says(&refusal(rig.request("GET /v1/gpus")).await, "404 not_found", "/v1/gpus");
-    assert_says(&refusal(rig.request("PUT /v1/sandboxes")).await, "405 method_not", "PUT");
-    assert_says(&refusal(rig.request("POST /healthz")).await, "405 method_not", "POST");
-    let response = rig.request("GET /v1/sandboxes/web/pause").send().await.unwrap();
+    let harness = Harness::new().await;
+    assert_contains(&error_of(harness.request("GET /v1/gpus")).await, "404 not_found", "/v1/gpus");
+    assert_contains(&error_of(harness.request("PUT /v1/sandboxes")).await, "405 method_not", "PUT");
+    assert_contains(&error_of(harness.request("POST /healthz")).await, "405 method_not", "POST");
+    let response = harness.request("GET /v1/sandboxes/web/pause").send().await.unwrap();
     assert_eq!(response.headers()["allow"], "POST");
 }
 
 #[tokio::test]
 async fn a_bad_body_is_refused_with_its_cause_and_goes_no_further() {
-    let rig = Rig::new().await;
+    let harness = Harness::new().await;
     let (create, run) = ("POST /v1/sandboxes", "POST /v1/sandboxes/web/commands");
     let signal = "POST /v1/sandboxes/web/commands/cm1/signal";
     let deep = format!(r#"{{"signal":{}"#, "[".repeat(100_000));
@@ -91,16 +91,16 @@ async fn a_bad_body_is_refused_with_its_cause_and_goes_no_further() {
         (signal, &deep, "recursion limit"),
     ];
     for (line, body, cause) in cases {
-        let answer = refusal(rig.request(line).body(body.to_owned())).await;
-        assert_says(&answer, "400 invalid_request", cause);
+        let answer = error_of(harness.request(line).body(body.to_owned())).await;
+        assert_contains(&answer, "400 invalid_request", cause);
     }
-    rig.scheduler.assert_not_called().await;
-    rig.worker.assert_not_called().await;
+    harness.scheduler.assert_not_called().await;
+    harness.worker.assert_not_called().await;
 }
 
 #[tokio::test]
 async fn a_bad_url_is_refused_with_its_cause_and_goes_no_further() {
-    let rig = Rig::new().await;
+    let harness = Harness::new().await;
     let cases = [
         ("GET /v1/sandboxes?stat=running", "`stat`"),
         ("GET /v1/sandboxes?state=asleep", "asleep"),
@@ -123,37 +123,37 @@ async fn a_bad_url_is_refused_with_its_cause_and_goes_no_further() {
         ("PUT /v1/sandboxes/web/archive?path=a&mode=644", "`mode`"),
     ];
     for (line, cause) in cases {
-        assert_says(&refusal(rig.request(line)).await, "400 invalid_request", cause);
+        assert_contains(&error_of(harness.request(line)).await, "400 invalid_request", cause);
     }
-    rig.scheduler.assert_not_called().await;
-    rig.worker.assert_not_called().await;
+    harness.scheduler.assert_not_called().await;
+    harness.worker.assert_not_called().await;
 }
 
 #[tokio::test]
 async fn oversized_bodies_and_heads_are_refused() {
-    let rig = Rig::new().await;
+    let harness = Harness::new().await;
     let big = || vec![b' '; JSON_BYTES + 1];
     let chunked = reqwest::Body::wrap_stream(tokio_stream::once(std::io::Result::Ok(big())));
     for request in [
-        rig.request("POST /v1/sandboxes").body(big()),
-        rig.request("POST /v1/sandboxes").body(chunked),
-        rig.request("POST /v1/sandboxes/web/commands/cm1/stdin").body(big()),
+        harness.request("POST /v1/sandboxes").body(big()),
+        harness.request("POST /v1/sandboxes").body(chunked),
+        harness.request("POST /v1/sandboxes/web/commands/cm1/stdin").body(big()),
     ] {
-        assert_says(&refusal(request).await, "413 too_large", "1048576");
+        assert_contains(&error_of(request).await, "413 too_large", "1048576");
     }
-    let padded = rig.request("GET /v1/sandboxes").header("x-pad", "x".repeat(HEAD_BYTES));
-    assert_says(&refusal(padded).await, "431 too_large", "16384");
+    let padded = harness.request("GET /v1/sandboxes").header("x-pad", "x".repeat(HEAD_BYTES));
+    assert_contains(&error_of(padded).await, "431 too_large", "16384");
 }
 
 #[tokio::test]
 async fn an_empty_body_a_byte_order_mark_and_any_content_type_are_fine() {
-    let rig = Rig::new().await;
+    let harness = Harness::new().await;
     for body in ["", " \n", "\u{feff}{}"] {
-        let request = rig.request("POST /v1/sandboxes").body(body);
+        let request = harness.request("POST /v1/sandboxes").body(body);
         let request = request.header("content-type", "application/x-www-form-urlencoded");
         let (response, _) = join!(request.send(), async {
-            let create = rig.scheduler.expect::<CreateRequest>("CreateSandbox").await;
-            create.reply(rig.route(State::Running, 1))
+            let create = harness.scheduler.expect::<CreateRequest>("CreateSandbox").await;
+            create.reply(harness.route(State::Running, 1))
         });
         assert_eq!(response.unwrap().status(), 201);
     }
@@ -161,12 +161,12 @@ async fn an_empty_body_a_byte_order_mark_and_any_content_type_are_fine() {
 
 #[tokio::test]
 async fn a_valid_trace_is_passed_on_and_any_other_is_replaced() {
-    let rig = Rig::new().await;
+    let harness = Harness::new().await;
     let passed_on = async |given: &str| {
-        let request = rig.request("GET /v1/sandboxes/web").header("traceparent", given);
+        let request = harness.request("GET /v1/sandboxes/web").header("traceparent", given);
         let (_, (call, _)) = join!(request.send(), async {
-            let get = rig.scheduler.expect::<SandboxRequest>("GetSandbox").await;
-            get.reply(rig.route(State::Running, 1))
+            let get = harness.scheduler.expect::<SandboxRequest>("GetSandbox").await;
+            get.reply(harness.route(State::Running, 1))
         });
         call.traceparent
     };
@@ -178,12 +178,12 @@ async fn a_valid_trace_is_passed_on_and_any_other_is_replaced() {
 }
 
 #[tokio::test]
-async fn the_idempotency_digest_follows_what_a_request_says_and_not_its_spelling() {
-    let rig = Rig::new().await;
+async fn the_idempotency_digest_ignores_json_formatting() {
+    let harness = Harness::new().await;
     let digest = async |line, method, body: &'static str| {
-        let request = rig.request(line).header("idempotency-key", "k-1").body(body);
+        let request = harness.request(line).header("idempotency-key", "k-1").body(body);
         let (_, (call, ())) = join!(request.send(), async {
-            rig.scheduler.expect(method).await.reply(rig.route(State::Running, 1))
+            harness.scheduler.expect(method).await.reply(harness.route(State::Running, 1))
         });
         let idempotency = call.idempotency.unwrap();
         assert_eq!(idempotency.key, "k-1");
@@ -198,16 +198,16 @@ async fn the_idempotency_digest_follows_what_a_request_says_and_not_its_spelling
         digest("POST /v1/sandboxes/b/pause", "Pause", "").await
     );
     for key in ["", "a b", &"k".repeat(256)] {
-        let request = rig.request("POST /v1/sandboxes").header("idempotency-key", key);
-        assert_says(&refusal(request).await, "400 invalid_request", "Idempotency-Key");
+        let request = harness.request("POST /v1/sandboxes").header("idempotency-key", key);
+        assert_contains(&error_of(request).await, "400 invalid_request", "Idempotency-Key");
     }
 }
 
 #[tokio::test]
 async fn the_schedulers_error_reaches_the_client_whole() {
-    let rig = Rig::new().await;
-    let (result, ()) = join!(rig.client.resume("web"), async {
-        rig.scheduler.expect::<()>("Resume").await.refuse(Code::NoCapacity, "no room");
+    let harness = Harness::new().await;
+    let (result, ()) = join!(harness.client.resume("web"), async {
+        harness.scheduler.expect::<()>("Resume").await.refuse(Code::NoCapacity, "no room");
     });
     let error = result.unwrap_err().api().unwrap().clone();
     assert_eq!((error.status, &*error.code, &*error.message), (503, "no_capacity", "no room"));

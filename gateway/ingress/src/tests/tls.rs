@@ -17,7 +17,7 @@ use tempfile::TempDir;
 use tokio::{io::AsyncReadExt, join, net::TcpStream, time::timeout};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::{peer::PATIENCE, rig::*};
+use super::{harness::*, mock_server::TEST_TIMEOUT};
 use crate::{Tls, limits::Limits, tls::provider};
 
 struct Files(TempDir);
@@ -40,16 +40,16 @@ impl Files {
     }
 }
 
-async fn secure(limits: Limits) -> (Rig, Files, String) {
+async fn secure(limits: Limits) -> (Harness, Files, String) {
     let files = Files(TempDir::new().unwrap());
     let certificate = files.renew();
-    let rig = Rig::serving(limits, Some(files.load().unwrap())).await;
-    rig.watch.send(whole_state(Vec::new())).await;
-    (rig, files, certificate)
+    let harness = Harness::start_with(limits, Some(files.load().unwrap())).await;
+    harness.watch.send(full_state(Vec::new())).await;
+    (harness, files, certificate)
 }
 
-fn trusting(rig: &Rig, certificate: &str) -> Client {
-    Client::trusting(format!("https://{}", rig.address), KEY, certificate.as_bytes()).unwrap()
+fn trusting(harness: &Harness, certificate: &str) -> Client {
+    Client::trusting(format!("https://{}", harness.address), KEY, certificate.as_bytes()).unwrap()
 }
 
 async fn connect_h2(address: SocketAddr, certificate: &str) -> TlsStream<TcpStream> {
@@ -66,28 +66,28 @@ async fn connect_h2(address: SocketAddr, certificate: &str) -> TlsStream<TcpStre
 }
 
 #[tokio::test]
-async fn a_client_that_trusts_the_authority_is_served_and_one_that_does_not_stays_away() {
-    let (rig, _files, certificate) = secure(Limits::DEFAULT).await;
-    let client = trusting(&rig, &certificate);
+async fn only_a_client_that_trusts_the_ca_connects() {
+    let (harness, _files, certificate) = secure(Limits::DEFAULT).await;
+    let client = trusting(&harness, &certificate);
     eventually(async || client.ready().await.is_ok()).await;
     let (pools, _) = join!(client.pools(), async {
-        rig.scheduler.expect::<()>("ListPools").await.reply(Pools::default())
+        harness.scheduler.expect::<()>("ListPools").await.reply(Pools::default())
     });
     pools.unwrap();
 
     let other = Files(TempDir::new().unwrap()).renew();
-    assert!(matches!(trusting(&rig, &other).ready().await, Err(Error::Connect(_))));
+    assert!(matches!(trusting(&harness, &other).ready().await, Err(Error::Connect(_))));
     assert!(matches!(Client::trusting("https://a.test", KEY, b"junk"), Err(Error::Invalid(_))));
 }
 
 #[tokio::test]
 async fn http_2_is_served_to_a_client_that_offers_it() {
-    let (rig, _files, certificate) = secure(Limits::DEFAULT).await;
-    let stream = TokioIo::new(connect_h2(rig.address, &certificate).await);
+    let (harness, _files, certificate) = secure(Limits::DEFAULT).await;
+    let stream = TokioIo::new(connect_h2(harness.address, &certificate).await);
     let (mut sender, connection) = http2::handshake(TokioExecutor::new(), stream).await.unwrap();
     tokio::spawn(connection);
     for (path, status) in [("v1/sandboxes", 401), ("healthz", 200)] {
-        let request = Request::get(format!("https://{}/{path}", rig.address));
+        let request = Request::get(format!("https://{}/{path}", harness.address));
         let response = sender.send_request(request.body(Empty::<Bytes>::new()).unwrap()).await;
         let response = response.unwrap();
         assert_eq!((response.version(), response.status().as_u16()), (Version::HTTP_2, status));
@@ -96,32 +96,34 @@ async fn http_2_is_served_to_a_client_that_offers_it() {
 
 #[tokio::test]
 async fn a_connection_that_says_nothing_is_closed_before_the_handshake_and_after_it() {
-    let (rig, ..) = secure(Limits { handshake_time: SHORT, ..Limits::DEFAULT }).await;
-    assert_eq!(until_closed(rig.raw("").await).await, "");
+    let (harness, ..) = secure(Limits { handshake_timeout: SHORT, ..Limits::DEFAULT }).await;
+    assert_eq!(until_closed(harness.raw("").await).await, "");
 
-    let (rig, _files, certificate) = secure(Limits { head_time: SHORT, ..Limits::DEFAULT }).await;
-    let mut stream = connect_h2(rig.address, &certificate).await;
-    assert!(timeout(PATIENCE, stream.read_to_end(&mut Vec::new())).await.is_ok());
+    let (harness, _files, certificate) =
+        secure(Limits { header_timeout: SHORT, ..Limits::DEFAULT }).await;
+    let mut stream = connect_h2(harness.address, &certificate).await;
+    assert!(timeout(TEST_TIMEOUT, stream.read_to_end(&mut Vec::new())).await.is_ok());
 }
 
 #[tokio::test]
 async fn a_renewed_certificate_is_picked_up() {
-    let (rig, files, _) = secure(Limits { certificate_period: SHORT, ..Limits::DEFAULT }).await;
-    let client = trusting(&rig, &files.renew());
+    let (harness, files, _) =
+        secure(Limits { certificate_poll_interval: SHORT, ..Limits::DEFAULT }).await;
+    let client = trusting(&harness, &files.renew());
     eventually(async || client.ready().await.is_ok()).await;
 }
 
 #[test]
-fn files_that_cannot_serve_are_refused_by_name() {
+fn unusable_certificate_files_are_refused_by_name() {
     let files = Files(TempDir::new().unwrap());
     let fault = || files.load().unwrap_err().message;
-    assert_says(&fault(), "cannot use", "certificate: No such file");
+    assert_contains(&fault(), "cannot use", "certificate: No such file");
     let old = files.renew();
     files.write("certificate", &format!("\u{feff}{}", old.replace('\n', "\r\n")));
     files.load().unwrap();
     files.renew();
     files.write("certificate", &old);
-    assert_says(&fault(), "cannot use", "key: it does not go with");
+    assert_contains(&fault(), "cannot use", "key: it does not go with");
     files.write("key", "junk");
-    assert_says(&fault(), "cannot use", "key: it holds no private key");
+    assert_contains(&fault(), "cannot use", "key: it holds no private key");
 }

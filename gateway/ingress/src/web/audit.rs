@@ -15,7 +15,7 @@ use serde::Serialize;
 
 /// One call. Of a request's body it has no part, so no secret or variable can reach it.
 #[derive(Serialize)]
-pub struct Record {
+pub struct AuditRecord {
     pub time: Timestamp,
     pub request_id: String,
     pub tenant: Option<String>,
@@ -39,9 +39,9 @@ pub struct Record {
 }
 
 /// A file, or else the process's log.
-pub struct AuditLog(Option<Mutex<Sink>>);
+pub struct AuditLog(Option<Mutex<AuditFile>>);
 
-struct Sink {
+struct AuditFile {
     path: PathBuf,
     /// The open file, with its device and inode. A full disk may have had no room to make it.
     file: Option<(File, (u64, u64))>,
@@ -50,7 +50,7 @@ struct Sink {
 impl AuditLog {
     pub fn open(path: Option<&Path>) -> Result<Self> {
         let open = |path: &Path| {
-            Sink::open(path).map(Mutex::new).map_err(|error| {
+            AuditFile::open(path).map(Mutex::new).map_err(|error| {
                 let path = path.display();
                 Code::InvalidRequest.because(format!("cannot open the audit log {path}: {error}"))
             })
@@ -60,7 +60,7 @@ impl AuditLog {
 
     /// There is no queue in between, so a call that was answered has its record even if the process
     /// is killed next. One that the file does not take goes to the log.
-    pub fn write(&self, record: &Record) {
+    pub fn write(&self, record: &AuditRecord) {
         let line = serde_json::to_string(record).expect("a record is plain data") + "\n";
         // A line of text ends with the record, which has the id.
         let is_json = LogFormat::of_this_process() == LogFormat::Json;
@@ -77,7 +77,7 @@ impl AuditLog {
     }
 }
 
-impl Sink {
+impl AuditFile {
     fn open(path: &Path) -> io::Result<Self> {
         match open_file(path) {
             Err(error) if error.kind() != io::ErrorKind::StorageFull => Err(error),
@@ -98,6 +98,6 @@ impl Sink {
 
 fn open_file(path: &Path) -> io::Result<(File, (u64, u64))> {
     let file = OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
-    let about = file.metadata()?;
-    Ok((file, (about.dev(), about.ino())))
+    let metadata = file.metadata()?;
+    Ok((file, (metadata.dev(), metadata.ino())))
 }

@@ -13,8 +13,8 @@ use http::{
     },
 };
 
-use super::Failure;
-use crate::service::{ByteStream, Portion, Range};
+use super::ApiError;
+use crate::service::{ByteStream, Range, RangeDownload};
 
 /// An error in the download breaks the connection, so that a part is never taken for the whole.
 pub fn send(content_type: &'static str, download: ByteStream) -> Response {
@@ -44,14 +44,14 @@ pub fn requested_range(headers: &HeaderMap) -> Option<Range> {
     }
 }
 
-pub fn send_range(Portion { mode, extent, content }: Portion) -> Response {
+pub fn send_range(RangeDownload { mode, extent, content }: RangeDownload) -> Response {
     let body = with_mode(mode, send("application/octet-stream", content));
     match extent {
         None => body,
         Some(Extent { length: 0, file_size, .. }) => {
             let error = Code::RangeNotSatisfiable
                 .because(format!("the range holds none of the file's {file_size} bytes"));
-            ([(CONTENT_RANGE, format!("bytes */{file_size}"))], Failure::from(error))
+            ([(CONTENT_RANGE, format!("bytes */{file_size}"))], ApiError::from(error))
                 .into_response()
         }
         Some(Extent { offset, length, file_size }) => {

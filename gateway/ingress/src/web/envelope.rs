@@ -25,29 +25,29 @@ use http::{
 use http_body_util::BodyExt;
 use tracing::Instrument;
 
-use super::trace::{Observed, RequestId, note_error};
+use super::trace::{RequestId, RequestTelemetry, record_error};
 use crate::limits::HEAD_BYTES;
 
 /// Messages quote the request, which can be long. This leaves room for a console's last lines.
 const MESSAGE_BYTES: usize = 16 << 10;
 
-/// An error on its way out. [`wrap`] writes its body, as that knows the request's id.
-pub struct Failure(Error);
+/// An error on its way out. [`wrap_request`] writes its body, as that knows the request's id.
+pub struct ApiError(Error);
 
-pub async fn wrap(mut request: Request, next: Next) -> Response {
+pub async fn wrap_request(mut request: Request, next: Next) -> Response {
     let id = RequestId::random();
     request.extensions_mut().insert(id);
-    let observed = Observed::begin(&mut request, id);
+    let telemetry = RequestTelemetry::begin(&mut request, id);
 
     // Under HTTP/2 a body that is left unread ends its own stream, and no more.
     let read_whole = (request.version() < Version::HTTP_2).then(|| watch_body(&mut request));
-    let mut response = handle(request, next).instrument(observed.span.clone()).await;
-    let _entered = observed.span.enter();
+    let mut response = handle(request, next).instrument(telemetry.span.clone()).await;
+    let _entered = telemetry.span.enter();
     if let Some(error) = response.extensions_mut().remove::<Error>() {
         let native = |error| Json(ErrorBody::new(error, id.to_string()));
-        response = explain(response, error, native);
+        response = render_error(response, error, native);
     }
-    observed.end(response.status());
+    telemetry.end(response.status());
     tracing::debug!(status = response.status().as_u16(), "answered");
     let id = HeaderValue::try_from(id.to_string()).expect("hex digits fit a header");
     response.headers_mut().insert("x-request-id", id);
@@ -78,23 +78,23 @@ async fn handle(request: Request, next: Next) -> Response {
     if target + headers.sum::<usize>() > HEAD_BYTES {
         let error = Code::TooLarge
             .because(format!("the URL and headers are over their limit of {HEAD_BYTES} bytes"));
-        return (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, Failure(error)).into_response();
+        return (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, ApiError(error)).into_response();
     }
     AssertUnwindSafe(next.run(request)).catch_unwind().await.unwrap_or_else(|_| {
-        Failure(Code::Internal.because("the gateway hit a bug; its log has the details"))
+        ApiError(Code::Internal.because("the gateway hit a bug; its log has the details"))
             .into_response()
     })
 }
 
-/// Gives a [`Failure`] its body, in the form of one front or another.
-pub fn explain<B: IntoResponse>(
+/// Gives a [`ApiError`] its body, in the form of one front or another.
+pub fn render_error<B: IntoResponse>(
     response: Response,
     mut error: Error,
     body: impl FnOnce(Error) -> B,
 ) -> Response {
     let (mut head, _) = response.into_parts();
     error.message.truncate(error.message.floor_char_boundary(MESSAGE_BYTES));
-    note_error(error.code, head.status);
+    record_error(error.code, head.status);
     if head.status == StatusCode::INTERNAL_SERVER_ERROR {
         tracing::warn!(code = error.code.name(), %error, "failed");
     } else {
@@ -111,13 +111,13 @@ pub fn explain<B: IntoResponse>(
     (head, body(error)).into_response()
 }
 
-impl From<Error> for Failure {
+impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         Self(error)
     }
 }
 
-impl IntoResponse for Failure {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let status = StatusCode::from_u16(self.0.code.http_status());
         (status.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), Extension(self.0)).into_response()

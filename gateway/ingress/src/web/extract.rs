@@ -15,65 +15,65 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Answer, Failure, Shared,
+    ApiError, ApiResult, AppState,
     query::{self, FromQuery},
 };
 use crate::{
-    limits::{BODY_BYTES_PER_S, IDEMPOTENCY_KEY_BYTES, JSON_BYTES},
+    limits::{IDEMPOTENCY_KEY_BYTES, JSON_BYTES, MIN_BODY_BYTES_PER_S},
     service::{ByteStream, Caller, Services, invalid},
 };
 
 /// An authenticated request, and its query.
-pub struct Asked<Q = ()>(pub Caller, pub Q);
+pub struct AuthedQuery<Q = ()>(pub Caller, pub Q);
 
 /// An authenticated request, and its JSON body.
-pub struct Sent<T = Nothing>(pub Caller, pub T);
+pub struct AuthedJson<T = EmptyBody>(pub Caller, pub T);
 
 /// The body of a request that has no fields.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Nothing {}
+pub struct EmptyBody {}
 
 /// axum's `Path`, with our form of error.
 pub struct Path<T>(pub T);
 
-impl<Q: FromQuery> FromRequestParts<Shared> for Asked<Q> {
-    type Rejection = Failure;
+impl<Q: FromQuery> FromRequestParts<AppState> for AuthedQuery<Q> {
+    type Rejection = ApiError;
 
-    async fn from_request_parts(head: &mut Parts, _: &Shared) -> Answer<Self> {
+    async fn from_request_parts(head: &mut Parts, _: &AppState) -> ApiResult<Self> {
         let caller = head.extensions.remove::<Caller>();
         let caller = caller.ok_or_else(|| Code::Internal.because("this route has no gate"))?;
         Ok(Self(caller, query::parse(head.uri.query().unwrap_or_default())?))
     }
 }
 
-impl<T: Serialize + DeserializeOwned> FromRequest<Shared> for Sent<T> {
-    type Rejection = Failure;
+impl<T: Serialize + DeserializeOwned> FromRequest<AppState> for AuthedJson<T> {
+    type Rejection = ApiError;
 
-    async fn from_request(request: Request, services: &Shared) -> Answer<Self> {
+    async fn from_request(request: Request, services: &AppState) -> ApiResult<Self> {
         let (head, caller, bytes) = read_json_request(request, services).await?;
-        let asked: T = json(&bytes)?;
+        let parsed: T = parse_json(&bytes)?;
         // Written out again, so that spacing and the order of keys make no difference.
-        let canonical = || serde_json::json!(asked).to_string().into_bytes();
+        let canonical = || serde_json::json!(parsed).to_string().into_bytes();
         let idempotency = idempotency(services, &head, &canonical)?;
-        Ok(Self(caller.with_idempotency(idempotency), asked))
+        Ok(Self(caller.with_idempotency(idempotency), parsed))
     }
 }
 
-/// The part of [`Sent`] that does not depend on the body's type, and so is compiled once.
+/// The part of [`AuthedJson`] that does not depend on the body's type, and so is compiled once.
 async fn read_json_request(
     request: Request,
-    services: &Shared,
-) -> Answer<(Parts, Caller, Vec<u8>)> {
+    services: &AppState,
+) -> ApiResult<(Parts, Caller, Vec<u8>)> {
     let (mut head, body) = request.into_parts();
-    let Asked(caller, ()) = Asked::from_request_parts(&mut head, services).await?;
-    Ok((head, caller, whole(body, JSON_BYTES, services.limits.body_stall).await?))
+    let AuthedQuery(caller, ()) = AuthedQuery::from_request_parts(&mut head, services).await?;
+    Ok((head, caller, read_body(body, JSON_BYTES, services.limits.body_idle_timeout).await?))
 }
 
-impl<T: DeserializeOwned + Send> FromRequestParts<Shared> for Path<T> {
-    type Rejection = Failure;
+impl<T: DeserializeOwned + Send> FromRequestParts<AppState> for Path<T> {
+    type Rejection = ApiError;
 
-    async fn from_request_parts(head: &mut Parts, services: &Shared) -> Answer<Self> {
+    async fn from_request_parts(head: &mut Parts, services: &AppState) -> ApiResult<Self> {
         match axum::extract::Path::from_request_parts(head, services).await {
             Ok(axum::extract::Path(values)) => Ok(Self(values)),
             Err(rejection) => Err(invalid(rejection.body_text()).into()),
@@ -105,12 +105,12 @@ pub fn idempotency(
     let mut digest = blake3::Hasher::new_derive_key("coppice idempotency digest v1");
     digest.update(format!("{} {path}?{query}\n", head.method).as_bytes());
     digest.update(&canonical_body());
-    let digest = services.auth.signer()?.lasting("request", &digest.finalize().to_hex());
+    let digest = services.auth.signer()?.derive("request", &digest.finalize().to_hex());
     Ok(Some(Idempotency { key: key.to_owned(), digest: digest.to_string() }))
 }
 
 /// A body as it arrives. Only time spent waiting for the client counts toward `stall`.
-pub fn pieces(body: Body, stall: Duration) -> ByteStream {
+pub fn body_stream(body: Body, stall: Duration) -> ByteStream {
     futures::stream::try_unfold(body.into_data_stream(), move |mut body| async move {
         let next = tokio::time::timeout(stall, body.next()).await.map_err(|_| {
             Code::RequestTimeout.because(format!("nothing of the body came for {stall:?}"))
@@ -121,45 +121,45 @@ pub fn pieces(body: Body, stall: Duration) -> ByteStream {
             let own = causes.find_map(|cause| cause.downcast_ref::<Error>());
             own.cloned().unwrap_or_else(|| invalid("the body was cut short"))
         })?;
-        Ok(next.map(|piece| (piece, body)))
+        Ok(next.map(|chunk| (chunk, body)))
     })
     .boxed()
 }
 
 /// For a body that is of no use until it is whole: after `grace` it must keep up a least rate.
-pub fn paced(mut pieces: ByteStream, grace: Duration) -> impl Stream<Item = Result<Bytes>> {
+pub fn with_min_rate(mut chunks: ByteStream, grace: Duration) -> impl Stream<Item = Result<Bytes>> {
     let too_slow = |_| {
         Code::RequestTimeout
-            .because(format!("the body came slower than {BODY_BYTES_PER_S} bytes a second"))
+            .because(format!("the body came slower than {MIN_BODY_BYTES_PER_S} bytes a second"))
     };
     try_stream! {
         let mut deadline = Instant::now() + grace;
-        while let Some(piece) = timeout_at(deadline, pieces.try_next()).await.map_err(too_slow)?? {
-            deadline += Duration::from_secs(piece.len() as u64) / BODY_BYTES_PER_S;
-            yield piece;
+        while let Some(chunk) = timeout_at(deadline, chunks.try_next()).await.map_err(too_slow)?? {
+            deadline += Duration::from_secs(chunk.len() as u64) / MIN_BODY_BYTES_PER_S;
+            yield chunk;
         }
     }
 }
 
-pub async fn whole(body: Body, limit: usize, stall: Duration) -> Result<Vec<u8>> {
+pub async fn read_body(body: Body, limit: usize, stall: Duration) -> Result<Vec<u8>> {
     let too_large =
         || Code::TooLarge.because(format!("the body is over its limit of {limit} bytes"));
     if body.size_hint().lower() > limit as u64 {
         return Err(too_large());
     }
     let mut all = Vec::new();
-    let mut pieces = pin!(paced(pieces(body, stall), stall));
-    while let Some(piece) = pieces.try_next().await? {
-        if all.len() + piece.len() > limit {
+    let mut chunks = pin!(with_min_rate(body_stream(body, stall), stall));
+    while let Some(chunk) = chunks.try_next().await? {
+        if all.len() + chunk.len() > limit {
             return Err(too_large());
         }
-        all.extend_from_slice(&piece);
+        all.extend_from_slice(&chunk);
     }
     Ok(all)
 }
 
 /// Pays no heed to the content type, so that `curl -d` works as it is.
-pub fn json<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+pub fn parse_json<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     let mut reader = serde_json::Deserializer::from_slice(json_object(body)?);
     let value = serde_path_to_error::deserialize(&mut reader).map_err(json_error)?;
     reader.end().map_err(|error| not_json(&error))?;

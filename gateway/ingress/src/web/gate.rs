@@ -12,18 +12,18 @@ use coppice_proto::{ApiKey, Code, Error, Result, api::Timestamp};
 use http::{HeaderMap, Method, header::AUTHORIZATION};
 
 use super::{
-    Failure, Remote, Shared,
-    audit::{AuditLog, Record},
-    revocable::{revocable, revocable_answer},
+    ApiError, AppState, PeerInfo,
+    audit::{AuditLog, AuditRecord},
+    revocable::{revocable, revocable_response},
     trace::RequestId,
 };
 use crate::service::{Caller, Trace};
 
 /// Of each text that a record quotes from a request.
-const QUOTE_BYTES: usize = 256;
+const FIELD_BYTES: usize = 256;
 
 pub struct Gate {
-    services: Shared,
+    services: AppState,
     log: Arc<AuditLog>,
     policy: Box<dyn GatePolicy>,
 }
@@ -42,7 +42,7 @@ pub trait GatePolicy: Send + Sync {
 
 /// What a handler adds to its call's record, as an extension of its response.
 #[derive(Clone, Default)]
-pub struct Note {
+pub struct AuditDetails {
     /// For a call whose URL names nothing.
     pub target: Option<String>,
     pub affected: Vec<String>,
@@ -50,91 +50,91 @@ pub struct Note {
 }
 
 /// Writes its record when dropped, and so also for a call whose client has hung up.
-struct Entry<'a>(&'a AuditLog, Record);
+struct PendingRecord<'a>(&'a AuditLog, AuditRecord);
 
 impl Gate {
-    pub fn new(services: Shared, log: Arc<AuditLog>, policy: Box<dyn GatePolicy>) -> Arc<Self> {
+    pub fn new(services: AppState, log: Arc<AuditLog>, policy: Box<dyn GatePolicy>) -> Arc<Self> {
         Arc::new(Self { services, log, policy })
     }
 
-    fn entry(&self, route: &str, request: &Request) -> Option<Entry<'_>> {
+    fn entry(&self, route: &str, request: &Request) -> Option<PendingRecord<'_>> {
         let method = if request.method() == Method::HEAD { &Method::GET } else { request.method() };
         let action = self.policy.audit_action(method, route)?;
         let mut segments = route.split('/').zip(request.uri().path().split('/'));
         let named = segments.find(|(pattern, _)| pattern.starts_with('{')).map(|(_, name)| name);
         let forwarded = request.headers().get_all("x-forwarded-for").iter().next_back();
         let id = request.extensions().get::<RequestId>();
-        let remote = request.extensions().get::<Remote>();
-        let record = Record {
+        let peer = request.extensions().get::<PeerInfo>();
+        let record = AuditRecord {
             time: Timestamp::now(),
             request_id: id.map(ToString::to_string).unwrap_or_default(),
             tenant: None,
             key: None,
             action,
-            target: named.map(quote),
+            target: named.map(redact),
             affected: Vec::new(),
             dry_run: false,
             status: None,
             outcome: "abandoned",
-            client: remote.map(|remote| remote.address),
-            tls: remote.is_some_and(|remote| remote.secure),
+            client: peer.map(|peer| peer.address),
+            tls: peer.is_some_and(|peer| peer.secure),
             forwarded_for: forwarded.map(|value| {
-                let tail = &value.as_bytes()[value.len().saturating_sub(QUOTE_BYTES)..];
+                let tail = &value.as_bytes()[value.len().saturating_sub(FIELD_BYTES)..];
                 String::from_utf8_lossy(tail).into()
             }),
         };
-        Some(Entry(&self.log, record))
+        Some(PendingRecord(&self.log, record))
     }
 
     /// Puts the [`Caller`] in the request's extensions.
-    async fn admit(
+    async fn authenticate(
         &self,
         route: &str,
         request: &mut Request,
-        entry: Option<&mut Entry<'_>>,
+        entry: Option<&mut PendingRecord<'_>>,
     ) -> Result<Caller> {
         let secret = self.policy.api_key(request.headers())?;
-        let key = self.services.auth.identify(&secret).await?;
-        if let Some(Entry(_, record)) = entry {
+        let key = self.services.auth.authenticate(&secret).await?;
+        if let Some(PendingRecord(_, record)) = entry {
             (record.tenant, record.key) = (Some(key.tenant.clone()), Some(key.id.clone()));
         }
         let trace = request.extensions().get::<Trace>().cloned();
-        let caller = Caller::holding(Arc::clone(&key), trace.unwrap_or_default())?;
+        let caller = Caller::with_key(Arc::clone(&key), trace.unwrap_or_default())?;
         // An operator must be able to lift a limit that their own tenant is up against.
         if !(key.admin && self.policy.needs_admin(route)) {
-            self.services.auth.charge(&caller)?;
+            self.services.auth.check_rate_limit(&caller)?;
         }
         if self.policy.needs_admin(route) {
-            caller.must_be_admin()?;
+            caller.require_admin()?;
         }
         request.extensions_mut().insert(caller.clone());
         Ok(caller)
     }
 }
 
-pub async fn pass(
+pub async fn enforce(
     State(gate): State<Arc<Gate>>,
     route: MatchedPath,
     mut request: Request,
     next: Next,
 ) -> Response {
     let mut entry = gate.entry(route.as_str(), &request);
-    let mut response = match gate.admit(route.as_str(), &mut request, entry.as_mut()).await {
-        Err(refusal) => Failure::from(refusal).into_response(),
+    let mut response = match gate.authenticate(route.as_str(), &mut request, entry.as_mut()).await {
+        Err(error) => ApiError::from(error).into_response(),
         // Once its body is in, it takes effect whether or not anyone waits, so its outcome is
         // worth having.
         Ok(caller) if entry.is_some() => {
             next.run(request.map(|body| revocable(body, &caller))).await
         }
-        Ok(caller) => match caller.unless_ended(next.run(request)).await {
-            Ok(response) => response.map(|body| revocable_answer(body, &caller)),
-            Err(ended) => Failure::from(ended).into_response(),
+        Ok(caller) => match caller.until_revoked(next.run(request)).await {
+            Ok(response) => response.map(|body| revocable_response(body, &caller)),
+            Err(ended) => ApiError::from(ended).into_response(),
         },
     };
-    if let Some(Entry(_, record)) = &mut entry {
-        let note = response.extensions_mut().remove::<Note>().unwrap_or_default();
-        record.target = record.target.take().or(note.target);
-        (record.affected, record.dry_run) = (note.affected, note.dry_run);
+    if let Some(PendingRecord(_, record)) = &mut entry {
+        let details = response.extensions_mut().remove::<AuditDetails>().unwrap_or_default();
+        record.target = record.target.take().or(details.target);
+        (record.affected, record.dry_run) = (details.affected, details.dry_run);
         record.status = Some(response.status().as_u16());
         record.outcome = response.extensions().get().map_or("ok", |it: &Error| it.code.name());
     }
@@ -142,9 +142,9 @@ pub async fn pass(
 }
 
 /// Leaves out a key's secret, which is easily given where its id belongs.
-fn quote(name: &str) -> String {
+fn redact(name: &str) -> String {
     let secret = ApiKey::new(name).is_well_formed();
-    if secret { "(a secret)" } else { &name[..name.floor_char_boundary(QUOTE_BYTES)] }.into()
+    if secret { "(a secret)" } else { &name[..name.floor_char_boundary(FIELD_BYTES)] }.into()
 }
 
 pub fn bearer(headers: &HeaderMap) -> Result<ApiKey> {
@@ -155,7 +155,7 @@ pub fn bearer(headers: &HeaderMap) -> Result<ApiKey> {
     }
 }
 
-impl Note {
+impl AuditDetails {
     pub fn target(name: &str) -> Extension<Self> {
         Extension(Self { target: Some(name.into()), ..Self::default() })
     }
@@ -165,7 +165,7 @@ impl Note {
     }
 }
 
-impl Drop for Entry<'_> {
+impl Drop for PendingRecord<'_> {
     fn drop(&mut self) {
         self.0.write(&self.1);
     }

@@ -20,22 +20,25 @@ use axum::Extension;
 
 pub use self::{
     audit::AuditLog,
-    envelope::{Failure, explain, wrap},
-    extract::{Asked, Path, Sent, idempotency, json, paced, pieces, whole},
-    gate::{Gate, GatePolicy, Note, bearer},
-    query::{Fields, FromQuery},
-    revocable::revocable_answer,
-    trace::{ForPort, RequestId},
+    envelope::{ApiError, render_error, wrap_request},
+    extract::{
+        AuthedJson, AuthedQuery, Path, body_stream, idempotency, parse_json, read_body,
+        with_min_rate,
+    },
+    gate::{AuditDetails, Gate, GatePolicy, bearer},
+    query::{FromQuery, QueryParams},
+    revocable::revocable_response,
+    trace::{PortRequest, RequestId},
 };
 use crate::service::Services;
 
-pub type Shared = Arc<Services>;
-pub type Answer<T> = Result<T, Failure>;
-pub type Noted = Extension<Note>;
+pub type AppState = Arc<Services>;
+pub type ApiResult<T> = Result<T, ApiError>;
+pub type Audited = Extension<AuditDetails>;
 
 /// The other end of the connection, in each request's extensions.
 #[derive(Clone, Copy, Debug)]
-pub struct Remote {
+pub struct PeerInfo {
     pub address: SocketAddr,
     /// Whether it came through TLS.
     pub secure: bool,

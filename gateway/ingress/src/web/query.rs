@@ -7,19 +7,19 @@ use coppice_proto::{Result, api::Map};
 use crate::service::{Paging, invalid};
 
 /// The fields that no one has taken yet.
-pub struct Fields(Vec<(String, String)>);
+pub struct QueryParams(Vec<(String, String)>);
 
 pub trait FromQuery: Sized {
-    fn take(fields: &mut Fields) -> Result<Self>;
+    fn take(fields: &mut QueryParams) -> Result<Self>;
 }
 
 pub fn parse<Q: FromQuery>(query: &str) -> Result<Q> {
-    let mut fields = Fields::parse(query)?;
+    let mut fields = QueryParams::parse(query)?;
     let parsed = Q::take(&mut fields)?;
     fields.refuse_unknown().map(|()| parsed)
 }
 
-impl Fields {
+impl QueryParams {
     fn parse(query: &str) -> Result<Self> {
         // The parser would mend bad bytes, and a path so mended names some other file.
         if percent_encoding::percent_decode_str(query).decode_utf8().is_err() {
@@ -68,19 +68,19 @@ impl Fields {
 }
 
 impl FromQuery for () {
-    fn take(_: &mut Fields) -> Result<Self> {
+    fn take(_: &mut QueryParams) -> Result<Self> {
         Ok(())
     }
 }
 
 impl<A: FromQuery, B: FromQuery> FromQuery for (A, B) {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         Ok((A::take(fields)?, B::take(fields)?))
     }
 }
 
 impl FromQuery for Paging {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         Ok(Self { limit: fields.optional("limit")?, cursor: fields.optional("cursor")? })
     }
 }

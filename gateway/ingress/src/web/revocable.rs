@@ -22,7 +22,7 @@ pub fn revocable(body: Body, caller: &Caller) -> Body {
 }
 
 /// As [`revocable`], but an answer that is already whole is sent: its call has had its effect.
-pub fn revocable_answer(body: Body, caller: &Caller) -> Body {
+pub fn revocable_response(body: Body, caller: &Caller) -> Body {
     if body.size_hint().exact().is_some() { body } else { revocable(body, caller) }
 }
 

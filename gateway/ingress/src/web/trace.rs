@@ -48,9 +48,9 @@ impl fmt::Display for RequestId {
 
 /// Marks a request for a sandbox's own server.
 #[derive(Clone, Copy)]
-pub struct ForPort;
+pub struct PortRequest;
 
-pub struct Observed {
+pub struct RequestTelemetry {
     pub span: Span,
     method: &'static str,
     route: String,
@@ -58,20 +58,20 @@ pub struct Observed {
     began: Instant,
 }
 
-impl Observed {
+impl RequestTelemetry {
     /// Joins the request's own trace if it names a valid one, and leaves a [`Trace`] in it.
     pub fn begin(request: &mut Request, id: RequestId) -> Self {
         let method = METHODS.into_iter().find(|it| *it == request.method()).unwrap_or("OTHER");
-        let for_port = request.extensions().get::<ForPort>().is_some();
+        let for_port = request.extensions().get::<PortRequest>().is_some();
         let matched = request.extensions().get::<MatchedPath>().map(MatchedPath::as_str);
         let route = if for_port { "port" } else { matched.unwrap_or("unknown") }.to_owned();
 
         let given = request.headers().get("traceparent").and_then(|value| value.to_str().ok());
         let mut traceparent = match given.filter(|text| is_traceparent(text)) {
             Some(given) => given.to_owned(),
-            None if CHECKS.contains(&&*route) => mint(false),
+            None if CHECKS.contains(&&*route) => new_traceparent(false),
             None if is_exporting() => String::new(),
-            None => mint(true),
+            None => new_traceparent(true),
         };
         let request_id = id.to_string();
         let span = request_span(
@@ -98,7 +98,7 @@ impl Observed {
 }
 
 /// Call it in the request's span.
-pub fn note_error(code: Code, status: StatusCode) {
+pub fn record_error(code: Code, status: StatusCode) {
     ERRORS.add([code.name()], 1);
     if status.is_server_error() {
         Span::current().fail(code.name());
@@ -106,7 +106,7 @@ pub fn note_error(code: Code, status: StatusCode) {
 }
 
 /// A trace with no span here, whose id still ties the roles' logs together.
-fn mint(sampled: bool) -> String {
+fn new_traceparent(sampled: bool) -> String {
     // All zeros would be invalid.
     let (trace, span) = (rand::random::<u128>() | 1, rand::random::<u64>() | 1);
     format!("00-{trace:032x}-{span:016x}-{:02x}", u8::from(sampled))

@@ -19,23 +19,23 @@ use http::{HeaderMap, Method, StatusCode, header::AUTHORIZATION};
 use super::{connect, transfer::FileQuery};
 use crate::{
     e2b::{
-        addressee,
         errors::missing,
+        target_port,
         tokens::{Signature, Token},
     },
-    limits::SIGNATURE_SEARCH,
-    ports::Front,
+    limits::SIGNATURE_SEARCH_SANDBOXES,
+    ports::PortProxy,
     service::{
-        Binding, Caller, Placement, SandboxRef, Services, Signer, Trace, invalid, refusal,
-        rolled_back,
+        Binding, Caller, Placement, SandboxRef, Services, Signer, Trace, invalid, rolled_back,
+        unavailable_reason,
     },
-    web::{Answer, Shared, query, revocable_answer},
+    web::{ApiResult, AppState, query, revocable_response},
 };
 
 /// A request that has been let in.
 #[derive(Clone)]
-pub struct Visit {
-    pub services: Shared,
+pub struct EnvdContext {
+    pub services: AppState,
     pub caller: Caller,
     /// As the agent takes it.
     pub user: String,
@@ -43,7 +43,7 @@ pub struct Visit {
     placement: Arc<Placement>,
 }
 
-impl Visit {
+impl EnvdContext {
     pub fn sandbox(&self) -> &SandboxRef {
         &self.sandbox
     }
@@ -65,40 +65,42 @@ impl Visit {
 }
 
 /// What a request shows in order to be let in.
-enum Proof {
+enum Credential {
     Token(SandboxId, Binding),
     Signature(Box<Signature>),
 }
 
-/// Puts the [`Visit`] in the request's extensions.
+/// Puts the [`EnvdContext`] in the request's extensions.
 pub async fn admit(
-    State(front): State<Arc<Front>>,
+    State(proxy): State<Arc<PortProxy>>,
     Extension(trace): Extension<Trace>,
     mut request: Request,
     next: Next,
-) -> Answer<Response> {
-    let services = &front.services;
-    let (named, signer) = (addressee(&front, &request).transpose()?, services.auth.signer()?);
+) -> ApiResult<Response> {
+    let services = &proxy.services;
+    let (named, signer) = (target_port(&proxy, &request).transpose()?, services.auth.signer()?);
     let named = named.map(|(port, _)| port.sandbox);
-    let (proof, user) = read_proof(&signer, named.as_ref(), &request)?;
-    let (placement, binding) = match proof {
-        Proof::Token(id, binding) => {
+    let (credential, user) = read_credential(&signer, named.as_ref(), &request)?;
+    let (placement, binding) = match credential {
+        Credential::Token(id, binding) => {
             (services.routes.locate(&id, true).await?.ok_or_else(|| missing(id.as_str()))?, binding)
         }
-        Proof::Signature(signature) => signatory(services, &signer, named, &signature).await?,
+        Credential::Signature(signature) => {
+            find_signer(services, &signer, named, &signature).await?
+        }
     };
     let (_, caller) = services.auth.redeem(&placement, &[binding], &trace).await?;
-    services.auth.charge(&caller)?;
+    services.auth.check_rate_limit(&caller)?;
     let user = user.unwrap_or_else(|| default_user(&placement.sandbox).into());
     let sandbox = SandboxRef::from(&placement.sandbox);
-    let visit = Visit { services: Arc::clone(services), caller, user, sandbox, placement };
-    request.extensions_mut().insert(visit.clone());
+    let context = EnvdContext { services: Arc::clone(services), caller, user, sandbox, placement };
+    request.extensions_mut().insert(context.clone());
 
-    let response = visit.caller.unless_ended(next.run(request)).await?;
+    let response = context.caller.until_revoked(next.run(request)).await?;
     // The sandbox may have gone, or gone back, meanwhile. That must not read as a missing file.
     if response.extensions().get().is_some_and(|it: &Error| it.code == Code::NotFound) {
-        let now = visit.locate().await?.ok_or_else(|| missing(&visit.record().id))?;
-        if now.sandbox.generation != visit.record().generation {
+        let now = context.locate().await?.ok_or_else(|| missing(&context.record().id))?;
+        if now.sandbox.generation != context.record().generation {
             return Err(rolled_back(&now.sandbox).into());
         }
     }
@@ -106,50 +108,53 @@ pub async fn admit(
         // It watches its caller itself, so that it can say why it ends.
         return Ok(response);
     }
-    Ok(response.map(|body| revocable_answer(body, &visit.caller)))
+    Ok(response.map(|body| revocable_response(body, &context.caller)))
 }
 
 /// It needs no token, but wakes a sandbox only for one who has it.
 pub async fn health(
-    State(front): State<Arc<Front>>,
+    State(proxy): State<Arc<PortProxy>>,
     Extension(trace): Extension<Trace>,
     request: Request,
-) -> Answer<StatusCode> {
-    let (port, _) = addressee(&front, &request).ok_or_else(unnamed)??;
-    let (services, id) = (&front.services, port.sandbox.as_str());
-    let binding = Token::Access.shown(request.headers(), &services.auth.signer()?, id);
+) -> ApiResult<StatusCode> {
+    let (port, _) = target_port(&proxy, &request).ok_or_else(unnamed)??;
+    let (services, id) = (&proxy.services, port.sandbox.as_str());
+    let binding = Token::Access.verify(request.headers(), &services.auth.signer()?, id);
     let found = services.routes.locate(&port.sandbox, binding.is_some()).await?;
     let sandbox = &found.ok_or_else(|| missing(id))?.sandbox;
     let Some(caller) = binding.and_then(|it| services.auth.redeem_now(sandbox, &it, &trace).ok())
     else {
         // A stranger learns nothing of a sandbox that the native API made.
-        let is_up = sandbox.exposure.is_some() && refusal(sandbox).is_none();
+        let is_up = sandbox.exposure.is_some() && unavailable_reason(sandbox).is_none();
         return if is_up { Ok(StatusCode::NO_CONTENT) } else { Err(missing(id).into()) };
     };
-    match services.agents.rouse(&caller, &sandbox.into()).await {
+    match services.agents.ensure_running(&caller, &sandbox.into()).await {
         Err(error) if error.code == Code::NotFound => Err(missing(id).into()),
-        roused => Ok(roused.map(|()| StatusCode::NO_CONTENT)?),
+        running => Ok(running.map(|()| StatusCode::NO_CONTENT)?),
     }
 }
 
 /// The request's token or signature, and the user that it names.
-fn read_proof(
+fn read_credential(
     signer: &Signer,
     named: Option<&SandboxId>,
     request: &Request,
-) -> Result<(Proof, Option<String>)> {
+) -> Result<(Credential, Option<String>)> {
     let token = named.and_then(|id| {
-        Some(Proof::Token(id.clone(), Token::Access.shown(request.headers(), signer, id.as_str())?))
+        Some(Credential::Token(
+            id.clone(),
+            Token::Access.verify(request.headers(), signer, id.as_str())?,
+        ))
     });
     if request.uri().path() != "/files" {
         return Ok((token.ok_or_else(no_token)?, basic_user(request.headers())?));
     }
     let query: FileQuery = query::parse(request.uri().query().unwrap_or_default())?;
-    let proof = match token {
+    let credential = match token {
         Some(token) => token,
-        None => Proof::Signature(Box::new(read_signature(request.method(), &query)?)),
+        None => Credential::Signature(Box::new(read_signature(request.method(), &query)?)),
     };
-    Ok((proof, query.username.filter(|name| !name.is_empty())))
+    Ok((credential, query.username.filter(|name| !name.is_empty())))
 }
 
 fn read_signature(method: &Method, query: &FileQuery) -> Result<Signature> {
@@ -168,7 +173,7 @@ fn read_signature(method: &Method, query: &FileQuery) -> Result<Signature> {
 
 /// Whose access token made the signature. Clients put no part of the token in the URL, so each
 /// candidate is tried: the tenant's keys for one sandbox, or else every sandbox's few on record.
-async fn signatory(
+async fn find_signer(
     services: &Services,
     signer: &Signer,
     named: Option<SandboxId>,
@@ -176,22 +181,23 @@ async fn signatory(
 ) -> Result<(Arc<Placement>, Binding)> {
     if let Some(id) = named {
         let found = services.routes.locate(&id, false).await?.and_then(|placement| {
-            let is_it = |binding: &Binding| signature.is_by(signer, id.as_str(), binding);
-            let binding = services.auth.possible_bindings(&placement.sandbox).find(is_it)?;
+            let matches = |binding: &Binding| signature.is_signed_by(signer, id.as_str(), binding);
+            let binding = services.auth.possible_bindings(&placement.sandbox).find(matches)?;
             Some((placement, binding))
         });
         let wrong = "invalid signature, or its token was revoked";
         return found.ok_or_else(|| Code::Unauthorized.because(wrong));
     }
-    let candidates = services.routes.placed(SIGNATURE_SEARCH).ok_or_else(|| {
+    let candidates = services.routes.placed(SIGNATURE_SEARCH_SANDBOXES).ok_or_else(|| {
         invalid(format!(
-            "this URL names no sandbox, and more than {SIGNATURE_SEARCH} are running; \
+            "this URL names no sandbox, and more than {SIGNATURE_SEARCH_SANDBOXES} are running; \
              unset E2B_SANDBOX_URL, so that URLs have their sandbox's host name"
         ))
     })?;
     let found = candidates.into_iter().find_map(|placement| {
-        let is_it = |binding: &Binding| signature.is_by(signer, &placement.sandbox.id, binding);
-        let binding = Binding::on_record(&placement.sandbox).find(is_it)?;
+        let matches =
+            |binding: &Binding| signature.is_signed_by(signer, &placement.sandbox.id, binding);
+        let binding = Binding::on_record(&placement.sandbox).find(matches)?;
         Some((placement, binding))
     });
     let unowned = "invalid signature, or its token was revoked, or its sandbox is not running";

@@ -17,23 +17,23 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{Visit, frames};
+use super::{EnvdContext, frames};
 use crate::{
-    e2b::errors::{for_connect, for_crash, is_gone},
+    e2b::errors::{connect_error, crash_error, is_not_running},
     limits::CONNECT_MESSAGE_BYTES,
     service::invalid,
-    web::{Answer, Failure, json, paced, pieces, whole},
+    web::{ApiError, ApiResult, body_stream, parse_json, read_body, with_min_rate},
 };
 
 const UNARY: &str = "application/json";
 const STREAMING: &str = "application/connect+json";
 
 /// A call with one message each way.
-pub struct Unary<T>(pub Visit, pub T);
+pub struct Unary<T>(pub EnvdContext, pub T);
 
 /// A call that is answered with a stream.
 pub struct Call {
-    pub visit: Visit,
+    pub context: EnvdContext,
     pub timeout: Option<Duration>,
     deadline: Deadline,
     keep_alive: Duration,
@@ -45,12 +45,12 @@ pub struct Call {
 struct Deadline(Option<Instant>);
 
 /// Holds a call to its deadline until its answer begins. A stream then does so itself.
-pub async fn within_deadline(mut request: Request, next: Next) -> Answer<Response> {
+pub async fn within_deadline(mut request: Request, next: Next) -> ApiResult<Response> {
     let deadline = Deadline(timeout(request.headers())?.map(|timeout| Instant::now() + timeout));
     request.extensions_mut().insert(deadline);
     tokio::select! {
         response = next.run(request) => Ok(response),
-        error = deadline.passes() => Err(error.into()),
+        error = deadline.expired() => Err(error.into()),
     }
 }
 
@@ -59,7 +59,7 @@ pub fn deadline_exceeded() -> Error {
 }
 
 impl Deadline {
-    async fn passes(self) -> Error {
+    async fn expired(self) -> Error {
         match self.0 {
             Some(deadline) => sleep_until(deadline).await,
             None => pending().await,
@@ -69,28 +69,38 @@ impl Deadline {
 }
 
 impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Unary<T> {
-    type Rejection = Failure;
+    type Rejection = ApiError;
 
-    async fn from_request(mut request: Request, _: &S) -> Answer<Self> {
-        let (visit, _) = open(&mut request, UNARY)?;
-        let stall = visit.services.limits.body_stall;
-        let body = whole(request.into_body(), CONNECT_MESSAGE_BYTES, stall).await?;
-        Ok(Self(visit, json(&body)?))
+    async fn from_request(mut request: Request, _: &S) -> ApiResult<Self> {
+        let (context, _) = open(&mut request, UNARY)?;
+        let stall = context.services.limits.body_idle_timeout;
+        let body = read_body(request.into_body(), CONNECT_MESSAGE_BYTES, stall).await?;
+        Ok(Self(context, parse_json(&body)?))
     }
 }
 
 impl<S: Sync> FromRequest<S> for Call {
-    type Rejection = Failure;
+    type Rejection = ApiError;
 
-    async fn from_request(mut request: Request, _: &S) -> Answer<Self> {
-        let (visit, deadline) = open(&mut request, STREAMING)?;
-        let (limits, timeout) = (visit.services.limits, timeout(request.headers())?);
-        let wished = number(request.headers(), "keepalive-ping-interval")?.map(Duration::from_secs);
+    async fn from_request(mut request: Request, _: &S) -> ApiResult<Self> {
+        let (context, deadline) = open(&mut request, STREAMING)?;
+        let (limits, timeout) = (context.services.limits, timeout(request.headers())?);
+        let requested_interval =
+            number(request.headers(), "keepalive-ping-interval")?.map(Duration::from_secs);
         // A load balancer need allow no more silence here than on a native stream.
-        let keep_alive =
-            wished.filter(|it| !it.is_zero()).unwrap_or(Duration::MAX).min(limits.keep_alive);
-        let body = pieces(request.into_body(), limits.body_stall).fuse().boxed();
-        Ok(Self { visit, timeout, deadline, keep_alive, body, decoder: frames::Decoder::default() })
+        let keep_alive = requested_interval
+            .filter(|it| !it.is_zero())
+            .unwrap_or(Duration::MAX)
+            .min(limits.keep_alive);
+        let body = body_stream(request.into_body(), limits.body_idle_timeout).fuse().boxed();
+        Ok(Self {
+            context,
+            timeout,
+            deadline,
+            keep_alive,
+            body,
+            decoder: frames::Decoder::default(),
+        })
     }
 }
 
@@ -98,19 +108,19 @@ impl Call {
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
         loop {
             if let Some(message) = self.decoder.next()? {
-                return json(&message).map(Some);
+                return parse_json(&message).map(Some);
             }
             match self.body.try_next().await? {
-                Some(piece) => self.decoder.push(&piece),
+                Some(chunk) => self.decoder.push(&chunk),
                 None => return self.decoder.finish().map(|()| None),
             }
         }
     }
 
     /// The request of a method that takes one message.
-    pub async fn only<T: DeserializeOwned>(&mut self) -> Result<T> {
+    pub async fn single_message<T: DeserializeOwned>(&mut self) -> Result<T> {
         let body = mem::replace(&mut self.body, futures::stream::empty().boxed());
-        self.body = paced(body, self.visit.services.limits.body_stall).boxed();
+        self.body = with_min_rate(body, self.context.services.limits.body_idle_timeout).boxed();
         match (self.next().await?, self.next::<serde::de::IgnoredAny>().await?) {
             (Some(message), None) => Ok(message),
             _ => Err(invalid("this method takes exactly one message")),
@@ -119,29 +129,29 @@ impl Call {
 
     /// Sends the messages, and `keepalive` whenever they pause. A sandbox that is not running
     /// at the start is a 502, as clients expect.
-    pub fn answer(
+    pub fn respond(
         self,
         messages: Result<BoxStream<'static, Result<Value>>>,
         keepalive: Value,
-    ) -> Answer<Response> {
+    ) -> ApiResult<Response> {
         let messages = match messages {
-            Err(error) if is_gone(&error) => return Err(error.into()),
+            Err(error) if is_not_running(&error) => return Err(error.into()),
             messages => futures::stream::iter([messages]).try_flatten(),
         };
-        let Self { visit, deadline, keep_alive, .. } = self;
+        let Self { context, deadline, keep_alive, .. } = self;
         let frames = stream! {
-            let (mut messages, mut ended) = (pin!(messages), pin!(visit.caller.ended()));
+            let (mut messages, mut ended) = (pin!(messages), pin!(context.caller.ended()));
             let last = loop {
                 let next = tokio::select! {
                     biased;
                     error = &mut ended => Some(Err(error)),
-                    error = deadline.passes() => Some(Err(error)),
+                    error = deadline.expired() => Some(Err(error)),
                     next = messages.next() => next,
                     () = sleep(keep_alive) => Some(Ok(keepalive.clone())),
                 };
                 match next {
                     Some(Ok(message)) => yield Ok(frames::message(&message)),
-                    Some(Err(error)) => break trailer(&visit, error).await,
+                    Some(Err(error)) => break trailer(&context, error).await,
                     None => break Ok(json!({})),
                 }
             };
@@ -157,23 +167,23 @@ pub fn is_stream(response: &Response) -> bool {
 
 /// The last frame of a stream that failed. A sandbox that was killed or paused gets none, since
 /// clients expect a broken stream for that.
-async fn trailer(visit: &Visit, error: Error) -> Result<Value> {
-    let (Visit { services, caller, .. }, was) = (visit, visit.record());
+async fn trailer(context: &EnvdContext, error: Error) -> Result<Value> {
+    let (EnvdContext { services, caller, .. }, was) = (context, context.record());
     let error = match error.code {
         Code::SandboxFailed | Code::WorkerUnreachable | Code::AgentUnresponsive => {
-            services.agents.await_cause(caller, was).await.unwrap_or(error)
+            services.agents.wait_for_cause(caller, was).await.unwrap_or(error)
         }
         _ => services.agents.explain_eviction(caller, was, error).await,
     };
     match error.code {
-        Code::SandboxFailed => Ok(json!({"error": for_crash(error)})),
+        Code::SandboxFailed => Ok(json!({"error": crash_error(error)})),
         Code::SandboxPaused | Code::SandboxSuspended => Err(error),
-        Code::NotFound if visit.locate().await?.is_none() => Err(error),
-        _ => Ok(json!({"error": for_connect(error)})),
+        Code::NotFound if context.locate().await?.is_none() => Err(error),
+        _ => Ok(json!({"error": connect_error(error)})),
     }
 }
 
-fn open(request: &mut Request, content_type: &str) -> Result<(Visit, Deadline)> {
+fn open(request: &mut Request, content_type: &str) -> Result<(EnvdContext, Deadline)> {
     let given = request.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
     if given.and_then(|given| given.split(';').next()) != Some(content_type) {
         return Err(invalid(format!("this method takes the content type {content_type}")));

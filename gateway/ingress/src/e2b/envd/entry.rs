@@ -11,7 +11,7 @@ pub const METADATA_PREFIX: &str = "e2b.";
 
 /// A symlink has the type and mode of what it leads to, unless that is missing.
 pub fn view(entry: &Entry) -> Value {
-    let end = end_of(entry);
+    let end = resolved(entry);
     let kind = match end.kind() {
         Kind::Folder => "FILE_TYPE_DIRECTORY",
         Kind::Symlink => "FILE_TYPE_SYMLINK",
@@ -43,14 +43,14 @@ pub fn name(entry: &Entry) -> &str {
 }
 
 pub fn metadata(entry: &Entry) -> Map {
-    let pairs = end_of(entry).attributes.iter().filter_map(|(name, value)| {
+    let pairs = resolved(entry).attributes.iter().filter_map(|(name, value)| {
         let key = name.strip_prefix(METADATA_PREFIX)?;
         Some((key.to_owned(), String::from_utf8_lossy(value).into_owned()))
     });
     pairs.collect()
 }
 
-fn end_of(entry: &Entry) -> &Entry {
+fn resolved(entry: &Entry) -> &Entry {
     entry.link.as_ref().and_then(|link| link.resolved.as_deref()).unwrap_or(entry)
 }
 

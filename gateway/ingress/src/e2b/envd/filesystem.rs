@@ -19,12 +19,12 @@ use serde_json::{Value, json};
 use super::{connect::Unary, entry};
 use crate::{
     limits::{LISTING_BYTES, PAGE_ITEMS},
-    ports::Front,
+    ports::PortProxy,
     service::{Paging, invalid},
-    web::Answer,
+    web::ApiResult,
 };
 
-pub fn routes() -> Router<Arc<Front>> {
+pub fn routes() -> Router<Arc<PortProxy>> {
     Router::new()
         .route("/filesystem.Filesystem/Stat", post(stat))
         .route("/filesystem.Filesystem/MakeDir", post(make_dir))
@@ -35,17 +35,25 @@ pub fn routes() -> Router<Arc<Front>> {
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct At {
+struct PathRequest {
     path: String,
 }
 
-async fn stat(Unary(visit, At { path }): Unary<At>) -> Answer<Json<Value>> {
-    let found = visit.services.files.stat(&visit.caller, visit.sandbox(), visit.at(&path)).await?;
+async fn stat(Unary(context, PathRequest { path }): Unary<PathRequest>) -> ApiResult<Json<Value>> {
+    let found =
+        context.services.files.stat(&context.caller, context.sandbox(), context.at(&path)).await?;
     Ok(Json(json!({"entry": entry::view(&found)})))
 }
 
-async fn make_dir(Unary(visit, At { path }): Unary<At>) -> Answer<Json<Value>> {
-    match visit.services.files.make_folder(&visit.caller, visit.sandbox(), visit.at(&path)).await {
+async fn make_dir(
+    Unary(context, PathRequest { path }): Unary<PathRequest>,
+) -> ApiResult<Json<Value>> {
+    match context
+        .services
+        .files
+        .make_dir(&context.caller, context.sandbox(), context.at(&path))
+        .await
+    {
         Ok((folder, true)) => Ok(Json(json!({"entry": entry::view(&folder)}))),
         Ok((_, false)) => {
             Err(Code::NameTaken.because(format!("the folder {path:?} exists")).into())
@@ -63,25 +71,30 @@ struct Move {
     destination: String,
 }
 
-async fn rename(Unary(visit, Move { source, destination }): Unary<Move>) -> Answer<Json<Value>> {
-    let source = GuestPath::new(source).user(&visit.user);
-    let moved = visit
+async fn rename(
+    Unary(context, Move { source, destination }): Unary<Move>,
+) -> ApiResult<Json<Value>> {
+    let source = GuestPath::new(source).user(&context.user);
+    let moved = context
         .services
         .files
-        .rename(&visit.caller, visit.sandbox(), source, destination, true)
+        .rename(&context.caller, context.sandbox(), source, destination, true)
         .await?;
     Ok(Json(json!({"entry": entry::view(&moved)})))
 }
 
-async fn remove(Unary(visit, At { path }): Unary<At>) -> Answer<Json<Value>> {
+async fn remove(
+    Unary(context, PathRequest { path }): Unary<PathRequest>,
+) -> ApiResult<Json<Value>> {
     if path.is_empty() {
         return Err(invalid("`path` is empty; name a file or folder").into());
     }
-    match visit.services.files.remove(&visit.caller, visit.sandbox(), visit.at(&path)).await {
+    match context.services.files.remove(&context.caller, context.sandbox(), context.at(&path)).await
+    {
         Err(error) if error.code != Code::NotFound => Err(error.into()),
         // This may repeat a call that was cut off between its removal and its sync.
         Err(_) => {
-            visit.services.files.upload_batch(&visit.caller, visit.sandbox()).sync().await?;
+            context.services.files.upload_batch(&context.caller, context.sandbox()).sync().await?;
             Ok(Json(json!({})))
         }
         Ok(()) => Ok(Json(json!({}))),
@@ -96,13 +109,18 @@ struct List {
 }
 
 /// E2B has no pages, so they are all gathered, as text, which takes the least room.
-async fn list(Unary(visit, List { path, depth }): Unary<List>) -> Answer<Response> {
+async fn list(Unary(context, List { path, depth }): Unary<List>) -> ApiResult<Response> {
     let (mut entries, mut top) = (String::new(), None);
     let mut paging = Paging { limit: Some(*PAGE_ITEMS.end()), cursor: None };
     loop {
-        let (at, levels) = (visit.at(&path), Some(depth.clamp(1, LIST_DEPTH)));
-        let page =
-            visit.services.files.list(&visit.caller, visit.sandbox(), at, levels, paging.clone());
+        let (at, levels) = (context.at(&path), Some(depth.clamp(1, LIST_DEPTH)));
+        let page = context.services.files.list(
+            &context.caller,
+            context.sandbox(),
+            at,
+            levels,
+            paging.clone(),
+        );
         let page = page.await?;
         for found in &page.items {
             let slashes = found.path.matches('/').count();

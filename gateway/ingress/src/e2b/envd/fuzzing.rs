@@ -19,8 +19,8 @@ pub fn frames(input: &[u8]) -> usize {
 
 fn decode(bytes: &[u8], step: usize) -> (Vec<Bytes>, Result<()>) {
     let (mut decoder, mut messages) = (Decoder::default(), Vec::new());
-    let outcome = bytes.chunks(step).try_for_each(|piece| {
-        decoder.push(piece);
+    let outcome = bytes.chunks(step).try_for_each(|chunk| {
+        decoder.push(chunk);
         while let Some(message) = decoder.next()? {
             messages.push(message);
         }

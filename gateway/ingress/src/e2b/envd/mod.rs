@@ -24,15 +24,15 @@ use axum::{
 use coppice_proto::{Code, api::Map};
 use http::{HeaderValue, Method, StatusCode, Uri, header};
 
-use self::access::Visit;
-use super::{errors, identity};
+use self::access::EnvdContext;
+use super::{errors, identity_env};
 use crate::{
-    ports::Front,
-    web::{Failure, wrap},
+    ports::PortProxy,
+    web::{ApiError, wrap_request},
 };
 
-pub fn router(front: Arc<Front>) -> Router {
-    let admission = from_fn_with_state(Arc::clone(&front), access::admit);
+pub fn router(proxy: Arc<PortProxy>) -> Router {
+    let admission = from_fn_with_state(Arc::clone(&proxy), access::admit);
     let calls = Router::new()
         .merge(process::routes())
         .merge(filesystem::routes())
@@ -41,7 +41,7 @@ pub fn router(front: Arc<Front>) -> Router {
         .route_layer(admission.clone())
         .route("/process.Process/{method}", post(no_method))
         .route("/filesystem.Filesystem/{method}", post(no_method))
-        .route_layer(map_response(errors::of_call));
+        .route_layer(map_response(errors::render_connect));
     Router::new()
         .route("/envs", get(environment))
         .route("/files", get(transfer::download).post(transfer::upload))
@@ -50,40 +50,40 @@ pub fn router(front: Arc<Front>) -> Router {
         .merge(calls)
         .fallback(no_route)
         .method_not_allowed_fallback(no_route)
-        .layer(map_response(errors::of_sandbox))
-        .layer(from_fn(from_any_page))
-        .layer(from_fn(wrap))
-        .with_state(front)
+        .layer(map_response(errors::render_sandbox))
+        .layer(from_fn(allow_cors))
+        .layer(from_fn(wrap_request))
+        .with_state(proxy)
 }
 
 /// Pages upload to signed URLs. No cookie counts here, so a page can do only what its token lets it.
-async fn from_any_page(request: Request, next: Next) -> Response {
+async fn allow_cors(request: Request, next: Next) -> Response {
     let mut response = match *request.method() {
         Method::OPTIONS => StatusCode::NO_CONTENT.into_response(),
         _ => next.run(request).await,
     };
-    let allowances = [
+    let cors_headers = [
         (header::ACCESS_CONTROL_ALLOW_ORIGIN, "*"),
         (header::ACCESS_CONTROL_ALLOW_HEADERS, "*, authorization"),
         (header::CACHE_CONTROL, "no-store"),
     ];
     response
         .headers_mut()
-        .extend(allowances.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        .extend(cors_headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
     response
 }
 
-async fn environment(Extension(visit): Extension<Visit>) -> Json<Map> {
-    let mut variables = visit.record().env.clone();
-    variables.extend(identity(visit.record()));
+async fn environment(Extension(context): Extension<EnvdContext>) -> Json<Map> {
+    let mut variables = context.record().env.clone();
+    variables.extend(identity_env(context.record()));
     Json(variables)
 }
 
 async fn no_method(uri: Uri) -> Response {
     let error = Code::MethodNotAllowed.because(format!("there is no method {}", uri.path()));
-    (StatusCode::NOT_IMPLEMENTED, Failure::from(error)).into_response()
+    (StatusCode::NOT_IMPLEMENTED, ApiError::from(error)).into_response()
 }
 
-async fn no_route(method: Method, uri: Uri) -> Failure {
+async fn no_route(method: Method, uri: Uri) -> ApiError {
     Code::NotFound.because(format!("port 49983 has no route {method} {}", uri.path())).into()
 }

@@ -18,10 +18,10 @@ const UNPARSED_BYTES: usize = 1 << 20;
 
 pub struct Form {
     parser: Multipart<'static>,
-    feed: Feed,
+    input: ParserInput,
 }
 
-struct Feed {
+struct ParserInput {
     body: ByteStream,
     to_parser: mpsc::UnboundedSender<Result<Bytes, Infallible>>,
 }
@@ -33,18 +33,21 @@ impl Form {
                 "an upload is `application/octet-stream`, or `multipart/form-data` with a boundary",
             )
         })?;
-        let (to_parser, pieces) = mpsc::unbounded();
-        Ok(Self { parser: Multipart::new(pieces, boundary), feed: Feed { body, to_parser } })
+        let (to_parser, chunks) = mpsc::unbounded();
+        Ok(Self {
+            parser: Multipart::new(chunks, boundary),
+            input: ParserInput { body, to_parser },
+        })
     }
 
     /// The next file's name and content.
     pub async fn next_file(
         &mut self,
     ) -> Result<Option<(Option<String>, impl Stream<Item = Result<Bytes>>)>> {
-        let Self { parser, feed } = self;
-        let Some(mut part) = feed.serve(parser.next_field()).await? else {
+        let Self { parser, input } = self;
+        let Some(mut part) = input.drive(parser.next_field()).await? else {
             // What follows the last boundary means nothing, but the connection is used again.
-            feed.body.try_next().await?;
+            input.body.try_next().await?;
             return Ok(None);
         };
         if part.name() != Some("file") {
@@ -52,27 +55,27 @@ impl Form {
         }
         let name = part.file_name().map(str::to_owned);
         let content = try_stream! {
-            while let Some(piece) = feed.serve(part.chunk()).await? {
-                yield piece;
+            while let Some(chunk) = input.drive(part.chunk()).await? {
+                yield chunk;
             }
         };
         Ok(Some((name, content)))
     }
 }
 
-impl Feed {
-    async fn serve<T>(&mut self, step: impl Future<Output = multer::Result<T>>) -> Result<T> {
-        let (mut step, mut handed) = (pin!(step), 0);
-        while handed <= UNPARSED_BYTES {
-            let piece = tokio::select! {
+impl ParserInput {
+    async fn drive<T>(&mut self, step: impl Future<Output = multer::Result<T>>) -> Result<T> {
+        let (mut step, mut fed) = (pin!(step), 0);
+        while fed <= UNPARSED_BYTES {
+            let chunk = tokio::select! {
                 biased;
                 done = &mut step => return done.map_err(malformed),
-                piece = self.body.try_next(), if !self.to_parser.is_closed() => piece?,
+                chunk = self.body.try_next(), if !self.to_parser.is_closed() => chunk?,
             };
-            match piece {
-                Some(piece) => {
-                    handed += piece.len();
-                    _ = self.to_parser.unbounded_send(Ok(piece));
+            match chunk {
+                Some(chunk) => {
+                    fed += chunk.len();
+                    _ = self.to_parser.unbounded_send(Ok(chunk));
                 }
                 None => self.to_parser.close_channel(),
             }

@@ -24,17 +24,17 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    Visit,
+    EnvdContext,
     connect::{Call, Unary, deadline_exceeded},
 };
 use crate::{
-    e2b::identity,
-    ports::Front,
-    service::{CommandSpec, Events, Happening, Running, invalid},
-    web::Answer,
+    e2b::identity_env,
+    ports::PortProxy,
+    service::{CommandEvent, CommandSpec, CommandStream, RunningCommand, invalid},
+    web::ApiResult,
 };
 
-pub fn routes() -> Router<Arc<Front>> {
+pub fn routes() -> Router<Arc<PortProxy>> {
     Router::new()
         .route("/process.Process/Start", post(start))
         .route("/process.Process/Connect", post(connect))
@@ -49,7 +49,7 @@ pub fn routes() -> Router<Arc<Front>> {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Start {
-    process: Config,
+    process: ProcessConfig,
     pty: Option<Pty>,
     tag: Option<String>,
     stdin: Option<bool>,
@@ -57,7 +57,7 @@ struct Start {
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Config {
+struct ProcessConfig {
     cmd: String,
     args: Vec<String>,
     envs: Map,
@@ -87,16 +87,16 @@ impl From<Pty> for TerminalSize {
 
 /// What E2B knows of a process and our agent does not. The agent keeps it for us, unread.
 #[derive(Default, Serialize, Deserialize)]
-struct Note {
+struct ProcessMetadata {
     tag: Option<String>,
     cwd: Option<String>,
     envs: Map,
     on_terminal: bool,
 }
 
-impl Note {
+impl ProcessMetadata {
     /// A command that the native API started has none.
-    fn of(running: &Running) -> Self {
+    fn of(running: &RunningCommand) -> Self {
         serde_json::from_slice(&running.note).unwrap_or_default()
     }
 
@@ -110,29 +110,29 @@ impl Note {
     }
 }
 
-async fn start(mut call: Call) -> Answer<Response> {
+async fn start(mut call: Call) -> ApiResult<Response> {
     let events = async {
-        let Start { process: Config { cmd, args, envs, cwd }, pty, tag, stdin } =
-            call.only().await?;
-        let (visit, on_terminal) = (&call.visit, pty.is_some());
+        let Start { process: ProcessConfig { cmd, args, envs, cwd }, pty, tag, stdin } =
+            call.single_message().await?;
+        let (context, on_terminal) = (&call.context, pty.is_some());
         let seconds = call.timeout.map(|timeout| timeout.as_millis().div_ceil(1000));
         let spec = CommandSpec {
             program: Program::Argv(Argv { items: [cmd].into_iter().chain(args).collect() }),
             cwd: cwd.clone().filter(|cwd| !cwd.is_empty()),
-            env: identity(visit.record()).into_iter().chain(envs.clone()).collect(),
-            user: Some(visit.user.clone()),
+            env: identity_env(context.record()).into_iter().chain(envs.clone()).collect(),
+            user: Some(context.user.clone()),
             timeout_s: seconds.map(|seconds| seconds.try_into().unwrap_or(u32::MAX)),
             stdin: Bytes::new(),
             stdin_open: stdin != Some(false),
             pty: pty.map(Into::into),
             keep_awake: true,
-            note: Note { tag, cwd, envs, on_terminal }.encode()?,
+            note: ProcessMetadata { tag, cwd, envs, on_terminal }.encode()?,
         };
-        let events = visit.services.commands.stream(&visit.caller, visit.sandbox(), spec);
+        let events = context.services.commands.stream(&context.caller, context.sandbox(), spec);
         Ok(messages(events.await?, on_terminal))
     };
     let events = events.await;
-    call.answer(events, keepalive())
+    call.respond(events, keepalive())
 }
 
 #[derive(Default, Deserialize)]
@@ -148,34 +148,35 @@ struct Selector {
     tag: Option<String>,
 }
 
-async fn connect(mut call: Call) -> Answer<Response> {
+async fn connect(mut call: Call) -> ApiResult<Response> {
     let events = async {
-        let Target { process } = call.only().await?;
-        let visit = &call.visit;
-        let running = find(visit, &process).await?;
-        let (id, present) = (&running.id, Some(running.present));
-        let events = visit.services.commands.follow(&visit.caller, visit.sandbox(), id, present);
-        Ok(messages(events.await?, Note::of(&running).on_terminal))
+        let Target { process } = call.single_message().await?;
+        let context = &call.context;
+        let running = find(context, &process).await?;
+        let (id, end_of_output) = (&running.id, Some(running.end_of_output));
+        let events =
+            context.services.commands.follow(&context.caller, context.sandbox(), id, end_of_output);
+        Ok(messages(events.await?, ProcessMetadata::of(&running).on_terminal))
     };
     let events = events.await;
-    call.answer(events, keepalive())
+    call.respond(events, keepalive())
 }
 
-fn messages(mut events: Events, on_terminal: bool) -> BoxStream<'static, Result<Value>> {
+fn messages(mut events: CommandStream, on_terminal: bool) -> BoxStream<'static, Result<Value>> {
     let data = |name: &str, bytes: &[u8]| json!({"event": {"data": {name: BASE64_STANDARD.encode(bytes)}}});
     let (stdout, stderr) = if on_terminal { ("pty", "pty") } else { ("stdout", "stderr") };
     let messages = try_stream! {
         yield json!({"event": {"start": {"pid": events.command().pid}}});
         let exit = loop {
             match events.next().await? {
-                Happening::Stdout(bytes) => yield data(stdout, &bytes),
-                Happening::Stderr(bytes) => yield data(stderr, &bytes),
+                CommandEvent::Stdout(bytes) => yield data(stdout, &bytes),
+                CommandEvent::Stderr(bytes) => yield data(stderr, &bytes),
                 // The protocol has no event for it, and it must not pass in silence.
-                Happening::Gap(bytes) => {
+                CommandEvent::Gap(bytes) => {
                     let notice = format!("\n[coppice: {bytes} bytes of unread output were dropped]\n");
                     yield data(stderr, notice.as_bytes());
                 }
-                Happening::Exit(exit) => break exit,
+                CommandEvent::Exit(exit) => break exit,
             }
         };
         let end = events.close().map_or_else(|| end(exit), Err)?;
@@ -207,12 +208,12 @@ fn keepalive() -> Value {
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Nothing {}
+struct Empty {}
 
-async fn list(Unary(visit, Nothing {}): Unary<Nothing>) -> Answer<Json<Value>> {
-    let all = running(&visit, None).await?;
-    let view = |running: &Running| {
-        let Note { tag, cwd, envs, .. } = Note::of(running);
+async fn list(Unary(context, Empty {}): Unary<Empty>) -> ApiResult<Json<Value>> {
+    let all = running(&context, None).await?;
+    let view = |running: &RunningCommand| {
+        let ProcessMetadata { tag, cwd, envs, .. } = ProcessMetadata::of(running);
         let (cmd, args) = running.command.argv.split_first().unzip();
         let config = json!({"cmd": cmd, "args": args, "envs": envs, "cwd": cwd});
         json!({"pid": running.command.pid, "tag": tag, "config": config})
@@ -235,8 +236,8 @@ struct SendInput {
     input: Input,
 }
 
-async fn send_input(Unary(visit, asked): Unary<SendInput>) -> Answer<Json<Value>> {
-    write(&visit, &find(&visit, &asked.process).await?, asked.input).await?;
+async fn send_input(Unary(context, body): Unary<SendInput>) -> ApiResult<Json<Value>> {
+    write(&context, &find(&context, &body.process).await?, body.input).await?;
     Ok(Json(json!({})))
 }
 
@@ -246,7 +247,7 @@ struct StreamInput {
     start: Option<Target>,
     data: Option<InputData>,
     #[serde(rename = "keepalive")]
-    _keepalive: Option<Nothing>,
+    _keepalive: Option<Empty>,
 }
 
 #[derive(Default, Deserialize)]
@@ -255,43 +256,43 @@ struct InputData {
     input: Input,
 }
 
-async fn stream_input(mut call: Call) -> Answer<Response> {
+async fn stream_input(mut call: Call) -> ApiResult<Response> {
     let done = async {
         let mut target = None;
         while let Some(StreamInput { start, data, .. }) = call.next().await? {
             if let Some(Target { process }) = start {
-                target = Some(find(&call.visit, &process).await?);
+                target = Some(find(&call.context, &process).await?);
             }
             if let Some(InputData { input }) = data {
                 let target = target.as_ref().ok_or_else(|| invalid("`start` must come first"))?;
-                write(&call.visit, target, input).await?;
+                write(&call.context, target, input).await?;
             }
         }
         Ok(stream::iter([Ok(json!({}))]).boxed())
     };
     let done = done.await;
-    call.answer(done, json!({}))
+    call.respond(done, json!({}))
 }
 
-async fn write(visit: &Visit, running: &Running, input: Input) -> Result<()> {
+async fn write(context: &EnvdContext, running: &RunningCommand, input: Input) -> Result<()> {
     let text = input.stdin.or(input.pty).unwrap_or_default();
     // Protobuf's JSON allows either alphabet, with or without padding.
     let text = text.trim_end_matches('=').replace('-', "+").replace('_', "/");
     let bytes =
         BASE64_STANDARD_NO_PAD.decode(text).map_err(|_| invalid("`input` is not base64"))?;
-    let (Visit { services, caller, .. }, id) = (visit, &running.id);
-    for piece in bytes.chunks(MAX_STDIN_BYTES).map(Bytes::copy_from_slice) {
-        services.commands.write_stdin(caller, visit.sandbox(), id, piece, false).await?;
+    let (EnvdContext { services, caller, .. }, id) = (context, &running.id);
+    for chunk in bytes.chunks(MAX_STDIN_BYTES).map(Bytes::copy_from_slice) {
+        services.commands.write_stdin(caller, context.sandbox(), id, chunk, false).await?;
     }
     Ok(())
 }
 
-async fn close_stdin(Unary(visit, Target { process }): Unary<Target>) -> Answer<Json<Value>> {
-    let id = find(&visit, &process).await?.id;
-    visit
+async fn close_stdin(Unary(context, Target { process }): Unary<Target>) -> ApiResult<Json<Value>> {
+    let id = find(&context, &process).await?.id;
+    context
         .services
         .commands
-        .write_stdin(&visit.caller, visit.sandbox(), &id, Bytes::new(), true)
+        .write_stdin(&context.caller, context.sandbox(), &id, Bytes::new(), true)
         .await?;
     Ok(Json(json!({})))
 }
@@ -303,10 +304,14 @@ struct Update {
     pty: Option<Pty>,
 }
 
-async fn update(Unary(visit, asked): Unary<Update>) -> Answer<Json<Value>> {
-    let id = find(&visit, &asked.process).await?.id;
-    if let Some(pty) = asked.pty {
-        visit.services.commands.resize(&visit.caller, visit.sandbox(), &id, pty.into()).await?;
+async fn update(Unary(context, body): Unary<Update>) -> ApiResult<Json<Value>> {
+    let id = find(&context, &body.process).await?.id;
+    if let Some(pty) = body.pty {
+        context
+            .services
+            .commands
+            .resize(&context.caller, context.sandbox(), &id, pty.into())
+            .await?;
     }
     Ok(Json(json!({})))
 }
@@ -318,13 +323,13 @@ struct SendSignal {
     signal: Option<Signal>,
 }
 
-async fn send_signal(Unary(visit, asked): Unary<SendSignal>) -> Answer<Json<Value>> {
-    let mut signal = asked.signal.ok_or_else(|| invalid("`signal` must name a signal"))?;
+async fn send_signal(Unary(context, body): Unary<SendSignal>) -> ApiResult<Json<Value>> {
+    let mut signal = body.signal.ok_or_else(|| invalid("`signal` must name a signal"))?;
     if let Signal::Name(name) = &mut signal {
         *name = name.trim_start_matches("SIGNAL_").to_owned();
     }
-    let id = find(&visit, &asked.process).await?.id;
-    match visit.services.commands.signal(&visit.caller, visit.sandbox(), &id, &signal).await {
+    let id = find(&context, &body.process).await?.id;
+    match context.services.commands.signal(&context.caller, context.sandbox(), &id, &signal).await {
         // It has ended since.
         Err(error) if error.code == Code::Conflict => {
             Err(Error { code: Code::NotFound, ..error }.into())
@@ -334,20 +339,23 @@ async fn send_signal(Unary(visit, asked): Unary<SendSignal>) -> Answer<Json<Valu
 }
 
 /// Without the template's start command: clients that kill all they find do not mean that.
-async fn running(visit: &Visit, pid: Option<u32>) -> Result<Vec<Running>> {
-    let mut all = visit.services.commands.list_running(&visit.caller, visit.sandbox(), pid).await?;
+async fn running(context: &EnvdContext, pid: Option<u32>) -> Result<Vec<RunningCommand>> {
+    let mut all =
+        context.services.commands.list_running(&context.caller, context.sandbox(), pid).await?;
     all.retain(|running| running.command.id != START_COMMAND);
     Ok(all)
 }
 
-async fn find(visit: &Visit, selector: &Selector) -> Result<Running> {
-    let (found, sought) = match (selector.pid, &selector.tag) {
-        (Some(pid), None) => (running(visit, Some(pid)).await?.pop(), format!("pid {pid}")),
+async fn find(context: &EnvdContext, selector: &Selector) -> Result<RunningCommand> {
+    let (found, description) = match (selector.pid, &selector.tag) {
+        (Some(pid), None) => (running(context, Some(pid)).await?.pop(), format!("pid {pid}")),
         (None, Some(tag)) => {
-            let is_it = |it: &Running| Note::of(it).tag.as_ref() == Some(tag);
-            (running(visit, None).await?.into_iter().find(is_it), format!("tag {tag:.80?}"))
+            let has_tag = |it: &RunningCommand| ProcessMetadata::of(it).tag.as_ref() == Some(tag);
+            (running(context, None).await?.into_iter().find(has_tag), format!("tag {tag:.80?}"))
         }
         _ => return Err(invalid("`process` must have either a `pid` or a `tag`")),
     };
-    found.ok_or_else(|| Code::NotFound.because(format!("no process with the {sought} is running")))
+    found.ok_or_else(|| {
+        Code::NotFound.because(format!("no process with the {description} is running"))
+    })
 }

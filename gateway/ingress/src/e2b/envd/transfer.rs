@@ -24,11 +24,11 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufRead, AsyncRead};
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use super::{Visit, entry, multipart::Form};
+use super::{EnvdContext, entry, multipart::Form};
 use crate::{
     limits::{FILE_METADATA_BYTES, FORM_FILES, LISTING_BYTES},
     service::{ByteStream, Content, invalid},
-    web::{Answer, Fields, FromQuery, download, pieces, query},
+    web::{ApiResult, FromQuery, QueryParams, body_stream, download, query},
 };
 
 const METADATA_HEADER: &str = "x-metadata-";
@@ -42,7 +42,7 @@ pub struct FileQuery {
 }
 
 impl FromQuery for FileQuery {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         Ok(Self {
             path: fields.optional::<String>("path")?.filter(|path| !path.is_empty()),
             username: fields.optional("username")?,
@@ -53,20 +53,20 @@ impl FromQuery for FileQuery {
 }
 
 pub async fn download(
-    Extension(visit): Extension<Visit>,
+    Extension(context): Extension<EnvdContext>,
     RawQuery(query): RawQuery,
     headers: HeaderMap,
-) -> Answer<Response> {
+) -> ApiResult<Response> {
     let path = path_in(query)?.ok_or_else(no_path)?;
-    let (Visit { services, caller, .. }, at) = (&visit, visit.at(&path));
+    let (EnvdContext { services, caller, .. }, at) = (&context, context.at(&path));
     let name = utf8_percent_encode(path.rsplit('/').next().unwrap_or_default(), NON_ALPHANUMERIC);
     // The guest's content is never shown as a page, since this may be the API's own origin.
     let name = [(CONTENT_DISPOSITION, format!("attachment; filename*=UTF-8''{name}"))];
     if let Some(range) = download::requested_range(&headers) {
-        let portion = services.files.download_range(caller, visit.sandbox(), at, range).await?;
-        return Ok((name, download::send_range(portion)).into_response());
+        let download = services.files.download_range(caller, context.sandbox(), at, range).await?;
+        return Ok((name, download::send_range(download)).into_response());
     }
-    let (_, file) = services.files.download(caller, visit.sandbox(), Content::File, at).await?;
+    let (_, file) = services.files.download(caller, context.sandbox(), Content::File, at).await?;
     // Most clients accept gzip among others unasked. One that names it alone was told to.
     if text(&headers, ACCEPT_ENCODING) == "gzip" {
         let file = read(GzipEncoder::with_quality(reader(file), Level::Fastest));
@@ -77,13 +77,13 @@ pub async fn download(
 }
 
 pub async fn upload(
-    Extension(visit): Extension<Visit>,
+    Extension(context): Extension<EnvdContext>,
     RawQuery(query): RawQuery,
     headers: HeaderMap,
     body: Body,
-) -> Answer<Json<Vec<Value>>> {
+) -> ApiResult<Json<Vec<Value>>> {
     let (path, attributes) = (path_in(query)?, attributes(&headers)?);
-    let body = pieces(body, visit.services.limits.body_stall);
+    let body = body_stream(body, context.services.limits.body_idle_timeout);
     let body = match text(&headers, CONTENT_ENCODING) {
         "" | "identity" => body,
         "gzip" => {
@@ -96,9 +96,9 @@ pub async fn upload(
         }
     };
     let content_type = text(&headers, CONTENT_TYPE);
-    let mut batch = visit.services.files.upload_batch(&visit.caller, visit.sandbox());
+    let mut batch = context.services.files.upload_batch(&context.caller, context.sandbox());
     if content_type.starts_with("application/octet-stream") {
-        let at = visit.at(&path.ok_or_else(no_path)?);
+        let at = context.at(&path.ok_or_else(no_path)?);
         let file = batch.write(at, attributes.clone(), body).await?;
         batch.sync().await?;
         return Ok(Json(vec![view(&file, &attributes)]));
@@ -114,7 +114,7 @@ pub async fn upload(
             return Err(invalid("`path` names one file, and the form has more").into());
         }
         let path = path.clone().or(name).filter(|path| !path.is_empty()).ok_or_else(no_path)?;
-        let file = batch.write(visit.at(&path), attributes.clone(), content.boxed()).await?;
+        let file = batch.write(context.at(&path), attributes.clone(), content.boxed()).await?;
         let view = view(&file, &attributes);
         bytes += view.to_string().len();
         written.push(view);
@@ -159,14 +159,14 @@ fn text(headers: &HeaderMap, name: HeaderName) -> &str {
     headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
 }
 
-fn reader(pieces: ByteStream) -> impl AsyncBufRead {
-    StreamReader::new(pieces.map_err(io::Error::other))
+fn reader(chunks: ByteStream) -> impl AsyncBufRead {
+    StreamReader::new(chunks.map_err(io::Error::other))
 }
 
 fn read(coder: impl AsyncRead + Send + 'static) -> ByteStream {
-    let pieces = ReaderStream::with_capacity(coder, CHUNK_BYTES);
+    let chunks = ReaderStream::with_capacity(coder, CHUNK_BYTES);
     let ours = |error: io::Error| {
         error.downcast().unwrap_or_else(|error| invalid(format!("the body is not gzip: {error}")))
     };
-    pieces.map_err(ours).boxed()
+    chunks.map_err(ours).boxed()
 }

@@ -13,13 +13,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    Visit,
+    EnvdContext,
     connect::{Call, Unary},
     entry,
 };
-use crate::{limits::LISTING_BYTES, ports::Front, service::WatcherId, web::Answer};
+use crate::{limits::LISTING_BYTES, ports::PortProxy, service::WatcherId, web::ApiResult};
 
-pub fn routes() -> Router<Arc<Front>> {
+pub fn routes() -> Router<Arc<PortProxy>> {
     Router::new()
         .route("/filesystem.Filesystem/WatchDir", post(follow))
         .route("/filesystem.Filesystem/CreateWatcher", post(create))
@@ -39,32 +39,33 @@ struct Watch {
 }
 
 impl Watch {
-    async fn start(self, visit: &Visit) -> Result<WatcherId> {
-        let (Visit { services, caller, .. }, at) = (visit, visit.at(&self.path));
+    async fn start(self, context: &EnvdContext) -> Result<WatcherId> {
+        let (EnvdContext { services, caller, .. }, at) = (context, context.at(&self.path));
         services
             .watchers
-            .start(caller, visit.sandbox(), at, self.recursive, self.include_entry)
+            .start(caller, context.sandbox(), at, self.recursive, self.include_entry)
             .await
     }
 }
 
 /// A stream's watcher, which nobody can come back to. A sandbox has room for only a few.
-struct Private(Visit, WatcherId);
+struct WatcherGuard(EnvdContext, WatcherId);
 
-impl Drop for Private {
+impl Drop for WatcherGuard {
     fn drop(&mut self) {
-        let (visit, watcher) = (self.0.clone(), self.1);
+        let (context, watcher) = (self.0.clone(), self.1);
         tokio::spawn(async move {
-            visit.services.watchers.abandon(&visit.caller, visit.sandbox(), watcher).await;
+            context.services.watchers.abandon(&context.caller, context.sandbox(), watcher).await;
         });
     }
 }
 
-async fn follow(mut call: Call) -> Answer<Response> {
+async fn follow(mut call: Call) -> ApiResult<Response> {
     let messages = async {
-        let (asked, visit) = (call.only::<Watch>().await?, &call.visit);
-        let watcher = Private(visit.clone(), asked.start(visit).await?);
-        let changes = visit.services.watchers.read(&visit.caller, visit.sandbox(), watcher.1, true);
+        let (body, context) = (call.single_message::<Watch>().await?, &call.context);
+        let watcher = WatcherGuard(context.clone(), body.start(context).await?);
+        let changes =
+            context.services.watchers.read(&context.caller, context.sandbox(), watcher.1, true);
         let mut changes = changes.await?;
         let messages = try_stream! {
             let _watcher = watcher;
@@ -77,22 +78,28 @@ async fn follow(mut call: Call) -> Answer<Response> {
         Ok(messages.boxed())
     };
     let messages = messages.await;
-    call.answer(messages, json!({"keepalive": {}}))
+    call.respond(messages, json!({"keepalive": {}}))
 }
 
-async fn create(Unary(visit, asked): Unary<Watch>) -> Answer<Json<Value>> {
-    Ok(Json(json!({"watcherId": asked.start(&visit).await?.to_string()})))
+async fn create(Unary(context, body): Unary<Watch>) -> ApiResult<Json<Value>> {
+    Ok(Json(json!({"watcherId": body.start(&context).await?.to_string()})))
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
-struct Named {
+struct WatcherRequest {
     watcher_id: String,
 }
 
-async fn poll(Unary(visit, Named { watcher_id }): Unary<Named>) -> Answer<Json<Value>> {
-    let changes =
-        visit.services.watchers.read(&visit.caller, visit.sandbox(), watcher_id.parse()?, false);
+async fn poll(
+    Unary(context, WatcherRequest { watcher_id }): Unary<WatcherRequest>,
+) -> ApiResult<Json<Value>> {
+    let changes = context.services.watchers.read(
+        &context.caller,
+        context.sandbox(),
+        watcher_id.parse()?,
+        false,
+    );
     let (mut changes, mut events, mut bytes) = (changes.await?, Vec::new(), 0);
     while let Some(change) = changes.try_next().await? {
         let event = event(&change)?;
@@ -106,8 +113,10 @@ async fn poll(Unary(visit, Named { watcher_id }): Unary<Named>) -> Answer<Json<V
     Ok(Json(json!({"events": events})))
 }
 
-async fn remove(Unary(visit, Named { watcher_id }): Unary<Named>) -> Answer<Json<Value>> {
-    visit.services.watchers.stop(&visit.caller, visit.sandbox(), watcher_id.parse()?).await?;
+async fn remove(
+    Unary(context, WatcherRequest { watcher_id }): Unary<WatcherRequest>,
+) -> ApiResult<Json<Value>> {
+    context.services.watchers.stop(&context.caller, context.sandbox(), watcher_id.parse()?).await?;
     Ok(Json(json!({})))
 }
 

@@ -17,15 +17,15 @@ use serde_json::{Value, json};
 
 use super::{
     dockerfile::{Base, Dockerfile, Step, in_login_shell},
-    names::{self, E2B_DEFAULT_TAG, Order, check_word},
+    names::{self, BuildSpec, E2B_DEFAULT_TAG, check_word},
 };
 use crate::{
     e2b::{
         snapshots,
-        unserved::{refuse_if, unserved},
+        unsupported::{refuse_if, unsupported},
     },
     service::invalid,
-    web::{Answer, Note, Noted, Path, Sent, Shared},
+    web::{ApiResult, AppState, AuditDetails, Audited, AuthedJson, Path},
 };
 
 /// What E2B gives a build, and what the steps that were written for it may need.
@@ -51,30 +51,31 @@ pub struct Request {
 }
 
 /// Puts nothing on record.
-pub async fn request(Sent(_, asked): Sent<Request>) -> Answer<(StatusCode, Noted, Json<Value>)> {
-    refuse_if(asked.team.is_some(), "teams (`teamID`)")?;
-    let (name, tag) =
-        asked.name.split_once(':').map_or((&*asked.name, None), |(a, b)| (a, Some(b)));
+pub async fn request(
+    AuthedJson(_, body): AuthedJson<Request>,
+) -> ApiResult<(StatusCode, Audited, Json<Value>)> {
+    refuse_if(body.team.is_some(), "teams (`teamID`)")?;
+    let (name, tag) = body.name.split_once(':').map_or((&*body.name, None), |(a, b)| (a, Some(b)));
     let tags: Vec<_> =
-        tag.map(Into::into).into_iter().chain(asked.tags.unwrap_or_default()).collect();
+        tag.map(Into::into).into_iter().chain(body.tags.unwrap_or_default()).collect();
     check_word("a template's name", name)?;
     tags.iter().try_for_each(|tag| check_word("a tag", tag))?;
-    let order = Order {
+    let spec = BuildSpec {
         name: name.into(),
         tags,
-        vcpus: asked.cpu_count,
-        memory_mib: asked.memory_mb,
-        free_disk_mib: asked.min_free_disk_mb,
+        vcpus: body.cpu_count,
+        memory_mib: body.memory_mb,
+        free_disk_mib: body.min_free_disk_mb,
     };
-    let answer = json!({
-        "templateID": order.to_string(),
+    let response = json!({
+        "templateID": spec.to_string(),
         "buildID": names::uuid(BuildId::random().as_str()),
         "public": false,
         "names": [name],
         "aliases": [name],
-        "tags": if order.tags.is_empty() { json!([E2B_DEFAULT_TAG]) } else { json!(order.tags) },
+        "tags": if spec.tags.is_empty() { json!([E2B_DEFAULT_TAG]) } else { json!(spec.tags) },
     });
-    Ok((StatusCode::ACCEPTED, Note::target(name), Json(answer)))
+    Ok((StatusCode::ACCEPTED, AuditDetails::target(name), Json(response)))
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -98,35 +99,35 @@ enum Login {
 }
 
 pub async fn start(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path((id, build)): Path<(String, String)>,
-    Sent(caller, asked): Sent<Start>,
-) -> Answer<(StatusCode, Noted)> {
-    let (order, build) = (Order::parse(&id)?, names::build_id(&build)?);
-    snapshots::check_unused(&services, &caller.aside(), &order.name).await?;
+    AuthedJson(caller, body): AuthedJson<Start>,
+) -> ApiResult<(StatusCode, Audited)> {
+    let (spec, build) = (BuildSpec::parse(&id)?, names::build_id(&build)?);
+    snapshots::check_unused(&services, &caller.without_idempotency(), &spec.name).await?;
     let mut size = Size { memory_mib: MEMORY_MIB, ..Size::DEFAULT };
-    let base = match asked.template()? {
-        None => Base::Image(asked.from_image.clone().unwrap_or_default()),
+    let base = match body.template()? {
+        None => Base::Image(body.from_image.clone().unwrap_or_default()),
         Some(reference) => {
-            let base = services.templates.get(&caller.aside(), &reference).await?;
+            let base = services.templates.get(&caller.without_idempotency(), &reference).await?;
             let memory_mib = base.memory_mib.max(MEMORY_MIB);
             size = Size { vcpus: base.vcpus, memory_mib, disk_mib: base.disk_mib };
             if base.built_in { Base::BuiltIn(reference) } else { Base::Own(reference) }
         }
     };
     let size = SizeChoice {
-        vcpus: Some(order.vcpus.unwrap_or(size.vcpus)),
-        memory_mib: Some(order.memory_mib.unwrap_or(size.memory_mib)),
-        disk_mib: Some(size.disk_mib.saturating_add(order.free_disk_mib.unwrap_or_default())),
+        vcpus: Some(spec.vcpus.unwrap_or(size.vcpus)),
+        memory_mib: Some(spec.memory_mib.unwrap_or(size.memory_mib)),
+        disk_mib: Some(size.disk_mib.saturating_add(spec.free_disk_mib.unwrap_or_default())),
     };
     let request = StartBuildRequest {
-        template: order.name,
-        tags: order.tags.iter().map(|tag| names::our_tag(tag).into()).collect(),
+        template: spec.name,
+        tags: spec.tags.iter().map(|tag| names::from_e2b_tag(tag).into()).collect(),
         size: Some(size),
-        ..asked.translate(&base, &build)?
+        ..body.translate(&base, &build)?
     };
     let build = services.templates.start_build(&caller, request).await?;
-    Ok((StatusCode::ACCEPTED, Note::affected([&build.id])))
+    Ok((StatusCode::ACCEPTED, AuditDetails::affected([&build.id])))
 }
 
 impl Start {
@@ -182,7 +183,7 @@ impl Login {
             Self::Registry { username, password } => (username, password),
             Self::Gcp { service_account_json } => ("_json_key".into(), service_account_json),
             Self::Aws {} => {
-                return Err(unserved(
+                return Err(unsupported(
                     "AWS keys for a registry; log in as `AWS`, with the password that \
                      `aws ecr get-login-password` prints",
                 ));
@@ -202,9 +203,9 @@ mod tests {
     use super::*;
 
     fn from_image(image: &str, login: &Value) -> Result<Blueprint> {
-        let asked = json!({"fromImage": image, "fromImageRegistry": login});
-        let asked: Start = serde_json::from_value(asked).unwrap();
-        Ok(asked.translate(&Base::Image(image.into()), &BuildId::random())?.blueprint.unwrap())
+        let body = json!({"fromImage": image, "fromImageRegistry": login});
+        let body: Start = serde_json::from_value(body).unwrap();
+        Ok(body.translate(&Base::Image(image.into()), &BuildId::random())?.blueprint.unwrap())
     }
 
     #[test]
@@ -215,18 +216,18 @@ mod tests {
             ("app", "docker.io"),
             ("r.test:5000/app", "r.test:5000"),
         ] {
-            let wanted = from_image(image, &login).unwrap();
+            let blueprint = from_image(image, &login).unwrap();
             let (username, password) = (Some("me".into()), Some("secret".into()));
             let given = Registry { username, password, plain_http: false };
-            assert!(wanted.registries == [(registry.into(), given)].into(), "{image}");
-            let Some(Source::Dockerfile(file)) = wanted.source else { panic!("no Dockerfile") };
+            assert!(blueprint.registries == [(registry.into(), given)].into(), "{image}");
+            let Some(Source::Dockerfile(file)) = blueprint.source else { panic!("no Dockerfile") };
             assert!(!file.text.contains("secret"));
         }
     }
 
     #[test]
     fn aws_keys_are_refused_with_what_to_do_instead() {
-        let refusal = from_image("a", &json!({"type": "aws", "awsRegion": "r"})).err().unwrap();
-        assert!(refusal.message.contains("get-login-password"));
+        let error = from_image("a", &json!({"type": "aws", "awsRegion": "r"})).err().unwrap();
+        assert!(error.message.contains("get-login-password"));
     }
 }

@@ -14,51 +14,51 @@ use serde_json::{Value, json};
 use super::{names, status};
 use crate::{
     e2b::{
-        paging::{self, Paged},
+        paging::{self, PageParams},
         snapshots,
-        unserved::refuse_if,
+        unsupported::refuse_if,
         views::ENVD_VERSION,
     },
     service::{Caller, Paging, Services, invalid},
-    web::{Answer, Asked, Fields, FromQuery, Path, Sent, Shared},
+    web::{ApiResult, AppState, AuthedJson, AuthedQuery, FromQuery, Path, QueryParams},
 };
 
-const READS_AT_ONCE: usize = 8;
+const CONCURRENT_READS: usize = 8;
 
 pub async fn all(
-    State(services): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Vec<Value>>> {
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Vec<Value>>> {
     let templates = services.templates.list(&caller).await?.items;
     Ok(Json(views(&services, &caller, templates).await?))
 }
 
 pub async fn page(
-    State(services): State<Shared>,
-    Asked(caller, Paged(paging)): Asked<Paged>,
-) -> Answer<Response> {
+    State(services): State<AppState>,
+    AuthedQuery(caller, PageParams(paging)): AuthedQuery<PageParams>,
+) -> ApiResult<Response> {
     let mut templates = services.templates.list(&caller).await?.items;
     templates.sort_by(|a, b| a.name.cmp(&b.name));
-    let next = cut(&mut templates, &paging, |template| template.name.clone())?;
-    Ok(paging::answer(views(&services, &caller, templates).await?, next))
+    let next = paginate(&mut templates, &paging, |template| template.name.clone())?;
+    Ok(paging::respond(views(&services, &caller, templates).await?, next))
 }
 
 pub async fn describe(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(id): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Value>> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Value>> {
     let template = services.templates.get(&caller, names::name(&id)).await?;
     Ok(Json(view(&services, &caller, template).await?))
 }
 
 pub async fn alias(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(handle): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Value>> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Value>> {
     let (name, tag) = names::split(&handle);
-    let has_tag = |template: &Template| match tag.map(names::our_tag) {
+    let has_tag = |template: &Template| match tag.map(names::from_e2b_tag) {
         None => true,
         Some(tag) if template.built_in => tag == DEFAULT_TAG,
         Some(tag) => template.tags.contains_key(tag),
@@ -73,10 +73,10 @@ pub async fn alias(
 
 /// A snapshot's id has a tag, so it never takes with it a template of the same name.
 pub async fn remove(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(handle): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
     if let (name, None) = names::split(&handle) {
         match services.templates.get(&caller, name).await {
             Ok(template) if template.name == name => {
@@ -98,10 +98,10 @@ pub struct Visibility {
 }
 
 pub async fn publish(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(id): Path<String>,
-    Sent(caller, Visibility { public }): Sent<Visibility>,
-) -> Answer<Json<Value>> {
+    AuthedJson(caller, Visibility { public }): AuthedJson<Visibility>,
+) -> ApiResult<Json<Value>> {
     refuse_if(public == Some(true), "public templates")?;
     let template = services.templates.get(&caller, names::name(&id)).await?;
     Ok(Json(json!({"names": [template.name]})))
@@ -114,7 +114,7 @@ pub struct Filter {
 }
 
 impl FromQuery for Filter {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         let mut list = |name| -> Vec<String> {
             let all = fields.all(name).join(",");
             all.split(',').filter(|item| !item.is_empty()).map(Into::into).collect()
@@ -122,7 +122,7 @@ impl FromQuery for Filter {
         let (statuses, tags) = (list("statuses"), list("tags"));
         let known = ["waiting", "building", "ready", "error"];
         match statuses.iter().find(|status| !known.contains(&status.as_str())) {
-            Some(strange) => Err(invalid(format!("`statuses`: {strange:.40?} is no status"))),
+            Some(malformed) => Err(invalid(format!("`statuses`: {malformed:.40?} is no status"))),
             None => Ok(Self { statuses, tags }),
         }
     }
@@ -130,27 +130,31 @@ impl FromQuery for Filter {
 
 impl Filter {
     fn admits(&self, build: &Build) -> bool {
-        let has = |tag: &String| build.tags.iter().any(|own| own == names::our_tag(tag));
+        let has = |tag: &String| build.tags.iter().any(|own| own == names::from_e2b_tag(tag));
         (self.statuses.is_empty() || self.statuses.iter().any(|it| it == status::of(&build.state)))
             && (self.tags.is_empty() || self.tags.iter().any(has))
     }
 }
 
 pub async fn builds(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path(id): Path<String>,
-    Asked(caller, (filter, Paged(paging))): Asked<(Filter, Paged)>,
-) -> Answer<Response> {
+    AuthedQuery(caller, (filter, PageParams(paging))): AuthedQuery<(Filter, PageParams)>,
+) -> ApiResult<Response> {
     let mut builds = services.templates.builds(&caller, names::name(&id).into()).await?.items;
     builds.retain(|build| filter.admits(build));
     let newest_first = |it: &Build| format!("{:016x}{}", !it.created_at.unix_ms(), it.id);
     builds.sort_by_cached_key(newest_first);
-    let next = cut(&mut builds, &paging, newest_first)?;
-    Ok(paging::answer(builds.iter().map(build_view), next))
+    let next = paginate(&mut builds, &paging, newest_first)?;
+    Ok(paging::respond(builds.iter().map(build_view), next))
 }
 
 /// Leaves one page of items that are sorted by `key`, and gives the token of the next.
-fn cut<T>(items: &mut Vec<T>, paging: &Paging, key: fn(&T) -> String) -> Result<Option<String>> {
+fn paginate<T>(
+    items: &mut Vec<T>,
+    paging: &Paging,
+    key: fn(&T) -> String,
+) -> Result<Option<String>> {
     let limit = paging.checked_limit()? as usize;
     items.retain(|item| paging.cursor.as_ref().is_none_or(|first| key(item) >= *first));
     let next = items.get(limit).map(key);
@@ -162,7 +166,11 @@ fn cut<T>(items: &mut Vec<T>, paging: &Paging, key: fn(&T) -> String) -> Result<
 async fn views(services: &Services, caller: &Caller, all: Vec<Template>) -> Result<Vec<Value>> {
     let views = stream::iter(all).map(|template| view(services, caller, template));
     let is_there = |it: &Result<Value>| !it.as_ref().is_err_and(|it| it.code == Code::NotFound);
-    views.buffered(READS_AT_ONCE).filter(|it| std::future::ready(is_there(it))).try_collect().await
+    views
+        .buffered(CONCURRENT_READS)
+        .filter(|it| std::future::ready(is_there(it)))
+        .try_collect()
+        .await
 }
 
 /// It has the fields of both the list's and the single one's form.
@@ -205,7 +213,7 @@ fn build_view(build: &Build) -> Value {
         "cpuCount": build.vcpus,
         "memoryMB": build.memory_mib,
         "diskSizeMB": build.disk_mib,
-        "tags": Vec::from_iter(build.tags.iter().map(|tag| names::their_tag(tag))),
+        "tags": Vec::from_iter(build.tags.iter().map(|tag| names::to_e2b_tag(tag))),
     })
 }
 

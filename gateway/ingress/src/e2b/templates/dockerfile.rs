@@ -63,12 +63,12 @@ impl Dockerfile {
             return Err(invalid(format!("a build may have at most {STEPS} steps")));
         }
         let mut file = Self::default();
-        let lines = file.begin(base)?;
+        let lines = file.base_lines(base)?;
         file.add(lines);
         let first_forced = steps.iter().position(|step| step.force == Some(true));
         for (index, step) in steps.iter().enumerate() {
             let in_step = |why| invalid(format!("step {}, {:.20}: {why}", index + 1, step.r#type));
-            let mut lines = file.follow(step).map_err(in_step)?;
+            let mut lines = file.translate(step).map_err(in_step)?;
             if first_forced == Some(index) {
                 // No command from here on has ever run with this value.
                 lines.insert(0, format!("ARG E2B_BUILD={build}"));
@@ -84,7 +84,7 @@ impl Dockerfile {
         self.text.extend(lines.iter().flat_map(|line| [line, "\n"]));
     }
 
-    fn begin(&mut self, base: &Base) -> Result<Vec<String>> {
+    fn base_lines(&mut self, base: &Base) -> Result<Vec<String>> {
         let source = match base {
             Base::Image(image) => literal(image)?,
             Base::BuiltIn(name) | Base::Own(name) => literal(&format!("template://{name}"))?,
@@ -98,7 +98,7 @@ impl Dockerfile {
         Ok(lines)
     }
 
-    fn follow(&mut self, step: &Step) -> Result<Vec<String>> {
+    fn translate(&mut self, step: &Step) -> Result<Vec<String>> {
         let args: Vec<_> = step.args.iter().map(String::as_str).collect();
         let run = |command| format!("RUN {}", json!(in_login_shell(command)));
         Ok(match (&*step.r#type.to_ascii_uppercase(), &args[..]) {
@@ -141,11 +141,11 @@ impl Dockerfile {
     /// holds below the pattern's last plain folder.
     fn copy(&mut self, step: &Step, source: &str, to: &str, options: &[&str]) -> Result<String> {
         let hash = step.files_hash.as_deref().ok_or_else(|| invalid("it has no `filesHash`"))?;
-        let folder = format!("{}/", build_file(hash)?);
+        let directory = format!("{}/", build_file(hash)?);
         let plain = source.split('/').take_while(|part| !part.contains(['*', '?', '[', '{']));
-        let from = format!("{folder}{}", plain.collect::<Vec<_>>().join("/"));
-        if !self.context.contains(&folder) {
-            self.context.push(folder);
+        let from = format!("{directory}{}", plain.collect::<Vec<_>>().join("/"));
+        if !self.context.contains(&directory) {
+            self.context.push(directory);
         }
         let given = |index: usize| options.get(index).copied().filter(|it| !it.is_empty());
         let mut line = format!("COPY --chown={}", literal(given(0).unwrap_or(&self.user))?);
@@ -227,7 +227,7 @@ mod tests {
     }
 
     #[test]
-    fn every_line_tells_its_step() {
+    fn every_line_maps_back_to_its_step() {
         let steps = json!([
             {"type": "RUN", "args": ["a\nb", "root"]},
             {"type": "COPY", "args": ["src/**/*.py", "my $app/", "", "0755"], "filesHash": "f0"},
@@ -256,8 +256,8 @@ mod tests {
             ("COPY", json!(["a", "b"])),
             ("ADD", json!(["a", "b"])),
         ] {
-            let refusal = write(json!([{"type": kind, "args": args}])).err().unwrap();
-            assert!(refusal.message.starts_with(&format!("step 1, {kind}: ")), "{refusal}");
+            let error = write(json!([{"type": kind, "args": args}])).err().unwrap();
+            assert!(error.message.starts_with(&format!("step 1, {kind}: ")), "{error}");
         }
     }
 }

@@ -14,67 +14,75 @@ use serde_json::{Value, json};
 use super::names::check_word;
 use crate::{
     service::{Binding, Signer, Trace, invalid},
-    web::{Answer, Asked, Fields, FromQuery, Path, Remote, Shared, pieces, query},
+    web::{
+        ApiResult, AppState, AuthedQuery, FromQuery, Path, PeerInfo, QueryParams, body_stream,
+        query,
+    },
 };
 
 pub const UPLOADS: &str = "/template-files";
 /// For an upload to begin.
-const URL_LIFE: Duration = Duration::from_secs(15 * 60);
+const URL_TTL: Duration = Duration::from_secs(15 * 60);
 
 /// The build file for a hash. The client makes that up, so it says nothing of the content.
 pub fn build_file(hash: &str) -> Result<String> {
     check_word("a hash of files", hash).map(|()| format!("e2b:{hash}"))
 }
 
-pub async fn offer(
-    State(services): State<Shared>,
+pub async fn upload_url(
+    State(services): State<AppState>,
     Path((_, hash)): Path<(String, String)>,
-    Asked(caller, ()): Asked,
+    AuthedQuery(caller, ()): AuthedQuery,
     head: Parts,
-) -> Answer<(StatusCode, Json<Value>)> {
+) -> ApiResult<(StatusCode, Json<Value>)> {
     let present = match services.templates.build_file(&caller, build_file(&hash)?).await {
         Ok(file) => file.will_last(),
         Err(error) if error.code == Code::NotFound => false,
         Err(error) => return Err(error.into()),
     };
     let binding = Binding { generation: 0, key: Some(caller.key()?.id.clone()) };
-    let permit =
-        Permit::new(&services.auth.signer()?, caller.tenant(), binding, &hash, now() + URL_LIFE);
-    let url = format!("{}{UPLOADS}/{hash}?{}", origin(&head)?, permit.query());
+    let grant = UploadGrant::new(
+        &services.auth.signer()?,
+        caller.tenant(),
+        binding,
+        &hash,
+        now() + URL_TTL,
+    );
+    let url = format!("{}{UPLOADS}/{hash}?{}", origin(&head)?, grant.query());
     Ok((StatusCode::CREATED, Json(json!({"present": present, "url": url}))))
 }
 
-pub async fn receive(
-    State(services): State<Shared>,
+pub async fn upload(
+    State(services): State<AppState>,
     Extension(trace): Extension<Trace>,
     Path(hash): Path<String>,
     RawQuery(query): RawQuery,
     body: Body,
-) -> Answer<StatusCode> {
-    let permit: Permit = query::parse(&query.unwrap_or_default())?;
-    permit.check(&services.auth.signer()?, &hash, now())?;
-    let caller = services.auth.redeem_key(&permit.tenant, &permit.binding, &trace).await?;
-    services.auth.charge(&caller)?;
-    let body = pieces(body, services.limits.body_stall);
+) -> ApiResult<StatusCode> {
+    let grant: UploadGrant = query::parse(&query.unwrap_or_default())?;
+    grant.check(&services.auth.signer()?, &hash, now())?;
+    let caller = services.auth.redeem_key(&grant.tenant, &grant.binding, &trace).await?;
+    services.auth.check_rate_limit(&caller)?;
+    let body = body_stream(body, services.limits.body_idle_timeout);
     caller
-        .unless_ended(services.templates.put_build_file(&caller, build_file(&hash)?, body))
+        .until_revoked(services.templates.put_build_file(&caller, build_file(&hash)?, body))
         .await??;
     Ok(StatusCode::OK)
 }
 
 /// Lets its holder store one of a tenant's build files, for a time and while its key lasts.
-struct Permit {
+struct UploadGrant {
     tenant: String,
     binding: Binding,
     expires_unix_s: u64,
     signature: blake3::Hash,
 }
 
-impl Permit {
+impl UploadGrant {
     fn new(signer: &Signer, tenant: &str, binding: Binding, hash: &str, expires: Duration) -> Self {
         let expires_unix_s = expires.as_secs();
         let subject = format!("{}{binding}", json!([tenant, hash, expires_unix_s]));
-        let signature = signer.lasting("upload", &subject);
+        let signature = signer.derive("upload", &subject);
         Self { tenant: tenant.into(), binding, expires_unix_s, signature }
     }
 
@@ -101,8 +109,8 @@ impl Permit {
     }
 }
 
-impl FromQuery for Permit {
-    fn take(fields: &mut Fields) -> Result<Self> {
+impl FromQuery for UploadGrant {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         let token: String = fields.optional("signature")?.ok_or_else(unsigned)?;
         let (signature, binding) = Binding::split(&token).ok_or_else(unsigned)?;
         Ok(Self {
@@ -123,7 +131,7 @@ fn origin(head: &Parts) -> Result<String> {
     let host = || Authority::try_from(head.headers.get(HOST)?.as_bytes()).ok();
     let host = head.uri.authority().cloned().or_else(host);
     let host = host.ok_or_else(|| invalid("the request names no host"))?;
-    let is_secure = head.extensions.get::<Remote>().is_some_and(|remote| remote.secure)
+    let is_secure = head.extensions.get::<PeerInfo>().is_some_and(|peer| peer.secure)
         || head.headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
     Ok(format!("{}://{host}", if is_secure { "https" } else { "http" }))
 }
@@ -137,12 +145,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_permit_holds_for_its_own_tenant_key_file_and_time() {
+    fn an_upload_grant_is_valid_only_for_its_tenant_key_file_and_time() {
         let (signer, at) = (Signer::new(b"key").unwrap(), Duration::from_secs);
         let binding = Binding { generation: 0, key: Some("ky1".into()) };
-        let given = Permit::new(&signer, "one", binding, "abc", at(70)).query();
+        let given = UploadGrant::new(&signer, "one", binding, "abc", at(70)).query();
         let holds = |query: &str, hash, now| {
-            query::parse(query).and_then(|it: Permit| it.check(&signer, hash, at(now))).is_ok()
+            query::parse(query).and_then(|it: UploadGrant| it.check(&signer, hash, at(now))).is_ok()
         };
         assert!(holds(&given, "abc", 70));
         assert!(!holds(&given, "abc", 71) && !holds(&given, "abd", 0) && !holds("", "abc", 0));

@@ -18,14 +18,14 @@ use axum::{
     routing::{delete, get, post, put},
 };
 
-use crate::web::Shared;
+use crate::web::AppState;
 
 pub use self::names::{name, reference};
 
-pub fn routes() -> Router<Shared> {
+pub fn routes() -> Router<AppState> {
     Router::new()
         .route("/v3/templates", post(builds::request))
-        .route("/templates/{id}/files/{hash}", get(files::offer))
+        .route("/templates/{id}/files/{hash}", get(files::upload_url))
         .route("/v2/templates/{id}/builds/{build}", post(builds::start))
         .route("/templates/{id}/builds/{build}/status", get(status::read))
         .route("/templates/tags", post(tags::assign).delete(tags::remove))
@@ -39,6 +39,6 @@ pub fn routes() -> Router<Shared> {
 }
 
 /// These take a signature in place of an API key.
-pub fn signed_routes() -> Router<Shared> {
-    Router::new().route(&format!("{}/{{hash}}", files::UPLOADS), put(files::receive))
+pub fn signed_routes() -> Router<AppState> {
+    Router::new().route(&format!("{}/{{hash}}", files::UPLOADS), put(files::upload))
 }

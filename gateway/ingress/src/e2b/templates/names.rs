@@ -16,7 +16,7 @@ const BASE_IMAGE: &str = "e2bdev/base";
 /// What a client has asked of a build that it has yet to start. All of it is spelt out in the
 /// template's id that the client is handed, as in `name~cpu.2~tag.v1`, and so comes back.
 #[derive(Debug, Default, PartialEq)]
-pub struct Order {
+pub struct BuildSpec {
     pub name: String,
     pub tags: Vec<String>,
     pub vcpus: Option<u32>,
@@ -24,26 +24,26 @@ pub struct Order {
     pub free_disk_mib: Option<u32>,
 }
 
-impl Order {
+impl BuildSpec {
     pub fn parse(id: &str) -> Result<Self> {
-        let mut order = Self { name: name(id).into(), ..Self::default() };
+        let mut spec = Self { name: name(id).into(), ..Self::default() };
         for part in id.split('~').skip(1) {
-            let strange = || invalid(format!("{id:.200} is not an id that a request was given"));
-            let (key, value) = part.split_once('.').ok_or_else(strange)?;
-            let number = || value.parse().map(Some).map_err(|_| strange());
+            let malformed = || invalid(format!("{id:.200} is not an id that a request was given"));
+            let (key, value) = part.split_once('.').ok_or_else(malformed)?;
+            let number = || value.parse().map(Some).map_err(|_| malformed());
             match key {
-                "tag" => order.tags.push(value.into()),
-                "cpu" => order.vcpus = number()?,
-                "memory" => order.memory_mib = number()?,
-                "free" => order.free_disk_mib = number()?,
-                _ => return Err(strange()),
+                "tag" => spec.tags.push(value.into()),
+                "cpu" => spec.vcpus = number()?,
+                "memory" => spec.memory_mib = number()?,
+                "free" => spec.free_disk_mib = number()?,
+                _ => return Err(malformed()),
             }
         }
-        Ok(order)
+        Ok(spec)
     }
 }
 
-impl fmt::Display for Order {
+impl fmt::Display for BuildSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name)?;
         let sizes =
@@ -72,7 +72,7 @@ pub fn reference(handle: &str) -> String {
         (name, None) => name.into(),
         (name, Some(tag)) => match build_id(tag) {
             Ok(build) => format!("{name}@{build}"),
-            Err(_) => format!("{name}:{}", our_tag(tag)),
+            Err(_) => format!("{name}:{}", from_e2b_tag(tag)),
         },
     }
 }
@@ -82,11 +82,11 @@ pub fn is_base_image(image: &str) -> bool {
     image.strip_suffix(":latest").unwrap_or(image) == BASE_IMAGE
 }
 
-pub fn our_tag(tag: &str) -> &str {
+pub fn from_e2b_tag(tag: &str) -> &str {
     if tag == E2B_DEFAULT_TAG { DEFAULT_TAG } else { tag }
 }
 
-pub fn their_tag(tag: &str) -> &str {
+pub fn to_e2b_tag(tag: &str) -> &str {
     if tag == DEFAULT_TAG { E2B_DEFAULT_TAG } else { tag }
 }
 
@@ -120,13 +120,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_order_comes_back_whole_from_its_id() {
+    fn a_build_spec_round_trips_through_its_id() {
         let tags = vec!["v1.2".into(), "cpu.4".into()];
-        let order = Order { name: "app".into(), tags, vcpus: Some(2), ..Order::default() };
-        assert_eq!(order.to_string(), "app~cpu.2~tag.v1.2~tag.cpu.4");
-        assert_eq!(Order::parse(&order.to_string()).unwrap(), order);
-        for strange in ["app~", "app~cpu.x", "app~colour.red"] {
-            assert!(Order::parse(strange).is_err(), "{strange}");
+        let spec = BuildSpec { name: "app".into(), tags, vcpus: Some(2), ..BuildSpec::default() };
+        assert_eq!(spec.to_string(), "app~cpu.2~tag.v1.2~tag.cpu.4");
+        assert_eq!(BuildSpec::parse(&spec.to_string()).unwrap(), spec);
+        for malformed in ["app~", "app~cpu.x", "app~colour.red"] {
+            assert!(BuildSpec::parse(malformed).is_err(), "{malformed}");
         }
     }
 

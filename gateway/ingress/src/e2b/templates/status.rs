@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{dockerfile::step_at, names};
 use crate::{
     service::BuildLog,
-    web::{Answer, Asked, Fields, FromQuery, Path, Shared},
+    web::{ApiResult, AppState, AuthedQuery, FromQuery, Path, QueryParams},
 };
 
 pub struct Window {
@@ -19,7 +19,7 @@ pub struct Window {
 }
 
 impl FromQuery for Window {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         Ok(Self {
             from: fields.optional("logsOffset")?.unwrap_or(0),
             limit: fields.optional("limit")?.unwrap_or(usize::MAX),
@@ -28,15 +28,15 @@ impl FromQuery for Window {
 }
 
 pub async fn read(
-    State(services): State<Shared>,
+    State(services): State<AppState>,
     Path((id, uuid)): Path<(String, String)>,
-    Asked(caller, Window { from, limit }): Asked<Window>,
-) -> Answer<Json<Value>> {
+    AuthedQuery(caller, Window { from, limit }): AuthedQuery<Window>,
+) -> ApiResult<Json<Value>> {
     let build_id = names::build_id(&uuid)?.into();
     let BuildLog { build, mut lines } =
         services.templates.build_log(&caller, build_id, from).await?;
     lines.truncate(limit);
-    let mut answer = json!({
+    let mut response = json!({
         "templateID": id,
         "buildID": uuid,
         "status": of(&build.state),
@@ -45,9 +45,9 @@ pub async fn read(
     });
     if let Some(error) = build.error {
         let whole = services.templates.build_log(&caller, build.id, 0).await?;
-        answer["reason"] = reason(&error.message, &whole.lines);
+        response["reason"] = reason(&error.message, &whole.lines);
     }
-    Ok(Json(answer))
+    Ok(Json(response))
 }
 
 pub fn of(state: &BuildState) -> &'static str {

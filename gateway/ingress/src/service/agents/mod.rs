@@ -1,7 +1,7 @@
 //! Calls to a sandbox's agent, by way of its worker: waking the sandbox, retrying through a move or
 //! a worker's restart, and finding out why a call broke off.
 
-pub mod distrust;
+pub mod untrusted;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -24,7 +24,7 @@ use super::{
     backoff::Backoff,
     caller::Caller,
     ids::SandboxRef,
-    leader::{Leader, Repeat, answer, call},
+    leader::{Leader, RetryPolicy, call, scheduler_reply},
     routes::{Placement, Routes},
 };
 use crate::limits::Limits;
@@ -39,13 +39,13 @@ pub struct Agents {
 }
 
 /// One placement of a sandbox, ready to be called.
-pub struct Workspace {
+pub struct AgentConnection {
     pub placement: Arc<Placement>,
     pub channel: Link,
     call: Call,
 }
 
-impl Workspace {
+impl AgentConnection {
     pub fn client(&self) -> WorkspaceClient<Link> {
         WorkspaceClient::new(self.channel.clone()).max_decoding_message_size(AGENT_MESSAGE_BYTES)
     }
@@ -68,7 +68,7 @@ impl Agents {
         &self,
         caller: &Caller,
         sandbox: &SandboxRef,
-        attempt: impl Fn(Workspace) -> F,
+        attempt: impl Fn(AgentConnection) -> F,
     ) -> Result<T> {
         // The agent remembers idempotency keys, so a call that has one takes effect only once.
         let repeatable = caller.call.idempotency.is_some();
@@ -81,7 +81,7 @@ impl Agents {
         &self,
         caller: &Caller,
         sandbox: &SandboxRef,
-        attempt: impl Fn(Workspace) -> F,
+        attempt: impl Fn(AgentConnection) -> F,
     ) -> Result<T> {
         Retry::new(self, caller, sandbox, true, Duration::ZERO).run(attempt).await
     }
@@ -92,42 +92,49 @@ impl Agents {
         caller: &Caller,
         sandbox: &SandboxRef,
         wait: Duration,
-        attempt: impl Fn(Workspace) -> F,
+        attempt: impl Fn(AgentConnection) -> F,
     ) -> Result<T> {
         Retry::new(self, caller, sandbox, true, wait).run(attempt).await
     }
 
     /// Succeeds once the sandbox runs, and wakes it as any request would. Its guest is not asked.
-    pub async fn rouse(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<()> {
+    pub async fn ensure_running(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<()> {
         self.call(caller, sandbox, |_| async { Ok(()) }).await
     }
 
     /// The sandbox if it now runs, and `None` if it is between states.
     async fn wake(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<Option<Arc<Placement>>> {
-        let (aside, request) = (caller.aside(), SandboxRequest { sandbox: sandbox.to_string() });
-        let placement =
-            match call!(self.leader.scheduler().wake, &aside, Repeat::Safe, request).await {
-                Ok(route) => self.routes.learn(route),
-                // A worker that is restarting will serve again without the scheduler's help.
-                Err(error) if matches!(error.code, Code::Unavailable | Code::NoLeader) => {
-                    // An earlier attempt may have had its effect, which `no_leader` would deny.
-                    self.routes
-                        .running(caller, sandbox)
-                        .ok_or(Error { code: Code::Unavailable, ..error })?
-                }
-                Err(error) => return Err(error),
-            };
-        match refusal(&placement.sandbox) {
+        let (without_idempotency, request) =
+            (caller.without_idempotency(), SandboxRequest { sandbox: sandbox.to_string() });
+        let placement = match call!(
+            self.leader.scheduler().wake,
+            &without_idempotency,
+            RetryPolicy::Always,
+            request
+        )
+        .await
+        {
+            Ok(route) => self.routes.learn(route),
+            // A worker that is restarting will serve again without the scheduler's help.
+            Err(error) if matches!(error.code, Code::Unavailable | Code::NoLeader) => {
+                // An earlier attempt may have had its effect, which `no_leader` would deny.
+                self.routes
+                    .running(caller, sandbox)
+                    .ok_or(Error { code: Code::Unavailable, ..error })?
+            }
+            Err(error) => return Err(error),
+        };
+        match unavailable_reason(&placement.sandbox) {
             Some(error) => Err(error),
             None => Ok(placement.is_running().then_some(placement)),
         }
     }
 
-    pub(super) fn workspace(
+    pub(super) fn connect(
         &self,
         caller: &Caller,
         placement: Arc<Placement>,
-    ) -> Result<Workspace> {
+    ) -> Result<AgentConnection> {
         caller.check_token(&placement.sandbox)?;
         let worker = (placement.sandbox.worker().to_owned(), placement.endpoint.clone());
         let linked = self.links.read().get(&worker).cloned();
@@ -140,7 +147,11 @@ impl Agents {
             }
         };
         let (sandbox, epoch) = (placement.sandbox.id.clone(), placement.epoch);
-        Ok(Workspace { channel, call: Call { sandbox, epoch, ..caller.call.clone() }, placement })
+        Ok(AgentConnection {
+            channel,
+            call: Call { sandbox, epoch, ..caller.call.clone() },
+            placement,
+        })
     }
 
     /// Drops the links to workers that no route leads to.
@@ -155,50 +166,52 @@ impl Agents {
 /// Why a call broke off. The worker seldom knows, but the sandbox's record soon does.
 impl Agents {
     /// Tells a rollback from a delete, which a worker reports alike. Any other error is kept.
-    pub async fn explain_eviction(&self, caller: &Caller, was: &Sandbox, error: Error) -> Error {
+    pub async fn explain_eviction(&self, caller: &Caller, before: &Sandbox, error: Error) -> Error {
         if error != Error::evicted() {
             return error;
         }
-        Box::pin(self.await_cause(caller, was)).await.unwrap_or_else(|| rolled_back(was))
+        Box::pin(self.wait_for_cause(caller, before)).await.unwrap_or_else(|| rolled_back(before))
     }
 
     /// What took the sandbox out of service, if anything has. A VM's end breaks its calls a moment
     /// before the news of it is committed.
-    pub async fn await_cause(&self, caller: &Caller, was: &Sandbox) -> Option<Error> {
+    pub async fn wait_for_cause(&self, caller: &Caller, before: &Sandbox) -> Option<Error> {
         let cause = async {
             let mut backoff = Backoff::new();
             loop {
-                if let Err(cause) = self.whereabouts(caller, was).await {
+                if let Err(cause) = self.current_placement(caller, before).await {
                     return cause;
                 }
                 backoff.wait().await;
             }
         };
-        timeout(self.limits.inquest_time, cause).await.ok()
+        timeout(self.limits.failure_cause_timeout, cause).await.ok()
     }
 
     /// Where the sandbox runs, `None` if it may again soon, or else why its calls are over.
-    pub(super) async fn whereabouts(
+    pub(super) async fn current_placement(
         &self,
         caller: &Caller,
-        was: &Sandbox,
+        before: &Sandbox,
     ) -> Result<Option<Arc<Placement>>> {
-        let now = match self.routes.cached(caller, &was.into()) {
+        let now = match self.routes.cached(caller, &before.into()) {
             Some(known) => known,
             None => {
-                let request = caller.aside().request(SandboxRequest { sandbox: was.id.clone() });
-                match answer(self.leader.scheduler().get_sandbox(request).await) {
+                let request = caller
+                    .without_idempotency()
+                    .request(SandboxRequest { sandbox: before.id.clone() });
+                match scheduler_reply(self.leader.scheduler().get_sandbox(request).await) {
                     Ok(route) => self.routes.learn(route),
                     Err(error) if error.code == Code::NotFound => return Err(error),
                     Err(_) => return Ok(None),
                 }
             }
         };
-        if now.sandbox.generation != was.generation && now.sandbox.state() != State::Deleted {
-            return Err(rolled_back(was));
+        if now.sandbox.generation != before.generation && now.sandbox.state() != State::Deleted {
+            return Err(rolled_back(before));
         }
         // A pause stalls streams, and so is never why one broke.
-        match refusal(&now.sandbox).filter(|_| now.sandbox.state() != State::Paused) {
+        match unavailable_reason(&now.sandbox).filter(|_| now.sandbox.state() != State::Paused) {
             Some(cause) => Err(cause),
             None => Ok(now.is_running().then_some(now)),
         }
@@ -241,7 +254,7 @@ impl<'a> Retry<'a> {
             repeatable,
             wait,
             wait_ends: now + wait,
-            deadline: now + agents.limits.wake_time,
+            deadline: now + agents.limits.wake_timeout,
             backoff: Backoff::new(),
             next: agents.routes.running(caller, sandbox),
             away_since: None,
@@ -251,13 +264,13 @@ impl<'a> Retry<'a> {
 
     async fn run<T, F: Future<Output = Result<T>>>(
         mut self,
-        attempt: impl Fn(Workspace) -> F,
+        attempt: impl Fn(AgentConnection) -> F,
     ) -> Result<T> {
         loop {
             let placement = self.next_placement().await?;
-            let reply = attempt(self.agents.workspace(self.caller, Arc::clone(&placement))?);
-            let reply = timeout(self.agents.limits.answer_time + self.wait, reply).await;
-            let error = match reply.map_err(|_| silent(self.sandbox))? {
+            let reply = attempt(self.agents.connect(self.caller, Arc::clone(&placement))?);
+            let reply = timeout(self.agents.limits.response_timeout + self.wait, reply).await;
+            let error = match reply.map_err(|_| timed_out(self.sandbox))? {
                 Ok(reply) => return Ok(reply),
                 Err(error) => error,
             };
@@ -282,12 +295,12 @@ impl<'a> Retry<'a> {
     async fn failed(&mut self, placement: &Placement, error: Error) -> Result<()> {
         let Self { agents, caller, sandbox, repeatable, .. } = *self;
         let epoch = placement.epoch;
-        self.deadline = self.wait_ends.min(Instant::now()) + agents.limits.wake_time;
+        self.deadline = self.wait_ends.min(Instant::now()) + agents.limits.wake_timeout;
         let away_for = self.away_since.get_or_insert_with(Instant::now).elapsed();
         match error.code {
             // The worker may be restarting. If the sandbox moves instead, the watch will say so.
-            distrust::UNSENT if away_for < agents.limits.restart_time => {}
-            distrust::UNSENT => return Err(distrust::unreachable()),
+            untrusted::NOT_SENT if away_for < agents.limits.worker_restart_timeout => {}
+            untrusted::NOT_SENT => return Err(untrusted::unreachable()),
             Code::WorkerUnreachable if repeatable && Instant::now() < self.deadline => {
                 self.away_since = None;
             }
@@ -308,7 +321,7 @@ impl<'a> Retry<'a> {
 }
 
 /// Why a sandbox takes no requests, unless it does or is on its way to.
-pub fn refusal(sandbox: &Sandbox) -> Option<Error> {
+pub fn unavailable_reason(sandbox: &Sandbox) -> Option<Error> {
     let (code, problem) = match sandbox.state() {
         State::Paused => (Code::SandboxPaused, "is paused; resume it first"),
         State::Suspended => (Code::SandboxSuspended, "is suspended; resume it first"),
@@ -339,7 +352,7 @@ pub fn rolled_back(sandbox: &Sandbox) -> Error {
     ))
 }
 
-fn silent(sandbox: &SandboxRef) -> Error {
+fn timed_out(sandbox: &SandboxRef) -> Error {
     Code::AgentUnresponsive.because(format!("sandbox {sandbox} did not answer in time"))
 }
 

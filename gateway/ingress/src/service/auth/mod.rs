@@ -22,7 +22,7 @@ use super::{
     caller::{Caller, Trace},
     generations::revoked,
     keyring::{Key, Keyring},
-    leader::{Leader, Repeat, answer, call},
+    leader::{Leader, RetryPolicy, call, scheduler_reply},
     routes::{Placement, Routes},
 };
 use crate::limits::{KEY_LOOKUPS, Limits};
@@ -43,7 +43,7 @@ impl Auth {
     }
 
     /// The key, if it has not been revoked. It may have expired.
-    pub async fn identify(&self, secret: &ApiKey) -> Result<Arc<Key>> {
+    pub async fn authenticate(&self, secret: &ApiKey) -> Result<Arc<Key>> {
         self.routes.ready()?;
         let digest = secret.digest();
         if let Some(key) = self.keyring.borrow().key(&digest) {
@@ -52,7 +52,8 @@ impl Auth {
         if !secret.is_well_formed() {
             return Err(no_such_key());
         }
-        let found = timeout(self.limits.key_time, Box::pin(self.await_key(&digest))).await;
+        let found =
+            timeout(self.limits.key_lookup_timeout, Box::pin(self.wait_for_key(&digest))).await;
         found.unwrap_or_else(|_| {
             Err(Code::Unavailable.because(
                 "this gateway does not know the API key, and no scheduler could say if it is new",
@@ -61,8 +62,8 @@ impl Auth {
     }
 
     /// Counts a request against its tenant's rate.
-    pub fn charge(&self, caller: &Caller) -> Result<()> {
-        self.keyring.borrow().charge(&caller.call.tenant, Instant::now())
+    pub fn check_rate_limit(&self, caller: &Caller) -> Result<()> {
+        self.keyring.borrow().check_rate_limit(&caller.call.tenant, Instant::now())
     }
 
     /// Whether a visitor's text is an API key, or was meant to be one.
@@ -89,19 +90,19 @@ impl Auth {
 
     /// A key that was just made through another gateway may still be on its way here. Only the
     /// watch lets one in, so that no late answer can bring a revoked key back.
-    async fn await_key(&self, digest: &[u8]) -> Result<Arc<Key>> {
+    async fn wait_for_key(&self, digest: &[u8]) -> Result<Arc<Key>> {
         let mut keyring = self.keyring.subscribe();
         let arrival = async {
             let keyring = keyring.wait_for(|keyring| keyring.key(digest).is_some()).await;
             keyring.ok().and_then(|keyring| keyring.key(digest)).ok_or_else(no_such_key)
         };
         let denial = async {
-            let turn = self.key_lookups.acquire().await;
+            let permit = self.key_lookups.acquire().await;
             let digest = Some(Bytes::copy_from_slice(digest));
             let found =
                 self.leader.admin().list_keys(ListKeysRequest { tenant: None, digest }).await;
-            drop(turn);
-            match answer(found) {
+            drop(permit);
+            match scheduler_reply(found) {
                 Ok(keys) if keys.items.is_empty() => no_such_key(),
                 _ => pending().await,
             }
@@ -130,9 +131,14 @@ impl Auth {
         }
         let request =
             UpdateRequest { sandbox: sandbox.id.clone(), token_key, ..Default::default() };
-        let aside = caller.aside();
-        let route =
-            call!(self.leader.scheduler().update_sandbox, &aside, Repeat::Safe, request).await?;
+        let without_idempotency = caller.without_idempotency();
+        let route = call!(
+            self.leader.scheduler().update_sandbox,
+            &without_idempotency,
+            RetryPolicy::Always,
+            request
+        )
+        .await?;
         Binding::new(caller, &self.routes.learn(route).sandbox)
     }
 
@@ -152,7 +158,7 @@ impl Auth {
         if binding.generation != sandbox.token_generation {
             return Err(revoked());
         }
-        let caller = self.holder(&sandbox.tenant, binding, trace)?;
+        let caller = self.token_holder(&sandbox.tenant, binding, trace)?;
         Ok(caller.limited_to(self.routes.generations.follow(sandbox)))
     }
 
@@ -166,16 +172,16 @@ impl Auth {
         let attempt = || {
             let latest = self.routes.table().by_id(&placement.sandbox.id);
             let sandbox = &latest.as_ref().unwrap_or(placement).sandbox;
-            let mut refusal = revoked();
+            let mut last_error = revoked();
             for (index, binding) in bindings.iter().enumerate() {
                 match self.redeem_now(sandbox, binding, trace) {
                     Ok(caller) => return Ok((index, caller)),
-                    Err(error) => refusal = error,
+                    Err(error) => last_error = error,
                 }
             }
-            Err(refusal)
+            Err(last_error)
         };
-        self.allowing_for_lag(attempt).await
+        self.retry_during_lag(attempt).await
     }
 
     /// For a token that is for no sandbox.
@@ -185,21 +191,21 @@ impl Auth {
         binding: &Binding,
         trace: &Trace,
     ) -> Result<Caller> {
-        self.allowing_for_lag(|| self.holder(tenant, binding, trace)).await
+        self.retry_during_lag(|| self.token_holder(tenant, binding, trace)).await
     }
 
-    fn holder(&self, tenant: &str, binding: &Binding, trace: &Trace) -> Result<Caller> {
+    fn token_holder(&self, tenant: &str, binding: &Binding, trace: &Trace) -> Result<Caller> {
         let Some(id) = &binding.key else {
             return Ok(Caller::on_behalf_of(tenant.into(), trace.clone()));
         };
         let key = self.keyring.borrow().by_id(tenant, id).ok_or_else(|| {
             Code::Unauthorized.because("the API key that obtained the token has been revoked")
         })?;
-        Caller::delegated_by(key, trace.clone())
+        Caller::token_holder(key, trace.clone())
     }
 
     /// The gateway that signed a token may have heard of its key or its generation before this one.
-    async fn allowing_for_lag<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
+    async fn retry_during_lag<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         let (deadline, mut backoff) = (Instant::now() + self.limits.watch_lag, Backoff::new());
         loop {
             match attempt() {

@@ -37,7 +37,7 @@ impl Signer {
     }
 
     /// A secret that is always the same for one subject. `purpose` is a word.
-    pub fn lasting(&self, purpose: &str, subject: &str) -> blake3::Hash {
+    pub fn derive(&self, purpose: &str, subject: &str) -> blake3::Hash {
         blake3::keyed_hash(&self.0, format!("{purpose} {subject}").as_bytes())
     }
 
@@ -52,7 +52,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_token_holds_only_unchanged_and_for_its_own_port_and_cluster() {
+    fn a_token_is_valid_only_unmodified_and_for_its_own_port_and_cluster() {
         let (signer, port) = (Signer::new(b"key").unwrap(), Port::parse("sb1", "80").unwrap());
         let binding = Binding { generation: 3, key: Some("ky1".into()) };
         let token = signer.sign(&port, 7, &binding);

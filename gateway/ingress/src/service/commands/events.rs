@@ -18,17 +18,17 @@ use tonic::Streaming;
 use crate::{
     limits::Limits,
     service::{
-        agents::{Agents, Workspace, distrust, had_no_effect},
+        agents::{AgentConnection, Agents, had_no_effect, untrusted},
         backoff::Backoff,
         caller::Caller,
         check,
         routes::Placement,
-        streams::let_finish,
+        streams::drain_in_background,
     },
 };
 
 /// Before a stream is followed again. A guest can break its own as often as it likes.
-const BREATHER: Duration = Duration::from_millis(20);
+const RECONNECT_DELAY: Duration = Duration::from_millis(20);
 
 /// A place in a command's log. A position means nothing in another generation of the sandbox.
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +37,7 @@ pub struct EventId {
     pub(super) position: u64,
 }
 
-pub enum Happening {
+pub enum CommandEvent {
     Stdout(Bytes),
     Stderr(Bytes),
     Gap(u64),
@@ -45,7 +45,7 @@ pub enum Happening {
     Exit(Exit),
 }
 
-impl Happening {
+impl CommandEvent {
     /// How much of the command's output it stands for.
     pub fn output_bytes(&self) -> u64 {
         match self {
@@ -57,7 +57,7 @@ impl Happening {
 }
 
 /// One stream from the agent, after its `started` event.
-pub struct Feed {
+pub struct AgentStream {
     command: Command,
     stream: Streaming<agent::Event>,
     placement: Arc<Placement>,
@@ -66,56 +66,59 @@ pub struct Feed {
 
 /// A command's events. They are read from the agent only as they are asked for, so a slow reader
 /// holds nothing up but its own stream.
-pub struct Events {
-    feed: Feed,
+pub struct CommandStream {
+    upstream: AgentStream,
     agents: Arc<Agents>,
     limits: Limits,
     caller: Caller,
     loss: Option<Error>,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
-impl Events {
+impl CommandStream {
     pub(super) fn new(
         agents: &Arc<Agents>,
         limits: Limits,
         caller: &Caller,
-        feed: Feed,
-        place: OwnedSemaphorePermit,
+        upstream: AgentStream,
+        permit: OwnedSemaphorePermit,
     ) -> Self {
         Self {
-            feed,
+            upstream,
             agents: Arc::clone(agents),
             limits,
-            caller: caller.aside(),
+            caller: caller.without_idempotency(),
             loss: None,
-            _place: place,
+            _permit: permit,
         }
     }
 
     /// The command, as it was when the stream began.
     pub fn command(&self) -> &Command {
-        &self.feed.command
+        &self.upstream.command
     }
 
     /// Following from here yields what `next` has not yet.
     pub fn id(&self) -> EventId {
-        EventId { generation: self.feed.placement.sandbox.generation, position: self.feed.position }
+        EventId {
+            generation: self.upstream.placement.sandbox.generation,
+            position: self.upstream.position,
+        }
     }
 
-    /// Call this after [`Happening::Exit`]. If the command was lost, it says how.
+    /// Call this after [`CommandEvent::Exit`]. If the command was lost, it says how.
     pub fn close(self) -> Option<Error> {
-        self.feed.close();
+        self.upstream.close();
         self.loss
     }
 
     /// After an error the command may well be alive, and can be followed again from [`Self::id`].
-    pub async fn next(&mut self) -> Result<Happening> {
+    pub async fn next(&mut self) -> Result<CommandEvent> {
         let cause = loop {
-            match self.feed.next().await {
-                Ok(happening) => return Ok(happening),
+            match self.upstream.next().await {
+                Ok(next_event) => return Ok(next_event),
                 Err(error) => match Box::pin(self.recover(error)).await {
-                    Ok(feed) => self.feed = feed,
+                    Ok(upstream) => self.upstream = upstream,
                     Err(cause) => break cause,
                 },
             }
@@ -124,19 +127,19 @@ impl Events {
             Code::SandboxFailed | Code::NotFound | Code::HistoryChanged => {
                 let lost = agent::Exit { reason: Reason::Lost.into(), code: None, signal: None };
                 self.loss = Some(cause);
-                Ok(Happening::Exit(lost.into()))
+                Ok(CommandEvent::Exit(lost.into()))
             }
             _ => Err(cause),
         }
     }
 
     /// The rest of a stream that broke, or the reason that there is none.
-    async fn recover(&mut self, mut error: Error) -> Result<Feed> {
-        if is_passing(&error) {
-            sleep(BREATHER).await;
-            let rejoined = timeout(self.limits.wake_time, self.rejoin()).await;
-            match rejoined.map_err(|_| distrust::unreachable())? {
-                Ok(feed) => return Ok(feed),
+    async fn recover(&mut self, mut error: Error) -> Result<AgentStream> {
+        if is_transient(&error) {
+            sleep(RECONNECT_DELAY).await;
+            let reconnected = timeout(self.limits.wake_timeout, self.reconnect()).await;
+            match reconnected.map_err(|_| untrusted::unreachable())? {
+                Ok(upstream) => return Ok(upstream),
                 Err(cause) if cause.code != Code::AgentUnresponsive => return Err(cause),
                 Err(cause) => error = cause,
             }
@@ -144,20 +147,20 @@ impl Events {
         if matches!(error.code, Code::SandboxFailed | Code::NotFound) {
             return Err(error);
         }
-        let was = &self.feed.placement.sandbox;
-        Err(self.agents.await_cause(&self.caller, was).await.unwrap_or(error))
+        let before = &self.upstream.placement.sandbox;
+        Err(self.agents.wait_for_cause(&self.caller, before).await.unwrap_or(error))
     }
 
     /// Follows the command again wherever its sandbox next runs. This wakes nothing.
-    async fn rejoin(&mut self) -> Result<Feed> {
-        let (id, position) = (self.feed.command.id.parse()?, self.feed.position);
+    async fn reconnect(&mut self) -> Result<AgentStream> {
+        let (id, position) = (self.upstream.command.id.parse()?, self.upstream.position);
         let mut backoff = Backoff::new();
         loop {
-            let was = &self.feed.placement.sandbox;
-            if let Some(placement) = self.agents.whereabouts(&self.caller, was).await? {
-                let workspace = self.agents.workspace(&self.caller, placement)?;
-                match Feed::follow(&workspace, &id, position).await {
-                    Err(error) if is_passing(&error) || error.code == Code::Conflict => {}
+            let before = &self.upstream.placement.sandbox;
+            if let Some(placement) = self.agents.current_placement(&self.caller, before).await? {
+                let agent = self.agents.connect(&self.caller, placement)?;
+                match AgentStream::follow(&agent, &id, position).await {
+                    Err(error) if is_transient(&error) || error.code == Code::Conflict => {}
                     followed => return followed,
                 }
             }
@@ -166,15 +169,15 @@ impl Events {
     }
 }
 
-fn is_passing(error: &Error) -> bool {
-    had_no_effect(error) || matches!(error.code, Code::WorkerUnreachable | distrust::UNSENT)
+fn is_transient(error: &Error) -> bool {
+    had_no_effect(error) || matches!(error.code, Code::WorkerUnreachable | untrusted::NOT_SENT)
 }
 
-impl Feed {
-    pub async fn follow(workspace: &Workspace, id: &CommandId, position: u64) -> Result<Self> {
-        let request = workspace.request(FollowRequest { id: id.to_string(), position });
-        let stream = distrust::answer(workspace.client().follow(request).await)?;
-        Self::open(stream, Arc::clone(&workspace.placement), Some(id), position).await
+impl AgentStream {
+    pub async fn follow(agent: &AgentConnection, id: &CommandId, position: u64) -> Result<Self> {
+        let request = agent.request(FollowRequest { id: id.to_string(), position });
+        let stream = untrusted::reply(agent.client().follow(request).await)?;
+        Self::open(stream, Arc::clone(&agent.placement), Some(id), position).await
     }
 
     pub async fn open(
@@ -183,38 +186,43 @@ impl Feed {
         expected: Option<&CommandId>,
         position: u64,
     ) -> Result<Self> {
-        match distrust::next(&mut stream).await?.and_then(|event| event.kind) {
+        match untrusted::next_message(&mut stream).await?.and_then(|event| event.kind) {
             Some(Kind::Started(command)) => Ok(Self {
-                command: distrust::command(command, expected)?,
+                command: untrusted::command(command, expected)?,
                 stream,
                 placement,
                 position,
             }),
-            _ => Err(distrust::nonsense("a command's events do not begin with its start")),
+            _ => {
+                Err(untrusted::protocol_violation("a command's events do not begin with its start"))
+            }
         }
     }
 
     /// For a stream that has no more to say.
     pub fn close(self) -> Command {
-        let_finish(self.stream);
+        drain_in_background(self.stream);
         self.command
     }
 
-    async fn next(&mut self) -> Result<Happening> {
-        let event = distrust::next(&mut self.stream).await?;
-        let event = event.ok_or_else(|| distrust::nonsense("a command's events stop short"))?;
+    async fn next(&mut self) -> Result<CommandEvent> {
+        let event = untrusted::next_message(&mut self.stream).await?;
+        let event =
+            event.ok_or_else(|| untrusted::protocol_violation("a command's events stop short"))?;
         if event.position < self.position {
-            return Err(distrust::nonsense("a command's events go backwards"));
+            return Err(untrusted::protocol_violation("a command's events go backwards"));
         }
-        let happening = match event.kind {
-            Some(Kind::Stdout(bytes)) => Happening::Stdout(distrust::output(bytes)?),
-            Some(Kind::Stderr(bytes)) => Happening::Stderr(distrust::output(bytes)?),
-            Some(Kind::Gap(bytes)) => Happening::Gap(bytes),
-            Some(Kind::Ended(exit)) => Happening::Exit(distrust::exit(exit)?),
-            Some(Kind::Started(_)) | None => return Err(distrust::nonsense("a stray event")),
+        let next_event = match event.kind {
+            Some(Kind::Stdout(bytes)) => CommandEvent::Stdout(untrusted::output(bytes)?),
+            Some(Kind::Stderr(bytes)) => CommandEvent::Stderr(untrusted::output(bytes)?),
+            Some(Kind::Gap(bytes)) => CommandEvent::Gap(bytes),
+            Some(Kind::Ended(exit)) => CommandEvent::Exit(untrusted::exit(exit)?),
+            Some(Kind::Started(_)) | None => {
+                return Err(untrusted::protocol_violation("a stray event"));
+            }
         };
         self.position = event.position;
-        Ok(happening)
+        Ok(next_event)
     }
 }
 

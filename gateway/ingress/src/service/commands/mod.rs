@@ -1,7 +1,7 @@
 //! Commands, which the agent owns.
 
 mod events;
-mod excerpt;
+mod head_tail;
 
 use std::{
     sync::{Arc, OnceLock},
@@ -21,10 +21,10 @@ use coppice_proto::{
 };
 use tokio::time::{Instant, timeout};
 
-pub use self::events::{EventId, Events, Happening};
-use self::{events::Feed, excerpt::Excerpt};
+pub use self::events::{CommandEvent, CommandStream, EventId};
+use self::{events::AgentStream, head_tail::HeadTailBuffer};
 use super::{
-    agents::{Agents, distrust, had_no_effect},
+    agents::{Agents, had_no_effect, untrusted},
     caller::Caller,
     check,
     ids::SandboxRef,
@@ -56,13 +56,13 @@ pub struct CommandSpec {
     pub note: Bytes,
 }
 
-pub struct Running {
+pub struct RunningCommand {
     pub id: CommandId,
     pub command: Command,
     /// What it was started with. The guest can have changed it.
     pub note: Bytes,
     /// Following from here yields only what it prints from now on.
-    pub present: EventId,
+    pub end_of_output: EventId,
 }
 
 impl Commands {
@@ -82,15 +82,15 @@ impl Commands {
         caller: &Caller,
         sandbox: &SandboxRef,
         spec: CommandSpec,
-    ) -> Result<Events> {
+    ) -> Result<CommandStream> {
         let request = run_request(spec, true)?;
-        let place = self.streams.acquire()?;
-        Ok(Events::new(
+        let permit = self.streams.acquire()?;
+        Ok(CommandStream::new(
             &self.agents,
             self.limits,
             caller,
             self.launch(caller, sandbox, request).await?,
-            place,
+            permit,
         ))
     }
 
@@ -105,17 +105,17 @@ impl Commands {
         let wait = wait_time(wait_s)?;
         let mut events = self.stream(caller, sandbox, spec).await?;
         let mut command = events.command().clone();
-        let [mut stdout, mut stderr] = [WAITED_OUTPUT_BYTES; 2].map(Excerpt::new);
+        let [mut stdout, mut stderr] = [WAITED_OUTPUT_BYTES; 2].map(HeadTailBuffer::new);
         let (mut gap, mut printed) = (false, 0_u64);
         let gather = async {
             loop {
-                let happening = events.next().await?;
-                printed = printed.saturating_add(happening.output_bytes());
-                match happening {
-                    Happening::Stdout(bytes) => stdout.push(&bytes),
-                    Happening::Stderr(bytes) => stderr.push(&bytes),
-                    Happening::Gap(_) => gap = true,
-                    Happening::Exit(exit) => return Result::Ok(exit),
+                let next_event = events.next().await?;
+                printed = printed.saturating_add(next_event.output_bytes());
+                match next_event {
+                    CommandEvent::Stdout(bytes) => stdout.push(&bytes),
+                    CommandEvent::Stderr(bytes) => stderr.push(&bytes),
+                    CommandEvent::Gap(_) => gap = true,
+                    CommandEvent::Exit(exit) => return Result::Ok(exit),
                 }
             }
         };
@@ -146,17 +146,16 @@ impl Commands {
         sandbox: &SandboxRef,
         id: &CommandId,
         after: Option<EventId>,
-    ) -> Result<Events> {
-        let place = self.streams.acquire()?;
+    ) -> Result<CommandStream> {
+        let permit = self.streams.acquire()?;
         if let Some(after) = after {
             self.routes.refresh_if_before(caller, sandbox, after.generation).await?;
         }
-        let feed = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
-            let position =
-                after.map_or(Ok(0), |id| id.position_in(&workspace.placement.sandbox))?;
-            Feed::follow(&workspace, id, position).await
+        let upstream = self.agents.call_repeatable(caller, sandbox, |agent| async move {
+            let position = after.map_or(Ok(0), |id| id.position_in(&agent.placement.sandbox))?;
+            AgentStream::follow(&agent, id, position).await
         });
-        Ok(Events::new(&self.agents, self.limits, caller, feed.await?, place))
+        Ok(CommandStream::new(&self.agents, self.limits, caller, upstream.await?, permit))
     }
 
     /// The command, once it has ended or `wait_s` has passed.
@@ -168,22 +167,22 @@ impl Commands {
         wait_s: u32,
     ) -> Result<Command> {
         let wait = wait_time(wait_s)?;
-        let _place = (wait_s > 0).then(|| self.streams.acquire()).transpose()?;
+        let _permit = (wait_s > 0).then(|| self.streams.acquire()).transpose()?;
         let began = Instant::now();
-        let found = self.agents.long_poll(caller, sandbox, wait, |workspace| async move {
+        let found = self.agents.long_poll(caller, sandbox, wait, |agent| async move {
             let wait_ms = millis(wait_s).saturating_sub(began.elapsed().as_secs() * 1000);
             let request = GetCommandRequest { id: id.to_string(), wait_ms };
-            distrust::answer(workspace.client().get_command(workspace.request(request)).await)
+            untrusted::reply(agent.client().get_command(agent.request(request)).await)
         });
-        distrust::command(found.await?, Some(id))
+        untrusted::command(found.await?, Some(id))
     }
 
     pub async fn list(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<Page<Command>> {
-        let list = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
-            let request = workspace.request(ListCommandsRequest::default());
-            distrust::answer(workspace.client().list_commands(request).await)
+        let list = self.agents.call_repeatable(caller, sandbox, |agent| async move {
+            let request = agent.request(ListCommandsRequest::default());
+            untrusted::reply(agent.client().list_commands(request).await)
         });
-        Ok(Page::new(distrust::commands(list.await?)?, None))
+        Ok(Page::new(untrusted::commands(list.await?)?, None))
     }
 
     /// All of them, or the one with this pid. Oldest first.
@@ -192,28 +191,28 @@ impl Commands {
         caller: &Caller,
         sandbox: &SandboxRef,
         pid: Option<u32>,
-    ) -> Result<Vec<Running>> {
-        let list = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
-            let request = workspace.request(ListCommandsRequest { running: true, pid });
-            let list = distrust::answer(workspace.client().list_commands(request).await)?;
-            Ok((list.items, workspace.placement.sandbox.generation))
+    ) -> Result<Vec<RunningCommand>> {
+        let list = self.agents.call_repeatable(caller, sandbox, |agent| async move {
+            let request = agent.request(ListCommandsRequest { running: true, pid });
+            let list = untrusted::reply(agent.client().list_commands(request).await)?;
+            Ok((list.items, agent.placement.sandbox.generation))
         });
         let (mut items, generation) = list.await?;
         if items.len() > RUNNING_COMMANDS + ENDED_COMMANDS
             || items.iter().any(|item| item.note.len() > NOTE_BYTES)
         {
-            return Err(distrust::nonsense("an oversized list of commands"));
+            return Err(untrusted::protocol_violation("an oversized list of commands"));
         }
         // An agent of protocol 1 lists them all.
         items.retain(|item| item.exit.is_none() && pid.is_none_or(|pid| pid == item.pid));
         let running = items.into_iter().map(|item| {
             let (note, position) = (item.note.clone(), item.output_bytes);
-            let command = distrust::command(item, None)?;
-            Ok(Running {
+            let command = untrusted::command(item, None)?;
+            Ok(RunningCommand {
                 id: command.id.parse()?,
                 command,
                 note,
-                present: EventId { generation, position },
+                end_of_output: EventId { generation, position },
             })
         });
         running.collect()
@@ -228,9 +227,9 @@ impl Commands {
         close: bool,
     ) -> Result<()> {
         let request = &StdinRequest { id: id.to_string(), data, close };
-        let done = self.agents.call(caller, sandbox, |workspace| async move {
-            let request = workspace.request(request.clone());
-            distrust::answer(workspace.client().write_stdin(request).await)
+        let done = self.agents.call(caller, sandbox, |agent| async move {
+            let request = agent.request(request.clone());
+            untrusted::reply(agent.client().write_stdin(request).await)
         });
         done.await.map(drop)
     }
@@ -244,8 +243,8 @@ impl Commands {
     ) -> Result<()> {
         let signal = check::signal(signal)?;
         let request = &SignalRequest { id: id.to_string(), signal };
-        let done = self.agents.call(caller, sandbox, |workspace| async move {
-            distrust::answer(workspace.client().signal(workspace.request(request.clone())).await)
+        let done = self.agents.call(caller, sandbox, |agent| async move {
+            untrusted::reply(agent.client().signal(agent.request(request.clone())).await)
         });
         done.await.map(drop)
     }
@@ -259,8 +258,8 @@ impl Commands {
     ) -> Result<()> {
         let size = Some(check::terminal(size)?);
         let request = &ResizeRequest { id: id.to_string(), size };
-        let done = self.agents.call(caller, sandbox, |workspace| async move {
-            distrust::answer(workspace.client().resize(workspace.request(request.clone())).await)
+        let done = self.agents.call(caller, sandbox, |agent| async move {
+            untrusted::reply(agent.client().resize(agent.request(request.clone())).await)
         });
         done.await.map(drop)
     }
@@ -270,33 +269,34 @@ impl Commands {
         caller: &Caller,
         sandbox: &SandboxRef,
         request: RunRequest,
-    ) -> Result<Feed> {
+    ) -> Result<AgentStream> {
         let id = &CommandId::random();
         // Under an idempotency key, the answer may be about the command that this one repeats.
         let expected = caller.call.idempotency.is_none().then_some(id);
         let (request, tried_in) = (&request, &OnceLock::new());
-        let feed = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
-            let record = &workspace.placement.sandbox;
+        let upstream = self.agents.call_repeatable(caller, sandbox, |agent| async move {
+            let record = &agent.placement.sandbox;
             if let Some(&generation) = tried_in.get().filter(|_| expected.is_some()) {
                 // It may be running, and must not run twice.
                 if generation != record.generation {
                     let why = "the sandbox was rolled back just as the command was starting";
                     return Err(Code::HistoryChanged.because(why));
                 }
-                match Feed::follow(&workspace, id, 0).await {
+                match AgentStream::follow(&agent, id, 0).await {
                     Err(error) if error.code == Code::NotFound => {}
                     followed => return followed,
                 }
             }
             let env = environment(record, &request.env);
             let request = RunRequest { id: id.to_string(), env, ..request.clone() };
-            let stream = distrust::answer(workspace.client().run(workspace.request(request)).await);
-            if !stream.as_ref().is_err_and(|it| it.code == distrust::UNSENT || had_no_effect(it)) {
+            let stream = untrusted::reply(agent.client().run(agent.request(request)).await);
+            if !stream.as_ref().is_err_and(|it| it.code == untrusted::NOT_SENT || had_no_effect(it))
+            {
                 tried_in.get_or_init(|| record.generation);
             }
-            Feed::open(stream?, Arc::clone(&workspace.placement), expected, 0).await
+            AgentStream::open(stream?, Arc::clone(&agent.placement), expected, 0).await
         });
-        feed.await
+        upstream.await
     }
 }
 
@@ -324,12 +324,12 @@ fn run_request(spec: CommandSpec, follow: bool) -> Result<RunRequest> {
 
 fn check_program(program: &Program) -> Result<()> {
     match program {
-        Program::Shell(script) => check::filled("command", script, ARGUMENT_BYTES),
+        Program::Shell(script) => check::non_empty("command", script, ARGUMENT_BYTES),
         Program::Argv(Argv { items }) => {
             if !(1..=ARGUMENTS).contains(&items.len()) {
                 return Err(check::invalid(format!("`argv` must have 1 to {ARGUMENTS} items")));
             }
-            check::filled("argv[0]", &items[0], ARGUMENT_BYTES)?;
+            check::non_empty("argv[0]", &items[0], ARGUMENT_BYTES)?;
             for (index, item) in items.iter().enumerate() {
                 check::text(&format!("argv[{index}]"), item, ARGUMENT_BYTES)?;
             }

@@ -14,9 +14,9 @@ use coppice_proto::{
     Code, Error, Result, agent::segment::Connect, api::Timestamp, cluster::Exposure,
 };
 
-pub use self::tunnel::{Arrival, Inbound, Outbound, Tunnel};
+pub use self::tunnel::{Inbound, Outbound, Tunnel, TunnelEvent};
 use super::{
-    agents::{Agents, refusal},
+    agents::{Agents, unavailable_reason},
     auth::{Auth, Binding},
     caller::{Caller, Trace},
     check,
@@ -36,7 +36,7 @@ pub struct Ports {
 }
 
 /// Leave to use a port.
-pub struct Pass {
+pub struct PortGrant {
     pub port: Port,
     pub exposure: Exposure,
     pub caller: Caller,
@@ -46,7 +46,7 @@ pub struct Pass {
     pub token: Option<(String, u64)>,
 }
 
-impl Pass {
+impl PortGrant {
     /// For a visitor whom a front has let in by rules of its own.
     pub fn granted(port: Port, placement: &Placement, caller: Caller) -> Self {
         let exposure = placement.sandbox.exposure.clone().unwrap_or_default();
@@ -65,7 +65,9 @@ impl Ports {
     ) -> Result<(Port, String, Timestamp)> {
         let ttl_s = check::within("ttl_s", ttl_s.unwrap_or(DEFAULT_TOKEN_TTL_S), TOKEN_TTL_S)?;
         let placement = self.routes.placement(caller, sandbox).await?;
-        if let Some(gone) = refusal(&placement.sandbox).filter(|why| why.code == Code::NotFound) {
+        if let Some(gone) =
+            unavailable_reason(&placement.sandbox).filter(|why| why.code == Code::NotFound)
+        {
             return Err(gone);
         }
         let port = Port { sandbox: placement.sandbox.id.parse()?, number };
@@ -78,18 +80,18 @@ impl Ports {
 
     /// Lets a visitor in with any one of `tokens`, or because the port is public. Whoever is
     /// refused learns nothing of the sandbox, not even that there is one, unless it is E2B's.
-    pub async fn admit(&self, port: &Port, tokens: &[String], trace: Trace) -> Result<Pass> {
+    pub async fn admit(&self, port: &Port, tokens: &[String], trace: Trace) -> Result<PortGrant> {
         let (signer, now) = (self.auth.signer()?, unix_s());
         let signed = tokens.iter().filter_map(|token| Some((signer.verify(port, token)?, token)));
         let mut signed = Vec::from_iter(signed);
         signed.sort_by_key(|((expiry, _), _)| Reverse(*expiry));
         let unexpired = signed.iter().filter(|((expiry, _), _)| *expiry >= now);
         let bindings = Vec::from_iter(unexpired.map(|((_, binding), _)| binding.clone()));
-        let invited = !bindings.is_empty();
+        let has_token = !bindings.is_empty();
 
-        let placement = match self.routes.locate(&port.sandbox, invited).await? {
-            Some(placement) if invited || port.is_public(&placement.sandbox) => placement,
-            None if invited => {
+        let placement = match self.routes.locate(&port.sandbox, has_token).await? {
+            Some(placement) if has_token || port.is_public(&placement.sandbox) => placement,
+            None if has_token => {
                 return Err(Code::NotFound.because(format!("sandbox {} was deleted", port.sandbox)));
             }
             _ if !signed.is_empty() => {
@@ -98,9 +100,9 @@ impl Ports {
                 );
             }
             Some(placement) if placement.sandbox.exposure.is_some() => {
-                return Err(Error { code: Code::Forbidden, ..private(port) });
+                return Err(Error { code: Code::Forbidden, ..token_required(port) });
             }
-            _ => return Err(private(port)),
+            _ => return Err(token_required(port)),
         };
         let sandbox = &placement.sandbox;
         let redeemed = if port.is_public(&placement.sandbox) {
@@ -113,16 +115,19 @@ impl Ports {
         };
         let Some((index, caller)) = redeemed else {
             let anyone = Caller::on_behalf_of(sandbox.tenant.clone(), trace);
-            return Ok(Pass { as_public: true, ..Pass::granted(port.clone(), &placement, anyone) });
+            return Ok(PortGrant {
+                as_public: true,
+                ..PortGrant::granted(port.clone(), &placement, anyone)
+            });
         };
         let ((expiry, _), token) = signed[index];
         let token = Some((token.clone(), expiry - now));
-        Ok(Pass { token, ..Pass::granted(port.clone(), &placement, caller) })
+        Ok(PortGrant { token, ..PortGrant::granted(port.clone(), &placement, caller) })
     }
 
     /// Connects a visitor, and wakes the sandbox for it if need be.
-    pub async fn visit(&self, pass: &Pass) -> Result<Tunnel> {
-        let Pass { port, exposure, caller, as_public, .. } = pass;
+    pub async fn connect(&self, grant: &PortGrant) -> Result<Tunnel> {
+        let PortGrant { port, exposure, caller, as_public, .. } = grant;
         let skip_loopback = exposure.skip_loopback && !port.is_interpreter();
         let connect = Connect { port: port.number.get().into(), skip_loopback };
         let sandbox = SandboxRef::from(&port.sandbox);
@@ -156,18 +161,20 @@ impl Ports {
         connect: Connect,
         must_be_public: Option<&Port>,
     ) -> Result<Tunnel> {
-        let place = self.streams.acquire()?;
-        let opened = self.agents.call_repeatable(caller, sandbox, |workspace| async move {
+        let permit = self.streams.acquire()?;
+        let opened = self.agents.call_repeatable(caller, sandbox, |agent| async move {
             match must_be_public {
-                Some(port) if !port.is_public(&workspace.placement.sandbox) => Err(private(port)),
-                _ => tunnel::connect(&workspace, caller, connect).await,
+                Some(port) if !port.is_public(&agent.placement.sandbox) => {
+                    Err(token_required(port))
+                }
+                _ => tunnel::connect(&agent, caller, connect).await,
             }
         });
-        Ok(Tunnel::new(opened.await?, caller, place))
+        Ok(Tunnel::new(opened.await?, caller, permit))
     }
 }
 
-fn private(Port { sandbox, number }: &Port) -> Error {
+fn token_required(Port { sandbox, number }: &Port) -> Error {
     Code::Unauthorized.because(format!(
         "port {number} needs its URL or its token; get them with `coppice url {sandbox} {number}`"
     ))

@@ -32,7 +32,7 @@ use tokio_util::sync::PollSender;
 use tonic::Streaming;
 
 use crate::service::{
-    agents::{Workspace, distrust},
+    agents::{AgentConnection, untrusted},
     caller::Caller,
 };
 
@@ -43,7 +43,7 @@ pub struct Tunnel {
     outbound: Outbound,
     inbound: Inbound,
     /// What has arrived and is not yet read.
-    unread: Option<Arrival>,
+    unread: Option<TunnelEvent>,
 }
 
 /// What is written after the connection has broken is dropped: [`Inbound`] tells of the break,
@@ -51,9 +51,9 @@ pub struct Tunnel {
 pub struct Outbound(PollSender<Segment>);
 
 /// Ends once both sides have ended, and the guest has been handed all that it was sent.
-pub type Inbound = BoxStream<'static, Result<Arrival>>;
+pub type Inbound = BoxStream<'static, Result<TunnelEvent>>;
 
-pub enum Arrival {
+pub enum TunnelEvent {
     Data(Bytes),
     /// The guest sends no more, but still receives.
     End,
@@ -64,19 +64,19 @@ pub(super) type Connected = (mpsc::Sender<Segment>, Streaming<Segment>);
 
 /// Starts the call, and waits for the agent to connect.
 pub(super) async fn connect(
-    workspace: &Workspace,
+    agent: &AgentConnection,
     caller: &Caller,
     connect: Connect,
 ) -> Result<Connected> {
     let (sender, queued) = mpsc::channel(2);
     let first = tokio_stream::once(Segment { part: Some(Part::Connect(connect)) });
     let segments = first.chain(ReceiverStream::new(queued)).take_until(caller.ended());
-    let request = workspace.request(segments);
-    let mut client = workspace.client().max_decoding_message_size(2 * CHUNK_BYTES);
-    let mut replies = distrust::answer(client.tunnel(request).await)?;
-    match distrust::next(&mut replies).await?.and_then(|reply| reply.part) {
+    let request = agent.request(segments);
+    let mut client = agent.client().max_decoding_message_size(2 * CHUNK_BYTES);
+    let mut replies = untrusted::reply(client.tunnel(request).await)?;
+    match untrusted::next_message(&mut replies).await?.and_then(|reply| reply.part) {
         Some(Part::Connected(_)) => Ok((sender, replies)),
-        _ => Err(distrust::nonsense("a tunnel does not begin by connecting")),
+        _ => Err(untrusted::protocol_violation("a tunnel does not begin by connecting")),
     }
 }
 
@@ -84,21 +84,21 @@ impl Tunnel {
     pub(super) fn new(
         (sender, stream): Connected,
         caller: &Caller,
-        place: OwnedSemaphorePermit,
+        permit: OwnedSemaphorePermit,
     ) -> Self {
         let mut replies = Replies { stream: Some(stream), ended: caller.ended().boxed() };
         let inbound = try_stream! {
-            let _place = place;
+            let _permit = permit;
             loop {
                 match replies.next().await? {
-                    Some(Part::Data(bytes)) if !bytes.is_empty() => yield Arrival::Data(bytes),
+                    Some(Part::Data(bytes)) if !bytes.is_empty() => yield TunnelEvent::Data(bytes),
                     Some(Part::End(_)) => break,
-                    _ => Err(distrust::nonsense("a tunnel stops short"))?,
+                    _ => Err(untrusted::protocol_violation("a tunnel stops short"))?,
                 }
             }
-            yield Arrival::End;
+            yield TunnelEvent::End;
             if replies.next().await?.is_some() {
-                Err(distrust::nonsense("a tunnel goes on after its end"))?;
+                Err(untrusted::protocol_violation("a tunnel goes on after its end"))?;
             }
         };
         let outbound = Outbound(PollSender::new(sender));
@@ -124,7 +124,7 @@ impl Replies {
         tokio::select! {
             biased;
             error = &mut self.ended => Err(error),
-            next = distrust::next(stream) => Ok(next?.and_then(|segment| segment.part)),
+            next = untrusted::next_message(stream) => Ok(next?.and_then(|segment| segment.part)),
         }
     }
 }
@@ -153,8 +153,8 @@ impl AsyncWrite for Outbound {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let piece = &bytes[..bytes.len().min(CHUNK_BYTES)];
-        self.poll_send(cx, || Part::Data(Bytes::copy_from_slice(piece))).map(|()| Ok(piece.len()))
+        let chunk = &bytes[..bytes.len().min(CHUNK_BYTES)];
+        self.poll_send(cx, || Part::Data(Bytes::copy_from_slice(chunk))).map(|()| Ok(chunk.len()))
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -179,7 +179,7 @@ impl AsyncRead for Tunnel {
             let arrival = arrival.ok_or(io::ErrorKind::ConnectionAborted)?;
             self.unread = Some(arrival.map_err(io::Error::other)?);
         }
-        if let Some(Arrival::Data(bytes)) = &mut self.unread {
+        if let Some(TunnelEvent::Data(bytes)) = &mut self.unread {
             buffer.put_slice(&bytes.split_to(bytes.len().min(buffer.remaining())));
             if bytes.is_empty() {
                 self.unread = None;

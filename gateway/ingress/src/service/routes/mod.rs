@@ -15,9 +15,9 @@ use tokio::sync::Semaphore;
 pub use self::table::{Placement, RouteTable};
 use super::{
     caller::{Caller, Trace},
-    generations::Generations,
+    generations::TokenGenerations,
     ids::SandboxRef,
-    leader::{Leader, Repeat, call},
+    leader::{Leader, RetryPolicy, call},
 };
 
 /// Anybody can ask for a port without a token, so only this many such lookups run at once.
@@ -27,7 +27,7 @@ pub struct Routes {
     leader: Leader,
     table: RwLock<RouteTable>,
     /// Told of each record once it is in the table.
-    pub(super) generations: Generations,
+    pub(super) generations: TokenGenerations,
     anonymous_lookups: Semaphore,
 }
 
@@ -36,7 +36,7 @@ impl Routes {
         Self {
             leader,
             table: RwLock::default(),
-            generations: Generations::default(),
+            generations: TokenGenerations::default(),
             anonymous_lookups: Semaphore::new(ANONYMOUS_LOOKUPS),
         }
     }
@@ -71,7 +71,8 @@ impl Routes {
     ) -> Result<Arc<Placement>> {
         let request = SandboxRequest { sandbox: sandbox.to_string() };
         Ok(self.learn(
-            call!(self.leader.scheduler().get_sandbox, caller, Repeat::Safe, request).await?,
+            call!(self.leader.scheduler().get_sandbox, caller, RetryPolicy::Always, request)
+                .await?,
         ))
     }
 
@@ -83,7 +84,7 @@ impl Routes {
     ) -> Result<Arc<Placement>> {
         match self.running(caller, sandbox) {
             Some(running) => Ok(running),
-            None => self.fetch(&caller.aside(), sandbox).await,
+            None => self.fetch(&caller.without_idempotency(), sandbox).await,
         }
     }
 
@@ -102,16 +103,18 @@ impl Routes {
     }
 
     /// A sandbox of any tenant, unless it has been deleted.
-    pub async fn locate(&self, id: &SandboxId, invited: bool) -> Result<Option<Arc<Placement>>> {
+    pub async fn locate(&self, id: &SandboxId, has_token: bool) -> Result<Option<Arc<Placement>>> {
         let known = self.table.read().by_id(id.as_str());
         let placement = match known {
             Some(known) => known,
             None => {
                 let _turn =
-                    if invited { None } else { Some(self.anonymous_lookups.acquire().await) };
+                    if has_token { None } else { Some(self.anonymous_lookups.acquire().await) };
                 let nobody = Caller::on_behalf_of(String::new(), Trace::default());
                 let request = SandboxRequest { sandbox: id.to_string() };
-                match call!(self.leader.scheduler().locate, &nobody, Repeat::Safe, request).await {
+                match call!(self.leader.scheduler().locate, &nobody, RetryPolicy::Always, request)
+                    .await
+                {
                     Err(error) if error.code == Code::NotFound => return Ok(None),
                     route => self.learn(route?),
                 }
@@ -131,7 +134,7 @@ impl Routes {
     pub(super) fn learn(&self, route: Route) -> Arc<Placement> {
         let placement = Arc::new(Placement::from(route));
         self.table.write().learn(Arc::clone(&placement));
-        self.generations.announce(&placement.sandbox.id, placement.sandbox.token_generation);
+        self.generations.publish(&placement.sandbox.id, placement.sandbox.token_generation);
         placement
     }
 
@@ -142,7 +145,7 @@ impl Routes {
         let revoked = Vec::from_iter(revoked.map(|it| (it.id.clone(), it.token_generation)));
         self.table.write().apply(update);
         for (sandbox, generation) in revoked {
-            self.generations.announce(&sandbox, generation);
+            self.generations.publish(&sandbox, generation);
         }
     }
 
@@ -152,7 +155,7 @@ impl Routes {
         let old = self.table.write().replace_with(table);
         drop(old);
         for Placement { sandbox, .. } in self.table.read().placements().map(Arc::as_ref) {
-            self.generations.announce(&sandbox.id, sandbox.token_generation);
+            self.generations.publish(&sandbox.id, sandbox.token_generation);
         }
     }
 

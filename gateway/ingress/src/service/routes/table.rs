@@ -36,12 +36,12 @@ pub struct Placement {
 
 struct Entry {
     placement: Arc<Placement>,
-    tenure: Tenure,
+    retention: Retention,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Tenure {
-    Lasting,
+enum Retention {
+    Watched,
     Fresh,
     Swept,
 }
@@ -76,24 +76,24 @@ impl RouteTable {
             self.port_key = Bytes::copy_from_slice(&update.port_key);
         }
         for route in update.routes {
-            self.insert(Arc::new(route.into()), Tenure::Lasting);
+            self.insert(Arc::new(route.into()), Retention::Watched);
         }
     }
 
     /// Takes in the route that a call answered with.
     pub fn learn(&mut self, placement: Arc<Placement>) {
-        self.insert(placement, Tenure::Fresh);
+        self.insert(placement, Retention::Fresh);
     }
 
     /// Gives way to the copy that a new watch has built, keeping what may be newer than that.
     /// Returns the old one, which can take a while to free.
     pub fn replace_with(&mut self, new: Self) -> Self {
         let mut old = mem::replace(self, new);
-        for entry in old.entries.values().filter(|entry| entry.tenure != Tenure::Lasting) {
-            self.insert(Arc::clone(&entry.placement), entry.tenure);
+        for entry in old.entries.values().filter(|entry| entry.retention != Retention::Watched) {
+            self.insert(Arc::clone(&entry.placement), entry.retention);
         }
         for (id, version) in mem::take(&mut old.unplaced).into_iter().flatten() {
-            if self.is_news(&id, version) {
+            if self.is_up_to_date(&id, version) {
                 self.remove(&id);
                 self.unplaced[0].insert(id, version);
             }
@@ -102,26 +102,26 @@ impl RouteTable {
     }
 
     pub fn sweep(&mut self) {
-        self.entries.retain(|_, entry| match entry.tenure {
-            Tenure::Lasting => true,
-            Tenure::Fresh => {
-                entry.tenure = Tenure::Swept;
+        self.entries.retain(|_, entry| match entry.retention {
+            Retention::Watched => true,
+            Retention::Fresh => {
+                entry.retention = Retention::Swept;
                 true
             }
-            Tenure::Swept => false,
+            Retention::Swept => false,
         });
         self.names.retain(|_, id| self.entries.contains_key(id));
         self.unplaced[1] = mem::take(&mut self.unplaced[0]);
     }
 
-    fn insert(&mut self, placement: Arc<Placement>, mut tenure: Tenure) {
+    fn insert(&mut self, placement: Arc<Placement>, mut retention: Retention) {
         let id = &placement.sandbox.id;
-        if !self.is_news(id, placement.version) {
+        if !self.is_up_to_date(id, placement.version) {
             return;
         }
         let old = self.remove(id).filter(|old| old.placement.version == placement.version);
-        if old.is_some_and(|old| old.tenure == Tenure::Lasting) {
-            tenure = Tenure::Lasting;
+        if old.is_some_and(|old| old.retention == Retention::Watched) {
+            retention = Retention::Watched;
         }
         if placement.endpoint.is_empty() || placement.sandbox.state() == State::Deleted {
             self.unplaced[0].insert(id.clone(), placement.version);
@@ -130,10 +130,10 @@ impl RouteTable {
         if let Some(name) = placement.name() {
             self.names.insert(name, id.clone());
         }
-        self.entries.insert(id.clone(), Entry { placement, tenure });
+        self.entries.insert(id.clone(), Entry { placement, retention });
     }
 
-    fn is_news(&self, id: &str, version: u64) -> bool {
+    fn is_up_to_date(&self, id: &str, version: u64) -> bool {
         let placed = self.entries.get(id).map(|entry| &entry.placement.version);
         let unplaced = self.unplaced.iter().filter_map(|versions| versions.get(id));
         unplaced.chain(placed).all(|known| *known <= version)
@@ -223,7 +223,7 @@ mod tests {
     }
 
     #[test]
-    fn a_name_stays_with_its_new_owner_when_the_old_one_lets_go_late() {
+    fn a_late_rename_does_not_take_a_name_from_its_new_owner() {
         let mut routes = RouteTable::default();
         routes.watched(route("a", "web", 1, State::Running));
         routes.answered(route("b", "web", 3, State::Running));

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-pub struct Excerpt {
+pub struct HeadTailBuffer {
     /// The most that each end keeps.
     half: usize,
     head: Vec<u8>,
@@ -10,7 +10,7 @@ pub struct Excerpt {
     cut: bool,
 }
 
-impl Excerpt {
+impl HeadTailBuffer {
     pub fn new(limit: usize) -> Self {
         Self { half: limit / 2, head: Vec::new(), tail: VecDeque::new(), cut: false }
     }
@@ -51,9 +51,9 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn both_ends_keep_whole_characters(text in "[aé€🌳]{0,24}", piece in 1..40_usize) {
-            let mut excerpt = Excerpt::new(32);
-            text.as_bytes().chunks(piece).for_each(|bytes| excerpt.push(bytes));
+        fn both_ends_keep_whole_characters(text in "[aé€🌳]{0,24}", chunk in 1..40_usize) {
+            let mut buffer = HeadTailBuffer::new(32);
+            text.as_bytes().chunks(chunk).for_each(|bytes| buffer.push(bytes));
             let expected = match text.len() {
                 ..=32 => text.clone(),
                 len => {
@@ -61,8 +61,8 @@ mod tests {
                     head.to_owned() + &text[text.ceil_char_boundary(len - 16)..]
                 }
             };
-            prop_assert_eq!(excerpt.is_cut(), text.len() > 32);
-            prop_assert_eq!(excerpt.into_text(), expected);
+            prop_assert_eq!(buffer.is_cut(), text.len() > 32);
+            prop_assert_eq!(buffer.into_text(), expected);
         }
     }
 }

@@ -22,12 +22,12 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::peer::{PATIENCE, Peer, Replies};
+use super::mock_server::{MockServer, ReplyStream, TEST_TIMEOUT};
 use crate::{Config, Tls, limits::Limits};
 
 pub const KEY: &str = "cop_user";
 pub const ADMIN_KEY: &str = "cop_admin";
-pub const STRANGER_KEY: &str = "cop_stranger";
+pub const OTHER_TENANT_KEY: &str = "cop_stranger";
 /// The sandbox, whose name is `web`.
 pub const ID: &str = "sb1";
 pub const PORT_KEY: &[u8] = b"signs port tokens";
@@ -35,41 +35,41 @@ pub const EPOCH: u64 = 7;
 /// For a time limit that a test means to reach.
 pub const SHORT: Duration = Duration::from_millis(100);
 
-pub struct Rig {
+pub struct Harness {
     pub client: Client,
     pub admin: Client,
-    pub scheduler: Peer,
-    pub worker: Peer,
-    pub watch: Replies<RouteUpdate>,
+    pub scheduler: MockServer,
+    pub worker: MockServer,
+    pub watch: ReplyStream<RouteUpdate>,
     pub shutdown: CancellationToken,
     pub served: JoinHandle<coppice_proto::Result<()>>,
     pub address: SocketAddr,
     /// Whom each link was made for.
     pub dialled: Arc<Mutex<Vec<String>>>,
-    pub folder: TempDir,
+    pub dir: TempDir,
     http: reqwest::Client,
 }
 
-impl Rig {
+impl Harness {
     pub async fn new() -> Self {
-        Self::within(Limits::DEFAULT).await
+        Self::with_limits(Limits::DEFAULT).await
     }
 
-    pub async fn within(limits: Limits) -> Self {
-        let rig = Self::unready(limits).await;
-        rig.watch.send(whole_state(vec![rig.route(State::Running, 1)])).await;
-        eventually(async || rig.client.ready().await.is_ok()).await;
-        rig
+    pub async fn with_limits(limits: Limits) -> Self {
+        let harness = Self::not_ready(limits).await;
+        harness.watch.send(full_state(vec![harness.route(State::Running, 1)])).await;
+        eventually(async || harness.client.ready().await.is_ok()).await;
+        harness
     }
 
     /// The watch is open, and has said nothing.
-    pub async fn unready(limits: Limits) -> Self {
-        Self::serving(limits, None).await
+    pub async fn not_ready(limits: Limits) -> Self {
+        Self::start_with(limits, None).await
     }
 
-    pub async fn serving(limits: Limits, tls: Option<Tls>) -> Self {
-        let folder = TempDir::new().unwrap();
-        let scheduler = Peer::listen(folder.path().join("scheduler"));
+    pub async fn start_with(limits: Limits, tls: Option<Tls>) -> Self {
+        let dir = TempDir::new().unwrap();
+        let scheduler = MockServer::listen(dir.path().join("scheduler"));
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         let shutdown = CancellationToken::new();
@@ -80,7 +80,7 @@ impl Rig {
             Dialer::default().link(endpoint, callee)
         });
         let schedulers = Schedulers::new(&dialer, &[&scheduler.endpoint]).unwrap();
-        let audit_log = Some(folder.path().join("audit"));
+        let audit_log = Some(dir.path().join("audit"));
         let config = Config {
             schedulers,
             dialer,
@@ -89,20 +89,21 @@ impl Rig {
             audit_log,
             probes: Default::default(),
         };
-        let served = tokio::spawn(crate::serve_within(limits, config, listener, shutdown.clone()));
+        let served =
+            tokio::spawn(crate::serve_with_limits(limits, config, listener, shutdown.clone()));
         Self {
             // First, as it installs the TLS provider that the plain client needs too.
-            client: impatient(address, KEY),
-            admin: impatient(address, ADMIN_KEY),
+            client: client_without_retries(address, KEY),
+            admin: client_without_retries(address, ADMIN_KEY),
             http: reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap(),
             watch: scheduler.expect::<Empty>("WatchRoutes").await.accept().0,
-            worker: Peer::listen(folder.path().join("worker")),
+            worker: MockServer::listen(dir.path().join("worker")),
             scheduler,
             shutdown,
             served,
             address,
             dialled,
-            folder,
+            dir,
         }
     }
 
@@ -124,20 +125,20 @@ impl Rig {
     }
 
     pub fn client_with(&self, key: &str) -> Client {
-        impatient(self.address, key)
+        client_without_retries(self.address, key)
     }
 
     pub fn audit_log(&self) -> PathBuf {
-        self.folder.path().join("audit")
+        self.dir.path().join("audit")
     }
 
     /// Sends a message of the watch, and waits until the ingress has taken it in.
-    pub async fn tell(&self, update: RouteUpdate) {
-        let witness = format!("cop_{}", rand::random::<u64>());
+    pub async fn apply_update(&self, update: RouteUpdate) {
+        let sentinel = format!("cop_{}", rand::random::<u64>());
         self.watch.send(update).await;
-        let keys = vec![key(&witness, "witness")];
+        let keys = vec![key(&sentinel, "witness")];
         self.watch.send(RouteUpdate { keys, ..RouteUpdate::default() }).await;
-        let ask = || self.anonymous("GET /v1/sandboxes?limit=0").bearer_auth(&witness).send();
+        let ask = || self.anonymous("GET /v1/sandboxes?limit=0").bearer_auth(&sentinel).send();
         eventually(async || ask().await.unwrap().status() == 400).await;
     }
 
@@ -145,7 +146,7 @@ impl Rig {
     pub fn anonymous(&self, line: &str) -> RequestBuilder {
         let (method, path) = line.split_once(' ').unwrap();
         let method: Method = method.parse().unwrap();
-        self.http.request(method, format!("http://{}{path}", self.address)).timeout(PATIENCE)
+        self.http.request(method, format!("http://{}{path}", self.address)).timeout(TEST_TIMEOUT)
     }
 
     pub fn request(&self, line: &str) -> RequestBuilder {
@@ -160,12 +161,12 @@ impl Rig {
     }
 
     /// Answers the scheduler's next call, which must be a `Wake`.
-    pub async fn wakes(&self, route: Route) {
+    pub async fn expect_wake(&self, route: Route) {
         self.scheduler.expect::<SandboxRequest>("Wake").await.reply(route);
     }
 
     /// Accepts the worker's next call, which must be a `Run`, and starts the command.
-    pub async fn runs(&self) -> Replies<Event> {
+    pub async fn expect_run(&self) -> ReplyStream<Event> {
         let run = self.worker.expect::<RunRequest>("Run").await;
         let start = started(&run.request.id);
         let (events, _) = run.accept();
@@ -174,7 +175,7 @@ impl Rig {
     }
 }
 
-fn impatient(address: SocketAddr, key: &str) -> Client {
+fn client_without_retries(address: SocketAddr, key: &str) -> Client {
     Client::new(format!("http://{address}"), key).unwrap().patience(Duration::ZERO)
 }
 
@@ -188,12 +189,12 @@ pub fn key(secret: &str, tenant: &str) -> cluster::ApiKey {
     }
 }
 
-pub fn routed(route: Route) -> RouteUpdate {
+pub fn route_update(route: Route) -> RouteUpdate {
     RouteUpdate { routes: vec![route], ..RouteUpdate::default() }
 }
 
-pub fn whole_state(routes: Vec<Route>) -> RouteUpdate {
-    let keys = vec![key(KEY, "acme"), key(ADMIN_KEY, "acme"), key(STRANGER_KEY, "x")];
+pub fn full_state(routes: Vec<Route>) -> RouteUpdate {
+    let keys = vec![key(KEY, "acme"), key(ADMIN_KEY, "acme"), key(OTHER_TENANT_KEY, "x")];
     RouteUpdate {
         reset: true,
         caught_up: true,
@@ -229,7 +230,7 @@ pub fn event(position: u64, kind: Kind) -> Event {
 }
 
 /// Checks that the answer is an error of the usual form, and gives `STATUS code: message`.
-pub async fn refusal(request: RequestBuilder) -> String {
+pub async fn error_of(request: RequestBuilder) -> String {
     let response = request.send().await.unwrap();
     let (status, headers) = (response.status().as_u16(), response.headers().clone());
     let body: ErrorBody = response.json().await.unwrap();
@@ -240,14 +241,14 @@ pub async fn refusal(request: RequestBuilder) -> String {
 }
 
 #[track_caller]
-pub fn assert_says(text: &str, start: &str, part: &str) {
+pub fn assert_contains(text: &str, start: &str, part: &str) {
     assert!(text.starts_with(start) && text.contains(part), "wanted {start}…{part}, got {text}");
 }
 
 /// All that comes until the ingress closes the connection.
 pub async fn until_closed(mut socket: TcpStream) -> String {
     let mut text = String::new();
-    timeout(PATIENCE, socket.read_to_string(&mut text)).await.unwrap().unwrap();
+    timeout(TEST_TIMEOUT, socket.read_to_string(&mut text)).await.unwrap().unwrap();
     text
 }
 
@@ -257,5 +258,5 @@ pub async fn eventually(condition: impl AsyncFn() -> bool) {
             tokio::task::yield_now().await;
         }
     };
-    timeout(PATIENCE, met).await.expect("the condition never held");
+    timeout(TEST_TIMEOUT, met).await.expect("the condition never held");
 }

@@ -16,17 +16,17 @@ const ARGV_BYTES: usize = 4096;
 const OUTPUT_BYTES: usize = 2 * CHUNK_BYTES;
 
 /// The code of a call that never left for its worker. No guest's error is given it.
-pub const UNSENT: Code = Code::Unavailable;
+pub const NOT_SENT: Code = Code::Unavailable;
 
-pub fn answer<T>(response: Result<Response<T>, Status>) -> Result<T> {
-    response.map(Response::into_inner).map_err(error)
+pub fn reply<T>(response: Result<Response<T>, Status>) -> Result<T> {
+    response.map(Response::into_inner).map_err(sanitize_error)
 }
 
-pub async fn next<T>(stream: &mut Streaming<T>) -> Result<Option<T>> {
-    stream.message().await.map_err(error)
+pub async fn next_message<T>(stream: &mut Streaming<T>) -> Result<Option<T>> {
+    stream.message().await.map_err(sanitize_error)
 }
 
-pub fn nonsense(what: &str) -> Error {
+pub fn protocol_violation(what: &str) -> Error {
     Code::AgentUnresponsive.because(format!("the sandbox's agent makes no sense: {what}"))
 }
 
@@ -36,10 +36,10 @@ pub fn unreachable() -> Error {
 
 /// Keeps only the codes that can be true of a call into a sandbox. A guest that could answer
 /// `unauthorized`, say, could make its owner throw a good key away.
-fn error(status: Status) -> Error {
+fn sanitize_error(status: Status) -> Error {
     if was_unsent(&status) {
         tracing::debug!(%status, "a worker is away");
-        return Error { code: UNSENT, ..unreachable() };
+        return Error { code: NOT_SENT, ..unreachable() };
     }
     if status.code() == Grpc::Unimplemented {
         return Code::AgentTooOld.because(
@@ -50,7 +50,7 @@ fn error(status: Status) -> Error {
     let from_transport = std::error::Error::source(&status).is_some()
         || matches!(status.code(), Grpc::Unavailable | Grpc::Unknown | Grpc::Cancelled);
     let Error { code, message } = status.into();
-    let message = text(&message, MESSAGE_BYTES);
+    let message = sanitize_text(&message, MESSAGE_BYTES);
     match code {
         Code::InvalidRequest
         | Code::ProgramNotFound
@@ -79,15 +79,16 @@ fn error(status: Status) -> Error {
 
 /// `expected` is the id that was asked about, where there is one.
 pub fn command(mut command: agent::Command, expected: Option<&CommandId>) -> Result<Command> {
-    let id: CommandId = command.id.parse().map_err(|_| nonsense("a malformed command id"))?;
+    let id: CommandId =
+        command.id.parse().map_err(|_| protocol_violation("a malformed command id"))?;
     if expected.is_some_and(|expected| *expected != id) {
-        return Err(nonsense("it answered about another command"));
+        return Err(protocol_violation("it answered about another command"));
     }
     command.exit.map(exit).transpose()?;
     let mut room = ARGV_BYTES;
     let fitting = command.argv.iter().map_while(|argument| {
         room = room.checked_sub(1)?;
-        let argument = text(argument, room);
+        let argument = sanitize_text(argument, room);
         room -= argument.len();
         Some(argument)
     });
@@ -97,7 +98,7 @@ pub fn command(mut command: agent::Command, expected: Option<&CommandId>) -> Res
 
 pub fn commands(list: agent::CommandList) -> Result<Vec<Command>> {
     if list.items.len() > RUNNING_COMMANDS + ENDED_COMMANDS {
-        return Err(nonsense("more commands than a sandbox can have"));
+        return Err(protocol_violation("more commands than a sandbox can have"));
     }
     list.items.into_iter().map(|item| command(item, None)).collect()
 }
@@ -105,15 +106,17 @@ pub fn commands(list: agent::CommandList) -> Result<Vec<Command>> {
 pub fn exit(exit: agent::Exit) -> Result<Exit> {
     let possible = exit.code.is_none_or(|code| (0..=255).contains(&code))
         && exit.signal.is_none_or(|signal| SIGNALS.contains(&signal));
-    possible.then(|| exit.into()).ok_or_else(|| nonsense("an impossible exit status"))
+    possible.then(|| exit.into()).ok_or_else(|| protocol_violation("an impossible exit status"))
 }
 
 pub fn output(bytes: bytes::Bytes) -> Result<bytes::Bytes> {
-    (bytes.len() <= OUTPUT_BYTES).then_some(bytes).ok_or_else(|| nonsense("an oversized event"))
+    (bytes.len() <= OUTPUT_BYTES)
+        .then_some(bytes)
+        .ok_or_else(|| protocol_violation("an oversized event"))
 }
 
 /// At most `limit` bytes, with nothing that could drive the terminal that shows it.
-fn text(raw: &str, limit: usize) -> String {
-    let harmless = |c: char| if c.is_control() && c != '\n' && c != '\t' { '?' } else { c };
-    raw[..raw.floor_char_boundary(limit)].chars().map(harmless).collect()
+fn sanitize_text(raw: &str, limit: usize) -> String {
+    let printable = |c: char| if c.is_control() && c != '\n' && c != '\t' { '?' } else { c };
+    raw[..raw.floor_char_boundary(limit)].chars().map(printable).collect()
 }

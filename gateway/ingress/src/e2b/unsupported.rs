@@ -5,11 +5,11 @@ use coppice_proto::{Error, Result};
 
 use crate::{
     service::invalid,
-    web::{Failure, Shared},
+    web::{ApiError, AppState},
 };
 
 /// These need no key, as some carry tokens that we never issue.
-pub fn routes() -> Router<Shared> {
+pub fn routes() -> Router<AppState> {
     let routes = [
         ("/volumes", "volumes"),
         ("/volumes/{*rest}", "volumes"),
@@ -21,15 +21,15 @@ pub fn routes() -> Router<Shared> {
         ("/sandboxes/metrics", "the metrics of many sandboxes at once"),
     ];
     routes.into_iter().fold(Router::new(), |router, (route, what)| {
-        router.route(route, any(move || async move { Failure::from(unserved(what)) }))
+        router.route(route, any(move || async move { ApiError::from(unsupported(what)) }))
     })
 }
 
 /// It is a 400, which clients neither retry nor take for a thing that is missing.
-pub fn unserved(what: &str) -> Error {
+pub fn unsupported(what: &str) -> Error {
     invalid(format!("Coppice does not serve {what}"))
 }
 
-pub fn refuse_if(asked: bool, what: &str) -> Result<()> {
-    if asked { Err(unserved(what)) } else { Ok(()) }
+pub fn refuse_if(requested: bool, what: &str) -> Result<()> {
+    if requested { Err(unsupported(what)) } else { Ok(()) }
 }

@@ -23,18 +23,18 @@ use tonic::{
 use tonic_prost::ProstCodec;
 
 /// Turns a hang into a failure.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(60);
 
-type Arrival = (Request<Incoming>, oneshot::Sender<Response<Body>>);
+type IncomingCall = (Request<Incoming>, oneshot::Sender<Response<Body>>);
 
-pub struct Peer {
+pub struct MockServer {
     pub endpoint: String,
-    arrivals: Mutex<mpsc::UnboundedReceiver<Arrival>>,
+    calls: Mutex<mpsc::UnboundedReceiver<IncomingCall>>,
     server: JoinHandle<()>,
 }
 
 /// A call that has not been answered yet.
-pub struct Pending<T> {
+pub struct PendingCall<T> {
     pub call: Call,
     pub request: T,
     rest: Streaming<T>,
@@ -42,12 +42,12 @@ pub struct Pending<T> {
 }
 
 /// A streaming answer, which ends when it is dropped.
-pub struct Replies<R>(pub mpsc::Sender<Result<R, Status>>);
+pub struct ReplyStream<R>(pub mpsc::Sender<Result<R, Status>>);
 
-impl Peer {
+impl MockServer {
     pub fn listen(socket: PathBuf) -> Self {
         let listener = UnixListener::bind(&socket).unwrap();
-        let (arrive, arrivals) = mpsc::unbounded_channel();
+        let (arrive, calls) = mpsc::unbounded_channel();
         let server = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((stream, _)) = listener.accept().await {
@@ -62,13 +62,13 @@ impl Peer {
             }
         });
         let endpoint = format!("unix://{}", socket.display());
-        Self { endpoint, arrivals: Mutex::new(arrivals), server }
+        Self { endpoint, calls: Mutex::new(calls), server }
     }
 
     /// The next call, which must be to this method.
-    pub async fn expect<T: Message + Default + 'static>(&self, method: &str) -> Pending<T> {
+    pub async fn expect<T: Message + Default + 'static>(&self, method: &str) -> PendingCall<T> {
         loop {
-            let arrival = timeout(PATIENCE, self.arrivals.lock().await.recv()).await;
+            let arrival = timeout(TEST_TIMEOUT, self.calls.lock().await.recv()).await;
             let (request, response) =
                 arrival.unwrap_or_else(|_| panic!("no {method} came")).unwrap();
             assert_eq!(request.uri().path().rsplit('/').next(), Some(method));
@@ -77,13 +77,13 @@ impl Peer {
             let mut rest = Streaming::new_request(decoder, request.into_body(), None, None);
             // The ingress may give a call up before it has sent all of it.
             if let Ok(Some(request)) = rest.message().await {
-                return Pending { call, request, rest, response };
+                return PendingCall { call, request, rest, response };
             }
         }
     }
 
     pub async fn assert_not_called(&self) {
-        let arrival = self.arrivals.lock().await.try_recv().ok();
+        let arrival = self.calls.lock().await.try_recv().ok();
         assert_eq!(arrival.map(|(request, _)| request.uri().clone()), None);
     }
 
@@ -102,7 +102,7 @@ impl Peer {
     }
 }
 
-impl<T> Pending<T> {
+impl<T> PendingCall<T> {
     /// Answers with these messages, and gives back what was asked.
     pub fn reply_all<R: Message + 'static>(self, messages: Vec<R>) -> (Call, T) {
         let _ = self.response.send(response(tokio_stream::iter(messages).map(Ok)));
@@ -123,14 +123,14 @@ impl<T> Pending<T> {
     }
 
     /// Begins a streaming answer, and gives the rest of the request.
-    pub fn accept<R: Message + 'static>(self) -> (Replies<R>, Streaming<T>) {
+    pub fn accept<R: Message + 'static>(self) -> (ReplyStream<R>, Streaming<T>) {
         let (replies, queued) = mpsc::channel(8);
         let _ = self.response.send(response(ReceiverStream::new(queued)));
-        (Replies(replies), self.rest)
+        (ReplyStream(replies), self.rest)
     }
 }
 
-impl<R> Replies<R> {
+impl<R> ReplyStream<R> {
     pub async fn send(&self, message: R) {
         assert!(self.0.send(Ok(message)).await.is_ok(), "the ingress hung up");
     }

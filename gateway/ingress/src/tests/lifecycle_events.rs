@@ -9,19 +9,19 @@ use coppice_proto::{
 use futures::TryStreamExt;
 use tokio::join;
 
-use super::{peer::Replies, rig::*};
+use super::{harness::*, mock_server::ReplyStream};
 
 fn mark(id: &str) -> LifecycleEvent {
     LifecycleEvent { id: id.into(), ..LifecycleEvent::default() }
 }
 
-fn change(rig: &Rig, id: &str, state: State) -> LifecycleEvent {
-    LifecycleEvent { sandbox: rig.route(state, 1).sandbox, ..mark(id) }
+fn change(harness: &Harness, id: &str, state: State) -> LifecycleEvent {
+    LifecycleEvent { sandbox: harness.route(state, 1).sandbox, ..mark(id) }
 }
 
 /// Accepts a watch, which must be of the key's own tenant and begin here.
-async fn watches(rig: &Rig, after: Option<&str>) -> Replies<LifecycleEvent> {
-    let watch = rig.scheduler.expect::<WatchEventsRequest>("WatchEvents").await;
+async fn watches(harness: &Harness, after: Option<&str>) -> ReplyStream<LifecycleEvent> {
+    let watch = harness.scheduler.expect::<WatchEventsRequest>("WatchEvents").await;
     let expected = WatchEventsRequest { after: after.map(Into::into), labels: map([("a", "b")]) };
     assert_eq!((&*watch.call.tenant, &watch.request), ("x", &expected));
     let (leader, _) = watch.accept();
@@ -29,26 +29,26 @@ async fn watches(rig: &Rig, after: Option<&str>) -> Replies<LifecycleEvent> {
     leader
 }
 
-async fn following(rig: &Rig) -> (Changes, Replies<LifecycleEvent>) {
-    let (client, labels) = (rig.client_with(STRANGER_KEY), map([("a", "b")]));
-    let (changes, leader) = join!(client.changes(&labels), watches(rig, None));
+async fn following(harness: &Harness) -> (Changes, ReplyStream<LifecycleEvent>) {
+    let (client, labels) = (harness.client_with(OTHER_TENANT_KEY), map([("a", "b")]));
+    let (changes, leader) = join!(client.changes(&labels), watches(harness, None));
     (changes.unwrap(), leader)
 }
 
 #[tokio::test]
-async fn changes_carry_on_from_one_leader_to_the_next_with_none_lost_or_repeated() {
-    let rig = Rig::new().await;
-    let request = rig.anonymous("GET /v1/events?label=a=b").bearer_auth(STRANGER_KEY);
+async fn events_survive_a_leader_change_with_none_lost_or_repeated() {
+    let harness = Harness::new().await;
+    let request = harness.anonymous("GET /v1/events?label=a=b").bearer_auth(OTHER_TENANT_KEY);
     let (text, ()) = join!(async { request.send().await.unwrap().text().await.unwrap() }, async {
-        let leader = watches(&rig, None).await;
-        leader.send(change(&rig, "2", State::Running)).await;
+        let leader = watches(&harness, None).await;
+        leader.send(change(&harness, "2", State::Running)).await;
         leader.send(mark("5")).await;
         drop(leader);
-        rig.scheduler.expect::<()>("WatchEvents").await.refuse(Code::NoLeader, "electing");
-        let leader = watches(&rig, Some("5")).await;
-        leader.send(change(&rig, "6", State::Deleted)).await;
+        harness.scheduler.expect::<()>("WatchEvents").await.refuse(Code::NoLeader, "electing");
+        let leader = watches(&harness, Some("5")).await;
+        leader.send(change(&harness, "6", State::Deleted)).await;
         drop(leader);
-        rig.scheduler.expect::<()>("WatchEvents").await.refuse(Code::HistoryChanged, "too old");
+        harness.scheduler.expect::<()>("WatchEvents").await.refuse(Code::HistoryChanged, "too old");
     });
     let heads =
         text.lines().filter_map(|it| it.strip_prefix("event: ").or(it.strip_prefix("id: ")));
@@ -57,8 +57,8 @@ async fn changes_carry_on_from_one_leader_to_the_next_with_none_lost_or_repeated
 }
 
 #[tokio::test]
-async fn another_gateway_carries_on_from_the_last_id() {
-    let (first, second) = (Rig::new().await, Rig::new().await);
+async fn another_gateway_resumes_from_the_last_id() {
+    let (first, second) = (Harness::new().await, Harness::new().await);
     let (mut changes, leader) = following(&first).await;
     assert_eq!(changes.last_event_id(), "1");
     leader.send(mark("2")).await;
@@ -66,7 +66,7 @@ async fn another_gateway_carries_on_from_the_last_id() {
     let seen = changes.try_next().await.unwrap().unwrap();
     assert_eq!((&*seen.id, seen.sandbox.state), ("3", SandboxState::Paused));
 
-    let (client, labels) = (second.client_with(STRANGER_KEY), map([("a", "b")]));
+    let (client, labels) = (second.client_with(OTHER_TENANT_KEY), map([("a", "b")]));
     let (rest, leader) =
         join!(client.changes_after(&labels, changes.last_event_id()), watches(&second, Some("3")));
     leader.send(change(&second, "4", State::Running)).await;
@@ -75,13 +75,13 @@ async fn another_gateway_carries_on_from_the_last_id() {
 
 #[tokio::test]
 async fn the_client_reconnects_from_where_it_was() {
-    let rig = Rig::new().await;
-    let (mut changes, leader) = following(&rig).await;
+    let harness = Harness::new().await;
+    let (mut changes, leader) = following(&harness).await;
     let (next, _leader) = join!(changes.try_next(), async {
         leader.send(mark("2")).await;
         leader.fail(Code::LimitExceeded).await;
-        let leader = watches(&rig, Some("2")).await;
-        leader.send(change(&rig, "3", State::Running)).await;
+        let leader = watches(&harness, Some("2")).await;
+        leader.send(change(&harness, "3", State::Running)).await;
         leader
     });
     assert_eq!(next.unwrap().unwrap().id, "3");
@@ -89,11 +89,11 @@ async fn the_client_reconnects_from_where_it_was() {
 
 #[tokio::test]
 async fn an_id_that_is_too_old_or_too_long_is_refused_before_the_stream_begins() {
-    let rig = Rig::new().await;
-    let after = |id: &str| refusal(rig.request("GET /v1/events").header("last-event-id", id));
+    let harness = Harness::new().await;
+    let after = |id: &str| error_of(harness.request("GET /v1/events").header("last-event-id", id));
     let (answer, ()) = join!(after("1"), async {
-        rig.scheduler.expect::<()>("WatchEvents").await.refuse(Code::HistoryChanged, "too old");
+        harness.scheduler.expect::<()>("WatchEvents").await.refuse(Code::HistoryChanged, "too old");
     });
-    assert_says(&answer, "409 history_changed", "too old");
-    assert_says(&after(&"9".repeat(200)).await, "400 invalid_request", "Last-Event-ID");
+    assert_contains(&answer, "409 history_changed", "too old");
+    assert_contains(&after(&"9".repeat(200)).await, "400 invalid_request", "Last-Event-ID");
 }
