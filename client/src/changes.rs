@@ -18,7 +18,7 @@ use crate::{
 /// A [`Stream`] of changes, which ends only after an error.
 ///
 /// It reconnects by itself, with no change lost or repeated, and gives up after a minute.
-/// [`Client::changes_after`] can then carry on from [`Self::last_event_id`].
+/// [`Client::changes_after`] can then resume from [`Self::last_event_id`].
 pub struct Changes {
     last_event_id: String,
     /// Each event's id, and its change if it is one.
@@ -57,7 +57,7 @@ impl Changes {
         Ok(Self { last_event_id: start.id, rest: rest.boxed() })
     }
 
-    /// Where the stream has been read to.
+    /// The id of the last event that was read.
     pub fn last_event_id(&self) -> &str {
         &self.last_event_id
     }

@@ -16,7 +16,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const POOL_IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 const DEFAULT_RETRY_BUDGET: Duration = Duration::from_secs(10);
 
-/// A way to one cluster. Clones share their connections.
+/// A client for one cluster. Clones share their connections.
 #[derive(Clone)]
 pub struct Client {
     http: reqwest::Client,
@@ -31,7 +31,7 @@ impl Client {
         Self::connect(url.as_ref(), key.as_ref(), None)
     }
 
-    /// As [`Self::new`], for a gateway whose certificate is from a private authority. Only the
+    /// Like [`Self::new`], for a gateway whose certificate is from a private CA. Only the
     /// certificates in `pem` are trusted.
     pub fn trusting(url: impl AsRef<str>, key: impl AsRef<str>, pem: &[u8]) -> Result<Self> {
         let roots = Certificate::from_pem_bundle(pem).ok().filter(|roots| !roots.is_empty());
@@ -63,7 +63,8 @@ impl Client {
         if is_loopback(&url) {
             http = http.no_proxy();
             if url.scheme() == "http" {
-                // Spares loading the system's roots, which a small machine may not have.
+                // Avoids loading the system's root certificates, which a small machine may not
+                // have.
                 http = http.tls_certs_only([]);
             }
         }
@@ -72,7 +73,7 @@ impl Client {
 
     /// A client that waits out `Retry-After` for this long in each request, in place of 10 s.
     ///
-    /// It does so when rate limited, when there is no leader, and after other passing faults if
+    /// It retries when rate limited, when there is no leader, and after other transient errors if
     /// the request is a GET or has an idempotency key. A full fleet or quota is reported at once.
     #[must_use]
     pub fn patience(&self, patience: Duration) -> Self {

@@ -1,4 +1,4 @@
-//! The upkeep of the store.
+//! Maintenance of the store: verification, collection and backups.
 
 use coppice_proto::api::{Backup, ClassUse, Collection, Page, Verification};
 use reqwest::Method;

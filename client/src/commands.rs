@@ -9,8 +9,8 @@ use coppice_proto::api::{
 use crate::{Client, Events, Result, request::Request};
 
 impl Client {
-    /// Runs a command, and answers with its output once it ends. If the request's `wait_s` passes
-    /// first, or an hour where it has none, the command runs on and its state says so.
+    /// Runs a command, and returns its output once it ends. If the request's `wait_s` passes first,
+    /// or an hour where it has none, the command runs on and its state says so.
     pub async fn run(&self, sandbox: &str, request: &RunCommand) -> Result<CommandResult> {
         self.launch(sandbox, request, request.wait_s.or(Some(MAX_WAIT_S)))?.send_json().await
     }
@@ -44,7 +44,7 @@ impl Client {
         self.get(&["sandboxes", sandbox, "commands", command])?.send_json().await
     }
 
-    /// The command, once it has ended or `wait_s` seconds have passed.
+    /// Returns the command once it has ended or `wait_s` has passed.
     pub async fn wait(&self, sandbox: &str, command: &str, wait_s: u32) -> Result<Command> {
         let request = self.get(&["sandboxes", sandbox, "commands", command])?;
         request.query(&[("wait_s", wait_s)]).send_json().await
@@ -59,7 +59,7 @@ impl Client {
     ) -> Result<()> {
         let data = data.into();
         for (index, chunk) in data.chunks(MAX_STDIN_BYTES).enumerate() {
-            // Each piece is a request of its own, and so needs a key of its own.
+            // Each chunk is a request of its own, and so needs a key of its own.
             let client = match &self.idempotency_key {
                 Some(key) if index > 0 => &self.idempotent(format!("{key}.{index}")),
                 _ => self,

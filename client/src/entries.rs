@@ -1,4 +1,4 @@
-//! What a sandbox's folders hold, and how that changes.
+//! What a sandbox's directories hold, and how that changes.
 
 use std::{
     fmt,
@@ -23,7 +23,7 @@ impl Client {
         self.file_request(sandbox, &["stat"], &path.into())?.send_json().await
     }
 
-    /// What a folder holds, `depth` levels down: depth first, and by name.
+    /// What a directory holds, `depth` levels down: depth first, and by name.
     pub async fn list_folder(
         &self,
         sandbox: &str,
@@ -49,7 +49,7 @@ impl Client {
         request.query(&[("depth", depth)]).query(paging).send_json().await
     }
 
-    /// Makes the folders above it too. One that is there already is no error.
+    /// Makes the directories above it too. One that is there already is no error.
     pub async fn make_folder(&self, sandbox: &str, path: impl Into<GuestPath>) -> Result<Entry> {
         let request = MakeFolder::from(path.into());
         self.post(&["sandboxes", sandbox, "files", "mkdir"])?.json(&request).send_json().await
@@ -82,7 +82,8 @@ impl Client {
         })
     }
 
-    /// Follows the changes to a folder. None that is made after this returns is missed unreported.
+    /// Follows the changes to a directory. None that is made after this returns is missed
+    /// unreported.
     pub async fn watch(
         &self,
         sandbox: &str,
@@ -108,10 +109,10 @@ impl Client {
     }
 }
 
-/// A [`Stream`] of a folder's changes, which ends only after an error.
+/// A [`Stream`] of a directory's changes, which ends only after an error.
 ///
 /// It reconnects by itself, and gives up after a minute or when the sandbox is suspended.
-/// [`Client::watch_after`] can then carry on from [`Self::last_event_id`].
+/// [`Client::watch_after`] can then resume from [`Self::last_event_id`].
 pub struct FileChanges {
     last_event_id: String,
     rest: BoxStream<'static, Result<(String, FileChange)>>,
@@ -143,7 +144,7 @@ impl FileChanges {
         Ok(Self { last_event_id: start.id, rest: rest.boxed() })
     }
 
-    /// Where the stream has been read to.
+    /// The id of the last event that was read.
     pub fn last_event_id(&self) -> &str {
         &self.last_event_id
     }

@@ -21,7 +21,7 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Event {
-    /// Opaque. [`Client::events_after`] carries on from it.
+    /// Opaque. [`Client::events_after`] resumes from it.
     pub id: String,
     pub kind: EventKind,
 }
@@ -51,8 +51,8 @@ pub struct Finished {
 /// A [`Stream`] of a command's events, which ends after [`EventKind::Exit`] or after an error.
 ///
 /// It reconnects by itself, with no byte lost or repeated. It gives up after a minute, or at once
-/// where waiting cannot help, as when the sandbox has been suspended. [`Client::events_after`]
-/// can then carry on from [`Self::last_event_id`].
+/// where waiting cannot help, as when the sandbox has been suspended. [`Client::events_after`] can
+/// then resume from [`Self::last_event_id`].
 pub struct Events {
     command: Command,
     last_event_id: String,
@@ -82,7 +82,7 @@ impl Events {
         &self.command
     }
 
-    /// Where the stream has been read to.
+    /// The id of the last event that was read.
     pub fn last_event_id(&self) -> &str {
         &self.last_event_id
     }

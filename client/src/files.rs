@@ -1,4 +1,4 @@
-//! Files and folders, streamed in and out.
+//! Files and directories, streamed in and out.
 
 use std::{
     fmt, io,
@@ -26,7 +26,7 @@ impl Client {
             .map(Download::new)
     }
 
-    /// Replaces the file at once, or not at all. Makes the folders above it.
+    /// Replaces the file at once, or not at all. Makes the directories above it.
     pub async fn write_file(
         &self,
         sandbox: &str,
@@ -39,12 +39,13 @@ impl Client {
             .await
     }
 
-    /// Removes a file, or a folder with all that it holds.
+    /// Removes a file, or a directory with all that it holds.
     pub async fn remove_file(&self, sandbox: &str, path: impl Into<GuestPath>) -> Result<()> {
         self.transfer_request(Method::DELETE, sandbox, "files", path.into())?.send().await
     }
 
-    /// A folder's content as a tar. The guest writes it, so unpack it as you would a stranger's.
+    /// A directory's content as a tar. The guest writes it, so treat it as untrusted when you
+    /// unpack it.
     pub async fn read_archive(
         &self,
         sandbox: &str,
@@ -56,7 +57,7 @@ impl Client {
             .map(Download::new)
     }
 
-    /// Unpacks a tar into a folder.
+    /// Unpacks a tar into a directory.
     pub async fn write_archive(
         &self,
         sandbox: &str,
@@ -136,7 +137,7 @@ impl Download {
         self.size
     }
 
-    /// The permission bits that the file or folder has in its sandbox.
+    /// The permission bits that the file or directory has in its sandbox.
     pub fn mode(&self) -> Option<u32> {
         self.mode
     }

@@ -9,7 +9,7 @@ use reqwest::Method;
 use crate::{Client, Result};
 
 impl Client {
-    /// It answers with no leader too, and then has a `problem`.
+    /// Also succeeds while there is no leader. The result then has a `problem`.
     pub async fn cluster(&self) -> Result<Cluster> {
         self.get(&["cluster"])?.send_json().await
     }
@@ -18,7 +18,7 @@ impl Client {
         Ok(self.get(&["cluster", "members"])?.send_json::<Page<_>>().await?.items)
     }
 
-    /// Answers once the scheduler has caught up and votes.
+    /// Returns once the scheduler has caught up and votes.
     pub async fn add_member(&self, name: &str, endpoint: &str) -> Result<Member> {
         self.post(&["cluster", "members"])?.json(&AddMember::new(name, endpoint)).send_json().await
     }
@@ -35,7 +35,7 @@ impl Client {
         self.get(&["cluster", "workers", name])?.send_json().await
     }
 
-    /// Places nothing more on the worker.
+    /// Stops new sandboxes from being placed on the worker.
     pub async fn cordon(&self, worker: &str, how: &ChangeWorker) -> Result<WorkerChange> {
         self.change_worker(worker, "cordon", how).await
     }
@@ -50,7 +50,8 @@ impl Client {
         self.change_worker(worker, "drain", how).await
     }
 
-    /// Gives a silent worker up for good. Its sandboxes go back to their last snapshots.
+    /// Declares an unresponsive worker permanently lost. Its sandboxes go back to their last
+    /// snapshots.
     pub async fn declare_lost(&self, worker: &str, how: &ChangeWorker) -> Result<WorkerChange> {
         self.change_worker(worker, "declare-lost", how).await
     }
@@ -64,7 +65,7 @@ impl Client {
         Ok(self.get(&["pools"])?.send_json::<Page<_>>().await?.items)
     }
 
-    /// Answers before the pool has filled. A target of zero removes it.
+    /// Returns before the pool has filled. A target of zero removes it.
     pub async fn set_pool(&self, template: &str, pool: &SetPool) -> Result<Pool> {
         self.request(Method::PUT, &["pools", template])?.json(pool).send_json().await
     }

@@ -6,7 +6,7 @@ use reqwest::Method;
 use crate::{Client, Result};
 
 impl Client {
-    /// Replaces a sandbox's policy, and answers once the new one is in force.
+    /// Replaces a sandbox's policy, and returns once the new one is in force.
     pub async fn set_network(&self, sandbox: &str, network: &Network) -> Result<Sandbox> {
         self.request(Method::PUT, &["sandboxes", sandbox, "network"])?
             .json(network)
@@ -19,7 +19,7 @@ impl Client {
         Ok(self.get(&["sandboxes", sandbox, "network", "log"])?.send_json::<Page<_>>().await?.items)
     }
 
-    /// Makes or replaces a secret, and answers once every sandbox that uses it has the new value.
+    /// Makes or replaces a secret, and returns once every sandbox that uses it has the new value.
     pub async fn set_secret(&self, name: &str, secret: &SetSecret) -> Result<()> {
         self.request(Method::PUT, &["secrets", name])?.json(secret).send().await
     }

@@ -32,7 +32,7 @@ impl Client {
         self.post(&route)?.json(request).send_json().await
     }
 
-    /// Answers once something in the sandbox has accepted a TCP connection on the port.
+    /// Returns once something in the sandbox has accepted a TCP connection on the port.
     pub async fn tunnel(&self, sandbox: &str, port: u16) -> Result<Tunnel> {
         let request = self
             .get(&["sandboxes", sandbox, "ports", &port.to_string(), "tunnel"])?

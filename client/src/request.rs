@@ -1,4 +1,4 @@
-//! One request: sending it, sending it again, and turning a refusal into an [`Error`].
+//! One request: sending it, retrying it, and turning an error response into an [`Error`].
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ const SHORTEST_WAIT: Duration = Duration::from_millis(50);
 
 pub(crate) struct Request {
     pub builder: RequestBuilder,
-    /// Making it twice is the same as making it once.
+    /// Whether the request is idempotent.
     pub repeatable: bool,
     pub patience: Duration,
 }
@@ -65,8 +65,8 @@ impl Request {
     }
 }
 
-/// Whether the cause should be over in moments, and a repeat can do no harm. A full fleet or quota
-/// stays so until something is deleted, which may be for this very caller to do.
+/// Whether the error should clear within moments, and a retry can do no harm. A full fleet or quota
+/// stays full until something is deleted, perhaps by this same caller.
 fn is_transient(error: &ApiError, repeatable: bool) -> bool {
     match Code::from_name(&error.code) {
         Some(Code::RateLimited | Code::NoLeader) => true,

@@ -1,4 +1,4 @@
-//! A sandbox's life.
+//! A sandbox's lifecycle.
 
 use coppice_proto::api::{
     BranchSandbox, Branches, CreateSandbox, Page, ResumeSandbox, RollbackSandbox, Sandbox,
@@ -9,7 +9,7 @@ use reqwest::Method;
 use crate::{Client, Paging, Result, paging, request::Request};
 
 impl Client {
-    /// Answers once the sandbox takes commands.
+    /// Returns once the sandbox takes commands.
     pub async fn create_sandbox(&self, request: &CreateSandbox) -> Result<Sandbox> {
         self.post(&["sandboxes"])?.json(request).send_json().await
     }

@@ -6,7 +6,7 @@ use reqwest::Method;
 use crate::{Client, Download, Paging, Result, paging};
 
 impl Client {
-    /// Answers once the snapshot is durable. The sandbox runs on.
+    /// Returns once the snapshot is durable. The sandbox runs on.
     pub async fn create_snapshot(
         &self,
         sandbox: &str,

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::{Error, Result, request::Request};
 
-/// How long a broken stream is tried again, without a new event, before its error is given up.
+/// How long a broken stream is retried, with no new event, before its error is returned.
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 const FIRST_DELAY: Duration = Duration::from_millis(50);
 const LONGEST_DELAY: Duration = Duration::from_secs(2);
@@ -20,7 +20,7 @@ pub(crate) type Message = eventsource_stream::Event;
 pub(crate) struct Connection(BoxStream<'static, Result<Message, EventStreamError<reqwest::Error>>>);
 
 impl Connection {
-    /// Also gives the `start` event.
+    /// Also returns the `start` event.
     pub async fn open(request: Request) -> Result<(Self, Message)> {
         let mut connection = Self::request(request).await?;
         let start = connection.message().await?.filter(|message| message.event == "start");
@@ -46,7 +46,7 @@ impl Connection {
 
 /// Gets each next event, over a new connection if need be.
 pub(crate) struct ResumableStream<F> {
-    /// The request that follows the stream, but for where to begin.
+    /// Builds the request that reopens the stream. `Last-Event-ID` is added to it.
     request: F,
     last_id: String,
     connection: Option<Connection>,
@@ -71,7 +71,8 @@ impl<F: Fn() -> Result<Request>> ResumableStream<F> {
                 Err(error) if error.retryable() => error,
                 Err(error) => return Err(error),
             };
-            // A connection that lasted was a healthy one to a quiet stream, and this break is new.
+            // A connection that lasted was healthy but idle, so this is a new failure and the
+            // backoff starts again.
             if self.connection.take().is_some() && attempt.elapsed() > LONGEST_DELAY {
                 (broken_since, delay) = (None, FIRST_DELAY);
             }

@@ -97,7 +97,7 @@ impl Client {
         Err(Error::Protocol("the build's events have no end".into()))
     }
 
-    /// Returns once it has ended, by this or before.
+    /// Returns once the build has ended, whether or not this call ended it.
     pub async fn cancel_build(&self, id: &str) -> Result<Build> {
         self.post(&["builds", id, "cancel"])?.send_json().await
     }

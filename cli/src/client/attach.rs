@@ -35,7 +35,7 @@ pub const SIGNAL_TIMEOUT: Duration = Duration::from_secs(5);
 const INPUT_BYTES: usize = 256 << 10;
 const INPUT_RETRY: Duration = Duration::from_millis(100);
 
-/// Gives the status to exit with.
+/// Returns the status to exit with.
 pub async fn attach(
     client: &Client,
     sandbox: &str,
@@ -134,7 +134,8 @@ impl Process<'_> {
         Err(error).context("cannot send the command its input")
     }
 
-    /// A sandbox refuses a piece whole while the command is behind with its reading.
+    /// A sandbox refuses a whole chunk while the command is behind with its reading, so the chunk
+    /// is retried.
     async fn send_input(&self, chunk: Bytes) -> coppice_client::Result<()> {
         loop {
             match self.client.write_stdin(self.sandbox, &self.id, chunk.clone()).await {
@@ -177,7 +178,7 @@ pub async fn print(event: EventKind) -> Result<Option<Exit>> {
     Ok(None)
 }
 
-/// Off the runtime's thread, so that a stalled reader does not hold up Ctrl-C.
+/// Writes off the runtime's thread, so that a stalled reader does not hold up Ctrl-C.
 async fn write(mut to: impl AsyncWrite + Unpin, bytes: &[u8]) -> Result<()> {
     to.write_all(bytes).await.map_err(output::write_failed)?;
     to.flush().await.map_err(output::write_failed)

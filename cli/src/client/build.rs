@@ -31,7 +31,7 @@ use crate::{output, progress, units};
 pub struct Build {
     #[arg(value_name = "NAME[:TAG]")]
     name: String,
-    /// The folder with the Dockerfile, and the files that it copies [default: .]
+    /// The directory with the Dockerfile, and the files that it copies [default: .]
     #[arg(conflicts_with = "other")]
     dir: Option<PathBuf>,
     /// The Dockerfile [default: DIR/Dockerfile, or DIR/Containerfile]
@@ -48,7 +48,7 @@ pub struct Build {
     /// Another tag for the new version; may be repeated
     #[arg(short, long)]
     tag: Vec<String>,
-    /// Sign in to a registry, with the next line of standard input as the password; may be repeated
+    /// Sign in to a registry, with the next line of stdin as the password; may be repeated
     #[arg(long, value_name = "HOST=USER", value_parser = units::pair)]
     login: Vec<(String, String)>,
     /// A registry that has no TLS; may be repeated
@@ -77,7 +77,7 @@ struct OtherSource {
     /// Build from an image in a registry, with no Dockerfile. With --archive, choose among its images
     #[arg(long)]
     image: Option<String>,
-    /// Build from what `docker save` wrote, or from an OCI layout as a folder or a tar
+    /// Build from what `docker save` wrote, or from an OCI layout as a directory or a tar
     #[arg(long, value_name = "PATH")]
     archive: Option<PathBuf>,
     /// Build from another template
@@ -152,7 +152,8 @@ impl Build {
             let text =
                 fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
             (request.args, request.target) = (self.build_arg.into_iter().collect(), self.target);
-            // So that a mistake is found before a large folder is sent.
+            // The Dockerfile is parsed here so that a mistake is found before a large directory is
+            // sent.
             let recipe =
                 Recipe::dockerfile(&text, request.args.clone(), request.target.as_deref())?;
             if recipe.reads_the_context() {
@@ -212,7 +213,8 @@ fn password() -> Result<String> {
     Ok(line.trim_start_matches('\u{feff}').into())
 }
 
-/// Makes a build file of a tar or a folder, unless it is one already, and gives its name.
+/// Uploads a tar or a directory as a build file, unless the server already has it, and returns its
+/// name.
 async fn upload(client: &Client, path: PathBuf, ignore: Ignore) -> Result<String> {
     let reading = format!("reading {}", path.display());
     let read = spawn_blocking(move || {

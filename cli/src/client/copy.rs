@@ -21,9 +21,9 @@ pub const CHUNK_BYTES: usize = 256 << 10;
 
 #[derive(Args)]
 pub struct Transfer {
-    /// SANDBOX:PATH, a local path, or - for standard input
+    /// SANDBOX:PATH, a local path, or - for stdin
     source: String,
-    /// SANDBOX:PATH, a local path, or - for standard output
+    /// SANDBOX:PATH, a local path, or - for stdout
     target: String,
     /// Whose home a relative path starts in, and who owns what is uploaded
     #[arg(short, long)]
@@ -113,7 +113,7 @@ impl Remote<'_> {
         Ok(())
     }
 
-    /// The API has no `stat`, but only a folder can be read as an archive.
+    /// The API has no `stat`, but only a directory can be read as an archive.
     async fn is_dir(&self) -> Result<bool> {
         match self.client.read_archive(self.sandbox, self.at(self.path)).await {
             Ok(mut tar) => Ok(tar.try_next().await.is_ok()),
@@ -147,7 +147,8 @@ fn split(text: &str) -> Option<(&str, &str)> {
     (!sandbox.is_empty() && !sandbox.contains('/')).then_some((sandbox, path))
 }
 
-/// What a source is called inside a target folder. As with `cp`, `dir/.` means its content alone.
+/// What a source is called inside a target directory. As with `cp`, `dir/.` means its content
+/// alone.
 fn base_name(path: &str) -> Option<&str> {
     path.trim_end_matches('/')
         .rsplit('/')
@@ -155,7 +156,8 @@ fn base_name(path: &str) -> Option<&str> {
         .filter(|name| !matches!(*name, "" | "." | ".." | "~"))
 }
 
-/// A folder as a tar. A failure to read it ends the stream in an error, which abandons the upload.
+/// A directory as a tar. A failure to read it ends the stream in an error, which abandons the
+/// upload.
 fn pack(dir: PathBuf) -> impl Stream<Item = io::Result<Bytes>> {
     let (reader, writer) = tokio::io::duplex(CHUNK_BYTES);
     let writer = io::BufWriter::with_capacity(CHUNK_BYTES, SyncIoBridge::new(writer));

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{output, progress, units};
 
-/// What `create` and `run` both say of a new sandbox.
+/// The flags for a new sandbox, which `create` and `run` share.
 #[derive(Args)]
 pub struct SandboxOptions {
     /// The template to start from [default: base]
@@ -104,7 +104,7 @@ async fn show_progress(client: &Client, template: Option<&str>) -> Infallible {
     let spinner = progress::spinner(CREATING);
     let mut shown = None;
     loop {
-        // A failed poll is no news: the create itself reports whatever is wrong.
+        // A failed poll is ignored: the create itself reports any error.
         if let Some(name) = template
             && let Ok(template) = client.template(name).await
         {

@@ -33,7 +33,7 @@ struct ProcessOptions {
     /// A name or uid, with an optional :group
     #[arg(short, long)]
     user: Option<String>,
-    /// The folder to start in
+    /// The directory to start in
     #[arg(short = 'w', long, value_name = "DIR")]
     cwd: Option<String>,
     #[command(flatten)]

@@ -15,7 +15,7 @@ use crate::{
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List a folder
+    /// List a directory
     Ls {
         #[command(flatten)]
         location: PathArgs,
@@ -25,7 +25,7 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// Describe a file, a folder or a symlink
+    /// Describe a file, a directory or a symlink
     Stat {
         #[command(flatten)]
         location: PathArgs,
@@ -43,9 +43,9 @@ pub enum Command {
         #[arg(long)]
         length: Option<u64>,
     },
-    /// Make a folder, and those above it
+    /// Make a directory, and those above it
     Mkdir(PathArgs),
-    /// Give a file or a folder a new path
+    /// Give a file or a directory a new path
     Mv {
         #[command(flatten)]
         location: PathArgs,
@@ -54,13 +54,13 @@ pub enum Command {
         #[arg(long)]
         overwrite: bool,
     },
-    /// Remove a file, or a folder with all that it holds
+    /// Remove a file, or a directory with all that it holds
     Rm(PathArgs),
-    /// Print the changes to a folder as they happen
+    /// Print the changes to a directory as they happen
     Watch {
         #[command(flatten)]
         location: PathArgs,
-        /// Also the folders below it
+        /// Also the directories below it
         #[arg(short, long)]
         recursive: bool,
         #[command(flatten)]

@@ -15,13 +15,14 @@ use crate::{
 
 #[derive(Subcommand)]
 pub enum Worker {
-    /// Place nothing more on a worker
+    /// Stop placing sandboxes on a worker
     Cordon(Change),
     /// End a worker's cordon or drain
     Uncordon(Change),
     /// Cordon a worker and move its sandboxes, with their processes alive. Fails if one is stuck
     Drain(Change),
-    /// Give a silent worker up for good, and revoke it. Its sandboxes go back to their last saved states
+    /// Declare an unresponsive worker permanently lost, and revoke it. Its sandboxes go back to
+    /// their last saved states
     DeclareLost(Change),
 }
 
@@ -76,7 +77,7 @@ impl Worker {
 pub enum Member {
     /// List the schedulers
     Ls(Format),
-    /// Add a scheduler that is running with an empty folder, and wait until it votes
+    /// Add a scheduler that is running with an empty directory, and wait until it votes
     Add {
         name: String,
         #[arg(value_name = "HOST:PORT")]

@@ -58,7 +58,7 @@ pub enum Command {
     Kill(process::Kill),
     /// Print a command's output, or what a sandbox reached and was refused
     Logs(process::Logs),
-    /// Copy a file or a folder into or out of a sandbox
+    /// Copy a file or a directory into or out of a sandbox
     Cp(copy::Transfer),
     /// List, describe, move and watch a sandbox's files
     #[command(subcommand)]
@@ -107,13 +107,13 @@ pub enum Command {
     /// Work with tenants and their quotas
     #[command(subcommand)]
     Tenant(tenant::Command),
-    /// Look after the cluster's schedulers, workers and store
+    /// Manage the cluster's schedulers, workers and store
     #[command(subcommand)]
     Cluster(cluster::Cluster),
 }
 
-/// The subcommands that pass a guest's status on keep their own failures, bad usage included,
-/// apart from it.
+/// The exit status for this program's own failures, bad usage included, in the subcommands that
+/// otherwise exit with a guest command's status.
 pub fn failure_status(subcommand: Option<&OsStr>) -> Option<u8> {
     matches!(subcommand?.to_str()?, "run" | "exec" | "shell").then_some(attach::OWN_FAILURE)
 }
@@ -136,7 +136,7 @@ impl Command {
         let client = connection::connect()?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let outcome = runtime.block_on(self.dispatch(&client));
-        // A read of standard input cannot be cancelled, and must not hold up the exit.
+        // A read of stdin cannot be cancelled, and must not hold up the exit.
         runtime.shutdown_background();
         outcome.map_err(|error| explain(&client, error))
     }

@@ -23,14 +23,14 @@ pub struct Policy {
     /// repeated
     #[arg(long, value_name = "RULE")]
     allow: Vec<String>,
-    /// Keep it from one, whatever is allowed; may be repeated
+    /// Block a name, address or CIDR, even if it is allowed; may be repeated
     #[arg(long, value_name = "RULE")]
     deny: Vec<String>,
     /// Set a header on its HTTPS requests, as in
     /// 'api.example.com/v1=Authorization: Bearer ${secret.KEY}'; may be repeated
     #[arg(long, value_name = "HOST[/PATH]=HEADER: VALUE", value_parser = header)]
     credential: Vec<Credential>,
-    /// Sign it in, as git needs: 'github.com=me:${secret.TOKEN}'; may be repeated
+    /// Add basic authentication, as git needs: 'github.com=me:${secret.TOKEN}'; may be repeated
     #[arg(long, value_name = "HOST[/PATH]=USER:PASSWORD", value_parser = basic)]
     basic_auth: Vec<Credential>,
     /// A policy in JSON, which those flags add to

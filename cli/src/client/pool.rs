@@ -43,7 +43,8 @@ impl Command {
                 set(client, &template, target, size, tenant).await.map(drop)
             }
             Self::Rm { template, size, tenant } => {
-                // The API takes this for a state that is asked for, which would hide a wrong size.
+                // The API accepts a target of 0 for a pool that does not exist, which would hide a
+                // mistyped size.
                 let before = client.cluster().await?.pools;
                 let removed = set(client, &template, 0, size, tenant).await?;
                 let kind = |it: &Pool| {

@@ -54,7 +54,7 @@ pub struct Forward {
     /// Listen on this address. Whoever can reach it needs no key
     #[arg(long, default_value = "127.0.0.1")]
     address: IpAddr,
-    /// Carry one connection on standard input and output, as SSH's ProxyCommand
+    /// Carry one connection on stdin and output, as SSH's ProxyCommand
     #[arg(long, conflicts_with = "address")]
     stdio: bool,
 }
@@ -109,7 +109,7 @@ fn ports(text: &str) -> Result<(u16, u16), &'static str> {
     }
 }
 
-/// Shutting plain standard output down leaves it open, and its reader would never see the end.
+/// Shutting plain stdout down leaves it open, and its reader would never see the end.
 struct ClosingStdout(Stdout);
 
 impl AsyncWrite for ClosingStdout {
@@ -127,7 +127,7 @@ impl AsyncWrite for ClosingStdout {
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Task<'_>) -> Poll<io::Result<()>> {
         std::task::ready!(self.poll_flush(cx))?;
-        // It may be a socket that is standard input too, which closing alone would not end.
+        // It may be a socket that is stdin too, which closing alone would not end.
         let _ = nix::sys::socket::shutdown(1, nix::sys::socket::Shutdown::Write);
         Poll::Ready(Ok(nix::unistd::dup2_stdout(File::create("/dev/null")?)?))
     }

@@ -16,7 +16,7 @@ use crate::{output, progress};
 
 const BLOCK: usize = 4096;
 
-/// A `path` of `-` is standard output.
+/// A `path` of `-` is stdout.
 pub async fn save(mut download: Download, path: &Path) -> Result<()> {
     if path == Path::new("-") {
         while let Some(chunk) = download.try_next().await? {
@@ -66,7 +66,7 @@ async fn replace(mut download: Download, path: &Path, old: Option<fs::Metadata>)
     Ok(())
 }
 
-/// Skips zeros, judging them by the file's blocks however the pieces happen to fall.
+/// Skips zeros, judging them by the file's blocks however the chunks happen to fall.
 fn write_sparse(file: &File, mut offset: u64, chunk: &[u8]) -> io::Result<()> {
     let into_block = usize::try_from(offset % BLOCK as u64).expect("less than a block");
     let (head, rest) = chunk.split_at(chunk.len().min(BLOCK - into_block));

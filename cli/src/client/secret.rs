@@ -16,7 +16,7 @@ use crate::{output::Format, units};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Make or replace a secret. Its value is read from standard input, and can never be read back
+    /// Make or replace a secret. Its value is read from stdin, and can never be read back
     Set {
         name: String,
         /// A name or *.name that it may be sent to; may be repeated
@@ -55,7 +55,7 @@ impl Command {
     }
 }
 
-/// Without the mark and the line ending that an editor or `echo` adds.
+/// Strips the byte-order mark and the line ending that an editor or `echo` adds.
 fn read_value(file: Option<&Path>) -> Result<String> {
     let source: Box<dyn Read> = match file {
         Some(path) => Box::new(File::open(path).with_context(|| path.display().to_string())?),

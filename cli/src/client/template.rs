@@ -29,7 +29,7 @@ pub enum Command {
     Logs { build: String },
     /// Stop a build
     Cancel { build: String },
-    /// Have a tag lead to a version, as in `tag app@BUILD latest`
+    /// Point a tag at a version, as in `tag app@BUILD latest`
     Tag {
         #[arg(value_name = "NAME[:TAG|@BUILD]")]
         version: String,

@@ -38,7 +38,8 @@ pub struct Set {
     /// Requests a second, through each gateway
     #[arg(long, value_name = "N", value_parser = count)]
     rate: Option<Limit>,
-    /// For its new sandboxes that give none: a time, `never`, or `default` for the cluster's
+    /// The checkpoint interval for new sandboxes that set none: a time, `never`, or `default` for
+    /// the cluster's
     #[arg(long, value_name = "TIME", value_parser = checkpoint)]
     checkpoint: Option<Checkpoint>,
 }

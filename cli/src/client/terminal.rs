@@ -46,7 +46,7 @@ pub fn size() -> TerminalSize {
     measured.unwrap_or(TerminalSize { cols: 80, rows: 24 })
 }
 
-/// Once this is made, those signals no longer end the process, so that it can clean up first.
+/// While this exists, those signals do not end the process, so that it can clean up first.
 pub struct Interrupts {
     interrupt: Signal,
     terminate: Signal,

@@ -1,7 +1,7 @@
 //! Unpacks a tar that a hostile guest wrote.
 //!
-//! Nothing is written outside the target because no symbolic link is ever followed: each step of
-//! a path must be a real folder, a folder is never replaced, and a file is always made anew.
+//! Nothing is written outside the target because no symbolic link is ever followed: each step of a
+//! path must be a real directory, a directory is never replaced, and a file is always made anew.
 
 use std::{
     cell::Cell,
@@ -49,7 +49,7 @@ pub fn unpack(tar: impl Read, target: &Path) -> Result<u64> {
     }
     // Reading on shows a download that broke off just where an archive could have ended.
     io::copy(&mut archive.into_inner(), &mut io::sink())?;
-    // Last and deepest first, as a folder's own mode may forbid filling it.
+    // Last and deepest first, as a directory's own mode may forbid filling it.
     for (path, mode) in dirs.into_iter().rev() {
         fs::set_permissions(&path, Permissions::from_mode(mode & !0o022))
             .with_context(|| format!("cannot set the mode of {}", path.display()))?;
@@ -63,7 +63,7 @@ struct Target<'a> {
 }
 
 impl Target<'_> {
-    /// Where an entry belongs. All above that are real folders on return.
+    /// Where an entry belongs. All above that are real directories on return.
     fn locate(&self, name: &Path) -> Result<PathBuf> {
         ensure!(name.components().count() <= MAX_DEPTH, "it is over {MAX_DEPTH} folders deep");
         let mut path = self.root.to_owned();
@@ -107,7 +107,7 @@ impl Target<'_> {
     }
 }
 
-/// Says whether the folder is new.
+/// Says whether the directory is new.
 fn make_dir(path: &Path) -> Result<bool> {
     match fs::symlink_metadata(path) {
         Ok(existing) if existing.is_dir() => Ok(false),
@@ -123,7 +123,7 @@ fn remove_existing(path: &Path) -> io::Result<()> {
     }
 }
 
-/// A reader that fails once its allowance is spent.
+/// A reader that fails once it has read more than `remaining` bytes.
 struct LimitedReader<'a, R> {
     inner: R,
     remaining: &'a Cell<u64>,

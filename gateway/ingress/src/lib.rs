@@ -41,15 +41,15 @@ use crate::{limits::Limits, service::Services, web::AuditLog};
 #[derive(Clone, Debug)]
 pub struct Config {
     pub schedulers: Schedulers,
-    /// Reaches the workers.
+    /// Connects to workers.
     pub dialer: Dialer,
-    /// Without it, the API is served in the clear.
+    /// If unset, the API is served over plain HTTP.
     pub tls: Option<Tls>,
-    /// Without it, audit records go to the process's log.
+    /// If unset, audit records go to the process's log.
     pub audit_log: Option<PathBuf>,
-    /// Without it, sandboxes' ports have names under `localhost`, at the listener's own port.
+    /// If unset, sandboxes' ports get names under `localhost`, on the listener's own port.
     pub port_domain: Option<PortDomain>,
-    /// It adds its own, as `gateway`.
+    /// The ingress registers its probe here, as `gateway`.
     pub probes: Probes,
 }
 

@@ -5,63 +5,69 @@ use std::{ops::RangeInclusive, time::Duration};
 pub const JSON_BYTES: usize = 1 << 20;
 /// A request's target and headers together.
 pub const HEAD_BYTES: usize = 16 << 10;
-/// The least rate of a body that is read whole, once it has had `body_stall` to get going.
+/// The minimum rate of a body that is buffered whole, after a grace period of `body_idle_timeout`.
 pub const MIN_BODY_BYTES_PER_S: u32 = 8 << 10;
 pub const IDEMPOTENCY_KEY_BYTES: usize = 255;
 pub const EVENT_ID_BYTES: usize = 128;
-/// Requests at once on one HTTP/2 connection.
+/// Concurrent requests on one HTTP/2 connection.
 pub const HTTP2_STREAMS: u32 = 100;
-/// Unknown API keys that the leader is asked about at once. Anyone can send one.
+/// Concurrent lookups of unknown API keys at the leader. They are capped because anyone can send
+/// such a key.
 pub const KEY_LOOKUPS: usize = 8;
 
 pub const PAGE_ITEMS: RangeInclusive<u32> = 1..=1000;
 pub const DEFAULT_PAGE_ITEMS: u32 = 100;
 
-/// A script, or one argument. Linux takes no more.
+/// The size of a script or of one argument. This is Linux's own limit.
 pub const ARGUMENT_BYTES: usize = (128 << 10) - 1;
 pub const ARGUMENTS: usize = 16_384;
 pub const PATH_BYTES: usize = 4095;
 pub const USER_BYTES: usize = 256;
 
-/// What a waited command's answer keeps of each of its two outputs.
+/// How much of stdout, and of stderr, the response to a waited command keeps.
 pub const WAITED_OUTPUT_BYTES: usize = 1 << 20;
 
 /// One message of E2B's in-sandbox protocol. `docs/e2b.md` lists this and the next four.
 pub const CONNECT_MESSAGE_BYTES: usize = 4 << 20;
-/// A list that is gathered whole.
+/// A listing that is buffered whole.
 pub const LISTING_BYTES: usize = 16 << 20;
 pub const FORM_FILES: usize = 10_000;
-/// Names and values together. ext4 has one block for them and its own bookkeeping.
+/// The total size of a file's metadata names and values. ext4 has one block for them and its own
+/// bookkeeping.
 pub const FILE_METADATA_BYTES: usize = 3 << 10;
-/// The sandboxes that are tried for a signed URL that names none. Anyone can send one.
+/// How many sandboxes are tried for a signed URL that names none. The search is capped because
+/// anyone can send such a URL.
 pub const SIGNATURE_SEARCH_SANDBOXES: usize = 2000;
 
 /// The limits that tests shrink, in order to reach them quickly.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub connections: usize,
-    /// Event streams, waits and transfers at once.
+    /// How many event streams, waits and transfers may be open at once.
     pub open_streams: usize,
     pub handshake_timeout: Duration,
-    /// Between looks at the certificate's files.
+    /// How often the certificate's files are checked for changes.
     pub certificate_poll_interval: Duration,
-    /// For an unknown API key to arrive, or to be denied.
+    /// How long to wait for an unknown API key to arrive on the watch, or for the leader to deny
+    /// it.
     pub key_lookup_timeout: Duration,
-    /// For this gateway to hear what the one that signed a token knew.
+    /// How far this gateway's watch may lag behind that of the gateway that signed a token.
     pub watch_lag: Duration,
-    /// For a request's head to arrive, counted from the connection's start or its last response.
+    /// How long a request's headers may take to arrive, counted from the connection's start or its
+    /// last response.
     pub header_timeout: Duration,
-    /// For the next piece of a request's body to arrive.
+    /// How long to wait for the next chunk of a request's body.
     pub body_idle_timeout: Duration,
-    /// For a sandbox to come into service for a request.
+    /// How long a request waits for its sandbox to be running.
     pub wake_timeout: Duration,
-    /// For a worker that takes no connections to be back.
+    /// How long a request waits for a worker that refuses connections.
     pub worker_restart_timeout: Duration,
-    /// For a worker's first answer, and each step of a transfer. It ends calls to a silent agent sooner by itself.
+    /// How long to wait for a worker's first reply, and for each step of a transfer. The worker
+    /// itself ends calls to an unresponsive agent sooner.
     pub response_timeout: Duration,
-    /// For the cause of a broken event stream to reach the sandbox's record.
+    /// How long to wait for the sandbox's record to show why an event stream broke.
     pub failure_cause_timeout: Duration,
-    /// Between comments on a quiet event stream.
+    /// The interval between keep-alive comments on an idle event stream.
     pub keep_alive: Duration,
 }
 

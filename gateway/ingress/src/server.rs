@@ -1,4 +1,4 @@
-//! Connections: how many there are, how long they may dawdle, and how they end.
+//! The listener: accepts connections, limits their number, times out slow ones and shuts them down.
 
 use std::{net::SocketAddr, pin::Pin, sync::Arc, time::Duration};
 
@@ -29,15 +29,17 @@ use crate::{
     web::{ApiError, PeerInfo, wrap_request},
 };
 
-/// The most that a connection buffers each way, and so the largest head that gets a JSON answer.
+/// The most that a connection buffers in each direction. Only headers that fit in it can get a JSON
+/// error.
 const BUFFER_BYTES: u32 = 128 << 10;
-/// What one HTTP/2 upload can have waiting. Its connection has as much for every stream, so that
-/// none waits for another.
+/// The flow-control window of one HTTP/2 stream. The connection's window has room for every
+/// stream's, so that a stalled upload blocks no other.
 const STREAM_WINDOW: u32 = 256 << 10;
-/// Connections past the limit that are told so at once. Any more are closed without a word.
+/// How many connections over the limit are served an error at once. Any more are simply closed.
 const OVERLOAD_CONNECTIONS: usize = 64;
 const LINGER: Duration = Duration::from_secs(5);
-/// For requests under way at shutdown. Streams that outlast it are cut, and their clients reconnect.
+/// How long requests in flight get at shutdown. Streams that outlast it are cut, and their clients
+/// reconnect.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
@@ -83,7 +85,7 @@ pub async fn run(
     let _ = timeout(SHUTDOWN_GRACE, connections.join_all()).await;
 }
 
-/// What a connection past the limit is served.
+/// The router for connections over the limit, which refuses every request.
 fn overloaded(limit: usize) -> Router {
     let error = Code::Unavailable
         .because(format!("this gateway has {limit} connections, which is its limit; try again"));
@@ -96,7 +98,7 @@ async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     loop {
         match listener.accept().await {
             Ok(accepted) => return accepted,
-            // Most often the process is out of file descriptors, which passes.
+            // The usual cause is running out of file descriptors, which is temporary.
             Err(error) => tracing::warn!(%error, "cannot accept a connection"),
         }
         sleep(ACCEPT_RETRY).await;
@@ -136,10 +138,11 @@ impl Connection {
                 (&mut connection).await
             }
         };
-        // After an upgrade, the stream is its handler's.
+        // After an upgrade, the handler owns the stream.
         let Some(stream) = connection.into_parts().map(|it| it.io.into_inner()) else { return };
         match outcome {
-            // A response's body failed. To an HTTP/1.0 client, only a reset differs from its end.
+            // A response's body failed. An HTTP/1.0 client would take a clean close for the body's
+            // end, so the connection is reset.
             Err(error) if error.is_user() => drop(socket_of(&stream).set_zero_linger()),
             Err(error) if error.is_timeout() => {}
             _ => drop(shutdown.run_until_cancelled(timeout(LINGER, drain(stream))).await),
@@ -171,7 +174,8 @@ impl Connection {
                 () = shutdown.cancelled() => break,
             }
         }
-        // Open streams run to their end. A client that has asked nothing may never answer at all.
+        // Open streams are allowed to finish. A client that never sent a request may never
+        // acknowledge a shutdown either, so it is just dropped.
         if used {
             Pin::new(&mut connection).graceful_shutdown();
             let _ = connection.await;

@@ -1,4 +1,4 @@
-//! The public listener's certificate, which follows its files.
+//! The public listener's certificate, which is reloaded when its files change.
 
 use std::{
     convert::Infallible,
@@ -47,7 +47,7 @@ impl Tls {
         Ok(Self { files, acceptor: Arc::new(config).into() })
     }
 
-    /// When the certificate that is in use ends.
+    /// When the certificate in use expires.
     pub(crate) fn expiry(&self) -> Option<SystemTime> {
         let current = Arc::clone(&self.files.current.read());
         let (_, own) = x509_parser::parse_x509_certificate(current.cert.first()?).ok()?;
@@ -55,7 +55,8 @@ impl Tls {
         SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds))
     }
 
-    /// Two files cannot be replaced at once, so the old pair serves until they agree again.
+    /// The two files cannot be replaced atomically, so the old pair stays in use until the new pair
+    /// matches.
     pub(crate) async fn reload_loop(&self, period: Duration) -> Infallible {
         let mut last_error = None;
         loop {

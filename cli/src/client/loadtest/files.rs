@@ -14,7 +14,7 @@ use crate::host::config_file::read_text;
 const JSON: &str = "report.json";
 const LARGEST_REPORT: u64 = 256 << 20;
 
-/// A shipped scenario goes before a file of its name, which `./NAME` still reaches.
+/// A built-in scenario takes precedence over a file of the same name, which `./NAME` still selects.
 pub fn scenario(name: &Path) -> Result<Scenario> {
     if let Some(shipped) = Scenario::shipped().find(|it| name.as_os_str() == it.name.as_str()) {
         return Ok(shipped);
@@ -25,7 +25,7 @@ pub fn scenario(name: &Path) -> Result<Scenario> {
     Scenario::parse(&stem, &read_text(name)?).map_err(|it| anyhow!("{}:{it}", name.display()))
 }
 
-/// The JSON of a report that is named by its folder, its page or that file.
+/// The JSON of a report that is named by its directory, its page or that file.
 pub fn json_of(report: &Path) -> PathBuf {
     match report.extension() {
         _ if report.is_dir() => report.join(JSON),
@@ -45,14 +45,14 @@ pub fn report(path: &Path) -> Result<Report> {
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// Finds out before a long run whether its report can be written, and answers with the JSON's path.
+/// Finds out before a long run whether its report can be written, and returns the JSON's path.
 pub fn prepare(dir: &Path) -> Result<PathBuf> {
     let made = fs::create_dir_all(dir).and_then(|()| tempfile::tempfile_in(dir));
     made.with_context(|| format!("cannot write in {}", dir.display()))?;
     Ok(dir.join(JSON))
 }
 
-/// Answers with the page's path. The JSON is replaced at once, as it may be the only copy.
+/// Returns the page's path. The JSON is replaced at once, as it may be the only copy.
 pub fn save(report: &Report, json: &Path) -> Result<PathBuf> {
     let page = json.with_extension("html");
     for (path, text) in [(json, serde_json::to_string(report)? + "\n"), (&page, report.page())] {

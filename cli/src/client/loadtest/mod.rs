@@ -35,7 +35,7 @@ pub enum Command {
     Check(plan::Check),
     /// Print a report again, and write its page afresh
     Report {
-        /// A report's folder, or its JSON
+        /// A report's directory, or its JSON
         report: PathBuf,
         /// An earlier report, to set beside it
         #[arg(long, value_name = "REPORT")]
@@ -98,7 +98,7 @@ impl Command {
     }
 }
 
-/// Unlike the other commands, a load may need every processor.
+/// Unlike the other commands, a load may need every CPU.
 fn with_client<T>(work: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
     let client = connection::connect()?;
     let runtime = tokio::runtime::Runtime::new()?;

@@ -18,7 +18,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Request {
-    /// A report's folder, or its JSON
+    /// A report's directory, or its JSON
     report: PathBuf,
     /// Sandboxes a day, such as 5M or 20k
     #[arg(long, value_name = "N", value_parser = amount)]
@@ -29,19 +29,19 @@ pub struct Request {
     /// For how long a sandbox has a VM [default: as in the report]
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     lifetime: Option<u32>,
-    /// The processors of one worker, each taken to be as fast as those in the report
+    /// The CPUs of one worker, each taken to be as fast as those in the report
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     host_cpus: u32,
     /// Its memory, such as 256G
     #[arg(long, value_name = "SIZE", value_parser = size)]
     host_memory: u32,
-    /// Its data folder's filesystem
+    /// Its data directory's filesystem
     #[arg(long, value_name = "SIZE", value_parser = size)]
     host_disk: Option<u32>,
     /// How much of a host the peak may take
     #[arg(long, value_name = "PERCENT", default_value_t = 70.0, value_parser = within(1.0..=100.0))]
     utilisation: f64,
-    /// The processors that a sandbox's own work keeps busy, such as 0.05
+    /// The CPUs that a sandbox's own work keeps busy, such as 0.05
     #[arg(long, value_name = "N", default_value_t = 0.0, value_parser = within(0.0..=32.0))]
     sandbox_cpus: f64,
     /// For how long snapshots are kept [default: the lifetime]

@@ -1,4 +1,4 @@
-//! Making a sandbox.
+//! `POST /sandboxes`
 
 use std::{net::IpAddr, num::NonZeroU16};
 
@@ -31,7 +31,7 @@ use crate::{
 };
 
 pub const TIMEOUT_S: u32 = 300;
-/// On the routes of older clients, and for a fork.
+/// The default timeout on older clients' routes, and for a fork.
 pub const SHORT_TIMEOUT_S: u32 = 15;
 
 #[derive(Serialize, Deserialize)]
@@ -52,7 +52,8 @@ pub struct NewSandbox {
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
     network: Option<NetworkConfig>,
-    /// Every sandbox is. A client that says no is given the token all the same, and uses it.
+    /// Ignored, since every sandbox is secure. A client that sends `false` still gets the token,
+    /// and uses it.
     secure: Option<bool>,
     volume_mounts: Option<Vec<Value>>,
     mcp: Option<Value>,
@@ -121,16 +122,16 @@ async fn from_source(
     services.sandboxes.create(caller, CreateRequest { source, disk_only, ..request }).await
 }
 
-/// A time to live of zero is as short as one can be.
+/// A timeout of zero becomes the shortest possible TTL.
 pub fn ttl(timeout: u32) -> Option<Seconds> {
     Some(Seconds { value: Some(timeout.max(1)) })
 }
 
 impl NewSandbox {
-    /// All but its source.
+    /// Leaves the source for the caller to set.
     fn translate(self) -> Result<CreateRequest> {
         if self.mcp.is_some() {
-            // Clients say this much themselves when a template has no gateway.
+            // The prefix is the one that clients themselves use when a template has no MCP gateway.
             return Err(invalid(format!(
                 "Failed to start MCP gateway: {}",
                 unsupported("one (`mcp`)")
@@ -170,7 +171,7 @@ impl NewSandbox {
 }
 
 impl NetworkConfig {
-    /// The way in, and the way out.
+    /// Separates the inbound settings from the outbound ones.
     fn split(self) -> Result<(Exposure, Egress)> {
         let host_mask = self.mask_request_host.unwrap_or_default();
         if !host_mask.is_empty() && host_mask.replace("${PORT}", "1").parse::<Authority>().is_err()

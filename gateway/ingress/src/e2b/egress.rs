@@ -1,4 +1,4 @@
-//! E2B's rules for the way out, compiled to a policy.
+//! Compiles E2B's outbound rules to a network policy.
 //!
 //! E2B allows what no rule mentions, and lets `allowOut` win. A policy does the opposite on both
 //! counts, so what is allowed is cut out of what is denied.
@@ -52,7 +52,7 @@ struct Transform {
 }
 
 impl Egress {
-    /// What a policy was compiled from, if it was.
+    /// The E2B rules that a policy was compiled from, if any.
     pub fn from_policy(network: &Network) -> Option<Self> {
         serde_json::from_str(&network.source).ok()
     }
@@ -102,7 +102,8 @@ impl Egress {
         for range in denied {
             subtract(range, &ranges, &mut left);
         }
-        // A name is judged apart from its address, so it could not win over a range.
+        // A policy checks a name and its address separately, so an allowed name could not override
+        // a denied range.
         if let Some(name) = names.first().filter(|_| !left.is_empty()) {
             return Err(invalid(format!(
                 "`allowOut` has the name {name:?}, so `denyOut` must hold 0.0.0.0/0 or nothing"
@@ -132,7 +133,8 @@ fn range(text: &str) -> Option<IpNet> {
     text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).ok().map(|it| it.trunc())
 }
 
-/// `name` or `*.name` in its one spelling. A policy reads more than that, such as `public`.
+/// Normalizes `name` or `*.name`. It refuses the other forms that a policy accepts, such as
+/// `public`.
 fn pattern(field: &str, text: &str) -> Result<String> {
     let (wildcard, name) = text.strip_prefix("*.").map_or(("", text), |name| ("*.", name));
     let pattern = Name::parse(name).map(|name| format!("{wildcard}{name}"));
@@ -176,7 +178,7 @@ fn credentials(rules: &Rules) -> Result<Vec<Credential>> {
     }
 }
 
-/// No error here shows a value.
+/// Rewrites E2B's secret placeholders as Coppice's. No error here quotes the value.
 fn with_our_placeholders(value: &str) -> Result<String> {
     let mut chunks = value.split("${");
     let mut ours = chunks.next().unwrap_or_default().to_owned();

@@ -1,4 +1,5 @@
-//! Errors in the forms that E2B's clients read. They tell some apart by the words of the message.
+//! Errors in the formats that E2B's clients read. The clients recognize some errors by their
+//! message.
 
 use axum::{Json, response::Response};
 use coppice_proto::{Code, Error};
@@ -22,7 +23,7 @@ const ADVICE_REWRITES: [(&str, &str); 5] = [
     ("; resume it first", "; connect to it first"),
 ];
 
-/// For a sandbox that has been deleted, or that never was.
+/// The error for a sandbox that was deleted or never existed.
 pub fn missing(sandbox: &str) -> Error {
     Code::SandboxFailed.because(format!("there is no sandbox {sandbox}"))
 }
@@ -36,7 +37,8 @@ pub async fn render_control(uri: Uri, mut response: Response) -> Response {
     let Some(error) = response.extensions_mut().remove::<Error>() else { return response };
     let mut error = with_sdk_advice(error);
     match error.code {
-        // Harbor waits for room only on these words. No wait would free a snapshot.
+        // Harbor retries a full quota only if it sees this text. Waiting would never free a
+        // snapshot.
         Code::QuotaExceeded if !uri.path().ends_with("/snapshots") => {
             error
                 .message
@@ -53,7 +55,7 @@ pub async fn render_control(uri: Uri, mut response: Response) -> Response {
     })
 }
 
-/// For a request that was made of a sandbox.
+/// Renders the error of a request to envd or to a port.
 pub async fn render_sandbox(mut response: Response) -> Response {
     let Some(error) = response.extensions_mut().remove::<Error>() else { return response };
     let (status, error) = to_e2b_error(response.status(), error);
@@ -63,7 +65,7 @@ pub async fn render_sandbox(mut response: Response) -> Response {
     })
 }
 
-/// For a call of the Connect protocol that is refused before any stream begins.
+/// Renders the error of a Connect call that fails before any stream begins.
 pub async fn render_connect(mut response: Response) -> Response {
     let Some(error) = response.extensions_mut().remove::<Error>() else { return response };
     *response.status_mut() = to_e2b_error(response.status(), error.clone()).0;
@@ -90,7 +92,8 @@ pub fn connect_error(error: Error) -> Value {
     json!({"code": code, "message": message})
 }
 
-/// For a stream whose sandbox crashed under it. Clients take `unavailable` for a timeout.
+/// The error for a stream whose sandbox crashed. It is not `unavailable`, which clients treat as a
+/// timeout.
 pub fn crash_error(error: Error) -> Value {
     json!({"code": "aborted", "message": with_sdk_advice(error).message})
 }

@@ -49,7 +49,7 @@ async fn set_timeout(
         return Err(paused_error(&sandbox).into());
     }
     let lifetime = sandbox.lifetime.unwrap_or_default();
-    // Zero is not kept as its time to live, or it would end again each time that it was woken.
+    // Zero is not stored as the TTL, or the sandbox would expire again each time it was woken.
     match timeout {
         0 if lifetime.suspend_on_ttl => {
             suspend(&services, &caller, sandbox, lifetime.drop_memory_on_ttl).await?
@@ -73,7 +73,8 @@ async fn pause(
     AuthedJson(caller, body): AuthedJson<Pause>,
 ) -> ApiResult<StatusCode> {
     let sandbox = get_existing(&services, &caller, &id).await?;
-    // One that is still being saved is waited for, so that the answer means that it is safe.
+    // A sandbox that is still suspending is waited for, so that success means that its state is
+    // durable.
     if sandbox.state() == cluster::State::Suspended && !is_evicted(&sandbox) {
         return Err(paused_error(&sandbox).into());
     }
@@ -107,7 +108,7 @@ async fn connect(
     let mut sandbox = get_existing(&services, &caller, &id).await?;
     let (paused, timeout) = (views::is_paused(&sandbox), body.timeout.unwrap_or(TIMEOUT_S));
     let end_ms = Timestamp::now().unix_ms() + u64::from(timeout) * 1000;
-    // It never shortens a life, and so gives none to a sandbox that has no limit.
+    // Connecting never shortens a sandbox's life, so a sandbox with no TTL gets none.
     let is_limited = sandbox.lifetime.is_some_and(|lifetime| lifetime.ttl_s.is_some());
     if is_limited && sandbox.expires_unix_ms.is_none_or(|expiry_ms| expiry_ms < end_ms) {
         set_ttl(&services, &caller, &sandbox, timeout).await?;
@@ -163,8 +164,8 @@ async fn fork(
     ))
 }
 
-/// Whether the platform has it away, as for a host's shutdown. Its timeout then still runs, so its
-/// client must be able to extend that or to pause it.
+/// Whether the platform suspended the sandbox, as it does when a host shuts down. Its timeout then
+/// still runs, so its client must be able to extend it or to pause the sandbox.
 fn is_evicted(sandbox: &Sandbox) -> bool {
     matches!(sandbox.state(), cluster::State::Suspending | cluster::State::Suspended)
         && sandbox.expires_unix_ms.is_some()

@@ -1,4 +1,5 @@
-//! Who gets to a sandbox's other ports with E2B's headers. [`crate::ports`] carries the request.
+//! Authenticates requests with E2B's headers for a sandbox's other ports. [`crate::ports`] forwards
+//! them.
 
 use std::sync::Arc;
 
@@ -22,8 +23,8 @@ use crate::{
     web::{ApiResult, PortRequest, wrap_request},
 };
 
-/// Tells the interpreter the sandbox's variables, as base64 of a JSON object. It started with its
-/// template, before there were any.
+/// Passes the sandbox's variables to the code interpreter, as base64 of a JSON object. The
+/// interpreter was started in the template, before they existed.
 const ENV_HEADER: &str = "coppice-sandbox-env";
 
 pub fn router(proxy: Arc<PortProxy>) -> Router {
@@ -47,7 +48,7 @@ async fn serve(
         [Token::Access, Token::Traffic].map(|it| it.verify(request.headers(), &signer, id));
     let (has_access, has_token) = (access.is_some(), access.is_some() || traffic.is_some());
     let found = proxy.services.routes.locate(&port.sandbox, has_token).await?;
-    // A stranger learns nothing of a sandbox that the native API made.
+    // A client with no token must not learn that a sandbox created by the native API exists.
     let found = found
         .filter(|it| has_token || it.sandbox.exposure.is_some() || port.is_public(&it.sandbox));
     let placement = found.ok_or_else(|| errors::missing(id))?;

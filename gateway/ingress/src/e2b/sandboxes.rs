@@ -40,7 +40,7 @@ pub fn routes() -> Router<AppState> {
         .route("/sandboxes/{id}/paused-retention", put(set_retention))
 }
 
-/// A sandbox's record. To E2B's clients a deleted one has none.
+/// Returns a sandbox's record. To E2B's clients, a deleted sandbox is not found.
 pub async fn get_existing(
     services: &Services,
     caller: &Caller,
@@ -83,7 +83,7 @@ impl FromQuery for ListParams {
     }
 }
 
-/// A query inside the query, whose keys and values were encoded once more before that.
+/// Parses `metadata`, a nested query string whose keys and values are percent-encoded twice.
 fn metadata(query: &str) -> Result<Map> {
     let decode = |text: &str| match percent_decode_str(text).decode_utf8() {
         Ok(text) => Ok(text.into_owned()),

@@ -23,7 +23,7 @@ use crate::{
     },
 };
 
-/// A secret's id is its name after this.
+/// A secret's id is this prefix and its name.
 const ID_PREFIX: &str = "sec_";
 
 pub fn routes() -> Router<AppState> {

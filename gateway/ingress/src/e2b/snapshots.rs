@@ -36,7 +36,7 @@ pub fn routes() -> Router<AppState> {
     Router::new().route("/sandboxes/{id}/snapshots", post(take)).route("/snapshots", get(list))
 }
 
-/// By its id or either kind of name, with or without a tag.
+/// Finds a snapshot by its id, its E2B name or its native name, with or without a tag.
 pub async fn find(services: &Services, caller: &Caller, handle: &str) -> Result<Snapshot> {
     let (caller, (name, tag)) = (caller.without_idempotency(), split(handle));
     if !SnapshotId::could_be(name)

@@ -34,7 +34,7 @@ impl Token {
         headers.get_all(header).iter().find_map(|token| {
             let (hash, binding) = Binding::split(token.to_str().ok()?)?;
             let hash = blake3::Hash::from_hex(hash).ok()?;
-            // A hash compares in constant time.
+            // `blake3::Hash` compares in constant time.
             (hash == self.hash(signer, sandbox, &binding)).then_some(binding)
         })
     }
@@ -51,7 +51,7 @@ impl Token {
 /// A URL's signature, with all that it covers but the access token.
 pub struct Signature {
     digest: blake3::Hash,
-    /// Has taken in what comes before the token.
+    /// The digest of the text that comes before the token.
     start: Context,
     end: String,
 }

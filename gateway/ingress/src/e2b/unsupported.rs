@@ -1,4 +1,4 @@
-//! What E2B has and Coppice does not. Each is refused by name, never passed over.
+//! E2B features that Coppice lacks. Each is refused by name, never silently ignored.
 
 use axum::{Router, routing::any};
 use coppice_proto::{Error, Result};
@@ -25,7 +25,7 @@ pub fn routes() -> Router<AppState> {
     })
 }
 
-/// It is a 400, which clients neither retry nor take for a thing that is missing.
+/// The error is a 400, which clients neither retry nor treat as a missing resource.
 pub fn unsupported(what: &str) -> Error {
     invalid(format!("Coppice does not serve {what}"))
 }

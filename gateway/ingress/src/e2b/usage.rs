@@ -148,7 +148,8 @@ impl ListParams {
     }
 }
 
-/// Its creation and, while it runs, the commands that it remembers and what it failed to reach.
+/// The log's entries: the sandbox's creation and, while it runs, its recent commands and failed
+/// connections.
 async fn entries(services: &Services, caller: &Caller, sandbox: &Sandbox) -> Result<Vec<Entry>> {
     let entry = |timestamp, level, message| Entry { timestamp, level, message, fields: Map::new() };
     let created = Timestamp::from_unix_ms(sandbox.created_unix_ms);

@@ -13,9 +13,9 @@ use crate::{
     service::{Caller, Services},
 };
 
-/// Clients turn features on by it.
+/// Clients enable features according to this version.
 pub const ENVD_VERSION: &str = "0.6.13";
-/// Clients need an end, even for a sandbox that has none.
+/// Clients require an end time, even for a sandbox that has none.
 const FOREVER_MS: u64 = 100 * 365 * 24 * 3600 * 1000;
 
 /// E2B has two states, and these are all of ours that fall under each.
@@ -32,8 +32,9 @@ fn is_disk_only(sandbox: &Sandbox) -> bool {
     sandbox.state() == State::Suspended && sandbox.vmm.is_none()
 }
 
-/// All that a client needs in order to use it. Even with public ports that takes the traffic token,
-/// which is all that clients show on the interpreter's routes for contexts.
+/// What a client needs to connect to the sandbox. It includes the traffic token even if ports are
+/// public, because that is the only token that clients send on the interpreter's `/contexts`
+/// routes.
 pub async fn connection_info(
     services: &Services,
     caller: &Caller,

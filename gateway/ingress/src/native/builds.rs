@@ -60,7 +60,7 @@ async fn build_log(
     get, path = "/v1/builds/{build}/events", tag = "templates",
     params(
         ("build" = String, Path),
-        ("Last-Event-ID" = Option<String>, Header, description = "Go on after this event."),
+        ("Last-Event-ID" = Option<String>, Header, description = "Resume after this event."),
     ),
     responses((
         status = 200, description = "Server-sent events.", body = String,
@@ -106,7 +106,7 @@ async fn follow_build(
 /// The steps that it finished are kept for the next.
 #[utoipa::path(
     post, path = "/v1/builds/{build}/cancel", tag = "templates", params(("build" = String, Path)),
-    responses((status = 200, description = "It has ended, by this or before.", body = Build)),
+    responses((status = 200, description = "The build has ended, now or earlier.", body = Build)),
 )]
 async fn cancel_build(
     State(services): State<AppState>,
@@ -119,7 +119,7 @@ async fn cancel_build(
 /// See whether a build file has been uploaded
 #[utoipa::path(
     get, path = "/v1/build-files/{name}", tag = "templates", params(("name" = String, Path)),
-    responses((status = 200, description = "It has.", body = BuildFile)),
+    responses((status = 200, description = "The file exists.", body = BuildFile)),
 )]
 async fn get_build_file(
     State(services): State<AppState>,
@@ -134,7 +134,7 @@ async fn get_build_file(
 /// The body is a tar, plain or compressed with gzip or zstd.
 #[utoipa::path(
     put, path = "/v1/build-files/{name}", tag = "templates",
-    params(("name" = String, Path, description = "Yours to choose. A digest spares a repeat.")),
+    params(("name" = String, Path, description = "Any name. Use a digest to avoid uploading twice.")),
     request_body(content = Binary, content_type = "application/x-tar"),
     responses((status = 200, description = "It is in the store.", body = BuildFile)),
 )]
@@ -151,7 +151,7 @@ async fn put_build_file(
 /// Forget your build files, and the results of your builds' steps
 #[utoipa::path(
     delete, path = "/v1/build-cache", tag = "templates",
-    responses((status = 204, description = "They are gone. No template is harmed.")),
+    responses((status = 204, description = "The cache is empty. Templates are not affected.")),
 )]
 async fn clear_build_cache(
     State(services): State<AppState>,

@@ -36,7 +36,7 @@ async fn verify(
 /// Needs an admin key.
 #[utoipa::path(
     post, path = "/v1/cluster/collect", tag = "cluster",
-    responses((status = 200, description = "What it did.", body = Collection)),
+    responses((status = 200, description = "The round's results.", body = Collection)),
 )]
 async fn collect(
     State(services): State<AppState>,
@@ -50,7 +50,7 @@ async fn collect(
 /// Needs an admin key. What the restored record does not know of will be deleted.
 #[utoipa::path(
     post, path = "/v1/cluster/collect/release", tag = "cluster",
-    responses((status = 204, description = "It is not held.")),
+    responses((status = 204, description = "Collection is no longer on hold.")),
 )]
 async fn release_collection(
     State(services): State<AppState>,

@@ -170,7 +170,7 @@ async fn follow_command(
     Ok(sse::send(events, id, services.limits.keep_alive))
 }
 
-/// Write to a command's standard input
+/// Write to a command's stdin
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/commands/{command}/stdin", tag = "commands",
     params(

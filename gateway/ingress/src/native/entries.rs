@@ -44,7 +44,7 @@ impl FromQuery for Recursive {
     }
 }
 
-/// Describe a file, a folder or a symlink
+/// Describe a file, a directory or a symlink
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}/files/stat", tag = "files",
     params(
@@ -52,7 +52,7 @@ impl FromQuery for Recursive {
         ("path" = String, Query),
         ("user" = Option<String>, Query, description = "Whose home the path starts at."),
     ),
-    responses((status = 200, description = "What is there.", body = Entry)),
+    responses((status = 200, description = "The entry's metadata.", body = Entry)),
 )]
 async fn stat_file(
     State(services): State<AppState>,
@@ -62,7 +62,7 @@ async fn stat_file(
     Ok(Json(services.files.stat(&caller, &sandbox, at).await?.into()))
 }
 
-/// List a folder
+/// List a directory
 ///
 /// Depth first and by name. Symlinks inside it are not followed.
 #[utoipa::path(
@@ -86,7 +86,7 @@ async fn list_folder(
     Ok(Json(Page::new(page.items, page.next_cursor)))
 }
 
-/// Make a folder
+/// Make a directory
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/files/mkdir", tag = "files",
     params(("sandbox" = String, Path)),
@@ -106,7 +106,7 @@ async fn make_folder(
     Ok((if made { StatusCode::CREATED } else { StatusCode::OK }, Json(entry.into())))
 }
 
-/// Move a file or a folder
+/// Move a file or a directory
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/files/move", tag = "files",
     params(("sandbox" = String, Path)),
@@ -124,7 +124,7 @@ async fn move_file(
     ))
 }
 
-/// Follow the changes to a folder
+/// Follow the changes to a directory
 ///
 /// Server-sent events: `start` once changes are being logged, a `change` for each, and an `error`
 /// if the stream breaks.
@@ -134,8 +134,8 @@ async fn move_file(
         ("sandbox" = String, Path),
         ("path" = String, Query),
         ("user" = Option<String>, Query, description = "Whose home the path starts at."),
-        ("recursive" = Option<bool>, Query, description = "Also the folders below it."),
-        ("Last-Event-ID" = Option<String>, Header, description = "Carries on from this event."),
+        ("recursive" = Option<bool>, Query, description = "Also watch its subdirectories."),
+        ("Last-Event-ID" = Option<String>, Header, description = "Resume after this event."),
     ),
     responses((
         status = 200, description = "Its changes.",

@@ -69,7 +69,7 @@ async fn read_file(
 ) -> ApiResult<Response> {
     if let Some(range) = download::requested_range(&headers) {
         match services.files.download_range(&caller, &sandbox, at.clone(), range).await {
-            // It can still send the whole, which HTTP allows.
+            // An old agent can still send the whole file, which HTTP allows.
             Err(error) if error.code == Code::AgentTooOld => {}
             download => return Ok(download::send_range(download?)),
         }
@@ -80,7 +80,7 @@ async fn read_file(
 
 /// Upload a file
 ///
-/// It makes the folders above the file, and replaces the file at once or not at all.
+/// It makes the directories above the file, and replaces the file at once or not at all.
 #[utoipa::path(
     put, path = "/v1/sandboxes/{sandbox}/files", tag = "files",
     params(
@@ -104,7 +104,7 @@ async fn write_file(
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Remove a file, or a folder with all that it holds
+/// Remove a file, or a directory with all that it holds
 #[utoipa::path(
     delete, path = "/v1/sandboxes/{sandbox}/files", tag = "files",
     params(
@@ -112,7 +112,7 @@ async fn write_file(
         ("path" = String, Query),
         ("user" = Option<String>, Query, description = "Whose home the path starts at."),
     ),
-    responses((status = 204, description = "It is gone.")),
+    responses((status = 204, description = "It was deleted.")),
 )]
 async fn remove_file(
     State(services): State<AppState>,
@@ -123,7 +123,7 @@ async fn remove_file(
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Download a folder as a tar
+/// Download a directory as a tar
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}/archive", tag = "files",
     params(
@@ -132,7 +132,7 @@ async fn remove_file(
         ("user" = Option<String>, Query, description = "Whose home the path starts at."),
     ),
     responses((
-        status = 200, description = "Its content, with names relative to the folder.",
+        status = 200, description = "Its content, with names relative to the directory.",
         body = Binary, content_type = "application/x-tar",
         headers(("Coppice-Mode" = String, description = "Its permissions, in octal.")),
     )),
@@ -146,7 +146,7 @@ async fn read_archive(
     Ok(download::with_mode(mode, download::send("application/x-tar", tar)))
 }
 
-/// Unpack a tar into a folder
+/// Unpack a tar into a directory
 #[utoipa::path(
     put, path = "/v1/sandboxes/{sandbox}/archive", tag = "files",
     params(

@@ -32,7 +32,7 @@ pub fn routes() -> OpenApiRouter<AppState> {
         .routes(routes!(set_pool))
 }
 
-/// Get the cluster at a glance
+/// Get the cluster's status
 ///
 /// With no leader it has a `problem`, which schedulers answer, and where sandboxes last ran.
 #[utoipa::path(
@@ -61,7 +61,7 @@ async fn list_members(
 /// Add a scheduler
 #[utoipa::path(
     post, path = "/v1/cluster/members", tag = "cluster", request_body = AddMember,
-    responses((status = 201, description = "It has caught up, and votes.", body = Member)),
+    responses((status = 201, description = "The scheduler has caught up, and votes.", body = Member)),
 )]
 async fn add_member(
     State(services): State<AppState>,
@@ -114,11 +114,11 @@ async fn get_worker(
 
 type Changed = ApiResult<(Audited, Json<WorkerChange>)>;
 
-/// Place nothing more on a worker
+/// Stop placing sandboxes on a worker
 #[utoipa::path(
     post, path = "/v1/cluster/workers/{worker}/cordon", tag = "cluster",
     params(("worker" = String, Path)), request_body = ChangeWorker,
-    responses((status = 200, description = "It keeps what it has.", body = WorkerChange)),
+    responses((status = 200, description = "The worker keeps its current sandboxes.", body = WorkerChange)),
 )]
 async fn cordon(
     state: State<AppState>,
@@ -146,7 +146,7 @@ async fn uncordon(
 #[utoipa::path(
     post, path = "/v1/cluster/workers/{worker}/drain", tag = "cluster",
     params(("worker" = String, Path)), request_body = ChangeWorker,
-    responses((status = 200, description = "Each has moved or is stuck.", body = WorkerChange)),
+    responses((status = 200, description = "Each sandbox has moved or is stuck.", body = WorkerChange)),
 )]
 async fn drain(
     state: State<AppState>,
@@ -156,14 +156,14 @@ async fn drain(
     change(WorkerAction::Drain, state, worker, request).await
 }
 
-/// Give a silent worker up for good
+/// Declare an unresponsive worker permanently lost
 ///
 /// Its certificate is revoked. Each of its sandboxes goes back to its last snapshot, or to what it
 /// was made from.
 #[utoipa::path(
     post, path = "/v1/cluster/workers/{worker}/declare-lost", tag = "cluster",
     params(("worker" = String, Path)), request_body = ChangeWorker,
-    responses((status = 200, description = "What became of each.", body = WorkerChange)),
+    responses((status = 200, description = "The outcome for each sandbox.", body = WorkerChange)),
 )]
 async fn declare_lost(
     state: State<AppState>,
@@ -191,7 +191,7 @@ async fn change(
 /// Every node refuses its calls until it joins again with a token that is made after this.
 #[utoipa::path(
     post, path = "/v1/cluster/revocations", tag = "cluster", request_body = RevokeNode,
-    responses((status = 201, description = "It is on record.", body = Revocation)),
+    responses((status = 201, description = "The revocation is recorded.", body = Revocation)),
 )]
 async fn revoke_node(
     State(services): State<AppState>,

@@ -65,7 +65,7 @@ pub fn router(services: AppState, audit_log: Arc<AuditLog>) -> Router {
 /// Check that the gateway is alive
 #[utoipa::path(
     get, path = "/healthz", tag = "cluster", security(()),
-    responses((status = 200, description = "It is.", body = String)),
+    responses((status = 200, description = "The gateway is alive.", body = String)),
 )]
 async fn health() -> &'static str {
     "ok\n"
@@ -73,10 +73,11 @@ async fn health() -> &'static str {
 
 /// Check that the gateway serves requests
 ///
-/// It does once it has the keys and the routes, and goes on doing so while there is no leader.
+/// The gateway is ready once it has the keys and the routes, and stays ready while there is no
+/// leader.
 #[utoipa::path(
     get, path = "/readyz", tag = "cluster", security(()),
-    responses((status = 200, description = "It does.", body = String)),
+    responses((status = 200, description = "The gateway is ready.", body = String)),
 )]
 async fn readiness(State(services): State<AppState>) -> ApiResult<&'static str> {
     services.routes.ready()?;

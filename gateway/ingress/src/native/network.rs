@@ -23,7 +23,7 @@ pub fn routes() -> OpenApiRouter<AppState> {
 
 /// Replace a sandbox's outbound policy
 ///
-/// It works in any state, and wakes nothing.
+/// This works in any state, and does not wake the sandbox.
 #[utoipa::path(
     put, path = "/v1/sandboxes/{sandbox}/network", tag = "network",
     params(("sandbox" = String, Path)), request_body = Network,
@@ -46,7 +46,7 @@ async fn set_network(
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}/network/log", tag = "network",
     params(("sandbox" = String, Path)),
-    responses((status = 200, description = "The latest last.", body = Page<NetworkRecord>)),
+    responses((status = 200, description = "Oldest first.", body = Page<NetworkRecord>)),
 )]
 async fn network_log(
     State(services): State<AppState>,

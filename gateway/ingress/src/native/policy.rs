@@ -8,7 +8,7 @@ use utoipa::openapi::OpenApi;
 
 use crate::web::{GatePolicy, bearer};
 
-/// The routes with these tags act inside a sandbox. They are many, and are the tenant's own affair.
+/// The routes with these tags act inside a sandbox. They are frequent, and concern only the tenant.
 const UNAUDITED_TAGS: [&str; 2] = ["commands", "files"];
 
 pub struct NativePolicy {
@@ -17,7 +17,7 @@ pub struct NativePolicy {
 }
 
 impl NativePolicy {
-    /// A call goes by the name that the OpenAPI document gives it.
+    /// A call is audited under its operation id in the OpenAPI document.
     pub fn new(api: &OpenApi) -> Self {
         let actions = api.paths.paths.iter().map(|(route, path)| {
             let calls = [

@@ -49,7 +49,7 @@ impl FromQuery for SandboxFilter {
 /// Create a sandbox
 #[utoipa::path(
     post, path = "/v1/sandboxes", tag = "sandboxes", request_body = CreateSandbox,
-    responses((status = 201, description = "It takes commands.", body = Sandbox)),
+    responses((status = 201, description = "The sandbox is ready for commands.", body = Sandbox)),
 )]
 async fn create_sandbox(
     State(services): State<AppState>,
@@ -135,7 +135,8 @@ async fn delete_sandboxes(
 
 /// Get a sandbox
 ///
-/// This is not activity, and wakes nothing. A deleted one can be read by id for an hour.
+/// This does not count as activity, and does not wake the sandbox. A deleted sandbox can be read by
+/// id for an hour.
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}", tag = "sandboxes", params(("sandbox" = String, Path)),
     responses((status = 200, description = "Its record.", body = Sandbox)),
@@ -285,11 +286,12 @@ async fn branch(
 
 /// Revoke every token and signed URL of a sandbox
 ///
-/// It works in any state, and wakes nothing. What is open under them ends.
+/// This works in any state, and does not wake the sandbox. Requests and streams that use the tokens
+/// are ended.
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/tokens/revoke", tag = "sandboxes",
     params(("sandbox" = String, Path)),
-    responses((status = 204, description = "They are void. New ones can be had at once.")),
+    responses((status = 204, description = "The tokens are revoked. New ones can be issued.")),
 )]
 async fn revoke_tokens(
     State(services): State<AppState>,

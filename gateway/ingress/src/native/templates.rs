@@ -49,7 +49,7 @@ async fn get_template(
 /// The sandboxes and snapshots that came from it are not harmed.
 #[utoipa::path(
     delete, path = "/v1/templates/{name}", tag = "templates", params(("name" = String, Path)),
-    responses((status = 204, description = "It is gone.")),
+    responses((status = 204, description = "It was deleted.")),
 )]
 async fn delete_template(
     State(services): State<AppState>,
@@ -66,7 +66,7 @@ async fn delete_template(
 #[utoipa::path(
     post, path = "/v1/templates/{name}/builds", tag = "templates",
     params(("name" = String, Path)), request_body = BuildTemplate,
-    responses((status = 201, description = "It has begun.", body = Build)),
+    responses((status = 201, description = "The build has started.", body = Build)),
 )]
 async fn build_template(
     State(services): State<AppState>,
@@ -94,7 +94,7 @@ async fn list_builds(
 #[utoipa::path(
     put, path = "/v1/templates/{name}/tags/{tag}", tag = "templates",
     params(("name" = String, Path), ("tag" = String, Path)), request_body = SetTag,
-    responses((status = 200, description = "The build that it now leads to.", body = Build)),
+    responses((status = 200, description = "The build that the tag points at.", body = Build)),
 )]
 async fn set_tag(
     State(services): State<AppState>,
@@ -108,7 +108,7 @@ async fn set_tag(
 #[utoipa::path(
     delete, path = "/v1/templates/{name}/tags/{tag}", tag = "templates",
     params(("name" = String, Path), ("tag" = String, Path)),
-    responses((status = 204, description = "It is gone.")),
+    responses((status = 204, description = "It was deleted.")),
 )]
 async fn delete_tag(
     State(services): State<AppState>,

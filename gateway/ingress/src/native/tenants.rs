@@ -123,7 +123,7 @@ async fn list_keys(
 #[utoipa::path(
     delete, path = "/v1/cluster/keys/{key}", tag = "tenants",
     params(("key" = String, Path, description = "A key's id, not its secret.")),
-    responses((status = 204, description = "It is gone.")),
+    responses((status = 204, description = "It was deleted.")),
 )]
 async fn revoke_key(
     State(services): State<AppState>,

@@ -1,5 +1,5 @@
-//! A tunnel as a WebSocket, which is the one two-way stream that every load balancer passes. None
-//! can be trusted with a half-closed connection, so each side's end is a message.
+//! A tunnel as a WebSocket, the only two-way stream that every load balancer passes. Load balancers
+//! do not reliably pass a half-close, so each side signals its end with a message.
 
 use axum::{body::Body, extract::Request, response::Response};
 use bytes::Bytes;
@@ -25,7 +25,7 @@ use crate::{
     service::{Caller, Inbound, Outbound, Tunnel, TunnelEvent, invalid},
 };
 
-/// All that a closing frame has room for.
+/// The most that fits in a close frame.
 const REASON_BYTES: usize = 123;
 
 pub struct Handshake {
@@ -41,7 +41,8 @@ impl Handshake {
         Ok(Self { response, upgrade: hyper::upgrade::on(request) })
     }
 
-    /// The answer, after which the connection carries `tunnel` for as long as the key is valid.
+    /// Returns the 101 response. The connection then carries `tunnel` for as long as the key is
+    /// valid.
     pub fn upgrade(self, tunnel: Tunnel, caller: Caller, limits: Limits) -> Response {
         let size = Some(TUNNEL_MESSAGE_BYTES);
         let config = WebSocketConfig::default()
@@ -63,7 +64,8 @@ impl Handshake {
                 close_frame = client_to_guest(&mut from_client, outbound) => close_frame,
                 close_frame = guest_to_client(inbound, &mut to_client, limits) => close_frame.ok(),
             };
-            // Closing a socket that the client still writes to would cost it what is yet unread.
+            // Closing a socket that the client still writes to would reset it, and the client would
+            // lose its unread data.
             let close_handshake = async {
                 if to_client.send(Message::Close(close_frame)).await.is_ok() {
                     while let Some(Ok(_)) = from_client.next().await {}
@@ -75,7 +77,7 @@ impl Handshake {
     }
 }
 
-/// Runs until the client leaves, or breaks the rules.
+/// Runs until the client disconnects or violates the protocol.
 async fn client_to_guest(
     mut client: impl Stream<Item = tungstenite::Result<Message>> + Unpin,
     mut guest: Outbound,
@@ -109,7 +111,8 @@ async fn guest_to_client(
             Ok(Some(Ok(TunnelEvent::End))) => Message::text(TUNNEL_END),
             Ok(Some(Err(error))) => return Ok(close_with(CloseCode::Error, &error.message)),
             Ok(None) => return Ok(close_with(CloseCode::Normal, "")),
-            // Keeps a load balancer from cutting a quiet connection, and finds out a dead client.
+            // A ping keeps a load balancer from closing an idle connection, and detects a dead
+            // client.
             Err(_) => Message::Ping(Bytes::new()),
         };
         client.send(message).await?;

@@ -1,4 +1,4 @@
-//! Taking what is Coppice's own out of a visitor's request, so that the guest never sees it.
+//! Removes Coppice's own credentials from a request, so that the guest never sees them.
 
 use coppice_proto::api::PORT_TOKEN_HEADER;
 use http::{
@@ -17,7 +17,7 @@ const PLAIN_COOKIE: &str = "coppice-port";
 const KEY_HEADERS: [HeaderName; 3] =
     [AUTHORIZATION, PROXY_AUTHORIZATION, HeaderName::from_static("x-api-key")];
 
-/// The tokens that a request held, good or bad.
+/// The tokens that a request held, not yet verified.
 pub struct Credentials {
     pub tokens: Vec<String>,
     /// Whether any was in the URL.
@@ -25,7 +25,7 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// Leaves the request with its path and query alone for a target.
+    /// Also reduces the request's target to its path and query.
     pub(super) fn take(head: &mut Parts, port: &Port, proxy: &PortProxy) -> Self {
         let mut tokens = take_parameters(&mut head.uri);
         let in_url = !tokens.is_empty();
@@ -49,7 +49,7 @@ impl Credentials {
     }
 }
 
-/// Over HTTPS it also works in a frame of another site, which is where previews are shown.
+/// Over HTTPS the cookie also works in another site's iframe, which is where previews are shown.
 pub fn cookie(domain: &PortDomain, token: &str, seconds: u64) -> String {
     let (name, scope) = match domain.is_secure() {
         true => (SECURE_COOKIE, "Secure; SameSite=None; Partitioned"),
@@ -79,7 +79,8 @@ fn take_parameters(uri: &mut Uri) -> Vec<String> {
     tokens
 }
 
-/// The rest become one header, as HTTP/1.1 requires of those that HTTP/2 sends apart.
+/// The other cookies are joined into one header. HTTP/2 may send them separately, but HTTP/1.1 may
+/// not.
 fn take_cookies(headers: &mut HeaderMap) -> Vec<String> {
     let (mut tokens, mut others) = (Vec::new(), Vec::new());
     for pair in headers.get_all(COOKIE).iter().flat_map(|all| all.as_bytes().split(|&b| b == b';'))
@@ -95,8 +96,8 @@ fn take_cookies(headers: &mut HeaderMap) -> Vec<String> {
     tokens
 }
 
-/// Whether a page from outside the sandbox made the request, other than by a link. All sandboxes
-/// are one site to a browser, so it would lend a neighbour's page the visitor's cookie.
+/// Whether a page from outside the sandbox made the request, other than by a link. To a browser all
+/// sandboxes are one site, so it would attach the cookie to requests from another sandbox's page.
 fn is_cross_origin(headers: &HeaderMap, port: &Port, domain: &PortDomain) -> bool {
     let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let is_outside = |url: Option<&str>| {

@@ -9,18 +9,18 @@ use url::Url;
 use super::credentials::TOKEN_PARAMETER;
 use crate::service::{Port, invalid};
 
-/// Where visitors reach sandboxes' ports, as a URL such as `https://sandboxes.example.net`. Every
+/// Where clients reach sandboxes' ports, as a URL such as `https://sandboxes.example.net`. Every
 /// name under it must lead to the gateways.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PortDomain {
     secure: bool,
     name: String,
-    /// Absent if it is the scheme's own.
+    /// `None` for the scheme's default port.
     port: Option<u16>,
 }
 
 impl PortDomain {
-    /// Browsers and curl take every name under `localhost` for this machine, with no DNS.
+    /// Browsers and curl resolve every name under `localhost` to this machine, without DNS.
     pub(crate) fn localhost(secure: bool, port: u16) -> Self {
         Self { secure, name: "localhost".into(), port: Some(port) }
     }

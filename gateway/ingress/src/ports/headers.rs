@@ -1,5 +1,5 @@
-//! What of a head crosses the gateway. A guest's answer is hostile: it may speak for its own
-//! origin, and never for a neighbour's, the API's, or to a proxy in front of us.
+//! Which headers pass through the proxy. A guest's response is hostile: it may affect its own
+//! origin, but not another sandbox's, the API's, or a proxy in front of this one.
 
 use http::{
     HeaderMap, HeaderName, HeaderValue,
@@ -23,7 +23,7 @@ const HOP_BY_HOP: [&str; 8] = [
 ];
 /// These reach past their own origin: to the whole domain, to other ports, or into a proxy.
 const CROSS_ORIGIN: [&str; 4] = ["clear-site-data", "alt-svc", "set-cookie2", "x-sendfile"];
-/// A client would remember these of the API's origin.
+/// A client would store these for the API's origin.
 const PERSISTENT: [&str; 9] = [
     "set-cookie",
     "strict-transport-security",
@@ -36,13 +36,13 @@ const PERSISTENT: [&str; 9] = [
     "access-control-allow-credentials",
 ];
 
-/// Whether the head asks for a WebSocket, or grants one. No other upgrade is passed on, as one to
+/// Whether the headers request or accept a WebSocket. No other upgrade is passed on, as one to
 /// HTTP/2 would carry requests past a load balancer's rules.
 pub fn is_websocket(headers: &HeaderMap) -> bool {
     headers.get(UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"))
 }
 
-/// Removes what concerns one connection alone. Each side's body is framed anew.
+/// Removes the hop-by-hop headers. The body is framed again on each side.
 pub fn strip_hop_by_hop(headers: &mut HeaderMap, websocket: bool) {
     let listed = headers.get_all(CONNECTION).iter().filter_map(|names| names.to_str().ok());
     let listed =
@@ -60,7 +60,7 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap, websocket: bool) {
     }
 }
 
-/// For an answer under the port's own host name.
+/// Filters a response that is served under the port's own host name.
 pub fn confine_to_origin(headers: &mut HeaderMap) {
     remove(headers, |name| CROSS_ORIGIN.contains(&name) || name.starts_with("x-accel-"));
     // nginx would otherwise hold a guest's events back until it has a buffer full.
@@ -72,7 +72,8 @@ pub fn confine_to_origin(headers: &mut HeaderMap) {
     }
 }
 
-/// For an answer under the API's host name, where it must leave no trace and run no script.
+/// Filters a response that is served under the API's host name, where it must store nothing and run
+/// no script.
 pub fn isolate_from_api(headers: &mut HeaderMap) {
     confine_to_origin(headers);
     remove(headers, |name| PERSISTENT.contains(&name));
@@ -80,7 +81,7 @@ pub fn isolate_from_api(headers: &mut HeaderMap) {
     headers.insert(CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
 }
 
-/// The cookie without its `Domain`, unless it would stand in for ours.
+/// Returns the cookie without its `Domain` attribute, or `None` if it could replace Coppice's own.
 fn host_only_cookie(cookie: &HeaderValue) -> Option<HeaderValue> {
     let mut parts = cookie.as_bytes().split(|&byte| byte == b';');
     // A browser sends a cookie that has no name as its value alone.

@@ -1,8 +1,8 @@
-//! The front for sandboxes' own servers: HTTP, WebSocket and server-sent events.
+//! The reverse proxy to the servers in sandboxes: HTTP, WebSocket and server-sent events.
 //!
 //! A request is for a port if its host name is under the `domain`, or if its headers name one. Its
 //! `credentials` are taken out and checked. The `relay` then carries it over a tunnel, and the
-//! answer's `headers` are confined to the origin that it comes from.
+//! response's `headers` are confined to the origin that it comes from.
 
 mod credentials;
 mod domain;
@@ -96,7 +96,7 @@ fn refuse_connect(request: &Request) -> Result<()> {
 }
 
 impl PortProxy {
-    /// Carries a request that another front has let in.
+    /// Forwards a request that a front has authenticated itself.
     pub async fn forward(
         &self,
         grant: &PortGrant,
@@ -143,7 +143,7 @@ impl PortProxy {
         Some((self.domain.port_at(&host)?, host))
     }
 
-    /// Tells the server where the visitor thinks that it is.
+    /// Tells the server which scheme and host the client used.
     fn set_forwarded_headers(
         &self,
         headers: &mut HeaderMap,

@@ -26,7 +26,8 @@ use tokio_util::either::Either;
 use super::headers;
 use crate::{limits::Limits, service::Tunnel, web::body_stream};
 
-/// The most that is read ahead of the visitor, and so the largest head that a guest can send.
+/// The most that is read ahead of the client. It also limits the size of a guest's response
+/// headers.
 const BUFFER_BYTES: usize = 64 << 10;
 
 /// One type for both, so that hyper's client is compiled once.
@@ -42,7 +43,7 @@ pub async fn exchange(mut request: Request, tunnel: Upstream, limits: Limits) ->
     // Some small servers know a header only by its usual spelling.
     http.max_buf_size(BUFFER_BYTES).title_case_headers(true);
     let (mut guest, connection) = http.handshake(TokioIo::new(tunnel)).await.map_err(failed)?;
-    // It ends, and the tunnel with it, when the answer has been read or is no longer wanted.
+    // The task ends, and closes the tunnel, when the response has been read or dropped.
     tokio::spawn(connection.with_upgrades());
     let timed_out = async {
         let _ = sent.await;
@@ -71,7 +72,7 @@ pub async fn exchange(mut request: Request, tunnel: Upstream, limits: Limits) ->
     Ok(response)
 }
 
-/// Drops `sending` once the body is on its way, as the guest's time to answer counts from then.
+/// Drops `sending` once the body has been sent, as the guest's response timeout starts then.
 fn for_guest(request: Request, sending: oneshot::Sender<()>, limits: Limits) -> Request {
     let (mut head, mut body) = request.into_parts();
     head.version = Version::HTTP_11;
@@ -89,7 +90,7 @@ fn for_guest(request: Request, sending: oneshot::Sender<()>, limits: Limits) -> 
     Request::from_parts(head, body)
 }
 
-/// A WebSocket says its goodbyes in band, so the end of either direction is the end of both.
+/// A WebSocket closes in band, so the end of either direction ends both.
 async fn splice(client: OnUpgrade, guest: OnUpgrade) {
     let Ok((client, guest)) = tokio::try_join!(client, guest) else { return };
     let (mut from_client, mut to_client) = split(TokioIo::new(client));
@@ -102,7 +103,7 @@ async fn splice(client: OnUpgrade, guest: OnUpgrade) {
 
 fn failed(error: hyper::Error) -> Error {
     let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
-    // The visitor's own body stalled, or was cut short.
+    // The client's own body stalled, or was cut short.
     if let Some(own) = causes.find_map(|cause| cause.downcast_ref::<Error>()) {
         return own.clone();
     }

@@ -1,7 +1,7 @@
 //! TLS to a server in a sandbox that speaks nothing else.
 //!
-//! Any certificate will do. A tunnel can lead only to its sandbox, so there is nobody to tell that
-//! server from, and its certificate is nearly always its own work.
+//! Any certificate is accepted. A tunnel can lead only to its own sandbox, so nobody can
+//! impersonate the server, and its certificate is nearly always self-signed.
 
 use std::{sync::Arc, time::Duration};
 
@@ -18,7 +18,7 @@ use crate::{service::Tunnel, tls::provider};
 
 pub async fn connect(tunnel: Tunnel, limit: Duration) -> Result<TlsStream<Tunnel>> {
     let failed = |why: String| Code::PortFailed.because(format!("TLS with the port failed: {why}"));
-    // One for each connection, so that no sandbox is offered another's session.
+    // Each connection gets its own config, so that no sandbox is offered another's TLS session.
     let config = ClientConfig::builder_with_provider(Arc::new(provider()))
         .with_safe_default_protocol_versions()
         .map_err(|error| failed(error.to_string()))?

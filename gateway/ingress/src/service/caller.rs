@@ -8,19 +8,19 @@ use tonic::Request;
 
 use super::{generations::TokenGeneration, keyring::Key};
 
-/// Who is asking, and as part of what.
+/// The tenant and credentials that a request acts with, and its trace context.
 #[derive(Clone, Debug)]
 pub struct Caller {
     pub(super) call: Call,
-    /// The key that was shown, or that obtained the token that was shown.
+    /// The API key that was presented, or that obtained the token that was presented.
     key: Option<Arc<Key>>,
-    /// Never true of a token's holder.
+    /// Always false for a token's holder, even if an admin key obtained the token.
     admin: bool,
     /// Set for the holder of a sandbox's token.
     generation: Option<TokenGeneration>,
 }
 
-/// What the calls that are made for a request say of it.
+/// The trace context and request id that every call made for a request carries.
 #[derive(Clone, Default)]
 pub struct Trace {
     pub traceparent: String,
@@ -38,7 +38,7 @@ impl Caller {
         Ok(Self { key: Some(key.clone()), ..Self::on_behalf_of(key.tenant.clone(), trace) })
     }
 
-    /// One whose access rests on no key.
+    /// A caller whose access depends on no key, such as a client of a public port.
     pub fn on_behalf_of(tenant: String, Trace { traceparent, request_id }: Trace) -> Self {
         let call = Call { tenant, traceparent, request_id, ..Call::default() };
         Self { call, key: None, admin: false, generation: None }
@@ -66,7 +66,7 @@ impl Caller {
         }
     }
 
-    /// Gives the work up if the caller's access ends first.
+    /// Cancels the work if the caller's access ends first.
     pub async fn until_revoked<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         tokio::select! {
             biased;
@@ -75,7 +75,8 @@ impl Caller {
         }
     }
 
-    /// The record that a call goes by can be later than the one that let its caller in.
+    /// Checks the token again, because a call may use a newer record than the one that admitted its
+    /// caller.
     pub(super) fn check_token(&self, sandbox: &Sandbox) -> Result<()> {
         self.generation.as_ref().map_or(Ok(()), |generation| generation.check(sandbox))
     }
@@ -95,12 +96,12 @@ impl Caller {
         Err(Code::Forbidden.because("this acts on the whole cluster, so use an admin key"))
     }
 
-    /// The call that the caller asked for.
+    /// Wraps a message in a gRPC request that carries the caller's metadata.
     pub(super) fn request<T>(&self, message: T) -> Request<T> {
         self.call.request(message)
     }
 
-    /// For calls made along the way, which must not use up the idempotency key.
+    /// Returns a caller for auxiliary calls, which must not use up the idempotency key.
     pub fn without_idempotency(&self) -> Self {
         self.clone().with_idempotency(None)
     }

@@ -1,4 +1,5 @@
-//! Checks of what is bound for a guest. The scheduler checks what is bound for a record.
+//! Validates input that goes to a guest. Input that goes into a record is validated by the
+//! scheduler.
 
 use std::{fmt::Display, ops::RangeInclusive};
 
@@ -12,7 +13,7 @@ use crate::limits::{PATH_BYTES, USER_BYTES};
 
 pub const SIGNALS: RangeInclusive<i32> = 1..=64;
 
-/// The guest's, which is Linux whatever the client runs on. The first is number 1.
+/// Linux's signal names, from number 1. The guest is always Linux, whatever the client runs on.
 const SIGNAL_NAMES: [&str; 31] = [
     "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV", "USR2",
     "PIPE", "ALRM", "TERM", "STKFLT", "CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG",
@@ -34,7 +35,7 @@ pub fn within<T: PartialOrd + Display>(
     Err(invalid(format!("`{field}` is {value}, but must be {} to {}", range.start(), range.end())))
 }
 
-/// Text that Linux can take as a C string of at most `limit` bytes.
+/// Checks that the text is a valid C string of at most `limit` bytes.
 pub fn text(field: &str, value: &str, limit: usize) -> Result<()> {
     if value.len() > limit {
         let size = value.len();
@@ -61,7 +62,7 @@ pub fn path_request(at: GuestPath) -> Result<agent::PathRequest> {
     Ok(agent::PathRequest { path: path("path", at.path)?, user: user(at.user)? })
 }
 
-/// To the agent, the empty name is the default user.
+/// The agent takes the empty name to mean the default user.
 pub fn user(user: Option<String>) -> Result<String> {
     let user = user.unwrap_or_default();
     text("user", &user, USER_BYTES).map(|()| user)

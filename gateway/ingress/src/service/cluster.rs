@@ -24,7 +24,7 @@ use super::{
     routes::Routes,
 };
 
-/// For a scheduler to show that it lives.
+/// How long a scheduler has to answer a liveness probe.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
@@ -104,7 +104,7 @@ impl Cluster {
             WorkerAction::Drain => {
                 call!(self.leader.admin().drain, caller, RetryPolicy::Always, asked).await
             }
-            // A repeat would say that nothing was lost.
+            // A retry would report that nothing was lost.
             WorkerAction::DeclareLost => {
                 call!(self.leader.admin().declare_lost, caller, RetryPolicy::IfKeyed, asked).await
             }
@@ -156,7 +156,8 @@ impl Cluster {
         call!(self.leader.admin().get_fleet, caller, RetryPolicy::Always, Empty {}).await
     }
 
-    /// Which schedulers answer, and where the copy of the routes last had the sandboxes.
+    /// The status while there is no leader: which schedulers answer, and where the cached routes
+    /// last had the sandboxes.
     async fn last_known(&self, problem: Error) -> Overview {
         let mut cluster = Overview::default();
         cluster.problem = Some(cluster::Reason::from(problem).into());

@@ -42,7 +42,7 @@ pub struct Files {
 #[derive(Clone, Copy)]
 pub enum Content {
     File,
-    /// A folder, as a tar.
+    /// A directory, as a tar.
     Archive,
 }
 
@@ -64,13 +64,14 @@ impl Range {
 
 pub struct RangeDownload {
     pub mode: Option<u32>,
-    /// Empty if the range lies past the end. Absent if the file states no size, and is sent whole.
+    /// It is empty if the range lies past the end. It is `None` if the file reports no size, and is
+    /// then sent whole.
     pub extent: Option<Extent>,
     pub content: ByteStream,
 }
 
 impl Files {
-    /// The permission bits of the file or folder, and its content.
+    /// Returns the permission bits of the file or directory, and its content.
     pub async fn download(
         &self,
         caller: &Caller,
@@ -86,7 +87,7 @@ impl Files {
                 Content::File => agent.client().read_file(request).await,
                 Content::Archive => agent.client().read_archive(request).await,
             })?;
-            // Until the first piece, a failure can still be answered as one.
+            // The first chunk is read here, while a failure can still become an error response.
             Ok((untrusted::next_message(&mut stream).await?, stream))
         });
         let (mut next, mut stream) = opened.await?;
@@ -131,7 +132,8 @@ impl Files {
             let mut sent = 0;
             while let Some(data) = next {
                 sent += data.bytes.len() as u64;
-                // One ahead, as a client that has its whole length does not wait for the call's end.
+                // Reads one chunk ahead: a client that has its whole length would not see an error
+                // that came after it.
                 next = with_stall_timeout(limit, untrusted::next_message(&mut stream)).await??;
                 if extent.is_some_and(|it| sent > it.length || (next.is_none() && sent < it.length)) {
                     Err(untrusted::protocol_violation("a range of the wrong length"))?;
@@ -142,7 +144,7 @@ impl Files {
         Ok(RangeDownload { mode: mode.map(|mode| mode & 0o7777), extent, content: content.boxed() })
     }
 
-    /// Reads nothing of `body` until the target is open, so that the call can be made again.
+    /// Reads nothing of `body` until the target is open, so that opening it can be retried.
     pub async fn upload(
         &self,
         caller: &Caller,
@@ -225,7 +227,7 @@ impl Files {
         Ok(Page::new(listing.entries, next))
     }
 
-    /// The folder, and whether it had to be made.
+    /// Returns the directory, and whether it had to be created.
     pub async fn make_dir(
         &self,
         caller: &Caller,
@@ -272,7 +274,7 @@ impl Files {
         done.await.map(drop)
     }
 
-    /// Adds to a file's extended attributes. Their names go without the `user.` that all have.
+    /// Adds to a file's extended attributes. Names are given without their `user.` prefix.
     async fn set_attributes(
         &self,
         caller: &Caller,
@@ -289,8 +291,8 @@ impl Files {
     }
 }
 
-/// Uploads that share one sync of the sandbox's disk.
-/// Its files are durable only once [`Self::sync`] has succeeded.
+/// Uploads that share one sync of the sandbox's disk. The files are durable only once
+/// [`Self::sync`] has succeeded.
 pub struct UploadBatch<'a> {
     files: &'a Files,
     caller: Caller,
@@ -314,7 +316,7 @@ impl UploadBatch<'_> {
         files.set_attributes(caller, sandbox, at, attributes).await
     }
 
-    /// The request rides on a `Stat`, which workers of every release serve.
+    /// The sync is requested through a `Stat` call, which workers of every release serve.
     pub async fn sync(self) -> Result<()> {
         let Self { files, mut caller, sandbox, generation } = self;
         caller.call.sync = Some(true);
@@ -331,7 +333,7 @@ impl UploadBatch<'_> {
     }
 }
 
-/// Sends the body to a target that is open, and waits for the agent to keep it.
+/// Sends the body to an open target, and waits for the agent to commit the file.
 async fn transfer(
     body: BoxStream<'_, Result<Bytes>>,
     parts: mpsc::Sender<Upload>,
@@ -341,7 +343,8 @@ async fn transfer(
     let whole = tokio::select! {
         biased;
         whole = send(body, parts, limit) => whole?,
-        // A full disk, say, is told at once, however much the client has still to send.
+        // An early error, such as a full disk, is reported at once, however much the client has
+        // left to send.
         early = untrusted::next_message(&mut replies) => return early.and(Err(ended_early())),
     };
     acknowledged(with_stall_timeout(limit, untrusted::next_message(&mut replies)).await??)?;
@@ -349,8 +352,8 @@ async fn transfer(
     whole.then_some(()).ok_or_else(ended_early)
 }
 
-/// Whether the agent took all of the body. `end` follows only a body that came whole, as it is
-/// what makes the agent keep the file.
+/// Returns whether the agent took the whole body. `end` makes the agent commit the file, so it is
+/// sent only after a complete body.
 async fn send(
     mut body: BoxStream<'_, Result<Bytes>>,
     parts: mpsc::Sender<Upload>,
@@ -369,7 +372,8 @@ async fn send(
         .is_ok())
 }
 
-/// An agent can pass the worker's probes, and still hold a transfer up for ever.
+/// Times out one step of a transfer. An agent can pass the worker's health probes and still stall a
+/// transfer for ever.
 async fn with_stall_timeout<T>(limit: Duration, step: impl Future<Output = T>) -> Result<T> {
     let stalled = || format!("the transfer stood still for {} s", limit.as_secs());
     timeout(limit, step).await.map_err(|_| Code::AgentUnresponsive.because(stalled()))

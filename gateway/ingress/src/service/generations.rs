@@ -1,4 +1,4 @@
-//! Tells the requests that are open under a sandbox's tokens when those are revoked.
+//! Notifies open requests when the sandbox tokens that they use are revoked.
 
 use std::{collections::HashMap, future::pending};
 
@@ -10,7 +10,7 @@ use tokio::sync::watch;
 #[derive(Default)]
 pub struct TokenGenerations(Mutex<HashMap<String, watch::Sender<u32>>>);
 
-/// The generation of the token that a request showed.
+/// The generation of the token that a request presented.
 #[derive(Clone, Debug)]
 pub struct TokenGeneration {
     own: u32,
@@ -23,8 +23,8 @@ impl TokenGenerations {
         TokenGeneration { own: sandbox.token_generation, latest }
     }
 
-    /// Call it once the routes have this record. A request that starts to follow too late to be
-    /// told then finds the record there, and fails [`TokenGeneration::check`].
+    /// Call this after the record is in the route table. A request that subscribes too late to be
+    /// notified then finds the record there, and fails [`TokenGeneration::check`].
     pub fn publish(&self, sandbox: &str, generation: u32) {
         if generation > 0
             && let Some(latest) = self.0.lock().get(sandbox)

@@ -57,7 +57,7 @@ impl Port {
         Ok(Self { sandbox: sandbox.parse()?, number: Self::number(number)? })
     }
 
-    /// Each port has one spelling, and so one origin.
+    /// Accepts only the canonical spelling, so that each port has one origin.
     pub fn number(text: &str) -> Result<NonZeroU16> {
         let number = text.parse().ok().filter(|_| !text.starts_with(['0', '+']));
         number.ok_or_else(|| check::invalid(format!("{text:?} is not a port; give 1 to 65535")))

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
-/// A tenant that has been quiet may make this long's worth of requests at once.
+/// The burst size: an idle tenant may make this much time's worth of requests at once.
 const BURST: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -39,7 +39,8 @@ pub struct Key {
 
 struct RateLimiter {
     per_second: u32,
-    /// When the requests so far would have been over, had they come evenly at the limit.
+    /// When the requests so far would have finished, had they arrived evenly at the limit (GCRA's
+    /// theoretical arrival time).
     spent_until: Mutex<Instant>,
 }
 
@@ -67,7 +68,7 @@ impl Keyring {
         }
     }
 
-    /// Takes its share out of a message of the watch.
+    /// Takes the keys and the tenants out of a message from the watch.
     pub fn apply(&mut self, update: &mut RouteUpdate) {
         for key in update.keys.drain(..) {
             let of_tenant = self.digests.entry(key.tenant.clone()).or_default();
@@ -100,11 +101,12 @@ impl Keyring {
         key.revoked.cancel();
     }
 
-    /// Gives way to the copy that a new watch has built. A key that it lacks was revoked meanwhile.
+    /// Replaces this keyring with one that a new watch has built. A key that the new one lacks was
+    /// revoked in the meantime.
     pub fn replace_with(&mut self, new: Self) {
         for (digest, key) in std::mem::replace(self, new).keys {
             match self.keys.get_mut(&digest) {
-                // Open streams hold the old one.
+                // Open streams wait on the old `Key` for its revocation, so it is kept.
                 Some(same) => *same = key,
                 None => key.revoked.cancel(),
             }

@@ -1,4 +1,4 @@
-//! Calls to the scheduler that leads, and making one again when the leader dies under it.
+//! Calls to the leader, which are retried if it fails while one is in flight.
 
 use coppice_mesh::{Schedulers, was_unsent};
 use coppice_proto::{
@@ -14,7 +14,7 @@ use super::{backoff::Backoff, caller::Caller};
 
 /// Room for a full page of sandboxes, each with the largest environment and labels.
 const MESSAGE_BYTES: usize = 256 << 20;
-/// Few are needed, as each waits out an election by itself.
+/// Few attempts are needed, because each one already waits for an election to finish.
 const ATTEMPTS: u32 = 4;
 
 /// Clients for the gRPC services of whichever scheduler leads.
@@ -45,25 +45,27 @@ impl Leader {
     }
 }
 
-/// What a second arrival of a call would do.
+/// Whether a call is retried when it may already have taken effect.
 #[derive(Clone, Copy)]
 pub enum RetryPolicy {
-    /// Nothing more than the first.
+    /// The call is idempotent.
     Always,
-    /// Harm, or a refusal that hides the first's success, unless the caller gave a key.
+    /// A retry could do harm, or fail although the first attempt succeeded. It is made only if the
+    /// caller gave an idempotency key.
     IfKeyed,
-    /// Harm, so it gets a key of ours if it has none. The scheduler keeps each for a day.
+    /// A retry could do harm, so the call gets an idempotency key if it has none. The scheduler
+    /// keeps each key for a day.
     WithGeneratedKey,
 }
 
 impl RetryPolicy {
-    /// A name may have passed to something else by the time of a repeat.
+    /// Only a call by id is safe to retry. By then a name may belong to something else.
     pub fn if_id(is_id: bool) -> Self {
         if is_id { Self::Always } else { Self::IfKeyed }
     }
 }
 
-/// Makes a call on the caller's behalf, and again if it is cut and `repeat` allows that.
+/// Makes a call on the caller's behalf, and retries it after a broken connection if `retry` allows.
 pub async fn call_with_retry<M: Clone, T, F: Future<Output = Result<Response<T>, Status>>>(
     caller: &Caller,
     retry: RetryPolicy,
@@ -126,12 +128,12 @@ macro_rules! call {
 }
 pub(super) use call;
 
-/// The scheduler's answer.
+/// Unwraps the scheduler's reply.
 pub fn scheduler_reply<T>(response: Result<Response<T>, Status>) -> Result<T> {
     response.map(Response::into_inner).map_err(scheduler_error)
 }
 
-/// A status that was made on this side names addresses, which are not a tenant's to see.
+/// Hides the text of a transport error, which names addresses that a tenant must not see.
 pub fn scheduler_error(status: Status) -> Error {
     if !status.metadata().is_empty() && !was_unsent(&status) {
         return status.into();

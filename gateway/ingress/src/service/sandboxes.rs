@@ -38,7 +38,8 @@ pub struct Sandboxes {
 
 impl Sandboxes {
     pub async fn create(&self, caller: &Caller, request: CreateRequest) -> Result<Sandbox> {
-        // So that a repeat joins the first, with no record of an idempotency key to keep.
+        // The id is chosen here so that a retry joins the first attempt, with no idempotency key
+        // for the scheduler to store.
         let request = CreateRequest { id: SandboxId::random().into(), ..request };
         Ok(self.learn(
             call!(self.leader.scheduler().create_sandbox, caller, RetryPolicy::Always, request)
@@ -153,7 +154,7 @@ impl Sandboxes {
         ))
     }
 
-    /// This is not activity, and wakes nothing.
+    /// Reading the log does not count as activity, and does not wake the sandbox.
     pub async fn network_log(
         &self,
         caller: &Caller,
@@ -180,7 +181,7 @@ impl Sandboxes {
         }
     }
 
-    /// Looking is not use, so this wakes nothing.
+    /// Reading metrics does not count as activity, and does not wake the sandbox.
     pub async fn metrics(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<Metrics> {
         if let Some(error) =
             unavailable_reason(&self.routes.placement(caller, sandbox).await?.sandbox)
@@ -197,7 +198,7 @@ impl Sandboxes {
         Ok(usage.into())
     }
 
-    /// The id that the events begin after, and the events.
+    /// Returns the id that the events begin after, and the events.
     pub async fn events(
         &self,
         caller: &Caller,
@@ -219,19 +220,20 @@ impl Sandboxes {
     }
 }
 
-/// Events are read from the leader only as they are asked for.
+/// A tenant's lifecycle events. They are read from the leader on demand, and resumed from the next
+/// leader.
 pub struct LifecycleStream {
     leader: Leader,
     caller: Caller,
-    /// What would carry on from the last event.
+    /// The request that resumes after the last event.
     rest: WatchEventsRequest,
     stream: Streaming<LifecycleEvent>,
     _permit: OwnedSemaphorePermit,
 }
 
 impl LifecycleStream {
-    /// Waits for as long as there is no leader, since nothing changes without one. An event with
-    /// no sandbox only moves the position on.
+    /// Waits for as long as there is no leader, since nothing changes without one. An event with no
+    /// sandbox only advances the position.
     pub async fn next(&mut self) -> Result<LifecycleEvent> {
         let mut backoff = Backoff::new();
         loop {

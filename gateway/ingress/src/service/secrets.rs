@@ -15,7 +15,7 @@ pub struct Secrets {
 }
 
 impl Secrets {
-    /// By name.
+    /// Sorted by name.
     pub async fn list(&self, caller: &Caller) -> Result<Vec<Secret>> {
         Ok(call!(self.leader.scheduler().list_secrets, caller, RetryPolicy::Always, Empty {})
             .await?

@@ -64,7 +64,8 @@ impl Snapshots {
             .map(drop)
     }
 
-    /// The size of a snapshot's disk, and exactly that many bytes or else an error.
+    /// Returns the size of a snapshot's disk, and a stream of exactly that many bytes or else an
+    /// error.
     pub async fn export_disk(
         &self,
         caller: &Caller,
@@ -73,7 +74,8 @@ impl Snapshots {
         let permit = self.streams.acquire()?;
         let record = self.get(caller, snapshot).await?;
         let size = record.size.unwrap_or_default().disk_bytes();
-        // By id, since the name could pass to another snapshot in between.
+        // The export goes by id, since the name could move to another snapshot between the two
+        // calls.
         let request = SnapshotRequest { snapshot: record.id };
         let mut chunks =
             call!(self.leader.scheduler().export_disk, caller, RetryPolicy::Always, request)

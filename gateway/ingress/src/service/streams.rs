@@ -41,8 +41,8 @@ impl StreamLimit {
     }
 }
 
-/// Lets a call that has said all it had to end by itself, with no one waiting. Dropping it would
-/// reset it, and HTTP/2 peers take a run of resets for abuse.
+/// Lets a finished call close by itself in the background. Dropping it would reset the stream, and
+/// HTTP/2 peers treat many resets as abuse.
 pub fn drain_in_background<T: Send + 'static>(mut stream: Streaming<T>) {
     tokio::spawn(async move { drop(timeout(Duration::from_secs(1), stream.message()).await) });
 }

@@ -22,10 +22,10 @@ use super::{
     streams::{ByteStream, StreamLimit},
 };
 
-/// How long the leader holds a read of a quiet build.
+/// How long the leader holds a long poll of a build that logs nothing.
 const POLL: Duration = Duration::from_secs(20);
 
-/// A build as it stands, and its log from some line on. Once it has ended, no line comes after.
+/// A build's state, and its log from some line on. Once the build has ended, the log is complete.
 pub struct BuildLog {
     pub build: Build,
     pub lines: Vec<BuildLine>,
@@ -45,7 +45,7 @@ impl Templates {
         Ok(Page::new(all.items, None))
     }
 
-    /// A tag or a build after the name is passed over.
+    /// Ignores a tag or a build id after the name.
     pub async fn get(&self, caller: &Caller, reference: &str) -> Result<Template> {
         let (name, mut all) = (template_name(reference), self.list(caller).await?.items);
         let found = all.extract_if(.., |template| template.name == name).next();
@@ -78,7 +78,8 @@ impl Templates {
             .map(drop)
     }
 
-    /// Answers once the build is on record. A front may have handed its `id` out beforehand.
+    /// Returns once the build is recorded. The request may carry an id that a front handed out
+    /// earlier.
     pub async fn start_build(&self, caller: &Caller, request: StartBuildRequest) -> Result<Build> {
         Ok(call!(self.leader.catalog().start_build, caller, RetryPolicy::WithGeneratedKey, request)
             .await?
@@ -97,12 +98,12 @@ impl Templates {
         Ok(self.read_build(caller, id, None, Duration::ZERO).await?.build)
     }
 
-    /// The log but for its first `from` lines.
+    /// Returns the log without its first `from` lines.
     pub async fn build_log(&self, caller: &Caller, id: String, from: u64) -> Result<BuildLog> {
         self.read_build(caller, id, Some(from), Duration::ZERO).await
     }
 
-    /// The same, and then whatever is added, until the build ends.
+    /// Like [`Self::build_log`], and then streams new lines until the build ends.
     pub async fn follow_build(
         &self,
         caller: Caller,
@@ -137,7 +138,8 @@ impl Templates {
             .into())
     }
 
-    /// Keeps `body` under the name, in place of any other. One that is cut short changes nothing.
+    /// Stores `body` under the name, replacing any earlier file. An upload that is cut short
+    /// changes nothing.
     pub async fn put_build_file(
         &self,
         caller: &Caller,
@@ -145,7 +147,8 @@ impl Templates {
         body: ByteStream,
     ) -> Result<BuildFile> {
         let _permit = self.streams.acquire()?;
-        // A stream can be sent only once, so a call that can be sent on finds the leader first.
+        // A streamed request cannot be redirected to the leader, so an ordinary call finds the
+        // leader first.
         if let Err(error) = self.build_file(caller, name.clone()).await
             && error.code != Code::NotFound
         {
@@ -185,7 +188,7 @@ impl Templates {
     }
 }
 
-/// Stops early if the leader does, whose answer then says why.
+/// Stops early if the leader stops reading. The leader's reply then says why.
 async fn send(mut body: ByteStream, parts: mpsc::Sender<Part>) -> Result<()> {
     while let Some(mut bytes) = body.try_next().await? {
         while !bytes.is_empty() {

@@ -40,7 +40,7 @@ impl Tenants {
         Ok(call!(self.leader.admin().set_tenant, caller, RetryPolicy::Always, tenant).await?.into())
     }
 
-    /// The secret is minted here, and goes to the caller alone.
+    /// The secret is generated here and returned only to the caller. The scheduler gets its digest.
     pub async fn create_key(&self, caller: &Caller, key: cluster::ApiKey) -> Result<NewKey> {
         caller.require_admin()?;
 
@@ -67,7 +67,7 @@ impl Tenants {
         }
         let request = KeyRequest { id: id.clone() };
         call!(self.leader.admin().revoke_key, caller, RetryPolicy::IfKeyed, request).await?;
-        // Ahead of the watch, so that the caller's next request finds it gone.
+        // The watch may lag, and the caller's next request must find the key gone.
         self.auth.revoke(&id);
         Ok(())
     }

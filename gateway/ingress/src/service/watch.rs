@@ -24,8 +24,8 @@ pub struct RouteWatch {
 }
 
 impl RouteWatch {
-    /// While the scheduler is away the copy stays as it is, and goes on serving. This ends only if
-    /// the gateway has been revoked, as its copy would then never hear of another revocation.
+    /// While the scheduler is unreachable, the copies go on serving unchanged. This returns only if
+    /// the gateway itself has been revoked, since it would then never hear of another revocation.
     pub async fn run(&self) -> Error {
         let mut backoff = Backoff::new();
         loop {
@@ -77,7 +77,7 @@ impl RouteWatch {
                 }
             }
             if let Some((keyring, routes)) = building.take_if(|(_, new)| new.has_caught_up()) {
-                // The keys first, as the routes say whether this ingress is ready.
+                // The keys go first, because the routes decide whether this ingress is ready.
                 self.auth.replace(keyring);
                 self.routes.replace(routes);
                 *caught_up = true;

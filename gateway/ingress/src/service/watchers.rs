@@ -23,7 +23,7 @@ use super::{
     streams::StreamLimit,
 };
 
-/// More than an agent puts in one message.
+/// The limit on changes in one message. An honest agent sends fewer.
 const MESSAGE_CHANGES: usize = 1024;
 
 pub struct Watchers {
@@ -35,7 +35,7 @@ pub struct Watchers {
 #[derive(Clone, Copy, Debug)]
 pub struct WatcherId(u64);
 
-/// A place in a watcher's log.
+/// A position in a watcher's log.
 #[derive(Clone, Copy, Debug)]
 pub struct FileChangeId {
     generation: u32,
@@ -43,11 +43,12 @@ pub struct FileChangeId {
     position: u64,
 }
 
-/// Ends only with an error.
+/// This stream ends only with an error.
 pub type FileChanges = BoxStream<'static, Result<(FileChangeId, FileChange)>>;
 
 impl Watchers {
-    /// Starts a watcher, or goes back to the one that `after` is from. Gives where it begins.
+    /// Starts a watcher, or resumes the one that `after` came from. Also returns the starting
+    /// position.
     pub async fn follow(
         &self,
         caller: &Caller,
@@ -103,7 +104,7 @@ impl Watchers {
         Ok((first, changes.boxed()))
     }
 
-    /// With `entries`, each change describes what it happened to.
+    /// With `entries`, each change includes the file's metadata.
     pub async fn start(
         &self,
         caller: &Caller,
@@ -120,7 +121,8 @@ impl Watchers {
         done.await.map(|_| watcher)
     }
 
-    /// The changes that no reader has been sent: those so far, or with `follow` all that come.
+    /// Returns the changes that no reader has been sent yet. With `follow`, it also streams later
+    /// ones.
     pub async fn read(
         &self,
         caller: &Caller,
@@ -162,11 +164,11 @@ impl Watchers {
         done.await.map(drop)
     }
 
-    /// Stops a watcher that nobody will come back to, unless that would wake its sandbox. One that
-    /// is left ends by itself in time.
+    /// Stops a watcher that is no longer needed, unless that would wake its sandbox. A watcher that
+    /// is left behind expires by itself.
     pub async fn abandon(&self, caller: &Caller, sandbox: &SandboxRef, watcher: WatcherId) {
         if self.routes.running(caller, sandbox).is_some() {
-            // The caller's token may be what has ended.
+            // The caller's token may have been revoked, so this acts as the tenant.
             let owner = Caller::on_behalf_of(caller.tenant().into(), Trace::default());
             _ = self.stop(&owner, sandbox, watcher).await;
         }

@@ -315,7 +315,7 @@ async fn a_ports_waits_streams_and_websockets_end_with_their_token() {
             silent
         });
         assert_contains(&waited, "401 unauthorized", "revoked");
-        // The guest's ends close although neither visitor is reading.
+        // The guest's ends close although neither client is reading.
         assert_eq!((streaming.next().await, upgraded.next().await), (None, None));
         stream.unwrap().bytes().await.unwrap_err();
         assert_eq!(socket.read(&mut [0]).await.unwrap_or(0), 0);

@@ -1,4 +1,5 @@
-//! An ingress between two stand-ins, with one running sandbox.
+//! The test harness: an ingress between a mock scheduler and a mock worker, with one running
+//! sandbox.
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
@@ -44,7 +45,7 @@ pub struct Harness {
     pub shutdown: CancellationToken,
     pub served: JoinHandle<coppice_proto::Result<()>>,
     pub address: SocketAddr,
-    /// Whom each link was made for.
+    /// The callee of each link that the ingress made.
     pub dialled: Arc<Mutex<Vec<String>>>,
     pub dir: TempDir,
     http: reqwest::Client,
@@ -62,7 +63,7 @@ impl Harness {
         harness
     }
 
-    /// The watch is open, and has said nothing.
+    /// The watch is open, but has sent nothing.
     pub async fn not_ready(limits: Limits) -> Self {
         Self::start_with(limits, None).await
     }
@@ -132,7 +133,7 @@ impl Harness {
         self.dir.path().join("audit")
     }
 
-    /// Sends a message of the watch, and waits until the ingress has taken it in.
+    /// Sends a message on the watch, and waits until the ingress has applied it.
     pub async fn apply_update(&self, update: RouteUpdate) {
         let sentinel = format!("cop_{}", rand::random::<u64>());
         self.watch.send(update).await;
@@ -229,7 +230,7 @@ pub fn event(position: u64, kind: Kind) -> Event {
     Event { position, kind: Some(kind) }
 }
 
-/// Checks that the answer is an error of the usual form, and gives `STATUS code: message`.
+/// Checks that the answer is an error of the usual form, and returns `STATUS code: message`.
 pub async fn error_of(request: RequestBuilder) -> String {
     let response = request.send().await.unwrap();
     let (status, headers) = (response.status().as_u16(), response.headers().clone());

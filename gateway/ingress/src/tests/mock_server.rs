@@ -103,7 +103,7 @@ impl MockServer {
 }
 
 impl<T> PendingCall<T> {
-    /// Answers with these messages, and gives back what was asked.
+    /// Returns these messages, and returns what was asked.
     pub fn reply_all<R: Message + 'static>(self, messages: Vec<R>) -> (Call, T) {
         let _ = self.response.send(response(tokio_stream::iter(messages).map(Ok)));
         (self.call, self.request)
@@ -113,7 +113,7 @@ impl<T> PendingCall<T> {
         self.reply_all(vec![message])
     }
 
-    /// Ends the call with no answer, and gives back what was asked.
+    /// Ends the call with no answer, and returns what was asked.
     pub fn cut(self) -> T {
         self.request
     }
@@ -122,7 +122,7 @@ impl<T> PendingCall<T> {
         let _ = self.response.send(Status::from(code.because(message)).into_http());
     }
 
-    /// Begins a streaming answer, and gives the rest of the request.
+    /// Begins a streaming answer, and returns the rest of the request.
     pub fn accept<R: Message + 'static>(self) -> (ReplyStream<R>, Streaming<T>) {
         let (replies, queued) = mpsc::channel(8);
         let _ = self.response.send(response(ReceiverStream::new(queued)));

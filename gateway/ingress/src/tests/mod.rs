@@ -1,4 +1,4 @@
-//! The ingress over real sockets, with the test speaking for the scheduler and the worker.
+//! Tests of the ingress over real sockets. Each test plays the scheduler and the worker.
 
 mod access;
 mod audit;

@@ -57,7 +57,7 @@ impl GuestServer {
         heard
     }
 
-    /// Takes a request that has no body, and gives its head in lower case.
+    /// Takes a request that has no body, and returns its head in lower case.
     pub async fn answer(harness: &Harness, answer: &str) -> (Self, String) {
         let mut server = Self::accept(harness).await;
         let head = server.read_until("\r\n\r\n").await;
@@ -78,7 +78,7 @@ async fn with_token(harness: &Harness) -> RequestBuilder {
     port_request(harness, "/").header("coppice-port-token", token(harness, 80).await)
 }
 
-/// What the guest saw of the request, and the visitor of the answer.
+/// What the guest saw of the request, and the client of the answer.
 async fn exchange(harness: &Harness, request: RequestBuilder, answer: &str) -> (String, HeaderMap) {
     let (response, (_server, head)) = join!(request.send(), GuestServer::answer(harness, answer));
     (head, response.unwrap().error_for_status().unwrap().headers().clone())

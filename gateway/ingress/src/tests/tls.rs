@@ -23,7 +23,7 @@ use crate::{Tls, limits::Limits, tls::provider};
 struct Files(TempDir);
 
 impl Files {
-    /// Writes a new pair, and gives its certificate.
+    /// Writes a new pair, and returns its certificate.
     fn renew(&self) -> String {
         let pair = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
         self.write("key", &pair.signing_key.serialize_pem());

@@ -1,4 +1,4 @@
-//! The record of who asked for what.
+//! The audit log: one JSON line for each audited call.
 
 use std::{
     fs::{self, File, OpenOptions},
@@ -13,7 +13,8 @@ use coppice_telemetry::LogFormat;
 use parking_lot::Mutex;
 use serde::Serialize;
 
-/// One call. Of a request's body it has no part, so no secret or variable can reach it.
+/// One audited call. It holds no part of the request's body, so no secret or variable can reach the
+/// log.
 #[derive(Serialize)]
 pub struct AuditRecord {
     pub time: Timestamp,
@@ -33,17 +34,18 @@ pub struct AuditRecord {
     pub outcome: &'static str,
     pub client: Option<SocketAddr>,
     pub tls: bool,
-    /// As the request has it. Only what a load balancer appended can be believed.
+    /// The `X-Forwarded-For` header. Only the part that a load balancer appended can be trusted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub forwarded_for: Option<String>,
 }
 
-/// A file, or else the process's log.
+/// Writes to a file if one is configured, and otherwise to the process's log.
 pub struct AuditLog(Option<Mutex<AuditFile>>);
 
 struct AuditFile {
     path: PathBuf,
-    /// The open file, with its device and inode. A full disk may have had no room to make it.
+    /// The open file, with its device and inode. It is `None` if the disk was too full to create
+    /// it.
     file: Option<(File, (u64, u64))>,
 }
 
@@ -58,11 +60,11 @@ impl AuditLog {
         path.map(open).transpose().map(Self)
     }
 
-    /// There is no queue in between, so a call that was answered has its record even if the process
-    /// is killed next. One that the file does not take goes to the log.
+    /// The write is synchronous, so an answered call has its record even if the process is killed
+    /// next. If the file cannot be written, the record goes to the process's log.
     pub fn write(&self, record: &AuditRecord) {
         let line = serde_json::to_string(record).expect("a record is plain data") + "\n";
-        // A line of text ends with the record, which has the id.
+        // A text log line needs no separate `request_id` field, since the record itself has one.
         let is_json = LogFormat::of_this_process() == LogFormat::Json;
         let request_id = is_json.then_some(&*record.request_id);
         match self.0.as_ref().map(|sink| sink.lock().append(&line)) {
@@ -85,13 +87,13 @@ impl AuditFile {
         }
     }
 
-    /// Follows the name, so that the file can be rotated with no signal.
+    /// Reopens the path when it names a new file, so the log can be rotated without a signal.
     fn append(&mut self, line: &str) -> io::Result<()> {
         let named = fs::metadata(&self.path).ok().map(|now| (now.dev(), now.ino()));
         let open = self.file.take().filter(|(_, identity)| Some(*identity) == named);
         let (file, _) = self.file.insert(open.map_or_else(|| open_file(&self.path), Ok)?);
         let len = file.metadata()?.len();
-        // Half a line would spoil the next record too.
+        // A partial line would corrupt the next record too, so a failed write is truncated away.
         file.write_all(line.as_bytes()).inspect_err(|_| _ = file.set_len(len))
     }
 }

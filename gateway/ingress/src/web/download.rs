@@ -16,7 +16,8 @@ use http::{
 use super::ApiError;
 use crate::service::{ByteStream, Range, RangeDownload};
 
-/// An error in the download breaks the connection, so that a part is never taken for the whole.
+/// An error in the stream breaks the connection, so that a client never mistakes a partial download
+/// for a complete one.
 pub fn send(content_type: &'static str, download: ByteStream) -> Response {
     let span = tracing::Span::current();
     let download = download
@@ -29,8 +30,8 @@ pub fn with_mode(mode: Option<u32>, response: Response) -> Response {
     (AppendHeaders(mode.map(|mode| (MODE_HEADER, format!("{mode:o}")))), response).into_response()
 }
 
-/// HTTP has a server send the whole file for a range that it does not serve, such as one of several
-/// parts, and for an `If-Range` that it cannot confirm.
+/// Returns `None` where HTTP tells a server to send the whole file: for a range that it does not
+/// support, such as one with several parts, and for an `If-Range` that it cannot check.
 pub fn requested_range(headers: &HeaderMap) -> Option<Range> {
     let text = headers.get(RANGE).filter(|_| !headers.contains_key(IF_RANGE))?.to_str().ok()?;
     let (unit, range) = text.split_once('=')?;

@@ -1,4 +1,4 @@
-//! What surrounds every request: its id, its trace, its span, and the one form of an error.
+//! The outermost middleware. It gives every request an id, a trace and a span, and renders errors.
 
 use std::{
     mem,
@@ -31,7 +31,7 @@ use crate::limits::HEAD_BYTES;
 /// Messages quote the request, which can be long. This leaves room for a console's last lines.
 const MESSAGE_BYTES: usize = 16 << 10;
 
-/// An error on its way out. [`wrap_request`] writes its body, as that knows the request's id.
+/// An error response. [`wrap_request`] writes its body, because only that knows the request's id.
 pub struct ApiError(Error);
 
 pub async fn wrap_request(mut request: Request, next: Next) -> Response {
@@ -39,7 +39,7 @@ pub async fn wrap_request(mut request: Request, next: Next) -> Response {
     request.extensions_mut().insert(id);
     let telemetry = RequestTelemetry::begin(&mut request, id);
 
-    // Under HTTP/2 a body that is left unread ends its own stream, and no more.
+    // Under HTTP/2 an unread body ends only its own stream, so it need not be tracked.
     let read_whole = (request.version() < Version::HTTP_2).then(|| watch_body(&mut request));
     let mut response = handle(request, next).instrument(telemetry.span.clone()).await;
     let _entered = telemetry.span.enter();
@@ -86,7 +86,7 @@ async fn handle(request: Request, next: Next) -> Response {
     })
 }
 
-/// Gives a [`ApiError`] its body, in the form of one front or another.
+/// Gives an [`ApiError`] its body, in the format that `body` produces.
 pub fn render_error<B: IntoResponse>(
     response: Response,
     mut error: Error,

@@ -1,4 +1,4 @@
-//! Reading a request: its caller, path, query and body. Each refusal names its cause.
+//! Extractors for a request's caller, path, query and body. Each rejection names its cause.
 
 use std::{error::Error as _, iter::successors, pin::pin, time::Duration};
 
@@ -53,7 +53,8 @@ impl<T: Serialize + DeserializeOwned> FromRequest<AppState> for AuthedJson<T> {
     async fn from_request(request: Request, services: &AppState) -> ApiResult<Self> {
         let (head, caller, bytes) = read_json_request(request, services).await?;
         let parsed: T = parse_json(&bytes)?;
-        // Written out again, so that spacing and the order of keys make no difference.
+        // The body is serialized again, so that spacing and the order of keys do not affect the
+        // digest.
         let canonical = || serde_json::json!(parsed).to_string().into_bytes();
         let idempotency = idempotency(services, &head, &canonical)?;
         Ok(Self(caller.with_idempotency(idempotency), parsed))
@@ -81,8 +82,8 @@ impl<T: DeserializeOwned + Send> FromRequestParts<AppState> for Path<T> {
     }
 }
 
-/// A POST's idempotency key, with a digest of all that the request says. The digest is stored,
-/// and the request may hold a password, so it is keyed.
+/// A POST's idempotency key, with a digest of the whole request. The digest is keyed, because it is
+/// stored and the request may hold a password.
 pub fn idempotency(
     services: &Services,
     head: &Parts,
@@ -109,7 +110,7 @@ pub fn idempotency(
     Ok(Some(Idempotency { key: key.to_owned(), digest: digest.to_string() }))
 }
 
-/// A body as it arrives. Only time spent waiting for the client counts toward `stall`.
+/// Streams a body. Only time spent waiting for the client counts toward `stall`.
 pub fn body_stream(body: Body, stall: Duration) -> ByteStream {
     futures::stream::try_unfold(body.into_data_stream(), move |mut body| async move {
         let next = tokio::time::timeout(stall, body.next()).await.map_err(|_| {
@@ -126,7 +127,7 @@ pub fn body_stream(body: Body, stall: Duration) -> ByteStream {
     .boxed()
 }
 
-/// For a body that is of no use until it is whole: after `grace` it must keep up a least rate.
+/// Enforces a minimum rate after `grace`. It is for bodies that are buffered whole.
 pub fn with_min_rate(mut chunks: ByteStream, grace: Duration) -> impl Stream<Item = Result<Bytes>> {
     let too_slow = |_| {
         Code::RequestTimeout
@@ -158,7 +159,7 @@ pub async fn read_body(body: Body, limit: usize, stall: Duration) -> Result<Vec<
     Ok(all)
 }
 
-/// Pays no heed to the content type, so that `curl -d` works as it is.
+/// Ignores the content type, so that plain `curl -d` works.
 pub fn parse_json<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     let mut reader = serde_json::Deserializer::from_slice(json_object(body)?);
     let value = serde_path_to_error::deserialize(&mut reader).map_err(json_error)?;

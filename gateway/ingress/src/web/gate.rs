@@ -1,4 +1,5 @@
-//! What a request to a route passes first: its key, its tenant's rate, and the audit log.
+//! The middleware in front of the routes that need an API key: authentication, the tenant's rate
+//! limit, and the audit log.
 
 use std::sync::Arc;
 
@@ -19,7 +20,7 @@ use super::{
 };
 use crate::service::{Caller, Trace};
 
-/// Of each text that a record quotes from a request.
+/// The limit on each text that a record quotes from a request.
 const FIELD_BYTES: usize = 256;
 
 pub struct Gate {
@@ -43,13 +44,13 @@ pub trait GatePolicy: Send + Sync {
 /// What a handler adds to its call's record, as an extension of its response.
 #[derive(Clone, Default)]
 pub struct AuditDetails {
-    /// For a call whose URL names nothing.
+    /// The target, for a call whose URL names none.
     pub target: Option<String>,
     pub affected: Vec<String>,
     pub dry_run: bool,
 }
 
-/// Writes its record when dropped, and so also for a call whose client has hung up.
+/// Writes the record when dropped, so a call whose client hangs up is recorded too.
 struct PendingRecord<'a>(&'a AuditLog, AuditRecord);
 
 impl Gate {
@@ -121,8 +122,8 @@ pub async fn enforce(
     let mut entry = gate.entry(route.as_str(), &request);
     let mut response = match gate.authenticate(route.as_str(), &mut request, entry.as_mut()).await {
         Err(error) => ApiError::from(error).into_response(),
-        // Once its body is in, it takes effect whether or not anyone waits, so its outcome is
-        // worth having.
+        // An audited call takes effect once its body has arrived, so it runs to its end even if the
+        // key is revoked, and its outcome is recorded.
         Ok(caller) if entry.is_some() => {
             next.run(request.map(|body| revocable(body, &caller))).await
         }
@@ -141,7 +142,7 @@ pub async fn enforce(
     response
 }
 
-/// Leaves out a key's secret, which is easily given where its id belongs.
+/// Truncates the name, and hides a key's secret, which a user can easily send in place of its id.
 fn redact(name: &str) -> String {
     let secret = ApiKey::new(name).is_well_formed();
     if secret { "(a secret)" } else { &name[..name.floor_char_boundary(FIELD_BYTES)] }.into()

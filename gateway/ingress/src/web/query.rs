@@ -6,7 +6,7 @@ use coppice_proto::{Result, api::Map};
 
 use crate::service::{Paging, invalid};
 
-/// The fields that no one has taken yet.
+/// The parameters that have not been consumed yet.
 pub struct QueryParams(Vec<(String, String)>);
 
 pub trait FromQuery: Sized {
@@ -21,7 +21,7 @@ pub fn parse<Q: FromQuery>(query: &str) -> Result<Q> {
 
 impl QueryParams {
     fn parse(query: &str) -> Result<Self> {
-        // The parser would mend bad bytes, and a path so mended names some other file.
+        // The parser would replace invalid bytes, and the altered path would name a different file.
         if percent_encoding::percent_decode_str(query).decode_utf8().is_err() {
             return Err(invalid("the query is not UTF-8"));
         }

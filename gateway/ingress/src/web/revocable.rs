@@ -1,4 +1,4 @@
-//! Bodies that end with the key or the token that they travel under.
+//! Bodies that fail when the request's key or token is revoked.
 
 use std::{
     pin::Pin,
@@ -13,7 +13,7 @@ use hyper::body::{Frame, SizeHint};
 
 use crate::service::Caller;
 
-/// The body, which fails as soon as the caller's access ends.
+/// Wraps a body so that it fails as soon as the caller's access ends.
 pub fn revocable(body: Body, caller: &Caller) -> Body {
     if body.is_end_stream() {
         return body;
@@ -21,7 +21,8 @@ pub fn revocable(body: Body, caller: &Caller) -> Body {
     Body::new(Revocable { body, ended: caller.ended().fuse().boxed() })
 }
 
-/// As [`revocable`], but an answer that is already whole is sent: its call has had its effect.
+/// Like [`revocable`], but a response that is already complete is still sent, since its call has
+/// taken effect.
 pub fn revocable_response(body: Body, caller: &Caller) -> Body {
     if body.size_hint().exact().is_some() { body } else { revocable(body, caller) }
 }

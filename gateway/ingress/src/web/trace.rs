@@ -1,5 +1,5 @@
-//! What operators see of a request: its span and its meters. Both know it by its route's template
-//! alone, since a path or a query can hold a name or a token.
+//! A request's span and metrics. Both identify it only by its route's template, since a path or a
+//! query can hold a name or a token.
 
 use std::fmt;
 
@@ -15,7 +15,7 @@ use tracing::Span;
 use crate::service::Trace;
 
 const METHODS: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
-/// A load balancer's checks, which would drown the traces.
+/// A load balancer's health checks. They are not sampled, as they would flood the traces.
 const CHECKS: [&str; 2] = ["/healthz", "/readyz"];
 
 static REQUESTS: Counter<3> = Counter::new(
@@ -59,7 +59,8 @@ pub struct RequestTelemetry {
 }
 
 impl RequestTelemetry {
-    /// Joins the request's own trace if it names a valid one, and leaves a [`Trace`] in it.
+    /// Joins the client's trace if `traceparent` is valid, and puts a [`Trace`] in the request's
+    /// extensions.
     pub fn begin(request: &mut Request, id: RequestId) -> Self {
         let method = METHODS.into_iter().find(|it| *it == request.method()).unwrap_or("OTHER");
         let for_port = request.extensions().get::<PortRequest>().is_some();
@@ -87,7 +88,7 @@ impl RequestTelemetry {
     pub fn end(&self, status: StatusCode) {
         let Self { span, method, route, .. } = self;
         span.note("http.response.status_code", i64::from(status.as_u16()));
-        // A sandbox could answer with each of nine hundred.
+        // A sandbox can return any of 900 statuses, which are too many label values.
         let status = match self.for_port {
             true => format!("{}xx", status.as_u16() / 100),
             false => status.as_str().to_owned(),
@@ -105,7 +106,7 @@ pub fn record_error(code: Code, status: StatusCode) {
     }
 }
 
-/// A trace with no span here, whose id still ties the roles' logs together.
+/// Makes a trace id that has no exported span, but still ties the roles' logs together.
 fn new_traceparent(sampled: bool) -> String {
     // All zeros would be invalid.
     let (trace, span) = (rand::random::<u128>() | 1, rand::random::<u64>() | 1);

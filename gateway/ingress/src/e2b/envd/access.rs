@@ -32,12 +32,12 @@ use crate::{
     web::{ApiResult, AppState, query, revocable_response},
 };
 
-/// A request that has been let in.
+/// An authenticated request to one sandbox.
 #[derive(Clone)]
 pub struct EnvdContext {
     pub services: AppState,
     pub caller: Caller,
-    /// As the agent takes it.
+    /// The user, in the agent's syntax.
     pub user: String,
     sandbox: SandboxRef,
     placement: Arc<Placement>,
@@ -48,7 +48,7 @@ impl EnvdContext {
         &self.sandbox
     }
 
-    /// As it was when the request came.
+    /// The record as it was when the request arrived.
     pub fn record(&self) -> &Sandbox {
         &self.placement.sandbox
     }
@@ -64,7 +64,7 @@ impl EnvdContext {
     }
 }
 
-/// What a request shows in order to be let in.
+/// What a request presents to authenticate.
 enum Credential {
     Token(SandboxId, Binding),
     Signature(Box<Signature>),
@@ -105,13 +105,13 @@ pub async fn admit(
         }
     }
     if connect::is_stream(&response) {
-        // It watches its caller itself, so that it can say why it ends.
+        // A stream watches for revocation itself, so that its last frame can say why it ends.
         return Ok(response);
     }
     Ok(response.map(|body| revocable_response(body, &context.caller)))
 }
 
-/// It needs no token, but wakes a sandbox only for one who has it.
+/// Needs no token, but wakes the sandbox only for a client that has one.
 pub async fn health(
     State(proxy): State<Arc<PortProxy>>,
     Extension(trace): Extension<Trace>,
@@ -124,7 +124,7 @@ pub async fn health(
     let sandbox = &found.ok_or_else(|| missing(id))?.sandbox;
     let Some(caller) = binding.and_then(|it| services.auth.redeem_now(sandbox, &it, &trace).ok())
     else {
-        // A stranger learns nothing of a sandbox that the native API made.
+        // A client with no token must not learn that a sandbox created by the native API exists.
         let is_up = sandbox.exposure.is_some() && unavailable_reason(sandbox).is_none();
         return if is_up { Ok(StatusCode::NO_CONTENT) } else { Err(missing(id).into()) };
     };
@@ -165,14 +165,15 @@ fn read_signature(method: &Method, query: &FileQuery) -> Result<Signature> {
     let signature = Signature::new(signature, path, operation, user, *expiry)
         .ok_or_else(|| Code::Unauthorized.because("invalid signature"))?;
     if expiry.is_some_and(|expiry| expiry < (Timestamp::now().unix_ms() / 1000).cast_signed()) {
-        // Clients know these words.
+        // Clients match on this message.
         return Err(Code::Unauthorized.because("signature is already expired"));
     }
     Ok(signature)
 }
 
-/// Whose access token made the signature. Clients put no part of the token in the URL, so each
-/// candidate is tried: the tenant's keys for one sandbox, or else every sandbox's few on record.
+/// Finds the access token that made the signature. Clients put no part of the token in the URL, so
+/// every candidate is tried: each of the tenant's keys if the sandbox is named, or else the few
+/// keys on record for each sandbox.
 async fn find_signer(
     services: &Services,
     signer: &Signer,

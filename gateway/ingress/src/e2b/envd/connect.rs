@@ -44,7 +44,7 @@ pub struct Call {
 #[derive(Clone, Copy)]
 struct Deadline(Option<Instant>);
 
-/// Holds a call to its deadline until its answer begins. A stream then does so itself.
+/// Enforces a call's deadline until its response begins. After that, a stream enforces it itself.
 pub async fn within_deadline(mut request: Request, next: Next) -> ApiResult<Response> {
     let deadline = Deadline(timeout(request.headers())?.map(|timeout| Instant::now() + timeout));
     request.extensions_mut().insert(deadline);
@@ -87,7 +87,8 @@ impl<S: Sync> FromRequest<S> for Call {
         let (limits, timeout) = (context.services.limits, timeout(request.headers())?);
         let requested_interval =
             number(request.headers(), "keepalive-ping-interval")?.map(Duration::from_secs);
-        // A load balancer need allow no more silence here than on a native stream.
+        // The interval is capped at that of native streams, so one idle timeout on the load
+        // balancer suits both.
         let keep_alive = requested_interval
             .filter(|it| !it.is_zero())
             .unwrap_or(Duration::MAX)
@@ -117,7 +118,7 @@ impl Call {
         }
     }
 
-    /// The request of a method that takes one message.
+    /// Reads the request of a method that takes exactly one message.
     pub async fn single_message<T: DeserializeOwned>(&mut self) -> Result<T> {
         let body = mem::replace(&mut self.body, futures::stream::empty().boxed());
         self.body = with_min_rate(body, self.context.services.limits.body_idle_timeout).boxed();
@@ -197,7 +198,7 @@ fn timeout(headers: &HeaderMap) -> Result<Option<Duration>> {
     Ok(number(headers, "connect-timeout-ms")?.filter(|&ms| ms > 0).map(Duration::from_millis))
 }
 
-/// Of at most ten digits, as the protocol has it for a timeout.
+/// Parses a header of at most ten digits, which is the protocol's limit for a timeout.
 fn number(headers: &HeaderMap, name: &str) -> Result<Option<u64>> {
     let parse = |value: &http::HeaderValue| {
         let number =

@@ -6,7 +6,7 @@ use coppice_proto::{
 };
 use serde_json::{Value, json};
 
-/// Of the extended attributes that hold a file's metadata, after the `user.` that all have.
+/// The prefix, after `user.`, of the extended attributes that hold a file's metadata.
 pub const METADATA_PREFIX: &str = "e2b.";
 
 /// A symlink has the type and mode of what it leads to, unless that is missing.

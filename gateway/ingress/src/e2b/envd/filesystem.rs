@@ -1,4 +1,4 @@
-//! `filesystem.Filesystem`, but for its watches.
+//! `filesystem.Filesystem`, except for its watches.
 
 use std::sync::Arc;
 
@@ -108,7 +108,8 @@ struct List {
     depth: u32,
 }
 
-/// E2B has no pages, so they are all gathered, as text, which takes the least room.
+/// E2B does not paginate, so every page is collected. They are kept as JSON text, which takes the
+/// least memory.
 async fn list(Unary(context, List { path, depth }): Unary<List>) -> ApiResult<Response> {
     let (mut entries, mut top) = (String::new(), None);
     let mut paging = Paging { limit: Some(*PAGE_ITEMS.end()), cursor: None };

@@ -11,7 +11,7 @@ const MESSAGE: u8 = 0;
 const COMPRESSED: u8 = 1;
 const END: u8 = 2;
 
-/// Takes a request's bytes as they come, and gives its messages.
+/// Splits a request's bytes into messages as they arrive.
 #[derive(Default)]
 pub struct Decoder(BytesMut);
 
@@ -20,7 +20,8 @@ impl Decoder {
         self.0.extend_from_slice(bytes);
     }
 
-    /// `None` until a message is whole. A frame is refused by its head, before its body is kept.
+    /// Returns `None` until a message is complete. A bad frame is refused from its header, before
+    /// its body is buffered.
     pub fn next(&mut self) -> Result<Option<Bytes>> {
         let Some(&[flags, ref length @ ..]) = self.0.first_chunk::<HEAD_BYTES>() else {
             return Ok(None);
@@ -43,7 +44,7 @@ impl Decoder {
         Ok(Some(self.0.split_to(length).freeze()))
     }
 
-    /// For the end of the request.
+    /// Call this at the end of the request.
     pub fn finish(&self) -> Result<()> {
         if self.0.is_empty() { Ok(()) } else { Err(invalid("the request ends inside a frame")) }
     }

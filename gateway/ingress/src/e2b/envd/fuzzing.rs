@@ -5,7 +5,7 @@ use coppice_proto::Result;
 
 use super::frames::{Decoder, frame};
 
-/// Takes the size of the pieces in which a request arrives, and then the request. Panics if that
+/// Takes the size of the chunks in which a request arrives, and then the request. Panics if that
 /// size makes a difference, or if the messages are not what was sent. Returns how many there are.
 pub fn frames(input: &[u8]) -> usize {
     let Some((&step, bytes)) = input.split_first() else { return 0 };

@@ -1,5 +1,5 @@
-//! What E2B's own agent, envd, serves on port 49983. No guest of ours runs it: the calls end here,
-//! and become those of our agent.
+//! The protocol that E2B's own agent, envd, serves on port 49983. No guest runs envd: the calls are
+//! translated here into calls to Coppice's agent.
 
 mod access;
 mod connect;
@@ -56,7 +56,8 @@ pub fn router(proxy: Arc<PortProxy>) -> Router {
         .with_state(proxy)
 }
 
-/// Pages upload to signed URLs. No cookie counts here, so a page can do only what its token lets it.
+/// Allows any origin, because web pages upload to signed URLs. Cookies grant nothing here, so a
+/// page can do only what its token allows.
 async fn allow_cors(request: Request, next: Next) -> Response {
     let mut response = match *request.method() {
         Method::OPTIONS => StatusCode::NO_CONTENT.into_response(),

@@ -1,7 +1,7 @@
 //! The files in a `multipart/form-data` body.
 //!
-//! The parser keeps all that it can read, and waits for the end of a part's headers without limit.
-//! So it is handed a piece of the body only when it can get no further without one.
+//! The parser buffers all that it can read, and waits without limit for the end of a part's
+//! headers. So it is given a chunk of the body only when it cannot continue without one.
 
 use std::{convert::Infallible, pin::pin};
 
@@ -13,7 +13,8 @@ use multer::Multipart;
 
 use crate::service::{ByteStream, invalid};
 
-/// Read without the parser's making any progress. It is well over a piece and a part's headers.
+/// How much may be read while the parser makes no progress. It is well over one chunk plus a part's
+/// headers.
 const UNPARSED_BYTES: usize = 1 << 20;
 
 pub struct Form {
@@ -46,7 +47,8 @@ impl Form {
     ) -> Result<Option<(Option<String>, impl Stream<Item = Result<Bytes>>)>> {
         let Self { parser, input } = self;
         let Some(mut part) = input.drive(parser.next_field()).await? else {
-            // What follows the last boundary means nothing, but the connection is used again.
+            // Data after the last boundary is ignored, but it is read so that the connection can be
+            // reused.
             input.body.try_next().await?;
             return Ok(None);
         };

@@ -85,7 +85,8 @@ impl From<Pty> for TerminalSize {
     }
 }
 
-/// What E2B knows of a process and our agent does not. The agent keeps it for us, unread.
+/// What E2B's protocol reports about a process and Coppice's agent does not track. The agent stores
+/// it as the command's opaque note.
 #[derive(Default, Serialize, Deserialize)]
 struct ProcessMetadata {
     tag: Option<String>,
@@ -100,7 +101,7 @@ impl ProcessMetadata {
         serde_json::from_slice(&running.note).unwrap_or_default()
     }
 
-    /// The variables are only for show, and are left out if they do not fit.
+    /// The variables are only informational, and are left out if they do not fit.
     fn encode(self) -> Result<Bytes> {
         match json!(self).to_string() {
             text if text.len() <= NOTE_BYTES => Ok(text.into()),
@@ -171,7 +172,8 @@ fn messages(mut events: CommandStream, on_terminal: bool) -> BoxStream<'static, 
             match events.next().await? {
                 CommandEvent::Stdout(bytes) => yield data(stdout, &bytes),
                 CommandEvent::Stderr(bytes) => yield data(stderr, &bytes),
-                // The protocol has no event for it, and it must not pass in silence.
+                // The protocol has no event for dropped output, and the loss must not go
+                // unreported.
                 CommandEvent::Gap(bytes) => {
                     let notice = format!("\n[coppice: {bytes} bytes of unread output were dropped]\n");
                     yield data(stderr, notice.as_bytes());
@@ -221,7 +223,7 @@ async fn list(Unary(context, Empty {}): Unary<Empty>) -> ApiResult<Json<Value>> 
     Ok(Json(json!({"processes": Vec::from_iter(all.iter().map(view))})))
 }
 
-/// In base64. A command has one input, whichever name the client gives it.
+/// The input, in base64. A command has one input, whether the client calls it `stdin` or `pty`.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Input {
@@ -330,7 +332,7 @@ async fn send_signal(Unary(context, body): Unary<SendSignal>) -> ApiResult<Json<
     }
     let id = find(&context, &body.process).await?.id;
     match context.services.commands.signal(&context.caller, context.sandbox(), &id, &signal).await {
-        // It has ended since.
+        // The process has ended since it was found.
         Err(error) if error.code == Code::Conflict => {
             Err(Error { code: Code::NotFound, ..error }.into())
         }
@@ -338,7 +340,8 @@ async fn send_signal(Unary(context, body): Unary<SendSignal>) -> ApiResult<Json<
     }
 }
 
-/// Without the template's start command: clients that kill all they find do not mean that.
+/// Leaves out the template's start command, so that a client that kills every listed process does
+/// not kill it.
 async fn running(context: &EnvdContext, pid: Option<u32>) -> Result<Vec<RunningCommand>> {
     let mut all =
         context.services.commands.list_running(&context.caller, context.sandbox(), pid).await?;

@@ -1,4 +1,4 @@
-//! `/files`: downloads and uploads, passed through a piece at a time.
+//! `/files`: downloads and uploads, passed through a chunk at a time.
 
 use std::{collections::BTreeMap, io};
 
@@ -67,7 +67,8 @@ pub async fn download(
         return Ok((name, download::send_range(download)).into_response());
     }
     let (_, file) = services.files.download(caller, context.sandbox(), Content::File, at).await?;
-    // Most clients accept gzip among others unasked. One that names it alone was told to.
+    // Most clients list gzip among other encodings by default. A client that lists only gzip was
+    // told to use it.
     if text(&headers, ACCEPT_ENCODING) == "gzip" {
         let file = read(GzipEncoder::with_quality(reader(file), Level::Fastest));
         let file = download::send("application/octet-stream", file);

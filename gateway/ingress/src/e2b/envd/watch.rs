@@ -33,7 +33,7 @@ struct Watch {
     path: String,
     recursive: bool,
     include_entry: bool,
-    /// Lifts a ban that we do not have.
+    /// Ignored, since Coppice never refuses to watch a network mount.
     #[serde(rename = "allowNetworkMounts")]
     _allow_network_mounts: bool,
 }
@@ -48,7 +48,7 @@ impl Watch {
     }
 }
 
-/// A stream's watcher, which nobody can come back to. A sandbox has room for only a few.
+/// Stops a stream's watcher when dropped. No client can resume it, and a sandbox allows only a few.
 struct WatcherGuard(EnvdContext, WatcherId);
 
 impl Drop for WatcherGuard {

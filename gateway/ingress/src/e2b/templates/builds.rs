@@ -1,4 +1,4 @@
-//! Asking for a build, and starting it.
+//! Requesting a build's ids, and starting the build.
 
 use axum::{Json, extract::State};
 use coppice_proto::{
@@ -42,7 +42,7 @@ pub struct Request {
     #[serde(rename = "memoryMB")]
     memory_mb: Option<u32>,
     min_free_disk_mb: Option<u32>,
-    /// These two let a sandbox be larger than its template, as any of ours may be.
+    /// This field and the next are ignored: any Coppice sandbox may be larger than its template.
     max_cpu_count: Option<u32>,
     #[serde(rename = "maxMemoryMB")]
     max_memory_mb: Option<u32>,
@@ -50,7 +50,7 @@ pub struct Request {
     team: Option<String>,
 }
 
-/// Puts nothing on record.
+/// Stores nothing. The request's settings are encoded in the template id that it returns.
 pub async fn request(
     AuthedJson(_, body): AuthedJson<Request>,
 ) -> ApiResult<(StatusCode, Audited, Json<Value>)> {

@@ -149,7 +149,7 @@ pub async fn builds(
     Ok(paging::respond(builds.iter().map(build_view), next))
 }
 
-/// Leaves one page of items that are sorted by `key`, and gives the token of the next.
+/// Truncates items that are sorted by `key` to one page, and returns the next page's token.
 fn paginate<T>(
     items: &mut Vec<T>,
     paging: &Paging,
@@ -162,7 +162,7 @@ fn paginate<T>(
     Ok(next)
 }
 
-/// Leaves out one that is deleted meanwhile.
+/// Skips a template that is deleted in the meantime.
 async fn views(services: &Services, caller: &Caller, all: Vec<Template>) -> Result<Vec<Value>> {
     let views = stream::iter(all).map(|template| view(services, caller, template));
     let is_there = |it: &Result<Value>| !it.as_ref().is_err_and(|it| it.code == Code::NotFound);
@@ -173,7 +173,7 @@ async fn views(services: &Services, caller: &Caller, all: Vec<Template>) -> Resu
         .await
 }
 
-/// It has the fields of both the list's and the single one's form.
+/// The view has the fields of both E2B's list form and its detail form.
 async fn view(services: &Services, caller: &Caller, template: Template) -> Result<Value> {
     let builds = services.templates.builds(caller, template.name.clone()).await?.items;
     let default = builds.iter().find(|build| build.tags.iter().any(|tag| tag == DEFAULT_TAG));

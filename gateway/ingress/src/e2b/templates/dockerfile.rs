@@ -1,5 +1,5 @@
-//! Writes E2B's steps as a Dockerfile. Each step gets the same number of lines, so a line of the
-//! build's log or error tells its step with nothing kept.
+//! Writes E2B's steps as a Dockerfile. Each step gets the same number of lines, so a line number in
+//! the build's log or error identifies its step with no stored state.
 
 use coppice_proto::{BuildId, Result, api::Map};
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,7 @@ use serde_json::json;
 use super::files::build_file;
 use crate::service::invalid;
 
-/// The first so many make the base.
+/// The first block of lines sets up the base.
 const LINES_PER_STEP: usize = 8;
 const STEPS: usize = 200;
 const USER: &str = "user";
@@ -32,7 +32,7 @@ pub struct Step {
     args: Vec<String>,
     files_hash: Option<String>,
     force: Option<bool>,
-    /// These three are for the client, which has acted on them.
+    /// This field and the next two are ignored: the client has already acted on them.
     force_upload: Option<bool>,
     resolve_symlinks: Option<bool>,
     gzip: Option<bool>,
@@ -44,11 +44,11 @@ pub struct Dockerfile {
     pub args: Map,
     pub context: Vec<String>,
     user: String,
-    /// Until there is one, the folder is the user's home.
+    /// Until a `WORKDIR` is set, the working directory is the user's home.
     has_workdir: bool,
 }
 
-/// Counts from 1. The base is 0.
+/// The step that a line belongs to. Steps count from 1, and the base is 0.
 pub fn step_at(line: u32) -> usize {
     (line as usize).saturating_sub(1) / LINES_PER_STEP
 }
@@ -70,7 +70,7 @@ impl Dockerfile {
             let in_step = |why| invalid(format!("step {}, {:.20}: {why}", index + 1, step.r#type));
             let mut lines = file.translate(step).map_err(in_step)?;
             if first_forced == Some(index) {
-                // No command from here on has ever run with this value.
+                // The value is unique to this build, so every later step misses the cache.
                 lines.insert(0, format!("ARG E2B_BUILD={build}"));
             }
             file.add(lines);
@@ -138,7 +138,7 @@ impl Dockerfile {
     }
 
     /// The client has packed just what its pattern matches. So what is copied is all that the tar
-    /// holds below the pattern's last plain folder.
+    /// holds below the pattern's last plain directory.
     fn copy(&mut self, step: &Step, source: &str, to: &str, options: &[&str]) -> Result<String> {
         let hash = step.files_hash.as_deref().ok_or_else(|| invalid("it has no `filesHash`"))?;
         let directory = format!("{}/", build_file(hash)?);
@@ -176,7 +176,7 @@ impl Dockerfile {
     }
 }
 
-/// As against a number, or a name with a group.
+/// Whether this is a plain user name, and not a uid or `user:group`.
 fn is_account(name: &str) -> bool {
     !name.is_empty() && !name.contains(':') && name.parse::<u32>().is_err()
 }
@@ -185,13 +185,13 @@ fn user(name: &str) -> Result<String> {
     Ok(format!("USER {}", literal(name)?))
 }
 
-/// The log shows how it starts, and so its comment.
+/// The shebang is removed because the log shows the script's start, which is then its comment.
 fn script(text: &str, argument: &str) -> String {
     let text = text.trim_start_matches("#!/bin/sh\n");
     format!("RUN {}", json!(["/bin/sh", "-c", text, "sh", argument]))
 }
 
-/// One word that stands for exactly this text.
+/// Quotes the text as one Dockerfile word, with no expansion.
 fn literal(text: &str) -> Result<String> {
     if text.is_empty() || text.contains(char::is_control) {
         return Err(invalid(format!("{text:.80?} is empty, or holds a control character")));

@@ -21,10 +21,11 @@ use crate::{
 };
 
 pub const UPLOADS: &str = "/template-files";
-/// For an upload to begin.
+/// How long the client has to begin an upload.
 const URL_TTL: Duration = Duration::from_secs(15 * 60);
 
-/// The build file for a hash. The client makes that up, so it says nothing of the content.
+/// The name of the build file for a hash. The client chooses the hash, so it proves nothing about
+/// the content.
 pub fn build_file(hash: &str) -> Result<String> {
     check_word("a hash of files", hash).map(|()| format!("e2b:{hash}"))
 }
@@ -96,7 +97,7 @@ impl UploadGrant {
 
     fn check(&self, signer: &Signer, hash: &str, now: Duration) -> Result<()> {
         let expires = Duration::from_secs(self.expires_unix_s);
-        // A hash compares in constant time.
+        // `blake3::Hash` compares in constant time.
         if Self::new(signer, &self.tenant, self.binding.clone(), hash, expires).signature
             != self.signature
         {
@@ -126,7 +127,8 @@ fn unsigned() -> coppice_proto::Error {
     Code::Unauthorized.because("the upload's URL is not one that a gateway signed")
 }
 
-/// The address at which the client reached us. Only that client is told it, so it can be believed.
+/// The origin at which the client reached this gateway. Only that client is told it, so the headers
+/// can be trusted.
 fn origin(head: &Parts) -> Result<String> {
     let host = || Authority::try_from(head.headers.get(HOST)?.as_bytes()).ok();
     let host = head.uri.authority().cloned().or_else(host);

@@ -1,4 +1,4 @@
-//! Templates. A client builds one in four moves, and a gateway remembers nothing between them:
+//! Templates. A client builds one in four steps, and a gateway keeps no state between them:
 //!
 //! ```text
 //! request ids ─► upload each COPY's tar ─► start ─────────────► poll

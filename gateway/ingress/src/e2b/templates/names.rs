@@ -13,8 +13,8 @@ pub const E2B_DEFAULT_TAG: &str = "default";
 /// The image that a client builds on unless it is told another.
 const BASE_IMAGE: &str = "e2bdev/base";
 
-/// What a client has asked of a build that it has yet to start. All of it is spelt out in the
-/// template's id that the client is handed, as in `name~cpu.2~tag.v1`, and so comes back.
+/// The settings of a build that has not started yet. They are encoded in the template id that the
+/// client is given, as in `name~cpu.2~tag.v1`, and the client sends that id back.
 #[derive(Debug, Default, PartialEq)]
 pub struct BuildSpec {
     pub name: String,
@@ -66,7 +66,7 @@ pub fn name(id: &str) -> &str {
     if name == BASE_IMAGE { BASE_TEMPLATE } else { name }
 }
 
-/// The version that a handle stands for. A build's id does for a tag.
+/// The template version that a handle refers to. A build's id is accepted in place of a tag.
 pub fn reference(handle: &str) -> String {
     match split(handle) {
         (name, None) => name.into(),
@@ -90,7 +90,7 @@ pub fn to_e2b_tag(tag: &str) -> &str {
     if tag == DEFAULT_TAG { E2B_DEFAULT_TAG } else { tag }
 }
 
-/// So that it can be part of an id or a URL. The scheduler has further rules.
+/// Checks that the word is safe in an id or a URL. The scheduler applies further rules.
 pub fn check_word(what: &str, word: &str) -> Result<()> {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     if (1..=128).contains(&word.len()) && word.bytes().all(is_plain) {

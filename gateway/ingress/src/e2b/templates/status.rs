@@ -1,4 +1,4 @@
-//! How a build stands, with the lines of its log that the client has yet to see.
+//! A build's status, with the log lines that the client has not seen yet.
 
 use axum::{Json, extract::State};
 use coppice_proto::{
@@ -67,7 +67,7 @@ fn entry(line: &BuildLine) -> Value {
     entry
 }
 
-/// By the step, a client points to the line of its own program that asked for it.
+/// Names the failed step, which the client maps to a line of its user's program.
 fn reason(message: &str, log: &[BuildLine]) -> Value {
     // The client has never seen the Dockerfile.
     if let Some((line, rest)) = at_line(message) {

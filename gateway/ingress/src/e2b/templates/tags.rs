@@ -32,7 +32,8 @@ pub async fn assign(
         names::build_id(tag).map_or_else(|_| names::from_e2b_tag(tag).into(), String::from);
     for tag in &tags {
         let tag = names::from_e2b_tag(tag).into();
-        // From the first on, by its id: the target's tag may move meanwhile.
+        // After the first tag the build is named by id, since the target tag could move in the
+        // meantime.
         build = services.templates.set_tag(&caller, name.into(), tag, build).await?.id;
     }
     let response = json!({"buildID": names::uuid(&build), "tags": tags});

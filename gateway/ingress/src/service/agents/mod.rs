@@ -97,12 +97,13 @@ impl Agents {
         Retry::new(self, caller, sandbox, true, wait).run(attempt).await
     }
 
-    /// Succeeds once the sandbox runs, and wakes it as any request would. Its guest is not asked.
+    /// Succeeds once the sandbox is running, and wakes it as any request would. No call is made to
+    /// the guest.
     pub async fn ensure_running(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<()> {
         self.call(caller, sandbox, |_| async { Ok(()) }).await
     }
 
-    /// The sandbox if it now runs, and `None` if it is between states.
+    /// Asks the leader to wake the sandbox. Returns `None` if it is still between states.
     async fn wake(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<Option<Arc<Placement>>> {
         let (without_idempotency, request) =
             (caller.without_idempotency(), SandboxRequest { sandbox: sandbox.to_string() });
@@ -165,7 +166,8 @@ impl Agents {
 
 /// Why a call broke off. The worker seldom knows, but the sandbox's record soon does.
 impl Agents {
-    /// Tells a rollback from a delete, which a worker reports alike. Any other error is kept.
+    /// Distinguishes a rollback from a delete, which a worker reports with the same error. Any
+    /// other error is returned unchanged.
     pub async fn explain_eviction(&self, caller: &Caller, before: &Sandbox, error: Error) -> Error {
         if error != Error::evicted() {
             return error;
@@ -173,8 +175,8 @@ impl Agents {
         Box::pin(self.wait_for_cause(caller, before)).await.unwrap_or_else(|| rolled_back(before))
     }
 
-    /// What took the sandbox out of service, if anything has. A VM's end breaks its calls a moment
-    /// before the news of it is committed.
+    /// Waits briefly for the record to show what took the sandbox out of service. A VM's exit
+    /// breaks its calls a moment before the scheduler commits it.
     pub async fn wait_for_cause(&self, caller: &Caller, before: &Sandbox) -> Option<Error> {
         let cause = async {
             let mut backoff = Backoff::new();
@@ -188,7 +190,8 @@ impl Agents {
         timeout(self.limits.failure_cause_timeout, cause).await.ok()
     }
 
-    /// Where the sandbox runs, `None` if it may again soon, or else why its calls are over.
+    /// Returns where the sandbox runs, or `None` if it may run again soon. An error says why its
+    /// calls cannot continue.
     pub(super) async fn current_placement(
         &self,
         caller: &Caller,
@@ -210,7 +213,7 @@ impl Agents {
         if now.sandbox.generation != before.generation && now.sandbox.state() != State::Deleted {
             return Err(rolled_back(before));
         }
-        // A pause stalls streams, and so is never why one broke.
+        // A pause only stalls streams, so it is never the reason that one broke.
         match unavailable_reason(&now.sandbox).filter(|_| now.sandbox.state() != State::Paused) {
             Some(cause) => Err(cause),
             None => Ok(now.is_running().then_some(now)),
@@ -320,7 +323,7 @@ impl<'a> Retry<'a> {
     }
 }
 
-/// Why a sandbox takes no requests, unless it does or is on its way to.
+/// Why a sandbox cannot serve requests, or `None` if it is running or between states.
 pub fn unavailable_reason(sandbox: &Sandbox) -> Option<Error> {
     let (code, problem) = match sandbox.state() {
         State::Paused => (Code::SandboxPaused, "is paused; resume it first"),

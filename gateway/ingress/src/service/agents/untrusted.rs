@@ -1,4 +1,5 @@
-//! Whatever a worker passes on may have been made up by the guest. It all comes through here.
+//! Validates and sanitizes replies from a sandbox. The guest can forge anything that its worker
+//! passes on, so every reply comes through here.
 
 use coppice_mesh::was_unsent;
 use coppice_proto::{
@@ -12,10 +13,12 @@ use crate::service::check::SIGNALS;
 
 const MESSAGE_BYTES: usize = 2048;
 const ARGV_BYTES: usize = 4096;
-/// More than an agent should send, as it may round a chunk up to a whole character.
+/// The limit on one output event. It is over a chunk, as an agent may round a chunk up to a whole
+/// character.
 const OUTPUT_BYTES: usize = 2 * CHUNK_BYTES;
 
-/// The code of a call that never left for its worker. No guest's error is given it.
+/// The code for a call that never reached its worker. An error from a guest is never given this
+/// code.
 pub const NOT_SENT: Code = Code::Unavailable;
 
 pub fn reply<T>(response: Result<Response<T>, Status>) -> Result<T> {
@@ -115,7 +118,7 @@ pub fn output(bytes: bytes::Bytes) -> Result<bytes::Bytes> {
         .ok_or_else(|| protocol_violation("an oversized event"))
 }
 
-/// At most `limit` bytes, with nothing that could drive the terminal that shows it.
+/// Truncates to `limit` bytes, and replaces the control characters that a terminal would act on.
 fn sanitize_text(raw: &str, limit: usize) -> String {
     let printable = |c: char| if c.is_control() && c != '\n' && c != '\t' { '?' } else { c };
     raw[..raw.floor_char_boundary(limit)].chars().map(printable).collect()

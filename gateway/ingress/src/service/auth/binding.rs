@@ -10,7 +10,7 @@ use coppice_proto::{Result, cluster::Sandbox};
 
 use crate::service::caller::Caller;
 
-/// The default is that of the first release's tokens, which name no key and show no binding.
+/// The default value stands for the first release's tokens, which name no key and carry no binding.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Binding {
     pub generation: u32,
@@ -19,7 +19,7 @@ pub struct Binding {
 }
 
 impl Binding {
-    /// For a token that the caller obtains now.
+    /// The binding for a token that the caller obtains now.
     pub fn new(caller: &Caller, sandbox: &Sandbox) -> Result<Self> {
         Ok(Self { generation: sandbox.token_generation, key: Some(caller.key()?.id.clone()) })
     }
@@ -33,7 +33,8 @@ impl Binding {
         Some((start, Self { generation: generation.parse().ok()?, key: Some(key.into()) }))
     }
 
-    /// Those of the tokens that the sandbox's record knows of, which are few.
+    /// The bindings of the keys that the sandbox's record lists as having obtained tokens. There
+    /// are few.
     pub fn on_record(sandbox: &Sandbox) -> impl Iterator<Item = Self> {
         Self::current(sandbox, sandbox.token_keys.iter().cloned())
     }
@@ -48,7 +49,7 @@ impl Binding {
     }
 }
 
-/// As it follows a token, and whatever that token signs.
+/// The suffix that is appended to a token, and to the text that the token signs.
 impl fmt::Display for Binding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.key.as_ref().map_or(Ok(()), |key| write!(f, ".{}.{key}", self.generation))

@@ -42,7 +42,7 @@ impl Auth {
         Self { leader, routes, keyring: Default::default(), key_lookups, limits }
     }
 
-    /// The key, if it has not been revoked. It may have expired.
+    /// Looks up a key that has not been revoked. Its expiry is checked by [`Caller::with_key`].
     pub async fn authenticate(&self, secret: &ApiKey) -> Result<Arc<Key>> {
         self.routes.ready()?;
         let digest = secret.digest();
@@ -66,7 +66,7 @@ impl Auth {
         self.keyring.borrow().check_rate_limit(&caller.call.tenant, Instant::now())
     }
 
-    /// Whether a visitor's text is an API key, or was meant to be one.
+    /// Whether the text is an API key, or looks like one.
     pub fn is_key(&self, text: &str) -> bool {
         text.starts_with("cop_") || self.keyring.borrow().key(&ApiKey::new(text).digest()).is_some()
     }
@@ -88,8 +88,8 @@ impl Auth {
         self.keyring.send_modify(|keyring| keyring.revoke(id));
     }
 
-    /// A key that was just made through another gateway may still be on its way here. Only the
-    /// watch lets one in, so that no late answer can bring a revoked key back.
+    /// A key that was just created through another gateway may not have reached this one yet. Only
+    /// the watch adds keys, so that a late reply to a lookup cannot bring back a revoked one.
     async fn wait_for_key(&self, digest: &[u8]) -> Result<Arc<Key>> {
         let mut keyring = self.keyring.subscribe();
         let arrival = async {
@@ -123,7 +123,8 @@ impl Auth {
         Signer::new(&key)
     }
 
-    /// As [`Binding::new`], and sees that [`Binding::on_record`] has it.
+    /// Like [`Binding::new`], and also adds the key to the sandbox's record, so that
+    /// [`Binding::on_record`] returns it.
     pub async fn record_binding(&self, caller: &Caller, sandbox: &Sandbox) -> Result<Binding> {
         let token_key = caller.key()?.id.clone();
         if sandbox.token_keys.contains(&token_key) {
@@ -148,7 +149,8 @@ impl Auth {
         Binding::current(sandbox, keys.into_iter())
     }
 
-    /// The holder of a token whose signature is good, unless the token has been revoked.
+    /// Returns the caller for a token whose signature has been verified, unless the token has been
+    /// revoked.
     pub fn redeem_now(
         &self,
         sandbox: &Sandbox,
@@ -162,7 +164,7 @@ impl Auth {
         Ok(caller.limited_to(self.routes.generations.follow(sandbox)))
     }
 
-    /// Redeems the first of these bindings that holds, and says which that was.
+    /// Redeems the first valid binding, and returns its index too.
     pub async fn redeem(
         &self,
         placement: &Arc<Placement>,
@@ -184,7 +186,7 @@ impl Auth {
         self.retry_during_lag(attempt).await
     }
 
-    /// For a token that is for no sandbox.
+    /// Redeems a token that is bound to an API key but to no sandbox.
     pub async fn redeem_key(
         &self,
         tenant: &str,
@@ -204,7 +206,8 @@ impl Auth {
         Caller::token_holder(key, trace.clone())
     }
 
-    /// The gateway that signed a token may have heard of its key or its generation before this one.
+    /// Retries for a short time, because the gateway that signed a token may have learned of its
+    /// key or generation before this one.
     async fn retry_during_lag<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         let (deadline, mut backoff) = (Instant::now() + self.limits.watch_lag, Backoff::new());
         loop {

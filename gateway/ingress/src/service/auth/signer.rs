@@ -10,7 +10,7 @@ use crate::service::ids::Port;
 pub struct Signer([u8; 32]);
 
 impl Signer {
-    /// With an empty key, anybody could sign.
+    /// Refuses an empty key, with which anybody could sign.
     pub fn new(port_key: &[u8]) -> Result<Self> {
         if port_key.is_empty() {
             return Err(
@@ -26,17 +26,18 @@ impl Signer {
         format!("{}{binding}", BASE64.encode(bytes))
     }
 
-    /// When the token expires and what it is bound to, if it was made for this port.
+    /// Returns the token's expiry and binding, if it was signed for this port.
     pub fn verify(&self, port: &Port, token: &str) -> Option<(u64, Binding)> {
         let (encoded, binding) = Binding::split(token)?;
         let bytes = BASE64.decode(encoded).ok()?;
         let (expiry, signature) = bytes.split_first_chunk()?;
         let expiry = u64::from_be_bytes(*expiry);
-        // A hash compares in constant time.
+        // `blake3::Hash` compares in constant time.
         (self.signature(port, expiry, &binding) == *signature).then_some((expiry, binding))
     }
 
-    /// A secret that is always the same for one subject. `purpose` is a word.
+    /// Derives a secret that is always the same for one purpose and subject. `purpose` must have no
+    /// spaces.
     pub fn derive(&self, purpose: &str, subject: &str) -> blake3::Hash {
         blake3::keyed_hash(&self.0, format!("{purpose} {subject}").as_bytes())
     }

@@ -27,10 +27,11 @@ use crate::{
     },
 };
 
-/// Before a stream is followed again. A guest can break its own as often as it likes.
+/// The delay before reconnecting. Without it, a guest that keeps breaking its stream would cause a
+/// busy loop.
 const RECONNECT_DELAY: Duration = Duration::from_millis(20);
 
-/// A place in a command's log. A position means nothing in another generation of the sandbox.
+/// A position in a command's log. It is valid only in the same generation of the sandbox.
 #[derive(Clone, Copy, Debug)]
 pub struct EventId {
     pub(super) generation: u32,
@@ -41,12 +42,12 @@ pub enum CommandEvent {
     Stdout(Bytes),
     Stderr(Bytes),
     Gap(u64),
-    /// Nothing follows this.
+    /// The last event.
     Exit(Exit),
 }
 
 impl CommandEvent {
-    /// How much of the command's output it stands for.
+    /// How many bytes of the command's output this event accounts for.
     pub fn output_bytes(&self) -> u64 {
         match self {
             Self::Stdout(bytes) | Self::Stderr(bytes) => bytes.len() as u64,
@@ -64,8 +65,8 @@ pub struct AgentStream {
     position: u64,
 }
 
-/// A command's events. They are read from the agent only as they are asked for, so a slow reader
-/// holds nothing up but its own stream.
+/// A command's events. They are read from the agent on demand, so a slow reader delays only its own
+/// stream.
 pub struct CommandStream {
     upstream: AgentStream,
     agents: Arc<Agents>,
@@ -98,7 +99,7 @@ impl CommandStream {
         &self.upstream.command
     }
 
-    /// Following from here yields what `next` has not yet.
+    /// The id to resume from, in order to get the events that `next` has not returned yet.
     pub fn id(&self) -> EventId {
         EventId {
             generation: self.upstream.placement.sandbox.generation,
@@ -106,7 +107,7 @@ impl CommandStream {
         }
     }
 
-    /// Call this after [`CommandEvent::Exit`]. If the command was lost, it says how.
+    /// Call this after [`CommandEvent::Exit`]. If the command was lost, it returns the cause.
     pub fn close(self) -> Option<Error> {
         self.upstream.close();
         self.loss
@@ -133,7 +134,7 @@ impl CommandStream {
         }
     }
 
-    /// The rest of a stream that broke, or the reason that there is none.
+    /// Reconnects a broken stream, or returns the reason that it cannot continue.
     async fn recover(&mut self, mut error: Error) -> Result<AgentStream> {
         if is_transient(&error) {
             sleep(RECONNECT_DELAY).await;
@@ -199,7 +200,7 @@ impl AgentStream {
         }
     }
 
-    /// For a stream that has no more to say.
+    /// Closes a stream that has no more events.
     pub fn close(self) -> Command {
         drain_in_background(self.stream);
         self.command

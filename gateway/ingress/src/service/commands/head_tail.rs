@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 pub struct HeadTailBuffer {
-    /// The most that each end keeps.
+    /// How many bytes the head and the tail each keep.
     half: usize,
     head: Vec<u8>,
     tail: VecDeque<u8>,

@@ -59,9 +59,9 @@ pub struct CommandSpec {
 pub struct RunningCommand {
     pub id: CommandId,
     pub command: Command,
-    /// What it was started with. The guest can have changed it.
+    /// The `note` that it was started with. The guest may have changed it.
     pub note: Bytes,
-    /// Following from here yields only what it prints from now on.
+    /// The id to follow from, in order to get only new output.
     pub end_of_output: EventId,
 }
 
@@ -131,7 +131,8 @@ impl Commands {
                 let id = command.id;
                 return Err(code.because(format!("command {id} started, but then: {message}")));
             }
-            // A repeated request can join a command that has ended, and stop short of its end.
+            // A repeated request can join a command that has already ended, and time out before it
+            // has read all of the output.
             Err(_) => gap |= command.state == CommandState::Ended,
         }
         command.output_bytes = command.output_bytes.max(printed);
@@ -158,7 +159,7 @@ impl Commands {
         Ok(CommandStream::new(&self.agents, self.limits, caller, upstream.await?, permit))
     }
 
-    /// The command, once it has ended or `wait_s` has passed.
+    /// Returns the command once it has ended or `wait_s` has passed.
     pub async fn get(
         &self,
         caller: &Caller,
@@ -185,7 +186,7 @@ impl Commands {
         Ok(Page::new(untrusted::commands(list.await?)?, None))
     }
 
-    /// All of them, or the one with this pid. Oldest first.
+    /// Returns the running commands, oldest first, or only the one with this pid.
     pub async fn list_running(
         &self,
         caller: &Caller,
@@ -203,7 +204,7 @@ impl Commands {
         {
             return Err(untrusted::protocol_violation("an oversized list of commands"));
         }
-        // An agent of protocol 1 lists them all.
+        // The guest is not trusted to have applied the filter.
         items.retain(|item| item.exit.is_none() && pid.is_none_or(|pid| pid == item.pid));
         let running = items.into_iter().map(|item| {
             let (note, position) = (item.note.clone(), item.output_bytes);
@@ -271,13 +272,14 @@ impl Commands {
         request: RunRequest,
     ) -> Result<AgentStream> {
         let id = &CommandId::random();
-        // Under an idempotency key, the answer may be about the command that this one repeats.
+        // With an idempotency key, the agent may reply with the earlier command that this request
+        // repeats.
         let expected = caller.call.idempotency.is_none().then_some(id);
         let (request, tried_in) = (&request, &OnceLock::new());
         let upstream = self.agents.call_repeatable(caller, sandbox, |agent| async move {
             let record = &agent.placement.sandbox;
             if let Some(&generation) = tried_in.get().filter(|_| expected.is_some()) {
-                // It may be running, and must not run twice.
+                // An earlier attempt may have started the command, which must not run twice.
                 if generation != record.generation {
                     let why = "the sandbox was rolled back just as the command was starting";
                     return Err(Code::HistoryChanged.because(why));
@@ -300,7 +302,7 @@ impl Commands {
     }
 }
 
-/// All but the id and the sandbox's own variables, which `launch` adds.
+/// Validates the command. `launch` then adds the id and the sandbox's own variables.
 fn run_request(spec: CommandSpec, follow: bool) -> Result<RunRequest> {
     check::env(&spec.env)?;
     check_program(&spec.program)?;
@@ -338,7 +340,7 @@ fn check_program(program: &Program) -> Result<()> {
     }
 }
 
-/// Later layers win.
+/// The command's variables override the sandbox's, which override `COPPICE_SANDBOX_ID`.
 fn environment(sandbox: &Sandbox, own: &Map) -> Map {
     let identity = ("COPPICE_SANDBOX_ID".to_owned(), sandbox.id.clone());
     std::iter::once(identity).chain(sandbox.env.clone()).chain(own.clone()).collect()

@@ -35,19 +35,19 @@ pub struct Ports {
     pub(super) streams: StreamLimit,
 }
 
-/// Leave to use a port.
+/// Permission to connect to a port.
 pub struct PortGrant {
     pub port: Port,
     pub exposure: Exposure,
     pub caller: Caller,
-    /// Whether it rests on the port's being public, which can end.
+    /// Whether it was granted only because the port is public, which can change.
     as_public: bool,
     /// The token that was accepted, and the seconds that it has left. A public port needs none.
     pub token: Option<(String, u64)>,
 }
 
 impl PortGrant {
-    /// For a visitor whom a front has let in by rules of its own.
+    /// A grant for a client that a front has authenticated by its own rules.
     pub fn granted(port: Port, placement: &Placement, caller: Caller) -> Self {
         let exposure = placement.sandbox.exposure.clone().unwrap_or_default();
         Self { port, exposure, caller, as_public: false, token: None }
@@ -55,7 +55,7 @@ impl PortGrant {
 }
 
 impl Ports {
-    /// Makes a token. That wakes nothing, and nothing need listen on the port yet.
+    /// Signs a token for a port. The sandbox is not woken, and nothing need listen on the port yet.
     pub async fn token(
         &self,
         caller: &Caller,
@@ -78,8 +78,8 @@ impl Ports {
         Ok((port, token, Timestamp::from_unix_ms(expiry * 1000)))
     }
 
-    /// Lets a visitor in with any one of `tokens`, or because the port is public. Whoever is
-    /// refused learns nothing of the sandbox, not even that there is one, unless it is E2B's.
+    /// Admits a client that has any valid token in `tokens`, or any client if the port is public. A
+    /// refusal does not reveal whether the sandbox exists, unless it was created through E2B's API.
     pub async fn admit(&self, port: &Port, tokens: &[String], trace: Trace) -> Result<PortGrant> {
         let (signer, now) = (self.auth.signer()?, unix_s());
         let signed = tokens.iter().filter_map(|token| Some((signer.verify(port, token)?, token)));
@@ -106,7 +106,8 @@ impl Ports {
         };
         let sandbox = &placement.sandbox;
         let redeemed = if port.is_public(&placement.sandbox) {
-            // A revoked cookie neither shuts its browser out of a public port, nor slows it.
+            // A revoked cookie must neither block nor delay a request to a public port, so this
+            // does not wait for the watch.
             let redeem =
                 |(index, it)| Some((index, self.auth.redeem_now(sandbox, it, &trace).ok()?));
             bindings.iter().enumerate().find_map(redeem)
@@ -125,7 +126,7 @@ impl Ports {
         Ok(PortGrant { token, ..PortGrant::granted(port.clone(), &placement, caller) })
     }
 
-    /// Connects a visitor, and wakes the sandbox for it if need be.
+    /// Connects an admitted client, waking the sandbox if necessary.
     pub async fn connect(&self, grant: &PortGrant) -> Result<Tunnel> {
         let PortGrant { port, exposure, caller, as_public, .. } = grant;
         let skip_loopback = exposure.skip_loopback && !port.is_interpreter();

@@ -1,8 +1,8 @@
 //! A TCP connection to a port in a sandbox, carried by one call to its agent.
 //!
-//! None is ever pooled. So an open one always has a user, who is rightly keeping the sandbox awake,
-//! and each new one goes to where the sandbox is now. Both directions end with their caller's key
-//! or token, each whether or not the other is being read.
+//! Tunnels are never pooled. An open one therefore always has a user, for whom the sandbox should
+//! stay awake, and each new one goes to wherever the sandbox now runs. Each direction ends when the
+//! caller's key or token does, even if the other direction is not being read.
 
 use std::{
     io,
@@ -46,11 +46,12 @@ pub struct Tunnel {
     unread: Option<TunnelEvent>,
 }
 
-/// What is written after the connection has broken is dropped: [`Inbound`] tells of the break,
-/// after whatever the guest had still to say.
+/// The sending half. Writes after the connection has broken are dropped: [`Inbound`] reports the
+/// break, after the guest's remaining data.
 pub struct Outbound(PollSender<Segment>);
 
-/// Ends once both sides have ended, and the guest has been handed all that it was sent.
+/// The receiving half. It ends once both sides have closed, and all that was sent has been
+/// delivered to the guest.
 pub type Inbound = BoxStream<'static, Result<TunnelEvent>>;
 
 pub enum TunnelEvent {
@@ -105,7 +106,7 @@ impl Tunnel {
         Self { outbound, inbound: inbound.boxed(), unread: None }
     }
 
-    /// For one that has not been read from.
+    /// Call this only before the first read, as buffered data would be lost.
     pub fn split(self) -> (Outbound, Inbound) {
         (self.outbound, self.inbound)
     }

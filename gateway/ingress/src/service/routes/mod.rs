@@ -102,7 +102,7 @@ impl Routes {
         Ok(())
     }
 
-    /// A sandbox of any tenant, unless it has been deleted.
+    /// Finds a sandbox of any tenant, unless it has been deleted.
     pub async fn locate(&self, id: &SandboxId, has_token: bool) -> Result<Option<Arc<Placement>>> {
         let known = self.table.read().by_id(id.as_str());
         let placement = match known {
@@ -130,7 +130,7 @@ impl Routes {
         (placements.len() <= limit).then(|| placements.cloned().collect())
     }
 
-    /// Notes the route that a call answered with, so that the caller's next request finds it.
+    /// Caches the route that a call returned, so that the caller's next request finds it.
     pub(super) fn learn(&self, route: Route) -> Arc<Placement> {
         let placement = Arc::new(Placement::from(route));
         self.table.write().learn(Arc::clone(&placement));

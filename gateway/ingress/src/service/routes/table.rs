@@ -1,10 +1,10 @@
 //! This ingress's copy of the routes to sandboxes that have a worker.
 //!
-//! Routes come from two sides, in no order: from the watch, and in the answers to our own calls.
-//! The higher version wins. A route stays for good only if the watch gave it, since then the watch
-//! will also tell of its end. Any other lasts until the second sweep after it came, which is long
-//! enough for the watch to confirm it. Of a sandbox with no worker only the version is kept, and
-//! for as long, to outrank a late answer.
+//! Routes arrive from the watch and in the replies to this gateway's own calls, in any order. The
+//! higher version wins. A route is kept indefinitely only if it came from the watch, since the
+//! watch will also report its end. Any other is kept until the second sweep after it arrived, which
+//! gives the watch time to confirm it. For a sandbox with no worker only the version is kept, for
+//! the same time, so that a late reply cannot revive its route.
 
 use std::{collections::HashMap, mem, sync::Arc};
 
@@ -25,7 +25,7 @@ pub struct RouteTable {
     unplaced: [HashMap<String, u64>; 2],
 }
 
-/// A [`Route`] that is known to name its sandbox.
+/// A [`Route`] whose sandbox is always present.
 #[derive(Debug)]
 pub struct Placement {
     pub sandbox: Sandbox,
@@ -66,7 +66,7 @@ impl RouteTable {
         self.entries.values().map(|entry| &entry.placement)
     }
 
-    /// Takes in a message of the watch.
+    /// Applies a message from the watch.
     pub fn apply(&mut self, update: RouteUpdate) {
         self.caught_up |= update.caught_up;
         if !update.schedulers.is_empty() {
@@ -80,13 +80,13 @@ impl RouteTable {
         }
     }
 
-    /// Takes in the route that a call answered with.
+    /// Stores the route that a call returned.
     pub fn learn(&mut self, placement: Arc<Placement>) {
         self.insert(placement, Retention::Fresh);
     }
 
-    /// Gives way to the copy that a new watch has built, keeping what may be newer than that.
-    /// Returns the old one, which can take a while to free.
+    /// Replaces this table with one that a new watch has built, keeping the entries that may be
+    /// newer. Returns the old table, which can be slow to free.
     pub fn replace_with(&mut self, new: Self) -> Self {
         let mut old = mem::replace(self, new);
         for entry in old.entries.values().filter(|entry| entry.retention != Retention::Watched) {
