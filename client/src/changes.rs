@@ -12,13 +12,13 @@ use futures::{Stream, StreamExt, stream::BoxStream};
 
 use crate::{
     Client, Result, paging,
-    sse::{Connection, Follower},
+    sse::{Connection, ResumableStream},
 };
 
 /// A [`Stream`] of changes, which ends only after an error.
 ///
 /// It reconnects by itself, with no change lost or repeated, and gives up after a minute.
-/// [`Client::changes_after`] can then carry on from [`Self::last_event_id`].
+/// [`Client::changes_after`] can then resume from [`Self::last_event_id`].
 pub struct Changes {
     last_event_id: String,
     /// Each event's id, and its change if it is one.
@@ -46,10 +46,10 @@ impl Changes {
             None => follow()?,
         };
         let (connection, start) = Connection::open(first).await?;
-        let mut follower = Follower::new(connection, &start, follow);
+        let mut stream = ResumableStream::new(connection, &start, follow);
         let rest = try_stream! {
             loop {
-                let message = follower.next().await?;
+                let message = stream.next().await?;
                 let data = (message.event == "sandbox").then_some(&*message.data);
                 yield (message.id, data.map(serde_json::from_str).transpose()?);
             }
@@ -57,7 +57,7 @@ impl Changes {
         Ok(Self { last_event_id: start.id, rest: rest.boxed() })
     }
 
-    /// Where the stream has been read to.
+    /// The id of the last event that was read.
     pub fn last_event_id(&self) -> &str {
         &self.last_event_id
     }

@@ -14,9 +14,9 @@ use crate::{Error, Result, request::Request};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Shorter than the server's wait for a next request, so that the two never race to close.
 const POOL_IDLE_TIMEOUT: Duration = Duration::from_secs(20);
-const PATIENCE: Duration = Duration::from_secs(10);
+const DEFAULT_RETRY_BUDGET: Duration = Duration::from_secs(10);
 
-/// A way to one cluster. Clones share their connections.
+/// A client for one cluster. Clones share their connections.
 #[derive(Clone)]
 pub struct Client {
     http: reqwest::Client,
@@ -31,7 +31,7 @@ impl Client {
         Self::connect(url.as_ref(), key.as_ref(), None)
     }
 
-    /// As [`Self::new`], for a gateway whose certificate is from a private authority. Only the
+    /// Like [`Self::new`], for a gateway whose certificate is from a private CA. Only the
     /// certificates in `pem` are trusted.
     pub fn trusting(url: impl AsRef<str>, key: impl AsRef<str>, pem: &[u8]) -> Result<Self> {
         let roots = Certificate::from_pem_bundle(pem).ok().filter(|roots| !roots.is_empty());
@@ -63,16 +63,17 @@ impl Client {
         if is_loopback(&url) {
             http = http.no_proxy();
             if url.scheme() == "http" {
-                // Spares loading the system's roots, which a small machine may not have.
+                // Avoids loading the system's root certificates, which a small machine may not
+                // have.
                 http = http.tls_certs_only([]);
             }
         }
-        Ok(Self { http: http.build()?, url, patience: PATIENCE, idempotency_key: None })
+        Ok(Self { http: http.build()?, url, patience: DEFAULT_RETRY_BUDGET, idempotency_key: None })
     }
 
     /// A client that waits out `Retry-After` for this long in each request, in place of 10 s.
     ///
-    /// It does so when rate limited, when there is no leader, and after other passing faults if
+    /// It retries when rate limited, when there is no leader, and after other transient errors if
     /// the request is a GET or has an idempotency key. A full fleet or quota is reported at once.
     #[must_use]
     pub fn patience(&self, patience: Duration) -> Self {
@@ -92,8 +93,8 @@ impl Client {
 
     /// Succeeds once the gateway serves requests.
     pub async fn ready(&self) -> Result<()> {
-        let builder = self.http.get(self.locate(&["readyz"]));
-        Request { builder, repeatable: true, patience: Duration::ZERO }.done().await
+        let builder = self.http.get(self.url_for(&["readyz"]));
+        Request { builder, repeatable: true, patience: Duration::ZERO }.send().await
     }
 
     /// A request to the route under `/v1` with these segments.
@@ -104,7 +105,7 @@ impl Client {
         }
         let key = self.idempotency_key.as_ref().filter(|_| method == Method::POST);
         let repeatable = key.is_some() || method == Method::GET;
-        let builder = self.http.request(method, self.locate(&[&["v1"], route].concat()));
+        let builder = self.http.request(method, self.url_for(&[&["v1"], route].concat()));
         let request = Request { builder, repeatable, patience: self.patience };
         Ok(match key {
             Some(key) => request.header("idempotency-key", key),
@@ -120,7 +121,7 @@ impl Client {
         self.request(Method::POST, route)
     }
 
-    fn locate(&self, segments: &[&str]) -> Url {
+    fn url_for(&self, segments: &[&str]) -> Url {
         let mut url = self.url.clone();
         url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(segments);
         url

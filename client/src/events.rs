@@ -15,13 +15,13 @@ use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use crate::{
     Client, Error, Result,
     request::Request,
-    sse::{Connection, Follower, Message},
+    sse::{Connection, Message, ResumableStream},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Event {
-    /// Opaque. [`Client::events_after`] carries on from it.
+    /// Opaque. [`Client::events_after`] resumes from it.
     pub id: String,
     pub kind: EventKind,
 }
@@ -51,8 +51,8 @@ pub struct Finished {
 /// A [`Stream`] of a command's events, which ends after [`EventKind::Exit`] or after an error.
 ///
 /// It reconnects by itself, with no byte lost or repeated. It gives up after a minute, or at once
-/// where waiting cannot help, as when the sandbox has been suspended. [`Client::events_after`]
-/// can then carry on from [`Self::last_event_id`].
+/// where waiting cannot help, as when the sandbox has been suspended. [`Client::events_after`] can
+/// then resume from [`Self::last_event_id`].
 pub struct Events {
     command: Command,
     last_event_id: String,
@@ -64,12 +64,12 @@ impl Events {
         let (connection, start) = Connection::open(request).await?;
         let command: Command = serde_json::from_str(&start.data)?;
         let (client, sandbox, id) = (client.clone(), sandbox.to_owned(), command.id.clone());
-        let mut follower =
-            Follower::new(connection, &start, move || client.follow(&sandbox, &id, None));
+        let mut stream =
+            ResumableStream::new(connection, &start, move || client.follow(&sandbox, &id, None));
         let rest = try_stream! {
             let mut ended = false;
             while !ended {
-                let Some(event) = read(follower.next().await?)? else { continue };
+                let Some(event) = read(stream.next().await?)? else { continue };
                 ended = matches!(event.kind, EventKind::Exit(_));
                 yield event;
             }
@@ -82,7 +82,7 @@ impl Events {
         &self.command
     }
 
-    /// Where the stream has been read to.
+    /// The id of the last event that was read.
     pub fn last_event_id(&self) -> &str {
         &self.last_event_id
     }

@@ -1,4 +1,4 @@
-//! One request: sending it, sending it again, and turning a refusal into an [`Error`].
+//! One request: sending it, retrying it, and turning an error response into an [`Error`].
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ const SHORTEST_WAIT: Duration = Duration::from_millis(50);
 
 pub(crate) struct Request {
     pub builder: RequestBuilder,
-    /// Making it twice is the same as making it once.
+    /// Whether the request is idempotent.
     pub repeatable: bool,
     pub patience: Duration,
 }
@@ -36,15 +36,15 @@ impl Request {
         Self { builder: self.builder.header(name, value), ..self }
     }
 
-    pub async fn answer<T: DeserializeOwned>(self) -> Result<T> {
-        Ok(serde_json::from_slice(&self.response().await?.bytes().await?)?)
+    pub async fn send_json<T: DeserializeOwned>(self) -> Result<T> {
+        Ok(serde_json::from_slice(&self.send_raw().await?.bytes().await?)?)
     }
 
-    pub async fn done(self) -> Result<()> {
-        self.response().await.map(drop)
+    pub async fn send(self) -> Result<()> {
+        self.send_raw().await.map(drop)
     }
 
-    pub async fn response(self) -> Result<Response> {
+    pub async fn send_raw(self) -> Result<Response> {
         let Self { mut builder, repeatable, patience } = self;
         let began = Instant::now();
         loop {
@@ -56,7 +56,7 @@ impl Request {
             }
             let error = ApiError::read(response).await;
             let wait = error.retry_after.map(|wait| wait.max(SHORTEST_WAIT)).filter(|wait| {
-                passes(&error, repeatable) && *wait < patience.saturating_sub(began.elapsed())
+                is_transient(&error, repeatable) && *wait < patience.saturating_sub(began.elapsed())
             });
             let Some((wait, again)) = wait.zip(again) else { return Err(Error::Api(error)) };
             sleep(wait).await;
@@ -65,9 +65,9 @@ impl Request {
     }
 }
 
-/// Whether the cause should be over in moments, and a repeat can do no harm. A full fleet or quota
-/// stays so until something is deleted, which may be for this very caller to do.
-fn passes(error: &ApiError, repeatable: bool) -> bool {
+/// Whether the error should clear within moments, and a retry can do no harm. A full fleet or quota
+/// stays full until something is deleted, perhaps by this same caller.
+fn is_transient(error: &ApiError, repeatable: bool) -> bool {
     match Code::from_name(&error.code) {
         Some(Code::RateLimited | Code::NoLeader) => true,
         Some(Code::NoCapacity | Code::QuotaExceeded | Code::LimitExceeded) => false,

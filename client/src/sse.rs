@@ -9,8 +9,8 @@ use tokio::time::{Instant, sleep};
 
 use crate::{Error, Result, request::Request};
 
-/// How long a broken stream is tried again, without a new event, before its error is given up.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a broken stream is retried, with no new event, before its error is returned.
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 const FIRST_DELAY: Duration = Duration::from_millis(50);
 const LONGEST_DELAY: Duration = Duration::from_secs(2);
 
@@ -20,7 +20,7 @@ pub(crate) type Message = eventsource_stream::Event;
 pub(crate) struct Connection(BoxStream<'static, Result<Message, EventStreamError<reqwest::Error>>>);
 
 impl Connection {
-    /// Also gives the `start` event.
+    /// Also returns the `start` event.
     pub async fn open(request: Request) -> Result<(Self, Message)> {
         let mut connection = Self::request(request).await?;
         let start = connection.message().await?.filter(|message| message.event == "start");
@@ -28,7 +28,7 @@ impl Connection {
     }
 
     async fn request(request: Request) -> Result<Self> {
-        let response = request.header("accept", "text/event-stream").response().await?;
+        let response = request.header("accept", "text/event-stream").send_raw().await?;
         Ok(Self(response.bytes_stream().eventsource().boxed()))
     }
 
@@ -45,14 +45,14 @@ impl Connection {
 }
 
 /// Gets each next event, over a new connection if need be.
-pub(crate) struct Follower<F> {
-    /// The request that follows the stream, but for where to begin.
+pub(crate) struct ResumableStream<F> {
+    /// Builds the request that reopens the stream. `Last-Event-ID` is added to it.
     request: F,
     last_id: String,
     connection: Option<Connection>,
 }
 
-impl<F: Fn() -> Result<Request>> Follower<F> {
+impl<F: Fn() -> Result<Request>> ResumableStream<F> {
     pub fn new(connection: Connection, start: &Message, request: F) -> Self {
         Self { request, last_id: start.id.clone(), connection: Some(connection) }
     }
@@ -71,13 +71,14 @@ impl<F: Fn() -> Result<Request>> Follower<F> {
                 Err(error) if error.retryable() => error,
                 Err(error) => return Err(error),
             };
-            // A connection that lasted was a healthy one to a quiet stream, and this break is new.
+            // A connection that lasted was healthy but idle, so this is a new failure and the
+            // backoff starts again.
             if self.connection.take().is_some() && attempt.elapsed() > LONGEST_DELAY {
                 (broken_since, delay) = (None, FIRST_DELAY);
             }
             let wait = delay.max(error.api().and_then(|it| it.retry_after).unwrap_or_default());
             let broken_for = broken_since.get_or_insert_with(Instant::now).elapsed();
-            if wait > PATIENCE.saturating_sub(broken_for) {
+            if wait > RECONNECT_TIMEOUT.saturating_sub(broken_for) {
                 return Err(error);
             }
             sleep(wait).await;

@@ -20,7 +20,7 @@ use tokio_util::io::ReaderStream;
 
 use super::{
     attach::signaled,
-    copy::{PIECE_BYTES, metered},
+    copy::{CHUNK_BYTES, with_progress},
     network::Policy,
     options::Size,
     terminal::Interrupts,
@@ -31,7 +31,7 @@ use crate::{output, progress, units};
 pub struct Build {
     #[arg(value_name = "NAME[:TAG]")]
     name: String,
-    /// The folder with the Dockerfile, and the files that it copies [default: .]
+    /// The directory with the Dockerfile, and the files that it copies [default: .]
     #[arg(conflicts_with = "other")]
     dir: Option<PathBuf>,
     /// The Dockerfile [default: DIR/Dockerfile, or DIR/Containerfile]
@@ -48,7 +48,7 @@ pub struct Build {
     /// Another tag for the new version; may be repeated
     #[arg(short, long)]
     tag: Vec<String>,
-    /// Sign in to a registry, with the next line of standard input as the password; may be repeated
+    /// Sign in to a registry, with the next line of stdin as the password; may be repeated
     #[arg(long, value_name = "HOST=USER", value_parser = units::pair)]
     login: Vec<(String, String)>,
     /// A registry that has no TLS; may be repeated
@@ -77,7 +77,7 @@ struct OtherSource {
     /// Build from an image in a registry, with no Dockerfile. With --archive, choose among its images
     #[arg(long)]
     image: Option<String>,
-    /// Build from what `docker save` wrote, or from an OCI layout as a folder or a tar
+    /// Build from what `docker save` wrote, or from an OCI layout as a directory or a tar
     #[arg(long, value_name = "PATH")]
     archive: Option<PathBuf>,
     /// Build from another template
@@ -147,17 +147,18 @@ impl Build {
         if let Some(path) = archive {
             request.archive = Some(upload(client, path, Ignore::default()).await?);
         } else if image.is_none() && from.is_none() {
-            let folder = self.dir.unwrap_or_else(|| ".".into());
-            let path = self.file.map_or_else(|| dockerfile_in(&folder), Ok)?;
+            let dir = self.dir.unwrap_or_else(|| ".".into());
+            let path = self.file.map_or_else(|| dockerfile_in(&dir), Ok)?;
             let text =
                 fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
             (request.args, request.target) = (self.build_arg.into_iter().collect(), self.target);
-            // So that a mistake is found before a large folder is sent.
+            // The Dockerfile is parsed here so that a mistake is found before a large directory is
+            // sent.
             let recipe =
                 Recipe::dockerfile(&text, request.args.clone(), request.target.as_deref())?;
             if recipe.reads_the_context() {
-                let ignore = Ignore::find(&folder, &path)?;
-                request.context.push(upload(client, folder, ignore).await?);
+                let ignore = Ignore::find(&dir, &path)?;
+                request.context.push(upload(client, dir, ignore).await?);
             }
             request.dockerfile = Some(String::from_utf8_lossy(&text).into());
         }
@@ -198,11 +199,11 @@ pub async fn follow(client: &Client, id: &str, out: &mut impl Write) -> Result<(
     Ok(())
 }
 
-fn dockerfile_in(folder: &Path) -> Result<PathBuf> {
+fn dockerfile_in(dir: &Path) -> Result<PathBuf> {
     let mut paths =
-        ["Dockerfile", "Containerfile", "dockerfile"].map(|it| folder.join(it)).into_iter();
+        ["Dockerfile", "Containerfile", "dockerfile"].map(|it| dir.join(it)).into_iter();
     paths.find(|path| path.exists()).with_context(|| {
-        format!("{} has no Dockerfile; give --file, --image, --archive or --from", folder.display())
+        format!("{} has no Dockerfile; give --file, --image, --archive or --from", dir.display())
     })
 }
 
@@ -212,7 +213,8 @@ fn password() -> Result<String> {
     Ok(line.trim_start_matches('\u{feff}').into())
 }
 
-/// Makes a build file of a tar or a folder, unless it is one already, and gives its name.
+/// Uploads a tar or a directory as a build file, unless the server already has it, and returns its
+/// name.
 async fn upload(client: &Client, path: PathBuf, ignore: Ignore) -> Result<String> {
     let reading = format!("reading {}", path.display());
     let read = spawn_blocking(move || {
@@ -233,8 +235,8 @@ async fn upload(client: &Client, path: PathBuf, ignore: Ignore) -> Result<String
         Ok(file) if file.will_last() => {}
         Err(error) if error.code() != Some(Code::NotFound) => return Err(error.into()),
         _ => {
-            let pieces = ReaderStream::with_capacity(tokio::fs::File::from_std(tar), PIECE_BYTES);
-            client.put_build_file(&name, metered(pieces, Some(size))).await?;
+            let chunks = ReaderStream::with_capacity(tokio::fs::File::from_std(tar), CHUNK_BYTES);
+            client.put_build_file(&name, with_progress(chunks, Some(size))).await?;
         }
     }
     Ok(name)

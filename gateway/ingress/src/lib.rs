@@ -1,87 +1,98 @@
-//! The way in: the HTTP API.
+//! The gateway's public side: Coppice's HTTP API, E2B's protocols, and sandboxes' ports.
+//!
+//! A module imports only from the layers below it, and the two fronts never import each other.
 //!
 //! ```text
-//! server ─┬─► native  Coppice's API ───────┬─► operations ─┬─► scheduler  lifecycle
-//!         ├─► e2b     E2B's protocols ─────┤        ▲      └─► worker     commands, files, ports
-//!         └─► ports   sandboxes' servers ──┘  watched routes
+//! native   e2b    the fronts: each translates its requests and responses, and decides nothing else
+//!    ports        the reverse proxy to the servers in sandboxes
+//!     web         the HTTP that they share: authentication, audit, extractors, errors, downloads
+//!   service       what the API does: calls the scheduler (lifecycle) and workers (commands, files)
 //! ```
 //!
-//! An ingress holds nothing that it cannot get again, so any number can stand behind a load
-//! balancer. Its copy of the keys and routes lets it reach running sandboxes with no leader.
+//! [`serve`] joins them into one router, and `server` feeds it connections.
+//!
+//! An ingress holds nothing that it cannot fetch again, so any number can stand behind a load
+//! balancer. Its copy of the keys and routes lets it reach running sandboxes while there is no leader.
 
-mod audit;
 mod e2b;
 mod limits;
 mod native;
-mod operations;
+
 mod ports;
 mod probe;
 mod server;
+mod service;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod web;
 
 use std::{future::pending, path::PathBuf, sync::Arc};
 
 use coppice_mesh::{Dialer, Schedulers};
 use coppice_telemetry::Probes;
+use futures::future::BoxFuture;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-use crate::{audit::AuditLog, limits::Limits, operations::Operations};
 pub use crate::{e2b::fuzzing, ports::PortDomain, tls::Tls};
+use crate::{limits::Limits, service::Services, web::AuditLog};
 
 #[derive(Clone, Debug)]
 pub struct Config {
     pub schedulers: Schedulers,
-    /// Reaches the workers.
+    /// Connects to workers.
     pub dialer: Dialer,
-    /// Without it, the API is served in the clear.
+    /// If unset, the API is served over plain HTTP.
     pub tls: Option<Tls>,
-    /// Without it, audit records go to the process's log.
+    /// If unset, audit records go to the process's log.
     pub audit_log: Option<PathBuf>,
-    /// Without it, sandboxes' ports have names under `localhost`, at the listener's own port.
+    /// If unset, sandboxes' ports get names under `localhost`, on the listener's own port.
     pub port_domain: Option<PortDomain>,
-    /// It adds its own, as `gateway`.
+    /// The ingress registers its probe here, as `gateway`.
     pub probes: Probes,
 }
 
 /// Serves the API until `shutdown`, or until this gateway is revoked, which is an error. The
 /// scheduler need not be up yet: `/readyz` says when it is.
-pub async fn serve(
+///
+/// The future is boxed so that it is compiled here. An `async fn` would be compiled again by each
+/// crate that awaits it.
+pub fn serve(
     config: Config,
     listener: TcpListener,
     shutdown: CancellationToken,
-) -> coppice_proto::Result<()> {
-    serve_within(Limits::DEFAULT, config, listener, shutdown).await
+) -> BoxFuture<'static, coppice_proto::Result<()>> {
+    Box::pin(serve_with_limits(Limits::DEFAULT, config, listener, shutdown))
 }
 
-async fn serve_within(
+async fn serve_with_limits(
     limits: Limits,
     config: Config,
     listener: TcpListener,
     shutdown: CancellationToken,
 ) -> coppice_proto::Result<()> {
     let Config { schedulers, dialer, tls, audit_log, port_domain, probes } = config;
-    let operations = Arc::new(Operations::new(schedulers, dialer, limits));
+    let services = Arc::new(Services::new(schedulers, dialer, limits));
     let audit_log = Arc::new(AuditLog::open(audit_log.as_deref())?);
-    probes.add("gateway", probe::Vitals { operations: Arc::clone(&operations), tls: tls.clone() });
-    let api = native::router(Arc::clone(&operations), Arc::clone(&audit_log))
-        .merge(e2b::control(Arc::clone(&operations), audit_log));
+    probes
+        .add("gateway", probe::GatewayProbe { services: Arc::clone(&services), tls: tls.clone() });
+    let api = native::router(Arc::clone(&services), Arc::clone(&audit_log))
+        .merge(e2b::control(Arc::clone(&services), audit_log));
     let local = listener.local_addr().map_or(0, |address| address.port());
     let domain = port_domain.unwrap_or_else(|| PortDomain::localhost(tls.is_some(), local));
-    let ports = Arc::new(ports::Front { operations: Arc::clone(&operations), domain });
-    let router = e2b::in_front_of(ports::in_front_of(api, Arc::clone(&ports)), ports);
+    let ports = Arc::new(ports::PortProxy { services: Arc::clone(&services), domain });
+    let router = e2b::route_or_else(ports::route_or_else(api, Arc::clone(&ports)), ports);
     let acceptor = tls.as_ref().map(|tls| tls.acceptor.clone());
     let renewals = async {
         match &tls {
-            Some(tls) => tls.follow_files(limits.certificate_period).await,
+            Some(tls) => tls.reload_loop(limits.certificate_poll_interval).await,
             None => pending().await,
         }
     };
     tokio::select! {
         () = server::run(listener, acceptor, router, limits, shutdown) => Ok(()),
-        revoked = operations.watch_routes() => Err(revoked),
+        revoked = services.route_watch.run() => Err(revoked),
         never = renewals => match never {},
     }
 }

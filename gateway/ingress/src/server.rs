@@ -1,9 +1,10 @@
-//! Connections: how many there are, how long they may dawdle, and how they end.
+//! The listener: accepts connections, limits their number, times out slow ones and shuts them down.
 
 use std::{net::SocketAddr, pin::Pin, sync::Arc, time::Duration};
 
-use axum::Router;
-use http::Request;
+use axum::{Router, middleware};
+use coppice_proto::Code;
+use http::{Request, header::CONNECTION};
 use hyper::{
     body::Incoming,
     server::conn::{http1, http2},
@@ -14,43 +15,40 @@ use hyper_util::{
     service::TowerToHyperService,
 };
 use tokio::{
-    io::{AsyncRead, AsyncWrite, AsyncWriteExt},
+    io::AsyncWriteExt,
     net::{TcpListener, TcpStream},
     sync::{Notify, Semaphore},
     task::JoinSet,
     time::{sleep, timeout},
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
-use tokio_util::sync::CancellationToken;
+use tokio_util::{either::Either, sync::CancellationToken};
 
 use crate::{
     limits::{HTTP2_STREAMS, Limits},
-    native,
+    web::{ApiError, PeerInfo, wrap_request},
 };
 
-/// The most that a connection buffers each way, and so the largest head that gets a JSON answer.
+/// The most that a connection buffers in each direction. Only headers that fit in it can get a JSON
+/// error.
 const BUFFER_BYTES: u32 = 128 << 10;
-/// What one HTTP/2 upload can have waiting. Its connection has as much for every stream, so that
-/// none waits for another.
+/// The flow-control window of one HTTP/2 stream. The connection's window has room for every
+/// stream's, so that a stalled upload blocks no other.
 const STREAM_WINDOW: u32 = 256 << 10;
-/// Connections past the limit that are told so at once. Any more are closed without a word.
-const REFUSALS: usize = 64;
+/// How many connections over the limit are served an error at once. Any more are simply closed.
+const OVERLOAD_CONNECTIONS: usize = 64;
 const LINGER: Duration = Duration::from_secs(5);
-/// For requests under way at shutdown. Streams that outlast it are cut, and their clients reconnect.
-const GRACE: Duration = Duration::from_secs(2);
+/// How long requests in flight get at shutdown. Streams that outlast it are cut, and their clients
+/// reconnect.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-/// The other end of the connection, in each request's extensions.
-#[derive(Clone, Copy, Debug)]
-pub struct Remote {
-    pub address: SocketAddr,
-    /// Whether it came through TLS.
-    pub secure: bool,
-}
+/// One type for both, so that hyper's HTTP/1 server is compiled once.
+type Transport = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
 struct Connection {
     router: Router,
-    remote: Remote,
+    peer: PeerInfo,
     limits: Limits,
     shutdown: CancellationToken,
 }
@@ -64,34 +62,43 @@ pub async fn run(
 ) {
     let tiers = [
         (Arc::new(Semaphore::new(limits.connections)), api),
-        (Arc::new(Semaphore::new(REFUSALS)), native::overloaded(limits.connections)),
+        (Arc::new(Semaphore::new(OVERLOAD_CONNECTIONS)), overloaded(limits.connections)),
     ];
 
     let mut connections = JoinSet::new();
     while let Some((socket, address)) = shutdown.run_until_cancelled(accept(&listener)).await {
         while connections.try_join_next().is_some() {}
-        let admitted = tiers.iter().find_map(|(places, router)| {
-            Some((Arc::clone(places).try_acquire_owned().ok()?, router.clone()))
+        let admitted = tiers.iter().find_map(|(permits, router)| {
+            Some((Arc::clone(permits).try_acquire_owned().ok()?, router.clone()))
         });
-        if let Some((place, router)) = admitted {
-            let remote = Remote { address, secure: tls.is_some() };
-            let connection = Connection { router, remote, limits, shutdown: shutdown.clone() };
+        if let Some((permit, router)) = admitted {
+            let peer = PeerInfo { address, secure: tls.is_some() };
+            let connection = Connection { router, peer, limits, shutdown: shutdown.clone() };
             let served = connection.serve(socket, tls.clone());
             connections.spawn(async move {
                 served.await;
-                drop(place);
+                drop(permit);
             });
         }
     }
     drop(listener);
-    let _ = timeout(GRACE, connections.join_all()).await;
+    let _ = timeout(SHUTDOWN_GRACE, connections.join_all()).await;
+}
+
+/// The router for connections over the limit, which refuses every request.
+fn overloaded(limit: usize) -> Router {
+    let error = Code::Unavailable
+        .because(format!("this gateway has {limit} connections, which is its limit; try again"));
+    Router::new()
+        .fallback(|| async { ([(CONNECTION, "close")], ApiError::from(error)) })
+        .layer(middleware::from_fn(wrap_request))
 }
 
 async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     loop {
         match listener.accept().await {
             Ok(accepted) => return accepted,
-            // Most often the process is out of file descriptors, which passes.
+            // The usual cause is running out of file descriptors, which is temporary.
             Err(error) => tracing::warn!(%error, "cannot accept a connection"),
         }
         sleep(ACCEPT_RETRY).await;
@@ -102,28 +109,25 @@ impl Connection {
     async fn serve(self, socket: TcpStream, tls: Option<TlsAcceptor>) {
         // This fails only on a connection that is already dead, as the first read will find.
         let _ = socket.set_nodelay(true);
-        let Some(tls) = tls else { return self.http1(socket, |socket| socket).await };
-        let handshake = timeout(self.limits.handshake_time, tls.accept(socket));
+        let Some(tls) = tls else { return self.http1(Either::Left(socket)).await };
+        let handshake = timeout(self.limits.handshake_timeout, tls.accept(socket));
         match self.shutdown.run_until_cancelled(handshake).await {
             Some(Ok(Ok(stream))) if stream.get_ref().1.alpn_protocol() == Some(b"h2") => {
                 Box::pin(self.http2(stream)).await;
             }
-            Some(Ok(Ok(stream))) => Box::pin(self.http1(stream, |it| it.get_ref().0)).await,
-            Some(Ok(Err(error))) => tracing::debug!(?self.remote, %error, "a handshake failed"),
+            Some(Ok(Ok(stream))) => Box::pin(self.http1(Either::Right(Box::new(stream)))).await,
+            Some(Ok(Err(error))) => tracing::debug!(?self.peer, %error, "a handshake failed"),
             Some(Err(_)) | None => {}
         }
     }
 
-    async fn http1<S>(self, stream: S, socket_of: fn(&S) -> &TcpStream)
-    where
-        S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    {
-        let Self { router, remote, limits, shutdown } = self;
+    async fn http1(self, stream: Transport) {
+        let Self { router, peer, limits, shutdown } = self;
         let router = TowerToHyperService::new(router);
-        let service = service_fn(move |request| router.call(from(remote, request)));
+        let service = service_fn(move |request| router.call(with_peer(peer, request)));
         let mut connection = http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(limits.head_time)
+            .header_read_timeout(limits.header_timeout)
             .max_buf_size(BUFFER_BYTES as usize)
             .serve_connection(TokioIo::new(stream), service)
             .with_upgrades();
@@ -134,10 +138,11 @@ impl Connection {
                 (&mut connection).await
             }
         };
-        // After an upgrade, the stream is its handler's.
+        // After an upgrade, the handler owns the stream.
         let Some(stream) = connection.into_parts().map(|it| it.io.into_inner()) else { return };
         match outcome {
-            // A response's body failed. To an HTTP/1.0 client, only a reset differs from its end.
+            // A response's body failed. An HTTP/1.0 client would take a clean close for the body's
+            // end, so the connection is reset.
             Err(error) if error.is_user() => drop(socket_of(&stream).set_zero_linger()),
             Err(error) if error.is_timeout() => {}
             _ => drop(shutdown.run_until_cancelled(timeout(LINGER, drain(stream))).await),
@@ -145,15 +150,15 @@ impl Connection {
     }
 
     async fn http2(self, stream: TlsStream<TcpStream>) {
-        let Self { router, remote, limits, shutdown } = self;
-        let (router, asked) = (TowerToHyperService::new(router), Notify::new());
+        let Self { router, peer, limits, shutdown } = self;
+        let (router, request_seen) = (TowerToHyperService::new(router), Notify::new());
         let service = service_fn(|request| {
-            asked.notify_one();
-            router.call(from(remote, request))
+            request_seen.notify_one();
+            router.call(with_peer(peer, request))
         });
         let mut connection = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
-            .keep_alive_interval(limits.head_time)
+            .keep_alive_interval(limits.header_timeout)
             .max_concurrent_streams(HTTP2_STREAMS)
             .max_header_list_size(BUFFER_BYTES)
             .max_send_buf_size(BUFFER_BYTES as usize)
@@ -164,12 +169,13 @@ impl Connection {
         loop {
             tokio::select! {
                 _ = &mut connection => return,
-                () = asked.notified() => used = true,
-                () = sleep(limits.head_time) => break,
+                () = request_seen.notified() => used = true,
+                () = sleep(limits.header_timeout) => break,
                 () = shutdown.cancelled() => break,
             }
         }
-        // Open streams run to their end. A client that has asked nothing may never answer at all.
+        // Open streams are allowed to finish. A client that never sent a request may never
+        // acknowledge a shutdown either, so it is just dropped.
         if used {
             Pin::new(&mut connection).graceful_shutdown();
             let _ = connection.await;
@@ -177,14 +183,21 @@ impl Connection {
     }
 }
 
-fn from(remote: Remote, mut request: Request<Incoming>) -> Request<Incoming> {
-    request.extensions_mut().insert(remote);
+fn socket_of(stream: &Transport) -> &TcpStream {
+    match stream {
+        Either::Left(socket) => socket,
+        Either::Right(tls) => tls.get_ref().0,
+    }
+}
+
+fn with_peer(peer: PeerInfo, mut request: Request<Incoming>) -> Request<Incoming> {
+    request.extensions_mut().insert(peer);
     request
 }
 
 /// Closing a socket that has unread data resets it, and a client that is still uploading would
 /// then see the reset in place of our refusal.
-async fn drain(mut stream: impl AsyncRead + AsyncWrite + Unpin) -> std::io::Result<u64> {
+async fn drain(mut stream: Transport) -> std::io::Result<u64> {
     stream.shutdown().await?;
     tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
 }

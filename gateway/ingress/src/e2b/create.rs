@@ -1,4 +1,4 @@
-//! Making a sandbox.
+//! `POST /sandboxes`
 
 use std::{net::IpAddr, num::NonZeroU16};
 
@@ -21,17 +21,17 @@ use serde_json::Value;
 use super::{
     egress::{Egress, Rules},
     snapshots, templates,
-    unserved::{refuse_if, unserved},
+    unsupported::{refuse_if, unsupported},
     views,
 };
 use crate::{
-    native::{Answer, Note, Noted, Sent, Shared},
-    operations::{Caller, Operations, invalid},
     ports::PortDomain,
+    service::{Caller, Services, invalid},
+    web::{ApiResult, AppState, AuditDetails, Audited, AuthedJson},
 };
 
 pub const TIMEOUT_S: u32 = 300;
-/// On the routes of older clients, and for a fork.
+/// The default timeout on older clients' routes, and for a fork.
 pub const SHORT_TIMEOUT_S: u32 = 15;
 
 #[derive(Serialize, Deserialize)]
@@ -52,7 +52,8 @@ pub struct NewSandbox {
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
     network: Option<NetworkConfig>,
-    /// Every sandbox is. A client that says no is given the token all the same, and uses it.
+    /// Ignored, since every sandbox is secure. A client that sends `false` still gets the token,
+    /// and uses it.
     secure: Option<bool>,
     volume_mounts: Option<Vec<Value>>,
     mcp: Option<Value>,
@@ -87,23 +88,23 @@ struct NetworkConfig {
 }
 
 pub async fn create(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Extension(domain): Extension<PortDomain>,
     route: MatchedPath,
-    Sent(caller, mut asked): Sent<NewSandbox>,
-) -> Answer<(StatusCode, Noted, Json<Value>)> {
+    AuthedJson(caller, mut body): AuthedJson<NewSandbox>,
+) -> ApiResult<(StatusCode, Audited, Json<Value>)> {
     let is_current = route.as_str().starts_with("/v2/");
-    asked.timeout.get_or_insert(if is_current { TIMEOUT_S } else { SHORT_TIMEOUT_S });
-    let source = std::mem::take(&mut asked.template);
-    let request = CreateRequest { token_key: caller.key()?.id.clone(), ..asked.translate()? };
-    let sandbox = from_source(&operations, &caller, &source, request).await?;
-    let handle = views::handle(&operations, &caller, &domain, &sandbox).await?;
-    Ok((StatusCode::CREATED, Note::affected([&sandbox.id]), Json(handle)))
+    body.timeout.get_or_insert(if is_current { TIMEOUT_S } else { SHORT_TIMEOUT_S });
+    let source = std::mem::take(&mut body.template);
+    let request = CreateRequest { token_key: caller.key()?.id.clone(), ..body.translate()? };
+    let sandbox = from_source(&services, &caller, &source, request).await?;
+    let handle = views::connection_info(&services, &caller, &domain, &sandbox).await?;
+    Ok((StatusCode::CREATED, AuditDetails::affected([&sandbox.id]), Json(handle)))
 }
 
 /// To E2B a snapshot is a kind of template, so a name may be either's. A template comes first.
 async fn from_source(
-    operations: &Operations,
+    services: &Services,
     caller: &Caller,
     source: &str,
     request: CreateRequest,
@@ -111,29 +112,29 @@ async fn from_source(
     let reference = templates::reference(source);
     if !SnapshotId::could_be(template_name(&reference)) {
         let source = Some(Source::Template(reference));
-        match operations.create_as(caller, CreateRequest { source, ..request.clone() }).await {
+        match services.sandboxes.create(caller, CreateRequest { source, ..request.clone() }).await {
             Err(error) if error.code == Code::NotFound => {}
             created => return created,
         }
     }
-    let snapshot = snapshots::find(operations, caller, source).await?;
+    let snapshot = snapshots::find(services, caller, source).await?;
     let (source, disk_only) = (Some(Source::Snapshot(snapshot.id)), snapshot.class.is_none());
-    operations.create_as(caller, CreateRequest { source, disk_only, ..request }).await
+    services.sandboxes.create(caller, CreateRequest { source, disk_only, ..request }).await
 }
 
-/// A time to live of zero is as short as one can be.
+/// A timeout of zero becomes the shortest possible TTL.
 pub fn ttl(timeout: u32) -> Option<Seconds> {
     Some(Seconds { value: Some(timeout.max(1)) })
 }
 
 impl NewSandbox {
-    /// All but its source.
+    /// Leaves the source for the caller to set.
     fn translate(self) -> Result<CreateRequest> {
         if self.mcp.is_some() {
-            // Clients say this much themselves when a template has no gateway.
+            // The prefix is the one that clients themselves use when a template has no MCP gateway.
             return Err(invalid(format!(
                 "Failed to start MCP gateway: {}",
-                unserved("one (`mcp`)")
+                unsupported("one (`mcp`)")
             )));
         }
         refuse_if(self.volume_mounts.is_some_and(|it| !it.is_empty()), "volumes (`volumeMounts`)")?;
@@ -170,7 +171,7 @@ impl NewSandbox {
 }
 
 impl NetworkConfig {
-    /// The way in, and the way out.
+    /// Separates the inbound settings from the outbound ones.
     fn split(self) -> Result<(Exposure, Egress)> {
         let host_mask = self.mask_request_host.unwrap_or_default();
         if !host_mask.is_empty() && host_mask.replace("${PORT}", "1").parse::<Authority>().is_err()

@@ -1,4 +1,4 @@
-//! E2B's rules for the way out, compiled to a policy.
+//! Compiles E2B's outbound rules to a network policy.
 //!
 //! E2B allows what no rule mentions, and lets `allowOut` win. A policy does the opposite on both
 //! counts, so what is allowed is cut out of what is denied.
@@ -14,8 +14,8 @@ use ipnet::{IpNet, Ipv4Net};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::unserved::{refuse_if, unserved};
-use crate::operations::invalid;
+use super::unsupported::{refuse_if, unsupported};
+use crate::service::invalid;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -52,8 +52,8 @@ struct Transform {
 }
 
 impl Egress {
-    /// What a policy was compiled from, if it was.
-    pub fn behind(network: &Network) -> Option<Self> {
+    /// The E2B rules that a policy was compiled from, if any.
+    pub fn from_policy(network: &Network) -> Option<Self> {
         serde_json::from_str(&network.source).ok()
     }
 
@@ -74,17 +74,17 @@ impl Egress {
     /// A policy's `allow` and `deny`.
     fn access(&self) -> Result<(Vec<String>, Vec<String>)> {
         let (mut ranges, mut names) = (Vec::new(), Vec::new());
-        for entry in bounded("allowOut", self.allow_out.as_deref())? {
+        for entry in check_length("allowOut", self.allow_out.as_deref())? {
             match range(entry) {
                 Some(range) => ranges.push(range),
                 None => names.push(pattern("allowOut", entry)?),
             }
         }
         if !names.is_empty() {
-            let servers = bounded("dnsServers", self.dns_servers.as_deref())?;
+            let servers = check_length("dnsServers", self.dns_servers.as_deref())?;
             ranges.extend(servers.iter().copied().map(IpNet::from));
         }
-        let denied = bounded("denyOut", self.deny_out.as_deref())?.iter().map(|entry| {
+        let denied = check_length("denyOut", self.deny_out.as_deref())?.iter().map(|entry| {
             range(entry).ok_or_else(|| {
                 invalid(format!("`denyOut` takes addresses and CIDRs, not {entry:.80?}"))
             })
@@ -100,9 +100,10 @@ impl Egress {
         }
         let mut left = Vec::new();
         for range in denied {
-            cut(range, &ranges, &mut left);
+            subtract(range, &ranges, &mut left);
         }
-        // A name is judged apart from its address, so it could not win over a range.
+        // A policy checks a name and its address separately, so an allowed name could not override
+        // a denied range.
         if let Some(name) = names.first().filter(|_| !left.is_empty()) {
             return Err(invalid(format!(
                 "`allowOut` has the name {name:?}, so `denyOut` must hold 0.0.0.0/0 or nothing"
@@ -118,7 +119,7 @@ impl Egress {
     }
 }
 
-fn bounded<'a, T>(field: &str, entries: Option<&'a [T]>) -> Result<&'a [T]> {
+fn check_length<'a, T>(field: &str, entries: Option<&'a [T]>) -> Result<&'a [T]> {
     match entries.unwrap_or_default() {
         entries if entries.len() <= MAX_RULES => Ok(entries),
         entries => Err(invalid(format!(
@@ -132,7 +133,8 @@ fn range(text: &str) -> Option<IpNet> {
     text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).ok().map(|it| it.trunc())
 }
 
-/// `name` or `*.name` in its one spelling. A policy reads more than that, such as `public`.
+/// Normalizes `name` or `*.name`. It refuses the other forms that a policy accepts, such as
+/// `public`.
 fn pattern(field: &str, text: &str) -> Result<String> {
     let (wildcard, name) = text.strip_prefix("*.").map_or(("", text), |name| ("*.", name));
     let pattern = Name::parse(name).map(|name| format!("{wildcard}{name}"));
@@ -142,13 +144,13 @@ fn pattern(field: &str, text: &str) -> Result<String> {
 }
 
 /// Adds the parts of `range` that lie in none of `holes`.
-fn cut(range: IpNet, holes: &[IpNet], parts: &mut Vec<IpNet>) {
+fn subtract(range: IpNet, holes: &[IpNet], parts: &mut Vec<IpNet>) {
     if holes.iter().any(|hole| hole.contains(&range)) {
         return;
     }
     let inside: Vec<_> = holes.iter().copied().filter(|hole| range.contains(hole)).collect();
     match range.subnets(range.prefix_len() + 1) {
-        Ok(halves) if !inside.is_empty() => halves.for_each(|half| cut(half, &inside, parts)),
+        Ok(halves) if !inside.is_empty() => halves.for_each(|half| subtract(half, &inside, parts)),
         _ => parts.push(range),
     }
 }
@@ -170,19 +172,19 @@ fn credentials(rules: &Rules) -> Result<Vec<Credential>> {
     let suffixes = || credentials.iter().filter_map(|it| it.host.strip_prefix('*'));
     match bare.iter().find(|host| suffixes().any(|suffix| host.ends_with(suffix))) {
         Some(host) => {
-            Err(unserved(&format!("an empty rule that exempts {host} from a wildcard's")))
+            Err(unsupported(&format!("an empty rule that exempts {host} from a wildcard's")))
         }
         None => Ok(credentials),
     }
 }
 
-/// No error here shows a value.
+/// Rewrites E2B's secret placeholders as Coppice's. No error here quotes the value.
 fn with_our_placeholders(value: &str) -> Result<String> {
-    let mut pieces = value.split("${");
-    let mut ours = pieces.next().unwrap_or_default().to_owned();
-    for piece in pieces {
-        refuse_if(piece.starts_with("e2b.identity."), "identity tokens")?;
-        let secret = piece.strip_prefix("e2b.secrets.").and_then(|rest| rest.split_once('}'));
+    let mut chunks = value.split("${");
+    let mut ours = chunks.next().unwrap_or_default().to_owned();
+    for chunk in chunks {
+        refuse_if(chunk.starts_with("e2b.identity."), "identity tokens")?;
+        let secret = chunk.strip_prefix("e2b.secrets.").and_then(|rest| rest.split_once('}'));
         let (name, rest) = secret.ok_or_else(|| {
             invalid("in a header of `rules`, `${` must begin a secret, as in `${e2b.secrets.key}`")
         })?;

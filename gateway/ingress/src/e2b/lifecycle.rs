@@ -3,9 +3,10 @@
 use axum::{Extension, Json, Router, extract::State, routing::post};
 use coppice_proto::{
     Code, Error, Result,
-    api::{Timestamp, UpdateSandbox},
+    api::Timestamp,
     cluster::{
         self, BranchRequest, LifetimeChange, ResumeRequest, Sandbox, SizeChoice, SuspendRequest,
+        UpdateRequest,
     },
 };
 use http::StatusCode;
@@ -14,16 +15,16 @@ use serde_json::{Value, json};
 
 use super::{
     create::{SHORT_TIMEOUT_S, TIMEOUT_S, ttl},
-    sandboxes::live,
+    sandboxes::get_existing,
     views,
 };
 use crate::{
-    native::{Answer, Note, Noted, Path, Sent, Shared},
-    operations::{Caller, Operations},
     ports::PortDomain,
+    service::{Caller, SandboxRef, Services},
+    web::{ApiResult, AppState, AuditDetails, Audited, AuthedJson, Path},
 };
 
-pub fn routes() -> Router<Shared> {
+pub fn routes() -> Router<AppState> {
     Router::new()
         .route("/sandboxes/{id}/timeout", post(set_timeout))
         .route("/sandboxes/{id}/pause", post(pause))
@@ -39,22 +40,22 @@ struct Timeout {
 }
 
 async fn set_timeout(
-    State(operations): State<Shared>,
-    Path(id): Path<String>,
-    Sent(caller, Timeout { timeout }): Sent<Timeout>,
-) -> Answer<StatusCode> {
-    let sandbox = live(&operations, &caller, id).await?;
-    if views::is_paused(&sandbox) && !is_due_back(&sandbox) {
-        return Err(is_paused(&sandbox).into());
+    State(services): State<AppState>,
+    Path(id): Path<SandboxRef>,
+    AuthedJson(caller, Timeout { timeout }): AuthedJson<Timeout>,
+) -> ApiResult<StatusCode> {
+    let sandbox = get_existing(&services, &caller, &id).await?;
+    if views::is_paused(&sandbox) && !is_evicted(&sandbox) {
+        return Err(paused_error(&sandbox).into());
     }
     let lifetime = sandbox.lifetime.unwrap_or_default();
-    // Zero is not kept as its time to live, or it would end again each time that it was woken.
+    // Zero is not stored as the TTL, or the sandbox would expire again each time it was woken.
     match timeout {
         0 if lifetime.suspend_on_ttl => {
-            suspend(&operations, &caller, sandbox, lifetime.drop_memory_on_ttl).await?
+            suspend(&services, &caller, sandbox, lifetime.drop_memory_on_ttl).await?
         }
-        0 => operations.delete_sandbox(&caller, sandbox.id).await?,
-        _ => live_for(&operations, &caller, &sandbox, timeout).await?,
+        0 => services.sandboxes.delete(&caller, &SandboxRef::from(&sandbox)).await?,
+        _ => set_ttl(&services, &caller, &sandbox, timeout).await?,
     }
     Ok(StatusCode::NO_CONTENT)
 }
@@ -67,20 +68,24 @@ struct Pause {
 }
 
 async fn pause(
-    State(operations): State<Shared>,
-    Path(id): Path<String>,
-    Sent(caller, asked): Sent<Pause>,
-) -> Answer<StatusCode> {
-    let sandbox = live(&operations, &caller, id).await?;
-    // One that is still being saved is waited for, so that the answer means that it is safe.
-    if sandbox.state() == cluster::State::Suspended && !is_due_back(&sandbox) {
-        return Err(is_paused(&sandbox).into());
+    State(services): State<AppState>,
+    Path(id): Path<SandboxRef>,
+    AuthedJson(caller, body): AuthedJson<Pause>,
+) -> ApiResult<StatusCode> {
+    let sandbox = get_existing(&services, &caller, &id).await?;
+    // A sandbox that is still suspending is waited for, so that success means that its state is
+    // durable.
+    if sandbox.state() == cluster::State::Suspended && !is_evicted(&sandbox) {
+        return Err(paused_error(&sandbox).into());
     }
-    if asked.require_healthy_guest == Some(true) {
-        let answer = operations.metrics(&caller.aside(), &sandbox.id).await;
+    if body.require_healthy_guest == Some(true) {
+        let answer = services
+            .sandboxes
+            .metrics(&caller.without_idempotency(), &SandboxRef::from(&sandbox))
+            .await;
         answer.map_err(|error| Error { code: Code::Unavailable, ..error })?;
     }
-    suspend(&operations, &caller, sandbox, asked.memory == Some(false)).await?;
+    suspend(&services, &caller, sandbox, body.memory == Some(false)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -95,27 +100,27 @@ struct Connect {
 }
 
 async fn connect(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Extension(domain): Extension<PortDomain>,
-    Path(id): Path<String>,
-    Sent(caller, asked): Sent<Connect>,
-) -> Answer<(StatusCode, Json<Value>)> {
-    let mut sandbox = live(&operations, &caller, id).await?;
-    let (paused, timeout) = (views::is_paused(&sandbox), asked.timeout.unwrap_or(TIMEOUT_S));
+    Path(id): Path<SandboxRef>,
+    AuthedJson(caller, body): AuthedJson<Connect>,
+) -> ApiResult<(StatusCode, Json<Value>)> {
+    let mut sandbox = get_existing(&services, &caller, &id).await?;
+    let (paused, timeout) = (views::is_paused(&sandbox), body.timeout.unwrap_or(TIMEOUT_S));
     let end_ms = Timestamp::now().unix_ms() + u64::from(timeout) * 1000;
-    // It never shortens a life, and so gives none to a sandbox that has no limit.
+    // Connecting never shortens a sandbox's life, so a sandbox with no TTL gets none.
     let is_limited = sandbox.lifetime.is_some_and(|lifetime| lifetime.ttl_s.is_some());
     if is_limited && sandbox.expires_unix_ms.is_none_or(|expiry_ms| expiry_ms < end_ms) {
-        live_for(&operations, &caller, &sandbox, timeout).await?;
+        set_ttl(&services, &caller, &sandbox, timeout).await?;
     }
-    let size = SizeChoice { vcpus: asked.cpu_count, memory_mib: asked.memory_mb, disk_mib: None };
+    let size = SizeChoice { vcpus: body.cpu_count, memory_mib: body.memory_mb, disk_mib: None };
     if paused || size != SizeChoice::default() {
-        let (disk_only, size) = (asked.memory == Some(false), Some(size));
+        let (disk_only, size) = (body.memory == Some(false), Some(size));
         let request = ResumeRequest { sandbox: sandbox.id, disk_only, size, as_needed: true };
-        sandbox = operations.resume_as(&caller, request).await?;
+        sandbox = services.sandboxes.resume(&caller, request).await?;
     }
     let status = if paused { StatusCode::CREATED } else { StatusCode::OK };
-    Ok((status, Json(views::handle(&operations, &caller, &domain, &sandbox).await?)))
+    Ok((status, Json(views::connection_info(&services, &caller, &domain, &sandbox).await?)))
 }
 
 #[derive(Serialize, Deserialize)]
@@ -126,61 +131,68 @@ struct Fork {
 }
 
 async fn fork(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Extension(domain): Extension<PortDomain>,
-    Path(id): Path<String>,
-    Sent(caller, asked): Sent<Fork>,
-) -> Answer<(StatusCode, Noted, Json<Vec<Value>>)> {
-    let source = live(&operations, &caller, id).await?;
+    Path(id): Path<SandboxRef>,
+    AuthedJson(caller, body): AuthedJson<Fork>,
+) -> ApiResult<(StatusCode, Audited, Json<Vec<Value>>)> {
+    let source = get_existing(&services, &caller, &id).await?;
     if views::is_paused(&source) {
-        return Err(is_paused(&source).into());
+        return Err(paused_error(&source).into());
     }
-    let ttl_s = ttl(asked.timeout.unwrap_or(SHORT_TIMEOUT_S));
+    let ttl_s = ttl(body.timeout.unwrap_or(SHORT_TIMEOUT_S));
     let request = BranchRequest {
         sandbox: source.id,
-        count: asked.count.unwrap_or(1),
+        count: body.count.unwrap_or(1),
         lifetime: Some(LifetimeChange { ttl_s, ..LifetimeChange::default() }),
         exposure: source.exposure,
         token_key: caller.key()?.id.clone(),
         ..BranchRequest::default()
     };
-    let routes = operations.branch_as(&caller, request).await?.items;
+    let routes = services.sandboxes.branch(&caller, request).await?.items;
     let forks: Vec<_> = routes.into_iter().filter_map(|route| route.sandbox).collect();
     let mut handles = Vec::new();
     for fork in &forks {
-        handles.push(json!({"sandbox": views::handle(&operations, &caller, &domain, fork).await?}));
+        handles.push(
+            json!({"sandbox": views::connection_info(&services, &caller, &domain, fork).await?}),
+        );
     }
-    Ok((StatusCode::CREATED, Note::affected(forks.iter().map(|fork| &fork.id)), Json(handles)))
+    Ok((
+        StatusCode::CREATED,
+        AuditDetails::affected(forks.iter().map(|fork| &fork.id)),
+        Json(handles),
+    ))
 }
 
-/// Whether the platform has it away, as for a host's shutdown. Its timeout then still runs, so its
-/// client must be able to extend that or to pause it.
-fn is_due_back(sandbox: &Sandbox) -> bool {
+/// Whether the platform suspended the sandbox, as it does when a host shuts down. Its timeout then
+/// still runs, so its client must be able to extend it or to pause the sandbox.
+fn is_evicted(sandbox: &Sandbox) -> bool {
     matches!(sandbox.state(), cluster::State::Suspending | cluster::State::Suspended)
         && sandbox.expires_unix_ms.is_some()
 }
 
-fn is_paused(sandbox: &Sandbox) -> Error {
+fn paused_error(sandbox: &Sandbox) -> Error {
     Code::Conflict.because(format!("sandbox {} is paused; connect to it first", sandbox.id))
 }
 
-async fn live_for(
-    operations: &Operations,
+async fn set_ttl(
+    services: &Services,
     caller: &Caller,
     sandbox: &Sandbox,
     timeout: u32,
 ) -> Result<()> {
-    let patch = UpdateSandbox::default().ttl_s(timeout.max(1));
-    operations.update_sandbox(&caller.aside(), sandbox.id.clone(), patch).await.map(drop)
+    let lifetime = Some(LifetimeChange { ttl_s: ttl(timeout), ..LifetimeChange::default() });
+    let request = UpdateRequest { sandbox: sandbox.id.clone(), lifetime, ..Default::default() };
+    services.sandboxes.update(&caller.without_idempotency(), request).await.map(drop)
 }
 
 /// To E2B it makes no difference who paused a sandbox: `autoResume` wakes it.
 async fn suspend(
-    operations: &Operations,
+    services: &Services,
     caller: &Caller,
     sandbox: Sandbox,
     drop_memory: bool,
 ) -> Result<()> {
     let request = SuspendRequest { sandbox: sandbox.id, drop_memory, wakeable: true };
-    operations.suspend_as(caller, request).await.map(drop)
+    services.sandboxes.suspend(caller, request).await.map(drop)
 }

@@ -1,4 +1,4 @@
-//! The front for E2B's clients. Like the native one, it translates and delegates to `Operations`.
+//! The front for E2B's clients. Like the native one, it translates and delegates to the services.
 //!
 //! | A request | Shows | Goes to |
 //! |---|---|---|
@@ -18,7 +18,7 @@ mod secrets;
 mod snapshots;
 mod templates;
 mod tokens;
-mod unserved;
+mod unsupported;
 mod usage;
 mod views;
 
@@ -26,56 +26,73 @@ use std::sync::Arc;
 
 use axum::{Router, extract::Request, middleware};
 use coppice_proto::{
-    Code, Result,
+    ApiKey, Code, Result,
     api::{Map, PORT_HEADER, SANDBOX_HEADER},
     cluster::{Sandbox, template_name},
 };
-use http::{Method, Uri, uri::Authority};
+use http::{HeaderMap, Method, Uri, uri::Authority};
 use tower::ServiceExt;
 
-pub use self::envd::fuzzing;
 use crate::{
-    audit::AuditLog,
-    native::{Failure, Gate, Shared, gate, wrap},
-    operations::Port,
-    ports::Front,
+    ports::PortProxy,
+    service::Port,
+    web::{ApiError, AppState, AuditLog, Gate, GatePolicy, bearer, gate, wrap_request},
 };
+
+pub use self::envd::fuzzing;
 
 const SANDBOX_ID: &str = "e2b-sandbox-id";
 const SANDBOX_PORT: &str = "e2b-sandbox-port";
 const ENVD_PORT: &str = "49983";
 
 /// The control plane.
-pub fn control(operations: Shared, audit_log: Arc<AuditLog>) -> Router {
-    let gate = Arc::new(Gate::for_e2b(Arc::clone(&operations), audit_log));
-    let keyed = Router::new()
+pub fn control(services: AppState, audit_log: Arc<AuditLog>) -> Router {
+    let gate = Gate::new(Arc::clone(&services), audit_log, Box::new(E2bPolicy));
+    let authenticated = Router::new()
         .merge(sandboxes::routes())
         .merge(lifecycle::routes())
         .merge(usage::routes())
         .merge(snapshots::routes())
         .merge(templates::routes())
         .merge(secrets::routes());
-    let open = unserved::routes().merge(templates::signed_routes());
-    open.merge(keyed.route_layer(middleware::from_fn_with_state(gate, gate::pass)))
+    let open = unsupported::routes().merge(templates::signed_routes());
+    open.merge(authenticated.route_layer(middleware::from_fn_with_state(gate, gate::enforce)))
         .method_not_allowed_fallback(wrong_method)
-        .layer(middleware::map_response(errors::of_control))
-        .layer(middleware::from_fn(wrap))
-        .with_state(operations)
+        .layer(middleware::map_response(errors::render_control))
+        .layer(middleware::from_fn(wrap_request))
+        .with_state(services)
+}
+
+struct E2bPolicy;
+
+impl GatePolicy for E2bPolicy {
+    fn api_key(&self, headers: &HeaderMap) -> Result<ApiKey> {
+        match headers.get("x-api-key") {
+            Some(key) => Ok(ApiKey::new(key.to_str().unwrap_or_default())),
+            None => bearer(headers)
+                .map_err(|_| Code::Unauthorized.because("send an API key as `X-API-Key: KEY`")),
+        }
+    }
+
+    /// Every call but a read is audited, under its method and route.
+    fn audit_action(&self, method: &Method, route: &str) -> Option<String> {
+        (method != Method::GET).then(|| format!("e2b {method} {route}"))
+    }
 }
 
 /// Serves the requests that E2B's clients make of a sandbox, and passes the others to `rest`.
-pub fn in_front_of(rest: Router, front: Arc<Front>) -> Router {
-    let (envd, ports) = (envd::router(Arc::clone(&front)), ports::router(Arc::clone(&front)));
+pub fn route_or_else(rest: Router, proxy: Arc<PortProxy>) -> Router {
+    let (envd, ports) = (envd::router(Arc::clone(&proxy)), ports::router(Arc::clone(&proxy)));
     Router::new().fallback_service(tower::service_fn(move |request: Request| {
         let has = |header| request.headers().contains_key(header);
         // A server may have an `X-Access-Token` of its own, so only ours counts.
         let has_access = |port: &Port| {
-            let (signer, id) = (front.operations.signer(), port.sandbox.as_str());
+            let (signer, id) = (proxy.services.auth.signer(), port.sandbox.as_str());
             signer.is_ok_and(|signer| {
-                tokens::Token::Access.shown(request.headers(), &signer, id).is_some()
+                tokens::Token::Access.verify(request.headers(), &signer, id).is_some()
             })
         };
-        let router = match addressee(&front, &request) {
+        let router = match target_port(&proxy, &request) {
             Some(Ok((port, _))) if port.number.to_string() == ENVD_PORT => &envd,
             Some(_) if has(SANDBOX_ID) || has(tokens::TRAFFIC_HEADER) => &ports,
             Some(Ok((port, _))) if has(tokens::ACCESS_HEADER) && has_access(&port) => &ports,
@@ -94,8 +111,8 @@ pub fn in_front_of(rest: Router, front: Arc<Front>) -> Router {
 
 /// The port that a request names, and its host if it does so by that. The host comes first, so that
 /// a page cannot show another sandbox's under its own origin.
-fn addressee(front: &Front, request: &Request) -> Option<Result<(Port, Option<Authority>)>> {
-    if let Some((port, host)) = front.by_host(request) {
+fn target_port(proxy: &PortProxy, request: &Request) -> Option<Result<(Port, Option<Authority>)>> {
+    if let Some((port, host)) = proxy.by_host(request) {
         return Some(Ok((port, Some(host))));
     }
     let text = |name| Some(String::from_utf8_lossy(request.headers().get(name)?.as_bytes()));
@@ -104,7 +121,7 @@ fn addressee(front: &Front, request: &Request) -> Option<Result<(Port, Option<Au
 }
 
 /// The variables by which a program finds that it is in one of E2B's sandboxes.
-fn identity(sandbox: &Sandbox) -> Map {
+fn identity_env(sandbox: &Sandbox) -> Map {
     [
         ("E2B_SANDBOX", "true"),
         ("E2B_SANDBOX_ID", &sandbox.id),
@@ -114,6 +131,6 @@ fn identity(sandbox: &Sandbox) -> Map {
     .into()
 }
 
-async fn wrong_method(method: Method, uri: Uri) -> Failure {
+async fn wrong_method(method: Method, uri: Uri) -> ApiError {
     Code::MethodNotAllowed.because(format!("{} does not take {method}", uri.path())).into()
 }

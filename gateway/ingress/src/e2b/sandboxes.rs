@@ -8,8 +8,11 @@ use axum::{
 };
 use coppice_proto::{
     Code, Result,
-    api::{Map, Timestamp, UpdateSandbox},
-    cluster::{ListSandboxesRequest, Sandbox, SandboxFilter},
+    api::{Map, Timestamp},
+    cluster::{
+        LifetimeChange, ListSandboxesRequest, Sandbox, SandboxFilter, UpdateRequest,
+        lifetime_change::Seconds,
+    },
 };
 use http::StatusCode;
 use percent_encoding::percent_decode_str;
@@ -19,16 +22,16 @@ use serde_json::Value;
 use super::{
     create::create,
     egress::Egress,
-    paging::{self, Paged},
+    paging::{self, PageParams},
     templates, views,
 };
 use crate::{
-    native::{Answer, Asked, Fields, FromQuery, Path, Sent, Shared},
-    operations::{Caller, Operations, invalid, refusal},
     ports::PortDomain,
+    service::{Caller, SandboxRef, Services, invalid, unavailable_reason},
+    web::{ApiResult, AppState, AuthedJson, AuthedQuery, FromQuery, Path, QueryParams},
 };
 
-pub fn routes() -> Router<Shared> {
+pub fn routes() -> Router<AppState> {
     Router::new()
         .route("/sandboxes", get(list_running).post(create))
         .route("/v2/sandboxes", get(list).post(create))
@@ -37,17 +40,21 @@ pub fn routes() -> Router<Shared> {
         .route("/sandboxes/{id}/paused-retention", put(set_retention))
 }
 
-/// A sandbox's record. To E2B's clients a deleted one has none.
-pub async fn live(operations: &Operations, caller: &Caller, id: String) -> Result<Sandbox> {
-    let sandbox = operations.record(&caller.aside(), id).await?;
-    refusal(&sandbox).filter(|why| why.code == Code::NotFound).map_or(Ok(sandbox), Err)
+/// Returns a sandbox's record. To E2B's clients, a deleted sandbox is not found.
+pub async fn get_existing(
+    services: &Services,
+    caller: &Caller,
+    id: &SandboxRef,
+) -> Result<Sandbox> {
+    let sandbox = services.sandboxes.get(&caller.without_idempotency(), id).await?;
+    unavailable_reason(&sandbox).filter(|why| why.code == Code::NotFound).map_or(Ok(sandbox), Err)
 }
 
-struct Selection(ListSandboxesRequest);
+struct ListParams(ListSandboxesRequest);
 
-impl FromQuery for Selection {
-    fn take(fields: &mut Fields) -> Result<Self> {
-        let Paged(paging) = Paged::take(fields)?;
+impl FromQuery for ListParams {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
+        let PageParams(paging) = PageParams::take(fields)?;
         let mut states = Vec::new();
         for name in fields.all("state").iter().flat_map(|names| names.split(',')) {
             states.extend(match name {
@@ -76,7 +83,7 @@ impl FromQuery for Selection {
     }
 }
 
-/// A query inside the query, whose keys and values were encoded once more before that.
+/// Parses `metadata`, a nested query string whose keys and values are percent-encoded twice.
 fn metadata(query: &str) -> Result<Map> {
     let decode = |text: &str| match percent_decode_str(text).decode_utf8() {
         Ok(text) => Ok(text.into_owned()),
@@ -93,45 +100,48 @@ fn time(text: &str) -> Result<Timestamp> {
 }
 
 async fn list(
-    State(operations): State<Shared>,
-    Asked(caller, Selection(request)): Asked<Selection>,
-) -> Answer<Response> {
-    let page = operations.records(&caller, request).await?;
-    Ok(paging::answer(page.items.iter().map(views::listed), page.next_cursor))
+    State(services): State<AppState>,
+    AuthedQuery(caller, ListParams(request)): AuthedQuery<ListParams>,
+) -> ApiResult<Response> {
+    let page = services.sandboxes.list(&caller, request).await?;
+    Ok(paging::respond(page.items.iter().map(views::listed), page.next_cursor))
 }
 
 /// Older clients know of no paused sandboxes.
-async fn list_running(operations: State<Shared>, mut asked: Asked<Selection>) -> Answer<Response> {
-    asked.1.0.states = views::RUNNING.map(i32::from).into();
-    list(operations, asked).await
+async fn list_running(
+    services: State<AppState>,
+    mut query: AuthedQuery<ListParams>,
+) -> ApiResult<Response> {
+    query.1.0.states = views::RUNNING.map(i32::from).into();
+    list(services, query).await
 }
 
 async fn detail(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Extension(domain): Extension<PortDomain>,
-    Path(id): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Value>> {
-    let sandbox = live(&operations, &caller, id).await?;
-    Ok(Json(views::detail(&operations, &caller, &domain, &sandbox).await?))
+    Path(id): Path<SandboxRef>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Value>> {
+    let sandbox = get_existing(&services, &caller, &id).await?;
+    Ok(Json(views::detail(&services, &caller, &domain, &sandbox).await?))
 }
 
 async fn kill(
-    State(operations): State<Shared>,
-    Path(id): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
-    let sandbox = live(&operations, &caller, id).await?;
-    operations.delete_sandbox(&caller, sandbox.id).await?;
+    State(services): State<AppState>,
+    Path(id): Path<SandboxRef>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
+    let sandbox = get_existing(&services, &caller, &id).await?;
+    services.sandboxes.delete(&caller, &SandboxRef::from(&sandbox)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn set_network(
-    State(operations): State<Shared>,
-    Path(id): Path<String>,
-    Sent(caller, egress): Sent<Egress>,
-) -> Answer<StatusCode> {
-    operations.set_policy(&caller, id, egress.compile()?).await?;
+    State(services): State<AppState>,
+    Path(id): Path<SandboxRef>,
+    AuthedJson(caller, egress): AuthedJson<Egress>,
+) -> ApiResult<StatusCode> {
+    services.sandboxes.set_network(&caller, &id, egress.compile()?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -142,11 +152,13 @@ struct Retention {
 }
 
 async fn set_retention(
-    State(operations): State<Shared>,
-    Path(id): Path<String>,
-    Sent(caller, asked): Sent<Retention>,
-) -> Answer<StatusCode> {
-    let patch = UpdateSandbox::default().retain_s(asked.paused_retention_seconds);
-    operations.update_sandbox(&caller, id, patch).await?;
+    State(services): State<AppState>,
+    Path(id): Path<SandboxRef>,
+    AuthedJson(caller, body): AuthedJson<Retention>,
+) -> ApiResult<StatusCode> {
+    let retain_s = Some(Seconds { value: body.paused_retention_seconds });
+    let lifetime = Some(LifetimeChange { retain_s, ..LifetimeChange::default() });
+    let request = UpdateRequest { sandbox: id.to_string(), lifetime, ..Default::default() };
+    services.sandboxes.update(&caller, request).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -9,49 +9,53 @@ use axum::{
 };
 use coppice_proto::{
     Code, Error, Result, SnapshotId,
-    api::{Map, Snapshot},
-    cluster::{CreateSnapshotRequest, ListSnapshotsRequest, snapshot::Kind},
+    api::Map,
+    cluster::{CreateSnapshotRequest, ListSnapshotsRequest, Snapshot, snapshot::Kind},
 };
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    paging::{self, Paged},
+    paging::{self, PageParams},
     templates,
 };
 use crate::{
-    native::{Answer, Asked, Fields, FromQuery, Note, Noted, Path, Sent, Shared},
-    operations::{Caller, Operations, invalid},
+    service::{Caller, Services, SnapshotRef, invalid},
+    web::{
+        ApiResult, AppState, AuditDetails, Audited, AuthedJson, AuthedQuery, FromQuery, Path,
+        QueryParams,
+    },
 };
 
 const NAME_LABEL: &str = "e2b.name";
 const TAG_LABEL: &str = "e2b.tag";
 const DEFAULT_TAG: &str = "default";
 
-pub fn routes() -> Router<Shared> {
+pub fn routes() -> Router<AppState> {
     Router::new().route("/sandboxes/{id}/snapshots", post(take)).route("/snapshots", get(list))
 }
 
-/// By its id or either kind of name, with or without a tag.
-pub async fn find(operations: &Operations, caller: &Caller, handle: &str) -> Result<Snapshot> {
-    let (caller, (name, tag)) = (caller.aside(), split(handle));
+/// Finds a snapshot by its id, its E2B name or its native name, with or without a tag.
+pub async fn find(services: &Services, caller: &Caller, handle: &str) -> Result<Snapshot> {
+    let (caller, (name, tag)) = (caller.without_idempotency(), split(handle));
     if !SnapshotId::could_be(name)
-        && let Some(newest) = named(operations, &caller, handle).await?.into_iter().next()
+        && let Some(newest) = named(services, &caller, handle).await?.into_iter().next()
     {
         return Ok(newest);
     }
     let missing =
         || Code::NotFound.because(format!("there is no template or snapshot {handle:.80}"));
-    match operations.snapshot(&caller, name.to_owned()).await {
+    match services.snapshots.get(&caller, SnapshotRef(name.to_owned())).await {
         Ok(snapshot) if tag == DEFAULT_TAG => Ok(snapshot),
         Err(error) if error.code != Code::NotFound => Err(error),
         _ => Err(missing()),
     }
 }
 
-pub async fn delete(operations: &Operations, caller: &Caller, handle: &str) -> Result<()> {
-    operations.delete_snapshot(caller, find(operations, caller, handle).await?.id).await
+pub async fn delete(services: &Services, caller: &Caller, handle: &str) -> Result<()> {
+    let snapshot = find(services, caller, handle).await?;
+    services.snapshots.delete(caller, SnapshotRef(snapshot.id)).await
 }
 
 #[derive(Serialize, Deserialize)]
@@ -62,12 +66,12 @@ struct NewSnapshot {
 }
 
 async fn take(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(sandbox): Path<String>,
-    Sent(caller, NewSnapshot { name, memory }): Sent<NewSnapshot>,
-) -> Answer<(StatusCode, Noted, Json<Value>)> {
+    AuthedJson(caller, NewSnapshot { name, memory }): AuthedJson<NewSnapshot>,
+) -> ApiResult<(StatusCode, Audited, Json<Value>)> {
     if let Some(handle) = &name {
-        check_name(&operations, &caller.aside(), handle).await?;
+        check_name(&services, &caller.without_idempotency(), handle).await?;
     }
     let labels = name.as_deref().map(labels).unwrap_or_default();
     let drop_memory = memory == Some(false);
@@ -78,16 +82,16 @@ async fn take(
         take_labels: name.is_some(),
         ..CreateSnapshotRequest::default()
     };
-    let snapshot = operations.snapshot_as(&caller, request).await?;
-    Ok((StatusCode::CREATED, Note::affected([&snapshot.id]), Json(view(&snapshot))))
+    let snapshot = services.snapshots.create(&caller, request).await?;
+    Ok((StatusCode::CREATED, AuditDetails::affected([&snapshot.id]), Json(view(&snapshot))))
 }
 
-async fn check_name(operations: &Operations, caller: &Caller, handle: &str) -> Result<()> {
+async fn check_name(services: &Services, caller: &Caller, handle: &str) -> Result<()> {
     let (name, tag) = split(handle);
     if name.is_empty() || tag.is_empty() || SnapshotId::could_be(name) {
         return Err(invalid("`name` must be `name` or `name:tag`, and not look like an id"));
     }
-    let templates = operations.templates(caller).await?.items;
+    let templates = services.templates.list(caller).await?.items;
     match templates.iter().any(|template| template.name == templates::name(name)) {
         true => Err(taken(name, "template")),
         false => Ok(()),
@@ -95,9 +99,9 @@ async fn check_name(operations: &Operations, caller: &Caller, handle: &str) -> R
 }
 
 /// A template would hide the snapshots that have its name.
-pub async fn check_unused(operations: &Operations, caller: &Caller, name: &str) -> Result<()> {
-    let request = having([(NAME_LABEL.into(), name.into())].into());
-    match operations.snapshots_as(caller, request).await?.items.is_empty() {
+pub async fn check_unused(services: &Services, caller: &Caller, name: &str) -> Result<()> {
+    let request = with_labels([(NAME_LABEL.into(), name.into())].into());
+    match services.snapshots.list(caller, request).await?.items.is_empty() {
         true => Ok(()),
         false => Err(taken(name, "snapshot")),
     }
@@ -109,11 +113,11 @@ fn taken(name: &str, kind: &str) -> Error {
     ))
 }
 
-struct Selection(ListSnapshotsRequest);
+struct ListParams(ListSnapshotsRequest);
 
-impl FromQuery for Selection {
-    fn take(fields: &mut Fields) -> Result<Self> {
-        let Paged(paging) = Paged::take(fields)?;
+impl FromQuery for ListParams {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
+        let PageParams(paging) = PageParams::take(fields)?;
         let labels = match fields.optional::<String>("name")? {
             Some(name) if name.contains(':') => labels(&name),
             name => name.map(|name| (NAME_LABEL.to_owned(), name)).into_iter().collect(),
@@ -122,25 +126,25 @@ impl FromQuery for Selection {
             sandbox: fields.optional("sandboxID")?,
             limit: paging.checked_limit()?,
             cursor: paging.cursor,
-            ..having(labels)
+            ..with_labels(labels)
         }))
     }
 }
 
 async fn list(
-    State(operations): State<Shared>,
-    Asked(caller, Selection(request)): Asked<Selection>,
-) -> Answer<Response> {
-    let page = operations.snapshots_as(&caller, request).await?;
-    Ok(paging::answer(page.items.iter().map(view), page.next_cursor))
+    State(services): State<AppState>,
+    AuthedQuery(caller, ListParams(request)): AuthedQuery<ListParams>,
+) -> ApiResult<Response> {
+    let page = services.snapshots.list(&caller, request).await?;
+    Ok(paging::respond(page.items.iter().map(view), page.next_cursor))
 }
 
 /// Newest first.
-async fn named(operations: &Operations, caller: &Caller, handle: &str) -> Result<Vec<Snapshot>> {
-    Ok(operations.snapshots_as(caller, having(labels(handle))).await?.items)
+async fn named(services: &Services, caller: &Caller, handle: &str) -> Result<Vec<Snapshot>> {
+    Ok(services.snapshots.list(caller, with_labels(labels(handle))).await?.items)
 }
 
-fn having(labels: Map) -> ListSnapshotsRequest {
+fn with_labels(labels: Map) -> ListSnapshotsRequest {
     let kind = Some(Kind::User.into());
     ListSnapshotsRequest { labels, kind, newest_first: true, ..ListSnapshotsRequest::default() }
 }

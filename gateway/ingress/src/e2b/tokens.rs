@@ -7,7 +7,7 @@ use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD as BASE64};
 use http::HeaderMap;
 use ring::digest::{Context, SHA256};
 
-use crate::operations::{Binding, Signer};
+use crate::service::{Binding, Signer};
 
 pub const ACCESS_HEADER: &str = "x-access-token";
 pub const TRAFFIC_HEADER: &str = "e2b-traffic-access-token";
@@ -26,7 +26,7 @@ impl Token {
     }
 
     /// The binding of the request's token, if it has one that we signed. It may have been revoked.
-    pub fn shown(self, headers: &HeaderMap, signer: &Signer, sandbox: &str) -> Option<Binding> {
+    pub fn verify(self, headers: &HeaderMap, signer: &Signer, sandbox: &str) -> Option<Binding> {
         let header = match self {
             Self::Access => ACCESS_HEADER,
             Self::Traffic => TRAFFIC_HEADER,
@@ -34,7 +34,7 @@ impl Token {
         headers.get_all(header).iter().find_map(|token| {
             let (hash, binding) = Binding::split(token.to_str().ok()?)?;
             let hash = blake3::Hash::from_hex(hash).ok()?;
-            // A hash compares in constant time.
+            // `blake3::Hash` compares in constant time.
             (hash == self.hash(signer, sandbox, &binding)).then_some(binding)
         })
     }
@@ -44,14 +44,14 @@ impl Token {
             Self::Access => "access",
             Self::Traffic => "traffic",
         };
-        signer.lasting(purpose, &format!("{sandbox}{binding}"))
+        signer.derive(purpose, &format!("{sandbox}{binding}"))
     }
 }
 
 /// A URL's signature, with all that it covers but the access token.
 pub struct Signature {
     digest: blake3::Hash,
-    /// Has taken in what comes before the token.
+    /// The digest of the text that comes before the token.
     start: Context,
     end: String,
 }
@@ -73,7 +73,7 @@ impl Signature {
         Some(Self { digest: blake3::Hash::from_slice(&digest).ok()?, start, end })
     }
 
-    pub fn is_by(&self, signer: &Signer, sandbox: &str, binding: &Binding) -> bool {
+    pub fn is_signed_by(&self, signer: &Signer, sandbox: &str, binding: &Binding) -> bool {
         let mut whole = self.start.clone();
         whole.update(Token::Access.of(signer, sandbox, binding).as_bytes());
         whole.update(self.end.as_bytes());

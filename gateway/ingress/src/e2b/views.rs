@@ -9,13 +9,13 @@ use serde_json::{Value, json};
 
 use super::{egress::Egress, tokens::Token};
 use crate::{
-    operations::{Caller, Operations},
     ports::PortDomain,
+    service::{Caller, Services},
 };
 
-/// Clients turn features on by it.
+/// Clients enable features according to this version.
 pub const ENVD_VERSION: &str = "0.6.13";
-/// Clients need an end, even for a sandbox that has none.
+/// Clients require an end time, even for a sandbox that has none.
 const FOREVER_MS: u64 = 100 * 365 * 24 * 3600 * 1000;
 
 /// E2B has two states, and these are all of ours that fall under each.
@@ -28,20 +28,21 @@ pub fn is_paused(sandbox: &Sandbox) -> bool {
 }
 
 /// Whether it was saved without its memory, and so belongs to no VMM.
-fn is_disk_alone(sandbox: &Sandbox) -> bool {
+fn is_disk_only(sandbox: &Sandbox) -> bool {
     sandbox.state() == State::Suspended && sandbox.vmm.is_none()
 }
 
-/// All that a client needs in order to use it. Even with public ports that takes the traffic token,
-/// which is all that clients show on the interpreter's routes for contexts.
-pub async fn handle(
-    operations: &Operations,
+/// What a client needs to connect to the sandbox. It includes the traffic token even if ports are
+/// public, because that is the only token that clients send on the interpreter's `/contexts`
+/// routes.
+pub async fn connection_info(
+    services: &Services,
     caller: &Caller,
     domain: &PortDomain,
     sandbox: &Sandbox,
 ) -> Result<Value> {
-    let (signer, size) = (operations.signer()?, sandbox.size.unwrap_or_default());
-    let binding = operations.record_binding(caller, sandbox).await?;
+    let (signer, size) = (services.auth.signer()?, sandbox.size.unwrap_or_default());
+    let binding = services.auth.record_binding(caller, sandbox).await?;
     Ok(json!({
         "sandboxID": sandbox.id,
         "templateID": template_name(&sandbox.template),
@@ -82,26 +83,26 @@ pub fn listed(sandbox: &Sandbox) -> Value {
 }
 
 pub async fn detail(
-    operations: &Operations,
+    services: &Services,
     caller: &Caller,
     domain: &PortDomain,
     sandbox: &Sandbox,
 ) -> Result<Value> {
     let lifetime = sandbox.lifetime.unwrap_or_default();
-    let binding = operations.record_binding(caller, sandbox).await?;
+    let binding = services.auth.record_binding(caller, sandbox).await?;
     let mut detail = listed(sandbox);
     detail["envdAccessToken"] =
-        Token::Access.of(&operations.signer()?, &sandbox.id, &binding).into();
+        Token::Access.of(&services.auth.signer()?, &sandbox.id, &binding).into();
     detail["domain"] = domain.authority().into();
     detail["lifecycle"] = json!({
         "autoResume": lifetime.auto_resume,
         "onTimeout": if lifetime.suspend_on_ttl { "pause" } else { "kill" },
     });
     if sandbox.state() == State::Suspended {
-        detail["pauseMode"] = if is_disk_alone(sandbox) { "filesystem" } else { "full" }.into();
+        detail["pauseMode"] = if is_disk_only(sandbox) { "filesystem" } else { "full" }.into();
     }
     // A policy that was set through the native API has no form in E2B's terms.
-    if let Some(mut egress) = sandbox.network.as_ref().and_then(Egress::behind) {
+    if let Some(mut egress) = sandbox.network.as_ref().and_then(Egress::from_policy) {
         let exposure = sandbox.exposure.clone().unwrap_or_default();
         detail["allowInternetAccess"] = egress.allow_internet_access.take().into();
         detail["network"] = json!(egress);

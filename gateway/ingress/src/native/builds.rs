@@ -8,15 +8,15 @@ use http::{HeaderMap, StatusCode};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use super::{
-    Answer, Shared,
-    envelope::RequestId,
-    extract::{self, Asked, Path, Sent},
     files::Binary,
     sse::{self, event},
 };
-use crate::operations::{BuildLog, invalid};
+use crate::{
+    service::{BuildLog, invalid},
+    web::{ApiResult, AppState, AuthedJson, AuthedQuery, Path, RequestId, body_stream},
+};
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(get_build))
         .routes(routes!(build_log))
@@ -32,11 +32,11 @@ pub fn routes() -> OpenApiRouter<Shared> {
     responses((status = 200, description = "Its record.", body = Build)),
 )]
 async fn get_build(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(build): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Build>> {
-    Ok(Json(operations.build(&caller, build).await?))
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Build>> {
+    Ok(Json(services.templates.build(&caller, build).await?))
 }
 
 /// Get a build's log so far
@@ -45,11 +45,11 @@ async fn get_build(
     responses((status = 200, description = "All of it, in order.", body = Page<BuildLine>)),
 )]
 async fn build_log(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(build): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<BuildLine>>> {
-    Ok(Json(Page::new(operations.build_log(&caller, build, 0).await?.lines, None)))
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<BuildLine>>> {
+    Ok(Json(Page::new(services.templates.build_log(&caller, build, 0).await?.lines, None)))
 }
 
 /// Follow a build
@@ -60,7 +60,7 @@ async fn build_log(
     get, path = "/v1/builds/{build}/events", tag = "templates",
     params(
         ("build" = String, Path),
-        ("Last-Event-ID" = Option<String>, Header, description = "Go on after this event."),
+        ("Last-Event-ID" = Option<String>, Header, description = "Resume after this event."),
     ),
     responses((
         status = 200, description = "Server-sent events.", body = String,
@@ -68,15 +68,15 @@ async fn build_log(
     )),
 )]
 async fn follow_build(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(build): Path<String>,
     Extension(request): Extension<RequestId>,
     headers: HeaderMap,
-    Asked(caller, ()): Asked,
-) -> Answer<Response> {
-    let seen = sse::after(&headers).map_or(Ok(0), |id| id.parse::<u64>());
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Response> {
+    let seen = sse::last_event_id(&headers).map_or(Ok(0), |id| id.parse::<u64>());
     let mut seen = seen.map_err(|_| invalid("Last-Event-ID is not the id of a build's event"))?;
-    let mut logs = operations.follow_build(caller, build, seen).await?.enumerate();
+    let mut logs = services.templates.follow_build(caller, build, seen).await?.enumerate();
     let all = stream! {
         while let Some((turn, log)) = logs.next().await {
             let BuildLog { build, lines } = match log {
@@ -98,7 +98,7 @@ async fn follow_build(
             }
         }
     };
-    Ok(sse::respond(all, operations.limits.keep_alive))
+    Ok(sse::respond(Box::pin(all), services.limits.keep_alive))
 }
 
 /// Stop a build
@@ -106,27 +106,27 @@ async fn follow_build(
 /// The steps that it finished are kept for the next.
 #[utoipa::path(
     post, path = "/v1/builds/{build}/cancel", tag = "templates", params(("build" = String, Path)),
-    responses((status = 200, description = "It has ended, by this or before.", body = Build)),
+    responses((status = 200, description = "The build has ended, now or earlier.", body = Build)),
 )]
 async fn cancel_build(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(build): Path<String>,
-    Sent(caller, _): Sent,
-) -> Answer<Json<Build>> {
-    Ok(Json(operations.cancel_build(&caller, build).await?))
+    AuthedJson(caller, _): AuthedJson,
+) -> ApiResult<Json<Build>> {
+    Ok(Json(services.templates.cancel_build(&caller, build).await?))
 }
 
 /// See whether a build file has been uploaded
 #[utoipa::path(
     get, path = "/v1/build-files/{name}", tag = "templates", params(("name" = String, Path)),
-    responses((status = 200, description = "It has.", body = BuildFile)),
+    responses((status = 200, description = "The file exists.", body = BuildFile)),
 )]
 async fn get_build_file(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(name): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<BuildFile>> {
-    Ok(Json(operations.build_file(&caller, name).await?))
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<BuildFile>> {
+    Ok(Json(services.templates.build_file(&caller, name).await?))
 }
 
 /// Upload a build's context, or an image's archive
@@ -134,29 +134,29 @@ async fn get_build_file(
 /// The body is a tar, plain or compressed with gzip or zstd.
 #[utoipa::path(
     put, path = "/v1/build-files/{name}", tag = "templates",
-    params(("name" = String, Path, description = "Yours to choose. A digest spares a repeat.")),
+    params(("name" = String, Path, description = "Any name. Use a digest to avoid uploading twice.")),
     request_body(content = Binary, content_type = "application/x-tar"),
     responses((status = 200, description = "It is in the store.", body = BuildFile)),
 )]
 async fn put_build_file(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(name): Path<String>,
-    Asked(caller, ()): Asked,
+    AuthedQuery(caller, ()): AuthedQuery,
     body: Body,
-) -> Answer<Json<BuildFile>> {
-    let body = extract::pieces(body, operations.limits.body_stall);
-    Ok(Json(operations.put_build_file(&caller, name, body).await?))
+) -> ApiResult<Json<BuildFile>> {
+    let body = body_stream(body, services.limits.body_idle_timeout);
+    Ok(Json(services.templates.put_build_file(&caller, name, body).await?))
 }
 
 /// Forget your build files, and the results of your builds' steps
 #[utoipa::path(
     delete, path = "/v1/build-cache", tag = "templates",
-    responses((status = 204, description = "They are gone. No template is harmed.")),
+    responses((status = 204, description = "The cache is empty. Templates are not affected.")),
 )]
 async fn clear_build_cache(
-    State(operations): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
-    operations.clear_build_cache(&caller).await?;
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
+    services.templates.clear_build_cache(&caller).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -5,13 +5,9 @@ use coppice_proto::api::{Backup, ClassUse, Collection, Page, Verification};
 use http::StatusCode;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Noted, Shared,
-    extract::{Asked, Path, Sent},
-    gate::Note,
-};
+use crate::web::{ApiResult, AppState, AuditDetails, Audited, AuthedJson, AuthedQuery, Path};
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(verify))
         .routes(routes!(collect))
@@ -29,10 +25,10 @@ pub fn routes() -> OpenApiRouter<Shared> {
     responses((status = 200, description = "It ran; see `faults`.", body = Verification)),
 )]
 async fn verify(
-    State(operations): State<Shared>,
-    Sent(caller, _): Sent,
-) -> Answer<Json<Verification>> {
-    Ok(Json(operations.verify(&caller).await?))
+    State(services): State<AppState>,
+    AuthedJson(caller, _): AuthedJson,
+) -> ApiResult<Json<Verification>> {
+    Ok(Json(services.cluster.verify(&caller).await?))
 }
 
 /// Run a round of compaction and collection now
@@ -40,13 +36,13 @@ async fn verify(
 /// Needs an admin key.
 #[utoipa::path(
     post, path = "/v1/cluster/collect", tag = "cluster",
-    responses((status = 200, description = "What it did.", body = Collection)),
+    responses((status = 200, description = "The round's results.", body = Collection)),
 )]
 async fn collect(
-    State(operations): State<Shared>,
-    Sent(caller, _): Sent,
-) -> Answer<Json<Collection>> {
-    Ok(Json(operations.collect(&caller).await?))
+    State(services): State<AppState>,
+    AuthedJson(caller, _): AuthedJson,
+) -> ApiResult<Json<Collection>> {
+    Ok(Json(services.cluster.collect(&caller).await?))
 }
 
 /// Let collection run again after a restore
@@ -54,13 +50,13 @@ async fn collect(
 /// Needs an admin key. What the restored record does not know of will be deleted.
 #[utoipa::path(
     post, path = "/v1/cluster/collect/release", tag = "cluster",
-    responses((status = 204, description = "It is not held.")),
+    responses((status = 204, description = "Collection is no longer on hold.")),
 )]
 async fn release_collection(
-    State(operations): State<Shared>,
-    Sent(caller, _): Sent,
-) -> Answer<StatusCode> {
-    operations.release_collection(&caller).await?;
+    State(services): State<AppState>,
+    AuthedJson(caller, _): AuthedJson,
+) -> ApiResult<StatusCode> {
+    services.cluster.release_collection(&caller).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -72,10 +68,10 @@ async fn release_collection(
     responses((status = 200, description = "The oldest first.", body = Page<Backup>)),
 )]
 async fn list_backups(
-    State(operations): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<Backup>>> {
-    Ok(Json(operations.backups(&caller).await?))
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<Backup>>> {
+    Ok(Json(services.cluster.backups(&caller).await?))
 }
 
 /// Back the schedulers up now
@@ -86,11 +82,11 @@ async fn list_backups(
     responses((status = 201, description = "It is in the store.", body = Backup)),
 )]
 async fn take_backup(
-    State(operations): State<Shared>,
-    Sent(caller, _): Sent,
-) -> Answer<(StatusCode, Noted, Json<Backup>)> {
-    let backup = operations.take_backup(&caller).await?;
-    Ok((StatusCode::CREATED, Note::target(&backup.id), Json(backup)))
+    State(services): State<AppState>,
+    AuthedJson(caller, _): AuthedJson,
+) -> ApiResult<(StatusCode, Audited, Json<Backup>)> {
+    let backup = services.cluster.take_backup(&caller).await?;
+    Ok((StatusCode::CREATED, AuditDetails::target(&backup.id), Json(backup)))
 }
 
 /// Delete a backup
@@ -102,11 +98,11 @@ async fn take_backup(
     responses((status = 204, description = "Collection will free what only it needed.")),
 )]
 async fn delete_backup(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(backup): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
-    operations.delete_backup(&caller, backup).await?;
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
+    services.cluster.delete_backup(&caller, backup).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -118,8 +114,8 @@ async fn delete_backup(
     responses((status = 200, description = "By name.", body = Page<ClassUse>)),
 )]
 async fn list_classes(
-    State(operations): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<ClassUse>>> {
-    Ok(Json(operations.classes(&caller).await?))
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<ClassUse>>> {
+    Ok(Json(services.cluster.classes(&caller).await?))
 }

@@ -5,24 +5,25 @@ use axum::{
     extract::{Request, State},
     response::{IntoResponse, Response},
 };
+use bytes::Bytes;
 use coppice_proto::{
     Result,
+    agent::{Argv, run_request::Program},
     api::{Command, CommandResult, MAX_STDIN_BYTES, Page, RunCommand, SendSignal, TerminalSize},
 };
 use http::{HeaderMap, StatusCode};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Shared,
-    envelope::RequestId,
-    extract::{self, Asked, Path, Sent},
-    files::Binary,
-    query::{Fields, FromQuery},
-    sse,
+use super::{files::Binary, sse};
+use crate::{
+    service::{CommandSpec, SandboxRef, command_id, invalid},
+    web::{
+        ApiResult, AppState, AuthedJson, AuthedQuery, FromQuery, Path, QueryParams, RequestId,
+        idempotency, read_body,
+    },
 };
-use crate::operations::invalid;
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(run_command, list_commands))
         .routes(routes!(get_command))
@@ -36,13 +37,13 @@ struct WaitSeconds(u32);
 struct Close(bool);
 
 impl FromQuery for WaitSeconds {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         Ok(Self(fields.optional("wait_s")?.unwrap_or(0)))
     }
 }
 
 impl FromQuery for Close {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         Ok(Self(fields.optional("close")?.unwrap_or(false)))
     }
 }
@@ -63,28 +64,49 @@ impl FromQuery for Close {
     ),
 )]
 async fn run_command(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<AppState>,
+    Path(sandbox): Path<SandboxRef>,
     Extension(id): Extension<RequestId>,
     headers: HeaderMap,
-    Sent(caller, asked): Sent<RunCommand>,
-) -> Answer<Response> {
-    Ok(match (sse::is_wanted(&headers), asked.wait_s) {
+    AuthedJson(caller, body): AuthedJson<RunCommand>,
+) -> ApiResult<Response> {
+    Ok(match (sse::is_requested(&headers), body.wait_s) {
         (false, None) => {
-            let command = operations.start(&caller, &sandbox, asked).await?;
+            let command = services.commands.start(&caller, &sandbox, spec(body)?).await?;
             (StatusCode::CREATED, Json(command)).into_response()
         }
         (false, Some(wait_s)) => {
-            Json(operations.run(&caller, &sandbox, asked, wait_s).await?).into_response()
+            Json(services.commands.run(&caller, &sandbox, spec(body)?, wait_s).await?)
+                .into_response()
         }
         (true, None) => {
-            let events = operations.stream(&caller, &sandbox, asked).await?;
-            sse::send(events, id, operations.limits.keep_alive)
+            let events = services.commands.stream(&caller, &sandbox, spec(body)?).await?;
+            sse::send(events, id, services.limits.keep_alive)
         }
         (true, Some(_)) => {
             let message = "give `wait_s` or `Accept: text/event-stream`, not both";
             return Err(invalid(message).into());
         }
+    })
+}
+
+fn spec(body: RunCommand) -> Result<CommandSpec> {
+    let program = match (body.command, body.argv) {
+        (Some(script), None) => Program::Shell(script),
+        (None, Some(items)) => Program::Argv(Argv { items }),
+        _ => return Err(invalid("give exactly one of `command` and `argv`")),
+    };
+    Ok(CommandSpec {
+        program,
+        cwd: body.cwd,
+        env: body.env,
+        user: body.user,
+        timeout_s: body.timeout_s,
+        stdin: body.stdin.unwrap_or_default().into(),
+        stdin_open: body.stdin_open.unwrap_or(false),
+        pty: body.pty,
+        keep_awake: body.keep_awake.unwrap_or(true),
+        note: Bytes::new(),
     })
 }
 
@@ -95,11 +117,11 @@ async fn run_command(
     responses((status = 200, description = "Oldest first.", body = Page<Command>)),
 )]
 async fn list_commands(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<Command>>> {
-    Ok(Json(operations.commands(&caller, &sandbox).await?))
+    State(services): State<AppState>,
+    Path(sandbox): Path<SandboxRef>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<Command>>> {
+    Ok(Json(services.commands.list(&caller, &sandbox).await?))
 }
 
 /// Get a command, or wait for it to end
@@ -113,11 +135,11 @@ async fn list_commands(
     responses((status = 200, description = "The command, without its output.", body = Command)),
 )]
 async fn get_command(
-    State(operations): State<Shared>,
-    Path((sandbox, command)): Path<(String, String)>,
-    Asked(caller, WaitSeconds(wait_s)): Asked<WaitSeconds>,
-) -> Answer<Json<Command>> {
-    Ok(Json(operations.command(&caller, &sandbox, &command, wait_s).await?))
+    State(services): State<AppState>,
+    Path((sandbox, command)): Path<(SandboxRef, String)>,
+    AuthedQuery(caller, WaitSeconds(wait_s)): AuthedQuery<WaitSeconds>,
+) -> ApiResult<Json<Command>> {
+    Ok(Json(services.commands.get(&caller, &sandbox, &command_id(&command)?, wait_s).await?))
 }
 
 /// Follow a command's events
@@ -137,17 +159,18 @@ async fn get_command(
     )),
 )]
 async fn follow_command(
-    State(operations): State<Shared>,
-    Path((sandbox, command)): Path<(String, String)>,
+    State(services): State<AppState>,
+    Path((sandbox, command)): Path<(SandboxRef, String)>,
     Extension(id): Extension<RequestId>,
     headers: HeaderMap,
-    Asked(caller, ()): Asked,
-) -> Answer<Response> {
-    let events = operations.follow(&caller, &sandbox, &command, sse::last_id(&headers)?).await?;
-    Ok(sse::send(events, id, operations.limits.keep_alive))
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Response> {
+    let after = sse::last_command_event(&headers)?;
+    let events = services.commands.follow(&caller, &sandbox, &command_id(&command)?, after).await?;
+    Ok(sse::send(events, id, services.limits.keep_alive))
 }
 
-/// Write to a command's standard input
+/// Write to a command's stdin
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/commands/{command}/stdin", tag = "commands",
     params(
@@ -159,15 +182,18 @@ async fn follow_command(
     responses((status = 204, description = "It is written.")),
 )]
 async fn write_stdin(
-    State(operations): State<Shared>,
-    Path((sandbox, command)): Path<(String, String)>,
-    Asked(caller, Close(close)): Asked<Close>,
+    State(services): State<AppState>,
+    Path((sandbox, command)): Path<(SandboxRef, String)>,
+    AuthedQuery(caller, Close(close)): AuthedQuery<Close>,
     request: Request,
-) -> Answer<StatusCode> {
+) -> ApiResult<StatusCode> {
     let (head, body) = request.into_parts();
-    let data = extract::whole(body, MAX_STDIN_BYTES, operations.limits.body_stall).await?;
-    let caller = caller.with_idempotency(extract::idempotency(&operations, &head, || &data)?);
-    operations.write_stdin(&caller, &sandbox, &command, data.into(), close).await?;
+    let data = read_body(body, MAX_STDIN_BYTES, services.limits.body_idle_timeout).await?;
+    let caller = caller.with_idempotency(idempotency(&services, &head, &|| data.clone())?);
+    services
+        .commands
+        .write_stdin(&caller, &sandbox, &command_id(&command)?, data.into(), close)
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -178,11 +204,11 @@ async fn write_stdin(
     responses((status = 204, description = "It is sent.")),
 )]
 async fn signal_command(
-    State(operations): State<Shared>,
-    Path((sandbox, command)): Path<(String, String)>,
-    Sent(caller, asked): Sent<SendSignal>,
-) -> Answer<StatusCode> {
-    operations.signal(&caller, &sandbox, &command, &asked.signal).await?;
+    State(services): State<AppState>,
+    Path((sandbox, command)): Path<(SandboxRef, String)>,
+    AuthedJson(caller, body): AuthedJson<SendSignal>,
+) -> ApiResult<StatusCode> {
+    services.commands.signal(&caller, &sandbox, &command_id(&command)?, &body.signal).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -193,10 +219,10 @@ async fn signal_command(
     responses((status = 204, description = "It is resized.")),
 )]
 async fn resize_terminal(
-    State(operations): State<Shared>,
-    Path((sandbox, command)): Path<(String, String)>,
-    Sent(caller, size): Sent<TerminalSize>,
-) -> Answer<StatusCode> {
-    operations.resize(&caller, &sandbox, &command, size).await?;
+    State(services): State<AppState>,
+    Path((sandbox, command)): Path<(SandboxRef, String)>,
+    AuthedJson(caller, size): AuthedJson<TerminalSize>,
+) -> ApiResult<StatusCode> {
+    services.commands.resize(&caller, &sandbox, &command_id(&command)?, size).await?;
     Ok(StatusCode::NO_CONTENT)
 }

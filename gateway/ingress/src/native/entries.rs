@@ -4,10 +4,7 @@ use async_stream::stream;
 use axum::{
     Extension, Json,
     extract::State,
-    response::{
-        IntoResponse, Response, Sse,
-        sse::{Event, KeepAlive},
-    },
+    response::{Response, sse::Event},
 };
 use coppice_proto::{
     Result,
@@ -17,15 +14,13 @@ use futures::StreamExt;
 use http::{HeaderMap, StatusCode};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Shared,
-    envelope::RequestId,
-    extract::{Asked, Path, Sent},
-    query::{Fields, FromQuery},
+use super::sse;
+use crate::{
+    service::{Paging, SandboxRef},
+    web::{ApiResult, AppState, AuthedJson, AuthedQuery, FromQuery, Path, QueryParams, RequestId},
 };
-use crate::operations::Paging;
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(stat_file))
         .routes(routes!(list_folder))
@@ -38,18 +33,18 @@ struct Depth(Option<u32>);
 struct Recursive(bool);
 
 impl FromQuery for Depth {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         fields.optional("depth").map(Self)
     }
 }
 
 impl FromQuery for Recursive {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         Ok(Self(fields.optional("recursive")?.unwrap_or(false)))
     }
 }
 
-/// Describe a file, a folder or a symlink
+/// Describe a file, a directory or a symlink
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}/files/stat", tag = "files",
     params(
@@ -57,17 +52,17 @@ impl FromQuery for Recursive {
         ("path" = String, Query),
         ("user" = Option<String>, Query, description = "Whose home the path starts at."),
     ),
-    responses((status = 200, description = "What is there.", body = Entry)),
+    responses((status = 200, description = "The entry's metadata.", body = Entry)),
 )]
 async fn stat_file(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
-    Asked(caller, at): Asked<GuestPath>,
-) -> Answer<Json<Entry>> {
-    Ok(Json(operations.stat(&caller, &sandbox, at).await?.into()))
+    State(services): State<AppState>,
+    Path(sandbox): Path<SandboxRef>,
+    AuthedQuery(caller, at): AuthedQuery<GuestPath>,
+) -> ApiResult<Json<Entry>> {
+    Ok(Json(services.files.stat(&caller, &sandbox, at).await?.into()))
 }
 
-/// List a folder
+/// List a directory
 ///
 /// Depth first and by name. Symlinks inside it are not followed.
 #[utoipa::path(
@@ -83,15 +78,15 @@ async fn stat_file(
     responses((status = 200, description = "A page of what it holds.", body = Page<Entry>)),
 )]
 async fn list_folder(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
-    Asked(caller, (at, (Depth(depth), paging))): Asked<(GuestPath, (Depth, Paging))>,
-) -> Answer<Json<Page<Entry>>> {
-    let page = operations.list_folder(&caller, &sandbox, at, depth, paging).await?;
+    State(services): State<AppState>,
+    Path(sandbox): Path<SandboxRef>,
+    AuthedQuery(caller, (at, (Depth(depth), paging))): AuthedQuery<(GuestPath, (Depth, Paging))>,
+) -> ApiResult<Json<Page<Entry>>> {
+    let page = services.files.list(&caller, &sandbox, at, depth, paging).await?;
     Ok(Json(Page::new(page.items, page.next_cursor)))
 }
 
-/// Make a folder
+/// Make a directory
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/files/mkdir", tag = "files",
     params(("sandbox" = String, Path)),
@@ -102,15 +97,16 @@ async fn list_folder(
     ),
 )]
 async fn make_folder(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
-    Sent(caller, asked): Sent<MakeFolder>,
-) -> Answer<(StatusCode, Json<Entry>)> {
-    let (entry, made) = operations.make_folder(&caller, &sandbox, asked).await?;
+    State(services): State<AppState>,
+    Path(sandbox): Path<SandboxRef>,
+    AuthedJson(caller, body): AuthedJson<MakeFolder>,
+) -> ApiResult<(StatusCode, Json<Entry>)> {
+    let (entry, made) =
+        services.files.make_dir(&caller, &sandbox, guest_path(body.path, body.user)).await?;
     Ok((if made { StatusCode::CREATED } else { StatusCode::OK }, Json(entry.into())))
 }
 
-/// Move a file or a folder
+/// Move a file or a directory
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/files/move", tag = "files",
     params(("sandbox" = String, Path)),
@@ -118,14 +114,17 @@ async fn make_folder(
     responses((status = 200, description = "It is at its destination.", body = Entry)),
 )]
 async fn move_file(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
-    Sent(caller, asked): Sent<MoveFile>,
-) -> Answer<Json<Entry>> {
-    Ok(Json(operations.move_file(&caller, &sandbox, asked).await?.into()))
+    State(services): State<AppState>,
+    Path(sandbox): Path<SandboxRef>,
+    AuthedJson(caller, body): AuthedJson<MoveFile>,
+) -> ApiResult<Json<Entry>> {
+    let (source, overwrite) = (guest_path(body.source, body.user), body.overwrite == Some(true));
+    Ok(Json(
+        services.files.rename(&caller, &sandbox, source, body.destination, overwrite).await?.into(),
+    ))
 }
 
-/// Follow the changes to a folder
+/// Follow the changes to a directory
 ///
 /// Server-sent events: `start` once changes are being logged, a `change` for each, and an `error`
 /// if the stream breaks.
@@ -135,8 +134,8 @@ async fn move_file(
         ("sandbox" = String, Path),
         ("path" = String, Query),
         ("user" = Option<String>, Query, description = "Whose home the path starts at."),
-        ("recursive" = Option<bool>, Query, description = "Also the folders below it."),
-        ("Last-Event-ID" = Option<String>, Header, description = "Carries on from this event."),
+        ("recursive" = Option<bool>, Query, description = "Also watch its subdirectories."),
+        ("Last-Event-ID" = Option<String>, Header, description = "Resume after this event."),
     ),
     responses((
         status = 200, description = "Its changes.",
@@ -144,31 +143,35 @@ async fn move_file(
     )),
 )]
 async fn watch_folder(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
+    State(services): State<AppState>,
+    Path(sandbox): Path<SandboxRef>,
     Extension(request): Extension<RequestId>,
-    Asked(caller, (at, Recursive(recursive))): Asked<(GuestPath, Recursive)>,
+    AuthedQuery(caller, (at, Recursive(recursive))): AuthedQuery<(GuestPath, Recursive)>,
     headers: HeaderMap,
-) -> Answer<Response> {
-    let after = headers.get("last-event-id").filter(|id| !id.is_empty());
-    let after = after.map(|id| String::from_utf8_lossy(id.as_bytes()).parse()).transpose()?;
+) -> ApiResult<Response> {
+    let after = sse::last_event_id(&headers).map(|id| id.parse()).transpose()?;
     let (mut id, mut changes) =
-        operations.watch_folder(&caller, &sandbox, at, recursive, after).await?;
+        services.watchers.follow(&caller, &sandbox, at, recursive, after).await?;
     let events = stream! {
         yield Ok(Event::default().event("start").id(id.to_string()).data("{}"));
         while let Some(next) = changes.next().await {
-            let event = match next {
+            let (name, data) = match next {
                 Ok((now, change)) => {
                     id = now;
-                    Event::default().event("change").json_data(change)
+                    ("change", serde_json::to_string(&change))
                 }
                 Err(error) => {
-                    Event::default().event("error").json_data(ErrorBody::new(error, request.to_string()))
+                    ("error", serde_json::to_string(&ErrorBody::new(error, request.to_string())))
                 }
             };
-            yield event.map(|event| event.id(id.to_string()));
+            yield data.map(|data| Event::default().event(name).data(data).id(id.to_string()));
         }
     };
-    let body = Sse::new(events).keep_alive(KeepAlive::new().interval(operations.limits.keep_alive));
-    Ok(([("x-accel-buffering", "no")], body).into_response())
+    Ok(sse::respond(Box::pin(events), services.limits.keep_alive))
+}
+
+fn guest_path(path: String, user: Option<String>) -> GuestPath {
+    let mut at = GuestPath::new(path);
+    at.user = user;
+    at
 }

@@ -1,31 +1,17 @@
 //! `/v1/sandboxes/{sandbox}/files` and `…/archive`
 
-use axum::{
-    body::Body,
-    extract::State,
-    response::{AppendHeaders, IntoResponse, Response},
-};
-use coppice_proto::{
-    Code, Result,
-    api::{GuestPath, MODE_HEADER},
-};
-use futures::TryStreamExt;
-use http::{
-    HeaderMap, StatusCode,
-    header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS},
-};
+use axum::{body::Body, extract::State, response::Response};
+use coppice_proto::{Code, Result, api::GuestPath};
+use http::{HeaderMap, StatusCode};
 use utoipa::ToSchema;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Shared,
-    extract::{self, Asked, Path},
-    query::{Fields, FromQuery},
-    ranges,
+use crate::{
+    service::{Content, SandboxRef, invalid},
+    web::{ApiResult, AppState, AuthedQuery, FromQuery, Path, QueryParams, body_stream, download},
 };
-use crate::operations::{Content, Download, invalid};
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(read_file, write_file, remove_file))
         .routes(routes!(read_archive, write_archive))
@@ -39,7 +25,7 @@ pub struct Binary(());
 struct Mode(Option<u32>);
 
 impl FromQuery for GuestPath {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         let path: Option<String> = fields.optional("path")?;
         let mut at = Self::new(path.ok_or_else(|| invalid("the query needs a `path`"))?);
         at.user = fields.optional("user")?;
@@ -48,26 +34,13 @@ impl FromQuery for GuestPath {
 }
 
 impl FromQuery for Mode {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         let Some(text) = fields.optional::<String>("mode")? else { return Ok(Self(None)) };
         match u32::from_str_radix(&text, 8) {
             Ok(mode @ ..=0o7777) => Ok(Self(Some(mode))),
             _ => Err(invalid(format!("`mode` is {text:?}; give it in octal, such as 644"))),
         }
     }
-}
-
-/// An error in the download breaks the connection, so that a part is never taken for the whole.
-pub fn send(content_type: &'static str, download: Download) -> Response {
-    let span = tracing::Span::current();
-    let download = download
-        .inspect_err(move |error| tracing::info!(parent: &span, %error, "a download broke off"));
-    let headers = [(CONTENT_TYPE, content_type), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
-    (headers, Body::from_stream(download)).into_response()
-}
-
-pub fn with_mode(mode: Option<u32>, response: Response) -> Response {
-    (AppendHeaders(mode.map(|mode| (MODE_HEADER, format!("{mode:o}")))), response).into_response()
 }
 
 /// Download a file
@@ -89,25 +62,25 @@ pub fn with_mode(mode: Option<u32>, response: Response) -> Response {
     )),
 )]
 async fn read_file(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
-    Asked(caller, at): Asked<GuestPath>,
+    State(services): State<AppState>,
+    Path(sandbox): Path<SandboxRef>,
+    AuthedQuery(caller, at): AuthedQuery<GuestPath>,
     headers: HeaderMap,
-) -> Answer<Response> {
-    if let Some(range) = ranges::wanted(&headers) {
-        match operations.download_range(&caller, &sandbox, at.clone(), range).await {
-            // It can still send the whole, which HTTP allows.
+) -> ApiResult<Response> {
+    if let Some(range) = download::requested_range(&headers) {
+        match services.files.download_range(&caller, &sandbox, at.clone(), range).await {
+            // An old agent can still send the whole file, which HTTP allows.
             Err(error) if error.code == Code::AgentTooOld => {}
-            portion => return Ok(ranges::send(portion?)),
+            download => return Ok(download::send_range(download?)),
         }
     }
-    let (mode, file) = operations.download(&caller, &sandbox, Content::File, at).await?;
-    Ok(with_mode(mode, send("application/octet-stream", file)))
+    let (mode, file) = services.files.download(&caller, &sandbox, Content::File, at).await?;
+    Ok(download::with_mode(mode, download::send("application/octet-stream", file)))
 }
 
 /// Upload a file
 ///
-/// It makes the folders above the file, and replaces the file at once or not at all.
+/// It makes the directories above the file, and replaces the file at once or not at all.
 #[utoipa::path(
     put, path = "/v1/sandboxes/{sandbox}/files", tag = "files",
     params(
@@ -120,18 +93,18 @@ async fn read_file(
     responses((status = 204, description = "It is in place.")),
 )]
 async fn write_file(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
-    Asked(caller, (mut at, Mode(mode))): Asked<(GuestPath, Mode)>,
+    State(services): State<AppState>,
+    Path(sandbox): Path<SandboxRef>,
+    AuthedQuery(caller, (mut at, Mode(mode))): AuthedQuery<(GuestPath, Mode)>,
     body: Body,
-) -> Answer<StatusCode> {
+) -> ApiResult<StatusCode> {
     at.mode = mode;
-    let body = extract::pieces(body, operations.limits.body_stall);
-    operations.upload(&caller, &sandbox, Content::File, at, body).await?;
+    let body = body_stream(body, services.limits.body_idle_timeout);
+    services.files.upload(&caller, &sandbox, Content::File, at, body).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Remove a file, or a folder with all that it holds
+/// Remove a file, or a directory with all that it holds
 #[utoipa::path(
     delete, path = "/v1/sandboxes/{sandbox}/files", tag = "files",
     params(
@@ -139,18 +112,18 @@ async fn write_file(
         ("path" = String, Query),
         ("user" = Option<String>, Query, description = "Whose home the path starts at."),
     ),
-    responses((status = 204, description = "It is gone.")),
+    responses((status = 204, description = "It was deleted.")),
 )]
 async fn remove_file(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
-    Asked(caller, at): Asked<GuestPath>,
-) -> Answer<StatusCode> {
-    operations.remove_file(&caller, &sandbox, at).await?;
+    State(services): State<AppState>,
+    Path(sandbox): Path<SandboxRef>,
+    AuthedQuery(caller, at): AuthedQuery<GuestPath>,
+) -> ApiResult<StatusCode> {
+    services.files.remove(&caller, &sandbox, at).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Download a folder as a tar
+/// Download a directory as a tar
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}/archive", tag = "files",
     params(
@@ -159,21 +132,21 @@ async fn remove_file(
         ("user" = Option<String>, Query, description = "Whose home the path starts at."),
     ),
     responses((
-        status = 200, description = "Its content, with names relative to the folder.",
+        status = 200, description = "Its content, with names relative to the directory.",
         body = Binary, content_type = "application/x-tar",
         headers(("Coppice-Mode" = String, description = "Its permissions, in octal.")),
     )),
 )]
 async fn read_archive(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
-    Asked(caller, at): Asked<GuestPath>,
-) -> Answer<Response> {
-    let (mode, tar) = operations.download(&caller, &sandbox, Content::Archive, at).await?;
-    Ok(with_mode(mode, send("application/x-tar", tar)))
+    State(services): State<AppState>,
+    Path(sandbox): Path<SandboxRef>,
+    AuthedQuery(caller, at): AuthedQuery<GuestPath>,
+) -> ApiResult<Response> {
+    let (mode, tar) = services.files.download(&caller, &sandbox, Content::Archive, at).await?;
+    Ok(download::with_mode(mode, download::send("application/x-tar", tar)))
 }
 
-/// Unpack a tar into a folder
+/// Unpack a tar into a directory
 #[utoipa::path(
     put, path = "/v1/sandboxes/{sandbox}/archive", tag = "files",
     params(
@@ -185,12 +158,12 @@ async fn read_archive(
     responses((status = 204, description = "It is unpacked.")),
 )]
 async fn write_archive(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
-    Asked(caller, at): Asked<GuestPath>,
+    State(services): State<AppState>,
+    Path(sandbox): Path<SandboxRef>,
+    AuthedQuery(caller, at): AuthedQuery<GuestPath>,
     body: Body,
-) -> Answer<StatusCode> {
-    let body = extract::pieces(body, operations.limits.body_stall);
-    operations.upload(&caller, &sandbox, Content::Archive, at, body).await?;
+) -> ApiResult<StatusCode> {
+    let body = body_stream(body, services.limits.body_idle_timeout);
+    services.files.upload(&caller, &sandbox, Content::Archive, at, body).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -1,21 +1,22 @@
 //! `/v1/cluster`, its members and workers, and `/v1/pools`
 
 use axum::{Extension, Json, extract::State};
-use coppice_proto::api::{
-    AddMember, ChangeWorker, Cluster, Member, Page, Pool, Revocation, RevokeNode, SetPool, Worker,
-    WorkerChange,
+use coppice_proto::{
+    api::{
+        AddMember, ChangeWorker, Cluster, Member, Page, Pool, Revocation, RevokeNode, SetPool,
+        Worker, WorkerChange,
+    },
+    cluster::{AddMemberRequest, PoolRequest, SizeChoice},
 };
 use http::StatusCode;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Noted, Shared,
-    extract::{Asked, Path, Sent},
-    gate::Note,
+use crate::{
+    service::WorkerAction,
+    web::{ApiResult, AppState, AuditDetails, Audited, AuthedJson, AuthedQuery, Path},
 };
-use crate::operations::WorkerAction;
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(get_cluster))
         .routes(routes!(list_members, add_member))
@@ -31,7 +32,7 @@ pub fn routes() -> OpenApiRouter<Shared> {
         .routes(routes!(set_pool))
 }
 
-/// Get the cluster at a glance
+/// Get the cluster's status
 ///
 /// With no leader it has a `problem`, which schedulers answer, and where sandboxes last ran.
 #[utoipa::path(
@@ -39,10 +40,10 @@ pub fn routes() -> OpenApiRouter<Shared> {
     responses((status = 200, description = "Members, workers, load and pools.", body = Cluster)),
 )]
 async fn get_cluster(
-    State(operations): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Cluster>> {
-    Ok(Json(operations.cluster(&caller).await?))
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Cluster>> {
+    Ok(Json(services.cluster.overview(&caller).await?))
 }
 
 /// List the schedulers
@@ -51,23 +52,24 @@ async fn get_cluster(
     responses((status = 200, description = "By name.", body = Page<Member>)),
 )]
 async fn list_members(
-    State(operations): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<Member>>> {
-    Ok(Json(operations.members(&caller).await?))
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<Member>>> {
+    Ok(Json(services.cluster.members(&caller).await?))
 }
 
 /// Add a scheduler
 #[utoipa::path(
     post, path = "/v1/cluster/members", tag = "cluster", request_body = AddMember,
-    responses((status = 201, description = "It has caught up, and votes.", body = Member)),
+    responses((status = 201, description = "The scheduler has caught up, and votes.", body = Member)),
 )]
 async fn add_member(
-    State(operations): State<Shared>,
-    Sent(caller, asked): Sent<AddMember>,
-) -> Answer<(StatusCode, Noted, Json<Member>)> {
-    let member = operations.add_member(&caller, asked).await?;
-    Ok((StatusCode::CREATED, Note::target(&member.name), Json(member)))
+    State(services): State<AppState>,
+    AuthedJson(caller, body): AuthedJson<AddMember>,
+) -> ApiResult<(StatusCode, Audited, Json<Member>)> {
+    let request = AddMemberRequest { name: body.name, endpoint: body.endpoint };
+    let member = services.cluster.add_member(&caller, request).await?;
+    Ok((StatusCode::CREATED, AuditDetails::target(&member.name), Json(member)))
 }
 
 /// Remove a scheduler
@@ -77,11 +79,11 @@ async fn add_member(
     responses((status = 204, description = "It has left the group.")),
 )]
 async fn remove_member(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(member): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
-    operations.remove_member(&caller, member).await?;
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
+    services.cluster.remove_member(&caller, member).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -91,10 +93,10 @@ async fn remove_member(
     responses((status = 200, description = "By name.", body = Page<Worker>)),
 )]
 async fn list_workers(
-    State(operations): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<Worker>>> {
-    Ok(Json(operations.workers(&caller).await?))
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<Worker>>> {
+    Ok(Json(services.cluster.workers(&caller).await?))
 }
 
 /// Get a worker
@@ -103,23 +105,27 @@ async fn list_workers(
     responses((status = 200, description = "Its state and load.", body = Worker)),
 )]
 async fn get_worker(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(worker): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Worker>> {
-    Ok(Json(operations.worker(&caller, &worker).await?))
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Worker>> {
+    Ok(Json(services.cluster.worker(&caller, &worker).await?))
 }
 
-type Changed = Answer<(Noted, Json<WorkerChange>)>;
+type Changed = ApiResult<(Audited, Json<WorkerChange>)>;
 
-/// Place nothing more on a worker
+/// Stop placing sandboxes on a worker
 #[utoipa::path(
     post, path = "/v1/cluster/workers/{worker}/cordon", tag = "cluster",
     params(("worker" = String, Path)), request_body = ChangeWorker,
-    responses((status = 200, description = "It keeps what it has.", body = WorkerChange)),
+    responses((status = 200, description = "The worker keeps its current sandboxes.", body = WorkerChange)),
 )]
-async fn cordon(state: State<Shared>, worker: Path<String>, sent: Sent<ChangeWorker>) -> Changed {
-    change(WorkerAction::Cordon, state, worker, sent).await
+async fn cordon(
+    state: State<AppState>,
+    worker: Path<String>,
+    request: AuthedJson<ChangeWorker>,
+) -> Changed {
+    change(WorkerAction::Cordon, state, worker, request).await
 }
 
 /// End a worker's cordon or drain
@@ -128,47 +134,56 @@ async fn cordon(state: State<Shared>, worker: Path<String>, sent: Sent<ChangeWor
     params(("worker" = String, Path)), request_body = ChangeWorker,
     responses((status = 200, description = "It takes sandboxes again.", body = WorkerChange)),
 )]
-async fn uncordon(state: State<Shared>, worker: Path<String>, sent: Sent<ChangeWorker>) -> Changed {
-    change(WorkerAction::Uncordon, state, worker, sent).await
+async fn uncordon(
+    state: State<AppState>,
+    worker: Path<String>,
+    request: AuthedJson<ChangeWorker>,
+) -> Changed {
+    change(WorkerAction::Uncordon, state, worker, request).await
 }
 
 /// Cordon a worker, and move its sandboxes with their processes alive
 #[utoipa::path(
     post, path = "/v1/cluster/workers/{worker}/drain", tag = "cluster",
     params(("worker" = String, Path)), request_body = ChangeWorker,
-    responses((status = 200, description = "Each has moved or is stuck.", body = WorkerChange)),
+    responses((status = 200, description = "Each sandbox has moved or is stuck.", body = WorkerChange)),
 )]
-async fn drain(state: State<Shared>, worker: Path<String>, sent: Sent<ChangeWorker>) -> Changed {
-    change(WorkerAction::Drain, state, worker, sent).await
+async fn drain(
+    state: State<AppState>,
+    worker: Path<String>,
+    request: AuthedJson<ChangeWorker>,
+) -> Changed {
+    change(WorkerAction::Drain, state, worker, request).await
 }
 
-/// Give a silent worker up for good
+/// Declare an unresponsive worker permanently lost
 ///
 /// Its certificate is revoked. Each of its sandboxes goes back to its last snapshot, or to what it
 /// was made from.
 #[utoipa::path(
     post, path = "/v1/cluster/workers/{worker}/declare-lost", tag = "cluster",
     params(("worker" = String, Path)), request_body = ChangeWorker,
-    responses((status = 200, description = "What became of each.", body = WorkerChange)),
+    responses((status = 200, description = "The outcome for each sandbox.", body = WorkerChange)),
 )]
 async fn declare_lost(
-    state: State<Shared>,
+    state: State<AppState>,
     worker: Path<String>,
-    sent: Sent<ChangeWorker>,
+    request: AuthedJson<ChangeWorker>,
 ) -> Changed {
-    change(WorkerAction::DeclareLost, state, worker, sent).await
+    change(WorkerAction::DeclareLost, state, worker, request).await
 }
 
 async fn change(
     action: WorkerAction,
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(worker): Path<String>,
-    Sent(caller, how): Sent<ChangeWorker>,
+    AuthedJson(caller, body): AuthedJson<ChangeWorker>,
 ) -> Changed {
-    let dry_run = how.dry_run.unwrap_or(false);
-    let change = operations.change_worker(&caller, worker, action, dry_run).await?;
-    let Extension(note) = Note::affected(change.sandboxes.iter().map(|fate| &fate.sandbox));
-    Ok((Extension(Note { dry_run, ..note }), Json(change)))
+    let dry_run = body.dry_run.unwrap_or(false);
+    let change = services.cluster.change_worker(&caller, worker, action, dry_run).await?;
+    let Extension(details) =
+        AuditDetails::affected(change.sandboxes.iter().map(|fate| &fate.sandbox));
+    Ok((Extension(AuditDetails { dry_run, ..details }), Json(change)))
 }
 
 /// Revoke a worker's or a gateway's certificates and join tokens
@@ -176,15 +191,15 @@ async fn change(
 /// Every node refuses its calls until it joins again with a token that is made after this.
 #[utoipa::path(
     post, path = "/v1/cluster/revocations", tag = "cluster", request_body = RevokeNode,
-    responses((status = 201, description = "It is on record.", body = Revocation)),
+    responses((status = 201, description = "The revocation is recorded.", body = Revocation)),
 )]
 async fn revoke_node(
-    State(operations): State<Shared>,
-    Sent(caller, asked): Sent<RevokeNode>,
-) -> Answer<(StatusCode, Noted, Json<Revocation>)> {
-    let revocation = operations.revoke_node(&caller, asked).await?;
-    let note = Note::target(&format!("{}/{}", revocation.role, revocation.name));
-    Ok((StatusCode::CREATED, note, Json(revocation)))
+    State(services): State<AppState>,
+    AuthedJson(caller, body): AuthedJson<RevokeNode>,
+) -> ApiResult<(StatusCode, Audited, Json<Revocation>)> {
+    let revocation = services.cluster.revoke_node(&caller, body.role, body.name).await?;
+    let details = AuditDetails::target(&format!("{}/{}", revocation.role, revocation.name));
+    Ok((StatusCode::CREATED, details, Json(revocation)))
 }
 
 /// List the warm pools
@@ -193,10 +208,10 @@ async fn revoke_node(
     responses((status = 200, description = "All of them.", body = Page<Pool>)),
 )]
 async fn list_pools(
-    State(operations): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<Pool>>> {
-    Ok(Json(operations.pools(&caller).await?))
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<Pool>>> {
+    Ok(Json(services.cluster.pools(&caller).await?))
 }
 
 /// Make, resize or remove a template's warm pool of one size
@@ -208,9 +223,12 @@ async fn list_pools(
     responses((status = 200, description = "It is recorded, and fills from now.", body = Pool)),
 )]
 async fn set_pool(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(template): Path<String>,
-    Sent(caller, pool): Sent<SetPool>,
-) -> Answer<Json<Pool>> {
-    Ok(Json(operations.set_pool(&caller, template, pool).await?))
+    AuthedJson(caller, pool): AuthedJson<SetPool>,
+) -> ApiResult<Json<Pool>> {
+    let SetPool { target, vcpus, memory_mib, disk_mib, tenant, .. } = pool;
+    let size = Some(SizeChoice { vcpus, memory_mib, disk_mib });
+    let request = PoolRequest { template, size, target, tenant };
+    Ok(Json(services.cluster.set_pool(&caller, request).await?))
 }

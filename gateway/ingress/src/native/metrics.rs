@@ -4,12 +4,12 @@ use axum::{Json, extract::State};
 use coppice_proto::api::Metrics;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Shared,
-    extract::{Asked, Path},
+use crate::{
+    service::SandboxRef,
+    web::{ApiResult, AppState, AuthedQuery, Path},
 };
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new().routes(routes!(get_metrics))
 }
 
@@ -22,9 +22,9 @@ pub fn routes() -> OpenApiRouter<Shared> {
     responses((status = 200, description = "What it uses now.", body = Metrics)),
 )]
 async fn get_metrics(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Metrics>> {
-    Ok(Json(operations.metrics(&caller, &sandbox).await?))
+    State(services): State<AppState>,
+    Path(sandbox): Path<SandboxRef>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Metrics>> {
+    Ok(Json(services.sandboxes.metrics(&caller, &sandbox).await?))
 }

@@ -1,16 +1,19 @@
 //! `/v1/sandboxes/{sandbox}/network` and `/v1/secrets`
 
 use axum::{Json, extract::State};
-use coppice_proto::api::{Network, NetworkRecord, Page, Sandbox, Secret, SetSecret};
+use coppice_proto::{
+    api::{Network, NetworkRecord, Page, Sandbox, Secret, SetSecret},
+    cluster::SecretValue,
+};
 use http::StatusCode;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Shared,
-    extract::{Asked, Path, Sent},
+use crate::{
+    service::SandboxRef,
+    web::{ApiResult, AppState, AuthedJson, AuthedQuery, Path},
 };
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(set_network))
         .routes(routes!(network_log))
@@ -20,7 +23,7 @@ pub fn routes() -> OpenApiRouter<Shared> {
 
 /// Replace a sandbox's outbound policy
 ///
-/// It works in any state, and wakes nothing.
+/// This works in any state, and does not wake the sandbox.
 #[utoipa::path(
     put, path = "/v1/sandboxes/{sandbox}/network", tag = "network",
     params(("sandbox" = String, Path)), request_body = Network,
@@ -30,11 +33,11 @@ pub fn routes() -> OpenApiRouter<Shared> {
     )),
 )]
 async fn set_network(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
-    Sent(caller, network): Sent<Network>,
-) -> Answer<Json<Sandbox>> {
-    Ok(Json(operations.set_network(&caller, sandbox, network).await?))
+    State(services): State<AppState>,
+    Path(sandbox): Path<SandboxRef>,
+    AuthedJson(caller, network): AuthedJson<Network>,
+) -> ApiResult<Json<Sandbox>> {
+    Ok(Json(services.sandboxes.set_network(&caller, &sandbox, network.try_into()?).await?.into()))
 }
 
 /// List what a sandbox reached and was refused
@@ -43,14 +46,14 @@ async fn set_network(
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}/network/log", tag = "network",
     params(("sandbox" = String, Path)),
-    responses((status = 200, description = "The latest last.", body = Page<NetworkRecord>)),
+    responses((status = 200, description = "Oldest first.", body = Page<NetworkRecord>)),
 )]
 async fn network_log(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<NetworkRecord>>> {
-    Ok(Json(operations.network_log(&caller, sandbox).await?))
+    State(services): State<AppState>,
+    Path(sandbox): Path<SandboxRef>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<NetworkRecord>>> {
+    Ok(Json(services.sandboxes.network_log(&caller, &sandbox).await?))
 }
 
 /// List secrets
@@ -59,10 +62,10 @@ async fn network_log(
     responses((status = 200, description = "By name, with no values.", body = Page<Secret>)),
 )]
 async fn list_secrets(
-    State(operations): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<Secret>>> {
-    Ok(Json(operations.secrets(&caller).await?))
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<Secret>>> {
+    Ok(Json(Page::new(services.secrets.list(&caller).await?, None)))
 }
 
 /// Make or replace a secret
@@ -73,11 +76,12 @@ async fn list_secrets(
     responses((status = 204, description = "Every sandbox that uses it has the new value.")),
 )]
 async fn set_secret(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(name): Path<String>,
-    Sent(caller, secret): Sent<SetSecret>,
-) -> Answer<StatusCode> {
-    operations.set_secret(&caller, name, secret).await?;
+    AuthedJson(caller, secret): AuthedJson<SetSecret>,
+) -> ApiResult<StatusCode> {
+    let secret = SecretValue { name, value: secret.value, hosts: secret.hosts };
+    services.secrets.set(&caller, secret).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -89,10 +93,10 @@ async fn set_secret(
     responses((status = 204, description = "No sandbox can use it any more.")),
 )]
 async fn delete_secret(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(name): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
-    operations.delete_secret(&caller, name).await?;
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
+    services.secrets.delete(&caller, name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -1,20 +1,23 @@
 //! `/v1/snapshots`
 
 use axum::{Json, extract::State, response::IntoResponse};
-use coppice_proto::api::{CreateSnapshot, Page, Snapshot, SnapshotFilter};
+use coppice_proto::{
+    api::{CreateSnapshot, Page, Snapshot, SnapshotFilter},
+    cluster::{CreateSnapshotRequest, ListSnapshotsRequest},
+};
 use http::{StatusCode, header::CONTENT_LENGTH};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Noted, Shared,
-    extract::{Asked, Path, Sent},
-    files::{self, Binary},
-    gate::Note,
-    query::{Fields, FromQuery},
+use super::files::Binary;
+use crate::{
+    service::{Paging, SandboxRef, SnapshotRef},
+    web::{
+        ApiResult, AppState, AuditDetails, Audited, AuthedJson, AuthedQuery, FromQuery, Path,
+        QueryParams, download,
+    },
 };
-use crate::operations::Paging;
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(create_snapshot))
         .routes(routes!(list_snapshots))
@@ -23,7 +26,7 @@ pub fn routes() -> OpenApiRouter<Shared> {
 }
 
 impl FromQuery for SnapshotFilter {
-    fn take(fields: &mut Fields) -> coppice_proto::Result<Self> {
+    fn take(fields: &mut QueryParams) -> coppice_proto::Result<Self> {
         let mut filter = Self::default();
         filter.sandbox = fields.optional("sandbox")?;
         filter.labels = fields.labels()?;
@@ -38,12 +41,14 @@ impl FromQuery for SnapshotFilter {
     responses((status = 201, description = "It is durable; the sandbox runs on.", body = Snapshot)),
 )]
 async fn create_snapshot(
-    State(operations): State<Shared>,
-    Path(sandbox): Path<String>,
-    Sent(caller, asked): Sent<CreateSnapshot>,
-) -> Answer<(StatusCode, Noted, Json<Snapshot>)> {
-    let snapshot = operations.create_snapshot(&caller, sandbox, asked).await?;
-    Ok((StatusCode::CREATED, Note::affected([&snapshot.id]), Json(snapshot)))
+    State(services): State<AppState>,
+    Path(sandbox): Path<SandboxRef>,
+    AuthedJson(caller, body): AuthedJson<CreateSnapshot>,
+) -> ApiResult<(StatusCode, Audited, Json<Snapshot>)> {
+    let (sandbox, CreateSnapshot { name, labels, ttl_s, .. }) = (sandbox.to_string(), body);
+    let request = CreateSnapshotRequest { sandbox, name, labels, ttl_s, ..Default::default() };
+    let snapshot = Snapshot::from(services.snapshots.create(&caller, request).await?);
+    Ok((StatusCode::CREATED, AuditDetails::affected([&snapshot.id]), Json(snapshot)))
 }
 
 /// List snapshots
@@ -58,10 +63,18 @@ async fn create_snapshot(
     responses((status = 200, description = "Oldest first.", body = Page<Snapshot>)),
 )]
 async fn list_snapshots(
-    State(operations): State<Shared>,
-    Asked(caller, (filter, paging)): Asked<(SnapshotFilter, Paging)>,
-) -> Answer<Json<Page<Snapshot>>> {
-    Ok(Json(operations.snapshots(&caller, filter, paging).await?))
+    State(services): State<AppState>,
+    AuthedQuery(caller, (filter, paging)): AuthedQuery<(SnapshotFilter, Paging)>,
+) -> ApiResult<Json<Page<Snapshot>>> {
+    let request = ListSnapshotsRequest {
+        sandbox: filter.sandbox,
+        labels: filter.labels,
+        limit: paging.checked_limit()?,
+        cursor: paging.cursor,
+        ..ListSnapshotsRequest::default()
+    };
+    let page = services.snapshots.list(&caller, request).await?;
+    Ok(Json(Page::new(page.items, page.next_cursor)))
 }
 
 /// Get a snapshot
@@ -70,11 +83,11 @@ async fn list_snapshots(
     responses((status = 200, description = "Its record.", body = Snapshot)),
 )]
 async fn get_snapshot(
-    State(operations): State<Shared>,
-    Path(snapshot): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Snapshot>> {
-    Ok(Json(operations.snapshot(&caller, snapshot).await?))
+    State(services): State<AppState>,
+    Path(snapshot): Path<SnapshotRef>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Snapshot>> {
+    Ok(Json(services.snapshots.get(&caller, snapshot).await?.into()))
 }
 
 /// Delete a snapshot
@@ -86,11 +99,11 @@ async fn get_snapshot(
     responses((status = 204, description = "It is deleted.")),
 )]
 async fn delete_snapshot(
-    State(operations): State<Shared>,
-    Path(snapshot): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
-    operations.delete_snapshot(&caller, snapshot).await?;
+    State(services): State<AppState>,
+    Path(snapshot): Path<SnapshotRef>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
+    services.snapshots.delete(&caller, snapshot).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -104,10 +117,10 @@ async fn delete_snapshot(
     )),
 )]
 async fn export_disk(
-    State(operations): State<Shared>,
-    Path(snapshot): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<impl IntoResponse> {
-    let (size, disk) = operations.export_disk(&caller, snapshot).await?;
-    Ok(([(CONTENT_LENGTH, size)], files::send("application/octet-stream", disk)))
+    State(services): State<AppState>,
+    Path(snapshot): Path<SnapshotRef>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<impl IntoResponse> {
+    let (size, disk) = services.snapshots.export_disk(&caller, snapshot).await?;
+    Ok(([(CONTENT_LENGTH, size)], download::send("application/octet-stream", disk)))
 }

@@ -1,16 +1,16 @@
 //! `/v1/templates`
 
 use axum::{Json, extract::State};
-use coppice_proto::api::{Build, BuildTemplate, Page, SetTag, Template};
+use coppice_proto::{
+    api::{Build, BuildTemplate, Page, SetTag, Template},
+    cluster::StartBuildRequest,
+};
 use http::StatusCode;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Shared,
-    extract::{Asked, Path, Sent},
-};
+use crate::web::{ApiResult, AppState, AuthedJson, AuthedQuery, Path};
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(list_templates))
         .routes(routes!(get_template, delete_template))
@@ -24,10 +24,10 @@ pub fn routes() -> OpenApiRouter<Shared> {
     responses((status = 200, description = "All of them.", body = Page<Template>)),
 )]
 async fn list_templates(
-    State(operations): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<Template>>> {
-    Ok(Json(operations.templates(&caller).await?))
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<Template>>> {
+    Ok(Json(services.templates.list(&caller).await?))
 }
 
 /// Get a template, with the progress of its build
@@ -37,11 +37,11 @@ async fn list_templates(
     responses((status = 200, description = "Its record.", body = Template)),
 )]
 async fn get_template(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(name): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Template>> {
-    Ok(Json(operations.template(&caller, &name).await?))
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Template>> {
+    Ok(Json(services.templates.get(&caller, &name).await?))
 }
 
 /// Delete a template, with its builds and pools
@@ -49,14 +49,14 @@ async fn get_template(
 /// The sandboxes and snapshots that came from it are not harmed.
 #[utoipa::path(
     delete, path = "/v1/templates/{name}", tag = "templates", params(("name" = String, Path)),
-    responses((status = 204, description = "It is gone.")),
+    responses((status = 204, description = "It was deleted.")),
 )]
 async fn delete_template(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(name): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
-    operations.delete_template(&caller, name).await?;
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
+    services.templates.delete(&caller, name).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -66,14 +66,15 @@ async fn delete_template(
 #[utoipa::path(
     post, path = "/v1/templates/{name}/builds", tag = "templates",
     params(("name" = String, Path)), request_body = BuildTemplate,
-    responses((status = 201, description = "It has begun.", body = Build)),
+    responses((status = 201, description = "The build has started.", body = Build)),
 )]
 async fn build_template(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(name): Path<String>,
-    Sent(caller, asked): Sent<BuildTemplate>,
-) -> Answer<(StatusCode, Json<Build>)> {
-    Ok((StatusCode::CREATED, Json(operations.start_build(&caller, name, None, asked).await?)))
+    AuthedJson(caller, body): AuthedJson<BuildTemplate>,
+) -> ApiResult<(StatusCode, Json<Build>)> {
+    let request = StartBuildRequest { template: name, ..body.try_into()? };
+    Ok((StatusCode::CREATED, Json(services.templates.start_build(&caller, request).await?)))
 }
 
 /// List a template's builds
@@ -82,38 +83,38 @@ async fn build_template(
     responses((status = 200, description = "Newest first.", body = Page<Build>)),
 )]
 async fn list_builds(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(name): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<Build>>> {
-    Ok(Json(operations.builds(&caller, name).await?))
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<Build>>> {
+    Ok(Json(services.templates.builds(&caller, name).await?))
 }
 
 /// Make or move a tag
 #[utoipa::path(
     put, path = "/v1/templates/{name}/tags/{tag}", tag = "templates",
     params(("name" = String, Path), ("tag" = String, Path)), request_body = SetTag,
-    responses((status = 200, description = "The build that it now leads to.", body = Build)),
+    responses((status = 200, description = "The build that the tag points at.", body = Build)),
 )]
 async fn set_tag(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path((name, tag)): Path<(String, String)>,
-    Sent(caller, asked): Sent<SetTag>,
-) -> Answer<Json<Build>> {
-    Ok(Json(operations.set_tag(&caller, name, tag, asked.target).await?))
+    AuthedJson(caller, body): AuthedJson<SetTag>,
+) -> ApiResult<Json<Build>> {
+    Ok(Json(services.templates.set_tag(&caller, name, tag, body.target).await?))
 }
 
 /// Delete a tag
 #[utoipa::path(
     delete, path = "/v1/templates/{name}/tags/{tag}", tag = "templates",
     params(("name" = String, Path), ("tag" = String, Path)),
-    responses((status = 204, description = "It is gone.")),
+    responses((status = 204, description = "It was deleted.")),
 )]
 async fn delete_tag(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path((name, tag)): Path<(String, String)>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
-    operations.delete_tag(&caller, name, tag).await?;
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
+    services.templates.delete_tag(&caller, name, tag).await?;
     Ok(StatusCode::NO_CONTENT)
 }

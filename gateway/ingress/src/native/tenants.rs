@@ -3,19 +3,20 @@
 use axum::{Json, extract::State, response::IntoResponse};
 use coppice_proto::{
     Result,
-    api::{CreateKey, Key, NewKey, Page, SetQuota, Tenant},
+    api::{CreateKey, Key, NewKey, Page, SetQuota, Tenant, Timestamp},
+    cluster,
 };
 use http::{StatusCode, header::CACHE_CONTROL};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{
-    Answer, Shared,
-    extract::{Asked, Path, Sent},
-    gate::Note,
-    query::{Fields, FromQuery},
+use crate::{
+    service::check,
+    web::{
+        ApiResult, AppState, AuditDetails, AuthedJson, AuthedQuery, FromQuery, Path, QueryParams,
+    },
 };
 
-pub fn routes() -> OpenApiRouter<Shared> {
+pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(list_tenants))
         .routes(routes!(get_tenant, set_tenant))
@@ -23,10 +24,10 @@ pub fn routes() -> OpenApiRouter<Shared> {
         .routes(routes!(revoke_key))
 }
 
-struct OfTenant(Option<String>);
+struct TenantFilter(Option<String>);
 
-impl FromQuery for OfTenant {
-    fn take(fields: &mut Fields) -> Result<Self> {
+impl FromQuery for TenantFilter {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         fields.optional("tenant").map(Self)
     }
 }
@@ -37,10 +38,10 @@ impl FromQuery for OfTenant {
     responses((status = 200, description = "By name.", body = Page<Tenant>)),
 )]
 async fn list_tenants(
-    State(operations): State<Shared>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Page<Tenant>>> {
-    Ok(Json(operations.tenants(&caller).await?))
+    State(services): State<AppState>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<Tenant>>> {
+    Ok(Json(services.tenants.list(&caller).await?))
 }
 
 /// Get a tenant
@@ -49,11 +50,11 @@ async fn list_tenants(
     responses((status = 200, description = "Its quota, and what it uses.", body = Tenant)),
 )]
 async fn get_tenant(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(tenant): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<Json<Tenant>> {
-    Ok(Json(operations.tenant(&caller, &tenant).await?))
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Tenant>> {
+    Ok(Json(services.tenants.get(&caller, &tenant).await?))
 }
 
 /// Make a tenant, or replace its quota and defaults
@@ -65,11 +66,17 @@ async fn get_tenant(
     responses((status = 200, description = "Its quota, and what it uses.", body = Tenant)),
 )]
 async fn set_tenant(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(tenant): Path<String>,
-    Sent(caller, quota): Sent<SetQuota>,
-) -> Answer<Json<Tenant>> {
-    Ok(Json(operations.set_tenant(&caller, tenant, quota).await?))
+    AuthedJson(caller, quota): AuthedJson<SetQuota>,
+) -> ApiResult<Json<Tenant>> {
+    // On the wire, zero means never.
+    let checkpoint_s = quota.checkpoint_s.map(|seconds| {
+        seconds.map_or(Ok(0), |seconds| check::within("checkpoint_s", seconds, 1..=u32::MAX))
+    });
+    let (quota, checkpoint_s) = (Some(quota.into()), checkpoint_s.transpose()?);
+    let tenant = cluster::Tenant { name: tenant, quota, checkpoint_s };
+    Ok(Json(services.tenants.set(&caller, tenant).await?))
 }
 
 /// Make an API key
@@ -78,11 +85,24 @@ async fn set_tenant(
     responses((status = 201, description = "It works through every gateway.", body = NewKey)),
 )]
 async fn create_key(
-    State(operations): State<Shared>,
-    Sent(caller, asked): Sent<CreateKey>,
-) -> Answer<impl IntoResponse> {
-    let new = operations.create_key(&caller, asked).await?;
-    Ok((StatusCode::CREATED, [(CACHE_CONTROL, "no-store")], Note::target(&new.key.id), Json(new)))
+    State(services): State<AppState>,
+    AuthedJson(caller, body): AuthedJson<CreateKey>,
+) -> ApiResult<impl IntoResponse> {
+    let ttl_s = body.ttl_s.map(|s| check::within("ttl_s", s, 1..=u32::MAX)).transpose()?;
+    let key = cluster::ApiKey {
+        tenant: body.tenant.unwrap_or_else(|| caller.tenant().into()),
+        admin: body.admin.unwrap_or(false),
+        description: body.description.unwrap_or_default(),
+        expires_unix_ms: ttl_s.map(|s| Timestamp::now().unix_ms() + u64::from(s) * 1000),
+        ..cluster::ApiKey::default()
+    };
+    let new = services.tenants.create_key(&caller, key).await?;
+    Ok((
+        StatusCode::CREATED,
+        [(CACHE_CONTROL, "no-store")],
+        AuditDetails::target(&new.key.id),
+        Json(new),
+    ))
 }
 
 /// List API keys
@@ -91,10 +111,10 @@ async fn create_key(
     responses((status = 200, description = "With no secrets.", body = Page<Key>)),
 )]
 async fn list_keys(
-    State(operations): State<Shared>,
-    Asked(caller, OfTenant(tenant)): Asked<OfTenant>,
-) -> Answer<Json<Page<Key>>> {
-    Ok(Json(operations.keys(&caller, tenant).await?))
+    State(services): State<AppState>,
+    AuthedQuery(caller, TenantFilter(tenant)): AuthedQuery<TenantFilter>,
+) -> ApiResult<Json<Page<Key>>> {
+    Ok(Json(services.tenants.keys(&caller, tenant).await?))
 }
 
 /// Revoke an API key
@@ -103,13 +123,13 @@ async fn list_keys(
 #[utoipa::path(
     delete, path = "/v1/cluster/keys/{key}", tag = "tenants",
     params(("key" = String, Path, description = "A key's id, not its secret.")),
-    responses((status = 204, description = "It is gone.")),
+    responses((status = 204, description = "It was deleted.")),
 )]
 async fn revoke_key(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path(key): Path<String>,
-    Asked(caller, ()): Asked,
-) -> Answer<StatusCode> {
-    operations.revoke_key(&caller, key).await?;
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<StatusCode> {
+    services.tenants.revoke_key(&caller, key).await?;
     Ok(StatusCode::NO_CONTENT)
 }

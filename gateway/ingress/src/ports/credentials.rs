@@ -1,4 +1,4 @@
-//! Taking what is Coppice's own out of a visitor's request, so that the guest never sees it.
+//! Removes Coppice's own credentials from a request, so that the guest never sees them.
 
 use coppice_proto::api::PORT_TOKEN_HEADER;
 use http::{
@@ -7,8 +7,8 @@ use http::{
     request::Parts,
 };
 
-use super::{Front, PortDomain};
-use crate::operations::Port;
+use super::{PortDomain, PortProxy};
+use crate::service::Port;
 
 pub const TOKEN_PARAMETER: &str = "coppice_token";
 /// A browser lets nothing but the host itself set a cookie with this prefix.
@@ -17,7 +17,7 @@ const PLAIN_COOKIE: &str = "coppice-port";
 const KEY_HEADERS: [HeaderName; 3] =
     [AUTHORIZATION, PROXY_AUTHORIZATION, HeaderName::from_static("x-api-key")];
 
-/// The tokens that a request held, good or bad.
+/// The tokens that a request held, not yet verified.
 pub struct Credentials {
     pub tokens: Vec<String>,
     /// Whether any was in the URL.
@@ -25,8 +25,8 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// Leaves the request with its path and query alone for a target.
-    pub(super) fn take(head: &mut Parts, port: &Port, front: &Front) -> Self {
+    /// Also reduces the request's target to its path and query.
+    pub(super) fn take(head: &mut Parts, port: &Port, proxy: &PortProxy) -> Self {
         let mut tokens = take_parameters(&mut head.uri);
         let in_url = !tokens.is_empty();
         let headers = &mut head.headers;
@@ -34,14 +34,14 @@ impl Credentials {
         tokens.extend(sent.filter_map(|token| Some(token.to_str().ok()?.to_owned())));
         headers.remove(PORT_TOKEN_HEADER);
         let cookies = take_cookies(headers);
-        if !is_anothers_doing(headers, port, &front.domain) {
+        if !is_cross_origin(headers, port, &proxy.domain) {
             tokens.extend(cookies);
         }
 
         // A server in the sandbox may have a login of its own, which must get through.
         for name in KEY_HEADERS {
             remove_if(headers, name, |value| {
-                value.split_whitespace().any(|word| front.operations.is_key(word))
+                value.split_whitespace().any(|word| proxy.services.auth.is_key(word))
             });
         }
         remove_if(headers, REFERER, |value| value.contains(TOKEN_PARAMETER));
@@ -49,7 +49,7 @@ impl Credentials {
     }
 }
 
-/// Over HTTPS it also works in a frame of another site, which is where previews are shown.
+/// Over HTTPS the cookie also works in another site's iframe, which is where previews are shown.
 pub fn cookie(domain: &PortDomain, token: &str, seconds: u64) -> String {
     let (name, scope) = match domain.is_secure() {
         true => (SECURE_COOKIE, "Secure; SameSite=None; Partitioned"),
@@ -79,7 +79,8 @@ fn take_parameters(uri: &mut Uri) -> Vec<String> {
     tokens
 }
 
-/// The rest become one header, as HTTP/1.1 requires of those that HTTP/2 sends apart.
+/// The other cookies are joined into one header. HTTP/2 may send them separately, but HTTP/1.1 may
+/// not.
 fn take_cookies(headers: &mut HeaderMap) -> Vec<String> {
     let (mut tokens, mut others) = (Vec::new(), Vec::new());
     for pair in headers.get_all(COOKIE).iter().flat_map(|all| all.as_bytes().split(|&b| b == b';'))
@@ -95,9 +96,9 @@ fn take_cookies(headers: &mut HeaderMap) -> Vec<String> {
     tokens
 }
 
-/// Whether a page from outside the sandbox made the request, other than by a link. All sandboxes
-/// are one site to a browser, so it would lend a neighbour's page the visitor's cookie.
-fn is_anothers_doing(headers: &HeaderMap, port: &Port, domain: &PortDomain) -> bool {
+/// Whether a page from outside the sandbox made the request, other than by a link. To a browser all
+/// sandboxes are one site, so it would attach the cookie to requests from another sandbox's page.
+fn is_cross_origin(headers: &HeaderMap, port: &Port, domain: &PortDomain) -> bool {
     let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let is_outside = |url: Option<&str>| {
         let page = url.and_then(|url| domain.port_at(url.parse::<Uri>().ok()?.authority()?));

@@ -1,8 +1,8 @@
-//! The front for sandboxes' own servers: HTTP, WebSocket and server-sent events.
+//! The reverse proxy to the servers in sandboxes: HTTP, WebSocket and server-sent events.
 //!
 //! A request is for a port if its host name is under the `domain`, or if its headers name one. Its
 //! `credentials` are taken out and checked. The `relay` then carries it over a tunnel, and the
-//! answer's `headers` are confined to the origin that it comes from.
+//! response's `headers` are confined to the origin that it comes from.
 
 mod credentials;
 mod domain;
@@ -27,61 +27,65 @@ use http::{
     header::{ACCEPT, CACHE_CONTROL, HOST, LOCATION, SET_COOKIE},
     uri::Authority,
 };
+use tokio_util::either::Either;
 use tower::ServiceExt;
 
 use self::credentials::Credentials;
-pub use self::domain::PortDomain;
 use crate::{
-    native::{Failure, ForPort, Trace, wrap},
-    operations::{Operations, Pass, Port, invalid},
+    service::{Port, PortGrant, Services, Trace, invalid},
+    web::{ApiError, PortRequest, wrap_request},
 };
 
-pub struct Front {
-    pub operations: Arc<Operations>,
+pub use self::domain::PortDomain;
+
+pub struct PortProxy {
+    pub services: Arc<Services>,
     pub domain: PortDomain,
 }
 
 /// Serves the requests that are for a port, and passes the others to `api`.
-pub fn in_front_of(api: Router, front: Arc<Front>) -> Router {
-    let api = api.layer(Extension(front.domain.clone()));
-    let ports =
-        Router::new().fallback(serve).layer(middleware::from_fn(wrap)).layer(Extension(ForPort));
-    let ports = ports.with_state(front.clone());
+pub fn route_or_else(api: Router, proxy: Arc<PortProxy>) -> Router {
+    let api = api.layer(Extension(proxy.domain.clone()));
+    let ports = Router::new()
+        .fallback(serve)
+        .layer(middleware::from_fn(wrap_request))
+        .layer(Extension(PortRequest));
+    let ports = ports.with_state(proxy.clone());
     Router::new().fallback_service(tower::service_fn(move |request: Request| {
         let by_headers =
             [SANDBOX_HEADER, PORT_HEADER].iter().any(|it| request.headers().contains_key(*it));
-        let router = if by_headers || front.by_host(&request).is_some() { &ports } else { &api };
+        let router = if by_headers || proxy.by_host(&request).is_some() { &ports } else { &api };
         router.clone().oneshot(request)
     }))
 }
 
 async fn serve(
-    State(front): State<Arc<Front>>,
+    State(proxy): State<Arc<PortProxy>>,
     Extension(trace): Extension<Trace>,
     request: Request,
-) -> Result<Response, Failure> {
+) -> Result<Response, ApiError> {
     refuse_connect(&request)?;
     // The host comes first, so that a page cannot show another sandbox's under its own origin.
-    let (port, host) = match front.by_host(&request) {
+    let (port, host) = match proxy.by_host(&request) {
         Some((port, host)) => (port, Some(host)),
         None => (by_headers(request.headers())?, None),
     };
     let (mut head, body) = request.into_parts();
-    let Credentials { tokens, in_url } = Credentials::take(&mut head, &port, &front);
-    let pass = front.operations.admit(&port, &tokens, trace).await?;
+    let Credentials { tokens, in_url } = Credentials::take(&mut head, &port, &proxy);
+    let grant = proxy.services.ports.admit(&port, &tokens, trace).await?;
 
-    let is_page = head.method == Method::GET && host.is_some() && wants_page(&head.headers);
-    if let Some((token, seconds)) = pass.token.as_ref().filter(|_| in_url && is_page) {
+    let is_page = head.method == Method::GET && host.is_some() && accepts_html(&head.headers);
+    if let Some((token, seconds)) = grant.token.as_ref().filter(|_| in_url && is_page) {
         // The page's scripts could read the token from its address, and cannot from the cookie.
         let headers = [
-            (LOCATION, format!("{}{}", front.domain.origin(&port), head.uri)),
-            (SET_COOKIE, credentials::cookie(&front.domain, token, *seconds)),
+            (LOCATION, format!("{}{}", proxy.domain.origin(&port), head.uri)),
+            (SET_COOKIE, credentials::cookie(&proxy.domain, token, *seconds)),
             (CACHE_CONTROL, "no-store".to_owned()),
         ];
         return Ok((StatusCode::SEE_OTHER, headers).into_response());
     }
 
-    Ok(front.relay(&pass, host, Request::from_parts(head, body)).await?)
+    Ok(proxy.relay(&grant, host, Request::from_parts(head, body)).await?)
 }
 
 fn refuse_connect(request: &Request) -> Result<()> {
@@ -91,43 +95,44 @@ fn refuse_connect(request: &Request) -> Result<()> {
     Ok(())
 }
 
-impl Front {
-    /// Carries a request that another front has let in.
-    pub async fn carry(
+impl PortProxy {
+    /// Forwards a request that a front has authenticated itself.
+    pub async fn forward(
         &self,
-        pass: &Pass,
+        grant: &PortGrant,
         host: Option<Authority>,
         request: Request,
     ) -> Result<Response> {
         refuse_connect(&request)?;
         let (mut head, body) = request.into_parts();
-        Credentials::take(&mut head, &pass.port, self);
-        self.relay(pass, host, Request::from_parts(head, body)).await
+        Credentials::take(&mut head, &grant.port, self);
+        self.relay(grant, host, Request::from_parts(head, body)).await
     }
 
     async fn relay(
         &self,
-        pass: &Pass,
+        grant: &PortGrant,
         host: Option<Authority>,
         mut request: Request,
     ) -> Result<Response> {
         let websocket = headers::is_websocket(request.headers());
-        headers::cross(request.headers_mut(), websocket);
-        self.address(request.headers_mut(), pass, host.as_ref());
-        let limits = self.operations.limits;
+        headers::strip_hop_by_hop(request.headers_mut(), websocket);
+        self.set_forwarded_headers(request.headers_mut(), grant, host.as_ref());
+        let limits = self.services.limits;
         let exchange = async {
-            let tunnel = self.operations.visit(pass).await?;
-            if pass.exposure.tls_ports.contains(&pass.port.number.get().into()) {
-                let stream = Box::pin(tls::secure(tunnel, limits.handshake_time)).await?;
-                Box::pin(relay::exchange(request, stream, limits)).await
+            let tunnel = self.services.ports.connect(grant).await?;
+            let upstream = if grant.exposure.tls_ports.contains(&grant.port.number.get().into()) {
+                let stream = Box::pin(tls::connect(tunnel, limits.handshake_timeout)).await?;
+                Either::Right(Box::new(stream))
             } else {
-                relay::exchange(request, tunnel, limits).await
-            }
+                Either::Left(tunnel)
+            };
+            relay::exchange(request, upstream, limits).await
         };
-        let mut response = pass.caller.unless_ended(exchange).await??;
+        let mut response = grant.caller.until_revoked(exchange).await??;
         match host {
-            Some(_) => headers::confine(response.headers_mut()),
-            None => headers::disown(response.headers_mut()),
+            Some(_) => headers::confine_to_origin(response.headers_mut()),
+            None => headers::isolate_from_api(response.headers_mut()),
         }
         Ok(response)
     }
@@ -138,9 +143,14 @@ impl Front {
         Some((self.domain.port_at(&host)?, host))
     }
 
-    /// Tells the server where the visitor thinks that it is.
-    fn address(&self, headers: &mut HeaderMap, pass: &Pass, host: Option<&Authority>) {
-        let Pass { port, exposure, .. } = pass;
+    /// Tells the server which scheme and host the client used.
+    fn set_forwarded_headers(
+        &self,
+        headers: &mut HeaderMap,
+        grant: &PortGrant,
+        host: Option<&Authority>,
+    ) {
+        let PortGrant { port, exposure, .. } = grant;
         let (scheme, host) = match host {
             Some(host) => (self.domain.scheme(), host.to_string()),
             None => ("http", format!("localhost:{}", port.number)),
@@ -165,6 +175,6 @@ fn by_headers(headers: &HeaderMap) -> Result<Port> {
 }
 
 /// Whether a browser is asking. Other clients may keep no cookies, or follow no redirect.
-fn wants_page(headers: &HeaderMap) -> bool {
+fn accepts_html(headers: &HeaderMap) -> bool {
     headers.get(ACCEPT).and_then(|it| it.to_str().ok()).is_some_and(|it| it.contains("text/html"))
 }

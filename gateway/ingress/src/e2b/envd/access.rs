@@ -19,32 +19,36 @@ use http::{HeaderMap, Method, StatusCode, header::AUTHORIZATION};
 use super::{connect, transfer::FileQuery};
 use crate::{
     e2b::{
-        addressee,
         errors::missing,
+        target_port,
         tokens::{Signature, Token},
     },
-    limits::SIGNATURE_SEARCH,
-    native::{Answer, Shared, Trace, query, revocable_answer},
-    operations::{Binding, Caller, Operations, Placement, Signer, invalid, refusal, rolled_back},
-    ports::Front,
+    limits::SIGNATURE_SEARCH_SANDBOXES,
+    ports::PortProxy,
+    service::{
+        Binding, Caller, Placement, SandboxRef, Services, Signer, Trace, invalid, rolled_back,
+        unavailable_reason,
+    },
+    web::{ApiResult, AppState, query, revocable_response},
 };
 
-/// A request that has been let in.
+/// An authenticated request to one sandbox.
 #[derive(Clone)]
-pub struct Visit {
-    pub operations: Shared,
+pub struct EnvdContext {
+    pub services: AppState,
     pub caller: Caller,
-    /// As the agent takes it.
+    /// The user, in the agent's syntax.
     pub user: String,
+    sandbox: SandboxRef,
     placement: Arc<Placement>,
 }
 
-impl Visit {
-    pub fn sandbox(&self) -> &str {
-        &self.record().id
+impl EnvdContext {
+    pub fn sandbox(&self) -> &SandboxRef {
+        &self.sandbox
     }
 
-    /// As it was when the request came.
+    /// The record as it was when the request arrived.
     pub fn record(&self) -> &Sandbox {
         &self.placement.sandbox
     }
@@ -56,95 +60,101 @@ impl Visit {
 
     /// The sandbox as it is now, unless it has been deleted.
     pub async fn locate(&self) -> Result<Option<Arc<Placement>>> {
-        self.operations.locate(&self.sandbox().parse()?, true).await
+        self.services.routes.locate(&self.record().id.parse()?, true).await
     }
 }
 
-/// What a request shows in order to be let in.
-enum Proof {
+/// What a request presents to authenticate.
+enum Credential {
     Token(SandboxId, Binding),
     Signature(Box<Signature>),
 }
 
-/// Puts the [`Visit`] in the request's extensions.
+/// Puts the [`EnvdContext`] in the request's extensions.
 pub async fn admit(
-    State(front): State<Arc<Front>>,
+    State(proxy): State<Arc<PortProxy>>,
     Extension(trace): Extension<Trace>,
     mut request: Request,
     next: Next,
-) -> Answer<Response> {
-    let operations = &front.operations;
-    let (named, signer) = (addressee(&front, &request).transpose()?, operations.signer()?);
+) -> ApiResult<Response> {
+    let services = &proxy.services;
+    let (named, signer) = (target_port(&proxy, &request).transpose()?, services.auth.signer()?);
     let named = named.map(|(port, _)| port.sandbox);
-    let (proof, user) = read_proof(&signer, named.as_ref(), &request)?;
-    let (placement, binding) = match proof {
-        Proof::Token(id, binding) => {
-            (operations.locate(&id, true).await?.ok_or_else(|| missing(id.as_str()))?, binding)
+    let (credential, user) = read_credential(&signer, named.as_ref(), &request)?;
+    let (placement, binding) = match credential {
+        Credential::Token(id, binding) => {
+            (services.routes.locate(&id, true).await?.ok_or_else(|| missing(id.as_str()))?, binding)
         }
-        Proof::Signature(signature) => signatory(operations, &signer, named, &signature).await?,
+        Credential::Signature(signature) => {
+            find_signer(services, &signer, named, &signature).await?
+        }
     };
-    let (_, caller) = operations.redeem(&placement, &[binding], &trace).await?;
-    operations.charge(&caller)?;
+    let (_, caller) = services.auth.redeem(&placement, &[binding], &trace).await?;
+    services.auth.check_rate_limit(&caller)?;
     let user = user.unwrap_or_else(|| default_user(&placement.sandbox).into());
-    let visit = Visit { operations: Arc::clone(operations), caller, user, placement };
-    request.extensions_mut().insert(visit.clone());
+    let sandbox = SandboxRef::from(&placement.sandbox);
+    let context = EnvdContext { services: Arc::clone(services), caller, user, sandbox, placement };
+    request.extensions_mut().insert(context.clone());
 
-    let response = visit.caller.unless_ended(next.run(request)).await?;
+    let response = context.caller.until_revoked(next.run(request)).await?;
     // The sandbox may have gone, or gone back, meanwhile. That must not read as a missing file.
     if response.extensions().get().is_some_and(|it: &Error| it.code == Code::NotFound) {
-        let now = visit.locate().await?.ok_or_else(|| missing(visit.sandbox()))?;
-        if now.sandbox.generation != visit.record().generation {
+        let now = context.locate().await?.ok_or_else(|| missing(&context.record().id))?;
+        if now.sandbox.generation != context.record().generation {
             return Err(rolled_back(&now.sandbox).into());
         }
     }
     if connect::is_stream(&response) {
-        // It watches its caller itself, so that it can say why it ends.
+        // A stream watches for revocation itself, so that its last frame can say why it ends.
         return Ok(response);
     }
-    Ok(response.map(|body| revocable_answer(body, &visit.caller)))
+    Ok(response.map(|body| revocable_response(body, &context.caller)))
 }
 
-/// It needs no token, but wakes a sandbox only for one who has it.
+/// Needs no token, but wakes the sandbox only for a client that has one.
 pub async fn health(
-    State(front): State<Arc<Front>>,
+    State(proxy): State<Arc<PortProxy>>,
     Extension(trace): Extension<Trace>,
     request: Request,
-) -> Answer<StatusCode> {
-    let (port, _) = addressee(&front, &request).ok_or_else(unnamed)??;
-    let (operations, id) = (&front.operations, port.sandbox.as_str());
-    let binding = Token::Access.shown(request.headers(), &operations.signer()?, id);
-    let found = operations.locate(&port.sandbox, binding.is_some()).await?;
+) -> ApiResult<StatusCode> {
+    let (port, _) = target_port(&proxy, &request).ok_or_else(unnamed)??;
+    let (services, id) = (&proxy.services, port.sandbox.as_str());
+    let binding = Token::Access.verify(request.headers(), &services.auth.signer()?, id);
+    let found = services.routes.locate(&port.sandbox, binding.is_some()).await?;
     let sandbox = &found.ok_or_else(|| missing(id))?.sandbox;
-    let Some(caller) = binding.and_then(|it| operations.redeem_now(sandbox, &it, &trace).ok())
+    let Some(caller) = binding.and_then(|it| services.auth.redeem_now(sandbox, &it, &trace).ok())
     else {
-        // A stranger learns nothing of a sandbox that the native API made.
-        let is_up = sandbox.exposure.is_some() && refusal(sandbox).is_none();
+        // A client with no token must not learn that a sandbox created by the native API exists.
+        let is_up = sandbox.exposure.is_some() && unavailable_reason(sandbox).is_none();
         return if is_up { Ok(StatusCode::NO_CONTENT) } else { Err(missing(id).into()) };
     };
-    match operations.rouse(&caller, id).await {
+    match services.agents.ensure_running(&caller, &sandbox.into()).await {
         Err(error) if error.code == Code::NotFound => Err(missing(id).into()),
-        roused => Ok(roused.map(|()| StatusCode::NO_CONTENT)?),
+        running => Ok(running.map(|()| StatusCode::NO_CONTENT)?),
     }
 }
 
 /// The request's token or signature, and the user that it names.
-fn read_proof(
+fn read_credential(
     signer: &Signer,
     named: Option<&SandboxId>,
     request: &Request,
-) -> Result<(Proof, Option<String>)> {
+) -> Result<(Credential, Option<String>)> {
     let token = named.and_then(|id| {
-        Some(Proof::Token(id.clone(), Token::Access.shown(request.headers(), signer, id.as_str())?))
+        Some(Credential::Token(
+            id.clone(),
+            Token::Access.verify(request.headers(), signer, id.as_str())?,
+        ))
     });
     if request.uri().path() != "/files" {
         return Ok((token.ok_or_else(no_token)?, basic_user(request.headers())?));
     }
     let query: FileQuery = query::parse(request.uri().query().unwrap_or_default())?;
-    let proof = match token {
+    let credential = match token {
         Some(token) => token,
-        None => Proof::Signature(Box::new(read_signature(request.method(), &query)?)),
+        None => Credential::Signature(Box::new(read_signature(request.method(), &query)?)),
     };
-    Ok((proof, query.username.filter(|name| !name.is_empty())))
+    Ok((credential, query.username.filter(|name| !name.is_empty())))
 }
 
 fn read_signature(method: &Method, query: &FileQuery) -> Result<Signature> {
@@ -155,38 +165,40 @@ fn read_signature(method: &Method, query: &FileQuery) -> Result<Signature> {
     let signature = Signature::new(signature, path, operation, user, *expiry)
         .ok_or_else(|| Code::Unauthorized.because("invalid signature"))?;
     if expiry.is_some_and(|expiry| expiry < (Timestamp::now().unix_ms() / 1000).cast_signed()) {
-        // Clients know these words.
+        // Clients match on this message.
         return Err(Code::Unauthorized.because("signature is already expired"));
     }
     Ok(signature)
 }
 
-/// Whose access token made the signature. Clients put no part of the token in the URL, so each
-/// candidate is tried: the tenant's keys for one sandbox, or else every sandbox's few on record.
-async fn signatory(
-    operations: &Operations,
+/// Finds the access token that made the signature. Clients put no part of the token in the URL, so
+/// every candidate is tried: each of the tenant's keys if the sandbox is named, or else the few
+/// keys on record for each sandbox.
+async fn find_signer(
+    services: &Services,
     signer: &Signer,
     named: Option<SandboxId>,
     signature: &Signature,
 ) -> Result<(Arc<Placement>, Binding)> {
     if let Some(id) = named {
-        let found = operations.locate(&id, false).await?.and_then(|placement| {
-            let is_it = |binding: &Binding| signature.is_by(signer, id.as_str(), binding);
-            let binding = operations.possible_bindings(&placement.sandbox).find(is_it)?;
+        let found = services.routes.locate(&id, false).await?.and_then(|placement| {
+            let matches = |binding: &Binding| signature.is_signed_by(signer, id.as_str(), binding);
+            let binding = services.auth.possible_bindings(&placement.sandbox).find(matches)?;
             Some((placement, binding))
         });
         let wrong = "invalid signature, or its token was revoked";
         return found.ok_or_else(|| Code::Unauthorized.because(wrong));
     }
-    let candidates = operations.placed(SIGNATURE_SEARCH).ok_or_else(|| {
+    let candidates = services.routes.placed(SIGNATURE_SEARCH_SANDBOXES).ok_or_else(|| {
         invalid(format!(
-            "this URL names no sandbox, and more than {SIGNATURE_SEARCH} are running; \
+            "this URL names no sandbox, and more than {SIGNATURE_SEARCH_SANDBOXES} are running; \
              unset E2B_SANDBOX_URL, so that URLs have their sandbox's host name"
         ))
     })?;
     let found = candidates.into_iter().find_map(|placement| {
-        let is_it = |binding: &Binding| signature.is_by(signer, &placement.sandbox.id, binding);
-        let binding = Binding::on_record(&placement.sandbox).find(is_it)?;
+        let matches =
+            |binding: &Binding| signature.is_signed_by(signer, &placement.sandbox.id, binding);
+        let binding = Binding::on_record(&placement.sandbox).find(matches)?;
         Some((placement, binding))
     });
     let unowned = "invalid signature, or its token was revoked, or its sandbox is not running";

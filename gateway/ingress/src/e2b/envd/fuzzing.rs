@@ -5,7 +5,7 @@ use coppice_proto::Result;
 
 use super::frames::{Decoder, frame};
 
-/// Takes the size of the pieces in which a request arrives, and then the request. Panics if that
+/// Takes the size of the chunks in which a request arrives, and then the request. Panics if that
 /// size makes a difference, or if the messages are not what was sent. Returns how many there are.
 pub fn frames(input: &[u8]) -> usize {
     let Some((&step, bytes)) = input.split_first() else { return 0 };
@@ -19,8 +19,8 @@ pub fn frames(input: &[u8]) -> usize {
 
 fn decode(bytes: &[u8], step: usize) -> (Vec<Bytes>, Result<()>) {
     let (mut decoder, mut messages) = (Decoder::default(), Vec::new());
-    let outcome = bytes.chunks(step).try_for_each(|piece| {
-        decoder.push(piece);
+    let outcome = bytes.chunks(step).try_for_each(|chunk| {
+        decoder.push(chunk);
         while let Some(message) = decoder.next()? {
             messages.push(message);
         }

@@ -1,10 +1,15 @@
-//! Asking for a build, and starting it.
+//! Requesting a build's ids, and starting the build.
 
 use axum::{Json, extract::State};
 use coppice_proto::{
     BuildId, Result,
-    api::{BuildTemplate, Program, Readiness, Registry},
-    cluster::{BASE_TEMPLATE, Size},
+    cluster::{
+        BASE_TEMPLATE, Blueprint, Network, Readiness, Registry, Size, SizeChoice,
+        StartBuildRequest,
+        blueprint::{self, Source},
+        start_build_request::Argv,
+    },
+    limits::DEFAULT_BUILD_S,
 };
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
@@ -12,15 +17,15 @@ use serde_json::{Value, json};
 
 use super::{
     dockerfile::{Base, Dockerfile, Step, in_login_shell},
-    names::{self, E2B_DEFAULT_TAG, Order, check_word},
+    names::{self, BuildSpec, E2B_DEFAULT_TAG, check_word},
 };
 use crate::{
     e2b::{
         snapshots,
-        unserved::{refuse_if, unserved},
+        unsupported::{refuse_if, unsupported},
     },
-    native::{Answer, Note, Noted, Path, Sent, Shared},
-    operations::invalid,
+    service::invalid,
+    web::{ApiResult, AppState, AuditDetails, Audited, AuthedJson, Path},
 };
 
 /// What E2B gives a build, and what the steps that were written for it may need.
@@ -37,7 +42,7 @@ pub struct Request {
     #[serde(rename = "memoryMB")]
     memory_mb: Option<u32>,
     min_free_disk_mb: Option<u32>,
-    /// These two let a sandbox be larger than its template, as any of ours may be.
+    /// This field and the next are ignored: any Coppice sandbox may be larger than its template.
     max_cpu_count: Option<u32>,
     #[serde(rename = "maxMemoryMB")]
     max_memory_mb: Option<u32>,
@@ -45,31 +50,32 @@ pub struct Request {
     team: Option<String>,
 }
 
-/// Puts nothing on record.
-pub async fn request(Sent(_, asked): Sent<Request>) -> Answer<(StatusCode, Noted, Json<Value>)> {
-    refuse_if(asked.team.is_some(), "teams (`teamID`)")?;
-    let (name, tag) =
-        asked.name.split_once(':').map_or((&*asked.name, None), |(a, b)| (a, Some(b)));
+/// Stores nothing. The request's settings are encoded in the template id that it returns.
+pub async fn request(
+    AuthedJson(_, body): AuthedJson<Request>,
+) -> ApiResult<(StatusCode, Audited, Json<Value>)> {
+    refuse_if(body.team.is_some(), "teams (`teamID`)")?;
+    let (name, tag) = body.name.split_once(':').map_or((&*body.name, None), |(a, b)| (a, Some(b)));
     let tags: Vec<_> =
-        tag.map(Into::into).into_iter().chain(asked.tags.unwrap_or_default()).collect();
+        tag.map(Into::into).into_iter().chain(body.tags.unwrap_or_default()).collect();
     check_word("a template's name", name)?;
     tags.iter().try_for_each(|tag| check_word("a tag", tag))?;
-    let order = Order {
+    let spec = BuildSpec {
         name: name.into(),
         tags,
-        vcpus: asked.cpu_count,
-        memory_mib: asked.memory_mb,
-        free_disk_mib: asked.min_free_disk_mb,
+        vcpus: body.cpu_count,
+        memory_mib: body.memory_mb,
+        free_disk_mib: body.min_free_disk_mb,
     };
-    let answer = json!({
-        "templateID": order.to_string(),
+    let response = json!({
+        "templateID": spec.to_string(),
         "buildID": names::uuid(BuildId::random().as_str()),
         "public": false,
         "names": [name],
         "aliases": [name],
-        "tags": if order.tags.is_empty() { json!([E2B_DEFAULT_TAG]) } else { json!(order.tags) },
+        "tags": if spec.tags.is_empty() { json!([E2B_DEFAULT_TAG]) } else { json!(spec.tags) },
     });
-    Ok((StatusCode::ACCEPTED, Note::target(name), Json(answer)))
+    Ok((StatusCode::ACCEPTED, AuditDetails::target(name), Json(response)))
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -93,30 +99,35 @@ enum Login {
 }
 
 pub async fn start(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path((id, build)): Path<(String, String)>,
-    Sent(caller, asked): Sent<Start>,
-) -> Answer<(StatusCode, Noted)> {
-    let (order, build) = (Order::parse(&id)?, names::build_id(&build)?);
-    snapshots::check_unused(&operations, &caller.aside(), &order.name).await?;
+    AuthedJson(caller, body): AuthedJson<Start>,
+) -> ApiResult<(StatusCode, Audited)> {
+    let (spec, build) = (BuildSpec::parse(&id)?, names::build_id(&build)?);
+    snapshots::check_unused(&services, &caller.without_idempotency(), &spec.name).await?;
     let mut size = Size { memory_mib: MEMORY_MIB, ..Size::DEFAULT };
-    let base = match asked.template()? {
-        None => Base::Image(asked.from_image.clone().unwrap_or_default()),
+    let base = match body.template()? {
+        None => Base::Image(body.from_image.clone().unwrap_or_default()),
         Some(reference) => {
-            let base = operations.template(&caller.aside(), &reference).await?;
+            let base = services.templates.get(&caller.without_idempotency(), &reference).await?;
             let memory_mib = base.memory_mib.max(MEMORY_MIB);
             size = Size { vcpus: base.vcpus, memory_mib, disk_mib: base.disk_mib };
             if base.built_in { Base::BuiltIn(reference) } else { Base::Own(reference) }
         }
     };
-    let mut wanted = asked
-        .translate(&base, &build)?
-        .vcpus(order.vcpus.unwrap_or(size.vcpus))
-        .memory_mib(order.memory_mib.unwrap_or(size.memory_mib))
-        .disk_mib(size.disk_mib.saturating_add(order.free_disk_mib.unwrap_or_default()));
-    wanted.tags = order.tags.iter().map(|tag| names::our_tag(tag).into()).collect();
-    let build = operations.start_build(&caller, order.name, Some(build), wanted).await?;
-    Ok((StatusCode::ACCEPTED, Note::affected([&build.id])))
+    let size = SizeChoice {
+        vcpus: Some(spec.vcpus.unwrap_or(size.vcpus)),
+        memory_mib: Some(spec.memory_mib.unwrap_or(size.memory_mib)),
+        disk_mib: Some(size.disk_mib.saturating_add(spec.free_disk_mib.unwrap_or_default())),
+    };
+    let request = StartBuildRequest {
+        template: spec.name,
+        tags: spec.tags.iter().map(|tag| names::from_e2b_tag(tag).into()).collect(),
+        size: Some(size),
+        ..body.translate(&base, &build)?
+    };
+    let build = services.templates.start_build(&caller, request).await?;
+    Ok((StatusCode::ACCEPTED, AuditDetails::affected([&build.id])))
 }
 
 impl Start {
@@ -129,26 +140,40 @@ impl Start {
         }
     }
 
-    fn translate(self, base: &Base, build: &BuildId) -> Result<BuildTemplate> {
+    /// Leaves the template's name, its tags and its size for the caller to set.
+    fn translate(self, base: &Base, build: &BuildId) -> Result<StartBuildRequest> {
         let Dockerfile { text, args, context, .. } = Dockerfile::of(base, &self.steps, build)?;
-        let mut wanted = BuildTemplate::default().dockerfile(text);
-        (wanted.args, wanted.context, wanted.no_cache) = (args, context, self.force);
+        let source =
+            Some(Source::Dockerfile(blueprint::Dockerfile { text, args, context, target: None }));
+        let mut blueprint = Blueprint { source, no_cache: self.force, ..Blueprint::default() };
 
-        let program = |script: String| Program::Argv(in_login_shell(&script));
-        wanted.start = self.start_cmd.filter(|script| !script.is_empty()).map(program);
-        if let Some(script) = self.ready_cmd.filter(|script| !script.is_empty()) {
-            wanted = wanted.ready(Readiness::default().command(program(script)).timeout_s(READY_S));
-        }
+        let argv = |script: Option<String>| {
+            script.filter(|it| !it.is_empty()).map(|it| in_login_shell(&it))
+        };
+        let mut start = argv(self.start_cmd).map(|items| Argv { items });
+        let ready = argv(self.ready_cmd).map(|command| Readiness {
+            command,
+            port: None,
+            timeout_s: READY_S,
+        });
         if let Base::Image(image) = base {
             // E2B never runs an image's own command.
-            wanted.start.get_or_insert(Program::Argv(Vec::new()));
+            start.get_or_insert_default();
             if let Some(login) = self.from_image_registry {
-                wanted = wanted.registry(registry_of(image), login.translate()?);
+                blueprint.registries.insert(registry_of(image).into(), login.translate()?);
             }
         } else if self.from_image_registry.is_some() {
             return Err(invalid("`fromImageRegistry` is given, but this build pulls no image"));
         }
-        Ok(wanted)
+        Ok(StartBuildRequest {
+            id: build.to_string(),
+            blueprint: Some(blueprint),
+            network: Some(Network { allow: vec!["public".into()], ..Network::default() }),
+            start,
+            ready,
+            timeout_s: DEFAULT_BUILD_S,
+            ..StartBuildRequest::default()
+        })
     }
 }
 
@@ -158,13 +183,13 @@ impl Login {
             Self::Registry { username, password } => (username, password),
             Self::Gcp { service_account_json } => ("_json_key".into(), service_account_json),
             Self::Aws {} => {
-                return Err(unserved(
+                return Err(unsupported(
                     "AWS keys for a registry; log in as `AWS`, with the password that \
                      `aws ecr get-login-password` prints",
                 ));
             }
         };
-        Ok(Registry::default().username(username).password(password))
+        Ok(Registry { username: Some(username), password: Some(password), plain_http: false })
     }
 }
 
@@ -177,10 +202,10 @@ fn registry_of(image: &str) -> &str {
 mod tests {
     use super::*;
 
-    fn from_image(image: &str, login: &Value) -> Result<BuildTemplate> {
-        let asked = json!({"fromImage": image, "fromImageRegistry": login});
-        let asked: Start = serde_json::from_value(asked).unwrap();
-        asked.translate(&Base::Image(image.into()), &BuildId::random())
+    fn from_image(image: &str, login: &Value) -> Result<Blueprint> {
+        let body = json!({"fromImage": image, "fromImageRegistry": login});
+        let body: Start = serde_json::from_value(body).unwrap();
+        Ok(body.translate(&Base::Image(image.into()), &BuildId::random())?.blueprint.unwrap())
     }
 
     #[test]
@@ -191,16 +216,18 @@ mod tests {
             ("app", "docker.io"),
             ("r.test:5000/app", "r.test:5000"),
         ] {
-            let wanted = from_image(image, &login).unwrap();
-            let given = Registry::default().username("me").password("secret");
-            assert_eq!(wanted.registries, [(registry.into(), given)].into());
-            assert!(!wanted.dockerfile.unwrap().contains("secret"));
+            let blueprint = from_image(image, &login).unwrap();
+            let (username, password) = (Some("me".into()), Some("secret".into()));
+            let given = Registry { username, password, plain_http: false };
+            assert!(blueprint.registries == [(registry.into(), given)].into(), "{image}");
+            let Some(Source::Dockerfile(file)) = blueprint.source else { panic!("no Dockerfile") };
+            assert!(!file.text.contains("secret"));
         }
     }
 
     #[test]
     fn aws_keys_are_refused_with_what_to_do_instead() {
-        let refusal = from_image("a", &json!({"type": "aws", "awsRegion": "r"})).unwrap_err();
-        assert!(refusal.message.contains("get-login-password"));
+        let error = from_image("a", &json!({"type": "aws", "awsRegion": "r"})).err().unwrap();
+        assert!(error.message.contains("get-login-password"));
     }
 }

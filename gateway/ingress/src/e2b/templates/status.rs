@@ -1,4 +1,4 @@
-//! How a build stands, with the lines of its log that the client has yet to see.
+//! A build's status, with the log lines that the client has not seen yet.
 
 use axum::{Json, extract::State};
 use coppice_proto::{
@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use super::{dockerfile::step_at, names};
 use crate::{
-    native::{Answer, Asked, Fields, FromQuery, Path, Shared},
-    operations::BuildLog,
+    service::BuildLog,
+    web::{ApiResult, AppState, AuthedQuery, FromQuery, Path, QueryParams},
 };
 
 pub struct Window {
@@ -19,7 +19,7 @@ pub struct Window {
 }
 
 impl FromQuery for Window {
-    fn take(fields: &mut Fields) -> Result<Self> {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
         Ok(Self {
             from: fields.optional("logsOffset")?.unwrap_or(0),
             limit: fields.optional("limit")?.unwrap_or(usize::MAX),
@@ -28,14 +28,15 @@ impl FromQuery for Window {
 }
 
 pub async fn read(
-    State(operations): State<Shared>,
+    State(services): State<AppState>,
     Path((id, uuid)): Path<(String, String)>,
-    Asked(caller, Window { from, limit }): Asked<Window>,
-) -> Answer<Json<Value>> {
+    AuthedQuery(caller, Window { from, limit }): AuthedQuery<Window>,
+) -> ApiResult<Json<Value>> {
     let build_id = names::build_id(&uuid)?.into();
-    let BuildLog { build, mut lines } = operations.build_log(&caller, build_id, from).await?;
+    let BuildLog { build, mut lines } =
+        services.templates.build_log(&caller, build_id, from).await?;
     lines.truncate(limit);
-    let mut answer = json!({
+    let mut response = json!({
         "templateID": id,
         "buildID": uuid,
         "status": of(&build.state),
@@ -43,10 +44,10 @@ pub async fn read(
         "logEntries": Vec::from_iter(lines.iter().map(entry)),
     });
     if let Some(error) = build.error {
-        let whole = operations.build_log(&caller, build.id, 0).await?;
-        answer["reason"] = reason(&error.message, &whole.lines);
+        let whole = services.templates.build_log(&caller, build.id, 0).await?;
+        response["reason"] = reason(&error.message, &whole.lines);
     }
-    Ok(Json(answer))
+    Ok(Json(response))
 }
 
 pub fn of(state: &BuildState) -> &'static str {
@@ -66,7 +67,7 @@ fn entry(line: &BuildLine) -> Value {
     entry
 }
 
-/// By the step, a client points to the line of its own program that asked for it.
+/// Names the failed step, which the client maps to a line of its user's program.
 fn reason(message: &str, log: &[BuildLine]) -> Value {
     // The client has never seen the Dockerfile.
     if let Some((line, rest)) = at_line(message) {

@@ -1,0 +1,45 @@
+//! The HTTP plumbing that the fronts and the port proxy share. It has no routes of its own.
+//!
+//! ```text
+//! envelope ─► gate ─► extract, query ─► a front's handler ─► download
+//!  trace       audit, revocable
+//! ```
+
+mod audit;
+pub mod download;
+mod envelope;
+mod extract;
+pub mod gate;
+pub mod query;
+mod revocable;
+mod trace;
+
+use std::{net::SocketAddr, sync::Arc};
+
+use axum::Extension;
+
+pub use self::{
+    audit::AuditLog,
+    envelope::{ApiError, render_error, wrap_request},
+    extract::{
+        AuthedJson, AuthedQuery, Path, body_stream, idempotency, parse_json, read_body,
+        with_min_rate,
+    },
+    gate::{AuditDetails, Gate, GatePolicy, bearer},
+    query::{FromQuery, QueryParams},
+    revocable::revocable_response,
+    trace::{PortRequest, RequestId},
+};
+use crate::service::Services;
+
+pub type AppState = Arc<Services>;
+pub type ApiResult<T> = Result<T, ApiError>;
+pub type Audited = Extension<AuditDetails>;
+
+/// The other end of the connection, in each request's extensions.
+#[derive(Clone, Copy, Debug)]
+pub struct PeerInfo {
+    pub address: SocketAddr,
+    /// Whether it came through TLS.
+    pub secure: bool,
+}
