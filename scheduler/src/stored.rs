@@ -10,10 +10,18 @@ pub use generated::{entry::Command, *};
 
 /// The newest format that this build reads, and the version of the clusters that it founds.
 pub const FORMAT: u32 = 4;
+/// The format of the first release. Only development builds wrote earlier ones.
+pub const OLDEST_FORMAT: u32 = 3;
 
 pub fn check_format(found: u32) -> io::Result<()> {
-    if found <= FORMAT {
+    if (OLDEST_FORMAT..=FORMAT).contains(&found) {
         return Ok(());
+    }
+    if found < OLDEST_FORMAT {
+        return Err(io::Error::other(format!(
+            "the data is in format {found}, which no release wrote; this release reads formats \
+             {OLDEST_FORMAT} to {FORMAT}, so move the data aside and start afresh"
+        )));
     }
     Err(io::Error::other(format!(
         "the data is in format {found}, and this release reads up to {FORMAT}; \

@@ -120,8 +120,10 @@ impl<'a> Archive<'a> {
         let Some(object) = self.heads().get(id).await.map_err(store_error)? else {
             return Ok(None);
         };
-        let (format, sealed) = object.split_first_chunk().unwrap_or((&[0; 4], &[]));
-        check_format(u32::from_be_bytes(*format)).map_err(|cause| unreadable(id, &cause))?;
+        // An object too short to have a format number fails to decrypt, like any other altered one.
+        let split = object.split_first_chunk().map(|(it, rest)| (u32::from_be_bytes(*it), rest));
+        let (format, sealed) = split.unwrap_or((FORMAT, &[]));
+        check_format(format).map_err(|cause| unreadable(id, &cause))?;
         let head = self.key.open(&format!("backup {id}"), sealed).map_err(|_| {
             Code::Forbidden.because(format!(
                 "backup {id} was made with another cluster key, or has been altered"

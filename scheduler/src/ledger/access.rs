@@ -6,9 +6,6 @@ use coppice_proto::{Code, Result, cluster};
 use super::{Index, Ledger, Step, Verdict, table::Row};
 use crate::stored::{EgressRoot, Sandbox, Secret, SetNetwork, SetSecret};
 
-/// The format that brought this file's entries.
-const EGRESS_FORMAT: u32 = 2;
-
 impl Ledger {
     pub fn secret(&self, tenant: &str, name: &str) -> Result<Secret> {
         let found = self.secrets.get(&secret_key(tenant, name));
@@ -24,9 +21,6 @@ impl Ledger {
 impl Step<'_> {
     pub(super) fn found_egress(&mut self, root: EgressRoot) {
         self.ledger.header.egress_root.get_or_insert(root);
-        if let Some(cluster) = &mut self.ledger.header.cluster {
-            cluster.version = cluster.version.max(EGRESS_FORMAT);
-        }
     }
 
     pub(super) fn set_network(&mut self, SetNetwork { sandbox, outbound }: SetNetwork) -> Verdict {

@@ -45,10 +45,7 @@ impl Ledger {
     /// A worker's sandboxes are in its data folder, so no other folder may answer for them.
     pub fn check_folder(&self, name: &str, folder_id: &str) -> Result<()> {
         let Some(Host { worker, load }) = self.hosts.get(name) else { return Ok(()) };
-        if load.sandboxes == 0
-            || ["", folder_id].contains(&&*worker.hello.folder_id)
-            || self.doubts_all_of(name)
-        {
+        if load.sandboxes == 0 || worker.hello.folder_id == folder_id || self.doubts_all_of(name) {
             return Ok(());
         }
         Err(Code::Forbidden.because(format!(

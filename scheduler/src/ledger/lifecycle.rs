@@ -209,8 +209,7 @@ impl Step<'_> {
         let kind = Some(Kind::Start(start));
         let operation = Some(Operation { id: header.revision, caller, kind });
         let failover_since = sandbox.settings.lifetime.failover.then_some(header.revision);
-        let boots = origin.machine.is_none() && self.ledger.classes_each_vm();
-        let host = self.ledger.hosts.get(&worker).filter(|_| boots);
+        let host = self.ledger.hosts.get(&worker).filter(|_| origin.machine.is_none());
         let booted_in = host.and_then(|host| host.worker.hello.class.clone());
         let placement = Placement { worker, size, origin, operation, ..Placement::default() };
         let placement = Placement { failover_since, booted_in, ..placement };

@@ -189,7 +189,7 @@ impl Ledger {
         let mut sections = sections.into_iter();
         let mut next = || sections.next().unwrap_or_default();
         let header = Header::decode(next().pop().unwrap_or_default())?;
-        check_format(header.cluster.as_ref().map_or(0, |cluster| cluster.version))?;
+        header.cluster.iter().try_for_each(|cluster| check_format(cluster.version))?;
         let mut ledger = Self {
             header,
             tenants: Table::load(next())?,

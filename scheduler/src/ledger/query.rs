@@ -50,23 +50,13 @@ impl Ledger {
     pub fn class_of(&self, sandbox: &Sandbox) -> Option<Class> {
         let Some(placement) = sandbox.placement() else { return class(&sandbox.head).cloned() };
         let own = class(&placement.origin).or(placement.booted_in.as_ref());
-        let own = own.filter(|_| self.classes_each_vm());
         own.or_else(|| self.hosts.get(&placement.worker)?.worker.hello.class.as_ref()).cloned()
-    }
-
-    /// Before format 3 a VM was taken to be of its worker's class, and old logs rely on that.
-    pub(super) fn classes_each_vm(&self) -> bool {
-        self.format() >= 3
     }
 
     /// Before format 4 the loss of a worker deleted the sandboxes that had taken no snapshot, and
     /// a record told neither of a loss nor of failing checkpoints. Old logs rely on that.
     pub(super) fn recovers_every_sandbox(&self) -> bool {
-        self.format() >= 4
-    }
-
-    fn format(&self) -> u32 {
-        self.header.cluster.as_ref().map_or(0, |cluster| cluster.version)
+        self.header.cluster.as_ref().is_some_and(|cluster| cluster.version >= 4)
     }
 
     /// The class that copies of a sandbox need. One with no memory can have none.

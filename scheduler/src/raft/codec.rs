@@ -77,9 +77,8 @@ impl TryFrom<stored::Membership> for Membership {
             return Ok(Self::default());
         }
         let configs = configs.into_iter().map(|voters| voters.ids.into_iter().collect());
-        // A member from before there were groups has no name, and an address that means nothing.
         let nodes = addresses.into_iter().map(|(id, endpoint)| {
-            (id, names.remove(&id).map(|name| Address { name, endpoint }).unwrap_or_default())
+            (id, Address { name: names.remove(&id).unwrap_or_default(), endpoint })
         });
         Self::new(configs.collect(), nodes.collect::<BTreeMap<_, _>>()).map_err(io::Error::other)
     }

@@ -31,8 +31,6 @@ const PURGED: &[u8] = b"\xffpurged";
 const ID: &[u8] = b"\xffid";
 const END_OF_ENTRIES: u64 = 0xff << 56;
 
-/// The id of the one member of a group from before ids were drawn.
-const FIRST_ID: u64 = 1;
 const TAIL_BYTES: usize = 4 << 20;
 /// A read for replication or replay stops once it has this much.
 const PAGE_BYTES: usize = 1 << 20;
@@ -88,9 +86,12 @@ impl Log {
     pub async fn identify(&self) -> io::Result<u64> {
         let id = match (self.get::<MemberId>(ID)?, self.disk.get(VOTE)?) {
             (Some(MemberId { id }), _) => id,
-            (None, Some(_)) => FIRST_ID,
-            (None, None) if self.rows(0..END_OF_ENTRIES).next().is_some() => FIRST_ID,
-            (None, None) => rand::random_range(FIRST_ID + 1..u64::MAX),
+            // Zero stands for the leader of a restored dump.
+            (None, None) if self.rows(0..END_OF_ENTRIES).next().is_none() => {
+                rand::random_range(1..u64::MAX)
+            }
+            // The id is synced before the first vote or entry is written.
+            (None, _) => return Err(damaged("its member's id is missing")),
         };
         self.disk.put(ID, seal(&MemberId { id }))?;
         self.sync().await.map(|()| id)

@@ -14,8 +14,8 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{Member, Types, dump, founding::how_to_replace, unavailable};
 use crate::stored::{
-    AppendReply, AppendRequest, DumpPiece, FORMAT, IntroduceRequest, Introduction, TransferReply,
-    TransferRequest, Vote, VoteReply, VoteRequest,
+    AppendReply, AppendRequest, DumpPiece, FORMAT, IntroduceRequest, Introduction, OLDEST_FORMAT,
+    TransferReply, TransferRequest, Vote, VoteReply, VoteRequest,
     append_reply::Refusal,
     raft_server::{Raft, RaftServer},
 };
@@ -47,6 +47,11 @@ impl Peers {
                 "{peer} writes format {format}, and scheduler {0} reads up to {FORMAT}; \
                  upgrade {0}",
                 self.0.config.name
+            )));
+        }
+        if format < OLDEST_FORMAT.into() {
+            return Err(self.refuse(format!(
+                "{peer} writes format {format}, which no release wrote; replace that scheduler"
             )));
         }
         Ok(peer.clone())

@@ -30,7 +30,7 @@ use super::{
 use crate::{
     Config,
     ledger::Ledger,
-    stored::{self, Command, FORMAT, Objects},
+    stored::{self, Command, FORMAT, OLDEST_FORMAT, Objects},
 };
 
 const MEMBER: u64 = 1;
@@ -280,7 +280,7 @@ async fn a_restart_joins_the_dump_and_the_log_after_it() {
 }
 
 #[tokio::test]
-async fn a_damaged_or_newer_dump_is_refused() {
+async fn a_dump_that_is_damaged_or_in_an_unknown_format_is_refused() {
     let dir = tempdir().unwrap();
     let (member, replica) = Member::alone(dir.path()).await;
     condemn(&replica, "dumped").await;
@@ -295,8 +295,11 @@ async fn a_damaged_or_newer_dump_is_refused() {
         bytes
     };
     let newer = format!("in format {}", FORMAT + 1);
+    let mut older = sound.clone();
+    older[12..16].copy_from_slice(&(OLDEST_FORMAT - 1).to_be_bytes());
     let cases = [
         (changed(15), newer.as_str()),
+        (older, "no release wrote"),
         (changed(sound.len() - 40), "damaged"),
         (sound[..sound.len() - 40].to_vec(), "damaged"),
     ];
@@ -308,14 +311,26 @@ async fn a_damaged_or_newer_dump_is_refused() {
 }
 
 #[test]
-fn a_newer_log_is_refused() {
+fn a_log_in_an_unknown_format_is_refused() {
+    for format in [FORMAT + 1, OLDEST_FORMAT - 1] {
+        let dir = tempdir().unwrap();
+        let db =
+            sled::Config::new().path(dir.path().join("log")).flush_every_ms(None).open().unwrap();
+        db.insert(b"\xffvote", &format.to_be_bytes()).unwrap();
+        db.flush().unwrap();
+        drop(db);
+        let error = open(dir.path(), sync_path).err().unwrap().to_string();
+        assert!(error.contains(&format!("in format {format}")), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn a_log_with_entries_and_no_member_id_is_refused() {
     let dir = tempdir().unwrap();
-    let db = sled::Config::new().path(dir.path().join("log")).flush_every_ms(None).open().unwrap();
-    db.insert(b"\xffvote", &(FORMAT + 1).to_be_bytes()).unwrap();
-    db.flush().unwrap();
-    drop(db);
-    let error = open(dir.path(), sync_path).err().unwrap().to_string();
-    assert!(error.contains(&format!("in format {}", FORMAT + 1)), "{error}");
+    let mut log = open(dir.path(), sync_path).unwrap();
+    log.blocking_append([entry(0, 1)]).await.unwrap();
+    let error = log.identify().await.unwrap_err().to_string();
+    assert!(error.contains("id is missing"), "{error}");
 }
 
 /// Opens the log, and returns its last index.

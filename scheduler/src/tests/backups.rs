@@ -5,7 +5,13 @@ use std::{fs, num::NonZero};
 use coppice_proto::cluster::ApiKey as KeyRecord;
 
 use super::*;
-use crate::{backup, ledger::Ledger, raft::now_ms, stored::FORMAT, tests::sandbox_report::News};
+use crate::{
+    backup,
+    ledger::Ledger,
+    raft::now_ms,
+    stored::{FORMAT, OLDEST_FORMAT},
+    tests::sandbox_report::News,
+};
 
 impl Rig {
     pub async fn back_up(&self) -> String {
@@ -311,9 +317,11 @@ async fn a_restore_that_cannot_work_says_why_and_changes_nothing() {
 
     let head = rig.dir.path().join("store/backups").join(&id);
     let mut bytes = fs::read(&head).unwrap();
-    bytes[..4].copy_from_slice(&(FORMAT + 1).to_be_bytes());
-    fs::write(head, bytes).unwrap();
-    refused(&empty, None, &format!("in format {}", FORMAT + 1)).await;
+    for format in [FORMAT + 1, OLDEST_FORMAT - 1] {
+        bytes[..4].copy_from_slice(&format.to_be_bytes());
+        fs::write(&head, &bytes).unwrap();
+        refused(&empty, None, &format!("in format {format}")).await;
+    }
     assert!(!rig.dir.path().join("store/incarnations").exists());
     assert_eq!(fs::read_dir(&empty.data_dir).unwrap().count(), 0);
 }
@@ -321,7 +329,7 @@ async fn a_restore_that_cannot_work_says_why_and_changes_nothing() {
 /// If this fails, mend the code. A sample is never written again.
 #[tokio::test]
 async fn the_backup_of_every_release_restores() {
-    for format in 3..=FORMAT {
+    for format in OLDEST_FORMAT..=FORMAT {
         let dir = tempfile::tempdir().unwrap();
         restart::copy_folder(&restart::sample(format).join("store"), &dir.path().join("store"));
         let config = config(dir.path());

@@ -5,7 +5,7 @@ use crate::{
     StartError,
     ledger::{Index, Ledger, key_id},
     raft::Member,
-    stored::{FORMAT, piece, worker::Duty},
+    stored::{FORMAT, OLDEST_FORMAT, piece, worker::Duty},
 };
 
 #[tokio::test]
@@ -84,7 +84,7 @@ pub fn copy_folder(from: &Path, to: &Path) {
 /// If this fails, mend the code. A sample is never written again.
 #[tokio::test]
 async fn the_data_of_every_release_opens() {
-    for format in 1..=FORMAT {
+    for format in OLDEST_FORMAT..=FORMAT {
         let dir = tempfile::tempdir().unwrap();
         copy_folder(&sample(format), dir.path());
         let (member, replica) = Member::alone(dir.path()).await;
@@ -97,25 +97,21 @@ async fn the_data_of_every_release_opens() {
                 (State::Running, 1, None),
             ];
             assert_eq!(Vec::from_iter(found.take(3)), expected);
-            assert_eq!(ledger.snapshots.len(), if format >= 2 { 4 } else { 3 });
+            assert_eq!(ledger.snapshots.len(), 4);
             assert!(ledger.key(&key_id(&ApiKey::new("secret").digest())).unwrap().admin);
             assert!(ledger.templates.contains(BASE_TEMPLATE));
             let key = ledger.tenants.get(TENANT).unwrap().data_key;
             config(dir.path()).cluster_key.unwrap(&key).unwrap();
-            if format >= 2 {
-                let (key, secret) = (config(dir.path()).cluster_key, ledger.secret(TENANT, "KEY"));
-                let value = key.open("secret\0acme\0KEY", &secret.unwrap().value).unwrap();
-                assert_eq!(value, b"value");
-                key.open("egress root", &ledger.header.egress_root.as_ref().unwrap().key).unwrap();
-                assert_eq!(ledger.users_of_secret(TENANT, "KEY").len(), 2);
-                check_fleet(ledger);
-                let version = ledger.version(TENANT, "app").unwrap();
-                assert!(
-                    version.log.is_some() && ledger.templates.contains(&version.version_name())
-                );
-                for (kind, name) in [(piece::Kind::File, "context"), (piece::Kind::Step, "b")] {
-                    assert!(ledger.piece(TENANT, kind, name).is_some());
-                }
+            let (key, secret) = (config(dir.path()).cluster_key, ledger.secret(TENANT, "KEY"));
+            let value = key.open("secret\0acme\0KEY", &secret.unwrap().value).unwrap();
+            assert_eq!(value, b"value");
+            key.open("egress root", &ledger.header.egress_root.as_ref().unwrap().key).unwrap();
+            assert_eq!(ledger.users_of_secret(TENANT, "KEY").len(), 2);
+            check_fleet(ledger);
+            let version = ledger.version(TENANT, "app").unwrap();
+            assert!(version.log.is_some() && ledger.templates.contains(&version.version_name()));
+            for (kind, name) in [(piece::Kind::File, "context"), (piece::Kind::Step, "b")] {
+                assert!(ledger.piece(TENANT, kind, name).is_some());
             }
             if format >= 4 {
                 assert_eq!(ledger.sandbox(TENANT, "logged").unwrap().token_generation(), 1);

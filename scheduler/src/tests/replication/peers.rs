@@ -4,7 +4,8 @@ use coppice_mesh::{Callee, Link, Role};
 
 use super::*;
 use crate::stored::{
-    AppendRequest, DumpPiece, FORMAT, LogId, LogRecord, Vote, VoteRequest, raft_client::RaftClient,
+    AppendRequest, DumpPiece, FORMAT, LogId, LogRecord, OLDEST_FORMAT, Vote, VoteRequest,
+    raft_client::RaftClient,
 };
 
 fn client(group: &Group, role: Role, name: &str) -> RaftClient<Link> {
@@ -28,6 +29,7 @@ async fn a_vote_is_taken_only_from_its_owner_for_this_member_in_a_known_format()
         (Role::Worker, "a", FORMAT, b, "may not call"),
         (Role::Scheduler, "c", FORMAT, b, "cannot act as scheduler a"),
         (Role::Scheduler, "a", FORMAT + 1, b, "upgrade b"),
+        (Role::Scheduler, "a", OLDEST_FORMAT - 1, b, "no release wrote"),
         (Role::Scheduler, "a", FORMAT, b + 1, "member add b"),
     ];
     for (role, name, format, member, words) in cases {
