@@ -86,9 +86,70 @@ impl State {
     }
 }
 
+/// Why the platform changed a sandbox's state when no operation failed.
+///
+/// A [`Reason`] carries its code as text, because it may also hold an error's [`Code`] or a
+/// worker's cause of death, and a newer node may send a code that this one does not know.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ReasonCode {
+    /// A client deleted the sandbox.
+    Requested,
+    /// Its `ttl_s` ran out.
+    Ttl,
+    /// It was unused for its `idle_suspend_s`.
+    Idle,
+    /// It was suspended for its `retain_s`.
+    Retention,
+    /// Its host shut down.
+    Shutdown,
+    /// Its host ran short of memory.
+    MemoryPressure,
+    /// Its worker's lease expired, so the scheduler restores it elsewhere.
+    Failover,
+    /// An operator declared its worker lost.
+    WorkerLost,
+    /// The cluster was restored from a backup, and the sandbox's VM could not be kept.
+    Restored,
+    /// Its worker killed its VM when the lease expired. Clients see this as [`Self::Failover`].
+    Fenced,
+}
+
+impl ReasonCode {
+    /// The code as it is sent and stored. Programs match on these names, so they never change.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Requested => "requested",
+            Self::Ttl => "ttl",
+            Self::Idle => "idle",
+            Self::Retention => "retention",
+            Self::Shutdown => "shutdown",
+            Self::MemoryPressure => "memory_pressure",
+            Self::Failover => "failover",
+            Self::WorkerLost => "worker_lost",
+            Self::Restored => "restored",
+            Self::Fenced => "fenced",
+        }
+    }
+
+    /// A reason with this code.
+    pub fn because(self, message: impl Into<String>) -> Reason {
+        Reason::new(self.name(), message)
+    }
+}
+
 impl Reason {
     pub fn new(code: &str, message: impl Into<String>) -> Self {
         Self { code: code.to_owned(), message: message.into() }
+    }
+
+    pub fn is(&self, code: ReasonCode) -> bool {
+        self.code == code.name()
+    }
+
+    /// Whether this reason was made from an error with `code`.
+    pub fn is_error(&self, code: Code) -> bool {
+        self.code == code.name()
     }
 }
 

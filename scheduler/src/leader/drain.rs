@@ -145,10 +145,10 @@ impl Leader {
 
 /// Whether a move was begun and failed, as against never begun for want of a place.
 fn was_disturbed(fate: &Fate) -> bool {
-    let never_begun = |Reason { code, .. }: &Reason| {
+    let never_begun = |reason: &Reason| {
         [Code::NoCapacity, Code::NoCompatibleWorker, Code::WorkerUnreachable]
             .iter()
-            .any(|it| it.name() == code)
+            .any(|code| reason.is_error(*code))
     };
     fate.outcome() == Outcome::Stuck && !fate.reason.as_ref().is_some_and(never_begun)
 }

@@ -66,7 +66,7 @@ impl Leader {
         let refused = matches!(
             &report.news,
             Some(News::Finished(Finished { error: Some(error), .. }))
-                if error.code == Code::NoCapacity.name()
+                if error.is_error(Code::NoCapacity)
         );
         if !refused {
             return false;

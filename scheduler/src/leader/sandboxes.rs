@@ -5,8 +5,8 @@ use std::sync::Arc;
 use coppice_proto::{
     Call, Code, Result, SandboxId,
     cluster::{
-        BASE_TEMPLATE, CreateRequest, ListSandboxesRequest, ResumeRequest, Route, SandboxFilter,
-        State, UpdateRequest, create_request,
+        BASE_TEMPLATE, CreateRequest, ListSandboxesRequest, ReasonCode, ResumeRequest, Route,
+        SandboxFilter, State, UpdateRequest, create_request,
     },
 };
 use futures::{StreamExt, TryStreamExt, stream};
@@ -67,7 +67,9 @@ impl Leader {
             let sandbox = ledger.sandbox(&call.tenant, id)?;
             match (sandbox.state(), &sandbox.reason) {
                 (State::Starting, _) => Ok(None),
-                (State::Deleted, Some(why)) if why.code != "requested" => Err(why.clone().into()),
+                (State::Deleted, Some(why)) if !why.is(ReasonCode::Requested) => {
+                    Err(why.clone().into())
+                }
                 _ => ledger.live_sandbox(&call.tenant, id).map(|it| Some(ledger.route(&it))),
             }
         };

@@ -9,7 +9,7 @@
 
 use coppice_proto::{
     Code, Result,
-    cluster::{Hello, Reason, Recovery, State, fate::Outcome as Fate},
+    cluster::{Hello, Reason, ReasonCode, Recovery, State, fate::Outcome as Fate},
 };
 
 use super::{
@@ -196,7 +196,7 @@ impl Step<'_> {
     }
 
     pub(super) fn fail_over(&mut self, worker: &str) {
-        let reason = Reason::new("failover", format!("the lease of worker {worker} ran out"));
+        let reason = ReasonCode::Failover.because(format!("the lease of worker {worker} ran out"));
         // One at a time, since the end of one copy in a branch is the end of the others.
         while let Some(sandbox) = self.first(Index::Leased(worker)) {
             self.displace(sandbox, reason.clone());
@@ -209,7 +209,7 @@ impl Step<'_> {
         if self.ledger.sandboxes.any(Index::Leased(name)) {
             return Err(Refusal::Outdated);
         }
-        let reason = Reason::new("worker_lost", format!("worker {name} was declared lost"));
+        let reason = ReasonCode::WorkerLost.because(format!("worker {name} was declared lost"));
         while let Some(mut sandbox) = self.first(Index::Worker(name)) {
             if self.ledger.deletes_on_loss(&sandbox) {
                 self.bury(&mut sandbox, reason.clone());

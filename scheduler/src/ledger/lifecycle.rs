@@ -9,7 +9,7 @@
 
 use coppice_proto::{
     Code, Epoch, Error,
-    cluster::{Empty, Images, Lifetime, Reason, Size, State},
+    cluster::{Empty, Images, Lifetime, Reason, ReasonCode, Size, State},
 };
 
 use super::{Refusal, Step, Usage, Verdict, query::class};
@@ -87,7 +87,7 @@ impl Step<'_> {
     pub(super) fn delete(&mut self, id: &str) -> Verdict {
         let mut sandbox = self.ledger.sandbox(&self.tenant, id)?;
         if sandbox.state() != State::Deleted {
-            self.bury(&mut sandbox, Reason::new("requested", "a client asked for it"));
+            self.bury(&mut sandbox, ReasonCode::Requested.because("a client asked for it"));
         }
         self.done(&sandbox)
     }

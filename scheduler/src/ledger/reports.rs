@@ -3,7 +3,7 @@
 use coppice_proto::{
     Code, Error,
     cluster::{
-        Captured, Reason, SandboxReport, State, sandbox_report::News,
+        Captured, Reason, ReasonCode, SandboxReport, State, sandbox_report::News,
         snapshot::Kind as SnapshotKind,
     },
 };
@@ -14,8 +14,6 @@ use crate::stored::{
     capture::Purpose, operation::Kind, sandbox::Phase, start::Cause, suspension,
 };
 
-/// The code with which a worker reports a VM that it killed for want of a lease.
-const FENCED: &str = "fenced";
 const FIRST_RETRY_MS: u64 = 2000;
 const LONGEST_RETRY_MS: u64 = 300_000;
 
@@ -64,8 +62,8 @@ impl Step<'_> {
                     (None, _) => {}
                 }
             }
-            Some(News::Died(reason)) if reason.code == FENCED && placement.is_leased() => {
-                self.displace(sandbox, Reason::new("failover", reason.message));
+            Some(News::Died(reason)) if reason.is(ReasonCode::Fenced) && placement.is_leased() => {
+                self.displace(sandbox, ReasonCode::Failover.because(reason.message));
             }
             Some(News::Died(reason)) => {
                 placement.set_settled(State::Failed);
@@ -260,7 +258,7 @@ impl Step<'_> {
                 // A rollback has ended a VM already, so a refusal of the next one is an eviction.
                 let is_evicted = self.ledger.recovers_every_sandbox()
                     && start.cause() == Cause::Rollback
-                    && reason.code == Code::NoCapacity.name();
+                    && reason.is_error(Code::NoCapacity);
                 let evicted = Some(suspension::Cause::MemoryPressure.into());
                 let owed =
                     start.owed.clone().or(is_evicted.then(|| Owed { evicted, ..Owed::default() }));
@@ -272,7 +270,7 @@ impl Step<'_> {
                     && matches!(capture.purpose, Some(Purpose::Checkpoint(_)))
                     && sandbox.next_checkpoint_ms().is_some();
                 let Some(placement) = sandbox.placement_mut() else { return };
-                if reason.code == Code::NotIdle.name() {
+                if reason.is_error(Code::NotIdle) {
                     placement.idle = false;
                 } else {
                     let pause_ms = FIRST_RETRY_MS << placement.failures.min(16);
@@ -315,17 +313,18 @@ impl suspension::Cause {
     fn reason(self) -> Option<Reason> {
         match self {
             Self::Request => None,
-            Self::Ttl => Some(Reason::new("ttl", "its ttl_s ran out")),
-            Self::Idle => Some(Reason::new("idle", "it was idle for its idle_suspend_s")),
-            Self::Shutdown => Some(Reason::new("shutdown", "Coppice was shut down")),
-            Self::HostShutdown => Some(Reason::new(
-                "shutdown",
-                "its host was shut down; it returns as soon as a worker has room",
-            )),
-            Self::MemoryPressure => Some(Reason::new(
-                "memory_pressure",
-                "its host ran short of memory; it returns as soon as a worker has room",
-            )),
+            Self::Ttl => Some(ReasonCode::Ttl.because("its ttl_s ran out")),
+            Self::Idle => Some(ReasonCode::Idle.because("it was idle for its idle_suspend_s")),
+            Self::Shutdown => Some(ReasonCode::Shutdown.because("Coppice was shut down")),
+            Self::HostShutdown => Some(
+                ReasonCode::Shutdown
+                    .because("its host was shut down; it returns as soon as a worker has room"),
+            ),
+            Self::MemoryPressure => {
+                Some(ReasonCode::MemoryPressure.because(
+                    "its host ran short of memory; it returns as soon as a worker has room",
+                ))
+            }
         }
     }
 }

@@ -13,7 +13,7 @@ use std::cmp::Ordering;
 use bytes::Bytes;
 use coppice_proto::{
     Code, Result,
-    cluster::{Reason, State, fate::Outcome as Fate},
+    cluster::{ReasonCode, State, fate::Outcome as Fate},
 };
 
 use super::{Effects, Index, Ledger, Step};
@@ -30,8 +30,6 @@ pub enum Sealed<'a> {
 
 /// As in an epoch.
 const INCARNATION_SHIFT: u32 = 48;
-/// The reason of a sandbox that a restore took from its worker.
-const RESTORED: &str = "restored";
 
 impl Ledger {
     pub fn incarnation(&self) -> u32 {
@@ -116,7 +114,7 @@ impl Ledger {
             return if sandbox.serial > backup.serial { Ok(()) } else { refuse("it was deleted") };
         };
         let disowned = known.placement().is_none()
-            && known.reason.as_ref().is_some_and(|reason| reason.code == RESTORED);
+            && known.reason.as_ref().is_some_and(|reason| reason.is(ReasonCode::Restored));
         if known.state() == State::Deleted && !disowned {
             return refuse("it was deleted");
         }
@@ -217,7 +215,7 @@ impl Step<'_> {
     /// may well have finished with it after the backup.
     pub(super) fn disown(&mut self, mut sandbox: Sandbox) {
         let reason =
-            Reason::new(RESTORED, "the cluster was restored from a backup, without its VM");
+            ReasonCode::Restored.because("the cluster was restored from a backup, without its VM");
         if sandbox.fate_if_lost() == Fate::Lost || self.ledger.deletes_on_loss(&sandbox) {
             return self.bury(&mut sandbox, reason);
         }

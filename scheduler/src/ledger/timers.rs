@@ -1,6 +1,6 @@
 //! What happens when time passes.
 
-use coppice_proto::cluster::{Empty, Reason};
+use coppice_proto::cluster::{Empty, ReasonCode};
 
 use super::{Ledger, Step, rows::Alarm};
 use crate::stored::{Mint, Sandbox, Suspension, Tick, capture::Purpose, suspension::Cause};
@@ -44,9 +44,9 @@ impl Step<'_> {
     fn ring(&mut self, mut sandbox: Sandbox, mint: Mint) {
         let Some((_, alarm)) = sandbox.alarm().filter(|(at, _)| *at <= self.now_ms) else { return };
         match alarm {
-            Alarm::Expire => self.bury(&mut sandbox, Reason::new("ttl", "its ttl_s ran out")),
+            Alarm::Expire => self.bury(&mut sandbox, ReasonCode::Ttl.because("its ttl_s ran out")),
             Alarm::EndRetention => {
-                let reason = Reason::new("retention", "it was suspended for its retain_s");
+                let reason = ReasonCode::Retention.because("it was suspended for its retain_s");
                 self.bury(&mut sandbox, reason);
             }
             Alarm::Forget => _ = self.ledger.sandboxes.remove(&sandbox.id),
