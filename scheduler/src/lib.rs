@@ -12,12 +12,14 @@
 pub mod backup;
 mod config;
 mod feed;
+mod keys;
 mod leader;
 mod ledger;
 mod office;
 mod probe;
 mod raft;
 mod service;
+mod storage;
 mod stored;
 #[cfg(test)]
 mod tests;
@@ -75,13 +77,13 @@ impl Scheduler {
     /// Only the leader can do it.
     pub async fn add_api_key(&self, tenant: &str, key: &ApiKey, admin: bool) -> Result<(), Error> {
         let (leader, _call) = self.0.leader().await?;
-        leader.add_api_key(&tenant.parse()?, key, admin).await
+        leader.tenants.add_api_key(&tenant.parse()?, key, admin).await
     }
 
     /// Waits until this scheduler leads and some worker attends it, or until it stops.
     pub async fn worker_ready(&self) {
         while let Ok(leader) = self.0.next_leader().await {
-            if leader.stop.run_until_cancelled(leader.presence.anyone()).await.is_some() {
+            if leader.stop.run_until_cancelled(leader.fleet.presence.anyone()).await.is_some() {
                 return;
             }
         }

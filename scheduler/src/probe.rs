@@ -59,7 +59,7 @@ impl Probe for Scheduler {
         let Some(leader) = leader else { return };
         sheet.gauge("coppice_raft_voters_answering", "Those the leader hears", standing.answering);
         leader.measure(sheet);
-        if let Ok(status) = leader.fleet_status().await {
+        if let Ok(status) = leader.status.fleet_status().await {
             measure_fleet(&status, sheet);
         }
     }

@@ -21,9 +21,9 @@ use tokio_util::io::{ReaderStream, SyncIoBridge};
 use super::needs::Needs;
 use crate::{
     Config,
-    leader::store_error,
     ledger::{Holders, Ledger, Roots, Sections},
     raft::{now_ms, recovery},
+    storage::store_error,
     stored::{BackupHead, FORMAT, check_format},
 };
 

@@ -15,8 +15,9 @@ pub(crate) use self::{
 };
 use crate::{
     Config,
-    leader::{change_key, store_error},
+    keys::change_key,
     raft::{now_ms, recovery},
+    storage::store_error,
 };
 
 #[derive(Debug)]

@@ -7,8 +7,8 @@ use coppice_proto::Result;
 use coppice_storage::{Keyring, ObjectName, Store};
 
 use crate::{
-    leader::{references, store_error},
     ledger::Roots,
+    storage::{references, store_error},
 };
 
 /// Short, since two names that share one only make collection spare a chunk for a while.

@@ -11,7 +11,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use prost::Message;
 
 use super::Archive;
-use crate::{leader::store_error, raft::now_ms, stored::RevokedAccess};
+use crate::{raft::now_ms, storage::store_error, stored::RevokedAccess};
 
 const CONCURRENT_REQUESTS: usize = 32;
 /// How much older than a backup an entry must be to be dropped, since leaders' clocks differ.

@@ -1,19 +1,28 @@
-//! Plans for the calls that change what sandboxes may reach, and the wait for them to take hold.
+//! The calls that grant and revoke access: network policies, secrets, sandboxes' tokens and nodes'
+//! certificates. A change to a policy or a secret answers only once the workers enforce it.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use coppice_mesh::{Role, check_name};
 use coppice_proto::{
     Call, Code, Result,
-    cluster::{self, Network, PutSecretRequest, Route, SecretValue, SetNetworkRequest},
-    network::{Policy, check_secret},
+    cluster::{self, PutSecretRequest, Revocation, Route, SecretValue, SetNetworkRequest},
+    network::check_secret,
 };
 use tokio::time::{Instant, timeout};
 
-use super::{Leader, validate};
+use super::{
+    context::Context, fleet::Fleet, proposer::Proposer, templates::builds::BuildCoordinator,
+    validate,
+};
 use crate::{
     feed::Topic,
     ledger::{Index, Ledger},
-    stored::{Command, Outbound, Sandbox, SetNetwork, SetSecret},
+    raft::now_ms,
+    stored::{
+        Command, Sandbox, SetNetwork, SetSecret,
+        revoked_access::{Subject, Tokens},
+    },
 };
 
 const SECRETS_PER_TENANT: usize = 1000;
@@ -22,30 +31,38 @@ const ENFORCING: Duration = Duration::from_secs(60);
 /// Nothing announces that a worker has become unreachable.
 const ROLL_CALL: Duration = Duration::from_millis(500);
 
-/// Checks a policy, and that each secret in it exists and may go where it is sent.
-pub fn outbound(ledger: &Ledger, tenant: &str, network: Network) -> Result<Outbound> {
-    let policy = Policy::parse(&network)?;
-    for name in policy.secrets() {
-        let secret = ledger.secret(tenant, name).map_err(|missing| {
-            let why = missing.message;
-            Code::InvalidRequest.because(format!("network.credentials: {why}; set it first"))
-        })?;
-        policy.check_use_of_secret(name, &secret.about.hosts)?;
-    }
-    Ok(Outbound { secrets: policy.secrets().into_iter().map(Into::into).collect(), network })
+pub struct AccessControl {
+    cx: Arc<Context>,
+    fleet: Arc<Fleet>,
+    proposer: Arc<Proposer>,
+    builds: Arc<BuildCoordinator>,
 }
 
-impl Leader {
+impl AccessControl {
+    pub fn new(
+        cx: &Arc<Context>,
+        fleet: &Arc<Fleet>,
+        proposer: &Arc<Proposer>,
+        builds: &Arc<BuildCoordinator>,
+    ) -> Self {
+        Self {
+            cx: cx.clone(),
+            fleet: fleet.clone(),
+            proposer: proposer.clone(),
+            builds: builds.clone(),
+        }
+    }
+
     pub async fn set_network(&self, call: &Call, request: &SetNetworkRequest) -> Result<Route> {
         let plan = |ledger: &Ledger| {
             let sandbox = ledger.live_sandbox(&call.tenant, &request.sandbox)?.id;
             let network = request.network.clone().unwrap_or_default();
-            let outbound = outbound(ledger, &call.tenant, network)?;
+            let outbound = validate::outbound(ledger, &call.tenant, network)?;
             Ok(Command::SetNetwork(SetNetwork { sandbox, outbound }))
         };
-        let route = self.at_once(call, plan).await?.into_route()?;
+        let route = self.proposer.at_once(call, plan).await?.into_route()?;
         let id = route.sandbox.as_ref().map_or("", |sandbox| &sandbox.id);
-        self.enforced(self.replica.peek(|ledger| ledger.sandboxes.get(id))).await?;
+        self.enforced(self.cx.replica.peek(|ledger| ledger.sandboxes.get(id))).await?;
         Ok(route)
     }
 
@@ -59,7 +76,7 @@ impl Leader {
         check_secret(&secret)?;
         labels.iter().try_for_each(|labels| validate::labels("labels", &labels.value))?;
         let (tenant, SecretValue { name, value, hosts }) = (&call.tenant, secret);
-        let value = self.config.cluster_key.seal(&label(tenant, &name), value.as_bytes()).into();
+        let value = self.cx.keys.seal_secret(tenant, &name, &value);
         let set = SetSecret {
             name: name.clone(),
             hosts,
@@ -76,9 +93,9 @@ impl Leader {
             }
             Ok(Command::SetSecret(set.clone()))
         };
-        self.at_once(call, plan).await?;
-        let stored = self.replica.peek(|ledger| ledger.secret(tenant, &name));
-        self.enforced(self.replica.peek(|ledger| ledger.users_of_secret(tenant, &name))).await?;
+        self.proposer.at_once(call, plan).await?;
+        let stored = self.cx.replica.peek(|ledger| ledger.secret(tenant, &name));
+        self.enforced(self.cx.replica.peek(|ledger| ledger.users_of_secret(tenant, &name))).await?;
         // It has been set, even if another call has deleted it since.
         Ok(stored.map_or(cluster::Secret { name, ..Default::default() }, |secret| secret.about))
     }
@@ -87,41 +104,21 @@ impl Leader {
         let tenant = &call.tenant;
         let plan =
             |ledger: &Ledger| Ok(Command::DeleteSecret(ledger.secret(tenant, name)?.about.name));
-        self.at_once(call, plan).await?;
-        self.end_builds_using(tenant, name).await;
-        self.enforced(self.replica.peek(|ledger| ledger.users_of_secret(tenant, name))).await
+        self.proposer.at_once(call, plan).await?;
+        self.builds.end_builds_using(tenant, name).await;
+        self.enforced(self.cx.replica.peek(|ledger| ledger.users_of_secret(tenant, name))).await
     }
 
     pub async fn list_secrets(&self, call: &Call) -> Result<Vec<cluster::Secret>> {
         let read = |ledger: &Ledger| {
             ledger.secrets.find(Index::Tenant(&call.tenant)).map(|secret| secret.about).collect()
         };
-        self.replica.read(read).await
-    }
-
-    /// The secrets that a policy uses, in the clear. Any that was deleted is left out.
-    pub(super) fn secrets_to_send(
-        &self,
-        ledger: &Ledger,
-        tenant: &str,
-        policy: Option<&Outbound>,
-    ) -> Result<Vec<SecretValue>> {
-        let names = policy.into_iter().flat_map(|policy| &policy.secrets);
-        let secrets = names.filter_map(|name| ledger.secret(tenant, name).ok());
-        let opened = secrets.map(|secret| {
-            let cluster::Secret { name, hosts, .. } = secret.about;
-            let value = self.config.cluster_key.open(&label(&secret.tenant, &name), &secret.value);
-            match value.ok().and_then(|value| String::from_utf8(value).ok()) {
-                Some(value) => Ok(SecretValue { name, value, hosts }),
-                None => Err(Code::Internal.because(format!("the secret `{name}` does not open"))),
-            }
-        });
-        opened.collect()
+        self.cx.replica.read(read).await
     }
 
     /// Waits until each of these placements has ended, or is held to the access shown here.
     async fn enforced(&self, sandboxes: impl IntoIterator<Item = Sandbox>) -> Result<()> {
-        let (feed, deadline) = (&self.replica.feed, Instant::now() + ENFORCING);
+        let (feed, deadline) = (&self.cx.replica.feed, Instant::now() + ENFORCING);
         let mut outcome = Ok(());
         for sandbox in sandboxes {
             let Some(placement) = sandbox.placement() else { continue };
@@ -131,9 +128,11 @@ impl Leader {
                 now.is_some_and(|now| now.epoch == sandbox.epoch && now.placement().is_some())
             };
             while feed.enforced(&sandbox.id) < placement.access_revision()
-                && self.replica.peek(stands)
+                && self.cx.replica.peek(stands)
             {
-                if self.presence.check_reachable(&sandbox).is_err() || Instant::now() > deadline {
+                if self.fleet.presence.check_reachable(&sandbox).is_err()
+                    || Instant::now() > deadline
+                {
                     outcome = Err(Code::WorkerUnreachable.because(format!(
                         "the change is recorded, but may not be in force for sandbox {} until \
                          worker {} answers again",
@@ -146,9 +145,34 @@ impl Leader {
         }
         outcome
     }
-}
 
-/// Binds a sealed value to its place, so that it cannot be passed off as another secret.
-pub fn label(tenant: &str, name: &str) -> String {
-    format!("secret\0{tenant}\0{name}")
+    /// The node need not be on record, since a token can be revoked before it is ever used.
+    pub async fn revoke_node(
+        &self,
+        Revocation { role, name, .. }: Revocation,
+    ) -> Result<Revocation> {
+        check_name(&name)?;
+        if role.parse::<Role>()? == Role::Scheduler {
+            return Err(Code::InvalidRequest.because(
+                "a scheduler holds the cluster key, so only a new cluster key shuts one out",
+            ));
+        }
+        let revocation = Revocation { role, name, until_unix_ms: now_ms() };
+        self.cx.replica.commit(Command::RevokeNode(revocation.clone())).await?;
+        self.cx.log_revocation(Subject::Node(revocation.clone())).await;
+        Ok(revocation)
+    }
+
+    pub async fn revoke_tokens(&self, call: &Call, handle: &str) -> Result<Route> {
+        let plan = |ledger: &Ledger| {
+            Ok(Command::RevokeTokens(ledger.live_sandbox(&call.tenant, handle)?.id))
+        };
+        let route = self.proposer.at_once(call, plan).await?.into_route()?;
+        if let Some(sandbox) = &route.sandbox {
+            let tokens =
+                Tokens { sandbox: sandbox.id.clone(), generation: sandbox.token_generation };
+            self.cx.log_revocation(Subject::Tokens(tokens)).await;
+        }
+        Ok(route)
+    }
 }

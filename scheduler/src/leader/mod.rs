@@ -1,30 +1,28 @@
-//! All that the ledger may not do: read the clock, draw ids, choose workers, wait, and use the
-//! bucket. It lasts one term, and keeps nothing that the next cannot do without.
+//! The leader does all that the ledger may not: it reads the clock, generates ids, chooses workers,
+//! waits, and uses the object store. It lasts one term, and the next leader needs none of its state.
+//!
+//! [`Leader`] only composes components, each of which owns its state and fits in one file. A layer
+//! uses only the layers below it.
+//!
+//! ```text
+//! workers/     sessions, liveness, rescheduler, drain, reclaim, pools, status
+//! calls        sandboxes, snapshots, access, tenants, queries, watch
+//! templates/   catalog, builds, files, prepare          collector, backups, timers
+//! proposer     turns a call's plan into a log entry
+//! fleet/       which workers are alive, their capacity, and placement
+//! context      the replica, the config, the keys, and the term's tasks
+//! ```
 
 mod access;
-mod authority;
 mod backups;
-mod calls;
-mod classes;
-mod collect;
-mod drain;
-mod eviction;
-mod inspect;
-mod keys;
-mod leases;
-mod meters;
-mod placement;
-mod pools;
-mod presence;
-mod reads;
-mod reclaim;
-mod revocations;
-mod rooms;
+mod collector;
+mod context;
+mod fleet;
+mod proposer;
+mod queries;
 mod sandboxes;
 mod settings;
-mod silence;
 mod snapshots;
-mod status;
 mod templates;
 mod tenants;
 mod timers;
@@ -33,145 +31,180 @@ mod validate;
 mod watch;
 mod workers;
 
-use std::{
-    collections::BTreeSet,
-    sync::{Arc, atomic::AtomicU64},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use coppice_proto::{ClusterId, Result, cluster::Empty};
-use coppice_storage::DataKey;
-use parking_lot::Mutex;
-use tokio::{sync::OnceCell, time::Instant};
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use coppice_telemetry::Sheet;
+use tokio_util::sync::CancellationToken;
 
 use self::{
-    calls::Turns,
-    collect::Collector,
-    leases::Leases,
-    presence::Presence,
-    rooms::Rooms,
-    templates::{Flights, Runs},
-};
-pub use self::{
-    keys::change_key,
-    uploads::{references, store_error},
+    access::AccessControl,
+    backups::Backups,
+    collector::Collector,
+    context::Context,
+    fleet::Fleet,
+    proposer::Proposer,
+    queries::Queries,
+    sandboxes::Sandboxes,
+    snapshots::Snapshots,
+    templates::{
+        builds::{BuildCoordinator, abandon_builds},
+        catalog::TemplateCatalog,
+        files::BuildFiles,
+        prepare::TemplatePreparer,
+    },
+    tenants::Tenants,
+    watch::Watches,
+    workers::{
+        drain::Drainer, liveness::LivenessMonitor, pools::PoolManager, reclaim::Reclaimer,
+        rescheduler::Rescheduler, sessions::WorkerSessions, status::StatusReporter,
+    },
 };
 use crate::{
     Config, StartError,
-    feed::stopping,
+    keys::Keys,
+    ledger::Ledger,
     raft::Replica,
-    stored::{CloseUpload, Cluster, Command, FORMAT, worker::Duty},
+    stored::{CloseUpload, Cluster, Command, FORMAT},
 };
 
 /// How long a lone scheduler waits for a store that it has claimed before.
 const CLAIM_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Leader {
+    cx: Arc<Context>,
     pub replica: Arc<Replica>,
-    pub presence: Presence,
+    /// Cancelled when the term ends.
     pub stop: CancellationToken,
-    config: Arc<Config>,
-    cluster_id: String,
-    started: Instant,
-    leases: Leases,
-    /// The log has this leader's length of lease.
-    lease_noted: OnceCell<()>,
-    /// Held from a plan to its hold, so that the next plan counts it. Taken under the ledger's lock.
-    planning: Mutex<()>,
-    /// Never held while waiting for the ledger's lock.
-    rooms: Mutex<Rooms>,
-    turns: Turns,
-    /// A worker has one round of its drain at a time.
-    rounds: Turns,
-    /// The workers whose drains have a task.
-    draining: Mutex<BTreeSet<String>>,
-    flights: Flights,
-    runs: Runs,
-    /// When the newest backup was taken. Zero until that is known.
-    pub last_backup_ms: AtomicU64,
-    /// Locked for a backup, and for a round of collection or verification.
-    collector: tokio::sync::Mutex<Collector>,
-    tasks: TaskTracker,
+    pub fleet: Arc<Fleet>,
+
+    pub queries: Arc<Queries>,
+    pub sandboxes: Arc<Sandboxes>,
+    pub snapshots: Snapshots,
+    pub access: AccessControl,
+    pub tenants: Tenants,
+    pub watches: Arc<Watches>,
+
+    pub catalog: TemplateCatalog,
+    pub builds: Arc<BuildCoordinator>,
+    pub build_files: BuildFiles,
+
+    pub sessions: Arc<WorkerSessions>,
+    pub liveness: Arc<LivenessMonitor>,
+    pub rescheduler: Arc<Rescheduler>,
+    pub drainer: Arc<Drainer>,
+    pub reclaimer: Arc<Reclaimer>,
+    pub pools: Arc<PoolManager>,
+    pub status: StatusReporter,
+
+    pub collector: Arc<Collector>,
+    pub backups: Arc<Backups>,
 }
 
 impl Leader {
+    /// Brings the ledger up to date for a new term, and starts the background loops.
     pub async fn start(
         replica: Arc<Replica>,
         config: Arc<Config>,
     ) -> Result<Arc<Self>, StartError> {
-        let cluster_id = take_office(&replica, &config).await?;
-        let (header, hosts) = replica.peek(|it| (it.header.clone(), it.hosts.clone()));
-        let known = Vec::from_iter(hosts.keys().cloned());
-        let longest_lease = Duration::from_millis(header.longest_lease_ms());
-        let leader = Arc::new(Self {
-            presence: Presence::new(&known, workers::pace(&config), config.unreachable_after),
-            leases: Leases::new(&known, config.lease, longest_lease),
-            lease_noted: OnceCell::new(),
-            planning: Mutex::default(),
-            rooms: Mutex::default(),
-            replica,
-            stop: CancellationToken::new(),
-            config,
-            cluster_id,
-            started: Instant::now(),
-            turns: Turns::default(),
-            rounds: Turns::default(),
-            draining: Mutex::default(),
-            flights: Flights::default(),
-            runs: Runs::default(),
-            last_backup_ms: AtomicU64::new(0),
-            collector: Default::default(),
-            tasks: TaskTracker::new(),
-        });
-        leader.background(leader.clone().run_timers());
-        leader.background(leader.clone().call_the_roll());
-        leader.background(leader.clone().rehouse_regularly());
-        leader.background(leader.clone().tend_pools());
-        leader.background(leader.clone().collect_regularly());
-        leader.background(leader.clone().back_up_regularly());
-        for (name, _) in hosts.iter().filter(|(_, it)| it.worker.duty() == Duty::Draining) {
-            leader.keep_draining(name);
+        let keys = Keys::new(config.cluster_key.clone());
+        let cluster_id = take_office(&replica, &config, &keys).await?;
+        let leader = Self::new(Arc::new(Context::new(replica, config, cluster_id, keys)));
+        let cx = &leader.cx;
+        cx.spawn(timers::run(cx.clone()));
+        cx.spawn(leader.liveness.clone().call_the_roll());
+        cx.spawn(leader.rescheduler.clone().rehouse_regularly());
+        cx.spawn(leader.pools.clone().tend_pools());
+        cx.spawn(leader.collector.clone().collect_regularly());
+        cx.spawn(leader.backups.clone().back_up_regularly());
+        leader.drainer.resume_drains();
+        Ok(Arc::new(leader))
+    }
+
+    /// Each component uses only those that are made before it, so there are no cycles.
+    fn new(cx: Arc<Context>) -> Self {
+        let fleet = Arc::new(Fleet::new(&cx));
+        let proposer = Arc::new(Proposer::new(&cx, &fleet));
+        let queries = Arc::new(Queries::new(&cx, &fleet));
+        let preparer = Arc::new(TemplatePreparer::new(&cx));
+        let builds = Arc::new(BuildCoordinator::new(&cx, &fleet, &proposer, &preparer));
+        let sandboxes = Arc::new(Sandboxes::new(&cx, &fleet, &proposer, &preparer, &queries));
+        let pools = Arc::new(PoolManager::new(&cx, &fleet, &proposer, &preparer));
+        let reclaimer = Arc::new(Reclaimer::new(&cx));
+        let rescheduler = Arc::new(Rescheduler::new(&cx, &fleet, &proposer, &sandboxes));
+        let sessions = Arc::new(WorkerSessions::new(&cx, &fleet, &pools, &reclaimer, &rescheduler));
+        let collector = Arc::new(Collector::new(&cx));
+        Self {
+            replica: cx.replica.clone(),
+            stop: cx.stop.clone(),
+            snapshots: Snapshots::new(&cx, &fleet, &proposer, &sandboxes),
+            access: AccessControl::new(&cx, &fleet, &proposer, &builds),
+            tenants: Tenants::new(&cx, &proposer),
+            watches: Arc::new(Watches::new(&cx)),
+            catalog: TemplateCatalog::new(&cx, &proposer, &preparer, &builds),
+            build_files: BuildFiles::new(&cx, &proposer),
+            liveness: Arc::new(LivenessMonitor::new(&cx, &fleet, &sessions)),
+            drainer: Arc::new(Drainer::new(&cx, &fleet, &proposer, &sandboxes)),
+            status: StatusReporter::new(&cx, &fleet, &pools),
+            backups: Arc::new(Backups::new(&cx, &collector)),
+            cx,
+            fleet,
+            queries,
+            sandboxes,
+            builds,
+            sessions,
+            rescheduler,
+            reclaimer,
+            pools,
+            collector,
         }
-        Ok(leader)
     }
 
+    /// Cancels this term's tasks, and waits for them to end.
     pub async fn shutdown(&self) {
-        self.stop.cancel();
-        self.tasks.close();
-        self.tasks.wait().await;
+        self.cx.shutdown().await;
     }
 
-    /// Starts work that goes on even if its result is no longer awaited, until shutdown.
+    /// See [`Context::detach`].
     pub fn detach<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
         &self,
         work: F,
     ) -> impl Future<Output = Result<T>> + use<T, F> {
-        let task = self.tasks.spawn(self.stop.clone().run_until_cancelled_owned(work));
-        async { task.await.ok().flatten().unwrap_or_else(|| Err(stopping())) }
+        self.cx.detach(work)
     }
 
-    fn background(&self, work: impl Future<Output = ()> + Send + 'static) {
-        self.tasks.spawn(self.stop.clone().run_until_cancelled_owned(work));
+    pub fn measure(&self, sheet: &mut Sheet) {
+        self.collector.measure(sheet);
+        self.backups.measure(sheet);
+        let failing = self.replica.peek(Ledger::failing_checkpoints);
+        sheet.gauge(
+            "coppice_checkpoints_failing",
+            "Sandboxes whose checkpoints keep failing",
+            failing,
+        );
     }
 }
 
 /// Founds the cluster if need be, checks the key and the bucket, and returns the cluster's id.
-async fn take_office(replica: &Replica, config: &Config) -> Result<String, StartError> {
+async fn take_office(
+    replica: &Replica,
+    config: &Config,
+    keys: &Keys,
+) -> Result<String, StartError> {
     let cluster = loop {
         if let Some(cluster) = replica.peek(|ledger| ledger.header.cluster.clone()) {
             break cluster;
         }
-        let (id, platform_key) =
-            (ClusterId::random(), config.cluster_key.wrap(&DataKey::generate()));
-        let (id, platform_key) = (id.into(), platform_key.into());
+        let (id, platform_key) = (ClusterId::random().into(), keys.new_data_key());
         let cluster = Cluster { id, version: FORMAT, platform_key, ..Cluster::default() };
         replica.commit(Command::Found(cluster)).await?;
     };
     if config.cluster_key.unwrap(&cluster.platform_key).is_err() {
         return Err(StartError::WrongClusterKey { dir: config.data_dir.clone() });
     }
-    authority::found(replica, &config.cluster_key).await?;
+    if replica.peek(|ledger| ledger.header.egress_root.is_none()) {
+        replica.commit(Command::FoundEgress(keys.new_egress_root()?)).await?;
+    }
     // Only members that read this format have taken entries from this leader.
     if let Some(interval_s) = config.checkpoint_s.filter(|_| cluster.version < 4) {
         replica.commit(Command::EnableCheckpoints(interval_s.get())).await?;
@@ -198,6 +231,6 @@ async fn take_office(replica: &Replica, config: &Config) -> Result<String, Start
     for upload in replica.peek(|ledger| ledger.uploads.detach()) {
         replica.commit(Command::CloseUpload(CloseUpload { id: upload.id, product: None })).await?;
     }
-    templates::abandon_builds(replica).await?;
+    abandon_builds(replica).await?;
     Ok(cluster.id.clone())
 }

@@ -1,6 +1,6 @@
 //! Plans for the calls that change a sandbox.
 
-use std::sync::Arc;
+use std::{num::NonZero, sync::Arc};
 
 use coppice_proto::{
     Call, Code, Result, SandboxId,
@@ -12,10 +12,14 @@ use coppice_proto::{
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{
-    Leader, access,
-    calls::{Attempt, Plan},
-    placement::Need,
-    templates::{Preparation, Version},
+    context::Context,
+    fleet::{Fleet, placement::Need},
+    proposer::{Attempt, Plan, Proposer},
+    queries::Queries,
+    templates::{
+        prepare::{Preparation, TemplatePreparer},
+        version::Version,
+    },
     validate,
 };
 use crate::{
@@ -46,13 +50,41 @@ pub enum Demand {
     Nobody,
 }
 
-impl Leader {
-    pub async fn create(self: &Arc<Self>, call: &Call, request: &CreateRequest) -> Result<Route> {
+pub struct Sandboxes {
+    cx: Arc<Context>,
+    fleet: Arc<Fleet>,
+    proposer: Arc<Proposer>,
+    preparer: Arc<TemplatePreparer>,
+    queries: Arc<Queries>,
+}
+
+impl Sandboxes {
+    pub fn new(
+        cx: &Arc<Context>,
+        fleet: &Arc<Fleet>,
+        proposer: &Arc<Proposer>,
+        preparer: &Arc<TemplatePreparer>,
+        queries: &Arc<Queries>,
+    ) -> Self {
+        Self {
+            cx: cx.clone(),
+            fleet: fleet.clone(),
+            proposer: proposer.clone(),
+            preparer: preparer.clone(),
+            queries: queries.clone(),
+        }
+    }
+
+    pub async fn create(&self, call: &Call, request: &CreateRequest) -> Result<Route> {
         loop {
-            match self.attempt(call, |ledger| self.plan_create(ledger, call, request)).await? {
+            match self
+                .proposer
+                .attempt(call, |ledger| self.plan_create(ledger, call, request))
+                .await?
+            {
                 Attempt::Accepted(progress, _) => return progress.answer().await?.into_route(),
                 Attempt::Needs(Obstacle::Missing(work)) => {
-                    self.prepare(*work, Some(&call.tenant)).await?
+                    self.preparer.prepare(*work, Some(&call.tenant)).await?
                 }
                 Attempt::Needs(Obstacle::Exists) => {
                     return self.join_create(call, &request.id).await;
@@ -62,7 +94,7 @@ impl Leader {
     }
 
     async fn join_create(&self, call: &Call, id: &str) -> Result<Route> {
-        let changes = self.replica.feed.subscribe(Topic::Sandbox(id.to_owned()));
+        let changes = self.cx.replica.feed.subscribe(Topic::Sandbox(id.to_owned()));
         let outcome = |ledger: &Ledger| {
             let sandbox = ledger.sandbox(&call.tenant, id)?;
             match (sandbox.state(), &sandbox.reason) {
@@ -74,7 +106,7 @@ impl Leader {
             }
         };
         loop {
-            match self.replica.peek(outcome)? {
+            match self.cx.replica.peek(outcome)? {
                 Some(route) => return Ok(route),
                 None => _ = changes.next().await,
             }
@@ -98,12 +130,12 @@ impl Leader {
         };
         let place = |need: &Need| {
             ledger.check_quota(&call.tenant, Usage::default(), Usage::running(need.size, 1))?;
-            self.placer(ledger).place(need)
+            self.fleet.placer(ledger).place(need)
         };
         let mut settings = Settings::new(request, self.default_checkpoint_s(ledger, &call.tenant))?;
         settings.note_token_key(ledger, &request.token_key);
         if let Some(network) = request.network.clone() {
-            settings.outbound = Some(access::outbound(ledger, &call.tenant, network)?);
+            settings.outbound = Some(validate::outbound(ledger, &call.tenant, network)?);
         }
         let (size, worker, source) = match &request.source {
             Some(create_request::Source::Snapshot(handle)) => {
@@ -160,7 +192,7 @@ impl Leader {
             let restart_ttl = request.lifetime.is_some_and(|change| change.ttl_s.is_some());
             Ok(Command::Update(Update { sandbox: id, version, settings, restart_ttl }))
         };
-        Ok(self.presence.overlay(self.at_once(call, plan).await?.into_route()?))
+        Ok(self.fleet.presence.overlay(self.proposer.at_once(call, plan).await?.into_route()?))
     }
 
     pub async fn delete(&self, call: &Call, handle: &str) -> Result<Route> {
@@ -178,7 +210,7 @@ impl Leader {
         let mut request = ListSandboxesRequest { filter: Some(filter), ..Default::default() };
         let mut doomed = Vec::new();
         loop {
-            let page = self.list_sandboxes(&call, &request).await?;
+            let page = self.queries.list_sandboxes(&call, &request).await?;
             doomed.extend(page.items.into_iter().map(|sandbox| sandbox.id));
             let Some(cursor) = page.next_cursor else { break };
             request.cursor = Some(cursor);
@@ -193,17 +225,20 @@ impl Leader {
 
     async fn bury(&self, call: &Call, handle: String) -> Result<Route> {
         let plan = |ledger: &Ledger| Ok(Command::Delete(ledger.sandbox(&call.tenant, &handle)?.id));
-        self.at_once(call, plan).await?.into_route()
+        self.proposer.at_once(call, plan).await?.into_route()
     }
 
     async fn cleared(&self, route: &Route) {
         if let Some(sandbox) = &route.sandbox {
-            self.replica.feed.cleared(&sandbox.id).await;
+            self.cx.replica.feed.cleared(&sandbox.id).await;
         }
     }
 
     pub async fn pause(&self, call: &Call, handle: &str) -> Result<Route> {
-        self.in_turn(call, handle, |_, sandbox| Ok(Command::Pause(sandbox.id))).await?.into_route()
+        self.proposer
+            .in_turn(call, handle, |_, sandbox| Ok(Command::Pause(sandbox.id)))
+            .await?
+            .into_route()
     }
 
     pub async fn suspend(
@@ -215,7 +250,7 @@ impl Leader {
         let plan = |_: &Ledger, sandbox: Sandbox| {
             Ok(Command::Suspend(Suspend { sandbox: sandbox.id, mint: Mint::random(), suspension }))
         };
-        let route = self.in_turn(call, handle, plan).await?.into_route()?;
+        let route = self.proposer.in_turn(call, handle, plan).await?.into_route()?;
         self.cleared(&route).await;
         Ok(route)
     }
@@ -232,16 +267,17 @@ impl Leader {
                 return self.plan_restore(ledger, sandbox, Demand::Resume);
             }
             ledger.check_growth(&sandbox, size)?;
-            self.await_reclaims(ledger, &sandbox)?;
-            let worker =
-                Some(self.placer(ledger).place(&Need::of(&sandbox, size, None))?.name.clone());
+            self.fleet.await_reclaims(ledger, &sandbox)?;
+            let worker = Some(
+                self.fleet.placer(ledger).place(&Need::of(&sandbox, size, None))?.name.clone(),
+            );
             let disk_only = Some(DiskOnly { size, mint: Mint::random() });
             Ok(Command::Resume(Resume { sandbox: sandbox.id, worker, only_wake: false, disk_only }))
         };
-        self.in_turn(call, &request.sandbox, plan).await?.into_route()
+        self.proposer.in_turn(call, &request.sandbox, plan).await?.into_route()
     }
 
-    pub(super) fn plan_restore(
+    pub fn plan_restore(
         &self,
         ledger: &Ledger,
         sandbox: Sandbox,
@@ -256,7 +292,7 @@ impl Leader {
         let mut worker = None;
         if restores {
             ledger.check_growth(&sandbox, sandbox.size)?;
-            self.await_reclaims(ledger, &sandbox)?;
+            self.fleet.await_reclaims(ledger, &sandbox)?;
             let owed = sandbox.owed.as_ref().filter(|_| only_wake);
             let need = Need {
                 headroom: demand == Demand::Nobody
@@ -265,7 +301,7 @@ impl Leader {
                 home: owed.and_then(|owed| owed.home.as_deref()),
                 ..Need::of(&sandbox, sandbox.size, class)
             };
-            worker = Some(self.placer(ledger).place(&need)?.name.clone());
+            worker = Some(self.fleet.placer(ledger).place(&need)?.name.clone());
         }
         Ok(Command::Resume(Resume { sandbox: sandbox.id, worker, only_wake, disk_only: None }))
     }
@@ -273,23 +309,29 @@ impl Leader {
     pub async fn wake(&self, call: &Call, handle: &str) -> Result<Route> {
         // The key belongs to the request that needs the sandbox awake.
         let call = Call { idempotency: None, ..call.clone() };
-        let id = self.replica.read(|ledger| ledger.sandbox(&call.tenant, handle)).await??.id;
-        let changes = self.replica.feed.subscribe(Topic::Sandbox(id.clone()));
+        let id = self.cx.replica.read(|ledger| ledger.sandbox(&call.tenant, handle)).await??.id;
+        let changes = self.cx.replica.feed.subscribe(Topic::Sandbox(id.clone()));
         loop {
             let read = |ledger: &Ledger| {
                 ledger.sandbox(&call.tenant, &id).map(|sandbox| (ledger.route(&sandbox), sandbox))
             };
-            let (route, sandbox) = self.replica.peek(read)?;
+            let (route, sandbox) = self.cx.replica.peek(read)?;
             if sandbox.wakes() {
                 let plan =
                     |ledger: &Ledger, sandbox| self.plan_restore(ledger, sandbox, Demand::Request);
-                return self.in_turn(&call, &id, plan).await?.into_route();
+                return self.proposer.in_turn(&call, &id, plan).await?.into_route();
             }
             let changing = sandbox.operation().is_some_and(Operation::changes_state);
-            if !changing || self.presence.check_reachable(&sandbox).is_err() {
-                return Ok(self.presence.overlay(route));
+            if !changing || self.fleet.presence.check_reachable(&sandbox).is_err() {
+                return Ok(self.fleet.presence.overlay(route));
             }
             changes.next().await;
         }
+    }
+
+    /// The `checkpoint_s` of a tenant's sandboxes that do not choose one.
+    fn default_checkpoint_s(&self, ledger: &Ledger, tenant: &str) -> Option<u32> {
+        let own = ledger.tenants.get(tenant).and_then(|tenant| tenant.checkpoint_s);
+        own.map_or(self.cx.config.checkpoint_s, NonZero::new).map(NonZero::get)
     }
 }

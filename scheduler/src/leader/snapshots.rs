@@ -1,33 +1,74 @@
-//! Plans for the calls that make, use and delete snapshots.
+//! The calls that take, use, export and delete snapshots.
 
+use std::sync::Arc;
+
+use async_stream::try_stream;
 use coppice_proto::{
     Call, Code, Result, SandboxId,
     cluster::{
-        BranchReply, BranchRequest, CreateSnapshotRequest, RollbackRequest, Route, Snapshot, State,
+        BranchReply, BranchRequest, CreateSnapshotRequest, DiskPiece, RollbackRequest, Route,
+        Snapshot, State, disk_piece::Piece,
+    },
+};
+use coppice_storage::ImageRef;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+
+use super::{
+    context::Context,
+    fleet::{Fleet, placement::Need},
+    proposer::Proposer,
+    sandboxes::Sandboxes,
+    uploads::Registration,
+    validate,
+};
+use crate::{
+    ledger::{Ledger, Usage},
+    storage::store_error,
+    stored::{
+        Branch, Command, Copies, Mint, Rollback, Sandbox, Seat, Settings, TakeSnapshot,
+        open_upload::Parent,
     },
 };
 
-use super::{Leader, access, placement::Need, validate};
-use crate::{
-    ledger::{Ledger, Usage},
-    stored::{Branch, Command, Copies, Mint, Rollback, Sandbox, Seat, Settings, TakeSnapshot},
-};
+const PIECE_BYTES: u64 = 1 << 20;
+const PIECES_AHEAD: usize = 4;
 
-impl Leader {
+pub struct Snapshots {
+    cx: Arc<Context>,
+    fleet: Arc<Fleet>,
+    proposer: Arc<Proposer>,
+    sandboxes: Arc<Sandboxes>,
+}
+
+impl Snapshots {
+    pub fn new(
+        cx: &Arc<Context>,
+        fleet: &Arc<Fleet>,
+        proposer: &Arc<Proposer>,
+        sandboxes: &Arc<Sandboxes>,
+    ) -> Self {
+        Self {
+            cx: cx.clone(),
+            fleet: fleet.clone(),
+            proposer: proposer.clone(),
+            sandboxes: sandboxes.clone(),
+        }
+    }
+
     pub async fn snapshot(&self, call: &Call, request: &CreateSnapshotRequest) -> Result<Snapshot> {
         let keep = validate::keep(request)?;
         let plan = |_: &Ledger, sandbox: Sandbox| {
             let (mint, keep) = (Mint::random(), keep.clone());
             Ok(Command::TakeSnapshot(TakeSnapshot { sandbox: sandbox.id, mint, keep }))
         };
-        self.in_turn(call, &request.sandbox, plan).await?.into_snapshot()
+        self.proposer.in_turn(call, &request.sandbox, plan).await?.into_snapshot()
     }
 
     pub async fn delete_snapshot(&self, call: &Call, handle: &str) -> Result<()> {
         let plan = |ledger: &Ledger| {
             Ok(Command::DeleteSnapshot(ledger.snapshot(&call.tenant, handle)?.about.id))
         };
-        self.at_once(call, plan).await.map(drop)
+        self.proposer.at_once(call, plan).await.map(drop)
     }
 
     pub async fn rollback(&self, call: &Call, request: &RollbackRequest) -> Result<Route> {
@@ -36,7 +77,7 @@ impl Leader {
             ledger.check_growth(sandbox, target.size())?;
             let need = Need::of(sandbox, target.size(), target.about.class);
             let need = Need { near: target.worker.as_deref(), ..need };
-            let worker = self.placer(ledger).place(&need)?.name.clone();
+            let worker = self.fleet.placer(ledger).place(&need)?.name.clone();
             // A worker ends the old VM before it starts the new. Two workers keep no such order.
             let overlaps = sandbox.state() == State::Running && sandbox.worker() != Some(&worker);
             Ok((
@@ -44,12 +85,14 @@ impl Leader {
                 overlaps,
             ))
         };
-        let foreseen =
-            self.replica.peek(|it| choose(it, &it.live_sandbox(&call.tenant, &request.sandbox)?));
+        let foreseen = self
+            .cx
+            .replica
+            .peek(|it| choose(it, &it.live_sandbox(&call.tenant, &request.sandbox)?));
         if let Ok((Rollback { sandbox, .. }, true)) = foreseen
-            && self.replica.recall(call)?.is_none()
+            && self.cx.replica.recall(call)?.is_none()
         {
-            self.pause(&Call { idempotency: None, ..call.clone() }, &sandbox).await?;
+            self.sandboxes.pause(&Call { idempotency: None, ..call.clone() }, &sandbox).await?;
         }
         let plan = |ledger: &Ledger, sandbox: Sandbox| match choose(ledger, &sandbox)? {
             (rollback, false) => Ok(Command::Rollback(rollback)),
@@ -58,7 +101,7 @@ impl Leader {
                 sandbox.id
             ))),
         };
-        self.in_turn(call, &request.sandbox, plan).await?.into_route()
+        self.proposer.in_turn(call, &request.sandbox, plan).await?.into_route()
     }
 
     pub async fn branch(&self, call: &Call, request: &BranchRequest) -> Result<BranchReply> {
@@ -75,14 +118,14 @@ impl Leader {
             settings.exposure.clone_from(&request.exposure);
             settings.extend(&request.labels, &request.env, request.lifetime)?;
             if let Some(network) = request.network.clone() {
-                settings.outbound = Some(access::outbound(ledger, &call.tenant, network)?);
+                settings.outbound = Some(validate::outbound(ledger, &call.tenant, network)?);
             }
             let wanted = Usage::running(source.size, request.count.into());
             ledger.check_quota(&call.tenant, Usage::default(), wanted)?;
             let near = source.worker().or(source.last_worker.as_deref());
             let (need, mut placer) = (
                 Need { near, fresh: true, ..Need::new(source.size, class, &settings) },
-                self.placer(ledger),
+                self.fleet.placer(ledger),
             );
             let seat = |_| {
                 Ok(Seat {
@@ -94,7 +137,41 @@ impl Leader {
             let copies = Copies { settings, seats };
             Ok(Command::Branch(Branch { sandbox: source.id, mint: Mint::random(), copies }))
         };
-        let answer = self.in_turn(call, &request.sandbox, plan).await?;
+        let answer = self.proposer.in_turn(call, &request.sandbox, plan).await?;
         Ok(BranchReply { snapshot: answer.snapshot, items: answer.routes })
+    }
+
+    pub async fn export_disk(
+        &self,
+        call: &Call,
+        handle: &str,
+    ) -> Result<impl Stream<Item = Result<DiskPiece>> + use<>> {
+        let tenant = &call.tenant;
+        let id = self.cx.replica.read(|ledger| ledger.snapshot(tenant, handle)).await??.about.id;
+        let keyring = self.cx.replica.peek(|ledger| self.cx.keys.keyring(ledger, tenant))?;
+        // An upload of nothing, which pins the disk against a delete or a compaction.
+        let pin = Registration::open(&self.cx, tenant, Some(Parent::Snapshot(id))).await?;
+        let disk = ImageRef::from_bytes(&pin.parent.disk).map_err(store_error)?;
+        let disk = self.cx.config.store.image(disk, keyring);
+        let mut ranges = disk.data_ranges().await.map_err(store_error)?;
+        ranges.push(disk.len()..disk.len());
+
+        Ok(try_stream! {
+            let _pin = pin;
+            let mut sent = 0;
+            for range in ranges {
+                if range.start > sent {
+                    yield DiskPiece { piece: Some(Piece::Zeros(range.start - sent)) };
+                }
+                sent = range.end;
+                let offsets = (0..(sent - range.start).div_ceil(PIECE_BYTES))
+                    .map(move |piece| range.start + piece * PIECE_BYTES);
+                let read = |at| disk.read(at, PIECE_BYTES.min(sent - at));
+                let mut reads = stream::iter(offsets).map(read).buffered(PIECES_AHEAD);
+                while let Some(data) = reads.try_next().await.map_err(store_error)? {
+                    yield DiskPiece { piece: Some(Piece::Data(data)) };
+                }
+            }
+        })
     }
 }

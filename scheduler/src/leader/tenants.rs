@@ -1,45 +1,49 @@
 //! Tenants, their quotas and their API keys.
 
-use std::num::NonZero;
+use std::sync::Arc;
 
-use bytes::Bytes;
 use coppice_proto::{
     Call, Code, Idempotency, Result, TenantId,
     cluster::{self, ApiKey, ListKeysRequest, TenantStatus},
     limits,
 };
-use coppice_storage::DataKey;
 
-use super::{Leader, validate};
+use super::{context::Context, proposer::Proposer, validate};
 use crate::{
     ledger::{Index, Ledger, Usage, key_id},
     raft::now_ms,
     stored::{AddKey, Command, SetTenant, Tenant, revoked_access::Subject},
 };
 
-impl Leader {
+pub struct Tenants {
+    cx: Arc<Context>,
+    proposer: Arc<Proposer>,
+}
+
+impl Tenants {
+    pub fn new(cx: &Arc<Context>, proposer: &Arc<Proposer>) -> Self {
+        Self { cx: cx.clone(), proposer: proposer.clone() }
+    }
+
     pub async fn set_tenant(&self, tenant: cluster::Tenant) -> Result<TenantStatus> {
         let (call, quota) = (acting_for(&tenant.name)?, tenant.quota.unwrap_or_default());
         if quota.requests_per_second == Some(0) {
             let message = "requests_per_second must be at least 1, or null for no limit";
             return Err(Code::InvalidRequest.because(message));
         }
-        let set =
-            SetTenant { quota, data_key: self.new_data_key(), checkpoint_s: tenant.checkpoint_s };
-        self.replica.propose(&call, Command::SetTenant(set)).await?;
-        Ok(self.replica.peek(|ledger| status(ledger, tenant)))
-    }
-
-    /// The `checkpoint_s` of a tenant's sandboxes that do not choose one.
-    pub(super) fn default_checkpoint_s(&self, ledger: &Ledger, tenant: &str) -> Option<u32> {
-        let own = ledger.tenants.get(tenant).and_then(|tenant| tenant.checkpoint_s);
-        own.map_or(self.config.checkpoint_s, NonZero::new).map(NonZero::get)
+        let set = SetTenant {
+            quota,
+            data_key: self.cx.keys.new_data_key(),
+            checkpoint_s: tenant.checkpoint_s,
+        };
+        self.cx.replica.propose(&call, Command::SetTenant(set)).await?;
+        Ok(self.cx.replica.peek(|ledger| status(ledger, tenant)))
     }
 
     pub async fn list_tenants(&self) -> Result<Vec<TenantStatus>> {
         let read =
             |ledger: &Ledger| ledger.tenants.all().map(|it| status(ledger, it.into())).collect();
-        self.replica.read(read).await
+        self.cx.replica.read(read).await
     }
 
     /// Lets a key that the host holds act for a tenant, as it may have done before.
@@ -51,7 +55,7 @@ impl Leader {
     ) -> Result<()> {
         let digest = key.digest().to_vec().into();
         let key = ApiKey { digest, tenant: tenant.to_string(), admin, ..ApiKey::default() };
-        let known = self.replica.read(|ledger| ledger.key(&key_id(&key.digest))).await?;
+        let known = self.cx.replica.read(|ledger| ledger.key(&key_id(&key.digest))).await?;
         if known.is_ok_and(|known| known.tenant == key.tenant && known.admin == admin) {
             return Ok(());
         }
@@ -77,12 +81,12 @@ impl Leader {
             }
             Err(_) => validate::key(&key, now_ms()).map(|()| false),
         };
-        if !self.replica.read(is_known).await?? {
+        if !self.cx.replica.read(is_known).await?? {
             // Its receipt is filed under the key's tenant, where no client can send a NUL.
             let apart = |it: Idempotency| Idempotency { key: format!("\0{}", it.key), ..it };
             self.store_key(key, call.idempotency.clone().map(apart)).await?;
         }
-        self.replica.peek(|ledger| ledger.key(&id)).map(with_id).map_err(|_| {
+        self.cx.replica.peek(|ledger| ledger.key(&id)).map(with_id).map_err(|_| {
             Code::Conflict.because(
                 "this request has already made a key, whose secret cannot be shown again; \
                  revoke that one, and use a new idempotency key",
@@ -94,13 +98,13 @@ impl Leader {
         let add = AddKey {
             digest: key.digest,
             admin: key.admin,
-            data_key: self.new_data_key(),
+            data_key: self.cx.keys.new_data_key(),
             description: Some(key.description),
             created_ms: Some(now_ms()),
             expires_ms: key.expires_unix_ms,
         };
         let call = Call { idempotency, ..acting_for(&key.tenant)? };
-        self.replica.propose(&call, Command::AddKey(add)).await.map(drop)
+        self.cx.replica.propose(&call, Command::AddKey(add)).await.map(drop)
     }
 
     /// Oldest first.
@@ -110,20 +114,16 @@ impl Leader {
             (None, Some(tenant)) => ledger.keys.find(Index::Tenant(tenant)).collect(),
             (None, None) => ledger.keys.all().collect(),
         };
-        let mut keys = self.replica.read(read).await?;
+        let mut keys = self.cx.replica.read(read).await?;
         keys.sort_by_key(|key| key.created_unix_ms);
         Ok(keys.into_iter().map(with_id).collect())
     }
 
     pub async fn revoke_key(&self, id: &str) -> Result<()> {
         let plan = |ledger: &Ledger| ledger.key(id).map(|_| Command::RevokeKey(id.to_owned()));
-        self.at_once(&Call::default(), plan).await?;
-        self.log_revocation(Subject::KeyId(id.to_owned())).await;
+        self.proposer.at_once(&Call::default(), plan).await?;
+        self.cx.log_revocation(Subject::KeyId(id.to_owned())).await;
         Ok(())
-    }
-
-    fn new_data_key(&self) -> Bytes {
-        self.config.cluster_key.wrap(&DataKey::generate()).into()
     }
 }
 

@@ -6,15 +6,19 @@ use std::{collections::BTreeMap, ops::RangeInclusive};
 use coppice_proto::{
     Code, Error, Result, SandboxId, SnapshotId,
     cluster::{
-        ApiKey, Captured, Class, CreateSnapshotRequest, Heartbeat, Hello, Images, Reason,
+        ApiKey, Captured, Class, CreateSnapshotRequest, Heartbeat, Hello, Images, Network, Reason,
         SandboxReport, Size, SizeChoice, sandbox_report::News,
     },
     limits,
+    network::Policy,
 };
 use prost::Message;
 
-use super::uploads::references;
-use crate::stored::Keep;
+use crate::{
+    ledger::Ledger,
+    storage::references,
+    stored::{Keep, Outbound},
+};
 
 const NAME_BYTES: usize = 63;
 const LABEL_KEY_BYTES: usize = 256;
@@ -242,4 +246,17 @@ pub fn images(captured: &Captured) -> Result<Images> {
     }
     references(&images).map_err(|error| unsound(&error.message))?;
     Ok(images)
+}
+
+/// Checks a policy, and that each secret in it exists and may go where it is sent.
+pub fn outbound(ledger: &Ledger, tenant: &str, network: Network) -> Result<Outbound> {
+    let policy = Policy::parse(&network)?;
+    for name in policy.secrets() {
+        let secret = ledger.secret(tenant, name).map_err(|missing| {
+            let why = missing.message;
+            Code::InvalidRequest.because(format!("network.credentials: {why}; set it first"))
+        })?;
+        policy.check_use_of_secret(name, &secret.about.hosts)?;
+    }
+    Ok(Outbound { secrets: policy.secrets().into_iter().map(Into::into).collect(), network })
 }

@@ -17,7 +17,7 @@ use futures::Stream;
 use prost::Message;
 use tokio::time::Instant;
 
-use super::{Leader, reads::MESSAGE_BYTES, tenants::with_id};
+use super::{context::Context, queries::MESSAGE_BYTES, tenants::with_id};
 use crate::{
     feed::{Event, Mark, Topic},
     ledger::{Ledger, has_all},
@@ -90,23 +90,31 @@ fn fill<T: Message>(into: &mut Vec<T>, room: &mut usize, mut from: impl Iterator
     }
 }
 
-impl Leader {
+pub struct Watches {
+    cx: Arc<Context>,
+}
+
+impl Watches {
+    pub fn new(cx: &Arc<Context>) -> Self {
+        Self { cx: cx.clone() }
+    }
+
     /// The keys, the tenants and the placed sandboxes, and then each change. Routes are as the log
     /// has them: an ingress may well reach a worker that the scheduler cannot.
     pub fn routes(self: Arc<Self>) -> impl Stream<Item = Result<RouteUpdate>> {
         try_stream! {
-            let changes = self.replica.feed.subscribe(Topic::Routes);
-            let sandboxes = self.replica.read(Ledger::placed).await?.into_iter().collect();
+            let changes = self.cx.replica.feed.subscribe(Topic::Routes);
+            let sandboxes = self.cx.replica.read(Ledger::placed).await?.into_iter().collect();
             let mut briefing = Briefing { sandboxes, ..Briefing::default() };
-            let (mut members, mut first, mut caught_up) = (self.replica.endpoints(), true, false);
+            let (mut members, mut first, mut caught_up) = (self.cx.replica.endpoints(), true, false);
             let mut schedulers = members.borrow_and_update().clone();
-            let mut revoked = self.replica.feed.revocations();
+            let mut revoked = self.cx.replica.feed.revocations();
             let mut revocations = Some(revoked.borrow_and_update().clone());
             loop {
                 let (mut update, complete) =
-                    self.replica.peek(|ledger| (briefing.next(ledger), briefing.is_complete(ledger)));
+                    self.cx.replica.peek(|ledger| (briefing.next(ledger), briefing.is_complete(ledger)));
                 if std::mem::take(&mut first) {
-                    (update.reset, update.port_key) = (true, self.port_key());
+                    (update.reset, update.port_key) = (true, self.cx.keys.port_key());
                 }
                 caught_up |= complete;
                 (update.schedulers, update.revocations) = (std::mem::take(&mut schedulers), revocations.take());
@@ -132,19 +140,19 @@ impl Leader {
         let after: Option<Mark> = request.after.as_deref().map(str::parse).transpose()?;
         let start = |ledger: &Ledger| {
             let mark = after.unwrap_or(Mark::after(ledger.header.revision));
-            self.replica.feed.events_after(mark, ledger, &tenant).map(|_| mark)
+            self.cx.replica.feed.events_after(mark, ledger, &tenant).map(|_| mark)
         };
-        let mut mark = self.replica.read(start).await??;
+        let mut mark = self.cx.replica.read(start).await??;
         Ok(try_stream! {
-            let changes = self.replica.feed.subscribe(Topic::Events);
+            let changes = self.cx.replica.feed.subscribe(Topic::Events);
             let bookmark = |mark: Mark| {
                 LifecycleEvent { id: mark.to_string(), at_unix_ms: now_ms(), sandbox: None }
             };
             yield bookmark(mark);
             let mut spoke = Instant::now();
             loop {
-                let (events, reached) = self.replica.peek(|ledger| {
-                    let (events, reached) = self.replica.feed.events_after(mark, ledger, &tenant)?;
+                let (events, reached) = self.cx.replica.peek(|ledger| {
+                    let (events, reached) = self.cx.replica.feed.events_after(mark, ledger, &tenant)?;
                     let shown = events.into_iter().map(|event| show(ledger, event));
                     Result::<_>::Ok((shown.collect::<Result<Vec<_>>>()?, reached))
                 })?;

@@ -13,90 +13,98 @@ use crate::stored::worker::Duty;
 #[tonic::async_trait]
 impl Admin for Service {
     async fn get_fleet(&self, request: Request<Empty>) -> Reply<FleetStatus> {
-        self.read(request, async |leader, _, _| leader.fleet_status().await).await
+        self.read(request, async |leader, _, _| leader.status.fleet_status().await).await
     }
 
     async fn cordon(&self, request: Request<WorkerRequest>) -> Reply<WorkerChange> {
-        self.run(request, async |leader, _, it| leader.set_duty(&it, Duty::Cordoned).await).await
+        self.run(request, async |leader, _, it| leader.drainer.set_duty(&it, Duty::Cordoned).await)
+            .await
     }
 
     async fn uncordon(&self, request: Request<WorkerRequest>) -> Reply<WorkerChange> {
-        self.run(request, async |leader, _, it| leader.set_duty(&it, Duty::Serving).await).await
+        self.run(request, async |leader, _, it| leader.drainer.set_duty(&it, Duty::Serving).await)
+            .await
     }
 
     async fn drain(&self, request: Request<WorkerRequest>) -> Reply<WorkerChange> {
-        self.run(request, async |leader, _, it| leader.drain(&it).await).await
+        self.run(request, async |leader, _, it| leader.drainer.drain(&it).await).await
     }
 
     async fn declare_lost(&self, request: Request<WorkerRequest>) -> Reply<WorkerChange> {
-        self.run(request, async |leader, _, it| leader.declare_lost(&it).await).await
+        self.run(request, async |leader, _, it| leader.liveness.declare_lost(&it).await).await
     }
 
     async fn revoke_node(&self, request: Request<Revocation>) -> Reply<Revocation> {
-        self.run(request, async |leader, _, it| leader.revoke_node(it).await).await
+        self.run(request, async |leader, _, it| leader.access.revoke_node(it).await).await
     }
 
     async fn set_pool(&self, request: Request<PoolRequest>) -> Reply<Pool> {
-        self.run(request, async |leader, call, it| leader.set_pool(&call, &it).await).await
+        self.run(request, async |leader, call, it| leader.pools.set_pool(&call, &it).await).await
     }
 
     async fn list_pools(&self, request: Request<Empty>) -> Reply<Pools> {
         self.read(request, async |leader, call, _| {
-            Ok(Pools { items: leader.list_pools(&call).await? })
+            Ok(Pools { items: leader.pools.list_pools(&call).await? })
         })
         .await
     }
 
     async fn set_tenant(&self, request: Request<Tenant>) -> Reply<TenantStatus> {
-        self.run(request, async |leader, _, it| leader.set_tenant(it).await).await
+        self.run(request, async |leader, _, it| leader.tenants.set_tenant(it).await).await
     }
 
     async fn list_tenants(&self, request: Request<Empty>) -> Reply<Tenants> {
-        self.read(request, async |leader, _, _| Ok(Tenants { items: leader.list_tenants().await? }))
-            .await
+        self.read(request, async |leader, _, _| {
+            Ok(Tenants { items: leader.tenants.list_tenants().await? })
+        })
+        .await
     }
 
     async fn add_key(&self, request: Request<ApiKey>) -> Reply<ApiKey> {
-        self.run(request, async |leader, call, it| leader.add_key(&call, it).await).await
+        self.run(request, async |leader, call, it| leader.tenants.add_key(&call, it).await).await
     }
 
     async fn list_keys(&self, request: Request<ListKeysRequest>) -> Reply<ApiKeys> {
         self.read(request, async |leader, _, it| {
-            Ok(ApiKeys { items: leader.list_keys(&it).await? })
+            Ok(ApiKeys { items: leader.tenants.list_keys(&it).await? })
         })
         .await
     }
 
     async fn revoke_key(&self, request: Request<KeyRequest>) -> Reply<Empty> {
-        self.run(request, async |leader, _, it| leader.revoke_key(&it.id).await.map(|()| Empty {}))
-            .await
-    }
-
-    async fn take_backup(&self, request: Request<Empty>) -> Reply<Backup> {
-        self.run(request, async |leader, call, _| leader.take_backup(&call).await).await
-    }
-
-    async fn list_backups(&self, request: Request<Empty>) -> Reply<Backups> {
-        self.read(request, async |leader, _, _| {
-            Ok(Backups { items: leader.archive().list().await? })
+        self.run(request, async |leader, _, it| {
+            leader.tenants.revoke_key(&it.id).await.map(|()| Empty {})
         })
         .await
     }
 
+    async fn take_backup(&self, request: Request<Empty>) -> Reply<Backup> {
+        self.run(request, async |leader, call, _| leader.backups.take_backup(&call).await).await
+    }
+
+    async fn list_backups(&self, request: Request<Empty>) -> Reply<Backups> {
+        self.read(request, async |leader, _, _| Ok(Backups { items: leader.backups.list().await? }))
+            .await
+    }
+
     async fn delete_backup(&self, request: Request<BackupRequest>) -> Reply<Empty> {
         self.run(request, async |leader, _, it| {
-            leader.archive().delete(&it.id).await.map(|()| Empty {})
+            leader.backups.delete(&it.id).await.map(|()| Empty {})
         })
         .await
     }
 
     async fn release_collection(&self, request: Request<Empty>) -> Reply<Empty> {
-        self.run(request, async |leader, _, _| leader.release_collection().await.map(|()| Empty {}))
-            .await
+        self.run(request, async |leader, _, _| {
+            leader.collector.release_collection().await.map(|()| Empty {})
+        })
+        .await
     }
 
     async fn list_classes(&self, request: Request<Empty>) -> Reply<Classes> {
-        self.read(request, async |leader, _, _| Ok(Classes { items: leader.classes().await? }))
-            .await
+        self.read(request, async |leader, _, _| {
+            Ok(Classes { items: leader.status.classes().await? })
+        })
+        .await
     }
 }

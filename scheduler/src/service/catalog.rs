@@ -11,54 +11,64 @@ use super::{Reply, Service};
 #[tonic::async_trait]
 impl Catalog for Service {
     async fn start_build(&self, request: Request<StartBuildRequest>) -> Reply<Build> {
-        self.run(request, async |leader, call, it| leader.start_build(&call, it).await).await
+        self.run(request, async |leader, call, it| leader.builds.start_build(&call, it).await).await
     }
 
     async fn list_builds(&self, request: Request<TemplateRequest>) -> Reply<Builds> {
         self.read(request, async |leader, call, it| {
-            Ok(Builds { items: leader.list_builds(&call, &it.template).await? })
+            Ok(Builds { items: leader.catalog.list_builds(&call, &it.template).await? })
         })
         .await
     }
 
     async fn read_build(&self, request: Request<ReadBuildRequest>) -> Reply<BuildLog> {
-        self.read(request, async |leader, call, it| leader.read_build(&call, &it).await).await
+        self.read(request, async |leader, call, it| leader.builds.read_build(&call, &it).await)
+            .await
     }
 
     async fn cancel_build(&self, request: Request<BuildName>) -> Reply<Build> {
-        self.run(request, async |leader, call, it| leader.cancel_build(&call, &it.name).await).await
+        self.run(request, async |leader, call, it| {
+            leader.builds.cancel_build(&call, &it.name).await
+        })
+        .await
     }
 
     async fn set_tag(&self, request: Request<TagRequest>) -> Reply<Build> {
-        self.run(request, async |leader, call, it| leader.set_tag(&call, &it).await).await
+        self.run(request, async |leader, call, it| leader.catalog.set_tag(&call, &it).await).await
     }
 
     async fn delete_tag(&self, request: Request<TagRequest>) -> Reply<Empty> {
         self.run(request, async |leader, call, it| {
-            leader.delete_tag(&call, &it).await.map(|()| Empty {})
+            leader.catalog.delete_tag(&call, &it).await.map(|()| Empty {})
         })
         .await
     }
 
     async fn delete_template(&self, request: Request<TemplateRequest>) -> Reply<Empty> {
         self.run(request, async |leader, call, it| {
-            leader.delete_template(&call, &it.template).await.map(|()| Empty {})
+            leader.catalog.delete_template(&call, &it.template).await.map(|()| Empty {})
         })
         .await
     }
 
     async fn get_build_file(&self, request: Request<BuildName>) -> Reply<BuildFile> {
-        self.read(request, async |leader, call, it| leader.build_file(&call, &it.name).await).await
+        self.read(request, async |leader, call, it| {
+            leader.build_files.build_file(&call, &it.name).await
+        })
+        .await
     }
 
     /// As a read, since it need not go on without its caller, nor hold up a change of leader.
     async fn put_build_file(&self, request: Request<Streaming<BuildFilePart>>) -> Reply<BuildFile> {
-        self.read(request, async |leader, call, it| leader.put_build_file(&call, it).await).await
+        self.read(request, async |leader, call, it| {
+            leader.build_files.put_build_file(&call, it).await
+        })
+        .await
     }
 
     async fn clear_build_cache(&self, request: Request<Empty>) -> Reply<Empty> {
         self.run(request, async |leader, call, _| {
-            leader.clear_build_cache(&call).await.map(|()| Empty {})
+            leader.build_files.clear_build_cache(&call).await.map(|()| Empty {})
         })
         .await
     }

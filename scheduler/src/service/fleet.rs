@@ -16,19 +16,22 @@ impl Fleet for Service {
     async fn attend(&self, request: Request<Hello>) -> Reply<Replies<Orders>> {
         let (peer, hello) = (Peer::of(&request).clone(), request.into_inner());
         let leader = self.leader().await?;
-        leader.register(&peer, &hello).await?;
-        Ok(self.stream(&leader, leader.clone().orders(peer, hello)))
+        leader.sessions.register(&peer, &hello).await?;
+        Ok(self.stream(&leader, leader.sessions.clone().orders(peer, hello)))
     }
 
     async fn renew(&self, request: Request<Heartbeat>) -> Reply<Lease> {
         let peer = Peer::of(&request).clone();
-        self.read(request, async |leader, _, heartbeat| leader.renew(&peer, heartbeat).await).await
+        self.read(request, async |leader, _, heartbeat| {
+            leader.sessions.renew(&peer, heartbeat).await
+        })
+        .await
     }
 
     async fn evict(&self, request: Request<EvictRequest>) -> Reply<Empty> {
         let peer = Peer::of(&request).clone();
         self.run(request, async move |leader, _, it| {
-            leader.evict(&peer, &it).await.map(|()| Empty {})
+            leader.rescheduler.evict(&peer, &it).await.map(|()| Empty {})
         })
         .await
     }
@@ -36,19 +39,19 @@ impl Fleet for Service {
     async fn reclaim(&self, request: Request<ReclaimRequest>) -> Reply<Empty> {
         let peer = Peer::of(&request).clone();
         self.run(request, async move |leader, _, it| {
-            leader.reclaim(&peer, &it.record).await.map(|()| Empty {})
+            leader.reclaimer.reclaim(&peer, &it.record).await.map(|()| Empty {})
         })
         .await
     }
 
     async fn list_workers(&self, request: Request<Empty>) -> Reply<Endpoints> {
-        self.read(request, async |leader, _, _| Ok(leader.worker_endpoints())).await
+        self.read(request, async |leader, _, _| Ok(leader.sessions.worker_endpoints())).await
     }
 
     async fn report(&self, request: Request<SandboxReport>) -> Reply<Empty> {
         let peer = Peer::of(&request).clone();
         self.run(request, async move |leader, _, report| {
-            leader.report(&peer, report).await.map(|()| Empty {})
+            leader.sessions.report(&peer, report).await.map(|()| Empty {})
         })
         .await
     }

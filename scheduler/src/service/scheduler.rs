@@ -23,38 +23,44 @@ impl Scheduler for Service {
     type WatchEventsStream = Replies<LifecycleEvent>;
 
     async fn create_sandbox(&self, request: Request<CreateRequest>) -> Reply<Route> {
-        self.run(request, async |leader, call, it| leader.create(&call, &it).await).await
+        self.run(request, async |leader, call, it| leader.sandboxes.create(&call, &it).await).await
     }
 
     async fn get_sandbox(&self, request: Request<SandboxRequest>) -> Reply<Route> {
-        self.read(request, async |leader, call, it| leader.route(&call, &it.sandbox).await).await
+        self.read(request, async |leader, call, it| leader.queries.route(&call, &it.sandbox).await)
+            .await
     }
 
     async fn locate(&self, request: Request<SandboxRequest>) -> Reply<Route> {
-        self.read(request, async |leader, _, it| leader.locate(&it.sandbox).await).await
+        self.read(request, async |leader, _, it| leader.queries.locate(&it.sandbox).await).await
     }
 
     async fn list_sandboxes(&self, request: Request<ListSandboxesRequest>) -> Reply<SandboxPage> {
-        self.read(request, async |leader, call, it| leader.list_sandboxes(&call, &it).await).await
+        self.read(request, async |leader, call, it| leader.queries.list_sandboxes(&call, &it).await)
+            .await
     }
 
     async fn update_sandbox(&self, request: Request<UpdateRequest>) -> Reply<Route> {
-        self.run(request, async |leader, call, it| leader.update(&call, &it).await).await
+        self.run(request, async |leader, call, it| leader.sandboxes.update(&call, &it).await).await
     }
 
     async fn delete_sandbox(&self, request: Request<SandboxRequest>) -> Reply<Route> {
-        self.run(request, async |leader, call, it| leader.delete(&call, &it.sandbox).await).await
+        self.run(request, async |leader, call, it| {
+            leader.sandboxes.delete(&call, &it.sandbox).await
+        })
+        .await
     }
 
     async fn delete_sandboxes(&self, request: Request<SandboxFilter>) -> Reply<Routes> {
         self.run(request, async |leader, call, filter| {
-            Ok(Routes { items: leader.delete_all(&call, filter).await? })
+            Ok(Routes { items: leader.sandboxes.delete_all(&call, filter).await? })
         })
         .await
     }
 
     async fn pause(&self, request: Request<SandboxRequest>) -> Reply<Route> {
-        self.run(request, async |leader, call, it| leader.pause(&call, &it.sandbox).await).await
+        self.run(request, async |leader, call, it| leader.sandboxes.pause(&call, &it.sandbox).await)
+            .await
     }
 
     async fn suspend(&self, request: Request<SuspendRequest>) -> Reply<Route> {
@@ -62,64 +68,70 @@ impl Scheduler for Service {
             let [drop_memory, wakeable] =
                 [it.drop_memory, it.wakeable].map(|on| on.then_some(true));
             let suspension = Suspension { drop_memory, wakeable, ..Cause::Request.into() };
-            leader.suspend(&call, &it.sandbox, suspension).await
+            leader.sandboxes.suspend(&call, &it.sandbox, suspension).await
         })
         .await
     }
 
     async fn resume(&self, request: Request<ResumeRequest>) -> Reply<Route> {
-        self.run(request, async |leader, call, it| leader.resume(&call, &it).await).await
+        self.run(request, async |leader, call, it| leader.sandboxes.resume(&call, &it).await).await
     }
 
     async fn wake(&self, request: Request<SandboxRequest>) -> Reply<Route> {
-        self.run(request, async |leader, call, it| leader.wake(&call, &it.sandbox).await).await
-    }
-
-    async fn rollback(&self, request: Request<RollbackRequest>) -> Reply<Route> {
-        self.run(request, async |leader, call, it| leader.rollback(&call, &it).await).await
-    }
-
-    async fn branch(&self, request: Request<BranchRequest>) -> Reply<BranchReply> {
-        self.run(request, async |leader, call, it| leader.branch(&call, &it).await).await
-    }
-
-    async fn revoke_tokens(&self, request: Request<SandboxRequest>) -> Reply<Route> {
-        self.run(request, async |leader, call, it| leader.revoke_tokens(&call, &it.sandbox).await)
+        self.run(request, async |leader, call, it| leader.sandboxes.wake(&call, &it.sandbox).await)
             .await
     }
 
+    async fn rollback(&self, request: Request<RollbackRequest>) -> Reply<Route> {
+        self.run(request, async |leader, call, it| leader.snapshots.rollback(&call, &it).await)
+            .await
+    }
+
+    async fn branch(&self, request: Request<BranchRequest>) -> Reply<BranchReply> {
+        self.run(request, async |leader, call, it| leader.snapshots.branch(&call, &it).await).await
+    }
+
+    async fn revoke_tokens(&self, request: Request<SandboxRequest>) -> Reply<Route> {
+        self.run(request, async |leader, call, it| {
+            leader.access.revoke_tokens(&call, &it.sandbox).await
+        })
+        .await
+    }
+
     async fn set_network(&self, request: Request<SetNetworkRequest>) -> Reply<Route> {
-        self.run(request, async |leader, call, it| leader.set_network(&call, &it).await).await
+        self.run(request, async |leader, call, it| leader.access.set_network(&call, &it).await)
+            .await
     }
 
     async fn set_secret(&self, request: Request<SecretValue>) -> Reply<Empty> {
         self.run(request, async |leader, call, secret| {
             let request = PutSecretRequest { secret: Some(secret), ..Default::default() };
-            leader.set_secret(&call, request).await.map(|_| Empty {})
+            leader.access.set_secret(&call, request).await.map(|_| Empty {})
         })
         .await
     }
 
     async fn put_secret(&self, request: Request<PutSecretRequest>) -> Reply<Secret> {
-        self.run(request, async |leader, call, it| leader.set_secret(&call, it).await).await
+        self.run(request, async |leader, call, it| leader.access.set_secret(&call, it).await).await
     }
 
     async fn delete_secret(&self, request: Request<SecretRequest>) -> Reply<Empty> {
         self.run(request, async |leader, call, it| {
-            leader.delete_secret(&call, &it.name).await.map(|()| Empty {})
+            leader.access.delete_secret(&call, &it.name).await.map(|()| Empty {})
         })
         .await
     }
 
     async fn list_secrets(&self, request: Request<Empty>) -> Reply<SecretList> {
         self.read(request, async |leader, call, _| {
-            Ok(SecretList { items: leader.list_secrets(&call).await? })
+            Ok(SecretList { items: leader.access.list_secrets(&call).await? })
         })
         .await
     }
 
     async fn create_snapshot(&self, request: Request<CreateSnapshotRequest>) -> Reply<Snapshot> {
-        self.run(request, async |leader, call, it| leader.snapshot(&call, &it).await).await
+        self.run(request, async |leader, call, it| leader.snapshots.snapshot(&call, &it).await)
+            .await
     }
 
     async fn get_snapshot(&self, request: Request<SnapshotRequest>) -> Reply<Snapshot> {
@@ -131,12 +143,13 @@ impl Scheduler for Service {
     }
 
     async fn list_snapshots(&self, request: Request<ListSnapshotsRequest>) -> Reply<SnapshotPage> {
-        self.read(request, async |leader, call, it| leader.list_snapshots(&call, &it).await).await
+        self.read(request, async |leader, call, it| leader.queries.list_snapshots(&call, &it).await)
+            .await
     }
 
     async fn delete_snapshot(&self, request: Request<SnapshotRequest>) -> Reply<Empty> {
         self.run(request, async |leader, call, it| {
-            leader.delete_snapshot(&call, &it.snapshot).await.map(|()| Empty {})
+            leader.snapshots.delete_snapshot(&call, &it.snapshot).await.map(|()| Empty {})
         })
         .await
     }
@@ -144,27 +157,27 @@ impl Scheduler for Service {
     async fn export_disk(&self, request: Request<SnapshotRequest>) -> Reply<Replies<DiskPiece>> {
         let (call, handle) = (Call::of(&request), &request.get_ref().snapshot);
         let leader = self.leader().await?;
-        Ok(self.stream(&leader, leader.export_disk(&call, handle).await?))
+        Ok(self.stream(&leader, leader.snapshots.export_disk(&call, handle).await?))
     }
 
     async fn list_templates(&self, request: Request<Empty>) -> Reply<Templates> {
         self.read(request, async |leader, call, _| {
-            Ok(Templates { items: leader.templates(&call).await? })
+            Ok(Templates { items: leader.catalog.templates(&call).await? })
         })
         .await
     }
 
     async fn verify(&self, request: Request<Empty>) -> Reply<Verification> {
-        self.run(request, async |leader, _, _| leader.verify().await).await
+        self.run(request, async |leader, _, _| leader.collector.verify().await).await
     }
 
     async fn collect(&self, request: Request<Empty>) -> Reply<Collection> {
-        self.run(request, async |leader, _, _| leader.collect().await).await
+        self.run(request, async |leader, _, _| leader.collector.collect().await).await
     }
 
     async fn watch_routes(&self, _: Request<Empty>) -> Reply<Replies<RouteUpdate>> {
         let leader = self.leader().await?;
-        Ok(self.stream(&leader, leader.clone().routes()))
+        Ok(self.stream(&leader, leader.watches.clone().routes()))
     }
 
     async fn watch_events(
@@ -172,6 +185,6 @@ impl Scheduler for Service {
         request: Request<WatchEventsRequest>,
     ) -> Reply<Replies<LifecycleEvent>> {
         let (leader, tenant) = (self.leader().await?, Call::of(&request).tenant);
-        Ok(self.stream(&leader, leader.clone().events(tenant, request.into_inner()).await?))
+        Ok(self.stream(&leader, leader.watches.clone().events(tenant, request.into_inner()).await?))
     }
 }

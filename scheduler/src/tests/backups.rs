@@ -222,7 +222,7 @@ async fn each_restore_outranks_all_that_came_before_it() {
 
     let former =
         Scheduler::start(Config { data_dir: first_folder, ..rig.config.clone() }).await.unwrap();
-    let refusal = former.leader().await.collect().await.unwrap_err().message;
+    let refusal = former.leader().await.collector.collect().await.unwrap_err().message;
     assert!(refusal.contains("incarnations/3"), "{refusal}");
     former.shutdown().await;
 }
@@ -335,7 +335,7 @@ async fn the_backup_of_every_release_restores() {
         let config = config(dir.path());
         assert_eq!(backup::restore(&config, None, None).await.unwrap().missing_chunks, 0);
         let leader = Scheduler::start(config).await.unwrap();
-        let report = leader.leader().await.verify().await.unwrap();
+        let report = leader.leader().await.collector.verify().await.unwrap();
         assert_eq!((report.snapshots, report.faults), (4, vec![]));
         leader.shutdown().await;
     }

@@ -57,7 +57,7 @@ async fn a_request_waits_through_a_move_that_a_restart_interrupts() {
     rig.restart().await;
     other.attend();
     let leader = rig.scheduler.leader().await;
-    until("return", async || (!leader.presence.is_away("other")).then_some(())).await;
+    until("return", async || (!leader.fleet.presence.is_away("other")).then_some(())).await;
     assert!(drain.await.unwrap().unwrap_err().code.retryable());
 
     let wake = tokio::spawn(call!(rig, wake, of("s0")));

@@ -65,7 +65,10 @@ async fn a_sandbox_evicted_for_memory_returns_unasked_only_to_ample_room() {
     rig.report_memory(ample - 1).await;
     assert_eq!(view(call!(rig, wake, of("wanted")).await).state(), State::Running);
     let leader = rig.scheduler.leader().await;
-    assert_eq!(leader.rehouse(sandboxes[1].id.clone()).await.unwrap_err().code, Code::NoCapacity);
+    assert_eq!(
+        leader.rescheduler.rehouse(sandboxes[1].id.clone()).await.unwrap_err().code,
+        Code::NoCapacity
+    );
     assert_eq!(rig.get("idle").await.reason.unwrap().code, "memory_pressure");
     rig.report_memory(ample).await;
     rig.reaches("idle", State::Running).await;

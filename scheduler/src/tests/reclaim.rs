@@ -81,7 +81,8 @@ async fn a_record_is_refused_if_it_is_forged_anothers_or_out_of_date() {
         assert_eq!(rig.reclaim(&orders).await, Err(Code::StaleEpoch));
     }
     let other = Peer::Node(Node { role: Role::Worker, name: "other".into(), admitted_unix_ms: 1 });
-    let refusal = rig.scheduler.leader().await.reclaim(&other, &late.record).await.unwrap_err();
+    let refusal =
+        rig.scheduler.leader().await.reclaimer.reclaim(&other, &late.record).await.unwrap_err();
     assert_eq!(refusal.code, Code::Forbidden);
     admin!(rig, release_collection, Empty {}).await.unwrap();
     assert_eq!(rig.reclaim(&late).await, Err(Code::StaleEpoch));
@@ -120,7 +121,7 @@ async fn a_second_restore_from_a_later_backup_reclaims_the_same_vms() {
         rig.stop().await;
         rig.restore(Some(&backup)).await;
         let hello = rig.worker.hello.clone();
-        rig.scheduler.leader().await.register(&Peer::Local, &hello).await.unwrap();
+        rig.scheduler.leader().await.sessions.register(&Peer::Local, &hello).await.unwrap();
         rig.reclaim(&orders).await.unwrap();
         rig.worker.attend();
     }

@@ -65,7 +65,10 @@ async fn a_store_that_is_down_stops_only_the_first_start() {
     assert!(matches!(Scheduler::start(down.clone()).await, Err(StartError::Store(_))));
     Scheduler::start(sound).await.unwrap().shutdown().await;
     let scheduler = Scheduler::start(down).await.unwrap();
-    assert_eq!(scheduler.leader().await.collect().await.unwrap_err().code, Code::StoreUnavailable);
+    assert_eq!(
+        scheduler.leader().await.collector.collect().await.unwrap_err().code,
+        Code::StoreUnavailable
+    );
     scheduler.shutdown().await;
 }
 

@@ -157,12 +157,12 @@ async fn a_lost_worker_gives_up_its_sandboxes_and_its_certificate() {
     assert_eq!(rig.fleet().await.revocations[0].name, "stand-in");
 
     let (leader, hello) = (rig.scheduler.leader().await, &rig.worker.hello);
-    assert_eq!(leader.register(&old, hello).await.unwrap_err().code, Code::Unauthorized);
-    leader.register(&certified("stand-in", now_ms() + 1), hello).await.unwrap();
+    assert_eq!(leader.sessions.register(&old, hello).await.unwrap_err().code, Code::Unauthorized);
+    leader.sessions.register(&certified("stand-in", now_ms() + 1), hello).await.unwrap();
     let back = rig.fleet().await.workers.pop().unwrap();
     assert_eq!((back.condition(), back.sandboxes), (Condition::Unreachable, 0), "until it attends");
     assert_eq!(
-        leader.renew(&old, rig.worker.heartbeat()).await.unwrap_err().code,
+        leader.sessions.renew(&old, rig.worker.heartbeat()).await.unwrap_err().code,
         Code::Unauthorized
     );
 }
@@ -173,13 +173,13 @@ async fn a_worker_acts_only_as_itself() {
     let id = rig.create("a").await.id;
     let (leader, other) = (rig.scheduler.leader().await, certified("other", 1));
     let mut outcomes = vec![
-        leader.register(&other, &rig.worker.hello).await,
-        leader.renew(&other, rig.worker.heartbeat()).await.map(drop),
+        leader.sessions.register(&other, &rig.worker.hello).await,
+        leader.sessions.renew(&other, rig.worker.heartbeat()).await.map(drop),
     ];
     for news in [News::Died(Reason::default()), News::Enforced(9), News::Health(Health::default())]
     {
         let report = SandboxReport { sandbox: id.clone(), epoch: 1, news: Some(news) };
-        outcomes.push(leader.report(&other, report).await);
+        outcomes.push(leader.sessions.report(&other, report).await);
     }
     assert!(outcomes.into_iter().all(|it| it.unwrap_err().code == Code::Forbidden));
     assert_eq!(rig.get("a").await.state(), State::Running);
@@ -197,10 +197,10 @@ async fn a_worker_that_is_only_away_is_neither_given_a_sandbox_nor_declared_lost
 
     rig.worker.leave();
     let leader = rig.scheduler.leader().await;
-    until("absence", async || leader.presence.is_away("stand-in").then_some(())).await;
+    until("absence", async || leader.fleet.presence.is_away("stand-in").then_some(())).await;
     let request = worker("stand-in");
     let (declared, ()) =
-        tokio::join!(biased; leader.declare_lost(&request), async { rig.worker.attend() });
+        tokio::join!(biased; leader.liveness.declare_lost(&request), async { rig.worker.attend() });
     assert_eq!(declared.unwrap_err().code, Code::Conflict);
 }
 
@@ -214,7 +214,7 @@ async fn a_move_is_called_off_if_its_target_goes_during_the_upload() {
     rig.worker.holding().await;
     target.leave();
     let leader = rig.scheduler.leader().await;
-    until("absence", async || leader.presence.is_away("target").then_some(())).await;
+    until("absence", async || leader.fleet.presence.is_away("target").then_some(())).await;
     rig.worker.release();
     assert_eq!(drain.await.unwrap().unwrap().sandboxes[0].outcome(), Outcome::Stuck);
     let sandbox = rig.get("a").await;
@@ -228,20 +228,31 @@ async fn another_folder_takes_a_name_only_when_it_holds_nothing() {
     let (leader, peer) = (rig.scheduler.leader().await, certified("stand-in", 1));
     let hello = Hello { folder_id: "second".into(), ..rig.worker.hello.clone() };
     let heartbeat = Heartbeat { folder_id: "second".into(), ..rig.worker.heartbeat() };
-    assert!(leader.register(&peer, &hello).await.unwrap_err().message.contains("declare it lost"));
-    assert_eq!(leader.renew(&peer, heartbeat.clone()).await.unwrap_err().code, Code::Forbidden);
+    assert!(
+        leader
+            .sessions
+            .register(&peer, &hello)
+            .await
+            .unwrap_err()
+            .message
+            .contains("declare it lost")
+    );
+    assert_eq!(
+        leader.sessions.renew(&peer, heartbeat.clone()).await.unwrap_err().code,
+        Code::Forbidden
+    );
     rig.suspend("a").await.unwrap();
-    leader.register(&peer, &hello).await.unwrap();
-    leader.renew(&peer, heartbeat).await.unwrap();
-    assert_eq!(leader.worker_endpoints().items, [hello.endpoint]);
-    assert!(leader.renew(&peer, rig.worker.heartbeat()).await.is_err());
+    leader.sessions.register(&peer, &hello).await.unwrap();
+    leader.sessions.renew(&peer, heartbeat).await.unwrap();
+    assert_eq!(leader.sessions.worker_endpoints().items, [hello.endpoint]);
+    assert!(leader.sessions.renew(&peer, rig.worker.heartbeat()).await.is_err());
 }
 
 #[tokio::test]
 async fn a_worker_that_registers_and_never_attends_falls_silent() {
     let rig = Rig::with(|config| config.unreachable_after = Duration::from_millis(100)).await;
     let hello = Hello { name: "brief".into(), ..rig.worker.hello.clone() };
-    rig.scheduler.leader().await.register(&Peer::Local, &hello).await.unwrap();
+    rig.scheduler.leader().await.sessions.register(&Peer::Local, &hello).await.unwrap();
     let condition = async || rig.fleet().await.workers[0].condition();
     until("silence", async || (condition().await == Condition::Unreachable).then_some(())).await;
 }
@@ -256,7 +267,8 @@ async fn a_revocation_reaches_gateways_outlasts_a_restart_and_ends_a_workers_ord
     assert_eq!(revoke(&rig, "scheduler").await.unwrap_err().code, Code::InvalidRequest);
     let (old, hello) = (certified("stand-in", now_ms()), rig.worker.hello.clone());
     let mut routes = call!(rig, watch_routes, Empty {}).await.unwrap();
-    let mut orders = Box::pin(rig.scheduler.leader().await.orders(old.clone(), hello.clone()));
+    let mut orders =
+        Box::pin(rig.scheduler.leader().await.sessions.clone().orders(old.clone(), hello.clone()));
     assert_eq!(orders.next().await.unwrap().unwrap().revocations, Some(Revocations::default()));
 
     let all = Some(Revocations { items: vec![revoke(&rig, "worker").await.unwrap()] });
@@ -269,6 +281,6 @@ async fn a_revocation_reaches_gateways_outlasts_a_restart_and_ends_a_workers_ord
     rig.restart().await;
     let mut routes = call!(rig, watch_routes, Empty {}).await.unwrap();
     assert_eq!(routes.message().await.unwrap().unwrap().revocations, all);
-    let refusal = rig.scheduler.leader().await.register(&old, &hello).await.unwrap_err();
+    let refusal = rig.scheduler.leader().await.sessions.register(&old, &hello).await.unwrap_err();
     assert_eq!(refusal.code, Code::Unauthorized);
 }

@@ -11,8 +11,9 @@ use tonic::Streaming;
 
 use super::request;
 use crate::{
-    leader::{Leader, uploads::store_error, validate::invalid},
+    leader::{context::Context, proposer::Proposer, uploads::Registration, validate::invalid},
     ledger::Ledger,
+    storage::store_error,
     stored::{Command, Piece, deliver, piece::Kind},
 };
 
@@ -27,13 +28,22 @@ pub fn find(ledger: &Ledger, tenant: &str, name: &str) -> Result<BuildFile> {
     Ok(BuildFile { name: piece.name, bytes, expires_unix_ms: piece.expires_ms })
 }
 
-impl Leader {
+pub struct BuildFiles {
+    cx: Arc<Context>,
+    proposer: Arc<Proposer>,
+}
+
+impl BuildFiles {
+    pub fn new(cx: &Arc<Context>, proposer: &Arc<Proposer>) -> Self {
+        Self { cx: cx.clone(), proposer: proposer.clone() }
+    }
+
     pub async fn build_file(&self, call: &Call, name: &str) -> Result<BuildFile> {
-        self.replica.read(|ledger| find(ledger, &call.tenant, name)).await?
+        self.cx.replica.read(|ledger| find(ledger, &call.tenant, name)).await?
     }
 
     pub async fn put_build_file(
-        self: &Arc<Self>,
+        &self,
         call: &Call,
         mut parts: Streaming<BuildFilePart>,
     ) -> Result<BuildFile> {
@@ -42,7 +52,7 @@ impl Leader {
             return Err(invalid("a build file must begin with its name".into()));
         };
         request::file_name(&name)?;
-        let registration = self.register_upload(&call.tenant, None).await?;
+        let registration = Registration::open(&self.cx, &call.tenant, None).await?;
         let upload = registration.begin()?;
         let (mut file, mut size) = (upload.appender(), 0);
         loop {
@@ -62,10 +72,10 @@ impl Leader {
         upload.finish().await.map_err(store_error)?;
         let piece = Piece::new(&call.tenant, Kind::File, &name, image);
         registration.deliver(deliver::Part::Piece(piece)).await?;
-        self.replica.peek(|ledger| find(ledger, &call.tenant, &name))
+        self.cx.replica.peek(|ledger| find(ledger, &call.tenant, &name))
     }
 
     pub async fn clear_build_cache(&self, call: &Call) -> Result<()> {
-        self.at_once(call, |_| Ok(Command::ClearPieces(Empty {}))).await.map(drop)
+        self.proposer.at_once(call, |_| Ok(Command::ClearPieces(Empty {}))).await.map(drop)
     }
 }

@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use coppice_mesh::{Callee, Link};
 use coppice_proto::{
     Code, Error, Result,
     cluster::{
@@ -20,7 +19,11 @@ use tonic::Status;
 
 use super::{built_in, journal::Journal};
 use crate::{
-    leader::{Leader, uploads::UPLOAD_TIME, validate},
+    leader::{
+        context::Context,
+        uploads::{Registration, UPLOAD_TIME},
+        validate,
+    },
     ledger::Ledger,
     stored::{Flavor, Template, WarmMachine, close_upload::Product, open_upload::Parent},
 };
@@ -30,7 +33,7 @@ const PROGRESS_BYTES: usize = 256;
 const FLIGHTS_PER_TENANT: usize = 8;
 
 impl Flavor {
-    pub(in crate::leader) fn on(worker: &Hello, template: &str, size: Size) -> Self {
+    pub fn on(worker: &Hello, template: &str, size: Size) -> Self {
         let (class, guest_version) = (worker.class.clone(), worker.guest_version.clone());
         Self { template: template.into(), class: class.unwrap_or_default(), guest_version, size }
     }
@@ -38,7 +41,7 @@ impl Flavor {
 
 impl Template {
     /// A built-in one's comes with the release, and not from the record.
-    pub(super) fn setup(self) -> Option<Setup> {
+    pub fn setup(self) -> Option<Setup> {
         self.setup.or_else(|| (built_in::find(&self.name)?.setup)())
     }
 }
@@ -77,7 +80,7 @@ impl Preparation {
         }
     }
 
-    pub(super) fn makes_a_disk(&self) -> bool {
+    pub fn makes_a_disk(&self) -> bool {
         self.stage == Stage::Disk
     }
 
@@ -86,10 +89,6 @@ impl Preparation {
         Code::BuildFailed.because(format!("cannot build template {template} on {worker}: {why}"))
     }
 }
-
-/// The preparations under way, by key.
-#[derive(Default)]
-pub struct Flights(Mutex<BTreeMap<String, Flight>>);
 
 struct Flight {
     outcome: Shared<BoxFuture<'static, Result<()>>>,
@@ -100,32 +99,21 @@ struct Flight {
     cancel: CancellationToken,
 }
 
-impl Flights {
-    pub(super) fn progress(&self, template: &str) -> Option<String> {
-        Some(self.0.lock().values().find(|flight| flight.template == template)?.progress.clone())
-    }
-
-    pub(super) fn cancel(&self, is_meant: impl Fn(&str) -> bool) {
-        let flights = self.0.lock();
-        flights.values().filter(|it| is_meant(&it.template)).for_each(|it| it.cancel.cancel());
-    }
-
-    fn report(&self, key: &str, progress: &str) {
-        if let Some(flight) = self.0.lock().get_mut(key) {
-            flight.progress = validate::clip(progress, PROGRESS_BYTES).into();
-        }
-    }
+pub struct TemplatePreparer {
+    cx: Arc<Context>,
+    /// The preparations under way, by key.
+    flights: Mutex<BTreeMap<String, Flight>>,
 }
 
-impl Leader {
+impl TemplatePreparer {
+    pub fn new(cx: &Arc<Context>) -> Self {
+        Self { cx: cx.clone(), flights: Mutex::default() }
+    }
+
     /// Runs a preparation, or joins the one that is making the same thing.
-    pub(in crate::leader) async fn prepare(
-        self: &Arc<Self>,
-        work: Preparation,
-        tenant: Option<&str>,
-    ) -> Result<()> {
+    pub async fn prepare(self: &Arc<Self>, work: Preparation, tenant: Option<&str>) -> Result<()> {
         let outcome = {
-            let (mut flights, key) = (self.flights.0.lock(), work.key());
+            let (mut flights, key) = (self.flights.lock(), work.key());
             let own =
                 flights.values().filter(|it| tenant.is_some() && it.tenant.as_deref() == tenant);
             if own.count() >= FLIGHTS_PER_TENANT && !flights.contains_key(&key) {
@@ -145,10 +133,10 @@ impl Leader {
             Stage::Warm => "booting it for the first time at this size",
         };
         let (template, cancel) = (work.flavor.template.clone(), CancellationToken::new());
-        let (leader, token) = (self.clone(), cancel.clone());
-        let outcome = self.detach(async move {
-            let outcome = token.run_until_cancelled(leader.prepare_now(&work, None)).await;
-            leader.flights.0.lock().remove(&work.key());
+        let (preparer, token) = (self.clone(), cancel.clone());
+        let outcome = self.cx.detach(async move {
+            let outcome = token.run_until_cancelled(preparer.prepare_now(&work, None)).await;
+            preparer.flights.lock().remove(&work.key());
             outcome.unwrap_or_else(|| Err(work.failed("it, or a secret that it uses, was deleted")))
         });
         let (outcome, tenant) = (outcome.boxed().shared(), tenant.map(Into::into));
@@ -156,22 +144,18 @@ impl Leader {
     }
 
     /// Runs it in the caller's task, so it ends if that does.
-    pub(super) async fn prepare_now(
-        self: &Arc<Self>,
-        work: &Preparation,
-        journal: Option<&Journal>,
-    ) -> Result<()> {
+    pub async fn prepare_now(&self, work: &Preparation, journal: Option<&Journal>) -> Result<()> {
         let Preparation { stage, flavor, worker } = work;
-        let needed = self.replica.peek(|ledger| Preparation::needed(ledger, flavor, worker));
+        let needed = self.cx.replica.peek(|ledger| Preparation::needed(ledger, flavor, worker));
         if needed.is_none_or(|needed| needed.stage != *stage) {
             return Ok(());
         }
         let parent = (*stage == Stage::Warm).then(|| Parent::Template(flavor.template.clone()));
-        let upload = self.register_upload("", parent).await?;
+        let upload = Registration::open(&self.cx, "", parent).await?;
         let request = BuildRequest {
             upload: upload.id.clone(),
             disk: (*stage == Stage::Warm).then(|| upload.parent.disk.clone()),
-            ..self.replica.peek(|ledger| self.builder_request(ledger, flavor))?
+            ..self.cx.replica.peek(|ledger| self.builder_request(ledger, flavor))?
         };
         let built = tokio::time::timeout(UPLOAD_TIME, self.call_builder(work, request, journal));
         let built = built.await.map_err(|_| work.failed("it took too long"))??;
@@ -195,11 +179,11 @@ impl Leader {
         let outbound = template.outbound.as_ref();
         Ok(BuildRequest {
             template: flavor.template.clone(),
-            keys: self.keys_to_send(ledger, template.tenant.as_deref())?,
+            keys: self.cx.keys.keys_to_send(ledger, template.tenant.as_deref())?,
             size: Some(flavor.size),
             access: Some(Access {
                 network: outbound.map(|it| it.network.clone()),
-                secrets: self.secrets_to_send(ledger, template.tenant(), outbound)?,
+                secrets: self.cx.keys.secrets_to_send(ledger, template.tenant(), outbound)?,
                 ..Access::default()
             }),
             setup: template.setup(),
@@ -214,14 +198,14 @@ impl Leader {
         journal: Option<&Journal>,
     ) -> Result<Captured> {
         let worker = &work.worker;
-        let events = BuilderClient::new(self.link(worker)?).build_template(request).await;
+        let events = BuilderClient::new(self.cx.link(worker)?).build_template(request).await;
         let mut events = events.map_err(|status| unreachable(worker, status))?.into_inner();
         while let Some(event) = events.message().await? {
             match event.kind {
                 Some(build_event::Kind::Built(built)) => return Ok(built),
                 Some(build_event::Kind::Line(line)) => {
                     if line.kind() == build_line::Kind::Step {
-                        self.flights.report(&work.key(), &line.text);
+                        self.report(&work.key(), &line.text);
                     }
                     journal.into_iter().for_each(|journal| journal.write(line.clone()));
                 }
@@ -231,12 +215,30 @@ impl Leader {
         Err(work.failed("it ended with no result"))
     }
 
-    pub(super) fn link(&self, Hello { name, endpoint, .. }: &Hello) -> Result<Link> {
-        self.config.dialer.link(endpoint, Callee::Worker(name))
+    pub fn progress(&self, template: &str) -> Option<String> {
+        Some(
+            self.flights
+                .lock()
+                .values()
+                .find(|flight| flight.template == template)?
+                .progress
+                .clone(),
+        )
+    }
+
+    pub fn cancel(&self, is_meant: impl Fn(&str) -> bool) {
+        let flights = self.flights.lock();
+        flights.values().filter(|it| is_meant(&it.template)).for_each(|it| it.cancel.cancel());
+    }
+
+    fn report(&self, key: &str, progress: &str) {
+        if let Some(flight) = self.flights.lock().get_mut(key) {
+            flight.progress = validate::clip(progress, PROGRESS_BYTES).into();
+        }
     }
 }
 
-pub(super) fn unreachable(Hello { name, .. }: &Hello, status: Status) -> Error {
+pub fn unreachable(Hello { name, .. }: &Hello, status: Status) -> Error {
     match Error::from(status) {
         Error { code: Code::Unavailable, message } => {
             Code::WorkerUnreachable.because(format!("cannot build on worker {name}: {message}"))

@@ -14,7 +14,7 @@ use coppice_proto::{
 };
 
 use super::{
-    Leader,
+    Fleet,
     presence::Standing,
     rooms::{Room, Rooms},
 };
@@ -69,25 +69,23 @@ struct Rank {
 /// Places sandboxes one after another, each taking room from the next.
 pub struct Placer<'a> {
     pub ledger: &'a Ledger,
-    leader: &'a Leader,
+    fleet: &'a Fleet,
     taken: BTreeMap<&'a str, Load>,
 }
 
-impl Leader {
-    pub(super) fn placer<'a>(&'a self, ledger: &'a Ledger) -> Placer<'a> {
-        self.rooms.lock().settle(ledger);
-        Placer { ledger, leader: self, taken: BTreeMap::new() }
-    }
-}
-
 impl<'a> Placer<'a> {
+    pub(super) fn new(fleet: &'a Fleet, ledger: &'a Ledger) -> Self {
+        fleet.rooms.lock().settle(ledger);
+        Self { ledger, fleet, taken: BTreeMap::new() }
+    }
+
     /// `Unavailable` means that the best worker is away, and will soon be back or be silent.
     pub fn place(&mut self, need: &Need) -> Result<&'a Hello> {
         coppice_telemetry::Phase::Place.during(|| self.choose(need))
     }
 
     fn choose(&mut self, need: &Need) -> Result<&'a Hello> {
-        let (hosts, mut rooms) = (&self.ledger.hosts, self.leader.rooms.lock());
+        let (hosts, mut rooms) = (&self.ledger.hosts, self.fleet.rooms.lock());
         let (mut best, mut nearest) = (None::<(Rank, &Host)>, None::<(Misfit, &Host)>);
         // Says whether the worker is as good a find as a further search could hope for.
         let mut consider = |host: &'a Host| match self.rank(need, host, &rooms) {
@@ -171,7 +169,7 @@ impl<'a> Placer<'a> {
         let queue = START_PENALTY * load.starts.cast_signed();
         Ok(Rank {
             stays,
-            standing: self.leader.presence.standing(&hello.name),
+            standing: self.fleet.presence.standing(&hello.name),
             trusted: !is(need.avoid),
             serving: host.worker.duty() == Duty::Serving,
             roomy: admits(load, hello, size, None).is_ok()

@@ -10,16 +10,18 @@ use coppice_proto::{
         sandbox_report::{Finished, News},
     },
 };
-use futures::{StreamExt, future::join_all, stream};
+use futures::future::join_all;
 use tokio::time::sleep;
 
-use super::{
-    Leader,
-    calls::Plan,
-    presence::{Standing, unreachable},
-    sandboxes::Demand,
-};
+use super::sessions::WorkerSessions;
 use crate::{
+    leader::{
+        context::Context,
+        fleet::{
+            Fleet,
+            presence::{Standing, unreachable},
+        },
+    },
     ledger::{Index, Ledger, Ticket},
     raft::now_ms,
     stored::{Command, Sandbox, revoked_access::Subject},
@@ -28,24 +30,33 @@ use crate::{
 const ROLL_CALL: Duration = Duration::from_millis(250);
 /// How long a delete or a suspend waits to hear that the worker has cleared the sandbox away.
 const CLEARING: Duration = Duration::from_secs(5);
-const RESTORES_AT_ONCE: usize = 64;
-/// Each sandbox that fits nowhere has cost a look at every worker, so many are tried less often.
-const REST_FOR_EACH: Duration = Duration::from_millis(1);
 
-impl Leader {
+pub struct LivenessMonitor {
+    cx: Arc<Context>,
+    fleet: Arc<Fleet>,
+    sessions: Arc<WorkerSessions>,
+}
+
+impl LivenessMonitor {
+    pub fn new(cx: &Arc<Context>, fleet: &Arc<Fleet>, sessions: &Arc<WorkerSessions>) -> Self {
+        Self { cx: cx.clone(), fleet: fleet.clone(), sessions: sessions.clone() }
+    }
+
     /// Sees to it that no call waits for ever on a worker that is gone.
-    pub(super) async fn call_the_roll(self: Arc<Self>) {
+    pub async fn call_the_roll(self: Arc<Self>) {
         loop {
             sleep(ROLL_CALL).await;
-            self.replica.feed.forget_vacated(CLEARING);
-            let lapsed = self.replica.peek(|ledger| {
-                self.presence.expect(ledger.hosts.keys());
-                self.leases.withhold_ended(|worker| ledger.sandboxes.any(Index::Leased(worker)))
+            self.cx.replica.feed.forget_vacated(CLEARING);
+            let lapsed = self.cx.replica.peek(|ledger| {
+                self.fleet.presence.expect(ledger.hosts.keys());
+                self.fleet
+                    .leases
+                    .withhold_ended(|worker| ledger.sandboxes.any(Index::Leased(worker)))
             });
             join_all(lapsed.into_iter().map(|worker| self.fail_over(worker))).await;
 
-            let silent = self.presence.silent();
-            let busy: Vec<_> = self.replica.peek(|ledger| {
+            let silent = self.fleet.presence.silent();
+            let busy: Vec<_> = self.cx.replica.peek(|ledger| {
                 silent.iter().flat_map(|it| ledger.sandboxes.find(Index::Busy(it))).collect()
             });
             join_all(busy.iter().map(|sandbox| self.give_up(sandbox))).await;
@@ -54,8 +65,8 @@ impl Leader {
 
     async fn fail_over(&self, worker: String) {
         tracing::warn!(worker, "its lease has run out; failing its sandboxes over");
-        match self.replica.commit(Command::FailOver(worker.clone())).await {
-            Ok(()) => self.leases.release(&worker),
+        match self.cx.replica.commit(Command::FailOver(worker.clone())).await {
+            Ok(()) => self.fleet.leases.release(&worker),
             Err(error) => tracing::warn!(worker, %error, "cannot fail over"),
         }
     }
@@ -66,43 +77,15 @@ impl Leader {
         let Some((operation, worker)) = sandbox.operation().zip(sandbox.worker()) else { return };
         let (id, error) = (sandbox.id.clone(), unreachable(worker));
         if !operation.is_create() {
-            return self.replica.feed.give_up(id, Ticket(operation.caller.ticket), error);
+            return self.cx.replica.feed.give_up(id, Ticket(operation.caller.ticket), error);
         }
         let finished =
             Finished { operation: operation.id, error: Some(error.into()), ..Finished::default() };
         let news = Some(News::Finished(finished));
         let report = SandboxReport { sandbox: id, epoch: sandbox.epoch, news };
-        if let Err(error) = self.report(&Peer::Local, report).await {
+        if let Err(error) = self.sessions.report(&Peer::Local, report).await {
             tracing::warn!(sandbox = sandbox.id, %error, "cannot give up a start");
         }
-    }
-
-    /// Finds workers for the sandboxes that are owed one.
-    pub(super) async fn rehouse_regularly(self: Arc<Self>) {
-        loop {
-            let now_ms = now_ms();
-            let due: Vec<_> = self.replica.peek(|ledger| {
-                let owed = ledger.sandboxes.keys_from(Index::Owed, 0);
-                owed.take_while(|(at, _)| *at <= now_ms).map(|(_, id)| id.to_owned()).collect()
-            });
-            let tries =
-                stream::iter(due).map(|id| self.rehouse(id)).buffer_unordered(RESTORES_AT_ONCE);
-            let rest = tries.fold(ROLL_CALL, async |rest, tried| match tried {
-                Ok(()) => rest,
-                Err(_) => rest + REST_FOR_EACH,
-            });
-            sleep(rest.await).await;
-        }
-    }
-
-    pub(crate) async fn rehouse(&self, id: String) -> Result<()> {
-        let owed = |ledger: &Ledger| ledger.sandboxes.get(&id).filter(|it| it.owed.is_some());
-        let Some(Sandbox { tenant, .. }) = self.replica.peek(owed) else { return Ok(()) };
-        let plan = |ledger: &Ledger| match owed(ledger) {
-            Some(sandbox) => self.plan_restore(ledger, sandbox, Demand::Nobody).map(Plan::from),
-            None => Ok(Plan::Needs(())),
-        };
-        self.attempt(&Call { tenant, ..Call::default() }, plan).await.map(drop)
     }
 
     pub async fn declare_lost(&self, request: &WorkerRequest) -> Result<WorkerChange> {
@@ -113,27 +96,27 @@ impl Leader {
                 .host(worker)
                 .map(|_| ledger.sandboxes.find(Index::Worker(worker)).map(fate).collect())
         };
-        let fates = self.replica.read(foresee).await??;
+        let fates = self.cx.replica.read(foresee).await??;
         if request.dry_run {
-            return self.change_to(worker, fates);
+            return self.fleet.change_to(worker, fates);
         }
         loop {
             // One that is only away may be restarting, or looking for a new leader.
-            let standing = self.presence.standing(worker);
+            let standing = self.fleet.presence.standing(worker);
             if standing == Standing::Attending {
                 return Err(Code::Conflict.because(format!(
                     "worker {worker} is in touch with the scheduler; drain it, or stop it first"
                 )));
             }
             // The roll call takes these away once the lease has ended.
-            let leased = self.replica.peek(|ledger| ledger.sandboxes.any(Index::Leased(worker)));
+            let leased = self.cx.replica.peek(|ledger| ledger.sandboxes.any(Index::Leased(worker)));
             if standing == Standing::Silent && !leased {
                 let command = Command::DeclareLost(worker.to_owned());
-                if self.replica.propose(&Call::default(), command).await?.is_some() {
+                if self.cx.replica.propose(&Call::default(), command).await?.is_some() {
                     let (role, name) = (Role::Worker.name().into(), worker.to_owned());
                     let revocation = Revocation { role, name, until_unix_ms: now_ms() };
-                    self.log_revocation(Subject::Node(revocation)).await;
-                    return self.change_to(worker, fates);
+                    self.cx.log_revocation(Subject::Node(revocation)).await;
+                    return self.fleet.change_to(worker, fates);
                 }
             }
             sleep(ROLL_CALL).await;

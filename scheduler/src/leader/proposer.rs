@@ -13,7 +13,10 @@ use coppice_proto::{
 use parking_lot::Mutex;
 use tokio::{sync::OwnedMutexGuard, time::sleep};
 
-use super::{Leader, rooms::Hold};
+use super::{
+    context::Context,
+    fleet::{Fleet, rooms::Hold},
+};
 use crate::{
     feed::{Progress, Topic},
     ledger::Ledger,
@@ -42,9 +45,27 @@ impl<Need> From<Command> for Plan<Need> {
     }
 }
 
-impl Leader {
+/// Turns calls into log entries.
+pub struct Proposer {
+    cx: Arc<Context>,
+    fleet: Arc<Fleet>,
+    /// Held from a plan to its hold, so that the next plan counts it. Taken under the ledger's lock.
+    planning: Mutex<()>,
+    turns: Turns,
+}
+
+impl Proposer {
+    pub fn new(cx: &Arc<Context>, fleet: &Arc<Fleet>) -> Self {
+        Self {
+            cx: cx.clone(),
+            fleet: fleet.clone(),
+            planning: Mutex::default(),
+            turns: Turns::default(),
+        }
+    }
+
     /// Applying checks a plan again, so only a refusal needs a quorum's word that it is current.
-    pub(super) async fn attempt<Need>(
+    pub async fn attempt<Need>(
         &self,
         call: &Call,
         plan: impl Fn(&Ledger) -> Result<Plan<Need>>,
@@ -52,17 +73,17 @@ impl Leader {
         let mut confirmed = false;
         let mut plans = 0;
         while plans < PLANS {
-            let (planned, hold) = self.replica.peek(|ledger| {
+            let (planned, hold) = self.cx.replica.peek(|ledger| {
                 let _planning = self.planning.lock();
                 let planned = plan(ledger);
                 let hold = match &planned {
-                    Ok(Plan::Propose(command)) => Hold::take(&self.rooms, ledger, command),
+                    Ok(Plan::Propose(command)) => Hold::take(&self.fleet.rooms, ledger, command),
                     _ => None,
                 };
                 (planned, hold)
             });
             // After planning, since the first call may be the very thing that made the plan fail.
-            if let Some(first) = self.replica.recall(call)? {
+            if let Some(first) = self.cx.replica.recall(call)? {
                 return Ok(Attempt::Accepted(first, None));
             }
             match planned {
@@ -71,7 +92,7 @@ impl Leader {
                     self.check_receipts(call)?;
                     plans += 1;
                     let uploads = matches!(*command, Command::Branch(_) | Command::Evacuate(_));
-                    if let Some(progress) = self.replica.propose(call, *command).await? {
+                    if let Some(progress) = self.cx.replica.propose(call, *command).await? {
                         return Ok(Attempt::Accepted(progress, hold.filter(|_| uploads)));
                     }
                 }
@@ -79,7 +100,7 @@ impl Leader {
                 Err(refusal) if refusal.code == Code::Unavailable => sleep(WHILE_AWAY).await,
                 Err(refusal) if confirmed => return Err(refusal),
                 Err(_) => {
-                    self.replica.catch_up().await?;
+                    self.cx.replica.catch_up().await?;
                     confirmed = true;
                 }
             }
@@ -89,8 +110,9 @@ impl Leader {
 
     /// An answer holds whole sandboxes, and is kept for a day.
     fn check_receipts(&self, call: &Call) -> Result<()> {
-        let (tenant, most) = (&call.tenant, self.config.receipt_bytes);
-        if call.idempotency.is_none() || self.replica.peek(|it| it.receipt_bytes(tenant)) < most {
+        let (tenant, most) = (&call.tenant, self.cx.config.receipt_bytes);
+        if call.idempotency.is_none() || self.cx.replica.peek(|it| it.receipt_bytes(tenant)) < most
+        {
             return Ok(());
         }
         Err(Code::LimitExceeded.because(format!(
@@ -100,7 +122,7 @@ impl Leader {
     }
 
     /// For a command that need not wait for an operation.
-    pub(super) async fn at_once(
+    pub async fn at_once(
         &self,
         call: &Call,
         plan: impl Fn(&Ledger) -> Result<Command>,
@@ -111,24 +133,24 @@ impl Leader {
     }
 
     /// For a command that must wait until the sandbox has no operation. Calls go in order.
-    pub(super) async fn in_turn(
+    pub async fn in_turn(
         &self,
         call: &Call,
         handle: &str,
         plan: impl Fn(&Ledger, Sandbox) -> Result<Command>,
     ) -> Result<Answer> {
         let find = |ledger: &Ledger| ledger.sandbox(&call.tenant, handle);
-        let found = match self.replica.peek(find) {
-            Err(_) => self.replica.read(find).await?,
+        let found = match self.cx.replica.peek(find) {
+            Err(_) => self.cx.replica.read(find).await?,
             found => found,
         };
-        if let Some(first) = self.replica.recall(call)? {
+        if let Some(first) = self.cx.replica.recall(call)? {
             return first.answer().await;
         }
         let id = found?.id;
         let plan = |ledger: &Ledger| {
             let sandbox = ledger.live_sandbox(&call.tenant, &id)?;
-            self.presence.check_reachable(&sandbox)?;
+            self.fleet.presence.check_reachable(&sandbox)?;
             match sandbox.operation() {
                 Some(_) => Ok(Plan::Needs(())),
                 None => plan(ledger, sandbox).map(Plan::from),
@@ -136,7 +158,7 @@ impl Leader {
         };
 
         let turn = self.turns.take(&id).await;
-        let changes = self.replica.feed.subscribe(Topic::Sandbox(id.clone()));
+        let changes = self.cx.replica.feed.subscribe(Topic::Sandbox(id.clone()));
         let (progress, _hold) = loop {
             match self.attempt(call, &plan).await? {
                 Attempt::Accepted(progress, hold) => break (progress, hold),
@@ -175,11 +197,11 @@ impl Mint {
 }
 
 impl Answer {
-    pub(super) fn into_route(mut self) -> Result<Route> {
+    pub fn into_route(mut self) -> Result<Route> {
         self.routes.pop().ok_or_else(other_kind)
     }
 
-    pub(super) fn into_snapshot(self) -> Result<Snapshot> {
+    pub fn into_snapshot(self) -> Result<Snapshot> {
         self.snapshot.ok_or_else(other_kind)
     }
 }

@@ -11,16 +11,23 @@ use coppice_proto::{
 use futures::{FutureExt, future::BoxFuture};
 use tokio::time::sleep;
 
-use super::{
-    Leader,
-    placement::admits,
-    presence::Standing,
-    rooms::{Room, Rooms, Share},
-    templates::{Preparation, Version},
-    validate,
-};
 use crate::{
     feed::Topic,
+    leader::{
+        context::Context,
+        fleet::{
+            Fleet,
+            placement::admits,
+            presence::Standing,
+            rooms::{Room, Rooms, Share},
+        },
+        proposer::Proposer,
+        templates::{
+            prepare::{Preparation, TemplatePreparer},
+            version::Version,
+        },
+        validate,
+    },
     ledger::{Host, Ledger, Load, Row, pool_key},
     stored::{Command, Flavor, Pool},
 };
@@ -36,12 +43,33 @@ struct Shelf<'a> {
     shares: Vec<Share>,
 }
 
-impl Leader {
+pub struct PoolManager {
+    cx: Arc<Context>,
+    fleet: Arc<Fleet>,
+    proposer: Arc<Proposer>,
+    preparer: Arc<TemplatePreparer>,
+}
+
+impl PoolManager {
+    pub fn new(
+        cx: &Arc<Context>,
+        fleet: &Arc<Fleet>,
+        proposer: &Arc<Proposer>,
+        preparer: &Arc<TemplatePreparer>,
+    ) -> Self {
+        Self {
+            cx: cx.clone(),
+            fleet: fleet.clone(),
+            proposer: proposer.clone(),
+            preparer: preparer.clone(),
+        }
+    }
+
     pub async fn set_pool(&self, call: &Call, request: &PoolRequest) -> Result<cluster::Pool> {
         let tenant = request.tenant.as_ref().unwrap_or(&call.tenant);
         let template = request.template.trim_end_matches(&format!(":{DEFAULT_TAG}"));
         let target = validate::within("target", request.target, limits::POOL_TARGET)?;
-        let pool = self.replica.read(|ledger| {
+        let pool = self.cx.replica.read(|ledger| {
             let pool = |size, tenant| Pool { template: template.into(), tenant, size, target };
             match Version::find(ledger, tenant, template) {
                 Ok(it) => {
@@ -69,37 +97,38 @@ impl Leader {
             }
             Ok(Command::SetPool(pool.clone()))
         };
-        self.at_once(&Default::default(), plan).await?;
+        self.proposer.at_once(&Default::default(), plan).await?;
         self.share_out();
-        Ok(self.replica.peek(|ledger| self.pool_status(ledger, pool)))
+        Ok(self.cx.replica.peek(|ledger| self.pool_status(ledger, pool)))
     }
 
-    pub(super) fn pool_statuses(&self, ledger: &Ledger) -> Vec<cluster::Pool> {
+    pub fn pool_statuses(&self, ledger: &Ledger) -> Vec<cluster::Pool> {
         ledger.pools.all().map(|pool| self.pool_status(ledger, pool)).collect()
     }
 
     /// Those of the built-in templates, and of the caller's own.
     pub async fn list_pools(&self, call: &Call) -> Result<Vec<cluster::Pool>> {
-        let mut pools = self.replica.read(|ledger| self.pool_statuses(ledger)).await?;
+        let mut pools = self.cx.replica.read(|ledger| self.pool_statuses(ledger)).await?;
         pools.retain(|pool| pool.tenant.as_ref().is_none_or(|owner| *owner == call.tenant));
         Ok(pools)
     }
 
     fn pool_status(&self, ledger: &Ledger, pool: Pool) -> cluster::Pool {
-        let ready = resolved(ledger, &pool).map_or(0, |it| self.rooms.lock().ready_in(&it.key()));
+        let ready =
+            resolved(ledger, &pool).map_or(0, |it| self.fleet.rooms.lock().ready_in(&it.key()));
         let Pool { template, tenant, size, target } = pool;
         cluster::Pool { template, tenant, size: Some(size), target, ready }
     }
 
-    pub(super) async fn tend_pools(self: Arc<Self>) {
+    pub async fn tend_pools(self: Arc<Self>) {
         let mut building = BTreeMap::<String, BoxFuture<()>>::new();
         loop {
             building.retain(|_, build| build.now_or_never().is_none());
             for build in self.share_out() {
                 building.entry(build.key()).or_insert_with(|| {
-                    let leader = self.clone();
-                    let work = self.detach(async move {
-                        if let Err(error) = leader.prepare(build, None).await {
+                    let preparer = self.preparer.clone();
+                    let work = self.cx.detach(async move {
+                        if let Err(error) = preparer.prepare(build, None).await {
                             tracing::warn!(%error, "a pool has no machine to restore");
                             sleep(AFTER_FAILED_BUILD).await;
                         }
@@ -114,8 +143,8 @@ impl Leader {
 
     /// Brings each worker's shares up to date, and returns the builds that some still wait for.
     fn share_out(&self) -> Vec<Preparation> {
-        self.replica.peek(|ledger| {
-            let (mut rooms, mut builds) = (self.rooms.lock(), Vec::new());
+        self.cx.replica.peek(|ledger| {
+            let (mut rooms, mut builds) = (self.fleet.rooms.lock(), Vec::new());
             let mut shelves: Vec<_> =
                 ledger.hosts.values().map(|it| self.shelf(it, &rooms)).collect();
             for pool in all_resolved(ledger) {
@@ -132,7 +161,9 @@ impl Leader {
                             stock,
                             count,
                         }),
-                        None if self.presence.standing(&hello.name) == Standing::Attending => {
+                        None if self.fleet.presence.standing(&hello.name)
+                            == Standing::Attending =>
+                        {
                             builds.extend(Preparation::needed(ledger, &flavor, hello));
                         }
                         None => {}
@@ -143,7 +174,7 @@ impl Leader {
                 let name = &host.worker.hello.name;
                 if rooms.of(name).and_then(|room| room.shares.as_ref()) != Some(&shares) {
                     rooms.change(name, |room| room.shares = Some(shares));
-                    self.replica.feed.nudge(&Topic::Worker(name.clone()));
+                    self.cx.replica.feed.nudge(&Topic::Worker(name.clone()));
                 }
             }
             builds
@@ -154,7 +185,7 @@ impl Leader {
         let name = &host.worker.hello.name;
         let room = rooms.of(name);
         let usable = host.is_open(None)
-            && self.presence.standing(name) != Standing::Silent
+            && self.fleet.presence.standing(name) != Standing::Silent
             && !room.is_some_and(Room::is_shutting_down);
         let measured = room.and_then(Room::free_memory_mib).unwrap_or(u64::MAX);
         let spare = 2 * room.map_or(0, Room::reserved_memory_mib);
@@ -163,20 +194,20 @@ impl Leader {
     }
 
     /// A worker's stocks, if its shares are no longer those that it was `sent`.
-    pub(super) fn fresh_stocks(
+    pub fn fresh_stocks(
         &self,
         ledger: &Ledger,
         worker: &str,
         sent: &mut Option<Vec<Share>>,
     ) -> Result<Option<Stocks>> {
-        match self.rooms.lock().of(worker).map(|room| &room.shares) {
+        match self.fleet.rooms.lock().of(worker).map(|room| &room.shares) {
             Some(shares) if shares != sent => sent.clone_from(shares),
             _ => return Ok(None),
         }
         let stock = |Share { flavor, stock, count, .. }: &Share| {
             let (id, head) = (stock.clone(), Some(ledger.warm.get(&flavor.key())?.images));
             let owner = ledger.templates.get(&flavor.template)?.tenant;
-            let keys = self.keys_to_send(ledger, owner.as_deref());
+            let keys = self.cx.keys.keys_to_send(ledger, owner.as_deref());
             Some(keys.map(|keys| Stock { id, size: Some(flavor.size), head, keys, count: *count }))
         };
         Ok(Some(Stocks { items: sent.iter().flatten().filter_map(stock).collect::<Result<_>>()? }))

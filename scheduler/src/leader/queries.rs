@@ -1,6 +1,6 @@
 //! Reads: one sandbox, and lists a page at a time.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use coppice_proto::{
     Call, Code, Result,
@@ -11,7 +11,7 @@ use coppice_proto::{
 };
 use prost::Message;
 
-use super::Leader;
+use super::{context::Context, fleet::Fleet};
 use crate::ledger::{Index, Ledger, Row, Table, has_all};
 
 const DEFAULT_PAGE: u32 = 100;
@@ -23,18 +23,27 @@ const ROWS_EXAMINED: usize = 10_000;
 
 type Labels = BTreeMap<String, String>;
 
-impl Leader {
+pub struct Queries {
+    cx: Arc<Context>,
+    fleet: Arc<Fleet>,
+}
+
+impl Queries {
+    pub fn new(cx: &Arc<Context>, fleet: &Arc<Fleet>) -> Self {
+        Self { cx: cx.clone(), fleet: fleet.clone() }
+    }
+
     pub async fn route(&self, call: &Call, handle: &str) -> Result<Route> {
         let read =
             |ledger: &Ledger| ledger.sandbox(&call.tenant, handle).map(|it| ledger.route(&it));
-        Ok(self.presence.overlay(self.replica.read(read).await??))
+        Ok(self.fleet.presence.overlay(self.cx.replica.read(read).await??))
     }
 
     /// By id alone, whichever tenant has it.
     pub async fn locate(&self, id: &str) -> Result<Route> {
         let read = |ledger: &Ledger| ledger.sandboxes.get(id).map(|it| ledger.route(&it));
         let missing = || Code::NotFound.because(format!("there is no sandbox {id:.80}"));
-        Ok(self.presence.overlay(self.replica.read(read).await?.ok_or_else(missing)?))
+        Ok(self.fleet.presence.overlay(self.cx.replica.read(read).await?.ok_or_else(missing)?))
     }
 
     pub async fn list_sandboxes(
@@ -63,10 +72,13 @@ impl Leader {
         };
         let read = |ledger: &Ledger| {
             paging.page(paging.rows(&ledger.sandboxes, index).map(|row| {
-                (row.serial, self.presence.overlay(ledger.route(&row)).sandbox.filter(matches))
+                (
+                    row.serial,
+                    self.fleet.presence.overlay(ledger.route(&row)).sandbox.filter(matches),
+                )
             }))
         };
-        let (items, next_cursor) = self.replica.read(read).await?;
+        let (items, next_cursor) = self.cx.replica.read(read).await?;
         Ok(SandboxPage { items, next_cursor })
     }
 
@@ -90,7 +102,7 @@ impl Leader {
             let rows = paging.rows(&ledger.snapshots, index);
             paging.page(rows.map(|row| (row.serial, Some(row.about).filter(matches))))
         };
-        let (items, next_cursor) = self.replica.read(read).await?;
+        let (items, next_cursor) = self.cx.replica.read(read).await?;
         Ok(SnapshotPage { items, next_cursor })
     }
 }

@@ -1,0 +1,138 @@
+//! The key material that the ledger holds sealed: data keys, secrets and the egress root CA's key.
+
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use coppice_proto::{
+    Code, Result,
+    cluster::{self, EgressAuthority, EgressTrust, Key, SecretValue},
+    network::authority,
+};
+use coppice_storage::{ClusterKey, DataKey, Keyring};
+
+use crate::{
+    ledger::{Ledger, Sealed},
+    storage::store_error,
+    stored::{EgressRoot, Outbound},
+};
+
+const EGRESS_ROOT_LABEL: &str = "egress root";
+
+/// Moves a ledger to another cluster key. The data keys stay, so no chunk is written again.
+pub fn change_key(ledger: &mut Ledger, from: &ClusterKey, to: &ClusterKey) -> Result<()> {
+    ledger.reseal(|what, sealed| {
+        let under = |label: &str| from.open(label, sealed).map(|value| to.seal(label, &value));
+        let resealed = match what {
+            Sealed::DataKey => from.unwrap(sealed).map(|key| to.wrap(&key)),
+            Sealed::EgressRoot => under(EGRESS_ROOT_LABEL),
+            Sealed::Secret(secret) => under(&secret_label(&secret.tenant, &secret.about.name)),
+        };
+        resealed.map(Bytes::from).map_err(store_error)
+    })
+}
+
+/// Seals and opens the key material in the ledger, with the cluster key.
+pub struct Keys {
+    cluster_key: ClusterKey,
+}
+
+impl Keys {
+    pub fn new(cluster_key: ClusterKey) -> Self {
+        Self { cluster_key }
+    }
+
+    pub fn new_data_key(&self) -> Bytes {
+        self.cluster_key.wrap(&DataKey::generate()).into()
+    }
+
+    /// Tokens outlast any leader, so this comes from the cluster key.
+    pub fn port_key(&self) -> Bytes {
+        blake3::derive_key("coppice port key v1", self.cluster_key.secret()).to_vec().into()
+    }
+
+    /// A tenant's key, or with no tenant the platform's.
+    pub fn data_key(&self, ledger: &Ledger, tenant: Option<&str>) -> Result<DataKey> {
+        let wrapped = match tenant {
+            Some(tenant) => ledger.tenants.get(tenant).map(|tenant| tenant.data_key),
+            None => ledger.header.cluster.as_ref().map(|cluster| cluster.platform_key.clone()),
+        };
+        self.cluster_key.unwrap(&wrapped.unwrap_or_default()).map_err(|error| {
+            Code::Internal.because(format!("the key of {}: {error}", tenant.unwrap_or("templates")))
+        })
+    }
+
+    /// The key that the owner writes with, then any other that its images need.
+    fn keys_of(&self, ledger: &Ledger, tenant: Option<&str>) -> Result<Vec<DataKey>> {
+        let owners = tenant.map(Some).into_iter().chain([None]);
+        owners.map(|owner| self.data_key(ledger, owner)).collect()
+    }
+
+    pub fn keys_to_send(&self, ledger: &Ledger, tenant: Option<&str>) -> Result<Vec<Key>> {
+        let send = |key: &DataKey| Key {
+            id: key.id().as_bytes().to_vec().into(),
+            secret: key.secret().to_vec().into(),
+        };
+        Ok(self.keys_of(ledger, tenant)?.iter().map(send).collect())
+    }
+
+    pub fn keyring(&self, ledger: &Ledger, tenant: &str) -> Result<Keyring> {
+        Ok(self.keys_of(ledger, Some(tenant))?.into_iter().collect())
+    }
+
+    pub fn every_key(&self, ledger: &Ledger) -> Result<Keyring> {
+        let keys = ledger.wrapped_keys().map(|wrapped| self.cluster_key.unwrap(&wrapped));
+        keys.collect::<Result<_, _>>().map_err(store_error)
+    }
+
+    pub fn seal_secret(&self, tenant: &str, name: &str, value: &str) -> Bytes {
+        self.cluster_key.seal(&secret_label(tenant, name), value.as_bytes()).into()
+    }
+
+    /// The secrets that a policy uses, in the clear. Any that was deleted is left out.
+    pub fn secrets_to_send(
+        &self,
+        ledger: &Ledger,
+        tenant: &str,
+        policy: Option<&Outbound>,
+    ) -> Result<Vec<SecretValue>> {
+        let names = policy.into_iter().flat_map(|policy| &policy.secrets);
+        let secrets = names.filter_map(|name| ledger.secret(tenant, name).ok());
+        let opened = secrets.map(|secret| {
+            let cluster::Secret { name, hosts, .. } = secret.about;
+            let value = self.cluster_key.open(&secret_label(&secret.tenant, &name), &secret.value);
+            match value.ok().and_then(|value| String::from_utf8(value).ok()) {
+                Some(value) => Ok(SecretValue { name, value, hosts }),
+                None => Err(Code::Internal.because(format!("the secret `{name}` does not open"))),
+            }
+        });
+        opened.collect()
+    }
+
+    /// Generates the root CA that guests trust, with its key sealed.
+    pub fn new_egress_root(&self) -> Result<EgressRoot> {
+        let EgressAuthority { certificate, key, expires_at_s } =
+            authority::new_root(SystemTime::now())?;
+        let key = self.cluster_key.seal(EGRESS_ROOT_LABEL, &key).into();
+        Ok(EgressRoot { certificate, key, expires_at_s })
+    }
+
+    /// Issues an intermediate CA for one worker. Also returns the time at which to renew it.
+    pub fn issue_intermediate(
+        &self,
+        root: EgressRoot,
+        life: Duration,
+    ) -> Result<(EgressTrust, SystemTime)> {
+        let EgressRoot { certificate, key, expires_at_s } = root;
+        let key = self.cluster_key.open(EGRESS_ROOT_LABEL, &key);
+        let key = key.map_err(|why| Code::Internal.because(format!("the egress root: {why}")))?;
+        let root = EgressAuthority { certificate, key: key.into(), expires_at_s };
+        let now = SystemTime::now();
+        let intermediate = Some(authority::issue(&root, now, life)?);
+        Ok((EgressTrust { root: root.certificate, intermediate }, now + life / 4))
+    }
+}
+
+/// Binds a sealed value to its place, so that it cannot be passed off as another secret.
+fn secret_label(tenant: &str, name: &str) -> String {
+    format!("secret\0{tenant}\0{name}")
+}

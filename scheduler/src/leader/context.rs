@@ -1,0 +1,86 @@
+//! What all of a leader's components share for the length of its term.
+
+use std::{sync::Arc, time::Duration};
+
+use coppice_mesh::{Callee, Link};
+use coppice_proto::{Result, cluster::Hello};
+use tokio::time::{sleep, timeout};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::{
+    Config,
+    backup::{Archive, RevocationLog},
+    feed::stopping,
+    keys::Keys,
+    raft::Replica,
+    stored::{RevokedAccess, revoked_access::Subject},
+};
+
+/// How long a revocation's answer waits for the store. The revocation is in force already.
+const STORE_WAIT: Duration = Duration::from_secs(1);
+const STORE_RETRY: Duration = Duration::from_secs(5);
+
+pub struct Context {
+    pub replica: Arc<Replica>,
+    pub config: Arc<Config>,
+    pub cluster_id: String,
+    pub keys: Keys,
+    /// Cancelled when the term ends.
+    pub stop: CancellationToken,
+    tasks: TaskTracker,
+}
+
+impl Context {
+    pub fn new(replica: Arc<Replica>, config: Arc<Config>, cluster_id: String, keys: Keys) -> Self {
+        let (stop, tasks) = (CancellationToken::new(), TaskTracker::new());
+        Self { replica, config, cluster_id, keys, stop, tasks }
+    }
+
+    pub async fn shutdown(&self) {
+        self.stop.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+
+    /// Starts work that goes on even if its result is no longer awaited, until shutdown.
+    pub fn detach<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+        &self,
+        work: F,
+    ) -> impl Future<Output = Result<T>> + use<T, F> {
+        let task = self.tasks.spawn(self.stop.clone().run_until_cancelled_owned(work));
+        async { task.await.ok().flatten().unwrap_or_else(|| Err(stopping())) }
+    }
+
+    /// Runs a task until it ends or the term does.
+    pub fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(self.stop.clone().run_until_cancelled_owned(work));
+    }
+
+    pub fn archive(&self) -> Archive<'_> {
+        Archive::of(&self.config)
+    }
+
+    pub async fn claimed_archive(&self) -> Result<Archive<'_>> {
+        let incarnation = self.replica.peek(|ledger| ledger.incarnation());
+        self.archive().claim(&self.cluster_id, incarnation).await?;
+        Ok(self.archive())
+    }
+
+    /// Writes a committed revocation to the store, where a restore finds it. While the store is
+    /// away, this leader keeps trying in the background.
+    pub async fn log_revocation(&self, subject: Subject) {
+        let (config, entry) = (self.config.clone(), RevokedAccess { subject: Some(subject) });
+        let written = self.detach(async move {
+            while let Err(error) = RevocationLog(Archive::of(&config)).append(&entry).await {
+                tracing::warn!(%error, "a revocation is not in the store yet");
+                sleep(STORE_RETRY).await;
+            }
+            Ok(())
+        });
+        _ = timeout(STORE_WAIT, written).await;
+    }
+
+    pub fn link(&self, Hello { name, endpoint, .. }: &Hello) -> Result<Link> {
+        self.config.dialer.link(endpoint, Callee::Worker(name))
+    }
+}
