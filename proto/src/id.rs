@@ -28,6 +28,12 @@ macro_rules! id {
                 is_minted($prefix, text)
             }
 
+            /// Wraps an id from the scheduler's own records, which was checked before it was
+            /// stored. Parse any text that a client or another node sent.
+            pub fn from_stored(id: impl Into<String>) -> Self {
+                Self(id.into())
+            }
+
             pub fn as_str(&self) -> &str {
                 &self.0
             }

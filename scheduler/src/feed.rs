@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use coppice_proto::{Code, Epoch, Error, Result, cluster::Revocations};
+use coppice_proto::{Code, Epoch, Error, Result, SandboxId, cluster::Revocations};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, oneshot, watch},
@@ -26,7 +26,7 @@ use crate::{
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Topic {
-    Sandbox(String),
+    Sandbox(SandboxId),
     /// The sandboxes that a worker holds, or has just ceased to.
     Worker(String),
     /// Every sandbox, the API keys and the tenants.
@@ -47,9 +47,9 @@ struct Inner {
     inboxes: HashMap<Topic, Vec<Arc<Inbox>>>,
     callers: BTreeMap<Ticket, Vec<oneshot::Sender<Result<Answer>>>>,
     /// Placements that have just ended, and that their workers have yet to clear away.
-    vacated: BTreeMap<String, Vacated>,
+    vacated: BTreeMap<SandboxId, Vacated>,
     /// For placed sandboxes, the latest access revision that their workers have reported.
-    enforced: HashMap<String, u64>,
+    enforced: HashMap<SandboxId, u64>,
     events: Ring,
 }
 
@@ -62,7 +62,7 @@ struct Vacated {
 /// A set, so that a slow reader costs no more than one id for each sandbox, and misses none.
 #[derive(Default)]
 struct Inbox {
-    changed: Mutex<BTreeSet<String>>,
+    changed: Mutex<BTreeSet<SandboxId>>,
     bell: Notify,
 }
 
@@ -127,7 +127,7 @@ impl Feed {
     }
 
     /// Fails those who wait for an operation, and wakes those queued behind it. It stays under way.
-    pub fn give_up(&self, sandbox: String, ticket: Ticket, error: Error) {
+    pub fn give_up(&self, sandbox: SandboxId, ticket: Ticket, error: Error) {
         let mut inner = self.inner.lock();
         inner.answer(ticket, &Err(error));
         inner.ring(&Topic::Sandbox(sandbox), None);
@@ -171,24 +171,29 @@ impl Feed {
         self.next_due.send_if_modified(|current| mem::replace(current, due_ms) != due_ms);
     }
 
-    pub fn note_cleared(&self, sandbox: &str, epoch: Epoch, speaks_for: impl Fn(&str) -> bool) {
+    pub fn note_cleared(
+        &self,
+        sandbox: &SandboxId,
+        epoch: Epoch,
+        speaks_for: impl Fn(&str) -> bool,
+    ) {
         let mut inner = self.inner.lock();
         if inner.vacated.get(sandbox).is_some_and(|it| it.epoch <= epoch && speaks_for(&it.worker))
         {
             inner.vacated.remove(sandbox);
-            inner.ring(&Topic::Sandbox(sandbox.to_owned()), None);
+            inner.ring(&Topic::Sandbox(sandbox.clone()), None);
         }
     }
 
     /// The caller must hold the ledger's lock, and have seen under it that the sandbox is placed.
-    pub fn note_enforced(&self, sandbox: &str, revision: u64) {
+    pub fn note_enforced(&self, sandbox: &SandboxId, revision: u64) {
         let mut inner = self.inner.lock();
-        let latest = inner.enforced.entry(sandbox.to_owned()).or_default();
+        let latest = inner.enforced.entry(sandbox.clone()).or_default();
         *latest = revision.max(*latest);
-        inner.ring(&Topic::Sandbox(sandbox.to_owned()), None);
+        inner.ring(&Topic::Sandbox(sandbox.clone()), None);
     }
 
-    pub fn enforced(&self, sandbox: &str) -> u64 {
+    pub fn enforced(&self, sandbox: &SandboxId) -> u64 {
         self.inner.lock().enforced.get(sandbox).copied().unwrap_or_default()
     }
 
@@ -202,8 +207,8 @@ impl Feed {
     }
 
     /// Waits until a sandbox's last worker holds nothing of it, or has had its time.
-    pub async fn cleared(&self, sandbox: &str) {
-        let changes = self.subscribe(Topic::Sandbox(sandbox.to_owned()));
+    pub async fn cleared(&self, sandbox: &SandboxId) {
+        let changes = self.subscribe(Topic::Sandbox(sandbox.clone()));
         while self.inner.lock().vacated.contains_key(sandbox) {
             changes.next().await;
         }
@@ -211,7 +216,7 @@ impl Feed {
 }
 
 impl Inner {
-    fn ring(&self, topic: &Topic, sandbox: Option<&String>) {
+    fn ring(&self, topic: &Topic, sandbox: Option<&SandboxId>) {
         for inbox in self.inboxes.get(topic).into_iter().flatten() {
             inbox.changed.lock().extend(sandbox.cloned());
             inbox.bell.notify_one();
@@ -233,7 +238,7 @@ pub struct Subscription<'a> {
 
 impl Subscription<'_> {
     /// Waits for news, and returns the sandboxes that changed since the last call, if any.
-    pub async fn next(&self) -> BTreeSet<String> {
+    pub async fn next(&self) -> BTreeSet<SandboxId> {
         self.inbox.bell.notified().await;
         mem::take(&mut self.inbox.changed.lock())
     }

@@ -122,14 +122,13 @@ impl AccessControl {
         let mut outcome = Ok(());
         for sandbox in sandboxes {
             let Some(placement) = sandbox.placement() else { continue };
-            let changes = feed.subscribe(Topic::Sandbox(sandbox.id.clone()));
+            let id = sandbox.id();
+            let changes = feed.subscribe(Topic::Sandbox(id.clone()));
             let stands = |ledger: &Ledger| {
                 let now = ledger.sandboxes.get(&sandbox.id);
                 now.is_some_and(|now| now.epoch == sandbox.epoch && now.placement().is_some())
             };
-            while feed.enforced(&sandbox.id) < placement.access_revision()
-                && self.cx.replica.peek(stands)
-            {
+            while feed.enforced(&id) < placement.access_revision() && self.cx.replica.peek(stands) {
                 if self.fleet.presence.check_reachable(&sandbox).is_err()
                     || Instant::now() > deadline
                 {

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use coppice_mesh::{Callee, Link};
-use coppice_proto::{Result, cluster::Hello};
+use coppice_proto::{ClusterId, Result, cluster::Hello};
 use tokio::time::{sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -23,7 +23,7 @@ const STORE_RETRY: Duration = Duration::from_secs(5);
 pub struct Context {
     pub replica: Arc<Replica>,
     pub config: Arc<Config>,
-    pub cluster_id: String,
+    pub cluster_id: ClusterId,
     pub keys: Keys,
     /// Cancelled when the term ends.
     pub stop: CancellationToken,
@@ -31,7 +31,12 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(replica: Arc<Replica>, config: Arc<Config>, cluster_id: String, keys: Keys) -> Self {
+    pub fn new(
+        replica: Arc<Replica>,
+        config: Arc<Config>,
+        cluster_id: ClusterId,
+        keys: Keys,
+    ) -> Self {
         let (stop, tasks) = (CancellationToken::new(), TaskTracker::new());
         Self { replica, config, cluster_id, keys, stop, tasks }
     }
@@ -62,7 +67,7 @@ impl Context {
 
     pub async fn claimed_archive(&self) -> Result<Archive<'_>> {
         let incarnation = self.replica.peek(|ledger| ledger.incarnation());
-        self.archive().claim(&self.cluster_id, incarnation).await?;
+        self.archive().claim(self.cluster_id.as_str(), incarnation).await?;
         Ok(self.archive())
     }
 

@@ -190,7 +190,7 @@ async fn take_office(
     replica: &Replica,
     config: &Config,
     keys: &Keys,
-) -> Result<String, StartError> {
+) -> Result<ClusterId, StartError> {
     let cluster = loop {
         if let Some(cluster) = replica.peek(|ledger| ledger.header.cluster.clone()) {
             break cluster;
@@ -232,5 +232,5 @@ async fn take_office(
         replica.commit(Command::CloseUpload(CloseUpload { id: upload.id, product: None })).await?;
     }
     abandon_builds(replica).await?;
-    Ok(cluster.id.clone())
+    Ok(ClusterId::from_stored(&cluster.id))
 }

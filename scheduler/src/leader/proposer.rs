@@ -147,9 +147,9 @@ impl Proposer {
         if let Some(first) = self.cx.replica.recall(call)? {
             return first.answer().await;
         }
-        let id = found?.id;
+        let id = found?.id();
         let plan = |ledger: &Ledger| {
-            let sandbox = ledger.live_sandbox(&call.tenant, &id)?;
+            let sandbox = ledger.live_sandbox(&call.tenant, id.as_str())?;
             self.fleet.presence.check_reachable(&sandbox)?;
             match sandbox.operation() {
                 Some(_) => Ok(Plan::Needs(())),
@@ -157,7 +157,7 @@ impl Proposer {
             }
         };
 
-        let turn = self.turns.take(&id).await;
+        let turn = self.turns.take(id.as_str()).await;
         let changes = self.cx.replica.feed.subscribe(Topic::Sandbox(id.clone()));
         let (progress, _hold) = loop {
             match self.attempt(call, &plan).await? {

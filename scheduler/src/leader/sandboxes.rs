@@ -37,7 +37,7 @@ const DELETES_AT_ONCE: usize = 64;
 enum Obstacle {
     Missing(Box<Preparation>),
     /// A call that was cut off has already made the sandbox.
-    Exists,
+    Exists(SandboxId),
 }
 
 /// Who wants a suspended sandbox back.
@@ -86,23 +86,23 @@ impl Sandboxes {
                 Attempt::Needs(Obstacle::Missing(work)) => {
                     self.preparer.prepare(*work, Some(&call.tenant)).await?
                 }
-                Attempt::Needs(Obstacle::Exists) => {
-                    return self.join_create(call, &request.id).await;
-                }
+                Attempt::Needs(Obstacle::Exists(id)) => return self.join_create(call, &id).await,
             }
         }
     }
 
-    async fn join_create(&self, call: &Call, id: &str) -> Result<Route> {
-        let changes = self.cx.replica.feed.subscribe(Topic::Sandbox(id.to_owned()));
+    async fn join_create(&self, call: &Call, id: &SandboxId) -> Result<Route> {
+        let changes = self.cx.replica.feed.subscribe(Topic::Sandbox(id.clone()));
         let outcome = |ledger: &Ledger| {
-            let sandbox = ledger.sandbox(&call.tenant, id)?;
+            let sandbox = ledger.sandbox(&call.tenant, id.as_str())?;
             match (sandbox.state(), &sandbox.reason) {
                 (State::Starting, _) => Ok(None),
                 (State::Deleted, Some(why)) if !why.is(ReasonCode::Requested) => {
                     Err(why.clone().into())
                 }
-                _ => ledger.live_sandbox(&call.tenant, id).map(|it| Some(ledger.route(&it))),
+                _ => {
+                    ledger.live_sandbox(&call.tenant, id.as_str()).map(|it| Some(ledger.route(&it)))
+                }
             }
         };
         loop {
@@ -124,7 +124,9 @@ impl Sandboxes {
         }
         let sandbox = match request.id.as_str() {
             "" => SandboxId::random().into(),
-            id if ledger.sandboxes.contains(id) => return Ok(Plan::Needs(Obstacle::Exists)),
+            id if ledger.sandboxes.contains(id) => {
+                return Ok(Plan::Needs(Obstacle::Exists(SandboxId::from_stored(id))));
+            }
             id if SandboxId::could_be(id) => id.to_owned(),
             id => return Err(Code::InvalidRequest.because(format!("{id:.80?} is no sandbox's id"))),
         };
@@ -230,7 +232,7 @@ impl Sandboxes {
 
     async fn cleared(&self, route: &Route) {
         if let Some(sandbox) = &route.sandbox {
-            self.cx.replica.feed.cleared(&sandbox.id).await;
+            self.cx.replica.feed.cleared(&SandboxId::from_stored(&sandbox.id)).await;
         }
     }
 
@@ -309,17 +311,19 @@ impl Sandboxes {
     pub async fn wake(&self, call: &Call, handle: &str) -> Result<Route> {
         // The key belongs to the request that needs the sandbox awake.
         let call = Call { idempotency: None, ..call.clone() };
-        let id = self.cx.replica.read(|ledger| ledger.sandbox(&call.tenant, handle)).await??.id;
+        let id = self.cx.replica.read(|ledger| ledger.sandbox(&call.tenant, handle)).await??.id();
         let changes = self.cx.replica.feed.subscribe(Topic::Sandbox(id.clone()));
         loop {
             let read = |ledger: &Ledger| {
-                ledger.sandbox(&call.tenant, &id).map(|sandbox| (ledger.route(&sandbox), sandbox))
+                ledger
+                    .sandbox(&call.tenant, id.as_str())
+                    .map(|sandbox| (ledger.route(&sandbox), sandbox))
             };
             let (route, sandbox) = self.cx.replica.peek(read)?;
             if sandbox.wakes() {
                 let plan =
                     |ledger: &Ledger, sandbox| self.plan_restore(ledger, sandbox, Demand::Request);
-                return self.proposer.in_turn(&call, &id, plan).await?.into_route();
+                return self.proposer.in_turn(&call, id.as_str(), plan).await?.into_route();
             }
             let changing = sandbox.operation().is_some_and(Operation::changes_state);
             if !changing || self.fleet.presence.check_reachable(&sandbox).is_err() {

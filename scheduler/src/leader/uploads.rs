@@ -22,14 +22,14 @@ pub const UPLOAD_TIME: Duration = Duration::from_secs(6 * 3600);
 pub struct Registration {
     cx: Arc<Context>,
     tenant: String,
-    pub id: String,
+    pub id: UploadId,
     pub parent: Images,
     open: bool,
 }
 
 impl Registration {
     pub async fn open(cx: &Arc<Context>, tenant: &str, parent: Option<Parent>) -> Result<Self> {
-        let id = String::from(UploadId::random());
+        let id = UploadId::random();
         let mut registration = Self {
             cx: cx.clone(),
             tenant: tenant.to_owned(),
@@ -40,9 +40,9 @@ impl Registration {
         let expires_ms = now_ms() + UPLOAD_TIME.as_secs() * 1000;
         let call = Call { tenant: tenant.to_owned(), ..Call::default() };
         cx.replica
-            .propose(&call, Command::OpenUpload(OpenUpload { id, expires_ms, parent }))
+            .propose(&call, Command::OpenUpload(OpenUpload { id: id.into(), expires_ms, parent }))
             .await?;
-        let upload = cx.replica.peek(|ledger| ledger.uploads.get(&registration.id));
+        let upload = cx.replica.peek(|ledger| ledger.uploads.get(registration.id.as_str()));
         registration.parent = upload.unwrap_or_default().pinned;
         Ok(registration)
     }
@@ -53,7 +53,7 @@ impl Registration {
         cx.replica.peek(|ledger| {
             let (key, keyring) =
                 (cx.keys.data_key(ledger, Some(tenant))?, cx.keys.keyring(ledger, tenant)?);
-            Ok(cx.config.store.upload(id, key, keyring))
+            Ok(cx.config.store.upload(id.as_str(), key, keyring))
         })
     }
 
@@ -63,19 +63,19 @@ impl Registration {
         pieces: Vec<String>,
         templates: Vec<String>,
     ) -> Result<BTreeMap<String, Bytes>> {
-        let (replica, upload) = (&self.cx.replica, self.id.clone());
+        let (replica, upload) = (&self.cx.replica, self.id.to_string());
         replica.commit(Command::Borrow(Borrow { upload, pieces, templates })).await?;
-        Ok(replica.peek(|ledger| ledger.uploads.get(&self.id)).unwrap_or_default().borrowed)
+        Ok(replica.peek(|ledger| ledger.uploads.get(self.id.as_str())).unwrap_or_default().borrowed)
     }
 
     pub async fn deliver(&self, part: Part) -> Result<()> {
-        let deliver = Deliver { upload: self.id.clone(), part: Some(part) };
+        let deliver = Deliver { upload: self.id.to_string(), part: Some(part) };
         self.cx.replica.commit(Command::Deliver(deliver)).await
     }
 
     pub async fn close(mut self, product: Product) -> Result<()> {
         self.open = false;
-        let close = CloseUpload { id: self.id.clone(), product: Some(product) };
+        let close = CloseUpload { id: self.id.to_string(), product: Some(product) };
         self.cx.replica.commit(Command::CloseUpload(close)).await
     }
 }
@@ -83,7 +83,7 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         if self.open {
-            let (cx, id) = (self.cx.clone(), self.id.clone());
+            let (cx, id) = (self.cx.clone(), self.id.to_string());
             // If this fails, the upload expires instead.
             self.cx.spawn(async move {
                 let close = Command::CloseUpload(CloseUpload { id, product: None });

@@ -10,7 +10,7 @@ use std::{
 use async_stream::try_stream;
 use bytes::Bytes;
 use coppice_proto::{
-    Code, Result,
+    Code, Result, SandboxId,
     cluster::{self, ApiKey, LifecycleEvent, RouteUpdate, Tenant, WatchEventsRequest},
 };
 use futures::Stream;
@@ -36,7 +36,7 @@ struct Briefing {
     known_tenants: BTreeMap<String, Tenant>,
     tenants: VecDeque<Tenant>,
     keys: VecDeque<ApiKey>,
-    sandboxes: BTreeSet<String>,
+    sandboxes: BTreeSet<SandboxId>,
 }
 
 impl Briefing {
@@ -50,8 +50,8 @@ impl Briefing {
         let mut room = MESSAGE_BYTES;
         fill(&mut update.tenants, &mut room, iter::from_fn(|| self.tenants.pop_front()));
         fill(&mut update.keys, &mut room, iter::from_fn(|| self.keys.pop_front()));
-        let rows =
-            iter::from_fn(|| self.sandboxes.pop_first()).filter_map(|id| ledger.sandboxes.get(&id));
+        let rows = iter::from_fn(|| self.sandboxes.pop_first())
+            .filter_map(|id| ledger.sandboxes.get(id.as_str()));
         fill(&mut update.routes, &mut room, rows.map(|row| ledger.route(&row)));
         update
     }

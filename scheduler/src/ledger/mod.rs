@@ -30,7 +30,7 @@ use std::{collections::BTreeMap, io};
 
 use bytes::Bytes;
 use coppice_proto::{
-    Epoch, Error,
+    Epoch, Error, SandboxId,
     cluster::{ApiKey, Revocations, State},
 };
 use prost::Message;
@@ -109,9 +109,9 @@ pub struct Effects {
     pub revision: u64,
     pub now_ms: u64,
     /// Sandboxes that changed, each with the workers that hold it or just ceased to.
-    pub changed: Vec<(String, Vec<String>)>,
+    pub changed: Vec<(SandboxId, Vec<String>)>,
     /// Sandboxes that left a worker, each with that worker and the epoch that it had there.
-    pub vacated: Vec<(String, String, Epoch)>,
+    pub vacated: Vec<(SandboxId, String, Epoch)>,
     pub transitions: Vec<Transition>,
     pub answers: Vec<(Ticket, Result<Answer, Error>)>,
     pub keys_changed: bool,
@@ -321,9 +321,9 @@ impl Step<'_> {
         self.ledger.recount(&old, sandbox);
 
         let workers = old.worker().into_iter().chain(sandbox.worker()).map(str::to_owned);
-        self.effects.changed.push((sandbox.id.clone(), workers.collect()));
+        self.effects.changed.push((sandbox.id(), workers.collect()));
         if let Some(left) = old.worker().filter(|worker| sandbox.worker() != Some(worker)) {
-            self.effects.vacated.push((old.id.clone(), left.to_owned(), Epoch(old.epoch)));
+            self.effects.vacated.push((old.id(), left.to_owned(), Epoch(old.epoch)));
         }
         let outline = |it: &Sandbox| (it.state(), it.generation, it.checkpoint_error().is_some());
         if outline(&old) != outline(sandbox) || old.worker() != sandbox.worker() {

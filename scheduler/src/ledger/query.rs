@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use coppice_proto::{
-    Code, Result,
+    Code, Result, SandboxId,
     cluster::{self, Access, Assignment, Class, Empty, Images, Route, State},
 };
 
@@ -66,9 +66,13 @@ impl Ledger {
     }
 
     /// The ids of the sandboxes that have a worker.
-    pub fn placed(&self) -> Vec<String> {
-        let on = |worker: &String| self.sandboxes.keys_from(Index::Worker(worker), 0);
-        self.hosts.keys().flat_map(on).map(|(_, id)| id.to_owned()).collect()
+    pub fn placed(&self) -> Vec<SandboxId> {
+        self.hosts.keys().flat_map(|worker| self.placed_on(worker)).collect()
+    }
+
+    pub fn placed_on(&self, worker: &str) -> Vec<SandboxId> {
+        let keys = self.sandboxes.keys_from(Index::Worker(worker), 0);
+        keys.map(|(_, id)| SandboxId::from_stored(id)).collect()
     }
 
     pub fn route(&self, sandbox: &Sandbox) -> Route {

@@ -51,7 +51,7 @@ impl Ledger {
             step.keep_suspended(sandbox);
         }
         for id in step.ledger.placed() {
-            step.doubt(step.ledger.sandboxes.get(&id).unwrap_or_default());
+            step.doubt(step.ledger.sandboxes.get(id.as_str()).unwrap_or_default());
         }
     }
 

@@ -1,6 +1,9 @@
 //! What follows from a row alone: its state, its timers and its place in the indexes.
 
-use coppice_proto::cluster::{Size, State};
+use coppice_proto::{
+    SandboxId,
+    cluster::{Size, State},
+};
 
 use super::table::{Index, Row};
 use crate::stored::{
@@ -26,6 +29,10 @@ pub enum Alarm {
 }
 
 impl Sandbox {
+    pub fn id(&self) -> SandboxId {
+        SandboxId::from_stored(&self.id)
+    }
+
     pub fn placement(&self) -> Option<&Placement> {
         match &self.phase {
             Some(Phase::Placed(placement)) => Some(placement),

@@ -66,7 +66,7 @@ async fn a_sandbox_evicted_for_memory_returns_unasked_only_to_ample_room() {
     assert_eq!(view(call!(rig, wake, of("wanted")).await).state(), State::Running);
     let leader = rig.scheduler.leader().await;
     assert_eq!(
-        leader.rescheduler.rehouse(sandboxes[1].id.clone()).await.unwrap_err().code,
+        leader.rescheduler.rehouse(sandboxes[1].id.parse().unwrap()).await.unwrap_err().code,
         Code::NoCapacity
     );
     assert_eq!(rig.get("idle").await.reason.unwrap().code, "memory_pressure");

@@ -64,7 +64,7 @@ const STORING_THE_LOG: Duration = Duration::from_secs(20);
 
 /// A build as the leader planned it.
 struct Job {
-    id: String,
+    id: BuildId,
     tenant: String,
     request: StartBuildRequest,
     tags: Vec<String>,
@@ -91,7 +91,7 @@ pub struct BuildCoordinator {
     proposer: Arc<Proposer>,
     preparer: Arc<TemplatePreparer>,
     /// The builds under way, by id.
-    runs: Mutex<BTreeMap<String, Arc<Job>>>,
+    runs: Mutex<BTreeMap<BuildId, Arc<Job>>>,
 }
 
 impl BuildCoordinator {
@@ -118,7 +118,8 @@ impl BuildCoordinator {
         let planned = Mutex::new(None);
         let plan = |ledger: &Ledger| {
             let job = self.plan_build(ledger, &call.tenant, &request)?;
-            let (id, template, size) = (job.id.clone(), request.template.clone(), Some(job.size));
+            let (id, template, size) =
+                (job.id.to_string(), request.template.clone(), Some(job.size));
             *planned.lock() = Some(job);
             Ok(Command::BeginBuild(cluster::Build { id, template, size, ..Default::default() }))
         };
@@ -127,9 +128,9 @@ impl BuildCoordinator {
         let build = self.cx.replica.peek(|ledger| {
             let (build, mut runs) = (ledger.build(&call.tenant, &id)?.about, self.runs.lock());
             // A repeated call is answered with the first one's build.
-            let is_new = build.state() == State::Building && !runs.contains_key(&id);
-            if let Some(job) = planned.into_inner().filter(|job| is_new && job.id == id) {
-                let job = runs.entry(id).or_insert(Arc::new(job)).clone();
+            let is_new = build.state() == State::Building && !runs.contains_key(id.as_str());
+            if let Some(job) = planned.into_inner().filter(|job| is_new && job.id.as_str() == id) {
+                let job = runs.entry(job.id.clone()).or_insert(Arc::new(job)).clone();
                 self.cx.spawn(self.clone().see_through(job, holding));
             }
             Ok(build)
@@ -142,7 +143,7 @@ impl BuildCoordinator {
     pub async fn cancel_build(&self, call: &Call, id: &str) -> Result<cluster::Build> {
         let find = |ledger: &Ledger| ledger.build(&call.tenant, id);
         self.cx.replica.read(find).await??;
-        for journal in self.cancel(|job| job.id == id) {
+        for journal in self.cancel(|job| job.id.as_str() == id) {
             journal.closed().await;
         }
         Ok(self.cx.replica.peek(find)?.about)
@@ -169,7 +170,7 @@ impl BuildCoordinator {
         let (runs, mut placer) = (self.runs.lock(), self.fleet.placer(ledger));
         runs.values().for_each(|other| placer.reserve(&other.worker.name, other.size));
         Ok(Job {
-            id: if request.id.is_empty() { BuildId::random().into() } else { request.id.clone() },
+            id: if request.id.is_empty() { BuildId::random() } else { request.id.parse()? },
             tenant: tenant.into(),
             outbound: validate::outbound(
                 ledger,
@@ -204,7 +205,7 @@ impl BuildCoordinator {
             };
             let stored = self.store_journal(&registration, &job.id, &job.journal);
             if !matches!(timeout(STORING_THE_LOG, stored).await, Ok(Ok(()))) {
-                tracing::warn!(build = job.id, "its log was not stored");
+                tracing::warn!(build = job.id.as_str(), "its log was not stored");
             }
             outcome
         };
@@ -212,7 +213,7 @@ impl BuildCoordinator {
             code.because(validate::clip(&message, ERROR_BYTES)).into()
         });
         // If this fails, the template is gone or the term is over.
-        let end = EndBuild { build: job.id.clone(), error, tags: job.tags.clone() };
+        let end = EndBuild { build: job.id.to_string(), error, tags: job.tags.clone() };
         _ = self.cx.replica.commit(Command::EndBuild(end)).await;
         self.runs.lock().remove(&job.id);
         job.journal.close();
@@ -252,7 +253,7 @@ impl BuildCoordinator {
         let order = self.cx.replica.peek(|ledger| {
             Result::<_>::Ok(Order {
                 tenant: tenant.clone(),
-                upload: registration.id.clone(),
+                upload: registration.id.to_string(),
                 keys: self.cx.keys.keys_to_send(ledger, Some(tenant))?,
                 blueprint: job.request.blueprint.clone(),
                 size: Some(job.size),
@@ -354,14 +355,14 @@ impl BuildCoordinator {
     async fn store_journal(
         &self,
         registration: &Registration,
-        build: &str,
+        build: &BuildId,
         journal: &Journal,
     ) -> Result<()> {
         let log = BuildLog { build: None, lines: journal.lines(0) }.encode_to_vec();
         let upload = registration.begin()?;
         let image = upload.write_bytes(&log).await.map_err(store_error)?.to_bytes().into();
         upload.finish().await.map_err(store_error)?;
-        registration.deliver(Part::Log(Log { build: build.into(), image })).await
+        registration.deliver(Part::Log(Log { build: build.to_string(), image })).await
     }
 
     async fn stored_lines(
@@ -397,7 +398,7 @@ impl BuildCoordinator {
     /// Cancels the builds and the preparations of templates that are no longer in the ledger.
     pub fn cancel_deleted(&self) {
         self.cx.replica.peek(|ledger| {
-            self.cancel(|job| !ledger.builds.contains(&job.id));
+            self.cancel(|job| !ledger.builds.contains(job.id.as_str()));
             let is_gone = |it: &str| built_in::find(it).is_none() && !ledger.templates.contains(it);
             self.preparer.cancel(is_gone);
         });

@@ -153,7 +153,7 @@ impl TemplatePreparer {
         let parent = (*stage == Stage::Warm).then(|| Parent::Template(flavor.template.clone()));
         let upload = Registration::open(&self.cx, "", parent).await?;
         let request = BuildRequest {
-            upload: upload.id.clone(),
+            upload: upload.id.to_string(),
             disk: (*stage == Stage::Warm).then(|| upload.parent.disk.clone()),
             ..self.cx.replica.peek(|ledger| self.builder_request(ledger, flavor))?
         };

@@ -1,14 +1,19 @@
 //! Checks that a worker speaks only for itself and for the sandboxes that it hosts.
 
 use coppice_mesh::{Peer, Role};
-use coppice_proto::{Code, Result};
+use coppice_proto::{Code, Epoch, Result};
 
 use crate::{ledger::Ledger, stored::Sandbox};
 
 /// The sandbox that a worker speaks of, if that placement stands. It must be the worker's own.
-pub fn placement_of(ledger: &Ledger, peer: &Peer, id: &str, epoch: u64) -> Result<Option<Sandbox>> {
+pub fn placement_of(
+    ledger: &Ledger,
+    peer: &Peer,
+    id: &str,
+    epoch: Epoch,
+) -> Result<Option<Sandbox>> {
     let sandbox =
-        ledger.sandboxes.get(id).filter(|it| it.epoch == epoch && it.placement().is_some());
+        ledger.sandboxes.get(id).filter(|it| Epoch(it.epoch) == epoch && it.placement().is_some());
     sandbox.map(|sandbox| check_host(ledger, peer, &sandbox).map(|()| sandbox)).transpose()
 }
 

@@ -4,7 +4,7 @@
 use std::{collections::BTreeSet, pin::pin, sync::Arc, time::Duration};
 
 use coppice_proto::{
-    Call, Code, Result,
+    Call, Code, Result, SandboxId,
     cluster::{Fate, Reason, State, WorkerChange, WorkerRequest, fate::Outcome},
 };
 use futures::{StreamExt, stream};
@@ -81,8 +81,7 @@ impl Drainer {
     pub async fn drain(self: &Arc<Self>, request: &WorkerRequest) -> Result<WorkerChange> {
         let worker = request.worker.as_str();
         // Taken before the cordon, so that the answer also tells of what a round under way moves.
-        let mut held =
-            self.cx.replica.read(|ledger| ledger.sandboxes.ids(Index::Worker(worker))).await?;
+        let mut held = self.cx.replica.read(|ledger| ledger.placed_on(worker)).await?;
         self.set_duty(request, Duty::Draining).await?;
         if request.dry_run {
             return self.fleet.change_to(
@@ -93,7 +92,7 @@ impl Drainer {
         let _round = self.rounds.take(worker).await;
         self.keep_draining(worker);
         let known = BTreeSet::from_iter(held.clone());
-        let now = self.cx.replica.peek(|ledger| ledger.sandboxes.ids(Index::Worker(worker)));
+        let now = self.cx.replica.peek(|ledger| ledger.placed_on(worker));
         held.extend(now.into_iter().filter(|id| !known.contains(id)));
         let fates = self.drain_round(worker, held).await;
         // The end of a term fails every wait, which is not to say that anything is stuck.
@@ -115,7 +114,7 @@ impl Drainer {
                 let held = drainer.cx.replica.peek(|ledger| {
                     let draining =
                         ledger.host(&worker).is_ok_and(|it| it.worker.duty() == Duty::Draining);
-                    draining.then(|| ledger.sandboxes.ids(Index::Worker(&worker)))
+                    draining.then(|| ledger.placed_on(&worker))
                 });
                 let Some(held) = held else {
                     drainer.draining.lock().remove(&worker);
@@ -130,7 +129,7 @@ impl Drainer {
         });
     }
 
-    async fn drain_round(&self, worker: &str, held: Vec<String>) -> Vec<Fate> {
+    async fn drain_round(&self, worker: &str, held: Vec<SandboxId>) -> Vec<Fate> {
         let moves = stream::iter(held).map(|id| self.evacuate(worker, id));
         let (mut moves, mut fates) = (pin!(moves.buffer_unordered(MOVES_AT_ONCE)), Vec::new());
         while let Some(fate) = moves.next().await {
@@ -140,11 +139,11 @@ impl Drainer {
     }
 
     /// Has no fate if it was deleted meanwhile.
-    async fn evacuate(&self, from: &str, id: String) -> Option<Fate> {
+    async fn evacuate(&self, from: &str, id: SandboxId) -> Option<Fate> {
         let now = || {
             self.cx
                 .replica
-                .peek(|it| it.sandboxes.get(&id))
+                .peek(|it| it.sandboxes.get(id.as_str()))
                 .filter(|it| it.state() != State::Deleted)
         };
         let call = Call { tenant: now()?.tenant, ..Call::default() };
@@ -153,10 +152,10 @@ impl Drainer {
             let (sandbox, from, mint) = (sandbox.id, from.to_owned(), Mint::random());
             Ok(Command::Evacuate(Evacuate { sandbox, from, mint, relocation }))
         };
-        let failure = self.proposer.in_turn(&call, &id, plan).await.err();
+        let failure = self.proposer.in_turn(&call, id.as_str(), plan).await.err();
         if now()?.owed.is_some() {
             // Its start failed. Another worker may do better, or else its own will take it back.
-            _ = self.sandboxes.wake(&call, &id).await;
+            _ = self.sandboxes.wake(&call, id.as_str()).await;
         }
         let sandbox = now()?;
         let settled =

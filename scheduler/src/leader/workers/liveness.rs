@@ -75,14 +75,14 @@ impl LivenessMonitor {
     /// done, and after a start that means a VM which only the worker knows of. So it stays on record.
     async fn give_up(&self, sandbox: &Sandbox) {
         let Some((operation, worker)) = sandbox.operation().zip(sandbox.worker()) else { return };
-        let (id, error) = (sandbox.id.clone(), unreachable(worker));
+        let (id, error) = (sandbox.id(), unreachable(worker));
         if !operation.is_create() {
             return self.cx.replica.feed.give_up(id, Ticket(operation.caller.ticket), error);
         }
         let finished =
             Finished { operation: operation.id, error: Some(error.into()), ..Finished::default() };
         let news = Some(News::Finished(finished));
-        let report = SandboxReport { sandbox: id, epoch: sandbox.epoch, news };
+        let report = SandboxReport { sandbox: id.into(), epoch: sandbox.epoch, news };
         if let Err(error) = self.sessions.report(&Peer::Local, report).await {
             tracing::warn!(sandbox = sandbox.id, %error, "cannot give up a start");
         }

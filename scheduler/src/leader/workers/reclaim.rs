@@ -47,7 +47,7 @@ impl Reclaimer {
         let key =
             blake3::derive_key("coppice placement record v1", self.cx.config.cluster_key.secret());
         let mut hasher = blake3::Hasher::new_keyed(&key);
-        hasher.update(self.cx.cluster_id.as_bytes()).update(record).finalize()
+        hasher.update(self.cx.cluster_id.as_str().as_bytes()).update(record).finalize()
     }
 
     pub async fn reclaim(&self, peer: &Peer, signed: &[u8]) -> Result<()> {

@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 
 use coppice_mesh::Peer;
 use coppice_proto::{
-    Call, Code, Result,
+    Call, Code, Epoch, Result, SandboxId,
     cluster::{
         EvictRequest, SandboxReport, State, evict_request,
         sandbox_report::{Finished, News},
@@ -59,7 +59,8 @@ impl Rescheduler {
     }
 
     pub async fn evict(&self, peer: &Peer, request: &EvictRequest) -> Result<()> {
-        let find = |ledger: &Ledger| placement_of(ledger, peer, &request.sandbox, request.epoch);
+        let find =
+            |ledger: &Ledger| placement_of(ledger, peer, &request.sandbox, Epoch(request.epoch));
         let Some(sandbox) = self.cx.replica.read(find).await?? else { return Ok(()) };
         let (cause, note): (_, fn(&mut Room)) = match request.cause() {
             evict_request::Cause::HostShutdown => (Cause::HostShutdown, Room::note_shutdown),
@@ -130,7 +131,9 @@ impl Rescheduler {
             let now_ms = now_ms();
             let due: Vec<_> = self.cx.replica.peek(|ledger| {
                 let owed = ledger.sandboxes.keys_from(Index::Owed, 0);
-                owed.take_while(|(at, _)| *at <= now_ms).map(|(_, id)| id.to_owned()).collect()
+                owed.take_while(|(at, _)| *at <= now_ms)
+                    .map(|(_, id)| SandboxId::from_stored(id))
+                    .collect()
             });
             let tries =
                 stream::iter(due).map(|id| self.rehouse(id)).buffer_unordered(RESTORES_AT_ONCE);
@@ -142,8 +145,9 @@ impl Rescheduler {
         }
     }
 
-    pub async fn rehouse(&self, id: String) -> Result<()> {
-        let owed = |ledger: &Ledger| ledger.sandboxes.get(&id).filter(|it| it.owed.is_some());
+    pub async fn rehouse(&self, id: SandboxId) -> Result<()> {
+        let owed =
+            |ledger: &Ledger| ledger.sandboxes.get(id.as_str()).filter(|it| it.owed.is_some());
         let Some(Sandbox { tenant, .. }) = self.cx.replica.peek(owed) else { return Ok(()) };
         let plan = |ledger: &Ledger| match owed(ledger) {
             Some(sandbox) => {

@@ -10,7 +10,7 @@ use std::{
 use async_stream::try_stream;
 use coppice_mesh::{Peer, Role};
 use coppice_proto::{
-    Code, Epoch, Result,
+    Code, Epoch, Result, SandboxId,
     cluster::{
         EgressTrust, Endpoints, Heartbeat, Hello, Lease, Orders, SandboxReport,
         sandbox_report::{Finished, News},
@@ -34,7 +34,7 @@ use crate::{
         queries::MESSAGE_BYTES,
         validate,
     },
-    ledger::{Index, Ledger},
+    ledger::Ledger,
     stored::{Command, worker::Duty},
 };
 
@@ -106,12 +106,12 @@ impl WorkerSessions {
             let attendance = self.fleet.presence.attend(&worker);
             let changes = self.cx.replica.feed.subscribe(Topic::Worker(worker.clone()));
             let (mut members, mut shares) = (self.cx.replica.endpoints(), None);
-            let mut orders_for = |ledger: &Ledger, sandboxes: Vec<String>| {
+            let mut orders_for = |ledger: &Ledger, sandboxes: Vec<SandboxId>| {
                 check_incumbent(ledger, &peer, &worker, &folder_id)?;
                 let stocks = self.pools.fresh_stocks(ledger, &worker, &mut shares)?;
                 self.orders_for(ledger, &worker, sandboxes).map(|it| Orders { stocks, ..it })
             };
-            let all = |ledger: &Ledger| orders_for(ledger, ledger.sandboxes.ids(Index::Worker(&worker)));
+            let all = |ledger: &Ledger| orders_for(ledger, ledger.placed_on(&worker));
             let first = self.cx.replica.read(all).await??;
             let (trust, mut renewal) = self.lend_trust()?;
             let mut revoked = self.cx.replica.feed.revocations();
@@ -127,7 +127,7 @@ impl WorkerSessions {
                 yield page;
             }
 
-            let nothing = Orders { cluster_id: self.cx.cluster_id.clone(), ..Orders::default() };
+            let nothing = Orders { cluster_id: self.cx.cluster_id.to_string(), ..Orders::default() };
             loop {
                 let orders = tokio::select! {
                     biased;
@@ -159,10 +159,15 @@ impl WorkerSessions {
         }
     }
 
-    fn orders_for(&self, ledger: &Ledger, worker: &str, sandboxes: Vec<String>) -> Result<Orders> {
-        let mut orders = Orders { cluster_id: self.cx.cluster_id.clone(), ..Orders::default() };
+    fn orders_for(
+        &self,
+        ledger: &Ledger,
+        worker: &str,
+        sandboxes: Vec<SandboxId>,
+    ) -> Result<Orders> {
+        let mut orders = Orders { cluster_id: self.cx.cluster_id.to_string(), ..Orders::default() };
         for id in sandboxes {
-            let here = ledger.sandboxes.get(&id).filter(|it| it.worker() == Some(worker));
+            let here = ledger.sandboxes.get(id.as_str()).filter(|it| it.worker() == Some(worker));
             match here.as_ref().and_then(|sandbox| Some((sandbox, sandbox.assignment()?))) {
                 Some((sandbox, mut assignment)) => {
                     assignment.access.get_or_insert_default().secrets =
@@ -178,7 +183,7 @@ impl WorkerSessions {
                     self.cx.replica.feed.origins.stamp(sandbox, &mut assignment);
                     orders.assignments.push(assignment);
                 }
-                None => orders.released.push(id),
+                None => orders.released.push(id.into()),
             }
         }
         Ok(orders)
@@ -214,16 +219,18 @@ impl WorkerSessions {
     }
 
     pub async fn report(&self, peer: &Peer, mut report: SandboxReport) -> Result<()> {
-        let feed = &self.cx.replica.feed;
+        let (feed, epoch) = (&self.cx.replica.feed, Epoch(report.epoch));
         if let Some(News::Cleared(_)) = report.news {
             let speaks_for = |worker: &str| peer.must_be(Role::Worker, worker).is_ok();
-            feed.note_cleared(&report.sandbox, Epoch(report.epoch), speaks_for);
+            if let Ok(sandbox) = report.sandbox.parse() {
+                feed.note_cleared(&sandbox, epoch, speaks_for);
+            }
             return Ok(());
         }
         if let Some(News::Enforced(revision)) = report.news {
             return self.cx.replica.peek(|ledger| {
-                if placement_of(ledger, peer, &report.sandbox, report.epoch)?.is_some() {
-                    feed.note_enforced(&report.sandbox, revision);
+                if let Some(sandbox) = placement_of(ledger, peer, &report.sandbox, epoch)? {
+                    feed.note_enforced(&sandbox.id(), revision);
                 }
                 Ok(())
             });
@@ -233,13 +240,11 @@ impl WorkerSessions {
         let is_news = |ledger: &Ledger| match ledger.affected_by(&report)? {
             Some(sandbox) => check_host(ledger, peer, &sandbox).map(|()| true),
             // A worker asks in this way whether it may start a `failover` VM.
-            None => {
-                match (placement_of(ledger, peer, &report.sandbox, report.epoch)?, &report.news) {
-                    (None, Some(News::Health(_))) => Err(Code::StaleEpoch
-                        .because(format!("sandbox {} has left this worker", report.sandbox))),
-                    _ => Ok(false),
-                }
-            }
+            None => match (placement_of(ledger, peer, &report.sandbox, epoch)?, &report.news) {
+                (None, Some(News::Health(_))) => Err(Code::StaleEpoch
+                    .because(format!("sandbox {} has left this worker", report.sandbox))),
+                _ => Ok(false),
+            },
         };
         // News is judged again as it is applied, so only the lack of it needs a quorum's word.
         if self.cx.replica.peek(is_news) == Ok(true) || self.cx.replica.read(is_news).await?? {

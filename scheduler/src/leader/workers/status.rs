@@ -36,7 +36,7 @@ impl StatusReporter {
             }
             census.retain(|_, count| *count > 0);
             FleetStatus {
-                cluster_id: self.cx.cluster_id.clone(),
+                cluster_id: self.cx.cluster_id.to_string(),
                 workers: ledger.hosts.values().map(|host| self.fleet.worker_status(host)).collect(),
                 pools: self.pools.pool_statuses(ledger),
                 sandboxes: census
