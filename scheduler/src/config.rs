@@ -1,4 +1,4 @@
-//! What a scheduler is started with, and why it may not start.
+//! A scheduler's configuration, and the errors that stop it from starting.
 
 use std::{collections::BTreeMap, io, num::NonZero, path::PathBuf, sync::Arc, time::Duration};
 
@@ -8,19 +8,20 @@ use coppice_storage::{ClusterKey, Store};
 
 use crate::Disk;
 
-pub const MOST_MEMBERS: usize = 7;
+pub const MAX_MEMBERS: usize = 7;
 const HEARTBEATS_PER_ELECTION: u32 = 5;
 
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// A folder for this scheduler alone. It is made if it is missing.
+    /// A directory that only this scheduler uses. It is created if it is missing.
     pub data_dir: PathBuf,
     pub store: Store,
     pub cluster_key: ClusterKey,
     /// The name in its certificate.
     pub name: String,
-    /// The endpoints of those who found the group, by name. With none it founds a group of one,
-    /// and if it is not among them it waits to be added. Ignored once it is a member.
+    /// The endpoints of the group's first members, by name. If this is empty, the scheduler forms a
+    /// group of one. If the scheduler is not listed, it waits to be added. Ignored once it is a
+    /// member.
     pub founders: BTreeMap<String, String>,
     /// Reaches the other schedulers, and workers.
     pub dialer: Dialer,
@@ -28,9 +29,10 @@ pub struct Config {
     pub heartbeat: Duration,
     /// The least time for which a follower hears no leader before it calls an election.
     pub election_timeout: Duration,
-    /// How long a worker may run `failover` sandboxes without word from a leader.
+    /// How long a worker may run `failover` sandboxes without hearing from a leader.
     pub lease: Duration,
-    /// The fewest entries after which the ledger is dumped. Half as many are kept behind a dump.
+    /// The minimum number of entries between dumps. After a dump, the log keeps half this many of
+    /// the entries that the dump covers.
     pub entries_between_dumps: u64,
     /// Holds the log in place of sled, for the simulation.
     pub disk: Option<Arc<dyn Disk>>,
@@ -38,22 +40,23 @@ pub struct Config {
     pub collect_grace: Duration,
     /// The time between rounds of compaction and collection.
     pub collect_every: Duration,
-    /// The time between backups, if there are to be any that nobody asks for.
+    /// The time between automatic backups. `None` turns them off.
     pub backup_every: Option<Duration>,
-    /// How many backups stay in the store, with all that they need.
+    /// How many backups to keep, along with the chunks that they reference.
     pub backups_kept: NonZero<usize>,
-    /// How long a worker may stay away before its sandboxes show as unreachable.
+    /// How long a worker may be disconnected before its sandboxes show as unreachable.
     pub unreachable_after: Duration,
     /// The `checkpoint_s` of a sandbox when neither it nor its tenant chooses one.
     pub checkpoint_s: Option<NonZero<u32>>,
     /// How long a worker's egress intermediate lasts. It is renewed after a quarter of that.
     pub intermediate_life: Duration,
-    /// The bytes of answers kept for one tenant's idempotency keys, past which it gets no new key.
+    /// The most bytes of stored answers for one tenant's idempotency keys. Beyond it, new keys are
+    /// refused.
     pub receipt_bytes: usize,
 }
 
 impl Config {
-    /// A group of one.
+    /// The configuration of a group of one.
     pub fn new(data_dir: impl Into<PathBuf>, store: Store, cluster_key: ClusterKey) -> Self {
         Self {
             data_dir: data_dir.into(),
@@ -85,18 +88,18 @@ impl Config {
         if heartbeat < Duration::from_millis(1) {
             return invalid(format!("the heartbeat is {heartbeat:?}, and must be at least 1ms"));
         }
-        let least = heartbeat.saturating_mul(HEARTBEATS_PER_ELECTION);
-        if !(least..=Duration::from_hours(1)).contains(&election_timeout) {
+        let min = heartbeat.saturating_mul(HEARTBEATS_PER_ELECTION);
+        if !(min..=Duration::from_hours(1)).contains(&election_timeout) {
             return invalid(format!(
                 "the election timeout is {election_timeout:?}, and must be between \
-                 {HEARTBEATS_PER_ELECTION} heartbeats ({least:?}) and an hour"
+                 {HEARTBEATS_PER_ELECTION} heartbeats ({min:?}) and an hour"
             ));
         }
         if self.entries_between_dumps == 0 {
             return invalid("there must be at least one entry between dumps".into());
         }
-        if self.founders.len() > MOST_MEMBERS {
-            return invalid(format!("a group has at most {MOST_MEMBERS} founders"));
+        if self.founders.len() > MAX_MEMBERS {
+            return invalid(format!("a group has at most {MAX_MEMBERS} founders"));
         }
         let mut taken = BTreeMap::new();
         for (name, endpoint) in &self.founders {
@@ -109,12 +112,12 @@ impl Config {
         Ok(())
     }
 
-    pub(crate) fn blame(&self, cause: io::Error) -> StartError {
+    pub(crate) fn data_error(&self, cause: io::Error) -> StartError {
         StartError::Data { dir: self.data_dir.clone(), cause }
     }
 }
 
-/// Each message holds its whole cause.
+/// Each message includes its cause.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum StartError {
@@ -135,7 +138,7 @@ pub enum StartError {
 }
 
 impl StartError {
-    pub(crate) fn may_pass(&self) -> bool {
+    pub(crate) fn is_transient(&self) -> bool {
         match self {
             Self::Log(_) => true,
             Self::Store(error) => error.is_transient(),

@@ -1,7 +1,7 @@
 //! Carries the ledger's effects to the tasks that wait for them. None of it is stored.
 
 mod events;
-mod origins;
+mod traces;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -17,8 +17,8 @@ use tokio::{
     time::Instant,
 };
 
-pub use self::events::{Event, Mark};
-use self::{events::Ring, origins::Origins};
+pub use self::events::{Event, EventCursor};
+use self::{events::EventBuffer, traces::TraceContexts};
 use crate::{
     ledger::{Effects, Ledger, Outcome, Ticket},
     stored::Answer,
@@ -27,7 +27,7 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Topic {
     Sandbox(SandboxId),
-    /// The sandboxes that a worker holds, or has just ceased to.
+    /// The sandboxes that a worker holds, or has just lost.
     Worker(String),
     /// Every sandbox, the API keys and the tenants.
     Routes,
@@ -36,7 +36,7 @@ pub enum Topic {
 
 #[derive(Default)]
 pub struct Feed {
-    pub origins: Origins,
+    pub traces: TraceContexts,
     inner: Mutex<Inner>,
     next_due: watch::Sender<Option<u64>>,
     revocations: watch::Sender<Revocations>,
@@ -46,31 +46,31 @@ pub struct Feed {
 struct Inner {
     inboxes: HashMap<Topic, Vec<Arc<Inbox>>>,
     callers: BTreeMap<Ticket, Vec<oneshot::Sender<Result<Answer>>>>,
-    /// Placements that have just ended, and that their workers have yet to clear away.
-    vacated: BTreeMap<SandboxId, Vacated>,
+    /// Placements that have ended, and that their workers have not yet cleaned up.
+    pending_cleanups: BTreeMap<SandboxId, PendingCleanup>,
     /// For placed sandboxes, the latest access revision that their workers have reported.
     enforced: HashMap<SandboxId, u64>,
-    events: Ring,
+    events: EventBuffer,
 }
 
-struct Vacated {
+struct PendingCleanup {
     worker: String,
     epoch: Epoch,
     since: Instant,
 }
 
-/// A set, so that a slow reader costs no more than one id for each sandbox, and misses none.
+/// The changes are a set, so a slow subscriber misses none and costs at most one id per sandbox.
 #[derive(Default)]
 struct Inbox {
     changed: Mutex<BTreeSet<SandboxId>>,
-    bell: Notify,
+    wakeup: Notify,
 }
 
-/// A call that has been accepted.
+/// A call that has been accepted, and whose answer may come with a later entry.
 #[derive(Debug)]
-pub struct Progress(oneshot::Receiver<Result<Answer>>);
+pub struct PendingCall(oneshot::Receiver<Result<Answer>>);
 
-impl Progress {
+impl PendingCall {
     pub async fn answer(self) -> Result<Answer> {
         self.0.await.unwrap_or_else(|_| Err(stopping()))
     }
@@ -87,8 +87,8 @@ impl Feed {
         Subscription { feed: self, topic, inbox }
     }
 
-    /// The caller must still hold the lock under which the ledger gave this outcome.
-    pub fn follow(&self, outcome: Outcome) -> Progress {
+    /// The caller must still hold the ledger's lock, or it could miss the answer.
+    pub fn follow(&self, outcome: Outcome) -> PendingCall {
         let (sender, receiver) = oneshot::channel();
         match outcome {
             Outcome::Done(answer) => _ = sender.send(Ok(*answer)),
@@ -96,64 +96,68 @@ impl Feed {
                 self.inner.lock().callers.entry(ticket).or_default().push(sender);
             }
         }
-        Progress(receiver)
+        PendingCall(receiver)
     }
 
     pub fn publish(&self, effects: Effects) {
         let mut inner = self.inner.lock();
         if !effects.transitions.is_empty() {
-            inner.ring(&Topic::Events, None);
+            inner.notify(&Topic::Events, None);
         }
         inner.events.record(effects.revision, effects.now_ms, effects.transitions);
-        for (sandbox, worker, epoch) in effects.vacated {
+        for (sandbox, worker, epoch) in effects.pending_cleanups {
             inner.enforced.remove(&sandbox);
-            inner.vacated.insert(sandbox, Vacated { worker, epoch, since: Instant::now() });
+            inner
+                .pending_cleanups
+                .insert(sandbox, PendingCleanup { worker, epoch, since: Instant::now() });
         }
         for (sandbox, workers) in effects.changed {
             let topics = [Topic::Sandbox(sandbox.clone()), Topic::Routes];
             for topic in workers.into_iter().map(Topic::Worker).chain(topics) {
-                inner.ring(&topic, Some(&sandbox));
+                inner.notify(&topic, Some(&sandbox));
             }
         }
         if let Some(revocations) = effects.revocations {
             self.revocations.send_replace(revocations);
         }
         if effects.keys_changed {
-            inner.ring(&Topic::Routes, None);
+            inner.notify(&Topic::Routes, None);
         }
         for (ticket, result) in effects.answers {
             inner.answer(ticket, &result);
         }
     }
 
-    /// Fails those who wait for an operation, and wakes those queued behind it. It stays under way.
-    pub fn give_up(&self, sandbox: SandboxId, ticket: Ticket, error: Error) {
+    /// Fails the calls that wait for an operation, and wakes those queued behind it. The operation
+    /// itself stays in the ledger.
+    pub fn fail_callers(&self, sandbox: SandboxId, ticket: Ticket, error: Error) {
         let mut inner = self.inner.lock();
         inner.answer(ticket, &Err(error));
-        inner.ring(&Topic::Sandbox(sandbox), None);
+        inner.notify(&Topic::Sandbox(sandbox), None);
     }
 
-    /// Wakes a topic's subscribers for news that is not the ledger's.
-    pub fn nudge(&self, topic: &Topic) {
-        self.inner.lock().ring(topic, None);
+    /// Wakes a topic's subscribers for a change outside the ledger.
+    pub fn wake(&self, topic: &Topic) {
+        self.inner.lock().notify(topic, None);
     }
 
-    /// Some of a tenant's events, and how far they reach. `None` means that there are no more yet.
+    /// Returns a batch of a tenant's events and the cursor to continue from. The cursor is `None`
+    /// if there are no new events.
     pub fn events_after(
         &self,
-        mark: Mark,
+        cursor: EventCursor,
         ledger: &Ledger,
         tenant: &str,
-    ) -> Result<(Vec<Event>, Option<Mark>)> {
-        self.inner.lock().events.after(mark, ledger.header.revision, tenant)
+    ) -> Result<(Vec<Event>, Option<EventCursor>)> {
+        self.inner.lock().events.after(cursor, ledger.header.revision, tenant)
     }
 
     /// Fails every pending call.
-    pub fn hang_up(&self) {
+    pub fn fail_pending_calls(&self) {
         self.inner.lock().callers.clear();
     }
 
-    /// Starts over from a ledger that was loaded, and so came with no effects.
+    /// Resynchronises with a ledger that was loaded from a dump, which produces no effects.
     pub fn reset(&self, ledger: &Ledger) {
         self.set_next_due(ledger.next_due());
         self.revocations.send_replace(ledger.revocations());
@@ -178,48 +182,52 @@ impl Feed {
         speaks_for: impl Fn(&str) -> bool,
     ) {
         let mut inner = self.inner.lock();
-        if inner.vacated.get(sandbox).is_some_and(|it| it.epoch <= epoch && speaks_for(&it.worker))
+        if inner
+            .pending_cleanups
+            .get(sandbox)
+            .is_some_and(|it| it.epoch <= epoch && speaks_for(&it.worker))
         {
-            inner.vacated.remove(sandbox);
-            inner.ring(&Topic::Sandbox(sandbox.clone()), None);
+            inner.pending_cleanups.remove(sandbox);
+            inner.notify(&Topic::Sandbox(sandbox.clone()), None);
         }
     }
 
-    /// The caller must hold the ledger's lock, and have seen under it that the sandbox is placed.
+    /// The caller must hold the ledger's lock, and have checked under it that the sandbox is
+    /// placed.
     pub fn note_enforced(&self, sandbox: &SandboxId, revision: u64) {
         let mut inner = self.inner.lock();
         let latest = inner.enforced.entry(sandbox.clone()).or_default();
         *latest = revision.max(*latest);
-        inner.ring(&Topic::Sandbox(sandbox.clone()), None);
+        inner.notify(&Topic::Sandbox(sandbox.clone()), None);
     }
 
     pub fn enforced(&self, sandbox: &SandboxId) -> u64 {
         self.inner.lock().enforced.get(sandbox).copied().unwrap_or_default()
     }
 
-    /// Stops waiting for workers that have had this long to clear a placement away.
-    pub fn forget_vacated(&self, patience: Duration) {
+    /// Stops waiting for cleanups that have been pending for longer than `timeout`.
+    pub fn expire_pending_cleanups(&self, timeout: Duration) {
         let mut inner = self.inner.lock();
-        let overdue = inner.vacated.extract_if(.., |_, it| it.since.elapsed() >= patience);
+        let overdue = inner.pending_cleanups.extract_if(.., |_, it| it.since.elapsed() >= timeout);
         for (sandbox, _) in overdue.collect::<Vec<_>>() {
-            inner.ring(&Topic::Sandbox(sandbox), None);
+            inner.notify(&Topic::Sandbox(sandbox), None);
         }
     }
 
-    /// Waits until a sandbox's last worker holds nothing of it, or has had its time.
+    /// Waits until a sandbox's last worker has cleaned it up, or the wait has expired.
     pub async fn cleared(&self, sandbox: &SandboxId) {
         let changes = self.subscribe(Topic::Sandbox(sandbox.clone()));
-        while self.inner.lock().vacated.contains_key(sandbox) {
+        while self.inner.lock().pending_cleanups.contains_key(sandbox) {
             changes.next().await;
         }
     }
 }
 
 impl Inner {
-    fn ring(&self, topic: &Topic, sandbox: Option<&SandboxId>) {
+    fn notify(&self, topic: &Topic, sandbox: Option<&SandboxId>) {
         for inbox in self.inboxes.get(topic).into_iter().flatten() {
             inbox.changed.lock().extend(sandbox.cloned());
-            inbox.bell.notify_one();
+            inbox.wakeup.notify_one();
         }
     }
 
@@ -237,9 +245,10 @@ pub struct Subscription<'a> {
 }
 
 impl Subscription<'_> {
-    /// Waits for news, and returns the sandboxes that changed since the last call, if any.
+    /// Waits for a notification, and returns the sandboxes that changed since the last call, if
+    /// any.
     pub async fn next(&self) -> BTreeSet<SandboxId> {
-        self.inbox.bell.notified().await;
+        self.inbox.wakeup.notified().await;
         mem::take(&mut self.inbox.changed.lock())
     }
 }

@@ -13,7 +13,7 @@ use coppice_storage::{ClusterKey, DataKey, Keyring};
 use crate::{
     ledger::{Ledger, Sealed},
     storage::store_error,
-    stored::{EgressRoot, Outbound},
+    stored::{EgressRoot, OutboundPolicy},
 };
 
 const EGRESS_ROOT_LABEL: &str = "egress root";
@@ -25,7 +25,7 @@ pub fn change_key(ledger: &mut Ledger, from: &ClusterKey, to: &ClusterKey) -> Re
         let resealed = match what {
             Sealed::DataKey => from.unwrap(sealed).map(|key| to.wrap(&key)),
             Sealed::EgressRoot => under(EGRESS_ROOT_LABEL),
-            Sealed::Secret(secret) => under(&secret_label(&secret.tenant, &secret.about.name)),
+            Sealed::Secret(secret) => under(&secret_label(&secret.tenant, &secret.info.name)),
         };
         resealed.map(Bytes::from).map_err(store_error)
     })
@@ -45,12 +45,13 @@ impl Keys {
         self.cluster_key.wrap(&DataKey::generate()).into()
     }
 
-    /// Tokens outlast any leader, so this comes from the cluster key.
+    /// The key that signs port tokens. It is derived from the cluster key, so tokens survive a
+    /// change of leader.
     pub fn port_key(&self) -> Bytes {
         blake3::derive_key("coppice port key v1", self.cluster_key.secret()).to_vec().into()
     }
 
-    /// A tenant's key, or with no tenant the platform's.
+    /// Returns a tenant's data key, or the platform's if `tenant` is `None`.
     pub fn data_key(&self, ledger: &Ledger, tenant: Option<&str>) -> Result<DataKey> {
         let wrapped = match tenant {
             Some(tenant) => ledger.tenants.get(tenant).map(|tenant| tenant.data_key),
@@ -61,7 +62,7 @@ impl Keys {
         })
     }
 
-    /// The key that the owner writes with, then any other that its images need.
+    /// Returns the key that the owner writes with, followed by any other that its images need.
     fn keys_of(&self, ledger: &Ledger, tenant: Option<&str>) -> Result<Vec<DataKey>> {
         let owners = tenant.map(Some).into_iter().chain([None]);
         owners.map(|owner| self.data_key(ledger, owner)).collect()
@@ -88,17 +89,17 @@ impl Keys {
         self.cluster_key.seal(&secret_label(tenant, name), value.as_bytes()).into()
     }
 
-    /// The secrets that a policy uses, in the clear. Any that was deleted is left out.
+    /// Decrypts the secrets that a policy uses. Deleted secrets are left out.
     pub fn secrets_to_send(
         &self,
         ledger: &Ledger,
         tenant: &str,
-        policy: Option<&Outbound>,
+        policy: Option<&OutboundPolicy>,
     ) -> Result<Vec<SecretValue>> {
         let names = policy.into_iter().flat_map(|policy| &policy.secrets);
         let secrets = names.filter_map(|name| ledger.secret(tenant, name).ok());
         let opened = secrets.map(|secret| {
-            let cluster::Secret { name, hosts, .. } = secret.about;
+            let cluster::Secret { name, hosts, .. } = secret.info;
             let value = self.cluster_key.open(&secret_label(&secret.tenant, &name), &secret.value);
             match value.ok().and_then(|value| String::from_utf8(value).ok()) {
                 Some(value) => Ok(SecretValue { name, value, hosts }),
@@ -132,7 +133,7 @@ impl Keys {
     }
 }
 
-/// Binds a sealed value to its place, so that it cannot be passed off as another secret.
+/// Binds a sealed value to its tenant and name, so that it cannot be passed off as another secret.
 fn secret_label(tenant: &str, name: &str) -> String {
     format!("secret\0{tenant}\0{name}")
 }

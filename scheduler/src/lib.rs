@@ -1,4 +1,4 @@
-//! The replicated truth about sandboxes, snapshots and workers.
+//! The scheduler: the replicated record of sandboxes, snapshots and workers.
 //!
 //! ```text
 //! service ─► leader ──entry──► raft ─► ledger ──effects──► feed ─► waiting calls and streams
@@ -6,16 +6,16 @@
 //!            placement, limits         plan and applies it
 //! ```
 //!
-//! `docs/scheduler.md` describes what it does and what it stores, and `docs/replication.md` how
-//! several schedulers act as one. The `office` runs a leader whenever this one is elected.
+//! `docs/scheduler.md` describes what it does and stores, and `docs/replication.md` how several
+//! schedulers act as one. The `leadership` module runs a leader whenever this member is elected.
 
 pub mod backup;
 mod config;
 mod feed;
 mod keys;
 mod leader;
+mod leadership;
 mod ledger;
-mod office;
 mod probe;
 mod raft;
 mod service;
@@ -31,7 +31,7 @@ use coppice_proto::{ApiKey, Error};
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 
-use crate::office::Office;
+use crate::leadership::Leadership;
 pub use crate::{
     config::{Config, StartError},
     raft::{Disk, Rows, Synced},
@@ -39,13 +39,13 @@ pub use crate::{
 
 /// A running scheduler. Clones share it, and it stops when they and its routes are gone.
 #[derive(Clone)]
-pub struct Scheduler(Arc<Office>);
+pub struct Scheduler(Arc<Leadership>);
 
 impl Scheduler {
-    /// Opens the data folder. A group of one leads when this returns, having claimed the store; any
-    /// other must be served before it can find its quorum.
+    /// Opens the data directory. A group of one has claimed the store and leads when this returns.
+    /// A member of a larger group must be served before it can find its quorum.
     pub async fn start(config: Config) -> Result<Self, StartError> {
-        Office::open(config).await.map(|office| Self(office.into()))
+        Leadership::open(config).await.map(|leadership| Self(leadership.into()))
     }
 
     /// Its services, for ingress nodes, workers and the other schedulers.
@@ -80,10 +80,11 @@ impl Scheduler {
         leader.tenants.add_api_key(&tenant.parse()?, key, admin).await
     }
 
-    /// Waits until this scheduler leads and some worker attends it, or until it stops.
+    /// Waits until this scheduler leads and a worker is connected, or until it stops.
     pub async fn worker_ready(&self) {
         while let Ok(leader) = self.0.next_leader().await {
-            if leader.stop.run_until_cancelled(leader.fleet.presence.anyone()).await.is_some() {
+            if leader.stop.run_until_cancelled(leader.fleet.presence.wait_for_any()).await.is_some()
+            {
                 return;
             }
         }
@@ -101,7 +102,7 @@ impl Scheduler {
         self.0.next_leader().await.unwrap()
     }
 
-    /// The leader of this moment.
+    /// Returns the current leader, or panics.
     #[cfg(test)]
     fn leader_now(&self) -> Arc<leader::Leader> {
         futures::FutureExt::now_or_never(self.leader()).expect("it does not lead")

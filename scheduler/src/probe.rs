@@ -1,5 +1,5 @@
-//! A scheduler's readiness and gauges. Only the leader speaks of the fleet, so that no sum over
-//! schedulers counts anything twice.
+//! A scheduler's readiness and gauges. Only the leader reports the fleet's gauges, so that a sum
+//! over schedulers counts nothing twice.
 
 use coppice_proto::cluster::{
     FleetStatus, Pool, Resources, State, WorkerStatus, worker_status::Condition,
@@ -29,17 +29,17 @@ const CONDITIONS: [(&str, Condition); 5] = [
 #[tonic::async_trait]
 impl Probe for Scheduler {
     async fn readiness(&self) -> Result<(), String> {
-        let (office, member) = (&self.0, &self.0.member);
-        let standing = member.standing().await;
-        let reason = if office.closed.is_cancelled() {
+        let (leadership, member) = (&self.0, &self.0.member);
+        let status = member.status().await;
+        let reason = if leadership.closed.is_cancelled() {
             "has stopped"
-        } else if !standing.votes {
+        } else if !status.votes {
             "is not a voting member"
-        } else if office.leader().await.is_ok() {
+        } else if leadership.leader().await.is_ok() {
             return Ok(());
-        } else if !standing.follows {
+        } else if !status.follows {
             "knows no leader"
-        } else if !member.keeps_up().await {
+        } else if !member.is_caught_up().await {
             "has yet to apply what its leader has committed"
         } else {
             return Ok(());
@@ -49,15 +49,15 @@ impl Probe for Scheduler {
 
     async fn measure(&self, sheet: &mut Sheet) {
         let leader = self.0.leader().await.ok().map(|(leader, _)| leader);
-        let standing = self.0.member.standing().await;
-        let knows = leader.is_some() || standing.follows;
+        let status = self.0.member.status().await;
+        let knows = leader.is_some() || status.follows;
         sheet.gauge("coppice_raft_is_leader", "Whether this scheduler leads", leader.is_some());
         sheet.gauge("coppice_raft_leader_known", "Whether it leads, or hears a leader", knows);
-        sheet.gauge("coppice_raft_term", "Its term", standing.term);
-        sheet.gauge("coppice_raft_voters", "The members that vote", standing.voters);
-        sheet.gauge("coppice_raft_applied_index", "The last entry it applied", standing.applied);
+        sheet.gauge("coppice_raft_term", "Its term", status.term);
+        sheet.gauge("coppice_raft_voters", "The members that vote", status.voters);
+        sheet.gauge("coppice_raft_applied_index", "The last entry it applied", status.applied);
         let Some(leader) = leader else { return };
-        sheet.gauge("coppice_raft_voters_answering", "Those the leader hears", standing.answering);
+        sheet.gauge("coppice_raft_voters_answering", "Those the leader hears", status.responding);
         leader.measure(sheet);
         if let Ok(status) = leader.status.fleet_status().await {
             measure_fleet(&status, sheet);

@@ -1,7 +1,8 @@
-//! Backups of the ledger in the store, and what can be done with them while no scheduler runs.
+//! Backups of the ledger in the object store, and the offline commands that list, make and restore
+//! them.
 
-mod archive;
-mod needs;
+mod backup_store;
+mod required_chunks;
 mod revocations;
 
 use std::collections::HashSet;
@@ -10,7 +11,7 @@ use coppice_proto::{Code, Error, Result, cluster::Backup};
 use coppice_storage::{ClusterKey, Store};
 
 pub(crate) use self::{
-    archive::{Archive, Contents},
+    backup_store::{BackupStore, Contents},
     revocations::RevocationLog,
 };
 use crate::{
@@ -24,28 +25,29 @@ use crate::{
 #[non_exhaustive]
 pub struct Restored {
     pub backup: Backup,
-    /// How many of the chunks that it needs are not in the store.
+    /// How many of the chunks that the backup references are missing from the store.
     pub missing_chunks: usize,
 }
 
-/// The oldest first.
+/// Lists the backups, oldest first.
 pub async fn list(store: &Store, key: &ClusterKey) -> Result<Vec<Backup>> {
-    Archive { store, key }.list().await
+    BackupStore { store, key }.list().await
 }
 
-/// Makes a backup of what a stopped scheduler's data folder holds.
+/// Makes a backup of what a stopped scheduler's data directory holds.
 pub async fn salvage(config: &Config) -> Result<Backup> {
-    let (archive, blame) = (Archive::of(config), |cause| blame(config, cause));
-    let ledger = recovery::salvage(&config.data_dir).await.map_err(blame)?;
-    let never_joined = || blame(std::io::Error::other("it has never been part of a cluster"));
+    let (backup_store, data_error) = (BackupStore::of(config), |cause| data_error(config, cause));
+    let ledger = recovery::salvage(&config.data_dir).await.map_err(data_error)?;
+    let never_joined = || data_error(std::io::Error::other("it has never been part of a cluster"));
     let cluster = ledger.header.cluster.as_ref().ok_or_else(never_joined)?;
     let contents = Contents::of(&ledger, &config.cluster_key)?;
-    archive.claim(&cluster.id, cluster.incarnation).await?;
-    archive.publish(archive.upload(contents, None).await?).await
+    backup_store.claim(&cluster.id, cluster.incarnation).await?;
+    backup_store.publish(backup_store.upload(contents, None).await?).await
 }
 
-/// Readies the first founder's empty data folder to found the cluster again, as it was at a backup.
-/// With no `id`, that is the newest. One that was made with `former_key` moves to the config's.
+/// Prepares the first founder's empty data directory to bootstrap the cluster from a backup.
+/// Without `id`, it uses the newest backup. A backup made with `former_key` is re-sealed with the
+/// config's key.
 pub async fn restore(
     config: &Config,
     id: Option<&str>,
@@ -55,29 +57,31 @@ pub async fn restore(
         let why = format!("a backup is restored on the founder that is first by name, {first}");
         return Err(Code::InvalidRequest.because(why));
     }
-    recovery::prepare(&config.data_dir).map_err(|cause| blame(config, cause))?;
-    let archive = Archive { store: &config.store, key: former_key.unwrap_or(&config.cluster_key) };
+    recovery::prepare(&config.data_dir).map_err(|cause| data_error(config, cause))?;
+    let backup_store =
+        BackupStore { store: &config.store, key: former_key.unwrap_or(&config.cluster_key) };
     let head = match id {
-        Some(id) => archive.head(id).await?,
+        Some(id) => backup_store.head(id).await?,
         None => {
             let none = || Code::NotFound.because(format!("{:?} holds no backup", config.store));
-            archive.newest().await?.ok_or_else(none)?
+            backup_store.newest().await?.ok_or_else(none)?
         }
     };
-    let mut ledger = archive.ledger(&head).await?;
+    let mut ledger = backup_store.ledger(&head).await?;
     if let Some(former_key) = former_key {
         change_key(&mut ledger, former_key, &config.cluster_key)?;
     }
     let stored = config.store.objects().await.map_err(store_error)?;
-    let stored: HashSet<_> = stored.iter().map(|object| needs::digest(&object.name)).collect();
-    let missing_chunks = archive.needs(&head).await?.missing_from(&stored);
+    let stored: HashSet<_> =
+        stored.iter().map(|object| required_chunks::digest(&object.name)).collect();
+    let missing_chunks = backup_store.needs(&head).await?.missing_from(&stored);
 
-    ledger.reincarnate(archive.next_incarnation(ledger.incarnation()).await?, now_ms());
-    ledger.revoke_again(RevocationLog(archive).entries().await?, now_ms());
-    recovery::plant(&config.data_dir, &ledger).map_err(|cause| blame(config, cause))?;
-    Ok(Restored { backup: head.about, missing_chunks })
+    ledger.start_incarnation(backup_store.next_incarnation(ledger.incarnation()).await?, now_ms());
+    ledger.revoke_again(RevocationLog(backup_store).entries().await?, now_ms());
+    recovery::write_seed(&config.data_dir, &ledger).map_err(|cause| data_error(config, cause))?;
+    Ok(Restored { backup: head.info, missing_chunks })
 }
 
-fn blame(config: &Config, cause: std::io::Error) -> Error {
-    Code::Conflict.because(config.blame(cause).to_string())
+fn data_error(config: &Config, cause: std::io::Error) -> Error {
+    Code::Conflict.because(config.data_error(cause).to_string())
 }

@@ -10,7 +10,7 @@ use coppice_storage::Shelf;
 use futures::{StreamExt, TryStreamExt, stream};
 use prost::Message;
 
-use super::Archive;
+use super::BackupStore;
 use crate::{raft::now_ms, storage::store_error, stored::RevokedAccess};
 
 const CONCURRENT_REQUESTS: usize = 32;
@@ -18,7 +18,7 @@ const CONCURRENT_REQUESTS: usize = 32;
 const CLOCK_MARGIN: Duration = Duration::from_hours(24);
 
 #[derive(Clone, Copy)]
-pub struct RevocationLog<'a>(pub Archive<'a>);
+pub struct RevocationLog<'a>(pub BackupStore<'a>);
 
 impl<'a> RevocationLog<'a> {
     pub async fn append(self, entry: &RevokedAccess) -> Result<()> {

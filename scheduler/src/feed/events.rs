@@ -1,4 +1,4 @@
-//! The latest lifecycle events. They come from applying the log, so every member has the same.
+//! The latest lifecycle events. They come from applying the log, so every member has the same ones.
 
 use std::{collections::VecDeque, fmt, str::FromStr};
 
@@ -6,74 +6,74 @@ use coppice_proto::{Code, Error, Result};
 
 use crate::ledger::Transition;
 
-/// Some 25,000 events, of sandboxes with little in their `env`.
-const KEPT_BYTES: usize = 32 << 20;
-/// In one look, which holds up the ledger.
-const EXAMINED: usize = 256;
+/// Enough for about 25,000 events, if sandboxes have small environments.
+const MAX_BYTES: usize = 32 << 20;
+/// The most events scanned at a time, because the scan holds the ledger's lock.
+const MAX_SCANNED: usize = 256;
 
-/// A place among the events: after the `nth` of the entry that made `revision`.
+/// A position in the event stream: just after the `nth` event of the entry at `revision`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Mark {
+pub struct EventCursor {
     revision: u64,
     nth: u32,
 }
 
 #[derive(Clone)]
 pub struct Event {
-    pub mark: Mark,
+    pub cursor: EventCursor,
     pub at_ms: u64,
     pub transition: Transition,
 }
 
 #[derive(Default)]
-pub struct Ring {
+pub struct EventBuffer {
     events: VecDeque<Event>,
     bytes: usize,
-    /// All that came after this is kept.
-    floor: Mark,
-    /// The last that was recorded.
+    /// Every event after this cursor is still in the buffer.
+    floor: EventCursor,
+    /// The last revision that was recorded.
     revision: u64,
 }
 
-impl Ring {
+impl EventBuffer {
     pub fn record(&mut self, revision: u64, at_ms: u64, transitions: Vec<Transition>) {
         self.skip_to(revision - 1);
         self.revision = revision;
         for (nth, transition) in (1..).zip(transitions) {
-            let event = Event { mark: Mark { revision, nth }, at_ms, transition };
+            let event = Event { cursor: EventCursor { revision, nth }, at_ms, transition };
             self.bytes += event.bytes();
             self.events.push_back(event);
         }
-        while self.bytes > KEPT_BYTES
+        while self.bytes > MAX_BYTES
             && let Some(oldest) = self.events.pop_front()
         {
-            (self.bytes, self.floor) = (self.bytes - oldest.bytes(), oldest.mark);
+            (self.bytes, self.floor) = (self.bytes - oldest.bytes(), oldest.cursor);
         }
     }
 
-    /// Some of a tenant's events after `mark`, and how far it looked, if there were any to look at.
+    /// Returns a batch of a tenant's events after `cursor`, and the last position scanned, if any.
     pub fn after(
         &mut self,
-        mark: Mark,
+        cursor: EventCursor,
         revision: u64,
         tenant: &str,
-    ) -> Result<(Vec<Event>, Option<Mark>)> {
+    ) -> Result<(Vec<Event>, Option<EventCursor>)> {
         self.skip_to(revision);
-        if mark < self.floor || mark.revision > revision {
+        if cursor < self.floor || cursor.revision > revision {
             return Err(Code::HistoryChanged.because(format!(
-                "the events after {mark} are not all kept; list the sandboxes, and watch from now"
+                "the events after {cursor} are not all kept; list the sandboxes, and watch from now"
             )));
         }
-        let next = self.events.partition_point(|event| event.mark <= mark);
-        let examined = self.events.range(next..).take(EXAMINED);
+        let next = self.events.partition_point(|event| event.cursor <= cursor);
+        let examined = self.events.range(next..).take(MAX_SCANNED);
         let own = examined.clone().filter(|event| event.transition.tenant == tenant);
-        Ok((own.cloned().collect(), examined.last().map(|event| event.mark)))
+        Ok((own.cloned().collect(), examined.last().map(|event| event.cursor)))
     }
 
-    /// A ledger that was loaded from a dump has passed entries that left no events here.
+    /// Empties the buffer if the ledger has skipped revisions, as it does when it loads a dump.
     fn skip_to(&mut self, revision: u64) {
         if self.revision != revision {
-            *self = Self { floor: Mark::after(revision), revision, ..Self::default() };
+            *self = Self { floor: EventCursor::after(revision), revision, ..Self::default() };
         }
     }
 }
@@ -84,14 +84,14 @@ impl Event {
     }
 }
 
-impl Mark {
-    /// After all the events of an entry.
+impl EventCursor {
+    /// The position after all the events of an entry.
     pub fn after(revision: u64) -> Self {
         Self { revision, nth: u32::MAX }
     }
 }
 
-impl fmt::Display for Mark {
+impl fmt::Display for EventCursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.nth {
             u32::MAX => write!(f, "{}", self.revision),
@@ -100,7 +100,7 @@ impl fmt::Display for Mark {
     }
 }
 
-impl FromStr for Mark {
+impl FromStr for EventCursor {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {

@@ -27,9 +27,9 @@ use crate::{
 
 const SECRETS_PER_TENANT: usize = 1000;
 /// Long enough for a worker to give up on a stuck gateway and start another.
-const ENFORCING: Duration = Duration::from_secs(60);
-/// Nothing announces that a worker has become unreachable.
-const ROLL_CALL: Duration = Duration::from_millis(500);
+const ENFORCE_TIMEOUT: Duration = Duration::from_secs(60);
+/// The wait polls, because there is no notification when a worker becomes unreachable.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct AccessControl {
     cx: Arc<Context>,
@@ -60,9 +60,10 @@ impl AccessControl {
             let outbound = validate::outbound(ledger, &call.tenant, network)?;
             Ok(Command::SetNetwork(SetNetwork { sandbox, outbound }))
         };
-        let route = self.proposer.at_once(call, plan).await?.into_route()?;
+        let route = self.proposer.propose_now(call, plan).await?.into_route()?;
         let id = route.sandbox.as_ref().map_or("", |sandbox| &sandbox.id);
-        self.enforced(self.cx.replica.peek(|ledger| ledger.sandboxes.get(id))).await?;
+        self.wait_until_enforced(self.cx.replica.read_local(|ledger| ledger.sandboxes.get(id)))
+            .await?;
         Ok(route)
     }
 
@@ -93,42 +94,54 @@ impl AccessControl {
             }
             Ok(Command::SetSecret(set.clone()))
         };
-        self.proposer.at_once(call, plan).await?;
-        let stored = self.cx.replica.peek(|ledger| ledger.secret(tenant, &name));
-        self.enforced(self.cx.replica.peek(|ledger| ledger.users_of_secret(tenant, &name))).await?;
-        // It has been set, even if another call has deleted it since.
-        Ok(stored.map_or(cluster::Secret { name, ..Default::default() }, |secret| secret.about))
+        self.proposer.propose_now(call, plan).await?;
+        let stored = self.cx.replica.read_local(|ledger| ledger.secret(tenant, &name));
+        self.wait_until_enforced(
+            self.cx.replica.read_local(|ledger| ledger.users_of_secret(tenant, &name)),
+        )
+        .await?;
+        // The call succeeded even if another call has deleted the secret since.
+        Ok(stored.map_or(cluster::Secret { name, ..Default::default() }, |secret| secret.info))
     }
 
     pub async fn delete_secret(&self, call: &Call, name: &str) -> Result<()> {
         let tenant = &call.tenant;
         let plan =
-            |ledger: &Ledger| Ok(Command::DeleteSecret(ledger.secret(tenant, name)?.about.name));
-        self.proposer.at_once(call, plan).await?;
+            |ledger: &Ledger| Ok(Command::DeleteSecret(ledger.secret(tenant, name)?.info.name));
+        self.proposer.propose_now(call, plan).await?;
         self.builds.end_builds_using(tenant, name).await;
-        self.enforced(self.cx.replica.peek(|ledger| ledger.users_of_secret(tenant, name))).await
+        self.wait_until_enforced(
+            self.cx.replica.read_local(|ledger| ledger.users_of_secret(tenant, name)),
+        )
+        .await
     }
 
     pub async fn list_secrets(&self, call: &Call) -> Result<Vec<cluster::Secret>> {
         let read = |ledger: &Ledger| {
-            ledger.secrets.find(Index::Tenant(&call.tenant)).map(|secret| secret.about).collect()
+            ledger.secrets.find(Index::Tenant(&call.tenant)).map(|secret| secret.info).collect()
         };
         self.cx.replica.read(read).await
     }
 
-    /// Waits until each of these placements has ended, or is held to the access shown here.
-    async fn enforced(&self, sandboxes: impl IntoIterator<Item = Sandbox>) -> Result<()> {
-        let (feed, deadline) = (&self.cx.replica.feed, Instant::now() + ENFORCING);
+    /// Waits until each of these placements has ended, or its worker enforces its current access
+    /// revision.
+    async fn wait_until_enforced(
+        &self,
+        sandboxes: impl IntoIterator<Item = Sandbox>,
+    ) -> Result<()> {
+        let (feed, deadline) = (&self.cx.replica.feed, Instant::now() + ENFORCE_TIMEOUT);
         let mut outcome = Ok(());
         for sandbox in sandboxes {
             let Some(placement) = sandbox.placement() else { continue };
             let id = sandbox.id();
             let changes = feed.subscribe(Topic::Sandbox(id.clone()));
-            let stands = |ledger: &Ledger| {
+            let is_still_placed = |ledger: &Ledger| {
                 let now = ledger.sandboxes.get(&sandbox.id);
                 now.is_some_and(|now| now.epoch == sandbox.epoch && now.placement().is_some())
             };
-            while feed.enforced(&id) < placement.access_revision() && self.cx.replica.peek(stands) {
+            while feed.enforced(&id) < placement.access_revision()
+                && self.cx.replica.read_local(is_still_placed)
+            {
                 if self.fleet.presence.check_reachable(&sandbox).is_err()
                     || Instant::now() > deadline
                 {
@@ -139,7 +152,7 @@ impl AccessControl {
                     )));
                     break;
                 }
-                _ = timeout(ROLL_CALL, changes.next()).await;
+                _ = timeout(POLL_INTERVAL, changes.next()).await;
             }
         }
         outcome
@@ -166,7 +179,7 @@ impl AccessControl {
         let plan = |ledger: &Ledger| {
             Ok(Command::RevokeTokens(ledger.live_sandbox(&call.tenant, handle)?.id))
         };
-        let route = self.proposer.at_once(call, plan).await?.into_route()?;
+        let route = self.proposer.propose_now(call, plan).await?.into_route()?;
         if let Some(sandbox) = &route.sandbox {
             let tokens =
                 Tokens { sandbox: sandbox.id.clone(), generation: sandbox.token_generation };

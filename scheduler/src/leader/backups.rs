@@ -1,4 +1,4 @@
-//! Taking backups, on a schedule and on request, and letting the old ones go.
+//! Takes backups, on a schedule and on request, and deletes the oldest.
 
 use std::{
     sync::{
@@ -18,7 +18,7 @@ use crate::{
     raft::now_ms,
 };
 
-const AFTER_A_FAILURE: Duration = Duration::from_secs(60);
+const RETRY_DELAY: Duration = Duration::from_secs(60);
 
 pub struct Backups {
     cx: Arc<Context>,
@@ -32,11 +32,12 @@ impl Backups {
         Self { cx: cx.clone(), collector: collector.clone(), last_backup_ms: AtomicU64::new(0) }
     }
 
-    /// The schedule is read from the store, so that no run of elections can put a backup off.
-    pub async fn back_up_regularly(self: Arc<Self>) {
+    /// The last backup's time is read from the store, so that repeated elections cannot postpone
+    /// the next.
+    pub async fn backup_loop(self: Arc<Self>) {
         let Some(every) = self.cx.config.backup_every else { return };
-        let newest = self.cx.archive().newest().await.ok().flatten();
-        self.last_backup_ms.fetch_max(newest.map_or(0, |it| it.about.created_unix_ms), Relaxed);
+        let newest = self.cx.backup_store().newest().await.ok().flatten();
+        self.last_backup_ms.fetch_max(newest.map_or(0, |it| it.info.created_unix_ms), Relaxed);
         loop {
             let last_ms = self.last_backup_ms.load(Relaxed);
             let age = Duration::from_millis(now_ms().abs_diff(last_ms));
@@ -44,47 +45,49 @@ impl Backups {
                 sleep(early).await;
             } else if let Err(error) = self.take_backup(&Call::default()).await {
                 tracing::warn!(%error, "a backup failed");
-                sleep(every.min(AFTER_A_FAILURE)).await;
+                sleep(every.min(RETRY_DELAY)).await;
             }
         }
     }
 
     pub async fn take_backup(&self, call: &Call) -> Result<Backup> {
-        // Nothing else keeps its chunks, or those that it needs, until it is published.
+        // Until the backup is published, only this pause protects its chunks and those that it
+        // references.
         let _paused = self.collector.pause().await;
-        let archive = self.cx.claimed_archive().await?;
+        let backup_store = self.cx.claimed_backup_store().await?;
         let request = call.idempotency.as_ref().map(|it| format!("{}\0{}", call.tenant, it.key));
         if let Some(request) = &request
-            && let Some(first) = archive.made_for(request).await?
+            && let Some(first) = backup_store.find_by_request(request).await?
         {
-            return Ok(first.about);
+            return Ok(first.info);
         }
         let contents =
             self.cx.replica.read(|it| Contents::of(it, &self.cx.config.cluster_key)).await??;
-        let head = archive.upload(contents, request.as_deref()).await?;
-        // A later leader's collector would not have waited.
-        self.cx.replica.catch_up().await?;
-        let backup = archive.publish(head).await?;
+        let head = backup_store.upload(contents, request.as_deref()).await?;
+        // Confirm that this is still the leader, because a newer leader's collector was not paused.
+        self.cx.replica.read_barrier().await?;
+        let backup = backup_store.publish(head).await?;
         self.last_backup_ms.store(backup.created_unix_ms, Relaxed);
         tracing::info!(id = backup.id, bytes = backup.bytes, "backed up");
 
         if !self.collector.is_collection_held() {
-            for id in archive.ids().await?.iter().rev().skip(self.cx.config.backups_kept.get()) {
-                archive.delete(id).await?;
+            for id in backup_store.ids().await?.iter().rev().skip(self.cx.config.backups_kept.get())
+            {
+                backup_store.delete(id).await?;
             }
-            if let Some(oldest) = archive.oldest().await? {
-                RevocationLog(archive).prune(oldest.created_unix_ms).await?;
+            if let Some(oldest) = backup_store.oldest().await? {
+                RevocationLog(backup_store).prune(oldest.created_unix_ms).await?;
             }
         }
         Ok(backup)
     }
 
     pub async fn list(&self) -> Result<Vec<Backup>> {
-        self.cx.archive().list().await
+        self.cx.backup_store().list().await
     }
 
     pub async fn delete(&self, id: &str) -> Result<()> {
-        self.cx.archive().delete(id).await
+        self.cx.backup_store().delete(id).await
     }
 
     pub fn measure(&self, sheet: &mut Sheet) {

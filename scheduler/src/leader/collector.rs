@@ -16,7 +16,7 @@ use coppice_storage::{ImageRef, Keyring, ObjectInfo, Verified};
 use coppice_telemetry::{Counter, Sheet};
 use parking_lot::Mutex;
 
-use super::{context::Context, uploads::Registration};
+use super::{context::Context, uploads::RegisteredUpload};
 use crate::{
     ledger::{Holders, Index, Ledger, Roots},
     raft::now_ms,
@@ -28,7 +28,7 @@ const OBJECTS_PER_ENTRY: usize = 1024;
 
 #[derive(Default)]
 pub struct CollectorState {
-    /// Snapshots that need no compaction. An image never changes, so one look is enough.
+    /// Snapshots that need no compaction. Images are immutable, so each is checked only once.
     compact: HashSet<String>,
 }
 
@@ -43,7 +43,7 @@ impl Collector {
         Self { cx: cx.clone(), state: Default::default() }
     }
 
-    pub async fn collect_regularly(self: Arc<Self>) {
+    pub async fn collect_loop(self: Arc<Self>) {
         loop {
             tokio::time::sleep(self.cx.config.collect_every).await;
             match self.collect().await {
@@ -61,13 +61,13 @@ impl Collector {
                  that backup, run `coppice cluster collect --release`",
             ));
         }
-        let round = Round::begin();
-        self.cx.claimed_archive().await?;
+        let round = RoundMetrics::begin();
+        self.cx.claimed_backup_store().await?;
         let compacted_snapshots = self.compact_all(&mut state).await?;
         Ok(round.done(Collection { compacted_snapshots, ..self.sweep().await? }))
     }
 
-    /// A linearizable view of all that is live, and the keys to read it with.
+    /// Returns the GC roots as of a linearizable read, and the keys to read them with.
     async fn roots(&self, holders: Holders) -> Result<(Roots, Keyring)> {
         let read = |ledger: &Ledger| (ledger.roots(holders), self.cx.keys.every_key(ledger));
         let (roots, keyring) = self.cx.replica.read(read).await?;
@@ -77,8 +77,9 @@ impl Collector {
 
     async fn sweep(&self) -> Result<Collection> {
         let store = &self.cx.config.store;
-        // The list comes first. The upload of each listed object was registered before it, so by
-        // the time of the roots that upload is open, committed or dead.
+        // List the objects before reading the roots. Each listed object's upload was registered
+        // before the object was written, so when the roots are read that upload is open, committed
+        // or abandoned.
         let objects = store.objects().await.map_err(store_error)?;
         let (roots, keyring) = self.roots(Holders::First).await?;
         let images = roots.images.iter().map(|(_, images)| references(images));
@@ -87,23 +88,27 @@ impl Collector {
         let (live, mut dead): (Vec<_>, Vec<_>) = objects.into_iter().partition(|object| {
             marked.contains(&object.name) || roots.uploads.contains(object.name.upload_id())
         });
-        let spared = self.cx.archive().spare(&mut dead).await?;
+        let spared = self.cx.backup_store().spare(&mut dead).await?;
 
-        let condemned = self.cx.replica.peek(|ledger| ledger.condemned.detach());
-        let mut sentences: BTreeMap<_, _> = condemned.map(|it| (it.object, it.since_ms)).collect();
+        let condemned = self.cx.replica.read_local(|ledger| ledger.condemned.iter_frozen());
+        let mut condemned_since: BTreeMap<_, _> =
+            condemned.map(|it| (it.object, it.since_ms)).collect();
         let grace = self.cx.config.collect_grace;
-        let (mut fresh, mut ripe) = (Vec::new(), Vec::new());
+        let (mut newly_condemned, mut expired) = (Vec::new(), Vec::new());
         for object in dead {
             let name = object.name.to_string();
-            let waited_ms = sentences.remove(&name).map(|since| now_ms().saturating_sub(since));
-            fresh.extend(waited_ms.is_none().then_some(name));
-            ripe.extend((Duration::from_millis(waited_ms.unwrap_or(0)) >= grace).then_some(object));
+            let waited_ms =
+                condemned_since.remove(&name).map(|since| now_ms().saturating_sub(since));
+            newly_condemned.extend(waited_ms.is_none().then_some(name));
+            expired
+                .extend((Duration::from_millis(waited_ms.unwrap_or(0)) >= grace).then_some(object));
         }
-        self.commit_names(Command::Condemn, &fresh).await?;
-        // What is left was not found dead in this round, so no earlier verdict may stand.
-        self.commit_names(Command::Forget, &Vec::from_iter(sentences.into_keys())).await?;
+        self.commit_names(Command::Condemn, &newly_condemned).await?;
+        // The remaining objects were condemned earlier but are not garbage in this round, so unmark
+        // them.
+        self.commit_names(Command::Forget, &Vec::from_iter(condemned_since.into_keys())).await?;
 
-        let names: Vec<_> = ripe.iter().map(|object| object.name.clone()).collect();
+        let names: Vec<_> = expired.iter().map(|object| object.name.clone()).collect();
         store.delete(&names).await.map_err(store_error)?;
         let names: Vec<_> = names.iter().map(ToString::to_string).collect();
         self.commit_names(Command::Forget, &names).await?;
@@ -111,9 +116,9 @@ impl Collector {
         let bytes = |objects: &[ObjectInfo]| objects.iter().map(|object| object.size).sum();
         Ok(Collection {
             compacted_snapshots: 0,
-            condemned_objects: fresh.len() as u64,
-            deleted_objects: ripe.len() as u64,
-            deleted_bytes: bytes(&ripe),
+            condemned_objects: newly_condemned.len() as u64,
+            deleted_objects: expired.len() as u64,
+            deleted_bytes: bytes(&expired),
             live_objects: live.len() as u64,
             live_bytes: bytes(&live),
             backup_objects: spared.len() as u64,
@@ -130,16 +135,16 @@ impl Collector {
 
     async fn compact_all(&self, state: &mut CollectorState) -> Result<u64> {
         let (mut compact, mut compacted) = (HashSet::new(), 0);
-        for snapshot in self.cx.replica.peek(|ledger| ledger.snapshots.detach()) {
+        for snapshot in self.cx.replica.read_local(|ledger| ledger.snapshots.iter_frozen()) {
             tokio::task::coop::consume_budget().await;
-            let id = &snapshot.about.id;
+            let id = &snapshot.info.id;
             if !state.compact.contains(id) {
-                if !self.cx.replica.peek(|ledger| is_restored_from(ledger, &snapshot)) {
+                if !self.cx.replica.read_local(|ledger| is_likely_restored(ledger, &snapshot)) {
                     continue;
                 }
                 match self.compact(&snapshot).await {
                     Ok(rewritten) => compacted += u64::from(rewritten),
-                    // The store may be full, which only the sweep can mend.
+                    // The store may be full, and only the sweep can free space.
                     Err(error) if error.code == Code::StoreUnavailable => {
                         tracing::warn!(%error, "compaction is put off");
                         return Ok(compacted);
@@ -150,7 +155,7 @@ impl Collector {
                     }
                 }
             }
-            compact.insert(snapshot.about.id);
+            compact.insert(snapshot.info.id);
         }
         state.compact = compact;
         Ok(compacted)
@@ -158,9 +163,8 @@ impl Collector {
 
     /// Rewrites a snapshot's disk and memory if they are fragmented, and says whether it did.
     async fn compact(&self, snapshot: &Snapshot) -> Result<bool> {
-        let (store, tenant, id) =
-            (&self.cx.config.store, &snapshot.about.tenant, &snapshot.about.id);
-        let keyring = self.cx.replica.peek(|ledger| self.cx.keys.keyring(ledger, tenant))?;
+        let (store, tenant, id) = (&self.cx.config.store, &snapshot.info.tenant, &snapshot.info.id);
+        let keyring = self.cx.replica.read_local(|ledger| self.cx.keys.keyring(ledger, tenant))?;
         let memory = snapshot.images.machine.as_ref().map(|machine| &machine.memory);
         let mut fragmented: Vec<&Bytes> = Vec::new();
         for part in memory.into_iter().chain([&snapshot.images.disk]) {
@@ -175,7 +179,7 @@ impl Collector {
         }
 
         let registration =
-            Registration::open(&self.cx, tenant, Some(Parent::Snapshot(id.clone()))).await?;
+            RegisteredUpload::open(&self.cx, tenant, Some(Parent::Snapshot(id.clone()))).await?;
         let (upload, mut images) = (registration.begin()?, registration.parent.clone());
         let rewrite = async {
             let memory = images.machine.as_mut().map(|machine| &mut machine.memory);
@@ -201,11 +205,12 @@ impl Collector {
     }
 
     pub fn is_collection_held(&self) -> bool {
-        self.cx.replica.peek(|ledger| ledger.header.collection_held())
+        self.cx.replica.read_local(|ledger| ledger.header.collection_held())
     }
 
     pub async fn verify(&self) -> Result<Verification> {
-        // Otherwise a snapshot that is deleted meanwhile could be collected, and seem damaged.
+        // Without the pause, a snapshot deleted during the check could be collected, and would look
+        // damaged.
         let _paused = self.pause().await;
         let (roots, keyring) = self.roots(Holders::All).await?;
         let (mut verified, mut faults) = (Verified::default(), Vec::new());
@@ -240,18 +245,19 @@ impl Collector {
     }
 }
 
-/// A snapshot that only marks where running sandboxes stand will soon be replaced, unread.
-fn is_restored_from(ledger: &Ledger, snapshot: &Snapshot) -> bool {
-    let mut holders = ledger.sandboxes.find(Index::Children(&snapshot.about.id));
-    (snapshot.about.kind() == Kind::User && ends_its_line(ledger, snapshot))
+/// Whether a snapshot is likely to be restored, and so is worth compacting. A checkpoint of a
+/// running sandbox will soon be replaced without being read.
+fn is_likely_restored(ledger: &Ledger, snapshot: &Snapshot) -> bool {
+    let mut holders = ledger.sandboxes.find(Index::Children(&snapshot.info.id));
+    (snapshot.info.kind() == Kind::User && is_end_of_chain(ledger, snapshot))
         || holders.any(|it| it.placement().is_none() && it.head == snapshot.images)
 }
 
-/// Whether its sandbox has built nothing on it, and cannot. Rewriting each snapshot of a line
-/// would turn the pages that they share into a copy for each.
-fn ends_its_line(ledger: &Ledger, snapshot: &Snapshot) -> bool {
-    let (children, source) = (Index::Children(&snapshot.about.id), &snapshot.about.sandbox);
-    ledger.snapshots.find(children).all(|child| child.about.sandbox != *source)
+/// Whether the snapshot's own sandbox has built nothing on it, and no longer can. Compacting every
+/// snapshot of a chain would turn the pages that they share into a copy for each.
+fn is_end_of_chain(ledger: &Ledger, snapshot: &Snapshot) -> bool {
+    let (children, source) = (Index::Children(&snapshot.info.id), &snapshot.info.sandbox);
+    ledger.snapshots.find(children).all(|child| child.info.sandbox != *source)
         && ledger.sandboxes.keys_from(children, 0).all(|(_, holder)| holder != source)
 }
 
@@ -261,10 +267,10 @@ static DELETED: Counter<1> =
     Counter::new("coppice_collection_deleted", "What they removed from the store", ["unit"]);
 static LIVE_BYTES: Mutex<Option<u64>> = Mutex::new(None);
 
-/// One that is dropped before it is done has failed.
-struct Round(&'static str);
+/// Counts a round's outcome in the metrics. A round that is dropped before `done` counts as failed.
+struct RoundMetrics(&'static str);
 
-impl Round {
+impl RoundMetrics {
     fn begin() -> Self {
         Self("failed")
     }
@@ -278,7 +284,7 @@ impl Round {
     }
 }
 
-impl Drop for Round {
+impl Drop for RoundMetrics {
     fn drop(&mut self) {
         ROUNDS.add([self.0], 1);
     }

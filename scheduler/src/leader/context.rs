@@ -9,7 +9,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     Config,
-    backup::{Archive, RevocationLog},
+    backup::{BackupStore, RevocationLog},
     feed::stopping,
     keys::Keys,
     raft::Replica,
@@ -47,7 +47,8 @@ impl Context {
         self.tasks.wait().await;
     }
 
-    /// Starts work that goes on even if its result is no longer awaited, until shutdown.
+    /// Runs `work` in its own task, which continues until the term ends even if the returned future
+    /// is dropped.
     pub fn detach<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
         &self,
         work: F,
@@ -61,22 +62,22 @@ impl Context {
         self.tasks.spawn(self.stop.clone().run_until_cancelled_owned(work));
     }
 
-    pub fn archive(&self) -> Archive<'_> {
-        Archive::of(&self.config)
+    pub fn backup_store(&self) -> BackupStore<'_> {
+        BackupStore::of(&self.config)
     }
 
-    pub async fn claimed_archive(&self) -> Result<Archive<'_>> {
-        let incarnation = self.replica.peek(|ledger| ledger.incarnation());
-        self.archive().claim(self.cluster_id.as_str(), incarnation).await?;
-        Ok(self.archive())
+    pub async fn claimed_backup_store(&self) -> Result<BackupStore<'_>> {
+        let incarnation = self.replica.read_local(|ledger| ledger.incarnation());
+        self.backup_store().claim(self.cluster_id.as_str(), incarnation).await?;
+        Ok(self.backup_store())
     }
 
     /// Writes a committed revocation to the store, where a restore finds it. While the store is
-    /// away, this leader keeps trying in the background.
+    /// down, this leader keeps trying in the background.
     pub async fn log_revocation(&self, subject: Subject) {
         let (config, entry) = (self.config.clone(), RevokedAccess { subject: Some(subject) });
         let written = self.detach(async move {
-            while let Err(error) = RevocationLog(Archive::of(&config)).append(&entry).await {
+            while let Err(error) = RevocationLog(BackupStore::of(&config)).append(&entry).await {
                 tracing::warn!(%error, "a revocation is not in the store yet");
                 sleep(STORE_RETRY).await;
             }

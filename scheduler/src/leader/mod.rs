@@ -68,8 +68,8 @@ use crate::{
     stored::{CloseUpload, Cluster, Command, FORMAT},
 };
 
-/// How long a lone scheduler waits for a store that it has claimed before.
-const CLAIM_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a single scheduler waits for a store that it has claimed before.
+const CLAIM_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Leader {
     cx: Arc<Context>,
@@ -108,15 +108,15 @@ impl Leader {
         config: Arc<Config>,
     ) -> Result<Arc<Self>, StartError> {
         let keys = Keys::new(config.cluster_key.clone());
-        let cluster_id = take_office(&replica, &config, &keys).await?;
+        let cluster_id = initialize_term(&replica, &config, &keys).await?;
         let leader = Self::new(Arc::new(Context::new(replica, config, cluster_id, keys)));
         let cx = &leader.cx;
         cx.spawn(timers::run(cx.clone()));
-        cx.spawn(leader.liveness.clone().call_the_roll());
-        cx.spawn(leader.rescheduler.clone().rehouse_regularly());
-        cx.spawn(leader.pools.clone().tend_pools());
-        cx.spawn(leader.collector.clone().collect_regularly());
-        cx.spawn(leader.backups.clone().back_up_regularly());
+        cx.spawn(leader.liveness.clone().monitor_loop());
+        cx.spawn(leader.rescheduler.clone().reschedule_loop());
+        cx.spawn(leader.pools.clone().reconcile_loop());
+        cx.spawn(leader.collector.clone().collect_loop());
+        cx.spawn(leader.backups.clone().backup_loop());
         leader.drainer.resume_drains();
         Ok(Arc::new(leader))
     }
@@ -176,7 +176,7 @@ impl Leader {
     pub fn measure(&self, sheet: &mut Sheet) {
         self.collector.measure(sheet);
         self.backups.measure(sheet);
-        let failing = self.replica.peek(Ledger::failing_checkpoints);
+        let failing = self.replica.read_local(Ledger::failing_checkpoints);
         sheet.gauge(
             "coppice_checkpoints_failing",
             "Sandboxes whose checkpoints keep failing",
@@ -185,50 +185,51 @@ impl Leader {
     }
 }
 
-/// Founds the cluster if need be, checks the key and the bucket, and returns the cluster's id.
-async fn take_office(
+/// Bootstraps the cluster if it is new, checks the cluster key and the bucket, upgrades the format,
+/// and cleans up after the last leader. Returns the cluster's id.
+async fn initialize_term(
     replica: &Replica,
     config: &Config,
     keys: &Keys,
 ) -> Result<ClusterId, StartError> {
     let cluster = loop {
-        if let Some(cluster) = replica.peek(|ledger| ledger.header.cluster.clone()) {
+        if let Some(cluster) = replica.read_local(|ledger| ledger.header.cluster.clone()) {
             break cluster;
         }
         let (id, platform_key) = (ClusterId::random().into(), keys.new_data_key());
         let cluster = Cluster { id, version: FORMAT, platform_key, ..Cluster::default() };
-        replica.commit(Command::Found(cluster)).await?;
+        replica.commit(Command::Bootstrap(cluster)).await?;
     };
     if config.cluster_key.unwrap(&cluster.platform_key).is_err() {
         return Err(StartError::WrongClusterKey { dir: config.data_dir.clone() });
     }
-    if replica.peek(|ledger| ledger.header.egress_root.is_none()) {
-        replica.commit(Command::FoundEgress(keys.new_egress_root()?)).await?;
+    if replica.read_local(|ledger| ledger.header.egress_root.is_none()) {
+        replica.commit(Command::InitEgressRoot(keys.new_egress_root()?)).await?;
     }
-    // Only members that read this format have taken entries from this leader.
+    // Raising the format is safe: a member accepts this leader's entries only if it can read them.
     if let Some(interval_s) = config.checkpoint_s.filter(|_| cluster.version < 4) {
         replica.commit(Command::EnableCheckpoints(interval_s.get())).await?;
     }
     if cluster.version < FORMAT {
-        replica.commit(Command::Raise(FORMAT)).await?;
+        replica.commit(Command::RaiseFormat(FORMAT)).await?;
     }
 
-    // Each round of collection claims it again, so nothing is deleted on trust. A group's new
-    // leader leaves the check to that, since every write is waiting for it.
+    // Each round of collection checks the claim again before it deletes anything. A group's new
+    // leader therefore skips the check here, where it would delay every write.
     let claim = config.store.claim(&cluster.id);
     if !cluster.claimed {
         claim.await?;
-        replica.commit(Command::Claim(Empty {})).await?;
+        replica.commit(Command::ClaimStore(Empty {})).await?;
     } else if replica.endpoints().borrow().len() <= 1 {
-        match tokio::time::timeout(CLAIM_PATIENCE, claim).await {
+        match tokio::time::timeout(CLAIM_TIMEOUT, claim).await {
             Ok(Err(error)) if error.is_transient() => tracing::warn!(%error, "starting anyway"),
             Ok(claimed) => claimed?,
             Err(_) => tracing::warn!("the store does not answer; starting anyway"),
         }
     }
 
-    // The tasks that opened these ended with the last leader.
-    for upload in replica.peek(|ledger| ledger.uploads.detach()) {
+    // The tasks that opened these uploads ended with the last leader.
+    for upload in replica.read_local(|ledger| ledger.uploads.iter_frozen()) {
         replica.commit(Command::CloseUpload(CloseUpload { id: upload.id, product: None })).await?;
     }
     abandon_builds(replica).await?;

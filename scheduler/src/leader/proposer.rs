@@ -1,4 +1,5 @@
-//! How a call becomes an entry: plan from the ledger, propose, and plan again if it was outdated.
+//! Turns a call into a log entry: plans it from the ledger, proposes it, and plans again if the
+//! ledger changed in between.
 
 use std::{
     collections::HashMap,
@@ -15,43 +16,45 @@ use tokio::{sync::OwnedMutexGuard, time::sleep};
 
 use super::{
     context::Context,
-    fleet::{Fleet, rooms::Hold},
+    fleet::{Fleet, capacity::Reservation},
 };
 use crate::{
-    feed::{Progress, Topic},
+    feed::{PendingCall, Topic},
     ledger::Ledger,
-    stored::{Answer, Command, Mint, Sandbox},
+    stored::{Answer, CaptureIds, Command, Sandbox},
 };
 
-/// A plan is outdated only when another call got ahead, so this many in a row is a storm.
-const PLANS: usize = 256;
-const WHILE_AWAY: Duration = Duration::from_millis(50);
+/// A plan is outdated only when another call committed first, so this many in a row means heavy
+/// contention.
+const MAX_PLANS: usize = 256;
+const DISCONNECTED_RETRY: Duration = Duration::from_millis(50);
 
-/// Either the call was accepted, or its plan says what must come first.
-pub enum Attempt<'a, Need> {
-    /// The hold is for a command that takes its room only after an upload.
-    Accepted(Progress, Option<Hold<'a>>),
-    Needs(Need),
+/// Either the call was accepted, or something blocks it.
+pub enum Attempt<'a, Blocker> {
+    /// The reservation is kept for a command that uses its capacity only after an upload.
+    Accepted(PendingCall, Option<Reservation<'a>>),
+    Blocked(Blocker),
 }
 
-pub enum Plan<Need> {
+pub enum Plan<Blocker> {
     Propose(Box<Command>),
-    Needs(Need),
+    Blocked(Blocker),
 }
 
-impl<Need> From<Command> for Plan<Need> {
+impl<Blocker> From<Command> for Plan<Blocker> {
     fn from(command: Command) -> Self {
         Self::Propose(command.into())
     }
 }
 
-/// Turns calls into log entries.
+/// Proposes commands on behalf of calls.
 pub struct Proposer {
     cx: Arc<Context>,
     fleet: Arc<Fleet>,
-    /// Held from a plan to its hold, so that the next plan counts it. Taken under the ledger's lock.
+    /// Held from planning until the plan's capacity is reserved, so that the next plan counts it.
+    /// It is taken under the ledger's lock.
     planning: Mutex<()>,
-    turns: Turns,
+    sandbox_locks: KeyedMutex,
 }
 
 impl Proposer {
@@ -60,47 +63,54 @@ impl Proposer {
             cx: cx.clone(),
             fleet: fleet.clone(),
             planning: Mutex::default(),
-            turns: Turns::default(),
+            sandbox_locks: KeyedMutex::default(),
         }
     }
 
-    /// Applying checks a plan again, so only a refusal needs a quorum's word that it is current.
-    pub async fn attempt<Need>(
+    /// Plans from local state. The ledger checks the plan again as it applies it, so only a refusal
+    /// needs a quorum to confirm that the state was current.
+    pub async fn try_propose<Blocker>(
         &self,
         call: &Call,
-        plan: impl Fn(&Ledger) -> Result<Plan<Need>>,
-    ) -> Result<Attempt<'_, Need>> {
+        plan: impl Fn(&Ledger) -> Result<Plan<Blocker>>,
+    ) -> Result<Attempt<'_, Blocker>> {
         let mut confirmed = false;
         let mut plans = 0;
-        while plans < PLANS {
-            let (planned, hold) = self.cx.replica.peek(|ledger| {
+        while plans < MAX_PLANS {
+            let (planned, reservation) = self.cx.replica.read_local(|ledger| {
                 let _planning = self.planning.lock();
                 let planned = plan(ledger);
-                let hold = match &planned {
-                    Ok(Plan::Propose(command)) => Hold::take(&self.fleet.rooms, ledger, command),
+                let reservation = match &planned {
+                    Ok(Plan::Propose(command)) => {
+                        Reservation::take(&self.fleet.capacity, ledger, command)
+                    }
                     _ => None,
                 };
-                (planned, hold)
+                (planned, reservation)
             });
-            // After planning, since the first call may be the very thing that made the plan fail.
-            if let Some(first) = self.cx.replica.recall(call)? {
+            // Look for the original call after planning, since that call may be what made the plan
+            // fail.
+            if let Some(first) = self.cx.replica.find_original_call(call)? {
                 return Ok(Attempt::Accepted(first, None));
             }
             match planned {
-                Ok(Plan::Needs(need)) => return Ok(Attempt::Needs(need)),
+                Ok(Plan::Blocked(blocker)) => return Ok(Attempt::Blocked(blocker)),
                 Ok(Plan::Propose(command)) => {
                     self.check_receipts(call)?;
                     plans += 1;
                     let uploads = matches!(*command, Command::Branch(_) | Command::Evacuate(_));
-                    if let Some(progress) = self.cx.replica.propose(call, *command).await? {
-                        return Ok(Attempt::Accepted(progress, hold.filter(|_| uploads)));
+                    if let Some(pending) = self.cx.replica.propose(call, *command).await? {
+                        return Ok(Attempt::Accepted(pending, reservation.filter(|_| uploads)));
                     }
                 }
-                // The worker that it needs is away, which never lasts.
-                Err(refusal) if refusal.code == Code::Unavailable => sleep(WHILE_AWAY).await,
+                // The worker that the plan needs is disconnected. It will soon be back, or be
+                // unreachable.
+                Err(refusal) if refusal.code == Code::Unavailable => {
+                    sleep(DISCONNECTED_RETRY).await
+                }
                 Err(refusal) if confirmed => return Err(refusal),
                 Err(_) => {
-                    self.cx.replica.catch_up().await?;
+                    self.cx.replica.read_barrier().await?;
                     confirmed = true;
                 }
             }
@@ -108,43 +118,45 @@ impl Proposer {
         Err(Code::Unavailable.because("too many calls are changing the same thing; try again"))
     }
 
-    /// An answer holds whole sandboxes, and is kept for a day.
+    /// Limits the memory of idempotency receipts, which hold whole sandboxes and are kept for a
+    /// day.
     fn check_receipts(&self, call: &Call) -> Result<()> {
-        let (tenant, most) = (&call.tenant, self.cx.config.receipt_bytes);
-        if call.idempotency.is_none() || self.cx.replica.peek(|it| it.receipt_bytes(tenant)) < most
+        let (tenant, max) = (&call.tenant, self.cx.config.receipt_bytes);
+        if call.idempotency.is_none()
+            || self.cx.replica.read_local(|it| it.receipt_bytes(tenant)) < max
         {
             return Ok(());
         }
         Err(Code::LimitExceeded.because(format!(
-            "the answers kept for the idempotency keys of tenant {tenant} have reached {most} \
+            "the answers kept for the idempotency keys of tenant {tenant} have reached {max} \
              bytes; each is dropped after 24 hours, and a smaller env or policy takes less"
         )))
     }
 
-    /// For a command that need not wait for an operation.
-    pub async fn at_once(
+    /// Proposes a command that need not wait for the sandbox's current operation.
+    pub async fn propose_now(
         &self,
         call: &Call,
         plan: impl Fn(&Ledger) -> Result<Command>,
     ) -> Result<Answer> {
         let plan = |ledger: &Ledger| plan(ledger).map(Plan::<std::convert::Infallible>::from);
-        let Attempt::Accepted(progress, _) = self.attempt(call, plan).await?;
-        progress.answer().await
+        let Attempt::Accepted(pending, _) = self.try_propose(call, plan).await?;
+        pending.answer().await
     }
 
-    /// For a command that must wait until the sandbox has no operation. Calls go in order.
-    pub async fn in_turn(
+    /// Proposes a command once the sandbox has no operation. Calls are served in order of arrival.
+    pub async fn propose_in_order(
         &self,
         call: &Call,
         handle: &str,
         plan: impl Fn(&Ledger, Sandbox) -> Result<Command>,
     ) -> Result<Answer> {
         let find = |ledger: &Ledger| ledger.sandbox(&call.tenant, handle);
-        let found = match self.cx.replica.peek(find) {
+        let found = match self.cx.replica.read_local(find) {
             Err(_) => self.cx.replica.read(find).await?,
             found => found,
         };
-        if let Some(first) = self.cx.replica.recall(call)? {
+        if let Some(first) = self.cx.replica.find_original_call(call)? {
             return first.answer().await;
         }
         let id = found?.id();
@@ -152,30 +164,30 @@ impl Proposer {
             let sandbox = ledger.live_sandbox(&call.tenant, id.as_str())?;
             self.fleet.presence.check_reachable(&sandbox)?;
             match sandbox.operation() {
-                Some(_) => Ok(Plan::Needs(())),
+                Some(_) => Ok(Plan::Blocked(())),
                 None => plan(ledger, sandbox).map(Plan::from),
             }
         };
 
-        let turn = self.turns.take(id.as_str()).await;
+        let lock = self.sandbox_locks.lock(id.as_str()).await;
         let changes = self.cx.replica.feed.subscribe(Topic::Sandbox(id.clone()));
-        let (progress, _hold) = loop {
-            match self.attempt(call, &plan).await? {
-                Attempt::Accepted(progress, hold) => break (progress, hold),
-                Attempt::Needs(()) => _ = changes.next().await,
+        let (pending, _reservation) = loop {
+            match self.try_propose(call, &plan).await? {
+                Attempt::Accepted(pending, reservation) => break (pending, reservation),
+                Attempt::Blocked(()) => _ = changes.next().await,
             }
         };
-        drop(turn);
-        progress.answer().await
+        drop(lock);
+        pending.answer().await
     }
 }
 
-/// A queue for each sandbox, or worker, that has calls waiting.
+/// A fair mutex for each key, such as a sandbox's id or a worker's name.
 #[derive(Default)]
-pub struct Turns(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
+pub struct KeyedMutex(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
 
-impl Turns {
-    pub async fn take(&self, name: &str) -> OwnedMutexGuard<()> {
+impl KeyedMutex {
+    pub async fn lock(&self, name: &str) -> OwnedMutexGuard<()> {
         let queue = {
             let mut queues = self.0.lock();
             // Sweeping only when the map would grow keeps the cost of a call constant.
@@ -190,7 +202,7 @@ impl Turns {
     }
 }
 
-impl Mint {
+impl CaptureIds {
     pub fn random() -> Self {
         Self { upload: UploadId::random().into(), snapshot: SnapshotId::random().into() }
     }

@@ -1,4 +1,4 @@
-//! Reads: one sandbox, and lists a page at a time.
+//! Read-only queries: one sandbox, and paginated lists.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -15,11 +15,12 @@ use super::{context::Context, fleet::Fleet};
 use crate::ledger::{Index, Ledger, Row, Table, has_all};
 
 const DEFAULT_PAGE: u32 = 100;
-const LARGEST_PAGE: u32 = 1000;
+const MAX_PAGE: u32 = 1000;
 /// A page or an update ends early past this size, well under what gRPC takes in one message.
 pub const MESSAGE_BYTES: usize = 1 << 20;
-/// A page also ends early after this many rows, matching or not, since it holds up the ledger.
-const ROWS_EXAMINED: usize = 10_000;
+/// A page also ends after this many rows, matching or not, because the scan holds the ledger's
+/// lock.
+const MAX_ROWS_SCANNED: usize = 10_000;
 
 type Labels = BTreeMap<String, String>;
 
@@ -39,7 +40,7 @@ impl Queries {
         Ok(self.fleet.presence.overlay(self.cx.replica.read(read).await??))
     }
 
-    /// By id alone, whichever tenant has it.
+    /// Finds a sandbox by id, in any tenant.
     pub async fn locate(&self, id: &str) -> Result<Route> {
         let read = |ledger: &Ledger| ledger.sandboxes.get(id).map(|it| ledger.route(&it));
         let missing = || Code::NotFound.because(format!("there is no sandbox {id:.80}"));
@@ -96,11 +97,11 @@ impl Queries {
             let sandbox = request.sandbox.as_ref().map(id);
             let index = sandbox.as_deref().map(|sandbox| Index::TakenOf { tenant, sandbox });
             let index = index.or(by_label(tenant, labels)).unwrap_or(Index::Tenant(tenant));
-            let matches = |about: &Snapshot| {
-                request.kind.is_none_or(|kind| kind == about.kind) && has_all(&about.labels, labels)
+            let matches = |info: &Snapshot| {
+                request.kind.is_none_or(|kind| kind == info.kind) && has_all(&info.labels, labels)
             };
             let rows = paging.rows(&ledger.snapshots, index);
-            paging.page(rows.map(|row| (row.serial, Some(row.about).filter(matches))))
+            paging.page(rows.map(|row| (row.serial, Some(row.info).filter(matches))))
         };
         let (items, next_cursor) = self.cx.replica.read(read).await?;
         Ok(SnapshotPage { items, next_cursor })
@@ -120,8 +121,8 @@ struct Paging {
 
 impl Paging {
     fn new(limit: u32, cursor: Option<&str>, newest_first: bool) -> Result<Self> {
-        if limit > LARGEST_PAGE {
-            let message = format!("limit is {limit}, and may be at most {LARGEST_PAGE}");
+        if limit > MAX_PAGE {
+            let message = format!("limit is {limit}, and may be at most {MAX_PAGE}");
             return Err(Code::InvalidRequest.because(message));
         }
         let first = if newest_first { u64::MAX } else { 0 };
@@ -146,7 +147,7 @@ impl Paging {
         let (mut items, mut bytes) = (Vec::new(), 0);
         for (examined, (serial, item)) in rows.enumerate() {
             let full = items.len() == self.limit || bytes > MESSAGE_BYTES;
-            if (full && item.is_some()) || examined == ROWS_EXAMINED {
+            if (full && item.is_some()) || examined == MAX_ROWS_SCANNED {
                 return (items, Some(serial.to_string()));
             }
             bytes += item.as_ref().map_or(0, Message::encoded_len);

@@ -1,4 +1,5 @@
-//! Plans for the calls that change a sandbox.
+//! The lifecycle calls: create, update, delete, pause, suspend, resume and wake. Each plans a
+//! command here, and `ledger::lifecycle` applies it.
 
 use std::{num::NonZero, sync::Arc};
 
@@ -13,7 +14,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{
     context::Context,
-    fleet::{Fleet, placement::Need},
+    fleet::{Fleet, placement::Requirements},
     proposer::{Attempt, Plan, Proposer},
     queries::Queries,
     templates::{
@@ -26,28 +27,28 @@ use crate::{
     feed::Topic,
     ledger::{Ledger, Usage, pool_key},
     stored::{
-        Command, Create, Flavor, Mint, Operation, Resume, Sandbox, Seat, Settings, Suspend,
-        Suspension, Update, create::Source, resume::DiskOnly, suspension::Cause,
+        CaptureIds, Command, Create, Flavor, Operation, Resume, Sandbox, Settings, Suspend,
+        Suspension, Target, Update, create::Source, resume::DiskOnly, suspension::Cause,
     },
 };
 
-const DELETES_AT_ONCE: usize = 64;
+const MAX_CONCURRENT_DELETES: usize = 64;
 
-/// What stands between a create and its entry.
-enum Obstacle {
+/// Why a create cannot be proposed yet.
+enum CreateBlocker {
     Missing(Box<Preparation>),
-    /// A call that was cut off has already made the sandbox.
+    /// An earlier attempt of this call has already created the sandbox.
     Exists(SandboxId),
 }
 
-/// Who wants a suspended sandbox back.
+/// Why a suspended sandbox is being restored.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Demand {
+pub enum RestoreCause {
     Resume,
-    /// A command or the like, which wakes only a sandbox that may be woken.
+    /// A command or other traffic needs the sandbox. This restores only a wakeable one.
     Request,
-    /// It is owed a worker, and is restored although nobody has asked.
-    Nobody,
+    /// The sandbox lost its worker, and the scheduler restores it unasked.
+    Reschedule,
 }
 
 pub struct Sandboxes {
@@ -79,14 +80,16 @@ impl Sandboxes {
         loop {
             match self
                 .proposer
-                .attempt(call, |ledger| self.plan_create(ledger, call, request))
+                .try_propose(call, |ledger| self.plan_create(ledger, call, request))
                 .await?
             {
                 Attempt::Accepted(progress, _) => return progress.answer().await?.into_route(),
-                Attempt::Needs(Obstacle::Missing(work)) => {
+                Attempt::Blocked(CreateBlocker::Missing(work)) => {
                     self.preparer.prepare(*work, Some(&call.tenant)).await?
                 }
-                Attempt::Needs(Obstacle::Exists(id)) => return self.join_create(call, &id).await,
+                Attempt::Blocked(CreateBlocker::Exists(id)) => {
+                    return self.join_create(call, &id).await;
+                }
             }
         }
     }
@@ -106,7 +109,7 @@ impl Sandboxes {
             }
         };
         loop {
-            match self.cx.replica.peek(outcome)? {
+            match self.cx.replica.read_local(outcome)? {
                 Some(route) => return Ok(route),
                 None => _ = changes.next().await,
             }
@@ -118,21 +121,25 @@ impl Sandboxes {
         ledger: &Ledger,
         call: &Call,
         request: &CreateRequest,
-    ) -> Result<Plan<Obstacle>> {
+    ) -> Result<Plan<CreateBlocker>> {
         if !ledger.tenants.contains(&call.tenant) {
             return Err(Code::Unauthorized.because(format!("there is no tenant {:?}", call.tenant)));
         }
         let sandbox = match request.id.as_str() {
             "" => SandboxId::random().into(),
             id if ledger.sandboxes.contains(id) => {
-                return Ok(Plan::Needs(Obstacle::Exists(SandboxId::from_stored(id))));
+                return Ok(Plan::Blocked(CreateBlocker::Exists(SandboxId::from_stored(id))));
             }
             id if SandboxId::could_be(id) => id.to_owned(),
             id => return Err(Code::InvalidRequest.because(format!("{id:.80?} is no sandbox's id"))),
         };
-        let place = |need: &Need| {
-            ledger.check_quota(&call.tenant, Usage::default(), Usage::running(need.size, 1))?;
-            self.fleet.placer(ledger).place(need)
+        let place = |requirements: &Requirements| {
+            ledger.check_quota(
+                &call.tenant,
+                Usage::default(),
+                Usage::running(requirements.size, 1),
+            )?;
+            self.fleet.placer(ledger).place(requirements)
         };
         let mut settings = Settings::new(request, self.default_checkpoint_s(ledger, &call.tenant))?;
         settings.note_token_key(ledger, &request.token_key);
@@ -143,8 +150,8 @@ impl Sandboxes {
             Some(create_request::Source::Snapshot(handle)) => {
                 let snapshot = ledger.snapshot(&call.tenant, handle)?;
                 let size = validate::resize(snapshot.size(), request.size, request.disk_only)?;
-                let id = snapshot.about.id;
-                let (class, source) = match snapshot.about.class {
+                let id = snapshot.info.id;
+                let (class, source) = match snapshot.info.class {
                     _ if request.disk_only => (None, Source::SnapshotDisk(id)),
                     Some(class) => (Some(class), Source::Snapshot(id)),
                     None => {
@@ -155,12 +162,12 @@ impl Sandboxes {
                 };
                 settings.env = snapshot.env;
                 settings.extend(&request.labels, &request.env, request.lifetime)?;
-                let need = Need {
-                    fresh: true,
-                    near: snapshot.worker.as_deref(),
-                    ..Need::new(size, class, &settings)
+                let requirements = Requirements {
+                    is_new: true,
+                    cached_on: snapshot.worker.as_deref(),
+                    ..Requirements::new(size, class, &settings)
                 };
-                (size, place(&need)?, source)
+                (size, place(&requirements)?, source)
             }
             source => {
                 let template = match source {
@@ -171,18 +178,21 @@ impl Sandboxes {
                 let (template, size) = (&version.name, version.size(request.size)?);
                 settings.extend(&request.labels, &request.env, request.lifetime)?;
                 let pool = Some(pool_key(template, size));
-                let worker =
-                    place(&Need { fresh: true, pool, ..Need::new(size, None, &settings) })?;
+                let worker = place(&Requirements {
+                    is_new: true,
+                    pool,
+                    ..Requirements::new(size, None, &settings)
+                })?;
                 let flavor = Flavor::on(worker, template, size);
                 if let Some(work) = Preparation::needed(ledger, &flavor, worker) {
                     ledger.check_name(&call.tenant, request.name.as_deref(), "")?;
-                    return Ok(Plan::Needs(Obstacle::Missing(work.into())));
+                    return Ok(Plan::Blocked(CreateBlocker::Missing(work.into())));
                 }
                 (size, worker, Source::Warm(flavor))
             }
         };
-        let seat = Seat { sandbox, worker: worker.name.clone() };
-        Ok(Command::Create(Create { seat, settings, size, source: Some(source) }).into())
+        let target = Target { sandbox, worker: worker.name.clone() };
+        Ok(Command::Create(Create { target, settings, size, source: Some(source) }).into())
     }
 
     pub async fn update(&self, call: &Call, request: &UpdateRequest) -> Result<Route> {
@@ -194,11 +204,11 @@ impl Sandboxes {
             let restart_ttl = request.lifetime.is_some_and(|change| change.ttl_s.is_some());
             Ok(Command::Update(Update { sandbox: id, version, settings, restart_ttl }))
         };
-        Ok(self.fleet.presence.overlay(self.proposer.at_once(call, plan).await?.into_route()?))
+        Ok(self.fleet.presence.overlay(self.proposer.propose_now(call, plan).await?.into_route()?))
     }
 
     pub async fn delete(&self, call: &Call, handle: &str) -> Result<Route> {
-        let route = self.bury(call, handle.to_owned()).await?;
+        let route = self.commit_delete(call, handle.to_owned()).await?;
         self.cleared(&route).await;
         Ok(route)
     }
@@ -207,27 +217,28 @@ impl Sandboxes {
         if filter == SandboxFilter::default() {
             return Err(Code::InvalidRequest.because("deleting many needs a state or label filter"));
         }
-        // One key cannot stand for many entries, and a delete is safe to repeat without it.
+        // One idempotency key cannot cover many entries, and a delete is safe to repeat without
+        // one.
         let call = Call { idempotency: None, ..call.clone() };
         let mut request = ListSandboxesRequest { filter: Some(filter), ..Default::default() };
-        let mut doomed = Vec::new();
+        let mut ids = Vec::new();
         loop {
             let page = self.queries.list_sandboxes(&call, &request).await?;
-            doomed.extend(page.items.into_iter().map(|sandbox| sandbox.id));
+            ids.extend(page.items.into_iter().map(|sandbox| sandbox.id));
             let Some(cursor) = page.next_cursor else { break };
             request.cursor = Some(cursor);
         }
-        let deletes = stream::iter(doomed).map(|id| self.bury(&call, id));
-        let routes: Vec<_> = deletes.buffered(DELETES_AT_ONCE).try_collect().await?;
+        let deletes = stream::iter(ids).map(|id| self.commit_delete(&call, id));
+        let routes: Vec<_> = deletes.buffered(MAX_CONCURRENT_DELETES).try_collect().await?;
         for route in &routes {
             self.cleared(route).await;
         }
         Ok(routes)
     }
 
-    async fn bury(&self, call: &Call, handle: String) -> Result<Route> {
+    async fn commit_delete(&self, call: &Call, handle: String) -> Result<Route> {
         let plan = |ledger: &Ledger| Ok(Command::Delete(ledger.sandbox(&call.tenant, &handle)?.id));
-        self.proposer.at_once(call, plan).await?.into_route()
+        self.proposer.propose_now(call, plan).await?.into_route()
     }
 
     async fn cleared(&self, route: &Route) {
@@ -238,7 +249,7 @@ impl Sandboxes {
 
     pub async fn pause(&self, call: &Call, handle: &str) -> Result<Route> {
         self.proposer
-            .in_turn(call, handle, |_, sandbox| Ok(Command::Pause(sandbox.id)))
+            .propose_in_order(call, handle, |_, sandbox| Ok(Command::Pause(sandbox.id)))
             .await?
             .into_route()
     }
@@ -250,9 +261,13 @@ impl Sandboxes {
         suspension: Suspension,
     ) -> Result<Route> {
         let plan = |_: &Ledger, sandbox: Sandbox| {
-            Ok(Command::Suspend(Suspend { sandbox: sandbox.id, mint: Mint::random(), suspension }))
+            Ok(Command::Suspend(Suspend {
+                sandbox: sandbox.id,
+                capture_ids: CaptureIds::random(),
+                suspension,
+            }))
         };
-        let route = self.proposer.in_turn(call, handle, plan).await?.into_route()?;
+        let route = self.proposer.propose_in_order(call, handle, plan).await?.into_route()?;
         self.cleared(&route).await;
         Ok(route)
     }
@@ -266,50 +281,56 @@ impl Sandboxes {
             };
             let size = validate::resize(sandbox.size, request.size, boots)?;
             if !boots {
-                return self.plan_restore(ledger, sandbox, Demand::Resume);
+                return self.plan_restore(ledger, sandbox, RestoreCause::Resume);
             }
             ledger.check_growth(&sandbox, size)?;
-            self.fleet.await_reclaims(ledger, &sandbox)?;
+            self.fleet.check_reclaims_done(ledger, &sandbox)?;
             let worker = Some(
-                self.fleet.placer(ledger).place(&Need::of(&sandbox, size, None))?.name.clone(),
+                self.fleet
+                    .placer(ledger)
+                    .place(&Requirements::of(&sandbox, size, None))?
+                    .name
+                    .clone(),
             );
-            let disk_only = Some(DiskOnly { size, mint: Mint::random() });
+            let disk_only = Some(DiskOnly { size, capture_ids: CaptureIds::random() });
             Ok(Command::Resume(Resume { sandbox: sandbox.id, worker, only_wake: false, disk_only }))
         };
-        self.proposer.in_turn(call, &request.sandbox, plan).await?.into_route()
+        self.proposer.propose_in_order(call, &request.sandbox, plan).await?.into_route()
     }
 
     pub fn plan_restore(
         &self,
         ledger: &Ledger,
         sandbox: Sandbox,
-        demand: Demand,
+        cause: RestoreCause,
     ) -> Result<Command> {
-        let (class, only_wake) = (ledger.class_of(&sandbox), demand != Demand::Resume);
+        let (class, only_wake) = (ledger.class_of(&sandbox), cause != RestoreCause::Resume);
         let restores = if only_wake {
-            sandbox.wakes()
+            sandbox.should_wake()
         } else {
             sandbox.state() == State::Suspended && class.is_some()
         };
         let mut worker = None;
         if restores {
             ledger.check_growth(&sandbox, sandbox.size)?;
-            self.fleet.await_reclaims(ledger, &sandbox)?;
-            let owed = sandbox.owed.as_ref().filter(|_| only_wake);
-            let need = Need {
-                headroom: demand == Demand::Nobody
-                    && owed.is_some_and(|owed| owed.evicted() == Cause::MemoryPressure),
-                avoid: owed.and_then(|owed| owed.avoid.as_deref()),
-                home: owed.and_then(|owed| owed.home.as_deref()),
-                ..Need::of(&sandbox, sandbox.size, class)
+            self.fleet.check_reclaims_done(ledger, &sandbox)?;
+            let reschedule = sandbox.reschedule.as_ref().filter(|_| only_wake);
+            let requirements = Requirements {
+                headroom: cause == RestoreCause::Reschedule
+                    && reschedule
+                        .is_some_and(|reschedule| reschedule.evicted() == Cause::MemoryPressure),
+                avoid: reschedule.and_then(|reschedule| reschedule.avoid.as_deref()),
+                home: reschedule.and_then(|reschedule| reschedule.home.as_deref()),
+                ..Requirements::of(&sandbox, sandbox.size, class)
             };
-            worker = Some(self.fleet.placer(ledger).place(&need)?.name.clone());
+            worker = Some(self.fleet.placer(ledger).place(&requirements)?.name.clone());
         }
         Ok(Command::Resume(Resume { sandbox: sandbox.id, worker, only_wake, disk_only: None }))
     }
 
     pub async fn wake(&self, call: &Call, handle: &str) -> Result<Route> {
-        // The key belongs to the request that needs the sandbox awake.
+        // The idempotency key belongs to the request that triggered the wake, not to the wake
+        // itself.
         let call = Call { idempotency: None, ..call.clone() };
         let id = self.cx.replica.read(|ledger| ledger.sandbox(&call.tenant, handle)).await??.id();
         let changes = self.cx.replica.feed.subscribe(Topic::Sandbox(id.clone()));
@@ -319,11 +340,16 @@ impl Sandboxes {
                     .sandbox(&call.tenant, id.as_str())
                     .map(|sandbox| (ledger.route(&sandbox), sandbox))
             };
-            let (route, sandbox) = self.cx.replica.peek(read)?;
-            if sandbox.wakes() {
-                let plan =
-                    |ledger: &Ledger, sandbox| self.plan_restore(ledger, sandbox, Demand::Request);
-                return self.proposer.in_turn(&call, id.as_str(), plan).await?.into_route();
+            let (route, sandbox) = self.cx.replica.read_local(read)?;
+            if sandbox.should_wake() {
+                let plan = |ledger: &Ledger, sandbox| {
+                    self.plan_restore(ledger, sandbox, RestoreCause::Request)
+                };
+                return self
+                    .proposer
+                    .propose_in_order(&call, id.as_str(), plan)
+                    .await?
+                    .into_route();
             }
             let changing = sandbox.operation().is_some_and(Operation::changes_state);
             if !changing || self.fleet.presence.check_reachable(&sandbox).is_err() {

@@ -10,7 +10,7 @@ use super::validate::{Map, env, invalid, labels, name, seconds, within};
 use crate::{ledger::Ledger, stored::Settings};
 
 const HOST_MASK_BYTES: usize = 300;
-/// A gateway hashes once for each of these when it checks a signed URL.
+/// This is limited because a gateway tries each key when it checks a signed URL.
 const TOKEN_KEYS: usize = 8;
 
 impl Settings {
@@ -22,7 +22,7 @@ impl Settings {
         Ok(Self { name, lifetime, worker_labels, public_ports, exposure, ..Self::default() })
     }
 
-    /// Lays a new sandbox's choices over what it inherits.
+    /// Applies a new sandbox's own choices on top of the settings that it inherits.
     pub(super) fn extend(
         &mut self,
         labels: &Map,
@@ -49,7 +49,7 @@ impl Settings {
         self.check()
     }
 
-    /// Notes that an API key has obtained the sandbox's tokens. An empty id notes nothing.
+    /// Records that an API key has obtained the sandbox's tokens. An empty id is ignored.
     pub(super) fn note_token_key(&mut self, ledger: &Ledger, id: &str) {
         if id.is_empty() {
             return;
@@ -112,17 +112,15 @@ fn change_lifetime(lifetime: &mut Lifetime, change: LifetimeChange) {
     lifetime.failover = change.failover.unwrap_or(lifetime.failover);
 }
 
-/// In order, and each once.
+/// Validates, sorts and deduplicates ports.
 fn ports(given: &[u32]) -> Result<Vec<u32>> {
     let checked = given.iter().map(|&port| within("a port in public_ports", port, 1..=65_535));
     let mut ports = checked.collect::<Result<Vec<_>>>()?;
     ports.sort_unstable();
     ports.dedup();
     if ports.len() > limits::PUBLIC_PORTS {
-        let (count, most) = (ports.len(), limits::PUBLIC_PORTS);
-        return Err(invalid(format!(
-            "public_ports has {count} ports, and may have at most {most}"
-        )));
+        let (count, max) = (ports.len(), limits::PUBLIC_PORTS);
+        return Err(invalid(format!("public_ports has {count} ports, and may have at most {max}")));
     }
     Ok(ports)
 }

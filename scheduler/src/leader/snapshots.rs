@@ -15,17 +15,17 @@ use futures::{Stream, StreamExt, TryStreamExt, stream};
 
 use super::{
     context::Context,
-    fleet::{Fleet, placement::Need},
+    fleet::{Fleet, placement::Requirements},
     proposer::Proposer,
     sandboxes::Sandboxes,
-    uploads::Registration,
+    uploads::RegisteredUpload,
     validate,
 };
 use crate::{
     ledger::{Ledger, Usage},
     storage::store_error,
     stored::{
-        Branch, Command, Copies, Mint, Rollback, Sandbox, Seat, Settings, TakeSnapshot,
+        Branch, CaptureIds, Command, Copies, Rollback, Sandbox, Settings, TakeSnapshot, Target,
         open_upload::Parent,
     },
 };
@@ -56,41 +56,42 @@ impl Snapshots {
     }
 
     pub async fn snapshot(&self, call: &Call, request: &CreateSnapshotRequest) -> Result<Snapshot> {
-        let keep = validate::keep(request)?;
+        let options = validate::snapshot_options(request)?;
         let plan = |_: &Ledger, sandbox: Sandbox| {
-            let (mint, keep) = (Mint::random(), keep.clone());
-            Ok(Command::TakeSnapshot(TakeSnapshot { sandbox: sandbox.id, mint, keep }))
+            let (capture_ids, options) = (CaptureIds::random(), options.clone());
+            Ok(Command::TakeSnapshot(TakeSnapshot { sandbox: sandbox.id, capture_ids, options }))
         };
-        self.proposer.in_turn(call, &request.sandbox, plan).await?.into_snapshot()
+        self.proposer.propose_in_order(call, &request.sandbox, plan).await?.into_snapshot()
     }
 
     pub async fn delete_snapshot(&self, call: &Call, handle: &str) -> Result<()> {
         let plan = |ledger: &Ledger| {
-            Ok(Command::DeleteSnapshot(ledger.snapshot(&call.tenant, handle)?.about.id))
+            Ok(Command::DeleteSnapshot(ledger.snapshot(&call.tenant, handle)?.info.id))
         };
-        self.proposer.at_once(call, plan).await.map(drop)
+        self.proposer.propose_now(call, plan).await.map(drop)
     }
 
     pub async fn rollback(&self, call: &Call, request: &RollbackRequest) -> Result<Route> {
         let choose = |ledger: &Ledger, sandbox: &Sandbox| -> Result<_> {
             let target = ledger.snapshot(&call.tenant, &request.snapshot)?;
             ledger.check_growth(sandbox, target.size())?;
-            let need = Need::of(sandbox, target.size(), target.about.class);
-            let need = Need { near: target.worker.as_deref(), ..need };
-            let worker = self.fleet.placer(ledger).place(&need)?.name.clone();
-            // A worker ends the old VM before it starts the new. Two workers keep no such order.
+            let requirements = Requirements::of(sandbox, target.size(), target.info.class);
+            let requirements = Requirements { cached_on: target.worker.as_deref(), ..requirements };
+            let worker = self.fleet.placer(ledger).place(&requirements)?.name.clone();
+            // One worker stops the old VM before it starts the new one. Across two workers nothing
+            // orders them, so a running sandbox must be paused first.
             let overlaps = sandbox.state() == State::Running && sandbox.worker() != Some(&worker);
             Ok((
-                Rollback { sandbox: sandbox.id.clone(), snapshot: target.about.id, worker },
+                Rollback { sandbox: sandbox.id.clone(), snapshot: target.info.id, worker },
                 overlaps,
             ))
         };
-        let foreseen = self
+        let planned = self
             .cx
             .replica
-            .peek(|it| choose(it, &it.live_sandbox(&call.tenant, &request.sandbox)?));
-        if let Ok((Rollback { sandbox, .. }, true)) = foreseen
-            && self.cx.replica.recall(call)?.is_none()
+            .read_local(|it| choose(it, &it.live_sandbox(&call.tenant, &request.sandbox)?));
+        if let Ok((Rollback { sandbox, .. }, true)) = planned
+            && self.cx.replica.find_original_call(call)?.is_none()
         {
             self.sandboxes.pause(&Call { idempotency: None, ..call.clone() }, &sandbox).await?;
         }
@@ -101,7 +102,7 @@ impl Snapshots {
                 sandbox.id
             ))),
         };
-        self.proposer.in_turn(call, &request.sandbox, plan).await?.into_route()
+        self.proposer.propose_in_order(call, &request.sandbox, plan).await?.into_route()
     }
 
     pub async fn branch(&self, call: &Call, request: &BranchRequest) -> Result<BranchReply> {
@@ -122,22 +123,30 @@ impl Snapshots {
             }
             let wanted = Usage::running(source.size, request.count.into());
             ledger.check_quota(&call.tenant, Usage::default(), wanted)?;
-            let near = source.worker().or(source.last_worker.as_deref());
-            let (need, mut placer) = (
-                Need { near, fresh: true, ..Need::new(source.size, class, &settings) },
+            let cached_on = source.worker().or(source.last_worker.as_deref());
+            let (requirements, mut placer) = (
+                Requirements {
+                    cached_on,
+                    is_new: true,
+                    ..Requirements::new(source.size, class, &settings)
+                },
                 self.fleet.placer(ledger),
             );
-            let seat = |_| {
-                Ok(Seat {
+            let target = |_| {
+                Ok(Target {
                     sandbox: SandboxId::random().into(),
-                    worker: placer.place(&need)?.name.clone(),
+                    worker: placer.place(&requirements)?.name.clone(),
                 })
             };
-            let seats = (0..request.count).map(seat).collect::<Result<_>>()?;
-            let copies = Copies { settings, seats };
-            Ok(Command::Branch(Branch { sandbox: source.id, mint: Mint::random(), copies }))
+            let targets = (0..request.count).map(target).collect::<Result<_>>()?;
+            let copies = Copies { settings, targets };
+            Ok(Command::Branch(Branch {
+                sandbox: source.id,
+                capture_ids: CaptureIds::random(),
+                copies,
+            }))
         };
-        let answer = self.proposer.in_turn(call, &request.sandbox, plan).await?;
+        let answer = self.proposer.propose_in_order(call, &request.sandbox, plan).await?;
         Ok(BranchReply { snapshot: answer.snapshot, items: answer.routes })
     }
 
@@ -147,10 +156,11 @@ impl Snapshots {
         handle: &str,
     ) -> Result<impl Stream<Item = Result<DiskPiece>> + use<>> {
         let tenant = &call.tenant;
-        let id = self.cx.replica.read(|ledger| ledger.snapshot(tenant, handle)).await??.about.id;
-        let keyring = self.cx.replica.peek(|ledger| self.cx.keys.keyring(ledger, tenant))?;
-        // An upload of nothing, which pins the disk against a delete or a compaction.
-        let pin = Registration::open(&self.cx, tenant, Some(Parent::Snapshot(id))).await?;
+        let id = self.cx.replica.read(|ledger| ledger.snapshot(tenant, handle)).await??.info.id;
+        let keyring = self.cx.replica.read_local(|ledger| self.cx.keys.keyring(ledger, tenant))?;
+        // An empty upload pins the disk, so that a delete or a compaction cannot free it during the
+        // export.
+        let pin = RegisteredUpload::open(&self.cx, tenant, Some(Parent::Snapshot(id))).await?;
         let disk = ImageRef::from_bytes(&pin.parent.disk).map_err(store_error)?;
         let disk = self.cx.config.store.image(disk, keyring);
         let mut ranges = disk.data_ranges().await.map_err(store_error)?;

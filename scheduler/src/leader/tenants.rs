@@ -37,7 +37,7 @@ impl Tenants {
             checkpoint_s: tenant.checkpoint_s,
         };
         self.cx.replica.propose(&call, Command::SetTenant(set)).await?;
-        Ok(self.cx.replica.peek(|ledger| status(ledger, tenant)))
+        Ok(self.cx.replica.read_local(|ledger| status(ledger, tenant)))
     }
 
     pub async fn list_tenants(&self) -> Result<Vec<TenantStatus>> {
@@ -46,7 +46,7 @@ impl Tenants {
         self.cx.replica.read(read).await
     }
 
-    /// Lets a key that the host holds act for a tenant, as it may have done before.
+    /// Adds an API key whose secret this process holds. Does nothing if the key is already there.
     pub async fn add_api_key(
         &self,
         tenant: &TenantId,
@@ -82,11 +82,12 @@ impl Tenants {
             Err(_) => validate::key(&key, now_ms()).map(|()| false),
         };
         if !self.cx.replica.read(is_known).await?? {
-            // Its receipt is filed under the key's tenant, where no client can send a NUL.
+            // The receipt is stored under the new key's tenant. A NUL prefix keeps it apart from
+            // that tenant's own idempotency keys, since clients cannot send one.
             let apart = |it: Idempotency| Idempotency { key: format!("\0{}", it.key), ..it };
             self.store_key(key, call.idempotency.clone().map(apart)).await?;
         }
-        self.cx.replica.peek(|ledger| ledger.key(&id)).map(with_id).map_err(|_| {
+        self.cx.replica.read_local(|ledger| ledger.key(&id)).map(with_id).map_err(|_| {
             Code::Conflict.because(
                 "this request has already made a key, whose secret cannot be shown again; \
                  revoke that one, and use a new idempotency key",
@@ -121,7 +122,7 @@ impl Tenants {
 
     pub async fn revoke_key(&self, id: &str) -> Result<()> {
         let plan = |ledger: &Ledger| ledger.key(id).map(|_| Command::RevokeKey(id.to_owned()));
-        self.proposer.at_once(&Call::default(), plan).await?;
+        self.proposer.propose_now(&Call::default(), plan).await?;
         self.cx.log_revocation(Subject::KeyId(id.to_owned())).await;
         Ok(())
     }

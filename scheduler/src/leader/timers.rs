@@ -1,4 +1,4 @@
-//! Tells the ledger the time, when it has something due.
+//! Proposes a `Tick` whenever a timer in the ledger is due. The ledger has no clock of its own.
 
 use std::{sync::Arc, time::Duration};
 
@@ -7,14 +7,14 @@ use tokio::time::{sleep, timeout};
 use super::context::Context;
 use crate::{
     raft::now_ms,
-    stored::{Command, Mint, Tick},
+    stored::{CaptureIds, Command, Tick},
 };
 
 const SANDBOXES_PER_TICK: usize = 1024;
 /// Timers that run out close together share an entry.
-const BETWEEN_TICKS: Duration = Duration::from_millis(50);
+const MIN_TICK_INTERVAL: Duration = Duration::from_millis(50);
 /// Timers follow the wall clock, which can jump while a sleep does not.
-const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+const MAX_SLEEP: Duration = Duration::from_secs(1);
 
 pub async fn run(cx: Arc<Context>) {
     let mut next_due = cx.replica.feed.next_due();
@@ -22,15 +22,16 @@ pub async fn run(cx: Arc<Context>) {
         let due_ms = next_due.borrow_and_update().unwrap_or(u64::MAX);
         let left = Duration::from_millis(due_ms.saturating_sub(now_ms()));
         if !left.is_zero() {
-            _ = timeout(left.min(LONGEST_SLEEP), next_due.changed()).await;
+            _ = timeout(left.min(MAX_SLEEP), next_due.changed()).await;
             continue;
         }
-        let due = cx.replica.peek(|ledger| ledger.sandboxes.due(now_ms(), SANDBOXES_PER_TICK));
-        let sandboxes = due.into_iter().map(|id| (id, Mint::random())).collect();
+        let due =
+            cx.replica.read_local(|ledger| ledger.sandboxes.due(now_ms(), SANDBOXES_PER_TICK));
+        let sandboxes = due.into_iter().map(|id| (id, CaptureIds::random())).collect();
         if let Err(error) = cx.replica.commit(Command::Tick(Tick { sandboxes })).await {
             tracing::error!(%error, "timers are held up");
-            sleep(LONGEST_SLEEP).await;
+            sleep(MAX_SLEEP).await;
         }
-        sleep(BETWEEN_TICKS).await;
+        sleep(MIN_TICK_INTERVAL).await;
     }
 }

@@ -10,16 +10,17 @@ use super::context::Context;
 use crate::{
     raft::now_ms,
     stored::{
-        Borrow, CloseUpload, Command, Deliver, OpenUpload, close_upload::Product, deliver::Part,
-        open_upload::Parent,
+        AddOutput, CloseUpload, Command, OpenUpload, PinImages, add_output::Part,
+        close_upload::Product, open_upload::Parent,
     },
 };
 
 /// After this, an upload that is still open is taken to be abandoned.
-pub const UPLOAD_TIME: Duration = Duration::from_secs(6 * 3600);
+pub const UPLOAD_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
 
-/// An upload on record. Until it is closed or dropped, its objects and its parent are safe.
-pub struct Registration {
+/// An open upload in the ledger. Until it is closed or dropped, the collector spares its objects
+/// and its parent's images.
+pub struct RegisteredUpload {
     cx: Arc<Context>,
     tenant: String,
     pub id: UploadId,
@@ -27,7 +28,7 @@ pub struct Registration {
     open: bool,
 }
 
-impl Registration {
+impl RegisteredUpload {
     pub async fn open(cx: &Arc<Context>, tenant: &str, parent: Option<Parent>) -> Result<Self> {
         let id = UploadId::random();
         let mut registration = Self {
@@ -37,40 +38,43 @@ impl Registration {
             parent: Images::default(),
             open: true,
         };
-        let expires_ms = now_ms() + UPLOAD_TIME.as_secs() * 1000;
+        let expires_ms = now_ms() + UPLOAD_TIMEOUT.as_secs() * 1000;
         let call = Call { tenant: tenant.to_owned(), ..Call::default() };
         cx.replica
             .propose(&call, Command::OpenUpload(OpenUpload { id: id.into(), expires_ms, parent }))
             .await?;
-        let upload = cx.replica.peek(|ledger| ledger.uploads.get(registration.id.as_str()));
+        let upload = cx.replica.read_local(|ledger| ledger.uploads.get(registration.id.as_str()));
         registration.parent = upload.unwrap_or_default().pinned;
         Ok(registration)
     }
 
-    /// Starts to write objects under it, with its tenant's key.
+    /// Starts writing objects under this upload, with its tenant's key.
     pub fn begin(&self) -> Result<Upload> {
         let Self { cx, tenant, id, .. } = self;
-        cx.replica.peek(|ledger| {
+        cx.replica.read_local(|ledger| {
             let (key, keyring) =
                 (cx.keys.data_key(ledger, Some(tenant))?, cx.keys.keyring(ledger, tenant)?);
             Ok(cx.config.store.upload(id.as_str(), key, keyring))
         })
     }
 
-    /// Keeps the images of these rows alive, and gives all that it so keeps, by row.
-    pub async fn borrow(
+    /// Pins the images of these rows. Returns every image pinned so far, by row key.
+    pub async fn pin_images(
         &self,
-        pieces: Vec<String>,
+        artifacts: Vec<String>,
         templates: Vec<String>,
     ) -> Result<BTreeMap<String, Bytes>> {
         let (replica, upload) = (&self.cx.replica, self.id.to_string());
-        replica.commit(Command::Borrow(Borrow { upload, pieces, templates })).await?;
-        Ok(replica.peek(|ledger| ledger.uploads.get(self.id.as_str())).unwrap_or_default().borrowed)
+        replica.commit(Command::PinImages(PinImages { upload, artifacts, templates })).await?;
+        Ok(replica
+            .read_local(|ledger| ledger.uploads.get(self.id.as_str()))
+            .unwrap_or_default()
+            .extra_pinned)
     }
 
-    pub async fn deliver(&self, part: Part) -> Result<()> {
-        let deliver = Deliver { upload: self.id.to_string(), part: Some(part) };
-        self.cx.replica.commit(Command::Deliver(deliver)).await
+    pub async fn add_output(&self, part: Part) -> Result<()> {
+        let add_output = AddOutput { upload: self.id.to_string(), part: Some(part) };
+        self.cx.replica.commit(Command::AddOutput(add_output)).await
     }
 
     pub async fn close(mut self, product: Product) -> Result<()> {
@@ -80,7 +84,7 @@ impl Registration {
     }
 }
 
-impl Drop for Registration {
+impl Drop for RegisteredUpload {
     fn drop(&mut self) {
         if self.open {
             let (cx, id) = (self.cx.clone(), self.id.to_string());

@@ -17,18 +17,18 @@ use prost::Message;
 use crate::{
     ledger::Ledger,
     storage::references,
-    stored::{Keep, Outbound},
+    stored::{OutboundPolicy, SnapshotOptions},
 };
 
 const NAME_BYTES: usize = 63;
 const LABEL_KEY_BYTES: usize = 256;
-/// All the keys and values together.
+/// The total size of all keys and values.
 const LABEL_BYTES: usize = 32 << 10;
 const DESCRIPTION_BYTES: usize = 256;
 const REASON_CODE_BYTES: usize = 64;
-/// Room for the last lines of a console.
+/// Enough for the last lines of a console.
 const REASON_BYTES: usize = 8 << 10;
-/// A worker's hello or heartbeat, or the images that it reports.
+/// The size of a worker's registration or heartbeat, or of the images that it reports.
 const WORKER_MESSAGE_BYTES: usize = 4 << 10;
 
 pub type Map = BTreeMap<String, String>;
@@ -38,8 +38,8 @@ pub fn invalid(message: String) -> Error {
 }
 
 pub fn within(field: &str, value: u32, range: RangeInclusive<u32>) -> Result<u32> {
-    let (least, most) = (range.start(), range.end());
-    let refusal = || invalid(format!("{field} is {value}, and must be from {least} to {most}"));
+    let (min, max) = (range.start(), range.end());
+    let refusal = || invalid(format!("{field} is {value}, and must be from {min} to {max}"));
     range.contains(&value).then_some(value).ok_or_else(refusal)
 }
 
@@ -85,14 +85,14 @@ pub fn branch_count(count: u32) -> Result<()> {
     within("count", count, limits::BRANCH_COUNT).map(drop)
 }
 
-pub fn keep(request: &CreateSnapshotRequest) -> Result<Keep> {
+pub fn snapshot_options(request: &CreateSnapshotRequest) -> Result<SnapshotOptions> {
     request.name.as_deref().map_or(Ok(()), name)?;
     labels("labels", &request.labels)?;
     seconds("ttl_s", request.ttl_s)?;
     let CreateSnapshotRequest { name, labels, ttl_s, drop_memory, take_labels, .. } =
         request.clone();
     let [drop_memory, take_labels] = [drop_memory, take_labels].map(|on| on.then_some(true));
-    Ok(Keep { name, labels, ttl_s, drop_memory, take_labels })
+    Ok(SnapshotOptions { name, labels, ttl_s, drop_memory, take_labels })
 }
 
 pub fn seconds(field: &str, value: Option<u32>) -> Result<()> {
@@ -118,8 +118,8 @@ pub fn name(name: &str) -> Result<()> {
 
 pub fn labels(field: &str, labels: &Map) -> Result<()> {
     if labels.len() > limits::LABELS {
-        let (count, most) = (labels.len(), limits::LABELS);
-        return Err(invalid(format!("{field} has {count} entries, and may have at most {most}")));
+        let (count, max) = (labels.len(), limits::LABELS);
+        return Err(invalid(format!("{field} has {count} entries, and may have at most {max}")));
     }
     for (key, value) in labels {
         let forbidden = |c: char| c == '=' || c.is_control();
@@ -146,8 +146,8 @@ pub fn labels(field: &str, labels: &Map) -> Result<()> {
 pub fn env(env: &Map) -> Result<()> {
     let bytes: usize = env.iter().map(|(name, value)| name.len() + value.len()).sum();
     if bytes > limits::ENV_BYTES {
-        let most = limits::ENV_BYTES;
-        return Err(invalid(format!("env takes {bytes} bytes, and may take at most {most}")));
+        let max = limits::ENV_BYTES;
+        return Err(invalid(format!("env takes {bytes} bytes, and may take at most {max}")));
     }
     for (name, value) in env {
         let shown = clip(name, 40);
@@ -201,7 +201,8 @@ pub fn key(key: &ApiKey, now_ms: u64) -> Result<()> {
     Ok(())
 }
 
-/// Bounds a report. One with unsound images becomes a failure, and that error is returned.
+/// Truncates a report's texts. A report with invalid images is turned into a failure, and that
+/// error is returned.
 pub fn report(report: &mut SandboxReport) -> Result<()> {
     let bound = |reason: &mut Reason| {
         let code = clip(&reason.code, REASON_CODE_BYTES);
@@ -230,33 +231,35 @@ pub fn report(report: &mut SandboxReport) -> Result<()> {
     Ok(())
 }
 
-/// One reference that cannot be read would stop every collection, so none may enter the ledger.
+/// Validates captured images. One unreadable reference in the ledger would stop every collection.
 pub fn images(captured: &Captured) -> Result<Images> {
-    let unsound = |why: &str| invalid(format!("the worker's images are unsound: {why}"));
+    let invalid_images = |why: &str| invalid(format!("the worker's images are unsound: {why}"));
     let images = captured.images.clone().unwrap_or_default();
     let whole = |class: &Option<Class>, parts: [&[u8]; 2]| {
         class.is_some() && parts.iter().all(|part| !part.is_empty())
     };
     let machine = images.machine.as_ref();
     if images.encoded_len() > WORKER_MESSAGE_BYTES {
-        return Err(unsound(&format!("their references are over {WORKER_MESSAGE_BYTES} bytes")));
+        return Err(invalid_images(&format!(
+            "their references are over {WORKER_MESSAGE_BYTES} bytes"
+        )));
     }
     if images.disk.is_empty() || !machine.is_none_or(|m| whole(&m.class, [&m.memory, &m.devices])) {
-        return Err(unsound("a part is missing"));
+        return Err(invalid_images("a part is missing"));
     }
-    references(&images).map_err(|error| unsound(&error.message))?;
+    references(&images).map_err(|error| invalid_images(&error.message))?;
     Ok(images)
 }
 
 /// Checks a policy, and that each secret in it exists and may go where it is sent.
-pub fn outbound(ledger: &Ledger, tenant: &str, network: Network) -> Result<Outbound> {
+pub fn outbound(ledger: &Ledger, tenant: &str, network: Network) -> Result<OutboundPolicy> {
     let policy = Policy::parse(&network)?;
     for name in policy.secrets() {
         let secret = ledger.secret(tenant, name).map_err(|missing| {
             let why = missing.message;
             Code::InvalidRequest.because(format!("network.credentials: {why}; set it first"))
         })?;
-        policy.check_use_of_secret(name, &secret.about.hosts)?;
+        policy.check_use_of_secret(name, &secret.info.hosts)?;
     }
-    Ok(Outbound { secrets: policy.secrets().into_iter().map(Into::into).collect(), network })
+    Ok(OutboundPolicy { secrets: policy.secrets().into_iter().map(Into::into).collect(), network })
 }

@@ -19,18 +19,19 @@ use tokio::time::Instant;
 
 use super::{context::Context, queries::MESSAGE_BYTES, tenants::with_id};
 use crate::{
-    feed::{Event, Mark, Topic},
+    feed::{Event, EventCursor, Topic},
     ledger::{Ledger, has_all},
     raft::now_ms,
     stored::Sandbox,
 };
 
-/// How often a stream that matches nothing is told how far it has come, lest its place be lost.
-const BOOKMARK_EVERY: Duration = Duration::from_secs(1);
+/// How often a stream with no matching events gets a new cursor, so that its old one does not
+/// expire.
+const BOOKMARK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// What one gateway has been told of keys and tenants, and what it has yet to be.
+/// What one gateway has been sent, and what is still queued for it.
 #[derive(Default)]
-struct Briefing {
+struct WatchState {
     keys_revision: Option<u64>,
     known_keys: BTreeMap<Bytes, ApiKey>,
     known_tenants: BTreeMap<String, Tenant>,
@@ -39,25 +40,25 @@ struct Briefing {
     sandboxes: BTreeSet<SandboxId>,
 }
 
-impl Briefing {
+impl WatchState {
     fn next(&mut self, ledger: &Ledger) -> RouteUpdate {
         let revision = Some(ledger.header.keys_revision);
         let mut update = RouteUpdate::default();
         if self.keys.is_empty() && self.keys_revision != revision {
             self.keys_revision = revision;
-            update.revoked = self.compare(ledger);
+            update.revoked = self.queue_changes(ledger);
         }
-        let mut room = MESSAGE_BYTES;
-        fill(&mut update.tenants, &mut room, iter::from_fn(|| self.tenants.pop_front()));
-        fill(&mut update.keys, &mut room, iter::from_fn(|| self.keys.pop_front()));
+        let mut budget = MESSAGE_BYTES;
+        fill(&mut update.tenants, &mut budget, iter::from_fn(|| self.tenants.pop_front()));
+        fill(&mut update.keys, &mut budget, iter::from_fn(|| self.keys.pop_front()));
         let rows = iter::from_fn(|| self.sandboxes.pop_first())
             .filter_map(|id| ledger.sandboxes.get(id.as_str()));
-        fill(&mut update.routes, &mut room, rows.map(|row| ledger.route(&row)));
+        fill(&mut update.routes, &mut budget, rows.map(|row| ledger.route(&row)));
         update
     }
 
     /// Queues what has changed, and returns the digests that are gone.
-    fn compare(&mut self, ledger: &Ledger) -> Vec<Bytes> {
+    fn queue_changes(&mut self, ledger: &Ledger) -> Vec<Bytes> {
         for tenant in ledger.tenants.all().map(Tenant::from) {
             if self.known_tenants.insert(tenant.name.clone(), tenant.clone()).as_ref()
                 != Some(&tenant)
@@ -81,11 +82,11 @@ impl Briefing {
     }
 }
 
-fn fill<T: Message>(into: &mut Vec<T>, room: &mut usize, mut from: impl Iterator<Item = T>) {
-    while *room > 0
+fn fill<T: Message>(into: &mut Vec<T>, budget: &mut usize, mut from: impl Iterator<Item = T>) {
+    while *budget > 0
         && let Some(item) = from.next()
     {
-        *room = room.saturating_sub(item.encoded_len());
+        *budget = budget.saturating_sub(item.encoded_len());
         into.push(item);
     }
 }
@@ -99,20 +100,20 @@ impl Watches {
         Self { cx: cx.clone() }
     }
 
-    /// The keys, the tenants and the placed sandboxes, and then each change. Routes are as the log
-    /// has them: an ingress may well reach a worker that the scheduler cannot.
+    /// Streams the keys, tenants and placed sandboxes, and then each change. Routes are never
+    /// marked unreachable here, because an ingress may reach a worker that the scheduler cannot.
     pub fn routes(self: Arc<Self>) -> impl Stream<Item = Result<RouteUpdate>> {
         try_stream! {
             let changes = self.cx.replica.feed.subscribe(Topic::Routes);
             let sandboxes = self.cx.replica.read(Ledger::placed).await?.into_iter().collect();
-            let mut briefing = Briefing { sandboxes, ..Briefing::default() };
+            let mut state = WatchState { sandboxes, ..WatchState::default() };
             let (mut members, mut first, mut caught_up) = (self.cx.replica.endpoints(), true, false);
             let mut schedulers = members.borrow_and_update().clone();
             let mut revoked = self.cx.replica.feed.revocations();
             let mut revocations = Some(revoked.borrow_and_update().clone());
             loop {
                 let (mut update, complete) =
-                    self.cx.replica.peek(|ledger| (briefing.next(ledger), briefing.is_complete(ledger)));
+                    self.cx.replica.read_local(|ledger| (state.next(ledger), state.is_complete(ledger)));
                 if std::mem::take(&mut first) {
                     (update.reset, update.port_key) = (true, self.cx.keys.port_key());
                 }
@@ -124,62 +125,65 @@ impl Watches {
                         biased;
                         Ok(()) = members.changed() => schedulers = members.borrow_and_update().clone(),
                         Ok(()) = revoked.changed() => revocations = Some(revoked.borrow_and_update().clone()),
-                        changed = changes.next() => briefing.sandboxes = changed,
+                        changed = changes.next() => state.sandboxes = changed,
                     }
                 }
             }
         }
     }
 
-    /// A tenant's events after the one named. Every member keeps the same, under the same ids.
+    /// Streams a tenant's events after a cursor. Event ids are the same on every member.
     pub async fn events(
         self: Arc<Self>,
         tenant: String,
         request: WatchEventsRequest,
     ) -> Result<impl Stream<Item = Result<LifecycleEvent>> + use<>> {
-        let after: Option<Mark> = request.after.as_deref().map(str::parse).transpose()?;
+        let after: Option<EventCursor> = request.after.as_deref().map(str::parse).transpose()?;
         let start = |ledger: &Ledger| {
-            let mark = after.unwrap_or(Mark::after(ledger.header.revision));
-            self.cx.replica.feed.events_after(mark, ledger, &tenant).map(|_| mark)
+            let cursor = after.unwrap_or(EventCursor::after(ledger.header.revision));
+            self.cx.replica.feed.events_after(cursor, ledger, &tenant).map(|_| cursor)
         };
-        let mut mark = self.cx.replica.read(start).await??;
+        let mut cursor = self.cx.replica.read(start).await??;
         Ok(try_stream! {
             let changes = self.cx.replica.feed.subscribe(Topic::Events);
-            let bookmark = |mark: Mark| {
-                LifecycleEvent { id: mark.to_string(), at_unix_ms: now_ms(), sandbox: None }
+            let bookmark = |cursor: EventCursor| {
+                LifecycleEvent { id: cursor.to_string(), at_unix_ms: now_ms(), sandbox: None }
             };
-            yield bookmark(mark);
-            let mut spoke = Instant::now();
+            yield bookmark(cursor);
+            let mut last_sent = Instant::now();
             loop {
-                let (events, reached) = self.cx.replica.peek(|ledger| {
-                    let (events, reached) = self.cx.replica.feed.events_after(mark, ledger, &tenant)?;
-                    let shown = events.into_iter().map(|event| show(ledger, event));
+                let (events, reached) = self.cx.replica.read_local(|ledger| {
+                    let (events, reached) = self.cx.replica.feed.events_after(cursor, ledger, &tenant)?;
+                    let shown = events.into_iter().map(|event| to_lifecycle_event(ledger, event));
                     Result::<_>::Ok((shown.collect::<Result<Vec<_>>>()?, reached))
                 })?;
                 let Some(reached) = reached else {
                     changes.next().await;
                     continue;
                 };
-                mark = reached;
+                cursor = reached;
                 for event in events {
                     if event.sandbox.as_ref().is_some_and(|it| has_all(&it.labels, &request.labels)) {
                         yield event;
-                        spoke = Instant::now();
+                        last_sent = Instant::now();
                     }
                 }
-                if spoke.elapsed() >= BOOKMARK_EVERY {
-                    yield bookmark(mark);
-                    spoke = Instant::now();
+                if last_sent.elapsed() >= BOOKMARK_INTERVAL {
+                    yield bookmark(cursor);
+                    last_sent = Instant::now();
                 }
             }
         })
     }
 }
 
-fn show(ledger: &Ledger, Event { mark, at_ms, transition }: Event) -> Result<LifecycleEvent> {
+fn to_lifecycle_event(
+    ledger: &Ledger,
+    Event { cursor, at_ms, transition }: Event,
+) -> Result<LifecycleEvent> {
     let row =
         Sandbox::decode(transition.row).map_err(|why| Code::Internal.because(why.to_string()))?;
     let sandbox = ledger.route(&row).sandbox;
     let sandbox = sandbox.map(|it| cluster::Sandbox { env: BTreeMap::new(), network: None, ..it });
-    Ok(LifecycleEvent { id: mark.to_string(), at_unix_ms: at_ms, sandbox })
+    Ok(LifecycleEvent { id: cursor.to_string(), at_unix_ms: at_ms, sandbox })
 }

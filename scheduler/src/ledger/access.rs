@@ -3,7 +3,7 @@
 
 use coppice_proto::{Code, Result, cluster};
 
-use super::{Index, Ledger, Step, Verdict, table::Row};
+use super::{ApplyResult, Index, Ledger, Transaction, table::Row};
 use crate::stored::{EgressRoot, Sandbox, Secret, SetNetwork, SetSecret};
 
 impl Ledger {
@@ -18,12 +18,15 @@ impl Ledger {
     }
 }
 
-impl Step<'_> {
-    pub(super) fn found_egress(&mut self, root: EgressRoot) {
+impl Transaction<'_> {
+    pub(super) fn init_egress_root(&mut self, root: EgressRoot) {
         self.ledger.header.egress_root.get_or_insert(root);
     }
 
-    pub(super) fn set_network(&mut self, SetNetwork { sandbox, outbound }: SetNetwork) -> Verdict {
+    pub(super) fn set_network(
+        &mut self,
+        SetNetwork { sandbox, outbound }: SetNetwork,
+    ) -> ApplyResult {
         let mut sandbox = self.ledger.live_sandbox(&self.tenant, &sandbox)?;
         sandbox.settings.outbound = Some(outbound);
         self.revise_access(&mut sandbox);
@@ -32,11 +35,11 @@ impl Step<'_> {
 
     pub(super) fn set_secret(&mut self, set: SetSecret) -> Result<()> {
         let SetSecret { name, hosts, value, labels, only_new } = set;
-        let earlier = self.ledger.secret(&self.tenant, &name).ok().map(|secret| secret.about);
+        let earlier = self.ledger.secret(&self.tenant, &name).ok().map(|secret| secret.info);
         if earlier.is_some() && only_new == Some(true) {
             return Err(Code::NameTaken.because(format!("the secret `{name}` exists already")));
         }
-        let about = cluster::Secret {
+        let info = cluster::Secret {
             name: name.clone(),
             hosts,
             created_unix_ms: earlier.as_ref().map_or(self.now_ms, |it| it.created_unix_ms),
@@ -44,7 +47,7 @@ impl Step<'_> {
             replacements: earlier.as_ref().map_or(0, |it| it.replacements.saturating_add(1)),
             labels: labels.map(|it| it.value).or(earlier.map(|it| it.labels)).unwrap_or_default(),
         };
-        self.ledger.secrets.put(&Secret { tenant: self.tenant.clone(), about, value });
+        self.ledger.secrets.put(&Secret { tenant: self.tenant.clone(), info, value });
         self.revise_users(&name);
         Ok(())
     }
@@ -83,7 +86,7 @@ impl Sandbox {
 
 impl Row for Secret {
     fn key(&self) -> String {
-        secret_key(&self.tenant, &self.about.name)
+        secret_key(&self.tenant, &self.info.name)
     }
 
     fn indexes(&self) -> Vec<(Index<'_>, u64)> {

@@ -8,7 +8,7 @@ use std::{
 use coppice_proto::cluster::{Class, Hello, Size};
 
 use super::{Ledger, Refusal};
-use crate::stored::{Operation, Placement, Worker, worker::Duty};
+use crate::stored::{Operation, Placement, Worker, worker::AdminState};
 
 /// A worker's row, kept decoded, with what is placed on it.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -17,20 +17,20 @@ pub struct Host {
     pub load: Load,
 }
 
-/// What some sandboxes take of a worker together.
+/// The resources that a set of sandboxes reserves on a worker.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Load {
     pub vcpus: u64,
     pub memory_mib: u64,
     pub disk_mib: u64,
     pub sandboxes: u64,
-    /// Those of them that are being started.
+    /// How many of the sandboxes are starting.
     pub starts: u64,
 }
 
 /// Why a worker cannot take a sandbox, from the most lasting reason to the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Misfit {
+pub enum UnfitReason {
     Labels,
     Class,
     TooLarge,
@@ -40,28 +40,33 @@ pub enum Misfit {
 }
 
 impl Load {
-    /// Of one sandbox that is being started.
+    /// The load of one sandbox that is starting.
     pub fn starting(size: Size) -> Self {
         let Size { vcpus, memory_mib, disk_mib } = size;
         let (vcpus, memory_mib, disk_mib) = (vcpus.into(), memory_mib.into(), disk_mib.into());
         Self { vcpus, memory_mib, disk_mib, sandboxes: 1, starts: 1 }
     }
 
-    /// Whether a worker with this load has room for one more.
-    pub fn admits(self, worker: &Hello, size: Size, class: Option<&Class>) -> Result<(), Misfit> {
+    /// Whether a worker with this load has capacity for one more.
+    pub fn admits(
+        self,
+        worker: &Hello,
+        size: Size,
+        class: Option<&Class>,
+    ) -> Result<(), UnfitReason> {
         let (largest, load) = (worker.largest.unwrap_or_default(), self + Self::starting(size));
         if class.is_some_and(|class| !worker.restores(class)) {
-            Err(Misfit::Class)
+            Err(UnfitReason::Class)
         } else if size.vcpus > largest.vcpus
             || size.memory_mib > largest.memory_mib
             || size.disk_mib > largest.disk_mib
         {
-            Err(Misfit::TooLarge)
+            Err(UnfitReason::TooLarge)
         } else if load.memory_mib > worker.memory_mib
             || load.disk_mib > worker.disk_mib
             || (worker.vcpus > 0 && load.vcpus > worker.vcpus)
         {
-            Err(Misfit::Full)
+            Err(UnfitReason::Full)
         } else {
             Ok(())
         }
@@ -102,25 +107,25 @@ impl From<&Placement> for Load {
 }
 
 impl Host {
-    /// Its load, but for a placement that is about to end.
+    /// The worker's load, not counting a placement that is about to end.
     pub fn load_without(&self, leaving: Option<&Placement>) -> Load {
         let here = leaving.filter(|leaving| leaving.worker == self.worker.hello.name);
         self.load - here.map(Load::from).unwrap_or_default()
     }
 
-    /// A cordon keeps out all but a sandbox whose `home` this is.
+    /// Whether the worker accepts a sandbox. A cordoned worker accepts only one whose `home` it is.
     pub fn is_open(&self, home: Option<&str>) -> bool {
-        match self.worker.duty() {
-            Duty::Serving => true,
-            Duty::Cordoned | Duty::Draining => home == Some(&self.worker.hello.name),
-            Duty::Lost => false,
+        match self.worker.admin_state() {
+            AdminState::Serving => true,
+            AdminState::Cordoned | AdminState::Draining => home == Some(&self.worker.hello.name),
+            AdminState::Lost => false,
         }
     }
 }
 
 impl Ledger {
     /// Checks that each of `workers` can take a sandbox, once for each time that it is named.
-    pub(super) fn check_room<'a>(
+    pub(super) fn check_capacity<'a>(
         &self,
         workers: impl IntoIterator<Item = &'a String>,
         size: Size,

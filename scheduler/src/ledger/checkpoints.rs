@@ -5,7 +5,7 @@
 
 use coppice_proto::cluster::{Reason, State};
 
-use super::{Index, Ledger, Step, rows::after};
+use super::{Index, Ledger, Transaction, rows::after};
 use crate::stored::{Placement, Sandbox};
 
 /// One or two failures are an ordinary hiccup of the store, and are retried within seconds.
@@ -35,24 +35,24 @@ impl Sandbox {
 }
 
 impl Placement {
-    /// Called after `failures` has counted this one.
+    /// Call this after incrementing `failures`.
     pub(super) fn note_failed_checkpoint(&mut self, error: &Reason) {
         if self.failures >= FAILURES_TO_REPORT {
             self.checkpoint_error = Some(error.clone());
         }
     }
 
-    /// For a sandbox that has been saved, or that is not to be checkpointed any more.
+    /// Call this once the sandbox is saved, or when its checkpoints are turned off.
     pub(super) fn clear_checkpoint(&mut self) {
         (self.checkpoint_due, self.checkpoint_error) = (None, None);
     }
 }
 
-impl Step<'_> {
+impl Transaction<'_> {
     /// The migration to format 4. Earlier formats did not record whether a sandbox had asked for
     /// no checkpoints or had said nothing, so all of them get the safe choice.
     pub(super) fn enable_checkpoints(&mut self, interval_s: u32) {
-        for mut sandbox in self.ledger.sandboxes.detach() {
+        for mut sandbox in self.ledger.sandboxes.iter_frozen() {
             if sandbox.state() == State::Deleted || sandbox.settings.lifetime.checkpoint_s.is_some()
             {
                 continue;

@@ -1,10 +1,10 @@
-//! Workers that come, are emptied or fall silent, and what becomes of their sandboxes.
+//! Commands about workers (registration, drains, failover and loss), and their effect on sandboxes.
 //!
 //! ```text
 //!                  drain: saved, and started elsewhere by the same entry
 //! running, paused ──────────────────────► suspending ─► resuming ─► as it was
 //!        │                                                ▲   │ the start fails
-//!        └─ eviction, failover or loss ─────► suspended, and owed a worker
+//!        └─ eviction, failover or loss ─────► suspended, to be rescheduled
 //! ```
 
 use coppice_proto::{
@@ -13,15 +13,17 @@ use coppice_proto::{
 };
 
 use super::{
-    Host, Index, Ledger, Refusal, Row, Step, Verdict, query::class, reports::room_was_taken,
+    ApplyResult, Host, Index, Ledger, Refusal, Row, Transaction, query::class,
+    reports::capacity_was_taken,
 };
 use crate::stored::{
-    Caller, Evacuate, Operation, Owed, Placement, Pool, Reassign, Relocation, Sandbox, SetDuty,
-    Start, Worker, capture::Purpose, operation::Kind, start::Cause, worker::Duty,
+    Caller, Evacuate, Operation, PendingReschedule, Placement, Pool, Reassign, Relocation, Sandbox,
+    SetAdminState, Start, Worker, capture::Purpose, operation::Kind, start::Cause,
+    worker::AdminState,
 };
 
 /// After this many failed starts in a row, a sandbox is left suspended, unless it was evicted.
-const RESTORES: u32 = 8;
+const MAX_RESTORE_ATTEMPTS: u32 = 8;
 const FIRST_RETRY_MS: u64 = 500;
 
 impl Ledger {
@@ -35,17 +37,21 @@ impl Ledger {
         let is_saved = sandbox.last_checkpoint_ms.is_some()
             || sandbox.placement().is_some_and(Placement::is_leased);
         !self.recovers_every_sandbox()
-            && match sandbox.fate_if_lost() {
+            && match sandbox.outcome_if_lost() {
                 Fate::Lost => true,
                 Fate::RolledBack => !is_saved,
                 Fate::Moved | Fate::Stuck => false,
             }
     }
 
-    /// A worker's sandboxes are in its data folder, so no other folder may answer for them.
-    pub fn check_folder(&self, name: &str, folder_id: &str) -> Result<()> {
+    /// A worker's sandboxes live in its data directory, so no other directory may register under
+    /// its name.
+    pub fn check_data_dir(&self, name: &str, folder_id: &str) -> Result<()> {
         let Some(Host { worker, load }) = self.hosts.get(name) else { return Ok(()) };
-        if load.sandboxes == 0 || worker.hello.folder_id == folder_id || self.doubts_all_of(name) {
+        if load.sandboxes == 0
+            || worker.hello.folder_id == folder_id
+            || self.has_only_unconfirmed(name)
+        {
             return Ok(());
         }
         Err(Code::Forbidden.because(format!(
@@ -57,7 +63,7 @@ impl Ledger {
 
 impl Sandbox {
     /// What the loss of its worker does to it.
-    pub fn fate_if_lost(&self) -> Fate {
+    pub fn outcome_if_lost(&self) -> Fate {
         let operation = self.operation();
         if operation.is_some_and(Operation::is_create) {
             Fate::Lost
@@ -69,44 +75,46 @@ impl Sandbox {
     }
 }
 
-impl Owed {
-    /// What is still owed after a start that failed. The first is tried again at once.
-    pub(super) fn put_off(self, now_ms: u64) -> Option<Self> {
-        let retry_ms = now_ms + FIRST_RETRY_MS * ((1 << self.failures.min(RESTORES)) - 1);
+impl PendingReschedule {
+    /// Schedules the next attempt after a failed start, or returns `None` to give up. The first
+    /// retry is immediate.
+    pub(super) fn with_backoff(self, now_ms: u64) -> Option<Self> {
+        let retry_ms =
+            now_ms + FIRST_RETRY_MS * ((1 << self.failures.min(MAX_RESTORE_ATTEMPTS)) - 1);
         Some(Self { failures: self.failures.saturating_add(1), retry_ms, ..self })
-            .filter(|it| it.failures < RESTORES || it.evicted.is_some())
+            .filter(|it| it.failures < MAX_RESTORE_ATTEMPTS || it.evicted.is_some())
     }
 }
 
-impl Step<'_> {
+impl Transaction<'_> {
     pub(super) fn register(&mut self, hello: Hello) {
         let before = self.ledger.workers.get(&hello.name).unwrap_or_default();
         let moved = before.hello.endpoint != hello.endpoint;
         let rerouted = self.ledger.sandboxes.find(Index::Worker(&hello.name));
         let rerouted: Vec<_> = rerouted.take_while(|_| moved).collect();
-        let duty = before.duty.filter(|_| before.duty() != Duty::Lost);
-        self.ledger.put_worker(Worker { hello, duty, ..before });
+        let admin_state = before.admin_state.filter(|_| before.admin_state() != AdminState::Lost);
+        self.ledger.put_worker(Worker { hello, admin_state, ..before });
         for mut sandbox in rerouted {
             self.save(&mut sandbox);
         }
     }
 
     pub(super) fn admit(&mut self, hello: Hello) -> Result<()> {
-        self.ledger.check_folder(&hello.name, &hello.folder_id)?;
+        self.ledger.check_data_dir(&hello.name, &hello.folder_id)?;
         let known = self.ledger.hosts.get(&hello.name);
-        // Such a folder cannot vouch for them, and must not be left with the right to.
+        // A new directory has none of the unconfirmed VMs, so it must not be able to confirm them.
         if known.is_some_and(|host| host.worker.hello.folder_id != hello.folder_id) {
-            while let Some(doubted) =
-                self.first(Index::Worker(&hello.name)).filter(Sandbox::is_doubted)
+            while let Some(unconfirmed) =
+                self.first(Index::Worker(&hello.name)).filter(Sandbox::is_unconfirmed)
             {
-                self.disown(doubted);
+                self.suspend_unconfirmed(unconfirmed);
             }
         }
         self.register(hello);
         Ok(())
     }
 
-    pub(super) fn note_lease(&mut self, lease_ms: u64) {
+    pub(super) fn record_lease_length(&mut self, lease_ms: u64) {
         let longest = &mut self.ledger.header.longest_lease_ms;
         *longest = (*longest).max(Some(lease_ms));
     }
@@ -118,59 +126,66 @@ impl Step<'_> {
         };
     }
 
-    pub(super) fn set_duty(&mut self, set: &SetDuty) -> Result<()> {
+    pub(super) fn set_admin_state(&mut self, set: &SetAdminState) -> Result<()> {
         let mut worker = self.ledger.host(&set.worker)?.worker.clone();
-        worker.set_duty(worker.duty().then(set)?);
+        worker.set_admin_state(worker.admin_state().transition(set)?);
         self.ledger.put_worker(worker);
         Ok(())
     }
 
-    pub(super) fn evacuate(&mut self, evacuate: Evacuate) -> Verdict {
-        let Evacuate { sandbox, from, mint, relocation } = evacuate;
-        let sandbox = self.at_rest(&sandbox)?;
+    pub(super) fn evacuate(&mut self, evacuate: Evacuate) -> ApplyResult {
+        let Evacuate { sandbox, from, capture_ids, relocation } = evacuate;
+        let sandbox = self.without_operation(&sandbox)?;
         if sandbox.worker() != Some(&from) {
             return self.done(&sandbox);
         }
-        if self.ledger.host(&from)?.worker.duty() != Duty::Draining {
+        if self.ledger.host(&from)?.worker.admin_state() != AdminState::Draining {
             return Err(Code::Conflict.because(format!("the drain of {from} was ended")).into());
         }
         if relocation.worker.is_none() != (sandbox.state() == State::Failed) {
             return Err(Refusal::Outdated);
         }
         let class = self.ledger.class_of(&sandbox);
-        self.ledger.check_room(&relocation.worker, sandbox.size, class.as_ref(), None)?;
-        self.capture(sandbox, mint, Purpose::Relocate(relocation))
+        self.ledger.check_capacity(&relocation.worker, sandbox.size, class.as_ref(), None)?;
+        self.capture(sandbox, capture_ids, Purpose::Relocate(relocation))
     }
 
-    /// The step after a move's upload. The old VM has been paused since before that, and only runs
-    /// again if the sandbox stays.
+    /// Continues a move after its upload. The old VM has been paused since before the upload, and
+    /// resumes only if the move is cancelled.
     pub(super) fn relocate(&mut self, mut sandbox: Sandbox, to: Relocation, caller: &Caller) {
         let Some(worker) = to.worker else {
-            self.unseat(&mut sandbox, None);
+            self.end_placement(&mut sandbox, None);
             sandbox.wakeable = false;
             self.save(&mut sandbox);
             return self.answer(caller, Ok(self.ledger.answer_with(&sandbox)));
         };
-        if self.stays {
+        if self.cancel_move {
             let message = format!("worker {worker} lost touch before it could take the sandbox");
             return self.answer(caller, Err(Code::WorkerUnreachable.because(message)));
         }
         let size = sandbox.size;
-        if self.ledger.check_room([&worker], size, class(&sandbox.head), None).is_err() {
-            return self.answer(caller, Err(room_was_taken(&sandbox)));
+        if self.ledger.check_capacity([&worker], size, class(&sandbox.head), None).is_err() {
+            return self.answer(caller, Err(capacity_was_taken(&sandbox)));
         }
         let (paused, home) = (sandbox.state() == State::Paused, sandbox.worker().map(Into::into));
-        let owed = Some(Owed { paused, home, ..Owed::default() });
-        self.start(sandbox, worker, size, Start { owed, ..Cause::Restore.into() }, caller.clone());
+        let reschedule = Some(PendingReschedule { paused, home, ..PendingReschedule::default() });
+        self.start(
+            sandbox,
+            worker,
+            size,
+            Start { reschedule, ..Cause::Restore.into() },
+            caller.clone(),
+        );
     }
 
-    /// Starts a sandbox that is owed a worker.
-    pub(super) fn restore(&mut self, sandbox: Sandbox, worker: String) -> Verdict {
-        let (owed, size) = (sandbox.owed.clone(), sandbox.size);
-        let Host { worker: Worker { hello, .. }, load } =
-            self.ledger.open_host(&worker, owed.as_ref().and_then(|it| it.home.as_deref()))?;
+    /// Starts a sandbox that is waiting to be rescheduled.
+    pub(super) fn restore(&mut self, sandbox: Sandbox, worker: String) -> ApplyResult {
+        let (reschedule, size) = (sandbox.reschedule.clone(), sandbox.size);
+        let Host { worker: Worker { hello, .. }, load } = self
+            .ledger
+            .open_host(&worker, reschedule.as_ref().and_then(|it| it.home.as_deref()))?;
         load.admits(hello, size, class(&sandbox.head)).map_err(|_| Refusal::Outdated)?;
-        let start = Start { owed, ..Cause::Restore.into() };
+        let start = Start { reschedule, ..Cause::Restore.into() };
         self.start(sandbox, worker, size, start, self.caller.clone());
         self.pending()
     }
@@ -189,7 +204,7 @@ impl Step<'_> {
         else {
             return Err(Refusal::Outdated);
         };
-        self.ledger.check_room([&worker], size, class(&origin), None)?;
+        self.ledger.check_capacity([&worker], size, class(&origin), None)?;
         let start = Start { refusals: Some(start.refusals() + 1), ..start };
         self.start(sandbox, worker, size, start, caller);
         Ok(())
@@ -197,57 +212,63 @@ impl Step<'_> {
 
     pub(super) fn fail_over(&mut self, worker: &str) {
         let reason = ReasonCode::Failover.because(format!("the lease of worker {worker} ran out"));
-        // One at a time, since the end of one copy in a branch is the end of the others.
+        // Query again each time, because failing one copy of a branch deletes the others.
         while let Some(sandbox) = self.first(Index::Leased(worker)) {
-            self.displace(sandbox, reason.clone());
+            self.recover_lost_vm(sandbox, reason.clone());
         }
     }
 
     pub(super) fn declare_lost(&mut self, name: &str) -> Result<(), Refusal> {
         let mut worker = self.ledger.host(name)?.worker.clone();
-        // These were promised that their VMs would be dead first, which only the lease can show.
+        // A `failover` sandbox may restart only once its old VM is dead, and only the lease's
+        // expiry proves that.
         if self.ledger.sandboxes.any(Index::Leased(name)) {
             return Err(Refusal::Outdated);
         }
         let reason = ReasonCode::WorkerLost.because(format!("worker {name} was declared lost"));
         while let Some(mut sandbox) = self.first(Index::Worker(name)) {
             if self.ledger.deletes_on_loss(&sandbox) {
-                self.bury(&mut sandbox, reason.clone());
+                self.delete_sandbox(&mut sandbox, reason.clone());
             } else {
-                self.displace(sandbox, reason.clone());
+                self.recover_lost_vm(sandbox, reason.clone());
             }
         }
-        worker.set_duty(Duty::Lost);
+        worker.set_admin_state(AdminState::Lost);
         worker.lost_ms = worker.lost_ms.max(Some(self.now_ms));
         self.ledger.put_worker(worker);
         self.publish_revocations();
         Ok(())
     }
 
-    /// Takes a sandbox from a worker that has no VM of it, back to its last saved state.
-    pub(super) fn displace(&mut self, mut sandbox: Sandbox, reason: Reason) {
-        if sandbox.is_doubted() {
-            return self.disown(sandbox);
+    /// Ends the placement of a sandbox whose VM is gone, and rolls it back to its last saved state.
+    pub(super) fn recover_lost_vm(&mut self, mut sandbox: Sandbox, reason: Reason) {
+        if sandbox.is_unconfirmed() {
+            return self.suspend_unconfirmed(sandbox);
         }
         let Some(placement) = sandbox.placement().cloned() else { return };
         let failure = Reason::from(Code::WorkerUnreachable.because(&reason.message));
-        let owed = Owed { paused: placement.settled() == State::Paused, ..Owed::default() };
-        let owed = match placement.operation.as_ref().map(|it| (&it.kind, &it.caller)) {
+        let reschedule = PendingReschedule {
+            paused: placement.settled() == State::Paused,
+            ..PendingReschedule::default()
+        };
+        let reschedule = match placement.operation.as_ref().map(|it| (&it.kind, &it.caller)) {
             // No request has reached a VM that was still starting, so no history is undone.
             Some((Some(Kind::Start(start)), caller)) => match start.cause() {
-                Cause::Create => return self.disband(&start.group, caller, &failure),
+                Cause::Create => return self.abort_group(&start.group, caller, &failure),
                 Cause::Reboot => None,
-                Cause::Resume | Cause::Rollback => Some(owed),
-                Cause::Restore => start.owed.clone().and_then(|it| it.put_off(self.now_ms)),
+                Cause::Resume | Cause::Rollback => Some(reschedule),
+                Cause::Restore => {
+                    start.reschedule.clone().and_then(|it| it.with_backoff(self.now_ms))
+                }
             },
             _ => {
                 sandbox.generation += 1;
                 sandbox.wakeable = false;
                 self.note_recovery(&mut sandbox, &reason);
-                (placement.settled() != State::Failed).then_some(owed)
+                (placement.settled() != State::Failed).then_some(reschedule)
             }
         };
-        self.unseat(&mut sandbox, owed);
+        self.end_placement(&mut sandbox, reschedule);
         sandbox.reason = Some(reason);
         self.save(&mut sandbox);
         if let Some(interrupted) = placement.operation {
@@ -267,13 +288,18 @@ impl Step<'_> {
         }
     }
 
-    /// Ends a placement. The time to live runs on for a sandbox that is owed another.
-    pub(super) fn unseat(&self, sandbox: &mut Sandbox, owed: Option<Owed>) {
+    /// Ends a placement. The TTL keeps running if the sandbox is to be rescheduled.
+    pub(super) fn end_placement(
+        &self,
+        sandbox: &mut Sandbox,
+        reschedule: Option<PendingReschedule>,
+    ) {
         let expires_ms = sandbox.expires_ms;
-        self.vacate(sandbox);
-        if let Some(owed) = owed {
-            (sandbox.expires_ms, sandbox.wakeable) = (expires_ms, !owed.paused);
-            sandbox.owed = Some(Owed { avoid: sandbox.last_worker.clone(), ..owed });
+        self.mark_suspended(sandbox);
+        if let Some(reschedule) = reschedule {
+            (sandbox.expires_ms, sandbox.wakeable) = (expires_ms, !reschedule.paused);
+            sandbox.reschedule =
+                Some(PendingReschedule { avoid: sandbox.last_worker.clone(), ..reschedule });
         }
     }
 
@@ -282,10 +308,10 @@ impl Step<'_> {
     }
 }
 
-impl Duty {
-    /// What an operator's order makes of a worker with this duty.
-    pub fn then(self, order: &SetDuty) -> Result<Self> {
-        match (self, order.duty()) {
+impl AdminState {
+    /// Returns the state that an operator's request leads to from this one.
+    pub fn transition(self, order: &SetAdminState) -> Result<Self> {
+        match (self, order.admin_state()) {
             (Self::Lost, _) => Err(Code::Conflict.because(format!(
                 "worker {} was declared lost; it can join again with a new token",
                 order.worker

@@ -2,10 +2,10 @@
 
 use std::{borrow::Borrow, cmp::Ordering, sync::Arc};
 
-/// The most that fits in the room which the other variant takes anyway.
+/// The longest key that fits in the space which `Key::Long` takes anyway.
 const INLINE: usize = 22;
 
-/// An id is held inline, so that a search among millions follows no pointer out of the tree.
+/// Short keys such as ids are stored inline, so that a lookup among millions chases no pointers.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Key {
     Short { len: u8, bytes: [u8; INLINE] },

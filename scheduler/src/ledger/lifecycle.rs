@@ -1,5 +1,5 @@
-//! What a tenant asks of a sandbox. Most commands only begin an operation, and the worker's report
-//! ends it, in `reports`.
+//! Applies the lifecycle commands. Most only begin an operation. The worker's report ends it, in
+//! `reports`.
 //!
 //! ```text
 //! starting ─► running ◄─► paused          a VM that dies ─► failed
@@ -12,19 +12,22 @@ use coppice_proto::{
     cluster::{Empty, Images, Lifetime, Reason, ReasonCode, Size, State},
 };
 
-use super::{Refusal, Step, Usage, Verdict, query::class};
+use super::{ApplyResult, Refusal, Transaction, Usage, query::class};
 use crate::stored::{
-    Caller, Capture, Create, Mint, Operation, Owed, Placement, Reboot, Resume, Rollback, Sandbox,
-    Settings, Snapshot, Start, Suspend, Update, capture::Purpose, create::Source, operation::Kind,
-    resume::DiskOnly, sandbox::Phase, start::Cause, suspension,
+    Caller, Capture, CaptureIds, Create, Operation, PendingReschedule, Placement, Reboot, Resume,
+    Rollback, Sandbox, Settings, Snapshot, Start, Suspend, Update, capture::Purpose,
+    create::Source, operation::Kind, resume::DiskOnly, sandbox::Phase, start::Cause, suspension,
 };
 
-/// A warm machine's time of last use is this coarse, so that few creates write it.
-const USE_STAMP_MS: u64 = 60_000;
+/// A warm machine's last-use time has this granularity, so that few creates have to write it.
+const LAST_USE_GRANULARITY_MS: u64 = 60_000;
 
-impl Step<'_> {
-    pub(super) fn create(&mut self, Create { seat, settings, size, source }: Create) -> Verdict {
-        self.ledger.check_name(&self.tenant, settings.name.as_deref(), &seat.sandbox)?;
+impl Transaction<'_> {
+    pub(super) fn create(
+        &mut self,
+        Create { target, settings, size, source }: Create,
+    ) -> ApplyResult {
+        self.ledger.check_name(&self.tenant, settings.name.as_deref(), &target.sandbox)?;
         let mut warm = None;
         let mut sandbox = match source.ok_or(Refusal::Outdated)? {
             Source::Warm(flavor) => {
@@ -38,24 +41,26 @@ impl Step<'_> {
                 Sandbox { head: disk_of(&child.head), ..child }
             }
         };
-        if self.ledger.sandboxes.contains(&seat.sandbox) {
+        if self.ledger.sandboxes.contains(&target.sandbox) {
             return Err(Refusal::Outdated);
         }
         self.ledger.check_quota(&self.tenant, Usage::default(), Usage::running(size, 1))?;
-        self.ledger.check_room([&seat.worker], size, class(&sandbox.head), None)?;
+        self.ledger.check_capacity([&target.worker], size, class(&sandbox.head), None)?;
 
-        if let Some(mut warm) = warm.filter(|warm| warm.used_ms + USE_STAMP_MS <= self.now_ms) {
+        if let Some(mut warm) =
+            warm.filter(|warm| warm.used_ms + LAST_USE_GRANULARITY_MS <= self.now_ms)
+        {
             warm.used_ms = self.now_ms;
             self.ledger.warm.put(&warm);
         }
         (sandbox.tenant, sandbox.size) = (self.tenant.clone(), size);
-        let start = Start { group: vec![seat.sandbox.clone()], ..Start::default() };
-        let sandbox = self.christen(sandbox, seat.sandbox, settings);
-        self.start(sandbox, seat.worker, size, start, self.caller.clone());
+        let start = Start { group: vec![target.sandbox.clone()], ..Start::default() };
+        let sandbox = self.init_sandbox(sandbox, target.sandbox, settings);
+        self.start(sandbox, target.worker, size, start, self.caller.clone());
         self.pending()
     }
 
-    pub(super) fn update(&mut self, update: Update) -> Verdict {
+    pub(super) fn update(&mut self, update: Update) -> ApplyResult {
         let mut sandbox = self.ledger.live_sandbox(&self.tenant, &update.sandbox)?;
         if sandbox.version != update.version {
             return Err(Refusal::Outdated);
@@ -74,26 +79,29 @@ impl Step<'_> {
             if failover {
                 placement.failover_since.get_or_insert(self.ledger.header.revision);
             } else {
-                (placement.failover_since, placement.failover_heard) = (None, None);
+                (placement.failover_since, placement.failover_acked) = (None, None);
             }
         }
-        if update.restart_ttl && (sandbox.placement().is_some() || sandbox.owed.is_some()) {
+        if update.restart_ttl && (sandbox.placement().is_some() || sandbox.reschedule.is_some()) {
             sandbox.restart_ttl(self.now_ms);
         }
         self.save(&mut sandbox);
         self.done(&sandbox)
     }
 
-    pub(super) fn delete(&mut self, id: &str) -> Verdict {
+    pub(super) fn delete(&mut self, id: &str) -> ApplyResult {
         let mut sandbox = self.ledger.sandbox(&self.tenant, id)?;
         if sandbox.state() != State::Deleted {
-            self.bury(&mut sandbox, ReasonCode::Requested.because("a client asked for it"));
+            self.delete_sandbox(
+                &mut sandbox,
+                ReasonCode::Requested.because("a client asked for it"),
+            );
         }
         self.done(&sandbox)
     }
 
-    pub(super) fn pause(&mut self, id: &str) -> Verdict {
-        let sandbox = self.at_rest(id)?;
+    pub(super) fn pause(&mut self, id: &str) -> ApplyResult {
+        let sandbox = self.without_operation(id)?;
         match sandbox.state() {
             State::Running => self.begin(sandbox, Kind::Pause(Empty {})),
             State::Paused => self.done(&sandbox),
@@ -104,27 +112,30 @@ impl Step<'_> {
         }
     }
 
-    pub(super) fn suspend(&mut self, Suspend { sandbox, mint, suspension }: Suspend) -> Verdict {
-        let mut sandbox = self.at_rest(&sandbox)?;
+    pub(super) fn suspend(
+        &mut self,
+        Suspend { sandbox, capture_ids, suspension }: Suspend,
+    ) -> ApplyResult {
+        let mut sandbox = self.without_operation(&sandbox)?;
         if sandbox.placement().is_some() {
-            return self.capture(sandbox, mint, Purpose::Suspend(suspension));
+            return self.capture(sandbox, capture_ids, Purpose::Suspend(suspension));
         }
-        if (sandbox.wakeable || sandbox.owed.is_some())
+        if (sandbox.wakeable || sandbox.reschedule.is_some())
             && suspension.cause() == suspension::Cause::Request
         {
             (sandbox.wakeable, sandbox.reason) = (sandbox.wakeable && suspension.wakeable(), None);
-            (sandbox.owed, sandbox.expires_ms) = (None, None);
+            (sandbox.reschedule, sandbox.expires_ms) = (None, None);
             self.save(&mut sandbox);
         }
         self.done(&sandbox)
     }
 
-    pub(super) fn resume(&mut self, resume: Resume) -> Verdict {
-        let sandbox = self.at_rest(&resume.sandbox)?;
-        if resume.only_wake && !sandbox.wakes() {
+    pub(super) fn resume(&mut self, resume: Resume) -> ApplyResult {
+        let sandbox = self.without_operation(&resume.sandbox)?;
+        if resume.only_wake && !sandbox.should_wake() {
             return self.done(&sandbox);
         }
-        if resume.only_wake && sandbox.owed.is_some() {
+        if resume.only_wake && sandbox.reschedule.is_some() {
             return self.restore(sandbox, resume.worker.ok_or(Refusal::Outdated)?);
         }
         if let Some(disk_only) = resume.disk_only {
@@ -136,11 +147,13 @@ impl Step<'_> {
             State::Suspended if sandbox.head.machine.is_some() => {
                 let (worker, size) = (resume.worker.ok_or(Refusal::Outdated)?, sandbox.size);
                 self.ledger.check_growth(&sandbox, size)?;
-                self.ledger.check_room([&worker], size, class(&sandbox.head), None)?;
-                // If the start fails, an evicted sandbox is still owed a worker.
-                let owed = sandbox.owed.clone().filter(|owed| owed.evicted.is_some());
-                let owed = owed.map(|owed| Owed { paused: false, ..owed });
-                let start = Start { owed, ..Cause::Resume.into() };
+                self.ledger.check_capacity([&worker], size, class(&sandbox.head), None)?;
+                // If the start fails, an evicted sandbox must still be rescheduled.
+                let reschedule =
+                    sandbox.reschedule.clone().filter(|reschedule| reschedule.evicted.is_some());
+                let reschedule =
+                    reschedule.map(|reschedule| PendingReschedule { paused: false, ..reschedule });
+                let start = Start { reschedule, ..Cause::Resume.into() };
                 self.start(sandbox, worker, size, start, self.caller.clone());
                 self.pending()
             }
@@ -148,15 +161,15 @@ impl Step<'_> {
         }
     }
 
-    fn reboot(&mut self, sandbox: Sandbox, worker: String, disk_only: DiskOnly) -> Verdict {
-        let DiskOnly { size, mint } = disk_only;
+    fn reboot(&mut self, sandbox: Sandbox, worker: String, disk_only: DiskOnly) -> ApplyResult {
+        let DiskOnly { size, capture_ids } = disk_only;
         if size.disk_mib < sandbox.size.disk_mib {
             return Err(Refusal::Outdated);
         }
         self.ledger.check_growth(&sandbox, size)?;
-        self.ledger.check_room([&worker], size, None, sandbox.placement())?;
+        self.ledger.check_capacity([&worker], size, None, sandbox.placement())?;
         if sandbox.placement().is_some() {
-            return self.capture(sandbox, mint, Purpose::Reboot(Reboot { worker, size }));
+            return self.capture(sandbox, capture_ids, Purpose::Reboot(Reboot { worker, size }));
         }
         self.start(sandbox, worker, size, Cause::Reboot.into(), self.caller.clone());
         self.pending()
@@ -165,12 +178,12 @@ impl Step<'_> {
     pub(super) fn rollback(
         &mut self,
         Rollback { sandbox, snapshot, worker }: &Rollback,
-    ) -> Verdict {
-        let mut sandbox = self.at_rest(sandbox)?;
+    ) -> ApplyResult {
+        let mut sandbox = self.without_operation(sandbox)?;
         let snapshot = self.ledger.snapshot(&self.tenant, snapshot)?;
         let size = snapshot.size();
         self.ledger.check_growth(&sandbox, size)?;
-        self.ledger.check_room([worker], size, class(&snapshot.images), sandbox.placement())?;
+        self.ledger.check_capacity([worker], size, class(&snapshot.images), sandbox.placement())?;
 
         let Sandbox { template, head, disk_synced, parent, .. } = child_of(&snapshot);
         sandbox = Sandbox { template, head, disk_synced, parent, size, wakeable: false, ..sandbox };
@@ -179,13 +192,18 @@ impl Step<'_> {
         self.pending()
     }
 
-    /// A live sandbox with no operation under way.
-    pub(super) fn at_rest(&self, id: &str) -> Result<Sandbox, Refusal> {
+    /// Returns a live sandbox. The plan is outdated if the sandbox has an operation under way.
+    pub(super) fn without_operation(&self, id: &str) -> Result<Sandbox, Refusal> {
         let sandbox = self.ledger.live_sandbox(&self.tenant, id)?;
         if sandbox.operation().is_some() { Err(Refusal::Outdated) } else { Ok(sandbox) }
     }
 
-    pub(super) fn christen(&mut self, sandbox: Sandbox, id: String, settings: Settings) -> Sandbox {
+    pub(super) fn init_sandbox(
+        &mut self,
+        sandbox: Sandbox,
+        id: String,
+        settings: Settings,
+    ) -> Sandbox {
         let serial = self.next_serial();
         Sandbox { id, settings, serial, created_ms: self.now_ms, generation: 1, ..sandbox }
     }
@@ -214,15 +232,20 @@ impl Step<'_> {
         let placement = Placement { worker, size, origin, operation, ..Placement::default() };
         let placement = Placement { failover_since, booted_in, ..placement };
         sandbox.phase = Some(Phase::Placed(placement));
-        (sandbox.reason, sandbox.owed, sandbox.last_worker) = (None, None, None);
+        (sandbox.reason, sandbox.reschedule, sandbox.last_worker) = (None, None, None);
         self.save(&mut sandbox);
     }
 
-    pub(super) fn capture(&mut self, sandbox: Sandbox, mint: Mint, purpose: Purpose) -> Verdict {
-        self.begin(sandbox, Kind::Capture(Capture { mint, purpose: Some(purpose) }))
+    pub(super) fn capture(
+        &mut self,
+        sandbox: Sandbox,
+        capture_ids: CaptureIds,
+        purpose: Purpose,
+    ) -> ApplyResult {
+        self.begin(sandbox, Kind::Capture(Capture { capture_ids, purpose: Some(purpose) }))
     }
 
-    fn begin(&mut self, mut sandbox: Sandbox, kind: Kind) -> Verdict {
+    fn begin(&mut self, mut sandbox: Sandbox, kind: Kind) -> ApplyResult {
         let (id, caller) = (self.ledger.header.revision, self.caller.clone());
         let placement = sandbox.placement_mut().ok_or(Refusal::Outdated)?;
         placement.operation = Some(Operation { id, caller, kind: Some(kind) });
@@ -231,15 +254,15 @@ impl Step<'_> {
     }
 
     /// Deletes a sandbox whatever it is doing, and fails the call that was waiting for it.
-    pub(super) fn bury(&mut self, sandbox: &mut Sandbox, reason: Reason) {
+    pub(super) fn delete_sandbox(&mut self, sandbox: &mut Sandbox, reason: Reason) {
         let interrupted = sandbox.operation().cloned();
         let message = format!("sandbox {} was deleted: {}", sandbox.id, reason.message);
-        self.entomb(sandbox, reason);
+        self.mark_deleted(sandbox, reason);
         match interrupted {
             Some(Operation { caller, kind: Some(Kind::Start(start)), .. })
                 if start.cause() == Cause::Create =>
             {
-                self.disband(&start.group, &caller, &Code::Conflict.because(message).into());
+                self.abort_group(&start.group, &caller, &Code::Conflict.because(message).into());
             }
             Some(Operation { caller, .. }) => {
                 self.answer(&caller, Err(Code::NotFound.because(message)));
@@ -248,23 +271,23 @@ impl Step<'_> {
         }
     }
 
-    /// Deletes new sandboxes because one of them will never start.
-    pub(super) fn disband(&mut self, group: &[String], caller: &Caller, reason: &Reason) {
+    /// Deletes a group of new sandboxes, because one of them will never start.
+    pub(super) fn abort_group(&mut self, group: &[String], caller: &Caller, reason: &Reason) {
         for id in group {
             let Some(mut member) = self.ledger.sandboxes.get(id) else { continue };
             match member.state() {
                 State::Deleted => {}
-                State::Starting => self.entomb(&mut member, reason.clone()),
-                _ => self.bury(&mut member, reason.clone()),
+                State::Starting => self.mark_deleted(&mut member, reason.clone()),
+                _ => self.delete_sandbox(&mut member, reason.clone()),
             }
         }
         self.answer(caller, Err(reason.clone().into()));
     }
 
-    fn entomb(&mut self, sandbox: &mut Sandbox, reason: Reason) {
+    fn mark_deleted(&mut self, sandbox: &mut Sandbox, reason: Reason) {
         sandbox.phase = Some(Phase::DeletedMs(self.now_ms));
         (sandbox.reason, sandbox.expires_ms) = (Some(reason), None);
-        (sandbox.head, sandbox.owed) = (Images::default(), None);
+        (sandbox.head, sandbox.reschedule) = (Images::default(), None);
         self.save(sandbox);
     }
 }
@@ -278,12 +301,12 @@ impl From<Cause> for Start {
 /// What a sandbox takes from the snapshot that it starts from.
 pub(super) fn child_of(snapshot: &Snapshot) -> Sandbox {
     Sandbox {
-        tenant: snapshot.about.tenant.clone(),
-        template: snapshot.about.template.clone(),
+        tenant: snapshot.info.tenant.clone(),
+        template: snapshot.info.template.clone(),
         size: snapshot.size(),
         head: snapshot.images.clone(),
-        disk_synced: snapshot.about.disk_synced,
-        parent: Some(snapshot.about.id.clone()),
+        disk_synced: snapshot.info.disk_synced,
+        parent: Some(snapshot.info.id.clone()),
         ..Sandbox::default()
     }
 }

@@ -1,7 +1,7 @@
 //! Snapshots and branches.
 //!
-//! A snapshot that nobody asked for lives while a sandbox holds it: as its latest, or as the one
-//! that it was branched from. Sandboxes have their images themselves, so any snapshot can go.
+//! An automatic snapshot lives while a sandbox references it, as its latest or as the one that it
+//! was branched from. Each sandbox also keeps its own images, so any snapshot is safe to delete.
 
 use std::collections::BTreeMap;
 
@@ -11,59 +11,73 @@ use coppice_proto::{
 };
 
 use super::{
-    Index, Outcome, Step, Usage, Verdict,
+    ApplyResult, Index, Outcome, Transaction, Usage,
     lifecycle::{child_of, disk_of},
     query::{class, has_all},
     rows::after,
 };
 use crate::stored::{
-    Answer, Branch, Caller, Copies, Keep, Sandbox, Snapshot, Start, TakeSnapshot, capture::Purpose,
+    Answer, Branch, Caller, Copies, Sandbox, Snapshot, SnapshotOptions, Start, TakeSnapshot,
+    capture::Purpose,
 };
 
-impl Step<'_> {
-    pub(super) fn take_snapshot(&mut self, take: TakeSnapshot) -> Verdict {
-        let TakeSnapshot { sandbox, mint, keep } = take;
-        let mut sandbox = self.at_rest(&sandbox)?;
-        self.check_keep(&sandbox.tenant, &keep)?;
+impl Transaction<'_> {
+    pub(super) fn take_snapshot(&mut self, take: TakeSnapshot) -> ApplyResult {
+        let TakeSnapshot { sandbox, capture_ids, options } = take;
+        let mut sandbox = self.without_operation(&sandbox)?;
+        self.check_new_snapshot(&sandbox.tenant, &options)?;
         if sandbox.placement().is_some() {
-            return self.capture(sandbox, mint, Purpose::Keep(keep));
+            return self.capture(sandbox, capture_ids, Purpose::Snapshot(options));
         }
         let saved = already_saved(&sandbox);
-        let snapshot = self.record(&mut sandbox, mint.snapshot, Kind::User, keep, saved);
-        Ok(Outcome::Done(Answer { snapshot: Some(snapshot.about), ..Answer::default() }.into()))
+        let snapshot = self.record(&mut sandbox, capture_ids.snapshot, Kind::User, options, saved);
+        Ok(Outcome::Done(Answer { snapshot: Some(snapshot.info), ..Answer::default() }.into()))
     }
 
-    pub(super) fn branch(&mut self, Branch { sandbox, mint, copies }: Branch) -> Verdict {
-        let mut source = self.at_rest(&sandbox)?;
+    pub(super) fn branch(
+        &mut self,
+        Branch { sandbox, capture_ids, copies }: Branch,
+    ) -> ApplyResult {
+        let mut source = self.without_operation(&sandbox)?;
         let class = self.ledger.live_class(&source)?;
-        let wanted = Usage::running(source.size, copies.seats.len() as u64);
+        let wanted = Usage::running(source.size, copies.targets.len() as u64);
         self.ledger.check_quota(&self.tenant, Usage::default(), wanted)?;
-        let workers = copies.seats.iter().map(|seat| &seat.worker);
-        self.ledger.check_room(workers, source.size, Some(&class), None)?;
+        let workers = copies.targets.iter().map(|target| &target.worker);
+        self.ledger.check_capacity(workers, source.size, Some(&class), None)?;
         if source.placement().is_some() {
-            return self.capture(source, mint, Purpose::Branch(copies));
+            return self.capture(source, capture_ids, Purpose::Branch(copies));
         }
         let saved = already_saved(&source);
-        let snapshot =
-            self.record(&mut source, mint.snapshot, Kind::Branch, Keep::default(), saved);
+        let snapshot = self.record(
+            &mut source,
+            capture_ids.snapshot,
+            Kind::Branch,
+            SnapshotOptions::default(),
+            saved,
+        );
         self.start_copies(&snapshot, copies, &self.caller.clone());
         self.pending()
     }
 
     pub(super) fn start_copies(&mut self, snapshot: &Snapshot, copies: Copies, caller: &Caller) {
-        let group = copies.seats.iter().map(|seat| seat.sandbox.clone()).collect();
-        let start = Start { group, snapshot: Some(snapshot.about.clone()), ..Start::default() };
-        for seat in copies.seats {
-            let mut copy = self.christen(child_of(snapshot), seat.sandbox, copies.settings.clone());
+        let group = copies.targets.iter().map(|target| target.sandbox.clone()).collect();
+        let start = Start { group, snapshot: Some(snapshot.info.clone()), ..Start::default() };
+        for target in copies.targets {
+            let mut copy =
+                self.init_sandbox(child_of(snapshot), target.sandbox, copies.settings.clone());
             copy.branched_from = copy.parent.clone();
-            self.start(copy, seat.worker, snapshot.size(), start.clone(), caller.clone());
+            self.start(copy, target.worker, snapshot.size(), start.clone(), caller.clone());
         }
     }
 
-    /// Checks that the tenant may have one more snapshot, and by this name.
-    pub(super) fn check_keep(&self, tenant: &str, keep: &Keep) -> Result<(), Error> {
+    /// Checks the tenant's snapshot quota, and that the name is free.
+    pub(super) fn check_new_snapshot(
+        &self,
+        tenant: &str,
+        options: &SnapshotOptions,
+    ) -> Result<(), Error> {
         self.ledger.check_quota(tenant, Usage::default(), Usage::SNAPSHOT)?;
-        let Some(name) = &keep.name else { return Ok(()) };
+        let Some(name) = &options.name else { return Ok(()) };
         match self.ledger.snapshots.keys_from(Index::Name { tenant, name }, 0).next() {
             Some((_, other)) => Err(Code::NameTaken.because(format!(
                 "the name {name:?} belongs to snapshot {other}; delete that one first"
@@ -78,19 +92,19 @@ impl Step<'_> {
         sandbox: &mut Sandbox,
         id: String,
         kind: Kind,
-        keep: Keep,
+        options: SnapshotOptions,
         captured: Captured,
     ) -> Snapshot {
-        if keep.take_labels() {
-            self.take_labels(&sandbox.tenant, &keep.labels);
+        if options.take_labels() {
+            self.take_labels(&sandbox.tenant, &options.labels);
         }
         let images = captured.images.unwrap_or_default();
         // The sandbox's head keeps the memory all the same, since its next upload builds on that.
-        let kept = if keep.drop_memory() { disk_of(&images) } else { images.clone() };
-        let about = cluster::Snapshot {
+        let kept = if options.drop_memory() { disk_of(&images) } else { images.clone() };
+        let info = cluster::Snapshot {
             id: id.clone(),
             tenant: sandbox.tenant.clone(),
-            name: keep.name,
+            name: options.name,
             kind: kind.into(),
             sandbox: sandbox.id.clone(),
             parent: sandbox.parent.replace(id.clone()),
@@ -100,13 +114,13 @@ impl Step<'_> {
             disk_synced: captured.disk_synced,
             changed_bytes: captured.changed_bytes,
             uploaded_bytes: captured.uploaded_bytes,
-            labels: keep.labels,
+            labels: options.labels,
             created_unix_ms: self.now_ms,
-            expires_unix_ms: keep.ttl_s.map(|ttl_s| after(self.now_ms, ttl_s)),
+            expires_unix_ms: options.ttl_s.map(|ttl_s| after(self.now_ms, ttl_s)),
         };
         let (serial, env) = (self.next_serial(), sandbox.settings.env.clone());
         let worker = sandbox.worker().map(str::to_owned).or(sandbox.last_worker.clone());
-        let snapshot = Snapshot { about, serial, images: kept, env, worker };
+        let snapshot = Snapshot { info, serial, images: kept, env, worker };
         self.ledger.snapshots.put(&snapshot);
         self.ledger.move_usage(&sandbox.tenant, Usage::default(), snapshot.usage());
 
@@ -124,41 +138,41 @@ impl Step<'_> {
     fn take_labels(&mut self, tenant: &str, labels: &BTreeMap<String, String>) {
         let Some((key, value)) = labels.first_key_value() else { return };
         let candidates = self.ledger.snapshots.find(Index::Label { tenant, key, value });
-        let holders: Vec<_> = candidates.filter(|it| has_all(&it.about.labels, labels)).collect();
+        let holders: Vec<_> = candidates.filter(|it| has_all(&it.info.labels, labels)).collect();
         for mut holder in holders {
-            holder.about.labels.retain(|key, _| !labels.contains_key(key));
+            holder.info.labels.retain(|key, _| !labels.contains_key(key));
             self.ledger.snapshots.put(&holder);
         }
     }
 
     pub(super) fn delete_snapshot(&mut self, handle: &str) -> Result<(), Error> {
         let snapshot = self.ledger.snapshot(&self.tenant, handle)?;
-        self.remove_snapshot(&snapshot.about.id);
+        self.remove_snapshot(&snapshot.info.id);
         Ok(())
     }
 
     /// Removes a snapshot if nobody asked for it and no sandbox holds it.
     pub(super) fn prune(&mut self, id: &str) {
         let held = self.ledger.sandboxes.any(Index::Children(id));
-        if !held && self.ledger.snapshots.get(id).is_some_and(|it| it.about.kind() != Kind::User) {
+        if !held && self.ledger.snapshots.get(id).is_some_and(|it| it.info.kind() != Kind::User) {
             self.remove_snapshot(id);
         }
     }
 
-    /// Its children pass to its parent.
+    /// Removes a snapshot, and attaches its children to its parent.
     pub(super) fn remove_snapshot(&mut self, id: &str) {
         let Some(removed) = self.ledger.snapshots.remove(id) else { return };
-        self.ledger.move_usage(&removed.about.tenant, removed.usage(), Usage::default());
+        self.ledger.move_usage(&removed.info.tenant, removed.usage(), Usage::default());
         let snapshots: Vec<_> = self.ledger.snapshots.find(Index::Children(id)).collect();
         for mut child in snapshots {
-            child.about.parent.clone_from(&removed.about.parent);
+            child.info.parent.clone_from(&removed.info.parent);
             self.ledger.snapshots.put(&child);
         }
         let sandboxes: Vec<_> = self.ledger.sandboxes.find(Index::Children(id)).collect();
         for mut child in sandboxes {
             child.branched_from.take_if(|from| from == id);
             if child.parent.as_deref() == Some(id) {
-                child.parent.clone_from(&removed.about.parent);
+                child.parent.clone_from(&removed.info.parent);
             }
             self.save(&mut child);
         }

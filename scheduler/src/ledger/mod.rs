@@ -4,6 +4,7 @@
 //! A command checks before it writes, so one that is refused changes nothing.
 
 mod access;
+mod artifacts;
 mod capacity;
 mod checkpoints;
 mod fleet;
@@ -11,7 +12,6 @@ mod key;
 mod lifecycle;
 mod lineage;
 mod pages;
-mod pieces;
 mod query;
 mod receipts;
 mod reports;
@@ -37,7 +37,7 @@ use prost::Message;
 
 use self::receipts::{RECEIPT_MS, receipt_key};
 pub use self::{
-    capacity::{Host, Load, Misfit},
+    capacity::{Host, Load, UnfitReason},
     query::has_all,
     restored::Sealed,
     rows::pool_key,
@@ -46,7 +46,7 @@ pub use self::{
     uploads::{Holders, Roots},
 };
 use crate::stored::{
-    Answer, Build, Caller, Command, Condemned, Entry, Header, Piece, Pool, Receipt, Sandbox,
+    Answer, Artifact, Build, Caller, Command, Condemned, Entry, Header, Pool, Receipt, Sandbox,
     Secret, Snapshot, Template, Tenant, Upload, WarmMachine, Worker, check_format,
 };
 
@@ -66,15 +66,15 @@ pub struct Ledger {
     pub secrets: Table<Secret>,
     pub pools: Table<Pool>,
     pub builds: Table<Build>,
-    pieces: Table<Piece>,
+    artifacts: Table<Artifact>,
 
-    // The rest follows from the tables, and spares their readers a scan.
+    // The remaining fields are derived from the tables, so that readers need not scan them.
     pub hosts: BTreeMap<String, Host>,
     /// How many sandboxes are in each state but deleted.
-    pub census: BTreeMap<State, u64>,
-    /// By tenant.
+    pub state_counts: BTreeMap<State, u64>,
+    /// Keyed by tenant.
     usage: BTreeMap<String, Usage>,
-    /// By tenant.
+    /// Keyed by tenant.
     receipt_bytes: BTreeMap<String, usize>,
 }
 
@@ -101,21 +101,21 @@ impl From<Error> for Refusal {
     }
 }
 
-pub type Verdict = Result<Outcome, Refusal>;
+pub type ApplyResult = Result<Outcome, Refusal>;
 
-/// What those outside must hear of.
+/// The changes that an entry made, for the [`Feed`](crate::feed::Feed) to publish.
 #[derive(Debug, Default)]
 pub struct Effects {
     pub revision: u64,
     pub now_ms: u64,
-    /// Sandboxes that changed, each with the workers that hold it or just ceased to.
+    /// Sandboxes that changed, each with its workers before and after the change.
     pub changed: Vec<(SandboxId, Vec<String>)>,
     /// Sandboxes that left a worker, each with that worker and the epoch that it had there.
-    pub vacated: Vec<(SandboxId, String, Epoch)>,
+    pub pending_cleanups: Vec<(SandboxId, String, Epoch)>,
     pub transitions: Vec<Transition>,
     pub answers: Vec<(Ticket, Result<Answer, Error>)>,
     pub keys_changed: bool,
-    /// All of them, if they changed.
+    /// The complete list of revocations, if it changed.
     pub revocations: Option<Revocations>,
 }
 
@@ -123,7 +123,7 @@ pub struct Effects {
 #[derive(Clone, Debug)]
 pub struct Transition {
     pub tenant: String,
-    /// The sandbox as it was left, encoded.
+    /// The sandbox's encoded row after the change.
     pub row: Bytes,
     sandbox: String,
 }
@@ -132,21 +132,23 @@ pub struct Transition {
 pub type Sections = Vec<Vec<Bytes>>;
 
 impl Ledger {
-    pub fn apply(&mut self, entry: Entry) -> (Verdict, Effects) {
+    pub fn apply(&mut self, entry: Entry) -> (ApplyResult, Effects) {
         let Entry { now_ms, tenant, idempotency, traceparent, command } = entry;
         self.header.revision += 1;
         let ticket = self.header.revision;
         let effects = Effects { revision: ticket, now_ms, ..Effects::default() };
-        let recalled = idempotency.as_ref().and_then(|claim| self.recall(&tenant, claim));
-        if let Some(first) = recalled {
+        let original =
+            idempotency.as_ref().and_then(|claim| self.find_original_call(&tenant, claim));
+        if let Some(first) = original {
             return (first.map_err(Refusal::Error), effects);
         }
 
         let receipt = idempotency.as_ref().map(|claim| receipt_key(&tenant, claim));
         let caller = Caller { ticket, receipt: receipt.clone(), traceparent };
-        let mut step = Step { ledger: self, now_ms, tenant, caller, effects, stays: false };
-        let verdict = command.map_or(Err(Refusal::Outdated), |command| step.run(command));
-        let effects = step.effects;
+        let mut txn =
+            Transaction { ledger: self, now_ms, tenant, caller, effects, cancel_move: false };
+        let verdict = command.map_or(Err(Refusal::Outdated), |command| txn.run(command));
+        let effects = txn.effects;
 
         if let (Ok(outcome), Some((key, claim))) = (&verdict, receipt.zip(idempotency)) {
             let answer = match outcome {
@@ -163,7 +165,7 @@ impl Ledger {
         self.freeze()()
     }
 
-    /// A dump of this moment, whose work is done later and without the ledger.
+    /// Captures the current state cheaply. The returned closure builds the dump, and needs no lock.
     pub fn freeze(&self) -> impl FnOnce() -> Sections + Send + Sync + use<> {
         let header = vec![self.header.encode_to_vec().into()];
         let tables = [
@@ -180,7 +182,7 @@ impl Ledger {
             self.secrets.freeze(),
             self.pools.freeze(),
             self.builds.freeze(),
-            self.pieces.freeze(),
+            self.artifacts.freeze(),
         ];
         || [header].into_iter().chain(tables.map(|rows| rows.into_values().collect())).collect()
     }
@@ -205,51 +207,51 @@ impl Ledger {
             secrets: Table::load(next())?,
             pools: Table::load(next())?,
             builds: Table::load(next())?,
-            pieces: Table::load(next())?,
+            artifacts: Table::load(next())?,
             ..Self::default()
         };
-        for worker in ledger.workers.detach() {
+        for worker in ledger.workers.iter_frozen() {
             ledger.put_worker(worker);
         }
-        for sandbox in ledger.sandboxes.detach() {
-            ledger.recount(&Sandbox::default(), &sandbox);
+        for sandbox in ledger.sandboxes.iter_frozen() {
+            ledger.update_totals(&Sandbox::default(), &sandbox);
         }
-        for snapshot in ledger.snapshots.detach() {
-            ledger.move_usage(&snapshot.about.tenant, Usage::default(), snapshot.usage());
+        for snapshot in ledger.snapshots.iter_frozen() {
+            ledger.move_usage(&snapshot.info.tenant, Usage::default(), snapshot.usage());
         }
-        for receipt in ledger.receipts.detach() {
+        for receipt in ledger.receipts.iter_frozen() {
             ledger.count_receipt(None, Some(&receipt));
         }
         Ok(ledger)
     }
 
-    /// Keeps the totals in step with a change to a sandbox.
-    fn recount(&mut self, old: &Sandbox, new: &Sandbox) {
+    /// Updates the derived totals for a change to a sandbox.
+    fn update_totals(&mut self, old: &Sandbox, new: &Sandbox) {
         self.move_load(old.placement(), new.placement());
         self.move_usage(&new.tenant, old.usage(), new.usage());
-        if let Some(count) = self.census.get_mut(&old.state()) {
+        if let Some(count) = self.state_counts.get_mut(&old.state()) {
             *count -= 1;
         }
         if new.state() != State::Deleted {
-            *self.census.entry(new.state()).or_default() += 1;
+            *self.state_counts.entry(new.state()).or_default() += 1;
         }
-        self.census.retain(|_, count| *count > 0);
+        self.state_counts.retain(|_, count| *count > 0);
     }
 }
 
-/// The applying of one entry.
-struct Step<'a> {
+/// The state of applying one entry.
+struct Transaction<'a> {
     ledger: &'a mut Ledger,
     now_ms: u64,
     tenant: String,
     caller: Caller,
     effects: Effects,
-    /// A move that this entry would complete is called off instead.
-    stays: bool,
+    /// If this entry would complete a move, cancel the move instead.
+    cancel_move: bool,
 }
 
-impl Step<'_> {
-    fn run(&mut self, command: Command) -> Verdict {
+impl Transaction<'_> {
+    fn run(&mut self, command: Command) -> ApplyResult {
         match command {
             Command::Create(create) => return self.create(create),
             Command::Update(update) => return self.update(update),
@@ -268,26 +270,26 @@ impl Step<'_> {
             Command::Reassign(reassign) => self.reassign(reassign)?,
             Command::Reclaim(record) => self.reclaim(record)?,
             Command::EnableCheckpoints(interval_s) => self.enable_checkpoints(interval_s),
-            Command::Borrow(borrow) => self.borrow(borrow)?,
-            Command::Deliver(deliver) => self.deliver(deliver)?,
+            Command::PinImages(pin) => self.pin_images(pin)?,
+            Command::AddOutput(add_output) => self.add_output(add_output)?,
             Command::EndBuild(end) => self.end_build(end)?,
             Command::SetTag(set) => self.set_tag(set)?,
             Command::DeleteTemplate(name) => self.delete_template(&name)?,
-            Command::ClearPieces(_) => self.clear_pieces(),
-            Command::SetDuty(set) => self.set_duty(&set)?,
+            Command::ClearArtifacts(_) => self.clear_artifacts(),
+            Command::SetAdminState(set) => self.set_admin_state(&set)?,
             Command::FailOver(worker) => self.fail_over(&worker),
             Command::DeclareLost(worker) => self.declare_lost(&worker)?,
-            Command::NoteLease(lease_ms) => self.note_lease(lease_ms),
+            Command::RecordLeaseLength(lease_ms) => self.record_lease_length(lease_ms),
             Command::SetPool(pool) => self.set_pool(&pool),
             Command::SetTenant(set) => self.set_tenant(set),
             Command::RevokeKey(id) => self.revoke_key(&id)?,
             Command::SetSecret(set) => self.set_secret(set)?,
             Command::DeleteSecret(name) => self.delete_secret(&name)?,
-            Command::FoundEgress(root) => self.found_egress(root),
+            Command::InitEgressRoot(root) => self.init_egress_root(root),
             Command::DeleteSnapshot(snapshot) => self.delete_snapshot(&snapshot)?,
             Command::Report(report) => self.report(report)?,
-            Command::ReportAndStay(report) => {
-                self.stays = true;
+            Command::ReportAndCancelMove(report) => {
+                self.cancel_move = true;
                 self.report(report)?;
             }
             Command::Admit(hello) => self.admit(hello)?,
@@ -298,14 +300,14 @@ impl Step<'_> {
             Command::Forget(objects) => self.forget(&objects),
             Command::AddKey(key) => self.add_key(key),
             Command::Register(hello) => self.register(hello),
-            Command::Found(cluster) => _ = self.ledger.header.cluster.get_or_insert(cluster),
-            Command::Raise(version) => {
+            Command::Bootstrap(cluster) => _ = self.ledger.header.cluster.get_or_insert(cluster),
+            Command::RaiseFormat(version) => {
                 if let Some(cluster) = &mut self.ledger.header.cluster {
                     cluster.version = cluster.version.max(version);
                 }
             }
             Command::ReleaseCollection(_) => self.ledger.header.collection_held = None,
-            Command::Claim(_) => {
+            Command::ClaimStore(_) => {
                 if let Some(cluster) = &mut self.ledger.header.cluster {
                     cluster.claimed = true;
                 }
@@ -314,29 +316,31 @@ impl Step<'_> {
         Ok(Outcome::Done(Box::default()))
     }
 
-    /// The one way in which a sandbox is written, so that all that follows from it keeps step.
+    /// Every write of a sandbox goes through here, to keep the totals, effects and snapshots in
+    /// sync.
     fn save(&mut self, sandbox: &mut Sandbox) {
         sandbox.version = self.ledger.header.revision;
         let old = self.ledger.sandboxes.put(sandbox).unwrap_or_default();
-        self.ledger.recount(&old, sandbox);
+        self.ledger.update_totals(&old, sandbox);
 
         let workers = old.worker().into_iter().chain(sandbox.worker()).map(str::to_owned);
         self.effects.changed.push((sandbox.id(), workers.collect()));
         if let Some(left) = old.worker().filter(|worker| sandbox.worker() != Some(worker)) {
-            self.effects.vacated.push((old.id(), left.to_owned(), Epoch(old.epoch)));
+            self.effects.pending_cleanups.push((old.id(), left.to_owned(), Epoch(old.epoch)));
         }
-        let outline = |it: &Sandbox| (it.state(), it.generation, it.checkpoint_error().is_some());
-        if outline(&old) != outline(sandbox) || old.worker() != sandbox.worker() {
-            self.announce(sandbox);
+        let summary = |it: &Sandbox| (it.state(), it.generation, it.checkpoint_error().is_some());
+        if summary(&old) != summary(sandbox) || old.worker() != sandbox.worker() {
+            self.emit_transition(sandbox);
         }
-        for snapshot in old.holds() {
+        for snapshot in old.held_snapshots() {
             self.prune(snapshot);
         }
     }
 
-    fn announce(&mut self, Sandbox { id, tenant, .. }: &Sandbox) {
+    fn emit_transition(&mut self, Sandbox { id, tenant, .. }: &Sandbox) {
         let (row, transitions) = (self.ledger.sandboxes.encoded(id), &mut self.effects.transitions);
-        // Nobody could have seen a state that lasted for part of an entry.
+        // Report only the last of consecutive states within an entry, since nobody could observe
+        // the others.
         transitions.pop_if(|last| last.sandbox == *id);
         transitions.extend(row.map(|row| Transition {
             tenant: tenant.clone(),
@@ -362,11 +366,11 @@ impl Step<'_> {
         self.ledger.header.serial
     }
 
-    fn done(&self, sandbox: &Sandbox) -> Verdict {
+    fn done(&self, sandbox: &Sandbox) -> ApplyResult {
         Ok(Outcome::Done(self.ledger.answer_with(sandbox).into()))
     }
 
-    fn pending(&self) -> Verdict {
+    fn pending(&self) -> ApplyResult {
         Ok(Outcome::Pending(Ticket(self.caller.ticket)))
     }
 }

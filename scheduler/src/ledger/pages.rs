@@ -1,4 +1,5 @@
-//! An ordered map whose clones share pages, so that a dump of millions of rows holds no write up.
+//! A copy-on-write ordered map. Clones share pages, so dumping millions of rows does not block
+//! writes.
 
 use std::{
     collections::BTreeMap,
@@ -10,12 +11,12 @@ use bytes::Bytes;
 
 use super::key::Key;
 
-/// What the first write to a shared page has to copy, at the most.
+/// The most rows that a write to a shared page has to copy.
 const PAGE_ROWS: usize = 1024;
 
 type Page = BTreeMap<Key, Bytes>;
 
-/// Each page is filed under the least key that it may hold. None is empty.
+/// Each page is keyed by the smallest key that it may hold. No page is empty.
 #[derive(Clone, Debug, Default)]
 pub struct Pages {
     pages: BTreeMap<Key, Arc<Page>>,
@@ -33,7 +34,7 @@ impl Pages {
 
     /// The first row whose key is not less than this.
     pub fn first_from(&self, key: &Key) -> Option<(&Key, &Bytes)> {
-        let start = self.pages.range::<Key, _>(..=key).next_back().map_or(key, |(least, _)| least);
+        let start = self.pages.range::<Key, _>(..=key).next_back().map_or(key, |(min, _)| min);
         self.pages.range::<Key, _>(start..).find_map(|(_, page)| page.range::<Key, _>(key..).next())
     }
 
@@ -63,19 +64,19 @@ impl Pages {
     }
 
     pub fn remove_entry(&mut self, key: &[u8]) -> Option<(Key, Bytes)> {
-        let (least, page) =
+        let (min, page) =
             self.pages.range_mut::<[u8], _>((Unbounded, Included(key))).next_back()?;
         let removed = Arc::make_mut(page).remove_entry(key)?;
         self.len -= 1;
         if page.is_empty() {
-            let least = least.clone();
-            self.pages.remove::<Key>(&least);
+            let min = min.clone();
+            self.pages.remove::<Key>(&min);
         }
         Some(removed)
     }
 }
 
-/// Where the pages divide depends on the order of the writes, and does not count.
+/// Ignores page boundaries, which depend on the order of the writes.
 impl PartialEq for Pages {
     fn eq(&self, other: &Self) -> bool {
         let [ours, theirs] = [self, other].map(|it| it.pages.values().flat_map(|page| page.iter()));

@@ -1,4 +1,4 @@
-//! Finding rows on a tenant's behalf, and showing them to the other roles.
+//! Looks up a tenant's rows, and converts rows to the messages that gateways and workers get.
 
 use std::collections::BTreeMap;
 
@@ -29,7 +29,7 @@ impl Ledger {
     }
 
     pub fn snapshot(&self, tenant: &str, handle: &str) -> Result<Snapshot> {
-        let by_id = self.snapshots.get(handle).filter(|snapshot| snapshot.about.tenant == tenant);
+        let by_id = self.snapshots.get(handle).filter(|snapshot| snapshot.info.tenant == tenant);
         by_id
             .or_else(|| self.snapshots.find(Index::Name { tenant, name: handle }).next())
             .ok_or_else(|| Code::NotFound.because(format!("there is no snapshot {handle:.80}")))
@@ -59,7 +59,7 @@ impl Ledger {
         self.header.cluster.as_ref().is_some_and(|cluster| cluster.version >= 4)
     }
 
-    /// The class that copies of a sandbox need. One with no memory can have none.
+    /// The class that a branch's copies need. Fails if the sandbox has no memory to copy.
     pub fn live_class(&self, sandbox: &Sandbox) -> Result<Class> {
         let class = self.class_of(sandbox).filter(|_| sandbox.state() != State::Failed);
         class.ok_or_else(|| has_no_memory(sandbox))
@@ -128,12 +128,12 @@ pub fn class(images: &Images) -> Option<&Class> {
 
 impl Snapshot {
     pub fn size(&self) -> cluster::Size {
-        self.about.size.unwrap_or_default()
+        self.info.size.unwrap_or_default()
     }
 }
 
 impl Sandbox {
-    /// What its worker is told, but for what the leader adds: keys, secrets and the signed record.
+    /// The worker's assignment, without the keys, secrets and signed record that the leader adds.
     pub fn assignment(&self) -> Option<Assignment> {
         let placement = self.placement()?;
         let starting = self.operation().is_some_and(Operation::is_start);
@@ -168,7 +168,7 @@ impl Operation {
             Kind::Pause(_) => Order::Pause(Empty {}),
             Kind::Unpause(_) => Order::Unpause(Empty {}),
             Kind::Capture(capture) => Order::Capture(Capture {
-                upload: capture.mint.upload.clone(),
+                upload: capture.capture_ids.upload.clone(),
                 suspend: capture.suspends(),
                 only_if_idle: capture.suspension() == Some(suspension::Cause::Idle),
             }),

@@ -1,4 +1,4 @@
-//! What idempotency keys stand for, and how much memory that takes for each tenant.
+//! Idempotency receipts, and the memory that each tenant's receipts take.
 
 use coppice_proto::{Code, Error};
 use prost::Message;
@@ -14,7 +14,11 @@ pub fn receipt_key(tenant: &str, claim: &Idempotency) -> String {
 
 impl Ledger {
     /// What became of the first call with this idempotency key, if there was one.
-    pub fn recall(&self, tenant: &str, claim: &Idempotency) -> Option<Result<Outcome, Error>> {
+    pub fn find_original_call(
+        &self,
+        tenant: &str,
+        claim: &Idempotency,
+    ) -> Option<Result<Outcome, Error>> {
         let receipt = self.receipts.get(&receipt_key(tenant, claim))?;
         Some(match receipt.answer {
             _ if receipt.digest != claim.digest => Err(Code::IdempotencyMismatch.because(format!(

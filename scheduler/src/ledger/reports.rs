@@ -1,4 +1,4 @@
-//! What workers say of their sandboxes: above all, how an operation ended.
+//! Applies workers' reports, most of which say how an operation ended.
 
 use coppice_proto::{
     Code, Error,
@@ -8,14 +8,15 @@ use coppice_proto::{
     },
 };
 
-use super::{Ledger, Step, Usage, lifecycle::disk_of, query::class};
+use super::{Ledger, Transaction, Usage, lifecycle::disk_of, query::class};
 use crate::stored::{
-    Answer, Caller, Capture, Copies, Keep, Operation, Owed, Reboot, Sandbox, Start, Suspension,
-    capture::Purpose, operation::Kind, sandbox::Phase, start::Cause, suspension,
+    Answer, Caller, Capture, Copies, Operation, PendingReschedule, Reboot, Sandbox,
+    SnapshotOptions, Start, Suspension, capture::Purpose, operation::Kind, sandbox::Phase,
+    start::Cause, suspension,
 };
 
 const FIRST_RETRY_MS: u64 = 2000;
-const LONGEST_RETRY_MS: u64 = 300_000;
+const MAX_RETRY_MS: u64 = 300_000;
 
 impl Ledger {
     /// The sandbox that a report would change. A repeat changes none, and needs no entry.
@@ -27,7 +28,7 @@ impl Ledger {
         })?;
         let Some(placement) = sandbox.placement() else { return Ok(None) };
         let running = placement.settled() == State::Running;
-        let is_news = match news {
+        let has_effect = match news {
             Some(News::Finished(finished)) => {
                 sandbox.operation().is_some_and(|operation| operation.id == finished.operation)
             }
@@ -45,11 +46,11 @@ impl Ledger {
             Some(News::Vouched(_)) => placement.doubted_in.is_some(),
             Some(News::Cleared(_) | News::Enforced(_)) | None => false,
         };
-        Ok(is_news.then_some(sandbox))
+        Ok(has_effect.then_some(sandbox))
     }
 }
 
-impl Step<'_> {
+impl Transaction<'_> {
     pub(super) fn report(&mut self, report: SandboxReport) -> Result<(), Error> {
         let Some(mut sandbox) = self.ledger.affected_by(&report)? else { return Ok(()) };
         let Some(placement) = sandbox.placement_mut() else { return Ok(()) };
@@ -63,7 +64,7 @@ impl Step<'_> {
                 }
             }
             Some(News::Died(reason)) if reason.is(ReasonCode::Fenced) && placement.is_leased() => {
-                self.displace(sandbox, ReasonCode::Failover.because(reason.message));
+                self.recover_lost_vm(sandbox, ReasonCode::Failover.because(reason.message));
             }
             Some(News::Died(reason)) => {
                 placement.set_settled(State::Failed);
@@ -92,7 +93,7 @@ impl Step<'_> {
                 sandbox.restart_ttl(self.now_ms);
                 self.save(&mut sandbox);
             }
-            Some(News::Vouched(false)) => self.disown(sandbox),
+            Some(News::Vouched(false)) => self.suspend_unconfirmed(sandbox),
             Some(News::Cleared(_) | News::Enforced(_)) | None => {}
         }
         Ok(())
@@ -101,10 +102,10 @@ impl Step<'_> {
     fn succeed(&mut self, mut sandbox: Sandbox, operation: Operation, captured: Option<Captured>) {
         let caller = &operation.caller;
         if let Some(placement) = sandbox.placement_mut()
-            && placement.tells_of_failover(&operation)
+            && placement.carried_failover(&operation)
             && (operation.is_start() || captured.is_some())
         {
-            placement.failover_heard = Some(true);
+            placement.failover_acked = Some(true);
         }
         let settled = match (&operation.kind, captured) {
             (Some(Kind::Start(start)), _) => return self.started(sandbox, start, caller),
@@ -131,7 +132,7 @@ impl Step<'_> {
 
     fn started(&mut self, mut sandbox: Sandbox, start: &Start, caller: &Caller) {
         let Some(placement) = sandbox.placement_mut() else { return };
-        let paused = start.owed.as_ref().is_some_and(|owed| owed.paused);
+        let paused = start.reschedule.as_ref().is_some_and(|reschedule| reschedule.paused);
         placement.set_settled(if paused { State::Paused } else { State::Running });
         placement.saved_ms = self.now_ms;
         (sandbox.size, sandbox.head) = (placement.size, placement.origin.clone());
@@ -158,7 +159,8 @@ impl Step<'_> {
         }
     }
 
-    /// The worker's next upload builds on this one. So it is recorded even if its purpose fails.
+    /// Records a capture even if its purpose then fails, because the worker's next upload builds on
+    /// it.
     fn captured(
         &mut self,
         mut sandbox: Sandbox,
@@ -171,15 +173,15 @@ impl Step<'_> {
         placement.clear_checkpoint();
         let was_running = placement.settled() == State::Running;
         sandbox.last_checkpoint_ms = Some(self.now_ms);
-        let (id, unnamed) = (capture.mint.snapshot, Keep::default());
+        let (id, unnamed) = (capture.capture_ids.snapshot, SnapshotOptions::default());
         match capture.purpose {
-            Some(Purpose::Keep(keep)) => {
-                let free = self.check_keep(&sandbox.tenant, &keep);
-                let (kind, keep) = match free {
-                    Ok(()) => (SnapshotKind::User, keep),
+            Some(Purpose::Snapshot(options)) => {
+                let free = self.check_new_snapshot(&sandbox.tenant, &options);
+                let (kind, options) = match free {
+                    Ok(()) => (SnapshotKind::User, options),
                     Err(_) => (SnapshotKind::Checkpoint, unnamed),
                 };
-                let snapshot = Some(self.record(&mut sandbox, id, kind, keep, new).about);
+                let snapshot = Some(self.record(&mut sandbox, id, kind, options, new).info);
                 self.answer(caller, free.map(|()| Answer { snapshot, ..Answer::default() }));
             }
             Some(Purpose::Checkpoint(_)) | None => {
@@ -197,28 +199,28 @@ impl Step<'_> {
                     new.images = new.images.as_ref().map(disk_of);
                 }
                 sandbox.reason = cause.reason();
-                let owed = cause.is_eviction().then(|| Owed {
+                let reschedule = cause.is_eviction().then(|| PendingReschedule {
                     paused: !was_running,
                     home: sandbox.worker().map(Into::into),
                     evicted: Some(cause.into()),
-                    ..Owed::default()
+                    ..PendingReschedule::default()
                 });
-                self.unseat(&mut sandbox, owed);
+                self.end_placement(&mut sandbox, reschedule);
                 self.record(&mut sandbox, id, SnapshotKind::Suspend, unnamed, new);
                 self.answer(caller, Ok(self.ledger.answer_with(&sandbox)));
             }
             Some(Purpose::Reboot(Reboot { worker, size })) => {
                 let allowed = self.ledger.check_growth(&sandbox, size);
-                let fits = self.ledger.check_room([&worker], size, None, sandbox.placement());
+                let fits = self.ledger.check_capacity([&worker], size, None, sandbox.placement());
                 sandbox.wakeable = false;
-                self.vacate(&mut sandbox);
+                self.mark_suspended(&mut sandbox);
                 self.record(&mut sandbox, id, SnapshotKind::Suspend, unnamed, new);
                 if let Err(error) = allowed {
                     self.answer(caller, Err(error));
                 } else if fits.is_ok() {
                     self.start(sandbox, worker, size, Cause::Reboot.into(), caller.clone());
                 } else {
-                    self.answer(caller, Err(room_was_taken(&sandbox)));
+                    self.answer(caller, Err(capacity_was_taken(&sandbox)));
                 }
             }
         }
@@ -232,27 +234,32 @@ impl Step<'_> {
         copies: Copies,
         caller: &Caller,
     ) {
-        let snapshot =
-            self.record(&mut source, id, SnapshotKind::Branch, Keep::default(), captured);
-        let workers = copies.seats.iter().map(|seat| &seat.worker);
+        let snapshot = self.record(
+            &mut source,
+            id,
+            SnapshotKind::Branch,
+            SnapshotOptions::default(),
+            captured,
+        );
+        let workers = copies.targets.iter().map(|target| &target.worker);
         let Some(class) = class(&snapshot.images) else {
             let message = format!("sandbox {} failed while it was being branched", source.id);
             return self.answer(caller, Err(Code::SandboxFailed.because(message)));
         };
-        let wanted = Usage::running(source.size, copies.seats.len() as u64);
+        let wanted = Usage::running(source.size, copies.targets.len() as u64);
         if let Err(error) = self.ledger.check_quota(&source.tenant, Usage::default(), wanted) {
             return self.answer(caller, Err(error));
         }
-        match self.ledger.check_room(workers, source.size, Some(class), None) {
+        match self.ledger.check_capacity(workers, source.size, Some(class), None) {
             Ok(()) => self.start_copies(&snapshot, copies, caller),
-            Err(_) => self.answer(caller, Err(room_was_taken(&source))),
+            Err(_) => self.answer(caller, Err(capacity_was_taken(&source))),
         }
     }
 
     fn fail(&mut self, mut sandbox: Sandbox, operation: Operation, reason: Reason) {
         match &operation.kind {
             Some(Kind::Start(start)) if start.cause() == Cause::Create => {
-                return self.disband(&start.group, &operation.caller, &reason);
+                return self.abort_group(&start.group, &operation.caller, &reason);
             }
             Some(Kind::Start(start)) => {
                 // A rollback has ended a VM already, so a refusal of the next one is an eviction.
@@ -260,9 +267,12 @@ impl Step<'_> {
                     && start.cause() == Cause::Rollback
                     && reason.is_error(Code::NoCapacity);
                 let evicted = Some(suspension::Cause::MemoryPressure.into());
-                let owed =
-                    start.owed.clone().or(is_evicted.then(|| Owed { evicted, ..Owed::default() }));
-                self.unseat(&mut sandbox, owed.and_then(|it| it.put_off(self.now_ms)));
+                let reschedule = start.reschedule.clone().or(is_evicted
+                    .then(|| PendingReschedule { evicted, ..PendingReschedule::default() }));
+                self.end_placement(
+                    &mut sandbox,
+                    reschedule.and_then(|it| it.with_backoff(self.now_ms)),
+                );
                 sandbox.reason = Some(reason.clone());
             }
             Some(Kind::Capture(capture)) => {
@@ -274,7 +284,7 @@ impl Step<'_> {
                     placement.idle = false;
                 } else {
                     let pause_ms = FIRST_RETRY_MS << placement.failures.min(16);
-                    placement.retry_ms = self.now_ms + pause_ms.min(LONGEST_RETRY_MS);
+                    placement.retry_ms = self.now_ms + pause_ms.min(MAX_RETRY_MS);
                     placement.failures += 1;
                     if shows {
                         placement.note_failed_checkpoint(&reason);
@@ -287,7 +297,7 @@ impl Step<'_> {
         self.answer(&operation.caller, Err(reason.into()));
     }
 
-    pub(super) fn vacate(&self, sandbox: &mut Sandbox) {
+    pub(super) fn mark_suspended(&self, sandbox: &mut Sandbox) {
         sandbox.last_worker = sandbox.worker().map(str::to_owned);
         (sandbox.phase, sandbox.expires_ms) = (Some(Phase::SuspendedMs(self.now_ms)), None);
     }
@@ -329,7 +339,7 @@ impl suspension::Cause {
     }
 }
 
-pub(super) fn room_was_taken(sandbox: &Sandbox) -> Error {
+pub(super) fn capacity_was_taken(sandbox: &Sandbox) -> Error {
     Code::NoCapacity.because(format!(
         "the worker filled up while sandbox {} was being saved; try again",
         sandbox.id

@@ -1,12 +1,12 @@
-//! A ledger that comes back from a backup, into a fleet that may have gone on without it.
+//! Reconciles a ledger restored from a backup with a fleet that may have kept running since.
 //!
-//! A VM's unsaved changes are relative to its last snapshot, so they are of use only if the backup
-//! knows that very snapshot. Each placement is therefore *doubted* until its worker has said
-//! whether that is so.
+//! A VM's unsaved changes are relative to its last snapshot, so they are usable only if the backup
+//! has that same snapshot. Each placement is therefore *unconfirmed* until its worker says whether
+//! it does.
 //!
-//! Most VMs have moved on since the backup, and some were made after it. So orders carry a signed
-//! copy of the sandbox's row, which the worker keeps and offers back. The ledger *reclaims* the
-//! sandbox from that copy, unless it knows something later.
+//! Most VMs have taken a snapshot since the backup, and some were created after it. So each
+//! assignment carries a signed copy of the sandbox's row, which the worker keeps and offers back.
+//! The ledger *reclaims* the sandbox from that copy, unless it knows a later state.
 
 use std::cmp::Ordering;
 
@@ -16,7 +16,7 @@ use coppice_proto::{
     cluster::{ReasonCode, State, fate::Outcome as Fate},
 };
 
-use super::{Effects, Index, Ledger, Step};
+use super::{Effects, Index, Ledger, Transaction};
 use crate::stored::{
     Caller, Operation, PlacementRecord, RestorePoint, Sandbox, Secret, Tenant, sandbox::Phase,
     start::Cause,
@@ -28,7 +28,7 @@ pub enum Sealed<'a> {
     Secret(&'a Secret),
 }
 
-/// As in an epoch.
+/// The incarnation takes the top 16 bits, as it does in an epoch.
 const INCARNATION_SHIFT: u32 = 48;
 
 impl Ledger {
@@ -36,9 +36,9 @@ impl Ledger {
         self.header.cluster.as_ref().map_or(0, |cluster| cluster.incarnation)
     }
 
-    /// Makes it outrank all that its lost future handed out: epochs, routes, operations, events
-    /// and serial numbers.
-    pub fn reincarnate(&mut self, incarnation: u16, now_ms: u64) {
+    /// Starts a new incarnation. Its epochs, route versions, operation ids, event ids and serial
+    /// numbers are higher than any that were issued after the backup.
+    pub fn start_incarnation(&mut self, incarnation: u16, now_ms: u64) {
         let header = &mut self.header;
         header.cluster.get_or_insert_default().incarnation = incarnation.into();
         header.restored_from =
@@ -46,19 +46,21 @@ impl Ledger {
         header.revision = u64::from(incarnation) << INCARNATION_SHIFT;
         header.serial = header.revision;
         header.collection_held = Some(true);
-        let mut step = self.offline_step(now_ms);
-        for sandbox in step.ledger.sandboxes.detach().filter(|it| it.state() == State::Suspended) {
-            step.keep_suspended(sandbox);
+        let mut txn = self.offline_transaction(now_ms);
+        for sandbox in
+            txn.ledger.sandboxes.iter_frozen().filter(|it| it.state() == State::Suspended)
+        {
+            txn.keep_suspended(sandbox);
         }
-        for id in step.ledger.placed() {
-            step.doubt(step.ledger.sandboxes.get(id.as_str()).unwrap_or_default());
+        for id in txn.ledger.placed() {
+            txn.mark_unconfirmed(txn.ledger.sandboxes.get(id.as_str()).unwrap_or_default());
         }
     }
 
-    /// A step with no caller, for a ledger that no scheduler is running yet.
-    pub(super) fn offline_step(&mut self, now_ms: u64) -> Step<'_> {
+    /// A transaction with no caller, for a ledger that no scheduler is running yet.
+    pub(super) fn offline_transaction(&mut self, now_ms: u64) -> Transaction<'_> {
         let (tenant, caller, effects) = (String::new(), Caller::default(), Effects::default());
-        Step { ledger: self, now_ms, tenant, caller, effects, stays: false }
+        Transaction { ledger: self, now_ms, tenant, caller, effects, cancel_move: false }
     }
 
     /// Puts every value that the cluster key has sealed through `reseal`.
@@ -69,11 +71,11 @@ impl Ledger {
         if let Some(root) = &mut self.header.egress_root {
             root.key = reseal(Sealed::EgressRoot, &root.key)?;
         }
-        for tenant in self.tenants.detach() {
+        for tenant in self.tenants.iter_frozen() {
             self.tenants
                 .put(&Tenant { data_key: reseal(Sealed::DataKey, &tenant.data_key)?, ..tenant });
         }
-        for secret in self.secrets.detach() {
+        for secret in self.secrets.iter_frozen() {
             let value = reseal(Sealed::Secret(&secret), &secret.value)?;
             self.secrets.put(&Secret { value, ..secret });
         }
@@ -82,17 +84,18 @@ impl Ledger {
 
     /// Whether a worker may yet offer a VM of this sandbox that is newer than its saved state.
     pub fn may_be_reclaimed(&self, sandbox: &Sandbox) -> bool {
-        // A restore owes nothing, so one that is owed a worker has had one since.
+        // A restore clears pending reschedules, so a sandbox that has one has been placed since the
+        // restore.
         self.header.collection_held()
             && self.predates_restore(sandbox.epoch)
-            && sandbox.owed.is_none()
+            && sandbox.reschedule.is_none()
     }
 
     fn predates_restore(&self, epoch_or_revision: u64) -> bool {
         epoch_or_revision >> INCARNATION_SHIFT < self.incarnation().into()
     }
 
-    /// Checks that a worker's record is the latest word on its sandbox.
+    /// Checks that a worker's record is the latest known state of its sandbox.
     pub fn check_reclaim(
         &self,
         PlacementRecord { sandbox, tenant }: &PlacementRecord,
@@ -113,46 +116,48 @@ impl Ledger {
         let Some(known) = self.sandboxes.get(&sandbox.id) else {
             return if sandbox.serial > backup.serial { Ok(()) } else { refuse("it was deleted") };
         };
-        let disowned = known.placement().is_none()
+        let was_suspended_by_restore = known.placement().is_none()
             && known.reason.as_ref().is_some_and(|reason| reason.is(ReasonCode::Restored));
-        if known.state() == State::Deleted && !disowned {
+        if known.state() == State::Deleted && !was_suspended_by_restore {
             return refuse("it was deleted");
         }
         match sandbox.epoch.cmp(&known.epoch) {
             Ordering::Greater => Ok(()),
-            Ordering::Equal if disowned || known.is_doubted() => Ok(()),
+            Ordering::Equal if was_suspended_by_restore || known.is_unconfirmed() => Ok(()),
             Ordering::Equal | Ordering::Less => refuse("the record has a later state of it"),
         }
     }
 
-    /// Whether a worker holds nothing that it has vouched for, or been given, since a restore.
-    pub(super) fn doubts_all_of(&self, worker: &str) -> bool {
-        self.sandboxes.find(Index::Worker(worker)).all(|sandbox| sandbox.is_doubted())
+    /// Whether every placement on a worker is still unconfirmed.
+    pub(super) fn has_only_unconfirmed(&self, worker: &str) -> bool {
+        self.sandboxes.find(Index::Worker(worker)).all(|sandbox| sandbox.is_unconfirmed())
     }
 }
 
 impl Sandbox {
-    pub(super) fn is_doubted(&self) -> bool {
+    pub(super) fn is_unconfirmed(&self) -> bool {
         self.placement().is_some_and(|placement| placement.doubted_in.is_some())
     }
 }
 
-impl Step<'_> {
-    /// Its user may have used it since, so its retention starts afresh, and nothing is owed to it.
+impl Transaction<'_> {
+    /// The user may have used the sandbox since the backup, so its retention restarts and any
+    /// pending reschedule is dropped.
     fn keep_suspended(&mut self, mut sandbox: Sandbox) {
-        if sandbox.alarm().is_some() || sandbox.owed.is_some() {
+        if sandbox.timer().is_some() || sandbox.reschedule.is_some() {
             sandbox.phase = Some(Phase::SuspendedMs(self.now_ms));
-            (sandbox.owed, sandbox.expires_ms) = (None, None);
+            (sandbox.reschedule, sandbox.expires_ms) = (None, None);
             self.save(&mut sandbox);
         }
     }
 
-    /// An operation under way is failed, since its report may have been given already.
-    fn doubt(&mut self, mut sandbox: Sandbox) {
+    /// Marks a placement unconfirmed. Its operation is failed, since the worker may already have
+    /// reported it.
+    fn mark_unconfirmed(&mut self, mut sandbox: Sandbox) {
         let host = sandbox.worker().and_then(|worker| self.ledger.hosts.get(worker));
         let can_vouch = host.is_some_and(|host| host.worker.hello.vouches);
         if sandbox.operation().is_some_and(Operation::is_start) || !can_vouch {
-            return self.disown(sandbox);
+            return self.suspend_unconfirmed(sandbox);
         }
         let Some(placement) = sandbox.placement_mut() else { return };
         placement.doubted_in = Some(self.ledger.incarnation());
@@ -163,13 +168,13 @@ impl Step<'_> {
         }
     }
 
-    /// Puts a sandbox on record as its worker last heard of it.
+    /// Restores a sandbox's row from its worker's record.
     pub(super) fn reclaim(&mut self, record: PlacementRecord) -> Result<()> {
         self.ledger.check_reclaim(&record)?;
         let PlacementRecord { mut sandbox, tenant } = record;
         if !self.ledger.tenants.contains(&tenant.id) {
             self.ledger.tenants.put(&tenant);
-            self.tell_gateways();
+            self.mark_keys_changed();
         }
         let known = self.ledger.sandboxes.get(&sandbox.id);
         if let Some(interrupted) = known.as_ref().and_then(Sandbox::operation) {
@@ -187,9 +192,9 @@ impl Step<'_> {
         sandbox.restart_ttl(self.now_ms);
         if let Some(start) = sandbox.operation().and_then(Operation::start) {
             // No request has reached that VM, so starting again from its head loses nothing.
-            let owed = start.owed.clone().unwrap_or_default();
-            let owed = (start.cause() != Cause::Reboot).then_some(owed);
-            self.unseat(&mut sandbox, owed);
+            let reschedule = start.reschedule.clone().unwrap_or_default();
+            let reschedule = (start.cause() != Cause::Reboot).then_some(reschedule);
+            self.end_placement(&mut sandbox, reschedule);
         } else if let Some(placement) = sandbox.placement_mut() {
             (placement.operation, placement.doubted_in) = (None, None);
             placement.access_revision = Some(self.ledger.header.revision);
@@ -211,19 +216,19 @@ impl Step<'_> {
         }
     }
 
-    /// Leaves a sandbox suspended at its last snapshot. Nothing starts it unasked, since its user
-    /// may well have finished with it after the backup.
-    pub(super) fn disown(&mut self, mut sandbox: Sandbox) {
+    /// Leaves a sandbox suspended at its last snapshot. It is not restarted automatically, since
+    /// its user may have deleted it after the backup.
+    pub(super) fn suspend_unconfirmed(&mut self, mut sandbox: Sandbox) {
         let reason =
             ReasonCode::Restored.because("the cluster was restored from a backup, without its VM");
-        if sandbox.fate_if_lost() == Fate::Lost || self.ledger.deletes_on_loss(&sandbox) {
-            return self.bury(&mut sandbox, reason);
+        if sandbox.outcome_if_lost() == Fate::Lost || self.ledger.deletes_on_loss(&sandbox) {
+            return self.delete_sandbox(&mut sandbox, reason);
         }
         if let Some(interrupted) = sandbox.operation() {
             self.answer(&interrupted.caller, Err(Code::Unavailable.because(&reason.message)));
         }
         self.note_recovery(&mut sandbox, &reason);
-        self.vacate(&mut sandbox);
+        self.mark_suspended(&mut sandbox);
         sandbox.generation += 1;
         (sandbox.wakeable, sandbox.reason) = (false, Some(reason));
         self.save(&mut sandbox);

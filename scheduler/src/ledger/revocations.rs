@@ -1,16 +1,17 @@
-//! Access that has been taken back: a node's certificates, and a sandbox's tokens.
+//! Revocations of nodes' certificates and of sandboxes' tokens.
 
 use coppice_mesh::Role;
 use coppice_proto::cluster::{Revocation, Revocations};
 
-use super::{Ledger, Row, Step, Verdict};
+use super::{ApplyResult, Ledger, Row, Transaction};
 use crate::stored::{
     RevokedAccess,
     revoked_access::{Subject, Tokens},
 };
 
 impl Ledger {
-    /// Those that an operator asked for, and those of the workers that were declared lost.
+    /// Lists the revocations that operators requested, and those of the workers that were declared
+    /// lost.
     pub fn revocations(&self) -> Revocations {
         let mut items = self.header.revocations.clone();
         for (name, host) in &self.hosts {
@@ -38,7 +39,7 @@ impl Ledger {
                     {
                         sandbox.token_generation = Some(generation);
                         sandbox.settings.token_keys.clear();
-                        self.offline_step(now_ms).save(&mut sandbox);
+                        self.offline_transaction(now_ms).save(&mut sandbox);
                     }
                 }
             }
@@ -46,7 +47,7 @@ impl Ledger {
     }
 }
 
-impl Step<'_> {
+impl Transaction<'_> {
     pub(super) fn revoke_node(&mut self, revocation: Revocation) {
         merge(&mut self.ledger.header.revocations, revocation);
         self.publish_revocations();
@@ -56,7 +57,7 @@ impl Step<'_> {
         self.effects.revocations = Some(self.ledger.revocations());
     }
 
-    pub(super) fn revoke_tokens(&mut self, id: &str) -> Verdict {
+    pub(super) fn revoke_tokens(&mut self, id: &str) -> ApplyResult {
         let mut sandbox = self.ledger.live_sandbox(&self.tenant, id)?;
         sandbox.token_generation = Some(sandbox.token_generation().saturating_add(1));
         sandbox.settings.token_keys.clear();

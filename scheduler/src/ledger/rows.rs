@@ -1,4 +1,4 @@
-//! What follows from a row alone: its state, its timers and its place in the indexes.
+//! What can be derived from a row alone: its state, its timers and its index entries.
 
 use coppice_proto::{
     SandboxId,
@@ -20,7 +20,7 @@ pub fn after(from_ms: u64, seconds: u32) -> u64 {
 
 /// What a sandbox's timer does when it runs out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Alarm {
+pub enum Timer {
     Expire,
     Suspend(suspension::Cause),
     Checkpoint,
@@ -69,17 +69,17 @@ impl Sandbox {
         }
     }
 
-    /// Whether a request for it should resume it.
-    pub fn wakes(&self) -> bool {
-        let dozes = self.state() == State::Suspended
+    /// Whether incoming traffic should resume the sandbox.
+    pub fn should_wake(&self) -> bool {
+        let is_wakeable = self.state() == State::Suspended
             && self.wakeable
             && self.settings.lifetime.auto_resume
             && self.head.machine.is_some();
-        dozes || self.owed.is_some()
+        is_wakeable || self.reschedule.is_some()
     }
 
     /// The snapshots that it keeps alive.
-    pub(super) fn holds(&self) -> impl Iterator<Item = &str> {
+    pub(super) fn held_snapshots(&self) -> impl Iterator<Item = &str> {
         let live = self.state() != State::Deleted;
         self.parent.iter().chain(&self.branched_from).filter(move |_| live).map(String::as_str)
     }
@@ -88,44 +88,45 @@ impl Sandbox {
         self.expires_ms = self.settings.lifetime.ttl_s.map(|ttl_s| after(now_ms, ttl_s));
     }
 
-    /// Its earliest timer.
-    pub(super) fn alarm(&self) -> Option<(u64, Alarm)> {
+    /// The sandbox's earliest timer, and when it fires.
+    pub(super) fn timer(&self) -> Option<(u64, Timer)> {
         let lifetime = &self.settings.lifetime;
         let placement = match self.phase.as_ref()? {
-            // Its user may have put it off since the backup.
-            Phase::Placed(_) if self.is_doubted() => return None,
+            // The user may have extended the timer since the backup.
+            Phase::Placed(_) if self.is_unconfirmed() => return None,
             Phase::Placed(placement) => placement,
-            Phase::SuspendedMs(_) if self.owed.is_some() => {
+            Phase::SuspendedMs(_) if self.reschedule.is_some() => {
                 return Some((
                     self.expires_ms.filter(|_| !lifetime.suspend_on_ttl)?,
-                    Alarm::Expire,
+                    Timer::Expire,
                 ));
             }
             Phase::SuspendedMs(since) => {
-                return Some((after(*since, lifetime.retain_s?), Alarm::EndRetention));
+                return Some((after(*since, lifetime.retain_s?), Timer::EndRetention));
             }
-            Phase::DeletedMs(since) => return Some((since + TOMBSTONE_MS, Alarm::Forget)),
+            Phase::DeletedMs(since) => return Some((since + TOMBSTONE_MS, Timer::Forget)),
         };
         let state = self.state();
         let running = state == State::Running;
-        let capture = |at: Option<u64>, wanted: bool, alarm| {
+        let capture = |at: Option<u64>, wanted: bool, timer| {
             let at = at.filter(|_| wanted && placement.operation.is_none())?;
-            Some((at.max(placement.retry_ms), alarm))
+            Some((at.max(placement.retry_ms), timer))
         };
         let expires = !lifetime.suspend_on_ttl && state != State::Suspending;
         let idle = lifetime.idle_suspend_s.map(|_| 0).filter(|_| placement.idle);
-        // Until a capture shows that the worker has heard of `failover`, it protects nothing.
-        let unheard = placement.failover_since.filter(|_| !placement.failover_heard()).map(|_| 0);
+        // `failover` takes effect only once a capture shows that the worker knows of it, so force
+        // one.
+        let unacked = placement.failover_since.filter(|_| !placement.failover_acked()).map(|_| 0);
         [
-            self.expires_ms.filter(|_| expires).map(|at| (at, Alarm::Expire)),
+            self.expires_ms.filter(|_| expires).map(|at| (at, Timer::Expire)),
             capture(
                 self.expires_ms,
                 lifetime.suspend_on_ttl,
-                Alarm::Suspend(suspension::Cause::Ttl),
+                Timer::Suspend(suspension::Cause::Ttl),
             ),
-            capture(idle, running, Alarm::Suspend(suspension::Cause::Idle)),
-            capture(self.next_checkpoint_ms(), true, Alarm::Checkpoint),
-            capture(unheard, state != State::Failed, Alarm::Checkpoint),
+            capture(idle, running, Timer::Suspend(suspension::Cause::Idle)),
+            capture(self.next_checkpoint_ms(), true, Timer::Checkpoint),
+            capture(unacked, state != State::Failed, Timer::Checkpoint),
         ]
         .into_iter()
         .flatten()
@@ -134,7 +135,7 @@ impl Sandbox {
 }
 
 impl Placement {
-    /// What it takes of its worker. A failed sandbox has a disk and no VM.
+    /// The resources that the placement reserves. A failed sandbox has a disk and no VM.
     pub fn footprint(&self) -> Size {
         match self.settled() {
             State::Failed => Size { vcpus: 0, memory_mib: 0, ..self.size },
@@ -142,15 +143,15 @@ impl Placement {
         }
     }
 
-    /// Whether its worker is sure to have no VM of it once its lease has ended.
+    /// Whether the worker is certain to have killed the VM once its lease has expired.
     pub fn is_leased(&self) -> bool {
         let starts_so =
-            self.operation.as_ref().is_some_and(|it| it.is_start() && self.tells_of_failover(it));
-        self.settled() != State::Failed && (self.failover_heard() || starts_so)
+            self.operation.as_ref().is_some_and(|it| it.is_start() && self.carried_failover(it));
+        self.settled() != State::Failed && (self.failover_acked() || starts_so)
     }
 
-    /// Whether all the orders that named this operation also said `failover`.
-    pub(super) fn tells_of_failover(&self, operation: &Operation) -> bool {
+    /// Whether every assignment that carried this operation also had `failover` set.
+    pub(super) fn carried_failover(&self, operation: &Operation) -> bool {
         self.failover_since.is_some_and(|since| since <= operation.id)
     }
 }
@@ -232,7 +233,7 @@ impl Row for Sandbox {
             listed.push(Index::Tenant(tenant));
             listed.extend(name.map(|name| Index::Name { tenant, name }));
             listed.extend(labels.map(|(key, value)| Index::Label { tenant, key, value }));
-            listed.extend(self.holds().map(Index::Children));
+            listed.extend(self.held_snapshots().map(Index::Children));
             listed.extend(self.worker().map(Index::Worker));
             listed.extend(self.operation().and(self.worker()).map(Index::Busy));
         }
@@ -241,25 +242,28 @@ impl Row for Sandbox {
             listed.extend(self.checkpoint_error().map(|_| Index::CheckpointsFailing));
             listed.extend(self.secrets().map(|name| Index::Secret { tenant, name }));
         }
-        let due = self.alarm().map(|(at, _)| (Index::Due, at));
-        let owed = self.owed.as_ref().map(|owed| (Index::Owed, owed.retry_ms));
-        listed.into_iter().map(|index| (index, self.serial)).chain(due).chain(owed).collect()
+        let due = self.timer().map(|(at, _)| (Index::Due, at));
+        let reschedule = self
+            .reschedule
+            .as_ref()
+            .map(|reschedule| (Index::PendingReschedule, reschedule.retry_ms));
+        listed.into_iter().map(|index| (index, self.serial)).chain(due).chain(reschedule).collect()
     }
 }
 
 impl Row for Snapshot {
     fn key(&self) -> String {
-        self.about.id.clone()
+        self.info.id.clone()
     }
 
     fn indexes(&self) -> Vec<(Index<'_>, u64)> {
-        let (about, tenant) = (&self.about, self.about.tenant.as_str());
+        let (info, tenant) = (&self.info, self.info.tenant.as_str());
         let mut listed =
-            vec![Index::Tenant(tenant), Index::TakenOf { tenant, sandbox: &about.sandbox }];
-        listed.extend(about.name.iter().map(|name| Index::Name { tenant, name }));
-        listed.extend(about.labels.iter().map(|(key, value)| Index::Label { tenant, key, value }));
-        listed.extend(about.parent.as_deref().map(Index::Children));
-        let due = about.expires_unix_ms.map(|at| (Index::Due, at));
+            vec![Index::Tenant(tenant), Index::TakenOf { tenant, sandbox: &info.sandbox }];
+        listed.extend(info.name.iter().map(|name| Index::Name { tenant, name }));
+        listed.extend(info.labels.iter().map(|(key, value)| Index::Label { tenant, key, value }));
+        listed.extend(info.parent.as_deref().map(Index::Children));
+        let due = info.expires_unix_ms.map(|at| (Index::Due, at));
         listed.into_iter().map(|index| (index, self.serial)).chain(due).collect()
     }
 }

@@ -27,12 +27,12 @@ pub enum Index<'a> {
     },
     /// The sandboxes placed on a worker.
     Worker(&'a str),
-    /// Those of them with an operation under way.
+    /// A worker's sandboxes that have an operation under way.
     Busy(&'a str),
-    /// Those of them that the worker kills when its lease ends.
+    /// A worker's sandboxes that it kills when its lease expires.
     Leased(&'a str),
-    /// The sandboxes that are owed a worker, by the time of the next try.
-    Owed,
+    /// The sandboxes that are waiting to be rescheduled, by the time of the next attempt.
+    PendingReschedule,
     /// The sandboxes whose checkpoints keep failing.
     CheckpointsFailing,
     /// The builds under way.
@@ -53,8 +53,8 @@ pub enum Index<'a> {
     Due,
 }
 
-/// Stands for an index in each of its entries. Tenants choose what is hashed, so it is too long
-/// for one to hit upon another's.
+/// Identifies an index in each of its entries. Tenants choose the text that is hashed, so the
+/// digest is long enough that none can find a collision with another's.
 type Digest = [u8; 16];
 
 impl Index<'_> {
@@ -67,7 +67,7 @@ impl Index<'_> {
             Self::Worker(worker) => format!("w{worker}"),
             Self::Busy(worker) => format!("b{worker}"),
             Self::Leased(worker) => format!("f{worker}"),
-            Self::Owed => "r".into(),
+            Self::PendingReschedule => "r".into(),
             Self::CheckpointsFailing => "k".into(),
             Self::Building => "u".into(),
             Self::Children(snapshot) => format!("c{snapshot}"),
@@ -120,8 +120,9 @@ impl<R: Row> Table<R> {
         self.rows.values().map(decode)
     }
 
-    /// The rows as they are now, to be decoded once the ledger's lock is released.
-    pub fn detach(&self) -> impl Iterator<Item = R> + use<R> {
+    /// Iterates over a frozen copy of the rows, so that they can be decoded after the ledger's lock
+    /// is released.
+    pub fn iter_frozen(&self) -> impl Iterator<Item = R> + use<R> {
         self.freeze().into_values().map(|row| decode(&row))
     }
 
@@ -142,7 +143,7 @@ impl<R: Row> Table<R> {
         self.keys_from(index, rank).filter_map(|(_, key)| self.get(key))
     }
 
-    /// From a rank down.
+    /// Iterates over an index in descending order, starting at `rank`.
     pub fn find_down_from(&self, index: Index, rank: u64) -> impl Iterator<Item = R> {
         let bound = |rank| (index.digest(), rank, Key::from(""));
         let entries = self.index.range(bound(0)..bound(rank.saturating_add(1)));
@@ -194,7 +195,7 @@ impl<R: Row> Table<R> {
         Some(row)
     }
 
-    /// Shares the row's memory.
+    /// Returns the encoded row, without copying it.
     pub(super) fn encoded(&self, key: &str) -> Option<Bytes> {
         self.rows.get(key.as_bytes()).cloned()
     }

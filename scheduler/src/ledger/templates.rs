@@ -1,15 +1,15 @@
-//! Tenants' templates. A template is its builds: one that is ready is a version, and tags lead to
-//! versions. A sandbox holds its own images, so none of this can harm one.
+//! Tenants' templates. A template is a set of builds. Each ready build is a version, and tags point
+//! to versions. A sandbox keeps its own images, so no change here can harm one.
 
 use coppice_proto::{
     Code, Result,
     cluster::{self, DEFAULT_TAG, build::State, template_build, template_name},
 };
 
-use super::{Index, Ledger, Outcome, Row, Step, Verdict};
+use super::{ApplyResult, Index, Ledger, Outcome, Row, Transaction};
 use crate::stored::{Answer, Build, EndBuild, Flavor, SetTag, Version, WarmMachine};
 
-/// Of each template, this many failed builds are kept, and as many versions that nothing names.
+/// Each template keeps this many failed builds, and as many versions with no tag or pool.
 const OLD_BUILDS: usize = 10;
 
 impl Ledger {
@@ -18,7 +18,7 @@ impl Ledger {
         found.ok_or_else(|| Code::NotFound.because(format!("there is no build {id:.80}")))
     }
 
-    /// Oldest first.
+    /// Lists a template's builds, oldest first.
     pub fn builds_of(&self, tenant: &str, name: &str) -> Result<Vec<Build>> {
         let all: Vec<_> = self.builds.find(Index::Name { tenant, name }).collect();
         if all.is_empty() {
@@ -35,7 +35,7 @@ impl Ledger {
             Some(id) => (self.build(tenant, id).ok(), format!("no ready build {id:.80}")),
             None => (self.tagged(tenant, name, tag), format!("no version with the tag {tag:.80}")),
         };
-        match found.filter(|it| it.about.template == name && it.about.state() == State::Ready) {
+        match found.filter(|it| it.info.template == name && it.info.state() == State::Ready) {
             Some(build) => Ok(build),
             None => {
                 self.builds_of(tenant, name)?;
@@ -44,12 +44,12 @@ impl Ledger {
         }
     }
 
-    /// Those that have neither a tag nor a pool, oldest first.
-    fn unnamed_builds(&self, tenant: &str, name: &str) -> Result<Vec<Build>> {
+    /// Lists the builds that have neither a tag nor a pool, oldest first.
+    fn unreferenced_builds(&self, tenant: &str, name: &str) -> Result<Vec<Build>> {
         let pools: Vec<_> = self.pools.all().filter(|pool| pool.tenant() == tenant).collect();
         let has_pool = |build: &Build| pools.iter().any(|it| it.template == build.version_name());
         let mut builds = self.builds_of(tenant, name)?;
-        builds.retain(|build| build.about.tags.is_empty() && !has_pool(build));
+        builds.retain(|build| build.info.tags.is_empty() && !has_pool(build));
         Ok(builds)
     }
 
@@ -58,21 +58,26 @@ impl Ledger {
     }
 }
 
-impl Step<'_> {
-    pub(super) fn begin_build(&mut self, about: cluster::Build) -> Verdict {
-        if self.ledger.builds.contains(&about.id) {
-            return Err(Code::Conflict.because(format!("build {} has begun", about.id)).into());
+impl Transaction<'_> {
+    pub(super) fn begin_build(&mut self, info: cluster::Build) -> ApplyResult {
+        if self.ledger.builds.contains(&info.id) {
+            return Err(Code::Conflict.because(format!("build {} has begun", info.id)).into());
         }
-        let answer = Answer { build: Some(about.id.clone()), ..Answer::default() };
-        let about = cluster::Build { created_unix_ms: self.now_ms, ..about };
+        let answer = Answer { build: Some(info.id.clone()), ..Answer::default() };
+        let info = cluster::Build { created_unix_ms: self.now_ms, ..info };
         let (tenant, serial) = (self.tenant.clone(), self.next_serial());
-        self.ledger.builds.put(&Build { about, tenant, serial, log: None });
+        self.ledger.builds.put(&Build { info, tenant, serial, log: None });
         Ok(Outcome::Done(answer.into()))
     }
 
-    pub(super) fn add_version(&mut self, Version { template, twin }: Version) -> Result<()> {
-        self.under_way(template_build(&template.name).unwrap_or_default())?;
-        let machines = twin.iter().flat_map(|twin| self.ledger.warm.find(Index::Children(twin)));
+    pub(super) fn add_version(
+        &mut self,
+        Version { template, identical_version }: Version,
+    ) -> Result<()> {
+        self.running_build(template_build(&template.name).unwrap_or_default())?;
+        let machines = identical_version.iter().flat_map(|identical_version| {
+            self.ledger.warm.find(Index::Children(identical_version))
+        });
         for warm in machines.collect::<Vec<_>>() {
             let flavor = Flavor { template: template.name.clone(), ..warm.flavor };
             self.ledger.warm.put(&WarmMachine { flavor, ..warm });
@@ -82,23 +87,24 @@ impl Step<'_> {
     }
 
     pub(super) fn end_build(&mut self, EndBuild { build, error, tags }: EndBuild) -> Result<()> {
-        let mut build = self.under_way(&build)?;
-        // Before the tags move, so that the version last in service stays to be rolled back to.
-        let unnamed = self.ledger.unnamed_builds(&build.tenant, &build.about.template)?;
-        build.about.ended_unix_ms = Some(self.now_ms);
+        let mut build = self.running_build(&build)?;
+        // List these before the tags move, so that the version last in service is kept for a
+        // rollback.
+        let unnamed = self.ledger.unreferenced_builds(&build.tenant, &build.info.template)?;
+        build.info.ended_unix_ms = Some(self.now_ms);
         if error.is_some() {
-            (build.about.state, build.about.error) = (State::Failed.into(), error);
+            (build.info.state, build.info.error) = (State::Failed.into(), error);
             self.remove_version(&build);
         } else {
-            build.about.set_state(State::Ready);
+            build.info.set_state(State::Ready);
             for tag in tags {
                 self.move_tag(&mut build, tag);
             }
         }
         self.ledger.builds.put(&build);
 
-        let alike = unnamed.iter().filter(|it| it.about.state() == build.about.state());
-        // The last place is for this build, or for the one that it displaces.
+        let alike = unnamed.iter().filter(|it| it.info.state() == build.info.state());
+        // One slot is left for this build, or for the one that it replaces.
         alike.rev().skip(OLD_BUILDS - 1).for_each(|old| self.remove_build(old));
         Ok(())
     }
@@ -119,7 +125,7 @@ impl Step<'_> {
         for build in self.ledger.builds_of(&self.tenant, name)? {
             self.remove_build(&build);
         }
-        for pool in self.ledger.pools.detach() {
+        for pool in self.ledger.pools.iter_frozen() {
             if pool.tenant() == self.tenant && template_name(&pool.template) == name {
                 self.ledger.pools.remove(&pool.key());
             }
@@ -127,26 +133,26 @@ impl Step<'_> {
         Ok(())
     }
 
-    pub(super) fn under_way(&self, id: &str) -> Result<Build> {
-        let build = self.ledger.builds.get(id).filter(|it| it.about.state() == State::Building);
+    pub(super) fn running_build(&self, id: &str) -> Result<Build> {
+        let build = self.ledger.builds.get(id).filter(|it| it.info.state() == State::Building);
         build.ok_or_else(|| Code::NotFound.because(format!("build {id} is no longer under way")))
     }
 
     fn move_tag(&mut self, build: &mut Build, tag: String) {
-        if build.about.tags.contains(&tag) {
+        if build.info.tags.contains(&tag) {
             return;
         }
-        if let Some(holder) = self.ledger.tagged(&build.tenant, &build.about.template, &tag) {
+        if let Some(holder) = self.ledger.tagged(&build.tenant, &build.info.template, &tag) {
             self.untag(holder, &tag);
         }
-        build.about.tags.push(tag);
-        build.about.tags.sort();
+        build.info.tags.push(tag);
+        build.info.tags.sort();
     }
 
     /// A version with no tag keeps its disk, and is booted again if it is ever wanted.
     fn untag(&mut self, mut build: Build, tag: &str) {
-        build.about.tags.retain(|it| it != tag);
-        if build.about.tags.is_empty() {
+        build.info.tags.retain(|it| it != tag);
+        if build.info.tags.is_empty() {
             self.remove_machines(&build);
         }
         self.ledger.builds.put(&build);
@@ -154,7 +160,7 @@ impl Step<'_> {
 
     fn remove_build(&mut self, build: &Build) {
         self.remove_version(build);
-        self.ledger.builds.remove(&build.about.id);
+        self.ledger.builds.remove(&build.info.id);
     }
 
     fn remove_version(&mut self, build: &Build) {
@@ -170,26 +176,22 @@ impl Step<'_> {
 }
 
 impl Build {
-    /// That of its row among the templates, which sandboxes and machines go by.
+    /// The key of this version's row in `templates`. Sandboxes and warm machines refer to it.
     pub fn version_name(&self) -> String {
-        format!("{}@{}", self.about.template, self.about.id)
+        format!("{}@{}", self.info.template, self.info.id)
     }
 }
 
 impl Row for Build {
     fn key(&self) -> String {
-        self.about.id.clone()
+        self.info.id.clone()
     }
 
     fn indexes(&self) -> Vec<(Index<'_>, u64)> {
-        let (tenant, name) = (self.tenant.as_str(), self.about.template.as_str());
+        let (tenant, name) = (self.tenant.as_str(), self.info.template.as_str());
         let mut listed = vec![Index::Tenant(tenant), Index::Name { tenant, name }];
-        listed.extend(self.about.tags.iter().map(|value| Index::Label {
-            tenant,
-            key: name,
-            value,
-        }));
-        listed.extend((self.about.state() == State::Building).then_some(Index::Building));
+        listed.extend(self.info.tags.iter().map(|value| Index::Label { tenant, key: name, value }));
+        listed.extend((self.info.state() == State::Building).then_some(Index::Building));
         listed.into_iter().map(|index| (index, self.serial)).collect()
     }
 }

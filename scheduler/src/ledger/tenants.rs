@@ -1,4 +1,4 @@
-//! Tenants: their keys, what they hold, and how much they may.
+//! Tenants: their API keys, usage and quotas.
 
 use bytes::Bytes;
 use coppice_proto::{
@@ -6,7 +6,7 @@ use coppice_proto::{
     cluster::{ApiKey, Size, State, snapshot::Kind},
 };
 
-use super::{Index, Ledger, Row, Step};
+use super::{Index, Ledger, Row, Transaction};
 use crate::stored::{AddKey, Placement, Sandbox, SetTenant, Snapshot, Tenant};
 
 const KEY_ID_PREFIX: &str = "ky";
@@ -45,21 +45,22 @@ impl Usage {
 }
 
 impl Sandbox {
-    /// One that is owed a worker keeps its share, so that no quota can stop its return.
+    /// A sandbox that is waiting to be rescheduled keeps its usage, so that no quota can block its
+    /// return.
     pub(super) fn usage(&self) -> Usage {
-        let owed = self.owed.as_ref().map(|_| self.size);
-        let size = self.placement().map(Placement::footprint).or(owed).unwrap_or_default();
+        let reschedule = self.reschedule.as_ref().map(|_| self.size);
+        let size = self.placement().map(Placement::footprint).or(reschedule).unwrap_or_default();
         Usage::running(size, (self.state() != State::Deleted).into())
     }
 }
 
 impl Snapshot {
     pub(super) fn usage(&self) -> Usage {
-        if self.about.kind() == Kind::User { Usage::SNAPSHOT } else { Usage::default() }
+        if self.info.kind() == Kind::User { Usage::SNAPSHOT } else { Usage::default() }
     }
 }
 
-/// The start of the digest, so that a key has one however long ago it was stored.
+/// A key's id is the start of its digest, so it need not be stored.
 pub fn key_id(digest: &[u8]) -> String {
     format!("{KEY_ID_PREFIX}{}", hex::encode(digest.get(..KEY_ID_BYTES).unwrap_or(digest)))
 }
@@ -90,11 +91,11 @@ impl Ledger {
             ("memory_mib", quota.memory_mib, now.memory_mib, then.memory_mib, "suspend or delete"),
             ("snapshots", quota.snapshots, now.snapshots, then.snapshots, "delete"),
         ];
-        for (what, most, now, then, remedy) in limits {
-            if let Some(most) = most.filter(|most| then > now && then > *most) {
+        for (what, max, now, then, remedy) in limits {
+            if let Some(max) = max.filter(|max| then > now && then > *max) {
                 return Err(Code::QuotaExceeded.because(format!(
                     "this would take tenant {tenant} from {now} to {then} {what}, and its quota \
-                     is {most}; {remedy} something first, or ask for more"
+                     is {max}; {remedy} something first, or ask for more"
                 )));
             }
         }
@@ -122,12 +123,12 @@ impl Ledger {
     }
 }
 
-impl Step<'_> {
+impl Transaction<'_> {
     pub(super) fn set_tenant(&mut self, set: SetTenant) {
         let SetTenant { quota, data_key, checkpoint_s } = set;
         let tenant = Tenant { quota: Some(quota), checkpoint_s, ..self.tenant_or_new(data_key) };
         self.ledger.tenants.put(&tenant);
-        self.tell_gateways();
+        self.mark_keys_changed();
     }
 
     pub(super) fn add_key(&mut self, add: AddKey) {
@@ -143,7 +144,7 @@ impl Step<'_> {
             created_unix_ms: created_ms.unwrap_or_default(),
             expires_unix_ms: expires_ms,
         });
-        self.tell_gateways();
+        self.mark_keys_changed();
     }
 
     pub(super) fn revoke_key(&mut self, id: &str) -> Result<()> {
@@ -156,7 +157,7 @@ impl Step<'_> {
             )));
         }
         self.ledger.keys.remove(&key.key());
-        self.tell_gateways();
+        self.mark_keys_changed();
         Ok(())
     }
 
@@ -165,7 +166,7 @@ impl Step<'_> {
         self.ledger.tenants.get(&self.tenant).unwrap_or_else(new)
     }
 
-    pub(super) fn tell_gateways(&mut self) {
+    pub(super) fn mark_keys_changed(&mut self) {
         self.ledger.header.keys_revision = self.ledger.header.revision;
         self.effects.keys_changed = true;
     }

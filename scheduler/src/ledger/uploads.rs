@@ -1,7 +1,7 @@
 //! The ledger's side of the bucket: which uploads are open, what is live, and what is condemned.
 //!
-//! Images enter the ledger only from an upload that is still open, and otherwise only move from
-//! row to row. So an object that no root reaches and no open upload owns is dead for good.
+//! Images enter the ledger only from an upload that is still open, and otherwise only move from row
+//! to row. So an object that no root reaches and no open upload owns is dead permanently.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -12,25 +12,25 @@ use coppice_proto::{
 };
 use prost::Message;
 
-use super::{Index, Ledger, Step, pieces::expired, pool_key};
+use super::{Index, Ledger, Transaction, artifacts::expired, pool_key};
 use crate::stored::{
     CloseUpload, Compacted, Condemned, Objects, OpenUpload, Operation, Upload, WarmMachine,
     close_upload::Product, open_upload::Parent,
 };
 
-/// For each template, besides those that pools restore.
+/// The warm machines kept for each template, not counting those that pools restore.
 const WARM_MACHINES: usize = 32;
 
-/// All that keeps objects alive at one moment.
+/// The GC roots: everything that keeps objects alive at one moment.
 #[derive(Debug, Default)]
 pub struct Roots {
-    /// Each with a snapshot's id, or a description of what else holds it.
+    /// Each set of images, with its snapshot's id or a description of its other holder.
     pub images: Vec<(String, Images)>,
     pub snapshots: u64,
     pub uploads: BTreeSet<String>,
 }
 
-/// Which of the sandboxes that hold the same images are named among the roots.
+/// Whether the roots list every sandbox that holds the same images, or only the first.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Holders {
     All,
@@ -45,21 +45,21 @@ impl Ledger {
         self.tenants.all().map(|tenant| tenant.data_key).chain(platform)
     }
 
-    /// The costly part is left to the closure, which needs no lock.
+    /// The returned closure does the expensive part, and needs no lock.
     pub fn roots(&self, holders: Holders) -> impl FnOnce() -> Roots + use<> {
-        let (snapshots, sandboxes) = (self.snapshots.detach(), self.sandboxes.detach());
-        let (templates, warm) = (self.templates.detach(), self.warm.detach());
-        let (uploads, builds, pieces) =
-            (self.uploads.detach(), self.builds.detach(), self.pieces.detach());
+        let (snapshots, sandboxes) = (self.snapshots.iter_frozen(), self.sandboxes.iter_frozen());
+        let (templates, warm) = (self.templates.iter_frozen(), self.warm.iter_frozen());
+        let (uploads, builds, artifacts) =
+            (self.uploads.iter_frozen(), self.builds.iter_frozen(), self.artifacts.iter_frozen());
         move || {
             let mut roots = Roots::default();
-            roots.images.extend(snapshots.map(|snapshot| (snapshot.about.id, snapshot.images)));
+            roots.images.extend(snapshots.map(|snapshot| (snapshot.info.id, snapshot.images)));
             roots.snapshots = roots.images.len() as u64;
             let digest = |images: &Images| blake3::hash(&images.encode_to_vec());
             let mut seen: HashSet<_> = roots.images.iter().map(|(_, it)| digest(it)).collect();
             for sandbox in sandboxes {
                 let capture = sandbox.operation().and_then(Operation::capture);
-                roots.uploads.extend(capture.map(|capture| capture.mint.upload.clone()));
+                roots.uploads.extend(capture.map(|capture| capture.capture_ids.upload.clone()));
                 let placed = sandbox.placement().into_iter();
                 let read = placed.flat_map(|it| it.previous_head.iter().chain([&it.origin]));
                 let held = read.filter(|it| **it != sandbox.head).chain([&sandbox.head]);
@@ -71,9 +71,8 @@ impl Ledger {
             roots.images.extend(templates.map(|it| lone(format!("template {}", it.name), it.disk)));
             roots
                 .images
-                .extend(pieces.map(|it| lone(format!("build cache {}", it.name), it.image)));
-            let logs =
-                builds.filter_map(|it| Some(lone(format!("build {}", it.about.id), it.log?)));
+                .extend(artifacts.map(|it| lone(format!("build cache {}", it.name), it.image)));
+            let logs = builds.filter_map(|it| Some(lone(format!("build {}", it.info.id), it.log?)));
             roots.images.extend(logs);
             for warm in warm {
                 roots.images.push((format!("template {}", warm.flavor.template), warm.images));
@@ -82,7 +81,7 @@ impl Ledger {
                 let holder = format!("upload {}", upload.id);
                 roots
                     .images
-                    .extend(upload.borrowed.into_values().map(|it| lone(holder.clone(), it)));
+                    .extend(upload.extra_pinned.into_values().map(|it| lone(holder.clone(), it)));
                 roots.images.push((holder, upload.pinned));
                 roots.uploads.insert(upload.id);
             }
@@ -91,7 +90,7 @@ impl Ledger {
     }
 }
 
-impl Step<'_> {
+impl Transaction<'_> {
     pub(super) fn open_upload(&mut self, open: OpenUpload) -> Result<(), Error> {
         let pinned = match open.parent {
             Some(Parent::Snapshot(id)) => self.ledger.snapshot(&self.tenant, &id)?.images,
@@ -138,7 +137,8 @@ impl Step<'_> {
         self.ledger.warm.put(&WarmMachine { used_ms: self.now_ms, ..warm });
     }
 
-    /// A placed sandbox keeps the old images, since its worker's changes are relative to them.
+    /// Swaps in compacted images. A placed sandbox keeps the old ones, since its unsaved changes
+    /// are relative to them.
     fn swap(&mut self, old: &Images, Compacted { snapshot: id, images }: Compacted) {
         let unchanged = self.ledger.snapshots.get(&id).filter(|snapshot| snapshot.images == *old);
         let Some(mut snapshot) = unchanged else { return };

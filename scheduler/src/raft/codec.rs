@@ -1,4 +1,4 @@
-//! Between openraft's types and our own, which outlast its releases.
+//! Converts between openraft's types and our stored types, which stay stable across its releases.
 
 use std::{collections::BTreeMap, io};
 
@@ -17,15 +17,15 @@ use crate::stored::{self, FORMAT, check_format, log_record::Payload, membership:
 /// Spelt out, since a trait cannot be implemented through openraft's alias.
 type LogEntry = openraft::Entry<LeaderId<u64, u64>, EntryPayload<Proposal, u64, Address>>;
 
-/// A value as it is stored: the format's number, then a message.
-pub fn seal(message: &impl Message) -> Vec<u8> {
+/// Encodes a stored value: the format number, followed by the message.
+pub fn encode_versioned(message: &impl Message) -> Vec<u8> {
     let mut value = Vec::with_capacity(size_of_val(&FORMAT) + message.encoded_len());
     value.put_u32(FORMAT);
     message.encode(&mut value).expect("a vector grows");
     value
 }
 
-pub fn unseal<M: Message + Default>(value: &[u8]) -> io::Result<M> {
+pub fn decode_versioned<M: Message + Default>(value: &[u8]) -> io::Result<M> {
     let (format, message) = value.split_first_chunk().ok_or(io::ErrorKind::UnexpectedEof)?;
     check_format(u32::from_be_bytes(*format))?;
     Ok(M::decode(message)?)

@@ -22,12 +22,12 @@ pub const LOG_DIR: &str = "log";
 pub const WATERMARK_FILE: &str = "watermark";
 
 const CACHE_BYTES: u64 = 8 << 20;
-/// How long a scheduler that has just stopped may take to let go of the folder.
-const LOCK_PATIENCE: Duration = Duration::from_secs(3);
+/// How long a scheduler that has just stopped may take to release the directory's lock.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Keys and their values, in order.
 pub type Rows<'a> = Box<dyn DoubleEndedIterator<Item = io::Result<(Bytes, Bytes)>> + 'a>;
-/// Hears how a sync ended.
+/// A callback that gets the result of a sync.
 pub type Synced = Box<dyn FnOnce(io::Result<()>) + Send>;
 
 /// An ordered map: sled, or the simulation's disk. A write can be read at once. A crash keeps the
@@ -39,10 +39,10 @@ pub trait Disk: Debug + Send + Sync {
 
     fn put(&self, key: &[u8], value: Vec<u8>) -> io::Result<()>;
 
-    /// Removes them all in one write.
+    /// Removes the keys atomically.
     fn remove(&self, keys: Vec<Bytes>) -> io::Result<()>;
 
-    /// Covers all that has been written so far.
+    /// Makes everything written so far durable, and then calls `done`.
     fn sync(&self, done: Synced);
 }
 
@@ -54,7 +54,7 @@ pub struct Sled {
 }
 
 impl Sled {
-    /// Opens the log in a scheduler's data folder, unless it has lost what it acknowledged.
+    /// Opens the log in a scheduler's data directory, unless it has lost what it acknowledged.
     pub fn open(data_dir: &Path, sync: impl SyncFn) -> io::Result<Self> {
         Self::open_with(data_dir, sync, |db| {
             Watermark::open(db, &data_dir.join(WATERMARK_FILE)).map(Some)
@@ -77,7 +77,7 @@ impl Sled {
             let db = open_sled(&dir)?;
             Ok((watermark(&db)?, db))
         };
-        let (watermark, db) = reserve.with_room(|| catch_damage(open))??;
+        let (watermark, db) = reserve.with_space(|| catch_damage(open))??;
         let flusher = Flusher::start(db.clone(), &dir, sync, watermark, reserve.clone())?;
         Ok(Self { db, reserve, flusher })
     }
@@ -85,11 +85,11 @@ impl Sled {
 
 fn open_sled(dir: &Path) -> io::Result<sled::Db> {
     let config = sled::Config::new().path(dir).cache_capacity(CACHE_BYTES).flush_every_ms(None);
-    let deadline = Instant::now() + LOCK_PATIENCE;
+    let deadline = Instant::now() + LOCK_TIMEOUT;
     remove_half_written(dir)?;
     loop {
         match config.open() {
-            // sled gives this case no kind of its own.
+            // sled has no error variant for this case.
             Err(error) if error.to_string().contains("could not acquire lock") => {
                 if Instant::now() > deadline {
                     return Err(io::Error::other("another scheduler is using it"));
@@ -102,7 +102,8 @@ fn open_sled(dir: &Path) -> io::Result<sled::Db> {
     }
 }
 
-/// Removes what a kill left of the files that sled writes as it opens. It would read them as whole.
+/// Removes the partial files that a kill during sled's startup leaves. sled would read them as
+/// complete.
 fn remove_half_written(dir: &Path) -> io::Result<()> {
     fs::create_dir_all(dir)?;
     // sled writes its settings once, before any data.
@@ -133,17 +134,17 @@ impl Disk for Sled {
     }
 
     fn put(&self, key: &[u8], value: Vec<u8>) -> io::Result<()> {
-        Ok(self.reserve.with_room(|| self.db.insert(key, value))?.map(drop)?)
+        Ok(self.reserve.with_space(|| self.db.insert(key, value))?.map(drop)?)
     }
 
     fn remove(&self, keys: Vec<Bytes>) -> io::Result<()> {
-        // A batch keeps every other writer out.
+        // A batch blocks every other writer, so a single key avoids it.
         if let [key] = keys.as_slice() {
-            return Ok(self.reserve.with_room(|| self.db.remove(key))?.map(drop)?);
+            return Ok(self.reserve.with_space(|| self.db.remove(key))?.map(drop)?);
         }
         let mut batch = sled::Batch::default();
         keys.iter().for_each(|key| batch.remove(&**key));
-        Ok(self.reserve.with_room(|| self.db.apply_batch(batch))??)
+        Ok(self.reserve.with_space(|| self.db.apply_batch(batch))??)
     }
 
     fn sync(&self, done: Synced) {

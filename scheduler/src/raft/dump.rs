@@ -1,4 +1,5 @@
-//! The ledger in a plain file. Raft calls this a snapshot; here that word is a sandbox's.
+//! The ledger in a plain file. Raft calls this a snapshot, but Coppice keeps that word for
+//! sandboxes.
 //!
 //! ```text
 //! file    = "COPPRAFT" frame(format, DumpMeta) count section* blake3(all before)
@@ -18,7 +19,7 @@ use parking_lot::Mutex;
 
 use super::{
     Types,
-    codec::{seal, unseal},
+    codec::{decode_versioned, encode_versioned},
     flush::sync_path,
 };
 use crate::{ledger::Sections, stored::DumpMeta};
@@ -27,7 +28,7 @@ pub type Meta = SnapshotMetaOf<Types>;
 
 const MAGIC: &[u8; 8] = b"COPPRAFT";
 const BUFFER: usize = 256 << 10;
-/// A sync of the log may have to wait for whatever else is dirty, so little is left dirty.
+/// A sync of the log may have to wait for other dirty pages, so a dump syncs as it goes.
 const SYNC_EVERY: usize = 4 << 20;
 
 /// Where the latest dump is kept.
@@ -51,9 +52,9 @@ impl DumpFile {
         Ok(Some((meta, file)))
     }
 
-    /// A file with no name, for a dump on its way from the leader.
-    pub fn spool(&self) -> io::Result<Paced> {
-        tempfile::tempfile_in(&self.dir).map(Paced::new)
+    /// Creates an unnamed temporary file for a dump that is arriving from the leader.
+    pub fn spool(&self) -> io::Result<IncrementalSync> {
+        tempfile::tempfile_in(&self.dir).map(IncrementalSync::new)
     }
 
     /// Replaces the dump, unless one from the leader has overtaken this one.
@@ -66,20 +67,20 @@ impl DumpFile {
     }
 }
 
-/// Atomic and durable.
+/// Writes a dump atomically and durably.
 pub fn write_file(dir: &Path, name: &str, meta: &Meta, sections: &Sections) -> io::Result<()> {
-    let draft = dir.join(format!("{name}.new"));
-    let written = write(Paced::new(File::create(&draft)?), meta, sections);
-    // A draft that has filled the disk must not keep the room.
-    written.and_then(|it| it.file.sync_all()).inspect_err(|_| _ = fs::remove_file(&draft))?;
-    fs::rename(draft, dir.join(name))?;
+    let temporary = dir.join(format!("{name}.new"));
+    let written = write(IncrementalSync::new(File::create(&temporary)?), meta, sections);
+    // Remove a failed temporary file, which may have filled the disk.
+    written.and_then(|it| it.file.sync_all()).inspect_err(|_| _ = fs::remove_file(&temporary))?;
+    fs::rename(temporary, dir.join(name))?;
     sync_path(dir)
 }
 
 pub fn write<W: Write>(out: W, meta: &Meta, sections: &Sections) -> io::Result<W> {
     let mut out = Hashed::new(BufWriter::with_capacity(BUFFER, out));
     out.write_all(MAGIC)?;
-    write_frame(&mut out, &seal(&DumpMeta::from(meta)))?;
+    write_frame(&mut out, &encode_versioned(&DumpMeta::from(meta)))?;
     write_count(&mut out, sections.len())?;
     for rows in sections {
         write_count(&mut out, rows.len())?;
@@ -129,7 +130,7 @@ fn read_meta(input: &mut impl Read) -> io::Result<Meta> {
     if magic != *MAGIC {
         return Err(damaged());
     }
-    unseal::<DumpMeta>(&read_frame(input)?)?.try_into()
+    decode_versioned::<DumpMeta>(&read_frame(input)?)?.try_into()
 }
 
 fn damaged() -> io::Error {
@@ -160,18 +161,18 @@ fn read_frame(input: &mut impl Read) -> io::Result<Bytes> {
 }
 
 /// A file that is synced as it grows.
-pub struct Paced {
+pub struct IncrementalSync {
     pub file: File,
     dirty: usize,
 }
 
-impl Paced {
+impl IncrementalSync {
     fn new(file: File) -> Self {
         Self { file, dirty: 0 }
     }
 }
 
-impl Write for Paced {
+impl Write for IncrementalSync {
     fn write(&mut self, buf: &[u8]) -> io::Result<usize> {
         if self.dirty >= SYNC_EVERY {
             self.file.sync_data()?;

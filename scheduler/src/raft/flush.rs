@@ -15,17 +15,17 @@ use std::{
 
 use super::{disk::Synced, reserve::Reserve, watermark::Watermark};
 
-/// Puts a file or a folder on disk. Tests wrap [`sync_path`] to watch it.
+/// Syncs a file or a directory. Tests wrap [`sync_path`] to observe it.
 pub trait SyncFn: Fn(&Path) -> io::Result<()> + Send + 'static {}
 impl<F: Fn(&Path) -> io::Result<()> + Send + 'static> SyncFn for F {}
 
 pub fn sync_path(path: &Path) -> io::Result<()> {
     let file = File::open(path)?;
-    // A file's times are not worth a write to the journal.
+    // A file's timestamps are not worth a write to the filesystem's journal.
     if file.metadata()?.is_dir() { file.sync_all() } else { file.sync_data() }
 }
 
-/// The thread ends with it.
+/// A handle to the flush thread, which ends when this is dropped.
 #[derive(Debug)]
 pub struct Flusher(mpsc::Sender<Synced>);
 
@@ -39,7 +39,7 @@ impl Flusher {
     ) -> io::Result<Self> {
         let mut files =
             Files { db, dir: dir.to_owned(), sync, blobs: HashMap::new(), watermark, reserve };
-        files.sync_folder()?;
+        files.sync_dir()?;
         let (sender, waiting) = mpsc::channel::<Synced>();
         thread::Builder::new().name("raft-flush".into()).spawn(move || {
             // After a failed sync the kernel forgets the pages, so a later success means nothing.
@@ -74,8 +74,8 @@ struct Files<S> {
 }
 
 impl<S: SyncFn> Files<S> {
-    /// Covers the files that sled writes only when it opens.
-    fn sync_folder(&mut self) -> io::Result<()> {
+    /// Syncs the files that sled writes only when it opens.
+    fn sync_dir(&mut self) -> io::Result<()> {
         for entry in fs::read_dir(&self.dir)? {
             (self.sync)(&entry?.path())?;
         }
@@ -85,13 +85,13 @@ impl<S: SyncFn> Files<S> {
 
     fn flush(&mut self) -> io::Result<()> {
         if let Some(watermark) = &mut self.watermark {
-            self.reserve.with_room(|| watermark.begin_sync())??;
+            self.reserve.with_space(|| watermark.begin_sync())??;
         }
         self.db.flush()?;
-        let folder = self.dir.join("blobs");
+        let blobs_dir = self.dir.join("blobs");
         let mut blobs = HashMap::new();
         let mut any_new = false;
-        for entry in fs::read_dir(&folder)? {
+        for entry in fs::read_dir(&blobs_dir)? {
             let path = entry?.path();
             match self.sync_blob(&path) {
                 Ok((len, new)) => {
@@ -104,7 +104,7 @@ impl<S: SyncFn> Files<S> {
             }
         }
         if any_new {
-            (self.sync)(&folder)?;
+            (self.sync)(&blobs_dir)?;
         }
         self.blobs = blobs;
         (self.sync)(&self.dir.join("db"))?;

@@ -1,8 +1,9 @@
-//! How a blank member comes to belong to a group.
+//! How an uninitialised member joins a group.
 //!
-//! Only the first founder by name founds, and only when every other says that it is blank too.
-//! It lists them by id, and they wait to hear from it. A founder that has lost its folder has a
-//! new id and finds the others in a group, so it neither founds again nor passes for its old self.
+//! Only the first founder by name bootstraps the group, and only once every other founder says that
+//! it is uninitialised too. It lists them by id, and they wait to hear from it. A founder that has
+//! lost its data directory has a new id and finds the others already in a group, so it neither
+//! bootstraps a second group nor passes for its old self.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +13,7 @@ use openraft::errors::RaftError;
 use tokio::time::{Instant, sleep};
 
 use super::{Address, Member, unavailable};
-use crate::stored::Introduction;
+use crate::stored::MemberInfo;
 
 pub fn how_to_replace(name: &str) -> String {
     format!(
@@ -22,35 +23,35 @@ pub fn how_to_replace(name: &str) -> String {
 }
 
 impl Member {
-    pub(super) async fn introduction(&self) -> Result<Introduction> {
-        Ok(Introduction {
+    pub(super) async fn info(&self) -> Result<MemberInfo> {
+        Ok(MemberInfo {
             id: self.id,
             name: self.config.name.clone(),
-            blank: self.is_blank().await?,
+            uninitialized: self.is_uninitialized().await?,
             founders: self.config.founders.keys().cloned().collect(),
             membership: self.membership().membership().into(),
         })
     }
 
-    pub(super) async fn is_blank(&self) -> Result<bool> {
+    pub(super) async fn is_uninitialized(&self) -> Result<bool> {
         self.raft.is_initialized().await.map(|it| !it).map_err(unavailable)
     }
 
     /// Returns once this member is part of a group.
     pub(super) async fn join(&self) {
         let began = Instant::now();
-        while self.is_blank().await.unwrap_or(false) {
-            // Founders seldom start at the same moment, which is no cause for complaint.
-            if let Err(error) = self.try_to_found().await
+        while self.is_uninitialized().await.unwrap_or(false) {
+            // Founders seldom start at the same moment, so wait before warning.
+            if let Err(error) = self.try_bootstrap().await
                 && began.elapsed() > self.config.election_timeout
             {
-                self.complain(&error.message);
+                self.warn_once(&error.message);
             }
             sleep(self.config.heartbeat).await;
         }
     }
 
-    pub(super) async fn try_to_found(&self) -> Result<()> {
+    pub(super) async fn try_bootstrap(&self) -> Result<()> {
         let (name, founders) = (&self.config.name, &self.config.founders);
         let waiting = |why: String| Err(Code::Conflict.because(why));
         let to_be_added = || {
@@ -68,7 +69,8 @@ impl Member {
         });
         let others = join_all(others).await;
 
-        let in_a_group = others.iter().flatten().map(|(_, other)| other).filter(|it| !it.blank);
+        let in_a_group =
+            others.iter().flatten().map(|(_, other)| other).filter(|it| !it.uninitialized);
         if let Some(other) = in_a_group.max_by_key(|other| other.membership.names.len()) {
             let names = &other.membership.names;
             return if names.contains_key(&self.id) {
@@ -100,12 +102,12 @@ impl Member {
         if founders.keys().next().is_some_and(|first| first != name) {
             return Ok(());
         }
-        if self.sprout(&members).await.map_err(unavailable)? {
+        if self.bootstrap_from_seed(&members).await.map_err(unavailable)? {
             return Ok(());
         }
         match self.raft.initialize(members).await {
             Err(RaftError::Fatal(error)) => Err(unavailable(error)),
-            // Or a group has just added this member.
+            // An API error means that a group has just added this member.
             Ok(()) | Err(RaftError::APIError(_)) => Ok(()),
         }
     }

@@ -20,7 +20,7 @@ use tokio::{sync::oneshot, task::spawn_blocking};
 
 use super::{
     Disk, Rows, Types,
-    codec::{seal, unseal},
+    codec::{decode_versioned, encode_versioned},
     watermark::{catch_damage, damaged},
 };
 use crate::stored::{self, LogRecord, MemberId};
@@ -69,7 +69,7 @@ impl Log {
     fn verify(&self) -> io::Result<()> {
         let (mut next, mut term) = (self.tail.lock().purged.next_index(), 0);
         for row in self.rows(0..END_OF_ENTRIES) {
-            let id = unseal::<LogRecord>(&row.map_err(damaged)?.1)?.id;
+            let id = decode_versioned::<LogRecord>(&row.map_err(damaged)?.1)?.id;
             if id.index != next {
                 return Err(damaged(format_args!("entry {next} is missing")));
             }
@@ -83,22 +83,22 @@ impl Log {
 
     /// This member's id. It is written at every start, so that it bears the format of the last
     /// release that ran here.
-    pub async fn identify(&self) -> io::Result<u64> {
+    pub async fn load_or_create_id(&self) -> io::Result<u64> {
         let id = match (self.get::<MemberId>(ID)?, self.disk.get(VOTE)?) {
             (Some(MemberId { id }), _) => id,
-            // Zero stands for the leader of a restored dump.
+            // Id zero is reserved for the leader of a restored dump.
             (None, None) if self.rows(0..END_OF_ENTRIES).next().is_none() => {
                 rand::random_range(1..u64::MAX)
             }
             // The id is synced before the first vote or entry is written.
             (None, _) => return Err(damaged("its member's id is missing")),
         };
-        self.disk.put(ID, seal(&MemberId { id }))?;
+        self.disk.put(ID, encode_versioned(&MemberId { id }))?;
         self.sync().await.map(|()| id)
     }
 
     fn get<M: Message + Default>(&self, key: &[u8]) -> io::Result<Option<M>> {
-        self.disk.get(key)?.map(|value| unseal(&value)).transpose()
+        self.disk.get(key)?.map(|value| decode_versioned(&value)).transpose()
     }
 
     fn rows(&self, indexes: Range<u64>) -> Rows<'_> {
@@ -112,7 +112,10 @@ impl Log {
             let wanted = recent.take_while(|entry| entry.log_id.index < indexes.end);
             return page(wanted.cloned().map(Ok), budget);
         }
-        page(self.rows(indexes).map(|row| unseal::<LogRecord>(&row?.1)?.try_into()), budget)
+        page(
+            self.rows(indexes).map(|row| decode_versioned::<LogRecord>(&row?.1)?.try_into()),
+            budget,
+        )
     }
 
     async fn sync(&self) -> io::Result<()> {
@@ -138,7 +141,7 @@ impl Tail {
         self.forget_while(|_, bytes| bytes > TAIL_BYTES);
     }
 
-    /// Drops the oldest entry while its index and the tail's size say so.
+    /// Drops the oldest entries while `stale` holds for their index and the tail's size.
     fn forget_while(&mut self, stale: impl Fn(u64, usize) -> bool) {
         while let Some(entry) = self.entries.pop_front_if(|it| stale(it.log_id.index, self.bytes)) {
             self.bytes -= weight(&entry);
@@ -242,7 +245,7 @@ impl RaftLogStorage<Types> for Log {
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
         let purged = self.tail.lock().purged;
         let last = self.rows(0..END_OF_ENTRIES).next_back().transpose()?;
-        let last = last.map(|(_, value)| unseal::<LogRecord>(&value)).transpose()?;
+        let last = last.map(|(_, value)| decode_versioned::<LogRecord>(&value)).transpose()?;
         let last_log_id = last.map(|record| record.id.into()).or(purged);
         Ok(LogState { last_purged_log_id: purged, last_log_id })
     }
@@ -252,7 +255,7 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn save_vote(&mut self, vote: &VoteOf<Types>) -> io::Result<()> {
-        self.disk.put(VOTE, seal(&stored::Vote::from(*vote)))?;
+        self.disk.put(VOTE, encode_versioned(&stored::Vote::from(*vote)))?;
         self.sync().await
     }
 
@@ -264,7 +267,7 @@ impl RaftLogStorage<Types> for Log {
     {
         for entry in entries {
             let key = entry.log_id.index.to_be_bytes();
-            self.disk.put(&key, seal(&LogRecord::from(entry.clone())))?;
+            self.disk.put(&key, encode_versioned(&LogRecord::from(entry.clone())))?;
             self.tail.lock().push(entry);
         }
         self.disk.sync(Box::new(|result| callback.io_completed(result)));
@@ -280,7 +283,7 @@ impl RaftLogStorage<Types> for Log {
 
     /// Raft sends no heartbeat until this returns, so the entries are removed afterwards.
     async fn purge(&mut self, last: LogIdOf<Types>) -> io::Result<()> {
-        self.disk.put(PURGED, seal(&stored::LogId::from(last)))?;
+        self.disk.put(PURGED, encode_versioned(&stored::LogId::from(last)))?;
         let mut tail = self.tail.lock();
         tail.purged = Some(last);
         tail.forget_while(|index, _| index <= last.index);

@@ -87,7 +87,7 @@ fn rows(sections: &Sections) -> usize {
 
 impl RaftStateMachine<Types> for Machine {
     type SnapshotData = File;
-    type SnapshotBuilder = Dumper;
+    type SnapshotBuilder = DumpBuilder;
 
     async fn applied_state(
         &mut self,
@@ -101,10 +101,10 @@ impl RaftStateMachine<Types> for Machine {
     {
         let State { ledger, feed, .. } = &*self.state;
         while let Some((entry, responder)) = entries.try_next().await? {
-            // A long replay must not keep heartbeats from the thread.
+            // Yield, so that a long replay does not block heartbeats.
             consume_budget().await;
             self.applied.last_log_id = Some(entry.log_id);
-            let mut progress = None;
+            let mut pending = None;
             match entry.payload {
                 EntryPayload::Blank => {}
                 EntryPayload::Membership(members) => {
@@ -113,27 +113,28 @@ impl RaftStateMachine<Types> for Machine {
                 }
                 EntryPayload::Normal(Proposal(bytes)) => {
                     let entry = Entry::decode(bytes.clone())?;
-                    // Under one lock, so that whoever finds a call pending cannot miss its answer.
+                    // Apply and publish under one lock, so that whoever finds a call pending cannot
+                    // miss its answer.
                     let mut ledger = ledger.write();
                     let (verdict, effects) = ledger.apply(entry);
                     if responder.is_some() {
-                        feed.origins.note_applied(&bytes, effects.revision);
-                        progress = Some(verdict.map(|outcome| feed.follow(outcome)));
+                        feed.traces.note_applied(&bytes, effects.revision);
+                        pending = Some(verdict.map(|outcome| feed.follow(outcome)));
                     }
                     feed.publish(effects);
                 }
             }
             if let Some(responder) = responder {
-                responder.send(progress);
+                responder.send(pending);
             }
         }
         feed.set_next_due(ledger.read().next_due());
         Ok(())
     }
 
-    async fn get_snapshot_builder(&mut self) -> Dumper {
+    async fn get_snapshot_builder(&mut self) -> DumpBuilder {
         let frozen = Box::new(self.state.ledger.read().freeze());
-        Dumper { meta: self.applied.clone(), frozen: Some(frozen), state: self.state.clone() }
+        DumpBuilder { meta: self.applied.clone(), frozen: Some(frozen), state: self.state.clone() }
     }
 
     async fn install_snapshot(&mut self, meta: &Meta, snapshot: File) -> io::Result<()> {
@@ -142,7 +143,7 @@ impl RaftStateMachine<Types> for Machine {
             let ledger = Ledger::load(dump::read(snapshot)?)?;
             state.write_dump(&received, &ledger.dump())?;
             state.feed.reset(&ledger);
-            // Freed once the lock is released.
+            // The old ledger is freed after the lock is released.
             let _old = mem::replace(&mut *state.ledger.write(), ledger);
             Ok::<_, io::Error>(())
         };
@@ -157,13 +158,13 @@ impl RaftStateMachine<Types> for Machine {
 }
 
 /// Writes one dump, while the machine goes on.
-pub struct Dumper {
+pub struct DumpBuilder {
     meta: Meta,
     frozen: Option<Box<dyn FnOnce() -> Sections + Send + Sync>>,
     state: Arc<State>,
 }
 
-impl RaftSnapshotBuilder<Types> for Dumper {
+impl RaftSnapshotBuilder<Types> for DumpBuilder {
     type SnapshotData = File;
 
     async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, File>> {

@@ -1,4 +1,4 @@
-//! This scheduler's part in the group, from its start to its stop.
+//! This scheduler's Raft node, from its start to its shutdown.
 
 use std::{
     fs::{self, DirBuilder, File},
@@ -33,7 +33,7 @@ use super::{
 };
 use crate::Config;
 
-/// Its size in bytes bounds a batch as well.
+/// A batch is also limited by its size in bytes.
 const BATCH_ENTRIES: u64 = 4096;
 
 pub struct Member {
@@ -44,11 +44,11 @@ pub struct Member {
     pub(super) state: Arc<State>,
     pub(super) endpoints: watch::Sender<Vec<String>>,
     pub(super) closed: CancellationToken,
-    pub(super) complaint: Mutex<String>,
+    pub(super) last_warning: Mutex<String>,
 }
 
 impl Member {
-    /// A group of one is founded, or goes to its election, before this returns.
+    /// A group of one has been bootstrapped, or has begun its election, when this returns.
     pub async fn open(config: Arc<Config>) -> io::Result<Arc<Self>> {
         let (dir, disk) = (std::path::absolute(&config.data_dir)?, config.disk.clone());
         let (log, machine) = spawn_blocking(move || {
@@ -62,7 +62,7 @@ impl Member {
             Ok::<_, io::Error>((log, Machine::open(&dir)?))
         })
         .await??;
-        let (id, state) = (log.identify().await?, machine.state.clone());
+        let (id, state) = (log.load_or_create_id().await?, machine.state.clone());
         let (settings, network) = (settings(&config)?, Network::new(&config));
         let raft = Raft::new(id, settings.into(), network.clone(), log, machine).await;
         let member = Arc::new(Self {
@@ -73,7 +73,7 @@ impl Member {
             state,
             endpoints: watch::Sender::default(),
             closed: CancellationToken::new(),
-            complaint: Mutex::default(),
+            last_warning: Mutex::default(),
         });
         if let Err(error) = member.begin().await {
             member.shutdown().await;
@@ -85,19 +85,20 @@ impl Member {
 
     async fn begin(&self) -> io::Result<()> {
         let Config { name, founders, .. } = &*self.config;
-        let blank = self.is_blank().await.map_err(io::Error::other)?;
-        if blank && founders.keys().all(|founder| founder == name) {
-            self.try_to_found().await.map_err(io::Error::other)?;
+        let uninitialized = self.is_uninitialized().await.map_err(io::Error::other)?;
+        if uninitialized && founders.keys().all(|founder| founder == name) {
+            self.try_bootstrap().await.map_err(io::Error::other)?;
         }
-        // Metrics lag behind the calls above, and those who open a member go on to read them.
+        // openraft's metrics lag behind the calls above, and callers read them next, so wait for
+        // them.
         let members = self.raft.with_raft_state(|it| it.membership_state.effective().clone()).await;
         let members = members.map_err(io::Error::other)?;
         let mut metrics = self.raft.server_metrics();
         while metrics.borrow_watched().membership_config.log_id() < members.log_id() {
             metrics.changed().await.map_err(|_| self.failure())?;
         }
-        if !blank {
-            recovery::check_founded(&self.config.data_dir, members.log_id().is_some())?;
+        if !uninitialized {
+            recovery::check_bootstrapped(&self.config.data_dir, members.log_id().is_some())?;
         }
         if let Some(own) = members.get_node(&self.id)
             && !own.endpoint.is_empty()
@@ -106,17 +107,17 @@ impl Member {
             let owner = &own.name;
             return Err(io::Error::other(format!("it belongs to scheduler {owner}, not {name}")));
         }
-        if !blank && self.is_alone() {
+        if !uninitialized && self.is_alone() {
             self.raft.trigger().elect(false).await.map_err(io::Error::other)?;
         }
         Ok(())
     }
 
     async fn run(self: Arc<Self>) {
-        tokio::join!(biased; self.join(), self.beat(), self.follow_membership(), self.tidy());
+        tokio::join!(biased; self.join(), self.heartbeat_loop(), self.follow_membership(), self.dump_loop());
     }
 
-    async fn beat(&self) {
+    async fn heartbeat_loop(&self) {
         let mut changes = self.raft.server_metrics();
         while self.leadership().is_some() || changes.changed().await.is_ok() {
             _ = self.raft.trigger().heartbeat().await;
@@ -147,8 +148,9 @@ impl Member {
         }
     }
 
-    /// A dump waits for as many entries as it has rows, so its cost for each entry is constant.
-    async fn tidy(&self) {
+    /// Dumps the ledger once there are as many new entries as it has rows, so the cost per entry is
+    /// constant.
+    async fn dump_loop(&self) {
         loop {
             sleep(self.config.election_timeout / 2).await;
             let (undumped, leads) = self.metrics(|it| {
@@ -158,21 +160,21 @@ impl Member {
             });
             let rows = self.state.dumped_rows.load(Relaxed) as u64;
             if undumped >= rows.max(self.config.entries_between_dumps) {
-                if self.has_room_for_a_dump() {
+                if self.has_space_for_dump() {
                     _ = self.raft.trigger().snapshot().await;
                 } else {
-                    self.complain("the scheduler's disk has no room to dump the ledger");
+                    self.warn_once("the scheduler's disk has no room to dump the ledger");
                 }
             }
             if !leads {
-                self.state.feed.forget_vacated(Duration::ZERO);
+                self.state.feed.expire_pending_cleanups(Duration::ZERO);
             }
         }
     }
 
     /// Raft stops when a dump fails. The last dump and the log together are about the most that the
     /// next can take.
-    fn has_room_for_a_dump(&self) -> bool {
+    fn has_space_for_dump(&self) -> bool {
         let dir = &self.config.data_dir;
         let files = [dir.join("ledger"), dir.join(LOG_DIR).join("db")];
         let needed = files.iter().flat_map(fs::metadata).map(|file| file.len()).sum();
@@ -187,16 +189,16 @@ impl Member {
         self.raft.server_metrics().borrow_watched().membership_config.clone()
     }
 
-    /// Logs what the operator must mend, once.
-    pub(super) fn complain(&self, what: &str) {
-        let mut last = self.complaint.lock();
+    /// Logs a problem that the operator must fix, unless it was also the last one logged.
+    pub(super) fn warn_once(&self, what: &str) {
+        let mut last = self.last_warning.lock();
         if *last != what {
             tracing::warn!("{what}");
             what.clone_into(&mut last);
         }
     }
 
-    /// Whether it needs nobody's vote.
+    /// Whether this member is the only voter.
     pub fn is_alone(&self) -> bool {
         self.membership().voter_ids().eq([self.id])
     }
@@ -216,8 +218,8 @@ impl Member {
         (leads && vote.committed && vote.leader_id.node_id == self.id).then_some(vote.leader_id)
     }
 
-    /// Whether a member has answered this one, which leads, within an election timeout.
-    pub(super) fn hears(&self, metrics: &RaftMetrics<Types>, id: u64) -> bool {
+    /// Whether member `id` has answered this leader within an election timeout.
+    pub(super) fn has_heard_from(&self, metrics: &RaftMetrics<Types>, id: u64) -> bool {
         let heard = metrics.heartbeat.as_ref().and_then(|heard| *heard.get(&id)?);
         id == self.id || heard.is_some_and(|at| at.elapsed() < self.config.election_timeout)
     }
@@ -249,8 +251,9 @@ impl Member {
         let successor = self.metrics(|it| {
             let matched = it.replication.as_ref()?;
             let voters = it.membership_config.voter_ids();
-            let fit = voters.filter(|id| *id != self.id && self.hears(it, *id));
-            // Of equal logs, one that has just died has the older heartbeat.
+            let fit = voters.filter(|id| *id != self.id && self.has_heard_from(it, *id));
+            // Among equal logs prefer the latest heartbeat, since the other member may have just
+            // died.
             let heard = |id: &u64| it.heartbeat.as_ref()?.get(id)?.map(|at| at.into_inner());
             fit.max_by_key(|id| (matched.get(id).copied(), heard(id)))
         });
@@ -278,15 +281,16 @@ impl Member {
 fn settings(config: &Config) -> io::Result<openraft::Config> {
     let ms = |time: Duration| u64::try_from(time.as_millis()).map_err(io::Error::other);
     let (heartbeat, election) = (ms(config.heartbeat)?, ms(config.election_timeout)?);
-    let least = election * 9 / 20;
+    let min = election * 9 / 20;
     let settings = openraft::Config {
         // A follower waits out the leader's lease, which is the larger of these, and then a time
         // between the two. That adds up to between 1 and 1.1 election timeouts.
-        election_timeout_min: least,
-        election_timeout_max: election - least,
-        // This is also how long an answer to a heartbeat may take, and a follower answers only
-        // once its disk has synced. So it is as long as can be, and the beat is kept by `beat`.
-        heartbeat_interval: least - 1,
+        election_timeout_min: min,
+        election_timeout_max: election - min,
+        // openraft also uses this as the timeout of a heartbeat, and a follower answers only once
+        // its disk has synced. So it is as long as possible, and `heartbeat_loop` sends the
+        // heartbeats instead.
+        heartbeat_interval: min - 1,
         enable_heartbeat: false,
         enable_pre_vote: Some(true),
         // The commit index is not stored, so only an election tells how much to apply.

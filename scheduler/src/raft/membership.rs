@@ -18,14 +18,14 @@ use tokio::{
 };
 
 use super::{Address, Replica};
-use crate::config::MOST_MEMBERS;
+use crate::config::MAX_MEMBERS;
 
-/// How many election timeouts a newcomer may be silent for. Loading a large dump silences it.
-const NEWCOMER_PATIENCE: u32 = 120;
+/// How many election timeouts a new member may be silent for, as it is while it loads a large dump.
+const MAX_SILENT_ELECTIONS: u32 = 120;
 
 impl Replica {
     pub async fn members(&self) -> Result<MemberList> {
-        self.catch_up().await?;
+        self.read_barrier().await?;
         Ok(self.list())
     }
 
@@ -41,7 +41,7 @@ impl Replica {
                     name: if own { &member.config.name } else { &address.name }.clone(),
                     endpoint: address.endpoint.clone(),
                     voter: members.voter_ids().any(|voter| voter == id),
-                    reachable: member.hears(metrics, id),
+                    reachable: member.has_heard_from(metrics, id),
                     behind: if own { 0 } else { behind },
                 }
             };
@@ -56,15 +56,15 @@ impl Replica {
         })
     }
 
-    /// Makes a blank scheduler a voter, in place of a member of that name if that one is gone.
-    /// For one that is a member already, this records its endpoint.
+    /// Makes an uninitialised scheduler a voter. It replaces a member of the same name, if that one
+    /// is gone. For an existing member, this only records its endpoint.
     pub async fn add_member(&self, name: String, endpoint: String) -> Result<MemberList> {
         check_name(&name)?;
-        let _changing = self.one_change_at_a_time()?;
+        let _changing = self.lock_membership()?;
         let (members, address) = (self.member.membership(), Address { name, endpoint });
         let newcomer = self.member.network.introduce(&address).await?;
         let (id, name) = (newcomer.id, &address.name);
-        if members.get_node(&id).is_none() && !newcomer.blank {
+        if members.get_node(&id).is_none() && !newcomer.uninitialized {
             return Err(Code::Conflict.because(format!(
                 "scheduler {name} has been part of a group; start it with an empty data folder, \
                  and with founders that do not consist of itself alone"
@@ -80,15 +80,15 @@ impl Replica {
 
         let mut replaced = self.named(name);
         replaced.remove(&id);
-        if !self.answering(&replaced).await.is_empty() {
+        if !self.responding(&replaced).await.is_empty() {
             return Err(Code::NameTaken.because(format!(
                 "another scheduler called {name} is a member and answers; remove it first"
             )));
         }
         let mut voters = &self.voters() - &replaced;
-        if voters.insert(id) && voters.len() > MOST_MEMBERS {
+        if voters.insert(id) && voters.len() > MAX_MEMBERS {
             return Err(Code::Conflict
-                .because(format!("a group has at most {MOST_MEMBERS} members; remove one first")));
+                .because(format!("a group has at most {MAX_MEMBERS} members; remove one first")));
         }
         self.check_quorum(&voters, Some(id)).await?;
 
@@ -96,16 +96,16 @@ impl Replica {
         self.change(ChangeMembers::SetNodes(BTreeMap::from([(id, address.clone())]))).await?;
         self.in_term(pin!(self.caught_up(id, name))).await?;
         self.check_quorum(&voters, None).await?;
-        self.seat(voters, replaced).await
+        self.set_voters(voters, replaced).await
     }
 
     /// The leader may remove itself, and then hands over.
     pub async fn remove_member(&self, name: &str) -> Result<MemberList> {
         check_name(name)?;
-        let _changing = self.one_change_at_a_time()?;
+        let _changing = self.lock_membership()?;
         let leaving = self.named(name);
         if leaving.is_empty() {
-            self.catch_up().await?;
+            self.read_barrier().await?;
             return Err(Code::NotFound.because(format!("no member is called {name}")));
         }
         let voters = &self.voters() - &leaving;
@@ -113,7 +113,7 @@ impl Replica {
             return Err(Code::Conflict.because(format!("{name} is the only member that votes")));
         }
         self.check_quorum(&voters, None).await?;
-        self.seat(voters, leaving).await
+        self.set_voters(voters, leaving).await
     }
 
     /// Ends a change that the last leader left half done.
@@ -124,7 +124,7 @@ impl Replica {
         Ok(())
     }
 
-    fn one_change_at_a_time(&self) -> Result<MutexGuard<'_, ()>> {
+    fn lock_membership(&self) -> Result<MutexGuard<'_, ()>> {
         let busy = |_| Code::Conflict.because("another change of members is under way");
         self.changing.try_lock().map_err(busy)
     }
@@ -133,15 +133,15 @@ impl Replica {
         self.member.membership().voter_ids().collect()
     }
 
-    /// Two members have one name while the second replaces the first.
+    /// Returns the members with this name. There are two while one replaces the other.
     fn named(&self, name: &str) -> BTreeSet<u64> {
         let members = self.member.membership();
         let ids = members.nodes().filter(|(_, it)| it.name == name).map(|(id, _)| *id);
         ids.chain((name == self.member.config.name).then_some(self.member.id)).collect()
     }
 
-    /// Asks them now, since heartbeats are slow to miss one that has just died.
-    async fn answering(&self, ids: &BTreeSet<u64>) -> BTreeSet<u64> {
+    /// Probes the members now, since heartbeats are slow to notice one that has just died.
+    async fn responding(&self, ids: &BTreeSet<u64>) -> BTreeSet<u64> {
         let (member, members) = (&self.member, &self.member.membership());
         let answers = ids.iter().map(|&id| async move {
             if id == member.id {
@@ -154,19 +154,19 @@ impl Replica {
     }
 
     async fn check_quorum(&self, voters: &BTreeSet<u64>, just_seen: Option<u64>) -> Result<()> {
-        let mut answering = self.answering(voters).await;
-        answering.extend(just_seen);
-        if answering.len() * 2 > voters.len() {
+        let mut responding = self.responding(voters).await;
+        responding.extend(just_seen);
+        if responding.len() * 2 > voters.len() {
             return Ok(());
         }
         let members = self.member.membership();
-        let silent = voters.difference(&answering).filter_map(|id| members.get_node(id));
+        let silent = voters.difference(&responding).filter_map(|id| members.get_node(id));
         let mut silent: Vec<_> = silent.map(|address| address.name.as_str()).collect();
         silent.sort_unstable();
         Err(Code::Conflict.because(format!(
             "that would leave {} of {} members answering, which is no quorum; \
              first bring back or remove {}",
-            answering.len(),
+            responding.len(),
             voters.len(),
             silent.join(", ")
         )))
@@ -176,14 +176,14 @@ impl Replica {
     async fn caught_up(&self, id: u64, name: &str) -> Result<()> {
         let (member, config) = (&self.member, &self.member.config);
         let mut heard = Instant::now();
-        while heard.elapsed() < config.election_timeout * NEWCOMER_PATIENCE {
+        while heard.elapsed() < config.election_timeout * MAX_SILENT_ELECTIONS {
             let goal = member.metrics(|it| it.last_log_index);
             sleep(config.heartbeat).await;
             let matched = member.metrics(|it| *it.replication.as_ref()?.get(&id)?);
             if matched.index() >= goal {
                 return Ok(());
             }
-            if member.metrics(|it| member.hears(it, id)) {
+            if member.metrics(|it| member.has_heard_from(it, id)) {
                 heard = Instant::now();
             }
         }
@@ -192,7 +192,11 @@ impl Replica {
         )))
     }
 
-    async fn seat(&self, voters: BTreeSet<u64>, leaving: BTreeSet<u64>) -> Result<MemberList> {
+    async fn set_voters(
+        &self,
+        voters: BTreeSet<u64>,
+        leaving: BTreeSet<u64>,
+    ) -> Result<MemberList> {
         let learners = &leaving - &self.voters();
         let changes =
             [ChangeMembers::RemoveNodes(learners), ChangeMembers::ReplaceAllVoters(voters)];

@@ -1,4 +1,4 @@
-//! The ledger inside openraft. Nothing outside this folder knows the library.
+//! The ledger inside openraft. Nothing outside this directory knows the library.
 //!
 //! ```text
 //! Replica ─► Member ─► openraft ─┬─► log ─► disk (sled)
@@ -20,7 +20,7 @@ mod peer;
 pub mod recovery;
 mod replica;
 mod reserve;
-mod standing;
+mod status;
 #[cfg(test)]
 mod tests;
 mod watermark;
@@ -35,16 +35,16 @@ pub use self::{
     member::Member,
     replica::Replica,
 };
-use crate::{feed::Progress, ledger::Refusal};
+use crate::{feed::PendingCall, ledger::Refusal};
 
 openraft::declare_raft_types!(
-    pub Types: D = Proposal, R = Option<Result<Progress, Refusal>>, Node = Address
+    pub Types: D = Proposal, R = Option<Result<PendingCall, Refusal>>, Node = Address
 );
 
 type Membership = openraft::Membership<u64, Address>;
 
-/// An encoded [`Entry`](crate::stored::Entry), which is copied for nothing on its way to the disk
-/// and the other members.
+/// An encoded [`Entry`](crate::stored::Entry), which is cheap to clone on its way to the disk and
+/// the other members.
 #[derive(Clone)]
 pub struct Proposal(Bytes);
 
@@ -68,7 +68,7 @@ pub struct Address {
     endpoint: String,
 }
 
-/// The time as entries carry it.
+/// The wall-clock time, in the form that entries carry.
 pub fn now_ms() -> u64 {
     let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     since_1970.as_millis().try_into().unwrap_or(u64::MAX)

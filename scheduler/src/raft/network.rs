@@ -40,16 +40,16 @@ use super::{
 use crate::{
     Config,
     stored::{
-        DumpPiece, FORMAT, IntroduceRequest, Introduction, TransferRequest, append_reply::Refusal,
+        DumpChunk, FORMAT, IntroduceRequest, MemberInfo, TransferRequest, append_reply::Refusal,
         raft_client::RaftClient,
     },
 };
 
-/// How long a member may take over one batch of entries, or one piece of a dump.
-const STEP_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a member may take over one batch of entries, or one chunk of a dump.
+const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a member may take to load a dump that it has received.
-const LOAD_PATIENCE: Duration = Duration::from_secs(600);
-const PIECE_BYTES: u64 = 256 << 10;
+const LOAD_TIMEOUT: Duration = Duration::from_secs(600);
+const CHUNK_BYTES: u64 = 256 << 10;
 
 type Rpc<T> = Result<T, RPCError<Types>>;
 
@@ -58,21 +58,21 @@ type Rpc<T> = Result<T, RPCError<Types>>;
 pub struct Network {
     dialer: Dialer,
     heartbeat: Duration,
-    patience: Duration,
-    contacts: Arc<Mutex<BTreeMap<u64, Contact>>>,
+    probe_timeout: Duration,
+    peers: Arc<Mutex<BTreeMap<u64, PeerLink>>>,
 }
 
-struct Contact {
+struct PeerLink {
     address: Address,
     link: Result<Link>,
     /// Why the last call failed. Only a change is logged.
-    trouble: Option<String>,
+    last_error: Option<String>,
 }
 
 impl Network {
     pub fn new(config: &Config) -> Self {
-        let (heartbeat, patience) = (config.heartbeat, config.election_timeout * 2);
-        Self { dialer: config.dialer.clone(), heartbeat, patience, contacts: Arc::default() }
+        let (heartbeat, probe_timeout) = (config.heartbeat, config.election_timeout * 2);
+        Self { dialer: config.dialer.clone(), heartbeat, probe_timeout, peers: Arc::default() }
     }
 
     fn link(&self, address: &Address) -> Result<Link> {
@@ -81,18 +81,22 @@ impl Network {
 
     /// Sends all further calls for a member to this address.
     pub fn locate(&self, id: u64, address: &Address) {
-        let mut contacts = self.contacts.lock();
-        if contacts.get(&id).is_none_or(|known| known.address != *address) {
+        let mut peers = self.peers.lock();
+        if peers.get(&id).is_none_or(|known| known.address != *address) {
             let link = self.link(address);
-            contacts.insert(id, Contact { address: address.clone(), link, trouble: None });
+            peers.insert(id, PeerLink { address: address.clone(), link, last_error: None });
         }
     }
 
     /// Asks whoever is at an address who it is.
-    pub async fn introduce(&self, address: &Address) -> Result<Introduction> {
+    pub async fn introduce(&self, address: &Address) -> Result<MemberInfo> {
         let Address { name, endpoint } = address;
         let mut client = RaftClient::new(self.link(address)?);
-        let why = match timeout(self.patience, client.introduce(stamped(IntroduceRequest {}))).await
+        let why = match timeout(
+            self.probe_timeout,
+            client.introduce(with_format_header(IntroduceRequest {})),
+        )
+        .await
         {
             Ok(Ok(reply)) if reply.get_ref().name == *name => return Ok(reply.into_inner()),
             Ok(Ok(reply)) => format!("it is called {:.80}", reply.get_ref().name),
@@ -103,7 +107,7 @@ impl Network {
     }
 }
 
-fn stamped<T>(message: T) -> Request<T> {
+fn with_format_header<T>(message: T) -> Request<T> {
     let mut request = Request::new(message);
     request.metadata_mut().insert(FORMAT_HEADER, FORMAT.into());
     request
@@ -132,15 +136,15 @@ impl Connection {
     where
         F: Future<Output = Result<Response<Out>, Status>>,
     {
-        let link = self.network.contacts.lock()[&self.id].link.clone();
-        let mut request = stamped(message);
+        let link = self.network.peers.lock()[&self.id].link.clone();
+        let mut request = with_format_header(message);
         request.metadata_mut().insert(MEMBER_HEADER, self.id.into());
         let client = RaftClient::new(link.map_err(|error| self.failed(error.message))?);
         let reply = method(client, request).await.map_err(|status| self.refused(status))?;
-        if let Some(contact) = self.network.contacts.lock().get_mut(&self.id)
-            && contact.trouble.take().is_some()
+        if let Some(peer) = self.network.peers.lock().get_mut(&self.id)
+            && peer.last_error.take().is_some()
         {
-            tracing::info!("scheduler {} answers again", contact.address.name);
+            tracing::info!("scheduler {} answers again", peer.address.name);
         }
         Ok(reply.into_inner())
     }
@@ -151,15 +155,15 @@ impl Connection {
 
     fn failed(&self, why: impl ToString) -> Unreachable<Types> {
         let why = why.to_string();
-        if let Some(contact) = self.network.contacts.lock().get_mut(&self.id)
-            && contact.trouble.replace(why.clone()).as_ref() != Some(&why)
+        if let Some(peer) = self.network.peers.lock().get_mut(&self.id)
+            && peer.last_error.replace(why.clone()).as_ref() != Some(&why)
         {
-            tracing::warn!("scheduler {}: {why}", contact.address.name);
+            tracing::warn!("scheduler {}: {why}", peer.address.name);
         }
         Unreachable::new(&AnyError::error(why))
     }
 
-    /// Keeps one batch on its way, and the next grows meanwhile.
+    /// Keeps one batch in flight while the next accumulates.
     ///
     /// No request may be taken before the last is answered. openraft credits an answer to every
     /// request that ends at the same entry, so an old answer could confirm a later read.
@@ -172,7 +176,8 @@ impl Connection {
             let mut outgoing = Some(ReceiverStream::new(outgoing));
             let mut replies = None;
             let mut next = requests.next().await;
-            // The news of a commit can wait for the next entry or heartbeat.
+            // A request that only advances the commit index can wait for the next entry or
+            // heartbeat.
             let mut requests = requests.filter(|request| ready(!request.entries.is_empty()));
             while let Some(request) = next {
                 let last = request.entries.last().map(|it| it.log_id).or(request.prev_log_id);
@@ -187,7 +192,7 @@ impl Connection {
                         Err(status) => Err(self.refused(status)),
                     }
                 };
-                let reply = timeout(STEP_PATIENCE, exchange).await;
+                let reply = timeout(STEP_TIMEOUT, exchange).await;
                 let reply = reply.unwrap_or_else(|_| Err(self.failed("it does not answer")))?;
                 yield match reply.refusal {
                     None => Ok(last),
@@ -196,43 +201,44 @@ impl Connection {
                 };
                 next = if reply.refusal.is_none() { requests.next().await } else { None };
             }
-            // A stream that is dropped open is reset, and HTTP/2 takes many resets for an attack.
+            // Close the stream cleanly. Dropping it would reset it, and HTTP/2 treats many resets
+            // as an attack.
             drop(sender);
             if let Some(mut replies) = replies {
-                tokio::spawn(timeout(STEP_PATIENCE, async move { replies.message().await }));
+                tokio::spawn(timeout(STEP_TIMEOUT, async move { replies.message().await }));
             }
         }
     }
 
-    /// Hands the pieces of a dump to a call, and then gives the call time to end.
-    async fn feed(
+    /// Sends a dump in chunks, and then gives the receiver time to load it.
+    async fn send_dump(
         &self,
         vote: VoteOf<Types>,
         dump: File,
-        pieces: mpsc::Sender<DumpPiece>,
+        chunks: mpsc::Sender<DumpChunk>,
     ) -> Unreachable<Types> {
         let dump = Arc::new(dump);
         loop {
             let dump = dump.clone();
             let read = spawn_blocking(move || {
                 let mut data = Vec::new();
-                (&*dump).take(PIECE_BYTES).read_to_end(&mut data).map(|_| data)
+                (&*dump).take(CHUNK_BYTES).read_to_end(&mut data).map(|_| data)
             });
             let data = match read.await.map_err(io::Error::from).flatten() {
                 Ok(data) if data.is_empty() => break,
                 Ok(data) => data.into(),
                 Err(error) => return self.failed(format!("cannot read the dump for it: {error}")),
             };
-            let piece = DumpPiece { vote: vote.into(), data };
-            match timeout(STEP_PATIENCE, pieces.send(piece)).await {
+            let chunk = DumpChunk { vote: vote.into(), data };
+            match timeout(STEP_TIMEOUT, chunks.send(chunk)).await {
                 Ok(Ok(())) => {}
                 // The call has ended, and will say why.
                 Ok(Err(_)) => break,
                 Err(_) => return self.failed("it has stopped reading the dump"),
             }
         }
-        drop(pieces);
-        tokio::time::sleep(LOAD_PATIENCE).await;
+        drop(chunks);
+        tokio::time::sleep(LOAD_TIMEOUT).await;
         self.failed("it did not load the dump in time")
     }
 }
@@ -297,15 +303,15 @@ impl RaftNetworkV2<Types> for Connection {
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        let (sender, pieces) = mpsc::channel(2);
-        let install = self.call(ReceiverStream::new(pieces), |mut client, it| async move {
+        let (sender, chunks) = mpsc::channel(2);
+        let install = self.call(ReceiverStream::new(chunks), |mut client, it| async move {
             client.install(it).await
         });
         tokio::select! {
             biased;
             closed = cancel => Err(closed.into()),
             vote = install => Ok(SnapshotResponse::new(vote?.into())),
-            failure = self.feed(vote, dump.snapshot, sender) => Err(failure.into()),
+            failure = self.send_dump(vote, dump.snapshot, sender) => Err(failure.into()),
         }
     }
 

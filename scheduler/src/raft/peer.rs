@@ -14,7 +14,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{Member, Types, dump, founding::how_to_replace, unavailable};
 use crate::stored::{
-    AppendReply, AppendRequest, DumpPiece, FORMAT, IntroduceRequest, Introduction, OLDEST_FORMAT,
+    AppendReply, AppendRequest, DumpChunk, FORMAT, IntroduceRequest, MemberInfo, OLDEST_FORMAT,
     TransferReply, TransferRequest, Vote, VoteReply, VoteRequest,
     append_reply::Refusal,
     raft_server::{Raft, RaftServer},
@@ -28,17 +28,17 @@ const MESSAGE_BYTES: usize = 64 << 20;
 type Reply<T> = Result<Response<T>, Status>;
 
 impl Member {
-    pub fn service(self: Arc<Self>) -> RaftServer<Peers> {
-        RaftServer::new(Peers(self)).max_decoding_message_size(MESSAGE_BYTES)
+    pub fn service(self: Arc<Self>) -> RaftServer<RaftService> {
+        RaftServer::new(RaftService(self)).max_decoding_message_size(MESSAGE_BYTES)
     }
 }
 
 #[derive(Clone)]
-pub struct Peers(Arc<Member>);
+pub struct RaftService(Arc<Member>);
 
-impl Peers {
-    /// Refuses all but a scheduler whose entries this release understands.
-    fn greet<T>(&self, request: &Request<T>) -> Result<Peer> {
+impl RaftService {
+    /// Refuses any caller except a scheduler whose format this release can read.
+    fn check_peer<T>(&self, request: &Request<T>) -> Result<Peer> {
         let peer = Peer::of(request);
         peer.admit("/coppice.scheduler.v1.Raft/")?;
         let format = header(request, FORMAT_HEADER)?;
@@ -58,8 +58,8 @@ impl Peers {
     }
 
     /// Also refuses a call for another member, such as the one that had this name and lost its data.
-    fn admit<T>(&self, request: &Request<T>) -> Result<Peer> {
-        let peer = self.greet(request)?;
+    fn check_receiver<T>(&self, request: &Request<T>) -> Result<Peer> {
+        let peer = self.check_peer(request)?;
         if header(request, MEMBER_HEADER)? != self.0.id {
             return Err(self.refuse(how_to_replace(&self.0.config.name)));
         }
@@ -67,12 +67,12 @@ impl Peers {
     }
 
     fn refuse(&self, why: String) -> Error {
-        self.0.complain(&why);
+        self.0.warn_once(&why);
         Code::Conflict.because(why)
     }
 
-    /// Refuses a vote in another member's name. One that this member has yet to hear of may be
-    /// any scheduler.
+    /// Refuses a vote cast in another member's name. Any scheduler may use an id that this member
+    /// does not know yet.
     fn check_voter(&self, peer: &Peer, vote: Vote) -> Result<()> {
         match self.0.membership().get_node(&vote.leader) {
             Some(known) if !known.endpoint.is_empty() => peer.must_be(Role::Scheduler, &known.name),
@@ -113,19 +113,19 @@ async fn on_disk<T: Send + 'static>(
 }
 
 #[tonic::async_trait]
-impl Raft for Peers {
+impl Raft for RaftService {
     type AppendStream = BoxStream<'static, Result<AppendReply, Status>>;
 
-    async fn introduce(&self, request: Request<IntroduceRequest>) -> Reply<Introduction> {
-        self.greet(&request)?;
-        Ok(Response::new(self.0.introduction().await?))
+    async fn introduce(&self, request: Request<IntroduceRequest>) -> Reply<MemberInfo> {
+        self.check_peer(&request)?;
+        Ok(Response::new(self.0.info().await?))
     }
 
     async fn append(
         &self,
         request: Request<Streaming<AppendRequest>>,
     ) -> Reply<Self::AppendStream> {
-        let (this, peer) = (self.clone(), self.admit(&request)?);
+        let (this, peer) = (self.clone(), self.check_receiver(&request)?);
         let mut requests = request.into_inner();
         let replies = async_stream::try_stream! {
             while let Some(request) = requests.message().await? {
@@ -136,19 +136,19 @@ impl Raft for Peers {
     }
 
     async fn pre_vote(&self, request: Request<VoteRequest>) -> Reply<VoteReply> {
-        self.check_voter(&self.admit(&request)?, request.get_ref().vote)?;
+        self.check_voter(&self.check_receiver(&request)?, request.get_ref().vote)?;
         let reply = self.0.raft.pre_vote(request.into_inner().into()).await;
         Ok(Response::new(reply.map_err(unavailable)?.into()))
     }
 
     async fn request_vote(&self, request: Request<VoteRequest>) -> Reply<VoteReply> {
-        self.check_voter(&self.admit(&request)?, request.get_ref().vote)?;
+        self.check_voter(&self.check_receiver(&request)?, request.get_ref().vote)?;
         let reply = self.0.raft.vote(request.into_inner().into()).await;
         Ok(Response::new(reply.map_err(unavailable)?.into()))
     }
 
     async fn transfer(&self, request: Request<TransferRequest>) -> Reply<TransferReply> {
-        self.check_voter(&self.admit(&request)?, request.get_ref().vote)?;
+        self.check_voter(&self.check_receiver(&request)?, request.get_ref().vote)?;
         let TransferRequest { vote, successor, last } = request.into_inner();
         let request = TransferLeaderRequest::new(vote.into(), successor, last.map(Into::into));
         let taken = self.0.raft.handle_transfer_leader(request).await.map_err(unavailable)?;
@@ -156,18 +156,19 @@ impl Raft for Peers {
         Ok(Response::new(TransferReply {}))
     }
 
-    async fn install(&self, request: Request<Streaming<DumpPiece>>) -> Reply<Vote> {
-        let peer = self.admit(&request)?;
-        let (mut pieces, state) = (request.into_inner(), self.0.state.clone());
+    async fn install(&self, request: Request<Streaming<DumpChunk>>) -> Reply<Vote> {
+        let peer = self.check_receiver(&request)?;
+        let (mut chunks, state) = (request.into_inner(), self.0.state.clone());
         let mut spool = on_disk(move || state.file.spool()).await?;
         let mut vote = None;
-        while let Some(piece) = pieces.message().await? {
-            self.check_voter(&peer, *vote.insert(piece.vote))?;
-            spool = on_disk(move || spool.write_all(&piece.data).map(|()| spool)).await?;
+        while let Some(chunk) = chunks.message().await? {
+            self.check_voter(&peer, *vote.insert(chunk.vote))?;
+            spool = on_disk(move || spool.write_all(&chunk.data).map(|()| spool)).await?;
         }
         let vote = vote.filter(|vote| vote.committed);
         let vote = vote.ok_or_else(|| invalid("only an elected leader sends a dump"))?;
-        // Raft stops for good if the machine refuses a dump, so a short or damaged one ends here.
+        // Raft stops permanently if the machine refuses a dump, so a short or damaged one ends
+        // here.
         let mut snapshot = spool.file;
         let verify = move || dump::verify(&mut snapshot).map(|meta| Snapshot { meta, snapshot });
         let reply = self.0.raft.install_full_snapshot(vote.into(), on_disk(verify).await?).await;

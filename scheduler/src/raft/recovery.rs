@@ -1,4 +1,5 @@
-//! A ledger outside any group: on its way to a backup, and from one into a new group.
+//! Handles a ledger outside any Raft group: for writing a backup, and for seeding a new group from
+//! one.
 
 use std::{
     collections::BTreeMap,
@@ -29,7 +30,7 @@ use crate::{
     stored::{self, Entry},
 };
 
-/// A dump that the first founder founds the group with, in place of an empty ledger.
+/// The file with a restored dump, from which the first founder bootstraps the group.
 const SEED: &str = "restored";
 
 pub fn encode(out: impl Write, sections: &Sections) -> io::Result<()> {
@@ -40,8 +41,8 @@ pub fn decode(input: impl Read) -> io::Result<Ledger> {
     Ledger::load(dump::read(input)?)
 }
 
-/// All that a stopped member holds. That may include entries that were never committed, but whose
-/// callers were told that they might yet be.
+/// Rebuilds the ledger from a stopped member's directory. It may include entries that were never
+/// committed, but their callers were told that they might still take effect.
 pub async fn salvage(dir: &Path) -> io::Result<Ledger> {
     if !dir.join(LOG_DIR).try_exists()? {
         return Err(io::Error::other("it holds no log"));
@@ -62,7 +63,7 @@ pub async fn salvage(dir: &Path) -> io::Result<Ledger> {
     Ok(ledger)
 }
 
-/// Makes the folder, and checks that no member has lived in it.
+/// Creates the directory, and checks that no member has used it.
 pub fn prepare(dir: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
     for name in [LOG_DIR, WATERMARK_FILE, "ledger"] {
@@ -75,12 +76,12 @@ pub fn prepare(dir: &Path) -> io::Result<()> {
     std::path::absolute(dir)?.parent().map_or(Ok(()), sync_path)
 }
 
-pub fn plant(dir: &Path, ledger: &Ledger) -> io::Result<()> {
+pub fn write_seed(dir: &Path, ledger: &Ledger) -> io::Result<()> {
     dump::write_file(dir, SEED, &Meta::default(), &ledger.dump())
 }
 
-/// For a member that has voted. A crash may have come between that and the rest of its founding.
-pub(super) fn check_founded(dir: &Path, has_members: bool) -> io::Result<()> {
+/// For a member that has voted, checks that no crash interrupted its bootstrap from a seed.
+pub(super) fn check_bootstrapped(dir: &Path, has_members: bool) -> io::Result<()> {
     match (dir.join(SEED).try_exists()?, has_members) {
         (false, _) => Ok(()),
         (true, true) => fs::remove_file(dir.join(SEED)),
@@ -91,9 +92,12 @@ pub(super) fn check_founded(dir: &Path, has_members: bool) -> io::Result<()> {
 }
 
 impl Member {
-    /// Founds the group on a planted ledger, if there is one. It is taken as the dump of a leader
-    /// that never was, so the other founders find no entries to copy, and are sent the dump.
-    pub(super) async fn sprout(&self, members: &BTreeMap<u64, Address>) -> io::Result<bool> {
+    /// Bootstraps the group from the seed file, if there is one. The seed is installed as if a
+    /// leader had sent it, so the other founders find no entries to copy and are sent the dump.
+    pub(super) async fn bootstrap_from_seed(
+        &self,
+        members: &BTreeMap<u64, Address>,
+    ) -> io::Result<bool> {
         let seed = self.config.data_dir.join(SEED);
         let snapshot = match File::open(&seed) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),

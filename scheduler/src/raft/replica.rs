@@ -1,4 +1,4 @@
-//! The ledger as its leader reads and writes it, for one term of office.
+//! The ledger as its leader reads and writes it, for one term.
 
 use std::{
     pin::{Pin, pin},
@@ -27,12 +27,13 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{Member, Proposal, Types, now_ms, unavailable};
 use crate::{
-    feed::{Feed, Progress},
+    feed::{Feed, PendingCall},
     ledger::{Ledger, Refusal},
     stored::{Command, Entry, Idempotency},
 };
 
-/// Once its term is over it adds no entry and confirms no read, even if its member leads again.
+/// Once its term is over, a replica adds no entry and confirms no read, even if its member leads
+/// again.
 pub struct Replica {
     pub feed: Arc<Feed>,
     pub(super) member: Arc<Member>,
@@ -59,9 +60,10 @@ impl Replica {
             round_confirmed: Mutex::new(0),
         };
         let settle = async {
-            replica.catch_up().await?;
-            // This member may have led before in this very term of Raft's, with entries in flight.
-            // The metrics list them all by now, as the round above came after them.
+            replica.read_barrier().await?;
+            // This member may have led earlier in the same Raft term, and may have entries in
+            // flight. The metrics include them all by now, because the barrier above came after
+            // them.
             let last = replica.member.metrics(|it| it.last_log_index);
             let wait = replica.member.raft.wait(None);
             wait.applied_index_at_least(last, "taking office").await.map_err(unavailable)?;
@@ -72,16 +74,16 @@ impl Replica {
             settled = settle => settled?,
             () = replica.deposed() => return Err(term_over()),
         }
-        replica.feed.forget_vacated(Duration::ZERO);
+        replica.feed.expire_pending_cleanups(Duration::ZERO);
         Ok(Arc::new(replica))
     }
 
-    /// Raft's term. One leader after another may have the same.
+    /// The Raft term. Successive `Leader`s on one member may share it.
     pub fn term(&self) -> u64 {
         self.leader.term
     }
 
-    /// Those of the group's members.
+    /// The endpoints of the group's members.
     pub fn endpoints(&self) -> watch::Receiver<Vec<String>> {
         self.member.endpoints.subscribe()
     }
@@ -107,12 +109,13 @@ impl Replica {
         self.over.run_until_cancelled(watch).await;
     }
 
-    /// Fails all that waits. Whatever was proposed has reached Raft when this returns.
+    /// Ends the term and fails every waiting call. Everything proposed has reached Raft when this
+    /// returns.
     pub async fn end(&self) {
         self.over.cancel();
         self.proposing.close();
         self.proposing.wait().await;
-        self.feed.hang_up();
+        self.feed.fail_pending_calls();
     }
 
     pub fn is_over(&self) -> bool {
@@ -132,11 +135,12 @@ impl Replica {
         term_over()
     }
 
-    /// Returns once the ledger holds all that was committed before the call, and a quorum has
-    /// said since the call that this member leads. Those who arrive during a round share the next.
-    pub async fn catch_up(&self) -> Result<()> {
+    /// Waits until the ledger holds everything committed before the call, and a quorum has
+    /// confirmed since the call that this member leads. Callers that arrive during a round share
+    /// the next one.
+    pub async fn read_barrier(&self) -> Result<()> {
         let too_early = self.rounds_begun.load(SeqCst);
-        // Boxed, as every call's future would otherwise carry room for what few calls need.
+        // Boxed, so that this rarely used state does not enlarge every call's future.
         let mut confirm = Box::pin(async {
             let mut confirmed = self.round_confirmed.lock().await;
             while *confirmed <= too_early {
@@ -155,20 +159,20 @@ impl Replica {
 
     /// A linearizable read.
     pub async fn read<T>(&self, read: impl FnOnce(&Ledger) -> T) -> Result<T> {
-        self.catch_up().await?;
-        Ok(self.peek(read))
+        self.read_barrier().await?;
+        Ok(self.read_local(read))
     }
 
-    /// Reads what this member has applied so far.
-    pub fn peek<T>(&self, read: impl FnOnce(&Ledger) -> T) -> T {
+    /// Reads what this member has applied so far, which may be stale.
+    pub fn read_local<T>(&self, read: impl FnOnce(&Ledger) -> T) -> T {
         read(&self.member.state.ledger.read())
     }
 
-    /// Joins the first call that had this one's idempotency key.
-    pub fn recall(&self, call: &Call) -> Result<Option<Progress>> {
+    /// Joins the earlier call with the same idempotency key, if there was one.
+    pub fn find_original_call(&self, call: &Call) -> Result<Option<PendingCall>> {
         let Some(claim) = idempotency(call) else { return Ok(None) };
-        self.peek(|ledger| {
-            let first = ledger.recall(&call.tenant, &claim).transpose()?;
+        self.read_local(|ledger| {
+            let first = ledger.find_original_call(&call.tenant, &claim).transpose()?;
             Ok(first.map(|outcome| self.feed.follow(outcome)))
         })
     }
@@ -178,7 +182,7 @@ impl Replica {
         &self,
         call: &Call,
         command: Command,
-    ) -> impl Future<Output = Result<Option<Progress>>> + use<'_> {
+    ) -> impl Future<Output = Result<Option<PendingCall>>> + use<'_> {
         let entry = Entry {
             now_ms: now_ms(),
             tenant: call.tenant.clone(),
@@ -188,36 +192,38 @@ impl Replica {
         };
         // Encoded at once, so that the future does not hold the command.
         let proposal = Proposal(entry.encode_to_vec().into());
-        let origin = self.feed.origins.expect(&proposal.0, call);
+        let origin = self.feed.traces.expect(&proposal.0, call);
         async move {
             let _held = (self.proposing.token(), origin);
             match Phase::Commit.of(self.in_term(pin!(self.write(proposal)))).await? {
-                Some(Ok(progress)) => Ok(Some(progress)),
+                Some(Ok(pending)) => Ok(Some(pending)),
                 Some(Err(Refusal::Error(error))) => Err(error),
                 Some(Err(Refusal::Outdated)) | None => Ok(None),
             }
         }
     }
 
-    async fn write(&self, proposal: Proposal) -> Result<Option<Result<Progress, Refusal>>> {
+    async fn write(&self, proposal: Proposal) -> Result<Option<Result<PendingCall, Refusal>>> {
         loop {
             let (responder, outcome) = ProgressResponder::complete_only();
             let write = self.member.raft.write(proposal.clone()).with_leader(self.leader);
             write.responder(responder).await.map_err(unavailable)?;
             match outcome.await.map_err(unavailable)? {
                 Ok(applied) => return Ok(applied.data),
-                // The entry was not taken, as the quorum is slow. It answers, or the term ends.
+                // The entry was refused because the quorum is slow. Wait until it answers or the
+                // term ends.
                 Err(ClientWriteError::ForwardToLeader(refusal))
                     if refusal.reason == ForwardReason::LeaseExpired =>
                 {
-                    self.catch_up().await?;
+                    self.read_barrier().await?;
                 }
                 Err(_) => return Err(self.resign()),
             }
         }
     }
 
-    /// Commits a command of the scheduler's own, which rests on no plan and begins no call.
+    /// Commits one of the scheduler's own commands, which has no plan to recheck and no caller to
+    /// answer.
     pub async fn commit(&self, command: Command) -> Result<()> {
         self.propose(&Call::default(), command).await.map(drop)
     }

@@ -1,7 +1,7 @@
-//! Keeps room for the log, so that a scheduler on a full disk can still commit a delete.
+//! Keeps space for the log, so that a scheduler on a full disk can still commit a delete.
 //!
-//! sled does not recover from a failed write, so the room must be there beforehand. It cannot be
-//! left free either, since a guest that waits for room on the same disk would take it. So blocks
+//! sled does not recover from a failed write, so the space must be there beforehand. It cannot be
+//! left free either, since a guest that waits for space on the same disk would take it. So blocks
 //! are allocated past the end of sled's main file, and a reserve file lends its own for the length
 //! of each write. A filesystem that cannot allocate ahead gets neither.
 
@@ -36,7 +36,7 @@ pub struct Reserve {
 impl Reserve {
     pub fn open(path: &Path, main_file: PathBuf) -> io::Result<Self> {
         let file = File::options().write(true).create(true).truncate(false).open(path)?;
-        // A copy of the folder has a hole in place of the blocks.
+        // A copied directory may have a sparse file here, which reserves nothing.
         let found = file.metadata()?;
         if found.blocks() * 512 < found.len() {
             file.set_len(0)?;
@@ -44,8 +44,8 @@ impl Reserve {
         Ok(Self { file, main_file, disk_full: false.into() })
     }
 
-    /// Runs a write to sled with room for it.
-    pub fn with_room<T>(&self, write: impl FnOnce() -> T) -> io::Result<T> {
+    /// Runs a write to sled with space for it.
+    pub fn with_space<T>(&self, write: impl FnOnce() -> T) -> io::Result<T> {
         let mut was_full = self.disk_full.lock();
         let (mut held, is_full) =
             (self.file.metadata()?.len(), free_bytes(&self.file)? < HEADROOM_BYTES);
@@ -84,7 +84,7 @@ fn allocate(file: &File, mode: FallocateFlags, offset: u64, len: u64) -> io::Res
     Ok(fallocate(file, mode, offset.cast_signed(), len.cast_signed())?)
 }
 
-/// The room on the filesystem that holds `file`.
+/// The space on the filesystem that holds `file`.
 pub fn free_bytes(file: &File) -> io::Result<u64> {
     let stats = fstatvfs(file)?;
     Ok(stats.blocks_available() * stats.fragment_size())

@@ -45,7 +45,7 @@ impl Member {
     }
 
     /// What it has applied so far, whether or not it leads.
-    pub fn peek<T>(&self, read: impl FnOnce(&Ledger) -> T) -> T {
+    pub fn read_local<T>(&self, read: impl FnOnce(&Ledger) -> T) -> T {
         read(&self.state.ledger.read())
     }
 
@@ -58,8 +58,8 @@ impl Member {
         self.id
     }
 
-    pub fn complaint(&self) -> String {
-        self.complaint.lock().clone()
+    pub fn last_warning(&self) -> String {
+        self.last_warning.lock().clone()
     }
 
     pub async fn campaign(&self) {
@@ -67,7 +67,7 @@ impl Member {
     }
 
     pub async fn has_never_voted(&self) -> bool {
-        self.is_blank().await.unwrap()
+        self.is_uninitialized().await.unwrap()
     }
 }
 
@@ -104,7 +104,7 @@ async fn condemn(replica: &Replica, name: &str) {
     replica.commit(Command::Condemn(Objects { names: vec![name.into()] })).await.unwrap();
 }
 
-/// The files in a data folder's `log` and in its `blobs`, with their lengths.
+/// The files in a data directory's `log` and in its `blobs`, with their lengths.
 fn files(dir: &Path) -> HashMap<PathBuf, u64> {
     let dir = &dir.join("log");
     let entries = fs::read_dir(dir).unwrap().chain(fs::read_dir(dir.join("blobs")).unwrap());
@@ -242,9 +242,11 @@ async fn old_entries_come_from_the_disk_in_pages_and_purged_ones_never() {
 }
 
 #[tokio::test]
-async fn a_folder_keeps_its_id_and_a_new_one_draws_another() {
+async fn a_directory_keeps_its_id_and_a_new_one_draws_another() {
     let (first, second) = (tempdir().unwrap(), tempdir().unwrap());
-    let id = async |dir: &TempDir| open(dir.path(), sync_path).unwrap().identify().await.unwrap();
+    let id = async |dir: &TempDir| {
+        open(dir.path(), sync_path).unwrap().load_or_create_id().await.unwrap()
+    };
     assert_eq!(id(&first).await, id(&first).await);
     assert_ne!(id(&first).await, id(&second).await);
 }
@@ -256,7 +258,7 @@ async fn a_replica_whose_term_is_over_stays_out_when_its_member_leads_again() {
     old.end().await;
     let new = member.lead().await.unwrap();
     old.commit(Command::Condemn(Objects { names: vec!["late".into()] })).await.unwrap_err();
-    old.catch_up().await.unwrap_err();
+    old.read_barrier().await.unwrap_err();
     condemn(&new, "timely").await;
     assert_eq!(new.read(|ledger| ledger.header.revision).await.unwrap(), 1);
     member.shutdown().await;
@@ -269,13 +271,13 @@ async fn a_restart_joins_the_dump_and_the_log_after_it() {
     condemn(&replica, "dumped").await;
     replica.dump().await;
     condemn(&replica, "logged").await;
-    let before = replica.peek(Ledger::dump);
+    let before = replica.read_local(Ledger::dump);
     member.shutdown().await;
     drop((member, replica));
 
     let (member, replica) = Member::alone(dir.path()).await;
-    assert_eq!(replica.peek(|ledger| ledger.condemned.all().count()), 2);
-    assert_eq!(replica.peek(Ledger::dump), before);
+    assert_eq!(replica.read_local(|ledger| ledger.condemned.all().count()), 2);
+    assert_eq!(replica.read_local(Ledger::dump), before);
     member.shutdown().await;
 }
 
@@ -303,10 +305,10 @@ async fn a_dump_that_is_damaged_or_in_an_unknown_format_is_refused() {
         (changed(sound.len() - 40), "damaged"),
         (sound[..sound.len() - 40].to_vec(), "damaged"),
     ];
-    for (bytes, complaint) in cases {
+    for (bytes, expected) in cases {
         fs::write(&path, bytes).unwrap();
         let error = Machine::open(dir.path()).err().unwrap().to_string();
-        assert!(error.contains(complaint), "{error}");
+        assert!(error.contains(expected), "{error}");
     }
 }
 
@@ -329,7 +331,7 @@ async fn a_log_with_entries_and_no_member_id_is_refused() {
     let dir = tempdir().unwrap();
     let mut log = open(dir.path(), sync_path).unwrap();
     log.blocking_append([entry(0, 1)]).await.unwrap();
-    let error = log.identify().await.unwrap_err().to_string();
+    let error = log.load_or_create_id().await.unwrap_err().to_string();
     assert!(error.contains("id is missing"), "{error}");
 }
 
@@ -338,7 +340,7 @@ async fn last_index(dir: &Path) -> io::Result<Option<u64>> {
     Ok(open(dir, sync_path)?.get_log_state().await?.last_log_id.map(|id| id.index))
 }
 
-/// A copy of an open log's folder, which is what a kill would leave.
+/// A copy of an open log's directory, which is what a kill would leave.
 fn crash_image(dir: &Path) -> TempDir {
     let image = tempdir().unwrap();
     fs::create_dir_all(image.path().join("log/blobs")).unwrap();

@@ -27,7 +27,7 @@ const SYNC_INTERVAL: Duration = Duration::from_millis(100);
 pub struct Watermark {
     tree: sled::Tree,
     file: File,
-    /// The last that was written to sled.
+    /// The last sync number that was written to sled.
     number: u64,
     wake_syncer: mpsc::SyncSender<()>,
 }
@@ -46,7 +46,7 @@ impl Watermark {
                 "it has lost writes that it acknowledged, and ends at sync {number} of {acknowledged}"
             )));
         }
-        // The file gets its block now, while the caller has made room.
+        // The file gets its block now, while the caller has made space.
         if len == 0 {
             file.write_all_at(&encode(0), 0)?;
         }
@@ -63,13 +63,13 @@ impl Watermark {
         Ok(Self { tree, file, number, wake_syncer })
     }
 
-    /// Comes after the writes that a sync is for, and before the sync.
+    /// Call this after the writes that a sync covers, and before the sync.
     pub fn begin_sync(&mut self) -> io::Result<()> {
         self.number += 1;
         Ok(self.tree.insert(KEY, encode(self.number)).map(drop)?)
     }
 
-    /// Comes after the sync, and before its writes are acknowledged.
+    /// Call this after the sync, and before its writes are acknowledged.
     pub fn end_sync(&self) -> io::Result<()> {
         self.file.write_all_at(&encode(self.number), 0)?;
         // If the channel is full, a sync is due anyway.
@@ -78,7 +78,7 @@ impl Watermark {
     }
 }
 
-/// The error for a log that must not be used, with the ways on.
+/// The error for a damaged log, which tells the operator how to recover.
 pub fn damaged(how: impl std::fmt::Display) -> io::Error {
     let message = format!(
         "the log is damaged ({how}), so this scheduler must not vote. To replace it, empty the \

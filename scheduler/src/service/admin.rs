@@ -1,4 +1,4 @@
-//! What ingress nodes call on behalf of admin keys, which they have checked.
+//! The `Admin` service. The ingress has already checked that the caller has an admin key.
 
 use coppice_proto::cluster::{
     ApiKey, ApiKeys, Backup, BackupRequest, Backups, Classes, Empty, FleetStatus, KeyRequest,
@@ -8,7 +8,7 @@ use coppice_proto::cluster::{
 use tonic::Request;
 
 use super::{Reply, Service};
-use crate::stored::worker::Duty;
+use crate::stored::worker::AdminState;
 
 #[tonic::async_trait]
 impl Admin for Service {
@@ -17,13 +17,17 @@ impl Admin for Service {
     }
 
     async fn cordon(&self, request: Request<WorkerRequest>) -> Reply<WorkerChange> {
-        self.run(request, async |leader, _, it| leader.drainer.set_duty(&it, Duty::Cordoned).await)
-            .await
+        self.run(request, async |leader, _, it| {
+            leader.drainer.set_admin_state(&it, AdminState::Cordoned).await
+        })
+        .await
     }
 
     async fn uncordon(&self, request: Request<WorkerRequest>) -> Reply<WorkerChange> {
-        self.run(request, async |leader, _, it| leader.drainer.set_duty(&it, Duty::Serving).await)
-            .await
+        self.run(request, async |leader, _, it| {
+            leader.drainer.set_admin_state(&it, AdminState::Serving).await
+        })
+        .await
     }
 
     async fn drain(&self, request: Request<WorkerRequest>) -> Reply<WorkerChange> {

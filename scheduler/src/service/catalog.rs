@@ -1,4 +1,4 @@
-//! What ingress nodes call about templates.
+//! The `Catalog` service, which the ingress calls for templates and builds.
 
 use coppice_proto::cluster::{
     Build, BuildFile, BuildFilePart, BuildLog, BuildName, Builds, Empty, ReadBuildRequest,
@@ -58,7 +58,7 @@ impl Catalog for Service {
         .await
     }
 
-    /// As a read, since it need not go on without its caller, nor hold up a change of leader.
+    /// Runs as a read, so that it ends with its caller and does not delay a change of leader.
     async fn put_build_file(&self, request: Request<Streaming<BuildFilePart>>) -> Reply<BuildFile> {
         self.read(request, async |leader, call, it| {
             leader.build_files.put_build_file(&call, it).await

@@ -1,4 +1,4 @@
-//! What workers call.
+//! The `Fleet` service, which workers call.
 
 use coppice_mesh::Peer;
 use coppice_proto::cluster::{

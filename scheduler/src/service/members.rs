@@ -1,4 +1,4 @@
-//! What ingress nodes call for an admin who changes the group.
+//! The `Members` service, with which an admin changes the Raft group.
 
 use coppice_proto::cluster::{
     AddMemberRequest, Empty, MemberList, MemberRequest, members_server::Members,

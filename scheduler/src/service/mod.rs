@@ -20,9 +20,9 @@ use coppice_proto::{
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status, service::Routes};
 
-use crate::{feed::stopping, leader::Leader, office::Office};
+use crate::{feed::stopping, leader::Leader, leadership::Leadership};
 
-/// Of an idempotency key and its digest, which are stored, and of what names the request.
+/// The length limit for an idempotency key, its digest, a trace context and a request id.
 const CONTEXT_BYTES: usize = 255;
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -30,12 +30,12 @@ type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
 #[derive(Clone)]
 struct Service {
-    office: Arc<Office>,
+    leadership: Arc<Leadership>,
 }
 
-pub fn routes(office: Arc<Office>) -> Routes {
-    let service = Service { office };
-    Routes::new(service.office.member.clone().service())
+pub fn routes(leadership: Arc<Leadership>) -> Routes {
+    let service = Service { leadership };
+    Routes::new(service.leadership.member.clone().service())
         .add_service(MembersServer::new(service.clone()))
         .add_service(AdminServer::new(service.clone()))
         .add_service(SchedulerServer::new(service.clone()))
@@ -44,13 +44,13 @@ pub fn routes(office: Arc<Office>) -> Routes {
 }
 
 impl Service {
-    /// Sends the caller elsewhere, which is right only if its call has had no effect.
+    /// Redirects the caller to the leader. Use this only if the call has had no effect.
     fn redirect(&self) -> Status {
-        not_leader(self.office.member.leader_endpoint().as_deref())
+        not_leader(self.leadership.member.leader_endpoint().as_deref())
     }
 
     async fn leader(&self) -> Result<Arc<Leader>, Status> {
-        self.office.leader().await.map(|(leader, _)| leader).map_err(|_| self.redirect())
+        self.leadership.leader().await.map(|(leader, _)| leader).map_err(|_| self.redirect())
     }
 
     /// Runs a call in a task of its own, so that it takes effect even if the caller hangs up.
@@ -64,9 +64,9 @@ impl Service {
         F: Future<Output = Result<Out>> + Send + 'static,
     {
         let mut call = context(&request)?;
-        let (leader, _running) = self.office.leader().await.map_err(|_| self.redirect())?;
+        let (leader, _running) = self.leadership.leader().await.map_err(|_| self.redirect())?;
         let span = span::begin(&request, &mut call);
-        // Boxed at once, since each future that wraps it would hold a copy of its kilobytes.
+        // Box the future now, since each wrapper would otherwise hold a copy of its kilobytes.
         let work = Box::pin(work(leader.clone(), call, request.into_inner()));
         Ok(Response::new(leader.detach(span::within(span, work)).await?))
     }
@@ -88,7 +88,8 @@ impl Service {
         }
     }
 
-    /// Ends in an error with the term, so that no reader takes a part for the whole.
+    /// Wraps a stream so that it fails when the term ends. A reader then cannot mistake a part for
+    /// the whole.
     fn stream<T: Send + 'static>(
         &self,
         leader: &Leader,

@@ -1,4 +1,4 @@
-//! What ingress nodes call. They have checked the client's key, and whether it is an admin's.
+//! The `Scheduler` service. The ingress has already checked the client's API key and its rights.
 
 use coppice_proto::{
     Call,
@@ -137,7 +137,7 @@ impl Scheduler for Service {
     async fn get_snapshot(&self, request: Request<SnapshotRequest>) -> Reply<Snapshot> {
         self.read(request, async |leader, call, it| {
             let found = leader.replica.read(|ledger| ledger.snapshot(&call.tenant, &it.snapshot));
-            Ok(found.await??.about)
+            Ok(found.await??.info)
         })
         .await
     }

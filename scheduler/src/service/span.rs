@@ -6,7 +6,8 @@ use futures::FutureExt;
 use tonic::{Request, codegen::http::Uri};
 use tracing::{Instrument, Span};
 
-/// Leaves the span's own context in `call`. Heartbeats and the like bring none, and get no span.
+/// Starts a span, and puts its context in `call`. Calls without a trace context, such as
+/// heartbeats, get no span.
 pub fn begin<T>(request: &Request<T>, call: &mut Call) -> Span {
     if call.traceparent.is_empty() {
         return Span::none();

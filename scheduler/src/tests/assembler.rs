@@ -1,4 +1,4 @@
-//! The stand-in worker's builds. A "Dockerfile" is its steps' keys, one a line.
+//! The fake worker's builds. A "Dockerfile" is its steps' keys, one a line.
 
 use coppice_proto::cluster::{
     assembly_event::{Kind, StepResult, Wanted},
@@ -9,7 +9,7 @@ use tonic::{Response, Status};
 
 use super::*;
 
-pub struct Assembler(pub Arc<StandIn>);
+pub struct Assembler(pub Arc<FakeWorker>);
 
 #[tonic::async_trait]
 impl Assembly for Assembler {

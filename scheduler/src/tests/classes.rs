@@ -1,14 +1,14 @@
 //! Workers that move to another release of their VMM.
 
-use super::{stand_in::class, *};
+use super::{fake_worker::class, *};
 
 fn newer() -> Class {
     Class { format: "2".into(), ..class() }
 }
 
-impl Rig {
+impl TestCluster {
     async fn upgrade(&mut self, older_classes: Vec<Class>) {
-        self.worker.leave();
+        self.worker.disconnect();
         let upgraded =
             |hello: &mut Hello| (hello.class, hello.older_classes) = (Some(newer()), older_classes);
         self.worker = self.add_worker("stand-in", upgraded).await;
@@ -25,32 +25,32 @@ impl Rig {
 
 #[tokio::test]
 async fn memory_restores_for_as_long_as_a_worker_keeps_its_release() {
-    let mut rig = Rig::new().await;
-    rig.create("old").await;
-    rig.suspend("old").await.unwrap();
+    let mut cluster = TestCluster::new().await;
+    cluster.create("old").await;
+    cluster.suspend("old").await.unwrap();
 
-    rig.upgrade(vec![]).await;
-    assert_eq!(rig.classes().await, [(String::new(), 1, 1, 0)]);
-    assert_eq!(rig.resume("old").await.unwrap_err().code, Code::NoCompatibleWorker);
+    cluster.upgrade(vec![]).await;
+    assert_eq!(cluster.classes().await, [(String::new(), 1, 1, 0)]);
+    assert_eq!(cluster.resume("old").await.unwrap_err().code, Code::NoCompatibleWorker);
 
-    rig.upgrade(vec![class()]).await;
-    rig.resume("old").await.unwrap();
-    rig.create("new").await;
-    assert_eq!(rig.classes().await, [(String::new(), 1, 1, 1), ("2".into(), 0, 1, 1)]);
+    cluster.upgrade(vec![class()]).await;
+    cluster.resume("old").await.unwrap();
+    cluster.create("new").await;
+    assert_eq!(cluster.classes().await, [(String::new(), 1, 1, 1), ("2".into(), 0, 1, 1)]);
 }
 
 #[tokio::test]
 async fn a_vm_keeps_its_class_when_its_worker_changes() {
-    let mut rig = Rig::new().await;
-    rig.create("restored").await;
+    let mut cluster = TestCluster::new().await;
+    cluster.create("restored").await;
     let snapshot =
-        Some(create_request::Source::Snapshot(rig.snapshot("restored").await.unwrap().id));
+        Some(create_request::Source::Snapshot(cluster.snapshot("restored").await.unwrap().id));
     let boot = CreateRequest { source: snapshot, disk_only: true, ..named("booted") };
-    call!(rig, create_sandbox, boot).await.unwrap();
+    call!(cluster, create_sandbox, boot).await.unwrap();
 
-    rig.upgrade(vec![]).await;
-    rig.add_worker("other", |hello| hello.class = Some(newer())).await;
-    assert_eq!(rig.classes().await, [(String::new(), 1, 2, 0)]);
-    let fates = admin!(rig, drain, worker("stand-in")).await.unwrap().sandboxes;
+    cluster.upgrade(vec![]).await;
+    cluster.add_worker("other", |hello| hello.class = Some(newer())).await;
+    assert_eq!(cluster.classes().await, [(String::new(), 1, 2, 0)]);
+    let fates = admin!(cluster, drain, worker("stand-in")).await.unwrap().sandboxes;
     assert_eq!(Vec::from_iter(fates.iter().map(Fate::outcome)), [fate::Outcome::Stuck; 2]);
 }

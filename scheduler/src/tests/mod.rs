@@ -1,4 +1,4 @@
-//! The whole scheduler through its gRPC services, on a real log and store, with a stand-in worker.
+//! The whole scheduler through its gRPC services, on a real log and store, with a fake worker.
 
 mod access;
 mod assembler;
@@ -7,13 +7,13 @@ mod bucket;
 mod classes;
 mod drain;
 mod eviction;
+mod fake_worker;
 mod lifecycle;
+mod liveness;
 mod placement;
 mod reclaim;
 mod replication;
 mod restart;
-mod silence;
-mod stand_in;
 mod templates;
 mod tenants;
 
@@ -34,17 +34,17 @@ use tonic::{
     transport::{Channel, Endpoint},
 };
 
-use self::stand_in::StandIn;
+use self::fake_worker::FakeWorker;
 use crate::{Config, Scheduler};
 
 const TENANT: &str = "acme";
 
 /// Calls the scheduler as [`TENANT`], perhaps with an idempotency key.
 macro_rules! call {
-    ($rig:expr, $($call:tt)*) => { send!($rig.client(), $($call)*) };
+    ($cluster:expr, $($call:tt)*) => { send!($cluster.client(), $($call)*) };
 }
 macro_rules! admin {
-    ($rig:expr, $($call:tt)*) => { send!(AdminClient::new($rig.channel()), $($call)*) };
+    ($cluster:expr, $($call:tt)*) => { send!(AdminClient::new($cluster.channel()), $($call)*) };
 }
 macro_rules! send {
     ($client:expr, $method:ident, $message:expr $(, $key:expr)?) => {{
@@ -104,7 +104,7 @@ fn config(dir: &Path) -> Config {
     Config { collect_grace: Duration::ZERO, ..config }
 }
 
-/// Asks until the probe gives something.
+/// Polls until the probe returns a value.
 async fn until<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
     let mut pace = tokio::time::interval(Duration::from_millis(10));
     let ask = async {
@@ -118,15 +118,15 @@ async fn until<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
     tokio::time::timeout(Duration::from_secs(60), ask).await.unwrap_or_else(|_| panic!("no {what}"))
 }
 
-struct Rig {
+struct TestCluster {
     config: Config,
     scheduler: Scheduler,
     server: JoinHandle<()>,
-    worker: Arc<StandIn>,
+    worker: Arc<FakeWorker>,
     dir: TempDir,
 }
 
-impl Rig {
+impl TestCluster {
     async fn new() -> Self {
         Self::with(|_| {}).await
     }
@@ -136,7 +136,7 @@ impl Rig {
         let mut config = config(dir.path());
         tune(&mut config);
         let (scheduler, server) = Self::serve(&config, dir.path()).await;
-        let worker = StandIn::start(dir.path(), config.store.clone(), "stand-in", |_| {});
+        let worker = FakeWorker::start(dir.path(), config.store.clone(), "stand-in", |_| {});
         scheduler.worker_ready().await;
         Self { config, scheduler, server, worker, dir }
     }
@@ -149,13 +149,13 @@ impl Rig {
         (scheduler, tokio::spawn(serve))
     }
 
-    /// The worker forgets what it was doing, and attends again.
+    /// Restarts the scheduler. The worker forgets what it was doing, and reconnects.
     async fn restart(&mut self) {
-        self.worker.leave();
+        self.worker.disconnect();
         self.scheduler.shutdown().await;
         (&mut self.server).await.unwrap();
         (self.scheduler, self.server) = Self::serve(&self.config, self.dir.path()).await;
-        self.worker.attend();
+        self.worker.connect();
         self.scheduler.worker_ready().await;
     }
 
@@ -167,8 +167,8 @@ impl Rig {
         connect(&self.dir.path().join("scheduler.sock"))
     }
 
-    async fn add_worker(&self, name: &str, tune: impl FnOnce(&mut Hello)) -> Arc<StandIn> {
-        let worker = StandIn::start(self.dir.path(), self.config.store.clone(), name, tune);
+    async fn add_worker(&self, name: &str, tune: impl FnOnce(&mut Hello)) -> Arc<FakeWorker> {
+        let worker = FakeWorker::start(self.dir.path(), self.config.store.clone(), name, tune);
         until("first orders", async || (!worker.trust.lock().is_empty()).then_some(())).await;
         worker
     }
@@ -218,6 +218,6 @@ impl Rig {
     }
 
     fn entries(&self) -> u64 {
-        self.scheduler.leader_now().replica.peek(|ledger| ledger.header.revision)
+        self.scheduler.leader_now().replica.read_local(|ledger| ledger.header.revision)
     }
 }

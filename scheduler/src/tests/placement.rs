@@ -2,13 +2,13 @@
 
 use futures::future::join_all;
 
-use super::{stand_in::ROOM, *};
+use super::{fake_worker::CAPACITY, *};
 
 fn on(worker: &str, name: &str) -> CreateRequest {
     CreateRequest { worker_labels: [("name".into(), worker.into())].into(), ..named(name) }
 }
 
-impl Rig {
+impl TestCluster {
     async fn set_pool(&self, target: u32) {
         let request =
             PoolRequest { template: BASE_TEMPLATE.into(), target, ..PoolRequest::default() };
@@ -21,88 +21,92 @@ impl Rig {
     }
 }
 
-async fn stocks_become(workers: &[&StandIn], counts: &[u32]) {
-    let count = |worker: &&StandIn| worker.stocks.lock().iter().map(|it| it.count).sum::<u32>();
+async fn stocks_become(workers: &[&FakeWorker], counts: &[u32]) {
+    let count = |worker: &&FakeWorker| worker.stocks.lock().iter().map(|it| it.count).sum::<u32>();
     until("stocks", async || workers.iter().map(count).eq(counts.iter().copied()).then_some(()))
         .await;
 }
 
 #[tokio::test]
 async fn a_burst_spreads_out_and_wastes_no_entries() {
-    let rig = Rig::new().await;
+    let cluster = TestCluster::new().await;
     for n in 1..12 {
-        rig.add_worker(&format!("w{n}"), |_| {}).await;
+        cluster.add_worker(&format!("w{n}"), |_| {}).await;
     }
-    rig.create("first").await;
-    let before = rig.entries();
-    let burst = (0..47).map(|_| call!(rig, create_sandbox, CreateRequest::default()));
+    cluster.create("first").await;
+    let before = cluster.entries();
+    let burst = (0..47).map(|_| call!(cluster, create_sandbox, CreateRequest::default()));
     assert!(join_all(burst).await.iter().all(Result::is_ok));
-    assert_eq!(rig.entries() - before, 2 * 47);
-    let loads = Vec::from_iter(rig.fleet().await.workers.iter().map(|it| it.sandboxes));
+    assert_eq!(cluster.entries() - before, 2 * 47);
+    let loads = Vec::from_iter(cluster.fleet().await.workers.iter().map(|it| it.sandboxes));
     assert!(loads.iter().all(|load| (2..=6).contains(load)), "{loads:?}");
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn calls_that_race_count_each_other_exactly_once() {
-    let rig = Rig::new().await;
-    let other = rig.add_worker("other", |_| {}).await;
-    call!(rig, delete_sandbox, of(&rig.create("warms").await.id)).await.unwrap();
+    let cluster = TestCluster::new().await;
+    let other = cluster.add_worker("other", |_| {}).await;
+    call!(cluster, delete_sandbox, of(&cluster.create("warms").await.id)).await.unwrap();
     for _ in 0..25 {
         // Each start stays under way, so that none is cheaper to join than another.
-        rig.worker.hold();
+        cluster.worker.hold();
         other.hold();
-        let create = || tokio::spawn(call!(rig, create_sandbox, CreateRequest::default()));
+        let create = || tokio::spawn(call!(cluster, create_sandbox, CreateRequest::default()));
         let burst = [(); 6].map(|()| create());
-        until("every start", async || (rig.list().await.len() == burst.len()).then_some(())).await;
-        assert_eq!(Vec::from_iter(rig.fleet().await.workers.iter().map(|it| it.sandboxes)), [3, 3]);
-        rig.worker.release();
+        until("every start", async || (cluster.list().await.len() == burst.len()).then_some(()))
+            .await;
+        assert_eq!(
+            Vec::from_iter(cluster.fleet().await.workers.iter().map(|it| it.sandboxes)),
+            [3, 3]
+        );
+        cluster.worker.release();
         other.release();
         for created in join_all(burst).await {
-            call!(rig, delete_sandbox, of(&view(created.unwrap()).id)).await.unwrap();
+            call!(cluster, delete_sandbox, of(&view(created.unwrap()).id)).await.unwrap();
         }
     }
 }
 
 #[tokio::test]
 async fn a_full_fleet_names_what_it_lacks_and_writes_nothing() {
-    let rig = Rig::new().await;
+    let cluster = TestCluster::new().await;
     let memory_mib = u64::from(Size::DEFAULT.memory_mib);
-    rig.add_worker("cpu", |hello| hello.vcpus = 1).await;
-    // Room for two disks, but not for the changed memory of both.
-    rig.add_worker("disk", |hello| hello.disk_mib = 2 * 4096 + memory_mib).await;
+    cluster.add_worker("cpu", |hello| hello.vcpus = 1).await;
+    // Enough for two disks, but not for the changed memory of both.
+    cluster.add_worker("disk", |hello| hello.disk_mib = 2 * 4096 + memory_mib).await;
     for (worker, lack) in [("cpu", "short of vCPUs"), ("disk", "short of disk")] {
-        call!(rig, create_sandbox, on(worker, worker)).await.unwrap();
-        let before = rig.entries();
-        let refusal = call!(rig, create_sandbox, on(worker, "more")).await.unwrap_err();
+        call!(cluster, create_sandbox, on(worker, worker)).await.unwrap();
+        let before = cluster.entries();
+        let refusal = call!(cluster, create_sandbox, on(worker, "more")).await.unwrap_err();
         assert!(refusal.code == Code::NoCapacity && refusal.message.contains(lack), "{refusal}");
-        assert_eq!(rig.entries(), before);
+        assert_eq!(cluster.entries(), before);
     }
 
-    let heartbeat = Heartbeat { free_memory_mib: 64, ..rig.worker.heartbeat() };
-    rig.worker.fleet().renew(heartbeat).await.unwrap();
-    let refusal = call!(rig, create_sandbox, on("stand-in", "more")).await.unwrap_err();
+    let heartbeat = Heartbeat { free_memory_mib: 64, ..cluster.worker.heartbeat() };
+    cluster.worker.fleet().renew(heartbeat).await.unwrap();
+    let refusal = call!(cluster, create_sandbox, on("stand-in", "more")).await.unwrap_err();
     assert_eq!(refusal.code, Code::NoCapacity);
 }
 
 #[tokio::test]
 async fn labels_bind_a_sandbox_and_its_copies_but_public_ports_stay_behind() {
-    let rig = Rig::new().await;
-    rig.add_worker("gpu", |_| {}).await;
+    let cluster = TestCluster::new().await;
+    cluster.add_worker("gpu", |_| {}).await;
     let request = CreateRequest { public_ports: vec![443, 80, 443], ..on("gpu", "a") };
-    assert_eq!(view(call!(rig, create_sandbox, request).await).public_ports, [80, 443]);
+    assert_eq!(view(call!(cluster, create_sandbox, request).await).public_ports, [80, 443]);
     let branch = BranchRequest { sandbox: "a".into(), count: 6, ..BranchRequest::default() };
     for copy in
-        call!(rig, branch, branch).await.unwrap().items.into_iter().flat_map(|it| it.sandbox)
+        call!(cluster, branch, branch).await.unwrap().items.into_iter().flat_map(|it| it.sandbox)
     {
         assert_eq!((copy.worker(), &copy.public_ports[..]), ("gpu", &[][..]));
     }
-    let refusal = call!(rig, create_sandbox, on("tpu", "b")).await.unwrap_err();
+    let refusal = call!(cluster, create_sandbox, on("tpu", "b")).await.unwrap_err();
     assert_eq!(refusal.code, Code::NoCompatibleWorker);
 
     let patch = |value| {
         let public_ports = Some(update_request::Ports { value });
         call!(
-            rig,
+            cluster,
             update_sandbox,
             UpdateRequest { sandbox: "a".into(), public_ports, ..Default::default() }
         )
@@ -114,97 +118,104 @@ async fn labels_bind_a_sandbox_and_its_copies_but_public_ports_stay_behind() {
 
 #[tokio::test]
 async fn a_restore_prefers_the_worker_with_the_chunks_unless_it_is_cordoned() {
-    let rig = Rig::new().await;
-    rig.create("a").await;
-    rig.create("ballast").await;
-    rig.add_worker("empty", |_| {}).await;
-    rig.suspend("a").await.unwrap();
-    assert_eq!(view(rig.resume("a").await).worker(), "stand-in");
+    let cluster = TestCluster::new().await;
+    cluster.create("a").await;
+    cluster.create("ballast").await;
+    cluster.add_worker("empty", |_| {}).await;
+    cluster.suspend("a").await.unwrap();
+    assert_eq!(view(cluster.resume("a").await).worker(), "stand-in");
 
-    let source = Some(create_request::Source::Snapshot(rig.snapshot("a").await.unwrap().id));
-    rig.suspend("a").await.unwrap();
-    let child = call!(rig, create_sandbox, CreateRequest { source, ..named("b") });
+    let source = Some(create_request::Source::Snapshot(cluster.snapshot("a").await.unwrap().id));
+    cluster.suspend("a").await.unwrap();
+    let child = call!(cluster, create_sandbox, CreateRequest { source, ..named("b") });
     assert_eq!(view(child.await).worker(), "stand-in");
 
-    admin!(rig, cordon, worker("stand-in")).await.unwrap();
-    assert_eq!(view(rig.resume("a").await).worker(), "empty");
-    admin!(rig, cordon, worker("empty")).await.unwrap();
-    assert!(call!(rig, create_sandbox, named("c")).await.unwrap_err().message.contains("cordoned"));
-    admin!(rig, uncordon, worker("stand-in")).await.unwrap();
-    assert_eq!(rig.create("c").await.worker(), "stand-in");
+    admin!(cluster, cordon, worker("stand-in")).await.unwrap();
+    assert_eq!(view(cluster.resume("a").await).worker(), "empty");
+    admin!(cluster, cordon, worker("empty")).await.unwrap();
+    assert!(
+        call!(cluster, create_sandbox, named("c")).await.unwrap_err().message.contains("cordoned")
+    );
+    admin!(cluster, uncordon, worker("stand-in")).await.unwrap();
+    assert_eq!(cluster.create("c").await.worker(), "stand-in");
 }
 
 #[tokio::test]
 async fn a_rollback_to_another_worker_stops_the_old_vm_first() {
-    let rig = Rig::new().await;
+    let cluster = TestCluster::new().await;
     let large = Some(SizeChoice { memory_mib: Some(1024), ..SizeChoice::default() });
-    call!(rig, create_sandbox, CreateRequest { size: large, ..named("large") }).await.unwrap();
-    let snapshot = rig.snapshot("large").await.unwrap().id;
-    for n in 2..ROOM {
-        rig.create(&format!("s{n}")).await;
+    call!(cluster, create_sandbox, CreateRequest { size: large, ..named("large") }).await.unwrap();
+    let snapshot = cluster.snapshot("large").await.unwrap().id;
+    for n in 2..CAPACITY {
+        cluster.create(&format!("s{n}")).await;
     }
-    rig.add_worker("other", |_| {}).await;
-    rig.worker.hold();
+    cluster.add_worker("other", |_| {}).await;
+    cluster.worker.hold();
     let rollback =
-        tokio::spawn(call!(rig, rollback, RollbackRequest { sandbox: "s2".into(), snapshot }));
-    rig.worker.holding().await;
-    assert_eq!(rig.get("s2").await.worker(), "stand-in");
-    rig.worker.release();
+        tokio::spawn(call!(cluster, rollback, RollbackRequest { sandbox: "s2".into(), snapshot }));
+    cluster.worker.holding().await;
+    assert_eq!(cluster.get("s2").await.worker(), "stand-in");
+    cluster.worker.release();
     let rolled_back = view(rollback.await.unwrap());
     assert_eq!((rolled_back.worker(), rolled_back.state()), ("other", State::Running));
 }
 
 #[tokio::test]
 async fn a_pool_keeps_its_target_as_workers_come_and_go() {
-    let mut rig = Rig::with(|config| config.unreachable_after = Duration::from_secs(1)).await;
-    rig.set_pool(4).await;
-    stocks_become(&[&rig.worker], &[4]).await;
-    let other = rig.add_worker("other", |_| {}).await;
-    stocks_become(&[&rig.worker, &other], &[2, 2]).await;
-    admin!(rig, cordon, worker("stand-in")).await.unwrap();
-    stocks_become(&[&rig.worker, &other], &[0, 4]).await;
-    admin!(rig, uncordon, worker("stand-in")).await.unwrap();
-    other.leave();
-    stocks_become(&[&rig.worker], &[4]).await;
+    let mut cluster =
+        TestCluster::with(|config| config.unreachable_after = Duration::from_secs(1)).await;
+    cluster.set_pool(4).await;
+    stocks_become(&[&cluster.worker], &[4]).await;
+    let other = cluster.add_worker("other", |_| {}).await;
+    stocks_become(&[&cluster.worker, &other], &[2, 2]).await;
+    admin!(cluster, cordon, worker("stand-in")).await.unwrap();
+    stocks_become(&[&cluster.worker, &other], &[0, 4]).await;
+    admin!(cluster, uncordon, worker("stand-in")).await.unwrap();
+    other.disconnect();
+    stocks_become(&[&cluster.worker], &[4]).await;
 
-    rig.restart().await;
-    stocks_become(&[&rig.worker], &[4]).await;
-    rig.set_pool(0).await;
-    stocks_become(&[&rig.worker], &[0]).await;
-    assert_eq!(rig.fleet().await.pools, []);
+    cluster.restart().await;
+    stocks_become(&[&cluster.worker], &[4]).await;
+    cluster.set_pool(0).await;
+    stocks_become(&[&cluster.worker], &[0]).await;
+    assert_eq!(cluster.fleet().await.pools, []);
 }
 
 #[tokio::test]
 async fn a_create_goes_to_a_ready_vm_and_a_pool_yields_to_sandboxes() {
-    let rig = Rig::new().await;
-    rig.create("ballast").await;
-    let empty = rig.add_worker("empty", |_| {}).await;
-    rig.set_pool(100).await;
-    stocks_become(&[&rig.worker, &empty], &[7, 8]).await;
-    rig.worker.fleet().renew(rig.worker.heartbeat()).await.unwrap();
-    rig.pool_is_ready(7).await;
+    let cluster = TestCluster::new().await;
+    cluster.create("ballast").await;
+    let empty = cluster.add_worker("empty", |_| {}).await;
+    cluster.set_pool(100).await;
+    stocks_become(&[&cluster.worker, &empty], &[7, 8]).await;
+    cluster.worker.fleet().renew(cluster.worker.heartbeat()).await.unwrap();
+    cluster.pool_is_ready(7).await;
 
-    let pooled = rig.create("pooled").await;
-    let (order, stock) =
-        (rig.worker.assignments.lock()[&pooled.id].clone(), rig.worker.stocks.lock()[0].clone());
+    let pooled = cluster.create("pooled").await;
+    let (order, stock) = (
+        cluster.worker.assignments.lock()[&pooled.id].clone(),
+        cluster.worker.stocks.lock()[0].clone(),
+    );
     assert_eq!((order.size, order.head), (stock.size, stock.head));
-    rig.pool_is_ready(6).await;
-    stocks_become(&[&rig.worker], &[6]).await;
+    cluster.pool_is_ready(6).await;
+    stocks_become(&[&cluster.worker], &[6]).await;
 
-    let heartbeat = Heartbeat { free_memory_mib: 0, ..rig.worker.heartbeat() };
-    rig.worker.fleet().renew(heartbeat).await.unwrap();
-    until("less", async || rig.worker.stocks.lock().iter().all(|it| it.count < 6).then_some(()))
-        .await;
+    let heartbeat = Heartbeat { free_memory_mib: 0, ..cluster.worker.heartbeat() };
+    cluster.worker.fleet().renew(heartbeat).await.unwrap();
+    until("less", async || {
+        cluster.worker.stocks.lock().iter().all(|it| it.count < 6).then_some(())
+    })
+    .await;
 }
 
 #[tokio::test]
-async fn large_orders_come_in_pages() {
-    let rig = Rig::new().await;
-    let roomy = rig.add_worker("roomy", |hello| hello.memory_mib = 1 << 20).await;
+async fn large_updates_come_in_pages() {
+    let cluster = TestCluster::new().await;
+    let roomy = cluster.add_worker("roomy", |hello| hello.memory_mib = 1 << 20).await;
     let mut network = Network::default();
     for n in 0..16 {
         let name = format!("KEY{n}");
-        call!(rig, set_secret, access::secret(&name, &"x".repeat(8000))).await.unwrap();
+        call!(cluster, set_secret, access::secret(&name, &"x".repeat(8000))).await.unwrap();
         let mut using = access::using(&name).unwrap();
         using.credentials[0].header = format!("X-{name}");
         network.allow = using.allow;
@@ -213,9 +224,9 @@ async fn large_orders_come_in_pages() {
     for n in 0..12 {
         let create =
             CreateRequest { network: Some(network.clone()), ..on("roomy", &format!("s{n}")) };
-        call!(rig, create_sandbox, create).await.unwrap();
+        call!(cluster, create_sandbox, create).await.unwrap();
     }
-    roomy.leave();
+    roomy.disconnect();
     let mut orders = roomy.fleet().attend(roomy.hello.clone()).await.unwrap().into_inner();
     let (first, last) =
         (orders.message().await.unwrap().unwrap(), orders.message().await.unwrap().unwrap());

@@ -5,37 +5,37 @@ use crate::{
     StartError,
     ledger::{Index, Ledger, key_id},
     raft::Member,
-    stored::{FORMAT, OLDEST_FORMAT, piece, worker::Duty},
+    stored::{FORMAT, OLDEST_FORMAT, artifact, worker::AdminState},
 };
 
 #[tokio::test]
 async fn a_branch_that_a_restart_interrupts_is_finished_and_joined() {
-    let mut rig = Rig::new().await;
-    rig.create("a").await;
+    let mut cluster = TestCluster::new().await;
+    cluster.create("a").await;
     let request = BranchRequest { sandbox: "a".into(), count: 2, ..BranchRequest::default() };
-    rig.worker.hold();
-    let first = tokio::spawn(call!(rig, branch, request.clone(), "key"));
-    rig.worker.holding().await;
-    rig.restart().await;
+    cluster.worker.hold();
+    let first = tokio::spawn(call!(cluster, branch, request.clone(), "key"));
+    cluster.worker.holding().await;
+    cluster.restart().await;
     assert!(first.await.unwrap().unwrap_err().code.retryable());
 
-    let repeat = tokio::spawn(call!(rig, branch, request, "key"));
-    rig.worker.release();
+    let repeat = tokio::spawn(call!(cluster, branch, request, "key"));
+    cluster.worker.release();
     assert_eq!(repeat.await.unwrap().unwrap().items.len(), 2);
-    let states: Vec<_> = rig.list().await.iter().map(Sandbox::state).collect();
+    let states: Vec<_> = cluster.list().await.iter().map(Sandbox::state).collect();
     assert_eq!(states, [State::Running; 3]);
 }
 
 #[tokio::test]
 async fn a_build_that_a_restart_interrupts_leaves_nothing() {
-    let mut rig = Rig::new().await;
-    rig.worker.hold();
-    let create = tokio::spawn(call!(rig, create_sandbox, named("a")));
-    rig.worker.holding().await;
-    rig.restart().await;
+    let mut cluster = TestCluster::new().await;
+    cluster.worker.hold();
+    let create = tokio::spawn(call!(cluster, create_sandbox, named("a")));
+    cluster.worker.holding().await;
+    cluster.restart().await;
     assert!(create.await.unwrap().is_err());
-    let round = call!(rig, collect, Empty {}).await.unwrap();
-    assert_eq!((round.deleted_objects, round.live_objects, rig.list().await), (1, 0, vec![]));
+    let round = call!(cluster, collect, Empty {}).await.unwrap();
+    assert_eq!((round.deleted_objects, round.live_objects, cluster.list().await), (1, 0, vec![]));
 }
 
 #[tokio::test]
@@ -76,22 +76,22 @@ pub fn sample(format: u32) -> std::path::PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("samples/format-{format}"))
 }
 
-pub fn copy_folder(from: &Path, to: &Path) {
+pub fn copy_dir(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
     for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
         let (from, to) = (entry.path(), to.join(entry.file_name()));
-        if from.is_dir() { copy_folder(&from, &to) } else { _ = fs::copy(from, to).unwrap() }
+        if from.is_dir() { copy_dir(&from, &to) } else { _ = fs::copy(from, to).unwrap() }
     }
 }
 
-/// If this fails, mend the code. A sample is never written again.
+/// If this fails, fix the code. A sample must never be regenerated.
 #[tokio::test]
 async fn the_data_of_every_release_opens() {
     for format in OLDEST_FORMAT..=FORMAT {
         let dir = tempfile::tempdir().unwrap();
-        copy_folder(&sample(format), dir.path());
+        copy_dir(&sample(format), dir.path());
         let (member, replica) = Member::alone(dir.path()).await;
-        replica.peek(|ledger| {
+        replica.read_local(|ledger| {
             let sandboxes = ledger.sandboxes.find(Index::Tenant(TENANT));
             let found = sandboxes.map(|it| (it.state(), it.generation, it.settings.name));
             let expected = [
@@ -113,8 +113,8 @@ async fn the_data_of_every_release_opens() {
             check_fleet(ledger);
             let version = ledger.version(TENANT, "app").unwrap();
             assert!(version.log.is_some() && ledger.templates.contains(&version.version_name()));
-            for (kind, name) in [(piece::Kind::File, "context"), (piece::Kind::Step, "b")] {
-                assert!(ledger.piece(TENANT, kind, name).is_some());
+            for (kind, name) in [(artifact::Kind::File, "context"), (artifact::Kind::Step, "b")] {
+                assert!(ledger.artifact(TENANT, kind, name).is_some());
             }
             if format >= 4 {
                 assert_eq!(ledger.sandbox(TENANT, "logged").unwrap().token_generation(), 1);
@@ -128,10 +128,10 @@ async fn the_data_of_every_release_opens() {
 #[tokio::test]
 async fn the_sandboxes_of_format_3_are_checkpointed_once_it_is_upgraded() {
     let dir = tempfile::tempdir().unwrap();
-    copy_folder(&sample(3), &dir.path().join("scheduler"));
-    copy_folder(&sample(3).join("store"), &dir.path().join("store"));
+    copy_dir(&sample(3), &dir.path().join("scheduler"));
+    copy_dir(&sample(3).join("store"), &dir.path().join("store"));
     let scheduler = Scheduler::start(config(dir.path())).await.unwrap();
-    scheduler.leader().await.replica.peek(|ledger| {
+    scheduler.leader().await.replica.read_local(|ledger| {
         let interval = |name| ledger.sandbox(TENANT, name).unwrap().settings.lifetime.checkpoint_s;
         assert_eq!(["dumped", "logged", "roaming"].map(interval), [300, 300, 3600].map(Some));
     });
@@ -143,64 +143,66 @@ fn check_fleet(ledger: &Ledger) {
     assert_eq!((roaming.worker(), roaming.generation, roaming.epoch), (Some("stand-in"), 2, 3));
     assert!(roaming.placement().unwrap().is_leased());
     assert_eq!(roaming.settings.public_ports, [80]);
-    assert_eq!(ledger.hosts["lost"].worker.duty(), Duty::Lost);
-    assert_eq!(ledger.hosts["drained"].worker.duty(), Duty::Draining);
+    assert_eq!(ledger.hosts["lost"].worker.admin_state(), AdminState::Lost);
+    assert_eq!(ledger.hosts["drained"].worker.admin_state(), AdminState::Draining);
     assert_eq!(Vec::from_iter(ledger.pools.all().map(|it| it.target)), [2]);
     assert_eq!(ledger.tenants.get(TENANT).unwrap().quota.unwrap().sandboxes, Some(9));
     assert_eq!((ledger.keys.len(), ledger.header.longest_lease_ms), (1, Some(1000)));
 }
 
-/// Takes a sandbox through a drain and a failover, and writes each other kind of a fleet's entries.
-async fn roam(rig: &Rig) {
-    admin!(rig, cordon, worker("stand-in")).await.unwrap();
-    rig.add_worker("drained", |_| {}).await.beat();
-    let lifetime = Some(silence::failover());
+/// Takes a sandbox through a drain and a failover, and writes every other kind of fleet entry.
+async fn exercise_fleet_commands(cluster: &TestCluster) {
+    admin!(cluster, cordon, worker("stand-in")).await.unwrap();
+    cluster.add_worker("drained", |_| {}).await.start_heartbeats();
+    let lifetime = Some(liveness::failover());
     let create = CreateRequest { lifetime, public_ports: vec![80], ..named("roaming") };
-    call!(rig, create_sandbox, create).await.unwrap();
-    let lost = rig.add_worker("lost", |_| {}).await;
-    lost.beat();
-    admin!(rig, drain, worker("drained")).await.unwrap();
-    lost.leave();
-    admin!(rig, uncordon, worker("stand-in")).await.unwrap();
-    until("loss", async || admin!(rig, declare_lost, worker("lost")).await.ok()).await;
-    rig.reaches("roaming", State::Running).await;
-    let id = admin!(rig, add_key, tenants::key_for(TENANT)).await.unwrap().id;
-    admin!(rig, revoke_key, KeyRequest { id }).await.unwrap();
+    call!(cluster, create_sandbox, create).await.unwrap();
+    let lost = cluster.add_worker("lost", |_| {}).await;
+    lost.start_heartbeats();
+    admin!(cluster, drain, worker("drained")).await.unwrap();
+    lost.disconnect();
+    admin!(cluster, uncordon, worker("stand-in")).await.unwrap();
+    until("loss", async || admin!(cluster, declare_lost, worker("lost")).await.ok()).await;
+    cluster.reaches("roaming", State::Running).await;
+    let id = admin!(cluster, add_key, tenants::key_for(TENANT)).await.unwrap().id;
+    admin!(cluster, revoke_key, KeyRequest { id }).await.unwrap();
 }
 
 #[tokio::test]
 #[ignore = "a chore, for when FORMAT is raised"]
 async fn write_the_sample_of_this_format() {
     assert!(!sample(FORMAT).exists(), "a sample is never written again");
-    let rig = Rig::with_short_leases().await;
-    rig.set_quota(Quota { sandboxes: Some(9), ..Quota::default() }).await;
+    let cluster = TestCluster::with_short_leases().await;
+    cluster.set_quota(Quota { sandboxes: Some(9), ..Quota::default() }).await;
     let pool =
         |target| PoolRequest { template: BASE_TEMPLATE.into(), target, ..PoolRequest::default() };
-    admin!(rig, set_pool, pool(1)).await.unwrap();
-    call!(rig, create_sandbox, named("dumped"), "key").await.unwrap();
-    rig.suspend("dumped").await.unwrap();
-    call!(rig, set_secret, access::secret("KEY", "value")).await.unwrap();
-    rig.scheduler.leader().await.replica.dump().await;
+    admin!(cluster, set_pool, pool(1)).await.unwrap();
+    call!(cluster, create_sandbox, named("dumped"), "key").await.unwrap();
+    cluster.suspend("dumped").await.unwrap();
+    call!(cluster, set_secret, access::secret("KEY", "value")).await.unwrap();
+    cluster.scheduler.leader().await.replica.dump().await;
 
-    rig.create("logged").await;
+    cluster.create("logged").await;
     let policy = SetNetworkRequest { sandbox: "logged".into(), network: access::using("KEY") };
-    call!(rig, set_network, policy).await.unwrap();
-    let (sandbox, snapshot) = ("logged".to_owned(), rig.snapshot("logged").await.unwrap().id);
-    call!(rig, rollback, RollbackRequest { sandbox: sandbox.clone(), snapshot }).await.unwrap();
-    call!(rig, branch, BranchRequest { sandbox, count: 1, ..Default::default() }).await.unwrap();
-    call!(rig, pause, of("logged")).await.unwrap();
-    admin!(rig, set_pool, pool(2)).await.unwrap();
-    rig.put_file("context", true).await.unwrap();
-    rig.build(templates::steps("app", "a b")).await;
-    roam(&rig).await;
-    call!(rig, revoke_tokens, of("logged")).await.unwrap();
+    call!(cluster, set_network, policy).await.unwrap();
+    let (sandbox, snapshot) = ("logged".to_owned(), cluster.snapshot("logged").await.unwrap().id);
+    call!(cluster, rollback, RollbackRequest { sandbox: sandbox.clone(), snapshot }).await.unwrap();
+    call!(cluster, branch, BranchRequest { sandbox, count: 1, ..Default::default() })
+        .await
+        .unwrap();
+    call!(cluster, pause, of("logged")).await.unwrap();
+    admin!(cluster, set_pool, pool(2)).await.unwrap();
+    cluster.put_file("context", true).await.unwrap();
+    cluster.build(templates::steps("app", "a b")).await;
+    exercise_fleet_commands(&cluster).await;
+    call!(cluster, revoke_tokens, of("logged")).await.unwrap();
     let gateway = Revocation { role: "gateway".into(), name: "old".into(), until_unix_ms: 0 };
-    admin!(rig, revoke_node, gateway).await.unwrap();
-    call!(rig, collect, Empty {}).await.unwrap();
-    admin!(rig, take_backup, Empty {}).await.unwrap();
-    admin!(rig, release_collection, Empty {}).await.unwrap();
-    rig.scheduler.shutdown().await;
-    copy_folder(&rig.config.data_dir, &sample(FORMAT));
+    admin!(cluster, revoke_node, gateway).await.unwrap();
+    call!(cluster, collect, Empty {}).await.unwrap();
+    admin!(cluster, take_backup, Empty {}).await.unwrap();
+    admin!(cluster, release_collection, Empty {}).await.unwrap();
+    cluster.scheduler.shutdown().await;
+    copy_dir(&cluster.config.data_dir, &sample(FORMAT));
     fs::remove_file(sample(FORMAT).join("reserve")).unwrap();
-    copy_folder(&rig.dir.path().join("store"), &sample(FORMAT).join("store"));
+    copy_dir(&cluster.dir.path().join("store"), &sample(FORMAT).join("store"));
 }

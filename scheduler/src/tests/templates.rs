@@ -3,7 +3,7 @@ use coppice_proto::cluster::{build_file_part::Part, catalog_client::CatalogClien
 use super::*;
 
 macro_rules! catalog {
-    ($rig:expr, $($call:tt)*) => { send!(CatalogClient::new($rig.channel()), $($call)*) };
+    ($cluster:expr, $($call:tt)*) => { send!(CatalogClient::new($cluster.channel()), $($call)*) };
 }
 
 pub fn steps(template: &str, text: &str) -> StartBuildRequest {
@@ -38,15 +38,15 @@ fn app() -> TemplateRequest {
     TemplateRequest { template: "app".into() }
 }
 
-impl Rig {
+impl TestCluster {
     /// The build at its end, and the steps that it took.
     pub async fn build(&self, request: StartBuildRequest) -> (Build, Vec<String>) {
         self.ended(&catalog!(self, start_build, request).await.unwrap().id).await
     }
 
-    pub async fn put_file(&self, name: &str, is_whole: bool) -> Result<BuildFile, Error> {
+    pub async fn put_file(&self, name: &str, is_connected: bool) -> Result<BuildFile, Error> {
         let parts = [Part::Name(name.into()), Part::Data(vec![7; 5000].into())];
-        let parts = parts.into_iter().chain(is_whole.then_some(Part::End(Empty {})));
+        let parts = parts.into_iter().chain(is_connected.then_some(Part::End(Empty {})));
         let parts = futures::stream::iter(parts.map(|part| BuildFilePart { part: Some(part) }));
         catalog!(self, put_build_file, parts).await
     }
@@ -71,190 +71,200 @@ impl Rig {
 
 #[tokio::test]
 async fn a_rebuild_repeats_what_changed_and_with_no_change_boots_nothing() {
-    let rig = Rig::new().await;
-    assert_eq!(rig.build(steps("app", "a b")).await.1, ["a", "b", "unpacking"]);
-    assert_eq!(rig.build(steps("app", "a c")).await.1, ["c", "unpacking"]);
-    let (same, taken) = rig.build(steps("app", "a c")).await;
+    let cluster = TestCluster::new().await;
+    assert_eq!(cluster.build(steps("app", "a b")).await.1, ["a", "b", "unpacking"]);
+    assert_eq!(cluster.build(steps("app", "a c")).await.1, ["c", "unpacking"]);
+    let (same, taken) = cluster.build(steps("app", "a c")).await;
     assert_eq!(taken, [""; 0]);
-    assert_eq!(rig.version_of("app").await.unwrap(), same.id);
-    assert_eq!(rig.worker.builds.lock().len(), 2);
+    assert_eq!(cluster.version_of("app").await.unwrap(), same.id);
+    assert_eq!(cluster.worker.builds.lock().len(), 2);
 
     let start = Some(start_build_request::Argv { items: vec!["serve".into()] });
     assert_eq!(
-        rig.build(StartBuildRequest { start, ..steps("app", "a c") }).await.1,
+        cluster.build(StartBuildRequest { start, ..steps("app", "a c") }).await.1,
         ["unpacking"]
     );
 }
 
 #[tokio::test]
 async fn tags_move_only_when_a_build_is_ready_and_old_versions_can_be_tagged_again() {
-    let rig = Rig::new().await;
-    let first = rig.build(steps("app", "a")).await.0;
-    *rig.worker.fault.lock() = Some(Code::BuildFailed.because("no"));
-    let failed = rig.build(steps("app", "a b")).await.0;
+    let cluster = TestCluster::new().await;
+    let first = cluster.build(steps("app", "a")).await.0;
+    *cluster.worker.fault.lock() = Some(Code::BuildFailed.because("no"));
+    let failed = cluster.build(steps("app", "a b")).await.0;
     assert_eq!(
         (failed.state(), failed.error.unwrap().message),
         (build::State::Failed, "no".into())
     );
-    assert_eq!(rig.version_of("app").await.unwrap(), first.id);
-    let refusal = catalog!(rig, set_tag, tag("latest", &failed.id)).await.unwrap_err();
+    assert_eq!(cluster.version_of("app").await.unwrap(), first.id);
+    let refusal = catalog!(cluster, set_tag, tag("latest", &failed.id)).await.unwrap_err();
     assert_eq!(refusal.code, Code::NotFound);
 
-    let (second, taken) = rig.build(steps("app", "a b")).await;
+    let (second, taken) = cluster.build(steps("app", "a b")).await;
     assert_eq!(taken, ["unpacking"]);
-    catalog!(rig, set_tag, tag("v2", "latest")).await.unwrap();
-    catalog!(rig, set_tag, tag("latest", &first.id)).await.unwrap();
-    assert_eq!(rig.version_of("app").await.unwrap(), first.id);
-    assert_eq!(rig.version_of("app:v2").await.unwrap(), second.id);
-    catalog!(rig, delete_tag, tag("v2", "")).await.unwrap();
-    assert_eq!(rig.version_of("app:v2").await.unwrap_err().code, Code::NotFound);
-    assert_eq!(rig.version_of(&format!("app@{}", second.id)).await.unwrap(), second.id);
+    catalog!(cluster, set_tag, tag("v2", "latest")).await.unwrap();
+    catalog!(cluster, set_tag, tag("latest", &first.id)).await.unwrap();
+    assert_eq!(cluster.version_of("app").await.unwrap(), first.id);
+    assert_eq!(cluster.version_of("app:v2").await.unwrap(), second.id);
+    catalog!(cluster, delete_tag, tag("v2", "")).await.unwrap();
+    assert_eq!(cluster.version_of("app:v2").await.unwrap_err().code, Code::NotFound);
+    assert_eq!(cluster.version_of(&format!("app@{}", second.id)).await.unwrap(), second.id);
 }
 
 #[tokio::test]
 async fn only_tagged_builds_and_the_latest_others_are_kept() {
-    let rig = Rig::new().await;
+    let cluster = TestCluster::new().await;
     let tags = vec!["stable".into()];
-    let stable = rig.build(StartBuildRequest { tags, ..steps("app", "a") }).await.0;
+    let stable = cluster.build(StartBuildRequest { tags, ..steps("app", "a") }).await.0;
     for _ in 0..14 {
-        rig.build(steps("app", "a")).await;
+        cluster.build(steps("app", "a")).await;
     }
-    let kept = catalog!(rig, list_builds, app()).await.unwrap().items;
+    let kept = catalog!(cluster, list_builds, app()).await.unwrap().items;
     assert_eq!((kept.len(), &kept[11].id), (12, &stable.id));
     let count = |it: &crate::ledger::Ledger| (it.templates.len(), it.warm.len());
-    assert_eq!(rig.scheduler.leader_now().replica.peek(count), (12, 2));
+    assert_eq!(cluster.scheduler.leader_now().replica.read_local(count), (12, 2));
 }
 
 #[tokio::test]
 async fn a_version_outlasts_failures_and_its_time_in_service_and_in_a_pool() {
-    let rig = Rig::new().await;
+    let cluster = TestCluster::new().await;
     let (pooled, former) =
-        (rig.build(steps("app", "a")).await.0, rig.build(steps("app", "a")).await.0);
+        (cluster.build(steps("app", "a")).await.0, cluster.build(steps("app", "a")).await.0);
     let template = format!("app@{}", pooled.id);
-    admin!(rig, set_pool, PoolRequest { template, target: 1, ..Default::default() }).await.unwrap();
-    until("its stock", async || rig.worker.stocks.lock().first().cloned()).await;
-    rig.build(steps("app", "a")).await;
+    admin!(cluster, set_pool, PoolRequest { template, target: 1, ..Default::default() })
+        .await
+        .unwrap();
+    until("its stock", async || cluster.worker.stocks.lock().first().cloned()).await;
+    cluster.build(steps("app", "a")).await;
     for _ in 0..12 {
-        *rig.worker.fault.lock() = Some(Code::BuildFailed.because("no"));
-        rig.build(steps("app", "a")).await;
+        *cluster.worker.fault.lock() = Some(Code::BuildFailed.because("no"));
+        cluster.build(steps("app", "a")).await;
     }
-    catalog!(rig, set_tag, tag("latest", &former.id)).await.unwrap();
+    catalog!(cluster, set_tag, tag("latest", &former.id)).await.unwrap();
     for _ in 0..12 {
-        rig.build(StartBuildRequest { tags: vec!["next".into()], ..steps("app", "a") }).await;
+        cluster.build(StartBuildRequest { tags: vec!["next".into()], ..steps("app", "a") }).await;
     }
-    rig.build(steps("app", "a")).await;
-    let kept = catalog!(rig, list_builds, app()).await.unwrap().items;
+    cluster.build(steps("app", "a")).await;
+    let kept = catalog!(cluster, list_builds, app()).await.unwrap().items;
     assert!([pooled, former].iter().all(|old| kept.iter().any(|it| it.id == old.id)));
     assert_eq!(kept.iter().filter(|it| it.state() == build::State::Failed).count(), 10);
 }
 
 #[tokio::test]
 async fn a_build_holds_its_files_from_its_start_and_ends_with_its_secret() {
-    let rig = Rig::new().await;
-    call!(rig, set_secret, access::secret("KEY", "value")).await.unwrap();
-    let held =
-        |it: &crate::ledger::Ledger| Vec::from_iter(it.uploads.all().flat_map(|it| it.borrowed));
-    rig.put_file("context", true).await.unwrap();
-    rig.worker.hold();
+    let cluster = TestCluster::new().await;
+    call!(cluster, set_secret, access::secret("KEY", "value")).await.unwrap();
+    let held = |it: &crate::ledger::Ledger| {
+        Vec::from_iter(it.uploads.all().flat_map(|it| it.extra_pinned))
+    };
+    cluster.put_file("context", true).await.unwrap();
+    cluster.worker.hold();
     let request = StartBuildRequest { network: access::using("KEY"), ..reading("context") };
-    let id = catalog!(rig, start_build, request).await.unwrap().id;
-    let at_first = rig.scheduler.leader_now().replica.peek(held);
-    rig.put_file("context", true).await.unwrap();
-    rig.worker.holding().await;
-    assert_eq!((at_first.len(), &at_first), (1, &rig.scheduler.leader_now().replica.peek(held)));
+    let id = catalog!(cluster, start_build, request).await.unwrap().id;
+    let at_first = cluster.scheduler.leader_now().replica.read_local(held);
+    cluster.put_file("context", true).await.unwrap();
+    cluster.worker.holding().await;
+    assert_eq!(
+        (at_first.len(), &at_first),
+        (1, &cluster.scheduler.leader_now().replica.read_local(held))
+    );
 
-    call!(rig, delete_secret, SecretRequest { name: "KEY".into() }).await.unwrap();
-    assert_eq!(rig.ended(&id).await.0.state(), build::State::Failed);
+    call!(cluster, delete_secret, SecretRequest { name: "KEY".into() }).await.unwrap();
+    assert_eq!(cluster.ended(&id).await.0.state(), build::State::Failed);
 }
 
 #[tokio::test]
 async fn boots_at_new_sizes_are_bounded_and_end_with_their_template() {
-    let rig = Rig::new().await;
-    rig.build(steps("app", "a")).await;
-    rig.worker.hold();
+    let cluster = TestCluster::new().await;
+    cluster.build(steps("app", "a")).await;
+    cluster.worker.hold();
     let create = async |more: u32| {
         let size = Some(SizeChoice { disk_mib: Some(4096 + more), ..SizeChoice::default() });
-        call!(rig, create_sandbox, CreateRequest { size, ..from("app") }).await.unwrap_err().code
+        call!(cluster, create_sandbox, CreateRequest { size, ..from("app") })
+            .await
+            .unwrap_err()
+            .code
     };
     let (first, ()) = tokio::join!(futures::future::join_all((1..=8).map(create)), async {
-        until("8 boots", async || (rig.worker.builds.lock().len() == 9).then_some(())).await;
+        until("8 boots", async || (cluster.worker.builds.lock().len() == 9).then_some(())).await;
         assert_eq!(create(9).await, Code::LimitExceeded);
-        catalog!(rig, delete_template, app()).await.unwrap();
+        catalog!(cluster, delete_template, app()).await.unwrap();
     });
     assert_eq!(first, [Code::BuildFailed; 8]);
 }
 
 #[tokio::test]
-async fn collection_spares_what_a_build_borrowed_and_takes_all_that_was_deleted() {
-    let rig = Rig::new().await;
-    rig.build(steps("app", "a b")).await;
-    rig.put_file("context", true).await.unwrap();
-    rig.worker.hold();
-    let other = catalog!(rig, start_build, steps("other", "a b")).await.unwrap();
-    rig.worker.holding().await;
-    catalog!(rig, delete_template, app()).await.unwrap();
-    catalog!(rig, clear_build_cache, Empty {}).await.unwrap();
-    rig.collect().await;
-    rig.worker.release();
-    assert_eq!(rig.ended(&other.id).await.0.state(), build::State::Ready);
+async fn collection_spares_what_a_build_pinned_and_takes_all_that_was_deleted() {
+    let cluster = TestCluster::new().await;
+    cluster.build(steps("app", "a b")).await;
+    cluster.put_file("context", true).await.unwrap();
+    cluster.worker.hold();
+    let other = catalog!(cluster, start_build, steps("other", "a b")).await.unwrap();
+    cluster.worker.holding().await;
+    catalog!(cluster, delete_template, app()).await.unwrap();
+    catalog!(cluster, clear_build_cache, Empty {}).await.unwrap();
+    cluster.collect().await;
+    cluster.worker.release();
+    assert_eq!(cluster.ended(&other.id).await.0.state(), build::State::Ready);
 
-    let sandbox = view(call!(rig, create_sandbox, from("other")).await);
-    catalog!(rig, delete_template, TemplateRequest { template: "other".into() }).await.unwrap();
-    rig.collect().await;
-    let snapshot = rig.snapshot(&sandbox.id).await.unwrap().id;
-    assert_eq!(rig.export(&snapshot).await[..3], *b"ab\0");
+    let sandbox = view(call!(cluster, create_sandbox, from("other")).await);
+    catalog!(cluster, delete_template, TemplateRequest { template: "other".into() }).await.unwrap();
+    cluster.collect().await;
+    let snapshot = cluster.snapshot(&sandbox.id).await.unwrap().id;
+    assert_eq!(cluster.export(&snapshot).await[..3], *b"ab\0");
 
-    rig.forget(&snapshot).await;
-    call!(rig, delete_sandbox, of(&sandbox.id)).await.unwrap();
-    until("an empty store", async || (rig.collect().await.live_objects == 0).then_some(())).await;
+    cluster.forget(&snapshot).await;
+    call!(cluster, delete_sandbox, of(&sandbox.id)).await.unwrap();
+    until("an empty store", async || (cluster.collect().await.live_objects == 0).then_some(()))
+        .await;
 }
 
 #[tokio::test]
 async fn a_build_ends_when_cancelled_late_or_left_by_its_leader_and_its_steps_are_kept() {
-    let mut rig = Rig::new().await;
-    let begin = async |rig: &Rig, request| {
-        rig.worker.hold();
-        let id = catalog!(rig, start_build, request).await.unwrap().id;
-        rig.worker.holding().await;
+    let mut cluster = TestCluster::new().await;
+    let begin = async |cluster: &TestCluster, request| {
+        cluster.worker.hold();
+        let id = catalog!(cluster, start_build, request).await.unwrap().id;
+        cluster.worker.holding().await;
         id
     };
-    let name = begin(&rig, steps("app", "a")).await;
-    let cancelled = catalog!(rig, cancel_build, BuildName { name }).await.unwrap();
+    let name = begin(&cluster, steps("app", "a")).await;
+    let cancelled = catalog!(cluster, cancel_build, BuildName { name }).await.unwrap();
     assert!(cancelled.error.unwrap().message.starts_with("it was cancelled"));
 
-    let late = begin(&rig, StartBuildRequest { timeout_s: 1, ..steps("app", "a b") }).await;
-    assert!(rig.ended(&late).await.0.error.unwrap().message.contains("timeout_s"));
+    let late = begin(&cluster, StartBuildRequest { timeout_s: 1, ..steps("app", "a b") }).await;
+    assert!(cluster.ended(&late).await.0.error.unwrap().message.contains("timeout_s"));
 
-    let left = begin(&rig, steps("app", "a b")).await;
-    rig.restart().await;
-    rig.worker.release();
-    assert_eq!(rig.ended(&left).await.0.error.unwrap().code, "unavailable");
-    assert_eq!(rig.ended(&late).await.1.last().unwrap(), "b");
-    assert_eq!(rig.build(steps("app", "a b")).await.1, ["unpacking"]);
+    let left = begin(&cluster, steps("app", "a b")).await;
+    cluster.restart().await;
+    cluster.worker.release();
+    assert_eq!(cluster.ended(&left).await.0.error.unwrap().code, "unavailable");
+    assert_eq!(cluster.ended(&late).await.1.last().unwrap(), "b");
+    assert_eq!(cluster.build(steps("app", "a b")).await.1, ["unpacking"]);
 }
 
 #[tokio::test]
 async fn a_repeated_request_joins_its_build() {
-    let rig = Rig::new().await;
-    let start = async || catalog!(rig, start_build, steps("app", "a"), "key").await.unwrap().id;
+    let cluster = TestCluster::new().await;
+    let start = async || catalog!(cluster, start_build, steps("app", "a"), "key").await.unwrap().id;
     let (first, second) = tokio::join!(start(), start());
     assert_eq!(first, second);
-    assert_eq!(rig.ended(&first).await.1, ["a", "unpacking"]);
+    assert_eq!(cluster.ended(&first).await.1, ["a", "unpacking"]);
     assert_eq!(start().await, first);
-    assert_eq!(rig.worker.builds.lock().len(), 1);
+    assert_eq!(cluster.worker.builds.lock().len(), 1);
 }
 
 #[tokio::test]
 async fn another_tenant_can_neither_see_nor_use_a_template_or_its_parts() {
-    let rig = Rig::new().await;
-    admin!(rig, add_key, tenants::key_for("rival")).await.unwrap();
-    let id = rig.build(steps("app", "a")).await.0.id;
-    rig.put_file("context", true).await.unwrap();
+    let cluster = TestCluster::new().await;
+    admin!(cluster, add_key, tenants::key_for("rival")).await.unwrap();
+    let id = cluster.build(steps("app", "a")).await.0.id;
+    cluster.put_file("context", true).await.unwrap();
     let pool = PoolRequest { template: "app".into(), target: 1, ..PoolRequest::default() };
-    admin!(rig, set_pool, pool).await.unwrap();
+    admin!(cluster, set_pool, pool).await.unwrap();
 
     let rival = Call { tenant: "rival".into(), ..Call::default() };
-    let (mut catalog, mut client) = (CatalogClient::new(rig.channel()), rig.client());
+    let (mut catalog, mut client) = (CatalogClient::new(cluster.channel()), cluster.client());
     let read = ReadBuildRequest { build: id.clone(), ..ReadBuildRequest::default() };
     let name = |name: &str| rival.request(BuildName { name: name.into() });
     let refusals = [
@@ -269,7 +279,7 @@ async fn another_tenant_can_neither_see_nor_use_a_template_or_its_parts() {
     assert_eq!(refusals.map(|it| Error::from(it.unwrap()).code), [Code::NotFound; 7]);
     let seen = client.list_templates(rival.request(Empty {})).await.unwrap().into_inner().items;
     assert!(seen.iter().all(|template| template.built_in));
-    let pools = AdminClient::new(rig.channel()).list_pools(rival.request(Empty {})).await;
+    let pools = AdminClient::new(cluster.channel()).list_pools(rival.request(Empty {})).await;
     assert_eq!(pools.unwrap().into_inner().items, []);
 
     let own = catalog.start_build(rival.request(steps("app", "a"))).await.unwrap().into_inner();
@@ -280,26 +290,26 @@ async fn another_tenant_can_neither_see_nor_use_a_template_or_its_parts() {
 
 #[tokio::test]
 async fn a_pool_follows_its_tag_and_goes_with_its_template() {
-    let rig = Rig::new().await;
-    rig.build(steps("app", "a")).await;
+    let cluster = TestCluster::new().await;
+    cluster.build(steps("app", "a")).await;
     let pool = PoolRequest { template: "app:latest".into(), target: 2, ..PoolRequest::default() };
-    admin!(rig, set_pool, pool).await.unwrap();
-    let stock = async || rig.worker.stocks.lock().first().cloned();
+    admin!(cluster, set_pool, pool).await.unwrap();
+    let stock = async || cluster.worker.stocks.lock().first().cloned();
     let first = until("a stock", stock).await;
     assert_eq!((first.count, first.keys.len()), (2, 2));
 
-    rig.build(steps("app", "b")).await;
+    cluster.build(steps("app", "b")).await;
     until("another", async || stock().await.filter(|stock| stock.head != first.head)).await;
-    catalog!(rig, delete_template, app()).await.unwrap();
-    assert_eq!(admin!(rig, list_pools, Empty {}).await.unwrap().items, []);
+    catalog!(cluster, delete_template, app()).await.unwrap();
+    assert_eq!(admin!(cluster, list_pools, Empty {}).await.unwrap().items, []);
     until("no stock", async || stock().await.is_none().then_some(())).await;
 }
 
 #[tokio::test]
 async fn bad_requests_name_their_cause_and_leave_nothing() {
-    let rig = Rig::new().await;
-    rig.build(steps("app", "a")).await;
-    assert!(rig.put_file("cut", false).await.unwrap_err().message.contains("cut short"));
+    let cluster = TestCluster::new().await;
+    cluster.build(steps("app", "a")).await;
+    assert!(cluster.put_file("cut", false).await.unwrap_err().message.contains("cut short"));
     let requests = [
         (steps("base", "a"), "built in"),
         (steps("a:b", "a"), "name must be"),
@@ -308,12 +318,12 @@ async fn bad_requests_name_their_cause_and_leave_nothing() {
         (reading("cut"), "no build file cut"),
     ];
     for (request, cause) in requests {
-        let error = catalog!(rig, start_build, request).await.unwrap_err();
+        let error = catalog!(cluster, start_build, request).await.unwrap_err();
         assert!(error.message.contains(cause), "{error}");
     }
     let size = Some(SizeChoice { disk_mib: Some(1024), ..SizeChoice::default() });
-    let small = call!(rig, create_sandbox, CreateRequest { size, ..from("app") }).await;
+    let small = call!(cluster, create_sandbox, CreateRequest { size, ..from("app") }).await;
     assert!(small.unwrap_err().message.contains("at least the 4096 of template app"));
-    let listed = call!(rig, list_templates, Empty {}).await.unwrap().items;
+    let listed = call!(cluster, list_templates, Empty {}).await.unwrap().items;
     assert!(listed.iter().filter(|it| !it.built_in).map(|it| &it.name).eq(["app"]));
 }

@@ -1,8 +1,10 @@
-//! When each worker's lease has surely ended, and with it the VMs of its `failover` sandboxes.
+//! Tracks when each worker's lease has certainly expired. By then the worker's fence has killed the
+//! VMs of its `failover` sandboxes.
 //!
-//! A worker counts a lease from before it asks, and the leader from after it is asked. An earlier
-//! leader confirmed its quorum after being asked and before this one was elected, so whatever it
-//! granted ends within one lease of this one's start.
+//! A worker counts a lease from before it sends its request, and the leader counts from after the
+//! request arrives. An earlier leader confirmed its quorum after the request and before this
+//! leader's election, so any lease that it granted expires within one lease length of this leader's
+//! start.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -10,38 +12,40 @@ use coppice_proto::{Code, Result};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// For the worker's fence to wake and kill.
-const KILLING: Duration = Duration::from_millis(500);
+/// Time for the worker's fence to wake up and kill the VMs.
+const FENCE_MARGIN: Duration = Duration::from_millis(500);
 
 pub struct Leases {
-    terms: Mutex<BTreeMap<String, Term>>,
+    leases: Mutex<BTreeMap<String, LeaseState>>,
     length: Duration,
 }
 
 #[derive(Clone, Copy)]
-enum Term {
+enum LeaseState {
     Until(Instant),
-    /// A failover is on its way into the log. A lease granted now could cover a VM that it replaces.
-    Withheld,
+    /// A failover is being committed. A lease granted now could keep alive a VM that the failover
+    /// replaces.
+    Blocked,
 }
 
-/// The latest that a lease which starts now can end. The worker's clock may run a fifth slower.
-fn surely_over(length: Duration) -> Instant {
-    Instant::now() + length * 5 / 4 + KILLING
+/// The latest time at which a lease that starts now can expire, if the worker's clock runs 20%
+/// slow.
+fn latest_expiry(length: Duration) -> Instant {
+    Instant::now() + length * 5 / 4 + FENCE_MARGIN
 }
 
 impl Leases {
     pub fn new(known: &[String], length: Duration, longest_ever: Duration) -> Self {
-        let inherited = Term::Until(surely_over(longest_ever.max(length)));
-        let terms = known.iter().map(|name| (name.clone(), inherited));
-        Self { terms: Mutex::new(terms.collect()), length }
+        let inherited = LeaseState::Until(latest_expiry(longest_ever.max(length)));
+        let leases = known.iter().map(|name| (name.clone(), inherited));
+        Self { leases: Mutex::new(leases.collect()), length }
     }
 
     pub fn extend(&self, worker: &str) -> Result<()> {
-        let (mut terms, end) = (self.terms.lock(), surely_over(self.length));
-        match terms.entry(worker.to_owned()).or_insert(Term::Until(end)) {
-            Term::Until(until) => *until = end.max(*until),
-            Term::Withheld => {
+        let (mut leases, end) = (self.leases.lock(), latest_expiry(self.length));
+        match leases.entry(worker.to_owned()).or_insert(LeaseState::Until(end)) {
+            LeaseState::Until(until) => *until = end.max(*until),
+            LeaseState::Blocked => {
                 let message = format!("the sandboxes of {worker} are being failed over");
                 return Err(Code::Unavailable.because(message));
             }
@@ -49,21 +53,23 @@ impl Leases {
         Ok(())
     }
 
-    /// Withholds those that have ended and that `matter`, and names all that are withheld.
-    pub fn withhold_ended(&self, matter: impl Fn(&str) -> bool) -> Vec<String> {
-        let (mut withheld, now) = (Vec::new(), Instant::now());
-        for (worker, term) in self.terms.lock().iter_mut() {
-            if matches!(term, Term::Until(until) if *until > now || !matter(worker)) {
+    /// Blocks the renewal of each expired lease whose worker `has_leased_vms`. Returns all the
+    /// workers that are blocked.
+    pub fn block_expired(&self, has_leased_vms: impl Fn(&str) -> bool) -> Vec<String> {
+        let (mut blocked, now) = (Vec::new(), Instant::now());
+        for (worker, state) in self.leases.lock().iter_mut() {
+            if matches!(state, LeaseState::Until(until) if *until > now || !has_leased_vms(worker))
+            {
                 continue;
             }
-            *term = Term::Withheld;
-            withheld.push(worker.clone());
+            *state = LeaseState::Blocked;
+            blocked.push(worker.clone());
         }
-        withheld
+        blocked
     }
 
-    /// For when the failover has been applied.
+    /// Allows renewals again, once the failover has been applied.
     pub fn release(&self, worker: &str) {
-        self.terms.lock().insert(worker.to_owned(), Term::Until(Instant::now()));
+        self.leases.lock().insert(worker.to_owned(), LeaseState::Until(Instant::now()));
     }
 }

@@ -1,10 +1,10 @@
 //! What the leader knows about workers beyond the ledger: which are connected, when their leases
 //! end, and how much capacity they have. A new leader rebuilds all of it from their heartbeats.
 
+pub mod capacity;
 pub mod leases;
 pub mod placement;
 pub mod presence;
-pub mod rooms;
 
 use std::{sync::Arc, time::Duration};
 
@@ -19,23 +19,23 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use self::{
+    capacity::CapacityTracker,
     leases::Leases,
     placement::{Placer, reserved_disk_mib},
-    presence::{Presence, Standing},
-    rooms::Rooms,
+    presence::{Liveness, Presence},
 };
 use super::context::Context;
 use crate::{
     Config,
     ledger::{Host, Ledger},
-    stored::{Sandbox, worker::Duty},
+    stored::{Sandbox, worker::AdminState},
 };
 
-const FASTEST_PACE: Duration = Duration::from_millis(50);
+const MIN_HEARTBEAT_INTERVAL: Duration = Duration::from_millis(50);
 
-/// The time between heartbeats. Two can go astray before a lease ends or a worker seems silent.
-pub fn pace(config: &Config) -> Duration {
-    (config.lease.min(config.unreachable_after) / 3).max(FASTEST_PACE)
+/// The time between heartbeats. Two can be lost before a lease expires or a worker is unreachable.
+pub fn heartbeat_interval(config: &Config) -> Duration {
+    (config.lease.min(config.unreachable_after) / 3).max(MIN_HEARTBEAT_INTERVAL)
 }
 
 pub struct Fleet {
@@ -44,21 +44,21 @@ pub struct Fleet {
     pub presence: Presence,
     pub leases: Leases,
     /// Never held while waiting for the ledger's lock.
-    pub rooms: Mutex<Rooms>,
+    pub capacity: Mutex<CapacityTracker>,
 }
 
 impl Fleet {
     pub fn new(cx: &Arc<Context>) -> Self {
-        let (known, longest_lease_ms) = cx.replica.peek(|ledger| {
+        let (known, longest_lease_ms) = cx.replica.read_local(|ledger| {
             (Vec::from_iter(ledger.hosts.keys().cloned()), ledger.header.longest_lease_ms())
         });
         let config = &cx.config;
         Self {
             cx: cx.clone(),
             started: Instant::now(),
-            presence: Presence::new(&known, pace(config), config.unreachable_after),
+            presence: Presence::new(&known, heartbeat_interval(config), config.unreachable_after),
             leases: Leases::new(&known, config.lease, Duration::from_millis(longest_lease_ms)),
-            rooms: Mutex::default(),
+            capacity: Mutex::default(),
         }
     }
 
@@ -66,25 +66,28 @@ impl Fleet {
         Placer::new(self, ledger)
     }
 
-    /// Holds back the start of a sandbox from a backup until every worker has offered its VMs.
-    /// Otherwise an early request would replace one of them with an older state.
-    pub fn await_reclaims(&self, ledger: &Ledger, sandbox: &Sandbox) -> Result<()> {
+    /// Refuses to start a sandbox from a restored backup until every worker has offered its VMs.
+    /// Otherwise an early request could replace a running VM with an older state.
+    pub fn check_reclaims_done(&self, ledger: &Ledger, sandbox: &Sandbox) -> Result<()> {
         if !ledger.may_be_reclaimed(sandbox) {
             return Ok(());
         }
         let wait = || Err(Code::Unavailable.because("the workers are reporting after a restore"));
-        // This gives a worker that the backup does not know the time to join.
+        // Workers that joined after the backup need time to connect.
         if self.started.elapsed() < self.cx.config.unreachable_after {
             return wait();
         }
-        let rooms = self.rooms.lock();
-        for (name, _) in ledger.hosts.iter().filter(|(_, it)| it.worker.duty() != Duty::Lost) {
-            let offered_to = rooms.of(name).and_then(|room| room.heartbeat.as_ref()?.offered_to);
-            match (offered_to, self.presence.standing(name)) {
+        let capacity = self.capacity.lock();
+        for (name, _) in
+            ledger.hosts.iter().filter(|(_, it)| it.worker.admin_state() != AdminState::Lost)
+        {
+            let offered_to =
+                capacity.of(name).and_then(|usage| usage.heartbeat.as_ref()?.offered_to);
+            match (offered_to, self.presence.liveness(name)) {
                 (Some(incarnation), _) if incarnation == ledger.incarnation() => {}
-                (None, Standing::Attending) => {}
-                (_, Standing::Attending | Standing::Away) => return wait(),
-                (_, Standing::Silent) => {
+                (None, Liveness::Connected) => {}
+                (_, Liveness::Connected | Liveness::Disconnected) => return wait(),
+                (_, Liveness::Unreachable) => {
                     return Err(Code::WorkerUnreachable.because(format!(
                         "worker {name} has not reported since the cluster was restored, and may \
                          hold a later state of sandbox {}; bring it back, or declare it lost",
@@ -96,27 +99,31 @@ impl Fleet {
         Ok(())
     }
 
-    pub fn change_to(&self, worker: &str, mut sandboxes: Vec<Fate>) -> Result<WorkerChange> {
+    pub fn worker_change(&self, worker: &str, mut sandboxes: Vec<Fate>) -> Result<WorkerChange> {
         sandboxes.sort_by(|left, right| left.sandbox.cmp(&right.sandbox));
-        let worker =
-            self.cx.replica.peek(|ledger| ledger.host(worker).map(|it| self.worker_status(it)))?;
+        let worker = self
+            .cx
+            .replica
+            .read_local(|ledger| ledger.host(worker).map(|it| self.worker_status(it)))?;
         Ok(WorkerChange { worker: Some(worker), sandboxes })
     }
 
     pub fn worker_status(&self, Host { worker, load }: &Host) -> WorkerStatus {
         let hello = worker.hello.clone();
-        let condition = match worker.duty() {
-            Duty::Lost => Condition::Lost,
-            _ if self.presence.standing(&hello.name) == Standing::Silent => Condition::Unreachable,
-            Duty::Draining if load.sandboxes > 0 => Condition::Draining,
-            Duty::Draining | Duty::Cordoned => Condition::Cordoned,
-            Duty::Serving => Condition::Ready,
+        let condition = match worker.admin_state() {
+            AdminState::Lost => Condition::Lost,
+            _ if self.presence.liveness(&hello.name) == Liveness::Unreachable => {
+                Condition::Unreachable
+            }
+            AdminState::Draining if load.sandboxes > 0 => Condition::Draining,
+            AdminState::Draining | AdminState::Cordoned => Condition::Cordoned,
+            AdminState::Serving => Condition::Ready,
         };
-        let rooms = self.rooms.lock();
-        let room = rooms.of(&hello.name);
+        let capacity = self.capacity.lock();
+        let usage = capacity.of(&hello.name);
         WorkerStatus {
-            pooled: room.map_or(0, |room| room.pooled()),
-            hardware: room.and_then(|room| room.heartbeat.as_ref()?.hardware.clone()),
+            pooled: usage.map_or(0, |usage| usage.pooled()),
+            hardware: usage.and_then(|usage| usage.heartbeat.as_ref()?.hardware.clone()),
             name: hello.name,
             condition: condition.into(),
             endpoint: hello.endpoint,

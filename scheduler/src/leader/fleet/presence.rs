@@ -1,4 +1,4 @@
-//! Which workers are in touch. This stays out of the log, and shows only in answers.
+//! Tracks which workers are connected. This is not in the Raft log, and shows only in API answers.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -11,122 +11,148 @@ use tokio_util::sync::CancellationToken;
 
 use crate::stored::Sandbox;
 
-/// From worst to best.
+/// Ordered from worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
-    Silent,
-    /// Gone for no longer than a restart takes.
-    Away,
-    Attending,
+pub enum Liveness {
+    Unreachable,
+    /// Disconnected, but for no longer than a restart takes.
+    Disconnected,
+    Connected,
 }
 
-struct Seat {
+struct Session {
     stream: Stream,
-    /// When its next heartbeat is due, once it has sent one. A frozen worker's stream stays open.
+    /// When the next heartbeat is due, once the worker has sent one. The stream alone proves
+    /// nothing, since a frozen worker's stream stays open.
     due: Option<Instant>,
 }
 
-impl Seat {
-    fn empty() -> Self {
+impl Session {
+    fn disconnected() -> Self {
         Self { stream: Stream::Closed(Instant::now()), due: None }
     }
 }
 
 enum Stream {
-    /// The token ends it, should the worker open another.
+    /// The token ends this stream if the worker opens another.
     Open(CancellationToken),
     Closed(Instant),
 }
 
 pub struct Presence {
-    seats: watch::Sender<BTreeMap<String, Seat>>,
-    /// Between heartbeats.
-    pace: Duration,
-    patience: Duration,
+    sessions: watch::Sender<BTreeMap<String, Session>>,
+    /// The time between heartbeats.
+    heartbeat_interval: Duration,
+    unreachable_after: Duration,
 }
 
 impl Presence {
-    pub fn new(known: &[String], pace: Duration, patience: Duration) -> Self {
-        let seats = known.iter().map(|name| (name.clone(), Seat::empty()));
-        Self { seats: watch::Sender::new(seats.collect()), pace, patience }
+    pub fn new(
+        known: &[String],
+        heartbeat_interval: Duration,
+        unreachable_after: Duration,
+    ) -> Self {
+        let sessions = known.iter().map(|name| (name.clone(), Session::disconnected()));
+        Self {
+            sessions: watch::Sender::new(sessions.collect()),
+            heartbeat_interval,
+            unreachable_after,
+        }
     }
 
-    pub fn attend(&self, worker: &str) -> Attendance<'_> {
+    pub fn connect(&self, worker: &str) -> ConnectionGuard<'_> {
         let superseded = CancellationToken::new();
-        self.seats.send_modify(|seats| {
-            let earlier = seats.remove(worker);
-            if let Some(Seat { stream: Stream::Open(earlier), .. }) = &earlier {
+        self.sessions.send_modify(|sessions| {
+            let earlier = sessions.remove(worker);
+            if let Some(Session { stream: Stream::Open(earlier), .. }) = &earlier {
                 earlier.cancel();
             }
-            let due = earlier.and_then(|it| it.due).map(|_| Instant::now() + self.pace);
-            seats.insert(worker.to_owned(), Seat { stream: Stream::Open(superseded.clone()), due });
+            let due =
+                earlier.and_then(|it| it.due).map(|_| Instant::now() + self.heartbeat_interval);
+            sessions.insert(
+                worker.to_owned(),
+                Session { stream: Stream::Open(superseded.clone()), due },
+            );
         });
-        Attendance { presence: self, worker: worker.to_owned(), superseded }
+        ConnectionGuard { presence: self, worker: worker.to_owned(), superseded }
     }
 
-    /// Seats those whose hello was committed, but who were gone before they could attend.
-    pub fn expect<'a>(&self, workers: impl ExactSizeIterator<Item = &'a String>) {
-        self.seats.send_modify(|seats| {
-            if seats.len() < workers.len() {
-                workers.for_each(|name| _ = seats.entry(name.clone()).or_insert_with(Seat::empty));
+    /// Starts to track the workers that registered, but disconnected before they opened a stream.
+    pub fn track<'a>(&self, workers: impl ExactSizeIterator<Item = &'a String>) {
+        self.sessions.send_modify(|sessions| {
+            if sessions.len() < workers.len() {
+                workers.for_each(|name| {
+                    _ = sessions.entry(name.clone()).or_insert_with(Session::disconnected)
+                });
             }
         });
     }
 
     pub fn note_heartbeat(&self, worker: &str) {
-        self.seats.send_modify(|seats| {
-            if let Some(seat) = seats.get_mut(worker) {
-                seat.due = Some(Instant::now() + self.pace);
+        self.sessions.send_modify(|sessions| {
+            if let Some(session) = sessions.get_mut(worker) {
+                session.due = Some(Instant::now() + self.heartbeat_interval);
             }
         });
     }
 
-    pub async fn anyone(&self) {
-        let open = |seat: &Seat| matches!(seat.stream, Stream::Open(_));
-        _ = self.seats.subscribe().wait_for(|seats| seats.values().any(open)).await;
+    pub async fn wait_for_any(&self) {
+        let open = |session: &Session| matches!(session.stream, Stream::Open(_));
+        _ = self.sessions.subscribe().wait_for(|sessions| sessions.values().any(open)).await;
     }
 
-    pub fn standing(&self, worker: &str) -> Standing {
-        let seats = self.seats.borrow();
-        seats.get(worker).map_or(Standing::Away, |seat| self.judge(seat, Instant::now()))
+    pub fn liveness(&self, worker: &str) -> Liveness {
+        let sessions = self.sessions.borrow();
+        sessions
+            .get(worker)
+            .map_or(Liveness::Disconnected, |session| self.classify(session, Instant::now()))
     }
 
     #[cfg(test)]
-    pub fn is_away(&self, worker: &str) -> bool {
-        self.standing(worker) == Standing::Away
+    pub fn is_disconnected(&self, worker: &str) -> bool {
+        self.liveness(worker) == Liveness::Disconnected
     }
 
-    pub fn silent(&self) -> Vec<String> {
-        let (seats, now) = (self.seats.borrow(), Instant::now());
-        let silent = seats.iter().filter(|(_, seat)| self.judge(seat, now) == Standing::Silent);
-        silent.map(|(name, _)| name.clone()).collect()
+    pub fn unreachable_workers(&self) -> Vec<String> {
+        let (sessions, now) = (self.sessions.borrow(), Instant::now());
+        let unreachable_workers = sessions
+            .iter()
+            .filter(|(_, session)| self.classify(session, now) == Liveness::Unreachable);
+        unreachable_workers.map(|(name, _)| name.clone()).collect()
     }
 
-    fn judge(&self, seat: &Seat, now: Instant) -> Standing {
-        let missed_since = match (&seat.stream, seat.due) {
+    fn classify(&self, session: &Session, now: Instant) -> Liveness {
+        let missed_since = match (&session.stream, session.due) {
             (Stream::Closed(since), due) => due.map_or(*since, |due| due.min(*since)),
-            (Stream::Open(_), Some(due)) if now > due + self.pace => due,
-            (Stream::Open(_), _) => return Standing::Attending,
+            (Stream::Open(_), Some(due)) if now > due + self.heartbeat_interval => due,
+            (Stream::Open(_), _) => return Liveness::Connected,
         };
-        if now < missed_since + self.patience { Standing::Away } else { Standing::Silent }
+        if now < missed_since + self.unreachable_after {
+            Liveness::Disconnected
+        } else {
+            Liveness::Unreachable
+        }
     }
 
     pub fn check_reachable(&self, sandbox: &Sandbox) -> Result<()> {
         match sandbox.worker() {
-            Some(worker) if self.standing(worker) == Standing::Silent => Err(unreachable(worker)),
+            Some(worker) if self.liveness(worker) == Liveness::Unreachable => {
+                Err(unreachable(worker))
+            }
             _ => Ok(()),
         }
     }
 
-    /// Shows the sandbox as unreachable if its worker is silent.
+    /// Shows the sandbox as unreachable if its worker is.
     pub fn overlay(&self, mut route: Route) -> Route {
         if let Some(sandbox) = &mut route.sandbox
             && let Some(worker) = &sandbox.worker
-            && self.standing(worker) == Standing::Silent
+            && self.liveness(worker) == Liveness::Unreachable
         {
             sandbox.reason = Some(unreachable(worker).into());
             sandbox.set_state(State::Unreachable);
-            // The worker may return with no entry to mark it. The true route must then win.
+            // The worker may reconnect without any new entry, so the stored route must have the
+            // higher version.
             route.version -= 1;
         }
         route
@@ -137,26 +163,26 @@ pub fn unreachable(worker: &str) -> Error {
     Code::WorkerUnreachable.because(format!("worker {worker} has lost touch with the scheduler"))
 }
 
-/// A worker attends for as long as this lives.
-pub struct Attendance<'a> {
+/// The worker counts as connected until this is dropped.
+pub struct ConnectionGuard<'a> {
     presence: &'a Presence,
     worker: String,
     superseded: CancellationToken,
 }
 
-impl Attendance<'_> {
+impl ConnectionGuard<'_> {
     pub async fn superseded(&self) {
         self.superseded.cancelled().await;
     }
 }
 
-impl Drop for Attendance<'_> {
+impl Drop for ConnectionGuard<'_> {
     fn drop(&mut self) {
-        self.presence.seats.send_modify(|seats| {
-            if let Some(seat) =
-                seats.get_mut(&self.worker).filter(|_| !self.superseded.is_cancelled())
+        self.presence.sessions.send_modify(|sessions| {
+            if let Some(session) =
+                sessions.get_mut(&self.worker).filter(|_| !self.superseded.is_cancelled())
             {
-                seat.stream = Stream::Closed(Instant::now());
+                session.stream = Stream::Closed(Instant::now());
             }
         });
     }

@@ -1,5 +1,6 @@
-//! The build coordinator. It runs each build as one streaming call to a worker, lends the worker the
-//! templates, files and cached steps that it asks for, and records each step as it finishes.
+//! The build coordinator. It runs each build as one streaming call to a worker, supplies the
+//! templates, files and cached steps that the worker asks for, and records each step as it
+//! finishes.
 //!
 //! A build ends with its leader's term. Its finished steps stay in the cache, so a retry is cheap.
 
@@ -32,7 +33,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     built_in, files,
-    journal::Journal,
+    log_buffer::LogBuffer,
     prepare::{Preparation, TemplatePreparer, unreachable},
     request,
     version::Version,
@@ -40,44 +41,44 @@ use super::{
 use crate::{
     leader::{
         context::Context,
-        fleet::{Fleet, placement::Need},
+        fleet::{Fleet, placement::Requirements},
         proposer::Proposer,
-        uploads::Registration,
+        uploads::RegisteredUpload,
         validate,
     },
     ledger::{Index, Ledger, Row, Usage},
     raft::Replica,
     storage::store_error,
     stored::{
-        self, Command, EndBuild, Flavor, Log, Outbound, Piece, Settings, Template, deliver::Part,
-        piece,
+        self, Artifact, Command, EndBuild, Flavor, Log, OutboundPolicy, Settings, Template,
+        add_output::Part, artifact,
     },
 };
 
-/// These two are for each tenant.
-const BUILDS_AT_ONCE: usize = 8;
-const BUILDS_ON_RECORD: usize = 2000;
-const LONGEST_WAIT: Duration = Duration::from_secs(30);
+/// These two limits are per tenant.
+const MAX_CONCURRENT_BUILDS: usize = 8;
+const MAX_STORED_BUILDS: usize = 2000;
+const MAX_WAIT: Duration = Duration::from_secs(30);
 const ERROR_BYTES: usize = 4 << 10;
-/// The log is worth no longer a wait for the build's outcome.
-const STORING_THE_LOG: Duration = Duration::from_secs(20);
+/// Storing the log may delay the build's outcome by at most this long.
+const STORE_LOG_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A build as the leader planned it.
-struct Job {
+struct RunningBuild {
     id: BuildId,
     tenant: String,
     request: StartBuildRequest,
     tags: Vec<String>,
     size: Size,
-    outbound: Outbound,
+    outbound: OutboundPolicy,
     worker: Hello,
-    journal: Journal,
+    log_buffer: LogBuffer,
     cancel: CancellationToken,
 }
 
-/// For a new leader, since the tasks that ran them ended with the last.
+/// Fails the builds that the last leader was running, since their tasks ended with it.
 pub async fn abandon_builds(replica: &Replica) -> Result<()> {
-    for build in replica.peek(|ledger| ledger.builds.ids(Index::Building)) {
+    for build in replica.read_local(|ledger| ledger.builds.ids(Index::Building)) {
         let why = "the scheduler stopped leading; build again, to go on from the last whole step";
         let error = Some(Code::Unavailable.because(why).into());
         replica.commit(Command::EndBuild(EndBuild { build, error, tags: Vec::new() })).await?;
@@ -91,7 +92,7 @@ pub struct BuildCoordinator {
     proposer: Arc<Proposer>,
     preparer: Arc<TemplatePreparer>,
     /// The builds under way, by id.
-    runs: Mutex<BTreeMap<BuildId, Arc<Job>>>,
+    runs: Mutex<BTreeMap<BuildId, Arc<RunningBuild>>>,
 }
 
 impl BuildCoordinator {
@@ -123,19 +124,19 @@ impl BuildCoordinator {
             *planned.lock() = Some(job);
             Ok(Command::BeginBuild(cluster::Build { id, template, size, ..Default::default() }))
         };
-        let id = self.proposer.at_once(call, plan).await?.build.unwrap_or_default();
-        let (holding, held) = oneshot::channel();
-        let build = self.cx.replica.peek(|ledger| {
-            let (build, mut runs) = (ledger.build(&call.tenant, &id)?.about, self.runs.lock());
+        let id = self.proposer.propose_now(call, plan).await?.build.unwrap_or_default();
+        let (pinned_tx, held) = oneshot::channel();
+        let build = self.cx.replica.read_local(|ledger| {
+            let (build, mut runs) = (ledger.build(&call.tenant, &id)?.info, self.runs.lock());
             // A repeated call is answered with the first one's build.
             let is_new = build.state() == State::Building && !runs.contains_key(id.as_str());
             if let Some(job) = planned.into_inner().filter(|job| is_new && job.id.as_str() == id) {
                 let job = runs.entry(job.id.clone()).or_insert(Arc::new(job)).clone();
-                self.cx.spawn(self.clone().see_through(job, holding));
+                self.cx.spawn(self.clone().run_build(job, pinned_tx));
             }
             Ok(build)
         });
-        // From here on the caller may replace the build's files.
+        // The build has pinned its files, so the caller may now replace them.
         _ = held.await;
         build
     }
@@ -143,10 +144,10 @@ impl BuildCoordinator {
     pub async fn cancel_build(&self, call: &Call, id: &str) -> Result<cluster::Build> {
         let find = |ledger: &Ledger| ledger.build(&call.tenant, id);
         self.cx.replica.read(find).await??;
-        for journal in self.cancel(|job| job.id.as_str() == id) {
-            journal.closed().await;
+        for log_buffer in self.cancel(|job| job.id.as_str() == id) {
+            log_buffer.closed().await;
         }
-        Ok(self.cx.replica.peek(find)?.about)
+        Ok(self.cx.replica.read_local(find)?.info)
     }
 
     fn plan_build(
@@ -154,7 +155,7 @@ impl BuildCoordinator {
         ledger: &Ledger,
         tenant: &str,
         request: &StartBuildRequest,
-    ) -> Result<Job> {
+    ) -> Result<RunningBuild> {
         let tags = request::check(request)?;
         let mut size = validate::size(Size::DEFAULT, request.size)?;
         if let Some(Source::Template(base)) = source(request) {
@@ -169,7 +170,7 @@ impl BuildCoordinator {
         )?;
         let (runs, mut placer) = (self.runs.lock(), self.fleet.placer(ledger));
         runs.values().for_each(|other| placer.reserve(&other.worker.name, other.size));
-        Ok(Job {
+        Ok(RunningBuild {
             id: if request.id.is_empty() { BuildId::random() } else { request.id.parse()? },
             tenant: tenant.into(),
             outbound: validate::outbound(
@@ -177,34 +178,36 @@ impl BuildCoordinator {
                 tenant,
                 request.network.clone().unwrap_or_default(),
             )?,
-            worker: placer.place(&Need::new(size, None, &Settings::default()))?.clone(),
+            worker: placer.place(&Requirements::new(size, None, &Settings::default()))?.clone(),
             cancel: CancellationToken::new(),
             request: request.clone(),
-            journal: Journal::default(),
+            log_buffer: LogBuffer::default(),
             tags,
             size,
         })
     }
 
-    async fn see_through(self: Arc<Self>, job: Arc<Job>, holding: oneshot::Sender<()>) {
+    async fn run_build(self: Arc<Self>, job: Arc<RunningBuild>, pinned_tx: oneshot::Sender<()>) {
         let outcome = async {
-            let registration = Registration::open(&self.cx, &job.tenant, None).await?;
-            let key = |name| Piece::new(&job.tenant, piece::Kind::File, name, Bytes::new()).key();
+            let registration = RegisteredUpload::open(&self.cx, &job.tenant, None).await?;
+            let key =
+                |name| Artifact::new(&job.tenant, artifact::Kind::File, name, Bytes::new()).key();
             registration
-                .borrow(files_of(&job.request).into_iter().map(key).collect(), vec![])
+                .pin_images(files_of(&job.request).into_iter().map(key).collect(), vec![])
                 .await?;
-            _ = holding.send(());
+            _ = pinned_tx.send(());
             let limit = job.request.timeout_s;
-            let work = timeout(Duration::from_secs(limit.into()), self.make(&job, &registration));
-            let at_step = |what: &str| format!("{what} at {}", job.journal.step());
+            let work =
+                timeout(Duration::from_secs(limit.into()), self.build_version(&job, &registration));
+            let at_step = |what: &str| format!("{what} at {}", job.log_buffer.step());
             let outcome = match job.cancel.run_until_cancelled(work).await {
                 Some(Ok(outcome)) => outcome,
                 Some(Err(_)) => Err(Code::BuildFailed
                     .because(at_step(&format!("its timeout_s of {limit} ran out")))),
                 None => Err(Code::BuildFailed.because(at_step("it was cancelled"))),
             };
-            let stored = self.store_journal(&registration, &job.id, &job.journal);
-            if !matches!(timeout(STORING_THE_LOG, stored).await, Ok(Ok(()))) {
+            let stored = self.store_log(&registration, &job.id, &job.log_buffer);
+            if !matches!(timeout(STORE_LOG_TIMEOUT, stored).await, Ok(Ok(()))) {
                 tracing::warn!(build = job.id.as_str(), "its log was not stored");
             }
             outcome
@@ -216,10 +219,14 @@ impl BuildCoordinator {
         let end = EndBuild { build: job.id.to_string(), error, tags: job.tags.clone() };
         _ = self.cx.replica.commit(Command::EndBuild(end)).await;
         self.runs.lock().remove(&job.id);
-        job.journal.close();
+        job.log_buffer.close();
     }
 
-    async fn make(&self, job: &Job, registration: &Registration) -> Result<()> {
+    async fn build_version(
+        &self,
+        job: &RunningBuild,
+        registration: &RegisteredUpload,
+    ) -> Result<()> {
         let (built, bases) = self.assemble(job, registration).await?;
         let setup = job.setup(built.setup.unwrap_or_default(), &bases);
         request::setup(&setup)?;
@@ -231,26 +238,30 @@ impl BuildCoordinator {
             outbound: Some(job.outbound.clone()),
         };
         let flavor = Flavor::on(&job.worker, &template.name, job.size);
-        let twin = self.cx.replica.peek(|ledger| job.twin(ledger, &template));
-        registration.deliver(Part::Version(stored::Version { template, twin })).await?;
-        match self.cx.replica.peek(|ledger| Preparation::needed(ledger, &flavor, &job.worker)) {
-            Some(boot) => self.preparer.prepare_now(&boot, Some(&job.journal)).await,
+        let identical_version =
+            self.cx.replica.read_local(|ledger| job.identical_version(ledger, &template));
+        registration
+            .add_output(Part::Version(stored::Version { template, identical_version }))
+            .await?;
+        match self.cx.replica.read_local(|ledger| Preparation::needed(ledger, &flavor, &job.worker))
+        {
+            Some(boot) => self.preparer.prepare_now(&boot, Some(&job.log_buffer)).await,
             None => {
                 let same = "nothing has changed, so the last version's running machine is kept";
-                job.journal.write(BuildLine::new(build_line::Kind::Note, same));
+                job.log_buffer.write(BuildLine::new(build_line::Kind::Note, same));
                 Ok(())
             }
         }
     }
 
-    /// Also gives the setups of the templates that it builds on.
+    /// Has the worker build the disk. Also returns the setups of the base templates.
     async fn assemble(
         &self,
-        job: &Job,
-        registration: &Registration,
+        job: &RunningBuild,
+        registration: &RegisteredUpload,
     ) -> Result<(BuiltDisk, Vec<Setup>)> {
-        let Job { tenant, outbound, worker, .. } = job;
-        let order = self.cx.replica.peek(|ledger| {
+        let RunningBuild { tenant, outbound, worker, .. } = job;
+        let order = self.cx.replica.read_local(|ledger| {
             Result::<_>::Ok(Order {
                 tenant: tenant.clone(),
                 upload: registration.id.to_string(),
@@ -271,19 +282,20 @@ impl BuildCoordinator {
         let mut bases = Vec::new();
         while let Some(event) = events.message().await.map_err(|it| unreachable(worker, it))? {
             match event.kind {
-                Some(Kind::Line(line)) => job.journal.write(line),
+                Some(Kind::Line(line)) => job.log_buffer.write(line),
                 Some(Kind::Wanted(wanted)) => {
-                    let loan = self.lend(job, registration, wanted).await?;
+                    let loan = self.pin_inputs(job, registration, wanted).await?;
                     bases.extend(loan.templates.values().filter_map(|it| it.setup.clone()));
                     _ = loans.send(loan).await;
                 }
                 Some(Kind::Stepped(StepResult { key, disk })) => {
                     request::file_name(&key)?;
-                    let piece = Piece::new(tenant, piece::Kind::Step, &key, sound(disk)?);
-                    registration.deliver(Part::Piece(piece)).await?;
+                    let artifact =
+                        Artifact::new(tenant, artifact::Kind::Step, &key, validate_disk(disk)?);
+                    registration.add_output(Part::Artifact(artifact)).await?;
                 }
                 Some(Kind::Built(built)) => {
-                    return Ok((BuiltDisk { disk: sound(built.disk)?, ..built }, bases));
+                    return Ok((BuiltDisk { disk: validate_disk(built.disk)?, ..built }, bases));
                 }
                 None => {}
             }
@@ -291,40 +303,41 @@ impl BuildCoordinator {
         Err(Code::BuildFailed.because(format!("worker {} ended with no result", worker.name)))
     }
 
-    async fn lend(
+    async fn pin_inputs(
         &self,
-        job: &Job,
-        registration: &Registration,
+        job: &RunningBuild,
+        registration: &RegisteredUpload,
         Wanted { templates, files, steps }: Wanted,
     ) -> Result<Loan> {
         let mut versions = Vec::new();
         for reference in &templates {
             versions.push(self.base_disk(job, reference).await?);
         }
-        let key = |kind, name: &String| Piece::new(&job.tenant, kind, name, Bytes::new()).key();
-        let wanted = [(piece::Kind::File, &files), (piece::Kind::Step, &steps)];
+        let key = |kind, name: &String| Artifact::new(&job.tenant, kind, name, Bytes::new()).key();
+        let wanted = [(artifact::Kind::File, &files), (artifact::Kind::Step, &steps)];
         let keys = wanted.iter().flat_map(|(kind, names)| names.iter().map(|it| key(*kind, it)));
-        let held = registration.borrow(keys.collect(), versions.clone()).await?;
+        let held = registration.pin_images(keys.collect(), versions.clone()).await?;
 
         let [files, steps] = wanted.map(|(kind, names)| {
-            let lent = |name: &String| Some((name.clone(), held.get(&key(kind, name))?.clone()));
-            names.iter().filter_map(lent).collect()
+            let pinned = |name: &String| Some((name.clone(), held.get(&key(kind, name))?.clone()));
+            names.iter().filter_map(pinned).collect()
         });
         let templates = templates.into_iter().zip(versions).filter_map(|(reference, version)| {
-            let setup = self.cx.replica.peek(|ledger| ledger.templates.get(&version))?.setup();
+            let setup =
+                self.cx.replica.read_local(|ledger| ledger.templates.get(&version))?.setup();
             Some((reference, BuiltDisk { disk: held.get(&version)?.clone(), setup }))
         });
         Ok(Loan { templates: templates.collect(), files, steps })
     }
 
-    /// The version that a reference stands for, once its disk is in the store.
-    async fn base_disk(&self, job: &Job, reference: &str) -> Result<String> {
+    /// Resolves a reference to a version's name, and builds that version's disk if it is missing.
+    async fn base_disk(&self, job: &RunningBuild, reference: &str) -> Result<String> {
         let version =
-            self.cx.replica.peek(|ledger| Version::find(ledger, &job.tenant, reference))?;
+            self.cx.replica.read_local(|ledger| Version::find(ledger, &job.tenant, reference))?;
         version.size(Some(job.size.into()))?;
         let flavor = Flavor::on(&job.worker, &version.name, job.size);
         let needed =
-            self.cx.replica.peek(|ledger| Preparation::needed(ledger, &flavor, &job.worker));
+            self.cx.replica.read_local(|ledger| Preparation::needed(ledger, &flavor, &job.worker));
         if let Some(disk) = needed.filter(Preparation::makes_a_disk) {
             self.preparer.prepare(disk, None).await?;
         }
@@ -335,34 +348,35 @@ impl BuildCoordinator {
         let find = |ledger: &Ledger| ledger.build(&call.tenant, &request.build);
         let mut build = self.cx.replica.read(find).await??;
         let Some(from) = request.from.map(|from| from.try_into().unwrap_or(usize::MAX)) else {
-            return Ok(BuildLog { build: Some(build.about), lines: Vec::new() });
+            return Ok(BuildLog { build: Some(build.info), lines: Vec::new() });
         };
-        let journal = self.journal(&request.build);
-        if let Some(journal) = &journal {
-            let wait = Duration::from_millis(request.wait_ms.into()).min(LONGEST_WAIT);
-            _ = timeout(wait, journal.has_news(from)).await;
+        let log_buffer = self.log_buffer(&request.build);
+        if let Some(log_buffer) = &log_buffer {
+            let wait = Duration::from_millis(request.wait_ms.into()).min(MAX_WAIT);
+            _ = timeout(wait, log_buffer.wait_for_lines(from)).await;
         }
-        // The record before the lines, so that one that has ended comes with them all.
-        build = self.cx.replica.peek(find)?;
-        let lines = match (journal, &build.log) {
-            (Some(journal), _) => journal.lines(from),
+        // Read the record before the lines, so that a finished build always comes with its whole
+        // log.
+        build = self.cx.replica.read_local(find)?;
+        let lines = match (log_buffer, &build.log) {
+            (Some(log_buffer), _) => log_buffer.lines(from),
             (None, Some(log)) => self.stored_lines(&call.tenant, log).await?.skip(from).collect(),
             (None, None) => Vec::new(),
         };
-        Ok(BuildLog { build: Some(build.about), lines })
+        Ok(BuildLog { build: Some(build.info), lines })
     }
 
-    async fn store_journal(
+    async fn store_log(
         &self,
-        registration: &Registration,
+        registration: &RegisteredUpload,
         build: &BuildId,
-        journal: &Journal,
+        log_buffer: &LogBuffer,
     ) -> Result<()> {
-        let log = BuildLog { build: None, lines: journal.lines(0) }.encode_to_vec();
+        let log = BuildLog { build: None, lines: log_buffer.lines(0) }.encode_to_vec();
         let upload = registration.begin()?;
         let image = upload.write_bytes(&log).await.map_err(store_error)?.to_bytes().into();
         upload.finish().await.map_err(store_error)?;
-        registration.deliver(Part::Log(Log { build: build.to_string(), image })).await
+        registration.add_output(Part::Log(Log { build: build.to_string(), image })).await
     }
 
     async fn stored_lines(
@@ -370,73 +384,74 @@ impl BuildCoordinator {
         tenant: &str,
         log: &[u8],
     ) -> Result<impl Iterator<Item = BuildLine> + use<>> {
-        let keyring = self.cx.replica.peek(|ledger| self.cx.keys.keyring(ledger, tenant))?;
+        let keyring = self.cx.replica.read_local(|ledger| self.cx.keys.keyring(ledger, tenant))?;
         let image =
             self.cx.config.store.image(ImageRef::from_bytes(log).map_err(store_error)?, keyring);
         let log = BuildLog::decode(image.read_all().await.map_err(store_error)?);
         Ok(log.map_err(|error| Code::Internal.because(error.to_string()))?.lines.into_iter())
     }
 
-    /// A build's VM, unlike a sandbox, is given its secrets only once.
+    /// Cancels the builds that use a deleted secret. Unlike a sandbox, a build's VM gets its
+    /// secrets only once, so they cannot be withdrawn.
     pub async fn end_builds_using(&self, tenant: &str, secret: &str) {
-        let uses = |owner: &str, policy: &Outbound| {
+        let uses = |owner: &str, policy: &OutboundPolicy| {
             owner == tenant && policy.secrets.iter().any(|name| name == secret)
         };
-        self.cx.replica.peek(|ledger| {
+        self.cx.replica.read_local(|ledger| {
             self.preparer.cancel(|version| {
                 let template = ledger.templates.get(version).unwrap_or_default();
                 template.outbound.as_ref().is_some_and(|policy| uses(template.tenant(), policy))
             });
         });
-        for journal in self.cancel(|job| uses(&job.tenant, &job.outbound)) {
+        for log_buffer in self.cancel(|job| uses(&job.tenant, &job.outbound)) {
             let why = format!("the secret {secret}, which this build uses, was deleted");
-            journal.write(BuildLine::new(build_line::Kind::Note, why));
-            journal.closed().await;
+            log_buffer.write(BuildLine::new(build_line::Kind::Note, why));
+            log_buffer.closed().await;
         }
     }
 
     /// Cancels the builds and the preparations of templates that are no longer in the ledger.
     pub fn cancel_deleted(&self) {
-        self.cx.replica.peek(|ledger| {
+        self.cx.replica.read_local(|ledger| {
             self.cancel(|job| !ledger.builds.contains(job.id.as_str()));
             let is_gone = |it: &str| built_in::find(it).is_none() && !ledger.templates.contains(it);
             self.preparer.cancel(is_gone);
         });
     }
 
-    pub fn journal(&self, id: &str) -> Option<Journal> {
-        Some(self.runs.lock().get(id)?.journal.clone())
+    pub fn log_buffer(&self, id: &str) -> Option<LogBuffer> {
+        Some(self.runs.lock().get(id)?.log_buffer.clone())
     }
 
-    /// Gives the journals of the builds that it cancelled.
-    fn cancel(&self, is_meant: impl Fn(&Job) -> bool) -> Vec<Journal> {
+    /// Cancels the matching builds, and returns their logs.
+    fn cancel(&self, matches: impl Fn(&RunningBuild) -> bool) -> Vec<LogBuffer> {
         let runs = self.runs.lock();
-        let meant = runs.values().filter(|job| is_meant(job)).inspect(|job| job.cancel.cancel());
-        meant.map(|job| job.journal.clone()).collect()
+        let matching = runs.values().filter(|job| matches(job)).inspect(|job| job.cancel.cancel());
+        matching.map(|job| job.log_buffer.clone()).collect()
     }
 }
 
-impl Job {
-    /// What the image says, with what the request says over it.
+impl RunningBuild {
+    /// Applies the request's overrides to the image's setup.
     fn setup(&self, mut setup: Setup, bases: &[Setup]) -> Setup {
         let StartBuildRequest { start, ready, .. } = self.request.clone();
         if let Some(start) = &start {
             (setup.entrypoint, setup.cmd) = (Vec::new(), start.items.clone());
         }
-        // A check belongs to its start command, and is inherited with it.
+        // A readiness check belongs to its start command, and is inherited with it.
         let same_start = bases.iter().find(|base| base.start_command() == setup.start_command());
         let bare = Readiness { timeout_s: limits::DEFAULT_READY_S, ..Readiness::default() };
         setup.ready = ready.or_else(|| same_start?.ready.clone()).or(start.map(|_| bare));
         setup
     }
 
-    /// An earlier version that differs in nothing but its name, and whose machines therefore serve.
-    fn twin(&self, ledger: &Ledger, new: &Template) -> Option<String> {
+    /// Finds an earlier version that differs only in name, so that its warm machines can be reused.
+    fn identical_version(&self, ledger: &Ledger, new: &Template) -> Option<String> {
         if self.request.blueprint.as_ref()?.no_cache {
             return None;
         }
         let earlier = ledger.builds_of(&self.tenant, &self.request.template).ok()?;
-        let ready = earlier.iter().rev().filter(|build| build.about.state() == State::Ready);
+        let ready = earlier.iter().rev().filter(|build| build.info.state() == State::Ready);
         ready.map(stored::Build::version_name).find(|name| {
             ledger.warm.any(Index::Children(name))
                 && ledger.templates.get(name)
@@ -449,7 +464,7 @@ fn source(request: &StartBuildRequest) -> Option<&Source> {
     request.blueprint.as_ref()?.source.as_ref()
 }
 
-/// The build files that it reads.
+/// The build files that a request reads.
 fn files_of(request: &StartBuildRequest) -> Vec<&str> {
     match source(request) {
         Some(Source::Archive(archive)) => vec![&archive.file],
@@ -462,17 +477,19 @@ fn files_of(request: &StartBuildRequest) -> Vec<&str> {
 
 fn check_counts(ledger: &Ledger, tenant: &str) -> Result<()> {
     let running = ledger.builds.find(Index::Building).filter(|build| build.tenant == tenant);
-    let refusal = if running.count() >= BUILDS_AT_ONCE {
-        format!("a tenant may have {BUILDS_AT_ONCE} builds under way; wait for one, or cancel it")
-    } else if ledger.builds.keys_from(Index::Tenant(tenant), 0).count() >= BUILDS_ON_RECORD {
-        format!("a tenant may have {BUILDS_ON_RECORD} builds on record; delete some templates")
+    let refusal = if running.count() >= MAX_CONCURRENT_BUILDS {
+        format!(
+            "a tenant may have {MAX_CONCURRENT_BUILDS} builds under way; wait for one, or cancel it"
+        )
+    } else if ledger.builds.keys_from(Index::Tenant(tenant), 0).count() >= MAX_STORED_BUILDS {
+        format!("a tenant may have {MAX_STORED_BUILDS} builds on record; delete some templates")
     } else {
         return Ok(());
     };
     Err(Code::LimitExceeded.because(refusal))
 }
 
-fn sound(disk: Bytes) -> Result<Bytes> {
+fn validate_disk(disk: Bytes) -> Result<Bytes> {
     let images = Some(Images { disk, machine: None });
     Ok(validate::images(&Captured { images, ..Captured::default() })?.disk)
 }

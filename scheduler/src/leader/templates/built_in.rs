@@ -4,19 +4,19 @@ use coppice_proto::cluster::{BASE_TEMPLATE, INTERPRETER_TEMPLATE, Readiness, Set
 
 pub struct BuiltIn {
     pub name: &'static str,
-    /// Of a sandbox that asks for none.
+    /// The default size of its sandboxes.
     pub size: Size,
-    /// Its filesystem needs no less.
-    pub least_disk_mib: u32,
+    /// The smallest disk that holds its filesystem.
+    pub min_disk_mib: u32,
     pub setup: fn() -> Option<Setup>,
 }
 
 pub const ALL: &[BuiltIn] = &[
-    BuiltIn { name: BASE_TEMPLATE, size: Size::DEFAULT, least_disk_mib: 1024, setup: || None },
+    BuiltIn { name: BASE_TEMPLATE, size: Size::DEFAULT, min_disk_mib: 1024, setup: || None },
     BuiltIn {
         name: INTERPRETER_TEMPLATE,
         size: Size { memory_mib: 1024, ..Size::DEFAULT },
-        least_disk_mib: 2048,
+        min_disk_mib: 2048,
         setup: interpreter,
     },
 ];
@@ -25,7 +25,8 @@ pub fn find(name: &str) -> Option<&'static BuiltIn> {
     ALL.iter().find(|template| template.name == name)
 }
 
-/// Its server listens only once the kernel is warm, which takes minutes under emulation.
+/// The interpreter listens only once its Jupyter kernel is warm, which takes minutes under
+/// emulation.
 fn interpreter() -> Option<Setup> {
     let ready = Readiness { port: Some(49999), timeout_s: 900, ..Readiness::default() };
     let cmd = vec!["/usr/local/bin/code-interpreter".into()];

@@ -36,12 +36,12 @@ impl TemplateCatalog {
         }
     }
 
-    /// The built-in ones, and then the tenant's by name.
+    /// Lists the built-in templates, and then the tenant's own by name.
     pub async fn templates(&self, call: &Call) -> Result<Vec<cluster::Template>> {
         let read = |ledger: &Ledger| {
             let mut own = BTreeMap::<String, Vec<Build>>::new();
             for build in ledger.builds.find(Index::Tenant(&call.tenant)) {
-                own.entry(build.about.template.clone()).or_default().push(build);
+                own.entry(build.info.template.clone()).or_default().push(build);
             }
             let built_in = built_in::ALL.iter().map(|it| cluster::Template {
                 name: it.name.into(),
@@ -58,10 +58,10 @@ impl TemplateCatalog {
 
     fn summary(&self, name: String, builds: &[Build]) -> cluster::Template {
         let progress = builds.iter().rev().find_map(|build| {
-            let step = self.builds.journal(&build.about.id).map(|journal| journal.step());
+            let step = self.builds.log_buffer(&build.info.id).map(|log_buffer| log_buffer.step());
             step.or_else(|| self.preparer.progress(&build.version_name()))
         });
-        let all = builds.iter().map(|build| &build.about);
+        let all = builds.iter().map(|build| &build.info);
         let tags =
             all.clone().flat_map(|it| it.tags.iter().map(|tag| (tag.clone(), it.id.clone())));
         let default = all.clone().max_by_key(|it| it.tags.iter().any(|tag| tag == DEFAULT_TAG));
@@ -80,23 +80,24 @@ impl TemplateCatalog {
             return Ok(Vec::new());
         }
         let builds = self.cx.replica.read(|ledger| ledger.builds_of(&call.tenant, name)).await??;
-        Ok(builds.into_iter().rev().map(|build| build.about).collect())
+        Ok(builds.into_iter().rev().map(|build| build.info).collect())
     }
 
     pub async fn set_tag(&self, call: &Call, request: &TagRequest) -> Result<cluster::Build> {
         let TagRequest { template, tag, target } = request;
         request::name(template)?;
-        let joint = if BuildId::could_be(target) { '@' } else { ':' };
+        let separator = if BuildId::could_be(target) { '@' } else { ':' };
         let plan = |ledger: &Ledger| {
-            let mut build = ledger.version(&call.tenant, &format!("{template}{joint}{target}"))?;
-            build.about.tags.push(tag.clone());
-            request::tags(build.about.tags)?;
-            let (template, tag, build) = (template.clone(), tag.clone(), Some(build.about.id));
+            let mut build =
+                ledger.version(&call.tenant, &format!("{template}{separator}{target}"))?;
+            build.info.tags.push(tag.clone());
+            request::tags(build.info.tags)?;
+            let (template, tag, build) = (template.clone(), tag.clone(), Some(build.info.id));
             Ok(Command::SetTag(SetTag { template, tag, build }))
         };
-        self.proposer.at_once(call, plan).await?;
+        self.proposer.propose_now(call, plan).await?;
         let tagged = format!("{template}:{tag}");
-        Ok(self.cx.replica.peek(|ledger| ledger.version(&call.tenant, &tagged))?.about)
+        Ok(self.cx.replica.read_local(|ledger| ledger.version(&call.tenant, &tagged))?.info)
     }
 
     pub async fn delete_tag(&self, call: &Call, request: &TagRequest) -> Result<()> {
@@ -104,12 +105,12 @@ impl TemplateCatalog {
         request::name(&template)?;
         request::tags(vec![tag.clone()])?;
         let command = Command::SetTag(SetTag { template, tag, build: None });
-        self.proposer.at_once(call, |_| Ok(command.clone())).await.map(drop)
+        self.proposer.propose_now(call, |_| Ok(command.clone())).await.map(drop)
     }
 
     pub async fn delete_template(&self, call: &Call, name: &str) -> Result<()> {
         request::name(name)?;
-        self.proposer.at_once(call, |_| Ok(Command::DeleteTemplate(name.into()))).await?;
+        self.proposer.propose_now(call, |_| Ok(Command::DeleteTemplate(name.into()))).await?;
         self.builds.cancel_deleted();
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Build files: the tars that tenants upload, on their way to the store.
+//! Build files: the tar archives that tenants upload, which the leader streams to the store.
 
 use std::sync::Arc;
 
@@ -11,21 +11,21 @@ use tonic::Streaming;
 
 use super::request;
 use crate::{
-    leader::{context::Context, proposer::Proposer, uploads::Registration, validate::invalid},
+    leader::{context::Context, proposer::Proposer, uploads::RegisteredUpload, validate::invalid},
     ledger::Ledger,
     storage::store_error,
-    stored::{Command, Piece, deliver, piece::Kind},
+    stored::{Artifact, Command, add_output, artifact::Kind},
 };
 
 const FILE_BYTES: u64 = 32 << 30;
 
 pub fn find(ledger: &Ledger, tenant: &str, name: &str) -> Result<BuildFile> {
     request::file_name(name)?;
-    let piece = ledger.piece(tenant, Kind::File, name).ok_or_else(|| {
+    let artifact = ledger.artifact(tenant, Kind::File, name).ok_or_else(|| {
         Code::NotFound.because(format!("there is no build file {name}; upload it first"))
     })?;
-    let bytes = ImageRef::from_bytes(&piece.image).map_err(store_error)?.len();
-    Ok(BuildFile { name: piece.name, bytes, expires_unix_ms: piece.expires_ms })
+    let bytes = ImageRef::from_bytes(&artifact.image).map_err(store_error)?.len();
+    Ok(BuildFile { name: artifact.name, bytes, expires_unix_ms: artifact.expires_ms })
 }
 
 pub struct BuildFiles {
@@ -52,7 +52,7 @@ impl BuildFiles {
             return Err(invalid("a build file must begin with its name".into()));
         };
         request::file_name(&name)?;
-        let registration = Registration::open(&self.cx, &call.tenant, None).await?;
+        let registration = RegisteredUpload::open(&self.cx, &call.tenant, None).await?;
         let upload = registration.begin()?;
         let (mut file, mut size) = (upload.appender(), 0);
         loop {
@@ -70,12 +70,12 @@ impl BuildFiles {
         }
         let image = file.finish().await.map_err(store_error)?.to_bytes().into();
         upload.finish().await.map_err(store_error)?;
-        let piece = Piece::new(&call.tenant, Kind::File, &name, image);
-        registration.deliver(deliver::Part::Piece(piece)).await?;
-        self.cx.replica.peek(|ledger| find(ledger, &call.tenant, &name))
+        let artifact = Artifact::new(&call.tenant, Kind::File, &name, image);
+        registration.add_output(add_output::Part::Artifact(artifact)).await?;
+        self.cx.replica.read_local(|ledger| find(ledger, &call.tenant, &name))
     }
 
     pub async fn clear_build_cache(&self, call: &Call) -> Result<()> {
-        self.proposer.at_once(call, |_| Ok(Command::ClearPieces(Empty {}))).await.map(drop)
+        self.proposer.propose_now(call, |_| Ok(Command::ClearArtifacts(Empty {}))).await.map(drop)
     }
 }

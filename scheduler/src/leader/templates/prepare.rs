@@ -1,4 +1,5 @@
-//! Makes what a create from a template lacks: a built-in template's disk, then a warm machine.
+//! Prepares what a create from a template is missing: a built-in template's disk, and then a warm
+//! machine of the right size and class.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -17,11 +18,11 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
-use super::{built_in, journal::Journal};
+use super::{built_in, log_buffer::LogBuffer};
 use crate::{
     leader::{
         context::Context,
-        uploads::{Registration, UPLOAD_TIME},
+        uploads::{RegisteredUpload, UPLOAD_TIMEOUT},
         validate,
     },
     ledger::Ledger,
@@ -29,8 +30,9 @@ use crate::{
 };
 
 const PROGRESS_BYTES: usize = 256;
-/// No quota counts their VMs, and they go on when their callers hang up.
-const FLIGHTS_PER_TENANT: usize = 8;
+/// This is limited because no quota counts these VMs, and they keep running if their callers
+/// disconnect.
+const MAX_PREPARATIONS_PER_TENANT: usize = 8;
 
 impl Flavor {
     pub fn on(worker: &Hello, template: &str, size: Size) -> Self {
@@ -40,7 +42,7 @@ impl Flavor {
 }
 
 impl Template {
-    /// A built-in one's comes with the release, and not from the record.
+    /// A built-in template's setup comes from this release, not from the ledger.
     pub fn setup(self) -> Option<Setup> {
         self.setup.or_else(|| (built_in::find(&self.name)?.setup)())
     }
@@ -72,7 +74,7 @@ impl Preparation {
         Some(Self { stage, flavor: flavor.clone(), worker: worker.clone() })
     }
 
-    /// Those with one key make the same thing.
+    /// Preparations with the same key produce the same thing.
     pub fn key(&self) -> String {
         match self.stage {
             Stage::Disk => self.flavor.template.clone(),
@@ -90,11 +92,11 @@ impl Preparation {
     }
 }
 
-struct Flight {
+struct InFlight {
     outcome: Shared<BoxFuture<'static, Result<()>>>,
     template: String,
     progress: String,
-    /// Whose call began it. A pool's has none.
+    /// The tenant whose call began it, or `None` for a warm pool.
     tenant: Option<String>,
     cancel: CancellationToken,
 }
@@ -102,32 +104,32 @@ struct Flight {
 pub struct TemplatePreparer {
     cx: Arc<Context>,
     /// The preparations under way, by key.
-    flights: Mutex<BTreeMap<String, Flight>>,
+    in_flight: Mutex<BTreeMap<String, InFlight>>,
 }
 
 impl TemplatePreparer {
     pub fn new(cx: &Arc<Context>) -> Self {
-        Self { cx: cx.clone(), flights: Mutex::default() }
+        Self { cx: cx.clone(), in_flight: Mutex::default() }
     }
 
     /// Runs a preparation, or joins the one that is making the same thing.
     pub async fn prepare(self: &Arc<Self>, work: Preparation, tenant: Option<&str>) -> Result<()> {
         let outcome = {
-            let (mut flights, key) = (self.flights.lock(), work.key());
+            let (mut in_flight, key) = (self.in_flight.lock(), work.key());
             let own =
-                flights.values().filter(|it| tenant.is_some() && it.tenant.as_deref() == tenant);
-            if own.count() >= FLIGHTS_PER_TENANT && !flights.contains_key(&key) {
+                in_flight.values().filter(|it| tenant.is_some() && it.tenant.as_deref() == tenant);
+            if own.count() >= MAX_PREPARATIONS_PER_TENANT && !in_flight.contains_key(&key) {
                 return Err(Code::LimitExceeded.because(format!(
-                    "a tenant may have {FLIGHTS_PER_TENANT} templates booting at new sizes at \
+                    "a tenant may have {MAX_PREPARATIONS_PER_TENANT} templates booting at new sizes at \
                      once; try again when one has"
                 )));
             }
-            flights.entry(key).or_insert_with(|| self.take_off(work, tenant)).outcome.clone()
+            in_flight.entry(key).or_insert_with(|| self.start(work, tenant)).outcome.clone()
         };
         outcome.await
     }
 
-    fn take_off(self: &Arc<Self>, work: Preparation, tenant: Option<&str>) -> Flight {
+    fn start(self: &Arc<Self>, work: Preparation, tenant: Option<&str>) -> InFlight {
         let progress = match work.stage {
             Stage::Disk => "building the disk",
             Stage::Warm => "booting it for the first time at this size",
@@ -136,28 +138,34 @@ impl TemplatePreparer {
         let (preparer, token) = (self.clone(), cancel.clone());
         let outcome = self.cx.detach(async move {
             let outcome = token.run_until_cancelled(preparer.prepare_now(&work, None)).await;
-            preparer.flights.lock().remove(&work.key());
+            preparer.in_flight.lock().remove(&work.key());
             outcome.unwrap_or_else(|| Err(work.failed("it, or a secret that it uses, was deleted")))
         });
         let (outcome, tenant) = (outcome.boxed().shared(), tenant.map(Into::into));
-        Flight { outcome, template, progress: progress.into(), tenant, cancel }
+        InFlight { outcome, template, progress: progress.into(), tenant, cancel }
     }
 
-    /// Runs it in the caller's task, so it ends if that does.
-    pub async fn prepare_now(&self, work: &Preparation, journal: Option<&Journal>) -> Result<()> {
+    /// Runs a preparation in the caller's task, so that dropping the future cancels it.
+    pub async fn prepare_now(
+        &self,
+        work: &Preparation,
+        log_buffer: Option<&LogBuffer>,
+    ) -> Result<()> {
         let Preparation { stage, flavor, worker } = work;
-        let needed = self.cx.replica.peek(|ledger| Preparation::needed(ledger, flavor, worker));
+        let needed =
+            self.cx.replica.read_local(|ledger| Preparation::needed(ledger, flavor, worker));
         if needed.is_none_or(|needed| needed.stage != *stage) {
             return Ok(());
         }
         let parent = (*stage == Stage::Warm).then(|| Parent::Template(flavor.template.clone()));
-        let upload = Registration::open(&self.cx, "", parent).await?;
+        let upload = RegisteredUpload::open(&self.cx, "", parent).await?;
         let request = BuildRequest {
             upload: upload.id.to_string(),
             disk: (*stage == Stage::Warm).then(|| upload.parent.disk.clone()),
-            ..self.cx.replica.peek(|ledger| self.builder_request(ledger, flavor))?
+            ..self.cx.replica.read_local(|ledger| self.builder_request(ledger, flavor))?
         };
-        let built = tokio::time::timeout(UPLOAD_TIME, self.call_builder(work, request, journal));
+        let built =
+            tokio::time::timeout(UPLOAD_TIMEOUT, self.call_builder(work, request, log_buffer));
         let built = built.await.map_err(|_| work.failed("it took too long"))??;
         let images = validate::images(&built).map_err(|error| work.failed(error))?;
         let class = images.machine.as_ref().and_then(|machine| machine.class.as_ref());
@@ -195,7 +203,7 @@ impl TemplatePreparer {
         &self,
         work: &Preparation,
         request: BuildRequest,
-        journal: Option<&Journal>,
+        log_buffer: Option<&LogBuffer>,
     ) -> Result<Captured> {
         let worker = &work.worker;
         let events = BuilderClient::new(self.cx.link(worker)?).build_template(request).await;
@@ -207,7 +215,7 @@ impl TemplatePreparer {
                     if line.kind() == build_line::Kind::Step {
                         self.report(&work.key(), &line.text);
                     }
-                    journal.into_iter().for_each(|journal| journal.write(line.clone()));
+                    log_buffer.into_iter().for_each(|log_buffer| log_buffer.write(line.clone()));
                 }
                 None => {}
             }
@@ -217,23 +225,23 @@ impl TemplatePreparer {
 
     pub fn progress(&self, template: &str) -> Option<String> {
         Some(
-            self.flights
+            self.in_flight
                 .lock()
                 .values()
-                .find(|flight| flight.template == template)?
+                .find(|entry| entry.template == template)?
                 .progress
                 .clone(),
         )
     }
 
-    pub fn cancel(&self, is_meant: impl Fn(&str) -> bool) {
-        let flights = self.flights.lock();
-        flights.values().filter(|it| is_meant(&it.template)).for_each(|it| it.cancel.cancel());
+    pub fn cancel(&self, matches: impl Fn(&str) -> bool) {
+        let in_flight = self.in_flight.lock();
+        in_flight.values().filter(|it| matches(&it.template)).for_each(|it| it.cancel.cancel());
     }
 
     fn report(&self, key: &str, progress: &str) {
-        if let Some(flight) = self.flights.lock().get_mut(key) {
-            flight.progress = validate::clip(progress, PROGRESS_BYTES).into();
+        if let Some(entry) = self.in_flight.lock().get_mut(key) {
+            entry.progress = validate::clip(progress, PROGRESS_BYTES).into();
         }
     }
 }

@@ -11,13 +11,13 @@ use super::built_in;
 use crate::leader::validate::{self, invalid, within};
 
 const TAGS: usize = 32;
-/// Of a tag, or of a build file's name.
+/// The length of a tag, or of a build file's name.
 const LABEL_BYTES: usize = 128;
 const CONTEXT_FILES: usize = 256;
 /// An image's variables and commands, with the readiness check.
 const SETUP_BYTES: usize = 160 << 10;
 
-/// Checks all that needs no record, and gives the tags that the new version is to have.
+/// Runs the checks that do not need the ledger, and returns the new version's tags.
 pub fn check(request: &StartBuildRequest) -> Result<Vec<String>> {
     name(&request.template)?;
     if !request.id.is_empty() && !BuildId::could_be(&request.id) {
@@ -40,7 +40,7 @@ pub fn check(request: &StartBuildRequest) -> Result<Vec<String>> {
     }
 }
 
-/// The name of a template that a tenant may have.
+/// Checks the name of a tenant's template.
 pub fn name(name: &str) -> Result<()> {
     if built_in::find(name).is_some() {
         let message = format!("template {name} is built in, and cannot be changed; build on it");
@@ -70,8 +70,8 @@ pub fn file_name(name: &str) -> Result<()> {
 
 pub fn setup(setup: &Setup) -> Result<()> {
     if setup.encoded_len() > SETUP_BYTES {
-        let most = SETUP_BYTES >> 10;
-        return Err(invalid(format!("the template's variables and commands exceed {most} KiB")));
+        let max = SETUP_BYTES >> 10;
+        return Err(invalid(format!("the template's variables and commands exceed {max} KiB")));
     }
     Ok(())
 }

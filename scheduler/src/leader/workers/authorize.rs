@@ -5,7 +5,8 @@ use coppice_proto::{Code, Epoch, Result};
 
 use crate::{ledger::Ledger, stored::Sandbox};
 
-/// The sandbox that a worker speaks of, if that placement stands. It must be the worker's own.
+/// Returns the sandbox if it is still placed at `epoch`. Fails if it is placed on another worker
+/// than `peer`.
 pub fn placement_of(
     ledger: &Ledger,
     peer: &Peer,
@@ -22,14 +23,20 @@ pub fn check_host(ledger: &Ledger, peer: &Peer, sandbox: &Sandbox) -> Result<()>
     peer.must_be(Role::Worker, sandbox.worker().unwrap_or_default())
 }
 
-/// Checks that this is the folder on record for the worker, if any is.
-pub fn check_incumbent(ledger: &Ledger, peer: &Peer, worker: &str, folder_id: &str) -> Result<()> {
+/// Checks that the worker runs from the data directory that is recorded for its name, if there is
+/// one.
+pub fn check_registered_dir(
+    ledger: &Ledger,
+    peer: &Peer,
+    worker: &str,
+    folder_id: &str,
+) -> Result<()> {
     check_unrevoked(ledger, peer)?;
     if ledger.hosts.get(worker).is_none_or(|host| host.worker.hello.folder_id == folder_id) {
         return Ok(());
     }
     if *peer != Peer::Local {
-        ledger.check_folder(worker, folder_id)?;
+        ledger.check_data_dir(worker, folder_id)?;
     }
     Err(Code::Unavailable.because(format!("worker {worker} has yet to join from this folder")))
 }

@@ -1,5 +1,5 @@
-//! Cordons, and the emptying of a worker. The log holds only that a worker is draining, and each
-//! move under way, so any leader can carry on.
+//! Cordons and drains workers. The log records that a worker is draining and each move under way,
+//! so a new leader can continue a drain.
 
 use std::{collections::BTreeSet, pin::pin, sync::Arc, time::Duration};
 
@@ -16,29 +16,32 @@ use crate::{
         context::Context,
         fleet::{
             Fleet,
-            placement::{Need, Placer},
+            placement::{Placer, Requirements},
         },
-        proposer::{Proposer, Turns},
+        proposer::{KeyedMutex, Proposer},
         sandboxes::Sandboxes,
     },
     ledger::{Index, Ledger},
-    stored::{Command, Evacuate, Mint, Relocation, Sandbox, SetDuty, worker::Duty},
+    stored::{
+        CaptureIds, Command, Evacuate, Relocation, Sandbox, SetAdminState, worker::AdminState,
+    },
 };
 
-/// From one worker. Each guest stands still while its changes share the link with the others'.
-const MOVES_AT_ONCE: usize = 4;
-/// Between tries at what is stuck.
-const SHORTEST_REST: Duration = Duration::from_secs(1);
-/// A move that fails has stopped its guest for nothing, so the rest after one doubles up to this.
-const LONGEST_REST: Duration = Duration::from_mins(5);
+/// The limit per worker. A guest is paused during its upload, and concurrent uploads share the
+/// link.
+const MAX_CONCURRENT_MOVES: usize = 4;
+/// The delay between attempts to move stuck sandboxes.
+const MIN_RETRY_DELAY: Duration = Duration::from_secs(1);
+/// A failed move has paused its guest for nothing, so the delay doubles after each, up to this.
+const MAX_RETRY_DELAY: Duration = Duration::from_mins(5);
 
 pub struct Drainer {
     cx: Arc<Context>,
     fleet: Arc<Fleet>,
     proposer: Arc<Proposer>,
     sandboxes: Arc<Sandboxes>,
-    /// A worker has one round of its drain at a time.
-    rounds: Turns,
+    /// Allows one drain round at a time for each worker.
+    rounds: KeyedMutex,
     /// The workers whose drains have a task.
     draining: Mutex<BTreeSet<String>>,
 }
@@ -55,111 +58,123 @@ impl Drainer {
             fleet: fleet.clone(),
             proposer: proposer.clone(),
             sandboxes: sandboxes.clone(),
-            rounds: Turns::default(),
+            rounds: KeyedMutex::default(),
             draining: Mutex::default(),
         }
     }
 
     /// Carries on with the drains that an earlier leader began.
     pub fn resume_drains(self: &Arc<Self>) {
-        let hosts = self.cx.replica.peek(|ledger| ledger.hosts.clone());
-        for (name, _) in hosts.iter().filter(|(_, it)| it.worker.duty() == Duty::Draining) {
-            self.keep_draining(name);
+        let hosts = self.cx.replica.read_local(|ledger| ledger.hosts.clone());
+        for (name, _) in
+            hosts.iter().filter(|(_, it)| it.worker.admin_state() == AdminState::Draining)
+        {
+            self.spawn_retry_task(name);
         }
     }
 
-    pub async fn set_duty(&self, request: &WorkerRequest, duty: Duty) -> Result<WorkerChange> {
-        let order = SetDuty { worker: request.worker.clone(), duty: duty.into() };
-        let check = |ledger: &Ledger| ledger.host(&order.worker)?.worker.duty().then(&order);
+    pub async fn set_admin_state(
+        &self,
+        request: &WorkerRequest,
+        admin_state: AdminState,
+    ) -> Result<WorkerChange> {
+        let order =
+            SetAdminState { worker: request.worker.clone(), admin_state: admin_state.into() };
+        let check =
+            |ledger: &Ledger| ledger.host(&order.worker)?.worker.admin_state().transition(&order);
         self.cx.replica.read(check).await??;
         if !request.dry_run {
-            self.cx.replica.commit(Command::SetDuty(order)).await?;
+            self.cx.replica.commit(Command::SetAdminState(order)).await?;
         }
-        self.fleet.change_to(&request.worker, Vec::new())
+        self.fleet.worker_change(&request.worker, Vec::new())
     }
 
     pub async fn drain(self: &Arc<Self>, request: &WorkerRequest) -> Result<WorkerChange> {
         let worker = request.worker.as_str();
-        // Taken before the cordon, so that the answer also tells of what a round under way moves.
-        let mut held = self.cx.replica.read(|ledger| ledger.placed_on(worker)).await?;
-        self.set_duty(request, Duty::Draining).await?;
+        // Read the sandboxes before the cordon, so that the answer includes those that a running
+        // round moves.
+        let mut sandboxes = self.cx.replica.read(|ledger| ledger.placed_on(worker)).await?;
+        self.set_admin_state(request, AdminState::Draining).await?;
         if request.dry_run {
-            return self.fleet.change_to(
+            return self.fleet.worker_change(
                 worker,
-                self.cx.replica.peek(|ledger| self.foresee_drain(ledger, worker)),
+                self.cx.replica.read_local(|ledger| self.predict_drain(ledger, worker)),
             );
         }
-        let _round = self.rounds.take(worker).await;
-        self.keep_draining(worker);
-        let known = BTreeSet::from_iter(held.clone());
-        let now = self.cx.replica.peek(|ledger| ledger.placed_on(worker));
-        held.extend(now.into_iter().filter(|id| !known.contains(id)));
-        let fates = self.drain_round(worker, held).await;
-        // The end of a term fails every wait, which is not to say that anything is stuck.
-        self.cx.replica.catch_up().await?;
-        self.fleet.change_to(worker, fates)
+        let _round = self.rounds.lock(worker).await;
+        self.spawn_retry_task(worker);
+        let known = BTreeSet::from_iter(sandboxes.clone());
+        let now = self.cx.replica.read_local(|ledger| ledger.placed_on(worker));
+        sandboxes.extend(now.into_iter().filter(|id| !known.contains(id)));
+        let fates = self.drain_round(worker, sandboxes).await;
+        // The end of a term fails every wait, which must not be reported as stuck sandboxes.
+        self.cx.replica.read_barrier().await?;
+        self.fleet.worker_change(worker, fates)
     }
 
-    /// Tries again at what is stuck, for as long as the worker is draining.
-    fn keep_draining(self: &Arc<Self>, worker: &str) {
+    /// Starts a task that retries stuck sandboxes for as long as the worker is draining.
+    fn spawn_retry_task(self: &Arc<Self>, worker: &str) {
         if !self.draining.lock().insert(worker.to_owned()) {
             return;
         }
         let (drainer, worker) = (self.clone(), worker.to_owned());
         self.cx.spawn(async move {
-            let mut rest = SHORTEST_REST;
+            let mut delay = MIN_RETRY_DELAY;
             loop {
-                sleep(rest).await;
-                let _round = drainer.rounds.take(&worker).await;
-                let held = drainer.cx.replica.peek(|ledger| {
-                    let draining =
-                        ledger.host(&worker).is_ok_and(|it| it.worker.duty() == Duty::Draining);
+                sleep(delay).await;
+                let _round = drainer.rounds.lock(&worker).await;
+                let sandboxes = drainer.cx.replica.read_local(|ledger| {
+                    let draining = ledger
+                        .host(&worker)
+                        .is_ok_and(|it| it.worker.admin_state() == AdminState::Draining);
                     draining.then(|| ledger.placed_on(&worker))
                 });
-                let Some(held) = held else {
+                let Some(sandboxes) = sandboxes else {
                     drainer.draining.lock().remove(&worker);
                     break;
                 };
-                let fates = drainer.drain_round(&worker, held).await;
-                rest = match fates.iter().any(was_disturbed) {
-                    true => (rest * 2).min(LONGEST_REST),
-                    false => SHORTEST_REST,
+                let fates = drainer.drain_round(&worker, sandboxes).await;
+                delay = match fates.iter().any(failed_after_starting) {
+                    true => (delay * 2).min(MAX_RETRY_DELAY),
+                    false => MIN_RETRY_DELAY,
                 };
             }
         });
     }
 
-    async fn drain_round(&self, worker: &str, held: Vec<SandboxId>) -> Vec<Fate> {
-        let moves = stream::iter(held).map(|id| self.evacuate(worker, id));
-        let (mut moves, mut fates) = (pin!(moves.buffer_unordered(MOVES_AT_ONCE)), Vec::new());
+    async fn drain_round(&self, worker: &str, sandboxes: Vec<SandboxId>) -> Vec<Fate> {
+        let moves = stream::iter(sandboxes).map(|id| self.evacuate(worker, id));
+        let (mut moves, mut fates) =
+            (pin!(moves.buffer_unordered(MAX_CONCURRENT_MOVES)), Vec::new());
         while let Some(fate) = moves.next().await {
             fates.extend(fate);
         }
         fates
     }
 
-    /// Has no fate if it was deleted meanwhile.
+    /// Moves one sandbox. Returns `None` if it was deleted meanwhile.
     async fn evacuate(&self, from: &str, id: SandboxId) -> Option<Fate> {
         let now = || {
             self.cx
                 .replica
-                .peek(|it| it.sandboxes.get(id.as_str()))
+                .read_local(|it| it.sandboxes.get(id.as_str()))
                 .filter(|it| it.state() != State::Deleted)
         };
         let call = Call { tenant: now()?.tenant, ..Call::default() };
         let plan = |ledger: &Ledger, sandbox: Sandbox| {
             let relocation = self.plan_move(&mut self.fleet.placer(ledger), &sandbox, from)?;
-            let (sandbox, from, mint) = (sandbox.id, from.to_owned(), Mint::random());
-            Ok(Command::Evacuate(Evacuate { sandbox, from, mint, relocation }))
+            let (sandbox, from, capture_ids) = (sandbox.id, from.to_owned(), CaptureIds::random());
+            Ok(Command::Evacuate(Evacuate { sandbox, from, capture_ids, relocation }))
         };
-        let failure = self.proposer.in_turn(&call, id.as_str(), plan).await.err();
-        if now()?.owed.is_some() {
-            // Its start failed. Another worker may do better, or else its own will take it back.
+        let failure = self.proposer.propose_in_order(&call, id.as_str(), plan).await.err();
+        if now()?.reschedule.is_some() {
+            // The start on the target failed. Try another worker, or else the one that it came
+            // from.
             _ = self.sandboxes.wake(&call, id.as_str()).await;
         }
         let sandbox = now()?;
         let settled =
-            sandbox.owed.is_none() && self.fleet.presence.check_reachable(&sandbox).is_ok();
+            sandbox.reschedule.is_none() && self.fleet.presence.check_reachable(&sandbox).is_ok();
         if sandbox.worker() == Some(from) || !settled {
             return Some(sandbox.fate(Outcome::Stuck, failure.map(Into::into)));
         }
@@ -172,11 +187,14 @@ impl Drainer {
             return Ok(Relocation { worker: None });
         }
         let class = placer.ledger.class_of(sandbox);
-        let need = Need { closed: Some(from), ..Need::new(sandbox.size, class, &sandbox.settings) };
-        Ok(Relocation { worker: Some(placer.place(&need)?.name.clone()) })
+        let requirements = Requirements {
+            excluded: Some(from),
+            ..Requirements::new(sandbox.size, class, &sandbox.settings)
+        };
+        Ok(Relocation { worker: Some(placer.place(&requirements)?.name.clone()) })
     }
 
-    fn foresee_drain(&self, ledger: &Ledger, worker: &str) -> Vec<Fate> {
+    fn predict_drain(&self, ledger: &Ledger, worker: &str) -> Vec<Fate> {
         let mut placer = self.fleet.placer(ledger);
         let fate = |sandbox: Sandbox| {
             let reachable = self.fleet.presence.check_reachable(&sandbox);
@@ -189,8 +207,8 @@ impl Drainer {
     }
 }
 
-/// Whether a move was begun and failed, as against never begun for want of a place.
-fn was_disturbed(fate: &Fate) -> bool {
+/// Whether a move began and failed, as opposed to never beginning because there was no target.
+fn failed_after_starting(fate: &Fate) -> bool {
     let never_begun = |reason: &Reason| {
         [Code::NoCapacity, Code::NoCompatibleWorker, Code::WorkerUnreachable]
             .iter()

@@ -1,4 +1,5 @@
-//! What is done about workers that have fallen silent.
+//! The liveness monitor. It fails over the sandboxes of a worker whose lease has expired, fails the
+//! calls that wait on an unreachable worker, and lets an operator declare one lost.
 
 use std::{sync::Arc, time::Duration};
 
@@ -19,7 +20,7 @@ use crate::{
         context::Context,
         fleet::{
             Fleet,
-            presence::{Standing, unreachable},
+            presence::{Liveness, unreachable},
         },
     },
     ledger::{Index, Ledger, Ticket},
@@ -27,9 +28,9 @@ use crate::{
     stored::{Command, Sandbox, revoked_access::Subject},
 };
 
-const ROLL_CALL: Duration = Duration::from_millis(250);
-/// How long a delete or a suspend waits to hear that the worker has cleared the sandbox away.
-const CLEARING: Duration = Duration::from_secs(5);
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
+/// How long a delete or a suspend waits for the worker to report its cleanup.
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct LivenessMonitor {
     cx: Arc<Context>,
@@ -42,24 +43,24 @@ impl LivenessMonitor {
         Self { cx: cx.clone(), fleet: fleet.clone(), sessions: sessions.clone() }
     }
 
-    /// Sees to it that no call waits for ever on a worker that is gone.
-    pub async fn call_the_roll(self: Arc<Self>) {
+    /// Runs for the whole term, so that no call waits forever on a worker that is gone.
+    pub async fn monitor_loop(self: Arc<Self>) {
         loop {
-            sleep(ROLL_CALL).await;
-            self.cx.replica.feed.forget_vacated(CLEARING);
-            let lapsed = self.cx.replica.peek(|ledger| {
-                self.fleet.presence.expect(ledger.hosts.keys());
+            sleep(CHECK_INTERVAL).await;
+            self.cx.replica.feed.expire_pending_cleanups(CLEANUP_TIMEOUT);
+            let expired = self.cx.replica.read_local(|ledger| {
+                self.fleet.presence.track(ledger.hosts.keys());
                 self.fleet
                     .leases
-                    .withhold_ended(|worker| ledger.sandboxes.any(Index::Leased(worker)))
+                    .block_expired(|worker| ledger.sandboxes.any(Index::Leased(worker)))
             });
-            join_all(lapsed.into_iter().map(|worker| self.fail_over(worker))).await;
+            join_all(expired.into_iter().map(|worker| self.fail_over(worker))).await;
 
-            let silent = self.fleet.presence.silent();
-            let busy: Vec<_> = self.cx.replica.peek(|ledger| {
-                silent.iter().flat_map(|it| ledger.sandboxes.find(Index::Busy(it))).collect()
+            let workers = self.fleet.presence.unreachable_workers();
+            let busy: Vec<_> = self.cx.replica.read_local(|ledger| {
+                workers.iter().flat_map(|it| ledger.sandboxes.find(Index::Busy(it))).collect()
             });
-            join_all(busy.iter().map(|sandbox| self.give_up(sandbox))).await;
+            join_all(busy.iter().map(|sandbox| self.fail_operation(sandbox))).await;
         }
     }
 
@@ -71,13 +72,14 @@ impl LivenessMonitor {
         }
     }
 
-    /// A new sandbox is deleted, so it can have no second VM. Any other operation may have been
-    /// done, and after a start that means a VM which only the worker knows of. So it stays on record.
-    async fn give_up(&self, sandbox: &Sandbox) {
+    /// Fails the call that waits on an unreachable worker. A create is failed in the ledger, which
+    /// deletes the sandbox, so it can never have a second VM. Any other operation stays in the
+    /// ledger, because the worker may have completed it and may be running a VM.
+    async fn fail_operation(&self, sandbox: &Sandbox) {
         let Some((operation, worker)) = sandbox.operation().zip(sandbox.worker()) else { return };
         let (id, error) = (sandbox.id(), unreachable(worker));
         if !operation.is_create() {
-            return self.cx.replica.feed.give_up(id, Ticket(operation.caller.ticket), error);
+            return self.cx.replica.feed.fail_callers(id, Ticket(operation.caller.ticket), error);
         }
         let finished =
             Finished { operation: operation.id, error: Some(error.into()), ..Finished::default() };
@@ -90,36 +92,37 @@ impl LivenessMonitor {
 
     pub async fn declare_lost(&self, request: &WorkerRequest) -> Result<WorkerChange> {
         let worker = request.worker.as_str();
-        let foresee = |ledger: &Ledger| {
-            let fate = |it: Sandbox| it.fate(it.fate_if_lost(), None);
+        let predict = |ledger: &Ledger| {
+            let fate = |it: Sandbox| it.fate(it.outcome_if_lost(), None);
             ledger
                 .host(worker)
                 .map(|_| ledger.sandboxes.find(Index::Worker(worker)).map(fate).collect())
         };
-        let fates = self.cx.replica.read(foresee).await??;
+        let fates = self.cx.replica.read(predict).await??;
         if request.dry_run {
-            return self.fleet.change_to(worker, fates);
+            return self.fleet.worker_change(worker, fates);
         }
         loop {
-            // One that is only away may be restarting, or looking for a new leader.
-            let standing = self.fleet.presence.standing(worker);
-            if standing == Standing::Attending {
+            // A worker that is only disconnected may be restarting, or looking for a new leader.
+            let liveness = self.fleet.presence.liveness(worker);
+            if liveness == Liveness::Connected {
                 return Err(Code::Conflict.because(format!(
                     "worker {worker} is in touch with the scheduler; drain it, or stop it first"
                 )));
             }
-            // The roll call takes these away once the lease has ended.
-            let leased = self.cx.replica.peek(|ledger| ledger.sandboxes.any(Index::Leased(worker)));
-            if standing == Standing::Silent && !leased {
+            // The monitor fails these over once the lease has expired.
+            let leased =
+                self.cx.replica.read_local(|ledger| ledger.sandboxes.any(Index::Leased(worker)));
+            if liveness == Liveness::Unreachable && !leased {
                 let command = Command::DeclareLost(worker.to_owned());
                 if self.cx.replica.propose(&Call::default(), command).await?.is_some() {
                     let (role, name) = (Role::Worker.name().into(), worker.to_owned());
                     let revocation = Revocation { role, name, until_unix_ms: now_ms() };
                     self.cx.log_revocation(Subject::Node(revocation)).await;
-                    return self.fleet.change_to(worker, fates);
+                    return self.fleet.worker_change(worker, fates);
                 }
             }
-            sleep(ROLL_CALL).await;
+            sleep(CHECK_INTERVAL).await;
         }
     }
 }

@@ -1,5 +1,6 @@
-//! Warm pools. The log holds their targets, and the shares follow from those and from the room that
-//! sandboxes leave. So a new leader arrives at the same shares, and a sandbox never waits for room.
+//! Warm pools. The log holds only each pool's target. The workers' shares are computed from the
+//! targets and from the capacity that sandboxes leave free, so a new leader computes the same
+//! shares and a pool never takes capacity that a sandbox needs.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -17,9 +18,9 @@ use crate::{
         context::Context,
         fleet::{
             Fleet,
+            capacity::{CapacityTracker, Share, WorkerCapacity},
             placement::admits,
-            presence::Standing,
-            rooms::{Room, Rooms, Share},
+            presence::Liveness,
         },
         proposer::Proposer,
         templates::{
@@ -32,11 +33,11 @@ use crate::{
     stored::{Command, Flavor, Pool},
 };
 
-const SHARE_OUT_EVERY: Duration = Duration::from_millis(250);
-const AFTER_FAILED_BUILD: Duration = Duration::from_secs(10);
+const RECONCILE_INTERVAL: Duration = Duration::from_millis(250);
+const BUILD_RETRY_DELAY: Duration = Duration::from_secs(10);
 
-/// A worker that can hold pooled VMs, and the room that it has left for them.
-struct Shelf<'a> {
+/// A worker that can hold pooled VMs, and the capacity that it has left for them.
+struct Candidate<'a> {
     host: &'a Host,
     load: Load,
     free_mib: u64,
@@ -75,7 +76,7 @@ impl PoolManager {
                 Ok(it) => {
                     Ok(pool(it.size(request.size)?, (!it.is_built_in).then(|| tenant.clone())))
                 }
-                // One whose tag is gone can still be removed.
+                // A pool whose tag is gone can still be removed.
                 Err(missing) => {
                     let pool =
                         pool(validate::size(Size::DEFAULT, request.size)?, Some(tenant.clone()));
@@ -97,16 +98,16 @@ impl PoolManager {
             }
             Ok(Command::SetPool(pool.clone()))
         };
-        self.proposer.at_once(&Default::default(), plan).await?;
-        self.share_out();
-        Ok(self.cx.replica.peek(|ledger| self.pool_status(ledger, pool)))
+        self.proposer.propose_now(&Default::default(), plan).await?;
+        self.update_shares();
+        Ok(self.cx.replica.read_local(|ledger| self.pool_status(ledger, pool)))
     }
 
     pub fn pool_statuses(&self, ledger: &Ledger) -> Vec<cluster::Pool> {
         ledger.pools.all().map(|pool| self.pool_status(ledger, pool)).collect()
     }
 
-    /// Those of the built-in templates, and of the caller's own.
+    /// Lists the pools of the built-in templates and of the caller's own.
     pub async fn list_pools(&self, call: &Call) -> Result<Vec<cluster::Pool>> {
         let mut pools = self.cx.replica.read(|ledger| self.pool_statuses(ledger)).await?;
         pools.retain(|pool| pool.tenant.as_ref().is_none_or(|owner| *owner == call.tenant));
@@ -115,54 +116,54 @@ impl PoolManager {
 
     fn pool_status(&self, ledger: &Ledger, pool: Pool) -> cluster::Pool {
         let ready =
-            resolved(ledger, &pool).map_or(0, |it| self.fleet.rooms.lock().ready_in(&it.key()));
+            resolved(ledger, &pool).map_or(0, |it| self.fleet.capacity.lock().ready_in(&it.key()));
         let Pool { template, tenant, size, target } = pool;
         cluster::Pool { template, tenant, size: Some(size), target, ready }
     }
 
-    pub async fn tend_pools(self: Arc<Self>) {
+    pub async fn reconcile_loop(self: Arc<Self>) {
         let mut building = BTreeMap::<String, BoxFuture<()>>::new();
         loop {
             building.retain(|_, build| build.now_or_never().is_none());
-            for build in self.share_out() {
+            for build in self.update_shares() {
                 building.entry(build.key()).or_insert_with(|| {
                     let preparer = self.preparer.clone();
                     let work = self.cx.detach(async move {
                         if let Err(error) = preparer.prepare(build, None).await {
                             tracing::warn!(%error, "a pool has no machine to restore");
-                            sleep(AFTER_FAILED_BUILD).await;
+                            sleep(BUILD_RETRY_DELAY).await;
                         }
                         Ok(())
                     });
                     work.map(drop).boxed()
                 });
             }
-            sleep(SHARE_OUT_EVERY).await;
+            sleep(RECONCILE_INTERVAL).await;
         }
     }
 
-    /// Brings each worker's shares up to date, and returns the builds that some still wait for.
-    fn share_out(&self) -> Vec<Preparation> {
-        self.cx.replica.peek(|ledger| {
-            let (mut rooms, mut builds) = (self.fleet.rooms.lock(), Vec::new());
-            let mut shelves: Vec<_> =
-                ledger.hosts.values().map(|it| self.shelf(it, &rooms)).collect();
+    /// Recomputes each worker's shares. Returns the preparations that some shares still wait for.
+    fn update_shares(&self) -> Vec<Preparation> {
+        self.cx.replica.read_local(|ledger| {
+            let (mut capacity, mut builds) = (self.fleet.capacity.lock(), Vec::new());
+            let mut candidates: Vec<_> =
+                ledger.hosts.values().map(|it| self.candidate(it, &capacity)).collect();
             for pool in all_resolved(ledger) {
                 let mut stocks = BTreeMap::new();
-                for (at, count) in deal(&pool, &mut shelves) {
-                    let hello = &shelves[at].host.worker.hello;
+                for (at, count) in distribute(&pool, &mut candidates) {
+                    let hello = &candidates[at].host.worker.hello;
                     let flavor = Flavor::on(hello, &pool.template, pool.size);
                     let stock =
                         stocks.entry(flavor.key()).or_insert_with(|| stock_id(ledger, &flavor));
                     match stock.clone() {
-                        Some(stock) => shelves[at].shares.push(Share {
+                        Some(stock) => candidates[at].shares.push(Share {
                             pool: pool.key(),
                             flavor,
                             stock,
                             count,
                         }),
-                        None if self.fleet.presence.standing(&hello.name)
-                            == Standing::Attending =>
+                        None if self.fleet.presence.liveness(&hello.name)
+                            == Liveness::Connected =>
                         {
                             builds.extend(Preparation::needed(ledger, &flavor, hello));
                         }
@@ -170,37 +171,37 @@ impl PoolManager {
                     }
                 }
             }
-            for Shelf { host, shares, .. } in shelves {
+            for Candidate { host, shares, .. } in candidates {
                 let name = &host.worker.hello.name;
-                if rooms.of(name).and_then(|room| room.shares.as_ref()) != Some(&shares) {
-                    rooms.change(name, |room| room.shares = Some(shares));
-                    self.cx.replica.feed.nudge(&Topic::Worker(name.clone()));
+                if capacity.of(name).and_then(|usage| usage.shares.as_ref()) != Some(&shares) {
+                    capacity.change(name, |usage| usage.shares = Some(shares));
+                    self.cx.replica.feed.wake(&Topic::Worker(name.clone()));
                 }
             }
             builds
         })
     }
 
-    fn shelf<'a>(&self, host: &'a Host, rooms: &Rooms) -> Shelf<'a> {
+    fn candidate<'a>(&self, host: &'a Host, capacity: &CapacityTracker) -> Candidate<'a> {
         let name = &host.worker.hello.name;
-        let room = rooms.of(name);
+        let usage = capacity.of(name);
         let usable = host.is_open(None)
-            && self.fleet.presence.standing(name) != Standing::Silent
-            && !room.is_some_and(Room::is_shutting_down);
-        let measured = room.and_then(Room::free_memory_mib).unwrap_or(u64::MAX);
-        let spare = 2 * room.map_or(0, Room::reserved_memory_mib);
+            && self.fleet.presence.liveness(name) != Liveness::Unreachable
+            && !usage.is_some_and(WorkerCapacity::is_shutting_down);
+        let measured = usage.and_then(WorkerCapacity::free_memory_mib).unwrap_or(u64::MAX);
+        let spare = 2 * usage.map_or(0, WorkerCapacity::reserved_memory_mib);
         let free_mib = if usable { measured.saturating_sub(spare) } else { 0 };
-        Shelf { host, load: host.load, free_mib, shares: Vec::new() }
+        Candidate { host, load: host.load, free_mib, shares: Vec::new() }
     }
 
-    /// A worker's stocks, if its shares are no longer those that it was `sent`.
+    /// Returns a worker's pool specs if its shares differ from `sent`, and updates `sent`.
     pub fn fresh_stocks(
         &self,
         ledger: &Ledger,
         worker: &str,
         sent: &mut Option<Vec<Share>>,
     ) -> Result<Option<Stocks>> {
-        match self.fleet.rooms.lock().of(worker).map(|room| &room.shares) {
+        match self.fleet.capacity.lock().of(worker).map(|usage| &usage.shares) {
             Some(shares) if shares != sent => sent.clone_from(shares),
             _ => return Ok(None),
         }
@@ -214,14 +215,14 @@ impl PoolManager {
     }
 }
 
-/// A pool follows its tag. This is the pool of the version that the tag leads to now.
+/// A pool follows its tag, so this resolves it to the version that the tag points to now.
 fn resolved(ledger: &Ledger, pool: &Pool) -> Option<Pool> {
     let version = Version::find(ledger, pool.tenant(), &pool.template).ok()?;
     let size = version.size(Some(pool.size.into())).ok()?;
     Some(Pool { template: version.name, size, target: pool.target, tenant: None })
 }
 
-/// Pools whose tags lead to one version are one.
+/// Resolves every pool, and merges those that point to the same version and size.
 fn all_resolved(ledger: &Ledger) -> impl Iterator<Item = Pool> {
     let mut pools = BTreeMap::<_, Pool>::new();
     for pool in ledger.pools.all().filter_map(|pool| resolved(ledger, &pool)) {
@@ -231,14 +232,14 @@ fn all_resolved(ledger: &Ledger) -> impl Iterator<Item = Pool> {
     pools.into_values()
 }
 
-/// Hands a pool's VMs round, one to each shelf with room, and says how many each got.
-fn deal(pool: &Pool, shelves: &mut [Shelf]) -> BTreeMap<usize, u32> {
+/// Assigns a pool's VMs round-robin to the workers with capacity. Returns the count for each.
+fn distribute(pool: &Pool, candidates: &mut [Candidate]) -> BTreeMap<usize, u32> {
     let (mut counts, mut left) = (BTreeMap::new(), pool.target);
     let (mut open, memory_mib) =
-        (Vec::from_iter(0..shelves.len()), u64::from(pool.size.memory_mib));
+        (Vec::from_iter(0..candidates.len()), u64::from(pool.size.memory_mib));
     while !open.is_empty() {
         open.retain(|&at| {
-            let Shelf { host, load, free_mib, .. } = &mut shelves[at];
+            let Candidate { host, load, free_mib, .. } = &mut candidates[at];
             let takes = left > 0
                 && *free_mib >= memory_mib
                 && admits(*load, &host.worker.hello, pool.size, None).is_ok();
@@ -253,7 +254,7 @@ fn deal(pool: &Pool, shelves: &mut [Shelf]) -> BTreeMap<usize, u32> {
     counts
 }
 
-/// Absent until the flavor's machine has been built.
+/// Returns `None` until the flavor's warm machine exists.
 fn stock_id(ledger: &Ledger, flavor: &Flavor) -> Option<String> {
     let machine = ledger.warm.get(&flavor.key())?.images.machine?;
     let mut hasher = blake3::Hasher::new();

@@ -1,4 +1,4 @@
-//! The records that workers keep of their sandboxes, and taking them back after a restore.
+//! Signs the records that workers keep of their sandboxes, and accepts them back after a restore.
 //!
 //! A record is a keyed hash followed by a `PlacementRecord`. The hash is what keeps a worker from
 //! claiming another's sandbox, and with it that tenant's keys and secrets.
@@ -27,7 +27,7 @@ impl Reclaimer {
         Self { cx: cx.clone() }
     }
 
-    /// Empty while the sandbox is being created, when nobody has been told of it.
+    /// Returns nothing while the sandbox is being created, since no client knows of it yet.
     pub fn sign_record(&self, ledger: &Ledger, sandbox: &Sandbox) -> Bytes {
         if sandbox.operation().is_some_and(Operation::is_create) {
             return Bytes::new();
@@ -64,12 +64,13 @@ impl Reclaimer {
         self.cx.replica.commit(Command::Reclaim(record)).await
     }
 
-    /// A worker that was cut off for long may hold a VM whose snapshot has since been collected.
+    /// Checks that the record's snapshot still exists. It may have been collected during a long
+    /// partition.
     async fn check_stored(
         &self,
         PlacementRecord { sandbox, tenant }: &PlacementRecord,
     ) -> Result<()> {
-        let platform = self.cx.replica.peek(|ledger| self.cx.keys.data_key(ledger, None))?;
+        let platform = self.cx.replica.read_local(|ledger| self.cx.keys.data_key(ledger, None))?;
         let own = self.cx.config.cluster_key.unwrap(&tenant.data_key).map_err(store_error)?;
         let (images, keys) = (references(&sandbox.head)?, [own, platform].into_iter().collect());
         match self.cx.config.store.reachable(&images, &keys).await {

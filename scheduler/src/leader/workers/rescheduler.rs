@@ -20,21 +20,21 @@ use super::authorize::placement_of;
 use crate::{
     leader::{
         context::Context,
-        fleet::{Fleet, placement::Need, rooms::Room},
+        fleet::{Fleet, capacity::WorkerCapacity, placement::Requirements},
         proposer::{Attempt, Plan, Proposer},
-        sandboxes::{Demand, Sandboxes},
+        sandboxes::{RestoreCause, Sandboxes},
     },
     ledger::{Index, Ledger},
     raft::now_ms,
-    stored::{Command, Mint, Reassign, Sandbox, Suspend, suspension::Cause},
+    stored::{CaptureIds, Command, Reassign, Sandbox, Suspend, suspension::Cause},
 };
 
 const RESCHEDULE_INTERVAL: Duration = Duration::from_millis(250);
-const RESTORES_AT_ONCE: usize = 64;
-/// Each sandbox that fits nowhere has cost a look at every worker, so many are tried less often.
-const REST_FOR_EACH: Duration = Duration::from_millis(1);
+const MAX_CONCURRENT_RESTORES: usize = 64;
+/// A sandbox that fits nowhere costs a scan of every worker, so each failure delays the next round.
+const DELAY_PER_FAILURE: Duration = Duration::from_millis(1);
 /// A start that this many workers have refused fails, so that its caller gets an answer.
-const MOST_REFUSALS: u32 = 3;
+const MAX_REFUSALS: u32 = 3;
 
 pub struct Rescheduler {
     cx: Arc<Context>,
@@ -62,16 +62,20 @@ impl Rescheduler {
         let find =
             |ledger: &Ledger| placement_of(ledger, peer, &request.sandbox, Epoch(request.epoch));
         let Some(sandbox) = self.cx.replica.read(find).await?? else { return Ok(()) };
-        let (cause, note): (_, fn(&mut Room)) = match request.cause() {
-            evict_request::Cause::HostShutdown => (Cause::HostShutdown, Room::note_shutdown),
-            evict_request::Cause::MemoryPressure => (Cause::MemoryPressure, Room::note_full),
+        let (cause, note): (_, fn(&mut WorkerCapacity)) = match request.cause() {
+            evict_request::Cause::HostShutdown => {
+                (Cause::HostShutdown, WorkerCapacity::note_shutdown)
+            }
+            evict_request::Cause::MemoryPressure => {
+                (Cause::MemoryPressure, WorkerCapacity::note_full)
+            }
         };
         // Its next heartbeat will say the same, but the sandbox must not come straight back.
-        self.fleet.rooms.lock().change(sandbox.worker().unwrap_or_default(), note);
+        self.fleet.capacity.lock().change(sandbox.worker().unwrap_or_default(), note);
         self.evict_placement(sandbox, cause).await
     }
 
-    /// Succeeds once the placement has no VM, whatever the reason for that is.
+    /// Succeeds if the placement ends up with no VM, for whatever reason.
     async fn evict_placement(&self, sandbox: Sandbox, cause: Cause) -> Result<()> {
         let Sandbox { id, tenant, epoch, .. } = sandbox;
         let has_vm = |it: &Sandbox| {
@@ -81,18 +85,19 @@ impl Rescheduler {
             if !has_vm(&sandbox) {
                 return Err(Code::StaleEpoch.because("the VM has ended"));
             }
-            let (mint, suspension) = (Mint::random(), cause.into());
-            Ok(Command::Suspend(Suspend { sandbox: sandbox.id, mint, suspension }))
+            let (capture_ids, suspension) = (CaptureIds::random(), cause.into());
+            Ok(Command::Suspend(Suspend { sandbox: sandbox.id, capture_ids, suspension }))
         };
-        let outcome = self.proposer.in_turn(&Call { tenant, ..Call::default() }, &id, plan).await;
-        match self.cx.replica.peek(|ledger| ledger.sandboxes.get(&id)).filter(has_vm) {
+        let outcome =
+            self.proposer.propose_in_order(&Call { tenant, ..Call::default() }, &id, plan).await;
+        match self.cx.replica.read_local(|ledger| ledger.sandboxes.get(&id)).filter(has_vm) {
             Some(_) => outcome.map(drop),
             None => Ok(()),
         }
     }
 
-    /// If a report refuses a start for lack of room, gives that start to another worker. Returns
-    /// whether it did.
+    /// If a report refuses a start for lack of capacity, gives that start to another worker.
+    /// Returns whether it did.
     pub async fn reassign_refused(&self, report: &SandboxReport) -> bool {
         let refused = matches!(
             &report.news,
@@ -103,58 +108,64 @@ impl Rescheduler {
             return false;
         }
         let plan = |ledger: &Ledger| {
-            Ok(self.plan_reassign(ledger, report).map_or(Plan::Needs(()), Plan::from))
+            Ok(self.plan_reassign(ledger, report).map_or(Plan::Blocked(()), Plan::from))
         };
-        let attempt = self.proposer.attempt(&Call::default(), plan).await;
+        let attempt = self.proposer.try_propose(&Call::default(), plan).await;
         matches!(attempt, Ok(Attempt::Accepted(..)))
     }
 
     fn plan_reassign(&self, ledger: &Ledger, report: &SandboxReport) -> Option<Command> {
         let sandbox = ledger.affected_by(report).ok()??;
         let (placement, start) = (sandbox.placement()?, sandbox.operation()?.start()?);
-        self.fleet.rooms.lock().change(&placement.worker, Room::note_full);
-        if start.refusals() + 1 >= MOST_REFUSALS {
+        self.fleet.capacity.lock().change(&placement.worker, WorkerCapacity::note_full);
+        if start.refusals() + 1 >= MAX_REFUSALS {
             return None;
         }
         let class = placement.origin.machine.as_ref().and_then(|it| it.class.clone());
-        let need = Need {
-            closed: Some(&placement.worker),
-            ..Need::new(placement.size, class, &sandbox.settings)
+        let requirements = Requirements {
+            excluded: Some(&placement.worker),
+            ..Requirements::new(placement.size, class, &sandbox.settings)
         };
-        let worker = self.fleet.placer(ledger).place(&need).ok()?.name.clone();
+        let worker = self.fleet.placer(ledger).place(&requirements).ok()?.name.clone();
         Some(Command::Reassign(Reassign { sandbox: sandbox.id, epoch: sandbox.epoch, worker }))
     }
 
-    /// Finds workers for the sandboxes that are owed one.
-    pub async fn rehouse_regularly(self: Arc<Self>) {
+    /// Restores the sandboxes that are waiting to be rescheduled.
+    pub async fn reschedule_loop(self: Arc<Self>) {
         loop {
             let now_ms = now_ms();
-            let due: Vec<_> = self.cx.replica.peek(|ledger| {
-                let owed = ledger.sandboxes.keys_from(Index::Owed, 0);
-                owed.take_while(|(at, _)| *at <= now_ms)
+            let due: Vec<_> = self.cx.replica.read_local(|ledger| {
+                let reschedule = ledger.sandboxes.keys_from(Index::PendingReschedule, 0);
+                reschedule
+                    .take_while(|(at, _)| *at <= now_ms)
                     .map(|(_, id)| SandboxId::from_stored(id))
                     .collect()
             });
-            let tries =
-                stream::iter(due).map(|id| self.rehouse(id)).buffer_unordered(RESTORES_AT_ONCE);
-            let rest = tries.fold(RESCHEDULE_INTERVAL, async |rest, tried| match tried {
-                Ok(()) => rest,
-                Err(_) => rest + REST_FOR_EACH,
+            let tries = stream::iter(due)
+                .map(|id| self.try_reschedule(id))
+                .buffer_unordered(MAX_CONCURRENT_RESTORES);
+            let delay = tries.fold(RESCHEDULE_INTERVAL, async |delay, tried| match tried {
+                Ok(()) => delay,
+                Err(_) => delay + DELAY_PER_FAILURE,
             });
-            sleep(rest.await).await;
+            sleep(delay.await).await;
         }
     }
 
-    pub async fn rehouse(&self, id: SandboxId) -> Result<()> {
-        let owed =
-            |ledger: &Ledger| ledger.sandboxes.get(id.as_str()).filter(|it| it.owed.is_some());
-        let Some(Sandbox { tenant, .. }) = self.cx.replica.peek(owed) else { return Ok(()) };
-        let plan = |ledger: &Ledger| match owed(ledger) {
-            Some(sandbox) => {
-                self.sandboxes.plan_restore(ledger, sandbox, Demand::Nobody).map(Plan::from)
-            }
-            None => Ok(Plan::Needs(())),
+    pub async fn try_reschedule(&self, id: SandboxId) -> Result<()> {
+        let reschedule = |ledger: &Ledger| {
+            ledger.sandboxes.get(id.as_str()).filter(|it| it.reschedule.is_some())
         };
-        self.proposer.attempt(&Call { tenant, ..Call::default() }, plan).await.map(drop)
+        let Some(Sandbox { tenant, .. }) = self.cx.replica.read_local(reschedule) else {
+            return Ok(());
+        };
+        let plan = |ledger: &Ledger| match reschedule(ledger) {
+            Some(sandbox) => self
+                .sandboxes
+                .plan_restore(ledger, sandbox, RestoreCause::Reschedule)
+                .map(Plan::from),
+            None => Ok(Plan::Blocked(())),
+        };
+        self.proposer.try_propose(&Call { tenant, ..Call::default() }, plan).await.map(drop)
     }
 }

@@ -1,5 +1,5 @@
-//! Orders to workers, and their reports and heartbeats. A worker acts only as itself, and hears
-//! only of what it hosts.
+//! The leader's side of a worker's session: registration, the assignment stream, heartbeats and
+//! reports. A worker may act only as itself, and is sent only the sandboxes that it hosts.
 
 use std::{
     mem,
@@ -21,7 +21,7 @@ use prost::Message;
 use tokio::sync::OnceCell;
 
 use super::{
-    authorize::{check_host, check_incumbent, check_unrevoked, placement_of},
+    authorize::{check_host, check_registered_dir, check_unrevoked, placement_of},
     pools::PoolManager,
     reclaim::Reclaimer,
     rescheduler::Rescheduler,
@@ -30,16 +30,16 @@ use crate::{
     feed::Topic,
     leader::{
         context::Context,
-        fleet::{Fleet, pace, presence::Standing},
+        fleet::{Fleet, heartbeat_interval, presence::Liveness},
         queries::MESSAGE_BYTES,
         validate,
     },
     ledger::Ledger,
-    stored::{Command, worker::Duty},
+    stored::{Command, worker::AdminState},
 };
 
 /// Certificates follow the wall clock, which can jump while a sleep does not.
-const LONGEST_SLEEP: Duration = Duration::from_secs(10);
+const MAX_SLEEP: Duration = Duration::from_secs(10);
 
 pub struct WorkerSessions {
     cx: Arc<Context>,
@@ -47,8 +47,8 @@ pub struct WorkerSessions {
     pools: Arc<PoolManager>,
     reclaimer: Arc<Reclaimer>,
     rescheduler: Arc<Rescheduler>,
-    /// Set once the log has this leader's length of lease.
-    lease_noted: OnceCell<()>,
+    /// Set once the log records this leader's lease length.
+    lease_recorded: OnceCell<()>,
 }
 
 impl WorkerSessions {
@@ -65,93 +65,97 @@ impl WorkerSessions {
             pools: pools.clone(),
             reclaimer: reclaimer.clone(),
             rescheduler: rescheduler.clone(),
-            lease_noted: OnceCell::new(),
+            lease_recorded: OnceCell::new(),
         }
     }
 
     pub async fn register(&self, peer: &Peer, hello: &Hello) -> Result<()> {
         peer.must_be(Role::Worker, &hello.name)?;
         validate::hello(hello)?;
-        let on_record = |ledger: &Ledger| {
+        let is_registered = |ledger: &Ledger| {
             let known = ledger.hosts.get(&hello.name).map(|host| &host.worker);
-            check_unrevoked(ledger, peer)
-                .map(|()| known.is_some_and(|it| it.hello == *hello && it.duty() != Duty::Lost))
+            check_unrevoked(ledger, peer).map(|()| {
+                known.is_some_and(|it| it.hello == *hello && it.admin_state() != AdminState::Lost)
+            })
         };
-        if !self.cx.replica.peek(on_record)? {
+        if !self.cx.replica.read_local(is_registered)? {
             let command = match peer {
-                // On one machine, a new folder means that the old one is gone.
+                // In `coppice dev` there is one machine, so a new directory means that the old one
+                // is gone.
                 Peer::Local => Command::Register(hello.clone()),
                 _ => {
                     self.cx
                         .replica
-                        .read(|it| it.check_folder(&hello.name, &hello.folder_id))
+                        .read(|it| it.check_data_dir(&hello.name, &hello.folder_id))
                         .await??;
                     Command::Admit(hello.clone())
                 }
             };
             self.cx.replica.commit(command).await?;
         }
-        // It has yet to ask for a lease, and what is placed on it meanwhile must not fail over.
+        // The worker has not asked for a lease yet, and sandboxes placed on it meanwhile must not
+        // fail over.
         _ = self.fleet.leases.extend(&hello.name);
         Ok(())
     }
 
-    /// All that a worker should hold, and then each change. It attends while this is read.
+    /// Streams all of a worker's assignments, and then each change. The worker counts as connected
+    /// while the stream is open.
     pub fn orders(
         self: Arc<Self>,
         peer: Peer,
         Hello { name: worker, folder_id, .. }: Hello,
     ) -> impl Stream<Item = Result<Orders>> {
         try_stream! {
-            let attendance = self.fleet.presence.attend(&worker);
+            let connection = self.fleet.presence.connect(&worker);
             let changes = self.cx.replica.feed.subscribe(Topic::Worker(worker.clone()));
             let (mut members, mut shares) = (self.cx.replica.endpoints(), None);
             let mut orders_for = |ledger: &Ledger, sandboxes: Vec<SandboxId>| {
-                check_incumbent(ledger, &peer, &worker, &folder_id)?;
+                check_registered_dir(ledger, &peer, &worker, &folder_id)?;
                 let stocks = self.pools.fresh_stocks(ledger, &worker, &mut shares)?;
                 self.orders_for(ledger, &worker, sandboxes).map(|it| Orders { stocks, ..it })
             };
             let all = |ledger: &Ledger| orders_for(ledger, ledger.placed_on(&worker));
             let first = self.cx.replica.read(all).await??;
-            let (trust, mut renewal) = self.lend_trust()?;
+            let (trust, mut renewal) = self.issue_trust()?;
             let mut revoked = self.cx.replica.feed.revocations();
             let first = Orders {
                 complete: true,
-                incarnation: self.cx.replica.peek(Ledger::incarnation),
+                incarnation: self.cx.replica.read_local(Ledger::incarnation),
                 trust: Some(trust),
                 schedulers: members.borrow_and_update().clone(),
                 revocations: Some(revoked.borrow_and_update().clone()),
                 ..first
             };
-            for page in pages(first) {
+            for page in split_update(first) {
                 yield page;
             }
 
-            let nothing = Orders { cluster_id: self.cx.cluster_id.to_string(), ..Orders::default() };
+            let empty = Orders { cluster_id: self.cx.cluster_id.to_string(), ..Orders::default() };
             loop {
                 let orders = tokio::select! {
                     biased;
-                    () = attendance.superseded() => {
+                    () = connection.superseded() => {
                         Err(Code::Conflict.because(format!("another worker has joined as {worker}")))
                     }
-                    () = sleep_until(renewal) => self.lend_trust().map(|(trust, next)| {
+                    () = sleep_until(renewal) => self.issue_trust().map(|(trust, next)| {
                         renewal = next;
-                        Orders { trust: Some(trust), ..nothing.clone() }
+                        Orders { trust: Some(trust), ..empty.clone() }
                     }),
                     Ok(()) = members.changed() => {
-                        Ok(Orders { schedulers: members.borrow_and_update().clone(), ..nothing.clone() })
+                        Ok(Orders { schedulers: members.borrow_and_update().clone(), ..empty.clone() })
                     }
                     Ok(()) = revoked.changed() => {
                         let revocations = Some(revoked.borrow_and_update().clone());
-                        let still_welcome = self.cx.replica.peek(|ledger| check_unrevoked(ledger, &peer));
-                        still_welcome.map(|()| Orders { revocations, ..nothing.clone() })
+                        let unrevoked = self.cx.replica.read_local(|ledger| check_unrevoked(ledger, &peer));
+                        unrevoked.map(|()| Orders { revocations, ..empty.clone() })
                     }
                     changed = changes.next() => {
-                        self.cx.replica.peek(|ledger| orders_for(ledger, Vec::from_iter(changed)))
+                        self.cx.replica.read_local(|ledger| orders_for(ledger, Vec::from_iter(changed)))
                     }
                 }?;
-                if orders != nothing {
-                    for page in pages(orders) {
+                if orders != empty {
+                    for page in split_update(orders) {
                         yield page;
                     }
                 }
@@ -180,7 +184,7 @@ impl WorkerSessions {
                         self.cx.keys.keys_to_send(ledger, Some(&assignment.tenant))?;
                     assignment.record = self.reclaimer.sign_record(ledger, sandbox);
                     assignment.incarnation = ledger.incarnation();
-                    self.cx.replica.feed.origins.stamp(sandbox, &mut assignment);
+                    self.cx.replica.feed.traces.stamp(sandbox, &mut assignment);
                     orders.assignments.push(assignment);
                 }
                 None => orders.released.push(id.into()),
@@ -193,7 +197,7 @@ impl WorkerSessions {
         let all = |ledger: &Ledger| {
             ledger.hosts.values().map(|it| it.worker.hello.endpoint.clone()).collect()
         };
-        Endpoints { items: self.cx.replica.peek(all) }
+        Endpoints { items: self.cx.replica.read_local(all) }
     }
 
     pub async fn renew(&self, peer: &Peer, heartbeat: Heartbeat) -> Result<Lease> {
@@ -201,21 +205,22 @@ impl WorkerSessions {
         peer.must_be(Role::Worker, &worker)?;
         validate::heartbeat(&heartbeat)?;
         let folder_id = heartbeat.folder_id.clone();
-        let check = |ledger: &Ledger| check_incumbent(ledger, peer, &worker, &folder_id);
-        if self.cx.replica.peek(check).is_err() {
+        let check = |ledger: &Ledger| check_registered_dir(ledger, peer, &worker, &folder_id);
+        if self.cx.replica.read_local(check).is_err() {
             self.cx.replica.read(check).await??;
         }
         self.fleet.presence.note_heartbeat(&worker);
-        self.fleet.rooms.lock().change(&worker, |room| room.heartbeat = Some(heartbeat));
+        self.fleet.capacity.lock().change(&worker, |usage| usage.heartbeat = Some(heartbeat));
         self.fleet.leases.extend(&worker)?;
 
         let millis = |time: Duration| time.as_millis().try_into().unwrap_or(u32::MAX);
         let duration_ms = millis(self.cx.config.lease);
-        // This also comes after any failover that an earlier leader left in the log.
-        let note = || self.cx.replica.commit(Command::NoteLease(duration_ms.into()));
-        self.lease_noted.get_or_try_init(note).await?;
+        // This commit also orders the grant after any failover that an earlier leader left in the
+        // log.
+        let note = || self.cx.replica.commit(Command::RecordLeaseLength(duration_ms.into()));
+        self.lease_recorded.get_or_try_init(note).await?;
         self.cx.replica.read(check).await??;
-        Ok(Lease { duration_ms, renew_after_ms: millis(pace(&self.cx.config)) })
+        Ok(Lease { duration_ms, renew_after_ms: millis(heartbeat_interval(&self.cx.config)) })
     }
 
     pub async fn report(&self, peer: &Peer, mut report: SandboxReport) -> Result<()> {
@@ -228,7 +233,7 @@ impl WorkerSessions {
             return Ok(());
         }
         if let Some(News::Enforced(revision)) = report.news {
-            return self.cx.replica.peek(|ledger| {
+            return self.cx.replica.read_local(|ledger| {
                 if let Some(sandbox) = placement_of(ledger, peer, &report.sandbox, epoch)? {
                     feed.note_enforced(&sandbox.id(), revision);
                 }
@@ -236,67 +241,75 @@ impl WorkerSessions {
             });
         }
         // A malformed report still ends its operation, as a failure, or the sandbox would be stuck.
-        let soundness = validate::report(&mut report);
-        let is_news = |ledger: &Ledger| match ledger.affected_by(&report)? {
+        let validity = validate::report(&mut report);
+        let changes_ledger = |ledger: &Ledger| match ledger.affected_by(&report)? {
             Some(sandbox) => check_host(ledger, peer, &sandbox).map(|()| true),
-            // A worker asks in this way whether it may start a `failover` VM.
+            // A worker sends a health report to ask whether it may start a `failover` VM.
             None => match (placement_of(ledger, peer, &report.sandbox, epoch)?, &report.news) {
                 (None, Some(News::Health(_))) => Err(Code::StaleEpoch
                     .because(format!("sandbox {} has left this worker", report.sandbox))),
                 _ => Ok(false),
             },
         };
-        // News is judged again as it is applied, so only the lack of it needs a quorum's word.
-        if self.cx.replica.peek(is_news) == Ok(true) || self.cx.replica.read(is_news).await?? {
+        // The ledger checks a report again as it applies it, so only ignoring one needs a
+        // linearizable read.
+        if self.cx.replica.read_local(changes_ledger) == Ok(true)
+            || self.cx.replica.read(changes_ledger).await??
+        {
             if let Some(News::Finished(Finished { error: Some(error), .. })) = &report.news {
                 let (sandbox, code) = (&report.sandbox, &error.code);
                 tracing::info!(sandbox, code, "an operation failed: {}", error.message);
             }
             if self.rescheduler.reassign_refused(&report).await {
-                return soundness;
+                return validity;
             }
-            let deserted = self.cx.replica.peek(|ledger| self.is_deserted_move(ledger, &report));
-            let command = if deserted { Command::ReportAndStay } else { Command::Report };
+            let target_is_gone = self
+                .cx
+                .replica
+                .read_local(|ledger| self.is_move_to_disconnected_worker(ledger, &report));
+            let command =
+                if target_is_gone { Command::ReportAndCancelMove } else { Command::Report };
             self.cx.replica.commit(command(report)).await?;
         }
-        soundness
+        validity
     }
 
-    /// Whether this ends the upload of a move whose target is no longer in touch.
-    fn is_deserted_move(&self, ledger: &Ledger, report: &SandboxReport) -> bool {
+    /// Whether this report ends the upload of a move whose target is no longer connected.
+    fn is_move_to_disconnected_worker(&self, ledger: &Ledger, report: &SandboxReport) -> bool {
         if !matches!(report.news, Some(News::Finished(Finished { captured: Some(_), .. }))) {
             return false;
         }
         let sandbox = ledger.sandboxes.get(&report.sandbox).unwrap_or_default();
         let target = sandbox.operation().and_then(|it| it.capture()?.move_target());
-        target.is_some_and(|target| self.fleet.presence.standing(target) != Standing::Attending)
+        target.is_some_and(|target| self.fleet.presence.liveness(target) != Liveness::Connected)
     }
 
     /// The egress root's certificate with a new intermediate, and the time to renew that.
-    fn lend_trust(&self) -> Result<(EgressTrust, SystemTime)> {
-        let root = self.cx.replica.peek(|ledger| ledger.header.egress_root.clone());
+    fn issue_trust(&self) -> Result<(EgressTrust, SystemTime)> {
+        let root = self.cx.replica.read_local(|ledger| ledger.header.egress_root.clone());
         self.cx.keys.issue_intermediate(root.unwrap_or_default(), self.cx.config.intermediate_life)
     }
 }
 
-/// Splits orders that would not fit in a message. An assignment may hold a megabyte of secrets.
-fn pages(mut orders: Orders) -> Vec<Orders> {
-    let (mut pages, mut bytes) = (Vec::new(), 0);
+/// Splits an update that would not fit in one message. An assignment may hold a megabyte of
+/// secrets.
+fn split_update(mut orders: Orders) -> Vec<Orders> {
+    let (mut split_update, mut bytes) = (Vec::new(), 0);
     for assignment in mem::take(&mut orders.assignments) {
         if bytes > MESSAGE_BYTES {
             let assignments = mem::take(&mut orders.assignments);
-            pages.push(Orders { assignments, more: true, ..Orders::default() });
+            split_update.push(Orders { assignments, more: true, ..Orders::default() });
             bytes = 0;
         }
         bytes += assignment.encoded_len();
         orders.assignments.push(assignment);
     }
-    pages.push(orders);
-    pages
+    split_update.push(orders);
+    split_update
 }
 
 async fn sleep_until(time: SystemTime) {
     while let Ok(left) = time.duration_since(SystemTime::now()) {
-        tokio::time::sleep(left.min(LONGEST_SLEEP)).await;
+        tokio::time::sleep(left.min(MAX_SLEEP)).await;
     }
 }

@@ -1,4 +1,4 @@
-//! The fleet as an operator sees it.
+//! Builds the fleet status that operators see.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -12,7 +12,7 @@ use super::pools::PoolManager;
 use crate::{
     leader::{context::Context, fleet::Fleet},
     ledger::{Index, Ledger},
-    stored::worker::Duty,
+    stored::worker::AdminState,
 };
 
 pub struct StatusReporter {
@@ -28,18 +28,20 @@ impl StatusReporter {
 
     pub async fn fleet_status(&self) -> Result<FleetStatus> {
         let read = |ledger: &Ledger| {
-            let mut census = ledger.census.clone();
-            let silent = self.fleet.presence.silent();
-            for sandbox in silent.iter().flat_map(|it| ledger.sandboxes.find(Index::Worker(it))) {
-                census.entry(sandbox.state()).and_modify(|count| *count -= 1);
-                *census.entry(State::Unreachable).or_default() += 1;
+            let mut state_counts = ledger.state_counts.clone();
+            let unreachable_workers = self.fleet.presence.unreachable_workers();
+            for sandbox in
+                unreachable_workers.iter().flat_map(|it| ledger.sandboxes.find(Index::Worker(it)))
+            {
+                state_counts.entry(sandbox.state()).and_modify(|count| *count -= 1);
+                *state_counts.entry(State::Unreachable).or_default() += 1;
             }
-            census.retain(|_, count| *count > 0);
+            state_counts.retain(|_, count| *count > 0);
             FleetStatus {
                 cluster_id: self.cx.cluster_id.to_string(),
                 workers: ledger.hosts.values().map(|host| self.fleet.worker_status(host)).collect(),
                 pools: self.pools.pool_statuses(ledger),
-                sandboxes: census
+                sandboxes: state_counts
                     .into_iter()
                     .map(|(state, count)| (state.name().into(), count))
                     .collect(),
@@ -52,7 +54,8 @@ impl StatusReporter {
     /// Counts the memory of each class, which tells an operator which VMM releases to keep.
     /// Templates' machines are left out, as they are made again for any class.
     pub async fn classes(&self) -> Result<Vec<ClassUse>> {
-        let read = |ledger: &Ledger| (ledger.snapshots.detach(), ledger.sandboxes.detach());
+        let read =
+            |ledger: &Ledger| (ledger.snapshots.iter_frozen(), ledger.sandboxes.iter_frozen());
         let (snapshots, sandboxes) = self.cx.replica.read(read).await?;
         let mut uses = BTreeMap::<String, ClassUse>::new();
         let mut count = |class: Option<Class>, counter: fn(&mut ClassUse) -> &mut u64| {
@@ -63,17 +66,19 @@ impl StatusReporter {
         };
         for snapshot in snapshots {
             consume_budget().await;
-            count(snapshot.about.class, |it| &mut it.snapshots);
+            count(snapshot.info.class, |it| &mut it.snapshots);
         }
         for sandbox in sandboxes {
             consume_budget().await;
             if sandbox.state() != State::Failed {
-                count(self.cx.replica.peek(|it| it.class_of(&sandbox)), |it| &mut it.sandboxes);
+                count(self.cx.replica.read_local(|it| it.class_of(&sandbox)), |it| {
+                    &mut it.sandboxes
+                });
             }
         }
-        self.cx.replica.peek(|ledger| {
+        self.cx.replica.read_local(|ledger| {
             let workers = ledger.hosts.values().map(|host| &host.worker);
-            for worker in workers.filter(|worker| worker.duty() != Duty::Lost) {
+            for worker in workers.filter(|worker| worker.admin_state() != AdminState::Lost) {
                 let restores =
                     |it: &&mut ClassUse| it.class.iter().any(|it| worker.hello.restores(it));
                 uses.values_mut()

@@ -1,4 +1,4 @@
-//! Random histories, in which every entry must keep the ledger's promises.
+//! Random histories, in which every entry must preserve the ledger's invariants.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -21,11 +21,11 @@ const QUOTA: Quota = Quota {
 struct History {
     seed: u64,
     rng: SmallRng,
-    bench: Bench,
+    harness: Harness,
     calls: HashSet<Ticket>,
     /// The highest epoch that each sandbox has had.
     epochs: HashMap<String, u64>,
-    /// What the histories have come to do, so that none of it goes untested unnoticed.
+    /// The situations that the histories have reached, so that a gap in coverage is noticed.
     reached: BTreeSet<String>,
 }
 
@@ -48,101 +48,106 @@ impl History {
         Settings { name: self.name(), lifetime, ..Settings::default() }
     }
 
-    /// From so few that they clash.
+    /// Picks from so few names that they collide.
     fn name(&mut self) -> Option<String> {
         self.rng.random_bool(0.3).then(|| format!("name-{}", self.rng.random_range(0..3)))
     }
 
     fn step(&mut self) {
         let (settings, name) = (self.settings(), self.name());
-        let Self { rng, bench, .. } = self;
-        let live = bench.ledger.sandboxes.find(Index::Tenant(TENANT)).choose(rng);
-        let snapshot = bench.ledger.snapshots.all().choose(rng).unwrap_or_default().about.id;
+        let Self { rng, harness, .. } = self;
+        let live = harness.ledger.sandboxes.find(Index::Tenant(TENANT)).choose(rng);
+        let snapshot = harness.ledger.snapshots.all().choose(rng).unwrap_or_default().info.id;
         let sandbox = live.unwrap_or_default();
-        let (id, new) = (sandbox.id.as_str(), [bench.id("sb"), bench.id("sb")]);
+        let (id, new) = (sandbox.id.as_str(), [harness.id("sb"), harness.id("sb")]);
         let worker = WORKERS[rng.random_range(0..2)];
         match rng.random_range(0..20) {
-            0..=11 if sandbox.operation().is_some() => return bench.succeed(id),
-            12 | 13 if sandbox.operation().is_some() => return bench.fail(id, Code::Internal),
-            14 if sandbox.placement().is_some() => return bench.kill(id),
-            15 => return bench.pass(rng.random_range(0..10)),
-            16 => _ = bench.keyed(&format!("k{}", rng.random_range(0..8)), "d"),
+            0..=11 if sandbox.operation().is_some() => return harness.succeed(id),
+            12 | 13 if sandbox.operation().is_some() => return harness.fail(id, Code::Internal),
+            14 if sandbox.placement().is_some() => return harness.kill(id),
+            15 => return harness.advance(rng.random_range(0..10)),
+            16 => _ = harness.keyed(&format!("k{}", rng.random_range(0..8)), "d"),
             17 | 18 if sandbox.placement().is_some() && rng.random_bool(0.7) => {
                 let from = sandbox.worker().unwrap();
                 let to =
                     WORKERS.into_iter().find(|it| *it != from && sandbox.state() != State::Failed);
-                bench.set_duty(from, Duty::Draining).unwrap();
-                if let Ok(Outcome::Pending(ticket)) = bench.evacuate(id, from, to) {
+                harness.set_admin_state(from, AdminState::Draining).unwrap();
+                if let Ok(Outcome::Pending(ticket)) = harness.evacuate(id, from, to) {
                     self.calls.insert(ticket);
                 }
-                bench.set_duty(from, Duty::Serving).unwrap();
+                harness.set_admin_state(from, AdminState::Serving).unwrap();
                 return;
             }
-            19 => bench.register(worker),
+            19 => harness.register(worker),
             _ => {}
         }
 
-        let before = bench.ledger.dump();
+        let before = harness.ledger.dump();
         let verdict = match rng.random_range(0..20) {
-            _ if sandbox.owed.is_some() && rng.random() => bench.wake(id, worker),
-            16 => bench.apply(Command::FailOver(worker.into())),
-            17 if rng.random_bool(0.2) => bench.apply(Command::DeclareLost(worker.into())),
-            17 | 18 => bench
-                .set_duty(worker, [Duty::Cordoned, Duty::Serving][rng.random_range(0..8).min(1)]),
+            _ if sandbox.reschedule.is_some() && rng.random() => harness.wake(id, worker),
+            16 => harness.apply(Command::FailOver(worker.into())),
+            17 if rng.random_bool(0.2) => harness.apply(Command::DeclareLost(worker.into())),
+            17 | 18 => harness.set_admin_state(
+                worker,
+                [AdminState::Cordoned, AdminState::Serving][rng.random_range(0..8).min(1)],
+            ),
             19 if sandbox.placement().is_some() => {
-                bench.tell(id, News::Died(Reason::new("fenced", "")))
+                harness.report(id, News::Died(Reason::new("fenced", "")))
             }
-            0 | 1 => bench.create_on(&new[0], worker, settings, Source::Warm(flavor(SIZE))),
-            2 => bench.create_on(&new[0], worker, settings, Source::Snapshot(snapshot)),
-            3 => bench.apply(Command::Pause(id.into())),
-            4 if sandbox.state() != State::Failed => bench.evict(id),
-            4 | 5 => bench.suspend(id),
-            6 | 7 => bench.resume(id, None),
-            8 => bench.resume(id, Some(SIZE)),
-            9 => bench.snapshot(id, name.as_deref()),
-            10 => bench.rollback(id, &snapshot),
-            11 => bench.branch(id, &[&new[0], &new[1]]),
-            12 => bench.delete(id),
-            13 => bench.apply(Command::DeleteSnapshot(snapshot)),
-            14 if sandbox.placement().is_some() => bench
-                .tell(id, if rng.random() { News::Idle } else { News::CheckpointDue }(Empty {})),
+            0 | 1 => harness.create_on(&new[0], worker, settings, Source::Warm(flavor(SIZE))),
+            2 => harness.create_on(&new[0], worker, settings, Source::Snapshot(snapshot)),
+            3 => harness.apply(Command::Pause(id.into())),
+            4 if sandbox.state() != State::Failed => harness.evict(id),
+            4 | 5 => harness.suspend(id),
+            6 | 7 => harness.resume(id, None),
+            8 => harness.resume(id, Some(SIZE)),
+            9 => harness.snapshot(id, name.as_deref()),
+            10 => harness.rollback(id, &snapshot),
+            11 => harness.branch(id, &[&new[0], &new[1]]),
+            12 => harness.delete(id),
+            13 => harness.apply(Command::DeleteSnapshot(snapshot)),
+            14 if sandbox.placement().is_some() => harness
+                .report(id, if rng.random() { News::Idle } else { News::CheckpointDue }(Empty {})),
             _ => {
                 let (version, restart_ttl) = (sandbox.version, true);
                 let update = Update { sandbox: id.into(), version, settings, restart_ttl };
-                bench.apply(Command::Update(update))
+                harness.apply(Command::Update(update))
             }
         };
         match verdict {
             Ok(Outcome::Pending(ticket)) => _ = self.calls.insert(ticket),
             Ok(Outcome::Done(_)) => {}
-            Err(_) => assert_eq!(bench.ledger.dump()[1..], before[1..], "seed {}", self.seed),
+            Err(_) => assert_eq!(harness.ledger.dump()[1..], before[1..], "seed {}", self.seed),
         }
     }
 
     fn check(&mut self) {
-        let (ledger, seed) = (&self.bench.ledger, self.seed);
+        let (ledger, seed) = (&self.harness.ledger, self.seed);
         let sandboxes: Vec<_> = ledger.sandboxes.all().collect();
         let live = || sandboxes.iter().filter(|it| it.state() != State::Deleted);
         for sandbox in &sandboxes {
             let highest = self.epochs.insert(sandbox.id.clone(), sandbox.epoch);
             assert!(highest <= Some(sandbox.epoch), "seed {seed}: an epoch fell");
             assert_ne!(sandbox.state(), State::Unspecified, "seed {seed}");
-            let (placed, owed) = (sandbox.placement(), sandbox.owed.is_some());
-            assert!(placed.is_some() || owed || sandbox.expires_ms.is_none(), "seed {seed}");
-            assert!(!owed || sandbox.state() == State::Suspended, "seed {seed}");
+            let (placed, reschedule) = (sandbox.placement(), sandbox.reschedule.is_some());
+            assert!(placed.is_some() || reschedule || sandbox.expires_ms.is_none(), "seed {seed}");
+            assert!(!reschedule || sandbox.state() == State::Suspended, "seed {seed}");
             assert!(
                 placed.is_none_or(|it| !it.is_leased() || sandbox.settings.lifetime.failover),
                 "seed {seed}"
             );
             assert!(
-                placed.is_none_or(|it| ledger.hosts[&it.worker].worker.duty() != Duty::Lost),
+                placed.is_none_or(
+                    |it| ledger.hosts[&it.worker].worker.admin_state() != AdminState::Lost
+                ),
                 "seed {seed}"
             );
             self.reached.extend(sandbox.reason.iter().map(|reason| reason.code.clone()));
-            if let Some(Doing::Start(Start { owed: Some(owed), .. })) =
+            if let Some(Doing::Start(Start { reschedule: Some(reschedule), .. })) =
                 sandbox.operation().and_then(|it| it.kind.as_ref())
             {
-                self.reached.insert(if owed.home.is_some() { "moved" } else { "restored" }.into());
+                self.reached
+                    .insert(if reschedule.home.is_some() { "moved" } else { "restored" }.into());
             }
         }
         let Usage { sandboxes: count, vcpus, snapshots, .. } = ledger.usage_of(TENANT);
@@ -150,30 +155,30 @@ impl History {
         let limits = [(count, QUOTA.sandboxes), (vcpus, QUOTA.vcpus), (snapshots, QUOTA.snapshots)];
         assert!(limits.iter().all(|(used, most)| Some(*used) <= *most), "seed {seed}: {limits:?}");
         for worker in WORKERS {
-            let most = ROOM * u64::from(SIZE.memory_mib);
+            let most = CAPACITY * u64::from(SIZE.memory_mib);
             assert!(ledger.hosts[worker].load.memory_mib <= most, "seed {seed}: overfull");
         }
         let mut names = HashSet::new();
         assert!(live().flat_map(|it| &it.settings.name).all(|it| names.insert(it)), "seed {seed}");
 
-        let held: HashSet<_> = live().flat_map(Sandbox::holds).collect();
+        let held: HashSet<_> = live().flat_map(Sandbox::held_snapshots).collect();
         assert!(held.iter().all(|id| ledger.snapshots.contains(id)), "seed {seed}: dangling");
-        for Snapshot { about, .. } in ledger.snapshots.all() {
-            assert!(about.kind() == Kind::User || held.contains(&*about.id), "seed {seed}: leak");
-            assert!(about.parent.is_none_or(|id| ledger.snapshots.contains(&id)), "seed {seed}");
+        for Snapshot { info, .. } in ledger.snapshots.all() {
+            assert!(info.kind() == Kind::User || held.contains(&*info.id), "seed {seed}: leak");
+            assert!(info.parent.is_none_or(|id| ledger.snapshots.contains(&id)), "seed {seed}");
         }
 
         let operations = live().filter_map(Sandbox::operation);
-        let under_way: HashSet<_> = operations.map(|it| Ticket(it.caller.ticket)).collect();
+        let running_build: HashSet<_> = operations.map(|it| Ticket(it.caller.ticket)).collect();
         for call in &self.calls {
-            let answered = self.bench.answers.contains_key(call);
-            assert_ne!(answered, under_way.contains(call), "seed {seed}: {call:?}");
+            let answered = self.harness.answers.contains_key(call);
+            assert_ne!(answered, running_build.contains(call), "seed {seed}: {call:?}");
         }
     }
 
     /// The uploads whose objects collection must keep. Each disk here is its upload's id.
     fn protected(&self) -> BTreeSet<Bytes> {
-        let Roots { images, uploads, .. } = self.bench.ledger.roots(Holders::First)();
+        let Roots { images, uploads, .. } = self.harness.ledger.roots(Holders::First)();
         let disks = images.into_iter().map(|(_, images)| images.disk);
         disks.chain(uploads.into_iter().map(Bytes::from)).filter(|it| !it.is_empty()).collect()
     }
@@ -181,11 +186,11 @@ impl History {
 
 fn histories(mut each: impl FnMut(&mut History)) {
     for seed in 0..SEEDS {
-        let (rng, mut bench) = (SmallRng::seed_from_u64(seed), Bench::new());
-        bench.set_quota(QUOTA);
-        bench.tracks_changes = seed % 2 == 0;
+        let (rng, mut harness) = (SmallRng::seed_from_u64(seed), Harness::new());
+        harness.set_quota(QUOTA);
+        harness.tracks_changes = seed % 2 == 0;
         let (calls, epochs, reached) = Default::default();
-        each(&mut History { seed, rng, bench, calls, epochs, reached });
+        each(&mut History { seed, rng, harness, calls, epochs, reached });
     }
 }
 
@@ -213,14 +218,14 @@ fn invariants_hold_and_collected_images_never_return() {
 fn a_dump_and_the_rest_of_the_log_give_the_same_ledger() {
     histories(|history| {
         (0..STEPS / 2).for_each(|_| history.step());
-        let (dump, dumped) = (history.bench.ledger.dump(), history.bench.log.len());
+        let (dump, dumped) = (history.harness.ledger.dump(), history.harness.log.len());
         (0..STEPS / 2).for_each(|_| history.step());
 
         let mut follower = Ledger::load(dump).unwrap();
-        for entry in &history.bench.log[dumped..] {
+        for entry in &history.harness.log[dumped..] {
             _ = follower.apply(Entry::decode(&*entry.encode_to_vec()).unwrap());
         }
-        assert!(follower == history.bench.ledger, "seed {}", history.seed);
+        assert!(follower == history.harness.ledger, "seed {}", history.seed);
         assert!(Ledger::load(follower.dump()).unwrap() == follower, "seed {}", history.seed);
     });
 }
@@ -229,19 +234,26 @@ fn a_dump_and_the_rest_of_the_log_give_the_same_ledger() {
 fn nothing_is_left_once_all_is_deleted() {
     histories(|history| {
         (0..STEPS).for_each(|_| history.step());
-        let bench = &mut history.bench;
-        for sandbox in bench.ledger.sandboxes.detach() {
-            bench.delete(&sandbox.id).unwrap();
+        let harness = &mut history.harness;
+        for sandbox in harness.ledger.sandboxes.iter_frozen() {
+            harness.delete(&sandbox.id).unwrap();
         }
-        for snapshot in bench.ledger.snapshots.detach() {
-            bench.apply(Command::DeleteSnapshot(snapshot.about.id)).unwrap();
+        for snapshot in harness.ledger.snapshots.iter_frozen() {
+            harness.apply(Command::DeleteSnapshot(snapshot.info.id)).unwrap();
         }
-        bench.pass(24 * 3600);
-        let Ledger { sandboxes, snapshots, receipts, hosts, usage, census, .. } = &bench.ledger;
-        let (rows, empty) = ((sandboxes, snapshots, receipts, usage, census), Ledger::default());
-        let nothing =
-            (&empty.sandboxes, &empty.snapshots, &empty.receipts, &empty.usage, &empty.census);
-        assert_eq!(bench.ledger.receipt_bytes(TENANT), 0, "seed {}", history.seed);
+        harness.advance(24 * 3600);
+        let Ledger { sandboxes, snapshots, receipts, hosts, usage, state_counts, .. } =
+            &harness.ledger;
+        let (rows, empty) =
+            ((sandboxes, snapshots, receipts, usage, state_counts), Ledger::default());
+        let nothing = (
+            &empty.sandboxes,
+            &empty.snapshots,
+            &empty.receipts,
+            &empty.usage,
+            &empty.state_counts,
+        );
+        assert_eq!(harness.ledger.receipt_bytes(TENANT), 0, "seed {}", history.seed);
         assert!(hosts.values().all(|it| it.load == Load::default()), "seed {}", history.seed);
         assert_eq!(rows, nothing, "seed {}", history.seed);
     });

@@ -18,26 +18,26 @@ use coppice_proto::{
 
 use super::*;
 use crate::stored::{
-    Branch, CloseUpload, Cluster, Copies, Create, Evacuate, FORMAT, Flavor, Idempotency, Keep,
-    Mint, OpenUpload, Relocation, Resume, Rollback, Seat, SetDuty, SetTenant, Settings, Suspend,
-    Suspension, TakeSnapshot, Tick, close_upload::Product, create::Source, resume::DiskOnly,
-    suspension, worker::Duty,
+    Branch, CaptureIds, CloseUpload, Cluster, Copies, Create, Evacuate, FORMAT, Flavor,
+    Idempotency, OpenUpload, Relocation, Resume, Rollback, SetAdminState, SetTenant, Settings,
+    SnapshotOptions, Suspend, Suspension, TakeSnapshot, Target, Tick, close_upload::Product,
+    create::Source, resume::DiskOnly, suspension, worker::AdminState,
 };
 
 const TENANT: &str = "acme";
 const SIZE: Size = Size::DEFAULT;
 const WORKERS: [&str; 2] = ["left", "right"];
 /// Sandboxes that fit on one worker.
-const ROOM: u64 = 4;
+const CAPACITY: u64 = 4;
 
 #[derive(Default)]
-struct Bench {
+struct Harness {
     ledger: Ledger,
     now_ms: u64,
-    minted: u64,
+    next_id: u64,
     /// Its workers say when a checkpoint is due.
     tracks_changes: bool,
-    /// For the next entry alone.
+    /// The idempotency key of the next entry.
     key: Option<Idempotency>,
     log: Vec<Entry>,
     answers: HashMap<Ticket, Result<Answer, Error>>,
@@ -56,19 +56,19 @@ fn images(tag: &str) -> Images {
     Images { disk: tag.to_owned().into(), machine: Some(machine) }
 }
 
-impl Bench {
+impl Harness {
     fn new() -> Self {
         Self::at_format(FORMAT)
     }
 
     fn at_format(version: u32) -> Self {
-        let mut bench = Self::default();
-        bench.apply(Command::Found(Cluster { version, ..Cluster::default() })).unwrap();
+        let mut harness = Self::default();
+        harness.apply(Command::Bootstrap(Cluster { version, ..Cluster::default() })).unwrap();
         for name in WORKERS {
-            bench.register(name);
+            harness.register(name);
         }
-        bench.warm(SIZE);
-        bench
+        harness.warm(SIZE);
+        harness
     }
 
     fn register(&mut self, name: &str) {
@@ -76,14 +76,14 @@ impl Bench {
             name: name.into(),
             class: Some(class()),
             largest: Some(Size { disk_mib: u32::MAX, ..SIZE }),
-            memory_mib: ROOM * u64::from(SIZE.memory_mib),
+            memory_mib: CAPACITY * u64::from(SIZE.memory_mib),
             disk_mib: 1 << 20,
             ..Hello::default()
         };
         self.apply(Command::Register(hello)).unwrap();
     }
 
-    fn apply(&mut self, command: Command) -> Verdict {
+    fn apply(&mut self, command: Command) -> ApplyResult {
         let (now_ms, idempotency) = (self.now_ms, self.key.take());
         let (tenant, command) = (TENANT.into(), Some(command));
         let entry = Entry { now_ms, tenant, idempotency, command, ..Entry::default() };
@@ -102,12 +102,12 @@ impl Bench {
     }
 
     fn id(&mut self, prefix: &str) -> String {
-        self.minted += 1;
-        format!("{prefix}{}", self.minted)
+        self.next_id += 1;
+        format!("{prefix}{}", self.next_id)
     }
 
-    fn mint(&mut self) -> Mint {
-        Mint { upload: self.id("up"), snapshot: self.id("sn") }
+    fn capture_ids(&mut self) -> CaptureIds {
+        CaptureIds { upload: self.id("up"), snapshot: self.id("sn") }
     }
 
     fn get(&self, id: &str) -> Sandbox {
@@ -127,12 +127,18 @@ impl Bench {
         self.apply(Command::CloseUpload(close)).unwrap();
     }
 
-    fn create_on(&mut self, id: &str, worker: &str, settings: Settings, source: Source) -> Verdict {
-        let seat = Seat { sandbox: id.into(), worker: worker.into() };
-        self.apply(Command::Create(Create { seat, settings, size: SIZE, source: Some(source) }))
+    fn create_on(
+        &mut self,
+        id: &str,
+        worker: &str,
+        settings: Settings,
+        source: Source,
+    ) -> ApplyResult {
+        let target = Target { sandbox: id.into(), worker: worker.into() };
+        self.apply(Command::Create(Create { target, settings, size: SIZE, source: Some(source) }))
     }
 
-    fn create(&mut self, id: &str, settings: Settings) -> Verdict {
+    fn create(&mut self, id: &str, settings: Settings) -> ApplyResult {
         self.create_on(id, WORKERS[0], settings, Source::Warm(flavor(SIZE)))
     }
 
@@ -141,18 +147,19 @@ impl Bench {
         self.succeed(id);
     }
 
-    fn suspend(&mut self, id: &str) -> Verdict {
-        let (mint, suspension) = (self.mint(), Suspension::default());
-        self.apply(Command::Suspend(Suspend { sandbox: id.into(), mint, suspension }))
+    fn suspend(&mut self, id: &str) -> ApplyResult {
+        let (capture_ids, suspension) = (self.capture_ids(), Suspension::default());
+        self.apply(Command::Suspend(Suspend { sandbox: id.into(), capture_ids, suspension }))
     }
 
-    fn evict(&mut self, id: &str) -> Verdict {
-        let (mint, suspension) = (self.mint(), suspension::Cause::MemoryPressure.into());
-        self.apply(Command::Suspend(Suspend { sandbox: id.into(), mint, suspension }))
+    fn evict(&mut self, id: &str) -> ApplyResult {
+        let (capture_ids, suspension) =
+            (self.capture_ids(), suspension::Cause::MemoryPressure.into());
+        self.apply(Command::Suspend(Suspend { sandbox: id.into(), capture_ids, suspension }))
     }
 
-    fn resume(&mut self, id: &str, disk_only: Option<Size>) -> Verdict {
-        let disk_only = disk_only.map(|size| DiskOnly { size, mint: self.mint() });
+    fn resume(&mut self, id: &str, disk_only: Option<Size>) -> ApplyResult {
+        let disk_only = disk_only.map(|size| DiskOnly { size, capture_ids: self.capture_ids() });
         let worker = Some(WORKERS[0].into());
         self.apply(Command::Resume(Resume {
             sandbox: id.into(),
@@ -162,38 +169,45 @@ impl Bench {
         }))
     }
 
-    fn snapshot(&mut self, id: &str, name: Option<&str>) -> Verdict {
-        let (mint, keep) = (self.mint(), Keep { name: name.map(Into::into), ..Keep::default() });
-        self.apply(Command::TakeSnapshot(TakeSnapshot { sandbox: id.into(), mint, keep }))
+    fn snapshot(&mut self, id: &str, name: Option<&str>) -> ApplyResult {
+        let (capture_ids, options) = (
+            self.capture_ids(),
+            SnapshotOptions { name: name.map(Into::into), ..SnapshotOptions::default() },
+        );
+        self.apply(Command::TakeSnapshot(TakeSnapshot { sandbox: id.into(), capture_ids, options }))
     }
 
-    fn rollback(&mut self, id: &str, snapshot: &str) -> Verdict {
+    fn rollback(&mut self, id: &str, snapshot: &str) -> ApplyResult {
         let (snapshot, worker) = (snapshot.into(), WORKERS[1].into());
         self.apply(Command::Rollback(Rollback { sandbox: id.into(), snapshot, worker }))
     }
 
-    fn branch(&mut self, id: &str, copies: &[&str]) -> Verdict {
-        let seat = |copy: &&str| Seat { sandbox: (*copy).into(), worker: WORKERS[1].into() };
-        let copies = Copies { seats: copies.iter().map(seat).collect(), ..Copies::default() };
-        let mint = self.mint();
-        self.apply(Command::Branch(Branch { sandbox: id.into(), mint, copies }))
+    fn branch(&mut self, id: &str, copies: &[&str]) -> ApplyResult {
+        let target = |copy: &&str| Target { sandbox: (*copy).into(), worker: WORKERS[1].into() };
+        let copies = Copies { targets: copies.iter().map(target).collect(), ..Copies::default() };
+        let capture_ids = self.capture_ids();
+        self.apply(Command::Branch(Branch { sandbox: id.into(), capture_ids, copies }))
     }
 
-    fn set_duty(&mut self, worker: &str, duty: Duty) -> Verdict {
-        self.apply(Command::SetDuty(SetDuty { worker: worker.into(), duty: duty.into() }))
+    fn set_admin_state(&mut self, worker: &str, admin_state: AdminState) -> ApplyResult {
+        self.apply(Command::SetAdminState(SetAdminState {
+            worker: worker.into(),
+            admin_state: admin_state.into(),
+        }))
     }
 
-    fn evacuate(&mut self, id: &str, from: &str, to: Option<&str>) -> Verdict {
-        let (mint, relocation) = (self.mint(), Relocation { worker: to.map(Into::into) });
+    fn evacuate(&mut self, id: &str, from: &str, to: Option<&str>) -> ApplyResult {
+        let (capture_ids, relocation) =
+            (self.capture_ids(), Relocation { worker: to.map(Into::into) });
         self.apply(Command::Evacuate(Evacuate {
             sandbox: id.into(),
             from: from.into(),
-            mint,
+            capture_ids,
             relocation,
         }))
     }
 
-    fn wake(&mut self, id: &str, worker: &str) -> Verdict {
+    fn wake(&mut self, id: &str, worker: &str) -> ApplyResult {
         let (sandbox, worker) = (id.into(), Some(worker.into()));
         self.apply(Command::Resume(Resume { sandbox, worker, only_wake: true, disk_only: None }))
     }
@@ -202,32 +216,33 @@ impl Bench {
         self.apply(Command::SetTenant(SetTenant { quota, ..SetTenant::default() })).unwrap();
     }
 
-    fn delete(&mut self, id: &str) -> Verdict {
+    fn delete(&mut self, id: &str) -> ApplyResult {
         self.apply(Command::Delete(id.into()))
     }
 
-    fn tell(&mut self, id: &str, news: News) -> Verdict {
+    fn report(&mut self, id: &str, news: News) -> ApplyResult {
         let (sandbox, epoch) = (id.into(), self.get(id).epoch);
         self.apply(Command::Report(SandboxReport { sandbox, epoch, news: Some(news) }))
     }
 
-    /// As a worker would: with images if it was a capture, and of a failed sandbox the disk alone.
+    /// Reports success as a worker would: with images for a capture, and only the disk for a failed
+    /// sandbox.
     fn succeed(&mut self, id: &str) {
         let sandbox = self.get(id);
         let (placement, operation) = (sandbox.placement().unwrap(), sandbox.operation().unwrap());
         let captured = operation.capture().map(|capture| {
-            let mut images = images(&capture.mint.upload);
+            let mut images = images(&capture.capture_ids.upload);
             images.machine.take_if(|_| placement.settled() == State::Failed);
             Captured { images: Some(images), ..Captured::default() }
         });
         let finished = Finished { operation: operation.id, captured, ..self.finished() };
-        self.tell(id, News::Finished(finished)).unwrap();
+        self.report(id, News::Finished(finished)).unwrap();
     }
 
     fn fail(&mut self, id: &str, code: Code) {
         let (operation, error) = (self.get(id).operation().unwrap().id, code.because("it broke"));
         let finished = Finished { operation, error: Some(error.into()), ..self.finished() };
-        self.tell(id, News::Finished(finished)).unwrap();
+        self.report(id, News::Finished(finished)).unwrap();
     }
 
     fn finished(&self) -> Finished {
@@ -235,18 +250,18 @@ impl Bench {
     }
 
     fn kill(&mut self, id: &str) {
-        self.tell(id, News::Died(Reason::new("panic", "the guest panicked"))).unwrap();
+        self.report(id, News::Died(Reason::new("panic", "the guest panicked"))).unwrap();
     }
 
-    fn pass(&mut self, seconds: u64) {
+    fn advance(&mut self, seconds: u64) {
         self.now_ms += seconds * 1000;
         let due = self.ledger.sandboxes.due(self.now_ms, usize::MAX);
-        let sandboxes = due.into_iter().map(|id| (id, self.mint())).collect();
+        let sandboxes = due.into_iter().map(|id| (id, self.capture_ids())).collect();
         self.apply(Command::Tick(Tick { sandboxes })).unwrap();
     }
 
     /// The answer to a call, if it has one yet.
-    fn answer(&self, verdict: &Verdict) -> Option<Result<Answer, Code>> {
+    fn answer(&self, verdict: &ApplyResult) -> Option<Result<Answer, Code>> {
         match verdict {
             Ok(Outcome::Done(answer)) => Some(Ok(*answer.clone())),
             Ok(Outcome::Pending(ticket)) => {

@@ -1,7 +1,9 @@
 use coppice_proto::cluster::Empty;
 
 use super::*;
-use crate::stored::{Compacted, Deliver, Piece, deliver::Part, open_upload::Parent, piece};
+use crate::stored::{
+    AddOutput, Artifact, Compacted, add_output::Part, artifact, open_upload::Parent,
+};
 
 const FOREVER: Lifetime = Lifetime {
     ttl_s: None,
@@ -18,298 +20,301 @@ fn named(name: &str) -> Settings {
     Settings { name: Some(name.into()), ..Settings::default() }
 }
 
-fn with_one(lifetime: Lifetime) -> Bench {
-    let mut bench = Bench::new();
-    bench.running("a", lifetime);
-    bench
+fn with_one(lifetime: Lifetime) -> Harness {
+    let mut harness = Harness::new();
+    harness.running("a", lifetime);
+    harness
 }
 
-fn snapshot_ids(bench: &Bench) -> Vec<String> {
-    bench.ledger.snapshots.find(Index::Tenant(TENANT)).map(|it| it.about.id).collect()
+fn snapshot_ids(harness: &Harness) -> Vec<String> {
+    harness.ledger.snapshots.find(Index::Tenant(TENANT)).map(|it| it.info.id).collect()
 }
 
 #[test]
-fn a_failed_start_gives_back_name_room_and_key() {
-    let mut bench = Bench::new();
-    let first = bench.keyed("k", "d").create("a", named("web"));
-    let rival = bench.create("b", named("web"));
-    assert_eq!(bench.answer(&rival), Some(Err(Code::NameTaken)));
+fn a_failed_start_gives_back_name_capacity_and_key() {
+    let mut harness = Harness::new();
+    let first = harness.keyed("k", "d").create("a", named("web"));
+    let rival = harness.create("b", named("web"));
+    assert_eq!(harness.answer(&rival), Some(Err(Code::NameTaken)));
 
-    bench.fail("a", Code::StartFailed);
-    assert_eq!(bench.answer(&first), Some(Err(Code::StartFailed)));
-    assert_eq!(bench.get("a").reason.unwrap().code, "start_failed");
-    assert_eq!(bench.ledger.hosts[WORKERS[0]].load, Load::default());
-    bench.keyed("k", "d").create("c", named("web")).unwrap();
-    assert_eq!(bench.state("c"), State::Starting);
+    harness.fail("a", Code::StartFailed);
+    assert_eq!(harness.answer(&first), Some(Err(Code::StartFailed)));
+    assert_eq!(harness.get("a").reason.unwrap().code, "start_failed");
+    assert_eq!(harness.ledger.hosts[WORKERS[0]].load, Load::default());
+    harness.keyed("k", "d").create("c", named("web")).unwrap();
+    assert_eq!(harness.state("c"), State::Starting);
 }
 
 #[test]
 fn a_key_joins_then_repeats_then_expires() {
-    let mut bench = Bench::new();
-    let first = bench.keyed("k", "d").create("a", Settings::default());
-    assert_eq!(bench.keyed("k", "d").create("b", Settings::default()), first);
-    let other = bench.keyed("k", "other").create("b", Settings::default());
-    assert_eq!(bench.answer(&other), Some(Err(Code::IdempotencyMismatch)));
+    let mut harness = Harness::new();
+    let first = harness.keyed("k", "d").create("a", Settings::default());
+    assert_eq!(harness.keyed("k", "d").create("b", Settings::default()), first);
+    let other = harness.keyed("k", "other").create("b", Settings::default());
+    assert_eq!(harness.answer(&other), Some(Err(Code::IdempotencyMismatch)));
 
-    bench.succeed("a");
-    bench.delete("a").unwrap();
-    bench.pass(24 * 3600 - 1);
-    let repeat = bench.keyed("k", "d").create("b", Settings::default());
-    assert_eq!(bench.answer(&repeat), bench.answer(&first));
-    assert_eq!(bench.ledger.sandboxes.all().count(), 0);
+    harness.succeed("a");
+    harness.delete("a").unwrap();
+    harness.advance(24 * 3600 - 1);
+    let repeat = harness.keyed("k", "d").create("b", Settings::default());
+    assert_eq!(harness.answer(&repeat), harness.answer(&first));
+    assert_eq!(harness.ledger.sandboxes.all().count(), 0);
 
-    bench.pass(1);
-    bench.keyed("k", "d").create("b", Settings::default()).unwrap();
-    assert_eq!(bench.state("b"), State::Starting);
+    harness.advance(1);
+    harness.keyed("k", "d").create("b", Settings::default()).unwrap();
+    assert_eq!(harness.state("b"), State::Starting);
 }
 
 #[test]
-fn a_placement_without_room_is_refused() {
-    let mut bench = Bench::new();
-    (0..ROOM).for_each(|n| bench.running(&format!("s{n}"), FOREVER));
-    assert_eq!(bench.create("extra", Settings::default()), Err(Refusal::Outdated));
-    bench.kill("s0");
-    assert!(bench.create("extra", Settings::default()).is_ok(), "a dead VM holds no memory");
+fn a_placement_without_capacity_is_refused() {
+    let mut harness = Harness::new();
+    (0..CAPACITY).for_each(|n| harness.running(&format!("s{n}"), FOREVER));
+    assert_eq!(harness.create("extra", Settings::default()), Err(Refusal::Outdated));
+    harness.kill("s0");
+    assert!(harness.create("extra", Settings::default()).is_ok(), "a dead VM holds no memory");
 }
 
 #[test]
 fn a_report_from_an_earlier_placement_is_refused() {
-    let mut bench = with_one(FOREVER);
-    let epoch = bench.get("a").epoch;
-    bench.suspend("a").unwrap();
-    bench.succeed("a");
-    bench.resume("a", None).unwrap();
+    let mut harness = with_one(FOREVER);
+    let epoch = harness.get("a").epoch;
+    harness.suspend("a").unwrap();
+    harness.succeed("a");
+    harness.resume("a", None).unwrap();
     let news = Some(News::Died(Reason::default()));
-    let stale = bench.apply(Command::Report(SandboxReport { sandbox: "a".into(), epoch, news }));
-    assert_eq!(bench.answer(&stale), Some(Err(Code::StaleEpoch)));
-    assert_eq!(bench.state("a"), State::Resuming);
+    let stale = harness.apply(Command::Report(SandboxReport { sandbox: "a".into(), epoch, news }));
+    assert_eq!(harness.answer(&stale), Some(Err(Code::StaleEpoch)));
+    assert_eq!(harness.state("a"), State::Resuming);
 }
 
 #[test]
 fn a_failed_capture_leaves_the_sandbox_as_it_was() {
-    let mut bench = with_one(FOREVER);
-    let before = bench.get("a");
-    let call = bench.suspend("a");
-    bench.fail("a", Code::StoreUnavailable);
-    assert_eq!(bench.answer(&call), Some(Err(Code::StoreUnavailable)));
-    assert_eq!(bench.get("a").assignment(), before.assignment());
-    assert_eq!(bench.state("a"), State::Running);
+    let mut harness = with_one(FOREVER);
+    let before = harness.get("a");
+    let call = harness.suspend("a");
+    harness.fail("a", Code::StoreUnavailable);
+    assert_eq!(harness.answer(&call), Some(Err(Code::StoreUnavailable)));
+    assert_eq!(harness.get("a").assignment(), before.assignment());
+    assert_eq!(harness.state("a"), State::Running);
 }
 
 #[test]
 fn a_failed_sandbox_revives_only_from_its_disk() {
-    let mut bench = with_one(FOREVER);
-    bench.kill("a");
-    let plain = bench.resume("a", None);
-    assert_eq!(bench.answer(&plain), Some(Err(Code::SandboxFailed)));
+    let mut harness = with_one(FOREVER);
+    harness.kill("a");
+    let plain = harness.resume("a", None);
+    assert_eq!(harness.answer(&plain), Some(Err(Code::SandboxFailed)));
 
     let larger = Size { disk_mib: 8192, ..SIZE };
-    let call = bench.resume("a", Some(larger));
-    bench.kill("a");
-    assert_eq!(bench.state("a"), State::Suspending, "a repeated report is harmless");
-    bench.succeed("a");
-    let order = bench.get("a").assignment().unwrap();
+    let call = harness.resume("a", Some(larger));
+    harness.kill("a");
+    assert_eq!(harness.state("a"), State::Suspending, "a repeated report is harmless");
+    harness.succeed("a");
+    let order = harness.get("a").assignment().unwrap();
     assert_eq!((order.epoch, order.size, order.head.unwrap().machine), (2, Some(larger), None));
-    assert_eq!(bench.answer(&call), None);
-    bench.succeed("a");
-    let sandbox = bench.get("a");
+    assert_eq!(harness.answer(&call), None);
+    harness.succeed("a");
+    let sandbox = harness.get("a");
     assert_eq!((sandbox.state(), sandbox.generation, sandbox.size), (State::Running, 2, larger));
 }
 
 #[test]
 fn a_failed_disk_only_resume_keeps_the_saved_memory() {
-    let mut bench = with_one(FOREVER);
-    bench.suspend("a").unwrap();
-    bench.succeed("a");
-    let before = bench.get("a");
-    bench.resume("a", Some(Size { disk_mib: 8192, ..SIZE })).unwrap();
-    bench.fail("a", Code::StartFailed);
-    let after = bench.get("a");
+    let mut harness = with_one(FOREVER);
+    harness.suspend("a").unwrap();
+    harness.succeed("a");
+    let before = harness.get("a");
+    harness.resume("a", Some(Size { disk_mib: 8192, ..SIZE })).unwrap();
+    harness.fail("a", Code::StartFailed);
+    let after = harness.get("a");
     assert_eq!(after.state(), State::Suspended);
     assert_eq!((after.head, after.size, after.generation), (before.head, SIZE, 1));
 }
 
 #[test]
 fn a_failed_rollback_leaves_the_sandbox_suspended_at_the_snapshot() {
-    let mut bench = with_one(FOREVER);
+    let mut harness = with_one(FOREVER);
     for name in ["early", "late"] {
-        bench.snapshot("a", Some(name)).unwrap();
-        bench.succeed("a");
+        harness.snapshot("a", Some(name)).unwrap();
+        harness.succeed("a");
     }
-    bench.rollback("a", "early").unwrap();
-    bench.fail("a", Code::StartFailed);
-    let (sandbox, early) = (bench.get("a"), bench.ledger.snapshot(TENANT, "early").unwrap());
+    harness.rollback("a", "early").unwrap();
+    harness.fail("a", Code::StartFailed);
+    let (sandbox, early) = (harness.get("a"), harness.ledger.snapshot(TENANT, "early").unwrap());
     assert_eq!((sandbox.state(), sandbox.generation, sandbox.epoch), (State::Suspended, 2, 2));
-    assert_eq!((sandbox.head, sandbox.parent), (early.images, Some(early.about.id)));
+    assert_eq!((sandbox.head, sandbox.parent), (early.images, Some(early.info.id)));
 }
 
 #[test]
 fn a_branch_makes_all_its_copies_or_none() {
-    let mut bench = with_one(FOREVER);
-    let call = bench.branch("a", &["x", "y", "z"]);
-    bench.succeed("a");
-    bench.succeed("x");
-    assert_eq!(bench.answer(&call), None);
-    bench.fail("y", Code::StartFailed);
-    assert_eq!(bench.answer(&call), Some(Err(Code::StartFailed)));
-    assert_eq!(["x", "y", "z"].map(|id| bench.state(id)), [State::Deleted; 3]);
-    assert_eq!(bench.state("a"), State::Running);
+    let mut harness = with_one(FOREVER);
+    let call = harness.branch("a", &["x", "y", "z"]);
+    harness.succeed("a");
+    harness.succeed("x");
+    assert_eq!(harness.answer(&call), None);
+    harness.fail("y", Code::StartFailed);
+    assert_eq!(harness.answer(&call), Some(Err(Code::StartFailed)));
+    assert_eq!(["x", "y", "z"].map(|id| harness.state(id)), [State::Deleted; 3]);
+    assert_eq!(harness.state("a"), State::Running);
 }
 
 #[test]
 fn automatic_snapshots_live_only_while_a_sandbox_holds_them() {
-    let mut bench = with_one(FOREVER);
-    bench.snapshot("a", Some("kept")).unwrap();
-    bench.succeed("a");
-    bench.branch("a", &["x"]).unwrap();
-    bench.succeed("a");
-    bench.succeed("x");
+    let mut harness = with_one(FOREVER);
+    harness.snapshot("a", Some("kept")).unwrap();
+    harness.succeed("a");
+    harness.branch("a", &["x"]).unwrap();
+    harness.succeed("a");
+    harness.succeed("x");
     for id in ["a", "x", "a", "x"] {
-        bench.suspend(id).unwrap();
-        bench.succeed(id);
-        bench.resume(id, None).unwrap();
-        bench.succeed(id);
+        harness.suspend(id).unwrap();
+        harness.succeed(id);
+        harness.resume(id, None).unwrap();
+        harness.succeed(id);
     }
-    let [kept, fork, of_a, _of_x] = &snapshot_ids(&bench)[..] else { panic!("not four") };
-    let parent = |bench: &Bench| bench.ledger.snapshots.get(of_a).unwrap().about.parent.unwrap();
-    assert_eq!(parent(&bench), *fork);
+    let [kept, fork, of_a, _of_x] = &snapshot_ids(&harness)[..] else { panic!("not four") };
+    let parent =
+        |harness: &Harness| harness.ledger.snapshots.get(of_a).unwrap().info.parent.unwrap();
+    assert_eq!(parent(&harness), *fork);
 
-    bench.delete("x").unwrap();
-    assert_eq!(parent(&bench), *kept);
-    bench.delete("a").unwrap();
-    assert_eq!(snapshot_ids(&bench), std::slice::from_ref(kept));
+    harness.delete("x").unwrap();
+    assert_eq!(parent(&harness), *kept);
+    harness.delete("a").unwrap();
+    assert_eq!(snapshot_ids(&harness), std::slice::from_ref(kept));
 }
 
 #[test]
 fn a_name_taken_during_the_upload_fails_the_call_but_moves_the_head() {
-    let mut bench = with_one(FOREVER);
-    bench.running("b", FOREVER);
-    let (before, late) = (bench.get("a").head, bench.snapshot("a", Some("v1")));
-    bench.snapshot("b", Some("v1")).unwrap();
-    bench.succeed("b");
-    bench.succeed("a");
-    assert_eq!(bench.answer(&late), Some(Err(Code::NameTaken)));
-    assert_ne!(bench.get("a").head, before);
+    let mut harness = with_one(FOREVER);
+    harness.running("b", FOREVER);
+    let (before, late) = (harness.get("a").head, harness.snapshot("a", Some("v1")));
+    harness.snapshot("b", Some("v1")).unwrap();
+    harness.succeed("b");
+    harness.succeed("a");
+    assert_eq!(harness.answer(&late), Some(Err(Code::NameTaken)));
+    assert_ne!(harness.get("a").head, before);
 }
 
 #[test]
 fn ttl_stops_while_suspended_and_starts_over_at_resume() {
-    let mut bench = with_one(Lifetime { ttl_s: Some(10), ..FOREVER });
-    bench.pass(9);
-    bench.suspend("a").unwrap();
-    bench.succeed("a");
-    bench.pass(100);
-    bench.resume("a", None).unwrap();
-    bench.succeed("a");
-    bench.pass(9);
-    assert_eq!(bench.state("a"), State::Running);
-    bench.pass(1);
-    assert_eq!(bench.get("a").reason.unwrap().code, "ttl");
-    bench.pass(3599);
-    assert_eq!(bench.state("a"), State::Deleted);
-    bench.pass(1);
-    assert_eq!((bench.ledger.sandboxes.get("a"), bench.ledger.next_due()), (None, None));
+    let mut harness = with_one(Lifetime { ttl_s: Some(10), ..FOREVER });
+    harness.advance(9);
+    harness.suspend("a").unwrap();
+    harness.succeed("a");
+    harness.advance(100);
+    harness.resume("a", None).unwrap();
+    harness.succeed("a");
+    harness.advance(9);
+    assert_eq!(harness.state("a"), State::Running);
+    harness.advance(1);
+    assert_eq!(harness.get("a").reason.unwrap().code, "ttl");
+    harness.advance(3599);
+    assert_eq!(harness.state("a"), State::Deleted);
+    harness.advance(1);
+    assert_eq!((harness.ledger.sandboxes.get("a"), harness.ledger.next_due()), (None, None));
 }
 
 #[test]
 fn only_a_running_sandbox_that_a_timer_suspended_wakes() {
     let lifetime = Lifetime { ttl_s: Some(1), suspend_on_ttl: true, retain_s: Some(60), ..FOREVER };
-    let mut bench = with_one(lifetime);
-    bench.running("paused", lifetime);
-    bench.running("manual", Lifetime { auto_resume: false, ..lifetime });
-    bench.apply(Command::Pause("paused".into())).unwrap();
-    bench.succeed("paused");
-    bench.pass(1);
+    let mut harness = with_one(lifetime);
+    harness.running("paused", lifetime);
+    harness.running("manual", Lifetime { auto_resume: false, ..lifetime });
+    harness.apply(Command::Pause("paused".into())).unwrap();
+    harness.succeed("paused");
+    harness.advance(1);
     let all = ["a", "paused", "manual"];
-    all.iter().for_each(|id| bench.succeed(id));
-    assert_eq!(all.map(|id| bench.get(id).wakes()), [true, false, false]);
+    all.iter().for_each(|id| harness.succeed(id));
+    assert_eq!(all.map(|id| harness.get(id).should_wake()), [true, false, false]);
 
-    bench.suspend("a").unwrap();
-    assert!(!bench.get("a").wakes(), "it is now suspended on purpose");
-    bench.pass(60);
-    assert_eq!(all.map(|id| bench.state(id)), [State::Deleted; 3]);
+    harness.suspend("a").unwrap();
+    assert!(!harness.get("a").should_wake(), "it is now suspended on purpose");
+    harness.advance(60);
+    assert_eq!(all.map(|id| harness.state(id)), [State::Deleted; 3]);
 }
 
 #[test]
 fn failed_checkpoints_back_off_until_one_succeeds() {
-    let mut bench = with_one(Lifetime { checkpoint_s: Some(1), ..FOREVER });
-    let wait = |bench: &mut Bench| {
-        let seconds = (bench.ledger.next_due().unwrap() - bench.now_ms) / 1000;
-        bench.pass(seconds);
+    let mut harness = with_one(Lifetime { checkpoint_s: Some(1), ..FOREVER });
+    let wait = |harness: &mut Harness| {
+        let seconds = (harness.ledger.next_due().unwrap() - harness.now_ms) / 1000;
+        harness.advance(seconds);
         seconds
     };
     let waits = [(); 10].map(|()| {
-        let waited = wait(&mut bench);
-        bench.fail("a", Code::StoreUnavailable);
+        let waited = wait(&mut harness);
+        harness.fail("a", Code::StoreUnavailable);
         waited
     });
     assert_eq!(waits, [1, 2, 4, 8, 16, 32, 64, 128, 256, 300]);
-    wait(&mut bench);
-    bench.succeed("a");
-    assert_eq!(bench.get("a").last_checkpoint_ms, Some(bench.now_ms));
-    assert_eq!(wait(&mut bench), 1);
+    wait(&mut harness);
+    harness.succeed("a");
+    assert_eq!(harness.get("a").last_checkpoint_ms, Some(harness.now_ms));
+    assert_eq!(wait(&mut harness), 1);
 }
 
 #[test]
 fn idleness_waits_for_the_operation_under_way_and_yields_to_use() {
-    let mut bench = with_one(Lifetime { idle_suspend_s: Some(5), ..FOREVER });
-    bench.snapshot("a", None).unwrap();
-    bench.tell("a", News::Idle(Empty {})).unwrap();
-    assert_eq!(bench.ledger.next_due(), None);
-    bench.succeed("a");
-    bench.pass(0);
-    assert_eq!(bench.state("a"), State::Suspending);
-    bench.fail("a", Code::NotIdle);
-    assert_eq!((bench.state("a"), bench.ledger.next_due()), (State::Running, None));
+    let mut harness = with_one(Lifetime { idle_suspend_s: Some(5), ..FOREVER });
+    harness.snapshot("a", None).unwrap();
+    harness.report("a", News::Idle(Empty {})).unwrap();
+    assert_eq!(harness.ledger.next_due(), None);
+    harness.succeed("a");
+    harness.advance(0);
+    assert_eq!(harness.state("a"), State::Suspending);
+    harness.fail("a", Code::NotIdle);
+    assert_eq!((harness.state("a"), harness.ledger.next_due()), (State::Running, None));
 }
 
 #[test]
 fn the_least_recently_used_warm_machine_goes_first() {
-    let mut bench = Bench::new();
+    let mut harness = Harness::new();
     let size = |vcpus| Size { vcpus, ..SIZE };
     for vcpus in 2..=33 {
-        bench.pass(60);
+        harness.advance(60);
         if vcpus == 20 {
-            bench.running("a", FOREVER);
+            harness.running("a", FOREVER);
         }
-        bench.warm(size(vcpus));
+        harness.warm(size(vcpus));
     }
-    assert_eq!(bench.ledger.warm.all().count(), 32);
-    let kept = [1, 2, 3].map(|vcpus| bench.ledger.warm.contains(&flavor(size(vcpus)).key()));
+    assert_eq!(harness.ledger.warm.all().count(), 32);
+    let kept = [1, 2, 3].map(|vcpus| harness.ledger.warm.contains(&flavor(size(vcpus)).key()));
     assert_eq!(kept, [true, false, true]);
 }
 
 #[test]
 fn a_compaction_lands_only_from_an_open_upload_on_unchanged_images() {
-    let mut bench = with_one(FOREVER);
-    bench.suspend("a").unwrap();
-    bench.succeed("a");
-    let snapshot = bench.get("a").parent.unwrap();
+    let mut harness = with_one(FOREVER);
+    harness.suspend("a").unwrap();
+    harness.succeed("a");
+    let snapshot = harness.get("a").parent.unwrap();
     for (id, expires_ms) in [("expired", 1000), ("first", u64::MAX), ("second", u64::MAX)] {
         let parent = Some(Parent::Snapshot(snapshot.clone()));
-        bench.apply(Command::OpenUpload(OpenUpload { id: id.into(), expires_ms, parent })).unwrap();
+        harness
+            .apply(Command::OpenUpload(OpenUpload { id: id.into(), expires_ms, parent }))
+            .unwrap();
     }
-    bench.pass(1);
+    harness.advance(1);
     let landed = ["expired", "first", "second"].map(|id| {
         let compacted = Compacted { snapshot: snapshot.clone(), images: images(id) };
         let close = CloseUpload { id: id.into(), product: Some(Product::Compacted(compacted)) };
-        bench.apply(Command::CloseUpload(close)).is_ok()
+        harness.apply(Command::CloseUpload(close)).is_ok()
     });
     assert_eq!(landed, [false, true, true]);
-    assert_eq!(bench.ledger.snapshots.get(&snapshot).unwrap().images, images("first"));
-    assert_eq!(bench.get("a").head, images("first"));
+    assert_eq!(harness.ledger.snapshots.get(&snapshot).unwrap().images, images("first"));
+    assert_eq!(harness.get("a").head, images("first"));
 }
 
 #[test]
 fn a_tenant_cannot_name_what_is_anothers() {
-    let mut bench = Bench::new();
-    bench.create("a", named("web")).unwrap();
-    bench.succeed("a");
-    bench.snapshot("a", Some("v1")).unwrap();
-    bench.succeed("a");
-    for handle in ["a", "web", "v1", &snapshot_ids(&bench)[0]] {
+    let mut harness = Harness::new();
+    harness.create("a", named("web")).unwrap();
+    harness.succeed("a");
+    harness.snapshot("a", Some("v1")).unwrap();
+    harness.succeed("a");
+    for handle in ["a", "web", "v1", &snapshot_ids(&harness)[0]] {
         let found = |tenant| {
-            let ledger = &bench.ledger;
+            let ledger = &harness.ledger;
             ledger.sandbox(tenant, handle).is_ok() || ledger.snapshot(tenant, handle).is_ok()
         };
         assert!(found(TENANT) && !found("rival"), "{handle}");
@@ -318,51 +323,62 @@ fn a_tenant_cannot_name_what_is_anothers() {
 
 #[test]
 fn a_request_can_suspend_a_sandbox_and_leave_it_to_be_woken() {
-    let mut bench = with_one(FOREVER);
+    let mut harness = with_one(FOREVER);
     let suspension = Suspension { wakeable: Some(true), ..Suspension::default() };
-    let mint = bench.mint();
-    bench.apply(Command::Suspend(Suspend { sandbox: "a".into(), mint, suspension })).unwrap();
-    bench.succeed("a");
-    assert!(bench.get("a").wakes());
+    let capture_ids = harness.capture_ids();
+    harness
+        .apply(Command::Suspend(Suspend { sandbox: "a".into(), capture_ids, suspension }))
+        .unwrap();
+    harness.succeed("a");
+    assert!(harness.get("a").should_wake());
 }
 
 #[test]
 fn a_sandbox_that_drops_its_memory_at_its_ttl_is_not_woken() {
     let lifetime = Lifetime { suspend_on_ttl: true, drop_memory_on_ttl: true, ..FOREVER };
-    let mut bench = with_one(Lifetime { ttl_s: Some(1), ..lifetime });
-    bench.pass(1);
-    bench.succeed("a");
-    let sandbox = bench.get("a");
-    assert_eq!((sandbox.state(), sandbox.wakes()), (State::Suspended, false));
+    let mut harness = with_one(Lifetime { ttl_s: Some(1), ..lifetime });
+    harness.advance(1);
+    harness.succeed("a");
+    let sandbox = harness.get("a");
+    assert_eq!((sandbox.state(), sandbox.should_wake()), (State::Suspended, false));
     assert_eq!(sandbox.head.machine, None);
 }
 
 #[test]
 fn a_snapshot_of_the_disk_alone_leaves_its_sandbox_the_memory_to_build_on() {
-    let mut bench = with_one(FOREVER);
-    let (mint, keep) = (bench.mint(), Keep { drop_memory: Some(true), ..Keep::default() });
-    let id = mint.snapshot.clone();
-    bench.apply(Command::TakeSnapshot(TakeSnapshot { sandbox: "a".into(), mint, keep })).unwrap();
-    bench.succeed("a");
-    let snapshot = bench.ledger.snapshots.get(&id).unwrap();
-    assert_eq!((snapshot.images.machine, snapshot.about.class), (None, None));
-    assert!(bench.get("a").head.machine.is_some());
+    let mut harness = with_one(FOREVER);
+    let (capture_ids, options) = (
+        harness.capture_ids(),
+        SnapshotOptions { drop_memory: Some(true), ..SnapshotOptions::default() },
+    );
+    let id = capture_ids.snapshot.clone();
+    harness
+        .apply(Command::TakeSnapshot(TakeSnapshot { sandbox: "a".into(), capture_ids, options }))
+        .unwrap();
+    harness.succeed("a");
+    let snapshot = harness.ledger.snapshots.get(&id).unwrap();
+    assert_eq!((snapshot.images.machine, snapshot.info.class), (None, None));
+    assert!(harness.get("a").head.machine.is_some());
 }
 
 #[test]
 fn a_full_cache_of_steps_drops_its_oldest_and_never_a_build_file() {
-    let mut bench = Bench::new();
+    let mut harness = Harness::new();
     let open = OpenUpload { id: "up".into(), expires_ms: u64::MAX, parent: None };
-    bench.apply(Command::OpenUpload(open)).unwrap();
-    let mut deliver = |kind, name: &str| {
-        bench.now_ms += 1;
-        let part = Some(Part::Piece(Piece::new(TENANT, kind, name, Default::default())));
-        bench.apply(Command::Deliver(Deliver { upload: "up".into(), part })).unwrap();
+    harness.apply(Command::OpenUpload(open)).unwrap();
+    let mut add_output = |kind, name: &str| {
+        harness.now_ms += 1;
+        let part = Some(Part::Artifact(Artifact::new(TENANT, kind, name, Default::default())));
+        harness.apply(Command::AddOutput(AddOutput { upload: "up".into(), part })).unwrap();
     };
-    deliver(piece::Kind::File, "0");
-    (0..=4096).chain([4096]).for_each(|number| deliver(piece::Kind::Step, &number.to_string()));
-    let has = |kind, name| bench.ledger.piece(TENANT, kind, name).is_some();
+    add_output(artifact::Kind::File, "0");
+    (0..=4096)
+        .chain([4096])
+        .for_each(|number| add_output(artifact::Kind::Step, &number.to_string()));
+    let has = |kind, name| harness.ledger.artifact(TENANT, kind, name).is_some();
     assert!(
-        has(piece::Kind::File, "0") && !has(piece::Kind::Step, "0") && has(piece::Kind::Step, "1")
+        has(artifact::Kind::File, "0")
+            && !has(artifact::Kind::Step, "0")
+            && has(artifact::Kind::Step, "1")
     );
 }

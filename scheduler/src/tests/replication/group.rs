@@ -1,4 +1,4 @@
-//! Schedulers in one process, with cables between them that can be pulled.
+//! Schedulers in one process, with links between them that a test can cut.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -37,7 +37,7 @@ pub fn endpoint(name: &str) -> String {
 }
 
 #[derive(Default)]
-struct Cables {
+struct Partitions {
     /// Where each endpoint really is. A scheduler has another port after each start.
     addresses: BTreeMap<String, String>,
     /// Endpoints of schedulers that neither hear the others nor are heard by them.
@@ -49,7 +49,7 @@ struct Cables {
 pub struct Group {
     pub template: Config,
     authority: Authority,
-    cables: Arc<Mutex<Cables>>,
+    partitions: Arc<Mutex<Partitions>>,
     running: BTreeMap<String, Scheduler>,
     dir: TempDir,
 }
@@ -61,7 +61,7 @@ impl Group {
         let founders = FOUNDERS.map(|name| (name.to_owned(), endpoint(name))).into();
         let template = Config { founders, entries_between_dumps: 20, ..config(dir.path()) };
         let authority = Authority::new(template.cluster_key.secret(), Authority::LIFE).unwrap();
-        Self { template, authority, cables: Arc::default(), running: BTreeMap::new(), dir }
+        Self { template, authority, partitions: Arc::default(), running: BTreeMap::new(), dir }
     }
 
     pub async fn found() -> Self {
@@ -102,17 +102,17 @@ impl Group {
         let identity = self.authority.identity(Role::Scheduler, &name).unwrap();
         let (serving, listener) = (scheduler.clone(), Listener::secure(socket, &identity));
         tokio::spawn(async move { serving.serve(listener, CancellationToken::new()).await });
-        self.cables.lock().addresses.insert(endpoint(&name), address);
+        self.partitions.lock().addresses.insert(endpoint(&name), address);
         self.running.insert(name, scheduler);
         Ok(())
     }
 
     pub async fn stop(&mut self, name: &str) {
         self.running.remove(name).unwrap().shutdown().await;
-        self.cables.lock().addresses.remove(&endpoint(name));
+        self.partitions.lock().addresses.remove(&endpoint(name));
     }
 
-    /// Stops it with no word to the others.
+    /// Stops a scheduler without a handover.
     pub async fn kill(&mut self, name: &str) {
         self.connect(name, false);
         self.stop(name).await;
@@ -126,20 +126,21 @@ impl Group {
     }
 
     pub fn connect(&self, name: &str, connected: bool) {
-        let cut = &mut self.cables.lock().cut;
+        let cut = &mut self.partitions.lock().cut;
         _ = if connected { cut.remove(&endpoint(name)) } else { cut.insert(endpoint(name)) };
     }
 
     pub fn dialer(&self, role: Role, name: &str) -> Dialer {
         let real = Dialer::secure(&self.authority.identity(role, name).unwrap());
-        let (cables, from) = (self.cables.clone(), endpoint(name));
+        let (partitions, from) = (self.partitions.clone(), endpoint(name));
         Dialer::new(move |to, callee| {
             coppice_mesh::check_address(to)?;
             let name = if let Callee::Scheduler(name) = callee { Some(name.into()) } else { None };
             let ends = (role == Role::Scheduler).then(|| [from.clone(), to.to_owned()]);
-            let (cables, dialer, to) = (cables.clone(), real.clone(), to.to_owned());
-            let cable = Arc::new(Cable { cables, dialer, to, name, ends, link: Mutex::default() });
-            Ok(Link::new(service_fn(move |request| cable.clone().carry(request))))
+            let (partitions, dialer, to) = (partitions.clone(), real.clone(), to.to_owned());
+            let test_link =
+                Arc::new(TestLink { partitions, dialer, to, name, ends, link: Mutex::default() });
+            Ok(Link::new(service_fn(move |request| test_link.clone().forward(request))))
         })
     }
 
@@ -150,7 +151,7 @@ impl Group {
 
     fn schedulers(&self) -> Schedulers {
         let connected = self.running.keys().map(|name| endpoint(name));
-        let cut = self.cables.lock().cut.clone();
+        let cut = self.partitions.lock().cut.clone();
         let endpoints = Vec::from_iter(connected.filter(|it| !cut.contains(it)));
         Schedulers::new(&self.dialer(Role::Gateway, "gateway"), &endpoints).unwrap()
     }
@@ -203,14 +204,14 @@ impl Group {
     /// Waits until these have the leader's very ledger.
     pub async fn converge(&self, names: &[&str]) {
         let leader = self.leader().await;
-        let dump = |name: &str| self.member(name).peek(crate::ledger::Ledger::dump);
+        let dump = |name: &str| self.member(name).read_local(crate::ledger::Ledger::dump);
         until("agreement", async || names.iter().all(|it| dump(it) == dump(&leader)).then_some(()))
             .await;
     }
 
     /// Waits until a scheduler that is cut off has tried to be elected.
     pub async fn campaign_of(&self, name: &str) {
-        until("campaign", async || self.cables.lock().campaigners.take(&endpoint(name))).await;
+        until("campaign", async || self.partitions.lock().campaigners.take(&endpoint(name))).await;
     }
 
     /// Makes an election by timeout take longer than any test waits.
@@ -219,8 +220,8 @@ impl Group {
     }
 }
 
-struct Cable {
-    cables: Arc<Mutex<Cables>>,
+struct TestLink {
+    partitions: Arc<Mutex<Partitions>>,
     dialer: Dialer,
     to: String,
     name: Option<String>,
@@ -229,13 +230,13 @@ struct Cable {
     link: Mutex<Option<(String, Link)>>,
 }
 
-impl Cable {
-    fn is_whole(&self) -> bool {
-        self.ends.iter().flatten().all(|end| !self.cables.lock().cut.contains(end))
+impl TestLink {
+    fn is_connected(&self) -> bool {
+        self.ends.iter().flatten().all(|end| !self.partitions.lock().cut.contains(end))
     }
 
     fn link(&self) -> Option<Link> {
-        let address = self.cables.lock().addresses.get(&self.to)?.clone();
+        let address = self.partitions.lock().addresses.get(&self.to)?.clone();
         let mut link = self.link.lock();
         link.take_if(|(known, _)| *known != address);
         let callee = self.name.as_deref().map_or(Callee::AnyScheduler, Callee::Scheduler);
@@ -243,15 +244,16 @@ impl Cable {
         Some(link.get_or_insert_with(dial).1.clone())
     }
 
-    async fn carry(
+    async fn forward(
         self: Arc<Self>,
         request: http::Request<Body>,
     ) -> Result<http::Response<Body>, tonic::Status> {
-        if request.uri().path().ends_with("Vote") && !self.is_whole() {
-            self.cables.lock().campaigners.extend(self.ends.clone().map(|[from, _]| from));
+        if request.uri().path().ends_with("Vote") && !self.is_connected() {
+            self.partitions.lock().campaigners.extend(self.ends.clone().map(|[from, _]| from));
         }
-        let link = self.link().filter(|_| self.is_whole()).ok_or_else(|| unsent("no cable"))?;
-        let while_whole = |body| BodyStream::new(body).take_while(move |_| ready(self.is_whole()));
+        let link = self.link().filter(|_| self.is_connected()).ok_or_else(|| unsent("no cable"))?;
+        let while_whole =
+            |body| BodyStream::new(body).take_while(move |_| ready(self.is_connected()));
         link.oneshot(request.map(|body| Body::new(StreamBody::new(while_whole(body))))).await
     }
 }

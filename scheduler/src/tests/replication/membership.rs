@@ -2,8 +2,8 @@ use std::fs;
 
 use super::*;
 
-async fn complaint(group: &Group, name: &str, words: &str) {
-    until(words, async || group.member(name).complaint().contains(words).then_some(())).await;
+async fn last_warning(group: &Group, name: &str, words: &str) {
+    until(words, async || group.member(name).last_warning().contains(words).then_some(())).await;
 }
 
 #[tokio::test]
@@ -54,7 +54,7 @@ async fn a_wiped_founder_takes_no_part_until_it_is_replaced() {
     group.wipe("a");
     group.kill("b").await;
     group.start("a").await;
-    complaint(&group, "a", "coppice cluster member add a").await;
+    last_warning(&group, "a", "coppice cluster member add a").await;
     // Its vote would make a quorum with c's.
     let mut survivor = MembersClient::new(group.link("c"));
     group.member("c").campaign().await;
@@ -75,12 +75,12 @@ async fn founders_wait_for_each_other_and_must_agree() {
     let mut group = Group::plan();
     group.start("a").await;
     group.start("b").await;
-    complaint(&group, "a", "cannot use scheduler c").await;
+    last_warning(&group, "a", "cannot use scheduler c").await;
 
     let mut odd = group.config("c");
     odd.founders.remove("b");
     group.start_with(odd).await.unwrap();
-    complaint(&group, "a", "all founders must list the same").await;
+    last_warning(&group, "a", "all founders must list the same").await;
     assert!(group.member("a").has_never_voted().await);
 
     group.stop("c").await;
@@ -140,7 +140,7 @@ async fn a_group_of_one_grows_once_it_has_an_endpoint() {
 }
 
 #[tokio::test]
-async fn a_survivors_folder_founds_the_whole_group_again() {
+async fn a_survivors_directory_founds_the_whole_group_again() {
     let mut group = Group::found().await;
     group.write("KEPT", "value").await;
     group.converge(&FOUNDERS).await;

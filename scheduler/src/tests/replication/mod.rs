@@ -94,7 +94,7 @@ async fn a_leader_that_is_cut_off_serves_nothing_stale_and_its_term_stays_over()
     group.connect(&old, true);
     group.converge(&FOUNDERS).await;
     assert_eq!(group.read().await, ["KEPT"]);
-    replica.catch_up().await.unwrap_err();
+    replica.read_barrier().await.unwrap_err();
 }
 
 #[tokio::test]
@@ -131,7 +131,7 @@ async fn a_follower_behind_the_purged_log_is_sent_the_dump() {
     group.stop(&follower).await;
     let had = group.members().await.committed;
 
-    // Enough for a dump of several pieces.
+    // Enough for a dump of several chunks.
     let (names, value) = (Vec::from_iter((0..80).map(|n| format!("KEY_{n}"))), "x".repeat(8000));
     join_all(names.iter().map(|name| group.write(name, &value))).await;
     for name in FOUNDERS.into_iter().filter(|name| *name != follower) {
@@ -159,7 +159,7 @@ async fn a_group_on_another_clusters_bucket_fails() {
 }
 
 #[tokio::test]
-async fn bad_settings_and_another_members_folder_are_refused() {
+async fn bad_settings_and_another_members_directory_are_refused() {
     let mut group = Group::found().await;
     group.converge(&FOUNDERS).await;
     group.stop("c").await;
@@ -176,8 +176,8 @@ async fn bad_settings_and_another_members_folder_are_refused() {
         (founders(&[("a", "host:1"), ("c", "host:1")]), "both at host:1"),
         (founders(&[("c", "host")]), "no address"),
     ];
-    for (config, complaint) in cases {
+    for (config, last_warning) in cases {
         let error: StartError = group.start_with(config).await.unwrap_err();
-        assert!(error.to_string().contains(complaint), "{error}");
+        assert!(error.to_string().contains(last_warning), "{error}");
     }
 }

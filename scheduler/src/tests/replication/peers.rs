@@ -4,7 +4,7 @@ use coppice_mesh::{Callee, Link, Role};
 
 use super::*;
 use crate::stored::{
-    AppendRequest, DumpPiece, FORMAT, LogId, LogRecord, OLDEST_FORMAT, Vote, VoteRequest,
+    AppendRequest, DumpChunk, FORMAT, LogId, LogRecord, OLDEST_FORMAT, Vote, VoteRequest,
     raft_client::RaftClient,
 };
 
@@ -47,8 +47,8 @@ async fn a_damaged_dump_and_a_log_with_a_hole_do_no_harm() {
     let vote = Vote { term: 99, leader: a, committed: true };
     let mut client = client(&group, Role::Scheduler, "a");
 
-    let pieces = tokio_stream::once(DumpPiece { vote, data: b"COPPRAFT".repeat(9).into() });
-    let refusal = Error::from(client.install(addressed(FORMAT, b, pieces)).await.unwrap_err());
+    let chunks = tokio_stream::once(DumpChunk { vote, data: b"COPPRAFT".repeat(9).into() });
+    let refusal = Error::from(client.install(addressed(FORMAT, b, chunks)).await.unwrap_err());
     assert!(refusal.message.contains("damaged"), "{refusal}");
 
     let records = vec![LogRecord { id: LogId { term: 99, leader: a, index: 500 }, payload: None }];

@@ -1,7 +1,7 @@
 //! Runs a [`Leader`] whenever this member leads.
 //!
 //! ```text
-//! vacant ──elected──► entering ──ready──► held ──deposed, cut off or stopping──► vacant
+//! not leading ──elected──► starting ──ready──► leading ──deposed, cut off or stopping──► not leading
 //! ```
 
 use std::sync::Arc;
@@ -22,70 +22,86 @@ use crate::{
     raft::{Member, Replica},
 };
 
-pub struct Office {
+pub struct Leadership {
     pub member: Arc<Member>,
     /// Cancelled once the member has stopped.
     pub closed: CancellationToken,
     config: Arc<Config>,
-    seat: watch::Receiver<Seat>,
+    state: watch::Receiver<LeaderState>,
     failure: Mutex<mpsc::Receiver<StartError>>,
     stop: DropGuard,
 }
 
-enum Seat {
-    Vacant,
-    Entering,
-    Held { leader: Arc<Leader>, calls: TaskTracker },
+enum LeaderState {
+    NotLeading,
+    Starting,
+    Leading { leader: Arc<Leader>, calls: TaskTracker },
 }
 
-impl Office {
+impl Leadership {
     pub async fn open(config: Config) -> Result<Self, StartError> {
         config.check().map_err(StartError::Config)?;
         let config = Arc::new(config);
-        let member = Member::open(config.clone()).await.map_err(|cause| config.blame(cause))?;
+        let member =
+            Member::open(config.clone()).await.map_err(|cause| config.data_error(cause))?;
         let (alone, stop, closed) =
             (member.is_alone(), CancellationToken::new(), CancellationToken::new());
-        let ((seat, seen), (fail, failure)) = (watch::channel(Seat::Vacant), mpsc::channel(1));
-        let terms =
-            Terms { member: member.clone(), config: config.clone(), seat, stop: stop.clone() };
+        let ((state, receiver), (fail, failure)) =
+            (watch::channel(LeaderState::NotLeading), mpsc::channel(1));
+        let task = LeadershipTask {
+            member: member.clone(),
+            config: config.clone(),
+            state,
+            stop: stop.clone(),
+        };
         let close = closed.clone().drop_guard();
         let mut revocations = member.feed().revocations();
         config.dialer.revoked().replace(&revocations.borrow_and_update());
         tokio::spawn(
-            closed.clone().run_until_cancelled_owned(enforce(revocations, config.clone())),
+            closed.clone().run_until_cancelled_owned(sync_revocations(revocations, config.clone())),
         );
         tokio::spawn(async move {
             let _close = close;
-            let outcome = terms.serve(!alone).await;
-            terms.member.shutdown().await;
+            let outcome = task.run(!alone).await;
+            task.member.shutdown().await;
             if let Err(error) = outcome {
                 _ = fail.try_send(error);
             }
         });
         let (failure, stop) = (failure.into(), stop.drop_guard());
-        let office = Self { member, closed, config, seat: seen, failure, stop };
-        if alone && office.next_leader().await.is_err() {
-            return Err(office.failure.into_inner().recv().await.unwrap_or(vacant().into()));
+        let leadership = Self { member, closed, config, state: receiver, failure, stop };
+        if alone && leadership.next_leader().await.is_err() {
+            return Err(leadership
+                .failure
+                .into_inner()
+                .recv()
+                .await
+                .unwrap_or(not_leading().into()));
         }
-        Ok(office)
+        Ok(leadership)
     }
 
-    /// The leader, if it is here or about to be. A handover waits a moment for the token.
+    /// Returns the leader, waiting briefly if it is starting. A handover waits briefly for the
+    /// returned token to be dropped.
     pub async fn leader(&self) -> Result<(Arc<Leader>, TaskTrackerToken)> {
-        if let Some(held) = self.seat.borrow().take() {
-            return Ok(held);
+        if let Some(leading) = self.state.borrow().acquire() {
+            return Ok(leading);
         }
-        let mut seat = self.seat.clone();
-        let settled = seat.wait_for(|seat| !matches!(seat, Seat::Entering));
-        let settled = timeout(self.config.heartbeat, settled).await.map_err(|_| vacant())?;
-        settled.ok().and_then(|seat| seat.take()).ok_or_else(vacant)
+        let mut state = self.state.clone();
+        let settled = state.wait_for(|state| !matches!(state, LeaderState::Starting));
+        let settled = timeout(self.config.heartbeat, settled).await.map_err(|_| not_leading())?;
+        settled.ok().and_then(|state| state.acquire()).ok_or_else(not_leading)
     }
 
     /// Waits until this member leads. Fails if it stops first.
     pub async fn next_leader(&self) -> Result<Arc<Leader>> {
-        let mut seat = self.seat.clone();
-        let held = seat.wait_for(|seat| matches!(seat, Seat::Held { .. })).await;
-        held.ok().and_then(|seat| seat.take()).map(|(leader, _)| leader).ok_or_else(vacant)
+        let mut state = self.state.clone();
+        let leading = state.wait_for(|state| matches!(state, LeaderState::Leading { .. })).await;
+        leading
+            .ok()
+            .and_then(|state| state.acquire())
+            .map(|(leader, _)| leader)
+            .ok_or_else(not_leading)
     }
 
     pub async fn failed(&self) -> StartError {
@@ -102,57 +118,57 @@ impl Office {
     }
 }
 
-impl Seat {
-    fn take(&self) -> Option<(Arc<Leader>, TaskTrackerToken)> {
+impl LeaderState {
+    fn acquire(&self) -> Option<(Arc<Leader>, TaskTrackerToken)> {
         match self {
-            Self::Held { leader, calls } => Some((leader.clone(), calls.token())),
-            Self::Vacant | Self::Entering => None,
+            Self::Leading { leader, calls } => Some((leader.clone(), calls.token())),
+            Self::NotLeading | Self::Starting => None,
         }
     }
 }
 
 /// Every member refuses revoked nodes, leader or not, since any can renew a certificate.
-async fn enforce(mut revocations: watch::Receiver<Revocations>, config: Arc<Config>) {
+async fn sync_revocations(mut revocations: watch::Receiver<Revocations>, config: Arc<Config>) {
     while revocations.changed().await.is_ok() {
         config.dialer.revoked().replace(&revocations.borrow_and_update());
     }
 }
 
-fn vacant() -> Error {
+fn not_leading() -> Error {
     Code::NoLeader.because("this scheduler does not lead")
 }
 
-/// The task that takes office and leaves it.
-struct Terms {
+/// The task that starts and stops a leader as elections are won and lost.
+struct LeadershipTask {
     member: Arc<Member>,
     config: Arc<Config>,
-    seat: watch::Sender<Seat>,
+    state: watch::Sender<LeaderState>,
     stop: CancellationToken,
 }
 
-impl Terms {
-    /// Ends at a stop, or at a fault that another try would not mend. Whoever starts a group of
-    /// one waits for its first term, and so hears of any fault in that.
-    async fn serve(&self, mut patient: bool) -> Result<(), StartError> {
+impl LeadershipTask {
+    /// Runs until a stop, or an error that a retry would not fix. A group of one starts with
+    /// `retry` off, so that an error in its first term reaches the caller of `start`.
+    async fn run(&self, mut retry: bool) -> Result<(), StartError> {
         while let Some(replica) = self.stop.run_until_cancelled(self.member.lead()).await {
-            let replica = replica.map_err(|cause| self.config.blame(cause))?;
-            let outcome = self.hold(&replica).await;
-            self.seat.send_replace(Seat::Vacant);
+            let replica = replica.map_err(|cause| self.config.data_error(cause))?;
+            let outcome = self.run_term(&replica).await;
+            self.state.send_replace(LeaderState::NotLeading);
             replica.end().await;
             match outcome {
-                Err(error) if patient && error.may_pass() => {
+                Err(error) if retry && error.is_transient() => {
                     tracing::warn!("cannot take office yet: {error}");
                     self.stop.run_until_cancelled(sleep(self.config.election_timeout)).await;
                 }
                 outcome => outcome?,
             }
-            patient = true;
+            retry = true;
         }
         Ok(())
     }
 
-    async fn hold(&self, replica: &Arc<Replica>) -> Result<(), StartError> {
-        self.seat.send_replace(Seat::Entering);
+    async fn run_term(&self, replica: &Arc<Replica>) -> Result<(), StartError> {
+        self.state.send_replace(LeaderState::Starting);
         let leader = tokio::select! {
             biased;
             () = self.stop.cancelled() => return Ok(()),
@@ -160,13 +176,14 @@ impl Terms {
             leader = Leader::start(replica.clone(), self.config.clone()) => leader?,
         };
         let calls = TaskTracker::new();
-        self.seat.send_replace(Seat::Held { leader: leader.clone(), calls: calls.clone() });
+        self.state
+            .send_replace(LeaderState::Leading { leader: leader.clone(), calls: calls.clone() });
         tracing::info!(term = replica.term(), "this scheduler leads");
 
         let stopping = self.stop.run_until_cancelled(replica.deposed()).await.is_none();
-        self.seat.send_replace(Seat::Vacant);
+        self.state.send_replace(LeaderState::NotLeading);
         if stopping {
-            // Most calls need only a commit, and can end with an answer rather than in doubt.
+            // Most calls need only one commit, so a short wait gives them a definite answer.
             calls.close();
             _ = timeout(self.config.heartbeat, calls.wait()).await;
         } else {

@@ -1,4 +1,5 @@
-//! The chunks that a backup needs, listed as it is taken so that collection need not walk it.
+//! The chunks that a backup references. They are listed when it is taken, so that the collector
+//! need not walk old ledgers.
 
 use std::collections::HashSet;
 
@@ -11,19 +12,19 @@ use crate::{
     storage::{references, store_error},
 };
 
-/// Short, since two names that share one only make collection spare a chunk for a while.
+/// A digest can be short, because a collision only makes the collector keep a chunk for longer.
 type Digest = [u8; 8];
 
-/// Digests end to end, in order.
-pub struct Needs(pub Bytes);
+/// Sorted digests, concatenated.
+pub struct RequiredChunks(pub Bytes);
 
 pub fn digest(name: &ObjectName) -> Digest {
     let hash = blake3::hash(name.to_string().as_bytes());
     std::array::from_fn(|at| hash.as_bytes()[at])
 }
 
-impl Needs {
-    /// Leaves out an image that is damaged, which must not cost all the others their backup.
+impl RequiredChunks {
+    /// Skips damaged images, so that one of them cannot prevent the backup of all the others.
     pub async fn find(store: &Store, roots: &Roots, keyring: &Keyring) -> Result<Self> {
         let images = roots.images.iter().map(|(_, images)| references(images));
         let images = images.collect::<Result<Vec<_>>>()?.concat();

@@ -8,12 +8,12 @@ use tokio::sync::watch;
 
 use crate::raft::now_ms;
 
-/// A worker keeps to half of this, in each of the two stages.
+/// A worker sends at most half of this in each of a build's two stages.
 const LOG_BYTES: usize = 3 * BUILD_OUTPUT_BYTES;
 
-/// Lines are only ever added, so a reader's place is a count.
+/// The log is append-only, so a reader's position is a line count.
 #[derive(Clone, Default)]
-pub struct Journal(watch::Sender<Written>);
+pub struct LogBuffer(watch::Sender<Written>);
 
 #[derive(Default)]
 struct Written {
@@ -22,7 +22,7 @@ struct Written {
     closed: bool,
 }
 
-impl Journal {
+impl LogBuffer {
     pub fn write(&self, line: BuildLine) {
         self.0.send_if_modified(|written| {
             written.bytes += line.text.len() + LOG_LINE_COST;
@@ -32,14 +32,14 @@ impl Journal {
         });
     }
 
-    /// What the build is doing.
+    /// The build's current step.
     pub fn step(&self) -> String {
         let written = self.0.borrow();
         let step = written.lines.iter().rfind(|line| line.kind() == Kind::Step);
         step.map_or_else(|| "planning the build".into(), |line| line.text.clone())
     }
 
-    /// The build's end is on record.
+    /// Tells readers that the build's end has been committed.
     pub fn close(&self) {
         self.0.send_modify(|written| written.closed = true);
     }
@@ -48,7 +48,7 @@ impl Journal {
         _ = self.0.subscribe().wait_for(|written| written.closed).await;
     }
 
-    pub async fn has_news(&self, from: usize) {
+    pub async fn wait_for_lines(&self, from: usize) {
         _ = self.0.subscribe().wait_for(|it| it.closed || it.lines.len() > from).await;
     }
 

@@ -20,10 +20,10 @@ use super::{assembler::Assembler, *};
 
 pub const DISK_BYTES: u64 = 16 << 20;
 /// Sandboxes of the default size that fit.
-pub const ROOM: u64 = 8;
+pub const CAPACITY: u64 = 8;
 const HEARTBEAT: Duration = Duration::from_millis(50);
 
-pub struct StandIn {
+pub struct FakeWorker {
     pub hello: Hello,
     dir: PathBuf,
     store: Store,
@@ -39,7 +39,7 @@ pub struct StandIn {
     /// Fails the next operation or build.
     pub fault: Mutex<Option<Error>>,
     pub builds: Mutex<Vec<BuildRequest>>,
-    /// Each that it was sent, in order.
+    /// Every update that the worker was sent, in order.
     pub trust: Mutex<Vec<EgressTrust>>,
     pub stocks: Mutex<Vec<Stock>>,
 }
@@ -48,7 +48,7 @@ pub fn class() -> Class {
     Class { vmm: "stand-in".into(), ..Class::default() }
 }
 
-impl StandIn {
+impl FakeWorker {
     pub fn start(dir: &Path, store: Store, name: &str, tune: impl FnOnce(&mut Hello)) -> Arc<Self> {
         let socket = dir.join(format!("{name}.sock"));
         let mut hello = Hello {
@@ -59,7 +59,7 @@ impl StandIn {
             vouches: true,
             folder_id: "first".into(),
             largest: Some(Size { vcpus: 2, memory_mib: 1024, disk_mib: 8192 }),
-            memory_mib: ROOM * u64::from(Size::DEFAULT.memory_mib),
+            memory_mib: CAPACITY * u64::from(Size::DEFAULT.memory_mib),
             disk_mib: 1 << 20,
             labels: [("name".into(), name.into())].into(),
             ..Default::default()
@@ -84,24 +84,24 @@ impl StandIn {
         let server = Server::builder().add_service(BuilderServer::new(Builds(worker.clone())));
         let server = server.add_service(AssemblyServer::new(Assembler(worker.clone())));
         tokio::spawn(server.serve_with_incoming(incoming));
-        worker.attend();
+        worker.connect();
         worker
     }
 
-    pub fn attend(self: &Arc<Self>) {
+    pub fn connect(self: &Arc<Self>) {
         let session = CancellationToken::new();
         *self.session.lock() = session.clone();
-        tokio::spawn(session.run_until_cancelled_owned(self.clone().obey()));
+        tokio::spawn(session.run_until_cancelled_owned(self.clone().apply_assignments()));
     }
 
-    pub fn leave(&self) {
+    pub fn disconnect(&self) {
         self.session.lock().cancel();
-        self.stop_beating();
+        self.stop_heartbeats();
         self.assignments.lock().clear();
         self.stocks.lock().clear();
     }
 
-    /// Says that there is plenty of room, and that every pooled VM is ready.
+    /// Says that there is plenty of capacity, and that every pooled VM is ready.
     pub fn heartbeat(&self) -> Heartbeat {
         let stocked = self.stocks.lock().iter().map(|it| (it.id.clone(), it.count)).collect();
         let name = self.hello.name.clone();
@@ -115,7 +115,7 @@ impl StandIn {
         }
     }
 
-    pub fn beat(self: &Arc<Self>) {
+    pub fn start_heartbeats(self: &Arc<Self>) {
         let (worker, pulse) = (self.clone(), CancellationToken::new());
         std::mem::replace(&mut *self.pulse.lock(), pulse.clone()).cancel();
         tokio::spawn(pulse.run_until_cancelled_owned(async move {
@@ -127,7 +127,7 @@ impl StandIn {
         }));
     }
 
-    pub fn stop_beating(&self) {
+    pub fn stop_heartbeats(&self) {
         self.pulse.lock().cancel();
     }
 
@@ -165,7 +165,7 @@ impl StandIn {
         Ok(())
     }
 
-    async fn obey(self: Arc<Self>) {
+    async fn apply_assignments(self: Arc<Self>) {
         let mut stream = self.fleet().attend(self.hello.clone()).await.unwrap().into_inner();
         while let Ok(Some(orders)) = stream.message().await {
             self.trust.lock().extend(orders.trust);
@@ -210,7 +210,7 @@ impl StandIn {
         _ = self.report(&order, News::Finished(finished)).await;
     }
 
-    /// With no parent disk, makes a blank one and no machine.
+    /// With no parent disk, makes an empty one and no machine.
     pub async fn upload(&self, id: &str, keys: &[Key], parent: Option<&[u8]>) -> Captured {
         let key = |key: &Key| {
             let id = KeyId::from_bytes(key.id[..].try_into().unwrap());
@@ -237,7 +237,7 @@ impl StandIn {
     }
 }
 
-struct Builds(Arc<StandIn>);
+struct Builds(Arc<FakeWorker>);
 
 #[tonic::async_trait]
 impl Builder for Builds {

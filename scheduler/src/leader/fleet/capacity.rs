@@ -1,5 +1,5 @@
-//! What the leader knows of each worker's room beyond the ledger: what the worker measured, its
-//! pooled VMs, and the starts that are on their way into the log.
+//! What the leader knows about each worker's capacity beyond the ledger: the worker's measurements,
+//! its pooled VMs, and the starts that are proposed but not yet applied.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,33 +13,33 @@ use parking_lot::Mutex;
 use crate::{
     ledger::{Ledger, Load, pool_key},
     stored::{
-        Command, Evacuate, Flavor, Reassign, Relocation, Resume, Rollback, Sandbox, Seat,
+        Command, Evacuate, Flavor, Reassign, Relocation, Resume, Rollback, Sandbox, Target,
         create::Source,
     },
 };
 
-/// A host with less memory than this is full, whatever its worker says.
-const LEAST_RESERVE_MIB: u64 = 128;
+/// A host with less free memory than this is full, whatever reserve its worker reports.
+const MIN_RESERVE_MIB: u64 = 128;
 
 #[derive(Default)]
-pub struct Rooms {
-    by_worker: BTreeMap<String, Room>,
-    /// By pool, the workers that have a VM of it ready.
+pub struct CapacityTracker {
+    by_worker: BTreeMap<String, WorkerCapacity>,
+    /// For each pool, the workers that have one of its VMs ready.
     ready: BTreeMap<String, BTreeSet<String>>,
     /// The last worker that placement looked at. The next sample begins after it.
     pub cursor: String,
     claims: BTreeMap<u64, Claim>,
     next_claim: u64,
-    /// The revision of the ledger that the claims were last compared with.
+    /// The ledger revision at which the claims were last checked.
     settled: u64,
 }
 
 #[derive(Default)]
-pub struct Room {
-    /// Less the pooled VMs that have been spoken for since.
+pub struct WorkerCapacity {
+    /// The last heartbeat, minus the pooled VMs that have been taken since.
     pub heartbeat: Option<Heartbeat>,
-    pub held: Load,
-    /// Absent until the pools have been shared out.
+    pub reserved: Load,
+    /// `None` until the pool manager has assigned shares.
     pub shares: Option<Vec<Share>>,
 }
 
@@ -52,9 +52,9 @@ pub struct Share {
     pub count: u32,
 }
 
-impl Room {
-    /// Each share with how many of its VMs are ready.
-    fn stocked(&self) -> impl Iterator<Item = (&Share, u32)> {
+impl WorkerCapacity {
+    /// Yields each share, with the number of its VMs that are ready.
+    fn ready_shares(&self) -> impl Iterator<Item = (&Share, u32)> {
         self.shares.iter().flatten().map(|share| {
             let ready = self.heartbeat.as_ref().and_then(|it| it.stocked.get(&share.stock));
             (share, share.count.min(ready.copied().unwrap_or_default()))
@@ -62,13 +62,13 @@ impl Room {
     }
 
     pub fn pooled(&self) -> u64 {
-        self.stocked().map(|(_, ready)| u64::from(ready)).sum()
+        self.ready_shares().map(|(_, ready)| u64::from(ready)).sum()
     }
 
-    /// As measured, with what its pooled VMs could give up.
+    /// The measured free memory, plus what stopping the pooled VMs would free.
     pub fn free_memory_mib(&self) -> Option<u64> {
         let pooled = self
-            .stocked()
+            .ready_shares()
             .map(|(it, ready)| u64::from(it.flavor.size.memory_mib) * u64::from(ready));
         Some(self.heartbeat.as_ref()?.free_memory_mib.saturating_add(pooled.sum()))
     }
@@ -76,11 +76,11 @@ impl Room {
     /// The free memory below which the worker starts nothing.
     pub fn reserved_memory_mib(&self) -> u64 {
         let reserved = self.heartbeat.as_ref().map_or(0, |it| it.reserved_memory_mib);
-        reserved.max(LEAST_RESERVE_MIB)
+        reserved.max(MIN_RESERVE_MIB)
     }
 
-    /// The free memory at which a sandbox of this size causes no pressure: all of it, above twice
-    /// the reserve. For one that is nearly as large as the host, a nearly empty host must do.
+    /// The free memory at which a sandbox of this size causes no pressure: its whole size plus
+    /// twice the reserve. For a sandbox nearly as large as the host, a nearly empty host is enough.
     pub fn ample_memory_mib(&self, memory_mib: u64) -> u64 {
         let margin = 2 * self.reserved_memory_mib();
         let hardware = self.heartbeat.as_ref().and_then(|it| it.hardware.as_ref());
@@ -92,7 +92,7 @@ impl Room {
         self.heartbeat.as_ref().is_some_and(|it| it.shutting_down)
     }
 
-    /// This and the next two hold until the worker's next heartbeat.
+    /// This method and the next two patch the last heartbeat, so they last until the next one.
     pub fn note_shutdown(&mut self) {
         self.heartbeat.iter_mut().for_each(|it| it.shutting_down = true);
     }
@@ -112,8 +112,8 @@ impl Room {
     }
 }
 
-impl Rooms {
-    pub fn of(&self, worker: &str) -> Option<&Room> {
+impl CapacityTracker {
+    pub fn of(&self, worker: &str) -> Option<&WorkerCapacity> {
         self.by_worker.get(worker)
     }
 
@@ -122,33 +122,33 @@ impl Rooms {
     }
 
     pub fn ready_in(&self, pool: &str) -> u32 {
-        let rooms = self.with_ready(pool).into_iter().flatten().filter_map(|it| self.of(it));
-        rooms
-            .flat_map(Room::stocked)
+        let capacity = self.with_ready(pool).into_iter().flatten().filter_map(|it| self.of(it));
+        capacity
+            .flat_map(WorkerCapacity::ready_shares)
             .filter(|(it, _)| it.pool == pool)
             .map(|(_, ready)| ready)
             .sum()
     }
 
-    /// The one way in which a room is changed, so that `ready` keeps step.
-    pub fn change(&mut self, worker: &str, change: impl FnOnce(&mut Room)) {
-        let room = self.by_worker.entry(worker.to_owned()).or_default();
-        for share in room.shares.iter().flatten() {
+    /// Every change to a worker's heartbeat or shares goes through here, to keep `ready` in sync.
+    pub fn change(&mut self, worker: &str, change: impl FnOnce(&mut WorkerCapacity)) {
+        let usage = self.by_worker.entry(worker.to_owned()).or_default();
+        for share in usage.shares.iter().flatten() {
             if self.ready.get_mut(&share.pool).is_some_and(|it| it.remove(worker) && it.is_empty())
             {
                 self.ready.remove(&share.pool);
             }
         }
-        change(room);
-        for (share, _) in room.stocked().filter(|(_, ready)| *ready > 0) {
+        change(usage);
+        for (share, _) in usage.ready_shares().filter(|(_, ready)| *ready > 0) {
             self.ready.entry(share.pool.clone()).or_default().insert(worker.to_owned());
         }
     }
 
-    fn speak_for(&mut self, worker: &str, flavor: &Flavor) {
+    fn take_pooled_vm(&mut self, worker: &str, flavor: &Flavor) {
         let pool = pool_key(&flavor.template, flavor.size);
         if self.with_ready(&pool).is_some_and(|workers| workers.contains(worker)) {
-            self.change(worker, |Room { shares, heartbeat, .. }| {
+            self.change(worker, |WorkerCapacity { shares, heartbeat, .. }| {
                 let share = shares.iter().flatten().find(|share| share.pool == pool);
                 let ready = share.and_then(|it| heartbeat.as_mut()?.stocked.get_mut(&it.stock));
                 ready.into_iter().for_each(|ready| *ready -= 1);
@@ -157,24 +157,25 @@ impl Rooms {
     }
 }
 
-/// Room that a command will take, which other plans steer clear of until the ledger shows it taken,
-/// or this is dropped. It is no promise: the ledger alone says what fits.
-pub struct Hold<'a> {
-    rooms: &'a Mutex<Rooms>,
+/// Capacity that a proposed command will use. Other plans avoid it until the ledger shows the start
+/// or this is dropped. It is only a hint, since the ledger decides what fits.
+pub struct Reservation<'a> {
+    capacity: &'a Mutex<CapacityTracker>,
     claims: Range<u64>,
 }
 
-/// One sandbox's part of a hold.
+/// One sandbox's part of a reservation.
 struct Claim {
     sandbox: String,
-    /// Its epoch at the time, if it existed. The start will change that.
+    /// The sandbox's epoch when the claim was made, if it existed. Applying the start changes the
+    /// epoch.
     epoch: Option<u64>,
     worker: String,
     load: Load,
 }
 
-impl Rooms {
-    /// Ends the claims whose starts are in the ledger, and would otherwise count twice.
+impl CapacityTracker {
+    /// Drops the claims whose starts are now in the ledger, so that they are not counted twice.
     pub fn settle(&mut self, ledger: &Ledger) {
         if mem::replace(&mut self.settled, ledger.header.revision) == ledger.header.revision {
             return;
@@ -184,31 +185,35 @@ impl Rooms {
     }
 
     fn claim(&mut self, claim: Claim) {
-        let room = self.by_worker.entry(claim.worker.clone()).or_default();
-        room.held = room.held + claim.load;
+        let usage = self.by_worker.entry(claim.worker.clone()).or_default();
+        usage.reserved = usage.reserved + claim.load;
         self.claims.insert(self.next_claim, claim);
         self.next_claim += 1;
     }
 
     fn end_claims(&mut self, among: Range<u64>, ends: impl Fn(&Claim) -> bool) {
         for (_, claim) in self.claims.extract_if(among, |_, claim| ends(claim)) {
-            let room = self.by_worker.entry(claim.worker).or_default();
-            room.held = room.held - claim.load;
+            let usage = self.by_worker.entry(claim.worker).or_default();
+            usage.reserved = usage.reserved - claim.load;
         }
     }
 }
 
-impl<'a> Hold<'a> {
-    pub fn take(rooms: &'a Mutex<Rooms>, ledger: &Ledger, command: &Command) -> Option<Self> {
-        let (seats, size, epoch) = match command {
+impl<'a> Reservation<'a> {
+    pub fn take(
+        capacity: &'a Mutex<CapacityTracker>,
+        ledger: &Ledger,
+        command: &Command,
+    ) -> Option<Self> {
+        let (targets, size, epoch) = match command {
             Command::Create(create) => {
                 if let Some(Source::Warm(flavor)) = &create.source {
-                    rooms.lock().speak_for(&create.seat.worker, flavor);
+                    capacity.lock().take_pooled_vm(&create.target.worker, flavor);
                 }
-                (vec![create.seat.clone()], create.size, None)
+                (vec![create.target.clone()], create.size, None)
             }
             Command::Branch(branch) => {
-                (branch.copies.seats.clone(), ledger.sandboxes.get(&branch.sandbox)?.size, None)
+                (branch.copies.targets.clone(), ledger.sandboxes.get(&branch.sandbox)?.size, None)
             }
             Command::Resume(Resume { sandbox, worker: Some(worker), .. })
             | Command::Rollback(Rollback { sandbox, worker, .. })
@@ -219,21 +224,21 @@ impl<'a> Hold<'a> {
                 ..
             }) => {
                 let Sandbox { id, size, epoch, .. } = ledger.sandboxes.get(sandbox)?;
-                (vec![Seat { sandbox: id, worker: worker.clone() }], size, Some(epoch))
+                (vec![Target { sandbox: id, worker: worker.clone() }], size, Some(epoch))
             }
             _ => return None,
         };
-        let mut locked = rooms.lock();
+        let mut locked = capacity.lock();
         let first = locked.next_claim;
-        for Seat { sandbox, worker } in seats {
+        for Target { sandbox, worker } in targets {
             locked.claim(Claim { sandbox, epoch, worker, load: Load::starting(size) });
         }
-        Some(Self { rooms, claims: first..locked.next_claim })
+        Some(Self { capacity, claims: first..locked.next_claim })
     }
 }
 
-impl Drop for Hold<'_> {
+impl Drop for Reservation<'_> {
     fn drop(&mut self) {
-        self.rooms.lock().end_claims(self.claims.clone(), |_| true);
+        self.capacity.lock().end_claims(self.claims.clone(), |_| true);
     }
 }

@@ -1,4 +1,4 @@
-//! Backups as the store holds them.
+//! The layout of backups in the object store.
 //!
 //! ```text
 //! backups/ID        a format number, and a sealed head that names two images
@@ -6,7 +6,7 @@
 //! incarnations/N    empty; a restore has begun incarnation N
 //! ```
 //!
-//! The head is written last, so a backup that can be seen is whole.
+//! The head is written last, so any backup that is listed is complete.
 
 use std::io;
 
@@ -18,7 +18,7 @@ use prost::Message;
 use tokio::task::spawn_blocking;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
-use super::needs::Needs;
+use super::required_chunks::RequiredChunks;
 use crate::{
     Config,
     ledger::{Holders, Ledger, Roots, Sections},
@@ -30,14 +30,15 @@ use crate::{
 const PIPE_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
-pub struct Archive<'a> {
+pub struct BackupStore<'a> {
     pub store: &'a Store,
     pub key: &'a ClusterKey,
 }
 
-/// One moment of a ledger. Its costly parts are worked out later, without the ledger's lock.
+/// A point-in-time view of the ledger. The expensive parts are computed later, without the ledger's
+/// lock.
 pub struct Contents {
-    about: Backup,
+    info: Backup,
     sections: Box<dyn FnOnce() -> Sections + Send>,
     roots: Box<dyn FnOnce() -> Roots + Send>,
     keyring: Keyring,
@@ -45,36 +46,36 @@ pub struct Contents {
 
 impl Contents {
     pub fn of(ledger: &Ledger, key: &ClusterKey) -> Result<Self> {
-        let about = Backup {
+        let info = Backup {
             created_unix_ms: now_ms(),
-            sandboxes: ledger.census.values().sum(),
+            sandboxes: ledger.state_counts.values().sum(),
             snapshots: ledger.snapshots.len() as u64,
             ..Backup::default()
         };
         let (sections, roots) = (Box::new(ledger.freeze()), Box::new(ledger.roots(Holders::First)));
         let keyring = ledger.wrapped_keys().map(|wrapped| key.unwrap(&wrapped));
         let keyring = keyring.collect::<Result<_, _>>().map_err(store_error)?;
-        Ok(Self { about, sections, roots, keyring })
+        Ok(Self { info, sections, roots, keyring })
     }
 }
 
-/// `bk`, a count that orders backups whatever the clocks did, and a tag.
+/// An id is `bk`, a counter that orders backups regardless of clocks, and a tag.
 fn parse_id(id: &str) -> Option<(u32, &str)> {
     let (count, tag) = id.strip_prefix("bk")?.split_at_checked(8)?;
-    let sound = tag.len() == 8 && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
-    Some((count.parse().ok().filter(|_| sound)?, tag))
+    let is_valid = tag.len() == 8 && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    Some((count.parse().ok().filter(|_| is_valid)?, tag))
 }
 
 fn tag_of(request: &str) -> String {
     blake3::hash(request.as_bytes()).to_hex()[..8].to_owned()
 }
 
-impl<'a> Archive<'a> {
+impl<'a> BackupStore<'a> {
     pub fn of(config: &'a Config) -> Self {
         Self { store: &config.store, key: &config.cluster_key }
     }
 
-    /// The oldest first.
+    /// Lists the backups' ids, oldest first.
     pub async fn ids(self) -> Result<Vec<String>> {
         let mut ids = self.heads().names().await.map_err(store_error)?;
         ids.retain(|id| parse_id(id).is_some());
@@ -83,7 +84,7 @@ impl<'a> Archive<'a> {
 
     pub async fn list(self) -> Result<Vec<Backup>> {
         let heads = try_join_all(self.ids().await?.iter().map(|id| self.find_own(id))).await?;
-        Ok(heads.into_iter().flatten().map(|head| head.about).collect())
+        Ok(heads.into_iter().flatten().map(|head| head.info).collect())
     }
 
     pub async fn newest(self) -> Result<Option<BackupHead>> {
@@ -93,18 +94,18 @@ impl<'a> Archive<'a> {
         }
     }
 
-    /// Of the backups that this cluster key opens.
+    /// The oldest backup that this cluster key can decrypt.
     pub async fn oldest(self) -> Result<Option<Backup>> {
         for id in self.ids().await? {
             if let Some(head) = self.find_own(&id).await? {
-                return Ok(Some(head.about));
+                return Ok(Some(head.info));
             }
         }
         Ok(None)
     }
 
-    /// The backup that an earlier try of this request made.
-    pub async fn made_for(self, request: &str) -> Result<Option<BackupHead>> {
+    /// Finds the backup that an earlier attempt of this request made.
+    pub async fn find_by_request(self, request: &str) -> Result<Option<BackupHead>> {
         match self.ids().await?.iter().find(|id| id.ends_with(&tag_of(request))) {
             Some(id) => self.find(id).await,
             None => Ok(None),
@@ -132,7 +133,7 @@ impl<'a> Archive<'a> {
         BackupHead::decode(&*head).map(Some).map_err(|cause| unreadable(id, &cause.into()))
     }
 
-    /// As [`Self::find`], but passes over a backup from before the cluster key was changed.
+    /// Like [`Self::find`], but skips a backup that was made with another cluster key.
     async fn find_own(self, id: &str) -> Result<Option<BackupHead>> {
         match self.find(id).await {
             Err(error) if error.code == Code::Forbidden => {
@@ -143,33 +144,33 @@ impl<'a> Archive<'a> {
         }
     }
 
-    /// Stores all of a backup but its head.
+    /// Uploads everything except the head, which [`Self::publish`] writes.
     pub async fn upload(self, contents: Contents, request: Option<&str>) -> Result<BackupHead> {
-        let Contents { about, sections, roots, keyring } = contents;
+        let Contents { info, sections, roots, keyring } = contents;
         let last = self.ids().await?.last().and_then(|id| Some(parse_id(id)?.0));
         let tag = request.map_or_else(|| format!("{:08x}", rand::random::<u32>()), tag_of);
         let id = format!("bk{:08}{tag}", last.unwrap_or(0) + 1);
 
         let roots = spawn_blocking(roots).await.map_err(internal)?;
-        let Needs(needs) = Needs::find(self.store, &roots, &keyring).await?;
+        let RequiredChunks(needs) = RequiredChunks::find(self.store, &roots, &keyring).await?;
         let key = DataKey::generate();
         let upload = self.store.upload(&id, key.clone(), Keyring::default());
         let ledger = store_dump(upload.appender(), sections).await?.to_bytes().into();
         let needs = upload.write_bytes(&needs).await.map_err(store_error)?.to_bytes().into();
         let bytes = upload.finish().await.map_err(store_error)?.uploaded_bytes;
-        let (about, key) = (Backup { id, bytes, ..about }, self.key.wrap(&key).into());
-        Ok(BackupHead { about, key, ledger, needs })
+        let (info, key) = (Backup { id, bytes, ..info }, self.key.wrap(&key).into());
+        Ok(BackupHead { info, key, ledger, needs })
     }
 
     pub async fn publish(self, head: BackupHead) -> Result<Backup> {
-        let id = &head.about.id;
+        let id = &head.info.id;
         let sealed = self.key.seal(&format!("backup {id}"), &head.encode_to_vec());
         let object = [&FORMAT.to_be_bytes()[..], &sealed].concat();
         self.heads().put(id, object.into()).await.map_err(store_error)?;
-        Ok(head.about)
+        Ok(head.info)
     }
 
-    /// Its chunks are left to collection.
+    /// Deletes only the head. The collector deletes the chunks.
     pub async fn delete(self, id: &str) -> Result<()> {
         if !self.ids().await?.iter().any(|kept| kept == id) {
             return Err(no_such(id));
@@ -179,14 +180,15 @@ impl<'a> Archive<'a> {
 
     pub async fn ledger(self, head: &BackupHead) -> Result<Ledger> {
         let dump = self.read(head, &head.ledger).await?;
-        recovery::decode(&*dump).map_err(|cause| unreadable(&head.about.id, &cause))
+        recovery::decode(&*dump).map_err(|cause| unreadable(&head.info.id, &cause))
     }
 
-    pub async fn needs(self, head: &BackupHead) -> Result<Needs> {
-        self.read(head, &head.needs).await.map(Needs)
+    pub async fn needs(self, head: &BackupHead) -> Result<RequiredChunks> {
+        self.read(head, &head.needs).await.map(RequiredChunks)
     }
 
-    /// Takes out of `unused` all that some backup is made of, or needs.
+    /// Removes from `unused`, and returns, every object that belongs to a backup or that one
+    /// references.
     pub async fn spare(self, unused: &mut Vec<ObjectInfo>) -> Result<Vec<ObjectInfo>> {
         let ids = self.ids().await?;
         let own = |it: &mut ObjectInfo| ids.iter().any(|id| id == it.name.upload_id());
@@ -198,7 +200,7 @@ impl<'a> Archive<'a> {
             let needs = async {
                 match self.find_own(id).await? {
                     Some(head) => self.needs(&head).await,
-                    None => Ok(Needs(Bytes::new())),
+                    None => Ok(RequiredChunks(Bytes::new())),
                 }
             };
             let needs = needs.await.map_err(|error| match error.code {
@@ -213,7 +215,8 @@ impl<'a> Archive<'a> {
         Ok(spared)
     }
 
-    /// Checks that the store is this cluster's, and that no restore has taken its place.
+    /// Checks that the store belongs to this cluster, and that no restore has superseded this
+    /// incarnation.
     pub async fn claim(self, cluster_id: &str, incarnation: u32) -> Result<()> {
         self.store.claim(cluster_id).await.map_err(store_error)?;
         match self.last_incarnation().await? {
@@ -226,7 +229,8 @@ impl<'a> Archive<'a> {
         }
     }
 
-    /// Kept in the store, so that two restores of one backup differ.
+    /// The counter is kept in the store, so that two restores of one backup get different
+    /// incarnations.
     pub async fn next_incarnation(self, restored: u32) -> Result<u16> {
         let next = u16::try_from(self.last_incarnation().await?.max(restored).saturating_add(1));
         let next =
@@ -257,7 +261,8 @@ impl<'a> Archive<'a> {
     }
 }
 
-/// Through a pipe, since a second copy of a large ledger might not fit in memory.
+/// Streams the dump through a pipe, because a second copy of a large ledger might not fit in
+/// memory.
 async fn store_dump(
     mut image: Appender<'_>,
     sections: impl FnOnce() -> Sections + Send + 'static,
