@@ -1,8 +1,8 @@
 //! The cluster's certificate authority.
 //!
-//! Its key is derived from the cluster key, so every scheduler is the authority from its first
-//! start, before there is a quorum to ask. Certificates and tokens that are out there rely on the
-//! derivations and the root's subject staying as they are.
+//! The CA's key is derived from the cluster key, so every scheduler can issue certificates from its
+//! first start, before there is a quorum. The key derivations and the root's subject must never
+//! change, or certificates and tokens already issued would stop working.
 
 use std::{
     sync::Arc,
@@ -30,19 +30,19 @@ use crate::{
     identity::{host_name, uri},
 };
 
-/// What stands before an Ed25519 seed in PKCS #8 (RFC 8410).
+/// The PKCS #8 prefix of an Ed25519 seed (RFC 8410).
 const PKCS8_HEADER: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 /// How far a node's clock may lag behind a scheduler's.
 pub(crate) const BACKDATING: Duration = Duration::from_hours(1);
 const REQUEST_BYTES: usize = 4096;
 
-/// Clones share it.
+/// Issues node certificates and join tokens. Clones share the root and the revocation list.
 #[derive(Clone)]
 pub struct Authority {
     root: Arc<CertifiedIssuer<'static, KeyPair>>,
     token_key: [u8; 32],
     life: Duration,
-    /// Shared with the identities that it makes for its own process.
+    /// Shared with the identities that this CA issues to its own process.
     revoked: RevocationList,
 }
 
@@ -78,12 +78,12 @@ impl Authority {
         JoinToken::open(wire).ok_or_else(|| failed("its own token does not open"))
     }
 
-    /// For a process that holds the cluster key, and so needs no token.
+    /// Issues an identity directly, for a process that holds the cluster key and so needs no token.
     pub fn identity(&self, role: Role, name: &str) -> Result<Identity> {
         Ok(Identity::from_pem(&self.credentials(role, name)?)?.sharing(&self.revoked))
     }
 
-    /// The same, as the text that a node keeps.
+    /// Like [`Self::identity`], but returns the PEM text that a node stores.
     pub fn credentials(&self, role: Role, name: &str) -> Result<String> {
         check_name(name)?;
         let (key, node) =
@@ -95,7 +95,7 @@ impl Authority {
         EnrolmentServer::new(self.clone()).max_decoding_message_size(REQUEST_BYTES)
     }
 
-    /// The node's certificate and then the authority's, in PEM.
+    /// Returns the node's certificate followed by the CA's, in PEM.
     fn certify(&self, node: &Node, key: &impl PublicKeyData) -> Result<String> {
         let mut params = subject(&node.name);
         let host = |name| host_name(node.role, name).try_into().map(SanType::DnsName);

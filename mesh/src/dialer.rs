@@ -18,12 +18,13 @@ use crate::{
     unsent,
 };
 
-/// What one stream can have waiting when its reader stops.
+/// The most data that one stream can buffer when its reader stalls.
 pub(crate) const STREAM_WINDOW: u32 = 256 << 10;
-/// The most that HTTP/2 allows, so that no stream waits for another. It reserves no memory.
+/// The largest window that HTTP/2 allows, so that one stalled stream cannot block the others. The
+/// window reserves no memory.
 pub(crate) const CONNECTION_WINDOW: u32 = u32::MAX >> 1;
 
-/// Whose certificate the other end must show.
+/// The node whose certificate the server must present.
 #[derive(Clone, Copy, Debug)]
 pub enum Callee<'a> {
     AnyScheduler,
@@ -41,16 +42,17 @@ impl Callee<'_> {
         host.try_into().map_err(|_| Code::InvalidRequest.because(format!("{self:?} names no node")))
     }
 
-    /// How long it may take to connect, or to answer a ping. Streams have no deadline, so pings
-    /// are what ends those to a machine that has vanished. A scheduler has others to stand in.
-    fn patience(self) -> Duration {
+    /// The timeout for connecting and for a ping. Streams have no deadline, so only a ping ends a
+    /// stream to a machine that has vanished. A scheduler's timeout is shorter, because the caller
+    /// can try another scheduler.
+    fn timeout(self) -> Duration {
         Duration::from_secs(if matches!(self, Self::Worker(_)) { 15 } else { 4 })
     }
 }
 
 type Dial = dyn Fn(&str, Callee) -> Result<Link> + Send + Sync;
 
-/// Makes links. The default has no certificate, and reaches Unix sockets only.
+/// Creates links. The default dialer has no certificate, and reaches only Unix sockets.
 #[derive(Clone)]
 pub struct Dialer {
     dial: Arc<Dial>,
@@ -62,7 +64,7 @@ impl Dialer {
         Self::with_tls(Some(identity.client_config()), identity.revoked.clone())
     }
 
-    /// Makes links by other means than sockets.
+    /// Creates links with a custom transport, as the simulation does.
     pub fn new(dial: impl Fn(&str, Callee) -> Result<Link> + Send + Sync + 'static) -> Self {
         Self { dial: Arc::new(dial), revoked: RevocationList::default() }
     }
@@ -79,7 +81,7 @@ impl Dialer {
         &self.revoked
     }
 
-    /// The link connects when it is first used, and again after a break.
+    /// The link connects on first use, and reconnects after a failure.
     pub fn link(&self, endpoint: &str, callee: Callee) -> Result<Link> {
         (self.dial)(endpoint, callee)
     }
@@ -97,7 +99,7 @@ impl fmt::Debug for Dialer {
     }
 }
 
-/// Refuses all but `HOST:PORT`.
+/// Checks that `address` has the form `HOST:PORT`.
 pub fn check_address(address: &str) -> Result<()> {
     let whole = |it: Authority| !it.host().is_empty() && it.port_u16().is_some_and(|it| it > 0);
     if !address.contains('@') && address.parse().is_ok_and(whole) {
@@ -113,12 +115,12 @@ fn link(
     tls: Option<Arc<ClientConfig>>,
     revoked: &RevocationList,
 ) -> Result<Link> {
-    let tuned = |uri: String| {
+    let configured = |uri: String| {
         let invalid = |error| Code::InvalidRequest.because(format!("{endpoint:?}: {error}"));
-        Endpoint::from_shared(uri).map_err(invalid).map(|it| tune(it, callee.patience()))
+        Endpoint::from_shared(uri).map_err(invalid).map(|it| configure(it, callee.timeout()))
     };
     let channel = if endpoint.starts_with("unix:") {
-        tuned(endpoint.to_owned())?.connect_lazy()
+        configured(endpoint.to_owned())?.connect_lazy()
     } else {
         check_address(endpoint)?;
         let tls = tls.ok_or_else(|| {
@@ -126,33 +128,36 @@ fn link(
         })?;
         let (address, name) = (endpoint.to_owned(), callee.server_name()?);
         let revoked = revoked.clone();
-        tuned(format!("http://{endpoint}"))?.connect_with_connector_lazy(service_fn(move |_| {
-            let (tls, address, name) = (tls.clone(), address.clone(), name.clone());
-            let revoked = revoked.clone();
-            async move {
-                let stream = connect(tls, &address, name).await?;
-                let shown = Certificate::shown_by(stream.get_ref().1);
-                let node =
-                    shown.ok_or_else(|| io::Error::other("its certificate names no node"))?.node;
-                revoked.check(&node).map_err(io::Error::other)?;
-                io::Result::Ok(TokioIo::new(RevocableStream::new(stream, node, revoked)))
-            }
-        }))
+        configured(format!("http://{endpoint}"))?.connect_with_connector_lazy(service_fn(
+            move |_| {
+                let (tls, address, name) = (tls.clone(), address.clone(), name.clone());
+                let revoked = revoked.clone();
+                async move {
+                    let stream = connect(tls, &address, name).await?;
+                    let shown = Certificate::of_peer(stream.get_ref().1);
+                    let node = shown
+                        .ok_or_else(|| io::Error::other("its certificate names no node"))?
+                        .node;
+                    revoked.check(&node).map_err(io::Error::other)?;
+                    io::Result::Ok(TokioIo::new(RevocableStream::new(stream, node, revoked)))
+                }
+            },
+        ))
     };
     let endpoint: Arc<str> = endpoint.into();
-    Ok(Link::new(channel.map_err(move |error| explain(&endpoint, error))))
+    Ok(Link::new(channel.map_err(move |error| to_status(&endpoint, error))))
 }
 
-fn tune(endpoint: Endpoint, patience: Duration) -> Endpoint {
+fn configure(endpoint: Endpoint, timeout: Duration) -> Endpoint {
     endpoint
-        .connect_timeout(patience)
+        .connect_timeout(timeout)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
-        // Clients hang up all the time, and frames that cross our resets must not add up to a
-        // reason for closing the connection.
+        // Clients often cancel calls, and frames already in flight then arrive on reset streams.
+        // Those must not count towards closing the connection.
         .http2_max_local_error_reset_streams(None)
-        .http2_keep_alive_interval(patience / 2)
-        .keep_alive_timeout(patience)
+        .http2_keep_alive_interval(timeout / 2)
+        .keep_alive_timeout(timeout)
 }
 
 pub(crate) async fn connect(
@@ -165,7 +170,7 @@ pub(crate) async fn connect(
     TlsConnector::from(tls).connect(name, socket).await
 }
 
-fn explain(endpoint: &str, error: tonic::transport::Error) -> Status {
+fn to_status(endpoint: &str, error: tonic::transport::Error) -> Status {
     let causes = || iter::successors(error.source(), |&cause| cause.source());
     let root = causes().last().map_or_else(|| error.to_string(), ToString::to_string);
     if causes().any(|cause| cause.is::<ConnectError>()) {

@@ -1,4 +1,4 @@
-//! A node's side of getting a certificate, and of keeping it fresh.
+//! How a node gets its certificate and renews it.
 
 use std::{
     convert::Infallible,
@@ -24,18 +24,20 @@ use crate::{
     Authority, Callee, Dialer, Identity, JoinToken, RevocationList, Schedulers,
     authority::{BACKDATING, new_key},
     dialer::connect,
-    identity::trusting,
+    identity::client_builder,
 };
 
-const RETRY: Duration = Duration::from_millis(500);
-const PROBE: Duration = Duration::from_secs(2);
-/// Timers stand still while a host sleeps, and clocks get set.
-const LONGEST_NAP: Duration = Duration::from_mins(10);
+const RETRY_DELAY: Duration = Duration::from_millis(500);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+/// Long sleeps are split up, because timers stop while a host is suspended and clocks can jump.
+const MAX_SLEEP: Duration = Duration::from_mins(10);
 
-/// Trades a token for the text that [`Identity::from_pem`] reads. It waits for a scheduler.
+/// Exchanges a join token for the PEM text that [`Identity::from_pem`] reads. Retries until a
+/// scheduler answers.
 pub async fn join(token: &JoinToken, schedulers: &[String]) -> Result<String> {
-    let tls =
-        Arc::new(trusting(&CertificateDer::from(&token.wire.root[..]))?.with_no_client_auth());
+    let tls = Arc::new(
+        client_builder(&CertificateDer::from(&token.wire.root[..]))?.with_no_client_auth(),
+    );
     let dialer = Dialer::with_tls(Some(tls.clone()), RevocationList::default());
     let mut enrolment = EnrolmentClient::new(Schedulers::new(&dialer, schedulers)?);
     let key = new_key()?;
@@ -49,13 +51,13 @@ pub async fn join(token: &JoinToken, schedulers: &[String]) -> Result<String> {
             Err(_) => {}
         }
         same_cluster(&tls, schedulers).await?;
-        sleep(RETRY).await;
+        sleep(RETRY_DELAY).await;
     }
     unreachable!("the attempts never run out")
 }
 
 impl Identity {
-    /// Whether `token` is of the cluster that this certificate is of.
+    /// Whether `token` and this certificate belong to the same cluster.
     pub fn shares_cluster_with(&self, token: &JoinToken) -> bool {
         let key = |der: &[u8]| {
             let (_, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
@@ -64,17 +66,17 @@ impl Identity {
         key(self.root()) == key(&token.wire.root)
     }
 
-    /// Fails if those of `schedulers` that answer are all of another cluster.
+    /// Fails if every scheduler that answers belongs to another cluster.
     pub async fn check_cluster(&self, schedulers: &[String]) -> Result<()> {
         same_cluster(&self.client_config(), schedulers).await
     }
 
-    /// Has a scheduler renew the certificate, each time that a third of its life has passed.
-    /// `keep` is given the text to read at the next start.
+    /// Asks a scheduler for a new certificate whenever a third of the current one's lifetime has
+    /// passed. `save` receives the PEM text to load at the next start.
     pub async fn renew_from(
         &self,
         schedulers: Schedulers,
-        keep: impl Fn(&str) -> io::Result<()>,
+        save: impl Fn(&str) -> io::Result<()>,
     ) -> Infallible {
         self.renew_with(|| async {
             let key = new_key()?;
@@ -82,13 +84,13 @@ impl Identity {
             let answer = EnrolmentClient::new(schedulers.clone()).renew(request).await?;
             let pem = key.serialize_pem() + &answer.get_ref().pem;
             let renewed = Self::from_pem(&pem)?;
-            keep(&pem).map_err(|error| Code::Internal.because(format!("saving it: {error}")))?;
+            save(&pem).map_err(|error| Code::Internal.because(format!("saving it: {error}")))?;
             Ok(renewed)
         })
         .await
     }
 
-    /// As [`Self::renew_from`], for a node that is the authority itself.
+    /// Like [`Self::renew_from`], for a node that holds the CA itself.
     pub async fn renew_by(&self, authority: &Authority) -> Infallible {
         let node = self.node();
         self.renew_with(|| ready(authority.identity(node.role, &node.name))).await
@@ -103,21 +105,21 @@ impl Identity {
             let issued = certificate.since + BACKDATING;
             let life = certificate.until.duration_since(issued).unwrap_or_default();
             if let Ok(left) = (issued + life / 3).duration_since(SystemTime::now()) {
-                sleep(left.min(LONGEST_NAP)).await;
+                sleep(left.min(MAX_SLEEP)).await;
                 continue;
             }
             match renew().await {
                 Ok(renewed) => self.replace_with(&renewed),
                 Err(error) => tracing::warn!("cannot renew this node's certificate: {error}"),
             }
-            sleep((life / 20).min(LONGEST_NAP)).await;
+            sleep((life / 20).min(MAX_SLEEP)).await;
         }
     }
 }
 
 async fn same_cluster(tls: &Arc<ClientConfig>, schedulers: &[String]) -> Result<()> {
     let name = Callee::AnyScheduler.server_name()?;
-    let probe = |address| timeout(PROBE, connect(tls.clone(), address, name.clone()));
+    let probe = |address| timeout(PROBE_TIMEOUT, connect(tls.clone(), address, name.clone()));
     let mut foreign = None;
     for (address, outcome) in
         schedulers.iter().zip(join_all(schedulers.iter().map(|it| probe(it))).await)

@@ -24,13 +24,13 @@ use crate::{Node, RevocationList, Role, authority::BACKDATING};
 
 const URI_SCHEME: &str = "coppice://";
 
-/// What a caller asks for in its TLS hello: any node of a role, or one by name.
+/// The TLS server name that a caller asks for: any node of a role, or one node by name.
 pub(crate) fn host_name(role: Role, name: Option<&str>) -> String {
     let prefix = name.map(|name| format!("{name}.")).unwrap_or_default();
     format!("{prefix}{role}.coppice.internal")
 }
 
-/// How a certificate names its node.
+/// The URI SAN that identifies a node in its certificate.
 pub(crate) fn uri(Node { role, name, admitted_unix_ms }: &Node) -> String {
     format!("{URI_SCHEME}{role}/{name}/{admitted_unix_ms}")
 }
@@ -43,8 +43,8 @@ pub(crate) struct Certificate {
 }
 
 impl Certificate {
-    /// The one at the other end of a connection.
-    pub fn shown_by(connection: &CommonState) -> Option<Self> {
+    /// The certificate that the peer presented.
+    pub fn of_peer(connection: &CommonState) -> Option<Self> {
         Self::read(connection.peer_certificates()?.first()?)
     }
 
@@ -66,21 +66,21 @@ impl Certificate {
     }
 }
 
-/// Clones share it.
+/// A node's TLS credentials. Clones share them, and see renewals.
 #[derive(Clone, Debug)]
 pub struct Identity {
     root: CertificateDer<'static>,
     verifier: Arc<dyn ClientCertVerifier>,
     client: Arc<ClientConfig>,
-    held: Arc<Held>,
+    resolver: Arc<CertResolver>,
     /// Shared with this node's listeners and dialers.
     pub(crate) revoked: RevocationList,
 }
 
-struct Held(RwLock<(Arc<CertifiedKey>, Certificate)>);
+struct CertResolver(RwLock<(Arc<CertifiedKey>, Certificate)>);
 
 impl Identity {
-    /// Reads a key, the node's certificate and the authority's, and checks that they agree.
+    /// Reads a private key, the node's certificate and the CA's, and checks that they match.
     pub fn from_pem(pem: &str) -> Result<Self> {
         let pem = pem.trim_start_matches('\u{feff}').as_bytes();
         let key = PrivateKeyDer::from_pem_slice(pem).map_err(|_| bad("it holds no private key"))?;
@@ -96,9 +96,9 @@ impl Identity {
         let verifier = verifier.allow_unauthenticated().build().map_err(bad)?;
         verifier.verify_client_cert(&own, &[], UnixTime::now()).map_err(bad)?;
         let key = CertifiedKey::from_der(vec![own], key, &provider()).map_err(bad)?;
-        let held = Arc::new(Held(RwLock::new((Arc::new(key), certificate))));
-        let client = Arc::new(trusting(&root)?.with_client_cert_resolver(held.clone()));
-        Ok(Self { root, verifier, client, held, revoked: RevocationList::default() })
+        let resolver = Arc::new(CertResolver(RwLock::new((Arc::new(key), certificate))));
+        let client = Arc::new(client_builder(&root)?.with_client_cert_resolver(resolver.clone()));
+        Ok(Self { root, verifier, client, resolver, revoked: RevocationList::default() })
     }
 
     pub(crate) fn sharing(self, revoked: &RevocationList) -> Self {
@@ -109,24 +109,24 @@ impl Identity {
         self.certificate().node
     }
 
-    /// From the issue of the certificate that it holds now, to its end.
+    /// The period from the current certificate's issue to its expiry.
     pub fn validity(&self) -> Range<SystemTime> {
         let Certificate { since, until, .. } = self.certificate();
         since + BACKDATING..until
     }
 
     pub(crate) fn certificate(&self) -> Certificate {
-        self.held.0.read().1.clone()
+        self.resolver.0.read().1.clone()
     }
 
     pub(crate) fn root(&self) -> &CertificateDer<'static> {
         &self.root
     }
 
-    /// Connections made from now on show the newer certificate.
+    /// Makes new connections present `newer`'s certificate.
     pub(crate) fn replace_with(&self, newer: &Self) {
-        let newer = newer.held.0.read().clone();
-        *self.held.0.write() = newer;
+        let newer = newer.resolver.0.read().clone();
+        *self.resolver.0.write() = newer;
     }
 
     pub(crate) fn client_config(&self) -> Arc<ClientConfig> {
@@ -137,15 +137,15 @@ impl Identity {
         let builder = ServerConfig::builder_with_provider(provider());
         let builder = builder.with_protocol_versions(&[&TLS13]).expect("ring has TLS 1.3");
         let builder = builder.with_client_cert_verifier(self.verifier.clone());
-        let mut config = builder.with_cert_resolver(self.held.clone());
-        // A resumed session would pass on a certificate that has since expired.
+        let mut config = builder.with_cert_resolver(self.resolver.clone());
+        // A resumed session would let in a certificate that has since expired.
         config.send_tls13_tickets = 0;
         Arc::new(config)
     }
 }
 
-/// A client that trusts one cluster's authority, and no other.
-pub(crate) fn trusting(
+/// A client config that trusts only this cluster's CA.
+pub(crate) fn client_builder(
     root: &CertificateDer,
 ) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>> {
     let builder = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]);
@@ -167,13 +167,13 @@ fn bad(why: impl ToString) -> Error {
     Code::InvalidRequest.because(why.to_string())
 }
 
-impl ResolvesServerCert for Held {
+impl ResolvesServerCert for CertResolver {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         Some(self.0.read().0.clone())
     }
 }
 
-impl ResolvesClientCert for Held {
+impl ResolvesClientCert for CertResolver {
     fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
         Some(self.0.read().0.clone())
     }
@@ -183,7 +183,7 @@ impl ResolvesClientCert for Held {
     }
 }
 
-impl fmt::Debug for Held {
+impl fmt::Debug for CertResolver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.0.read().1.node)
     }

@@ -1,4 +1,4 @@
-//! A way to make gRPC calls to one node.
+//! A gRPC channel to one node.
 
 use std::{
     fmt,
@@ -12,7 +12,7 @@ use tower::{Service, util::BoxCloneSyncService};
 
 const UNSENT: &str = "coppice-unsent";
 
-/// What a generated gRPC client is made from. Clones share a connection.
+/// The transport of a generated gRPC client. Clones share a connection.
 #[derive(Clone)]
 pub struct Link(BoxCloneSyncService<Request<Body>, Response<Body>, Status>);
 
@@ -47,14 +47,14 @@ impl fmt::Debug for Link {
     }
 }
 
-/// A link's error for a call that never left, and so may be made elsewhere.
+/// The error for a call that was never sent, and is therefore safe to retry on another node.
 pub fn unsent(why: impl Into<String>) -> Status {
     let mut status = Status::unavailable(why);
     status.metadata_mut().insert(UNSENT, MetadataValue::from_static("1"));
     status
 }
 
-/// Whether a call failed before it left.
+/// Whether a call failed before it was sent.
 pub fn was_unsent(status: &Status) -> bool {
     status.metadata().contains_key(UNSENT)
 }

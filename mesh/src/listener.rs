@@ -23,17 +23,17 @@ use crate::{
     identity::Certificate,
 };
 
-const HANDSHAKE: Duration = Duration::from_secs(10);
-/// A peer that is frozen or cut off closes nothing, so it is pinged.
-const PING_EVERY: Duration = Duration::from_secs(5);
-const PING_PATIENCE: Duration = Duration::from_secs(20);
-/// How long peers have to take their last answers.
-const FAREWELL: Duration = Duration::from_secs(1);
-/// A caller with no certificate has one small call to make.
-const STRANGERS_STAY: Duration = Duration::from_secs(30);
-const STRANGERS_STREAMS: u32 = 2;
-/// Lets descriptors come free, where the lack of them is why an accept failed.
-const AFTER_FAILURE: Duration = Duration::from_millis(100);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A frozen or partitioned peer never closes its connection, so the server pings it.
+const PING_INTERVAL: Duration = Duration::from_secs(5);
+const PING_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long open calls may take to finish at shutdown.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(1);
+/// A caller without a certificate only needs to make one small call, so its connection is short.
+const ANONYMOUS_TIMEOUT: Duration = Duration::from_secs(30);
+const ANONYMOUS_MAX_STREAMS: u32 = 2;
+/// An accept usually fails for lack of file descriptors, so the listener waits for some to close.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 pub struct Listener {
     socket: Socket,
@@ -57,9 +57,9 @@ impl Listener {
         Self { socket, revoked: identity.revoked.clone() }
     }
 
-    /// Serves until `stop`, and then gives open calls a second to end. Each call carries its
-    /// [`Peer`], and one that is not for the peer's role, or is a revoked node's, never reaches
-    /// `routes`.
+    /// Serves until `stop` is cancelled, then gives open calls a second to finish. Each request
+    /// carries its [`Peer`]. A call from a revoked node, or one that the peer's role may not make,
+    /// is refused before it reaches `routes`.
     pub async fn serve(self, routes: Routes, stop: CancellationToken) {
         let server =
             Server { routes: routes.prepare(), stop: stop.clone(), revoked: self.revoked.clone() };
@@ -70,20 +70,21 @@ impl Listener {
             while connections.try_join_next().is_some() {}
             if let Err(error) = accepted {
                 tracing::warn!("accepting a connection: {error}");
-                sleep(AFTER_FAILURE).await;
+                sleep(ACCEPT_RETRY_DELAY).await;
             }
         }
         drop(self);
-        _ = timeout(FAREWELL, async { while connections.join_next().await.is_some() {} }).await;
+        _ = timeout(SHUTDOWN_GRACE, async { while connections.join_next().await.is_some() {} })
+            .await;
     }
 
     async fn accept(&self, server: Server, connections: &mut JoinSet<()>) -> io::Result<()> {
         match &self.socket {
             Socket::Local(listener) => {
-                connections.spawn(server.converse(listener.accept().await?.0, Peer::Local))
+                connections.spawn(server.serve_http2(listener.accept().await?.0, Peer::Local))
             }
             Socket::Secure(listener, tls) => {
-                connections.spawn(server.greet(listener.accept().await?.0, tls.clone()))
+                connections.spawn(server.serve_tls(listener.accept().await?.0, tls.clone()))
             }
         };
         Ok(())
@@ -98,23 +99,24 @@ struct Server {
 }
 
 impl Server {
-    async fn greet(self, socket: TcpStream, tls: TlsAcceptor) {
+    async fn serve_tls(self, socket: TcpStream, tls: TlsAcceptor) {
         _ = socket.set_nodelay(true);
         let from = socket.peer_addr().ok();
-        let stream = match timeout(HANDSHAKE, tls.accept(socket)).await {
+        let stream = match timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await {
             Ok(Ok(stream)) => stream,
             Ok(Err(error)) => return tracing::debug!(?from, "a handshake failed: {error}"),
             Err(_) => return,
         };
-        let Some(Certificate { node, .. }) = Certificate::shown_by(stream.get_ref().1) else {
-            _ = timeout(STRANGERS_STAY, self.converse(stream, Peer::Stranger)).await;
+        let Some(Certificate { node, .. }) = Certificate::of_peer(stream.get_ref().1) else {
+            _ = timeout(ANONYMOUS_TIMEOUT, self.serve_http2(stream, Peer::Anonymous)).await;
             return;
         };
         let revoked = self.revoked.clone();
-        let served = self.converse(stream, Peer::Node(node.clone()));
+        let served = self.serve_http2(stream, Peer::Node(node.clone()));
         if revoked.check(&node).is_err() {
-            // It stays long enough to hear why it is refused, so that a worker ends its VMs.
-            _ = timeout(STRANGERS_STAY, served).await;
+            // A revoked node stays connected long enough to learn why it is refused, so that a
+            // worker stops its VMs.
+            _ = timeout(ANONYMOUS_TIMEOUT, served).await;
             return;
         }
         // Dropping the connection ends the streams that the node had open.
@@ -124,15 +126,15 @@ impl Server {
         }
     }
 
-    async fn converse(self, stream: impl AsyncRead + AsyncWrite + Unpin + 'static, peer: Peer) {
+    async fn serve_http2(self, stream: impl AsyncRead + AsyncWrite + Unpin + 'static, peer: Peer) {
         let Self { routes, stop, revoked } = self;
-        let streams = (peer == Peer::Stranger).then_some(STRANGERS_STREAMS);
+        let streams = (peer == Peer::Anonymous).then_some(ANONYMOUS_MAX_STREAMS);
         let answer = service_fn(move |mut request: Request<Incoming>| {
-            let standing = match &peer {
+            let unrevoked = match &peer {
                 Peer::Node(node) => revoked.check(node),
-                Peer::Local | Peer::Stranger => Ok(()),
+                Peer::Local | Peer::Anonymous => Ok(()),
             };
-            if let Err(refusal) = standing.and_then(|()| peer.admit(request.uri().path())) {
+            if let Err(refusal) = unrevoked.and_then(|()| peer.admit(request.uri().path())) {
                 return Either::Left(ready(Ok::<_, Infallible>(Status::from(refusal).into_http())));
             }
             // A gRPC handler has no other way to learn its own name.
@@ -144,8 +146,8 @@ impl Server {
         let mut connection = pin!(
             http2::Builder::new(TokioExecutor::new())
                 .timer(TokioTimer::new())
-                .keep_alive_interval(PING_EVERY)
-                .keep_alive_timeout(PING_PATIENCE)
+                .keep_alive_interval(PING_INTERVAL)
+                .keep_alive_timeout(PING_TIMEOUT)
                 .initial_stream_window_size(STREAM_WINDOW)
                 .initial_connection_window_size(CONNECTION_WINDOW)
                 .max_concurrent_streams(streams)

@@ -56,12 +56,13 @@ impl FromStr for Role {
     }
 }
 
-/// What a certificate says.
+/// The identity in a node's certificate.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Node {
     pub role: Role,
     pub name: String,
-    /// When its join token was made. Renewal keeps it, so a revocation outlasts renewals.
+    /// When the node's join token was issued. Renewal keeps this time, so renewing does not escape
+    /// a revocation.
     pub admitted_unix_ms: u64,
 }
 
@@ -85,19 +86,19 @@ pub fn check_name(name: &str) -> Result<()> {
 /// The caller. A [`Listener`](crate::Listener) puts it in each request's extensions.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Peer {
-    /// It came through a Unix socket, and may do anything.
+    /// The caller came through a Unix socket, and may call anything.
     Local,
     Node(Node),
-    /// It showed no certificate.
-    Stranger,
+    /// The caller presented no certificate.
+    Anonymous,
 }
 
 impl Peer {
     pub fn of<T>(request: &tonic::Request<T>) -> &Self {
-        request.extensions().get().unwrap_or(&Self::Stranger)
+        request.extensions().get().unwrap_or(&Self::Anonymous)
     }
 
-    /// Refuses any caller but this node.
+    /// Fails unless the caller is this node, or is local.
     pub fn must_be(&self, role: Role, name: &str) -> Result<()> {
         match self {
             Self::Local => Ok(()),
@@ -106,12 +107,12 @@ impl Peer {
         }
     }
 
-    /// Refuses a call, by its gRPC path, that is not for this caller's role.
+    /// Fails unless the caller's role may call the gRPC method at `path`.
     pub fn admit(&self, path: &str) -> Result<()> {
         let allowed = match self {
             Self::Local => true,
             Self::Node(node) => node.role.may_call(path.split('/').nth(1).unwrap_or_default()),
-            Self::Stranger => path == "/coppice.cluster.v1.Enrolment/Join",
+            Self::Anonymous => path == "/coppice.cluster.v1.Enrolment/Join",
         };
         let refusal = || Code::Forbidden.because(format!("{self} may not call {path:.200}"));
         allowed.then_some(()).ok_or_else(refusal)
@@ -123,7 +124,7 @@ impl fmt::Display for Peer {
         match self {
             Self::Local => f.write_str("a local caller"),
             Self::Node(node) => node.fmt(f),
-            Self::Stranger => f.write_str("a caller with no certificate"),
+            Self::Anonymous => f.write_str("a caller with no certificate"),
         }
     }
 }

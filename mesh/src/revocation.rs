@@ -1,4 +1,4 @@
-//! The nodes that the cluster has shut out.
+//! Revoked nodes.
 //!
 //! A revocation names a node and a time. It covers every join token made for that node until then,
 //! and every certificate that descends from one, however often it has been renewed.
@@ -39,7 +39,7 @@ impl RevocationList {
 
     /// Returns once the node is revoked.
     pub(crate) async fn covers(&self, node: &Node) {
-        // The sender is in `self`.
+        // This cannot fail, because `self` holds the sender.
         _ = self.0.subscribe().wait_for(|all| node.check_unrevoked(all).is_err()).await;
     }
 }

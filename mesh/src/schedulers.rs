@@ -18,12 +18,12 @@ use tower::{Service, ServiceExt};
 use crate::{Callee, Dialer, Link, link::was_unsent};
 
 const LEADER: &str = "coppice-leader";
-/// Long enough for an election or two.
-const PATIENCE: Duration = Duration::from_secs(5);
-const BETWEEN_ROUNDS: Duration = Duration::from_millis(20);
+/// How long a call looks for a leader: long enough for an election or two.
+const LEADER_TIMEOUT: Duration = Duration::from_secs(5);
+const ROUND_DELAY: Duration = Duration::from_millis(20);
 
-/// The answer of a scheduler that does not lead, and has done nothing about the call. It must be
-/// the handler's own error, not an item of a stream.
+/// The error with which a follower redirects a call that it has not acted on. It must be the
+/// handler's own error, not an item in a stream.
 pub fn not_leader(leader_endpoint: Option<&str>) -> Status {
     let mut status = Status::from(Code::NoLeader.because("this scheduler does not lead"));
     let hint = leader_endpoint.and_then(|endpoint| endpoint.parse().ok());
@@ -31,12 +31,12 @@ pub fn not_leader(leader_endpoint: Option<&str>) -> Status {
     status
 }
 
-/// Takes each call to the leader. A call is made again only if it is known to have had no effect.
-/// Requests are buffered for that, so none may be a stream. Clones share connections.
+/// Routes each call to the leader. A call is retried only if it is known to have had no effect.
+/// Requests are buffered for the retry, so they cannot be streams. Clones share connections.
 #[derive(Clone, Debug)]
 pub struct Schedulers {
     dialer: Dialer,
-    /// The first is the one to ask next.
+    /// The schedulers, in the order in which to try them.
     known: Arc<Mutex<Vec<Known>>>,
 }
 
@@ -53,19 +53,19 @@ impl Schedulers {
         Ok(schedulers)
     }
 
-    /// Has this node refuse the nodes that the leader says are revoked.
+    /// Replaces this node's revocation list with the leader's.
     pub fn revoke(&self, all: &Revocations) {
         self.dialer.revoked().replace(all);
     }
 
-    /// Adds the group's present members to those that are known.
+    /// Adds the group's current members to the known schedulers.
     pub fn learn(&self, endpoints: &[String]) {
         for error in endpoints.iter().filter_map(|endpoint| self.add(endpoint).err()) {
             tracing::debug!("ignoring a scheduler: {error}");
         }
     }
 
-    /// For a request that is a stream, just after another call has found the leader.
+    /// A direct link for a streaming request. Use it just after another call has found the leader.
     pub fn likely_leader(&self) -> Link {
         self.next(&[]).expect("at least one scheduler is known").1
     }
@@ -95,9 +95,9 @@ impl Schedulers {
     async fn send(self, request: Request<Body>) -> Result<Response<Body>, Status> {
         let (head, body) = request.into_parts();
         let body = Full::new(body.collect().await?.to_bytes());
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + LEADER_TIMEOUT;
         loop {
-            let (mut asked, mut anyone_lives, mut failure) = (Vec::new(), false, None);
+            let (mut asked, mut any_reachable, mut failure) = (Vec::new(), false, None);
             while let Some((endpoint, link)) = self.next(&asked) {
                 let request = Request::from_parts(head.clone(), Body::new(body.clone()));
                 match link.oneshot(request).await {
@@ -105,7 +105,7 @@ impl Schedulers {
                         let Some(hint) = response.headers().get(LEADER) else {
                             return Ok(response);
                         };
-                        anyone_lives = true;
+                        any_reachable = true;
                         self.avoid(&endpoint);
                         self.prefer(hint.to_str().unwrap_or_default());
                     }
@@ -119,14 +119,14 @@ impl Schedulers {
                 }
                 asked.push(endpoint);
             }
-            if let Some(failure) = failure.filter(|_| !anyone_lives) {
+            if let Some(failure) = failure.filter(|_| !any_reachable) {
                 return Err(failure);
             }
             if Instant::now() >= deadline {
                 let why = "the schedulers have no leader; most of them must be up and in touch";
                 return Err(Code::NoLeader.because(why).into());
             }
-            sleep(BETWEEN_ROUNDS).await;
+            sleep(ROUND_DELAY).await;
         }
     }
 }

@@ -35,7 +35,7 @@ async fn serve(authority: &Authority, role: Role, name: &str) -> (Vec<String>, D
     (vec![address], stop.drop_guard())
 }
 
-/// Reaching the handler is the point, so an empty key's refusal is what success looks like.
+/// Sends a renewal with an empty key. If the handler rejects that key, the call got through.
 async fn call(identity: &Identity, address: &str, callee: Callee<'_>) -> Status {
     let link = Dialer::secure(identity).link(address, callee).unwrap();
     EnrolmentClient::new(link).renew(RenewRequest::default()).await.unwrap_err()
@@ -94,18 +94,19 @@ async fn a_caller_needs_this_clusters_certificate_for_all_but_joining() {
         Dialer::with_tls(Some(Arc::new(tls)), RevocationList::default())
             .link(&schedulers[0], Callee::AnyScheduler)
     };
-    let trusting = || identity::trusting(ours.root()).unwrap();
+    let client_builder = || identity::client_builder(ours.root()).unwrap();
 
-    let mut stranger = EnrolmentClient::new(link(trusting().with_no_client_auth()).unwrap());
+    let mut anonymous = EnrolmentClient::new(link(client_builder().with_no_client_auth()).unwrap());
     let code = |status| Error::from(status).code;
-    assert_eq!(code(stranger.renew(RenewRequest::default()).await.unwrap_err()), Code::Forbidden);
+    assert_eq!(code(anonymous.renew(RenewRequest::default()).await.unwrap_err()), Code::Forbidden);
     assert_eq!(
-        code(stranger.join(JoinRequest::default()).await.unwrap_err()),
+        code(anonymous.join(JoinRequest::default()).await.unwrap_err()),
         Code::InvalidRequest
     );
 
     let theirs = authority(2).identity(Role::Worker, "w").unwrap().client_config();
-    let foreign = trusting().with_client_cert_resolver(theirs.client_auth_cert_resolver.clone());
+    let foreign =
+        client_builder().with_client_cert_resolver(theirs.client_auth_cert_resolver.clone());
     let refusal = EnrolmentClient::new(link(foreign).unwrap()).renew(RenewRequest::default()).await;
     assert_eq!(code(refusal.unwrap_err()), Code::Unavailable);
 }
@@ -126,7 +127,7 @@ fn each_role_reaches_its_own_services_alone() {
         let path = format!("/coppice.{service}/Call");
         let node = |role| Peer::Node(Node { role, name: "n".into(), admitted_unix_ms: 0 });
         assert_eq!(roles.map(|role| node(role).admit(&path).is_ok()), expected, "{service}");
-        Peer::Stranger.admit(&path).unwrap_err();
+        Peer::Anonymous.admit(&path).unwrap_err();
     }
 }
 
@@ -135,10 +136,10 @@ async fn renewal_comes_before_expiry_and_keeps_the_time_of_admission() {
     let (schedulers, _serving) = serve(&authority(1), Role::Scheduler, "s").await;
     let brief = Authority::new(&[1; 32], Duration::from_secs(6)).unwrap();
     let identity = brief.identity(Role::Worker, "w").unwrap();
-    let (first, (keep, mut kept)) = (identity.certificate(), mpsc::unbounded_channel());
+    let (first, (save, mut kept)) = (identity.certificate(), mpsc::unbounded_channel());
     let from = Schedulers::new(&Dialer::secure(&identity), &schedulers).unwrap();
     let pem = tokio::select! {
-        never = identity.renew_from(from, |pem| keep.send(pem.to_owned()).map_err(std::io::Error::other)) => match never {},
+        never = identity.renew_from(from, |pem| save.send(pem.to_owned()).map_err(std::io::Error::other)) => match never {},
         pem = kept.recv() => pem.unwrap(),
     };
     assert!(identity.certificate().until > first.until + HOUR / 2);

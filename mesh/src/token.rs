@@ -1,4 +1,4 @@
-//! What lets one named node into one cluster.
+//! The join token, which admits one named node to one cluster.
 
 use std::{fmt, str::FromStr};
 
@@ -13,7 +13,7 @@ use crate::Node;
 
 const PREFIX: &str = "copjoin1_";
 
-/// A secret. It names its node, so that no worker can take another's place with its own token.
+/// A secret. It names its node, so that a worker cannot use its own token to impersonate another.
 #[derive(Clone)]
 pub struct JoinToken {
     pub(crate) wire: cluster::JoinToken,
@@ -29,7 +29,7 @@ impl JoinToken {
         (!wire.root.is_empty()).then_some(Self { wire, expires_unix_ms, node })
     }
 
-    /// Whom it claims to admit. Only a scheduler can tell whether that is true.
+    /// The node that the token claims to admit. Only a scheduler can verify the claim.
     pub fn node(&self) -> &Node {
         &self.node
     }

@@ -20,12 +20,12 @@ pub struct Call {
     pub sync: Option<bool>,
 }
 
-/// Makes a repeated request join the first.
+/// Lets a retried request share the result of the first attempt.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Idempotency {
     /// The client's key, in visible ASCII.
     pub key: String,
-    /// Tells a repeat from a different request under the same key.
+    /// Distinguishes a retry from a different request with the same key.
     pub digest: String,
 }
 
@@ -57,7 +57,7 @@ impl Call {
         }
     }
 
-    /// Removes what names the request and its trace, which are not a guest's to know.
+    /// Removes the request id and the trace context, which a guest must not see.
     pub fn untrace(headers: &mut HeaderMap) {
         headers.remove(TRACEPARENT);
         headers.remove(REQUEST_ID);

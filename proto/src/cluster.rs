@@ -31,7 +31,7 @@ pub fn template_build(reference: &str) -> Option<&str> {
     Some(reference.split_once('@')?.1)
 }
 
-/// The build file that an entry of a context names, and the folder that it is unpacked in.
+/// The build file that an entry of a context names, and the directory that it is unpacked in.
 pub fn context_file(entry: &str) -> (&str, &str) {
     entry.strip_suffix('/').map_or((entry, ""), |name| (name, name))
 }
@@ -159,7 +159,7 @@ impl From<Error> for Reason {
     }
 }
 
-/// A reason that is no error's code says why a VM died.
+/// A reason whose code is not an error code describes a VM's exit, and becomes `sandbox_failed`.
 impl From<Reason> for Error {
     fn from(reason: Reason) -> Self {
         Self::new(Code::from_name(&reason.code).unwrap_or(Code::SandboxFailed), reason.message)

@@ -62,7 +62,7 @@ codes! {
     NotFound = "not_found", 404, false;
     MethodNotAllowed = "method_not_allowed", 405, false;
     RequestTimeout = "request_timeout", 408, true;
-    /// The thing is in no state to do this.
+    /// The resource's current state does not allow this.
     Conflict = "conflict", 409, false;
     NameTaken = "name_taken", 409, false;
     IdempotencyMismatch = "idempotency_mismatch", 409, false;
@@ -74,13 +74,13 @@ codes! {
     SandboxFailed = "sandbox_failed", 409, false;
     /// A sandbox was used just as its idle timer ran out.
     NotIdle = "not_idle", 409, true;
-    /// The sandbox's memory holds an agent from before this call.
+    /// The sandbox was restored with an agent that predates this call.
     AgentTooOld = "agent_too_old", 409, false;
     TooLarge = "too_large", 413, false;
     RangeNotSatisfiable = "range_not_satisfiable", 416, false;
     /// Too many commands or streams at once.
     LimitExceeded = "limit_exceeded", 429, true;
-    /// The tenant holds all that it may.
+    /// The tenant has reached a quota.
     QuotaExceeded = "quota_exceeded", 429, true;
     /// The tenant sends requests faster than it may.
     RateLimited = "rate_limited", 429, true;
@@ -88,7 +88,7 @@ codes! {
     StartFailed = "start_failed", 500, true;
     BuildFailed = "build_failed", 500, true;
     SnapshotFailed = "snapshot_failed", 500, true;
-    /// The guest's agent is silent or makes no sense.
+    /// The guest's agent does not answer, or sends invalid answers.
     AgentUnresponsive = "agent_unresponsive", 502, true;
     /// Nothing in the sandbox takes connections on the port.
     PortClosed = "port_closed", 502, true;

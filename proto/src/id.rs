@@ -6,7 +6,7 @@ use crate::{Code, Error};
 
 /// Leaves out the letters that read as digits.
 const ALPHABET: &[u8; 32] = b"0123456789abcdefghjkmnpqrstvwxyz";
-/// 90 bits, so that ids can be minted anywhere without a check.
+/// 90 random bits, so that any node can generate ids without checking for collisions.
 const RANDOM_LEN: usize = 18;
 const MAX_LEN: usize = 64;
 
@@ -23,7 +23,8 @@ macro_rules! id {
                 Self(mint($prefix))
             }
 
-            /// Whether [`Self::random`] could have made this text. No name may look so.
+            /// Whether `text` has the form that [`Self::random`] generates. Names may not have that
+            /// form.
             pub fn could_be(text: &str) -> bool {
                 is_minted($prefix, text)
             }
@@ -97,7 +98,7 @@ id!(
 );
 
 impl BuildId {
-    /// The 90 bits of one that was minted, for protocols that want a number.
+    /// The 90 bits of a generated id, for protocols that need a number.
     pub fn number(id: &str) -> Option<u128> {
         let digits = id.strip_prefix("bd").filter(|_| Self::could_be(id))?;
         digits.bytes().try_fold(0, |number, letter| {

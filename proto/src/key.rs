@@ -3,7 +3,7 @@
 use std::fmt;
 
 const PREFIX: &str = "cop_";
-/// E2B's older clients refuse a key with any other.
+/// E2B's older clients refuse a key with any other prefix.
 const E2B_PREFIX: &str = "e2b_";
 const RANDOM_BYTES: usize = 20;
 

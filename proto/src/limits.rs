@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 pub const VCPUS: RangeInclusive<u32> = 1..=32;
 pub const MEMORY_MIB: RangeInclusive<u32> = 128..=262_144;
-/// The least is the size of the `base` template's filesystem.
+/// The minimum is the size of the `base` template's filesystem.
 pub const DISK_MIB: RangeInclusive<u32> = 1024..=1_048_576;
 
 /// Copies made by one branch.
@@ -15,7 +15,7 @@ pub const LABELS: usize = 64;
 /// The names and values of one environment together.
 pub const ENV_BYTES: usize = 64 << 10;
 
-/// Of one sandbox.
+/// Public ports of one sandbox.
 pub const PUBLIC_PORTS: usize = 64;
 
 /// API keys of one tenant.

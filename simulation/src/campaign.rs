@@ -14,16 +14,16 @@ use clap::ValueEnum;
 use parking_lot::Mutex;
 
 use crate::{
-    history::{BROKEN, Mark, REACHED},
-    plant::Plant,
+    history::{BROKEN, CoveragePoint, REACHED},
+    plant::PlantedBug,
 };
 
-/// A campaign this long must reach every [`Mark`].
-const THOROUGH: u64 = 100;
-const LINES_OF_A_FAILURE: usize = 60;
+/// A campaign this long must reach every [`CoveragePoint`].
+const FULL_COVERAGE_SEEDS: u64 = 100;
+const FAILURE_TAIL_LINES: usize = 60;
 
 pub struct Campaign {
-    pub plant: Option<Plant>,
+    pub plant: Option<PlantedBug>,
     pub keep_going: bool,
 }
 
@@ -33,10 +33,10 @@ struct Run {
     status: ExitStatus,
 }
 
-struct Tally {
+struct Summary {
     left: Range<u64>,
     /// How many runs reached each.
-    marks: Vec<(Mark, u64)>,
+    coverage: Vec<(CoveragePoint, u64)>,
     failures: Vec<Run>,
 }
 
@@ -50,19 +50,19 @@ impl Campaign {
 
     pub fn run(&self, seeds: Range<u64>) -> Result<()> {
         let (start, count) = (Instant::now(), seeds.end - seeds.start);
-        let marks = Mark::value_variants().iter().map(|&mark| (mark, 0)).collect();
-        let tally = Mutex::new(Tally { left: seeds, marks, failures: Vec::new() });
+        let coverage = CoveragePoint::value_variants().iter().map(|&point| (point, 0)).collect();
+        let summary = Mutex::new(Summary { left: seeds, coverage, failures: Vec::new() });
         thread::scope(|scope| {
             let cores = thread::available_parallelism().map_or(1, NonZero::get);
-            let threads: Vec<_> = (0..cores).map(|_| scope.spawn(|| self.work(&tally))).collect();
+            let threads: Vec<_> = (0..cores).map(|_| scope.spawn(|| self.work(&summary))).collect();
             threads.into_iter().try_for_each(|it| it.join().expect("running a seed cannot panic"))
         })?;
 
-        let Tally { marks, mut failures, .. } = tally.into_inner();
+        let Summary { coverage, mut failures, .. } = summary.into_inner();
         failures.sort_by_key(|run| run.seed);
         if let Some(first) = failures.first() {
             let lines: Vec<_> = first.history.lines().collect();
-            println!("{}\n", lines[lines.len().saturating_sub(LINES_OF_A_FAILURE)..].join("\n"));
+            println!("{}\n", lines[lines.len().saturating_sub(FAILURE_TAIL_LINES)..].join("\n"));
             failures.iter().for_each(|run| println!("seed {}: {}", run.seed, run.verdict()));
             let repeat = self.arguments(first.seed).join(" ");
             bail!(
@@ -70,35 +70,38 @@ impl Campaign {
                 first.seed
             );
         }
-        marks.iter().for_each(|(mark, runs)| println!("{runs:6} reached {mark:?}"));
+        coverage.iter().for_each(|(point, runs)| println!("{runs:6} reached {point:?}"));
         println!("{count} seeds kept every promise, in {:.0?}", start.elapsed());
-        let missed = Vec::from_iter(marks.iter().filter(|it| it.1 == 0).map(|it| it.0));
-        ensure!(count < THOROUGH || missed.is_empty(), "but none of them reached {missed:?}");
+        let missed = Vec::from_iter(coverage.iter().filter(|it| it.1 == 0).map(|it| it.0));
+        ensure!(
+            count < FULL_COVERAGE_SEEDS || missed.is_empty(),
+            "but none of them reached {missed:?}"
+        );
         Ok(())
     }
 
-    fn work(&self, tally: &Mutex<Tally>) -> Result<()> {
+    fn work(&self, summary: &Mutex<Summary>) -> Result<()> {
         let next = || {
-            let mut tally = tally.lock();
-            let goes_on = self.keep_going || tally.failures.is_empty();
-            tally.left.next().filter(|_| goes_on)
+            let mut summary = summary.lock();
+            let goes_on = self.keep_going || summary.failures.is_empty();
+            summary.left.next().filter(|_| goes_on)
         };
         while let Some(seed) = next() {
             let run = self.run_one(seed)?;
-            let mut tally = tally.lock();
-            for (mark, runs) in &mut tally.marks {
-                *runs += u64::from(run.history.contains(&format!("\n{REACHED}{mark:?}\n")));
+            let mut summary = summary.lock();
+            for (point, runs) in &mut summary.coverage {
+                *runs += u64::from(run.history.contains(&format!("\n{REACHED}{point:?}\n")));
             }
-            tally.failures.extend(Some(run).filter(|run| !run.status.success()));
+            summary.failures.extend(Some(run).filter(|run| !run.status.success()));
         }
         Ok(())
     }
 
     fn run_one(&self, seed: u64) -> Result<Run> {
-        // A sync costs nothing there.
-        let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir())?;
+        // Prefer tmpfs, where a sync costs nothing.
+        let dir = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir())?;
         let mut command = Command::new(env::current_exe()?);
-        command.args(self.arguments(seed)).arg("--inside").arg(folder.path());
+        command.args(self.arguments(seed)).arg("--inside").arg(dir.path());
         let output = command.output().with_context(|| format!("starting seed {seed}"))?;
         let history = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into();
         Ok(Run { seed, history, status: output.status })

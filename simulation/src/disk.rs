@@ -14,8 +14,8 @@ use futures::FutureExt;
 use parking_lot::Mutex;
 
 use crate::{
-    dice::{chance, dawdle},
-    plant::Plant,
+    plant::PlantedBug,
+    random::{chance, sleep_random},
 };
 
 #[derive(Clone, Debug, Default)]
@@ -68,7 +68,7 @@ impl Disk {
     async fn flush(self, covered: usize) {
         let device = self.0.lock().device.clone();
         let _turn = device.lock().await;
-        dawdle(if chance(3) { 20..=150 } else { 1..=5 }).await;
+        sleep_random(if chance(3) { 20..=150 } else { 1..=5 }).await;
         let mut state = self.0.lock();
         let synced = state.unsynced.len().saturating_sub(state.written - covered);
         state.unsynced.drain(..synced);
@@ -99,9 +99,9 @@ impl coppice_scheduler::Disk for Disk {
 
     fn sync(&self, done: Synced) {
         let (disk, covered) = (self.clone(), self.0.lock().written);
-        if Plant::EarlyAcknowledgement.is_planted() {
+        if PlantedBug::EarlyAcknowledgement.is_planted() {
             done(Ok(()));
-            tokio::spawn(dawdle(1000..=1000).then(move |()| disk.flush(covered)));
+            tokio::spawn(sleep_random(1000..=1000).then(move |()| disk.flush(covered)));
         } else {
             tokio::spawn(disk.flush(covered).map(|()| done(Ok(()))));
         }

@@ -17,12 +17,12 @@ use crate::system::true_time;
 pub const REACHED: &str = "reached ";
 pub const BROKEN: &str = "BROKEN ";
 
-static SPEAKER: Mutex<String> = Mutex::new(String::new());
-static MARKS: Mutex<Vec<Mark>> = Mutex::new(Vec::new());
+static CURRENT_NODE: Mutex<String> = Mutex::new(String::new());
+static COVERAGE: Mutex<Vec<CoveragePoint>> = Mutex::new(Vec::new());
 
-/// The faults and paths that a campaign must reach for its silence to mean anything.
+/// The faults and code paths that a campaign must reach for a pass to mean anything.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Mark {
+pub enum CoveragePoint {
     CallLost,
     AnswerLost,
     CallRepeated,
@@ -62,7 +62,7 @@ pub enum Mark {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Promise {
+pub enum Invariant {
     Durable,
     OneCopy,
     NoLeaks,
@@ -72,7 +72,7 @@ pub enum Promise {
     NoPanic,
 }
 
-impl Display for Promise {
+impl Display for Invariant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Durable => "what is acknowledged is durable",
@@ -92,9 +92,9 @@ pub(crate) use note;
 
 /// Ends the run unless the condition holds.
 macro_rules! require {
-    ($holds:expr, $promise:ident, $($text:tt)*) => {
+    ($holds:expr, $invariant:ident, $($text:tt)*) => {
         if !$holds {
-            $crate::history::broken($crate::history::Promise::$promise, format_args!($($text)*))
+            $crate::history::violated($crate::history::Invariant::$invariant, format_args!($($text)*))
         }
     };
 }
@@ -104,34 +104,34 @@ pub(crate) use require;
 pub fn begin() {
     let logs = Logs.with_filter(Targets::new().with_target("coppice", Level::DEBUG));
     tracing_subscriber::registry().with(logs).init();
-    panic::set_hook(Box::new(|panic| broken(Promise::NoPanic, panic)));
+    panic::set_hook(Box::new(|panic| violated(Invariant::NoPanic, panic)));
 }
 
-/// Names the node that runs next.
-pub fn give_floor(name: &str) {
-    name.clone_into(&mut SPEAKER.lock());
+/// Sets the node to which the following lines are attributed.
+pub fn set_current_node(name: &str) {
+    name.clone_into(&mut CURRENT_NODE.lock());
 }
 
 pub fn write_line(text: impl Display) {
-    let line = format!("{:7.2} {:<7} {text}", true_time().as_secs_f64(), SPEAKER.lock());
+    let line = format!("{:7.2} {:<7} {text}", true_time().as_secs_f64(), CURRENT_NODE.lock());
     _ = writeln!(std::io::stdout(), "{line}");
 }
 
-pub fn reach(mark: Mark) {
-    let mut marks = MARKS.lock();
-    if !marks.contains(&mark) {
-        marks.push(mark);
+pub fn cover(point: CoveragePoint) {
+    let mut coverage = COVERAGE.lock();
+    if !coverage.contains(&point) {
+        coverage.push(point);
     }
 }
 
-pub fn broken(promise: Promise, how: impl Display) -> ! {
+pub fn violated(invariant: Invariant, how: impl Display) -> ! {
     note!("the run ends");
-    println!("{BROKEN}\"{promise}\": {how}");
+    println!("{BROKEN}\"{invariant}\": {how}");
     process::exit(1)
 }
 
 pub fn end() -> ! {
-    MARKS.lock().iter().for_each(|mark| println!("{REACHED}{mark:?}"));
+    COVERAGE.lock().iter().for_each(|point| println!("{REACHED}{point:?}"));
     process::exit(0)
 }
 

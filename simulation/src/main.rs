@@ -10,7 +10,6 @@
 //! `docs/simulation.md` says what is real, what is checked and how to read a failure.
 
 mod campaign;
-mod dice;
 mod disk;
 mod history;
 mod host;
@@ -18,6 +17,7 @@ mod nemesis;
 mod network;
 mod plant;
 mod process;
+mod random;
 mod roles;
 mod system;
 mod users;
@@ -28,10 +28,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Parser;
 
-use self::{campaign::Campaign, plant::Plant};
+use self::{campaign::Campaign, plant::PlantedBug};
 
 /// A run takes seconds. One that takes this long, in real time, spins or has deadlocked.
-const HANG_S: u32 = 600;
+const HANG_TIMEOUT_S: u32 = 600;
 
 /// Runs Coppice's scheduler and reconciler under seeded faults, and checks its promises.
 #[derive(Parser)]
@@ -51,8 +51,8 @@ struct Args {
     keep_going: bool,
     /// Plant a fault, to see that it is caught
     #[arg(long, value_name = "FAULT")]
-    plant: Option<Plant>,
-    /// Be the process of one run, with its files in this folder
+    plant: Option<PlantedBug>,
+    /// Be the process of one run, with its files in this directory
     #[arg(long, hide = true, requires = "seed")]
     inside: Option<PathBuf>,
 }
@@ -63,12 +63,12 @@ fn main() -> Result<()> {
     match (seed, inside) {
         (None, _) => campaign.run(from..from.saturating_add(seeds)),
         (Some(seed), None) => campaign.replay(seed),
-        (Some(seed), Some(folder)) => {
-            nix::unistd::alarm::set(HANG_S);
-            std::env::set_current_dir(folder)?;
-            system::take_over(seed);
+        (Some(seed), Some(dir)) => {
+            nix::unistd::alarm::set(HANG_TIMEOUT_S);
+            std::env::set_current_dir(dir)?;
+            system::install(seed);
             history::begin();
-            plant.into_iter().for_each(Plant::sow);
+            plant.into_iter().for_each(PlantedBug::enable);
             world::run();
             history::end()
         }

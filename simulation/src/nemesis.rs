@@ -5,9 +5,9 @@ use std::time::Duration;
 use coppice_mesh::Role::{self, Gateway, Scheduler, Worker};
 
 use crate::{
-    dice::{chance, millis, one_of, weighted},
-    history::{Mark, note, reach},
-    network::Weather,
+    history::{CoveragePoint, cover, note},
+    network::CallFaults,
+    random::{chance, millis, one_of, weighted},
     system::true_time,
     world::World,
 };
@@ -15,11 +15,11 @@ use crate::{
 const ANY: &[Role] = &[Scheduler, Worker, Gateway];
 const SERVERS: &[Role] = &[Scheduler, Worker];
 
-const JOLT_S: i64 = 600;
-const OPERATORS_DELAY: Duration = Duration::from_secs(8);
+const MAX_CLOCK_JUMP_S: i64 = 600;
+const OPERATOR_DELAY: Duration = Duration::from_secs(8);
 
 type Fault = fn(&mut Nemesis, &mut World);
-type Remedy = Box<dyn FnOnce(&mut World)>;
+type Repair = Box<dyn FnOnce(&mut World)>;
 
 const FAULTS: &[(u32, Fault)] = &[
     (4, Nemesis::kill),
@@ -31,20 +31,20 @@ const FAULTS: &[(u32, Fault)] = &[
     (2, Nemesis::freeze),
     (4, Nemesis::isolate),
     (2, Nemesis::cut_one_path),
-    (3, Nemesis::spoil_weather),
-    (1, Nemesis::jolt_clock),
+    (3, Nemesis::inject_call_faults),
+    (1, Nemesis::jump_clock),
     (1, Nemesis::crash_vm),
-    (1, Nemesis::spoil_store),
+    (1, Nemesis::inject_store_faults),
     (2, Nemesis::lose_worker),
     (1, Nemesis::lose_scheduler),
 ];
 
 pub struct Nemesis {
-    /// Each run has only some kinds, since too many at once let nothing get far.
+    /// Each run uses only some kinds of fault, since with too many the cluster makes no progress.
     faults: Vec<(u32, Fault)>,
     longest_pause_ms: u64,
     next: Duration,
-    remedies: Vec<(Duration, Remedy)>,
+    repairs: Vec<(Duration, Repair)>,
 }
 
 impl Nemesis {
@@ -55,66 +55,72 @@ impl Nemesis {
             faults: faults.map(|(_, &fault)| fault).collect(),
             longest_pause_ms: rand::random_range(2000..=6000),
             next: millis(0..=4000),
-            remedies: Vec::new(),
+            repairs: Vec::new(),
         }
     }
 
     pub fn act(&mut self, world: &mut World) {
         let now = true_time();
-        self.remedies.extract_if(.., |(due, _)| *due <= now).for_each(|(_, remedy)| remedy(world));
+        self.repairs.extract_if(.., |(due, _)| *due <= now).for_each(|(_, repair)| repair(world));
         if self.next <= now {
             self.next = now + millis(100..=self.longest_pause_ms);
             weighted(&self.faults)(self, world);
         }
     }
 
-    pub fn relent(&mut self, world: &mut World) {
-        self.remedies.drain(..).for_each(|(_, remedy)| remedy(world));
-        // What a leader dated while its clock was ahead is not due until the others get there.
-        world.names(SERVERS).iter().for_each(|name| world.set_clock(name, JOLT_S));
+    pub fn heal_all(&mut self, world: &mut World) {
+        self.repairs.drain(..).for_each(|(_, repair)| repair(world));
+        // A deadline set while a leader's clock was ahead is not due until the clocks get there, so
+        // move them all ahead.
+        world.names(SERVERS).iter().for_each(|name| world.set_clock(name, MAX_CLOCK_JUMP_S));
         note!("the faults have ended");
     }
 
-    /// Says what has begun, and has `remedy` end it: soon, or after every timeout has run out.
-    fn inflict(&mut self, what: String, remedy: impl FnOnce(&mut World) + 'static) {
+    /// Logs a fault, and schedules `repair` to end it: either soon, or after every timeout has
+    /// expired.
+    fn inject(&mut self, what: String, repair: impl FnOnce(&mut World) + 'static) {
         let time = if chance(50) { millis(20..=2000) } else { millis(2000..=12_000) };
         note!("{what}, for {time:.1?}");
-        let remedy = move |world: &mut World| {
+        let repair = move |world: &mut World| {
             note!("no longer: {what}");
-            remedy(world);
+            repair(world);
         };
-        self.remedies.push((true_time() + time, Box::new(remedy)));
+        self.repairs.push((true_time() + time, Box::new(repair)));
     }
 
     fn kill(&mut self, world: &mut World) {
         let name = victim(world, SERVERS);
-        reach(if is_worker(world, &name) { Mark::WorkerKilled } else { Mark::SchedulerKilled });
+        cover(if is_worker(world, &name) {
+            CoveragePoint::WorkerKilled
+        } else {
+            CoveragePoint::SchedulerKilled
+        });
         world.kill(&name);
-        self.inflict(format!("{name} is killed"), move |world| world.start(&name));
+        self.inject(format!("{name} is killed"), move |world| world.start(&name));
     }
 
     fn cut_power(&mut self, world: &mut World) {
         let name = victim(world, SERVERS);
         if is_worker(world, &name) {
-            reach(Mark::HostRebooted);
+            cover(CoveragePoint::HostRebooted);
         }
         world.lose_power(&name);
-        self.inflict(format!("{name} has no power"), move |world| world.start(&name));
+        self.inject(format!("{name} has no power"), move |world| world.start(&name));
     }
 
     fn black_out(&mut self, world: &mut World) {
-        reach(Mark::Blackout);
+        cover(CoveragePoint::Blackout);
         let names = world.names(if chance(50) { SERVERS } else { &[Scheduler] });
         names.iter().for_each(|name| world.lose_power(name));
         let what = format!("{} have no power", names.join(", "));
-        self.inflict(what, move |world| names.iter().for_each(|name| world.start(name)));
+        self.inject(what, move |world| names.iter().for_each(|name| world.start(name)));
     }
 
     fn stop_scheduler(&mut self, world: &mut World) {
-        reach(Mark::SchedulerStopped);
+        cover(CoveragePoint::SchedulerStopped);
         let name = victim(world, &[Scheduler]);
         world.stop(&name);
-        self.inflict(format!("{name} is shut down"), move |world| {
+        self.inject(format!("{name} is shut down"), move |world| {
             world.kill(&name);
             world.start(&name);
         });
@@ -124,7 +130,7 @@ impl Nemesis {
     fn shut_down_host(&mut self, world: &mut World) {
         let name = victim(world, &[Worker]);
         world.stop(&name);
-        self.inflict(format!("{name}'s host shuts down"), move |world| {
+        self.inject(format!("{name}'s host shuts down"), move |world| {
             world.lose_power(&name);
             world.start(&name);
         });
@@ -132,16 +138,16 @@ impl Nemesis {
 
     fn exhaust_memory(&mut self, world: &mut World) {
         let name = victim(world, &[Worker]);
-        world.site.hall.set_short_of_memory(&name, true);
+        world.env.hosts.set_short_of_memory(&name, true);
         let what = format!("{name} is short of memory");
-        self.inflict(what, move |world| world.site.hall.set_short_of_memory(&name, false));
+        self.inject(what, move |world| world.env.hosts.set_short_of_memory(&name, false));
     }
 
     fn freeze(&mut self, world: &mut World) {
-        reach(Mark::Freeze);
+        cover(CoveragePoint::Freeze);
         let name = victim(world, SERVERS);
         world.set_frozen(&name, true);
-        self.inflict(format!("{name} is frozen"), move |world| world.set_frozen(&name, false));
+        self.inject(format!("{name} is frozen"), move |world| world.set_frozen(&name, false));
     }
 
     fn isolate(&mut self, world: &mut World) {
@@ -164,53 +170,54 @@ impl Nemesis {
             (1, (true, false, "cannot send to")),
             (1, (false, true, "cannot hear from")),
         ]);
-        reach(if out == back { Mark::Partition } else { Mark::OneWayPartition });
+        cover(if out == back { CoveragePoint::Partition } else { CoveragePoint::OneWayPartition });
         let mut paths = Vec::new();
         for other in &others {
             paths.extend(out.then(|| (name.clone(), other.clone())));
             paths.extend(back.then(|| (other.clone(), name.clone())));
         }
-        paths.iter().for_each(|(from, to)| world.site.network.cut(from, to));
-        self.inflict(format!("{name} {what} {others:?}"), move |world| {
-            paths.iter().for_each(|(from, to)| world.site.network.mend(from, to));
+        paths.iter().for_each(|(from, to)| world.env.network.cut(from, to));
+        self.inject(format!("{name} {what} {others:?}"), move |world| {
+            paths.iter().for_each(|(from, to)| world.env.network.heal(from, to));
         });
     }
 
-    fn spoil_weather(&mut self, world: &mut World) {
+    fn inject_call_faults(&mut self, world: &mut World) {
         let [lost, answers_lost, repeated, delayed] =
             [(); 4].map(|()| if chance(60) { rand::random_range(1..=30) } else { 0 });
-        let weather = Weather { lost, answers_lost, repeated, delayed: delayed / 2 };
-        world.site.network.set_weather(weather);
-        let clear = |world: &mut World| world.site.network.set_weather(Weather::default());
-        self.inflict(format!("calls suffer {weather:?}"), clear);
+        let call_faults = CallFaults { lost, answers_lost, repeated, delayed: delayed / 2 };
+        world.env.network.set_call_faults(call_faults);
+        let clear = |world: &mut World| world.env.network.set_call_faults(CallFaults::default());
+        self.inject(format!("calls suffer {call_faults:?}"), clear);
     }
 
-    fn jolt_clock(&mut self, world: &mut World) {
-        reach(Mark::ClockJump);
-        let (name, ahead_s) = (victim(world, SERVERS), rand::random_range(-JOLT_S..=JOLT_S));
+    fn jump_clock(&mut self, world: &mut World) {
+        cover(CoveragePoint::ClockJump);
+        let (name, ahead_s) =
+            (victim(world, SERVERS), rand::random_range(-MAX_CLOCK_JUMP_S..=MAX_CLOCK_JUMP_S));
         world.set_clock(&name, ahead_s);
         let what = format!("{name}'s wall clock is {ahead_s} s ahead");
-        self.inflict(what, move |world| world.set_clock(&name, 0));
+        self.inject(what, move |world| world.set_clock(&name, 0));
     }
 
     fn crash_vm(&mut self, world: &mut World) {
-        world.site.hall.crash_a_vm(&victim(world, &[Worker]));
+        world.env.hosts.crash_a_vm(&victim(world, &[Worker]));
     }
 
-    fn spoil_store(&mut self, world: &mut World) {
+    fn inject_store_faults(&mut self, world: &mut World) {
         let name = victim(world, &[Worker]);
-        world.site.hall.set_failure_rate(&name, 60);
+        world.env.hosts.set_failure_rate(&name, 60);
         let what = format!("starts and uploads fail on {name}");
-        self.inflict(what, move |world| world.site.hall.set_failure_rate(&name, 0));
+        self.inject(what, move |world| world.env.hosts.set_failure_rate(&name, 0));
     }
 
     /// The operator will declare it lost. Half the time that is a mistake, and it comes back.
     fn lose_worker(&mut self, world: &mut World) {
-        if !world.site.hall.condemned().is_empty() {
+        if !world.env.hosts.abandoned().is_empty() {
             return;
         }
         let name = victim(world, &[Worker]);
-        world.site.hall.condemn(&name);
+        world.env.hosts.abandon(&name);
         world.add("w4", Worker);
         note!("w4 joins, and {name} is given up");
         if chance(50) {
@@ -219,15 +226,15 @@ impl Nemesis {
         } else {
             self.cut(world, name, world.names(&[Scheduler]));
             // For long enough that the operator acts.
-            self.remedies.last_mut().into_iter().for_each(|(due, _)| *due += OPERATORS_DELAY);
+            self.repairs.last_mut().into_iter().for_each(|(due, _)| *due += OPERATOR_DELAY);
         }
     }
 
     /// Only once the group has been founded, for which it needs every founder.
     fn lose_scheduler(&mut self, world: &mut World) {
-        let (name, site) = (victim(world, &[Scheduler]), &world.site);
-        if site.network.leader().is_some()
-            && site.replacement.set((name.clone(), "s4".into())).is_ok()
+        let (name, env) = (victim(world, &[Scheduler]), &world.env);
+        if env.network.leader().is_some()
+            && env.replacement.set((name.clone(), "s4".into())).is_ok()
         {
             note!("{name} is destroyed, and s4 waits to take its place");
             world.remove(&name);
@@ -236,10 +243,10 @@ impl Nemesis {
     }
 }
 
-/// The leader is likelier than any other.
+/// Picks a node to fail. The leader is more likely than any other.
 fn victim(world: &World, roles: &[Role]) -> String {
     let names = world.names(roles);
-    let leader = world.site.network.leader().filter(|it| names.contains(it) && chance(20));
+    let leader = world.env.network.leader().filter(|it| names.contains(it) && chance(20));
     leader.or_else(|| one_of(names)).expect("every role has a machine")
 }
 

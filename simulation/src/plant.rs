@@ -1,14 +1,14 @@
-//! Faults to plant, which show that the checks can fail. Each lives in the simulated machines or
-//! network, so the `coppice` binary holds none.
+//! Bugs that can be planted to show that the checks catch them. They live in the simulated machines
+//! and network, so the `coppice` binary has none.
 
 use std::sync::OnceLock;
 
 use clap::ValueEnum;
 
-static PLANTED: OnceLock<Plant> = OnceLock::new();
+static PLANTED: OnceLock<PlantedBug> = OnceLock::new();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Plant {
+pub enum PlantedBug {
     /// Workers let a call in whatever its epoch
     SkippedEpochCheck,
     /// The fence kills nothing when its lease ends
@@ -17,12 +17,12 @@ pub enum Plant {
     EarlyAcknowledgement,
     /// Schedulers never see idempotency keys
     IgnoredKey,
-    /// A worker keeps the folder of a VM that had died
+    /// A worker keeps the directory of a VM that had died
     KeptFolder,
 }
 
-impl Plant {
-    pub fn sow(self) {
+impl PlantedBug {
+    pub fn enable(self) {
         PLANTED.get_or_init(|| self);
     }
 

@@ -11,15 +11,15 @@ use tokio::{
 
 pub struct Process {
     runtime: Runtime,
-    lane: Arc<Lane>,
+    gate: Arc<BlockingGate>,
     /// The runtime's time after its last turn, and its machine's uptime then.
     reached: (Instant, Duration),
 }
 
 impl Process {
     pub fn new(uptime: Duration) -> Self {
-        let lane = Arc::new(Lane::default());
-        let [spawned, started, stopped, idle] = [(); 4].map(|()| lane.clone());
+        let gate = Arc::new(BlockingGate::default());
+        let [spawned, started, stopped, idle] = [(); 4].map(|()| gate.clone());
         let runtime = Builder::new_current_thread()
             .enable_time()
             .start_paused(true)
@@ -36,7 +36,7 @@ impl Process {
             .build()
             .expect("a runtime with no I/O needs nothing of the system");
         let reached = (runtime.block_on(async { Instant::now() }), uptime);
-        Self { runtime, lane, reached }
+        Self { runtime, gate, reached }
     }
 
     pub fn handle(&self) -> &Handle {
@@ -54,7 +54,7 @@ impl Process {
             }
             sleep_until(deadline).await;
         });
-        self.lane.drain();
+        self.gate.drain();
         self.reached = (deadline, uptime);
     }
 }
@@ -62,14 +62,14 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         // Destructors may spawn blocking work, and the runtime waits for its thread.
-        *self.lane.turn.lock() = Turn::Closing;
+        *self.gate.turn.lock() = Turn::Closing;
     }
 }
 
 /// Lets `spawn_blocking`'s thread work only while the runtime's stands still, so that the two
 /// cannot race.
 #[derive(Default)]
-struct Lane {
+struct BlockingGate {
     turn: Mutex<Turn>,
     changed: Condvar,
 }
@@ -83,7 +83,7 @@ enum Turn {
     Closing,
 }
 
-impl Lane {
+impl BlockingGate {
     fn set(&self, next: Turn) {
         let mut turn = self.turn.lock();
         if *turn != Turn::Closing {

@@ -23,10 +23,10 @@ use tower::{ServiceExt, service_fn};
 
 use crate::{
     disk::Disk,
-    history::{Mark, Promise, broken, note, reach, require},
-    host::{Driver, Hall},
+    history::{CoveragePoint, Invariant, cover, note, require, violated},
+    host::{Driver, Hosts},
     network::{Network, endpoint},
-    plant::Plant,
+    plant::PlantedBug,
     system::FIRST_DATE,
     users::{self, Api},
 };
@@ -34,32 +34,32 @@ use crate::{
 pub const FOUNDERS: [&str; 3] = ["s1", "s2", "s3"];
 
 /// What the processes of a run have in common.
-pub struct Site {
+pub struct Environment {
     pub network: Arc<Network>,
-    pub hall: Arc<Hall>,
+    pub hosts: Arc<Hosts>,
     pub faults_ended: CancellationToken,
-    /// A scheduler that is gone for good, and the one that is to take its place.
+    /// A scheduler that is gone permanently, and the one that is to take its place.
     pub replacement: OnceLock<(String, String)>,
     bucket: Arc<InMemory>,
     cluster_key: ClusterKey,
     /// How many sandboxes a worker can hold.
-    room: u64,
+    capacity: u64,
 }
 
-impl Site {
+impl Environment {
     pub fn new() -> Self {
         Self {
             network: Arc::default(),
-            hall: Arc::default(),
+            hosts: Arc::default(),
             faults_ended: CancellationToken::new(),
             replacement: OnceLock::new(),
             bucket: Arc::default(),
             cluster_key: ClusterKey::generate(),
-            room: rand::random_range(5..=10),
+            capacity: rand::random_range(5..=10),
         }
     }
 
-    /// It has no cache, so that what is missing from the bucket is missed.
+    /// The store has no cache, so that reading a deleted object fails.
     pub fn store(&self) -> Store {
         let config = StoreConfig { memory_cache_bytes: 0, ..StoreConfig::new("memory:") };
         Store::with_object_store(self.bucket.clone(), config)
@@ -80,11 +80,11 @@ fn serving(routes: Routes) -> Link {
 }
 
 /// Every period is short, so that a run of a minute goes through each many times.
-pub async fn scheduler(site: Arc<Site>, name: String, disk: Disk, stop: CancellationToken) {
+pub async fn scheduler(env: Arc<Environment>, name: String, disk: Disk, stop: CancellationToken) {
     let config = Config {
         name: name.clone(),
         founders: FOUNDERS.map(|name| (name.into(), endpoint(name))).into(),
-        dialer: site.dialer(Role::Scheduler, &name),
+        dialer: env.dialer(Role::Scheduler, &name),
         disk: Some(Arc::new(disk)),
         heartbeat: Duration::from_millis(250),
         election_timeout: Duration::from_millis(1250),
@@ -94,18 +94,18 @@ pub async fn scheduler(site: Arc<Site>, name: String, disk: Disk, stop: Cancella
         entries_between_dumps: 30,
         collect_every: Duration::from_secs(7),
         collect_grace: Duration::from_secs(2),
-        ..Config::new(&name, site.store(), site.cluster_key.clone())
+        ..Config::new(&name, env.store(), env.cluster_key.clone())
     };
     let scheduler = Scheduler::start(config).await;
-    let scheduler = scheduler.unwrap_or_else(|error| broken(Promise::Recovers, error));
-    site.network.listen(&name, serving(scheduler.routes()));
+    let scheduler = scheduler.unwrap_or_else(|error| violated(Invariant::Recovers, error));
+    env.network.listen(&name, serving(scheduler.routes()));
     if let Some(error) = stop.run_until_cancelled(scheduler.failed()).await {
-        broken(Promise::Recovers, format!("{name} has failed: {error}"));
+        violated(Invariant::Recovers, format!("{name} has failed: {error}"));
     }
     scheduler.shutdown().await;
 }
 
-pub async fn worker(site: Arc<Site>, name: String, stop: CancellationToken) {
+pub async fn worker(env: Arc<Environment>, name: String, stop: CancellationToken) {
     let class = Class { vmm: "simulated".into(), ..Class::default() };
     let Size { memory_mib, disk_mib, .. } = Size::DEFAULT;
     let hello = Hello {
@@ -114,22 +114,22 @@ pub async fn worker(site: Arc<Site>, name: String, stop: CancellationToken) {
         endpoint: endpoint(&name),
         class: Some(class.clone()),
         largest: Some(Size::DEFAULT),
-        memory_mib: site.room * u64::from(memory_mib),
-        disk_mib: 2 * site.room * u64::from(disk_mib),
+        memory_mib: env.capacity * u64::from(memory_mib),
+        disk_mib: 2 * env.capacity * u64::from(disk_mib),
         ..Hello::default()
     };
-    let shelf = Shelf { store: site.store(), class };
+    let shelf = Shelf { store: env.store(), class };
     let builder = serving(Routes::new(BuilderServer::new(Builds(shelf.clone()))));
-    let driver = Arc::new(Driver::new(site.hall.clone(), &name, shelf));
+    let driver = Arc::new(Driver::new(env.hosts.clone(), &name, shelf));
     let reconciler = Arc::new(Reconciler::new(Setup {
-        schedulers: schedulers(&site.dialer(Role::Worker, &name)),
+        schedulers: schedulers(&env.dialer(Role::Worker, &name)),
         hello,
         machine: driver.clone(),
         fence: driver.clone(),
         seed: rand::random(),
     }));
     let front = (reconciler.clone(), driver, builder);
-    site.network.listen(&name, Link::new(service_fn(move |it| answer(front.clone(), it))));
+    env.network.listen(&name, Link::new(service_fn(move |it| answer(front.clone(), it))));
 
     let shut_down = async {
         stop.cancelled().await;
@@ -143,16 +143,16 @@ pub async fn worker(site: Arc<Site>, name: String, stop: CancellationToken) {
         outcome = shut_down => {
             note!("has shut down: {outcome:?}");
             if outcome.is_ok() {
-                require!(!site.hall.has_a_vm(&name), Durable, "{name} shut down with a VM unsaved");
-                reach(Mark::HostShutDown);
+                require!(!env.hosts.has_a_vm(&name), Durable, "{name} shut down with a VM unsaved");
+                cover(CoveragePoint::HostShutDown);
             }
             return reconciler.leave().await;
         }
     };
     note!("stops: {error:#}");
-    let is_due = error.is::<Revoked>() && site.hall.condemned().contains(&name);
+    let is_due = error.is::<Revoked>() && env.hosts.abandoned().contains(&name);
     require!(is_due, Recovers, "{name} has stopped: {error:#}");
-    reach(Mark::WorkerRevoked);
+    cover(CoveragePoint::WorkerRevoked);
 }
 
 async fn answer(
@@ -163,14 +163,14 @@ async fn answer(
     if call.sandbox.is_empty() {
         return builder.oneshot(request).await;
     }
-    if Plant::SkippedEpochCheck.is_planted() {
+    if PlantedBug::SkippedEpochCheck.is_planted() {
         call.epoch = driver.epoch_of(&call.sandbox).unwrap_or(call.epoch);
     }
     let (_visit, guest) = reconciler.enter(&call)?;
     guest.oneshot(request).await
 }
 
-pub async fn gateway(site: Arc<Site>, name: String) {
-    let dialer = site.dialer(Role::Gateway, &name);
-    users::run(Api { schedulers: schedulers(&dialer), dialer, site }).await;
+pub async fn gateway(env: Arc<Environment>, name: String) {
+    let dialer = env.dialer(Role::Gateway, &name);
+    users::run(Api { schedulers: schedulers(&dialer), dialer, env }).await;
 }

@@ -2,7 +2,7 @@
 //!
 //! This program defines libc's `clock_gettime` and `getrandom` itself. So the standard library,
 //! `rand`, ring, openraft and Coppice all get simulated answers, and none needs a seam for it.
-//! Until [`take_over`], both go to the kernel.
+//! Until [`install`], both go to the kernel.
 
 use std::{
     cell::Cell,
@@ -27,7 +27,7 @@ thread_local! {
 }
 
 /// Libraries keep their generators in statics, so a process can do this for one seed only.
-pub fn take_over(seed: u64) {
+pub fn install(seed: u64) {
     RANDOM_STATE.store(seed, Relaxed);
     RUNS_THE_NODES.set(true);
     set_clocks(Duration::ZERO, FIRST_DATE);

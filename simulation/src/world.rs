@@ -8,31 +8,31 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     disk::Disk,
-    history::{give_floor, note, require},
+    history::{note, require, set_current_node},
     nemesis::Nemesis,
     process::Process,
-    roles::{self, FOUNDERS, Site},
+    roles::{self, Environment, FOUNDERS},
     system::{self, FIRST_DATE, true_time},
 };
 
 /// A message takes up to one of these to arrive.
 const TURN: Duration = Duration::from_millis(20);
-const FAULTS_LAST: Duration = Duration::from_secs(30);
-const LONGEST_RUN: Duration = Duration::from_secs(240);
+const FAULT_PHASE: Duration = Duration::from_secs(30);
+const MAX_RUN_TIME: Duration = Duration::from_secs(240);
 const WORKERS: [&str; 3] = ["w1", "w2", "w3"];
 /// Stands for a gateway and its clients. It is cut off like any node, and never killed.
 pub const GATEWAY: &str = "gateway";
 
 pub struct World {
-    pub site: Arc<Site>,
+    pub env: Arc<Environment>,
     machines: BTreeMap<String, Machine>,
 }
 
 struct Machine {
     role: Role,
     uptime: Duration,
-    /// Its clock's rate, in hundredths of the true one.
-    pace: u32,
+    /// The machine's clock rate, as a percentage of the true rate.
+    clock_rate: u32,
     /// Its wall clock, when it booted.
     first_date: Duration,
     disk: Disk,
@@ -48,21 +48,21 @@ struct Running {
 
 /// Returns if every check has passed.
 pub fn run() {
-    let mut world = World { site: Arc::new(Site::new()), machines: BTreeMap::new() };
+    let mut world = World { env: Arc::new(Environment::new()), machines: BTreeMap::new() };
     FOUNDERS.iter().for_each(|name| world.add(name, Role::Scheduler));
     WORKERS.iter().for_each(|name| world.add(name, Role::Worker));
     world.add(GATEWAY, Role::Gateway);
 
     let mut nemesis = Nemesis::new();
     while world.is_running(GATEWAY) {
-        give_floor("nemesis");
-        if true_time() < FAULTS_LAST {
+        set_current_node("nemesis");
+        if true_time() < FAULT_PHASE {
             nemesis.act(&mut world);
-        } else if !world.site.faults_ended.is_cancelled() {
-            nemesis.relent(&mut world);
-            world.site.faults_ended.cancel();
+        } else if !world.env.faults_ended.is_cancelled() {
+            nemesis.heal_all(&mut world);
+            world.env.faults_ended.cancel();
         }
-        require!(true_time() < LONGEST_RUN, Recovers, "some call has never been answered");
+        require!(true_time() < MAX_RUN_TIME, Recovers, "some call has never been answered");
         world.turn();
     }
     // The process is about to end, and so can be spared the work of stopping each node.
@@ -74,7 +74,7 @@ impl World {
         let machine = Machine {
             role,
             uptime: Duration::from_secs(rand::random_range(100..100_000)),
-            pace: rand::random_range(95..=105),
+            clock_rate: rand::random_range(95..=105),
             first_date: FIRST_DATE,
             disk: Disk::default(),
             running: None,
@@ -87,7 +87,7 @@ impl World {
 
     pub fn remove(&mut self, name: &str) {
         self.lose_power(name);
-        self.site.hall.wipe(name);
+        self.env.hosts.wipe(name);
         self.machines.remove(name);
     }
 
@@ -107,13 +107,13 @@ impl World {
         };
         machine.show_clocks();
         let (process, stop) = (Process::new(machine.uptime), CancellationToken::new());
-        let (site, own, runtime) = (self.site.clone(), name.to_owned(), process.handle());
+        let (env, own, runtime) = (self.env.clone(), name.to_owned(), process.handle());
         let main = match machine.role {
             Role::Scheduler => {
-                runtime.spawn(roles::scheduler(site, own, machine.disk.clone(), stop.clone()))
+                runtime.spawn(roles::scheduler(env, own, machine.disk.clone(), stop.clone()))
             }
-            Role::Worker => runtime.spawn(roles::worker(site, own, stop.clone())),
-            Role::Gateway => runtime.spawn(roles::gateway(site, own)),
+            Role::Worker => runtime.spawn(roles::worker(env, own, stop.clone())),
+            Role::Gateway => runtime.spawn(roles::gateway(env, own)),
         };
         machine.running = Some(Running { process, main, stop });
         self.set_frozen(name, false);
@@ -125,7 +125,7 @@ impl World {
     }
 
     pub fn kill(&mut self, name: &str) {
-        self.site.network.close(name);
+        self.env.network.close(name);
         if let Some(machine) = self.machines.get_mut(name) {
             machine.show_clocks();
             machine.running = None;
@@ -135,7 +135,7 @@ impl World {
     pub fn lose_power(&mut self, name: &str) {
         self.kill(name);
         self.set_frozen(name, true);
-        self.site.hall.lose_power(name);
+        self.env.hosts.lose_power(name);
         let lost = self.machines.get(name).map_or(0, |machine| machine.disk.lose_power());
         if lost > 0 {
             note!("{name} loses {lost} writes that were not synced");
@@ -146,7 +146,7 @@ impl World {
     pub fn set_frozen(&mut self, name: &str, frozen: bool) {
         if let Some(machine) = self.machines.get_mut(name) {
             machine.frozen = frozen;
-            self.site.network.set_silent(name, frozen);
+            self.env.network.set_silent(name, frozen);
         }
     }
 
@@ -162,9 +162,9 @@ impl World {
         system::pass(TURN);
         let mut ended = Vec::new();
         for (name, machine) in &mut self.machines {
-            give_floor(name);
+            set_current_node(name);
             machine.advance_clock();
-            self.site.hall.tick(name, machine.uptime);
+            self.env.hosts.tick(name, machine.uptime);
             if let Some(running) = machine.running.as_mut().filter(|_| !machine.frozen) {
                 running.process.run_until(machine.uptime, TURN);
                 ended.extend(running.main.is_finished().then(|| name.clone()));
@@ -177,7 +177,7 @@ impl World {
 impl Machine {
     /// In whole milliseconds, as tokio's timers count, and at its own pace on average.
     fn advance_clock(&mut self) {
-        let shown_ms = |time: Duration| (time * self.pace / 100).as_millis();
+        let shown_ms = |time: Duration| (time * self.clock_rate / 100).as_millis();
         let step_ms = shown_ms(true_time()) - shown_ms(true_time() - TURN);
         self.uptime += Duration::from_millis(step_ms.try_into().unwrap_or(u64::MAX));
         self.show_clocks();

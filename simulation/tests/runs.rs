@@ -1,4 +1,4 @@
-//! That the simulation can be believed: it repeats itself, and it catches what it should.
+//! Tests of the simulation itself: a seed repeats exactly, and planted bugs are caught.
 
 use std::process::Command;
 
@@ -55,6 +55,6 @@ fn an_ignored_idempotency_key_is_caught() {
 }
 
 #[test]
-fn a_folder_that_is_left_is_caught() {
+fn a_directory_that_is_left_is_caught() {
     assert_caught("kept-folder", "nothing leaks");
 }

@@ -2,7 +2,7 @@
 //! short-lived intermediate for each gateway; and under that, one for each site.
 //!
 //! An issuer is rebuilt from its key and its tier, so no certificate is ever parsed. Stored roots
-//! therefore rely on the root's subject and key identifier being made the same way for ever.
+//! therefore rely on the root's subject and key identifier being made the same way forever.
 
 use std::{
     fmt,
@@ -64,7 +64,7 @@ impl Signer {
         })
     }
 
-    /// In PKCS #8.
+    /// The key that all site certificates share, in PKCS #8.
     pub fn site_key(&self) -> Vec<u8> {
         self.site_key.serialize_der()
     }
@@ -111,7 +111,7 @@ fn subject(name: &str) -> CertificateParams {
     params
 }
 
-/// Starts a day early, for clocks that are behind.
+/// Validity starts a day early, to allow for slow clocks.
 fn valid(mut params: CertificateParams, now: SystemTime, until_s: u64) -> CertificateParams {
     let epoch = rcgen::date_time_ymd(1970, 1, 1);
     params.not_before = epoch + Duration::from_secs(seconds(now)) - DAY;

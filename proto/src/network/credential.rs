@@ -15,7 +15,7 @@ const MAX_PATH_PREFIX: usize = 1024;
 const MAX_SECRETS_PER_VALUE: usize = 4;
 /// How many layers of percent-encoding a path may have.
 const MAX_ENCODINGS: usize = 3;
-/// These say where a request goes or where it ends.
+/// These headers control a request's routing or framing, so a credential may not set them.
 const RESERVED_HEADERS: [&str; 10] = [
     "connection",
     "content-length",
@@ -145,7 +145,8 @@ fn may_climb(path: &str) -> bool {
             path = decoded;
             continue;
         }
-        // What is not UTF-8 may be an overlong dot, `%u002e` is a dot to some, and so are these.
+        // Invalid UTF-8 may be an overlong dot. Some servers also read `%u002e`, and these
+        // characters, as a dot.
         let Ok(path) = str::from_utf8(&path) else { return true };
         let odd =
             path.contains("%u") || path.contains("%U") || path.contains(['．', '․', '‥', '﹒']);

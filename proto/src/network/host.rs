@@ -1,4 +1,4 @@
-//! Names and addresses, each with one spelling.
+//! Host names and addresses, normalised so that each has one spelling.
 
 use std::{fmt, net::IpAddr, sync::Arc};
 
@@ -128,7 +128,7 @@ impl Pattern {
         }
     }
 
-    /// Of two patterns that match a name, the one that says more about it has the higher figure.
+    /// Ranks the patterns that match a name. The more specific pattern has the higher number.
     pub fn precision(&self) -> usize {
         match self {
             Self::Exact(_) => usize::MAX,

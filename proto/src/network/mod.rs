@@ -23,13 +23,13 @@ pub use crate::cluster::{
     RuleOrder, SecretValue, TlsMode,
 };
 
-/// In `allow`, and again in `deny`.
+/// The limit for `allow` and for `deny`, each.
 pub const MAX_RULES: usize = 256;
 pub const MAX_PORTS_PER_RULE: usize = 32;
 pub const MAX_CREDENTIALS: usize = 32;
-/// Of a policy as it is stored.
+/// The size of a policy as it is stored.
 pub const MAX_POLICY_BYTES: usize = 64 << 10;
-/// Of a secret, and of a credential's value before secrets are put in.
+/// The size of a secret, and of a credential's value before secrets are substituted.
 pub const MAX_VALUE_BYTES: usize = 8 << 10;
 pub const MAX_HOSTS_PER_SECRET: usize = 32;
 

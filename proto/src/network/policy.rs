@@ -17,8 +17,8 @@ use crate::{Code, Result};
 
 /// A [`Network`] that is known to be valid. The default allows nothing.
 ///
-/// It speaks for the user alone. Which addresses are out of bounds whatever a policy says is the
-/// operator's business, and the gateway checks that besides.
+/// It holds only the user's rules. The gateway separately blocks the addresses that the operator
+/// forbids.
 #[derive(Clone, Default)]
 pub struct Policy {
     allow: Vec<Rule>,
@@ -71,7 +71,7 @@ impl Policy {
         self.credentials.iter().flat_map(Injection::secrets).collect()
     }
 
-    /// Checks that it sends the secret `name` nowhere but to `hosts`, the secret's own list.
+    /// Checks that the policy sends the secret `name` only to `hosts`, the secret's own allowlist.
     pub fn check_use_of_secret(&self, name: &str, hosts: &[String]) -> Result<()> {
         let hosts = Hosts::parse(hosts)?;
         let stray = self.credentials.iter().position(|credential| {

@@ -45,7 +45,7 @@ pub(super) enum Target {
 
 #[derive(Clone, Debug)]
 pub(super) struct Rule {
-    /// For messages.
+    /// The rule as written, for error messages.
     pub text: Arc<str>,
     pub target: Target,
     /// Empty for every port.
@@ -132,7 +132,8 @@ impl Rule {
         self.ports.is_empty()
     }
 
-    /// Of the rules that allow a connection, the highest says how it is treated.
+    /// If several rules allow a connection, the one with the highest rank decides how it is
+    /// handled.
     pub fn rank(&self) -> (usize, u8) {
         let precision = match &self.target {
             Target::Names(pattern) => pattern.precision(),

@@ -7,15 +7,15 @@ use coppice_worker::reconciler::{Fence, PlacementId};
 
 use super::{Driver, Host};
 use crate::{
-    history::{Mark, note, reach},
-    plant::Plant,
+    history::{CoveragePoint, cover, note},
+    plant::PlantedBug,
 };
 
 #[derive(Default)]
 pub struct State {
     now: Duration,
     until: Duration,
-    /// Whether each has been killed.
+    /// Whether each registered placement has been killed.
     held: BTreeMap<String, bool>,
 }
 
@@ -36,14 +36,14 @@ impl State {
 impl Host {
     pub(super) fn advance_fence(&mut self, now: Duration) {
         self.fence.now = now;
-        if now < self.fence.until || Plant::HarmlessFence.is_planted() {
+        if now < self.fence.until || PlantedBug::HarmlessFence.is_planted() {
             return;
         }
         for (placement, killed) in &mut self.fence.held {
             *killed = true;
-            if self.folders.get_mut(placement).and_then(|folder| folder.vm.take()).is_some() {
+            if self.dirs.get_mut(placement).and_then(|dir| dir.vm.take()).is_some() {
                 note!("the fence kills {placement}");
-                reach(Mark::VmFenced);
+                cover(CoveragePoint::VmFenced);
             }
         }
     }

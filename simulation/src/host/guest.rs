@@ -16,8 +16,8 @@ use tower::service_fn;
 
 use super::{Driver, Lines, Vm};
 use crate::{
-    dice::dawdle,
     history::{note, require},
+    random::sleep_random,
 };
 
 /// A call with this header writes its value, and flushes. One without it only reads.
@@ -39,7 +39,7 @@ pub struct Handle {
 impl Handle {
     pub fn attach(driver: &Driver, order: &Assignment) -> Result<Self> {
         let placement = PlacementId::of(order).to_string();
-        let ended = driver.host(|it| Some(it.folders.get(&placement)?.vm.as_ref()?.ended.clone()));
+        let ended = driver.host(|it| Some(it.dirs.get(&placement)?.vm.as_ref()?.ended.clone()));
         Ok(Self {
             driver: driver.clone(),
             sandbox: order.sandbox.clone(),
@@ -53,9 +53,9 @@ impl Handle {
     /// Gives `work` the VM and its disk's layers.
     fn vm<T>(&self, work: impl FnOnce(&mut Vm, &mut Lines) -> T) -> Result<T> {
         let outcome = self.driver.host(|host| {
-            let folder = host.folders.get_mut(&self.placement)?;
-            let vm = folder.vm.as_mut().filter(|_| !self.ended.is_cancelled())?;
-            Some(work(vm, &mut folder.layers))
+            let dir = host.dirs.get_mut(&self.placement)?;
+            let vm = dir.vm.as_mut().filter(|_| !self.ended.is_cancelled())?;
+            Some(work(vm, &mut dir.layers))
         });
         outcome.context("its VM has ended")
     }
@@ -71,7 +71,7 @@ impl Handle {
             self.driver.load(&images.machine.map_or(images.disk, |it| it.memory), &keys).await?;
         }
         while !self.vm(|vm, _| vm.running)? {
-            dawdle(50..=50).await;
+            sleep_random(50..=50).await;
         }
         let (memory, disk) = self.vm(|vm, layers| {
             for lines in [&mut vm.memory, &mut vm.dirty, layers] {
@@ -86,10 +86,10 @@ impl Handle {
 
     async fn set_running(&self, running: bool) -> Result<()> {
         if self.vm(|vm, _| vm.running)? != running {
-            dawdle(1..=20).await;
+            sleep_random(1..=20).await;
             self.vm(|vm, _| vm.running = running)?;
             note!("{} {}", if running { "resumes" } else { "pauses" }, self.placement);
-            self.driver.hall.check_one_copy(&self.sandbox);
+            self.driver.hosts.check_one_copy(&self.sandbox);
         }
         Ok(())
     }
@@ -121,7 +121,7 @@ impl Guest for Handle {
 
     async fn freeze(&mut self, order: &Assignment, upload: &UploadId) -> Result<Upload> {
         self.pause().await?;
-        dawdle(1..=50).await;
+        sleep_random(1..=50).await;
         self.set_aside = self.vm(|vm, layers| (layers.clone(), vm.dirty.clone()))?;
         let (disk, memory) = self.set_aside.clone();
         Ok(self.driver.upload(order, upload.as_str(), disk, Some(memory)))

@@ -13,36 +13,36 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::{Folder, Hall, Host, Lines, Vm, guest::Handle};
+use super::{Host, Hosts, Lines, Vm, VmDir, guest::Handle};
 use crate::{
-    dice::{chance, dawdle},
-    history::{Mark, note, reach},
-    plant::Plant,
+    history::{CoveragePoint, cover, note},
+    plant::PlantedBug,
+    random::{chance, sleep_random},
 };
 
-/// One process's way to its machine.
+/// A worker process's handle to its simulated machine.
 #[derive(Clone)]
 pub struct Driver {
-    pub(super) hall: Arc<Hall>,
+    pub(super) hosts: Arc<Hosts>,
     name: String,
     pub(super) shelf: Shelf,
     stocks: Arc<Mutex<Vec<Stock>>>,
 }
 
 impl Driver {
-    pub fn new(hall: Arc<Hall>, name: &str, shelf: Shelf) -> Self {
-        Self { hall, name: name.into(), shelf, stocks: Arc::default() }
+    pub fn new(hosts: Arc<Hosts>, name: &str, shelf: Shelf) -> Self {
+        Self { hosts, name: name.into(), shelf, stocks: Arc::default() }
     }
 
-    /// The epoch of the sandbox's latest folder here.
+    /// The epoch of the sandbox's latest directory here.
     pub fn epoch_of(&self, sandbox: &str) -> Option<u64> {
         self.host(|host| {
-            host.folders.values().filter(|it| it.sandbox == sandbox).map(|it| it.epoch).max()
+            host.dirs.values().filter(|it| it.sandbox == sandbox).map(|it| it.epoch).max()
         })
     }
 
     pub(super) fn host<T>(&self, work: impl FnOnce(&mut Host) -> T) -> T {
-        self.hall.with(&self.name, work)
+        self.hosts.with(&self.name, work)
     }
 
     pub(super) async fn load(&self, image: &[u8], keys: &[Key]) -> Result<Lines> {
@@ -50,7 +50,7 @@ impl Driver {
         Ok(text.lines().map(String::from).collect())
     }
 
-    /// Lays changes over the order's head. Without `memory`, the snapshot is a disk alone.
+    /// Lays changes over the assignment's head. Without `memory`, the snapshot is a disk alone.
     pub(super) fn upload(
         &self,
         order: &Assignment,
@@ -67,17 +67,17 @@ impl Driver {
                 memory.extend(driver.load(&machine.memory, &order.keys).await?);
             }
             let text = |lines: Lines| Vec::from_iter(lines).join("\n").into_bytes();
-            dawdle(10..=200).await;
+            sleep_random(10..=200).await;
             let (disk, memory) = (text(disk), memory.map(text));
             let captured = driver.shelf.save(&id, &order.keys, &disk, memory.as_deref()).await?;
             // Its objects are in the bucket, and only the open upload keeps them there.
-            dawdle(10..=400).await;
-            driver.try_luck().inspect_err(|_| reach(Mark::UploadFailed))?;
+            sleep_random(10..=400).await;
+            driver.maybe_fail().inspect_err(|_| cover(CoveragePoint::UploadFailed))?;
             Ok(captured)
         })
     }
 
-    fn try_luck(&self) -> Result<()> {
+    fn maybe_fail(&self) -> Result<()> {
         ensure!(!chance(self.host(|host| host.failure_rate)), "the store is down");
         Ok(())
     }
@@ -109,26 +109,26 @@ impl Machine for Driver {
 
     async fn memory_shortage(&self) -> Shortage {
         while !self.host(|host| host.is_short_of_memory) {
-            dawdle(200..=200).await;
+            sleep_random(200..=200).await;
         }
         Shortage { evictions: 2, critical: chance(30) }
     }
 
     fn berth(self: Arc<Self>, orders: watch::Receiver<Assignment>) -> Arc<dyn Berth> {
         self.host(|host| host.sandboxes.insert(orders.borrow().sandbox.clone()));
-        Arc::new(Room { driver: Self::clone(&self), orders })
+        Arc::new(SimulatedSlot { driver: Self::clone(&self), orders })
     }
 
     fn placements(&self) -> Result<Vec<PlacementId>> {
         let all = |host: &mut Host| -> Lines {
-            host.folders.keys().chain(host.fence.placements()).cloned().collect()
+            host.dirs.keys().chain(host.fence.placements()).cloned().collect()
         };
         Ok(self.host(all).into_iter().map(PlacementId::from_name).collect())
     }
 
     fn memory_used(&self, placement: &PlacementId) -> u64 {
         let dirty =
-            |host: &mut Host| Some(host.folders.get(placement.as_str())?.vm.as_ref()?.dirty.len());
+            |host: &mut Host| Some(host.dirs.get(placement.as_str())?.vm.as_ref()?.dirty.len());
         self.host(dirty).unwrap_or_default() as u64
     }
 
@@ -139,48 +139,47 @@ impl Machine for Driver {
 
     /// A guest flushes each line as it writes it, so this only takes time.
     async fn flush(&self, _: &PlacementId) -> Result<()> {
-        dawdle(1..=50).await;
+        sleep_random(1..=50).await;
         Ok(())
     }
 
     async fn bury(&self, placement: &PlacementId) {
-        dawdle(1..=30).await;
-        if self.host(|host| host.folders.get_mut(placement.as_str())?.vm.take()).is_some() {
+        sleep_random(1..=30).await;
+        if self.host(|host| host.dirs.get_mut(placement.as_str())?.vm.take()).is_some() {
             note!("ends {placement}");
         }
     }
 
     async fn discard(&self, placement: &PlacementId) {
-        let is_dead = |host: &mut Host| {
-            host.folders.get(placement.as_str()).is_some_and(|it| it.vm.is_none())
-        };
-        if Plant::KeptFolder.is_planted() && self.host(is_dead) {
+        let is_dead =
+            |host: &mut Host| host.dirs.get(placement.as_str()).is_some_and(|it| it.vm.is_none());
+        if PlantedBug::KeptFolder.is_planted() && self.host(is_dead) {
             return;
         }
         self.bury(placement).await;
-        dawdle(1..=50).await;
-        self.host(|host| host.folders.remove(placement.as_str()));
+        sleep_random(1..=50).await;
+        self.host(|host| host.dirs.remove(placement.as_str()));
     }
 }
 
-struct Room {
+struct SimulatedSlot {
     driver: Driver,
     orders: watch::Receiver<Assignment>,
 }
 
 #[tonic::async_trait]
-impl Berth for Room {
+impl Berth for SimulatedSlot {
     async fn start(&self, order: &Assignment) -> Result<Box<dyn Guest>> {
         let (driver, name) = (&self.driver, PlacementId::of(order).to_string());
         if driver.host(|host| host.is_short_of_memory) {
-            reach(Mark::StartRefused);
+            cover(CoveragePoint::StartRefused);
             bail!(Code::NoCapacity.because("its host is short of memory"));
         }
         let (sandbox, epoch) = (order.sandbox.clone(), order.epoch);
-        let folder = Folder { sandbox, epoch, layers: Lines::new(), vm: None };
-        driver.host(|host| host.folders.insert(name.clone(), folder));
-        dawdle(40..=300).await;
-        driver.try_luck()?;
+        let dir = VmDir { sandbox, epoch, layers: Lines::new(), vm: None };
+        driver.host(|host| host.dirs.insert(name.clone(), dir));
+        sleep_random(40..=300).await;
+        driver.maybe_fail()?;
 
         let head = order.head.clone().context("its orders name no images")?;
         let base = driver.load(&head.disk, &order.keys).await?;
@@ -193,30 +192,29 @@ impl Berth for Room {
         let vm = Vm { running: true, base, memory, dirty, origin, ended, _life };
         driver.host(|host| {
             ensure!(!host.fence.has_killed(&name), "the fence has killed it");
-            host.folders.get_mut(&name).context("its folder is gone")?.vm = Some(vm);
+            host.dirs.get_mut(&name).context("its folder is gone")?.vm = Some(vm);
             Ok(())
         })?;
         note!("starts {name}");
-        driver.hall.check_one_copy(&order.sandbox);
+        driver.hosts.check_one_copy(&order.sandbox);
         let guest = Handle::attach(driver, order)?;
-        dawdle(1..=50).await;
+        sleep_random(1..=50).await;
         Ok(Box::new(guest))
     }
 
     async fn adopt(&self, order: &Assignment) -> Result<Box<dyn Guest>> {
-        dawdle(1..=50).await;
+        sleep_random(1..=50).await;
         let guest = Handle::attach(&self.driver, order)?;
         note!("adopts {}", PlacementId::of(order));
-        reach(Mark::VmAdopted);
+        cover(CoveragePoint::VmAdopted);
         Ok(Box::new(guest))
     }
 
     fn salvage(&self, order: &Assignment, upload: &UploadId) -> Result<Upload> {
-        let layers = |host: &mut Host| {
-            Some(host.folders.get(PlacementId::of(order).as_str())?.layers.clone())
-        };
+        let layers =
+            |host: &mut Host| Some(host.dirs.get(PlacementId::of(order).as_str())?.layers.clone());
         let layers = self.driver.host(layers).context("its folder is gone")?;
-        reach(Mark::DiskSalvaged);
+        cover(CoveragePoint::DiskSalvaged);
         Ok(self.driver.upload(order, upload.as_str(), layers, None))
     }
 

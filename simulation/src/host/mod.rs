@@ -1,4 +1,4 @@
-//! The machines under the workers. What they hold outlives a worker's process.
+//! The simulated machines under the workers. Their VMs and disks outlive a worker's process.
 //!
 //! A guest is a set of lines, which it keeps both in its memory and on its disk. Its snapshots are
 //! made as a real one's are, by laying what changed over the last one, and are really stored.
@@ -21,33 +21,33 @@ pub use self::{
     machine::Driver,
 };
 use crate::{
-    dice::one_of,
-    history::{Mark, note, reach, require},
+    history::{CoveragePoint, cover, note, require},
+    random::one_of,
 };
 
 pub type Lines = BTreeSet<String>;
 
 /// Every machine, so that each VM can be checked against all the others.
 #[derive(Default)]
-pub struct Hall(Mutex<BTreeMap<String, Host>>);
+pub struct Hosts(Mutex<BTreeMap<String, Host>>);
 
 #[derive(Default)]
 struct Host {
     cluster: Option<String>,
-    /// By placement.
-    folders: BTreeMap<String, Folder>,
+    /// Keyed by placement.
+    dirs: BTreeMap<String, VmDir>,
     fence: fence::State,
-    /// An operator means to declare it lost, and so gives up what it holds.
-    condemned: bool,
+    /// The operator intends to declare this worker lost, so its unsaved data may be lost too.
+    abandoned: bool,
     /// Every sandbox that it was ever given, and every upload that it began for one.
     sandboxes: BTreeSet<String>,
     uploads: BTreeSet<String>,
-    /// Of each hundred starts and uploads, how many fail.
+    /// The percentage of starts and uploads that fail.
     failure_rate: u32,
     is_short_of_memory: bool,
 }
 
-struct Folder {
+struct VmDir {
     sandbox: String,
     epoch: u64,
     /// Written to the disk since its base.
@@ -57,7 +57,7 @@ struct Folder {
 
 struct Vm {
     running: bool,
-    /// The snapshot's disk, under the folder's layers.
+    /// The snapshot's disk, under the directory's layers.
     base: Lines,
     memory: Lines,
     /// The part of `memory` that no committed snapshot holds.
@@ -68,7 +68,7 @@ struct Vm {
     _life: DropGuard,
 }
 
-impl Hall {
+impl Hosts {
     pub fn tick(&self, name: &str, uptime: Duration) {
         self.with(name, |host| host.advance_fence(uptime));
     }
@@ -76,22 +76,22 @@ impl Hall {
     /// Ends its VMs and its fence, and keeps its disk.
     pub fn lose_power(&self, name: &str) {
         self.with(name, |host| {
-            host.folders.values_mut().for_each(|folder| folder.vm = None);
+            host.dirs.values_mut().for_each(|dir| dir.vm = None);
             host.fence.reboot();
         });
     }
 
     pub fn wipe(&self, name: &str) {
-        self.with(name, |host| host.folders.clear());
+        self.with(name, |host| host.dirs.clear());
     }
 
     pub fn crash_a_vm(&self, name: &str) {
         self.with(name, |host| {
-            let living = host.folders.iter_mut().filter(|(_, folder)| folder.vm.is_some());
-            if let Some((placement, folder)) = one_of(living) {
+            let living = host.dirs.iter_mut().filter(|(_, dir)| dir.vm.is_some());
+            if let Some((placement, dir)) = one_of(living) {
                 note!("VM {placement} on {name} crashes");
-                reach(Mark::VmCrashed);
-                folder.vm = None;
+                cover(CoveragePoint::VmCrashed);
+                dir.vm = None;
             }
         });
     }
@@ -105,27 +105,27 @@ impl Hall {
     }
 
     pub fn has_a_vm(&self, name: &str) -> bool {
-        self.with(name, |host| host.folders.values().any(|folder| folder.vm.is_some()))
+        self.with(name, |host| host.dirs.values().any(|dir| dir.vm.is_some()))
     }
 
     /// Whether this worker's VM of the sandbox holds a write that no committed snapshot does.
     pub fn has_unsaved_work(&self, name: &str, sandbox: &str) -> bool {
         let is_unsaved =
-            |it: &Folder| it.sandbox == sandbox && it.vm.is_some() && !it.layers.is_empty();
-        self.with(name, |host| host.folders.values().any(is_unsaved))
+            |it: &VmDir| it.sandbox == sandbox && it.vm.is_some() && !it.layers.is_empty();
+        self.with(name, |host| host.dirs.values().any(is_unsaved))
     }
 
-    pub fn condemn(&self, name: &str) {
-        self.with(name, |host| host.condemned = true);
+    pub fn abandon(&self, name: &str) {
+        self.with(name, |host| host.abandoned = true);
     }
 
-    pub fn condemned(&self) -> Vec<String> {
-        self.0.lock().iter().filter(|it| it.1.condemned).map(|it| it.0.clone()).collect()
+    pub fn abandoned(&self) -> Vec<String> {
+        self.0.lock().iter().filter(|it| it.1.abandoned).map(|it| it.0.clone()).collect()
     }
 
-    /// Whether the sandbox has been on a machine that the operator gave up.
-    pub fn is_forfeit(&self, sandbox: &str) -> bool {
-        self.0.lock().values().any(|host| host.condemned && host.sandboxes.contains(sandbox))
+    /// Whether the sandbox has been on a worker that the operator gave up on.
+    pub fn was_on_abandoned_host(&self, sandbox: &str) -> bool {
+        self.0.lock().values().any(|host| host.abandoned && host.sandboxes.contains(sandbox))
     }
 
     /// Whether a sandbox's upload made this object, and not a template's.
@@ -138,9 +138,9 @@ impl Hall {
         let mut found = Vec::new();
         for (name, host) in &*self.0.lock() {
             let in_use = !lost.contains(name);
-            for (placement, folder) in &host.folders {
-                if folder.vm.is_some() || in_use {
-                    let what = if folder.vm.is_some() { "VM" } else { "folder" };
+            for (placement, dir) in &host.dirs {
+                if dir.vm.is_some() || in_use {
+                    let what = if dir.vm.is_some() { "VM" } else { "folder" };
                     found.push(format!("{name} has the {what} of {placement}"));
                 }
             }
@@ -154,10 +154,10 @@ impl Hall {
     fn check_one_copy(&self, sandbox: &str) {
         let hosts = self.0.lock();
         let mut running = Vec::new();
-        for (name, host) in hosts.iter().filter(|(_, host)| !host.condemned) {
+        for (name, host) in hosts.iter().filter(|(_, host)| !host.abandoned) {
             let runs =
-                |it: &Folder| it.sandbox == sandbox && it.vm.as_ref().is_some_and(|vm| vm.running);
-            let here = host.folders.iter().filter(|(_, folder)| runs(folder));
+                |it: &VmDir| it.sandbox == sandbox && it.vm.as_ref().is_some_and(|vm| vm.running);
+            let here = host.dirs.iter().filter(|(_, dir)| runs(dir));
             running.extend(here.map(|(placement, _)| format!("{placement} on {name}")));
         }
         require!(running.len() <= 1, OneCopy, "{} run at once", running.join(" and "));

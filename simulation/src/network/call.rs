@@ -1,4 +1,4 @@
-//! One call, and all that can befall it.
+//! One simulated call, with all the faults that it can suffer.
 
 use coppice_mesh::{Link, Peer, unsent};
 use http::{Request, Response, request::Parts};
@@ -7,13 +7,13 @@ use tonic::{Status, body::Body};
 use tower::ServiceExt;
 
 use super::{
-    CALLER_PATIENCE, Path,
-    pipe::{Parcel, lost},
+    CALLER_TIMEOUT, Path,
+    pipe::{Payload, lost},
 };
 use crate::{
-    dice::{chance, dawdle},
-    history::{Mark, reach},
-    plant::Plant,
+    history::{CoveragePoint, cover},
+    plant::PlantedBug,
+    random::{chance, sleep_random},
 };
 
 pub async fn make(
@@ -21,40 +21,40 @@ pub async fn make(
     peer: Peer,
     request: Request<Body>,
 ) -> Result<Response<Body>, Status> {
-    let weather = path.weather();
+    let call_faults = path.call_faults();
     let refused = |why| unsent(format!("cannot reach {}: {why}", path.to));
-    // Either it must connect first, or it writes into a connection that it takes for sound.
+    // Half the calls connect first. The rest use an existing connection, which may be dead.
     if chance(50) {
-        let connected = timeout(path.patience, path.until(|cuts| !path.is_cut(cuts))).await;
+        let connected = timeout(path.timeout, path.until(|cuts| !path.is_cut(cuts))).await;
         connected.map_err(|_| refused("timed out"))?;
     }
     let server = path.network.servers.lock().get(&*path.to).cloned();
     let Some((process, service)) = server else {
-        _ = timeout(path.patience, path.until(|cuts| !path.is_cut(cuts))).await;
-        dawdle(1..=20).await;
+        _ = timeout(path.timeout, path.until(|cuts| !path.is_cut(cuts))).await;
+        sleep_random(1..=20).await;
         return Err(refused("connection refused"));
     };
-    if chance(weather.lost) {
-        reach(Mark::CallLost);
-        dawdle(1..=200).await;
+    if chance(call_faults.lost) {
+        cover(CoveragePoint::CallLost);
+        sleep_random(1..=200).await;
         return Err(lost(&path.to));
     }
 
     let (mut head, body) = request.into_parts();
     peer.admit(head.uri.path())?;
     head.extensions.insert(peer);
-    if Plant::IgnoredKey.is_planted() {
+    if PlantedBug::IgnoredKey.is_planted() {
         head.headers.remove("idempotency-key");
     }
-    let parcel = Parcel::send(body, path.clone());
-    let inbound = Path { patience: CALLER_PATIENCE, ..path.clone() };
-    if chance(weather.repeated)
-        && let Some(copy) = parcel.copy()
+    let payload = Payload::send(body, path.clone());
+    let inbound = Path { timeout: CALLER_TIMEOUT, ..path.clone() };
+    if chance(call_faults.repeated)
+        && let Some(copy) = payload.copy()
     {
         let repeat = serve(inbound.clone(), service.clone(), head.clone(), copy);
         process.spawn(async move {
-            dawdle(1..=3000).await;
-            reach(Mark::CallRepeated);
+            sleep_random(1..=3000).await;
+            cover(CoveragePoint::CallRepeated);
             _ = repeat.await;
         });
     }
@@ -62,29 +62,29 @@ pub async fn make(
     process.spawn(async move {
         let hung_up = async {
             reply.closed().await;
-            inbound.travel().await;
-            dawdle(1..=100).await;
+            inbound.transmit().await;
+            sleep_random(1..=100).await;
         };
         let response = select! {
-            response = serve(inbound.clone(), service, head, parcel) => response,
+            response = serve(inbound.clone(), service, head, payload) => response,
             () = hung_up => return,
-            () = inbound.broken() => return,
+            () = inbound.timed_out() => return,
         };
-        _ = reply.send(response.map(|it| it.map(|body| Parcel::send(body, inbound.reversed()))));
+        _ = reply.send(response.map(|it| it.map(|body| Payload::send(body, inbound.reversed()))));
     });
 
     let back = path.reversed();
     let answer = async {
         let answer = answer.await;
-        back.travel().await;
+        back.transmit().await;
         answer.ok()
     };
-    match select! { answer = answer => answer, () = path.broken() => None } {
-        Some(_) if chance(weather.answers_lost) => {
-            reach(Mark::AnswerLost);
+    match select! { answer = answer => answer, () = path.timed_out() => None } {
+        Some(_) if chance(call_faults.answers_lost) => {
+            cover(CoveragePoint::AnswerLost);
             Err(lost(&path.to))
         }
-        Some(response) => Ok(response?.map(|parcel| parcel.open(back))),
+        Some(response) => Ok(response?.map(|payload| payload.open(back))),
         None => Err(lost(&path.to)),
     }
 }
@@ -93,13 +93,13 @@ async fn serve(
     path: Path,
     service: Link,
     head: Parts,
-    body: Parcel,
+    body: Payload,
 ) -> Result<Response<Body>, Status> {
-    path.travel().await;
+    path.transmit().await;
     let uri = head.uri.clone();
     let response = service.oneshot(Request::from_parts(head, body.open(path.clone()))).await?;
     if !response.headers().contains_key(Status::GRPC_STATUS) {
-        path.network.overhear(&path.to, uri.path());
+        path.network.observe(&path.to, uri.path());
     }
     Ok(response)
 }

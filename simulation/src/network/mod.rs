@@ -19,19 +19,19 @@ use tokio::{
 use tower::service_fn;
 
 use crate::{
-    dice::{chance, millis},
-    history::{Mark, note, reach},
+    history::{CoveragePoint, cover, note},
+    random::{chance, millis},
 };
 
 /// How long the real dialer lets a scheduler and a worker leave a ping unanswered, and how long
 /// the real listener lets a caller.
-const SCHEDULER_PATIENCE: Duration = Duration::from_secs(5);
-const WORKER_PATIENCE: Duration = Duration::from_secs(18);
-const CALLER_PATIENCE: Duration = Duration::from_secs(22);
+const SCHEDULER_TIMEOUT: Duration = Duration::from_secs(5);
+const WORKER_TIMEOUT: Duration = Duration::from_secs(18);
+const CALLER_TIMEOUT: Duration = Duration::from_secs(22);
 
-/// Of each hundred calls, how many suffer what.
+/// The percentage of calls that suffer each fault.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Weather {
+pub struct CallFaults {
     pub lost: u32,
     pub answers_lost: u32,
     pub repeated: u32,
@@ -42,7 +42,7 @@ pub struct Weather {
 pub struct Network {
     servers: Mutex<BTreeMap<String, (Handle, Link)>>,
     cuts: watch::Sender<Cuts>,
-    weather: Mutex<Weather>,
+    call_faults: Mutex<CallFaults>,
     /// The scheduler that last granted a lease.
     leader: Mutex<Option<String>>,
 }
@@ -51,7 +51,7 @@ pub struct Network {
 struct Cuts {
     /// Nothing passes from the first to the second.
     paths: BTreeSet<(String, String)>,
-    /// These are frozen or have no power, so they do not even refuse a connection.
+    /// These nodes are frozen or have no power, so they do not even refuse a connection.
     silent: BTreeSet<String>,
 }
 
@@ -82,12 +82,12 @@ impl Network {
         let network = self.clone();
         Dialer::new(move |endpoint, callee| {
             let to = endpoint.split(':').next().unwrap_or_default();
-            let patience = match callee {
-                Callee::Worker(_) => WORKER_PATIENCE,
-                _ => SCHEDULER_PATIENCE,
+            let timeout = match callee {
+                Callee::Worker(_) => WORKER_TIMEOUT,
+                _ => SCHEDULER_TIMEOUT,
             };
             let (from, peer) = (node.name.as_str().into(), Peer::Node(node.clone()));
-            let path = Path { network: network.clone(), from, to: to.into(), patience };
+            let path = Path { network: network.clone(), from, to: to.into(), timeout };
             Ok(Link::new(service_fn(move |request| {
                 call::make(path.clone(), peer.clone(), request)
             })))
@@ -98,7 +98,7 @@ impl Network {
         self.cuts.send_modify(|cuts| _ = cuts.paths.insert((from.into(), to.into())));
     }
 
-    pub fn mend(&self, from: &str, to: &str) {
+    pub fn heal(&self, from: &str, to: &str) {
         self.cuts.send_modify(|cuts| _ = cuts.paths.remove(&(from.into(), to.into())));
     }
 
@@ -109,25 +109,25 @@ impl Network {
         });
     }
 
-    pub fn set_weather(&self, weather: Weather) {
-        *self.weather.lock() = weather;
+    pub fn set_call_faults(&self, call_faults: CallFaults) {
+        *self.call_faults.lock() = call_faults;
     }
 
     pub fn leader(&self) -> Option<String> {
         self.leader.lock().clone()
     }
 
-    /// Learns what it can from a call that `server` has accepted.
-    fn overhear(&self, server: &str, method: &str) {
+    /// Infers the leader, and transfers of the ledger, from a call that `server` has accepted.
+    fn observe(&self, server: &str, method: &str) {
         if method.ends_with(".Fleet/Renew") {
             let before = self.leader.lock().replace(server.into());
             if before.as_deref() != Some(server) {
                 note!("leads");
-                before.inspect(|_| reach(Mark::LeaderChanged));
+                before.inspect(|_| cover(CoveragePoint::LeaderChanged));
             }
         } else if method.ends_with(".Raft/Install") {
             note!("was sent the whole ledger");
-            reach(Mark::LedgerTransferred);
+            cover(CoveragePoint::LedgerTransferred);
         }
     }
 }
@@ -138,7 +138,7 @@ struct Path {
     network: Arc<Network>,
     from: Arc<str>,
     to: Arc<str>,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl Path {
@@ -146,13 +146,13 @@ impl Path {
         Self { from: self.to.clone(), to: self.from.clone(), ..self.clone() }
     }
 
-    fn weather(&self) -> Weather {
-        *self.network.weather.lock()
+    fn call_faults(&self) -> CallFaults {
+        *self.network.call_faults.lock()
     }
 
     /// The time that one message takes. As with TCP, a cut holds it back and does not lose it.
-    async fn travel(&self) {
-        if chance(self.weather().delayed) {
+    async fn transmit(&self) {
+        if chance(self.call_faults().delayed) {
             sleep(millis(1..=700)).await;
         }
         self.until(|cuts| !cuts.block(&self.from, &self.to)).await;
@@ -162,11 +162,11 @@ impl Path {
         cuts.block(&self.from, &self.to) || cuts.block(&self.to, &self.from)
     }
 
-    /// Returns when a cut in either direction has outlasted this end's patience.
-    async fn broken(&self) {
+    /// Returns once a partition in either direction has outlasted this end's timeout.
+    async fn timed_out(&self) {
         loop {
             self.until(|cuts| self.is_cut(cuts)).await;
-            if timeout(self.patience, self.until(|cuts| !self.is_cut(cuts))).await.is_err() {
+            if timeout(self.timeout, self.until(|cuts| !self.is_cut(cuts))).await.is_err() {
                 return;
             }
         }

@@ -16,17 +16,17 @@ use super::Path;
 const FRAMES_IN_FLIGHT: usize = 64;
 
 /// `None` is the body's proper end. A channel that closes without it has lost its sender.
-type Piece = Option<Result<Frame<Bytes>, Status>>;
+type Item = Option<Result<Frame<Bytes>, Status>>;
 
-pub struct Parcel {
+pub struct Payload {
     /// What the body held when it was sent.
     first: Vec<Frame<Bytes>>,
     /// What a stream sends later.
-    rest: Option<mpsc::Receiver<Piece>>,
+    rest: Option<mpsc::Receiver<Item>>,
 }
 
-impl Parcel {
-    /// Call it in the sender's process, so that a stream dies with that.
+impl Payload {
+    /// Call this in the sender's process, so that a stream dies with that process.
     pub fn send(mut body: Body, path: Path) -> Self {
         let mut first = Vec::new();
         let failure = loop {
@@ -49,12 +49,12 @@ impl Parcel {
             };
             let hung_up = async {
                 sender.closed().await;
-                path.reversed().travel().await;
+                path.reversed().transmit().await;
             };
             select! {
                 () = pump => {}
                 () = hung_up => {}
-                () = path.broken() => {}
+                () = path.timed_out() => {}
             }
         });
         Self { first, rest: Some(rest) }
@@ -72,20 +72,20 @@ impl Parcel {
         let first = stream::iter(self.first).map(Ok::<_, Status>);
         let Some(mut rest) = self.rest else { return Body::new(StreamBody::new(first)) };
         let rest = stream! {
-            let mut broken = pin!(path.broken());
+            let mut timed_out = pin!(path.timed_out());
             loop {
                 let arrival = async {
-                    let piece = rest.recv().await;
-                    path.travel().await;
-                    piece
+                    let item = rest.recv().await;
+                    path.transmit().await;
+                    item
                 };
-                match select! { piece = arrival => piece, () = &mut broken => None } {
-                    Some(piece) => yield piece,
+                match select! { item = arrival => item, () = &mut timed_out => None } {
+                    Some(item) => yield item,
                     None => break yield Some(Err(lost(&path.from))),
                 }
             }
         };
-        let rest = rest.take_while(|piece| ready(piece.is_some())).filter_map(ready);
+        let rest = rest.take_while(|item| ready(item.is_some())).filter_map(ready);
         Body::new(StreamBody::new(first.chain(rest)))
     }
 }

@@ -1,4 +1,4 @@
-//! Calls to the cluster, made as a gateway and a patient client make them together.
+//! Calls to the cluster, routed as a gateway routes them and retried as a client retries them.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,37 +10,37 @@ use tonic::{Request, Response, Status, body::Body};
 use tower::ServiceExt;
 
 use crate::{
-    dice::dawdle,
-    history::{Mark, reach},
+    history::{CoveragePoint, cover},
     host::{CONTENTS, LINE, Lines},
-    roles::Site,
+    random::sleep_random,
+    roles::Environment,
 };
 
 pub const TENANT: &str = "tenant";
-const LIFECYCLE_PATIENCE: Duration = Duration::from_secs(15);
-const GUEST_PATIENCE: Duration = Duration::from_secs(2);
+const LIFECYCLE_TIMEOUT: Duration = Duration::from_secs(15);
+const GUEST_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Api {
     pub schedulers: Schedulers,
     pub dialer: Dialer,
-    pub site: Arc<Site>,
+    pub env: Arc<Environment>,
 }
 
 /// Makes a call until it has an answer: `ask!(api, Client::method, request[, key])`.
-macro_rules! ask {
+macro_rules! rpc {
     ($api:expr, $client:ident::$method:ident, $request:expr $(, $key:expr)?) => {
-        $api.insist(None$(.or(Some($key)))?, $request, |schedulers, request| async move {
+        $api.call_with_retry(None$(.or(Some($key)))?, $request, |schedulers, request| async move {
             $client::new(schedulers).$method(request).await
         })
     };
 }
-pub(super) use ask;
+pub(super) use rpc;
 
 impl Api {
     /// An error means that the cluster refused, which does not mean that no copy of the call has
     /// had an effect, or will.
-    pub async fn insist<Q: Clone, A, F: Future<Output = Result<Response<A>, Status>>>(
+    pub async fn call_with_retry<Q: Clone, A, F: Future<Output = Result<Response<A>, Status>>>(
         &self,
         key: Option<&str>,
         message: Q,
@@ -50,19 +50,19 @@ impl Api {
         let call = Call { tenant: TENANT.into(), idempotency, ..Call::default() };
         loop {
             let attempt = send(self.schedulers.clone(), call.request(message.clone()));
-            match timeout(LIFECYCLE_PATIENCE, attempt).await.map(|it| it.map_err(Error::from)) {
+            match timeout(LIFECYCLE_TIMEOUT, attempt).await.map(|it| it.map_err(Error::from)) {
                 Ok(Ok(answer)) => return Ok(answer.into_inner()),
                 Ok(Err(error)) if !matches!(error.code, Code::Unavailable | Code::NoLeader) => {
                     return Err(error);
                 }
-                _ => reach(Mark::CallRetried),
+                _ => cover(CoveragePoint::CallRetried),
             }
-            dawdle(50..=400).await;
+            sleep_random(50..=400).await;
         }
     }
 
     /// Has the guest write `line`, if there is one, and returns all its lines.
-    pub async fn visit(&self, route: &Route, line: Option<&str>) -> Result<Lines> {
+    pub async fn call_guest(&self, route: &Route, line: Option<&str>) -> Result<Lines> {
         let about = route.sandbox.clone().unwrap_or_default();
         let link = self.dialer.link(&route.endpoint, Callee::Worker(about.worker()))?;
         let (tenant, sandbox) = (about.tenant, about.id);
@@ -74,7 +74,7 @@ impl Api {
             let line = HeaderValue::from_str(line).expect("lines are plain text");
             request.headers_mut().insert(LINE, line);
         }
-        let answer = timeout(GUEST_PATIENCE, link.oneshot(request)).await;
+        let answer = timeout(GUEST_TIMEOUT, link.oneshot(request)).await;
         let answer = answer.map_err(|_| Code::RequestTimeout.because("no answer came"))??;
         let contents = answer.headers()[CONTENTS].to_str().expect("lines are plain text");
         Ok(contents.split(' ').map(String::from).collect())

@@ -10,21 +10,21 @@ use coppice_proto::cluster::{
 use tokio::time::{Instant, sleep};
 
 use super::{
-    api::{Api, ask},
+    api::{Api, rpc},
     operator::Operator,
     user::{MADE_BY, User},
 };
-use crate::history::{Mark, note, reach, require};
+use crate::history::{CoveragePoint, cover, note, require};
 
-/// For one thing to come right in a cluster that is whole again.
-const PATIENCE: Duration = Duration::from_secs(40);
+/// How long a healed cluster may take to converge on any one check.
+const TIMEOUT: Duration = Duration::from_secs(40);
 /// After several failures in a row, the next checkpoint waits for up to a minute.
-const CHECKPOINT_PATIENCE: Duration = Duration::from_secs(90);
+const CHECKPOINT_TIMEOUT: Duration = Duration::from_secs(90);
 const POLL: Duration = Duration::from_millis(500);
 
 /// Waits until every worker is in service or has been declared lost, and returns the lost.
 pub async fn restore_fleet(operator: &Operator) -> Vec<String> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         let (lost, mut others): (Vec<_>, _) =
             operator.workers().await.into_iter().partition(|it| it.condition() == Condition::Lost);
@@ -35,24 +35,24 @@ pub async fn restore_fleet(operator: &Operator) -> Vec<String> {
         let (name, condition) = (&worker.name, worker.condition());
         require!(Instant::now() < deadline, Recovers, "{name} stays {condition:?}");
         operator.uncordon(name).await;
-        operator.mourn().await;
+        operator.declare_lost_workers().await;
     }
 }
 
 /// Waits until every sandbox that has checkpoints has had all its work saved, unasked.
 pub async fn await_checkpoints(api: &Api) {
-    let deadline = Instant::now() + CHECKPOINT_PATIENCE;
+    let deadline = Instant::now() + CHECKPOINT_TIMEOUT;
     let is_unsaved = |it: &Sandbox| {
         it.lifetime.is_some_and(|lifetime| lifetime.checkpoint_s.is_some())
             && matches!(it.state(), State::Running | State::Paused)
-            && api.site.hall.has_unsaved_work(it.worker(), &it.id)
+            && api.env.hosts.has_unsaved_work(it.worker(), &it.id)
     };
     for round in 0.. {
         let page =
-            ask!(api, SchedulerClient::list_sandboxes, ListSandboxesRequest::default()).await;
+            rpc!(api, SchedulerClient::list_sandboxes, ListSandboxesRequest::default()).await;
         let Some(unsaved) = page.unwrap_or_default().items.into_iter().find(is_unsaved) else {
             return if round > 0 {
-                reach(Mark::Checkpointed)
+                cover(CoveragePoint::Checkpointed)
             };
         };
         require!(Instant::now() < deadline, Durable, "{} is never checkpointed", unsaved.id);
@@ -62,9 +62,9 @@ pub async fn await_checkpoints(api: &Api) {
 
 /// Deletes what calls that seemed to fail have made. A call that was answered has made nothing
 /// but what its answer named, and what was deleted stays so.
-pub async fn clear_strays(api: &Api, users: &[User]) {
+pub async fn delete_orphans(api: &Api, users: &[User]) {
     let made: BTreeMap<_, _> = users.iter().flat_map(|user| &user.made).collect();
-    let is_stray = |id: &String, labels: &BTreeMap<String, String>| {
+    let is_orphan = |id: &String, labels: &BTreeMap<String, String>| {
         let answer = labels.get(MADE_BY).and_then(|key| made.get_key_value(key));
         let Some((key, ids)) = answer else { return true };
         require!(
@@ -74,17 +74,17 @@ pub async fn clear_strays(api: &Api, users: &[User]) {
         );
         false
     };
-    let page = ask!(api, SchedulerClient::list_sandboxes, ListSandboxesRequest::default()).await;
+    let page = rpc!(api, SchedulerClient::list_sandboxes, ListSandboxesRequest::default()).await;
     for it in page.unwrap_or_default().items {
-        if is_stray(&it.id, &it.labels) {
-            _ = ask!(api, SchedulerClient::delete_sandbox, SandboxRequest { sandbox: it.id }).await;
+        if is_orphan(&it.id, &it.labels) {
+            _ = rpc!(api, SchedulerClient::delete_sandbox, SandboxRequest { sandbox: it.id }).await;
         }
     }
-    let page = ask!(api, SchedulerClient::list_snapshots, ListSnapshotsRequest::default()).await;
+    let page = rpc!(api, SchedulerClient::list_snapshots, ListSnapshotsRequest::default()).await;
     for it in page.unwrap_or_default().items {
-        if it.labels.contains_key(MADE_BY) && is_stray(&it.id, &it.labels) {
+        if it.labels.contains_key(MADE_BY) && is_orphan(&it.id, &it.labels) {
             let request = SnapshotRequest { snapshot: it.id };
-            _ = ask!(api, SchedulerClient::delete_snapshot, request).await;
+            _ = rpc!(api, SchedulerClient::delete_snapshot, request).await;
         }
     }
 }
@@ -93,7 +93,7 @@ pub async fn clear_strays(api: &Api, users: &[User]) {
 pub async fn read_back(user: &mut User) {
     read_sandboxes(user).await;
     for (snapshot, bounds) in std::mem::take(&mut user.snapshots) {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while user.sandboxes.is_empty() {
             require!(Instant::now() < deadline, Durable, "nothing starts from {}", snapshot.id);
             user.create(Some((snapshot.clone(), bounds.clone()))).await;
@@ -106,8 +106,8 @@ pub async fn read_back(user: &mut User) {
 
 async fn read_sandboxes(user: &mut User) {
     while let Some(mut it) = user.sandboxes.pop() {
-        let deadline = Instant::now() + PATIENCE;
-        while !user.reach(&mut it).await {
+        let deadline = Instant::now() + TIMEOUT;
+        while !user.ensure_running(&mut it).await {
             require!(Instant::now() < deadline, Recovers, "this will not run: {:?}", it.route);
             sleep(POLL).await;
         }
@@ -117,7 +117,7 @@ async fn read_sandboxes(user: &mut User) {
 
 /// With everything deleted, waits until nothing is left.
 pub async fn find_no_leak(operator: &Operator, lost: &[String]) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         operator.collect().await;
         let found = leftovers(&operator.0, lost).await;
@@ -130,26 +130,26 @@ pub async fn find_no_leak(operator: &Operator, lost: &[String]) {
 }
 
 async fn leftovers(api: &Api, lost: &[String]) -> Vec<String> {
-    let mut found = api.site.hall.leftovers(lost);
-    let fleet = ask!(api, AdminClient::get_fleet, Empty {}).await.expect("the fleet can be read");
+    let mut found = api.env.hosts.leftovers(lost);
+    let fleet = rpc!(api, AdminClient::get_fleet, Empty {}).await.expect("the fleet can be read");
     for it in fleet.workers {
         if it.sandboxes > 0 || it.reserved.unwrap_or_default() != Resources::default() {
             found.push(format!("{} is charged {:?} for {}", it.name, it.reserved, it.sandboxes));
         }
     }
-    let tenants = ask!(api, AdminClient::list_tenants, Empty {}).await;
+    let tenants = rpc!(api, AdminClient::list_tenants, Empty {}).await;
     for it in tenants.expect("tenants can be listed").items {
         if it.sandboxes + it.vcpus + it.memory_mib + it.snapshots > 0 {
             found.push(format!("a tenant is charged: {it:?}"));
         }
     }
     let snapshots =
-        ask!(api, SchedulerClient::list_snapshots, ListSnapshotsRequest::default()).await;
+        rpc!(api, SchedulerClient::list_snapshots, ListSnapshotsRequest::default()).await;
     let snapshots = snapshots.expect("snapshots can be listed").items;
     found.extend(snapshots.iter().map(|it| format!("snapshot {} is on record", it.id)));
-    let objects = api.site.store().objects().await.expect("a bucket in memory can be listed");
+    let objects = api.env.store().objects().await.expect("a bucket in memory can be listed");
     let objects = objects.iter().map(|object| object.name.to_string());
-    let objects = objects.filter(|name| api.site.hall.made_for_a_sandbox(name));
+    let objects = objects.filter(|name| api.env.hosts.made_for_a_sandbox(name));
     found.extend(objects.map(|name| format!("the bucket has {name}")));
     found
 }

@@ -5,17 +5,17 @@ use crate::host::Lines;
 /// Contents are exact but for the writes that ran beside a snapshot.
 #[derive(Clone, Debug, Default)]
 pub struct Bounds {
-    pub least: Lines,
-    pub most: Lines,
+    pub min: Lines,
+    pub max: Lines,
 }
 
 impl Bounds {
     fn exactly(lines: &Lines) -> Self {
-        Self { least: lines.clone(), most: lines.clone() }
+        Self { min: lines.clone(), max: lines.clone() }
     }
 
     fn admit(&self, lines: &Lines) -> bool {
-        self.least.is_subset(lines) && lines.is_subset(&self.most)
+        self.min.is_subset(lines) && lines.is_subset(&self.max)
     }
 }
 
@@ -27,12 +27,12 @@ pub struct Expectation {
     /// What an acknowledged snapshot holds, and so outlasts the sandbox's worker.
     pub durable: Lines,
     /// The targets of rollbacks that failed. A late copy of such a call may yet take effect.
-    pub doubts: Vec<Bounds>,
+    pub pending_rollbacks: Vec<Bounds>,
 }
 
 /// How a sandbox came to hold what it does.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Course {
+pub enum Explanation {
     Unbroken,
     RolledBack,
     Restored,
@@ -40,28 +40,35 @@ pub enum Course {
 
 impl Expectation {
     pub fn new(generation: u32, origin: Bounds) -> Self {
-        Self { generation, durable: origin.least.clone(), now: origin, doubts: Vec::new() }
+        Self { generation, durable: origin.min.clone(), now: origin, pending_rollbacks: Vec::new() }
     }
 
     pub fn wrote(&mut self, line: &str) {
-        self.now.least.insert(line.into());
-        self.now.most.insert(line.into());
+        self.now.min.insert(line.into());
+        self.now.max.insert(line.into());
     }
 
     /// Explains what was found, and expects just that from here on. `may_restore` says that the
     /// sandbox may have gone back to its last snapshot, by failover or with a lost worker.
-    pub fn observe(&mut self, generation: u32, found: &Lines, may_restore: bool) -> Option<Course> {
-        let restored = Bounds { least: self.durable.clone(), most: self.now.most.clone() };
-        let course = match generation > self.generation {
+    pub fn observe(
+        &mut self,
+        generation: u32,
+        found: &Lines,
+        may_restore: bool,
+    ) -> Option<Explanation> {
+        let restored = Bounds { min: self.durable.clone(), max: self.now.max.clone() };
+        let explanation = match generation > self.generation {
             _ if generation < self.generation => return None,
-            _ if self.now.admit(found) => Course::Unbroken,
-            true if self.doubts.iter().any(|it| it.admit(found)) => Course::RolledBack,
-            true if may_restore && restored.admit(found) => Course::Restored,
+            _ if self.now.admit(found) => Explanation::Unbroken,
+            true if self.pending_rollbacks.iter().any(|it| it.admit(found)) => {
+                Explanation::RolledBack
+            }
+            true if may_restore && restored.admit(found) => Explanation::Restored,
             _ => return None,
         };
         (self.generation, self.now) = (generation, Bounds::exactly(found));
         self.durable.retain(|line| found.contains(line));
-        Some(course)
+        Some(explanation)
     }
 }
 
@@ -82,7 +89,7 @@ mod tests {
 
     #[test]
     fn a_generation_loses_nothing_and_gains_nothing() {
-        assert_eq!(expectation().observe(1, &lines("a b"), true), Some(Course::Unbroken));
+        assert_eq!(expectation().observe(1, &lines("a b"), true), Some(Explanation::Unbroken));
         assert_eq!(expectation().observe(1, &lines("a"), true), None);
         assert_eq!(expectation().observe(1, &lines("a b c"), true), None);
         assert_eq!(expectation().observe(0, &lines("a b"), true), None);
@@ -90,7 +97,7 @@ mod tests {
 
     #[test]
     fn a_restore_needs_a_cause_and_keeps_what_was_saved() {
-        assert_eq!(expectation().observe(2, &lines("a"), true), Some(Course::Restored));
+        assert_eq!(expectation().observe(2, &lines("a"), true), Some(Explanation::Restored));
         assert_eq!(expectation().observe(2, &lines("a"), false), None);
         assert_eq!(expectation().observe(2, &lines(""), true), None);
     }
@@ -98,8 +105,8 @@ mod tests {
     #[test]
     fn a_rollback_that_failed_may_still_happen() {
         let mut expectation = expectation();
-        expectation.doubts.push(Bounds::default());
+        expectation.pending_rollbacks.push(Bounds::default());
         assert_eq!(expectation.observe(1, &lines(""), false), None);
-        assert_eq!(expectation.observe(2, &lines(""), false), Some(Course::RolledBack));
+        assert_eq!(expectation.observe(2, &lines(""), false), Some(Explanation::RolledBack));
     }
 }

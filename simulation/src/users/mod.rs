@@ -1,4 +1,4 @@
-//! Those who use the cluster while it suffers, and then check it.
+//! The simulated clients, which use the cluster during the faults and then check it.
 
 mod api;
 mod audit;
@@ -14,43 +14,43 @@ use tokio::{join, time::sleep};
 
 pub use self::api::Api;
 use self::{operator::Operator, user::User};
-use crate::{dice::dawdle, history::note};
+use crate::{history::note, random::sleep_random};
 
 const USERS: [&str; 3] = ["ann", "bob", "cy"];
 /// Longer than the network keeps the copy of a call.
-const LAST_REPEATS: Duration = Duration::from_secs(4);
+const DUPLICATE_DRAIN_TIME: Duration = Duration::from_secs(4);
 
 /// Works until the faults have ended, and returns if every check passes.
 pub async fn run(api: Api) {
-    let (operator, ended) = (Operator(api.clone()), &api.site.faults_ended);
-    operator.open_shop().await;
+    let (operator, ended) = (Operator(api.clone()), &api.env.faults_ended);
+    operator.set_up().await;
 
     let mut users = USERS.map(|name| User::new(api.clone(), name.into()));
     let work = users.iter_mut().map(async |user| {
         while !ended.is_cancelled() {
             user.step().await;
-            dawdle(1..=600).await;
+            sleep_random(1..=600).await;
         }
     });
-    let tend = async {
+    let do_maintenance = async {
         while !ended.is_cancelled() {
-            operator.tend().await;
+            operator.do_maintenance().await;
         }
     };
-    let mourn = async {
+    let declare_lost_workers = async {
         while !ended.is_cancelled() {
-            operator.mourn().await;
+            operator.declare_lost_workers().await;
         }
     };
-    join!(join_all(work), tend, mourn, operator.replace_member());
+    join!(join_all(work), do_maintenance, declare_lost_workers, operator.replace_member());
 
-    sleep(LAST_REPEATS).await;
+    sleep(DUPLICATE_DRAIN_TIME).await;
     note!("the audit begins");
     let lost = audit::restore_fleet(&operator).await;
     operator.set_pool(0).await;
-    audit::clear_strays(&api, &users).await;
+    audit::delete_orphans(&api, &users).await;
     audit::await_checkpoints(&api).await;
     join_all(users.iter_mut().map(audit::read_back)).await;
-    audit::clear_strays(&api, &users).await;
+    audit::delete_orphans(&api, &users).await;
     audit::find_no_leak(&operator, &lost).await;
 }

@@ -10,17 +10,17 @@ use coppice_proto::cluster::{
 use tokio::join;
 
 use super::{
-    api::ask,
+    api::rpc,
     expectation::{Bounds, Expectation},
-    user::{MADE_BY, Owned, STAMP, User, about},
+    user::{MADE_BY, STAMP, TrackedSandbox, User, about},
 };
 use crate::{
-    dice::{chance, dawdle, one_of, weighted},
-    history::{Mark, note, reach, require},
+    history::{CoveragePoint, cover, note, require},
+    random::{chance, one_of, sleep_random, weighted},
 };
 
-const MOST_SANDBOXES: usize = 3;
-const MOST_SNAPSHOTS: usize = 2;
+const MAX_SANDBOXES: usize = 3;
+const MAX_SNAPSHOTS: usize = 2;
 
 #[derive(Clone, Copy)]
 enum Step {
@@ -36,26 +36,26 @@ enum Step {
 impl User {
     pub async fn step(&mut self) {
         let held = self.sandboxes.len();
-        if held == 0 || held < MOST_SANDBOXES && chance(20) {
+        if held == 0 || held < MAX_SANDBOXES && chance(20) {
             let source = one_of(self.snapshots.clone()).filter(|_| chance(40));
             return self.create(source).await;
         }
-        if self.snapshots.len() > MOST_SNAPSHOTS {
-            let (snapshot, _) = self.snapshots.swap_remove(rand::random_range(0..=MOST_SNAPSHOTS));
+        if self.snapshots.len() > MAX_SNAPSHOTS {
+            let (snapshot, _) = self.snapshots.swap_remove(rand::random_range(0..=MAX_SNAPSHOTS));
             return self.delete_snapshot(&snapshot.id).await;
         }
         let mut it = self.sandboxes.swap_remove(rand::random_range(0..held));
-        if held > MOST_SANDBOXES || chance(5) {
+        if held > MAX_SANDBOXES || chance(5) {
             return self.delete(it).await;
         }
-        if self.reach(&mut it).await {
+        if self.ensure_running(&mut it).await {
             self.use_outdated_route(&mut it).await;
             self.use_running(&mut it).await;
         }
         self.sandboxes.push(it);
     }
 
-    async fn use_running(&mut self, it: &mut Owned) {
+    async fn use_running(&mut self, it: &mut TrackedSandbox) {
         use Step::*;
         let steps = [
             (5, Write),
@@ -78,7 +78,7 @@ impl User {
     }
 
     pub async fn create(&mut self, from: Option<(Snapshot, Bounds)>) {
-        let key = self.fresh();
+        let key = self.next_name();
         let request = CreateRequest {
             source: from.as_ref().map(|(it, _)| Source::Snapshot(it.id.clone())),
             disk_only: from.as_ref().is_some_and(|(it, _)| it.class.is_none() || chance(20)),
@@ -86,9 +86,9 @@ impl User {
             lifetime: Some(lifetime()),
             ..CreateRequest::default()
         };
-        let outcome = ask!(self.api, SchedulerClient::create_sandbox, request.clone(), &*key).await;
-        let Some(route) = self.told(format!("create {key}"), outcome) else { return };
-        let it = Owned::new(route, from.map(|(_, bounds)| bounds).unwrap_or_default());
+        let outcome = rpc!(self.api, SchedulerClient::create_sandbox, request.clone(), &*key).await;
+        let Some(route) = self.log_outcome(format!("create {key}"), outcome) else { return };
+        let it = TrackedSandbox::new(route, from.map(|(_, bounds)| bounds).unwrap_or_default());
         note!(
             "{}: {key} is {}{}",
             self.name,
@@ -96,7 +96,7 @@ impl User {
             if it.fails_over { ", with failover" } else { "" }
         );
         if chance(20) {
-            let again = ask!(self.api, SchedulerClient::create_sandbox, request, &*key).await;
+            let again = rpc!(self.api, SchedulerClient::create_sandbox, request, &*key).await;
             let again = again.map(|route| about(&route).id.clone());
             require!(
                 again.as_ref() == Ok(&it.id),
@@ -109,47 +109,47 @@ impl User {
         self.sandboxes.push(it);
     }
 
-    pub async fn delete(&mut self, it: Owned) {
-        let outcome = ask!(self.api, SchedulerClient::delete_sandbox, it.request()).await;
-        let done = self.told(format!("delete {}", it.id), outcome).is_some();
+    pub async fn delete(&mut self, it: TrackedSandbox) {
+        let outcome = rpc!(self.api, SchedulerClient::delete_sandbox, it.request()).await;
+        let done = self.log_outcome(format!("delete {}", it.id), outcome).is_some();
         require!(done, Durable, "{} could not be deleted", it.id);
         self.made.values_mut().for_each(|ids| ids.retain(|id| *id != it.id));
     }
 
     pub async fn delete_snapshot(&mut self, id: &str) {
-        let (key, request) = (self.fresh(), SnapshotRequest { snapshot: id.into() });
-        let outcome = ask!(self.api, SchedulerClient::delete_snapshot, request, &*key).await;
-        let done = self.told(format!("delete {id}"), outcome).is_some();
+        let (key, request) = (self.next_name(), SnapshotRequest { snapshot: id.into() });
+        let outcome = rpc!(self.api, SchedulerClient::delete_snapshot, request, &*key).await;
+        let done = self.log_outcome(format!("delete {id}"), outcome).is_some();
         require!(done, Durable, "{id} could not be deleted");
         self.made.values_mut().for_each(|ids| ids.retain(|it| it != id));
     }
 
-    async fn update(&mut self, it: &mut Owned) {
-        let key = self.fresh();
+    async fn update(&mut self, it: &mut TrackedSandbox) {
+        let key = self.next_name();
         let labels = MapChange { set: [(STAMP.into(), key.clone())].into(), ..Default::default() };
         let lifetime = chance(50).then(lifetime);
         let failover = lifetime.and_then(|it| it.failover);
         it.fails_over |= failover == Some(true);
         let (sandbox, labels) = (it.id.clone(), Some(labels));
         let request = UpdateRequest { sandbox, labels, lifetime, ..Default::default() };
-        let outcome = ask!(self.api, SchedulerClient::update_sandbox, request, &*key).await;
+        let outcome = rpc!(self.api, SchedulerClient::update_sandbox, request, &*key).await;
         let what = format!("stamp {} {key}, with failover {failover:?}", it.id);
-        it.stamp = self.told(what, outcome).map(|_| key);
+        it.stamp = self.log_outcome(what, outcome).map(|_| key);
     }
 
-    async fn pause(&mut self, it: &mut Owned) {
-        let key = self.fresh();
-        let outcome = ask!(self.api, SchedulerClient::pause, it.request(), &*key).await;
-        self.told(format!("pause {}", it.id), outcome);
+    async fn pause(&mut self, it: &mut TrackedSandbox) {
+        let key = self.next_name();
+        let outcome = rpc!(self.api, SchedulerClient::pause, it.request(), &*key).await;
+        self.log_outcome(format!("pause {}", it.id), outcome);
     }
 
     /// Goes on writing meanwhile. Whatever is acknowledged must be in the snapshot.
-    async fn suspend(&mut self, it: &mut Owned) {
-        let (api, key, before) = (self.api.clone(), self.fresh(), it.expected.now.least.clone());
+    async fn suspend(&mut self, it: &mut TrackedSandbox) {
+        let (api, key, before) = (self.api.clone(), self.next_name(), it.expected.now.min.clone());
         let request = SuspendRequest { sandbox: it.id.clone(), ..Default::default() };
         let (outcome, ()) =
-            join!(ask!(api, SchedulerClient::suspend, request, &*key), self.write(it));
-        if let Some(route) = self.told(format!("suspend {}", it.id), outcome) {
+            join!(rpc!(api, SchedulerClient::suspend, request, &*key), self.write(it));
+        if let Some(route) = self.log_outcome(format!("suspend {}", it.id), outcome) {
             it.route = route;
             if it.is_as_seen() {
                 it.expected.durable = before;
@@ -157,16 +157,16 @@ impl User {
         }
     }
 
-    async fn snapshot(&mut self, it: &mut Owned) {
-        let (api, key, least) = (self.api.clone(), self.fresh(), it.expected.now.least.clone());
+    async fn snapshot(&mut self, it: &mut TrackedSandbox) {
+        let (api, key, min) = (self.api.clone(), self.next_name(), it.expected.now.min.clone());
         let (sandbox, labels) = (it.id.clone(), made_by(&key));
         let request = CreateSnapshotRequest { sandbox, labels, ..Default::default() };
-        let snapshot = ask!(api, SchedulerClient::create_snapshot, request, &*key);
+        let snapshot = rpc!(api, SchedulerClient::create_snapshot, request, &*key);
         let (outcome, ()) = join!(snapshot, self.write(it));
         let what = format!("snapshot {} {key}", it.id);
-        let Some(snapshot) = self.told(what, outcome) else { return };
+        let Some(snapshot) = self.log_outcome(what, outcome) else { return };
         self.made.insert(key, vec![snapshot.id.clone()]);
-        let bounds = Bounds { least, most: it.expected.now.most.clone() };
+        let bounds = Bounds { min, max: it.expected.now.max.clone() };
         if self.was_saved(it, &bounds).await {
             self.snapshots.push((snapshot, bounds));
         } else {
@@ -174,49 +174,52 @@ impl User {
         }
     }
 
-    async fn branch(&mut self, it: &mut Owned) {
-        let (key, count) = (self.fresh(), rand::random_range(1..=2));
+    async fn branch(&mut self, it: &mut TrackedSandbox) {
+        let (key, count) = (self.next_name(), rand::random_range(1..=2));
         let (sandbox, labels, lifetime) = (it.id.clone(), made_by(&key), Some(lifetime()));
         let request = BranchRequest { sandbox, count, labels, lifetime, ..Default::default() };
-        let outcome = ask!(self.api, SchedulerClient::branch, request, &*key).await;
+        let outcome = rpc!(self.api, SchedulerClient::branch, request, &*key).await;
         let what = format!("branch {} {key}", it.id);
-        let Some(reply) = self.told(what, outcome) else { return };
-        reach(Mark::Branched);
+        let Some(reply) = self.log_outcome(what, outcome) else { return };
+        cover(CoveragePoint::Branched);
         self.made.insert(key, reply.items.iter().map(|it| about(it).id.clone()).collect());
         let bounds = it.expected.now.clone();
         let is_known = self.was_saved(it, &bounds).await;
-        for copy in reply.items.into_iter().map(|route| Owned::new(route, bounds.clone())) {
+        for copy in reply.items.into_iter().map(|route| TrackedSandbox::new(route, bounds.clone()))
+        {
             if is_known { self.sandboxes.push(copy) } else { self.delete(copy).await }
         }
     }
 
     /// Whether a snapshot that was just taken is known to be within `bounds`. It is not if the
     /// sandbox has changed generation unseen.
-    async fn was_saved(&mut self, it: &mut Owned, bounds: &Bounds) -> bool {
+    async fn was_saved(&mut self, it: &mut TrackedSandbox, bounds: &Bounds) -> bool {
         self.refresh(it).await;
         let known = it.is_as_seen();
         if known {
-            it.expected.durable = bounds.least.clone();
+            it.expected.durable = bounds.min.clone();
         }
         known
     }
 
-    async fn roll_back(&mut self, it: &mut Owned) {
+    async fn roll_back(&mut self, it: &mut TrackedSandbox) {
         let Some((snapshot, bounds)) = one_of(self.snapshots.clone()) else { return };
         // The route is old by now, as a slow client's is.
-        dawdle(1..=500).await;
-        let key = self.fresh();
+        sleep_random(1..=500).await;
+        let key = self.next_name();
         let request = RollbackRequest { sandbox: it.id.clone(), snapshot: snapshot.id.clone() };
-        let outcome = ask!(self.api, SchedulerClient::rollback, request, &*key).await;
-        match self.told(format!("roll {} back to {}", it.id, snapshot.id), outcome) {
+        let outcome = rpc!(self.api, SchedulerClient::rollback, request, &*key).await;
+        match self.log_outcome(format!("roll {} back to {}", it.id, snapshot.id), outcome) {
             Some(route) => {
-                reach(Mark::RolledBack);
-                let doubts = std::mem::take(&mut it.expected.doubts);
-                it.expected =
-                    Expectation { doubts, ..Expectation::new(about(&route).generation, bounds) };
+                cover(CoveragePoint::RolledBack);
+                let pending_rollbacks = std::mem::take(&mut it.expected.pending_rollbacks);
+                it.expected = Expectation {
+                    pending_rollbacks,
+                    ..Expectation::new(about(&route).generation, bounds)
+                };
                 it.route = route;
             }
-            None => it.expected.doubts.push(bounds),
+            None => it.expected.pending_rollbacks.push(bounds),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! One user, who holds the cluster to every answer that it has given.
+//! One user, who checks that the cluster stays consistent with every answer that it has given.
 
 use std::collections::BTreeMap;
 
@@ -11,13 +11,13 @@ use coppice_proto::{
 };
 
 use super::{
-    api::{Api, ask},
-    expectation::{Bounds, Course, Expectation},
+    api::{Api, rpc},
+    expectation::{Bounds, Expectation, Explanation},
 };
 use crate::{
-    dice::{chance, dawdle},
-    history::{Mark, note, reach, require},
+    history::{CoveragePoint, cover, note, require},
     host::Lines,
+    random::{chance, sleep_random},
 };
 
 /// The label that holds the key of the call that made something.
@@ -28,21 +28,21 @@ pub const STAMP: &str = "stamp";
 pub struct User {
     pub api: Api,
     pub name: String,
-    pub sandboxes: Vec<Owned>,
+    pub sandboxes: Vec<TrackedSandbox>,
     pub snapshots: Vec<(Snapshot, Bounds)>,
     /// What each key that was answered has made, less what has been deleted since.
     pub made: BTreeMap<String, Vec<String>>,
     /// Lines that a guest may or may not hold: the template's, and writes with no answer.
-    unsure: Lines,
+    uncertain: Lines,
     serial: u32,
 }
 
-pub struct Owned {
+pub struct TrackedSandbox {
     pub id: String,
-    /// The latest that it has been told.
+    /// The latest route that the cluster returned.
     pub route: Route,
-    /// The latest at which the guest answered, and the one of the epoch before.
-    visited: Option<Route>,
+    /// The latest route on which the guest answered, and the previous epoch's route.
+    last_served: Option<Route>,
     outdated: Option<Route>,
     pub expected: Expectation,
     /// It has asked for `failover`, at some time.
@@ -51,14 +51,14 @@ pub struct Owned {
     pub stamp: Option<String>,
 }
 
-impl Owned {
+impl TrackedSandbox {
     pub fn new(route: Route, origin: Bounds) -> Self {
         Self {
             id: about(&route).id.clone(),
             expected: Expectation::new(1, origin),
             fails_over: about(&route).lifetime.is_some_and(|it| it.failover),
             route,
-            visited: None,
+            last_served: None,
             outdated: None,
             stamp: None,
         }
@@ -84,32 +84,32 @@ pub fn about(route: &Route) -> &Sandbox {
 
 impl User {
     pub fn new(api: Api, name: String) -> Self {
-        let unsure = Lines::from([coppice_proto::cluster::BASE_TEMPLATE.into()]);
+        let uncertain = Lines::from([coppice_proto::cluster::BASE_TEMPLATE.into()]);
         let (sandboxes, snapshots, made) = Default::default();
-        Self { api, name, sandboxes, snapshots, made, unsure, serial: 0 }
+        Self { api, name, sandboxes, snapshots, made, uncertain, serial: 0 }
     }
 
     /// A key or a line that was never used before.
-    pub fn fresh(&mut self) -> String {
+    pub fn next_name(&mut self) -> String {
         self.serial += 1;
         format!("{}{}", self.name, self.serial)
     }
 
-    pub fn told<T>(&self, what: String, outcome: Result<T>) -> Option<T> {
+    pub fn log_outcome<T>(&self, what: String, outcome: Result<T>) -> Option<T> {
         match &outcome {
             Ok(_) => note!("{}: {what}: done", self.name),
             Err(error) => note!("{}: {what}: {} ({error})", self.name, error.code.name()),
         }
         if outcome.as_ref().is_err_and(|error| error.code == Code::QuotaExceeded) {
-            reach(Mark::QuotaExceeded);
+            cover(CoveragePoint::QuotaExceeded);
         }
         outcome.ok()
     }
 
     /// Reads the sandbox's record, which must show all that was acknowledged before.
-    pub async fn refresh(&self, it: &mut Owned) {
+    pub async fn refresh(&self, it: &mut TrackedSandbox) {
         let (id, found) =
-            (&it.id, ask!(self.api, SchedulerClient::get_sandbox, it.request()).await);
+            (&it.id, rpc!(self.api, SchedulerClient::get_sandbox, it.request()).await);
         require!(found.is_ok(), Durable, "{id} is not on record: {found:?}");
         let route = found.unwrap_or_default();
         let (version, known) = (route.version, it.route.version);
@@ -120,7 +120,7 @@ impl User {
         let exists = about(&route).state() != State::Deleted;
         require!(exists, Durable, "{id} was deleted, though not by its user: {reason:?}");
         if reason.as_ref().is_some_and(|it| ["shutdown", "memory_pressure"].contains(&&*it.code)) {
-            reach(Mark::Evicted);
+            cover(CoveragePoint::Evicted);
         }
         if let Some(stamp) = &it.stamp {
             let found = labels.get(STAMP);
@@ -130,30 +130,30 @@ impl User {
     }
 
     /// Tries once to bring the sandbox to run, and checks what it holds. Returns whether it did.
-    pub async fn reach(&mut self, it: &mut Owned) -> bool {
+    pub async fn ensure_running(&mut self, it: &mut TrackedSandbox) -> bool {
         self.refresh(it).await;
         if it.state() != State::Running && chance(30) {
-            let outcome = ask!(self.api, SchedulerClient::wake, it.request()).await;
-            self.told(format!("wake {}", it.id), outcome);
+            let outcome = rpc!(self.api, SchedulerClient::wake, it.request()).await;
+            self.log_outcome(format!("wake {}", it.id), outcome);
             self.refresh(it).await;
         }
         if matches!(it.state(), State::Paused | State::Suspended | State::Failed) {
             self.resume(it).await;
         }
-        it.state() == State::Running && self.visit(it, None).await
+        it.state() == State::Running && self.call_guest(it, None).await
     }
 
-    async fn resume(&mut self, it: &mut Owned) {
+    async fn resume(&mut self, it: &mut TrackedSandbox) {
         let mut disk_only = it.state() == State::Failed || chance(10);
         loop {
-            let (key, id) = (self.fresh(), &it.id);
+            let (key, id) = (self.next_name(), &it.id);
             let request = ResumeRequest { sandbox: id.clone(), disk_only, ..Default::default() };
-            let outcome = ask!(self.api, SchedulerClient::resume, request, &*key).await;
+            let outcome = rpc!(self.api, SchedulerClient::resume, request, &*key).await;
             let has_no_memory = outcome.as_ref().is_err_and(|error| error.code == Code::Conflict);
             let what = format!("resume {id}{}", if disk_only { " from its disk" } else { "" });
-            if let Some(route) = self.told(what, outcome) {
-                if it.visited.as_ref().is_some_and(|it| it.endpoint != route.endpoint) {
-                    reach(Mark::ResumedElsewhere);
+            if let Some(route) = self.log_outcome(what, outcome) {
+                if it.last_served.as_ref().is_some_and(|it| it.endpoint != route.endpoint) {
+                    cover(CoveragePoint::ResumedElsewhere);
                 }
                 it.route = route;
             }
@@ -165,57 +165,60 @@ impl User {
     }
 
     /// Writes a few lines, by the route that it has, and stops at the first that fails.
-    pub async fn write(&mut self, it: &mut Owned) {
+    pub async fn write(&mut self, it: &mut TrackedSandbox) {
         for _ in 0..rand::random_range(1..=3) {
-            dawdle(1..=150).await;
-            let line = self.fresh();
-            if !self.visit(it, Some(line)).await {
+            sleep_random(1..=150).await;
+            let line = self.next_name();
+            if !self.call_guest(it, Some(line)).await {
                 break;
             }
         }
     }
 
-    async fn visit(&mut self, it: &mut Owned, line: Option<String>) -> bool {
+    async fn call_guest(&mut self, it: &mut TrackedSandbox, line: Option<String>) -> bool {
         let (id, epoch, generation) = (&it.id, it.route.epoch, about(&it.route).generation);
-        self.unsure.extend(line.clone());
-        let outcome = self.api.visit(&it.route, line.as_deref()).await;
+        self.uncertain.extend(line.clone());
+        let outcome = self.api.call_guest(&it.route, line.as_deref()).await;
         let doing = line.as_ref().map_or("read".into(), |line| format!("write {line} to"));
-        let Some(found) = self.told(format!("{doing} {id}-{epoch}"), outcome) else {
+        let Some(found) = self.log_outcome(format!("{doing} {id}-{epoch}"), outcome) else {
             return false;
         };
-        let found = &found - &self.unsure;
+        let found = &found - &self.uncertain;
         let failover = it.fails_over;
-        let course =
-            it.expected.observe(generation, &found, failover || self.api.site.hall.is_forfeit(id));
+        let explanation = it.expected.observe(
+            generation,
+            &found,
+            failover || self.api.env.hosts.was_on_abandoned_host(id),
+        );
         require!(
-            course.is_some(),
+            explanation.is_some(),
             Durable,
             "{id} holds {found:?} in generation {generation}, against {:?}",
             it.expected
         );
-        if course == Some(Course::Restored) {
+        if explanation == Some(Explanation::Restored) {
             let says_so = about(&it.route).last_recovery.is_some();
             require!(says_so, Durable, "{id} lost work, and its record does not say so");
-            reach(if failover { Mark::FailedOver } else { Mark::Recovered });
+            cover(if failover { CoveragePoint::FailedOver } else { CoveragePoint::Recovered });
         }
         if let Some(line) = line {
-            self.unsure.remove(&line);
+            self.uncertain.remove(&line);
             it.expected.wrote(&line);
         }
-        let before = it.visited.replace(it.route.clone()).filter(|it| it.epoch != epoch);
+        let before = it.last_served.replace(it.route.clone()).filter(|it| it.epoch != epoch);
         it.outdated = before.or(it.outdated.take());
         true
     }
 
-    /// Does as a gateway that missed a change, after a later epoch has been seen to serve.
-    pub async fn use_outdated_route(&self, it: &mut Owned) {
+    /// Uses an old route, as a gateway that missed an update would, after a later epoch has served.
+    pub async fn use_outdated_route(&self, it: &mut TrackedSandbox) {
         let Some(route) = it.outdated.take() else { return };
         let (id, epoch) = (&it.id, route.epoch);
-        let outcome = self.api.visit(&route, None).await;
-        let excused = self.api.site.hall.condemned().iter().any(|it| it == about(&route).worker());
+        let outcome = self.api.call_guest(&route, None).await;
+        let excused = self.api.env.hosts.abandoned().iter().any(|it| it == about(&route).worker());
         require!(outcome.is_err() || excused, OneCopy, "{id} still serves as epoch {epoch}");
         if outcome.is_err_and(|error| error.code == Code::StaleEpoch) {
-            reach(Mark::StaleEpochRefused);
+            cover(CoveragePoint::StaleEpochRefused);
         }
     }
 }

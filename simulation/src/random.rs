@@ -1,4 +1,4 @@
-//! The simulation's own choices. They come from the run's seed, as all randomness does.
+//! The simulation's random choices. Like all randomness in a run, they come from its seed.
 
 use std::{ops::RangeInclusive, time::Duration};
 
@@ -12,7 +12,7 @@ pub fn millis(range: RangeInclusive<u64>) -> Duration {
     Duration::from_millis(rand::random_range(range))
 }
 
-pub async fn dawdle(range_ms: RangeInclusive<u64>) {
+pub async fn sleep_random(range_ms: RangeInclusive<u64>) {
     tokio::time::sleep(millis(range_ms)).await;
 }
 
