@@ -10,15 +10,15 @@ use coppice_storage::Shelf;
 use futures::{StreamExt, TryStreamExt, stream};
 use prost::Message;
 
-use super::Archive;
-use crate::{leader::store_error, raft::now_ms, stored::RevokedAccess};
+use super::BackupStore;
+use crate::{raft::now_ms, storage::store_error, stored::RevokedAccess};
 
 const CONCURRENT_REQUESTS: usize = 32;
 /// How much older than a backup an entry must be to be dropped, since leaders' clocks differ.
 const CLOCK_MARGIN: Duration = Duration::from_hours(24);
 
 #[derive(Clone, Copy)]
-pub struct RevocationLog<'a>(pub Archive<'a>);
+pub struct RevocationLog<'a>(pub BackupStore<'a>);
 
 impl<'a> RevocationLog<'a> {
     pub async fn append(self, entry: &RevokedAccess) -> Result<()> {

@@ -1,78 +1,115 @@
-//! Plans for the calls that change a sandbox.
+//! The lifecycle calls: create, update, delete, pause, suspend, resume and wake. Each plans a
+//! command here, and `ledger::lifecycle` applies it.
 
-use std::sync::Arc;
+use std::{num::NonZero, sync::Arc};
 
 use coppice_proto::{
     Call, Code, Result, SandboxId,
     cluster::{
-        BASE_TEMPLATE, CreateRequest, ListSandboxesRequest, ResumeRequest, Route, SandboxFilter,
-        State, UpdateRequest, create_request,
+        BASE_TEMPLATE, CreateRequest, ListSandboxesRequest, ReasonCode, ResumeRequest, Route,
+        SandboxFilter, State, UpdateRequest, create_request,
     },
 };
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{
-    Leader, access,
-    calls::{Attempt, Plan},
-    placement::Need,
-    templates::{Preparation, Version},
+    context::Context,
+    fleet::{Fleet, placement::Requirements},
+    proposer::{Attempt, Plan, Proposer},
+    queries::Queries,
+    templates::{
+        prepare::{Preparation, TemplatePreparer},
+        version::Version,
+    },
     validate,
 };
 use crate::{
     feed::Topic,
     ledger::{Ledger, Usage, pool_key},
     stored::{
-        Command, Create, Flavor, Mint, Operation, Resume, Sandbox, Seat, Settings, Suspend,
-        Suspension, Update, create::Source, resume::DiskOnly, suspension::Cause,
+        CaptureIds, Command, Create, Flavor, Operation, Resume, Sandbox, Settings, Suspend,
+        Suspension, Target, Update, create::Source, resume::DiskOnly, suspension::Cause,
     },
 };
 
-const DELETES_AT_ONCE: usize = 64;
+const MAX_CONCURRENT_DELETES: usize = 64;
 
-/// What stands between a create and its entry.
-enum Obstacle {
+/// Why a create cannot be proposed yet.
+enum CreateBlocker {
     Missing(Box<Preparation>),
-    /// A call that was cut off has already made the sandbox.
-    Exists,
+    /// An earlier attempt of this call has already created the sandbox.
+    Exists(SandboxId),
 }
 
-/// Who wants a suspended sandbox back.
+/// Why a suspended sandbox is being restored.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Demand {
+pub enum RestoreCause {
     Resume,
-    /// A command or the like, which wakes only a sandbox that may be woken.
+    /// A command or other traffic needs the sandbox. This restores only a wakeable one.
     Request,
-    /// It is owed a worker, and is restored although nobody has asked.
-    Nobody,
+    /// The sandbox lost its worker, and the scheduler restores it unasked.
+    Reschedule,
 }
 
-impl Leader {
-    pub async fn create(self: &Arc<Self>, call: &Call, request: &CreateRequest) -> Result<Route> {
+pub struct Sandboxes {
+    cx: Arc<Context>,
+    fleet: Arc<Fleet>,
+    proposer: Arc<Proposer>,
+    preparer: Arc<TemplatePreparer>,
+    queries: Arc<Queries>,
+}
+
+impl Sandboxes {
+    pub fn new(
+        cx: &Arc<Context>,
+        fleet: &Arc<Fleet>,
+        proposer: &Arc<Proposer>,
+        preparer: &Arc<TemplatePreparer>,
+        queries: &Arc<Queries>,
+    ) -> Self {
+        Self {
+            cx: cx.clone(),
+            fleet: fleet.clone(),
+            proposer: proposer.clone(),
+            preparer: preparer.clone(),
+            queries: queries.clone(),
+        }
+    }
+
+    pub async fn create(&self, call: &Call, request: &CreateRequest) -> Result<Route> {
         loop {
-            match self.attempt(call, |ledger| self.plan_create(ledger, call, request)).await? {
+            match self
+                .proposer
+                .try_propose(call, |ledger| self.plan_create(ledger, call, request))
+                .await?
+            {
                 Attempt::Accepted(progress, _) => return progress.answer().await?.into_route(),
-                Attempt::Needs(Obstacle::Missing(work)) => {
-                    self.prepare(*work, Some(&call.tenant)).await?
+                Attempt::Blocked(CreateBlocker::Missing(work)) => {
+                    self.preparer.prepare(*work, Some(&call.tenant)).await?
                 }
-                Attempt::Needs(Obstacle::Exists) => {
-                    return self.join_create(call, &request.id).await;
+                Attempt::Blocked(CreateBlocker::Exists(id)) => {
+                    return self.join_create(call, &id).await;
                 }
             }
         }
     }
 
-    async fn join_create(&self, call: &Call, id: &str) -> Result<Route> {
-        let changes = self.replica.feed.subscribe(Topic::Sandbox(id.to_owned()));
+    async fn join_create(&self, call: &Call, id: &SandboxId) -> Result<Route> {
+        let changes = self.cx.replica.feed.subscribe(Topic::Sandbox(id.clone()));
         let outcome = |ledger: &Ledger| {
-            let sandbox = ledger.sandbox(&call.tenant, id)?;
+            let sandbox = ledger.sandbox(&call.tenant, id.as_str())?;
             match (sandbox.state(), &sandbox.reason) {
                 (State::Starting, _) => Ok(None),
-                (State::Deleted, Some(why)) if why.code != "requested" => Err(why.clone().into()),
-                _ => ledger.live_sandbox(&call.tenant, id).map(|it| Some(ledger.route(&it))),
+                (State::Deleted, Some(why)) if !why.is(ReasonCode::Requested) => {
+                    Err(why.clone().into())
+                }
+                _ => {
+                    ledger.live_sandbox(&call.tenant, id.as_str()).map(|it| Some(ledger.route(&it)))
+                }
             }
         };
         loop {
-            match self.replica.peek(outcome)? {
+            match self.cx.replica.read_local(outcome)? {
                 Some(route) => return Ok(route),
                 None => _ = changes.next().await,
             }
@@ -84,31 +121,37 @@ impl Leader {
         ledger: &Ledger,
         call: &Call,
         request: &CreateRequest,
-    ) -> Result<Plan<Obstacle>> {
+    ) -> Result<Plan<CreateBlocker>> {
         if !ledger.tenants.contains(&call.tenant) {
             return Err(Code::Unauthorized.because(format!("there is no tenant {:?}", call.tenant)));
         }
         let sandbox = match request.id.as_str() {
             "" => SandboxId::random().into(),
-            id if ledger.sandboxes.contains(id) => return Ok(Plan::Needs(Obstacle::Exists)),
+            id if ledger.sandboxes.contains(id) => {
+                return Ok(Plan::Blocked(CreateBlocker::Exists(SandboxId::from_stored(id))));
+            }
             id if SandboxId::could_be(id) => id.to_owned(),
             id => return Err(Code::InvalidRequest.because(format!("{id:.80?} is no sandbox's id"))),
         };
-        let place = |need: &Need| {
-            ledger.check_quota(&call.tenant, Usage::default(), Usage::running(need.size, 1))?;
-            self.placer(ledger).place(need)
+        let place = |requirements: &Requirements| {
+            ledger.check_quota(
+                &call.tenant,
+                Usage::default(),
+                Usage::running(requirements.size, 1),
+            )?;
+            self.fleet.placer(ledger).place(requirements)
         };
         let mut settings = Settings::new(request, self.default_checkpoint_s(ledger, &call.tenant))?;
         settings.note_token_key(ledger, &request.token_key);
         if let Some(network) = request.network.clone() {
-            settings.outbound = Some(access::outbound(ledger, &call.tenant, network)?);
+            settings.outbound = Some(validate::outbound(ledger, &call.tenant, network)?);
         }
         let (size, worker, source) = match &request.source {
             Some(create_request::Source::Snapshot(handle)) => {
                 let snapshot = ledger.snapshot(&call.tenant, handle)?;
                 let size = validate::resize(snapshot.size(), request.size, request.disk_only)?;
-                let id = snapshot.about.id;
-                let (class, source) = match snapshot.about.class {
+                let id = snapshot.info.id;
+                let (class, source) = match snapshot.info.class {
                     _ if request.disk_only => (None, Source::SnapshotDisk(id)),
                     Some(class) => (Some(class), Source::Snapshot(id)),
                     None => {
@@ -119,12 +162,12 @@ impl Leader {
                 };
                 settings.env = snapshot.env;
                 settings.extend(&request.labels, &request.env, request.lifetime)?;
-                let need = Need {
-                    fresh: true,
-                    near: snapshot.worker.as_deref(),
-                    ..Need::new(size, class, &settings)
+                let requirements = Requirements {
+                    is_new: true,
+                    cached_on: snapshot.worker.as_deref(),
+                    ..Requirements::new(size, class, &settings)
                 };
-                (size, place(&need)?, source)
+                (size, place(&requirements)?, source)
             }
             source => {
                 let template = match source {
@@ -135,18 +178,21 @@ impl Leader {
                 let (template, size) = (&version.name, version.size(request.size)?);
                 settings.extend(&request.labels, &request.env, request.lifetime)?;
                 let pool = Some(pool_key(template, size));
-                let worker =
-                    place(&Need { fresh: true, pool, ..Need::new(size, None, &settings) })?;
+                let worker = place(&Requirements {
+                    is_new: true,
+                    pool,
+                    ..Requirements::new(size, None, &settings)
+                })?;
                 let flavor = Flavor::on(worker, template, size);
                 if let Some(work) = Preparation::needed(ledger, &flavor, worker) {
                     ledger.check_name(&call.tenant, request.name.as_deref(), "")?;
-                    return Ok(Plan::Needs(Obstacle::Missing(work.into())));
+                    return Ok(Plan::Blocked(CreateBlocker::Missing(work.into())));
                 }
                 (size, worker, Source::Warm(flavor))
             }
         };
-        let seat = Seat { sandbox, worker: worker.name.clone() };
-        Ok(Command::Create(Create { seat, settings, size, source: Some(source) }).into())
+        let target = Target { sandbox, worker: worker.name.clone() };
+        Ok(Command::Create(Create { target, settings, size, source: Some(source) }).into())
     }
 
     pub async fn update(&self, call: &Call, request: &UpdateRequest) -> Result<Route> {
@@ -158,11 +204,11 @@ impl Leader {
             let restart_ttl = request.lifetime.is_some_and(|change| change.ttl_s.is_some());
             Ok(Command::Update(Update { sandbox: id, version, settings, restart_ttl }))
         };
-        Ok(self.presence.overlay(self.at_once(call, plan).await?.into_route()?))
+        Ok(self.fleet.presence.overlay(self.proposer.propose_now(call, plan).await?.into_route()?))
     }
 
     pub async fn delete(&self, call: &Call, handle: &str) -> Result<Route> {
-        let route = self.bury(call, handle.to_owned()).await?;
+        let route = self.commit_delete(call, handle.to_owned()).await?;
         self.cleared(&route).await;
         Ok(route)
     }
@@ -171,37 +217,41 @@ impl Leader {
         if filter == SandboxFilter::default() {
             return Err(Code::InvalidRequest.because("deleting many needs a state or label filter"));
         }
-        // One key cannot stand for many entries, and a delete is safe to repeat without it.
+        // One idempotency key cannot cover many entries, and a delete is safe to repeat without
+        // one.
         let call = Call { idempotency: None, ..call.clone() };
         let mut request = ListSandboxesRequest { filter: Some(filter), ..Default::default() };
-        let mut doomed = Vec::new();
+        let mut ids = Vec::new();
         loop {
-            let page = self.list_sandboxes(&call, &request).await?;
-            doomed.extend(page.items.into_iter().map(|sandbox| sandbox.id));
+            let page = self.queries.list_sandboxes(&call, &request).await?;
+            ids.extend(page.items.into_iter().map(|sandbox| sandbox.id));
             let Some(cursor) = page.next_cursor else { break };
             request.cursor = Some(cursor);
         }
-        let deletes = stream::iter(doomed).map(|id| self.bury(&call, id));
-        let routes: Vec<_> = deletes.buffered(DELETES_AT_ONCE).try_collect().await?;
+        let deletes = stream::iter(ids).map(|id| self.commit_delete(&call, id));
+        let routes: Vec<_> = deletes.buffered(MAX_CONCURRENT_DELETES).try_collect().await?;
         for route in &routes {
             self.cleared(route).await;
         }
         Ok(routes)
     }
 
-    async fn bury(&self, call: &Call, handle: String) -> Result<Route> {
+    async fn commit_delete(&self, call: &Call, handle: String) -> Result<Route> {
         let plan = |ledger: &Ledger| Ok(Command::Delete(ledger.sandbox(&call.tenant, &handle)?.id));
-        self.at_once(call, plan).await?.into_route()
+        self.proposer.propose_now(call, plan).await?.into_route()
     }
 
     async fn cleared(&self, route: &Route) {
         if let Some(sandbox) = &route.sandbox {
-            self.replica.feed.cleared(&sandbox.id).await;
+            self.cx.replica.feed.cleared(&SandboxId::from_stored(&sandbox.id)).await;
         }
     }
 
     pub async fn pause(&self, call: &Call, handle: &str) -> Result<Route> {
-        self.in_turn(call, handle, |_, sandbox| Ok(Command::Pause(sandbox.id))).await?.into_route()
+        self.proposer
+            .propose_in_order(call, handle, |_, sandbox| Ok(Command::Pause(sandbox.id)))
+            .await?
+            .into_route()
     }
 
     pub async fn suspend(
@@ -211,9 +261,13 @@ impl Leader {
         suspension: Suspension,
     ) -> Result<Route> {
         let plan = |_: &Ledger, sandbox: Sandbox| {
-            Ok(Command::Suspend(Suspend { sandbox: sandbox.id, mint: Mint::random(), suspension }))
+            Ok(Command::Suspend(Suspend {
+                sandbox: sandbox.id,
+                capture_ids: CaptureIds::random(),
+                suspension,
+            }))
         };
-        let route = self.in_turn(call, handle, plan).await?.into_route()?;
+        let route = self.proposer.propose_in_order(call, handle, plan).await?.into_route()?;
         self.cleared(&route).await;
         Ok(route)
     }
@@ -227,67 +281,87 @@ impl Leader {
             };
             let size = validate::resize(sandbox.size, request.size, boots)?;
             if !boots {
-                return self.plan_restore(ledger, sandbox, Demand::Resume);
+                return self.plan_restore(ledger, sandbox, RestoreCause::Resume);
             }
             ledger.check_growth(&sandbox, size)?;
-            self.await_reclaims(ledger, &sandbox)?;
-            let worker =
-                Some(self.placer(ledger).place(&Need::of(&sandbox, size, None))?.name.clone());
-            let disk_only = Some(DiskOnly { size, mint: Mint::random() });
+            self.fleet.check_reclaims_done(ledger, &sandbox)?;
+            let worker = Some(
+                self.fleet
+                    .placer(ledger)
+                    .place(&Requirements::of(&sandbox, size, None))?
+                    .name
+                    .clone(),
+            );
+            let disk_only = Some(DiskOnly { size, capture_ids: CaptureIds::random() });
             Ok(Command::Resume(Resume { sandbox: sandbox.id, worker, only_wake: false, disk_only }))
         };
-        self.in_turn(call, &request.sandbox, plan).await?.into_route()
+        self.proposer.propose_in_order(call, &request.sandbox, plan).await?.into_route()
     }
 
-    pub(super) fn plan_restore(
+    pub fn plan_restore(
         &self,
         ledger: &Ledger,
         sandbox: Sandbox,
-        demand: Demand,
+        cause: RestoreCause,
     ) -> Result<Command> {
-        let (class, only_wake) = (ledger.class_of(&sandbox), demand != Demand::Resume);
+        let (class, only_wake) = (ledger.class_of(&sandbox), cause != RestoreCause::Resume);
         let restores = if only_wake {
-            sandbox.wakes()
+            sandbox.should_wake()
         } else {
             sandbox.state() == State::Suspended && class.is_some()
         };
         let mut worker = None;
         if restores {
             ledger.check_growth(&sandbox, sandbox.size)?;
-            self.await_reclaims(ledger, &sandbox)?;
-            let owed = sandbox.owed.as_ref().filter(|_| only_wake);
-            let need = Need {
-                headroom: demand == Demand::Nobody
-                    && owed.is_some_and(|owed| owed.evicted() == Cause::MemoryPressure),
-                avoid: owed.and_then(|owed| owed.avoid.as_deref()),
-                home: owed.and_then(|owed| owed.home.as_deref()),
-                ..Need::of(&sandbox, sandbox.size, class)
+            self.fleet.check_reclaims_done(ledger, &sandbox)?;
+            let reschedule = sandbox.reschedule.as_ref().filter(|_| only_wake);
+            let requirements = Requirements {
+                headroom: cause == RestoreCause::Reschedule
+                    && reschedule
+                        .is_some_and(|reschedule| reschedule.evicted() == Cause::MemoryPressure),
+                avoid: reschedule.and_then(|reschedule| reschedule.avoid.as_deref()),
+                home: reschedule.and_then(|reschedule| reschedule.home.as_deref()),
+                ..Requirements::of(&sandbox, sandbox.size, class)
             };
-            worker = Some(self.placer(ledger).place(&need)?.name.clone());
+            worker = Some(self.fleet.placer(ledger).place(&requirements)?.name.clone());
         }
         Ok(Command::Resume(Resume { sandbox: sandbox.id, worker, only_wake, disk_only: None }))
     }
 
     pub async fn wake(&self, call: &Call, handle: &str) -> Result<Route> {
-        // The key belongs to the request that needs the sandbox awake.
+        // The idempotency key belongs to the request that triggered the wake, not to the wake
+        // itself.
         let call = Call { idempotency: None, ..call.clone() };
-        let id = self.replica.read(|ledger| ledger.sandbox(&call.tenant, handle)).await??.id;
-        let changes = self.replica.feed.subscribe(Topic::Sandbox(id.clone()));
+        let id = self.cx.replica.read(|ledger| ledger.sandbox(&call.tenant, handle)).await??.id();
+        let changes = self.cx.replica.feed.subscribe(Topic::Sandbox(id.clone()));
         loop {
             let read = |ledger: &Ledger| {
-                ledger.sandbox(&call.tenant, &id).map(|sandbox| (ledger.route(&sandbox), sandbox))
+                ledger
+                    .sandbox(&call.tenant, id.as_str())
+                    .map(|sandbox| (ledger.route(&sandbox), sandbox))
             };
-            let (route, sandbox) = self.replica.peek(read)?;
-            if sandbox.wakes() {
-                let plan =
-                    |ledger: &Ledger, sandbox| self.plan_restore(ledger, sandbox, Demand::Request);
-                return self.in_turn(&call, &id, plan).await?.into_route();
+            let (route, sandbox) = self.cx.replica.read_local(read)?;
+            if sandbox.should_wake() {
+                let plan = |ledger: &Ledger, sandbox| {
+                    self.plan_restore(ledger, sandbox, RestoreCause::Request)
+                };
+                return self
+                    .proposer
+                    .propose_in_order(&call, id.as_str(), plan)
+                    .await?
+                    .into_route();
             }
             let changing = sandbox.operation().is_some_and(Operation::changes_state);
-            if !changing || self.presence.check_reachable(&sandbox).is_err() {
-                return Ok(self.presence.overlay(route));
+            if !changing || self.fleet.presence.check_reachable(&sandbox).is_err() {
+                return Ok(self.fleet.presence.overlay(route));
             }
             changes.next().await;
         }
+    }
+
+    /// The `checkpoint_s` of a tenant's sandboxes that do not choose one.
+    fn default_checkpoint_s(&self, ledger: &Ledger, tenant: &str) -> Option<u32> {
+        let own = ledger.tenants.get(tenant).and_then(|tenant| tenant.checkpoint_s);
+        own.map_or(self.cx.config.checkpoint_s, NonZero::new).map(NonZero::get)
     }
 }

@@ -1,114 +1,98 @@
-//! The leader's own uploads, and the step from the ledger's images to the store's.
+//! The leader's own uploads, which it registers in the ledger so that collection spares them.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use coppice_proto::{Call, Code, Error, Result, UploadId, cluster::Images};
-use coppice_storage::{ImageRef, Upload};
+use coppice_proto::{Call, Result, UploadId, cluster::Images};
+use coppice_storage::Upload;
 
-use super::Leader;
+use super::context::Context;
 use crate::{
     raft::now_ms,
     stored::{
-        Borrow, CloseUpload, Command, Deliver, OpenUpload, close_upload::Product, deliver::Part,
-        open_upload::Parent,
+        AddOutput, CloseUpload, Command, OpenUpload, PinImages, add_output::Part,
+        close_upload::Product, open_upload::Parent,
     },
 };
 
 /// After this, an upload that is still open is taken to be abandoned.
-pub const UPLOAD_TIME: Duration = Duration::from_secs(6 * 3600);
+pub const UPLOAD_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
 
-/// An upload on record. Until it is closed or dropped, its objects and its parent are safe.
-pub struct Registration {
-    leader: Arc<Leader>,
+/// An open upload in the ledger. Until it is closed or dropped, the collector spares its objects
+/// and its parent's images.
+pub struct RegisteredUpload {
+    cx: Arc<Context>,
     tenant: String,
-    pub id: String,
+    pub id: UploadId,
     pub parent: Images,
     open: bool,
 }
 
-impl Leader {
-    pub(super) async fn register_upload(
-        self: &Arc<Self>,
-        tenant: &str,
-        parent: Option<Parent>,
-    ) -> Result<Registration> {
-        let id = String::from(UploadId::random());
-        let mut registration = Registration {
-            leader: self.clone(),
+impl RegisteredUpload {
+    pub async fn open(cx: &Arc<Context>, tenant: &str, parent: Option<Parent>) -> Result<Self> {
+        let id = UploadId::random();
+        let mut registration = Self {
+            cx: cx.clone(),
             tenant: tenant.to_owned(),
             id: id.clone(),
             parent: Images::default(),
             open: true,
         };
-        let expires_ms = now_ms() + UPLOAD_TIME.as_secs() * 1000;
+        let expires_ms = now_ms() + UPLOAD_TIMEOUT.as_secs() * 1000;
         let call = Call { tenant: tenant.to_owned(), ..Call::default() };
-        self.replica
-            .propose(&call, Command::OpenUpload(OpenUpload { id, expires_ms, parent }))
+        cx.replica
+            .propose(&call, Command::OpenUpload(OpenUpload { id: id.into(), expires_ms, parent }))
             .await?;
-        let upload = self.replica.peek(|ledger| ledger.uploads.get(&registration.id));
+        let upload = cx.replica.read_local(|ledger| ledger.uploads.get(registration.id.as_str()));
         registration.parent = upload.unwrap_or_default().pinned;
         Ok(registration)
     }
-}
 
-impl Registration {
-    /// Starts to write objects under it, with its tenant's key.
+    /// Starts writing objects under this upload, with its tenant's key.
     pub fn begin(&self) -> Result<Upload> {
-        let Self { leader, tenant, id, .. } = self;
-        leader.replica.peek(|ledger| {
+        let Self { cx, tenant, id, .. } = self;
+        cx.replica.read_local(|ledger| {
             let (key, keyring) =
-                (leader.data_key(ledger, Some(tenant))?, leader.keyring(ledger, tenant)?);
-            Ok(leader.config.store.upload(id, key, keyring))
+                (cx.keys.data_key(ledger, Some(tenant))?, cx.keys.keyring(ledger, tenant)?);
+            Ok(cx.config.store.upload(id.as_str(), key, keyring))
         })
     }
 
-    /// Keeps the images of these rows alive, and gives all that it so keeps, by row.
-    pub async fn borrow(
+    /// Pins the images of these rows. Returns every image pinned so far, by row key.
+    pub async fn pin_images(
         &self,
-        pieces: Vec<String>,
+        artifacts: Vec<String>,
         templates: Vec<String>,
     ) -> Result<BTreeMap<String, Bytes>> {
-        let (replica, upload) = (&self.leader.replica, self.id.clone());
-        replica.commit(Command::Borrow(Borrow { upload, pieces, templates })).await?;
-        Ok(replica.peek(|ledger| ledger.uploads.get(&self.id)).unwrap_or_default().borrowed)
+        let (replica, upload) = (&self.cx.replica, self.id.to_string());
+        replica.commit(Command::PinImages(PinImages { upload, artifacts, templates })).await?;
+        Ok(replica
+            .read_local(|ledger| ledger.uploads.get(self.id.as_str()))
+            .unwrap_or_default()
+            .extra_pinned)
     }
 
-    pub async fn deliver(&self, part: Part) -> Result<()> {
-        let deliver = Deliver { upload: self.id.clone(), part: Some(part) };
-        self.leader.replica.commit(Command::Deliver(deliver)).await
+    pub async fn add_output(&self, part: Part) -> Result<()> {
+        let add_output = AddOutput { upload: self.id.to_string(), part: Some(part) };
+        self.cx.replica.commit(Command::AddOutput(add_output)).await
     }
 
     pub async fn close(mut self, product: Product) -> Result<()> {
         self.open = false;
-        let close = CloseUpload { id: self.id.clone(), product: Some(product) };
-        self.leader.replica.commit(Command::CloseUpload(close)).await
+        let close = CloseUpload { id: self.id.to_string(), product: Some(product) };
+        self.cx.replica.commit(Command::CloseUpload(close)).await
     }
 }
 
-impl Drop for Registration {
+impl Drop for RegisteredUpload {
     fn drop(&mut self) {
         if self.open {
-            let (leader, id) = (self.leader.clone(), self.id.clone());
+            let (cx, id) = (self.cx.clone(), self.id.to_string());
             // If this fails, the upload expires instead.
-            self.leader.background(async move {
+            self.cx.spawn(async move {
                 let close = Command::CloseUpload(CloseUpload { id, product: None });
-                _ = leader.replica.commit(close).await;
+                _ = cx.replica.commit(close).await;
             });
         }
     }
-}
-
-pub fn references(images: &Images) -> Result<Vec<ImageRef>> {
-    let machine = images
-        .machine
-        .iter()
-        .flat_map(|it| [&it.memory, &it.devices, &it.working_set, &it.lookups]);
-    let parts = machine.chain([&images.disk]).filter(|part| !part.is_empty());
-    parts.map(|part| ImageRef::from_bytes(part).map_err(store_error)).collect()
-}
-
-pub fn store_error(error: coppice_storage::Error) -> Error {
-    let code = if error.is_transient() { Code::StoreUnavailable } else { Code::Internal };
-    code.because(error.to_string())
 }

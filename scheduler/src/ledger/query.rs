@@ -1,9 +1,9 @@
-//! Finding rows on a tenant's behalf, and showing them to the other roles.
+//! Looks up a tenant's rows, and converts rows to the messages that gateways and workers get.
 
 use std::collections::BTreeMap;
 
 use coppice_proto::{
-    Code, Result,
+    Code, Result, SandboxId,
     cluster::{self, Access, Assignment, Class, Empty, Images, Route, State},
 };
 
@@ -29,7 +29,7 @@ impl Ledger {
     }
 
     pub fn snapshot(&self, tenant: &str, handle: &str) -> Result<Snapshot> {
-        let by_id = self.snapshots.get(handle).filter(|snapshot| snapshot.about.tenant == tenant);
+        let by_id = self.snapshots.get(handle).filter(|snapshot| snapshot.info.tenant == tenant);
         by_id
             .or_else(|| self.snapshots.find(Index::Name { tenant, name: handle }).next())
             .ok_or_else(|| Code::NotFound.because(format!("there is no snapshot {handle:.80}")))
@@ -50,35 +50,29 @@ impl Ledger {
     pub fn class_of(&self, sandbox: &Sandbox) -> Option<Class> {
         let Some(placement) = sandbox.placement() else { return class(&sandbox.head).cloned() };
         let own = class(&placement.origin).or(placement.booted_in.as_ref());
-        let own = own.filter(|_| self.classes_each_vm());
         own.or_else(|| self.hosts.get(&placement.worker)?.worker.hello.class.as_ref()).cloned()
-    }
-
-    /// Before format 3 a VM was taken to be of its worker's class, and old logs rely on that.
-    pub(super) fn classes_each_vm(&self) -> bool {
-        self.format() >= 3
     }
 
     /// Before format 4 the loss of a worker deleted the sandboxes that had taken no snapshot, and
     /// a record told neither of a loss nor of failing checkpoints. Old logs rely on that.
     pub(super) fn recovers_every_sandbox(&self) -> bool {
-        self.format() >= 4
+        self.header.cluster.as_ref().is_some_and(|cluster| cluster.version >= 4)
     }
 
-    fn format(&self) -> u32 {
-        self.header.cluster.as_ref().map_or(0, |cluster| cluster.version)
-    }
-
-    /// The class that copies of a sandbox need. One with no memory can have none.
+    /// The class that a branch's copies need. Fails if the sandbox has no memory to copy.
     pub fn live_class(&self, sandbox: &Sandbox) -> Result<Class> {
         let class = self.class_of(sandbox).filter(|_| sandbox.state() != State::Failed);
         class.ok_or_else(|| has_no_memory(sandbox))
     }
 
     /// The ids of the sandboxes that have a worker.
-    pub fn placed(&self) -> Vec<String> {
-        let on = |worker: &String| self.sandboxes.keys_from(Index::Worker(worker), 0);
-        self.hosts.keys().flat_map(on).map(|(_, id)| id.to_owned()).collect()
+    pub fn placed(&self) -> Vec<SandboxId> {
+        self.hosts.keys().flat_map(|worker| self.placed_on(worker)).collect()
+    }
+
+    pub fn placed_on(&self, worker: &str) -> Vec<SandboxId> {
+        let keys = self.sandboxes.keys_from(Index::Worker(worker), 0);
+        keys.map(|(_, id)| SandboxId::from_stored(id)).collect()
     }
 
     pub fn route(&self, sandbox: &Sandbox) -> Route {
@@ -134,12 +128,12 @@ pub fn class(images: &Images) -> Option<&Class> {
 
 impl Snapshot {
     pub fn size(&self) -> cluster::Size {
-        self.about.size.unwrap_or_default()
+        self.info.size.unwrap_or_default()
     }
 }
 
 impl Sandbox {
-    /// What its worker is told, but for what the leader adds: keys, secrets and the signed record.
+    /// The worker's assignment, without the keys, secrets and signed record that the leader adds.
     pub fn assignment(&self) -> Option<Assignment> {
         let placement = self.placement()?;
         let starting = self.operation().is_some_and(Operation::is_start);
@@ -174,7 +168,7 @@ impl Operation {
             Kind::Pause(_) => Order::Pause(Empty {}),
             Kind::Unpause(_) => Order::Unpause(Empty {}),
             Kind::Capture(capture) => Order::Capture(Capture {
-                upload: capture.mint.upload.clone(),
+                upload: capture.capture_ids.upload.clone(),
                 suspend: capture.suspends(),
                 only_if_idle: capture.suspension() == Some(suspension::Cause::Idle),
             }),

@@ -1,0 +1,158 @@
+//! Read-only queries: one sandbox, and paginated lists.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use coppice_proto::{
+    Call, Code, Result,
+    cluster::{
+        ListSandboxesRequest, ListSnapshotsRequest, Route, Sandbox, SandboxFilter, SandboxPage,
+        Snapshot, SnapshotPage, State, template_name,
+    },
+};
+use prost::Message;
+
+use super::{context::Context, fleet::Fleet};
+use crate::ledger::{Index, Ledger, Row, Table, has_all};
+
+const DEFAULT_PAGE: u32 = 100;
+const MAX_PAGE: u32 = 1000;
+/// A page or an update ends early past this size, well under what gRPC takes in one message.
+pub const MESSAGE_BYTES: usize = 1 << 20;
+/// A page also ends after this many rows, matching or not, because the scan holds the ledger's
+/// lock.
+const MAX_ROWS_SCANNED: usize = 10_000;
+
+type Labels = BTreeMap<String, String>;
+
+pub struct Queries {
+    cx: Arc<Context>,
+    fleet: Arc<Fleet>,
+}
+
+impl Queries {
+    pub fn new(cx: &Arc<Context>, fleet: &Arc<Fleet>) -> Self {
+        Self { cx: cx.clone(), fleet: fleet.clone() }
+    }
+
+    pub async fn route(&self, call: &Call, handle: &str) -> Result<Route> {
+        let read =
+            |ledger: &Ledger| ledger.sandbox(&call.tenant, handle).map(|it| ledger.route(&it));
+        Ok(self.fleet.presence.overlay(self.cx.replica.read(read).await??))
+    }
+
+    /// Finds a sandbox by id, in any tenant.
+    pub async fn locate(&self, id: &str) -> Result<Route> {
+        let read = |ledger: &Ledger| ledger.sandboxes.get(id).map(|it| ledger.route(&it));
+        let missing = || Code::NotFound.because(format!("there is no sandbox {id:.80}"));
+        Ok(self.fleet.presence.overlay(self.cx.replica.read(read).await?.ok_or_else(missing)?))
+    }
+
+    pub async fn list_sandboxes(
+        &self,
+        call: &Call,
+        request: &ListSandboxesRequest,
+    ) -> Result<SandboxPage> {
+        let paging = Paging::new(request.limit, request.cursor.as_deref(), request.newest_first)?;
+        let filter = request.filter.clone().unwrap_or_default();
+        let (tenant, state) = (call.tenant.as_str(), filter.state.map(|_| filter.state()));
+        let SandboxFilter { labels, .. } = filter;
+        let by_state = state.filter(|state| *state != State::Unreachable);
+        // A deleted sandbox is in no index but that of its state.
+        let index = by_label(tenant, &labels)
+            .filter(|_| state != Some(State::Deleted))
+            .or(by_state.map(|state| Index::State { tenant, state }))
+            .unwrap_or(Index::Tenant(tenant));
+        let matches = |view: &Sandbox| {
+            state.is_none_or(|state| state == view.state())
+                && (request.states.is_empty() || request.states.contains(&view.state))
+                && request.template.as_ref().is_none_or(|it| {
+                    [&view.template, template_name(&view.template)].contains(&it.as_str())
+                })
+                && view.created_unix_ms >= request.created_since_unix_ms
+                && has_all(&view.labels, &labels)
+        };
+        let read = |ledger: &Ledger| {
+            paging.page(paging.rows(&ledger.sandboxes, index).map(|row| {
+                (
+                    row.serial,
+                    self.fleet.presence.overlay(ledger.route(&row)).sandbox.filter(matches),
+                )
+            }))
+        };
+        let (items, next_cursor) = self.cx.replica.read(read).await?;
+        Ok(SandboxPage { items, next_cursor })
+    }
+
+    pub async fn list_snapshots(
+        &self,
+        call: &Call,
+        request: &ListSnapshotsRequest,
+    ) -> Result<SnapshotPage> {
+        let paging = Paging::new(request.limit, request.cursor.as_deref(), request.newest_first)?;
+        let (tenant, labels) = (call.tenant.as_str(), &request.labels);
+        let read = |ledger: &Ledger| {
+            // Snapshots outlive their sandbox, so an id that is no longer on record may match.
+            let id =
+                |handle: &String| ledger.sandbox(tenant, handle).map_or(handle.clone(), |it| it.id);
+            let sandbox = request.sandbox.as_ref().map(id);
+            let index = sandbox.as_deref().map(|sandbox| Index::TakenOf { tenant, sandbox });
+            let index = index.or(by_label(tenant, labels)).unwrap_or(Index::Tenant(tenant));
+            let matches = |info: &Snapshot| {
+                request.kind.is_none_or(|kind| kind == info.kind) && has_all(&info.labels, labels)
+            };
+            let rows = paging.rows(&ledger.snapshots, index);
+            paging.page(rows.map(|row| (row.serial, Some(row.info).filter(matches))))
+        };
+        let (items, next_cursor) = self.cx.replica.read(read).await?;
+        Ok(SnapshotPage { items, next_cursor })
+    }
+}
+
+fn by_label<'a>(tenant: &'a str, labels: &'a Labels) -> Option<Index<'a>> {
+    labels.first_key_value().map(|(key, value)| Index::Label { tenant, key, value })
+}
+
+/// A cursor is the serial number of the next row to examine.
+struct Paging {
+    from: u64,
+    limit: usize,
+    newest_first: bool,
+}
+
+impl Paging {
+    fn new(limit: u32, cursor: Option<&str>, newest_first: bool) -> Result<Self> {
+        if limit > MAX_PAGE {
+            let message = format!("limit is {limit}, and may be at most {MAX_PAGE}");
+            return Err(Code::InvalidRequest.because(message));
+        }
+        let first = if newest_first { u64::MAX } else { 0 };
+        let from = cursor.map_or(Ok(first), str::parse).map_err(|_| {
+            Code::InvalidRequest.because("cursor is not a next_cursor that this list gave")
+        })?;
+        let limit = if limit == 0 { DEFAULT_PAGE } else { limit } as usize;
+        Ok(Self { from, limit, newest_first })
+    }
+
+    fn rows<R: Row>(&self, table: &Table<R>, index: Index) -> impl Iterator<Item = R> {
+        let up = (!self.newest_first).then(|| table.find_from(index, self.from));
+        let down = self.newest_first.then(|| table.find_down_from(index, self.from));
+        up.into_iter().flatten().chain(down.into_iter().flatten())
+    }
+
+    /// Takes each row's serial number, with its item if it matches.
+    fn page<T: Message>(
+        &self,
+        rows: impl Iterator<Item = (u64, Option<T>)>,
+    ) -> (Vec<T>, Option<String>) {
+        let (mut items, mut bytes) = (Vec::new(), 0);
+        for (examined, (serial, item)) in rows.enumerate() {
+            let full = items.len() == self.limit || bytes > MESSAGE_BYTES;
+            if (full && item.is_some()) || examined == MAX_ROWS_SCANNED {
+                return (items, Some(serial.to_string()));
+            }
+            bytes += item.as_ref().map_or(0, Message::encoded_len);
+            items.extend(item);
+        }
+        (items, None)
+    }
+}

@@ -1,0 +1,83 @@
+//! Signs the records that workers keep of their sandboxes, and accepts them back after a restore.
+//!
+//! A record is a keyed hash followed by a `PlacementRecord`. The hash is what keeps a worker from
+//! claiming another's sandbox, and with it that tenant's keys and secrets.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use coppice_mesh::Peer;
+use coppice_proto::{Code, Result};
+use prost::Message;
+
+use super::authorize::check_host;
+use crate::{
+    leader::context::Context,
+    ledger::Ledger,
+    storage::{references, store_error},
+    stored::{Command, Operation, PlacementRecord, Sandbox},
+};
+
+pub struct Reclaimer {
+    cx: Arc<Context>,
+}
+
+impl Reclaimer {
+    pub fn new(cx: &Arc<Context>) -> Self {
+        Self { cx: cx.clone() }
+    }
+
+    /// Returns nothing while the sandbox is being created, since no client knows of it yet.
+    pub fn sign_record(&self, ledger: &Ledger, sandbox: &Sandbox) -> Bytes {
+        if sandbox.operation().is_some_and(Operation::is_create) {
+            return Bytes::new();
+        }
+        let tenant = ledger.tenants.get(&sandbox.tenant).unwrap_or_default();
+        let record = PlacementRecord { sandbox: sandbox.clone(), tenant }.encode_to_vec();
+        [self.record_hash(&record).as_bytes(), &record[..]].concat().into()
+    }
+
+    fn open_record(&self, signed: &[u8]) -> Option<PlacementRecord> {
+        let (hash, record) = signed.split_first_chunk()?;
+        // This comparison takes constant time.
+        (self.record_hash(record) == *hash).then(|| PlacementRecord::decode(record).ok())?
+    }
+
+    fn record_hash(&self, record: &[u8]) -> blake3::Hash {
+        let key =
+            blake3::derive_key("coppice placement record v1", self.cx.config.cluster_key.secret());
+        let mut hasher = blake3::Hasher::new_keyed(&key);
+        hasher.update(self.cx.cluster_id.as_str().as_bytes()).update(record).finalize()
+    }
+
+    pub async fn reclaim(&self, peer: &Peer, signed: &[u8]) -> Result<()> {
+        let foreign = || Code::StaleEpoch.because("the record was not signed by this cluster key");
+        let record = self.open_record(signed).ok_or_else(foreign)?;
+        let check = |ledger: &Ledger| {
+            check_host(ledger, peer, &record.sandbox)?;
+            ledger.host(record.sandbox.worker().unwrap_or_default())?;
+            ledger.check_reclaim(&record)
+        };
+        self.cx.replica.read(check).await??;
+        self.check_stored(&record).await?;
+        tracing::info!(sandbox = record.sandbox.id, "reclaiming it from its worker");
+        self.cx.replica.commit(Command::Reclaim(record)).await
+    }
+
+    /// Checks that the record's snapshot still exists. It may have been collected during a long
+    /// partition.
+    async fn check_stored(
+        &self,
+        PlacementRecord { sandbox, tenant }: &PlacementRecord,
+    ) -> Result<()> {
+        let platform = self.cx.replica.read_local(|ledger| self.cx.keys.data_key(ledger, None))?;
+        let own = self.cx.config.cluster_key.unwrap(&tenant.data_key).map_err(store_error)?;
+        let (images, keys) = (references(&sandbox.head)?, [own, platform].into_iter().collect());
+        match self.cx.config.store.reachable(&images, &keys).await {
+            Ok(_) => Ok(()),
+            Err(error) if error.is_transient() => Err(store_error(error)),
+            Err(error) => Err(Code::StaleEpoch
+                .because(format!("the last snapshot of sandbox {} is gone: {error}", sandbox.id))),
+        }
+    }
+}

@@ -1,0 +1,315 @@
+//! The leader's side of a worker's session: registration, the assignment stream, heartbeats and
+//! reports. A worker may act only as itself, and is sent only the sandboxes that it hosts.
+
+use std::{
+    mem,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use async_stream::try_stream;
+use coppice_mesh::{Peer, Role};
+use coppice_proto::{
+    Code, Epoch, Result, SandboxId,
+    cluster::{
+        EgressTrust, Endpoints, Heartbeat, Hello, Lease, Orders, SandboxReport,
+        sandbox_report::{Finished, News},
+    },
+};
+use futures::Stream;
+use prost::Message;
+use tokio::sync::OnceCell;
+
+use super::{
+    authorize::{check_host, check_registered_dir, check_unrevoked, placement_of},
+    pools::PoolManager,
+    reclaim::Reclaimer,
+    rescheduler::Rescheduler,
+};
+use crate::{
+    feed::Topic,
+    leader::{
+        context::Context,
+        fleet::{Fleet, heartbeat_interval, presence::Liveness},
+        queries::MESSAGE_BYTES,
+        validate,
+    },
+    ledger::Ledger,
+    stored::{Command, worker::AdminState},
+};
+
+/// Certificates follow the wall clock, which can jump while a sleep does not.
+const MAX_SLEEP: Duration = Duration::from_secs(10);
+
+pub struct WorkerSessions {
+    cx: Arc<Context>,
+    fleet: Arc<Fleet>,
+    pools: Arc<PoolManager>,
+    reclaimer: Arc<Reclaimer>,
+    rescheduler: Arc<Rescheduler>,
+    /// Set once the log records this leader's lease length.
+    lease_recorded: OnceCell<()>,
+}
+
+impl WorkerSessions {
+    pub fn new(
+        cx: &Arc<Context>,
+        fleet: &Arc<Fleet>,
+        pools: &Arc<PoolManager>,
+        reclaimer: &Arc<Reclaimer>,
+        rescheduler: &Arc<Rescheduler>,
+    ) -> Self {
+        Self {
+            cx: cx.clone(),
+            fleet: fleet.clone(),
+            pools: pools.clone(),
+            reclaimer: reclaimer.clone(),
+            rescheduler: rescheduler.clone(),
+            lease_recorded: OnceCell::new(),
+        }
+    }
+
+    pub async fn register(&self, peer: &Peer, hello: &Hello) -> Result<()> {
+        peer.must_be(Role::Worker, &hello.name)?;
+        validate::hello(hello)?;
+        let is_registered = |ledger: &Ledger| {
+            let known = ledger.hosts.get(&hello.name).map(|host| &host.worker);
+            check_unrevoked(ledger, peer).map(|()| {
+                known.is_some_and(|it| it.hello == *hello && it.admin_state() != AdminState::Lost)
+            })
+        };
+        if !self.cx.replica.read_local(is_registered)? {
+            let command = match peer {
+                // In `coppice dev` there is one machine, so a new directory means that the old one
+                // is gone.
+                Peer::Local => Command::Register(hello.clone()),
+                _ => {
+                    self.cx
+                        .replica
+                        .read(|it| it.check_data_dir(&hello.name, &hello.folder_id))
+                        .await??;
+                    Command::Admit(hello.clone())
+                }
+            };
+            self.cx.replica.commit(command).await?;
+        }
+        // The worker has not asked for a lease yet, and sandboxes placed on it meanwhile must not
+        // fail over.
+        _ = self.fleet.leases.extend(&hello.name);
+        Ok(())
+    }
+
+    /// Streams all of a worker's assignments, and then each change. The worker counts as connected
+    /// while the stream is open.
+    pub fn orders(
+        self: Arc<Self>,
+        peer: Peer,
+        Hello { name: worker, folder_id, .. }: Hello,
+    ) -> impl Stream<Item = Result<Orders>> {
+        try_stream! {
+            let connection = self.fleet.presence.connect(&worker);
+            let changes = self.cx.replica.feed.subscribe(Topic::Worker(worker.clone()));
+            let (mut members, mut shares) = (self.cx.replica.endpoints(), None);
+            let mut orders_for = |ledger: &Ledger, sandboxes: Vec<SandboxId>| {
+                check_registered_dir(ledger, &peer, &worker, &folder_id)?;
+                let stocks = self.pools.fresh_stocks(ledger, &worker, &mut shares)?;
+                self.orders_for(ledger, &worker, sandboxes).map(|it| Orders { stocks, ..it })
+            };
+            let all = |ledger: &Ledger| orders_for(ledger, ledger.placed_on(&worker));
+            let first = self.cx.replica.read(all).await??;
+            let (trust, mut renewal) = self.issue_trust()?;
+            let mut revoked = self.cx.replica.feed.revocations();
+            let first = Orders {
+                complete: true,
+                incarnation: self.cx.replica.read_local(Ledger::incarnation),
+                trust: Some(trust),
+                schedulers: members.borrow_and_update().clone(),
+                revocations: Some(revoked.borrow_and_update().clone()),
+                ..first
+            };
+            for page in split_update(first) {
+                yield page;
+            }
+
+            let empty = Orders { cluster_id: self.cx.cluster_id.to_string(), ..Orders::default() };
+            loop {
+                let orders = tokio::select! {
+                    biased;
+                    () = connection.superseded() => {
+                        Err(Code::Conflict.because(format!("another worker has joined as {worker}")))
+                    }
+                    () = sleep_until(renewal) => self.issue_trust().map(|(trust, next)| {
+                        renewal = next;
+                        Orders { trust: Some(trust), ..empty.clone() }
+                    }),
+                    Ok(()) = members.changed() => {
+                        Ok(Orders { schedulers: members.borrow_and_update().clone(), ..empty.clone() })
+                    }
+                    Ok(()) = revoked.changed() => {
+                        let revocations = Some(revoked.borrow_and_update().clone());
+                        let unrevoked = self.cx.replica.read_local(|ledger| check_unrevoked(ledger, &peer));
+                        unrevoked.map(|()| Orders { revocations, ..empty.clone() })
+                    }
+                    changed = changes.next() => {
+                        self.cx.replica.read_local(|ledger| orders_for(ledger, Vec::from_iter(changed)))
+                    }
+                }?;
+                if orders != empty {
+                    for page in split_update(orders) {
+                        yield page;
+                    }
+                }
+            }
+        }
+    }
+
+    fn orders_for(
+        &self,
+        ledger: &Ledger,
+        worker: &str,
+        sandboxes: Vec<SandboxId>,
+    ) -> Result<Orders> {
+        let mut orders = Orders { cluster_id: self.cx.cluster_id.to_string(), ..Orders::default() };
+        for id in sandboxes {
+            let here = ledger.sandboxes.get(id.as_str()).filter(|it| it.worker() == Some(worker));
+            match here.as_ref().and_then(|sandbox| Some((sandbox, sandbox.assignment()?))) {
+                Some((sandbox, mut assignment)) => {
+                    assignment.access.get_or_insert_default().secrets =
+                        self.cx.keys.secrets_to_send(
+                            ledger,
+                            &sandbox.tenant,
+                            sandbox.settings.outbound.as_ref(),
+                        )?;
+                    assignment.keys =
+                        self.cx.keys.keys_to_send(ledger, Some(&assignment.tenant))?;
+                    assignment.record = self.reclaimer.sign_record(ledger, sandbox);
+                    assignment.incarnation = ledger.incarnation();
+                    self.cx.replica.feed.traces.stamp(sandbox, &mut assignment);
+                    orders.assignments.push(assignment);
+                }
+                None => orders.released.push(id.into()),
+            }
+        }
+        Ok(orders)
+    }
+
+    pub fn worker_endpoints(&self) -> Endpoints {
+        let all = |ledger: &Ledger| {
+            ledger.hosts.values().map(|it| it.worker.hello.endpoint.clone()).collect()
+        };
+        Endpoints { items: self.cx.replica.read_local(all) }
+    }
+
+    pub async fn renew(&self, peer: &Peer, heartbeat: Heartbeat) -> Result<Lease> {
+        let worker = heartbeat.name.clone();
+        peer.must_be(Role::Worker, &worker)?;
+        validate::heartbeat(&heartbeat)?;
+        let folder_id = heartbeat.folder_id.clone();
+        let check = |ledger: &Ledger| check_registered_dir(ledger, peer, &worker, &folder_id);
+        if self.cx.replica.read_local(check).is_err() {
+            self.cx.replica.read(check).await??;
+        }
+        self.fleet.presence.note_heartbeat(&worker);
+        self.fleet.capacity.lock().change(&worker, |usage| usage.heartbeat = Some(heartbeat));
+        self.fleet.leases.extend(&worker)?;
+
+        let millis = |time: Duration| time.as_millis().try_into().unwrap_or(u32::MAX);
+        let duration_ms = millis(self.cx.config.lease);
+        // This commit also orders the grant after any failover that an earlier leader left in the
+        // log.
+        let note = || self.cx.replica.commit(Command::RecordLeaseLength(duration_ms.into()));
+        self.lease_recorded.get_or_try_init(note).await?;
+        self.cx.replica.read(check).await??;
+        Ok(Lease { duration_ms, renew_after_ms: millis(heartbeat_interval(&self.cx.config)) })
+    }
+
+    pub async fn report(&self, peer: &Peer, mut report: SandboxReport) -> Result<()> {
+        let (feed, epoch) = (&self.cx.replica.feed, Epoch(report.epoch));
+        if let Some(News::Cleared(_)) = report.news {
+            let speaks_for = |worker: &str| peer.must_be(Role::Worker, worker).is_ok();
+            if let Ok(sandbox) = report.sandbox.parse() {
+                feed.note_cleared(&sandbox, epoch, speaks_for);
+            }
+            return Ok(());
+        }
+        if let Some(News::Enforced(revision)) = report.news {
+            return self.cx.replica.read_local(|ledger| {
+                if let Some(sandbox) = placement_of(ledger, peer, &report.sandbox, epoch)? {
+                    feed.note_enforced(&sandbox.id(), revision);
+                }
+                Ok(())
+            });
+        }
+        // A malformed report still ends its operation, as a failure, or the sandbox would be stuck.
+        let validity = validate::report(&mut report);
+        let changes_ledger = |ledger: &Ledger| match ledger.affected_by(&report)? {
+            Some(sandbox) => check_host(ledger, peer, &sandbox).map(|()| true),
+            // A worker sends a health report to ask whether it may start a `failover` VM.
+            None => match (placement_of(ledger, peer, &report.sandbox, epoch)?, &report.news) {
+                (None, Some(News::Health(_))) => Err(Code::StaleEpoch
+                    .because(format!("sandbox {} has left this worker", report.sandbox))),
+                _ => Ok(false),
+            },
+        };
+        // The ledger checks a report again as it applies it, so only ignoring one needs a
+        // linearizable read.
+        if self.cx.replica.read_local(changes_ledger) == Ok(true)
+            || self.cx.replica.read(changes_ledger).await??
+        {
+            if let Some(News::Finished(Finished { error: Some(error), .. })) = &report.news {
+                let (sandbox, code) = (&report.sandbox, &error.code);
+                tracing::info!(sandbox, code, "an operation failed: {}", error.message);
+            }
+            if self.rescheduler.reassign_refused(&report).await {
+                return validity;
+            }
+            let target_is_gone = self
+                .cx
+                .replica
+                .read_local(|ledger| self.is_move_to_disconnected_worker(ledger, &report));
+            let command =
+                if target_is_gone { Command::ReportAndCancelMove } else { Command::Report };
+            self.cx.replica.commit(command(report)).await?;
+        }
+        validity
+    }
+
+    /// Whether this report ends the upload of a move whose target is no longer connected.
+    fn is_move_to_disconnected_worker(&self, ledger: &Ledger, report: &SandboxReport) -> bool {
+        if !matches!(report.news, Some(News::Finished(Finished { captured: Some(_), .. }))) {
+            return false;
+        }
+        let sandbox = ledger.sandboxes.get(&report.sandbox).unwrap_or_default();
+        let target = sandbox.operation().and_then(|it| it.capture()?.move_target());
+        target.is_some_and(|target| self.fleet.presence.liveness(target) != Liveness::Connected)
+    }
+
+    /// The egress root's certificate with a new intermediate, and the time to renew that.
+    fn issue_trust(&self) -> Result<(EgressTrust, SystemTime)> {
+        let root = self.cx.replica.read_local(|ledger| ledger.header.egress_root.clone());
+        self.cx.keys.issue_intermediate(root.unwrap_or_default(), self.cx.config.intermediate_life)
+    }
+}
+
+/// Splits an update that would not fit in one message. An assignment may hold a megabyte of
+/// secrets.
+fn split_update(mut orders: Orders) -> Vec<Orders> {
+    let (mut split_update, mut bytes) = (Vec::new(), 0);
+    for assignment in mem::take(&mut orders.assignments) {
+        if bytes > MESSAGE_BYTES {
+            let assignments = mem::take(&mut orders.assignments);
+            split_update.push(Orders { assignments, more: true, ..Orders::default() });
+            bytes = 0;
+        }
+        bytes += assignment.encoded_len();
+        orders.assignments.push(assignment);
+    }
+    split_update.push(orders);
+    split_update
+}
+
+async fn sleep_until(time: SystemTime) {
+    while let Ok(left) = time.duration_since(SystemTime::now()) {
+        tokio::time::sleep(left.min(MAX_SLEEP)).await;
+    }
+}
