@@ -6,13 +6,13 @@ use std::{
     time::Duration,
 };
 
-use coppice_loadtest::{Builds, Shelf};
 use coppice_mesh::{Dialer, Link, Node, Role, Schedulers};
 use coppice_proto::{
     Call,
     cluster::{Class, Hello, Size, builder_server::BuilderServer},
 };
 use coppice_scheduler::{Config, Scheduler};
+use coppice_simulated_workers::{Builds, Shelf};
 use coppice_storage::{ClusterKey, Store, StoreConfig};
 use coppice_worker::reconciler::{Reconciler, Revoked, Setup, ShutdownLimits};
 use http::{Request, Response};

@@ -3,11 +3,11 @@
 use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
-use coppice_loadtest::Shelf;
 use coppice_proto::{
     Code, UploadId,
     cluster::{Assignment, Heartbeat, Key, Orders, Stock},
 };
+use coppice_simulated_workers::Shelf;
 use coppice_worker::reconciler::{Berth, Guest, Machine, PlacementId, Shortage, Upload};
 use parking_lot::Mutex;
 use tokio::sync::watch;

@@ -5,7 +5,7 @@ pub mod records;
 use std::net::Ipv4Addr;
 
 use anyhow::Result;
-use coppice_loadtest::{Crew, CrewConfig};
+use coppice_simulated_workers::{Crew, CrewConfig};
 use coppice_storage::{Store, StoreConfig};
 use coppice_tests::{fleet::Fleet, within};
 

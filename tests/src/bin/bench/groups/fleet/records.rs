@@ -3,7 +3,6 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use coppice_loadtest::Crew;
 use coppice_mesh::{Role, Schedulers};
 use coppice_proto::{
     Call,
@@ -12,6 +11,7 @@ use coppice_proto::{
         scheduler_client::SchedulerClient,
     },
 };
+use coppice_simulated_workers::Crew;
 use coppice_tests::fleet::{Fleet, Plan};
 use futures::{StreamExt, TryStreamExt, stream};
 use rand::seq::IndexedRandom;
