@@ -1,7 +1,8 @@
 //! When to try a request again, and when to give up.
 
-use std::time::Duration;
+use std::{iter::Peekable, time::Duration};
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{failure::Failure, meters};
@@ -13,12 +14,17 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// The tries of one request.
 pub(super) struct Retry {
     deadline: Instant,
-    pause: Duration,
+    /// Before jitter.
+    pauses: Peekable<ExponentialBackoff>,
 }
 
 impl Retry {
     pub fn within(patience: Duration) -> Self {
-        Self { deadline: Instant::now() + patience, pause: FIRST_PAUSE }
+        let pauses = ExponentialBuilder::new()
+            .with_min_delay(FIRST_PAUSE)
+            .with_max_delay(LONGEST_PAUSE)
+            .without_max_times();
+        Self { deadline: Instant::now() + patience, pauses: pauses.build().peekable() }
     }
 
     /// Tries `request` until it succeeds, fails in a way that will not pass, or time is up.
@@ -54,10 +60,11 @@ impl Retry {
         let Failure::Outage(Unavailable | Slow | Throttling, detail) = &failure else {
             return Err(failure);
         };
-        let pause = self.pause.mul_f64(rand::random_range(0.5..1.0));
-        self.pause = (self.pause * 2).min(LONGEST_PAUSE);
+        let pause =
+            self.pauses.next().unwrap_or(LONGEST_PAUSE).mul_f64(rand::random_range(0.5..1.0));
+        let next = *self.pauses.peek().unwrap_or(&LONGEST_PAUSE);
         // A try with no time left would only hide the real cause behind a timeout.
-        if Instant::now() + pause + self.pause >= self.deadline {
+        if Instant::now() + pause + next >= self.deadline {
             return Err(failure);
         }
         tracing::debug!(detail, ?pause, "retrying a request to the store");

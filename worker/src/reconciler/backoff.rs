@@ -2,6 +2,7 @@
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use parking_lot::Mutex;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
@@ -24,18 +25,31 @@ impl Jitter {
     }
 
     pub fn backoff(&self) -> Backoff<'_> {
-        Backoff { jitter: self, failures: 0 }
+        Backoff { jitter: self, delays: None, failures: 0 }
+    }
+
+    /// `backon` adds up to the delay itself as jitter, so it is given half of each bound.
+    fn delays(&self) -> ExponentialBackoff {
+        ExponentialBuilder::new()
+            .with_min_delay(FIRST / 2)
+            .with_max_delay(LONGEST / 2)
+            .without_max_times()
+            .with_jitter()
+            .with_jitter_seed(self.0.lock().random())
+            .build()
     }
 }
 
 pub struct Backoff<'a> {
     jitter: &'a Jitter,
+    /// Created at the first failure.
+    delays: Option<ExponentialBackoff>,
     failures: u32,
 }
 
 impl Backoff<'_> {
     pub fn reset(&mut self) {
-        self.failures = 0;
+        *self = self.jitter.backoff();
     }
 
     /// Whether the failure at hand is worth a line in the log.
@@ -48,9 +62,8 @@ impl Backoff<'_> {
     }
 
     fn pause(&mut self) -> Duration {
-        let most = FIRST.saturating_mul(2_u32.saturating_pow(self.failures)).min(LONGEST);
         self.failures = self.failures.saturating_add(1);
-        self.jitter.0.lock().random_range(most / 2..=most)
+        self.delays.get_or_insert_with(|| self.jitter.delays()).next().unwrap_or(LONGEST)
     }
 }
 

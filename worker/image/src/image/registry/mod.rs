@@ -11,6 +11,7 @@ use std::{
     time::Duration,
 };
 
+use backon::{ExponentialBuilder, Retryable};
 use oci_client::Reference;
 use parking_lot::Mutex;
 use reqwest::{Response, StatusCode, Url, header::WWW_AUTHENTICATE};
@@ -21,8 +22,11 @@ use self::transport::{Proof, broken, get, place, small_body};
 use super::documents::{Descriptor, parse};
 use crate::{Digest, Error, Result, archive::Slice, error::invalid};
 
-/// The waits before a request is tried again, after a fault that may pass.
-const PAUSES: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(1)];
+/// After a transient failure, a request is retried in 200 ms, and once more a second later.
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(200))
+    .with_factor(5.0)
+    .with_max_times(2);
 
 /// The address rules of a pull. It is asked before every connection: to a registry, to its token
 /// service, and to wherever either redirects.
@@ -194,12 +198,5 @@ impl Registry {
 }
 
 async fn persist<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
-    for pause in PAUSES {
-        match attempt().await {
-            Err(Error::Unreachable(_)) => {}
-            outcome => return outcome,
-        }
-        tokio::time::sleep(pause).await;
-    }
-    attempt().await
+    attempt.retry(BACKOFF).when(|error| matches!(error, Error::Unreachable(_))).await
 }
