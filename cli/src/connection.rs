@@ -75,7 +75,7 @@ pub fn read_env_file(data_dir: &Path) -> Result<(String, String)> {
 
 /// As in a shell, the last assignment wins.
 fn exported(text: &str, name: &str) -> Option<String> {
-    let value = text.trim_start_matches('\u{feff}').lines().rev().find_map(|line| {
+    let value = coppice_proto::text::strip_bom(text).lines().rev().find_map(|line| {
         let line = line.trim();
         line.strip_prefix("export ").unwrap_or(line).trim().strip_prefix(name)?.strip_prefix('=')
     })?;

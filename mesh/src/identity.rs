@@ -82,7 +82,7 @@ struct Held(RwLock<(Arc<CertifiedKey>, Certificate)>);
 impl Identity {
     /// Reads a key, the node's certificate and the authority's, and checks that they agree.
     pub fn from_pem(pem: &str) -> Result<Self> {
-        let pem = pem.trim_start_matches('\u{feff}').as_bytes();
+        let pem = coppice_proto::text::strip_bom(pem).as_bytes();
         let key = PrivateKeyDer::from_pem_slice(pem).map_err(|_| bad("it holds no private key"))?;
         let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem).collect();
         let Some([own, root]) = chain.ok().and_then(|chain| <[_; 2]>::try_from(chain).ok()) else {

@@ -44,7 +44,7 @@ impl FromStr for JoinToken {
 
     fn from_str(text: &str) -> Result<Self> {
         let read = || {
-            let text = text.trim_start_matches('\u{feff}').trim().strip_prefix(PREFIX)?;
+            let text = coppice_proto::text::strip_bom(text).trim().strip_prefix(PREFIX)?;
             Self::open(cluster::JoinToken::decode(&URL_SAFE_NO_PAD.decode(text).ok()?[..]).ok()?)
         };
         read().ok_or_else(|| {

@@ -14,6 +14,7 @@ mod key;
 pub mod limits;
 #[cfg(feature = "cluster")]
 pub mod network;
+pub mod text;
 
 pub use call::{Call, Idempotency};
 pub use error::{Code, Error, Result};

@@ -209,7 +209,7 @@ fn dockerfile_in(folder: &Path) -> Result<PathBuf> {
 fn password() -> Result<String> {
     ensure!(!io::stdin().is_terminal(), "a terminal would show the password; pipe it in");
     let line = io::stdin().lines().next().context("standard input has no line for a --login")??;
-    Ok(line.trim_start_matches('\u{feff}').into())
+    Ok(coppice_proto::text::strip_bom(&line).into())
 }
 
 /// Makes a build file of a tar or a folder, unless it is one already, and gives its name.

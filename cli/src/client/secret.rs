@@ -69,5 +69,5 @@ fn read_value(file: Option<&Path>) -> Result<String> {
     };
     // Enough for the server to see that it is too long.
     let text = io::read_to_string(source.take(2 * MAX_VALUE_BYTES as u64))?;
-    Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
+    Ok(coppice_proto::text::strip_bom(&text).trim_end_matches(['\r', '\n']).to_owned())
 }

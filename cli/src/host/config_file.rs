@@ -77,7 +77,7 @@ pub fn read_text(path: &Path) -> Result<String> {
         File::open(path)?.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
         ensure!(bytes.len() as u64 <= LARGEST_FILE, "it is larger than 1 MiB");
         let text = str::from_utf8(&bytes).ok().context("it is not UTF-8; save it as that")?;
-        Ok(text.trim_start_matches('\u{feff}').into())
+        Ok(coppice_proto::text::strip_bom(text).into())
     };
     read().with_context(|| format!("cannot read {}", path.display()))
 }

@@ -106,7 +106,7 @@ fn read(certificate: &Path, key: &Path) -> Result<CertifiedKey> {
 
 fn text(path: &Path) -> Result<Vec<u8>> {
     let bytes = fs::read(path).map_err(|error| bad(path, error))?;
-    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
+    Ok(coppice_proto::text::strip_bom_bytes(&bytes).to_vec())
 }
 
 fn bad(path: &Path, why: impl fmt::Display) -> Error {

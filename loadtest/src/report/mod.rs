@@ -65,7 +65,7 @@ impl Report {
         struct Head {
             format: u32,
         }
-        let text = text.trim_start_matches('\u{feff}');
+        let text = coppice_proto::text::strip_bom(text);
         let Head { format } = serde_json::from_str(text).context("it is no load test's JSON")?;
         ensure!(format == FORMAT, "its format is {format}, and this coppice reads {FORMAT}");
         let report: Self = serde_json::from_str(text).context("it is damaged")?;

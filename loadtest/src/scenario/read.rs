@@ -17,7 +17,7 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 impl Scenario {
     pub fn parse(name: &str, text: &str) -> Result<Self> {
         // A script in a file from Windows must not reach the shell with carriage returns.
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let text = coppice_proto::text::strip_bom(text).replace("\r\n", "\n");
         let file = Keys::parse(&text)?;
         let tables = ["description", "rounds", "arrivals", "sandbox", "limits", "target", "step"];
         file.only("a scenario", &tables)?;

@@ -152,7 +152,7 @@ pub async fn whole(body: Body, limit: usize, stall: Duration) -> Result<Vec<u8>>
 
 /// Pays no heed to the content type, so that `curl -d` works as it is.
 pub fn json<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
-    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    let body = coppice_proto::text::strip_bom_bytes(body);
     let body = match body.trim_ascii_start().first() {
         None => b"{}",
         Some(b'{') => body,

@@ -7,7 +7,7 @@ use crate::{Result, error::invalid};
 
 /// The lines of a text file as any system writes them, numbered from one.
 pub fn text_lines(bytes: &[u8]) -> impl Iterator<Item = (usize, Result<&str>)> {
-    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let bytes = coppice_proto::text::strip_bom_bytes(bytes);
     let lines = bytes.split(|&byte| byte == b'\n').map(|line| {
         match str::from_utf8(line).map(|line| line.trim_end_matches('\r')) {
             Ok(line) if line.contains('\r') => {
