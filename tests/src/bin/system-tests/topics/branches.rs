@@ -56,8 +56,10 @@ async fn a_branch_leaves_its_source_paused_or_suspended(t: &Site) -> Result<()> 
         assert_eq!(adder.total(&t.guest(&branches.items[0].id)).await?, 7);
         anyhow::Ok(())
     };
-    branch_leaves_it(api.pause(&source).await?.state).await?;
-    branch_leaves_it(source.suspend().await?.state).await
+    api.pause(&source).await?;
+    branch_leaves_it(SandboxState::Paused).await?;
+    source.suspend().await?;
+    branch_leaves_it(SandboxState::Suspended).await
 }
 
 async fn branching_twice_with_one_key_makes_one_set(t: &Site) -> Result<()> {

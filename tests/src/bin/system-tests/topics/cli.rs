@@ -233,7 +233,7 @@ async fn snapshot_export_writes_a_raw_disk_image(t: &Site) -> Result<()> {
     coppice(t, &["snapshot", "export", &snapshot.id, &path.to_string_lossy()]).await?;
 
     let (image, mut found) = (File::open(path)?, vec![0; content.len()]);
-    assert_eq!(image.metadata()?.len(), u64::from(snapshot.disk_mib) << 20);
+    assert_eq!((image.metadata()?.len(), snapshot.disk_mib), (4096 << 20, 4096));
     image.read_exact_at(&mut found, block * BLOCK)?;
     assert_same("the file's block", &found, &content);
     Ok(())

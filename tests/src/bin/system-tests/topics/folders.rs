@@ -78,7 +78,7 @@ async fn a_watch_misses_nothing_across_a_suspend_and_a_branch(t: &Site) -> Resul
 async fn metrics_follow_what_the_guest_does(t: &Site) -> Result<()> {
     let (api, guest) = (t.api(), t.sandbox().await?);
     let before = api.metrics(&guest).await?;
-    assert_eq!(before.vcpus, guest.record().await?.vcpus);
+    assert_eq!((before.vcpus, guest.record().await?.vcpus), (1, 1));
     assert!((MEMORY_MIB / 2..MEMORY_MIB).contains(&(before.memory_bytes >> 20).try_into()?));
 
     guest.sh("fallocate -l 64M /tmp/disk; head -c 16M /dev/zero >/dev/shm/memory").await?;
@@ -89,8 +89,7 @@ async fn metrics_follow_what_the_guest_does(t: &Site) -> Result<()> {
         "{before:?} {after:?}"
     );
     guest.start("while :; do :; done").await?;
-    let share = 50.0 / f64::from(before.vcpus);
-    until("a busy CPU", async || Ok(api.metrics(&guest).await?.cpu_percent > share)).await?;
+    until("a busy CPU", async || Ok(api.metrics(&guest).await?.cpu_percent > 50.0)).await?;
 
     guest.suspend().await?;
     refused(api.metrics(&guest).await, Code::SandboxSuspended);

@@ -1,6 +1,6 @@
 //! The timers that suspend, checkpoint and delete sandboxes.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use coppice_client::{
@@ -32,10 +32,13 @@ async fn a_ttl_deletes_a_sandbox_unless_it_is_lifted(t: &Site) -> Result<()> {
     assert!(doomed.record().await?.expires_at.is_some());
     set(t, &spared, UpdateSandbox::default().ttl_s(3)).await?;
     set(t, &spared, UpdateSandbox::default().ttl_s(None)).await?;
+    // One second less than the TTL, since timestamps are rounded.
+    let earliest = SystemTime::now() + Duration::from_secs(3);
     let record = t.api().update_sandbox(&doomed, &UpdateSandbox::default().ttl_s(4)).await?;
 
     assert!(doomed.reaches(SandboxState::Deleted).await?.reason.is_some());
-    assert!(SystemTime::now() >= SystemTime::from(record.expires_at.context("it never expires")?));
+    let expiry = SystemTime::from(record.expires_at.context("it never expires")?);
+    assert!((earliest..=SystemTime::now()).contains(&expiry), "{expiry:?}");
     doomed.released().await?;
     let spared = spared.record().await?;
     assert_eq!((spared.state, spared.expires_at), (SandboxState::Running, None));

@@ -11,7 +11,7 @@ use coppice_tests::{Dev, DevOptions, Guest, Settings, eventually, patient};
 
 use crate::{
     evidence::{Adder, MOUNT_RAM, Marks, refused},
-    site::Site,
+    site::{MEMORY_MIB, Site},
 };
 
 cases! {
@@ -113,6 +113,7 @@ async fn a_disk_only_resume_keeps_unsynced_files_and_may_resize(t: &Site) -> Res
     let (api, guest) = (t.api(), t.sandbox().await?);
     let (marks, boot) = (Marks::new(&guest).await?, guest.sh(BOOT_ID).await?);
     let old = guest.suspend().await?;
+    assert_eq!((old.vcpus, old.memory_mib, old.disk_mib), (1, MEMORY_MIB, 4096));
     let larger = ResumeSandbox::default().vcpus(2).memory_mib(384).disk_mib(old.disk_mib + 1024);
     refused(api.resume_with(&guest, &larger).await, Code::InvalidRequest);
 

@@ -27,6 +27,7 @@ async fn with_every_node_wiped_the_bucket_and_the_key_bring_all_back(t: &T) -> R
     let (adder, marks) = (Adder::start(&counting, 7).await?, Marks::new(&saved).await?);
     let (snapshot, key) = (saved.snapshot().await?, api.create_key(&CreateKey::default()).await?);
     let templates = api.templates().await?;
+    assert!(templates.iter().any(|it| it.name == "base" && it.built), "{templates:?}");
     counting.suspend().await?;
     assert!(t.cli(&["cluster", "backup"]).output().await?.status.success());
 

@@ -47,10 +47,12 @@ async fn a_sandbox_with_nowhere_to_go_is_back_with_its_memory_after_the_reboot(
     t: &T,
 ) -> Result<()> {
     let worker = t.node("worker-1")?;
-    let guest = t.create(&small().worker_label("host", &worker.name).auto_resume(false)).await?;
+    let request = small().worker_label("host", &worker.name).auto_resume(false).ttl_s(86_400);
+    let guest = t.create(&request).await?;
     let (adder, marks) = (Adder::start(&guest, 5).await?, Marks::new(&guest).await?);
     guest.write("/root/uploaded", b"just now").await?;
     let before = guest.record().await?;
+    assert_eq!((before.generation, before.expires_at.is_some()), (1, true));
 
     worker.stop_with(Signal::SIGTERM).await?;
     worker.cut_power();

@@ -76,7 +76,7 @@ async fn a_drain_moves_live_processes_while_requests_wait(t: &T) -> Result<()> {
     marks.check(&guest).await?;
     api.write_stdin(&guest, &echo, "moved").await?;
     read_until(&mut echoes, "moved").await?;
-    assert_eq!(guest.record().await?.generation, pinned.record().await?.generation);
+    assert_eq!((guest.record().await?.generation, pinned.record().await?.generation), (1, 1));
 
     pinned.sh("true").await?;
     let placed = t.create(&small()).await?;
