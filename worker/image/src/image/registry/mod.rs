@@ -12,7 +12,7 @@ use std::{
 };
 
 use backon::{ExponentialBuilder, Retryable};
-use oci_client::Reference;
+use oci_spec::distribution::Reference;
 use parking_lot::Mutex;
 use reqwest::{Response, StatusCode, Url, header::WWW_AUTHENTICATE};
 use serde::Deserialize;
