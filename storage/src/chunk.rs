@@ -19,8 +19,8 @@ const ZSTD_LEVEL: i32 = 1;
 
 /// The chunks that one [`Upload`](crate::Upload) wrote, which are numbered from zero.
 ///
-/// Its random id salts the key that seals them and is part of their names, so neither a nonce nor
-/// a name recurs, however often an upload is retried.
+/// A series has a random id, which salts its encryption key and is part of its chunks' names. So
+/// neither a nonce nor a name is reused, however often an upload is retried.
 #[derive(Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub(crate) struct Series {
     pub upload_id: String,
@@ -34,11 +34,11 @@ impl Series {
     }
 }
 
-/// An upload id becomes a folder's name, so it must be a harmless one.
+/// An upload id becomes a directory's name, so it may contain only safe characters.
 pub(crate) fn check_upload_id(id: &str) -> Result<()> {
-    let harmless = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    let is_safe = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     if (1..=MAX_UPLOAD_ID_LEN).contains(&id.len())
-        && id.bytes().all(harmless)
+        && id.bytes().all(is_safe)
         && !id.starts_with('.')
     {
         return Ok(());
@@ -146,7 +146,8 @@ impl FrameRef {
         self.chunk == other.chunk && self.series == other.series
     }
 
-    /// Whether a frame of this content can have this length. It bounds what a reader fetches.
+    /// Whether the length is valid for this kind of content. The check bounds what a reader
+    /// fetches.
     pub fn has_possible_len(&self) -> bool {
         (TAG_LEN + 2..=TAG_LEN + 1 + self.content.max_len()).contains(&(self.len as usize))
     }
@@ -155,7 +156,8 @@ impl FrameRef {
         Error::Damaged { object: self.object(), damage }
     }
 
-    /// Unique within the series, and different for any other place or content.
+    /// The AES-GCM nonce. It is unique within the series, and changes with the frame's position and
+    /// content type.
     pub fn nonce(&self) -> [u8; NONCE_LEN] {
         let mut nonce = [0; NONCE_LEN];
         nonce[..4].copy_from_slice(&self.chunk.to_be_bytes());
@@ -165,7 +167,8 @@ impl FrameRef {
     }
 }
 
-/// A frame that is compressed, but has no place yet and so cannot be sealed.
+/// A compressed frame. It cannot be encrypted yet, because the nonce depends on its position in a
+/// chunk.
 pub(crate) struct Packed {
     pub content: Content,
     pub bytes: Vec<u8>,
@@ -193,7 +196,7 @@ impl Compressor {
 }
 
 thread_local! {
-    /// Making one for each frame would slow every page fault.
+    /// Creating a decompressor for each frame would slow every page fault.
     static DECOMPRESSOR: RefCell<zstd::bulk::Decompressor<'static>> = RefCell::default();
 }
 

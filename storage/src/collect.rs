@@ -14,15 +14,16 @@ pub struct ObjectInfo {
     pub size: u64,
 }
 
-/// The frames that [`Store::verify`] has found sound, so that what images share is read once.
+/// The frames that [`Store::verify`] has found intact, so that frames shared by several images are
+/// read once.
 #[derive(Debug, Default)]
 pub struct Verified {
-    /// A node is here only if all below it is.
+    /// A node is added only after everything below it has been verified.
     frames: HashSet<FrameRef>,
 }
 
 impl Verified {
-    /// The stored size of all that was found sound.
+    /// The stored size of all verified frames.
     pub fn bytes(&self) -> u64 {
         self.frames.iter().map(|frame| u64::from(frame.len)).sum()
     }
@@ -59,12 +60,13 @@ impl Store {
         Ok(chunks.into_iter().map(|(series, chunk)| series.object(chunk)).collect())
     }
 
-    /// Deletes chunks. One that is gone already is no error.
+    /// Deletes chunks. A missing chunk is not an error.
     pub async fn delete(&self, names: &[ObjectName]) -> Result<()> {
         self.bucket().delete(names).await
     }
 
-    /// Reads and authenticates every node and frame of `image` from the bucket, past the caches.
+    /// Reads and authenticates every node and frame of `image` from the bucket, bypassing the
+    /// caches.
     pub async fn verify(
         &self,
         image: &ImageRef,

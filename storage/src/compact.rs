@@ -24,7 +24,7 @@ const DEAD_CHUNK_BYTES: u64 = 1 << 20;
 const DEAD_CHUNK_RATIO: u64 = 3;
 const SIZE_REQUESTS: usize = 16;
 
-/// How an image lies in the store.
+/// How scattered an image is in the store.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 #[non_exhaustive]
 pub struct Fragmentation {
@@ -46,8 +46,8 @@ impl Fragmentation {
 }
 
 impl Image {
-    /// Reads the whole manifest but no page. It supposes a compaction under the key that the image
-    /// was last written with.
+    /// Reads the whole manifest but no page. It assumes that the compaction would use the key that
+    /// the image was last written with.
     pub async fn fragmentation(&self) -> Result<Fragmentation> {
         let Some(root) = &self.reference.root else { return Ok(Fragmentation::default()) };
         let bytes =
@@ -68,7 +68,8 @@ pub(crate) struct Plan {
     pub staying: Vec<Extent>,
 }
 
-/// Each rule sees what the one before left, since moving some pages leaves others more alone.
+/// Chooses the extents to rewrite. The rules apply in order, since moving some pages leaves the
+/// frames and chunks of others emptier.
 pub(crate) async fn plan(reader: &Reader, extents: Vec<Extent>, key: KeyId) -> Result<Plan> {
     let (staying, shared): (Vec<_>, Vec<_>) =
         extents.into_iter().partition(|extent| frame(extent).series.key == key);

@@ -10,10 +10,10 @@ pub struct StoreConfig {
     pub url: String,
     /// Unused by a `file:` store.
     pub s3: S3Config,
-    /// Takes fetched frames, and is for one process at a time.
+    /// The disk cache of fetched frames. Only one process may use it at a time.
     pub cache: Option<CacheConfig>,
-    /// Takes copies of uploaded chunks. Of the processes that share it, only one may upload.
-    pub sent: Option<CacheConfig>,
+    /// The disk cache of uploaded chunks. Of the processes that share it, only one may upload.
+    pub upload_cache: Option<CacheConfig>,
     /// The most memory that decoded frames and manifest nodes may hold.
     pub memory_cache_bytes: u64,
     pub timeouts: Timeouts,
@@ -36,11 +36,11 @@ pub enum Credentials {
         secret_access_key: String,
         session_token: Option<String>,
     },
-    /// Those of the cloud instance. Only this lets the metadata address be asked.
+    /// The cloud instance's credentials. Only this variant allows requests to the metadata address.
     Instance,
 }
 
-/// A folder that may be emptied at any time.
+/// A directory that may be emptied at any time.
 #[derive(Clone, Debug)]
 pub struct CacheConfig {
     pub dir: PathBuf,
@@ -49,11 +49,12 @@ pub struct CacheConfig {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Timeouts {
-    /// How long the first try of a read may take. Each that times out doubles it.
+    /// The timeout of a read's first attempt. It doubles after each attempt that times out.
     pub first_read: Duration,
     /// How long a request is retried before it fails.
     pub give_up: Duration,
-    /// What each MiB of a write adds to that, so that a slow link is not taken for a dead store.
+    /// The time that each MiB of a write adds to `give_up`, so that a slow link is not mistaken for
+    /// a dead store.
     pub per_written_mib: Duration,
 }
 
@@ -74,7 +75,7 @@ impl StoreConfig {
             url: url.into(),
             s3: S3Config::default(),
             cache: None,
-            sent: None,
+            upload_cache: None,
             memory_cache_bytes: 48 << 20,
             timeouts: Timeouts::default(),
         }
@@ -99,7 +100,7 @@ impl StoreConfig {
                 session_token: var("AWS_SESSION_TOKEN"),
             },
             (None, None) if flag("COPPICE_S3_INSTANCE_CREDENTIALS") => Credentials::Instance,
-            _ => return Err(config.refusal(NO_CREDENTIALS)),
+            _ => return Err(config.error(NO_CREDENTIALS)),
         };
         config.s3 = S3Config {
             credentials: Some(credentials),
@@ -110,7 +111,7 @@ impl StoreConfig {
         Ok(config)
     }
 
-    pub(crate) fn refusal(&self, reason: impl ToString) -> Error {
+    pub(crate) fn error(&self, reason: impl ToString) -> Error {
         Error::Config { store: self.url.clone(), reason: reason.to_string() }
     }
 }

@@ -1,4 +1,4 @@
-//! What can go wrong, and whether waiting may mend it.
+//! The store's errors, and which of them are transient.
 
 use std::{io, sync::Arc};
 
@@ -42,7 +42,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the same call may succeed later, once the store is itself again.
+    /// Whether the same call may succeed later, once the store has recovered.
     pub fn is_transient(&self) -> bool {
         matches!(self, Self::Store { .. })
     }

@@ -90,7 +90,7 @@ pub(crate) fn without<R: Run>(runs: &[R], holes: &[impl Run]) -> Vec<R> {
     left
 }
 
-/// `upper`, and whatever of `lower` shows through it.
+/// Returns `upper`, plus the parts of `lower` that it does not cover.
 pub(crate) fn overlay<R: Run>(lower: &[R], upper: Vec<R>) -> Vec<R> {
     let mut runs = without(lower, &upper);
     runs.extend(upper);
@@ -98,7 +98,7 @@ pub(crate) fn overlay<R: Run>(lower: &[R], upper: Vec<R>) -> Vec<R> {
     runs
 }
 
-/// Ranges in any order, as the fewest sorted ones that cover the same.
+/// Merges ranges in any order into the fewest sorted ranges that cover the same values.
 pub(crate) fn union(ranges: impl IntoIterator<Item = Range<u64>>) -> Vec<Range<u64>> {
     let mut ranges: Vec<_> = ranges.into_iter().filter(|range| !range.is_empty()).collect();
     ranges.sort_by_key(|range| range.start);

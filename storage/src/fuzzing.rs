@@ -1,7 +1,7 @@
 //! The decoders as the fuzz targets call them. Each panics if it finds a broken rule, and says
 //! whether the input decoded.
 //!
-//! They take what lies behind authentication, since no fuzzer would get past it.
+//! They take decrypted input, since a fuzzer would never get past authentication.
 
 use crate::ImageRef;
 use crate::chunk::{Content, MAX_FRAME_PAGES, unpack};
@@ -38,7 +38,8 @@ mod tests {
     use crate::chunk::{Compressor, Content};
     use crate::{DataKey, Keyring, PAGE_LEN, Store, StoreConfig};
 
-    /// Mutates sound inputs a little. Enough must still decode to show that it gets past the door.
+    /// Mutates valid inputs a little. Enough of them must still decode to show that the test gets
+    /// past the first checks.
     fn survives_mutation(target: fn(&[u8]) -> bool, inputs: &[Vec<u8>]) {
         let mut rng = SmallRng::seed_from_u64(1);
         for input in inputs {
@@ -64,7 +65,7 @@ mod tests {
     }
 
     /// A reference, an inner node and a leaf, as the writer makes them.
-    async fn sound_manifests() -> Vec<Vec<u8>> {
+    async fn valid_manifests() -> Vec<Vec<u8>> {
         let objects = std::sync::Arc::new(object_store::memory::InMemory::new());
         let store = Store::with_object_store(objects, StoreConfig::new("memory:"));
         let key = DataKey::generate();
@@ -81,7 +82,7 @@ mod tests {
 
     #[tokio::test]
     async fn mutated_manifests_decode_or_are_refused() {
-        survives_mutation(super::manifest, &sound_manifests().await);
+        survives_mutation(super::manifest, &valid_manifests().await);
     }
 
     #[tokio::test]
@@ -90,7 +91,7 @@ mod tests {
             [vec![content.pages()], Compressor::new().pack(content, plain).bytes].concat()
         };
         let text: String = (0..1024).map(|n| format!("{:8}", n % 50)).collect();
-        let node = &sound_manifests().await[1];
+        let node = &valid_manifests().await[1];
         let frames = [frame(Content::Pages(2), text.as_bytes()), frame(Content::Node, node)];
         survives_mutation(super::chunk, &frames);
     }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use crate::chunk::FrameRef;
 use crate::extent::{Extent, Pages, Run, union, within};
 use crate::fetch::Reader;
-use crate::{Error, PAGE_SIZE, Result, in_memory, manifest};
+use crate::{Error, PAGE_SIZE, Result, manifest, to_usize};
 
 /// The longest single read, since its answer is held in memory.
 const MAX_READ_LEN: u64 = 1 << 30;
@@ -25,7 +25,7 @@ impl ImageRef {
         Self { len, root: None }
     }
 
-    /// In bytes.
+    /// The length in bytes.
     pub const fn len(&self) -> u64 {
         self.len
     }
@@ -72,7 +72,7 @@ impl Image {
         &self.reference
     }
 
-    /// In bytes.
+    /// The length in bytes.
     pub const fn len(&self) -> u64 {
         self.reference.len
     }
@@ -83,7 +83,7 @@ impl Image {
 
     /// The `len` bytes at `offset`, or fewer if the image ends first. At most 1 GiB at a time.
     ///
-    /// A caller may give up at any point: the fetches go on, and its next try joins them.
+    /// This is safe to cancel: the fetches continue, and a retry joins them.
     pub async fn read(&self, offset: u64, len: u64) -> Result<Bytes> {
         let bytes = offset.min(self.len())..offset.saturating_add(len).min(self.len());
         if bytes.end - bytes.start > MAX_READ_LEN {
@@ -92,15 +92,15 @@ impl Image {
         let extents = self.lookup(union([self.pages_of(&bytes)])).await?;
         let frames = self.reader.pages(frames_of(&extents).collect()).await?;
 
-        let mut buffer = vec![0; in_memory(bytes.end - bytes.start)];
+        let mut buffer = vec![0; to_usize(bytes.end - bytes.start)];
         for extent in &extents {
             let Some(data) = &extent.data else { continue };
             let extent_start = extent.pages.start * PAGE_SIZE;
             let start = extent_start.max(bytes.start);
-            let len = in_memory((extent.pages.end * PAGE_SIZE).min(bytes.end) - start);
-            let from = in_memory(data.skip * PAGE_SIZE + start - extent_start);
+            let len = to_usize((extent.pages.end * PAGE_SIZE).min(bytes.end) - start);
+            let from = to_usize(data.skip * PAGE_SIZE + start - extent_start);
             let piece = &frames[&data.frame][from..][..len];
-            buffer[in_memory(start - bytes.start)..][..len].copy_from_slice(piece);
+            buffer[to_usize(start - bytes.start)..][..len].copy_from_slice(piece);
         }
         Ok(buffer.into())
     }

@@ -49,24 +49,24 @@ pub const PAGE_SIZE: u64 = 4096;
 /// The longest image that the format can describe: 64 TiB.
 pub const MAX_IMAGE_LEN: u64 = manifest::Level::TOP.pages() * PAGE_SIZE;
 
-const PAGE_LEN: usize = in_memory(PAGE_SIZE);
+const PAGE_LEN: usize = to_usize(PAGE_SIZE);
 
-/// A size or offset as an index into memory.
+/// Converts a size or offset to an index.
 #[expect(clippy::cast_possible_truncation, reason = "usize is asserted to be wide enough")]
-const fn in_memory(size: u64) -> usize {
+const fn to_usize(size: u64) -> usize {
     const { assert!(usize::BITS >= u64::BITS) };
     size as usize
 }
 
 /// Runs work that computes or blocks off the runtime's threads.
-async fn off_runtime<T: Send + 'static>(
+async fn run_blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    joined(tokio::task::spawn_blocking(work).await)
+    join_result(tokio::task::spawn_blocking(work).await)
 }
 
 /// The outcome of a task, whose panic becomes the caller's.
-fn joined<T>(outcome: Result<Result<T>, tokio::task::JoinError>) -> Result<T> {
+fn join_result<T>(outcome: Result<Result<T>, tokio::task::JoinError>) -> Result<T> {
     outcome.unwrap_or_else(|error| match error.try_into_panic() {
         Ok(panic) => std::panic::resume_unwind(panic),
         Err(_) => Err(Error::ShuttingDown),
@@ -77,7 +77,7 @@ fn joined<T>(outcome: Result<Result<T>, tokio::task::JoinError>) -> Result<T> {
 mod tests {
     use super::*;
 
-    /// Callers spawn these, and a closure in the wrong place is enough to stop that compiling.
+    /// Callers spawn these futures, and a misplaced closure is enough to make one not `Send`.
     #[tokio::test]
     async fn every_operation_can_run_in_a_task() {
         let objects = std::sync::Arc::new(object_store::memory::InMemory::new());

@@ -9,9 +9,10 @@ use tracing::Instrument;
 
 use crate::chunk::{Cipher, FrameRef, HEADER, Packed, Series, TAG_LEN};
 use crate::fetch::Fetcher;
-use crate::{DataKey, Error, Result, joined, keys, off_runtime};
+use crate::{DataKey, Error, Result, join_result, keys, run_blocking};
 
-/// Small enough to resend within the time limit, and for collection to free space finely.
+/// The maximum chunk size. It is small enough to resend within the timeout, and lets collection
+/// free space in small steps.
 pub(crate) const CHUNK_LEN: u32 = 4 << 20;
 const CHUNKS_IN_FLIGHT: usize = 4;
 
@@ -27,10 +28,11 @@ struct State {
     /// The number of the chunk being filled. It only rises, so no place is ever sealed twice.
     chunk: u32,
     frames: Vec<(FrameRef, Vec<u8>)>,
-    /// Each gives the length of its chunk.
+    /// The running uploads. Each returns the length of its chunk.
     sending: JoinSet<Result<u64>>,
     sent_bytes: u64,
-    /// Once a chunk is lost, so is any image of this series.
+    /// The first failed upload. Any image of this series may depend on that chunk, so all later
+    /// calls fail too.
     failure: Option<Error>,
 }
 
@@ -41,7 +43,8 @@ impl Packer {
         Self { series: Arc::new(series), cipher, fetcher, state: Mutex::default() }
     }
 
-    /// Gives a frame its place. It waits while too many chunks are on their way.
+    /// Adds a frame to the current chunk, and returns its position. It waits while too many chunks
+    /// are uploading.
     pub async fn append(&self, packed: Packed) -> Result<FrameRef> {
         let len = u32::try_from(packed.bytes.len() + TAG_LEN).expect("a frame is short");
         let mut state = self.state.lock().await;
@@ -59,25 +62,25 @@ impl Packer {
         Ok(frame)
     }
 
-    /// Makes every frame so far durable, and gives the bytes sent in all.
+    /// Makes every frame so far durable, and returns the bytes sent in all.
     pub async fn flush(&self) -> Result<u64> {
         let mut state = self.state.lock().await;
         if !state.frames.is_empty() {
             self.send(&mut state).await?;
         }
-        state.settle(0).await?;
+        state.wait_for_uploads(0).await?;
         Ok(state.sent_bytes)
     }
 
     async fn send(&self, state: &mut State) -> Result<()> {
-        state.settle(CHUNKS_IN_FLIGHT - 1).await?;
+        state.wait_for_uploads(CHUNKS_IN_FLIGHT - 1).await?;
         let (series, chunk) = (self.series.clone(), state.chunk);
         state.chunk = state.chunk.checked_add(1).expect("an upload is under 16 PiB");
         let len = state.end().into();
         let frames = std::mem::take(&mut state.frames);
         let (cipher, fetcher) = (self.cipher.clone(), self.fetcher.clone());
         let send = async move {
-            let payload: PutPayload = off_runtime(move || {
+            let payload: PutPayload = run_blocking(move || {
                 let sealed = frames.into_iter().map(|(frame, bytes)| cipher.seal(&frame, bytes));
                 Ok([Bytes::from_static(HEADER)]
                     .into_iter()
@@ -99,13 +102,13 @@ impl State {
         self.frames.last().map_or(header, |(frame, _)| frame.offset + frame.len)
     }
 
-    /// Waits until no more than `in_flight` chunks are on their way.
-    async fn settle(&mut self, in_flight: usize) -> Result<()> {
+    /// Waits until at most `in_flight` chunks are uploading.
+    async fn wait_for_uploads(&mut self, in_flight: usize) -> Result<()> {
         while self.failure.is_none()
             && self.sending.len() > in_flight
             && let Some(outcome) = self.sending.join_next().await
         {
-            match joined(outcome) {
+            match join_result(outcome) {
                 Ok(len) => self.sent_bytes += len,
                 Err(error) => self.failure = Some(error),
             }

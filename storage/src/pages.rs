@@ -7,7 +7,7 @@ use nix::unistd::{Whence, lseek};
 
 use crate::chunk::{Compressor, Content, MAX_FRAME_PAGES, Packed};
 use crate::extent::{Pages, Run, overlay, union};
-use crate::{Error, PAGE_LEN, PAGE_SIZE, Result, in_memory};
+use crate::{Error, PAGE_LEN, PAGE_SIZE, Result, to_usize};
 
 /// How many pages one thread reads and compresses at a time.
 pub(crate) const BATCH_PAGES: u64 = 256;
@@ -38,7 +38,7 @@ pub fn data_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
     }
 }
 
-/// Changed pages, and the file that has the last word on them.
+/// Changed pages, and the file that holds their newest content.
 pub(crate) struct FileRun {
     pages: Pages,
     file: Arc<File>,
@@ -54,7 +54,7 @@ impl Run for FileRun {
     }
 }
 
-/// What `changes` come to, later ones over earlier, in an image of `len` bytes.
+/// Flattens `changes` for an image of `len` bytes. Later changes override earlier ones.
 pub(crate) fn resolve(changes: Vec<Change>, len: u64) -> Result<Vec<FileRun>> {
     let pages_of = |bytes: &Range<u64>| {
         let aligned = |offset: u64| offset.is_multiple_of(PAGE_SIZE);
@@ -96,11 +96,11 @@ pub(crate) fn batches<R: Run>(runs: Vec<R>) -> Vec<Vec<R>> {
 
 /// Reads the pages of `runs` one after another. What lies past the image's `len` is zeros.
 pub(crate) fn read(runs: &[FileRun], len: u64) -> Result<Vec<u8>> {
-    let mut bytes = vec![0; in_memory(runs.iter().map(Run::page_count).sum()) * PAGE_LEN];
+    let mut bytes = vec![0; to_usize(runs.iter().map(Run::page_count).sum()) * PAGE_LEN];
     let mut at = 0;
     for FileRun { pages, file } in runs {
         let offset = pages.start * PAGE_SIZE;
-        let run_len = in_memory((pages.end * PAGE_SIZE).min(len) - offset);
+        let run_len = to_usize((pages.end * PAGE_SIZE).min(len) - offset);
         let read = file.read_exact_at(&mut bytes[at..][..run_len], offset);
         read.map_err(|cause| Error::ReadChange { offset, cause: cause.into() })?;
         at += run_len;

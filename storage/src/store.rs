@@ -1,4 +1,4 @@
-//! The way in: opening a store, and claiming it for a cluster.
+//! The crate's entry point: opening a store, and claiming it for a cluster.
 
 use std::{fmt, sync::Arc};
 
@@ -11,14 +11,15 @@ use crate::{DataKey, Error, Image, ImageRef, Keyring, Result, StoreConfig, Uploa
 /// The marker's first line, which ends in its version. The second is the cluster's id.
 const MARKER_HEAD: &str = "coppice store 1\n";
 
-/// A bucket or folder of chunks, with this process's caches of it. Clones share them.
+/// A bucket or directory of chunks, with this process's caches of it. Clones share them.
 #[derive(Clone)]
 pub struct Store {
     fetcher: Arc<Fetcher>,
 }
 
 impl Store {
-    /// Makes no request. It creates the folder of a `file:` store and scans the disk cache.
+    /// Opens a store without making a request. It creates the directory of a `file:` store and
+    /// scans the disk cache.
     pub fn open(config: StoreConfig) -> Result<Self> {
         Ok(Self { fetcher: Arc::new(Fetcher::new(Bucket::connect(&config)?, &config)) })
     }
@@ -32,7 +33,7 @@ impl Store {
     /// since each would collect the other's chunks.
     pub async fn claim(&self, cluster_id: &str) -> Result<()> {
         let ours = format!("{MARKER_HEAD}{cluster_id}\n");
-        let found = self.bucket().mark(ours.clone().into()).await?;
+        let found = self.bucket().put_marker(ours.clone().into()).await?;
         if found == ours {
             return Ok(());
         }
@@ -50,7 +51,7 @@ impl Store {
         })
     }
 
-    /// Makes no request: nodes and frames are fetched as they are read.
+    /// Opens an image without making a request. Nodes and frames are fetched as they are read.
     pub fn image(&self, image: ImageRef, keyring: Keyring) -> Image {
         Image::new(image, self.reader(keyring))
     }

@@ -12,13 +12,13 @@ use crate::image::frames_of;
 use crate::packer::Packer;
 use crate::pages::{self, PackedPages};
 use crate::{Change, DataKey, Error, Image, ImageRef, MAX_IMAGE_LEN, PAGE_LEN, PAGE_SIZE, Result};
-use crate::{compact, in_memory, manifest, off_runtime};
+use crate::{compact, manifest, run_blocking, to_usize};
 
 /// How many batches of pages one write works on at once: enough to keep the cores busy.
 static BATCHES_AT_ONCE: LazyLock<usize> =
     LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get).min(32) + 1);
 
-/// What an [`Appender`] gathers before it stores any.
+/// How many bytes an [`Appender`] buffers before it stores them.
 const APPEND_LEN: usize = 4 << 20;
 
 /// Images being written, which share chunks. None is durable until [`Upload::finish`] succeeds.
@@ -44,26 +44,26 @@ impl Upload {
         Self { reader, packer, changed_bytes: AtomicU64::new(0) }
     }
 
-    /// The image that is `parent` with `changes` over it, later ones over earlier.
+    /// Writes the image that is `parent` with `changes` applied in order.
     pub async fn write(&self, parent: &ImageRef, changes: Vec<Change>) -> Result<ImageRef> {
         self.prepare(parent).await?;
         let len = parent.len;
         let batches =
-            off_runtime(move || Ok(pages::batches(pages::resolve(changes, len)?))).await?;
+            run_blocking(move || Ok(pages::batches(pages::resolve(changes, len)?))).await?;
         let changed: u64 = batches.iter().flatten().map(Run::page_count).sum();
         let pack =
-            |runs: Vec<_>| off_runtime(move || Ok(pages::pack(&runs, pages::read(&runs, len)?)));
+            |runs: Vec<_>| run_blocking(move || Ok(pages::pack(&runs, pages::read(&runs, len)?)));
         let extents = self.store_pages(batches, pack).await?;
         self.changed_bytes.fetch_add(changed * PAGE_SIZE, Ordering::Relaxed);
         self.store_manifest(parent, extents).await
     }
 
-    /// The image that holds just `bytes`.
+    /// Writes an image that holds just `bytes`.
     pub async fn write_bytes(&self, bytes: &[u8]) -> Result<ImageRef> {
         self.appender().end_with(bytes).await
     }
 
-    /// The same, for bytes that come a few at a time.
+    /// Like [`Self::write_bytes`], for bytes that arrive in pieces.
     pub fn appender(&self) -> Appender<'_> {
         Appender { upload: self, extents: Vec::new(), stored: 0, waiting: Vec::new() }
     }
@@ -80,7 +80,8 @@ impl Upload {
         }
         let moved =
             self.store_pages(pages::batches(plan.moving), |batch| self.repack(batch)).await?;
-        // A new tree, since the old one's nodes refer to what they hide and keep it from collection.
+        // Build a new tree: the old nodes still refer to overridden frames, which would keep those
+        // from being collected.
         self.store_manifest(&ImageRef::zeros(image.len), overlay(&plan.staying, moved)).await
     }
 
@@ -130,11 +131,11 @@ impl Upload {
 
     async fn repack(&self, extents: Vec<Extent>) -> Result<PackedPages> {
         let frames = self.reader.pages(frames_of(&extents).collect()).await?;
-        off_runtime(move || {
+        run_blocking(move || {
             let pieces = extents.iter().filter_map(|extent| {
                 let Data { frame, skip } = extent.data.as_ref()?;
-                let len = in_memory(extent.page_count()) * PAGE_LEN;
-                Some(&frames[frame][in_memory(*skip) * PAGE_LEN..][..len])
+                let len = to_usize(extent.page_count()) * PAGE_LEN;
+                Some(&frames[frame][to_usize(*skip) * PAGE_LEN..][..len])
             });
             Ok(pages::pack(&extents, pieces.collect::<Vec<_>>().concat()))
         })
@@ -184,11 +185,11 @@ impl Appender<'_> {
         let so_far = ImageRef::zeros(self.stored + bytes.len() as u64);
         self.upload.prepare(&so_far).await?;
         let pack = |runs: Vec<std::ops::Range<u64>>| {
-            let len = in_memory(runs[0].page_count()) * PAGE_LEN;
-            let rest = &bytes[in_memory(runs[0].start - first) * PAGE_LEN..];
+            let len = to_usize(runs[0].page_count()) * PAGE_LEN;
+            let rest = &bytes[to_usize(runs[0].start - first) * PAGE_LEN..];
             let mut batch = rest[..len.min(rest.len())].to_vec();
             batch.resize(len, 0);
-            off_runtime(move || Ok(pages::pack(&runs, batch)))
+            run_blocking(move || Ok(pages::pack(&runs, batch)))
         };
         let batches = pages::batches(Vec::from_iter(Some(first..so_far.pages())));
         self.extents.extend(self.upload.store_pages(batches, pack).await?);

@@ -24,9 +24,9 @@ use tracing_subscriber::{Layer, filter::filter_fn, registry::LookupSpan};
 use crate::{Counter, phase, request};
 
 const QUEUED_SPANS: usize = 8192;
-const SEND_EVERY: Duration = Duration::from_secs(1);
-const SEND_PATIENCE: Duration = Duration::from_secs(5);
-const FAREWELL: Duration = Duration::from_secs(1);
+const EXPORT_INTERVAL: Duration = Duration::from_secs(1);
+const EXPORT_TIMEOUT: Duration = Duration::from_secs(5);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 
 static EXPORTING: AtomicBool = AtomicBool::new(false);
 static SPANS: Counter<1> =
@@ -59,21 +59,23 @@ impl FromStr for Receiver {
 pub struct Exporter(SdkTracerProvider);
 
 impl Exporter {
-    /// Needs a tokio runtime. `ratio` is the share that is kept of the traces which begin here.
+    /// Needs a tokio runtime. `ratio` is the sampling ratio for traces that start in this process.
     pub fn new(
         Receiver(uri): Receiver,
         ratio: f64,
         role: &str,
         node: &str,
     ) -> Result<Self, ExporterBuildError> {
-        // With a channel of ours, neither a default nor a variable can name another address.
-        let endpoint = Endpoint::from(uri).connect_timeout(SEND_PATIENCE).timeout(SEND_PATIENCE);
+        // We supply the channel, so that neither a default nor an environment variable can redirect
+        // spans.
+        let endpoint = Endpoint::from(uri).connect_timeout(EXPORT_TIMEOUT).timeout(EXPORT_TIMEOUT);
         let otlp = opentelemetry_otlp::SpanExporter::builder().with_tonic();
         let otlp =
-            otlp.with_channel(endpoint.connect_lazy()).with_timeout(SEND_PATIENCE).build()?;
+            otlp.with_channel(endpoint.connect_lazy()).with_timeout(EXPORT_TIMEOUT).build()?;
         let batches = BatchConfigBuilder::default().with_max_queue_size(QUEUED_SPANS);
-        let batches = BatchSpanProcessor::builder(Watched { otlp, failing: false.into() })
-            .with_batch_config(batches.with_scheduled_delay(SEND_EVERY).build());
+        let batches =
+            BatchSpanProcessor::builder(MonitoredExporter { otlp, failing: false.into() })
+                .with_batch_config(batches.with_scheduled_delay(EXPORT_INTERVAL).build());
         let resource = Resource::builder_empty().with_attributes([
             KeyValue::new("service.name", format!("coppice-{role}")),
             KeyValue::new("service.instance.id", node.to_owned()),
@@ -86,7 +88,7 @@ impl Exporter {
         Ok(Self(provider.build()))
     }
 
-    /// Takes no log lines, as they may quote a user.
+    /// The layer that exports spans. It leaves out log events, which may contain user data.
     pub(crate) fn layer<S: Subscriber + for<'a> LookupSpan<'a>>(&self) -> impl Layer<S> + use<S> {
         EXPORTING.store(true, Relaxed);
         let ours = filter_fn(|it| [request::TARGET, phase::TARGET].contains(&it.target()));
@@ -99,20 +101,20 @@ impl Exporter {
             .with_filter(ours.with_max_level_hint(Level::INFO))
     }
 
-    /// Gives the last spans a moment to leave. The runtime must still be running.
+    /// Waits briefly for the last spans to be sent. The runtime must still be running.
     pub fn finish(self) {
-        _ = self.0.shutdown_with_timeout(FAREWELL);
+        _ = self.0.shutdown_with_timeout(SHUTDOWN_TIMEOUT);
     }
 }
 
-/// Tells the operator what the library would keep to itself.
+/// Logs and counts failed exports, which the library would not report.
 #[derive(Debug)]
-struct Watched {
+struct MonitoredExporter {
     otlp: opentelemetry_otlp::SpanExporter,
     failing: AtomicBool,
 }
 
-impl SpanExporter for Watched {
+impl SpanExporter for MonitoredExporter {
     async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
         let count = batch.len() as u64;
         let outcome = self.otlp.export(batch).await;

@@ -1,4 +1,4 @@
-//! What a node tells its operators: logs, traces and metrics.
+//! A node's logs, traces and metrics.
 //!
 //! ```text
 //! request ─► phase ─┬─► export ─► OTLP receiver        meter ─┬─► endpoint ─► Prometheus
@@ -24,7 +24,7 @@ pub use self::{
     endpoint::serve,
     export::{Exporter, Receiver, is_exporting},
     log::LogFormat,
-    meter::{Counter, Histogram, start_metering, tally},
+    meter::{Counter, Histogram, encode_metrics, start_metering},
     phase::Phase,
     probe::{Probe, Probes},
     request::{RequestSpan, is_traceparent, request_span},

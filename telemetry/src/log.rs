@@ -20,10 +20,10 @@ use crate::{phase, request};
 
 /// openraft warns at every heartbeat that fails. The scheduler says each such thing once.
 const DEFAULT_FILTER: &str = "warn,coppice=info,audit=info,openraft=off";
-/// Starts the names of fields that only steer the exporter.
-const STEERING: &str = "otel.";
+/// The prefix of span fields that only configure the exporter, and are left out of the log.
+const OTEL_FIELD_PREFIX: &str = "otel.";
 
-static CHOSEN: OnceLock<LogFormat> = OnceLock::new();
+static FORMAT: OnceLock<LogFormat> = OnceLock::new();
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LogFormat {
@@ -33,11 +33,12 @@ pub enum LogFormat {
 }
 
 impl LogFormat {
-    /// How a worker tells its daemons. An argument would make it replace those that are running.
+    /// The variable that passes a worker's log format to its daemons. With a flag, a change of
+    /// format would make the worker replace its running daemons.
     pub const VARIABLE: &str = "COPPICE_LOG_FORMAT";
 
     pub fn of_this_process() -> Self {
-        CHOSEN.get().copied().unwrap_or_default()
+        FORMAT.get().copied().unwrap_or_default()
     }
 
     pub fn inherited() -> Self {
@@ -66,8 +67,8 @@ pub fn layer(
     exporting: bool,
     writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static,
 ) -> impl Layer<Registry> {
-    _ = CHOSEN.set(format);
-    // It would panic once the log's terminal, pipe or disk takes no more.
+    _ = FORMAT.set(format);
+    // Reporting internal errors would panic once the log's terminal, pipe or disk accepts no more.
     let lines = tracing_subscriber::fmt::layer().with_writer(writer).log_internal_errors(false);
     let lines = match format {
         LogFormat::Text => {
@@ -77,7 +78,8 @@ pub fn layer(
         LogFormat::Json => lines.fmt_fields(JsonFields::new()).event_format(JsonLine).boxed(),
     };
     let wanted = EnvFilter::try_from_env("COPPICE_LOG").unwrap_or_else(|_| DEFAULT_FILTER.into());
-    // A line has its request's id at any level. A task that was begun in a phase finds it there.
+    // Request spans are enabled at every log level, so that each line has its request id. Phase
+    // spans are enabled too, since a task spawned in a phase finds the id through them.
     let context = filter_fn(move |it| {
         it.target() == request::TARGET || exporting && it.target() == phase::TARGET
     });
@@ -90,7 +92,7 @@ impl<'w> FormatFields<'w> for TextFields {
     fn format_fields<R: RecordFields>(&self, writer: Writer<'w>, fields: R) -> fmt::Result {
         let mut text = DefaultVisitor::new(writer, true);
         fields.record(&mut |field: &Field, value: &dyn fmt::Debug| {
-            if !field.name().starts_with(STEERING) {
+            if !field.name().starts_with(OTEL_FIELD_PREFIX) {
                 text.record_debug(field, value);
             }
         });
@@ -98,7 +100,8 @@ impl<'w> FormatFields<'w> for TextFields {
     }
 }
 
-/// One flat object. The library's own nests spans, which puts `request_id` at no fixed place.
+/// Formats an event as one flat object. The library's formatter nests spans, so `request_id` would
+/// have no fixed position.
 struct JsonLine;
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for JsonLine {
@@ -119,7 +122,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for Json
         context.format_fields(Writer::new(&mut own), event)?;
         add(&own);
         SystemTime.format_time(&mut Writer::new(&mut time))?;
-        line.retain(|name, _| !name.starts_with(STEERING));
+        line.retain(|name, _| !name.starts_with(OTEL_FIELD_PREFIX));
         line.insert("time".into(), time.into());
         line.insert("level".into(), event.metadata().level().as_str().to_lowercase().into());
         line.insert("target".into(), event.metadata().target().into());
@@ -139,9 +142,9 @@ mod tests {
     const TRACE: &str = "4bf92f3577b34da6a3ce929d0e0e4736";
 
     #[derive(Clone, Default)]
-    struct Page(Arc<Mutex<Vec<u8>>>);
+    struct Buffer(Arc<Mutex<Vec<u8>>>);
 
-    impl io::Write for Page {
+    impl io::Write for Buffer {
         fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
             self.0.lock().write(bytes)
         }
@@ -152,9 +155,9 @@ mod tests {
     }
 
     fn line(format: LogFormat, message: &str) -> String {
-        let page = Page::default();
-        let written = page.0.clone();
-        let log = tracing_subscriber::registry().with(layer(format, false, move || page.clone()));
+        let buffer = Buffer::default();
+        let written = buffer.0.clone();
+        let log = tracing_subscriber::registry().with(layer(format, false, move || buffer.clone()));
         tracing::subscriber::with_default(log, || {
             let mut parent = format!("00-{TRACE}-00f067aa0ba902b7-01");
             let span = crate::request_span("worker", format_args!("start"), "5f0c", &mut parent);
@@ -171,13 +174,13 @@ mod tests {
         let read: Value = serde_json::from_str(&line).unwrap();
         assert_eq!((&read["request_id"], &read["trace_id"]), (&"5f0c".into(), &TRACE.into()));
         assert_eq!((&read["message"], &read["count"]), (&message.into(), &3.into()));
-        assert!(read["level"] == "error" && !line.contains(STEERING), "{line}");
+        assert!(read["level"] == "error" && !line.contains(OTEL_FIELD_PREFIX), "{line}");
     }
 
     #[test]
     fn a_text_line_names_its_request() {
         let line = line(LogFormat::Text, "it broke");
         assert!(["5f0c", TRACE, "it broke"].iter().all(|part| line.contains(part)), "{line}");
-        assert!(!line.contains(STEERING), "{line}");
+        assert!(!line.contains(OTEL_FIELD_PREFIX), "{line}");
     }
 }

@@ -1,6 +1,7 @@
 //! Counters and histograms, each a `static` beside the code that it measures.
 //!
-//! A label's values must be few, and none may be a user's: a series lasts as long as the process.
+//! A label must have few values, and none may come from a user: a series lasts as long as the
+//! process.
 
 use std::{
     borrow::Cow,
@@ -30,7 +31,7 @@ static REGISTRY: LazyLock<RwLock<Registry>> = LazyLock::new(RwLock::default);
 type Label = Cow<'static, str>;
 type Labels<const N: usize> = [(&'static str, Label); N];
 
-/// Until this is called, meters keep nothing.
+/// Turns metrics on. Until this is called, counters and histograms record nothing.
 pub fn start_metering() {
     METERING.store(true, Relaxed);
 }
@@ -39,8 +40,8 @@ pub fn is_metering() -> bool {
     METERING.load(Relaxed)
 }
 
-/// Every meter that has been used, as OpenMetrics text without its last line.
-pub fn tally() -> String {
+/// Encodes every metric that has been used as OpenMetrics text, without the final `# EOF`.
+pub fn encode_metrics() -> String {
     let mut text = String::new();
     encode_registry(&mut text, &REGISTRY.read()).expect("a string takes any text");
     text
@@ -71,7 +72,7 @@ where
     }
 }
 
-/// Its name gains `_total`.
+/// A counter. The exported name ends in `_total`.
 pub struct Counter<const N: usize>(Meter<counter::Counter, N>);
 
 impl<const N: usize> Counter<N> {
@@ -79,7 +80,8 @@ impl<const N: usize> Counter<N> {
         Self(Meter { name, help, labels, family: OnceLock::new() })
     }
 
-    /// Add zero at the start to a series that an alert watches, or its first rise goes unseen.
+    /// Add zero at startup to a series that an alert watches, or Prometheus misses its first
+    /// increase.
     pub fn add(&self, labels: [impl Into<Label>; N], count: u64) {
         self.0.with(labels, Default::default, |counter| _ = counter.inc_by(count));
     }

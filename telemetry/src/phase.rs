@@ -51,13 +51,13 @@ phases! {
     Fetch = "coppice" "fetch",
     /// Having the pager serve the images.
     Attach = "coppice" "attach",
-    /// Giving the guest its way out.
+    /// Connecting the guest to the egress gateway.
     Uplink = "coppice" "uplink",
     /// Making the cgroup.
     Cgroup = "coppice" "cgroup",
     /// Making the jail, and spawning the VMM in it.
     Jail = "coppice" "jail",
-    /// Setting the disk's changes aside.
+    /// Sealing the disk's layers.
     Seal = "coppice" "seal",
     /// Packing, encrypting and storing a snapshot.
     Upload = "coppice" "upload",
@@ -80,7 +80,7 @@ phases! {
 }
 
 impl Phase {
-    /// Times `work` from now. It is no `async fn`, as that would hold `work` twice.
+    /// Times `work` from now. This is not an `async fn`, whose future would store `work` twice.
     pub fn of<F: Future>(self, work: F) -> impl Future<Output = F::Output> {
         let began = is_metering().then(Instant::now);
         work.instrument(self.span()).inspect(move |_| self.end(began))
@@ -93,7 +93,8 @@ impl Phase {
         outcome
     }
 
-    /// What a call passes on to be part of the phase that is under way, if that is exported.
+    /// The `traceparent` that makes an outgoing call a child of the current phase, if that phase is
+    /// exported.
     pub fn traceparent() -> Option<String> {
         is_traced().then(|| Context::map_current(|it| request::format(it.span().span_context())))
     }

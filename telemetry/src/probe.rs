@@ -1,4 +1,4 @@
-//! How the parts of a process are asked for their state.
+//! Readiness and gauges, collected from each part of a process.
 
 use std::{
     collections::BTreeMap,
@@ -10,10 +10,10 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use crate::{Sheet, process, tally};
+use crate::{Sheet, encode_metrics, process};
 
-/// Three of these fit in the ten seconds that Prometheus gives a scrape.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// The timeout for one probe. Three fit in the ten seconds that Prometheus allows a scrape.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[async_trait]
 pub trait Probe: Send + Sync + 'static {
@@ -22,13 +22,14 @@ pub trait Probe: Send + Sync + 'static {
         Ok(())
     }
 
-    /// Whatever may keep it waiting should come last, as it is cut short.
+    /// Adds this part's gauges. Add those that may block last, since the call is cancelled at a
+    /// timeout.
     async fn measure(&self, sheet: &mut Sheet);
 }
 
 type Parts = BTreeMap<&'static str, Option<Arc<dyn Probe>>>;
 
-/// Clones share it.
+/// The probes of a process. Clones share the same set.
 #[derive(Clone, Default)]
 pub struct Probes(Arc<Mutex<Parts>>);
 
@@ -45,7 +46,7 @@ impl Probes {
     pub async fn readiness(&self) -> Result<(), String> {
         for (part, probe) in self.parts() {
             let probe = probe.ok_or_else(|| format!("the {part} is starting"))?;
-            let answer = timeout(PATIENCE, probe.readiness()).await;
+            let answer = timeout(PROBE_TIMEOUT, probe.readiness()).await;
             answer.map_err(|_| format!("the {part} does not answer"))??;
         }
         Ok(())
@@ -56,9 +57,9 @@ impl Probes {
         let mut sheet = Sheet::default();
         process::measure(&mut sheet, started);
         for probe in self.parts().into_values().flatten() {
-            _ = timeout(PATIENCE, probe.measure(&mut sheet)).await;
+            _ = timeout(PROBE_TIMEOUT, probe.measure(&mut sheet)).await;
         }
-        sheet.into_text() + &tally() + "# EOF\n"
+        sheet.into_text() + &encode_metrics() + "# EOF\n"
     }
 
     fn parts(&self) -> Parts {

@@ -1,4 +1,4 @@
-//! What any process says of itself, under the names that Prometheus's own clients use.
+//! The metrics of the process itself, under the names that Prometheus's own clients use.
 
 use std::{fs, time::SystemTime};
 
@@ -19,8 +19,8 @@ pub fn measure(sheet: &mut Sheet, started: SystemTime) {
     if let Ok(open) = fs::read_dir("/proc/self/fd") {
         sheet.gauge("process_open_fds", "Its open descriptors", open.count() as u64);
     }
-    if let Ok((most, _)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        sheet.gauge("process_max_fds", "The most descriptors that it may have", most);
+    if let Ok((limit, _)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        sheet.gauge("process_max_fds", "The most descriptors that it may have", limit);
     }
     if let Ok(usage) = getrusage(UsageWho::RUSAGE_SELF) {
         let micros = (usage.user_time() + usage.system_time()).num_microseconds();

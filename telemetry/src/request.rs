@@ -16,10 +16,10 @@ use crate::is_exporting;
 
 pub const TARGET: &str = "request";
 
-/// Begins a role's part in a request. `call` must hold nothing that a user wrote.
+/// Starts the span of one role's part in a request. `call` must contain no user data.
 ///
-/// `traceparent` is the caller's, or empty to begin a trace, and is left as what to pass on: this
-/// span's own if spans are exported.
+/// `traceparent` is the caller's, or empty to start a new trace. If spans are exported, it is
+/// replaced with this span's, to be passed on.
 pub fn request_span(
     role: &str,
     call: fmt::Arguments<'_>,
@@ -50,11 +50,12 @@ pub fn request_span(
     span
 }
 
-/// What an exported span says besides. None of it reaches the log.
+/// Extra attributes for an exported span. They do not reach the log.
 pub trait RequestSpan {
     fn note(&self, key: &'static str, value: impl Into<Value>);
 
-    /// Takes an error's code. Its message may quote a user.
+    /// Marks the span as failed. It takes only the error's code, since the message may contain user
+    /// data.
     fn fail(&self, code: &str);
 }
 

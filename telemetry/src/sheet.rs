@@ -1,4 +1,4 @@
-//! The gauges of one scrape. They are read afresh each time, so none outlives what it measured.
+//! The gauges of one scrape. They are read again each time, so none outlives what it measured.
 
 use std::{sync::atomic::AtomicU64, time::SystemTime};
 
@@ -44,16 +44,16 @@ impl Sheet {
         self.gauge(name, help, since.as_secs());
     }
 
-    /// Adds another process's [`tally`](crate::tally), as `coppice_PROCESS_…`.
-    pub fn relay(&mut self, process: &str, tally: &str) {
-        self.relayed += &tally.replace("coppice_", &format!("coppice_{process}_"));
+    /// Adds another process's [`encode_metrics`](crate::encode_metrics), as `coppice_PROCESS_…`.
+    pub fn relay(&mut self, process: &str, metrics: &str) {
+        self.relayed += &metrics.replace("coppice_", &format!("coppice_{process}_"));
     }
 
     pub(crate) fn total(&mut self, name: &str, help: &str, value: f64) {
         self.registry.register(name, help, ConstCounter::new(value));
     }
 
-    /// OpenMetrics text without its last line.
+    /// Encodes the scrape as OpenMetrics text, without the final `# EOF`.
     pub fn into_text(mut self) -> String {
         encode_registry(&mut self.relayed, &self.registry).expect("a string takes any text");
         self.relayed

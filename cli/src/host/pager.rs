@@ -52,12 +52,12 @@ pub async fn run(args: Args) -> Result<()> {
 /// A tenth of the cache is for what the worker uploads, unless the store is on this host anyway.
 pub fn store_config(url: &str, dir: PathBuf, mib: u32) -> coppice_storage::Result<StoreConfig> {
     let all = u64::from(mib) << 20;
-    let sent = CacheConfig { dir: dir.join("sent"), max_bytes: all / 10 };
-    let sent = url.starts_with("s3:").then_some(sent);
-    let max_bytes = all - sent.as_ref().map_or(0, |sent| sent.max_bytes);
+    let upload_cache = CacheConfig { dir: dir.join("sent"), max_bytes: all / 10 };
+    let upload_cache = url.starts_with("s3:").then_some(upload_cache);
+    let max_bytes = all - upload_cache.as_ref().map_or(0, |upload_cache| upload_cache.max_bytes);
     Ok(StoreConfig {
         cache: Some(CacheConfig { dir, max_bytes }),
-        sent,
+        upload_cache,
         ..StoreConfig::from_env(url)?
     })
 }

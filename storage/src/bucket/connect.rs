@@ -1,4 +1,4 @@
-//! From a configuration to an object store.
+//! Builds the `object_store` client that a configuration names.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use object_store::prefix::PrefixStore;
 use object_store::{ClientOptions, RetryConfig};
 use url::Url;
 
-use super::{Bucket, Folder, access::Access};
+use super::{Bucket, LocalDir, credentials::SharedCredentials};
 use crate::config::NO_CREDENTIALS;
 use crate::{Credentials, Result, StoreConfig};
 
@@ -16,22 +16,22 @@ const URL_FORMS: &str = "its URL must be file:///absolute/folder or s3://bucket/
 
 impl Bucket {
     pub fn connect(config: &StoreConfig) -> Result<Self> {
-        let url = Url::parse(&config.url).map_err(|_| config.refusal(URL_FORMS))?;
+        let url = Url::parse(&config.url).map_err(|_| config.error(URL_FORMS))?;
         match (url.scheme(), url.host_str()) {
             // `file:folder` parses too, and would mean `/folder`.
-            ("file", None) if config.url.starts_with("file:///") => folder(config, &url),
+            ("file", None) if config.url.starts_with("file:///") => dir(config, &url),
             ("s3", Some(bucket)) => s3(config, bucket, url.path()),
-            _ => Err(config.refusal(URL_FORMS)),
+            _ => Err(config.error(URL_FORMS)),
         }
     }
 }
 
-fn folder(config: &StoreConfig, url: &Url) -> Result<Bucket> {
-    let path = url.to_file_path().map_err(|()| config.refusal(URL_FORMS))?;
-    let folder =
-        Folder::create(&path).map_err(|e| config.refusal(format!("cannot create it: {e}")))?;
-    let store = LocalFileSystem::new_with_prefix(&path).map_err(|e| config.refusal(e))?;
-    Ok(Bucket { folder: Some(folder), ..Bucket::new(Arc::new(store.with_fsync(true)), config) })
+fn dir(config: &StoreConfig, url: &Url) -> Result<Bucket> {
+    let path = url.to_file_path().map_err(|()| config.error(URL_FORMS))?;
+    let dir =
+        LocalDir::create(&path).map_err(|e| config.error(format!("cannot create it: {e}")))?;
+    let store = LocalFileSystem::new_with_prefix(&path).map_err(|e| config.error(e))?;
+    Ok(Bucket { dir: Some(dir), ..Bucket::new(Arc::new(store.with_fsync(true)), config) })
 }
 
 fn s3(config: &StoreConfig, bucket: &str, prefix: &str) -> Result<Bucket> {
@@ -42,26 +42,26 @@ fn s3(config: &StoreConfig, bucket: &str, prefix: &str) -> Result<Bucket> {
         .with_retry(RetryConfig { max_retries: 0, ..RetryConfig::default() })
         .with_client_options(ClientOptions::new().with_timeout_disabled())
         .with_allow_http(s3.allow_http);
-    let access = match s3.credentials.clone().ok_or_else(|| config.refusal(NO_CREDENTIALS))? {
+    let credentials = match s3.credentials.clone().ok_or_else(|| config.error(NO_CREDENTIALS))? {
         Credentials::Instance => None,
-        keys => Some(Access::new(keys)),
+        keys => Some(SharedCredentials::new(keys)),
     };
-    if let Some(access) = access.clone() {
-        builder = builder.with_credentials(access);
+    if let Some(credentials) = credentials.clone() {
+        builder = builder.with_credentials(credentials);
     }
     if let Some(region) = &s3.region {
         builder = builder.with_region(region);
     }
     if let Some(endpoint) = &s3.endpoint {
-        check_endpoint(endpoint, s3.allow_http).map_err(|reason| config.refusal(reason))?;
+        check_endpoint(endpoint, s3.allow_http).map_err(|reason| config.error(reason))?;
         builder = builder.with_endpoint(endpoint.trim_end_matches('/'));
     }
     // This fails only if the process has chosen a provider already, and that one will do.
     #[expect(deprecated, reason = "ring is the only provider that builds without cmake")]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    let store = builder.build().map_err(|e| config.refusal(e))?;
-    let prefix = object_store::path::Path::from_url_path(prefix).map_err(|e| config.refusal(e))?;
-    Ok(Bucket { access, ..Bucket::new(Arc::new(PrefixStore::new(store, prefix)), config) })
+    let store = builder.build().map_err(|e| config.error(e))?;
+    let prefix = object_store::path::Path::from_url_path(prefix).map_err(|e| config.error(e))?;
+    Ok(Bucket { credentials, ..Bucket::new(Arc::new(PrefixStore::new(store, prefix)), config) })
 }
 
 fn check_endpoint(endpoint: &str, allow_http: bool) -> Result<(), String> {

@@ -1,4 +1,4 @@
-//! Telling why a request to the store failed.
+//! Classifies the failures of requests to the store.
 
 use std::{error::Error, io, time::Duration};
 
@@ -13,7 +13,7 @@ pub(super) enum Failure {
 }
 
 impl Failure {
-    pub fn late(limit: Duration) -> Self {
+    pub fn timed_out(limit: Duration) -> Self {
         Self::Outage(Outage::Slow, format!("no answer within {limit:.1?}"))
     }
 }
@@ -26,15 +26,15 @@ impl From<io::Error> for Failure {
 
 /// `object_store` keeps the status of an HTTP failure in a private type, so its message is all
 /// there is to go by.
-const SIGNS: [(Outage, &[&str]); 4] = [
+const OUTAGE_PATTERNS: [(Outage, &[&str]); 4] = [
     (Outage::NoBucket, &["NoSuchBucket"]),
     (Outage::Full, &["status code: 507", "StorageFull", "QuotaExceeded"]),
     (Outage::Denied, &["status code: 401", "status code: 403", "ExpiredToken", "InvalidToken"]),
     (Outage::Throttling, &["status code: 429", "SlowDown"]),
 ];
-const PAST_END_SIGNS: [&str; 2] = ["status code: 416", "Wanted range starting at"];
+const PAST_END_PATTERNS: [&str; 2] = ["status code: 416", "Wanted range starting at"];
 
-/// Of a store's own words, which may be a whole web page.
+/// The most that is kept of a server's error message, which may be a whole web page.
 const MAX_DETAIL_LEN: usize = 600;
 
 impl From<&object_store::Error> for Failure {
@@ -47,13 +47,14 @@ impl From<&object_store::Error> for Failure {
                 detail = if detail.is_empty() { cause } else { format!("{detail}: {cause}") };
             }
         }
-        let shows = |signs: &[&str]| signs.iter().any(|sign| detail.contains(sign));
-        let named = SIGNS.iter().find(|(_, signs)| shows(signs)).map(|(outage, _)| *outage);
+        let shows = |patterns: &[&str]| patterns.iter().any(|pattern| detail.contains(pattern));
+        let named =
+            OUTAGE_PATTERNS.iter().find(|(_, patterns)| shows(patterns)).map(|(outage, _)| *outage);
         let outage = match (named.or_else(|| causes(error).find_map(local_outage)), error) {
             (Some(outage), _) => outage,
             (None, NotFound { .. }) => return Self::Absent,
             (None, PermissionDenied { .. } | Unauthenticated { .. }) => Outage::Denied,
-            (None, _) if shows(&PAST_END_SIGNS) => return Self::PastEnd,
+            (None, _) if shows(&PAST_END_PATTERNS) => return Self::PastEnd,
             (None, _) => Outage::Unavailable,
         };
         detail.truncate(detail.floor_char_boundary(MAX_DETAIL_LEN));

@@ -1,10 +1,10 @@
 //! The object store, behind one policy of retries and time limits.
 
-mod access;
 mod connect;
+mod credentials;
 mod failure;
-mod folder;
-mod meters;
+mod local_dir;
+mod metrics;
 mod retry;
 mod shelf;
 
@@ -19,26 +19,26 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until};
 
 use failure::Failure;
-use folder::Folder;
-use retry::{Retry, limited};
+use local_dir::LocalDir;
+use retry::{Retry, with_timeout};
 pub use shelf::Shelf;
 
 use crate::{
-    Damage, Error, ObjectInfo, ObjectName, Outage, Result, StoreConfig, Timeouts, off_runtime,
+    Damage, Error, ObjectInfo, ObjectName, Outage, Result, StoreConfig, Timeouts, run_blocking,
 };
 
 const CHUNKS: &str = "chunks";
 const MARKER: &str = "cluster";
 
-/// For the whole store. Many uploads at once take turns, where sharing the link would make each
-/// of their requests too slow.
+/// The limit for the whole store. Uploads queue, because sharing the link among too many would make
+/// each request time out.
 const WRITES_AT_ONCE: usize = 8;
 const DELETE_BATCH: usize = 250;
 
 pub(crate) struct Bucket {
     objects: Arc<dyn ObjectStore>,
-    folder: Option<Folder>,
-    access: Option<Arc<access::Access>>,
+    dir: Option<LocalDir>,
+    credentials: Option<Arc<credentials::SharedCredentials>>,
     url: String,
     timeouts: Timeouts,
     writing: Semaphore,
@@ -49,8 +49,8 @@ impl Bucket {
     pub fn new(objects: Arc<dyn ObjectStore>, config: &StoreConfig) -> Self {
         Self {
             objects,
-            folder: None,
-            access: None,
+            dir: None,
+            credentials: None,
             url: config.url.clone(),
             timeouts: config.timeouts,
             writing: Semaphore::new(WRITES_AT_ONCE),
@@ -62,13 +62,13 @@ impl Bucket {
         &self.url
     }
 
-    /// Exactly the bytes of `range`.
+    /// Reads exactly the bytes of `range`.
     pub async fn read(&self, name: &ObjectName, range: Range<u64>) -> Result<Bytes> {
         let path = path(name);
         let get = || self.objects.get_range(&path, range.clone());
         match Phase::Get.of(self.retry("get", self.timeouts.first_read, get)).await {
             Ok(bytes) if bytes.len() as u64 == range.end - range.start => {
-                meters::BYTES.add(["get"], bytes.len() as u64);
+                metrics::BYTES.add(["get"], bytes.len() as u64);
                 Ok(bytes)
             }
             Ok(_) => Err(self.read_error(name, Failure::PastEnd).await),
@@ -89,31 +89,31 @@ impl Bucket {
         let path = path(name);
         let write = async {
             let _turn = self.writing.acquire().await;
-            self.check_folder().await?;
-            let patience = self.write_patience(payload.content_length());
+            self.check_dir().await?;
+            let time_limit = self.write_timeout(payload.content_length());
             let put = || self.objects.put(&path, payload.clone());
-            Phase::Put.of(Retry::within(patience).run("put", patience, put)).await?;
-            meters::BYTES.add(["put"], payload.content_length() as u64);
+            Phase::Put.of(Retry::within(time_limit).run("put", time_limit, put)).await?;
+            metrics::BYTES.add(["put"], payload.content_length() as u64);
             *self.last_written.lock() = Instant::now();
             Ok(())
         };
-        let longest = self.write_patience(crate::packer::CHUNK_LEN as usize);
+        let longest = self.write_timeout(crate::packer::CHUNK_LEN as usize);
         let written = tokio::select! {
             biased;
             written = write => written,
-            () = self.stall(longest) => Err(Failure::late(longest)),
+            () = self.wait_for_stall(longest) => Err(Failure::timed_out(longest)),
         };
         written.map_err(|failure| self.error(format!("write chunk {name}"), failure))
     }
 
-    fn write_patience(&self, len: usize) -> Duration {
+    fn write_timeout(&self, len: usize) -> Duration {
         let mib = len as f64 / f64::from(1 << 20);
         self.timeouts.give_up + self.timeouts.per_written_mib.mul_f64(mib)
     }
 
-    /// Ends once no write at all has succeeded for `limit`, so that a queue behind a dead store
-    /// gives up together, and one behind a busy store does not.
-    async fn stall(&self, limit: Duration) {
+    /// Returns once no write has succeeded for `limit`. Writes queued behind a dead store then fail
+    /// together, while those behind a busy store keep waiting.
+    async fn wait_for_stall(&self, limit: Duration) {
         let mut since = Instant::now();
         loop {
             sleep_until(since + limit).await;
@@ -125,13 +125,13 @@ impl Bucket {
         }
     }
 
-    /// Every chunk. Objects with other names are not ours, and are left out.
+    /// Lists every chunk. Objects with other names are not ours, and are left out.
     pub async fn list(&self) -> Result<Vec<ObjectInfo>> {
         let mut retry = Retry::within(self.timeouts.give_up);
         let mut objects = loop {
             let began = Instant::now();
             let outcome = self.list_once().await;
-            meters::note("list", began, &outcome);
+            metrics::record("list", began, &outcome);
             match outcome {
                 Ok(objects) => break objects,
                 Err(failure) => {
@@ -139,20 +139,20 @@ impl Bucket {
                 }
             }
         };
-        if let Some(folder) = self.folder.clone() {
-            objects.extend(off_runtime(move || Ok(folder.unfinished())).await?);
+        if let Some(dir) = self.dir.clone() {
+            objects.extend(run_blocking(move || Ok(dir.unfinished())).await?);
         }
         objects.sort_by(|a, b| a.name.cmp(&b.name));
         objects.dedup_by(|a, b| a.name == b.name);
         Ok(objects)
     }
 
-    /// A listing may rightly take long, so the time limit is on each step of it.
+    /// A large listing takes long, so the timeout applies to each item and not to the whole.
     async fn list_once(&self) -> Result<Vec<ObjectInfo>, Failure> {
-        self.check_folder().await?;
+        self.check_dir().await?;
         let mut listing = self.objects.list(Some(&Path::from(CHUNKS)));
         let mut objects = Vec::new();
-        while let Some(meta) = limited(self.timeouts.give_up, listing.try_next()).await? {
+        while let Some(meta) = with_timeout(self.timeouts.give_up, listing.try_next()).await? {
             let name = meta.location.as_ref().split_once('/').map(|(_, name)| name.parse());
             if let Some(Ok(name)) = name {
                 objects.push(ObjectInfo { name, size: meta.size });
@@ -178,16 +178,16 @@ impl Bucket {
             let deleted = self.retry("delete", self.timeouts.give_up, delete).await;
             deleted.map_err(|failure| self.error("delete chunks", failure))?;
         }
-        if let Some(folder) = self.folder.clone() {
+        if let Some(dir) = self.dir.clone() {
             let names: HashSet<_> = names.iter().cloned().collect();
-            let deleted = off_runtime(move || Ok(folder.delete_unfinished(&names))).await?;
+            let deleted = run_blocking(move || Ok(dir.delete_unfinished(&names))).await?;
             deleted.map_err(|cause| self.error("delete chunks", Failure::from(cause)))?;
         }
         Ok(())
     }
 
-    /// Writes the cluster's marker unless there is one, and gives the one that is then there.
-    pub async fn mark(&self, marker: Bytes) -> Result<Bytes> {
+    /// Writes the cluster's marker unless one exists, and returns the marker that is stored.
+    pub async fn put_marker(&self, marker: Bytes) -> Result<Bytes> {
         let path = Path::from(MARKER);
         let mark = || async {
             match self.objects.get(&path).await {
@@ -214,9 +214,9 @@ impl Bucket {
         Retry::within(self.timeouts.give_up).run(operation, first, request).await
     }
 
-    async fn check_folder(&self) -> Result<(), Failure> {
-        match &self.folder {
-            Some(folder) if folder.is_gone().await => {
+    async fn check_dir(&self) -> Result<(), Failure> {
+        match &self.dir {
+            Some(dir) if dir.is_gone().await => {
                 Err(Failure::Outage(Outage::NoBucket, "its folder is gone".into()))
             }
             _ => Ok(()),
@@ -224,7 +224,7 @@ impl Bucket {
     }
 
     async fn read_error(&self, name: &ObjectName, failure: Failure) -> Error {
-        let failure = self.check_folder().await.err().unwrap_or(failure);
+        let failure = self.check_dir().await.err().unwrap_or(failure);
         let damage = match failure {
             Failure::Absent => Damage::Missing,
             Failure::PastEnd => Damage::Short,

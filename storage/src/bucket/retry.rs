@@ -1,35 +1,35 @@
-//! When to try a request again, and when to give up.
+//! The retry policy for requests to the store.
 
 use std::{iter::Peekable, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{failure::Failure, meters};
+use super::{failure::Failure, metrics};
 use crate::Outage;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const MIN_DELAY: Duration = Duration::from_millis(20);
+const MAX_DELAY: Duration = Duration::from_secs(1);
 
-/// The tries of one request.
+/// The retry state of one request.
 pub(super) struct Retry {
     deadline: Instant,
-    /// Before jitter.
-    pauses: Peekable<ExponentialBackoff>,
+    /// The delays between attempts, before jitter.
+    delays: Peekable<ExponentialBackoff>,
 }
 
 impl Retry {
-    pub fn within(patience: Duration) -> Self {
-        let pauses = ExponentialBuilder::new()
-            .with_min_delay(FIRST_PAUSE)
-            .with_max_delay(LONGEST_PAUSE)
+    pub fn within(time_limit: Duration) -> Self {
+        let delays = ExponentialBuilder::new()
+            .with_min_delay(MIN_DELAY)
+            .with_max_delay(MAX_DELAY)
             .without_max_times();
-        Self { deadline: Instant::now() + patience, pauses: pauses.build().peekable() }
+        Self { deadline: Instant::now() + time_limit, delays: delays.build().peekable() }
     }
 
-    /// Tries `request` until it succeeds, fails in a way that will not pass, or time is up.
+    /// Repeats `request` until it succeeds, fails permanently, or the deadline passes.
     ///
-    /// The first try has `limit`, and each that runs out doubles it.
+    /// The first attempt times out after `limit`, and each timeout doubles the limit.
     pub async fn run<T, F>(
         mut self,
         operation: &'static str,
@@ -41,8 +41,8 @@ impl Retry {
     {
         loop {
             let began = Instant::now();
-            let outcome = limited(limit.min(self.deadline - began), request()).await;
-            meters::note(operation, began, &outcome);
+            let outcome = with_timeout(limit.min(self.deadline - began), request()).await;
+            metrics::record(operation, began, &outcome);
             let failure = match outcome {
                 Ok(value) => return Ok(value),
                 Err(failure) => failure,
@@ -54,16 +54,15 @@ impl Retry {
         }
     }
 
-    /// Waits for the next try, or gives `failure` back at once if there should be none.
+    /// Waits until the next attempt is due, or returns `failure` at once if there should be none.
     pub async fn after(&mut self, failure: Failure) -> Result<(), Failure> {
         use Outage::{Slow, Throttling, Unavailable};
         let Failure::Outage(Unavailable | Slow | Throttling, detail) = &failure else {
             return Err(failure);
         };
-        let pause =
-            self.pauses.next().unwrap_or(LONGEST_PAUSE).mul_f64(rand::random_range(0.5..1.0));
-        let next = *self.pauses.peek().unwrap_or(&LONGEST_PAUSE);
-        // A try with no time left would only hide the real cause behind a timeout.
+        let pause = self.delays.next().unwrap_or(MAX_DELAY).mul_f64(rand::random_range(0.5..1.0));
+        let next = *self.delays.peek().unwrap_or(&MAX_DELAY);
+        // An attempt with no time left would only hide the real cause behind a timeout.
         if Instant::now() + pause + next >= self.deadline {
             return Err(failure);
         }
@@ -73,10 +72,10 @@ impl Retry {
     }
 }
 
-pub(super) async fn limited<T>(
+pub(super) async fn with_timeout<T>(
     limit: Duration,
     request: impl Future<Output = object_store::Result<T>>,
 ) -> Result<T, Failure> {
-    let outcome = timeout(limit, request).await.map_err(|_| Failure::late(limit))?;
+    let outcome = timeout(limit, request).await.map_err(|_| Failure::timed_out(limit))?;
     outcome.map_err(|error| Failure::from(&error))
 }

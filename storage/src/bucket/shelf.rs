@@ -6,18 +6,20 @@ use object_store::{ObjectStoreExt, path::Path};
 use super::{Bucket, Failure};
 use crate::{Error, Result, Store, keys::random};
 
-/// A folder of the store, whose objects are written and read whole, just as they are given.
+/// A directory in the store. Its objects are written and read whole, with no compression or
+/// encryption.
 pub struct Shelf<'a> {
     bucket: &'a Bucket,
-    folder: &'static str,
+    dir: &'static str,
 }
 
 impl Store {
-    pub fn shelf(&self, folder: &'static str) -> Shelf<'_> {
-        Shelf { bucket: self.bucket(), folder }
+    pub fn shelf(&self, dir: &'static str) -> Shelf<'_> {
+        Shelf { bucket: self.bucket(), dir }
     }
 
-    /// Writes, lists, reads and deletes an object, whichever cluster's the store is.
+    /// Checks access by writing, listing, reading and deleting an object. It works whichever
+    /// cluster owns the store.
     pub async fn probe(&self) -> Result<()> {
         let (shelf, name) = (self.shelf("probes"), hex::encode(random::<16>()));
         shelf.put(&name, name.clone().into()).await?;
@@ -35,10 +37,11 @@ impl Store {
 }
 
 impl Shelf<'_> {
-    /// In order.
+    /// Lists the names of the objects, sorted.
     pub async fn names(&self) -> Result<Vec<String>> {
-        let (bucket, folder) = (self.bucket, Path::from(self.folder));
-        let listed = self.ask("list", "", || bucket.objects.list_with_delimiter(Some(&folder)));
+        let (bucket, dir) = (self.bucket, Path::from(self.dir));
+        let listed =
+            self.call_with_retry("list", "", || bucket.objects.list_with_delimiter(Some(&dir)));
         let objects = listed.await?.objects;
         let names = objects.iter().filter_map(|it| it.location.filename().map(str::to_owned));
         let mut names = Vec::from_iter(names);
@@ -48,7 +51,7 @@ impl Shelf<'_> {
 
     pub async fn get(&self, name: &str) -> Result<Option<Bytes>> {
         let path = self.path(name);
-        self.ask("read", name, || async {
+        self.call_with_retry("read", name, || async {
             match self.bucket.objects.get(&path).await {
                 Err(error) if is_absent(&error) => Ok(None),
                 found => found?.bytes().await.map(Some),
@@ -60,13 +63,13 @@ impl Shelf<'_> {
     pub async fn put(&self, name: &str, content: Bytes) -> Result<()> {
         let path = self.path(name);
         let put = || self.bucket.objects.put(&path, content.clone().into());
-        self.ask("write", name, put).await.map(drop)
+        self.call_with_retry("write", name, put).await.map(drop)
     }
 
-    /// One that is gone already is no error.
+    /// Deletes an object. A missing object is not an error.
     pub async fn delete(&self, name: &str) -> Result<()> {
         let path = self.path(name);
-        self.ask("delete", name, || async {
+        self.call_with_retry("delete", name, || async {
             let deleted = self.bucket.objects.delete(&path).await;
             deleted.or_else(|error| if is_absent(&error) { Ok(()) } else { Err(error) })
         })
@@ -74,19 +77,24 @@ impl Shelf<'_> {
     }
 
     fn path(&self, name: &str) -> Path {
-        Path::from_iter([self.folder, name])
+        Path::from_iter([self.dir, name])
     }
 
-    async fn ask<T, F>(&self, verb: &str, name: &str, request: impl Fn() -> F) -> Result<T>
+    async fn call_with_retry<T, F>(
+        &self,
+        verb: &str,
+        name: &str,
+        request: impl Fn() -> F,
+    ) -> Result<T>
     where
         F: Future<Output = object_store::Result<T>>,
     {
-        let Self { bucket, folder } = self;
+        let Self { bucket, dir } = self;
         let answer = async {
-            bucket.check_folder().await?;
+            bucket.check_dir().await?;
             bucket.retry("shelf", bucket.timeouts.give_up, request).await
         };
-        answer.await.map_err(|failure| bucket.error(format!("{verb} {folder}/{name}"), failure))
+        answer.await.map_err(|failure| bucket.error(format!("{verb} {dir}/{name}"), failure))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Sealed frames on the local disk, one to a file.
+//! A cache of encrypted frames on the local disk, one to a file.
 //!
 //! Nothing here is trusted or synced: the reader authenticates whatever it gets, so a torn or lost
 //! file is only a miss. For the same reason no failure here is an error. Every call but
@@ -13,13 +13,13 @@ use parking_lot::Mutex;
 use super::{CacheKey, WeightedLru};
 use crate::CacheConfig;
 
-/// A file takes whole blocks.
+/// File sizes are rounded up to this block size when they are counted.
 const BLOCK: u64 = 4096;
 
 pub(crate) struct DiskCache {
     dir: PathBuf,
     index: Mutex<WeightedLru<()>>,
-    /// So that a full disk is logged when it fills, not at each frame.
+    /// Whether the last write failed. A full disk is then logged once, and not for each frame.
     failing: AtomicBool,
 }
 
@@ -43,7 +43,7 @@ impl DiskCache {
         cache
     }
 
-    /// Takes over what an earlier process left, oldest first, and ignores any other file.
+    /// Indexes the files that an earlier process left, oldest first, and ignores any other file.
     fn adopt_files(&self) {
         let entries = |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().flatten();
         let mut files: Vec<_> = entries(self.dir.clone())
@@ -79,7 +79,8 @@ impl DiskCache {
                 if !self.failing.swap(true, Ordering::Relaxed) {
                     tracing::warn!(dir = %self.dir.display(), %error, "cannot write to the cache");
                 }
-                // Give way, both to newer frames and to whatever else needs the disk.
+                // Evict the oldest frame, to make room for newer ones and for other users of the
+                // disk.
                 let oldest = self.index.lock().remove_oldest();
                 oldest.inspect(|key| self.unlink(key));
             }

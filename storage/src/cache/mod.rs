@@ -1,12 +1,12 @@
 //! What the caches in memory and on disk have in common.
 
 mod disk;
-mod sent;
+mod uploaded;
 
 use lru::LruCache;
 
 pub(crate) use disk::DiskCache;
-pub(crate) use sent::Sent;
+pub(crate) use uploaded::UploadCache;
 
 use crate::DataKey;
 use crate::chunk::{FrameRef, Series};
@@ -25,7 +25,8 @@ impl CacheKey {
         Self(hasher.finalize().into())
     }
 
-    /// Needs no secret, as a whole chunk is only ever kept sealed.
+    /// The key of a whole chunk. It needs no secret, since a whole chunk is only ever cached
+    /// encrypted.
     fn of_chunk(series: &Series, chunk: u32) -> Self {
         Self(
             blake3::Hasher::new().update(&series.id).update(&chunk.to_be_bytes()).finalize().into(),
@@ -49,7 +50,7 @@ impl<V: Clone> WeightedLru<V> {
         self.entries.get(key).map(|(value, _)| value.clone())
     }
 
-    /// Gives the keys that had to go, which may include `key` itself.
+    /// Returns the keys that were evicted, which may include `key` itself.
     pub fn insert(&mut self, key: CacheKey, value: V, weight: u64) -> Vec<CacheKey> {
         self.remove(&key);
         self.entries.put(key, (value, weight));

@@ -6,7 +6,7 @@ use crate::{DataKey, Keyring, Result};
 
 /// The longest range request. A page fault may have to wait for the whole of one.
 const MAX_REQUEST_LEN: u64 = 1 << 20;
-/// Of one request, which bounds what it decompresses to.
+/// The most frames in one request, which bounds its size after decompression.
 const MAX_REQUEST_FRAMES: usize = 32;
 /// A gap between frames that is cheaper to fetch than to skip with another request.
 const MAX_GAP: u64 = 16 << 10;

@@ -1,4 +1,5 @@
-//! Getting frames: from memory, else the disk, else the bucket, and each only once at a time.
+//! Fetches frames from memory, then the disk, then the bucket. Concurrent readers of a frame share
+//! one fetch.
 
 mod batch;
 mod reader;
@@ -18,12 +19,13 @@ use batch::Batch;
 pub(crate) use reader::Reader;
 
 use crate::bucket::Bucket;
-use crate::cache::{CacheKey, DiskCache, Sent, WeightedLru};
+use crate::cache::{CacheKey, DiskCache, UploadCache, WeightedLru};
 use crate::chunk::{Cipher, Content, FrameRef, Series};
 use crate::manifest::Node;
-use crate::{Damage, Result, StoreConfig, in_memory, joined, off_runtime};
+use crate::{Damage, Result, StoreConfig, join_result, run_blocking, to_usize};
 
-/// For the whole store. Demand reads do not count against it, so prefetching cannot starve them.
+/// The limit for the whole store. Demand reads do not count against it, so prefetching cannot
+/// starve them.
 const PREFETCH_REQUESTS: usize = 8;
 
 #[derive(Clone)]
@@ -49,19 +51,19 @@ impl Frame {
 }
 
 /// A fetch of neighbouring frames that any reader may join.
-type Flight = Shared<BoxFuture<'static, Result<Arc<[Frame]>>>>;
+type SharedFetch = Shared<BoxFuture<'static, Result<Arc<[Frame]>>>>;
 
 #[derive(Clone)]
 enum Source {
-    Here(Frame),
-    /// A flight, and the frame's place in it.
-    Coming(Flight, usize),
+    Cached(Frame),
+    /// A running fetch, and the frame's index in its result.
+    InFlight(SharedFetch, usize),
 }
 
 /// The bucket and its caches, which all the readers of a store share.
 pub(crate) struct Fetcher {
     pub bucket: Bucket,
-    sent: Option<Arc<Sent>>,
+    upload_cache: Option<Arc<UploadCache>>,
     disk: Option<DiskCache>,
     memory: Mutex<Memory>,
     prefetching: Semaphore,
@@ -69,15 +71,16 @@ pub(crate) struct Fetcher {
 
 struct Memory {
     pages: WeightedLru<Frame>,
-    /// Apart, so that streaming pages does not evict the nodes that every read needs.
+    /// Nodes have their own cache, so that streaming pages does not evict the nodes that every read
+    /// needs.
     nodes: WeightedLru<Frame>,
-    coming: HashMap<CacheKey, Source>,
+    in_flight: HashMap<CacheKey, Source>,
 }
 
 impl Memory {
     fn get(&mut self, key: &CacheKey) -> Option<Source> {
-        let here = self.nodes.get(key).or_else(|| self.pages.get(key));
-        here.map(Source::Here).or_else(|| self.coming.get(key).cloned())
+        let cached = self.nodes.get(key).or_else(|| self.pages.get(key));
+        cached.map(Source::Cached).or_else(|| self.in_flight.get(key).cloned())
     }
 
     fn insert(&mut self, key: CacheKey, frame: Frame) {
@@ -94,12 +97,12 @@ impl Fetcher {
         let for_nodes = config.memory_cache_bytes / 3;
         Self {
             bucket,
-            sent: config.sent.as_ref().map(Sent::open).map(Arc::new),
+            upload_cache: config.upload_cache.as_ref().map(UploadCache::open).map(Arc::new),
             disk: config.cache.as_ref().map(DiskCache::open),
             memory: Mutex::new(Memory {
                 pages: WeightedLru::new(config.memory_cache_bytes - for_nodes),
                 nodes: WeightedLru::new(for_nodes),
-                coming: HashMap::new(),
+                in_flight: HashMap::new(),
             }),
             prefetching: Semaphore::new(PREFETCH_REQUESTS),
         }
@@ -108,7 +111,7 @@ impl Fetcher {
     /// Writes a chunk to the bucket, and meanwhile keeps a copy.
     pub async fn send(&self, series: Arc<Series>, chunk: u32, content: PutPayload) -> Result<()> {
         let name = series.object(chunk);
-        let keep = self.sent.clone().map(|sent| {
+        let keep = self.upload_cache.clone().map(|sent| {
             let content = content.clone();
             spawn_blocking(move || sent.keep(&series, chunk, &content))
         });
@@ -120,33 +123,38 @@ impl Fetcher {
         let mut frames = Vec::with_capacity(batch.frames.len());
         for source in self.sources(batch) {
             frames.push(match source {
-                Source::Here(frame) => frame,
-                Source::Coming(flight, place) => flight.await?[place].clone(),
+                Source::Cached(frame) => frame,
+                Source::InFlight(fetch, place) => fetch.await?[place].clone(),
             });
         }
         Ok(frames)
     }
 
-    /// Starts a flight for the frames that are neither here nor coming.
+    /// Starts a fetch for the frames that are neither cached nor in flight.
     fn sources(self: &Arc<Self>, batch: &Batch) -> Vec<Source> {
         let mut memory = self.memory.lock();
         let absent = batch.filtered(|key| memory.get(key).is_none());
         if !absent.frames.is_empty() {
-            // A task of its own, so that a reader who gives up stalls nobody who joined.
-            let flight = self.clone().fly(absent.clone()).in_current_span();
-            let flight = tokio::spawn(flight).map(joined).boxed().shared();
+            // The fetch runs in its own task, so a reader that is cancelled does not stall the
+            // others that joined it.
+            let fetch = self.clone().fetch_and_cache(absent.clone()).in_current_span();
+            let fetch = tokio::spawn(fetch).map(join_result).boxed().shared();
             for (place, (key, _)) in absent.frames.iter().enumerate() {
-                memory.coming.insert(*key, Source::Coming(flight.clone(), place));
+                memory.in_flight.insert(*key, Source::InFlight(fetch.clone(), place));
             }
         }
-        batch.frames.iter().map(|(key, _)| memory.get(key).expect("it is here or coming")).collect()
+        batch
+            .frames
+            .iter()
+            .map(|(key, _)| memory.get(key).expect("it is cached or in flight"))
+            .collect()
     }
 
-    async fn fly(self: Arc<Self>, batch: Batch) -> Result<Arc<[Frame]>> {
+    async fn fetch_and_cache(self: Arc<Self>, batch: Batch) -> Result<Arc<[Frame]>> {
         let outcome = self.load(&batch).await;
         let mut memory = self.memory.lock();
         for (place, (key, _)) in batch.frames.iter().enumerate() {
-            memory.coming.remove(key);
+            memory.in_flight.remove(key);
             if let Ok(frames) = &outcome {
                 memory.insert(*key, frames[place].clone());
             }
@@ -156,13 +164,13 @@ impl Fetcher {
 
     async fn load(self: &Arc<Self>, batch: &Batch) -> Result<Vec<Frame>> {
         let mut found = HashMap::new();
-        if self.sent.is_some() || batch.frames.iter().any(|(key, _)| self.is_on_disk(key)) {
+        if self.upload_cache.is_some() || batch.frames.iter().any(|(key, _)| self.is_on_disk(key)) {
             let (this, batch) = (self.clone(), batch.clone());
-            found = off_runtime(move || Ok(this.read_disk(&batch))).await?;
+            found = run_blocking(move || Ok(this.read_disk(&batch))).await?;
         }
         let rest = batch.filtered(|key| !found.contains_key(key));
         if !rest.frames.is_empty() {
-            let frames = self.download(&rest, Keep::OnDisk).await?;
+            let frames = self.download(&rest, CachePolicy::OnDisk).await?;
             found.extend(rest.frames.iter().map(|(key, _)| *key).zip(frames));
         }
         Ok(batch.frames.iter().map(|(key, _)| found[key].clone()).collect())
@@ -172,10 +180,10 @@ impl Fetcher {
         self.disk.as_ref().is_some_and(|disk| disk.contains(key))
     }
 
-    /// The frames of `batch` that the disk holds intact, as fetched or as sent.
+    /// The frames of `batch` that either disk cache holds intact.
     fn read_disk(&self, batch: &Batch) -> HashMap<CacheKey, Frame> {
         let cipher = batch.cipher();
-        let chunk = LazyCell::new(|| self.sent.as_ref()?.chunk_of(&batch.frames[0].1));
+        let chunk = LazyCell::new(|| self.upload_cache.as_ref()?.chunk_of(&batch.frames[0].1));
         let sent = |frame: &FrameRef| {
             open(&cipher, frame, &chunk.as_ref()?.read(frame.offset, frame.len)?).ok()
         };
@@ -185,7 +193,7 @@ impl Fetcher {
         batch.frames.iter().filter_map(read).collect()
     }
 
-    /// Forgets a frame that is damaged.
+    /// Reads a frame from the cache of fetched frames, and evicts it if it is damaged.
     fn read_fetched(&self, cipher: &Cipher, key: &CacheKey, frame: &FrameRef) -> Option<Frame> {
         let disk = self.disk.as_ref().filter(|disk| disk.contains(key))?;
         let sealed = disk.get(key).and_then(|file| file.read(0, frame.len));
@@ -196,18 +204,18 @@ impl Fetcher {
         opened
     }
 
-    async fn download(self: &Arc<Self>, batch: &Batch, keep: Keep) -> Result<Vec<Frame>> {
+    async fn download(self: &Arc<Self>, batch: &Batch, keep: CachePolicy) -> Result<Vec<Frame>> {
         let (first, last) = (&batch.frames[0].1, &batch.frames[batch.frames.len() - 1].1);
         let start = first.bytes().start;
         let bytes = self.bucket.read(&first.object(), start..last.bytes().end).await?;
         let (this, batch) = (self.clone(), batch.clone());
-        off_runtime(move || {
+        run_blocking(move || {
             let cipher = batch.cipher();
             let open = |(key, frame): &(CacheKey, FrameRef)| {
-                let sealed = &bytes[in_memory(frame.bytes().start - start)..][..frame.len as usize];
+                let sealed = &bytes[to_usize(frame.bytes().start - start)..][..frame.len as usize];
                 let opened =
                     open(&cipher, frame, sealed).map_err(|damage| frame.damaged(damage))?;
-                if let (Some(disk), Keep::OnDisk) = (&this.disk, keep) {
+                if let (Some(disk), CachePolicy::OnDisk) = (&this.disk, keep) {
                     disk.put(*key, sealed);
                 }
                 Ok(opened)
@@ -219,9 +227,9 @@ impl Fetcher {
 }
 
 #[derive(Clone, Copy)]
-enum Keep {
+enum CachePolicy {
     OnDisk,
-    Nowhere,
+    Skip,
 }
 
 fn open(cipher: &Cipher, frame: &FrameRef, sealed: &[u8]) -> Result<Frame, Damage> {

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Batch, Fetcher, Frame, Keep, PREFETCH_REQUESTS};
+use super::{Batch, CachePolicy, Fetcher, Frame, PREFETCH_REQUESTS};
 use crate::chunk::FrameRef;
 use crate::manifest::Node;
 use crate::{Keyring, Result};
@@ -20,20 +20,20 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    /// Those of `frames` that hold pages.
+    /// Fetches those of `frames` that hold pages.
     pub async fn pages(&self, frames: Vec<FrameRef>) -> Result<HashMap<FrameRef, Bytes>> {
         self.gather(frames, Frame::into_pages).await
     }
 
-    /// Those of `frames` that hold nodes.
+    /// Fetches those of `frames` that hold nodes.
     pub async fn nodes(&self, frames: Vec<FrameRef>) -> Result<HashMap<FrameRef, Arc<Node>>> {
         self.gather(frames, Frame::into_node).await
     }
 
-    /// Reads `frames` from the bucket, whatever the caches hold, and gives the nodes among them.
+    /// Reads `frames` from the bucket, whatever the caches hold, and returns the nodes among them.
     pub async fn check(&self, frames: Vec<FrameRef>) -> Result<Vec<Arc<Node>>> {
         let check = |batch: Batch| async move {
-            let frames = self.fetcher.download(&batch, Keep::Nowhere).await?;
+            let frames = self.fetcher.download(&batch, CachePolicy::Skip).await?;
             Ok(frames.into_iter().filter_map(Frame::into_node).collect::<Vec<_>>())
         };
         let batches = stream::iter(Batch::group(frames, &self.keyring)?);
@@ -43,7 +43,8 @@ impl Reader {
     /// Brings `frames` into the caches, starting with the first.
     pub async fn prefetch(&self, frames: Vec<FrameRef>) -> Result<()> {
         let prefetch = |batch: Batch| async move {
-            // Taken before the flight exists, so that no demand read joins one that still queues.
+            // The permit is taken before the fetch starts, so that no demand read joins a fetch
+            // that is still queued.
             let _permit = self.fetcher.prefetching.acquire().await;
             self.fetcher.get(&batch.filtered(|key| !self.fetcher.is_on_disk(key))).await.map(drop)
         };

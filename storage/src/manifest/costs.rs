@@ -9,7 +9,7 @@ use rand::{SeedableRng, rngs::SmallRng, seq::index};
 use crate::chunk::{Content, FrameRef, Series};
 use crate::extent::{Data, Extent};
 use crate::packer::Packer;
-use crate::{DataKey, Keyring, PAGE_SIZE, Store, StoreConfig, in_memory, keys};
+use crate::{DataKey, Keyring, PAGE_SIZE, Store, StoreConfig, keys, to_usize};
 
 const GIB_PAGES: u64 = 1 << 18;
 
@@ -27,9 +27,9 @@ impl Lineage {
         Self { store, key: DataKey::generate(), pages, root: None }
     }
 
-    /// Changes `count` pages at random, and gives the bytes of the nodes that it took.
+    /// Changes `count` pages at random, and returns the bytes of the nodes that it took.
     async fn scatter(&mut self, count: u64, rng: &mut SmallRng) -> u64 {
-        let mut pages = index::sample(rng, in_memory(self.pages), in_memory(count)).into_vec();
+        let mut pages = index::sample(rng, to_usize(self.pages), to_usize(count)).into_vec();
         pages.sort_unstable();
         let upload_id = hex::encode(keys::random::<16>());
         let reader = self.store.reader(Keyring::from_iter([self.key.clone()]));

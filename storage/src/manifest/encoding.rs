@@ -174,7 +174,7 @@ impl StoredNode {
 
 fn frame_at(frames: &[FrameRef], row: u64) -> Decoded<Option<&FrameRef>> {
     let Some(index) = row.checked_sub(1) else { return Ok(None) };
-    frames.get(crate::in_memory(index)).map(Some).ok_or("a frame is not in the node's table")
+    frames.get(crate::to_usize(index)).map(Some).ok_or("a frame is not in the node's table")
 }
 
 impl StoredFrames {
@@ -205,7 +205,7 @@ impl StoredFrames {
 
     fn decode_rows(&self) -> Decoded<Vec<FrameRef>> {
         let rows: usize = self.series.iter().map(|series| series.rows as usize).sum();
-        ensure(rows <= MAX_EXTENTS + crate::in_memory(SLOTS), "a node has too many frames")?;
+        ensure(rows <= MAX_EXTENTS + crate::to_usize(SLOTS), "a node has too many frames")?;
         let columns = [&self.chunk, &self.gap, &self.len, &self.pages];
         ensure(columns.iter().all(|column| column.len() == rows), "columns differ in length")?;
 

@@ -6,7 +6,7 @@ use crate::chunk::FrameRef;
 use crate::extent::{Extent, Pages, within, without};
 use crate::fetch::Reader;
 
-/// A node to read, and what is still to be learnt from it.
+/// A node to read, and the pages to look up in it.
 struct Visit {
     node: FrameRef,
     highest: Level,

@@ -1,9 +1,9 @@
 //! The copy-on-write tree from an image's pages to frames.
 //!
-//! Its shape is fixed: a leaf spans 1024 pages, and any other node 16 slots, each the span of the
-//! level below. Every node may hold extents, and they hide whatever its children say of the same
-//! pages. That is what keeps scattered changes cheap. Rewriting a leaf for each lone page would
-//! cost more than the page, so changes wait in an upper node until enough share a slot.
+//! The tree's shape is fixed: a leaf spans 1024 pages, and any other node has 16 slots, each with
+//! the span of the level below. Every node may hold extents, which override its children for the
+//! same pages. That keeps scattered changes cheap. Rewriting a leaf for each lone page would cost
+//! more than the page, so changes wait in an upper node until enough of them share a slot.
 
 #[cfg(test)]
 mod costs;
@@ -45,7 +45,8 @@ impl Level {
     }
 }
 
-/// Pages are counted from the node's own start. Those it says nothing of are zeros.
+/// A node of the tree. Pages are counted from its own start, and those that it does not cover are
+/// zeros.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub(crate) struct Node {
     level: Level,

@@ -9,7 +9,7 @@ use crate::chunk::{Compressor, Content, FrameRef};
 use crate::extent::{Extent, Run, overlay, within};
 use crate::fetch::Reader;
 use crate::packer::Packer;
-use crate::{Result, off_runtime};
+use crate::{Result, run_blocking};
 
 /// How many pages must wait above a slot before its child is rewritten.
 ///
@@ -17,7 +17,7 @@ use crate::{Result, off_runtime};
 /// for by 256 KiB of changed pages. Readers do not depend on this number.
 const PUSH_DOWN_PAGES: u64 = 64;
 
-/// Lays `changes` over the tree at `root`, in an image of `pages` pages, and gives the new root.
+/// Lays `changes` over the tree at `root`, in an image of `pages` pages, and returns the new root.
 pub(crate) async fn update(
     reader: &Reader,
     packer: &Packer,
@@ -33,7 +33,7 @@ pub(crate) async fn update(
     rewrite(reader, packer, node, changes).await
 }
 
-/// A node of `level` that says what `old` does.
+/// Returns a node of `level` with the same content as `old`.
 fn editable(old: Option<(&FrameRef, &Arc<Node>)>, level: Level) -> Result<Node> {
     let Some((frame, old)) = old else { return Ok(Node::empty(level)) };
     old.check_level(level, frame)?;
@@ -70,7 +70,8 @@ fn rewrite<'a>(
         if node.extents.is_empty() && node.children.is_empty() {
             return Ok(None);
         }
-        let packed = off_runtime(move || Ok(Compressor::new().pack(Content::Node, &node.encode())));
+        let packed =
+            run_blocking(move || Ok(Compressor::new().pack(Content::Node, &node.encode())));
         packer.append(packed.await?).await.map(Some)
     }
     .boxed()

@@ -5,37 +5,37 @@ use std::{fs, path::PathBuf, sync::Arc};
 use coppice_storage::{CacheConfig, Image, ImageRef};
 use futures::future::try_join_all;
 
-use crate::bed::{Bed, PAGE, noise, pages};
+use crate::fixture::{Fixture, PAGE, pages, random_bytes};
 use crate::spy::{Fault, Spy};
 
-fn cached(max_bytes: u64) -> Bed {
-    let mut bed = Bed::folder();
-    bed.config.cache = Some(CacheConfig { dir: bed.path("cache"), max_bytes });
-    bed
+fn cached(max_bytes: u64) -> Fixture {
+    let mut fixture = Fixture::local_dir();
+    fixture.config.cache = Some(CacheConfig { dir: fixture.path("cache"), max_bytes });
+    fixture
 }
 
-fn restart(bed: &Bed, image: &ImageRef) -> (Image, Arc<Spy>) {
-    let (store, spy) = bed.open_spied();
-    (store.image(image.clone(), bed.keyring()), spy)
+fn restart(fixture: &Fixture, image: &ImageRef) -> (Image, Arc<Spy>) {
+    let (store, spy) = fixture.open_spied();
+    (store.image(image.clone(), fixture.keyring()), spy)
 }
 
-fn cache_files(bed: &Bed) -> Vec<PathBuf> {
+fn cache_files(fixture: &Fixture) -> Vec<PathBuf> {
     let paths = |dir| fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
-    paths(bed.path("cache")).flat_map(paths).collect()
+    paths(fixture.path("cache")).flat_map(paths).collect()
 }
 
 #[tokio::test]
 async fn readers_of_the_same_frames_share_one_request() {
-    let bed = Bed::folder();
-    let (image, spy) = restart(&bed, &bed.put(&noise(0, 128 * PAGE)).await);
+    let fixture = Fixture::local_dir();
+    let (image, spy) = restart(&fixture, &fixture.put(&random_bytes(0, 128 * PAGE)).await);
     try_join_all((0..20).map(|_| image.read_all())).await.unwrap();
     assert_eq!(spy.counts().gets, 2, "one for the node, and one for eight frames");
 }
 
 #[tokio::test]
 async fn a_reader_who_gives_up_leaves_its_fetch_to_the_next() {
-    let bed = Bed::folder();
-    let (image, spy) = restart(&bed, &bed.put(b"shared").await);
+    let fixture = Fixture::local_dir();
+    let (image, spy) = restart(&fixture, &fixture.put(b"shared").await);
     spy.inject(Fault::Hold, 1);
     tokio::select! {
         _ = image.read_all() => panic!("the store is holding its answer"),
@@ -47,10 +47,10 @@ async fn a_reader_who_gives_up_leaves_its_fetch_to_the_next() {
 
 #[tokio::test]
 async fn a_stuck_prefetch_does_not_hold_up_a_read() {
-    let mut bed = Bed::folder();
-    bed.config.timeouts.first_read = bed.config.timeouts.give_up;
-    let data = noise(0, 640 * PAGE);
-    let (image, spy) = restart(&bed, &bed.put(&data).await);
+    let mut fixture = Fixture::local_dir();
+    fixture.config.timeouts.first_read = fixture.config.timeouts.give_up;
+    let data = random_bytes(0, 640 * PAGE);
+    let (image, spy) = restart(&fixture, &fixture.put(&data).await);
     image.data_ranges().await.unwrap();
     let every_other_frame: Vec<_> = (0..20).map(|nth| pages(nth * 32..nth * 32 + 1)).collect();
 
@@ -68,48 +68,50 @@ async fn a_stuck_prefetch_does_not_hold_up_a_read() {
 
 #[tokio::test]
 async fn what_was_prefetched_is_read_after_a_restart_with_no_request() {
-    let bed = cached(8 << 20);
-    let data = noise(0, 300 * PAGE);
-    let reference = bed.put(&data).await;
-    bed.cold(&reference).prefetch(&[pages(200..9999), pages(0..250)]).await.unwrap();
+    let fixture = cached(8 << 20);
+    let data = random_bytes(0, 300 * PAGE);
+    let reference = fixture.put(&data).await;
+    fixture.cold(&reference).prefetch(&[pages(200..9999), pages(0..250)]).await.unwrap();
 
-    let (image, spy) = restart(&bed, &reference);
+    let (image, spy) = restart(&fixture, &reference);
     assert!(image.read_all().await.unwrap() == data);
     assert_eq!(spy.counts().gets, 0);
 }
 
 #[tokio::test]
 async fn neither_the_bucket_nor_the_cache_holds_plain_text() {
-    let bed = cached(8 << 20);
-    let secret = noise(0, PAGE);
-    bed.cold(&bed.put(&secret).await).read_all().await.unwrap();
-    let mut stored: Vec<_> = cache_files(&bed).iter().map(|file| fs::read(file).unwrap()).collect();
-    stored.push(bed.chunk(&bed.chunks().await[0]).await.into());
+    let fixture = cached(8 << 20);
+    let secret = random_bytes(0, PAGE);
+    fixture.cold(&fixture.put(&secret).await).read_all().await.unwrap();
+    let mut stored: Vec<_> =
+        cache_files(&fixture).iter().map(|file| fs::read(file).unwrap()).collect();
+    stored.push(fixture.chunk(&fixture.chunks().await[0]).await.into());
     assert_eq!(stored.len(), 3);
     assert!(!stored.concat().windows(16).any(|window| *window == secret[100..116]));
 }
 
 #[tokio::test]
 async fn the_cache_keeps_within_its_limit_even_a_lowered_one() {
-    let mut bed = cached(1 << 20);
-    let reference = bed.put(&noise(0, 1000 * PAGE)).await;
-    let size =
-        |bed: &Bed| cache_files(bed).iter().map(|f| f.metadata().unwrap().len()).sum::<u64>();
-    bed.cold(&reference).read_all().await.unwrap();
-    assert!((800 << 10..=1 << 20).contains(&size(&bed)), "{}", size(&bed));
+    let mut fixture = cached(1 << 20);
+    let reference = fixture.put(&random_bytes(0, 1000 * PAGE)).await;
+    let size = |fixture: &Fixture| {
+        cache_files(fixture).iter().map(|f| f.metadata().unwrap().len()).sum::<u64>()
+    };
+    fixture.cold(&reference).read_all().await.unwrap();
+    assert!((800 << 10..=1 << 20).contains(&size(&fixture)), "{}", size(&fixture));
 
-    bed.config.cache.as_mut().unwrap().max_bytes = 200 << 10;
-    bed.open();
-    assert!((1..=200 << 10).contains(&size(&bed)), "{}", size(&bed));
+    fixture.config.cache.as_mut().unwrap().max_bytes = 200 << 10;
+    fixture.open();
+    assert!((1..=200 << 10).contains(&size(&fixture)), "{}", size(&fixture));
 }
 
 #[tokio::test]
-async fn a_corrupt_cache_is_mended_from_the_bucket() {
-    let bed = cached(8 << 20);
-    let data = noise(0, 100 * PAGE);
-    let reference = bed.put(&data).await;
-    bed.cold(&reference).read_all().await.unwrap();
-    for (nth, file) in cache_files(&bed).iter().enumerate() {
+async fn a_corrupt_cache_is_repaired_from_the_bucket() {
+    let fixture = cached(8 << 20);
+    let data = random_bytes(0, 100 * PAGE);
+    let reference = fixture.put(&data).await;
+    fixture.cold(&reference).read_all().await.unwrap();
+    for (nth, file) in cache_files(&fixture).iter().enumerate() {
         let mut bytes = fs::read(file).unwrap();
         match nth % 3 {
             0 => bytes[10] ^= 1,
@@ -118,45 +120,45 @@ async fn a_corrupt_cache_is_mended_from_the_bucket() {
         }
         fs::write(file, bytes).unwrap();
     }
-    assert!(bed.cold(&reference).read_all().await.unwrap() == data);
+    assert!(fixture.cold(&reference).read_all().await.unwrap() == data);
 
-    let (image, spy) = restart(&bed, &reference);
+    let (image, spy) = restart(&fixture, &reference);
     assert!(image.read_all().await.unwrap() == data);
     assert_eq!(spy.counts().gets, 0);
 }
 
 #[tokio::test]
 async fn a_cache_that_cannot_be_written_only_costs_speed() {
-    let bed = cached(8 << 20);
-    fs::write(bed.path("cache"), "a file where the folder should be").unwrap();
-    let data = noise(0, 100 * PAGE);
-    assert!(bed.cold(&bed.put(&data).await).read_all().await.unwrap() == data);
+    let fixture = cached(8 << 20);
+    fs::write(fixture.path("cache"), "a file where the folder should be").unwrap();
+    let data = random_bytes(0, 100 * PAGE);
+    assert!(fixture.cold(&fixture.put(&data).await).read_all().await.unwrap() == data);
 }
 
-fn keeping_what_is_sent(max_bytes: u64) -> Bed {
-    let mut bed = Bed::folder();
-    bed.config.sent = Some(CacheConfig { dir: bed.path("cache"), max_bytes });
-    bed
+fn with_upload_cache(max_bytes: u64) -> Fixture {
+    let mut fixture = Fixture::local_dir();
+    fixture.config.upload_cache = Some(CacheConfig { dir: fixture.path("cache"), max_bytes });
+    fixture
 }
 
 #[tokio::test]
 async fn what_one_process_has_sent_another_reads_with_no_request() {
-    let (bed, data) = (keeping_what_is_sent(16 << 20), noise(0, 1500 * PAGE));
-    let (reader, spy) = bed.open_spied();
-    let image = reader.image(bed.put(&data).await, bed.keyring());
+    let (fixture, data) = (with_upload_cache(16 << 20), random_bytes(0, 1500 * PAGE));
+    let (reader, spy) = fixture.open_spied();
+    let image = reader.image(fixture.put(&data).await, fixture.keyring());
     assert_eq!(image.read_all().await.unwrap(), data);
     assert_eq!(spy.counts().gets, 0);
 }
 
 #[tokio::test]
-async fn a_sent_copy_that_is_damaged_or_pushed_out_gives_way_to_the_bucket() {
-    let (bed, data) = (keeping_what_is_sent(5 << 20), noise(0, 2500 * PAGE));
-    let reference = bed.put(&data).await;
-    let kept = cache_files(&bed);
+async fn a_damaged_or_evicted_upload_is_read_from_the_bucket() {
+    let (fixture, data) = (with_upload_cache(5 << 20), random_bytes(0, 2500 * PAGE));
+    let reference = fixture.put(&data).await;
+    let kept = cache_files(&fixture);
     assert!(kept.iter().map(|file| file.metadata().unwrap().len()).sum::<u64>() <= 5 << 20);
-    assert_eq!(bed.cold(&reference).read_all().await.unwrap(), data);
+    assert_eq!(fixture.cold(&reference).read_all().await.unwrap(), data);
     for file in kept {
-        fs::write(&file, noise(1, fs::read(&file).unwrap().len() / 2)).unwrap();
+        fs::write(&file, random_bytes(1, fs::read(&file).unwrap().len() / 2)).unwrap();
     }
-    assert_eq!(bed.cold(&reference).read_all().await.unwrap(), data);
+    assert_eq!(fixture.cold(&reference).read_all().await.unwrap(), data);
 }

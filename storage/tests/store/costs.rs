@@ -3,21 +3,21 @@
 use coppice_storage::{ImageRef, Keyring, PAGE_SIZE};
 use rand::{SeedableRng, rngs::SmallRng, seq::index};
 
-use crate::bed::{Bed, PAGE, change, noise};
+use crate::fixture::{Fixture, PAGE, change, random_bytes};
 
 #[tokio::test]
 async fn a_fragmented_image_is_cheap_to_change_and_to_read_in_part() {
     const PAGES: usize = 16_384;
     const CHANGED: usize = PAGES / 64;
-    let bed = Bed::folder();
+    let fixture = Fixture::local_dir();
     let mut rng = SmallRng::seed_from_u64(1);
-    let mut image = bed.put(&noise(0, PAGES * PAGE)).await;
+    let mut image = fixture.put(&random_bytes(0, PAGES * PAGE)).await;
 
     for snapshot in 1..=10 {
         let pages = index::sample(&mut rng, PAGES, CHANGED).into_iter().map(|page| page as u64);
-        let change = change(pages.map(|page| (page, noise(page << 8 | snapshot, PAGE))));
-        let (store, spy) = bed.open_spied();
-        let upload = store.upload("snapshot", bed.key.clone(), Keyring::default());
+        let change = change(pages.map(|page| (page, random_bytes(page << 8 | snapshot, PAGE))));
+        let (store, spy) = fixture.open_spied();
+        let upload = store.upload("snapshot", fixture.key.clone(), Keyring::default());
         image = upload.write(&image, vec![change]).await.unwrap();
         let stats = upload.finish().await.unwrap();
         assert_eq!(stats.changed_bytes, CHANGED as u64 * PAGE_SIZE);
@@ -25,8 +25,8 @@ async fn a_fragmented_image_is_cheap_to_change_and_to_read_in_part() {
         assert!(stats.uploaded_bytes * 10 <= stats.changed_bytes * 11, "#{snapshot}: {stats:?}");
     }
 
-    let (store, spy) = bed.open_spied();
-    let image = store.image(image, bed.keyring());
+    let (store, spy) = fixture.open_spied();
+    let image = store.image(image, fixture.keyring());
     let pieces = PAGES / 64;
     for piece in index::sample(&mut rng, pieces, pieces / 50) {
         image.read(piece as u64 * (256 << 10), 256 << 10).await.unwrap();
@@ -36,12 +36,12 @@ async fn a_fragmented_image_is_cheap_to_change_and_to_read_in_part() {
 
 #[tokio::test]
 async fn a_near_idle_snapshot_is_one_request_whatever_the_size() {
-    let bed = Bed::folder();
-    let (store, spy) = bed.open_spied();
-    let upload = store.upload("idle", bed.key.clone(), Keyring::default());
-    let dirty = || vec![change((0..100).map(|page| (page * 997, noise(page, PAGE))))];
+    let fixture = Fixture::local_dir();
+    let (store, spy) = fixture.open_spied();
+    let upload = store.upload("idle", fixture.key.clone(), Keyring::default());
+    let dirty = || vec![change((0..100).map(|page| (page * 997, random_bytes(page, PAGE))))];
     let (memory, disk) = (ImageRef::zeros(64 << 30), ImageRef::zeros(1 << 40));
-    let state = noise(0, 20_000);
+    let state = random_bytes(0, 20_000);
     tokio::try_join!(
         upload.write(&memory, dirty()),
         upload.write(&disk, dirty()),
@@ -55,9 +55,9 @@ async fn a_near_idle_snapshot_is_one_request_whatever_the_size() {
 
 #[tokio::test]
 async fn zeros_and_no_change_cost_nothing() {
-    let bed = Bed::folder();
-    let image = bed.put(&vec![1; 2000 * PAGE]).await;
-    assert_eq!(bed.snapshot(&image, change([])).await, (image.clone(), Default::default()));
-    let (wiped, stats) = bed.snapshot(&image, change([(0, vec![0; 2000 * PAGE])])).await;
+    let fixture = Fixture::local_dir();
+    let image = fixture.put(&vec![1; 2000 * PAGE]).await;
+    assert_eq!(fixture.snapshot(&image, change([])).await, (image.clone(), Default::default()));
+    let (wiped, stats) = fixture.snapshot(&image, change([(0, vec![0; 2000 * PAGE])])).await;
     assert_eq!((wiped, stats.uploaded_bytes), (ImageRef::zeros(image.len()), 0));
 }

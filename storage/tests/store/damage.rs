@@ -2,27 +2,27 @@
 
 use coppice_storage::{Damage, Error, ImageRef, ObjectName, Store, Verified};
 
-use crate::bed::{Bed, PAGE, change, noise};
+use crate::fixture::{Fixture, PAGE, change, random_bytes};
 
 on_each_backend!(
     a_missing_chunk_is_named,
     a_short_chunk_is_named,
     an_altered_chunk_is_named,
     a_chunk_cannot_stand_in_for_another,
-    verifying_looks_past_the_caches,
+    verifying_bypasses_the_caches,
 );
 
 /// An image whose root is in a chunk of its own, and the chunk that holds its first pages.
-async fn victim(bed: &Bed) -> (ImageRef, ObjectName) {
-    let parent = bed.put(&noise(1, 40 * PAGE)).await;
-    let [chunk] = bed.chunks().await.try_into().unwrap();
-    (bed.snapshot(&parent, change([(39, vec![1; PAGE])])).await.0, chunk)
+async fn damageable_image(fixture: &Fixture) -> (ImageRef, ObjectName) {
+    let parent = fixture.put(&random_bytes(1, 40 * PAGE)).await;
+    let [chunk] = fixture.chunks().await.try_into().unwrap();
+    (fixture.snapshot(&parent, change([(39, vec![1; PAGE])])).await.0, chunk)
 }
 
-async fn assert_damaged(bed: &Bed, image: &ImageRef, chunk: &ObjectName, expected: Damage) {
+async fn assert_damaged(fixture: &Fixture, image: &ImageRef, chunk: &ObjectName, expected: Damage) {
     let errors = [
-        bed.cold(image).read_all().await.unwrap_err(),
-        verify(bed, &bed.open(), image, &mut Verified::default()).await.unwrap_err(),
+        fixture.cold(image).read_all().await.unwrap_err(),
+        verify(fixture, &fixture.open(), image, &mut Verified::default()).await.unwrap_err(),
     ];
     for error in errors {
         assert!(!error.is_transient() && error.to_string().contains(&chunk.to_string()), "{error}");
@@ -31,61 +31,61 @@ async fn assert_damaged(bed: &Bed, image: &ImageRef, chunk: &ObjectName, expecte
 }
 
 async fn verify(
-    bed: &Bed,
+    fixture: &Fixture,
     store: &Store,
     image: &ImageRef,
     memo: &mut Verified,
 ) -> Result<(), Error> {
-    store.verify(image, &bed.keyring(), memo).await
+    store.verify(image, &fixture.keyring(), memo).await
 }
 
-async fn a_missing_chunk_is_named(bed: Bed) {
-    let (image, chunk) = victim(&bed).await;
-    bed.open().delete(std::slice::from_ref(&chunk)).await.unwrap();
-    assert_damaged(&bed, &image, &chunk, Damage::Missing).await;
+async fn a_missing_chunk_is_named(fixture: Fixture) {
+    let (image, chunk) = damageable_image(&fixture).await;
+    fixture.open().delete(std::slice::from_ref(&chunk)).await.unwrap();
+    assert_damaged(&fixture, &image, &chunk, Damage::Missing).await;
 }
 
-async fn a_short_chunk_is_named(bed: Bed) {
-    let (image, chunk) = victim(&bed).await;
-    let whole = bed.chunk(&chunk).await;
+async fn a_short_chunk_is_named(fixture: Fixture) {
+    let (image, chunk) = damageable_image(&fixture).await;
+    let whole = fixture.chunk(&chunk).await;
     for len in [100_000, 4, 0] {
-        bed.replace(&chunk, whole.slice(..len)).await;
-        assert_damaged(&bed, &image, &chunk, Damage::Short).await;
+        fixture.replace(&chunk, whole.slice(..len)).await;
+        assert_damaged(&fixture, &image, &chunk, Damage::Short).await;
     }
 }
 
-async fn an_altered_chunk_is_named(bed: Bed) {
-    let (image, chunk) = victim(&bed).await;
-    let whole = bed.chunk(&chunk).await;
+async fn an_altered_chunk_is_named(fixture: Fixture) {
+    let (image, chunk) = damageable_image(&fixture).await;
+    let whole = fixture.chunk(&chunk).await;
     for at in [8, 65_560, 100_000] {
         let mut altered = whole.to_vec();
         altered[at] ^= 1;
-        bed.replace(&chunk, altered).await;
-        assert_damaged(&bed, &image, &chunk, Damage::Altered).await;
+        fixture.replace(&chunk, altered).await;
+        assert_damaged(&fixture, &image, &chunk, Damage::Altered).await;
     }
 }
 
-async fn a_chunk_cannot_stand_in_for_another(bed: Bed) {
-    let (image, chunk) = victim(&bed).await;
-    bed.put(&noise(2, 40 * PAGE)).await;
-    let mut chunks = bed.chunks().await.into_iter();
+async fn a_chunk_cannot_stand_in_for_another(fixture: Fixture) {
+    let (image, chunk) = damageable_image(&fixture).await;
+    fixture.put(&random_bytes(2, 40 * PAGE)).await;
+    let mut chunks = fixture.chunks().await.into_iter();
     let twin = chunks.find(|name| name.upload_id() == "blob" && *name != chunk).unwrap();
-    bed.replace(&chunk, bed.chunk(&twin).await).await;
-    assert_damaged(&bed, &image, &chunk, Damage::Altered).await;
+    fixture.replace(&chunk, fixture.chunk(&twin).await).await;
+    assert_damaged(&fixture, &image, &chunk, Damage::Altered).await;
 }
 
-async fn verifying_looks_past_the_caches(bed: Bed) {
-    let (image, chunk) = victim(&bed).await;
-    let store = bed.open();
-    store.image(image.clone(), bed.keyring()).read_all().await.unwrap();
-    let whole = bed.chunk(&chunk).await;
-    bed.replace(&chunk, vec![0; whole.len()]).await;
+async fn verifying_bypasses_the_caches(fixture: Fixture) {
+    let (image, chunk) = damageable_image(&fixture).await;
+    let store = fixture.open();
+    store.image(image.clone(), fixture.keyring()).read_all().await.unwrap();
+    let whole = fixture.chunk(&chunk).await;
+    fixture.replace(&chunk, vec![0; whole.len()]).await;
 
-    // The sound root of a damaged image must not be remembered as sound.
+    // The intact root of a damaged image must not be recorded as verified.
     let mut memo = Verified::default();
     for _ in 0..2 {
-        verify(&bed, &store, &image, &mut memo).await.unwrap_err();
+        verify(&fixture, &store, &image, &mut memo).await.unwrap_err();
     }
-    bed.replace(&chunk, whole).await;
-    verify(&bed, &store, &image, &mut memo).await.unwrap();
+    fixture.replace(&chunk, whole).await;
+    verify(&fixture, &store, &image, &mut memo).await.unwrap();
 }

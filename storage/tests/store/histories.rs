@@ -5,23 +5,24 @@ use std::collections::{BTreeMap, BTreeSet};
 use coppice_storage::{Change, DataKey, ImageRef, Keyring, PAGE_SIZE, Store, Upload, Verified};
 use rand::{RngExt, SeedableRng, rngs::SmallRng, seq::IndexedRandom};
 
-use crate::bed::{Bed, PAGE, change, noise};
+use crate::fixture::{Fixture, PAGE, change, random_bytes};
 
 /// In pages: one leaf, and trees of two to five levels.
 const SIZES: [u64; 6] = [90, 1024, 1500, 17_000, 270_000, 4_200_000];
 /// Changes crowd around the edges of nodes, so that they meet each other there.
-const CROWDS: [u64; 6] = [0, 1024, 2048, 16_384, 262_144, 4_194_304];
+const HOT_SPOTS: [u64; 6] = [0, 1024, 2048, 16_384, 262_144, 4_194_304];
 const STEPS: usize = 40;
 
 on_each_backend!(every_image_of_a_random_history_reads_as_its_model);
 
-async fn every_image_of_a_random_history_reads_as_its_model(bed: Bed) {
+async fn every_image_of_a_random_history_reads_as_its_model(fixture: Fixture) {
     // Each kind of store gets histories of its own, and the quicker kind gets more.
-    let (first, seeds) = if bed.config.url.starts_with("s3:") { (1_000_000, 1) } else { (0, 6) };
+    let (first, seeds) =
+        if fixture.config.url.starts_with("s3:") { (1_000_000, 1) } else { (0, 6) };
     let seeds = std::env::var("COPPICE_TEST_SEEDS").map_or(seeds, |count| count.parse().unwrap());
     for seed in first..first + seeds {
         println!("seed {seed}");
-        History::new(&bed, seed).run().await;
+        History::new(&fixture, seed).run().await;
     }
 }
 
@@ -45,7 +46,7 @@ impl Model {
 }
 
 struct History<'a> {
-    bed: &'a Bed,
+    fixture: &'a Fixture,
     store: Store,
     rng: SmallRng,
     keys: [DataKey; 2],
@@ -53,9 +54,15 @@ struct History<'a> {
 }
 
 impl<'a> History<'a> {
-    fn new(bed: &'a Bed, seed: u64) -> Self {
-        let keys = [bed.key.clone(), DataKey::generate()];
-        Self { bed, store: bed.open(), rng: SmallRng::seed_from_u64(seed), keys, live: Vec::new() }
+    fn new(fixture: &'a Fixture, seed: u64) -> Self {
+        let keys = [fixture.key.clone(), DataKey::generate()];
+        Self {
+            fixture,
+            store: fixture.open(),
+            rng: SmallRng::seed_from_u64(seed),
+            keys,
+            live: Vec::new(),
+        }
     }
 
     async fn run(mut self) {
@@ -86,7 +93,7 @@ impl<'a> History<'a> {
             self.check(model).await;
         }
         self.collect().await;
-        assert_eq!(self.bed.chunks().await, []);
+        assert_eq!(self.fixture.chunks().await, []);
     }
 
     fn keyring(&self) -> Keyring {
@@ -110,8 +117,8 @@ impl<'a> History<'a> {
 
     fn change(&mut self, model: &mut Model) -> Change {
         let (rng, size) = (&mut self.rng, model.image.len() / PAGE_SIZE);
-        let crowd = (*CROWDS.choose(rng).unwrap()).min(size);
-        let near = crowd.saturating_sub(120)..(crowd + 120).min(size);
+        let hot_spot = (*HOT_SPOTS.choose(rng).unwrap()).min(size);
+        let near = hot_spot.saturating_sub(120)..(hot_spot + 120).min(size);
         let start = rng.random_range(near.clone());
         let pages: BTreeSet<u64> = match rng.random_range(0..9) {
             0..4 => (0..rng.random_range(1..60)).map(|_| rng.random_range(near.clone())).collect(),
@@ -123,15 +130,15 @@ impl<'a> History<'a> {
                 model.pages.retain(|page, _| !hole.contains(page));
                 let mut change = change([]);
                 change.file.set_len(model.image.len()).unwrap();
-                change.ranges.push(crate::bed::pages(hole));
+                change.ranges.push(crate::fixture::pages(hole));
                 return change;
             }
         };
         change(pages.into_iter().map(|page| {
             let bytes = match rng.random_range(0..8) {
                 0 => vec![0; PAGE],
-                1..3 => noise(rng.random(), PAGE),
-                _ => noise(rng.random(), 16).repeat(PAGE / 16),
+                1..3 => random_bytes(rng.random(), PAGE),
+                _ => random_bytes(rng.random(), 16).repeat(PAGE / 16),
             };
             if bytes == [0; PAGE] {
                 model.pages.remove(&page);
@@ -151,12 +158,12 @@ impl<'a> History<'a> {
     async fn collect(&mut self) {
         let roots: Vec<_> = self.live.iter().map(|model| model.image.clone()).collect();
         let reachable = self.store.reachable(&roots, &self.keyring()).await.unwrap();
-        let mut garbage = self.bed.chunks().await;
+        let mut garbage = self.fixture.chunks().await;
         garbage.retain(|name| !reachable.contains(name));
         self.store.delete(&garbage).await.unwrap();
 
         // No cache may hide a chunk that should have stayed.
-        self.store = self.bed.open();
+        self.store = self.fixture.open();
         let mut verified = Verified::default();
         for root in &roots {
             self.store.verify(root, &self.keyring(), &mut verified).await.unwrap();
@@ -170,9 +177,9 @@ impl<'a> History<'a> {
             ranges.iter().flat_map(|range| range.start / PAGE_SIZE..range.end / PAGE_SIZE);
         assert!(with_data.eq(model.pages.keys().copied()), "the data ranges differ");
 
-        let crowds =
-            CROWDS.map(|crowd| (crowd * PAGE_SIZE).min(image.len()).saturating_sub(300_000));
-        let unaligned = crowds.map(|start| {
+        let hot_spots = HOT_SPOTS
+            .map(|hot_spot| (hot_spot * PAGE_SIZE).min(image.len()).saturating_sub(300_000));
+        let unaligned = hot_spots.map(|start| {
             let start = start + self.rng.random_range(0..300_000);
             start..start + self.rng.random_range(0..600_000)
         });

@@ -1,24 +1,24 @@
-//! The store through its public interface, on a local folder and on a real MinIO.
+//! The store through its public interface, on a local directory and on a real MinIO.
 
 /// Makes two tests of each `async fn(Bed)` that it names.
 macro_rules! on_each_backend {
     ($($rule:ident),+ $(,)?) => {
-        mod folder {
+        mod local_dir {
             $(#[tokio::test]
             async fn $rule() {
-                super::$rule(crate::bed::Bed::folder()).await;
+                super::$rule(crate::fixture::Fixture::local_dir()).await;
             })+
         }
         mod minio {
             $(#[tokio::test]
             async fn $rule() {
-                super::$rule(crate::bed::Bed::minio()).await;
+                super::$rule(crate::fixture::Fixture::minio()).await;
             })+
         }
     };
 }
 
-mod bed;
+mod fixture;
 mod minio;
 mod spy;
 

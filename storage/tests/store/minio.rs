@@ -11,7 +11,8 @@ pub const BUCKET: &str = "coppice";
 pub const ACCESS_KEY: &str = "coppice-test";
 pub const SECRET_KEY: &str = "coppice-test-secret";
 
-/// A static is never dropped, so a shell cleans up when its input closes, however we end.
+/// A static is never dropped, so a shell stops MinIO and removes its files when its stdin closes,
+/// however this process ends.
 const SUPERVISOR: &str = r#"
     "$1" server --quiet --address "$2" --certs-dir "$3/certs" "$3/data" >"$3/log" 2>&1 &
     trap : INT TERM

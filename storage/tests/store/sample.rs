@@ -6,7 +6,7 @@ use std::{fs, path::PathBuf};
 
 use coppice_storage::{ClusterKey, ImageRef, Keyring, PAGE_SIZE, Store, StoreConfig, Verified};
 
-use crate::bed::{PAGE, noise, pages};
+use crate::fixture::{PAGE, pages, random_bytes};
 
 const CLUSTER_KEY: ClusterKey = ClusterKey::from_bytes(*b"the sample's key is not a secret");
 
@@ -35,7 +35,7 @@ async fn the_first_releases_images_read_the_same() {
     let (store, keyring) = open();
     let image = |name| store.image(reference(name), keyring.clone());
 
-    assert!(image("raw.ref").read_all().await.unwrap() == noise(1, 2 * PAGE));
+    assert!(image("raw.ref").read_all().await.unwrap() == random_bytes(1, 2 * PAGE));
     assert_eq!(image("short.ref").read_all().await.unwrap(), "not a whole page");
     assert_eq!(reference("zeros.ref"), ImageRef::zeros(12_345));
 

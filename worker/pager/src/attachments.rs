@@ -16,15 +16,16 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Error, Result, blocking,
     disk::Disk,
-    files::{Content, Files, Listing},
+    files::{Content, DirEntry, Files},
     layers::{Layers, PAGE, Sealed},
     memory::Memory,
     source::Source,
 };
 
 const MAX_NAME: usize = 128;
-/// Memory files kept after their last detach. The kernel takes their pages back as it needs them.
-const SPARE_MEMORIES: usize = 64;
+/// How many memory files are kept after their last detach. The kernel reclaims their pages as it
+/// needs them.
+const MAX_UNUSED_MEMORY_FILES: usize = 64;
 
 /// A VM's images.
 #[derive(Clone, Debug)]
@@ -33,9 +34,11 @@ pub struct Attach {
     pub name: String,
     pub memory: Option<ImageRef>,
     pub disk: ImageRef,
-    /// The folder for the disk's writes. It is made if missing, and layers already there are used.
+    /// The directory for the disk's writes. It is made if missing, and layers already there are
+    /// used.
     pub layers: PathBuf,
-    /// All that the images need, and unless they are added later, those that later bases will.
+    /// The keys that the images need. Later bases need theirs too, given here or through
+    /// `add_keys`.
     pub keys: Vec<DataKey>,
     /// Parts of `memory` to fetch in the background.
     pub prefetch: Vec<Range<u64>>,
@@ -60,22 +63,22 @@ pub struct Attachments {
 #[derive(Default)]
 struct State {
     attached: BTreeMap<String, Arc<Attachment>>,
-    memories: HashMap<ImageRef, (Arc<Memory>, Listing)>,
-    /// The memories that nothing is attached to, longest unused first.
-    spare: VecDeque<ImageRef>,
+    memories: HashMap<ImageRef, (Arc<Memory>, DirEntry)>,
+    /// The memory files with no attachment, least recently used first.
+    unused: VecDeque<ImageRef>,
     closed: bool,
 }
 
 struct Attachment {
     paths: Attached,
     keys: Mutex<Keyring>,
-    memory: Option<Share>,
+    memory: Option<MemoryRef>,
     disk: Arc<Disk>,
-    _listing: Listing,
+    _entry: DirEntry,
 }
 
-/// An attachment's part in a memory file.
-struct Share {
+/// An attachment's reference to a shared memory file.
+struct MemoryRef {
     image: ImageRef,
     file: Arc<Memory>,
     source: Arc<Source>,
@@ -88,17 +91,17 @@ impl Attachments {
     }
 
     pub async fn attach(&self, attach: Attach) -> Result<Attached> {
-        let _turn = self.turn(&attach.name).await;
+        let _lock = self.lock_name(&attach.name).await;
         if let Some(paths) = self.state.lock().admit(&attach)? {
             return Ok(paths);
         }
-        let Attach { name, memory, disk, layers: folder, keys, prefetch } = attach;
-        let opened = folder.clone();
+        let Attach { name, memory, disk, layers: dir, keys, prefetch } = attach;
+        let opened = dir.clone();
         let layers = blocking(move || Layers::open(&opened)).await;
-        let layers = layers.map_err(Error::at("open the layers in", &folder))?;
+        let layers = layers.map_err(Error::at("open the layers in", &dir))?;
         let keys = Keyring::from_iter(keys);
         let disk = Disk::new(disk.len(), self.source(disk, &keys), layers);
-        let listing = self.files.add(&format!("{name}.disk"), Content::Disk(disk.clone()));
+        let entry = self.files.add(&format!("{name}.disk"), Content::Disk(disk.clone()));
 
         let mut state = self.state.lock();
         let shared = memory.map(|image| {
@@ -107,20 +110,20 @@ impl Attachments {
             state.share(image, source, &self.files)
         });
         let (memory, memory_path) = shared.unzip();
-        let paths = Attached { memory: memory_path, disk: listing.path() };
+        let paths = Attached { memory: memory_path, disk: entry.path() };
         let keys = Mutex::new(keys);
-        let attachment = Attachment { paths: paths.clone(), keys, memory, disk, _listing: listing };
+        let attachment = Attachment { paths: paths.clone(), keys, memory, disk, _entry: entry };
         state.attached.insert(name, Arc::new(attachment));
         Ok(paths)
     }
 
     pub async fn seal(&self, name: &str) -> Result<Sealed> {
         let disk = &self.get(name)?.disk;
-        disk.seal().await.map_err(Error::at("seal the layers in", disk.layers().folder()))
+        disk.seal().await.map_err(Error::at("seal the layers in", disk.layers().dir()))
     }
 
     pub async fn rebase(&self, name: &str, base: ImageRef, through: Option<Sealed>) -> Result<()> {
-        let _turn = self.turn(name).await;
+        let _lock = self.lock_name(name).await;
         let Attachment { disk, keys, .. } = &*self.get(name)?;
         if base.len() != disk.len() {
             let (old, new) = (disk.len(), base.len());
@@ -133,13 +136,13 @@ impl Attachments {
         }
         let base = self.source(base, &keys.lock());
         let rebased = disk.rebase(base, through).await;
-        rebased.map_err(Error::at("delete the uploaded layers in", disk.layers().folder()))
+        rebased.map_err(Error::at("delete the uploaded layers in", disk.layers().dir()))
     }
 
     pub async fn merge(&self, name: &str) -> Result<()> {
-        let _turn = self.turn(name).await;
+        let _lock = self.lock_name(name).await;
         let disk = &self.get(name)?.disk;
-        disk.merge().await.map_err(Error::at("merge the layers in", disk.layers().folder()))
+        disk.merge().await.map_err(Error::at("merge the layers in", disk.layers().dir()))
     }
 
     pub fn add_keys(&self, name: &str, keys: Vec<DataKey>) -> Result<()> {
@@ -149,14 +152,14 @@ impl Attachments {
     }
 
     pub async fn detach(&self, name: &str) -> Result<()> {
-        let _turn = self.turn(name).await;
+        let _lock = self.lock_name(name).await;
         let Ok(attachment) = self.get(name) else { return Ok(()) };
         if let Some(share) = &attachment.memory {
             self.state.lock().release(share);
         }
         let closed = attachment.disk.close().await;
         self.state.lock().attached.remove(name);
-        closed.map_err(Error::at("flush the layers in", attachment.disk.layers().folder()))
+        closed.map_err(Error::at("flush the layers in", attachment.disk.layers().dir()))
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -205,21 +208,21 @@ impl Attachments {
         Source::new(self.store.image(image, keys.clone()))
     }
 
-    async fn turn(&self, name: &str) -> Turn<'_> {
+    async fn lock_name(&self, name: &str) -> NameLock<'_> {
         let mut changes = self.changing.subscribe();
         while !self.changing.send_if_modified(|names| names.insert(name.to_owned())) {
             changes.changed().await.expect("the sender is in self");
         }
-        Turn { changing: &self.changing, name: name.to_owned() }
+        NameLock { changing: &self.changing, name: name.to_owned() }
     }
 }
 
-struct Turn<'a> {
+struct NameLock<'a> {
     changing: &'a watch::Sender<HashSet<String>>,
     name: String,
 }
 
-impl Drop for Turn<'_> {
+impl Drop for NameLock<'_> {
     fn drop(&mut self) {
         self.changing.send_if_modified(|names| names.remove(&self.name));
     }
@@ -245,12 +248,12 @@ impl State {
         }
         if let Some(existing) = self.attached.get(name) {
             let same_memory = memory.as_ref() == existing.memory.as_ref().map(|share| &share.image);
-            if !same_memory || existing.disk.layers().folder() != layers {
+            if !same_memory || existing.disk.layers().dir() != layers {
                 return invalid("it is attached with other memory or layers; detach it".into());
             }
             return Ok(Some(existing.paths.clone()));
         }
-        match self.attached.iter().find(|(_, other)| other.disk.layers().folder() == layers) {
+        match self.attached.iter().find(|(_, other)| other.disk.layers().dir() == layers) {
             Some((other, _)) => invalid(format!("{other} is using {}", layers.display())),
             None => Ok(None),
         }
@@ -261,22 +264,22 @@ impl State {
         image: ImageRef,
         source: Arc<Source>,
         files: &Arc<Files>,
-    ) -> (Share, PathBuf) {
-        self.spare.retain(|spare| *spare != image);
-        let (file, listing) = self.memories.entry(image.clone()).or_insert_with(|| {
+    ) -> (MemoryRef, PathBuf) {
+        self.unused.retain(|unused| *unused != image);
+        let (file, entry) = self.memories.entry(image.clone()).or_insert_with(|| {
             let file = Memory::new(image.len());
             (file.clone(), files.add("memory", Content::Memory(file)))
         });
         file.join(source.clone());
-        (Share { image, file: file.clone(), source }, listing.path())
+        (MemoryRef { image, file: file.clone(), source }, entry.path())
     }
 
-    fn release(&mut self, share: &Share) {
+    fn release(&mut self, share: &MemoryRef) {
         if share.file.leave(&share.source) {
-            self.spare.push_back(share.image.clone());
+            self.unused.push_back(share.image.clone());
         }
-        if self.spare.len() > SPARE_MEMORIES
-            && let Some(oldest) = self.spare.pop_front()
+        if self.unused.len() > MAX_UNUSED_MEMORY_FILES
+            && let Some(oldest) = self.unused.pop_front()
         {
             self.memories.remove(&oldest);
         }

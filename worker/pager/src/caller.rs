@@ -1,8 +1,8 @@
-//! Tells when the process behind a request is dying.
+//! Detects that the process behind a FUSE request is being killed.
 //!
 //! A killed process cannot exit until its requests are answered, and a request for a shared memory
-//! file does not say which VM made it. Failing one harms only its maker: anyone else who waits for
-//! that page finds it unread, and makes a request of their own.
+//! file does not say which VM made it. Failing a request harms only the process that made it: any
+//! other that waits for the same page finds it unread, and makes its own request.
 
 use std::{fs, io, path::Path, sync::LazyLock, time::Duration};
 
@@ -22,14 +22,14 @@ pub struct Caller {
 
 #[derive(Debug, PartialEq, Eq)]
 enum Thread {
-    /// Or not known to be anything else.
+    /// The thread is alive, or its state is unknown.
     Alive,
     Dying,
     Kernel,
 }
 
 impl Caller {
-    pub async fn dies(&self) {
+    pub async fn wait_until_dying(&self) {
         loop {
             tokio::time::sleep(POLL).await;
             let thread = match Thread::of(self.thread) {

@@ -49,7 +49,7 @@ impl Pager {
 
     /// Puts the disk on a new base, which holds the layers up to `through`, and deletes those.
     ///
-    /// Record the new base durably first: the old one is of no use without them.
+    /// Record the new base durably first: the old base is incomplete without those layers.
     pub async fn rebase(&self, name: &str, disk: ImageRef, through: Option<Sealed>) -> Result<()> {
         let through = through.map(|sealed| wire::Sealed { layer: sealed.0 });
         let request = wire::RebaseRequest { name: name.into(), disk: disk.to_bytes(), through };
@@ -57,7 +57,7 @@ impl Pager {
         Ok(())
     }
 
-    /// Makes one layer of all that are sealed. Earlier seals must not be used again.
+    /// Merges all sealed layers into one. Earlier seals must not be used again.
     pub async fn merge(&self, name: &str) -> Result<()> {
         self.0.clone().merge(Name { name: name.into() }).await?;
         Ok(())
@@ -70,7 +70,8 @@ impl Pager {
         Ok(())
     }
 
-    /// Has it use the same keys to the bucket as `store` does. Its own may since have been revoked.
+    /// Returns the pager the S3 credentials that `store` uses. Its own may have been revoked since
+    /// it started.
     pub async fn share_credentials(&self, store: &Store) -> Result<()> {
         if let Some(Credentials::Keys { access_key_id, secret_access_key, session_token }) =
             store.credentials()
@@ -81,7 +82,7 @@ impl Pager {
         Ok(())
     }
 
-    /// Stops serving a VM and makes its writes durable, leaving the layers' folder. Kill the VMM
+    /// Stops serving a VM and makes its writes durable, leaving the layers' directory. Kill the VMM
     /// first. An unknown name is no error, and the name is detached even if the last flush fails.
     pub async fn detach(&self, name: &str) -> Result<()> {
         self.0.clone().detach(Name { name: name.into() }).await?;
@@ -98,7 +99,7 @@ impl Pager {
         Ok(self.0.clone().get_stall(Name { name: name.into() }).await?.into_inner().cause)
     }
 
-    /// A pager from before there were metrics refuses this.
+    /// Returns the pager's metrics.
     pub async fn measure(&self) -> Result<wire::Measures> {
         Ok(self.0.clone().measure(Empty {}).await?.into_inner())
     }

@@ -19,7 +19,8 @@ pub struct Disk {
     len: u64,
     base: Mutex<Arc<Source>>,
     layers: Arc<Layers>,
-    /// A write to part of a page holds this alone, so that nothing changes the rest under it.
+    /// A write to part of a page takes this lock exclusively, so that nothing changes the rest of
+    /// the page meanwhile.
     writing: RwLock<()>,
     detached: CancellationToken,
     pub stalls: Stalls,
@@ -46,7 +47,7 @@ impl Disk {
     }
 
     pub async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>, Detached> {
-        self.stalls.outlast(self.detached.cancelled(), || self.try_read(offset, len)).await
+        self.stalls.retry_until(self.detached.cancelled(), || self.try_read(offset, len)).await
     }
 
     async fn try_read(&self, offset: u64, len: usize) -> Result<Vec<u8>, String> {
@@ -73,18 +74,18 @@ impl Disk {
             let _shared = self.writing.read().await;
             return self.write_pages(offset, data).await;
         }
-        let _alone = self.writing.write().await;
+        let _exclusive = self.writing.write().await;
         let start = offset - before as u64;
         let (head, tail) = tokio::try_join!(self.read(start, before), self.read(end, after))?;
         self.write_pages(start, [&head[..], &data, &tail].concat().into()).await
     }
 
     async fn write_pages(&self, offset: u64, pages: Bytes) -> Result<(), Detached> {
-        self.insist("write", move |layers| layers.write(offset, &pages)).await
+        self.retry_on_layers("write", move |layers| layers.write(offset, &pages)).await
     }
 
     pub async fn flush(&self) -> Result<(), Detached> {
-        self.insist("flush", Layers::flush).await
+        self.retry_on_layers("flush", Layers::flush).await
     }
 
     pub async fn seal(&self) -> io::Result<Sealed> {
@@ -106,8 +107,8 @@ impl Disk {
         self.on_layers(Layers::close).await
     }
 
-    /// Repeats `work` until the host's disk lets it through, as when room has been made.
-    async fn insist(
+    /// Retries `work` until it succeeds, for example after space has been freed on the host's disk.
+    async fn retry_on_layers(
         &self,
         step: &str,
         work: impl FnOnce(&Layers) -> io::Result<()> + Clone + Send + 'static,
@@ -116,7 +117,7 @@ impl Disk {
             let work = work.clone();
             async move { self.on_layers(work).await.map_err(|error| self.cause(step, &error)) }
         };
-        self.stalls.outlast(self.detached.cancelled(), attempt).await
+        self.stalls.retry_until(self.detached.cancelled(), attempt).await
     }
 
     async fn on_layers<T: Send + 'static>(
@@ -128,6 +129,6 @@ impl Disk {
     }
 
     fn cause(&self, step: &str, error: &io::Error) -> String {
-        format!("cannot {step} the layers in {}: {error}", self.layers.folder().display())
+        format!("cannot {step} the layers in {}: {error}", self.layers.dir().display())
     }
 }

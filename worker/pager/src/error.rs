@@ -1,4 +1,4 @@
-//! What can go wrong, and how it crosses the socket.
+//! The pager's errors, and their gRPC statuses.
 
 use std::{error::Error as _, io, path::Path};
 
@@ -13,10 +13,10 @@ pub enum Error {
     Gone(String),
     #[error("{0} is not attached to the pager")]
     NotAttached(String),
-    /// The request is wrong, and would be wrong again.
+    /// The request is invalid, so a retry would fail too.
     #[error("{0}")]
     Invalid(String),
-    /// The pager's host let it down.
+    /// An operation on the pager's host failed.
     #[error("{0}")]
     Failed(String),
 }

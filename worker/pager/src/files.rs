@@ -1,4 +1,4 @@
-//! The one folder of the mount: which files it holds, and under which names.
+//! The mount's only directory: which files it holds, and under which names.
 
 use std::{
     collections::BTreeMap,
@@ -32,7 +32,7 @@ impl Content {
 }
 
 pub struct Files {
-    folder: PathBuf,
+    dir: PathBuf,
     /// By inode, each with its name.
     table: RwLock<BTreeMap<u64, (String, Content)>>,
     next: AtomicU64,
@@ -40,23 +40,24 @@ pub struct Files {
 }
 
 impl Files {
-    pub fn new(folder: PathBuf) -> Self {
-        // Counting from the time, a path that an earlier pager gave out names nothing here.
+    pub fn new(dir: PathBuf) -> Self {
+        // Inodes count up from the current time, so a path that an earlier pager gave out names no
+        // file here.
         let now = UNIX_EPOCH.elapsed().ok().and_then(|now| u64::try_from(now.as_micros()).ok());
         let next = AtomicU64::new(INodeNo::ROOT.0 + 1 + now.unwrap_or(0));
-        Self { folder, table: RwLock::default(), next, kernel: OnceLock::new() }
+        Self { dir, table: RwLock::default(), next, kernel: OnceLock::new() }
     }
 
-    pub fn notify_through(&self, kernel: Notifier) {
+    pub fn set_notifier(&self, kernel: Notifier) {
         self.kernel.get_or_init(|| kernel);
     }
 
     /// Adds a file named `INODE.label`. No name is used twice, so the kernel may cache them all.
-    pub fn add(self: &Arc<Self>, label: &str, content: Content) -> Listing {
+    pub fn add(self: &Arc<Self>, label: &str, content: Content) -> DirEntry {
         let inode = self.next.fetch_add(1, Ordering::Relaxed);
         let name = format!("{inode}.{label}");
         self.table.write().insert(inode, (name.clone(), content));
-        Listing { files: self.clone(), inode, name }
+        DirEntry { files: self.clone(), inode, name }
     }
 
     pub fn get(&self, inode: INodeNo) -> Option<Content> {
@@ -81,31 +82,31 @@ impl Files {
         });
     }
 
-    /// A notice waits for locks that an unanswered request may hold, so it gets a thread. It fails
-    /// only if the kernel has already forgotten the file, or the whole mount.
-    fn notify(&self, notice: impl FnOnce(Notifier) -> std::io::Result<()> + Send + 'static) {
+    /// A notification runs on its own thread, because it waits for locks that an unanswered request
+    /// may hold. It fails only if the kernel has already forgotten the file or the whole mount.
+    fn notify(&self, notification: impl FnOnce(Notifier) -> std::io::Result<()> + Send + 'static) {
         if let Some(kernel) = self.kernel.get().cloned()
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
-            runtime.spawn_blocking(move || notice(kernel));
+            runtime.spawn_blocking(move || notification(kernel));
         }
     }
 }
 
-/// A file's place in the folder. Dropping it removes the file, and frees its cached pages.
-pub struct Listing {
+/// A file's entry in the directory. Dropping it removes the file and frees its cached pages.
+pub struct DirEntry {
     files: Arc<Files>,
     inode: u64,
     name: String,
 }
 
-impl Listing {
+impl DirEntry {
     pub fn path(&self) -> PathBuf {
-        self.files.folder.join(&self.name)
+        self.files.dir.join(&self.name)
     }
 }
 
-impl Drop for Listing {
+impl Drop for DirEntry {
     fn drop(&mut self) {
         let _file = self.files.table.write().remove(&self.inode);
         let name = std::mem::take(&mut self.name);

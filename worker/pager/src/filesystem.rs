@@ -1,4 +1,4 @@
-//! Answers the kernel. Whatever may wait is answered from a task, so it holds up no other request.
+//! Handles the kernel's FUSE requests. Any that may block runs in a task, so it holds up no other.
 
 use std::{
     ffi::OsStr,
@@ -23,12 +23,13 @@ use crate::{
 };
 
 /// Names and attributes never change.
-const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
+const ATTRIBUTE_TTL: Duration = Duration::from_secs(365 * 24 * 3600);
 /// The kernel reads this much around each fault, wanted or not. Long runs get more from `Source`.
 const READAHEAD: u32 = 64 << 10;
 const MAX_WRITE: u32 = 1 << 20;
-/// Guards a memory file. The kernel copies a write into the shared pages before it asks whether it
-/// may, but before that, unless the writer is root, it asks to clear this bit, and is refused.
+/// Protects a memory file from writes. The kernel copies a write into the shared pages before it
+/// asks the pager. But unless the writer is root, it first asks to clear this bit, and the pager
+/// refuses.
 const SET_UID: u16 = 0o4000;
 
 pub struct Filesystem {
@@ -41,8 +42,8 @@ impl Filesystem {
         Self { files, runtime }
     }
 
-    /// Only the pager's user may enter the folder. A file is open to whoever is shown it by a bind
-    /// mount, since each VMM has a uid of its own.
+    /// Only the pager's user may enter the directory. A file is open to whoever is shown it by a
+    /// bind mount, since each VMM has a uid of its own.
     fn attributes(&self, ino: INodeNo) -> Option<FileAttr> {
         let (kind, perm, size) = match ino {
             INodeNo::ROOT => (FileType::Directory, 0o700, 0),
@@ -72,7 +73,7 @@ impl Filesystem {
 
     /// Does `work` in a task and passes on the outcome, which is an error only for a VM that has
     /// been detached or killed.
-    fn answer<T: Send>(
+    fn reply_from_task<T: Send>(
         &self,
         request: &Request,
         handle: FileHandle,
@@ -84,7 +85,7 @@ impl Filesystem {
             reply(tokio::select! {
                 biased;
                 done = work => done.map_err(|Detached| Errno::EIO),
-                () = caller.dies() => Err(Errno::EIO),
+                () = caller.wait_until_dying() => Err(Errno::EIO),
             });
         });
     }
@@ -102,14 +103,14 @@ impl fuser::Filesystem for Filesystem {
 
     fn lookup(&self, _: &Request, _: INodeNo, name: &OsStr, reply: ReplyEntry) {
         match self.files.find(name).and_then(|inode| self.attributes(inode)) {
-            Some(attributes) => reply.entry(&FOR_EVER, &attributes, Generation(0)),
+            Some(attributes) => reply.entry(&ATTRIBUTE_TTL, &attributes, Generation(0)),
             None => reply.error(Errno::ENOENT),
         }
     }
 
     fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         match self.attributes(inode) {
-            Some(attributes) => reply.attr(&FOR_EVER, &attributes),
+            Some(attributes) => reply.attr(&ATTRIBUTE_TTL, &attributes),
             None => reply.error(Errno::ENOENT),
         }
     }
@@ -158,7 +159,7 @@ impl fuser::Filesystem for Filesystem {
             }
             None => return reply.error(Errno::ENOENT),
         };
-        // A handle has no state but who opened it.
+        // A handle's only state is the thread that opened it.
         reply.opened(FileHandle(request.pid().into()), caching | FopenFlags::FOPEN_NOFLUSH);
     }
 
@@ -183,7 +184,7 @@ impl fuser::Filesystem for Filesystem {
                 Content::Disk(disk) => disk.read(offset, len).await.map(Bytes::from),
             }
         };
-        self.answer(request, handle, read, |read| match read {
+        self.reply_from_task(request, handle, read, |read| match read {
             Ok(data) => reply.data(&data),
             Err(errno) => reply.error(errno),
         });
@@ -217,7 +218,7 @@ impl fuser::Filesystem for Filesystem {
         }
         let data = Bytes::copy_from_slice(data);
         let write = async move { disk.write(offset, data).await };
-        self.answer(request, handle, write, move |written| match written {
+        self.reply_from_task(request, handle, write, move |written| match written {
             Ok(()) => reply.written(len),
             Err(errno) => reply.error(errno),
         });
@@ -236,9 +237,11 @@ impl fuser::Filesystem for Filesystem {
             Some(Content::Memory(_)) => return reply.ok(),
             None => return reply.error(Errno::EIO),
         };
-        self.answer(request, handle, async move { disk.flush().await }, |flushed| match flushed {
-            Ok(()) => reply.ok(),
-            Err(errno) => reply.error(errno),
+        self.reply_from_task(request, handle, async move { disk.flush().await }, |flushed| {
+            match flushed {
+                Ok(()) => reply.ok(),
+                Err(errno) => reply.error(errno),
+            }
         });
     }
 }

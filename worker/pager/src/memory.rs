@@ -36,11 +36,12 @@ impl Memory {
         self.sources.borrow().is_empty()
     }
 
-    /// The read may be any attachment's, so it is given up only when none is left.
+    /// A read cannot be attributed to one attachment, so it fails only when none is left.
     pub async fn read(&self, offset: u64, len: usize) -> Result<Bytes, Detached> {
         let mut sources = self.sources.subscribe();
-        let deserted = async { drop(sources.wait_for(Vec::is_empty).await) };
-        // Taking turns, an attachment with the wrong keys cannot stall the others.
+        let all_detached = async { drop(sources.wait_for(Vec::is_empty).await) };
+        // Attempts rotate through the attachments, so one with the wrong keys cannot stall the
+        // others.
         let mut turn = 0usize;
         let attempt = || {
             let sources = self.sources.borrow();
@@ -48,6 +49,6 @@ impl Memory {
             turn += 1;
             async move { source.ok_or("the image is detached")?.read(offset, len).await }
         };
-        self.stalls.outlast(deserted, attempt).await
+        self.stalls.retry_until(all_detached, attempt).await
     }
 }

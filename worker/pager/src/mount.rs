@@ -1,4 +1,4 @@
-//! The FUSE mount, as a value that unmounts itself.
+//! The FUSE mount, which is unmounted on drop.
 
 use std::{
     fs, io,
@@ -16,20 +16,20 @@ use tokio::runtime::Handle;
 
 use crate::{files::Files, filesystem::Filesystem};
 
-/// These only hand requests to tasks, so a few are enough.
+/// The FUSE threads only hand requests to tasks, so a few are enough.
 const THREADS: usize = 4;
 
 pub struct Mount {
-    folder: PathBuf,
+    dir: PathBuf,
     files: Arc<Files>,
     session: Option<BackgroundSession>,
 }
 
 impl Mount {
-    pub fn new(folder: &Path) -> io::Result<Self> {
-        let folder = std::path::absolute(folder)?;
-        clear_dead(&folder)?;
-        fs::create_dir_all(&folder)?;
+    pub fn new(dir: &Path) -> io::Result<Self> {
+        let dir = std::path::absolute(dir)?;
+        unmount_stale(&dir)?;
+        fs::create_dir_all(&dir)?;
 
         let mut config = fuser::Config::default();
         config.acl = SessionACL::All;
@@ -42,13 +42,13 @@ impl Mount {
             MountOption::NoExec,
             MountOption::NoSuid,
         ];
-        let files = Arc::new(Files::new(folder.clone()));
+        let files = Arc::new(Files::new(dir.clone()));
         let filesystem = Filesystem::new(files.clone(), Handle::current());
-        let session = Session::new(filesystem, &folder, &config)
+        let session = Session::new(filesystem, &dir, &config)
             .map_err(|error| io::Error::other(format!("{error}; it takes root and /dev/fuse")))?
             .spawn()?;
-        files.notify_through(session.notifier());
-        Ok(Self { folder, files, session: Some(session) })
+        files.set_notifier(session.notifier());
+        Ok(Self { dir, files, session: Some(session) })
     }
 
     pub fn files(&self) -> Arc<Files> {
@@ -62,23 +62,24 @@ impl Mount {
     fn end(&mut self) -> io::Result<()> {
         let Some(_session) = self.session.take() else { return Ok(()) };
         // Forced, or a bind mount left in some jail would keep the session alive.
-        Ok(umount2(&self.folder, MntFlags::MNT_FORCE | MntFlags::MNT_DETACH)?)
+        Ok(umount2(&self.dir, MntFlags::MNT_FORCE | MntFlags::MNT_DETACH)?)
     }
 }
 
 impl Drop for Mount {
     fn drop(&mut self) {
         if let Err(error) = self.end() {
-            tracing::warn!(%error, folder = %self.folder.display(), "cannot unmount");
+            tracing::warn!(%error, folder = %self.dir.display(), "cannot unmount");
         }
     }
 }
 
-/// Unlike `stat`, `statfs` is never answered from a cache, so it tells dead from alive.
-fn clear_dead(folder: &Path) -> io::Result<()> {
+/// Unmounts what dead pagers left. Unlike `stat`, `statfs` is never answered from a cache, so it
+/// shows whether a mount is alive.
+fn unmount_stale(dir: &Path) -> io::Result<()> {
     loop {
-        match statfs(folder) {
-            Err(Errno::ENOTCONN | Errno::ECONNABORTED) => umount2(folder, MntFlags::MNT_DETACH)?,
+        match statfs(dir) {
+            Err(Errno::ENOTCONN | Errno::ECONNABORTED) => umount2(dir, MntFlags::MNT_DETACH)?,
             Ok(found) if found.filesystem_type() == FUSE_SUPER_MAGIC => {
                 return Err(io::Error::other("a live FUSE mount is there; use another folder"));
             }

@@ -1,4 +1,4 @@
-//! The pager's life: take the socket, mount, serve until not needed, and leave nothing behind.
+//! The pager's lifecycle: lock the socket, mount, serve until no longer needed, and clean up.
 
 use std::{
     fs::{self, File, Permissions, TryLockError},
@@ -33,10 +33,10 @@ use crate::{
 };
 
 /// How long a pager with no attachment and no client waits for a worker to come back.
-const ABANDONED_AFTER: Duration = Duration::from_secs(60);
-/// How long an exiting pager may take, both to answer its last calls and to make way for the next.
-const EXIT: Duration = Duration::from_secs(2);
-const RETRY: Duration = Duration::from_millis(20);
+const IDLE_EXIT_AFTER: Duration = Duration::from_secs(60);
+/// How long an exiting pager may take to answer its last calls and release the socket.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
+const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Config {
     pub socket: PathBuf,
@@ -50,19 +50,19 @@ pub struct Config {
 /// been retired or had no client for a minute.
 pub async fn serve(config: Config) -> Result<()> {
     let socket = Socket::claim(&config.socket).await.map_err(Error::at("take", &config.socket))?;
-    allow_many_files();
+    raise_open_file_limit();
     let store = Store::open(config.store).map_err(|error| Error::Failed(error.to_string()))?;
-    let folder = config.mount.clone();
+    let dir = config.mount.clone();
     let mount =
-        blocking(move || Mount::new(&folder)).await.map_err(Error::at("mount", &config.mount))?;
+        blocking(move || Mount::new(&dir)).await.map_err(Error::at("mount", &config.mount))?;
     let listener = socket.listen().map_err(Error::at("listen on", &config.socket))?;
     tracing::info!(mount = %config.mount.display(), "the pager is serving");
 
-    answer(listener, Arc::new(Attachments::new(store, mount.files()))).await;
+    serve_clients(listener, Arc::new(Attachments::new(store, mount.files()))).await;
     blocking(move || mount.unmount()).await.map_err(Error::at("unmount", &config.mount))
 }
 
-async fn answer(listener: UnixListener, attachments: Arc<Attachments>) {
+async fn serve_clients(listener: UnixListener, attachments: Arc<Attachments>) {
     let service =
         ControlServer::new(Service(attachments.clone())).max_decoding_message_size(MAX_REQUEST);
     let (mut clients, graceful) = (JoinSet::new(), GracefulShutdown::new());
@@ -74,32 +74,33 @@ async fn answer(listener: UnixListener, attachments: Arc<Attachments>) {
                     let http = http2::Builder::new(TokioExecutor::new());
                     clients.spawn(graceful.watch(http.serve_connection(TokioIo::new(stream), service)));
                 }
-                // Guests depend on this process, so it outlasts a shortage of descriptors.
+                // Guests depend on this process, so it must survive running out of descriptors.
                 Err(error) => {
                     tracing::warn!(%error, "cannot accept a worker's connection");
-                    sleep(EXIT).await;
+                    sleep(EXIT_TIMEOUT).await;
                 }
             },
             Some(_) = clients.join_next() => {}
-            () = attachments.close_after(ABANDONED_AFTER), if clients.is_empty() => break,
+            () = attachments.close_after(IDLE_EXIT_AFTER), if clients.is_empty() => break,
             () = attachments.close_once_retired() => break,
         }
     }
     drop(listener);
     // A client that does not hang up by then is cut off.
-    let _ = timeout(EXIT, graceful.shutdown()).await;
+    let _ = timeout(EXIT_TIMEOUT, graceful.shutdown()).await;
 }
 
 /// Each layer holds two files open.
-fn allow_many_files() {
+fn raise_open_file_limit() {
     let raised = getrlimit(Resource::RLIMIT_NOFILE)
-        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
+        .and_then(|(_, hard_limit)| setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit));
     if let Err(error) = raised {
         tracing::warn!(%error, "cannot raise the limit on open files");
     }
 }
 
-/// The sole right to a socket's path, so that a live pager's socket is never taken for stale.
+/// An exclusive lock on a socket's path, so that a live pager's socket is never mistaken for a
+/// stale one.
 struct Socket {
     path: PathBuf,
     _lock: File,
@@ -108,7 +109,8 @@ struct Socket {
 impl Socket {
     async fn claim(path: &Path) -> io::Result<Self> {
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        let (lock_path, deadline) = (path.with_added_extension("lock"), Instant::now() + EXIT * 3);
+        let (lock_path, deadline) =
+            (path.with_added_extension("lock"), Instant::now() + EXIT_TIMEOUT * 3);
         loop {
             let lock = File::create(&lock_path)?;
             match lock.try_lock() {
@@ -120,7 +122,7 @@ impl Socket {
                     if Instant::now() > deadline || UnixStream::connect(path).await.is_ok() {
                         return Err(io::Error::other("another pager has it; connect to that one"));
                     }
-                    sleep(RETRY).await;
+                    sleep(LOCK_POLL_INTERVAL).await;
                 }
             }
         }

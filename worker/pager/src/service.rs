@@ -19,7 +19,7 @@ pub struct Service(pub Arc<Attachments>);
 impl Control for Service {
     async fn attach(&self, request: Request<wire::AttachRequest>) -> Reply<wire::Attached> {
         let (attachments, attach) = (self.0.clone(), request.into_inner().try_into()?);
-        finish(async move { attachments.attach(attach).await.map(Into::into) }).await
+        run_to_completion(async move { attachments.attach(attach).await.map(Into::into) }).await
     }
 
     async fn seal(&self, request: Request<Name>) -> Reply<wire::Sealed> {
@@ -31,13 +31,15 @@ impl Control for Service {
         let wire::RebaseRequest { name, disk, through } = request.into_inner();
         let (attachments, disk) = (self.0.clone(), wire::image(&disk)?);
         let through = through.map(|sealed| Sealed(sealed.layer));
-        finish(async move { attachments.rebase(&name, disk, through).await.map(|()| Empty {}) })
-            .await
+        run_to_completion(async move {
+            attachments.rebase(&name, disk, through).await.map(|()| Empty {})
+        })
+        .await
     }
 
     async fn merge(&self, request: Request<Name>) -> Reply<Empty> {
         let (attachments, name) = (self.0.clone(), request.into_inner().name);
-        finish(async move { attachments.merge(&name).await.map(|()| Empty {}) }).await
+        run_to_completion(async move { attachments.merge(&name).await.map(|()| Empty {}) }).await
     }
 
     async fn add_keys(&self, request: Request<wire::AddKeysRequest>) -> Reply<Empty> {
@@ -59,7 +61,7 @@ impl Control for Service {
 
     async fn detach(&self, request: Request<Name>) -> Reply<Empty> {
         let (attachments, name) = (self.0.clone(), request.into_inner().name);
-        finish(async move { attachments.detach(&name).await.map(|()| Empty {}) }).await
+        run_to_completion(async move { attachments.detach(&name).await.map(|()| Empty {}) }).await
     }
 
     async fn list(&self, _: Request<Empty>) -> Reply<wire::Names> {
@@ -73,7 +75,7 @@ impl Control for Service {
     async fn measure(&self, _: Request<Empty>) -> Reply<wire::Measures> {
         let waits = |name: &String| matches!(self.0.stall(name), Ok(Some(_)));
         let stalled = self.0.names().iter().map(|name| u32::from(waits(name))).sum();
-        Ok(Response::new(wire::Measures { stalled, tally: coppice_telemetry::tally() }))
+        Ok(Response::new(wire::Measures { stalled, tally: coppice_telemetry::encode_metrics() }))
     }
 
     async fn retire(&self, _: Request<Empty>) -> Reply<Empty> {
@@ -82,8 +84,8 @@ impl Control for Service {
     }
 }
 
-/// Runs a change to its end, even if the worker that asked for it dies.
-async fn finish<T: Send + 'static>(
+/// Runs a change to completion, even if the worker that asked for it dies.
+async fn run_to_completion<T: Send + 'static>(
     change: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Reply<T> {
     let result = tokio::spawn(change).await.map_err(|error| Status::internal(error.to_string()))?;

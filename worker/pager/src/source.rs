@@ -1,4 +1,4 @@
-//! An image in the store, fetched ahead of a reader who keeps going straight on.
+//! An image in the store, with readahead for sequential reads.
 
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
@@ -7,17 +7,17 @@ use coppice_storage::Image;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-/// Runs that are followed at once.
-const RUNS: usize = 8;
+/// How many sequential runs are tracked at once.
+const TRACKED_RUNS: usize = 8;
 /// Requests made together arrive in any order, so one this near to a run's end continues it.
-const NEAR: u64 = 256 << 10;
-/// Shorter runs get no help, so that scattered reads fetch only what they touch.
-const LONG_RUN: u64 = 512 << 10;
-const MOST_AHEAD: u64 = 8 << 20;
+const MAX_RUN_GAP: u64 = 256 << 10;
+/// Shorter runs get no readahead, so that scattered reads fetch only what they touch.
+const MIN_READAHEAD_RUN: u64 = 512 << 10;
+const MAX_READAHEAD: u64 = 8 << 20;
 
 pub struct Source {
     image: Image,
-    runs: Mutex<Runs>,
+    runs: Mutex<ReadaheadTracker>,
     dropped: CancellationToken,
 }
 
@@ -56,9 +56,9 @@ impl Drop for Source {
     }
 }
 
-/// Most recently continued first.
+/// The sequential runs, most recently continued first.
 #[derive(Default)]
-struct Runs(VecDeque<Run>);
+struct ReadaheadTracker(VecDeque<Run>);
 
 #[derive(Default)]
 struct Run {
@@ -67,22 +67,22 @@ struct Run {
     fetched_to: u64,
 }
 
-impl Runs {
+impl ReadaheadTracker {
     /// Notes a read, and returns what to fetch ahead of it. That stays within half of what the run
     /// has read, which bounds the waste when it stops.
     fn follow(&mut self, read: Range<u64>) -> Option<Range<u64>> {
-        let continued = self.0.iter().position(|run| run.end.abs_diff(read.start) <= NEAR);
+        let continued = self.0.iter().position(|run| run.end.abs_diff(read.start) <= MAX_RUN_GAP);
         let mut run = continued.and_then(|index| self.0.remove(index)).unwrap_or_default();
         run.bytes_read += read.end.saturating_sub(read.start.max(run.end));
         run.end = run.end.max(read.end);
 
-        let window = MOST_AHEAD.min(run.bytes_read / 2);
+        let window = MAX_READAHEAD.min(run.bytes_read / 2);
         let ahead = run.fetched_to.max(run.end)..run.end + window;
-        let due = run.bytes_read >= LONG_RUN && ahead.end >= ahead.start + window / 4;
+        let due = run.bytes_read >= MIN_READAHEAD_RUN && ahead.end >= ahead.start + window / 4;
         if due {
             run.fetched_to = ahead.end;
         }
-        self.0.truncate(RUNS - 1);
+        self.0.truncate(TRACKED_RUNS - 1);
         self.0.push_front(run);
         due.then_some(ahead)
     }
@@ -96,7 +96,7 @@ mod tests {
 
     #[test]
     fn short_runs_and_repeats_fetch_nothing_ahead() {
-        let mut runs = Runs::default();
+        let mut runs = ReadaheadTracker::default();
         for piece in 0..100 {
             for at in (0..6).map(|step| piece * (10 << 20) + step * STEP) {
                 assert_eq!(runs.follow(at..at + STEP), None);
@@ -107,15 +107,18 @@ mod tests {
 
     #[test]
     fn interleaved_long_runs_are_each_fetched_ahead_once_and_within_bounds() {
-        let mut runs = Runs::default();
+        let mut runs = ReadaheadTracker::default();
         let mut fetched_to = [0, 1 << 30];
         for read in (0..1024).map(|step| step * STEP) {
             for (start, fetched_to) in [0, 1 << 30].into_iter().zip(&mut fetched_to) {
                 let end = start + read + STEP;
-                assert!(read < LONG_RUN || end <= *fetched_to, "{read} was not fetched ahead");
+                assert!(
+                    read < MIN_READAHEAD_RUN || end <= *fetched_to,
+                    "{read} was not fetched ahead"
+                );
                 if let Some(ahead) = runs.follow(start + read..end) {
                     assert!(ahead.start >= *fetched_to);
-                    assert!(ahead.end - end <= MOST_AHEAD.min((read + STEP) / 2));
+                    assert!(ahead.end - end <= MAX_READAHEAD.min((read + STEP) / 2));
                     *fetched_to = ahead.end;
                 }
             }

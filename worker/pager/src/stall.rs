@@ -1,4 +1,5 @@
-//! A guest never sees a failure. It waits while the pager tries again, and the cause is kept here.
+//! A guest never sees a failed read or write. It waits while the pager retries, and this module
+//! records the cause.
 
 use std::{
     collections::BTreeMap,
@@ -8,12 +9,13 @@ use std::{
 
 use parking_lot::Mutex;
 
-/// Longer than any request that is served from this host's memory.
+/// A request counts as slow after this long, which is longer than any served from this host's
+/// memory.
 const SLOW: Duration = Duration::from_millis(10);
-const FIRST_RETRY: Duration = Duration::from_millis(20);
-const LONGEST_RETRY: Duration = Duration::from_secs(2);
+const MIN_RETRY_DELAY: Duration = Duration::from_millis(20);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(2);
 
-/// The file's VM has gone, which is the one thing that ends a wait.
+/// The file's VM was detached, which is the only reason to stop retrying.
 #[derive(Debug)]
 pub struct Detached;
 
@@ -31,21 +33,21 @@ struct Wait {
 
 impl Stalls {
     /// Makes attempts until one succeeds or `detached` is ready.
-    pub async fn outlast<T, Attempt: Future<Output = Result<T, String>>>(
+    pub async fn retry_until<T, Attempt: Future<Output = Result<T, String>>>(
         &self,
         detached: impl Future,
         mut attempt: impl FnMut() -> Attempt,
     ) -> Result<T, Detached> {
-        let ticket = self.enter();
+        let guard = self.enter();
         let attempts = async {
-            let mut delay = FIRST_RETRY;
+            let mut delay = MIN_RETRY_DELAY;
             loop {
                 match attempt().await {
                     Ok(done) => return done,
-                    Err(cause) => ticket.failed(cause),
+                    Err(cause) => guard.failed(cause),
                 }
                 tokio::time::sleep(delay).await;
-                delay = LONGEST_RETRY.min(delay * 2);
+                delay = MAX_RETRY_DELAY.min(delay * 2);
             }
         };
         tokio::select! {
@@ -64,19 +66,19 @@ impl Stalls {
         self.waits.lock().values().next().is_some_and(|oldest| oldest.since.elapsed() > SLOW)
     }
 
-    fn enter(&self) -> Ticket<'_> {
+    fn enter(&self) -> WaitGuard<'_> {
         let number = self.next.fetch_add(1, Ordering::Relaxed);
         self.waits.lock().insert(number, Wait { since: Instant::now(), failure: None });
-        Ticket { stalls: self, number }
+        WaitGuard { stalls: self, number }
     }
 }
 
-struct Ticket<'a> {
+struct WaitGuard<'a> {
     stalls: &'a Stalls,
     number: u64,
 }
 
-impl Ticket<'_> {
+impl WaitGuard<'_> {
     fn failed(&self, cause: String) {
         if self.stalls.failure().is_none() {
             tracing::warn!(cause, "a guest is stalled");
@@ -85,7 +87,7 @@ impl Ticket<'_> {
     }
 }
 
-impl Drop for Ticket<'_> {
+impl Drop for WaitGuard<'_> {
     fn drop(&mut self) {
         self.stalls.waits.lock().remove(&self.number);
     }

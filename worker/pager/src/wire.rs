@@ -8,7 +8,7 @@ use crate::{Attach, Error, Result};
 
 tonic::include_proto!("coppice.pager.v1");
 
-/// Room for a prefetch list of about a million ranges.
+/// The largest request, which fits a prefetch list of about a million ranges.
 pub const MAX_REQUEST: usize = 16 << 20;
 
 impl From<Attach> for AttachRequest {

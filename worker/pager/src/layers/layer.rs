@@ -14,13 +14,13 @@ use parking_lot::Mutex;
 
 use super::{
     PAGE,
-    log::{self, Boot, Claim},
-    pages::Pages,
+    log::{self, BootId, Claim},
+    pages::PageSet,
 };
 
 pub struct Layer {
     pub number: u64,
-    folder: PathBuf,
+    dir: PathBuf,
     data: Arc<File>,
     log: File,
     log_end: Mutex<u64>,
@@ -32,9 +32,9 @@ pub struct Layer {
 
 #[derive(Default)]
 struct State {
-    present: Pages,
-    /// Present, with no durable record yet.
-    unclaimed: Pages,
+    present: PageSet,
+    /// The pages that are present but have no durable record yet.
+    unclaimed: PageSet,
     /// Whether a reader of the log would miss some of `unclaimed`.
     unpublished: bool,
     dirty: bool,
@@ -44,9 +44,9 @@ struct State {
 
 impl Layer {
     /// The numbers of the layers in `folder`, oldest first, those half made or half deleted too.
-    pub fn numbers(folder: &Path) -> io::Result<Vec<u64>> {
+    pub fn numbers(dir: &Path) -> io::Result<Vec<u64>> {
         let mut numbers = Vec::new();
-        for entry in fs::read_dir(folder)? {
+        for entry in fs::read_dir(dir)? {
             let name = entry?.file_name();
             if let Some((number, "data" | "log")) = name.to_str().and_then(|n| n.split_once('.')) {
                 numbers.extend(number.parse::<u64>());
@@ -57,23 +57,23 @@ impl Layer {
         Ok(numbers)
     }
 
-    pub fn create(folder: &Path, number: u64) -> io::Result<Self> {
+    pub fn create(dir: &Path, number: u64) -> io::Result<Self> {
         let mut options = File::options();
         options.read(true).write(true).create(true).truncate(true).mode(0o600);
-        let data = options.open(path(folder, number, "data"))?;
-        let log = options.open(path(folder, number, "log"))?;
-        Ok(Self::new(folder, number, data, log, 0, State::default()))
+        let data = options.open(path(dir, number, "data"))?;
+        let log = options.open(path(dir, number, "log"))?;
+        Ok(Self::new(dir, number, data, log, 0, State::default()))
     }
 
     /// Opens a layer, unless it holds no page.
     pub fn open(
-        folder: &Path,
+        dir: &Path,
         number: u64,
-        boot: Boot,
+        boot: BootId,
         options: &OpenOptions,
     ) -> io::Result<Option<Self>> {
         let open = || {
-            let mut log = match options.open(path(folder, number, "log")) {
+            let mut log = match options.open(path(dir, number, "log")) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
                 log => log?,
             };
@@ -83,23 +83,23 @@ impl Layer {
             runs.retain(|(claim, _)| [Claim::Durable, Claim::During(boot)].contains(claim));
             let Some(pages) = runs.iter().map(|(_, run)| run.end).max() else { return Ok(None) };
 
-            let data = options.open(path(folder, number, "data"))?;
+            let data = options.open(path(dir, number, "data"))?;
             if data.metadata()?.len() / PAGE < pages {
                 let why = "its data file is shorter than its log says";
                 return Err(io::Error::new(io::ErrorKind::InvalidData, why));
             }
-            Ok(Some(Self::new(folder, number, data, log, end, State::replay(runs))))
+            Ok(Some(Self::new(dir, number, data, log, end, State::replay(runs))))
         };
         open().map_err(|error: io::Error| {
-            let what = format!("cannot open layer {number} in {}: {error}", folder.display());
+            let what = format!("cannot open layer {number} in {}: {error}", dir.display());
             io::Error::new(error.kind(), what)
         })
     }
 
-    fn new(folder: &Path, number: u64, data: File, log: File, log_end: u64, state: State) -> Self {
+    fn new(dir: &Path, number: u64, data: File, log: File, log_end: u64, state: State) -> Self {
         Self {
             number,
-            folder: folder.to_owned(),
+            dir: dir.to_owned(),
             data: Arc::new(data),
             log,
             log_end: Mutex::new(log_end),
@@ -109,13 +109,13 @@ impl Layer {
     }
 
     /// Deletes a layer for good. Without its log it is no layer, so that goes first.
-    pub fn delete(folder: &Path, number: u64) -> io::Result<()> {
-        let remove = |kind| match fs::remove_file(path(folder, number, kind)) {
+    pub fn delete(dir: &Path, number: u64) -> io::Result<()> {
+        let remove = |kind| match fs::remove_file(path(dir, number, kind)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             removed => removed,
         };
         remove("log")?;
-        File::open(folder)?.sync_all()?;
+        File::open(dir)?.sync_all()?;
         remove("data")
     }
 
@@ -145,7 +145,7 @@ impl Layer {
     }
 
     /// Lets other processes see every page, without a sync. No write may run meanwhile.
-    pub fn publish(&self, boot: Boot) -> io::Result<()> {
+    pub fn publish(&self, boot: BootId) -> io::Result<()> {
         self.check_intact()?;
         let state = self.state.lock();
         if state.unpublished {
@@ -178,13 +178,14 @@ impl Layer {
         flushed
     }
 
-    /// Data, then names, then the claim: whatever a power cut keeps, no claim lacks its data.
-    fn make_durable(&self, unclaimed: &Pages, linked: bool) -> io::Result<()> {
+    /// Syncs the data, then the directory entries, then the log record. After a power cut, no
+    /// record then claims data that was lost.
+    fn make_durable(&self, unclaimed: &PageSet, linked: bool) -> io::Result<()> {
         self.sync(&self.data)?;
         if !linked {
-            // The VM's folder, which holds this one, is just as new.
-            for folder in self.folder.ancestors().take(3) {
-                File::open(folder)?.sync_all()?;
+            // The VM's directory, which holds this one, is new too and also needs a sync.
+            for dir in self.dir.ancestors().take(3) {
+                File::open(dir)?.sync_all()?;
             }
         }
         if !linked || !unclaimed.is_empty() {
@@ -195,7 +196,7 @@ impl Layer {
     }
 
     /// A record that fails halfway is overwritten by the next.
-    fn append(&self, claim: Claim, pages: &Pages) -> io::Result<()> {
+    fn append(&self, claim: Claim, pages: &PageSet) -> io::Result<()> {
         let mut end = self.log_end.lock();
         let bytes = log::encode(*end, claim, &pages.runs());
         self.log.write_all_at(&bytes, *end)?;
@@ -228,7 +229,7 @@ impl State {
     fn replay(runs: Vec<(Claim, Range<u64>)>) -> Self {
         // The last pager may have died between a write and its sync, so the layer starts dirty.
         let mut state = Self { dirty: true, ..Self::default() };
-        let mut durable = Pages::default();
+        let mut durable = PageSet::default();
         for (claim, run) in runs {
             state.present.extend(run.clone());
             match claim {
@@ -241,6 +242,6 @@ impl State {
     }
 }
 
-fn path(folder: &Path, number: u64, kind: &str) -> PathBuf {
-    folder.join(format!("{number:08}.{kind}"))
+fn path(dir: &Path, number: u64, kind: &str) -> PathBuf {
+    dir.join(format!("{number:08}.{kind}"))
 }

@@ -15,27 +15,27 @@ const VERSION: u32 = 1;
 const HEADER: usize = 12;
 const RUNS_PER_RECORD: usize = 1 << 16;
 
-/// One run of the host's kernel, and so the lifetime of its page cache.
+/// The id of one boot of the host, which is also the lifetime of its page cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Boot(pub u128);
+pub struct BootId(pub u128);
 
-impl Boot {
+impl BootId {
     pub fn current() -> io::Result<Self> {
         let id = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
         u128::from_str_radix(&id.trim().replace('-', ""), 16).map(Self).map_err(io::Error::other)
     }
 }
 
-/// How long a record's word on its pages holds.
+/// How long a record's claim on its pages is valid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Claim {
     /// The pages were synced before the record was written.
     Durable,
     /// The pages may be only in the page cache, so the record means nothing in another boot.
-    During(Boot),
+    During(BootId),
 }
 
-/// What a log says, up to its first torn record.
+/// The records of a log, up to the first torn one.
 #[derive(Default)]
 pub struct Contents {
     pub runs: Vec<(Claim, Range<u64>)>,
@@ -86,7 +86,7 @@ pub fn decode(log: &[u8]) -> io::Result<Contents> {
     while let Some((mut record, after)) = split_record(rest) {
         let claim = match record.get_u128_le() {
             0 => Claim::Durable,
-            boot => Claim::During(Boot(boot)),
+            boot => Claim::During(BootId(boot)),
         };
         while record.has_remaining() {
             let first = record.get_u64_le();

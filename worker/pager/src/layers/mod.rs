@@ -1,4 +1,4 @@
-//! What a guest has written to its disk, as a stack of layers in one folder.
+//! What a guest has written to its disk, as a stack of layers in one directory.
 //!
 //! ```text
 //! write ─► open layer ── seal ─► sealed layer ── upload, rebase ─► deleted
@@ -23,7 +23,7 @@ use std::{
 use coppice_storage::Change;
 use parking_lot::{Mutex, RwLock};
 
-use self::{layer::Layer, log::Boot};
+use self::{layer::Layer, log::BootId};
 
 /// The unit of change, in bytes.
 pub const PAGE: u64 = PAGE_LEN as u64;
@@ -34,31 +34,31 @@ const MERGE_PAGES: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Sealed(pub(crate) u64);
 
-/// What the layers in a folder hold, oldest first, up to the seal `through`.
+/// What the layers in a directory hold, oldest first, up to the seal `through`.
 ///
 /// With `None` it is all that they hold, which for a disk that is no longer attached includes
 /// everything the guest flushed, even if the pager or the host died.
 pub fn changes(layers: &Path, through: Option<Sealed>) -> io::Result<Vec<Change>> {
-    changes_during(Boot::current()?, layers, through)
+    changes_during(BootId::current()?, layers, through)
 }
 
-fn changes_during(boot: Boot, folder: &Path, through: Option<Sealed>) -> io::Result<Vec<Change>> {
-    let numbers = match Layer::numbers(folder) {
-        // A power cut takes the folder too, if the guest never flushed.
+fn changes_during(boot: BootId, dir: &Path, through: Option<Sealed>) -> io::Result<Vec<Change>> {
+    let numbers = match Layer::numbers(dir) {
+        // A power cut takes the directory too, if the guest never flushed.
         Err(error) if error.kind() == io::ErrorKind::NotFound && through.is_none() => Vec::new(),
         numbers => numbers?,
     };
     let mut changes = Vec::new();
     for number in numbers.into_iter().filter(|n| through.is_none_or(|sealed| *n <= sealed.0)) {
-        let layer = Layer::open(folder, number, boot, File::options().read(true))?;
+        let layer = Layer::open(dir, number, boot, File::options().read(true))?;
         changes.extend(layer.map(Layer::into_change));
     }
     Ok(changes)
 }
 
 pub struct Layers {
-    folder: PathBuf,
-    boot: Boot,
+    dir: PathBuf,
+    boot: BootId,
     /// Oldest first.
     stack: RwLock<Vec<Arc<Layer>>>,
     /// The number of the open layer, or `None` once closed. Held during each write, so that a seal
@@ -68,23 +68,23 @@ pub struct Layers {
 }
 
 impl Layers {
-    /// Opens a folder, making it if need be. Layers found there are sealed.
-    pub fn open(folder: &Path) -> io::Result<Self> {
-        Self::open_during(Boot::current()?, folder)
+    /// Opens a directory, making it if need be. Layers found there are sealed.
+    pub fn open(dir: &Path) -> io::Result<Self> {
+        Self::open_during(BootId::current()?, dir)
     }
 
-    fn open_during(boot: Boot, folder: &Path) -> io::Result<Self> {
-        fs::create_dir_all(folder)?;
-        let numbers = Layer::numbers(folder)?;
+    fn open_during(boot: BootId, dir: &Path) -> io::Result<Self> {
+        fs::create_dir_all(dir)?;
+        let numbers = Layer::numbers(dir)?;
         let mut stack = Vec::new();
         for &number in &numbers {
-            match Layer::open(folder, number, boot, File::options().read(true).write(true))? {
+            match Layer::open(dir, number, boot, File::options().read(true).write(true))? {
                 Some(layer) => stack.push(Arc::new(layer)),
-                None => Layer::delete(folder, number)?,
+                None => Layer::delete(dir, number)?,
             }
         }
         Ok(Self {
-            folder: folder.to_owned(),
+            dir: dir.to_owned(),
             boot,
             stack: RwLock::new(stack),
             open: Mutex::new(Some(numbers.last().map_or(1, |last| last + 1))),
@@ -92,8 +92,8 @@ impl Layers {
         })
     }
 
-    pub fn folder(&self) -> &Path {
-        &self.folder
+    pub fn dir(&self) -> &Path {
+        &self.dir
     }
 
     /// Fills `buffer` where a layer holds the page, and returns the parts of it that none does.
@@ -131,7 +131,7 @@ impl Layers {
         let layer = match top {
             Some(layer) => layer,
             None => {
-                let layer = Arc::new(Layer::create(&self.folder, number)?);
+                let layer = Arc::new(Layer::create(&self.dir, number)?);
                 self.stack.write().push(layer.clone());
                 layer
             }
@@ -141,7 +141,7 @@ impl Layers {
 
     /// Makes every finished write durable, those in sealed layers too.
     pub fn flush(&self) -> io::Result<()> {
-        let _alone = self.flushing.lock();
+        let _exclusive = self.flushing.lock();
         let stack = self.stack.read().clone();
         stack.iter().try_for_each(|layer| layer.flush())
     }
@@ -167,16 +167,16 @@ impl Layers {
     pub fn discard(&self, through: Sealed) -> io::Result<()> {
         let stack = self.stack.read().clone();
         for layer in stack.iter().take_while(|layer| layer.number <= through.0) {
-            Layer::delete(&self.folder, layer.number)?;
+            Layer::delete(&self.dir, layer.number)?;
             self.stack.write().retain(|kept| kept.number != layer.number);
         }
         Ok(())
     }
 
-    /// Makes one layer of all that are sealed, so that failed snapshots do not pile them up. No
-    /// earlier seal means anything afterwards.
+    /// Merges all sealed layers into one, so that failed snapshots do not pile them up. Earlier
+    /// seals are invalid afterwards.
     ///
-    /// Each is copied to the oldest, where it hides those very pages until it is deleted.
+    /// Each layer is copied into the oldest, and hides the copied pages there until it is deleted.
     pub fn merge(&self) -> io::Result<()> {
         let open = self.open.lock().ok_or_else(closed)?;
         let stack = self.stack.read().clone();
@@ -192,9 +192,9 @@ impl Layers {
                     oldest.write(first * PAGE, pages)?;
                 }
             }
-            let _alone = self.flushing.lock();
+            let _exclusive = self.flushing.lock();
             oldest.flush()?;
-            Layer::delete(&self.folder, layer.number)?;
+            Layer::delete(&self.dir, layer.number)?;
             self.stack.write().retain(|kept| kept.number != layer.number);
         }
         Ok(())

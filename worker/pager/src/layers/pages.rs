@@ -6,9 +6,9 @@ const WORD: u64 = u64::BITS as u64;
 
 /// A bitmap that leaves out its empty words.
 #[derive(Clone, Default)]
-pub struct Pages(BTreeMap<u64, u64>);
+pub struct PageSet(BTreeMap<u64, u64>);
 
-impl Pages {
+impl PageSet {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -51,7 +51,7 @@ impl Pages {
     }
 }
 
-impl Extend<u64> for Pages {
+impl Extend<u64> for PageSet {
     fn extend<I: IntoIterator<Item = u64>>(&mut self, pages: I) {
         for page in pages {
             self.insert(page);
@@ -65,7 +65,7 @@ mod tests {
 
     #[test]
     fn runs_join_across_words_and_split_where_pages_are_taken_out() {
-        let (mut pages, mut taken) = (Pages::default(), Pages::default());
+        let (mut pages, mut taken) = (PageSet::default(), PageSet::default());
         pages.extend((3..200).chain([255, 1 << 28]));
         assert_eq!(pages.runs(), [3..200, 255..256, 1 << 28..(1 << 28) + 1]);
         taken.extend((64..128).chain([1 << 28]));

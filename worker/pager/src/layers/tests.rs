@@ -33,7 +33,7 @@ fn apply(changes: &[Change], base: &Stamps) -> Stamps {
 
 /// Real layers beside a model of what they must hold.
 struct History {
-    folder: TempDir,
+    dir: TempDir,
     layers: Layers,
     base: Stamps,
     disk: Stamps,
@@ -46,12 +46,12 @@ struct History {
 
 impl History {
     fn new() -> Self {
-        let folder = TempDir::new().unwrap();
-        let layers = Layers::open_during(Boot(1), folder.path()).unwrap();
+        let dir = TempDir::new().unwrap();
+        let layers = Layers::open_during(BootId(1), dir.path()).unwrap();
         // The base is not zeros, so a hole that is taken for data shows.
         let (base, survivors) = (vec![u32::MAX; PAGES], vec![vec![u32::MAX]; PAGES]);
         let (disk, synced, seals) = (base.clone(), HashMap::new(), Vec::new());
-        Self { folder, layers, base, disk, survivors, synced, seals }
+        Self { dir, layers, base, disk, survivors, synced, seals }
     }
 
     fn read(&self) -> Stamps {
@@ -73,7 +73,7 @@ impl History {
     }
 
     fn data_files(&self) -> Vec<PathBuf> {
-        let files = fs::read_dir(self.folder.path()).unwrap().map(|entry| entry.unwrap().path());
+        let files = fs::read_dir(self.dir.path()).unwrap().map(|entry| entry.unwrap().path());
         files.filter(|path| path.extension().is_some_and(|kind| kind == "data")).collect()
     }
 
@@ -85,7 +85,7 @@ impl History {
     }
 
     fn uploaded(&self, through: Option<Sealed>) -> Stamps {
-        apply(&changes_during(self.layers.boot, self.folder.path(), through).unwrap(), &self.base)
+        apply(&changes_during(self.layers.boot, self.dir.path(), through).unwrap(), &self.base)
     }
 
     fn rebase(&mut self, seal: usize, discard: bool) {
@@ -122,7 +122,7 @@ impl History {
 
     fn restart(&mut self) {
         let salvaged = self.uploaded(None);
-        self.layers = Layers::open_during(self.layers.boot, self.folder.path()).unwrap();
+        self.layers = Layers::open_during(self.layers.boot, self.dir.path()).unwrap();
         self.disk = self.read();
         self.seals.clear();
         assert_eq!(salvaged, self.disk);
@@ -174,7 +174,7 @@ fn a_flush_after_a_restart_covers_what_was_only_sealed_before_it() {
 #[test]
 fn a_torn_record_costs_only_its_own_pages() {
     let mut history = History::new();
-    let log = history.folder.path().join("00000001.log");
+    let log = history.dir.path().join("00000001.log");
     history.write(0..1, 1);
     history.flush();
     let (first, after_first) = (fs::read(&log).unwrap().len(), history.disk.clone());
@@ -198,21 +198,21 @@ fn a_torn_record_costs_only_its_own_pages() {
 fn cost_follows_what_was_written_and_not_the_size_of_the_disk() {
     use std::os::unix::fs::MetadataExt;
 
-    let folder = TempDir::new().unwrap();
-    let layers = Layers::open(folder.path()).unwrap();
+    let dir = TempDir::new().unwrap();
+    let layers = Layers::open(dir.path()).unwrap();
     layers.seal().unwrap();
     layers.flush().unwrap();
-    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+    assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 0);
 
     let last = (1 << 40) - PAGE..1 << 40;
     for stamp in 0..50 {
         layers.write(last.start, &page(stamp)).unwrap();
         layers.flush().unwrap();
     }
-    let file = |name| fs::metadata(folder.path().join(name)).unwrap();
+    let file = |name| fs::metadata(dir.path().join(name)).unwrap();
     assert!(file("00000002.data").blocks() * 512 < 64 << 10);
     assert!(file("00000002.log").len() < 100);
-    assert_eq!(changes(folder.path(), None).unwrap()[0].ranges, [last]);
+    assert_eq!(changes(dir.path(), None).unwrap()[0].ranges, [last]);
 }
 
 /// Pages 1 and 2, as format 1 records them. Every later release must read this.
@@ -221,10 +221,10 @@ const FORMAT_1: &[u8] = b"coplayer\x01\0\0\0\
     \x2d\xd6\x53\x85\x2c\xa5\xb8\x53";
 
 fn stored(log: &[u8], pages: usize) -> io::Result<Stamps> {
-    let folder = TempDir::new().unwrap();
-    fs::write(folder.path().join("00000007.log"), log).unwrap();
-    fs::write(folder.path().join("00000007.data"), page(9).repeat(pages)).unwrap();
-    Ok(apply(&changes(folder.path(), None)?, &vec![0; 4]))
+    let dir = TempDir::new().unwrap();
+    fs::write(dir.path().join("00000007.log"), log).unwrap();
+    fs::write(dir.path().join("00000007.data"), page(9).repeat(pages)).unwrap();
+    Ok(apply(&changes(dir.path(), None)?, &vec![0; 4]))
 }
 
 #[test]

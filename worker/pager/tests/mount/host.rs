@@ -1,4 +1,4 @@
-//! A temporary folder with a store and a running pager.
+//! A temporary directory with a store and a running pager.
 
 use std::{
     env, fs,
@@ -136,7 +136,7 @@ fn store(root: &Path) -> StoreConfig {
     StoreConfig::new(format!("file://{}", root.join("store").display()))
 }
 
-pub async fn be_pager(root: &Path) -> ExitCode {
+pub async fn run_as_pager(root: &Path) -> ExitCode {
     let cache = Some(CacheConfig { dir: root.join("cache"), max_bytes: 256 << 20 });
     let store = StoreConfig { cache, ..store(root) };
     let config = Config { socket: root.join("socket"), mount: root.join("mount"), store };

@@ -3,7 +3,7 @@
 
 mod disk;
 mod host;
-mod life;
+mod lifecycle;
 mod memory;
 mod vmm;
 
@@ -13,11 +13,11 @@ use libtest_mimic::{Arguments, Trial};
 
 const MIB: usize = 1 << 20;
 /// Only a hung test takes this long.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TEST_TIMEOUT: Duration = Duration::from_secs(60);
 
 macro_rules! trials {
     ($($test:path,)*) => { vec![$(Trial::test(stringify!($test), || {
-        let test = async { tokio::time::timeout(PATIENCE, $test(host::Host::new().await)).await };
+        let test = async { tokio::time::timeout(TEST_TIMEOUT, $test(host::Host::new().await)).await };
         Ok(runtime().block_on(test)?)
     })),*] };
 }
@@ -25,8 +25,8 @@ macro_rules! trials {
 fn main() -> ExitCode {
     let arguments: Vec<String> = env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["--as-pager", root] => return runtime().block_on(host::be_pager(Path::new(root))),
-        ["--as-vmm", memory] => return vmm::be_vmm(Path::new(memory)),
+        ["--as-pager", root] => return runtime().block_on(host::run_as_pager(Path::new(root))),
+        ["--as-vmm", memory] => return vmm::run_as_vmm(Path::new(memory)),
         _ => {}
     }
     let trials = trials![
@@ -43,12 +43,12 @@ fn main() -> ExitCode {
         memory::the_last_detach_ends_a_stalled_read,
         memory::scattered_faults_fetch_little_more_than_they_touch,
         memory::prefetched_pages_need_no_store,
-        memory::the_longest_unused_file_makes_way,
-        life::attach_and_detach_are_idempotent,
-        life::bad_requests_are_refused_with_their_cause,
-        life::only_a_bind_mount_lets_another_user_in,
-        life::a_retired_pager_serves_until_the_last_detach_and_leaves_nothing,
-        life::a_second_pager_leaves_a_live_one_alone,
+        memory::the_least_recently_used_file_is_evicted,
+        lifecycle::attach_and_detach_are_idempotent,
+        lifecycle::bad_requests_are_refused_with_their_cause,
+        lifecycle::only_a_bind_mount_lets_another_user_in,
+        lifecycle::a_retired_pager_serves_until_the_last_detach_and_leaves_nothing,
+        lifecycle::a_second_pager_leaves_a_live_one_alone,
     ];
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }

@@ -60,7 +60,7 @@ pub async fn a_missing_chunk_stalls_a_fault_until_it_is_back(host: Host) {
     assert_eq!(host.pager.stall("other").await.unwrap(), None);
 
     host.restore_chunks();
-    vmm.saw(&bytes).await;
+    vmm.assert_read(&bytes).await;
     until(async || host.pager.stall("a").await.unwrap().is_none()).await;
 }
 
@@ -88,7 +88,7 @@ pub async fn a_killed_vmm_dies_in_a_stall_and_its_sibling_gets_the_page(host: Ho
     }
     host.stalled_by("live", "missing").await;
     host.restore_chunks();
-    live.saw(&bytes[..4096]).await;
+    live.assert_read(&bytes[..4096]).await;
 }
 
 /// Whether it is in a page fault, which is the only way that it blocks outside a system call.
@@ -135,7 +135,7 @@ pub async fn prefetched_pages_need_no_store(host: Host) {
     Vmm::start(&path).check(6 * MIB + MIB / 4..6 * MIB + MIB / 2, &bytes).await;
 }
 
-pub async fn the_longest_unused_file_makes_way(host: Host) {
+pub async fn the_least_recently_used_file_is_evicted(host: Host) {
     let in_use = host.memory("stays", &ImageRef::zeros(1 << 30)).await;
     let mut paths = Vec::new();
     for pages in 1..=65 {

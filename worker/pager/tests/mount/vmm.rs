@@ -36,18 +36,18 @@ impl Vmm {
         self.process.stdin.as_mut().unwrap().write_all(order.as_bytes()).await.unwrap();
     }
 
-    pub async fn saw(&mut self, bytes: &[u8]) {
+    pub async fn assert_read(&mut self, bytes: &[u8]) {
         let digest = self.digests.next_line().await.unwrap().expect("the VMM died");
         assert_eq!(digest, xxh3_64(bytes).to_string(), "the VMM read wrong bytes");
     }
 
     pub async fn check(&mut self, range: Range<usize>, image: &[u8]) {
         self.touch(range.clone()).await;
-        self.saw(&image[range]).await;
+        self.assert_read(&image[range]).await;
     }
 }
 
-pub fn be_vmm(memory: &Path) -> ExitCode {
+pub fn run_as_vmm(memory: &Path) -> ExitCode {
     let file = File::options().read(true).write(true).open(memory).unwrap();
     let len = usize::try_from(file.metadata().unwrap().len()).unwrap();
     let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;

@@ -1,4 +1,4 @@
-//! The keys that requests are signed with, which can change while the store is open.
+//! The S3 credentials, which can be replaced while the store is open.
 
 use std::sync::Arc;
 
@@ -8,16 +8,16 @@ use parking_lot::Mutex;
 use crate::{Credentials, Store};
 
 #[derive(Debug)]
-pub struct Access(Mutex<Credentials>);
+pub struct SharedCredentials(Mutex<Credentials>);
 
-impl Access {
+impl SharedCredentials {
     pub fn new(keys: Credentials) -> Arc<Self> {
         Arc::new(Self(keys.into()))
     }
 }
 
 #[async_trait::async_trait]
-impl CredentialProvider for Access {
+impl CredentialProvider for SharedCredentials {
     type Credential = AwsCredential;
 
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
@@ -34,15 +34,15 @@ impl CredentialProvider for Access {
 }
 
 impl Store {
-    /// Its keys, if it was opened with some.
+    /// The store's S3 credentials, if it was opened with explicit keys.
     pub fn credentials(&self) -> Option<Credentials> {
-        Some(self.bucket().access.as_ref()?.0.lock().clone())
+        Some(self.bucket().credentials.as_ref()?.0.lock().clone())
     }
 
-    /// Replaces its keys, if it was opened with some.
+    /// Replaces the store's S3 credentials, if it was opened with explicit keys.
     pub fn set_credentials(&self, keys: Credentials) {
-        if let Some(access) = &self.bucket().access {
-            *access.0.lock() = keys;
+        if let Some(credentials) = &self.bucket().credentials {
+            *credentials.0.lock() = keys;
         }
     }
 }

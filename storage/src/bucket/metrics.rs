@@ -1,4 +1,4 @@
-//! What operators see of the requests to the store.
+//! Metrics of the requests to the store.
 
 use coppice_telemetry::{Counter, Histogram};
 use tokio::time::Instant;
@@ -18,8 +18,8 @@ static DURATIONS: Histogram<1> = Histogram::new(
 pub static BYTES: Counter<1> =
     Counter::new("coppice_store_bytes", "The chunks' bytes that it moved", ["operation"]);
 
-/// An answer that an object is not there is no fault of the store's.
-pub(super) fn note<T>(operation: &'static str, began: Instant, outcome: &Result<T, Failure>) {
+/// Records one attempt. "Not found" counts as a success, since the store did answer.
+pub(super) fn record<T>(operation: &'static str, began: Instant, outcome: &Result<T, Failure>) {
     let failed = matches!(outcome, Err(Failure::Outage(..)));
     REQUESTS.add([operation, "ok"], (!failed).into());
     REQUESTS.add([operation, "failed"], failed.into());

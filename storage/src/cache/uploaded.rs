@@ -10,18 +10,18 @@ use super::{CacheKey, DiskCache, disk::Cached};
 use crate::CacheConfig;
 use crate::chunk::{FrameRef, Series};
 
-/// Of one upload, so that a large one does not push all the others out.
-const MOST_CHUNKS: u32 = 16;
+/// The limit keeps one large upload from evicting all the others.
+const MAX_CHUNKS_PER_UPLOAD: u32 = 16;
 
-pub(crate) struct Sent(DiskCache);
+pub(crate) struct UploadCache(DiskCache);
 
-impl Sent {
+impl UploadCache {
     pub fn open(config: &CacheConfig) -> Self {
         Self(DiskCache::open(config))
     }
 
     pub fn keep(&self, series: &Series, chunk: u32, content: &PutPayload) {
-        if chunk < MOST_CHUNKS {
+        if chunk < MAX_CHUNKS_PER_UPLOAD {
             self.0.put(CacheKey::of_chunk(series, chunk), &content.as_ref().concat());
         }
     }

@@ -15,21 +15,21 @@ use crate::{minio, spy::Spy};
 
 pub const PAGE: usize = 4096;
 
-pub struct Bed {
+pub struct Fixture {
     pub config: StoreConfig,
     pub key: DataKey,
-    /// The same objects, behind the store's back.
+    /// Direct access to the store's objects, for tests that damage or inspect them.
     pub objects: Arc<dyn ObjectStore>,
     dir: TempDir,
 }
 
-impl Bed {
-    pub fn folder() -> Self {
+impl Fixture {
+    pub fn local_dir() -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let folder = dir.path().join("store");
-        let config = StoreConfig::new(format!("file://{}", folder.display()));
+        let local_dir = dir.path().join("store");
+        let config = StoreConfig::new(format!("file://{}", local_dir.display()));
         Store::open(config.clone()).unwrap();
-        let objects = Arc::new(LocalFileSystem::new_with_prefix(folder).unwrap());
+        let objects = Arc::new(LocalFileSystem::new_with_prefix(local_dir).unwrap());
         Self { config, key: DataKey::generate(), objects, dir }
     }
 
@@ -49,7 +49,7 @@ impl Bed {
         Self { config, key, objects, dir: tempfile::tempdir().unwrap() }
     }
 
-    /// A path for this test alone. A folder's store is at `store`.
+    /// A path for this test alone. A directory's store is at `store`.
     pub fn path(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
     }
@@ -121,7 +121,7 @@ pub fn s3_config(endpoint: &str, prefix: &str) -> StoreConfig {
 }
 
 /// Incompressible bytes, the same for a seed in every release.
-pub fn noise(seed: u64, len: usize) -> Vec<u8> {
+pub fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof().fill(&mut bytes);
     bytes

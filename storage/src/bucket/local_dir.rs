@@ -1,4 +1,4 @@
-//! What a store in a local folder needs beyond what `object_store` does.
+//! What a store in a local directory needs beyond what `object_store` does.
 //!
 //! That crate writes a chunk to `<name>#<n>` and renames it. If the writer is killed in between,
 //! the file stays, and the crate will neither list nor delete it.
@@ -11,20 +11,20 @@ use super::CHUNKS;
 use crate::{ObjectInfo, ObjectName};
 
 #[derive(Clone)]
-pub(crate) struct Folder(PathBuf);
+pub(crate) struct LocalDir(PathBuf);
 
-impl Folder {
+impl LocalDir {
     pub fn create(path: &Path) -> io::Result<Self> {
-        let missing = path.ancestors().take_while(|folder| !folder.exists()).count();
+        let missing = path.ancestors().take_while(|dir| !dir.exists()).count();
         fs::create_dir_all(path)?;
-        // A synced chunk is still lost in a power cut if a folder above it is.
+        // A synced chunk is still lost in a power cut if a directory above it is.
         for parent in path.ancestors().skip(1).take(missing) {
             fs::File::open(parent)?.sync_all()?;
         }
         Ok(Self(path.to_owned()))
     }
 
-    /// A folder that was moved away has not lost its chunks, and must not be made anew.
+    /// If the directory was moved away, its chunks still exist, so it must not be created again.
     pub async fn is_gone(&self) -> bool {
         !tokio::fs::metadata(&self.0).await.is_ok_and(|metadata| metadata.is_dir())
     }
@@ -63,7 +63,8 @@ fn unfinished_in(upload: &Path) -> Vec<(ObjectName, PathBuf)> {
     entries(upload).filter_map(unfinished).collect()
 }
 
-/// Folders come and go under a listing, and what it misses the next one finds.
-fn entries(folder: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten()
+/// Ignores errors: directories may be deleted during a listing, and the next listing finds whatever
+/// this one misses.
+fn entries(dir: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
+    fs::read_dir(dir).into_iter().flatten().flatten()
 }
