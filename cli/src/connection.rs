@@ -53,7 +53,7 @@ fn read_local() -> Result<(String, String)> {
     read_env_file(Path::new(&folder.unwrap_or_else(|| DEFAULT_DATA_DIR.into())))
 }
 
-/// The URL and the key of the `coppice dev` with this data folder.
+/// The URL and the key of the `coppice dev` with this data directory.
 pub fn read_env_file(data_dir: &Path) -> Result<(String, String)> {
     let path = data_dir.join("env");
     let shown = path.display();

@@ -34,11 +34,11 @@ enum Command {
 
 fn main() -> ExitCode {
     let failure = client::failure_status(std::env::args_os().nth(1).as_deref());
-    let arguments = match host::config_file::complete(Cli::command(), std::env::args_os().collect())
-    {
-        Ok(arguments) => arguments,
-        Err(error) => return output::report(&error, 2),
-    };
+    let arguments =
+        match host::config_file::expand_arguments(Cli::command(), std::env::args_os().collect()) {
+            Ok(arguments) => arguments,
+            Err(error) => return output::report(&error, 2),
+        };
     let cli = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() => {

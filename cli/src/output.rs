@@ -12,7 +12,7 @@ use serde::Serialize;
 /// What a shell reports for a process that SIGPIPE ended.
 const CLOSED_PIPE_STATUS: u8 = 141;
 
-/// Whoever read our output has left, which calls for no message.
+/// The reader of stdout has closed it, which needs no error message.
 #[derive(Debug)]
 pub struct ClosedPipe;
 
@@ -38,12 +38,12 @@ pub fn line(text: impl Display) -> Result<()> {
     write(format!("{}\n", escape(&text.to_string())).as_bytes())
 }
 
-/// A remark on standard error.
+/// Prints a message on stderr.
 pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "coppice: {}", escape(&text.to_string()));
 }
 
-/// Says why a command failed, and gives the status to exit with.
+/// Prints why a command failed, and returns the status to exit with.
 pub fn report(error: &anyhow::Error, status: u8) -> ExitCode {
     if error.is::<ClosedPipe>() {
         return CLOSED_PIPE_STATUS.into();

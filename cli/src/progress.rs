@@ -1,4 +1,4 @@
-//! Signs of life on standard error. They draw only on a terminal, and clear when dropped.
+//! Progress indicators on stderr. They draw only on a terminal, and clear when dropped.
 
 use std::{pin::pin, time::Duration};
 
@@ -6,7 +6,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::output::escape;
 
-/// Work that is over sooner shows nothing.
+/// Work that ends within this time shows no indicator.
 pub const MOMENT: Duration = Duration::from_millis(500);
 
 pub fn spinner(message: &str) -> ProgressBar {

@@ -1,4 +1,4 @@
-//! A scheduler's backups: their schedule, and what is done with them while it is stopped.
+//! A scheduler's backups: their schedule, and the subcommands that list, take and restore them.
 
 use std::{num::NonZero, path::PathBuf, time::Duration};
 
@@ -31,7 +31,7 @@ impl Schedule {
 }
 
 #[derive(clap::Subcommand)]
-pub enum Errand {
+pub enum BackupCommand {
     /// List the backups in the store. No scheduler need be running
     Backups(Format),
     /// Make a backup from this scheduler's own data folder, while it is stopped
@@ -47,8 +47,8 @@ pub enum Errand {
     },
 }
 
-impl Errand {
-    pub fn uses_the_folder(&self) -> bool {
+impl BackupCommand {
+    pub fn needs_data_dir(&self) -> bool {
         !matches!(self, Self::Backups(_))
     }
 

@@ -14,7 +14,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Arg, Command, ValueHint, builder::Resettable, parser::ValueSource};
 use toml::{Spanned, Value};
 
-const LARGEST_FILE: u64 = 1 << 20;
+const MAX_FILE_BYTES: u64 = 1 << 20;
 const FLAG: &str = "config";
 
 #[derive(clap::Args)]
@@ -25,7 +25,7 @@ pub struct ConfigFile {
 }
 
 impl ConfigFile {
-    /// Says where a setting is to be mended.
+    /// Names a setting in an error message: by its file and key, or by its flag.
     pub fn setting(&self, key: &str) -> String {
         match &self.config {
             Some(file) => format!("{}: `{key}`", file.display()),
@@ -34,8 +34,8 @@ impl ConfigFile {
     }
 }
 
-/// The command line, with the settings of the file that it names, if it names one.
-pub fn complete(cli: Command, mut arguments: Vec<OsString>) -> Result<Vec<OsString>> {
+/// Returns the command line with the settings of its `--config` file added, if it names one.
+pub fn expand_arguments(cli: Command, mut arguments: Vec<OsString>) -> Result<Vec<OsString>> {
     let role = arguments.get(1).and_then(|word| cli.find_subcommand(word));
     let Some(role) = role.filter(|role| role.get_arguments().any(|it| it.get_id() == FLAG)) else {
         return Ok(arguments);
@@ -74,8 +74,8 @@ pub fn complete(cli: Command, mut arguments: Vec<OsString>) -> Result<Vec<OsStri
 pub fn read_text(path: &Path) -> Result<String> {
     let read = || {
         let mut bytes = Vec::new();
-        File::open(path)?.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= LARGEST_FILE, "it is larger than 1 MiB");
+        File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than 1 MiB");
         let text = str::from_utf8(&bytes).ok().context("it is not UTF-8; save it as that")?;
         Ok(coppice_proto::text::strip_bom(text).into())
     };
@@ -94,8 +94,8 @@ fn flag_for<'a>(role: &'a Command, key: &str) -> Result<&'a Arg> {
     })
 }
 
-/// The words that give `flag` this value. A relative path starts at the file's folder.
-fn words(flag: &Arg, value: Value, folder: &Path) -> Result<Vec<OsString>> {
+/// The arguments that give `flag` this value. A relative path starts at the file's directory.
+fn words(flag: &Arg, value: Value, base_dir: &Path) -> Result<Vec<OsString>> {
     let takes_many = matches!(flag.get_action(), clap::ArgAction::Append);
     let values: Vec<String> = match value {
         Value::Array(items) if takes_many => items.into_iter().map(text).collect(),
@@ -110,7 +110,7 @@ fn words(flag: &Arg, value: Value, folder: &Path) -> Result<Vec<OsString>> {
     let word = |value: String| {
         ensure!(!value.is_empty(), "it is empty");
         let mut word = OsString::from(format!("--{}=", flag.get_long().unwrap_or_default()));
-        word.push(if is_path { folder.join(&value) } else { PathBuf::from(&value) });
+        word.push(if is_path { base_dir.join(&value) } else { PathBuf::from(&value) });
         checker.try_get_matches_from_mut([&word]).map_err(|error| {
             anyhow!(error.source().map_or_else(|| error.kind().to_string(), ToString::to_string))
         })?;
@@ -143,7 +143,7 @@ mod tests {
         std::fs::write(&path, file).unwrap();
         let line = ["coppice", "worker", "--config", path.to_str().unwrap()];
         let line = line.iter().chain(flags).map(OsString::from).collect();
-        let line = complete(Cli::command(), line).map_err(|error| format!("{error:#}"))?;
+        let line = expand_arguments(Cli::command(), line).map_err(|error| format!("{error:#}"))?;
         Ok(Cli::command().try_get_matches_from(line).unwrap().remove_subcommand().unwrap().1)
     }
 

@@ -1,4 +1,4 @@
-//! The folder of one node or one `coppice dev`, and the keys and settings that it keeps there.
+//! The directory of one node or one `coppice dev`, and the keys and settings that it keeps there.
 
 use std::{
     env,
@@ -21,11 +21,12 @@ use super::config_file::read_text;
 
 pub const SCHEDULER_DIR: &str = "scheduler";
 const ENV_FILE: &str = "env";
-/// Keeps the `env` file's block between starts, for one that finds the disk full.
+/// A hard link that keeps the `env` file's disk block between starts, so that a start on a full
+/// disk can still write it.
 const ENV_SPARE: &str = ".env.spare";
 const STORE_FILE: &str = "store.url";
 
-/// Held by one process at a time. Dropping it takes the `env` file away.
+/// A data directory, locked by one process at a time. Dropping it removes the `env` file.
 pub struct DataDir {
     path: PathBuf,
     lock: File,
@@ -33,7 +34,7 @@ pub struct DataDir {
 
 impl DataDir {
     pub fn open(path: &Path) -> Result<Self> {
-        // Others may pass through, to an `env` file that is theirs.
+        // Other users may traverse it, to reach an `env` file that they own.
         let made = DirBuilder::new().recursive(true).mode(0o711).create(path);
         made.with_context(|| format!("making {}", path.display()))?;
         let (path, lock) = (path.canonicalize()?, File::create(path.join("lock"))?);
@@ -62,35 +63,37 @@ impl DataDir {
         self.path.join("node.pem")
     }
 
-    /// Tells this folder from an earlier one at the same path.
-    pub fn mark(&self) -> Result<[u8; 32]> {
-        let text = self.kept("mark", || Ok(hex::encode(rand::random::<[u8; 16]>())))?;
+    /// A random id that distinguishes this directory from an earlier one at the same path.
+    pub fn instance_id(&self) -> Result<[u8; 32]> {
+        let text = self.read_or_create("mark", || Ok(hex::encode(rand::random::<[u8; 16]>())))?;
         Ok(blake3::hash(text.as_bytes()).into())
     }
 
-    /// A folder for sockets and the pager's mount. A socket's path must be short, and the data
-    /// folder's may not be. Another `mark` gives another folder.
-    pub fn runtime(&self, mark: &[u8; 32]) -> Result<PathBuf> {
-        let digest = blake3::keyed_hash(mark, self.path.as_os_str().as_bytes());
+    /// A directory for sockets and the pager's mount. It is under `/run` because a socket's path
+    /// must be short. Each `instance_id` gives a different directory.
+    pub fn runtime(&self, instance_id: &[u8; 32]) -> Result<PathBuf> {
+        let digest = blake3::keyed_hash(instance_id, self.path.as_os_str().as_bytes());
         let dir = Path::new("/run/coppice").join(&digest.to_hex()[..12]);
         DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
         Ok(dir)
     }
 
     pub fn api_key(&self) -> Result<ApiKey> {
-        Ok(ApiKey::new(self.kept("api.key", || Ok(ApiKey::random().expose().to_owned()))?))
+        Ok(ApiKey::new(
+            self.read_or_create("api.key", || Ok(ApiKey::random().expose().to_owned()))?,
+        ))
     }
 
     pub fn cluster_key(&self) -> Result<ClusterKey> {
         let name = "cluster.key";
-        self.kept(name, || {
+        self.read_or_create(name, || {
             ensure!(!self.scheduler().exists(), "it is missing, and no snapshot opens without it");
             Ok(hex::encode(ClusterKey::generate().secret()))
         })?;
         read_cluster_key(&self.path.join(name))
     }
 
-    /// The store that was last [remembered](Self::remember_store), or else a folder in here.
+    /// The store that was last [remembered](Self::remember_store), or else a directory in here.
     pub fn store_url(&self) -> Result<String> {
         let folder = || Url::from_file_path(self.path.join("store")).map(String::from).ok();
         self.read(STORE_FILE)?.or_else(folder).context("the data folder has no file URL")
@@ -103,8 +106,9 @@ impl DataDir {
         self.write(STORE_FILE, url)
     }
 
-    /// Tells clients where the API is, and returns the file. Under sudo it is the caller's.
-    pub fn announce(&self, url: &str, key: &ApiKey) -> Result<PathBuf> {
+    /// Writes the API's URL and key to the `env` file, and returns its path. Under sudo, the
+    /// calling user owns the file.
+    pub fn write_env_file(&self, url: &str, key: &ApiKey) -> Result<PathBuf> {
         let caller = env::var("SUDO_UID").ok().and_then(|uid| uid.parse().ok());
         let (spare, path) = (self.path.join(ENV_SPARE), self.path.join(ENV_FILE));
         let text = format!("{}\n", key.exports(url).trim_end());
@@ -121,8 +125,8 @@ impl DataDir {
         Ok(path)
     }
 
-    /// The file's text, which `make` gives the first time.
-    fn kept(&self, name: &str, make: impl FnOnce() -> Result<String>) -> Result<String> {
+    /// Reads a file, creating it from `make` if it is missing.
+    fn read_or_create(&self, name: &str, make: impl FnOnce() -> Result<String>) -> Result<String> {
         if let Some(text) = self.read(name)? {
             return Ok(text);
         }
@@ -149,7 +153,7 @@ pub fn read_cluster_key(path: &Path) -> Result<ClusterKey> {
         .map_err(|_| anyhow!("{} is not 64 hex digits", path.display()))
 }
 
-/// Atomic, durable, and readable by its owner alone.
+/// Writes a file atomically and durably, readable only by its owner.
 pub fn write_private(path: &Path, text: &str) -> io::Result<()> {
     let path = std::path::absolute(path)?;
     let folder = path.parent().unwrap_or(&path);
@@ -197,7 +201,7 @@ mod tests {
             let dir = DataDir::open(folder.path()).unwrap();
             let key = dir.api_key().unwrap();
             dir.remember_store("s3://bucket").unwrap();
-            let env = dir.announce(url, &key).unwrap();
+            let env = dir.write_env_file(url, &key).unwrap();
             assert_eq!(fs::read_to_string(env).unwrap().trim(), key.exports(url).trim());
             // While a file is open, no other can take its inode's number.
             [ENV_FILE, STORE_FILE].map(|name| File::open(folder.path().join(name)).unwrap())

@@ -25,9 +25,9 @@ use tracing::{info, warn};
 use super::{
     HostArgs,
     data_dir::DataDir,
-    monitoring::{Monitoring, Node, Reporting},
+    monitoring::{Monitoring, Node, TelemetryConfig},
     signals::Signals,
-    worker::{Hosting, Post},
+    worker::{ClusterContext, WorkerOptions},
 };
 
 const TENANT: &str = "default";
@@ -50,22 +50,22 @@ pub struct Args {
     #[arg(long, value_name = "URL", env = "COPPICE_PORT_DOMAIN")]
     port_domain: Option<PortDomain>,
     #[command(flatten)]
-    hosting: Hosting,
+    options: WorkerOptions,
     #[command(flatten)]
     monitoring: Monitoring,
 }
 
 impl Args {
-    pub fn reporting(&self) -> Reporting {
-        self.monitoring.reporting("dev", "dev")
+    pub fn telemetry(&self) -> TelemetryConfig {
+        self.monitoring.telemetry("dev", "dev")
     }
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let Args { host, listen, port_domain, hosting, monitoring, .. } = args;
+    let Args { host, listen, port_domain, options, monitoring, .. } = args;
     ensure!(listen.ip().is_loopback(), "`coppice dev` has no TLS, so it listens on loopback only");
     let vmm = host.vmm();
-    hosting.ensure_ready(vmm, &host.data_dir)?;
+    options.ensure_ready(vmm, &host.data_dir)?;
     let dir = DataDir::open(&host.data_dir)?;
     let listener = TcpListener::bind(listen).await;
     let listener = listener.with_context(|| format!("listening on {listen}; try --listen"))?;
@@ -75,7 +75,7 @@ pub async fn run(args: Args) -> Result<()> {
     probes.add("node", Node { data_dir: host.data_dir.clone(), identity: None });
 
     let store_url = args.store.clone().map_or_else(|| dir.store_url(), Ok)?;
-    let store = hosting.open_store(&store_url, &host.data_dir)?;
+    let store = options.open_store(&store_url, &host.data_dir)?;
     let mut config =
         coppice_scheduler::Config::new(dir.scheduler(), store.clone(), dir.cluster_key()?);
     config.collect_grace = Duration::from_secs(args.collect_grace_s.into());
@@ -90,7 +90,7 @@ pub async fn run(args: Args) -> Result<()> {
     let (worker_socket, worker_listener) = Socket::bind(&runtime_dir, "worker")?;
     let dialer = Dialer::default();
     let schedulers = || Schedulers::new(&dialer, &[scheduler_socket.endpoint()]);
-    let post = Post {
+    let cluster = ClusterContext {
         name: "dev".into(),
         endpoint: worker_socket.endpoint(),
         schedulers: schedulers()?,
@@ -98,10 +98,10 @@ pub async fn run(args: Args) -> Result<()> {
         store_url,
         runtime_dir: &runtime_dir,
     };
-    let worker = hosting.start(vmm, &dir, post).await?;
+    let worker = options.start(vmm, &dir, cluster).await?;
     probes.add("worker", worker.probe());
 
-    // The way in closes first, and the rest serve on while the sandboxes are suspended.
+    // The ingress stops first. The other roles keep serving while the sandboxes are suspended.
     let stop = CancellationToken::new();
     let close = stop.child_token();
     let mut roles = JoinSet::<Result<()>>::new();
@@ -127,7 +127,7 @@ pub async fn run(args: Args) -> Result<()> {
         while client.ready().await.is_err() {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
-        match dir.announce(&url, &key) {
+        match dir.write_env_file(&url, &key) {
             Ok(env) => info!("ready at {url}; the API key is in {}", env.display()),
             // Only a delete can make room, so the API must stay up.
             Err(error) if is_disk_full(&error) => {
@@ -172,7 +172,7 @@ fn is_disk_full(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::StorageFull)
 }
 
-/// A role's socket. The last one to go takes the folder with it, unless a daemon is still there.
+/// A role's socket. Dropping the last one removes the directory, unless a daemon still uses it.
 struct Socket(PathBuf);
 
 impl Socket {

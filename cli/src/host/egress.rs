@@ -12,7 +12,8 @@ use coppice_egress::{Config, CountingAllocator, DNS_PORT, Limits};
 use coppice_proto::network::IpNet;
 use coppice_worker::DaemonCommand;
 
-/// The gateway limits each sandbox's memory by it. To the other roles it is plain mimalloc.
+/// The egress gateway uses this allocator's counts to limit each sandbox's memory. For the other
+/// roles it is plain mimalloc.
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator;
 
@@ -84,7 +85,7 @@ impl Settings {
 }
 
 pub fn run(Args { socket, settings }: Args) -> Result<()> {
-    let usual = Limits::default();
+    let defaults = Limits::default();
     let bandwidth = |mbit| NonZeroU64::new(u64::from(mbit) * BYTES_PER_MBIT);
     Ok(coppice_egress::serve(Config {
         open_ranges: settings.open_range,
@@ -92,9 +93,9 @@ pub fn run(Args { socket, settings }: Args) -> Result<()> {
         resolver: settings.resolver,
         upstream_ca: settings.upstream_ca,
         limits: Limits {
-            connections: settings.egress_connections.unwrap_or(usual.connections),
-            bytes_per_second: settings.egress_mbit.map_or(usual.bytes_per_second, bandwidth),
-            memory_mib: settings.egress_memory_mib.unwrap_or(usual.memory_mib),
+            connections: settings.egress_connections.unwrap_or(defaults.connections),
+            bytes_per_second: settings.egress_mbit.map_or(defaults.bytes_per_second, bandwidth),
+            memory_mib: settings.egress_memory_mib.unwrap_or(defaults.memory_mib),
         },
         ..Config::new(socket)
     })?)

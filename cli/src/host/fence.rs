@@ -26,7 +26,7 @@ impl Args {
 
 pub async fn run(args: Args) -> Result<()> {
     coppice_worker::serve_fence(&args.socket()).await?;
-    // It goes only if the worker and the other daemons have gone too.
+    // This succeeds only if the worker and the other daemons have exited too.
     _ = std::fs::remove_dir(args.runtime_dir);
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! `coppice gateway`: one of a fleet's ways in.
+//! `coppice gateway`: one of a fleet's API servers.
 
 use std::{net::SocketAddr, path::PathBuf};
 
@@ -11,7 +11,7 @@ use super::{
     config_file::ConfigFile,
     data_dir::DataDir,
     membership::{Member, Membership},
-    monitoring::{Monitoring, Node, Reporting},
+    monitoring::{Monitoring, Node, TelemetryConfig},
     signals::Signals,
     values,
 };
@@ -46,8 +46,8 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn reporting(&self) -> Reporting {
-        self.monitoring.reporting("gateway", &self.membership.name)
+    pub fn telemetry(&self) -> TelemetryConfig {
+        self.monitoring.telemetry("gateway", &self.membership.name)
     }
 }
 
@@ -68,7 +68,7 @@ pub async fn run(args: Args) -> Result<()> {
     let dir = DataDir::open(&data_dir).with_context(|| file.setting("data_dir"))?;
     let probes = monitoring.listen(&["gateway"], file.setting("metrics_listen")).await?;
     let Member { identity, dialer, schedulers } =
-        membership.enter(Role::Gateway, &dir, &file).await?;
+        membership.join_cluster(Role::Gateway, &dir, &file).await?;
     probes.add("node", Node { data_dir, identity: Some(identity) });
     let listener = values::bind(listen, &file).await?;
     let stop = Signals::catch()?.into_token();

@@ -1,4 +1,4 @@
-//! How a worker or a gateway comes to belong to a cluster.
+//! How a worker or a gateway joins a cluster.
 
 use std::path::{Path, PathBuf};
 
@@ -36,8 +36,13 @@ pub struct Member {
 }
 
 impl Membership {
-    /// Joins if need be, and keeps the certificate fresh from then on.
-    pub async fn enter(&self, role: Role, dir: &DataDir, file: &ConfigFile) -> Result<Member> {
+    /// Joins the cluster if necessary, and renews the certificate from then on.
+    pub async fn join_cluster(
+        &self,
+        role: Role,
+        dir: &DataDir,
+        file: &ConfigFile,
+    ) -> Result<Member> {
         let path = self.certificate.clone().unwrap_or_else(|| dir.certificate());
         let identity = self.identity(role, &path, file).await?;
         let dialer = Dialer::secure(&identity);
@@ -53,8 +58,8 @@ impl Membership {
         let about_token = || file.setting("join_token_file");
         let about_certificate = || format!("{}: {}", file.setting("certificate"), path.display());
         let held =
-            path.exists().then(|| self.certified(role, path).with_context(about_certificate));
-        // Operators remove a token once it has served.
+            path.exists().then(|| self.load_identity(role, path).with_context(about_certificate));
+        // Operators remove a token once it has been used.
         let token = self.join_token_file.as_deref().filter(|it| held.is_none() || it.exists());
         let token = token.map(|it| self.token(role, it).with_context(about_token)).transpose()?;
 
@@ -89,7 +94,7 @@ impl Membership {
         Ok(identity)
     }
 
-    fn certified(&self, role: Role, path: &Path) -> Result<Identity> {
+    fn load_identity(&self, role: Role, path: &Path) -> Result<Identity> {
         let identity = Identity::from_pem(&read_text(path)?)?;
         self.check(role, &identity.node()).map(|()| identity)
     }

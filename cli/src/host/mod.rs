@@ -28,7 +28,7 @@ use nix::sys::{
     stat::{Mode, umask},
 };
 
-use self::monitoring::Reporting;
+use self::monitoring::TelemetryConfig;
 use crate::connection::DEFAULT_DATA_DIR;
 
 #[derive(clap::Subcommand)]
@@ -76,17 +76,17 @@ pub enum Command {
 impl Command {
     pub fn run(self) -> Result<ExitCode> {
         match self {
-            Self::Dev(args) => serve(args.reporting(), dev::run(*args)),
-            Self::Scheduler(args) => serve(args.reporting(), scheduler::run(*args)),
-            Self::Worker(args) => serve(args.reporting(), worker::run(*args)),
-            Self::Gateway(args) => serve(args.reporting(), gateway::run(*args)),
-            Self::Fence(args) => serve(Reporting::inherited(), fence::run(args)),
+            Self::Dev(args) => serve(args.telemetry(), dev::run(*args)),
+            Self::Scheduler(args) => serve(args.telemetry(), scheduler::run(*args)),
+            Self::Worker(args) => serve(args.telemetry(), worker::run(*args)),
+            Self::Gateway(args) => serve(args.telemetry(), gateway::run(*args)),
+            Self::Fence(args) => serve(TelemetryConfig::inherited(), fence::run(args)),
             Self::Doctor(args) => doctor::run(&args),
-            Self::Check(args) => serve(Reporting::default(), check::run(*args)),
-            Self::Prepare(args) => serve(Reporting::default(), prepare::run(args)),
-            Self::Pager(args) => serve(Reporting::inherited(), pager::run(args)),
+            Self::Check(args) => serve(TelemetryConfig::default(), check::run(*args)),
+            Self::Prepare(args) => serve(TelemetryConfig::default(), prepare::run(args)),
+            Self::Pager(args) => serve(TelemetryConfig::inherited(), pager::run(args)),
             Self::Egress(args) => {
-                Reporting::inherited().start()?;
+                TelemetryConfig::inherited().start()?;
                 egress::run(args).map(|()| ExitCode::SUCCESS)
             }
         }
@@ -135,19 +135,19 @@ impl CacheDir {
 const EMULATION_NOTICE: &str = "sandboxes are emulated by QEMU, about 20 times slower than on \
     Firecracker; this is for trying and testing, not for hostile code";
 
-fn serve(reporting: Reporting, role: impl Future<Output = Result<()>>) -> Result<ExitCode> {
-    // sudo passes on a stricter one, which would hide the kernel from VMMs and `env` from users.
+fn serve(telemetry: TelemetryConfig, role: impl Future<Output = Result<()>>) -> Result<ExitCode> {
+    // sudo passes on a stricter umask, which would hide the kernel from VMMs and `env` from users.
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
     // Each connection and each VM takes descriptors, and services start with few.
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
-    let (runtime, format) = (tokio::runtime::Runtime::new()?, reporting.format);
-    let exporter = runtime.block_on(async { reporting.start() })?;
+    let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)?;
+    let (runtime, format) = (tokio::runtime::Runtime::new()?, telemetry.format);
+    let exporter = runtime.block_on(async { telemetry.start() })?;
     let outcome = runtime.block_on(role);
     if let Some(exporter) = exporter {
         exporter.finish();
     }
-    // Whatever still blocks a thread has nobody left to answer.
+    // Do not wait for blocking tasks, since nothing needs their results any more.
     runtime.shutdown_background();
     match outcome {
         Err(error) if format == LogFormat::Json => {

@@ -1,4 +1,4 @@
-//! The settings by which any role is watched, and what a node says of its host.
+//! The monitoring flags that every role has, and the metrics of a node's host.
 
 use std::{net::SocketAddr, path::PathBuf};
 
@@ -28,15 +28,15 @@ pub struct Monitoring {
 
 /// Where a process's log and spans go.
 #[derive(Default)]
-pub struct Reporting {
+pub struct TelemetryConfig {
     pub format: LogFormat,
     traces: Option<(Receiver, f64, &'static str, String)>,
 }
 
 impl Monitoring {
-    pub fn reporting(&self, role: &'static str, name: &str) -> Reporting {
+    pub fn telemetry(&self, role: &'static str, name: &str) -> TelemetryConfig {
         let traces = |receiver| (receiver, self.trace_sample_ratio, role, name.to_owned());
-        Reporting { format: self.log_format, traces: self.otlp_endpoint.clone().map(traces) }
+        TelemetryConfig { format: self.log_format, traces: self.otlp_endpoint.clone().map(traces) }
     }
 
     /// Opens the port, if there is one. It is not ready until each of `roles` is.
@@ -54,8 +54,8 @@ impl Monitoring {
     }
 }
 
-impl Reporting {
-    /// As the worker that started this daemon does.
+impl TelemetryConfig {
+    /// Uses the log format of the worker that started this daemon.
     pub fn inherited() -> Self {
         Self { format: LogFormat::inherited(), traces: None }
     }
@@ -76,7 +76,7 @@ fn ratio(text: &str) -> Result<f64> {
     Ok(ratio)
 }
 
-/// What a node has whatever its role.
+/// The probe for metrics that every node has, whatever its role.
 pub struct Node {
     pub data_dir: PathBuf,
     pub identity: Option<Identity>,

@@ -43,7 +43,7 @@ pub async fn run(args: Args) -> Result<()> {
     let store = store_config(&args.store, args.chunk_cache, args.chunk_cache_mib)?;
     let (socket, mount) = (socket(&args.runtime_dir), args.runtime_dir.join("images"));
     coppice_pager::serve(coppice_pager::Config { socket, mount: mount.clone(), store }).await?;
-    // The second goes only if the worker has gone too.
+    // The runtime directory is removed only if the worker has exited too.
     _ = std::fs::remove_dir(mount);
     _ = std::fs::remove_dir(args.runtime_dir);
     Ok(())

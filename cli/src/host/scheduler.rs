@@ -25,14 +25,14 @@ use super::{
     backups,
     config_file::ConfigFile,
     data_dir::{DataDir, SCHEDULER_DIR, read_cluster_key},
-    monitoring::{Monitoring, Node, Reporting},
+    monitoring::{Monitoring, Node, TelemetryConfig},
     signals::Signals,
     values,
 };
 use crate::output;
 
 /// How long `admin-key` waits for a group that is still starting.
-const LEADER_PATIENCE: Duration = Duration::from_secs(60);
+const LEADER_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -90,11 +90,11 @@ pub struct Args {
     #[command(flatten)]
     monitoring: Monitoring,
     #[command(subcommand)]
-    errand: Option<Errand>,
+    command: Option<AdminCommand>,
 }
 
 #[derive(clap::Subcommand)]
-enum Errand {
+enum AdminCommand {
     /// Print a token with which one worker or gateway can join. No scheduler need be running
     Token {
         /// `worker` or `gateway`
@@ -112,7 +112,7 @@ enum Errand {
         tenant: String,
     },
     #[command(flatten)]
-    Backups(backups::Errand),
+    Backups(backups::BackupCommand),
 }
 
 fn founder(text: &str) -> Result<(String, String)> {
@@ -124,30 +124,33 @@ pub async fn run(args: Args) -> Result<()> {
     let key = read_cluster_key(&args.cluster_key_file);
     let key = key.with_context(|| args.file.setting("cluster_key_file"))?;
     let authority = Authority::new(key.secret(), Duration::from_secs(args.certificate_life_s))?;
-    let secret = match &args.errand {
+    let secret = match &args.command {
         None => return args.serve(key, &authority).await,
-        Some(Errand::Backups(errand)) => {
-            let _lock = errand.uses_the_folder().then(|| args.open_folder()).transpose()?;
-            return errand.run(&args.config(key)?).await;
+        Some(AdminCommand::Backups(command)) => {
+            let _lock = command.needs_data_dir().then(|| args.lock_data_dir()).transpose()?;
+            return command.run(&args.config(key)?).await;
         }
-        Some(Errand::Token { role, node, ttl }) => authority.token(*role, node, **ttl)?.expose(),
-        Some(Errand::AdminKey { tenant }) => args.admin_key(&authority, tenant).await?,
+        Some(AdminCommand::Token { role, node, ttl }) => {
+            authority.token(*role, node, **ttl)?.expose()
+        }
+        Some(AdminCommand::AdminKey { tenant }) => args.admin_key(&authority, tenant).await?,
     };
     output::write(format!("{secret}\n").as_bytes())
 }
 
 impl Args {
-    /// An errand reads the running scheduler's file, and speaks to a person.
-    pub fn reporting(&self) -> Reporting {
-        match self.errand {
-            None => self.monitoring.reporting("scheduler", &self.name),
-            Some(_) => Reporting::default(),
+    /// A subcommand reads the running scheduler's config file, but a person reads its output, so it
+    /// ignores the file's log and trace settings.
+    pub fn telemetry(&self) -> TelemetryConfig {
+        match self.command {
+            None => self.monitoring.telemetry("scheduler", &self.name),
+            Some(_) => TelemetryConfig::default(),
         }
     }
 
     async fn serve(&self, key: ClusterKey, authority: &Authority) -> Result<()> {
         let file = &self.file;
-        let _lock = self.open_folder()?;
+        let _lock = self.lock_data_dir()?;
         let identity = authority.identity(Role::Scheduler, &self.name)?;
         let probes = self.monitoring.listen(&["scheduler"], file.setting("metrics_listen")).await?;
         probes.add(
@@ -173,33 +176,34 @@ impl Args {
             failure = scheduler.failed() => Err(failure.into()),
             never = identity.renew_by(authority) => match never {},
         };
-        // Its successor needs its vote, so it is still served while it hands over.
+        // The next leader needs this node's vote, so the server keeps running during the handover.
         scheduler.shutdown().await;
         stop.cancel();
         server.await?;
         outcome
     }
 
-    fn open_folder(&self) -> Result<DataDir> {
+    fn lock_data_dir(&self) -> Result<DataDir> {
         DataDir::open(&self.data_dir).with_context(|| self.file.setting("data_dir"))
     }
 
     fn config(&self, key: ClusterKey) -> Result<Config> {
         let store = StoreConfig::from_env(&self.store).and_then(Store::open);
         let store = store.with_context(|| self.file.setting("store"))?;
-        let usual = self.backups.apply(Config::new(self.data_dir.join(SCHEDULER_DIR), store, key));
+        let defaults =
+            self.backups.apply(Config::new(self.data_dir.join(SCHEDULER_DIR), store, key));
         let config = Config {
             name: self.name.clone(),
             founders: BTreeMap::from_iter(self.founders.clone()),
-            heartbeat: self.heartbeat_ms.map_or(usual.heartbeat, Duration::from_millis),
+            heartbeat: self.heartbeat_ms.map_or(defaults.heartbeat, Duration::from_millis),
             election_timeout: (self.election_timeout_ms)
-                .map_or(usual.election_timeout, Duration::from_millis),
-            lease: self.lease_s.map_or(usual.lease, Duration::from_secs),
+                .map_or(defaults.election_timeout, Duration::from_millis),
+            lease: self.lease_s.map_or(defaults.lease, Duration::from_secs),
             unreachable_after: (self.unreachable_after_s)
-                .map_or(usual.unreachable_after, Duration::from_secs),
+                .map_or(defaults.unreachable_after, Duration::from_secs),
             collect_grace: Duration::from_secs(self.collect_grace_s.into()),
-            checkpoint_s: self.checkpoint_s.map_or(usual.checkpoint_s, NonZero::new),
-            ..usual
+            checkpoint_s: self.checkpoint_s.map_or(defaults.checkpoint_s, NonZero::new),
+            ..defaults
         };
         let mut addresses = Vec::from_iter(config.founders.values());
         addresses.sort();
@@ -234,7 +238,7 @@ impl Args {
             description: format!("made on {}", self.name),
             ..Default::default()
         };
-        let deadline = Instant::now() + LEADER_PATIENCE;
+        let deadline = Instant::now() + LEADER_TIMEOUT;
         loop {
             match admin.add_key(record.clone()).await.map_err(Error::from) {
                 Ok(_) => return Ok(key.expose().to_owned()),

@@ -1,4 +1,4 @@
-//! Readers for the kinds of value that several roles' settings have.
+//! Parsers for values that several roles' flags share.
 
 use std::net::SocketAddr;
 

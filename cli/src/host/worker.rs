@@ -19,7 +19,7 @@ use super::{
     data_dir::DataDir,
     egress, fence,
     membership::{Member, Membership},
-    monitoring::{Monitoring, Node, Reporting},
+    monitoring::{Monitoring, Node, TelemetryConfig},
     pager,
     signals::Signals,
     values,
@@ -52,14 +52,14 @@ pub struct Args {
     #[arg(long, env = "COPPICE_VMM", default_value = "firecracker")]
     vmm: Vmm,
     #[command(flatten)]
-    hosting: Hosting,
+    options: WorkerOptions,
     #[command(flatten)]
     monitoring: Monitoring,
 }
 
 /// The settings that a worker has in a fleet and in `coppice dev` alike.
 #[derive(clap::Args)]
-pub struct Hosting {
+pub struct WorkerOptions {
     #[command(flatten)]
     cache: CacheDir,
     #[command(flatten)]
@@ -91,8 +91,8 @@ pub struct Hosting {
     egress: egress::Settings,
 }
 
-/// Where a worker stands in its cluster.
-pub struct Post<'a> {
+/// A worker's name and address, and its connections to the rest of the cluster.
+pub struct ClusterContext<'a> {
     pub name: String,
     pub endpoint: String,
     pub schedulers: Schedulers,
@@ -101,19 +101,24 @@ pub struct Post<'a> {
     pub runtime_dir: &'a Path,
 }
 
-impl Hosting {
+impl WorkerOptions {
     pub fn ensure_ready(&self, vmm: Vmm, data_dir: &Path) -> Result<()> {
         preflight::ensure_ready(vmm, &self.releases.vmm_dirs, &data_dir.join("worker"))
     }
 
     pub fn open_store(&self, url: &str, data_dir: &Path) -> coppice_storage::Result<Store> {
         let config = pager::store_config(url, chunk_cache(data_dir), self.chunk_cache_mib)?;
-        // The fetched frames are the pager's alone.
+        // Only the pager uses the cache of fetched frames.
         Store::open(StoreConfig { cache: None, ..config })
     }
 
-    pub async fn start(self, vmm: Vmm, dir: &DataDir, post: Post<'_>) -> Result<Worker> {
-        let Post { name, endpoint, schedulers, store, store_url, runtime_dir } = post;
+    pub async fn start(
+        self,
+        vmm: Vmm,
+        dir: &DataDir,
+        cluster: ClusterContext<'_>,
+    ) -> Result<Worker> {
+        let ClusterContext { name, endpoint, schedulers, store, store_url, runtime_dir } = cluster;
         if vmm == Vmm::Qemu {
             warn!("{EMULATION_NOTICE}");
         }
@@ -154,8 +159,8 @@ fn chunk_cache(data_dir: &Path) -> PathBuf {
 }
 
 impl Args {
-    pub fn reporting(&self) -> Reporting {
-        self.monitoring.reporting("worker", &self.membership.name)
+    pub fn telemetry(&self) -> TelemetryConfig {
+        self.monitoring.telemetry("worker", &self.membership.name)
     }
 }
 
@@ -168,7 +173,7 @@ pub async fn run(args: Args) -> Result<()> {
         data_dir,
         store: store_url,
         vmm,
-        hosting,
+        options,
         monitoring,
     } = args;
     ensure!(
@@ -176,22 +181,30 @@ pub async fn run(args: Args) -> Result<()> {
         "{}: others cannot call {listen}; give the address by which they reach this host",
         file.setting("advertise")
     );
-    let store = hosting.open_store(&store_url, &data_dir);
+    let store = options.open_store(&store_url, &data_dir);
     let store = store.with_context(|| file.setting("store"))?;
-    hosting.ensure_ready(vmm, &data_dir)?;
+    options.ensure_ready(vmm, &data_dir)?;
     let dir = DataDir::open(&data_dir).with_context(|| file.setting("data_dir"))?;
     let probes = monitoring.listen(&["worker"], file.setting("metrics_listen")).await?;
-    let Member { identity, schedulers, .. } = membership.enter(Role::Worker, &dir, &file).await?;
+    let Member { identity, schedulers, .. } =
+        membership.join_cluster(Role::Worker, &dir, &file).await?;
     probes.add("node", Node { data_dir, identity: Some(identity.clone()) });
     let listener = values::bind(listen, &file).await?;
     let endpoint = advertise.unwrap_or(listener.local_addr()?.to_string());
 
     let stop = Stop::default();
     tokio::spawn(stop_on_signals(Signals::catch()?, stop.clone()));
-    let runtime_dir = &dir.runtime(&dir.mark()?)?;
+    let runtime_dir = &dir.runtime(&dir.instance_id()?)?;
     info!("worker {} listens at {endpoint}", membership.name);
-    let post = Post { name: membership.name, endpoint, schedulers, store, store_url, runtime_dir };
-    let worker = hosting.start(vmm, &dir, post).await?;
+    let cluster = ClusterContext {
+        name: membership.name,
+        endpoint,
+        schedulers,
+        store,
+        store_url,
+        runtime_dir,
+    };
+    let worker = options.start(vmm, &dir, cluster).await?;
     probes.add("worker", worker.probe());
     let served = worker.serve(Listener::secure(listener, &identity), stop).await;
     // It stays while a daemon has a socket there.

@@ -1,4 +1,4 @@
-//! Uploaded tars, each kept whole in a nameless file, and read by member.
+//! Uploaded tars, each kept whole in an unlinked temporary file and read by member.
 
 use std::{
     collections::BTreeMap,
@@ -22,24 +22,24 @@ use crate::{
 
 #[derive(Debug)]
 pub struct Archive {
-    /// Every member's folders are members too, but for the top.
+    /// Every parent directory of a member is a member too, except the root.
     members: BTreeMap<PathBuf, Member>,
     name_bytes: usize,
 }
 
 #[derive(Clone, Debug)]
 pub enum Member {
-    Folder { mode: u32 },
+    Dir { mode: u32 },
     File { mode: u32, content: Slice, digest: Digest },
     Symlink(PathBuf),
 }
 
-const IMPLIED: Member = Member::Folder { mode: 0o755 };
+const IMPLIED: Member = Member::Dir { mode: 0o755 };
 
 impl Archive {
     pub const EMPTY: Self = Self { members: BTreeMap::new(), name_bytes: 0 };
 
-    /// Each tar goes in the folder that comes with it, and is laid over those before it.
+    /// Each tar goes in the directory that comes with it, and is laid over those before it.
     pub fn read(
         tars: impl IntoIterator<Item = (PathBuf, impl Read)>,
         scratch: &Path,
@@ -55,13 +55,13 @@ impl Archive {
     }
 
     fn add(&mut self, top: &Path, entry: &mut Entry<impl Read>, file: &Arc<File>) -> Result<()> {
-        let within = |path: &Path| tidy(&top.join(tidy(path)));
+        let within = |path: &Path| normalize(&top.join(normalize(path)));
         let path = within(&entry.path()?);
         let link = entry.link_name()?.unwrap_or_default().into_owned();
         let mode = entry.header().mode().map_err(unpack::malformed)? & 0o7777;
         self.count(&link)?;
         let member = match entry.header().entry_type() {
-            EntryType::Directory => Member::Folder { mode },
+            EntryType::Directory => Member::Dir { mode },
             EntryType::Symlink => Member::Symlink(link),
             EntryType::Link => match self.members.get(&within(&link)) {
                 Some(file @ Member::File { .. }) => file.clone(),
@@ -78,11 +78,11 @@ impl Archive {
             }
             _ => return Ok(()),
         };
-        for folder in path.ancestors().skip(1).filter(|folder| *folder != "") {
-            match self.members.get(folder) {
-                Some(Member::Folder { .. }) => break,
-                Some(_) => return Err(invalid!("{} is not a folder", quoted(folder))),
-                None => self.insert(folder.into(), IMPLIED)?,
+        for dir in path.ancestors().skip(1).filter(|dir| *dir != "") {
+            match self.members.get(dir) {
+                Some(Member::Dir { .. }) => break,
+                Some(_) => return Err(invalid!("{} is not a folder", quoted(dir))),
+                None => self.insert(dir.into(), IMPLIED)?,
             }
         }
         if path == Path::new("") { Ok(()) } else { self.insert(path, member) }
@@ -102,7 +102,8 @@ impl Archive {
         Ok(())
     }
 
-    /// Follows symlinks, which cannot lead out. Gives the member's real path too.
+    /// Finds a member and its resolved path. Symlinks are followed, and cannot lead out of the
+    /// archive.
     pub fn find(&self, path: &Path) -> Option<(PathBuf, &Member)> {
         let (mut real, mut rest, mut links) = (PathBuf::new(), path.to_owned(), 0);
         loop {
@@ -128,24 +129,24 @@ impl Archive {
         Some((real, member))
     }
 
-    /// All that is below a folder, in order, by path from it.
-    pub fn below<'a>(&'a self, folder: &Path) -> impl Iterator<Item = (&'a Path, &'a Member)> {
-        let after = self.members.range::<Path, _>((Bound::Excluded(folder), Bound::Unbounded));
-        after.map_while(move |(path, member)| Some((path.strip_prefix(folder).ok()?, member)))
+    /// The members below a directory, in order, with paths relative to it.
+    pub fn below<'a>(&'a self, dir: &Path) -> impl Iterator<Item = (&'a Path, &'a Member)> {
+        let after = self.members.range::<Path, _>((Bound::Excluded(dir), Bound::Unbounded));
+        after.map_while(move |(path, member)| Some((path.strip_prefix(dir).ok()?, member)))
     }
 }
 
-/// A relative path with no `.` or `..` in it. Empty is the top.
-pub fn tidy(path: &Path) -> PathBuf {
-    let mut tidy = PathBuf::new();
+/// Returns a relative path with no `.` or `..` in it. The root is the empty path.
+pub fn normalize(path: &Path) -> PathBuf {
+    let mut normalize = PathBuf::new();
     for component in path.components() {
         match component {
-            Component::Normal(part) => tidy.push(part),
-            Component::ParentDir => _ = tidy.pop(),
+            Component::Normal(part) => normalize.push(part),
+            Component::ParentDir => _ = normalize.pop(),
             _ => {}
         }
     }
-    tidy
+    normalize
 }
 
 pub fn quoted(path: &Path) -> String {

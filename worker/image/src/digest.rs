@@ -1,4 +1,4 @@
-//! The names of content.
+//! Content digests.
 
 use std::{fmt, io, str::FromStr};
 
@@ -84,7 +84,7 @@ impl Hasher {
         self.1.update(bytes);
     }
 
-    /// Adds bytes that cannot run together with their neighbours.
+    /// Adds bytes with a length prefix, so that neighbouring fields cannot be confused.
     pub fn field(&mut self, bytes: impl AsRef<[u8]>) -> &mut Self {
         self.update(&(bytes.as_ref().len() as u64).to_le_bytes());
         self.update(bytes.as_ref());

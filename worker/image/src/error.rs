@@ -1,4 +1,4 @@
-//! Why an image cannot be had, or a recipe cannot be built.
+//! The errors of fetching an image and planning a build.
 
 use std::io;
 
@@ -16,10 +16,10 @@ pub enum Error {
     NotFound(String),
     #[error("{0}")]
     TooLarge(String),
-    /// The address rules or a registry said no.
+    /// The address rules or the registry refused the request.
     #[error("{0}")]
     Refused(String),
-    /// A later try may work.
+    /// A transient failure, so a retry may work.
     #[error("{0}")]
     Unreachable(String),
     #[error("{0}")]
@@ -27,7 +27,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// What a user is told that it is.
+    /// The API error code that a user sees.
     pub fn code(&self) -> Code {
         match self {
             Self::Dockerfile { .. } | Self::Invalid(_) => Code::InvalidRequest,
@@ -38,8 +38,8 @@ impl Error {
         }
     }
 
-    /// Says what the error is about.
-    pub(crate) fn about(mut self, subject: impl std::fmt::Display) -> Self {
+    /// Prefixes the message with what the error is about.
+    pub(crate) fn with_context(mut self, subject: impl std::fmt::Display) -> Self {
         match &mut self {
             Self::Dockerfile { why, .. }
             | Self::Invalid(why)
@@ -60,7 +60,7 @@ impl Error {
     }
 }
 
-/// One of ours that has passed through a reader comes back as it was.
+/// Unwraps one of our errors that a reader wrapped in an `io::Error`.
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         error.downcast().unwrap_or_else(Self::Io)

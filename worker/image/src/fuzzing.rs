@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{Base, Context, Digest, Error, Ignore, Plan, Recipe, Settings};
 
-/// Any input is planned soundly, or refused with a line that it has.
+/// Any input must give a valid plan, or an error with a line number that exists.
 pub fn dockerfile(bytes: &[u8]) {
     let planned = Recipe::dockerfile(bytes, BTreeMap::new(), None).and_then(|recipe| {
         let base = Base::Image { layers: vec![Digest::of(b"")], settings: Settings::default() };

@@ -1,4 +1,4 @@
-//! The bounds on what users and registries hand in.
+//! Limits on input from users and registries.
 
 use std::sync::{
     Arc,
@@ -11,7 +11,7 @@ pub const DOCKERFILE_BYTES: usize = 256 << 10;
 pub const INSTRUCTIONS: usize = 1000;
 /// The images and templates that one Dockerfile builds on or copies from.
 pub const SOURCES: usize = 64;
-/// Of `${A:-${B}}`.
+/// How deep variables may nest, as in `${A:-${B}}`.
 pub const EXPANSION_DEPTH: usize = 16;
 /// What planning may expand, match and hash in all, so that a short file cannot ask for much.
 pub const PLANNING_BYTES: usize = 256 << 20;
@@ -25,7 +25,7 @@ pub const DOCUMENT_BYTES: u64 = 4 << 20;
 /// What is kept of a config.
 pub const SETTINGS_BYTES: usize = 4 * VALUE_BYTES;
 pub const LAYERS: usize = 256;
-/// Of indexes in indexes.
+/// How deep image indexes may nest.
 pub const INDEX_DEPTH: usize = 4;
 /// The headers of one entry of a tar, which its reader holds in memory whole.
 pub const HEADER_BYTES: u64 = 1 << 20;
@@ -33,19 +33,19 @@ pub const HEADER_BYTES: u64 = 1 << 20;
 pub const NAME_BYTES: usize = 64 << 20;
 pub const SYMLINKS: usize = 40;
 
-/// How many unpacked bytes and entries may still come. Clones draw on the same stock, so one
+/// How many more unpacked bytes and entries are allowed. Clones share the same counters, so one
 /// budget bounds all the layers of a build together.
 #[derive(Clone, Debug)]
-pub struct Budget(Arc<[Stock; 2]>);
+pub struct Budget(Arc<[Quota; 2]>);
 
 #[derive(Debug)]
-struct Stock {
+struct Quota {
     unit: &'static str,
     limit: u64,
     left: AtomicU64,
 }
 
-impl Stock {
+impl Quota {
     fn exceeded(&self) -> Error {
         Error::TooLarge(format!("it exceeds the limit of {} {}", self.limit, self.unit))
     }
@@ -58,17 +58,17 @@ impl Stock {
 
 impl Budget {
     pub fn new(bytes: u64, entries: u64) -> Self {
-        let stock = |unit, limit| Stock { unit, limit, left: AtomicU64::new(limit) };
-        Self(Arc::new([stock("unpacked bytes", bytes), stock("entries", entries)]))
+        let quota = |unit, limit| Quota { unit, limit, left: AtomicU64::new(limit) };
+        Self(Arc::new([quota("unpacked bytes", bytes), quota("entries", entries)]))
     }
 
     pub fn spend_bytes(&self, bytes: u64) -> Result<()> {
         self.0[0].spend(bytes)
     }
 
-    /// Makes whatever draws on it fail at its next read.
+    /// Makes every user of this budget fail at its next read.
     pub fn exhaust(&self) {
-        self.0.iter().for_each(|stock| stock.left.store(0, Relaxed));
+        self.0.iter().for_each(|quota| quota.left.store(0, Relaxed));
     }
 
     pub(crate) fn spend_entry(&self) -> Result<()> {

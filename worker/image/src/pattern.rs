@@ -4,7 +4,7 @@ use globset::{Glob, GlobBuilder};
 
 use crate::{Result, error::invalid, limits::PATTERN_BYTES};
 
-pub fn is_wild(text: &str) -> bool {
+pub fn has_wildcard(text: &str) -> bool {
     text.contains(['*', '?', '['])
 }
 

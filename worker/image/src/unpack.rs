@@ -1,4 +1,4 @@
-//! Compressed tars as plain ones, within a budget.
+//! Decompresses tars, within a budget.
 
 use std::{
     cell::Cell,
@@ -16,7 +16,7 @@ use crate::{Budget, Error, Result, error::invalid, limits::HEADER_BYTES};
 
 pub const BLOCK: u64 = 512;
 
-/// Goes by the first bytes, since media types and file names are often wrong.
+/// Detects the format by the first bytes, since media types and file names are often wrong.
 pub fn decompress<'a>(mut source: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
     let mut start = Vec::new();
     source.by_ref().take(10).read_to_end(&mut start)?;
@@ -73,7 +73,7 @@ struct Tee<'a, R, W> {
     source: R,
     out: W,
     budget: &'a Budget,
-    /// What may be read before the walk is heard from again.
+    /// How many more bytes may be read before `walk` resets this for the next header or entry.
     allowance: &'a Cell<u64>,
 }
 
@@ -89,15 +89,15 @@ impl<R: Read, W: Write> Read for Tee<'_, R, W> {
     }
 }
 
-/// Runs `produce` on a thread, a few pieces ahead of the stream at most, and stops it when the
-/// stream is dropped. What came is sound only if the stream ends without an error.
+/// Runs `produce` on a thread, at most a few pieces ahead of the stream, and stops it when the
+/// stream is dropped. The data is valid only if the stream ends without an error.
 pub fn stream<F>(produce: F) -> impl Stream<Item = Result<Bytes>> + Send + Unpin + use<F>
 where
     F: FnOnce(&mut dyn Write) -> Result<()> + Send + 'static,
 {
     let (sender, pieces) = mpsc::channel(2);
     let thread = tokio::task::spawn_blocking(move || {
-        let mut out = BufWriter::with_capacity(CHUNK_BYTES, Pieces(sender));
+        let mut out = BufWriter::with_capacity(CHUNK_BYTES, ChannelWriter(sender));
         produce(&mut out).and_then(|()| Ok(out.flush()?))
     });
     Box::pin(futures::stream::try_unfold((pieces, thread), |(mut pieces, thread)| async {
@@ -108,9 +108,9 @@ where
     }))
 }
 
-struct Pieces(mpsc::Sender<Bytes>);
+struct ChannelWriter(mpsc::Sender<Bytes>);
 
-impl Write for Pieces {
+impl Write for ChannelWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let piece = Bytes::copy_from_slice(&bytes[..bytes.len().min(CHUNK_BYTES)]);
         let count = piece.len();

@@ -28,7 +28,7 @@ use crate::{connection, host::dev};
 
 const POLL: Duration = Duration::from_millis(50);
 /// How long a start, or each step of a close, may take.
-const PATIENCE: Duration = Duration::from_secs(120);
+const STEP_TIMEOUT: Duration = Duration::from_secs(120);
 const SHOWN_LOG_LINES: usize = 15;
 
 pub struct Cluster {
@@ -57,7 +57,7 @@ impl Cluster {
                 }
             }
         };
-        let client = timeout(PATIENCE, ready).await.context("the worker did not become ready");
+        let client = timeout(STEP_TIMEOUT, ready).await.context("the worker did not become ready");
         client.flatten().map_err(|error| self.with_log(&error))
     }
 
@@ -74,7 +74,7 @@ impl Cluster {
             }
             anyhow::Ok(())
         };
-        let deleted = timeout(PATIENCE, delete).await.context("its VMs did not end").flatten();
+        let deleted = timeout(STEP_TIMEOUT, delete).await.context("its VMs did not end").flatten();
         let stopped = self.stop().await;
         deleted.and(stopped).map_err(|error| self.with_log(&error))
     }
@@ -92,7 +92,8 @@ impl Cluster {
         if let Some(pid) = child.id() {
             kill(Pid::from_raw(pid.try_into()?), Signal::SIGTERM)?;
         }
-        let status = timeout(PATIENCE, child.wait()).await.context("the worker did not stop")??;
+        let status =
+            timeout(STEP_TIMEOUT, child.wait()).await.context("the worker did not stop")??;
         ensure!(status.success(), "the worker did not stop cleanly ({status})");
         Ok(())
     }
@@ -109,7 +110,8 @@ impl Cluster {
         let mut command = Command::new(env::current_exe()?);
         command.args(["dev", "--listen=127.0.0.1:0", "--data-dir"]).arg(&self.dir);
         command.args(&self.flags);
-        // The worker's variables would give it the fleet's bucket, and ports that are taken.
+        // The worker's environment would point the child at the fleet's bucket, and at ports that
+        // are in use.
         let settings = dev::Args::augment_args(clap::Command::new(""));
         for variable in settings.get_arguments().filter_map(clap::Arg::get_env) {
             command.env_remove(variable);
@@ -124,7 +126,7 @@ impl Cluster {
     }
 }
 
-/// Whether the `coppice dev` with this data folder has any VM left.
+/// Whether the `coppice dev` with this data directory has any VM left.
 pub fn has_vms(dir: &Path) -> bool {
     fs::read_dir(dir.join("worker/vms")).is_ok_and(|mut entries| entries.next().is_some())
 }

@@ -19,10 +19,10 @@ use coppice_worker::Vmm;
 use tokio::time::timeout;
 
 use self::cluster::Cluster;
-use super::{config_file::ConfigFile, data_dir::DataDir, signals::Signals, worker::Hosting};
+use super::{config_file::ConfigFile, data_dir::DataDir, signals::Signals, worker::WorkerOptions};
 use crate::output;
 
-const FOLDER: &str = "coppice-check";
+const DIR_NAME: &str = "coppice-check";
 /// Allows for building the guest kernel and the `base` template, if the cache lacks them.
 const TIME_LIMIT: Duration = Duration::from_mins(45);
 
@@ -38,21 +38,22 @@ pub struct Args {
     #[arg(long, env = "COPPICE_VMM", default_value = "firecracker")]
     vmm: Vmm,
     #[command(flatten)]
-    hosting: HostingFlags,
+    options: WorkerFlags,
 }
 
-pub async fn run(Args { file, data_dir, vmm, hosting }: Args) -> Result<()> {
+pub async fn run(Args { file, data_dir, vmm, options }: Args) -> Result<()> {
     let mut signals = Signals::catch()?;
     let data_dir = std::path::absolute(data_dir)?;
     let parent = data_dir.ancestors().find(|dir| dir.is_dir()).unwrap_or(&data_dir);
     // The name is fixed, so that a check clears away what a killed one has left.
-    let folder = DataDir::open(&parent.join(FOLDER)).with_context(|| file.setting("data_dir"))?;
-    let cluster_dir = folder.path().join("dev");
+    let work_dir =
+        DataDir::open(&parent.join(DIR_NAME)).with_context(|| file.setting("data_dir"))?;
+    let cluster_dir = work_dir.path().join("dev");
 
     let outcome = async {
-        for release in hosting.releases() {
+        for release in options.releases() {
             let name = release.map_or_else(|| vmm.name().into(), |dir| dir.display().to_string());
-            let mut flags = hosting.flags.clone();
+            let mut flags = options.flags.clone();
             flags.push(flag("vmm", vmm.name()));
             flags.extend(release.map(|dir| flag("vmm-dirs", dir)));
             output::note(format_args!("checking {name}"));
@@ -67,10 +68,10 @@ pub async fn run(Args { file, data_dir, vmm, hosting }: Args) -> Result<()> {
         let left = format!("VMs are left in {}; the next check ends them", cluster_dir.display());
         return outcome.and(Err(anyhow!("a sandbox could not be deleted"))).context(left);
     }
-    outcome.and(fs::remove_dir_all(folder.path()).context("removing the check's folder"))
+    outcome.and(fs::remove_dir_all(work_dir.path()).context("removing the check's folder"))
 }
 
-/// Returns the class that was proved.
+/// Returns the snapshot class that was checked.
 async fn check(mut cluster: Cluster, signals: &mut Signals) -> Result<String> {
     let client = cluster.start().await?;
     let outcome = tokio::select! {
@@ -83,13 +84,13 @@ async fn check(mut cluster: Cluster, signals: &mut Signals) -> Result<String> {
     outcome.and_then(|class| closed.map(|()| class))
 }
 
-/// The settings of [`Hosting`], kept as flags to pass on.
-struct HostingFlags {
+/// The settings of [`WorkerOptions`], kept as flags to pass on.
+struct WorkerFlags {
     flags: Vec<OsString>,
     vmm_dirs: Vec<PathBuf>,
 }
 
-impl HostingFlags {
+impl WorkerFlags {
     /// `None` stands for the release on the `PATH`.
     fn releases(&self) -> impl Iterator<Item = Option<&Path>> {
         let given = self.vmm_dirs.iter().map(|dir| Some(dir.as_path()));
@@ -97,17 +98,17 @@ impl HostingFlags {
     }
 }
 
-impl clap::Args for HostingFlags {
+impl clap::Args for WorkerFlags {
     fn augment_args(command: Command) -> Command {
-        Hosting::augment_args(command)
+        WorkerOptions::augment_args(command)
     }
 
     fn augment_args_for_update(command: Command) -> Command {
-        Hosting::augment_args_for_update(command)
+        WorkerOptions::augment_args_for_update(command)
     }
 }
 
-impl FromArgMatches for HostingFlags {
+impl FromArgMatches for WorkerFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let (mut flags, mut vmm_dirs) = (Vec::new(), Vec::new());
         for arg in <Self as clap::Args>::augment_args(Command::new("")).get_arguments() {

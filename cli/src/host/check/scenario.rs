@@ -88,9 +88,9 @@ impl<'a> State<'a> {
     async fn compare_and_delete(&self, copy: &str) -> Result<()> {
         let client = self.client;
         // Without its cache, the guest must read the disk.
-        let forget = RunCommand::shell("sync && echo 1 > /proc/sys/vm/drop_caches");
-        let forgot = client.run(copy, &forget).await?;
-        ensure!(forgot.exit_code == Some(0), "a command failed: {}", forgot.stderr);
+        let drop_caches = RunCommand::shell("sync && echo 1 > /proc/sys/vm/drop_caches");
+        let dropped = client.run(copy, &drop_caches).await?;
+        ensure!(dropped.exit_code == Some(0), "a command failed: {}", dropped.stderr);
         for (place, prefix) in PLACES {
             for (number, content) in self.files.iter().enumerate() {
                 let path = format!("{prefix}-{number}");

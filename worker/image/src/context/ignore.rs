@@ -10,14 +10,15 @@ use globset::GlobSet;
 
 use crate::{
     Error, Result,
-    archive::tidy,
+    archive::normalize,
     dockerfile::text_lines,
     error::invalid,
     limits::{DOCKERFILE_BYTES, IGNORE_PATTERNS},
     pattern,
 };
 
-/// What a context leaves out. The last pattern that matches a path, or a folder above it, decides.
+/// What a context leaves out. The last pattern that matches a path, or a directory above it,
+/// decides.
 #[derive(Debug, Default)]
 pub struct Ignore {
     patterns: GlobSet,
@@ -26,15 +27,14 @@ pub struct Ignore {
 }
 
 impl Ignore {
-    /// Reads `NAME.dockerignore` beside the Dockerfile, or else the folder's `.dockerignore`.
-    pub fn find(folder: &Path, dockerfile: &Path) -> Result<Self> {
-        for path in [dockerfile.with_added_extension("dockerignore"), folder.join(".dockerignore")]
-        {
+    /// Reads `NAME.dockerignore` beside the Dockerfile, or else the directory's `.dockerignore`.
+    pub fn find(dir: &Path, dockerfile: &Path) -> Result<Self> {
+        for path in [dockerfile.with_added_extension("dockerignore"), dir.join(".dockerignore")] {
             match fs::read(&path) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 read => {
                     let parsed = read.map_err(Error::Io).and_then(|bytes| Self::parse(&bytes));
-                    return parsed.map_err(|error| error.about(path.display()));
+                    return parsed.map_err(|error| error.with_context(path.display()));
                 }
             }
         }
@@ -47,13 +47,13 @@ impl Ignore {
         }
         let (mut globs, mut exceptions) = (Vec::new(), Vec::new());
         for (number, line) in text_lines(bytes) {
-            let here = |error: Error| error.about(format_args!("line {number}"));
+            let here = |error: Error| error.with_context(format_args!("line {number}"));
             let line = line.map_err(here)?;
             let exception = line.trim().strip_prefix('!').map(str::trim);
             if exception == Some("") {
                 return Err(here(invalid!("`!` needs a pattern after it")));
             }
-            let path = tidy(exception.unwrap_or(line.trim()).as_ref());
+            let path = normalize(exception.unwrap_or(line.trim()).as_ref());
             if line.starts_with('#') || path == Path::new("") {
                 continue;
             } else if globs.len() == IGNORE_PATTERNS {
@@ -62,10 +62,10 @@ impl Ignore {
                 )));
             }
             let text = path.to_string_lossy();
-            let parts: Vec<_> = text.split('/').map(spell_out).collect();
+            let parts: Vec<_> = text.split('/').map(expand_double_star).collect();
             globs.push(pattern::parse(&parts.join("/"), true).map_err(here)?);
             let fixed =
-                text.split('/').take_while(|it| !pattern::is_wild(it) && !it.contains('\\'));
+                text.split('/').take_while(|it| !pattern::has_wildcard(it) && !it.contains('\\'));
             exceptions.push(exception.map(|_| fixed.collect()));
         }
         Ok(Self { patterns: pattern::compile(globs)?, exceptions })
@@ -78,15 +78,15 @@ impl Ignore {
         last.is_some_and(|last| self.exceptions[last].is_none())
     }
 
-    /// Whether an exception could bring back something in an excluded folder.
-    pub(super) fn may_except_inside(&self, folder: &Path) -> bool {
+    /// Whether an exception could bring back something in an excluded directory.
+    pub(super) fn may_except_inside(&self, dir: &Path) -> bool {
         let mut fixed = self.exceptions.iter().flatten();
-        fixed.any(|fixed| fixed.starts_with(folder) || folder.starts_with(fixed))
+        fixed.any(|fixed| fixed.starts_with(dir) || dir.starts_with(fixed))
     }
 }
 
-/// To Docker, `**.log` crosses folders as `**/*.log` does.
-fn spell_out(part: &str) -> String {
+/// Docker lets `**.log` match across directories, as `**/*.log` does.
+fn expand_double_star(part: &str) -> String {
     match part.strip_prefix("**") {
         Some(rest) if !rest.is_empty() => format!("**/*{}", rest.trim_start_matches('*')),
         _ => part.into(),

@@ -1,4 +1,4 @@
-//! A folder as a tar that depends on names, content and modes alone.
+//! Packs a directory as a reproducible tar, which depends only on names, content and modes.
 
 use std::{
     fs::{self, File},
@@ -13,27 +13,28 @@ use super::Ignore;
 use crate::{Budget, Error, Result, error::invalid};
 
 /// Packs a build context. Sockets, FIFOs and devices are left out, and no symlink is followed.
-pub fn pack(folder: &Path, ignore: &Ignore, budget: &Budget, out: impl Write) -> Result<()> {
-    let mut packer = Packer { tar: Tar::new(out), folder, ignore, budget };
-    let mut pending = packer.children(Path::new("")).map_err(|it| it.about(folder.display()))?;
+pub fn pack(dir: &Path, ignore: &Ignore, budget: &Budget, out: impl Write) -> Result<()> {
+    let mut packer = Packer { tar: Tar::new(out), dir, ignore, budget };
+    let mut pending =
+        packer.children(Path::new("")).map_err(|it| it.with_context(dir.display()))?;
     while let Some(name) = pending.pop() {
         let children = packer.add(&name);
-        pending.extend(children.map_err(|error| error.about(folder.join(name).display()))?);
+        pending.extend(children.map_err(|error| error.with_context(dir.join(name).display()))?);
     }
     Ok(packer.tar.finish()?)
 }
 
 struct Packer<'a, W: Write> {
     tar: Tar<W>,
-    folder: &'a Path,
+    dir: &'a Path,
     ignore: &'a Ignore,
     budget: &'a Budget,
 }
 
 impl<W: Write> Packer<'_, W> {
-    /// Returns what is to be added next, last first.
+    /// Adds one entry, and returns its children in reverse order.
     fn add(&mut self, name: &Path) -> Result<Vec<PathBuf>> {
-        let path = self.folder.join(name);
+        let path = self.dir.join(name);
         let is_excluded = self.ignore.excludes(name);
         if is_excluded && !self.ignore.may_except_inside(name) {
             return Ok(Vec::new());
@@ -43,7 +44,7 @@ impl<W: Write> Packer<'_, W> {
         if !is_excluded {
             self.budget.spend_entry()?;
             if metadata.is_dir() {
-                self.tar.folder(name, mode)?;
+                self.tar.dir(name, mode)?;
             } else if metadata.is_symlink() {
                 self.tar.symlink(name, &fs::read_link(&path)?)?;
             } else if metadata.is_file() {
@@ -56,7 +57,8 @@ impl<W: Write> Packer<'_, W> {
             }
         }
         match metadata.is_dir().then(|| self.children(name)) {
-            // Such as a database's folder, which is ignored for that very reason.
+            // An excluded directory may be unreadable, such as a database's that is ignored for
+            // that very reason.
             Some(Err(Error::Io(error)))
                 if is_excluded && error.kind() == io::ErrorKind::PermissionDenied =>
             {
@@ -67,8 +69,7 @@ impl<W: Write> Packer<'_, W> {
     }
 
     fn children(&self, name: &Path) -> Result<Vec<PathBuf>> {
-        let children =
-            fs::read_dir(self.folder.join(name))?.map(|it| Ok(name.join(it?.file_name())));
+        let children = fs::read_dir(self.dir.join(name))?.map(|it| Ok(name.join(it?.file_name())));
         let mut children = children.collect::<Result<Vec<_>>>()?;
         children.sort_by(|a, b| b.cmp(a));
         Ok(children)
@@ -83,7 +84,7 @@ impl<W: Write> Tar<W> {
         Self(Builder::new(out))
     }
 
-    pub fn folder(&mut self, name: &Path, mode: u32) -> io::Result<()> {
+    pub fn dir(&mut self, name: &Path, mode: u32) -> io::Result<()> {
         self.0.append_data(&mut header(EntryType::Directory, mode, 0), name, io::empty())
     }
 
@@ -93,7 +94,7 @@ impl<W: Write> Tar<W> {
 
     pub fn symlink(&mut self, name: &Path, target: &Path) -> io::Result<()> {
         let mut header = header(EntryType::Symlink, 0o777, 0);
-        // `append_link` tidies a short target, which must stay as it is.
+        // `append_link` normalises a short target, which must stay as it is.
         match header.set_link_name_literal(target.as_os_str().as_bytes()) {
             Ok(()) => self.0.append_data(&mut header, name, io::empty()),
             Err(_) => self.0.append_link(&mut header, name, target),
@@ -105,7 +106,7 @@ impl<W: Write> Tar<W> {
     }
 }
 
-/// The entry for a tar's top, which tells a guest that the destination is a folder.
+/// The entry for a tar's top, which tells a guest that the destination is a directory.
 pub fn top() -> io::Result<Header> {
     let mut top = header(EntryType::Directory, 0o755, 0);
     top.set_path(".")?;

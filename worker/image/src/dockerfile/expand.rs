@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, iter::Peekable, str::Chars};
 
-use super::Effort;
+use super::CostMeter;
 use crate::{
     Error, Result,
     error::invalid,
@@ -14,10 +14,10 @@ type Input<'a> = Peekable<Chars<'a>>;
 
 #[derive(Clone, Copy)]
 pub struct Expander<'a> {
-    /// The first that has a name decides.
+    /// The maps to look a variable up in. The first that has it wins.
     pub variables: [&'a BTreeMap<String, String>; 2],
     pub escape: char,
-    pub effort: &'a Effort,
+    pub cost: &'a CostMeter,
 }
 
 impl Expander<'_> {
@@ -69,7 +69,7 @@ impl Expander<'_> {
         let in_name = |it: &char| it.is_alphanumeric() || *it == '_';
         let name: String = std::iter::from_fn(|| input.next_if(in_name)).collect();
         let value = self.variables.iter().find_map(|it| it.get(&name)).map(String::as_str);
-        self.effort.keep(value.map_or(0, str::len))?;
+        self.cost.spend_retained(value.map_or(0, str::len))?;
         match (is_braced, name.is_empty()) {
             (false, true) => out.push('$'),
             (false, false) => out.extend(value),
@@ -112,11 +112,11 @@ impl Expander<'_> {
             ('/', false) => {
                 let (old, end) = operand(&['}', '/'])?;
                 let new = if end == '/' { operand(&['}'])?.0 } else { String::new() };
-                if old.is_empty() || pattern::is_wild(&old) {
+                if old.is_empty() || pattern::has_wildcard(&old) {
                     return Err(invalid!("`${{{name:.80}/…}}` can replace only plain text"));
                 }
                 let count = if is_doubled { text.matches(&old).count() } else { 1 };
-                self.effort.keep(count * new.len())?;
+                self.cost.spend_retained(count * new.len())?;
                 text.replacen(&old, &new, count)
             }
             _ => return Err(invalid!("`${{{name:.80}…}}` has a modifier that is not supported")),
@@ -125,8 +125,8 @@ impl Expander<'_> {
 
     /// Takes the shortest or longest match off the start (`#`) or the end (`%`).
     fn trim<'t>(&self, text: &'t str, pattern: &str, side: char, longest: bool) -> Result<&'t str> {
-        let glob = self.effort.compile(pattern, false)?;
-        self.effort.spend(text.len().saturating_mul(text.len()))?;
+        let glob = self.cost.compile(pattern, false)?;
+        self.cost.spend(text.len().saturating_mul(text.len()))?;
         let cuts = text.char_indices().map(|(at, _)| at).chain([text.len()]);
         let halves = cuts.map(|at| text.split_at(at));
         let halves =

@@ -1,4 +1,4 @@
-//! What each statement says.
+//! Parses a statement into an instruction.
 
 use super::{
     From,
@@ -27,8 +27,8 @@ pub enum Instruction {
         is_offline: bool,
     },
     Copy(Copy),
-    /// It describes the image, and changes nothing in a sandbox.
-    Remark,
+    /// An instruction such as `LABEL`, which describes the image and changes nothing in a sandbox.
+    Metadata,
 }
 
 #[derive(Debug)]
@@ -83,7 +83,7 @@ pub fn parse(statement: Statement, escape: char) -> Result<Parsed> {
             _ => return Err(invalid!(r#"SHELL takes a JSON list, such as ["/bin/bash", "-c"]"#)),
         },
         "LABEL" | "MAINTAINER" | "EXPOSE" | "VOLUME" | "STOPSIGNAL" | "HEALTHCHECK" => {
-            Instruction::Remark
+            Instruction::Metadata
         }
         "ONBUILD" => {
             return Err(invalid!("ONBUILD is not supported; put the step where it is to run"));
@@ -200,7 +200,8 @@ fn is_bare(marker: &str) -> bool {
     !marker.contains(['>', '|', ';', '&'])
 }
 
-/// The folder of a cache mount. A build must work whatever a cache holds, so a plain folder does.
+/// The target of a cache mount. A build must work whatever a cache holds, so a plain directory is
+/// enough.
 fn cache(mount: &str) -> Result<String> {
     let option = |names: &[&str]| {
         let mut options = mount.split(',').filter_map(|option| option.split_once('='));

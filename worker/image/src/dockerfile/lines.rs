@@ -52,15 +52,15 @@ impl<'a> Statements<'a> {
         let mut statements = Self { lines, escape: '\\' };
         // Directives count only before anything else, a comment or an empty line included.
         while let Some(&(number, line)) = statements.lines.peek()
-            && statements.obey(line).map_err(|error| error.at_line(number))?
+            && statements.apply_directive(line).map_err(|error| error.at_line(number))?
         {
             statements.lines.next();
         }
         Ok(statements)
     }
 
-    /// Says whether the line is a directive.
-    fn obey(&mut self, line: &str) -> Result<bool> {
+    /// Applies the line if it is a parser directive, and returns whether it was.
+    fn apply_directive(&mut self, line: &str) -> Result<bool> {
         let directive = line.trim().strip_prefix('#').and_then(|it| it.split_once('='));
         let Some((name, value)) = directive else { return Ok(false) };
         match (name.trim().to_ascii_lowercase().as_str(), value.trim()) {
@@ -77,7 +77,7 @@ impl<'a> Statements<'a> {
     }
 
     pub fn next(&mut self) -> Result<Option<Statement>> {
-        let Some((line, mut last)) = self.next_meant() else { return Ok(None) };
+        let Some((line, mut last)) = self.next_significant() else { return Ok(None) };
         let mut text = String::new();
         loop {
             let continued = last.trim_end_matches([' ', '\t']).strip_suffix(self.escape);
@@ -86,7 +86,7 @@ impl<'a> Statements<'a> {
                 break;
             };
             text.push_str(start);
-            last = self.next_meant().map_or("", |(_, line)| line);
+            last = self.next_significant().map_or("", |(_, line)| line);
         }
         let (keyword, rest) = words::first(&text);
         let (keyword, mut heredocs) = (keyword.to_ascii_uppercase(), Vec::new());
@@ -98,7 +98,7 @@ impl<'a> Statements<'a> {
         Ok(Some(Statement { line, keyword, rest: rest.into(), heredocs }))
     }
 
-    fn next_meant(&mut self) -> Option<(usize, &'a str)> {
+    fn next_significant(&mut self) -> Option<(usize, &'a str)> {
         self.lines.find(|(_, line)| !matches!(line.trim_start().chars().next(), None | Some('#')))
     }
 

@@ -1,14 +1,14 @@
 //! Reads a Dockerfile. Words keep their quotes and variables, since what those mean depends on the
 //! base image; the planner expands them.
 
-mod effort;
+mod cost;
 mod expand;
 mod instruction;
 mod lines;
 mod words;
 
 pub use self::{
-    effort::Effort,
+    cost::CostMeter,
     expand::Expander,
     instruction::{Command, Copy, Instruction, Origin},
     lines::text_lines,
@@ -48,7 +48,7 @@ pub struct Line<T> {
     pub number: usize,
     /// The instruction in short, for a log.
     pub title: String,
-    pub says: T,
+    pub parsed: T,
 }
 
 impl Dockerfile {
@@ -68,26 +68,26 @@ impl Dockerfile {
                 return Err(why.at_line(number));
             }
             instruction::parse(statement, file.escape)
-                .and_then(|says| file.add(Line { number, title, says }))
+                .and_then(|parsed| file.add(Line { number, title, parsed }))
                 .map_err(|error| error.at_line(number))?;
         }
         if file.stages.is_empty() { Err(invalid!("the Dockerfile has no FROM")) } else { Ok(file) }
     }
 
-    fn add(&mut self, Line { number, title, says }: Line<Parsed>) -> Result<()> {
-        match (says, self.stages.last_mut()) {
-            (Parsed::From(says), _) => {
-                if let Some(name) = says.name.as_ref().filter(|name| self.stage(name).is_some()) {
+    fn add(&mut self, Line { number, title, parsed }: Line<Parsed>) -> Result<()> {
+        match (parsed, self.stages.last_mut()) {
+            (Parsed::From(parsed), _) => {
+                if let Some(name) = parsed.name.as_ref().filter(|name| self.stage(name).is_some()) {
                     return Err(invalid!("there is already a stage called `{name:.80}`"));
                 }
-                let from = Line { number, title, says };
+                let from = Line { number, title, parsed };
                 self.stages.push(Stage { from, instructions: Vec::new() });
             }
-            (Parsed::Other(says), Some(stage)) => {
-                stage.instructions.push(Line { number, title, says });
+            (Parsed::Other(parsed), Some(stage)) => {
+                stage.instructions.push(Line { number, title, parsed });
             }
-            (Parsed::Other(says @ Instruction::Arg(_)), None) => {
-                self.globals.push(Line { number, title, says });
+            (Parsed::Other(parsed @ Instruction::Arg(_)), None) => {
+                self.globals.push(Line { number, title, parsed });
             }
             (Parsed::Other(_), None) => return Err(invalid!("only ARG may come before FROM")),
         }
@@ -96,6 +96,6 @@ impl Dockerfile {
 
     pub fn stage(&self, name: &str) -> Option<usize> {
         let name = Some(name.to_ascii_lowercase());
-        self.stages.iter().position(|stage| stage.from.says.name == name)
+        self.stages.iter().position(|stage| stage.from.parsed.name == name)
     }
 }

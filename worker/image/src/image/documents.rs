@@ -62,11 +62,11 @@ impl Manifest {
         let usable =
             entries.clone().filter(|it| it.platform.as_ref().is_none_or(Platform::is_ours));
         // The lowest variant runs on every worker.
-        let plainest = usable.min_by_key(|it| match &it.platform {
+        let lowest_variant = usable.min_by_key(|it| match &it.platform {
             Some(platform) => (false, platform.variant.as_deref()),
             None => (true, None),
         });
-        plainest.ok_or_else(|| {
+        lowest_variant.ok_or_else(|| {
             let others = entries.filter_map(|it| it.platform.as_ref().map(Platform::name));
             let others = others.take(16).collect::<Vec<_>>().join(", ");
             Error::NotFound(format!("it has no image for linux/amd64, only for [{others}]"))
@@ -75,7 +75,7 @@ impl Manifest {
 }
 
 impl Descriptor {
-    /// Without the parts that may be large.
+    /// Drops the fields that may be large.
     pub fn bare(self) -> Self {
         Self { platform: None, annotations: None, ..self }
     }
@@ -94,7 +94,7 @@ impl Descriptor {
     }
 }
 
-/// How an image wants its commands run.
+/// How an image's commands are to be run.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Settings {
     pub env: BTreeMap<String, String>,
@@ -106,7 +106,7 @@ pub struct Settings {
     pub cmd: Vec<String>,
     /// Empty means `/bin/sh -c`.
     pub shell: Vec<String>,
-    /// Instructions that it wants run by a Dockerfile that builds on it.
+    /// The `ONBUILD` instructions, for a Dockerfile that builds on this image.
     pub on_build: Vec<String>,
 }
 
@@ -116,7 +116,7 @@ impl Settings {
         [&self.entrypoint[..], &self.cmd].concat()
     }
 
-    /// In memory, where even an empty string takes room.
+    /// The size in memory, where even an empty string takes room.
     fn bytes(&self) -> usize {
         let lists =
             [&self.entrypoint, &self.cmd, &self.shell, &self.on_build].into_iter().flatten();

@@ -1,4 +1,4 @@
-//! A layer that is at hand.
+//! A layer that has been fetched.
 
 use std::io::{self, Write};
 
@@ -8,19 +8,19 @@ use crate::{Budget, Digest, Result, archive::Slice, digest::Hasher, unpack};
 pub struct Layer {
     pub(super) name: String,
     pub(super) content: Slice,
-    /// Of the plain tar.
+    /// The digest of the uncompressed tar.
     pub(super) digest: Digest,
     pub(super) budget: Budget,
 }
 
 impl Layer {
-    /// Writes the plain tar. Its digest, which a step's key rests on, is known only at the end:
-    /// after an error, whatever was made from the bytes must be thrown away.
+    /// Writes the uncompressed tar. Its digest, which a step's key depends on, is verified only at
+    /// the end. After an error, the caller must discard whatever it made from the bytes.
     pub fn write(self, out: impl Write) -> Result<()> {
         let mut out = Hashed { out, hasher: self.digest.hasher() };
         unpack::walk(self.content, &mut out, &self.budget, |_| Ok(()))
             .and_then(|()| self.digest.verify(out.hasher))
-            .map_err(|error| error.about(self.name))
+            .map_err(|error| error.with_context(self.name))
     }
 }
 

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     Digest, Error, Result,
-    archive::{Archive, Member, Slice, tidy},
+    archive::{Archive, Member, Slice, normalize},
     error::invalid,
     limits::DOCUMENT_BYTES,
 };
@@ -24,7 +24,7 @@ const NAME_ANNOTATIONS: [&str; 2] =
     ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
 
 pub enum Local {
-    Folder(PathBuf),
+    Dir(PathBuf),
     Archive(Archive),
 }
 
@@ -38,16 +38,16 @@ struct Saved {
 
 impl Local {
     fn open(&self, path: &str) -> Result<Option<Slice>> {
-        let path = tidy(path.as_ref());
+        let path = normalize(path.as_ref());
         match self {
             Self::Archive(archive) => Ok(match archive.find(&path) {
                 Some((_, Member::File { content, .. })) => Some(content.clone()),
                 _ => None,
             }),
-            Self::Folder(folder) => match folder.join(path).canonicalize() {
+            Self::Dir(dir) => match dir.join(path).canonicalize() {
                 Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
                 Err(error) => Err(error.into()),
-                Ok(path) if path.is_file() && path.starts_with(folder.canonicalize()?) => {
+                Ok(path) if path.is_file() && path.starts_with(dir.canonicalize()?) => {
                     Ok(Some(Slice::whole(File::open(path)?)?))
                 }
                 Ok(_) => Ok(None),
@@ -91,12 +91,12 @@ impl Local {
             return Err(invalid!("it holds several images; save just one"));
         };
         let config = document(self.require(&image.config)?)?;
-        // The file is named after its digest, and nothing else vouches for it.
+        // The file's name is its digest, and nothing else authenticates it.
         let stem = Path::new(&image.config).file_stem().unwrap_or_default().to_string_lossy();
         if let Ok(digest) =
             format!("sha256:{}", stem.trim_start_matches("sha256:")).parse::<Digest>()
         {
-            digest.verify_bytes(&config).map_err(|error| error.about("its config"))?;
+            digest.verify_bytes(&config).map_err(|error| error.with_context("its config"))?;
         }
         Ok((config, image.layers.unwrap_or_default()))
     }
@@ -118,7 +118,8 @@ struct Listed<T> {
     item: T,
 }
 
-/// Those with the name, which may be left out if there is no choice. They can differ in platform.
+/// Selects the images with `name`, which may differ in platform. The name is optional if there is
+/// only one image.
 fn choose<T>(mut images: Vec<Listed<T>>, name: Option<&str>) -> Result<Vec<T>> {
     let names: BTreeSet<_> = images.iter().filter_map(|it| it.names.first().cloned()).collect();
     let known = names.iter().take(16).map(|name| format!("{name:.200}")).collect::<Vec<_>>();

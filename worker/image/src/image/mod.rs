@@ -24,12 +24,12 @@ use crate::{
     limits::{INDEX_DEPTH, LAYERS},
 };
 
-/// Opening one reads its manifest and config. A layer is fetched only when it is asked for.
+/// An image. Opening one reads its manifest and config, and a layer is fetched only on demand.
 pub struct Image {
     store: Store,
     id: Digest,
     settings: Settings,
-    /// Where each is kept, and the digest of its plain tar.
+    /// Where each layer is stored, and the digest of its uncompressed tar.
     layers: Vec<(Blob, Digest)>,
 }
 
@@ -45,7 +45,8 @@ enum Blob {
 }
 
 impl Image {
-    /// From a registry, by a name such as `debian:13` or `example.com/team/app@sha256:…`.
+    /// Opens an image in a registry, by a name such as `debian:13` or
+    /// `example.com/team/app@sha256:…`.
     pub async fn pull(name: &str, access: &Access) -> Result<Self> {
         let open = async {
             let registry = Registry::new(name, access)?;
@@ -55,22 +56,23 @@ impl Image {
         open.await.map_err(|error| {
             // Only a bare name can be a template's, mistaken for an image on Docker Hub.
             if name.contains(['/', '@']) {
-                return error.about(format_args!("cannot pull {name:.200}"));
+                return error.with_context(format_args!("cannot pull {name:.200}"));
             }
-            error.about(format_args!(
+            error.with_context(format_args!(
                 "cannot pull {name:.200} from Docker Hub (for a template, write \
                  `FROM template://{name:.200}`)"
             ))
         })
     }
 
-    /// From an OCI layout or an unpacked `docker save`. `name` chooses among several images.
-    pub async fn from_folder(folder: &Path, name: Option<&str>) -> Result<Self> {
-        let image = Self::from_local(Local::Folder(folder.into()), name).await;
-        image.map_err(|error| error.about(format_args!("the image in {}", folder.display())))
+    /// Opens an OCI layout or an unpacked `docker save`. `name` chooses among several images.
+    pub async fn from_folder(dir: &Path, name: Option<&str>) -> Result<Self> {
+        let image = Self::from_local(Local::Dir(dir.into()), name).await;
+        image.map_err(|error| error.with_context(format_args!("the image in {}", dir.display())))
     }
 
-    /// From a tar of either, which is kept in `scratch` until the image is dropped.
+    /// Opens a tar of an OCI layout or of `docker save`, which is kept in `scratch` until the image
+    /// is dropped.
     pub async fn from_archive(
         tar: impl Read + Send + 'static,
         name: Option<&str>,
@@ -83,7 +85,7 @@ impl Image {
                 blocking(move || Archive::read([("".into(), tar)], &scratch, &budget)).await?;
             Self::from_local(Local::Archive(archive), name).await
         };
-        open.await.map_err(|error| error.about("the image archive"))
+        open.await.map_err(|error| error.with_context("the image archive"))
     }
 
     async fn from_local(local: Local, name: Option<&str>) -> Result<Self> {
@@ -155,7 +157,7 @@ impl Image {
                 budget: budget.clone(),
             })
         };
-        fetch.await.map_err(|error: Error| error.about(&name))
+        fetch.await.map_err(|error: Error| error.with_context(&name))
     }
 }
 
@@ -166,7 +168,7 @@ impl Store {
             Self::Registry(registry) => registry.document(route, wanted.digest.as_str()).await?,
             Self::Local(local) => local::document(local.blob(wanted)?)?,
         };
-        wanted.verify(&bytes[..]).map_err(|error| error.about("a manifest or config"))?;
+        wanted.verify(&bytes[..]).map_err(|error| error.with_context("a manifest or config"))?;
         Ok(bytes)
     }
 }

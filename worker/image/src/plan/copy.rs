@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::{Action, Files, Placement, Planner, stage::State};
 use crate::{
     Result,
-    archive::tidy,
+    archive::normalize,
     dockerfile::{Copy, Expander, Origin},
     error::invalid,
 };
@@ -28,9 +28,9 @@ impl Planner<'_> {
         }
         for files in parts {
             let content = match &files {
-                Files::Context(paths) => Some(self.context.digest(paths, &self.effort)?),
+                Files::Context(paths) => Some(self.context.digest(paths, &self.cost)?),
                 Files::Archive(path) => {
-                    Some(self.context.digest(std::slice::from_ref(path), &self.effort)?)
+                    Some(self.context.digest(std::slice::from_ref(path), &self.cost)?)
                 }
                 _ => None,
             };
@@ -46,14 +46,14 @@ impl Planner<'_> {
         to: Placement,
         content: &str,
     ) -> Result<()> {
-        self.effort.keep(to.destination.len() + to.owner.len())?;
+        self.cost.spend_retained(to.destination.len() + to.owner.len())?;
         state.disk = self.push(Some(&state.disk), Action::Copy { files, to }, content)?;
         Ok(())
     }
 
     fn parts(&mut self, state: &State, stage: usize, copy: &Copy) -> Result<Vec<Files>> {
-        let donor = match &copy.from {
-            Some(name) => Some(self.resolve(&self.recipe.donor(stage, name)?)?.0),
+        let copy_source = match &copy.from {
+            Some(name) => Some(self.resolve(&self.recipe.copy_source(stage, name)?)?.0),
             None => None,
         };
         let (expander, mut parts) = (self.expander(state), Vec::new());
@@ -71,11 +71,11 @@ impl Planner<'_> {
             };
             if source.contains("://") || source.starts_with("git@") {
                 return Err(invalid!("only local files can be copied; fetch others with RUN"));
-            } else if let Some(step) = donor.clone() {
-                let pattern = format!("/{}", tidy(source.as_ref()).display());
+            } else if let Some(step) = copy_source.clone() {
+                let pattern = format!("/{}", normalize(source.as_ref()).display());
                 parts.push(Files::Built { step, pattern });
             } else {
-                for path in self.context.matches(&source, &self.effort)? {
+                for path in self.context.matches(&source, &self.cost)? {
                     self.add_path(&mut parts, path, copy.is_add)?;
                 }
             }

@@ -18,14 +18,14 @@ pub use self::{
 use crate::{
     Context, Digest, Result, Settings,
     digest::Hasher,
-    dockerfile::{Effort, Line},
+    dockerfile::{CostMeter, Line},
     error::invalid,
 };
 
-/// Raise it when a step comes to make something else of the same input.
+/// Raise this when a step starts to produce a different result from the same input.
 const KEY_VERSION: &str = "1";
 
-/// What a [`Source`] turned out to be.
+/// A [`Source`] after it has been looked up.
 #[derive(Clone, Debug)]
 pub enum Base {
     Image {
@@ -46,7 +46,7 @@ pub struct Plan {
     /// The key of the template's disk.
     pub result: Digest,
     pub settings: Settings,
-    /// For the build's log: what may not be as its author expects.
+    /// Warnings for the build's log.
     pub notes: Vec<String>,
 }
 
@@ -66,7 +66,7 @@ impl Plan {
             bases,
             context,
             seed: seed.finish(),
-            effort: Effort::default(),
+            cost: CostMeter::default(),
             stages: BTreeMap::new(),
             steps: Vec::new(),
             keys: BTreeSet::new(),
@@ -103,13 +103,13 @@ struct Planner<'a> {
     bases: &'a BTreeMap<Source, Base>,
     context: &'a Context,
     seed: Digest,
-    effort: Effort,
+    cost: CostMeter,
     stages: BTreeMap<usize, State>,
     steps: Vec<Step>,
     keys: BTreeSet<Digest>,
     notes: Vec<String>,
     unused: BTreeSet<&'a String>,
-    /// Of the instruction that is being planned.
+    /// The line and title of the instruction that is being planned.
     line: usize,
     title: &'a str,
 }
@@ -118,21 +118,24 @@ impl<'a> Planner<'a> {
     fn stage(&mut self, index: usize) -> Result<()> {
         let recipe = self.recipe;
         let stage = &recipe.file.stages[index];
-        let mut state = self.on(&stage.from, |planner, _| planner.begin(&recipe.starts[&index]))?;
+        let mut state =
+            self.at_line(&stage.from, |planner, _| planner.begin(&recipe.starts[&index]))?;
         for line in &stage.instructions {
-            self.on(line, |planner, instruction| planner.follow(&mut state, index, instruction))?;
+            self.at_line(line, |planner, instruction| {
+                planner.apply(&mut state, index, instruction)
+            })?;
         }
         self.stages.insert(index, state);
         Ok(())
     }
 
-    fn on<T, R>(
+    fn at_line<T, R>(
         &mut self,
         line: &'a Line<T>,
         plan: impl FnOnce(&mut Self, &'a T) -> Result<R>,
     ) -> Result<R> {
         (self.line, self.title) = (line.number, &line.title);
-        let planned = plan(self, &line.says);
+        let planned = plan(self, &line.parsed);
         planned.map_err(|it| if self.recipe.has_lines { it.at_line(line.number) } else { it })
     }
 
@@ -166,7 +169,7 @@ impl<'a> Planner<'a> {
     fn push(&mut self, parent: Option<&Digest>, action: Action, content: &str) -> Result<Digest> {
         let key = action.key(parent.unwrap_or(&self.seed), content);
         if self.keys.insert(key.clone()) {
-            self.effort.keep(size_of::<Step>() + self.title.len())?;
+            self.cost.spend_retained(size_of::<Step>() + self.title.len())?;
             let line = self.recipe.has_lines.then_some(self.line);
             let (parent, title) = (parent.cloned(), self.title.into());
             self.steps.push(Step { key: key.clone(), parent, line, title, action });

@@ -7,7 +7,7 @@ use std::{
 
 use crate::{
     Error, Result,
-    dockerfile::{Copy, Dockerfile, Effort, Expander, From, Instruction, Line, Origin, Stage},
+    dockerfile::{Copy, CostMeter, Dockerfile, Expander, From, Instruction, Line, Origin, Stage},
     error::invalid,
     image::parse_reference,
     limits::SOURCES,
@@ -49,7 +49,7 @@ pub struct Recipe {
     pub(super) args: BTreeMap<String, String>,
     /// The values of the `ARG`s before the first `FROM`.
     pub(super) globals: BTreeMap<String, String>,
-    /// Of the stages that the target needs. The target is the last.
+    /// The base of each stage that the target needs. The target is the last.
     pub(super) starts: BTreeMap<usize, Start>,
     sources: BTreeSet<Source>,
 }
@@ -57,8 +57,8 @@ pub struct Recipe {
 impl Recipe {
     /// An image or a template as it is.
     pub fn of(source: Source) -> Self {
-        let says = From { image: source.to_string(), platform: None, name: None };
-        let from = Line { number: 1, title: format!("FROM {source}"), says };
+        let parsed = From { image: source.to_string(), platform: None, name: None };
+        let from = Line { number: 1, title: format!("FROM {source}"), parsed };
         let stages = vec![Stage { from, instructions: Vec::new() }];
         Self {
             file: Dockerfile { escape: '\\', globals: Vec::new(), stages },
@@ -85,9 +85,9 @@ impl Recipe {
         };
         let (globals, starts, sources) = Default::default();
         let mut recipe = Self { file, has_lines: true, args, globals, starts, sources };
-        let effort = Effort::default();
-        recipe.globals = recipe.declare_globals(&effort)?;
-        recipe.reach(target, &effort)?;
+        let cost = CostMeter::default();
+        recipe.globals = recipe.declare_globals(&cost)?;
+        recipe.collect_stages(target, &cost)?;
         if recipe.sources.len() > SOURCES {
             let message = format!("the Dockerfile names more than {SOURCES} images and templates");
             return Err(Error::TooLarge(message));
@@ -103,7 +103,7 @@ impl Recipe {
     /// Whether it copies any file from a context.
     pub fn reads_the_context(&self) -> bool {
         let mut lines = self.starts.keys().flat_map(|&stage| &self.file.stages[stage].instructions);
-        lines.any(|line| match &line.says {
+        lines.any(|line| match &line.parsed {
             Instruction::Copy(Copy { from: None, sources, .. }) => {
                 sources.iter().any(|source| matches!(source, Origin::Path(_)))
             }
@@ -111,14 +111,14 @@ impl Recipe {
         })
     }
 
-    fn declare_globals(&self, effort: &Effort) -> Result<BTreeMap<String, String>> {
+    fn declare_globals(&self, cost: &CostMeter) -> Result<BTreeMap<String, String>> {
         let named = |side| PLATFORM.map(|(name, value)| (format!("{side}{name}"), value.into()));
         let mut globals: BTreeMap<_, _> = ["TARGET", "BUILD"].into_iter().flat_map(named).collect();
         for line in &self.file.globals {
-            let Instruction::Arg(declared) = &line.says else { continue };
+            let Instruction::Arg(declared) = &line.parsed else { continue };
             for (name, default) in declared {
                 let expander =
-                    Expander { variables: [&globals; 2], escape: self.file.escape, effort };
+                    Expander { variables: [&globals; 2], escape: self.file.escape, cost };
                 let value = self.argument(name, default.as_deref(), expander);
                 let value = value.map_err(|error| error.at_line(line.number))?;
                 globals.extend(value.map(|value| (name.clone(), value)));
@@ -135,21 +135,22 @@ impl Recipe {
         expander: Expander,
     ) -> Result<Option<String>> {
         match self.args.get(name) {
-            Some(given) => expander.effort.keep(given.len()).map(|()| Some(given.clone())),
+            Some(given) => expander.cost.spend_retained(given.len()).map(|()| Some(given.clone())),
             None => default.map(|default| expander.word(default)).transpose(),
         }
     }
 
     /// Finds the stages and sources that the target needs. No other is fetched or built.
-    fn reach(&mut self, target: usize, effort: &Effort) -> Result<()> {
+    fn collect_stages(&mut self, target: usize, cost: &CostMeter) -> Result<()> {
         let mut pending = BTreeSet::from([target]);
         while let Some(index) = pending.pop_last() {
             let Stage { from, instructions } = &self.file.stages[index];
-            let start = self.base(index, effort).map_err(|error| error.at_line(from.number))?;
+            let start = self.base(index, cost).map_err(|error| error.at_line(from.number))?;
             let mut needed = vec![start.clone()];
             for line in instructions {
-                if let Instruction::Copy(Copy { from: Some(name), .. }) = &line.says {
-                    needed.push(self.donor(index, name).map_err(|it| it.at_line(line.number))?);
+                if let Instruction::Copy(Copy { from: Some(name), .. }) = &line.parsed {
+                    needed
+                        .push(self.copy_source(index, name).map_err(|it| it.at_line(line.number))?);
                 }
             }
             for start in needed {
@@ -164,9 +165,9 @@ impl Recipe {
         Ok(())
     }
 
-    fn base(&self, stage: usize, effort: &Effort) -> Result<Start> {
-        let From { image, platform, .. } = &self.file.stages[stage].from.says;
-        let expander = Expander { variables: [&self.globals; 2], escape: self.file.escape, effort };
+    fn base(&self, stage: usize, cost: &CostMeter) -> Result<Start> {
+        let From { image, platform, .. } = &self.file.stages[stage].from.parsed;
+        let expander = Expander { variables: [&self.globals; 2], escape: self.file.escape, cost };
         let platform = expander.word(platform.as_deref().unwrap_or_default())?;
         let architecture = platform.strip_prefix("linux/").unwrap_or(&platform);
         if !matches!(architecture.split('/').next(), Some("" | "linux" | "amd64" | "x86_64")) {
@@ -180,8 +181,8 @@ impl Recipe {
         }
     }
 
-    /// What a `COPY --from` in the stage means.
-    pub(super) fn donor(&self, stage: usize, name: &str) -> Result<Start> {
+    /// Resolves the `--from` of a `COPY` in this stage.
+    pub(super) fn copy_source(&self, stage: usize, name: &str) -> Result<Start> {
         let name = name.trim_matches(['"', '\'']);
         match name.parse().ok().or_else(|| self.file.stage(name)) {
             Some(earlier) if earlier < stage => Ok(Start::Stage(earlier)),

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::Path};
 use super::{Action, Files, Placement, Planner, Program, Run, recipe::Start};
 use crate::{
     Digest, Error, Result, Settings,
-    archive::tidy,
+    archive::normalize,
     dockerfile::{Command, Expander, Instruction},
     error::invalid,
     limits::VALUE_BYTES,
@@ -18,14 +18,14 @@ const PROXIES: [&str; 5] = ["http_proxy", "https_proxy", "ftp_proxy", "all_proxy
 pub(super) struct State {
     pub disk: Digest,
     pub settings: Settings,
-    /// Seen by the build, and not by the template.
+    /// The `ARG`s, which the build sees and the template does not.
     args: BTreeMap<String, String>,
     has_own_cmd: bool,
 }
 
 impl State {
     pub fn absolute(&self, path: &str) -> String {
-        format!("/{}", tidy(&Path::new(&self.settings.workdir).join(path)).display())
+        format!("/{}", normalize(&Path::new(&self.settings.workdir).join(path)).display())
     }
 
     fn argv(&self, command: &Command) -> Vec<String> {
@@ -40,7 +40,7 @@ impl State {
         }
     }
 
-    /// How much a step or a later stage may copy of it.
+    /// The bytes of state that a step or a later stage may copy.
     fn size(&self) -> usize {
         let Settings { env, user, workdir, entrypoint, cmd, shell, .. } = &self.settings;
         let variables = env.iter().chain(&self.args).flat_map(|(name, value)| [name, value]);
@@ -52,7 +52,7 @@ impl State {
 impl Planner<'_> {
     pub(super) fn expander<'e>(&'e self, state: &'e State) -> Expander<'e> {
         let variables = [&state.settings.env, &state.args];
-        Expander { variables, escape: self.recipe.file.escape, effort: &self.effort }
+        Expander { variables, escape: self.recipe.file.escape, cost: &self.cost }
     }
 
     pub(super) fn begin(&mut self, start: &Start) -> Result<State> {
@@ -66,19 +66,19 @@ impl Planner<'_> {
         let mut state = State { disk, settings, args: BTreeMap::new(), has_own_cmd: false };
         match start {
             Start::Stage(earlier) => state.args = self.stages[earlier].args.clone(),
-            // An image may name a working folder that none of its layers holds.
+            // An image may name a working directory that none of its layers holds.
             Start::Source(super::Source::Image(_)) => {
                 let workdir = state.absolute("");
-                self.make_folder(&mut state, workdir, String::new())?;
+                self.make_dir(&mut state, workdir, String::new())?;
             }
             _ => {}
         }
         self.check_size(&state)?;
-        self.effort.keep(state.size())?;
+        self.cost.spend_retained(state.size())?;
         Ok(state)
     }
 
-    pub(super) fn follow(
+    pub(super) fn apply(
         &mut self,
         state: &mut State,
         stage: usize,
@@ -90,7 +90,7 @@ impl Planner<'_> {
                     let value =
                         self.recipe.argument(name, default.as_deref(), self.expander(state))?;
                     let value = value.or_else(|| self.recipe.globals.get(name).cloned());
-                    self.effort.spend(value.as_ref().map_or(0, String::len))?;
+                    self.cost.spend(value.as_ref().map_or(0, String::len))?;
                     state.args.extend(value.map(|value| (name.clone(), value)));
                     self.unused.remove(name);
                 }
@@ -110,7 +110,7 @@ impl Planner<'_> {
             Instruction::Workdir(path) => {
                 state.settings.workdir = state.absolute(&self.expander(state).word(path)?);
                 let (workdir, user) = (state.settings.workdir.clone(), state.settings.user.clone());
-                self.make_folder(state, workdir, user)?;
+                self.make_dir(state, workdir, user)?;
             }
             Instruction::User(user) => state.settings.user = self.expander(state).word(user)?,
             Instruction::Shell(shell) => state.settings.shell = shell.clone(),
@@ -126,16 +126,15 @@ impl Planner<'_> {
             }
             Instruction::Run { command, caches, is_offline } => {
                 for cache in caches {
-                    let folder = state.absolute(&self.expander(state).word(cache)?);
+                    let dir = state.absolute(&self.expander(state).word(cache)?);
                     let line = self.line;
-                    self.notes
-                        .push(format!("line {line}: the cache {folder:.200} stays on the disk"));
-                    self.make_folder(state, folder, state.settings.user.clone())?;
+                    self.notes.push(format!("line {line}: the cache {dir:.200} stays on the disk"));
+                    self.make_dir(state, dir, state.settings.user.clone())?;
                 }
                 self.run(state, command, *is_offline)?;
             }
             Instruction::Copy(copy) => self.copy(state, stage, copy)?,
-            Instruction::Remark => {}
+            Instruction::Metadata => {}
         }
         self.check_size(state)
     }
@@ -148,7 +147,7 @@ impl Planner<'_> {
         Err(Error::TooLarge(format!("the variables and settings exceed {limit} KiB together")))
     }
 
-    fn make_folder(&mut self, state: &mut State, destination: String, owner: String) -> Result<()> {
+    fn make_dir(&mut self, state: &mut State, destination: String, owner: String) -> Result<()> {
         if destination == "/" {
             return Ok(());
         }
@@ -172,7 +171,7 @@ impl Planner<'_> {
         let proxies = self.recipe.args.iter().filter(|(name, _)| is_proxy(name));
         let env = proxies.chain(&state.args).chain(&state.settings.env);
         let env = env.map(|(name, value)| (name.clone(), value.clone())).collect();
-        self.effort.keep(state.size())?;
+        self.cost.spend_retained(state.size())?;
         let (user, workdir) = (state.settings.user.clone(), state.absolute(""));
         let run = Run { program, env, user, workdir, is_offline };
         state.disk = self.push(Some(&state.disk), Action::Run(run), "")?;

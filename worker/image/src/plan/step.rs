@@ -55,7 +55,7 @@ pub enum Program {
 pub enum Files {
     /// Only the destination is made, if it is missing.
     Nothing,
-    /// Files of the context, and the content of its folders.
+    /// Files of the context, and the content of its directories.
     Context(Vec<PathBuf>),
     /// The content of a tar in the context.
     Archive(PathBuf),
@@ -72,9 +72,9 @@ pub enum Files {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Placement {
-    /// Absolute.
+    /// An absolute path.
     pub destination: String,
-    /// If not, a lone file takes the destination's name, unless a folder has it.
+    /// If false, a single file takes the destination's name, unless a directory has that name.
     pub is_folder: bool,
     /// A name or a uid, or either with `:group`. Empty keeps each file's own.
     pub owner: String,

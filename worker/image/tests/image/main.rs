@@ -32,12 +32,12 @@ fn listing(tar: &[u8]) -> Vec<String> {
     entries.collect()
 }
 
-/// A folder with entries in that notation.
-fn folder(entries: &[&str]) -> tempfile::TempDir {
-    let folder = tempfile::tempdir().unwrap();
+/// A directory with entries in that notation.
+fn dir(entries: &[&str]) -> tempfile::TempDir {
+    let dir = tempfile::tempdir().unwrap();
     for entry in entries {
         let (name, rest) = entry.split_once("->").or(entry.split_once('=')).unwrap_or((entry, ""));
-        let path = folder.path().join(name);
+        let path = dir.path().join(name);
         std::fs::create_dir_all(path.parent().unwrap()).unwrap();
         match entry {
             _ if entry.contains("->") => std::os::unix::fs::symlink(rest, path),
@@ -46,5 +46,5 @@ fn folder(entries: &[&str]) -> tempfile::TempDir {
         }
         .unwrap();
     }
-    folder
+    dir
 }

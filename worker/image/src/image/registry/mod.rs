@@ -1,4 +1,4 @@
-//! The pulling half of the distribution protocol.
+//! A client for pulling from an OCI registry.
 
 mod transport;
 
@@ -18,7 +18,7 @@ use reqwest::{Response, StatusCode, Url, header::WWW_AUTHENTICATE};
 use serde::Deserialize;
 use tokio::io::AsyncWriteExt;
 
-use self::transport::{Proof, broken, get, place, small_body};
+use self::transport::{Auth, connection_error, get, origin_of, read_document};
 use super::documents::{Descriptor, parse};
 use crate::{Digest, Error, Result, archive::Slice, error::invalid};
 
@@ -41,7 +41,7 @@ pub trait Gate: Send + Sync {
 pub struct Access {
     pub gate: Arc<dyn Gate>,
     pub credentials: BTreeMap<String, Credentials>,
-    /// The servers that are spoken to without TLS.
+    /// The servers that are reached without TLS.
     pub plain_http: BTreeSet<String>,
     /// Certificates in PEM, trusted beside the system's.
     pub extra_roots: String,
@@ -79,14 +79,15 @@ pub fn parse_reference(name: &str) -> Result<Reference> {
 pub struct Registry {
     access: Access,
     reference: Reference,
-    /// What was last accepted. A token that has expired is replaced when it is refused.
-    proof: Mutex<Proof>,
+    /// The credentials that the registry last accepted. An expired token is replaced when it is
+    /// refused.
+    auth: Mutex<Auth>,
 }
 
 impl Registry {
     pub fn new(name: &str, access: &Access) -> Result<Self> {
         let reference = parse_reference(name)?;
-        Ok(Self { access: access.clone(), reference, proof: Mutex::new(Proof::None) })
+        Ok(Self { access: access.clone(), reference, auth: Mutex::new(Auth::None) })
     }
 
     pub async fn top_manifest(&self) -> Result<Vec<u8>> {
@@ -99,16 +100,17 @@ impl Registry {
     }
 
     pub async fn document(&self, route: &str, name: &str) -> Result<Vec<u8>> {
-        persist(|| async { small_body(self.get(route, name).await?).await }).await
+        with_retry(|| async { read_document(self.get(route, name).await?).await }).await
     }
 
     pub async fn download(&self, blob: &Descriptor, scratch: &Path) -> Result<Slice> {
-        persist(|| async {
+        with_retry(|| async {
             let mut response = self.get("blobs", blob.digest.as_str()).await?;
             let mut file = tokio::fs::File::from_std(tempfile::tempfile_in(scratch)?);
             let (url, mut hasher, mut size) = (response.url().clone(), blob.digest.hasher(), 0);
             while size <= blob.size
-                && let Some(piece) = response.chunk().await.map_err(|error| broken(&url, error))?
+                && let Some(piece) =
+                    response.chunk().await.map_err(|error| connection_error(&url, error))?
             {
                 size += piece.len() as u64;
                 hasher.update(&piece);
@@ -127,25 +129,25 @@ impl Registry {
         let scheme = if self.access.plain_http.contains(server) { "http" } else { "https" };
         let url = Url::parse(&format!("{scheme}://{server}/v2/{repository}/{route}/{name}"))
             .map_err(|error| invalid!("`{server:.200}` is not a registry's name: {error}"))?;
-        let proof = self.proof.lock().clone();
-        let mut response = get(&self.access, &url, &proof).await?;
-        // A server that the registry redirects to has no claim on the credentials.
+        let auth = self.auth.lock().clone();
+        let mut response = get(&self.access, &url, &auth).await?;
+        // Credentials are never sent to a server that the registry redirects to.
         if response.status() == StatusCode::UNAUTHORIZED
             && response.url().origin() == url.origin()
-            && let Some(proof) = self.answer(&response).await?
+            && let Some(auth) = self.authenticate(&response).await?
         {
-            response = get(&self.access, &url, &proof).await?;
-            *self.proof.lock() = proof;
+            response = get(&self.access, &url, &auth).await?;
+            *self.auth.lock() = auth;
         }
-        self.accept(response).await
+        self.check_status(response).await
     }
 
-    fn login(&self) -> Option<Proof> {
-        self.access.credentials.get(self.reference.registry()).cloned().map(Proof::Basic)
+    fn login(&self) -> Option<Auth> {
+        self.access.credentials.get(self.reference.registry()).cloned().map(Auth::Basic)
     }
 
-    /// Meets a challenge, if that is possible.
-    async fn answer(&self, refusal: &Response) -> Result<Option<Proof>> {
+    /// Answers a `WWW-Authenticate` challenge, if that is possible.
+    async fn authenticate(&self, refusal: &Response) -> Result<Option<Auth>> {
         let headers = refusal.headers().get_all(WWW_AUTHENTICATE).iter();
         let bearer = headers
             .filter_map(|header| http_auth::parse_challenges(header.to_str().ok()?).ok())
@@ -170,18 +172,19 @@ impl Registry {
             token: Option<String>,
             access_token: Option<String>,
         }
-        let response = get(&self.access, &realm, &self.login().unwrap_or(Proof::None)).await?;
-        let grant: Grant = parse(&small_body(self.accept(response).await?).await?, "token")?;
-        Ok(grant.token.filter(|it| !it.is_empty()).or(grant.access_token).map(Proof::Bearer))
+        let response = get(&self.access, &realm, &self.login().unwrap_or(Auth::None)).await?;
+        let grant: Grant =
+            parse(&read_document(self.check_status(response).await?).await?, "token")?;
+        Ok(grant.token.filter(|it| !it.is_empty()).or(grant.access_token).map(Auth::Bearer))
     }
 
-    async fn accept(&self, response: Response) -> Result<Response> {
+    async fn check_status(&self, response: Response) -> Result<Response> {
         let status = response.status();
         if status.is_success() {
             return Ok(response);
         }
-        let server = place(response.url());
-        let body = small_body(response).await.unwrap_or_default();
+        let server = origin_of(response.url());
+        let body = read_document(response).await.unwrap_or_default();
         let body: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
         let detail = body["errors"][0]["message"].as_str().map(|it| format!(" ({it:.200})"));
         let said = format!("{server} answered {status}{}", detail.unwrap_or_default());
@@ -197,6 +200,6 @@ impl Registry {
     }
 }
 
-async fn persist<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
+async fn with_retry<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
     attempt.retry(BACKOFF).when(|error| matches!(error, Error::Unreachable(_))).await
 }

@@ -1,7 +1,8 @@
 //! HTTP that goes only where the caller's gate allows.
 //!
-//! `oci-client` resolves names and follows redirects by itself, with no way to be stopped, so
-//! requests are made here. Each hop is put to the gate, and dials what the gate answered.
+//! Registry client libraries resolve names and follow redirects with no hook to stop them, so
+//! requests are made here. The gate checks each hop, and only the addresses that it returns are
+//! dialled.
 
 use std::{
     error::Error as _,
@@ -18,10 +19,10 @@ use reqwest::{
 use super::Access;
 use crate::{Error, Result, error::invalid, limits::DOCUMENT_BYTES};
 
-const REDIRECTS: usize = 8;
-const CONNECT_TIME: Duration = Duration::from_secs(15);
+const MAX_REDIRECTS: usize = 8;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long a server may send nothing.
-const SILENCE: Duration = Duration::from_secs(60);
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 const ACCEPTED: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
@@ -29,13 +30,13 @@ const ACCEPTED: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.docker.distribution.manifest.v2+json, */*";
 
 #[derive(Clone)]
-pub enum Proof {
+pub enum Auth {
     None,
     Basic(super::Credentials),
     Bearer(String),
 }
 
-impl Proof {
+impl Auth {
     fn attach(&self, request: RequestBuilder) -> RequestBuilder {
         match self {
             Self::None => request,
@@ -45,25 +46,27 @@ impl Proof {
     }
 }
 
-/// Follows redirects, and shows the proof only to the origin that it is for.
-pub async fn get(access: &Access, first: &Url, proof: &Proof) -> Result<Response> {
+/// Follows redirects, and sends the credentials only to the origin of `first`.
+pub async fn get(access: &Access, first: &Url, auth: &Auth) -> Result<Response> {
     let mut url = first.clone();
-    for _ in 0..=REDIRECTS {
+    for _ in 0..=MAX_REDIRECTS {
         let request = client(access, &url).await?.get(url.clone()).header(ACCEPT, ACCEPTED);
-        let request = if url.origin() == first.origin() { proof.attach(request) } else { request };
-        let response = request.send().await.map_err(|error| broken(&url, error))?;
+        let request = if url.origin() == first.origin() { auth.attach(request) } else { request };
+        let response = request.send().await.map_err(|error| connection_error(&url, error))?;
         let location = response.headers().get(LOCATION).and_then(|it| it.to_str().ok());
         let Some(location) = location.filter(|_| response.status().is_redirection()) else {
             return Ok(response);
         };
-        url = url.join(location).map_err(|_| invalid!("{} redirects to no URL", place(&url)))?;
+        url =
+            url.join(location).map_err(|_| invalid!("{} redirects to no URL", origin_of(&url)))?;
     }
-    Err(invalid!("{} redirects more than {REDIRECTS} times", place(first)))
+    Err(invalid!("{} redirects more than {MAX_REDIRECTS} times", origin_of(first)))
 }
 
 /// A client that can reach the URL's host, at the addresses that the gate gave, and nothing else.
 async fn client(access: &Access, url: &Url) -> Result<Client> {
-    let refused = |why: &str| Error::Refused(format!("{} may not be reached: {why}", place(url)));
+    let refused =
+        |why: &str| Error::Refused(format!("{} may not be reached: {why}", origin_of(url)));
     let (Some(host), Some(port)) = (url.host_str(), url.port_or_known_default()) else {
         return Err(refused("it is not an HTTP address"));
     };
@@ -90,8 +93,8 @@ async fn client(access: &Access, url: &Url) -> Result<Client> {
         .no_proxy()
         .redirect(redirect::Policy::none())
         .resolve_to_addrs(host, &addresses)
-        .connect_timeout(CONNECT_TIME)
-        .read_timeout(SILENCE)
+        .connect_timeout(CONNECT_TIMEOUT)
+        .read_timeout(READ_TIMEOUT)
         .user_agent(concat!("coppice/", env!("CARGO_PKG_VERSION")));
     let built = if url.scheme() == "http" {
         builder.tls_certs_only([]).build()
@@ -99,15 +102,15 @@ async fn client(access: &Access, url: &Url) -> Result<Client> {
         Certificate::from_pem_bundle(access.extra_roots.as_bytes())
             .and_then(|roots| builder.tls_certs_merge(roots).build())
     };
-    built.map_err(|error| broken(url, error))
+    built.map_err(|error| connection_error(url, error))
 }
 
-pub async fn small_body(mut response: Response) -> Result<Vec<u8>> {
+pub async fn read_document(mut response: Response) -> Result<Vec<u8>> {
     let (url, mut body) = (response.url().clone(), Vec::new());
-    while let Some(piece) = response.chunk().await.map_err(|error| broken(&url, error))? {
+    while let Some(piece) = response.chunk().await.map_err(|error| connection_error(&url, error))? {
         body.extend_from_slice(&piece);
         if body.len() as u64 > DOCUMENT_BYTES {
-            let (server, limit) = (place(&url), DOCUMENT_BYTES >> 20);
+            let (server, limit) = (origin_of(&url), DOCUMENT_BYTES >> 20);
             return Err(Error::TooLarge(format!("{server} sent a document above {limit} MiB")));
         }
     }
@@ -115,13 +118,13 @@ pub async fn small_body(mut response: Response) -> Result<Vec<u8>> {
 }
 
 /// The origin alone, since the rest of a URL may hold a signature.
-pub fn place(url: &Url) -> String {
+pub fn origin_of(url: &Url) -> String {
     format!("{:.200}", url.origin().ascii_serialization())
 }
 
-pub fn broken(url: &Url, error: reqwest::Error) -> Error {
+pub fn connection_error(url: &Url, error: reqwest::Error) -> Error {
     let error = error.without_url();
     let cause = std::iter::successors(error.source(), |&cause| cause.source()).last();
     let cause = cause.map_or_else(|| error.to_string(), ToString::to_string);
-    Error::Unreachable(format!("the connection to {} failed: {cause:.200}", place(url)))
+    Error::Unreachable(format!("the connection to {} failed: {cause:.200}", origin_of(url)))
 }

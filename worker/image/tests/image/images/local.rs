@@ -19,17 +19,16 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 
 #[tokio::test]
 async fn layouts_and_archives_hold_the_same_image() {
-    let workshop = Workshop::new();
-    workshop.buildah("push sample oci:gzip:v1");
-    workshop
-        .buildah("push --disable-compression=false --compression-format zstd sample oci:zstd:v1");
-    workshop.buildah("push sample oci-archive:oci.tar");
-    workshop.buildah("push sample docker-archive:saved.tar:sample:v1");
-    assert_is_sample(Image::from_folder(&workshop.path("gzip"), None).await).await;
-    assert_is_sample(Image::from_folder(&workshop.path("zstd"), Some("v1")).await).await;
-    assert_is_sample(from_bytes(fs::read(workshop.path("oci.tar")).unwrap(), None).await).await;
+    let buildah = Buildah::new();
+    buildah.run("push sample oci:gzip:v1");
+    buildah.run("push --disable-compression=false --compression-format zstd sample oci:zstd:v1");
+    buildah.run("push sample oci-archive:oci.tar");
+    buildah.run("push sample docker-archive:saved.tar:sample:v1");
+    assert_is_sample(Image::from_folder(&buildah.path("gzip"), None).await).await;
+    assert_is_sample(Image::from_folder(&buildah.path("zstd"), Some("v1")).await).await;
+    assert_is_sample(from_bytes(fs::read(buildah.path("oci.tar")).unwrap(), None).await).await;
 
-    let saved = fs::read(workshop.path("saved.tar")).unwrap();
+    let saved = fs::read(buildah.path("saved.tar")).unwrap();
     assert_is_sample(from_bytes(gzip(&saved), Some("sample:v1")).await).await;
     assert_fails(
         from_bytes(saved.clone(), Some("other")).await,
@@ -44,21 +43,21 @@ async fn layouts_and_archives_hold_the_same_image() {
 
 #[tokio::test]
 async fn a_layout_with_several_images_needs_a_name() {
-    let workshop = Workshop::new();
-    workshop.buildah("bud --arch arm64 --tag arm .");
-    workshop.buildah("push sample oci:layout:v1");
-    workshop.buildah("push arm oci:layout:v2");
-    let layout = workshop.path("layout");
+    let buildah = Buildah::new();
+    buildah.run("bud --arch arm64 --tag arm .");
+    buildah.run("push sample oci:layout:v1");
+    buildah.run("push arm oci:layout:v2");
+    let layout = buildah.path("layout");
     assert_fails(Image::from_folder(&layout, None).await, "name one of [v1, v2]");
     assert_is_sample(Image::from_folder(&layout, Some("v1")).await).await;
     assert_fails(Image::from_folder(&layout, Some("v2")).await, "linux/arm64, not linux/amd64");
-    assert_eq!(workshop.json("layout/index.json")["manifests"].as_array().unwrap().len(), 2);
-    assert_fails(Image::from_folder(&workshop.path("run"), None).await, "has no index.json");
+    assert_eq!(buildah.json("layout/index.json")["manifests"].as_array().unwrap().len(), 2);
+    assert_fails(Image::from_folder(&buildah.path("run"), None).await, "has no index.json");
 }
 
 /// A layout of one layer, whose config says that it unpacks to `plain`.
 fn layout(stored: &[u8], plain: &[u8]) -> TempDir {
-    let layout = folder(&["blobs/sha256/"]);
+    let layout = dir(&["blobs/sha256/"]);
     let store = |bytes: &[u8]| {
         let digest = Digest::of(bytes).to_string();
         fs::write(layout.path().join("blobs").join(digest.replace(':', "/")), bytes).unwrap();

@@ -10,7 +10,7 @@ use coppice_image::{Base, Budget, Image, Result, stream};
 use futures::TryStreamExt;
 use tempfile::TempDir;
 
-use crate::{folder, listing};
+use crate::{dir, listing};
 
 const DOCKERFILE: &str = r#"Dockerfile=FROM scratch
 COPY one /one
@@ -23,16 +23,16 @@ CMD ["--serve"]
 "#;
 
 /// Buildah, with a store of its own that holds the image `sample`.
-struct Workshop(TempDir);
+struct Buildah(TempDir);
 
-impl Workshop {
+impl Buildah {
     fn new() -> Self {
-        let workshop = Self(folder(&[DOCKERFILE, "one=1", "two=2"]));
-        workshop.buildah("bud --layers --tag sample .");
-        workshop
+        let buildah = Self(dir(&[DOCKERFILE, "one=1", "two=2"]));
+        buildah.run("bud --layers --tag sample .");
+        buildah
     }
 
-    fn buildah(&self, arguments: &str) {
+    fn run(&self, arguments: &str) {
         let mut command = Command::new("buildah");
         command.arg("--root").arg(self.path("store")).arg("--runroot").arg(self.path("run"));
         command.arg("--storage-driver=vfs").args(arguments.split(' '));

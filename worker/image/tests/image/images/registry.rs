@@ -23,21 +23,21 @@ use crate::assert_fails;
 
 #[tokio::test]
 async fn images_come_in_either_format_by_tag_or_digest_and_out_of_an_index() {
-    let workshop = Workshop::new();
-    let registry = Registry::open(&workshop);
-    registry.push(&workshop, "push --format v2s2 --digestfile digest sample", "team/app:latest");
-    registry.push(&workshop, "push --format oci --compression-format zstd sample", "zstd:v1");
-    workshop.buildah("bud --arch arm64 --manifest all .");
-    registry.push(&workshop, "manifest push --all all", "multi:arm");
-    workshop.buildah("manifest add all containers-storage:localhost/sample");
-    registry.push(&workshop, "manifest push --all all", "multi:oci");
-    registry.push(&workshop, "manifest push --all --format v2s2 all", "multi:docker");
+    let buildah = Buildah::new();
+    let registry = Registry::open(&buildah);
+    registry.push(&buildah, "push --format v2s2 --digestfile digest sample", "team/app:latest");
+    registry.push(&buildah, "push --format oci --compression-format zstd sample", "zstd:v1");
+    buildah.run("bud --arch arm64 --manifest all .");
+    registry.push(&buildah, "manifest push --all all", "multi:arm");
+    buildah.run("manifest add all containers-storage:localhost/sample");
+    registry.push(&buildah, "manifest push --all all", "multi:oci");
+    registry.push(&buildah, "manifest push --all --format v2s2 all", "multi:docker");
 
     let (access, _) = access(&["registry.test"], registry.port);
     let pull = async |name: &str| {
         Image::pull(&format!("registry.test:{}/{name}", registry.port), &access).await
     };
-    let pinned = format!("team/app@{}", fs::read_to_string(workshop.path("digest")).unwrap());
+    let pinned = format!("team/app@{}", fs::read_to_string(buildah.path("digest")).unwrap());
     for name in ["team/app", &pinned, "zstd:v1", "multi:oci", "multi:docker"] {
         assert_is_sample(pull(name).await).await;
     }
@@ -48,9 +48,9 @@ async fn images_come_in_either_format_by_tag_or_digest_and_out_of_an_index() {
 
 #[tokio::test]
 async fn a_private_registry_needs_its_certificate_and_the_password() {
-    let workshop = Workshop::new();
-    let (registry, certificate) = Registry::guarded(&workshop);
-    registry.push(&workshop, "push --creds ada:sesame sample", "app:v1");
+    let buildah = Buildah::new();
+    let (registry, certificate) = Registry::with_tls_and_password(&buildah);
+    registry.push(&buildah, "push --creds ada:sesame sample", "app:v1");
     let (port, name) = (registry.port, format!("registry.test:{}/app:v1", registry.port));
     let (mut access, _) = access(&["registry.test"], port);
     access.plain_http.clear();
@@ -65,25 +65,25 @@ async fn a_private_registry_needs_its_certificate_and_the_password() {
 
 #[tokio::test]
 async fn a_changed_blob_is_refused() {
-    let workshop = Workshop::new();
-    let registry = Registry::open(&workshop);
-    registry.push(&workshop, "push --digestfile digest sample", "app:v1");
+    let buildah = Buildah::new();
+    let registry = Registry::open(&buildah);
+    registry.push(&buildah, "push --digestfile digest sample", "app:v1");
     let stored = |digest: &str| {
         format!("registry/docker/registry/v2/blobs/sha256/{}/{}/data", &digest[7..9], &digest[7..])
     };
-    let manifest = workshop.json(&stored(&fs::read_to_string(workshop.path("digest")).unwrap()));
-    let spoil = |descriptor: &serde_json::Value| {
-        let path = workshop.path(&stored(descriptor["digest"].as_str().unwrap()));
+    let manifest = buildah.json(&stored(&fs::read_to_string(buildah.path("digest")).unwrap()));
+    let corrupt = |descriptor: &serde_json::Value| {
+        let path = buildah.path(&stored(descriptor["digest"].as_str().unwrap()));
         let mut bytes = fs::read(&path).unwrap();
         bytes[20] ^= 1;
         fs::write(path, bytes).unwrap();
     };
     let (access, _) = access(&["registry.test"], registry.port);
     let name = format!("registry.test:{}/app:v1", registry.port);
-    spoil(&manifest["layers"][1]);
+    corrupt(&manifest["layers"][1]);
     let image = Image::pull(&name, &access).await.unwrap();
     assert_fails(layers(&image, &Budget::default()).await, "layer 2 of 2: its digest is");
-    spoil(&manifest["config"]);
+    corrupt(&manifest["config"]);
     assert_fails(Image::pull(&name, &access).await, "config: its digest is");
 }
 
@@ -98,15 +98,15 @@ async fn front(registry: &Registry, store: &'static str) -> (u16, Seen) {
     let answer = move |port: u16, request: Request| async move {
         let (request, _) = request.into_parts();
         let header = |name| request.headers.get(name).map_or("", |it| it.to_str().unwrap());
-        let (host, proof) = (header("host").split(':').next().unwrap(), header("authorization"));
+        let (host, auth) = (header("host").split(':').next().unwrap(), header("authorization"));
         let (path, query) = (request.uri.path(), request.uri.query());
-        log.lock().push((host.into(), proof.into()));
+        log.lock().push((host.into(), auth.into()));
         if host == "tokens.test" {
             assert_eq!(query, Some("service=front&scope=repository%3Aapp%3Apull"));
             uses.store(0, SeqCst);
             return r#"{"access_token":"granted"}"#.into_response();
         } else if host == "registry.test" {
-            if proof != "Bearer granted" || uses.fetch_add(1, SeqCst) >= 2 {
+            if auth != "Bearer granted" || uses.fetch_add(1, SeqCst) >= 2 {
                 let realm = format!(r#"Bearer realm="http://tokens.test:{port}/",service="front""#);
                 return (StatusCode::UNAUTHORIZED, [("www-authenticate", realm)]).into_response();
             } else if path.contains("/blobs/") {
@@ -126,9 +126,9 @@ async fn front(registry: &Registry, store: &'static str) -> (u16, Seen) {
 
 #[tokio::test]
 async fn tokens_are_renewed_and_every_hop_obeys_the_rules() {
-    let workshop = Workshop::new();
-    let registry = Registry::open(&workshop);
-    registry.push(&workshop, "push sample", "app:v1");
+    let buildah = Buildah::new();
+    let registry = Registry::open(&buildah);
+    registry.push(&buildah, "push sample", "app:v1");
     let pull = async |store, allowed: &[&'static str]| {
         let (port, seen) = front(&registry, store).await;
         let (mut access, rules) = access(allowed, port);
@@ -140,9 +140,10 @@ async fn tokens_are_renewed_and_every_hop_obeys_the_rules() {
     let (image, seen, rules) = pull("store.test", &hosts).await;
     assert_is_sample(image).await;
     let seen = seen.lock().clone();
-    let proofs = |host| seen.iter().filter(|it| it.0 == host).map(|it| &*it.1).collect::<Vec<_>>();
-    assert_eq!(proofs("tokens.test"), ["Basic YWRhOnNlc2FtZQ=="; 2]);
-    assert_eq!(proofs("store.test"), [""; 3]);
+    let auth_headers =
+        |host| seen.iter().filter(|it| it.0 == host).map(|it| &*it.1).collect::<Vec<_>>();
+    assert_eq!(auth_headers("tokens.test"), ["Basic YWRhOnNlc2FtZQ=="; 2]);
+    assert_eq!(auth_headers("store.test"), [""; 3]);
     assert!(rules.asked.lock().iter().eq(seen.iter().map(|it| &it.0)));
 
     for (store, allowed) in

@@ -22,30 +22,30 @@ pub struct Registry {
 }
 
 impl Registry {
-    pub fn open(workshop: &Workshop) -> Self {
-        Self::start(workshop, json!({ "http": {} }))
+    pub fn open(buildah: &Buildah) -> Self {
+        Self::start(buildah, json!({ "http": {} }))
     }
 
     /// With TLS as `registry.test`, and a password. Also returns its certificate.
-    pub fn guarded(workshop: &Workshop) -> (Self, String) {
+    pub fn with_tls_and_password(buildah: &Buildah) -> (Self, String) {
         let made = rcgen::generate_simple_self_signed(["registry.test".into()]).unwrap();
-        fs::write(workshop.path("certificate"), made.cert.pem()).unwrap();
-        fs::write(workshop.path("key"), made.signing_key.serialize_pem()).unwrap();
-        fs::write(workshop.path("users"), USERS).unwrap();
+        fs::write(buildah.path("certificate"), made.cert.pem()).unwrap();
+        fs::write(buildah.path("key"), made.signing_key.serialize_pem()).unwrap();
+        fs::write(buildah.path("users"), USERS).unwrap();
         let config = json!({
             "http": { "tls": { "certificate": "certificate", "key": "key" } },
             "auth": { "htpasswd": { "realm": "test", "path": "users" } },
         });
-        (Self::start(workshop, config), made.cert.pem())
+        (Self::start(buildah, config), made.cert.pem())
     }
 
-    fn start(workshop: &Workshop, mut config: Value) -> Self {
+    fn start(buildah: &Buildah, mut config: Value) -> Self {
         config["version"] = "0.1".into();
         config["http"]["addr"] = "127.0.0.1:0".into();
-        config["storage"] = json!({ "filesystem": { "rootdirectory": workshop.path("registry") } });
-        fs::write(workshop.path("registry.yml"), config.to_string()).unwrap();
+        config["storage"] = json!({ "filesystem": { "rootdirectory": buildah.path("registry") } });
+        fs::write(buildah.path("registry.yml"), config.to_string()).unwrap();
         let mut command = Command::new("docker-registry");
-        command.args(["serve", "registry.yml"]).current_dir(&workshop.0);
+        command.args(["serve", "registry.yml"]).current_dir(&buildah.0);
         let started = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
         let mut registry =
             Self { process: started.expect("these tests need docker-registry"), port: 0 };
@@ -61,10 +61,10 @@ impl Registry {
     }
 
     /// `command` is buildah's, up to the destination.
-    pub fn push(&self, workshop: &Workshop, command: &str, name: &str) {
+    pub fn push(&self, buildah: &Buildah, command: &str, name: &str) {
         let (options, image) = command.rsplit_once(' ').unwrap();
         let destination = format!("docker://127.0.0.1:{}/{name}", self.port);
-        workshop.buildah(&format!("{options} --tls-verify=false {image} {destination}"));
+        buildah.run(&format!("{options} --tls-verify=false {image} {destination}"));
     }
 }
 

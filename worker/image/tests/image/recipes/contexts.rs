@@ -15,7 +15,7 @@ fn sent(instruction: &str, context: &Context) -> String {
 
 #[test]
 fn tars_in_folders_of_their_own_do_not_mix() {
-    let [one, two] = [["x=1", "y=1"], ["x=2", "z=2"]].map(|it| packed(folder(&it).path(), ""));
+    let [one, two] = [["x=1", "y=1"], ["x=2", "z=2"]].map(|it| packed(dir(&it).path(), ""));
     let tars = [("one/".into(), &one[..]), ("two/".into(), &two[..])];
     let context = Context::read(tars, &std::env::temp_dir(), &Budget::default()).unwrap();
     assert_eq!(sent("COPY one /", &context), "/: ./ x=1 y=1");
@@ -47,8 +47,8 @@ fn a_copy_sends_what_its_sources_name() {
 
 #[test]
 fn add_unpacks_a_tar_by_its_content() {
-    let tar = packed(folder(&["in/side=1"]).path(), "");
-    let files = folder(&["false.tar=text"]);
+    let tar = packed(dir(&["in/side=1"]).path(), "");
+    let files = dir(&["false.tar=text"]);
     fs::write(files.path().join("bundle"), zstd::encode_all(&tar[..], 1).unwrap()).unwrap();
     fs::write(files.path().join("x.xz"), b"\xfd7zXZ\0....").unwrap();
     let context = context_of(files.path());
@@ -59,7 +59,7 @@ fn add_unpacks_a_tar_by_its_content() {
 
 #[test]
 fn the_last_pattern_that_matches_decides_what_is_ignored() {
-    let files = folder(&["a.md", "README.md", "d/b.md", "d/e/c.log", "{x,y}"]);
+    let files = dir(&["a.md", "README.md", "d/b.md", "d/e/c.log", "{x,y}"]);
     for (patterns, kept) in [
         ("*.md\n!README*", "README.md d/b.md d/e/c.log {x,y}"),
         ("!README*\n**/*.md", "d/e/c.log {x,y}"),
@@ -79,7 +79,7 @@ fn the_last_pattern_that_matches_decides_what_is_ignored() {
 
 #[test]
 fn a_dockerfiles_own_ignore_file_comes_first() {
-    let files = folder(&[".dockerignore=a", "dev.Dockerfile.dockerignore=b"]);
+    let files = dir(&[".dockerignore=a", "dev.Dockerfile.dockerignore=b"]);
     let hides_a =
         |name| Ignore::find(files.path(), &files.path().join(name)).unwrap().excludes("a".as_ref());
     assert_eq!([hides_a("Dockerfile"), hides_a("dev.Dockerfile")], [true, false]);
@@ -88,7 +88,7 @@ fn a_dockerfiles_own_ignore_file_comes_first() {
 #[test]
 fn packing_depends_on_neither_order_nor_time_and_is_bounded() {
     let long = format!("{0}/{0}->{0}/x", "é".repeat(100));
-    let (one, two) = (folder(&["a=1", "b/c=2", &long]), folder(&[&long, "b/c=2", "a=1"]));
+    let (one, two) = (dir(&["a=1", "b/c=2", &long]), dir(&[&long, "b/c=2", "a=1"]));
     fs::File::open(two.path().join("a")).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
     assert_eq!(packed(one.path(), ""), packed(two.path(), ""));
     assert_eq!(listing(&packed(one.path(), "")).last(), Some(&long));

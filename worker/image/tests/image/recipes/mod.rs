@@ -11,7 +11,7 @@ use coppice_image::{
     Run, Settings, Source, pack,
 };
 
-use crate::{assert_fails, folder, listing, seeded};
+use crate::{assert_fails, dir, listing, seeded};
 
 /// An image has a layer for each letter of its name.
 fn base(source: &Source) -> Base {
@@ -38,19 +38,19 @@ fn plan(text: &str) -> Plan {
     plan_in(text, &Context::EMPTY).unwrap()
 }
 
-fn packed(folder: &Path, ignore: &str) -> Vec<u8> {
+fn packed(dir: &Path, ignore: &str) -> Vec<u8> {
     let mut tar = Vec::new();
-    pack(folder, &Ignore::parse(ignore.as_bytes()).unwrap(), &Budget::default(), &mut tar).unwrap();
+    pack(dir, &Ignore::parse(ignore.as_bytes()).unwrap(), &Budget::default(), &mut tar).unwrap();
     tar
 }
 
-fn context_of(folder: &Path) -> Context {
-    let tar = packed(folder, "");
+fn context_of(dir: &Path) -> Context {
+    let tar = packed(dir, "");
     Context::read([("".into(), &tar[..])], &std::env::temp_dir(), &Budget::default()).unwrap()
 }
 
 fn context(entries: &[&str]) -> Context {
-    context_of(folder(entries).path())
+    context_of(dir(entries).path())
 }
 
 fn last_run(plan: &Plan) -> &Run {

@@ -6,14 +6,14 @@ use globset::GlobSet;
 
 use crate::{Error, Result, limits::PLANNING_BYTES, pattern};
 
-/// What a byte that stays in memory costs, against one that is only looked at.
-const KEEPING: usize = 16;
-const COMPILING: usize = 64 << 10;
+/// The cost of a byte that stays in memory, relative to one that is only read.
+const RETAINED_BYTE_COST: usize = 16;
+const GLOB_COST: usize = 64 << 10;
 
 #[derive(Default)]
-pub struct Effort(Cell<usize>);
+pub struct CostMeter(Cell<usize>);
 
-impl Effort {
+impl CostMeter {
     pub fn spend(&self, bytes: usize) -> Result<()> {
         self.0.set(self.0.get().saturating_add(bytes));
         if self.0.get() > PLANNING_BYTES {
@@ -23,12 +23,12 @@ impl Effort {
         Ok(())
     }
 
-    pub fn keep(&self, bytes: usize) -> Result<()> {
-        self.spend(bytes.saturating_mul(KEEPING))
+    pub fn spend_retained(&self, bytes: usize) -> Result<()> {
+        self.spend(bytes.saturating_mul(RETAINED_BYTE_COST))
     }
 
     pub fn compile(&self, text: &str, in_paths: bool) -> Result<GlobSet> {
-        self.spend(COMPILING)?;
+        self.spend(GLOB_COST)?;
         pattern::compile([pattern::parse(text, in_paths)?])
     }
 }
