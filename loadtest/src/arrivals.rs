@@ -5,7 +5,7 @@ use std::time::Duration;
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 
 use crate::{
-    scenario::{COUNT, LONGEST},
+    scenario::{COUNT, MAX_DURATION},
     show::whole,
 };
 
@@ -21,9 +21,9 @@ pub enum Pattern {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Arrivals {
     pub pattern: Pattern,
-    /// A second.
+    /// Arrivals per second.
     pub rate: Option<f64>,
-    /// They end at whichever of these comes first.
+    /// Arrivals end at `count` or after `duration`, whichever comes first.
     pub count: Option<u64>,
     pub duration: Option<Duration>,
 }
@@ -33,17 +33,17 @@ pub struct Arrivals {
 pub struct Schedule {
     pub rate: Option<f64>,
     pub count: u64,
-    /// All are due within it.
+    /// The time within which all arrivals are due.
     pub window: Duration,
     pattern: Pattern,
     taken: u64,
-    /// As a share of the window.
+    /// The time of the last arrival, as a fraction of the window.
     last: f64,
     rng: SmallRng,
 }
 
 impl Arrivals {
-    /// With a command line's flags laid over them. A bound there replaces both of the file's.
+    /// Applies the command line's flags. A count or duration there replaces both of the file's.
     pub fn with(self, rate: Option<f64>, count: Option<u64>, duration: Option<Duration>) -> Self {
         let spread = self.pattern == Pattern::Burst && rate.is_some();
         let pattern = if spread { Pattern::Even } else { self.pattern };
@@ -53,7 +53,7 @@ impl Arrivals {
         Self { pattern, rate: rate.or(self.rate), count, duration }
     }
 
-    /// Or else the key that is at fault, and why.
+    /// Builds the schedule, or returns the key that is at fault and why.
     pub fn schedule(self, seed: u64) -> Result<Schedule, (&'static str, String)> {
         let Self { pattern, rate, count, duration } = self;
         let fault = |key, why: &str| Err((key, why.into()));
@@ -74,7 +74,7 @@ impl Arrivals {
         if !COUNT.contains(&count) {
             return fault("duration", &format!("a run has {} arrivals at most", COUNT.end()));
         }
-        if seconds > LONGEST.as_secs_f64() {
+        if seconds > MAX_DURATION.as_secs_f64() {
             return fault("count", "at this rate they would take more than 7 days");
         }
         let (window, rng) = (Duration::from_secs_f64(seconds), SmallRng::seed_from_u64(seed));
@@ -88,8 +88,8 @@ impl Iterator for Schedule {
     fn next(&mut self) -> Option<Duration> {
         let left = Some(self.count - self.taken).filter(|left| *left > 0)?;
         self.last = match self.pattern {
-            // The least of `left` uniform draws. That is a Poisson process whose count is known, so
-            // even a short run offers just the rate that it names.
+            // Take the minimum of `left` uniform draws. That gives a Poisson process with a known
+            // count, so even a short run offers exactly the rate that it names.
             Pattern::Random if self.taken > 0 => {
                 let gap = 1.0 - self.rng.random::<f64>().powf(1.0 / left as f64);
                 self.last + (1.0 - self.last) * gap

@@ -1,4 +1,4 @@
-//! Figures as people read them.
+//! Formats numbers for people.
 
 /// To three digits, or else whole and in groups of three.
 pub fn number(value: f64) -> String {
@@ -55,7 +55,7 @@ pub fn percent(share: f64) -> String {
     format!("{}%", number((share * 1000.0).round() / 10.0))
 }
 
-/// Zero where there is nothing to divide by, as JSON has no other word for that.
+/// Divides, returning zero for a zero divisor, since JSON has no NaN or infinity.
 pub fn ratio(part: f64, all: f64) -> f64 {
     if all > 0.0 { part / all } else { 0.0 }
 }

@@ -13,14 +13,14 @@ const COLOURS: usize = 10;
 pub const RED: usize = 3;
 pub const GREY: usize = 8;
 /// With more points than this, only lone ones get a dot.
-const MOST_DOTS: usize = 30;
+const MAX_DOTS: usize = 30;
 
 pub struct Chart {
     pub title: String,
     pub x: Axis,
     pub y: Axis,
     pub lines: Vec<Line>,
-    /// Spans of `x`, each with a label.
+    /// Shaded ranges of `x`, each with a label.
     pub bands: Vec<(f64, f64, String)>,
 }
 
@@ -62,12 +62,12 @@ impl Line {
 }
 
 /// An axis, fitted to its values.
-struct Ruler {
+struct FittedAxis {
     is_log: bool,
     ticks: Vec<f64>,
 }
 
-impl Ruler {
+impl FittedAxis {
     fn new(scale: Scale, values: impl Iterator<Item = f64>) -> Self {
         let values = values.filter(|it| it.is_finite() && *it > 0.0);
         let (low, high) = values.fold((f64::MAX, 0.0_f64), |(a, b), it| (a.min(it), b.max(it)));
@@ -124,8 +124,8 @@ impl Chart {
 
     fn svg(&self, out: &mut String) -> std::fmt::Result {
         let points = || self.lines.iter().flat_map(Line::points);
-        let across = Ruler::new(self.x.scale, points().map(|point| point.0));
-        let up = Ruler::new(self.y.scale, points().map(|point| point.1));
+        let across = FittedAxis::new(self.x.scale, points().map(|point| point.0));
+        let up = FittedAxis::new(self.y.scale, points().map(|point| point.1));
         let (x, y) = (|it| across.place(it, LEFT, RIGHT), |it| up.place(it, BOTTOM, TOP));
         let text = |x: f64, y: f64, anchor, text: &str| {
             format!("<text x='{x:.1}' y='{y:.1}' text-anchor='{anchor}'>{}</text>", escape(text))
@@ -156,7 +156,7 @@ impl Chart {
         // The first in the legend is drawn on top.
         for line in self.lines.iter().rev() {
             write!(out, "<g style='color:var(--c{})'>", line.colour)?;
-            let has_dots = !line.dashed && line.points().count() <= MOST_DOTS;
+            let has_dots = !line.dashed && line.points().count() <= MAX_DOTS;
             for run in line.runs.iter().filter(|run| !run.is_empty()) {
                 let path =
                     Vec::from_iter(run.iter().map(|it| format!("{:.1} {:.1}", x(it.0), y(it.1))));
@@ -188,13 +188,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_ruler_has_a_few_ticks_around_its_values_whatever_they_are() {
+    fn an_axis_has_a_few_ticks_around_its_values_whatever_they_are() {
         for scale in [Scale::Linear(0.0), Scale::Whole(1.0), Scale::Log] {
             for values in [[0.0, 0.0], [0.004, 0.3], [7.0, 7.0], [10.0, 10.0], [3.0, 61_000.0]] {
-                let ruler = Ruler::new(scale, values.into_iter());
-                assert!((2..=8).contains(&ruler.ticks.len()), "{values:?}: {:?}", ruler.ticks);
-                assert!(*ruler.ticks.last().unwrap() >= values[1], "{values:?}");
-                assert!(values.iter().all(|it| (0.0..=1.0).contains(&ruler.place(*it, 0.0, 1.0))));
+                let axis = FittedAxis::new(scale, values.into_iter());
+                assert!((2..=8).contains(&axis.ticks.len()), "{values:?}: {:?}", axis.ticks);
+                assert!(*axis.ticks.last().unwrap() >= values[1], "{values:?}");
+                assert!(values.iter().all(|it| (0.0..=1.0).contains(&axis.place(*it, 0.0, 1.0))));
             }
         }
     }

@@ -5,7 +5,7 @@ use super::{
     html::Html,
 };
 use crate::{
-    report::{Moment, Operation, Report, Sample, Stage},
+    report::{Operation, Report, Sample, Stage, TimeBucket},
     scenario::operation::{CHECK, CREATE, DELETE, MARK},
     show::{millis, number, percent, ratio},
 };
@@ -20,12 +20,13 @@ type Runs = Vec<Vec<(f64, f64)>>;
 
 pub fn knee(html: &mut Html, Report { stages, target, .. }: &Report) {
     let mut stages = Vec::from_iter(stages.iter().filter(|stage| !stage.cut_short));
-    stages.sort_by(|a, b| a.pace().total_cmp(&b.pace()));
+    stages.sort_by(|a, b| a.effective_rate().total_cmp(&b.effective_rate()));
     let by_rate = |of: &dyn Fn(&Stage) -> Option<f64>| {
-        vec![stages.iter().filter_map(|stage| Some((stage.pace(), of(stage)?))).collect()]
+        vec![stages.iter().filter_map(|stage| Some((stage.effective_rate(), of(stage)?))).collect()]
     };
-    let level =
-        |value| vec![vec![(0.0, value), (stages.last().map_or(0.0, |it| it.pace()), value)]];
+    let level = |value| {
+        vec![vec![(0.0, value), (stages.last().map_or(0.0, |it| it.effective_rate()), value)]]
+    };
     let chart = |title, y, lines| Chart { title, x: RATE, y, lines, bands: Vec::new() };
     let median = |stage: &Stage| stage.operation(&target.operation)?.percentile_ms(50.0);
     let lines = vec![
@@ -34,8 +35,9 @@ pub fn knee(html: &mut Html, Report { stages, target, .. }: &Report) {
         Line::new("target", GREY, level(target.latency_ms)).dashed(),
     ];
     chart(format!("{} against the rate", target.operation), LATENCY, lines).draw(html);
-    let each_second =
-        |count: u64, stage: &Stage| Some(ratio(count as f64, stage.arrivals as f64) * stage.pace());
+    let each_second = |count: u64, stage: &Stage| {
+        Some(ratio(count as f64, stage.arrivals as f64) * stage.effective_rate())
+    };
     let lines = vec![
         Line::new("completed", 2, by_rate(&|it| each_second(it.completed, it))),
         Line::new("failed", RED, by_rate(&|it| each_second(it.failed, it))),
@@ -44,7 +46,7 @@ pub fn knee(html: &mut Html, Report { stages, target, .. }: &Report) {
     chart("Outcomes against the rate".into(), RATE, lines).draw(html);
 }
 
-/// Each step of `x` is ten times rarer than the one before.
+/// The chart of latency by percentile. Each step of `x` adds a nine: p90, p99, p99.9.
 pub fn percentiles(html: &mut Html, stage: &Stage) {
     let label = |nines: f64| format!("p{}", (1e6 - 10_f64.powf(6.0 - nines)).round() / 1e4);
     let x = Axis { label, scale: Scale::Whole(1.0) };
@@ -63,7 +65,7 @@ pub fn percentiles(html: &mut Html, stage: &Stage) {
 }
 
 pub fn throughput(html: &mut Html, report: &Report) {
-    let each_second = |of: &dyn Fn(&Operation, &Moment) -> u64| -> Runs {
+    let each_second = |of: &dyn Fn(&Operation, &TimeBucket) -> u64| -> Runs {
         let run = |stage: &Stage| {
             let length = stage.operations.iter().map(|it| it.timeline.len()).max().unwrap_or(0);
             let point = |index| {
@@ -99,8 +101,9 @@ pub fn throughput(html: &mut Html, report: &Report) {
 }
 
 pub fn latencies(html: &mut Html, report: &Report) {
-    for Operation { name, .. } in report.main().operations.iter().filter(|it| is_charted(it)) {
-        let runs = |of: fn(&Moment) -> Option<f64>| {
+    for Operation { name, .. } in report.main_stage().operations.iter().filter(|it| is_charted(it))
+    {
+        let runs = |of: fn(&TimeBucket) -> Option<f64>| {
             let run = |stage: &Stage| {
                 let moments = stage.operation(name).into_iter().flat_map(|it| &it.timeline);
                 moments
@@ -140,13 +143,13 @@ pub fn hosts(html: &mut Html, report: &Report) {
     over_time(report, "Memory in use, above the run's least", y, lines).draw(html);
 }
 
-/// The generator's own bookkeeping is in the table alone.
+/// The generator's own `mark` and `check` operations appear only in the table.
 fn is_charted(operation: &Operation) -> bool {
     ![MARK, CHECK].contains(&operation.name.as_str())
 }
 
 fn over_time(report: &Report, title: &str, y: Axis, lines: Vec<Line>) -> Chart {
-    let band = |it: &Stage| (it.began_s, it.began_s + it.took_s, (RATE.label)(it.pace()));
+    let band = |it: &Stage| (it.began_s, it.began_s + it.took_s, (RATE.label)(it.effective_rate()));
     let bands = report.stages.iter().filter(|_| report.knee.is_some()).map(band).collect();
     Chart {
         title: title.into(),

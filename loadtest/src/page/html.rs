@@ -11,7 +11,8 @@ pub fn escape(text: impl Display) -> String {
         match letter {
             '&' | '<' | '>' | '"' | '\'' => escaped += &format!("&#{};", u32::from(letter)),
             '\n' | '\t' => escaped.push(letter),
-            // Neither may hide or reorder what stands around it.
+            // Control characters and bidirectional marks must not hide or reorder the text around
+            // them.
             '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => escaped.push('\u{fffd}'),
             _ if letter.is_control() => escaped.push('\u{fffd}'),
             _ => escaped.push(letter),

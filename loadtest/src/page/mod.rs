@@ -7,7 +7,7 @@ mod html;
 use self::html::Html;
 use crate::{
     ramp::Limit,
-    report::{Cause, Report, Stage, Tone},
+    report::{Cause, Report, Severity, Stage},
     show::{bytes, count, counted, mebibytes, millis, number, percent, ratio, seconds},
 };
 
@@ -26,7 +26,7 @@ impl Report {
             self.summary(html);
             self.tiles(html);
             self.ramp(html);
-            self.beside_earlier(html);
+            self.comparison_section(html);
             self.latency(html);
             self.section(html, "Over time", |html| {
                 html.within("div class=charts", |html| {
@@ -70,10 +70,10 @@ impl Report {
         html.within("section", |html| {
             html.within("ul class=findings", |html| {
                 for finding in self.findings() {
-                    let tag = match finding.tone {
-                        Tone::Good => "li class=good",
-                        Tone::Caution => "li class=caution",
-                        Tone::Bad => "li class=bad",
+                    let tag = match finding.severity {
+                        Severity::Good => "li class=good",
+                        Severity::Caution => "li class=caution",
+                        Severity::Bad => "li class=bad",
                     };
                     html.text(tag, finding.text);
                 }
@@ -83,7 +83,7 @@ impl Report {
     }
 
     fn tiles(&self, html: &mut Html) {
-        let (stage, target) = (self.main(), &self.target);
+        let (stage, target) = (self.main_stage(), &self.target);
         let rate = |rate| format!("{}/s", number(rate));
         let load = match (&self.knee, stage.rate) {
             (Some(knee), _) => ("Highest rate held", knee.held.map(rate)),
@@ -120,7 +120,7 @@ impl Report {
         let row = |stage: &Stage| {
             let held = (!stage.cut_short).then(|| stage.holds(target));
             let cells = [
-                format!("{}/s", number(stage.pace())),
+                format!("{}/s", number(stage.effective_rate())),
                 count(stage.arrivals),
                 count(stage.failed),
                 stage.latency_ms(target).map_or(UNMEASURED.into(), millis),
@@ -141,7 +141,7 @@ impl Report {
         });
     }
 
-    fn beside_earlier(&self, html: &mut Html) {
+    fn comparison_section(&self, html: &mut Html) {
         let Some(earlier) = &self.comparison else { return };
         self.section(html, "Beside an earlier run", |html| {
             html.note(format!(
@@ -155,8 +155,9 @@ impl Report {
     }
 
     fn latency(&self, html: &mut Html) {
-        let stage = self.main();
-        let at = self.knee.as_ref().map(|_| format!(" at {} a second", number(stage.pace())));
+        let stage = self.main_stage();
+        let at =
+            self.knee.as_ref().map(|_| format!(" at {} a second", number(stage.effective_rate())));
         self.section(html, &format!("Latency{}", at.unwrap_or_default()), |html| {
             html.within("div class=charts", |html| {
                 let header = ["Operation", "Done", "Failed", "p50", "p90", "p99", "Max"];
@@ -185,7 +186,7 @@ impl Report {
     }
 
     fn costs(&self, html: &mut Html) {
-        let stage @ Stage { usage, .. } = self.main();
+        let stage @ Stage { usage, .. } = self.main_stage();
         let unknown = |why: &str| match self.setting.fleet {
             Some(_) => format!("not measured: {why}"),
             None => "not measured, as that needs an admin key".into(),
@@ -245,7 +246,7 @@ impl Report {
     }
 
     fn conditions_in_full(&self, html: &mut Html) {
-        let (setting, strain) = (&self.setting, self.main().generator);
+        let (setting, strain) = (&self.setting, self.main_stage().generator);
         let cluster = setting.fleet.as_ref().map(|fleet| {
             let releases = Vec::from_iter(fleet.releases.iter().cloned()).join(" and ");
             let (schedulers, workers) =
@@ -281,7 +282,7 @@ impl Report {
 
 #[cfg(test)]
 mod tests {
-    use crate::report::{Cause, Figures, samples};
+    use crate::report::{Cause, Fidelity, samples};
 
     #[test]
     fn no_text_of_a_users_or_a_servers_becomes_markup() {
@@ -305,7 +306,8 @@ mod tests {
     fn only_emulated_and_simulated_figures_are_marked() {
         let mut report = samples::report();
         assert!(!report.page().contains("class=mark"));
-        for (figures, word) in [(Figures::Emulated, "emulated"), (Figures::Simulated, "simulated")]
+        for (figures, word) in
+            [(Fidelity::Emulated, "emulated"), (Fidelity::Simulated, "simulated")]
         {
             report.setting.figures = figures;
             assert!(report.page().matches(&format!("class=mark>{word}<")).count() >= 8);

@@ -22,10 +22,10 @@ const COMMITS: [(&str, f64); 8] = [
 /// What the pager fetches at a fault.
 pub const READ_BYTES: f64 = 65_536.0;
 
-/// Each is the mean for one sandbox, copies included.
+/// The mean costs of one sandbox, counting branched and restored copies as sandboxes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Costs {
-    /// With a VM, and the part of that in `idle` steps.
+    /// The seconds with a VM, and the part of that spent in `idle` steps.
     pub life_s: f64,
     pub idle_s: f64,
     pub cpu_s: Option<f64>,
@@ -40,7 +40,7 @@ pub struct Costs {
 
 impl Costs {
     pub fn of(report: &Report) -> Self {
-        let stage @ Stage { usage, .. } = report.main();
+        let stage @ Stage { usage, .. } = report.main_stage();
         let each = |all: f64| ratio(all, usage.sandboxes as f64);
         let saves = || usage.saves.values();
         Self {
@@ -64,7 +64,7 @@ pub fn commits(stage: &Stage) -> f64 {
     COMMITS.iter().map(|(name, each)| stage.succeeded(name) * each).sum::<f64>() + copies.max(0.0)
 }
 
-/// A figure of a later run, as an earlier one foretold it and as it was.
+/// A figure of a later run, as predicted from an earlier run and as measured.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Prediction {
     pub figure: &'static str,
@@ -77,8 +77,8 @@ pub struct Prediction {
 /// Predicts `later` from the costs in `earlier`. Of `later` the prediction uses only the load: its
 /// sandboxes a second, and how long they were told to idle.
 pub fn check(earlier: &Report, later: &Report) -> Vec<Prediction> {
-    let (known, found, stage) = (Costs::of(earlier), Costs::of(later), later.main());
-    let rate = stage.pace() * ratio(stage.usage.sandboxes as f64, stage.arrivals as f64);
+    let (known, found, stage) = (Costs::of(earlier), Costs::of(later), later.main_stage());
+    let rate = stage.effective_rate() * ratio(stage.usage.sandboxes as f64, stage.arrivals as f64);
     let life_s = known.life_s - known.idle_s + found.idle_s;
     let figures = |costs: Costs| {
         [

@@ -1,4 +1,4 @@
-//! From a report and a goal to a fleet, with the arithmetic of each step.
+//! Sizes a fleet from a report and a goal, showing the arithmetic of each step.
 
 mod costs;
 #[cfg(test)]
@@ -11,7 +11,7 @@ use serde::Serialize;
 pub use self::costs::{Costs, Prediction, check};
 use crate::{
     ramp::Resource,
-    report::{Figures, Overcommit, Report},
+    report::{Fidelity, Overcommit, Report},
     scenario::operation::CREATE,
     show::{bytes, counted, mebibytes, number as n, percent, ratio, seconds, whole},
 };
@@ -30,7 +30,7 @@ const COLLECTION_S: f64 = 1800.0;
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Goal {
     pub per_day: f64,
-    /// The busiest time's rate, over the day's mean.
+    /// The peak rate divided by the daily mean.
     pub peak: f64,
     /// For how long a sandbox has a VM. The report's, if left out.
     pub lifetime_s: Option<f64>,
@@ -39,7 +39,7 @@ pub struct Goal {
     pub host_disk_mib: Option<u32>,
     /// The share of a host that the peak may take.
     pub utilisation: f64,
-    /// The processors that a sandbox's own work keeps busy, beyond the scenario's.
+    /// The CPUs that a sandbox's own work keeps busy, beyond the scenario's.
     pub sandbox_cpus: f64,
     /// For how long a snapshot is kept. The lifetime, if left out.
     pub keep_s: Option<f64>,
@@ -49,13 +49,14 @@ pub struct Goal {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Plan {
-    pub figures: Figures,
-    /// With the spare.
+    pub figures: Fidelity,
+    /// The number of workers, including one spare.
     pub workers: u64,
-    /// What needs the most of them.
+    /// The resource that needs the most workers.
     pub bound_by: &'static str,
     pub pool: u64,
-    /// What the schedulers can commit, over what the peak needs. A floor, unless the goal says.
+    /// The schedulers' commit rate divided by what the peak needs. It is a lower bound, unless the
+    /// goal gives the rate.
     pub scheduler_headroom: f64,
     pub bucket_bytes_per_day: f64,
     pub bucket_bytes: f64,
@@ -72,8 +73,8 @@ pub struct Line {
     pub arithmetic: String,
 }
 
-/// A plan in the making.
-struct Sheet<'a> {
+/// Builds a plan, one section at a time.
+struct PlanBuilder<'a> {
     report: &'a Report,
     goal: Goal,
     costs: Costs,
@@ -86,9 +87,12 @@ struct Sheet<'a> {
 
 impl Plan {
     pub fn new(report: &Report, goal: Goal) -> Result<Self> {
-        ensure!(report.main().completed > 0, "none of its arrivals completed, so it has no costs");
+        ensure!(
+            report.main_stage().completed > 0,
+            "none of its arrivals completed, so it has no costs"
+        );
         let costs = Costs::of(report);
-        let mut sheet = Sheet {
+        let mut builder = PlanBuilder {
             report,
             goal,
             costs,
@@ -97,42 +101,47 @@ impl Plan {
             part: "Load",
             plan: Self { figures: report.setting.figures, ..Self::default() },
         };
-        sheet.cautions();
-        let most = sheet.load();
-        sheet.pool();
-        sheet.workers(most);
-        sheet.schedulers(most);
-        sheet.bucket();
-        Ok(sheet.plan)
+        builder.cautions();
+        let most = builder.load();
+        builder.pool();
+        builder.workers(most);
+        builder.schedulers(most);
+        builder.bucket();
+        Ok(builder.plan)
     }
 }
 
-/// Random arrivals pass their mean by three of its roots about one time in 700.
-fn with_chance(mean: f64) -> f64 {
+/// Adds three standard deviations, which Poisson arrivals exceed about one time in 700.
+fn with_headroom(mean: f64) -> f64 {
     (mean + 3.0 * mean.sqrt()).ceil()
 }
 
-impl Sheet<'_> {
+impl PlanBuilder<'_> {
     fn line(&mut self, what: &'static str, result: String, arithmetic: String) {
         self.plan.lines.push(Line { part: self.part, what, result, arithmetic });
     }
 
-    /// Answers with the most sandboxes that run at once.
+    /// Returns the most sandboxes that run at once.
     fn load(&mut self) -> f64 {
         let (Goal { per_day, peak, .. }, rate) = (self.goal, self.rate);
         let (mean, life) = (rate * self.life_s, n(self.life_s));
         let sum = format!("{} a day ÷ 86,400 s × {}", n(per_day), n(peak));
         self.line("peak rate", format!("{}/s", n(rate)), sum);
         self.line("running at once", n(mean), format!("{}/s × {life} s", n(rate)));
-        self.line("with room for chance", n(with_chance(mean)), format!("{0} + 3 × √{0}", n(mean)));
-        with_chance(mean)
+        self.line(
+            "with room for chance",
+            n(with_headroom(mean)),
+            format!("{0} + 3 × √{0}", n(mean)),
+        );
+        with_headroom(mean)
     }
 
     fn pool(&mut self) {
         self.part = "Pool";
-        let refill_s = self.report.main().operation(CREATE).map_or(0.0, |it| it.p99_ms / 1000.0);
+        let refill_s =
+            self.report.main_stage().operation(CREATE).map_or(0.0, |it| it.p99_ms / 1000.0);
         let creates = self.rate * self.costs.creates;
-        let (taken, pool) = (creates * refill_s, with_chance(creates * refill_s));
+        let (taken, pool) = (creates * refill_s, with_headroom(creates * refill_s));
         let sum = format!("{} creates/s × {} s, the p99 of a create", n(creates), n(refill_s));
         self.line("taken during a refill", n(taken), sum);
         self.line("pool", n(pool), format!("{0} + 3 × √{0}", n(taken)));
@@ -191,7 +200,7 @@ impl Sheet<'_> {
         self.line("workers", n(self.plan.workers as f64), sum);
     }
 
-    /// Sandboxes a second. A knee that a quota or anything else made says nothing of processors.
+    /// Sandboxes per second per CPU at the knee. `None` unless CPU was the limit.
     fn knee_per_cpu(&self) -> Option<f64> {
         let knee = self.report.knee.as_ref()?;
         let held = knee.held.filter(|_| {
@@ -207,7 +216,7 @@ impl Sheet<'_> {
         let (rate, each) = (self.rate, self.costs.commits);
         let sum = format!("{}/s × {} for a sandbox", n(rate), n(each));
         self.line("commits", format!("{}/s", n(rate * each)), sum);
-        let stage = self.report.main();
+        let stage = self.report.main_stage();
         let (can, source, floor) = match self.goal.commits_per_s {
             Some(can) => (can, "as given", ""),
             None => (ratio(costs::commits(stage), stage.took_s), "seen in the run", "≥ "),
@@ -260,7 +269,7 @@ impl Sheet<'_> {
 
     fn cautions(&mut self) {
         let Self { report, goal, costs, .. } = *self;
-        let (setting, stage) = (&report.setting, report.main());
+        let (setting, stage) = (&report.setting, report.main_stage());
         let few =
             format!("The costs are the means of only {}.", counted(stage.completed, "arrival"));
         let longer = format!(
@@ -270,7 +279,7 @@ impl Sheet<'_> {
             seconds(self.life_s)
         );
         let all = [
-            (setting.figures != Figures::Real, setting.figures.warning().unwrap_or_default()),
+            (setting.figures != Fidelity::Real, setting.figures.warning().unwrap_or_default()),
             (
                 !stage.holds(&report.target),
                 "The run missed its target, so its costs are those of overload.",

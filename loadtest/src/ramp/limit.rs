@@ -1,5 +1,5 @@
-//! Which resource ran out. A refusal says so itself. Slowness is laid only to something that was
-//! seen to be used up.
+//! Finds which resource ran out. A refusal names it. Slowness is blamed only on a resource that was
+//! seen to be exhausted.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -7,14 +7,14 @@ use coppice_client::Code;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    report::{Cause, Sample, Setting, Stage, cause},
+    report::{Cause, Environment, Sample, Stage, cause},
     scenario::{Target, operation},
     show::{counted, millis, number, percent, ratio},
 };
 
-/// Of a host's processors. Queues grow well before all of their time is taken.
+/// The share of a host's CPU time that counts as busy. Queues grow well before all of it is used.
 const BUSY: f64 = 0.85;
-/// Of a host's memory or disk.
+/// The share of a host's memory or disk that counts as full.
 const FULL: f64 = 0.95;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,9 +47,9 @@ pub enum Resource {
 
 impl Limit {
     /// Why `bad` missed. `good` is the fastest stage that did not.
-    pub fn find(bad: &Stage, good: Option<&Stage>, target: &Target, setting: &Setting) -> Self {
+    pub fn find(bad: &Stage, good: Option<&Stage>, target: &Target, setting: &Environment) -> Self {
         let mut evidence =
-            vec![format!("At {} a second: {}.", number(bad.pace()), bad.score(target))];
+            vec![format!("At {} a second: {}.", number(bad.effective_rate()), bad.score(target))];
         // Where too few failed to matter, only what was retried can have cost time.
         let fails = bad.fails_too_often(target);
         let commonest = if fails {
@@ -62,7 +62,7 @@ impl Limit {
             evidence.push(format!("{cause} came {}: {example}", counted(count, "time")));
         }
         evidence.extend(good.and_then(|good| slowed_most(bad, good)));
-        let seen = Seen::in_stage(bad);
+        let seen = Observations::in_stage(bad);
         evidence.extend(seen.sentences(setting));
         let signs = bad.generator_limits();
         evidence.extend(signs.iter().map(|sign| format!("Of the generator: {sign}.")));
@@ -70,10 +70,10 @@ impl Limit {
         let cause = commonest.map(|(cause, _)| cause);
         let is_slowness =
             !fails || cause.is_none_or(|it| [cause::TIMEOUT, cause::SHED].contains(&&*it.cause));
-        let is_unsound = cause::GRAVE.iter().any(|cause| bad.errors(cause) > 0);
+        let is_unsound = cause::FATAL.iter().any(|cause| bad.errors(cause) > 0);
         let resource = match cause.and_then(|cause| refused_for(cause, &seen)) {
             _ if is_unsound => None,
-            None if is_slowness => used_up(bad, &seen, good, target, setting),
+            None if is_slowness => exhausted_resource(bad, &seen, good, target, setting),
             named => named,
         };
         let mut unseen = Vec::new();
@@ -88,7 +88,7 @@ impl Limit {
     }
 }
 
-/// One of the commonest cause, and its count over all operations.
+/// An example of the most common cause, and its count over all operations.
 fn commonest(causes: &[Cause]) -> Option<(&Cause, u64)> {
     let mut counts = BTreeMap::new();
     for cause in causes {
@@ -97,7 +97,7 @@ fn commonest(causes: &[Cause]) -> Option<(&Cause, u64)> {
     counts.into_values().max_by_key(|(_, count)| *count)
 }
 
-fn refused_for(Cause { cause, example, .. }: &Cause, seen: &Seen) -> Option<Resource> {
+fn refused_for(Cause { cause, example, .. }: &Cause, seen: &Observations) -> Option<Resource> {
     if cause == cause::GENERATOR {
         return Some(Resource::Generator);
     }
@@ -117,28 +117,30 @@ fn refused_for(Cause { cause, example, .. }: &Cause, seen: &Seen) -> Option<Reso
     })
 }
 
-fn used_up(
+fn exhausted_resource(
     stage: &Stage,
-    seen: &Seen,
+    seen: &Observations,
     good: Option<&Stage>,
     target: &Target,
-    setting: &Setting,
+    setting: &Environment,
 ) -> Option<Resource> {
-    // A generator that is late on a worker's busy host is only one more victim.
-    let is_victim = setting.generator_on_a_worker && stage.generator.cpu_share < 0.4;
+    // A generator that shares a busy host with a worker is late because of that load, and is not
+    // its cause.
+    let is_starved = setting.generator_on_a_worker && stage.generator.cpu_share < 0.4;
     let is_busy = seen.cpu.is_some_and(|share| share >= BUSY);
     let is_pooled = [operation::CREATE, operation::FIRST_OUTPUT].contains(&&*target.operation);
-    if is_busy && (is_victim || !setting.generator_on_a_worker) {
+    if is_busy && (is_starved || !setting.generator_on_a_worker) {
         Some(Resource::HostCpu)
     } else if is_busy || !stage.generator_limits().is_empty() {
         Some(Resource::Generator)
     } else if seen.elections {
         Some(Resource::Schedulers)
     } else {
-        // What was as scarce when the target held explains nothing. A full disk refuses, and slows
-        // nothing down.
-        let before = good.map(Seen::in_stage);
-        let is_new = |sign: fn(&Seen) -> bool| sign(seen) && !before.as_ref().is_some_and(sign);
+        // A resource that was just as scarce while the target held is not the cause. A full disk
+        // refuses requests, and does not slow them.
+        let before = good.map(Observations::in_stage);
+        let is_new =
+            |sign: fn(&Observations) -> bool| sign(seen) && !before.as_ref().is_some_and(sign);
         let memory = is_new(|it| it.full() == Some(Resource::HostMemory));
         let pool = is_pooled && is_new(|it| it.pool_ran_dry);
         memory.then_some(Resource::HostMemory).or(pool.then_some(Resource::Pool))
@@ -156,7 +158,7 @@ fn slowed_most(bad: &Stage, good: &Stage) -> Option<String> {
 }
 
 /// What the samples of a stage show.
-struct Seen {
+struct Observations {
     /// For a quarter of the time, the busiest host was at least this busy.
     cpu: Option<f64>,
     memory: Option<f64>,
@@ -166,7 +168,7 @@ struct Seen {
     elections: bool,
 }
 
-impl Seen {
+impl Observations {
     fn in_stage(Stage { samples, .. }: &Stage) -> Self {
         let most =
             |of: &dyn Fn(&Sample) -> Option<f64>| samples.iter().filter_map(of).reduce(f64::max);
@@ -189,7 +191,7 @@ impl Seen {
         all.into_iter().find(|(share, _)| share.is_some_and(|it| it >= FULL)).map(|it| it.1)
     }
 
-    fn sentences(&self, setting: &Setting) -> impl Iterator<Item = String> {
+    fn sentences(&self, setting: &Environment) -> impl Iterator<Item = String> {
         let cpu = self.cpu.map(percent).map(|share| {
             format!("For a quarter of the time, the busiest host was at least {share} busy.")
         });

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::limit::{Limit, Resource};
 use crate::{
-    report::{Setting, Stage},
+    report::{Environment, Stage},
     scenario::{RATE, Target},
 };
 
@@ -62,16 +62,17 @@ fn bracket(tried: &[(f64, bool)]) -> (Option<f64>, Option<f64>) {
 /// The finished stages, as [`Ramp::next`] takes them.
 pub fn tried(stages: &[Stage], target: &Target) -> Vec<(f64, bool)> {
     let whole = stages.iter().filter(|stage| !stage.cut_short);
-    whole.map(|stage| (stage.pace(), stage.holds(target))).collect()
+    whole.map(|stage| (stage.effective_rate(), stage.holds(target))).collect()
 }
 
 impl Knee {
-    pub fn find(stages: &[Stage], target: &Target, setting: &Setting) -> Self {
+    pub fn find(stages: &[Stage], target: &Target, setting: &Environment) -> Self {
         let (held, missed) = bracket(&tried(stages, target));
-        let good = stages.iter().find(|stage| Some(stage.pace()) == held);
+        let good = stages.iter().find(|stage| Some(stage.effective_rate()) == held);
         let mut bad = Vec::from_iter(stages.iter().filter(|it| !it.cut_short && !it.holds(target)));
-        bad.sort_by(|a, b| a.pace().total_cmp(&b.pace()));
-        // Just past the knee the signs may be faint, so a harder stage can speak for it.
+        bad.sort_by(|a, b| a.effective_rate().total_cmp(&b.effective_rate()));
+        // Just past the knee the evidence may be weak, so a stage with a higher rate may name the
+        // limit.
         let limits = Vec::from_iter(bad.iter().map(|it| Limit::find(it, good, target, setting)));
         let limit = limits.iter().find(|it| it.resource.is_some()).or(limits.first()).cloned();
         Self { held, missed, limit }

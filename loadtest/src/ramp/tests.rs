@@ -98,7 +98,7 @@ fn a_pool_that_was_as_dry_when_the_target_held_is_not_blamed() {
 }
 
 #[test]
-fn without_an_admin_key_slowness_is_laid_to_nothing_and_it_says_what_it_did_not_see() {
+fn without_an_admin_key_nothing_is_blamed_and_the_report_says_what_it_did_not_see() {
     let mut report = samples::report();
     report.setting.fleet = None;
     let found = limit(&report, slow(Sample::default()));

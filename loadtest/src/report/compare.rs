@@ -1,4 +1,4 @@
-//! One run beside an earlier one.
+//! Compares a run with an earlier one.
 
 use coppice_client::api::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,7 @@ use crate::show::{self, counted, number};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Comparison {
-    /// The earlier one's.
+    /// The id of the earlier run.
     pub run: String,
     pub started_at: Timestamp,
     /// How the two were set up differently.
@@ -55,7 +55,7 @@ impl Report {
     }
 
     fn conditions(&self) -> [(&'static str, String); 7] {
-        let (setting, stage) = (&self.setting, self.main());
+        let (setting, stage) = (&self.setting, self.main_stage());
         let burst = || format!("a burst of {}", counted(stage.arrivals, "arrival"));
         [
             ("The scenario", self.scenario.clone()),
@@ -69,7 +69,7 @@ impl Report {
     }
 
     fn figures(&self) -> Vec<(String, Unit, Option<f64>)> {
-        let stage = self.main();
+        let stage = self.main_stage();
         let mut all = vec![
             ("The knee".into(), Unit::PerSecond, self.knee.as_ref().and_then(|knee| knee.held)),
             ("Failed arrivals".into(), Unit::Share, Some(stage.failed_share())),

@@ -4,7 +4,7 @@ use super::{Report, Stage, cause};
 use crate::show::{counted, number, percent, ratio, seconds};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tone {
+pub enum Severity {
     Good,
     Caution,
     Bad,
@@ -12,7 +12,7 @@ pub enum Tone {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finding {
-    pub tone: Tone,
+    pub severity: Severity,
     pub text: String,
 }
 
@@ -20,35 +20,39 @@ impl Report {
     pub fn findings(&self) -> Vec<Finding> {
         let mut all = vec![self.outcome()];
         all.extend(self.soundness());
-        all.extend(self.cautions().into_iter().map(|text| (Tone::Caution, text)));
-        all.into_iter().map(|(tone, text)| Finding { tone, text }).collect()
+        all.extend(self.cautions().into_iter().map(|text| (Severity::Caution, text)));
+        all.into_iter().map(|(severity, text)| Finding { severity, text }).collect()
     }
 
-    fn outcome(&self) -> (Tone, String) {
-        let (stage, target) = (self.main(), &self.target);
+    fn outcome(&self) -> (Severity, String) {
+        let (stage, target) = (self.main_stage(), &self.target);
         let Some(knee) = &self.knee else {
-            let (tone, verb) = match stage.holds(target) {
-                _ if stage.cut_short => (Tone::Caution, "not put to the test"),
-                true => (Tone::Good, "held"),
-                false => (Tone::Bad, "missed"),
+            let (severity, verb) = match stage.holds(target) {
+                _ if stage.cut_short => (Severity::Caution, "not put to the test"),
+                true => (Severity::Good, "held"),
+                false => (Severity::Bad, "missed"),
             };
-            return (tone, format!("The target was {verb}: {}.", stage.score(target)));
+            return (severity, format!("The target was {verb}: {}.", stage.score(target)));
         };
         let rate = |rate| format!("{} arrivals a second", number(rate));
-        let (tone, text) = match (knee.held, knee.missed) {
-            (Some(held), Some(missed)) => {
-                (Tone::Good, format!("The knee is at {}; {} missed.", rate(held), number(missed)))
+        let (severity, text) = match (knee.held, knee.missed) {
+            (Some(held), Some(missed)) => (
+                Severity::Good,
+                format!("The knee is at {}; {} missed.", rate(held), number(missed)),
+            ),
+            (Some(held), None) => (
+                Severity::Good,
+                format!("Every rate held, up to {}. The knee is higher.", rate(held)),
+            ),
+            (None, Some(missed)) => {
+                (Severity::Bad, format!("No rate held, down to {}.", rate(missed)))
             }
-            (Some(held), None) => {
-                (Tone::Good, format!("Every rate held, up to {}. The knee is higher.", rate(held)))
-            }
-            (None, Some(missed)) => (Tone::Bad, format!("No rate held, down to {}.", rate(missed))),
-            (None, None) => (Tone::Caution, "No stage was finished.".into()),
+            (None, None) => (Severity::Caution, "No stage was finished.".into()),
         };
-        (tone, knee.limit.iter().fold(text, |text, limit| format!("{text} {limit}")))
+        (severity, knee.limit.iter().fold(text, |text, limit| format!("{text} {limit}")))
     }
 
-    fn soundness(&self) -> Vec<(Tone, String)> {
+    fn soundness(&self) -> Vec<(Severity, String)> {
         let mut all = Vec::new();
         let errors = || self.stages.iter().flat_map(|stage| &stage.errors);
         for (cause, what) in [
@@ -58,27 +62,30 @@ impl Report {
         ] {
             if let Some(first) = errors().find(|it| it.cause == cause) {
                 let times = counted(self.errors(cause), "sandbox");
-                all.push((Tone::Bad, format!("{what}, in {times}. The first: {}", first.example)));
+                all.push((
+                    Severity::Bad,
+                    format!("{what}, in {times}. The first: {}", first.example),
+                ));
             }
         }
         if let Some(first) = self.strays.first() {
             let strays = counted(self.strays.len() as u64, "sandbox");
             let why = "A delete was lost, or a create had two effects";
             all.push((
-                Tone::Bad,
+                Severity::Bad,
                 format!("{why}: {strays} turned up at the end. The first: {first}"),
             ));
         }
         all.extend(self.unlisted.iter().map(|why| {
-            (Tone::Bad, format!("It is not known whether sandboxes were left over: {why}."))
+            (Severity::Bad, format!("It is not known whether sandboxes were left over: {why}."))
         }));
         if all.is_empty() {
             let checks = counted(self.stages.iter().map(|stage| stage.checks).sum(), "check");
-            all.push((Tone::Good, format!("{checks} found nothing wrong, and nothing lost.")));
+            all.push((Severity::Good, format!("{checks} found nothing wrong, and nothing lost.")));
         }
         all.extend(self.unswept.iter().map(|why| {
             let remedy = format!("`coppice loadtest clean {}` tries again", self.run);
-            (Tone::Bad, format!("What the run made could not be removed: {why}. {remedy}."))
+            (Severity::Bad, format!("What the run made could not be removed: {why}. {remedy}."))
         }));
         all
     }
@@ -104,7 +111,7 @@ impl Report {
                 "The key is no admin's, so the workers' hardware and load were not seen.".into(),
             );
         }
-        let Stage { usage, window_s, .. } = self.main();
+        let Stage { usage, window_s, .. } = self.main_stage();
         let life = ratio(usage.vm_s, usage.sandboxes as f64);
         if self.knee.is_some() && life * 2.0 > *window_s {
             all.push(format!(

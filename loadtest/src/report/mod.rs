@@ -13,9 +13,11 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     compare::{Change, Comparison, Unit},
-    findings::{Finding, Tone},
-    setting::{Figures, Fleet, Host, Overcommit, Setting, Size},
-    stage::{Cause, Moment, Operation, Sample, Saves, Stage, Strain, Usage, cause},
+    findings::{Finding, Severity},
+    setting::{Environment, Fidelity, Fleet, Host, Overcommit, Size},
+    stage::{
+        Cause, GeneratorLoad, Operation, Sample, SnapshotStats, Stage, TimeBucket, Usage, cause,
+    },
 };
 use crate::{ramp::Knee, scenario::Target};
 
@@ -36,7 +38,7 @@ pub struct Report {
     pub scenario_text: String,
     pub seed: u64,
     pub target: Target,
-    pub setting: Setting,
+    pub setting: Environment,
     /// One for a run. A ramp has one for each rate, in the order that it tried them.
     pub stages: Vec<Stage>,
     pub knee: Option<Knee>,
@@ -44,9 +46,9 @@ pub struct Report {
     pub interrupted: bool,
     /// Sandboxes that were listed at the end, though all of their arrival's deletes had succeeded.
     pub strays: Vec<String>,
-    /// Why they could not be looked for.
+    /// Why the search for stray sandboxes failed.
     pub unlisted: Option<String>,
-    /// Why what it made could not all be removed.
+    /// Why the run's sandboxes and snapshots could not all be removed.
     pub unswept: Option<String>,
     pub comparison: Option<Comparison>,
 }
@@ -73,9 +75,9 @@ impl Report {
         Ok(report)
     }
 
-    /// The stage that stands for the run: the fastest that held the target, or else the slowest.
-    pub fn main(&self) -> &Stage {
-        let by_rate = |a: &&Stage, b: &&Stage| a.pace().total_cmp(&b.pace());
+    /// The stage that represents the run: the fastest that held the target, or else the slowest.
+    pub fn main_stage(&self) -> &Stage {
+        let by_rate = |a: &&Stage, b: &&Stage| a.effective_rate().total_cmp(&b.effective_rate());
         let whole = self.stages.iter().filter(|stage| !stage.cut_short);
         let held = whole.filter(|stage| stage.holds(&self.target)).max_by(by_rate);
         held.or_else(|| self.stages.iter().min_by(by_rate)).expect("a report has a stage")
@@ -102,10 +104,10 @@ impl Report {
 
     /// Whether a script should take it for a success. Slowness alone fails no plain run.
     pub fn passed(&self) -> bool {
-        let is_sound = cause::GRAVE.iter().all(|cause| self.errors(cause) == 0);
+        let is_sound = cause::FATAL.iter().all(|cause| self.errors(cause) == 0);
         let is_enough = match &self.knee {
             Some(knee) => knee.held.is_some(),
-            None => !self.main().fails_too_often(&self.target),
+            None => !self.main_stage().fails_too_often(&self.target),
         };
         let is_clean = self.strays.is_empty() && self.unlisted.is_none() && self.unswept.is_none();
         is_sound && is_enough && is_clean

@@ -11,11 +11,15 @@ pub fn stage(rate: f64, ms: u32) -> Stage {
         p50_ms: ms.into(),
         p99_ms: ms.into(),
         histogram: vec![(u64::from(ms) * 1000, count)],
-        timeline: vec![Moment { succeeded: count, p50_ms: Some(ms.into()), ..Moment::default() }],
+        timeline: vec![TimeBucket {
+            succeeded: count,
+            p50_ms: Some(ms.into()),
+            ..TimeBucket::default()
+        }],
         ..Operation::default()
     };
     let bytes = count * (6 << 20);
-    let saves = Saves {
+    let saves = SnapshotStats {
         count,
         changed_bytes: bytes,
         uploaded_bytes: bytes,
@@ -61,7 +65,7 @@ pub fn report() -> Report {
             latency_ms: 1000.0,
             errors_percent: 1.0,
         },
-        setting: Setting {
+        setting: Environment {
             vmms: ["firecracker".into()].into(),
             sandbox: Size {
                 template: "base".into(),
@@ -71,7 +75,7 @@ pub fn report() -> Report {
                 checkpoint_s: None,
             },
             fleet: Some(Fleet { hosts: vec![host], ..Fleet::default() }),
-            ..Setting::default()
+            ..Environment::default()
         },
         stages: vec![stage(2.0, 250)],
         knee: None,

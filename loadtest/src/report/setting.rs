@@ -1,4 +1,4 @@
-//! What a run ran on.
+//! The environment that a run was measured in.
 
 use std::{collections::BTreeSet, fmt};
 
@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 use crate::show::{counted, mebibytes};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Setting {
-    /// Of the sandboxes that the run made.
+pub struct Environment {
+    /// The VMMs of the run's sandboxes.
     pub vmms: BTreeSet<String>,
-    pub figures: Figures,
+    pub figures: Fidelity,
     pub sandbox: Size,
     /// The target of the warm pool that serves such sandboxes.
     pub pool: u32,
@@ -22,7 +22,7 @@ pub struct Setting {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Figures {
+pub enum Fidelity {
     #[default]
     Real,
     Emulated,
@@ -41,15 +41,16 @@ pub struct Size {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Fleet {
     pub schedulers: u64,
-    /// Those that were ready.
+    /// The number of workers that were ready.
     pub workers: u64,
     pub releases: BTreeSet<String>,
     /// Their machines, of which each may have several workers.
     pub hosts: Vec<Host>,
-    /// Of the hosts that could take the run's sandboxes: ready, and with its labels.
+    /// The CPUs of the hosts that could take the run's sandboxes: those that are ready and have its
+    /// labels.
     pub eligible_cpus: Option<u32>,
     pub overcommit: Option<Overcommit>,
-    /// How busy the hosts' processors were just before the run.
+    /// How busy the hosts' CPUs were just before the run.
     pub idle_cpu_share: Option<f64>,
 }
 
@@ -70,7 +71,7 @@ pub struct Overcommit {
     pub disk: f64,
 }
 
-impl Figures {
+impl Fidelity {
     pub fn of(vmms: &BTreeSet<String>) -> Self {
         match (vmms.contains("simulated"), vmms.contains("qemu")) {
             (true, _) => Self::Simulated,
@@ -103,7 +104,7 @@ impl Figures {
     }
 }
 
-impl Setting {
+impl Environment {
     pub fn vmm(&self) -> String {
         let names = Vec::from_iter(self.vmms.iter().map(String::as_str)).join(" and ");
         self.figures.mark().map_or(names.clone(), |mark| format!("{names} ({mark})"))
@@ -117,7 +118,7 @@ impl Setting {
         }
     }
 
-    /// Of all the workers' hosts.
+    /// The CPUs of all the workers' hosts.
     pub fn cpus(&self) -> Option<f64> {
         let hosts = self.fleet.iter().flat_map(|fleet| &fleet.hosts);
         Some(hosts.map(|it| it.count as f64 * f64::from(it.cpus)).sum()).filter(|cpus| *cpus > 0.0)

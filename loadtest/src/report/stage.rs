@@ -24,22 +24,22 @@ pub mod cause {
     /// The generator's machine had no descriptor or port left.
     pub const GENERATOR: &str = "generator";
 
-    /// One of these fails a run.
-    pub const GRAVE: [&str; 3] = [WRONG, LOST, UNVERIFIED];
+    /// The causes that fail a run even if they occur only once.
+    pub const FATAL: [&str; 3] = [WRONG, LOST, UNVERIFIED];
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stage {
     /// Arrivals a second. Null for a burst.
     pub rate: Option<f64>,
-    /// From the start of the first stage.
+    /// When the stage began, from the start of the first stage.
     pub began_s: f64,
     /// The arrivals were due within this time.
     pub window_s: f64,
-    /// Until the last had ended.
+    /// The time until the last arrival had ended.
     pub took_s: f64,
     pub cut_short: bool,
-    /// Those that an interruption ended are neither completed nor failed.
+    /// All arrivals. Those that an interruption ended count as neither completed nor failed.
     pub arrivals: u64,
     pub completed: u64,
     pub failed: u64,
@@ -48,17 +48,17 @@ pub struct Stage {
     pub operations: Vec<Operation>,
     /// What ended a sandbox's steps, the commonest first.
     pub errors: Vec<Cause>,
-    /// What a retry followed.
+    /// The errors that were retried.
     pub retried: Vec<Cause>,
-    /// The length of each of an operation's moments.
+    /// The length of each bucket in an operation's timeline.
     pub moment_s: f64,
     pub samples: Vec<Sample>,
     pub usage: Usage,
-    pub generator: Strain,
+    pub generator: GeneratorLoad,
 }
 
-/// Its times count from when it was due. They are of those that succeeded or timed out, since a
-/// quick refusal would flatter them.
+/// The results of one operation. Latency counts from when it was due, and covers successes and
+/// timeouts only, since quick refusals would lower the percentiles.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Operation {
     pub name: String,
@@ -70,12 +70,12 @@ pub struct Operation {
     pub max_ms: f64,
     /// Microseconds, to three digits, each with its count.
     pub histogram: Vec<(u64, u64)>,
-    /// By when they ended.
-    pub timeline: Vec<Moment>,
+    /// The results, grouped by when they ended.
+    pub timeline: Vec<TimeBucket>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Moment {
+pub struct TimeBucket {
     pub succeeded: u64,
     pub failed: u64,
     pub p50_ms: Option<f64>,
@@ -91,7 +91,7 @@ pub struct Cause {
     pub example: String,
 }
 
-/// A look at the cluster. All but the first three need an admin key.
+/// One sample of the cluster's state. All but the first three fields need an admin key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
     pub at_s: f64,
@@ -100,18 +100,18 @@ pub struct Sample {
     /// Every tenant's, pooled ones included.
     pub vms: Option<u64>,
     pub term: Option<u64>,
-    /// Of the busiest host.
+    /// The CPU use of the busiest host.
     pub cpu_share: Option<f64>,
     /// In use, on the fullest host.
     pub memory_share: Option<f64>,
     pub disk_share: Option<f64>,
     /// In use, on all hosts together.
     pub memory_mib: Option<u64>,
-    /// Of what the ready workers offer: vCPUs, memory and disk.
+    /// The reserved shares of what the ready workers offer: vCPUs, memory and disk.
     pub reserved_shares: Option<[f64; 3]>,
 }
 
-/// What the stage took, in all.
+/// The resources that the stage used.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
     /// Copies and restored ones included.
@@ -119,19 +119,19 @@ pub struct Usage {
     /// For how long they had a VM, and how much of that was in `idle` steps.
     pub vm_s: f64,
     pub idle_s: f64,
-    /// Of the workers' hosts, beyond what they used before the run and what the generator did.
+    /// The CPU time of the workers' hosts, less their idle use and the generator's own.
     pub cpu_s: Option<f64>,
     /// The mean of what some guests counted as used, just before their end.
     pub guest_memory_mib: Option<f64>,
-    /// By the step that took them.
-    pub saves: BTreeMap<String, Saves>,
+    /// Snapshots, by the step that took them.
+    pub saves: BTreeMap<String, SnapshotStats>,
     /// The changed bytes of each snapshot that a VM was started from, summed over the starts.
     pub restored_bytes: u64,
 }
 
 /// Snapshots of one kind.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Saves {
+pub struct SnapshotStats {
     pub count: u64,
     pub changed_bytes: u64,
     pub uploaded_bytes: u64,
@@ -142,11 +142,11 @@ pub struct Saves {
 
 /// How hard the generator itself worked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Strain {
+pub struct GeneratorLoad {
     /// How late its timers were.
     pub late_p99_ms: f64,
     pub cpu_s: f64,
-    /// Of its machine's processors.
+    /// The generator's share of its machine's CPUs.
     pub cpu_share: f64,
 }
 
@@ -171,8 +171,8 @@ impl Operation {
 }
 
 impl Stage {
-    /// Its rate, or what a burst's came to.
-    pub fn pace(&self) -> f64 {
+    /// The offered rate, or for a burst the rate achieved.
+    pub fn effective_rate(&self) -> f64 {
         self.rate.unwrap_or(ratio(self.completed as f64, self.took_s))
     }
 
@@ -203,10 +203,10 @@ impl Stage {
     pub fn holds(&self, target: &Target) -> bool {
         !self.fails_too_often(target)
             && self.latency_ms(target).is_some_and(|ms| ms <= target.latency_ms)
-            && cause::GRAVE.iter().all(|cause| self.errors(cause) == 0)
+            && cause::FATAL.iter().all(|cause| self.errors(cause) == 0)
     }
 
-    /// How it did, in the target's terms.
+    /// Describes the stage's latency and failures in the target's terms.
     pub fn score(&self, target: &Target) -> String {
         let latency = self.latency_ms(target).map_or("never reached".into(), millis);
         let (failed, all) = (count(self.failed), counted(self.arrivals, "arrival"));
@@ -218,7 +218,7 @@ impl Stage {
 
     /// The signs that the figures are the generator's and not the cluster's.
     pub fn generator_limits(&self) -> Vec<String> {
-        let Strain { late_p99_ms, cpu_share, .. } = self.generator;
+        let GeneratorLoad { late_p99_ms, cpu_share, .. } = self.generator;
         let create_ms = self.operation(operation::CREATE).map_or(0.0, |it| it.p99_ms);
         let (shed, starved) = (self.errors(cause::SHED), self.errors(cause::GENERATOR));
         let signs = [
@@ -233,12 +233,13 @@ impl Stage {
 
     /// The mean that a snapshot uploaded.
     pub fn snapshot_bytes(&self) -> Option<f64> {
-        let sum = |of: fn(&Saves) -> u64| self.usage.saves.values().map(|it| of(it) as f64).sum();
+        let sum =
+            |of: fn(&SnapshotStats) -> u64| self.usage.saves.values().map(|it| of(it) as f64).sum();
         let (bytes, count): (f64, f64) = (sum(|it| it.uploaded_bytes), sum(|it| it.count));
         (count > 0.0).then(|| bytes / count)
     }
 
-    /// The mean processor time of the workers' hosts for a sandbox.
+    /// The mean CPU time of the workers' hosts for a sandbox.
     pub fn cpu_s(&self) -> Option<f64> {
         let sandboxes = Some(self.usage.sandboxes as f64).filter(|count| *count > 0.0)?;
         Some(self.usage.cpu_s? / sandboxes)

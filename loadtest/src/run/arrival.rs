@@ -16,8 +16,8 @@ use super::{
 };
 use crate::scenario::{Action, Step, operation::*};
 
-/// Asking a guest for its memory takes a fifth of a second, so only this share are asked.
-const ASKED_ONE_IN: u64 = 16;
+/// Reading a guest's memory use takes a fifth of a second, so only one guest in this many is asked.
+const MEMORY_SAMPLE_ONE_IN: u64 = 16;
 
 /// A sandbox, and all that has been acknowledged of it.
 pub struct Guest<'a> {
@@ -25,12 +25,12 @@ pub struct Guest<'a> {
     pub id: String,
     pub generation: u32,
     arrival: u64,
-    /// From 1 in a branch's copies.
+    /// The copy's number in a branch, from 1. It is 0 for the source.
     pub copy: u32,
-    pub holds: Holdings,
-    /// The mark of its last acknowledged save, which nothing may take it back beyond.
+    pub expected: ExpectedState,
+    /// The mark of its last acknowledged save. Going back further than this is a loss.
     pub saved_mark: u32,
-    pub snapshots: Vec<(Snapshot, Holdings)>,
+    pub snapshots: Vec<(Snapshot, ExpectedState)>,
     /// What its last suspend changed.
     pub changed_bytes: u64,
     /// When its next step is due.
@@ -40,9 +40,9 @@ pub struct Guest<'a> {
 
 /// What a sandbox must have in it.
 #[derive(Clone, Default)]
-pub struct Holdings {
+pub struct ExpectedState {
     pub token: String,
-    /// Rises before each save.
+    /// A counter that is incremented before each save.
     pub mark: u32,
     /// By path: the seed of the content, and its KiB.
     pub files: BTreeMap<String, (u64, u32)>,
@@ -51,14 +51,14 @@ pub struct Holdings {
 
 /// How a sandbox ended. Of several, the greatest stands for their arrival.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum End {
+enum ArrivalOutcome {
     Completed,
     Stopped,
     Failed,
 }
 
 pub async fn arrive(load: Arc<Load>, due: Instant) {
-    load.tally.lock().late(due);
+    load.stats.lock().late(due);
     let arrival = load.run.serial.fetch_add(1, Ordering::Relaxed);
     load.run.open.lock().insert(arrival);
     let request = &load.run.request(arrival);
@@ -67,37 +67,38 @@ pub async fn arrive(load: Arc<Load>, due: Instant) {
     let end = match made {
         Ok(sandbox) => {
             let token = format!("{:016x}", rand::random::<u64>());
-            let holds = Holdings { token, ..Holdings::default() };
-            Guest::new(&load, sandbox, arrival, holds, due).live(due).await
+            let expected = ExpectedState { token, ..ExpectedState::default() };
+            Guest::new(&load, sandbox, arrival, expected, due).run_steps(due).await
         }
         Err(failure) => {
-            // A refusal leaves nothing, and a full fleet refuses millions.
+            // A refused create leaves no sandbox, and a full fleet may refuse millions, so they are
+            // not tracked.
             if failure.is_refusal() {
                 load.run.open.lock().remove(&arrival);
             }
             if let [Step { action: Action::Command(_), .. }, ..] = &load.run.scenario.steps[..] {
                 _ = load.ended::<()>(FIRST_OUTPUT, due, Err(failure.clone()));
             }
-            load.give_up(&failure)
+            load.record_failure(&failure)
         }
     };
     match end {
-        End::Completed => {
+        ArrivalOutcome::Completed => {
             load.run.open.lock().remove(&arrival);
-            load.tally.lock().stage.completed += 1;
+            load.stats.lock().stage.completed += 1;
         }
-        End::Failed => load.tally.lock().stage.failed += 1,
-        End::Stopped => {}
+        ArrivalOutcome::Failed => load.stats.lock().stage.failed += 1,
+        ArrivalOutcome::Stopped => {}
     }
 }
 
 impl Load {
-    fn give_up(&self, failure: &Failure) -> End {
+    fn record_failure(&self, failure: &Failure) -> ArrivalOutcome {
         if failure.is_stop() {
-            return End::Stopped;
+            return ArrivalOutcome::Stopped;
         }
-        self.tally.lock().error(failure);
-        End::Failed
+        self.stats.lock().error(failure);
+        ArrivalOutcome::Failed
     }
 }
 
@@ -109,18 +110,24 @@ impl Failure {
 }
 
 impl<'a> Guest<'a> {
-    fn new(load: &'a Load, made: Sandbox, arrival: u64, holds: Holdings, asked: Instant) -> Self {
-        let mut tally = load.tally.lock();
-        tally.stage.usage.sandboxes += 1;
-        tally.vmms.extend(made.vmm);
+    fn new(
+        load: &'a Load,
+        made: Sandbox,
+        arrival: u64,
+        expected: ExpectedState,
+        asked: Instant,
+    ) -> Self {
+        let mut stats = load.stats.lock();
+        stats.stage.usage.sandboxes += 1;
+        stats.vmms.extend(made.vmm);
         Self {
             load,
             id: made.id,
             generation: made.generation,
             arrival,
             copy: 0,
-            saved_mark: holds.mark,
-            holds,
+            saved_mark: expected.mark,
+            expected,
             snapshots: Vec::new(),
             changed_bytes: 0,
             due: Instant::now(),
@@ -128,16 +135,16 @@ impl<'a> Guest<'a> {
         }
     }
 
-    async fn live(mut self, arrived: Instant) -> End {
+    async fn run_steps(mut self, arrived: Instant) -> ArrivalOutcome {
         let scenario = &self.load.run.scenario;
         let mut steps = &scenario.steps[..];
-        let mut end = End::Completed;
+        let mut end = ArrivalOutcome::Completed;
         let outcome = async {
             if let Some((first @ Step { action: Action::Command(_), .. }, rest)) =
                 steps.split_first()
             {
                 let output = self.take(first).await;
-                // Where the command fails, it is the one to be named.
+                // If the command failed, the error is reported under the command's name.
                 _ = self.load.ended(FIRST_OUTPUT, arrived, output.clone());
                 output?;
                 end = end.max(self.repeat(first, first.repeat - 1).await?);
@@ -163,17 +170,17 @@ impl<'a> Guest<'a> {
         end.max(self.finish(outcome).await)
     }
 
-    /// Answers with how the sandboxes that it restored ended.
-    async fn follow(&mut self, steps: &[Step]) -> Result<End> {
-        let mut end = End::Completed;
+    /// Returns how the sandboxes that it restored ended.
+    async fn follow(&mut self, steps: &[Step]) -> Result<ArrivalOutcome> {
+        let mut end = ArrivalOutcome::Completed;
         for step in steps {
             end = end.max(self.repeat(step, step.repeat).await?);
         }
         Ok(end)
     }
 
-    async fn repeat(&mut self, step: &Step, times: u32) -> Result<End> {
-        let mut end = End::Completed;
+    async fn repeat(&mut self, step: &Step, times: u32) -> Result<ArrivalOutcome> {
+        let mut end = ArrivalOutcome::Completed;
         for _ in 0..times {
             match step.action {
                 Action::Snapshot => self.snapshot(&step.name).await?,
@@ -193,78 +200,78 @@ impl<'a> Guest<'a> {
         let take =
             |api: coppice_client::Client| async move { api.create_snapshot(id, request).await };
         let snapshot = load.timed(name, self.due, take).await?;
-        self.snapshots.push((snapshot.clone(), self.holds.clone()));
+        self.snapshots.push((snapshot.clone(), self.expected.clone()));
         self.note_save(name, &snapshot, None).await
     }
 
-    async fn restore(&mut self, name: &str) -> Result<End> {
+    async fn restore(&mut self, name: &str) -> Result<ArrivalOutcome> {
         let (load, asked) = (self.load, self.due);
-        let (snapshot, holds) = self.snapshots.last().expect("a scenario restores what it took");
+        let (snapshot, expected) = self.snapshots.last().expect("a scenario restores what it took");
         let mut request = load.run.request(self.arrival).snapshot(&snapshot.id);
         (request.template, request.vcpus, request.memory_mib, request.disk_mib) =
             Default::default();
         let request = &request;
         let made = load.timed(name, asked, |api| async move { api.create_sandbox(request).await });
-        let mut copy = Self::new(load, made.await?, self.arrival, holds.clone(), asked);
-        load.tally.lock().stage.usage.restored_bytes += snapshot.changed_bytes;
+        let mut copy = Self::new(load, made.await?, self.arrival, expected.clone(), asked);
+        load.stats.lock().stage.usage.restored_bytes += snapshot.changed_bytes;
         let outcome = copy.check().await;
         Ok(copy.finish(outcome).await)
     }
 
-    async fn branch(&mut self, name: &str, count: u32, steps: &[Step]) -> Result<End> {
+    async fn branch(&mut self, name: &str, count: u32, steps: &[Step]) -> Result<ArrivalOutcome> {
         self.mark().await?;
         let (load, id, asked) = (self.load, &self.id, self.due);
         let request = &BranchSandbox::default().count(count);
         let made =
             load.timed(name, asked, |api| async move { api.branch(id, request).await }).await?;
         // Copies on one worker share what they fetch.
-        load.tally.lock().stage.usage.restored_bytes += made.snapshot.changed_bytes;
+        load.stats.lock().stage.usage.restored_bytes += made.snapshot.changed_bytes;
         let made_count = made.items.len();
         let copies = Vec::from_iter(made.items.into_iter().zip(1..).map(|(sandbox, copy)| Self {
             copy,
-            ..Self::new(load, sandbox, self.arrival, self.holds.clone(), asked)
+            ..Self::new(load, sandbox, self.arrival, self.expected.clone(), asked)
         }));
         // On a failure here the sweep removes the copies.
         self.note_save(name, &made.snapshot, None).await?;
         let why = || format!("a branch of {count} made {made_count}");
         let is_whole = made_count as u64 == u64::from(count);
         load.check(is_whole, crate::report::cause::WRONG, why).map_err(|it| it.during(name))?;
-        let ends = join_all(copies.into_iter().map(|copy| copy.live_as_copy(steps))).await;
+        let ends = join_all(copies.into_iter().map(|copy| copy.run_as_copy(steps))).await;
         self.due = Instant::now();
-        Ok(ends.into_iter().max().unwrap_or(End::Completed))
+        Ok(ends.into_iter().max().unwrap_or(ArrivalOutcome::Completed))
     }
 
-    async fn live_as_copy(mut self, steps: &[Step]) -> End {
+    async fn run_as_copy(mut self, steps: &[Step]) -> ArrivalOutcome {
         let outcome = match self.check().await {
             Ok(()) => self.follow(steps).await,
             Err(failure) => Err(failure),
         };
-        let end = outcome.as_ref().map_or(End::Completed, |end| *end);
+        let end = outcome.as_ref().map_or(ArrivalOutcome::Completed, |end| *end);
         end.max(self.finish(outcome.map(drop)).await)
     }
 
-    async fn finish(mut self, outcome: Result<()>) -> End {
+    async fn finish(mut self, outcome: Result<()>) -> ArrivalOutcome {
         let load = self.load;
         let end = match outcome {
-            Ok(()) => End::Completed,
-            Err(failure) => load.give_up(&self.audit(failure).await),
+            Ok(()) => ArrivalOutcome::Completed,
+            Err(failure) => load.record_failure(&self.audit(failure).await),
         };
-        let removed = load.unless_stopped(self.remove(end == End::Completed)).await;
-        self.lose_vm();
+        let removed = load.unless_stopped(self.remove(end == ArrivalOutcome::Completed)).await;
+        self.record_vm_time();
         match removed {
-            Err(failure) if end == End::Completed => load.give_up(&failure),
+            Err(failure) if end == ArrivalOutcome::Completed => load.record_failure(&failure),
             _ => end,
         }
     }
 
-    async fn remove(&self, is_well: bool) -> Result<()> {
+    async fn remove(&self, succeeded: bool) -> Result<()> {
         let (load, id) = (self.load, &self.id);
-        let is_asked = load.tally.lock().is_turn(ASKED_ONE_IN);
-        if is_well && is_asked && self.has_vm_since.is_some() {
+        let is_asked = load.stats.lock().is_turn(MEMORY_SAMPLE_ONE_IN);
+        if succeeded && is_asked && self.has_vm_since.is_some() {
             let asking =
                 tokio::time::timeout(load.run.scenario.timeout, load.run.client.metrics(id));
             if let Ok(Ok(metrics)) = asking.await {
-                load.tally.lock().guest_used(metrics.memory_used_bytes);
+                load.stats.lock().guest_used(metrics.memory_used_bytes);
             }
         }
         load.timed(DELETE, Instant::now(), |api| async move { api.delete_sandbox(id).await })
@@ -284,8 +291,8 @@ impl<'a> Guest<'a> {
         Ok(())
     }
 
-    pub fn lose_vm(&mut self) {
+    pub fn record_vm_time(&mut self) {
         let held = self.has_vm_since.take().map(|since| since.elapsed()).unwrap_or_default();
-        self.load.tally.lock().stage.usage.vm_s += held.as_secs_f64();
+        self.load.stats.lock().stage.usage.vm_s += held.as_secs_f64();
     }
 }

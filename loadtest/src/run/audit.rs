@@ -29,7 +29,7 @@ impl Failure {
 impl Guest<'_> {
     /// The failure, as it is to be counted.
     pub async fn audit(&self, failure: Failure) -> Failure {
-        // A cluster that is merely overloaded is asked no more, unless the run is about faults.
+        // Do not add load to a cluster that is merely overloaded, unless the scenario tests faults.
         let suspects =
             [LOST, WRONG, ROLLED_BACK, Code::NotFound.name(), Code::SandboxFailed.name()];
         let is_suspect =
@@ -52,14 +52,15 @@ impl Guest<'_> {
         }
     }
 
-    /// Fails with a loss, or with what kept it from looking. It may find a better cause.
+    /// Fails if something was lost, or if it could not check. It may return a more precise cause
+    /// for the original failure.
     async fn examine(&self) -> Result<Option<Failure>> {
         let (load, id) = (self.load, &self.id);
         for id in self.snapshots.iter().map(|(snapshot, _)| &snapshot.id) {
             let found = load.call(AUDIT, |api| async move { api.snapshot(id).await }).await;
             found.map_err(|failure| failure.lost_if_not_found(id))?;
         }
-        // Its worker may be given up meanwhile, which changes what there is to look for.
+        // Its worker may be declared lost meanwhile, which changes what there is to check.
         let mut rounds = 0;
         loop {
             let record = load.call(AUDIT, |api| async move { api.sandbox(id).await }).await;
@@ -91,7 +92,7 @@ impl Guest<'_> {
         let text = self.get(AUDIT, DISK_MARK).await?.unwrap_or_default();
         let text = String::from_utf8_lossy(&text);
         let mark =
-            text.strip_prefix(&self.holds.token).and_then(|it| it.trim().parse::<u32>().ok());
+            text.strip_prefix(&self.expected.token).and_then(|it| it.trim().parse::<u32>().ok());
         load.check(mark.is_some_and(|mark| mark >= self.saved_mark), LOST, || {
             let found = mark.map_or("none".into(), |mark| format!("only save {mark}"));
             format!("save {} of {id} was acknowledged, and its disk has {found}", self.saved_mark)

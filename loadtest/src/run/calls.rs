@@ -6,12 +6,12 @@ use coppice_client::{Client, Error};
 use nix::errno::Errno;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Run, stage::Load, tally::Outcome};
+use super::{Run, stage::Load, stats::Outcome};
 use crate::{report::cause, show};
 
-const FIRST_WAIT: Duration = Duration::from_millis(100);
-const LONGEST_WAIT: Duration = Duration::from_secs(2);
-const LONGEST_MESSAGE: usize = 400;
+const MIN_RETRY_DELAY: Duration = Duration::from_millis(100);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(2);
+const MAX_MESSAGE_CHARS: usize = 400;
 /// The run is ending, which is no fault.
 const STOPPED: &str = "interrupted";
 
@@ -27,7 +27,7 @@ pub type Result<T> = std::result::Result<T, Failure>;
 impl Failure {
     pub fn new(cause: &str, message: impl AsRef<str>) -> Self {
         let cut = |text: &str, most| text.chars().take(most).collect();
-        let message = cut(message.as_ref(), LONGEST_MESSAGE);
+        let message = cut(message.as_ref(), MAX_MESSAGE_CHARS);
         Self { cause: cut(cause, 64), operation: String::new(), message }
     }
 
@@ -70,8 +70,8 @@ impl From<&Error> for Failure {
 }
 
 impl Run {
-    /// A call that is no part of the load.
-    pub(super) async fn persist<T, F>(&self, attempt: impl Fn(Client) -> F) -> Result<T>
+    /// Makes a call that is not part of the load, with retries.
+    pub(super) async fn call_with_retry<T, F>(&self, attempt: impl Fn(Client) -> F) -> Result<T>
     where
         F: Future<Output = coppice_client::Result<T>>,
     {
@@ -87,7 +87,7 @@ impl Run {
     where
         F: Future<Output = coppice_client::Result<T>>,
     {
-        let (limit, mut wait) = (self.scenario.timeout, FIRST_WAIT);
+        let (limit, mut wait) = (self.scenario.timeout, MIN_RETRY_DELAY);
         let (deadline, serial) =
             (Instant::now() + limit, self.serial.fetch_add(1, Ordering::Relaxed));
         let (client, turn) = match retry {
@@ -115,10 +115,10 @@ impl Run {
                 return Err(failure);
             }
             retried(failure);
-            // Those that failed together must not come back together.
+            // Add jitter, so that calls which failed together do not retry together.
             let pause = sleep(wait.mul_f64(rand::random_range(1.0..1.25)));
             self.stop.run_until_cancelled(pause).await.ok_or_else(Failure::stopped)?;
-            wait = LONGEST_WAIT.min(wait * 2);
+            wait = MAX_RETRY_DELAY.min(wait * 2);
         }
     }
 }
@@ -129,7 +129,7 @@ impl Load {
     where
         F: Future<Output = coppice_client::Result<T>>,
     {
-        let retried = |failure: Failure| self.tally.lock().retry(&failure.during(operation));
+        let retried = |failure: Failure| self.stats.lock().retry(&failure.during(operation));
         let answer = self.run.attempts(self.run.scenario.retry, attempt, retried).await;
         answer.map_err(|failure| failure.during(operation))
     }
@@ -143,7 +143,7 @@ impl Load {
             Err(failure) if is_late || failure.cause == cause::TIMEOUT => Outcome::FailedSlowly,
             Err(_) => Outcome::Failed,
         };
-        self.tally.lock().record(operation, due, outcome);
+        self.stats.lock().record(operation, due, outcome);
         result.map_err(|failure| failure.during(operation))
     }
 
@@ -170,7 +170,7 @@ impl Load {
     }
 
     pub fn check(&self, holds: bool, cause: &str, why: impl FnOnce() -> String) -> Result<()> {
-        self.tally.lock().stage.checks += 1;
+        self.stats.lock().stage.checks += 1;
         if holds { Ok(()) } else { Err(Failure::new(cause, why())) }
     }
 }

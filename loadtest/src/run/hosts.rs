@@ -9,11 +9,11 @@ use crate::{
     show::ratio,
 };
 
-/// Over a shorter time than this, a share of the processors is mostly rounding.
+/// Over a shorter time than this, a share of the CPUs is mostly rounding.
 const SHORTEST_MS: u64 = 1000;
 
-/// By boot id: the milliseconds that its processors have been busy, and those that have passed.
-pub type Clock = BTreeMap<String, (u64, u64)>;
+/// By boot id: the milliseconds that its CPUs have been busy, and those that have passed.
+pub type CpuTimes = BTreeMap<String, (u64, u64)>;
 
 #[derive(Default)]
 pub struct Hosts(BTreeMap<String, Machine>);
@@ -22,15 +22,15 @@ pub struct Hosts(BTreeMap<String, Machine>);
 struct Machine {
     latest: Hardware,
     is_present: bool,
-    /// Where the next share is counted from.
+    /// The reading that the next CPU share is measured from.
     anchor: (u64, u64),
     cpu_share: Option<f64>,
-    line: Line,
+    regression: Regression,
 }
 
 /// The sums for a least-squares line of memory against VMs, about their means.
 #[derive(Default)]
-struct Line {
+struct Regression {
     count: u64,
     mean: (f64, f64),
     xx: f64,
@@ -39,7 +39,7 @@ struct Line {
 }
 
 impl Hosts {
-    /// Answers with the hosts' part of a sample.
+    /// Returns the hosts' part of a sample.
     pub fn read(&mut self, workers: &[Worker]) -> Sample {
         let mut found = BTreeMap::<&str, (&Hardware, u64)>::new();
         for worker in workers {
@@ -65,13 +65,13 @@ impl Hosts {
         }
     }
 
-    pub fn clock(&self) -> Clock {
+    pub fn clock(&self) -> CpuTimes {
         self.present().map(|it| (it.latest.boot_id.clone(), times(&it.latest))).collect()
     }
 
-    /// The processor seconds that were used since then, and those that there were. `None` if a host
-    /// has come or gone.
-    pub fn since(&self, then: &Clock) -> Option<(f64, f64)> {
+    /// The CPU seconds that were used since then, and those that there were. `None` if a host has
+    /// come or gone.
+    pub fn since(&self, then: &CpuTimes) -> Option<(f64, f64)> {
         let now = Some(self.clock()).filter(|now| now.keys().eq(then.keys()))?;
         let seconds = |now: u64, then: u64| now.saturating_sub(then) as f64 / 1000.0;
         let spans =
@@ -82,7 +82,8 @@ impl Hosts {
     pub fn kinds(&self) -> Vec<Host> {
         let mut kinds = BTreeMap::new();
         for Hardware { cpu_model, cpus, memory_mib, .. } in self.present().map(|it| &it.latest) {
-            // Like machines differ by what their firmware keeps.
+            // Identical machines report slightly different memory, since their firmware reserves
+            // some.
             let kind = Host {
                 count: 0,
                 cpu_model: cpu_model.clone(),
@@ -94,12 +95,13 @@ impl Hosts {
         kinds.into_values().collect()
     }
 
-    /// One slope for all hosts, each with its own memory at rest. `None` unless it stands clear of
-    /// the noise.
+    /// Fits one slope of memory against VMs for all hosts, each with its own intercept. `None`
+    /// unless the slope stands out from the noise.
     pub fn memory(&self) -> Option<Memory> {
-        let sum = |of: fn(&Line) -> f64| self.0.values().map(|it| of(&it.line)).sum::<f64>();
+        let sum =
+            |of: fn(&Regression) -> f64| self.0.values().map(|it| of(&it.regression)).sum::<f64>();
         let (xx, xy, yy) = (sum(|it| it.xx), sum(|it| it.xy), sum(|it| it.yy));
-        let readings: u64 = self.0.values().map(|it| it.line.count).sum();
+        let readings: u64 = self.0.values().map(|it| it.regression.count).sum();
         let freedom = readings as f64 - self.0.len() as f64 - 1.0;
         let mib = ratio(xy, xx);
         let standard_error_mib = ratio((yy - mib * xy).max(0.0), freedom * xx).sqrt();
@@ -128,7 +130,7 @@ impl Machine {
             self.anchor = now;
             return;
         }
-        self.line.add(vms as f64, used_mib(hardware) as f64);
+        self.regression.add(vms as f64, used_mib(hardware) as f64);
         let (busy, all) = (now.0.saturating_sub(self.anchor.0), now.1 - self.anchor.1);
         if all >= SHORTEST_MS * u64::from(hardware.cpus) {
             (self.cpu_share, self.anchor) = (Some(ratio(busy as f64, all as f64)), now);
@@ -136,7 +138,7 @@ impl Machine {
     }
 }
 
-impl Line {
+impl Regression {
     fn add(&mut self, x: f64, y: f64) {
         self.count += 1;
         let (dx, dy, count) = (x - self.mean.0, y - self.mean.1, self.count as f64);
@@ -166,7 +168,7 @@ mod tests {
 
     use super::*;
 
-    /// On a host of two processors, of which one is busy.
+    /// On a host of two CPUs, of which one is busy.
     fn worker(host: &str, second: u64, sandboxes: u64, used_mib: u64) -> Worker {
         let hardware = Some(cluster::Hardware {
             boot_id: host.into(),

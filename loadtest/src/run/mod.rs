@@ -8,13 +8,13 @@ mod arrival;
 mod audit;
 mod calls;
 mod hosts;
+mod monitor;
 mod stage;
+mod stats;
 mod steps;
 mod sweep;
-mod tally;
 #[cfg(test)]
 mod tests;
-mod watch;
 
 use std::{
     collections::HashSet,
@@ -33,20 +33,20 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
+use self::monitor::ClusterMonitor;
 pub use self::sweep::{Leftovers, leftovers, sweep};
-use self::watch::Watch;
 use crate::{
     arrivals::Schedule,
     ramp::{self, Knee, Ramp},
-    report::{FORMAT, Figures, Report, Setting, Size, Stage},
+    report::{Environment, FORMAT, Fidelity, Report, Size, Stage},
     scenario::Scenario,
 };
 
-/// On all that a run makes, with the run's id.
+/// The label on everything that a run creates. Its value is the run's id.
 pub const RUN_LABEL: &str = "coppice-loadtest";
 const ARRIVAL_LABEL: &str = "coppice-loadtest-arrival";
 /// The first create may have to build its template.
-const WARM_UP: Duration = Duration::from_secs(1800);
+const WARM_UP_TIMEOUT: Duration = Duration::from_secs(1800);
 
 pub struct Options {
     /// Goes in labels and idempotency keys, so no two runs may share it.
@@ -58,8 +58,8 @@ pub struct Options {
     pub stop: CancellationToken,
 }
 
-pub enum News<'a> {
-    Doing(&'static str),
+pub enum RunEvent<'a> {
+    Activity(&'static str),
     Progress(Progress),
     Finished(&'a Stage),
 }
@@ -92,11 +92,11 @@ pub async fn run(
     client: &Client,
     scenario: Scenario,
     options: Options,
-    tell: &(dyn Fn(News) + Sync),
+    on_event: &(dyn Fn(RunEvent) + Sync),
 ) -> Result<Report> {
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    // A run that does go short of them says so.
-    _ = setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files);
+    let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    // A run that does run out of descriptors reports it.
+    _ = setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit);
     let run = Arc::new(Run {
         // A refusal that the client waited out by itself would go uncounted.
         client: client.patience(Duration::ZERO),
@@ -108,11 +108,11 @@ pub async fn run(
     });
     run.schedule(&options, options.ramp.map(|ramp| ramp.from), 0)?;
     // This also finds a wrong URL or key, before there is anything to remove.
-    let watch = run.stop.run_until_cancelled(Watch::start(client)).await;
-    let watch = watch.context("interrupted")??;
+    let monitor = run.stop.run_until_cancelled(ClusterMonitor::start(client)).await;
+    let monitor = monitor.context("interrupted")??;
 
-    let measured = run.measure(client, watch, &options, tell).await;
-    tell(News::Doing("removing what the run made"));
+    let measured = run.measure(client, monitor, &options, on_event).await;
+    on_event(RunEvent::Activity("removing what the run made"));
     let listed = run.strays().await;
     let unswept = sweep(client, &run.id).await.err().map(|error| format!("{error:#}"));
     match (measured, unswept) {
@@ -131,15 +131,17 @@ impl Run {
     async fn measure(
         self: &Arc<Self>,
         client: &Client,
-        mut watch: Watch,
+        mut monitor: ClusterMonitor,
         options: &Options,
-        tell: &(dyn Fn(News) + Sync),
+        on_event: &(dyn Fn(RunEvent) + Sync),
     ) -> Result<Report> {
         let Scenario { name, description, text, target, .. } = &self.scenario;
-        tell(News::Doing("warming up with one sandbox, which may have to prepare its template"));
+        on_event(RunEvent::Activity(
+            "warming up with one sandbox, which may have to prepare its template",
+        ));
         let first = self.warm_up(client).await?;
-        tell(News::Doing("reading what the workers use without the load"));
-        let mut setting = Setting {
+        on_event(RunEvent::Activity("reading what the workers use without the load"));
+        let mut setting = Environment {
             vmms: first.vmm.into_iter().collect(),
             sandbox: Size {
                 template: first.template,
@@ -149,10 +151,10 @@ impl Run {
                 checkpoint_s: first.checkpoint_s,
             },
             generator_cpus: available_parallelism()?.get().try_into()?,
-            ..Setting::default()
+            ..Environment::default()
         };
         self.stop
-            .run_until_cancelled(watch.survey(&mut setting, &self.scenario.sandbox.worker_labels))
+            .run_until_cancelled(monitor.survey(&mut setting, &self.scenario.sandbox.worker_labels))
             .await;
         if self.stop.is_cancelled() {
             bail!("interrupted before the first arrival");
@@ -167,21 +169,21 @@ impl Run {
             }
             let schedule = self.schedule(options, rate, stages.len() as u64)?;
             let began_s = began.elapsed().as_secs_f64();
-            let stage = self.stage(schedule, &mut watch, &mut setting, tell).await;
-            tell(News::Finished(&stage));
+            let stage = self.stage(schedule, &mut monitor, &mut setting, on_event).await;
+            on_event(RunEvent::Finished(&stage));
             // A create that timed out may yet hold room that the next stage needs.
             if options.ramp.is_some()
                 && stage.failed > 0
                 && let Ok(found) = self.strays().await
             {
                 strays.extend(found);
-                // The last sweep says so if this cannot be done.
+                // If this fails, the final sweep reports it.
                 _ = sweep(client, &self.id).await;
-                self.stop.run_until_cancelled(watch.settle()).await;
+                self.stop.run_until_cancelled(monitor.settle()).await;
             }
             stages.push(Stage { began_s, ..stage });
         }
-        setting.figures = Figures::of(&setting.vmms);
+        setting.figures = Fidelity::of(&setting.vmms);
         Ok(Report {
             format: FORMAT,
             release: env!("CARGO_PKG_VERSION").into(),
@@ -196,7 +198,7 @@ impl Run {
             knee: options.ramp.map(|_| Knee::find(&stages, target, &setting)),
             setting,
             stages,
-            memory: watch.hosts.memory(),
+            memory: monitor.hosts.memory(),
             interrupted: self.stop.is_cancelled(),
             strays,
             unlisted: None,
@@ -215,10 +217,10 @@ impl Run {
     async fn warm_up(&self, client: &Client) -> Result<Sandbox> {
         self.open.lock().insert(0);
         let client = client.idempotent(format!("loadtest-{}-0", self.id));
-        let made = timeout(WARM_UP, client.create_sandbox(&self.request(0))).await;
+        let made = timeout(WARM_UP_TIMEOUT, client.create_sandbox(&self.request(0))).await;
         let sandbox = made.context("the first sandbox took over 30 minutes")?;
         let sandbox = sandbox.context("creating the first sandbox")?;
-        self.persist(|client| {
+        self.call_with_retry(|client| {
             let id = &sandbox.id;
             async move { client.delete_sandbox(id).await }
         })

@@ -40,7 +40,7 @@ impl Guest<'_> {
                 Action::Idle(time) => {
                     sleep_until(due + *time).await;
                     if self.has_vm_since.is_some() {
-                        load.tally.lock().stage.usage.idle_s += time.as_secs_f64();
+                        load.stats.lock().stage.usage.idle_s += time.as_secs_f64();
                     }
                     return Ok(());
                 }
@@ -96,20 +96,20 @@ impl Guest<'_> {
         let (id, request) = (&self.id, &RunCommand::shell(self.fill(script)));
         let command =
             self.load.call(name, |api| async move { api.start(id, request).await }).await?;
-        self.holds.commands.push(command.id);
+        self.expected.commands.push(command.id);
         Ok(())
     }
 
     async fn write(&mut self, name: &str, path: &str, kib: u32) -> Result<()> {
         let seed = rand::random();
-        self.put(name, path, noise(seed, kib)).await?;
-        self.holds.files.insert(path.into(), (seed, kib));
+        self.put(name, path, random_bytes(seed, kib)).await?;
+        self.expected.files.insert(path.into(), (seed, kib));
         Ok(())
     }
 
     async fn read(&self, name: &str, path: &str) -> Result<()> {
-        let (found, (seed, kib)) = (self.get(name, path).await?, self.holds.files[path]);
-        self.load.check(found.as_deref() == Some(&*noise(seed, kib)), WRONG, || {
+        let (found, (seed, kib)) = (self.get(name, path).await?, self.expected.files[path]);
+        self.load.check(found.as_deref() == Some(&*random_bytes(seed, kib)), WRONG, || {
             let fault = if found.is_some() { "is not what was written" } else { "is missing" };
             format!("in {}, {path} {fault}", self.id)
         })
@@ -119,7 +119,7 @@ impl Guest<'_> {
         self.mark().await?;
         let (load, id) = (self.load, &self.id);
         let record = load.timed(name, self.due, |api| async move { api.suspend(id).await }).await?;
-        self.lose_vm();
+        self.record_vm_time();
         let missing = || Failure::new(LOST, format!("{} has no snapshot", record.id));
         let id = record.parent_snapshot.as_ref().ok_or_else(|| missing().during(name))?;
         let snapshot = load.call(name, |api| async move { api.snapshot(id).await }).await;
@@ -131,15 +131,15 @@ impl Guest<'_> {
     async fn resume(&mut self, name: &str) -> Result<()> {
         let (load, id) = (self.load, &self.id);
         load.timed(name, self.due, |api| async move { api.resume(id).await }).await?;
-        load.tally.lock().stage.usage.restored_bytes += self.changed_bytes;
+        load.stats.lock().stage.usage.restored_bytes += self.changed_bytes;
         self.has_vm_since = Some(self.due);
         self.due = Instant::now();
         self.check().await
     }
 
-    /// Leaves what no earlier save of this sandbox has, nor any save of another.
+    /// Writes a unique mark to memory and disk, which no other save of any sandbox has.
     pub async fn mark(&mut self) -> Result<()> {
-        self.holds.mark += 1;
+        self.expected.mark += 1;
         let writing = async {
             self.put(MARK, MEMORY_MARK, self.mark_text().into()).await?;
             self.put(MARK, DISK_MARK, self.mark_text().into()).await
@@ -150,7 +150,7 @@ impl Guest<'_> {
         Ok(())
     }
 
-    /// That memory, disk and processes are as they were saved.
+    /// Checks that memory, disk and processes are as they were saved.
     pub async fn check(&mut self) -> Result<()> {
         let (load, id) = (self.load, &self.id);
         let checking = async {
@@ -161,7 +161,7 @@ impl Guest<'_> {
                     format!("the {place} of {id} has the mark {}, not {saved:?}", excerpt(&found))
                 })?;
             }
-            for command in &self.holds.commands {
+            for command in &self.expected.commands {
                 let found = load.call(CHECK, |api| async move { api.command(id, command).await });
                 let state = found.await.map_err(|it| it.lost_if_not_found(command))?.state;
                 let why = || format!("in {id}, a command that a `start` step began has ended");
@@ -183,7 +183,7 @@ impl Guest<'_> {
         record: Option<&Sandbox>,
     ) -> Result<()> {
         let (load, id) = (self.load, &self.id);
-        load.tally.lock().saved(name, snapshot);
+        load.stats.lock().saved(name, snapshot);
         if snapshot.class.is_none() {
             let why = format!("the VM of {id} had died, so only its disk was saved");
             return Err(Failure::new(Code::SandboxFailed.name(), why).during(name));
@@ -195,7 +195,7 @@ impl Guest<'_> {
         if generation != self.generation {
             return Err(Failure::new(ROLLED_BACK, format!("{id} went back")).during(name));
         }
-        self.saved_mark = self.holds.mark;
+        self.saved_mark = self.expected.mark;
         Ok(())
     }
 
@@ -206,7 +206,7 @@ impl Guest<'_> {
             .await
     }
 
-    /// `None` if the file is missing. So it is if the sandbox is, which the audit then finds.
+    /// Returns `None` if the file or the sandbox is missing. The audit finds out which.
     pub async fn get(&self, name: &str, path: &str) -> Result<Option<Vec<u8>>> {
         let id = &self.id;
         match self
@@ -220,16 +220,16 @@ impl Guest<'_> {
     }
 
     fn mark_text(&self) -> String {
-        format!("{} {}", self.holds.token, self.holds.mark)
+        format!("{} {}", self.expected.token, self.expected.mark)
     }
 
     fn fill(&self, text: &str) -> String {
-        text.replace("{{token}}", &self.holds.token).replace("{{copy}}", &self.copy.to_string())
+        text.replace("{{token}}", &self.expected.token).replace("{{copy}}", &self.copy.to_string())
     }
 }
 
 /// Bytes that do not compress, so a snapshot has to upload them.
-fn noise(seed: u64, kib: u32) -> Bytes {
+fn random_bytes(seed: u64, kib: u32) -> Bytes {
     let mut bytes = vec![0; kib as usize * 1024];
     SmallRng::seed_from_u64(seed).fill(&mut bytes[..]);
     bytes.into()

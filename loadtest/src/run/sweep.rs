@@ -14,8 +14,8 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{ARRIVAL_LABEL, RUN_LABEL, Run};
 
 /// For how long a sweep goes on without a success.
-const PATIENCE: Duration = Duration::from_secs(60);
-const LONGEST_ROUND: Duration = Duration::from_secs(600);
+const SWEEP_TIMEOUT: Duration = Duration::from_secs(60);
+const ROUND_TIMEOUT: Duration = Duration::from_secs(600);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const AT_ONCE: usize = 16;
 
@@ -26,7 +26,7 @@ pub struct Leftovers {
     pub snapshots: u64,
 }
 
-/// Of every run under this key's tenant, also of those that are still going.
+/// Counts what every run in this key's tenant has left, including runs that are still going.
 pub async fn leftovers(client: &Client) -> Result<Vec<Leftovers>> {
     let mut runs = BTreeMap::<String, Leftovers>::new();
     let mut add = |labels: &Map, sandboxes, snapshots| {
@@ -46,15 +46,15 @@ pub async fn leftovers(client: &Client) -> Result<Vec<Leftovers>> {
     Ok(runs.into_values().collect())
 }
 
-/// Goes on until it finds nothing, and answers with what it removed.
+/// Goes on until it finds nothing, and returns what it removed.
 pub async fn sweep(client: &Client, run: &str) -> Result<Leftovers> {
     let mut removed = Leftovers { run: run.into(), ..Leftovers::default() };
-    let mut deadline = Instant::now() + PATIENCE;
+    let mut deadline = Instant::now() + SWEEP_TIMEOUT;
     loop {
         let before = removed.clone();
-        let round = timeout(LONGEST_ROUND, round(client, &mut removed)).await;
+        let round = timeout(ROUND_TIMEOUT, round(client, &mut removed)).await;
         if removed != before {
-            deadline = Instant::now() + PATIENCE;
+            deadline = Instant::now() + SWEEP_TIMEOUT;
         }
         match round.context("the cluster did not answer in 10 minutes")? {
             Ok(()) if removed == before => return Ok(removed),
@@ -91,7 +91,7 @@ impl Run {
     /// The sandboxes that should not exist, or why they could not be listed.
     pub(super) async fn strays(&self) -> Result<Vec<String>, String> {
         let filter = &SandboxFilter::default().label(RUN_LABEL, &self.id);
-        let listed = self.persist(|api| async move { api.sandboxes(filter).await }).await;
+        let listed = self.call_with_retry(|api| async move { api.sandboxes(filter).await }).await;
         let listed = listed.map_err(|failure| failure.message)?;
         let open = self.open.lock();
         let is_stray = |labels: &Map| {

@@ -1,8 +1,8 @@
 //! What a run does. Each *arrival* creates a sandbox, takes the steps, and deletes it.
 
-mod keys;
 mod read;
 mod steps;
+mod table;
 #[cfg(test)]
 mod tests;
 
@@ -11,12 +11,12 @@ use std::{ops::RangeInclusive, time::Duration};
 use coppice_client::api::CreateSandbox;
 use serde::{Deserialize, Serialize};
 
-pub use self::keys::{Mistake, time};
+pub use self::table::{ParseError, time};
 use crate::arrivals::Arrivals;
 
 pub const RATE: RangeInclusive<f64> = 0.001..=100_000.0;
 pub const COUNT: RangeInclusive<u64> = 1..=10_000_000;
-pub const LONGEST: Duration = Duration::from_secs(7 * 86_400);
+pub const MAX_DURATION: Duration = Duration::from_secs(7 * 86_400);
 
 const SHIPPED: [(&str, &str); 5] = [
     ("burst", include_str!("../../scenarios/burst.toml")),
@@ -46,13 +46,13 @@ pub struct Scenario {
     pub steps: Vec<Step>,
 }
 
-/// What a load must keep to, if it is to count as held.
+/// The latency and error rate that a load must meet to count as held.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Target {
     pub operation: String,
     pub percentile: f64,
     pub latency_ms: f64,
-    /// Of the arrivals.
+    /// The share of arrivals that may fail.
     pub errors_percent: f64,
 }
 

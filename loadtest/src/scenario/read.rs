@@ -6,9 +6,8 @@ use coppice_client::api::{CreateSandbox, MAX_WAIT_S};
 use coppice_proto::limits;
 
 use super::{
-    COUNT, RATE, Scenario, Target,
-    keys::{Keys, Result},
-    operation, steps,
+    COUNT, RATE, Scenario, Target, operation, steps,
+    table::{Result, TableReader},
 };
 use crate::arrivals::{Arrivals, Pattern};
 
@@ -18,32 +17,32 @@ impl Scenario {
     pub fn parse(name: &str, text: &str) -> Result<Self> {
         // A script in a file from Windows must not reach the shell with carriage returns.
         let text = coppice_proto::text::strip_bom(text).replace("\r\n", "\n");
-        let file = Keys::parse(&text)?;
+        let file = TableReader::parse(&text)?;
         let tables = ["description", "rounds", "arrivals", "sandbox", "limits", "target", "step"];
-        file.only("a scenario", &tables)?;
+        file.allow_only("a scenario", &tables)?;
 
         let limits = file.table("limits")?;
-        limits.only("[limits]", &["in_flight", "timeout", "retry"])?;
+        limits.allow_only("[limits]", &["in_flight", "timeout", "retry"])?;
         let timeout = limits.time("timeout")?.unwrap_or(TIMEOUT);
         if timeout.as_secs() > MAX_WAIT_S.into() {
-            return Err(limits.mistake("timeout", "it may be an hour at most"));
+            return Err(limits.error("timeout", "it may be an hour at most"));
         }
         let target = file.table("target")?;
-        let rounds = file.whole("rounds", 1..=10_000)?.unwrap_or(1);
+        let rounds = file.integer("rounds", 1..=10_000)?.unwrap_or(1);
         let scenario = Self {
             name: name.into(),
             description: file.text("description")?.unwrap_or_default(),
             text: text.clone(),
             arrivals: arrivals(&file.table("arrivals")?)?,
             sandbox: sandbox(&file.table("sandbox")?)?,
-            in_flight: limits.whole("in_flight", 1..=1_000_000)?.unwrap_or(1000),
+            in_flight: limits.integer("in_flight", 1..=1_000_000)?.unwrap_or(1000),
             timeout,
             retry: limits.flag("retry")?.unwrap_or(false),
             target: self::target(&target)?,
             rounds,
             steps: steps::read(&file, rounds)?,
         };
-        scenario.check_target().map_err(|why| target.mistake("operation", why))?;
+        scenario.check_target().map_err(|why| target.error("operation", why))?;
         Ok(scenario)
     }
 
@@ -54,41 +53,41 @@ impl Scenario {
     }
 }
 
-fn arrivals(keys: &Keys) -> Result<Arrivals> {
-    keys.only("[arrivals]", &["pattern", "rate", "count", "duration"])?;
+fn arrivals(keys: &TableReader) -> Result<Arrivals> {
+    keys.allow_only("[arrivals]", &["pattern", "rate", "count", "duration"])?;
     let pattern = match keys.text("pattern")?.as_deref() {
         None | Some("random") => Pattern::Random,
         Some("even") => Pattern::Even,
         Some("burst") => Pattern::Burst,
-        Some(_) => return Err(keys.mistake("pattern", "expected random, even or burst")),
+        Some(_) => return Err(keys.error("pattern", "expected random, even or burst")),
     };
-    let (rate, count) = (keys.number("rate", RATE)?, keys.whole("count", COUNT)?);
+    let (rate, count) = (keys.number("rate", RATE)?, keys.integer("count", COUNT)?);
     let arrivals = Arrivals { pattern, rate, count, duration: keys.time("duration")? };
-    arrivals.schedule(0).map_err(|(key, why)| keys.mistake(key, why))?;
+    arrivals.schedule(0).map_err(|(key, why)| keys.error(key, why))?;
     Ok(arrivals)
 }
 
-fn sandbox(keys: &Keys) -> Result<CreateSandbox> {
+fn sandbox(keys: &TableReader) -> Result<CreateSandbox> {
     let sizes = ["template", "vcpus", "memory_mib", "disk_mib"];
     let rest = ["env", "worker_labels", "checkpoint_s", "failover"];
-    keys.only("[sandbox]", &[sizes, rest].concat())?;
+    keys.allow_only("[sandbox]", &[sizes, rest].concat())?;
     let mut request = CreateSandbox::default();
     request.template = keys.text("template")?;
-    request.vcpus = keys.whole("vcpus", limits::VCPUS)?;
-    request.memory_mib = keys.whole("memory_mib", limits::MEMORY_MIB)?;
-    request.disk_mib = keys.whole("disk_mib", limits::DISK_MIB)?;
+    request.vcpus = keys.integer("vcpus", limits::VCPUS)?;
+    request.memory_mib = keys.integer("memory_mib", limits::MEMORY_MIB)?;
+    request.disk_mib = keys.integer("disk_mib", limits::DISK_MIB)?;
     request.env.extend(keys.pairs("env")?);
     request.worker_labels.extend(keys.pairs("worker_labels")?);
-    request.checkpoint_s = keys.whole("checkpoint_s", 1..=86_400)?.map(Some);
+    request.checkpoint_s = keys.integer("checkpoint_s", 1..=86_400)?.map(Some);
     request.failover = keys.flag("failover")?;
     if request.memory_mib.is_some_and(|mib| mib % 2 == 1) {
-        return Err(keys.mistake("memory_mib", "it must be even"));
+        return Err(keys.error("memory_mib", "it must be even"));
     }
     Ok(request)
 }
 
-fn target(keys: &Keys) -> Result<Target> {
-    keys.only("[target]", &["operation", "percentile", "latency", "errors_percent"])?;
+fn target(keys: &TableReader) -> Result<Target> {
+    keys.allow_only("[target]", &["operation", "percentile", "latency", "errors_percent"])?;
     Ok(Target {
         operation: keys.text("operation")?.unwrap_or(operation::CREATE.into()),
         percentile: keys.number("percentile", Target::PERCENTILE)?.unwrap_or(99.0),

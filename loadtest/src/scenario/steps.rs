@@ -4,15 +4,15 @@ use coppice_proto::limits;
 
 use super::{
     Action, Script, Step,
-    keys::{Keys, Result},
     operation::*,
+    table::{Result, TableReader},
 };
 
-const MOST_STEPS: usize = 1000;
-const LARGEST_FILE_KIB: u32 = 64 << 10;
+const MAX_STEPS: usize = 1000;
+const MAX_FILE_KIB: u32 = 64 << 10;
 /// The API takes no longer script.
-const LONGEST_SCRIPT: usize = 127 << 10;
-const LONGEST_PATH: usize = 4095;
+const MAX_SCRIPT_BYTES: usize = 127 << 10;
+const MAX_PATH_BYTES: usize = 4095;
 const PLACEHOLDERS: [&str; 2] = ["token", "copy"];
 
 /// Each kind of step, with the keys that it has besides `do`.
@@ -29,99 +29,106 @@ const KINDS: [(&str, &[&str]); 10] = [
     ("branch", &["count"]),
 ];
 
-pub fn read(file: &Keys, rounds: u32) -> Result<Vec<Step>> {
+pub fn read(file: &TableReader, rounds: u32) -> Result<Vec<Step>> {
     let mut steps = Vec::new();
     for keys in file.tables("step")? {
-        if steps.len() == MOST_STEPS {
-            return Err(keys.mistake("do", format!("a scenario has {MOST_STEPS} steps at most")));
+        if steps.len() == MAX_STEPS {
+            return Err(keys.error("do", format!("a scenario has {MAX_STEPS} steps at most")));
         }
         let step = step(&keys)?;
-        may_follow(&steps, &step.action).map_err(|why| keys.mistake("do", why))?;
+        may_follow(&steps, &step.action).map_err(|why| keys.error("do", why))?;
         steps.push(step);
     }
     if rounds > 1 && (is_suspended(&steps) || has_branched(&steps)) {
         let why = "steps that branch, or that end suspended, cannot be taken again";
-        return Err(file.mistake("rounds", why));
+        return Err(file.error("rounds", why));
     }
     Ok(steps)
 }
 
-fn step(keys: &Keys) -> Result<Step> {
+fn step(keys: &TableReader) -> Result<Step> {
     let Some(kind) = keys.text("do")? else {
         let mut any =
             Vec::from_iter(KINDS.iter().flat_map(|(_, known)| *known).copied().chain(["do"]));
         any.sort_unstable();
         any.dedup();
-        keys.only("a step", &any)?;
-        return Err(keys.mistake("do", "it is missing"));
+        keys.allow_only("a step", &any)?;
+        return Err(keys.error("do", "it is missing"));
     };
     let Some((_, known)) = KINDS.iter().find(|(name, _)| *name == kind) else {
         let kinds = KINDS.map(|(name, _)| name).join(", ");
-        return Err(keys.mistake("do", format!("{kind:?} is none of {kinds}")));
+        return Err(keys.error("do", format!("{kind:?} is none of {kinds}")));
     };
-    keys.only(&format!("a {kind} step"), &[&["do"], *known].concat())?;
+    keys.allow_only(&format!("a {kind} step"), &[&["do"], *known].concat())?;
     let action = match kind.as_str() {
         "command" => Action::Command(Script {
-            run: keys.need("run", script)?,
-            exit_code: keys.whole("exit_code", 0..=255)?.unwrap_or(0),
+            run: keys.require("run", script)?,
+            exit_code: keys.integer("exit_code", 0..=255)?.unwrap_or(0),
             expect: pattern(keys, "expect")?,
             contains: pattern(keys, "contains")?,
         }),
-        "start" => Action::Start(keys.need("run", script)?),
+        "start" => Action::Start(keys.require("run", script)?),
         "write" => Action::Write {
-            path: keys.need("path", path)?,
-            kib: keys.need("kib", |keys, key| keys.whole(key, 0..=LARGEST_FILE_KIB))?,
+            path: keys.require("path", path)?,
+            kib: keys.require("kib", |keys, key| keys.integer(key, 0..=MAX_FILE_KIB))?,
         },
-        "read" => Action::Read { path: keys.need("path", path)? },
-        "idle" => Action::Idle(keys.need("time", Keys::time)?),
+        "read" => Action::Read { path: keys.require("path", path)? },
+        "idle" => Action::Idle(keys.require("time", TableReader::time)?),
         "suspend" => Action::Suspend,
         "resume" => Action::Resume,
         "snapshot" => Action::Snapshot,
         "restore" => Action::Restore,
-        _ => Action::Branch(keys.need("count", |it, key| it.whole(key, limits::BRANCH_COUNT))?),
+        _ => {
+            Action::Branch(keys.require("count", |it, key| it.integer(key, limits::BRANCH_COUNT))?)
+        }
     };
-    let repeat = keys.whole("repeat", 1..=10_000)?.unwrap_or(1);
+    let repeat = keys.integer("repeat", 1..=10_000)?.unwrap_or(1);
     Ok(Step { name: name(keys, kind)?, action, repeat })
 }
 
-fn name(keys: &Keys, kind: String) -> Result<String> {
+fn name(keys: &TableReader, kind: String) -> Result<String> {
     let Some(name) = keys.text("name")?.filter(|name| *name != kind) else { return Ok(kind) };
     let ours = [CREATE, FIRST_OUTPUT, MARK, CHECK, DELETE_SNAPSHOT, DELETE];
     if ours.into_iter().chain(KINDS.map(|(kind, _)| kind)).any(|taken| taken == name) {
-        return Err(keys.mistake("name", format!("{name:?} is another operation's")));
+        return Err(keys.error("name", format!("{name:?} is another operation's")));
     }
     if !(1..=32).contains(&name.chars().count()) || name.contains(char::is_control) {
-        return Err(keys.mistake("name", "expected 1 to 32 characters, on one line"));
+        return Err(keys.error("name", "expected 1 to 32 characters, on one line"));
     }
     Ok(name)
 }
 
-fn script(keys: &Keys, key: &str) -> Result<Option<String>> {
-    bounded(keys, key, pattern(keys, key)?, LONGEST_SCRIPT)
+fn script(keys: &TableReader, key: &str) -> Result<Option<String>> {
+    bounded(keys, key, pattern(keys, key)?, MAX_SCRIPT_BYTES)
 }
 
-fn path(keys: &Keys, key: &str) -> Result<Option<String>> {
-    bounded(keys, key, keys.text(key)?, LONGEST_PATH)
+fn path(keys: &TableReader, key: &str) -> Result<Option<String>> {
+    bounded(keys, key, keys.text(key)?, MAX_PATH_BYTES)
 }
 
-fn bounded(keys: &Keys, key: &str, text: Option<String>, most: usize) -> Result<Option<String>> {
+fn bounded(
+    keys: &TableReader,
+    key: &str,
+    text: Option<String>,
+    most: usize,
+) -> Result<Option<String>> {
     match text {
         Some(text) if text.trim().is_empty() || text.len() > most || text.contains('\0') => {
-            Err(keys.mistake(key, format!("expected 1 to {most} bytes, with no NUL")))
+            Err(keys.error(key, format!("expected 1 to {most} bytes, with no NUL")))
         }
         text => Ok(text),
     }
 }
 
 /// Text with placeholders. Braces around anything but a word are a script's own.
-fn pattern(keys: &Keys, key: &str) -> Result<Option<String>> {
+fn pattern(keys: &TableReader, key: &str) -> Result<Option<String>> {
     let text = keys.text(key)?;
     let opened = text.iter().flat_map(|text| text.split("{{").skip(1));
     let mut words = opened.filter_map(|rest| Some(rest.split_once("}}")?.0));
     let is_word = |word: &str| !word.is_empty() && word.chars().all(char::is_alphabetic);
     if let Some(word) = words.find(|word| is_word(word) && !PLACEHOLDERS.contains(word)) {
         let why = format!("{{{{{word}}}}} is neither {{{{token}}}} nor {{{{copy}}}}");
-        return Err(keys.mistake(key, why));
+        return Err(keys.error(key, why));
     }
     Ok(text)
 }

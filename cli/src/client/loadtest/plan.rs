@@ -111,11 +111,20 @@ impl Check {
     pub fn run(self) -> Result<()> {
         let (earlier, later) = (files::report(&self.earlier)?, files::report(&self.later)?);
         for (path, report) in [(&self.earlier, &earlier), (&self.later, &later)] {
-            ensure!(report.main().completed > 0, "no arrival completed in {}", path.display());
-            ensure!(!report.main().cut_short, "the run in {} was interrupted", path.display());
+            ensure!(
+                report.main_stage().completed > 0,
+                "no arrival completed in {}",
+                path.display()
+            );
+            ensure!(
+                !report.main_stage().cut_short,
+                "the run in {} was interrupted",
+                path.display()
+            );
         }
-        let steps =
-            |it: &Report| Vec::from_iter(it.main().operations.iter().map(|it| it.name.clone()));
+        let steps = |it: &Report| {
+            Vec::from_iter(it.main_stage().operations.iter().map(|it| it.name.clone()))
+        };
         ensure!(steps(&earlier) == steps(&later), "the two did not time the same operations");
         later.setting.figures.warning().into_iter().for_each(output::note);
         let header = ["FIGURE", "PREDICTED", "MEASURED", "ERROR"];

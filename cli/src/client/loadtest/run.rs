@@ -14,7 +14,7 @@ use coppice_client::Client;
 use coppice_loadtest::{
     ramp,
     report::Report,
-    run::{self, News, Options, Progress},
+    run::{self, Options, Progress, RunEvent},
     scenario::{self, COUNT, RATE, Scenario, Target},
     show::{millis, number},
 };
@@ -174,9 +174,9 @@ async fn offer(client: &Client, scenario: Scenario, options: Options) -> Result<
 
     let (bar, target) = (progress::spinner(""), scenario.target.clone());
     let logged = AtomicU64::new(0);
-    let tell = |news: News| match news {
-        News::Doing(what) => bar.set_message(what),
-        News::Progress(progress) => {
+    let tell = |event: RunEvent| match event {
+        RunEvent::Activity(what) => bar.set_message(what),
+        RunEvent::Progress(progress) => {
             let line = describe(progress, &target);
             bar.set_message(output::escape(&line));
             let due = bar.elapsed().as_secs() / LOG_INTERVAL_S;
@@ -184,15 +184,15 @@ async fn offer(client: &Client, scenario: Scenario, options: Options) -> Result<
                 output::note(line);
             }
         }
-        News::Finished(stage) if is_ramp && !stage.cut_short => bar.suspend(|| {
+        RunEvent::Finished(stage) if is_ramp && !stage.cut_short => bar.suspend(|| {
             let verb = if stage.holds(&target) { "held" } else { "missed" };
             output::note(format_args!(
                 "{}/s {verb}: {}",
-                number(stage.pace()),
+                number(stage.effective_rate()),
                 stage.score(&target)
             ));
         }),
-        News::Finished(_) => {}
+        RunEvent::Finished(_) => {}
     };
     let signals = async {
         tokio::select! {

@@ -18,7 +18,7 @@ pub fn print(report: &Report, page: &Path, format: Format) -> Result<()> {
     line(format!("Hardware: {}", report.setting.hardware()))?;
     line(format!("Target: {}", report.target))?;
     let header = ["OPERATION", "DONE", "FAILED", "P50", "P90", "P99", "MAX"];
-    table(header, report.main().operations.iter().map(Operation::cells).collect())?;
+    table(header, report.main_stage().operations.iter().map(Operation::cells).collect())?;
     let row = |it: Cause| [it.cause, it.operation, count(it.count), it.example];
     let (errors, retried) = (report.causes(|it| &it.errors), report.causes(|it| &it.retried));
     for (title, causes) in [("ERROR", errors), ("RETRIED", retried)] {

@@ -32,7 +32,7 @@ pub async fn prediction(stage: &Stage) -> Result<Finding> {
     let mut figures = Vec::from_iter(
         checked.map(|it| Figure::new(it.figure, it.unit, it.predicted).beside(it.measured)),
     );
-    let predicted = Costs::of(&earlier).uploaded_bytes * later.main().arrivals as f64;
+    let predicted = Costs::of(&earlier).uploaded_bytes * later.main_stage().arrivals as f64;
     figures.push(
         Figure::new("received by the bucket", "MiB", predicted / 1_048_576.0).beside(uploaded),
     );

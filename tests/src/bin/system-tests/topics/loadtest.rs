@@ -9,7 +9,7 @@ use coppice_client::{
 };
 use coppice_loadtest::{
     ramp::Resource,
-    report::{Figures, Report, cause},
+    report::{Fidelity, Report, cause},
     run::leftovers,
 };
 use coppice_tests::{Settings, eventually, until, within};
@@ -90,7 +90,7 @@ impl<'a> Bench<'a> {
     async fn run(&self, scenario: &str, flags: &str) -> Result<Report> {
         let (_, report) = self.end(self.start("run", scenario, flags)?, 0).await?;
         assert_eq!(self.holdings().await?, (0, 0));
-        assert_eq!(report.main().completed, report.main().arrivals);
+        assert_eq!(report.main_stage().completed, report.main_stage().arrivals);
         Ok(report)
     }
 
@@ -115,17 +115,17 @@ impl<'a> Bench<'a> {
 }
 
 fn succeeded<const N: usize>(report: &Report, operations: [&str; N]) -> [u64; N] {
-    operations.map(|name| report.main().operation(name).map_or(0, |it| it.succeeded))
+    operations.map(|name| report.main_stage().operation(name).map_or(0, |it| it.succeeded))
 }
 
 async fn a_steady_run_is_checked_reported_and_planned_from(t: &Site) -> Result<()> {
     let bench = Bench::new(t, true).await?;
     let report = bench.run("steady", "--count 2").await?;
     assert_eq!(succeeded(&report, ["create", "first_output", "delete"]), [2; 3]);
-    assert_eq!(report.main().checks, 2);
+    assert_eq!(report.main_stage().checks, 2);
     let (setting, vmm) = (&report.setting, &Settings::get().vmm);
     assert_eq!(Vec::from_iter(&setting.vmms), [vmm]);
-    assert_eq!(setting.figures == Figures::Emulated, vmm == "qemu");
+    assert_eq!(setting.figures == Fidelity::Emulated, vmm == "qemu");
     let host = &setting.fleet.as_ref().context("no fleet")?.hosts[0];
     assert_mentions(&fs::read_to_string("/proc/cpuinfo")?, &host.cpu_model);
     assert!(host.cpus > 0 && host.memory_mib > 0 && setting.generator_on_a_worker);
@@ -141,15 +141,15 @@ async fn a_steady_run_is_checked_reported_and_planned_from(t: &Site) -> Result<(
 async fn a_burst_runs_together(t: &Site) -> Result<()> {
     let report = Bench::new(t, false).await?.run("burst", "--count 3").await?;
     assert_eq!(succeeded(&report, ["first_output"]), [3]);
-    assert_eq!(report.main().samples.iter().map(|it| it.in_flight).max(), Some(3));
+    assert_eq!(report.main_stage().samples.iter().map(|it| it.in_flight).max(), Some(3));
     Ok(())
 }
 
 async fn an_agent_finds_its_state_after_a_resume(t: &Site) -> Result<()> {
     let report = Bench::new(t, false).await?.run("agent", "--count 1").await?;
     assert_eq!(succeeded(&report, ["work", "suspend", "resume", "check", "read"]), [3, 1, 1, 1, 1]);
-    assert!(report.main().snapshot_bytes() > Some(256.0 * 1024.0));
-    assert!(report.main().usage.guest_memory_mib > Some(1.0));
+    assert!(report.main_stage().snapshot_bytes() > Some(256.0 * 1024.0));
+    assert!(report.main_stage().usage.guest_memory_mib > Some(1.0));
     Ok(())
 }
 
@@ -219,7 +219,7 @@ async fn ctrl_c_removes_all_that_the_run_made_and_nothing_else(t: &Site) -> Resu
     kill(Pid::from_raw(run.id().context("it has ended")?.try_into()?), Signal::SIGINT)?;
     let (_, report) = bench.end(run, 130).await?;
     assert!(report.interrupted);
-    assert_eq!((report.main().failed, bench.holdings().await?), (0, (1, 1)));
+    assert_eq!((report.main_stage().failed, bench.holdings().await?), (0, (1, 1)));
     bench.api.delete_snapshot(&kept.id).await?;
     Ok(bench.api.delete_sandbox(&bystander.id).await?)
 }

@@ -57,7 +57,7 @@ pub async fn with_faults(_: &Stage) -> Result<Finding> {
     fleet.close().await?;
 
     let count = |name: &str, count: u64| Figure::new(name, "", count as f64);
-    let stage = report.main();
+    let stage = report.main_stage();
     let mut figures = Vec::from_iter(faults.iter().map(|(fault, times)| count(fault, *times)));
     figures.extend([
         count("arrivals", stage.arrivals),
@@ -65,9 +65,9 @@ pub async fn with_faults(_: &Stage) -> Result<Finding> {
         count("results checked", stage.checks),
         count("calls retried", stage.retried.iter().map(|it| it.count).sum()),
     ]);
-    let others = stage.errors.iter().filter(|it| !cause::GRAVE.contains(&&*it.cause));
+    let others = stage.errors.iter().filter(|it| !cause::FATAL.contains(&&*it.cause));
     figures.extend(others.map(|it| count(&format!("{} in {}", it.cause, it.operation), it.count)));
-    figures.extend(cause::GRAVE.map(|cause| count(cause, report.errors(cause)).target(NONE)));
+    figures.extend(cause::FATAL.map(|cause| count(cause, report.errors(cause)).target(NONE)));
     figures.push(count("sandboxes and snapshots left", left as u64).target(NONE));
     figures.push(count("faults that `verify` finds", damaged as u64).target(NONE));
     figures.extend(memory);

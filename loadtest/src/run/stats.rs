@@ -9,19 +9,19 @@ use tokio::time::Instant;
 use super::calls::Failure;
 use crate::{
     arrivals::Schedule,
-    report::{Cause, Moment, Operation, Stage},
+    report::{Cause, Operation, Stage, TimeBucket},
     scenario::{Scenario, Target},
     show::whole,
 };
 
-/// At this many, neighbours are merged.
-const MOST_MOMENTS: usize = 120;
+/// At this many buckets, neighbours are merged.
+const MAX_BUCKETS: usize = 120;
 /// The store writes no larger object.
 const CHUNK_BYTES: u64 = 4 << 20;
-/// A server chooses its codes, so there must be an end to them.
-const MOST_CAUSES: usize = 200;
+/// The server chooses its error codes, so the number of distinct causes needs a limit.
+const MAX_CAUSES: usize = 200;
 
-pub struct Tally {
+pub struct StageStats {
     /// The plain counts.
     pub stage: Stage,
     pub vmms: BTreeSet<String>,
@@ -38,14 +38,14 @@ pub enum Outcome {
     Succeeded,
     /// Its time counts, since a caller waited for it.
     FailedSlowly,
-    /// Its time would flatter the percentiles.
+    /// Its time is left out, since a quick refusal would lower the percentiles.
     Failed,
 }
 
 struct Series {
     name: String,
     all: Counts,
-    moments: Vec<Counts>,
+    buckets: Vec<Counts>,
 }
 
 #[derive(Clone)]
@@ -55,15 +55,15 @@ struct Counts {
     micros: Histogram<u64>,
 }
 
-impl Tally {
+impl StageStats {
     pub fn new(scenario: &Scenario, schedule: &Schedule, began: Instant) -> Self {
         let series =
-            |name: &str| Series { name: name.into(), all: Counts::new(3), moments: vec![] };
+            |name: &str| Series { name: name.into(), all: Counts::new(3), buckets: vec![] };
         Self {
             stage: Stage {
                 rate: schedule.rate,
                 window_s: schedule.window.as_secs_f64(),
-                // A moment with only an arrival or two in it would show nothing but chance.
+                // A bucket with only an arrival or two in it would show only noise.
                 moment_s: schedule
                     .rate
                     .map_or(0.25, |rate| (2.0 / rate).log2().ceil().exp2().max(0.5)),
@@ -81,18 +81,18 @@ impl Tally {
     /// An operation has just ended.
     pub fn record(&mut self, name: &str, due: Instant, outcome: Outcome) {
         let now = Instant::now();
-        let moment = loop {
-            let moment = whole((now - self.began).as_secs_f64() / self.stage.moment_s);
-            match usize::try_from(moment) {
-                Ok(moment @ ..MOST_MOMENTS) => break moment,
+        let bucket = loop {
+            let bucket = whole((now - self.began).as_secs_f64() / self.stage.moment_s);
+            match usize::try_from(bucket) {
+                Ok(bucket @ ..MAX_BUCKETS) => break bucket,
                 _ => self.coarsen(),
             }
         };
         let series = self.operations.iter_mut().find(|series| series.name == name);
-        let Series { all, moments, .. } = series.expect("a scenario lists all its operations");
-        moments.resize_with(moments.len().max(moment + 1), || Counts::new(2));
+        let Series { all, buckets, .. } = series.expect("a scenario lists all its operations");
+        buckets.resize_with(buckets.len().max(bucket + 1), || Counts::new(2));
         all.record(now - due, outcome);
-        moments[moment].record(now - due, outcome);
+        buckets[bucket].record(now - due, outcome);
     }
 
     pub fn error(&mut self, failure: &Failure) {
@@ -103,7 +103,7 @@ impl Tally {
         count(&mut self.stage.retried, failure);
     }
 
-    /// Something of the generator's own that was due then is beginning now.
+    /// Records how late the generator is in starting something that was `due`.
     pub fn late(&mut self, due: Instant) {
         record(&mut self.late, due.elapsed());
     }
@@ -145,9 +145,9 @@ impl Tally {
 
     fn coarsen(&mut self) {
         self.stage.moment_s *= 2.0;
-        for Series { moments, .. } in &mut self.operations {
+        for Series { buckets, .. } in &mut self.operations {
             let merge = |pair: &[Counts]| pair.iter().fold(Counts::new(2), Counts::and);
-            *moments = moments.chunks(2).map(merge).collect();
+            *buckets = buckets.chunks(2).map(merge).collect();
         }
     }
 }
@@ -157,7 +157,7 @@ impl Series {
         let Counts { succeeded, failed, micros } = &self.all;
         let [p50_ms, p90_ms, p99_ms, max_ms] =
             [50.0, 90.0, 99.0, 100.0].map(|it| percentile_ms(micros, it).unwrap_or_default());
-        let moment = |counts: &Counts| Moment {
+        let bucket = |counts: &Counts| TimeBucket {
             succeeded: counts.succeeded,
             failed: counts.failed,
             p50_ms: percentile_ms(&counts.micros, 50.0),
@@ -173,7 +173,7 @@ impl Series {
             p99_ms,
             max_ms,
             histogram: values.collect(),
-            timeline: self.moments.iter().map(moment).collect(),
+            timeline: self.buckets.iter().map(bucket).collect(),
         }
     }
 }
@@ -209,9 +209,9 @@ fn percentile_ms(micros: &Histogram<u64>, percentile: f64) -> Option<f64> {
 }
 
 fn count(causes: &mut Vec<Cause>, Failure { cause, operation, message }: &Failure) {
-    let is_ours = crate::report::cause::GRAVE.contains(&cause.as_str());
+    let is_ours = crate::report::cause::FATAL.contains(&cause.as_str());
     let is_same = |it: &Cause, cause: &str| it.cause == cause && it.operation == *operation;
-    let has_room = causes.len() < MOST_CAUSES || causes.iter().any(|it| is_same(it, cause));
+    let has_room = causes.len() < MAX_CAUSES || causes.iter().any(|it| is_same(it, cause));
     let cause = if is_ours || has_room { cause } else { "other" };
     match causes.iter_mut().find(|it| is_same(it, cause)) {
         Some(known) => known.count += 1,
@@ -231,16 +231,16 @@ mod tests {
     #[test]
     fn a_long_stage_keeps_every_count_in_few_moments() {
         let scenario = Scenario::shipped().next().unwrap();
-        let mut tally =
-            Tally::new(&scenario, &scenario.arrivals.schedule(0).unwrap(), Instant::now());
+        let mut stats =
+            StageStats::new(&scenario, &scenario.arrivals.schedule(0).unwrap(), Instant::now());
         for _ in 0..50 {
-            tally.began -= Duration::from_secs(3);
-            tally.record("create", Instant::now() - Duration::from_secs(1), Outcome::Succeeded);
-            tally.record("create", Instant::now(), Outcome::Failed);
+            stats.began -= Duration::from_secs(3);
+            stats.record("create", Instant::now() - Duration::from_secs(1), Outcome::Succeeded);
+            stats.record("create", Instant::now(), Outcome::Failed);
         }
-        let stage = tally.summary();
+        let stage = stats.summary();
         let Operation { timeline, p50_ms, .. } = stage.operation("create").unwrap();
-        assert!(timeline.len() <= MOST_MOMENTS && stage.moment_s == 2.0);
+        assert!(timeline.len() <= MAX_BUCKETS && stage.moment_s == 2.0);
         assert_eq!(timeline.iter().map(|it| it.succeeded + it.failed).sum::<u64>(), 100);
         assert!(*p50_ms >= 1000.0, "refusals flattered it: {p50_ms}");
     }

@@ -9,37 +9,37 @@ use toml::{
 
 /// What is wrong with a scenario. Put the file's name and a colon before it.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Mistake {
+pub struct ParseError {
     pub line: usize,
     pub message: String,
 }
 
-impl fmt::Display for Mistake {
+impl fmt::Display for ParseError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.line, self.message)
     }
 }
 
-impl std::error::Error for Mistake {}
+impl std::error::Error for ParseError {}
 
-pub type Result<T, E = Mistake> = std::result::Result<T, E>;
+pub type Result<T, E = ParseError> = std::result::Result<T, E>;
 
 /// A time as people write it: `90`, `0.5`, `250ms` or `1h 30m`.
 pub fn time(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let time = seconds.or_else(|| humantime::parse_duration(text).ok());
-    time.filter(|time| (Duration::from_millis(1)..=super::LONGEST).contains(time))
+    time.filter(|time| (Duration::from_millis(1)..=super::MAX_DURATION).contains(time))
         .ok_or_else(|| "expected a time from 1ms to 7d, such as 250ms, 90s or 5m".into())
 }
 
-pub struct Keys<'a> {
+pub struct TableReader<'a> {
     text: &'a str,
     /// Where the table starts.
     offset: usize,
     table: DeTable<'a>,
 }
 
-impl<'a> Keys<'a> {
+impl<'a> TableReader<'a> {
     pub fn parse(text: &'a str) -> Result<Self> {
         let mut keys = Self { text, offset: 0, table: DeTable::default() };
         let misread = |error: toml::de::Error| {
@@ -50,21 +50,25 @@ impl<'a> Keys<'a> {
     }
 
     /// Refuses any other key. `owner` names the table.
-    pub fn only(&self, owner: &str, known: &[&str]) -> Result<()> {
+    pub fn allow_only(&self, owner: &str, known: &[&str]) -> Result<()> {
         let unknown = self.table.keys().filter(|key| !known.contains(&key.get_ref().as_ref()));
         let Some(key) = unknown.min_by_key(|key| key.span().start) else { return Ok(()) };
         let why = format!("{owner} has no such key; its keys are {}", known.join(", "));
-        Err(self.mistake(key.get_ref(), why))
+        Err(self.error(key.get_ref(), why))
     }
 
-    /// On the key's line, or on the table's first if it lacks the key.
-    pub fn mistake(&self, key: &str, why: impl fmt::Display) -> Mistake {
+    /// An error on the key's line, or on the table's first line if the key is missing.
+    pub fn error(&self, key: &str, why: impl fmt::Display) -> ParseError {
         let found = self.table.keys().find(|it| it.get_ref() == key);
         self.at(found.map_or(self.offset, |it| it.span().start), format!("`{key}`: {why}"))
     }
 
-    pub fn need<T>(&self, key: &str, read: impl Fn(&Self, &str) -> Result<Option<T>>) -> Result<T> {
-        read(self, key)?.ok_or_else(|| self.mistake(key, "it is missing"))
+    pub fn require<T>(
+        &self,
+        key: &str,
+        read: impl Fn(&Self, &str) -> Result<Option<T>>,
+    ) -> Result<T> {
+        read(self, key)?.ok_or_else(|| self.error(key, "it is missing"))
     }
 
     pub fn text(&self, key: &str) -> Result<Option<String>> {
@@ -75,7 +79,7 @@ impl<'a> Keys<'a> {
         self.read(key, "true or false", DeValue::as_bool)
     }
 
-    pub fn whole<T>(&self, key: &str, range: RangeInclusive<T>) -> Result<Option<T>>
+    pub fn integer<T>(&self, key: &str, range: RangeInclusive<T>) -> Result<Option<T>>
     where
         T: TryFrom<i64> + PartialOrd + fmt::Display,
     {
@@ -93,13 +97,13 @@ impl<'a> Keys<'a> {
         let text = self.read(key, "a time, such as \"90s\"", |value| {
             value.as_str().map(String::from).or_else(|| Some(number(value)?.to_string()))
         })?;
-        text.map(|text| time(&text).map_err(|why| self.mistake(key, why))).transpose()
+        text.map(|text| time(&text).map_err(|why| self.error(key, why))).transpose()
     }
 
-    /// An empty one, if it is left out.
+    /// Returns a nested table, or an empty one if the key is missing.
     pub fn table(&self, key: &str) -> Result<Self> {
         let empty = || Self { table: DeTable::default(), ..*self };
-        let inner = |value| self.inner(value).ok_or_else(|| self.mistake(key, "expected a table"));
+        let inner = |value| self.inner(value).ok_or_else(|| self.error(key, "expected a table"));
         self.table.get(key).map_or_else(|| Ok(empty()), inner)
     }
 
@@ -107,13 +111,13 @@ impl<'a> Keys<'a> {
         let Some(value) = self.table.get(key) else { return Ok(Vec::new()) };
         let items = value.get_ref().as_array();
         let tables = items.and_then(|items| items.iter().map(|it| self.inner(it)).collect());
-        tables.ok_or_else(|| self.mistake(key, format!("begin each with [[{key}]]")))
+        tables.ok_or_else(|| self.error(key, format!("begin each with [[{key}]]")))
     }
 
     /// A table of text.
     pub fn pairs(&self, key: &str) -> Result<Vec<(String, String)>> {
         let inner = self.table(key)?;
-        let pair = |name: &str| Ok((name.into(), inner.need(name, Self::text)?));
+        let pair = |name: &str| Ok((name.into(), inner.require(name, Self::text)?));
         inner.table.keys().map(|name| pair(name.get_ref())).collect()
     }
 
@@ -132,12 +136,12 @@ impl<'a> Keys<'a> {
         let found = if value.is_str() { ", with no quotes" } else { "" };
         convert(value)
             .map(Some)
-            .ok_or_else(|| self.mistake(key, format!("expected {expected}{found}")))
+            .ok_or_else(|| self.error(key, format!("expected {expected}{found}")))
     }
 
-    fn at(&self, offset: usize, message: String) -> Mistake {
+    fn at(&self, offset: usize, message: String) -> ParseError {
         let breaks = self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
-        Mistake { line: breaks + 1, message }
+        ParseError { line: breaks + 1, message }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Looks at the cluster while the load runs, as far as the key allows.
+//! Samples the cluster while the load runs, as far as the key allows.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -11,17 +11,17 @@ use tokio::time::{sleep, timeout};
 
 use super::hosts::Hosts;
 use crate::{
-    report::{Fleet, Overcommit, Sample, Setting, Size},
+    report::{Environment, Fleet, Overcommit, Sample, Size},
     show::ratio,
 };
 
-const LOOK_LIMIT: Duration = Duration::from_secs(5);
-const FIRST_LOOK_LIMIT: Duration = Duration::from_secs(30);
-/// Several heartbeats, at their usual pace.
-const SETTLE_LIMIT: Duration = Duration::from_secs(12);
+const SAMPLE_TIMEOUT: Duration = Duration::from_secs(5);
+const FIRST_SAMPLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// Long enough for several heartbeats.
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(12);
 const SETTLE_INTERVAL: Duration = Duration::from_millis(250);
 
-pub struct Watch {
+pub struct ClusterMonitor {
     client: Client,
     /// As last seen. Never set without an admin key.
     cluster: Option<Cluster>,
@@ -30,9 +30,9 @@ pub struct Watch {
     pub hosts: Hosts,
 }
 
-impl Watch {
+impl ClusterMonitor {
     pub async fn start(client: &Client) -> Result<Self> {
-        let first = timeout(FIRST_LOOK_LIMIT, client.cluster()).await;
+        let first = timeout(FIRST_SAMPLE_TIMEOUT, client.cluster()).await;
         let cluster = match first.context("the cluster did not answer in 30 s")? {
             Err(error) if error.code() == Some(Code::Forbidden) => None,
             cluster => Some(cluster?),
@@ -41,8 +41,8 @@ impl Watch {
     }
 
     /// Fills in what the cluster is made of, and how busy it is without the load.
-    pub async fn survey(&mut self, setting: &mut Setting, worker_labels: &Map) {
-        let pools = timeout(LOOK_LIMIT, self.client.pools()).await;
+    pub async fn survey(&mut self, setting: &mut Environment, worker_labels: &Map) {
+        let pools = timeout(SAMPLE_TIMEOUT, self.client.pools()).await;
         let pool = pools.into_iter().flatten().flatten().find(|it| serves(it, &setting.sandbox));
         setting.pool = pool.as_ref().map_or(0, |pool| pool.target);
         self.pooled = pool.map(|_| setting.sandbox.clone());
@@ -86,22 +86,22 @@ impl Watch {
             return false;
         }
         let waiting = async {
-            self.look().await;
+            self.take_sample().await;
             let clock = self.hosts.clock();
             while self.hosts.clock().iter().any(|(host, now)| clock.get(host) == Some(now)) {
                 sleep(SETTLE_INTERVAL).await;
-                self.look().await;
+                self.take_sample().await;
             }
         };
-        timeout(SETTLE_LIMIT, waiting).await.is_ok()
+        timeout(SETTLE_TIMEOUT, waiting).await.is_ok()
     }
 
-    /// A look that fails is a gap in the samples.
-    pub async fn look(&mut self) -> Sample {
-        timeout(LOOK_LIMIT, self.try_look()).await.ok().flatten().unwrap_or_default()
+    /// A failed sample leaves a gap.
+    pub async fn take_sample(&mut self) -> Sample {
+        timeout(SAMPLE_TIMEOUT, self.try_sample()).await.ok().flatten().unwrap_or_default()
     }
 
-    async fn try_look(&mut self) -> Option<Sample> {
+    async fn try_sample(&mut self) -> Option<Sample> {
         let ready = |pools: &[Pool]| {
             let size = self.pooled.as_ref()?;
             pools.iter().find(|pool| serves(pool, size)).map(|pool| pool.ready)
