@@ -12,7 +12,7 @@ use coppice_proto::{
     cluster::{Class, Hello, Size, builder_server::BuilderServer},
 };
 use coppice_scheduler::{Config, Scheduler};
-use coppice_simulated_workers::{Builds, Shelf};
+use coppice_simulated_workers::{InstantBuilder, SnapshotStore};
 use coppice_storage::{ClusterKey, Store, StoreConfig};
 use coppice_worker::reconciler::{Reconciler, Revoked, Setup, ShutdownLimits};
 use http::{Request, Response};
@@ -118,9 +118,9 @@ pub async fn worker(site: Arc<Site>, name: String, stop: CancellationToken) {
         disk_mib: 2 * site.room * u64::from(disk_mib),
         ..Hello::default()
     };
-    let shelf = Shelf { store: site.store(), class };
-    let builder = serving(Routes::new(BuilderServer::new(Builds(shelf.clone()))));
-    let driver = Arc::new(Driver::new(site.hall.clone(), &name, shelf));
+    let snapshots = SnapshotStore { store: site.store(), class };
+    let builder = serving(Routes::new(BuilderServer::new(InstantBuilder(snapshots.clone()))));
+    let driver = Arc::new(Driver::new(site.hall.clone(), &name, snapshots));
     let reconciler = Arc::new(Reconciler::new(Setup {
         schedulers: schedulers(&site.dialer(Role::Worker, &name)),
         hello,

@@ -1,4 +1,4 @@
-//! A `coppice dev` in a folder of its own, which can be stopped, killed and started again.
+//! A `coppice dev` in a directory of its own, which can be stopped, killed and started again.
 
 use std::{fs, path::PathBuf, process::Command, sync::Arc};
 
@@ -13,7 +13,7 @@ use reqwest::{Method, RequestBuilder};
 use tempfile::TempDir;
 
 use crate::{
-    Footprint, Guest, Settings, eventually,
+    Guest, HostResources, Settings, eventually,
     guest::Cluster,
     host::{Process, Vm},
     server::{self, Server},
@@ -47,7 +47,7 @@ impl DevOptions {
         Self { wrapper, ..self }
     }
 
-    /// Starts from a copy of the run's seed folder, if it has one. That brings its own store.
+    /// Starts from a copy of the run's seed directory, if it has one. That brings its own store.
     #[must_use]
     pub fn seeded(self) -> Self {
         Self { seed: Settings::get().seed_dir.clone(), ..self }
@@ -57,16 +57,16 @@ impl DevOptions {
 /// End it with [`Self::close`], which reports leaks. Dropping it removes whatever is left by force.
 pub struct Dev {
     options: DevOptions,
-    door: Mutex<Option<Door>>,
+    endpoint: Mutex<Option<Endpoint>>,
     // These three drop in this order.
     server: Server,
-    footprint: Footprint,
+    resources: HostResources,
     root: TempDir,
 }
 
-/// How to reach one start of it. The port changes each time.
+/// How to reach the running process. The port changes at each start.
 #[derive(Clone)]
-struct Door {
+struct Endpoint {
     url: String,
     key: String,
     client: Client,
@@ -74,7 +74,7 @@ struct Door {
 }
 
 impl Dev {
-    /// Answers once it serves requests.
+    /// Returns once it serves requests.
     pub async fn start(options: DevOptions) -> Result<Arc<Self>> {
         let dev = Self::unstarted(options)?;
         if let Some(seed) = &dev.options.seed {
@@ -82,18 +82,18 @@ impl Dev {
             let copied = copy.arg("-aT").arg(seed).arg(dev.path("")).status().await?;
             ensure!(copied.success(), "cannot copy the seed folder {}", seed.display());
         }
-        dev.revive().await?;
+        dev.ensure_running().await?;
         Ok(Arc::new(dev))
     }
 
-    /// Has no data folder until it is launched or revived.
+    /// Its data directory is not created until it is started.
     pub fn unstarted(options: DevOptions) -> Result<Self> {
         let root = TempDir::with_prefix("coppice-")?;
         Ok(Self {
             options,
-            door: Mutex::default(),
+            endpoint: Mutex::default(),
             server: Server::new("coppice dev", root.path().join("log")),
-            footprint: Footprint::new(root.path().join("data/worker")),
+            resources: HostResources::new(root.path().join("data/worker")),
             root,
         })
     }
@@ -104,7 +104,7 @@ impl Dev {
     }
 
     /// Starts it again on the same data, unless it runs.
-    pub async fn revive(&self) -> Result<()> {
+    pub async fn ensure_running(&self) -> Result<()> {
         if self.process().is_ok() {
             return Ok(());
         }
@@ -113,25 +113,25 @@ impl Dev {
             fs::remove_file(&env_file)?;
         }
         self.launch()?;
-        let door = eventually("coppice dev to be ready", async || {
+        let endpoint = eventually("coppice dev to be ready", async || {
             self.server.check()?;
-            Door::read(&fs::read_to_string(&env_file).unwrap_or_default())
+            Endpoint::read(&fs::read_to_string(&env_file).unwrap_or_default())
         });
-        let door = door.await.with_context(|| self.log_tail())?;
-        *self.door.lock() = Some(door);
-        self.footprint.take_note();
+        let endpoint = endpoint.await.with_context(|| self.log_tail())?;
+        *self.endpoint.lock() = Some(endpoint);
+        self.resources.record_seen();
         Ok(())
     }
 
-    /// Sends SIGTERM, and insists on a clean exit.
+    /// Sends SIGTERM, and requires a clean exit.
     pub async fn stop(&self) -> Result<()> {
-        self.footprint.take_note();
+        self.resources.record_seen();
         self.server.stop().await
     }
 
     /// Sends SIGKILL to it alone, so its VMs and its daemons live on.
     pub async fn kill(&self) -> Result<()> {
-        self.footprint.take_note();
+        self.resources.record_seen();
         self.server.end(Signal::SIGKILL).await.map(drop)
     }
 
@@ -141,24 +141,24 @@ impl Dev {
         if self.process().is_ok() {
             self.kill().await?;
         }
-        self.footprint.cut_power();
+        self.resources.cut_power();
         Ok(())
     }
 
     /// Stops it and throws the worker's data away, so that it goes on as a new worker would.
     pub async fn stop_and_wipe_worker(&self) -> Result<()> {
         self.stop().await?;
-        self.footprint.check_for_leaks().await?;
+        self.resources.check_for_leaks().await?;
         fs::remove_dir_all(self.path("worker")).context("wiping the worker's folder")
     }
 
     /// Deletes every sandbox, stops it, and fails if anything is left on the host.
     pub async fn close(&self) -> Result<()> {
         let orderly = async {
-            self.revive().await?;
+            self.ensure_running().await?;
             self.delete_all(&SandboxFilter::default()).await?;
             self.stop().await?;
-            self.footprint.check_for_leaks().await
+            self.resources.check_for_leaks().await
         };
         let closed = within(300, "coppice dev to close", orderly).await.flatten();
         closed.with_context(|| self.log_tail())
@@ -179,12 +179,12 @@ impl Dev {
     }
 
     pub fn api(&self) -> Client {
-        self.door().client
+        self.endpoint().client
     }
 
     /// A request that carries no key.
     pub fn anonymous(&self, method: Method, path: &str) -> RequestBuilder {
-        let Door { url, http, .. } = self.door();
+        let Endpoint { url, http, .. } = self.endpoint();
         http.request(method, format!("{url}{path}"))
     }
 
@@ -195,15 +195,15 @@ impl Dev {
 
     /// The `coppice` binary, pointed at this cluster.
     pub fn cli(&self, args: &[&str]) -> tokio::process::Command {
-        let Door { url, key, .. } = self.door();
+        let Endpoint { url, key, .. } = self.endpoint();
         server::cli(&url, &key, args)
     }
 
     pub fn key(&self) -> String {
-        self.door().key
+        self.endpoint().key
     }
 
-    /// A path in its data folder.
+    /// A path in its data directory.
     pub fn path(&self, name: &str) -> PathBuf {
         self.root.path().join("data").join(name)
     }
@@ -213,15 +213,15 @@ impl Dev {
     }
 
     pub fn pager(&self) -> Result<Process> {
-        self.footprint.daemon("pager")
+        self.resources.daemon("pager")
     }
 
     pub fn gateway(&self) -> Result<Process> {
-        self.footprint.daemon("egress")
+        self.resources.daemon("egress")
     }
 
     pub fn vms(&self) -> Vec<Vm> {
-        self.footprint.vms()
+        self.resources.vms()
     }
 
     /// The file that takes all its output.
@@ -243,8 +243,8 @@ impl Dev {
         command
     }
 
-    fn door(&self) -> Door {
-        self.door.lock().clone().expect("`start` returns only once it is ready")
+    fn endpoint(&self) -> Endpoint {
+        self.endpoint.lock().clone().expect("`start` returns only once it is ready")
     }
 }
 
@@ -253,12 +253,12 @@ impl Cluster for Dev {
         self.api()
     }
 
-    fn footprints(&self) -> Vec<&Footprint> {
-        vec![&self.footprint]
+    fn worker_resources(&self) -> Vec<&HostResources> {
+        vec![&self.resources]
     }
 }
 
-impl Door {
+impl Endpoint {
     /// `None` until the `env` file is whole.
     fn read(env: &str) -> Result<Option<Self>> {
         let value = |name: &str| {

@@ -11,35 +11,36 @@ use coppice_client::{
     },
 };
 
-use crate::{Footprint, host::Vm, until};
+use crate::{HostResources, host::Vm, until};
 
 /// A `coppice dev`, or a fleet.
 pub(crate) trait Cluster: Send + Sync {
     fn api(&self) -> Client;
     /// One for each worker.
-    fn footprints(&self) -> Vec<&Footprint>;
+    fn worker_resources(&self) -> Vec<&HostResources>;
 }
 
 /// Deletes the sandboxes that match, and waits until the host has nothing of theirs.
 pub(crate) async fn delete_all(cluster: &dyn Cluster, filter: &SandboxFilter) -> Result<()> {
     for sandbox in cluster.api().sandboxes(filter).await? {
-        cluster.footprints().iter().for_each(|footprint| footprint.take_note());
+        cluster.worker_resources().iter().for_each(|resources| resources.record_seen());
         match cluster.api().delete_sandbox(&sandbox.id).await {
             Err(error) if error.status() != Some(404) => return Err(error.into()),
-            _ => released(cluster, &sandbox.id).await?,
+            _ => wait_released(cluster, &sandbox.id).await?,
         }
     }
     Ok(())
 }
 
-async fn released(cluster: &dyn Cluster, sandbox: &str) -> Result<()> {
-    for footprint in cluster.footprints() {
-        footprint.released(sandbox).await?;
+async fn wait_released(cluster: &dyn Cluster, sandbox: &str) -> Result<()> {
+    for resources in cluster.worker_resources() {
+        resources.wait_released(sandbox).await?;
     }
     Ok(())
 }
 
-/// Stays good across restarts of its cluster. It derefs to the sandbox's id.
+/// A handle to a sandbox, which stays valid across restarts of its cluster. It derefs to the
+/// sandbox's id.
 #[derive(Clone)]
 pub struct Guest {
     cluster: Arc<dyn Cluster>,
@@ -48,7 +49,7 @@ pub struct Guest {
 
 impl Guest {
     pub(crate) fn new(cluster: Arc<dyn Cluster>, id: &str) -> Self {
-        cluster.footprints().iter().for_each(|footprint| footprint.take_note());
+        cluster.worker_resources().iter().for_each(|resources| resources.record_seen());
         Self { cluster, id: id.to_owned() }
     }
 
@@ -67,7 +68,7 @@ impl Guest {
         self.api().run(self, &RunCommand::shell(script)).await
     }
 
-    /// Starts a script with its standard input open, and returns the command's id.
+    /// Starts a script with its stdin open, and returns the command's id.
     pub async fn start(&self, script: &str) -> Result<String> {
         let started = self.api().start(self, &RunCommand::shell(script).stdin_open(true)).await;
         Ok(started.with_context(|| format!("starting `{script}`"))?.id)
@@ -99,7 +100,7 @@ impl Guest {
         self.api().sandbox(self).await.context("reading a sandbox's record")
     }
 
-    pub async fn reaches(&self, state: SandboxState) -> Result<Sandbox> {
+    pub async fn wait_for_state(&self, state: SandboxState) -> Result<Sandbox> {
         let what = format!("the sandbox to be {state}");
         let reached = until(&what, async || Ok(self.record().await?.state == state)).await;
         let record = self.record().await?;
@@ -109,7 +110,7 @@ impl Guest {
 
     /// Waits until it has failed, and says why.
     pub async fn failure(&self) -> Result<Reason> {
-        self.reaches(SandboxState::Failed).await?.reason.context("it failed for no reason")
+        self.wait_for_state(SandboxState::Failed).await?.reason.context("it failed for no reason")
     }
 
     pub async fn snapshot(&self) -> Result<Snapshot> {
@@ -137,13 +138,13 @@ impl Guest {
 
     /// Its VMs that have a process, on every worker.
     pub fn vms(&self) -> Vec<Vm> {
-        let all = self.cluster.footprints().into_iter().flat_map(Footprint::vms);
+        let all = self.cluster.worker_resources().into_iter().flat_map(HostResources::vms);
         all.filter(|vm| vm.belongs_to(self) && !vm.processes().is_empty()).collect()
     }
 
-    /// Waits until the host has no folder, cgroup or process of it.
-    pub async fn released(&self) -> Result<()> {
-        released(&*self.cluster, self).await
+    /// Waits until the host has no directory, cgroup or process of it.
+    pub async fn wait_released(&self) -> Result<()> {
+        wait_released(&*self.cluster, self).await
     }
 
     pub fn api(&self) -> Client {

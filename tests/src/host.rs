@@ -1,4 +1,4 @@
-//! What the host shows of the product: processes, cgroups, mounts and files.
+//! Inspects the product from the host: processes, cgroups, mounts and files.
 
 use std::{
     fs,
@@ -44,7 +44,7 @@ impl Process {
         }
     }
 
-    /// A path in its folder of `/proc`.
+    /// A path in its directory of `/proc`.
     pub fn path(self, name: &str) -> PathBuf {
         format!("/proc/{}/{name}", self.pid).into()
     }
@@ -70,7 +70,7 @@ pub fn status_field(file: &Path, name: &str) -> Result<String> {
     Ok(word.with_context(|| format!("{} has no {name}", file.display()))?.to_owned())
 }
 
-/// A VM's folder on the worker, and the cgroups that it recorded when it was looked at.
+/// A VM's directory on the worker, and the cgroups that it recorded when it was looked at.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Vm {
     pub dir: PathBuf,
@@ -109,13 +109,13 @@ impl Vm {
         Ok(value.with_context(|| format!("no cgroup has any of {names:?}"))?.trim().to_owned())
     }
 
-    /// Those of its folder and cgroups that still exist.
+    /// Those of its directory and cgroups that still exist.
     pub fn remains(&self) -> Vec<&PathBuf> {
         self.cgroups.iter().chain([&self.dir]).filter(|dir| dir.exists()).collect()
     }
 }
 
-/// What a folder holds, or nothing if it is missing.
+/// What a directory holds, or nothing if it is missing.
 pub fn entries(dir: &Path) -> Vec<PathBuf> {
     fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
 }

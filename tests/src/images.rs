@@ -9,7 +9,7 @@ use tokio::{net::TcpStream, process::Command};
 
 use crate::{
     Server,
-    island::{Internet, PUBLIC},
+    internet::{Internet, PUBLIC},
     until,
 };
 
@@ -17,10 +17,10 @@ use crate::{
 const USERS: &str = "ada:$2b$04$reCCpC8LHqt4b4SCYZvLA.XT6oabGilLC6RjNxi46U338RPoe4FGq\n";
 const PORT: u16 = 5000;
 
-/// A folder to make images and build contexts in.
-pub struct Workshop(TempDir);
+/// A directory to make images and build contexts in.
+pub struct ImageBuilder(TempDir);
 
-impl Workshop {
+impl ImageBuilder {
     pub fn new() -> Result<Self> {
         Ok(Self(TempDir::with_prefix("coppice-images-")?))
     }
@@ -50,7 +50,7 @@ impl Workshop {
         Ok(String::from_utf8(output.stdout)?)
     }
 
-    /// Starts [`REGISTRY`], with TLS and a password. Call it on the island.
+    /// Starts [`REGISTRY`], with TLS and a password. Call it on the isolated network.
     pub async fn registry(&self, internet: &Internet) -> Result<Server> {
         let (certificate, key) = internet.site_identity();
         let config = json!({

@@ -30,7 +30,7 @@ busybox_root() {
     echo 'nameserver 192.0.2.1' >"$1/etc/resolv.conf"
 }
 
-# push COMMAND... IMAGE NAME: to the island's registry.
+# push COMMAND... IMAGE NAME: to the test registry.
 push() {
     buildah "${@:1:$#-2}" --creds ada:sesame --tls-verify=false \
         "${*: -2:1}" "docker://127.0.0.1:5000/${!#}"

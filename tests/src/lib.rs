@@ -1,5 +1,5 @@
-//! What system tests and benchmarks stand on: a real `coppice dev` or fleet, a real MinIO behind a
-//! proxy that can misbehave, and a view of them from the host. It needs root, and no checkout.
+//! The harness for system tests and benchmarks: a real `coppice dev` or fleet, a real MinIO behind
+//! a fault-injecting proxy, and a view of them from the host. It needs root, and no checkout.
 //!
 //! | Variable | Meaning | Default |
 //! |---|---|---|
@@ -7,7 +7,7 @@
 //! | `COPPICE_TEST_VMM` | `qemu` or `firecracker` | `qemu` |
 //! | `COPPICE_TEST_MINIO` | The MinIO server | `minio` on `PATH` |
 //! | `COPPICE_TEST_PATIENCE` | Multiplies every deadline | 1 |
-//! | `COPPICE_TEST_SEED_DIR` | A stopped data folder that has the base disk | none |
+//! | `COPPICE_TEST_SEED_DIR` | A stopped data directory that has the base disk | none |
 //! | `COPPICE_TEST_SDKS` | E2B's SDKs, as `xtask/src/sdks.rs` installs them | none |
 //! | `COPPICE_TEST_FULL` | `1` adds the slowest tests | |
 //! | `COPPICE_TEST_BRIEF` | `1` keeps only a short pass over every driver path | |
@@ -15,11 +15,11 @@
 
 mod dev;
 pub mod fleet;
-mod footprint;
 mod guest;
 pub mod host;
+mod host_resources;
 pub mod images;
-pub mod island;
+pub mod internet;
 mod memory_cgroup;
 mod minio;
 mod namespace;
@@ -30,13 +30,13 @@ mod wait;
 
 pub use self::{
     dev::{Dev, DevOptions},
-    footprint::Footprint,
     guest::Guest,
+    host_resources::HostResources,
     memory_cgroup::{MemoryCgroup, limit_memory},
     minio::Minio,
     namespace::Namespace,
-    proxy::{Proxy, Traffic, Weather},
+    proxy::{Proxy, ProxyMode, Traffic},
     server::{Server, coppice},
     settings::Settings,
-    wait::{eventually, patient, persist, until, within},
+    wait::{eventually, retry_request, scaled_timeout, until, within},
 };

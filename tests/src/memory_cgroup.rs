@@ -12,7 +12,7 @@ use nix::sys::signal::Signal;
 
 use crate::{
     host::{self, Process},
-    patient,
+    scaled_timeout,
 };
 
 const ROOT: &str = "/sys/fs/cgroup";
@@ -80,7 +80,7 @@ impl MemoryCgroup {
 
 impl Drop for MemoryCgroup {
     fn drop(&mut self) {
-        let deadline = Instant::now() + patient(10);
+        let deadline = Instant::now() + scaled_timeout(10);
         while self.dir.exists() && Instant::now() < deadline {
             self.processes().iter().for_each(|process| process.signal(Signal::SIGKILL));
             self.subtree().iter().rev().for_each(|dir| _ = fs::remove_dir(dir));

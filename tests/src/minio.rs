@@ -36,7 +36,7 @@ impl Minio {
     pub(crate) async fn start_at(host: Ipv4Addr) -> Result<Self> {
         let dir = TempDir::with_prefix("coppice-minio-")?;
         let data = dir.path().join("data");
-        // MinIO takes each folder that it finds for a bucket.
+        // MinIO takes each directory that it finds for a bucket.
         fs::create_dir_all(data.join(BUCKET))?;
         let log = File::create(dir.path().join("log"))?;
         let address = TcpListener::bind((host, 0))?.local_addr()?;
@@ -92,7 +92,7 @@ impl Minio {
         env.into_iter().fold(options, |options, (name, value)| options.env(name, value))
     }
 
-    /// What leads Coppice to this server, by way of `address`.
+    /// The environment variables that point Coppice at this server, through `address`.
     pub fn variables(&self, address: SocketAddr) -> [(&'static str, String); 5] {
         [
             ("AWS_ENDPOINT_URL", format!("http://{address}")),

@@ -28,8 +28,8 @@ const WINDOW: usize = 64;
 
 /// How the proxy treats connections, open ones included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Weather {
-    Clear,
+pub enum ProxyMode {
+    Forward,
     /// Cuts every connection, and drops what it held.
     Refuse,
     /// Keeps connections open, and passes nothing on.
@@ -37,7 +37,7 @@ pub enum Weather {
     /// Holds each `PUT`, and lets reads through.
     StallWrites,
     /// Passes each `PUT` on, and holds its answer.
-    StallReceipts,
+    StallWriteResponses,
     /// Adds this to each round trip.
     Delay(Duration),
 }
@@ -64,7 +64,7 @@ pub struct Proxy {
 
 struct Link {
     upstream: SocketAddr,
-    weather: watch::Sender<Weather>,
+    mode: watch::Sender<ProxyMode>,
     traffic: Mutex<Traffic>,
 }
 
@@ -72,8 +72,8 @@ impl Proxy {
     pub async fn start(upstream: SocketAddr) -> io::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let address = listener.local_addr()?;
-        let weather = watch::Sender::new(Weather::Clear);
-        let link = Arc::new(Link { upstream, weather, traffic: Mutex::default() });
+        let mode = watch::Sender::new(ProxyMode::Forward);
+        let link = Arc::new(Link { upstream, mode, traffic: Mutex::default() });
         let mut serving = JoinSet::new();
         serving.spawn(link.clone().serve(listener));
         Ok(Self { address, link, _serving: serving })
@@ -83,8 +83,8 @@ impl Proxy {
         self.address
     }
 
-    pub fn set(&self, weather: Weather) {
-        self.link.weather.send_replace(weather);
+    pub fn set(&self, mode: ProxyMode) {
+        self.link.mode.send_replace(mode);
     }
 
     pub fn traffic(&self) -> Traffic {
@@ -111,7 +111,7 @@ impl Link {
         let down = self.pump(Direction::Down, &writing, from_server, to_client);
         tokio::select! {
             biased;
-            () = self.weather_is(|weather| weather == Weather::Refuse) => Ok(()),
+            () = self.wait_for_mode(|mode| mode == ProxyMode::Refuse) => Ok(()),
             done = futures::future::try_join(up, down) => done.map(drop),
         }
     }
@@ -145,11 +145,13 @@ impl Link {
                 if let Some(due) = due {
                     sleep_until(due).await;
                 }
-                self.weather_is(|weather| match weather {
-                    Weather::Clear | Weather::Delay(_) => true,
-                    Weather::StallWrites => !writing.load(Relaxed),
-                    Weather::StallReceipts => !writing.load(Relaxed) || direction == Direction::Up,
-                    Weather::Refuse | Weather::Stall => false,
+                self.wait_for_mode(|mode| match mode {
+                    ProxyMode::Forward | ProxyMode::Delay(_) => true,
+                    ProxyMode::StallWrites => !writing.load(Relaxed),
+                    ProxyMode::StallWriteResponses => {
+                        !writing.load(Relaxed) || direction == Direction::Up
+                    }
+                    ProxyMode::Refuse | ProxyMode::Stall => false,
                 })
                 .await;
                 to.write_all(&piece).await?;
@@ -165,15 +167,15 @@ impl Link {
             Direction::Up => self.traffic.lock().uploaded += bytes,
             Direction::Down => self.traffic.lock().downloaded += bytes,
         }
-        match (direction, *self.weather.borrow()) {
-            (Direction::Down, Weather::Delay(delay)) => Some(Instant::now() + delay),
+        match (direction, *self.mode.borrow()) {
+            (Direction::Down, ProxyMode::Delay(delay)) => Some(Instant::now() + delay),
             _ => None,
         }
     }
 
-    async fn weather_is(&self, wanted: impl Fn(Weather) -> bool) {
+    async fn wait_for_mode(&self, wanted: impl Fn(ProxyMode) -> bool) {
         // The sender is in `self`, so the channel cannot close.
-        _ = self.weather.subscribe().wait_for(|&weather| wanted(weather)).await;
+        _ = self.mode.subscribe().wait_for(|&mode| wanted(mode)).await;
     }
 }
 
@@ -192,12 +194,12 @@ mod tests {
     #[tokio::test]
     async fn a_stall_holds_bytes_and_loses_none() -> io::Result<()> {
         let (proxy, mut client, mut server) = connected().await?;
-        proxy.set(Weather::StallReceipts);
+        proxy.set(ProxyMode::StallWriteResponses);
         client.write_all(b"PUT /").await?;
         server.read_exact(&mut [0; 5]).await?;
         server.write_u8(7).await?;
         assert!(client.try_read(&mut [0]).is_err());
-        proxy.set(Weather::Clear);
+        proxy.set(ProxyMode::Forward);
         assert_eq!(client.read_u8().await?, 7);
         assert_eq!(proxy.traffic(), Traffic { uploaded: 5, downloaded: 1 });
         Ok(())
@@ -206,7 +208,7 @@ mod tests {
     #[tokio::test]
     async fn a_refusal_cuts_open_connections() -> io::Result<()> {
         let (proxy, mut client, _server) = connected().await?;
-        proxy.set(Weather::Refuse);
+        proxy.set(ProxyMode::Refuse);
         assert!(client.read_u8().await.is_err());
         Ok(())
     }
@@ -215,7 +217,7 @@ mod tests {
     async fn a_delay_holds_each_answer() -> io::Result<()> {
         let (proxy, mut client, mut server) = connected().await?;
         let (delay, start) = (Duration::from_millis(20), Instant::now());
-        proxy.set(Weather::Delay(delay));
+        proxy.set(ProxyMode::Delay(delay));
         server.write_u8(7).await?;
         client.read_u8().await?;
         assert!(start.elapsed() >= delay);

@@ -54,12 +54,12 @@ impl Server {
         }
     }
 
-    /// Sends SIGTERM, and insists on a clean exit.
+    /// Sends SIGTERM, and requires a clean exit.
     pub async fn stop(&self) -> Result<()> {
         self.stop_with(Signal::SIGTERM).await
     }
 
-    /// Insists on a clean exit.
+    /// Asserts on a clean exit.
     pub async fn stop_with(&self, signal: Signal) -> Result<()> {
         let status = self.end(signal).await?;
         ensure!(status.success(), "after {signal}, {} ended with {status}", self.name);

@@ -1,4 +1,4 @@
-//! What the environment asks of a run.
+//! The settings that environment variables give a test run.
 
 use std::{env, path::PathBuf, sync::OnceLock};
 

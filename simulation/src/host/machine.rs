@@ -7,7 +7,7 @@ use coppice_proto::{
     Code, UploadId,
     cluster::{Assignment, Heartbeat, Key, Orders, Stock},
 };
-use coppice_simulated_workers::Shelf;
+use coppice_simulated_workers::SnapshotStore;
 use coppice_worker::reconciler::{Berth, Guest, Machine, PlacementId, Shortage, Upload};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -25,13 +25,13 @@ use crate::{
 pub struct Driver {
     pub(super) hall: Arc<Hall>,
     name: String,
-    pub(super) shelf: Shelf,
+    pub(super) snapshots: SnapshotStore,
     stocks: Arc<Mutex<Vec<Stock>>>,
 }
 
 impl Driver {
-    pub fn new(hall: Arc<Hall>, name: &str, shelf: Shelf) -> Self {
-        Self { hall, name: name.into(), shelf, stocks: Arc::default() }
+    pub fn new(hall: Arc<Hall>, name: &str, snapshots: SnapshotStore) -> Self {
+        Self { hall, name: name.into(), snapshots, stocks: Arc::default() }
     }
 
     /// The epoch of the sandbox's latest folder here.
@@ -46,7 +46,7 @@ impl Driver {
     }
 
     pub(super) async fn load(&self, image: &[u8], keys: &[Key]) -> Result<Lines> {
-        let text = String::from_utf8(self.shelf.load(image, keys).await?)?;
+        let text = String::from_utf8(self.snapshots.load(image, keys).await?)?;
         Ok(text.lines().map(String::from).collect())
     }
 
@@ -69,7 +69,8 @@ impl Driver {
             let text = |lines: Lines| Vec::from_iter(lines).join("\n").into_bytes();
             dawdle(10..=200).await;
             let (disk, memory) = (text(disk), memory.map(text));
-            let captured = driver.shelf.save(&id, &order.keys, &disk, memory.as_deref()).await?;
+            let captured =
+                driver.snapshots.save(&id, &order.keys, &disk, memory.as_deref()).await?;
             // Its objects are in the bucket, and only the open upload keeps them there.
             dawdle(10..=400).await;
             driver.try_luck().inspect_err(|_| reach(Mark::UploadFailed))?;

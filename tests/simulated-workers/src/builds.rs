@@ -7,13 +7,13 @@ use coppice_proto::{
 use futures::stream::{self, Iter};
 use tonic::{Request, Response, Status};
 
-use crate::Shelf;
+use crate::SnapshotStore;
 
 /// A template's disk and memory each hold its name.
-pub struct Builds(pub Shelf);
+pub struct InstantBuilder(pub SnapshotStore);
 
 #[tonic::async_trait]
-impl Builder for Builds {
+impl Builder for InstantBuilder {
     type BuildTemplateStream = Iter<std::array::IntoIter<Result<BuildEvent, Status>, 1>>;
 
     async fn build_template(

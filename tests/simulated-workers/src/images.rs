@@ -5,14 +5,14 @@ use anyhow::{Context, Result};
 use coppice_proto::cluster::{Captured, Class, Images, Key, Machine};
 use coppice_storage::{DataKey, ImageRef, KeyId, Keyring, Store};
 
-/// Where a worker of one class keeps its snapshots.
+/// Saves and loads the snapshots of a simulated worker of one class.
 #[derive(Clone, Debug)]
-pub struct Shelf {
+pub struct SnapshotStore {
     pub store: Store,
     pub class: Class,
 }
 
-impl Shelf {
+impl SnapshotStore {
     /// Without `memory`, the snapshot is a disk alone.
     pub async fn save(
         &self,

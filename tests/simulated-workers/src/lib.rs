@@ -4,12 +4,12 @@
 //! its connections, its calls, and the small images that it uploads.
 
 mod builds;
-mod crew;
+mod fleet;
 mod images;
 mod worker;
 
 pub use self::{
-    builds::Builds,
-    crew::{Crew, CrewConfig},
-    images::Shelf,
+    builds::InstantBuilder,
+    fleet::{SimulatedWorkers, SimulatedWorkersConfig},
+    images::SnapshotStore,
 };

@@ -1,4 +1,4 @@
-//! One simulated worker's side of the conversation with the schedulers.
+//! One simulated worker, which talks to the schedulers as a real one does.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -16,31 +16,32 @@ use parking_lot::Mutex;
 use tokio::{sync::watch, time::sleep};
 use tokio_util::sync::CancellationToken;
 
-use crate::Shelf;
+use crate::SnapshotStore;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct Worker {
     pub hello: Hello,
     pub schedulers: Schedulers,
-    pub shelf: Shelf,
+    pub snapshots: SnapshotStore,
     pub stop: CancellationToken,
-    /// Every pool is full at once.
+    /// The pooled VMs to report. Every pool counts as full as soon as it is assigned.
     pub stocked: Mutex<Vec<(String, u32)>>,
 }
 
-/// What has been reported of a placement.
+/// What has been reported to the scheduler about one placement.
 #[derive(Clone, Copy, Default)]
-struct Held {
+struct Reported {
     epoch: u64,
     operation: Option<u64>,
     access: u64,
 }
 
 impl Worker {
-    /// Follows orders through any outage. It counts itself into `attending` at its first.
-    pub async fn attend(self: Arc<Self>, attending: watch::Sender<usize>) {
-        let (mut held, mut attending) = (HashMap::new(), Some(attending));
+    /// Follows the scheduler's assignments, reconnecting after any outage. It increments
+    /// `connected` when the first arrive.
+    pub async fn watch_assignments(self: Arc<Self>, connected: watch::Sender<usize>) {
+        let (mut reported, mut connected) = (HashMap::new(), Some(connected));
         loop {
             match self.fleet().attend(self.hello.clone()).await {
                 Ok(mut stream) => {
@@ -51,9 +52,9 @@ impl Worker {
                             continue;
                         }
                         orders.assignments = std::mem::take(&mut pages);
-                        self.obey(&mut held, orders);
-                        if let Some(attending) = attending.take() {
-                            attending.send_modify(|count| *count += 1);
+                        self.apply(&mut reported, orders);
+                        if let Some(connected) = connected.take() {
+                            connected.send_modify(|count| *count += 1);
                         }
                     }
                 }
@@ -85,21 +86,21 @@ impl Worker {
         tokio::spawn(self.stop.clone().run_until_cancelled_owned(work));
     }
 
-    fn obey(self: &Arc<Self>, held: &mut HashMap<String, Held>, orders: Orders) {
+    fn apply(self: &Arc<Self>, reported: &mut HashMap<String, Reported>, orders: Orders) {
         self.schedulers.learn(&orders.schedulers);
         if let Some(stocks) = orders.stocks {
             *self.stocked.lock() = stocks.items.into_iter().map(|it| (it.id, it.count)).collect();
         }
-        let mut earlier = if orders.complete { std::mem::take(held) } else { HashMap::new() };
+        let mut earlier = if orders.complete { std::mem::take(reported) } else { HashMap::new() };
         for order in orders.assignments {
-            let before = earlier.remove(&order.sandbox).or(held.get(&order.sandbox).copied());
+            let before = earlier.remove(&order.sandbox).or(reported.get(&order.sandbox).copied());
             let before = before.filter(|it| it.epoch == order.epoch).unwrap_or_default();
-            let now = Held {
+            let now = Reported {
                 epoch: order.epoch,
                 operation: order.operation.as_ref().map(|it| it.id),
                 access: order.access.as_ref().map_or(0, |it| it.revision),
             };
-            held.insert(order.sandbox.clone(), now);
+            reported.insert(order.sandbox.clone(), now);
             if now.access != before.access {
                 let enforced = News::Enforced(now.access);
                 self.spawn(self.clone().report(order.sandbox.clone(), now.epoch, enforced));
@@ -108,8 +109,8 @@ impl Worker {
                 self.spawn(self.clone().perform(order));
             }
         }
-        let released = orders.released.iter().filter_map(|id| held.remove_entry(id));
-        for (sandbox, Held { epoch, .. }) in released.chain(earlier) {
+        let released = orders.released.iter().filter_map(|id| reported.remove_entry(id));
+        for (sandbox, Reported { epoch, .. }) in released.chain(earlier) {
             self.spawn(self.clone().report(sandbox, epoch, News::Cleared(Empty {})));
         }
     }
@@ -119,7 +120,7 @@ impl Worker {
         let mut finished = Finished { operation: operation.id, ..Finished::default() };
         if let Some(Kind::Capture(capture)) = operation.kind {
             let content = order.sandbox.as_bytes();
-            match self.shelf.save(&capture.upload, &order.keys, content, Some(content)).await {
+            match self.snapshots.save(&capture.upload, &order.keys, content, Some(content)).await {
                 Ok(captured) => finished.captured = Some(captured),
                 Err(why) => {
                     finished.error = Some(Code::SnapshotFailed.because(format!("{why:#}")).into());

@@ -7,7 +7,7 @@ use clap::Parser;
 use coppice_proto::ApiKey;
 use coppice_tests::{
     Settings,
-    fleet::{Fleet, Plan, write_private},
+    fleet::{Fleet, FleetSpec, write_private},
 };
 use futures::future::select_all;
 use tokio::signal::unix::{SignalKind, signal};
@@ -29,7 +29,7 @@ async fn main() -> Result<()> {
     let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
     let mut signals: Vec<_> = kinds.into_iter().map(signal).collect::<Result<_, _>>()?;
 
-    let fleet = Fleet::start(Plan { dir: Some(dir.clone()), ..Plan::default() }).await?;
+    let fleet = Fleet::start(FleetSpec { dir: Some(dir.clone()), ..FleetSpec::default() }).await?;
     let (env_file, unready) = (dir.join("env"), dir.join("env.new"));
     let (url, key) = (fleet.url(), fleet.key());
     write_private(&unready, &ApiKey::new(key).exports(url))?;

@@ -3,8 +3,8 @@
 mod balancer;
 mod collector;
 mod node;
-mod plan;
 mod prometheus;
+mod spec;
 mod switch;
 
 use std::{
@@ -33,23 +33,23 @@ use self::switch::Switch;
 pub use self::{
     collector::{Collector, Span},
     node::Node,
-    plan::Plan,
     prometheus::Prometheus,
+    spec::FleetSpec,
 };
 use crate::{
-    Footprint, Guest, Minio, Server, eventually,
+    Guest, HostResources, Minio, Server, eventually,
     guest::{self, Cluster},
     server, until,
 };
 
-/// See [`Fleet::listen_outside`].
+/// The address that [`Fleet::listen_outside`] listens on.
 pub const OUTSIDE: Ipv4Addr = Switch::ADDRESS;
 
 /// End it with [`Self::close`], which reports leaks. Dropping it removes whatever is left by force.
 pub struct Fleet {
-    plan: Plan,
+    spec: FleetSpec,
     url: String,
-    /// An admin's, of the tenant `default`.
+    /// An admin key of the tenant `default`, and a client that uses it.
     key: OnceLock<(String, Client)>,
     authority: Authority,
     dir: PathBuf,
@@ -62,28 +62,29 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    /// Answers once every node is in service.
-    pub async fn start(plan: Plan) -> Result<Arc<Self>> {
-        let fleet = Self::lay_out(plan)?;
+    /// Returns once every node is in service.
+    pub async fn start(spec: FleetSpec) -> Result<Arc<Self>> {
+        let fleet = Self::configure(spec)?;
         fleet.founders().iter().try_for_each(Node::launch)?;
-        let key = fleet.nodes[0].errand(&["admin-key"]).with_context(|| fleet.log_tail())?;
+        let key =
+            fleet.nodes[0].run_subcommand(&["admin-key"]).with_context(|| fleet.log_tail())?;
         let client = Client::new(&fleet.url, &key)?;
         fleet.key.get_or_init(|| (key, client));
         for node in fleet.nodes.iter().filter(|node| node.role != Role::Scheduler) {
             fleet.give_token(node)?;
         }
-        fleet.revive().await.with_context(|| fleet.log_tail())?;
+        fleet.ensure_running().await.with_context(|| fleet.log_tail())?;
         Ok(Arc::new(fleet))
     }
 
-    fn lay_out(plan: Plan) -> Result<Self> {
-        let scratch = plan.dir.is_none().then(|| TempDir::with_prefix("coppice-")).transpose()?;
-        let dir = plan.dir.as_deref().or(scratch.as_ref().map(TempDir::path));
+    fn configure(spec: FleetSpec) -> Result<Self> {
+        let scratch = spec.dir.is_none().then(|| TempDir::with_prefix("coppice-")).transpose()?;
+        let dir = spec.dir.as_deref().or(scratch.as_ref().map(TempDir::path));
         let dir = dir.context("a fleet has a folder")?.canonicalize()?;
         let cluster_key: [u8; 32] = rand::random();
         write_private(&dir.join("cluster.key"), &hex::encode(cluster_key))?;
 
-        let switch = plan.apart.then(Switch::new).transpose()?;
+        let switch = spec.namespaced.then(Switch::new).transpose()?;
         let minio = switch.as_ref().map(start_minio).transpose()?;
         let (store, variables) = match &minio {
             Some(minio) => {
@@ -99,9 +100,10 @@ impl Fleet {
             None => Ipv4Addr::new(127, high, low, number),
         };
         let mut nodes = Vec::new();
-        for seat in plan.seats(host) {
-            let namespace = switch.as_ref().map(|switch| switch.plug(&seat.1, seat.2.ip()));
-            nodes.push(Node::new(&dir, seat, namespace.transpose()?, variables.clone()));
+        for node_address in spec.node_addresses(host) {
+            let namespace =
+                switch.as_ref().map(|switch| switch.plug(&node_address.1, node_address.2.ip()));
+            nodes.push(Node::new(&dir, node_address, namespace.transpose()?, variables.clone()));
         }
 
         let mut gateways = nodes.iter().filter(|node| node.role == Role::Gateway);
@@ -115,11 +117,11 @@ impl Fleet {
             None => (gateways.next().context("a fleet needs a gateway")?.address, None),
         };
         for node in &nodes {
-            let founders = &nodes[..plan.schedulers.into()];
-            fs::write(node.file("toml"), plan.config(node, founders, &store, front.port()))?;
+            let founders = &nodes[..spec.schedulers.into()];
+            fs::write(node.file("toml"), spec.config(node, founders, &store, front.port()))?;
         }
         Ok(Self {
-            plan,
+            spec,
             url: format!("http://{front}"),
             key: OnceLock::new(),
             authority: Authority::new(&cluster_key, Authority::LIFE)?,
@@ -132,9 +134,9 @@ impl Fleet {
         })
     }
 
-    /// Mends the network, starts every member, worker and gateway that is down, and waits until
-    /// all are in service. A spare that was made a member must be running.
-    pub async fn revive(&self) -> Result<()> {
+    /// Reconnects the network, starts every member, worker and gateway that is down, and waits
+    /// until all are in service. A spare that was made a member must be running.
+    pub async fn ensure_running(&self) -> Result<()> {
         for node in &self.nodes {
             self.switch.iter().try_for_each(|switch| switch.connect(&node.name, true))?;
             node.process().iter().for_each(|it| it.signal(nix::sys::signal::Signal::SIGCONT));
@@ -143,24 +145,24 @@ impl Fleet {
         let others = self.nodes.iter().filter(|node| node.role != Role::Scheduler);
         kept.clone().chain(others.clone()).try_for_each(Node::launch)?;
         for node in kept.chain(others.clone()) {
-            node.revive().await?;
+            node.ensure_running().await?;
         }
         until("the fleet to be whole", async || {
             others.clone().try_for_each(|node| node.check())?;
-            Ok(self.is_whole().await.unwrap_or(false))
+            Ok(self.is_healthy().await.unwrap_or(false))
         })
         .await
     }
 
-    async fn is_whole(&self) -> Result<bool> {
+    async fn is_healthy(&self) -> Result<bool> {
         for gateway in self.all(Role::Gateway) {
             let client = Client::new(format!("http://{}", gateway.address), self.key())?;
             on(gateway, async || Ok(client.ready().await?))?;
         }
         self.api().ready().await?;
         let members = self.members()?.items;
-        let status =
-            self.ask(async |leader| Ok(AdminClient::new(leader).get_fleet(Empty {}).await?))?;
+        let status = self
+            .call_leader(async |leader| Ok(AdminClient::new(leader).get_fleet(Empty {}).await?))?;
         let attends = |node: &Node| {
             let worker = status.get_ref().workers.iter().find(|worker| worker.name == node.name);
             worker.is_some_and(|it| {
@@ -173,12 +175,12 @@ impl Fleet {
     /// Deletes every sandbox, stops every node, and fails if anything is left on the host.
     pub async fn close(&self) -> Result<()> {
         let orderly = async {
-            self.revive().await?;
+            self.ensure_running().await?;
             self.delete_all().await?;
             for node in self.nodes.iter().rev().filter(|node| node.process().is_ok()) {
-                node.footprint.take_note();
+                node.resources.record_seen();
                 node.stop().await?;
-                node.footprint.check_for_leaks().await?;
+                node.resources.check_for_leaks().await?;
             }
             anyhow::Ok(())
         };
@@ -238,12 +240,12 @@ impl Fleet {
     }
 
     pub fn members(&self) -> Result<MemberList> {
-        self.ask(async |leader| {
+        self.call_leader(async |leader| {
             Ok(MembersClient::new(leader).list_members(Empty {}).await?.into_inner())
         })
     }
 
-    /// Pulls a node's cable, or puts it back.
+    /// Disconnects a node from the network, or reconnects it.
     pub fn connect(&self, node: &Node, connected: bool) -> Result<()> {
         self.switch
             .as_ref()
@@ -261,10 +263,13 @@ impl Fleet {
     pub fn give_token(&self, node: &Node) -> Result<()> {
         let scheduler = self.all(Role::Scheduler).find(|it| it.file("toml").exists());
         let words = ["token", node.role.name(), &node.name];
-        write_private(&node.file("token"), &scheduler.context("no scheduler")?.errand(&words)?)
+        write_private(
+            &node.file("token"),
+            &scheduler.context("no scheduler")?.run_subcommand(&words)?,
+        )
     }
 
-    /// Can certify this process as any node.
+    /// The cluster's CA, which can issue a certificate for any node.
     pub fn authority(&self) -> &Authority {
         &self.authority
     }
@@ -273,7 +278,7 @@ impl Fleet {
         self.all(Role::Scheduler).map(|node| node.address.to_string()).collect()
     }
 
-    /// A way to the leader, for a node of this role and name.
+    /// A connection to the leader, as a node of this role and name.
     pub fn schedulers_for(&self, role: Role, name: &str) -> Result<Schedulers> {
         let dialer = Dialer::secure(&self.authority.identity(role, name)?);
         Ok(Schedulers::new(&dialer, &self.scheduler_endpoints())?)
@@ -285,11 +290,14 @@ impl Fleet {
     }
 
     fn founders(&self) -> &[Node] {
-        &self.nodes[..self.plan.schedulers.into()]
+        &self.nodes[..self.spec.schedulers.into()]
     }
 
     /// Calls the leader as a gateway would.
-    fn ask<T: Send>(&self, call: impl AsyncFnOnce(Schedulers) -> Result<T> + Send) -> Result<T> {
+    fn call_leader<T: Send>(
+        &self,
+        call: impl AsyncFnOnce(Schedulers) -> Result<T> + Send,
+    ) -> Result<T> {
         let gateway = self.all(Role::Gateway).next().context("a fleet needs a gateway")?;
         on(gateway, async || call(self.schedulers_for(Role::Gateway, "tests")?).await)
     }
@@ -300,8 +308,8 @@ impl Cluster for Fleet {
         self.api()
     }
 
-    fn footprints(&self) -> Vec<&Footprint> {
-        self.all(Role::Worker).map(|worker| &worker.footprint).collect()
+    fn worker_resources(&self) -> Vec<&HostResources> {
+        self.all(Role::Worker).map(|worker| &worker.resources).collect()
     }
 }
 

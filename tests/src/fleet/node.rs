@@ -13,9 +13,9 @@ use anyhow::{Context, Result, ensure};
 use coppice_mesh::Role;
 use nix::sys::signal::Signal;
 
-use crate::{Footprint, Namespace, Server, server, until};
+use crate::{HostResources, Namespace, Server, server, until};
 
-/// It derefs to its process. Its files in the fleet's folder are named after it.
+/// It derefs to its process. Its files in the fleet's directory are named after it.
 pub struct Node {
     pub name: String,
     pub role: Role,
@@ -24,7 +24,7 @@ pub struct Node {
     variables: Vec<(&'static str, String)>,
     // These three drop in this order.
     server: Server,
-    pub footprint: Footprint,
+    pub resources: HostResources,
     namespace: Option<Namespace>,
 }
 
@@ -37,8 +37,8 @@ impl Node {
     ) -> Self {
         let dir = fleet_dir.join(&name);
         let server = Server::new(&name, dir.with_extension("log"));
-        let footprint = Footprint::new(dir.join("worker"));
-        Self { name, role, address, dir, variables, server, footprint, namespace }
+        let resources = HostResources::new(dir.join("worker"));
+        Self { name, role, address, dir, variables, server, resources, namespace }
     }
 
     pub fn data_dir(&self) -> &Path {
@@ -51,11 +51,11 @@ impl Node {
     }
 
     /// Starts it on the data that it has, unless it runs, and waits until it listens.
-    pub async fn revive(&self) -> Result<()> {
+    pub async fn ensure_running(&self) -> Result<()> {
         self.launch()?;
-        let knock =
+        let connects =
             || Ok(TcpStream::connect_timeout(&self.address, Duration::from_secs(1)).is_ok());
-        let listens = async || self.check().and_then(|()| self.enter(knock));
+        let listens = async || self.check().and_then(|()| self.enter(connects));
         until(&format!("{} to listen", self.name), listens).await.with_context(|| self.log_tail())
     }
 
@@ -72,7 +72,8 @@ impl Node {
     }
 
     pub async fn ready(&self) -> Result<()> {
-        let is_ready = async || self.check().map(|()| matches!(self.ask("/readyz"), Ok((200, _))));
+        let is_ready =
+            async || self.check().map(|()| matches!(self.http_get("/readyz"), Ok((200, _))));
         until(&format!("{} to be ready", self.name), is_ready).await
     }
 
@@ -81,7 +82,7 @@ impl Node {
     }
 
     /// The status and text of a page at that address.
-    pub fn ask(&self, path: &str) -> Result<(u16, String)> {
+    pub fn http_get(&self, path: &str) -> Result<(u16, String)> {
         super::on(self, async || {
             let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?;
             let page =
@@ -106,13 +107,13 @@ impl Node {
 
     /// Sends SIGKILL to its process alone. A worker's VMs and daemons live on.
     pub async fn kill(&self) -> Result<()> {
-        self.footprint.take_note();
+        self.resources.record_seen();
         self.end(Signal::SIGKILL).await.map(drop)
     }
 
     /// Ends all that its stopped process has left running, as the end of a host's shutdown does.
     pub fn cut_power(&self) {
-        self.footprint.cut_power();
+        self.resources.cut_power();
     }
 
     /// Ends it and all that it started, and empties its disk.
@@ -120,7 +121,7 @@ impl Node {
         if self.process().is_ok() {
             self.kill().await?;
         }
-        self.footprint.cut_power();
+        self.resources.cut_power();
         fs::remove_dir_all(&self.dir).with_context(|| format!("wiping {}", self.name))
     }
 
@@ -133,7 +134,7 @@ impl Node {
     }
 
     /// Runs one of its role's subcommands on its machine, and returns the line that it prints.
-    pub fn errand(&self, words: &[&str]) -> Result<String> {
+    pub fn run_subcommand(&self, words: &[&str]) -> Result<String> {
         let output = self.enter(|| Ok(self.command(words).output()?))?;
         ensure!(output.status.success(), "{words:?}: {}", String::from_utf8_lossy(&output.stderr));
         Ok(String::from_utf8(output.stdout)?.trim().to_owned())

@@ -1,5 +1,5 @@
-//! A network of our own: a bridge in one namespace, with a cable to a namespace for each node.
-//! Nothing in it has a way to the host's network.
+//! A private network: a bridge in one namespace, with a veth pair to a namespace for each node. It
+//! has no route to the host's network.
 
 use std::{
     net::{IpAddr, Ipv4Addr},
@@ -24,9 +24,9 @@ impl Switch {
 
     pub fn new() -> Result<Self> {
         let namespace = Namespace::new()?;
-        // Left to itself, a bridge changes its own address as cables come and go.
+        // Without a fixed MAC address, a bridge changes its own as ports are added and removed.
         ip(&namespace, "link add switch address 02:00:00:00:00:01 type bridge")?;
-        raise(&namespace, "switch", Self::ADDRESS.into())?;
+        bring_up(&namespace, "switch", Self::ADDRESS.into())?;
         Ok(Self { namespace })
     }
 
@@ -35,7 +35,7 @@ impl Switch {
         let host = Namespace::new()?;
         let far_end = format!("peer name eth0 netns {}", host.path());
         ip(&self.namespace, &format!("link add {cable} up master switch type veth {far_end}"))?;
-        raise(&host, "eth0", address)?;
+        bring_up(&host, "eth0", address)?;
         Ok(host)
     }
 
@@ -46,7 +46,7 @@ impl Switch {
     }
 }
 
-fn raise(namespace: &Namespace, link: &str, address: IpAddr) -> Result<()> {
+fn bring_up(namespace: &Namespace, link: &str, address: IpAddr) -> Result<()> {
     ip(namespace, "link set lo up")?;
     ip(namespace, &format!("address add {address}/24 dev {link}"))?;
     ip(namespace, &format!("link set {link} up"))

@@ -13,7 +13,7 @@ pub struct Figure {
     pub unit: &'static str,
     pub ours: f64,
     pub baseline: Option<f64>,
-    /// Without one, the figure only informs.
+    /// A figure without a target is only informational.
     pub target: Option<Target>,
 }
 
@@ -33,7 +33,7 @@ impl Figure {
         Self { name: name.into(), unit, ours, baseline: None, target: None }
     }
 
-    pub fn beside(self, baseline: f64) -> Self {
+    pub fn with_baseline(self, baseline: f64) -> Self {
         Self { baseline: Some(baseline), ..self }
     }
 

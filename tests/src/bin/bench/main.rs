@@ -8,7 +8,7 @@ mod figure;
 mod groups;
 mod report;
 mod sampling;
-mod stage;
+mod servers;
 
 use std::{env, path::PathBuf};
 
@@ -20,7 +20,7 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-use self::{groups::Bench, report::Report, stage::Stage};
+use self::{groups::Bench, report::Report, servers::Servers};
 
 /// Measures Coppice against its baselines. It fails if a benchmark cannot run, not on a miss.
 #[derive(Parser)]
@@ -58,21 +58,21 @@ fn main() -> Result<()> {
 async fn run(benches: &[&Bench], report: &mut Report) -> Result<()> {
     let mut failed = Vec::new();
     for group in benches.chunk_by(|a, b| a.group() == b.group()) {
-        let mut stage = Stage::default();
+        let mut servers = Servers::default();
         for bench in group {
-            match (bench.run)(&stage).await {
+            match (bench.run)(&servers).await {
                 Ok(finding) => {
                     report.add(bench, finding);
-                    stage.clear().await?;
+                    servers.clear().await?;
                 }
                 Err(error) => {
-                    eprintln!("\n{} failed: {error:?}\n{}", bench.name, stage.log_tail());
+                    eprintln!("\n{} failed: {error:?}\n{}", bench.name, servers.log_tail());
                     failed.push(bench.name);
-                    stage = Stage::default();
+                    servers = Servers::default();
                 }
             }
         }
-        stage.close().await?;
+        servers.close().await?;
     }
     ensure!(failed.is_empty(), "these could not be measured: {}", failed.join(", "));
     Ok(())

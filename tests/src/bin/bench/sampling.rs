@@ -1,4 +1,4 @@
-//! Taking times, and summing them up.
+//! Measuring and summarising latencies.
 
 use std::{
     env,
@@ -62,17 +62,17 @@ impl Times {
 
     pub fn figure(&self, name: &str, percent: usize) -> Figure {
         let [ours, baseline] = self.percentile(percent).map(millis);
-        Figure::new(format!("{name}, p{percent}"), "ms", ours).beside(baseline)
+        Figure::new(format!("{name}, p{percent}"), "ms", ours).with_baseline(baseline)
     }
 
     /// What Coppice adds to the baseline.
-    pub fn own_share(&self, percent: usize) -> Figure {
+    pub fn overhead(&self, percent: usize) -> Figure {
         let [ours, baseline] = self.percentile(percent).map(millis);
         Figure::new(format!("Coppice's own, p{percent}"), "ms", ours - baseline)
     }
 }
 
-/// Of sorted times, by nearest rank.
+/// The nearest-rank percentile of sorted times.
 pub fn percentile(times: &[Duration], percent: usize) -> Duration {
     times[(times.len() * percent).div_ceil(100) - 1]
 }

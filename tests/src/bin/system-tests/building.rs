@@ -1,4 +1,4 @@
-//! What the tests of templates share.
+//! Helpers for the template tests.
 
 use std::process::Stdio;
 
@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use coppice_tests::Guest;
 use tokio::{io::AsyncWriteExt, process::Command};
 
-use crate::site::{MEMORY_MIB, Site};
+use crate::test_env::{MEMORY_MIB, TestEnv};
 
 /// What `coppice template build` printed.
 pub struct Built {
@@ -33,7 +33,7 @@ pub async fn run(mut cli: Command, input: &str) -> Result<(bool, Built)> {
     Ok((output.status.success(), Built { version, log: String::from_utf8(output.stderr)? }))
 }
 
-impl Site {
+impl TestEnv {
     pub fn builder(&self, rest: &[&str]) -> Command {
         self.cli(&[&["template", "build", "--memory", &MEMORY_MIB.to_string()], rest].concat())
     }

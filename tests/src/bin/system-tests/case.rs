@@ -6,10 +6,10 @@ use anyhow::Result;
 use coppice_tests::{Settings, fleet::Fleet};
 use futures::future::LocalBoxFuture;
 
-use crate::site::Site;
+use crate::test_env::TestEnv;
 
 /// Lists a topic's tests, each followed by any of the marks that [`Case`] has. They are given a
-/// [`Site`], unless the list begins `on Fleet:`.
+/// [`TestEnv`], unless the list begins `on Fleet:`.
 macro_rules! cases {
     (on $place:ident: $($test:ident $(.$mark:ident())*,)*) => {
         pub fn cases() -> Vec<$crate::case::Case> {
@@ -20,15 +20,15 @@ macro_rules! cases {
             ),*]
         }
     };
-    ($($list:tt)*) => { cases! { on Site: $($list)* } };
+    ($($list:tt)*) => { cases! { on TestEnv: $($list)* } };
 }
 
 pub type Test<On> = fn(&On) -> LocalBoxFuture<'_, Result<()>>;
 
 #[derive(Clone, Copy)]
 pub enum Body {
-    Site(Test<Site>),
-    /// Has the fleet to itself, and may break any node.
+    TestEnv(Test<TestEnv>),
+    /// The test has the fleet to itself, and may break any node.
     Fleet(Test<Arc<Fleet>>),
 }
 
@@ -56,24 +56,26 @@ impl Case {
         let topic = module.rsplit("::").next().unwrap_or(module);
         let name = format!("{topic}::{test}");
         let (lane, only_on) = match body {
-            Body::Site(_) => (Lane::Shared, None),
-            // The lab VM has no HAProxy, and one processor would not carry a fleet.
+            Body::TestEnv(_) => (Lane::Shared, None),
+            // The lab VM has no HAProxy, and one CPU would not carry a fleet.
             Body::Fleet(_) => (Lane::Fleet, Some("qemu")),
         };
         Self { name, body, lane, brief: false, full: false, only_on }
     }
 
-    /// Has the shared `coppice dev` to itself, to measure it or to look at its whole store.
+    /// Returns the test the shared `coppice dev` to itself, to measure it or to look at its whole
+    /// store.
     pub fn alone(self) -> Self {
         Self { lane: Lane::Alone, ..self }
     }
 
-    /// Has a second `coppice dev` to itself, on MinIO, and may restart or break either.
+    /// Returns the test a second `coppice dev` on MinIO to itself. It may restart or break either.
     pub fn breakable(self) -> Self {
         Self { lane: Lane::Breakable, ..self }
     }
 
-    /// Has a third `coppice dev` to itself, on an island with servers of our own and no way out.
+    /// Returns the test a third `coppice dev` to itself, in a network namespace with our own
+    /// servers and no route out.
     pub fn isolated(self) -> Self {
         Self { lane: Lane::Isolated, ..self }
     }
@@ -83,17 +85,17 @@ impl Case {
         Self { brief: true, ..self }
     }
 
-    /// Needs a program that the lab VM lacks, and depends on no VMM.
+    /// For a test that needs a program which the lab VM lacks, and does not depend on the VMM.
     pub fn qemu_only(self) -> Self {
         Self { only_on: Some("qemu"), ..self }
     }
 
-    /// Is about a habit of Firecracker's.
+    /// For a test of behaviour that is specific to Firecracker.
     pub fn firecracker_only(self) -> Self {
         Self { only_on: Some("firecracker"), ..self }
     }
 
-    /// Is too slow for any pass but the full one.
+    /// For a test that is too slow for any pass but the full one.
     pub fn full(self) -> Self {
         Self { full: true, ..self }
     }

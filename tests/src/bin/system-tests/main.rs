@@ -6,12 +6,12 @@
 #[macro_use]
 mod case;
 mod building;
-mod evidence;
-mod fleet_site;
-mod outbound;
+mod egress;
+mod fixtures;
+mod fleet_env;
 mod sdks;
-mod site;
 mod small_disk;
+mod test_env;
 mod topics;
 
 use std::{
@@ -29,7 +29,7 @@ use tokio::{
     sync::watch,
 };
 
-use self::site::Sites;
+use self::test_env::TestEnvs;
 
 /// More would only make emulated guests wait for each other.
 const DEFAULT_THREADS: usize = 2;
@@ -45,7 +45,7 @@ fn main() -> Result<ExitCode> {
     }
 
     let runtime = Runtime::new()?;
-    let sites = Sites::new(runtime.block_on(async { interruption() })?);
+    let envs = TestEnvs::new(runtime.block_on(async { interruption() })?);
     let (note_time, times) = mpsc::channel();
     let mut cases = topics::all();
     // The harness takes one filter, so a list such as `files::,ports::` is applied here.
@@ -53,11 +53,11 @@ fn main() -> Result<ExitCode> {
         cases.retain(|case| filters.split(',').any(|filter| case.name.contains(filter)));
     }
     let trials = case::schedule(cases, settings).into_iter().map(|case| {
-        let (sites, runtime, note_time) =
-            (sites.clone(), runtime.handle().clone(), note_time.clone());
+        let (envs, runtime, note_time) =
+            (envs.clone(), runtime.handle().clone(), note_time.clone());
         Trial::test(case.name.clone(), move || {
             let began = Instant::now();
-            let outcome = sites.run(&runtime, &case);
+            let outcome = envs.run(&runtime, &case);
             _ = note_time.send((began.elapsed(), case.name.clone()));
             // The harness would say nothing until the end, which in the lab is an hour away.
             let outcome = outcome.inspect_err(|error| eprintln!("\n{}: {error:?}", case.name));
@@ -66,7 +66,7 @@ fn main() -> Result<ExitCode> {
     });
     let conclusion = libtest_mimic::run(&arguments, trials.collect());
     list_slow(times.try_iter().collect());
-    sites.close(runtime.handle())?;
+    envs.close(runtime.handle())?;
     Ok(conclusion.exit_code())
 }
 

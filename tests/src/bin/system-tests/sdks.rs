@@ -7,9 +7,9 @@ use coppice_tests::Settings;
 use tempfile::TempDir;
 use tokio::process::Command;
 
-use crate::site::Site;
+use crate::test_env::TestEnv;
 
-pub async fn pytest(t: &Site, source: &str) -> Result<()> {
+pub async fn pytest(t: &TestEnv, source: &str) -> Result<()> {
     let (sdks, folder) = (installed()?, TempDir::new()?);
     fs::write(folder.path().join("conftest.py"), include_str!("../../../e2b/conftest.py"))?;
     fs::write(folder.path().join("test_sdk.py"), source)?;
@@ -18,7 +18,7 @@ pub async fn pytest(t: &Site, source: &str) -> Result<()> {
     run(t, python.args(["-B", "-m", "pytest", "--tb=short"]).current_dir(&folder)).await
 }
 
-pub async fn node_test(t: &Site, source: &str) -> Result<()> {
+pub async fn node_test(t: &TestEnv, source: &str) -> Result<()> {
     let (sdks, folder) = (installed()?, TempDir::new()?);
     symlink(sdks.join("node_modules"), folder.path().join("node_modules"))?;
     fs::write(folder.path().join("sdk.test.mts"), source)?;
@@ -31,8 +31,9 @@ fn installed() -> Result<&'static Path> {
     sdks.context("COPPICE_TEST_SDKS is not set; `cargo xtask system` installs the SDKs and sets it")
 }
 
-async fn run(t: &Site, tests: &mut Command) -> Result<()> {
-    // Only an isolated test has one, and only there is there no route out.
+async fn run(t: &TestEnv, tests: &mut Command) -> Result<()> {
+    // This panics unless the test is isolated, so the SDKs never have a route to the hosted
+    // service.
     t.internet();
     let exports = fs::read_to_string(t.path("env"))?;
     tests.envs(exports.lines().filter_map(|line| line.strip_prefix("export ")?.split_once('=')));

@@ -16,7 +16,7 @@ use nix::{
 };
 use tempfile::TempDir;
 
-/// A tmpfs over a folder, for as long as this lives.
+/// A tmpfs over a directory, for as long as this lives.
 pub struct SmallDisk(PathBuf);
 
 impl SmallDisk {
@@ -47,14 +47,14 @@ nix::ioctl_read!(shut_down_filesystem, b'X', 125, u32);
 /// Makes that call drop whatever the journal has not committed.
 const NO_LOG_FLUSH: u32 = 2;
 
-/// An ext4 filesystem in a sparse file, which stands in for a folder for as long as this lives.
+/// An ext4 filesystem in a sparse file, which stands in for a directory for as long as this lives.
 pub struct LoopDisk {
     dir: PathBuf,
     scratch: TempDir,
 }
 
 impl LoopDisk {
-    /// Begins with a copy of what the folder holds.
+    /// Begins with a copy of what the directory holds.
     pub fn take_over(dir: PathBuf) -> Result<Self> {
         let scratch = TempDir::new()?;
         let image = scratch.path().join("image");
@@ -83,7 +83,7 @@ impl LoopDisk {
         run(Command::new("mount").args(["-o", "loop"]).args([&new, &self.dir]))
     }
 
-    /// Leaves the folder with what the disk holds now.
+    /// Leaves the directory with what the disk holds now.
     pub fn hand_back(self) -> Result<()> {
         let (dir, aside) = (self.dir.clone(), TempDir::new()?);
         run(Command::new("cp").arg("-aT").args([&dir, aside.path()]))?;

@@ -19,28 +19,29 @@ use tonic::{
 
 use super::Namespace;
 
-/// Well before the kernel repeats a SYN. A guest that is only slow still answers in order.
-const SECOND_KNOCK: Duration = Duration::from_millis(500);
+/// When to open a second connection: well before the kernel retransmits a SYN. A guest that is only
+/// slow still answers in order.
+const SECOND_CONNECT_AFTER: Duration = Duration::from_millis(500);
 
 pub struct Agent(WorkspaceClient<Channel>);
 
 impl Agent {
     /// `None` if the first SYN was lost, which shows in a later one being answered before it.
     pub async fn connect(namespace: &Namespace) -> Result<Option<Self>> {
-        let knock = async || {
+        let connect_once = async || {
             let socket = namespace.enter(|| Ok(TcpSocket::new_v4()?))?;
             socket.set_nodelay(true)?;
             let stream = socket.connect((CONTROL_LINK.guest_ip, PORT).into()).await;
             stream.context("connecting to the agent")
         };
-        let second_knock = async {
-            sleep(SECOND_KNOCK).await;
-            knock().await
+        let second_attempt = async {
+            sleep(SECOND_CONNECT_AFTER).await;
+            connect_once().await
         };
         let mut stream = tokio::select! {
             biased;
-            stream = knock() => Some(TokioIo::new(stream?)),
-            later = second_knock => return later.map(|_| None),
+            stream = connect_once() => Some(TokioIo::new(stream?)),
+            later = second_attempt => return later.map(|_| None),
         };
         let once = tower::service_fn(move |_| {
             future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::ConnectionReset)))

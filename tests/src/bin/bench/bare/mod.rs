@@ -25,7 +25,7 @@ const TRIES: usize = 5;
 pub struct PlainSnapshot {
     dir: TempDir,
     vmm: Vmm,
-    /// When the disk that the VMM gets was last made afresh.
+    /// When the disk that the VMM gets was last made again.
     disk_copied: Option<SystemTime>,
 }
 
@@ -47,7 +47,7 @@ impl PlainSnapshot {
         }
         let vmm = Vmm::like(process, dir.path())?;
         dev.api().delete_sandbox(&guest).await?;
-        guest.released().await?;
+        guest.wait_released().await?;
         Ok(Self { dir, vmm, disk_copied: None })
     }
 
@@ -56,7 +56,7 @@ impl PlainSnapshot {
         for _ in 0..TRIES {
             self.refresh_disk().await?;
             let restore = within(180, "the bare VMM", self.restore(argv)).await.flatten();
-            if let Some(time) = restore.with_context(|| vmm::last_words(self.dir.path()))? {
+            if let Some(time) = restore.with_context(|| vmm::log_tail(self.dir.path()))? {
                 return Ok(time);
             }
         }

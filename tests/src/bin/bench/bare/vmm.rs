@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use coppice_tests::{Settings, host::Process, patient};
+use coppice_tests::{Settings, host::Process, scaled_timeout};
 use serde_json::json;
 
 const SOCKET: &str = "coppice-vmm.sock";
@@ -73,10 +73,10 @@ impl Running {
         let log = File::create(dir.join(LOG))?;
         command.current_dir(dir).stdout(log.try_clone()?).stderr(log);
         let mut running = Self(command.spawn().context("starting the bare VMM")?);
-        let deadline = Instant::now() + patient(30);
+        let deadline = Instant::now() + scaled_timeout(30);
         loop {
             if let Ok(socket) = UnixStream::connect(dir.join(SOCKET)) {
-                socket.set_read_timeout(Some(patient(30)))?;
+                socket.set_read_timeout(Some(scaled_timeout(30)))?;
                 return Ok((running, socket));
             }
             if let Some(status) = running.0.try_wait()? {
@@ -95,7 +95,7 @@ impl Drop for Running {
     }
 }
 
-pub fn last_words(dir: &Path) -> String {
+pub fn log_tail(dir: &Path) -> String {
     format!("the bare VMM printed {:?}", fs::read_to_string(dir.join(LOG)).unwrap_or_default())
 }
 

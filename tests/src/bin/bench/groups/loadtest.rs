@@ -1,4 +1,4 @@
-//! How well the costs behind a capacity plan foretell a load that has not been run.
+//! How well the costs behind a capacity plan predict a load that has not been run.
 
 use std::fs;
 
@@ -13,15 +13,15 @@ use tempfile::TempDir;
 use crate::{
     figure::{Figure, Finding, mib},
     sampling::scaled,
-    stage::Stage,
+    servers::Servers,
 };
 
 /// Arrivals a second, and the seconds that each idles. Two slow cores can carry both.
 const KNOWN: (f64, u32) = (0.075, 10);
 const UNKNOWN: (f64, u32) = (0.15, 20);
 
-pub async fn prediction(stage: &Stage) -> Result<Finding> {
-    let (dev, proxy) = (stage.dev_on_s3().await?, stage.minio().await?.proxy());
+pub async fn prediction(servers: &Servers) -> Result<Finding> {
+    let (dev, proxy) = (servers.dev_on_s3().await?, servers.minio().await?.proxy());
     let seconds = scaled(200, 15);
     let earlier = run(dev, KNOWN, seconds).await?;
     let before = proxy.traffic().uploaded;
@@ -30,11 +30,12 @@ pub async fn prediction(stage: &Stage) -> Result<Finding> {
 
     let checked = plan::check(&earlier, &later).into_iter();
     let mut figures = Vec::from_iter(
-        checked.map(|it| Figure::new(it.figure, it.unit, it.predicted).beside(it.measured)),
+        checked.map(|it| Figure::new(it.figure, it.unit, it.predicted).with_baseline(it.measured)),
     );
     let predicted = Costs::of(&earlier).uploaded_bytes * later.main_stage().arrivals as f64;
     figures.push(
-        Figure::new("received by the bucket", "MiB", predicted / 1_048_576.0).beside(uploaded),
+        Figure::new("received by the bucket", "MiB", predicted / 1_048_576.0)
+            .with_baseline(uploaded),
     );
     Ok(Finding {
         method: format!(

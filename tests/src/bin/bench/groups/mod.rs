@@ -2,12 +2,12 @@
 
 mod consensus;
 mod egress;
+mod first_command;
 mod fleet;
-mod greeting;
 mod loadtest;
-mod noise;
 mod pager;
 mod phases;
+mod random_file;
 mod sandbox;
 mod snapshot;
 mod soak;
@@ -15,13 +15,13 @@ mod soak;
 use anyhow::{Result, ensure};
 use futures::future::LocalBoxFuture;
 
-use crate::{figure::Finding, stage::Stage};
+use crate::{figure::Finding, servers::Servers};
 
 pub struct Bench {
     /// `group/bench`.
     pub name: &'static str,
     pub subject: Subject,
-    pub run: fn(&Stage) -> LocalBoxFuture<'_, Result<Finding>>,
+    pub run: fn(&Servers) -> LocalBoxFuture<'_, Result<Finding>>,
 }
 
 /// What a benchmark measures, which decides whether emulation colours its figures.
@@ -33,11 +33,11 @@ pub enum Subject {
 
 macro_rules! bench {
     ($name:literal, $subject:ident, $run:path) => {
-        Bench { name: $name, subject: Subject::$subject, run: |stage| Box::pin($run(stage)) }
+        Bench { name: $name, subject: Subject::$subject, run: |servers| Box::pin($run(servers)) }
     };
 }
 
-/// A group's benchmarks stand together, since they share a [`Stage`].
+/// A group's benchmarks stand together, since they share a [`Servers`].
 const ALL: &[Bench] = &[
     bench!("sandbox/create", Guests, sandbox::latency::create),
     bench!("sandbox/command", Guests, sandbox::latency::command),

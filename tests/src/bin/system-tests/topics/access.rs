@@ -8,7 +8,7 @@ use coppice_client::{
 use coppice_tests::within;
 use reqwest::Method;
 
-use crate::{evidence::read_until, sdks::pytest, site::Site};
+use crate::{fixtures::read_until, sdks::pytest, test_env::TestEnv};
 
 cases! {
     a_ports_token_and_its_open_stream_end_with_their_key_or_all_together,
@@ -27,7 +27,7 @@ while True:
 ";
 
 async fn a_ports_token_and_its_open_stream_end_with_their_key_or_all_together(
-    t: &Site,
+    t: &TestEnv,
 ) -> Result<()> {
     let guest = t.sandbox().await?;
     let server = t.api().start(&guest, &RunCommand::argv(["python3", "-Sc", ENDLESS])).await?;
@@ -55,6 +55,6 @@ async fn a_ports_token_and_its_open_stream_end_with_their_key_or_all_together(
     Ok(())
 }
 
-async fn e2bs_tokens_and_signed_urls_end_with_their_key_or_all_together(t: &Site) -> Result<()> {
+async fn e2bs_tokens_and_signed_urls_end_with_their_key_or_all_together(t: &TestEnv) -> Result<()> {
     pytest(t, include_str!("../../../../e2b/test_access.py")).await
 }

@@ -1,4 +1,4 @@
-//! Requests that meet a crash, a rollback or a limit get an answer that names the cause.
+//! Requests that run into a crash, a rollback or a limit get an error that names the cause.
 
 use anyhow::Result;
 use coppice_client::{Code, api::Sandbox};
@@ -9,9 +9,9 @@ use tokio::{
 };
 
 use crate::{
-    evidence::{assert_mentions, refused},
+    fixtures::{assert_mentions, assert_refused},
     sdks::pytest,
-    site::Site,
+    test_env::TestEnv,
 };
 
 cases! {
@@ -21,7 +21,7 @@ cases! {
 }
 
 async fn a_request_under_a_rollback_is_not_told_that_its_sandbox_is_missing(
-    t: &Site,
+    t: &TestEnv,
 ) -> Result<()> {
     let (api, guest) = (t.api(), t.sandbox().await?);
     let snapshot = guest.snapshot().await?;
@@ -35,7 +35,7 @@ async fn a_request_under_a_rollback_is_not_told_that_its_sandbox_is_missing(
             t.key()
         );
         socket.write_all(head.as_bytes()).await?;
-        // The agent makes the folder when it opens the upload.
+        // The agent makes the directory when it opens the upload.
         guest.until("test -d /srv/new").await?;
 
         match code {
@@ -45,12 +45,12 @@ async fn a_request_under_a_rollback_is_not_told_that_its_sandbox_is_missing(
         let mut answer = String::new();
         socket.read_to_string(&mut answer).await?;
         assert_mentions(&answer, code.name());
-        refused(changes.try_next().await, code);
+        assert_refused(changes.try_next().await, code);
     }
     Ok(())
 }
 
-async fn the_command_line_lists_deleted_sandboxes_and_escapes_any_text(t: &Site) -> Result<()> {
+async fn the_command_line_lists_deleted_sandboxes_and_escapes_any_text(t: &TestEnv) -> Result<()> {
     const WILD: &str = "a\u{9b}b\u{202e}c\nd";
     let guest = t.create(&t.small().label("text", WILD.repeat(40))).await?;
     guest.write(&format!("/srv/{WILD}"), b"").await?;
@@ -76,6 +76,6 @@ async fn the_command_line_lists_deleted_sandboxes_and_escapes_any_text(t: &Site)
     Ok(())
 }
 
-async fn e2bs_sdk_is_told_of_a_crash_and_how_to_recover(t: &Site) -> Result<()> {
+async fn e2bs_sdk_is_told_of_a_crash_and_how_to_recover(t: &TestEnv) -> Result<()> {
     pytest(t, include_str!("../../../../e2b/test_crash.py")).await
 }

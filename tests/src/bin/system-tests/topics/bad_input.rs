@@ -11,8 +11,8 @@ use reqwest::{Method, RequestBuilder, header::CONTENT_TYPE};
 use serde_json::json;
 
 use crate::{
-    evidence::{MIB, assert_mentions, refused},
-    site::Site,
+    fixtures::{MIB, assert_mentions, assert_refused},
+    test_env::TestEnv,
 };
 
 cases! {
@@ -35,11 +35,11 @@ async fn refusal(request: RequestBuilder, code: Code) -> Result<String> {
     Ok(error.message)
 }
 
-fn create(t: &Site, body: String) -> RequestBuilder {
+fn create(t: &TestEnv, body: String) -> RequestBuilder {
     t.http(Method::POST, "/v1/sandboxes").header(CONTENT_TYPE, "application/json").body(body)
 }
 
-async fn only_the_health_checks_need_no_key(t: &Site) -> Result<()> {
+async fn only_the_health_checks_need_no_key(t: &TestEnv) -> Result<()> {
     for path in ["/healthz", "/readyz"] {
         assert_eq!(t.anonymous(Method::GET, path).send().await?.status(), 200);
     }
@@ -51,7 +51,7 @@ async fn only_the_health_checks_need_no_key(t: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn a_bad_create_names_its_cause_and_makes_nothing(t: &Site) -> Result<()> {
+async fn a_bad_create_names_its_cause_and_makes_nothing(t: &TestEnv) -> Result<()> {
     for body in ["{", "[1]", "{} {}", &"[".repeat(10_000)] {
         refusal(create(t, body.into()), Code::InvalidRequest).await?;
     }
@@ -73,20 +73,20 @@ async fn a_bad_create_names_its_cause_and_makes_nothing(t: &Site) -> Result<()> 
         assert_mentions(&refusal(create(t, body.to_string()), Code::InvalidRequest).await?, field);
     }
     let labelled = (0..limits::LABELS).fold(t.small(), |it, n| it.label(format!("k{n}"), "v"));
-    refused(t.api().create_sandbox(&labelled).await, Code::InvalidRequest);
+    assert_refused(t.api().create_sandbox(&labelled).await, Code::InvalidRequest);
     assert_eq!(t.api().sandboxes(&t.mine()).await?, []);
     Ok(())
 }
 
-async fn what_does_not_exist_is_named(t: &Site) -> Result<()> {
+async fn what_does_not_exist_is_named(t: &TestEnv) -> Result<()> {
     let api = t.api();
     let errors = [
-        refused(api.sandbox("absent").await, Code::NotFound),
-        refused(api.suspend("absent").await, Code::NotFound),
-        refused(api.run("absent", &RunCommand::shell("true")).await, Code::NotFound),
-        refused(api.snapshot("absent").await, Code::NotFound),
-        refused(api.create_sandbox(&t.small().template("absent")).await, Code::NotFound),
-        refused(api.create_sandbox(&t.copy_of("absent")).await, Code::NotFound),
+        assert_refused(api.sandbox("absent").await, Code::NotFound),
+        assert_refused(api.suspend("absent").await, Code::NotFound),
+        assert_refused(api.run("absent", &RunCommand::shell("true")).await, Code::NotFound),
+        assert_refused(api.snapshot("absent").await, Code::NotFound),
+        assert_refused(api.create_sandbox(&t.small().template("absent")).await, Code::NotFound),
+        assert_refused(api.create_sandbox(&t.copy_of("absent")).await, Code::NotFound),
     ];
     errors.iter().for_each(|error| assert_mentions(&error.message, "absent"));
     refusal(t.http(Method::GET, "/v1/absent"), Code::NotFound).await?;
@@ -98,7 +98,7 @@ async fn what_does_not_exist_is_named(t: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn a_command_that_cannot_start_says_why(t: &Site) -> Result<()> {
+async fn a_command_that_cannot_start_says_why(t: &TestEnv) -> Result<()> {
     let (api, guest) = (t.api(), t.sandbox().await?);
     let requests = [
         (RunCommand::argv(["absent"]), Code::ProgramNotFound, "absent"),
@@ -108,22 +108,22 @@ async fn a_command_that_cannot_start_says_why(t: &Site) -> Result<()> {
         (RunCommand::default(), Code::InvalidRequest, "argv"),
     ];
     for (request, code, cause) in requests {
-        assert_mentions(&refused(api.run(&guest, &request).await, code).message, cause);
+        assert_mentions(&assert_refused(api.run(&guest, &request).await, code).message, cause);
     }
     assert_eq!(api.commands(&guest).await?, []);
 
-    refused(api.command(&guest, "absent").await, Code::NotFound);
+    assert_refused(api.command(&guest, "absent").await, Code::NotFound);
     let command = guest.start("cat").await?;
-    refused(api.signal(&guest, &command, "LOUD").await, Code::InvalidRequest);
-    refused(api.events_after(&guest, &command, "nonsense").await, Code::InvalidRequest);
+    assert_refused(api.signal(&guest, &command, "LOUD").await, Code::InvalidRequest);
+    assert_refused(api.events_after(&guest, &command, "nonsense").await, Code::InvalidRequest);
     for count in [0, limits::BRANCH_COUNT.end() + 1] {
         let request = BranchSandbox::default().count(count);
-        refused(api.branch(&guest, &request).await, Code::InvalidRequest);
+        assert_refused(api.branch(&guest, &request).await, Code::InvalidRequest);
     }
     Ok(())
 }
 
-async fn oversized_bodies_and_headers_are_refused(t: &Site) -> Result<()> {
+async fn oversized_bodies_and_headers_are_refused(t: &TestEnv) -> Result<()> {
     // The server may hang up on a request that it will not read, before its answer is taken.
     let is_refused = async |request: RequestBuilder, status: u16| match request.send().await {
         Ok(response) => assert_eq!(response.status(), status),
@@ -135,24 +135,24 @@ async fn oversized_bodies_and_headers_are_refused(t: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn commands_past_the_limit_are_refused_until_one_ends(t: &Site) -> Result<()> {
+async fn commands_past_the_limit_are_refused_until_one_ends(t: &TestEnv) -> Result<()> {
     let (api, guest) = (t.api(), t.sandbox().await?);
     let idle = RunCommand::argv(["cat"]).stdin_open(true);
     let starts = stream::iter(0..limits::RUNNING_COMMANDS).map(|_| api.start(&guest, &idle));
     let running: Vec<_> = starts.buffered(4).try_collect().await?;
-    refused(guest.run("true").await, Code::LimitExceeded);
+    assert_refused(guest.run("true").await, Code::LimitExceeded);
 
     api.close_stdin(&guest, &running[0].id).await?;
     guest.finish(&running[0].id).await?;
     guest.sh("true").await.map(drop)
 }
 
-async fn streams_past_the_limit_are_refused_until_they_close(t: &Site) -> Result<()> {
+async fn streams_past_the_limit_are_refused_until_they_close(t: &TestEnv) -> Result<()> {
     let (api, guest) = (t.api(), t.sandbox().await?);
     let command = guest.start("cat").await?;
     let follows = stream::iter(0..limits::OPEN_CALLS).map(|_| api.events(&guest, &command));
     let open: Vec<_> = follows.buffered(8).try_collect().await?;
-    refused(api.events(&guest, &command).await, Code::LimitExceeded);
+    assert_refused(api.events(&guest, &command).await, Code::LimitExceeded);
 
     drop(open);
     coppice_tests::until("room for a command", async || Ok(guest.run("true").await.is_ok())).await

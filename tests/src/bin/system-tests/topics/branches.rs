@@ -6,8 +6,8 @@ use anyhow::Result;
 use coppice_client::api::{BranchSandbox, SandboxState};
 
 use crate::{
-    evidence::{Adder, Marks},
-    site::Site,
+    fixtures::{Adder, Marks},
+    test_env::TestEnv,
 };
 
 cases! {
@@ -16,7 +16,7 @@ cases! {
     branching_twice_with_one_key_makes_one_set,
 }
 
-async fn branches_share_a_past_and_nothing_else(t: &Site) -> Result<()> {
+async fn branches_share_a_past_and_nothing_else(t: &TestEnv) -> Result<()> {
     let source = t.create(&t.small().name("dogwood").env("A", "1").label("kept", "x")).await?;
     let (adder, marks) = (Adder::start(&source, 100).await?, Marks::new(&source).await?);
     let request = BranchSandbox::default().count(3).env("B", "2").label("added", "y");
@@ -47,7 +47,7 @@ async fn branches_share_a_past_and_nothing_else(t: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn a_branch_leaves_its_source_paused_or_suspended(t: &Site) -> Result<()> {
+async fn a_branch_leaves_its_source_paused_or_suspended(t: &TestEnv) -> Result<()> {
     let (api, source) = (t.api(), t.sandbox().await?);
     let adder = Adder::start(&source, 7).await?;
     let branch_leaves_it = async |state| {
@@ -62,7 +62,7 @@ async fn a_branch_leaves_its_source_paused_or_suspended(t: &Site) -> Result<()> 
     branch_leaves_it(SandboxState::Suspended).await
 }
 
-async fn branching_twice_with_one_key_makes_one_set(t: &Site) -> Result<()> {
+async fn branching_twice_with_one_key_makes_one_set(t: &TestEnv) -> Result<()> {
     let (once, source) = (t.api().idempotent("one-branch"), t.sandbox().await?);
     let request = BranchSandbox::default().count(2);
     let (a, b) = tokio::try_join!(once.branch(&source, &request), once.branch(&source, &request))?;

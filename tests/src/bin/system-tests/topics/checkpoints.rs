@@ -2,13 +2,13 @@
 
 use anyhow::{Context, Result};
 use coppice_client::api::{SandboxState, Timestamp, UpdateSandbox};
-use coppice_tests::{Guest, Weather, eventually, within};
+use coppice_tests::{Guest, ProxyMode, eventually, within};
 use futures::TryStreamExt;
 use nix::sys::signal::Signal;
 
 use crate::{
-    evidence::{Adder, Marks},
-    site::{Site, TEST_S},
+    fixtures::{Adder, Marks},
+    test_env::{TEST_S, TestEnv},
 };
 
 cases! {
@@ -22,7 +22,7 @@ async fn checkpoint_after(guest: &Guest, last: Option<Timestamp>) -> Result<Opti
     eventually("a checkpoint", later).await
 }
 
-async fn by_default_a_sandbox_is_saved_soon_after_it_falls_idle(t: &Site) -> Result<()> {
+async fn by_default_a_sandbox_is_saved_soon_after_it_falls_idle(t: &TestEnv) -> Result<()> {
     let mut request = t.small();
     request.checkpoint_s = None;
     let guest = t.create(&request).await?;
@@ -31,14 +31,14 @@ async fn by_default_a_sandbox_is_saved_soon_after_it_falls_idle(t: &Site) -> Res
     checkpoint_after(&guest, None).await?;
 
     guest.vm()?.vmm()?.signal(Signal::SIGKILL);
-    let checkpoint = guest.reaches(SandboxState::Failed).await?.parent_snapshot;
+    let checkpoint = guest.wait_for_state(SandboxState::Failed).await?.parent_snapshot;
     t.api().rollback(&guest, &checkpoint.context("no checkpoint")?).await?;
     marks.check(&guest).await?;
     assert_eq!(adder.total(&guest).await?, 7);
     Ok(())
 }
 
-async fn only_a_sandbox_that_has_worked_is_checkpointed(t: &Site) -> Result<()> {
+async fn only_a_sandbox_that_has_worked_is_checkpointed(t: &TestEnv) -> Result<()> {
     let often = t.small().checkpoint_s(1);
     let (busy, still) = tokio::try_join!(t.create(&often), t.create(&often))?;
     // It makes no request and writes no file, so only its CPU time shows that it works.
@@ -62,7 +62,7 @@ async fn only_a_sandbox_that_has_worked_is_checkpointed(t: &Site) -> Result<()> 
     .await
 }
 
-async fn checkpoints_that_keep_failing_show_in_the_record_and_in_events(t: &Site) -> Result<()> {
+async fn checkpoints_that_keep_failing_show_in_the_record_and_in_events(t: &TestEnv) -> Result<()> {
     let (api, guest) = (t.api(), t.sandbox().await?);
     let marks = Marks::new(&guest).await?;
     let mut changes = api.changes(&t.mine().labels).await?;
@@ -71,13 +71,13 @@ async fn checkpoints_that_keep_failing_show_in_the_record_and_in_events(t: &Site
         anyhow::Ok(change.context("the events ended")?.sandbox.checkpoint_error)
     };
 
-    t.proxy().set(Weather::Refuse);
+    t.proxy().set(ProxyMode::Refuse);
     api.update_sandbox(&guest, &UpdateSandbox::default().checkpoint_s(1)).await?;
     assert_eq!(next_error().await?.context("no error")?.code, "store_unavailable");
     let record = guest.record().await?;
     assert_eq!((record.state, record.checkpoint_error.is_some()), (SandboxState::Running, true));
 
-    t.proxy().set(Weather::Clear);
+    t.proxy().set(ProxyMode::Forward);
     assert_eq!(next_error().await?, None);
     api.update_sandbox(&guest, &UpdateSandbox::default().checkpoint_s(None)).await?;
     marks.check(&t.restore(&guest.snapshot().await?).await?).await

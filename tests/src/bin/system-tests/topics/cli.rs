@@ -20,8 +20,8 @@ use tempfile::TempDir;
 use tokio::io::AsyncWriteExt;
 
 use crate::{
-    evidence::{assert_mentions, assert_same, noise},
-    site::{MEMORY_MIB, Site},
+    fixtures::{assert_mentions, assert_same, random_bytes},
+    test_env::{MEMORY_MIB, TestEnv},
 };
 
 cases! {
@@ -38,20 +38,20 @@ cases! {
 }
 
 /// What a run of the binary exited with, and printed on each stream.
-async fn outcome(t: &Site, args: &[&str]) -> Result<(i32, String, String)> {
+async fn outcome(t: &TestEnv, args: &[&str]) -> Result<(i32, String, String)> {
     let output = t.cli(args).output().await?;
     let status = output.status.code().with_context(|| format!("{args:?}: {output:?}"))?;
     Ok((status, String::from_utf8(output.stdout)?, String::from_utf8(output.stderr)?))
 }
 
-/// The standard output of a run that must succeed.
-async fn coppice(t: &Site, args: &[&str]) -> Result<String> {
+/// The stdout of a run that must succeed.
+async fn coppice(t: &TestEnv, args: &[&str]) -> Result<String> {
     let (status, stdout, stderr) = outcome(t, args).await?;
     ensure!(status == 0, "coppice {args:?} exited with {status}:\n{stdout}{stderr}");
     Ok(stdout)
 }
 
-async fn run_exits_as_its_command_did_and_leaves_no_sandbox(t: &Site) -> Result<()> {
+async fn run_exits_as_its_command_did_and_leaves_no_sandbox(t: &TestEnv) -> Result<()> {
     let memory = MEMORY_MIB.to_string();
     let ran =
         outcome(t, &["run", "--memory", &memory, "--", "sh", "-c", "echo out; exit 7"]).await?;
@@ -63,7 +63,7 @@ async fn run_exits_as_its_command_did_and_leaves_no_sandbox(t: &Site) -> Result<
     Ok(())
 }
 
-async fn a_sandbox_can_live_its_whole_life_from_the_command_line(t: &Site) -> Result<()> {
+async fn a_sandbox_can_live_its_whole_life_from_the_command_line(t: &TestEnv) -> Result<()> {
     let printed = coppice(t, &["create", "--memory", &MEMORY_MIB.to_string()]).await?;
     let guest = t.guest(printed.strip_suffix('\n').context("no line")?);
     assert_mentions(&coppice(t, &["ls"]).await?, &guest);
@@ -79,10 +79,10 @@ async fn a_sandbox_can_live_its_whole_life_from_the_command_line(t: &Site) -> Re
         coppice(t, &[verb, &guest]).await?;
         assert_eq!(guest.record().await?.state, state);
     }
-    guest.released().await
+    guest.wait_released().await
 }
 
-async fn exec_passes_on_input_output_and_status(t: &Site) -> Result<()> {
+async fn exec_passes_on_input_output_and_status(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let script = "echo out; echo err >&2; exit 3";
     let ran = outcome(t, &["exec", &guest, "--", "sh", "-c", script]).await?;
@@ -94,15 +94,15 @@ async fn exec_passes_on_input_output_and_status(t: &Site) -> Result<()> {
     assert_eq!(status, 125);
     assert_mentions(&stderr, "absent");
 
-    let (mut cat, input) = (t.cli(&["exec", &guest, "--", "cat"]), noise(4000));
+    let (mut cat, input) = (t.cli(&["exec", &guest, "--", "cat"]), random_bytes(4000));
     let mut cat = cat.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     cat.stdin.take().context("no stdin")?.write_all(&input).await?;
     assert_same("the echo", &cat.wait_with_output().await?.stdout, &input);
     Ok(())
 }
 
-async fn cp_copies_folders_with_modes_and_symlinks_both_ways(t: &Site) -> Result<()> {
-    let (guest, scratch, content) = (t.sandbox().await?, TempDir::new()?, noise(100_000));
+async fn cp_copies_folders_with_modes_and_symlinks_both_ways(t: &TestEnv) -> Result<()> {
+    let (guest, scratch, content) = (t.sandbox().await?, TempDir::new()?, random_bytes(100_000));
     let (source, back) = (scratch.path().join("source"), scratch.path().join("back"));
     fs::create_dir_all(source.join("sub/empty"))?;
     fs::write(source.join("sub/run"), &content)?;
@@ -135,7 +135,7 @@ async fn cp_copies_folders_with_modes_and_symlinks_both_ways(t: &Site) -> Result
     Ok(())
 }
 
-async fn logs_prints_all_that_a_running_command_has_printed(t: &Site) -> Result<()> {
+async fn logs_prints_all_that_a_running_command_has_printed(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let command = guest.start("seq 50000; sleep 30000").await?;
     let expected: String = (1..=50_000).map(|number| number.to_string() + "\n").collect();
@@ -147,7 +147,7 @@ async fn logs_prints_all_that_a_running_command_has_printed(t: &Site) -> Result<
     Ok(())
 }
 
-async fn dev_needs_neither_a_reader_of_its_log_nor_a_lax_umask(t: &Site) -> Result<()> {
+async fn dev_needs_neither_a_reader_of_its_log_nor_a_lax_umask(t: &TestEnv) -> Result<()> {
     let scratch = TempDir::new()?;
     let (data, (reader, log)) = (scratch.path().join("data"), std::io::pipe()?);
     drop(reader);
@@ -162,7 +162,7 @@ async fn dev_needs_neither_a_reader_of_its_log_nor_a_lax_umask(t: &Site) -> Resu
     Ok(())
 }
 
-async fn shell_gives_a_terminal_of_the_same_size(t: &Site) -> Result<()> {
+async fn shell_gives_a_terminal_of_the_same_size(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let pty = openpty(&Winsize { ws_row: 31, ws_col: 97, ws_xpixel: 0, ws_ypixel: 0 }, None)?;
     // Unlike the originals, copies are not inherited by what other tests start.
@@ -191,7 +191,7 @@ async fn shell_gives_a_terminal_of_the_same_size(t: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn help_completions_and_doctor_answer(t: &Site) -> Result<()> {
+async fn help_completions_and_doctor_answer(t: &TestEnv) -> Result<()> {
     assert_mentions(&coppice(t, &["pause", "--help"]).await?, "memory");
     for shell in ["bash", "zsh", "fish"] {
         assert_mentions(&coppice(t, &["completions", shell]).await?, "rollback");
@@ -211,7 +211,7 @@ async fn help_completions_and_doctor_answer(t: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn tree_draws_snapshots_above_their_branches(t: &Site) -> Result<()> {
+async fn tree_draws_snapshots_above_their_branches(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     t.api().create_snapshot(&guest, &CreateSnapshot::default().name("elm")).await?;
     let branch = t.api().branch(&guest, &BranchSandbox::default()).await?.items.remove(0);
@@ -221,9 +221,9 @@ async fn tree_draws_snapshots_above_their_branches(t: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn snapshot_export_writes_a_raw_disk_image(t: &Site) -> Result<()> {
+async fn snapshot_export_writes_a_raw_disk_image(t: &TestEnv) -> Result<()> {
     const BLOCK: u64 = 4096;
-    let (guest, scratch, content) = (t.sandbox().await?, TempDir::new()?, noise(4096));
+    let (guest, scratch, content) = (t.sandbox().await?, TempDir::new()?, random_bytes(4096));
     guest.write("/root/needle", &content).await?;
     // Asks the filesystem where the file's first block is, with the FIBMAP call.
     let locate = "import fcntl, sys; \

@@ -7,8 +7,8 @@ use coppice_client::api::{BranchSandbox, SandboxFilter};
 use coppice_tests::{Dev, host, until};
 
 use crate::{
-    evidence::{MIB, Marks, noise},
-    site::{PREFIX, Site},
+    fixtures::{MIB, Marks, random_bytes},
+    test_env::{PREFIX, TestEnv},
 };
 
 cases! {
@@ -19,7 +19,7 @@ cases! {
 }
 
 /// Collects until nothing that is unused now is left.
-async fn collect_fully(t: &Site) -> Result<()> {
+async fn collect_fully(t: &TestEnv) -> Result<()> {
     until("the store to hold only live chunks", async || {
         let live = t.api().collect().await?.live_objects;
         Ok(chunks(t).len() as u64 == live)
@@ -27,11 +27,11 @@ async fn collect_fully(t: &Site) -> Result<()> {
     .await
 }
 
-fn chunks(t: &Site) -> Vec<PathBuf> {
+fn chunks(t: &TestEnv) -> Vec<PathBuf> {
     host::files_under(&t.path("store/chunks"))
 }
 
-async fn branches_restore_whole_after_their_parent_is_collected(t: &Site) -> Result<()> {
+async fn branches_restore_whole_after_their_parent_is_collected(t: &TestEnv) -> Result<()> {
     let (api, parent) = (t.api(), t.sandbox().await?);
     let mut marks = Marks::new(&parent).await?;
     let snapshot = parent.snapshot().await?;
@@ -53,12 +53,12 @@ async fn branches_restore_whole_after_their_parent_is_collected(t: &Site) -> Res
     Ok(())
 }
 
-async fn what_is_deleted_leaves_the_store(t: &Site) -> Result<()> {
+async fn what_is_deleted_leaves_the_store(t: &TestEnv) -> Result<()> {
     t.delete_snapshots().await?;
     collect_fully(t).await?;
     let before = host::bytes_under(&t.path("store"));
     let guest = t.sandbox().await?;
-    guest.write("/root/data", &noise(4 * MIB)).await?;
+    guest.write("/root/data", &random_bytes(4 * MIB)).await?;
     guest.snapshot().await?;
     guest.suspend().await?;
     assert!(host::bytes_under(&t.path("store")) > before + (4 << 20));
@@ -72,9 +72,9 @@ async fn what_is_deleted_leaves_the_store(t: &Site) -> Result<()> {
     .await
 }
 
-async fn verify_finds_a_missing_short_or_altered_chunk(t: &Site) -> Result<()> {
+async fn verify_finds_a_missing_short_or_altered_chunk(t: &TestEnv) -> Result<()> {
     let (guest, old) = (t.sandbox().await?, chunks(t));
-    guest.write("/root/data", &noise(2 * MIB)).await?;
+    guest.write("/root/data", &random_bytes(2 * MIB)).await?;
     let snapshot = guest.snapshot().await?;
     t.api().delete_sandbox(&guest).await?;
     let new = chunks(t).into_iter().filter(|chunk| !old.contains(chunk));
@@ -97,7 +97,7 @@ async fn verify_finds_a_missing_short_or_altered_chunk(t: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn a_new_data_folder_is_refused_a_bucket_in_use(t: &Site) -> Result<()> {
+async fn a_new_data_folder_is_refused_a_bucket_in_use(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let marks = Marks::new(&guest).await?;
     guest.suspend().await?;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use coppice_proto::agent::{CONTROL_LINK, PORT, USER_LINK};
 use coppice_tests::host::{self, status_field};
 
-use crate::site::{MEMORY_MIB, Site};
+use crate::test_env::{MEMORY_MIB, TestEnv};
 
 cases! {
     each_vmm_has_its_own_user_root_namespaces_and_limits.brief(),
@@ -17,7 +17,7 @@ cases! {
 /// Above every account of the host.
 const FIRST_VM_UID: u32 = 0x7000_0000;
 
-async fn each_vmm_has_its_own_user_root_namespaces_and_limits(t: &Site) -> Result<()> {
+async fn each_vmm_has_its_own_user_root_namespaces_and_limits(t: &TestEnv) -> Result<()> {
     let guests = [t.sandbox().await?, t.sandbox().await?];
     let dev = t.process()?;
     let mut identities = Vec::new();
@@ -52,7 +52,7 @@ async fn each_vmm_has_its_own_user_root_namespaces_and_limits(t: &Site) -> Resul
     Ok(())
 }
 
-async fn a_guest_reaches_neither_the_host_nor_a_neighbour(t: &Site) -> Result<()> {
+async fn a_guest_reaches_neither_the_host_nor_a_neighbour(t: &TestEnv) -> Result<()> {
     let (guest, neighbour) = (t.sandbox().await?, t.sandbox().await?);
     // Checked first, so that what the guest sends below has no way out of its namespace.
     let routes = fs::read_to_string(guest.vm()?.vmm()?.path("net/route"))?;
@@ -82,7 +82,7 @@ async fn a_guest_reaches_neither_the_host_nor_a_neighbour(t: &Site) -> Result<()
     Ok(())
 }
 
-async fn a_guest_holds_no_key_and_no_file_of_a_neighbour(t: &Site) -> Result<()> {
+async fn a_guest_holds_no_key_and_no_file_of_a_neighbour(t: &TestEnv) -> Result<()> {
     let (guest, neighbour) = (t.sandbox().await?, t.sandbox().await?);
     neighbour.sh("touch /root/secret /dev/shm/secret; sync").await?;
     guest.sh("[ ! -e /root/secret -a ! -e /dev/shm/secret ]").await?;

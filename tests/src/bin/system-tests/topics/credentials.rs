@@ -16,9 +16,9 @@ use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 
 use crate::{
-    evidence::{MIB, assert_mentions, refused},
-    outbound::{A, B, allowing, curl},
-    site::{MEMORY_MIB, Site},
+    egress::{A, B, allowing, curl},
+    fixtures::{MIB, assert_mentions, assert_refused},
+    test_env::{MEMORY_MIB, TestEnv},
 };
 
 cases! {
@@ -38,13 +38,13 @@ fn bearer(host: &str) -> Credential {
 }
 
 /// The `Authorization` of each request that the server got from one run of curl.
-async fn sent(t: &Site, guest: &Guest, arguments: &str) -> Result<Vec<String>> {
+async fn sent(t: &TestEnv, guest: &Guest, arguments: &str) -> Result<Vec<String>> {
     assert_eq!(curl(guest, arguments).await?.0, "200", "{arguments}");
     let requests = t.internet().requests().into_iter();
     Ok(requests.map(|request| request.authorization.unwrap_or_default()).collect())
 }
 
-async fn a_credential_goes_only_to_its_host_and_only_over_https(t: &Site) -> Result<()> {
+async fn a_credential_goes_only_to_its_host_and_only_over_https(t: &TestEnv) -> Result<()> {
     t.api().set_secret("KEY", &SetSecret::new("one", ["*.example.test"])).await?;
     let guest = t.sandbox_with(allowing([A, B]).credential(bearer(A))).await?;
     let own = "-H 'Authorization: own'";
@@ -59,10 +59,12 @@ async fn a_credential_goes_only_to_its_host_and_only_over_https(t: &Site) -> Res
 
     // It grants no access.
     t.api().set_network(&guest, &Network::default().credential(bearer(A))).await?;
-    t.stops(&guest, &format!("https://{A}"), "000").await.map(drop)
+    t.assert_blocked(&guest, &format!("https://{A}"), "000").await.map(drop)
 }
 
-async fn rotation_and_deletion_reach_a_running_sandbox_before_they_answer(t: &Site) -> Result<()> {
+async fn rotation_and_deletion_reach_a_running_sandbox_before_they_answer(
+    t: &TestEnv,
+) -> Result<()> {
     let set = async |value| t.api().set_secret("KEY", &SetSecret::new(value, [A])).await;
     set("one").await?;
     let guest = t.sandbox_with(allowing([A]).credential(bearer(A))).await?;
@@ -71,7 +73,7 @@ async fn rotation_and_deletion_reach_a_running_sandbox_before_they_answer(t: &Si
     set("two").await?;
     assert_eq!(sent(t, &guest, &url).await?, ["Bearer two"]);
     t.api().delete_secret("KEY").await?;
-    assert_mentions(&t.stops(&guest, &url, "403").await?, "`KEY`, which does not exist");
+    assert_mentions(&t.assert_blocked(&guest, &url, "403").await?, "`KEY`, which does not exist");
 
     guest.suspend().await?;
     set("three").await?;
@@ -80,7 +82,7 @@ async fn rotation_and_deletion_reach_a_running_sandbox_before_they_answer(t: &Si
     Ok(())
 }
 
-async fn a_secret_is_never_shown_and_cannot_add_a_header_or_stray(t: &Site) -> Result<()> {
+async fn a_secret_is_never_shown_and_cannot_add_a_header_or_stray(t: &TestEnv) -> Result<()> {
     for value in [json!("73519\r\nX-More: 1"), json!(73519), json!("73519".repeat(2000))] {
         let put = t.http(Method::PUT, "/v1/secrets/KEY");
         let response = put.json(&json!({"value": value, "hosts": [A]})).send().await?;
@@ -92,16 +94,22 @@ async fn a_secret_is_never_shown_and_cannot_add_a_header_or_stray(t: &Site) -> R
         let network = allowing([A, B]).credential(bearer(host));
         t.api().create_sandbox(&t.small().network(network)).await
     };
-    assert_mentions(&refused(create(A).await, Code::InvalidRequest).message, "no secret `KEY`");
+    assert_mentions(
+        &assert_refused(create(A).await, Code::InvalidRequest).message,
+        "no secret `KEY`",
+    );
     let token = token();
     t.api().set_secret("KEY", &SetSecret::new(&token, [A])).await?;
-    assert_mentions(&refused(create(B).await, Code::InvalidRequest).message, "may not go to");
+    assert_mentions(
+        &assert_refused(create(B).await, Code::InvalidRequest).message,
+        "may not go to",
+    );
     create(A).await?;
     for route in ["/v1/secrets", "/v1/sandboxes"] {
         let shown = t.http(Method::GET, route).send().await?.text().await?;
         assert!(shown.contains("KEY") && !shown.contains(&token), "{shown}");
     }
-    refused(t.api().delete_secret("OTHER").await, Code::NotFound);
+    assert_refused(t.api().delete_secret("OTHER").await, Code::NotFound);
     Ok(())
 }
 
@@ -156,7 +164,7 @@ impl<'a> Search<'a> {
 }
 
 async fn a_private_repository_is_cloned_with_a_token_that_is_nowhere_to_be_found(
-    t: &Site,
+    t: &TestEnv,
 ) -> Result<()> {
     let (token, content) = (token(), token().replace("token", "content"));
     let repository = format!(
@@ -199,7 +207,7 @@ async fn a_private_repository_is_cloned_with_a_token_that_is_nowhere_to_be_found
 }
 
 async fn the_command_line_sets_secrets_and_policies_and_lists_what_was_reached(
-    t: &Site,
+    t: &TestEnv,
 ) -> Result<()> {
     let coppice = async |arguments: &[&str]| {
         let output = t.cli(arguments).output().await?;

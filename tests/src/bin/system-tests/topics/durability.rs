@@ -4,16 +4,16 @@ use std::{fs, time::Instant};
 
 use anyhow::{Context, Result};
 use coppice_client::api::{MoveFile, SandboxFilter};
-use coppice_tests::{Dev, DevOptions, Guest, persist, until};
+use coppice_tests::{Dev, DevOptions, Guest, retry_request, until};
 use futures::future::try_join_all;
 use nix::sys::signal::Signal;
 use reqwest::{Method, header::CONTENT_TYPE};
 use serde_json::{Value, json};
 
 use crate::{
-    evidence::{MIB, assert_same, noise},
-    site::Site,
+    fixtures::{MIB, assert_same, random_bytes},
     small_disk::{LoopDisk, fill, free_bytes},
+    test_env::TestEnv,
 };
 
 cases! {
@@ -28,8 +28,8 @@ cases! {
 /// How many moments of a start are tried.
 const KILLS: u32 = 40;
 
-async fn an_answered_upload_survives_a_killed_vmm(t: &Site) -> Result<()> {
-    let (guest, content) = (t.sandbox().await?, noise(MIB));
+async fn an_answered_upload_survives_a_killed_vmm(t: &TestEnv) -> Result<()> {
+    let (guest, content) = (t.sandbox().await?, random_bytes(MIB));
     let vmm = guest.vm()?.vmm()?;
     guest.write("/work/new/file", &content).await?;
     vmm.signal(Signal::SIGKILL);
@@ -40,7 +40,7 @@ async fn an_answered_upload_survives_a_killed_vmm(t: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn an_upload_does_not_flush_what_commands_wrote(t: &Site) -> Result<()> {
+async fn an_upload_does_not_flush_what_commands_wrote(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     guest.sh("echo 0 > /proc/sys/vm/dirty_writeback_centisecs").await?;
     guest.sh("head -c 4M /dev/zero > /root/build").await?;
@@ -65,7 +65,7 @@ impl Change {
         [Self::Replace, Self::Archive, Self::MakeFolder, Self::Move, Self::Delete, Self::E2bForm];
 
     /// Makes the change, and returns a script that succeeds only after it.
-    async fn make(self, t: &Site, guest: &Guest) -> Result<&'static str> {
+    async fn make(self, t: &TestEnv, guest: &Guest) -> Result<&'static str> {
         let (api, names) = (t.api(), (0..20).map(|n| format!("many/{n}")));
         let all_twenty = "[ $(cat /work/many/* | grep -cx new) = 20 ]";
         Ok(match self {
@@ -106,7 +106,11 @@ impl Change {
 }
 
 /// Uploads files that each hold the line `new`, as E2B's SDKs do.
-async fn upload_form(t: &Site, guest: &Guest, paths: impl Iterator<Item = String>) -> Result<()> {
+async fn upload_form(
+    t: &TestEnv,
+    guest: &Guest,
+    paths: impl Iterator<Item = String>,
+) -> Result<()> {
     let connect = t.anonymous(Method::POST, &format!("/sandboxes/{}/connect", guest.id()));
     let connect = connect.header("x-api-key", t.key()).json(&json!({"timeout": 3600}));
     let connected: Value = connect.send().await?.error_for_status()?.json().await?;
@@ -126,7 +130,7 @@ async fn upload_form(t: &Site, guest: &Guest, paths: impl Iterator<Item = String
 }
 
 /// Each change has a sandbox of its own, so that no other's sync covers it.
-async fn every_answered_change_survives_a_power_cut(t: &Site) -> Result<()> {
+async fn every_answered_change_survives_a_power_cut(t: &TestEnv) -> Result<()> {
     let mut disk = move_to_own_disk(t).await?;
     let guests = try_join_all(Change::ALL.map(async |_| {
         let guest = t.sandbox().await?;
@@ -139,7 +143,7 @@ async fn every_answered_change_survives_a_power_cut(t: &Site) -> Result<()> {
     disk.cut_power()?;
     t.kill_with_vms_and_daemons().await?;
     disk.remount()?;
-    t.revive().await?;
+    t.ensure_running().await?;
     for (guest, check) in guests.iter().zip(checks) {
         guest.failure().await?;
         guest.resume_disk_only().await?;
@@ -148,7 +152,7 @@ async fn every_answered_change_survives_a_power_cut(t: &Site) -> Result<()> {
     move_back(t, disk).await
 }
 
-async fn it_starts_on_a_full_disk_and_a_delete_frees_room(t: &Site) -> Result<()> {
+async fn it_starts_on_a_full_disk_and_a_delete_frees_room(t: &TestEnv) -> Result<()> {
     let (disk, dir) = (move_to_own_disk(t).await?, t.path(""));
     let (first, second) = (t.sandbox().await?, t.sandbox().await?);
     for guest in [&first, &second] {
@@ -165,25 +169,25 @@ async fn it_starts_on_a_full_disk_and_a_delete_frees_room(t: &Site) -> Result<()
             t.kill_with_vms_and_daemons().await?
         }
         ballast.push(fill(&dir)?);
-        t.revive().await?;
+        t.ensure_running().await?;
         ballast.push(fill(&dir)?);
         t.api().delete_sandbox(guest).await?;
         until("room", async || Ok(free_bytes(&dir)? > 8 << 20)).await?;
     }
     drop(ballast);
     // The worker's next heartbeat tells the scheduler of the room.
-    let created = persist(async || t.api().create_sandbox(&t.small()).await).await?;
+    let created = retry_request(async || t.api().create_sandbox(&t.small()).await).await?;
     t.guest(&created.id).sh("true").await?;
     move_back(t, disk).await
 }
 
-async fn move_to_own_disk(t: &Site) -> Result<LoopDisk> {
+async fn move_to_own_disk(t: &TestEnv) -> Result<LoopDisk> {
     t.stop().await?;
     let disk = LoopDisk::take_over(t.path(""))?;
-    t.revive().await.map(|()| disk)
+    t.ensure_running().await.map(|()| disk)
 }
 
-async fn move_back(t: &Site, disk: LoopDisk) -> Result<()> {
+async fn move_back(t: &TestEnv, disk: LoopDisk) -> Result<()> {
     t.delete_all(&SandboxFilter::default()).await?;
     t.stop().await?;
     disk.hand_back()
@@ -193,7 +197,7 @@ async fn move_back(t: &Site, disk: LoopDisk) -> Result<()> {
 async fn kill_starts(dev: &Dev, timed: &Dev) -> Result<()> {
     timed.kill().await?;
     let began = Instant::now();
-    timed.revive().await?;
+    timed.ensure_running().await?;
     let length = began.elapsed();
     if dev.process().is_ok() {
         dev.kill().await?;
@@ -203,22 +207,24 @@ async fn kill_starts(dev: &Dev, timed: &Dev) -> Result<()> {
         tokio::time::sleep(moment).await;
         dev.kill().await.with_context(|| dev.log_tail())?;
     }
-    dev.revive().await
+    dev.ensure_running().await
 }
 
-async fn it_starts_after_a_kill_at_any_moment_of_a_first_start(t: &Site) -> Result<()> {
+async fn it_starts_after_a_kill_at_any_moment_of_a_first_start(t: &TestEnv) -> Result<()> {
     let new = Dev::unstarted(DevOptions::default())?;
     kill_starts(&new, t).await?;
     new.close().await
 }
 
-async fn it_starts_with_everything_after_a_kill_at_any_moment_of_a_start(t: &Site) -> Result<()> {
+async fn it_starts_with_everything_after_a_kill_at_any_moment_of_a_start(
+    t: &TestEnv,
+) -> Result<()> {
     let guest = t.sandbox().await?;
     guest.write("/run/in-memory", b"kept").await?;
     // This is what a kill leaves as sled begins to write its index.
     fs::write(t.path("scheduler/log/snap.7FFFFFFFFFFFFFFF.generating"), "")?;
     kill_starts(t, t).await?;
-    let read = persist(async || t.api().read_file(&guest, "/run/in-memory").await);
+    let read = retry_request(async || t.api().read_file(&guest, "/run/in-memory").await);
     assert_eq!(read.await?.bytes().await?, b"kept");
     Ok(())
 }

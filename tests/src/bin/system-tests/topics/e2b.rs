@@ -1,12 +1,12 @@
-//! E2B's own SDKs, unmodified. Their tests are in `tests/e2b/`, and run on the island, from which
-//! nothing can reach the hosted service.
+//! E2B's own SDKs, unmodified. Their tests are in `tests/e2b/`, and run on the isolated network,
+//! from which nothing can reach the hosted service.
 
 use anyhow::Result;
 
 use crate::{
-    outbound::{A, B},
+    egress::{A, B},
     sdks::{node_test, pytest},
-    site::Site,
+    test_env::TestEnv,
 };
 
 cases! {
@@ -17,19 +17,21 @@ cases! {
     javascript_uses_a_sandbox_from_start_to_end.isolated().qemu_only(),
 }
 
-async fn python_uses_commands_terminals_files_and_ports(t: &Site) -> Result<()> {
+async fn python_uses_commands_terminals_files_and_ports(t: &TestEnv) -> Result<()> {
     pytest(t, include_str!("../../../../e2b/test_inside.py")).await
 }
 
-async fn python_pauses_forks_and_kills(t: &Site) -> Result<()> {
+async fn python_pauses_forks_and_kills(t: &TestEnv) -> Result<()> {
     pytest(t, include_str!("../../../../e2b/test_lifecycle.py")).await
 }
 
-async fn python_keeps_the_disk_alone(t: &Site) -> Result<()> {
+async fn python_keeps_the_disk_alone(t: &TestEnv) -> Result<()> {
     pytest(t, include_str!("../../../../e2b/test_disk_only.py")).await
 }
 
-async fn an_allowed_name_wins_over_a_denied_internet_and_gets_its_secret(t: &Site) -> Result<()> {
+async fn an_allowed_name_wins_over_a_denied_internet_and_gets_its_secret(
+    t: &TestEnv,
+) -> Result<()> {
     pytest(t, include_str!("../../../../e2b/test_network.py")).await?;
     let requests = t.internet().requests().into_iter();
     let sent = requests.map(|it| format!("{} {}", it.url, it.authorization.unwrap_or_default()));
@@ -42,6 +44,6 @@ async fn an_allowed_name_wins_over_a_denied_internet_and_gets_its_secret(t: &Sit
     Ok(())
 }
 
-async fn javascript_uses_a_sandbox_from_start_to_end(t: &Site) -> Result<()> {
+async fn javascript_uses_a_sandbox_from_start_to_end(t: &TestEnv) -> Result<()> {
     node_test(t, include_str!("../../../../e2b/sdk.test.ts")).await
 }

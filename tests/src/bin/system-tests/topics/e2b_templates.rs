@@ -1,11 +1,11 @@
 //! Templates that E2B's SDKs build.
 
 use anyhow::Result;
-use coppice_tests::images::Workshop;
+use coppice_tests::images::ImageBuilder;
 
 use crate::{
     sdks::{node_test, pytest},
-    site::Site,
+    test_env::TestEnv,
 };
 
 cases! {
@@ -14,20 +14,22 @@ cases! {
     javascript_builds_a_template_and_uses_it.isolated().qemu_only().full(),
 }
 
-async fn python_builds_tags_lists_and_deletes(t: &Site) -> Result<()> {
+async fn python_builds_tags_lists_and_deletes(t: &TestEnv) -> Result<()> {
     pytest(t, include_str!("../../../../e2b/test_templates.py")).await
 }
 
-async fn python_builds_on_a_private_image_and_on_a_template(t: &Site) -> Result<()> {
-    let shop = Workshop::new()?;
-    let _registry = shop.registry(t.internet()).await?;
-    shop.write("Dockerfile", "FROM scratch\nCOPY root /\nCMD [\"touch\", \"/home/user/ran\"]\n")?;
-    shop.sh("busybox_root root; take root bash /bin/bash
+async fn python_builds_on_a_private_image_and_on_a_template(t: &TestEnv) -> Result<()> {
+    let images = ImageBuilder::new()?;
+    let _registry = images.registry(t.internet()).await?;
+    images
+        .write("Dockerfile", "FROM scratch\nCOPY root /\nCMD [\"touch\", \"/home/user/ran\"]\n")?;
+    images
+        .sh("busybox_root root; take root bash /bin/bash
              buildah bud -q --tag app .; push push app team/app:1")
         .await?;
     pytest(t, include_str!("../../../../e2b/test_images.py")).await
 }
 
-async fn javascript_builds_a_template_and_uses_it(t: &Site) -> Result<()> {
+async fn javascript_builds_a_template_and_uses_it(t: &TestEnv) -> Result<()> {
     node_test(t, include_str!("../../../../e2b/templates.test.ts")).await
 }

@@ -1,4 +1,4 @@
-//! Files and folders, in and out.
+//! Files and directories, in and out.
 
 use std::io::{self, Read};
 
@@ -8,8 +8,11 @@ use futures::{StreamExt, TryStreamExt, stream};
 use tar::{Archive, Builder, EntryType, Header};
 
 use crate::{
-    evidence::{FORGET_FILES, MIB, assert_mentions, assert_same, in_flat_memory, noise, refused},
-    site::Site,
+    fixtures::{
+        DROP_CACHES, MIB, assert_mentions, assert_refused, assert_same, random_bytes,
+        with_bounded_memory,
+    },
+    test_env::TestEnv,
 };
 
 cases! {
@@ -22,19 +25,20 @@ cases! {
     a_large_file_streams_through_flat_memory.alone().full(),
 }
 
-async fn a_file_goes_in_and_comes_out_unchanged(t: &Site) -> Result<()> {
+async fn a_file_goes_in_and_comes_out_unchanged(t: &TestEnv) -> Result<()> {
     let (api, guest) = (t.api(), t.sandbox().await?);
-    for (path, content) in [("/new/a b&é#.bin", noise(2 * MIB + 1)), ("empty", Vec::new())] {
+    for (path, content) in [("/new/a b&é#.bin", random_bytes(2 * MIB + 1)), ("empty", Vec::new())]
+    {
         guest.write(path, &content).await?;
-        guest.sh(FORGET_FILES).await?;
+        guest.sh(DROP_CACHES).await?;
         assert_same(path, &guest.read(path).await?, &content);
         api.remove_file(&guest, path).await?;
-        refused(api.read_file(&guest, path).await, Code::NotFound);
+        assert_refused(api.read_file(&guest, path).await, Code::NotFound);
     }
     Ok(())
 }
 
-async fn an_upload_takes_a_user_and_a_mode(t: &Site) -> Result<()> {
+async fn an_upload_takes_a_user_and_a_mode(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let path = GuestPath::new("bin/hello").user("user").mode(0o750);
     t.api().write_file(&guest, path, "#!/bin/sh\necho hello\n").await?;
@@ -43,7 +47,7 @@ async fn an_upload_takes_a_user_and_a_mode(t: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn a_broken_upload_leaves_the_old_file(t: &Site) -> Result<()> {
+async fn a_broken_upload_leaves_the_old_file(t: &TestEnv) -> Result<()> {
     let (api, guest) = (t.api(), t.sandbox().await?);
     guest.write("/work/file", b"old").await?;
     let (break_off, broken) = tokio::sync::oneshot::channel::<()>();
@@ -51,7 +55,7 @@ async fn a_broken_upload_leaves_the_old_file(t: &Site) -> Result<()> {
         _ = broken.await;
         Err(io::Error::other("the client gave up"))
     });
-    let body = Upload::from_stream(stream::iter([Ok(noise(MIB).into())]).chain(rest));
+    let body = Upload::from_stream(stream::iter([Ok(random_bytes(MIB).into())]).chain(rest));
 
     let (upload, midway) = tokio::join!(api.write_file(&guest, "/work/file", body), async {
         guest.until("[ $(du -sk /work | cut -f1) -gt 256 ]").await?;
@@ -66,21 +70,24 @@ async fn a_broken_upload_leaves_the_old_file(t: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn what_is_not_a_regular_file_is_refused(t: &Site) -> Result<()> {
+async fn what_is_not_a_regular_file_is_refused(t: &TestEnv) -> Result<()> {
     let (api, guest) = (t.api(), t.sandbox().await?);
     guest.sh("mkfifo /tmp/fifo").await?;
     for path in ["/etc", "/tmp/fifo", "/dev/zero"] {
-        let error = refused(api.read_file(&guest, path).await, Code::InvalidRequest);
+        let error = assert_refused(api.read_file(&guest, path).await, Code::InvalidRequest);
         assert_mentions(&error.message, path);
-        refused(api.write_file(&guest, path, "x").await, Code::InvalidRequest);
+        assert_refused(api.write_file(&guest, path, "x").await, Code::InvalidRequest);
     }
-    let error = refused(api.read_archive(&guest, "/absent").await, Code::NotFound);
+    let error = assert_refused(api.read_archive(&guest, "/absent").await, Code::NotFound);
     assert_mentions(&error.message, "/absent");
-    refused(api.write_archive(&guest, "/tmp/out", noise(2048)).await, Code::InvalidRequest);
+    assert_refused(
+        api.write_archive(&guest, "/tmp/out", random_bytes(2048)).await,
+        Code::InvalidRequest,
+    );
     Ok(())
 }
 
-async fn an_archive_keeps_modes_and_symlinks_both_ways(t: &Site) -> Result<()> {
+async fn an_archive_keeps_modes_and_symlinks_both_ways(t: &TestEnv) -> Result<()> {
     let (api, guest) = (t.api(), t.sandbox().await?);
     let mut tar = Builder::new(Vec::new());
     tar.append_data(&mut header(EntryType::Regular, 0o751, 2), "sub/run", &b"hi"[..])?;
@@ -105,20 +112,23 @@ async fn an_archive_keeps_modes_and_symlinks_both_ways(t: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn an_archive_cannot_write_outside_its_folder(t: &Site) -> Result<()> {
+async fn an_archive_cannot_write_outside_its_folder(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let mut tar = Builder::new(Vec::new());
     tar.append_link(&mut header(EntryType::Symlink, 0o777, 0), "out", "/tmp")?;
     tar.append_data(&mut header(EntryType::Regular, 0o644, 0), "out/escaped", io::empty())?;
-    refused(t.api().write_archive(&guest, "/work", tar.into_inner()?).await, Code::InvalidRequest);
+    assert_refused(
+        t.api().write_archive(&guest, "/work", tar.into_inner()?).await,
+        Code::InvalidRequest,
+    );
     guest.sh("[ ! -e /tmp/escaped ]").await.map(drop)
 }
 
-async fn a_large_file_streams_through_flat_memory(t: &Site) -> Result<()> {
+async fn a_large_file_streams_through_flat_memory(t: &TestEnv) -> Result<()> {
     const FILE_MIB: usize = 80;
-    let (api, guest, piece) = (t.api(), t.sandbox().await?, noise(MIB));
+    let (api, guest, piece) = (t.api(), t.sandbox().await?, random_bytes(MIB));
     let pieces = stream::repeat(piece.into()).take(FILE_MIB).map(Ok);
-    let received = in_flat_memory(t, 48, async {
+    let received = with_bounded_memory(t, 48, async {
         api.write_file(&guest, "/root/large", Upload::from_stream(pieces)).await?;
         let download = api.read_file(&guest, "/root/large").await?;
         Ok(download.try_fold(0, async |sum, piece| Ok(sum + piece.len())).await?)

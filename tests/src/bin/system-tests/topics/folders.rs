@@ -1,4 +1,4 @@
-//! Looking into a sandbox: its folders, their changes, and its figures.
+//! Looking into a sandbox: its directories, their changes, and its figures.
 
 use anyhow::{Context, Result};
 use coppice_client::{
@@ -9,8 +9,8 @@ use coppice_tests::until;
 use futures::TryStreamExt;
 
 use crate::{
-    evidence::{assert_mentions, assert_same, noise, refused},
-    site::{MEMORY_MIB, Site},
+    fixtures::{assert_mentions, assert_refused, assert_same, random_bytes},
+    test_env::{MEMORY_MIB, TestEnv},
 };
 
 cases! {
@@ -19,15 +19,15 @@ cases! {
     metrics_follow_what_the_guest_does,
 }
 
-async fn files_are_described_listed_moved_and_read_in_part(t: &Site) -> Result<()> {
-    let (api, guest, content) = (t.api(), t.sandbox().await?, noise(300_000));
+async fn files_are_described_listed_moved_and_read_in_part(t: &TestEnv) -> Result<()> {
+    let (api, guest, content) = (t.api(), t.sandbox().await?, random_bytes(300_000));
     let made = api.make_folder(&guest, GuestPath::new("/srv/a/b").user("nobody")).await?;
     assert_eq!((made.kind, &*made.owner, &*made.mode), (EntryKind::Folder, "nobody", "755"));
     guest.write("/tmp/noise", &content).await?;
     api.move_file(&guest, &MoveFile::new("/tmp/noise", "/srv/a/c d")).await?;
-    refused(api.stat(&guest, "/tmp/noise").await, Code::NotFound);
+    assert_refused(api.stat(&guest, "/tmp/noise").await, Code::NotFound);
     let far = api.move_file(&guest, &MoveFile::new("/srv/a", "/dev/shm/a")).await;
-    assert_mentions(&refused(far, Code::InvalidRequest).message, "another filesystem");
+    assert_mentions(&assert_refused(far, Code::InvalidRequest).message, "another filesystem");
 
     guest.sh("ln -s a /srv/link; mkdir /tmp/many; cd /tmp/many; seq 1500 | xargs touch").await?;
     let listed = api.list_folder(&guest, "/srv", 2).await?;
@@ -38,7 +38,7 @@ async fn files_are_described_listed_moved_and_read_in_part(t: &Site) -> Result<(
     let range = async |path, offset| api.read_range(&guest, path, offset, Some(200_000)).await;
     assert_same("the range", &range("/srv/a/c d", 7).await?.bytes().await?, &content[7..200_007]);
     assert!(range("/proc/version", 6).await?.bytes().await?.starts_with(b"version"));
-    refused(range("/srv/a/c d", 300_000).await, Code::RangeNotSatisfiable);
+    assert_refused(range("/srv/a/c d", 300_000).await, Code::RangeNotSatisfiable);
 
     let table = t.cli(&["file", "ls", &guest, "/srv"]).output().await?.stdout;
     assert_mentions(&String::from_utf8(table)?, "/srv/link -> a");
@@ -54,7 +54,7 @@ async fn next_created(changes: &mut FileChanges) -> Result<String> {
     }
 }
 
-async fn a_watch_misses_nothing_across_a_suspend_and_a_branch(t: &Site) -> Result<()> {
+async fn a_watch_misses_nothing_across_a_suspend_and_a_branch(t: &TestEnv) -> Result<()> {
     let (api, guest) = (t.api(), t.sandbox().await?);
     let mut changes = api.watch(&guest, "/srv", true).await?;
     guest.write("/srv/uploaded", b"1").await?;
@@ -75,7 +75,7 @@ async fn a_watch_misses_nothing_across_a_suspend_and_a_branch(t: &Site) -> Resul
     Ok(())
 }
 
-async fn metrics_follow_what_the_guest_does(t: &Site) -> Result<()> {
+async fn metrics_follow_what_the_guest_does(t: &TestEnv) -> Result<()> {
     let (api, guest) = (t.api(), t.sandbox().await?);
     let before = api.metrics(&guest).await?;
     assert_eq!((before.vcpus, guest.record().await?.vcpus), (1, 1));
@@ -92,6 +92,6 @@ async fn metrics_follow_what_the_guest_does(t: &Site) -> Result<()> {
     until("a busy CPU", async || Ok(api.metrics(&guest).await?.cpu_percent > 50.0)).await?;
 
     guest.suspend().await?;
-    refused(api.metrics(&guest).await, Code::SandboxSuspended);
+    assert_refused(api.metrics(&guest).await, Code::SandboxSuspended);
     Ok(())
 }

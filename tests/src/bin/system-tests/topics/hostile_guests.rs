@@ -9,8 +9,8 @@ use coppice_tests::{Guest, eventually, host, until};
 use nix::sys::signal::Signal;
 
 use crate::{
-    evidence::{MIB, Marks, assert_mentions, in_flat_memory, noise, refused},
-    site::Site,
+    fixtures::{MIB, Marks, assert_mentions, assert_refused, random_bytes, with_bounded_memory},
+    test_env::TestEnv,
 };
 
 cases! {
@@ -31,20 +31,20 @@ cases! {
 const SABOTAGE: &str = include_str!("hostile_guests.py");
 
 /// Runs a script that ends the guest. The request may fail, but must not hang.
-async fn die_of(guest: &Guest, script: &str) {
+async fn crash_with(guest: &Guest, script: &str) {
     if let Ok(result) = guest.run(&format!("{script}; sleep 30000")).await {
         assert_eq!(result.reason, Some(ExitReason::Lost), "{result:?}");
     }
 }
 
-async fn a_full_disk_fails_the_writer_and_not_the_agent(t: &Site) -> Result<()> {
+async fn a_full_disk_fails_the_writer_and_not_the_agent(t: &TestEnv) -> Result<()> {
     let (api, guest) = (t.api(), t.sandbox().await?);
     for folder in ["/root", "/tmp", "/dev/shm"] {
         // Reserving blocks fills a disk without the time that writing them takes.
         let fill = format!("cd {folder}; fallocate -l 2T a; head -c 300M /dev/zero > b");
         assert_mentions(&guest.run(&fill).await?.stderr, "No space left");
         let more = format!("{folder}/more");
-        refused(api.write_file(&guest, &more, noise(4 * MIB)).await, Code::DiskFull);
+        assert_refused(api.write_file(&guest, &more, random_bytes(4 * MIB)).await, Code::DiskFull);
         api.remove_file(&guest, format!("{folder}/a")).await?;
         api.remove_file(&guest, format!("{folder}/b")).await?;
         guest.sh("sync").await?;
@@ -53,7 +53,7 @@ async fn a_full_disk_fails_the_writer_and_not_the_agent(t: &Site) -> Result<()> 
     Ok(())
 }
 
-async fn full_memory_kills_the_command_and_not_the_agent(t: &Site) -> Result<()> {
+async fn full_memory_kills_the_command_and_not_the_agent(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let glutton = t.api().run(&guest, &RunCommand::argv(["tail", "/dev/zero"])).await?;
     assert_eq!(glutton.reason, Some(ExitReason::Oom), "{glutton:?}");
@@ -61,7 +61,7 @@ async fn full_memory_kills_the_command_and_not_the_agent(t: &Site) -> Result<()>
     Ok(())
 }
 
-async fn commands_work_with_the_network_down_or_filtered(t: &Site) -> Result<()> {
+async fn commands_work_with_the_network_down_or_filtered(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let chains = ["input", "output"].map(|hook| {
         format!("chain {hook} {{ type filter hook {hook} priority 0; policy drop; }};")
@@ -75,44 +75,44 @@ async fn commands_work_with_the_network_down_or_filtered(t: &Site) -> Result<()>
     Ok(())
 }
 
-async fn killing_every_process_spares_the_agent(t: &Site) -> Result<()> {
+async fn killing_every_process_spares_the_agent(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     guest.run("kill -TERM 1; kill -STOP 1; kill -KILL 1; kill -KILL -1").await?;
     assert_eq!(guest.sh("echo alive").await?, "alive");
     Ok(())
 }
 
-async fn a_panic_fails_the_sandbox_and_keeps_what_was_flushed(t: &Site) -> Result<()> {
+async fn a_panic_fails_the_sandbox_and_keeps_what_was_flushed(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let marks = Marks::new(&guest).await?;
-    die_of(&guest, "sync; echo c > /proc/sysrq-trigger").await;
+    crash_with(&guest, "sync; echo c > /proc/sysrq-trigger").await;
     let reason = guest.failure().await?;
     assert_eq!(reason.code, "guest_panicked", "{reason:?}");
     assert_mentions(&reason.message, "sysrq");
-    refused(guest.run("true").await, Code::SandboxFailed);
+    assert_refused(guest.run("true").await, Code::SandboxFailed);
 
     guest.resume_disk_only().await?;
     marks.check_disk(&guest).await
 }
 
-async fn a_power_off_fails_the_sandbox(t: &Site) -> Result<()> {
+async fn a_power_off_fails_the_sandbox(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
-    die_of(&guest, "echo o > /proc/sysrq-trigger").await;
+    crash_with(&guest, "echo o > /proc/sysrq-trigger").await;
     let reason = guest.failure().await?;
     assert_eq!(reason.code, "guest_shut_down", "{reason:?}");
     Ok(())
 }
 
-async fn an_emergency_restart_is_the_guests_doing(t: &Site) -> Result<()> {
+async fn an_emergency_restart_is_the_guests_doing(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
-    die_of(&guest, "echo b > /proc/sysrq-trigger").await;
+    crash_with(&guest, "echo b > /proc/sysrq-trigger").await;
     let reason = guest.failure().await?;
     assert_eq!(reason.code, "guest_shut_down", "{reason:?}");
     assert!(!reason.message.contains("vmdescription"), "{reason:?}");
     Ok(())
 }
 
-async fn a_killed_vmm_fails_the_sandbox_and_keeps_only_its_disk(t: &Site) -> Result<()> {
+async fn a_killed_vmm_fails_the_sandbox_and_keeps_only_its_disk(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let marks = Marks::new(&guest).await?;
     guest.sh("sync").await?;
@@ -131,14 +131,14 @@ async fn a_killed_vmm_fails_the_sandbox_and_keeps_only_its_disk(t: &Site) -> Res
     marks.check_disk(&guest).await
 }
 
-async fn a_stopped_vmm_can_be_deleted(t: &Site) -> Result<()> {
+async fn a_stopped_vmm_can_be_deleted(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     guest.vm()?.vmm()?.signal(Signal::SIGSTOP);
     t.api().delete_sandbox(&guest).await?;
-    guest.released().await
+    guest.wait_released().await
 }
 
-async fn a_silent_agent_fails_the_request_and_the_record_says_so(t: &Site) -> Result<()> {
+async fn a_silent_agent_fails_the_request_and_the_record_says_so(t: &TestEnv) -> Result<()> {
     let guest = break_agent(t, "freeze").await?;
     let record = eventually("a reason", async || {
         Ok(Some(guest.record().await?).filter(|record| record.reason.is_some()))
@@ -149,21 +149,21 @@ async fn a_silent_agent_fails_the_request_and_the_record_says_so(t: &Site) -> Re
     Ok(())
 }
 
-async fn an_agent_that_answers_nonsense_fails_only_its_own_requests(t: &Site) -> Result<()> {
+async fn an_agent_that_answers_nonsense_fails_only_its_own_requests(t: &TestEnv) -> Result<()> {
     break_agent(t, "babble").await.map(drop)
 }
 
 /// Returns the guest once a request to it has failed, and a neighbour has proved unharmed.
-async fn break_agent(t: &Site, how: &str) -> Result<Guest> {
+async fn break_agent(t: &TestEnv, how: &str) -> Result<Guest> {
     let (guest, neighbour) = (t.sandbox().await?, t.sandbox().await?);
     t.api().start(&guest, &RunCommand::argv(["python3", "-Sc", SABOTAGE, how])).await?;
     let failure = eventually("a request to fail", async || Ok(guest.run("true").await.err()));
-    refused::<()>(Err(failure.await?), Code::AgentUnresponsive);
+    assert_refused::<()>(Err(failure.await?), Code::AgentUnresponsive);
     assert_eq!(neighbour.sh("echo alive").await?, "alive");
     Ok(guest)
 }
 
-async fn a_console_flood_is_bounded(t: &Site) -> Result<()> {
+async fn a_console_flood_is_bounded(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let vm = guest.vm()?;
     let beside_disk = || {
@@ -172,10 +172,10 @@ async fn a_console_flood_is_bounded(t: &Site) -> Result<()> {
     };
     let before = beside_disk();
     let flood = guest.sh(r"timeout 6 tr '\0' x < /dev/zero > /dev/console; [ $? = 124 ]");
-    in_flat_memory(t, 32, flood).await?;
+    with_bounded_memory(t, 32, flood).await?;
     assert!(beside_disk() <= before + (256 << 10), "the VM's files take {}", beside_disk());
 
-    die_of(&guest, "echo c > /proc/sysrq-trigger").await;
+    crash_with(&guest, "echo c > /proc/sysrq-trigger").await;
     let reason = guest.failure().await?;
     assert!(reason.message.len() < 16 << 10, "the reason has {} bytes", reason.message.len());
     assert_eq!(reason.code, "guest_panicked", "{reason:?}");

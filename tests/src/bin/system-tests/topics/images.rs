@@ -6,15 +6,15 @@ use anyhow::{Context, Result, ensure};
 use coppice_client::{Code, api::RunCommand};
 use coppice_tests::{
     Settings,
-    images::{REGISTRY, Workshop},
-    island::{Arrival, HOST, OPENED, PRIVATE},
+    images::{ImageBuilder, REGISTRY},
+    internet::{HOST, NetEvent, OPENED, PRIVATE},
 };
 use tar::{Builder, EntryType, Header};
 
 use crate::{
     building,
-    evidence::{MIB, assert_mentions, refused},
-    site::Site,
+    fixtures::{MIB, assert_mentions, assert_refused},
+    test_env::TestEnv,
 };
 
 cases! {
@@ -36,14 +36,15 @@ CMD ["httpd", "-f", "-p", "8080"]
 "#;
 
 async fn a_private_image_for_many_platforms_is_pulled_and_its_layers_shared(
-    t: &Site,
+    t: &TestEnv,
 ) -> Result<()> {
-    let shop = Workshop::new()?;
-    let _registry = shop.registry(t.internet()).await?;
-    shop.write("Dockerfile", IMAGE)?;
-    shop.write("arm", "FROM scratch\nCOPY arm /\n")?;
-    shop.write("more", "FROM one\nCOPY more /\nCMD []\n")?;
-    shop.sh("busybox_root root; head -c 24M /dev/urandom > large
+    let images = ImageBuilder::new()?;
+    let _registry = images.registry(t.internet()).await?;
+    images.write("Dockerfile", IMAGE)?;
+    images.write("arm", "FROM scratch\nCOPY arm /\n")?;
+    images.write("more", "FROM one\nCOPY more /\nCMD []\n")?;
+    images
+        .sh("busybox_root root; head -c 24M /dev/urandom > large
              buildah bud -q -f arm --platform linux/arm64 --manifest all .
              buildah bud -q --layers --tag one --manifest all .
              buildah bud -q --layers -f more --tag two .
@@ -65,7 +66,7 @@ async fn a_private_image_for_many_platforms_is_pulled_and_its_layers_shared(
     let guest = t.sandbox_of("one").await?;
     let facts = "echo $GREETING, $(whoami) $PWD $(ls /run) $(wget -qO- localhost:8080/x 2>&1 | wc -l) \
                  $(head -1 $SSL_CERT_FILE) $(cat /etc/resolv.conf) $(sha256sum < /large)";
-    let digest = shop.sh("sha256sum < large").await?.replace("  ", " ");
+    let digest = images.sh("sha256sum < large").await?.replace("  ", " ");
     let expected = "hello there, app /work app 1 its own authorities nameserver 169.254.40.1";
     assert_eq!(guest.sh(facts).await?, format!("{expected} {}", digest.trim()));
     assert_mentions(&guest.sh("ps").await?, "httpd -f");
@@ -78,12 +79,12 @@ async fn a_private_image_for_many_platforms_is_pulled_and_its_layers_shared(
     Ok(())
 }
 
-async fn a_pull_reaches_no_address_that_a_guest_could_not(t: &Site) -> Result<()> {
+async fn a_pull_reaches_no_address_that_a_guest_could_not(t: &TestEnv) -> Result<()> {
     let internet = t.internet();
     let pull = async |host: &str| {
         let log = t.fail_to_build(&["pulled", "--image", &format!("{host}/app")]).await?;
-        let mut arrivals = internet.arrivals();
-        arrivals.retain(|arrival| matches!(arrival, Arrival::Contact(..)));
+        let mut arrivals = internet.take_events();
+        arrivals.retain(|arrival| matches!(arrival, NetEvent::Connection(..)));
         anyhow::Ok((log, arrivals))
     };
     internet.point("private.example.test", PRIVATE);
@@ -102,24 +103,26 @@ async fn a_pull_reaches_no_address_that_a_guest_could_not(t: &Site) -> Result<()
     internet.point("private.example.test", OPENED);
     let (log, arrivals) = pull("private.example.test").await?;
     assert_mentions(&log, "manifest");
-    assert_eq!(arrivals, [Arrival::Contact(OPENED.into(), 443)]);
+    assert_eq!(arrivals, [NetEvent::Connection(OPENED.into(), 443)]);
     Ok(())
 }
 
-async fn an_image_with_no_shell_works_from_an_oci_layout(t: &Site) -> Result<()> {
-    let shop = Workshop::new()?;
-    shop.write("Dockerfile", "FROM scratch\nCOPY root /\nUSER 65532\nENTRYPOINT [\"/sleep\"]\n")?;
-    shop.sh("take root sleep /sleep; take root printenv /opt/printenv
+async fn an_image_with_no_shell_works_from_an_oci_layout(t: &TestEnv) -> Result<()> {
+    let images = ImageBuilder::new()?;
+    images
+        .write("Dockerfile", "FROM scratch\nCOPY root /\nUSER 65532\nENTRYPOINT [\"/sleep\"]\n")?;
+    images
+        .sh("take root sleep /sleep; take root printenv /opt/printenv
              buildah bud -q --env PATH=/opt --tag bare .; buildah push -q bare oci:layout")
         .await?;
-    let built = t.build(&["bare", "--archive", &shop.arg("layout")]).await?;
+    let built = t.build(&["bare", "--archive", &images.arg("layout")]).await?;
     assert_mentions(&built.log, "ended with status 1; going on without it");
 
     let (api, guest) = (t.api(), t.sandbox_of("bare").await?);
     let printed = api.run(&guest, &RunCommand::argv(["printenv", "PATH", "USER"])).await?;
     assert_eq!(printed.stdout, "/opt\n65532\n");
     assert_mentions(
-        &refused(guest.run("true").await, Code::ProgramNotFound).message,
+        &assert_refused(guest.run("true").await, Code::ProgramNotFound).message,
         "give `argv`",
     );
     guest.write("/tmp/note", b"kept").await?;
@@ -130,8 +133,8 @@ async fn an_image_with_no_shell_works_from_an_oci_layout(t: &Site) -> Result<()>
 }
 
 /// Each entry is a name, as hostile as need be, and its kind with its content or target.
-fn layer(shop: &Workshop, file: &str, entries: &[(&str, EntryType, &str)]) -> Result<()> {
-    let mut tar = Builder::new(File::create(shop.path(file))?);
+fn layer(images: &ImageBuilder, file: &str, entries: &[(&str, EntryType, &str)]) -> Result<()> {
+    let mut tar = Builder::new(File::create(images.path(file))?);
     for &(name, kind, text) in entries {
         let (mut header, is_file) = (Header::new_ustar(), kind == EntryType::Regular);
         let content = if is_file { text } else { "" };
@@ -149,10 +152,10 @@ fn layer(shop: &Workshop, file: &str, entries: &[(&str, EntryType, &str)]) -> Re
     Ok(tar.finish()?)
 }
 
-async fn layers_make_the_tree_that_a_container_would_see(t: &Site) -> Result<()> {
+async fn layers_make_the_tree_that_a_container_would_see(t: &TestEnv) -> Result<()> {
     use EntryType::{Link, Regular, Symlink};
-    let shop = Workshop::new()?;
-    let outside = shop.arg("outside");
+    let images = ImageBuilder::new()?;
+    let outside = images.arg("outside");
     let lower = [
         ("t/gone", Regular, "1"),
         ("t/emptied/old", Regular, "2"),
@@ -168,60 +171,66 @@ async fn layers_make_the_tree_that_a_container_would_see(t: &Site) -> Result<()>
         ("t/away/through", Regular, "6"),
         ("../../../t/climbed", Regular, "7"),
     ];
-    layer(&shop, "lower", &lower)?;
-    layer(&shop, "upper", &upper)?;
-    shop.sh("mkdir outside; busybox_root root; take root tar /gnu-tar
+    layer(&images, "lower", &lower)?;
+    layer(&images, "upper", &upper)?;
+    images
+        .sh("mkdir outside; busybox_root root; take root tar /gnu-tar
          tar -C root -czf system .; saved image system lower upper")
         .await?;
-    t.build(&["layers", "--archive", &shop.arg("image")]).await?;
+    t.build(&["layers", "--archive", &images.arg("image")]).await?;
 
     let guest = t.sandbox_of("layers").await?;
     let tree = format!("cd /t; echo * emptied/*; stat -c '%h %a %u %g' twin; ls {outside}");
     let expected = "away climbed emptied kept twin emptied/new\n2 4750 7 8\nmade\nthrough";
     assert_eq!(guest.sh(&tree).await?, expected);
     guest.sh("/gnu-tar --xattrs -c /t/kept | grep -a user.note=3").await?;
-    assert_eq!(shop.sh("ls outside").await?, "");
+    assert_eq!(images.sh("ls outside").await?, "");
     Ok(())
 }
 
-async fn a_layer_that_is_false_or_too_large_is_refused_and_not_kept(t: &Site) -> Result<()> {
-    let shop = Workshop::new()?;
-    layer(&shop, "layer", &[("promised", EntryType::Regular, "true")])?;
-    layer(&shop, "forgery", &[("forged", EntryType::Regular, "false")])?;
-    shop.sh("saved true layer; cp forgery layer; tar -cf false manifest.json config layer").await?;
-    let log = t.fail_to_build(&["hostile", "--archive", &shop.arg("false")]).await?;
+async fn a_layer_that_is_false_or_too_large_is_refused_and_not_kept(t: &TestEnv) -> Result<()> {
+    let images = ImageBuilder::new()?;
+    layer(&images, "layer", &[("promised", EntryType::Regular, "true")])?;
+    layer(&images, "forgery", &[("forged", EntryType::Regular, "false")])?;
+    images
+        .sh("saved true layer; cp forgery layer; tar -cf false manifest.json config layer")
+        .await?;
+    let log = t.fail_to_build(&["hostile", "--archive", &images.arg("false")]).await?;
     assert_mentions(&log, "layer 1 of 1: its digest is");
-    t.build(&["hostile", "--archive", &shop.arg("true")]).await?;
+    t.build(&["hostile", "--archive", &images.arg("true")]).await?;
     let guest = t.sandbox_of("hostile").await?;
     assert_eq!(guest.read("/promised").await?, b"true");
-    refused(t.api().stat(&guest, "/forged").await, Code::NotFound);
+    assert_refused(t.api().stat(&guest, "/forged").await, Code::NotFound);
 
     // Nothing follows the end of a tar but padding, which no guest would refuse.
-    shop.write("end", vec![0; MIB])?;
-    shop.sh("gzip end; for _ in $(seq 2100); do cat end.gz; done > bomb; saved large bomb").await?;
+    images.write("end", vec![0; MIB])?;
+    images
+        .sh("gzip end; for _ in $(seq 2100); do cat end.gz; done > bomb; saved large bomb")
+        .await?;
     let log =
-        t.fail_to_build(&["hostile", "--archive", &shop.arg("large"), "--disk", "1G"]).await?;
+        t.fail_to_build(&["hostile", "--archive", &images.arg("large"), "--disk", "1G"]).await?;
     assert_mentions(&log, "exceeds the limit of 2147483648 unpacked bytes");
     Ok(())
 }
 
-async fn a_debian_image_runs_containers_and_serves_ssh(t: &Site) -> Result<()> {
-    let shop = Workshop::new()?;
-    shop.write(
+async fn a_debian_image_runs_containers_and_serves_ssh(t: &TestEnv) -> Result<()> {
+    let images = ImageBuilder::new()?;
+    images.write(
         "Dockerfile",
         "FROM scratch\nADD debian.tar /\nCOPY key.pub /root/.ssh/authorized_keys\n",
     )?;
-    shop.sh("mmdebstrap -q --variant=apt --include=podman,crun,netavark,iptables,openssh-server \
+    images
+        .sh("mmdebstrap -q --variant=apt --include=podman,crun,netavark,iptables,openssh-server \
              bookworm debian.tar ${COPPICE_DEBIAN_MIRROR:-}
              ssh-keygen -qt ed25519 -N '' -f key
              busybox_root root; tar -C root -cf inner.tar .
              buildah bud -q --tag debian .; buildah push -q debian docker-archive:image")
         .await?;
     let start = ["--start", "mkdir -p /run/sshd && exec /usr/sbin/sshd -D", "--ready-port", "22"];
-    t.build(&[&["debian", "--archive", &shop.arg("image")], &start[..]].concat()).await?;
+    t.build(&[&["debian", "--archive", &images.arg("image")], &start[..]].concat()).await?;
 
     let guest = t.sandbox_of("debian").await?;
-    guest.write("/inner.tar", &std::fs::read(shop.path("inner.tar"))?).await?;
+    guest.write("/inner.tar", &std::fs::read(images.path("inner.tar"))?).await?;
     guest.sh("podman import -q /inner.tar inner").await?;
     let inside = guest.sh("podman run --rm inner sh -c 'echo $$ $(ls /sys/class/net)'").await?;
     assert_eq!(inside, "1 eth0 lo");
@@ -234,11 +243,11 @@ async fn a_debian_image_runs_containers_and_serves_ssh(t: &Site) -> Result<()> {
         "-F",
         "none",
         "-i",
-        &shop.arg("key"),
+        &images.arg("key"),
         "-oStrictHostKeyChecking=no",
         "-oBatchMode=yes",
     ]);
-    ssh.arg(format!("-oUserKnownHostsFile={}", shop.arg("known")));
+    ssh.arg(format!("-oUserKnownHostsFile={}", images.arg("known")));
     ssh.arg(format!("-oProxyCommand={binary} forward %h 22 --stdio"));
     let output = ssh.args([&format!("root@{}", guest.id()), "uname -n"]).output().await;
     let output = output.context("running ssh")?;

@@ -5,7 +5,7 @@ use coppice_client::api::CreateSandbox;
 
 use crate::{
     sdks::{node_test, pytest},
-    site::Site,
+    test_env::TestEnv,
 };
 
 cases! {
@@ -13,18 +13,18 @@ cases! {
     python_runs_cells_in_three_languages_and_forks.isolated().qemu_only().full(),
 }
 
-async fn javascript_runs_cells_and_reads_their_results(t: &Site) -> Result<()> {
+async fn javascript_runs_cells_and_reads_their_results(t: &TestEnv) -> Result<()> {
     prepare(t).await?;
     node_test(t, include_str!("../../../../e2b/interpreter.test.ts")).await
 }
 
-async fn python_runs_cells_in_three_languages_and_forks(t: &Site) -> Result<()> {
+async fn python_runs_cells_in_three_languages_and_forks(t: &TestEnv) -> Result<()> {
     prepare(t).await?;
     pytest(t, include_str!("../../../../e2b/test_interpreter.py")).await
 }
 
 /// The first create takes longer than the SDKs wait.
-async fn prepare(t: &Site) -> Result<()> {
+async fn prepare(t: &TestEnv) -> Result<()> {
     let first = t.create(&CreateSandbox::default().template("code-interpreter-v1")).await?;
     Ok(t.api().delete_sandbox(&first).await?)
 }

@@ -4,13 +4,15 @@ use std::{fs, process::Stdio, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use coppice_client::api::{CreateSandbox, RunCommand, SandboxFilter, SandboxState};
-use coppice_tests::{Dev, DevOptions, Guest, MemoryCgroup, host::Process, limit_memory, persist};
+use coppice_tests::{
+    Dev, DevOptions, Guest, MemoryCgroup, host::Process, limit_memory, retry_request,
+};
 use nix::sys::signal::Signal;
 use tokio::io::AsyncWriteExt;
 
 use crate::{
-    evidence::{MIB, Marks, assert_mentions, read_until},
-    site::{MEMORY_MIB, Site},
+    fixtures::{MIB, Marks, assert_mentions, read_until},
+    test_env::{MEMORY_MIB, TestEnv},
 };
 
 cases! {
@@ -42,7 +44,7 @@ async fn on_a_small_host(
     dev.close().await
 }
 
-async fn a_vm_over_its_own_limit_fails_with_a_reason_that_says_memory(t: &Site) -> Result<()> {
+async fn a_vm_over_its_own_limit_fails_with_a_reason_that_says_memory(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let marks = Marks::new(&guest).await?;
     guest.sh("sync").await?;
@@ -64,7 +66,7 @@ async fn a_vm_over_its_own_limit_fails_with_a_reason_that_says_memory(t: &Site) 
     marks.check_disk(&guest).await
 }
 
-async fn idle_sandboxes_make_room_on_a_small_host_and_lose_nothing(_: &Site) -> Result<()> {
+async fn idle_sandboxes_make_room_on_a_small_host_and_lose_nothing(_: &TestEnv) -> Result<()> {
     const HELD: usize = 64 * MIB;
     on_a_small_host(async |dev, _| {
         let api = dev.api();
@@ -73,7 +75,8 @@ async fn idle_sandboxes_make_room_on_a_small_host_and_lose_nothing(_: &Site) -> 
         // Together they take well over what the host has.
         let mut sandboxes = Vec::new();
         for number in 1..=12 {
-            let guest = dev.guest(&persist(async || api.create_sandbox(&small()).await).await?.id);
+            let guest =
+                dev.guest(&retry_request(async || api.create_sandbox(&small()).await).await?.id);
             let program = format!(
                 "held = bytes([{number}]) * {HELD}; print('ready'); input(); \
                  print(held[::4096].count({number}))"
@@ -89,7 +92,7 @@ async fn idle_sandboxes_make_room_on_a_small_host_and_lose_nothing(_: &Site) -> 
 
         // A request brings back any that is still suspended.
         for (guest, python) in sandboxes.iter().rev() {
-            persist(async || guest.run("true").await).await?;
+            retry_request(async || guest.run("true").await).await?;
             api.write_stdin(guest, python, "\n").await?;
             let output = String::from_utf8(guest.finish(python).await?.stdout)?;
             assert_eq!(output, format!("ready\n{}\n", HELD / 4096));
@@ -100,7 +103,7 @@ async fn idle_sandboxes_make_room_on_a_small_host_and_lose_nothing(_: &Site) -> 
     .await
 }
 
-async fn the_kernel_takes_one_vm_and_nothing_that_the_others_need(_: &Site) -> Result<()> {
+async fn the_kernel_takes_one_vm_and_nothing_that_the_others_need(_: &TestEnv) -> Result<()> {
     on_a_small_host(async |dev, cgroup| {
         let mut sandboxes: Vec<(Guest, Marks)> = Vec::new();
         // With `failover`, there is a fence to lose too.

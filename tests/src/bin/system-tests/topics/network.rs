@@ -8,14 +8,14 @@ use coppice_client::api::{HostRule, NetworkOutcome, TlsMode};
 use coppice_proto::agent::{CONTROL_LINK, USER_LINK};
 use coppice_tests::{
     Guest,
-    island::{Arrival, CONNECTIONS, ECHO_PORT, HOST, OPENED, PRIVATE, PUBLIC},
+    internet::{CONNECTIONS, ECHO_PORT, HOST, NetEvent, OPENED, PRIVATE, PUBLIC},
     until,
 };
 
 use crate::{
-    evidence::assert_mentions,
-    outbound::{A, B, allowing, curl, echo},
-    site::Site,
+    egress::{A, B, allowing, curl, echo},
+    fixtures::assert_mentions,
+    test_env::TestEnv,
 };
 
 cases! {
@@ -37,35 +37,37 @@ async fn python(guest: &Guest, arguments: &str) -> Result<String> {
     guest.sh(&format!("python3 -S /tmp/network.py {arguments}")).await
 }
 
-fn urls(t: &Site) -> Vec<String> {
+fn urls(t: &TestEnv) -> Vec<String> {
     t.internet().requests().into_iter().map(|request| request.url).collect()
 }
 
-async fn of_two_sites_at_one_address_only_the_allowed_one_is_reached(t: &Site) -> Result<()> {
+async fn of_two_sites_at_one_address_only_the_allowed_one_is_reached(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let at = |port| format!("--resolve {B}:{port}:{PUBLIC}");
-    t.stops(&guest, &format!("http://{A}"), "000").await?;
+    t.assert_blocked(&guest, &format!("http://{A}"), "000").await?;
 
     t.api().set_network(&guest, &allowing(["A.Example.test."])).await?;
-    t.reaches(&guest, &format!("https://{A}")).await?;
-    let refusal = t.stops(&guest, &format!("{} https://{B}", at(443)), "403").await?;
+    t.assert_reaches(&guest, &format!("https://{A}")).await?;
+    let refusal = t.assert_blocked(&guest, &format!("{} https://{B}", at(443)), "403").await?;
     assert_mentions(&refusal, B);
     assert_mentions(&refusal, "no rule in `allow`");
-    t.stops(&guest, &format!("http://{PUBLIC}"), "403").await?;
+    t.assert_blocked(&guest, &format!("http://{PUBLIC}"), "403").await?;
 
     t.api().set_network(&guest, &allowing(["*.example.test"]).deny(A)).await?;
-    t.reaches(&guest, &format!("{} http://{B}", at(80))).await?;
-    let refusal = t.stops(&guest, &format!("-H 'Host: {A}' http://{B}"), "403").await?;
+    t.assert_reaches(&guest, &format!("{} http://{B}", at(80))).await?;
+    let refusal = t.assert_blocked(&guest, &format!("-H 'Host: {A}' http://{B}"), "403").await?;
     assert_mentions(&refusal, &format!("the rule `{A}` in `deny`"));
     Ok(())
 }
 
-async fn every_requests_host_must_be_allowed_and_agree_with_the_tls_name(t: &Site) -> Result<()> {
+async fn every_requests_host_must_be_allowed_and_agree_with_the_tls_name(
+    t: &TestEnv,
+) -> Result<()> {
     let guest = t.sandbox_with(allowing([A])).await?;
     let statuses = python(&guest, &format!("hosts {A} {A} {B}")).await?;
     assert_eq!(statuses, "200 403\n200 403");
     assert_eq!(urls(t), [format!("http://{A}/"), format!("https://{A}/")]);
-    t.stops(&guest, &format!("--http2 -H 'Host: {B}' https://{A}"), "403").await?;
+    t.assert_blocked(&guest, &format!("--http2 -H 'Host: {B}' https://{A}"), "403").await?;
     let version = format!("curl -so /dev/null -w '%{{http_version}}' https://{A}");
     assert_eq!((guest.sh(&version).await?, urls(t)), ("2".into(), vec![format!("https://{A}/")]));
 
@@ -77,7 +79,7 @@ async fn every_requests_host_must_be_allowed_and_agree_with_the_tls_name(t: &Sit
     Ok(())
 }
 
-async fn a_tls_name_is_needed_and_is_read_however_it_is_split(t: &Site) -> Result<()> {
+async fn a_tls_name_is_needed_and_is_read_however_it_is_split(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox_with(allowing([A])).await?;
     assert_eq!(python(&guest, &format!("split_hello {A} {B} {A}")).await?, "403\n200");
     assert_eq!(urls(t), [format!("https://{A}/")]);
@@ -85,91 +87,94 @@ async fn a_tls_name_is_needed_and_is_read_however_it_is_split(t: &Site) -> Resul
     // To an address, curl sends no name.
     let address = guest.sh(&format!("getent ahostsv4 {A} | head -1 | cut -d' ' -f1")).await?;
     let nameless = |address| format!("-k -H 'Host: {A}' https://{address}");
-    assert_mentions(&t.stops(&guest, &nameless(address), "403").await?, "names no server");
-    t.stops(&guest, &nameless(PUBLIC.to_string()), "403").await?;
+    assert_mentions(&t.assert_blocked(&guest, &nameless(address), "403").await?, "names no server");
+    t.assert_blocked(&guest, &nameless(PUBLIC.to_string()), "403").await?;
     t.api().set_network(&guest, &allowing([&PUBLIC.to_string()])).await?;
-    t.reaches(&guest, &nameless(PUBLIC.to_string())).await
+    t.assert_reaches(&guest, &nameless(PUBLIC.to_string())).await
 }
 
 async fn the_gateway_dials_a_names_real_address_whatever_the_guest_believes(
-    t: &Site,
+    t: &TestEnv,
 ) -> Result<()> {
     let guest = t.sandbox_with(allowing([A])).await?;
     guest.sh(&format!("echo {OPENED} {A} >>/etc/hosts")).await?;
     for (scheme, port) in [("http", 80), ("https", 443)] {
         assert_eq!(curl(&guest, &format!("{scheme}://{A}")).await?.0, "200");
-        let mut contacts = t.internet().arrivals();
-        contacts.retain(|arrival| matches!(arrival, Arrival::Contact(..)));
-        assert_eq!(contacts, [Arrival::Contact(PUBLIC.into(), port)]);
+        let mut contacts = t.internet().take_events();
+        contacts.retain(|arrival| matches!(arrival, NetEvent::Connection(..)));
+        assert_eq!(contacts, [NetEvent::Connection(PUBLIC.into(), port)]);
     }
     Ok(())
 }
 
-async fn a_lookup_never_leaves_the_host(t: &Site) -> Result<()> {
+async fn a_lookup_never_leaves_the_host(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox_with(allowing([A, "bücher.example.test"])).await?;
     // Nor does one that is meant for another server, by UDP or by TCP.
     for options in ["", "options use-vc"] {
         guest.sh(&format!("printf 'nameserver {PUBLIC}\\n{options}\\n' >/etc/resolv.conf")).await?;
         guest.sh(&format!("getent ahostsv4 {A} && ! getent ahostsv4 data.blocked.test")).await?;
     }
-    assert_eq!(t.internet().arrivals(), []);
+    assert_eq!(t.internet().take_events(), []);
 
     let international = "xn--bcher-kva.example.test";
     assert_eq!(curl(&guest, &format!("http://{international}")).await?.0, "200");
-    assert_eq!(t.internet().arrivals()[0], Arrival::Lookup(international.into()));
+    assert_eq!(t.internet().take_events()[0], NetEvent::Lookup(international.into()));
     Ok(())
 }
 
-async fn private_addresses_and_the_hosts_own_are_refused_unless_opened(t: &Site) -> Result<()> {
+async fn private_addresses_and_the_hosts_own_are_refused_unless_opened(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let url = format!("http://{A}");
     for network in [allowing([A]), allowing(["public", "0.0.0.0/0"])] {
         t.api().set_network(&guest, &network).await?;
-        // The name's answer changes between lookups, and each is judged anew.
+        // The name's answer changes between lookups, and each is judged again.
         t.internet().point(A, PUBLIC);
-        t.reaches(&guest, &url).await?;
+        t.assert_reaches(&guest, &url).await?;
         for address in [PRIVATE, Ipv4Addr::LOCALHOST, HOST] {
             t.internet().point(A, address);
-            assert_mentions(&t.stops(&guest, &url, "403").await?, "has not opened that range");
+            assert_mentions(
+                &t.assert_blocked(&guest, &url, "403").await?,
+                "has not opened that range",
+            );
         }
         t.internet().point(A, OPENED);
-        t.reaches(&guest, &url).await?;
+        t.assert_reaches(&guest, &url).await?;
     }
     let api_port = t.api().url().port().context("the API has no port")?;
     for place in [format!("{PRIVATE}"), format!("{HOST}"), format!("{HOST}:{api_port}")] {
-        t.stops(&guest, &format!("http://{place}"), "403").await?;
+        t.assert_blocked(&guest, &format!("http://{place}"), "403").await?;
     }
-    t.reaches(&guest, &format!("http://{OPENED}")).await
+    t.assert_reaches(&guest, &format!("http://{OPENED}")).await
 }
 
-async fn a_server_must_prove_its_name_unless_the_guest_checks_it(t: &Site) -> Result<()> {
+async fn a_server_must_prove_its_name_unless_the_guest_checks_it(t: &TestEnv) -> Result<()> {
     let passthrough = HostRule::new(B).tls(TlsMode::Passthrough);
     let guest = t.sandbox_with(allowing([A, "impostor.test"]).allow(passthrough)).await?;
     let (status, why) = curl(&guest, "https://impostor.test").await?;
     assert_eq!((&*status, urls(t)), ("502", vec![]), "{why}");
 
-    // A client that pins the server's own authority gets through only where TLS is passed on.
+    // A client that pins the server's own CA gets through only where TLS is passed on.
     guest.write("/tmp/pinned.pem", &std::fs::read(t.internet().authority())?).await?;
     let pinned = "--cacert /tmp/pinned.pem --capath /nowhere";
-    t.stops(&guest, &format!("{pinned} https://{A}"), "000").await?;
-    t.reaches(&guest, &format!("{pinned} https://{B}")).await
+    t.assert_blocked(&guest, &format!("{pinned} https://{A}"), "000").await?;
+    t.assert_reaches(&guest, &format!("{pinned} https://{B}")).await
 }
 
 async fn a_name_with_a_port_carries_any_protocol_up_to_the_connection_limit(
-    t: &Site,
+    t: &TestEnv,
 ) -> Result<()> {
     let guest = t.sandbox_with(allowing([A, &echo(B)])).await?;
     let crowd = |host, count| format!("crowd {host} {ECHO_PORT} {count}");
     assert_eq!(python(&guest, &crowd(A, 1)).await?, "0");
-    assert_eq!(t.internet().arrivals(), []);
+    assert_eq!(t.internet().take_events(), []);
 
-    let held = t.converse(&guest, B).await?;
+    let held = t.open_echo_connection(&guest, B).await?;
     let greeted: u32 = python(&guest, &crowd(B, 2 * CONNECTIONS)).await?.parse()?;
     assert_eq!(greeted + 1, CONNECTIONS);
-    t.is_echoed(&guest, &held, "still here").await
+    t.assert_echoed(&guest, &held, "still here").await
 }
 
-async fn the_firewall_drops_all_that_the_gateway_does_not_serve(t: &Site) -> Result<()> {
+async fn the_firewall_drops_all_that_the_gateway_does_not_serve(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox_with(allowing(["public"])).await?;
     assert_eq!(python(&guest, &format!("udp {PUBLIC} {ECHO_PORT}")).await?, "refused");
 
@@ -190,7 +195,7 @@ async fn the_firewall_drops_all_that_the_gateway_does_not_serve(t: &Site) -> Res
     let log = t.api().network_log(&guest).await?;
     let heard: Vec<_> = log.iter().map(|record| (&*record.host, record.outcome)).collect();
     assert_eq!(heard, [("honest.test", NetworkOutcome::Allowed)]);
-    assert_eq!(t.internet().arrivals(), []);
+    assert_eq!(t.internet().take_events(), []);
     Ok(())
 }
 
@@ -212,7 +217,7 @@ const PACKAGES: &str = r#"
     printf 'Filename: greet.deb\nSize: %s\nSHA256: %.64s\n' $(wc -c <greet.deb) "$(sha256sum greet.deb)" >>Packages
 "#;
 
-async fn pip_requests_and_apt_need_no_setting(t: &Site) -> Result<()> {
+async fn pip_requests_and_apt_need_no_setting(t: &TestEnv) -> Result<()> {
     t.internet().publish(PACKAGES).await?;
     let guest = t.sandbox_with(allowing([A])).await?;
     let wheel = format!("https://{A}/files/greet-1-py3-none-any.whl");
@@ -236,7 +241,7 @@ async fn pip_requests_and_apt_need_no_setting(t: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn node_needs_no_setting(t: &Site) -> Result<()> {
+async fn node_needs_no_setting(t: &TestEnv) -> Result<()> {
     // With its libraries, so that it runs whichever system the host has.
     let bundle = r#"
         mkdir -p node && cp -L "$(command -v node)" $(ldd "$(command -v node)" | grep -o '/[^ ]*') node

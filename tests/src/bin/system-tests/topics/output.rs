@@ -8,8 +8,8 @@ use reqwest::{Method, header::ACCEPT};
 use serde_json::Value;
 
 use crate::{
-    evidence::{assert_same, in_flat_memory, read_until, seq},
-    site::Site,
+    fixtures::{assert_same, read_until, seq, with_bounded_memory},
+    test_env::TestEnv,
 };
 
 cases! {
@@ -21,7 +21,7 @@ cases! {
     reconnecting_after_every_event_loses_and_repeats_nothing,
 }
 
-async fn five_megabytes_arrive_in_order_before_the_exit(t: &Site) -> Result<()> {
+async fn five_megabytes_arrive_in_order_before_the_exit(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let events = t.api().stream(&guest, &RunCommand::argv(["seq", "1", "731000"])).await?;
     let finished = events.finish().await?;
@@ -30,18 +30,18 @@ async fn five_megabytes_arrive_in_order_before_the_exit(t: &Site) -> Result<()> 
     Ok(())
 }
 
-async fn a_waited_command_keeps_the_head_and_tail_of_long_output(t: &Site) -> Result<()> {
+async fn a_waited_command_keeps_the_head_and_tail_of_long_output(t: &TestEnv) -> Result<()> {
     let result = t.sandbox().await?.run("seq 1 500000").await?;
     assert!(result.truncated && result.stdout.len() < seq(500_000).len());
     assert!(result.stdout.starts_with("1\n2\n") && result.stdout.ends_with("499999\n500000\n"));
     Ok(())
 }
 
-async fn a_flood_that_nobody_reads_leaves_a_gap_and_the_tail(t: &Site) -> Result<()> {
+async fn a_flood_that_nobody_reads_leaves_a_gap_and_the_tail(t: &TestEnv) -> Result<()> {
     const FLOOD_BYTES: u64 = 96 << 20;
     let (api, guest) = (t.api(), t.sandbox().await?);
     let flood = RunCommand::shell(format!("yes | head -c {FLOOD_BYTES}; printf end"));
-    let id = in_flat_memory(t, 48, async {
+    let id = with_bounded_memory(t, 48, async {
         let unread = api.stream(&guest, &flood).await?;
         let id = unread.command().id.clone();
         drop(api.events(&guest, &id).await?);
@@ -58,7 +58,9 @@ async fn a_flood_that_nobody_reads_leaves_a_gap_and_the_tail(t: &Site) -> Result
     Ok(())
 }
 
-async fn text_events_hold_whole_characters_and_other_bytes_arrive_exactly(t: &Site) -> Result<()> {
+async fn text_events_hold_whole_characters_and_other_bytes_arrive_exactly(
+    t: &TestEnv,
+) -> Result<()> {
     let (api, guest) = (t.api(), t.sandbox().await?);
     let script = r"printf 'a\xe2\x82'; read -r; printf '\xac'; read -r; printf '\xff\x00\xe2'";
     let id = guest.start(script).await?;
@@ -72,7 +74,7 @@ async fn text_events_hold_whole_characters_and_other_bytes_arrive_exactly(t: &Si
     Ok(())
 }
 
-async fn events_are_plain_server_sent_events(t: &Site) -> Result<()> {
+async fn events_are_plain_server_sent_events(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let request = t.http(Method::POST, &format!("/v1/sandboxes/{}/commands", guest.id()));
     let command = RunCommand::shell(r"printf é; printf '\xff' >&2; exit 4");
@@ -95,7 +97,7 @@ async fn events_are_plain_server_sent_events(t: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn reconnecting_after_every_event_loses_and_repeats_nothing(t: &Site) -> Result<()> {
+async fn reconnecting_after_every_event_loses_and_repeats_nothing(t: &TestEnv) -> Result<()> {
     let (api, guest) = (t.api(), t.sandbox().await?);
     let script = "seq 1 40000; echo aside >&2; seq 40001 80000";
     let mut events = api.stream(&guest, &RunCommand::shell(script)).await?;

@@ -11,7 +11,7 @@ use coppice_client::{
 use coppice_proto::agent::{EGRESS_ROOT_FILE, TRUST_BUNDLE};
 use coppice_tests::{
     host::{Process, status_field},
-    island::PUBLIC,
+    internet::PUBLIC,
     until,
 };
 use nix::sys::signal::Signal;
@@ -19,9 +19,9 @@ use reqwest::Method;
 use serde_json::json;
 
 use crate::{
-    evidence::{assert_mentions, refused},
-    outbound::{A, B, allowing, echo},
-    site::Site,
+    egress::{A, B, allowing, echo},
+    fixtures::{assert_mentions, assert_refused},
+    test_env::TestEnv,
 };
 
 cases! {
@@ -34,7 +34,7 @@ cases! {
     the_gateway_has_no_privilege_and_no_credential_of_the_bucket.isolated(),
 }
 
-async fn a_malformed_policy_is_refused_with_the_right_form(t: &Site) -> Result<()> {
+async fn a_malformed_policy_is_refused_with_the_right_form(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox_with(allowing([A])).await?;
     for (network, complaint) in [
         (json!({"allow": ["https://example.test/path"]}), "as in `example.test`"),
@@ -57,12 +57,13 @@ async fn a_malformed_policy_is_refused_with_the_right_form(t: &Site) -> Result<(
     Ok(())
 }
 
-async fn a_change_ends_the_connections_that_it_no_longer_allows(t: &Site) -> Result<()> {
+async fn a_change_ends_the_connections_that_it_no_longer_allows(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox_with(allowing([&echo(A), &echo(B)])).await?;
-    let (to_a, to_b) = (t.converse(&guest, A).await?, t.converse(&guest, B).await?);
+    let (to_a, to_b) =
+        (t.open_echo_connection(&guest, A).await?, t.open_echo_connection(&guest, B).await?);
     t.api().set_network(&guest, &allowing([&echo(B)])).await?;
     guest.finish(&to_a).await?;
-    t.is_echoed(&guest, &to_b, "still here").await?;
+    t.assert_echoed(&guest, &to_b, "still here").await?;
 
     // Neither a pause nor an operation holds a change up.
     t.api().pause(&guest).await?;
@@ -74,16 +75,16 @@ async fn a_change_ends_the_connections_that_it_no_longer_allows(t: &Site) -> Res
 }
 
 async fn a_policy_is_kept_by_suspend_rollback_and_branch_but_not_by_a_snapshot(
-    t: &Site,
+    t: &TestEnv,
 ) -> Result<()> {
     let (to_a, to_b) = (format!("http://{A}"), format!("http://{B}"));
     let guest = t.sandbox_with(allowing([B])).await?;
     let snapshot = guest.snapshot().await?;
     guest.suspend().await?;
     t.api().set_network(&guest, &allowing([A])).await?;
-    refused(t.api().network_log(&guest).await, Code::SandboxSuspended);
+    assert_refused(t.api().network_log(&guest).await, Code::SandboxSuspended);
     guest.resume().await?;
-    t.reaches(&guest, &to_a).await?;
+    t.assert_reaches(&guest, &to_a).await?;
     t.api().rollback(&guest, &snapshot.id).await?;
 
     let branch = async |request: BranchSandbox| {
@@ -94,42 +95,42 @@ async fn a_policy_is_kept_by_suspend_rollback_and_branch_but_not_by_a_snapshot(
     for (guest, open, shut) in
         [(&guest, &to_a, &to_b), (&heir, &to_a, &to_b), (&rebel, &to_b, &to_a)]
     {
-        t.reaches(guest, open).await?;
-        t.stops(guest, shut, "000").await?;
+        t.assert_reaches(guest, open).await?;
+        t.assert_blocked(guest, shut, "000").await?;
     }
     let stranger = t.restore(&snapshot).await?;
     assert_eq!(stranger.record().await?.network, Network::default());
-    t.stops(&stranger, &to_b, "000").await.map(drop)
+    t.assert_blocked(&stranger, &to_b, "000").await.map(drop)
 }
 
 async fn a_restore_resets_outside_connections_and_keeps_looked_up_addresses(
-    t: &Site,
+    t: &TestEnv,
 ) -> Result<()> {
     let guest = t.sandbox_with(allowing([&echo("*.example.test")])).await?;
     let address = guest.sh(&format!("getent ahostsv4 {A} | head -1 | cut -d' ' -f1")).await?;
-    let reader = t.converse(&guest, A).await?;
+    let reader = t.open_echo_connection(&guest, A).await?;
     guest.suspend().await?;
     guest.resume().await?;
     assert_eq!(guest.finish(&reader).await?.exit.exit_code, Some(1));
     // Nothing but the snapshot's record of lookups leads from this address to a name.
-    t.converse(&guest, &address).await.map(drop)
+    t.open_echo_connection(&guest, &address).await.map(drop)
 }
 
 async fn the_egress_root_is_trusted_after_a_boot_and_an_update_of_the_bundle(
-    t: &Site,
+    t: &TestEnv,
 ) -> Result<()> {
     let guest = t.sandbox_with(allowing([A])).await?;
     let url = format!("https://{A}");
-    // Linking every public authority anew would take minutes under emulation.
+    // Linking every public CA again would take minutes under emulation.
     guest.sh(": >/etc/ca-certificates.conf; find /etc/ssl/certs -mindepth 1 -delete").await?;
-    t.stops(&guest, &url, "000").await?;
+    t.assert_blocked(&guest, &url, "000").await?;
     guest.sh("update-ca-certificates").await?;
-    t.reaches(&guest, &url).await?;
+    t.assert_reaches(&guest, &url).await?;
 
     guest.sh(&format!("rm -r /etc/ssl/certs {EGRESS_ROOT_FILE}")).await?;
     guest.resume_disk_only().await?;
     guest.sh(&format!("cmp {EGRESS_ROOT_FILE} {TRUST_BUNDLE}")).await?;
-    t.reaches(&guest, &url).await
+    t.assert_reaches(&guest, &url).await
 }
 
 /// How many connections a VMM's namespace has refused.
@@ -142,43 +143,43 @@ fn resets(vmm: Process) -> Result<u64> {
 }
 
 async fn connections_outlive_the_worker_and_nothing_leaves_without_a_gateway(
-    t: &Site,
+    t: &TestEnv,
 ) -> Result<()> {
     let guest = t.sandbox_with(allowing(["public"])).await?;
-    let (held, gateway) = (t.converse(&guest, A).await?, t.gateway()?);
+    let (held, gateway) = (t.open_echo_connection(&guest, A).await?, t.gateway()?);
     t.kill().await?;
-    t.revive().await?;
-    t.is_echoed(&guest, &held, "still here").await?;
+    t.ensure_running().await?;
+    t.assert_echoed(&guest, &held, "still here").await?;
     assert_eq!(t.gateway()?, gateway);
 
     let address = PUBLIC;
     guest.start(&format!("while sleep 0.1; do : >/dev/tcp/{address}/80; done")).await?;
-    let arrives = || until("an arrival", async || Ok(!t.internet().arrivals().is_empty()));
+    let arrives = || until("an arrival", async || Ok(!t.internet().take_events().is_empty()));
     let vmm = guest.vm()?.vmm()?;
     let three_more_attempts = async || {
         let before = resets(vmm)?;
         until("the guest to be refused", async || Ok(resets(vmm)? >= before + 3)).await
     };
-    t.internet().arrivals();
+    t.internet().take_events();
     arrives().await?;
     t.kill().await?;
     gateway.signal(Signal::SIGKILL);
     until("the gateway to end", async || Ok(!gateway.is_alive())).await?;
     three_more_attempts().await?;
-    t.internet().arrivals();
+    t.internet().take_events();
     three_more_attempts().await?;
-    assert_eq!(t.internet().arrivals(), []);
-    t.revive().await?;
+    assert_eq!(t.internet().take_events(), []);
+    t.ensure_running().await?;
     arrives().await?;
 
-    // A worker that is there replaces its gateway at once, with the authority and the policy.
+    // A worker that is there replaces its gateway at once, with the CA and the policy.
     t.api().set_network(&guest, &allowing([A])).await?;
     t.gateway()?.signal(Signal::SIGKILL);
     guest.until(&format!("curl -sf https://{A}")).await?;
-    t.stops(&guest, &format!("http://{address}"), "403").await.map(drop)
+    t.assert_blocked(&guest, &format!("http://{address}"), "403").await.map(drop)
 }
 
-async fn the_gateway_has_no_privilege_and_no_credential_of_the_bucket(t: &Site) -> Result<()> {
+async fn the_gateway_has_no_privilege_and_no_credential_of_the_bucket(t: &TestEnv) -> Result<()> {
     let gateway = t.gateway()?;
     assert_ne!(status_field(&gateway.path("status"), "Uid")?, "0");
     assert_eq!(status_field(&gateway.path("status"), "CapEff")?, "0000000000000000");

@@ -20,8 +20,8 @@ use tokio::{
 use tokio_tungstenite::tungstenite::Message;
 
 use crate::{
-    evidence::{assert_mentions, assert_same, noise, read_until, refused},
-    site::Site,
+    fixtures::{assert_mentions, assert_refused, assert_same, random_bytes, read_until},
+    test_env::TestEnv,
 };
 
 cases! {
@@ -42,21 +42,21 @@ while True:
         client.sendall(b''.join(iter(lambda: client.recv(1 << 16), b'')))
 ";
 
-async fn python(t: &Site, guest: &Guest, program: &str, arguments: &[&str]) -> Result<()> {
+async fn python(t: &TestEnv, guest: &Guest, program: &str, arguments: &[&str]) -> Result<()> {
     let argv = [&["python3", "-c", program], arguments].concat();
     let server = t.api().start(guest, &RunCommand::argv(argv).keep_awake(false)).await?;
     read_until(&mut t.api().events(guest, &server.id).await?, "listening").await.map(drop)
 }
 
-async fn serve(t: &Site, guest: &Guest, address: &str, port: u16) -> Result<()> {
+async fn serve(t: &TestEnv, guest: &Guest, address: &str, port: u16) -> Result<()> {
     python(t, guest, include_str!("ports.py"), &[address, &port.to_string()]).await
 }
 
-async fn token(t: &Site, guest: &str, port: u16) -> Result<String> {
+async fn token(t: &TestEnv, guest: &str, port: u16) -> Result<String> {
     Ok(t.api().port_url(guest, port, &CreatePortUrl::default()).await?.token)
 }
 
-fn visit(t: &Site, guest: &str, port: u16, method: Method, path: &str) -> RequestBuilder {
+fn visit(t: &TestEnv, guest: &str, port: u16, method: Method, path: &str) -> RequestBuilder {
     t.anonymous(method, path).header("host", format!("{port}-{guest}.localhost"))
 }
 
@@ -65,7 +65,7 @@ async fn text(request: RequestBuilder) -> Result<(u16, String)> {
     Ok((response.status().as_u16(), response.text().await?))
 }
 
-async fn http_events_and_websockets_reach_a_server_however_it_is_bound(t: &Site) -> Result<()> {
+async fn http_events_and_websockets_reach_a_server_however_it_is_bound(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     for (port, address) in (8000..).zip(["127.0.0.1", "::1", &USER_LINK.guest_ip.to_string()]) {
         serve(t, &guest, address, port).await?;
@@ -83,7 +83,7 @@ async fn http_events_and_websockets_reach_a_server_however_it_is_bound(t: &Site)
         |method, path| visit(t, &guest, 8000, method, path).header("coppice-port-token", &token);
     let mut events = invited(Method::GET, "/events").send().await?;
     assert_eq!(events.chunk().await?.context("no event came")?, "data: first\n\n");
-    let body = noise(3 << 20);
+    let body = random_bytes(3 << 20);
     assert_same(
         "the echo",
         &invited(Method::POST, "/").body(body.clone()).send().await?.bytes().await?,
@@ -99,19 +99,19 @@ async fn http_events_and_websockets_reach_a_server_however_it_is_bound(t: &Site)
     Ok(())
 }
 
-async fn no_port_request_reaches_the_agent(t: &Site) -> Result<()> {
+async fn no_port_request_reaches_the_agent(t: &TestEnv) -> Result<()> {
     let guest = t.create(&t.small().public_ports([agent::PORT])).await?;
     let request = || visit(t, &guest, agent::PORT, Method::GET, "/head");
     let (status, error) = text(request()).await?;
     assert!(status == 502 && error.contains("port_closed"), "{error}");
-    refused(t.api().tunnel(&guest, agent::PORT).await, Code::PortClosed);
+    assert_refused(t.api().tunnel(&guest, agent::PORT).await, Code::PortClosed);
 
     serve(t, &guest, "0.0.0.0", agent::PORT).await?;
     assert_mentions(&text(request()).await?.1, "GET /head");
     Ok(())
 }
 
-async fn a_public_port_wakes_its_sandbox_and_lets_it_sleep_again(t: &Site) -> Result<()> {
+async fn a_public_port_wakes_its_sandbox_and_lets_it_sleep_again(t: &TestEnv) -> Result<()> {
     let (api, guest) = (t.api(), t.sandbox().await?);
     serve(t, &guest, "127.0.0.1", 8000).await?;
     let request = |sandbox: &str| visit(t, sandbox, 8000, Method::GET, "/head");
@@ -120,7 +120,7 @@ async fn a_public_port_wakes_its_sandbox_and_lets_it_sleep_again(t: &Site) -> Re
     let change = UpdateSandbox::default().public_ports([8000]).idle_suspend_s(2);
     api.update_sandbox(&guest, &change).await?;
     for _ in 0..2 {
-        guest.reaches(SandboxState::Suspended).await?;
+        guest.wait_for_state(SandboxState::Suspended).await?;
         assert_eq!(text(request(&guest)).await?.0, 200);
     }
 
@@ -132,8 +132,8 @@ async fn a_public_port_wakes_its_sandbox_and_lets_it_sleep_again(t: &Site) -> Re
     Ok(())
 }
 
-async fn forward_carries_tcp_and_each_direction_ends_apart(t: &Site) -> Result<()> {
-    let (guest, sent) = (t.sandbox().await?, noise(3 << 20));
+async fn forward_carries_tcp_and_each_direction_ends_apart(t: &TestEnv) -> Result<()> {
+    let (guest, sent) = (t.sandbox().await?, random_bytes(3 << 20));
     python(t, &guest, LATE_ECHO, &[]).await?;
 
     let mut forward = t.cli(&["forward", &guest, "0:7000"]).stdout(Stdio::piped()).spawn()?;
@@ -158,7 +158,7 @@ async fn forward_carries_tcp_and_each_direction_ends_apart(t: &Site) -> Result<(
     Ok(())
 }
 
-async fn a_page_and_its_websocket_load_in_a_browser(t: &Site) -> Result<()> {
+async fn a_page_and_its_websocket_load_in_a_browser(t: &TestEnv) -> Result<()> {
     let (guest, profile) = (t.sandbox().await?, TempDir::new()?);
     serve(t, &guest, "127.0.0.1", 8000).await?;
     let url = String::from_utf8(t.cli(&["url", &guest, "8000"]).output().await?.stdout)?;

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use coppice_client::api::{CreateSnapshot, SandboxState};
-use coppice_tests::{Guest, Weather, eventually, until};
+use coppice_tests::{Guest, ProxyMode, eventually, until};
 use nix::sys::signal::Signal;
 
 use crate::{
-    evidence::{Adder, MIB, Marks, noise},
-    site::Site,
+    fixtures::{Adder, MIB, Marks, random_bytes},
+    test_env::TestEnv,
 };
 
 cases! {
@@ -35,7 +35,7 @@ async fn serves_again(guest: &Guest) -> Result<()> {
 
 /// Kills `coppice dev` at `moment`, during `request`, and starts it again.
 async fn kill_during<T>(
-    t: &Site,
+    t: &TestEnv,
     request: impl Future<Output = T>,
     moment: impl Future<Output = Result<()>>,
 ) -> Result<T> {
@@ -44,14 +44,14 @@ async fn kill_during<T>(
         t.kill().await
     });
     killed?;
-    t.proxy().set(Weather::Clear);
-    t.revive().await?;
+    t.proxy().set(ProxyMode::Forward);
+    t.ensure_running().await?;
     Ok(answer)
 }
 
-/// Spoils the way to the store, and returns the moment at which an upload meets that.
-fn upload_meets(t: &Site, weather: Weather) -> impl Future<Output = Result<()>> {
-    t.proxy().set(weather);
+/// Sets the store proxy's mode, and returns a future that ends when an upload runs into it.
+fn upload_hits(t: &TestEnv, mode: ProxyMode) -> impl Future<Output = Result<()>> {
+    t.proxy().set(mode);
     let before = t.proxy().traffic().uploaded;
     until("the upload", async move || Ok(t.proxy().traffic().uploaded > before + (64 << 10)))
 }
@@ -62,17 +62,17 @@ async fn after_ms(ms: u64) -> Result<()> {
     Ok(())
 }
 
-async fn sigterm_suspends_and_a_wiped_worker_resumes_from_the_bucket(t: &Site) -> Result<()> {
+async fn sigterm_suspends_and_a_wiped_worker_resumes_from_the_bucket(t: &TestEnv) -> Result<()> {
     let (running, paused) = (t.sandbox().await?, t.sandbox().await?);
     let (adder, marks) = (Adder::start(&running, 8).await?, Marks::new(&running).await?);
-    running.write("/root/untouched", &noise(16 * MIB)).await?;
+    running.write("/root/untouched", &random_bytes(16 * MIB)).await?;
     let paused_marks = Marks::new(&paused).await?;
     t.api().pause(&paused).await?;
 
     t.stop_and_wipe_worker().await?;
-    t.revive().await?;
-    running.reaches(SandboxState::Running).await?;
-    paused.reaches(SandboxState::Paused).await?;
+    t.ensure_running().await?;
+    running.wait_for_state(SandboxState::Running).await?;
+    paused.wait_for_state(SandboxState::Paused).await?;
     assert_eq!(adder.total(&running).await?, 8);
     marks.check(&running).await?;
 
@@ -85,7 +85,7 @@ async fn sigterm_suspends_and_a_wiped_worker_resumes_from_the_bucket(t: &Site) -
 }
 
 async fn a_start_after_a_kill_adopts_what_runs_and_keeps_the_disk_of_the_rest(
-    t: &Site,
+    t: &TestEnv,
 ) -> Result<()> {
     let (running, paused, lost) = (t.sandbox().await?, t.sandbox().await?, t.sandbox().await?);
     let (adder, mut marks) = (Adder::start(&running, 4).await?, Marks::new(&running).await?);
@@ -97,7 +97,7 @@ async fn a_start_after_a_kill_adopts_what_runs_and_keeps_the_disk_of_the_rest(
     t.kill().await?;
     lost_vmm.signal(Signal::SIGKILL);
     until("the VMM to die", async || Ok(!lost_vmm.is_alive())).await?;
-    t.revive().await?;
+    t.ensure_running().await?;
 
     serves_again(&running).await?;
     assert_eq!((running.vm()?.vmm()?, t.pager()?), (vmm, pager));
@@ -107,7 +107,7 @@ async fn a_start_after_a_kill_adopts_what_runs_and_keeps_the_disk_of_the_rest(
     running.resume().await?;
     marks.check(&running).await?;
 
-    paused.reaches(SandboxState::Paused).await?;
+    paused.wait_for_state(SandboxState::Paused).await?;
     paused.resume().await?;
     paused.sh("true").await?;
 
@@ -116,15 +116,15 @@ async fn a_start_after_a_kill_adopts_what_runs_and_keeps_the_disk_of_the_rest(
     lost_marks.check_disk(&lost).await
 }
 
-async fn a_kill_during_an_upload_loses_no_change(t: &Site) -> Result<()> {
+async fn a_kill_during_an_upload_loses_no_change(t: &TestEnv) -> Result<()> {
     let (guest, mut marks) = (t.sandbox().await?, Marks::default());
     let request = CreateSnapshot::default();
-    for weather in [Weather::StallWrites, Weather::StallReceipts] {
+    for mode in [ProxyMode::StallWrites, ProxyMode::StallWriteResponses] {
         marks.add(&guest).await?;
         guest.snapshot().await?;
         marks.add(&guest).await?;
         guest.sh("sync").await?;
-        let (api, moment) = (t.api(), upload_meets(t, weather));
+        let (api, moment) = (t.api(), upload_hits(t, mode));
         assert!(kill_during(t, api.create_snapshot(&guest, &request), moment).await?.is_err());
         serves_again(&guest).await?;
     }
@@ -132,15 +132,18 @@ async fn a_kill_during_an_upload_loses_no_change(t: &Site) -> Result<()> {
     marks.check(&t.restore(&guest.snapshot().await?).await?).await
 }
 
-async fn a_kill_at_any_moment_of_a_snapshot_loses_no_change(t: &Site) -> Result<()> {
+async fn a_kill_at_any_moment_of_a_snapshot_loses_no_change(t: &TestEnv) -> Result<()> {
     kill_during_snapshots(t, [10, 60, 150, 400]).await
 }
 
-async fn a_kill_at_many_moments_of_a_snapshot_loses_no_change(t: &Site) -> Result<()> {
+async fn a_kill_at_many_moments_of_a_snapshot_loses_no_change(t: &TestEnv) -> Result<()> {
     kill_during_snapshots(t, (0..20).map(|step| 2 * step * step)).await
 }
 
-async fn kill_during_snapshots(t: &Site, delays_ms: impl IntoIterator<Item = u64>) -> Result<()> {
+async fn kill_during_snapshots(
+    t: &TestEnv,
+    delays_ms: impl IntoIterator<Item = u64>,
+) -> Result<()> {
     let (guest, mut marks) = (t.sandbox().await?, Marks::default());
     let mut acknowledged = None;
     for ms in delays_ms {
@@ -157,10 +160,10 @@ async fn kill_during_snapshots(t: &Site, delays_ms: impl IntoIterator<Item = u64
     Ok(())
 }
 
-async fn a_kill_during_a_suspend_leaves_it_running_or_suspended(t: &Site) -> Result<()> {
+async fn a_kill_during_a_suspend_leaves_it_running_or_suspended(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let (adder, marks) = (Adder::start(&guest, 6).await?, Marks::new(&guest).await?);
-    let moment = upload_meets(t, Weather::StallReceipts);
+    let moment = upload_hits(t, ProxyMode::StallWriteResponses);
     assert!(kill_during(t, guest.suspend(), moment).await?.is_err());
     until("the sandbox to settle", async || {
         Ok(matches!(guest.record().await?.state, SandboxState::Running | SandboxState::Suspended))
@@ -174,7 +177,7 @@ async fn a_kill_during_a_suspend_leaves_it_running_or_suspended(t: &Site) -> Res
     Ok(())
 }
 
-async fn a_kill_during_a_create_leaves_no_vm_without_a_record(t: &Site) -> Result<()> {
+async fn a_kill_during_a_create_leaves_no_vm_without_a_record(t: &TestEnv) -> Result<()> {
     let appears = until("a VM's folder", async || Ok(!t.vms().is_empty()));
     _ = kill_during(t, t.sandbox(), appears).await?;
     until("VMs and records to agree", async || {
@@ -190,7 +193,7 @@ async fn a_kill_during_a_create_leaves_no_vm_without_a_record(t: &Site) -> Resul
     .await
 }
 
-async fn a_killed_pager_fails_its_sandboxes_and_keeps_their_disks(t: &Site) -> Result<()> {
+async fn a_killed_pager_fails_its_sandboxes_and_keeps_their_disks(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let marks = Marks::new(&guest).await?;
     guest.sh("sync").await?;

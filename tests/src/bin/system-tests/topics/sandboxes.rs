@@ -9,8 +9,8 @@ use coppice_tests::Settings;
 use reqwest::Method;
 
 use crate::{
-    evidence::refused,
-    site::{MEMORY_MIB, Site},
+    fixtures::assert_refused,
+    test_env::{MEMORY_MIB, TestEnv},
 };
 
 cases! {
@@ -25,7 +25,7 @@ cases! {
     the_api_describes_itself,
 }
 
-async fn a_sandbox_runs_until_it_is_deleted_and_leaves_nothing(t: &Site) -> Result<()> {
+async fn a_sandbox_runs_until_it_is_deleted_and_leaves_nothing(t: &TestEnv) -> Result<()> {
     let guest = t.create(&t.small().label("job", "7")).await?;
     let record = guest.record().await?;
     assert!(record.id.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit()));
@@ -36,16 +36,16 @@ async fn a_sandbox_runs_until_it_is_deleted_and_leaves_nothing(t: &Site) -> Resu
     let vmm = guest.vm()?.vmm()?;
 
     t.api().delete_sandbox(&guest).await?;
-    guest.released().await?;
+    guest.wait_released().await?;
     assert!(!vmm.is_alive());
     assert_eq!(guest.record().await?.state, SandboxState::Deleted);
     assert_eq!(t.api().sandboxes(&t.mine()).await?, []);
-    refused(guest.run("true").await, Code::NotFound);
+    assert_refused(guest.run("true").await, Code::NotFound);
     t.api().delete_sandbox(&guest).await?;
     Ok(())
 }
 
-async fn a_create_restores_the_template_and_does_not_boot(t: &Site) -> Result<()> {
+async fn a_create_restores_the_template_and_does_not_boot(t: &TestEnv) -> Result<()> {
     let (first, second) = (t.sandbox().await?, t.sandbox().await?);
     let agent_started = "cut -d' ' -f22 /proc/1/stat; grep -m1 stack /proc/1/maps";
     assert_eq!(first.sh(agent_started).await?, second.sh(agent_started).await?);
@@ -53,23 +53,23 @@ async fn a_create_restores_the_template_and_does_not_boot(t: &Site) -> Result<()
     Ok(())
 }
 
-async fn a_name_stands_for_one_sandbox_at_a_time(t: &Site) -> Result<()> {
+async fn a_name_stands_for_one_sandbox_at_a_time(t: &TestEnv) -> Result<()> {
     let guest = t.create(&t.small().name("alder")).await?;
     assert_eq!(t.guest("alder").sh("uname -n").await?, guest.id());
-    refused(t.api().create_sandbox(&t.small().name("alder")).await, Code::NameTaken);
+    assert_refused(t.api().create_sandbox(&t.small().name("alder")).await, Code::NameTaken);
 
     t.api().update_sandbox("alder", &UpdateSandbox::default().name("birch")).await?;
-    refused(t.api().sandbox("alder").await, Code::NotFound);
+    assert_refused(t.api().sandbox("alder").await, Code::NotFound);
     let second = t.create(&t.small().name("alder")).await?;
     let rename = UpdateSandbox::default().name("birch");
-    refused(t.api().update_sandbox(&second, &rename).await, Code::NameTaken);
+    assert_refused(t.api().update_sandbox(&second, &rename).await, Code::NameTaken);
     t.api().delete_sandbox("birch").await?;
     t.api().update_sandbox(&second, &rename).await?;
     assert_eq!(t.api().sandbox("birch").await?.id, second.id());
     Ok(())
 }
 
-async fn lists_are_filtered_and_paged_and_so_is_deleting(t: &Site) -> Result<()> {
+async fn lists_are_filtered_and_paged_and_so_is_deleting(t: &TestEnv) -> Result<()> {
     let ids = |list: Vec<Sandbox>| list.into_iter().map(|it| it.id).collect::<Vec<_>>();
     let a = t.create(&t.small().label("team", "red")).await?;
     let b = t.create(&t.small().label("team", "red")).await?;
@@ -81,18 +81,18 @@ async fn lists_are_filtered_and_paged_and_so_is_deleting(t: &Site) -> Result<()>
 
     let first = api.sandbox_page(&t.mine(), Paging { limit: Some(2), cursor: None }).await?;
     assert_eq!(ids(first.items), [a.id(), b.id()]);
-    refused(api.delete_sandboxes(&SandboxFilter::default()).await, Code::InvalidRequest);
+    assert_refused(api.delete_sandboxes(&SandboxFilter::default()).await, Code::InvalidRequest);
     assert_eq!(api.delete_sandboxes(&red).await?.len(), 2);
     // The cursor outlives the sandbox that it points at.
     let next = Paging { limit: Some(2), cursor: first.next_cursor };
     let last = api.sandbox_page(&t.mine(), next).await?;
     assert_eq!(last.next_cursor, None);
     assert_eq!(ids(last.items), [c.id()]);
-    a.released().await?;
-    b.released().await
+    a.wait_released().await?;
+    b.wait_released().await
 }
 
-async fn a_patch_merges_labels_and_environment(t: &Site) -> Result<()> {
+async fn a_patch_merges_labels_and_environment(t: &TestEnv) -> Result<()> {
     let request = t.small().env("A", "1").env("B", "2").env("C", "3").label("old", "x");
     let guest = t.create(&request).await?;
     let show = r#"echo "$A ${B-unset} $C""#;
@@ -108,7 +108,7 @@ async fn a_patch_merges_labels_and_environment(t: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn a_pause_stops_the_guest_and_a_resume_carries_on(t: &Site) -> Result<()> {
+async fn a_pause_stops_the_guest_and_a_resume_carries_on(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     guest.start("while :; do echo >> /dev/shm/ticks; sleep 0.1; done").await?;
     guest.until("[ -s /dev/shm/ticks ]").await?;
@@ -119,9 +119,9 @@ async fn a_pause_stops_the_guest_and_a_resume_carries_on(t: &Site) -> Result<()>
     for _ in 0..2 {
         assert_eq!(t.api().pause(&guest).await?.state, SandboxState::Paused);
     }
-    refused(guest.run("true").await, Code::SandboxPaused);
+    assert_refused(guest.run("true").await, Code::SandboxPaused);
     // The time that passes is what is tested here.
-    let pause = coppice_tests::patient(4);
+    let pause = coppice_tests::scaled_timeout(4);
     tokio::time::sleep(pause).await;
     for _ in 0..2 {
         assert_eq!(guest.resume().await?.state, SandboxState::Running);
@@ -134,17 +134,20 @@ async fn a_pause_stops_the_guest_and_a_resume_carries_on(t: &Site) -> Result<()>
     coppice_tests::until("the next tick", async || Ok(ticks().await? > after)).await
 }
 
-async fn creates_with_one_idempotency_key_make_one_sandbox(t: &Site) -> Result<()> {
+async fn creates_with_one_idempotency_key_make_one_sandbox(t: &TestEnv) -> Result<()> {
     let (api, request) = (t.api().idempotent("one-create"), t.small());
     let (a, b) = tokio::try_join!(api.create_sandbox(&request), api.create_sandbox(&request))?;
     assert_eq!(a.id, b.id);
     assert_eq!(api.create_sandbox(&request).await?.id, a.id);
-    refused(api.create_sandbox(&request.label("other", "x")).await, Code::IdempotencyMismatch);
+    assert_refused(
+        api.create_sandbox(&request.label("other", "x")).await,
+        Code::IdempotencyMismatch,
+    );
     assert_eq!(t.api().sandboxes(&t.mine()).await?.len(), 1);
     Ok(())
 }
 
-async fn the_base_template_has_its_tools_and_its_user(t: &Site) -> Result<()> {
+async fn the_base_template_has_its_tools_and_its_user(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let tools = "bash ls python3 python pip git curl sudo apt ip nft ps";
     guest.sh(&format!("for tool in {tools}; do type $tool || exit; done")).await?;
@@ -155,7 +158,7 @@ async fn the_base_template_has_its_tools_and_its_user(t: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn the_api_describes_itself(t: &Site) -> Result<()> {
+async fn the_api_describes_itself(t: &TestEnv) -> Result<()> {
     let answer = t.anonymous(Method::GET, "/v1/openapi.json").send().await?.error_for_status()?;
     let description: serde_json::Value = answer.json().await?;
     assert!(description["paths"]["/v1/sandboxes"]["post"].is_object());

@@ -8,8 +8,10 @@ use coppice_client::{
 use coppice_tests::{Guest, until};
 
 use crate::{
-    evidence::{Adder, FORGET_FILES, MIB, MOUNT_RAM, Marks, assert_same, noise, refused},
-    site::Site,
+    fixtures::{
+        Adder, DROP_CACHES, MIB, MOUNT_RAM, Marks, assert_refused, assert_same, random_bytes,
+    },
+    test_env::TestEnv,
 };
 
 cases! {
@@ -22,13 +24,13 @@ cases! {
     a_rollback_revives_a_failed_sandbox,
 }
 
-async fn each_snapshot_holds_its_own_moment_while_the_source_runs_on(t: &Site) -> Result<()> {
+async fn each_snapshot_holds_its_own_moment_while_the_source_runs_on(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     check_three_moments(t, &guest, &Adder::start(&guest, 0).await?).await
 }
 
 /// Snapshots `guest` three times as it works, and restores each. `adder` must stand at 0.
-pub(super) async fn check_three_moments(t: &Site, guest: &Guest, adder: &Adder) -> Result<()> {
+pub(super) async fn check_three_moments(t: &TestEnv, guest: &Guest, adder: &Adder) -> Result<()> {
     let mut marks = Marks::default();
     let mut moments = Vec::new();
     for count in 1..=3 {
@@ -51,25 +53,25 @@ pub(super) async fn check_three_moments(t: &Site, guest: &Guest, adder: &Adder) 
 }
 
 async fn a_named_snapshot_outlives_its_sandbox_and_passes_on_its_environment(
-    t: &Site,
+    t: &TestEnv,
 ) -> Result<()> {
     let (api, guest) = (t.api(), t.create(&t.small().env("KEPT", "yes")).await?);
     let request = CreateSnapshot::default().name("cedar").label("stage", "cedar");
     let once = api.idempotent("one-snapshot");
     let snapshot = once.create_snapshot(&guest, &request).await?;
     assert_eq!(once.create_snapshot(&guest, &request).await?.id, snapshot.id);
-    refused(api.create_snapshot(&guest, &request).await, Code::NameTaken);
+    assert_refused(api.create_snapshot(&guest, &request).await, Code::NameTaken);
     api.delete_sandbox(&guest).await?;
 
     let listed = api.snapshots(&SnapshotFilter::default().label("stage", "cedar")).await?;
     assert_eq!(listed.iter().map(|it| &it.id).collect::<Vec<_>>(), [&snapshot.id]);
     assert_eq!(t.create(&t.copy_of("cedar")).await?.sh("echo $KEPT").await?, "yes");
     api.delete_snapshot("cedar").await?;
-    refused(api.snapshot(&snapshot.id).await, Code::NotFound);
+    assert_refused(api.snapshot(&snapshot.id).await, Code::NotFound);
     Ok(())
 }
 
-async fn a_snapshot_expires(t: &Site) -> Result<()> {
+async fn a_snapshot_expires(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let snapshot = t.api().create_snapshot(&guest, &CreateSnapshot::default().ttl_s(2)).await?;
     assert!(snapshot.expires_at > Some(snapshot.created_at));
@@ -79,10 +81,10 @@ async fn a_snapshot_expires(t: &Site) -> Result<()> {
     .await
 }
 
-async fn a_snapshot_stores_only_what_changed(t: &Site) -> Result<()> {
+async fn a_snapshot_stores_only_what_changed(t: &TestEnv) -> Result<()> {
     const WRITTEN: u64 = 12 << 20;
     let guest = t.sandbox().await?;
-    guest.write("/root/data", &noise(12 * MIB)).await?;
+    guest.write("/root/data", &random_bytes(12 * MIB)).await?;
     let (busy, idle) = (guest.snapshot().await?, guest.snapshot().await?);
     // The file is on the disk and in the guest's page cache.
     assert!((WRITTEN..5 * WRITTEN).contains(&busy.uploaded_bytes), "{busy:?}");
@@ -90,9 +92,9 @@ async fn a_snapshot_stores_only_what_changed(t: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn pages_overwritten_with_zeros_come_back_as_zeros(t: &Site) -> Result<()> {
+async fn pages_overwritten_with_zeros_come_back_as_zeros(t: &TestEnv) -> Result<()> {
     let (guest, paths) = (t.sandbox().await?, ["/ram/data", "/root/data"]);
-    let mut content = noise(MIB);
+    let mut content = random_bytes(MIB);
     guest.sh(MOUNT_RAM).await?;
     for path in paths {
         guest.write(path, &content).await?;
@@ -106,14 +108,14 @@ async fn pages_overwritten_with_zeros_come_back_as_zeros(t: &Site) -> Result<()>
     content[3 * 4096..102 * 4096].fill(0);
 
     let copy = t.restore(&guest.snapshot().await?).await?;
-    copy.sh(FORGET_FILES).await?;
+    copy.sh(DROP_CACHES).await?;
     for path in paths {
         assert_same(path, &copy.read(path).await?, &content);
     }
     Ok(())
 }
 
-async fn a_rollback_replaces_the_history_and_says_so(t: &Site) -> Result<()> {
+async fn a_rollback_replaces_the_history_and_says_so(t: &TestEnv) -> Result<()> {
     let (api, guest) = (t.api(), t.sandbox().await?);
     let (adder, marks) = (Adder::start(&guest, 1).await?, Marks::new(&guest).await?);
     let command = guest.start("cat").await?;
@@ -127,11 +129,11 @@ async fn a_rollback_replaces_the_history_and_says_so(t: &Site) -> Result<()> {
     assert!(new.generation > old.generation);
     marks.check(&guest).await?;
     assert_eq!(adder.total(&guest).await?, 1);
-    refused(api.events_after(&guest, &command, &old_event).await, Code::HistoryChanged);
+    assert_refused(api.events_after(&guest, &command, &old_event).await, Code::HistoryChanged);
     Ok(())
 }
 
-async fn a_rollback_revives_a_failed_sandbox(t: &Site) -> Result<()> {
+async fn a_rollback_revives_a_failed_sandbox(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let marks = Marks::new(&guest).await?;
     let snapshot = guest.snapshot().await?;

@@ -12,17 +12,17 @@ use nix::{
 };
 
 use super::snapshots::check_three_moments;
-use crate::{evidence::Adder, site::Site};
+use crate::{fixtures::Adder, test_env::TestEnv};
 
 cases! {
     snapshots_are_whole_after_a_pause_that_firecracker_gave_up_on.firecracker_only().full(),
 }
 
-async fn snapshots_are_whole_after_a_pause_that_firecracker_gave_up_on(t: &Site) -> Result<()> {
+async fn snapshots_are_whole_after_a_pause_that_firecracker_gave_up_on(t: &TestEnv) -> Result<()> {
     let guest = t.create(&t.small().vcpus(2)).await?;
     let adder = Adder::start(&guest, 0).await?;
-    let held = Held::thread(guest.vm()?.vmm()?, "fc_vcpu 0")?;
-    // The worker's patience ends at about the same time, so either may be first.
+    let held = StoppedThread::thread(guest.vm()?.vmm()?, "fc_vcpu 0")?;
+    // The worker's timeout ends at about the same time, so either may be first.
     _ = t.api().pause(&guest).await;
     drop(held);
     guest.resume().await?;
@@ -31,9 +31,9 @@ async fn snapshots_are_whole_after_a_pause_that_firecracker_gave_up_on(t: &Site)
 
 /// One stopped thread. An outage stalls a vCPU only if KVM cannot put the fault off, which is
 /// nothing that a test can arrange.
-struct Held(pid_t);
+struct StoppedThread(pid_t);
 
-impl Held {
+impl StoppedThread {
     fn thread(process: Process, name: &str) -> Result<Self> {
         let mut tasks = host::entries(&process.path("task")).into_iter();
         let task = tasks
@@ -53,7 +53,7 @@ impl Held {
     }
 }
 
-impl Drop for Held {
+impl Drop for StoppedThread {
     fn drop(&mut self) {
         _ = self.trace(libc::PTRACE_DETACH);
     }

@@ -7,12 +7,14 @@ use coppice_client::{
     Code,
     api::{BranchSandbox, CreateSnapshot, SandboxState, SnapshotFilter},
 };
-use coppice_tests::{Weather, eventually, host, until};
+use coppice_tests::{ProxyMode, eventually, host, until};
 
 use crate::{
-    evidence::{Adder, FORGET_FILES, MIB, Marks, assert_mentions, assert_same, noise, refused},
-    site::{CACHE_MIB, Site},
+    fixtures::{
+        Adder, DROP_CACHES, MIB, Marks, assert_mentions, assert_refused, assert_same, random_bytes,
+    },
     small_disk::SmallDisk,
+    test_env::{CACHE_MIB, TestEnv},
 };
 
 cases! {
@@ -28,15 +30,18 @@ cases! {
     a_full_cache_disk_costs_no_byte.alone(),
 }
 
-async fn the_snapshot_after_a_failed_upload_holds_its_changes_too(t: &Site) -> Result<()> {
+async fn the_snapshot_after_a_failed_upload_holds_its_changes_too(t: &TestEnv) -> Result<()> {
     let (api, guest) = (t.api(), t.sandbox().await?);
     let mut marks = Marks::new(&guest).await?;
     guest.snapshot().await?;
     marks.add(&guest).await?;
 
-    t.proxy().set(Weather::Refuse);
-    refused(api.create_snapshot(&guest, &CreateSnapshot::default()).await, Code::StoreUnavailable);
-    t.proxy().set(Weather::Clear);
+    t.proxy().set(ProxyMode::Refuse);
+    assert_refused(
+        api.create_snapshot(&guest, &CreateSnapshot::default()).await,
+        Code::StoreUnavailable,
+    );
+    t.proxy().set(ProxyMode::Forward);
     assert_eq!(guest.record().await?.state, SandboxState::Running);
     assert_eq!(api.snapshots(&SnapshotFilter::default().sandbox(guest.id())).await?.len(), 1);
 
@@ -44,13 +49,13 @@ async fn the_snapshot_after_a_failed_upload_holds_its_changes_too(t: &Site) -> R
     marks.check(&t.restore(&guest.snapshot().await?).await?).await
 }
 
-async fn a_failed_suspend_leaves_the_sandbox_running(t: &Site) -> Result<()> {
+async fn a_failed_suspend_leaves_the_sandbox_running(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let (adder, marks) = (Adder::start(&guest, 1).await?, Marks::new(&guest).await?);
     // The store takes the chunks, and the worker never learns that it did.
-    t.proxy().set(Weather::StallReceipts);
-    refused(t.api().suspend(&guest).await, Code::StoreUnavailable);
-    t.proxy().set(Weather::Clear);
+    t.proxy().set(ProxyMode::StallWriteResponses);
+    assert_refused(t.api().suspend(&guest).await, Code::StoreUnavailable);
+    t.proxy().set(ProxyMode::Forward);
     assert_eq!(guest.record().await?.state, SandboxState::Running);
     adder.add(&guest, 1).await?;
 
@@ -61,16 +66,16 @@ async fn a_failed_suspend_leaves_the_sandbox_running(t: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn a_guest_runs_while_its_snapshot_uploads(t: &Site) -> Result<()> {
+async fn a_guest_runs_while_its_snapshot_uploads(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let marks = Marks::new(&guest).await?;
-    t.proxy().set(Weather::StallReceipts);
+    t.proxy().set(ProxyMode::StallWriteResponses);
     let before = t.proxy().traffic().uploaded;
     let (snapshot, ()) = tokio::try_join!(guest.snapshot(), async {
         until("the upload", async || Ok(t.proxy().traffic().uploaded > before + (64 << 10)))
             .await?;
         guest.sh(": > /dev/shm/later").await?;
-        t.proxy().set(Weather::Clear);
+        t.proxy().set(ProxyMode::Forward);
         Ok(())
     })?;
     let copy = t.restore(&snapshot).await?;
@@ -79,12 +84,12 @@ async fn a_guest_runs_while_its_snapshot_uploads(t: &Site) -> Result<()> {
 }
 
 async fn a_resume_where_it_was_suspended_fetches_nothing_that_it_had_changed(
-    t: &Site,
+    t: &TestEnv,
 ) -> Result<()> {
-    let (guest, content) = (t.sandbox().await?, noise(MIB));
+    let (guest, content) = (t.sandbox().await?, random_bytes(MIB));
     guest.write("/root/changed", &content).await?;
     guest.write("/root/first", b"1").await?;
-    guest.sh(FORGET_FILES).await?;
+    guest.sh(DROP_CACHES).await?;
     guest.suspend().await?;
     guest.resume().await?;
     // The first read may need pages of the template that nothing has touched yet.
@@ -96,21 +101,21 @@ async fn a_resume_where_it_was_suspended_fetches_nothing_that_it_had_changed(
     Ok(())
 }
 
-async fn a_cold_read_waits_out_a_stalled_store(t: &Site) -> Result<()> {
-    cold_read_through(t, Weather::Stall, Duration::ZERO).await
+async fn a_cold_read_waits_out_a_stalled_store(t: &TestEnv) -> Result<()> {
+    cold_read_through(t, ProxyMode::Stall, Duration::ZERO).await
 }
 
-async fn a_cold_read_waits_out_a_store_that_is_down_for_a_minute(t: &Site) -> Result<()> {
-    cold_read_through(t, Weather::Refuse, Duration::from_secs(60)).await
+async fn a_cold_read_waits_out_a_store_that_is_down_for_a_minute(t: &TestEnv) -> Result<()> {
+    cold_read_through(t, ProxyMode::Refuse, Duration::from_secs(60)).await
 }
 
 /// The outage lasts until the sandbox's record shows it, and then `longer` still.
-async fn cold_read_through(t: &Site, outage: Weather, longer: Duration) -> Result<()> {
-    let (guest, content) = (t.sandbox().await?, noise(3 * MIB));
+async fn cold_read_through(t: &TestEnv, outage: ProxyMode, longer: Duration) -> Result<()> {
+    let (guest, content) = (t.sandbox().await?, random_bytes(3 * MIB));
     guest.write("/root/cold", &content).await?;
-    guest.sh(FORGET_FILES).await?;
+    guest.sh(DROP_CACHES).await?;
     t.stop_and_wipe_worker().await?;
-    t.revive().await?;
+    t.ensure_running().await?;
     guest.resume().await?;
     let reader = guest.start("read -r; cat /root/cold").await?;
 
@@ -125,21 +130,21 @@ async fn cold_read_through(t: &Site, outage: Weather, longer: Duration) -> Resul
         until("the record to show the stall", shows).await?;
         tokio::time::sleep(longer).await;
         assert_eq!(guest.record().await?.state, SandboxState::Running);
-        t.proxy().set(Weather::Clear);
+        t.proxy().set(ProxyMode::Forward);
         Ok(())
     })?;
     assert_same("the cold file", &read.stdout, &content);
     until("the reason to go", async || Ok(reason().await?.is_none())).await
 }
 
-async fn the_chunk_cache_keeps_to_its_limit(t: &Site) -> Result<()> {
-    let (guest, piece) = (t.sandbox().await?, noise(16 * MIB));
+async fn the_chunk_cache_keeps_to_its_limit(t: &TestEnv) -> Result<()> {
+    let (guest, piece) = (t.sandbox().await?, random_bytes(16 * MIB));
     for number in 0..CACHE_MIB / 16 + 3 {
         guest.write(&format!("/root/data/{number}"), &piece).await?;
     }
-    guest.sh(FORGET_FILES).await?;
+    guest.sh(DROP_CACHES).await?;
     t.stop_and_wipe_worker().await?;
-    t.revive().await?;
+    t.ensure_running().await?;
     guest.resume().await?;
     for number in 0..CACHE_MIB / 16 + 3 {
         assert_same("a file", &guest.read(&format!("/root/data/{number}")).await?, &piece);
@@ -150,11 +155,11 @@ async fn the_chunk_cache_keeps_to_its_limit(t: &Site) -> Result<()> {
 }
 
 /// Chunks of the shared store that a test may harm. Dropping this puts them back.
-struct Originals(Vec<(PathBuf, Vec<u8>)>);
+struct ChunkBackups(Vec<(PathBuf, Vec<u8>)>);
 
-impl Originals {
+impl ChunkBackups {
     /// The chunks that `work` stores. No cache has their pages yet.
-    async fn stored_by<T>(t: &Site, work: impl Future<Output = Result<T>>) -> Result<Self> {
+    async fn stored_by<T>(t: &TestEnv, work: impl Future<Output = Result<T>>) -> Result<Self> {
         let chunks = || host::files_under(&t.path("store/chunks"));
         let old = chunks();
         work.await?;
@@ -176,7 +181,7 @@ impl Originals {
     }
 }
 
-impl Drop for Originals {
+impl Drop for ChunkBackups {
     fn drop(&mut self) {
         for (chunk, content) in &self.0 {
             _ = fs::write(chunk, content);
@@ -184,18 +189,18 @@ impl Drop for Originals {
     }
 }
 
-async fn a_guest_waits_for_a_missing_or_altered_chunk(t: &Site) -> Result<()> {
-    type Harm = fn(&Originals) -> Result<()>;
+async fn a_guest_waits_for_a_missing_or_altered_chunk(t: &TestEnv) -> Result<()> {
+    type Harm = fn(&ChunkBackups) -> Result<()>;
     let harms: [(Harm, _); 2] =
-        [(Originals::remove, "is missing"), (Originals::alter, "was altered")];
+        [(ChunkBackups::remove, "is missing"), (ChunkBackups::alter, "was altered")];
     for (harm, cause) in harms {
-        let (guest, content) = (t.sandbox().await?, noise(MIB));
+        let (guest, content) = (t.sandbox().await?, random_bytes(MIB));
         guest.write("/root/cold", &content).await?;
-        let chunks = Originals::stored_by(t, guest.snapshot()).await?;
+        let chunks = ChunkBackups::stored_by(t, guest.snapshot()).await?;
         let layers = guest.vm()?.dir.join("layers");
         until("the file to leave the worker", async || Ok(host::bytes_under(&layers) < 1 << 20))
             .await?;
-        guest.sh(FORGET_FILES).await?;
+        guest.sh(DROP_CACHES).await?;
         let reader = guest.start("read -r; cat /root/cold").await?;
 
         harm(&chunks)?;
@@ -216,17 +221,22 @@ async fn a_guest_waits_for_a_missing_or_altered_chunk(t: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn a_resume_or_branch_without_its_chunks_fails_and_changes_nothing(t: &Site) -> Result<()> {
+async fn a_resume_or_branch_without_its_chunks_fails_and_changes_nothing(
+    t: &TestEnv,
+) -> Result<()> {
     let (api, guest) = (t.api(), t.sandbox().await?);
     let marks = Marks::new(&guest).await?;
-    let chunks = Originals::stored_by(t, guest.suspend()).await?;
+    let chunks = ChunkBackups::stored_by(t, guest.suspend()).await?;
     chunks.remove()?;
 
-    assert_mentions(&refused(api.resume(&guest).await, Code::StartFailed).message, "is missing");
+    assert_mentions(
+        &assert_refused(api.resume(&guest).await, Code::StartFailed).message,
+        "is missing",
+    );
     let record = guest.record().await?;
     assert_eq!(record.state, SandboxState::Suspended);
     assert_mentions(&record.reason.map(|it| it.message).unwrap_or_default(), "is missing");
-    refused(api.branch(&guest, &BranchSandbox::default().count(3)).await, Code::StartFailed);
+    assert_refused(api.branch(&guest, &BranchSandbox::default().count(3)).await, Code::StartFailed);
     assert_eq!(api.sandboxes(&t.mine()).await?.len(), 1);
     until("every VM to go", async || Ok(t.vms().is_empty())).await?;
 
@@ -235,8 +245,8 @@ async fn a_resume_or_branch_without_its_chunks_fails_and_changes_nothing(t: &Sit
     marks.check(&guest).await
 }
 
-async fn a_full_cache_disk_costs_no_byte(t: &Site) -> Result<()> {
-    let (guest, content) = (t.sandbox().await?, noise(2 * MIB));
+async fn a_full_cache_disk_costs_no_byte(t: &TestEnv) -> Result<()> {
+    let (guest, content) = (t.sandbox().await?, random_bytes(2 * MIB));
     let marks = Marks::new(&guest).await?;
     guest.write("/root/cold", &content).await?;
     guest.suspend().await?;

@@ -7,11 +7,11 @@ use coppice_client::{
     Code,
     api::{ResumeSandbox, SandboxState},
 };
-use coppice_tests::{Dev, DevOptions, Guest, Settings, eventually, patient};
+use coppice_tests::{Dev, DevOptions, Guest, Settings, eventually, scaled_timeout};
 
 use crate::{
-    evidence::{Adder, MOUNT_RAM, Marks, refused},
-    site::{MEMORY_MIB, Site},
+    fixtures::{Adder, MOUNT_RAM, Marks, assert_refused},
+    test_env::{MEMORY_MIB, TestEnv},
 };
 
 cases! {
@@ -27,7 +27,7 @@ cases! {
 
 const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
 
-async fn every_generation_of_writes_survives_suspending(t: &Site) -> Result<()> {
+async fn every_generation_of_writes_survives_suspending(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let (adder, mut marks) = (Adder::start(&guest, 100).await?, Marks::default());
     let boot = guest.sh(BOOT_ID).await?;
@@ -35,7 +35,7 @@ async fn every_generation_of_writes_survives_suspending(t: &Site) -> Result<()> 
         marks.add(&guest).await?;
         adder.add(&guest, 1).await?;
         assert_eq!(guest.suspend().await?.state, SandboxState::Suspended);
-        guest.released().await?;
+        guest.wait_released().await?;
         assert_eq!(guest.resume().await?.state, SandboxState::Running);
     }
     marks.check(&guest).await?;
@@ -44,7 +44,7 @@ async fn every_generation_of_writes_survives_suspending(t: &Site) -> Result<()> 
     Ok(())
 }
 
-async fn forty_generations_of_writes_survive_suspending(t: &Site) -> Result<()> {
+async fn forty_generations_of_writes_survive_suspending(t: &TestEnv) -> Result<()> {
     let (guest, mut marks) = (t.sandbox().await?, Marks::default());
     for _ in 0..40 {
         marks.add(&guest).await?;
@@ -54,21 +54,21 @@ async fn forty_generations_of_writes_survive_suspending(t: &Site) -> Result<()> 
     marks.check(&guest).await
 }
 
-async fn a_sandbox_suspended_on_purpose_is_not_woken(t: &Site) -> Result<()> {
+async fn a_sandbox_suspended_on_purpose_is_not_woken(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let adder = Adder::start(&guest, 5).await?;
     t.api().pause(&guest).await?;
     for _ in 0..2 {
         assert_eq!(guest.suspend().await?.state, SandboxState::Suspended);
     }
-    refused(guest.run("true").await, Code::SandboxSuspended);
-    refused(t.api().read_file(&guest, "/etc/passwd").await, Code::SandboxSuspended);
+    assert_refused(guest.run("true").await, Code::SandboxSuspended);
+    assert_refused(t.api().read_file(&guest, "/etc/passwd").await, Code::SandboxSuspended);
     guest.resume().await?;
     assert_eq!(adder.total(&guest).await?, 5);
     Ok(())
 }
 
-async fn the_clock_is_right_before_the_first_command(t: &Site) -> Result<()> {
+async fn the_clock_is_right_before_the_first_command(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     // The guest cannot tell this from a suspension of many years.
     guest.sh("date -s 2001-01-01").await?;
@@ -76,12 +76,12 @@ async fn the_clock_is_right_before_the_first_command(t: &Site) -> Result<()> {
     let before = SystemTime::now();
     guest.resume().await?;
     let told = UNIX_EPOCH + Duration::from_secs(guest.sh("date +%s").await?.parse()?);
-    let slack = patient(3);
+    let slack = scaled_timeout(3);
     assert!((before - slack..SystemTime::now() + slack).contains(&told), "{told:?} at {before:?}");
     Ok(())
 }
 
-async fn lifecycle_requests_sent_at_once_leave_a_settled_state(t: &Site) -> Result<()> {
+async fn lifecycle_requests_sent_at_once_leave_a_settled_state(t: &TestEnv) -> Result<()> {
     let api = t.api();
     for with_delete in [false, false, true, true] {
         let guest = t.sandbox().await?;
@@ -100,7 +100,7 @@ async fn lifecycle_requests_sent_at_once_leave_a_settled_state(t: &Site) -> Resu
         });
         assert_eq!(settled.await? == SandboxState::Deleted, with_delete);
         if with_delete {
-            guest.released().await?;
+            guest.wait_released().await?;
         } else {
             guest.resume().await?;
             assert_eq!(adder.total(&guest).await?, 9);
@@ -109,13 +109,13 @@ async fn lifecycle_requests_sent_at_once_leave_a_settled_state(t: &Site) -> Resu
     Ok(())
 }
 
-async fn a_disk_only_resume_keeps_unsynced_files_and_may_resize(t: &Site) -> Result<()> {
+async fn a_disk_only_resume_keeps_unsynced_files_and_may_resize(t: &TestEnv) -> Result<()> {
     let (api, guest) = (t.api(), t.sandbox().await?);
     let (marks, boot) = (Marks::new(&guest).await?, guest.sh(BOOT_ID).await?);
     let old = guest.suspend().await?;
     assert_eq!((old.vcpus, old.memory_mib, old.disk_mib), (1, MEMORY_MIB, 4096));
     let larger = ResumeSandbox::default().vcpus(2).memory_mib(384).disk_mib(old.disk_mib + 1024);
-    refused(api.resume_with(&guest, &larger).await, Code::InvalidRequest);
+    assert_refused(api.resume_with(&guest, &larger).await, Code::InvalidRequest);
 
     let new = api.resume_with(&guest, &larger.disk_only(true)).await?;
     assert_eq!((new.vcpus, new.memory_mib, new.disk_mib), (2, 384, old.disk_mib + 1024));
@@ -130,7 +130,9 @@ async fn a_disk_only_resume_keeps_unsynced_files_and_may_resize(t: &Site) -> Res
     Ok(())
 }
 
-async fn what_qemu_suspended_resumes_whole_on_qemu_and_disk_only_elsewhere(t: &Site) -> Result<()> {
+async fn what_qemu_suspended_resumes_whole_on_qemu_and_disk_only_elsewhere(
+    t: &TestEnv,
+) -> Result<()> {
     let settings = Settings::get();
     if settings.seed_dir.is_none() {
         ensure!(settings.vmm == "qemu", "this needs a COPPICE_TEST_SEED_DIR made under QEMU");
@@ -156,7 +158,7 @@ async fn find_keepsake(dev: &Dev, guest: &Guest) -> Result<()> {
         guest.resume().await?;
         assert_eq!(guest.read("/dev/shm/keepsake").await?, b"from qemu\n");
     } else {
-        refused(dev.api().resume(guest).await, Code::NoCompatibleWorker);
+        assert_refused(dev.api().resume(guest).await, Code::NoCompatibleWorker);
         assert_eq!(guest.record().await?.state, SandboxState::Suspended);
         guest.resume_disk_only().await?;
         guest.sh("[ ! -e /dev/shm/keepsake ]").await?;
@@ -166,7 +168,7 @@ async fn find_keepsake(dev: &Dev, guest: &Guest) -> Result<()> {
     Ok(())
 }
 
-async fn pages_above_the_gap_in_guest_memory_come_back(t: &Site) -> Result<()> {
+async fn pages_above_the_gap_in_guest_memory_come_back(t: &TestEnv) -> Result<()> {
     let guest = t.create(&t.small().memory_mib(4608)).await?;
     // The kernel hands out its highest zone first, and this shows that it did.
     let high_pages =

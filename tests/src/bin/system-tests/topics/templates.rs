@@ -7,7 +7,7 @@ use coppice_client::{
     BuildEvent, Code,
     api::{BuildState, BuildTemplate, Readiness, RunCommand, SetPool},
 };
-use coppice_tests::{images::Workshop, until};
+use coppice_tests::{images::ImageBuilder, until};
 use futures::TryStreamExt;
 use nix::{
     sys::signal::{Signal, kill},
@@ -17,9 +17,9 @@ use reqwest::Method;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::{
-    evidence::{assert_mentions, refused},
-    outbound::{A, B},
-    site::{MEMORY_MIB, Site},
+    egress::{A, B},
+    fixtures::{assert_mentions, assert_refused},
+    test_env::{MEMORY_MIB, TestEnv},
 };
 
 cases! {
@@ -32,18 +32,18 @@ cases! {
     mistakes_are_named_with_their_line_before_any_step,
 }
 
-async fn a_dockerfile_as_people_write_it_gives_a_warm_server(t: &Site) -> Result<()> {
-    let shop = Workshop::new()?;
+async fn a_dockerfile_as_people_write_it_gives_a_warm_server(t: &TestEnv) -> Result<()> {
+    let images = ImageBuilder::new()?;
     let from_windows = include_str!("templates.Dockerfile").replace('\n', "\r\n");
-    shop.write("Dockerfile", format!("\u{feff}{from_windows}"))?;
-    shop.write(".dockerignore", "**/*.log\r\n")?;
+    images.write("Dockerfile", format!("\u{feff}{from_windows}"))?;
+    images.write(".dockerignore", "**/*.log\r\n")?;
     for (name, text) in
         [("parts/a", "A"), ("parts/b.log", "B"), ("parts/c", "C"), ("page.txt", "hi")]
     {
-        shop.write(name, text)?;
+        images.write(name, text)?;
     }
     let options = ["--build-arg", "WORD=care", "--ready-port", "8000"];
-    let built = t.build(&[&["site", &shop.arg("")], &options[..]].concat()).await?;
+    let built = t.build(&[&["site", &images.arg("")], &options[..]].concat()).await?;
     assert_mentions(&built.log, "  made with care");
 
     let guest = t.create(&t.small().template("site").public_ports([8000])).await?;
@@ -65,7 +65,7 @@ async fn a_dockerfile_as_people_write_it_gives_a_warm_server(t: &Site) -> Result
     Ok(())
 }
 
-async fn a_build_from_a_template_is_served_warm_and_from_a_pool(t: &Site) -> Result<()> {
+async fn a_build_from_a_template_is_served_warm_and_from_a_pool(t: &TestEnv) -> Result<()> {
     let api = t.api();
     let request = BuildTemplate::default()
         .dockerfile("FROM template://base\nRUN echo built > /proof\nENV WHO=template")
@@ -84,7 +84,7 @@ async fn a_build_from_a_template_is_served_warm_and_from_a_pool(t: &Site) -> Res
     let pooled = t.sandbox_of("warm").await?;
 
     api.delete_template("warm").await?;
-    refused(api.create_sandbox(&t.small().template("warm")).await, Code::NotFound);
+    assert_refused(api.create_sandbox(&t.small().template("warm")).await, Code::NotFound);
     pooled.suspend().await?;
     assert_eq!(pooled.resume().await?.template_build, Some(build.id));
     assert_eq!(pooled.sh(facts).await?, first);
@@ -92,26 +92,26 @@ async fn a_build_from_a_template_is_served_warm_and_from_a_pool(t: &Site) -> Res
 }
 
 async fn a_rebuild_repeats_what_changed_and_a_failure_leaves_the_last_version(
-    t: &Site,
+    t: &TestEnv,
 ) -> Result<()> {
-    let shop = Workshop::new()?;
+    let images = ImageBuilder::new()?;
     let dockerfile = "FROM template://base\nRUN date +%N > /once\nCOPY step /\nRUN sh /step\n";
-    shop.write("Dockerfile", dockerfile)?;
-    shop.write("step", "echo 1 > /version")?;
-    let arguments = ["steps", &shop.arg("")];
+    images.write("Dockerfile", dockerfile)?;
+    images.write("step", "echo 1 > /version")?;
+    let arguments = ["steps", &images.arg("")];
     let first = t.build(&arguments).await?;
     let old = t.sandbox_of("steps").await?;
-    shop.write("unused", "no step reads this")?;
+    images.write("unused", "no step reads this")?;
     let same = t.build(&arguments).await?;
     assert!(same.taken().is_empty() && !same.log.contains("booting"), "{}", same.log);
 
-    shop.write("step", "echo 'no such thing' >&2; exit 3")?;
+    images.write("step", "echo 'no such thing' >&2; exit 3")?;
     let log = t.fail_to_build(&arguments).await?;
     assert_mentions(&log, "line 4 of the Dockerfile, `RUN sh /step`: it ended with status 3");
     assert!(log.ends_with("no such thing\n"), "{log}");
     assert_eq!(t.sandbox_of("steps").await?.sh("cat /version").await?, "1");
 
-    shop.write("step", "echo 2 > /version")?;
+    images.write("step", "echo 2 > /version")?;
     assert_eq!(t.build(&arguments).await?.taken(), ["COPY step /", "RUN sh /step"]);
     let (new, once) = (t.sandbox_of("steps").await?, old.sh("cat /once").await?);
     assert_eq!(new.sh("cat /once /version").await?, format!("{once}\n2"));
@@ -129,14 +129,14 @@ async fn a_rebuild_repeats_what_changed_and_a_failure_leaves_the_last_version(
     Ok(())
 }
 
-async fn steps_reach_only_what_their_policy_allows(t: &Site) -> Result<()> {
-    let shop = Workshop::new()?;
+async fn steps_reach_only_what_their_policy_allows(t: &TestEnv) -> Result<()> {
+    let images = ImageBuilder::new()?;
     let dockerfile = format!(
         "FROM template://base\nRUN curl -f https://{A}/one\n\
          RUN --network=none ! curl -f https://{A}/two\nRUN curl -f https://{B}/three\n"
     );
-    shop.write("Dockerfile", dockerfile)?;
-    let log = t.fail_to_build(&["reach", &shop.arg(""), "--allow", A]).await?;
+    images.write("Dockerfile", dockerfile)?;
+    let log = t.fail_to_build(&["reach", &images.arg(""), "--allow", A]).await?;
     assert_mentions(&log, "line 4 of the Dockerfile");
     assert_mentions(&log, &format!("{B} was refused"));
     let requests = t.internet().requests();
@@ -144,7 +144,7 @@ async fn steps_reach_only_what_their_policy_allows(t: &Site) -> Result<()> {
     Ok(())
 }
 
-async fn a_start_command_that_fails_or_is_never_ready_fails_its_build(t: &Site) -> Result<()> {
+async fn a_start_command_that_fails_or_is_never_ready_fails_its_build(t: &TestEnv) -> Result<()> {
     let from_base = |rest: &[&'static str]| [&["starts", "--from", "base"], rest].concat();
     let crash = from_base(&["--start", "echo 'no config' >&2; exit 9", "--ready-port", "80"]);
     let log = t.fail_to_build(&crash).await?;
@@ -155,14 +155,14 @@ async fn a_start_command_that_fails_or_is_never_ready_fails_its_build(t: &Site) 
     let log = t.fail_to_build(&deaf).await?;
     assert_mentions(&log, "not ready within 2 s");
     assert_mentions(&log, "port 80");
-    refused(t.api().create_sandbox(&t.small().template("starts")).await, Code::NotFound);
+    assert_refused(t.api().create_sandbox(&t.small().template("starts")).await, Code::NotFound);
     Ok(())
 }
 
-async fn logs_stream_and_an_interrupt_cancels_the_build(t: &Site) -> Result<()> {
-    let (api, shop) = (t.api(), Workshop::new()?);
-    shop.write("Dockerfile", "FROM template://base\nRUN printf 'so\\033[2Jfar\\n'; sleep 999")?;
-    let mut cli = t.builder(&["slow", &shop.arg("")]).stderr(Stdio::piped()).spawn()?;
+async fn logs_stream_and_an_interrupt_cancels_the_build(t: &TestEnv) -> Result<()> {
+    let (api, images) = (t.api(), ImageBuilder::new()?);
+    images.write("Dockerfile", "FROM template://base\nRUN printf 'so\\033[2Jfar\\n'; sleep 999")?;
+    let mut cli = t.builder(&["slow", &images.arg("")]).stderr(Stdio::piped()).spawn()?;
     let mut lines = BufReader::new(cli.stderr.take().context("it has no output")?).lines();
     while lines.next_line().await?.context("the log ended")? != r"  so\u{1b}[2Jfar" {}
     assert_mentions(&api.template("slow").await?.progress.unwrap_or_default(), "RUN printf");
@@ -180,22 +180,22 @@ async fn logs_stream_and_an_interrupt_cancels_the_build(t: &Site) -> Result<()> 
     Ok(())
 }
 
-async fn mistakes_are_named_with_their_line_before_any_step(t: &Site) -> Result<()> {
-    let (api, shop) = (t.api(), Workshop::new()?);
+async fn mistakes_are_named_with_their_line_before_any_step(t: &TestEnv) -> Result<()> {
+    let (api, images) = (t.api(), ImageBuilder::new()?);
     let mistakes = [
         ("FROM template://base\n\nRUN --mount=type=ssh true", "line 3"),
         ("FROM template://base\nCOPY absent /", "line 2 of the Dockerfile: `absent` is not in"),
         ("FROM template://absent", "there is no template absent"),
     ];
     for (dockerfile, cause) in mistakes {
-        shop.write("Dockerfile", dockerfile)?;
-        let log = t.fail_to_build(&["wrong", &shop.arg("")]).await?;
+        images.write("Dockerfile", dockerfile)?;
+        let log = t.fail_to_build(&["wrong", &images.arg("")]).await?;
         assert!(log.contains(cause) && !log.contains("[1/"), "{log}");
     }
 
     let both = BuildTemplate::default().image("debian").template("base");
     assert_mentions(
-        &refused(api.start_build("wrong", &both).await, Code::InvalidRequest).message,
+        &assert_refused(api.start_build("wrong", &both).await, Code::InvalidRequest).message,
         "one of",
     );
     api.put_build_file("no-tar", vec![b'x'; 2000]).await?;

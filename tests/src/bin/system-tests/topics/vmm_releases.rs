@@ -14,7 +14,7 @@ use coppice_client::{
     api::{BranchSandbox, CreateSandbox},
 };
 use coppice_proto::agent::USER_LINK;
-use coppice_tests::{Dev, DevOptions, Footprint, Guest, Settings, host::Process};
+use coppice_tests::{Dev, DevOptions, Guest, HostResources, Settings, host::Process};
 use coppice_worker::Slot;
 use nix::sys::signal::Signal;
 use tokio::{
@@ -23,8 +23,8 @@ use tokio::{
 };
 
 use crate::{
-    evidence::{Adder, assert_mentions, assert_same, noise, read_until, refused},
-    site::{MEMORY_MIB, Site},
+    fixtures::{Adder, assert_mentions, assert_refused, assert_same, random_bytes, read_until},
+    test_env::{MEMORY_MIB, TestEnv},
 };
 
 cases! {
@@ -40,7 +40,7 @@ const NEWER: &str = r#"#!/bin/sh
 if [ "$1" = --version ]; then echo Firecracker v1.99.0; else echo v99.0.0; fi
 "#;
 
-async fn a_kept_release_restores_and_branches_what_it_saved(_: &Site) -> Result<()> {
+async fn a_kept_release_restores_and_branches_what_it_saved(_: &TestEnv) -> Result<()> {
     let path = env::var_os("PATH").unwrap_or_default();
     let real = env::split_paths(&path).find(|dir| dir.join("firecracker").exists());
     let (real, dir) = (real.context("Firecracker is not on the PATH")?, tempfile::tempdir()?);
@@ -65,18 +65,21 @@ async fn a_kept_release_restores_and_branches_what_it_saved(_: &Site) -> Result<
 
     dev.kill().await?;
     install([&newer, &newer])?;
-    dev.revive().await?;
-    refused(dev.api().branch(&guest, &BranchSandbox::default()).await, Code::NoCompatibleWorker);
+    dev.ensure_running().await?;
+    assert_refused(
+        dev.api().branch(&guest, &BranchSandbox::default()).await,
+        Code::NoCompatibleWorker,
+    );
 
     dev.kill().await?;
     install([&newer, &real])?;
-    dev.revive().await?;
+    dev.ensure_running().await?;
     let copy = dev.guest(&dev.api().branch(&guest, &BranchSandbox::default()).await?.items[0].id);
     copy.suspend().await?;
     copy.resume().await?;
     assert_eq!(adder.total(&copy).await?, 1);
     let mut classes = dev.api().classes().await?;
-    // The seed folder brings one of QEMU's.
+    // The seed directory brings one of QEMU's.
     classes.retain(|class| class.vmm == "firecracker");
     let is_served =
         matches!(&classes[..], [it] if !it.format.starts_with("99.") && it.workers == ["dev"]);
@@ -106,12 +109,12 @@ with open("/dev/shm/received", "wb") as file:
         pass
 '"#;
 
-async fn packets_that_arrive_between_two_snapshots_are_in_the_second(t: &Site) -> Result<()> {
+async fn packets_that_arrive_between_two_snapshots_are_in_the_second(t: &TestEnv) -> Result<()> {
     check_unread_packets(t, &t.sandbox().await?).await
 }
 
 /// A booted guest's memory is anonymous, and so is found in another way than a restored one's.
-async fn a_booted_guest_keeps_its_packets_too(t: &Site) -> Result<()> {
+async fn a_booted_guest_keeps_its_packets_too(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     guest.suspend().await?;
     guest.resume_disk_only().await?;
@@ -119,7 +122,7 @@ async fn a_booted_guest_keeps_its_packets_too(t: &Site) -> Result<()> {
 }
 
 /// Only the VMM writes an unread packet's page, so KVM's log of the guest's writes lacks it.
-async fn check_unread_packets(t: &Site, guest: &Guest) -> Result<()> {
+async fn check_unread_packets(t: &TestEnv, guest: &Guest) -> Result<()> {
     let receiver = guest.start(RECEIVER).await?;
     let mut output = t.api().events(guest, &receiver).await?;
     read_until(&mut output, "listening").await?;
@@ -135,9 +138,9 @@ async fn check_unread_packets(t: &Site, guest: &Guest) -> Result<()> {
 
     // KVM logs the first read of a page as a write, which would hide the fault. So the guest first
     // goes round its ring of 256 buffers, and fills it with pages that it has used.
-    deliver(7002, &noise(600 * PACKET_BYTES)).await?;
+    deliver(7002, &random_bytes(600 * PACKET_BYTES)).await?;
     guest.snapshot().await?;
-    let sent = noise(24 * PACKET_BYTES);
+    let sent = random_bytes(24 * PACKET_BYTES);
     deliver(7000, &sent).await?;
 
     let snapshot = guest.snapshot().await?;
@@ -163,33 +166,35 @@ fn check_command(config_dir: &Path, data_dir: &Path) -> Result<Command> {
 }
 
 /// Waits until a check has a sandbox, and notes all that it has on the host then.
-async fn first_sandbox(check: &mut Child, folder: &Path) -> Result<Footprint> {
+async fn first_sandbox(check: &mut Child, folder: &Path) -> Result<HostResources> {
     let (stderr, mut said) = (check.stderr.as_mut().context("it is not piped")?, Vec::new());
     while !String::from_utf8_lossy(&said).contains("writing") {
         let is_open = stderr.read_buf(&mut said).await? > 0;
         ensure!(is_open, "the check ended early: {}", String::from_utf8_lossy(&said));
     }
-    let footprint = Footprint::new(folder.join("dev/worker"));
-    footprint.take_note();
-    ensure!(!footprint.vms().is_empty(), "the check has no VM");
-    Ok(footprint)
+    let resources = HostResources::new(folder.join("dev/worker"));
+    resources.record_seen();
+    ensure!(!resources.vms().is_empty(), "the check has no VM");
+    Ok(resources)
 }
 
-async fn a_check_passes_beside_a_running_worker_and_leaves_nothing(t: &Site) -> Result<()> {
+async fn a_check_passes_beside_a_running_worker_and_leaves_nothing(t: &TestEnv) -> Result<()> {
     let (guest, config_dir) = (t.sandbox().await?, tempfile::tempdir()?);
     let adder = Adder::start(&guest, 1).await?;
     let mut check = check_command(config_dir.path(), &t.path(""))?.spawn()?;
-    let footprint = first_sandbox(&mut check, &t.path("coppice-check")).await?;
+    let resources = first_sandbox(&mut check, &t.path("coppice-check")).await?;
 
     let done = check.wait_with_output().await?;
     assert!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr));
     assert_mentions(&String::from_utf8(done.stdout)?, &format!("ok: {}", Settings::get().vmm));
     assert!(!t.path("coppice-check").exists());
     assert_eq!(adder.total(&guest).await?, 1);
-    footprint.check_for_leaks().await
+    resources.check_for_leaks().await
 }
 
-async fn a_check_that_fails_or_is_interrupted_says_so_and_leaves_nothing(_: &Site) -> Result<()> {
+async fn a_check_that_fails_or_is_interrupted_says_so_and_leaves_nothing(
+    _: &TestEnv,
+) -> Result<()> {
     let dir = tempfile::tempdir()?;
     let (command, folder) =
         (|| check_command(dir.path(), dir.path()), dir.path().join("coppice-check"));
@@ -200,11 +205,11 @@ async fn a_check_that_fails_or_is_interrupted_says_so_and_leaves_nothing(_: &Sit
     assert!(!folder.exists());
 
     let mut check = command()?.spawn()?;
-    let footprint = first_sandbox(&mut check, &folder).await?;
+    let resources = first_sandbox(&mut check, &folder).await?;
     check.id().and_then(Process::find).context("the check has ended")?.signal(Signal::SIGINT);
     let interrupted = check.wait_with_output().await?;
     assert_eq!(interrupted.status.code(), Some(1));
     assert_mentions(&String::from_utf8(interrupted.stderr)?, "it was interrupted");
     assert!(!folder.exists());
-    footprint.check_for_leaks().await
+    resources.check_for_leaks().await
 }

@@ -8,12 +8,12 @@ use super::{VALUE_BYTES, Work, etcd::Etcd, schedulers::Schedulers};
 use crate::{
     figure::{Figure, Finding, Target},
     sampling::scaled,
-    stage::Stage,
+    servers::Servers,
 };
 
 const CALLERS: [usize; 3] = [1, 32, 256];
 
-pub async fn against_etcd(_: &Stage) -> Result<Finding> {
+pub async fn against_etcd(_: &Servers) -> Result<Finding> {
     let (rounds, time) = scaled((4, Duration::from_secs(3)), (1, Duration::from_secs(1)));
     let (schedulers, etcd) = (Schedulers::start().await?, Etcd::start().await?);
     Work::default().add(&schedulers, CALLERS[1], time / 3).await?;
@@ -28,10 +28,10 @@ pub async fn against_etcd(_: &Stage) -> Result<Finding> {
         }
         figures.extend([
             Figure::new(format!("commits, {callers} at once"), "/s", ours.per_second())
-                .beside(theirs.per_second())
+                .with_baseline(theirs.per_second())
                 .target(Target::RatioAtLeast(1.0)),
             Figure::new(format!("CPU for each, {callers} at once"), "µs", ours.cpu_micros_each())
-                .beside(theirs.cpu_micros_each()),
+                .with_baseline(theirs.cpu_micros_each()),
         ]);
         elections = [elections[0] + ours.elections, elections[1] + theirs.elections];
     }

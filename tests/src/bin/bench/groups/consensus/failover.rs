@@ -16,13 +16,13 @@ use super::{
 use crate::{
     figure::{Finding, Target},
     sampling::{Times, scaled},
-    stage::Stage,
+    servers::Servers,
 };
 
 /// No attempt waits for the last, since etcd holds a write that it has sent to a dead leader.
 const BETWEEN_ATTEMPTS: Duration = Duration::from_millis(5);
 
-pub async fn against_etcd(_: &Stage) -> Result<Finding> {
+pub async fn against_etcd(_: &Servers) -> Result<Finding> {
     let kills = scaled(20, 2);
     let (schedulers, etcd) = (Schedulers::start().await?, Etcd::start().await?);
     let times =

@@ -10,7 +10,7 @@ use coppice_proto::{
 };
 use coppice_tests::{
     Server, eventually,
-    fleet::{Fleet, Plan},
+    fleet::{Fleet, FleetSpec},
 };
 
 use super::{ELECTION_TIMEOUT_MS, Group, HEARTBEAT_MS, Lead, VALUE_BYTES};
@@ -25,8 +25,13 @@ impl Schedulers {
     pub async fn start() -> Result<Self> {
         let scheduler_settings =
             format!("heartbeat_ms = {HEARTBEAT_MS}\nelection_timeout_ms = {ELECTION_TIMEOUT_MS}\n");
-        let plan =
-            Plan { apart: false, workers: 0, gateways: 1, scheduler_settings, ..Plan::default() };
+        let plan = FleetSpec {
+            namespaced: false,
+            workers: 0,
+            gateways: 1,
+            scheduler_settings,
+            ..FleetSpec::default()
+        };
         let fleet = Fleet::start(plan).await?;
         let dialer = Dialer::secure(&fleet.authority().identity(Role::Gateway, "bench")?);
         let endpoints = fleet.scheduler_endpoints();

@@ -1,4 +1,4 @@
-//! What a slot costs while its sandbox says nothing.
+//! What a network slot costs while its sandbox is idle.
 
 use std::process;
 
@@ -7,16 +7,16 @@ use coppice_tests::host::{Process, status_field};
 use coppice_worker::Slot;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use super::{gateway::Gateway, origin::Origin, seat::open_sockets};
+use super::{client_slot::open_sockets, gateway::Gateway, origin::Origin};
 use crate::{
     figure::{Figure, Finding, Target, mib},
     sampling::scaled,
-    stage::Stage,
+    servers::Servers,
 };
 
-pub async fn slots(_: &Stage) -> Result<Finding> {
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+pub async fn slots(_: &Servers) -> Result<Finding> {
+    let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)?;
     let (origin, count) = (Origin::start()?, scaled(1000, 20));
     let gateway = Gateway::start(&origin).await?;
     let worker = Process::find(process::id()).context("this process is not in /proc")?;

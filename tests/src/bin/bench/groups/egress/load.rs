@@ -12,8 +12,8 @@ use tokio::{
 use tokio_rustls::TlsConnector;
 
 use super::{
-    origin::{NAME, Origin, PLAIN_PORT, TLS_PORT, cryptography},
-    seat::Seat,
+    client_slot::ClientSlot,
+    origin::{NAME, Origin, PLAIN_PORT, TLS_PORT, crypto_provider},
 };
 use crate::sampling::timed;
 
@@ -42,11 +42,11 @@ impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 
 impl Load {
     /// How long it takes, once each connection has had a first answer.
-    pub async fn time(self, seat: &Seat, origin: &Origin, mode: Mode) -> Result<Duration> {
+    pub async fn time(self, slot: &ClientSlot, origin: &Origin, mode: Mode) -> Result<Duration> {
         let sample = async {
             let mut clients = Vec::new();
             for _ in 0..self.connections {
-                let mut client = Client::connect(seat, origin, mode).await?;
+                let mut client = Client::connect(slot, origin, mode).await?;
                 client.fetch(0, 1).await?;
                 clients.push(client);
             }
@@ -70,15 +70,15 @@ struct Client {
 }
 
 impl Client {
-    async fn connect(seat: &Seat, origin: &Origin, mode: Mode) -> Result<Self> {
+    async fn connect(slot: &ClientSlot, origin: &Origin, mode: Mode) -> Result<Self> {
         let port = mode.port();
-        let tcp = seat.connect(Origin::address(port)).await?;
+        let tcp = slot.connect(Origin::address(port)).await?;
         let stream: Box<dyn Stream> = match mode {
             Mode::Relay => Box::new(tcp),
             Mode::Inspect => {
                 let mut roots = RootCertStore::empty();
                 roots.add(origin.root.certificate.to_vec().into())?;
-                let mut config = ClientConfig::builder_with_provider(cryptography())
+                let mut config = ClientConfig::builder_with_provider(crypto_provider())
                     .with_safe_default_protocol_versions()?
                     .with_root_certificates(roots)
                     .with_no_client_auth();

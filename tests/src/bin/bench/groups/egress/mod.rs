@@ -6,10 +6,10 @@
 //! client ── link ── slot ─► HAProxy ──┴─► origin, on an island with no route out
 //! ```
 
+mod client_slot;
 mod gateway;
 mod haproxy;
 pub mod idle;
 mod load;
 mod origin;
-mod seat;
 pub mod speed;

@@ -1,4 +1,4 @@
-//! The server behind both proxies. It does as little as it can, to leave them the processors.
+//! The server behind both proxies. It does as little as it can, to leave them the CPUs.
 
 use std::{
     fs,
@@ -16,7 +16,7 @@ use coppice_proto::network::{
 };
 use coppice_tests::{
     Namespace,
-    island::{Internet, PUBLIC},
+    internet::{Internet, PUBLIC},
 };
 use rustls::{ServerConfig, crypto::CryptoProvider, pki_types::PrivatePkcs8KeyDer};
 use tempfile::TempDir;
@@ -41,7 +41,7 @@ static ZEROS: [u8; PIECE] = [0; PIECE];
 pub struct Origin {
     /// Behind every certificate of the benchmark.
     pub root: EgressAuthority,
-    island: Namespace,
+    namespace: Namespace,
     dir: TempDir,
     _resolver: Internet,
     _servers: JoinSet<Result<()>>,
@@ -55,23 +55,23 @@ pub struct Identity {
 
 impl Origin {
     pub fn start() -> Result<Self> {
-        let (island, dir, runtime) = (Namespace::new()?, TempDir::new()?, Handle::current());
-        let resolver = island.enter(|| runtime.block_on(Internet::start()))?;
+        let (namespace, dir, runtime) = (Namespace::new()?, TempDir::new()?, Handle::current());
+        let resolver = namespace.enter(|| runtime.block_on(Internet::start()))?;
         let root = authority::new_root(SystemTime::now())?;
         fs::write(dir.path().join("root.pem"), authority::pem(&root.certificate))?;
 
         let Identity { chain, key } = Identity::under(&root)?;
-        let tls = ServerConfig::builder_with_provider(cryptography())
+        let tls = ServerConfig::builder_with_provider(crypto_provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(chain.map(Into::into).into(), PrivatePkcs8KeyDer::from(key).into())?;
         let mut servers = JoinSet::new();
         for (port, tls) in [(PLAIN_PORT, None), (TLS_PORT, Some(Arc::new(tls).into()))] {
-            let listener = island.enter(|| Ok(TcpListener::bind(("0.0.0.0", port))?))?;
+            let listener = namespace.enter(|| Ok(TcpListener::bind(("0.0.0.0", port))?))?;
             listener.set_nonblocking(true)?;
             servers.spawn(serve(listener.try_into()?, tls));
         }
-        Ok(Self { root, island, dir, _resolver: resolver, _servers: servers })
+        Ok(Self { root, namespace, dir, _resolver: resolver, _servers: servers })
     }
 
     pub fn address(port: u16) -> SocketAddr {
@@ -87,10 +87,10 @@ impl Origin {
         self.dir.path().join(name)
     }
 
-    /// Starts a proxy on the island. It ends when it is dropped.
+    /// Starts a proxy on the isolated network. It ends when it is dropped.
     pub fn spawn(&self, proxy: &mut Command) -> Result<Child> {
         let runtime = Handle::current();
-        self.island.enter(|| {
+        self.namespace.enter(|| {
             let _runtime = runtime.enter();
             Ok(proxy.stdin(Stdio::null()).kill_on_drop(true).spawn()?)
         })
@@ -111,7 +111,7 @@ pub fn intermediate(root: &EgressAuthority) -> Result<EgressAuthority> {
 }
 
 #[allow(deprecated, reason = "the other provider brings a C library that is slow to build")]
-pub fn cryptography() -> Arc<CryptoProvider> {
+pub fn crypto_provider() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 

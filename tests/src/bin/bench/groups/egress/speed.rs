@@ -3,28 +3,28 @@
 use anyhow::Result;
 
 use super::{
+    client_slot::ClientSlot,
     gateway::Gateway,
     haproxy,
     load::{Load, Mode},
     origin::Origin,
-    seat::Seat,
 };
 use crate::{
     figure::{Figure, Finding, Target},
     sampling::{Times, scaled},
-    stage::Stage,
+    servers::Servers,
 };
 
 const DOWNLOADS: usize = 4;
 const CALLERS: usize = 32;
 const ANSWER_BYTES: usize = 1024;
 
-pub async fn relay(_: &Stage) -> Result<Finding> {
+pub async fn relay(_: &Servers) -> Result<Finding> {
     let work = "A TCP relay. Baseline: HAProxy in `mode tcp`, with `splice-auto`.";
     compare(Mode::Relay, work, scaled(1024, 8), scaled(4000, 20)).await
 }
 
-pub async fn tls(_: &Stage) -> Result<Finding> {
+pub async fn tls(_: &Servers) -> Result<Finding> {
     let work = "TLS is terminated, each request's host checked, a credential set, and the request \
                 sent on over verified TLS. Baseline: HAProxy in `mode http`, doing the same.";
     compare(Mode::Inspect, work, scaled(256, 4), scaled(2000, 20)).await
@@ -32,18 +32,20 @@ pub async fn tls(_: &Stage) -> Result<Finding> {
 
 async fn compare(mode: Mode, work: &str, mib_each: usize, calls_each: usize) -> Result<Finding> {
     let (origin, rounds) = (Origin::start()?, scaled(9, 1));
-    let ((ours, sockets), gateway) = (Seat::new().await?, Gateway::start(&origin).await?);
+    let ((ours, sockets), gateway) = (ClientSlot::new().await?, Gateway::start(&origin).await?);
     gateway.attach("bench".into(), sockets).await?;
-    let (baseline, sockets) = Seat::new().await?;
+    let (baseline, sockets) = ClientSlot::new().await?;
     let _haproxy = haproxy::start(&origin, sockets.tcp, mode)?;
 
     let rate = async |name: &str, unit, amount: usize, load: Load| {
-        let from = async |seat| load.time(seat, &origin, mode).await;
+        let from = async |slot| load.time(slot, &origin, mode).await;
         let times =
             Times::interleave(rounds, async || from(&ours).await, async || from(&baseline).await);
         let [ours, baseline] =
             times.await?.percentile(50).map(|it| amount as f64 / it.as_secs_f64());
-        anyhow::Ok(Figure::new(name, unit, ours).beside(baseline).target(Target::RatioAtLeast(0.9)))
+        anyhow::Ok(
+            Figure::new(name, unit, ours).with_baseline(baseline).target(Target::RatioAtLeast(0.9)),
+        )
     };
     let downloads = Load { connections: DOWNLOADS, requests_each: 1, body_bytes: mib_each << 20 };
     let calls = Load { connections: CALLERS, requests_each: calls_each, body_bytes: ANSWER_BYTES };

@@ -5,31 +5,36 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use coppice_client::api::CreateSandbox;
 use coppice_mesh::Role;
-use coppice_tests::fleet::{Fleet, Plan};
+use coppice_tests::fleet::{Fleet, FleetSpec};
 use futures::future::try_join_all;
 
-use super::crew;
+use super::start_workers;
 use crate::{
     figure::{Figure, Finding, Target},
     groups::consensus::{Work, cpu_time, etcd::Etcd},
     sampling::scaled,
-    stage::Stage,
+    servers::Servers,
 };
 
 const CALLERS: usize = 256;
 /// More than any machine makes in the time.
 const ROOM: usize = 5_000_000;
 
-pub async fn against_etcd(_: &Stage) -> Result<Finding> {
+pub async fn against_etcd(_: &Servers) -> Result<Finding> {
     let (workers, time) = scaled((1000, Duration::from_secs(15)), (50, Duration::from_secs(2)));
     // etcd goes first and last, and never shares the machine with the workers' heartbeats.
     let (etcd, mut puts) = (Etcd::start().await?, Work::default());
     Work::default().add(&etcd, CALLERS, time / 10).await?;
     puts.add(&etcd, CALLERS, time / 2).await?;
 
-    let fleet =
-        Fleet::start(Plan { apart: false, workers: 0, gateways: 1, ..Plan::default() }).await?;
-    let crew = crew(&fleet, workers, ROOM).await?;
+    let fleet = Fleet::start(FleetSpec {
+        namespaced: false,
+        workers: 0,
+        gateways: 1,
+        ..FleetSpec::default()
+    })
+    .await?;
+    let simulated = start_workers(&fleet, workers, ROOM).await?;
     create_for(&fleet, time / 10).await?;
     let (leader, term) = (fleet.leader().await?.process()?, fleet.members()?.term);
     let cpu = || -> Result<[Duration; 3]> {
@@ -40,7 +45,7 @@ pub async fn against_etcd(_: &Stage) -> Result<Finding> {
     let creates = create_for(&fleet, time).await? as f64;
     let (rate, after) = (creates / start.elapsed().as_secs_f64(), cpu()?);
     let elections = (fleet.members()?.term - term) as f64;
-    drop((crew, fleet));
+    drop((simulated, fleet));
 
     puts.add(&etcd, CALLERS, time / 2).await?;
     let [schedulers, leader, gateway] =
@@ -54,10 +59,10 @@ pub async fn against_etcd(_: &Stage) -> Result<Finding> {
         ),
         figures: vec![
             Figure::new("creates", "/s", rate)
-                .beside(puts.per_second())
+                .with_baseline(puts.per_second())
                 .target(Target::RatioAtLeast(0.25)),
             Figure::new("the schedulers' CPU for each", "µs", schedulers)
-                .beside(puts.cpu_micros_each()),
+                .with_baseline(puts.cpu_micros_each()),
             Figure::new("of that, the leader's", "µs", leader),
             Figure::new("the gateway's CPU for each", "µs", gateway),
             Figure::new("elections under this load", "", elections).target(Target::Under(1.0)),

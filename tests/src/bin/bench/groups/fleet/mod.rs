@@ -5,13 +5,17 @@ pub mod records;
 use std::net::Ipv4Addr;
 
 use anyhow::Result;
-use coppice_simulated_workers::{Crew, CrewConfig};
+use coppice_simulated_workers::{SimulatedWorkers, SimulatedWorkersConfig};
 use coppice_storage::{Store, StoreConfig};
 use coppice_tests::{fleet::Fleet, within};
 
 /// Simulated workers for a fleet on loopback, with room for this many sandboxes twice over.
-async fn crew(fleet: &Fleet, workers: usize, sandboxes: usize) -> Result<Crew> {
-    let mut crew = Crew::start(CrewConfig {
+async fn start_workers(
+    fleet: &Fleet,
+    workers: usize,
+    sandboxes: usize,
+) -> Result<SimulatedWorkers> {
+    let mut simulated = SimulatedWorkers::start(SimulatedWorkersConfig {
         authority: fleet.authority().clone(),
         schedulers: fleet.scheduler_endpoints(),
         store: Store::open(StoreConfig::new(format!("file://{}/store", fleet.dir().display())))?,
@@ -20,6 +24,6 @@ async fn crew(fleet: &Fleet, workers: usize, sandboxes: usize) -> Result<Crew> {
         room: 2 * sandboxes.div_ceil(workers) as u64,
     })
     .await?;
-    within(120, "the simulated workers to attend", crew.attending()).await??;
-    Ok(crew)
+    within(120, "the simulated workers to attend", simulated.connected()).await??;
+    Ok(simulated)
 }

@@ -1,25 +1,25 @@
-//! A create that finds its VM waiting.
+//! The latency of a create that is served from a pool.
 
 use std::time::Instant;
 
 use anyhow::Result;
 use coppice_client::api::{CreateSandbox, SetPool};
 use coppice_tests::{
-    fleet::{Fleet, Plan},
+    fleet::{Fleet, FleetSpec},
     until,
 };
 
 use crate::{
     figure::{Finding, Target},
-    groups::greeting::greet_through,
+    groups::first_command::time_first_output_via,
     sampling::{Times, scaled},
-    stage::Stage,
+    servers::Servers,
 };
 
 const POOLED: u32 = 2;
 
-pub async fn first_output(_: &Stage) -> Result<Finding> {
-    let plan = Plan { apart: false, workers: 1, gateways: 1, ..Plan::default() };
+pub async fn first_output(_: &Servers) -> Result<Finding> {
+    let plan = FleetSpec { namespaced: false, workers: 1, gateways: 1, ..FleetSpec::default() };
     let (fleet, rounds) = (Fleet::start(plan).await?, scaled(50, 2));
     let (api, running) = (fleet.api(), fleet.create(&CreateSandbox::default()).await?);
     api.set_pool("base", &SetPool::target(POOLED)).await?;
@@ -32,13 +32,13 @@ pub async fn first_output(_: &Stage) -> Result<Finding> {
         full().await?;
         let start = Instant::now();
         let sandbox = api.create_sandbox(&CreateSandbox::default()).await?;
-        let time = greet_through(&api, &sandbox.id, start).await?;
+        let time = time_first_output_via(&api, &sandbox.id, start).await?;
         api.delete_sandbox(&sandbox.id).await?;
         Ok(time)
     };
     let baseline = async || {
         full().await?;
-        greet_through(&api, &running, Instant::now()).await
+        time_first_output_via(&api, &running, Instant::now()).await
     };
     let times = Times::interleave(rounds, ours, baseline).await?;
     fleet.close().await?;
@@ -51,7 +51,7 @@ pub async fn first_output(_: &Stage) -> Result<Finding> {
         figures: vec![
             times.figure("pooled create to first output", 50).target(Target::RatioAtMost(2.0)),
             times.figure("pooled create to first output", 90),
-            times.own_share(50),
+            times.overhead(50),
         ],
     })
 }

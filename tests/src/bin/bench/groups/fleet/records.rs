@@ -1,4 +1,4 @@
-//! Whether a scheduler slows or swells as its record grows.
+//! Whether a scheduler's latency or memory per sandbox grows with the number of sandboxes.
 
 use std::{sync::Arc, time::Duration};
 
@@ -11,17 +11,17 @@ use coppice_proto::{
         scheduler_client::SchedulerClient,
     },
 };
-use coppice_simulated_workers::Crew;
-use coppice_tests::fleet::{Fleet, Plan};
+use coppice_simulated_workers::SimulatedWorkers;
+use coppice_tests::fleet::{Fleet, FleetSpec};
 use futures::{StreamExt, TryStreamExt, stream};
 use rand::seq::IndexedRandom;
 use tonic::Request;
 
-use super::crew;
+use super::start_workers;
 use crate::{
     figure::{Figure, Finding, Target},
     sampling::{Times, scaled, timed},
-    stage::Stage,
+    servers::Servers,
 };
 
 const WORKERS: usize = 100;
@@ -32,13 +32,13 @@ const CURSORS: usize = 50;
 const NO_SLOWER: Target = Target::RatioAtMost(1.5);
 const NO_BIGGER: Target = Target::Under(2048.0);
 
-pub async fn ten_times_as_many(_: &Stage) -> Result<Finding> {
+pub async fn ten_times_as_many(_: &Servers) -> Result<Finding> {
     let (many, rounds) = (scaled(1_000_000, 3000), scaled(1000, 10));
     let (settling, suspended) = scaled((10_000, 30_000), (100, 300));
     let suspended_bytes = bytes_each_suspended(settling, suspended).await?;
     let (large, small) = (Record::of(many).await?, Record::of(many / 10).await?);
     let memory = Figure::new("scheduler memory a sandbox", "bytes", large.bytes_each()?);
-    let memory = memory.beside(small.bytes_each()?).target(NO_BIGGER);
+    let memory = memory.with_baseline(small.bytes_each()?).target(NO_BIGGER);
 
     let mut figures = Vec::new();
     for call in [Kind::Create, Kind::Get, Kind::List] {
@@ -95,19 +95,25 @@ struct Record {
     client: Client,
     ids: Vec<String>,
     cursors: Vec<String>,
-    _crew: Crew,
+    _simulated: SimulatedWorkers,
     fleet: Arc<Fleet>,
 }
 
 impl Record {
     async fn empty(room: usize) -> Result<Self> {
-        let plan = Plan { apart: false, schedulers: 1, workers: 0, gateways: 1, ..Plan::default() };
+        let plan = FleetSpec {
+            namespaced: false,
+            schedulers: 1,
+            workers: 0,
+            gateways: 1,
+            ..FleetSpec::default()
+        };
         let fleet = Fleet::start(plan).await?;
         // It would only add its own time to both sides, and its copy of the routes to the machine.
         fleet.all(Role::Gateway).next().context("a fleet has a gateway")?.stop().await?;
         let client = SchedulerClient::new(fleet.schedulers_for(Role::Gateway, "bench")?);
-        let _crew = crew(&fleet, WORKERS, room).await?;
-        Ok(Self { client, ids: Vec::new(), cursors: Vec::new(), _crew, fleet })
+        let _simulated = start_workers(&fleet, WORKERS, room).await?;
+        Ok(Self { client, ids: Vec::new(), cursors: Vec::new(), _simulated, fleet })
     }
 
     async fn of(count: usize) -> Result<Self> {

@@ -21,9 +21,9 @@ use tempfile::TempDir;
 use self::mapping::{Mapping, Touches};
 use crate::{
     figure::{Figure, Finding, MIB},
-    groups::noise::Noise,
+    groups::random_file::RandomFile,
     sampling::{percentile, scaled},
-    stage::{Stage, store_config},
+    servers::{Servers, store_config},
 };
 
 /// So far apart that neither the kernel nor the pager brings one in along with another.
@@ -31,9 +31,9 @@ const STRIDE: usize = 512 << 10;
 const THREADS: usize = 8;
 const PREFIX: &str = "pager";
 
-pub async fn faults(stage: &Stage) -> Result<Finding> {
-    let (minio, len) = (stage.minio().await?, scaled(2048, 32) * MIB);
-    let (plain, key) = (Noise::new(len)?, DataKey::generate());
+pub async fn faults(servers: &Servers) -> Result<Finding> {
+    let (minio, len) = (servers.minio().await?, scaled(2048, 32) * MIB);
+    let (plain, key) = (RandomFile::new(len)?, DataKey::generate());
     let store = Store::open(store_config(minio, minio.address(), PREFIX))?;
     let memory = plain.store(&store, &key).await?;
     let daemon = Daemon::start(minio).await?;
@@ -55,7 +55,7 @@ pub async fn faults(stage: &Stage) -> Result<Finding> {
         let (ours, baseline) = (touch(&served)?, touch(plain.path())?);
         ensure!(ours.iter().zip(&baseline).all(|(a, b)| a.words == b.words), "a page is wrong");
         let mut compare = |name: String, unit, of: &dyn Fn(&[Touches; 2]) -> f64| {
-            figures.push(Figure::new(name, unit, of(&ours)).beside(of(&baseline)));
+            figures.push(Figure::new(name, unit, of(&ours)).with_baseline(of(&baseline)));
         };
         for percent in [50, 99] {
             let micros = |it: &[Touches; 2]| percentile(&it[0].times, percent).as_secs_f64() * 1e6;

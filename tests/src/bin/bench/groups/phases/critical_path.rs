@@ -1,4 +1,4 @@
-//! Shares a request's time out among its spans, each moment once.
+//! Attributes a request's time to the spans on its critical path, counting each moment once.
 
 use std::{cmp::Reverse, collections::BTreeMap, ops::Range, time::Duration};
 

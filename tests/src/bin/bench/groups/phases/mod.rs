@@ -1,4 +1,4 @@
-//! Whose time an operation is, by the spans of its trace.
+//! Breaks an operation's latency down by component, using the spans of its trace.
 
 mod critical_path;
 
@@ -20,9 +20,9 @@ use serde_json::{Value, json};
 use self::critical_path::Shares;
 use crate::{
     figure::{Figure, Finding},
-    groups::greeting::{discard, plain_sandbox},
+    groups::first_command::{discard, plain_sandbox},
     sampling::{millis, percentile, scaled},
-    stage::Stage,
+    servers::Servers,
 };
 
 const OPERATIONS: [&str; 4] = ["create", "suspend", "resume", "branch"];
@@ -33,16 +33,16 @@ const CALLS: &str = "coppice.calls";
 /// Each request as the span of its client, in which the cluster's spans lie.
 type Requests = Vec<Span>;
 
-pub async fn breakdown(_: &Stage) -> Result<Finding> {
+pub async fn breakdown(_: &Servers) -> Result<Finding> {
     let collector = Collector::start(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?)?;
     let options = DevOptions::default().seeded().env("COPPICE_OTLP_ENDPOINT", &collector.url);
     let dev = Dev::start(options.env("COPPICE_TRACE_SAMPLE_RATIO", 0)).await?;
     let rounds = scaled(if Settings::get().in_lab { 5 } else { 30 }, 1);
     // The first prepares the template.
-    live_once(&dev).await?;
+    run_lifecycle(&dev).await?;
     let mut requests = Requests::new();
     for _ in 0..rounds {
-        requests.extend(live_once(&dev).await?);
+        requests.extend(run_lifecycle(&dev).await?);
     }
     // It sends its last spans as it stops.
     dev.close().await?;
@@ -65,13 +65,13 @@ pub async fn breakdown(_: &Stage) -> Result<Finding> {
     })
 }
 
-async fn live_once(dev: &Arc<Dev>) -> Result<Requests> {
+async fn run_lifecycle(dev: &Arc<Dev>) -> Result<Requests> {
     let (create, made) = call(dev, "create", "", serde_json::to_value(plain_sandbox())?).await?;
     let guest = dev.guest(made["id"].as_str().context("a sandbox has an id")?);
     let path = |verb: &str| format!("/{}/{verb}", &*guest);
     guest.write("/root/work", &[b'x'; 16 << 10]).await?;
     let (suspend, _) = call(dev, "suspend", &path("suspend"), Value::Null).await?;
-    guest.released().await?;
+    guest.wait_released().await?;
     let (resume, _) = call(dev, "resume", &path("resume"), json!({})).await?;
     guest.write("/root/work", &[b'y'; 16 << 10]).await?;
     let (branch, made) = call(dev, "branch", &path("branch"), json!({"count": 1})).await?;

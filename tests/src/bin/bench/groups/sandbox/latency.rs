@@ -8,25 +8,24 @@ use coppice_client::api::RunCommand;
 use crate::{
     bare::{Agent, Namespace, PlainSnapshot},
     figure::{Finding, Target},
-    groups::greeting::{GREETING, discard, greet, plain_sandbox},
+    groups::first_command::{ECHO, discard, plain_sandbox, time_first_output},
     sampling::{Times, scaled, timed},
-    stage::Stage,
+    servers::Servers,
 };
 
 const TARGET: Target = Target::RatioAtMost(1.25);
 
-pub async fn create(stage: &Stage) -> Result<Finding> {
-    let (dev, rounds) = (stage.dev().await?, scaled(200, 2));
+pub async fn create(servers: &Servers) -> Result<Finding> {
+    let (dev, rounds) = (servers.dev().await?, scaled(200, 2));
     let mut plain = PlainSnapshot::take_from(dev, dev.create(&plain_sandbox()).await?).await?;
     let ours = async || {
         let start = Instant::now();
         let sandbox = dev.api().create_sandbox(&plain_sandbox()).await?;
-        let time = greet(dev, &sandbox.id, start).await?;
+        let time = time_first_output(dev, &sandbox.id, start).await?;
         discard(dev, &dev.guest(&sandbox.id)).await?;
         Ok(time)
     };
-    let times =
-        Times::interleave(rounds, ours, async || plain.first_output(GREETING).await).await?;
+    let times = Times::interleave(rounds, ours, async || plain.first_output(ECHO).await).await?;
     Ok(Finding {
         method: format!(
             "From the create request to the first output of `echo`, with no other sandbox running. \
@@ -36,14 +35,14 @@ pub async fn create(stage: &Stage) -> Result<Finding> {
         figures: vec![
             times.figure("create to first output", 50).target(TARGET),
             times.figure("create to first output", 99).target(TARGET),
-            times.own_share(50),
-            times.own_share(99),
+            times.overhead(50),
+            times.overhead(99),
         ],
     })
 }
 
-pub async fn command(stage: &Stage) -> Result<Finding> {
-    let (dev, rounds) = (stage.dev().await?, scaled(500, 5));
+pub async fn command(servers: &Servers) -> Result<Finding> {
+    let (dev, rounds) = (servers.dev().await?, scaled(500, 5));
     let (api, guest) = (dev.api(), dev.create(&plain_sandbox()).await?);
     let agent = Agent::connect(&Namespace::of(guest.vm()?.vmm()?)?).await?;
     let mut agent = agent.context("a running guest lost a packet")?;
@@ -66,8 +65,8 @@ pub async fn command(stage: &Stage) -> Result<Finding> {
         figures: vec![
             times.figure("one `true`", 50).target(TARGET),
             times.figure("one `true`", 99),
-            times.own_share(50),
-            times.own_share(99),
+            times.overhead(50),
+            times.overhead(99),
         ],
     })
 }

@@ -13,28 +13,28 @@ use tokio::{io::AsyncReadExt, time::sleep};
 
 use crate::{
     figure::{Figure, Finding, MIB, Target, mib},
-    groups::greeting::{discard, plain_sandbox},
+    groups::first_command::{discard, plain_sandbox},
     sampling::scaled,
-    stage::Stage,
+    servers::Servers,
 };
 
 const FILE: &str = "/root/data";
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(5);
 
-pub async fn host_memory(stage: &Stage) -> Result<Finding> {
-    let (dev, bytes) = (stage.dev().await?, scaled(200, 4) * MIB);
+pub async fn host_memory(servers: &Servers) -> Result<Finding> {
+    let (dev, bytes) = (servers.dev().await?, scaled(200, 4) * MIB);
     let print = format!("yes $(printf %01023d 0) | head -c {bytes}");
 
-    let guest = start_afresh(dev).await?;
+    let guest = restart_with_new_guest(dev).await?;
     let output = growth(dev, "streaming output", follow(dev, &guest, &print, bytes)).await?;
     discard(dev, &guest).await?;
 
-    let guest = start_afresh(dev).await?;
+    let guest = restart_with_new_guest(dev).await?;
     let file_in = growth(dev, "a file in", upload(dev, &guest, bytes)).await?;
     ensure!(guest.sh(&format!("stat -c %s {FILE}")).await? == bytes.to_string(), "it was cut");
     discard(dev, &guest).await?;
 
-    let guest = start_afresh(dev).await?;
+    let guest = restart_with_new_guest(dev).await?;
     guest.sh(&format!("{print} > {FILE}; sync")).await?;
     let file_out = growth(dev, "a file out", download(dev, &guest, bytes)).await?;
 
@@ -50,11 +50,11 @@ pub async fn host_memory(stage: &Stage) -> Result<Finding> {
 }
 
 /// Memory that an allocator has kept from earlier work would hide growth.
-async fn start_afresh(dev: &Arc<Dev>) -> Result<Guest> {
+async fn restart_with_new_guest(dev: &Arc<Dev>) -> Result<Guest> {
     // If the template has yet to be built, that is earlier work too.
     discard(dev, &dev.create(&plain_sandbox()).await?).await?;
     dev.stop().await?;
-    dev.revive().await?;
+    dev.ensure_running().await?;
     let guest = dev.create(&plain_sandbox()).await?;
     guest.sh("true").await?;
     Ok(guest)
@@ -73,7 +73,9 @@ async fn growth(dev: &Dev, name: &str, work: impl Future<Output = Result<()>>) -
         };
         peak = peak.max(level()?);
     }
-    Ok(Figure::new(name, "MiB", mib(peak)).beside(mib(before)).target(Target::ExcessUnder(32.0)))
+    Ok(Figure::new(name, "MiB", mib(peak))
+        .with_baseline(mib(before))
+        .target(Target::ExcessUnder(32.0)))
 }
 
 fn resident_bytes(process: Process) -> Result<u64> {

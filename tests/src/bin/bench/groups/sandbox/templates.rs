@@ -4,13 +4,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use coppice_client::api::CreateSandbox;
-use coppice_tests::{Dev, images::Workshop};
+use coppice_tests::{Dev, images::ImageBuilder};
 
 use crate::{
     figure::{Figure, Finding, Target},
-    groups::greeting::{discard, greet},
+    groups::first_command::{discard, time_first_output},
     sampling::{Times, scaled, timed},
-    stage::Stage,
+    servers::Servers,
 };
 
 const DOCKERFILE: &str = "FROM template://base
@@ -28,13 +28,14 @@ async fn build(dev: &Dev, arguments: &[&str]) -> Result<Duration> {
     .await
 }
 
-pub async fn rebuild(stage: &Stage) -> Result<Finding> {
-    let (dev, shop, rounds) = (stage.dev().await?, Workshop::new()?, scaled(3, 1));
-    shop.write("Dockerfile", DOCKERFILE)?;
-    shop.sh("mkdir app; for n in $(seq 200); do echo \"n = $n\" > app/m$n.py; done
+pub async fn rebuild(servers: &Servers) -> Result<Finding> {
+    let (dev, images, rounds) = (servers.dev().await?, ImageBuilder::new()?, scaled(3, 1));
+    images.write("Dockerfile", DOCKERFILE)?;
+    images
+        .sh("mkdir app; for n in $(seq 200); do echo \"n = $n\" > app/m$n.py; done
              head -c 16M /dev/urandom > app/data")
         .await?;
-    let again = ["rebuilt", &shop.arg(""), "--ready-port", "8000"];
+    let again = ["rebuilt", &images.arg(""), "--ready-port", "8000"];
     let first = async || {
         _ = dev.api().delete_template("rebuilt").await;
         dev.api().clear_build_cache().await?;
@@ -51,22 +52,22 @@ pub async fn rebuild(stage: &Stage) -> Result<Finding> {
     })
 }
 
-pub async fn create_from_large(stage: &Stage) -> Result<Finding> {
-    let (dev, shop, rounds) = (stage.dev().await?, Workshop::new()?, scaled(50, 2));
+pub async fn create_from_large(servers: &Servers) -> Result<Finding> {
+    let (dev, images, rounds) = (servers.dev().await?, ImageBuilder::new()?, scaled(50, 2));
     let mut figures = Vec::new();
     for (name, mib) in [("large", scaled(2048, 20)), ("small", scaled(200, 2))] {
         let image = format!(
             "rm -rf root; busybox_root root; head -c {mib}M /dev/urandom > root/data
              tar -C root -cf layer .; rm -r root; saved image layer; rm layer"
         );
-        shop.sh(&image).await?;
-        let time = build(dev, &[name, "--archive", &shop.arg("image")]).await?;
+        images.sh(&image).await?;
+        let time = build(dev, &[name, "--archive", &images.arg("image")]).await?;
         figures.push(Figure::new(format!("building the {name} one"), "s", time.as_secs_f64()));
     }
     let sample = async |template: &str| {
         let start = Instant::now();
         let guest = dev.create(&CreateSandbox::default().template(template)).await?;
-        let time = greet(dev, &guest, start).await?;
+        let time = time_first_output(dev, &guest, start).await?;
         discard(dev, &guest).await.map(|()| time)
     };
     let times =

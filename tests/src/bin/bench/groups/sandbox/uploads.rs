@@ -18,17 +18,17 @@ use futures::{TryStreamExt, stream};
 
 use crate::{
     figure::{Finding, Target},
-    groups::greeting::plain_sandbox,
+    groups::first_command::plain_sandbox,
     sampling::{Times, scaled, timed},
-    stage::Stage,
+    servers::Servers,
 };
 
 const FILES: usize = 1000;
 const FILE_BYTES: usize = 1024;
 const DIRTY_MIB: u32 = 24;
 
-pub async fn synced(stage: &Stage) -> Result<Finding> {
-    let (dev, rounds) = (stage.dev().await?, scaled(21, 1));
+pub async fn synced(servers: &Servers) -> Result<Finding> {
+    let (dev, rounds) = (servers.dev().await?, scaled(21, 1));
     let (guest, tar) = (dev.create(&plain_sandbox()).await?, archive()?);
     let unpack = async |sync| {
         guest.sh("rm -rf /work; sync").await?;

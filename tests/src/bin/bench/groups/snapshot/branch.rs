@@ -9,13 +9,13 @@ use coppice_tests::host::Process;
 
 use crate::{
     figure::{Figure, Finding, Target, mib},
-    groups::greeting::plain_sandbox,
+    groups::first_command::plain_sandbox,
     sampling::scaled,
-    stage::{DEV_PREFIX, Stage, store_config},
+    servers::{DEV_PREFIX, Servers, store_config},
 };
 
-pub async fn eight_ways(stage: &Stage) -> Result<Finding> {
-    let (dev, minio) = (stage.dev_on_s3().await?, stage.minio().await?);
+pub async fn eight_ways(servers: &Servers) -> Result<Finding> {
+    let (dev, minio) = (servers.dev_on_s3().await?, servers.minio().await?);
     let (count, state_mib, idle_s) = scaled((8, 32, 10), (2, 2, 1));
     let source = dev.create(&plain_sandbox()).await?;
     source.sh(&format!("head -c {state_mib}M /dev/urandom > /dev/shm/state")).await?;
@@ -32,7 +32,7 @@ pub async fn eight_ways(stage: &Stage) -> Result<Finding> {
         most = most.max(private_guest_bytes(dev.guest(&branch.id).vm()?.vmm()?)?);
     }
     let (uploaded, memory_mib) = (branches.snapshot.uploaded_bytes, branches.snapshot.memory_mib);
-    let added = Figure::new("uploaded in all", "MiB", mib(added)).beside(mib(uploaded));
+    let added = Figure::new("uploaded in all", "MiB", mib(added)).with_baseline(mib(uploaded));
     let private = Figure::new("private guest memory, the most", "MiB", mib(most));
     Ok(Finding {
         method: format!(
@@ -42,7 +42,7 @@ pub async fn eight_ways(stage: &Stage) -> Result<Finding> {
         ),
         figures: vec![
             added.target(Target::RatioAtMost(1.0)),
-            private.beside(memory_mib.into()).target(Target::Under(10.0)),
+            private.with_baseline(memory_mib.into()).target(Target::Under(10.0)),
         ],
     })
 }

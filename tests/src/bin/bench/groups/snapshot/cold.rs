@@ -1,36 +1,37 @@
-//! Resuming with nothing cached, from a store that is some way off.
+//! Resuming with nothing cached, from a store with added latency.
 
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use coppice_client::api::CreateSandbox;
 use coppice_storage::{CacheConfig, DataKey, Keyring, Store, StoreConfig};
-use coppice_tests::{Minio, Weather};
+use coppice_tests::{Minio, ProxyMode};
 
 use super::uploaded_by;
 use crate::{
     figure::{Figure, Finding, MIB, Target, mib},
-    groups::noise::Noise,
+    groups::random_file::RandomFile,
     sampling::{scaled, timed},
-    stage::{Stage, store_config},
+    servers::{Servers, store_config},
 };
 
 const DELAY: Duration = Duration::from_millis(20);
 const PIECE_BYTES: u64 = 256 << 10;
 
-pub async fn scattered_read(stage: &Stage) -> Result<Finding> {
-    let (dev, minio, data_mib) = (stage.dev_on_s3().await?, stage.minio().await?, scaled(1024, 32));
+pub async fn scattered_read(servers: &Servers) -> Result<Finding> {
+    let (dev, minio, data_mib) =
+        (servers.dev_on_s3().await?, servers.minio().await?, scaled(1024, 32));
     let guest = dev.create(&CreateSandbox::default().disk_mib(3072)).await?;
     guest.sh(&fill_script(data_mib)).await?;
     let stored = uploaded_by(minio, guest.suspend()).await?;
     ensure!(stored >= data_mib * MIB, "{data_mib} MiB of random data took only {stored} bytes");
     dev.stop_and_wipe_worker().await?;
-    dev.revive().await?;
+    dev.ensure_running().await?;
 
     let pieces = usize::try_from(data_mib * MIB / PIECE_BYTES)?;
     let chosen = rand::seq::index::sample(&mut rand::rng(), pieces, pieces.div_ceil(50));
     let script = read_script(&chosen.into_vec());
-    let (time, fetched) = from_afar(minio, async {
+    let (time, fetched) = with_store_latency(minio, async {
         guest.resume().await?;
         guest.sh(&script).await.map(drop)
     })
@@ -38,7 +39,7 @@ pub async fn scattered_read(stage: &Stage) -> Result<Finding> {
     guest.suspend().await?;
     let time_for_all = fetch_all(minio, stored).await?;
 
-    let fetched = Figure::new("fetched", "MiB", mib(fetched)).beside(mib(stored));
+    let fetched = Figure::new("fetched", "MiB", mib(fetched)).with_baseline(mib(stored));
     let time = Figure::new("resume to the command's end", "s", time.as_secs_f64());
     Ok(Finding {
         method: format!(
@@ -50,7 +51,7 @@ pub async fn scattered_read(stage: &Stage) -> Result<Finding> {
         ),
         figures: vec![
             fetched.target(Target::RatioUnder(0.15)),
-            time.beside(time_for_all.as_secs_f64()),
+            time.with_baseline(time_for_all.as_secs_f64()),
         ],
     })
 }
@@ -79,25 +80,25 @@ for piece in {pieces:?}:
 /// The sandbox's own image needs its tenant's key, so this fetches another as large.
 async fn fetch_all(minio: &Minio, bytes: u64) -> Result<Duration> {
     let (config, key) = (store_config(minio, minio.proxy().address(), "all"), DataKey::generate());
-    let image = Noise::new(bytes)?.store(&Store::open(config.clone())?, &key).await?;
+    let image = RandomFile::new(bytes)?.store(&Store::open(config.clone())?, &key).await?;
     let dir = tempfile::tempdir()?;
     let cache = Some(CacheConfig { dir: dir.path().into(), max_bytes: 2 * bytes });
     let image =
         Store::open(StoreConfig { cache, ..config })?.image(image, Keyring::from_iter([key]));
     let fetch = async { Ok(image.prefetch(&image.data_ranges().await?).await?) };
-    let (time, fetched) = from_afar(minio, fetch).await?;
+    let (time, fetched) = with_store_latency(minio, fetch).await?;
     ensure!(fetched >= bytes, "fetching all brought only {fetched} of {bytes} bytes");
     Ok(time)
 }
 
 /// The time that `work` takes with the store delayed, and the bytes that it fetches.
-async fn from_afar(
+async fn with_store_latency(
     minio: &Minio,
     work: impl Future<Output = Result<()>>,
 ) -> Result<(Duration, u64)> {
     let (proxy, before) = (minio.proxy(), minio.proxy().traffic().downloaded);
-    proxy.set(Weather::Delay(DELAY));
+    proxy.set(ProxyMode::Delay(DELAY));
     let time = timed(work).await;
-    proxy.set(Weather::Clear);
+    proxy.set(ProxyMode::Forward);
     Ok((time?, proxy.traffic().downloaded - before))
 }

@@ -11,19 +11,19 @@ use coppice_tests::{Dev, Guest};
 use crate::{
     bare::PlainSnapshot,
     figure::{Finding, Target},
-    groups::greeting::{GREETING, discard, greet, plain_sandbox},
+    groups::first_command::{ECHO, discard, plain_sandbox, time_first_output},
     sampling::{Times, scaled},
-    stage::Stage,
+    servers::Servers,
 };
 
 const TARGET: Target = Target::RatioAtMost(1.25);
 
-pub async fn warm(stage: &Stage) -> Result<Finding> {
-    let (dev, rounds) = (stage.dev_on_s3().await?, scaled(20, 1));
+pub async fn warm(servers: &Servers) -> Result<Finding> {
+    let (dev, rounds) = (servers.dev_on_s3().await?, scaled(20, 1));
     let model = first_generation(dev).await?;
     model.resume().await?;
     let mut plain = PlainSnapshot::take_from(dev, model).await?;
-    let baseline = async || plain.first_output(GREETING).await;
+    let baseline = async || plain.first_output(ECHO).await;
     let times = Times::interleave(rounds, async || first_resume(dev).await, baseline).await?;
     Ok(Finding {
         method: format!(
@@ -33,13 +33,13 @@ pub async fn warm(stage: &Stage) -> Result<Finding> {
         ),
         figures: vec![
             times.figure("resume to first output", 50).target(TARGET),
-            times.own_share(50),
+            times.overhead(50),
         ],
     })
 }
 
-pub async fn aged(stage: &Stage) -> Result<Finding> {
-    let (dev, (generations, rounds)) = (stage.dev_on_s3().await?, scaled((200, 15), (2, 1)));
+pub async fn aged(servers: &Servers) -> Result<Finding> {
+    let (dev, (generations, rounds)) = (servers.dev_on_s3().await?, scaled((200, 15), (2, 1)));
     let old = first_generation(dev).await?;
     for _ in 1..generations {
         old.resume().await?;
@@ -62,14 +62,14 @@ pub async fn aged(stage: &Stage) -> Result<Finding> {
 
 async fn first_generation(dev: &Arc<Dev>) -> Result<Guest> {
     let guest = dev.create(&plain_sandbox()).await?;
-    greet(dev, &guest, Instant::now()).await?;
+    time_first_output(dev, &guest, Instant::now()).await?;
     work_and_suspend(&guest).await.map(|()| guest)
 }
 
 async fn work_and_suspend(guest: &Guest) -> Result<()> {
     guest.write(&format!("/root/{:016x}", rand::random::<u64>()), &[b'x'; 16 << 10]).await?;
     guest.suspend().await?;
-    guest.released().await
+    guest.wait_released().await
 }
 
 async fn first_resume(dev: &Arc<Dev>) -> Result<Duration> {
@@ -81,5 +81,5 @@ async fn first_resume(dev: &Arc<Dev>) -> Result<Duration> {
 async fn resume(dev: &Dev, guest: &Guest) -> Result<Duration> {
     let start = Instant::now();
     guest.resume().await?;
-    greet(dev, guest, start).await
+    time_first_output(dev, guest, start).await
 }

@@ -10,27 +10,28 @@ use tokio::process::Command;
 use super::uploaded_by;
 use crate::{
     figure::{Figure, Finding, MIB, Target, mib},
-    groups::noise::Noise,
+    groups::random_file::RandomFile,
     sampling::{Times, scaled, timed},
-    stage::{Stage, store_config},
+    servers::{Servers, store_config},
 };
 
-pub async fn one_page(stage: &Stage) -> Result<Finding> {
+pub async fn one_page(servers: &Servers) -> Result<Finding> {
     const TRIES: usize = 20;
-    let (minio, key, extents) = (stage.minio().await?, DataKey::generate(), scaled(100_000, 2000));
+    let (minio, key, extents) =
+        (servers.minio().await?, DataKey::generate(), scaled(100_000, 2000));
     let store = Store::open(store_config(minio, minio.proxy().address(), "extents"))?;
     let page = |number: u64| number * PAGE_SIZE..(number + 1) * PAGE_SIZE;
 
     // Every other page, so that no two can merge.
     let ranges: Vec<_> = (0..extents).map(|extent| page(2 * extent)).collect();
     let zeros = ImageRef::zeros(2 * extents * PAGE_SIZE);
-    let noise = Noise::new(zeros.len())?;
-    let image = noise.store_over(&zeros, &ranges, &store, &key).await?;
+    let file = RandomFile::new(zeros.len())?;
+    let image = file.store_over(&zeros, &ranges, &store, &key).await?;
 
     let mut most = 0;
     for _ in 0..TRIES {
         let change = [page(2 * rand::random_range(0..extents) + 1)];
-        most = most.max(uploaded_by(minio, noise.store_over(&image, &change, &store, &key)).await?);
+        most = most.max(uploaded_by(minio, file.store_over(&image, &change, &store, &key)).await?);
     }
     let figure = Figure::new("uploaded for one page", "KiB", most as f64 / 1024.0);
     Ok(Finding {
@@ -38,26 +39,26 @@ pub async fn one_page(stage: &Stage) -> Result<Finding> {
             "Bytes that reach the S3 server when one page changes in an image of {extents} \
              extents of data; the most of {TRIES} pages. Baseline: the page."
         ),
-        figures: vec![figure.beside(PAGE_SIZE as f64 / 1024.0).target(Target::Under(128.0))],
+        figures: vec![figure.with_baseline(PAGE_SIZE as f64 / 1024.0).target(Target::Under(128.0))],
     })
 }
 
-pub async fn against_restic(stage: &Stage) -> Result<Finding> {
-    let (minio, bytes, rounds) = (stage.minio().await?, scaled(1024, 16) * MIB, scaled(3, 1));
-    let (noise, home) = (Noise::new(bytes)?, tempfile::tempdir()?);
+pub async fn against_restic(servers: &Servers) -> Result<Finding> {
+    let (minio, bytes, rounds) = (servers.minio().await?, scaled(1024, 16) * MIB, scaled(3, 1));
+    let (file, home) = (RandomFile::new(bytes)?, tempfile::tempdir()?);
     let fresh_prefix = || format!("store-{:016x}", rand::random::<u64>());
     let ours = async || {
         let config = store_config(minio, minio.address(), &fresh_prefix());
-        timed(async { noise.store(&Store::open(config)?, &DataKey::generate()).await }).await
+        timed(async { file.store(&Store::open(config)?, &DataKey::generate()).await }).await
     };
     let baseline = async || {
         let restic = Restic { minio, prefix: fresh_prefix(), home: home.path() };
         restic.run(&["init".as_ref()]).await?;
-        timed(restic.run(&["backup".as_ref(), noise.path().as_ref()])).await
+        timed(restic.run(&["backup".as_ref(), file.path().as_ref()])).await
     };
     let times = Times::interleave(rounds, ours, baseline).await?;
     let [ours, restic] = times.percentile(50).map(|time| mib(bytes) / time.as_secs_f64());
-    let figure = Figure::new("speed of storing, p50", "MiB/s", ours).beside(restic);
+    let figure = Figure::new("speed of storing, p50", "MiB/s", ours).with_baseline(restic);
     Ok(Finding {
         method: format!(
             "Storing a file of {} MiB of random bytes. Baseline: `restic backup` of the same file \

@@ -7,14 +7,14 @@ use coppice_tests::Guest;
 use crate::{
     figure::{Finding, Target},
     sampling::{Times, scaled, timed},
-    stage::Stage,
+    servers::Servers,
 };
 
 const MEMORY_MIB: u32 = 256;
 const DISK_MIB: u32 = 1024;
 
-pub async fn ten_times_the_size(stage: &Stage) -> Result<Finding> {
-    let (dev, rounds) = (stage.dev_on_s3().await?, scaled(20, 1));
+pub async fn ten_times_the_size(servers: &Servers) -> Result<Finding> {
+    let (dev, rounds) = (servers.dev_on_s3().await?, scaled(20, 1));
     let suspended = async |factor: u32| {
         let size = CreateSandbox::default().memory_mib(MEMORY_MIB * factor);
         let guest = dev.create(&size.disk_mib(DISK_MIB * factor)).await?;
@@ -25,7 +25,7 @@ pub async fn ten_times_the_size(stage: &Stage) -> Result<Finding> {
         guest.resume().await?;
         guest.sh("true").await?;
         let time = timed(guest.suspend()).await?;
-        guest.released().await.map(|()| time)
+        guest.wait_released().await.map(|()| time)
     };
     let times =
         Times::interleave(rounds, async || sample(&large).await, async || sample(&small).await);

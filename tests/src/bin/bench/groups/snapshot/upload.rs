@@ -11,13 +11,13 @@ use futures::TryStreamExt;
 use super::uploaded_by;
 use crate::{
     figure::{Figure, Finding, Target, mib},
-    groups::greeting::plain_sandbox,
+    groups::first_command::plain_sandbox,
     sampling::scaled,
-    stage::Stage,
+    servers::Servers,
 };
 
-pub async fn tenth_snapshot(stage: &Stage) -> Result<Finding> {
-    let (dev, minio) = (stage.dev_on_s3().await?, stage.minio().await?);
+pub async fn tenth_snapshot(servers: &Servers) -> Result<Finding> {
+    let (dev, minio) = (servers.dev_on_s3().await?, servers.minio().await?);
     let (snapshots, pages) = scaled((10, 2048), (2, 128));
     let mut busy = Scribbler::start(dev, pages).await?;
     let idle = Scribbler::start(dev, pages).await?;
@@ -35,7 +35,7 @@ pub async fn tenth_snapshot(stage: &Stage) -> Result<Finding> {
              disk with random bytes. Baseline: what it wrote."
         ),
         figures: vec![
-            above.beside(mib(2 * pages * PAGE_SIZE)).target(Target::RatioAtMost(1.1)),
+            above.with_baseline(mib(2 * pages * PAGE_SIZE)).target(Target::RatioAtMost(1.1)),
             Figure::new("uploaded by the control", "MiB", mib(control)),
         ],
     })

@@ -7,18 +7,18 @@ use coppice_mesh::Role;
 use coppice_tests::fleet::Fleet;
 use tokio::time::{Instant, sleep};
 
-use super::is_witness;
+use super::is_never_killed;
 use crate::figure::{Figure, Target, mib};
 
 const INTERVAL: Duration = Duration::from_secs(2);
 
 pub async fn watch(fleet: &Fleet, end: Instant) -> Result<Vec<Figure>> {
     let mut watched = Vec::new();
-    for node in fleet.nodes().iter().filter(|node| is_witness(node)) {
+    for node in fleet.nodes().iter().filter(|node| is_never_killed(node)) {
         watched.push((node.role.name(), node.process()?, Vec::new()));
         if node.role == Role::Worker {
             for daemon in ["pager", "egress"] {
-                watched.push((daemon, node.footprint.daemon(daemon)?, Vec::new()));
+                watched.push((daemon, node.resources.daemon(daemon)?, Vec::new()));
             }
         }
     }
@@ -32,7 +32,8 @@ pub async fn watch(fleet: &Fleet, end: Instant) -> Result<Vec<Figure>> {
         let third = readings.len() / 3;
         let mut median =
             |nth: usize| mib(*readings[nth * third..][..third].select_nth_unstable(third / 2).1);
-        let figure = Figure::new(format!("memory, {name}"), "MiB", median(2)).beside(median(1));
+        let figure =
+            Figure::new(format!("memory, {name}"), "MiB", median(2)).with_baseline(median(1));
         figure.target(Target::RatioAtMost(1.1))
     };
     Ok(watched.into_iter().map(figure).collect())

@@ -11,22 +11,22 @@ use coppice_loadtest::{
     report::{Report, cause},
     run::RUN_LABEL,
 };
-use coppice_tests::fleet::{Fleet, Node, Plan};
+use coppice_tests::fleet::{Fleet, FleetSpec, Node};
 use tempfile::TempDir;
 use tokio::time::Instant;
 
 use crate::{
     figure::{Figure, Finding, Target},
     sampling::scaled,
-    stage::Stage,
+    servers::Servers,
 };
 
 /// Arrivals a second. Emulation on two cores carries it with room for the recoveries.
 const RATE: f64 = 0.1;
 const NONE: Target = Target::Under(1.0);
 
-pub async fn with_faults(_: &Stage) -> Result<Finding> {
-    let (fleet, seconds) = (Fleet::start(Plan::default()).await?, scaled(1800, 60));
+pub async fn with_faults(_: &Servers) -> Result<Finding> {
+    let (fleet, seconds) = (Fleet::start(FleetSpec::default()).await?, scaled(1800, 60));
     let (api, folder, seed) = (fleet.api(), TempDir::new()?, rand::random());
     // No fault should come while the template is prepared.
     fleet.create(&CreateSandbox::default().memory_mib(256)).await?;
@@ -40,7 +40,7 @@ pub async fn with_faults(_: &Stage) -> Result<Finding> {
     let end = Instant::now() + Duration::from_secs(seconds);
     let all = tokio::try_join!(
         async { Ok(run.await?) },
-        faults::inflict(&fleet, seed, end),
+        faults::inject(&fleet, seed, end),
         memory::watch(&fleet, end)
     );
     let (output, faults, memory) = all.with_context(|| fleet.log_tail())?;
@@ -84,6 +84,6 @@ pub async fn with_faults(_: &Stage) -> Result<Finding> {
 }
 
 /// Whether it is one of the nodes that are never killed.
-fn is_witness(node: &Node) -> bool {
+fn is_never_killed(node: &Node) -> bool {
     node.name.ends_with("-1")
 }

@@ -10,8 +10,8 @@ use coppice_tests::until;
 
 use super::{T, hosts, live_vms, running};
 use crate::{
-    evidence::{Adder, Marks, assert_mentions, refused},
-    fleet_site::small,
+    fixtures::{Adder, Marks, assert_mentions, assert_refused},
+    fleet_env::small,
 };
 
 cases! {
@@ -40,11 +40,11 @@ async fn with_every_node_wiped_the_bucket_and_the_key_bring_all_back(t: &T) -> R
     }
 
     let first = t.node("scheduler-1")?;
-    let listed = first.errand(&["backups"])?;
-    let restored = first.errand(&["restore"])?;
+    let listed = first.run_subcommand(&["backups"])?;
+    let restored = first.run_subcommand(&["restore"])?;
     let newest = listed.lines().last().and_then(|row| row.split(' ').next());
     assert_mentions(&restored, newest.context("no backup is listed")?);
-    t.revive().await?;
+    t.ensure_running().await?;
 
     Client::new(t.url(), &key.secret)?.resume(&counting).await?;
     let count: u32 = counting.sh("tail -n 1 /run/count").await?.parse()?;
@@ -52,14 +52,14 @@ async fn with_every_node_wiped_the_bucket_and_the_key_bring_all_back(t: &T) -> R
     counting.sh("awk '$1 != NR { exit 1 }' /run/count").await?;
     assert_eq!(adder.total(&counting).await?, 7);
     assert_eq!(
-        saved.reaches(SandboxState::Suspended).await?.reason.context("no reason")?.code,
+        saved.wait_for_state(SandboxState::Suspended).await?.reason.context("no reason")?.code,
         "restored"
     );
     marks.check(&t.create(&small().snapshot(&snapshot.id)).await?).await?;
     assert_eq!(api.templates().await?, templates);
     assert_eq!(api.verify().await?.faults, []);
 
-    refused(api.collect().await, Code::Conflict);
+    assert_refused(api.collect().await, Code::Conflict);
     assert!(t.cli(&["cluster", "collect", "--release"]).output().await?.status.success());
     Ok(api.delete_snapshot(&snapshot.id).await?)
 }
@@ -95,10 +95,10 @@ async fn a_lost_quorum_is_founded_again_under_running_sandboxes(t: &T) -> Result
     // One worker has only what is on its disk to go by. The other runs throughout.
     restarted.kill().await?;
 
-    survivor.errand(&["backup"])?;
+    survivor.run_subcommand(&["backup"])?;
     survivor.destroy().await?;
-    first.errand(&["restore"])?;
-    t.revive().await?;
+    first.run_subcommand(&["restore"])?;
+    t.ensure_running().await?;
 
     until("the sandbox that the backup lacks", async || Ok(api.sandbox(&unknown).await.is_ok()))
         .await?;

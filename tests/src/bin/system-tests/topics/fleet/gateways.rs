@@ -1,4 +1,4 @@
-//! Any gateway does for any other.
+//! Any gateway can stand in for any other.
 
 use std::fs;
 
@@ -12,10 +12,10 @@ use coppice_tests::until;
 use futures::TryStreamExt;
 use serde_json::Value;
 
-use super::{T, persist};
+use super::{T, retry_request};
 use crate::{
-    evidence::{read_until, refused},
-    fleet_site::small,
+    fixtures::{assert_refused, read_until},
+    fleet_env::small,
 };
 
 cases! {
@@ -35,9 +35,9 @@ async fn streams_go_on_through_the_death_of_each_gateway_and_of_the_leader(t: &T
     for node in t.all(Role::Gateway).chain([t.leader().await?]) {
         node.kill().await?;
         let keyed = api.idempotent(&node.name);
-        persist(async || keyed.write_stdin(&guest, &echo, node.name.clone()).await).await?;
+        retry_request(async || keyed.write_stdin(&guest, &echo, node.name.clone()).await).await?;
         assert_eq!(read_until(&mut echoes, &node.name).await?, node.name);
-        t.revive().await?;
+        t.ensure_running().await?;
     }
 
     api.pause(&guest).await?;
@@ -59,14 +59,14 @@ async fn tenants_are_kept_apart_and_their_calls_are_audited(t: &T) -> Result<()>
     let other = Client::new(t.url(), &key.secret)?;
 
     for name in [guest.id(), "mine"] {
-        refused(other.sandbox(name).await, Code::NotFound);
-        refused(other.read_file(name, "/etc/hostname").await, Code::NotFound);
-        refused(other.delete_sandbox(name).await, Code::NotFound);
+        assert_refused(other.sandbox(name).await, Code::NotFound);
+        assert_refused(other.read_file(name, "/etc/hostname").await, Code::NotFound);
+        assert_refused(other.delete_sandbox(name).await, Code::NotFound);
     }
-    refused(other.create_sandbox(&small().snapshot(&snapshot.id)).await, Code::NotFound);
+    assert_refused(other.create_sandbox(&small().snapshot(&snapshot.id)).await, Code::NotFound);
     assert_eq!(other.sandboxes(&SandboxFilter::default()).await?, []);
     assert_eq!(other.snapshots(&SnapshotFilter::default()).await?, []);
-    refused(other.cluster().await, Code::Forbidden);
+    assert_refused(other.cluster().await, Code::Forbidden);
     let namesake = other.create_sandbox(&small().name("mine")).await?;
     other.delete_sandbox("mine").await?;
     guest.sh("true").await?;

@@ -12,8 +12,8 @@ use coppice_tests::{eventually, until};
 use tempfile::TempDir;
 use tokio::process::Child;
 
-use super::{T, hosts, persist};
-use crate::{fleet_site::VCPUS, site::MEMORY_MIB};
+use super::{T, hosts, retry_request};
+use crate::{fleet_env::VCPUS, test_env::MEMORY_MIB};
 
 cases! {
     on Fleet:
@@ -71,12 +71,13 @@ async fn a_soak_finds_its_save_again_after_the_leader_and_its_worker_die(t: &T) 
     let (worker, _) = hosts(t, &guest).await?;
     worker.destroy().await?;
     t.leader().await?.kill().await?;
-    persist(async || api.declare_lost(&worker.name, &now).await).await?;
+    retry_request(async || api.declare_lost(&worker.name, &now).await).await?;
 
     let report = end(t, run).await?;
     assert_eq!((report.errors(cause::ROLLED_BACK), report.errors(cause::LOST)), (1, 0));
     t.give_token(worker)?;
-    t.revive().await?;
-    let state = async || persist(async || api.worker(&worker.name).await).await.map(|it| it.state);
+    t.ensure_running().await?;
+    let state =
+        async || retry_request(async || api.worker(&worker.name).await).await.map(|it| it.state);
     until("the worker to rejoin", async || Ok(state().await? == WorkerState::Ready)).await
 }

@@ -12,7 +12,7 @@ use coppice_tests::{
 use serde_json::Value;
 
 use super::{T, hosts};
-use crate::{evidence::refused, fleet_site::small};
+use crate::{fixtures::assert_refused, fleet_env::small};
 
 const DASHBOARD: &str = include_str!("../../../../../../monitoring/dashboard.json");
 
@@ -25,8 +25,8 @@ cases! {
 async fn a_node_that_is_not_ready_says_why(t: &T) -> Result<()> {
     let says = async |node: &Node, reason: &str| {
         let refuses = |(status, text): (u16, String)| status == 503 && text.contains(reason);
-        until(reason, async || Ok(node.ask("/readyz").is_ok_and(refuses))).await?;
-        assert_eq!(node.ask("/healthz")?.0, 200);
+        until(reason, async || Ok(node.http_get("/readyz").is_ok_and(refuses))).await?;
+        assert_eq!(node.http_get("/healthz")?.0, 200);
         anyhow::Ok(())
     };
     let guest = t.create(&small()).await?;
@@ -46,13 +46,13 @@ async fn a_node_that_is_not_ready_says_why(t: &T) -> Result<()> {
         member.kill().await?;
     }
     says(last, "knows no leader").await?;
-    assert!(last.ask("/metrics")?.1.contains("\ncoppice_raft_leader_known 0"));
-    assert_eq!((worker.ask("/readyz")?.0, gateway.ask("/readyz")?.0), (200, 200));
+    assert!(last.http_get("/metrics")?.1.contains("\ncoppice_raft_leader_known 0"));
+    assert_eq!((worker.http_get("/readyz")?.0, gateway.http_get("/readyz")?.0), (200, 200));
     for node in [last, worker, gateway] {
         node.stop().await?;
-        node.revive().await?;
+        node.ensure_running().await?;
     }
-    assert_eq!(last.ask("/readyz")?.0, 503);
+    assert_eq!(last.http_get("/readyz")?.0, 503);
     says(worker, "no orders from a leader").await?;
     says(gateway, "has not heard from a scheduler").await?;
 
@@ -60,10 +60,10 @@ async fn a_node_that_is_not_ready_says_why(t: &T) -> Result<()> {
     for node in members.into_iter().chain([worker, gateway]) {
         node.ready().await?;
     }
-    let metrics = worker.ask("/metrics")?.1;
+    let metrics = worker.http_get("/metrics")?.1;
     assert!(metrics.contains("\ncoppice_worker_sandboxes 1"));
     assert!(metrics.contains("\ncoppice_worker_adoptions_total{outcome=\"ok\"} 1"));
-    t.revive().await?;
+    t.ensure_running().await?;
     guest.sh("true").await.map(drop)
 }
 
@@ -85,7 +85,7 @@ async fn prometheus_has_all_that_the_rules_and_the_dashboard_ask_for(t: &T) -> R
     guest.suspend().await?;
     api.cordon("worker-1", &ChangeWorker::default()).await?;
     guest.resume().await?;
-    refused(api.sandbox("private-typo").await, Code::NotFound);
+    assert_refused(api.sandbox("private-typo").await, Code::NotFound);
     api.collect().await?;
     for expression in [
         r#"sum(coppice_sandboxes{state="running"}) == 1"#,

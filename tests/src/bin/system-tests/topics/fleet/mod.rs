@@ -20,7 +20,7 @@ use coppice_mesh::Role;
 use coppice_tests::{
     Guest,
     fleet::{Fleet, Node},
-    persist,
+    retry_request,
 };
 
 use crate::case::Case;
@@ -62,6 +62,6 @@ fn running(t: &Fleet) -> Vec<&Node> {
 
 /// The VMs on all workers that have a process.
 fn live_vms(t: &Fleet) -> Vec<coppice_tests::host::Vm> {
-    let all = t.all(Role::Worker).flat_map(|worker| worker.footprint.vms());
+    let all = t.all(Role::Worker).flat_map(|worker| worker.resources.vms());
     all.filter(|vm| !vm.processes().is_empty()).collect()
 }

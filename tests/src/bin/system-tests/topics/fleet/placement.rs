@@ -14,9 +14,9 @@ use nix::sys::signal::Signal;
 
 use super::{T, hosts, live_vms};
 use crate::{
-    evidence::{assert_mentions, refused},
-    fleet_site::{VCPUS, small},
-    site::MEMORY_MIB,
+    fixtures::{assert_mentions, assert_refused},
+    fleet_env::{VCPUS, small},
+    test_env::MEMORY_MIB,
 };
 
 cases! {
@@ -32,7 +32,7 @@ async fn a_burst_spreads_out_and_a_full_fleet_says_when_to_retry(t: &T) -> Resul
     let held: Vec<_> = api.workers().await?.iter().map(|worker| worker.sandboxes).collect();
     // One worker has room for all four.
     assert_eq!(held, [2, 2]);
-    refused(
+    assert_refused(
         api.create_sandbox(&small().worker_label("gpu", "yes")).await,
         Code::NoCompatibleWorker,
     );
@@ -84,7 +84,7 @@ async fn a_pool_is_held_at_its_target_and_each_vm_serves_once(t: &T) -> Result<(
     guest.sh("echo kept > /root/note").await?;
     let (worker, other) = hosts(t, &guest).await?;
     worker.stop().await?;
-    t.revive().await?;
+    t.ensure_running().await?;
     guest.suspend().await?;
     api.cordon(&worker.name, &ChangeWorker::default()).await?;
     let moved = async || Ok(api.worker(&other.name).await?.pooled == 2 && live_vms(t).len() == 2);
@@ -102,7 +102,7 @@ async fn failed_starts_give_back_quota_and_capacity(t: &T) -> Result<()> {
     let key = api.create_key(&CreateKey::default().tenant("frugal")).await?;
     let frugal = Client::new(t.url(), &key.secret)?;
     let kill_each_vmm = async || loop {
-        t.all(Role::Worker).for_each(|worker| worker.footprint.take_note());
+        t.all(Role::Worker).for_each(|worker| worker.resources.record_seen());
         live_vms(t).iter().flat_map(|vm| vm.processes()).for_each(|it| it.signal(Signal::SIGKILL));
         tokio::time::sleep(Duration::from_millis(2)).await;
     };
@@ -112,13 +112,13 @@ async fn failed_starts_give_back_quota_and_capacity(t: &T) -> Result<()> {
             outcome = frugal.create_sandbox(&request) => outcome,
             never = kill_each_vmm() => never,
         };
-        refused(outcome, Code::StartFailed);
+        assert_refused(outcome, Code::StartFailed);
     }
     assert_eq!(api.cluster().await?.reserved.memory_mib, 0);
-    let no_folder = async || Ok(t.all(Role::Worker).all(|it| it.footprint.vms().is_empty()));
+    let no_folder = async || Ok(t.all(Role::Worker).all(|it| it.resources.vms().is_empty()));
     until("their folders to go", no_folder).await?;
 
     let only = frugal.create_sandbox(&request).await?;
-    refused(frugal.create_sandbox(&request).await, Code::QuotaExceeded);
+    assert_refused(frugal.create_sandbox(&request).await, Code::QuotaExceeded);
     Ok(frugal.delete_sandbox(&only.id).await?)
 }

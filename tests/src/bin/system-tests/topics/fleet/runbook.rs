@@ -10,10 +10,12 @@ use coppice_client::{
 use coppice_mesh::Role;
 use coppice_tests::{Guest, fleet::write_private, until};
 
-use super::{T, hosts, persist, running};
+use super::{T, hosts, retry_request, running};
 use crate::{
-    evidence::{Adder, FORGET_FILES, MIB, assert_mentions, assert_same, noise, refused},
-    fleet_site::small,
+    fixtures::{
+        Adder, DROP_CACHES, MIB, assert_mentions, assert_refused, assert_same, random_bytes,
+    },
+    fleet_env::small,
     small_disk::SmallDisk,
 };
 
@@ -25,7 +27,7 @@ cases! {
     the_cluster_key_changes_under_a_running_sandbox.full(),
 }
 
-/// Waits until the sandbox says that it is stalled, and gives the cause.
+/// Waits until the sandbox says that it is stalled, and returns the cause.
 async fn stall(guest: &Guest) -> Result<String> {
     let cause =
         async || Ok(guest.record().await?.reason.filter(|it| it.code == "store_unavailable"));
@@ -35,11 +37,11 @@ async fn stall(guest: &Guest) -> Result<String> {
 async fn a_guest_waits_for_room_on_its_workers_disk(t: &T) -> Result<()> {
     let disk = SmallDisk::mount(t.node("worker-1")?.data_dir().join("worker/vms"), "64m")?;
     let (guest, content) =
-        (t.create(&small().worker_label("host", "worker-1")).await?, noise(4 * MIB));
+        (t.create(&small().worker_label("host", "worker-1")).await?, random_bytes(4 * MIB));
     guest.write("/run/content", &content).await?;
 
     let ballast = disk.fill()?;
-    let copy = format!("cp /run/content /root/copy; {FORGET_FILES}");
+    let copy = format!("cp /run/content /root/copy; {DROP_CACHES}");
     tokio::try_join!(guest.sh(&copy), async {
         assert_mentions(&stall(&guest).await?, "No space left on device");
         drop(ballast);
@@ -59,7 +61,7 @@ async fn a_scheduler_stops_on_a_full_disk_and_comes_back_once_there_is_room(t: &
     assert!(copy(node.data_dir(), aside.path())?.success());
     let disk = SmallDisk::mount(node.data_dir().into(), "64m")?;
     assert!(copy(aside.path(), node.data_dir())?.success());
-    t.revive().await?;
+    t.ensure_running().await?;
 
     // Using up the reserve would take minutes, so it is taken away.
     let bulk_of_the_room = disk.fill()?;
@@ -69,24 +71,24 @@ async fn a_scheduler_stops_on_a_full_disk_and_comes_back_once_there_is_room(t: &
     let bulk = SetSecret::new("x".repeat(4096), ["example.test"]);
     until("it to stop", async || {
         for _ in 0..64 {
-            persist(async || api.set_secret("BULK", &bulk).await).await?;
+            retry_request(async || api.set_secret("BULK", &bulk).await).await?;
         }
-        keys.push(persist(async || api.create_key(&CreateKey::default()).await).await?);
+        keys.push(retry_request(async || api.create_key(&CreateKey::default()).await).await?);
         Ok(node.check().is_err())
     })
     .await?;
     assert_mentions(&node.log_tail(), "No space left on device");
     drop(ballast);
-    t.revive().await?;
+    t.ensure_running().await?;
 
     // There is no quorum without it.
     t.node("scheduler-2")?.kill().await?;
-    persist(async || api.delete_secret("BULK").await).await?;
+    retry_request(async || api.delete_secret("BULK").await).await?;
     for key in keys {
-        persist(async || api.revoke_key(&key.key.id).await).await?;
-        refused(Client::new(t.url(), &key.secret)?.verify().await, Code::Unauthorized);
+        retry_request(async || api.revoke_key(&key.key.id).await).await?;
+        assert_refused(Client::new(t.url(), &key.secret)?.verify().await, Code::Unauthorized);
     }
-    t.revive().await?;
+    t.ensure_running().await?;
     node.stop().await?;
     let aside = tempfile::tempdir()?;
     assert!(copy(node.data_dir(), aside.path())?.success());
@@ -99,9 +101,9 @@ async fn a_scheduler_stops_on_a_full_disk_and_comes_back_once_there_is_room(t: &
 }
 
 async fn a_restarted_worker_gives_its_pager_the_new_bucket_credentials(t: &T) -> Result<()> {
-    let (guest, content) = (t.create(&small()).await?, noise(4 * MIB));
+    let (guest, content) = (t.create(&small()).await?, random_bytes(4 * MIB));
     guest.write("/root/cold", &content).await?;
-    guest.sh(FORGET_FILES).await?;
+    guest.sh(DROP_CACHES).await?;
     let (first, second) = hosts(t, &guest).await?;
     t.api().drain(&first.name, &ChangeWorker::default()).await?;
     let vmm = guest.vm()?.vmm()?;
@@ -109,7 +111,7 @@ async fn a_restarted_worker_gives_its_pager_the_new_bucket_credentials(t: &T) ->
     // The pager is given keys that do not work, and later those that do.
     second.stop().await?;
     second.enter(|| second.start(second.command(&[]).env("AWS_SECRET_ACCESS_KEY", "revoked")))?;
-    t.revive().await?;
+    t.ensure_running().await?;
     let cause = tokio::select! {
         cause = stall(&guest) => cause?,
         read = guest.sh("cat /root/cold > /run/warm") => bail!("the read did not wait: {read:?}"),
@@ -117,7 +119,7 @@ async fn a_restarted_worker_gives_its_pager_the_new_bucket_credentials(t: &T) ->
     assert_mentions(&cause, "refuses the credentials");
 
     second.stop().await?;
-    t.revive().await?;
+    t.ensure_running().await?;
     assert_same("the cold file", &guest.read("/root/cold").await?, &content);
     assert_eq!(guest.vm()?.vmm()?, vmm);
     Ok(())
@@ -130,7 +132,7 @@ async fn the_cluster_key_changes_under_a_running_sandbox(t: &T) -> Result<()> {
     // And back again, since the tests after this one know only the original.
     for key in [&hex::encode(rand::random::<[u8; 32]>()), original.trim()] {
         change_cluster_key(t, key).await?;
-        persist(async || t.api().pause(&guest).await).await?;
+        retry_request(async || t.api().pause(&guest).await).await?;
         guest.resume().await?;
         adder.add(&guest, 1).await?;
     }
@@ -145,26 +147,26 @@ async fn change_cluster_key(t: &T, key: &str) -> Result<()> {
     let (schedulers, others): (Vec<_>, Vec<_>) =
         running(t).into_iter().partition(|node| node.role == Role::Scheduler);
     let [current, former] = ["cluster.key", "former.key"].map(|name| t.dir().join(name));
-    let members = persist(async || t.api().members().await).await?;
+    let members = retry_request(async || t.api().members().await).await?;
     let leader = t.node(&members.iter().find(|it| it.leader).context("no leader")?.name)?;
     for node in schedulers.iter().filter(|node| node.name != leader.name).chain([&leader]) {
         node.stop().await?;
     }
-    leader.errand(&["backup"])?;
+    leader.run_subcommand(&["backup"])?;
     for node in &schedulers {
         node.destroy().await?;
     }
     fs::rename(&current, &former)?;
     write_private(&current, key)?;
-    schedulers[0].errand(&["restore", "--former-key-file", &former.to_string_lossy()])?;
+    schedulers[0].run_subcommand(&["restore", "--former-key-file", &former.to_string_lossy()])?;
     for node in &schedulers {
-        node.revive().await?;
+        node.ensure_running().await?;
     }
     for node in others {
         node.stop().await?;
         fs::remove_file(node.data_dir().join("node.pem"))?;
         t.give_token(node)?;
-        node.revive().await?;
+        node.ensure_running().await?;
     }
     until("the load balancer", async || Ok(t.api().ready().await.is_ok())).await
 }

@@ -12,10 +12,10 @@ use coppice_tests::until;
 use futures::future::{join_all, try_join_all};
 use nix::sys::signal::Signal;
 
-use super::{T, hosts, live_vms, persist, running};
+use super::{T, hosts, live_vms, retry_request, running};
 use crate::{
-    evidence::{Adder, Marks, refused},
-    fleet_site::small,
+    fixtures::{Adder, Marks, assert_refused},
+    fleet_env::small,
 };
 
 cases! {
@@ -31,7 +31,7 @@ async fn a_leader_killed_in_a_burst_makes_each_sandbox_once_or_not_at_all(t: &T)
     let keyed = async |n: u32| {
         let (api, request) =
             (api.idempotent(format!("burst-{n}")), small().label("n", n.to_string()));
-        persist(async || api.create_sandbox(&request).await).await
+        retry_request(async || api.create_sandbox(&request).await).await
     };
     let plain = async |n: u32| api.create_sandbox(&small().label("n", n.to_string())).await;
     let kill = async {
@@ -43,7 +43,7 @@ async fn a_leader_killed_in_a_burst_makes_each_sandbox_once_or_not_at_all(t: &T)
     killed?;
     let acknowledged: Vec<_> = keyed?.into_iter().chain(plain.into_iter().flatten()).collect();
 
-    let all = async || persist(async || api.sandboxes(&SandboxFilter::default()).await).await;
+    let all = async || retry_request(async || api.sandboxes(&SandboxFilter::default()).await).await;
     let settled = async || Ok(all().await?.iter().all(|it| it.state == SandboxState::Running));
     until("every start to end", settled).await?;
     let records = all().await?;
@@ -73,14 +73,14 @@ async fn commands_and_files_work_without_a_quorum(t: &T) -> Result<()> {
         Ok(hasty.create_sandbox(&small()).await.unwrap_err().code() == Some(Code::NoLeader))
     })
     .await?;
-    refused(hasty.suspend(&guest).await, Code::NoLeader);
+    assert_refused(hasty.suspend(&guest).await, Code::NoLeader);
     assert!(t.api().cluster().await?.problem.is_some());
     // By now every lease has ended, and that is nothing to a sandbox without `failover`.
     adder.add(&guest, 2).await?;
     let marks = Marks::new(&guest).await?;
     marks.check(&guest).await?;
 
-    t.revive().await?;
+    t.ensure_running().await?;
     assert_eq!(adder.total(&guest).await?, 3);
     assert_eq!((guest.vm()?.vmm()?, &hosts(t, &guest).await?.0.name), (vmm, &worker.name));
     assert_eq!(t.api().sandboxes(&SandboxFilter::default()).await?.len(), 1);
@@ -97,7 +97,7 @@ async fn killing_every_node_at_once_loses_nothing_acknowledged(t: &T) -> Result<
     let nodes = running(t);
     nodes.iter().flat_map(|node| node.process()).for_each(|it| it.signal(Signal::SIGKILL));
     try_join_all(nodes.iter().map(|node| node.ended())).await?;
-    t.revive().await?;
+    t.ensure_running().await?;
 
     Client::new(t.url(), &key.secret)?.resume(&suspended).await?;
     marks.check(&suspended).await?;
@@ -117,7 +117,7 @@ async fn the_leader_hands_over_and_is_replaced_while_the_fleet_serves(t: &T) -> 
     old.destroy().await?;
     fs::remove_file(old.file("toml"))?;
 
-    new.revive().await?;
+    new.ensure_running().await?;
     api.remove_member(&old.name).await?;
     assert!(api.add_member(&new.name, &new.address.to_string()).await?.voter);
     let members: Vec<_> = api.members().await?.into_iter().map(|it| it.name).collect();
@@ -126,6 +126,6 @@ async fn the_leader_hands_over_and_is_replaced_while_the_fleet_serves(t: &T) -> 
     // With another founder gone, there is no quorum without the newcomer.
     let founder = t.all(Role::Scheduler).find(|node| node.process().is_ok());
     founder.context("two founders are left")?.kill().await?;
-    persist(async || api.resume(&guest).await).await?;
+    retry_request(async || api.resume(&guest).await).await?;
     guest.sh("true").await.map(drop)
 }

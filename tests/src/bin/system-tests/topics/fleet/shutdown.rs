@@ -10,8 +10,8 @@ use nix::sys::signal::Signal;
 
 use super::{T, hosts};
 use crate::{
-    evidence::{Adder, Marks, assert_mentions},
-    fleet_site::small,
+    fixtures::{Adder, Marks, assert_mentions},
+    fleet_env::small,
 };
 
 cases! {
@@ -33,9 +33,9 @@ async fn sandboxes_move_to_another_worker_and_a_paused_one_stays_paused(t: &T) -
     api.pause(&paused).await?;
 
     leaving.stop_with(Signal::SIGTERM).await?;
-    assert_eq!(leaving.footprint.vms(), []);
+    assert_eq!(leaving.resources.vms(), []);
     for (guest, state) in [(&running, SandboxState::Running), (&paused, SandboxState::Paused)] {
-        assert_eq!(guest.reaches(state).await?.worker.as_ref(), Some(&other.name));
+        assert_eq!(guest.wait_for_state(state).await?.worker.as_ref(), Some(&other.name));
     }
     assert_eq!(adder.total(&running).await?, 8);
     marks.check(&running).await?;
@@ -56,12 +56,12 @@ async fn a_sandbox_with_nowhere_to_go_is_back_with_its_memory_after_the_reboot(
 
     worker.stop_with(Signal::SIGTERM).await?;
     worker.cut_power();
-    let away = guest.reaches(SandboxState::Suspended).await?;
+    let away = guest.wait_for_state(SandboxState::Suspended).await?;
     assert_eq!(away.reason.context("it has no reason")?.code, "shutdown");
     assert_eq!(away.expires_at, before.expires_at);
 
-    t.revive().await?;
-    assert_eq!(guest.reaches(SandboxState::Running).await?.generation, before.generation);
+    t.ensure_running().await?;
+    assert_eq!(guest.wait_for_state(SandboxState::Running).await?.generation, before.generation);
     assert_eq!(guest.read("/root/uploaded").await?, b"just now");
     assert_eq!(adder.total(&guest).await?, 5);
     marks.check(&guest).await
@@ -105,7 +105,7 @@ async fn disk_outlasts_a_power_cut(
     marks: &Marks,
 ) -> Result<()> {
     worker.cut_power();
-    t.revive().await?;
+    t.ensure_running().await?;
     assert_eq!(guest.failure().await?.code, "vm_lost");
     guest.resume_disk_only().await?;
     marks.check_disk(guest).await

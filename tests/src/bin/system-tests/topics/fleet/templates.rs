@@ -8,11 +8,11 @@ use coppice_client::{
 use coppice_mesh::Role;
 use futures::TryStreamExt;
 
-use super::{T, persist};
+use super::{T, retry_request};
 use crate::{
-    evidence::{MIB, noise},
-    fleet_site::small,
-    site::MEMORY_MIB,
+    fixtures::{MIB, random_bytes},
+    fleet_env::small,
+    test_env::MEMORY_MIB,
 };
 
 cases! {
@@ -26,7 +26,7 @@ RUN echo under way; sleep $WAIT
 ";
 
 async fn a_build_goes_on_from_its_last_step_and_any_worker_starts_the_result(t: &T) -> Result<()> {
-    let (api, large, mut tar) = (t.api(), noise(64 * MIB), tar::Builder::new(Vec::new()));
+    let (api, large, mut tar) = (t.api(), random_bytes(64 * MIB), tar::Builder::new(Vec::new()));
     let mut header = tar::Header::new_gnu();
     header.set_size(large.len() as u64);
     header.set_mode(0o644);
@@ -50,7 +50,7 @@ async fn a_build_goes_on_from_its_last_step_and_any_worker_starts_the_result(t: 
     assert_eq!(end.error.context("it did not fail")?.code, "unavailable");
 
     let (keyed, request) = (api.idempotent("again"), request("0"));
-    let id = persist(|| keyed.start_build("app", &request)).await?.id;
+    let id = retry_request(|| keyed.start_build("app", &request)).await?.id;
     assert_eq!(api.wait_for_build(&id).await?.state, BuildState::Ready);
     let log = api.build_log(&id).await?;
     assert!(log.iter().any(|line| line.text.ends_with("COPY large / (cached)")), "{log:?}");

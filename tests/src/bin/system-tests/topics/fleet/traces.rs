@@ -11,8 +11,8 @@ use coppice_tests::{
 };
 use serde_json::{Value, json};
 
-use super::{T, hosts, persist};
-use crate::fleet_site::small;
+use super::{T, hosts, retry_request};
+use crate::fleet_env::small;
 
 const CLIENTS_SPAN: &str = "00f067aa0ba902b7";
 const PRIVATE: &str = "private-words";
@@ -26,7 +26,7 @@ async fn a_request_is_one_trace_and_one_id_in_every_role(t: &T) -> Result<()> {
     let collector = Collector::start(t.listen_outside()?)?;
     let guest = t.create(&small().name(PRIVATE)).await?;
     let (home, other) = hosts(t, &guest).await?;
-    let daemons = || ["pager", "egress"].map(|name| home.footprint.daemon(name).ok());
+    let daemons = || ["pager", "egress"].map(|name| home.resources.daemon(name).ok());
     let before = daemons();
     for node in running(t) {
         // The others send nothing but what a gateway has chosen to.
@@ -39,11 +39,11 @@ async fn a_request_is_one_trace_and_one_id_in_every_role(t: &T) -> Result<()> {
         ])
         .await?;
     }
-    t.revive().await?;
+    t.ensure_running().await?;
     assert!(daemons() == before && before.iter().all(Option::is_some));
-    let environment = fs::read_to_string(other.footprint.daemon("egress")?.path("environ"))?;
+    let environment = fs::read_to_string(other.resources.daemon("egress")?.path("environ"))?;
     assert!(environment.contains("COPPICE_LOG_FORMAT=json"));
-    persist(async || guest.run("true").await).await?;
+    retry_request(async || guest.run("true").await).await?;
 
     let [unsampled, command, suspend] =
         [(); 3].map(|()| format!("{:032x}", rand::random::<u128>()));
@@ -106,10 +106,10 @@ async fn a_request_is_one_trace_and_one_id_in_every_role(t: &T) -> Result<()> {
     collector.stall();
     guest.sh("true").await?;
     let gave_up =
-        async || Ok(other.ask("/metrics")?.1.contains(r#"spans_total{outcome="failed"}"#));
+        async || Ok(other.http_get("/metrics")?.1.contains(r#"spans_total{outcome="failed"}"#));
     until("the worker to give spans up", gave_up).await?;
     for node in running(t) {
-        persist(async || guest.run("true").await).await?;
+        retry_request(async || guest.run("true").await).await?;
         node.restart_with(&[]).await?;
     }
     Ok(())

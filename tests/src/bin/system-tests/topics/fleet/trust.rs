@@ -17,7 +17,7 @@ use coppice_tests::{
 };
 
 use super::{T, hosts, running};
-use crate::{evidence::assert_mentions, fleet_site::small};
+use crate::{fixtures::assert_mentions, fleet_env::small};
 
 cases! {
     on Fleet:
@@ -89,7 +89,7 @@ async fn every_node_refuses_a_revoked_gateway_or_worker_until_it_has_a_new_token
     let stolen = |node: &Node| {
         anyhow::Ok(Identity::from_pem(&fs::read_to_string(node.data_dir().join("node.pem"))?)?)
     };
-    let thieves = [stolen(gateway)?, stolen(idle)?];
+    let stolen_identities = [stolen(gateway)?, stolen(idle)?];
     for node in [gateway, idle] {
         api.revoke_node(node.role.name(), &node.name).await?;
         assert!(!node.ended().await?.success());
@@ -97,13 +97,15 @@ async fn every_node_refuses_a_revoked_gateway_or_worker_until_it_has_a_new_token
     }
 
     let servers = running(t).into_iter().filter(|node| node.role != Role::Gateway);
-    for (server, thief) in servers.flat_map(|server| thieves.iter().map(move |it| (server, it))) {
+    for (server, identity) in
+        servers.flat_map(|server| stolen_identities.iter().map(move |it| (server, it)))
+    {
         let callee = match server.role {
             Role::Worker => Callee::Worker(&server.name),
             _ => Callee::Scheduler(&server.name),
         };
         let is_refused = async || {
-            let link = Dialer::secure(thief).link(&server.address.to_string(), callee)?;
+            let link = Dialer::secure(identity).link(&server.address.to_string(), callee)?;
             let answer = EnrolmentClient::new(link).renew(RenewRequest::default()).await;
             Ok(answer.is_err_and(|status| Error::from(status).code == Code::Unauthorized))
         };
@@ -113,6 +115,6 @@ async fn every_node_refuses_a_revoked_gateway_or_worker_until_it_has_a_new_token
     for node in [gateway, idle] {
         t.give_token(node)?;
     }
-    t.revive().await?;
+    t.ensure_running().await?;
     guest.sh("true").await.map(drop)
 }

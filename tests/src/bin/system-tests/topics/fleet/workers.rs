@@ -14,10 +14,12 @@ use tokio::{
     net::TcpListener,
 };
 
-use super::{T, hosts, persist};
+use super::{T, hosts, retry_request};
 use crate::{
-    evidence::{Adder, FORGET_FILES, MIB, Marks, assert_mentions, noise, read_until, refused},
-    fleet_site::small,
+    fixtures::{
+        Adder, DROP_CACHES, MIB, Marks, assert_mentions, assert_refused, random_bytes, read_until,
+    },
+    fleet_env::small,
 };
 
 cases! {
@@ -90,10 +92,10 @@ async fn a_download_and_cold_reads_go_on_while_the_worker_is_dead(t: &T) -> Resu
     let (port, listener) = (listener.local_addr()?.port(), TcpListener::from_std(listener)?);
     let network = Network::default().allow(format!("{OUTSIDE}:{port}"));
     let guest = t.create(&small().network(network)).await?;
-    let content = noise(4 * MIB);
+    let content = random_bytes(4 * MIB);
     guest.write("/root/cold", &content).await?;
     // In memory it could be among the pages that a restore fetches ahead.
-    guest.sh(FORGET_FILES).await?;
+    guest.sh(DROP_CACHES).await?;
     let (first, second) = hosts(t, &guest).await?;
     t.api().drain(&first.name, &ChangeWorker::default()).await?;
 
@@ -115,7 +117,7 @@ async fn a_download_and_cold_reads_go_on_while_the_worker_is_dead(t: &T) -> Resu
     assert_eq!(&verdict, b"same");
     until("the cache to show cold reads", async || Ok(cache() > cached + MIB as u64)).await?;
 
-    second.revive().await?;
+    second.ensure_running().await?;
     assert_eq!(events.finish().await?.stdout, b"done\n");
     assert_eq!(guest.vm()?.vmm()?, vmm);
     Ok(())
@@ -139,18 +141,18 @@ async fn a_failover_vm_is_dead_before_its_successor_runs(t: &T) -> Result<()> {
             Some(signal) => silent.process()?.signal(signal),
             None => t.connect(silent, false)?,
         }
-        while !other.footprint.vms().iter().any(|vm| vm.belongs_to(&guest)) {
+        while !other.resources.vms().iter().any(|vm| vm.belongs_to(&guest)) {
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
         ensure!(!old.is_alive(), "two copies live");
-        let record = guest.reaches(SandboxState::Running).await?;
+        let record = guest.wait_for_state(SandboxState::Running).await?;
         assert_eq!(
             (record.worker.as_ref(), record.generation),
             (Some(&other.name), generation + 1)
         );
         marks.check(&guest).await?;
-        t.revive().await?;
-        let cleared = async || Ok(!silent.footprint.vms().iter().any(|vm| vm.belongs_to(&guest)));
+        t.ensure_running().await?;
+        let cleared = async || Ok(!silent.resources.vms().iter().any(|vm| vm.belongs_to(&guest)));
         until("the old copy's folder to go", cleared).await?;
     }
     assert_eq!(adder.total(&guest).await?, 7);
@@ -169,12 +171,12 @@ async fn a_silent_workers_sandboxes_move_only_once_it_is_declared_lost(t: &T) ->
     let copy = t.guest(&api.branch(&saved, &BranchSandbox::default()).await?.items[0].id);
     let child = t.create(&small().snapshot(&snapshot.id)).await?;
     api.uncordon(&other.name, &now).await?;
-    refused(api.declare_lost(&silent.name, &now).await, Code::Conflict);
+    assert_refused(api.declare_lost(&silent.name, &now).await, Code::Conflict);
 
     let vmm = saved.vm()?.vmm()?;
     t.connect(silent, false)?;
-    saved.reaches(SandboxState::Unreachable).await?;
-    refused(api.suspend(&saved).await, Code::WorkerUnreachable);
+    saved.wait_for_state(SandboxState::Unreachable).await?;
+    assert_refused(api.suspend(&saved).await, Code::WorkerUnreachable);
     assert!(vmm.is_alive());
 
     let change = api.declare_lost(&silent.name, &now).await?;
@@ -183,7 +185,7 @@ async fn a_silent_workers_sandboxes_move_only_once_it_is_declared_lost(t: &T) ->
         assert_eq!(fate(guest).context("no fate")?.outcome, FateOutcome::RolledBack);
     }
     for guest in [&saved, &copy, &child] {
-        let record = guest.reaches(SandboxState::Running).await?;
+        let record = guest.wait_for_state(SandboxState::Running).await?;
         let recovery = record.last_recovery.context("its record tells of no recovery")?;
         assert_eq!(
             (record.worker.as_ref(), &*recovery.reason.code),
@@ -199,11 +201,12 @@ async fn a_silent_workers_sandboxes_move_only_once_it_is_declared_lost(t: &T) ->
     assert_mentions(&fs::read_to_string(silent.log())?, "declared lost");
     assert!(!vmm.is_alive());
     t.give_token(silent)?;
-    silent.revive().await?;
-    let state = async || persist(async || api.worker(&silent.name).await).await.map(|it| it.state);
+    silent.ensure_running().await?;
+    let state =
+        async || retry_request(async || api.worker(&silent.name).await).await.map(|it| it.state);
     eventually("it to rejoin", async || Ok((state().await? == WorkerState::Ready).then_some(())))
         .await?;
     // No other worker has the label that it asks for, so it has waited for this one.
-    unsaved.reaches(SandboxState::Running).await?;
+    unsaved.wait_for_state(SandboxState::Running).await?;
     Ok(api.delete_snapshot(&snapshot.id).await?)
 }

@@ -1,18 +1,18 @@
-//! The fleet that tests take turns on, and the mending of it after each.
+//! The fleet that tests take turns on, and its repair after each test.
 
 use std::{sync::Arc, thread::available_parallelism};
 
 use anyhow::{Context, Result, anyhow};
 use coppice_client::api::{ChangeWorker, CreateSandbox, SetPool};
 use coppice_tests::{
-    fleet::{Fleet, OUTSIDE, Plan},
+    fleet::{Fleet, FleetSpec, OUTSIDE},
     within,
 };
 use tokio::sync::Mutex;
 
 use crate::{
     case::Test,
-    site::{FIRST_CREATE_S, MEMORY_MIB, TEST_S, judge},
+    test_env::{FIRST_CREATE_S, MEMORY_MIB, TEST_S, catch_panic_and_hang},
 };
 
 /// What each worker offers, so that a test can fill it.
@@ -22,11 +22,11 @@ pub fn small() -> CreateSandbox {
     CreateSandbox::default().memory_mib(MEMORY_MIB)
 }
 
-/// Starts when a test first needs it, and afresh after a test that failed.
+/// Starts when a test first needs it, and again after a test that failed.
 #[derive(Default)]
-pub struct FleetSite(Mutex<Option<Arc<Fleet>>>);
+pub struct FleetEnv(Mutex<Option<Arc<Fleet>>>);
 
-impl FleetSite {
+impl FleetEnv {
     pub async fn run(&self, test: Test<Arc<Fleet>>) -> Result<()> {
         let mut turn = self.0.lock().await;
         let fleet = match turn.take() {
@@ -34,8 +34,8 @@ impl FleetSite {
             None => start().await?,
         };
         let outcome = async {
-            judge(test(&fleet)).await?;
-            within(TEST_S, "the fleet", mend(&fleet)).await.flatten().context("mending the fleet")
+            catch_panic_and_hang(test(&fleet)).await?;
+            within(TEST_S, "the fleet", repair(&fleet)).await.flatten().context("mending the fleet")
         };
         outcome.await.map_err(|error| anyhow!("{error:?}\n\n{}", fleet.log_tail()))?;
         *turn = Some(fleet);
@@ -51,13 +51,13 @@ impl FleetSite {
 async fn start() -> Result<Arc<Fleet>> {
     let processors = u32::try_from(available_parallelism()?.get())?;
     let overcommit = (f64::from(VCPUS) + 0.1) / f64::from(processors);
-    let fleet = Fleet::start(Plan {
+    let fleet = Fleet::start(FleetSpec {
         spares: 1,
         // Certificates are renewed a few times in a run.
         scheduler_settings: "lease_s = 6\nunreachable_after_s = 5\ncertificate_life_s = 300\n"
             .into(),
         worker_settings: format!("open_range = [\"{OUTSIDE}\"]\ncpu_overcommit = {overcommit}\n"),
-        ..Plan::default()
+        ..FleetSpec::default()
     })
     .await?;
     // The first create prepares the template, which no test's deadline should have to cover.
@@ -67,8 +67,8 @@ async fn start() -> Result<Arc<Fleet>> {
     Ok(fleet)
 }
 
-async fn mend(fleet: &Fleet) -> Result<()> {
-    fleet.revive().await?;
+async fn repair(fleet: &Fleet) -> Result<()> {
+    fleet.ensure_running().await?;
     let api = fleet.api();
     for pool in api.pools().await? {
         api.set_pool(&pool.template, &SetPool::target(0).memory_mib(pool.memory_mib)).await?;

@@ -1,5 +1,5 @@
-//! A small internet in a network namespace that has no link to any other. Whatever a gateway in
-//! there dials, it can reach only the servers here, which note all that arrives.
+//! A fake internet, in a network namespace with no link to any other. An egress gateway in there
+//! can reach only these servers, which record everything that they receive.
 
 mod resolver;
 mod web;
@@ -28,20 +28,21 @@ use crate::DevOptions;
 pub const PUBLIC: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 10);
 /// In a private range that the operator has opened.
 pub const OPENED: Ipv4Addr = Ipv4Addr::new(10, 1, 0, 10);
-/// In one that they have not.
+/// In a private range that the operator has not opened.
 pub const PRIVATE: Ipv4Addr = Ipv4Addr::new(10, 2, 0, 10);
 /// The public address of the worker's own host.
 pub const HOST: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 1);
-/// Speaks first, with the line `hello`, and then echoes. UDP is heard here too.
+/// The TCP echo server, which first sends the line `hello`. UDP datagrams to this port are recorded
+/// too.
 pub const ECHO_PORT: u16 = 7000;
-/// What each sandbox may have open.
+/// How many connections each sandbox may have open.
 pub const CONNECTIONS: u32 = 32;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Arrival {
+pub enum NetEvent {
     Lookup(String),
     /// A connection or a datagram, by where it came to.
-    Contact(IpAddr, u16),
+    Connection(IpAddr, u16),
     Request(Request),
 }
 
@@ -51,55 +52,55 @@ pub struct Request {
     pub authorization: Option<String>,
 }
 
-struct World {
-    arrivals: Mutex<Vec<Arrival>>,
+struct ServerState {
+    events: Mutex<Vec<NetEvent>>,
     zone: Mutex<HashMap<String, Ipv4Addr>>,
     dir: TempDir,
 }
 
-impl World {
-    fn note(&self, arrival: Arrival) {
-        self.arrivals.lock().push(arrival);
+impl ServerState {
+    fn record(&self, event: NetEvent) {
+        self.events.lock().push(event);
     }
 
     async fn accept(&self, listener: &TcpListener) -> Result<TcpStream> {
         let (stream, _) = listener.accept().await?;
         let here = stream.local_addr()?;
-        self.note(Arrival::Contact(here.ip(), here.port()));
+        self.record(NetEvent::Connection(here.ip(), here.port()));
         Ok(stream)
     }
 }
 
 /// The servers. Each answers at every address above, and at loopback.
 pub struct Internet {
-    world: Arc<World>,
+    state: Arc<ServerState>,
     _servers: JoinSet<Result<()>>,
 }
 
 impl Internet {
-    /// Call it inside a new [`Namespace`](crate::Namespace), which becomes the island.
+    /// Call it inside a new [`Namespace`](crate::Namespace), which becomes the isolated network.
     pub async fn start() -> Result<Self> {
         let has_loopback = fs::read_to_string("/proc/thread-self/net/fib_trie")?.contains("127.0");
         ensure!(!has_loopback, "this is not a new island, and its routes are not ours to change");
-        let world =
-            World { arrivals: Mutex::default(), zone: Mutex::default(), dir: TempDir::new()? };
-        let world = Arc::new(world);
+        let state =
+            ServerState { events: Mutex::default(), zone: Mutex::default(), dir: TempDir::new()? };
+        let state = Arc::new(state);
         // With a route and no address, they are not the host's own to the gateway.
         let routes = [PUBLIC, OPENED, PRIVATE].map(|it| format!("ip route add local {it} dev lo"));
         let routes = routes.join("; ");
-        shell(&world, &format!("ip link set lo up; ip address add {HOST} dev lo; {routes}"))
+        shell(&state, &format!("ip link set lo up; ip address add {HOST} dev lo; {routes}"))
             .await?;
 
         let tcp = |port| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port));
         let udp = |port| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port));
-        let tls = web::certify(world.dir.path())?;
+        let tls = web::certify(state.dir.path())?;
         let mut servers = JoinSet::new();
-        servers.spawn(resolver::serve(world.clone(), udp(53).await?));
-        servers.spawn(web::serve(world.clone(), tcp(80).await?, None));
-        servers.spawn(web::serve(world.clone(), tcp(443).await?, Some(tls)));
-        servers.spawn(echo(world.clone(), tcp(ECHO_PORT).await?));
-        servers.spawn(hear(world.clone(), udp(ECHO_PORT).await?));
-        Ok(Self { world, _servers: servers })
+        servers.spawn(resolver::serve(state.clone(), udp(53).await?));
+        servers.spawn(web::serve(state.clone(), tcp(80).await?, None));
+        servers.spawn(web::serve(state.clone(), tcp(443).await?, Some(tls)));
+        servers.spawn(echo(state.clone(), tcp(ECHO_PORT).await?));
+        servers.spawn(record_datagrams(state.clone(), udp(ECHO_PORT).await?));
+        Ok(Self { state, _servers: servers })
     }
 
     /// For a `coppice dev` on the same island.
@@ -111,51 +112,51 @@ impl Internet {
             .flag("--egress-connections", CONNECTIONS)
     }
 
-    /// The PEM file of the authority behind the servers' certificate, for `*.example.test`.
+    /// The PEM file of the CA behind the servers' certificate, for `*.example.test`.
     pub fn authority(&self) -> PathBuf {
-        self.world.dir.path().join("authority.pem")
+        self.state.dir.path().join("authority.pem")
     }
 
     /// The PEM files of that certificate and its key, for a further server.
     pub fn site_identity(&self) -> (PathBuf, PathBuf) {
-        (self.world.dir.path().join("site.pem"), self.world.dir.path().join("site.key"))
+        (self.state.dir.path().join("site.pem"), self.state.dir.path().join("site.key"))
     }
 
     pub fn point(&self, name: &str, address: Ipv4Addr) {
-        self.world.zone.lock().insert(name.to_owned(), address);
+        self.state.zone.lock().insert(name.to_owned(), address);
     }
 
-    /// Runs a script in the folder that is served as `/files`.
+    /// Runs a script in the directory that is served as `/files`.
     pub async fn publish(&self, script: &str) -> Result<()> {
-        shell(&self.world, script).await
+        shell(&self.state, script).await
     }
 
-    /// All that has arrived since this was last asked.
-    pub fn arrivals(&self) -> Vec<Arrival> {
-        std::mem::take(&mut self.world.arrivals.lock())
+    /// Returns and clears everything that the servers have received.
+    pub fn take_events(&self) -> Vec<NetEvent> {
+        std::mem::take(&mut self.state.events.lock())
     }
 
-    /// The HTTP requests among the [arrivals](Self::arrivals).
+    /// The HTTP requests among the [events](Self::take_events).
     pub fn requests(&self) -> Vec<Request> {
-        let request = |arrival| if let Arrival::Request(it) = arrival { Some(it) } else { None };
-        self.arrivals().into_iter().filter_map(request).collect()
+        let request = |event| if let NetEvent::Request(it) = event { Some(it) } else { None };
+        self.take_events().into_iter().filter_map(request).collect()
     }
 
     pub fn reset(&self) {
-        self.world.zone.lock().clear();
-        self.arrivals();
+        self.state.zone.lock().clear();
+        self.take_events();
     }
 }
 
-async fn shell(world: &World, script: &str) -> Result<()> {
-    let output = Command::new("sh").args(["-ec", script]).current_dir(&world.dir).output().await?;
+async fn shell(state: &ServerState, script: &str) -> Result<()> {
+    let output = Command::new("sh").args(["-ec", script]).current_dir(&state.dir).output().await?;
     ensure!(output.status.success(), "`{script}`: {}", String::from_utf8_lossy(&output.stderr));
     Ok(())
 }
 
-async fn echo(world: Arc<World>, listener: TcpListener) -> Result<()> {
+async fn echo(state: Arc<ServerState>, listener: TcpListener) -> Result<()> {
     loop {
-        let mut stream = world.accept(&listener).await?;
+        let mut stream = state.accept(&listener).await?;
         tokio::spawn(async move {
             let (mut from, mut to) = stream.split();
             to.write_all(b"hello\n").await?;
@@ -164,9 +165,9 @@ async fn echo(world: Arc<World>, listener: TcpListener) -> Result<()> {
     }
 }
 
-async fn hear(world: Arc<World>, socket: UdpSocket) -> Result<()> {
+async fn record_datagrams(state: Arc<ServerState>, socket: UdpSocket) -> Result<()> {
     loop {
         socket.recv(&mut [0; 64]).await?;
-        world.note(Arrival::Contact(socket.local_addr()?.ip(), ECHO_PORT));
+        state.record(NetEvent::Connection(socket.local_addr()?.ip(), ECHO_PORT));
     }
 }

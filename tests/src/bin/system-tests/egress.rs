@@ -1,13 +1,13 @@
-//! What the tests of the way out share.
+//! Helpers for the egress tests.
 
 use anyhow::Result;
 use coppice_client::api::Network;
 use coppice_tests::{
     Guest,
-    island::{Arrival, ECHO_PORT},
+    internet::{ECHO_PORT, NetEvent},
 };
 
-use crate::{evidence::read_until, site::Site};
+use crate::{fixtures::read_until, test_env::TestEnv};
 
 /// Two sites at one address.
 pub const A: &str = "a.example.test";
@@ -29,33 +29,38 @@ pub async fn curl(guest: &Guest, arguments: &str) -> Result<(String, String)> {
     Ok((status.to_owned(), body.to_owned()))
 }
 
-impl Site {
+impl TestEnv {
     pub async fn sandbox_with(&self, network: Network) -> Result<Guest> {
         self.create(&self.small().network(network)).await
     }
 
-    /// Insists that curl gets through, as the server's own record shows.
-    pub async fn reaches(&self, guest: &Guest, arguments: &str) -> Result<()> {
-        self.internet().arrivals();
+    /// Asserts that curl gets through, as the server's own record shows.
+    pub async fn assert_reaches(&self, guest: &Guest, arguments: &str) -> Result<()> {
+        self.internet().take_events();
         assert_eq!(curl(guest, arguments).await?, ("200".into(), "hello".into()), "{arguments}");
         assert_eq!(self.internet().requests().len(), 1, "{arguments}");
         Ok(())
     }
 
-    /// Insists that curl gets this status, and that no server hears of it. Returns the body.
-    pub async fn stops(&self, guest: &Guest, arguments: &str, status: &str) -> Result<String> {
-        self.internet().arrivals();
+    /// Asserts that curl gets this status, and that no server hears of it. Returns the body.
+    pub async fn assert_blocked(
+        &self,
+        guest: &Guest,
+        arguments: &str,
+        status: &str,
+    ) -> Result<String> {
+        self.internet().take_events();
         let (got, body) = curl(guest, arguments).await?;
         assert_eq!(got, status, "{arguments}: {body}");
-        let mut arrivals = self.internet().arrivals();
-        arrivals.retain(|arrival| !matches!(arrival, Arrival::Lookup(_)));
+        let mut arrivals = self.internet().take_events();
+        arrivals.retain(|arrival| !matches!(arrival, NetEvent::Lookup(_)));
         assert_eq!(arrivals, [], "{arguments}");
         Ok(body)
     }
 
     /// Starts a command that relays its input to an echo server, and the answers to its output. It
     /// ends when the connection does. Returns its id once it is connected.
-    pub async fn converse(&self, guest: &Guest, host: &str) -> Result<String> {
+    pub async fn open_echo_connection(&self, guest: &Guest, host: &str) -> Result<String> {
         let script =
             format!("exec 3<>/dev/tcp/{host}/{ECHO_PORT} 4<&0; cat <&4 >&3 & exec cat <&3");
         let command = guest.start(&script).await?;
@@ -63,8 +68,8 @@ impl Site {
         Ok(command)
     }
 
-    /// Insists that a [conversation](Self::converse) goes on.
-    pub async fn is_echoed(&self, guest: &Guest, command: &str, word: &str) -> Result<()> {
+    /// Asserts that a connection from [`Self::open_echo_connection`] still echoes.
+    pub async fn assert_echoed(&self, guest: &Guest, command: &str, word: &str) -> Result<()> {
         self.api().write_stdin(guest, command, format!("{word}\n")).await?;
         read_until(&mut self.api().events(guest, command).await?, word).await.map(drop)
     }

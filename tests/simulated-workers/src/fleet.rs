@@ -14,13 +14,13 @@ use tokio::{net::TcpListener, sync::watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::service::Routes;
 
-use crate::{Builds, Shelf, worker::Worker};
+use crate::{InstantBuilder, SnapshotStore, worker::Worker};
 
-pub struct CrewConfig {
-    /// Issues each worker a certificate of its own.
+pub struct SimulatedWorkersConfig {
+    /// The CA that issues each worker its own certificate.
     pub authority: Authority,
     pub schedulers: Vec<String>,
-    /// The cluster's own.
+    /// The cluster's store.
     pub store: Store,
     /// An address of this machine that the schedulers can reach.
     pub address: IpAddr,
@@ -29,39 +29,43 @@ pub struct CrewConfig {
     pub room: u64,
 }
 
-/// Dropping it ends its workers.
-pub struct Crew {
+/// A set of simulated workers. Dropping it stops them.
+pub struct SimulatedWorkers {
     size: usize,
-    attending: watch::Receiver<usize>,
+    connected: watch::Receiver<usize>,
     _stop: DropGuard,
 }
 
-impl Crew {
+impl SimulatedWorkers {
     /// Starts workers named `simulated-0` and up. Each takes several descriptors, so this raises
     /// the process's limit on them as far as it may.
-    pub async fn start(config: CrewConfig) -> Result<Self> {
-        let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    pub async fn start(config: SimulatedWorkersConfig) -> Result<Self> {
+        let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)?;
 
-        let (stop, (count, attending)) = (CancellationToken::new(), watch::channel(0));
-        let crew = Self { size: config.workers, attending, _stop: stop.clone().drop_guard() };
+        let (stop, (count, connected)) = (CancellationToken::new(), watch::channel(0));
+        let simulated = Self { size: config.workers, connected, _stop: stop.clone().drop_guard() };
         for name in (0..config.workers).map(|number| format!("simulated-{number}")) {
-            let worker = enlist(&config, &name, stop.child_token()).await;
+            let worker = start_worker(&config, &name, stop.child_token()).await;
             let worker = worker.with_context(|| format!("starting worker {name}"))?;
-            worker.spawn(worker.clone().attend(count.clone()));
+            worker.spawn(worker.clone().watch_assignments(count.clone()));
             worker.spawn(worker.clone().renew());
         }
-        Ok(crew)
+        Ok(simulated)
     }
 
-    /// Waits until each has had its first orders.
-    pub async fn attending(&mut self) -> Result<()> {
-        self.attending.wait_for(|count| *count == self.size).await?;
+    /// Waits until every worker has received its first assignments.
+    pub async fn connected(&mut self) -> Result<()> {
+        self.connected.wait_for(|count| *count == self.size).await?;
         Ok(())
     }
 }
 
-async fn enlist(config: &CrewConfig, name: &str, stop: CancellationToken) -> Result<Arc<Worker>> {
+async fn start_worker(
+    config: &SimulatedWorkersConfig,
+    name: &str,
+    stop: CancellationToken,
+) -> Result<Arc<Worker>> {
     let identity = config.authority.identity(Role::Worker, name)?;
     let socket = TcpListener::bind((config.address, 0)).await?;
     // No real worker has this class, so none is asked to restore what these save.
@@ -82,9 +86,9 @@ async fn enlist(config: &CrewConfig, name: &str, stop: CancellationToken) -> Res
         release: env!("CARGO_PKG_VERSION").into(),
         ..Hello::default()
     };
-    let shelf = Shelf { store: config.store.clone(), class };
-    let routes = Routes::new(BuilderServer::new(Builds(shelf.clone())));
+    let snapshots = SnapshotStore { store: config.store.clone(), class };
+    let routes = Routes::new(BuilderServer::new(InstantBuilder(snapshots.clone())));
     tokio::spawn(Listener::secure(socket, &identity).serve(routes, stop.clone()));
     let schedulers = Schedulers::new(&Dialer::secure(&identity), &config.schedulers)?;
-    Ok(Arc::new(Worker { hello, schedulers, shelf, stop, stocked: Default::default() }))
+    Ok(Arc::new(Worker { hello, schedulers, snapshots, stop, stocked: Default::default() }))
 }

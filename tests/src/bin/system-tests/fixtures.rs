@@ -1,4 +1,4 @@
-//! What tests plant in a guest to look for later, and how they judge a refusal or a leak.
+//! State that tests put in a guest to check later, and assertions about errors and memory use.
 
 use std::time::Duration;
 
@@ -9,15 +9,15 @@ use futures::TryStreamExt;
 
 pub const MIB: usize = 1 << 20;
 /// Makes the next read of any file come from the disk.
-pub const FORGET_FILES: &str = "sync; echo 1 > /proc/sys/vm/drop_caches";
-/// Makes `/ram` a folder whose files exist in the guest's memory alone.
+pub const DROP_CACHES: &str = "sync; echo 1 > /proc/sys/vm/drop_caches";
+/// Makes `/ram` a directory whose files exist in the guest's memory alone.
 pub const MOUNT_RAM: &str =
     "[ -d /ram ] || { mkdir /ram && mount -t tmpfs -o size=100% ram /ram; }";
 
 const MARK_BYTES: usize = 192 << 10;
 
 /// Bytes that do not compress.
-pub fn noise(len: usize) -> Vec<u8> {
+pub fn random_bytes(len: usize) -> Vec<u8> {
     // A generator is slow in a debug build, and this is asked for megabytes.
     let mut state = rand::random::<u64>() | 1;
     let mut bytes = Vec::with_capacity(len + 8);
@@ -45,9 +45,9 @@ pub fn assert_same(what: &str, got: &[u8], expected: &[u8]) {
     }
 }
 
-/// Insists that a request was refused with this code.
+/// Asserts that a request was refused with this code.
 #[track_caller]
-pub fn refused<T>(outcome: coppice_client::Result<T>, code: Code) -> ApiError {
+pub fn assert_refused<T>(outcome: coppice_client::Result<T>, code: Code) -> ApiError {
     let Err(error) = outcome else { panic!("a request succeeded in place of {}", code.name()) };
     assert_eq!(error.code(), Some(code), "{error:?}");
     let error = error.api().expect("it has a code").clone();
@@ -73,7 +73,7 @@ pub async fn read_until(events: &mut Events, text: &str) -> Result<String> {
 }
 
 /// Does `work`, and fails if `coppice dev` grows by more than `limit_mib` at any time during it.
-pub async fn in_flat_memory<T>(
+pub async fn with_bounded_memory<T>(
     dev: &Dev,
     limit_mib: u64,
     work: impl Future<Output = Result<T>>,
@@ -109,7 +109,7 @@ impl Marks {
 
     /// Leaves the copy on the disk unsynced.
     pub async fn add(&mut self, guest: &Guest) -> Result<()> {
-        let (number, content) = (self.0.len(), noise(MARK_BYTES));
+        let (number, content) = (self.0.len(), random_bytes(MARK_BYTES));
         if number == 0 {
             guest.sh(MOUNT_RAM).await?;
         }
@@ -122,7 +122,7 @@ impl Marks {
     /// The guest has these marks, and no later one.
     pub async fn check(&self, guest: &Guest) -> Result<()> {
         self.check_in(guest, "/ram").await?;
-        guest.sh(FORGET_FILES).await?;
+        guest.sh(DROP_CACHES).await?;
         self.check_disk(guest).await
     }
 

@@ -14,12 +14,12 @@ use coppice_tests::Namespace;
 use coppice_worker::Slot;
 use tokio::net::{TcpSocket, TcpStream};
 
-pub struct Seat {
+pub struct ClientSlot {
     guest: Namespace,
     _slot: Slot,
 }
 
-impl Seat {
+impl ClientSlot {
     /// Also gives the sockets that the slot's firewall redirects to.
     pub async fn new() -> Result<(Self, Sockets)> {
         let Link { tap, host_ip, guest_ip, prefix_len, .. } = USER_LINK;

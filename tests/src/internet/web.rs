@@ -1,4 +1,4 @@
-//! The island's web server, which serves every host name alike.
+//! The isolated network's web server, which serves every host name alike.
 //!
 //! | Path | Answer |
 //! |---|---|
@@ -28,7 +28,7 @@ use rustls::{ServerConfig, pki_types::PrivatePkcs8KeyDer};
 use tokio::{io::AsyncWriteExt, net::TcpListener, process::Command};
 use tokio_rustls::TlsAcceptor;
 
-use super::{Arrival, Request, World};
+use super::{NetEvent, Request, ServerState};
 
 type Reply = Response<Full<Bytes>>;
 
@@ -56,16 +56,16 @@ pub fn certify(dir: &Path) -> Result<TlsAcceptor> {
 }
 
 pub async fn serve(
-    world: Arc<World>,
+    state: Arc<ServerState>,
     listener: TcpListener,
     tls: Option<TlsAcceptor>,
 ) -> Result<()> {
     loop {
-        let stream = world.accept(&listener).await?;
-        let (world, tls) = (world.clone(), tls.clone());
+        let stream = state.accept(&listener).await?;
+        let (state, tls) = (state.clone(), tls.clone());
         tokio::spawn(async move {
             let scheme = if tls.is_some() { "https" } else { "http" };
-            let service = service_fn(move |request| answer(world.clone(), scheme, request));
+            let service = service_fn(move |request| answer(state.clone(), scheme, request));
             let http = auto::Builder::new(TokioExecutor::new());
             match tls {
                 Some(tls) => {
@@ -78,7 +78,7 @@ pub async fn serve(
 }
 
 async fn answer(
-    world: Arc<World>,
+    state: Arc<ServerState>,
     scheme: &str,
     request: http::Request<Incoming>,
 ) -> Result<Reply> {
@@ -87,12 +87,12 @@ async fn answer(
     let host = header(HOST).or(head.uri.host().map(Into::into)).unwrap_or_default();
     let (path, authorization) = (head.uri.path(), header(AUTHORIZATION));
     let url = format!("{scheme}://{host}{path}");
-    world.note(Arrival::Request(Request { url, authorization: authorization.clone() }));
+    state.record(NetEvent::Request(Request { url, authorization: authorization.clone() }));
 
     let (body, reply) = (body.collect().await?.to_bytes(), Response::builder());
     let (reply, body) = match path.split('/').nth(1).unwrap_or_default() {
-        "git" => return git(&world, path, authorization, body).await,
-        "files" => match fs::read(world.dir.path().join(&path["/files/".len()..])) {
+        "git" => return git(&state, path, authorization, body).await,
+        "files" => match fs::read(state.dir.path().join(&path["/files/".len()..])) {
             Ok(content) => (reply, content.into()),
             Err(_) => (reply.status(StatusCode::NOT_FOUND), Bytes::new()),
         },
@@ -108,18 +108,18 @@ async fn answer(
 
 /// git's "smart" protocol, for fetching.
 async fn git(
-    world: &World,
+    state: &ServerState,
     path: &str,
     authorization: Option<String>,
     body: Bytes,
 ) -> Result<Reply> {
-    let password = fs::read_to_string(world.dir.path().join("password"))?;
+    let password = fs::read_to_string(state.dir.path().join("password"))?;
     if authorization != Some(format!("Basic {}", STANDARD.encode(format!("git:{password}")))) {
         let refusal = Response::builder().status(StatusCode::UNAUTHORIZED);
         return Ok(refusal.header(WWW_AUTHENTICATE, "Basic").body(Full::default())?);
     }
     let mut git = Command::new("git");
-    git.args(["upload-pack", "--stateless-rpc"]).current_dir(&world.dir);
+    git.args(["upload-pack", "--stateless-rpc"]).current_dir(&state.dir);
     let (kind, start) = if path.ends_with("/info/refs") {
         git.arg("--advertise-refs");
         ("advertisement", "001e# service=git-upload-pack\n0000")

@@ -1,4 +1,5 @@
-//! The island's DNS server. Its answers may not be kept, so each lookup of the gateway's shows.
+//! The fake internet's DNS server. Its answers have a TTL of zero, so every lookup by the gateway
+//! is recorded.
 
 use std::sync::Arc;
 
@@ -9,9 +10,9 @@ use hickory_proto::{
 };
 use tokio::net::UdpSocket;
 
-use super::{Arrival, PUBLIC, World};
+use super::{NetEvent, PUBLIC, ServerState};
 
-pub async fn serve(world: Arc<World>, socket: UdpSocket) -> Result<()> {
+pub async fn serve(state: Arc<ServerState>, socket: UdpSocket) -> Result<()> {
     let mut datagram = [0; 1500];
     loop {
         let (length, asker) = socket.recv_from(&mut datagram).await?;
@@ -20,14 +21,14 @@ pub async fn serve(world: Arc<World>, socket: UdpSocket) -> Result<()> {
         for question in query.queries {
             let name = question.name.to_ascii().trim_end_matches('.').to_ascii_lowercase();
             if question.query_type == RecordType::A {
-                let address = world.zone.lock().get(&name).copied().unwrap_or(PUBLIC);
+                let address = state.zone.lock().get(&name).copied().unwrap_or(PUBLIC);
                 reply.add_answer(Record::from_rdata(
                     question.name.clone(),
                     0,
                     RData::A(address.into()),
                 ));
             }
-            world.note(Arrival::Lookup(name));
+            state.record(NetEvent::Lookup(name));
             reply.add_query(question);
         }
         socket.send_to(&reply.to_vec()?, asker).await?;

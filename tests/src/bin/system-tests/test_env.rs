@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use coppice_client::api::{CreateSandbox, SandboxFilter, Snapshot, SnapshotFilter, SnapshotKind};
 use coppice_tests::{
-    Dev, DevOptions, Guest, Minio, Namespace, Proxy, Weather, island::Internet, within,
+    Dev, DevOptions, Guest, Minio, Namespace, Proxy, ProxyMode, internet::Internet, within,
 };
 use futures::FutureExt;
 use tokio::{
@@ -20,7 +20,7 @@ use tokio::{
 
 use crate::{
     case::{Body, Case, Lane, Test},
-    fleet_site::FleetSite,
+    fleet_env::FleetEnv,
 };
 
 /// Each new size costs a boot, so nearly every test takes this one.
@@ -33,14 +33,14 @@ pub const TEST_S: u32 = 420;
 /// Long enough to build the base template from packages.
 pub const FIRST_CREATE_S: u32 = 1200;
 
-/// What a test is given. It derefs to its `coppice dev`.
-pub struct Site {
+/// The environment that a test is given. It derefs to its `coppice dev`.
+pub struct TestEnv {
     cluster: Cluster,
     /// Labels the test's sandboxes, which are deleted when it ends.
     owner: String,
 }
 
-impl Site {
+impl TestEnv {
     /// A request for a small sandbox that belongs to this test.
     pub fn small(&self) -> CreateSandbox {
         self.request().memory_mib(MEMORY_MIB)
@@ -77,18 +77,18 @@ impl Site {
         self.cluster.internet.as_deref().expect("only an isolated test has an internet")
     }
 
-    /// The way to the store.
+    /// The proxy between Coppice and the store.
     pub fn proxy(&self) -> &Proxy {
         self.minio().proxy()
     }
 
-    async fn tidy(&self, lane: Lane) -> Result<()> {
+    async fn clean_up(&self, lane: Lane) -> Result<()> {
         if lane == Lane::Breakable {
-            self.proxy().set(Weather::Clear);
-            self.revive().await?;
+            self.proxy().set(ProxyMode::Forward);
+            self.ensure_running().await?;
         }
         if lane == Lane::Isolated {
-            self.revive().await?;
+            self.ensure_running().await?;
             for secret in self.api().secrets().await? {
                 self.api().delete_secret(&secret.name).await?;
             }
@@ -109,7 +109,7 @@ impl Site {
     }
 }
 
-impl Deref for Site {
+impl Deref for TestEnv {
     type Target = Arc<Dev>;
 
     fn deref(&self) -> &Arc<Dev> {
@@ -180,33 +180,37 @@ impl OnDemand {
     }
 }
 
-pub struct Sites {
+pub struct TestEnvs {
     shared: OnDemand,
     breakable: OnDemand,
     isolated: OnDemand,
-    fleet: FleetSite,
-    island: OnceLock<Result<Namespace>>,
+    fleet: FleetEnv,
+    namespace: OnceLock<Result<Namespace>>,
     interrupted: watch::Receiver<bool>,
 }
 
-impl Sites {
+impl TestEnvs {
     pub fn new(interrupted: watch::Receiver<bool>) -> Arc<Self> {
-        let (shared, breakable, isolated, fleet, island) = Default::default();
-        Arc::new(Self { shared, breakable, isolated, fleet, island, interrupted })
+        let (shared, breakable, isolated, fleet, namespace) = Default::default();
+        Arc::new(Self { shared, breakable, isolated, fleet, namespace, interrupted })
     }
 
     pub fn run(&self, runtime: &Handle, case: &Case) -> Result<()> {
         let run = || match case.body {
-            Body::Site(test) => runtime.block_on(self.run_here(case.lane, test)),
+            Body::TestEnv(test) => runtime.block_on(self.run_here(case.lane, test)),
             Body::Fleet(test) => runtime.block_on(self.unless_interrupted(self.fleet.run(test))),
         };
         if case.lane != Lane::Isolated {
             return run();
         }
-        self.island.get_or_init(Namespace::new).as_ref().map_err(|it| anyhow!("{it:#}"))?.enter(run)
+        self.namespace
+            .get_or_init(Namespace::new)
+            .as_ref()
+            .map_err(|it| anyhow!("{it:#}"))?
+            .enter(run)
     }
 
-    async fn run_here(&self, lane: Lane, test: Test<Site>) -> Result<()> {
+    async fn run_here(&self, lane: Lane, test: Test<TestEnv>) -> Result<()> {
         let home = match lane {
             Lane::Breakable => &self.breakable,
             Lane::Isolated => &self.isolated,
@@ -218,20 +222,20 @@ impl Sites {
         };
         let cluster = self.unless_interrupted(home.get(lane)).await?;
         cluster.internet.iter().for_each(|internet| internet.reset());
-        let site = Site { cluster, owner: format!("{:016x}", rand::random::<u64>()) };
+        let env = TestEnv { cluster, owner: format!("{:016x}", rand::random::<u64>()) };
 
-        let outcome = self.unless_interrupted(judge(test(&site))).await;
+        let outcome = self.unless_interrupted(catch_panic_and_hang(test(&env))).await;
         ensure!(!*self.interrupted.borrow(), "the run was interrupted");
-        // Taken now, as tidying writes to the log too.
-        let outcome = outcome.map_err(|error| anyhow!("{error:?}\n\n{}", site.log_tail()));
-        let tidied = within(TEST_S, "the test's sandboxes to go", site.tidy(lane)).await;
-        outcome.and(tidied.flatten().with_context(|| format!("tidying up; {}", site.log_tail())))
+        // Take the log's tail now, since cleaning up writes to the log too.
+        let outcome = outcome.map_err(|error| anyhow!("{error:?}\n\n{}", env.log_tail()));
+        let cleaned = within(TEST_S, "the test's sandboxes to go", env.clean_up(lane)).await;
+        outcome.and(cleaned.flatten().with_context(|| format!("tidying up; {}", env.log_tail())))
     }
 
     /// Stops every cluster, and fails if any leaked.
     pub fn close(&self, runtime: &Handle) -> Result<()> {
-        let island = self.island.get().and_then(|island| island.as_ref().ok());
-        let isolated = island.map(|it| it.enter(|| runtime.block_on(self.isolated.close())));
+        let namespace = self.namespace.get().and_then(|namespace| namespace.as_ref().ok());
+        let isolated = namespace.map(|it| it.enter(|| runtime.block_on(self.isolated.close())));
         let others = runtime.block_on(self.close_others());
         others.and(isolated.unwrap_or(Ok(()))).context("the run did not end cleanly")
     }
@@ -239,7 +243,7 @@ impl Sites {
     async fn close_others(&self) -> Result<()> {
         if let Some(Ok(Cluster { minio: Some(minio), .. })) = &*self.breakable.cluster.lock().await
         {
-            minio.proxy().set(Weather::Clear);
+            minio.proxy().set(ProxyMode::Forward);
         }
         let (shared, breakable) = tokio::join!(self.shared.close(), self.breakable.close());
         shared.and(breakable).and(self.fleet.close().await)
@@ -256,7 +260,7 @@ impl Sites {
 }
 
 /// Turns a test's panic or hang into an error.
-pub async fn judge(test: impl Future<Output = Result<()>>) -> Result<()> {
+pub async fn catch_panic_and_hang(test: impl Future<Output = Result<()>>) -> Result<()> {
     within(TEST_S, "the test", AssertUnwindSafe(test).catch_unwind()).await?.map_err(panicked)?
 }
 

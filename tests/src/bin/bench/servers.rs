@@ -8,18 +8,18 @@ use coppice_storage::{Credentials, S3Config, StoreConfig};
 use coppice_tests::{Dev, DevOptions, Minio};
 use tokio::sync::OnceCell;
 
-/// Where [`Stage::dev_on_s3`] keeps its chunks.
+/// Where [`Servers::dev_on_s3`] keeps its chunks.
 pub const DEV_PREFIX: &str = "dev";
 
 #[derive(Default)]
-pub struct Stage {
+pub struct Servers {
     dev: OnceCell<Arc<Dev>>,
     dev_on_s3: OnceCell<Arc<Dev>>,
     minio: OnceCell<Minio>,
 }
 
-impl Stage {
-    /// A `coppice dev` as it comes, with a folder for its store.
+impl Servers {
+    /// A `coppice dev` as it comes, with a directory for its store.
     pub async fn dev(&self) -> Result<&Arc<Dev>> {
         self.dev.get_or_try_init(|| Dev::start(DevOptions::default())).await
     }

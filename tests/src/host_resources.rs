@@ -1,4 +1,5 @@
-//! All that one worker has put on the host, and that can outlive its process.
+//! The VMs, daemons, cgroups and mounts that one worker has created on the host, which can outlive
+//! its process.
 
 use std::{
     fs,
@@ -17,22 +18,22 @@ use parking_lot::Mutex;
 use crate::{
     Settings,
     host::{self, Process, Vm},
-    patient, until,
+    scaled_timeout, until,
 };
 
 const DAEMONS: [&str; 3] = ["pager", "egress", "fence"];
 
 /// Dropping it removes whatever is left by force.
-pub struct Footprint {
+pub struct HostResources {
     dir: PathBuf,
     /// Every VM and daemon ever seen, as their records may go while they stay.
     seen_vms: Mutex<Vec<Vm>>,
     seen_daemons: Mutex<Vec<Process>>,
-    /// Its sockets and the pager's mount, which are outside the data folder.
+    /// Its sockets and the pager's mount, which are outside the data directory.
     runtime_dirs: Mutex<Vec<PathBuf>>,
 }
 
-impl Footprint {
+impl HostResources {
     pub fn new(dir: PathBuf) -> Self {
         let (seen_vms, seen_daemons, runtime_dirs) = Default::default();
         Self { dir, seen_vms, seen_daemons, runtime_dirs }
@@ -56,7 +57,7 @@ impl Footprint {
         found.with_context(|| format!("`coppice {name}` is not running"))
     }
 
-    pub fn take_note(&self) {
+    pub fn record_seen(&self) {
         add_new(&self.seen_vms, self.vms());
         for daemon in DAEMONS.iter().flat_map(|name| self.daemon(name)) {
             add_new(&self.seen_daemons, [daemon]);
@@ -64,10 +65,10 @@ impl Footprint {
         }
     }
 
-    /// Waits until no VM that the sandbox ever had here has a folder or a cgroup.
-    pub(crate) async fn released(&self, sandbox: &str) -> Result<()> {
+    /// Waits until no VM that the sandbox ever had here has a directory or a cgroup.
+    pub(crate) async fn wait_released(&self, sandbox: &str) -> Result<()> {
         let remains = || -> Vec<PathBuf> {
-            self.take_note();
+            self.record_seen();
             let vms = self.seen_vms.lock();
             vms.iter().filter(|vm| vm.belongs_to(sandbox)).flat_map(Vm::remains).cloned().collect()
         };
@@ -80,9 +81,9 @@ impl Footprint {
         clean.with_context(|| format!("the worker left behind: {}", self.leaks().join(", ")))
     }
 
-    /// Ends all that a power cut would end. The data folder stays.
+    /// Ends all that a power cut would end. The data directory stays.
     pub(crate) fn cut_power(&self) {
-        let deadline = Instant::now() + patient(10);
+        let deadline = Instant::now() + scaled_timeout(10);
         loop {
             let survivors = self.survivors();
             if survivors.is_empty() || Instant::now() > deadline {
@@ -108,7 +109,7 @@ impl Footprint {
     }
 
     fn survivors(&self) -> Vec<Process> {
-        self.take_note();
+        self.record_seen();
         let mut all: Vec<_> = self.seen_vms.lock().iter().flat_map(Vm::processes).collect();
         all.extend(self.seen_daemons.lock().iter().filter(|daemon| daemon.is_alive()));
         all
@@ -127,7 +128,7 @@ impl Footprint {
     }
 }
 
-impl Drop for Footprint {
+impl Drop for HostResources {
     fn drop(&mut self) {
         self.cut_power();
     }

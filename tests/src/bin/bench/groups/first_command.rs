@@ -10,7 +10,7 @@ use coppice_client::{
 use coppice_tests::{Dev, Guest};
 use futures::TryStreamExt;
 
-pub const GREETING: &[&str] = &["echo", "hello"];
+pub const ECHO: &[&str] = &["echo", "hello"];
 
 /// The default but for its disk, which the baseline has to copy.
 pub fn plain_sandbox() -> CreateSandbox {
@@ -18,16 +18,20 @@ pub fn plain_sandbox() -> CreateSandbox {
 }
 
 /// The time from `start` to the greeting's first output. It returns when the greeting has ended.
-pub async fn greet(dev: &Dev, sandbox: &str, start: Instant) -> Result<Duration> {
-    greet_through(&dev.api(), sandbox, start).await
+pub async fn time_first_output(dev: &Dev, sandbox: &str, start: Instant) -> Result<Duration> {
+    time_first_output_via(&dev.api(), sandbox, start).await
 }
 
-pub async fn greet_through(api: &Client, sandbox: &str, start: Instant) -> Result<Duration> {
-    let request = RunCommand::argv(GREETING.iter().copied());
+pub async fn time_first_output_via(
+    api: &Client,
+    sandbox: &str,
+    start: Instant,
+) -> Result<Duration> {
+    let request = RunCommand::argv(ECHO.iter().copied());
     let mut events = api.stream(sandbox, &request).await?;
     let first = events.try_next().await?.map(|event| event.kind);
     let time = start.elapsed();
-    ensure!(matches!(first, Some(EventKind::Stdout(_))), "{GREETING:?} began with {first:?}");
+    ensure!(matches!(first, Some(EventKind::Stdout(_))), "{ECHO:?} began with {first:?}");
     events.finish().await?;
     Ok(time)
 }
@@ -35,5 +39,5 @@ pub async fn greet_through(api: &Client, sandbox: &str, start: Instant) -> Resul
 /// Returns when the host has let go of it, so that the next sample has the machine to itself.
 pub async fn discard(dev: &Dev, guest: &Guest) -> Result<()> {
     dev.api().delete_sandbox(guest).await?;
-    guest.released().await
+    guest.wait_released().await
 }

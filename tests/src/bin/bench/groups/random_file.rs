@@ -9,12 +9,12 @@ use tempfile::NamedTempFile;
 use crate::figure::MIB;
 
 /// No part repeats, so it can be neither compressed nor deduplicated.
-pub struct Noise {
+pub struct RandomFile {
     file: NamedTempFile,
     len: u64,
 }
 
-impl Noise {
+impl RandomFile {
     pub fn new(len: u64) -> Result<Self> {
         let file = NamedTempFile::with_prefix("coppice-noise-")?;
         let (mut random, mut block) = (File::open("/dev/urandom")?, vec![0; MIB.try_into()?]);

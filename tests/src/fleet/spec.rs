@@ -11,30 +11,30 @@ use super::node::Node;
 use crate::Settings;
 
 #[derive(Clone, Debug)]
-pub struct Plan {
+pub struct FleetSpec {
     pub schedulers: u8,
-    /// Schedulers that are no founders. They are configured, and not started.
+    /// Schedulers that are not founders. They are configured, but not started.
     pub spares: u8,
     pub workers: u8,
     pub gateways: u8,
     /// Each node has a network namespace, behind HAProxy and with MinIO for a store. Without this
-    /// all are on loopback, where this process can call them, and the store is a folder.
-    pub apart: bool,
+    /// all are on loopback, where this process can call them, and the store is a directory.
+    pub namespaced: bool,
     /// More lines for each scheduler's and each worker's file.
     pub scheduler_settings: String,
     pub worker_settings: String,
-    /// Takes its files, in place of a temporary folder.
+    /// The directory for the fleet's files, in place of a temporary one.
     pub dir: Option<PathBuf>,
 }
 
-impl Default for Plan {
+impl Default for FleetSpec {
     fn default() -> Self {
         Self {
             schedulers: 3,
             spares: 0,
             workers: 2,
             gateways: 2,
-            apart: true,
+            namespaced: true,
             scheduler_settings: String::new(),
             worker_settings: String::new(),
             dir: None,
@@ -42,22 +42,25 @@ impl Default for Plan {
     }
 }
 
-impl Plan {
+impl FleetSpec {
     /// Each node's role, name and address, given the address of each host number.
-    pub(super) fn seats(&self, host: impl Fn(u8) -> Ipv4Addr) -> Vec<(Role, String, SocketAddr)> {
+    pub(super) fn node_addresses(
+        &self,
+        host: impl Fn(u8) -> Ipv4Addr,
+    ) -> Vec<(Role, String, SocketAddr)> {
         let roles = [
             (Role::Scheduler, self.schedulers + self.spares, 10, 7870),
             (Role::Gateway, self.gateways, 20, 7878),
             (Role::Worker, self.workers, 100, 7871),
         ];
-        let mut seats = Vec::new();
+        let mut node_addresses = Vec::new();
         for (role, count, first_host, port) in roles {
             for number in 1..=count {
                 let address = SocketAddr::from((host(first_host + number), port));
-                seats.push((role, format!("{role}-{number}"), address));
+                node_addresses.push((role, format!("{role}-{number}"), address));
             }
         }
-        seats
+        node_addresses
     }
 
     pub(super) fn config(&self, node: &Node, founders: &[Node], store: &str, front: u16) -> String {
