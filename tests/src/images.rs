@@ -29,7 +29,7 @@ impl ImageBuilder {
         self.0.path().join(name)
     }
 
-    /// The same, as an argument.
+    /// Like [`Self::path`], as a command-line argument.
     pub fn arg(&self, name: &str) -> String {
         self.path(name).display().to_string()
     }
@@ -70,5 +70,5 @@ impl ImageBuilder {
     }
 }
 
-/// As a build names it.
+/// The registry's host and port, as they appear in an image's name.
 pub const REGISTRY: &str = "registry.example.test:5000";

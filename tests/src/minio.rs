@@ -85,7 +85,7 @@ impl Minio {
         &self.proxy
     }
 
-    /// For a `coppice dev` that keeps its chunks here, under `prefix`.
+    /// Options for a `coppice dev` that keeps its chunks here, under `prefix`.
     pub fn dev_options(&self, prefix: &str) -> DevOptions {
         let env = self.variables(self.proxy.address());
         let options = DevOptions::default().flag("--store", format!("s3://{BUCKET}/{prefix}"));

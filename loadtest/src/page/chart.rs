@@ -32,9 +32,9 @@ pub struct Axis {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scale {
-    /// From zero, to at least this.
+    /// A linear axis from zero to at least this value.
     Linear(f64),
-    /// Likewise, with ticks at whole numbers.
+    /// Like `Linear`, with ticks at whole numbers.
     Whole(f64),
     Log,
 }

@@ -41,7 +41,7 @@ impl Html {
         self.text("p class=faint", text);
     }
 
-    /// Each row comes with whether it is good news, bad news or neither.
+    /// Writes a table. Each row is marked as good (`Some(true)`), bad or neutral.
     pub fn table<const N: usize>(
         &mut self,
         tag: &'static str,

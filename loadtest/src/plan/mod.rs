@@ -32,7 +32,7 @@ pub struct Goal {
     pub per_day: f64,
     /// The peak rate divided by the daily mean.
     pub peak: f64,
-    /// For how long a sandbox has a VM. The report's, if left out.
+    /// How long a sandbox has a VM. The default is the report's.
     pub lifetime_s: Option<f64>,
     pub host_cpus: u32,
     pub host_memory_mib: u32,
@@ -41,7 +41,7 @@ pub struct Goal {
     pub utilisation: f64,
     /// The CPUs that a sandbox's own work keeps busy, beyond the scenario's.
     pub sandbox_cpus: f64,
-    /// For how long a snapshot is kept. The lifetime, if left out.
+    /// How long a snapshot is kept. The default is the sandbox's lifetime.
     pub keep_s: Option<f64>,
     /// What the schedulers are known to commit in a second.
     pub commits_per_s: Option<f64>,

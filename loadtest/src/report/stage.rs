@@ -102,10 +102,10 @@ pub struct Sample {
     pub term: Option<u64>,
     /// The CPU use of the busiest host.
     pub cpu_share: Option<f64>,
-    /// In use, on the fullest host.
+    /// The share of memory in use on the fullest host.
     pub memory_share: Option<f64>,
     pub disk_share: Option<f64>,
-    /// In use, on all hosts together.
+    /// The memory in use on all hosts together.
     pub memory_mib: Option<u64>,
     /// The reserved shares of what the ready workers offer: vCPUs, memory and disk.
     pub reserved_shares: Option<[f64; 3]>,
@@ -116,7 +116,7 @@ pub struct Sample {
 pub struct Usage {
     /// Copies and restored ones included.
     pub sandboxes: u64,
-    /// For how long they had a VM, and how much of that was in `idle` steps.
+    /// The total time that they had a VM, and how much of that was in `idle` steps.
     pub vm_s: f64,
     pub idle_s: f64,
     /// The CPU time of the workers' hosts, less their idle use and the generator's own.
@@ -151,7 +151,7 @@ pub struct GeneratorLoad {
 }
 
 impl Operation {
-    /// By nearest rank.
+    /// The nearest-rank percentile.
     pub fn percentile_ms(&self, percentile: f64) -> Option<f64> {
         let all: f64 = self.histogram.iter().map(|(_, count)| *count as f64).sum();
         let (rank, mut seen) = (all * percentile / 100.0 - 1e-9, 0.0);
@@ -162,7 +162,7 @@ impl Operation {
         Some(*micros as f64 / 1000.0)
     }
 
-    /// Its name, its two counts and its four times.
+    /// The operation's table row: its name, two counts and four latencies.
     pub fn cells(&self) -> [String; 7] {
         let show = |ms| if self.histogram.is_empty() { "-".into() } else { millis(ms) };
         let [p50, p90, p99, max] = [self.p50_ms, self.p90_ms, self.p99_ms, self.max_ms].map(show);

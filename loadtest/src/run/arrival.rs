@@ -44,7 +44,7 @@ pub struct ExpectedState {
     pub token: String,
     /// A counter that is incremented before each save.
     pub mark: u32,
-    /// By path: the seed of the content, and its KiB.
+    /// The files that were written, by path: the seed of the content, and its size in KiB.
     pub files: BTreeMap<String, (u64, u32)>,
     pub commands: Vec<String>,
 }

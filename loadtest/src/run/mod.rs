@@ -52,7 +52,7 @@ pub struct Options {
     /// Goes in labels and idempotency keys, so no two runs may share it.
     pub id: String,
     pub seed: u64,
-    /// In place of the scenario's own rate and bounds.
+    /// A ramp, which replaces the scenario's own rate and bounds.
     pub ramp: Option<Ramp>,
     /// Ends the run early. It still removes what it made, and reports.
     pub stop: CancellationToken,
@@ -71,7 +71,7 @@ pub struct Progress {
     pub ended: u64,
     pub failed: u64,
     pub in_flight: u64,
-    /// So far, in the target's terms.
+    /// The latency so far, of the target's operation and percentile.
     pub latency_ms: Option<f64>,
 }
 

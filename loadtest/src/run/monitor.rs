@@ -23,7 +23,7 @@ const SETTLE_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct ClusterMonitor {
     client: Client,
-    /// As last seen. Never set without an admin key.
+    /// The cluster's latest status. It is never set without an admin key.
     cluster: Option<Cluster>,
     /// The size of the pool that serves the run, if one does.
     pooled: Option<Size>,

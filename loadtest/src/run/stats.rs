@@ -29,7 +29,7 @@ pub struct StageStats {
     operations: Vec<Series>,
     late: Histogram<u64>,
     turns: u64,
-    /// Their sum and count.
+    /// The sum and the count of the guests' memory readings.
     guest_bytes: (f64, f64),
 }
 

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{ARRIVAL_LABEL, RUN_LABEL, Run};
 
-/// For how long a sweep goes on without a success.
+/// How long a sweep keeps retrying without a success.
 const SWEEP_TIMEOUT: Duration = Duration::from_secs(60);
 const ROUND_TIMEOUT: Duration = Duration::from_secs(600);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);

@@ -36,7 +36,7 @@ pub struct Scenario {
     pub sandbox: CreateSandbox,
     /// The most arrivals under way at once. More are shed.
     pub in_flight: u64,
-    /// For each operation, its retries included.
+    /// The timeout of each operation, including its retries.
     pub timeout: Duration,
     /// Repeat what fails with a retryable error, under an idempotency key.
     pub retry: bool,
@@ -90,7 +90,7 @@ pub enum Action {
 pub struct Script {
     pub run: String,
     pub exit_code: i32,
-    /// All of its output, but for white space at the end.
+    /// The whole expected output, ignoring trailing white space.
     pub expect: Option<String>,
     pub contains: Option<String>,
 }
@@ -113,7 +113,7 @@ impl Scenario {
         SHIPPED.into_iter().map(parse)
     }
 
-    /// All that it times, in the order that they first happen.
+    /// The operations that the scenario times, in the order that they first happen.
     pub fn operations(&self) -> Vec<&str> {
         use operation::*;
         let mut names = vec![CREATE];

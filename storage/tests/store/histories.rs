@@ -7,7 +7,7 @@ use rand::{RngExt, SeedableRng, rngs::SmallRng, seq::IndexedRandom};
 
 use crate::fixture::{Fixture, PAGE, change, random_bytes};
 
-/// In pages: one leaf, and trees of two to five levels.
+/// Image sizes in pages: one leaf, and trees of two to five levels.
 const SIZES: [u64; 6] = [90, 1024, 1500, 17_000, 270_000, 4_200_000];
 /// Changes crowd around the edges of nodes, so that they meet each other there.
 const HOT_SPOTS: [u64; 6] = [0, 1024, 2048, 16_384, 262_144, 4_194_304];

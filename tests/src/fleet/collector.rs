@@ -46,9 +46,9 @@ pub struct Span {
     pub id: String,
     pub parent: String,
     pub name: String,
-    /// Since 1970.
+    /// The span's start and end, since the Unix epoch.
     pub time: Range<Duration>,
-    /// Its own and its process's.
+    /// The attributes of the span and of its process.
     pub attributes: BTreeMap<String, String>,
 }
 

@@ -45,7 +45,7 @@ impl Node {
         &self.dir
     }
 
-    /// Such as its `toml`, `token` or `pid`.
+    /// The path of one of the node's files, such as its `toml`, `token` or `pid`.
     pub fn file(&self, extension: &str) -> PathBuf {
         self.dir.with_extension(extension)
     }

@@ -78,10 +78,14 @@ pub struct Internet {
 }
 
 impl Internet {
-    /// Call it inside a new [`Namespace`](crate::Namespace), which becomes the isolated network.
+    /// Starts the servers. Call it inside a new [`Namespace`](crate::Namespace), whose addresses
+    /// and routes it sets up.
     pub async fn start() -> Result<Self> {
         let has_loopback = fs::read_to_string("/proc/thread-self/net/fib_trie")?.contains("127.0");
-        ensure!(!has_loopback, "this is not a new island, and its routes are not ours to change");
+        ensure!(
+            !has_loopback,
+            "this is not a new namespace, and its routes are not ours to change"
+        );
         let state =
             ServerState { events: Mutex::default(), zone: Mutex::default(), dir: TempDir::new()? };
         let state = Arc::new(state);
@@ -103,7 +107,7 @@ impl Internet {
         Ok(Self { state, _servers: servers })
     }
 
-    /// For a `coppice dev` on the same island.
+    /// Options for a `coppice dev` in the same network namespace.
     pub fn dev_options(&self) -> DevOptions {
         DevOptions::default()
             .flag("--resolver", Ipv4Addr::LOCALHOST)

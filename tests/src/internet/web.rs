@@ -36,7 +36,7 @@ type Reply = Response<Full<Bytes>>;
 pub fn certify(dir: &Path) -> Result<TlsAcceptor> {
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    authority.distinguished_name.push(DnType::CommonName, "The island's authority");
+    authority.distinguished_name.push(DnType::CommonName, "Test CA");
     let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
     let key = KeyPair::generate()?;
     let site = CertificateParams::new(["*.example.test".into()])?.signed_by(&key, &authority)?;

@@ -3,7 +3,7 @@
 //! ```text
 //! Dockerfile, image or template ─► Recipe ─► sources ─► Image (registry, layout or archive)
 //!                                     │                   │ Base
-//! folder ─► pack ─► Context ──────────┴──► Plan ◄─────────┘
+//! directory ─► pack ─► Context ───────┴──► Plan ◄─────────┘
 //!                                           └─► steps, each with the key of its result
 //! ```
 //!

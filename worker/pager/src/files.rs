@@ -33,7 +33,7 @@ impl Content {
 
 pub struct Files {
     dir: PathBuf,
-    /// By inode, each with its name.
+    /// The files by inode, each with its name.
     table: RwLock<BTreeMap<u64, (String, Content)>>,
     next: AtomicU64,
     kernel: OnceLock<Notifier>,

@@ -22,9 +22,9 @@ pub enum Target {
     RatioAtMost(f64),
     RatioAtLeast(f64),
     RatioUnder(f64),
-    /// For our own figure, in its unit.
+    /// An upper limit on our own figure, in its unit.
     Under(f64),
-    /// For our figure less the baseline, in their unit.
+    /// An upper limit on our figure minus the baseline, in their unit.
     ExcessUnder(f64),
 }
 

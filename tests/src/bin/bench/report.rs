@@ -15,7 +15,7 @@ use crate::{
 const WIDTH: usize = 100;
 
 pub struct Report {
-    /// Each under its full name, which carries its marks.
+    /// The figures so far, each under its full name with any "emulated" or "quick" label.
     figures: Vec<Figure>,
 }
 

@@ -24,7 +24,7 @@ pub async fn timed<T>(work: impl Future<Output = Result<T>>) -> Result<Duration>
     Ok(start.elapsed())
 }
 
-/// As many times of ours as of a baseline, each sorted.
+/// Our samples and the baseline's, equal in number and each sorted.
 pub struct Times {
     ours: Vec<Duration>,
     baseline: Vec<Duration>,

@@ -39,7 +39,8 @@ impl Expander<'_> {
         Ok(out)
     }
 
-    /// Also returns which of `ends` it met. With none, it reads all the input.
+    /// Expands input up to one of `ends`, and returns the text and the end that it met. With no
+    /// `ends`, it reads all the input.
     fn until(&self, input: &mut Input, ends: &[char], depth: usize) -> Result<(String, char)> {
         let (mut out, mut quote) = (String::new(), None);
         while let Some(character) = input.next() {

@@ -22,7 +22,7 @@ pub fn text_lines(bytes: &[u8]) -> impl Iterator<Item = (usize, Result<&str>)> {
 
 pub struct Statement {
     pub line: usize,
-    /// In upper case.
+    /// The instruction's keyword, in upper case.
     pub keyword: String,
     pub rest: String,
     pub heredocs: Vec<Heredoc>,

@@ -25,7 +25,7 @@ pub struct Dockerfile {
     pub escape: char,
     /// The `ARG`s before the first `FROM`.
     pub globals: Vec<Line<Instruction>>,
-    /// Never empty.
+    /// The stages. There is at least one.
     pub stages: Vec<Stage>,
 }
 
@@ -39,7 +39,7 @@ pub struct Stage {
 pub struct From {
     pub image: String,
     pub platform: Option<String>,
-    /// In lower case.
+    /// The stage's name, in lower case.
     pub name: Option<String>,
 }
 

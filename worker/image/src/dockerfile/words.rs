@@ -34,7 +34,7 @@ pub fn split(mut text: &str, escape: char) -> Vec<&str> {
 
 /// What opens a heredoc: `<<EOF`, `<<-EOF`, `<<"EOF"` or `<< EOF`.
 pub struct Marker {
-    /// As written, in one word or two.
+    /// The marker as written, in one word or two.
     pub words: Vec<String>,
     pub name: String,
     pub strips_tabs: bool,

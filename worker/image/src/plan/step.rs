@@ -11,7 +11,7 @@ pub struct Step {
     pub key: Digest,
     /// The disk that the step changes. `Empty` and `Template` have none.
     pub parent: Option<Digest>,
-    /// In the Dockerfile, if the recipe is one.
+    /// The step's line in the Dockerfile, if the recipe is one.
     pub line: Option<usize>,
     pub title: String,
     pub action: Action,

@@ -44,7 +44,7 @@ pub struct Lead {
 pub struct Work {
     writes: u64,
     time: Duration,
-    /// Of all its members.
+    /// The CPU time of all the group's members.
     cpu: Duration,
     pub elections: u64,
 }
@@ -81,7 +81,7 @@ impl Work {
     }
 }
 
-/// In user and kernel mode together, to the hundredth of a second.
+/// A process's user and system CPU time, to a hundredth of a second.
 pub fn cpu_time(process: Process) -> Result<Duration> {
     let stat = fs::read_to_string(process.path("stat"))?;
     let (_, after_name) = stat.rsplit_once(") ").context("a process has a name")?;

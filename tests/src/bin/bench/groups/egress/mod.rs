@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! client ── link ── slot ─► gateway ──┐
-//! client ── link ── slot ─► HAProxy ──┴─► origin, on an island with no route out
+//! client ── link ── slot ─► HAProxy ──┴─► origin, in a namespace with no route out
 //! ```
 
 mod client_slot;

@@ -39,7 +39,7 @@ pub const TOKEN: &str = "Bearer from-the-proxy";
 static ZEROS: [u8; PIECE] = [0; PIECE];
 
 pub struct Origin {
-    /// Behind every certificate of the benchmark.
+    /// The root CA of every certificate in the benchmark.
     pub root: EgressAuthority,
     namespace: Namespace,
     dir: TempDir,

@@ -63,7 +63,8 @@ pub async fn ten_times_as_many(_: &Servers) -> Result<Finding> {
     })
 }
 
-/// Each takes an upload, so a million would take too long.
+/// The scheduler's memory for each suspended sandbox. Each suspend needs an upload, so a million
+/// would take too long.
 async fn bytes_each_suspended(settling: usize, count: usize) -> Result<f64> {
     let record = Record::empty(settling + count).await?;
     record.repeat(settling, create_suspended).await?;

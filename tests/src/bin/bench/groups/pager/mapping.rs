@@ -23,7 +23,7 @@ unsafe impl Sync for Mapping {}
 pub struct Touches {
     /// What was read at each offset.
     pub words: Vec<u64>,
-    /// Sorted.
+    /// The time of each read, sorted.
     pub times: Vec<Duration>,
     pub per_second: f64,
 }

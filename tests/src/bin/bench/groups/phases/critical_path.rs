@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BTreeMap, ops::Range, time::Duration};
 
 use coppice_tests::fleet::Span;
 
-/// By the span's name.
+/// The time attributed to each span, by its name.
 pub type Shares = BTreeMap<String, Duration>;
 
 /// Going back from a span's end, it was waiting for whichever child ended last, or else was itself

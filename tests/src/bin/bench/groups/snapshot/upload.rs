@@ -49,7 +49,7 @@ struct Scribbler {
 }
 
 impl Scribbler {
-    /// Of its pages, this many to one are written in a round.
+    /// One page in this many is written in each round.
     const SPARSITY: u64 = 16;
 
     async fn start(dev: &Arc<Dev>, most_pages: u64) -> Result<Self> {

@@ -43,7 +43,8 @@ pub async fn inject(fleet: &Fleet, seed: u64, end: Instant) -> Result<BTreeMap<S
     }
 }
 
-/// Its VMs end with it, and it comes back as a new machine of the same name.
+/// Destroys a worker with its VMs, and declares it lost. It comes back as a new machine of the same
+/// name.
 async fn lose(fleet: &Fleet, worker: &Node) -> Result<()> {
     worker.destroy().await?;
     let (api, now) = (fleet.api(), ChangeWorker::default());
