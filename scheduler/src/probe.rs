@@ -4,7 +4,7 @@
 use coppice_proto::cluster::{
     FleetStatus, Pool, Resources, State, WorkerStatus, worker_status::Condition,
 };
-use coppice_telemetry::{Probe, Sheet};
+use coppice_telemetry::{Probe, Scrape};
 
 use crate::Scheduler;
 
@@ -47,7 +47,7 @@ impl Probe for Scheduler {
         Err(format!("this scheduler {reason}"))
     }
 
-    async fn measure(&self, sheet: &mut Sheet) {
+    async fn measure(&self, sheet: &mut Scrape) {
         let leader = self.0.leader().await.ok().map(|(leader, _)| leader);
         let standing = self.0.member.standing().await;
         let knows = leader.is_some() || standing.follows;
@@ -65,7 +65,7 @@ impl Probe for Scheduler {
     }
 }
 
-fn measure_fleet(FleetStatus { workers, pools, sandboxes, .. }: &FleetStatus, sheet: &mut Sheet) {
+fn measure_fleet(FleetStatus { workers, pools, sandboxes, .. }: &FleetStatus, sheet: &mut Scrape) {
     let states = STATES.map(|it| (it.name(), sandboxes.get(it.name()).copied().unwrap_or(0)));
     sheet.gauges("coppice_sandboxes", "The fleet's sandboxes", "state", states);
 

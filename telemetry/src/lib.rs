@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! request ─► phase ─┬─► export ─► OTLP receiver        meter ─┬─► endpoint ─► Prometheus
-//!    └─► log        └─► meter                  probe ─► sheet ─┘
+//!    └─► log        └─► meter                  probe ─► scrape ┘
 //! ```
 //!
 //! Until a process turns them on, spans and meters cost one load of a flag and keep no state. The
@@ -16,7 +16,7 @@ mod phase;
 mod probe;
 mod process;
 mod request;
-mod sheet;
+mod scrape;
 
 use tracing_subscriber::{layer::SubscriberExt, util::SubscriberInitExt};
 
@@ -28,7 +28,7 @@ pub use self::{
     phase::Phase,
     probe::{Probe, Probes},
     request::{RequestSpan, is_traceparent, request_span},
-    sheet::Sheet,
+    scrape::Scrape,
 };
 
 /// Sends this process's log to stderr, and its spans to `exporter`. Call it once.

@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use crate::{Sheet, encode_metrics, process};
+use crate::{Scrape, encode_metrics, process};
 
 /// The timeout for one probe. Three fit in the ten seconds that Prometheus allows a scrape.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -24,7 +24,7 @@ pub trait Probe: Send + Sync + 'static {
 
     /// Adds this part's gauges. Add those that may block last, since the call is cancelled at a
     /// timeout.
-    async fn measure(&self, sheet: &mut Sheet);
+    async fn measure(&self, scrape: &mut Scrape);
 }
 
 type Parts = BTreeMap<&'static str, Option<Arc<dyn Probe>>>;
@@ -54,12 +54,12 @@ impl Probes {
 
     /// All the metrics of the process, as OpenMetrics text.
     pub(crate) async fn scrape(&self, started: SystemTime) -> String {
-        let mut sheet = Sheet::default();
-        process::measure(&mut sheet, started);
+        let mut scrape = Scrape::default();
+        process::measure(&mut scrape, started);
         for probe in self.parts().into_values().flatten() {
-            _ = timeout(PROBE_TIMEOUT, probe.measure(&mut sheet)).await;
+            _ = timeout(PROBE_TIMEOUT, probe.measure(&mut scrape)).await;
         }
-        sheet.into_text() + &encode_metrics() + "# EOF\n"
+        scrape.into_text() + &encode_metrics() + "# EOF\n"
     }
 
     fn parts(&self) -> Parts {

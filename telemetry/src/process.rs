@@ -7,24 +7,24 @@ use nix::sys::{
     time::TimeValLike,
 };
 
-use crate::Sheet;
+use crate::Scrape;
 
-pub fn measure(sheet: &mut Sheet, started: SystemTime) {
+pub fn measure(scrape: &mut Scrape, started: SystemTime) {
     let release = [(env!("CARGO_PKG_VERSION"), 1)];
-    sheet.gauges("coppice_build_info", "The release that runs", "release", release);
-    sheet.time("process_start_time_seconds", "When the process began", started);
+    scrape.gauges("coppice_build_info", "The release that runs", "release", release);
+    scrape.time("process_start_time_seconds", "When the process began", started);
     if let Some(kib) = resident_kib() {
-        sheet.gauge("process_resident_memory_bytes", "The memory that it holds", kib << 10);
+        scrape.gauge("process_resident_memory_bytes", "The memory that it holds", kib << 10);
     }
     if let Ok(open) = fs::read_dir("/proc/self/fd") {
-        sheet.gauge("process_open_fds", "Its open descriptors", open.count() as u64);
+        scrape.gauge("process_open_fds", "Its open descriptors", open.count() as u64);
     }
     if let Ok((limit, _)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        sheet.gauge("process_max_fds", "The most descriptors that it may have", limit);
+        scrape.gauge("process_max_fds", "The most descriptors that it may have", limit);
     }
     if let Ok(usage) = getrusage(UsageWho::RUSAGE_SELF) {
         let micros = (usage.user_time() + usage.system_time()).num_microseconds();
-        sheet.total("process_cpu_seconds", "The processor time that it took", micros as f64 / 1e6);
+        scrape.total("process_cpu_seconds", "The processor time that it took", micros as f64 / 1e6);
     }
 }
 

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::PathBuf};
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use coppice_mesh::Identity;
-use coppice_telemetry::{Exporter, LogFormat, Probe, Probes, Receiver, Sheet};
+use coppice_telemetry::{Exporter, LogFormat, Probe, Probes, Receiver, Scrape};
 use nix::sys::statvfs::statvfs;
 use tokio::net::TcpListener;
 
@@ -84,12 +84,12 @@ pub struct Node {
 
 #[async_trait]
 impl Probe for Node {
-    async fn measure(&self, sheet: &mut Sheet) {
+    async fn measure(&self, scrape: &mut Scrape) {
         if let Some(valid) = self.identity.as_ref().map(Identity::validity) {
             let name = "coppice_certificate_issue_timestamp_seconds";
-            sheet.time(name, "When the node's certificate was issued", valid.start);
+            scrape.time(name, "When the node's certificate was issued", valid.start);
             let name = "coppice_certificate_expiry_timestamp_seconds";
-            sheet.time(name, "When the node's certificate ends", valid.end);
+            scrape.time(name, "When the node's certificate ends", valid.end);
         }
         let memory = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
         for (field, name, help) in [
@@ -99,15 +99,15 @@ impl Probe for Node {
             let line = memory.lines().find_map(|line| line.strip_prefix(field));
             if let Some(kib) = line.and_then(|it| it.split_whitespace().next()?.parse::<u64>().ok())
             {
-                sheet.gauge(name, help, kib << 10);
+                scrape.gauge(name, help, kib << 10);
             }
         }
         let dir = self.data_dir.clone();
         if let Ok(Ok(disk)) = tokio::task::spawn_blocking(move || statvfs(&dir)).await {
             let (size, free) = (disk.blocks(), disk.blocks_available());
             let block = disk.fragment_size();
-            sheet.gauge("coppice_disk_size_bytes", "The data folder's filesystem", size * block);
-            sheet.gauge("coppice_disk_free_bytes", "What is free of it", free * block);
+            scrape.gauge("coppice_disk_size_bytes", "The data folder's filesystem", size * block);
+            scrape.gauge("coppice_disk_free_bytes", "What is free of it", free * block);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use coppice_telemetry::{Probe, Sheet};
+use coppice_telemetry::{Probe, Scrape};
 
 use crate::{Tls, operations::Operations};
 
@@ -17,7 +17,7 @@ impl Probe for Vitals {
         self.operations.ready().map_err(|error| error.message)
     }
 
-    async fn measure(&self, sheet: &mut Sheet) {
+    async fn measure(&self, sheet: &mut Scrape) {
         let open = self.operations.open_streams() as u64;
         sheet.gauge("coppice_gateway_open_streams", "The streams that it has open", open);
         if let Some(expiry) = self.tls.as_ref().and_then(Tls::expiry) {

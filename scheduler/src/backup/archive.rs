@@ -12,7 +12,9 @@ use std::io;
 
 use bytes::Bytes;
 use coppice_proto::{Code, Error, Result, cluster::Backup};
-use coppice_storage::{Appender, ClusterKey, DataKey, ImageRef, Keyring, ObjectInfo, Shelf, Store};
+use coppice_storage::{
+    Appender, ClusterKey, DataKey, ImageRef, Keyring, ObjectDir, ObjectInfo, Store,
+};
 use futures::{TryStreamExt, future::try_join_all};
 use prost::Message;
 use tokio::task::spawn_blocking;
@@ -246,12 +248,12 @@ impl<'a> Archive<'a> {
         read.await.map_err(store_error)
     }
 
-    fn heads(self) -> Shelf<'a> {
-        self.store.shelf("backups")
+    fn heads(self) -> ObjectDir<'a> {
+        self.store.object_dir("backups")
     }
 
-    fn incarnations(self) -> Shelf<'a> {
-        self.store.shelf("incarnations")
+    fn incarnations(self) -> ObjectDir<'a> {
+        self.store.object_dir("incarnations")
     }
 }
 

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use coppice_proto::Result;
-use coppice_storage::Shelf;
+use coppice_storage::ObjectDir;
 use futures::{StreamExt, TryStreamExt, stream};
 use prost::Message;
 
@@ -50,8 +50,8 @@ impl<'a> RevocationLog<'a> {
         deletes.try_collect().await.map_err(store_error)
     }
 
-    fn objects(self) -> Shelf<'a> {
-        self.0.store.shelf("revocations")
+    fn objects(self) -> ObjectDir<'a> {
+        self.0.store.object_dir("revocations")
     }
 }
 

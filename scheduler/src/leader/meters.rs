@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use coppice_proto::cluster::Collection;
-use coppice_telemetry::{Counter, Sheet};
+use coppice_telemetry::{Counter, Scrape};
 use parking_lot::Mutex;
 
 use super::Leader;
@@ -39,7 +39,7 @@ impl Drop for Round {
 }
 
 impl Leader {
-    pub fn measure(&self, sheet: &mut Sheet) {
+    pub fn measure(&self, sheet: &mut Scrape) {
         ["ok", "failed"].into_iter().for_each(|outcome| ROUNDS.add([outcome], 0));
         ["objects", "bytes"].into_iter().for_each(|unit| DELETED.add([unit], 0));
         if let Some(bytes) = *LIVE_BYTES.lock() {

@@ -5,8 +5,8 @@ mod credentials;
 mod failure;
 mod local_dir;
 mod metrics;
+mod object_dir;
 mod retry;
-mod shelf;
 
 use std::{collections::HashSet, fmt::Display, ops::Range, sync::Arc, time::Duration};
 
@@ -20,8 +20,8 @@ use tokio::time::{Instant, sleep_until};
 
 use failure::Failure;
 use local_dir::LocalDir;
+pub use object_dir::ObjectDir;
 use retry::{Retry, with_timeout};
-pub use shelf::Shelf;
 
 use crate::{
     Damage, Error, ObjectInfo, ObjectName, Outage, Result, StoreConfig, Timeouts, run_blocking,

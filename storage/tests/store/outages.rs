@@ -27,8 +27,8 @@ on_each_backend!(
 async fn a_probe_leaves_nothing_behind(fixture: Fixture) {
     let (store, _) = fixture.open_spied();
     store.probe().await.unwrap();
-    assert_eq!(store.shelf("probes").names().await.unwrap(), [""; 0]);
-    assert_eq!(store.shelf("probes").get("none").await.unwrap(), None);
+    assert_eq!(store.object_dir("probes").names().await.unwrap(), [""; 0]);
+    assert_eq!(store.object_dir("probes").get("none").await.unwrap(), None);
 }
 
 async fn a_transient_failure_is_retried(fixture: Fixture) {

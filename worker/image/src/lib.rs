@@ -26,7 +26,7 @@ mod unpack;
 pub use context::{Context, Ignore, pack};
 pub use digest::Digest;
 pub use error::{Error, Result};
-pub use image::{Access, Credentials, Gate, Image, Layer, Settings};
+pub use image::{AddressPolicy, Credentials, Image, Layer, RegistryAccess, Settings};
 pub use limits::Budget;
 pub use plan::{Action, Base, Files, Placement, Plan, Program, Recipe, Run, Source, Step};
 pub use unpack::stream;

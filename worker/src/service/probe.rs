@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use coppice_telemetry::{Probe, Sheet};
+use coppice_telemetry::{Probe, Scrape};
 
 use crate::{
     host::{
@@ -40,7 +40,7 @@ impl Probe for WorkerProbe {
         }
     }
 
-    async fn measure(&self, sheet: &mut Sheet) {
+    async fn measure(&self, sheet: &mut Scrape) {
         let held = self.reconciler.census().map_or(0, |census| census.held);
         sheet.gauge("coppice_worker_sandboxes", "The sandboxes that it holds", held);
         let pooled: u32 = self.pool.stocked().into_values().sum();

@@ -10,7 +10,7 @@ use std::{io::Read, path::Path};
 pub use self::{
     documents::Settings,
     layer::Layer,
-    registry::{Access, Credentials, Gate, parse_reference},
+    registry::{AddressPolicy, Credentials, RegistryAccess, parse_reference},
 };
 use self::{
     documents::{Config, Descriptor, Manifest, parse},
@@ -47,7 +47,7 @@ enum Blob {
 impl Image {
     /// Opens an image in a registry, by a name such as `debian:13` or
     /// `example.com/team/app@sha256:…`.
-    pub async fn pull(name: &str, access: &Access) -> Result<Self> {
+    pub async fn pull(name: &str, access: &RegistryAccess) -> Result<Self> {
         let open = async {
             let registry = Registry::new(name, access)?;
             let top = registry.top_manifest().await?;

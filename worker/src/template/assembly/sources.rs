@@ -10,7 +10,8 @@ use std::{
 use anyhow::{Context as _, Result};
 use bytes::{Buf, Bytes};
 use coppice_image::{
-    Access, Base, Budget, Context, Credentials, Digest, Gate, Image, Plan, Recipe, Settings, Source,
+    AddressPolicy, Base, Budget, Context, Credentials, Digest, Image, Plan, Recipe, RegistryAccess,
+    Settings, Source,
 };
 use coppice_proto::{
     Code,
@@ -151,8 +152,8 @@ fn gone(kind: &str, name: &str) -> coppice_proto::Error {
     Code::NotFound.because(format!("the {kind} {name:.200} has just been deleted"))
 }
 
-async fn access(builds: &Builds, registries: BTreeMap<String, Registry>) -> Result<Access> {
-    let mut access = Access::new(Arc::new(GuestRules(builds.host.clone())));
+async fn access(builds: &Builds, registries: BTreeMap<String, Registry>) -> Result<RegistryAccess> {
+    let mut access = RegistryAccess::new(Arc::new(GuestRules(builds.host.clone())));
     if let Some(file) = &builds.upstream_ca {
         let roots = tokio::fs::read_to_string(file).await;
         access.extra_roots = roots.with_context(|| format!("reading {}", file.display()))?;
@@ -171,7 +172,7 @@ async fn access(builds: &Builds, registries: BTreeMap<String, Registry>) -> Resu
 struct GuestRules(Arc<Host>);
 
 #[async_trait::async_trait]
-impl Gate for GuestRules {
+impl AddressPolicy for GuestRules {
     async fn admit(&self, host: &str, _: u16) -> Result<Vec<IpAddr>, String> {
         let gateway = self.0.gateway.get().await.map_err(|error| error.to_string())?;
         gateway.client.addresses(host).await.map_err(|error| match error {

@@ -31,15 +31,15 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
 /// The address rules of a pull. It is asked before every connection: to a registry, to its token
 /// service, and to wherever either redirects.
 #[async_trait::async_trait]
-pub trait Gate: Send + Sync {
+pub trait AddressPolicy: Send + Sync {
     /// The addresses of a name, or of an address in text, that may be dialled; or why none may.
     async fn admit(&self, host: &str, port: u16) -> Result<Vec<IpAddr>, String>;
 }
 
 /// How registries are reached. Each is named as in an image's name: `docker.io`, `host:5000`.
 #[derive(Clone)]
-pub struct Access {
-    pub gate: Arc<dyn Gate>,
+pub struct RegistryAccess {
+    pub address_policy: Arc<dyn AddressPolicy>,
     pub credentials: BTreeMap<String, Credentials>,
     /// The servers that are reached without TLS.
     pub plain_http: BTreeSet<String>,
@@ -47,10 +47,10 @@ pub struct Access {
     pub extra_roots: String,
 }
 
-impl Access {
-    pub fn new(gate: Arc<dyn Gate>) -> Self {
+impl RegistryAccess {
+    pub fn new(address_policy: Arc<dyn AddressPolicy>) -> Self {
         let (credentials, plain_http, extra_roots) = Default::default();
-        Self { gate, credentials, plain_http, extra_roots }
+        Self { address_policy, credentials, plain_http, extra_roots }
     }
 
     fn allows_plain_http(&self, url: &Url) -> bool {
@@ -77,7 +77,7 @@ pub fn parse_reference(name: &str) -> Result<Reference> {
 
 /// One repository of a registry.
 pub struct Registry {
-    access: Access,
+    access: RegistryAccess,
     reference: Reference,
     /// The credentials that the registry last accepted. An expired token is replaced when it is
     /// refused.
@@ -85,7 +85,7 @@ pub struct Registry {
 }
 
 impl Registry {
-    pub fn new(name: &str, access: &Access) -> Result<Self> {
+    pub fn new(name: &str, access: &RegistryAccess) -> Result<Self> {
         let reference = parse_reference(name)?;
         Ok(Self { access: access.clone(), reference, auth: Mutex::new(Auth::None) })
     }

@@ -1,7 +1,7 @@
-//! HTTP that goes only where the caller's gate allows.
+//! HTTP that goes only where the caller's address policy allows.
 //!
 //! Registry client libraries resolve names and follow redirects with no hook to stop them, so
-//! requests are made here. The gate checks each hop, and only the addresses that it returns are
+//! requests are made here. The policy checks each hop, and only the addresses that it returns are
 //! dialled.
 
 use std::{
@@ -16,7 +16,7 @@ use reqwest::{
     redirect,
 };
 
-use super::Access;
+use super::RegistryAccess;
 use crate::{Error, Result, error::invalid, limits::DOCUMENT_BYTES};
 
 const MAX_REDIRECTS: usize = 8;
@@ -47,7 +47,7 @@ impl Auth {
 }
 
 /// Follows redirects, and sends the credentials only to the origin of `first`.
-pub async fn get(access: &Access, first: &Url, auth: &Auth) -> Result<Response> {
+pub async fn get(access: &RegistryAccess, first: &Url, auth: &Auth) -> Result<Response> {
     let mut url = first.clone();
     for _ in 0..=MAX_REDIRECTS {
         let request = client(access, &url).await?.get(url.clone()).header(ACCEPT, ACCEPTED);
@@ -63,8 +63,8 @@ pub async fn get(access: &Access, first: &Url, auth: &Auth) -> Result<Response> 
     Err(invalid!("{} redirects more than {MAX_REDIRECTS} times", origin_of(first)))
 }
 
-/// A client that can reach the URL's host, at the addresses that the gate gave, and nothing else.
-async fn client(access: &Access, url: &Url) -> Result<Client> {
+/// A client that can reach only the URL's host, at the addresses that the policy returned.
+async fn client(access: &RegistryAccess, url: &Url) -> Result<Client> {
     let refused =
         |why: &str| Error::Refused(format!("{} may not be reached: {why}", origin_of(url)));
     let (Some(host), Some(port)) = (url.host_str(), url.port_or_known_default()) else {
@@ -76,7 +76,7 @@ async fn client(access: &Access, url: &Url) -> Result<Client> {
         _ => return Err(refused("it does not use HTTPS")),
     }
     let bare = host.trim_matches(['[', ']']);
-    let addresses = access.gate.admit(bare, port).await.map_err(|why| refused(&why))?;
+    let addresses = access.address_policy.admit(bare, port).await.map_err(|why| refused(&why))?;
     if addresses.is_empty() {
         return Err(Error::Unreachable(format!(
             "the lookup of {host:.200} failed: the worker's resolver has no address for it"

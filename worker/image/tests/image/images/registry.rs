@@ -12,7 +12,7 @@ use axum::{
     http::StatusCode,
     response::{IntoResponse, Redirect},
 };
-use coppice_image::{Access, Digest, Error, Gate};
+use coppice_image::{AddressPolicy, Digest, Error, RegistryAccess};
 use parking_lot::Mutex;
 
 use super::{
@@ -192,7 +192,7 @@ async fn a_registry_that_misbehaves_is_given_up_on() {
 struct NoAddresses;
 
 #[async_trait::async_trait]
-impl Gate for NoAddresses {
+impl AddressPolicy for NoAddresses {
     async fn admit(&self, _: &str, _: u16) -> Result<Vec<IpAddr>, String> {
         Ok(Vec::new())
     }
@@ -200,7 +200,7 @@ impl Gate for NoAddresses {
 
 #[tokio::test]
 async fn a_failed_lookup_says_so_and_a_bare_name_suggests_the_template() {
-    let access = Access::new(Arc::new(NoAddresses));
+    let access = RegistryAccess::new(Arc::new(NoAddresses));
     let failure = async |name| Image::pull(name, &access).await.err().unwrap().to_string();
     let (bare, full) = tokio::join!(failure("base"), failure("registry.test/base"));
     assert!(bare.contains("docker.io failed") && bare.contains("`FROM template://base`"), "{bare}");

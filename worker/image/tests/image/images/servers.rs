@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use coppice_image::{Access, Credentials, Gate};
+use coppice_image::{AddressPolicy, Credentials, RegistryAccess};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
@@ -82,7 +82,7 @@ pub struct Rules {
 }
 
 #[async_trait::async_trait]
-impl Gate for Rules {
+impl AddressPolicy for Rules {
     async fn admit(&self, host: &str, _: u16) -> Result<Vec<IpAddr>, String> {
         self.asked.lock().push(host.into());
         let is_allowed = self.allowed.contains(&host);
@@ -91,15 +91,15 @@ impl Gate for Rules {
 }
 
 /// Every name that the tests use is spoken to on `port` without TLS.
-pub fn access(allowed: &[&'static str], port: u16) -> (Access, Arc<Rules>) {
+pub fn access(allowed: &[&'static str], port: u16) -> (RegistryAccess, Arc<Rules>) {
     let rules = Arc::new(Rules { allowed: allowed.into(), asked: Mutex::default() });
-    let mut access = Access::new(rules.clone());
+    let mut access = RegistryAccess::new(rules.clone());
     let hosts = ["registry.test", "tokens.test", "store.test", "127.0.0.1"];
     access.plain_http.extend(hosts.map(|host| format!("{host}:{port}")));
     (access, rules)
 }
 
-pub fn log_in(access: &mut Access, port: u16, password: &str) {
+pub fn log_in(access: &mut RegistryAccess, port: u16, password: &str) {
     let credentials = Credentials { username: "ada".into(), password: password.into() };
     access.credentials.insert(format!("registry.test:{port}"), credentials);
 }

@@ -8,27 +8,27 @@ use crate::{Error, Result, Store, keys::random};
 
 /// A directory in the store. Its objects are written and read whole, with no compression or
 /// encryption.
-pub struct Shelf<'a> {
+pub struct ObjectDir<'a> {
     bucket: &'a Bucket,
     dir: &'static str,
 }
 
 impl Store {
-    pub fn shelf(&self, dir: &'static str) -> Shelf<'_> {
-        Shelf { bucket: self.bucket(), dir }
+    pub fn object_dir(&self, dir: &'static str) -> ObjectDir<'_> {
+        ObjectDir { bucket: self.bucket(), dir }
     }
 
     /// Checks access by writing, listing, reading and deleting an object. It works whichever
     /// cluster owns the store.
     pub async fn probe(&self) -> Result<()> {
-        let (shelf, name) = (self.shelf("probes"), hex::encode(random::<16>()));
-        shelf.put(&name, name.clone().into()).await?;
+        let (object_dir, name) = (self.object_dir("probes"), hex::encode(random::<16>()));
+        object_dir.put(&name, name.clone().into()).await?;
         let seen = async {
-            let listed = shelf.names().await?.contains(&name);
-            Ok(listed && shelf.get(&name).await?.is_some_and(|read| read == name))
+            let listed = object_dir.names().await?.contains(&name);
+            Ok(listed && object_dir.get(&name).await?.is_some_and(|read| read == name))
         };
         let seen: Result<bool> = seen.await;
-        shelf.delete(&name).await?;
+        object_dir.delete(&name).await?;
         seen?.then_some(()).ok_or_else(|| Error::Config {
             store: self.bucket().url.clone(),
             reason: "it does not show an object that it has just taken".into(),
@@ -36,7 +36,7 @@ impl Store {
     }
 }
 
-impl Shelf<'_> {
+impl ObjectDir<'_> {
     /// Lists the names of the objects, sorted.
     pub async fn names(&self) -> Result<Vec<String>> {
         let (bucket, dir) = (self.bucket, Path::from(self.dir));

@@ -13,12 +13,12 @@ use prometheus_client::{
 };
 
 #[derive(Default)]
-pub struct Sheet {
+pub struct Scrape {
     registry: Registry,
     relayed: String,
 }
 
-impl Sheet {
+impl Scrape {
     pub fn gauge(&mut self, name: &str, help: &str, value: impl Into<u64>) {
         self.registry.register(name, help, ConstGauge::new(value.into() as f64));
     }
