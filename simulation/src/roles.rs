@@ -6,13 +6,13 @@ use std::{
     time::Duration,
 };
 
-use coppice_loadtest::{Builds, Shelf};
 use coppice_mesh::{Dialer, Link, Node, Role, Schedulers};
 use coppice_proto::{
     Call,
     cluster::{Class, Hello, Size, builder_server::BuilderServer},
 };
 use coppice_scheduler::{Config, Scheduler};
+use coppice_simulated_workers::{InstantBuilder, SnapshotStore};
 use coppice_storage::{ClusterKey, Store, StoreConfig};
 use coppice_worker::reconciler::{Reconciler, ReconcilerConfig, Revoked, ShutdownLimits};
 use http::{Request, Response};
@@ -118,9 +118,9 @@ pub async fn worker(env: Arc<Environment>, name: String, stop: CancellationToken
         disk_mib: 2 * env.capacity * u64::from(disk_mib),
         ..Hello::default()
     };
-    let shelf = Shelf { store: env.store(), class };
-    let builder = serving(Routes::new(BuilderServer::new(Builds(shelf.clone()))));
-    let driver = Arc::new(Driver::new(env.hosts.clone(), &name, shelf));
+    let snapshots = SnapshotStore { store: env.store(), class };
+    let builder = serving(Routes::new(BuilderServer::new(InstantBuilder(snapshots.clone()))));
+    let driver = Arc::new(Driver::new(env.hosts.clone(), &name, snapshots));
     let reconciler = Arc::new(Reconciler::new(ReconcilerConfig {
         schedulers: schedulers(&env.dialer(Role::Worker, &name)),
         hello,

@@ -1,8 +1,8 @@
-//! What a node tells its operators: logs, traces and metrics.
+//! A node's logs, traces and metrics.
 //!
 //! ```text
 //! request ─► phase ─┬─► export ─► OTLP receiver        meter ─┬─► endpoint ─► Prometheus
-//!    └─► log        └─► meter                  probe ─► sheet ─┘
+//!    └─► log        └─► meter                  probe ─► scrape ┘
 //! ```
 //!
 //! Until a process turns them on, spans and meters cost one load of a flag and keep no state. The
@@ -16,7 +16,7 @@ mod phase;
 mod probe;
 mod process;
 mod request;
-mod sheet;
+mod scrape;
 
 use tracing_subscriber::{layer::SubscriberExt, util::SubscriberInitExt};
 
@@ -24,11 +24,11 @@ pub use self::{
     endpoint::serve,
     export::{Exporter, Receiver, is_exporting},
     log::LogFormat,
-    meter::{Counter, Histogram, start_metering, tally},
+    meter::{Counter, Histogram, encode_metrics, start_metering},
     phase::Phase,
     probe::{Probe, Probes},
     request::{RequestSpan, is_traceparent, request_span},
-    sheet::Sheet,
+    scrape::Scrape,
 };
 
 /// Sends this process's log to stderr, and its spans to `exporter`. Call it once.

@@ -210,7 +210,7 @@ fn dockerfile_in(dir: &Path) -> Result<PathBuf> {
 fn password() -> Result<String> {
     ensure!(!io::stdin().is_terminal(), "a terminal would show the password; pipe it in");
     let line = io::stdin().lines().next().context("standard input has no line for a --login")??;
-    Ok(line.trim_start_matches('\u{feff}').into())
+    Ok(coppice_proto::text::strip_bom(&line).into())
 }
 
 /// Uploads a tar or a directory as a build file, unless the server already has it, and returns its

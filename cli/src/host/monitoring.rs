@@ -1,11 +1,11 @@
-//! The settings by which any role is watched, and what a node says of its host.
+//! The monitoring flags that every role has, and the metrics of a node's host.
 
 use std::{net::SocketAddr, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use coppice_mesh::Identity;
-use coppice_telemetry::{Exporter, LogFormat, Probe, Probes, Receiver, Sheet};
+use coppice_telemetry::{Exporter, LogFormat, Probe, Probes, Receiver, Scrape};
 use nix::sys::statvfs::statvfs;
 use tokio::net::TcpListener;
 
@@ -28,15 +28,15 @@ pub struct Monitoring {
 
 /// Where a process's log and spans go.
 #[derive(Default)]
-pub struct Reporting {
+pub struct TelemetryConfig {
     pub format: LogFormat,
     traces: Option<(Receiver, f64, &'static str, String)>,
 }
 
 impl Monitoring {
-    pub fn reporting(&self, role: &'static str, name: &str) -> Reporting {
+    pub fn telemetry(&self, role: &'static str, name: &str) -> TelemetryConfig {
         let traces = |receiver| (receiver, self.trace_sample_ratio, role, name.to_owned());
-        Reporting { format: self.log_format, traces: self.otlp_endpoint.clone().map(traces) }
+        TelemetryConfig { format: self.log_format, traces: self.otlp_endpoint.clone().map(traces) }
     }
 
     /// Opens the port, if there is one. It is not ready until each of `roles` is.
@@ -54,8 +54,8 @@ impl Monitoring {
     }
 }
 
-impl Reporting {
-    /// As the worker that started this daemon does.
+impl TelemetryConfig {
+    /// Uses the log format of the worker that started this daemon.
     pub fn inherited() -> Self {
         Self { format: LogFormat::inherited(), traces: None }
     }
@@ -76,7 +76,7 @@ fn ratio(text: &str) -> Result<f64> {
     Ok(ratio)
 }
 
-/// What a node has whatever its role.
+/// The probe for metrics that every node has, whatever its role.
 pub struct Node {
     pub data_dir: PathBuf,
     pub identity: Option<Identity>,
@@ -84,12 +84,12 @@ pub struct Node {
 
 #[async_trait]
 impl Probe for Node {
-    async fn measure(&self, sheet: &mut Sheet) {
+    async fn measure(&self, scrape: &mut Scrape) {
         if let Some(valid) = self.identity.as_ref().map(Identity::validity) {
             let name = "coppice_certificate_issue_timestamp_seconds";
-            sheet.time(name, "When the node's certificate was issued", valid.start);
+            scrape.time(name, "When the node's certificate was issued", valid.start);
             let name = "coppice_certificate_expiry_timestamp_seconds";
-            sheet.time(name, "When the node's certificate ends", valid.end);
+            scrape.time(name, "When the node's certificate ends", valid.end);
         }
         let memory = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
         for (field, name, help) in [
@@ -99,15 +99,15 @@ impl Probe for Node {
             let line = memory.lines().find_map(|line| line.strip_prefix(field));
             if let Some(kib) = line.and_then(|it| it.split_whitespace().next()?.parse::<u64>().ok())
             {
-                sheet.gauge(name, help, kib << 10);
+                scrape.gauge(name, help, kib << 10);
             }
         }
         let dir = self.data_dir.clone();
         if let Ok(Ok(disk)) = tokio::task::spawn_blocking(move || statvfs(&dir)).await {
             let (size, free) = (disk.blocks(), disk.blocks_available());
             let block = disk.fragment_size();
-            sheet.gauge("coppice_disk_size_bytes", "The data folder's filesystem", size * block);
-            sheet.gauge("coppice_disk_free_bytes", "What is free of it", free * block);
+            scrape.gauge("coppice_disk_size_bytes", "The data folder's filesystem", size * block);
+            scrape.gauge("coppice_disk_free_bytes", "What is free of it", free * block);
         }
     }
 }

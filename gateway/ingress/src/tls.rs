@@ -108,7 +108,7 @@ fn read(certificate: &Path, key: &Path) -> Result<CertifiedKey> {
 
 fn read_pem(path: &Path) -> Result<Vec<u8>> {
     let bytes = fs::read(path).map_err(|error| unusable(path, error))?;
-    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
+    Ok(coppice_proto::text::strip_bom_bytes(&bytes).to_vec())
 }
 
 fn unusable(path: &Path, why: impl fmt::Display) -> Error {

@@ -1,8 +1,8 @@
 //! What a run does. Each *arrival* creates a sandbox, takes the steps, and deletes it.
 
-mod keys;
 mod read;
 mod steps;
+mod table;
 #[cfg(test)]
 mod tests;
 
@@ -11,12 +11,12 @@ use std::{ops::RangeInclusive, time::Duration};
 use coppice_client::api::CreateSandbox;
 use serde::{Deserialize, Serialize};
 
-pub use self::keys::{Mistake, time};
+pub use self::table::{ParseError, time};
 use crate::arrivals::Arrivals;
 
 pub const RATE: RangeInclusive<f64> = 0.001..=100_000.0;
 pub const COUNT: RangeInclusive<u64> = 1..=10_000_000;
-pub const LONGEST: Duration = Duration::from_secs(7 * 86_400);
+pub const MAX_DURATION: Duration = Duration::from_secs(7 * 86_400);
 
 const SHIPPED: [(&str, &str); 5] = [
     ("burst", include_str!("../../scenarios/burst.toml")),
@@ -36,7 +36,7 @@ pub struct Scenario {
     pub sandbox: CreateSandbox,
     /// The most arrivals under way at once. More are shed.
     pub in_flight: u64,
-    /// For each operation, its retries included.
+    /// The timeout of each operation, including its retries.
     pub timeout: Duration,
     /// Repeat what fails with a retryable error, under an idempotency key.
     pub retry: bool,
@@ -46,13 +46,13 @@ pub struct Scenario {
     pub steps: Vec<Step>,
 }
 
-/// What a load must keep to, if it is to count as held.
+/// The latency and error rate that a load must meet to count as held.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Target {
     pub operation: String,
     pub percentile: f64,
     pub latency_ms: f64,
-    /// Of the arrivals.
+    /// The share of arrivals that may fail.
     pub errors_percent: f64,
 }
 
@@ -90,7 +90,7 @@ pub enum Action {
 pub struct Script {
     pub run: String,
     pub exit_code: i32,
-    /// All of its output, but for white space at the end.
+    /// The whole expected output, ignoring trailing white space.
     pub expect: Option<String>,
     pub contains: Option<String>,
 }
@@ -113,7 +113,7 @@ impl Scenario {
         SHIPPED.into_iter().map(parse)
     }
 
-    /// All that it times, in the order that they first happen.
+    /// The operations that the scenario times, in the order that they first happen.
     pub fn operations(&self) -> Vec<&str> {
         use operation::*;
         let mut names = vec![CREATE];

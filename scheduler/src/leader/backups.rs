@@ -9,7 +9,7 @@ use std::{
 };
 
 use coppice_proto::{Call, Result, cluster::Backup};
-use coppice_telemetry::Sheet;
+use coppice_telemetry::Scrape;
 use tokio::time::sleep;
 
 use super::{collector::Collector, context::Context};
@@ -90,7 +90,7 @@ impl Backups {
         self.cx.backup_store().delete(id).await
     }
 
-    pub fn measure(&self, sheet: &mut Sheet) {
+    pub fn measure(&self, sheet: &mut Scrape) {
         if let Some(every) = self.cx.config.backup_every {
             let last = self.last_backup_ms.load(Relaxed) / 1000;
             sheet.gauge("coppice_backup_timestamp_seconds", "The newest backup's time", last);

@@ -13,7 +13,7 @@ use coppice_proto::{
     cluster::{Collection, Empty, Verification, snapshot::Kind, verification::Fault},
 };
 use coppice_storage::{ImageRef, Keyring, ObjectInfo, Verified};
-use coppice_telemetry::{Counter, Sheet};
+use coppice_telemetry::{Counter, Scrape};
 use parking_lot::Mutex;
 
 use super::{context::Context, uploads::RegisteredUpload};
@@ -234,7 +234,7 @@ impl Collector {
         Ok(Verification { snapshots: roots.snapshots, faults })
     }
 
-    pub fn measure(&self, sheet: &mut Sheet) {
+    pub fn measure(&self, sheet: &mut Scrape) {
         ["ok", "failed"].into_iter().for_each(|outcome| ROUNDS.add([outcome], 0));
         ["objects", "bytes"].into_iter().for_each(|unit| DELETED.add([unit], 0));
         if let Some(bytes) = *LIVE_BYTES.lock() {

@@ -34,7 +34,7 @@ mod workers;
 use std::{sync::Arc, time::Duration};
 
 use coppice_proto::{ClusterId, Result, cluster::Empty};
-use coppice_telemetry::Sheet;
+use coppice_telemetry::Scrape;
 use tokio_util::sync::CancellationToken;
 
 use self::{
@@ -173,7 +173,7 @@ impl Leader {
         self.cx.detach(work)
     }
 
-    pub fn measure(&self, sheet: &mut Sheet) {
+    pub fn measure(&self, sheet: &mut Scrape) {
         self.collector.measure(sheet);
         self.backups.measure(sheet);
         let failing = self.replica.read_local(Ledger::failing_checkpoints);

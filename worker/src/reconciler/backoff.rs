@@ -3,6 +3,7 @@
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use parking_lot::Mutex;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
@@ -25,18 +26,31 @@ impl Jitter {
     }
 
     pub fn backoff(&self) -> Backoff<'_> {
-        Backoff { jitter: self, failures: 0 }
+        Backoff { jitter: self, delays: None, failures: 0 }
+    }
+
+    /// `backon` adds up to the delay itself as jitter, so it is given half of each bound.
+    fn delays(&self) -> ExponentialBackoff {
+        ExponentialBuilder::new()
+            .with_min_delay(FIRST_DELAY / 2)
+            .with_max_delay(MAX_DELAY / 2)
+            .without_max_times()
+            .with_jitter()
+            .with_jitter_seed(self.0.lock().random())
+            .build()
     }
 }
 
 pub struct Backoff<'a> {
     jitter: &'a Jitter,
+    /// Created at the first failure.
+    delays: Option<ExponentialBackoff>,
     failures: u32,
 }
 
 impl Backoff<'_> {
     pub fn reset(&mut self) {
-        self.failures = 0;
+        *self = self.jitter.backoff();
     }
 
     /// Whether to log the current failure. Only the first and every fortieth are logged.
@@ -49,9 +63,8 @@ impl Backoff<'_> {
     }
 
     fn delay(&mut self) -> Duration {
-        let max = FIRST_DELAY.saturating_mul(2_u32.saturating_pow(self.failures)).min(MAX_DELAY);
         self.failures = self.failures.saturating_add(1);
-        self.jitter.0.lock().random_range(max / 2..=max)
+        self.delays.get_or_insert_with(|| self.jitter.delays()).next().unwrap_or(MAX_DELAY)
     }
 }
 

@@ -169,7 +169,7 @@ pub fn parse_json<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
 
 /// An empty body stands for an empty object.
 fn json_object(body: &[u8]) -> Result<&[u8]> {
-    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    let body = coppice_proto::text::strip_bom_bytes(body);
     match body.trim_ascii_start().first() {
         None => Ok(b"{}"),
         Some(b'{') => Ok(body),

@@ -13,7 +13,7 @@ pub struct Figure {
     pub unit: &'static str,
     pub ours: f64,
     pub baseline: Option<f64>,
-    /// Without one, the figure only informs.
+    /// A figure without a target is only informational.
     pub target: Option<Target>,
 }
 
@@ -22,9 +22,9 @@ pub enum Target {
     RatioAtMost(f64),
     RatioAtLeast(f64),
     RatioUnder(f64),
-    /// For our own figure, in its unit.
+    /// An upper limit on our own figure, in its unit.
     Under(f64),
-    /// For our figure less the baseline, in their unit.
+    /// An upper limit on our figure minus the baseline, in their unit.
     ExcessUnder(f64),
 }
 
@@ -33,7 +33,7 @@ impl Figure {
         Self { name: name.into(), unit, ours, baseline: None, target: None }
     }
 
-    pub fn beside(self, baseline: f64) -> Self {
+    pub fn with_baseline(self, baseline: f64) -> Self {
         Self { baseline: Some(baseline), ..self }
     }
 

@@ -3,13 +3,13 @@
 //!
 //! ```text
 //! client ── link ── slot ─► gateway ──┐
-//! client ── link ── slot ─► HAProxy ──┴─► origin, on an island with no route out
+//! client ── link ── slot ─► HAProxy ──┴─► origin, in a namespace with no route out
 //! ```
 
+mod client_slot;
 mod gateway;
 mod haproxy;
 pub mod idle;
 mod load;
 mod origin;
-mod seat;
 pub mod speed;

@@ -1,10 +1,10 @@
-//! Shares a request's time out among its spans, each moment once.
+//! Attributes a request's time to the spans on its critical path, counting each moment once.
 
 use std::{cmp::Reverse, collections::BTreeMap, ops::Range, time::Duration};
 
 use coppice_tests::fleet::Span;
 
-/// By the span's name.
+/// The time attributed to each span, by its name.
 pub type Shares = BTreeMap<String, Duration>;
 
 /// Going back from a span's end, it was waiting for whichever child ended last, or else was itself

@@ -11,22 +11,22 @@ use coppice_loadtest::{
     report::{Report, cause},
     run::RUN_LABEL,
 };
-use coppice_tests::fleet::{Fleet, Node, Plan};
+use coppice_tests::fleet::{Fleet, FleetSpec, Node};
 use tempfile::TempDir;
 use tokio::time::Instant;
 
 use crate::{
     figure::{Figure, Finding, Target},
     sampling::scaled,
-    stage::Stage,
+    servers::Servers,
 };
 
 /// Arrivals a second. Emulation on two cores carries it with room for the recoveries.
 const RATE: f64 = 0.1;
 const NONE: Target = Target::Under(1.0);
 
-pub async fn with_faults(_: &Stage) -> Result<Finding> {
-    let (fleet, seconds) = (Fleet::start(Plan::default()).await?, scaled(1800, 60));
+pub async fn with_faults(_: &Servers) -> Result<Finding> {
+    let (fleet, seconds) = (Fleet::start(FleetSpec::default()).await?, scaled(1800, 60));
     let (api, folder, seed) = (fleet.api(), TempDir::new()?, rand::random());
     // No fault should come while the template is prepared.
     fleet.create(&CreateSandbox::default().memory_mib(256)).await?;
@@ -40,7 +40,7 @@ pub async fn with_faults(_: &Stage) -> Result<Finding> {
     let end = Instant::now() + Duration::from_secs(seconds);
     let all = tokio::try_join!(
         async { Ok(run.await?) },
-        faults::inflict(&fleet, seed, end),
+        faults::inject(&fleet, seed, end),
         memory::watch(&fleet, end)
     );
     let (output, faults, memory) = all.with_context(|| fleet.log_tail())?;
@@ -57,7 +57,7 @@ pub async fn with_faults(_: &Stage) -> Result<Finding> {
     fleet.close().await?;
 
     let count = |name: &str, count: u64| Figure::new(name, "", count as f64);
-    let stage = report.main();
+    let stage = report.main_stage();
     let mut figures = Vec::from_iter(faults.iter().map(|(fault, times)| count(fault, *times)));
     figures.extend([
         count("arrivals", stage.arrivals),
@@ -65,9 +65,9 @@ pub async fn with_faults(_: &Stage) -> Result<Finding> {
         count("results checked", stage.checks),
         count("calls retried", stage.retried.iter().map(|it| it.count).sum()),
     ]);
-    let others = stage.errors.iter().filter(|it| !cause::GRAVE.contains(&&*it.cause));
+    let others = stage.errors.iter().filter(|it| !cause::FATAL.contains(&&*it.cause));
     figures.extend(others.map(|it| count(&format!("{} in {}", it.cause, it.operation), it.count)));
-    figures.extend(cause::GRAVE.map(|cause| count(cause, report.errors(cause)).target(NONE)));
+    figures.extend(cause::FATAL.map(|cause| count(cause, report.errors(cause)).target(NONE)));
     figures.push(count("sandboxes and snapshots left", left as u64).target(NONE));
     figures.push(count("faults that `verify` finds", damaged as u64).target(NONE));
     figures.extend(memory);
@@ -84,6 +84,6 @@ pub async fn with_faults(_: &Stage) -> Result<Finding> {
 }
 
 /// Whether it is one of the nodes that are never killed.
-fn is_witness(node: &Node) -> bool {
+fn is_never_killed(node: &Node) -> bool {
     node.name.ends_with("-1")
 }
