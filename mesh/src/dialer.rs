@@ -12,7 +12,7 @@ use tonic::{ConnectError, Status, transport::Endpoint};
 use tower::{ServiceExt, service_fn};
 
 use crate::{
-    Identity, Link, RevocationList, Role,
+    Identity, Link, Node, RevocationList, Role,
     identity::{Certificate, host_name},
     revocation::RevocableStream,
     unsent,
@@ -57,23 +57,30 @@ type Dial = dyn Fn(&str, Callee) -> Result<Link> + Send + Sync;
 pub struct Dialer {
     dial: Arc<Dial>,
     revoked: RevocationList,
+    node: Option<Node>,
 }
 
 impl Dialer {
     pub fn secure(identity: &Identity) -> Self {
-        Self::with_tls(Some(identity.client_config()), identity.revoked.clone())
+        let dialer = Self::with_tls(Some(identity.client_config()), identity.revoked.clone());
+        Self { node: Some(identity.node()), ..dialer }
     }
 
     /// Creates links with a custom transport, as the simulation does.
     pub fn new(dial: impl Fn(&str, Callee) -> Result<Link> + Send + Sync + 'static) -> Self {
-        Self { dial: Arc::new(dial), revoked: RevocationList::default() }
+        Self { dial: Arc::new(dial), revoked: RevocationList::default(), node: None }
     }
 
     pub(crate) fn with_tls(tls: Option<Arc<ClientConfig>>, revoked: RevocationList) -> Self {
         let refused = revoked.clone();
         let dial =
             move |endpoint: &str, callee: Callee| link(endpoint, callee, tls.clone(), &refused);
-        Self { dial: Arc::new(dial), revoked }
+        Self { dial: Arc::new(dial), revoked, node: None }
+    }
+
+    /// The node whose certificate it shows, if it has one.
+    pub fn node(&self) -> Option<&Node> {
+        self.node.as_ref()
     }
 
     /// The nodes that this node neither calls nor answers.

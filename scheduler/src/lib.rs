@@ -28,6 +28,7 @@ use std::{io, sync::Arc};
 
 use coppice_mesh::Listener;
 use coppice_proto::{ApiKey, Error};
+use futures::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 
@@ -44,8 +45,10 @@ pub struct Scheduler(Arc<Leadership>);
 impl Scheduler {
     /// Opens the data directory. A group of one has claimed the store and leads when this returns.
     /// A member of a larger group must be served before it can find its quorum.
-    pub async fn start(config: Config) -> Result<Self, StartError> {
-        Leadership::open(config).await.map(|leadership| Self(leadership.into()))
+    ///
+    /// The future is boxed so that Raft is compiled here, and not again in each crate that awaits it.
+    pub fn start(config: Config) -> BoxFuture<'static, Result<Self, StartError>> {
+        Box::pin(async { Leadership::open(config).await.map(|leadership| Self(leadership.into())) })
     }
 
     /// Its services, for ingress nodes, workers and the other schedulers.
@@ -92,8 +95,8 @@ impl Scheduler {
 
     /// Fails the calls that are waiting, hands leadership over, and closes the log. Their
     /// operations go on under the next leader. Keep serving until this returns.
-    pub async fn shutdown(&self) {
-        self.0.shutdown().await;
+    pub fn shutdown(&self) -> BoxFuture<'_, ()> {
+        Box::pin(self.0.shutdown())
     }
 
     /// Waits until this scheduler leads.

@@ -2,18 +2,20 @@
 
 use std::{
     ffi::OsStr,
+    io::{self, Write},
     process::Command,
+    thread,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::{
     demo,
     dev::Seed,
     host::Vmm,
     lab, playbooks,
-    process::Run,
+    process::{Run, wait_for},
     release, root, sdks,
     system::{self, Depth},
     tools,
@@ -27,14 +29,24 @@ pub fn all(depth: Depth) -> Result<()> {
         tools::minio()?;
         tools::lab_firecracker().map(drop)
     })?;
+    // The steps before it leave cores idle, as they wait for one crate, a download or a timer.
+    let mut early_build = Binaries::start_building_for_tests()?;
     lint_steps(&mut steps)?;
     steps.run("crate tests", || crate_tests(depth))?;
-    let bin = steps.run("optimised build", || Binaries::default().for_tests())?;
-    steps.run("simulation", || simulate(&bin, &[]))?;
+    let bin = steps.run("optimised build", || {
+        // If it failed, the build that follows shows why.
+        wait_for("the build", Duration::MAX, || early_build.ended())?;
+        Binaries::default().for_tests()
+    })?;
     let seed = steps.run("base template", || Seed::prepare(&bin))?;
     steps.run("system tests on QEMU", || system::on_qemu(&bin, Some(&seed), depth, &[]))?;
-    steps.run("system tests on Firecracker", || {
-        lab::run(&bin, &seed, depth, &lab::Options::default(), &[])
+    // The lab VM has one CPU, so the simulation has the others.
+    steps.run("Firecracker and simulation", || {
+        thread::scope(|scope| {
+            let simulation = scope.spawn(|| simulate_in_background(&bin));
+            lab::run(&bin, &seed, depth, &lab::Options::default(), &[])?;
+            simulation.join().expect("running a program does not panic")
+        })
     })?;
     if depth.full {
         steps.run("demo", || demo::show(&bin))?;
@@ -46,6 +58,15 @@ pub fn all(depth: Depth) -> Result<()> {
 
 pub fn simulate(bin: &Bin, arguments: &[String]) -> Result<()> {
     Command::new(bin.program("simulate")?).args(arguments).run()
+}
+
+/// Runs at low priority, and prints the report at the end so that it interrupts no other output.
+fn simulate_in_background(bin: &Bin) -> Result<()> {
+    let output = Command::new("nice").arg("-n19").arg(bin.program("simulate")?).output()?;
+    io::stdout().write_all(&output.stdout)?;
+    io::stderr().write_all(&output.stderr)?;
+    ensure!(output.status.success(), "the simulation failed ({})", output.status);
+    Ok(())
 }
 
 pub fn lint() -> Result<()> {

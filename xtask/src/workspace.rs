@@ -2,13 +2,14 @@
 
 use std::{
     env,
+    ffi::OsString,
     path::{self, Path, PathBuf},
-    process::Command,
+    process::{Command, Stdio},
 };
 
 use anyhow::{Result, ensure};
 
-use crate::process::Run;
+use crate::process::{Run, Tethered};
 
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
@@ -23,8 +24,15 @@ pub fn script(name: &str) -> PathBuf {
 }
 
 pub fn cargo(arguments: &[&str]) -> Command {
-    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    cargo.current_dir(root()).args(arguments);
+    cargo_under(&[], arguments)
+}
+
+/// Runs cargo as an argument of the programs in `wrappers`.
+fn cargo_under(wrappers: &[OsString], arguments: &[&str]) -> Command {
+    let program = env::var_os("CARGO").unwrap_or_else(|| "cargo".into());
+    let words = [wrappers, &[program]].concat();
+    let mut cargo = Command::new(&words[0]);
+    cargo.current_dir(root()).args(&words[1..]).args(arguments);
     // `cargo run` describes xtask in these. Build scripts that watch them would run again.
     for (name, _) in env::vars_os() {
         let text = name.to_string_lossy();
@@ -48,21 +56,19 @@ pub struct Binaries {
 
 impl Binaries {
     pub fn for_tests(&self) -> Result<Bin> {
-        self.with("system", &["system-tests", "simulate"])
+        self.build("system", &selection(&TEST_PROGRAMS))
+    }
+
+    /// Starts the build of [`Self::for_tests`] silently and at the lowest priority.
+    pub fn start_building_for_tests() -> Result<Tethered> {
+        let wrappers = [Tethered::launcher().into(), "nice".into(), "-n19".into()];
+        let mut build = cargo_under(&wrappers, &["build", "--locked", "--profile", "system"]);
+        Tethered::start(build.args(selection(&TEST_PROGRAMS)).stderr(Stdio::null()))
     }
 
     /// As users run it.
     pub fn released_with(&self, program: &str) -> Result<Bin> {
-        self.with("release", &[program])
-    }
-
-    /// The product and some of the programs that drive it. The packages are always the same, so
-    /// that their dependencies have the same features and are built once.
-    fn with(&self, profile: &str, programs: &[&str]) -> Result<Bin> {
-        let mut selection =
-            vec!["-p", "coppice", "-p", "coppice-tests", "-p", "coppice-simulation"];
-        selection.extend(["coppice"].iter().chain(programs).flat_map(|name| ["--bin", name]));
-        self.build(profile, &selection)
+        self.build("release", &selection(&[program]))
     }
 
     pub fn product(&self) -> Result<Bin> {
@@ -78,6 +84,16 @@ impl Binaries {
         }
         Ok(Bin(target().join(profile)))
     }
+}
+
+const TEST_PROGRAMS: [&str; 2] = ["system-tests", "simulate"];
+
+/// The product and some of the programs that drive it. The packages are always the same, so that
+/// their dependencies have the same features and are built once.
+fn selection<'a>(programs: &[&'a str]) -> Vec<&'a str> {
+    let mut selection = vec!["-p", "coppice", "-p", "coppice-tests", "-p", "coppice-simulation"];
+    selection.extend(["coppice"].iter().chain(programs).flat_map(|name| ["--bin", *name]));
+    selection
 }
 
 /// A folder of built programs.

@@ -7,7 +7,7 @@ use coppice_proto::{
     Code, Error, Result,
     api::{
         Backup, ClassUse, Cluster as Overview, Collection, Member, Page, Pool, Revocation,
-        Verification, Worker, WorkerChange, WorkerState,
+        Timestamp, Verification, Worker, WorkerChange, WorkerState,
     },
     cluster::{
         self, AddMemberRequest, BackupRequest, Empty, FleetStatus, MemberList, MemberRequest,
@@ -124,10 +124,20 @@ impl Cluster {
             return Err(invalid(format!("`role` is {role:.40?}; give worker or gateway")));
         }
         check_name(&name)?;
+        let is_self =
+            self.dialer.node().is_some_and(|it| it.role.name() == role && it.name == name);
         let request = cluster::Revocation { role, name, until_unix_ms: 0 };
-        Ok(call!(self.leader.admin().revoke_node, caller, RetryPolicy::Always, request)
-            .await?
-            .into())
+        let reply =
+            call!(self.leader.admin().revoke_node, caller, RetryPolicy::Always, request.clone());
+        match reply.await {
+            // Revoking this gateway cuts the connection that the answer would have come on, and
+            // the leader then refuses the retry.
+            Err(error) if is_self && error.code == Code::Unauthorized => {
+                Ok(cluster::Revocation { until_unix_ms: Timestamp::now().unix_ms(), ..request }
+                    .into())
+            }
+            revoked => revoked.map(Into::into),
+        }
     }
 
     pub async fn pools(&self, caller: &Caller) -> Result<Page<Pool>> {

@@ -129,6 +129,8 @@ async fn a_failover_vm_is_dead_before_its_successor_runs(t: &T) -> Result<()> {
     // The first may have been under way already.
     for _ in 0..2 {
         let last = guest.record().await?.last_checkpoint_at;
+        // A sandbox that does nothing is not checkpointed.
+        guest.write("/root/change", b"").await?;
         until("a checkpoint", async || Ok(guest.record().await?.last_checkpoint_at != last))
             .await?;
     }
