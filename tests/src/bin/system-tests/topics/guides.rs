@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use coppice_tests::Settings;
 use tempfile::TempDir;
 
-use crate::site::Site;
+use crate::test_env::TestEnv;
 
 cases! {
     the_agent_guide_runs_as_written.alone().qemu_only(),
@@ -38,7 +38,7 @@ fn steps(guide: &str) -> Result<Vec<Step<'_>>> {
     Ok(steps)
 }
 
-async fn follow(t: &Site, guide: &str) -> Result<()> {
+async fn follow(t: &TestEnv, guide: &str) -> Result<()> {
     let (steps, dir) = (steps(guide)?, TempDir::new()?);
     let bin_dir = Settings::get().binary.parent().context("the binary is in no directory")?;
     let mut script = format!("PATH='{}':$PATH\n", bin_dir.display());
@@ -64,10 +64,10 @@ async fn follow(t: &Site, guide: &str) -> Result<()> {
     Ok(())
 }
 
-async fn the_agent_guide_runs_as_written(t: &Site) -> Result<()> {
+async fn the_agent_guide_runs_as_written(t: &TestEnv) -> Result<()> {
     follow(t, include_str!("../../../../../docs/agent-guide.md")).await
 }
 
-async fn the_operator_guide_runs_as_written(t: &Site) -> Result<()> {
+async fn the_operator_guide_runs_as_written(t: &TestEnv) -> Result<()> {
     follow(t, include_str!("../../../../../docs/operator-guide.md")).await
 }

@@ -7,23 +7,23 @@ use coppice_client::api::{CreateSandbox, SandboxState};
 use coppice_mesh::Role;
 use coppice_tests::{
     Guest, Settings,
-    fleet::{Fleet, Plan},
+    fleet::{Fleet, FleetSpec},
 };
 
 use crate::{
-    evidence::{Adder, Marks, assert_mentions},
-    fleet_site::small,
-    site::{MEMORY_MIB, Site},
+    fixtures::{Adder, Marks, assert_mentions},
+    fleet_env::small,
+    test_env::{MEMORY_MIB, TestEnv},
 };
 
 cases! {
     the_last_release_is_upgraded_node_by_node_and_loses_nothing.alone().qemu_only().full(),
 }
 
-async fn the_last_release_is_upgraded_node_by_node_and_loses_nothing(_: &Site) -> Result<()> {
+async fn the_last_release_is_upgraded_node_by_node_and_loses_nothing(_: &TestEnv) -> Result<()> {
     let released = Settings::get().released_binary.as_deref();
     let released = released.context("COPPICE_TEST_RELEASED_BINARY is not set")?;
-    let fleet = Fleet::start(Plan { binary: released.into(), ..Plan::default() }).await?;
+    let fleet = Fleet::start(FleetSpec { binary: released.into(), ..FleetSpec::default() }).await?;
     upgrade(&fleet, &OldCli { binary: released, fleet: &fleet })
         .await
         .with_context(|| fleet.log_tail())?;
@@ -40,8 +40,8 @@ async fn upgrade(fleet: &Arc<Fleet>, cli: &OldCli<'_>) -> Result<()> {
     for role in [Role::Scheduler, Role::Worker, Role::Gateway] {
         for node in fleet.all(role) {
             node.upgrade().await?;
-            fleet.revive().await?;
-            running.guest.reaches(SandboxState::Running).await?;
+            fleet.ensure_running().await?;
+            running.guest.wait_for_state(SandboxState::Running).await?;
             let echoed = cli.run(&["exec", &running.guest, "--", "echo", &node.name]).await?;
             assert_eq!(echoed, node.name);
         }
@@ -63,7 +63,7 @@ async fn upgrade(fleet: &Arc<Fleet>, cli: &OldCli<'_>) -> Result<()> {
     let worker = fleet.node(&running.guest.record().await?.worker.context("it has no worker")?)?;
     worker.kill().await?;
     worker.cut_power();
-    fleet.revive().await?;
+    fleet.ensure_running().await?;
     running.guest.failure().await?;
     running.guest.resume_disk_only().await?;
     assert_eq!(running.guest.read("/root/uploaded").await?, b"just now");
