@@ -103,7 +103,7 @@ impl Fleet {
         for node_address in spec.node_addresses(host) {
             let namespace =
                 switch.as_ref().map(|switch| switch.plug(&node_address.1, node_address.2.ip()));
-            let (namespace, binary) = (namespace.transpose()?, plan.binary.clone());
+            let (namespace, binary) = (namespace.transpose()?, spec.binary.clone());
             nodes.push(Node::new(&dir, node_address, namespace, binary, variables.clone()));
         }
 
