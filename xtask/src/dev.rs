@@ -109,12 +109,12 @@ impl Dev {
     }
 
     /// Leaves the suspended sandbox that the system tests restore on each VMM. It has their size.
-    fn leave_keepsake(&self) -> Result<()> {
-        let write = "echo from qemu | tee /root/keepsake /dev/shm/keepsake";
+    fn leave_suspended_sandbox(&self) -> Result<()> {
+        let write = "echo from qemu | tee /root/seeded /dev/shm/seeded";
         let steps: [&[&str]; 3] = [
-            &["create", "--name", "keepsake", "--memory", "256"],
-            &["exec", "keepsake", "--", "sh", "-c", write],
-            &["suspend", "keepsake"],
+            &["create", "--name", "seeded", "--memory", "256"],
+            &["exec", "seeded", "--", "sh", "-c", write],
+            &["suspend", "seeded"],
         ];
         steps.iter().try_for_each(|step| self.explain(self.client(step)?.read()).map(drop))
     }
@@ -178,7 +178,7 @@ impl Seed {
             return Ok(Self::Given(path::absolute(dir)?));
         }
         let mut dev = Dev::launch(&bin.program("coppice")?, Vmm::Qemu)?;
-        dev.leave_keepsake()?;
+        dev.leave_suspended_sandbox()?;
         dev.stop()?;
         Ok(Self::Made(dev))
     }

@@ -137,34 +137,34 @@ async fn what_qemu_suspended_resumes_whole_on_qemu_and_disk_only_elsewhere(
     if settings.seed_dir.is_none() {
         ensure!(settings.vmm == "qemu", "this needs a COPPICE_TEST_SEED_DIR made under QEMU");
         let guest = t.sandbox().await?;
-        guest.sh("echo from qemu | tee /root/keepsake /dev/shm/keepsake").await?;
+        guest.sh("echo from qemu | tee /root/seeded /dev/shm/seeded").await?;
         guest.suspend().await?;
-        return find_keepsake(t, &guest).await;
+        return find_seeded_files(t, &guest).await;
     }
     // The shared cluster deletes the seed's sandbox when it starts.
     let dev = Dev::start(DevOptions::default().seeded()).await?;
     let found = async {
-        let seeded = dev.api().sandbox("keepsake").await;
-        let seeded = seeded.context("the seed has no sandbox `keepsake`; make a new seed")?;
-        find_keepsake(&dev, &dev.guest(&seeded.id)).await
+        let seeded = dev.api().sandbox("seeded").await;
+        let seeded = seeded.context("the seed has no sandbox `seeded`; make a new seed")?;
+        find_seeded_files(&dev, &dev.guest(&seeded.id)).await
     };
     let found = found.await.with_context(|| dev.log_tail());
     found.and(dev.close().await)
 }
 
-async fn find_keepsake(dev: &Dev, guest: &Guest) -> Result<()> {
+async fn find_seeded_files(dev: &Dev, guest: &Guest) -> Result<()> {
     let vmm = Settings::get().vmm.as_str();
     if vmm == "qemu" {
         guest.resume().await?;
-        assert_eq!(guest.read("/dev/shm/keepsake").await?, b"from qemu\n");
+        assert_eq!(guest.read("/dev/shm/seeded").await?, b"from qemu\n");
     } else {
         assert_refused(dev.api().resume(guest).await, Code::NoCompatibleWorker);
         assert_eq!(guest.record().await?.state, SandboxState::Suspended);
         guest.resume_disk_only().await?;
-        guest.sh("[ ! -e /dev/shm/keepsake ]").await?;
+        guest.sh("[ ! -e /dev/shm/seeded ]").await?;
     }
     assert_eq!(guest.record().await?.vmm.as_deref(), Some(vmm));
-    assert_eq!(guest.read("/root/keepsake").await?, b"from qemu\n");
+    assert_eq!(guest.read("/root/seeded").await?, b"from qemu\n");
     Ok(())
 }
 
