@@ -45,8 +45,7 @@ class Fleet(Operator):
 
         minio = Path(os.environ["COPPICE_TEST_MINIO"])
         # The stand-ins take QEMU's format, so the fleet's real snapshots decide which are kept.
-        version = run("chroot", site.root, "qemu-system-x86_64", "--version").split()[3]
-        self.format = ".".join(version.split(".")[:2])
+        self.format = site.qemu_format()
         self.settings = {
             "coppice_vmm": "qemu",
             "coppice_release_archive": self.publish("0.1.0", BINARY.read_bytes()),

@@ -82,6 +82,11 @@ class Site:
             ],
         ]
 
+    def qemu_format(self) -> str:
+        """The format in the class of the snapshots that the hosts' QEMU takes."""
+        version = run("chroot", self.root, "qemu-system-x86_64", "--version").split()[3]
+        return ".".join(version.split(".")[:2])
+
 
 class Host:
     def __init__(self, site: Site, name: str, number: int) -> None:

@@ -14,7 +14,7 @@ def prepare(site: Site, name: str, box: Container, more_hosts: str = "") -> Oper
         example = example.replace(address, box.address)
     operator.inventory.write_text(example + more_hosts)
     archives.coppice(operator.folder, "0.1.0", BINARY.read_bytes())
-    archives.stand_in(operator.folder, "1.16.2", "11.0")
+    archives.stand_in(operator.folder, "1.16.2", site.qemu_format())
     minio = os.environ["COPPICE_TEST_MINIO"]
     operator.settings = {
         "coppice_vmm": "qemu",
