@@ -70,7 +70,7 @@ impl Watchers {
             let mut client = agent.client().max_decoding_message_size(DESCRIPTION_BYTES);
             match after.map(|after| after.generation) {
                 None => {
-                    drop(untrusted::reply(client.start_watch(agent.request(start.clone())).await)?)
+                    untrusted::reply(client.start_watch(agent.request(start.clone())).await)?;
                 }
                 Some(then) if then == generation => {}
                 Some(_) => {

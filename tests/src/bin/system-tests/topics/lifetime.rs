@@ -85,8 +85,8 @@ async fn checkpoints_recur_and_replace_each_other(t: &TestEnv) -> Result<()> {
     let mut marks = Marks::default();
     set(t, &guest, UpdateSandbox::default().checkpoint_s(2)).await?;
     for _ in 0..3 {
-        marks.add(&guest).await?;
         let last = guest.record().await?.last_checkpoint_at;
+        marks.add(&guest).await?;
         until("a checkpoint", async || Ok(guest.record().await?.last_checkpoint_at > last)).await?;
     }
     let kept = api.snapshots(&SnapshotFilter::default().sandbox(guest.id())).await?;

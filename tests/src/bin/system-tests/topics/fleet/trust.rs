@@ -3,6 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
+use coppice_client::Client;
 use coppice_mesh::{Authority, Callee, Dialer, Identity, Role};
 use coppice_proto::{
     Call, Code, Error,
@@ -84,14 +85,16 @@ async fn a_bad_setting_stops_a_node_with_its_file_key_and_reason(t: &T) -> Resul
 async fn every_node_refuses_a_revoked_gateway_or_worker_until_it_has_a_new_token(
     t: &T,
 ) -> Result<()> {
-    let (api, guest) = (t.api(), t.create(&small()).await?);
+    let guest = t.create(&small()).await?;
     let (gateway, (worker, idle)) = (t.node("gateway-2")?, hosts(t, &guest).await?);
     let stolen = |node: &Node| {
         anyhow::Ok(Identity::from_pem(&fs::read_to_string(node.data_dir().join("node.pem"))?)?)
     };
     let stolen_identities = [stolen(gateway)?, stolen(idle)?];
-    for node in [gateway, idle] {
-        api.revoke_node(node.role.name(), &node.name).await?;
+    // The gateway is asked to revoke itself too, as can happen behind a load balancer.
+    let api = || Client::new(format!("http://{}", gateway.address), t.key());
+    for node in [idle, gateway] {
+        on(gateway, async || Ok(api()?.revoke_node(node.role.name(), &node.name).await?))?;
         assert!(!node.ended().await?.success());
         assert_mentions(&fs::read_to_string(node.log())?, "revoked");
     }
