@@ -54,7 +54,7 @@ pub struct Forward {
     /// Listen on this address. Whoever can reach it needs no key
     #[arg(long, default_value = "127.0.0.1")]
     address: IpAddr,
-    /// Carry one connection on stdin and output, as SSH's ProxyCommand
+    /// Carry one connection on stdin and stdout, as SSH's ProxyCommand
     #[arg(long, conflicts_with = "address")]
     stdio: bool,
 }

@@ -1,6 +1,6 @@
 //! The store through its public interface, on a local directory and on a real MinIO.
 
-/// Makes two tests of each `async fn(Bed)` that it names.
+/// Makes two tests of each `async fn(Fixture)` that it names.
 macro_rules! on_each_backend {
     ($($rule:ident),+ $(,)?) => {
         mod local_dir {
