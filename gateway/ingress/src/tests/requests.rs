@@ -49,7 +49,7 @@ async fn a_bad_body_is_refused_with_its_cause_and_goes_no_further() {
     let signal = "POST /v1/sandboxes/web/commands/cm1/signal";
     let deep = format!(r#"{{"signal":{}"#, "[".repeat(100_000));
     let long = json!({"argv": ["echo", "x".repeat(ARGUMENT_BYTES + 1)]}).to_string();
-    let big_env = json!({"env": {"A": "x".repeat(65_536)}}).to_string();
+    let big_env = json!({"command": "a", "env": {"A": "x".repeat(65_536)}}).to_string();
     let cases = [
         (create, "{", "not JSON"),
         (create, "{} {}", "not JSON"),
