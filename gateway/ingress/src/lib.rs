@@ -27,7 +27,7 @@ mod tests;
 mod tls;
 mod web;
 
-use std::{future::pending, path::PathBuf, sync::Arc};
+use std::{future::pending, path::PathBuf, pin::pin, sync::Arc};
 
 use coppice_mesh::{Dialer, Schedulers};
 use coppice_telemetry::Probes;
@@ -90,9 +90,15 @@ async fn serve_with_limits(
             None => pending().await,
         }
     };
-    tokio::select! {
-        () = server::run(listener, acceptor, router, limits, shutdown) => Ok(()),
-        revoked = services.route_watch.run() => Err(revoked),
+    let shutdown = shutdown.child_token();
+    let mut server = pin!(server::run(listener, acceptor, router, limits, shutdown.clone()));
+    let revoked = tokio::select! {
+        () = &mut server => return Ok(()),
+        revoked = services.route_watch.run() => revoked,
         never = renewals => match never {},
-    }
+    };
+    // Requests in flight are answered first. One of them may be the one that revoked this gateway.
+    shutdown.cancel();
+    server.await;
+    Err(revoked)
 }
