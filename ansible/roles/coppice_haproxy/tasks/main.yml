@@ -19,6 +19,13 @@
   vars:
     coppice_packages: [haproxy]
 
+# The package enables a unit of its own, which would start at the next boot.
+- name: Disable the unit of a package that was installed only for Coppice
+  ansible.builtin.systemd:
+    name: haproxy
+    enabled: false
+  when: coppice_packages_found.stdout | default('installed,') != 'installed,'
+
 - name: Make the account
   ansible.builtin.import_role:
     name: coppice
