@@ -13,6 +13,7 @@ use coppice_proto::cluster::{
 };
 use coppice_storage::Store;
 use coppice_telemetry::Probe;
+use futures::future::BoxFuture;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::service::Routes;
@@ -89,7 +90,14 @@ pub struct Stop {
 impl Worker {
     /// Starts the pager and the egress gateway, or finds those that are running. The host must
     /// have passed [`ensure_ready`](crate::preflight::ensure_ready).
-    pub async fn start(config: Config) -> Result<Self> {
+    ///
+    /// This future and that of [`Self::serve`] are boxed so that they are compiled here, and not
+    /// in the crate that awaits them.
+    pub fn start(config: Config) -> BoxFuture<'static, Result<Self>> {
+        Box::pin(Self::assemble(config))
+    }
+
+    async fn assemble(config: Config) -> Result<Self> {
         let Config { name, endpoint, schedulers, data_dir, .. } = config;
         // Every VM takes several descriptors.
         let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
@@ -157,7 +165,11 @@ impl Worker {
     }
 
     /// Serves until `stop`. VMs that are left run on, with their daemons, for the next worker.
-    pub async fn serve(self, listener: impl Into<Listener>, stop: Stop) -> Result<()> {
+    pub fn serve(self, listener: Listener, stop: Stop) -> BoxFuture<'static, Result<()>> {
+        Box::pin(self.run_loops(listener, stop))
+    }
+
+    async fn run_loops(self, listener: Listener, stop: Stop) -> Result<()> {
         let Self { host, pool, reconciler, builds, shutdown_timeout } = self;
         let closing = CancellationToken::new();
         let logs = NetworkLogs { host: host.clone(), reconciler: reconciler.clone() };
@@ -165,7 +177,7 @@ impl Worker {
             .add_service(TrafficServer::new(logs))
             .add_service(AssemblyServer::new(builds.clone()))
             .add_service(BuilderServer::new(builds.clone()));
-        let server = tokio::spawn(listener.into().serve(routes, closing.clone()));
+        let server = tokio::spawn(listener.serve(routes, closing.clone()));
         let server = AbortOnDropHandle::new(server);
 
         let shut_down = async {

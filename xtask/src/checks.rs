@@ -30,13 +30,13 @@ pub fn all(depth: Depth) -> Result<()> {
         tools::lab_firecracker().map(drop)
     })?;
     // The steps before it leave cores idle, as they wait for one crate, a download or a timer.
-    let mut early_build = Binaries::start_building_for_tests()?;
+    let mut early_build = Binaries::start_building_for_checks()?;
     lint_steps(&mut steps)?;
     steps.run("crate tests", || crate_tests(depth))?;
     let bin = steps.run("optimised build", || {
         // If it failed, the build that follows shows why.
         wait_for("the build", Duration::MAX, || early_build.ended())?;
-        Binaries::default().for_tests()
+        Binaries::for_checks()
     })?;
     let seed = steps.run("base template", || Seed::prepare(&bin))?;
     steps.run("system tests on QEMU", || system::on_qemu(&bin, Some(&seed), depth, &[]))?;

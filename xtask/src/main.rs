@@ -103,7 +103,9 @@ impl Chore {
         process::catch_interrupts()?;
         match self {
             Self::Demo { binaries } => demo::run(&binaries),
-            Self::Fleet { binaries, dir } => system::fleet(&binaries.released_with("fleet")?, &dir),
+            Self::Fleet { binaries, dir } => {
+                system::fleet(&binaries.product_with("coppice-tests", "fleet")?, &dir)
+            }
             Self::Test { depth } => checks::all(depth),
             Self::Lint => checks::lint(),
             Self::System { binaries, depth, filter } => {
@@ -115,12 +117,12 @@ impl Chore {
             }
             Self::Ansible { binaries, filter } => playbooks::test(&binaries.for_tests()?, &filter),
             Self::Simulate { arguments } => {
-                checks::simulate(&Binaries::default().for_tests()?, &arguments)
+                checks::simulate(&Binaries::default().simulation()?, &arguments)
             }
             Self::InstallTest => release::test_installs(),
             Self::Release => release::archive().map(|path| println!("{}", path.display())),
             Self::Bench { binaries, name: Some(name), lab: true, .. } => {
-                lab::bench(&binaries.released_with("bench")?, &name)
+                lab::bench(&binaries.product_with("coppice-bench", "bench")?, &name)
             }
             Self::Bench { binaries, name, json, .. } => {
                 system::bench(&binaries, name.as_deref(), json.as_deref())

@@ -77,7 +77,7 @@ pub fn fleet(bin: &Bin, dir: &Path) -> Result<()> {
 
 pub fn bench(binaries: &Binaries, name: Option<&str>, json: Option<&Path>) -> Result<()> {
     tools::packages(&[tools::BUSYBOX, tools::ETCD, tools::HAPROXY, tools::IP, tools::RESTIC])?;
-    let bin = binaries.released_with("bench")?;
+    let bin = binaries.product_with("coppice-bench", "bench")?;
     let cache = Cache::open()?;
     let variables = prepare(&bin, Vmm::best(), &cache)?;
     let mut bench = root::command(WHY_ROOT, &variables, bin.program("bench")?)?;

@@ -55,45 +55,63 @@ pub struct Binaries {
 }
 
 impl Binaries {
+    /// The product and the system tests, built incrementally.
     pub fn for_tests(&self) -> Result<Bin> {
-        self.build("system", &selection(&TEST_PROGRAMS))
+        self.build("system", &test_programs(&["coppice", "system-tests"]))
     }
 
-    /// Starts the build of [`Self::for_tests`] silently and at the lowest priority.
-    pub fn start_building_for_tests() -> Result<Tethered> {
+    pub fn simulation(&self) -> Result<Bin> {
+        self.build("system", &test_programs(&["simulate"]))
+    }
+
+    /// All that `cargo xtask test` runs.
+    pub fn for_checks() -> Result<Bin> {
+        Self::default().build("system", &checked_programs())
+    }
+
+    /// Starts the build of [`Self::for_checks`] silently and at the lowest priority.
+    pub fn start_building_for_checks() -> Result<Tethered> {
         let wrappers = [Tethered::launcher().into(), "nice".into(), "-n19".into()];
         let mut build = cargo_under(&wrappers, &["build", "--locked", "--profile", "system"]);
-        Tethered::start(build.args(selection(&TEST_PROGRAMS)).stderr(Stdio::null()))
-    }
-
-    /// As users run it.
-    pub fn released_with(&self, program: &str) -> Result<Bin> {
-        self.build("release", &selection(&[program]))
+        Tethered::start(build.args(checked_programs()).stderr(Stdio::null()))
     }
 
     pub fn product(&self) -> Result<Bin> {
         self.build("release", &["--package", "coppice"])
     }
 
-    fn build(&self, profile: &str, selection: &[&str]) -> Result<Bin> {
+    /// The product exactly as users run it, and a program that drives it. They are built in turn,
+    /// so that a feature which only the second needs cannot reach the first.
+    pub fn product_with(&self, package: &str, program: &str) -> Result<Bin> {
+        self.product()?;
+        self.build("release", &["-p", "coppice", "-p", package, "--bin", program])
+    }
+
+    fn build(&self, profile: &str, arguments: &[&str]) -> Result<Bin> {
         if let Some(dir) = &self.bin_dir {
             return Ok(Bin(path::absolute(dir)?));
         }
         if !self.no_build {
-            cargo(&["build", "--locked", "--profile", profile]).args(selection).run()?;
+            cargo(&["build", "--locked", "--profile", profile]).args(arguments).run()?;
         }
         Ok(Bin(target().join(profile)))
     }
 }
 
-const TEST_PROGRAMS: [&str; 2] = ["system-tests", "simulate"];
+/// Cargo's arguments for these programs. The packages are always the same, so that their
+/// dependencies have the same features and are built once.
+fn test_programs<'a>(programs: &[&'a str]) -> Vec<&'a str> {
+    let mut arguments = vec!["-p", "coppice", "-p", "coppice-tests", "-p", "coppice-simulation"];
+    arguments.extend(programs.iter().flat_map(|name| ["--bin", *name]));
+    arguments
+}
 
-/// The product and some of the programs that drive it. The packages are always the same, so that
-/// their dependencies have the same features and are built once.
-fn selection<'a>(programs: &[&'a str]) -> Vec<&'a str> {
-    let mut selection = vec!["-p", "coppice", "-p", "coppice-tests", "-p", "coppice-simulation"];
-    selection.extend(["coppice"].iter().chain(programs).flat_map(|name| ["--bin", *name]));
-    selection
+/// A full check often builds from nothing, which is quickest with one codegen unit for each crate.
+fn checked_programs() -> Vec<&'static str> {
+    let mut arguments = test_programs(&["coppice", "system-tests", "simulate"]);
+    arguments.extend(["--config", "profile.system.incremental=false"]);
+    arguments.extend(["--config", "profile.system.codegen-units=1"]);
+    arguments
 }
 
 /// A folder of built programs.

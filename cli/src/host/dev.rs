@@ -108,7 +108,7 @@ pub async fn run(args: Args) -> Result<()> {
     let (serving, stopping) = (scheduler.clone(), stop.clone());
     roles.spawn(async move { Ok(serving.serve(scheduler_listener, stopping).await?) });
     let stop_worker = Stop::default();
-    let mut worker = tokio::spawn(worker.serve(worker_listener, stop_worker.clone())).fuse();
+    let mut worker = tokio::spawn(worker.serve(worker_listener.into(), stop_worker.clone())).fuse();
     let config = coppice_ingress::Config {
         schedulers: schedulers()?,
         dialer,

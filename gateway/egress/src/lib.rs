@@ -42,8 +42,10 @@ mod sockets;
 mod tcp;
 
 pub use config::{Config, Limits};
+pub use connection::http::HTTP_BUFFER_BYTES;
 pub use control::client::{Access, Attach, Egress};
 pub use error::{Error, Result};
+pub use gateway::PIPE_BYTES;
 pub use heap::CountingAllocator;
 pub use server::serve;
 pub use sockets::{DNS_PORT, Sockets, TCP_PORT};

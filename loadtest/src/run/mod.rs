@@ -28,6 +28,7 @@ use coppice_client::{
     Client,
     api::{CreateSandbox, Sandbox, Timestamp},
 };
+use futures::future::BoxFuture;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
@@ -88,7 +89,17 @@ struct Run {
 }
 
 /// Each request under way takes a descriptor, so this raises the process's limit on them.
-pub async fn run(
+pub fn run<'a>(
+    client: &'a Client,
+    scenario: Scenario,
+    options: Options,
+    on_event: &'a (dyn Fn(RunEvent) + Sync),
+) -> BoxFuture<'a, Result<Report>> {
+    // Boxed, the future is compiled here and not in each crate that awaits it.
+    Box::pin(run_stages(client, scenario, options, on_event))
+}
+
+async fn run_stages(
     client: &Client,
     scenario: Scenario,
     options: Options,

@@ -10,6 +10,7 @@ use std::{
 };
 
 use coppice_storage::{Store, StoreConfig};
+use futures::future::BoxFuture;
 use hyper::server::conn::http2;
 use hyper_util::{
     rt::{TokioExecutor, TokioIo},
@@ -48,7 +49,12 @@ pub struct Config {
 ///
 /// It returns, unmounted and with its socket removed, when nothing is attached and it has either
 /// been retired or had no client for a minute.
-pub async fn serve(config: Config) -> Result<()> {
+pub fn serve(config: Config) -> BoxFuture<'static, Result<()>> {
+    // Boxed, the future is compiled here and not in the crate that awaits it.
+    Box::pin(run(config))
+}
+
+async fn run(config: Config) -> Result<()> {
     let socket = Socket::claim(&config.socket).await.map_err(Error::at("take", &config.socket))?;
     raise_open_file_limit();
     let store = Store::open(config.store).map_err(|error| Error::Failed(error.to_string()))?;

@@ -1,16 +1,16 @@
-//! Starts a process without copying the worker's memory map, which a fork would do and the exec
-//! after it undo. The standard library forks as soon as a child must change its session or user.
+//! Starts a VMM or a daemon: in its cgroup, in a session of its own, and as its own user.
 
 use std::{
-    arch::asm,
     convert::Infallible,
     ffi::{CString, OsStr, c_char},
     fs::File,
     io,
-    os::{fd::AsRawFd, unix::ffi::OsStrExt},
+    os::{
+        fd::{AsFd, AsRawFd},
+        unix::ffi::OsStrExt,
+    },
     process::Command,
     ptr,
-    sync::atomic::{AtomicI32, Ordering::Relaxed},
 };
 
 use nix::{
@@ -18,10 +18,6 @@ use nix::{
     sys::wait::waitpid,
     unistd::{Pid, setsid, write},
 };
-
-/// These two do not fit the type that `libc` gives them.
-const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
-const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 /// How a new process enters its cgroup.
 #[derive(Debug)]
@@ -57,16 +53,47 @@ impl Program {
 
     /// Starts it in a session of its own, and in the calling thread's namespaces.
     pub fn spawn(&self, cgroup: &CgroupTarget, output: &File) -> io::Result<Pid> {
-        let argv = self.argv.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect();
-        let child = Child { program: self, argv, cgroup, output, failure: AtomicI32::new(0) };
-        let pid = child.start()?;
-        match child.failure.into_inner() {
-            0 => Ok(pid),
-            errno => {
-                waitpid(pid, None)?;
-                Err(io::Error::from_raw_os_error(errno))
-            }
+        let argv = self.argv.iter().map(|word| word.as_ptr()).chain([ptr::null()]);
+        let argv: Vec<_> = argv.collect();
+        let dir = match cgroup {
+            CgroupTarget::Dir(dir) => Some(dir.as_fd()),
+            CgroupTarget::TaskFiles(_) => None,
+        };
+        // SAFETY: `exec` makes only system calls.
+        let child = unsafe { coppice_vfork::spawn(dir, &|| self.exec(&argv, cgroup, output)) }?;
+        if let Some(errno) = child.failure {
+            waitpid(child.pid, None)?;
+            return Err(errno.into());
         }
+        Ok(child.pid)
+    }
+
+    /// Runs in the new process, but in the worker's memory. It must not allocate, lock or panic.
+    fn exec(
+        &self,
+        argv: &[*const c_char],
+        cgroup: &CgroupTarget,
+        output: &File,
+    ) -> nix::Result<Infallible> {
+        setsid()?;
+        if let CgroupTarget::TaskFiles(task_files) = cgroup {
+            task_files.iter().try_for_each(|list| write(list, b"0").map(drop))?;
+        }
+        // SAFETY: The descriptors are open, and both lists end in a null pointer.
+        unsafe {
+            for (file, stream) in [(&self.input, 0), (output, 1), (output, 2)] {
+                Errno::result(libc::dup2(file.as_raw_fd(), stream))?;
+            }
+            // Changing the uid also marks the shared memory as not dumpable, which keeps that user
+            // from reading the worker's memory.
+            if let Some(id) = self.user {
+                Errno::result(libc::syscall(libc::SYS_setgroups, 0, ptr::null::<u32>()))?;
+                Errno::result(libc::syscall(libc::SYS_setresgid, id, id, id))?;
+                Errno::result(libc::syscall(libc::SYS_setresuid, id, id, id))?;
+            }
+            libc::execve(argv[0], argv.as_ptr(), [ptr::null()].as_ptr());
+        }
+        Err(Errno::last())
     }
 }
 
@@ -78,87 +105,6 @@ pub fn check_kernel() -> io::Result<()> {
     match program.spawn(&CgroupTarget::Dir(root), &null) {
         Err(error) if error.raw_os_error() != Some(libc::EBADF) => Err(error),
         _ => Ok(()),
-    }
-}
-
-/// The new process until its exec, for which time it runs in the worker's memory.
-struct Child<'a> {
-    program: &'a Program,
-    argv: Vec<*const c_char>,
-    cgroup: &'a CgroupTarget,
-    output: &'a File,
-    failure: AtomicI32,
-}
-
-impl Child<'_> {
-    /// Returns once the child has called exec, or has exited.
-    fn start(&self) -> io::Result<Pid> {
-        // SAFETY: It is all integers, and zero asks for nothing.
-        let mut request: libc::clone_args = unsafe { std::mem::zeroed() };
-        request.flags = (libc::CLONE_VM | libc::CLONE_VFORK) as u64 | CLONE_CLEAR_SIGHAND;
-        request.exit_signal = libc::SIGCHLD as u64;
-        if let CgroupTarget::Dir(dir) = self.cgroup {
-            request.flags |= CLONE_INTO_CGROUP;
-            request.cgroup = dir.as_raw_fd().cast_unsigned().into();
-        }
-        let outcome: i64;
-        // SAFETY: This thread sleeps until the child has left our memory. The child has none of
-        // our signal handlers, and never comes back from `run`, so it uses only the stack below
-        // this frame. The C library has no wrapper for this call.
-        unsafe {
-            asm!(
-                "syscall",
-                "test rax, rax",
-                "jnz 2f",
-                "mov rdi, rdx",
-                "call {run}",
-                "2:",
-                run = sym Self::run,
-                inout("rax") libc::SYS_clone3 => outcome,
-                in("rdi") &raw const request,
-                in("rsi") size_of_val(&request),
-                in("rdx") self,
-                out("rcx") _,
-                out("r11") _,
-            );
-        }
-        match i32::try_from(outcome).map_err(io::Error::other)? {
-            errno @ ..0 => Err(io::Error::from_raw_os_error(-errno)),
-            pid => Ok(Pid::from_raw(pid)),
-        }
-    }
-
-    extern "C" fn run(&self) -> ! {
-        let Err(errno) = self.exec();
-        self.failure.store(errno as i32, Relaxed);
-        // SAFETY: It ends this process alone, and runs none of the worker's exit handlers.
-        unsafe { libc::_exit(127) }
-    }
-
-    /// The worker's other threads run on, so this must not allocate, take a lock or panic.
-    fn exec(&self) -> nix::Result<Infallible> {
-        setsid()?;
-        if let CgroupTarget::TaskFiles(task_files) = self.cgroup {
-            task_files.iter().try_for_each(|list| write(list, b"0").map(drop))?;
-        }
-        // SAFETY: The descriptors are open, and both lists end in a null pointer. The ids are set
-        // by bare system calls, since the C library would set them for the worker's threads too.
-        unsafe {
-            for (file, stream) in [(&self.program.input, 0), (self.output, 1), (self.output, 2)] {
-                Errno::result(libc::dup2(file.as_raw_fd(), stream))?;
-            }
-            // Changing the uid also marks the shared memory as not dumpable, which keeps that user
-            // from reading the worker's memory.
-            if let Some(id) = self.program.user {
-                Errno::result(libc::syscall(libc::SYS_setgroups, 0, ptr::null::<u32>()))?;
-                Errno::result(libc::syscall(libc::SYS_setresgid, id, id, id))?;
-                Errno::result(libc::syscall(libc::SYS_setresuid, id, id, id))?;
-            }
-            // Rust programs ignore `SIGPIPE`, and an exec would inherit that.
-            libc::signal(libc::SIGPIPE, libc::SIG_DFL);
-            libc::execve(self.argv[0], self.argv.as_ptr(), [ptr::null()].as_ptr());
-        }
-        Err(Errno::last())
     }
 }
 

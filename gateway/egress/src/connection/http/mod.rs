@@ -33,7 +33,7 @@ use crate::{
 /// How long a connection may wait for its next request.
 const IDLE: Duration = Duration::from_secs(300);
 const MAX_HEAD: u32 = 64 << 10;
-const MAX_BUFFER: usize = 128 << 10;
+pub const HTTP_BUFFER_BYTES: usize = 128 << 10;
 const MAX_STREAMS: u32 = 128;
 const STREAM_WINDOW: u32 = 256 << 10;
 const CONNECTION_WINDOW: u32 = 1 << 20;
@@ -97,7 +97,10 @@ pub fn serve(
         _ = match version {
             Version::One => {
                 let mut server = http1::Builder::new();
-                server.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(MAX_BUFFER);
+                server
+                    .timer(TokioTimer::new())
+                    .header_read_timeout(IDLE)
+                    .max_buf_size(HTTP_BUFFER_BYTES);
                 server.keep_alive(!matches!(session.mode, Mode::ExplainRefusal(_)));
                 server.max_header_size(MAX_HEAD as usize);
                 server.preserve_header_case(true).auto_date_header(false);
@@ -106,7 +109,9 @@ pub fn serve(
             Version::Two => {
                 let mut server = http2::Builder::new(jobs);
                 server.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD);
-                server.initial_stream_window_size(STREAM_WINDOW).max_send_buf_size(MAX_BUFFER);
+                server
+                    .initial_stream_window_size(STREAM_WINDOW)
+                    .max_send_buf_size(HTTP_BUFFER_BYTES);
                 server.initial_connection_window_size(CONNECTION_WINDOW).auto_date_header(false);
                 let mut connection = pin!(server.serve_connection(guest, service));
                 tokio::select! {

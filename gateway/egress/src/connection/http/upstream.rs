@@ -14,7 +14,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{MAX_BUFFER, MAX_HEAD, Version};
+use super::{HTTP_BUFFER_BYTES, MAX_HEAD, Version};
 use crate::{
     connection::{
         dial::dial,
@@ -179,7 +179,10 @@ async fn handshake(
     match version {
         Version::One => {
             let mut client = http1::Builder::new();
-            client.preserve_header_case(true).title_case_headers(true).max_buf_size(MAX_BUFFER);
+            client
+                .preserve_header_case(true)
+                .title_case_headers(true)
+                .max_buf_size(HTTP_BUFFER_BYTES);
             let (sender, connection) = client.handshake(server).await.map_err(failed)?;
             flow.jobs.add(connection.with_upgrades());
             Ok(Sender::One(sender))
@@ -187,7 +190,9 @@ async fn handshake(
         Version::Two => {
             let mut client = http2::Builder::new(flow.jobs.clone());
             client.initial_stream_window_size(STREAM_WINDOW).max_header_list_size(MAX_HEAD);
-            client.initial_connection_window_size(CONNECTION_WINDOW).max_send_buf_size(MAX_BUFFER);
+            client
+                .initial_connection_window_size(CONNECTION_WINDOW)
+                .max_send_buf_size(HTTP_BUFFER_BYTES);
             let (sender, connection) = client.handshake(server).await.map_err(failed)?;
             flow.jobs.add(connection);
             Ok(Sender::Two(sender))

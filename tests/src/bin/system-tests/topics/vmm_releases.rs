@@ -14,8 +14,7 @@ use coppice_client::{
     api::{BranchSandbox, CreateSandbox},
 };
 use coppice_proto::agent::USER_LINK;
-use coppice_tests::{Dev, DevOptions, Guest, HostResources, Settings, host::Process};
-use coppice_worker::NetworkSlot;
+use coppice_tests::{Dev, DevOptions, Guest, HostResources, Namespace, Settings, host::Process};
 use nix::sys::signal::Signal;
 use tokio::{
     io::AsyncReadExt,
@@ -126,8 +125,8 @@ async fn check_unread_packets(t: &TestEnv, guest: &Guest) -> Result<()> {
     let receiver = guest.start(RECEIVER).await?;
     let mut output = t.api().events(guest, &receiver).await?;
     read_until(&mut output, "listening").await?;
-    let slot = NetworkSlot::of_process(guest.vm()?.vmm()?.id().try_into()?)?;
-    let socket = slot.enter(|| Ok(UdpSocket::bind((USER_LINK.host_ip, 0))?)).await?;
+    let slot = Namespace::of(guest.vm()?.vmm()?)?;
+    let socket = slot.enter(|| Ok(UdpSocket::bind((USER_LINK.host_ip, 0))?))?;
     let mut deliver = async |port: u16, bytes: &[u8]| {
         for packet in bytes.chunks(PACKET_BYTES) {
             socket.send_to(packet, (USER_LINK.guest_ip, port))?;

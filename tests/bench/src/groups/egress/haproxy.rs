@@ -3,6 +3,7 @@
 use std::{fs, net::TcpListener, os::fd::AsRawFd};
 
 use anyhow::{Context, Result};
+use coppice_egress::{HTTP_BUFFER_BYTES, PIPE_BYTES};
 use coppice_proto::network::authority::pem;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use tokio::process::{Child, Command};
@@ -39,9 +40,16 @@ pub fn start(origin: &Origin, listener: TcpListener, mode: Mode) -> Result<Child
             )
         }
     };
+    // HAProxy's defaults are a quarter and an eighth of the gateway's sizes. When they relay,
+    // both copy through buffers of 16 KiB.
+    let tuning = match mode {
+        Mode::Relay => format!("tune.pipesize {PIPE_BYTES}"),
+        Mode::Inspect => format!("tune.bufsize {HTTP_BUFFER_BYTES}"),
+    };
     let settings = format!(
         "global
             maxconn 256
+            {tuning}
         listen egress
             timeout connect 10s
             timeout client 5m

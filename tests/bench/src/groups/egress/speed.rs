@@ -20,13 +20,15 @@ const CALLERS: usize = 32;
 const ANSWER_BYTES: usize = 1024;
 
 pub async fn relay(_: &Servers) -> Result<Finding> {
-    let work = "A TCP relay. Baseline: HAProxy in `mode tcp`, with `splice-auto`.";
+    let work = "A TCP relay. Baseline: HAProxy in `mode tcp`, with `splice-auto` and pipes as \
+                large as ours.";
     compare(Mode::Relay, work, scaled(1024, 8), scaled(4000, 20)).await
 }
 
 pub async fn tls(_: &Servers) -> Result<Finding> {
     let work = "TLS is terminated, each request's host checked, a credential set, and the request \
-                sent on over verified TLS. Baseline: HAProxy in `mode http`, doing the same.";
+                sent on over verified TLS. Baseline: HAProxy in `mode http`, doing the same with \
+                buffers as large as ours.";
     compare(Mode::Inspect, work, scaled(256, 4), scaled(2000, 20)).await
 }
 
