@@ -19,7 +19,7 @@ use crate::{
 };
 
 cases! {
-    of_two_sites_at_one_address_only_the_allowed_one_is_reached.isolated(),
+    of_two_sites_at_one_address_only_the_allowed_one_is_reached.isolated().brief(),
     every_requests_host_must_be_allowed_and_agree_with_the_tls_name.isolated(),
     a_tls_name_is_needed_and_is_read_however_it_is_split.isolated(),
     the_gateway_dials_a_names_real_address_whatever_the_guest_believes.isolated(),

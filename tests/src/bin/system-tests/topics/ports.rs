@@ -28,7 +28,7 @@ cases! {
     http_events_and_websockets_reach_a_server_however_it_is_bound,
     no_port_request_reaches_the_agent,
     a_public_port_wakes_its_sandbox_and_lets_it_sleep_again,
-    forward_carries_tcp_and_each_direction_ends_apart,
+    forward_carries_tcp_and_each_direction_ends_apart.brief(),
     a_page_and_its_websocket_load_in_a_browser.full().qemu_only(),
 }
 

@@ -14,7 +14,7 @@ use crate::{
 
 cases! {
     sigterm_suspends_and_a_wiped_worker_resumes_from_the_bucket.breakable(),
-    a_start_after_a_kill_adopts_what_runs_and_keeps_the_disk_of_the_rest.breakable(),
+    a_start_after_a_kill_adopts_what_runs_and_keeps_the_disk_of_the_rest.breakable().brief(),
     a_kill_during_an_upload_loses_no_change.breakable(),
     a_kill_at_any_moment_of_a_snapshot_loses_no_change.breakable(),
     a_kill_at_many_moments_of_a_snapshot_loses_no_change.breakable().full(),

@@ -19,7 +19,7 @@ cases! {
     a_name_stands_for_one_sandbox_at_a_time,
     lists_are_filtered_and_paged_and_so_is_deleting,
     a_patch_merges_labels_and_environment,
-    a_pause_stops_the_guest_and_a_resume_carries_on,
+    a_pause_stops_the_guest_and_a_resume_carries_on.brief(),
     creates_with_one_idempotency_key_make_one_sandbox,
     the_base_template_has_its_tools_and_its_user,
     the_api_describes_itself,

@@ -15,7 +15,7 @@ use crate::{
 };
 
 cases! {
-    each_snapshot_holds_its_own_moment_while_the_source_runs_on,
+    each_snapshot_holds_its_own_moment_while_the_source_runs_on.brief(),
     a_named_snapshot_outlives_its_sandbox_and_passes_on_its_environment,
     a_snapshot_expires,
     a_snapshot_stores_only_what_changed,
