@@ -1,7 +1,7 @@
 //! `/v1/sandboxes/{sandbox}/files` and `…/archive`
 
 use axum::{body::Body, extract::State, response::Response};
-use coppice_proto::{Code, Result, api::GuestPath};
+use coppice_proto::{Result, api::GuestPath};
 use http::{HeaderMap, StatusCode};
 use utoipa::ToSchema;
 use utoipa_axum::{router::OpenApiRouter, routes};
@@ -68,11 +68,8 @@ async fn read_file(
     headers: HeaderMap,
 ) -> ApiResult<Response> {
     if let Some(range) = download::requested_range(&headers) {
-        match services.files.download_range(&caller, &sandbox, at.clone(), range).await {
-            // An old agent can still send the whole file, which HTTP allows.
-            Err(error) if error.code == Code::AgentTooOld => {}
-            download => return Ok(download::send_range(download?)),
-        }
+        let download = services.files.download_range(&caller, &sandbox, at, range).await?;
+        return Ok(download::send_range(download));
     }
     let (mode, file) = services.files.download(&caller, &sandbox, Content::File, at).await?;
     Ok(download::with_mode(mode, download::send("application/octet-stream", file)))

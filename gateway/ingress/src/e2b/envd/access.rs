@@ -12,7 +12,7 @@ use base64::{Engine, prelude::BASE64_STANDARD as BASE64};
 use coppice_proto::{
     Code, Error, Result, SandboxId,
     api::{GuestPath, Timestamp},
-    cluster::{BASE_TEMPLATE, Sandbox},
+    cluster::Sandbox,
 };
 use http::{HeaderMap, Method, StatusCode, header::AUTHORIZATION};
 
@@ -31,6 +31,9 @@ use crate::{
     },
     web::{ApiResult, AppState, query, revocable_response},
 };
+
+/// In the agent's syntax: the template's own user if it has one, or else `user`, or else root.
+const DEFAULT_USER: &str = "?user";
 
 /// An authenticated request to one sandbox.
 #[derive(Clone)]
@@ -91,7 +94,7 @@ pub async fn admit(
     };
     let (_, caller) = services.auth.redeem(&placement, &[binding], &trace).await?;
     services.auth.check_rate_limit(&caller)?;
-    let user = user.unwrap_or_else(|| default_user(&placement.sandbox).into());
+    let user = user.unwrap_or_else(|| DEFAULT_USER.into());
     let sandbox = SandboxRef::from(&placement.sandbox);
     let context = EnvdContext { services: Arc::clone(services), caller, user, sandbox, placement };
     request.extensions_mut().insert(context.clone());
@@ -215,11 +218,6 @@ fn basic_user(headers: &HeaderMap) -> Result<Option<String>> {
         Code::Unauthorized.because("`Authorization` must be `Basic` and the base64 of `USER:`")
     })?;
     Ok(Some(name.to_owned()).filter(|name| !name.is_empty()))
-}
-
-/// With `?`, a template's own user comes first. The oldest agents lack that, and are all in `base`.
-fn default_user(sandbox: &Sandbox) -> &'static str {
-    if sandbox.template == BASE_TEMPLATE { "user" } else { "?user" }
 }
 
 fn no_token() -> Error {
