@@ -42,6 +42,17 @@ impl Setup {
     }
 }
 
+impl blueprint::Source {
+    /// The uploaded files that its `COPY` instructions read.
+    pub fn context(&self) -> &[String] {
+        match self {
+            Self::Dockerfile(file) => &file.context,
+            Self::Steps(steps) => &steps.context,
+            Self::Image(_) | Self::Archive(_) | Self::Template(_) => &[],
+        }
+    }
+}
+
 impl BuildLine {
     /// The scheduler adds the time.
     pub fn new(kind: build_line::Kind, text: impl Into<String>) -> Self {

@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 use super::{Map, Network, Reason, Timestamp};
 use crate::{
     Code, Error,
-    cluster::{self, blueprint, build, build_line, start_build_request::Argv},
+    cluster::{self, Argv, blueprint, build, build_line},
     limits,
 };
 
@@ -153,6 +153,9 @@ pub struct BuildLine {
     pub text: String,
     /// Of a step, its line in the Dockerfile.
     pub line: Option<u32>,
+    /// Of a step, its number in a build through E2B's API. Only that API shows it.
+    #[serde(skip)]
+    pub step: Option<u32>,
 }
 
 /// A tar that was uploaded for builds to read.
@@ -347,7 +350,7 @@ impl From<cluster::BuildLine> for BuildLine {
             build_line::Kind::Stderr => BuildLineKind::Stderr,
         };
         let at = Timestamp::from_unix_ms(record.at_unix_ms);
-        Self { at, kind, text: record.text, line: record.line }
+        Self { at, kind, text: record.text, line: record.line, step: record.step }
     }
 }
 

@@ -79,7 +79,7 @@ async fn a_rebuild_repeats_what_changed_and_with_no_change_boots_nothing() {
     assert_eq!(cluster.version_of("app").await.unwrap(), same.id);
     assert_eq!(cluster.worker.builds.lock().len(), 2);
 
-    let start = Some(start_build_request::Argv { items: vec!["serve".into()] });
+    let start = Some(Argv { items: vec!["serve".into()] });
     assert_eq!(
         cluster.build(StartBuildRequest { start, ..steps("app", "a c") }).await.1,
         ["unpacking"]

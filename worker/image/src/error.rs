@@ -1,15 +1,31 @@
 //! The errors of fetching an image and planning a build.
 
-use std::io;
+use std::{fmt, io};
 
 use coppice_proto::Code;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Where an instruction stands in what the user wrote.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Location {
+    Line(usize),
+    Step(usize),
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Line(number) => write!(f, "line {number} of the Dockerfile"),
+            Self::Step(number) => write!(f, "step {number}"),
+        }
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("line {line} of the Dockerfile: {why}")]
-    Dockerfile { line: usize, why: String },
+    #[error("{location}: {why}")]
+    Instruction { location: Location, why: String },
     #[error("{0}")]
     Invalid(String),
     #[error("{0}")]
@@ -30,7 +46,7 @@ impl Error {
     /// The API error code that a user sees.
     pub fn code(&self) -> Code {
         match self {
-            Self::Dockerfile { .. } | Self::Invalid(_) => Code::InvalidRequest,
+            Self::Instruction { .. } | Self::Invalid(_) => Code::InvalidRequest,
             Self::NotFound(_) => Code::NotFound,
             Self::TooLarge(_) => Code::TooLarge,
             Self::Refused(_) => Code::Forbidden,
@@ -39,9 +55,9 @@ impl Error {
     }
 
     /// Prefixes the message with what the error is about.
-    pub(crate) fn with_context(mut self, subject: impl std::fmt::Display) -> Self {
+    pub(crate) fn with_context(mut self, subject: impl fmt::Display) -> Self {
         match &mut self {
-            Self::Dockerfile { why, .. }
+            Self::Instruction { why, .. }
             | Self::Invalid(why)
             | Self::NotFound(why)
             | Self::TooLarge(why)
@@ -53,9 +69,13 @@ impl Error {
     }
 
     pub(crate) fn at_line(self, line: usize) -> Self {
+        self.at(Location::Line(line))
+    }
+
+    pub(crate) fn at(self, location: Location) -> Self {
         match self {
-            Self::Dockerfile { .. } | Self::Io(_) => self,
-            other => Self::Dockerfile { line, why: other.to_string() },
+            Self::Instruction { .. } | Self::Io(_) => self,
+            other => Self::Instruction { location, why: other.to_string() },
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Base, Context, Digest, Error, Ignore, Plan, Recipe, Settings};
+use crate::{Base, Context, Digest, Error, Ignore, Location, Plan, Recipe, Settings};
 
 /// Any input must give a valid plan, or an error with a line number that exists.
 pub fn dockerfile(bytes: &[u8]) {
@@ -20,7 +20,7 @@ pub fn dockerfile(bytes: &[u8]) {
             }
             assert!(made.contains(&plan.result));
         }
-        Err(Error::Dockerfile { line, .. }) => {
+        Err(Error::Instruction { location: Location::Line(line), .. }) => {
             assert!((1..=bytes.split(|&byte| byte == b'\n').count()).contains(&line));
         }
         Err(error) => assert!(error.to_string().starts_with("the Dockerfile "), "{error}"),

@@ -1,7 +1,7 @@
 //! Container images and Dockerfiles: all of building a template that needs no VM.
 //!
 //! ```text
-//! Dockerfile, image or template ─► Recipe ─► sources ─► Image (registry, layout or archive)
+//! Dockerfile, steps or an image ─► Recipe ─► sources ─► Image (registry, layout or archive)
 //!                                     │                   │ Base
 //! directory ─► pack ─► Context ───────┴──► Plan ◄─────────┘
 //!                                           └─► steps, each with the key of its result
@@ -25,7 +25,7 @@ mod unpack;
 
 pub use context::{Context, Ignore, pack};
 pub use digest::Digest;
-pub use error::{Error, Result};
+pub use error::{Error, Location, Result};
 pub use image::{AddressPolicy, Credentials, Image, Layer, RegistryAccess, Settings};
 pub use limits::Budget;
 pub use plan::{Action, Base, Files, Placement, Plan, Program, Recipe, Run, Source, Step};

@@ -5,6 +5,7 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
+use coppice_image::Location;
 use coppice_proto::{
     agent::{Exit, event, exit},
     cluster::{BuildLine, build_line::Kind},
@@ -32,14 +33,19 @@ impl Progress {
     }
 
     pub(super) fn step(&self, step: impl Into<String>) {
-        self.step_at_line(step.into(), None);
+        self.step_at(step.into(), None);
     }
 
-    /// Logs the start of a step, with its line in the Dockerfile.
-    pub(super) fn step_at_line(&self, step: String, line: Option<usize>) {
-        tracing::info!(step);
-        let line = line.and_then(|line| line.try_into().ok());
-        (self.send)(BuildLine { line, ..BuildLine::new(Kind::Step, step) });
+    /// Logs the start of a step, with the instruction that asked for it.
+    pub(super) fn step_at(&self, title: String, location: Option<Location>) {
+        tracing::info!(step = title);
+        let mut entry = BuildLine::new(Kind::Step, title);
+        match location {
+            Some(Location::Line(number)) => entry.line = number.try_into().ok(),
+            Some(Location::Step(number)) => entry.step = number.try_into().ok(),
+            None => {}
+        }
+        (self.send)(entry);
     }
 
     pub(super) fn note(&self, text: impl Into<String>) {

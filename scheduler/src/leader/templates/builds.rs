@@ -468,10 +468,8 @@ fn source(request: &StartBuildRequest) -> Option<&Source> {
 fn files_of(request: &StartBuildRequest) -> Vec<&str> {
     match source(request) {
         Some(Source::Archive(archive)) => vec![&archive.file],
-        Some(Source::Dockerfile(file)) => {
-            file.context.iter().map(|entry| cluster::context_file(entry).0).collect()
-        }
-        Some(Source::Image(_) | Source::Template(_)) | None => Vec::new(),
+        Some(source) => source.context().iter().map(|it| cluster::context_file(it).0).collect(),
+        None => Vec::new(),
     }
 }
 

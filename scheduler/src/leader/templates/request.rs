@@ -2,7 +2,7 @@
 
 use coppice_proto::{
     BuildId, Code, Result,
-    cluster::{DEFAULT_TAG, Setup, StartBuildRequest, blueprint::Source},
+    cluster::{DEFAULT_TAG, Setup, StartBuildRequest},
     limits,
 };
 use prost::Message;
@@ -31,7 +31,7 @@ pub fn check(request: &StartBuildRequest) -> Result<Vec<String>> {
     let cmd = request.start.clone().unwrap_or_default().items;
     setup(&Setup { cmd, ready: request.ready.clone(), ..Setup::default() })?;
     match request.blueprint.as_ref().and_then(|blueprint| blueprint.source.as_ref()) {
-        Some(Source::Dockerfile(file)) if file.context.len() > CONTEXT_FILES => {
+        Some(source) if source.context().len() > CONTEXT_FILES => {
             Err(invalid(format!("context may name at most {CONTEXT_FILES} build files")))
         }
         Some(_) if request.tags.is_empty() => Ok(vec![DEFAULT_TAG.into()]),

@@ -17,22 +17,38 @@ pub struct Expander<'a> {
     /// The maps to look a variable up in. The first that has it wins.
     pub variables: [&'a BTreeMap<String, String>; 2],
     pub escape: char,
+    /// Whether the words were never written in a Dockerfile, and so have no quotes or escapes.
+    pub is_literal: bool,
     pub cost: &'a CostMeter,
 }
 
 impl Expander<'_> {
     /// Expands variables, and takes away quotes and escapes.
     pub fn word(&self, word: &str) -> Result<String> {
+        if self.is_literal {
+            return Ok(word.into());
+        }
         Ok(self.until(&mut word.chars().peekable(), &[], 0)?.0)
+    }
+
+    /// Expands the value of an `ENV`, which may refer to variables even among literal words.
+    pub fn value(&self, value: &str) -> Result<String> {
+        if self.is_literal { self.text(value, false) } else { self.word(value) }
     }
 
     /// Expands variables in a heredoc's body, where quotes are plain text.
     pub fn body(&self, body: &str) -> Result<String> {
-        let (mut input, mut out) = (body.chars().peekable(), String::new());
+        self.text(body, true)
+    }
+
+    fn text(&self, text: &str, has_escapes: bool) -> Result<String> {
+        let (mut input, mut out) = (text.chars().peekable(), String::new());
         while let Some(character) = input.next() {
             match character {
                 '$' => self.variable(&mut input, &mut out, 0)?,
-                '\\' => out.push(input.next_if(|it| "$\\".contains(*it)).unwrap_or('\\')),
+                '\\' if has_escapes => {
+                    out.push(input.next_if(|it| "$\\".contains(*it)).unwrap_or('\\'))
+                }
                 plain => out.push(plain),
             }
         }

@@ -24,7 +24,7 @@ impl Planner<'_> {
         let (owner, mode) = (owner(copy, expander)?, mode(copy, expander)?);
         let to = Placement { destination: state.absolute(&destination), is_folder, owner, mode };
         if parts.is_empty() {
-            self.notes.push(format!("line {}: nothing in the context matches", self.line));
+            self.note("nothing in the context matches");
         }
         for files in parts {
             let content = match &files {

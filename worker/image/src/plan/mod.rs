@@ -7,6 +7,7 @@ mod copy;
 mod recipe;
 mod stage;
 mod step;
+mod step_list;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,7 +17,7 @@ pub use self::{
     step::{Action, Files, Placement, Program, Run, Step},
 };
 use crate::{
-    Context, Digest, Result, Settings,
+    Context, Digest, Location, Result, Settings,
     digest::Hasher,
     dockerfile::{CostMeter, Line},
     error::invalid,
@@ -72,7 +73,7 @@ impl Plan {
             keys: BTreeSet::new(),
             notes: Vec::new(),
             unused: recipe.args.keys().filter(|it| !recipe.globals.contains_key(*it)).collect(),
-            line: 0,
+            location: None,
             title: "",
         };
         for &index in recipe.starts.keys() {
@@ -109,8 +110,8 @@ struct Planner<'a> {
     keys: BTreeSet<Digest>,
     notes: Vec<String>,
     unused: BTreeSet<&'a String>,
-    /// The line and title of the instruction that is being planned.
-    line: usize,
+    /// The location and title of the instruction that is being planned.
+    location: Option<Location>,
     title: &'a str,
 }
 
@@ -134,9 +135,21 @@ impl<'a> Planner<'a> {
         line: &'a Line<T>,
         plan: impl FnOnce(&mut Self, &'a T) -> Result<R>,
     ) -> Result<R> {
-        (self.line, self.title) = (line.number, &line.title);
+        (self.location, self.title) = (self.recipe.locate(line.number), &line.title);
         let planned = plan(self, &line.parsed);
-        planned.map_err(|it| if self.recipe.has_lines { it.at_line(line.number) } else { it })
+        planned.map_err(|error| match self.location {
+            Some(location) => error.at(location),
+            None => error,
+        })
+    }
+
+    /// Adds a warning about the current instruction.
+    fn note(&mut self, text: &str) {
+        self.notes.push(match self.location {
+            Some(Location::Line(number)) => format!("line {number}: {text}"),
+            Some(Location::Step(number)) => format!("step {number}: {text}"),
+            None => text.into(),
+        });
     }
 
     /// The disk and settings that a stage, an image or a template ends with.
@@ -170,9 +183,8 @@ impl<'a> Planner<'a> {
         let key = action.key(parent.unwrap_or(&self.seed), content);
         if self.keys.insert(key.clone()) {
             self.cost.spend_retained(size_of::<Step>() + self.title.len())?;
-            let line = self.recipe.has_lines.then_some(self.line);
-            let (parent, title) = (parent.cloned(), self.title.into());
-            self.steps.push(Step { key: key.clone(), parent, line, title, action });
+            let (parent, location, title) = (parent.cloned(), self.location, self.title.into());
+            self.steps.push(Step { key: key.clone(), parent, location, title, action });
         }
         Ok(key)
     }

@@ -5,8 +5,11 @@ use std::{
     fmt,
 };
 
+use coppice_proto::cluster::Steps;
+
+use super::step_list;
 use crate::{
-    Error, Result,
+    Error, Location, Result,
     dockerfile::{Copy, CostMeter, Dockerfile, Expander, From, Instruction, Line, Origin, Stage},
     error::invalid,
     image::parse_reference,
@@ -42,10 +45,19 @@ pub(super) enum Start {
     Source(Source),
 }
 
+/// The form in which the user gave a recipe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Form {
+    /// The name of an image or a template, and no instructions.
+    Name,
+    Dockerfile,
+    Steps,
+}
+
 #[derive(Debug)]
 pub struct Recipe {
     pub(super) file: Dockerfile,
-    pub(super) has_lines: bool,
+    pub(super) form: Form,
     pub(super) args: BTreeMap<String, String>,
     /// The values of the `ARG`s before the first `FROM`.
     pub(super) globals: BTreeMap<String, String>,
@@ -57,12 +69,21 @@ pub struct Recipe {
 impl Recipe {
     /// An image or a template as it is.
     pub fn of(source: Source) -> Self {
+        Self::one_stage(Form::Name, source, Vec::new())
+    }
+
+    pub fn steps(steps: &Steps) -> Result<Self> {
+        let (base, instructions) = step_list::read(steps)?;
+        Ok(Self::one_stage(Form::Steps, base, instructions))
+    }
+
+    fn one_stage(form: Form, source: Source, instructions: Vec<Line<Instruction>>) -> Self {
         let parsed = From { image: source.to_string(), platform: None, name: None };
-        let from = Line { number: 1, title: format!("FROM {source}"), parsed };
-        let stages = vec![Stage { from, instructions: Vec::new() }];
+        let from = Line { number: 0, title: format!("FROM {source}"), parsed };
+        let stages = vec![Stage { from, instructions }];
         Self {
             file: Dockerfile { escape: '\\', globals: Vec::new(), stages },
-            has_lines: false,
+            form,
             args: BTreeMap::new(),
             globals: BTreeMap::new(),
             starts: [(0, Start::Source(source.clone()))].into(),
@@ -84,7 +105,7 @@ impl Recipe {
             })?,
         };
         let (globals, starts, sources) = Default::default();
-        let mut recipe = Self { file, has_lines: true, args, globals, starts, sources };
+        let mut recipe = Self { file, form: Form::Dockerfile, args, globals, starts, sources };
         let cost = CostMeter::default();
         recipe.globals = recipe.declare_globals(&cost)?;
         recipe.collect_stages(target, &cost)?;
@@ -111,14 +132,30 @@ impl Recipe {
         })
     }
 
+    /// Where the instruction with this number stands, if the user wrote any.
+    pub(super) fn locate(&self, number: usize) -> Option<Location> {
+        match self.form {
+            Form::Name => None,
+            Form::Dockerfile => Some(Location::Line(number)),
+            Form::Steps => Some(Location::Step(number)),
+        }
+    }
+
+    pub(super) fn expander<'a>(
+        &self,
+        variables: [&'a BTreeMap<String, String>; 2],
+        cost: &'a CostMeter,
+    ) -> Expander<'a> {
+        Expander { variables, escape: self.file.escape, is_literal: self.form == Form::Steps, cost }
+    }
+
     fn declare_globals(&self, cost: &CostMeter) -> Result<BTreeMap<String, String>> {
         let named = |side| PLATFORM.map(|(name, value)| (format!("{side}{name}"), value.into()));
         let mut globals: BTreeMap<_, _> = ["TARGET", "BUILD"].into_iter().flat_map(named).collect();
         for line in &self.file.globals {
             let Instruction::Arg(declared) = &line.parsed else { continue };
             for (name, default) in declared {
-                let expander =
-                    Expander { variables: [&globals; 2], escape: self.file.escape, cost };
+                let expander = self.expander([&globals; 2], cost);
                 let value = self.argument(name, default.as_deref(), expander);
                 let value = value.map_err(|error| error.at_line(line.number))?;
                 globals.extend(value.map(|value| (name.clone(), value)));
@@ -167,7 +204,7 @@ impl Recipe {
 
     fn base(&self, stage: usize, cost: &CostMeter) -> Result<Start> {
         let From { image, platform, .. } = &self.file.stages[stage].from.parsed;
-        let expander = Expander { variables: [&self.globals; 2], escape: self.file.escape, cost };
+        let expander = self.expander([&self.globals; 2], cost);
         let platform = expander.word(platform.as_deref().unwrap_or_default())?;
         let architecture = platform.strip_prefix("linux/").unwrap_or(&platform);
         if !matches!(architecture.split('/').next(), Some("" | "linux" | "amd64" | "x86_64")) {

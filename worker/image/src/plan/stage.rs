@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use super::{Action, Files, Placement, Planner, Program, Run, recipe::Start};
+use super::{
+    Action, Files, Placement, Planner, Program, Run,
+    recipe::{Form, Start},
+};
 use crate::{
     Digest, Error, Result, Settings,
     archive::normalize,
@@ -51,14 +54,13 @@ impl State {
 
 impl Planner<'_> {
     pub(super) fn expander<'e>(&'e self, state: &'e State) -> Expander<'e> {
-        let variables = [&state.settings.env, &state.args];
-        Expander { variables, escape: self.recipe.file.escape, cost: &self.cost }
+        self.recipe.expander([&state.settings.env, &state.args], &self.cost)
     }
 
     pub(super) fn begin(&mut self, start: &Start) -> Result<State> {
         let (disk, mut settings) = self.resolve(start)?;
         if let Some(first) = std::mem::take(&mut settings.on_build).first()
-            && self.recipe.has_lines
+            && self.recipe.form != Form::Name
         {
             return Err(invalid!("the image has `ONBUILD {first:.80}`, which is not supported"));
         }
@@ -102,7 +104,7 @@ impl Planner<'_> {
                     name if name.is_empty() || name.contains('=') => {
                         Err(invalid!("`{name:.80}` cannot be a variable's name"))
                     }
-                    name => Ok((name, expander.word(value)?)),
+                    name => Ok((name, expander.value(value)?)),
                 });
                 let pairs = pairs.collect::<Result<Vec<_>>>()?;
                 state.settings.env.extend(pairs);
@@ -127,8 +129,7 @@ impl Planner<'_> {
             Instruction::Run { command, caches, is_offline } => {
                 for cache in caches {
                     let dir = state.absolute(&self.expander(state).word(cache)?);
-                    let line = self.line;
-                    self.notes.push(format!("line {line}: the cache {dir:.200} stays on the disk"));
+                    self.note(&format!("the cache {dir:.200} stays on the disk"));
                     self.make_dir(state, dir, state.settings.user.clone())?;
                 }
                 self.run(state, command, *is_offline)?;

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use super::Source;
-use crate::{Digest, digest::Hasher};
+use crate::{Digest, Location, digest::Hasher};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Step {
@@ -11,8 +11,8 @@ pub struct Step {
     pub key: Digest,
     /// The disk that the step changes. `Empty` and `Template` have none.
     pub parent: Option<Digest>,
-    /// The step's line in the Dockerfile, if the recipe is one.
-    pub line: Option<usize>,
+    /// The instruction that asked for the step, if the recipe has instructions.
+    pub location: Option<Location>,
     pub title: String,
     pub action: Action,
 }

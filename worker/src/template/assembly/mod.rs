@@ -65,9 +65,9 @@ pub async fn run(
         let is_needed = needed.contains(&step.key);
         let (title, mark) = (title(step), if is_needed { "" } else { " (cached)" });
         progress
-            .step_at_line(format!("[{}/{}] {title}{mark}", index + 1, plan.steps.len()), step.line);
+            .step_at(format!("[{}/{}] {title}{mark}", index + 1, plan.steps.len()), step.location);
         if is_needed {
-            let place = step.line.map(|line| format!("line {line} of the Dockerfile, "));
+            let place = step.location.map(|location| format!("{location}, "));
             let taken = runner.run_step(step, &remaining).await;
             let disk = taken.with_context(|| format!("{}`{title}`", place.unwrap_or_default()))?;
             // A base template's disk is not cached as a step. It is on record already, and must be

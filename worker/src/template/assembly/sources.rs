@@ -141,6 +141,7 @@ fn recipe(origin: &Origin) -> Result<(Recipe, Vec<String>)> {
                 Recipe::dockerfile(file.text.as_bytes(), file.args, file.target.as_deref());
             (recipe?, file.context)
         }
+        Origin::Steps(steps) => (Recipe::steps(&steps)?, steps.context),
     })
 }
 

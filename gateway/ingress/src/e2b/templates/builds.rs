@@ -5,9 +5,7 @@ use coppice_proto::{
     BuildId, Result,
     cluster::{
         BASE_TEMPLATE, Blueprint, Network, Readiness, Registry, Size, SizeChoice,
-        StartBuildRequest,
-        blueprint::{self, Source},
-        start_build_request::Argv,
+        StartBuildRequest, blueprint::Source,
     },
     limits::DEFAULT_BUILD_S,
 };
@@ -16,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    dockerfile::{Base, Dockerfile, Step, in_login_shell},
     names::{self, BuildSpec, E2B_DEFAULT_TAG, check_word},
+    steps::{self, Base, Step, in_login_shell},
 };
 use crate::{
     e2b::{
@@ -142,17 +140,15 @@ impl Start {
 
     /// Leaves the template's name, its tags and its size for the caller to set.
     fn translate(self, base: &Base, build: &BuildId) -> Result<StartBuildRequest> {
-        let Dockerfile { text, args, context, .. } = Dockerfile::of(base, &self.steps, build)?;
-        let source =
-            Some(Source::Dockerfile(blueprint::Dockerfile { text, args, context, target: None }));
+        let source = Some(Source::Steps(steps::translate(base, &self.steps, build)?));
         let mut blueprint = Blueprint { source, no_cache: self.force, ..Blueprint::default() };
 
         let argv = |script: Option<String>| {
             script.filter(|it| !it.is_empty()).map(|it| in_login_shell(&it))
         };
-        let mut start = argv(self.start_cmd).map(|items| Argv { items });
+        let mut start = argv(self.start_cmd);
         let ready = argv(self.ready_cmd).map(|command| Readiness {
-            command,
+            command: command.items,
             port: None,
             timeout_s: READY_S,
         });
@@ -220,8 +216,7 @@ mod tests {
             let (username, password) = (Some("me".into()), Some("secret".into()));
             let given = Registry { username, password, plain_http: false };
             assert!(blueprint.registries == [(registry.into(), given)].into(), "{image}");
-            let Some(Source::Dockerfile(file)) = blueprint.source else { panic!("no Dockerfile") };
-            assert!(!file.text.contains("secret"));
+            assert!(!format!("{:?}", blueprint.source.unwrap()).contains("secret"));
         }
     }
 

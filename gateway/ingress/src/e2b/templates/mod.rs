@@ -2,15 +2,15 @@
 //!
 //! ```text
 //! request ids ─► upload each COPY's tar ─► start ─────────────► poll
-//!   names           files                  builds, dockerfile    status
+//!   names           files                  builds, steps         status
 //! ```
 
 mod builds;
 mod catalog;
-mod dockerfile;
 mod files;
 mod names;
 mod status;
+mod steps;
 mod tags;
 
 use axum::{

@@ -7,7 +7,7 @@ use coppice_proto::{
 };
 use serde_json::{Value, json};
 
-use super::{dockerfile::step_at, names};
+use super::names;
 use crate::{
     service::BuildLog,
     web::{ApiResult, AppState, AuthedQuery, FromQuery, Path, QueryParams},
@@ -61,7 +61,7 @@ pub fn of(state: &BuildState) -> &'static str {
 fn entry(line: &BuildLine) -> Value {
     let level = if line.kind == BuildLineKind::Stderr { "warn" } else { "info" };
     let mut entry = json!({"timestamp": line.at, "level": level, "message": line.text});
-    if let Some(number) = line.line {
+    if let Some(number) = line.step {
         entry["step"] = step_name(number).into();
     }
     entry
@@ -69,31 +69,27 @@ fn entry(line: &BuildLine) -> Value {
 
 /// Names the failed step, which the client maps to a line of its user's program.
 fn reason(message: &str, log: &[BuildLine]) -> Value {
-    // The client has never seen the Dockerfile.
-    if let Some((line, rest)) = at_line(message) {
-        let step = step_name(line);
+    if let Some((number, rest)) = step_in(message) {
+        let step = step_name(number);
         return json!({"message": format!("step {step}{rest}"), "step": step});
     }
     let steps: Vec<_> = log.iter().filter(|line| line.kind == BuildLineKind::Step).collect();
-    let step = match steps.last().and_then(|step| step.line) {
-        Some(line) => step_name(line),
-        None if steps.iter().any(|step| step.line.is_some()) => "finalize".into(),
+    let step = match steps.last().and_then(|line| line.step) {
+        Some(number) => step_name(number),
+        None if steps.iter().any(|line| line.step.is_some()) => "finalize".into(),
         None => "base".into(),
     };
     json!({"message": message, "step": step})
 }
 
-/// The line of the Dockerfile that an error names, and what it says after that.
-fn at_line(message: &str) -> Option<(u32, &str)> {
-    let (before, after) = message.split_once(" of the Dockerfile")?;
-    let (start, number) = before.rsplit_once("line ")?;
-    // Past the first line comes a command's own output.
-    Some((number.parse().ok()?, after)).filter(|_| !start.contains('\n'))
+/// Finds the step that an error names, and returns its number and the rest of the message.
+fn step_in(message: &str) -> Option<(u32, &str)> {
+    // After the first line comes a command's own output.
+    let (_, after) = message.split_once(": step ").filter(|(before, _)| !before.contains('\n'))?;
+    let (number, rest) = after.split_at(after.find([',', ':'])?);
+    Some((number.parse().ok()?, rest))
 }
 
-fn step_name(line: u32) -> String {
-    match step_at(line) {
-        0 => "base".into(),
-        step => step.to_string(),
-    }
+fn step_name(number: u32) -> String {
+    if number == 0 { "base".into() } else { number.to_string() }
 }

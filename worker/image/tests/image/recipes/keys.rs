@@ -19,7 +19,11 @@ const FILES: [&str; 4] = ["tool.c=1", "list=2", "src/main=3", "README=4"];
 /// The lines that run, with all of `before` cached.
 fn repeated(before: &Plan, after: &Plan) -> Vec<usize> {
     let cached: BTreeSet<_> = before.steps.iter().map(|step| &step.key).collect();
-    after.remaining(|key| cached.contains(key)).iter().map(|step| step.line.unwrap()).collect()
+    let lines = after.remaining(|key| cached.contains(key)).into_iter().map(|step| {
+        let Some(Location::Line(line)) = step.location else { panic!("{step:?} has no line") };
+        line
+    });
+    lines.collect()
 }
 
 #[test]

@@ -3,12 +3,13 @@
 mod contexts;
 mod keys;
 mod reading;
+mod steps;
 
 use std::{collections::BTreeMap, path::Path};
 
 use coppice_image::{
-    Action, Base, Budget, Context, Digest, Files, Ignore, Placement, Plan, Program, Recipe, Result,
-    Run, Settings, Source, pack,
+    Action, Base, Budget, Context, Digest, Files, Ignore, Location, Placement, Plan, Program,
+    Recipe, Result, Run, Settings, Source, pack,
 };
 
 use crate::{assert_fails, dir, listing, seeded};
