@@ -42,7 +42,7 @@ impl Setup {
     }
 }
 
-impl blueprint::Source {
+impl disk_spec::Source {
     /// The uploaded files that its `COPY` instructions read.
     pub fn context(&self) -> &[String] {
         match self {
@@ -177,7 +177,7 @@ impl From<Reason> for Error {
     }
 }
 
-impl Hello {
+impl WorkerInfo {
     pub fn restores(&self, class: &Class) -> bool {
         self.class.iter().chain(&self.older_classes).any(|own| own == class)
     }

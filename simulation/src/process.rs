@@ -27,11 +27,11 @@ impl Process {
             .thread_keep_alive(Duration::ZERO)
             // The only hook that runs on the thread that spawns.
             .thread_name_fn(move || {
-                spawned.set(Turn::Waiting);
+                spawned.set(ThreadState::Waiting);
                 "blocking".into()
             })
-            .on_thread_start(move || started.wait_for(Turn::Working))
-            .on_thread_stop(move || stopped.set(Turn::Absent))
+            .on_thread_start(move || started.wait_for(ThreadState::Working))
+            .on_thread_stop(move || stopped.set(ThreadState::Absent))
             .on_thread_park(move || idle.drain())
             .build()
             .expect("a runtime with no I/O needs nothing of the system");
@@ -62,7 +62,7 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         // Destructors may spawn blocking work, and the runtime waits for its thread.
-        *self.gate.turn.lock() = Turn::Closing;
+        *self.gate.turn.lock() = ThreadState::Closing;
     }
 }
 
@@ -70,12 +70,12 @@ impl Drop for Process {
 /// cannot race.
 #[derive(Default)]
 struct BlockingGate {
-    turn: Mutex<Turn>,
+    turn: Mutex<ThreadState>,
     changed: Condvar,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Turn {
+enum ThreadState {
     #[default]
     Absent,
     Waiting,
@@ -84,23 +84,23 @@ enum Turn {
 }
 
 impl BlockingGate {
-    fn set(&self, next: Turn) {
+    fn set(&self, next: ThreadState) {
         let mut turn = self.turn.lock();
-        if *turn != Turn::Closing {
+        if *turn != ThreadState::Closing {
             *turn = next;
         }
         self.changed.notify_all();
     }
 
-    fn wait_for(&self, wanted: Turn) {
-        let is_other = |turn: &mut Turn| *turn != wanted && *turn != Turn::Closing;
+    fn wait_for(&self, wanted: ThreadState) {
+        let is_other = |turn: &mut ThreadState| *turn != wanted && *turn != ThreadState::Closing;
         self.changed.wait_while(&mut self.turn.lock(), is_other);
     }
 
     fn drain(&self) {
-        if *self.turn.lock() == Turn::Waiting {
-            self.set(Turn::Working);
-            self.wait_for(Turn::Absent);
+        if *self.turn.lock() == ThreadState::Waiting {
+            self.set(ThreadState::Working);
+            self.wait_for(ThreadState::Absent);
         }
     }
 }

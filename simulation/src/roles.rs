@@ -9,7 +9,7 @@ use std::{
 use coppice_mesh::{Dialer, Link, Node, Role, Schedulers};
 use coppice_proto::{
     Call,
-    cluster::{Class, Hello, Size, builder_server::BuilderServer},
+    cluster::{Class, Size, WorkerInfo, builder_server::BuilderServer},
 };
 use coppice_scheduler::{Config, Scheduler};
 use coppice_simulated_workers::{InstantBuilder, SnapshotStore};
@@ -108,7 +108,7 @@ pub async fn scheduler(env: Arc<Environment>, name: String, disk: Disk, stop: Ca
 pub async fn worker(env: Arc<Environment>, name: String, stop: CancellationToken) {
     let class = Class { vmm: "simulated".into(), ..Class::default() };
     let Size { memory_mib, disk_mib, .. } = Size::DEFAULT;
-    let hello = Hello {
+    let info = WorkerInfo {
         name: name.clone(),
         folder_id: name.clone(),
         endpoint: endpoint(&name),
@@ -116,14 +116,14 @@ pub async fn worker(env: Arc<Environment>, name: String, stop: CancellationToken
         largest: Some(Size::DEFAULT),
         memory_mib: env.capacity * u64::from(memory_mib),
         disk_mib: 2 * env.capacity * u64::from(disk_mib),
-        ..Hello::default()
+        ..WorkerInfo::default()
     };
     let snapshots = SnapshotStore { store: env.store(), class };
     let builder = serving(Routes::new(BuilderServer::new(InstantBuilder(snapshots.clone()))));
     let driver = Arc::new(Driver::new(env.hosts.clone(), &name, snapshots));
     let reconciler = Arc::new(Reconciler::new(ReconcilerConfig {
         schedulers: schedulers(&env.dialer(Role::Worker, &name)),
-        hello,
+        info,
         machine: driver.clone(),
         fence: driver.clone(),
         seed: rand::random(),

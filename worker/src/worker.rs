@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use coppice_mesh::{Listener, Schedulers};
 use coppice_proto::cluster::{
-    Hello, assembly_server::AssemblyServer, builder_server::BuilderServer,
+    WorkerInfo, assembly_server::AssemblyServer, builder_server::BuilderServer,
     traffic_server::TrafficServer,
 };
 use coppice_storage::Store;
@@ -140,12 +140,12 @@ impl Worker {
         let pool = Arc::new(Pool::new(host.clone()));
         pool.empty().await?;
 
-        let hello = Hello {
+        let info = WorkerInfo {
             name,
             endpoint,
             class: Some(host.vmm.current.class()),
             older_classes: host.vmm.older_classes(),
-            vouches: true,
+            confirms_placements: true,
             guest_version: host.cache.guest_version(),
             labels: config.labels.into_iter().collect(),
             folder_id: data_dir::id(&host.data_dir)?,
@@ -154,7 +154,7 @@ impl Worker {
         };
         let machine = Arc::new(HostMachine { host: host.clone(), pool: pool.clone() });
         let fence = host.fence.clone();
-        let setup = ReconcilerConfig { schedulers, hello, machine, fence, seed: rand::random() };
+        let setup = ReconcilerConfig { schedulers, info, machine, fence, seed: rand::random() };
         let builds = Builds::new(host.clone(), config.upstream_ca);
         let reconciler = Arc::new(Reconciler::new(setup));
         Ok(Self { host, pool, builds, reconciler, shutdown_timeout: config.shutdown_timeout })

@@ -19,7 +19,7 @@ use crate::{
     release, root, sdks,
     system::{self, Depth},
     tools,
-    workspace::{self, Bin, Binaries, cargo},
+    workspace::{self, BinDir, Binaries, cargo},
 };
 
 pub fn all(depth: Depth) -> Result<()> {
@@ -56,12 +56,12 @@ pub fn all(depth: Depth) -> Result<()> {
     Ok(())
 }
 
-pub fn simulate(bin: &Bin, arguments: &[String]) -> Result<()> {
+pub fn simulate(bin: &BinDir, arguments: &[String]) -> Result<()> {
     Command::new(bin.program("simulate")?).args(arguments).run()
 }
 
 /// Runs at low priority, and prints the report at the end so that it interrupts no other output.
-fn simulate_in_background(bin: &Bin) -> Result<()> {
+fn simulate_in_background(bin: &BinDir) -> Result<()> {
     let output = Command::new("nice").arg("-n19").arg(bin.program("simulate")?).output()?;
     io::stdout().write_all(&output.stdout)?;
     io::stderr().write_all(&output.stderr)?;

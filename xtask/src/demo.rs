@@ -9,7 +9,7 @@ use crate::{
     host::Vmm,
     process::{Run, wait_for},
     tools,
-    workspace::{self, Bin, Binaries},
+    workspace::{self, BinDir, Binaries},
 };
 
 const REPORT: &str = "word,count\nstems,5\nhazel,4\nand,3\n";
@@ -22,7 +22,7 @@ pub fn run(binaries: &Binaries) -> Result<()> {
     show(&binaries.product()?)
 }
 
-pub fn show(bin: &Bin) -> Result<()> {
+pub fn show(bin: &BinDir) -> Result<()> {
     let vmm = Vmm::best();
     say(match vmm {
         Vmm::Firecracker => "Starting `coppice dev`, with Firecracker.",

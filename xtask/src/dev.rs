@@ -13,10 +13,10 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
     host::Vmm,
-    process::{Run, Tethered, wait_for},
+    process::{BackgroundProcess, Run, wait_for},
     root::{self, Cache, Scratch},
     tools,
-    workspace::Bin,
+    workspace::BinDir,
 };
 
 pub const WHY_ROOT: &str = "give each VM its namespaces, cgroup, user and FUSE-mounted images";
@@ -35,7 +35,7 @@ pub struct Dev {
 }
 
 struct Server {
-    process: Tethered,
+    process: BackgroundProcess,
     /// Where clients find it, and their key.
     variables: Vec<(String, String)>,
 }
@@ -62,7 +62,7 @@ impl Dev {
         let env_file = self.data_dir().join("env");
         root::command(WHY_ROOT, &[], "rm")?.arg("-f").arg(&env_file).run()?;
         let log = File::options().create(true).append(true).open(self.log_file())?;
-        let mut command = root::command(WHY_ROOT, &[], Tethered::launcher())?;
+        let mut command = root::command(WHY_ROOT, &[], BackgroundProcess::launcher())?;
         command.arg(&self.binary).args([
             "dev",
             "--listen",
@@ -72,7 +72,7 @@ impl Dev {
         ]);
         command.arg("--data-dir").arg(self.data_dir()).arg("--cache-dir").arg(self.cache.path());
         command.current_dir(self.scratch()).stdout(log.try_clone()?).stderr(log);
-        let mut process = Tethered::start(&mut command)?;
+        let mut process = BackgroundProcess::start(&mut command)?;
         let ready = wait_for("`coppice dev` to start", PATIENCE, || match process.ended()? {
             Some(status) => bail!("`coppice dev` ended as it started ({status})"),
             None => Ok(fs::read_to_string(&env_file).ok().and_then(|text| exports(&text))),
@@ -173,7 +173,7 @@ pub enum Seed {
 }
 
 impl Seed {
-    pub fn prepare(bin: &Bin) -> Result<Self> {
+    pub fn prepare(bin: &BinDir) -> Result<Self> {
         if let Some(dir) = env::var_os("COPPICE_TEST_SEED_DIR") {
             return Ok(Self::Given(path::absolute(dir)?));
         }

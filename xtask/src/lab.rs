@@ -16,11 +16,11 @@ use anyhow::{Context, Result, ensure};
 use crate::{
     dev::Seed,
     host::{self, Vmm},
-    process::{Run, Tethered, wait_for},
+    process::{BackgroundProcess, Run, wait_for},
     root::{self, Cache, Scratch},
     system::{Depth, harness_arguments},
     tools,
-    workspace::{self, Bin},
+    workspace::{self, BinDir},
 };
 
 /// Without `check`, QEMU does not list each feature of this model that it cannot emulate.
@@ -59,7 +59,7 @@ impl Options {
 }
 
 pub fn run(
-    bin: &Bin,
+    bin: &BinDir,
     seed: &Seed,
     depth: Depth,
     options: &Options,
@@ -77,7 +77,7 @@ pub fn run(
     boot(disk.path(), options.cpus.unwrap_or(1), Duration::from_mins(minutes.into()))
 }
 
-pub fn bench(bin: &Bin, name: &str) -> Result<()> {
+pub fn bench(bin: &BinDir, name: &str) -> Result<()> {
     let job = job(&format!("bench {}", quote(name)), Depth { full: false }, false);
     let disk = make_disk(bin, "bench", &Options::default(), &Seed::prepare(bin)?, &job)?;
     boot(disk.path(), 1, Duration::from_hours(4))
@@ -110,7 +110,7 @@ fn quote(word: &str) -> String {
 
 /// `driver` is the program that the job runs against Coppice.
 fn make_disk(
-    bin: &Bin,
+    bin: &BinDir,
     driver: &str,
     options: &Options,
     seed: &Seed,
@@ -147,7 +147,7 @@ fn boot(dir: &Path, cpus: u8, limit: Duration) -> Result<()> {
          no_timer_check init=/mnt/init",
         tsc_khz()
     );
-    let mut qemu = Command::new(Tethered::launcher());
+    let mut qemu = Command::new(BackgroundProcess::launcher());
     qemu.current_dir(dir).stdout(Stdio::piped()).arg("qemu-system-x86_64");
     qemu.args(["-M", "q35", "-accel", "tcg", "-cpu", CPU, "-smp", &cpus.to_string(), "-m", "8G"]);
     qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"]);
@@ -156,7 +156,7 @@ fn boot(dir: &Path, cpus: u8, limit: Duration) -> Result<()> {
     qemu.args(["-drive", "id=lab,file=lab.img,format=raw,if=none,cache=unsafe"]);
     qemu.args(["-device", "nvme,serial=lab,drive=lab"]);
 
-    let mut vm = Tethered::start(&mut qemu)?;
+    let mut vm = BackgroundProcess::start(&mut qemu)?;
     let console = vm.take_output().expect("it is piped");
     let relay = thread::spawn(|| relay(console));
     let ended = wait_for("the lab VM to finish", limit, || vm.ended())?;

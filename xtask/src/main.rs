@@ -1,4 +1,4 @@
-//! The project's chores. They drive the `coppice` binary as a user would, and link none of it.
+//! The project's tasks. They drive the `coppice` binary as a user would, and link none of it.
 
 mod checks;
 mod demo;
@@ -21,10 +21,10 @@ use clap::Parser;
 
 use crate::{dev::Seed, system::Depth, workspace::Binaries};
 
-/// The project's chores. Each installs what it lacks, and asks for root only where it must.
+/// The project's tasks. Each installs what it lacks, and asks for root only where it must.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
-enum Chore {
+enum Task {
     /// Show Coppice at work on real microVMs
     Demo {
         #[command(flatten)]
@@ -98,7 +98,7 @@ enum Chore {
     },
 }
 
-impl Chore {
+impl Task {
     fn run(self) -> Result<()> {
         process::catch_interrupts()?;
         match self {
@@ -132,7 +132,7 @@ impl Chore {
 }
 
 fn main() -> ExitCode {
-    match Chore::parse().run() {
+    match Task::parse().run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(_) if process::interrupted() => {
             eprintln!("Interrupted.");

@@ -17,7 +17,7 @@ use crate::{
     process::Run,
     root::{self, Cache, Scratch},
     system, tools,
-    workspace::{self, Bin},
+    workspace::{self, BinDir},
 };
 
 const WHY_ROOT: &str = "make the hosts that the playbooks run against";
@@ -37,7 +37,7 @@ pub fn lint() -> Result<()> {
         .map(drop)
 }
 
-pub fn test(bin: &Bin, filter: &[String]) -> Result<()> {
+pub fn test(bin: &BinDir, filter: &[String]) -> Result<()> {
     tools::packages(&[tools::CURL, tools::IP, tools::OPENSSL, tools::SSH])?;
     let (cache, scratch) = (Cache::open()?, Scratch::new("ansible")?);
     let mut variables = system::prepare(bin, Vmm::Qemu, &cache)?;

@@ -112,12 +112,12 @@ fn describe(command: &Command) -> String {
 }
 
 /// A background program that gets SIGTERM when this is dropped, or when we die in any way.
-pub struct Tethered(Child);
+pub struct BackgroundProcess(Child);
 
-impl Tethered {
+impl BackgroundProcess {
     /// The program to run, with the real one as its arguments.
     pub fn launcher() -> PathBuf {
-        workspace::script("tether.sh")
+        workspace::script("stop-with-parent.sh")
     }
 
     /// Starts a [`Self::launcher`] out of reach of Ctrl-C, as we choose when it stops.
@@ -147,7 +147,7 @@ impl Tethered {
     }
 }
 
-impl Drop for Tethered {
+impl Drop for BackgroundProcess {
     fn drop(&mut self) {
         if let Err(error) = self.stop(Duration::from_secs(60)) {
             eprintln!("warning: {error:#}");
@@ -168,9 +168,9 @@ mod tests {
     }
 
     #[test]
-    fn letting_go_of_a_tether_terminates_the_program() {
-        let mut command = Command::new(Tethered::launcher());
-        let mut sleeper = Tethered::start(command.args(["sleep", "600"])).unwrap();
+    fn stopping_a_background_process_sends_it_sigterm() {
+        let mut command = Command::new(BackgroundProcess::launcher());
+        let mut sleeper = BackgroundProcess::start(command.args(["sleep", "600"])).unwrap();
         let status = sleeper.stop(Duration::from_secs(60)).unwrap();
         assert_eq!(status.signal(), Some(Signal::SIGTERM as c_int));
     }

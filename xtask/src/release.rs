@@ -14,7 +14,7 @@ use crate::{
     process::Run,
     root::Scratch,
     tools,
-    workspace::{self, Bin, Binaries, cargo},
+    workspace::{self, BinDir, Binaries, cargo},
 };
 
 /// The commit that users run, from which every upgrade must work.
@@ -67,7 +67,7 @@ pub fn archive() -> Result<PathBuf> {
 }
 
 /// Builds the last release from this repository's history, once.
-pub fn build_last() -> Result<Bin> {
+pub fn build_last() -> Result<BinDir> {
     let dir = tools::once(&format!("coppice-{LAST_RELEASE}"), |dir| {
         let source = Scratch::new("last-release")?;
         let archive = source.path().join("source.tar");
@@ -86,7 +86,7 @@ pub fn build_last() -> Result<Bin> {
         fs::copy(source.path().join("target/debug/coppice"), dir.join("coppice"))?;
         Ok(())
     })?;
-    Ok(Bin(dir))
+    Ok(BinDir(dir))
 }
 
 pub fn test_installs() -> Result<()> {

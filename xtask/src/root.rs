@@ -56,7 +56,7 @@ pub fn command(
 }
 
 /// The variables of ours that are meant for Coppice or its tests. Those that point a client at a
-/// cluster stay behind: chores only ever talk to one that they started.
+/// cluster stay behind: tasks only ever talk to one that they started.
 pub fn settings() -> Vec<(String, OsString)> {
     const PASSED: [&str; 5] =
         ["COPPICE_TEST_", "COPPICE_LOG", "COPPICE_DEBIAN_MIRROR", "RUST_LOG", "RUST_BACKTRACE"];

@@ -11,11 +11,11 @@ use anyhow::{Result, ensure};
 use crate::{
     dev::{Seed, WHY_ROOT},
     host::Vmm,
-    process::{self, Run, Tethered},
+    process::{self, BackgroundProcess, Run},
     release,
     root::{self, Cache},
     sdks, tools,
-    workspace::{Bin, Binaries},
+    workspace::{BinDir, Binaries},
 };
 
 const INTERPRETER: &str = "code-interpreter-v1";
@@ -33,7 +33,7 @@ impl Depth {
     }
 }
 
-pub fn on_qemu(bin: &Bin, seed: Option<&Seed>, depth: Depth, filter: &[String]) -> Result<()> {
+pub fn on_qemu(bin: &BinDir, seed: Option<&Seed>, depth: Depth, filter: &[String]) -> Result<()> {
     // The network tests make what they serve with these.
     tools::packages(&[tools::GIT, tools::IP, tools::PYTHON])?;
     tools::packages(&[tools::BUILDAH, tools::BUSYBOX, tools::HAPROXY, tools::REGISTRY])?;
@@ -62,12 +62,13 @@ pub fn harness_arguments(threads: u8, given: &[String]) -> Vec<String> {
     given.iter().cloned().chain((!chosen).then(|| format!("--test-threads={threads}"))).collect()
 }
 
-pub fn fleet(bin: &Bin, dir: &Path) -> Result<()> {
+pub fn fleet(bin: &BinDir, dir: &Path) -> Result<()> {
     tools::packages(&[tools::HAPROXY, tools::IP])?;
     let (cache, vmm) = (Cache::open()?, Vmm::best());
     let variables = prepare(bin, vmm, &cache)?;
-    let mut fleet = root::command(WHY_ROOT, &variables, Tethered::launcher())?;
-    let mut fleet = Tethered::start(fleet.arg(bin.program("fleet")?).arg("--dir").arg(dir))?;
+    let mut fleet = root::command(WHY_ROOT, &variables, BackgroundProcess::launcher())?;
+    let mut fleet =
+        BackgroundProcess::start(fleet.arg(bin.program("fleet")?).arg("--dir").arg(dir))?;
     let ended = process::wait_for("Ctrl-C", Duration::MAX, || fleet.ended());
     let status = ended.or_else(|_| fleet.stop(Duration::from_secs(60)))?;
     root::hand_back(dir);
@@ -94,7 +95,7 @@ pub fn bench(binaries: &Binaries, name: Option<&str>, json: Option<&Path>) -> Re
 }
 
 /// Installs what the tests need, and returns the variables that tell them where it is.
-pub fn prepare(bin: &Bin, vmm: Vmm, cache: &Cache) -> Result<Vec<(&'static str, OsString)>> {
+pub fn prepare(bin: &BinDir, vmm: Vmm, cache: &Cache) -> Result<Vec<(&'static str, OsString)>> {
     tools::for_sandboxes(vmm)?;
     fill(cache, bin, "base")?;
     Ok(vec![
@@ -105,8 +106,8 @@ pub fn prepare(bin: &Bin, vmm: Vmm, cache: &Cache) -> Result<Vec<(&'static str, 
     ])
 }
 
-/// Fleets and islands have no way out, so what a template is made of must be at hand.
-fn fill(cache: &Cache, bin: &Bin, template: &str) -> Result<()> {
+/// Fleets and network tests cannot download anything, so their templates must be cached first.
+fn fill(cache: &Cache, bin: &BinDir, template: &str) -> Result<()> {
     let mut prepare = root::command(WHY_ROOT, &[], bin.program("coppice")?)?;
     prepare.args(["prepare", template, "--cache-dir"]).arg(cache.path()).run()
 }

@@ -1,4 +1,4 @@
-//! Installing what the chores need: Debian's packages on the system, the rest in `target/tools`.
+//! Installing what the tasks need: Debian's packages on the system, the rest in `target/tools`.
 
 use std::{
     fs,

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-use crate::process::{Run, Tethered};
+use crate::process::{BackgroundProcess, Run};
 
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
@@ -56,45 +56,45 @@ pub struct Binaries {
 
 impl Binaries {
     /// The product and the system tests, built incrementally.
-    pub fn for_tests(&self) -> Result<Bin> {
+    pub fn for_tests(&self) -> Result<BinDir> {
         self.build("system", &test_programs(&["coppice", "system-tests"]))
     }
 
-    pub fn simulation(&self) -> Result<Bin> {
+    pub fn simulation(&self) -> Result<BinDir> {
         self.build("system", &test_programs(&["simulate"]))
     }
 
     /// All that `cargo xtask test` runs.
-    pub fn for_checks() -> Result<Bin> {
+    pub fn for_checks() -> Result<BinDir> {
         Self::default().build("system", &checked_programs())
     }
 
     /// Starts the build of [`Self::for_checks`] silently and at the lowest priority.
-    pub fn start_building_for_checks() -> Result<Tethered> {
-        let wrappers = [Tethered::launcher().into(), "nice".into(), "-n19".into()];
+    pub fn start_building_for_checks() -> Result<BackgroundProcess> {
+        let wrappers = [BackgroundProcess::launcher().into(), "nice".into(), "-n19".into()];
         let mut build = cargo_under(&wrappers, &["build", "--locked", "--profile", "system"]);
-        Tethered::start(build.args(checked_programs()).stderr(Stdio::null()))
+        BackgroundProcess::start(build.args(checked_programs()).stderr(Stdio::null()))
     }
 
-    pub fn product(&self) -> Result<Bin> {
+    pub fn product(&self) -> Result<BinDir> {
         self.build("release", &["--package", "coppice"])
     }
 
     /// The product exactly as users run it, and a program that drives it. They are built in turn,
     /// so that a feature which only the second needs cannot reach the first.
-    pub fn product_with(&self, package: &str, program: &str) -> Result<Bin> {
+    pub fn product_with(&self, package: &str, program: &str) -> Result<BinDir> {
         self.product()?;
         self.build("release", &["-p", "coppice", "-p", package, "--bin", program])
     }
 
-    fn build(&self, profile: &str, arguments: &[&str]) -> Result<Bin> {
+    fn build(&self, profile: &str, arguments: &[&str]) -> Result<BinDir> {
         if let Some(dir) = &self.bin_dir {
-            return Ok(Bin(path::absolute(dir)?));
+            return Ok(BinDir(path::absolute(dir)?));
         }
         if !self.no_build {
             cargo(&["build", "--locked", "--profile", profile]).args(arguments).run()?;
         }
-        Ok(Bin(target().join(profile)))
+        Ok(BinDir(target().join(profile)))
     }
 }
 
@@ -115,9 +115,9 @@ fn checked_programs() -> Vec<&'static str> {
 }
 
 /// A folder of built programs.
-pub struct Bin(pub PathBuf);
+pub struct BinDir(pub PathBuf);
 
-impl Bin {
+impl BinDir {
     pub fn program(&self, name: &str) -> Result<PathBuf> {
         let path = self.0.join(name);
         ensure!(path.is_file(), "there is no {}: build it first", path.display());

@@ -282,7 +282,7 @@ impl Report {
 
 #[cfg(test)]
 mod tests {
-    use crate::report::{Cause, Fidelity, samples};
+    use crate::report::{Cause, GuestKind, samples};
 
     #[test]
     fn no_text_of_a_users_or_a_servers_becomes_markup() {
@@ -307,7 +307,7 @@ mod tests {
         let mut report = samples::report();
         assert!(!report.page().contains("class=mark"));
         for (figures, word) in
-            [(Fidelity::Emulated, "emulated"), (Fidelity::Simulated, "simulated")]
+            [(GuestKind::Emulated, "emulated"), (GuestKind::Simulated, "simulated")]
         {
             report.setting.figures = figures;
             assert!(report.page().matches(&format!("class=mark>{word}<")).count() >= 8);

@@ -11,7 +11,7 @@ use serde::Serialize;
 pub use self::costs::{Costs, Prediction, check};
 use crate::{
     ramp::Resource,
-    report::{Fidelity, Overcommit, Report},
+    report::{GuestKind, Overcommit, Report},
     scenario::operation::CREATE,
     show::{bytes, counted, mebibytes, number as n, percent, ratio, seconds, whole},
 };
@@ -49,7 +49,7 @@ pub struct Goal {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Plan {
-    pub figures: Fidelity,
+    pub figures: GuestKind,
     /// The number of workers, including one spare.
     pub workers: u64,
     /// The resource that needs the most workers.
@@ -279,7 +279,7 @@ impl PlanBuilder<'_> {
             seconds(self.life_s)
         );
         let all = [
-            (setting.figures != Fidelity::Real, setting.figures.warning().unwrap_or_default()),
+            (setting.figures != GuestKind::Real, setting.figures.warning().unwrap_or_default()),
             (
                 !stage.holds(&report.target),
                 "The run missed its target, so its costs are those of overload.",

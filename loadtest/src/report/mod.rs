@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 pub use self::{
     compare::{Change, Comparison, Unit},
     findings::{Finding, Severity},
-    setting::{Environment, Fidelity, Fleet, Host, Overcommit, Size},
+    setting::{Environment, Fleet, GuestKind, Host, Overcommit, Size},
     stage::{
         Cause, GeneratorLoad, Operation, Sample, SnapshotStats, Stage, TimeBucket, Usage, cause,
     },

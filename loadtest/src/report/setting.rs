@@ -10,7 +10,7 @@ use crate::show::{counted, mebibytes};
 pub struct Environment {
     /// The VMMs of the run's sandboxes.
     pub vmms: BTreeSet<String>,
-    pub figures: Fidelity,
+    pub figures: GuestKind,
     pub sandbox: Size,
     /// The target of the warm pool that serves such sandboxes.
     pub pool: u32,
@@ -22,7 +22,7 @@ pub struct Environment {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Fidelity {
+pub enum GuestKind {
     #[default]
     Real,
     Emulated,
@@ -71,7 +71,7 @@ pub struct Overcommit {
     pub disk: f64,
 }
 
-impl Fidelity {
+impl GuestKind {
     pub fn of(vmms: &BTreeSet<String>) -> Self {
         match (vmms.contains("simulated"), vmms.contains("qemu")) {
             (true, _) => Self::Simulated,

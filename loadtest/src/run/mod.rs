@@ -39,7 +39,7 @@ pub use self::sweep::{Leftovers, leftovers, sweep};
 use crate::{
     arrivals::Schedule,
     ramp::{self, Knee, Ramp},
-    report::{Environment, FORMAT, Fidelity, Report, Size, Stage},
+    report::{Environment, FORMAT, GuestKind, Report, Size, Stage},
     scenario::Scenario,
 };
 
@@ -194,7 +194,7 @@ impl Run {
             }
             stages.push(Stage { began_s, ..stage });
         }
-        setting.figures = Fidelity::of(&setting.vmms);
+        setting.figures = GuestKind::of(&setting.vmms);
         Ok(Report {
             format: FORMAT,
             release: env!("CARGO_PKG_VERSION").into(),

@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 use super::{Map, Network, Reason, Timestamp};
 use crate::{
     Code, Error,
-    cluster::{self, Argv, blueprint, build, build_line},
+    cluster::{self, Argv, build, build_line, disk_spec},
     limits,
 };
 
@@ -212,8 +212,8 @@ impl BuildTemplate {
         self
     }
 
-    fn take_source(&mut self) -> Result<blueprint::Source, Error> {
-        use blueprint::{Archive, Dockerfile, Source};
+    fn take_source(&mut self) -> Result<disk_spec::Source, Error> {
+        use disk_spec::{Archive, Dockerfile, Source};
         let invalid = |why| Err(Code::InvalidRequest.because(why));
         let has_options =
             !self.context.is_empty() || !self.args.is_empty() || self.target.is_some();
@@ -292,7 +292,7 @@ impl TryFrom<BuildTemplate> for cluster::StartBuildRequest {
         let network = asked.network.unwrap_or_else(|| Network::default().allow("public"));
         Ok(Self {
             tags: asked.tags,
-            blueprint: Some(cluster::Blueprint {
+            disk_spec: Some(cluster::DiskSpec {
                 source,
                 registries: registries.collect(),
                 no_cache,

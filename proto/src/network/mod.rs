@@ -15,7 +15,7 @@ mod tests;
 pub use host::{Host, Name};
 pub use ipnet::IpNet;
 pub use policy::{Allowed, Denied, Policy};
-pub use rule::Scrutiny;
+pub use rule::InspectionMode;
 pub use secret::{ANY_HOST, Secrets, check_secret, check_secret_name};
 
 pub use crate::cluster::{

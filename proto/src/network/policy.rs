@@ -6,7 +6,7 @@ use http::{HeaderName, HeaderValue};
 use prost::Message;
 
 use super::{
-    Host, MAX_CREDENTIALS, MAX_POLICY_BYTES, MAX_RULES, Name, Network, RuleOrder, Scrutiny,
+    Host, InspectionMode, MAX_CREDENTIALS, MAX_POLICY_BYTES, MAX_RULES, Name, Network, RuleOrder,
     Secrets, TlsMode,
     credential::Injection,
     host::Pattern,
@@ -30,7 +30,7 @@ pub struct Policy {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Allowed {
     pub rule: Arc<str>,
-    pub scrutiny: Scrutiny,
+    pub inspection_mode: InspectionMode,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -92,7 +92,10 @@ impl Policy {
         self.check_not_denied(host, port)?;
         let matching = self.allow.iter().filter(|rule| rule.matches(host, port));
         let rule = matching.max_by_key(|rule| rule.rank()).ok_or(Denied::ByDefault)?;
-        Ok(Allowed { rule: rule.text.clone(), scrutiny: self.scrutiny(rule, host, port) })
+        Ok(Allowed {
+            rule: rule.text.clone(),
+            inspection_mode: self.inspection_mode(rule, host, port),
+        })
     }
 
     /// Whether a name may be looked up, which it may if some port of it could be reached.
@@ -158,17 +161,21 @@ impl Policy {
         Ok(headers)
     }
 
-    fn scrutiny(&self, rule: &Rule, host: &Host, port: u16) -> Scrutiny {
+    fn inspection_mode(&self, rule: &Rule, host: &Host, port: u16) -> InspectionMode {
         let names = |rule: &Rule| matches!(rule.target, Target::Names(_));
         let has_credential = || matches!(host, Host::Name(name) if self.has_credential(name, port));
         match rule.tls {
-            TlsMode::Inspect => Scrutiny::Inspect,
-            TlsMode::Passthrough => Scrutiny::Passthrough,
+            TlsMode::Inspect => InspectionMode::Inspect,
+            TlsMode::Passthrough => InspectionMode::Passthrough,
             TlsMode::Unspecified if names(rule) || has_credential() => {
-                if WEB_PORTS.contains(&port) { Scrutiny::Inspect } else { Scrutiny::Detect }
+                if WEB_PORTS.contains(&port) {
+                    InspectionMode::Inspect
+                } else {
+                    InspectionMode::Detect
+                }
             }
-            TlsMode::Unspecified if self.deny.iter().any(names) => Scrutiny::Screen,
-            TlsMode::Unspecified => Scrutiny::Relay,
+            TlsMode::Unspecified if self.deny.iter().any(names) => InspectionMode::Screen,
+            TlsMode::Unspecified => InspectionMode::Relay,
         }
     }
 }

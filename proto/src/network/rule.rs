@@ -17,7 +17,7 @@ const FORMS: &str = "write `example.com`, `*.example.com`, `203.0.113.7`, `203.0
 
 /// How closely the gateway looks at a connection that is allowed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scrutiny {
+pub enum InspectionMode {
     /// Bytes are relayed unread.
     Relay,
     /// Any protocol, but a name in a TLS hello or a plain HTTP request must not be a denied one.

@@ -5,9 +5,12 @@ fn network(allow: &[&str], deny: &[&str]) -> Network {
     Network { allow, deny, ..Network::default() }
 }
 
-fn decide(network: &Network, target: &str) -> Result<Scrutiny, Denied> {
+fn decide(network: &Network, target: &str) -> Result<InspectionMode, Denied> {
     let (host, port) = Host::parse_with_port(target).unwrap();
-    Policy::parse(network).unwrap().decide(&host, port.unwrap()).map(|allowed| allowed.scrutiny)
+    Policy::parse(network)
+        .unwrap()
+        .decide(&host, port.unwrap())
+        .map(|allowed| allowed.inspection_mode)
 }
 
 fn error(network: &Network) -> String {
@@ -83,18 +86,18 @@ fn the_most_precise_rule_says_how_a_connection_is_treated() {
         tls: TlsMode::Inspect.into(),
     });
     network.credentials.push(credential("api.test", "", "key"));
-    for (target, scrutiny) in [
-        ("other.test:443", Scrutiny::Relay),
-        ("api.test:443", Scrutiny::Inspect),
-        ("x.a.test:443", Scrutiny::Inspect),
-        ("pinned.a.test:443", Scrutiny::Passthrough),
-        ("x.b.a.test:8443", Scrutiny::Inspect),
-        ("a.test:22", Scrutiny::Detect),
+    for (target, inspection_mode) in [
+        ("other.test:443", InspectionMode::Relay),
+        ("api.test:443", InspectionMode::Inspect),
+        ("x.a.test:443", InspectionMode::Inspect),
+        ("pinned.a.test:443", InspectionMode::Passthrough),
+        ("x.b.a.test:8443", InspectionMode::Inspect),
+        ("a.test:22", InspectionMode::Detect),
     ] {
-        assert_eq!(decide(&network, target), Ok(scrutiny), "{target}");
+        assert_eq!(decide(&network, target), Ok(inspection_mode), "{target}");
     }
     network.deny.push("blocked.test".into());
-    assert_eq!(decide(&network, "other.test:443"), Ok(Scrutiny::Screen));
+    assert_eq!(decide(&network, "other.test:443"), Ok(InspectionMode::Screen));
 }
 
 #[test]

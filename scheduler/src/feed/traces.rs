@@ -52,10 +52,10 @@ impl TraceContexts {
         }
     }
 
-    pub fn stamp(&self, sandbox: &Sandbox, order: &mut Assignment) {
+    pub fn stamp(&self, sandbox: &Sandbox, assignment: &mut Assignment) {
         let find = |ticket| self.applied.lock().get(&ticket).cloned();
         let origin = sandbox.operation().and_then(|it| find(it.caller.ticket));
-        if let Some((operation, origin)) = order.operation.as_mut().zip(origin) {
+        if let Some((operation, origin)) = assignment.operation.as_mut().zip(origin) {
             (operation.traceparent, operation.request_id) = (origin.traceparent, origin.request_id);
         }
     }

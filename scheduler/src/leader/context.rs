@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use coppice_mesh::{Callee, Link};
-use coppice_proto::{ClusterId, Result, cluster::Hello};
+use coppice_proto::{ClusterId, Result, cluster::WorkerInfo};
 use tokio::time::{sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -86,7 +86,7 @@ impl Context {
         _ = timeout(STORE_WAIT, written).await;
     }
 
-    pub fn link(&self, Hello { name, endpoint, .. }: &Hello) -> Result<Link> {
+    pub fn link(&self, WorkerInfo { name, endpoint, .. }: &WorkerInfo) -> Result<Link> {
         self.config.dialer.link(endpoint, Callee::Worker(name))
     }
 }

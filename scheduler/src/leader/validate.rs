@@ -6,8 +6,8 @@ use std::{collections::BTreeMap, ops::RangeInclusive};
 use coppice_proto::{
     Code, Error, Result, SandboxId, SnapshotId,
     cluster::{
-        ApiKey, Captured, Class, CreateSnapshotRequest, Heartbeat, Hello, Images, Network, Reason,
-        SandboxReport, Size, SizeChoice, sandbox_report::News,
+        ApiKey, Captured, Class, CreateSnapshotRequest, Heartbeat, Images, Network, Reason,
+        SandboxReport, Size, SizeChoice, WorkerInfo, sandbox_report::Payload,
     },
     limits,
     network::Policy,
@@ -167,13 +167,17 @@ pub fn clip(text: &str, bytes: usize) -> &str {
     &text[..text.floor_char_boundary(bytes)]
 }
 
-pub fn hello(hello: &Hello) -> Result<()> {
-    name(&hello.name)?;
-    if hello.encoded_len() > WORKER_MESSAGE_BYTES {
-        return Err(invalid(format!("a hello may be at most {WORKER_MESSAGE_BYTES} bytes")));
+pub fn worker_info(info: &WorkerInfo) -> Result<()> {
+    name(&info.name)?;
+    if info.encoded_len() > WORKER_MESSAGE_BYTES {
+        return Err(invalid(format!(
+            "a worker's registration may be at most {WORKER_MESSAGE_BYTES} bytes"
+        )));
     }
-    if hello.class.is_none() || hello.largest.is_none() || hello.endpoint.is_empty() {
-        return Err(invalid("a hello needs a class, a largest size and an endpoint".into()));
+    if info.class.is_none() || info.largest.is_none() || info.endpoint.is_empty() {
+        return Err(invalid(
+            "a worker's registration needs a class, a largest size and an endpoint".into(),
+        ));
     }
     Ok(())
 }
@@ -208,10 +212,10 @@ pub fn report(report: &mut SandboxReport) -> Result<()> {
         let code = clip(&reason.code, REASON_CODE_BYTES);
         *reason = Reason::new(code, clip(&reason.message, REASON_BYTES));
     };
-    match &mut report.news {
-        Some(News::Died(reason)) => bound(reason),
-        Some(News::Health(health)) => health.trouble.iter_mut().for_each(bound),
-        Some(News::Finished(finished)) => {
+    match &mut report.payload {
+        Some(Payload::Died(reason)) => bound(reason),
+        Some(Payload::Health(health)) => health.problem.iter_mut().for_each(bound),
+        Some(Payload::Finished(finished)) => {
             finished.error.iter_mut().for_each(bound);
             if let Some(Err(error)) = finished.captured.as_ref().map(images) {
                 finished.captured = None;
@@ -220,11 +224,11 @@ pub fn report(report: &mut SandboxReport) -> Result<()> {
             }
         }
         Some(
-            News::Idle(_)
-            | News::Cleared(_)
-            | News::Enforced(_)
-            | News::Vouched(_)
-            | News::CheckpointDue(_),
+            Payload::Idle(_)
+            | Payload::Cleared(_)
+            | Payload::Enforced(_)
+            | Payload::Confirmed(_)
+            | Payload::CheckpointDue(_),
         )
         | None => {}
     }

@@ -5,7 +5,7 @@ use std::{
     ops::{Add, Sub},
 };
 
-use coppice_proto::cluster::{Class, Hello, Size};
+use coppice_proto::cluster::{Class, Size, WorkerInfo};
 
 use super::{Ledger, Refusal};
 use crate::stored::{Operation, Placement, Worker, worker::AdminState};
@@ -50,7 +50,7 @@ impl Load {
     /// Whether a worker with this load has capacity for one more.
     pub fn admits(
         self,
-        worker: &Hello,
+        worker: &WorkerInfo,
         size: Size,
         class: Option<&Class>,
     ) -> Result<(), UnfitReason> {
@@ -109,7 +109,7 @@ impl From<&Placement> for Load {
 impl Host {
     /// The worker's load, not counting a placement that is about to end.
     pub fn load_without(&self, leaving: Option<&Placement>) -> Load {
-        let here = leaving.filter(|leaving| leaving.worker == self.worker.hello.name);
+        let here = leaving.filter(|leaving| leaving.worker == self.worker.info.name);
         self.load - here.map(Load::from).unwrap_or_default()
     }
 
@@ -117,7 +117,7 @@ impl Host {
     pub fn is_open(&self, home: Option<&str>) -> bool {
         match self.worker.admin_state() {
             AdminState::Serving => true,
-            AdminState::Cordoned | AdminState::Draining => home == Some(&self.worker.hello.name),
+            AdminState::Cordoned | AdminState::Draining => home == Some(&self.worker.info.name),
             AdminState::Lost => false,
         }
     }
@@ -136,7 +136,7 @@ impl Ledger {
         for name in workers {
             let host = self.open_host(name, home)?;
             let load = loads.entry(name).or_insert_with(|| host.load_without(leaving));
-            load.admits(&host.worker.hello, size, class).map_err(|_| Refusal::Outdated)?;
+            load.admits(&host.worker.info, size, class).map_err(|_| Refusal::Outdated)?;
             *load = *load + Load::starting(size);
         }
         Ok(())
@@ -148,7 +148,7 @@ impl Ledger {
 
     pub(super) fn put_worker(&mut self, worker: Worker) {
         self.workers.put(&worker);
-        let host = self.hosts.entry(worker.hello.name.clone()).or_default();
+        let host = self.hosts.entry(worker.info.name.clone()).or_default();
         host.worker = worker;
     }
 

@@ -9,7 +9,7 @@
 
 use coppice_proto::{
     Code, Result,
-    cluster::{Hello, Reason, ReasonCode, Recovery, State, fate::Outcome as Fate},
+    cluster::{Reason, ReasonCode, Recovery, State, WorkerInfo, fate::Outcome as Fate},
 };
 
 use super::{
@@ -49,7 +49,7 @@ impl Ledger {
     pub fn check_data_dir(&self, name: &str, folder_id: &str) -> Result<()> {
         let Some(Host { worker, load }) = self.hosts.get(name) else { return Ok(()) };
         if load.sandboxes == 0
-            || worker.hello.folder_id == folder_id
+            || worker.info.folder_id == folder_id
             || self.has_only_unconfirmed(name)
         {
             return Ok(());
@@ -87,30 +87,30 @@ impl PendingReschedule {
 }
 
 impl Transaction<'_> {
-    pub(super) fn register(&mut self, hello: Hello) {
-        let before = self.ledger.workers.get(&hello.name).unwrap_or_default();
-        let moved = before.hello.endpoint != hello.endpoint;
-        let rerouted = self.ledger.sandboxes.find(Index::Worker(&hello.name));
+    pub(super) fn register(&mut self, info: WorkerInfo) {
+        let before = self.ledger.workers.get(&info.name).unwrap_or_default();
+        let moved = before.info.endpoint != info.endpoint;
+        let rerouted = self.ledger.sandboxes.find(Index::Worker(&info.name));
         let rerouted: Vec<_> = rerouted.take_while(|_| moved).collect();
         let admin_state = before.admin_state.filter(|_| before.admin_state() != AdminState::Lost);
-        self.ledger.put_worker(Worker { hello, admin_state, ..before });
+        self.ledger.put_worker(Worker { info, admin_state, ..before });
         for mut sandbox in rerouted {
             self.save(&mut sandbox);
         }
     }
 
-    pub(super) fn admit(&mut self, hello: Hello) -> Result<()> {
-        self.ledger.check_data_dir(&hello.name, &hello.folder_id)?;
-        let known = self.ledger.hosts.get(&hello.name);
+    pub(super) fn admit(&mut self, info: WorkerInfo) -> Result<()> {
+        self.ledger.check_data_dir(&info.name, &info.folder_id)?;
+        let known = self.ledger.hosts.get(&info.name);
         // A new directory has none of the unconfirmed VMs, so it must not be able to confirm them.
-        if known.is_some_and(|host| host.worker.hello.folder_id != hello.folder_id) {
+        if known.is_some_and(|host| host.worker.info.folder_id != info.folder_id) {
             while let Some(unconfirmed) =
-                self.first(Index::Worker(&hello.name)).filter(Sandbox::is_unconfirmed)
+                self.first(Index::Worker(&info.name)).filter(Sandbox::is_unconfirmed)
             {
                 self.suspend_unconfirmed(unconfirmed);
             }
         }
-        self.register(hello);
+        self.register(info);
         Ok(())
     }
 
@@ -181,10 +181,10 @@ impl Transaction<'_> {
     /// Starts a sandbox that is waiting to be rescheduled.
     pub(super) fn restore(&mut self, sandbox: Sandbox, worker: String) -> ApplyResult {
         let (reschedule, size) = (sandbox.reschedule.clone(), sandbox.size);
-        let Host { worker: Worker { hello, .. }, load } = self
+        let Host { worker: Worker { info, .. }, load } = self
             .ledger
             .open_host(&worker, reschedule.as_ref().and_then(|it| it.home.as_deref()))?;
-        load.admits(hello, size, class(&sandbox.head)).map_err(|_| Refusal::Outdated)?;
+        load.admits(info, size, class(&sandbox.head)).map_err(|_| Refusal::Outdated)?;
         let start = Start { reschedule, ..Cause::Restore.into() };
         self.start(sandbox, worker, size, start, self.caller.clone());
         self.pending()
@@ -310,11 +310,11 @@ impl Transaction<'_> {
 
 impl AdminState {
     /// Returns the state that an operator's request leads to from this one.
-    pub fn transition(self, order: &SetAdminState) -> Result<Self> {
-        match (self, order.admin_state()) {
+    pub fn transition(self, command: &SetAdminState) -> Result<Self> {
+        match (self, command.admin_state()) {
             (Self::Lost, _) => Err(Code::Conflict.because(format!(
                 "worker {} was declared lost; it can join again with a new token",
-                order.worker
+                command.worker
             ))),
             (Self::Draining, Self::Cordoned) => Ok(Self::Draining),
             (_, ordered) => Ok(ordered),

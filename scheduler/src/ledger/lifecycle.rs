@@ -228,7 +228,7 @@ impl Transaction<'_> {
         let operation = Some(Operation { id: header.revision, caller, kind });
         let failover_since = sandbox.settings.lifetime.failover.then_some(header.revision);
         let host = self.ledger.hosts.get(&worker).filter(|_| origin.machine.is_none());
-        let booted_in = host.and_then(|host| host.worker.hello.class.clone());
+        let booted_in = host.and_then(|host| host.worker.info.class.clone());
         let placement = Placement { worker, size, origin, operation, ..Placement::default() };
         let placement = Placement { failover_since, booted_in, ..placement };
         sandbox.phase = Some(Phase::Placed(placement));

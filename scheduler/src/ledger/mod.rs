@@ -292,14 +292,14 @@ impl Transaction<'_> {
                 self.cancel_move = true;
                 self.report(report)?;
             }
-            Command::Admit(hello) => self.admit(hello)?,
+            Command::Admit(info) => self.admit(info)?,
             Command::Tick(tick) => self.tick(tick),
             Command::OpenUpload(open) => self.open_upload(open)?,
             Command::CloseUpload(close) => self.close_upload(close)?,
             Command::Condemn(objects) => self.condemn(objects),
             Command::Forget(objects) => self.forget(&objects),
             Command::AddKey(key) => self.add_key(key),
-            Command::Register(hello) => self.register(hello),
+            Command::Register(info) => self.register(info),
             Command::Bootstrap(cluster) => _ = self.ledger.header.cluster.get_or_insert(cluster),
             Command::RaiseFormat(version) => {
                 if let Some(cluster) = &mut self.ledger.header.cluster {

@@ -50,7 +50,7 @@ impl Ledger {
     pub fn class_of(&self, sandbox: &Sandbox) -> Option<Class> {
         let Some(placement) = sandbox.placement() else { return class(&sandbox.head).cloned() };
         let own = class(&placement.origin).or(placement.booted_in.as_ref());
-        own.or_else(|| self.hosts.get(&placement.worker)?.worker.hello.class.as_ref()).cloned()
+        own.or_else(|| self.hosts.get(&placement.worker)?.worker.info.class.as_ref()).cloned()
     }
 
     /// Before format 4 the loss of a worker deleted the sandboxes that had taken no snapshot, and
@@ -109,7 +109,7 @@ impl Ledger {
             sandbox: Some(view),
             version: sandbox.version,
             epoch: sandbox.epoch,
-            endpoint: host.map(|host| host.worker.hello.endpoint.clone()).unwrap_or_default(),
+            endpoint: host.map(|host| host.worker.info.endpoint.clone()).unwrap_or_default(),
         }
     }
 
@@ -143,7 +143,7 @@ impl Sandbox {
             epoch: self.epoch,
             size: Some(placement.size),
             settled: placement.settled,
-            operation: self.operation().map(Operation::order),
+            operation: self.operation().map(Operation::to_wire),
             head: Some(if starting { &placement.origin } else { &self.head }.clone()),
             keys: Vec::new(),
             idle_suspend_s: self.settings.lifetime.idle_suspend_s,
@@ -153,7 +153,7 @@ impl Sandbox {
                 secrets: Vec::new(),
             }),
             failover: self.settings.lifetime.failover,
-            doubted_in: placement.doubted_in(),
+            unconfirmed_in: placement.unconfirmed_in(),
             checkpoint_s: self.settings.lifetime.checkpoint_s,
             ..Assignment::default()
         })
@@ -161,13 +161,13 @@ impl Sandbox {
 }
 
 impl Operation {
-    fn order(&self) -> cluster::Operation {
-        use cluster::operation::{Capture, Kind as Order};
+    fn to_wire(&self) -> cluster::Operation {
+        use cluster::operation::{Capture, Kind as WireKind};
         let kind = self.kind.as_ref().map(|kind| match kind {
-            Kind::Start(_) => Order::Start(Empty {}),
-            Kind::Pause(_) => Order::Pause(Empty {}),
-            Kind::Unpause(_) => Order::Unpause(Empty {}),
-            Kind::Capture(capture) => Order::Capture(Capture {
+            Kind::Start(_) => WireKind::Start(Empty {}),
+            Kind::Pause(_) => WireKind::Pause(Empty {}),
+            Kind::Unpause(_) => WireKind::Unpause(Empty {}),
+            Kind::Capture(capture) => WireKind::Capture(Capture {
                 upload: capture.capture_ids.upload.clone(),
                 suspend: capture.suspends(),
                 only_if_idle: capture.suspension() == Some(suspension::Cause::Idle),

@@ -3,7 +3,7 @@
 use coppice_proto::{
     Code, Error,
     cluster::{
-        Captured, Reason, ReasonCode, SandboxReport, State, sandbox_report::News,
+        Captured, Reason, ReasonCode, SandboxReport, State, sandbox_report::Payload,
         snapshot::Kind as SnapshotKind,
     },
 };
@@ -21,30 +21,30 @@ const MAX_RETRY_MS: u64 = 300_000;
 impl Ledger {
     /// The sandbox that a report would change. A repeat changes none, and needs no entry.
     pub fn affected_by(&self, report: &SandboxReport) -> Result<Option<Sandbox>, Error> {
-        let SandboxReport { sandbox: id, epoch, news } = report;
+        let SandboxReport { sandbox: id, epoch, payload } = report;
         let sandbox = self.sandboxes.get(id).filter(|sandbox| sandbox.epoch == *epoch);
         let sandbox = sandbox.ok_or_else(|| {
             Code::StaleEpoch.because(format!("epoch {epoch} is not that of sandbox {id:.80}"))
         })?;
         let Some(placement) = sandbox.placement() else { return Ok(None) };
         let running = placement.settled() == State::Running;
-        let has_effect = match news {
-            Some(News::Finished(finished)) => {
+        let has_effect = match payload {
+            Some(Payload::Finished(finished)) => {
                 sandbox.operation().is_some_and(|operation| operation.id == finished.operation)
             }
-            Some(News::Died(_)) => placement.settled() != State::Failed,
-            Some(News::Health(health)) => {
-                let clears = placement.settled() == State::Paused && health.trouble.is_none();
-                (running || clears) && health.trouble != sandbox.reason
+            Some(Payload::Died(_)) => placement.settled() != State::Failed,
+            Some(Payload::Health(health)) => {
+                let clears = placement.settled() == State::Paused && health.problem.is_none();
+                (running || clears) && health.problem != sandbox.reason
             }
-            Some(News::Idle(_)) => {
+            Some(Payload::Idle(_)) => {
                 running && !placement.idle && sandbox.settings.lifetime.idle_suspend_s.is_some()
             }
-            Some(News::CheckpointDue(_)) => {
+            Some(Payload::CheckpointDue(_)) => {
                 !placement.checkpoint_due() && sandbox.settings.lifetime.checkpoint_s.is_some()
             }
-            Some(News::Vouched(_)) => placement.doubted_in.is_some(),
-            Some(News::Cleared(_) | News::Enforced(_)) | None => false,
+            Some(Payload::Confirmed(_)) => placement.unconfirmed_in.is_some(),
+            Some(Payload::Cleared(_) | Payload::Enforced(_)) | None => false,
         };
         Ok(has_effect.then_some(sandbox))
     }
@@ -54,8 +54,8 @@ impl Transaction<'_> {
     pub(super) fn report(&mut self, report: SandboxReport) -> Result<(), Error> {
         let Some(mut sandbox) = self.ledger.affected_by(&report)? else { return Ok(()) };
         let Some(placement) = sandbox.placement_mut() else { return Ok(()) };
-        match report.news {
-            Some(News::Finished(finished)) => {
+        match report.payload {
+            Some(Payload::Finished(finished)) => {
                 placement.tracks_changes = finished.tracks_changes.then_some(true);
                 match (placement.operation.take(), finished.error) {
                     (Some(operation), None) => self.succeed(sandbox, operation, finished.captured),
@@ -63,10 +63,12 @@ impl Transaction<'_> {
                     (None, _) => {}
                 }
             }
-            Some(News::Died(reason)) if reason.is(ReasonCode::Fenced) && placement.is_leased() => {
+            Some(Payload::Died(reason))
+                if reason.is(ReasonCode::Fenced) && placement.is_leased() =>
+            {
                 self.recover_lost_vm(sandbox, ReasonCode::Failover.because(reason.message));
             }
-            Some(News::Died(reason)) => {
+            Some(Payload::Died(reason)) => {
                 placement.set_settled(State::Failed);
                 placement.clear_checkpoint();
                 let interrupted = placement.operation.take();
@@ -76,25 +78,25 @@ impl Transaction<'_> {
                     None => self.save(&mut sandbox),
                 }
             }
-            Some(News::Health(health)) => {
-                sandbox.reason = health.trouble;
+            Some(Payload::Health(health)) => {
+                sandbox.reason = health.problem;
                 self.save(&mut sandbox);
             }
-            Some(News::Idle(_)) => {
+            Some(Payload::Idle(_)) => {
                 placement.idle = true;
                 self.save(&mut sandbox);
             }
-            Some(News::CheckpointDue(_)) => {
+            Some(Payload::CheckpointDue(_)) => {
                 placement.checkpoint_due = Some(true);
                 self.save(&mut sandbox);
             }
-            Some(News::Vouched(true)) => {
-                placement.doubted_in = None;
+            Some(Payload::Confirmed(true)) => {
+                placement.unconfirmed_in = None;
                 sandbox.restart_ttl(self.now_ms);
                 self.save(&mut sandbox);
             }
-            Some(News::Vouched(false)) => self.suspend_unconfirmed(sandbox),
-            Some(News::Cleared(_) | News::Enforced(_)) | None => {}
+            Some(Payload::Confirmed(false)) => self.suspend_unconfirmed(sandbox),
+            Some(Payload::Cleared(_) | Payload::Enforced(_)) | None => {}
         }
         Ok(())
     }

@@ -136,7 +136,7 @@ impl Ledger {
 
 impl Sandbox {
     pub(super) fn is_unconfirmed(&self) -> bool {
-        self.placement().is_some_and(|placement| placement.doubted_in.is_some())
+        self.placement().is_some_and(|placement| placement.unconfirmed_in.is_some())
     }
 }
 
@@ -155,12 +155,12 @@ impl Transaction<'_> {
     /// reported it.
     fn mark_unconfirmed(&mut self, mut sandbox: Sandbox) {
         let host = sandbox.worker().and_then(|worker| self.ledger.hosts.get(worker));
-        let can_vouch = host.is_some_and(|host| host.worker.hello.vouches);
-        if sandbox.operation().is_some_and(Operation::is_start) || !can_vouch {
+        let can_confirm = host.is_some_and(|host| host.worker.info.confirms_placements);
+        if sandbox.operation().is_some_and(Operation::is_start) || !can_confirm {
             return self.suspend_unconfirmed(sandbox);
         }
         let Some(placement) = sandbox.placement_mut() else { return };
-        placement.doubted_in = Some(self.ledger.incarnation());
+        placement.unconfirmed_in = Some(self.ledger.incarnation());
         let interrupted = placement.operation.take();
         self.save(&mut sandbox);
         if let Some(Operation { caller, .. }) = interrupted {
@@ -196,7 +196,7 @@ impl Transaction<'_> {
             let reschedule = (start.cause() != Cause::Reboot).then_some(reschedule);
             self.end_placement(&mut sandbox, reschedule);
         } else if let Some(placement) = sandbox.placement_mut() {
-            (placement.operation, placement.doubted_in) = (None, None);
+            (placement.operation, placement.unconfirmed_in) = (None, None);
             placement.access_revision = Some(self.ledger.header.revision);
         }
         self.save(&mut sandbox);

@@ -314,5 +314,5 @@ keyed! {
     Pool: |pool| pool_key(&pool.template, pool.size) + pool.tenant();
     Template: |template| template.name.clone();
     Tenant: |tenant| tenant.id.clone();
-    Worker: |worker| worker.hello.name.clone();
+    Worker: |worker| worker.info.name.clone();
 }

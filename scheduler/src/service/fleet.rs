@@ -2,8 +2,8 @@
 
 use coppice_mesh::Peer;
 use coppice_proto::cluster::{
-    Empty, Endpoints, EvictRequest, Heartbeat, Hello, Lease, Orders, ReclaimRequest, SandboxReport,
-    fleet_server::Fleet,
+    AssignmentUpdate, Empty, Endpoints, EvictRequest, Heartbeat, Lease, ReclaimRequest,
+    SandboxReport, WorkerInfo, fleet_server::Fleet,
 };
 use tonic::Request;
 
@@ -11,13 +11,13 @@ use super::{Replies, Reply, Service};
 
 #[tonic::async_trait]
 impl Fleet for Service {
-    type AttendStream = Replies<Orders>;
+    type AttendStream = Replies<AssignmentUpdate>;
 
-    async fn attend(&self, request: Request<Hello>) -> Reply<Replies<Orders>> {
-        let (peer, hello) = (Peer::of(&request).clone(), request.into_inner());
+    async fn attend(&self, request: Request<WorkerInfo>) -> Reply<Replies<AssignmentUpdate>> {
+        let (peer, info) = (Peer::of(&request).clone(), request.into_inner());
         let leader = self.leader().await?;
-        leader.sessions.register(&peer, &hello).await?;
-        Ok(self.stream(&leader, leader.sessions.clone().orders(peer, hello)))
+        leader.sessions.register(&peer, &info).await?;
+        Ok(self.stream(&leader, leader.sessions.clone().stream_assignments(peer, info)))
     }
 
     async fn renew(&self, request: Request<Heartbeat>) -> Reply<Lease> {

@@ -35,7 +35,8 @@ async fn a_secret_goes_only_with_the_sandboxes_that_use_it() {
     let (user, other) = (cluster.create_using("USED").await, cluster.create("other").await);
     cluster.scheduler.leader().await.replica.dump().await;
     cluster.restart().await;
-    until("orders", async || (cluster.worker.assignments.lock().len() == 2).then_some(())).await;
+    until("assignments", async || (cluster.worker.assignments.lock().len() == 2).then_some(()))
+        .await;
     assert_eq!(cluster.secrets_sent(&user), [secret("USED", "swordfish")]);
     assert_eq!(cluster.secrets_sent(&other), []);
 

@@ -1,7 +1,7 @@
 //! The fake worker's builds. A "Dockerfile" is its steps' keys, one a line.
 
 use coppice_proto::cluster::{
-    assembly_event::{Kind, StepResult, Wanted},
+    assembly_event::{InputQuery, Kind, StepResult},
     assembly_server::Assembly,
 };
 use futures::{StreamExt, stream::BoxStream};
@@ -17,31 +17,31 @@ impl Assembly for Assembler {
 
     async fn assemble(
         &self,
-        request: Request<Streaming<Supply>>,
+        request: Request<Streaming<AssemblyRequest>>,
     ) -> Result<Response<Self::AssembleStream>, Status> {
-        let (worker, mut supplies) = (self.0.clone(), request.into_inner());
+        let (worker, mut requests) = (self.0.clone(), request.into_inner());
         let events = async_stream::stream! {
-            let mut next = async || supplies.message().await.unwrap().unwrap().kind.unwrap();
-            let supply::Kind::Order(order) = next().await else { panic!("no order") };
-            let Some(blueprint::Source::Dockerfile(file)) = order.blueprint.unwrap().source else {
+            let mut next = async || requests.message().await.unwrap().unwrap().kind.unwrap();
+            let assembly_request::Kind::Job(job) = next().await else { panic!("no job") };
+            let Some(disk_spec::Source::Dockerfile(file)) = job.disk_spec.unwrap().source else {
                 panic!("no Dockerfile")
             };
             let steps: Vec<_> = file.text.lines().map(String::from).collect();
-            let wanted = Wanted { steps: steps.clone(), files: file.context, templates: vec![] };
-            yield Ok::<_, Status>(Kind::Wanted(wanted));
-            let supply::Kind::Loan(loan) = next().await else { panic!("no loan") };
+            let query = InputQuery { steps: steps.clone(), files: file.context, templates: vec![] };
+            yield Ok::<_, Status>(Kind::InputQuery(query));
+            let assembly_request::Kind::Inputs(inputs) = next().await else { panic!("no inputs") };
 
             let mut disk = None;
             for (page, key) in (0..).zip(steps) {
-                if let Some(cached) = loan.steps.get(&key) {
+                if let Some(cached) = inputs.steps.get(&key) {
                     disk = Some(cached.clone());
                     continue;
                 }
                 yield Ok(Kind::Line(BuildLine::new(build_line::Kind::Step, &key)));
                 worker.dirty.lock().push((page, key.as_bytes()[0]));
-                let made = worker.upload(&order.upload, &order.keys, disk.as_deref()).await;
+                let made = worker.upload(&job.upload, &job.keys, disk.as_deref()).await;
                 let disk = disk.insert(made.images.unwrap().disk).clone();
-                yield Ok(Kind::Stepped(StepResult { key, disk }));
+                yield Ok(Kind::StepResult(StepResult { key, disk }));
             }
             yield match worker.gate().await {
                 Some(fault) => Err(fault.into()),

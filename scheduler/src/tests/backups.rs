@@ -10,7 +10,7 @@ use crate::{
     ledger::Ledger,
     raft::now_ms,
     stored::{FORMAT, OLDEST_FORMAT},
-    tests::sandbox_report::News,
+    tests::sandbox_report::Payload,
 };
 
 impl TestCluster {
@@ -37,7 +37,7 @@ impl TestCluster {
     }
 
     async fn assignment_of(&self, sandbox: &str) -> Assignment {
-        until("orders", async || self.worker.assignments.lock().get(sandbox).cloned()).await
+        until("assignments", async || self.worker.assignments.lock().get(sandbox).cloned()).await
     }
 }
 
@@ -127,8 +127,8 @@ async fn a_placement_from_a_backup_stands_only_if_its_worker_confirms_it() {
     cluster.worker.connect();
 
     for (sandbox, stands) in [(&kept, true), (&saved, false), (&unsaved, false), (&kept, false)] {
-        let orders = cluster.assignment_of(&sandbox.id).await;
-        cluster.worker.report(&orders, News::Vouched(stands)).await.unwrap();
+        let assignment = cluster.assignment_of(&sandbox.id).await;
+        cluster.worker.report(&assignment, Payload::Confirmed(stands)).await.unwrap();
     }
     let fate = |it: Sandbox| (it.state(), it.generation, it.reason.map(|it| it.code));
     assert_eq!(fate(cluster.get(&kept.id).await), (State::Running, 1, None));
@@ -163,8 +163,8 @@ async fn a_wiped_worker_joins_a_restored_cluster_and_an_operation_under_way_is_e
         .unwrap();
     assert_eq!((busy.state(), busy.operation()), (State::Running, None));
 
-    let (leader, hello) = (cluster.scheduler.leader().await, cluster.worker.hello.clone());
-    let wiped = Hello { folder_id: "second".into(), ..hello };
+    let (leader, info) = (cluster.scheduler.leader().await, cluster.worker.info.clone());
+    let wiped = WorkerInfo { folder_id: "second".into(), ..info };
     leader.replica.commit(crate::stored::Command::Admit(wiped)).await.unwrap();
     assert_eq!(cluster.get("resting").await.state(), State::Suspended);
     cluster.add_worker("new", |_| {}).await;
@@ -199,7 +199,7 @@ async fn no_timer_from_a_backup_ends_a_sandbox_and_none_is_started_unasked() {
     cluster.worker.connect();
     cluster
         .worker
-        .report(&cluster.assignment_of(&running.id).await, News::Vouched(true))
+        .report(&cluster.assignment_of(&running.id).await, Payload::Confirmed(true))
         .await
         .unwrap();
     assert!(cluster.get("running").await.expires_unix_ms > running.expires_unix_ms);
@@ -209,7 +209,7 @@ async fn no_timer_from_a_backup_ends_a_sandbox_and_none_is_started_unasked() {
 async fn a_worker_too_old_to_confirm_is_not_left_to_follow_a_backup() {
     let mut cluster = TestCluster::new().await;
     cluster.worker.disconnect();
-    cluster.worker = cluster.add_worker("stand-in", |hello| hello.vouches = false).await;
+    cluster.worker = cluster.add_worker("stand-in", |info| info.confirms_placements = false).await;
     cluster.create("a").await;
     cluster.snapshot("a").await.unwrap();
     cluster.back_up().await;

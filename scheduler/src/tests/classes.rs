@@ -9,8 +9,9 @@ fn newer() -> Class {
 impl TestCluster {
     async fn upgrade(&mut self, older_classes: Vec<Class>) {
         self.worker.disconnect();
-        let upgraded =
-            |hello: &mut Hello| (hello.class, hello.older_classes) = (Some(newer()), older_classes);
+        let upgraded = |info: &mut WorkerInfo| {
+            (info.class, info.older_classes) = (Some(newer()), older_classes)
+        };
         self.worker = self.add_worker("stand-in", upgraded).await;
     }
 
@@ -49,7 +50,7 @@ async fn a_vm_keeps_its_class_when_its_worker_changes() {
     call!(cluster, create_sandbox, boot).await.unwrap();
 
     cluster.upgrade(vec![]).await;
-    cluster.add_worker("other", |hello| hello.class = Some(newer())).await;
+    cluster.add_worker("other", |info| info.class = Some(newer())).await;
     assert_eq!(cluster.classes().await, [(String::new(), 1, 2, 0)]);
     let fates = admin!(cluster, drain, worker("stand-in")).await.unwrap().sandboxes;
     assert_eq!(Vec::from_iter(fates.iter().map(Fate::outcome)), [fate::Outcome::Stuck; 2]);

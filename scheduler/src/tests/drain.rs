@@ -73,7 +73,7 @@ async fn what_has_nowhere_to_go_runs_on_until_it_has() {
     let cluster = TestCluster::new().await;
     cluster.create("a").await;
     cluster.create("b").await;
-    cluster.add_worker("small", |hello| hello.vcpus = 1).await;
+    cluster.add_worker("small", |info| info.vcpus = 1).await;
     let before = cluster.entries();
     let foreseen = admin!(cluster, drain, WorkerRequest { dry_run: true, ..worker("stand-in") })
         .await

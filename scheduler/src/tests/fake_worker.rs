@@ -7,7 +7,7 @@ use coppice_proto::cluster::{
     builder_server::{Builder, BuilderServer},
     fleet_client::FleetClient,
     operation::Kind,
-    sandbox_report::{Finished, News},
+    sandbox_report::{Finished, Payload},
 };
 use coppice_storage::{Change, DataKey, ImageRef, KeyId, Keyring, PAGE_SIZE};
 use futures::{StreamExt, stream::BoxStream};
@@ -24,7 +24,7 @@ pub const CAPACITY: u64 = 8;
 const HEARTBEAT: Duration = Duration::from_millis(50);
 
 pub struct FakeWorker {
-    pub hello: Hello,
+    pub info: WorkerInfo,
     dir: PathBuf,
     store: Store,
     session: Mutex<CancellationToken>,
@@ -41,7 +41,7 @@ pub struct FakeWorker {
     pub builds: Mutex<Vec<BuildRequest>>,
     /// Every update that the worker was sent, in order.
     pub trust: Mutex<Vec<EgressTrust>>,
-    pub stocks: Mutex<Vec<Stock>>,
+    pub pool_specs: Mutex<Vec<PoolSpec>>,
 }
 
 pub fn class() -> Class {
@@ -49,14 +49,19 @@ pub fn class() -> Class {
 }
 
 impl FakeWorker {
-    pub fn start(dir: &Path, store: Store, name: &str, tune: impl FnOnce(&mut Hello)) -> Arc<Self> {
+    pub fn start(
+        dir: &Path,
+        store: Store,
+        name: &str,
+        tune: impl FnOnce(&mut WorkerInfo),
+    ) -> Arc<Self> {
         let socket = dir.join(format!("{name}.sock"));
-        let mut hello = Hello {
+        let mut info = WorkerInfo {
             name: name.into(),
             endpoint: format!("unix://{}", socket.display()),
             class: Some(class()),
             guest_version: "1".into(),
-            vouches: true,
+            confirms_placements: true,
             folder_id: "first".into(),
             largest: Some(Size { vcpus: 2, memory_mib: 1024, disk_mib: 8192 }),
             memory_mib: CAPACITY * u64::from(Size::DEFAULT.memory_mib),
@@ -64,11 +69,11 @@ impl FakeWorker {
             labels: [("name".into(), name.into())].into(),
             ..Default::default()
         };
-        tune(&mut hello);
+        tune(&mut info);
         let worker = Arc::new(Self {
-            hello,
+            info,
             pulse: Mutex::default(),
-            stocks: Mutex::default(),
+            pool_specs: Mutex::default(),
             dir: dir.to_owned(),
             store,
             session: Mutex::default(),
@@ -98,19 +103,19 @@ impl FakeWorker {
         self.session.lock().cancel();
         self.stop_heartbeats();
         self.assignments.lock().clear();
-        self.stocks.lock().clear();
+        self.pool_specs.lock().clear();
     }
 
     /// Says that there is plenty of capacity, and that every pooled VM is ready.
     pub fn heartbeat(&self) -> Heartbeat {
-        let stocked = self.stocks.lock().iter().map(|it| (it.id.clone(), it.count)).collect();
-        let name = self.hello.name.clone();
+        let pooled = self.pool_specs.lock().iter().map(|it| (it.id.clone(), it.count)).collect();
+        let name = self.info.name.clone();
         Heartbeat {
             name,
-            folder_id: self.hello.folder_id.clone(),
+            folder_id: self.info.folder_id.clone(),
             free_memory_mib: 1 << 20,
             free_disk_mib: 1 << 20,
-            stocked,
+            pooled,
             ..Heartbeat::default()
         }
     }
@@ -132,8 +137,8 @@ impl FakeWorker {
     }
 
     pub async fn kill(&self, sandbox: &Sandbox, code: &str) {
-        let order = self.assignments.lock()[&sandbox.id].clone();
-        self.report(&order, News::Died(Reason::new(code, "it is gone"))).await.unwrap();
+        let assignment = self.assignments.lock()[&sandbox.id].clone();
+        self.report(&assignment, Payload::Died(Reason::new(code, "it is gone"))).await.unwrap();
     }
 
     pub fn hold(&self) {
@@ -159,55 +164,57 @@ impl FakeWorker {
         FleetClient::new(connect(&self.dir.join("scheduler.sock")))
     }
 
-    pub async fn report(&self, order: &Assignment, news: News) -> Result<(), Error> {
-        let (sandbox, epoch, news) = (order.sandbox.clone(), order.epoch, Some(news));
-        self.fleet().report(SandboxReport { sandbox, epoch, news }).await?;
+    pub async fn report(&self, assignment: &Assignment, payload: Payload) -> Result<(), Error> {
+        let (sandbox, epoch, payload) =
+            (assignment.sandbox.clone(), assignment.epoch, Some(payload));
+        self.fleet().report(SandboxReport { sandbox, epoch, payload }).await?;
         Ok(())
     }
 
     async fn apply_assignments(self: Arc<Self>) {
-        let mut stream = self.fleet().attend(self.hello.clone()).await.unwrap().into_inner();
-        while let Ok(Some(orders)) = stream.message().await {
-            self.trust.lock().extend(orders.trust);
-            if let Some(stocks) = orders.stocks {
-                *self.stocks.lock() = stocks.items;
+        let mut stream = self.fleet().attend(self.info.clone()).await.unwrap().into_inner();
+        while let Ok(Some(update)) = stream.message().await {
+            self.trust.lock().extend(update.trust);
+            if let Some(pool_specs) = update.pool_specs {
+                *self.pool_specs.lock() = pool_specs.items;
             }
-            for id in orders.released {
+            for id in update.released {
                 let ended = self.assignments.lock().remove(&id);
                 if let Some(ended) = ended {
-                    self.report(&ended, News::Cleared(Empty {})).await.unwrap();
+                    self.report(&ended, Payload::Cleared(Empty {})).await.unwrap();
                 }
             }
-            for order in orders.assignments {
-                let before = self.assignments.lock().insert(order.sandbox.clone(), order.clone());
-                if before.as_ref().is_some_and(|before| before.access != order.access) {
-                    let work = self.clone().enforce(order.clone());
+            for assignment in update.assignments {
+                let before =
+                    self.assignments.lock().insert(assignment.sandbox.clone(), assignment.clone());
+                if before.as_ref().is_some_and(|before| before.access != assignment.access) {
+                    let work = self.clone().enforce(assignment.clone());
                     tokio::spawn(self.session.lock().clone().run_until_cancelled_owned(work));
                 }
-                if before.is_none_or(|before| before.operation != order.operation) {
-                    let work = self.clone().perform(order);
+                if before.is_none_or(|before| before.operation != assignment.operation) {
+                    let work = self.clone().perform(assignment);
                     tokio::spawn(self.session.lock().clone().run_until_cancelled_owned(work));
                 }
             }
         }
     }
 
-    async fn enforce(self: Arc<Self>, order: Assignment) {
+    async fn enforce(self: Arc<Self>, assignment: Assignment) {
         self.gate().await;
-        let revision = order.access.as_ref().unwrap().revision;
-        self.report(&order, News::Enforced(revision)).await.unwrap();
+        let revision = assignment.access.as_ref().unwrap().revision;
+        self.report(&assignment, Payload::Enforced(revision)).await.unwrap();
     }
 
-    async fn perform(self: Arc<Self>, order: Assignment) {
-        let Some(operation) = &order.operation else { return };
+    async fn perform(self: Arc<Self>, assignment: Assignment) {
+        let Some(operation) = &assignment.operation else { return };
         let mut captured = None;
         if let Some(Kind::Capture(capture)) = &operation.kind {
-            let disk = &order.head.as_ref().unwrap().disk;
-            captured = Some(self.upload(&capture.upload, &order.keys, Some(disk)).await);
+            let disk = &assignment.head.as_ref().unwrap().disk;
+            captured = Some(self.upload(&capture.upload, &assignment.keys, Some(disk)).await);
         }
         let error = self.gate().await.map(Into::into);
         let finished = Finished { operation: operation.id, error, captured, tracks_changes: false };
-        _ = self.report(&order, News::Finished(finished)).await;
+        _ = self.report(&assignment, Payload::Finished(finished)).await;
     }
 
     /// With no parent disk, makes an empty one and no machine.
@@ -231,7 +238,7 @@ impl FakeWorker {
 
         let (memory, devices) = (state.clone().into(), state.into());
         let machine =
-            Machine { class: self.hello.class.clone(), memory, devices, ..Machine::default() };
+            Machine { class: self.info.class.clone(), memory, devices, ..Machine::default() };
         let images = Images { disk: disk.to_bytes().into(), machine: parent.map(|_| machine) };
         Captured { images: Some(images), uploaded_bytes, ..Captured::default() }
     }

@@ -1,4 +1,4 @@
-use coppice_proto::cluster::sandbox_report::{Finished, News};
+use coppice_proto::cluster::sandbox_report::{Finished, Payload};
 use futures::future::join_all;
 
 use super::{fake_worker::CAPACITY, *};
@@ -136,9 +136,9 @@ async fn a_wake_waits_out_an_idle_suspend_but_respects_a_deliberate_one() {
     let cluster = TestCluster::new().await;
     let lifetime = LifetimeChange { idle_suspend_s: seconds(60), ..LifetimeChange::default() };
     let id = cluster.create_with("a", lifetime).await.id;
-    let order = cluster.worker.assignments.lock()[&id].clone();
+    let assignment = cluster.worker.assignments.lock()[&id].clone();
     cluster.worker.hold();
-    cluster.worker.report(&order, News::Idle(Empty {})).await.unwrap();
+    cluster.worker.report(&assignment, Payload::Idle(Empty {})).await.unwrap();
     cluster.worker.holding().await;
     let wakes = [(); 3].map(|()| tokio::spawn(call!(cluster, wake, of("a"))));
     cluster.worker.release();
@@ -187,16 +187,17 @@ async fn invalid_images_fail_the_capture() {
     cluster.worker.hold();
     let suspend = tokio::spawn(cluster.suspend("a"));
     cluster.worker.holding().await;
-    let order = cluster.worker.assignments.lock()[&id].clone();
+    let assignment = cluster.worker.assignments.lock()[&id].clone();
     let images = Some(Images { disk: "nonsense".into(), machine: None });
     let captured = Some(Captured { images, ..Captured::default() });
     let finished = Finished {
-        operation: order.operation.as_ref().unwrap().id,
+        operation: assignment.operation.as_ref().unwrap().id,
         captured,
         ..Finished::default()
     };
 
-    let refusal = cluster.worker.report(&order, News::Finished(finished)).await.unwrap_err();
+    let refusal =
+        cluster.worker.report(&assignment, Payload::Finished(finished)).await.unwrap_err();
     assert_eq!(refusal.code, Code::InvalidRequest);
     assert_eq!(suspend.await.unwrap().unwrap_err().code, Code::SnapshotFailed);
     assert_eq!(cluster.get("a").await.state(), State::Running);

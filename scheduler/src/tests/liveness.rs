@@ -3,7 +3,7 @@
 use coppice_mesh::{Node, Peer, Role};
 use coppice_proto::cluster::{
     fate::Outcome,
-    sandbox_report::{Health, News},
+    sandbox_report::{Health, Payload},
     worker_status::Condition,
 };
 use futures::StreamExt;
@@ -50,7 +50,7 @@ async fn only_failover_sandboxes_leave_an_unreachable_worker_and_only_after_its_
     cluster.create_with("fresh", failover()).await;
     call!(cluster, pause, of("fresh")).await.unwrap();
     cluster.create("plain").await;
-    let order = cluster.worker.assignments.lock()[&saved.id].clone();
+    let assignment = cluster.worker.assignments.lock()[&saved.id].clone();
     cluster.add_worker_with_heartbeats().await;
 
     // Its stream stays open, as a frozen process's does.
@@ -65,7 +65,7 @@ async fn only_failover_sandboxes_leave_an_unreachable_worker_and_only_after_its_
     assert_eq!(cluster.get("plain").await.state(), State::Unreachable);
     assert_eq!(cluster.fleet().await.sandboxes["unreachable"], 1);
 
-    let probe = cluster.worker.report(&order, News::Health(Health::default())).await;
+    let probe = cluster.worker.report(&assignment, Payload::Health(Health::default())).await;
     assert_eq!(probe.unwrap_err().code, Code::StaleEpoch);
     cluster.worker.start_heartbeats();
     cluster.reaches("plain", State::Running).await;
@@ -157,9 +157,9 @@ async fn a_lost_worker_gives_up_its_sandboxes_and_its_certificate() {
     assert_eq!(recovery.reason.unwrap().code, "worker_lost");
     assert_eq!(cluster.fleet().await.revocations[0].name, "stand-in");
 
-    let (leader, hello) = (cluster.scheduler.leader().await, &cluster.worker.hello);
-    assert_eq!(leader.sessions.register(&old, hello).await.unwrap_err().code, Code::Unauthorized);
-    leader.sessions.register(&certified("stand-in", now_ms() + 1), hello).await.unwrap();
+    let (leader, info) = (cluster.scheduler.leader().await, &cluster.worker.info);
+    assert_eq!(leader.sessions.register(&old, info).await.unwrap_err().code, Code::Unauthorized);
+    leader.sessions.register(&certified("stand-in", now_ms() + 1), info).await.unwrap();
     let back = cluster.fleet().await.workers.pop().unwrap();
     assert_eq!((back.condition(), back.sandboxes), (Condition::Unreachable, 0), "until it attends");
     assert_eq!(
@@ -174,12 +174,13 @@ async fn a_worker_acts_only_as_itself() {
     let id = cluster.create("a").await.id;
     let (leader, other) = (cluster.scheduler.leader().await, certified("other", 1));
     let mut outcomes = vec![
-        leader.sessions.register(&other, &cluster.worker.hello).await,
+        leader.sessions.register(&other, &cluster.worker.info).await,
         leader.sessions.renew(&other, cluster.worker.heartbeat()).await.map(drop),
     ];
-    for news in [News::Died(Reason::default()), News::Enforced(9), News::Health(Health::default())]
+    for payload in
+        [Payload::Died(Reason::default()), Payload::Enforced(9), Payload::Health(Health::default())]
     {
-        let report = SandboxReport { sandbox: id.clone(), epoch: 1, news: Some(news) };
+        let report = SandboxReport { sandbox: id.clone(), epoch: 1, payload: Some(payload) };
         outcomes.push(leader.sessions.report(&other, report).await);
     }
     assert!(outcomes.into_iter().all(|it| it.unwrap_err().code == Code::Forbidden));
@@ -227,12 +228,12 @@ async fn another_directory_takes_a_name_only_when_it_holds_nothing() {
     let cluster = TestCluster::new().await;
     cluster.create("a").await;
     let (leader, peer) = (cluster.scheduler.leader().await, certified("stand-in", 1));
-    let hello = Hello { folder_id: "second".into(), ..cluster.worker.hello.clone() };
+    let info = WorkerInfo { folder_id: "second".into(), ..cluster.worker.info.clone() };
     let heartbeat = Heartbeat { folder_id: "second".into(), ..cluster.worker.heartbeat() };
     assert!(
         leader
             .sessions
-            .register(&peer, &hello)
+            .register(&peer, &info)
             .await
             .unwrap_err()
             .message
@@ -243,9 +244,9 @@ async fn another_directory_takes_a_name_only_when_it_holds_nothing() {
         Code::Forbidden
     );
     cluster.suspend("a").await.unwrap();
-    leader.sessions.register(&peer, &hello).await.unwrap();
+    leader.sessions.register(&peer, &info).await.unwrap();
     leader.sessions.renew(&peer, heartbeat).await.unwrap();
-    assert_eq!(leader.sessions.worker_endpoints().items, [hello.endpoint]);
+    assert_eq!(leader.sessions.worker_endpoints().items, [info.endpoint]);
     assert!(leader.sessions.renew(&peer, cluster.worker.heartbeat()).await.is_err());
 }
 
@@ -253,8 +254,8 @@ async fn another_directory_takes_a_name_only_when_it_holds_nothing() {
 async fn a_worker_that_registers_and_never_connects_becomes_unreachable() {
     let cluster =
         TestCluster::with(|config| config.unreachable_after = Duration::from_millis(100)).await;
-    let hello = Hello { name: "brief".into(), ..cluster.worker.hello.clone() };
-    cluster.scheduler.leader().await.sessions.register(&Peer::Local, &hello).await.unwrap();
+    let info = WorkerInfo { name: "brief".into(), ..cluster.worker.info.clone() };
+    cluster.scheduler.leader().await.sessions.register(&Peer::Local, &info).await.unwrap();
     let condition = async || cluster.fleet().await.workers[0].condition();
     until("silence", async || (condition().await == Condition::Unreachable).then_some(())).await;
 }
@@ -267,24 +268,30 @@ async fn a_revocation_reaches_gateways_outlasts_a_restart_and_ends_a_workers_str
         admin!(cluster, revoke_node, Revocation { role, name, until_unix_ms: 0 })
     };
     assert_eq!(revoke(&cluster, "scheduler").await.unwrap_err().code, Code::InvalidRequest);
-    let (old, hello) = (certified("stand-in", now_ms()), cluster.worker.hello.clone());
+    let (old, info) = (certified("stand-in", now_ms()), cluster.worker.info.clone());
     let mut routes = call!(cluster, watch_routes, Empty {}).await.unwrap();
-    let mut orders = Box::pin(
-        cluster.scheduler.leader().await.sessions.clone().orders(old.clone(), hello.clone()),
+    let mut updates = Box::pin(
+        cluster
+            .scheduler
+            .leader()
+            .await
+            .sessions
+            .clone()
+            .stream_assignments(old.clone(), info.clone()),
     );
-    assert_eq!(orders.next().await.unwrap().unwrap().revocations, Some(Revocations::default()));
+    assert_eq!(updates.next().await.unwrap().unwrap().revocations, Some(Revocations::default()));
 
     let all = Some(Revocations { items: vec![revoke(&cluster, "worker").await.unwrap()] });
     while routes.message().await.unwrap().unwrap().revocations != all {}
-    let refusal = until("refusal", async || orders.next().await.unwrap().err()).await;
+    let refusal = until("refusal", async || updates.next().await.unwrap().err()).await;
     assert_eq!(refusal.code, Code::Unauthorized);
-    drop(orders);
+    drop(updates);
 
     cluster.scheduler.leader().await.replica.dump().await;
     cluster.restart().await;
     let mut routes = call!(cluster, watch_routes, Empty {}).await.unwrap();
     assert_eq!(routes.message().await.unwrap().unwrap().revocations, all);
     let refusal =
-        cluster.scheduler.leader().await.sessions.register(&old, &hello).await.unwrap_err();
+        cluster.scheduler.leader().await.sessions.register(&old, &info).await.unwrap_err();
     assert_eq!(refusal.code, Code::Unauthorized);
 }

@@ -167,9 +167,9 @@ impl TestCluster {
         connect(&self.dir.path().join("scheduler.sock"))
     }
 
-    async fn add_worker(&self, name: &str, tune: impl FnOnce(&mut Hello)) -> Arc<FakeWorker> {
+    async fn add_worker(&self, name: &str, tune: impl FnOnce(&mut WorkerInfo)) -> Arc<FakeWorker> {
         let worker = FakeWorker::start(self.dir.path(), self.config.store.clone(), name, tune);
-        until("first orders", async || (!worker.trust.lock().is_empty()).then_some(())).await;
+        until("first assignments", async || (!worker.trust.lock().is_empty()).then_some(())).await;
         worker
     }
 

@@ -21,10 +21,13 @@ impl TestCluster {
     }
 }
 
-async fn stocks_become(workers: &[&FakeWorker], counts: &[u32]) {
-    let count = |worker: &&FakeWorker| worker.stocks.lock().iter().map(|it| it.count).sum::<u32>();
-    until("stocks", async || workers.iter().map(count).eq(counts.iter().copied()).then_some(()))
-        .await;
+async fn pool_counts_become(workers: &[&FakeWorker], counts: &[u32]) {
+    let count =
+        |worker: &&FakeWorker| worker.pool_specs.lock().iter().map(|it| it.count).sum::<u32>();
+    until("pool_specs", async || {
+        workers.iter().map(count).eq(counts.iter().copied()).then_some(())
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -71,9 +74,9 @@ async fn calls_that_race_count_each_other_exactly_once() {
 async fn a_full_fleet_names_what_it_lacks_and_writes_nothing() {
     let cluster = TestCluster::new().await;
     let memory_mib = u64::from(Size::DEFAULT.memory_mib);
-    cluster.add_worker("cpu", |hello| hello.vcpus = 1).await;
+    cluster.add_worker("cpu", |info| info.vcpus = 1).await;
     // Enough for two disks, but not for the changed memory of both.
-    cluster.add_worker("disk", |hello| hello.disk_mib = 2 * 4096 + memory_mib).await;
+    cluster.add_worker("disk", |info| info.disk_mib = 2 * 4096 + memory_mib).await;
     for (worker, lack) in [("cpu", "short of vCPUs"), ("disk", "short of disk")] {
         call!(cluster, create_sandbox, on(worker, worker)).await.unwrap();
         let before = cluster.entries();
@@ -165,19 +168,19 @@ async fn a_pool_keeps_its_target_as_workers_come_and_go() {
     let mut cluster =
         TestCluster::with(|config| config.unreachable_after = Duration::from_secs(1)).await;
     cluster.set_pool(4).await;
-    stocks_become(&[&cluster.worker], &[4]).await;
+    pool_counts_become(&[&cluster.worker], &[4]).await;
     let other = cluster.add_worker("other", |_| {}).await;
-    stocks_become(&[&cluster.worker, &other], &[2, 2]).await;
+    pool_counts_become(&[&cluster.worker, &other], &[2, 2]).await;
     admin!(cluster, cordon, worker("stand-in")).await.unwrap();
-    stocks_become(&[&cluster.worker, &other], &[0, 4]).await;
+    pool_counts_become(&[&cluster.worker, &other], &[0, 4]).await;
     admin!(cluster, uncordon, worker("stand-in")).await.unwrap();
     other.disconnect();
-    stocks_become(&[&cluster.worker], &[4]).await;
+    pool_counts_become(&[&cluster.worker], &[4]).await;
 
     cluster.restart().await;
-    stocks_become(&[&cluster.worker], &[4]).await;
+    pool_counts_become(&[&cluster.worker], &[4]).await;
     cluster.set_pool(0).await;
-    stocks_become(&[&cluster.worker], &[0]).await;
+    pool_counts_become(&[&cluster.worker], &[0]).await;
     assert_eq!(cluster.fleet().await.pools, []);
 }
 
@@ -187,23 +190,23 @@ async fn a_create_goes_to_a_ready_vm_and_a_pool_yields_to_sandboxes() {
     cluster.create("ballast").await;
     let empty = cluster.add_worker("empty", |_| {}).await;
     cluster.set_pool(100).await;
-    stocks_become(&[&cluster.worker, &empty], &[7, 8]).await;
+    pool_counts_become(&[&cluster.worker, &empty], &[7, 8]).await;
     cluster.worker.fleet().renew(cluster.worker.heartbeat()).await.unwrap();
     cluster.pool_is_ready(7).await;
 
     let pooled = cluster.create("pooled").await;
-    let (order, stock) = (
+    let (assignment, spec) = (
         cluster.worker.assignments.lock()[&pooled.id].clone(),
-        cluster.worker.stocks.lock()[0].clone(),
+        cluster.worker.pool_specs.lock()[0].clone(),
     );
-    assert_eq!((order.size, order.head), (stock.size, stock.head));
+    assert_eq!((assignment.size, assignment.head), (spec.size, spec.head));
     cluster.pool_is_ready(6).await;
-    stocks_become(&[&cluster.worker], &[6]).await;
+    pool_counts_become(&[&cluster.worker], &[6]).await;
 
     let heartbeat = Heartbeat { free_memory_mib: 0, ..cluster.worker.heartbeat() };
     cluster.worker.fleet().renew(heartbeat).await.unwrap();
     until("less", async || {
-        cluster.worker.stocks.lock().iter().all(|it| it.count < 6).then_some(())
+        cluster.worker.pool_specs.lock().iter().all(|it| it.count < 6).then_some(())
     })
     .await;
 }
@@ -211,7 +214,7 @@ async fn a_create_goes_to_a_ready_vm_and_a_pool_yields_to_sandboxes() {
 #[tokio::test]
 async fn large_updates_come_in_pages() {
     let cluster = TestCluster::new().await;
-    let roomy = cluster.add_worker("roomy", |hello| hello.memory_mib = 1 << 20).await;
+    let roomy = cluster.add_worker("roomy", |info| info.memory_mib = 1 << 20).await;
     let mut network = Network::default();
     for n in 0..16 {
         let name = format!("KEY{n}");
@@ -227,9 +230,9 @@ async fn large_updates_come_in_pages() {
         call!(cluster, create_sandbox, create).await.unwrap();
     }
     roomy.disconnect();
-    let mut orders = roomy.fleet().attend(roomy.hello.clone()).await.unwrap().into_inner();
+    let mut updates = roomy.fleet().attend(roomy.info.clone()).await.unwrap().into_inner();
     let (first, last) =
-        (orders.message().await.unwrap().unwrap(), orders.message().await.unwrap().unwrap());
+        (updates.message().await.unwrap().unwrap(), updates.message().await.unwrap().unwrap());
     assert!(first.more && !first.complete && last.complete && !last.more);
     assert_eq!(first.assignments.len() + last.assignments.len(), 12);
 }

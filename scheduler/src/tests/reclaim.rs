@@ -12,11 +12,11 @@ impl TestCluster {
         let head = Some(row.unwrap().head);
         let latest = async || self.worker.assignments.lock().get(&sandbox.id).cloned();
         let is_settled = |it: &Assignment| it.operation.is_none() && it.head == head;
-        until("settled orders", async || latest().await.filter(is_settled)).await
+        until("a settled assignment", async || latest().await.filter(is_settled)).await
     }
 
-    async fn reclaim(&self, orders: &Assignment) -> Result<(), Code> {
-        let request = ReclaimRequest { record: orders.record.clone() };
+    async fn reclaim(&self, assignment: &Assignment) -> Result<(), Code> {
+        let request = ReclaimRequest { record: assignment.record.clone() };
         let outcome = self.worker.fleet().reclaim(request).await;
         outcome.map(drop).map_err(|status| Error::from(status).code)
     }
@@ -40,17 +40,21 @@ async fn every_vm_is_kept_whatever_became_of_it_after_the_backup() {
     cluster.stop().await;
     cluster.restore(None).await;
 
-    for (_, _, orders) in &kept {
-        cluster.reclaim(orders).await.unwrap();
-        assert_eq!(cluster.reclaim(orders).await, Err(Code::StaleEpoch), "it is reclaimed once");
+    for (_, _, assignment) in &kept {
+        cluster.reclaim(assignment).await.unwrap();
+        assert_eq!(
+            cluster.reclaim(assignment).await,
+            Err(Code::StaleEpoch),
+            "it is reclaimed once"
+        );
     }
     cluster.worker.connect();
     for (sandbox, byte, before) in &kept {
-        let (found, orders) =
+        let (found, assignment) =
             (cluster.get(sandbox.name()).await, cluster.settled_assignment(sandbox).await);
         assert_eq!((&found.id, found.state(), found.generation), (&sandbox.id, State::Running, 1));
         assert_eq!(
-            (orders.epoch, &orders.head, orders.doubted_in),
+            (assignment.epoch, &assignment.head, assignment.unconfirmed_in),
             (before.epoch, &before.head, 0)
         );
         assert_eq!(cluster.export(&cluster.save(&sandbox.id, [(1, 9)]).await).await[0], *byte);
@@ -81,8 +85,8 @@ async fn a_record_is_refused_if_it_is_forged_anothers_or_out_of_date() {
 
     let mut forged = late.record.to_vec();
     *forged.last_mut().unwrap() ^= 1;
-    for orders in [before, deleted, Assignment { record: forged.into(), ..late.clone() }] {
-        assert_eq!(cluster.reclaim(&orders).await, Err(Code::StaleEpoch));
+    for assignment in [before, deleted, Assignment { record: forged.into(), ..late.clone() }] {
+        assert_eq!(cluster.reclaim(&assignment).await, Err(Code::StaleEpoch));
     }
     let other = Peer::Node(Node { role: Role::Worker, name: "other".into(), admitted_unix_ms: 1 });
     let refusal =
@@ -101,13 +105,13 @@ async fn a_resume_does_not_replace_a_vm_that_its_worker_has_yet_to_offer() {
     cluster.suspend("a").await.unwrap();
     cluster.back_up().await;
     let epoch = cluster.resume("a").await.unwrap().epoch;
-    let orders = cluster.settled_assignment(&sandbox).await;
+    let assignment = cluster.settled_assignment(&sandbox).await;
     cluster.stop().await;
     cluster.restore(None).await;
     cluster.add_worker("other", |_| {}).await;
 
     assert_eq!(cluster.resume("a").await.unwrap_err().code, Code::WorkerUnreachable);
-    cluster.reclaim(&orders).await.unwrap();
+    cluster.reclaim(&assignment).await.unwrap();
     cluster.worker.connect();
     assert_eq!(until("a resume", async || cluster.resume("a").await.ok()).await.epoch, epoch);
 }
@@ -122,12 +126,12 @@ async fn a_second_restore_from_a_later_backup_reclaims_the_same_vms() {
     let second = cluster.back_up().await;
     let sandbox = cluster.create("late").await;
     for backup in [first, second] {
-        let orders = cluster.settled_assignment(&sandbox).await;
+        let assignment = cluster.settled_assignment(&sandbox).await;
         cluster.stop().await;
         cluster.restore(Some(&backup)).await;
-        let hello = cluster.worker.hello.clone();
-        cluster.scheduler.leader().await.sessions.register(&Peer::Local, &hello).await.unwrap();
-        cluster.reclaim(&orders).await.unwrap();
+        let info = cluster.worker.info.clone();
+        cluster.scheduler.leader().await.sessions.register(&Peer::Local, &info).await.unwrap();
+        cluster.reclaim(&assignment).await.unwrap();
         cluster.worker.connect();
     }
 }
@@ -142,10 +146,10 @@ async fn a_sandbox_that_was_resuming_starts_again_from_its_latest_snapshot() {
     cluster.worker.hold();
     let _resume = tokio::spawn(cluster.resume("a"));
     cluster.worker.holding().await;
-    let orders = cluster.worker.assignments.lock()[&id].clone();
+    let assignment = cluster.worker.assignments.lock()[&id].clone();
     cluster.stop().await;
     cluster.restore(None).await;
-    cluster.reclaim(&orders).await.unwrap();
+    cluster.reclaim(&assignment).await.unwrap();
     cluster.worker.release();
     cluster.worker.connect();
     cluster.reaches("a", State::Running).await;

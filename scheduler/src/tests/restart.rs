@@ -169,7 +169,7 @@ async fn exercise_fleet_commands(cluster: &TestCluster) {
 }
 
 #[tokio::test]
-#[ignore = "a chore, for when FORMAT is raised"]
+#[ignore = "run it by hand when FORMAT is raised"]
 async fn write_the_sample_of_this_format() {
     assert!(!sample(FORMAT).exists(), "a sample is never written again");
     let cluster = TestCluster::with_short_leases().await;

@@ -7,11 +7,11 @@ macro_rules! catalog {
 }
 
 pub fn steps(template: &str, text: &str) -> StartBuildRequest {
-    let file = blueprint::Dockerfile { text: text.replace(' ', "\n"), ..Default::default() };
-    let source = Some(blueprint::Source::Dockerfile(file));
+    let file = disk_spec::Dockerfile { text: text.replace(' ', "\n"), ..Default::default() };
+    let source = Some(disk_spec::Source::Dockerfile(file));
     StartBuildRequest {
         template: template.into(),
-        blueprint: Some(Blueprint { source, ..Blueprint::default() }),
+        disk_spec: Some(DiskSpec { source, ..DiskSpec::default() }),
         timeout_s: 600,
         ..StartBuildRequest::default()
     }
@@ -19,8 +19,8 @@ pub fn steps(template: &str, text: &str) -> StartBuildRequest {
 
 fn reading(name: &str) -> StartBuildRequest {
     let mut request = steps("new", "a");
-    let source = &mut request.blueprint.as_mut().unwrap().source;
-    let Some(blueprint::Source::Dockerfile(file)) = source else { unreachable!() };
+    let source = &mut request.disk_spec.as_mut().unwrap().source;
+    let Some(disk_spec::Source::Dockerfile(file)) = source else { unreachable!() };
     file.context.push(name.into());
     request
 }
@@ -134,7 +134,7 @@ async fn a_version_outlasts_failures_and_its_time_in_service_and_in_a_pool() {
     admin!(cluster, set_pool, PoolRequest { template, target: 1, ..Default::default() })
         .await
         .unwrap();
-    until("its stock", async || cluster.worker.stocks.lock().first().cloned()).await;
+    until("its pool", async || cluster.worker.pool_specs.lock().first().cloned()).await;
     cluster.build(steps("app", "a")).await;
     for _ in 0..12 {
         *cluster.worker.fault.lock() = Some(Code::BuildFailed.because("no"));
@@ -294,15 +294,15 @@ async fn a_pool_follows_its_tag_and_goes_with_its_template() {
     cluster.build(steps("app", "a")).await;
     let pool = PoolRequest { template: "app:latest".into(), target: 2, ..PoolRequest::default() };
     admin!(cluster, set_pool, pool).await.unwrap();
-    let stock = async || cluster.worker.stocks.lock().first().cloned();
-    let first = until("a stock", stock).await;
+    let spec = async || cluster.worker.pool_specs.lock().first().cloned();
+    let first = until("a pool", spec).await;
     assert_eq!((first.count, first.keys.len()), (2, 2));
 
     cluster.build(steps("app", "b")).await;
-    until("another", async || stock().await.filter(|stock| stock.head != first.head)).await;
+    until("another", async || spec().await.filter(|spec| spec.head != first.head)).await;
     catalog!(cluster, delete_template, app()).await.unwrap();
     assert_eq!(admin!(cluster, list_pools, Empty {}).await.unwrap().items, []);
-    until("no stock", async || stock().await.is_none().then_some(())).await;
+    until("no pool", async || spec().await.is_none().then_some(())).await;
 }
 
 #[tokio::test]

@@ -37,13 +37,13 @@ pub struct Handle {
 }
 
 impl Handle {
-    pub fn attach(driver: &Driver, order: &Assignment) -> Result<Self> {
-        let placement = PlacementId::of(order).to_string();
+    pub fn attach(driver: &Driver, assignment: &Assignment) -> Result<Self> {
+        let placement = PlacementId::of(assignment).to_string();
         let ended = driver.host(|it| Some(it.dirs.get(&placement)?.vm.as_ref()?.ended.clone()));
         Ok(Self {
             driver: driver.clone(),
-            sandbox: order.sandbox.clone(),
-            epoch: order.epoch,
+            sandbox: assignment.sandbox.clone(),
+            epoch: assignment.epoch,
             placement,
             ended: ended.context("it has no VM")?,
             set_aside: Default::default(),
@@ -94,9 +94,9 @@ impl Handle {
         Ok(())
     }
 
-    async fn head_disk(&self, order: &Assignment) -> Result<Lines> {
-        let head = order.head.as_ref().context("its orders name no images")?;
-        self.driver.load(&head.disk, &order.keys).await
+    async fn head_disk(&self, assignment: &Assignment) -> Result<Lines> {
+        let head = assignment.head.as_ref().context("its assignment names no images")?;
+        self.driver.load(&head.disk, &assignment.keys).await
     }
 }
 
@@ -119,24 +119,24 @@ impl Guest for Handle {
         self.set_running(true).await
     }
 
-    async fn capture(&mut self, order: &Assignment, upload: &UploadId) -> Result<Upload> {
+    async fn capture(&mut self, assignment: &Assignment, upload: &UploadId) -> Result<Upload> {
         self.pause().await?;
         sleep_random(1..=50).await;
         self.set_aside = self.vm(|vm, layers| (layers.clone(), vm.dirty.clone()))?;
         let (disk, memory) = self.set_aside.clone();
-        Ok(self.driver.upload(order, upload.as_str(), disk, Some(memory)))
+        Ok(self.driver.upload(assignment, upload.as_str(), disk, Some(memory)))
     }
 
-    async fn commit_capture(&mut self, order: &Assignment) -> Result<()> {
-        let base = self.head_disk(order).await?;
+    async fn commit_capture(&mut self, assignment: &Assignment) -> Result<()> {
+        let base = self.head_disk(assignment).await?;
         let (disk, memory) = std::mem::take(&mut self.set_aside);
         self.vm(|vm, layers| {
             (vm.base, *layers, vm.dirty) = (base, &*layers - &disk, &vm.dirty - &memory)
         })
     }
 
-    async fn rebase(&mut self, order: &Assignment) -> Result<()> {
-        let base = self.head_disk(order).await?;
+    async fn rebase(&mut self, assignment: &Assignment) -> Result<()> {
+        let base = self.head_disk(assignment).await?;
         self.vm(|vm, _| vm.base = base)
     }
 

@@ -5,7 +5,7 @@ use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 use anyhow::{Context, Result, bail, ensure};
 use coppice_proto::{
     Code, UploadId,
-    cluster::{Assignment, Heartbeat, Key, Orders, Stock},
+    cluster::{Assignment, AssignmentUpdate, Heartbeat, Key, PoolSpec},
 };
 use coppice_simulated_workers::SnapshotStore;
 use coppice_worker::reconciler::{Guest, Machine, PlacementId, Shortage, Upload, VmSlot};
@@ -26,12 +26,12 @@ pub struct Driver {
     pub(super) hosts: Arc<Hosts>,
     name: String,
     pub(super) snapshots: SnapshotStore,
-    stocks: Arc<Mutex<Vec<Stock>>>,
+    pool_specs: Arc<Mutex<Vec<PoolSpec>>>,
 }
 
 impl Driver {
     pub fn new(hosts: Arc<Hosts>, name: &str, snapshots: SnapshotStore) -> Self {
-        Self { hosts, name: name.into(), snapshots, stocks: Arc::default() }
+        Self { hosts, name: name.into(), snapshots, pool_specs: Arc::default() }
     }
 
     /// The epoch of the sandbox's latest directory here.
@@ -53,24 +53,24 @@ impl Driver {
     /// Lays changes over the assignment's head. Without `memory`, the snapshot is a disk alone.
     pub(super) fn upload(
         &self,
-        order: &Assignment,
+        assignment: &Assignment,
         id: &str,
         mut disk: Lines,
         mut memory: Option<Lines>,
     ) -> Upload {
         self.host(|host| host.uploads.insert(id.into()));
-        let (driver, order, id) = (self.clone(), order.clone(), id.to_owned());
+        let (driver, assignment, id) = (self.clone(), assignment.clone(), id.to_owned());
         Box::pin(async move {
-            let head = order.head.as_ref().context("its orders name no images")?;
-            disk.extend(driver.load(&head.disk, &order.keys).await?);
+            let head = assignment.head.as_ref().context("its assignment names no images")?;
+            disk.extend(driver.load(&head.disk, &assignment.keys).await?);
             if let Some((memory, machine)) = memory.as_mut().zip(head.machine.as_ref()) {
-                memory.extend(driver.load(&machine.memory, &order.keys).await?);
+                memory.extend(driver.load(&machine.memory, &assignment.keys).await?);
             }
             let text = |lines: Lines| Vec::from_iter(lines).join("\n").into_bytes();
             sleep_random(10..=200).await;
             let (disk, memory) = (text(disk), memory.map(text));
             let captured =
-                driver.snapshots.save(&id, &order.keys, &disk, memory.as_deref()).await?;
+                driver.snapshots.save(&id, &assignment.keys, &disk, memory.as_deref()).await?;
             // Its objects are in the bucket, and only the open upload keeps them there.
             sleep_random(10..=400).await;
             driver.maybe_fail().inspect_err(|_| cover(CoveragePoint::UploadFailed))?;
@@ -92,18 +92,18 @@ impl Machine for Driver {
         Ok(())
     }
 
-    fn apply_orders(&self, orders: &Orders) {
-        if let Some(stocks) = &orders.stocks {
-            self.stocks.lock().clone_from(&stocks.items);
+    fn apply_update(&self, update: &AssignmentUpdate) {
+        if let Some(pool_specs) = &update.pool_specs {
+            self.pool_specs.lock().clone_from(&pool_specs.items);
         }
     }
 
     fn heartbeat(&self) -> Heartbeat {
-        let stocked = self.stocks.lock().iter().map(|it| (it.id.clone(), it.count)).collect();
+        let pooled = self.pool_specs.lock().iter().map(|it| (it.id.clone(), it.count)).collect();
         Heartbeat {
             free_memory_mib: if self.host(|host| host.is_short_of_memory) { 0 } else { 1 << 20 },
             free_disk_mib: 1 << 20,
-            stocked,
+            pooled,
             ..Heartbeat::default()
         }
     }
@@ -115,9 +115,9 @@ impl Machine for Driver {
         Shortage { evictions: 2, critical: chance(30) }
     }
 
-    fn vm_slot(self: Arc<Self>, orders: watch::Receiver<Assignment>) -> Arc<dyn VmSlot> {
-        self.host(|host| host.sandboxes.insert(orders.borrow().sandbox.clone()));
-        Arc::new(SimulatedSlot { driver: Self::clone(&self), orders })
+    fn vm_slot(self: Arc<Self>, assignments: watch::Receiver<Assignment>) -> Arc<dyn VmSlot> {
+        self.host(|host| host.sandboxes.insert(assignments.borrow().sandbox.clone()));
+        Arc::new(SimulatedSlot { driver: Self::clone(&self), assignments })
     }
 
     fn placements(&self) -> Result<Vec<PlacementId>> {
@@ -165,30 +165,30 @@ impl Machine for Driver {
 
 struct SimulatedSlot {
     driver: Driver,
-    orders: watch::Receiver<Assignment>,
+    assignments: watch::Receiver<Assignment>,
 }
 
 #[tonic::async_trait]
 impl VmSlot for SimulatedSlot {
-    async fn start(&self, order: &Assignment) -> Result<Box<dyn Guest>> {
-        let (driver, name) = (&self.driver, PlacementId::of(order).to_string());
+    async fn start(&self, assignment: &Assignment) -> Result<Box<dyn Guest>> {
+        let (driver, name) = (&self.driver, PlacementId::of(assignment).to_string());
         if driver.host(|host| host.is_short_of_memory) {
             cover(CoveragePoint::StartRefused);
             bail!(Code::NoCapacity.because("its host is short of memory"));
         }
-        let (sandbox, epoch) = (order.sandbox.clone(), order.epoch);
+        let (sandbox, epoch) = (assignment.sandbox.clone(), assignment.epoch);
         let dir = VmDir { sandbox, epoch, layers: Lines::new(), vm: None };
         driver.host(|host| host.dirs.insert(name.clone(), dir));
         sleep_random(40..=300).await;
         driver.maybe_fail()?;
 
-        let head = order.head.clone().context("its orders name no images")?;
-        let base = driver.load(&head.disk, &order.keys).await?;
+        let head = assignment.head.clone().context("its assignment names no images")?;
+        let base = driver.load(&head.disk, &assignment.keys).await?;
         let (memory, dirty) = match &head.machine {
-            Some(machine) => (driver.load(&machine.memory, &order.keys).await?, Lines::new()),
+            Some(machine) => (driver.load(&machine.memory, &assignment.keys).await?, Lines::new()),
             None => (base.clone(), base.clone()),
         };
-        let (origin, ended) = ((head, order.keys.clone()), CancellationToken::new());
+        let (origin, ended) = ((head, assignment.keys.clone()), CancellationToken::new());
         let _life = ended.clone().drop_guard();
         let vm = Vm { running: true, base, memory, dirty, origin, ended, _life };
         driver.host(|host| {
@@ -197,34 +197,36 @@ impl VmSlot for SimulatedSlot {
             Ok(())
         })?;
         note!("starts {name}");
-        driver.hosts.check_one_copy(&order.sandbox);
-        let guest = Handle::attach(driver, order)?;
+        driver.hosts.check_one_copy(&assignment.sandbox);
+        let guest = Handle::attach(driver, assignment)?;
         sleep_random(1..=50).await;
         Ok(Box::new(guest))
     }
 
-    async fn adopt(&self, order: &Assignment) -> Result<Box<dyn Guest>> {
+    async fn adopt(&self, assignment: &Assignment) -> Result<Box<dyn Guest>> {
         sleep_random(1..=50).await;
-        let guest = Handle::attach(&self.driver, order)?;
-        note!("adopts {}", PlacementId::of(order));
+        let guest = Handle::attach(&self.driver, assignment)?;
+        note!("adopts {}", PlacementId::of(assignment));
         cover(CoveragePoint::VmAdopted);
         Ok(Box::new(guest))
     }
 
-    fn capture_disk(&self, order: &Assignment, upload: &UploadId) -> Result<Upload> {
-        let layers =
-            |host: &mut Host| Some(host.dirs.get(PlacementId::of(order).as_str())?.layers.clone());
+    fn capture_disk(&self, assignment: &Assignment, upload: &UploadId) -> Result<Upload> {
+        let layers = |host: &mut Host| {
+            Some(host.dirs.get(PlacementId::of(assignment).as_str())?.layers.clone())
+        };
         let layers = self.driver.host(layers).context("its folder is gone")?;
         cover(CoveragePoint::DiskSalvaged);
-        Ok(self.driver.upload(order, upload.as_str(), layers, None))
+        Ok(self.driver.upload(assignment, upload.as_str(), layers, None))
     }
 
     async fn enforce_access(&self, enforced: &watch::Sender<u64>) -> Infallible {
-        let mut orders = self.orders.clone();
+        let mut assignments = self.assignments.clone();
         loop {
-            let revision = orders.borrow_and_update().access.as_ref().map_or(0, |it| it.revision);
+            let revision =
+                assignments.borrow_and_update().access.as_ref().map_or(0, |it| it.revision);
             enforced.send_if_modified(|it| std::mem::replace(it, revision) != revision);
-            if orders.changed().await.is_err() {
+            if assignments.changed().await.is_err() {
                 return pending().await;
             }
         }

@@ -41,21 +41,21 @@ pub struct CallFaults {
 #[derive(Default)]
 pub struct Network {
     servers: Mutex<BTreeMap<String, (Handle, Link)>>,
-    cuts: watch::Sender<Cuts>,
+    outages: watch::Sender<Outages>,
     call_faults: Mutex<CallFaults>,
     /// The scheduler that last granted a lease.
     leader: Mutex<Option<String>>,
 }
 
 #[derive(Default)]
-struct Cuts {
+struct Outages {
     /// Nothing passes from the first to the second.
     paths: BTreeSet<(String, String)>,
     /// These nodes are frozen or have no power, so they do not even refuse a connection.
     silent: BTreeSet<String>,
 }
 
-impl Cuts {
+impl Outages {
     fn block(&self, from: &str, to: &str) -> bool {
         self.silent.contains(from)
             || self.silent.contains(to)
@@ -95,17 +95,17 @@ impl Network {
     }
 
     pub fn cut(&self, from: &str, to: &str) {
-        self.cuts.send_modify(|cuts| _ = cuts.paths.insert((from.into(), to.into())));
+        self.outages.send_modify(|outages| _ = outages.paths.insert((from.into(), to.into())));
     }
 
     pub fn heal(&self, from: &str, to: &str) {
-        self.cuts.send_modify(|cuts| _ = cuts.paths.remove(&(from.into(), to.into())));
+        self.outages.send_modify(|outages| _ = outages.paths.remove(&(from.into(), to.into())));
     }
 
     pub fn set_silent(&self, name: &str, silent: bool) {
-        self.cuts.send_if_modified(|cuts| match silent {
-            true => cuts.silent.insert(name.into()),
-            false => cuts.silent.remove(name),
+        self.outages.send_if_modified(|outages| match silent {
+            true => outages.silent.insert(name.into()),
+            false => outages.silent.remove(name),
         });
     }
 
@@ -155,24 +155,24 @@ impl Path {
         if chance(self.call_faults().delayed) {
             sleep(millis(1..=700)).await;
         }
-        self.until(|cuts| !cuts.block(&self.from, &self.to)).await;
+        self.until(|outages| !outages.block(&self.from, &self.to)).await;
     }
 
-    fn is_cut(&self, cuts: &Cuts) -> bool {
-        cuts.block(&self.from, &self.to) || cuts.block(&self.to, &self.from)
+    fn is_cut(&self, outages: &Outages) -> bool {
+        outages.block(&self.from, &self.to) || outages.block(&self.to, &self.from)
     }
 
     /// Returns once a partition in either direction has outlasted this end's timeout.
     async fn timed_out(&self) {
         loop {
-            self.until(|cuts| self.is_cut(cuts)).await;
-            if timeout(self.timeout, self.until(|cuts| !self.is_cut(cuts))).await.is_err() {
+            self.until(|outages| self.is_cut(outages)).await;
+            if timeout(self.timeout, self.until(|outages| !self.is_cut(outages))).await.is_err() {
                 return;
             }
         }
     }
 
-    async fn until(&self, holds: impl FnMut(&Cuts) -> bool) {
-        _ = self.network.cuts.subscribe().wait_for(holds).await;
+    async fn until(&self, holds: impl FnMut(&Outages) -> bool) {
+        _ = self.network.outages.subscribe().wait_for(holds).await;
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// The figures of one benchmark, and how they were taken.
-pub struct Finding {
+pub struct Measurement {
     pub method: String,
     pub figures: Vec<Figure>,
 }

@@ -61,8 +61,8 @@ async fn run(benches: &[&Bench], report: &mut Report) -> Result<()> {
         let mut servers = Servers::default();
         for bench in group {
             match (bench.run)(&servers).await {
-                Ok(finding) => {
-                    report.add(bench, finding);
+                Ok(measurement) => {
+                    report.add(bench, measurement);
                     servers.clear().await?;
                 }
                 Err(error) => {

@@ -7,7 +7,7 @@ use coppice_tests::{Settings, host::status_field};
 use serde_json::json;
 
 use crate::{
-    figure::{Figure, Finding},
+    figure::{Figure, Measurement},
     groups::{Bench, Subject},
     sampling::is_quick,
 };
@@ -38,7 +38,7 @@ impl Report {
         Ok(Self { figures: Vec::new() })
     }
 
-    pub fn add(&mut self, bench: &Bench, Finding { method, figures }: Finding) {
+    pub fn add(&mut self, bench: &Bench, Measurement { method, figures }: Measurement) {
         let emulated = Settings::get().in_lab || bench.subject == Subject::Guests && is_emulated();
         let marks = [(emulated, " (emulated)"), (is_quick(), " (quick)")];
         let marks: String = marks.iter().filter(|(on, _)| *on).map(|(_, mark)| *mark).collect();

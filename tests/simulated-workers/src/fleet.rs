@@ -5,7 +5,7 @@ use std::{net::IpAddr, sync::Arc};
 use anyhow::{Context, Result};
 use coppice_mesh::{Authority, Dialer, Listener, Role, Schedulers};
 use coppice_proto::{
-    cluster::{Class, Hello, Size, builder_server::BuilderServer},
+    cluster::{Class, Size, WorkerInfo, builder_server::BuilderServer},
     limits,
 };
 use coppice_storage::Store;
@@ -70,7 +70,7 @@ async fn start_worker(
     let socket = TcpListener::bind((config.address, 0)).await?;
     // No real worker has this class, so none is asked to restore what these save.
     let class = Class { arch: "none".into(), vmm: "simulated".into(), ..Class::default() };
-    let hello = Hello {
+    let info = WorkerInfo {
         name: name.into(),
         folder_id: name.into(),
         endpoint: socket.local_addr()?.to_string(),
@@ -84,11 +84,11 @@ async fn start_worker(
         memory_mib: config.room * u64::from(Size::DEFAULT.memory_mib),
         disk_mib: config.room * u64::from(Size::DEFAULT.disk_mib),
         release: env!("CARGO_PKG_VERSION").into(),
-        ..Hello::default()
+        ..WorkerInfo::default()
     };
     let snapshots = SnapshotStore { store: config.store.clone(), class };
     let routes = Routes::new(BuilderServer::new(InstantBuilder(snapshots.clone())));
     tokio::spawn(Listener::secure(socket, &identity).serve(routes, stop.clone()));
     let schedulers = Schedulers::new(&Dialer::secure(&identity), &config.schedulers)?;
-    Ok(Arc::new(Worker { hello, schedulers, snapshots, stop, stocked: Default::default() }))
+    Ok(Arc::new(Worker { info, schedulers, snapshots, stop, pooled: Default::default() }))
 }

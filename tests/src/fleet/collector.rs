@@ -29,12 +29,12 @@ use tonic::{
 /// Dropping it closes its port.
 pub struct Collector {
     pub url: String,
-    kept: Arc<Kept>,
+    state: Arc<State>,
     _server: JoinSet<Result<(), tonic::transport::Error>>,
 }
 
 #[derive(Default)]
-struct Kept {
+struct State {
     spans: Mutex<Vec<Span>>,
     stalled: AtomicBool,
 }
@@ -57,24 +57,24 @@ impl Collector {
         let url = format!("http://{}", listener.local_addr()?);
         listener.set_nonblocking(true)?;
         let incoming = TcpIncoming::from(tokio::net::TcpListener::from_std(listener)?);
-        let (kept, mut server) = (Arc::<Kept>::default(), JoinSet::new());
-        let service = TraceServiceServer::from_arc(kept.clone());
+        let (state, mut server) = (Arc::<State>::default(), JoinSet::new());
+        let service = TraceServiceServer::from_arc(state.clone());
         server.spawn(Server::builder().serve_with_incoming(service, incoming));
-        Ok(Self { url, kept, _server: server })
+        Ok(Self { url, state, _server: server })
     }
 
     pub fn spans(&self) -> Vec<Span> {
-        self.kept.spans.lock().clone()
+        self.state.spans.lock().clone()
     }
 
     /// From now on it answers nothing.
     pub fn stall(&self) {
-        self.kept.stalled.store(true, Relaxed);
+        self.state.stalled.store(true, Relaxed);
     }
 }
 
 #[tonic::async_trait]
-impl TraceService for Kept {
+impl TraceService for State {
     async fn export(
         &self,
         request: Request<ExportTraceServiceRequest>,

@@ -100,7 +100,7 @@ impl Pager {
     }
 
     /// Returns the pager's metrics.
-    pub async fn measure(&self) -> Result<wire::Measures> {
+    pub async fn measure(&self) -> Result<wire::MetricsReply> {
         Ok(self.0.clone().measure(Empty {}).await?.into_inner())
     }
 

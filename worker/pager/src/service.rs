@@ -72,10 +72,13 @@ impl Control for Service {
         Ok(Response::new(wire::Stall { cause: self.0.stall(&request.get_ref().name)? }))
     }
 
-    async fn measure(&self, _: Request<Empty>) -> Reply<wire::Measures> {
+    async fn measure(&self, _: Request<Empty>) -> Reply<wire::MetricsReply> {
         let waits = |name: &String| matches!(self.0.stall(name), Ok(Some(_)));
         let stalled = self.0.names().iter().map(|name| u32::from(waits(name))).sum();
-        Ok(Response::new(wire::Measures { stalled, tally: coppice_telemetry::encode_metrics() }))
+        Ok(Response::new(wire::MetricsReply {
+            stalled,
+            open_metrics: coppice_telemetry::encode_metrics(),
+        }))
     }
 
     async fn retire(&self, _: Request<Empty>) -> Reply<Empty> {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use coppice_proto::{
-    cluster::{Hello, Size},
+    cluster::{Size, WorkerInfo},
     limits,
 };
 
@@ -33,12 +33,12 @@ impl Default for Overcommit {
 }
 
 impl Overcommit {
-    /// Returns a [`Hello`] with only the capacity fields set.
-    pub(crate) fn offer(self, memory: Memory, data_dir: &Path) -> Result<Hello> {
+    /// Returns a [`WorkerInfo`] with only the capacity fields set.
+    pub(crate) fn offer(self, memory: Memory, data_dir: &Path) -> Result<WorkerInfo> {
         Ok(self.of(info::cpus().try_into()?, memory.total_mib, info::disk_mib(data_dir)?))
     }
 
-    fn of(self, cpus: u64, real_memory_mib: u64, real_disk_mib: u64) -> Hello {
+    fn of(self, cpus: u64, real_memory_mib: u64, real_disk_mib: u64) -> WorkerInfo {
         let vcpus = times(cpus, self.cpu);
         let memory_mib = times(real_memory_mib, self.memory);
         let disk_mib = times(real_disk_mib, self.disk);
@@ -48,7 +48,7 @@ impl Overcommit {
             memory_mib: fit(real_memory_mib.min(memory_mib)).min(*limits::MEMORY_MIB.end()),
             disk_mib: fit(disk_mib).min(*limits::DISK_MIB.end()),
         };
-        Hello { largest: Some(largest), vcpus, memory_mib, disk_mib, ..Hello::default() }
+        WorkerInfo { largest: Some(largest), vcpus, memory_mib, disk_mib, ..WorkerInfo::default() }
     }
 }
 
@@ -64,8 +64,8 @@ mod tests {
 
     #[test]
     fn one_sandbox_gets_no_more_than_the_host_has_or_offers() {
-        let hello = Overcommit { cpu: 0.1, memory: 1.5, disk: 0.5 }.of(4, 1000, 10_000);
-        assert_eq!((hello.vcpus, hello.memory_mib, hello.disk_mib), (1, 1500, 5000));
-        assert_eq!(hello.largest, Some(Size { vcpus: 1, memory_mib: 1000, disk_mib: 5000 }));
+        let info = Overcommit { cpu: 0.1, memory: 1.5, disk: 0.5 }.of(4, 1000, 10_000);
+        assert_eq!((info.vcpus, info.memory_mib, info.disk_mib), (1, 1500, 5000));
+        assert_eq!(info.largest, Some(Size { vcpus: 1, memory_mib: 1000, disk_mib: 5000 }));
     }
 }

@@ -55,7 +55,7 @@ impl Guest for Vm {
     }
 
     async fn check_health(&self) -> GuestHealth {
-        let trouble = match self.liveness().stall().await {
+        let problem = match self.liveness().stall().await {
             Some(Stall::Failing(cause)) => Some(Code::StoreUnavailable.because(cause)),
             Some(Stall::Slow) => return GuestHealth::WaitingForStore,
             None => {
@@ -64,7 +64,7 @@ impl Guest for Vm {
                 silence.and_then(|error| error.downcast().ok())
             }
         };
-        trouble.map_or(GuestHealth::Healthy, GuestHealth::Unhealthy)
+        problem.map_or(GuestHealth::Healthy, GuestHealth::Unhealthy)
     }
 
     async fn activity(&self) -> Activity {

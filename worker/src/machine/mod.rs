@@ -8,7 +8,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use async_trait::async_trait;
-use coppice_proto::cluster::{Assignment, Heartbeat, Orders};
+use coppice_proto::cluster::{Assignment, AssignmentUpdate, Heartbeat};
 use tokio::sync::watch;
 
 use self::slot::HostVmSlot;
@@ -37,15 +37,15 @@ impl Machine for HostMachine {
         data_dir::bind_to_cluster(cluster, &self.host.data_dir)
     }
 
-    fn apply_orders(&self, orders: &Orders) {
-        if let Some(trust) = &orders.trust {
+    fn apply_update(&self, update: &AssignmentUpdate) {
+        if let Some(trust) = &update.trust {
             self.host.gateway.set_trust(trust.clone());
         }
-        if let Some(stocks) = &orders.stocks {
-            self.pool.set_targets(&stocks.items);
+        if let Some(pool_specs) = &update.pool_specs {
+            self.pool.set_targets(&pool_specs.items);
         }
-        if !orders.schedulers.is_empty() {
-            self.host.gateway.fleet.set_schedulers(&orders.schedulers);
+        if !update.schedulers.is_empty() {
+            self.host.gateway.fleet.set_schedulers(&update.schedulers);
         }
     }
 
@@ -57,7 +57,7 @@ impl Machine for HostMachine {
             reserved_memory_mib: memory.reserve_mib(),
             free_disk_mib: hardware.free_disk_mib,
             hardware: Some(hardware),
-            stocked: self.pool.ready_counts().into_iter().collect(),
+            pooled: self.pool.ready_counts().into_iter().collect(),
             ..Heartbeat::default()
         }
     }
@@ -90,8 +90,8 @@ impl Machine for HostMachine {
         inspect::flush_guest(&self.dir(placement)).await
     }
 
-    fn vm_slot(self: Arc<Self>, orders: watch::Receiver<Assignment>) -> Arc<dyn VmSlot> {
-        Arc::new(HostVmSlot::new(self.host.clone(), self.pool.clone(), orders))
+    fn vm_slot(self: Arc<Self>, assignments: watch::Receiver<Assignment>) -> Arc<dyn VmSlot> {
+        Arc::new(HostVmSlot::new(self.host.clone(), self.pool.clone(), assignments))
     }
 
     fn placements(&self) -> Result<Vec<PlacementId>> {
@@ -102,7 +102,7 @@ impl Machine for HostMachine {
         Ok(names.into_iter().map(PlacementId::from_name).collect())
     }
 
-    fn vouches_for(&self, assignment: &Assignment) -> bool {
+    fn confirms(&self, assignment: &Assignment) -> bool {
         let dir = self.dir(&PlacementId::of(assignment));
         assignment.head.as_ref().is_some_and(|head| dir.has_base(head))
     }

@@ -25,10 +25,10 @@ pub struct HostVmSlot {
 }
 
 impl HostVmSlot {
-    pub fn new(host: Arc<Host>, pool: Arc<Pool>, orders: watch::Receiver<Assignment>) -> Self {
-        let assignment = orders.borrow().clone();
+    pub fn new(host: Arc<Host>, pool: Arc<Pool>, assignments: watch::Receiver<Assignment>) -> Self {
+        let assignment = assignments.borrow().clone();
         let dir = VmDir::new(&host.vms, PlacementId::of(&assignment).to_string());
-        let uplink = Uplink::new(&host, dir.name(), orders);
+        let uplink = Uplink::new(&host, dir.name(), assignments);
         let id = Identity {
             dir,
             hostname: assignment.sandbox,

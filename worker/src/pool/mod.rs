@@ -7,7 +7,7 @@ mod plan;
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use coppice_proto::cluster::{Assignment, Stock};
+use coppice_proto::cluster::{Assignment, PoolSpec};
 use futures::future::{join, join_all};
 use parking_lot::Mutex;
 use tokio::{
@@ -40,14 +40,14 @@ pub struct Pool {
 
 #[derive(Default)]
 struct State {
-    wanted: Vec<Stock>,
+    wanted: Vec<PoolSpec>,
     /// Oldest first.
     ready: Vec<Pooled>,
     last_start: Option<Instant>,
 }
 
 struct Pooled {
-    spec: Stock,
+    spec: PoolSpec,
     vm: Vm,
     reclaimable: Reclaimable,
 }
@@ -57,7 +57,7 @@ impl Pool {
         Self { host, state: Mutex::default(), changed: Notify::new() }
     }
 
-    pub fn set_targets(&self, specs: &[Stock]) {
+    pub fn set_targets(&self, specs: &[PoolSpec]) {
         self.state.lock().wanted = specs.to_vec();
     }
 
@@ -115,7 +115,7 @@ impl Pool {
                     self.changed.notify_one();
                 }
                 Err(error) => {
-                    tracing::warn!(stock = spec.id, "filling the warm pool: {error:#}");
+                    tracing::warn!(pool = spec.id, "filling the warm pool: {error:#}");
                     dir.discard(host).await;
                     failed.insert(spec.id, Instant::now());
                 }
@@ -123,7 +123,7 @@ impl Pool {
         }
     }
 
-    fn next_to_fill(&self, failed: &BTreeMap<String, Instant>) -> Option<Stock> {
+    fn next_to_fill(&self, failed: &BTreeMap<String, Instant>) -> Option<PoolSpec> {
         let wanted = self.state.lock().wanted.clone();
         let memory = wanted.first().map(|_| self.host.memory.measure())?;
         let eligible = wanted.iter().filter(|spec| !failed.contains_key(&spec.id));
@@ -179,7 +179,7 @@ impl State {
     }
 }
 
-async fn restore(host: &Arc<Host>, spec: &Stock, dir: &VmDir) -> Result<Vm> {
+async fn restore(host: &Arc<Host>, spec: &PoolSpec, dir: &VmDir) -> Result<Vm> {
     let (size, head) = spec.size.zip(spec.head.as_ref()).context("it has no size or images")?;
     let id = Identity { dir: dir.clone(), hostname: dir.name().to_owned(), size };
     let (from, keys) = (Snapshot::decode(head, size)?, Keys::decode(&spec.keys)?);

@@ -1,24 +1,24 @@
 //! Decides which pooled VM to restore next, and which to drop.
 
-use coppice_proto::cluster::Stock;
+use coppice_proto::cluster::PoolSpec;
 
 use crate::host::memory::Memory;
 
 /// The emptiest pool that is under its target and fits in memory. `ready` has each VM's pool id.
 pub fn to_fill<'a>(
-    wanted: impl IntoIterator<Item = &'a Stock>,
+    wanted: impl IntoIterator<Item = &'a PoolSpec>,
     ready: &[&str],
     memory: Memory,
-) -> Option<&'a Stock> {
+) -> Option<&'a PoolSpec> {
     // Leave twice the reserve, or the pool would drop and restore the same VM in a loop.
     let room = memory.free_mib.saturating_sub(memory.reserve_mib() * 2);
-    let fits = |spec: &Stock| u64::from(spec.size.unwrap_or_default().memory_mib) <= room;
+    let fits = |spec: &PoolSpec| u64::from(spec.size.unwrap_or_default().memory_mib) <= room;
     let short = wanted.into_iter().filter(|it| count(ready, &it.id) < it.count && fits(it));
     short.min_by_key(|spec| count(ready, &spec.id))
 }
 
 /// The index in `ready` of a VM to drop.
-pub fn to_drop(wanted: &[Stock], ready: &[&str], memory: Memory) -> Option<usize> {
+pub fn to_drop(wanted: &[PoolSpec], ready: &[&str], memory: Memory) -> Option<usize> {
     let target = |id: &str| wanted.iter().find(|it| it.id == id).map_or(0, |it| it.count);
     let surplus = ready.iter().position(|id| count(ready, id) > target(id));
     let of_the_fullest = || (0..ready.len()).max_by_key(|&index| count(ready, ready[index]));
@@ -35,8 +35,8 @@ mod tests {
 
     use super::*;
 
-    fn spec(id: &str, count: u32) -> Stock {
-        Stock { id: id.into(), size: Some(Size::DEFAULT), count, ..Stock::default() }
+    fn spec(id: &str, count: u32) -> PoolSpec {
+        PoolSpec { id: id.into(), size: Some(Size::DEFAULT), count, ..PoolSpec::default() }
     }
 
     fn free(free_mib: u64) -> Memory {

@@ -11,7 +11,7 @@ use std::{
 use coppice_mesh::Schedulers;
 use coppice_proto::{
     Code, Error,
-    cluster::{Heartbeat, Hello, fleet_client::FleetClient},
+    cluster::{Heartbeat, WorkerInfo, fleet_client::FleetClient},
 };
 use tokio::{
     sync::watch,
@@ -102,13 +102,13 @@ impl Lease {
     pub async fn renew(
         &self,
         schedulers: &Schedulers,
-        hello: &Hello,
+        info: &WorkerInfo,
         machine: &dyn Machine,
         jitter: &Jitter,
     ) -> Revoked {
         let (mut fleet, mut backoff) = (FleetClient::new(schedulers.clone()), jitter.backoff());
         loop {
-            let (name, folder_id) = (hello.name.clone(), hello.folder_id.clone());
+            let (name, folder_id) = (info.name.clone(), info.folder_id.clone());
             let shutting_down = self.is_shutting_down();
             let offered_to = Some(self.offered_to.load(Relaxed));
             let heartbeat =
@@ -121,7 +121,7 @@ impl Lease {
             let lease = match answer.map(|answer| answer.map_err(Error::from)) {
                 Ok(Ok(lease)) => lease.into_inner(),
                 Ok(Err(error)) if error.code == Code::Unauthorized => return Revoked(error),
-                // The stream of orders fails for the same causes, and logs them.
+                // The stream of assignments fails for the same causes, and logs them.
                 Ok(Err(_)) | Err(_) => {
                     backoff.wait().await;
                     continue;

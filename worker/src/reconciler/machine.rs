@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use coppice_mesh::Link;
 use coppice_proto::{
     Error, UploadId,
-    cluster::{Assignment, Captured, Heartbeat, Orders, Reason},
+    cluster::{Assignment, AssignmentUpdate, Captured, Heartbeat, Reason},
 };
 use futures::future::BoxFuture;
 use tokio::sync::watch;
@@ -23,9 +23,9 @@ pub trait Machine: Send + Sync {
     /// Records the machine's cluster. Fails if it has ever served another.
     fn bind_to_cluster(&self, cluster: &str) -> Result<()>;
 
-    /// Applies the parts of the orders that concern the whole machine: the egress root CA, the
+    /// Applies the parts of an update that concern the whole machine: the egress root CA, the
     /// pool's targets and the schedulers' addresses.
-    fn apply_orders(&self, orders: &Orders);
+    fn apply_update(&self, update: &AssignmentUpdate);
 
     /// A heartbeat's payload. The caller adds the worker's name.
     fn heartbeat(&self) -> Heartbeat;
@@ -55,21 +55,21 @@ pub trait Machine: Send + Sync {
     /// time, and works whatever operation is under way. A placement without a VM is no error.
     async fn flush(&self, placement: &PlacementId) -> Result<()>;
 
-    /// Returns a placement's slot, and allocates nothing yet. `orders` always holds the latest
+    /// Returns a placement's slot, and allocates nothing yet. `assignments` always holds the latest
     /// assignment.
-    fn vm_slot(self: Arc<Self>, orders: watch::Receiver<Assignment>) -> Arc<dyn VmSlot>;
+    fn vm_slot(self: Arc<Self>, assignments: watch::Receiver<Assignment>) -> Arc<dyn VmSlot>;
 
     /// Every placement that has a VM or a disk here, or that the fence holds.
     fn placements(&self) -> Result<Vec<PlacementId>>;
 
     /// Whether the machine holds every change that the placement has made since the assignment's
     /// `head`.
-    fn vouches_for(&self, _order: &Assignment) -> bool {
+    fn confirms(&self, _assignment: &Assignment) -> bool {
         false
     }
 
     /// Durably stores the assignment's signed `record`, with its `head` and `incarnation`.
-    async fn store_record(&self, _order: &Assignment) -> Result<()> {
+    async fn store_record(&self, _assignment: &Assignment) -> Result<()> {
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! The worker's side of its conversation with the schedulers: orders in, reports and heartbeats
+//! The worker's side of its conversation with the schedulers: assignments in, reports and heartbeats
 //! out. It decides everything and touches nothing, since all that it does goes through a
 //! [`Machine`] and a [`Fence`]. That is what lets the simulation run it as it is.
 
@@ -24,7 +24,7 @@ use anyhow::{Result, bail};
 use coppice_mesh::{Link, Schedulers};
 use coppice_proto::{
     Call, Code, Error,
-    cluster::{Hello, Orders, fleet_client::FleetClient},
+    cluster::{AssignmentUpdate, WorkerInfo, fleet_client::FleetClient},
 };
 use futures::{Stream, TryStreamExt};
 use tonic::Status;
@@ -42,12 +42,12 @@ pub use self::{
     table::SandboxCounts,
 };
 
-/// This is far more than one page of orders needs.
-const MAX_ORDERS_BYTES: usize = 64 << 20;
+/// This is far more than one page of an update needs.
+const MAX_UPDATE_BYTES: usize = 64 << 20;
 
 pub struct ReconcilerConfig {
     pub schedulers: Schedulers,
-    pub hello: Hello,
+    pub info: WorkerInfo,
     pub machine: Arc<dyn Machine>,
     pub fence: Arc<dyn Fence>,
     /// Seeds the jitter that spreads this worker's retries apart from the others'.
@@ -55,29 +55,29 @@ pub struct ReconcilerConfig {
 }
 
 pub struct Reconciler {
-    hello: Hello,
+    info: WorkerInfo,
     context: Arc<Context>,
     table: SandboxTable,
 }
 
 impl Reconciler {
     pub fn new(
-        ReconcilerConfig { schedulers, hello, machine, fence, seed }: ReconcilerConfig,
+        ReconcilerConfig { schedulers, info, machine, fence, seed }: ReconcilerConfig,
     ) -> Self {
-        let cpus = hello.largest.unwrap_or_default().vcpus;
+        let cpus = info.largest.unwrap_or_default().vcpus;
         let context = Arc::new(Context::new(schedulers, machine, fence, cpus, seed));
-        Self { hello, table: SandboxTable::new(context.clone()), context }
+        Self { info, table: SandboxTable::new(context.clone()), context }
     }
 
-    /// Follows orders, and retries through any outage. Returns only on a fatal error, such as a
+    /// Follows assignments, and retries through any outage. Returns only on a fatal error, such as a
     /// revocation.
     pub async fn run(&self) -> anyhow::Error {
-        let Self { hello, context, table } = self;
+        let Self { info, context, table } = self;
         let evictor = MemoryEvictor::new(context);
         let error = tokio::select! {
             biased;
-            Err(error) = self.follow_orders() => error,
-            revoked = context.lease.renew(&context.schedulers, hello, &*context.machine, &context.jitter) => {
+            Err(error) = self.follow_assignments() => error,
+            revoked = context.lease.renew(&context.schedulers, info, &*context.machine, &context.jitter) => {
                 revoked.into()
             }
             never = evictor.run(table) => match never {},
@@ -103,7 +103,7 @@ impl Reconciler {
         self.table.placement(call)
     }
 
-    /// Returns `None` before a leader's first complete orders, and after [`Self::stop`].
+    /// Returns `None` before a leader's first complete update, and after [`Self::stop`].
     pub fn counts(&self) -> Option<SandboxCounts> {
         self.table.counts()
     }
@@ -123,32 +123,34 @@ impl Reconciler {
         }
     }
 
-    async fn follow_orders(&self) -> Result<Infallible> {
+    async fn follow_assignments(&self) -> Result<Infallible> {
         let mut fleet = FleetClient::new(self.context.schedulers.clone())
-            .max_decoding_message_size(MAX_ORDERS_BYTES);
+            .max_decoding_message_size(MAX_UPDATE_BYTES);
         let mut backoff = self.context.jitter.backoff();
         'subscribe: loop {
-            let error = match fleet.attend(self.hello.clone()).await {
+            let error = match fleet.attend(self.info.clone()).await {
                 Ok(mut stream) => loop {
-                    match next_orders(stream.get_mut()).await {
-                        Ok(Some(orders)) => {
-                            if orders.complete {
-                                self.context.machine.bind_to_cluster(&orders.cluster_id)?;
+                    match next_update(stream.get_mut()).await {
+                        Ok(Some(update)) => {
+                            if update.complete {
+                                self.context.machine.bind_to_cluster(&update.cluster_id)?;
                                 backoff.reset();
                             }
-                            if let Some(revocations) = &orders.revocations {
+                            if let Some(revocations) = &update.revocations {
                                 self.context.schedulers.revoke(revocations);
                             }
                             let (context, table) = (&self.context, &self.table);
-                            if reclaim::offer_placements(context, table, orders.incarnation).await?
+                            if reclaim::offer_placements(context, table, update.incarnation).await?
                             {
                                 continue 'subscribe;
                             }
-                            self.context.schedulers.learn(&orders.schedulers);
-                            self.context.machine.apply_orders(&orders);
-                            self.table.apply(orders)?;
+                            self.context.schedulers.learn(&update.schedulers);
+                            self.context.machine.apply_update(&update);
+                            self.table.apply(update)?;
                         }
-                        Ok(None) => break Code::NoLeader.because("the orders ended"),
+                        Ok(None) => {
+                            break Code::NoLeader.because("the stream of assignments ended");
+                        }
                         Err(status) => break status.into(),
                     }
                 },
@@ -167,16 +169,16 @@ impl Reconciler {
     }
 }
 
-/// Joins the pages of the next orders. A partial list would be taken for the whole, and the
+/// Joins the pages of the next update. A partial list would be taken for the whole, and the
 /// sandboxes missing from it would be released.
-async fn next_orders(
-    pages: &mut (impl Stream<Item = Result<Orders, Status>> + Unpin),
-) -> Result<Option<Orders>, Status> {
+async fn next_update(
+    pages: &mut (impl Stream<Item = Result<AssignmentUpdate, Status>> + Unpin),
+) -> Result<Option<AssignmentUpdate>, Status> {
     let mut assignments = Vec::new();
     while let Some(mut page) = pages.try_next().await? {
         assignments.append(&mut page.assignments);
         if !page.more {
-            return Ok(Some(Orders { assignments, ..page }));
+            return Ok(Some(AssignmentUpdate { assignments, ..page }));
         }
     }
     Ok(None)

@@ -27,56 +27,57 @@ const COOLDOWN: Duration = Duration::from_secs(30);
 
 /// What earlier scans and evictions have shown, by placement.
 #[derive(Default)]
-struct Findings(Mutex<BTreeMap<PlacementId, Finding>>);
+struct CandidateStates(Mutex<BTreeMap<PlacementId, CandidateState>>);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Finding {
+enum CandidateState {
     Busy(Instant),
     Evicting,
     EvictionFailed(Instant),
 }
 
-impl Findings {
-    fn get(&self, candidate: &Candidate) -> Option<Finding> {
+impl CandidateStates {
+    fn get(&self, candidate: &Candidate) -> Option<CandidateState> {
         self.0.lock().get(&candidate.placement).copied()
     }
 
-    fn set(&self, candidate: &Candidate, finding: Finding) {
-        self.0.lock().insert(candidate.placement.clone(), finding);
+    fn set(&self, candidate: &Candidate, state: CandidateState) {
+        self.0.lock().insert(candidate.placement.clone(), state);
     }
 
     fn expire(&self) {
-        self.0.lock().retain(|_, finding| match finding {
-            Finding::Busy(at) => at.elapsed() < BUSY_FOR,
-            Finding::Evicting => true,
-            Finding::EvictionFailed(at) => at.elapsed() < COOLDOWN,
+        self.0.lock().retain(|_, state| match state {
+            CandidateState::Busy(at) => at.elapsed() < BUSY_FOR,
+            CandidateState::Evicting => true,
+            CandidateState::EvictionFailed(at) => at.elapsed() < COOLDOWN,
         });
     }
 
     /// How many more evictions may start: those that the shortage needs, less those under way.
     fn free_slots(&self, shortage: Shortage) -> usize {
-        let under_way = self.0.lock().values().filter(|it| **it == Finding::Evicting).count();
+        let under_way =
+            self.0.lock().values().filter(|it| **it == CandidateState::Evicting).count();
         shortage.evictions.saturating_sub(under_way)
     }
 }
 
 pub struct MemoryEvictor<'a> {
     context: &'a Context,
-    findings: Findings,
+    states: CandidateStates,
 }
 
 impl<'a> MemoryEvictor<'a> {
     pub fn new(context: &'a Context) -> Self {
-        Self { context, findings: Findings::default() }
+        Self { context, states: CandidateStates::default() }
     }
 
     pub async fn run(&self, table: &SandboxTable) -> Infallible {
-        let findings = &self.findings;
+        let states = &self.states;
         let victims = stream::repeat(()).then(|()| self.next_victims(table));
         let evict = |victim: Candidate| async move {
             match evict(&self.context.schedulers, &victim, Cause::MemoryPressure).await {
-                Ok(()) => _ = findings.0.lock().remove(&victim.placement),
-                Err(_) => findings.set(&victim, Finding::EvictionFailed(Instant::now())),
+                Ok(()) => _ = states.0.lock().remove(&victim.placement),
+                Err(_) => states.set(&victim, CandidateState::EvictionFailed(Instant::now())),
             }
         };
         victims.flat_map(stream::iter).for_each_concurrent(None, evict).await;
@@ -87,7 +88,7 @@ impl<'a> MemoryEvictor<'a> {
     async fn next_victims(&self, table: &SandboxTable) -> Vec<Candidate> {
         loop {
             let shortage = self.context.machine.memory_shortage().await;
-            if self.findings.free_slots(shortage) > 0 && !self.context.lease.is_shutting_down() {
+            if self.states.free_slots(shortage) > 0 && !self.context.lease.is_shutting_down() {
                 let victims = self.choose_victims(table.candidates()).await;
                 if !victims.is_empty() {
                     return victims;
@@ -100,11 +101,11 @@ impl<'a> MemoryEvictor<'a> {
     /// Chooses the sandboxes that have been idle or paused the longest. If this scan finds none and
     /// the shortage is critical, it chooses the largest, so that the fewest users are disturbed.
     pub async fn choose_victims(&self, mut candidates: Vec<Candidate>) -> Vec<Candidate> {
-        let (machine, findings) = (&self.context.machine, &self.findings);
-        findings.expire();
+        let (machine, states) = (&self.context.machine, &self.states);
+        states.expire();
         candidates.retain(|it| {
             matches!(it.state, State::Running | State::Paused)
-                && matches!(findings.get(it), None | Some(Finding::Busy(_)))
+                && matches!(states.get(it), None | Some(CandidateState::Busy(_)))
         });
         candidates.sort_by_key(|it| Reverse(it.unused_for));
         let mut victims = self.find_idle(&candidates).await;
@@ -116,16 +117,16 @@ impl<'a> MemoryEvictor<'a> {
                 candidates.into_iter().max_by_key(|it| machine.memory_used(&it.placement));
             victims.extend(largest);
         }
-        victims.truncate(findings.free_slots(shortage));
-        victims.iter().for_each(|victim| findings.set(victim, Finding::Evicting));
+        victims.truncate(states.free_slots(shortage));
+        victims.iter().for_each(|victim| states.set(victim, CandidateState::Evicting));
         victims
     }
 
     /// Checks the first candidates that have no requests and are not known to be busy.
     async fn find_idle(&self, candidates: &[Candidate]) -> Vec<Candidate> {
-        let findings = &self.findings;
+        let states = &self.states;
         let mut batch = Vec::from_iter(candidates.iter().filter(|it| {
-            (it.state == State::Paused || it.unused_for >= IDLE_AFTER) && findings.get(it).is_none()
+            (it.state == State::Paused || it.unused_for >= IDLE_AFTER) && states.get(it).is_none()
         }));
         batch.truncate(CHECKS_PER_SCAN);
         let checks = batch.iter().map(|it| self.context.machine.is_idle(&it.placement, IDLE_AFTER));
@@ -136,7 +137,7 @@ impl<'a> MemoryEvictor<'a> {
             if is_idle {
                 idle.push(candidate.clone());
             } else {
-                findings.set(candidate, Finding::Busy(Instant::now()));
+                states.set(candidate, CandidateState::Busy(Instant::now()));
             }
         }
         idle

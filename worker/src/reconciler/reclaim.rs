@@ -1,6 +1,6 @@
 //! Hands sandboxes back to a cluster that was restored from a backup.
 //!
-//! The backup may know an older state of a sandbox, or nothing of it, and orders that come from it
+//! The backup may know an older state of a sandbox, or nothing of it, and assignments that come from it
 //! would end the VM. So the worker first offers the scheduler's own signed record of each placement.
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,8 +13,8 @@ use super::{context::Context, placement::PlacementId, table::SandboxTable};
 
 const CONCURRENT_OFFERS: usize = 32;
 
-/// Offers each placement whose orders date from before this incarnation of the cluster, once.
-/// Returns whether there were any, in which case the orders just received may be out of date.
+/// Offers each placement whose assignment dates from before this incarnation of the cluster, once.
+/// Returns whether there were any, in which case the update just received may be out of date.
 pub async fn offer_placements(
     context: &Context,
     table: &SandboxTable,
@@ -24,10 +24,10 @@ pub async fn offer_placements(
     if incarnation <= lease.offered_to.load(Relaxed) {
         return Ok(false);
     }
-    // A sandbox's task may be about to act on orders that are newer than those on disk.
+    // A sandbox's task may be about to act on an assignment that is newer than the one on disk.
     let stored =
-        |placement: &PlacementId| machine.record(placement).filter(|it| machine.vouches_for(it));
-    let mut live = table.latest_orders();
+        |placement: &PlacementId| machine.record(placement).filter(|it| machine.confirms(it));
+    let mut live = table.latest_assignments();
     let latest = |placement: PlacementId| live.remove(&placement).or_else(|| stored(&placement));
     let mut offers = Vec::from_iter(machine.placements()?.into_iter().filter_map(latest));
     offers

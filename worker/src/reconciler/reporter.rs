@@ -4,7 +4,8 @@ use coppice_mesh::Schedulers;
 use coppice_proto::{
     Call, Code, Error, Result,
     cluster::{
-        Assignment, ReclaimRequest, SandboxReport, fleet_client::FleetClient, sandbox_report::News,
+        Assignment, ReclaimRequest, SandboxReport, fleet_client::FleetClient,
+        sandbox_report::Payload,
     },
 };
 use tonic::Status;
@@ -22,15 +23,16 @@ impl Reporter {
     }
 
     /// Retries until a leader has committed the report, or refused it.
-    pub async fn report(&self, about: &Assignment, news: News) -> Result<()> {
-        self.report_in(Call::default(), about, news).await
+    pub async fn report(&self, about: &Assignment, payload: Payload) -> Result<()> {
+        self.report_in(Call::default(), about, payload).await
     }
 
     /// As [`Self::report`], with the trace context and request id of `call`.
-    pub async fn report_in(&self, call: Call, about: &Assignment, news: News) -> Result<()> {
+    pub async fn report_in(&self, call: Call, about: &Assignment, payload: Payload) -> Result<()> {
         let Assignment { sandbox, tenant, epoch, .. } = about;
         let call = Call { tenant: tenant.clone(), ..call };
-        let report = SandboxReport { sandbox: sandbox.clone(), epoch: *epoch, news: Some(news) };
+        let report =
+            SandboxReport { sandbox: sandbox.clone(), epoch: *epoch, payload: Some(payload) };
         let send = || {
             let (mut fleet, request) = (self.fleet.clone(), call.request(report.clone()));
             async move { fleet.report(request).await }
@@ -38,7 +40,7 @@ impl Reporter {
         self.call_with_retry(send).await
     }
 
-    /// Offers a restored cluster the record in these orders, until a leader takes or refuses it.
+    /// Offers a restored cluster the record in this assignment, until a leader takes or refuses it.
     pub async fn reclaim(&self, assignment: &Assignment) -> Result<()> {
         let send = || {
             let (mut fleet, record) = (self.fleet.clone(), assignment.record.clone());

@@ -1,4 +1,4 @@
-//! The sandboxes that this worker holds, kept in step with the scheduler's orders.
+//! The sandboxes that this worker holds, kept in step with the scheduler's assignments.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,7 +8,7 @@ use std::{
 use anyhow::Result;
 use coppice_proto::{
     Call, Code, Epoch, SandboxId,
-    cluster::{Assignment, Orders, sandbox_report::News},
+    cluster::{Assignment, AssignmentUpdate, sandbox_report::Payload},
 };
 use futures::future::join_all;
 use parking_lot::Mutex;
@@ -34,7 +34,7 @@ struct Inner {
     removing: Vec<(PlacementId, CancellationToken)>,
     tasks: JoinSet<()>,
     /// A leader has sent the complete list of this worker's sandboxes.
-    has_full_orders: bool,
+    has_all_assignments: bool,
 }
 
 pub struct SandboxCounts {
@@ -56,37 +56,37 @@ impl SandboxTable {
         Self { context, inner: Mutex::default() }
     }
 
-    pub fn apply(&self, mut orders: Orders) -> Result<()> {
+    pub fn apply(&self, mut update: AssignmentUpdate) -> Result<()> {
         let inner = &mut *self.inner.lock();
         while inner.tasks.try_join_next().is_some() {}
         inner.removing.retain(|(_, cleared)| !cleared.is_cancelled());
 
-        let rejected = |it: &mut Assignment| it.doubted_in != 0 && !self.vouch(inner, it);
-        let rejected = orders.assignments.extract_if(.., rejected).map(|it| it.sandbox);
-        let mut released = Vec::from_iter(rejected.chain(orders.released));
-        if orders.complete {
-            let kept: BTreeSet<_> = orders.assignments.iter().map(|it| &*it.sandbox).collect();
+        let rejected = |it: &mut Assignment| it.unconfirmed_in != 0 && !self.confirm(inner, it);
+        let rejected = update.assignments.extract_if(.., rejected).map(|it| it.sandbox);
+        let mut released = Vec::from_iter(rejected.chain(update.released));
+        if update.complete {
+            let kept: BTreeSet<_> = update.assignments.iter().map(|it| &*it.sandbox).collect();
             let gone = inner.sandboxes.keys().filter(|id| !kept.contains(id.as_str()));
             released.extend(gone.map(ToString::to_string));
         }
         released.iter().for_each(|sandbox| inner.release(sandbox));
-        if orders.complete {
+        if update.complete {
             inner.sandboxes.values().for_each(Handle::resend_to_new_leader);
-            self.sweep(inner, &orders.assignments)?;
-            inner.has_full_orders = true;
+            self.sweep(inner, &update.assignments)?;
+            inner.has_all_assignments = true;
         }
-        orders.assignments.into_iter().try_for_each(|assignment| self.assign(inner, assignment))
+        update.assignments.into_iter().try_for_each(|assignment| self.assign(inner, assignment))
     }
 
     /// Checks whether a placement that the scheduler restored from a backup matches the VM here.
     /// Reports the answer, and returns it.
-    fn vouch(&self, inner: &mut Inner, doubted: &Assignment) -> bool {
-        let handle = inner.sandboxes.get(doubted.sandbox.as_str());
-        let is_valid = handle.is_some_and(|handle| handle.has_vouched_for(doubted))
-            || self.context.machine.vouches_for(doubted);
-        let (context, doubted) = (self.context.clone(), doubted.clone());
+    fn confirm(&self, inner: &mut Inner, unconfirmed: &Assignment) -> bool {
+        let handle = inner.sandboxes.get(unconfirmed.sandbox.as_str());
+        let is_valid = handle.is_some_and(|handle| handle.has_confirmed(unconfirmed))
+            || self.context.machine.confirms(unconfirmed);
+        let (context, unconfirmed) = (self.context.clone(), unconfirmed.clone());
         inner.tasks.spawn(async move {
-            _ = context.reporter.report(&doubted, News::Vouched(is_valid)).await
+            _ = context.reporter.report(&unconfirmed, Payload::Confirmed(is_valid)).await
         });
         is_valid
     }
@@ -126,25 +126,30 @@ impl SandboxTable {
     }
 
     pub fn counts(&self) -> Option<SandboxCounts> {
-        let Inner { sandboxes, has_full_orders, .. } = &*self.inner.lock();
+        let Inner { sandboxes, has_all_assignments, .. } = &*self.inner.lock();
         let adopting = sandboxes.values().filter(|handle| handle.is_adopting()).count();
-        has_full_orders.then_some(SandboxCounts { held: sandboxes.len() as u64, adopting })
+        has_all_assignments.then_some(SandboxCounts { held: sandboxes.len() as u64, adopting })
     }
 
-    /// Whether complete orders have arrived, and every placement that they released has been
+    /// Whether a complete update has arrived, and every placement that it released has been
     /// removed.
     pub fn is_synced(&self) -> bool {
         let inner = self.inner.lock();
-        inner.has_full_orders && inner.removing.iter().all(|(_, cleared)| cleared.is_cancelled())
+        inner.has_all_assignments
+            && inner.removing.iter().all(|(_, cleared)| cleared.is_cancelled())
     }
 
     pub fn candidates(&self) -> Vec<Candidate> {
         self.inner.lock().sandboxes.values().map(Handle::candidate).collect()
     }
 
-    pub fn latest_orders(&self) -> BTreeMap<PlacementId, Assignment> {
+    pub fn latest_assignments(&self) -> BTreeMap<PlacementId, Assignment> {
         let inner = self.inner.lock();
-        inner.sandboxes.values().map(|it| (it.placement().clone(), it.latest_orders())).collect()
+        inner
+            .sandboxes
+            .values()
+            .map(|it| (it.placement().clone(), it.latest_assignment()))
+            .collect()
     }
 
     pub fn gate(&self, call: &Call) -> coppice_proto::Result<Arc<RequestGate>> {

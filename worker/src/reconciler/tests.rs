@@ -7,7 +7,9 @@ use async_trait::async_trait;
 use coppice_mesh::Dialer;
 use coppice_proto::{
     UploadId,
-    cluster::{Assignment, Empty, Heartbeat, Images, Operation, Orders, State, operation::Kind},
+    cluster::{
+        Assignment, AssignmentUpdate, Empty, Heartbeat, Images, Operation, State, operation::Kind,
+    },
 };
 use tokio::sync::{mpsc, watch};
 
@@ -27,7 +29,7 @@ impl Machine for Fake {
         Ok(())
     }
 
-    fn apply_orders(&self, _: &Orders) {}
+    fn apply_update(&self, _: &AssignmentUpdate) {}
 
     fn heartbeat(&self) -> Heartbeat {
         Heartbeat::default()
@@ -41,7 +43,7 @@ impl Machine for Fake {
         Ok(self.left_by_a_crash.clone())
     }
 
-    fn vouches_for(&self, assignment: &Assignment) -> bool {
+    fn confirms(&self, assignment: &Assignment) -> bool {
         assignment.head.as_ref().is_some_and(|head| head.disk == "base")
     }
 
@@ -134,7 +136,7 @@ fn reconciler_with(
     (
         Reconciler::new(ReconcilerConfig {
             schedulers,
-            hello: Hello::default(),
+            info: WorkerInfo::default(),
             machine,
             fence,
             seed: 0,
@@ -143,17 +145,17 @@ fn reconciler_with(
     )
 }
 
-fn start(epoch: u64, failover: bool) -> Orders {
+fn start(epoch: u64, failover: bool) -> AssignmentUpdate {
     let operation = Some(Operation { kind: Some(Kind::Start(Empty {})), ..Operation::default() });
     let sandbox = "sb1".into();
     let assignment = Assignment { sandbox, epoch, operation, failover, ..Assignment::default() };
-    Orders { assignments: vec![assignment], ..Orders::default() }
+    AssignmentUpdate { assignments: vec![assignment], ..AssignmentUpdate::default() }
 }
 
 #[tokio::test]
 async fn a_sandbox_starts_again_only_once_its_earlier_vm_is_gone() {
     let (Reconciler { table, .. }, mut steps) = reconciler(&["sb1-1"]);
-    table.apply(Orders { complete: true, ..start(2, false) }).unwrap();
+    table.apply(AssignmentUpdate { complete: true, ..start(2, false) }).unwrap();
     assert_eq!(steps.recv().await.unwrap(), "discarded sb1-1");
     assert_eq!(steps.recv().await.unwrap(), "starting sb1-2");
 
@@ -161,7 +163,9 @@ async fn a_sandbox_starts_again_only_once_its_earlier_vm_is_gone() {
     assert_eq!(steps.recv().await.unwrap(), "discarded sb1-2");
     assert_eq!(steps.recv().await.unwrap(), "starting sb1-3");
 
-    table.apply(Orders { released: vec!["sb1".into()], ..Orders::default() }).unwrap();
+    table
+        .apply(AssignmentUpdate { released: vec!["sb1".into()], ..AssignmentUpdate::default() })
+        .unwrap();
     table.apply(start(4, false)).unwrap();
     assert_eq!(steps.recv().await.unwrap(), "discarded sb1-3");
     assert_eq!(steps.recv().await.unwrap(), "starting sb1-4");
@@ -178,21 +182,22 @@ async fn a_failover_vm_does_not_start_without_a_lease() {
 }
 
 #[tokio::test]
-async fn orders_count_only_once_their_last_page_has_come() {
-    let page = |epoch, more| Ok(Orders { more, complete: !more, ..start(epoch, false) });
+async fn an_update_counts_only_once_its_last_page_has_come() {
+    let page = |epoch, more| Ok(AssignmentUpdate { more, complete: !more, ..start(epoch, false) });
     let mut pages = futures::stream::iter([page(1, true), page(2, false), page(3, true)]);
-    let whole = next_orders(&mut pages).await.unwrap().unwrap();
+    let whole = next_update(&mut pages).await.unwrap().unwrap();
     assert!(whole.complete && whole.assignments.iter().map(|it| it.epoch).eq([1, 2]));
-    assert_eq!(next_orders(&mut pages).await.unwrap(), None);
+    assert_eq!(next_update(&mut pages).await.unwrap(), None);
 }
 
 #[tokio::test]
-async fn a_doubted_placement_stands_only_if_the_machine_vouches_for_it() {
+async fn an_unconfirmed_placement_stands_only_if_the_machine_confirms_it() {
     let (Reconciler { table, .. }, mut steps) = reconciler(&[]);
-    let holds = |doubted_in, disk: &'static str| {
+    let holds = |unconfirmed_in, disk: &'static str| {
         let (sandbox, head) = ("sb1".into(), Some(Images { disk: disk.into(), machine: None }));
-        let assignments = vec![Assignment { sandbox, head, doubted_in, ..Assignment::default() }];
-        table.apply(Orders { assignments, ..Orders::default() }).unwrap();
+        let assignments =
+            vec![Assignment { sandbox, head, unconfirmed_in, ..Assignment::default() }];
+        table.apply(AssignmentUpdate { assignments, ..AssignmentUpdate::default() }).unwrap();
         table.gate(&Call { sandbox: "sb1".into(), ..Call::default() }).is_ok()
     };
     assert!(holds(0, "any") && holds(1, "base") && holds(1, "saved before the answer came"));
@@ -214,7 +219,7 @@ async fn scans(
             placement: PlacementId::from_name(name),
             state,
             unused_for: Duration::from_secs(unused_s),
-            orders: watch::channel(Assignment::default()).1,
+            assignments: watch::channel(Assignment::default()).1,
             cleared: Default::default(),
         }));
     let (evictor, mut scans) = (MemoryEvictor::new(&reconciler.context), Vec::new());

@@ -32,7 +32,7 @@ impl WorkerProbe {
 impl Probe for WorkerProbe {
     async fn readiness(&self) -> Result<(), String> {
         match self.reconciler.counts() {
-            None => Err("this worker has had no orders from a leader".into()),
+            None => Err("this worker has had no assignments from a leader".into()),
             Some(counts) if counts.adopting > 0 => {
                 Err(format!("this worker has yet to adopt {} of its VMs", counts.adopting))
             }
@@ -68,7 +68,7 @@ impl Probe for WorkerProbe {
         if let Ok(measures) = pager.client.measure().await {
             let help = "Its VMs that wait for the store";
             sheet.gauge("coppice_worker_stalled_sandboxes", help, measures.stalled);
-            sheet.relay("pager", &measures.tally);
+            sheet.relay("pager", &measures.open_metrics);
         }
     }
 }

@@ -14,9 +14,9 @@ use anyhow::{Result, anyhow};
 use coppice_proto::{
     Code, UploadId,
     cluster::{
-        Access, AssemblyEvent, Assignment, BuildEvent, BuildRequest, Captured, Supply,
-        assembly_event, assembly_server::Assembly, build_event, builder_server::Builder, supply,
-        template_name,
+        Access, AssemblyEvent, AssemblyRequest, Assignment, BuildEvent, BuildRequest, Captured,
+        assembly_event, assembly_request, assembly_server::Assembly, build_event,
+        builder_server::Builder, template_name,
     },
 };
 use tokio::sync::{mpsc, watch};
@@ -127,17 +127,18 @@ impl Assembly for Builds {
 
     async fn assemble(
         &self,
-        request: Request<Streaming<Supply>>,
+        request: Request<Streaming<AssemblyRequest>>,
     ) -> Result<Response<Self::AssembleStream>, Status> {
-        let (builds, mut supplies) = (self.clone(), request.into_inner());
-        let Some(Supply { kind: Some(supply::Kind::Order(order)) }) = supplies.message().await?
+        let (builds, mut requests) = (self.clone(), request.into_inner());
+        let Some(AssemblyRequest { kind: Some(assembly_request::Kind::Job(job)) }) =
+            requests.message().await?
         else {
-            return Err(Code::InvalidRequest.because("a build must begin with its order").into());
+            return Err(Code::InvalidRequest.because("a build must begin with its job").into());
         };
         let action = "the build failed".into();
-        Ok(self.spawn(&order.upload.parse()?, action, async move |dir, events| {
-            let leader = assembly::LeaderStream { events, supplies };
-            let built = assembly::run(&builds, dir, order, leader).await?;
+        Ok(self.spawn(&job.upload.parse()?, action, async move |dir, events| {
+            let leader = assembly::LeaderStream { events, requests };
+            let built = assembly::run(&builds, dir, job, leader).await?;
             Ok(AssemblyEvent { kind: Some(assembly_event::Kind::Built(built)) })
         }))
     }
@@ -157,6 +158,6 @@ async fn store_built_in(
 
 /// An uplink for a build's VM, with a policy that never changes.
 fn uplink(host: &Arc<Host>, dir: &VmDir, access: Access) -> Uplink {
-    let orders = Assignment { access: Some(access), ..Assignment::default() };
-    Uplink::new(host, dir.name(), watch::channel(orders).1)
+    let assignment = Assignment { access: Some(access), ..Assignment::default() };
+    Uplink::new(host, dir.name(), watch::channel(assignment).1)
 }

@@ -1,5 +1,5 @@
 //! Reaches a VM through its directory alone. That works while the task that owns the VM is stuck in
-//! an operation, and before a leader's orders have let the worker adopt it.
+//! an operation, and before a leader's assignment has let the worker adopt it.
 
 use std::time::Duration;
 

@@ -71,7 +71,7 @@ impl Snapshot {
     }
 
     pub fn head_of(assignment: &Assignment) -> Result<Self> {
-        let images = assignment.head.as_ref().context("its orders name no images")?;
+        let images = assignment.head.as_ref().context("its assignment names no images")?;
         Self::decode(images, assignment.size.unwrap_or_default())
     }
 

@@ -24,7 +24,7 @@ pub struct Uplink {
     host: Arc<Host>,
     /// The name by which the gateway knows the VM.
     name: String,
-    orders: watch::Receiver<Assignment>,
+    assignments: watch::Receiver<Assignment>,
     /// Absent while there is no VM. The lock is held for each exchange with the gateway, to keep
     /// them in order.
     attachment: Arc<Mutex<Option<Attachment>>>,
@@ -38,9 +38,9 @@ struct Attachment {
 }
 
 impl Uplink {
-    pub fn new(host: &Arc<Host>, name: &str, orders: watch::Receiver<Assignment>) -> Self {
+    pub fn new(host: &Arc<Host>, name: &str, assignments: watch::Receiver<Assignment>) -> Self {
         let (host, name) = (host.clone(), name.to_owned());
-        Self { host, name, orders, attachment: Arc::default(), retry: Arc::default() }
+        Self { host, name, assignments, attachment: Arc::default(), retry: Arc::default() }
     }
 
     /// Attaches this slot to the gateway. If it is attached already, its connections carry on.
@@ -58,7 +58,7 @@ impl Uplink {
     /// Applies each change of the sandbox's policy and secrets, and sends its revision once it is
     /// in force.
     pub async fn follow(&self, enforced: &watch::Sender<u64>) -> Infallible {
-        let mut orders = self.orders.clone();
+        let mut assignments = self.assignments.clone();
         loop {
             let (assignment, gateway) = match self.enforce().await {
                 Ok(in_force) => in_force,
@@ -70,7 +70,8 @@ impl Uplink {
             };
             enforced.send_replace(assignment.access.as_ref().map_or(0, |access| access.revision));
             let changed = async {
-                if orders.wait_for(|latest| latest.access != assignment.access).await.is_err() {
+                if assignments.wait_for(|latest| latest.access != assignment.access).await.is_err()
+                {
                     pending().await
                 }
             };
@@ -91,7 +92,7 @@ impl Uplink {
 
     async fn exchange(&self, attachment: Option<&Attachment>) -> Result<(Assignment, Process)> {
         let gateway = self.host.gateway.get().await?;
-        let assignment = self.orders.borrow().clone();
+        let assignment = self.assignments.borrow().clone();
         let cluster::Access { network, secrets, .. } =
             assignment.access.clone().unwrap_or_default();
         let access = Access { network: network.unwrap_or_default(), secrets };

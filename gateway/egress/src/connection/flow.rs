@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use coppice_proto::network::{Host, Policy, Scrutiny};
+use coppice_proto::network::{Host, InspectionMode, Policy};
 
 use super::jobs::Jobs;
 use crate::{
@@ -24,11 +24,11 @@ pub struct Flow {
 
 impl Flow {
     /// How the policy treats the address that the guest connected to.
-    pub fn scrutiny(&self, policy: &Policy) -> Result<Scrutiny, Refusal> {
+    pub fn inspection_mode(&self, policy: &Policy) -> Result<InspectionMode, Refusal> {
         if SyntheticDns::is_unknown(&self.destination) {
             return Err(Refusal::UnknownSyntheticAddress);
         }
-        Ok(policy.decide(&self.destination, self.port)?.scrutiny)
+        Ok(policy.decide(&self.destination, self.port)?.inspection_mode)
     }
 
     pub fn route(&self, host: Host, protocol: Protocol, checked: Checked) -> Route {

@@ -15,7 +15,7 @@ mod socket;
 
 use std::{sync::Arc, time::Duration};
 
-use coppice_proto::network::{Host, Name, Scrutiny};
+use coppice_proto::network::{Host, InspectionMode, Name};
 use tokio::{io::BufReader, time::timeout};
 use tokio_rustls::TlsAcceptor;
 
@@ -37,13 +37,13 @@ const SERVER_FIRST_DELAY: Duration = Duration::from_millis(50);
 const EXPLAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub async fn serve(flow: Flow, mut guest: Socket) {
-    let scrutiny = flow.scrutiny(&flow.sandbox.rules().policy);
+    let inspection_mode = flow.inspection_mode(&flow.sandbox.rules().policy);
     let uninspected = flow.route(flow.destination.clone(), Protocol::Tcp, Checked::Nothing);
     let is_web = matches!(flow.port, 80 | 443);
     let mut early = None;
-    match scrutiny {
-        Ok(Scrutiny::Relay) => return relay(flow, guest, &uninspected).await,
-        Ok(Scrutiny::Screen | Scrutiny::Detect)
+    match inspection_mode {
+        Ok(InspectionMode::Relay) => return relay(flow, guest, &uninspected).await,
+        Ok(InspectionMode::Screen | InspectionMode::Detect)
             if !is_web && !guest.readable_within(SERVER_FIRST_DELAY).await =>
         {
             let (server, rule) = match dial(&flow, &uninspected).await {
@@ -59,7 +59,7 @@ pub async fn serve(flow: Flow, mut guest: Socket) {
         _ => {}
     }
 
-    let deadline = if scrutiny.is_ok() || is_web {
+    let deadline = if inspection_mode.is_ok() || is_web {
         flow.sandbox.gateway.handshake_time
     } else {
         EXPLAIN_TIMEOUT
@@ -68,9 +68,11 @@ pub async fn serve(flow: Flow, mut guest: Socket) {
         .await
         .unwrap_or(Err(Refusal::HandshakeTimeout));
     let early = early.filter(|_| matches!(preamble, Ok(Preamble::Other)));
-    match (preamble, scrutiny) {
+    match (preamble, inspection_mode) {
         (Ok(Preamble::Http(version)), _) => http::serve(flow, guest, version, Mode::Plain).await,
-        (Ok(Preamble::Tls(hello)), scrutiny) => serve_tls(flow, guest, hello, scrutiny.ok()).await,
+        (Ok(Preamble::Tls(hello)), inspection_mode) => {
+            serve_tls(flow, guest, hello, inspection_mode.ok()).await
+        }
         (Ok(Preamble::Other), Ok(_)) => match early {
             Some((server, rule)) => relay_connected(flow, guest, server, &uninspected, rule).await,
             None => relay(flow, guest, &uninspected).await,
@@ -82,21 +84,28 @@ pub async fn serve(flow: Flow, mut guest: Socket) {
     }
 }
 
-async fn serve_tls(flow: Flow, guest: Socket, hello: Hello, scrutiny: Option<Scrutiny>) {
+async fn serve_tls(
+    flow: Flow,
+    guest: Socket,
+    hello: Hello,
+    inspection_mode: Option<InspectionMode>,
+) {
     let to_destination = |checked| flow.route(flow.destination.clone(), Protocol::Tls, checked);
-    let route = match (hello.name.clone(), scrutiny) {
-        (Some(name), Some(Scrutiny::Screen)) => to_destination(Checked::Claim(Host::Name(name))),
+    let route = match (hello.name.clone(), inspection_mode) {
+        (Some(name), Some(InspectionMode::Screen)) => {
+            to_destination(Checked::Claim(Host::Name(name)))
+        }
         (Some(name), _) if inspects(&flow, &name, &hello) => {
             let host = Host::Name(name.clone());
             return terminate_tls(flow, guest, &host, Mode::Secure(name)).await;
         }
         (Some(name), _) => flow.route(Host::Name(name), Protocol::Tls, Checked::TlsName),
-        (None, Some(Scrutiny::Screen)) => to_destination(Checked::Nothing),
-        (None, Some(Scrutiny::Detect)) if hello.offers_http != Some(true) => {
+        (None, Some(InspectionMode::Screen)) => to_destination(Checked::Nothing),
+        (None, Some(InspectionMode::Detect)) if hello.offers_http != Some(true) => {
             to_destination(Checked::Nothing)
         }
         (None, _) => {
-            let why = match flow.scrutiny(&flow.sandbox.rules().policy) {
+            let why = match flow.inspection_mode(&flow.sandbox.rules().policy) {
                 Err(why @ Refusal::Policy(_)) => why,
                 _ => Refusal::NoTlsName,
             };
@@ -109,9 +118,10 @@ async fn serve_tls(flow: Flow, guest: Socket, hello: Hello, scrutiny: Option<Scr
 
 fn inspects(flow: &Flow, name: &Name, hello: &Hello) -> bool {
     let policy = &flow.sandbox.rules().policy;
-    match policy.decide(&Host::Name(name.clone()), flow.port).map(|allowed| allowed.scrutiny) {
-        Ok(Scrutiny::Inspect) => true,
-        Ok(Scrutiny::Detect) => {
+    match policy.decide(&Host::Name(name.clone()), flow.port).map(|allowed| allowed.inspection_mode)
+    {
+        Ok(InspectionMode::Inspect) => true,
+        Ok(InspectionMode::Detect) => {
             hello.offers_http.unwrap_or_else(|| policy.has_credential(name, flow.port))
         }
         _ => false,

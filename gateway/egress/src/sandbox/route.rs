@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use coppice_proto::network::{Host, Policy, Scrutiny};
+use coppice_proto::network::{Host, InspectionMode, Policy};
 
 use super::Protocol;
 use crate::{gateway::aliases, refusal::Refusal};
@@ -35,11 +35,13 @@ impl Route {
         if let Checked::Claim(claim) = &self.checked {
             policy.check_not_denied(claim, self.port)?;
         }
-        match (allowed.scrutiny, &self.checked) {
-            (Scrutiny::Relay | Scrutiny::Screen | Scrutiny::Detect, _)
-            | (Scrutiny::Passthrough, Checked::TlsName)
+        match (allowed.inspection_mode, &self.checked) {
+            (InspectionMode::Relay | InspectionMode::Screen | InspectionMode::Detect, _)
+            | (InspectionMode::Passthrough, Checked::TlsName)
             | (_, Checked::Requests) => Ok(allowed.rule),
-            (Scrutiny::Passthrough | Scrutiny::Inspect, _) => Err(Refusal::Unchecked(allowed.rule)),
+            (InspectionMode::Passthrough | InspectionMode::Inspect, _) => {
+                Err(Refusal::Unchecked(allowed.rule))
+            }
         }
     }
 

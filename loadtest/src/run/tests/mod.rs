@@ -67,7 +67,7 @@ async fn a_stall_of_the_server_shows_in_the_percentiles() {
         "{create:?}"
     );
     assert_eq!((create.succeeded, create.percentile_ms(50.0)), (101, Some(create.p50_ms)));
-    assert_eq!(report.setting.figures, Fidelity::Simulated);
+    assert_eq!(report.setting.figures, GuestKind::Simulated);
 }
 
 #[tokio::test]

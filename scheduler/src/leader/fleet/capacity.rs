@@ -48,7 +48,7 @@ pub struct WorkerCapacity {
 pub struct Share {
     pub pool: String,
     pub flavor: Flavor,
-    pub stock: String,
+    pub spec_id: String,
     pub count: u32,
 }
 
@@ -56,7 +56,7 @@ impl WorkerCapacity {
     /// Yields each share, with the number of its VMs that are ready.
     fn ready_shares(&self) -> impl Iterator<Item = (&Share, u32)> {
         self.shares.iter().flatten().map(|share| {
-            let ready = self.heartbeat.as_ref().and_then(|it| it.stocked.get(&share.stock));
+            let ready = self.heartbeat.as_ref().and_then(|it| it.pooled.get(&share.spec_id));
             (share, share.count.min(ready.copied().unwrap_or_default()))
         })
     }
@@ -150,7 +150,7 @@ impl CapacityTracker {
         if self.with_ready(&pool).is_some_and(|workers| workers.contains(worker)) {
             self.change(worker, |WorkerCapacity { shares, heartbeat, .. }| {
                 let share = shares.iter().flatten().find(|share| share.pool == pool);
-                let ready = share.and_then(|it| heartbeat.as_mut()?.stocked.get_mut(&it.stock));
+                let ready = share.and_then(|it| heartbeat.as_mut()?.pooled.get_mut(&it.spec_id));
                 ready.into_iter().for_each(|ready| *ready -= 1);
             });
         }

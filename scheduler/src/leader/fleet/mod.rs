@@ -109,10 +109,10 @@ impl Fleet {
     }
 
     pub fn worker_status(&self, Host { worker, load }: &Host) -> WorkerStatus {
-        let hello = worker.hello.clone();
+        let info = worker.info.clone();
         let condition = match worker.admin_state() {
             AdminState::Lost => Condition::Lost,
-            _ if self.presence.liveness(&hello.name) == Liveness::Unreachable => {
+            _ if self.presence.liveness(&info.name) == Liveness::Unreachable => {
                 Condition::Unreachable
             }
             AdminState::Draining if load.sandboxes > 0 => Condition::Draining,
@@ -120,20 +120,20 @@ impl Fleet {
             AdminState::Serving => Condition::Ready,
         };
         let capacity = self.capacity.lock();
-        let usage = capacity.of(&hello.name);
+        let usage = capacity.of(&info.name);
         WorkerStatus {
             pooled: usage.map_or(0, |usage| usage.pooled()),
             hardware: usage.and_then(|usage| usage.heartbeat.as_ref()?.hardware.clone()),
-            name: hello.name,
+            name: info.name,
             condition: condition.into(),
-            endpoint: hello.endpoint,
-            class: hello.class,
-            release: hello.release,
-            labels: hello.labels,
+            endpoint: info.endpoint,
+            class: info.class,
+            release: info.release,
+            labels: info.labels,
             capacity: Some(Resources {
-                vcpus: hello.vcpus,
-                memory_mib: hello.memory_mib,
-                disk_mib: hello.disk_mib,
+                vcpus: info.vcpus,
+                memory_mib: info.memory_mib,
+                disk_mib: info.disk_mib,
             }),
             reserved: Some(Resources {
                 vcpus: load.vcpus,

@@ -11,7 +11,7 @@ use std::{
 
 use coppice_proto::{
     Code, Error, Result,
-    cluster::{Class, Hello, Size},
+    cluster::{Class, Size, WorkerInfo},
 };
 
 use super::{
@@ -83,11 +83,11 @@ impl<'a> Placer<'a> {
 
     /// Fails with `Unavailable` if the best worker is disconnected. The caller should retry, since
     /// the worker will soon reconnect or become unreachable.
-    pub fn place(&mut self, requirements: &Requirements) -> Result<&'a Hello> {
+    pub fn place(&mut self, requirements: &Requirements) -> Result<&'a WorkerInfo> {
         coppice_telemetry::Phase::Place.during(|| self.choose(requirements))
     }
 
-    fn choose(&mut self, requirements: &Requirements) -> Result<&'a Hello> {
+    fn choose(&mut self, requirements: &Requirements) -> Result<&'a WorkerInfo> {
         let (hosts, mut capacity) = (&self.ledger.hosts, self.fleet.capacity.lock());
         let (mut best, mut nearest) = (None::<(Rank, &Host)>, None::<(UnfitReason, &Host)>);
         // Returns whether the worker counts towards the sample, which needs it connected and with
@@ -123,20 +123,20 @@ impl<'a> Placer<'a> {
         }
 
         let (rank, host) = best.ok_or_else(|| requirements.refusal(nearest))?;
-        let hello = &host.worker.hello;
+        let info = &host.worker.info;
         if rank.liveness == Liveness::Unreachable {
-            let message = format!("worker {} is unreachable, and no other has room", hello.name);
+            let message = format!("worker {} is unreachable, and no other has room", info.name);
             return Err(Code::WorkerUnreachable.because(message));
         }
         if rank.liveness == Liveness::Disconnected && !requirements.is_new {
-            return Err(Code::Unavailable.because(format!("worker {} is away", hello.name)));
+            return Err(Code::Unavailable.because(format!("worker {} is away", info.name)));
         }
         if requirements.headroom {
             capacity
-                .change(&hello.name, |usage| usage.note_used(requirements.size.memory_mib.into()));
+                .change(&info.name, |usage| usage.note_used(requirements.size.memory_mib.into()));
         }
-        self.reserve(&hello.name, requirements.size);
-        Ok(hello)
+        self.reserve(&info.name, requirements.size);
+        Ok(info)
     }
 
     /// Counts a VM that is not in the ledger against the worker's capacity.
@@ -151,20 +151,20 @@ impl<'a> Placer<'a> {
         host: &Host,
         capacity: &CapacityTracker,
     ) -> Result<Rank, UnfitReason> {
-        let (hello, size) = (&host.worker.hello, requirements.size);
-        let is = |worker: Option<&str>| worker == Some(&hello.name);
-        if !requirements.labels.iter().all(|(key, value)| hello.labels.get(key) == Some(value)) {
+        let (info, size) = (&host.worker.info, requirements.size);
+        let is = |worker: Option<&str>| worker == Some(&info.name);
+        if !requirements.labels.iter().all(|(key, value)| info.labels.get(key) == Some(value)) {
             return Err(UnfitReason::Labels);
         }
-        let taken = self.taken.get(&*hello.name).copied().unwrap_or_default();
+        let taken = self.taken.get(&*info.name).copied().unwrap_or_default();
         let load = host.load_without(requirements.leaving) + taken;
         let open = host.is_open(requirements.home()) && !is(requirements.excluded);
-        match admits(load, hello, size, requirements.class.as_ref()) {
+        match admits(load, info, size, requirements.class.as_ref()) {
             Ok(()) | Err(UnfitReason::Full) if !open => return Err(UnfitReason::Cordoned),
             fit => fit?,
         }
 
-        let usage = capacity.of(&hello.name);
+        let usage = capacity.of(&info.name);
         let stays = is(requirements.leaving.map(|it| &*it.worker));
         let (memory_mib, free_mib) =
             (u64::from(size.memory_mib), usage.and_then(WorkerCapacity::free_memory_mib));
@@ -185,13 +185,13 @@ impl<'a> Placer<'a> {
         let queue = START_PENALTY * load.starts.cast_signed();
         Ok(Rank {
             stays,
-            liveness: self.fleet.presence.liveness(&hello.name),
+            liveness: self.fleet.presence.liveness(&info.name),
             not_avoided: !is(requirements.avoid),
             serving: host.worker.admin_state() == AdminState::Serving,
-            has_capacity: admits(load, hello, size, None).is_ok()
+            has_capacity: admits(load, info, size, None).is_ok()
                 && free_mib.is_none_or(|free| free >= memory_mib),
-            pooled: ready.is_some_and(|workers| workers.contains(&hello.name)),
-            score: free_share(load, hello) + CACHE_BONUS * i64::from(is(requirements.cached_on))
+            pooled: ready.is_some_and(|workers| workers.contains(&info.name)),
+            score: free_share(load, info) + CACHE_BONUS * i64::from(is(requirements.cached_on))
                 - queue,
         })
     }
@@ -206,7 +206,7 @@ pub fn reserved_disk_mib(load: Load) -> u64 {
 /// logs rely on it.
 pub fn admits(
     load: Load,
-    worker: &Hello,
+    worker: &WorkerInfo,
     size: Size,
     class: Option<&Class>,
 ) -> Result<(), UnfitReason> {
@@ -216,7 +216,7 @@ pub fn admits(
 }
 
 /// The free share of the worker's scarcest resource, in thousandths.
-fn free_share(load: Load, worker: &Hello) -> i64 {
+fn free_share(load: Load, worker: &WorkerInfo) -> i64 {
     let used = [
         (load.vcpus, worker.vcpus),
         (load.memory_mib, worker.memory_mib),
@@ -259,7 +259,7 @@ impl<'a> Requirements<'a> {
         let Some((unfit, Host { worker, load })) = nearest else {
             return Code::NoCapacity.because("no worker has joined the cluster yet");
         };
-        let (hello, name) = (&worker.hello, &worker.hello.name);
+        let (info, name) = (&worker.info, &worker.info.name);
         let Size { vcpus, memory_mib, disk_mib } = self.size;
         let wanted = format!("vcpus {vcpus}, memory_mib {memory_mib} and disk_mib {disk_mib}");
         match unfit {
@@ -270,7 +270,7 @@ impl<'a> Requirements<'a> {
                 self.class.clone().unwrap_or_default()
             )),
             UnfitReason::TooLarge => {
-                let Size { vcpus, memory_mib, disk_mib } = hello.largest.unwrap_or_default();
+                let Size { vcpus, memory_mib, disk_mib } = info.largest.unwrap_or_default();
                 Code::NoCompatibleWorker.because(format!(
                     "no worker takes a sandbox with {wanted}; the limits of {name} are vcpus \
                      {vcpus}, memory_mib {memory_mib} and disk_mib {disk_mib}"
@@ -282,11 +282,11 @@ impl<'a> Requirements<'a> {
             UnfitReason::ShuttingDown => Code::NoCapacity
                 .because(format!("the only workers that suit, such as {name}, are shutting down")),
             UnfitReason::Full => {
-                let short_of = if hello.vcpus > 0 && load.vcpus + u64::from(vcpus) > hello.vcpus {
+                let short_of = if info.vcpus > 0 && load.vcpus + u64::from(vcpus) > info.vcpus {
                     "vCPUs"
-                } else if load.memory_mib + u64::from(memory_mib) > hello.memory_mib {
+                } else if load.memory_mib + u64::from(memory_mib) > info.memory_mib {
                     "memory"
-                } else if admits(*load, hello, self.size, None).is_err() {
+                } else if admits(*load, info, self.size, None).is_err() {
                     "disk"
                 } else {
                     "memory or disk"

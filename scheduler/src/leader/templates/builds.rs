@@ -10,14 +10,14 @@ use bytes::Bytes;
 use coppice_proto::{
     BuildId, Call, Code, Error, Result,
     cluster::{
-        self, BuildLine, BuildLog, BuiltDisk, Captured, Hello, Images, ReadBuildRequest, Readiness,
-        Setup, Size, StartBuildRequest, Supply,
+        self, AssemblyRequest, BuildLine, BuildLog, BuiltDisk, Captured, Images, ReadBuildRequest,
+        Readiness, Setup, Size, StartBuildRequest, WorkerInfo,
         assembly_client::AssemblyClient,
-        assembly_event::{Kind, StepResult, Wanted},
-        blueprint::Source,
+        assembly_event::{InputQuery, Kind, StepResult},
+        assembly_request::{self, DiskJob, Inputs},
         build::State,
         build_line,
-        supply::{self, Loan, Order},
+        disk_spec::Source,
     },
     limits,
 };
@@ -71,7 +71,7 @@ struct RunningBuild {
     tags: Vec<String>,
     size: Size,
     outbound: OutboundPolicy,
-    worker: Hello,
+    worker: WorkerInfo,
     log_buffer: LogBuffer,
     cancel: CancellationToken,
 }
@@ -261,34 +261,34 @@ impl BuildCoordinator {
         registration: &RegisteredUpload,
     ) -> Result<(BuiltDisk, Vec<Setup>)> {
         let RunningBuild { tenant, outbound, worker, .. } = job;
-        let order = self.cx.replica.read_local(|ledger| {
-            Result::<_>::Ok(Order {
+        let disk_job = self.cx.replica.read_local(|ledger| {
+            Result::<_>::Ok(DiskJob {
                 tenant: tenant.clone(),
                 upload: registration.id.to_string(),
                 keys: self.cx.keys.keys_to_send(ledger, Some(tenant))?,
-                blueprint: job.request.blueprint.clone(),
+                disk_spec: job.request.disk_spec.clone(),
                 size: Some(job.size),
                 network: Some(outbound.network.clone()),
                 secrets: self.cx.keys.secrets_to_send(ledger, tenant, Some(outbound))?,
             })
         })?;
-        let (loans, later) = mpsc::channel(1);
-        let supplies = tokio_stream::once(supply::Kind::Order(order))
-            .chain(ReceiverStream::new(later).map(supply::Kind::Loan))
-            .map(|kind| Supply { kind: Some(kind) });
-        let events = AssemblyClient::new(self.cx.link(worker)?).assemble(supplies).await;
+        let (replies, later) = mpsc::channel(1);
+        let requests = tokio_stream::once(assembly_request::Kind::Job(disk_job))
+            .chain(ReceiverStream::new(later).map(assembly_request::Kind::Inputs))
+            .map(|kind| AssemblyRequest { kind: Some(kind) });
+        let events = AssemblyClient::new(self.cx.link(worker)?).assemble(requests).await;
         let mut events = events.map_err(|status| unreachable(worker, status))?.into_inner();
 
         let mut bases = Vec::new();
         while let Some(event) = events.message().await.map_err(|it| unreachable(worker, it))? {
             match event.kind {
                 Some(Kind::Line(line)) => job.log_buffer.write(line),
-                Some(Kind::Wanted(wanted)) => {
-                    let loan = self.pin_inputs(job, registration, wanted).await?;
-                    bases.extend(loan.templates.values().filter_map(|it| it.setup.clone()));
-                    _ = loans.send(loan).await;
+                Some(Kind::InputQuery(query)) => {
+                    let inputs = self.pin_inputs(job, registration, query).await?;
+                    bases.extend(inputs.templates.values().filter_map(|it| it.setup.clone()));
+                    _ = replies.send(inputs).await;
                 }
-                Some(Kind::Stepped(StepResult { key, disk })) => {
+                Some(Kind::StepResult(StepResult { key, disk })) => {
                     request::file_name(&key)?;
                     let artifact =
                         Artifact::new(tenant, artifact::Kind::Step, &key, validate_disk(disk)?);
@@ -307,18 +307,18 @@ impl BuildCoordinator {
         &self,
         job: &RunningBuild,
         registration: &RegisteredUpload,
-        Wanted { templates, files, steps }: Wanted,
-    ) -> Result<Loan> {
+        InputQuery { templates, files, steps }: InputQuery,
+    ) -> Result<Inputs> {
         let mut versions = Vec::new();
         for reference in &templates {
             versions.push(self.base_disk(job, reference).await?);
         }
         let key = |kind, name: &String| Artifact::new(&job.tenant, kind, name, Bytes::new()).key();
-        let wanted = [(artifact::Kind::File, &files), (artifact::Kind::Step, &steps)];
-        let keys = wanted.iter().flat_map(|(kind, names)| names.iter().map(|it| key(*kind, it)));
+        let query = [(artifact::Kind::File, &files), (artifact::Kind::Step, &steps)];
+        let keys = query.iter().flat_map(|(kind, names)| names.iter().map(|it| key(*kind, it)));
         let held = registration.pin_images(keys.collect(), versions.clone()).await?;
 
-        let [files, steps] = wanted.map(|(kind, names)| {
+        let [files, steps] = query.map(|(kind, names)| {
             let pinned = |name: &String| Some((name.clone(), held.get(&key(kind, name))?.clone()));
             names.iter().filter_map(pinned).collect()
         });
@@ -327,7 +327,7 @@ impl BuildCoordinator {
                 self.cx.replica.read_local(|ledger| ledger.templates.get(&version))?.setup();
             Some((reference, BuiltDisk { disk: held.get(&version)?.clone(), setup }))
         });
-        Ok(Loan { templates: templates.collect(), files, steps })
+        Ok(Inputs { templates: templates.collect(), files, steps })
     }
 
     /// Resolves a reference to a version's name, and builds that version's disk if it is missing.
@@ -447,7 +447,7 @@ impl RunningBuild {
 
     /// Finds an earlier version that differs only in name, so that its warm machines can be reused.
     fn identical_version(&self, ledger: &Ledger, new: &Template) -> Option<String> {
-        if self.request.blueprint.as_ref()?.no_cache {
+        if self.request.disk_spec.as_ref()?.no_cache {
             return None;
         }
         let earlier = ledger.builds_of(&self.tenant, &self.request.template).ok()?;
@@ -461,7 +461,7 @@ impl RunningBuild {
 }
 
 fn source(request: &StartBuildRequest) -> Option<&Source> {
-    request.blueprint.as_ref()?.source.as_ref()
+    request.disk_spec.as_ref()?.source.as_ref()
 }
 
 /// The build files that a request reads.

@@ -13,10 +13,10 @@ const LOG_BYTES: usize = 3 * BUILD_OUTPUT_BYTES;
 
 /// The log is append-only, so a reader's position is a line count.
 #[derive(Clone, Default)]
-pub struct LogBuffer(watch::Sender<Written>);
+pub struct LogBuffer(watch::Sender<Contents>);
 
 #[derive(Default)]
-struct Written {
+struct Contents {
     lines: Vec<BuildLine>,
     bytes: usize,
     closed: bool,
@@ -24,28 +24,28 @@ struct Written {
 
 impl LogBuffer {
     pub fn write(&self, line: BuildLine) {
-        self.0.send_if_modified(|written| {
-            written.bytes += line.text.len() + LOG_LINE_COST;
-            let fits = written.bytes <= LOG_BYTES;
-            written.lines.extend(fits.then(|| BuildLine { at_unix_ms: now_ms(), ..line }));
+        self.0.send_if_modified(|contents| {
+            contents.bytes += line.text.len() + LOG_LINE_COST;
+            let fits = contents.bytes <= LOG_BYTES;
+            contents.lines.extend(fits.then(|| BuildLine { at_unix_ms: now_ms(), ..line }));
             fits
         });
     }
 
     /// The build's current step.
     pub fn step(&self) -> String {
-        let written = self.0.borrow();
-        let step = written.lines.iter().rfind(|line| line.kind() == Kind::Step);
+        let contents = self.0.borrow();
+        let step = contents.lines.iter().rfind(|line| line.kind() == Kind::Step);
         step.map_or_else(|| "planning the build".into(), |line| line.text.clone())
     }
 
     /// Tells readers that the build's end has been committed.
     pub fn close(&self) {
-        self.0.send_modify(|written| written.closed = true);
+        self.0.send_modify(|contents| contents.closed = true);
     }
 
     pub async fn closed(&self) {
-        _ = self.0.subscribe().wait_for(|written| written.closed).await;
+        _ = self.0.subscribe().wait_for(|contents| contents.closed).await;
     }
 
     pub async fn wait_for_lines(&self, from: usize) {

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use coppice_proto::{
     Code, Error, Result,
     cluster::{
-        Access, BuildRequest, Captured, Hello, Setup, Size, build_event, build_line,
+        Access, BuildRequest, Captured, Setup, Size, WorkerInfo, build_event, build_line,
         builder_client::BuilderClient,
     },
 };
@@ -35,7 +35,7 @@ const PROGRESS_BYTES: usize = 256;
 const MAX_PREPARATIONS_PER_TENANT: usize = 8;
 
 impl Flavor {
-    pub fn on(worker: &Hello, template: &str, size: Size) -> Self {
+    pub fn on(worker: &WorkerInfo, template: &str, size: Size) -> Self {
         let (class, guest_version) = (worker.class.clone(), worker.guest_version.clone());
         Self { template: template.into(), class: class.unwrap_or_default(), guest_version, size }
     }
@@ -59,11 +59,11 @@ enum Stage {
 pub struct Preparation {
     stage: Stage,
     flavor: Flavor,
-    worker: Hello,
+    worker: WorkerInfo,
 }
 
 impl Preparation {
-    pub fn needed(ledger: &Ledger, flavor: &Flavor, worker: &Hello) -> Option<Self> {
+    pub fn needed(ledger: &Ledger, flavor: &Flavor, worker: &WorkerInfo) -> Option<Self> {
         let stage = if !ledger.templates.contains(&flavor.template) {
             Stage::Disk
         } else if !ledger.warm.contains(&flavor.key()) {
@@ -246,7 +246,7 @@ impl TemplatePreparer {
     }
 }
 
-pub fn unreachable(Hello { name, .. }: &Hello, status: Status) -> Error {
+pub fn unreachable(WorkerInfo { name, .. }: &WorkerInfo, status: Status) -> Error {
     match Error::from(status) {
         Error { code: Code::Unavailable, message } => {
             Code::WorkerUnreachable.because(format!("cannot build on worker {name}: {message}"))

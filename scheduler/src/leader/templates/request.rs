@@ -30,7 +30,7 @@ pub fn check(request: &StartBuildRequest) -> Result<Vec<String>> {
     }
     let cmd = request.start.clone().unwrap_or_default().items;
     setup(&Setup { cmd, ready: request.ready.clone(), ..Setup::default() })?;
-    match request.blueprint.as_ref().and_then(|blueprint| blueprint.source.as_ref()) {
+    match request.disk_spec.as_ref().and_then(|disk_spec| disk_spec.source.as_ref()) {
         Some(source) if source.context().len() > CONTEXT_FILES => {
             Err(invalid(format!("context may name at most {CONTEXT_FILES} build files")))
         }

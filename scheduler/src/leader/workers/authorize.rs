@@ -32,7 +32,7 @@ pub fn check_registered_dir(
     folder_id: &str,
 ) -> Result<()> {
     check_unrevoked(ledger, peer)?;
-    if ledger.hosts.get(worker).is_none_or(|host| host.worker.hello.folder_id == folder_id) {
+    if ledger.hosts.get(worker).is_none_or(|host| host.worker.info.folder_id == folder_id) {
         return Ok(());
     }
     if *peer != Peer::Local {

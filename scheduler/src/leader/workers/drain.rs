@@ -78,13 +78,14 @@ impl Drainer {
         request: &WorkerRequest,
         admin_state: AdminState,
     ) -> Result<WorkerChange> {
-        let order =
+        let command =
             SetAdminState { worker: request.worker.clone(), admin_state: admin_state.into() };
-        let check =
-            |ledger: &Ledger| ledger.host(&order.worker)?.worker.admin_state().transition(&order);
+        let check = |ledger: &Ledger| {
+            ledger.host(&command.worker)?.worker.admin_state().transition(&command)
+        };
         self.cx.replica.read(check).await??;
         if !request.dry_run {
-            self.cx.replica.commit(Command::SetAdminState(order)).await?;
+            self.cx.replica.commit(Command::SetAdminState(command)).await?;
         }
         self.fleet.worker_change(&request.worker, Vec::new())
     }

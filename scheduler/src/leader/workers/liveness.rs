@@ -8,7 +8,7 @@ use coppice_proto::{
     Call, Code, Result,
     cluster::{
         Revocation, SandboxReport, WorkerChange, WorkerRequest,
-        sandbox_report::{Finished, News},
+        sandbox_report::{Finished, Payload},
     },
 };
 use futures::future::join_all;
@@ -83,8 +83,8 @@ impl LivenessMonitor {
         }
         let finished =
             Finished { operation: operation.id, error: Some(error.into()), ..Finished::default() };
-        let news = Some(News::Finished(finished));
-        let report = SandboxReport { sandbox: id.into(), epoch: sandbox.epoch, news };
+        let payload = Some(Payload::Finished(finished));
+        let report = SandboxReport { sandbox: id.into(), epoch: sandbox.epoch, payload };
         if let Err(error) = self.sessions.report(&Peer::Local, report).await {
             tracing::warn!(sandbox = sandbox.id, %error, "cannot give up a start");
         }

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use coppice_proto::{
     Call, Code, Result,
-    cluster::{self, DEFAULT_TAG, PoolRequest, Size, Stock, Stocks},
+    cluster::{self, DEFAULT_TAG, PoolRequest, PoolSpec, PoolSpecs, Size},
     limits,
 };
 use futures::{FutureExt, future::BoxFuture};
@@ -149,30 +149,28 @@ impl PoolManager {
             let mut candidates: Vec<_> =
                 ledger.hosts.values().map(|it| self.candidate(it, &capacity)).collect();
             for pool in all_resolved(ledger) {
-                let mut stocks = BTreeMap::new();
+                let mut spec_ids = BTreeMap::new();
                 for (at, count) in distribute(&pool, &mut candidates) {
-                    let hello = &candidates[at].host.worker.hello;
-                    let flavor = Flavor::on(hello, &pool.template, pool.size);
-                    let stock =
-                        stocks.entry(flavor.key()).or_insert_with(|| stock_id(ledger, &flavor));
-                    match stock.clone() {
-                        Some(stock) => candidates[at].shares.push(Share {
+                    let info = &candidates[at].host.worker.info;
+                    let flavor = Flavor::on(info, &pool.template, pool.size);
+                    let spec_id =
+                        spec_ids.entry(flavor.key()).or_insert_with(|| id_of_spec(ledger, &flavor));
+                    match spec_id.clone() {
+                        Some(spec_id) => candidates[at].shares.push(Share {
                             pool: pool.key(),
                             flavor,
-                            stock,
+                            spec_id,
                             count,
                         }),
-                        None if self.fleet.presence.liveness(&hello.name)
-                            == Liveness::Connected =>
-                        {
-                            builds.extend(Preparation::needed(ledger, &flavor, hello));
+                        None if self.fleet.presence.liveness(&info.name) == Liveness::Connected => {
+                            builds.extend(Preparation::needed(ledger, &flavor, info));
                         }
                         None => {}
                     }
                 }
             }
             for Candidate { host, shares, .. } in candidates {
-                let name = &host.worker.hello.name;
+                let name = &host.worker.info.name;
                 if capacity.of(name).and_then(|usage| usage.shares.as_ref()) != Some(&shares) {
                     capacity.change(name, |usage| usage.shares = Some(shares));
                     self.cx.replica.feed.wake(&Topic::Worker(name.clone()));
@@ -183,7 +181,7 @@ impl PoolManager {
     }
 
     fn candidate<'a>(&self, host: &'a Host, capacity: &CapacityTracker) -> Candidate<'a> {
-        let name = &host.worker.hello.name;
+        let name = &host.worker.info.name;
         let usage = capacity.of(name);
         let usable = host.is_open(None)
             && self.fleet.presence.liveness(name) != Liveness::Unreachable
@@ -195,23 +193,31 @@ impl PoolManager {
     }
 
     /// Returns a worker's pool specs if its shares differ from `sent`, and updates `sent`.
-    pub fn fresh_stocks(
+    pub fn changed_specs(
         &self,
         ledger: &Ledger,
         worker: &str,
         sent: &mut Option<Vec<Share>>,
-    ) -> Result<Option<Stocks>> {
+    ) -> Result<Option<PoolSpecs>> {
         match self.fleet.capacity.lock().of(worker).map(|usage| &usage.shares) {
             Some(shares) if shares != sent => sent.clone_from(shares),
             _ => return Ok(None),
         }
-        let stock = |Share { flavor, stock, count, .. }: &Share| {
-            let (id, head) = (stock.clone(), Some(ledger.warm.get(&flavor.key())?.images));
+        let spec = |Share { flavor, spec_id, count, .. }: &Share| {
+            let (id, head) = (spec_id.clone(), Some(ledger.warm.get(&flavor.key())?.images));
             let owner = ledger.templates.get(&flavor.template)?.tenant;
             let keys = self.cx.keys.keys_to_send(ledger, owner.as_deref());
-            Some(keys.map(|keys| Stock { id, size: Some(flavor.size), head, keys, count: *count }))
+            Some(keys.map(|keys| PoolSpec {
+                id,
+                size: Some(flavor.size),
+                head,
+                keys,
+                count: *count,
+            }))
         };
-        Ok(Some(Stocks { items: sent.iter().flatten().filter_map(stock).collect::<Result<_>>()? }))
+        Ok(Some(PoolSpecs {
+            items: sent.iter().flatten().filter_map(spec).collect::<Result<_>>()?,
+        }))
     }
 }
 
@@ -242,7 +248,7 @@ fn distribute(pool: &Pool, candidates: &mut [Candidate]) -> BTreeMap<usize, u32>
             let Candidate { host, load, free_mib, .. } = &mut candidates[at];
             let takes = left > 0
                 && *free_mib >= memory_mib
-                && admits(*load, &host.worker.hello, pool.size, None).is_ok();
+                && admits(*load, &host.worker.info, pool.size, None).is_ok();
             if takes {
                 (*load, *free_mib) = (*load + Load::starting(pool.size), *free_mib - memory_mib);
                 *counts.entry(at).or_default() += 1;
@@ -255,7 +261,7 @@ fn distribute(pool: &Pool, candidates: &mut [Candidate]) -> BTreeMap<usize, u32>
 }
 
 /// Returns `None` until the flavor's warm machine exists.
-fn stock_id(ledger: &Ledger, flavor: &Flavor) -> Option<String> {
+fn id_of_spec(ledger: &Ledger, flavor: &Flavor) -> Option<String> {
     let machine = ledger.warm.get(&flavor.key())?.images.machine?;
     let mut hasher = blake3::Hasher::new();
     hasher.update(flavor.key().as_bytes()).update(&machine.memory).update(&machine.devices);

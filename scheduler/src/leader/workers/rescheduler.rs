@@ -10,7 +10,7 @@ use coppice_proto::{
     Call, Code, Epoch, Result, SandboxId,
     cluster::{
         EvictRequest, SandboxReport, State, evict_request,
-        sandbox_report::{Finished, News},
+        sandbox_report::{Finished, Payload},
     },
 };
 use futures::{StreamExt, stream};
@@ -100,8 +100,8 @@ impl Rescheduler {
     /// Returns whether it did.
     pub async fn reassign_refused(&self, report: &SandboxReport) -> bool {
         let refused = matches!(
-            &report.news,
-            Some(News::Finished(Finished { error: Some(error), .. }))
+            &report.payload,
+            Some(Payload::Finished(Finished { error: Some(error), .. }))
                 if error.is_error(Code::NoCapacity)
         );
         if !refused {

@@ -12,8 +12,8 @@ use coppice_mesh::{Peer, Role};
 use coppice_proto::{
     Code, Epoch, Result, SandboxId,
     cluster::{
-        EgressTrust, Endpoints, Heartbeat, Hello, Lease, Orders, SandboxReport,
-        sandbox_report::{Finished, News},
+        AssignmentUpdate, EgressTrust, Endpoints, Heartbeat, Lease, SandboxReport, WorkerInfo,
+        sandbox_report::{Finished, Payload},
     },
 };
 use futures::Stream;
@@ -69,57 +69,57 @@ impl WorkerSessions {
         }
     }
 
-    pub async fn register(&self, peer: &Peer, hello: &Hello) -> Result<()> {
-        peer.must_be(Role::Worker, &hello.name)?;
-        validate::hello(hello)?;
+    pub async fn register(&self, peer: &Peer, info: &WorkerInfo) -> Result<()> {
+        peer.must_be(Role::Worker, &info.name)?;
+        validate::worker_info(info)?;
         let is_registered = |ledger: &Ledger| {
-            let known = ledger.hosts.get(&hello.name).map(|host| &host.worker);
+            let known = ledger.hosts.get(&info.name).map(|host| &host.worker);
             check_unrevoked(ledger, peer).map(|()| {
-                known.is_some_and(|it| it.hello == *hello && it.admin_state() != AdminState::Lost)
+                known.is_some_and(|it| it.info == *info && it.admin_state() != AdminState::Lost)
             })
         };
         if !self.cx.replica.read_local(is_registered)? {
             let command = match peer {
                 // In `coppice dev` there is one machine, so a new directory means that the old one
                 // is gone.
-                Peer::Local => Command::Register(hello.clone()),
+                Peer::Local => Command::Register(info.clone()),
                 _ => {
                     self.cx
                         .replica
-                        .read(|it| it.check_data_dir(&hello.name, &hello.folder_id))
+                        .read(|it| it.check_data_dir(&info.name, &info.folder_id))
                         .await??;
-                    Command::Admit(hello.clone())
+                    Command::Admit(info.clone())
                 }
             };
             self.cx.replica.commit(command).await?;
         }
         // The worker has not asked for a lease yet, and sandboxes placed on it meanwhile must not
         // fail over.
-        _ = self.fleet.leases.extend(&hello.name);
+        _ = self.fleet.leases.extend(&info.name);
         Ok(())
     }
 
     /// Streams all of a worker's assignments, and then each change. The worker counts as connected
     /// while the stream is open.
-    pub fn orders(
+    pub fn stream_assignments(
         self: Arc<Self>,
         peer: Peer,
-        Hello { name: worker, folder_id, .. }: Hello,
-    ) -> impl Stream<Item = Result<Orders>> {
+        WorkerInfo { name: worker, folder_id, .. }: WorkerInfo,
+    ) -> impl Stream<Item = Result<AssignmentUpdate>> {
         try_stream! {
             let connection = self.fleet.presence.connect(&worker);
             let changes = self.cx.replica.feed.subscribe(Topic::Worker(worker.clone()));
             let (mut members, mut shares) = (self.cx.replica.endpoints(), None);
-            let mut orders_for = |ledger: &Ledger, sandboxes: Vec<SandboxId>| {
+            let mut update_for = |ledger: &Ledger, sandboxes: Vec<SandboxId>| {
                 check_registered_dir(ledger, &peer, &worker, &folder_id)?;
-                let stocks = self.pools.fresh_stocks(ledger, &worker, &mut shares)?;
-                self.orders_for(ledger, &worker, sandboxes).map(|it| Orders { stocks, ..it })
+                let pool_specs = self.pools.changed_specs(ledger, &worker, &mut shares)?;
+                self.update_for(ledger, &worker, sandboxes).map(|it| AssignmentUpdate { pool_specs, ..it })
             };
-            let all = |ledger: &Ledger| orders_for(ledger, ledger.placed_on(&worker));
+            let all = |ledger: &Ledger| update_for(ledger, ledger.placed_on(&worker));
             let first = self.cx.replica.read(all).await??;
             let (trust, mut renewal) = self.issue_trust()?;
             let mut revoked = self.cx.replica.feed.revocations();
-            let first = Orders {
+            let first = AssignmentUpdate {
                 complete: true,
                 incarnation: self.cx.replica.read_local(Ledger::incarnation),
                 trust: Some(trust),
@@ -131,31 +131,31 @@ impl WorkerSessions {
                 yield page;
             }
 
-            let empty = Orders { cluster_id: self.cx.cluster_id.to_string(), ..Orders::default() };
+            let empty = AssignmentUpdate { cluster_id: self.cx.cluster_id.to_string(), ..AssignmentUpdate::default() };
             loop {
-                let orders = tokio::select! {
+                let update = tokio::select! {
                     biased;
                     () = connection.superseded() => {
                         Err(Code::Conflict.because(format!("another worker has joined as {worker}")))
                     }
                     () = sleep_until(renewal) => self.issue_trust().map(|(trust, next)| {
                         renewal = next;
-                        Orders { trust: Some(trust), ..empty.clone() }
+                        AssignmentUpdate { trust: Some(trust), ..empty.clone() }
                     }),
                     Ok(()) = members.changed() => {
-                        Ok(Orders { schedulers: members.borrow_and_update().clone(), ..empty.clone() })
+                        Ok(AssignmentUpdate { schedulers: members.borrow_and_update().clone(), ..empty.clone() })
                     }
                     Ok(()) = revoked.changed() => {
                         let revocations = Some(revoked.borrow_and_update().clone());
                         let unrevoked = self.cx.replica.read_local(|ledger| check_unrevoked(ledger, &peer));
-                        unrevoked.map(|()| Orders { revocations, ..empty.clone() })
+                        unrevoked.map(|()| AssignmentUpdate { revocations, ..empty.clone() })
                     }
                     changed = changes.next() => {
-                        self.cx.replica.read_local(|ledger| orders_for(ledger, Vec::from_iter(changed)))
+                        self.cx.replica.read_local(|ledger| update_for(ledger, Vec::from_iter(changed)))
                     }
                 }?;
-                if orders != empty {
-                    for page in split_update(orders) {
+                if update != empty {
+                    for page in split_update(update) {
                         yield page;
                     }
                 }
@@ -163,13 +163,16 @@ impl WorkerSessions {
         }
     }
 
-    fn orders_for(
+    fn update_for(
         &self,
         ledger: &Ledger,
         worker: &str,
         sandboxes: Vec<SandboxId>,
-    ) -> Result<Orders> {
-        let mut orders = Orders { cluster_id: self.cx.cluster_id.to_string(), ..Orders::default() };
+    ) -> Result<AssignmentUpdate> {
+        let mut update = AssignmentUpdate {
+            cluster_id: self.cx.cluster_id.to_string(),
+            ..AssignmentUpdate::default()
+        };
         for id in sandboxes {
             let here = ledger.sandboxes.get(id.as_str()).filter(|it| it.worker() == Some(worker));
             match here.as_ref().and_then(|sandbox| Some((sandbox, sandbox.assignment()?))) {
@@ -185,17 +188,17 @@ impl WorkerSessions {
                     assignment.record = self.reclaimer.sign_record(ledger, sandbox);
                     assignment.incarnation = ledger.incarnation();
                     self.cx.replica.feed.traces.stamp(sandbox, &mut assignment);
-                    orders.assignments.push(assignment);
+                    update.assignments.push(assignment);
                 }
-                None => orders.released.push(id.into()),
+                None => update.released.push(id.into()),
             }
         }
-        Ok(orders)
+        Ok(update)
     }
 
     pub fn worker_endpoints(&self) -> Endpoints {
         let all = |ledger: &Ledger| {
-            ledger.hosts.values().map(|it| it.worker.hello.endpoint.clone()).collect()
+            ledger.hosts.values().map(|it| it.worker.info.endpoint.clone()).collect()
         };
         Endpoints { items: self.cx.replica.read_local(all) }
     }
@@ -225,14 +228,14 @@ impl WorkerSessions {
 
     pub async fn report(&self, peer: &Peer, mut report: SandboxReport) -> Result<()> {
         let (feed, epoch) = (&self.cx.replica.feed, Epoch(report.epoch));
-        if let Some(News::Cleared(_)) = report.news {
+        if let Some(Payload::Cleared(_)) = report.payload {
             let speaks_for = |worker: &str| peer.must_be(Role::Worker, worker).is_ok();
             if let Ok(sandbox) = report.sandbox.parse() {
                 feed.note_cleared(&sandbox, epoch, speaks_for);
             }
             return Ok(());
         }
-        if let Some(News::Enforced(revision)) = report.news {
+        if let Some(Payload::Enforced(revision)) = report.payload {
             return self.cx.replica.read_local(|ledger| {
                 if let Some(sandbox) = placement_of(ledger, peer, &report.sandbox, epoch)? {
                     feed.note_enforced(&sandbox.id(), revision);
@@ -245,8 +248,8 @@ impl WorkerSessions {
         let changes_ledger = |ledger: &Ledger| match ledger.affected_by(&report)? {
             Some(sandbox) => check_host(ledger, peer, &sandbox).map(|()| true),
             // A worker sends a health report to ask whether it may start a `failover` VM.
-            None => match (placement_of(ledger, peer, &report.sandbox, epoch)?, &report.news) {
-                (None, Some(News::Health(_))) => Err(Code::StaleEpoch
+            None => match (placement_of(ledger, peer, &report.sandbox, epoch)?, &report.payload) {
+                (None, Some(Payload::Health(_))) => Err(Code::StaleEpoch
                     .because(format!("sandbox {} has left this worker", report.sandbox))),
                 _ => Ok(false),
             },
@@ -256,7 +259,7 @@ impl WorkerSessions {
         if self.cx.replica.read_local(changes_ledger) == Ok(true)
             || self.cx.replica.read(changes_ledger).await??
         {
-            if let Some(News::Finished(Finished { error: Some(error), .. })) = &report.news {
+            if let Some(Payload::Finished(Finished { error: Some(error), .. })) = &report.payload {
                 let (sandbox, code) = (&report.sandbox, &error.code);
                 tracing::info!(sandbox, code, "an operation failed: {}", error.message);
             }
@@ -276,7 +279,7 @@ impl WorkerSessions {
 
     /// Whether this report ends the upload of a move whose target is no longer connected.
     fn is_move_to_disconnected_worker(&self, ledger: &Ledger, report: &SandboxReport) -> bool {
-        if !matches!(report.news, Some(News::Finished(Finished { captured: Some(_), .. }))) {
+        if !matches!(report.payload, Some(Payload::Finished(Finished { captured: Some(_), .. }))) {
             return false;
         }
         let sandbox = ledger.sandboxes.get(&report.sandbox).unwrap_or_default();
@@ -293,18 +296,22 @@ impl WorkerSessions {
 
 /// Splits an update that would not fit in one message. An assignment may hold a megabyte of
 /// secrets.
-fn split_update(mut orders: Orders) -> Vec<Orders> {
+fn split_update(mut update: AssignmentUpdate) -> Vec<AssignmentUpdate> {
     let (mut split_update, mut bytes) = (Vec::new(), 0);
-    for assignment in mem::take(&mut orders.assignments) {
+    for assignment in mem::take(&mut update.assignments) {
         if bytes > MESSAGE_BYTES {
-            let assignments = mem::take(&mut orders.assignments);
-            split_update.push(Orders { assignments, more: true, ..Orders::default() });
+            let assignments = mem::take(&mut update.assignments);
+            split_update.push(AssignmentUpdate {
+                assignments,
+                more: true,
+                ..AssignmentUpdate::default()
+            });
             bytes = 0;
         }
         bytes += assignment.encoded_len();
-        orders.assignments.push(assignment);
+        update.assignments.push(assignment);
     }
-    split_update.push(orders);
+    split_update.push(update);
     split_update
 }
 

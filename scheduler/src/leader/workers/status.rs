@@ -80,10 +80,10 @@ impl StatusReporter {
             let workers = ledger.hosts.values().map(|host| &host.worker);
             for worker in workers.filter(|worker| worker.admin_state() != AdminState::Lost) {
                 let restores =
-                    |it: &&mut ClassUse| it.class.iter().any(|it| worker.hello.restores(it));
+                    |it: &&mut ClassUse| it.class.iter().any(|it| worker.info.restores(it));
                 uses.values_mut()
                     .filter(restores)
-                    .for_each(|it| it.workers.push(worker.hello.name.clone()));
+                    .for_each(|it| it.workers.push(worker.info.name.clone()));
             }
         });
         Ok(uses.into_values().collect())

@@ -22,7 +22,7 @@ fn a_sandbox_is_checkpointed_only_when_its_worker_says_that_it_has_changed() {
     assert!(!harness.checkpoints_after("a", 3600));
     harness.apply(Command::Pause("a".into())).unwrap();
     harness.succeed("a");
-    harness.report("a", News::CheckpointDue(Empty {})).unwrap();
+    harness.report("a", Payload::CheckpointDue(Empty {})).unwrap();
     assert!(harness.checkpoints_after("a", 0), "a paused sandbox has work to lose too");
     harness.succeed("a");
     assert_eq!(harness.state("a"), State::Paused);
@@ -34,7 +34,7 @@ fn checkpoints_that_keep_failing_show_in_the_record_and_make_an_event_each_way()
     let mut harness = Harness::checkpointed("a");
     let (mut follower, replayed) =
         (Ledger::load(harness.ledger.dump()).unwrap(), harness.log.len());
-    harness.report("a", News::CheckpointDue(Empty {})).unwrap();
+    harness.report("a", Payload::CheckpointDue(Empty {})).unwrap();
     let mut shown = Vec::new();
     for _ in 0..4 {
         assert!(harness.checkpoints_after("a", 300));

@@ -92,7 +92,7 @@ impl History {
                 [AdminState::Cordoned, AdminState::Serving][rng.random_range(0..8).min(1)],
             ),
             19 if sandbox.placement().is_some() => {
-                harness.report(id, News::Died(Reason::new("fenced", "")))
+                harness.report(id, Payload::Died(Reason::new("fenced", "")))
             }
             0 | 1 => harness.create_on(&new[0], worker, settings, Source::Warm(flavor(SIZE))),
             2 => harness.create_on(&new[0], worker, settings, Source::Snapshot(snapshot)),
@@ -106,8 +106,10 @@ impl History {
             11 => harness.branch(id, &[&new[0], &new[1]]),
             12 => harness.delete(id),
             13 => harness.apply(Command::DeleteSnapshot(snapshot)),
-            14 if sandbox.placement().is_some() => harness
-                .report(id, if rng.random() { News::Idle } else { News::CheckpointDue }(Empty {})),
+            14 if sandbox.placement().is_some() => harness.report(
+                id,
+                if rng.random() { Payload::Idle } else { Payload::CheckpointDue }(Empty {}),
+            ),
             _ => {
                 let (version, restart_ttl) = (sandbox.version, true);
                 let update = Update { sandbox: id.into(), version, settings, restart_ttl };

@@ -10,9 +10,9 @@ use std::collections::HashMap;
 use coppice_proto::{
     Code,
     cluster::{
-        Captured, Class, Hello, Images, Lifetime, Machine, Quota, Reason, SandboxReport, Size,
-        State,
-        sandbox_report::{Finished, News},
+        Captured, Class, Images, Lifetime, Machine, Quota, Reason, SandboxReport, Size, State,
+        WorkerInfo,
+        sandbox_report::{Finished, Payload},
     },
 };
 
@@ -72,15 +72,15 @@ impl Harness {
     }
 
     fn register(&mut self, name: &str) {
-        let hello = Hello {
+        let info = WorkerInfo {
             name: name.into(),
             class: Some(class()),
             largest: Some(Size { disk_mib: u32::MAX, ..SIZE }),
             memory_mib: CAPACITY * u64::from(SIZE.memory_mib),
             disk_mib: 1 << 20,
-            ..Hello::default()
+            ..WorkerInfo::default()
         };
-        self.apply(Command::Register(hello)).unwrap();
+        self.apply(Command::Register(info)).unwrap();
     }
 
     fn apply(&mut self, command: Command) -> ApplyResult {
@@ -220,9 +220,9 @@ impl Harness {
         self.apply(Command::Delete(id.into()))
     }
 
-    fn report(&mut self, id: &str, news: News) -> ApplyResult {
+    fn report(&mut self, id: &str, payload: Payload) -> ApplyResult {
         let (sandbox, epoch) = (id.into(), self.get(id).epoch);
-        self.apply(Command::Report(SandboxReport { sandbox, epoch, news: Some(news) }))
+        self.apply(Command::Report(SandboxReport { sandbox, epoch, payload: Some(payload) }))
     }
 
     /// Reports success as a worker would: with images for a capture, and only the disk for a failed
@@ -236,13 +236,13 @@ impl Harness {
             Captured { images: Some(images), ..Captured::default() }
         });
         let finished = Finished { operation: operation.id, captured, ..self.finished() };
-        self.report(id, News::Finished(finished)).unwrap();
+        self.report(id, Payload::Finished(finished)).unwrap();
     }
 
     fn fail(&mut self, id: &str, code: Code) {
         let (operation, error) = (self.get(id).operation().unwrap().id, code.because("it broke"));
         let finished = Finished { operation, error: Some(error.into()), ..self.finished() };
-        self.report(id, News::Finished(finished)).unwrap();
+        self.report(id, Payload::Finished(finished)).unwrap();
     }
 
     fn finished(&self) -> Finished {
@@ -250,7 +250,7 @@ impl Harness {
     }
 
     fn kill(&mut self, id: &str) {
-        self.report(id, News::Died(Reason::new("panic", "the guest panicked"))).unwrap();
+        self.report(id, Payload::Died(Reason::new("panic", "the guest panicked"))).unwrap();
     }
 
     fn advance(&mut self, seconds: u64) {

@@ -81,8 +81,9 @@ fn a_report_from_an_earlier_placement_is_refused() {
     harness.suspend("a").unwrap();
     harness.succeed("a");
     harness.resume("a", None).unwrap();
-    let news = Some(News::Died(Reason::default()));
-    let stale = harness.apply(Command::Report(SandboxReport { sandbox: "a".into(), epoch, news }));
+    let payload = Some(Payload::Died(Reason::default()));
+    let stale =
+        harness.apply(Command::Report(SandboxReport { sandbox: "a".into(), epoch, payload }));
     assert_eq!(harness.answer(&stale), Some(Err(Code::StaleEpoch)));
     assert_eq!(harness.state("a"), State::Resuming);
 }
@@ -110,8 +111,11 @@ fn a_failed_sandbox_revives_only_from_its_disk() {
     harness.kill("a");
     assert_eq!(harness.state("a"), State::Suspending, "a repeated report is harmless");
     harness.succeed("a");
-    let order = harness.get("a").assignment().unwrap();
-    assert_eq!((order.epoch, order.size, order.head.unwrap().machine), (2, Some(larger), None));
+    let assignment = harness.get("a").assignment().unwrap();
+    assert_eq!(
+        (assignment.epoch, assignment.size, assignment.head.unwrap().machine),
+        (2, Some(larger), None)
+    );
     assert_eq!(harness.answer(&call), None);
     harness.succeed("a");
     let sandbox = harness.get("a");
@@ -257,7 +261,7 @@ fn failed_checkpoints_back_off_until_one_succeeds() {
 fn idleness_waits_for_the_operation_under_way_and_yields_to_use() {
     let mut harness = with_one(Lifetime { idle_suspend_s: Some(5), ..FOREVER });
     harness.snapshot("a", None).unwrap();
-    harness.report("a", News::Idle(Empty {})).unwrap();
+    harness.report("a", Payload::Idle(Empty {})).unwrap();
     assert_eq!(harness.ledger.next_due(), None);
     harness.succeed("a");
     harness.advance(0);

@@ -47,7 +47,7 @@ impl Vmm {
         Ok(Self::Qemu { command_line })
     }
 
-    /// Returns once the VMM has its taps, and its orders to run the snapshot in `dir`.
+    /// Returns once the VMM has its taps, and the command to run the snapshot in `dir`.
     pub fn restore(&self, dir: &Path) -> Result<Running> {
         match self {
             Self::Qemu { command_line } => {

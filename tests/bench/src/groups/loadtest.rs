@@ -11,7 +11,7 @@ use coppice_tests::Dev;
 use tempfile::TempDir;
 
 use crate::{
-    figure::{Figure, Finding, mib},
+    figure::{Figure, Measurement, mib},
     sampling::scaled,
     servers::Servers,
 };
@@ -20,7 +20,7 @@ use crate::{
 const KNOWN: (f64, u32) = (0.075, 10);
 const UNKNOWN: (f64, u32) = (0.15, 20);
 
-pub async fn prediction(servers: &Servers) -> Result<Finding> {
+pub async fn prediction(servers: &Servers) -> Result<Measurement> {
     let (dev, proxy) = (servers.dev_on_s3().await?, servers.minio().await?.proxy());
     let seconds = scaled(200, 15);
     let earlier = run(dev, KNOWN, seconds).await?;
@@ -37,7 +37,7 @@ pub async fn prediction(servers: &Servers) -> Result<Finding> {
         Figure::new("received by the bucket", "MiB", predicted / 1_048_576.0)
             .with_baseline(uploaded),
     );
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "The `agent` scenario for {seconds} s at {} a second, idling {} s, predicts it at {} a \
              second, idling {} s. Ours is the prediction, and the baseline what that run then \

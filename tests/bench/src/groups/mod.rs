@@ -15,13 +15,13 @@ mod soak;
 use anyhow::{Result, ensure};
 use futures::future::LocalBoxFuture;
 
-use crate::{figure::Finding, servers::Servers};
+use crate::{figure::Measurement, servers::Servers};
 
 pub struct Bench {
     /// `group/bench`.
     pub name: &'static str,
     pub subject: Subject,
-    pub run: fn(&Servers) -> LocalBoxFuture<'_, Result<Finding>>,
+    pub run: fn(&Servers) -> LocalBoxFuture<'_, Result<Measurement>>,
 }
 
 /// What a benchmark measures, which decides whether emulation colours its figures.

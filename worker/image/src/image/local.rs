@@ -30,7 +30,7 @@ pub enum Local {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Saved {
+struct DockerSaveEntry {
     config: String,
     repo_tags: Option<Vec<String>>,
     layers: Option<Vec<String>>,
@@ -82,7 +82,7 @@ impl Local {
         let list = self.open("manifest.json")?.ok_or_else(|| {
             invalid!("it has no index.json or manifest.json; use `docker save`, not `export`")
         })?;
-        let images: Vec<Saved> = parse(&document(list)?, "manifest.json")?;
+        let images: Vec<DockerSaveEntry> = parse(&document(list)?, "manifest.json")?;
         let images = images.into_iter().map(|mut image| {
             let names = image.repo_tags.take().unwrap_or_default();
             Listed { id: image.config.clone(), names, item: image }

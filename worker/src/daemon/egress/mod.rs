@@ -42,7 +42,7 @@ impl Daemon for Egress {
 pub struct Gateway {
     pub supervisor: Supervisor<Egress>,
     pub fleet: FleetAddresses,
-    /// Absent until the scheduler's first orders.
+    /// Absent until the scheduler's first assignments.
     trust: watch::Sender<Option<EgressTrust>>,
     /// The process that was last configured, and the settings that it was given.
     configured: Mutex<Option<(Process, GatewaySettings)>>,

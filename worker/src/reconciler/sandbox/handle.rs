@@ -4,7 +4,7 @@ use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 
 use coppice_proto::{
     Call, Code, Epoch,
-    cluster::{Assignment, sandbox_report::News},
+    cluster::{Assignment, sandbox_report::Payload},
 };
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -16,7 +16,7 @@ use crate::reconciler::{context::Context, eviction::Candidate, placement::Placem
 /// Dropping a handle does nothing to the sandbox. Only [`Self::release`] ends one.
 pub struct Handle {
     placement: PlacementId,
-    orders: watch::Sender<Assignment>,
+    assignments: watch::Sender<Assignment>,
     /// The revision of the network policy and secrets that is in force.
     enforced: watch::Sender<u64>,
     released: CancellationToken,
@@ -35,10 +35,10 @@ pub fn create(
 ) -> (Handle, impl Future<Output = ()> + use<>) {
     let Assignment { sandbox, tenant, epoch, .. } = &assignment;
     let span = tracing::info_span!("sandbox", id = sandbox, tenant, epoch);
-    let (orders, updates) = watch::channel(assignment.clone());
+    let (assignments, updates) = watch::channel(assignment.clone());
     let handle = Handle {
         placement: PlacementId::of(&assignment),
-        orders,
+        assignments,
         enforced: watch::Sender::default(),
         released: CancellationToken::new(),
         cleared: CancellationToken::new(),
@@ -65,7 +65,7 @@ pub fn create(
         ),
         finished: None,
         uncommitted: None,
-        trouble: None,
+        problem: None,
     };
     let (released, enforced) = (handle.released.clone(), handle.enforced.clone());
     let adopted = handle.adopted.clone();
@@ -94,7 +94,7 @@ async fn report_access(
         let revision = *enforced.borrow_and_update();
         let report = async {
             if revision > 0 {
-                _ = context.reporter.report(of, News::Enforced(revision)).await;
+                _ = context.reporter.report(of, Payload::Enforced(revision)).await;
             }
             pending().await
         };
@@ -108,15 +108,15 @@ async fn report_access(
 
 impl Handle {
     pub fn epoch(&self) -> Epoch {
-        Epoch(self.orders.borrow().epoch)
+        Epoch(self.assignments.borrow().epoch)
     }
 
     pub fn placement(&self) -> &PlacementId {
         &self.placement
     }
 
-    pub fn latest_orders(&self) -> Assignment {
-        self.orders.borrow().clone()
+    pub fn latest_assignment(&self) -> Assignment {
+        self.assignments.borrow().clone()
     }
 
     pub fn is_adopting(&self) -> bool {
@@ -124,7 +124,7 @@ impl Handle {
     }
 
     pub fn candidate(&self) -> Candidate {
-        let assignment = self.orders.borrow();
+        let assignment = self.assignments.borrow();
         Candidate {
             placement: self.placement.clone(),
             state: assignment.settled(),
@@ -132,20 +132,20 @@ impl Handle {
                 Some(_) => Duration::ZERO,
                 None => self.gate.time_unused(),
             },
-            orders: self.orders.subscribe(),
+            assignments: self.assignments.subscribe(),
             cleared: self.cleared.clone(),
         }
     }
 
     pub fn update(&self, assignment: Assignment) {
-        self.orders.send_replace(assignment);
+        self.assignments.send_replace(assignment);
     }
 
     /// Whether this placement was already confirmed after the same restore. It may have taken
     /// snapshots since, so the machine cannot be asked again.
-    pub fn has_vouched_for(&self, doubted: &Assignment) -> bool {
-        let last = self.orders.borrow();
-        (last.epoch, last.doubted_in) == (doubted.epoch, doubted.doubted_in)
+    pub fn has_confirmed(&self, unconfirmed: &Assignment) -> bool {
+        let last = self.assignments.borrow();
+        (last.epoch, last.unconfirmed_in) == (unconfirmed.epoch, unconfirmed.unconfirmed_in)
     }
 
     /// Reports the enforced revision again. It is not in the Raft log, so a new leader does not
@@ -167,8 +167,8 @@ impl Handle {
 
     /// Whether `call` is meant for this very placement.
     pub fn is_target_of(&self, call: &Call) -> bool {
-        let orders = self.orders.borrow();
-        orders.epoch == call.epoch && orders.tenant == call.tenant
+        let assignment = self.assignments.borrow();
+        assignment.epoch == call.epoch && assignment.tenant == call.tenant
     }
 
     /// Ends the calls in flight, as the worker is stopping.

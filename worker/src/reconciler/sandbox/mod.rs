@@ -25,7 +25,7 @@ use coppice_proto::{
     cluster::{
         Assignment, Captured, Empty, Operation, Reason, State,
         operation::{Capture, Kind},
-        sandbox_report::{Finished, Health, News},
+        sandbox_report::{Finished, Health, Payload},
     },
 };
 use coppice_telemetry::Phase;
@@ -64,11 +64,11 @@ struct Sandbox {
     /// The assignment whose signed record the machine last stored.
     recorded: Option<Assignment>,
     checkpoints: CheckpointTimer,
-    /// The last operation that was reported. Orders can go on naming it for a moment.
+    /// The last operation that was reported. Assignments can go on naming it for a moment.
     finished: Option<u64>,
-    /// What the last capture uploaded, until orders show whether it was committed.
+    /// What the last capture uploaded, until an assignment shows whether it was committed.
     uncommitted: Option<Captured>,
-    trouble: Option<Reason>,
+    problem: Option<Reason>,
 }
 
 enum VmState {
@@ -100,7 +100,7 @@ impl VmState {
 
 /// What wakes a sandbox that has nothing to do.
 enum Event {
-    Orders,
+    Assignment,
     Ended,
     Health(Option<Reason>),
     Idle,
@@ -129,14 +129,14 @@ impl Sandbox {
                     self.perform(operation).instrument(span).await;
                 }
                 _ => match self.next_event(stale, converged).await {
-                    Event::Orders => {}
+                    Event::Assignment => {}
                     Event::Ended => self.on_vm_exit().await,
-                    Event::Health(trouble) => {
-                        self.trouble.clone_from(&trouble);
-                        self.report(News::Health(Health { trouble })).await;
+                    Event::Health(problem) => {
+                        self.problem.clone_from(&problem);
+                        self.report(Payload::Health(Health { problem })).await;
                     }
-                    Event::CheckpointDue => self.report(News::CheckpointDue(Empty {})).await,
-                    Event::Idle => self.report(News::Idle(Empty {})).await,
+                    Event::CheckpointDue => self.report(Payload::CheckpointDue(Empty {})).await,
+                    Event::Idle => self.report(Payload::Idle(Empty {})).await,
                 },
             }
         }
@@ -156,7 +156,7 @@ impl Sandbox {
                 self.converge().await;
                 // Clear any problem that the last process reported. If it persists, it will be
                 // found again.
-                self.report(News::Health(Health { trouble: None })).await;
+                self.report(Payload::Health(Health { problem: None })).await;
             }
             Err(error) => {
                 let cause = if error.is::<OutOfMemory>() {
@@ -259,7 +259,7 @@ impl Sandbox {
         let report = async {
             let traceparent = Phase::traceparent().unwrap_or(operation.traceparent);
             let call = Call { traceparent, request_id: operation.request_id, ..Call::default() };
-            self.report_in(call, News::Finished(finished)).await;
+            self.report_in(call, Payload::Finished(finished)).await;
         };
         Phase::Report.of(report).await;
     }
@@ -272,10 +272,10 @@ impl Sandbox {
             placement.cancelled().await;
         }
         if self.registration.wait_until_registered().await {
-            // These orders may date from before a gap in the lease, in which the sandbox was given
+            // This assignment may date from before a gap in the lease, in which the sandbox was given
             // to another worker. So confirm the placement with the leader. From here on, the fence
             // covers any gap.
-            let still_ours = News::Health(Health { trouble: None });
+            let still_ours = Payload::Health(Health { problem: None });
             self.context.reporter.report(&self.assignment, still_ours).await?;
         }
         let vm = self.vm_slot.start(&self.assignment).await?;
@@ -336,16 +336,16 @@ impl Sandbox {
         Ok(())
     }
 
-    /// With `stale` orders, waits for nothing but fresh ones and the VM's end.
+    /// If the assignment is `stale`, waits only for a fresh one or for the VM to exit.
     async fn next_event(&mut self, stale: bool, converged: bool) -> Event {
-        let orders = async {
+        let reassigned = async {
             if self.updates.changed().await.is_err() {
                 pending().await
             }
         };
         let Some(vm) = self.vm.live() else {
-            orders.await;
-            return Event::Orders;
+            reassigned.await;
+            return Event::Assignment;
         };
         let gate = &self.gate;
         let running = converged && self.assignment.settled() == State::Running;
@@ -358,10 +358,10 @@ impl Sandbox {
         tokio::select! {
             biased;
             () = vm.ended() => Event::Ended,
-            () = orders => Event::Orders,
-            () = tokio::time::sleep(RETRY_INTERVAL), if !stale && !converged => Event::Orders,
-            trouble = monitor::health(gate, vm, self.trouble.as_ref()), if running => {
-                Event::Health(trouble)
+            () = reassigned => Event::Assignment,
+            () = tokio::time::sleep(RETRY_INTERVAL), if !stale && !converged => Event::Assignment,
+            problem = monitor::health(gate, vm, self.problem.as_ref()), if running => {
+                Event::Health(problem)
             }
             () = monitor::idleness(gate, vm, idle_limit), if running => Event::Idle,
             () = checkpoint, if converged && interval.is_some() => Event::CheckpointDue,
@@ -382,7 +382,7 @@ impl Sandbox {
         metrics::record_exit(&reason);
         self.stop_vm(reason.clone().into()).await;
         self.report_exit(reason).await;
-        // The scheduler has failed whichever operation these orders name.
+        // The scheduler has failed whichever operation this assignment names.
         self.finished = self.assignment.operation.as_ref().map(|it| it.id).or(self.finished);
     }
 
@@ -399,7 +399,7 @@ impl Sandbox {
         let exit =
             ReportedExit { reason: reason.clone(), incarnation: self.assignment.incarnation };
         self.vm = VmState::Stopped { exit: Some(exit) };
-        self.report(News::Died(reason)).await;
+        self.report(Payload::Died(reason)).await;
     }
 
     /// Ends the VM, and keeps its disk.
@@ -418,7 +418,7 @@ impl Sandbox {
         self.vm_slot.disconnect().await;
         remove(&self.context, &self.placement).await;
         self.cleared.cancel();
-        self.report(News::Cleared(Empty {})).await;
+        self.report(Payload::Cleared(Empty {})).await;
     }
 
     /// Whether the scheduler has a VM on record although none was started. That happens if an
@@ -433,15 +433,15 @@ impl Sandbox {
         matches!(kind, Some(Kind::Capture(Capture { suspend: true, .. })))
     }
 
-    async fn report(&self, news: News) {
-        self.report_in(Call::default(), news).await;
+    async fn report(&self, payload: Payload) {
+        self.report_in(Call::default(), payload).await;
     }
 
-    /// A refusal is ignored, because its cause reaches this task as new orders.
-    async fn report_in(&self, call: Call, news: News) {
+    /// A refusal is ignored, because its cause reaches this task as a new assignment.
+    async fn report_in(&self, call: Call, payload: Payload) {
         tokio::select! {
             biased;
-            _ = self.context.reporter.report_in(call, &self.assignment, news) => {}
+            _ = self.context.reporter.report_in(call, &self.assignment, payload) => {}
             never = self.close_on_vm_exit() => match never {},
         }
     }

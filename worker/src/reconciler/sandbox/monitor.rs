@@ -20,18 +20,18 @@ pub async fn health(gate: &RequestGate, vm: &dyn Guest, known: Option<&Reason>) 
         if known.is_none() && !gate.needs_health_check() {
             continue;
         }
-        let trouble = match vm.check_health().await {
+        let problem = match vm.check_health().await {
             GuestHealth::Healthy => None,
             GuestHealth::WaitingForStore => continue,
             GuestHealth::Unhealthy(error) => Some(error),
         };
         // A guest that waits for the store will answer in the end, so its callers wait too.
-        if let Some(error) = trouble.as_ref().filter(|it| it.code == Code::AgentUnresponsive) {
+        if let Some(error) = problem.as_ref().filter(|it| it.code == Code::AgentUnresponsive) {
             gate.abort_requests(error.clone());
         }
-        let trouble = trouble.map(Reason::from);
-        if trouble.as_ref().map(|it| &it.code) != known.map(|it| &it.code) {
-            return trouble;
+        let problem = problem.map(Reason::from);
+        if problem.as_ref().map(|it| &it.code) != known.map(|it| &it.code) {
+            return problem;
         }
     }
 }

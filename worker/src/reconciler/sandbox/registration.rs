@@ -9,19 +9,19 @@ use super::RETRY_INTERVAL;
 use crate::reconciler::{context::Context, placement::PlacementId};
 
 pub struct FenceRegistration {
-    orders: watch::Receiver<Assignment>,
+    assignments: watch::Receiver<Assignment>,
     held: watch::Sender<bool>,
 }
 
 impl FenceRegistration {
-    pub fn new(orders: watch::Receiver<Assignment>) -> Self {
-        Self { orders, held: watch::Sender::default() }
+    pub fn new(assignments: watch::Receiver<Assignment>) -> Self {
+        Self { assignments, held: watch::Sender::default() }
     }
 
     pub async fn follow(&self, context: &Context) -> Infallible {
-        let placement = PlacementId::of(&self.orders.borrow());
+        let placement = PlacementId::of(&self.assignments.borrow());
         loop {
-            let failover = self.orders.borrow().failover;
+            let failover = self.assignments.borrow().failover;
             let outcome = if failover {
                 // Without a lease the fence would kill it at once.
                 tokio::select! {
@@ -59,7 +59,13 @@ impl FenceRegistration {
     }
 
     async fn failover_is(&self, wanted: bool) {
-        if self.orders.clone().wait_for(|assignment| assignment.failover == wanted).await.is_err() {
+        if self
+            .assignments
+            .clone()
+            .wait_for(|assignment| assignment.failover == wanted)
+            .await
+            .is_err()
+        {
             pending().await
         }
     }

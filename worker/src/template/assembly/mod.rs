@@ -9,9 +9,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result, bail};
 use coppice_image::{Action, Digest, Plan, Settings, Step};
 use coppice_proto::cluster::{
-    AssemblyEvent, BuiltDisk, Setup, Supply,
-    assembly_event::{Kind, StepResult, Wanted},
-    supply::{self, Loan, Order},
+    AssemblyEvent, AssemblyRequest, BuiltDisk, Setup,
+    assembly_event::{InputQuery, Kind, StepResult},
+    assembly_request::{self, DiskJob, Inputs},
 };
 use coppice_storage::ImageRef;
 use tonic::Streaming;
@@ -23,7 +23,7 @@ use crate::vm::VmDir;
 /// The two directions of the leader's `Assemble` call.
 pub struct LeaderStream {
     pub events: Events<AssemblyEvent>,
-    pub supplies: Streaming<Supply>,
+    pub requests: Streaming<AssemblyRequest>,
 }
 
 impl LeaderStream {
@@ -31,10 +31,12 @@ impl LeaderStream {
         _ = events.send(Ok(AssemblyEvent { kind: Some(kind) }));
     }
 
-    async fn request(&mut self, wanted: Wanted) -> Result<Loan> {
-        Self::send(&self.events, Kind::Wanted(wanted));
-        match self.supplies.message().await? {
-            Some(Supply { kind: Some(supply::Kind::Loan(loan)) }) => Ok(loan),
+    async fn request(&mut self, query: InputQuery) -> Result<Inputs> {
+        Self::send(&self.events, Kind::InputQuery(query));
+        match self.requests.message().await? {
+            Some(AssemblyRequest { kind: Some(assembly_request::Kind::Inputs(inputs)) }) => {
+                Ok(inputs)
+            }
             _ => bail!("the scheduler left a request unanswered"),
         }
     }
@@ -43,24 +45,24 @@ impl LeaderStream {
 pub async fn run(
     builds: &Builds,
     dir: VmDir,
-    order: Order,
+    job: DiskJob,
     mut leader: LeaderStream,
 ) -> Result<BuiltDisk> {
     let events = leader.events.clone();
     let progress = Progress::new(move |line| LeaderStream::send(&events, Kind::Line(line)));
-    if builds.limiter.would_wait(&order.tenant) {
+    if builds.limiter.would_wait(&job.tenant) {
         progress.step("waiting for other builds on this worker");
     }
-    let _permit = builds.limiter.acquire(&order.tenant).await?;
+    let _permit = builds.limiter.acquire(&job.tenant).await?;
 
-    let sources = Sources::gather(builds, &order, &mut leader, &progress).await?;
-    let (sources, plan) = sources.plan(order.tenant.clone()).await?;
+    let sources = Sources::gather(builds, &job, &mut leader, &progress).await?;
+    let (sources, plan) = sources.plan(job.tenant.clone()).await?;
     plan.notes.iter().for_each(|note| progress.note(note));
-    let disks = cached(&plan, &order, &mut leader).await?;
+    let disks = cached(&plan, &job, &mut leader).await?;
     let remaining = plan.remaining(|key| disks.contains_key(key));
     let needed: BTreeSet<_> = remaining.iter().map(|step| &step.key).collect();
 
-    let mut runner = StepRunner::new(&builds.host, dir, &order, &sources, &progress, disks)?;
+    let mut runner = StepRunner::new(&builds.host, dir, &job, &sources, &progress, disks)?;
     for (index, step) in plan.steps.iter().enumerate() {
         let is_needed = needed.contains(&step.key);
         let (title, mark) = (title(step), if is_needed { "" } else { " (cached)" });
@@ -74,7 +76,7 @@ pub async fn run(
             // collectable when that template is deleted.
             if !matches!(step.action, Action::Template(_)) {
                 let result = StepResult { key: step.key.to_string(), disk: disk.to_bytes().into() };
-                LeaderStream::send(&leader.events, Kind::Stepped(result));
+                LeaderStream::send(&leader.events, Kind::StepResult(result));
             }
         }
     }
@@ -88,18 +90,18 @@ pub async fn run(
 /// shrink.
 async fn cached(
     plan: &Plan,
-    order: &Order,
+    job: &DiskJob,
     leader: &mut LeaderStream,
 ) -> Result<BTreeMap<Digest, ImageRef>> {
     let mut disks = BTreeMap::new();
-    if order.blueprint.as_ref().is_some_and(|blueprint| blueprint.no_cache) {
+    if job.disk_spec.as_ref().is_some_and(|disk_spec| disk_spec.no_cache) {
         return Ok(disks);
     }
     let steps = plan.steps.iter().map(|step| step.key.to_string()).collect();
-    for (key, disk) in leader.request(Wanted { steps, ..Wanted::default() }).await?.steps {
+    for (key, disk) in leader.request(InputQuery { steps, ..InputQuery::default() }).await?.steps {
         disks.insert(key.parse()?, ImageRef::from_bytes(&disk)?);
     }
-    disks.retain(|_, disk| disk.len() <= order.size.unwrap_or_default().disk_bytes());
+    disks.retain(|_, disk| disk.len() <= job.size.unwrap_or_default().disk_bytes());
     Ok(disks)
 }
 

@@ -16,8 +16,8 @@ use coppice_image::{
 use coppice_proto::{
     Code,
     cluster::{
-        BuiltDisk, Registry, Setup, assembly_event::Wanted, blueprint::Source as Origin,
-        context_file, supply::Order,
+        BuiltDisk, Registry, Setup, assembly_event::InputQuery, assembly_request::DiskJob,
+        context_file, disk_spec::Source as Origin,
     },
 };
 use coppice_storage::ImageRef;
@@ -40,9 +40,9 @@ pub struct Sources {
 
 /// A build may unpack twice its disk's size, since later layers replace what earlier ones hold.
 /// Disks are overcommitted, so it also gets at most a quarter of the host's free space.
-pub fn budget(host: &Host, order: &Order) -> Result<Budget> {
+pub fn budget(host: &Host, job: &DiskJob) -> Result<Budget> {
     let free = info::free_disk_mib(&host.data_dir)? << 20;
-    Ok(Budget::new((2 * order.size.unwrap_or_default().disk_bytes()).min(free / 4), ENTRIES))
+    Ok(Budget::new((2 * job.size.unwrap_or_default().disk_bytes()).min(free / 4), ENTRIES))
 }
 
 /// Stops the threads that unpack on a budget, if the build is dropped before they are done.
@@ -57,12 +57,12 @@ impl Drop for BudgetGuard {
 impl Sources {
     pub async fn gather(
         builds: &Builds,
-        order: &Order,
+        job: &DiskJob,
         leader: &mut LeaderStream,
         progress: &Progress,
     ) -> Result<Self> {
-        let (host, blueprint) = (&builds.host, order.blueprint.clone().unwrap_or_default());
-        let origin = blueprint.source.context("the order names no source")?;
+        let (host, disk_spec) = (&builds.host, job.disk_spec.clone().unwrap_or_default());
+        let origin = disk_spec.source.context("the job names no source")?;
         let (recipe, entries) = recipe(&origin)?;
         let (files, dirs): (Vec<_>, Vec<_>) = entries
             .iter()
@@ -73,22 +73,23 @@ impl Sources {
             Source::Template(name) => Some(name.clone()),
             Source::Image(_) => None,
         });
-        let wanted = Wanted { templates: templates.collect(), files: files.clone(), steps: vec![] };
-        let loan = leader.request(wanted).await?;
+        let query =
+            InputQuery { templates: templates.collect(), files: files.clone(), steps: vec![] };
+        let inputs = leader.request(query).await?;
 
-        let (keys, mut tars) = (Keys::decode(&order.keys)?, Vec::new());
+        let (keys, mut tars) = (Keys::decode(&job.keys)?, Vec::new());
         for name in &files {
-            let file = loan.files.get(name).ok_or_else(|| deleted("build file", name))?;
+            let file = inputs.files.get(name).ok_or_else(|| deleted("build file", name))?;
             tars.push(StoredFile::new(host.store.image(ImageRef::from_bytes(file)?, keys.ring())));
         }
-        let budget_guard = BudgetGuard(budget(host, order)?);
-        let access = access(builds, blueprint.registries).await?;
+        let budget_guard = BudgetGuard(budget(host, job)?);
+        let access = access(builds, disk_spec.registries).await?;
         let (mut bases, mut images, mut templates) = Default::default();
         for source in recipe.sources() {
             let base = match source {
                 Source::Template(name) => {
                     let built =
-                        loan.templates.get(name).ok_or_else(|| deleted("template", name))?;
+                        inputs.templates.get(name).ok_or_else(|| deleted("template", name))?;
                     BTreeMap::insert(
                         &mut templates,
                         source.clone(),

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use coppice_image::{Action, Budget, Digest, Files, Placement, Program, Run, Step, stream};
 use coppice_proto::{
     agent::{Argv, RunRequest, run_request, upload::Target},
-    cluster::{Access, NetworkOutcome, supply::Order},
+    cluster::{Access, NetworkOutcome, assembly_request::DiskJob},
 };
 use coppice_storage::{ImageRef, Upload};
 use futures::TryStreamExt;
@@ -39,7 +39,7 @@ const SHOWN_REFUSALS: usize = 8;
 pub struct StepRunner<'a> {
     host: &'a Arc<Host>,
     id: Identity,
-    order: &'a Order,
+    job: &'a DiskJob,
     keys: Keys,
     sources: &'a Sources,
     progress: &'a Progress,
@@ -56,16 +56,16 @@ impl<'a> StepRunner<'a> {
     pub fn new(
         host: &'a Arc<Host>,
         dir: VmDir,
-        order: &'a Order,
+        job: &'a DiskJob,
         sources: &'a Sources,
         progress: &'a Progress,
         disks: BTreeMap<Digest, ImageRef>,
     ) -> Result<Self> {
-        let size = order.size.context("the order names no size")?;
+        let size = job.size.context("the job names no size")?;
         let id = Identity { dir, hostname: "build".into(), size };
-        let (keys, budget) = (Keys::decode(&order.keys)?, sources::budget(host, order)?);
+        let (keys, budget) = (Keys::decode(&job.keys)?, sources::budget(host, job)?);
         let (vm, exports) = Default::default();
-        Ok(Self { host, id, order, keys, sources, progress, budget, disks, vm, exports })
+        Ok(Self { host, id, job, keys, sources, progress, budget, disks, vm, exports })
     }
 
     pub fn disk(&self, key: &Digest) -> Result<&ImageRef> {
@@ -80,8 +80,8 @@ impl<'a> StepRunner<'a> {
             }
             (_, None) => self.empty_disk().await?,
             (action, Some(parent)) => {
-                if let Some(wanted) = export_of(step).filter(|it| !self.exports.contains_key(it)) {
-                    self.export_all(&wanted.0, all).await?;
+                if let Some(query) = export_of(step).filter(|it| !self.exports.contains_key(it)) {
+                    self.export_all(&query.0, all).await?;
                 }
                 let mut vm = self.vm_on(parent).await?;
                 vm.liveness().while_alive(self.perform(&vm, action)).await?;
@@ -134,7 +134,7 @@ impl<'a> StepRunner<'a> {
 
     async fn run(&self, vm: &Vm, run: Run) -> Result<()> {
         let Run { program, env, user, workdir, is_offline } = run;
-        let Order { network, secrets, .. } = self.order.clone();
+        let DiskJob { network, secrets, .. } = self.job.clone();
         let access = Access { network: network.filter(|_| !is_offline), secrets, revision: 0 };
         vm.connect(&template::uplink(self.host, &self.id.dir, access)).await?;
         vm.agent().prepare_disk(self.host.gateway.root().await?).await?;
@@ -168,13 +168,13 @@ impl<'a> StepRunner<'a> {
 
     /// Exports all that any step copies from a disk, so that the disk is booted only once.
     async fn export_all(&mut self, source: &Digest, all: &[&Step]) -> Result<()> {
-        let wanted = all.iter().filter_map(|step| export_of(step)).filter(|it| it.0 == *source);
-        for wanted in wanted.collect::<Vec<_>>() {
-            if !self.exports.contains_key(&wanted) {
+        let query = all.iter().filter_map(|step| export_of(step)).filter(|it| it.0 == *source);
+        for query in query.collect::<Vec<_>>() {
+            if !self.exports.contains_key(&query) {
                 let vm = self.vm_on(source).await?;
-                let tar = vm.liveness().while_alive(self.export(&vm, &wanted.1)).await;
+                let tar = vm.liveness().while_alive(self.export(&vm, &query.1)).await;
                 self.vm = Some((source.clone(), vm));
-                self.exports.insert(wanted, tar?);
+                self.exports.insert(query, tar?);
             }
         }
         Ok(())
@@ -225,7 +225,7 @@ impl<'a> StepRunner<'a> {
     }
 
     fn upload(&self) -> Result<Upload> {
-        self.keys.upload(&self.host.store, &self.order.upload)
+        self.keys.upload(&self.host.store, &self.job.upload)
     }
 }
 

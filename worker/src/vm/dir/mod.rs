@@ -153,11 +153,11 @@ impl VmDir {
         record::read(&self.path)
     }
 
-    /// Marks the assignment's head as the base, unless the scheduler doubts it. An earlier process
+    /// Marks the assignment's head as the base, unless it is unconfirmed. An earlier process
     /// may have left no marker, or have exited before it heard of a commit.
     pub async fn follow_base(&self, assignment: &Assignment) -> Result<()> {
         let head = assignment.head.clone().unwrap_or_default();
-        if assignment.doubted_in == 0 && !self.has_base(&head) {
+        if assignment.unconfirmed_in == 0 && !self.has_base(&head) {
             self.mark_base(head).await?;
         }
         Ok(())

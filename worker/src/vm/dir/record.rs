@@ -11,7 +11,7 @@ use crate::sys::files::write_atomic;
 
 pub const NAME: &str = "record";
 
-/// Stores only what a reclaim needs, and so none of the order's keys or secrets.
+/// Stores only what a reclaim needs, and so none of the assignment's keys or secrets.
 pub fn write(dir: &Path, assignment: Assignment) -> Result<()> {
     let Assignment { sandbox, epoch, head, record, incarnation, .. } = assignment;
     let kept = Assignment { sandbox, epoch, head, record, incarnation, ..Assignment::default() };

@@ -8,7 +8,7 @@ mod upstream;
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use coppice_proto::network::{Host, Name, Scrutiny};
+use coppice_proto::network::{Host, InspectionMode, Name};
 use http::{HeaderName, HeaderValue, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Either, Full, combinators::BoxBody};
 use hyper::{
@@ -193,7 +193,10 @@ impl Session {
             }
             Mode::Secure(_) => flow.route(host, Protocol::Https, Checked::Requests),
             _ if host != flow.destination
-                && matches!(flow.scrutiny(policy), Ok(Scrutiny::Relay | Scrutiny::Screen)) =>
+                && matches!(
+                    flow.inspection_mode(policy),
+                    Ok(InspectionMode::Relay | InspectionMode::Screen)
+                ) =>
             {
                 flow.route(flow.destination.clone(), Protocol::Http, Checked::Claim(host))
             }

@@ -4,8 +4,8 @@ use axum::{Json, extract::State};
 use coppice_proto::{
     BuildId, Result,
     cluster::{
-        BASE_TEMPLATE, Blueprint, Network, Readiness, Registry, Size, SizeChoice,
-        StartBuildRequest, blueprint::Source,
+        BASE_TEMPLATE, DiskSpec, Network, Readiness, Registry, Size, SizeChoice, StartBuildRequest,
+        disk_spec::Source,
     },
     limits::DEFAULT_BUILD_S,
 };
@@ -141,7 +141,7 @@ impl Start {
     /// Leaves the template's name, its tags and its size for the caller to set.
     fn translate(self, base: &Base, build: &BuildId) -> Result<StartBuildRequest> {
         let source = Some(Source::Steps(steps::translate(base, &self.steps, build)?));
-        let mut blueprint = Blueprint { source, no_cache: self.force, ..Blueprint::default() };
+        let mut disk_spec = DiskSpec { source, no_cache: self.force, ..DiskSpec::default() };
 
         let argv = |script: Option<String>| {
             script.filter(|it| !it.is_empty()).map(|it| in_login_shell(&it))
@@ -156,14 +156,14 @@ impl Start {
             // E2B never runs an image's own command.
             start.get_or_insert_default();
             if let Some(login) = self.from_image_registry {
-                blueprint.registries.insert(registry_of(image).into(), login.translate()?);
+                disk_spec.registries.insert(registry_of(image).into(), login.translate()?);
             }
         } else if self.from_image_registry.is_some() {
             return Err(invalid("`fromImageRegistry` is given, but this build pulls no image"));
         }
         Ok(StartBuildRequest {
             id: build.to_string(),
-            blueprint: Some(blueprint),
+            disk_spec: Some(disk_spec),
             network: Some(Network { allow: vec!["public".into()], ..Network::default() }),
             start,
             ready,
@@ -198,10 +198,10 @@ fn registry_of(image: &str) -> &str {
 mod tests {
     use super::*;
 
-    fn from_image(image: &str, login: &Value) -> Result<Blueprint> {
+    fn from_image(image: &str, login: &Value) -> Result<DiskSpec> {
         let body = json!({"fromImage": image, "fromImageRegistry": login});
         let body: Start = serde_json::from_value(body).unwrap();
-        Ok(body.translate(&Base::Image(image.into()), &BuildId::random())?.blueprint.unwrap())
+        Ok(body.translate(&Base::Image(image.into()), &BuildId::random())?.disk_spec.unwrap())
     }
 
     #[test]
@@ -212,11 +212,11 @@ mod tests {
             ("app", "docker.io"),
             ("r.test:5000/app", "r.test:5000"),
         ] {
-            let blueprint = from_image(image, &login).unwrap();
+            let disk_spec = from_image(image, &login).unwrap();
             let (username, password) = (Some("me".into()), Some("secret".into()));
             let given = Registry { username, password, plain_http: false };
-            assert!(blueprint.registries == [(registry.into(), given)].into(), "{image}");
-            assert!(!format!("{:?}", blueprint.source.unwrap()).contains("secret"));
+            assert!(disk_spec.registries == [(registry.into(), given)].into(), "{image}");
+            assert!(!format!("{:?}", disk_spec.source.unwrap()).contains("secret"));
         }
     }
 

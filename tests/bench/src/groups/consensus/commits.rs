@@ -6,14 +6,14 @@ use anyhow::Result;
 
 use super::{VALUE_BYTES, Work, etcd::Etcd, schedulers::Schedulers};
 use crate::{
-    figure::{Figure, Finding, Target},
+    figure::{Figure, Measurement, Target},
     sampling::scaled,
     servers::Servers,
 };
 
 const CALLERS: [usize; 3] = [1, 32, 256];
 
-pub async fn against_etcd(_: &Servers) -> Result<Finding> {
+pub async fn against_etcd(_: &Servers) -> Result<Measurement> {
     let (rounds, time) = scaled((4, Duration::from_secs(3)), (1, Duration::from_secs(1)));
     let (schedulers, etcd) = (Schedulers::start().await?, Etcd::start().await?);
     Work::default().add(&schedulers, CALLERS[1], time / 3).await?;
@@ -44,5 +44,5 @@ pub async fn against_etcd(_: &Servers) -> Result<Finding> {
          is encrypted, with mutual TLS on every link. Baseline: a put in etcd, with no TLS. The \
          CPU is that of all three members."
     );
-    Ok(Finding { method, figures })
+    Ok(Measurement { method, figures })
 }

@@ -14,7 +14,7 @@ use super::{
     ELECTION_TIMEOUT_MS, Group, HEARTBEAT_MS, MEMBERS, etcd::Etcd, schedulers::Schedulers,
 };
 use crate::{
-    figure::{Finding, Target},
+    figure::{Measurement, Target},
     sampling::{Times, scaled},
     servers::Servers,
 };
@@ -22,7 +22,7 @@ use crate::{
 /// No attempt waits for the last, since etcd holds a write that it has sent to a dead leader.
 const BETWEEN_ATTEMPTS: Duration = Duration::from_millis(5);
 
-pub async fn against_etcd(_: &Servers) -> Result<Finding> {
+pub async fn against_etcd(_: &Servers) -> Result<Measurement> {
     let kills = scaled(20, 2);
     let (schedulers, etcd) = (Schedulers::start().await?, Etcd::start().await?);
     let times =
@@ -38,7 +38,7 @@ pub async fn against_etcd(_: &Servers) -> Result<Finding> {
         times.figure("without writes", 50).target(Target::RatioAtMost(1.0)),
         times.figure("without writes", 100),
     ];
-    Ok(Finding { method, figures })
+    Ok(Measurement { method, figures })
 }
 
 async fn outage(group: &impl Group) -> Result<Duration> {

@@ -13,7 +13,7 @@ use coppice_tests::{
     fleet::{Fleet, FleetSpec},
 };
 
-use super::{ELECTION_TIMEOUT_MS, Group, HEARTBEAT_MS, Lead, VALUE_BYTES};
+use super::{ELECTION_TIMEOUT_MS, Group, HEARTBEAT_MS, Leadership, VALUE_BYTES};
 
 pub struct Schedulers {
     /// The schedulers are its first nodes.
@@ -49,12 +49,12 @@ impl Group for Schedulers {
         self.fleet.nodes()[member].launch()
     }
 
-    async fn settle(&self) -> Result<Lead> {
+    async fn settle(&self) -> Result<Leadership> {
         eventually("the schedulers to settle", async || {
             let Ok(list) = self.fleet.members() else { return Ok(None) };
             let whole = list.items.iter().all(|member| member.reachable && member.behind == 0);
             let member = self.fleet.nodes().iter().position(|node| node.name == list.leader);
-            Ok(member.filter(|_| whole).map(|member| Lead { member, term: list.term }))
+            Ok(member.filter(|_| whole).map(|member| Leadership { member, term: list.term }))
         })
         .await
     }

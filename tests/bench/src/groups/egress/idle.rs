@@ -9,12 +9,12 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::{client_slot::open_sockets, gateway::Gateway, origin::Origin};
 use crate::{
-    figure::{Figure, Finding, Target, mib},
+    figure::{Figure, Measurement, Target, mib},
     sampling::scaled,
     servers::Servers,
 };
 
-pub async fn slots(_: &Servers) -> Result<Finding> {
+pub async fn slots(_: &Servers) -> Result<Measurement> {
     let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)?;
     let (origin, count) = (Origin::start()?, scaled(1000, 20));
@@ -30,7 +30,7 @@ pub async fn slots(_: &Servers) -> Result<Finding> {
     let in_worker = worker.private_bytes()?.saturating_sub(before);
     let in_gateway =
         status_field(&gateway.process()?.path("status"), "VmRSS")?.parse::<u64>()? << 10;
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "{count} network slots, each attached with a policy and a secret. All that the gateway \
              has resident, its code included, and the growth of the process that makes and holds \

@@ -10,7 +10,7 @@ use super::{
     origin::Origin,
 };
 use crate::{
-    figure::{Figure, Finding, Target},
+    figure::{Figure, Measurement, Target},
     sampling::{Times, scaled},
     servers::Servers,
 };
@@ -19,20 +19,25 @@ const DOWNLOADS: usize = 4;
 const CALLERS: usize = 32;
 const ANSWER_BYTES: usize = 1024;
 
-pub async fn relay(_: &Servers) -> Result<Finding> {
+pub async fn relay(_: &Servers) -> Result<Measurement> {
     let work = "A TCP relay. Baseline: HAProxy in `mode tcp`, with `splice-auto` and pipes as \
                 large as ours.";
     compare(Mode::Relay, work, scaled(1024, 8), scaled(4000, 20)).await
 }
 
-pub async fn tls(_: &Servers) -> Result<Finding> {
+pub async fn tls(_: &Servers) -> Result<Measurement> {
     let work = "TLS is terminated, each request's host checked, a credential set, and the request \
                 sent on over verified TLS. Baseline: HAProxy in `mode http`, doing the same with \
                 buffers as large as ours.";
     compare(Mode::Inspect, work, scaled(256, 4), scaled(2000, 20)).await
 }
 
-async fn compare(mode: Mode, work: &str, mib_each: usize, calls_each: usize) -> Result<Finding> {
+async fn compare(
+    mode: Mode,
+    work: &str,
+    mib_each: usize,
+    calls_each: usize,
+) -> Result<Measurement> {
     let (origin, rounds) = (Origin::start()?, scaled(9, 1));
     let ((ours, sockets), gateway) = (ClientSlot::new().await?, Gateway::start(&origin).await?);
     gateway.attach("bench".into(), sockets).await?;
@@ -51,7 +56,7 @@ async fn compare(mode: Mode, work: &str, mib_each: usize, calls_each: usize) -> 
     };
     let downloads = Load { connections: DOWNLOADS, requests_each: 1, body_bytes: mib_each << 20 };
     let calls = Load { connections: CALLERS, requests_each: calls_each, body_bytes: ANSWER_BYTES };
-    Ok(Finding {
+    Ok(Measurement {
         figures: vec![
             rate("throughput, p50", "MiB/s", DOWNLOADS * mib_each, downloads).await?,
             rate("requests, p50", "1/s", CALLERS * calls_each, calls).await?,

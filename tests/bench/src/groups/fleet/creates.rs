@@ -10,7 +10,7 @@ use futures::future::try_join_all;
 
 use super::start_workers;
 use crate::{
-    figure::{Figure, Finding, Target},
+    figure::{Figure, Measurement, Target},
     groups::consensus::{Work, cpu_time, etcd::Etcd},
     sampling::scaled,
     servers::Servers,
@@ -20,7 +20,7 @@ const CALLERS: usize = 256;
 /// More than any machine makes in the time.
 const ROOM: usize = 5_000_000;
 
-pub async fn against_etcd(_: &Servers) -> Result<Finding> {
+pub async fn against_etcd(_: &Servers) -> Result<Measurement> {
     let (workers, time) = scaled((1000, Duration::from_secs(15)), (50, Duration::from_secs(2)));
     // etcd goes first and last, and never shares the machine with the workers' heartbeats.
     let (etcd, mut puts) = (Etcd::start().await?, Work::default());
@@ -50,11 +50,11 @@ pub async fn against_etcd(_: &Servers) -> Result<Finding> {
     puts.add(&etcd, CALLERS, time / 2).await?;
     let [schedulers, leader, gateway] =
         [0, 1, 2].map(|it| (after[it] - before[it]).as_secs_f64() * 1e6 / creates);
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "{CALLERS} callers create sandboxes for {time:?} through one gateway's HTTP API, with \
              an audit log, 3 schedulers and {workers} simulated workers, each with its own mutual \
-             TLS. A create is two commits, an order and a report. Baseline: as many callers' puts \
+             TLS. A create is two commits, an assignment and a report. Baseline: as many callers' puts \
              in etcd, for half that time before and half after."
         ),
         figures: vec![

@@ -10,7 +10,7 @@ use coppice_tests::{
 };
 
 use crate::{
-    figure::{Finding, Target},
+    figure::{Measurement, Target},
     groups::first_command::time_first_output_via,
     sampling::{Times, scaled},
     servers::Servers,
@@ -18,7 +18,7 @@ use crate::{
 
 const POOLED: u32 = 2;
 
-pub async fn first_output(_: &Servers) -> Result<Finding> {
+pub async fn first_output(_: &Servers) -> Result<Measurement> {
     let plan = FleetSpec { namespaced: false, workers: 1, gateways: 1, ..FleetSpec::default() };
     let (fleet, rounds) = (Fleet::start(plan).await?, scaled(50, 2));
     let (api, running) = (fleet.api(), fleet.create(&CreateSandbox::default()).await?);
@@ -42,7 +42,7 @@ pub async fn first_output(_: &Servers) -> Result<Finding> {
     };
     let times = Times::interleave(rounds, ours, baseline).await?;
     fleet.close().await?;
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "From the create request to the first output of `echo`, with a full pool of {POOLED}, \
              on 3 schedulers, a gateway and a worker. Baseline: the same command in a sandbox that \

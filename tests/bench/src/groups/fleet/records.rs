@@ -19,7 +19,7 @@ use tonic::Request;
 
 use super::start_workers;
 use crate::{
-    figure::{Figure, Finding, Target},
+    figure::{Figure, Measurement, Target},
     sampling::{Times, scaled, timed},
     servers::Servers,
 };
@@ -32,7 +32,7 @@ const CURSORS: usize = 50;
 const NO_SLOWER: Target = Target::RatioAtMost(1.5);
 const NO_BIGGER: Target = Target::Under(2048.0);
 
-pub async fn ten_times_as_many(_: &Servers) -> Result<Finding> {
+pub async fn ten_times_as_many(_: &Servers) -> Result<Measurement> {
     let (many, rounds) = (scaled(1_000_000, 3000), scaled(1000, 10));
     let (settling, suspended) = scaled((10_000, 30_000), (100, 300));
     let suspended_bytes = bytes_each_suspended(settling, suspended).await?;
@@ -50,7 +50,7 @@ pub async fn ten_times_as_many(_: &Servers) -> Result<Finding> {
     figures.push(memory);
     figures
         .push(Figure::new("and for a suspended one", "bytes", suspended_bytes).target(NO_BIGGER));
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "One scheduler with {many} running sandboxes, each made by a create of its own onto \
              {WORKERS} simulated workers. Baseline: another with a tenth as many. Calls go one at \

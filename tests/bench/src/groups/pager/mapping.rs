@@ -20,7 +20,7 @@ pub struct Mapping {
 // SAFETY: It is only ever read.
 unsafe impl Sync for Mapping {}
 
-pub struct Touches {
+pub struct PageReads {
     /// What was read at each offset.
     pub words: Vec<u64>,
     /// The time of each read, sorted.
@@ -37,7 +37,7 @@ impl Mapping {
         Ok(Self { start: start?, len: len.get() })
     }
 
-    pub fn touch(&self, offsets: &[usize], threads: usize) -> Touches {
+    pub fn touch(&self, offsets: &[usize], threads: usize) -> PageReads {
         let began = Instant::now();
         let (words, mut times): (Vec<_>, Vec<_>) = thread::scope(|scope| {
             let parts = offsets.chunks(offsets.len().div_ceil(threads));
@@ -47,7 +47,7 @@ impl Mapping {
         });
         let per_second = offsets.len() as f64 / began.elapsed().as_secs_f64();
         times.sort();
-        Touches { words, times, per_second }
+        PageReads { words, times, per_second }
     }
 
     fn read(&self, offset: usize) -> (u64, Duration) {

@@ -18,9 +18,9 @@ use nix::{
 use rand::seq::SliceRandom;
 use tempfile::TempDir;
 
-use self::mapping::{Mapping, Touches};
+use self::mapping::{Mapping, PageReads};
 use crate::{
-    figure::{Figure, Finding, MIB},
+    figure::{Figure, MIB, Measurement},
     groups::random_file::RandomFile,
     sampling::{percentile, scaled},
     servers::{Servers, store_config},
@@ -31,7 +31,7 @@ const STRIDE: usize = 512 << 10;
 const THREADS: usize = 8;
 const PREFIX: &str = "pager";
 
-pub async fn faults(servers: &Servers) -> Result<Finding> {
+pub async fn faults(servers: &Servers) -> Result<Measurement> {
     let (minio, len) = (servers.minio().await?, scaled(2048, 32) * MIB);
     let (plain, key) = (RandomFile::new(len)?, DataKey::generate());
     let store = Store::open(store_config(minio, minio.address(), PREFIX))?;
@@ -44,7 +44,7 @@ pub async fn faults(servers: &Servers) -> Result<Finding> {
     let (alone, together) = offsets.split_at(offsets.len() / 2);
     let mut figures = Vec::new();
     for (source, evict) in [("bucket", true), ("chunk cache", true), ("page cache", false)] {
-        let touch = |path: &Path| -> Result<[Touches; 2]> {
+        let touch = |path: &Path| -> Result<[PageReads; 2]> {
             let file = File::open(path)?;
             if evict {
                 posix_fadvise(&file, 0, 0, POSIX_FADV_DONTNEED)?;
@@ -54,17 +54,18 @@ pub async fn faults(servers: &Servers) -> Result<Finding> {
         };
         let (ours, baseline) = (touch(&served)?, touch(plain.path())?);
         ensure!(ours.iter().zip(&baseline).all(|(a, b)| a.words == b.words), "a page is wrong");
-        let mut compare = |name: String, unit, of: &dyn Fn(&[Touches; 2]) -> f64| {
+        let mut compare = |name: String, unit, of: &dyn Fn(&[PageReads; 2]) -> f64| {
             figures.push(Figure::new(name, unit, of(&ours)).with_baseline(of(&baseline)));
         };
         for percent in [50, 99] {
-            let micros = |it: &[Touches; 2]| percentile(&it[0].times, percent).as_secs_f64() * 1e6;
+            let micros =
+                |it: &[PageReads; 2]| percentile(&it[0].times, percent).as_secs_f64() * 1e6;
             compare(format!("{source}, p{percent}"), "µs", &micros);
         }
         compare(format!("{source}, {THREADS} threads"), "/s", &|it| it[1].per_second);
     }
     daemon.stop().await?;
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "Reading {} pages of a private mapping in random order, {} KiB apart: half by one \
              thread, for the latency, and half by {THREADS}. The image is random bytes on a MinIO \

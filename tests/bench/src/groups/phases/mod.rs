@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 
 use self::critical_path::Shares;
 use crate::{
-    figure::{Figure, Finding},
+    figure::{Figure, Measurement},
     groups::first_command::{discard, plain_sandbox},
     sampling::{millis, percentile, scaled},
     servers::Servers,
@@ -33,7 +33,7 @@ const CALLS: &str = "coppice.calls";
 /// Each request as the span of its client, in which the cluster's spans lie.
 type Requests = Vec<Span>;
 
-pub async fn breakdown(_: &Servers) -> Result<Finding> {
+pub async fn breakdown(_: &Servers) -> Result<Measurement> {
     let collector = Collector::start(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?)?;
     let options = DevOptions::default().seeded().env("COPPICE_OTLP_ENDPOINT", &collector.url);
     let dev = Dev::start(options.env("COPPICE_TRACE_SAMPLE_RATIO", 0)).await?;
@@ -55,7 +55,7 @@ pub async fn breakdown(_: &Servers) -> Result<Finding> {
         ensure!(shares.iter().all(reached_the_vmm), "the trace of a {operation} lacks the VMM");
         figures.extend(summarise(operation, &shares));
     }
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "From each request to its answer, on `coppice dev` with a folder for its store. Each \
              moment counts for the span that the answer was waiting on. The VMM's and the guest's \

@@ -7,7 +7,7 @@ use coppice_client::api::RunCommand;
 
 use crate::{
     bare::{Agent, Namespace, PlainSnapshot},
-    figure::{Finding, Target},
+    figure::{Measurement, Target},
     groups::first_command::{ECHO, discard, plain_sandbox, time_first_output},
     sampling::{Times, scaled, timed},
     servers::Servers,
@@ -15,7 +15,7 @@ use crate::{
 
 const TARGET: Target = Target::RatioAtMost(1.25);
 
-pub async fn create(servers: &Servers) -> Result<Finding> {
+pub async fn create(servers: &Servers) -> Result<Measurement> {
     let (dev, rounds) = (servers.dev().await?, scaled(200, 2));
     let mut plain = PlainSnapshot::take_from(dev, dev.create(&plain_sandbox()).await?).await?;
     let ours = async || {
@@ -26,7 +26,7 @@ pub async fn create(servers: &Servers) -> Result<Finding> {
         Ok(time)
     };
     let times = Times::interleave(rounds, ours, async || plain.first_output(ECHO).await).await?;
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "From the create request to the first output of `echo`, with no other sandbox running. \
              Baseline: the bare VMM restoring the same snapshot from plain files and running the \
@@ -41,7 +41,7 @@ pub async fn create(servers: &Servers) -> Result<Finding> {
     })
 }
 
-pub async fn command(servers: &Servers) -> Result<Finding> {
+pub async fn command(servers: &Servers) -> Result<Measurement> {
     let (dev, rounds) = (servers.dev().await?, scaled(500, 5));
     let (api, guest) = (dev.api(), dev.create(&plain_sandbox()).await?);
     let agent = Agent::connect(&Namespace::of(guest.vm()?.vmm()?)?).await?;
@@ -57,7 +57,7 @@ pub async fn command(servers: &Servers) -> Result<Finding> {
         async || timed(agent.run(&["true"])).await,
     )
     .await?;
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "One `true` through the API, to its exit status. Baseline: the same call straight to \
              the same agent. Both keep their connection open. {rounds} samples each."

@@ -12,7 +12,7 @@ use futures::TryStreamExt;
 use tokio::{io::AsyncReadExt, time::sleep};
 
 use crate::{
-    figure::{Figure, Finding, MIB, Target, mib},
+    figure::{Figure, MIB, Measurement, Target, mib},
     groups::first_command::{discard, plain_sandbox},
     sampling::scaled,
     servers::Servers,
@@ -21,7 +21,7 @@ use crate::{
 const FILE: &str = "/root/data";
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(5);
 
-pub async fn host_memory(servers: &Servers) -> Result<Finding> {
+pub async fn host_memory(servers: &Servers) -> Result<Measurement> {
     let (dev, bytes) = (servers.dev().await?, scaled(200, 4) * MIB);
     let print = format!("yes $(printf %01023d 0) | head -c {bytes}");
 
@@ -38,7 +38,7 @@ pub async fn host_memory(servers: &Servers) -> Result<Finding> {
     guest.sh(&format!("{print} > {FILE}; sync")).await?;
     let file_out = growth(dev, "a file out", download(dev, &guest, bytes)).await?;
 
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "The peak of anonymous and shared resident memory in `coppice dev` and the pager \
              together, both newly started, while {} MiB pass; sampled every {SAMPLE_INTERVAL:?}. \

@@ -7,7 +7,7 @@ use coppice_client::api::CreateSandbox;
 use coppice_tests::{Dev, images::ImageBuilder};
 
 use crate::{
-    figure::{Figure, Finding, Target},
+    figure::{Figure, Measurement, Target},
     groups::first_command::{discard, time_first_output},
     sampling::{Times, scaled, timed},
     servers::Servers,
@@ -28,7 +28,7 @@ async fn build(dev: &Dev, arguments: &[&str]) -> Result<Duration> {
     .await
 }
 
-pub async fn rebuild(servers: &Servers) -> Result<Finding> {
+pub async fn rebuild(servers: &Servers) -> Result<Measurement> {
     let (dev, images, rounds) = (servers.dev().await?, ImageBuilder::new()?, scaled(3, 1));
     images.write("Dockerfile", DOCKERFILE)?;
     images
@@ -42,7 +42,7 @@ pub async fn rebuild(servers: &Servers) -> Result<Finding> {
         build(dev, &again).await
     };
     let times = Times::interleave(rounds, async || build(dev, &again).await, first).await?;
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "`coppice template build` with nothing changed: on `base`, a COPY of 200 files and 16 \
              MiB, a RUN, and a server with a readiness check. Baseline: the same with no earlier \
@@ -52,7 +52,7 @@ pub async fn rebuild(servers: &Servers) -> Result<Finding> {
     })
 }
 
-pub async fn create_from_large(servers: &Servers) -> Result<Finding> {
+pub async fn create_from_large(servers: &Servers) -> Result<Measurement> {
     let (dev, images, rounds) = (servers.dev().await?, ImageBuilder::new()?, scaled(50, 2));
     let mut figures = Vec::new();
     for (name, mib) in [("large", scaled(2048, 20)), ("small", scaled(200, 2))] {
@@ -76,7 +76,7 @@ pub async fn create_from_large(servers: &Servers) -> Result<Finding> {
         0,
         times.await?.figure("create to first output", 50).target(Target::RatioAtMost(1.25)),
     );
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "From the create request to the first output of `echo`, for an image of BusyBox and \
              2 GiB of random bytes. Baseline: the same with 200 MiB. {rounds} samples each."

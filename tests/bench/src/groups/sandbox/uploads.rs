@@ -17,7 +17,7 @@ use coppice_tests::{Dev, Guest};
 use futures::{TryStreamExt, stream};
 
 use crate::{
-    figure::{Finding, Target},
+    figure::{Measurement, Target},
     groups::first_command::plain_sandbox,
     sampling::{Times, scaled, timed},
     servers::Servers,
@@ -27,7 +27,7 @@ const FILES: usize = 1000;
 const FILE_BYTES: usize = 1024;
 const DIRTY_MIB: u32 = 24;
 
-pub async fn synced(servers: &Servers) -> Result<Finding> {
+pub async fn synced(servers: &Servers) -> Result<Measurement> {
     let (dev, rounds) = (servers.dev().await?, scaled(21, 1));
     let (guest, tar) = (dev.create(&plain_sandbox()).await?, archive()?);
     let unpack = async |sync| {
@@ -47,7 +47,7 @@ pub async fn synced(servers: &Servers) -> Result<Finding> {
     let (busy, quiet) = (async || write_beside(DIRTY_MIB).await, async || write_beside(0).await);
     let files = Times::interleave(rounds, busy, quiet).await?;
 
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "An archive of {FILES} files of {FILE_BYTES} bytes, sent to the worker. Baseline: the \
              same call with its sync turned off. Then one such file through the API, just after a \

@@ -8,13 +8,13 @@ use coppice_storage::Store;
 use coppice_tests::host::Process;
 
 use crate::{
-    figure::{Figure, Finding, Target, mib},
+    figure::{Figure, Measurement, Target, mib},
     groups::first_command::plain_sandbox,
     sampling::scaled,
     servers::{DEV_PREFIX, Servers, store_config},
 };
 
-pub async fn eight_ways(servers: &Servers) -> Result<Finding> {
+pub async fn eight_ways(servers: &Servers) -> Result<Measurement> {
     let (dev, minio) = (servers.dev_on_s3().await?, servers.minio().await?);
     let (count, state_mib, idle_s) = scaled((8, 32, 10), (2, 2, 1));
     let source = dev.create(&plain_sandbox()).await?;
@@ -34,7 +34,7 @@ pub async fn eight_ways(servers: &Servers) -> Result<Finding> {
     let (uploaded, memory_mib) = (branches.snapshot.uploaded_bytes, branches.snapshot.memory_mib);
     let added = Figure::new("uploaded in all", "MiB", mib(added)).with_baseline(mib(uploaded));
     let private = Figure::new("private guest memory, the most", "MiB", mib(most));
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "{count} branches of a sandbox that holds {state_mib} MiB of random bytes, after \
              {idle_s} s of idleness: the objects that the bucket gained, and the guest pages that \

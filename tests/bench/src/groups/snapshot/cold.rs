@@ -9,7 +9,7 @@ use coppice_tests::{Minio, ProxyMode};
 
 use super::uploaded_by;
 use crate::{
-    figure::{Figure, Finding, MIB, Target, mib},
+    figure::{Figure, MIB, Measurement, Target, mib},
     groups::random_file::RandomFile,
     sampling::{scaled, timed},
     servers::{Servers, store_config},
@@ -18,7 +18,7 @@ use crate::{
 const DELAY: Duration = Duration::from_millis(20);
 const PIECE_BYTES: u64 = 256 << 10;
 
-pub async fn scattered_read(servers: &Servers) -> Result<Finding> {
+pub async fn scattered_read(servers: &Servers) -> Result<Measurement> {
     let (dev, minio, data_mib) =
         (servers.dev_on_s3().await?, servers.minio().await?, scaled(1024, 32));
     let guest = dev.create(&CreateSandbox::default().disk_mib(3072)).await?;
@@ -41,7 +41,7 @@ pub async fn scattered_read(servers: &Servers) -> Result<Finding> {
 
     let fetched = Figure::new("fetched", "MiB", mib(fetched)).with_baseline(mib(stored));
     let time = Figure::new("resume to the command's end", "s", time.as_secs_f64());
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "Resuming with an empty cache and {DELAY:?} added to each request, then reading a \
              scattered 2% of a {data_mib} MiB random file in 256 KiB pieces. What is fetched \

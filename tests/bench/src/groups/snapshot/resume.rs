@@ -10,7 +10,7 @@ use coppice_tests::{Dev, Guest};
 
 use crate::{
     bare::PlainSnapshot,
-    figure::{Finding, Target},
+    figure::{Measurement, Target},
     groups::first_command::{ECHO, discard, plain_sandbox, time_first_output},
     sampling::{Times, scaled},
     servers::Servers,
@@ -18,14 +18,14 @@ use crate::{
 
 const TARGET: Target = Target::RatioAtMost(1.25);
 
-pub async fn warm(servers: &Servers) -> Result<Finding> {
+pub async fn warm(servers: &Servers) -> Result<Measurement> {
     let (dev, rounds) = (servers.dev_on_s3().await?, scaled(20, 1));
     let model = first_generation(dev).await?;
     model.resume().await?;
     let mut plain = PlainSnapshot::take_from(dev, model).await?;
     let baseline = async || plain.first_output(ECHO).await;
     let times = Times::interleave(rounds, async || first_resume(dev).await, baseline).await?;
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "From the resume request to the first output of `echo`, each time for a sandbox that \
              was suspended once. Baseline: the bare VMM on plain files of one such snapshot. \
@@ -38,7 +38,7 @@ pub async fn warm(servers: &Servers) -> Result<Finding> {
     })
 }
 
-pub async fn aged(servers: &Servers) -> Result<Finding> {
+pub async fn aged(servers: &Servers) -> Result<Measurement> {
     let (dev, (generations, rounds)) = (servers.dev_on_s3().await?, scaled((200, 15), (2, 1)));
     let old = first_generation(dev).await?;
     for _ in 1..generations {
@@ -50,7 +50,7 @@ pub async fn aged(servers: &Servers) -> Result<Finding> {
         work_and_suspend(&old).await.map(|()| time)
     };
     let times = Times::interleave(rounds, ours, async || first_resume(dev).await).await?;
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "From the resume request to the first output of `echo`, after {generations} and more \
              generations that each wrote a file. Baseline: the same for sandboxes in their first. \

@@ -9,13 +9,13 @@ use tokio::process::Command;
 
 use super::uploaded_by;
 use crate::{
-    figure::{Figure, Finding, MIB, Target, mib},
+    figure::{Figure, MIB, Measurement, Target, mib},
     groups::random_file::RandomFile,
     sampling::{Times, scaled, timed},
     servers::{Servers, store_config},
 };
 
-pub async fn one_page(servers: &Servers) -> Result<Finding> {
+pub async fn one_page(servers: &Servers) -> Result<Measurement> {
     const TRIES: usize = 20;
     let (minio, key, extents) =
         (servers.minio().await?, DataKey::generate(), scaled(100_000, 2000));
@@ -34,7 +34,7 @@ pub async fn one_page(servers: &Servers) -> Result<Finding> {
         most = most.max(uploaded_by(minio, file.store_over(&image, &change, &store, &key)).await?);
     }
     let figure = Figure::new("uploaded for one page", "KiB", most as f64 / 1024.0);
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "Bytes that reach the S3 server when one page changes in an image of {extents} \
              extents of data; the most of {TRIES} pages. Baseline: the page."
@@ -43,7 +43,7 @@ pub async fn one_page(servers: &Servers) -> Result<Finding> {
     })
 }
 
-pub async fn against_restic(servers: &Servers) -> Result<Finding> {
+pub async fn against_restic(servers: &Servers) -> Result<Measurement> {
     let (minio, bytes, rounds) = (servers.minio().await?, scaled(1024, 16) * MIB, scaled(3, 1));
     let (file, home) = (RandomFile::new(bytes)?, tempfile::tempdir()?);
     let fresh_prefix = || format!("store-{:016x}", rand::random::<u64>());
@@ -59,7 +59,7 @@ pub async fn against_restic(servers: &Servers) -> Result<Finding> {
     let times = Times::interleave(rounds, ours, baseline).await?;
     let [ours, restic] = times.percentile(50).map(|time| mib(bytes) / time.as_secs_f64());
     let figure = Figure::new("speed of storing, p50", "MiB/s", ours).with_baseline(restic);
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "Storing a file of {} MiB of random bytes. Baseline: `restic backup` of the same file \
              to a fresh repository on the same server, without its `init`. {rounds} samples each.",

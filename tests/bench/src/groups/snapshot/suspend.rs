@@ -5,7 +5,7 @@ use coppice_client::api::CreateSandbox;
 use coppice_tests::Guest;
 
 use crate::{
-    figure::{Finding, Target},
+    figure::{Measurement, Target},
     sampling::{Times, scaled, timed},
     servers::Servers,
 };
@@ -13,7 +13,7 @@ use crate::{
 const MEMORY_MIB: u32 = 256;
 const DISK_MIB: u32 = 1024;
 
-pub async fn ten_times_the_size(servers: &Servers) -> Result<Finding> {
+pub async fn ten_times_the_size(servers: &Servers) -> Result<Measurement> {
     let (dev, rounds) = (servers.dev_on_s3().await?, scaled(20, 1));
     let suspended = async |factor: u32| {
         let size = CreateSandbox::default().memory_mib(MEMORY_MIB * factor);
@@ -29,7 +29,7 @@ pub async fn ten_times_the_size(servers: &Servers) -> Result<Finding> {
     };
     let times =
         Times::interleave(rounds, async || sample(&large).await, async || sample(&small).await);
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "Suspending a sandbox that has run one `true` since it resumed, with ten times the \
              baseline's {MEMORY_MIB} MiB of memory and {DISK_MIB} MiB of disk. \

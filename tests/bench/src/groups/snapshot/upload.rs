@@ -10,13 +10,13 @@ use futures::TryStreamExt;
 
 use super::uploaded_by;
 use crate::{
-    figure::{Figure, Finding, Target, mib},
+    figure::{Figure, Measurement, Target, mib},
     groups::first_command::plain_sandbox,
     sampling::scaled,
     servers::Servers,
 };
 
-pub async fn tenth_snapshot(servers: &Servers) -> Result<Finding> {
+pub async fn tenth_snapshot(servers: &Servers) -> Result<Measurement> {
     let (dev, minio) = (servers.dev_on_s3().await?, servers.minio().await?);
     let (snapshots, pages) = scaled((10, 2048), (2, 128));
     let mut busy = Scribbler::start(dev, pages).await?;
@@ -28,7 +28,7 @@ pub async fn tenth_snapshot(servers: &Servers) -> Result<Finding> {
         control = uploaded_by(minio, idle.guest.snapshot()).await?;
     }
     let above = Figure::new("uploaded above the control", "MiB", mib(uploaded) - mib(control));
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "Bytes that reach the S3 server at snapshot {snapshots} of a VM, less those of an idle \
              twin. Before each, it overwrites {pages} scattered pages of memory and as many of its \

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 use tokio::time::Instant;
 
 use crate::{
-    figure::{Figure, Finding, Target},
+    figure::{Figure, Measurement, Target},
     sampling::scaled,
     servers::Servers,
 };
@@ -25,7 +25,7 @@ use crate::{
 const RATE: f64 = 0.1;
 const NONE: Target = Target::Under(1.0);
 
-pub async fn with_faults(_: &Servers) -> Result<Finding> {
+pub async fn with_faults(_: &Servers) -> Result<Measurement> {
     let (fleet, seconds) = (Fleet::start(FleetSpec::default()).await?, scaled(1800, 60));
     let (api, folder, seed) = (fleet.api(), TempDir::new()?, rand::random());
     // No fault should come while the template is prepared.
@@ -71,7 +71,7 @@ pub async fn with_faults(_: &Servers) -> Result<Finding> {
     figures.push(count("sandboxes and snapshots left", left as u64).target(NONE));
     figures.push(count("faults that `verify` finds", damaged as u64).target(NONE));
     figures.extend(memory);
-    Ok(Finding {
+    Ok(Measurement {
         method: format!(
             "`coppice loadtest run soak` at {RATE} a second for {seconds} s, through HAProxy, on 3 \
              schedulers, 2 gateways and 2 workers. One node at a time fails, drawn from the seed \

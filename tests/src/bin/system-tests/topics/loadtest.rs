@@ -9,7 +9,7 @@ use coppice_client::{
 };
 use coppice_loadtest::{
     ramp::Resource,
-    report::{Fidelity, Report, cause},
+    report::{GuestKind, Report, cause},
     run::leftovers,
 };
 use coppice_tests::{Settings, eventually, until, within};
@@ -125,7 +125,7 @@ async fn a_steady_run_is_checked_reported_and_planned_from(t: &TestEnv) -> Resul
     assert_eq!(report.main_stage().checks, 2);
     let (setting, vmm) = (&report.setting, &Settings::get().vmm);
     assert_eq!(Vec::from_iter(&setting.vmms), [vmm]);
-    assert_eq!(setting.figures == Fidelity::Emulated, vmm == "qemu");
+    assert_eq!(setting.figures == GuestKind::Emulated, vmm == "qemu");
     let host = &setting.fleet.as_ref().context("no fleet")?.hosts[0];
     assert_mentions(&fs::read_to_string("/proc/cpuinfo")?, &host.cpu_model);
     assert!(host.cpus > 0 && host.memory_mib > 0 && setting.generator_on_a_worker);
@@ -279,14 +279,14 @@ async fn the_page_loads_in_a_browser_and_asks_for_nothing(t: &TestEnv) -> Result
     Ok(())
 }
 
-struct Seen {
+struct RenderedPage {
     dom: String,
     /// The page's policy refuses every request, and each refusal is logged here.
     console: Vec<String>,
     asked_for_a_test: bool,
 }
 
-async fn browse(page: &Path) -> Result<Seen> {
+async fn browse(page: &Path) -> Result<RenderedPage> {
     let profile = TempDir::new()?;
     let requests = profile.path().join("requests.json");
     let mut browser = Command::new("chromium");
@@ -304,7 +304,7 @@ async fn browse(page: &Path) -> Result<Seen> {
     let output = within(120, "chromium", browser.output()).await?.context("starting chromium")?;
     let log = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "chromium: {log}");
-    Ok(Seen {
+    Ok(RenderedPage {
         dom: String::from_utf8(output.stdout)?,
         console: log.lines().filter(|line| line.contains(":CONSOLE")).map(Into::into).collect(),
         asked_for_a_test: fs::read_to_string(requests)?.contains("a.test/x"),

@@ -53,7 +53,7 @@ async fn a_node_that_is_not_ready_says_why(t: &T) -> Result<()> {
         node.ensure_running().await?;
     }
     assert_eq!(last.http_get("/readyz")?.0, 503);
-    says(worker, "no orders from a leader").await?;
+    says(worker, "no assignments from a leader").await?;
     says(gateway, "has not heard from a scheduler").await?;
 
     members.iter().try_for_each(|member| member.launch())?;

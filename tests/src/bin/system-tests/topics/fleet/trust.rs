@@ -8,8 +8,8 @@ use coppice_mesh::{Authority, Callee, Dialer, Identity, Role};
 use coppice_proto::{
     Call, Code, Error,
     cluster::{
-        Empty, Hello, RenewRequest, SandboxReport, enrolment_client::EnrolmentClient,
-        fleet_client::FleetClient, sandbox_report::News, scheduler_client::SchedulerClient,
+        Empty, RenewRequest, SandboxReport, WorkerInfo, enrolment_client::EnrolmentClient,
+        fleet_client::FleetClient, sandbox_report::Payload, scheduler_client::SchedulerClient,
     },
 };
 use coppice_tests::{
@@ -33,15 +33,15 @@ async fn a_worker_can_act_only_as_itself(t: &T) -> Result<()> {
     let codes = on(other, async || {
         let leader = t.schedulers_for(Role::Worker, &other.name)?;
         let call = Call { tenant: "default".into(), ..Call::default() };
-        let hello = Hello { name: host.name.clone(), ..Hello::default() };
-        let orders = FleetClient::new(leader.clone()).attend(hello).await.map(drop);
+        let info = WorkerInfo { name: host.name.clone(), ..WorkerInfo::default() };
+        let assignments = FleetClient::new(leader.clone()).attend(info).await.map(drop);
         let routes = SchedulerClient::new(leader.clone()).watch_routes(Empty {}).await.map(drop);
         for epoch in 0..4 {
-            let news = Some(News::Died(Code::Internal.because("so says another").into()));
-            let report = SandboxReport { sandbox: guest.id().into(), epoch, news };
+            let payload = Some(Payload::Died(Code::Internal.because("so says another").into()));
+            let report = SandboxReport { sandbox: guest.id().into(), epoch, payload };
             FleetClient::new(leader.clone()).report(call.request(report)).await.unwrap_err();
         }
-        Ok([orders, routes].map(|outcome| Error::from(outcome.unwrap_err()).code))
+        Ok([assignments, routes].map(|outcome| Error::from(outcome.unwrap_err()).code))
     })?;
     assert_eq!(codes, [Code::Forbidden; 2]);
     guest.sh("true").await.map(drop)
