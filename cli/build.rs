@@ -13,7 +13,7 @@ use std::{
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 /// What the agent is made from, relative to the workspace.
-const SOURCES: [&str; 9] = [
+const SOURCES: [&str; 10] = [
     "guest/Cargo.toml",
     "guest/src",
     "proto/protos/agent.proto",
@@ -22,6 +22,7 @@ const SOURCES: [&str; 9] = [
     "proto/src/error.rs",
     "proto/src/lib.rs",
     "proto/src/limits.rs",
+    "vfork/Cargo.toml",
     "vfork/src",
 ];
 

@@ -146,6 +146,7 @@ impl Worker {
             class: Some(host.vmm.current.class()),
             older_classes: host.vmm.older_classes(),
             confirms_placements: true,
+            builds_from_steps: true,
             guest_version: host.cache.guest_version(),
             labels: config.labels.into_iter().collect(),
             folder_id: data_dir::id(&host.data_dir)?,

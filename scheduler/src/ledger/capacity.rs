@@ -34,6 +34,7 @@ pub enum UnfitReason {
     Labels,
     Class,
     TooLarge,
+    NotUpgraded,
     Cordoned,
     ShuttingDown,
     Full,

@@ -24,7 +24,8 @@ impl Assembly for Assembler {
             let mut next = async || requests.message().await.unwrap().unwrap().kind.unwrap();
             let assembly_request::Kind::Job(job) = next().await else { panic!("no job") };
             let Some(disk_spec::Source::Dockerfile(file)) = job.disk_spec.unwrap().source else {
-                panic!("no Dockerfile")
+                yield Err(Status::unimplemented("the fake worker builds only Dockerfiles"));
+                return;
             };
             let steps: Vec<_> = file.text.lines().map(String::from).collect();
             let query = InputQuery { steps: steps.clone(), files: file.context, templates: vec![] };

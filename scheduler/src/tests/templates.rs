@@ -327,3 +327,14 @@ async fn bad_requests_name_their_cause_and_leave_nothing() {
     let listed = call!(cluster, list_templates, Empty {}).await.unwrap().items;
     assert!(listed.iter().filter(|it| !it.built_in).map(|it| &it.name).eq(["app"]));
 }
+
+#[tokio::test]
+async fn a_build_from_steps_is_not_given_to_a_worker_that_cannot_read_them() {
+    let (cluster, mut request) = (TestCluster::new().await, steps("app", ""));
+    request.disk_spec.as_mut().unwrap().source = Some(disk_spec::Source::Steps(Steps::default()));
+    let refusal = catalog!(cluster, start_build, request.clone()).await.unwrap_err();
+    assert!(refusal.code.retryable() && refusal.message.contains("upgraded worker"), "{refusal}");
+
+    cluster.add_worker("upgraded", |info| info.builds_from_steps = true).await;
+    catalog!(cluster, start_build, request).await.unwrap();
+}

@@ -17,6 +17,7 @@ impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Line(number) => write!(f, "line {number} of the Dockerfile"),
+            // The ingress reads this number back from a failed build's message, for E2B's clients.
             Self::Step(number) => write!(f, "step {number}"),
         }
     }

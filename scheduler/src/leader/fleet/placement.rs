@@ -53,6 +53,8 @@ pub struct Requirements<'a> {
     /// The worker must have ample memory free. This keeps a sandbox that was evicted for memory
     /// from bringing the same pressure straight back.
     pub headroom: bool,
+    /// This is a build from a list of steps, which release 0043ee2 cannot run.
+    pub builds_from_steps: bool,
 }
 
 /// How suitable a worker is. Fields are compared in order, so each outweighs all that follow it.
@@ -156,6 +158,9 @@ impl<'a> Placer<'a> {
         if !requirements.labels.iter().all(|(key, value)| info.labels.get(key) == Some(value)) {
             return Err(UnfitReason::Labels);
         }
+        if requirements.builds_from_steps && !info.builds_from_steps {
+            return Err(UnfitReason::NotUpgraded);
+        }
         let taken = self.taken.get(&*info.name).copied().unwrap_or_default();
         let load = host.load_without(requirements.leaving) + taken;
         let open = host.is_open(requirements.home()) && !is(requirements.excluded);
@@ -241,6 +246,7 @@ impl<'a> Requirements<'a> {
             excluded: None,
             is_new: false,
             headroom: false,
+            builds_from_steps: false,
         }
     }
 
@@ -276,6 +282,8 @@ impl<'a> Requirements<'a> {
                      {vcpus}, memory_mib {memory_mib} and disk_mib {disk_mib}"
                 ))
             }
+            UnfitReason::NotUpgraded => Code::NoCapacity
+                .because("this build needs an upgraded worker; try again once there is one"),
             UnfitReason::Cordoned => Code::NoCapacity.because(format!(
                 "only cordoned workers, such as {name}, suit this sandbox; uncordon or add one"
             )),

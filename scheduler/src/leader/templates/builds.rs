@@ -170,6 +170,11 @@ impl BuildCoordinator {
         )?;
         let (runs, mut placer) = (self.runs.lock(), self.fleet.placer(ledger));
         runs.values().for_each(|other| placer.reserve(&other.worker.name, other.size));
+        let settings = Settings::default();
+        let requirements = Requirements {
+            builds_from_steps: matches!(source(request), Some(Source::Steps(_))),
+            ..Requirements::new(size, None, &settings)
+        };
         Ok(RunningBuild {
             id: if request.id.is_empty() { BuildId::random() } else { request.id.parse()? },
             tenant: tenant.into(),
@@ -178,7 +183,7 @@ impl BuildCoordinator {
                 tenant,
                 request.network.clone().unwrap_or_default(),
             )?,
-            worker: placer.place(&Requirements::new(size, None, &Settings::default()))?.clone(),
+            worker: placer.place(&requirements)?.clone(),
             cancel: CancellationToken::new(),
             request: request.clone(),
             log_buffer: LogBuffer::default(),

@@ -25,30 +25,21 @@ pub struct Expander<'a> {
 impl Expander<'_> {
     /// Expands variables, and takes away quotes and escapes.
     pub fn word(&self, word: &str) -> Result<String> {
-        if self.is_literal {
-            return Ok(word.into());
-        }
-        Ok(self.until(&mut word.chars().peekable(), &[], 0)?.0)
+        if self.is_literal { Ok(word.into()) } else { self.value(word) }
     }
 
     /// Expands the value of an `ENV`, which may refer to variables even among literal words.
     pub fn value(&self, value: &str) -> Result<String> {
-        if self.is_literal { self.text(value, false) } else { self.word(value) }
+        Ok(self.until(&mut value.chars().peekable(), &[], 0)?.0)
     }
 
     /// Expands variables in a heredoc's body, where quotes are plain text.
     pub fn body(&self, body: &str) -> Result<String> {
-        self.text(body, true)
-    }
-
-    fn text(&self, text: &str, has_escapes: bool) -> Result<String> {
-        let (mut input, mut out) = (text.chars().peekable(), String::new());
+        let (mut input, mut out) = (body.chars().peekable(), String::new());
         while let Some(character) = input.next() {
             match character {
                 '$' => self.variable(&mut input, &mut out, 0)?,
-                '\\' if has_escapes => {
-                    out.push(input.next_if(|it| "$\\".contains(*it)).unwrap_or('\\'))
-                }
+                '\\' => out.push(input.next_if(|it| "$\\".contains(*it)).unwrap_or('\\')),
                 plain => out.push(plain),
             }
         }
@@ -64,8 +55,9 @@ impl Expander<'_> {
                 _ if quote == Some(character) => quote = None,
                 (_, Some('\'')) => out.push(character),
                 (_, None) if ends.contains(&character) => return Ok((out, character)),
-                ('"' | '\'', None) => quote = Some(character),
                 ('$', _) => self.variable(input, &mut out, depth)?,
+                _ if self.is_literal => out.push(character),
+                ('"' | '\'', None) => quote = Some(character),
                 (_, None) if character == self.escape => out.extend(input.next()),
                 _ if character == self.escape => {
                     let escaped = input.next_if(|&it| it == '"' || it == '$' || it == character);

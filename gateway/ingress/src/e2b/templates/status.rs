@@ -82,10 +82,9 @@ fn reason(message: &str, log: &[BuildLine]) -> Value {
     json!({"message": message, "step": step})
 }
 
-/// Finds the step that an error names, and returns its number and the rest of the message.
+/// If a worker's error begins with a step, returns its number and the rest of the message.
 fn step_in(message: &str) -> Option<(u32, &str)> {
-    // After the first line comes a command's own output.
-    let (_, after) = message.split_once(": step ").filter(|(before, _)| !before.contains('\n'))?;
+    let after = message.strip_prefix("the build failed: step ")?;
     let (number, rest) = after.split_at(after.find([',', ':'])?);
     Some((number.parse().ok()?, rest))
 }

@@ -191,6 +191,9 @@ impl Translator {
             if name.is_empty() || name.contains(|it: char| it == '=' || it.is_whitespace()) {
                 return Err(invalid(format!("{name:.80?} cannot be a variable's name")));
             }
+            if value.contains('\0') {
+                return Err(invalid(format!("the value of {name:.80} holds a NUL")));
+            }
             items.push(Variable { name: checked(name)?, value: value.into() });
         }
         let names = Vec::from_iter(items.iter().map(|it| &*it.name)).join(" ");
@@ -259,6 +262,7 @@ mod tests {
             ("USER", json!(["a\nRUN b"])),
             ("WORKDIR", json!([])),
             ("ENV", json!(["A B", "c"])),
+            ("ENV", json!(["A", "b\0"])),
             ("COPY", json!(["a", "b"])),
             ("ADD", json!(["a", "b"])),
         ] {

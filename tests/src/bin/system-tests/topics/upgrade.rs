@@ -37,7 +37,8 @@ async fn upgrade(fleet: &Arc<Fleet>, cli: &OldCli<'_>) -> Result<()> {
     suspended.guest.suspend().await?;
     let vmm = running.guest.vm()?.vmm()?;
 
-    for role in [Role::Scheduler, Role::Worker, Role::Gateway] {
+    // The order of `upgrade.yml`.
+    for role in [Role::Scheduler, Role::Gateway, Role::Worker] {
         for node in fleet.all(role) {
             node.upgrade().await?;
             fleet.ensure_running().await?;

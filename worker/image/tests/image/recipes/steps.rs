@@ -28,7 +28,7 @@ fn copy(source: &str, destination: &str, mode: &str) -> Kind {
 
 #[test]
 fn only_the_values_of_variables_are_expanded() {
-    let value = "$PATH:${NONE:-x} 'a' \"b\" \\c\n".into();
+    let value = "$PATH:${NONE:-C:\\x\"} 'a' \"b\" \\c\n".into();
     let kinds = vec![
         Kind::Env(Variables { items: vec![Variable { name: "A".into(), value }] }),
         copy("$PATH", "/\"$PATH\"/", "755"),
@@ -44,7 +44,7 @@ fn only_the_values_of_variables_are_expanded() {
     let Run { program, env, user, workdir, .. } = last_run(&plan);
     assert_eq!(program, &Program::Argv(vec!["$PATH".into()]));
     assert_eq!((&**user, &**workdir), ("$PATH", r"/a\b $PATH"));
-    assert_eq!(env["A"], "/bin:x 'a' \"b\" \\c\n");
+    assert_eq!(env["A"], "/bin:C:\\x\" 'a' \"b\" \\c\n");
     let locations = Vec::from_iter(plan.steps.iter().map(|step| step.location.unwrap()));
     assert_eq!(locations, [0, 2, 4, 5].map(Location::Step));
 }
