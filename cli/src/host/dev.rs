@@ -17,6 +17,7 @@ use coppice_worker::Stop;
 use futures::{FutureExt, future::FusedFuture};
 use tokio::{
     net::{TcpListener, UnixListener},
+    signal::unix::SignalKind,
     task::JoinSet,
 };
 use tokio_util::sync::CancellationToken;
@@ -151,7 +152,8 @@ pub async fn run(args: Args) -> Result<()> {
         if outcome.is_ok() {
             info!("suspending all sandboxes; interrupt again to leave them running");
             tokio::spawn(async move {
-                signals.next().await;
+                // At a reboot, a login session gets `SIGTERM` and `SIGHUP`, and sudo repeats them.
+                while signals.next_kind().await != SignalKind::interrupt() {}
                 stop_worker.now.cancel();
             });
         } else {

@@ -1,5 +1,5 @@
-//! Moves a process out of the worker's systemd service, since a restart kills every process in
-//! that.
+//! Moves a process out of the worker's systemd service or login session. systemd signals every
+//! process in one of those at once, so the pager would die before the worker could save any sandbox.
 
 use std::{
     fs::{self, File},
@@ -14,11 +14,11 @@ use super::info::{CGROUP_ROOT, own_cgroups};
 /// All the workers of a host share this cgroup. It has no limits.
 const SURVIVOR_CGROUP: &str = "coppice-outliving";
 
-/// Opens the files to which a process writes `0` to leave the service. There are none unless the
-/// worker runs as a service.
+/// Opens the files to which a process writes `0` to leave the worker's unit. There are none unless
+/// the worker runs in a service or a login session.
 pub fn survivor_cgroup_files() -> Result<Vec<File>> {
     let membership = own_cgroups()?;
-    let hierarchies = service_mounts(&membership).map(|mount| Path::new(CGROUP_ROOT).join(mount));
+    let hierarchies = unit_mounts(&membership).map(|mount| Path::new(CGROUP_ROOT).join(mount));
     let open = |hierarchy: &Path| {
         let dir = hierarchy.join(SURVIVOR_CGROUP);
         let made = fs::create_dir_all(&dir);
@@ -28,9 +28,11 @@ pub fn survivor_cgroup_files() -> Result<Vec<File>> {
     hierarchies.filter(|it| it.join("cgroup.procs").exists()).map(|it| open(&it)).collect()
 }
 
-/// Where the hierarchies in which this process belongs to a service may be mounted.
-fn service_mounts(membership: &ProcessCGroups) -> impl Iterator<Item = &'static str> {
-    membership.0.iter().filter(|it| it.pathname.ends_with(".service")).flat_map(|cgroup| {
+/// Where the hierarchies in which this process belongs to such a unit may be mounted. A container's
+/// scope is not one: nothing should leave that.
+fn unit_mounts(membership: &ProcessCGroups) -> impl Iterator<Item = &'static str> {
+    let is_unit = |path: &str| path.ends_with(".service") || path.starts_with("/user.slice/");
+    membership.0.iter().filter(move |it| is_unit(&it.pathname)).flat_map(|cgroup| {
         let mounts: &[&str] = match &cgroup.controllers[..] {
             [] => &["", "unified"],
             [name] if name == "name=systemd" => &["systemd"],
@@ -47,12 +49,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_hierarchies_that_track_a_service_are_left() {
+    fn only_hierarchies_that_track_a_service_or_a_session_are_left() {
         let found = |text: &str| {
-            Vec::from_iter(service_mounts(&ProcessCGroups::from_read(text.as_bytes()).unwrap()))
+            Vec::from_iter(unit_mounts(&ProcessCGroups::from_read(text.as_bytes()).unwrap()))
         };
         assert_eq!(found("0::/system.slice/coppice-worker.service\n"), ["", "unified"]);
         assert_eq!(found("4:memory:/a.service\n1:name=systemd:/a.service\n0::/\n"), ["systemd"]);
-        assert_eq!(found("0::/user.slice/session-1.scope\n"), [""; 0]);
+        assert_eq!(found("0::/user.slice/session-1.scope\n"), ["", "unified"]);
+        assert_eq!(found("0::/system.slice/docker-1f.scope\n"), [""; 0]);
     }
 }

@@ -14,6 +14,7 @@ use crate::{
 
 cases! {
     sigterm_suspends_and_a_wiped_worker_resumes_from_the_bucket.breakable(),
+    the_further_signals_of_a_reboot_do_not_cut_the_shutdown_short.breakable(),
     a_start_after_a_kill_adopts_what_runs_and_keeps_the_disk_of_the_rest.breakable().brief(),
     a_kill_during_an_upload_loses_no_change.breakable(),
     a_kill_at_any_moment_of_a_snapshot_loses_no_change.breakable(),
@@ -82,6 +83,28 @@ async fn sigterm_suspends_and_a_wiped_worker_resumes_from_the_bucket(t: &TestEnv
     assert!(t.proxy().traffic().downloaded > before + (8 << 20));
     paused.resume().await?;
     paused_marks.check(&paused).await
+}
+
+async fn the_further_signals_of_a_reboot_do_not_cut_the_shutdown_short(t: &TestEnv) -> Result<()> {
+    let guest = t.sandbox().await?;
+    let (adder, dev) = (Adder::start(&guest, 3).await?, t.process()?);
+    let signal_again = async {
+        let has_begun = || t.log_tail().contains("suspending all sandboxes");
+        until("the shutdown", async || Ok(has_begun())).await?;
+        dev.signal(Signal::SIGHUP);
+        dev.signal(Signal::SIGTERM);
+        t.proxy().set(ProxyMode::Forward);
+        Ok(())
+    };
+    // The suspend cannot finish before the signals have been sent.
+    t.proxy().set(ProxyMode::Refuse);
+    tokio::try_join!(t.stop(), signal_again)?;
+
+    t.kill_with_vms_and_daemons().await?;
+    t.ensure_running().await?;
+    guest.wait_for_state(SandboxState::Running).await?;
+    assert_eq!(adder.total(&guest).await?, 3);
+    Ok(())
 }
 
 async fn a_start_after_a_kill_adopts_what_runs_and_keeps_the_disk_of_the_rest(
