@@ -36,7 +36,7 @@ impl Ledger {
     pub(super) fn deletes_on_loss(&self, sandbox: &Sandbox) -> bool {
         let is_saved = sandbox.last_checkpoint_ms.is_some()
             || sandbox.placement().is_some_and(Placement::is_leased);
-        !self.recovers_every_sandbox()
+        !self.has_format_4()
             && match sandbox.outcome_if_lost() {
                 Fate::Lost => true,
                 Fate::RolledBack => !is_saved,
@@ -279,7 +279,7 @@ impl Transaction<'_> {
     /// Records how far back a placed sandbox goes, now that its VM is lost.
     pub(super) fn note_recovery(&self, sandbox: &mut Sandbox, reason: &Reason) {
         let running = sandbox.placement().filter(|it| it.settled() != State::Unspecified);
-        if let Some(placement) = running.filter(|_| self.ledger.recovers_every_sandbox()) {
+        if let Some(placement) = running.filter(|_| self.ledger.has_format_4()) {
             sandbox.last_recovery = Some(Recovery {
                 reason: Some(reason.clone()),
                 at_unix_ms: self.now_ms,

@@ -242,7 +242,11 @@ impl Transaction<'_> {
         capture_ids: CaptureIds,
         purpose: Purpose,
     ) -> ApplyResult {
-        self.begin(sandbox, Kind::Capture(Capture { capture_ids, purpose: Some(purpose) }))
+        let began_ms = self.ledger.has_format_4().then_some(self.now_ms);
+        self.begin(
+            sandbox,
+            Kind::Capture(Capture { capture_ids, purpose: Some(purpose), began_ms }),
+        )
     }
 
     fn begin(&mut self, mut sandbox: Sandbox, kind: Kind) -> ApplyResult {

@@ -55,7 +55,7 @@ impl Ledger {
 
     /// Before format 4 the loss of a worker deleted the sandboxes that had taken no snapshot, and
     /// a record told neither of a loss nor of failing checkpoints. Old logs rely on that.
-    pub(super) fn recovers_every_sandbox(&self) -> bool {
+    pub(super) fn has_format_4(&self) -> bool {
         self.header.cluster.as_ref().is_some_and(|cluster| cluster.version >= 4)
     }
 

@@ -171,10 +171,12 @@ impl Transaction<'_> {
         caller: &Caller,
     ) {
         let Some(placement) = sandbox.placement_mut() else { return };
-        (placement.saved_ms, placement.failures, placement.retry_ms) = (self.now_ms, 0, 0);
+        // What the sandbox did during the upload is not in the snapshot.
+        let saved_ms = capture.began_ms.unwrap_or(self.now_ms);
+        (placement.saved_ms, placement.failures, placement.retry_ms) = (saved_ms, 0, 0);
         placement.clear_checkpoint();
         let was_running = placement.settled() == State::Running;
-        sandbox.last_checkpoint_ms = Some(self.now_ms);
+        sandbox.last_checkpoint_ms = Some(saved_ms);
         let (id, unnamed) = (capture.capture_ids.snapshot, SnapshotOptions::default());
         match capture.purpose {
             Some(Purpose::Snapshot(options)) => {
@@ -265,7 +267,7 @@ impl Transaction<'_> {
             }
             Some(Kind::Start(start)) => {
                 // A rollback has ended a VM already, so a refusal of the next one is an eviction.
-                let is_evicted = self.ledger.recovers_every_sandbox()
+                let is_evicted = self.ledger.has_format_4()
                     && start.cause() == Cause::Rollback
                     && reason.is_error(Code::NoCapacity);
                 let evicted = Some(suspension::Cause::MemoryPressure.into());
@@ -277,10 +279,10 @@ impl Transaction<'_> {
                 );
                 sandbox.reason = Some(reason.clone());
             }
-            Some(Kind::Capture(capture)) => {
-                let shows = self.ledger.recovers_every_sandbox()
-                    && matches!(capture.purpose, Some(Purpose::Checkpoint(_)))
-                    && sandbox.next_checkpoint_ms().is_some();
+            Some(Kind::Capture(_)) => {
+                // Any capture would have served as the checkpoint, and a suspend that is due goes
+                // before one.
+                let shows = self.ledger.has_format_4() && sandbox.next_checkpoint_ms().is_some();
                 let Some(placement) = sandbox.placement_mut() else { return };
                 if reason.is_error(Code::NotIdle) {
                     placement.idle = false;

@@ -57,6 +57,36 @@ fn checkpoints_that_keep_failing_show_in_the_record_and_make_an_event_each_way()
 }
 
 #[test]
+fn a_suspend_that_keeps_failing_in_place_of_a_checkpoint_shows_too() {
+    let mut harness = Harness { tracks_changes: true, ..Harness::new() };
+    let (checkpoint_s, ttl_s) = (Some(300), Some(10));
+    harness.running(
+        "a",
+        Lifetime { checkpoint_s, ttl_s, suspend_on_ttl: true, ..Lifetime::default() },
+    );
+    harness.advance(10);
+    harness.report("a", Payload::CheckpointDue(Empty {})).unwrap();
+    for _ in 0..3 {
+        assert_eq!(harness.state("a"), State::Suspending);
+        harness.fail("a", Code::StoreUnavailable);
+        harness.advance(300);
+    }
+    assert_eq!(harness.ledger.failing_checkpoints(), 1);
+}
+
+#[test]
+fn a_checkpoint_is_dated_by_its_start_and_not_by_the_end_of_its_upload() {
+    let mut harness = Harness::checkpointed("a");
+    harness.report("a", Payload::CheckpointDue(Empty {})).unwrap();
+    assert!(harness.checkpoints_after("a", 10));
+    harness.advance(60);
+    harness.succeed("a");
+    harness.apply(Command::DeclareLost(LEFT.into())).unwrap();
+    let Sandbox { last_checkpoint_ms, last_recovery, .. } = harness.get("a");
+    assert_eq!((last_checkpoint_ms, last_recovery.unwrap().saved_unix_ms), (Some(10_000), 10_000));
+}
+
+#[test]
 fn the_upgrade_gives_checkpoints_to_older_sandboxes_and_spreads_the_first_ones() {
     let mut harness = Harness::at_format(3);
     for id in ["a", "b", "c"] {
