@@ -100,6 +100,7 @@ impl Admin for Service {
 
     async fn release_collection(&self, request: Request<Empty>) -> Reply<Empty> {
         self.run(request, async |leader, _, _| {
+            leader.fleet.wait_for_reclaims().await?;
             leader.collector.release_collection().await.map(|()| Empty {})
         })
         .await

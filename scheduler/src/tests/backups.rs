@@ -36,6 +36,15 @@ impl TestCluster {
         (self.scheduler, self.server) = Self::serve(&self.config, self.dir.path()).await;
     }
 
+    /// A cluster that, once restored, waits only briefly for workers that its backup lacks.
+    pub async fn quick_to_restore() -> Self {
+        Self::with(|config| config.unreachable_after = Duration::from_secs(1)).await
+    }
+
+    pub async fn release_collection(&self) {
+        until("a release", async || admin!(self, release_collection, Empty {}).await.ok()).await;
+    }
+
     async fn assignment_of(&self, sandbox: &str) -> Assignment {
         until("assignments", async || self.worker.assignments.lock().get(sandbox).cloned()).await
     }
@@ -43,8 +52,11 @@ impl TestCluster {
 
 #[tokio::test]
 async fn collection_spares_what_a_kept_backup_needs_and_no_more() {
-    let mut cluster =
-        TestCluster::with(|config| config.backups_kept = NonZero::new(2).unwrap()).await;
+    let mut cluster = TestCluster::with(|config| {
+        config.backups_kept = NonZero::new(2).unwrap();
+        config.unreachable_after = Duration::from_secs(1);
+    })
+    .await;
     let sandbox = cluster.create("a").await.id;
     let templates = cluster.collect().await.live_objects;
     let needed = cluster.save("a", [(0, 1)]).await;
@@ -66,7 +78,8 @@ async fn collection_spares_what_a_kept_backup_needs_and_no_more() {
     let later = [cluster.back_up().await, cluster.back_up().await, cluster.back_up().await];
     assert_eq!(cluster.backups().await.len(), 4);
     assert_eq!(call!(cluster, collect, Empty {}).await.unwrap_err().code, Code::Conflict);
-    admin!(cluster, release_collection, Empty {}).await.unwrap();
+    cluster.worker.connect();
+    cluster.release_collection().await;
     let last = cluster.back_up().await;
     assert_eq!(cluster.backups().await, [&*later[2], &*last]);
     for id in cluster.backups().await {
@@ -142,8 +155,7 @@ async fn a_placement_from_a_backup_stands_only_if_its_worker_confirms_it() {
 
 #[tokio::test]
 async fn a_wiped_worker_joins_a_restored_cluster_and_an_operation_under_way_is_ended() {
-    let mut cluster =
-        TestCluster::with(|config| config.unreachable_after = Duration::from_secs(1)).await;
+    let mut cluster = TestCluster::quick_to_restore().await;
     for name in ["resting", "busy"] {
         cluster.create(name).await;
         cluster.snapshot(name).await.unwrap();
@@ -220,8 +232,7 @@ async fn a_worker_too_old_to_confirm_is_not_left_to_follow_a_backup() {
 
 #[tokio::test]
 async fn each_restore_outranks_all_that_came_before_it() {
-    let mut cluster =
-        TestCluster::with(|config| config.unreachable_after = Duration::from_secs(1)).await;
+    let mut cluster = TestCluster::quick_to_restore().await;
     cluster.create("a").await;
     cluster.suspend("a").await.unwrap();
     let (backup, first_folder) = (cluster.back_up().await, cluster.config.data_dir.clone());
@@ -266,7 +277,7 @@ async fn a_stopped_members_directory_gives_a_backup_of_its_dump_and_its_log() {
 
 #[tokio::test]
 async fn a_restore_can_move_the_cluster_to_another_key() {
-    let mut cluster = TestCluster::new().await;
+    let mut cluster = TestCluster::quick_to_restore().await;
     call!(cluster, set_secret, access::secret("KEY", "value")).await.unwrap();
     let create = CreateRequest { network: access::using("KEY"), ..named("a") };
     let sandbox = view(call!(cluster, create_sandbox, create).await).id;
@@ -283,7 +294,7 @@ async fn a_restore_can_move_the_cluster_to_another_key() {
     cluster.worker.connect();
     assert_eq!(cluster.assignment_of(&sandbox).await.access.unwrap().secrets[0].value, "value");
     assert_eq!(cluster.worker.trust.lock().last().unwrap().root, root);
-    admin!(cluster, release_collection, Empty {}).await.unwrap();
+    cluster.release_collection().await;
     cluster.collect().await;
     assert_eq!((cluster.export(&snapshot).await[0], cluster.backups().await.len()), (1, 0));
     assert_eq!(cluster.faults().await, [""; 0]);

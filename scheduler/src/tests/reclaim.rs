@@ -24,7 +24,7 @@ impl TestCluster {
 
 #[tokio::test]
 async fn every_vm_is_kept_whatever_became_of_it_after_the_backup() {
-    let mut cluster = TestCluster::new().await;
+    let mut cluster = TestCluster::quick_to_restore().await;
     let (saved, resumed) = (cluster.create("saved").await, cluster.create("resumed").await);
     let replaced = cluster.create("reused").await;
     cluster.suspend("resumed").await.unwrap();
@@ -60,7 +60,7 @@ async fn every_vm_is_kept_whatever_became_of_it_after_the_backup() {
         assert_eq!(cluster.export(&cluster.save(&sandbox.id, [(1, 9)]).await).await[0], *byte);
     }
     assert_eq!(cluster.get(&replaced.id).await.name, None);
-    admin!(cluster, release_collection, Empty {}).await.unwrap();
+    cluster.release_collection().await;
     cluster.collect().await;
     assert_eq!(cluster.faults().await, [""; 0]);
 }
@@ -92,15 +92,15 @@ async fn a_record_is_refused_if_it_is_forged_anothers_or_out_of_date() {
     let refusal =
         cluster.scheduler.leader().await.reclaimer.reclaim(&other, &late.record).await.unwrap_err();
     assert_eq!(refusal.code, Code::Forbidden);
-    admin!(cluster, release_collection, Empty {}).await.unwrap();
+    cluster.worker.connect();
+    cluster.release_collection().await;
     assert_eq!(cluster.reclaim(&late).await, Err(Code::StaleEpoch));
     assert_eq!(cluster.list().await, []);
 }
 
 #[tokio::test]
-async fn a_resume_does_not_replace_a_vm_that_its_worker_has_yet_to_offer() {
-    let mut cluster =
-        TestCluster::with(|config| config.unreachable_after = Duration::from_secs(1)).await;
+async fn neither_a_resume_nor_a_release_loses_a_vm_that_its_worker_has_yet_to_offer() {
+    let mut cluster = TestCluster::quick_to_restore().await;
     let sandbox = cluster.create("a").await;
     cluster.suspend("a").await.unwrap();
     cluster.back_up().await;
@@ -111,6 +111,8 @@ async fn a_resume_does_not_replace_a_vm_that_its_worker_has_yet_to_offer() {
     cluster.add_worker("other", |_| {}).await;
 
     assert_eq!(cluster.resume("a").await.unwrap_err().code, Code::WorkerUnreachable);
+    let release = admin!(cluster, release_collection, Empty {}).await.unwrap_err();
+    assert!(release.message.starts_with("worker stand-in has not reported"), "{release}");
     cluster.reclaim(&assignment).await.unwrap();
     cluster.worker.connect();
     assert_eq!(until("a resume", async || cluster.resume("a").await.ok()).await.epoch, epoch);

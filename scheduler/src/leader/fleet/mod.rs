@@ -16,7 +16,7 @@ use coppice_proto::{
     },
 };
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use self::{
     capacity::CapacityTracker,
@@ -69,9 +69,28 @@ impl Fleet {
     /// Refuses to start a sandbox from a restored backup until every worker has offered its VMs.
     /// Otherwise an early request could replace a running VM with an older state.
     pub fn check_reclaims_done(&self, ledger: &Ledger, sandbox: &Sandbox) -> Result<()> {
-        if !ledger.may_be_reclaimed(sandbox) {
-            return Ok(());
+        if ledger.may_be_reclaimed(sandbox) { self.check_all_offered(ledger) } else { Ok(()) }
+    }
+
+    /// Waits until every worker has offered its VMs to a restored cluster. Releasing garbage
+    /// collection any earlier would lose the VMs of those that have not.
+    pub async fn wait_for_reclaims(&self) -> Result<()> {
+        let deadline = Instant::now() + 2 * self.cx.config.unreachable_after;
+        let check = |ledger: &Ledger| match ledger.header.collection_held() {
+            true => self.check_all_offered(ledger),
+            false => Ok(()),
+        };
+        loop {
+            match self.cx.replica.read_local(check) {
+                Err(error) if error.code == Code::Unavailable && Instant::now() < deadline => {
+                    sleep(MIN_HEARTBEAT_INTERVAL).await;
+                }
+                outcome => return outcome,
+            }
         }
+    }
+
+    fn check_all_offered(&self, ledger: &Ledger) -> Result<()> {
         let wait = || Err(Code::Unavailable.because("the workers are reporting after a restore"));
         // Workers that joined after the backup need time to connect.
         if self.started.elapsed() < self.cx.config.unreachable_after {
@@ -90,8 +109,7 @@ impl Fleet {
                 (_, Liveness::Unreachable) => {
                     return Err(Code::WorkerUnreachable.because(format!(
                         "worker {name} has not reported since the cluster was restored, and may \
-                         hold a later state of sandbox {}; bring it back, or declare it lost",
-                        sandbox.id
+                         hold later states of sandboxes; bring it back, or declare it lost"
                     )));
                 }
             }
