@@ -1,7 +1,7 @@
 //! A log of revocations in the store, so that restoring a backup gives no access back.
 //!
-//! Each entry is the object `revocations/TIME-TAG`, sealed by the cluster key. Applying an entry
-//! twice, or to a ledger that already has it, changes nothing, so a restore applies them all.
+//! Each entry is the object `revocations/TIME-TAG`, sealed by the cluster key. A restore applies
+//! those that are newer than its backup. An entry may be written twice, which changes nothing.
 
 use std::time::Duration;
 
@@ -21,10 +21,15 @@ const CLOCK_MARGIN: Duration = Duration::from_hours(24);
 pub struct RevocationLog<'a>(pub BackupStore<'a>);
 
 impl<'a> RevocationLog<'a> {
-    pub async fn append(self, entry: &RevokedAccess) -> Result<()> {
-        let name = format!("{}-{:08x}", sortable(now_ms()), rand::random::<u32>());
-        let sealed = self.0.key.seal(&purpose(&name), &entry.encode_to_vec());
-        self.objects().put(&name, sealed.into()).await.map_err(store_error)
+    pub async fn append(self, entries: &[RevokedAccess]) -> Result<()> {
+        let write = |entry: Vec<u8>| async move {
+            let name = format!("{}-{:08x}", sortable(now_ms()), rand::random::<u32>());
+            let sealed = self.0.key.seal(&purpose(&name), &entry);
+            self.objects().put(&name, sealed.into()).await
+        };
+        let entries = Vec::from_iter(entries.iter().map(Message::encode_to_vec));
+        let writes = stream::iter(entries).map(write).buffer_unordered(CONCURRENT_REQUESTS);
+        writes.try_collect().await.map_err(store_error)
     }
 
     /// Leaves out entries under another cluster key, which belong to that key's backups.

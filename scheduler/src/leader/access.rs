@@ -19,10 +19,7 @@ use crate::{
     feed::Topic,
     ledger::{Index, Ledger},
     raft::now_ms,
-    stored::{
-        Command, Sandbox, SetNetwork, SetSecret,
-        revoked_access::{Subject, Tokens},
-    },
+    stored::{Command, Sandbox, SetNetwork, SetSecret},
 };
 
 const SECRETS_PER_TENANT: usize = 1000;
@@ -109,7 +106,7 @@ impl AccessControl {
         let plan =
             |ledger: &Ledger| Ok(Command::DeleteSecret(ledger.secret(tenant, name)?.info.name));
         self.proposer.propose_now(call, plan).await?;
-        self.builds.end_builds_using(tenant, name).await;
+        tokio::join!(self.builds.end_builds_using(tenant, name), self.cx.log_revocations());
         self.wait_until_enforced(
             self.cx.replica.read_local(|ledger| ledger.users_of_secret(tenant, name)),
         )
@@ -171,7 +168,7 @@ impl AccessControl {
         }
         let revocation = Revocation { role, name, until_unix_ms: now_ms() };
         self.cx.replica.commit(Command::RevokeNode(revocation.clone())).await?;
-        self.cx.log_revocation(Subject::Node(revocation.clone())).await;
+        self.cx.log_revocations().await;
         Ok(revocation)
     }
 
@@ -180,11 +177,7 @@ impl AccessControl {
             Ok(Command::RevokeTokens(ledger.live_sandbox(&call.tenant, handle)?.id))
         };
         let route = self.proposer.propose_now(call, plan).await?.into_route()?;
-        if let Some(sandbox) = &route.sandbox {
-            let tokens =
-                Tokens { sandbox: sandbox.id.clone(), generation: sandbox.token_generation };
-            self.cx.log_revocation(Subject::Tokens(tokens)).await;
-        }
+        self.cx.log_revocations().await;
         Ok(route)
     }
 }

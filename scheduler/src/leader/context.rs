@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use coppice_mesh::{Callee, Link};
 use coppice_proto::{ClusterId, Result, cluster::WorkerInfo};
-use tokio::time::{sleep, timeout};
+use tokio::{
+    sync::Mutex,
+    time::{sleep, timeout},
+};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
@@ -13,7 +16,7 @@ use crate::{
     feed::stopping,
     keys::Keys,
     raft::Replica,
-    stored::{RevokedAccess, revoked_access::Subject},
+    stored::Command,
 };
 
 /// How long a revocation's answer waits for the store. The revocation is in force already.
@@ -28,6 +31,7 @@ pub struct Context {
     /// Cancelled when the term ends.
     pub stop: CancellationToken,
     tasks: TaskTracker,
+    logging_revocations: Mutex<()>,
 }
 
 impl Context {
@@ -38,7 +42,15 @@ impl Context {
         keys: Keys,
     ) -> Self {
         let (stop, tasks) = (CancellationToken::new(), TaskTracker::new());
-        Self { replica, config, cluster_id, keys, stop, tasks }
+        Self {
+            replica,
+            config,
+            cluster_id,
+            keys,
+            stop,
+            tasks,
+            logging_revocations: Mutex::default(),
+        }
     }
 
     pub async fn shutdown(&self) {
@@ -72,18 +84,26 @@ impl Context {
         Ok(self.backup_store())
     }
 
-    /// Writes a committed revocation to the store, where a restore finds it. While the store is
-    /// down, this leader keeps trying in the background.
-    pub async fn log_revocation(&self, subject: Subject) {
-        let (config, entry) = (self.config.clone(), RevokedAccess { subject: Some(subject) });
+    /// Writes the ledger's queued revocations to the store, where a restore finds them. While the
+    /// store is down, this returns and the leader keeps trying in the background.
+    pub async fn log_revocations(self: &Arc<Self>) {
+        let cx = self.clone();
         let written = self.detach(async move {
-            while let Err(error) = RevocationLog(BackupStore::of(&config)).append(&entry).await {
+            let _one_writer = cx.logging_revocations.lock().await;
+            while let Err(error) = cx.try_log_revocations().await {
                 tracing::warn!(%error, "a revocation is not in the store yet");
                 sleep(STORE_RETRY).await;
             }
             Ok(())
         });
         _ = timeout(STORE_WAIT, written).await;
+    }
+
+    async fn try_log_revocations(&self) -> Result<()> {
+        let queued = self.replica.read_local(|ledger| ledger.header.unlogged_revocations.clone());
+        let Some(last) = queued.last() else { return Ok(()) };
+        RevocationLog(self.backup_store()).append(&queued).await?;
+        self.replica.commit(Command::MarkRevocationsLogged(last.revision())).await
     }
 
     pub fn link(&self, WorkerInfo { name, endpoint, .. }: &WorkerInfo) -> Result<Link> {

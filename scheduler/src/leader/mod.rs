@@ -117,6 +117,8 @@ impl Leader {
         cx.spawn(leader.pools.clone().reconcile_loop());
         cx.spawn(leader.collector.clone().collect_loop());
         cx.spawn(leader.backups.clone().backup_loop());
+        let context = cx.clone();
+        cx.spawn(async move { context.log_revocations().await });
         leader.drainer.resume_drains();
         Ok(Arc::new(leader))
     }

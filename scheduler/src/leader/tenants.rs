@@ -12,7 +12,7 @@ use super::{context::Context, proposer::Proposer, validate};
 use crate::{
     ledger::{Index, Ledger, Usage, key_id},
     raft::now_ms,
-    stored::{AddKey, Command, SetTenant, Tenant, revoked_access::Subject},
+    stored::{AddKey, Command, SetTenant, Tenant},
 };
 
 pub struct Tenants {
@@ -123,7 +123,7 @@ impl Tenants {
     pub async fn revoke_key(&self, id: &str) -> Result<()> {
         let plan = |ledger: &Ledger| ledger.key(id).map(|_| Command::RevokeKey(id.to_owned()));
         self.proposer.propose_now(&Call::default(), plan).await?;
-        self.cx.log_revocation(Subject::KeyId(id.to_owned())).await;
+        self.cx.log_revocations().await;
         Ok(())
     }
 }

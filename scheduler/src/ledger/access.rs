@@ -4,7 +4,10 @@
 use coppice_proto::{Code, Result, cluster};
 
 use super::{ApplyResult, Index, Ledger, Transaction, table::Row};
-use crate::stored::{EgressRoot, Sandbox, Secret, SetNetwork, SetSecret};
+use crate::stored::{
+    EgressRoot, Sandbox, Secret, SetNetwork, SetSecret,
+    revoked_access::{DeletedSecret, Subject},
+};
 
 impl Ledger {
     pub fn secret(&self, tenant: &str, name: &str) -> Result<Secret> {
@@ -48,19 +51,25 @@ impl Transaction<'_> {
             labels: labels.map(|it| it.value).or(earlier.map(|it| it.labels)).unwrap_or_default(),
         };
         self.ledger.secrets.put(&Secret { tenant: self.tenant.clone(), info, value });
-        self.revise_users(&name);
+        self.revise_users(&self.tenant.clone(), &name);
         Ok(())
     }
 
     pub(super) fn delete_secret(&mut self, name: &str) -> Result<()> {
         let secret = self.ledger.secret(&self.tenant, name)?;
-        self.ledger.secrets.remove(&secret.key());
-        self.revise_users(name);
+        self.remove_secret(&secret);
+        let deleted = DeletedSecret { tenant: secret.tenant, name: secret.info.name };
+        self.queue_revocation(Subject::Secret(deleted));
         Ok(())
     }
 
-    fn revise_users(&mut self, secret: &str) {
-        for mut sandbox in self.ledger.users_of_secret(&self.tenant, secret) {
+    pub(super) fn remove_secret(&mut self, secret: &Secret) {
+        self.ledger.secrets.remove(&secret.key());
+        self.revise_users(&secret.tenant, &secret.info.name);
+    }
+
+    fn revise_users(&mut self, tenant: &str, secret: &str) {
+        for mut sandbox in self.ledger.users_of_secret(tenant, secret) {
             self.revise_access(&mut sandbox);
         }
     }

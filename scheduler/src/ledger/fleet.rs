@@ -7,9 +7,10 @@
 //!        └─ eviction, failover or loss ─────► suspended, to be rescheduled
 //! ```
 
+use coppice_mesh::Role;
 use coppice_proto::{
     Code, Result,
-    cluster::{Reason, ReasonCode, Recovery, State, WorkerInfo, fate::Outcome as Fate},
+    cluster::{Reason, ReasonCode, Recovery, Revocation, State, WorkerInfo, fate::Outcome as Fate},
 };
 
 use super::{
@@ -18,8 +19,8 @@ use super::{
 };
 use crate::stored::{
     Caller, Evacuate, Operation, PendingReschedule, Placement, Pool, Reassign, Relocation, Sandbox,
-    SetAdminState, Start, Worker, capture::Purpose, operation::Kind, start::Cause,
-    worker::AdminState,
+    SetAdminState, Start, Worker, capture::Purpose, operation::Kind, revoked_access::Subject,
+    start::Cause, worker::AdminState,
 };
 
 /// After this many failed starts in a row, a sandbox is left suspended, unless it was evicted.
@@ -234,7 +235,10 @@ impl Transaction<'_> {
             }
         }
         worker.set_admin_state(AdminState::Lost);
-        worker.lost_ms = worker.lost_ms.max(Some(self.now_ms));
+        let until_unix_ms = worker.lost_ms().max(self.now_ms);
+        worker.lost_ms = Some(until_unix_ms);
+        let (role, name) = (Role::Worker.name().into(), name.to_owned());
+        self.queue_revocation(Subject::Node(Revocation { role, name, until_unix_ms }));
         self.ledger.put_worker(worker);
         self.publish_revocations();
         Ok(())

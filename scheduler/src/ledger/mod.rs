@@ -267,6 +267,7 @@ impl Transaction<'_> {
             Command::BeginBuild(build) => return self.begin_build(build),
             Command::RevokeTokens(sandbox) => return self.revoke_tokens(&sandbox),
             Command::RevokeNode(revocation) => self.revoke_node(revocation),
+            Command::MarkRevocationsLogged(revision) => self.mark_revocations_logged(revision),
             Command::Reassign(reassign) => self.reassign(reassign)?,
             Command::Reclaim(record) => self.reclaim(record)?,
             Command::EnableCheckpoints(interval_s) => self.enable_checkpoints(interval_s),
@@ -306,7 +307,7 @@ impl Transaction<'_> {
                     cluster.version = cluster.version.max(version);
                 }
             }
-            Command::ReleaseCollection(_) => self.ledger.header.collection_held = None,
+            Command::ReleaseCollection(_) => self.release_collection(),
             Command::ClaimStore(_) => {
                 if let Some(cluster) = &mut self.ledger.header.cluster {
                     cluster.claimed = true;

@@ -141,12 +141,18 @@ impl Sandbox {
 }
 
 impl Transaction<'_> {
-    /// The user may have used the sandbox since the backup, so its retention restarts and any
-    /// pending reschedule is dropped.
+    /// Ends the hold on garbage collection, and with it all reclaiming.
+    pub(super) fn release_collection(&mut self) {
+        self.ledger.header.collection_held = None;
+        self.ledger.header.unmatched_token_revocations.clear();
+    }
+
+    /// Since the backup, the user may have used the sandbox, deleted it, or closed its ports. So
+    /// its retention restarts, and only an explicit resume starts it again.
     fn keep_suspended(&mut self, mut sandbox: Sandbox) {
-        if sandbox.timer().is_some() || sandbox.reschedule.is_some() {
+        if sandbox.timer().is_some() || sandbox.reschedule.is_some() || sandbox.wakeable {
             sandbox.phase = Some(Phase::SuspendedMs(self.now_ms));
-            (sandbox.reschedule, sandbox.expires_ms) = (None, None);
+            (sandbox.reschedule, sandbox.expires_ms, sandbox.wakeable) = (None, None, false);
             self.save(&mut sandbox);
         }
     }
@@ -183,7 +189,12 @@ impl Transaction<'_> {
         }
         sandbox.serial = known.as_ref().map_or_else(|| self.next_serial(), |known| known.serial);
         let known = known.unwrap_or_default();
-        sandbox.token_generation = sandbox.token_generation.max(known.token_generation);
+        sandbox.revoke_tokens_before(known.token_generation());
+        for revoked in &self.ledger.header.unmatched_token_revocations {
+            if revoked.sandbox == sandbox.id {
+                sandbox.revoke_tokens_before(revoked.generation);
+            }
+        }
         // The snapshots that were taken after the backup are not on record.
         let exists = |snapshot: &String| self.ledger.snapshots.contains(snapshot);
         sandbox.parent = sandbox.parent.filter(exists).or(known.parent.filter(exists));

@@ -1,12 +1,13 @@
-//! Revocations of nodes' certificates and of sandboxes' tokens.
+//! Revocations of nodes' certificates and of sandboxes' tokens, and the queue of all revocations
+//! that a leader must still write to the bucket, where a restore finds them.
 
 use coppice_mesh::Role;
 use coppice_proto::cluster::{Revocation, Revocations};
 
 use super::{ApplyResult, Ledger, Row, Transaction};
 use crate::stored::{
-    RevokedAccess,
-    revoked_access::{Subject, Tokens},
+    RevokedAccess, Sandbox,
+    revoked_access::{DeletedSecret, Subject, Tokens},
 };
 
 impl Ledger {
@@ -25,30 +26,46 @@ impl Ledger {
 
     /// Applies to a restored ledger the revocations that its backup may have missed.
     pub fn revoke_again(&mut self, entries: Vec<RevokedAccess>, now_ms: u64) {
-        for subject in entries.into_iter().filter_map(|entry| entry.subject) {
-            match subject {
-                Subject::Node(revocation) => merge(&mut self.header.revocations, revocation),
-                Subject::KeyId(id) => {
+        let backup_revision = self.header.restored_from.unwrap_or_default().revision;
+        // The backup has the earlier ones, and may have a newer secret of a deleted one's name.
+        for entry in entries.into_iter().filter(|entry| entry.revision() > backup_revision) {
+            match entry.subject {
+                Some(Subject::Node(revocation)) => merge(&mut self.header.revocations, revocation),
+                Some(Subject::KeyId(id)) => {
                     if let Ok(key) = self.key(&id) {
                         self.keys.remove(&key.key());
                     }
                 }
-                Subject::Tokens(Tokens { sandbox, generation }) => {
-                    let known = self.sandboxes.get(&sandbox);
-                    if let Some(mut sandbox) = known.filter(|it| it.token_generation() < generation)
-                    {
-                        sandbox.token_generation = Some(generation);
-                        sandbox.settings.token_keys.clear();
-                        self.offline_transaction(now_ms).save(&mut sandbox);
+                Some(Subject::Secret(DeletedSecret { tenant, name })) => {
+                    if let Ok(secret) = self.secret(&tenant, &name) {
+                        self.offline_transaction(now_ms).remove_secret(&secret);
                     }
                 }
+                Some(Subject::Tokens(tokens)) => match self.sandboxes.get(&tokens.sandbox) {
+                    Some(mut sandbox) => {
+                        sandbox.revoke_tokens_before(tokens.generation);
+                        self.offline_transaction(now_ms).save(&mut sandbox);
+                    }
+                    None => self.header.unmatched_token_revocations.push(tokens),
+                },
+                None => {}
             }
+        }
+    }
+}
+
+impl Sandbox {
+    pub(super) fn revoke_tokens_before(&mut self, generation: u32) {
+        if self.token_generation() < generation {
+            self.token_generation = Some(generation);
+            self.settings.token_keys.clear();
         }
     }
 }
 
 impl Transaction<'_> {
     pub(super) fn revoke_node(&mut self, revocation: Revocation) {
+        self.queue_revocation(Subject::Node(revocation.clone()));
         merge(&mut self.ledger.header.revocations, revocation);
         self.publish_revocations();
     }
@@ -59,10 +76,23 @@ impl Transaction<'_> {
 
     pub(super) fn revoke_tokens(&mut self, id: &str) -> ApplyResult {
         let mut sandbox = self.ledger.live_sandbox(&self.tenant, id)?;
-        sandbox.token_generation = Some(sandbox.token_generation().saturating_add(1));
-        sandbox.settings.token_keys.clear();
+        let generation = sandbox.token_generation().saturating_add(1);
+        sandbox.revoke_tokens_before(generation);
+        self.queue_revocation(Subject::Tokens(Tokens { sandbox: sandbox.id.clone(), generation }));
         self.save(&mut sandbox);
         self.done(&sandbox)
+    }
+
+    pub(super) fn queue_revocation(&mut self, subject: Subject) {
+        if self.ledger.has_format_4() {
+            let header = &mut self.ledger.header;
+            let entry = RevokedAccess { subject: Some(subject), revision: Some(header.revision) };
+            header.unlogged_revocations.push(entry);
+        }
+    }
+
+    pub(super) fn mark_revocations_logged(&mut self, revision: u64) {
+        self.ledger.header.unlogged_revocations.retain(|entry| entry.revision() > revision);
     }
 }
 

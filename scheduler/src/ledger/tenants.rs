@@ -7,7 +7,9 @@ use coppice_proto::{
 };
 
 use super::{Index, Ledger, Row, Transaction};
-use crate::stored::{AddKey, Placement, Sandbox, SetTenant, Snapshot, Tenant};
+use crate::stored::{
+    AddKey, Placement, Sandbox, SetTenant, Snapshot, Tenant, revoked_access::Subject,
+};
 
 const KEY_ID_PREFIX: &str = "ky";
 const KEY_ID_BYTES: usize = 9;
@@ -157,6 +159,7 @@ impl Transaction<'_> {
             )));
         }
         self.ledger.keys.remove(&key.key());
+        self.queue_revocation(Subject::KeyId(id.to_owned()));
         self.mark_keys_changed();
         Ok(())
     }

@@ -45,6 +45,10 @@ impl TestCluster {
         until("a release", async || admin!(self, release_collection, Empty {}).await.ok()).await;
     }
 
+    async fn delete_secret(&self, name: &str) {
+        call!(self, delete_secret, SecretRequest { name: name.into() }).await.unwrap();
+    }
+
     async fn assignment_of(&self, sandbox: &str) -> Assignment {
         until("assignments", async || self.worker.assignments.lock().get(sandbox).cloned()).await
     }
@@ -101,14 +105,20 @@ async fn what_was_revoked_after_a_backup_stays_revoked_when_it_is_restored() {
     let leaked = admin!(cluster, add_key, key(2)).await.unwrap().id;
     cluster.create("a").await;
     cluster.suspend("a").await.unwrap();
+    call!(cluster, set_secret, access::secret("RENEWED", "old")).await.unwrap();
+    cluster.delete_secret("RENEWED").await;
+    for name in ["RENEWED", "LEAKED"] {
+        call!(cluster, set_secret, access::secret(name, "value")).await.unwrap();
+    }
     let backup = cluster.back_up().await;
 
+    cluster.delete_secret("LEAKED").await;
     admin!(cluster, revoke_key, KeyRequest { id: leaked.clone() }).await.unwrap();
     call!(cluster, revoke_tokens, of("a")).await.unwrap();
     let node = Revocation { role: "gateway".into(), name: "stolen".into(), until_unix_ms: 0 };
     let node = admin!(cluster, revoke_node, node).await.unwrap();
     let log = backup::RevocationLog(backup::BackupStore::of(&cluster.config));
-    until("the log", async || (log.entries().await.unwrap().len() == 3).then_some(())).await;
+    until("the log", async || (log.entries().await.unwrap().len() == 5).then_some(())).await;
     // A later backup must leave the entries that the first one lacks.
     cluster.back_up().await;
     cluster.stop().await;
@@ -119,10 +129,41 @@ async fn what_was_revoked_after_a_backup_stays_revoked_when_it_is_restored() {
     assert!(has(&kept) && !has(&leaked));
     assert_eq!(cluster.get("a").await.token_generation, 1);
     assert_eq!(admin!(cluster, get_fleet, Empty {}).await.unwrap().revocations, [node]);
+    let secrets = call!(cluster, list_secrets, Empty {}).await.unwrap().items;
+    assert_eq!(Vec::from_iter(secrets.iter().map(|secret| &*secret.name)), ["RENEWED"]);
 
     let log = backup::RevocationLog(backup::BackupStore::of(&cluster.config));
     log.prune(now_ms() + 2 * 86_400_000).await.unwrap();
     assert_eq!(log.entries().await.unwrap(), []);
+}
+
+#[tokio::test]
+async fn a_new_leader_logs_the_revocations_that_the_last_one_did_not() {
+    let mut cluster = TestCluster::new().await;
+    let node = Revocation { role: "gateway".into(), name: "stolen".into(), until_unix_ms: 1 };
+    let replica = cluster.scheduler.leader().await.replica.clone();
+    replica.commit(crate::stored::Command::RevokeNode(node)).await.unwrap();
+    drop(replica);
+    cluster.restart().await;
+
+    let replica = cluster.scheduler.leader().await.replica.clone();
+    let is_done = || replica.read_local(|ledger| ledger.header.unlogged_revocations.is_empty());
+    until("an empty queue", async || is_done().then_some(())).await;
+    let log = backup::RevocationLog(backup::BackupStore::of(&cluster.config));
+    assert_eq!(log.entries().await.unwrap().len(), 1);
+}
+
+#[tokio::test]
+async fn traffic_wakes_no_sandbox_from_a_backup() {
+    let mut cluster = TestCluster::new().await;
+    cluster.create("a").await;
+    let request = SuspendRequest { sandbox: "a".into(), wakeable: true, ..Default::default() };
+    call!(cluster, suspend, request).await.unwrap();
+    cluster.back_up().await;
+    assert_eq!(view(call!(cluster, wake, of("a")).await).state(), State::Running);
+    cluster.stop().await;
+    cluster.restore(None).await;
+    assert_eq!(view(call!(cluster, wake, of("a")).await).state(), State::Suspended);
 }
 
 #[tokio::test]

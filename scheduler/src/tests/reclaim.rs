@@ -3,6 +3,7 @@
 use coppice_mesh::{Node, Peer, Role};
 
 use super::*;
+use crate::backup;
 
 impl TestCluster {
     /// The assignment that shows the sandbox's last operation as finished.
@@ -116,6 +117,21 @@ async fn neither_a_resume_nor_a_release_loses_a_vm_that_its_worker_has_yet_to_of
     cluster.reclaim(&assignment).await.unwrap();
     cluster.worker.connect();
     assert_eq!(until("a resume", async || cluster.resume("a").await.ok()).await.epoch, epoch);
+}
+
+#[tokio::test]
+async fn a_record_from_before_a_revocation_brings_no_token_back() {
+    let mut cluster = TestCluster::new().await;
+    cluster.back_up().await;
+    let sandbox = cluster.create("late").await;
+    let assignment = cluster.settled_assignment(&sandbox).await;
+    call!(cluster, revoke_tokens, of("late")).await.unwrap();
+    let log = backup::RevocationLog(backup::BackupStore::of(&cluster.config));
+    until("the log", async || log.entries().await.unwrap().pop()).await;
+    cluster.stop().await;
+    cluster.restore(None).await;
+    cluster.reclaim(&assignment).await.unwrap();
+    assert_eq!(cluster.get("late").await.token_generation, 1);
 }
 
 #[tokio::test]

@@ -3,11 +3,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use coppice_mesh::{Peer, Role};
+use coppice_mesh::Peer;
 use coppice_proto::{
     Call, Code, Result,
     cluster::{
-        Revocation, SandboxReport, WorkerChange, WorkerRequest,
+        SandboxReport, WorkerChange, WorkerRequest,
         sandbox_report::{Finished, Payload},
     },
 };
@@ -116,9 +116,7 @@ impl LivenessMonitor {
             if liveness == Liveness::Unreachable && !leased {
                 let command = Command::DeclareLost(worker.to_owned());
                 if self.cx.replica.propose(&Call::default(), command).await?.is_some() {
-                    let (role, name) = (Role::Worker.name().into(), worker.to_owned());
-                    let revocation = Revocation { role, name, until_unix_ms: now_ms() };
-                    self.cx.log_revocation(Subject::Node(revocation)).await;
+                    self.cx.log_revocations().await;
                     return self.fleet.worker_change(worker, fates);
                 }
             }
