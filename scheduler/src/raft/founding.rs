@@ -34,6 +34,12 @@ impl Member {
     }
 
     pub(super) async fn is_uninitialized(&self) -> Result<bool> {
+        if self.has_seed() {
+            // A kill may have come between the seed's vote and its dump. openraft takes a member
+            // with a vote for initialised, but this one must bootstrap again.
+            let members = self.raft.with_raft_state(|it| it.membership_state.effective().clone());
+            return Ok(members.await.map_err(unavailable)?.log_id().is_none());
+        }
         self.raft.is_initialized().await.map(|it| !it).map_err(unavailable)
     }
 

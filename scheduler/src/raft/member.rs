@@ -28,7 +28,6 @@ use super::{
     log::Log,
     machine::{Machine, State},
     network::Network,
-    recovery,
     reserve::free_bytes,
 };
 use crate::Config;
@@ -97,8 +96,8 @@ impl Member {
         while metrics.borrow_watched().membership_config.log_id() < members.log_id() {
             metrics.changed().await.map_err(|_| self.failure())?;
         }
-        if !uninitialized {
-            recovery::check_bootstrapped(&self.config.data_dir, members.log_id().is_some())?;
+        if !uninitialized && self.has_seed() {
+            self.remove_seed()?;
         }
         if let Some(own) = members.get_node(&self.id)
             && !own.endpoint.is_empty()

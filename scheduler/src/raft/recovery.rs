@@ -14,7 +14,7 @@ use std::{
 use futures::TryStreamExt;
 use openraft::{
     EntryPayload, LogIdOptionExt, RaftLogReader,
-    type_config::alias::{LogIdOf, StoredMembershipOf},
+    type_config::alias::{LogIdOf, StoredMembershipOf, VoteOf},
 };
 use prost::Message;
 
@@ -80,26 +80,36 @@ pub fn write_seed(dir: &Path, ledger: &Ledger) -> io::Result<()> {
     dump::write_file(dir, SEED, &Meta::default(), &ledger.dump())
 }
 
-/// For a member that has voted, checks that no crash interrupted its bootstrap from a seed.
-pub(super) fn check_bootstrapped(dir: &Path, has_members: bool) -> io::Result<()> {
-    match (dir.join(SEED).try_exists()?, has_members) {
-        (false, _) => Ok(()),
-        (true, true) => fs::remove_file(dir.join(SEED)),
-        (true, false) => Err(io::Error::other(
-            "a restore was cut short; move the folder aside, and restore again",
-        )),
-    }
+fn seed_vote() -> VoteOf<Types> {
+    stored::Vote { term: 1, leader: 0, committed: true }.into()
+}
+
+/// Leaves a seeded directory as a kill does after the seed's vote is saved, and before its dump is.
+#[cfg(test)]
+pub async fn interrupt_bootstrap(dir: &Path) -> io::Result<()> {
+    use openraft::storage::RaftLogStorage;
+
+    let mut log = Log::open_verified(Arc::new(Sled::open(dir, sync_path)?))?;
+    log.load_or_create_id().await?;
+    log.save_vote(&seed_vote()).await
 }
 
 impl Member {
+    pub(super) fn has_seed(&self) -> bool {
+        self.config.data_dir.join(SEED).exists()
+    }
+
+    pub(super) fn remove_seed(&self) -> io::Result<()> {
+        fs::remove_file(self.config.data_dir.join(SEED))
+    }
+
     /// Bootstraps the group from the seed file, if there is one. The seed is installed as if a
     /// leader had sent it, so the other founders find no entries to copy and are sent the dump.
     pub(super) async fn bootstrap_from_seed(
         &self,
         members: &BTreeMap<u64, Address>,
     ) -> io::Result<bool> {
-        let seed = self.config.data_dir.join(SEED);
-        let snapshot = match File::open(&seed) {
+        let snapshot = match File::open(self.config.data_dir.join(SEED)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
             file => file?,
         };
@@ -109,9 +119,8 @@ impl Member {
             Some(LogIdOf::<Types>::from(stored::LogId { term: 1, leader: 0, index: 1 }));
         let last_membership = StoredMembershipOf::<Types>::new(last_log_id, members);
         let dump = openraft::Snapshot { meta: Meta { last_log_id, last_membership }, snapshot };
-        let vote = stored::Vote { term: 1, leader: 0, committed: true }.into();
-        self.raft.install_full_snapshot(vote, dump).await.map_err(io::Error::other)?;
-        fs::remove_file(seed)?;
+        self.raft.install_full_snapshot(seed_vote(), dump).await.map_err(io::Error::other)?;
+        self.remove_seed()?;
         self.raft.trigger().elect(false).await.map_err(io::Error::other)?;
         Ok(true)
     }

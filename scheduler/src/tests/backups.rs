@@ -317,6 +317,20 @@ async fn a_stopped_members_directory_gives_a_backup_of_its_dump_and_its_log() {
 }
 
 #[tokio::test]
+async fn a_kill_during_the_first_start_after_a_restore_does_no_harm() {
+    let mut cluster = TestCluster::new().await;
+    cluster.create("a").await;
+    cluster.back_up().await;
+    cluster.stop().await;
+    cluster.config.data_dir = cluster.dir.path().join("new");
+    backup::restore(&cluster.config, None, None).await.unwrap();
+    crate::raft::recovery::interrupt_bootstrap(&cluster.config.data_dir).await.unwrap();
+    (cluster.scheduler, cluster.server) =
+        TestCluster::serve(&cluster.config, cluster.dir.path()).await;
+    assert_eq!(cluster.list().await.len(), 1);
+}
+
+#[tokio::test]
 async fn a_restore_can_move_the_cluster_to_another_key() {
     let mut cluster = TestCluster::quick_to_restore().await;
     call!(cluster, set_secret, access::secret("KEY", "value")).await.unwrap();

@@ -8,6 +8,7 @@ mod placement;
 mod runbook;
 mod schedulers;
 mod shutdown;
+mod starts;
 mod templates;
 mod traces;
 mod trust;
@@ -40,6 +41,7 @@ pub fn cases() -> Vec<Case> {
         trust::cases(),
         workers::cases(),
         shutdown::cases(),
+        starts::cases(),
         schedulers::cases(),
     ];
     let in_fleet = |mut case: Case| {
