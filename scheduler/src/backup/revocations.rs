@@ -1,7 +1,7 @@
 //! A log of revocations in the store, so that restoring a backup gives no access back.
 //!
-//! Each entry is the object `revocations/TIME-TAG`, sealed by the cluster key. A restore applies
-//! those that are newer than its backup. An entry may be written twice, which changes nothing.
+//! Each entry is the object `revocations/TIME-TAG`, sealed by the cluster key. Applying an entry
+//! twice, or to a ledger that already has it, changes nothing, so a restore applies them all.
 
 use std::time::Duration;
 

@@ -53,8 +53,8 @@ impl Ledger {
         own.or_else(|| self.hosts.get(&placement.worker)?.worker.info.class.as_ref()).cloned()
     }
 
-    /// Before format 4 the loss of a worker deleted the sandboxes that had taken no snapshot, and
-    /// a record told neither of a loss nor of failing checkpoints. Old logs rely on that.
+    /// Whether entries have the effects that format 4 added, such as keeping the sandboxes of a
+    /// lost worker. An older log must replay to the same state as it did in its own release.
     pub(super) fn has_format_4(&self) -> bool {
         self.header.cluster.as_ref().is_some_and(|cluster| cluster.version >= 4)
     }

@@ -27,8 +27,8 @@ impl Ledger {
     /// Applies to a restored ledger the revocations that its backup may have missed.
     pub fn revoke_again(&mut self, entries: Vec<RevokedAccess>, now_ms: u64) {
         let backup_revision = self.header.restored_from.unwrap_or_default().revision;
-        // The backup has the earlier ones, and may have a newer secret of a deleted one's name.
-        for entry in entries.into_iter().filter(|entry| entry.revision() > backup_revision) {
+        for entry in entries {
+            let is_after_backup = entry.revision() > backup_revision;
             match entry.subject {
                 Some(Subject::Node(revocation)) => merge(&mut self.header.revocations, revocation),
                 Some(Subject::KeyId(id)) => {
@@ -36,7 +36,8 @@ impl Ledger {
                         self.keys.remove(&key.key());
                     }
                 }
-                Some(Subject::Secret(DeletedSecret { tenant, name })) => {
+                // A secret that was deleted before the backup may have been set again since.
+                Some(Subject::Secret(DeletedSecret { tenant, name })) if is_after_backup => {
                     if let Ok(secret) = self.secret(&tenant, &name) {
                         self.offline_transaction(now_ms).remove_secret(&secret);
                     }
@@ -48,7 +49,7 @@ impl Ledger {
                     }
                     None => self.header.unmatched_token_revocations.push(tokens),
                 },
-                None => {}
+                Some(Subject::Secret(_)) | None => {}
             }
         }
     }

@@ -135,6 +135,7 @@ impl Assembly for Builds {
         else {
             return Err(Code::InvalidRequest.because("a build must begin with its job").into());
         };
+        // The ingress looks for a step's number after these words, for E2B's clients.
         let action = "the build failed".into();
         Ok(self.spawn(&job.upload.parse()?, action, async move |dir, events| {
             let leader = assembly::LeaderStream { events, requests };

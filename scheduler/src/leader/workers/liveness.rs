@@ -24,8 +24,7 @@ use crate::{
         },
     },
     ledger::{Index, Ledger, Ticket},
-    raft::now_ms,
-    stored::{Command, Sandbox, revoked_access::Subject},
+    stored::{Command, Sandbox},
 };
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);

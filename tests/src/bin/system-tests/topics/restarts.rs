@@ -88,16 +88,14 @@ async fn sigterm_suspends_and_a_wiped_worker_resumes_from_the_bucket(t: &TestEnv
 async fn the_further_signals_of_a_reboot_do_not_cut_the_shutdown_short(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let (adder, dev) = (Adder::start(&guest, 3).await?, t.process()?);
+    let suspend_is_stalled = upload_hits(t, ProxyMode::StallWrites);
     let signal_again = async {
-        let has_begun = || t.log_tail().contains("suspending all sandboxes");
-        until("the shutdown", async || Ok(has_begun())).await?;
+        suspend_is_stalled.await?;
         dev.signal(Signal::SIGHUP);
         dev.signal(Signal::SIGTERM);
         t.proxy().set(ProxyMode::Forward);
         Ok(())
     };
-    // The suspend cannot finish before the signals have been sent.
-    t.proxy().set(ProxyMode::Refuse);
     tokio::try_join!(t.stop(), signal_again)?;
 
     t.kill_with_vms_and_daemons().await?;
