@@ -102,7 +102,7 @@ impl Dev {
     }
 
     /// Runs one command in a sandbox, which builds the `base` template if need be.
-    pub fn prove(&self) -> Result<()> {
+    pub fn smoke_test(&self) -> Result<()> {
         let answer = self.explain(self.client(&["run", "--", "uname"])?.read())?;
         ensure!(answer == "Linux", "`coppice run -- uname` printed {answer:?}");
         Ok(())

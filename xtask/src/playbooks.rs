@@ -85,7 +85,7 @@ fn host_root() -> Result<PathBuf> {
     let script = sources().join("root.sh");
     let dir = made_from("host-root", &script, |dir| {
         let built = root::command(WHY_ROOT, &[], &script)?.current_dir(dir).run();
-        root::hand_back(dir);
+        root::chown_to_user(dir);
         built
     })?;
     Ok(dir.join("root.tar"))

@@ -104,7 +104,7 @@ fn test_install(source: &str, install: impl FnOnce(&Path) -> Result<PathBuf>) ->
     let scratch = Scratch::new("install")?;
     let works = install(scratch.path()).and_then(|binary| {
         let mut dev = Dev::launch(&binary, Vmm::Qemu)?;
-        dev.prove()?;
+        dev.smoke_test()?;
         dev.stop()
     });
     works.with_context(|| format!("installing from {source}"))

@@ -76,16 +76,16 @@ fn elevated(program: &str) -> Command {
 }
 
 /// Runs a step of cleanup, which goes ahead even after an interrupt.
-fn tidy(command: &mut Command, path: &Path) {
+fn run_cleanup(command: &mut Command, path: &Path) {
     if !command.arg(path).status().is_ok_and(|status| status.success()) {
         eprintln!("warning: could not clean up {}", path.display());
     }
 }
 
 /// Gives the user a file or folder that root wrote.
-pub fn hand_back(path: &Path) {
+pub fn chown_to_user(path: &Path) {
     if !is_root() && path.exists() {
-        tidy(elevated("chown").arg("-hR").arg(format!("{}:{}", geteuid(), getegid())), path);
+        run_cleanup(elevated("chown").arg("-hR").arg(format!("{}:{}", geteuid(), getegid())), path);
     }
 }
 
@@ -109,7 +109,7 @@ impl Drop for Cache {
     fn drop(&mut self) {
         // Otherwise `cargo clean` would fail.
         if self.0.starts_with(workspace::target()) {
-            hand_back(&self.0);
+            chown_to_user(&self.0);
         }
     }
 }
@@ -131,6 +131,6 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        tidy(elevated("rm").args(["-rf", "--one-file-system"]), &self.0);
+        run_cleanup(elevated("rm").args(["-rf", "--one-file-system"]), &self.0);
     }
 }

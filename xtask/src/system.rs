@@ -71,7 +71,7 @@ pub fn fleet(bin: &BinDir, dir: &Path) -> Result<()> {
         BackgroundProcess::start(fleet.arg(bin.program("fleet")?).arg("--dir").arg(dir))?;
     let ended = process::wait_for("Ctrl-C", Duration::MAX, || fleet.ended());
     let status = ended.or_else(|_| fleet.stop(Duration::from_secs(60)))?;
-    root::hand_back(dir);
+    root::chown_to_user(dir);
     ensure!(status.success(), "the fleet failed ({status}); its logs are in {}", dir.display());
     Ok(())
 }
@@ -89,7 +89,7 @@ pub fn bench(binaries: &Binaries, name: Option<&str>, json: Option<&Path>) -> Re
     }
     let outcome = bench.run();
     if let Some(file) = json.filter(|file| file.is_file()) {
-        root::hand_back(&file);
+        root::chown_to_user(&file);
     }
     outcome
 }

@@ -17,12 +17,12 @@ impl Probe for GatewayProbe {
         self.services.routes.ready().map_err(|error| error.message)
     }
 
-    async fn measure(&self, sheet: &mut Scrape) {
+    async fn measure(&self, scrape: &mut Scrape) {
         let open = self.services.streams.open() as u64;
-        sheet.gauge("coppice_gateway_open_streams", "The streams that it has open", open);
+        scrape.gauge("coppice_gateway_open_streams", "The streams that it has open", open);
         if let Some(expiry) = self.tls.as_ref().and_then(Tls::expiry) {
             let name = "coppice_public_certificate_expiry_timestamp_seconds";
-            sheet.time(name, "When the certificate that the API is served with ends", expiry);
+            scrape.time(name, "When the certificate that the API is served with ends", expiry);
         }
     }
 }

@@ -106,8 +106,8 @@ impl Commands {
         key: Option<&Idempotency>,
     ) -> Result<Arc<Command>> {
         let mut table = self.table.lock();
-        if let Some(earlier) = table.earlier(&request.id, key)? {
-            return Ok(earlier);
+        if let Some(duplicate) = table.find_duplicate(&request.id, key)? {
+            return Ok(duplicate);
         }
         table.check_limits(key.is_some())?;
         table.last.0 += 1;
@@ -185,7 +185,11 @@ impl Commands {
 }
 
 impl Table {
-    fn earlier(&mut self, id: &str, key: Option<&Idempotency>) -> Result<Option<Arc<Command>>> {
+    fn find_duplicate(
+        &mut self,
+        id: &str,
+        key: Option<&Idempotency>,
+    ) -> Result<Option<Arc<Command>>> {
         let Some(serial) = self.keys.find(key, Instant::now())? else {
             return Ok(self.known.get(id).cloned());
         };

@@ -101,7 +101,7 @@ impl Plan {
             part: "Load",
             plan: Self { figures: report.setting.figures, ..Self::default() },
         };
-        builder.cautions();
+        builder.warnings();
         let most = builder.load();
         builder.pool();
         builder.workers(most);
@@ -267,7 +267,7 @@ impl PlanBuilder<'_> {
         self.plan.bucket_requests_per_s = rate * (2.0 * costs.puts + costs.gets);
     }
 
-    fn cautions(&mut self) {
+    fn warnings(&mut self) {
         let Self { report, goal, costs, .. } = *self;
         let (setting, stage) = (&report.setting, report.main_stage());
         let few =

@@ -19,8 +19,8 @@ pub struct Finding {
 impl Report {
     pub fn findings(&self) -> Vec<Finding> {
         let mut all = vec![self.outcome()];
-        all.extend(self.soundness());
-        all.extend(self.cautions().into_iter().map(|text| (Severity::Caution, text)));
+        all.extend(self.correctness_findings());
+        all.extend(self.warnings().into_iter().map(|text| (Severity::Caution, text)));
         all.into_iter().map(|(severity, text)| Finding { severity, text }).collect()
     }
 
@@ -52,7 +52,7 @@ impl Report {
         (severity, knee.limit.iter().fold(text, |text, limit| format!("{text} {limit}")))
     }
 
-    fn soundness(&self) -> Vec<(Severity, String)> {
+    fn correctness_findings(&self) -> Vec<(Severity, String)> {
         let mut all = Vec::new();
         let errors = || self.stages.iter().flat_map(|stage| &stage.errors);
         for (cause, what) in [
@@ -90,7 +90,7 @@ impl Report {
         all
     }
 
-    fn cautions(&self) -> Vec<String> {
+    fn warnings(&self) -> Vec<String> {
         let mut all = Vec::from_iter(self.setting.figures.warning().map(String::from));
         if self.interrupted {
             all.push("The run was interrupted, so these are the figures of a part.".into());

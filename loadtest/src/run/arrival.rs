@@ -266,7 +266,7 @@ impl<'a> Guest<'a> {
 
     async fn remove(&self, succeeded: bool) -> Result<()> {
         let (load, id) = (self.load, &self.id);
-        let is_asked = load.stats.lock().is_turn(MEMORY_SAMPLE_ONE_IN);
+        let is_asked = load.stats.lock().should_sample(MEMORY_SAMPLE_ONE_IN);
         if succeeded && is_asked && self.has_vm_since.is_some() {
             let asking =
                 tokio::time::timeout(load.run.scenario.timeout, load.run.client.metrics(id));

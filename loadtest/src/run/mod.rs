@@ -124,7 +124,7 @@ async fn run_stages(
 
     let measured = run.measure(client, monitor, &options, on_event).await;
     on_event(RunEvent::Activity("removing what the run made"));
-    let listed = run.strays().await;
+    let listed = run.leaked_sandboxes().await;
     let unswept = sweep(client, &run.id).await.err().map(|error| format!("{error:#}"));
     match (measured, unswept) {
         (Ok(report), unswept) => {
@@ -165,7 +165,9 @@ impl Run {
             ..Environment::default()
         };
         self.stop
-            .run_until_cancelled(monitor.survey(&mut setting, &self.scenario.sandbox.worker_labels))
+            .run_until_cancelled(
+                monitor.read_baseline(&mut setting, &self.scenario.sandbox.worker_labels),
+            )
             .await;
         if self.stop.is_cancelled() {
             bail!("interrupted before the first arrival");
@@ -185,12 +187,12 @@ impl Run {
             // A create that timed out may yet hold room that the next stage needs.
             if options.ramp.is_some()
                 && stage.failed > 0
-                && let Ok(found) = self.strays().await
+                && let Ok(found) = self.leaked_sandboxes().await
             {
                 strays.extend(found);
                 // If this fails, the final sweep reports it.
                 _ = sweep(client, &self.id).await;
-                self.stop.run_until_cancelled(monitor.settle()).await;
+                self.stop.run_until_cancelled(monitor.wait_for_fresh_samples()).await;
             }
             stages.push(Stage { began_s, ..stage });
         }

@@ -41,15 +41,15 @@ impl ClusterMonitor {
     }
 
     /// Fills in what the cluster is made of, and how busy it is without the load.
-    pub async fn survey(&mut self, setting: &mut Environment, worker_labels: &Map) {
+    pub async fn read_baseline(&mut self, setting: &mut Environment, worker_labels: &Map) {
         let pools = timeout(SAMPLE_TIMEOUT, self.client.pools()).await;
         let pool = pools.into_iter().flatten().flatten().find(|it| serves(it, &setting.sandbox));
         setting.pool = pool.as_ref().map_or(0, |pool| pool.target);
         self.pooled = pool.map(|_| setting.sandbox.clone());
 
-        self.settle().await;
+        self.wait_for_fresh_samples().await;
         let clock = self.hosts.clock();
-        self.settle().await;
+        self.wait_for_fresh_samples().await;
         let idle_cpu_share = self.hosts.since(&clock).map(|(busy_s, all_s)| busy_s / all_s);
         let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
         setting.generator_on_a_worker = boot_id.is_ok_and(|id| clock.contains_key(id.trim()));
@@ -81,7 +81,7 @@ impl ClusterMonitor {
     }
 
     /// Waits until each host has been read again, and says whether that happened.
-    pub async fn settle(&mut self) -> bool {
+    pub async fn wait_for_fresh_samples(&mut self) -> bool {
         if self.cluster.is_none() {
             return false;
         }

@@ -61,7 +61,7 @@ impl Run {
         stage.generator.cpu_share = ratio(own_cpu_s, took_s * f64::from(setting.generator_cpus));
 
         on_event(RunEvent::Activity("reading what the workers used"));
-        if self.stop.run_until_cancelled(monitor.settle()).await == Some(true) {
+        if self.stop.run_until_cancelled(monitor.wait_for_fresh_samples()).await == Some(true) {
             let idle = setting.fleet.as_ref().and_then(|fleet| fleet.idle_cpu_share);
             let idle = idle.filter(|share| *share <= MAX_IDLE_CPU_SHARE);
             let own = if setting.generator_on_a_worker { own_cpu_s } else { 0.0 };

@@ -118,7 +118,7 @@ impl StageStats {
     }
 
     /// True for the first that asks, and then for one in every so many.
-    pub fn is_turn(&mut self, every: u64) -> bool {
+    pub fn should_sample(&mut self, every: u64) -> bool {
         self.turns += 1;
         self.turns % every == 1
     }

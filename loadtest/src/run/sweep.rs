@@ -89,7 +89,7 @@ async fn round(client: &Client, removed: &mut Leftovers) -> coppice_client::Resu
 
 impl Run {
     /// The sandboxes that should not exist, or why they could not be listed.
-    pub(super) async fn strays(&self) -> Result<Vec<String>, String> {
+    pub(super) async fn leaked_sandboxes(&self) -> Result<Vec<String>, String> {
         let filter = &SandboxFilter::default().label(RUN_LABEL, &self.id);
         let listed = self.call_with_retry(|api| async move { api.sandboxes(filter).await }).await;
         let listed = listed.map_err(|failure| failure.message)?;

@@ -89,7 +89,7 @@ impl Injection {
         }
         path.strip_prefix(&self.path_prefix).is_some_and(|rest| {
             (rest.is_empty() || rest.starts_with('/') || self.path_prefix.ends_with('/'))
-                && !may_climb(rest)
+                && !may_traverse(rest)
         })
     }
 
@@ -125,7 +125,7 @@ fn parse_header(text: &str) -> Result<HeaderName, String> {
 fn check_path_prefix(prefix: &str) -> Result<(), String> {
     let plain = prefix.bytes().all(|byte| byte.is_ascii_graphic() && !b"?#*".contains(&byte));
     let valid = prefix.starts_with('/') && prefix.len() <= MAX_PATH_PREFIX && plain;
-    if prefix.is_empty() || valid && !may_climb(prefix) {
+    if prefix.is_empty() || valid && !may_traverse(prefix) {
         return Ok(());
     }
     Err(format!(
@@ -137,7 +137,7 @@ fn check_path_prefix(prefix: &str) -> Result<(), String> {
 
 /// Whether some server might find a `..` segment in `path`. Servers differ in how often they
 /// decode, what they take for a slash and what they ignore in a segment, so this assumes the worst.
-fn may_climb(path: &str) -> bool {
+fn may_traverse(path: &str) -> bool {
     let mut path = path.as_bytes().to_vec();
     for _ in 0..=MAX_ENCODINGS {
         let decoded: Vec<u8> = percent_decode(&path).collect();

@@ -174,7 +174,7 @@ impl Policy {
                     InspectionMode::Detect
                 }
             }
-            TlsMode::Unspecified if self.deny.iter().any(names) => InspectionMode::Screen,
+            TlsMode::Unspecified if self.deny.iter().any(names) => InspectionMode::DenyListOnly,
             TlsMode::Unspecified => InspectionMode::Relay,
         }
     }

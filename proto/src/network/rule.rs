@@ -21,7 +21,7 @@ pub enum InspectionMode {
     /// Bytes are relayed unread.
     Relay,
     /// Any protocol, but a name in a TLS hello or a plain HTTP request must not be a denied one.
-    Screen,
+    DenyListOnly,
     /// HTTP and HTTPS are inspected where they are recognised, and anything else is relayed.
     Detect,
     /// TLS is relayed once its name is checked, and plain HTTP is inspected. Nothing else passes.

@@ -97,7 +97,7 @@ fn the_most_precise_rule_says_how_a_connection_is_treated() {
         assert_eq!(decide(&network, target), Ok(inspection_mode), "{target}");
     }
     network.deny.push("blocked.test".into());
-    assert_eq!(decide(&network, "other.test:443"), Ok(InspectionMode::Screen));
+    assert_eq!(decide(&network, "other.test:443"), Ok(InspectionMode::DenyListOnly));
 }
 
 #[test]

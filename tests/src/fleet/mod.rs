@@ -102,7 +102,7 @@ impl Fleet {
         let mut nodes = Vec::new();
         for node_address in spec.node_addresses(host) {
             let namespace =
-                switch.as_ref().map(|switch| switch.plug(&node_address.1, node_address.2.ip()));
+                switch.as_ref().map(|switch| switch.attach(&node_address.1, node_address.2.ip()));
             let (namespace, binary) = (namespace.transpose()?, spec.binary.clone());
             nodes.push(Node::new(&dir, node_address, namespace, binary, variables.clone()));
         }
@@ -164,13 +164,14 @@ impl Fleet {
         let members = self.members()?.items;
         let status = self
             .call_leader(async |leader| Ok(AdminClient::new(leader).get_fleet(Empty {}).await?))?;
-        let attends = |node: &Node| {
+        let is_connected = |node: &Node| {
             let worker = status.get_ref().workers.iter().find(|worker| worker.name == node.name);
             worker.is_some_and(|it| {
                 !matches!(it.condition(), Condition::Unreachable | Condition::Lost)
             })
         };
-        Ok(members.iter().all(|member| member.reachable) && self.all(Role::Worker).all(attends))
+        Ok(members.iter().all(|member| member.reachable)
+            && self.all(Role::Worker).all(is_connected))
     }
 
     /// Deletes every sandbox, stops every node, and fails if anything is left on the host.

@@ -30,19 +30,19 @@ impl Switch {
         Ok(Self { namespace })
     }
 
-    /// A new namespace with this address, on a cable with this name.
-    pub fn plug(&self, cable: &str, address: IpAddr) -> Result<Namespace> {
+    /// A new namespace with this address, on a veth pair with this name.
+    pub fn attach(&self, veth: &str, address: IpAddr) -> Result<Namespace> {
         let host = Namespace::new()?;
         let far_end = format!("peer name eth0 netns {}", host.path());
-        ip(&self.namespace, &format!("link add {cable} up master switch type veth {far_end}"))?;
+        ip(&self.namespace, &format!("link add {veth} up master switch type veth {far_end}"))?;
         bring_up(&host, "eth0", address)?;
         Ok(host)
     }
 
     /// While it is not connected its packets vanish, with no error at either end.
-    pub fn connect(&self, cable: &str, connected: bool) -> Result<()> {
+    pub fn connect(&self, veth: &str, connected: bool) -> Result<()> {
         let master = if connected { "master switch" } else { "nomaster" };
-        ip(&self.namespace, &format!("link set {cable} {master}"))
+        ip(&self.namespace, &format!("link set {veth} {master}"))
     }
 }
 

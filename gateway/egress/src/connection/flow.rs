@@ -7,7 +7,7 @@ use coppice_proto::network::{Host, InspectionMode, Policy};
 use super::jobs::Jobs;
 use crate::{
     refusal::Refusal,
-    sandbox::{Checked, MemoryAccount, Protocol, Route, Sandbox, SyntheticDns, TaskGroup},
+    sandbox::{HostCheck, MemoryAccount, Protocol, Route, Sandbox, SyntheticDns, TaskGroup},
 };
 
 /// One connection from a guest.
@@ -31,7 +31,7 @@ impl Flow {
         Ok(policy.decide(&self.destination, self.port)?.inspection_mode)
     }
 
-    pub fn route(&self, host: Host, protocol: Protocol, checked: Checked) -> Route {
-        Route { host, port: self.port, protocol, checked }
+    pub fn route(&self, host: Host, protocol: Protocol, host_check: HostCheck) -> Route {
+        Route { host, port: self.port, protocol, host_check }
     }
 }

@@ -28,7 +28,7 @@ use self::{
 pub use self::{flow::Flow, jobs::Jobs, socket::Socket};
 use crate::{
     refusal::{Refusal, Refused},
-    sandbox::{Checked, Protocol, Route},
+    sandbox::{HostCheck, Protocol, Route},
 };
 
 /// If a guest sends nothing for this long, the server is assumed to speak first.
@@ -38,12 +38,12 @@ const EXPLAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub async fn serve(flow: Flow, mut guest: Socket) {
     let inspection_mode = flow.inspection_mode(&flow.sandbox.rules().policy);
-    let uninspected = flow.route(flow.destination.clone(), Protocol::Tcp, Checked::Nothing);
+    let uninspected = flow.route(flow.destination.clone(), Protocol::Tcp, HostCheck::None);
     let is_web = matches!(flow.port, 80 | 443);
     let mut early = None;
     match inspection_mode {
         Ok(InspectionMode::Relay) => return relay(flow, guest, &uninspected).await,
-        Ok(InspectionMode::Screen | InspectionMode::Detect)
+        Ok(InspectionMode::DenyListOnly | InspectionMode::Detect)
             if !is_web && !guest.readable_within(SERVER_FIRST_DELAY).await =>
         {
             let (server, rule) = match dial(&flow, &uninspected).await {
@@ -90,26 +90,26 @@ async fn serve_tls(
     hello: Hello,
     inspection_mode: Option<InspectionMode>,
 ) {
-    let to_destination = |checked| flow.route(flow.destination.clone(), Protocol::Tls, checked);
+    let to_destination = |check| flow.route(flow.destination.clone(), Protocol::Tls, check);
     let route = match (hello.name.clone(), inspection_mode) {
-        (Some(name), Some(InspectionMode::Screen)) => {
-            to_destination(Checked::Claim(Host::Name(name)))
+        (Some(name), Some(InspectionMode::DenyListOnly)) => {
+            to_destination(HostCheck::Claimed(Host::Name(name)))
         }
         (Some(name), _) if inspects(&flow, &name, &hello) => {
             let host = Host::Name(name.clone());
             return terminate_tls(flow, guest, &host, Mode::Secure(name)).await;
         }
-        (Some(name), _) => flow.route(Host::Name(name), Protocol::Tls, Checked::TlsName),
-        (None, Some(InspectionMode::Screen)) => to_destination(Checked::Nothing),
+        (Some(name), _) => flow.route(Host::Name(name), Protocol::Tls, HostCheck::Sni),
+        (None, Some(InspectionMode::DenyListOnly)) => to_destination(HostCheck::None),
         (None, Some(InspectionMode::Detect)) if hello.offers_http != Some(true) => {
-            to_destination(Checked::Nothing)
+            to_destination(HostCheck::None)
         }
         (None, _) => {
             let why = match flow.inspection_mode(&flow.sandbox.rules().policy) {
                 Err(why @ Refusal::Policy(_)) => why,
                 _ => Refusal::NoTlsName,
             };
-            let route = to_destination(Checked::Nothing);
+            let route = to_destination(HostCheck::None);
             return refuse(flow, guest, &route, why).await;
         }
     };
@@ -167,7 +167,7 @@ async fn relay_connected(flow: Flow, guest: Socket, server: Socket, route: &Rout
 
 /// Tells the guest why, if it speaks HTTP. A server's failure is passed on as a reset.
 async fn refuse(flow: Flow, mut guest: Socket, route: &Route, why: Refusal) {
-    let host = route.subject().clone();
+    let host = route.refused_host().clone();
     flow.sandbox.log.refused(route.protocol, &host, route.port, &why);
     if matches!(why, Refusal::Failed(_)) {
         return guest.reset();

@@ -20,7 +20,7 @@ pub use log::Protocol;
 pub use memory::{MemoryAccount, poll_socket_memory};
 pub use names::SyntheticDns;
 use parking_lot::Mutex;
-pub use route::{Checked, Route};
+pub use route::{HostCheck, Route};
 use rustls::client::Resumption;
 pub use tasks::TaskGroup;
 pub use throttle::Throttle;
@@ -120,7 +120,7 @@ impl Sandbox {
             let mut state = self.state.lock();
             for Dialled { route, address, tasks } in state.dialled.values() {
                 if let Err(refusal) = route.check_at(&rules.policy, *address) {
-                    self.log.refused(route.protocol, route.subject(), route.port, &refusal);
+                    self.log.refused(route.protocol, route.refused_host(), route.port, &refusal);
                     tasks.cancel();
                     ending.push(tasks.clone());
                 }

@@ -13,32 +13,32 @@ pub struct Route {
     pub host: Host,
     pub port: u16,
     pub protocol: Protocol,
-    pub checked: Checked,
+    pub host_check: HostCheck,
 }
 
 /// What is known about the site that the server is asked for. Several may share an address.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Checked {
-    Nothing,
+pub enum HostCheck {
+    None,
     /// The guest named this site, which may differ from the host that is dialled.
-    Claim(Host),
+    Claimed(Host),
     /// The TLS hello names the host.
-    TlsName,
+    Sni,
     /// Each request names the host.
-    Requests,
+    PerRequest,
 }
 
 impl Route {
     /// Returns the rule that allows the route.
     pub fn check(&self, policy: &Policy) -> Result<Arc<str>, Refusal> {
         let allowed = policy.decide(&self.host, self.port)?;
-        if let Checked::Claim(claim) = &self.checked {
+        if let HostCheck::Claimed(claim) = &self.host_check {
             policy.check_not_denied(claim, self.port)?;
         }
-        match (allowed.inspection_mode, &self.checked) {
-            (InspectionMode::Relay | InspectionMode::Screen | InspectionMode::Detect, _)
-            | (InspectionMode::Passthrough, Checked::TlsName)
-            | (_, Checked::Requests) => Ok(allowed.rule),
+        match (allowed.inspection_mode, &self.host_check) {
+            (InspectionMode::Relay | InspectionMode::DenyListOnly | InspectionMode::Detect, _)
+            | (InspectionMode::Passthrough, HostCheck::Sni)
+            | (_, HostCheck::PerRequest) => Ok(allowed.rule),
             (InspectionMode::Passthrough | InspectionMode::Inspect, _) => {
                 Err(Refusal::Unchecked(allowed.rule))
             }
@@ -52,9 +52,9 @@ impl Route {
     }
 
     /// The host to name in a refusal.
-    pub fn subject(&self) -> &Host {
-        match &self.checked {
-            Checked::Claim(claim) => claim,
+    pub fn refused_host(&self) -> &Host {
+        match &self.host_check {
+            HostCheck::Claimed(claim) => claim,
             _ => &self.host,
         }
     }

@@ -41,7 +41,7 @@ impl Sandboxes {
         // The id is chosen here so that a retry joins the first attempt, with no idempotency key
         // for the scheduler to store.
         let request = CreateRequest { id: SandboxId::random().into(), ..request };
-        Ok(self.learn(
+        Ok(self.cache_route(
             call!(self.leader.scheduler().create_sandbox, caller, RetryPolicy::Always, request)
                 .await?,
         ))
@@ -63,14 +63,17 @@ impl Sandboxes {
     pub async fn update(&self, caller: &Caller, request: UpdateRequest) -> Result<Sandbox> {
         let retry =
             RetryPolicy::if_id(request.name.is_none() || SandboxId::could_be(&request.sandbox));
-        Ok(self.learn(call!(self.leader.scheduler().update_sandbox, caller, retry, request).await?))
+        Ok(self.cache_route(
+            call!(self.leader.scheduler().update_sandbox, caller, retry, request).await?,
+        ))
     }
 
     pub async fn delete(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<()> {
         let retry = RetryPolicy::if_id(SandboxId::could_be(sandbox.as_str()));
         let request = SandboxRequest { sandbox: sandbox.to_string() };
-        self.routes
-            .learn(call!(self.leader.scheduler().delete_sandbox, caller, retry, request).await?);
+        self.routes.cache_route(
+            call!(self.leader.scheduler().delete_sandbox, caller, retry, request).await?,
+        );
         Ok(())
     }
 
@@ -82,18 +85,18 @@ impl Sandboxes {
         let deleted =
             call!(self.leader.scheduler().delete_sandboxes, caller, RetryPolicy::IfKeyed, filter)
                 .await?;
-        Ok(deleted.items.into_iter().map(|route| self.learn(route)).collect())
+        Ok(deleted.items.into_iter().map(|route| self.cache_route(route)).collect())
     }
 
     pub async fn pause(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<Sandbox> {
         let request = SandboxRequest { sandbox: sandbox.to_string() };
-        Ok(self.learn(
+        Ok(self.cache_route(
             call!(self.leader.scheduler().pause, caller, RetryPolicy::Always, request).await?,
         ))
     }
 
     pub async fn suspend(&self, caller: &Caller, request: SuspendRequest) -> Result<Sandbox> {
-        Ok(self.learn(
+        Ok(self.cache_route(
             call!(self.leader.scheduler().suspend, caller, RetryPolicy::Always, request).await?,
         ))
     }
@@ -101,7 +104,7 @@ impl Sandboxes {
     pub async fn resume(&self, caller: &Caller, request: ResumeRequest) -> Result<Sandbox> {
         let reboots = request.disk_only && !request.as_needed;
         let retry = if reboots { RetryPolicy::WithGeneratedKey } else { RetryPolicy::Always };
-        Ok(self.learn(call!(self.leader.scheduler().resume, caller, retry, request).await?))
+        Ok(self.cache_route(call!(self.leader.scheduler().resume, caller, retry, request).await?))
     }
 
     pub async fn rollback(
@@ -111,7 +114,7 @@ impl Sandboxes {
         snapshot: SnapshotRef,
     ) -> Result<Sandbox> {
         let request = RollbackRequest { sandbox: sandbox.to_string(), snapshot: snapshot.0 };
-        Ok(self.learn(
+        Ok(self.cache_route(
             call!(self.leader.scheduler().rollback, caller, RetryPolicy::WithGeneratedKey, request)
                 .await?,
         ))
@@ -122,14 +125,14 @@ impl Sandboxes {
             call!(self.leader.scheduler().branch, caller, RetryPolicy::WithGeneratedKey, request)
                 .await?;
         for route in &reply.items {
-            self.routes.learn(route.clone());
+            self.routes.cache_route(route.clone());
         }
         Ok(reply)
     }
 
     pub async fn revoke_tokens(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<()> {
         let request = SandboxRequest { sandbox: sandbox.to_string() };
-        self.routes.learn(
+        self.routes.cache_route(
             call!(
                 self.leader.scheduler().revoke_tokens,
                 caller,
@@ -148,7 +151,7 @@ impl Sandboxes {
         network: Network,
     ) -> Result<Sandbox> {
         let request = SetNetworkRequest { sandbox: sandbox.to_string(), network: Some(network) };
-        Ok(self.learn(
+        Ok(self.cache_route(
             call!(self.leader.scheduler().set_network, caller, RetryPolicy::Always, request)
                 .await?,
         ))
@@ -215,8 +218,8 @@ impl Sandboxes {
     }
 
     /// Caches the route that a call returned, and returns its sandbox.
-    fn learn(&self, route: Route) -> Sandbox {
-        self.routes.learn(route).sandbox.clone()
+    fn cache_route(&self, route: Route) -> Sandbox {
+        self.routes.cache_route(route).sandbox.clone()
     }
 }
 

@@ -113,7 +113,7 @@ impl Store {
             self.cost -= self.log(id).drop_oldest();
         }
         while self.cost > self.total_limit
-            && let Some(log) = self.least_needed(now)
+            && let Some(log) = self.eviction_candidate(now)
         {
             self.cost -= log.drop_oldest();
         }
@@ -145,7 +145,7 @@ impl Store {
     }
 
     /// The oldest log of an ended command, or else the largest.
-    fn least_needed(&mut self, now: Instant) -> Option<&mut LogBuffer> {
+    fn eviction_candidate(&mut self, now: Instant) -> Option<&mut LogBuffer> {
         let droppable = self.logs.values_mut().filter(|log| log.can_drop(now));
         droppable.min_by_key(|log| if log.closed { 0 } else { usize::MAX - log.cost })
     }

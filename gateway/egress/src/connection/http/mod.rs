@@ -27,7 +27,7 @@ use self::{head::Target, upstream::Upstreams};
 use super::flow::Flow;
 use crate::{
     refusal::{Refusal, Refused},
-    sandbox::{Checked, Protocol, Route, Rules},
+    sandbox::{HostCheck, Protocol, Route, Rules},
 };
 
 /// How long a connection may wait for its next request.
@@ -191,16 +191,16 @@ impl Session {
                 policy.decide(&host, flow.port)?;
                 return Err(Refusal::NotTheTlsName(name.clone()));
             }
-            Mode::Secure(_) => flow.route(host, Protocol::Https, Checked::Requests),
+            Mode::Secure(_) => flow.route(host, Protocol::Https, HostCheck::PerRequest),
             _ if host != flow.destination
                 && matches!(
                     flow.inspection_mode(policy),
-                    Ok(InspectionMode::Relay | InspectionMode::Screen)
+                    Ok(InspectionMode::Relay | InspectionMode::DenyListOnly)
                 ) =>
             {
-                flow.route(flow.destination.clone(), Protocol::Http, Checked::Claim(host))
+                flow.route(flow.destination.clone(), Protocol::Http, HostCheck::Claimed(host))
             }
-            _ => flow.route(host, Protocol::Http, Checked::Requests),
+            _ => flow.route(host, Protocol::Http, HostCheck::PerRequest),
         };
         route.check(policy)?;
         Ok(route)

@@ -115,7 +115,7 @@ impl Agents {
         )
         .await
         {
-            Ok(route) => self.routes.learn(route),
+            Ok(route) => self.routes.cache_route(route),
             // A worker that is restarting will serve again without the scheduler's help.
             Err(error) if matches!(error.code, Code::Unavailable | Code::NoLeader) => {
                 // An earlier attempt may have had its effect, which `no_leader` would deny.
@@ -204,7 +204,7 @@ impl Agents {
                     .without_idempotency()
                     .request(SandboxRequest { sandbox: before.id.clone() });
                 match scheduler_reply(self.leader.scheduler().get_sandbox(request).await) {
-                    Ok(route) => self.routes.learn(route),
+                    Ok(route) => self.routes.cache_route(route),
                     Err(error) if error.code == Code::NotFound => return Err(error),
                     Err(_) => return Ok(None),
                 }

@@ -140,7 +140,7 @@ impl Auth {
             request
         )
         .await?;
-        Binding::new(caller, &self.routes.learn(route).sandbox)
+        Binding::new(caller, &self.routes.cache_route(route).sandbox)
     }
 
     /// Every binding that could be redeemed for the sandbox.

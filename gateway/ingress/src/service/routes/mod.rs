@@ -70,7 +70,7 @@ impl Routes {
         sandbox: &SandboxRef,
     ) -> Result<Arc<Placement>> {
         let request = SandboxRequest { sandbox: sandbox.to_string() };
-        Ok(self.learn(
+        Ok(self.cache_route(
             call!(self.leader.scheduler().get_sandbox, caller, RetryPolicy::Always, request)
                 .await?,
         ))
@@ -116,7 +116,7 @@ impl Routes {
                     .await
                 {
                     Err(error) if error.code == Code::NotFound => return Ok(None),
-                    route => self.learn(route?),
+                    route => self.cache_route(route?),
                 }
             }
         };
@@ -131,9 +131,9 @@ impl Routes {
     }
 
     /// Caches the route that a call returned, so that the caller's next request finds it.
-    pub(super) fn learn(&self, route: Route) -> Arc<Placement> {
+    pub(super) fn cache_route(&self, route: Route) -> Arc<Placement> {
         let placement = Arc::new(Placement::from(route));
-        self.table.write().learn(Arc::clone(&placement));
+        self.table.write().cache_route(Arc::clone(&placement));
         self.generations.publish(&placement.sandbox.id, placement.sandbox.token_generation);
         placement
     }

@@ -81,7 +81,7 @@ impl RouteTable {
     }
 
     /// Stores the route that a call returned.
-    pub fn learn(&mut self, placement: Arc<Placement>) {
+    pub fn cache_route(&mut self, placement: Arc<Placement>) {
         self.insert(placement, Retention::Fresh);
     }
 
@@ -188,7 +188,7 @@ mod tests {
         }
 
         fn answered(&mut self, route: Route) {
-            self.learn(Arc::new(route.into()));
+            self.cache_route(Arc::new(route.into()));
         }
 
         fn version(&self, sandbox: &str) -> Option<u64> {

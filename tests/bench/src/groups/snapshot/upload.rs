@@ -19,8 +19,8 @@ use crate::{
 pub async fn tenth_snapshot(servers: &Servers) -> Result<Measurement> {
     let (dev, minio) = (servers.dev_on_s3().await?, servers.minio().await?);
     let (snapshots, pages) = scaled((10, 2048), (2, 128));
-    let mut busy = Scribbler::start(dev, pages).await?;
-    let idle = Scribbler::start(dev, pages).await?;
+    let mut busy = PageDirtier::start(dev, pages).await?;
+    let idle = PageDirtier::start(dev, pages).await?;
     let (mut uploaded, mut control) = (0, 0);
     for _ in 0..snapshots {
         busy.write(pages).await?;
@@ -41,14 +41,14 @@ pub async fn tenth_snapshot(servers: &Servers) -> Result<Measurement> {
     })
 }
 
-/// A sandbox that runs `scribbler.py`.
-struct Scribbler {
+/// A sandbox that runs `page_dirtier.py`.
+struct PageDirtier {
     api: Client,
     guest: Guest,
     events: Events,
 }
 
-impl Scribbler {
+impl PageDirtier {
     /// One page in this many is written in each round.
     const SPARSITY: u64 = 16;
 
@@ -56,11 +56,11 @@ impl Scribbler {
         let (api, guest) = (dev.api(), dev.create(&plain_sandbox()).await?);
         let [area, most] = [most_pages * Self::SPARSITY, most_pages].map(|it| it.to_string());
         let request =
-            RunCommand::argv(["python3", "-c", include_str!("scribbler.py"), &area, &most]);
+            RunCommand::argv(["python3", "-c", include_str!("page_dirtier.py"), &area, &most]);
         let events = api.stream(&guest, &request.stdin_open(true)).await?;
-        let mut scribbler = Self { api, guest, events };
-        scribbler.ready().await?;
-        Ok(scribbler)
+        let mut dirtier = Self { api, guest, events };
+        dirtier.ready().await?;
+        Ok(dirtier)
     }
 
     async fn write(&mut self, pages: u64) -> Result<()> {
@@ -70,11 +70,11 @@ impl Scribbler {
 
     async fn ready(&mut self) -> Result<()> {
         loop {
-            let event = within(300, "the scribbler", self.events.try_next()).await??;
+            let event = within(300, "the page dirtier", self.events.try_next()).await??;
             match event.map(|event| event.kind) {
                 Some(EventKind::Stdout(text)) if text.ends_with(b"\n") => return Ok(()),
                 Some(EventKind::Stdout(_)) => {}
-                other => bail!("the scribbler failed with {other:?}"),
+                other => bail!("the page dirtier failed with {other:?}"),
             }
         }
     }
