@@ -20,13 +20,13 @@ macro_rules! id {
 
         impl $name {
             pub fn random() -> Self {
-                Self(mint($prefix))
+                Self(generate($prefix))
             }
 
             /// Whether `text` has the form that [`Self::random`] generates. Names may not have that
             /// form.
             pub fn could_be(text: &str) -> bool {
-                is_minted($prefix, text)
+                is_generated($prefix, text)
             }
 
             /// Wraps an id from the scheduler's own records, which was checked before it was
@@ -113,13 +113,13 @@ impl BuildId {
     }
 }
 
-fn mint(prefix: &str) -> String {
+fn generate(prefix: &str) -> String {
     let random: [u8; RANDOM_LEN] = rand::random();
     let letters = random.iter().map(|byte| char::from(ALPHABET[usize::from(byte % 32)]));
     prefix.chars().chain(letters).collect()
 }
 
-fn is_minted(prefix: &str, text: &str) -> bool {
+fn is_generated(prefix: &str, text: &str) -> bool {
     text.strip_prefix(prefix)
         .is_some_and(|rest| rest.len() == RANDOM_LEN && rest.bytes().all(|b| ALPHABET.contains(&b)))
 }
@@ -159,7 +159,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_minted_id_parses_and_is_told_from_a_name() {
+    fn a_generated_id_parses_and_is_told_from_a_name() {
         let id = SandboxId::random();
         assert_eq!(id.as_str().parse(), Ok(id.clone()));
         assert!(SandboxId::could_be(id.as_str()));

@@ -215,7 +215,7 @@ impl Feed {
     }
 
     /// Waits until a sandbox's last worker has cleaned it up, or the wait has expired.
-    pub async fn cleared(&self, sandbox: &SandboxId) {
+    pub async fn wait_for_cleanup(&self, sandbox: &SandboxId) {
         let changes = self.subscribe(Topic::Sandbox(sandbox.clone()));
         while self.inner.lock().pending_cleanups.contains_key(sandbox) {
             changes.next().await;

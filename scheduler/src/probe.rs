@@ -47,38 +47,38 @@ impl Probe for Scheduler {
         Err(format!("this scheduler {reason}"))
     }
 
-    async fn measure(&self, sheet: &mut Scrape) {
+    async fn measure(&self, scrape: &mut Scrape) {
         let leader = self.0.leader().await.ok().map(|(leader, _)| leader);
         let status = self.0.member.status().await;
         let knows = leader.is_some() || status.follows;
-        sheet.gauge("coppice_raft_is_leader", "Whether this scheduler leads", leader.is_some());
-        sheet.gauge("coppice_raft_leader_known", "Whether it leads, or hears a leader", knows);
-        sheet.gauge("coppice_raft_term", "Its term", status.term);
-        sheet.gauge("coppice_raft_voters", "The members that vote", status.voters);
-        sheet.gauge("coppice_raft_applied_index", "The last entry it applied", status.applied);
+        scrape.gauge("coppice_raft_is_leader", "Whether this scheduler leads", leader.is_some());
+        scrape.gauge("coppice_raft_leader_known", "Whether it leads, or hears a leader", knows);
+        scrape.gauge("coppice_raft_term", "Its term", status.term);
+        scrape.gauge("coppice_raft_voters", "The members that vote", status.voters);
+        scrape.gauge("coppice_raft_applied_index", "The last entry it applied", status.applied);
         let Some(leader) = leader else { return };
-        sheet.gauge("coppice_raft_voters_answering", "Those the leader hears", status.responding);
-        leader.measure(sheet);
+        scrape.gauge("coppice_raft_voters_answering", "Those the leader hears", status.responding);
+        leader.measure(scrape);
         if let Ok(status) = leader.status.fleet_status().await {
-            measure_fleet(&status, sheet);
+            measure_fleet(&status, scrape);
         }
     }
 }
 
-fn measure_fleet(FleetStatus { workers, pools, sandboxes, .. }: &FleetStatus, sheet: &mut Scrape) {
+fn measure_fleet(FleetStatus { workers, pools, sandboxes, .. }: &FleetStatus, scrape: &mut Scrape) {
     let states = STATES.map(|it| (it.name(), sandboxes.get(it.name()).copied().unwrap_or(0)));
-    sheet.gauges("coppice_sandboxes", "The fleet's sandboxes", "state", states);
+    scrape.gauges("coppice_sandboxes", "The fleet's sandboxes", "state", states);
 
     let those = |condition| workers.iter().filter(move |it| it.condition() == condition);
     let conditions = CONDITIONS.map(|(name, condition)| (name, those(condition).count() as u64));
-    sheet.gauges("coppice_workers", "The fleet's workers", "condition", conditions);
+    scrape.gauges("coppice_workers", "The fleet's workers", "condition", conditions);
 
     let mut resource = |name, what, amount: fn(Resources) -> u64| {
         let sum = |side: fn(&WorkerStatus) -> Option<Resources>| {
             those(Condition::Ready).filter_map(side).map(amount).fold(0, u64::saturating_add)
         };
         let sides = [("offered", sum(|it| it.capacity)), ("reserved", sum(|it| it.reserved))];
-        sheet.gauges(name, &format!("The {what} of the workers that are ready"), "kind", sides);
+        scrape.gauges(name, &format!("The {what} of the workers that are ready"), "kind", sides);
     };
     resource("coppice_fleet_vcpus", "vCPUs", |it| it.vcpus);
     resource("coppice_fleet_memory_bytes", "memory", |it| it.memory_mib.saturating_mul(1 << 20));
@@ -86,5 +86,5 @@ fn measure_fleet(FleetStatus { workers, pools, sandboxes, .. }: &FleetStatus, sh
 
     let sum = |count: fn(&Pool) -> u32| pools.iter().map(|it| u64::from(count(it))).sum();
     let pooled = [("target", sum(|it| it.target)), ("ready", sum(|it| it.ready))];
-    sheet.gauges("coppice_pooled_vms", "The VMs of all warm pools", "kind", pooled);
+    scrape.gauges("coppice_pooled_vms", "The VMs of all warm pools", "kind", pooled);
 }

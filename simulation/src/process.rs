@@ -62,7 +62,7 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         // Destructors may spawn blocking work, and the runtime waits for its thread.
-        *self.gate.turn.lock() = ThreadState::Closing;
+        *self.gate.state.lock() = ThreadState::Closing;
     }
 }
 
@@ -70,7 +70,7 @@ impl Drop for Process {
 /// cannot race.
 #[derive(Default)]
 struct BlockingGate {
-    turn: Mutex<ThreadState>,
+    state: Mutex<ThreadState>,
     changed: Condvar,
 }
 
@@ -85,20 +85,20 @@ enum ThreadState {
 
 impl BlockingGate {
     fn set(&self, next: ThreadState) {
-        let mut turn = self.turn.lock();
-        if *turn != ThreadState::Closing {
-            *turn = next;
+        let mut state = self.state.lock();
+        if *state != ThreadState::Closing {
+            *state = next;
         }
         self.changed.notify_all();
     }
 
     fn wait_for(&self, wanted: ThreadState) {
-        let is_other = |turn: &mut ThreadState| *turn != wanted && *turn != ThreadState::Closing;
-        self.changed.wait_while(&mut self.turn.lock(), is_other);
+        let is_other = |state: &mut ThreadState| *state != wanted && *state != ThreadState::Closing;
+        self.changed.wait_while(&mut self.state.lock(), is_other);
     }
 
     fn drain(&self) {
-        if *self.turn.lock() == ThreadState::Waiting {
+        if *self.state.lock() == ThreadState::Waiting {
             self.set(ThreadState::Working);
             self.wait_for(ThreadState::Absent);
         }

@@ -24,7 +24,7 @@ use tower::{ServiceExt, service_fn};
 use crate::{
     disk::Disk,
     history::{CoveragePoint, Invariant, cover, note, require, violated},
-    host::{Driver, Hosts},
+    host::{Hosts, SimulatedBackend},
     network::{Network, endpoint},
     plant::PlantedBug,
     system::FIRST_DATE,
@@ -120,15 +120,15 @@ pub async fn worker(env: Arc<Environment>, name: String, stop: CancellationToken
     };
     let snapshots = SnapshotStore { store: env.store(), class };
     let builder = serving(Routes::new(BuilderServer::new(InstantBuilder(snapshots.clone()))));
-    let driver = Arc::new(Driver::new(env.hosts.clone(), &name, snapshots));
+    let backend = Arc::new(SimulatedBackend::new(env.hosts.clone(), &name, snapshots));
     let reconciler = Arc::new(Reconciler::new(ReconcilerConfig {
         schedulers: schedulers(&env.dialer(Role::Worker, &name)),
         info,
-        machine: driver.clone(),
-        fence: driver.clone(),
+        backend: backend.clone(),
+        fence: backend.clone(),
         seed: rand::random(),
     }));
-    let front = (reconciler.clone(), driver, builder);
+    let front = (reconciler.clone(), backend, builder);
     env.network.listen(&name, Link::new(service_fn(move |it| answer(front.clone(), it))));
 
     let shut_down = async {
@@ -156,7 +156,7 @@ pub async fn worker(env: Arc<Environment>, name: String, stop: CancellationToken
 }
 
 async fn answer(
-    (reconciler, driver, builder): (Arc<Reconciler>, Arc<Driver>, Link),
+    (reconciler, backend, builder): (Arc<Reconciler>, Arc<SimulatedBackend>, Link),
     request: Request<Body>,
 ) -> Result<Response<Body>, Status> {
     let mut call = Call::from_headers(request.headers());
@@ -164,7 +164,7 @@ async fn answer(
         return builder.oneshot(request).await;
     }
     if PlantedBug::SkippedEpochCheck.is_planted() {
-        call.epoch = driver.epoch_of(&call.sandbox).unwrap_or(call.epoch);
+        call.epoch = backend.epoch_of(&call.sandbox).unwrap_or(call.epoch);
     }
     let (_visit, guest) = reconciler.enter(&call)?;
     guest.oneshot(request).await

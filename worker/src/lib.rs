@@ -1,7 +1,7 @@
 //! Runs the sandboxes of one host.
 //!
 //! ```text
-//! schedulers ◄─► reconciler ─► machine ─► vm ─► vmm ─► jail
+//! schedulers ◄─► reconciler ─► backend ─► vm ─► vmm ─► jail
 //!                    ▲                     ├──► pager ─► store
 //! ingress ─► service ┴─► guest agent       └──► egress gateway
 //! ```
@@ -11,7 +11,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `worker` | Assembles the parts, and runs their loops |
-//! | `service`, `machine` | Serve the ingress and monitoring; implement the reconciler's traits |
+//! | `service`, `backend` | Serve the ingress and monitoring; implement the reconciler's traits |
 //! | `pool`, `template` | The warm pool; template builds |
 //! | `vm` | One VM: start, adopt, pause, snapshot and remove |
 //! | `host` | What all VMs share: memory, the build cache, the daemons and the store |
@@ -22,10 +22,10 @@
 //!
 //! The layers from `sys` to `pool` and `template` do not import the reconciler either.
 
+mod backend;
 mod daemon;
 mod error;
 mod host;
-mod machine;
 mod pool;
 pub mod reconciler;
 mod service;

@@ -19,6 +19,7 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::service::Routes;
 
 use crate::{
+    backend::LinuxBackend,
     daemon::{
         egress::{FleetAddresses, Gateway},
         fence::FenceSupervisor,
@@ -32,7 +33,6 @@ use crate::{
         data_dir,
         memory::{MemoryMonitor, Meter},
     },
-    machine::HostMachine,
     pool::Pool,
     reconciler::{Reconciler, ReconcilerConfig, ShutdownLimits},
     service::{network_log::NetworkLogs, probe::WorkerProbe, proxy::Proxy},
@@ -153,9 +153,9 @@ impl Worker {
             release: env!("CARGO_PKG_VERSION").to_owned(),
             ..config.overcommit.offer(host.memory.measure(), &host.data_dir)?
         };
-        let machine = Arc::new(HostMachine { host: host.clone(), pool: pool.clone() });
+        let backend = Arc::new(LinuxBackend { host: host.clone(), pool: pool.clone() });
         let fence = host.fence.clone();
-        let setup = ReconcilerConfig { schedulers, info, machine, fence, seed: rand::random() };
+        let setup = ReconcilerConfig { schedulers, info, backend, fence, seed: rand::random() };
         let builds = Builds::new(host.clone(), config.upstream_ca);
         let reconciler = Arc::new(Reconciler::new(setup));
         Ok(Self { host, pool, builds, reconciler, shutdown_timeout: config.shutdown_timeout })

@@ -172,9 +172,9 @@ impl AccessControl {
         Ok(revocation)
     }
 
-    pub async fn revoke_tokens(&self, call: &Call, handle: &str) -> Result<Route> {
+    pub async fn revoke_tokens(&self, call: &Call, id_or_name: &str) -> Result<Route> {
         let plan = |ledger: &Ledger| {
-            Ok(Command::RevokeTokens(ledger.live_sandbox(&call.tenant, handle)?.id))
+            Ok(Command::RevokeTokens(ledger.live_sandbox(&call.tenant, id_or_name)?.id))
         };
         let route = self.proposer.propose_now(call, plan).await?.into_route()?;
         self.cx.log_revocations().await;

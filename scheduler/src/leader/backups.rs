@@ -90,11 +90,15 @@ impl Backups {
         self.cx.backup_store().delete(id).await
     }
 
-    pub fn measure(&self, sheet: &mut Scrape) {
+    pub fn measure(&self, scrape: &mut Scrape) {
         if let Some(every) = self.cx.config.backup_every {
             let last = self.last_backup_ms.load(Relaxed) / 1000;
-            sheet.gauge("coppice_backup_timestamp_seconds", "The newest backup's time", last);
-            sheet.gauge("coppice_backup_interval_seconds", "How often one is due", every.as_secs());
+            scrape.gauge("coppice_backup_timestamp_seconds", "The newest backup's time", last);
+            scrape.gauge(
+                "coppice_backup_interval_seconds",
+                "How often one is due",
+                every.as_secs(),
+            );
         }
     }
 }

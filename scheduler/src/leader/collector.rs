@@ -234,14 +234,14 @@ impl Collector {
         Ok(Verification { snapshots: roots.snapshots, faults })
     }
 
-    pub fn measure(&self, sheet: &mut Scrape) {
+    pub fn measure(&self, scrape: &mut Scrape) {
         ["ok", "failed"].into_iter().for_each(|outcome| ROUNDS.add([outcome], 0));
         ["objects", "bytes"].into_iter().for_each(|unit| DELETED.add([unit], 0));
         if let Some(bytes) = *LIVE_BYTES.lock() {
-            sheet.gauge("coppice_store_live_bytes", "What its last round found in use", bytes);
+            scrape.gauge("coppice_store_live_bytes", "What its last round found in use", bytes);
         }
         let held = self.is_collection_held();
-        sheet.gauge("coppice_collection_held", "Whether a restore awaits its release", held);
+        scrape.gauge("coppice_collection_held", "Whether a restore awaits its release", held);
     }
 }
 

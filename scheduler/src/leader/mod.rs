@@ -175,11 +175,11 @@ impl Leader {
         self.cx.detach(work)
     }
 
-    pub fn measure(&self, sheet: &mut Scrape) {
-        self.collector.measure(sheet);
-        self.backups.measure(sheet);
+    pub fn measure(&self, scrape: &mut Scrape) {
+        self.collector.measure(scrape);
+        self.backups.measure(scrape);
         let failing = self.replica.read_local(Ledger::failing_checkpoints);
-        sheet.gauge(
+        scrape.gauge(
             "coppice_checkpoints_failing",
             "Sandboxes whose checkpoints keep failing",
             failing,

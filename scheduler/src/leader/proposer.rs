@@ -148,10 +148,10 @@ impl Proposer {
     pub async fn propose_in_order(
         &self,
         call: &Call,
-        handle: &str,
+        id_or_name: &str,
         plan: impl Fn(&Ledger, Sandbox) -> Result<Command>,
     ) -> Result<Answer> {
-        let find = |ledger: &Ledger| ledger.sandbox(&call.tenant, handle);
+        let find = |ledger: &Ledger| ledger.sandbox(&call.tenant, id_or_name);
         let found = match self.cx.replica.read_local(find) {
             Err(_) => self.cx.replica.read(find).await?,
             found => found,

@@ -34,17 +34,20 @@ impl Queries {
         Self { cx: cx.clone(), fleet: fleet.clone() }
     }
 
-    pub async fn route(&self, call: &Call, handle: &str) -> Result<Route> {
+    pub async fn route(&self, call: &Call, id_or_name: &str) -> Result<Route> {
         let read =
-            |ledger: &Ledger| ledger.sandbox(&call.tenant, handle).map(|it| ledger.route(&it));
-        Ok(self.fleet.presence.overlay(self.cx.replica.read(read).await??))
+            |ledger: &Ledger| ledger.sandbox(&call.tenant, id_or_name).map(|it| ledger.route(&it));
+        Ok(self.fleet.presence.mark_if_unreachable(self.cx.replica.read(read).await??))
     }
 
     /// Finds a sandbox by id, in any tenant.
     pub async fn locate(&self, id: &str) -> Result<Route> {
         let read = |ledger: &Ledger| ledger.sandboxes.get(id).map(|it| ledger.route(&it));
         let missing = || Code::NotFound.because(format!("there is no sandbox {id:.80}"));
-        Ok(self.fleet.presence.overlay(self.cx.replica.read(read).await?.ok_or_else(missing)?))
+        Ok(self
+            .fleet
+            .presence
+            .mark_if_unreachable(self.cx.replica.read(read).await?.ok_or_else(missing)?))
     }
 
     pub async fn list_sandboxes(
@@ -75,7 +78,11 @@ impl Queries {
             paging.page(paging.rows(&ledger.sandboxes, index).map(|row| {
                 (
                     row.serial,
-                    self.fleet.presence.overlay(ledger.route(&row)).sandbox.filter(matches),
+                    self.fleet
+                        .presence
+                        .mark_if_unreachable(ledger.route(&row))
+                        .sandbox
+                        .filter(matches),
                 )
             }))
         };
@@ -92,8 +99,9 @@ impl Queries {
         let (tenant, labels) = (call.tenant.as_str(), &request.labels);
         let read = |ledger: &Ledger| {
             // Snapshots outlive their sandbox, so an id that is no longer on record may match.
-            let id =
-                |handle: &String| ledger.sandbox(tenant, handle).map_or(handle.clone(), |it| it.id);
+            let id = |id_or_name: &String| {
+                ledger.sandbox(tenant, id_or_name).map_or(id_or_name.clone(), |it| it.id)
+            };
             let sandbox = request.sandbox.as_ref().map(id);
             let index = sandbox.as_deref().map(|sandbox| Index::TakenOf { tenant, sandbox });
             let index = index.or(by_label(tenant, labels)).unwrap_or(Index::Tenant(tenant));

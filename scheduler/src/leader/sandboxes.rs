@@ -147,8 +147,8 @@ impl Sandboxes {
             settings.outbound = Some(validate::outbound(ledger, &call.tenant, network)?);
         }
         let (size, worker, source) = match &request.source {
-            Some(create_request::Source::Snapshot(handle)) => {
-                let snapshot = ledger.snapshot(&call.tenant, handle)?;
+            Some(create_request::Source::Snapshot(id_or_name)) => {
+                let snapshot = ledger.snapshot(&call.tenant, id_or_name)?;
                 let size = validate::resize(snapshot.size(), request.size, request.disk_only)?;
                 let id = snapshot.info.id;
                 let (class, source) = match snapshot.info.class {
@@ -204,12 +204,15 @@ impl Sandboxes {
             let restart_ttl = request.lifetime.is_some_and(|change| change.ttl_s.is_some());
             Ok(Command::Update(Update { sandbox: id, version, settings, restart_ttl }))
         };
-        Ok(self.fleet.presence.overlay(self.proposer.propose_now(call, plan).await?.into_route()?))
+        Ok(self
+            .fleet
+            .presence
+            .mark_if_unreachable(self.proposer.propose_now(call, plan).await?.into_route()?))
     }
 
-    pub async fn delete(&self, call: &Call, handle: &str) -> Result<Route> {
-        let route = self.commit_delete(call, handle.to_owned()).await?;
-        self.cleared(&route).await;
+    pub async fn delete(&self, call: &Call, id_or_name: &str) -> Result<Route> {
+        let route = self.commit_delete(call, id_or_name.to_owned()).await?;
+        self.wait_for_cleanup(&route).await;
         Ok(route)
     }
 
@@ -231,25 +234,26 @@ impl Sandboxes {
         let deletes = stream::iter(ids).map(|id| self.commit_delete(&call, id));
         let routes: Vec<_> = deletes.buffered(MAX_CONCURRENT_DELETES).try_collect().await?;
         for route in &routes {
-            self.cleared(route).await;
+            self.wait_for_cleanup(route).await;
         }
         Ok(routes)
     }
 
-    async fn commit_delete(&self, call: &Call, handle: String) -> Result<Route> {
-        let plan = |ledger: &Ledger| Ok(Command::Delete(ledger.sandbox(&call.tenant, &handle)?.id));
+    async fn commit_delete(&self, call: &Call, id_or_name: String) -> Result<Route> {
+        let plan =
+            |ledger: &Ledger| Ok(Command::Delete(ledger.sandbox(&call.tenant, &id_or_name)?.id));
         self.proposer.propose_now(call, plan).await?.into_route()
     }
 
-    async fn cleared(&self, route: &Route) {
+    async fn wait_for_cleanup(&self, route: &Route) {
         if let Some(sandbox) = &route.sandbox {
-            self.cx.replica.feed.cleared(&SandboxId::from_stored(&sandbox.id)).await;
+            self.cx.replica.feed.wait_for_cleanup(&SandboxId::from_stored(&sandbox.id)).await;
         }
     }
 
-    pub async fn pause(&self, call: &Call, handle: &str) -> Result<Route> {
+    pub async fn pause(&self, call: &Call, id_or_name: &str) -> Result<Route> {
         self.proposer
-            .propose_in_order(call, handle, |_, sandbox| Ok(Command::Pause(sandbox.id)))
+            .propose_in_order(call, id_or_name, |_, sandbox| Ok(Command::Pause(sandbox.id)))
             .await?
             .into_route()
     }
@@ -257,7 +261,7 @@ impl Sandboxes {
     pub async fn suspend(
         &self,
         call: &Call,
-        handle: &str,
+        id_or_name: &str,
         suspension: Suspension,
     ) -> Result<Route> {
         let plan = |_: &Ledger, sandbox: Sandbox| {
@@ -267,8 +271,8 @@ impl Sandboxes {
                 suspension,
             }))
         };
-        let route = self.proposer.propose_in_order(call, handle, plan).await?.into_route()?;
-        self.cleared(&route).await;
+        let route = self.proposer.propose_in_order(call, id_or_name, plan).await?.into_route()?;
+        self.wait_for_cleanup(&route).await;
         Ok(route)
     }
 
@@ -328,11 +332,12 @@ impl Sandboxes {
         Ok(Command::Resume(Resume { sandbox: sandbox.id, worker, only_wake, disk_only: None }))
     }
 
-    pub async fn wake(&self, call: &Call, handle: &str) -> Result<Route> {
+    pub async fn wake(&self, call: &Call, id_or_name: &str) -> Result<Route> {
         // The idempotency key belongs to the request that triggered the wake, not to the wake
         // itself.
         let call = Call { idempotency: None, ..call.clone() };
-        let id = self.cx.replica.read(|ledger| ledger.sandbox(&call.tenant, handle)).await??.id();
+        let id =
+            self.cx.replica.read(|ledger| ledger.sandbox(&call.tenant, id_or_name)).await??.id();
         let changes = self.cx.replica.feed.subscribe(Topic::Sandbox(id.clone()));
         loop {
             let read = |ledger: &Ledger| {
@@ -353,7 +358,7 @@ impl Sandboxes {
             }
             let changing = sandbox.operation().is_some_and(Operation::changes_state);
             if !changing || self.fleet.presence.check_reachable(&sandbox).is_err() {
-                return Ok(self.fleet.presence.overlay(route));
+                return Ok(self.fleet.presence.mark_if_unreachable(route));
             }
             changes.next().await;
         }

@@ -64,9 +64,9 @@ impl Snapshots {
         self.proposer.propose_in_order(call, &request.sandbox, plan).await?.into_snapshot()
     }
 
-    pub async fn delete_snapshot(&self, call: &Call, handle: &str) -> Result<()> {
+    pub async fn delete_snapshot(&self, call: &Call, id_or_name: &str) -> Result<()> {
         let plan = |ledger: &Ledger| {
-            Ok(Command::DeleteSnapshot(ledger.snapshot(&call.tenant, handle)?.info.id))
+            Ok(Command::DeleteSnapshot(ledger.snapshot(&call.tenant, id_or_name)?.info.id))
         };
         self.proposer.propose_now(call, plan).await.map(drop)
     }
@@ -153,10 +153,10 @@ impl Snapshots {
     pub async fn export_disk(
         &self,
         call: &Call,
-        handle: &str,
+        id_or_name: &str,
     ) -> Result<impl Stream<Item = Result<DiskPiece>> + use<>> {
         let tenant = &call.tenant;
-        let id = self.cx.replica.read(|ledger| ledger.snapshot(tenant, handle)).await??.info.id;
+        let id = self.cx.replica.read(|ledger| ledger.snapshot(tenant, id_or_name)).await??.info.id;
         let keyring = self.cx.replica.read_local(|ledger| self.cx.keys.keyring(ledger, tenant))?;
         // An empty upload pins the disk, so that a delete or a compaction cannot free it during the
         // export.

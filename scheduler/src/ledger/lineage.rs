@@ -30,7 +30,8 @@ impl Transaction<'_> {
             return self.capture(sandbox, capture_ids, Purpose::Snapshot(options));
         }
         let saved = already_saved(&sandbox);
-        let snapshot = self.record(&mut sandbox, capture_ids.snapshot, Kind::User, options, saved);
+        let snapshot =
+            self.record_snapshot(&mut sandbox, capture_ids.snapshot, Kind::User, options, saved);
         Ok(Outcome::Done(Answer { snapshot: Some(snapshot.info), ..Answer::default() }.into()))
     }
 
@@ -48,7 +49,7 @@ impl Transaction<'_> {
             return self.capture(source, capture_ids, Purpose::Branch(copies));
         }
         let saved = already_saved(&source);
-        let snapshot = self.record(
+        let snapshot = self.record_snapshot(
             &mut source,
             capture_ids.snapshot,
             Kind::Branch,
@@ -87,7 +88,7 @@ impl Transaction<'_> {
     }
 
     /// Makes a snapshot of what was captured, and saves the sandbox with it as its head.
-    pub(super) fn record(
+    pub(super) fn record_snapshot(
         &mut self,
         sandbox: &mut Sandbox,
         id: String,
@@ -145,8 +146,8 @@ impl Transaction<'_> {
         }
     }
 
-    pub(super) fn delete_snapshot(&mut self, handle: &str) -> Result<(), Error> {
-        let snapshot = self.ledger.snapshot(&self.tenant, handle)?;
+    pub(super) fn delete_snapshot(&mut self, id_or_name: &str) -> Result<(), Error> {
+        let snapshot = self.ledger.snapshot(&self.tenant, id_or_name)?;
         self.remove_snapshot(&snapshot.info.id);
         Ok(())
     }

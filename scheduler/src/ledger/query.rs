@@ -12,27 +12,28 @@ use crate::stored::{Answer, Operation, Sandbox, Snapshot, operation::Kind, suspe
 
 impl Ledger {
     /// A tenant's sandbox by id or name. A deleted one is still found by id.
-    pub fn sandbox(&self, tenant: &str, handle: &str) -> Result<Sandbox> {
-        let by_id = self.sandboxes.get(handle).filter(|sandbox| sandbox.tenant == tenant);
+    pub fn sandbox(&self, tenant: &str, id_or_name: &str) -> Result<Sandbox> {
+        let by_id = self.sandboxes.get(id_or_name).filter(|sandbox| sandbox.tenant == tenant);
         by_id
-            .or_else(|| self.sandboxes.find(Index::Name { tenant, name: handle }).next())
-            .ok_or_else(|| Code::NotFound.because(format!("there is no sandbox {handle:.80}")))
+            .or_else(|| self.sandboxes.find(Index::Name { tenant, name: id_or_name }).next())
+            .ok_or_else(|| Code::NotFound.because(format!("there is no sandbox {id_or_name:.80}")))
     }
 
-    pub fn live_sandbox(&self, tenant: &str, handle: &str) -> Result<Sandbox> {
-        let sandbox = self.sandbox(tenant, handle)?;
+    pub fn live_sandbox(&self, tenant: &str, id_or_name: &str) -> Result<Sandbox> {
+        let sandbox = self.sandbox(tenant, id_or_name)?;
         if sandbox.state() != State::Deleted {
             return Ok(sandbox);
         }
         let why = sandbox.reason.unwrap_or_default().message;
-        Err(Code::NotFound.because(format!("sandbox {handle} was deleted: {why}")))
+        Err(Code::NotFound.because(format!("sandbox {id_or_name} was deleted: {why}")))
     }
 
-    pub fn snapshot(&self, tenant: &str, handle: &str) -> Result<Snapshot> {
-        let by_id = self.snapshots.get(handle).filter(|snapshot| snapshot.info.tenant == tenant);
+    pub fn snapshot(&self, tenant: &str, id_or_name: &str) -> Result<Snapshot> {
+        let by_id =
+            self.snapshots.get(id_or_name).filter(|snapshot| snapshot.info.tenant == tenant);
         by_id
-            .or_else(|| self.snapshots.find(Index::Name { tenant, name: handle }).next())
-            .ok_or_else(|| Code::NotFound.because(format!("there is no snapshot {handle:.80}")))
+            .or_else(|| self.snapshots.find(Index::Name { tenant, name: id_or_name }).next())
+            .ok_or_else(|| Code::NotFound.because(format!("there is no snapshot {id_or_name:.80}")))
     }
 
     /// Checks that no sandbox but `owner` has this name.

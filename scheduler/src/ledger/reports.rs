@@ -185,15 +185,16 @@ impl Transaction<'_> {
                     Ok(()) => (SnapshotKind::User, options),
                     Err(_) => (SnapshotKind::Checkpoint, unnamed),
                 };
-                let snapshot = Some(self.record(&mut sandbox, id, kind, options, new).info);
+                let snapshot =
+                    Some(self.record_snapshot(&mut sandbox, id, kind, options, new).info);
                 self.answer(caller, free.map(|()| Answer { snapshot, ..Answer::default() }));
             }
             Some(Purpose::Checkpoint(_)) | None => {
-                self.record(&mut sandbox, id, SnapshotKind::Checkpoint, unnamed, new);
+                self.record_snapshot(&mut sandbox, id, SnapshotKind::Checkpoint, unnamed, new);
             }
-            Some(Purpose::Branch(copies)) => self.branch_off(sandbox, id, new, copies, caller),
+            Some(Purpose::Branch(copies)) => self.start_branches(sandbox, id, new, copies, caller),
             Some(Purpose::Relocate(relocation)) => {
-                self.record(&mut sandbox, id, SnapshotKind::Checkpoint, unnamed, new);
+                self.record_snapshot(&mut sandbox, id, SnapshotKind::Checkpoint, unnamed, new);
                 self.relocate(sandbox, relocation, caller);
             }
             Some(Purpose::Suspend(suspension)) => {
@@ -210,7 +211,7 @@ impl Transaction<'_> {
                     ..PendingReschedule::default()
                 });
                 self.end_placement(&mut sandbox, reschedule);
-                self.record(&mut sandbox, id, SnapshotKind::Suspend, unnamed, new);
+                self.record_snapshot(&mut sandbox, id, SnapshotKind::Suspend, unnamed, new);
                 self.answer(caller, Ok(self.ledger.answer_with(&sandbox)));
             }
             Some(Purpose::Reboot(Reboot { worker, size })) => {
@@ -218,7 +219,7 @@ impl Transaction<'_> {
                 let fits = self.ledger.check_capacity([&worker], size, None, sandbox.placement());
                 sandbox.wakeable = false;
                 self.mark_suspended(&mut sandbox);
-                self.record(&mut sandbox, id, SnapshotKind::Suspend, unnamed, new);
+                self.record_snapshot(&mut sandbox, id, SnapshotKind::Suspend, unnamed, new);
                 if let Err(error) = allowed {
                     self.answer(caller, Err(error));
                 } else if fits.is_ok() {
@@ -230,7 +231,7 @@ impl Transaction<'_> {
         }
     }
 
-    fn branch_off(
+    fn start_branches(
         &mut self,
         mut source: Sandbox,
         id: String,
@@ -238,7 +239,7 @@ impl Transaction<'_> {
         copies: Copies,
         caller: &Caller,
     ) {
-        let snapshot = self.record(
+        let snapshot = self.record_snapshot(
             &mut source,
             id,
             SnapshotKind::Branch,

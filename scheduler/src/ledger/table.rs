@@ -6,7 +6,7 @@ use bytes::Bytes;
 use coppice_proto::cluster::State;
 use prost::{DecodeError, Message};
 
-use super::{key::Key, pages::Pages};
+use super::{cow_map::CowMap, key::Key};
 
 /// A set of rows that can be walked in order.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -93,7 +93,7 @@ pub trait Row: Message + Default {
 /// share them instead of copying them.
 #[derive(Debug, Default, PartialEq)]
 pub struct Table<R> {
-    rows: Pages,
+    rows: CowMap,
     index: BTreeSet<(Digest, u64, Key)>,
     row: PhantomData<R>,
 }
@@ -200,7 +200,7 @@ impl<R: Row> Table<R> {
         self.rows.get(key.as_bytes()).cloned()
     }
 
-    pub(super) fn freeze(&self) -> Pages {
+    pub(super) fn freeze(&self) -> CowMap {
         self.rows.clone()
     }
 

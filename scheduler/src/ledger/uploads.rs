@@ -111,13 +111,13 @@ impl Transaction<'_> {
         let upload = upload.ok_or_else(|| expired(&close.id))?;
         match product {
             Product::Template(template) => _ = self.ledger.templates.put(&template),
-            Product::Warm(warm) => self.keep_warm(warm),
+            Product::Warm(warm) => self.store_warm_machine(warm),
             Product::Compacted(compacted) => self.swap(&upload.pinned, compacted),
         }
         Ok(())
     }
 
-    fn keep_warm(&mut self, warm: WarmMachine) {
+    fn store_warm_machine(&mut self, warm: WarmMachine) {
         let flavor = &warm.flavor;
         // The version was deleted while it booted.
         if template_build(&flavor.template).is_some()

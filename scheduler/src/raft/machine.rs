@@ -31,7 +31,7 @@ use crate::{
     stored::Entry,
 };
 
-pub struct Machine {
+pub struct StateMachine {
     pub state: Arc<State>,
     applied: Meta,
 }
@@ -45,7 +45,7 @@ pub struct State {
     pub dumped_rows: AtomicUsize,
 }
 
-impl Machine {
+impl StateMachine {
     pub fn open(dir: &Path) -> io::Result<Self> {
         let file = DumpFile::new(dir);
         let (applied, ledger, rows) = match file.open()? {
@@ -85,7 +85,7 @@ fn rows(sections: &Sections) -> usize {
     sections.iter().map(Vec::len).sum()
 }
 
-impl RaftStateMachine<Types> for Machine {
+impl RaftStateMachine<Types> for StateMachine {
     type SnapshotData = File;
     type SnapshotBuilder = DumpBuilder;
 

@@ -26,7 +26,7 @@ use super::{
     disk::{LOG_DIR, Sled},
     flush::sync_path,
     log::Log,
-    machine::{Machine, State},
+    machine::{State, StateMachine},
     network::Network,
     reserve::free_bytes,
 };
@@ -38,7 +38,7 @@ const BATCH_ENTRIES: u64 = 4096;
 pub struct Member {
     pub(super) id: u64,
     pub(super) config: Arc<Config>,
-    pub(super) raft: Raft<Types, Machine>,
+    pub(super) raft: Raft<Types, StateMachine>,
     pub(super) network: Network,
     pub(super) state: Arc<State>,
     pub(super) endpoints: watch::Sender<Vec<String>>,
@@ -58,7 +58,7 @@ impl Member {
                 None => Arc::new(Sled::open(&dir, sync_path)?),
             };
             let log = Log::open_verified(disk)?;
-            Ok::<_, io::Error>((log, Machine::open(&dir)?))
+            Ok::<_, io::Error>((log, StateMachine::open(&dir)?))
         })
         .await??;
         let (id, state) = (log.load_or_create_id().await?, machine.state.clone());
@@ -246,7 +246,7 @@ impl Member {
     }
 
     /// If this member leads, has the follower with the longest log elected at once.
-    async fn hand_over(&self) {
+    async fn transfer_leadership(&self) {
         let successor = self.metrics(|it| {
             let matched = it.replication.as_ref()?;
             let voters = it.membership_config.voter_ids();
@@ -269,7 +269,7 @@ impl Member {
 
     pub async fn shutdown(&self) {
         self.raft.runtime_config().elect(false);
-        self.hand_over().await;
+        self.transfer_leadership().await;
         self.closed.cancel();
         if let Err(error) = self.raft.shutdown().await {
             tracing::error!(%error, "Raft did not stop cleanly");

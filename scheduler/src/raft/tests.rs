@@ -24,7 +24,7 @@ use super::{
     disk::Sled,
     flush::{SyncFn, sync_path},
     log::Log,
-    machine::Machine,
+    machine::StateMachine,
     *,
 };
 use crate::{
@@ -114,11 +114,11 @@ fn files(dir: &Path) -> HashMap<PathBuf, u64> {
 
 struct Stores;
 
-impl StoreBuilder<Types, Log, Machine, TempDir> for Stores {
-    async fn build(&self) -> Result<(TempDir, Log, Machine), StorageError<Types>> {
+impl StoreBuilder<Types, Log, StateMachine, TempDir> for Stores {
+    async fn build(&self) -> Result<(TempDir, Log, StateMachine), StorageError<Types>> {
         let dir = tempdir().unwrap();
         let log = open(dir.path(), sync_path).unwrap();
-        let machine = Machine::open(dir.path()).unwrap();
+        let machine = StateMachine::open(dir.path()).unwrap();
         Ok((dir, log, machine))
     }
 }
@@ -307,7 +307,7 @@ async fn a_dump_that_is_damaged_or_in_an_unknown_format_is_refused() {
     ];
     for (bytes, expected) in cases {
         fs::write(&path, bytes).unwrap();
-        let error = Machine::open(dir.path()).err().unwrap().to_string();
+        let error = StateMachine::open(dir.path()).err().unwrap().to_string();
         assert!(error.contains(expected), "{error}");
     }
 }

@@ -155,9 +155,9 @@ impl Scheduler for Service {
     }
 
     async fn export_disk(&self, request: Request<SnapshotRequest>) -> Reply<Replies<DiskPiece>> {
-        let (call, handle) = (Call::of(&request), &request.get_ref().snapshot);
+        let (call, id_or_name) = (Call::of(&request), &request.get_ref().snapshot);
         let leader = self.leader().await?;
-        Ok(self.stream(&leader, leader.snapshots.export_disk(&call, handle).await?))
+        Ok(self.stream(&leader, leader.snapshots.export_disk(&call, id_or_name).await?))
     }
 
     async fn list_templates(&self, request: Request<Empty>) -> Reply<Templates> {

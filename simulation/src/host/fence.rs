@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::Result;
 use coppice_worker::reconciler::{Fence, PlacementId};
 
-use super::{Driver, Host};
+use super::{Host, SimulatedBackend};
 use crate::{
     history::{CoveragePoint, cover, note},
     plant::PlantedBug,
@@ -50,7 +50,7 @@ impl Host {
 }
 
 #[tonic::async_trait]
-impl Fence for Driver {
+impl Fence for SimulatedBackend {
     fn now(&self) -> Duration {
         self.host(|host| host.fence.now)
     }

@@ -3,9 +3,9 @@
 //! A guest is a set of lines, which it keeps both in its memory and on its disk. Its snapshots are
 //! made as a real one's are, by laying what changed over the last one, and are really stored.
 
+mod backend;
 mod fence;
-mod guest;
-mod machine;
+mod running_vm;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,8 +17,8 @@ use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub use self::{
-    guest::{CONTENTS, LINE},
-    machine::Driver,
+    backend::SimulatedBackend,
+    running_vm::{CONTENTS, LINE},
 };
 use crate::{
     history::{CoveragePoint, cover, note, require},

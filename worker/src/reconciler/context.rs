@@ -6,9 +6,9 @@ use coppice_mesh::Schedulers;
 use tokio::sync::Semaphore;
 
 use super::{
+    backend::{Fence, HostBackend},
     backoff::Jitter,
     lease::Lease,
-    machine::{Fence, Machine},
     reporter::Reporter,
 };
 
@@ -18,7 +18,7 @@ const CPUS_PER_CHECKPOINT: u32 = 4;
 
 pub struct Context {
     pub schedulers: Schedulers,
-    pub machine: Arc<dyn Machine>,
+    pub backend: Arc<dyn HostBackend>,
     pub fence: Arc<dyn Fence>,
     pub lease: Lease,
     pub reporter: Reporter,
@@ -29,7 +29,7 @@ pub struct Context {
 impl Context {
     pub fn new(
         schedulers: Schedulers,
-        machine: Arc<dyn Machine>,
+        backend: Arc<dyn HostBackend>,
         fence: Arc<dyn Fence>,
         cpus: u32,
         seed: u64,
@@ -41,7 +41,7 @@ impl Context {
             lease: Lease::new(fence.clone()),
             checkpoint_permits: Arc::new(Semaphore::new(checkpoints)),
             schedulers,
-            machine,
+            backend,
             fence,
             jitter,
         }

@@ -19,8 +19,8 @@ use tokio::{
 };
 
 use super::{
+    backend::{Fence, HostBackend},
     backoff::Jitter,
-    machine::{Fence, Machine},
 };
 
 /// A reply that takes longer than this has used up too much of the lease that it grants.
@@ -103,7 +103,7 @@ impl Lease {
         &self,
         schedulers: &Schedulers,
         info: &WorkerInfo,
-        machine: &dyn Machine,
+        backend: &dyn HostBackend,
         jitter: &Jitter,
     ) -> Revoked {
         let (mut fleet, mut backoff) = (FleetClient::new(schedulers.clone()), jitter.backoff());
@@ -112,7 +112,7 @@ impl Lease {
             let shutting_down = self.is_shutting_down();
             let offered_to = Some(self.offered_to.load(Relaxed));
             let heartbeat =
-                Heartbeat { name, folder_id, shutting_down, offered_to, ..machine.heartbeat() };
+                Heartbeat { name, folder_id, shutting_down, offered_to, ..backend.heartbeat() };
             self.unanswered_since.send_modify(|since| _ = since.get_or_insert_with(Instant::now));
             // Count the lease from the send. The scheduler counts from a later moment, so ours
             // always ends first.
@@ -142,8 +142,8 @@ impl Lease {
             tokio::select! {
                 biased;
                 () = self.shutdown_is(ShutdownState::Begun) => {}
-                () = machine.pressure_changed() => {}
-                () = machine.pool_changed() => {}
+                () = backend.pressure_changed() => {}
+                () = backend.pool_changed() => {}
                 () = sleep(rest) => {}
             }
         }

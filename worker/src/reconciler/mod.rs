@@ -1,12 +1,12 @@
 //! The worker's side of its conversation with the schedulers: assignments in, reports and heartbeats
 //! out. It decides everything and touches nothing, since all that it does goes through a
-//! [`Machine`] and a [`Fence`]. That is what lets the simulation run it as it is.
+//! [`HostBackend`] and a [`Fence`]. That is what lets the simulation run it as it is.
 
+mod backend;
 mod backoff;
 mod context;
 mod eviction;
 mod lease;
-mod machine;
 mod metrics;
 mod placement;
 mod pressure;
@@ -31,16 +31,16 @@ use tonic::Status;
 
 #[cfg(test)]
 pub(crate) use self::sandbox::RequestGate;
-use self::{context::Context, pressure::MemoryEvictor, shutdown::Shutdown, table::SandboxTable};
 pub use self::{
+    backend::{Activity, Fence, GuestHealth, HostBackend, RunningVm, Shortage, Upload, VmSlot},
     lease::Revoked,
-    machine::{Activity, Fence, Guest, GuestHealth, Machine, Shortage, Upload, VmSlot},
     metrics::init_metrics,
     placement::PlacementId,
     sandbox::RequestGuard,
     shutdown::ShutdownLimits,
     table::SandboxCounts,
 };
+use self::{context::Context, pressure::MemoryEvictor, shutdown::Shutdown, table::SandboxTable};
 
 /// This is far more than one page of an update needs.
 const MAX_UPDATE_BYTES: usize = 64 << 20;
@@ -48,7 +48,7 @@ const MAX_UPDATE_BYTES: usize = 64 << 20;
 pub struct ReconcilerConfig {
     pub schedulers: Schedulers,
     pub info: WorkerInfo,
-    pub machine: Arc<dyn Machine>,
+    pub backend: Arc<dyn HostBackend>,
     pub fence: Arc<dyn Fence>,
     /// Seeds the jitter that spreads this worker's retries apart from the others'.
     pub seed: u64,
@@ -62,10 +62,10 @@ pub struct Reconciler {
 
 impl Reconciler {
     pub fn new(
-        ReconcilerConfig { schedulers, info, machine, fence, seed }: ReconcilerConfig,
+        ReconcilerConfig { schedulers, info, backend, fence, seed }: ReconcilerConfig,
     ) -> Self {
         let cpus = info.largest.unwrap_or_default().vcpus;
-        let context = Arc::new(Context::new(schedulers, machine, fence, cpus, seed));
+        let context = Arc::new(Context::new(schedulers, backend, fence, cpus, seed));
         Self { info, table: SandboxTable::new(context.clone()), context }
     }
 
@@ -77,7 +77,7 @@ impl Reconciler {
         let error = tokio::select! {
             biased;
             Err(error) = self.follow_assignments() => error,
-            revoked = context.lease.renew(&context.schedulers, info, &*context.machine, &context.jitter) => {
+            revoked = context.lease.renew(&context.schedulers, info, &*context.backend, &context.jitter) => {
                 revoked.into()
             }
             never = evictor.run(table) => match never {},
@@ -119,7 +119,7 @@ impl Reconciler {
     pub async fn stop(&self) {
         self.table.stop().await;
         if self.context.lease.is_shutting_down() {
-            shutdown::flush_disks(&*self.context.machine).await;
+            shutdown::flush_disks(&*self.context.backend).await;
         }
     }
 
@@ -133,7 +133,7 @@ impl Reconciler {
                     match next_update(stream.get_mut()).await {
                         Ok(Some(update)) => {
                             if update.complete {
-                                self.context.machine.bind_to_cluster(&update.cluster_id)?;
+                                self.context.backend.bind_to_cluster(&update.cluster_id)?;
                                 backoff.reset();
                             }
                             if let Some(revocations) = &update.revocations {
@@ -145,7 +145,7 @@ impl Reconciler {
                                 continue 'subscribe;
                             }
                             self.context.schedulers.learn(&update.schedulers);
-                            self.context.machine.apply_update(&update);
+                            self.context.backend.apply_update(&update);
                             self.table.apply(update)?;
                         }
                         Ok(None) => {

@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::{
+    backend::Shortage,
     context::Context,
     eviction::{Candidate, evict},
-    machine::Shortage,
     placement::PlacementId,
     table::SandboxTable,
 };
@@ -87,7 +87,7 @@ impl<'a> MemoryEvictor<'a> {
     /// Waits until more sandboxes should be evicted.
     async fn next_victims(&self, table: &SandboxTable) -> Vec<Candidate> {
         loop {
-            let shortage = self.context.machine.memory_shortage().await;
+            let shortage = self.context.backend.memory_shortage().await;
             if self.states.free_slots(shortage) > 0 && !self.context.lease.is_shutting_down() {
                 let victims = self.choose_victims(table.candidates()).await;
                 if !victims.is_empty() {
@@ -101,7 +101,7 @@ impl<'a> MemoryEvictor<'a> {
     /// Chooses the sandboxes that have been idle or paused the longest. If this scan finds none and
     /// the shortage is critical, it chooses the largest, so that the fewest users are disturbed.
     pub async fn choose_victims(&self, mut candidates: Vec<Candidate>) -> Vec<Candidate> {
-        let (machine, states) = (&self.context.machine, &self.states);
+        let (backend, states) = (&self.context.backend, &self.states);
         states.expire();
         candidates.retain(|it| {
             matches!(it.state, State::Running | State::Paused)
@@ -111,10 +111,10 @@ impl<'a> MemoryEvictor<'a> {
         let mut victims = self.find_idle(&candidates).await;
 
         // The shortage may have ended or grown during the scan.
-        let Some(shortage) = machine.memory_shortage().now_or_never() else { return Vec::new() };
+        let Some(shortage) = backend.memory_shortage().now_or_never() else { return Vec::new() };
         if victims.is_empty() && shortage.critical {
             let largest =
-                candidates.into_iter().max_by_key(|it| machine.memory_used(&it.placement));
+                candidates.into_iter().max_by_key(|it| backend.memory_used(&it.placement));
             victims.extend(largest);
         }
         victims.truncate(states.free_slots(shortage));
@@ -129,7 +129,7 @@ impl<'a> MemoryEvictor<'a> {
             (it.state == State::Paused || it.unused_for >= IDLE_AFTER) && states.get(it).is_none()
         }));
         batch.truncate(CHECKS_PER_SCAN);
-        let checks = batch.iter().map(|it| self.context.machine.is_idle(&it.placement, IDLE_AFTER));
+        let checks = batch.iter().map(|it| self.context.backend.is_idle(&it.placement, IDLE_AFTER));
         let answers = join_all(Vec::from_iter(checks)).await;
 
         let mut idle = Vec::new();

@@ -20,16 +20,16 @@ pub async fn offer_placements(
     table: &SandboxTable,
     incarnation: u32,
 ) -> Result<bool> {
-    let Context { machine, lease, .. } = context;
+    let Context { backend, lease, .. } = context;
     if incarnation <= lease.offered_to.load(Relaxed) {
         return Ok(false);
     }
     // A sandbox's task may be about to act on an assignment that is newer than the one on disk.
     let stored =
-        |placement: &PlacementId| machine.record(placement).filter(|it| machine.confirms(it));
+        |placement: &PlacementId| backend.record(placement).filter(|it| backend.confirms(it));
     let mut live = table.latest_assignments();
     let latest = |placement: PlacementId| live.remove(&placement).or_else(|| stored(&placement));
-    let mut offers = Vec::from_iter(machine.placements()?.into_iter().filter_map(latest));
+    let mut offers = Vec::from_iter(backend.placements()?.into_iter().filter_map(latest));
     offers
         .retain(|assignment| assignment.incarnation < incarnation && !assignment.record.is_empty());
 

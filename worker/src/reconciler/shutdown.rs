@@ -21,9 +21,9 @@ use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use tokio::time::{sleep, timeout};
 
 use super::{
+    backend::HostBackend,
     context::Context,
     eviction::{Candidate, evict},
-    machine::Machine,
     placement::PlacementId,
     table::SandboxTable,
 };
@@ -56,7 +56,7 @@ impl Shutdown<'_> {
         let evacuate = async {
             // Disks come first, since the host may lose power long before the timeout.
             let announced = timeout(ANNOUNCE_TIMEOUT, lease.shutdown_is_known());
-            _ = tokio::join!(flush_disks(&*self.context.machine), announced);
+            _ = tokio::join!(flush_disks(&*self.context.backend), announced);
             tokio::select! {
                 biased;
                 outcome = self.evict_all(limits.concurrency) => outcome,
@@ -71,7 +71,7 @@ impl Shutdown<'_> {
     async fn evict_all(&self, concurrency: usize) -> Result<()> {
         let (mut tried, evicted) = (BTreeSet::new(), AtomicUsize::new(0));
         loop {
-            let is_known = self.table.is_synced() || self.context.machine.placements()?.is_empty();
+            let is_known = self.table.is_synced() || self.context.backend.placements()?.is_empty();
             let mut round = self.table.candidates();
             // A failed sandbox has only its disk, which outlasts a shutdown.
             round.retain(|it| it.state != State::Failed);
@@ -116,13 +116,13 @@ impl Shutdown<'_> {
 }
 
 /// Flushes every VM on the machine, whether or not this process has adopted it.
-pub async fn flush_disks(machine: &dyn Machine) {
-    let placements = machine.placements().unwrap_or_else(|error| {
+pub async fn flush_disks(backend: &dyn HostBackend) {
+    let placements = backend.placements().unwrap_or_else(|error| {
         tracing::error!("no guest's disk can be flushed: {error:#}");
         Vec::new()
     });
     let flush = |placement: PlacementId| async move {
-        if let Err(error) = machine.flush(&placement).await {
+        if let Err(error) = backend.flush(&placement).await {
             tracing::warn!(placement = placement.as_str(), "flushing a guest's disk: {error:#}");
         }
     };

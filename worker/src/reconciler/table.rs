@@ -83,7 +83,7 @@ impl SandboxTable {
     fn confirm(&self, inner: &mut Inner, unconfirmed: &Assignment) -> bool {
         let handle = inner.sandboxes.get(unconfirmed.sandbox.as_str());
         let is_valid = handle.is_some_and(|handle| handle.has_confirmed(unconfirmed))
-            || self.context.machine.confirms(unconfirmed);
+            || self.context.backend.confirms(unconfirmed);
         let (context, unconfirmed) = (self.context.clone(), unconfirmed.clone());
         inner.tasks.spawn(async move {
             _ = context.reporter.report(&unconfirmed, Payload::Confirmed(is_valid)).await
@@ -112,7 +112,7 @@ impl SandboxTable {
     fn sweep(&self, inner: &mut Inner, assignments: &[Assignment]) -> Result<()> {
         let kept = inner.sandboxes.values().map(|handle| handle.placement().clone());
         let wanted: BTreeSet<_> = kept.chain(assignments.iter().map(PlacementId::of)).collect();
-        for placement in self.context.machine.placements()? {
+        for placement in self.context.backend.placements()? {
             if !wanted.contains(&placement) {
                 let (context, cleared) = (self.context.clone(), CancellationToken::new());
                 inner.removing.push((placement.clone(), cleared.clone()));
@@ -177,13 +177,13 @@ impl SandboxTable {
     /// Ends every VM on the machine, known or not. Their disks stay, for an operator to look at.
     pub async fn stop_all_vms(&self) {
         self.stop().await;
-        let Context { machine, fence, .. } = &*self.context;
-        let placements = machine.placements().unwrap_or_else(|error| {
+        let Context { backend, fence, .. } = &*self.context;
+        let placements = backend.placements().unwrap_or_else(|error| {
             tracing::error!("VMs may be left running: {error:#}");
             Vec::new()
         });
         let end = |placement: PlacementId| async move {
-            machine.stop_vm(&placement).await;
+            backend.stop_vm(&placement).await;
             _ = fence.unregister(&placement).await;
         };
         join_all(placements.into_iter().map(end)).await;

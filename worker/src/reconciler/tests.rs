@@ -24,7 +24,7 @@ struct Fake {
 }
 
 #[async_trait]
-impl Machine for Fake {
+impl HostBackend for Fake {
     fn bind_to_cluster(&self, _: &str) -> Result<()> {
         Ok(())
     }
@@ -75,12 +75,12 @@ impl Machine for Fake {
 
 #[async_trait]
 impl VmSlot for Fake {
-    async fn start(&self, assignment: &Assignment) -> Result<Box<dyn Guest>> {
+    async fn start(&self, assignment: &Assignment) -> Result<Box<dyn RunningVm>> {
         self.steps.send(format!("starting {}", PlacementId::of(assignment)))?;
         pending().await
     }
 
-    async fn adopt(&self, _: &Assignment) -> Result<Box<dyn Guest>> {
+    async fn adopt(&self, _: &Assignment) -> Result<Box<dyn RunningVm>> {
         bail!("it has no VM")
     }
 
@@ -132,12 +132,12 @@ fn reconciler_with(
     let fake = Arc::new(Fake { steps, left_by_a_crash, shortage });
     let dialer = Dialer::new(|_, _| Ok(Link::new(tower::service_fn(|_| pending()))));
     let schedulers = Schedulers::new(&dialer, &["silent"]).unwrap();
-    let (machine, fence) = (fake.clone(), fake);
+    let (backend, fence) = (fake.clone(), fake);
     (
         Reconciler::new(ReconcilerConfig {
             schedulers,
             info: WorkerInfo::default(),
-            machine,
+            backend,
             fence,
             seed: 0,
         }),

@@ -40,11 +40,11 @@ impl Probe for WorkerProbe {
         }
     }
 
-    async fn measure(&self, sheet: &mut Scrape) {
+    async fn measure(&self, scrape: &mut Scrape) {
         let held = self.reconciler.counts().map_or(0, |counts| counts.held);
-        sheet.gauge("coppice_worker_sandboxes", "The sandboxes that it holds", held);
+        scrape.gauge("coppice_worker_sandboxes", "The sandboxes that it holds", held);
         let pooled: u32 = self.pool.ready_counts().into_values().sum();
-        sheet.gauge("coppice_worker_pooled_vms", "Its pooled VMs that are ready", pooled);
+        scrape.gauge("coppice_worker_pooled_vms", "Its pooled VMs that are ready", pooled);
 
         let memory = self.host.memory.measure();
         let help = "The memory that its VMs can use, within its cgroups' limits";
@@ -54,7 +54,7 @@ impl Probe for WorkerProbe {
             ("reserve", memory.reserve_mib()),
         ];
         let amounts = amounts.map(|(kind, mib)| (kind, mib << 20));
-        sheet.gauges("coppice_worker_memory_bytes", help, "kind", amounts);
+        scrape.gauges("coppice_worker_memory_bytes", help, "kind", amounts);
         let level: u8 = match self.host.memory.pressure() {
             Pressure::None => 0,
             Pressure::Easing | Pressure::High => 1,
@@ -62,13 +62,13 @@ impl Probe for WorkerProbe {
         };
         let help =
             "1 while it evicts idle sandboxes for memory, and 2 while it evicts busy ones too";
-        sheet.gauge("coppice_worker_memory_pressure", help, level);
+        scrape.gauge("coppice_worker_memory_pressure", help, level);
 
         let Some(pager) = self.host.pager.current().await else { return };
         if let Ok(measures) = pager.client.measure().await {
             let help = "Its VMs that wait for the store";
-            sheet.gauge("coppice_worker_stalled_sandboxes", help, measures.stalled);
-            sheet.relay("pager", &measures.open_metrics);
+            scrape.gauge("coppice_worker_stalled_sandboxes", help, measures.stalled);
+            scrape.relay("pager", &measures.open_metrics);
         }
     }
 }

@@ -37,7 +37,7 @@ pub fn protect(daemon: &Process) {
     _ = fs::write(daemon.proc("oom_score_adj"), KILL_LAST);
 }
 
-pub fn make_expendable(vmm: &Process) -> io::Result<()> {
+pub fn raise_oom_score(vmm: &Process) -> io::Result<()> {
     fs::write(vmm.proc("oom_score_adj"), KILL_FIRST).or_else(|error| {
         // The caller finds out why it ended, which says more than this error.
         if vmm.has_exited() { Ok(()) } else { Err(error) }
@@ -45,7 +45,7 @@ pub fn make_expendable(vmm: &Process) -> io::Result<()> {
 }
 
 /// Makes the process that `command` starts expendable, and so all of its descendants.
-pub fn start_expendable(command: &mut Command) -> &mut Command {
+pub fn with_raised_oom_score(command: &mut Command) -> &mut Command {
     let raise = || {
         let score = open(OWN_SCORE, OFlag::O_WRONLY | OFlag::O_CLOEXEC, Mode::empty())?;
         Ok(write(score, KILL_FIRST.as_bytes()).map(drop)?)
@@ -63,7 +63,7 @@ mod tests {
         let own = || fs::read_to_string("/proc/self/oom_score_adj").unwrap();
         let (before, mut tool) = (own(), Command::new("sh"));
         tool.args(["-c", "cat /proc/self/oom_score_adj; true"]);
-        assert_eq!(start_expendable(&mut tool).output().unwrap().stdout, b"1000\n");
+        assert_eq!(with_raised_oom_score(&mut tool).output().unwrap().stdout, b"1000\n");
         assert_eq!(own(), before);
     }
 }

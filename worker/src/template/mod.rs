@@ -29,7 +29,7 @@ use crate::{
     error::explain,
     host::Host,
     vm::{
-        Uplink, VmDir,
+        EgressAttachment, VmDir,
         snapshot::{self, Keys, Snapshot},
     },
 };
@@ -157,8 +157,8 @@ async fn store_built_in(
     snapshot::finish(upload, &Snapshot { disk, machine: None }, true).await
 }
 
-/// An uplink for a build's VM, with a policy that never changes.
-fn uplink(host: &Arc<Host>, dir: &VmDir, access: Access) -> Uplink {
+/// An egress attachment for a build's VM, with a policy that never changes.
+fn egress_attachment(host: &Arc<Host>, dir: &VmDir, access: Access) -> EgressAttachment {
     let assignment = Assignment { access: Some(access), ..Assignment::default() };
-    Uplink::new(host, dir.name(), watch::channel(assignment).1)
+    EgressAttachment::new(host, dir.name(), watch::channel(assignment).1)
 }

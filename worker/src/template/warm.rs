@@ -39,14 +39,14 @@ pub async fn build(
     let keys = Keys::decode(&request.keys)?;
     let upload = || keys.upload(&host.store, &request.upload);
     let size = request.size.context("the request names no size")?;
-    let uplink = super::uplink(host, &dir, request.access.clone().unwrap_or_default());
+    let egress = super::egress_attachment(host, &dir, request.access.clone().unwrap_or_default());
     let id = Identity { dir, hostname: template_name(&request.template).into(), size };
 
     host.cache.boot_files(&|step| progress.step(step)).await?;
     progress.step(format!("booting with {} vCPU and {} MiB", size.vcpus, size.memory_mib));
     let cold = Images { disk: request.disk.clone().unwrap_or_default(), machine: None };
     let cold = Snapshot::decode(&cold, size)?;
-    let mut vm = Vm::start(host, id.clone(), &cold, &keys, Some(&uplink)).await?;
+    let mut vm = Vm::start(host, id.clone(), &cold, &keys, Some(&egress)).await?;
     vm.liveness().with_timeout(RESPONSE_TIMEOUT * 4, vm.agent().run_warm_up(WARM_UP)).await?;
     if let Some(setup) = &request.setup {
         vm.liveness().while_alive(set_up(vm.agent(), setup, progress)).await?;

@@ -4,10 +4,10 @@
 mod agent;
 mod console;
 mod dir;
+mod egress_attachment;
 pub mod inspect;
 mod liveness;
 pub mod snapshot;
-mod uplink;
 mod working_set;
 
 use std::{
@@ -30,8 +30,8 @@ use prost::Message;
 pub use self::{
     agent::{Agent, Destination},
     dir::VmDir,
+    egress_attachment::EgressAttachment,
     liveness::{Liveness, Stall},
-    uplink::Uplink,
 };
 use self::{
     console::Console,
@@ -78,7 +78,7 @@ pub struct Vm {
     disk_base: Option<ImageRef>,
     /// The last layer of the latest diff, until a committed snapshot holds it.
     sealed: Option<Sealed>,
-    /// The names that the guest had looked up before its restore, until its uplink is connected.
+    /// The names that the guest had looked up before its restore, until it is attached for egress.
     lookups: Vec<String>,
     recording: Option<Recording>,
     /// A recorded working set that no committed snapshot holds yet.
@@ -97,14 +97,14 @@ enum RunState {
 
 impl Vm {
     /// Restores `from`, or boots its disk, and returns once the guest takes commands. After a
-    /// failure the caller removes the directory, and with it whatever was made. Without an uplink,
+    /// failure the caller removes the directory, and with it whatever was made. Without `egress`,
     /// the guest reaches nothing.
     pub async fn start(
         host: &Arc<Host>,
         id: Identity,
         from: &Snapshot,
         keys: &Keys,
-        uplink: Option<&Uplink>,
+        egress: Option<&EgressAttachment>,
     ) -> Result<Self> {
         let Identity { dir, size, .. } = &id;
         let _reservation = host.memory.admit(size.memory_mib).await?;
@@ -147,7 +147,7 @@ impl Vm {
             keys: keys.to_vec(),
             prefetch: prefetch.clone(),
         };
-        let connect = uplink.map(|it| it.connect(slot.clone(), take(&mut lookups)));
+        let connect = egress.map(|it| it.connect(slot.clone(), take(&mut lookups)));
         let connect = OptionFuture::from(connect.map(|it| Phase::Uplink.of(it)));
         let (images, connected) =
             tokio::join!(Phase::Attach.of(pager.client.attach(attach)), connect);
@@ -176,7 +176,7 @@ impl Vm {
         let (mount_point, mounts) = (dir.jail(), pager.process.other_mounts()?);
         let jail = Jail { slot: slot.clone(), mounts, mount_point, cgroup, output };
         let vmm = Phase::Jail.of(driver.spawn(jail, &launch)).await?;
-        oom::make_expendable(&vmm).context("raising the VMM's OOM score")?;
+        oom::raise_oom_score(&vmm).context("raising the VMM's OOM score")?;
         // From here on the fence finds the VMM. Before, there was nothing for it to kill.
         ensure!(!host.fence.has_killed(dir.name()).await, "its lease has ended");
 
@@ -188,7 +188,7 @@ impl Vm {
             Phase::Load.of(monitor.start(&launch)).await?;
             // A disk that is still being built gets no egress root CA yet, because the image's own
             // CAs must be there first.
-            let is_unfinished = uplink.is_none() && launch.boot.is_some();
+            let is_unfinished = egress.is_none() && launch.boot.is_some();
             let root = if is_unfinished { String::new() } else { host.gateway.root().await? };
             Phase::Wake.of(agent.activate(&id.hostname, Some(&root))).await
         };
@@ -199,13 +199,13 @@ impl Vm {
     }
 
     /// Takes over the VM that an earlier worker process left in the directory.
-    pub async fn adopt(host: &Arc<Host>, id: Identity, uplink: &Uplink) -> Result<Self> {
+    pub async fn adopt(host: &Arc<Host>, id: Identity, egress: &EgressAttachment) -> Result<Self> {
         let dir = &id.dir;
         let cgroup = dir.cgroup();
         ensure!(!cgroup.was_oom_killed(), OutOfMemory);
         let vmm = cgroup.processes().pop().context("its VMM is gone")?;
         // It may have been started by a release that set no score.
-        if let Err(error) = oom::make_expendable(&vmm) {
+        if let Err(error) = oom::raise_oom_score(&vmm) {
             tracing::warn!("raising the VMM's OOM score: {error}");
         }
         let (pager, name) = (host.pager.get().await?, dir.pager_name());
@@ -213,8 +213,8 @@ impl Vm {
         let slot = NetworkSlot::of_process(vmm.pid())?;
         let console = Console::open(&dir.files().console)?;
         let liveness = Liveness { name, vmm, cgroup, console, pager };
-        // A failure is only logged, since the uplink attaches the VM as soon as a gateway runs.
-        if let Err(error) = uplink.connect(slot.clone(), Vec::new()).await {
+        // A failure is only logged, since `egress` attaches the VM as soon as a gateway runs.
+        if let Err(error) = egress.connect(slot.clone(), Vec::new()).await {
             tracing::warn!("{error:#}");
         }
         Ok(Self::new(host, id, slot, liveness, None))
@@ -263,13 +263,13 @@ impl Vm {
 
     /// Gives a pooled VM to a sandbox, whose directory already [links](Directory::stand_for) to the
     /// VM's.
-    pub async fn assign_to(&mut self, id: Identity, uplink: &Uplink) -> Result<()> {
+    pub async fn assign_to(&mut self, id: Identity, egress: &EgressAttachment) -> Result<()> {
         self.id = id;
         let lookups = std::mem::take(&mut self.lookups);
         let activate = self
             .liveness
             .with_timeout(ASSIGN_TIMEOUT, self.agent.activate(&self.id.hostname, None));
-        let connect = Phase::Uplink.of(uplink.connect(self.slot.clone(), lookups));
+        let connect = Phase::Uplink.of(egress.connect(self.slot.clone(), lookups));
         // The first flush of a new layer also syncs the link that makes this VM a sandbox's.
         let seal = self.liveness.pager.client.seal(&self.liveness.name);
         let (activated, connected, sealed) = tokio::join!(Phase::Wake.of(activate), connect, seal);
@@ -404,8 +404,8 @@ impl Vm {
     }
 
     /// Attaches the VM to the egress gateway, or replaces its policy.
-    pub async fn connect(&self, uplink: &Uplink) -> Result<()> {
-        uplink.connect(self.slot.clone(), Vec::new()).await
+    pub async fn connect(&self, egress: &EgressAttachment) -> Result<()> {
+        egress.connect(self.slot.clone(), Vec::new()).await
     }
 
     /// Drops the local copy of the latest diff, now that a committed snapshot with the disk `disk`

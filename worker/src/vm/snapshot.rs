@@ -40,11 +40,11 @@ impl Keys {
 pub struct Snapshot {
     pub disk: ImageRef,
     /// The memory and device state. Without them, the disk is booted.
-    pub machine: Option<Machine>,
+    pub machine: Option<MemorySnapshot>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Machine {
+pub struct MemorySnapshot {
     pub class: Class,
     pub memory: ImageRef,
     pub devices: ImageRef,
@@ -58,7 +58,7 @@ impl Snapshot {
     pub fn decode(images: &Images, size: Size) -> Result<Self> {
         let machine = images.machine.as_ref().map(|machine| {
             let optional = |bytes: &Bytes| (!bytes.is_empty()).then(|| ImageRef::from_bytes(bytes));
-            anyhow::Ok(Machine {
+            anyhow::Ok(MemorySnapshot {
                 class: machine.class.clone().unwrap_or_default(),
                 memory: ImageRef::from_bytes(&machine.memory)?,
                 devices: ImageRef::from_bytes(&machine.devices)?,
@@ -133,7 +133,11 @@ impl Diff {
 }
 
 impl MachineDiff {
-    async fn upload(&self, parent: Option<&Machine>, upload: &Upload) -> Result<Machine> {
+    async fn upload(
+        &self,
+        parent: Option<&MemorySnapshot>,
+        upload: &Upload,
+    ) -> Result<MemorySnapshot> {
         let memory = parent.map(|parent| &parent.memory);
         let working_set = match &self.working_set {
             Some(bytes) => Some(upload.write_bytes(bytes).await?),
@@ -143,7 +147,7 @@ impl MachineDiff {
             names if names.is_empty() => None,
             names => Some(upload.write_bytes(names.as_bytes()).await?),
         };
-        Ok(Machine {
+        Ok(MemorySnapshot {
             class: self.class.clone(),
             devices: upload.write_bytes(&self.devices).await?,
             memory: write_sparse(upload, memory, self.changes.clone()).await?,

@@ -176,7 +176,7 @@ struct Claim {
 
 impl CapacityTracker {
     /// Drops the claims whose starts are now in the ledger, so that they are not counted twice.
-    pub fn settle(&mut self, ledger: &Ledger) {
+    pub fn drop_committed_claims(&mut self, ledger: &Ledger) {
         if mem::replace(&mut self.settled, ledger.header.revision) == ledger.header.revision {
             return;
         }

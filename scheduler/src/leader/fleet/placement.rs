@@ -79,7 +79,7 @@ pub struct Placer<'a> {
 
 impl<'a> Placer<'a> {
     pub(super) fn new(fleet: &'a Fleet, ledger: &'a Ledger) -> Self {
-        fleet.capacity.lock().settle(ledger);
+        fleet.capacity.lock().drop_committed_claims(ledger);
         Self { ledger, fleet, taken: BTreeMap::new() }
     }
 

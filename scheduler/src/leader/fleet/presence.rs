@@ -144,7 +144,7 @@ impl Presence {
     }
 
     /// Shows the sandbox as unreachable if its worker is.
-    pub fn overlay(&self, mut route: Route) -> Route {
+    pub fn mark_if_unreachable(&self, mut route: Route) -> Route {
         if let Some(sandbox) = &mut route.sandbox
             && let Some(worker) = &sandbox.worker
             && self.liveness(worker) == Liveness::Unreachable

@@ -319,11 +319,12 @@ impl BuildCoordinator {
             versions.push(self.base_disk(job, reference).await?);
         }
         let key = |kind, name: &String| Artifact::new(&job.tenant, kind, name, Bytes::new()).key();
-        let query = [(artifact::Kind::File, &files), (artifact::Kind::Step, &steps)];
-        let keys = query.iter().flat_map(|(kind, names)| names.iter().map(|it| key(*kind, it)));
+        let names_by_kind = [(artifact::Kind::File, &files), (artifact::Kind::Step, &steps)];
+        let keys =
+            names_by_kind.iter().flat_map(|(kind, names)| names.iter().map(|it| key(*kind, it)));
         let held = registration.pin_images(keys.collect(), versions.clone()).await?;
 
-        let [files, steps] = query.map(|(kind, names)| {
+        let [files, steps] = names_by_kind.map(|(kind, names)| {
             let pinned = |name: &String| Some((name.clone(), held.get(&key(kind, name))?.clone()));
             names.iter().filter_map(pinned).collect()
         });

@@ -179,7 +179,7 @@ impl Drainer {
         if sandbox.worker() == Some(from) || !settled {
             return Some(sandbox.fate(Outcome::Stuck, failure.map(Into::into)));
         }
-        self.cx.replica.feed.cleared(&id).await;
+        self.cx.replica.feed.wait_for_cleanup(&id).await;
         Some(sandbox.fate(Outcome::Moved, sandbox.reason.clone()))
     }
 

@@ -297,22 +297,18 @@ impl WorkerSessions {
 /// Splits an update that would not fit in one message. An assignment may hold a megabyte of
 /// secrets.
 fn split_update(mut update: AssignmentUpdate) -> Vec<AssignmentUpdate> {
-    let (mut split_update, mut bytes) = (Vec::new(), 0);
+    let (mut pages, mut bytes) = (Vec::new(), 0);
     for assignment in mem::take(&mut update.assignments) {
         if bytes > MESSAGE_BYTES {
             let assignments = mem::take(&mut update.assignments);
-            split_update.push(AssignmentUpdate {
-                assignments,
-                more: true,
-                ..AssignmentUpdate::default()
-            });
+            pages.push(AssignmentUpdate { assignments, more: true, ..AssignmentUpdate::default() });
             bytes = 0;
         }
         bytes += assignment.encoded_len();
         update.assignments.push(assignment);
     }
-    split_update.push(update);
-    split_update
+    pages.push(update);
+    pages
 }
 
 async fn sleep_until(time: SystemTime) {

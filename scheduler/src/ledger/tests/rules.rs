@@ -316,12 +316,13 @@ fn a_tenant_cannot_name_what_is_anothers() {
     harness.succeed("a");
     harness.snapshot("a", Some("v1")).unwrap();
     harness.succeed("a");
-    for handle in ["a", "web", "v1", &snapshot_ids(&harness)[0]] {
+    for id_or_name in ["a", "web", "v1", &snapshot_ids(&harness)[0]] {
         let found = |tenant| {
             let ledger = &harness.ledger;
-            ledger.sandbox(tenant, handle).is_ok() || ledger.snapshot(tenant, handle).is_ok()
+            ledger.sandbox(tenant, id_or_name).is_ok()
+                || ledger.snapshot(tenant, id_or_name).is_ok()
         };
-        assert!(found(TENANT) && !found("rival"), "{handle}");
+        assert!(found(TENANT) && !found("rival"), "{id_or_name}");
     }
 }
 

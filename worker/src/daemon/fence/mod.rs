@@ -23,7 +23,7 @@ use tokio::{sync::Mutex, time::sleep};
 
 use self::{
     client::Client,
-    state::{Held, Request, State},
+    state::{Registration, Request, State},
 };
 pub use self::{server::serve, state::boot_time};
 use super::supervisor::{DaemonCommand, Supervisor};
@@ -69,7 +69,7 @@ impl FenceSupervisor {
         let mut known = self.known.lock();
         for marker in fs::read_dir(&self.markers)? {
             let placement = marker?.file_name().to_string_lossy().into_owned();
-            let orphan = Held { record: self.record(&placement), doomed: true };
+            let orphan = Registration { record: self.record(&placement), doomed: true };
             known.held.entry(placement).or_insert(orphan);
         }
         known.kill_expired();

@@ -39,11 +39,11 @@ pub enum Request {
 pub struct State {
     /// The lease's end, on the boot clock.
     pub until: Duration,
-    pub held: BTreeMap<String, Held>,
+    pub held: BTreeMap<String, Registration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Held {
+pub struct Registration {
     /// The file that names the VM's cgroup, once it has one.
     pub record: PathBuf,
     /// A lease ended while the placement was held, so its VM must be killed.
@@ -70,7 +70,7 @@ impl State {
             }
             Request::Extend { until } => self.until = self.until.max(until),
             Request::Hold { placement, record } => {
-                self.held.entry(placement).or_insert(Held { record, doomed: false });
+                self.held.entry(placement).or_insert(Registration { record, doomed: false });
             }
             Request::LetGo { placement } => _ = self.held.remove(&placement),
         }

@@ -81,7 +81,7 @@ fn payload(image: &[u8]) -> Option<&[u8]> {
 }
 
 fn output(command: &mut Command) -> Result<Vec<u8>> {
-    let output = oom::start_expendable(command).output();
+    let output = oom::with_raised_oom_score(command).output();
     let output = output.with_context(|| format!("running {command:?}"))?;
     let complaint = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{command:?} failed: {complaint}");

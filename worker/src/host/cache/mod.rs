@@ -144,7 +144,7 @@ async fn run_recipe(recipe: &Recipe, dir: &Path, on_step: OnStep<'_>) -> Result<
     command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
     // SAFETY: The closure makes one system call. It neither allocates nor takes a lock.
     unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
-    oom::start_expendable(command.as_std_mut());
+    oom::with_raised_oom_score(command.as_std_mut());
     let mut child = command.spawn().context("starting the build")?;
     drop(command);
 

@@ -11,7 +11,7 @@ use tokio::{
     time::{Instant, sleep_until, timeout_at},
 };
 
-use crate::reconciler::machine::Activity;
+use crate::reconciler::backend::Activity;
 
 const LONGEST_SAMPLE_PERIOD: Duration = Duration::from_secs(10);
 /// Longer than a model usually takes to answer, so that an agent at work is not saved at each step.

@@ -45,7 +45,7 @@ pub fn create(
         adopted: CancellationToken::new(),
         gate: RequestGate::closed(),
     };
-    let (context, vm_slot) = (context.clone(), context.machine.clone().vm_slot(updates.clone()));
+    let (context, vm_slot) = (context.clone(), context.backend.clone().vm_slot(updates.clone()));
     let registration = Arc::new(FenceRegistration::new(updates.clone()));
     let mut sandbox = Sandbox {
         context: context.clone(),

@@ -39,8 +39,8 @@ pub use self::{
     handle::{Handle, create},
 };
 use super::{
+    backend::{RunningVm, VmSlot},
     context::Context,
-    machine::{Guest, VmSlot},
     metrics,
     placement::PlacementId,
 };
@@ -74,7 +74,7 @@ struct Sandbox {
 enum VmState {
     /// No VM has been started or adopted yet.
     NotStarted,
-    Live(Box<dyn Guest>),
+    Live(Box<dyn RunningVm>),
     /// The VM has ended, and only its disk is left. `exit` is absent if this process did not see it
     /// end.
     Stopped {
@@ -89,11 +89,11 @@ struct ReportedExit {
 }
 
 impl VmState {
-    fn live(&self) -> Option<&dyn Guest> {
+    fn live(&self) -> Option<&dyn RunningVm> {
         if let Self::Live(vm) = self { Some(&**vm) } else { None }
     }
 
-    fn live_mut(&mut self) -> Result<&mut Box<dyn Guest>> {
+    fn live_mut(&mut self) -> Result<&mut Box<dyn RunningVm>> {
         if let Self::Live(vm) = self { Ok(vm) } else { bail!("it has no VM") }
     }
 }
@@ -214,7 +214,7 @@ impl Sandbox {
         }
         // Only warn, since on a full disk it matters more to drop the changes. The old record then
         // no longer matches the base, so it is never offered.
-        match self.context.machine.store_record(&self.assignment).await {
+        match self.context.backend.store_record(&self.assignment).await {
             Ok(()) => self.recorded = Some(self.assignment.clone()),
             Err(error) => tracing::warn!("storing the sandbox's record: {error:#}"),
         }
@@ -408,7 +408,7 @@ impl Sandbox {
         self.checkpoints.cancel_request();
         self.gate.close_and_abort(why);
         self.vm_slot.disconnect().await;
-        self.context.machine.stop_vm(&self.placement).await;
+        self.context.backend.stop_vm(&self.placement).await;
     }
 
     async fn tear_down(mut self) {
@@ -459,7 +459,7 @@ impl Sandbox {
 
 /// Removes a placement. It is unregistered last, so that the fence covers the VM to its end.
 pub async fn remove(context: &Context, placement: &PlacementId) {
-    context.machine.discard(placement).await;
+    context.backend.discard(placement).await;
     if let Err(error) = context.fence.unregister(placement).await {
         tracing::warn!(
             placement = placement.as_str(),

@@ -7,14 +7,18 @@ use coppice_proto::{Code, cluster::Reason};
 use tokio::time::sleep;
 
 use super::RequestGate;
-use crate::reconciler::machine::{Guest, GuestHealth};
+use crate::reconciler::backend::{GuestHealth, RunningVm};
 
 const HEALTH_INTERVAL: Duration = Duration::from_secs(2);
 const IDLE_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Waits until the sandbox's problem differs from `known`. Returns the new one, or `None` if it is
 /// healthy.
-pub async fn health(gate: &RequestGate, vm: &dyn Guest, known: Option<&Reason>) -> Option<Reason> {
+pub async fn health(
+    gate: &RequestGate,
+    vm: &dyn RunningVm,
+    known: Option<&Reason>,
+) -> Option<Reason> {
     loop {
         sleep(HEALTH_INTERVAL).await;
         if known.is_none() && !gate.needs_health_check() {
@@ -37,7 +41,7 @@ pub async fn health(gate: &RequestGate, vm: &dyn Guest, known: Option<&Reason>) 
 }
 
 /// Returns once nothing has used the sandbox, or kept it awake, for `limit`.
-pub async fn idleness(gate: &RequestGate, vm: &dyn Guest, limit: Option<Duration>) {
+pub async fn idleness(gate: &RequestGate, vm: &dyn RunningVm, limit: Option<Duration>) {
     let Some(limit) = limit else { return std::future::pending().await };
     loop {
         sleep(IDLE_INTERVAL).await;

@@ -80,8 +80,8 @@ impl<'a> StepRunner<'a> {
             }
             (_, None) => self.empty_disk().await?,
             (action, Some(parent)) => {
-                if let Some(query) = export_of(step).filter(|it| !self.exports.contains_key(it)) {
-                    self.export_all(&query.0, all).await?;
+                if let Some(export) = export_of(step).filter(|it| !self.exports.contains_key(it)) {
+                    self.export_all(&export.0, all).await?;
                 }
                 let mut vm = self.vm_on(parent).await?;
                 vm.liveness().while_alive(self.perform(&vm, action)).await?;
@@ -136,7 +136,7 @@ impl<'a> StepRunner<'a> {
         let Run { program, env, user, workdir, is_offline } = run;
         let DiskJob { network, secrets, .. } = self.job.clone();
         let access = Access { network: network.filter(|_| !is_offline), secrets, revision: 0 };
-        vm.connect(&template::uplink(self.host, &self.id.dir, access)).await?;
+        vm.connect(&template::egress_attachment(self.host, &self.id.dir, access)).await?;
         vm.agent().prepare_disk(self.host.gateway.root().await?).await?;
         let items = match program {
             Program::Argv(argv) => argv,
@@ -168,13 +168,13 @@ impl<'a> StepRunner<'a> {
 
     /// Exports all that any step copies from a disk, so that the disk is booted only once.
     async fn export_all(&mut self, source: &Digest, all: &[&Step]) -> Result<()> {
-        let query = all.iter().filter_map(|step| export_of(step)).filter(|it| it.0 == *source);
-        for query in query.collect::<Vec<_>>() {
-            if !self.exports.contains_key(&query) {
+        let exports = all.iter().filter_map(|step| export_of(step)).filter(|it| it.0 == *source);
+        for export in exports.collect::<Vec<_>>() {
+            if !self.exports.contains_key(&export) {
                 let vm = self.vm_on(source).await?;
-                let tar = vm.liveness().while_alive(self.export(&vm, &query.1)).await;
+                let tar = vm.liveness().while_alive(self.export(&vm, &export.1)).await;
                 self.vm = Some((source.clone(), vm));
-                self.exports.insert(query, tar?);
+                self.exports.insert(export, tar?);
             }
         }
         Ok(())
@@ -211,7 +211,7 @@ impl<'a> StepRunner<'a> {
         let mut mkfs = Command::new(programs::find("mkfs.ext4")?);
         mkfs.args("-q -b 4096 -m 0 -J size=32 -E lazy_itable_init=1,nodiscard".split(' '));
         mkfs.args(["/dev/stdin", "1024M"]).stdin(file.try_clone()?).kill_on_drop(true);
-        oom::start_expendable(mkfs.as_std_mut());
+        oom::with_raised_oom_score(mkfs.as_std_mut());
         let made = mkfs.output().await.context("running mkfs.ext4")?;
         ensure!(made.status.success(), "mkfs.ext4: {}", String::from_utf8_lossy(&made.stderr));
         let upload = self.upload()?;

@@ -19,7 +19,7 @@ use super::placement::PlacementId;
 pub type Upload = BoxFuture<'static, Result<Captured>>;
 
 #[async_trait]
-pub trait Machine: Send + Sync {
+pub trait HostBackend: Send + Sync {
     /// Records the machine's cluster. Fails if it has ever served another.
     fn bind_to_cluster(&self, cluster: &str) -> Result<()>;
 
@@ -98,10 +98,10 @@ pub struct Shortage {
 pub trait VmSlot: Send + Sync {
     /// Starts a VM from `assignment.head`, replacing whatever an earlier attempt left. Fails if the
     /// fence has killed the placement.
-    async fn start(&self, assignment: &Assignment) -> Result<Box<dyn Guest>>;
+    async fn start(&self, assignment: &Assignment) -> Result<Box<dyn RunningVm>>;
 
     /// Takes over the VM that an earlier process left, running or paused.
-    async fn adopt(&self, assignment: &Assignment) -> Result<Box<dyn Guest>>;
+    async fn adopt(&self, assignment: &Assignment) -> Result<Box<dyn RunningVm>>;
 
     /// Snapshots the disk that a dead VM left, as a diff on `assignment.head`.
     fn capture_disk(&self, assignment: &Assignment, upload: &UploadId) -> Result<Upload>;
@@ -116,7 +116,7 @@ pub trait VmSlot: Send + Sync {
 
 /// A live VM.
 #[async_trait]
-pub trait Guest: Send + Sync {
+pub trait RunningVm: Send + Sync {
     /// A connection that carries users' calls to the guest's agent.
     fn link(&self) -> Link;
 

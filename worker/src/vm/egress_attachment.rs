@@ -20,7 +20,7 @@ use crate::{
 };
 
 #[derive(Clone)]
-pub struct Uplink {
+pub struct EgressAttachment {
     host: Arc<Host>,
     /// The name by which the gateway knows the VM.
     name: String,
@@ -37,7 +37,7 @@ struct Attachment {
     lookups: Vec<String>,
 }
 
-impl Uplink {
+impl EgressAttachment {
     pub fn new(host: &Arc<Host>, name: &str, assignments: watch::Receiver<Assignment>) -> Self {
         let (host, name) = (host.clone(), name.to_owned());
         Self { host, name, assignments, attachment: Arc::default(), retry: Arc::default() }

@@ -8,12 +8,12 @@ use coppice_proto::{
     cluster::{Assignment, AssignmentUpdate, Heartbeat, Key, PoolSpec},
 };
 use coppice_simulated_workers::SnapshotStore;
-use coppice_worker::reconciler::{Guest, Machine, PlacementId, Shortage, Upload, VmSlot};
+use coppice_worker::reconciler::{HostBackend, PlacementId, RunningVm, Shortage, Upload, VmSlot};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::{Host, Hosts, Lines, Vm, VmDir, guest::Handle};
+use super::{Host, Hosts, Lines, Vm, VmDir, running_vm::VmHandle};
 use crate::{
     history::{CoveragePoint, cover, note},
     plant::PlantedBug,
@@ -22,14 +22,14 @@ use crate::{
 
 /// A worker process's handle to its simulated machine.
 #[derive(Clone)]
-pub struct Driver {
+pub struct SimulatedBackend {
     pub(super) hosts: Arc<Hosts>,
     name: String,
     pub(super) snapshots: SnapshotStore,
     pool_specs: Arc<Mutex<Vec<PoolSpec>>>,
 }
 
-impl Driver {
+impl SimulatedBackend {
     pub fn new(hosts: Arc<Hosts>, name: &str, snapshots: SnapshotStore) -> Self {
         Self { hosts, name: name.into(), snapshots, pool_specs: Arc::default() }
     }
@@ -59,21 +59,21 @@ impl Driver {
         mut memory: Option<Lines>,
     ) -> Upload {
         self.host(|host| host.uploads.insert(id.into()));
-        let (driver, assignment, id) = (self.clone(), assignment.clone(), id.to_owned());
+        let (backend, assignment, id) = (self.clone(), assignment.clone(), id.to_owned());
         Box::pin(async move {
             let head = assignment.head.as_ref().context("its assignment names no images")?;
-            disk.extend(driver.load(&head.disk, &assignment.keys).await?);
+            disk.extend(backend.load(&head.disk, &assignment.keys).await?);
             if let Some((memory, machine)) = memory.as_mut().zip(head.machine.as_ref()) {
-                memory.extend(driver.load(&machine.memory, &assignment.keys).await?);
+                memory.extend(backend.load(&machine.memory, &assignment.keys).await?);
             }
             let text = |lines: Lines| Vec::from_iter(lines).join("\n").into_bytes();
             sleep_random(10..=200).await;
             let (disk, memory) = (text(disk), memory.map(text));
             let captured =
-                driver.snapshots.save(&id, &assignment.keys, &disk, memory.as_deref()).await?;
+                backend.snapshots.save(&id, &assignment.keys, &disk, memory.as_deref()).await?;
             // Its objects are in the bucket, and only the open upload keeps them there.
             sleep_random(10..=400).await;
-            driver.maybe_fail().inspect_err(|_| cover(CoveragePoint::UploadFailed))?;
+            backend.maybe_fail().inspect_err(|_| cover(CoveragePoint::UploadFailed))?;
             Ok(captured)
         })
     }
@@ -85,7 +85,7 @@ impl Driver {
 }
 
 #[tonic::async_trait]
-impl Machine for Driver {
+impl HostBackend for SimulatedBackend {
     fn bind_to_cluster(&self, cluster: &str) -> Result<()> {
         let own = self.host(|host| host.cluster.get_or_insert(cluster.into()).clone());
         ensure!(own == cluster, "it belongs to cluster {own}, and not to {cluster}");
@@ -117,7 +117,7 @@ impl Machine for Driver {
 
     fn vm_slot(self: Arc<Self>, assignments: watch::Receiver<Assignment>) -> Arc<dyn VmSlot> {
         self.host(|host| host.sandboxes.insert(assignments.borrow().sandbox.clone()));
-        Arc::new(SimulatedSlot { driver: Self::clone(&self), assignments })
+        Arc::new(SimulatedSlot { backend: Self::clone(&self), assignments })
     }
 
     fn placements(&self) -> Result<Vec<PlacementId>> {
@@ -164,60 +164,60 @@ impl Machine for Driver {
 }
 
 struct SimulatedSlot {
-    driver: Driver,
+    backend: SimulatedBackend,
     assignments: watch::Receiver<Assignment>,
 }
 
 #[tonic::async_trait]
 impl VmSlot for SimulatedSlot {
-    async fn start(&self, assignment: &Assignment) -> Result<Box<dyn Guest>> {
-        let (driver, name) = (&self.driver, PlacementId::of(assignment).to_string());
-        if driver.host(|host| host.is_short_of_memory) {
+    async fn start(&self, assignment: &Assignment) -> Result<Box<dyn RunningVm>> {
+        let (backend, name) = (&self.backend, PlacementId::of(assignment).to_string());
+        if backend.host(|host| host.is_short_of_memory) {
             cover(CoveragePoint::StartRefused);
             bail!(Code::NoCapacity.because("its host is short of memory"));
         }
         let (sandbox, epoch) = (assignment.sandbox.clone(), assignment.epoch);
         let dir = VmDir { sandbox, epoch, layers: Lines::new(), vm: None };
-        driver.host(|host| host.dirs.insert(name.clone(), dir));
+        backend.host(|host| host.dirs.insert(name.clone(), dir));
         sleep_random(40..=300).await;
-        driver.maybe_fail()?;
+        backend.maybe_fail()?;
 
         let head = assignment.head.clone().context("its assignment names no images")?;
-        let base = driver.load(&head.disk, &assignment.keys).await?;
+        let base = backend.load(&head.disk, &assignment.keys).await?;
         let (memory, dirty) = match &head.machine {
-            Some(machine) => (driver.load(&machine.memory, &assignment.keys).await?, Lines::new()),
+            Some(machine) => (backend.load(&machine.memory, &assignment.keys).await?, Lines::new()),
             None => (base.clone(), base.clone()),
         };
         let (origin, ended) = ((head, assignment.keys.clone()), CancellationToken::new());
         let _life = ended.clone().drop_guard();
         let vm = Vm { running: true, base, memory, dirty, origin, ended, _life };
-        driver.host(|host| {
+        backend.host(|host| {
             ensure!(!host.fence.has_killed(&name), "the fence has killed it");
             host.dirs.get_mut(&name).context("its folder is gone")?.vm = Some(vm);
             Ok(())
         })?;
         note!("starts {name}");
-        driver.hosts.check_one_copy(&assignment.sandbox);
-        let guest = Handle::attach(driver, assignment)?;
+        backend.hosts.check_one_copy(&assignment.sandbox);
+        let handle = VmHandle::attach(backend, assignment)?;
         sleep_random(1..=50).await;
-        Ok(Box::new(guest))
+        Ok(Box::new(handle))
     }
 
-    async fn adopt(&self, assignment: &Assignment) -> Result<Box<dyn Guest>> {
+    async fn adopt(&self, assignment: &Assignment) -> Result<Box<dyn RunningVm>> {
         sleep_random(1..=50).await;
-        let guest = Handle::attach(&self.driver, assignment)?;
+        let handle = VmHandle::attach(&self.backend, assignment)?;
         note!("adopts {}", PlacementId::of(assignment));
         cover(CoveragePoint::VmAdopted);
-        Ok(Box::new(guest))
+        Ok(Box::new(handle))
     }
 
     fn capture_disk(&self, assignment: &Assignment, upload: &UploadId) -> Result<Upload> {
         let layers = |host: &mut Host| {
             Some(host.dirs.get(PlacementId::of(assignment).as_str())?.layers.clone())
         };
-        let layers = self.driver.host(layers).context("its folder is gone")?;
+        let layers = self.backend.host(layers).context("its folder is gone")?;
         cover(CoveragePoint::DiskSalvaged);
-        Ok(self.driver.upload(assignment, upload.as_str(), layers, None))
+        Ok(self.backend.upload(assignment, upload.as_str(), layers, None))
     }
 
     async fn enforce_access(&self, enforced: &watch::Sender<u64>) -> Infallible {

@@ -1,7 +1,7 @@
 //! Implements the reconciler's traits with real VMs. The simulation has its own implementations.
 
 mod fence;
-mod guest;
+mod running_vm;
 mod slot;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
@@ -15,24 +15,24 @@ use self::slot::HostVmSlot;
 use crate::{
     host::{Host, data_dir, hardware, memory::Pressure},
     pool::Pool,
-    reconciler::{Machine, PlacementId, Shortage, VmSlot},
+    reconciler::{HostBackend, PlacementId, Shortage, VmSlot},
     template,
     vm::{VmDir, inspect},
 };
 
-pub struct HostMachine {
+pub struct LinuxBackend {
     pub host: Arc<Host>,
     pub pool: Arc<Pool>,
 }
 
-impl HostMachine {
+impl LinuxBackend {
     fn dir(&self, placement: &PlacementId) -> VmDir {
         VmDir::new(&self.host.vms, placement.to_string())
     }
 }
 
 #[async_trait]
-impl Machine for HostMachine {
+impl HostBackend for LinuxBackend {
     fn bind_to_cluster(&self, cluster: &str) -> Result<()> {
         data_dir::bind_to_cluster(cluster, &self.host.data_dir)
     }

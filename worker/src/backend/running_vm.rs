@@ -12,7 +12,7 @@ use coppice_proto::{
 use tokio::time::timeout;
 
 use crate::{
-    reconciler::{Activity, Guest, GuestHealth, Upload},
+    reconciler::{Activity, GuestHealth, RunningVm, Upload},
     vm::{
         RESPONSE_TIMEOUT, Stall, Vm,
         snapshot::{Keys, Snapshot},
@@ -23,7 +23,7 @@ use crate::{
 const SAMPLE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[async_trait]
-impl Guest for Vm {
+impl RunningVm for Vm {
     fn link(&self) -> Link {
         self.agent().link()
     }

@@ -1,4 +1,4 @@
-//! A placement's resources on this host: its directory and its uplink.
+//! A placement's resources on this host: its directory and its egress attachment.
 
 use std::{convert::Infallible, sync::Arc};
 
@@ -10,9 +10,9 @@ use tokio::sync::watch;
 use crate::{
     host::Host,
     pool::Pool,
-    reconciler::{Guest, PlacementId, Upload, VmSlot},
+    reconciler::{PlacementId, RunningVm, Upload, VmSlot},
     vm::{
-        Identity, RESPONSE_TIMEOUT, Uplink, Vm, VmDir,
+        EgressAttachment, Identity, RESPONSE_TIMEOUT, Vm, VmDir,
         snapshot::{Diff, Keys, Snapshot},
     },
 };
@@ -21,26 +21,26 @@ pub struct HostVmSlot {
     host: Arc<Host>,
     pool: Arc<Pool>,
     id: Identity,
-    uplink: Uplink,
+    egress: EgressAttachment,
 }
 
 impl HostVmSlot {
     pub fn new(host: Arc<Host>, pool: Arc<Pool>, assignments: watch::Receiver<Assignment>) -> Self {
         let assignment = assignments.borrow().clone();
         let dir = VmDir::new(&host.vms, PlacementId::of(&assignment).to_string());
-        let uplink = Uplink::new(&host, dir.name(), assignments);
+        let egress = EgressAttachment::new(&host, dir.name(), assignments);
         let id = Identity {
             dir,
             hostname: assignment.sandbox,
             size: assignment.size.unwrap_or_default(),
         };
-        Self { host, pool, id, uplink }
+        Self { host, pool, id, egress }
     }
 
     async fn take_or_restore(&self, assignment: &Assignment) -> Result<Vm> {
-        let Self { host, pool, id, uplink } = self;
+        let Self { host, pool, id, egress } = self;
         if let Some(mut vm) = pool.take(assignment, &id.dir)? {
-            let assigned = vm.assign_to(id.clone(), uplink).await;
+            let assigned = vm.assign_to(id.clone(), egress).await;
             ensure!(!host.fence.has_killed(id.dir.name()).await, "its lease has ended");
             match assigned {
                 Ok(()) => return Ok(vm),
@@ -49,7 +49,7 @@ impl HostVmSlot {
             self.clear().await?;
         }
         let (head, keys) = (Snapshot::head_of(assignment)?, Keys::decode(&assignment.keys)?);
-        let vm = Vm::start(host, id.clone(), &head, &keys, Some(uplink)).await?;
+        let vm = Vm::start(host, id.clone(), &head, &keys, Some(egress)).await?;
         // A broken start command is only logged, since the user may still want the sandbox's files.
         if head.machine.is_none()
             && let Err(error) =
@@ -61,14 +61,14 @@ impl HostVmSlot {
     }
 
     async fn clear(&self) -> Result<()> {
-        self.uplink.disconnect().await;
+        self.egress.disconnect().await;
         self.id.dir.remove(&self.host).await
     }
 }
 
 #[async_trait]
 impl VmSlot for HostVmSlot {
-    async fn start(&self, assignment: &Assignment) -> Result<Box<dyn Guest>> {
+    async fn start(&self, assignment: &Assignment) -> Result<Box<dyn RunningVm>> {
         if self.id.dir.exists() {
             // An earlier process began this start. No user has seen that VM, so it is safe to
             // remove.
@@ -82,8 +82,8 @@ impl VmSlot for HostVmSlot {
         Ok(Box::new(started?))
     }
 
-    async fn adopt(&self, _: &Assignment) -> Result<Box<dyn Guest>> {
-        Ok(Box::new(Vm::adopt(&self.host, self.id.clone(), &self.uplink).await?))
+    async fn adopt(&self, _: &Assignment) -> Result<Box<dyn RunningVm>> {
+        Ok(Box::new(Vm::adopt(&self.host, self.id.clone(), &self.egress).await?))
     }
 
     fn capture_disk(&self, assignment: &Assignment, upload: &UploadId) -> Result<Upload> {
@@ -93,10 +93,10 @@ impl VmSlot for HostVmSlot {
     }
 
     async fn enforce_access(&self, enforced: &watch::Sender<u64>) -> Infallible {
-        self.uplink.follow(enforced).await
+        self.egress.follow(enforced).await
     }
 
     async fn disconnect(&self) {
-        self.uplink.disconnect().await;
+        self.egress.disconnect().await;
     }
 }

@@ -18,12 +18,12 @@ type Page = BTreeMap<Key, Bytes>;
 
 /// Each page is keyed by the smallest key that it may hold. No page is empty.
 #[derive(Clone, Debug, Default)]
-pub struct Pages {
+pub struct CowMap {
     pages: BTreeMap<Key, Arc<Page>>,
     len: usize,
 }
 
-impl Pages {
+impl CowMap {
     pub fn len(&self) -> usize {
         self.len
     }
@@ -77,7 +77,7 @@ impl Pages {
 }
 
 /// Ignores page boundaries, which depend on the order of the writes.
-impl PartialEq for Pages {
+impl PartialEq for CowMap {
     fn eq(&self, other: &Self) -> bool {
         let [ours, theirs] = [self, other].map(|it| it.pages.values().flat_map(|page| page.iter()));
         ours.eq(theirs)
@@ -93,7 +93,7 @@ mod tests {
     #[test]
     fn pages_act_as_one_map_and_a_clone_stays_as_it_was() {
         let mut random = StdRng::seed_from_u64(1);
-        let (mut pages, mut plain) = (Pages::default(), Page::new());
+        let (mut pages, mut plain) = (CowMap::default(), Page::new());
         let mut frozen = (pages.clone(), plain.clone());
         // It fills, all but empties, and fills again.
         for (round, share_of_puts) in [0.9, 0.0, 0.6].into_iter().enumerate() {

@@ -8,13 +8,13 @@ use coppice_proto::{
     Call, Code, UploadId,
     cluster::{Assignment, Reason},
 };
-use coppice_worker::reconciler::{Activity, Guest, GuestHealth, PlacementId, Upload};
+use coppice_worker::reconciler::{Activity, GuestHealth, PlacementId, RunningVm, Upload};
 use http::{Request, Response};
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, body::Body};
 use tower::service_fn;
 
-use super::{Driver, Lines, Vm};
+use super::{Lines, SimulatedBackend, Vm};
 use crate::{
     history::{note, require},
     random::sleep_random,
@@ -26,8 +26,8 @@ pub const LINE: &str = "line";
 pub const CONTENTS: &str = "contents";
 
 #[derive(Clone)]
-pub struct Handle {
-    driver: Driver,
+pub struct VmHandle {
+    backend: SimulatedBackend,
     sandbox: String,
     epoch: u64,
     placement: String,
@@ -36,12 +36,12 @@ pub struct Handle {
     set_aside: (Lines, Lines),
 }
 
-impl Handle {
-    pub fn attach(driver: &Driver, assignment: &Assignment) -> Result<Self> {
+impl VmHandle {
+    pub fn attach(backend: &SimulatedBackend, assignment: &Assignment) -> Result<Self> {
         let placement = PlacementId::of(assignment).to_string();
-        let ended = driver.host(|it| Some(it.dirs.get(&placement)?.vm.as_ref()?.ended.clone()));
+        let ended = backend.host(|it| Some(it.dirs.get(&placement)?.vm.as_ref()?.ended.clone()));
         Ok(Self {
-            driver: driver.clone(),
+            backend: backend.clone(),
             sandbox: assignment.sandbox.clone(),
             epoch: assignment.epoch,
             placement,
@@ -52,7 +52,7 @@ impl Handle {
 
     /// Gives `work` the VM and its disk's layers.
     fn vm<T>(&self, work: impl FnOnce(&mut Vm, &mut Lines) -> T) -> Result<T> {
-        let outcome = self.driver.host(|host| {
+        let outcome = self.backend.host(|host| {
             let dir = host.dirs.get_mut(&self.placement)?;
             let vm = dir.vm.as_mut().filter(|_| !self.ended.is_cancelled())?;
             Some(work(vm, &mut dir.layers))
@@ -68,7 +68,7 @@ impl Handle {
             request.headers().get(LINE).map(|it| it.to_str().map(String::from)).transpose()?;
         if line.is_none() {
             let (images, keys) = self.vm(|vm, _| vm.origin.clone())?;
-            self.driver.load(&images.machine.map_or(images.disk, |it| it.memory), &keys).await?;
+            self.backend.load(&images.machine.map_or(images.disk, |it| it.memory), &keys).await?;
         }
         while !self.vm(|vm, _| vm.running)? {
             sleep_random(50..=50).await;
@@ -89,23 +89,23 @@ impl Handle {
             sleep_random(1..=20).await;
             self.vm(|vm, _| vm.running = running)?;
             note!("{} {}", if running { "resumes" } else { "pauses" }, self.placement);
-            self.driver.hosts.check_one_copy(&self.sandbox);
+            self.backend.hosts.check_one_copy(&self.sandbox);
         }
         Ok(())
     }
 
     async fn head_disk(&self, assignment: &Assignment) -> Result<Lines> {
         let head = assignment.head.as_ref().context("its assignment names no images")?;
-        self.driver.load(&head.disk, &assignment.keys).await
+        self.backend.load(&head.disk, &assignment.keys).await
     }
 }
 
 #[tonic::async_trait]
-impl Guest for Handle {
+impl RunningVm for VmHandle {
     fn link(&self) -> Link {
-        let guest = self.clone();
+        let handle = self.clone();
         Link::new(service_fn(move |request| {
-            let answer = guest.clone().answer(request);
+            let answer = handle.clone().answer(request);
             let failed = |why| Status::from(Code::AgentUnresponsive.because(format!("{why:#}")));
             async move { answer.await.map_err(failed) }
         }))
@@ -124,7 +124,7 @@ impl Guest for Handle {
         sleep_random(1..=50).await;
         self.set_aside = self.vm(|vm, layers| (layers.clone(), vm.dirty.clone()))?;
         let (disk, memory) = self.set_aside.clone();
-        Ok(self.driver.upload(assignment, upload.as_str(), disk, Some(memory)))
+        Ok(self.backend.upload(assignment, upload.as_str(), disk, Some(memory)))
     }
 
     async fn commit_capture(&mut self, assignment: &Assignment) -> Result<()> {
