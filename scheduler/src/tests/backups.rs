@@ -255,6 +255,7 @@ async fn no_timer_from_a_backup_ends_a_sandbox_and_none_is_started_unasked() {
         .report(&cluster.assignment_of(&running.id).await, Payload::Confirmed(true))
         .await
         .unwrap();
+    assert!(running.expires_unix_ms.is_some());
     assert!(cluster.get("running").await.expires_unix_ms > running.expires_unix_ms);
 }
 

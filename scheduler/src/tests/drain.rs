@@ -28,6 +28,7 @@ async fn a_drain_moves_each_sandbox_as_it_is() {
     assert!(cluster.worker.assignments.lock().is_empty());
     let moved = cluster.get("running").await;
     assert_eq!((moved.worker(), moved.generation), ("other", 1));
+    assert!(running.expires_unix_ms.is_some());
     assert_eq!(moved.expires_unix_ms, running.expires_unix_ms);
     assert!(other.assignments.lock()[&moved.id].head.as_ref().unwrap().machine.is_some());
     let paused = cluster.get("paused").await;

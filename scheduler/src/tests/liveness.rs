@@ -59,6 +59,7 @@ async fn only_failover_sandboxes_leave_an_unreachable_worker_and_only_after_its_
     cluster.worker.fleet().renew(cluster.worker.heartbeat()).await.unwrap();
     let restored = cluster.lands_on_other("saved", State::Running).await;
     assert!(asked.elapsed() > LEASE);
+    assert!(saved.expires_unix_ms.is_some());
     assert_eq!((restored.generation, restored.expires_unix_ms), (2, saved.expires_unix_ms));
     assert_eq!(restored.parent_snapshot, Some(checkpoint.id));
     assert_eq!(cluster.lands_on_other("fresh", State::Paused).await.generation, 2);
@@ -161,7 +162,11 @@ async fn a_lost_worker_gives_up_its_sandboxes_and_its_certificate() {
     assert_eq!(leader.sessions.register(&old, info).await.unwrap_err().code, Code::Unauthorized);
     leader.sessions.register(&certified("stand-in", now_ms() + 1), info).await.unwrap();
     let back = cluster.fleet().await.workers.pop().unwrap();
-    assert_eq!((back.condition(), back.sandboxes), (Condition::Unreachable, 0), "until it attends");
+    assert_eq!(
+        (back.condition(), back.sandboxes),
+        (Condition::Unreachable, 0),
+        "until it connects"
+    );
     assert_eq!(
         leader.sessions.renew(&old, cluster.worker.heartbeat()).await.unwrap_err().code,
         Code::Unauthorized

@@ -155,6 +155,8 @@ fn an_eviction_keeps_the_expiry_the_quota_and_the_pause_and_is_never_given_up() 
     harness.apply(Command::Pause("a".into())).unwrap();
     harness.succeed("a");
     let (before, usage) = (harness.get("a"), harness.ledger.usage_of(TENANT));
+    assert!(before.expires_ms.is_some());
+    assert_eq!(usage, Usage { sandboxes: 1, vcpus: 1, memory_mib: 512, snapshots: 0 });
     harness.evict("a").unwrap();
     harness.succeed("a");
     for _ in 0..20 {
