@@ -157,7 +157,7 @@ impl LeadershipTask {
             replica.end().await;
             match outcome {
                 Err(error) if retry && error.is_transient() => {
-                    tracing::warn!("cannot take office yet: {error}");
+                    tracing::warn!("cannot start leading yet: {error}");
                     self.stop.run_until_cancelled(sleep(self.config.election_timeout)).await;
                 }
                 outcome => outcome?,

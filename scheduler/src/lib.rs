@@ -46,7 +46,8 @@ impl Scheduler {
     /// Opens the data directory. A group of one has claimed the store and leads when this returns.
     /// A member of a larger group must be served before it can find its quorum.
     ///
-    /// The future is boxed so that Raft is compiled here, and not again in each crate that awaits it.
+    /// The future is boxed so that Raft is compiled here, and not again in each crate that awaits
+    /// it.
     pub fn start(config: Config) -> BoxFuture<'static, Result<Self, StartError>> {
         Box::pin(async { Leadership::open(config).await.map(|leadership| Self(leadership.into())) })
     }

@@ -51,13 +51,29 @@ impl Probe for Scheduler {
         let leader = self.0.leader().await.ok().map(|(leader, _)| leader);
         let status = self.0.member.status().await;
         let knows = leader.is_some() || status.follows;
-        scrape.gauge("coppice_raft_is_leader", "Whether this scheduler leads", leader.is_some());
-        scrape.gauge("coppice_raft_leader_known", "Whether it leads, or hears a leader", knows);
-        scrape.gauge("coppice_raft_term", "Its term", status.term);
-        scrape.gauge("coppice_raft_voters", "The members that vote", status.voters);
-        scrape.gauge("coppice_raft_applied_index", "The last entry it applied", status.applied);
+        scrape.gauge(
+            "coppice_raft_is_leader",
+            "Whether this scheduler is the Raft leader",
+            leader.is_some(),
+        );
+        scrape.gauge(
+            "coppice_raft_leader_known",
+            "Whether this scheduler is the leader, or is in contact with the leader",
+            knows,
+        );
+        scrape.gauge("coppice_raft_term", "The current Raft term", status.term);
+        scrape.gauge("coppice_raft_voters", "Voting members of the Raft group", status.voters);
+        scrape.gauge(
+            "coppice_raft_applied_index",
+            "The index of the last applied Raft entry",
+            status.applied,
+        );
         let Some(leader) = leader else { return };
-        scrape.gauge("coppice_raft_voters_answering", "Those the leader hears", status.responding);
+        scrape.gauge(
+            "coppice_raft_voters_answering",
+            "Voters that are answering the leader",
+            status.responding,
+        );
         leader.measure(scrape);
         if let Ok(status) = leader.status.fleet_status().await {
             measure_fleet(&status, scrape);

@@ -1,6 +1,9 @@
 //! The codes that users see when an operation fails or a VM ends.
 
-use coppice_proto::{Code, Error, cluster::Reason};
+use coppice_proto::{
+    Code, Error,
+    cluster::{Reason, ReasonCode},
+};
 
 /// Why a VM ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +28,7 @@ impl ExitCause {
             Self::GuestShutDown => "guest_shut_down",
             Self::VmmDied => "vmm_died",
             Self::VmLost => "vm_lost",
-            Self::Fenced => "fenced",
+            Self::Fenced => ReasonCode::Fenced.name(),
         }
     }
 

@@ -18,7 +18,7 @@
 //! | `daemon`, `vmm` | Supervise the pager, egress gateway and fence; drive Firecracker and QEMU |
 //! | `sys` | Linux: processes, cgroups, jails and network namespaces |
 //! | [`reconciler`] | Makes every decision about a sandbox, and acts only through its own traits |
-//! | `error` | Error codes, and the reasons for which a VM ends |
+//! | `error`, `placement` | Error codes, and the reasons for which a VM ends; a placement's id |
 //!
 //! The layers from `sys` to `pool` and `template` do not import the reconciler either.
 
@@ -26,6 +26,7 @@ mod backend;
 mod daemon;
 mod error;
 mod host;
+mod placement;
 mod pool;
 pub mod reconciler;
 mod service;

@@ -93,10 +93,14 @@ impl Backups {
     pub fn measure(&self, scrape: &mut Scrape) {
         if let Some(every) = self.cx.config.backup_every {
             let last = self.last_backup_ms.load(Relaxed) / 1000;
-            scrape.gauge("coppice_backup_timestamp_seconds", "The newest backup's time", last);
+            scrape.gauge(
+                "coppice_backup_timestamp_seconds",
+                "The Unix time of the newest backup",
+                last,
+            );
             scrape.gauge(
                 "coppice_backup_interval_seconds",
-                "How often one is due",
+                "The configured interval between backups",
                 every.as_secs(),
             );
         }

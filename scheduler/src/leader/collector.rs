@@ -1,5 +1,5 @@
-//! The garbage collector. It compacts fragmented snapshots, deletes the objects that nothing reaches,
-//! and verifies the rest on request.
+//! The garbage collector. It compacts fragmented snapshots, deletes the objects that nothing
+//! reaches, and verifies the rest on request.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -238,10 +238,18 @@ impl Collector {
         ["ok", "failed"].into_iter().for_each(|outcome| ROUNDS.add([outcome], 0));
         ["objects", "bytes"].into_iter().for_each(|unit| DELETED.add([unit], 0));
         if let Some(bytes) = *LIVE_BYTES.lock() {
-            scrape.gauge("coppice_store_live_bytes", "What its last round found in use", bytes);
+            scrape.gauge(
+                "coppice_store_live_bytes",
+                "Bytes in use in the store at the last garbage collection",
+                bytes,
+            );
         }
         let held = self.is_collection_held();
-        scrape.gauge("coppice_collection_held", "Whether a restore awaits its release", held);
+        scrape.gauge(
+            "coppice_collection_held",
+            "Whether garbage collection is on hold after a restore",
+            held,
+        );
     }
 }
 
@@ -262,9 +270,12 @@ fn is_end_of_chain(ledger: &Ledger, snapshot: &Snapshot) -> bool {
 }
 
 static ROUNDS: Counter<1> =
-    Counter::new("coppice_collection_rounds", "Its rounds of collection", ["outcome"]);
-static DELETED: Counter<1> =
-    Counter::new("coppice_collection_deleted", "What they removed from the store", ["unit"]);
+    Counter::new("coppice_collection_rounds", "Rounds of garbage collection", ["outcome"]);
+static DELETED: Counter<1> = Counter::new(
+    "coppice_collection_deleted",
+    "Objects and bytes deleted from the store by garbage collection",
+    ["unit"],
+);
 static LIVE_BYTES: Mutex<Option<u64>> = Mutex::new(None);
 
 /// Counts a round's outcome in the metrics. A round that is dropped before `done` counts as failed.

@@ -1,5 +1,6 @@
-//! The leader does all that the ledger may not: it reads the clock, generates ids, chooses workers,
-//! waits, and uses the object store. It lasts one term, and the next leader needs none of its state.
+//! The leader does the nondeterministic work: it reads the clock, generates ids, chooses workers,
+//! waits, and uses the object store. It lasts one term, and the next leader needs none of its
+//! state.
 //!
 //! [`Leader`] only composes components, each of which owns its state and fits in one file. A layer
 //! uses only the layers below it.
@@ -181,7 +182,7 @@ impl Leader {
         let failing = self.replica.read_local(Ledger::failing_checkpoints);
         scrape.gauge(
             "coppice_checkpoints_failing",
-            "Sandboxes whose checkpoints keep failing",
+            "Sandboxes with repeated checkpoint failures",
             failing,
         );
     }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use coppice_proto::{
-    Call, Code, Result,
+    Call, Code, Result, SandboxId,
     cluster::{
         ListSandboxesRequest, ListSnapshotsRequest, Route, Sandbox, SandboxFilter, SandboxPage,
         Snapshot, SnapshotPage, State, template_name,
@@ -41,13 +41,11 @@ impl Queries {
     }
 
     /// Finds a sandbox by id, in any tenant.
-    pub async fn locate(&self, id: &str) -> Result<Route> {
-        let read = |ledger: &Ledger| ledger.sandboxes.get(id).map(|it| ledger.route(&it));
-        let missing = || Code::NotFound.because(format!("there is no sandbox {id:.80}"));
-        Ok(self
-            .fleet
-            .presence
-            .mark_if_unreachable(self.cx.replica.read(read).await?.ok_or_else(missing)?))
+    pub async fn locate(&self, id: &SandboxId) -> Result<Route> {
+        let read = |ledger: &Ledger| ledger.sandboxes.get(id.as_str()).map(|it| ledger.route(&it));
+        let missing = || Code::NotFound.because(format!("there is no sandbox {id}"));
+        let route = self.cx.replica.read(read).await?.ok_or_else(missing)?;
+        Ok(self.fleet.presence.mark_if_unreachable(route))
     }
 
     pub async fn list_sandboxes(

@@ -204,10 +204,8 @@ impl Sandboxes {
             let restart_ttl = request.lifetime.is_some_and(|change| change.ttl_s.is_some());
             Ok(Command::Update(Update { sandbox: id, version, settings, restart_ttl }))
         };
-        Ok(self
-            .fleet
-            .presence
-            .mark_if_unreachable(self.proposer.propose_now(call, plan).await?.into_route()?))
+        let route = self.proposer.propose_now(call, plan).await?.into_route()?;
+        Ok(self.fleet.presence.mark_if_unreachable(route))
     }
 
     pub async fn delete(&self, call: &Call, id_or_name: &str) -> Result<Route> {

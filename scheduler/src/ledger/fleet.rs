@@ -56,7 +56,7 @@ impl Ledger {
             return Ok(());
         }
         Err(Code::Forbidden.because(format!(
-            "worker {name} holds sandboxes in another data folder; bring that one back, or \
+            "worker {name} holds sandboxes in another data directory; bring that one back, or \
              declare it lost first and join with a new token"
         )))
     }

@@ -134,7 +134,9 @@ fn read_meta(input: &mut impl Read) -> io::Result<Meta> {
 }
 
 fn damaged() -> io::Error {
-    io::Error::other("the file `ledger` is damaged; empty the folder, and replace this scheduler")
+    io::Error::other(
+        "the file `ledger` is damaged; empty the data directory, and replace this scheduler",
+    )
 }
 
 fn write_count(out: &mut impl Write, count: usize) -> io::Result<()> {

@@ -17,8 +17,8 @@ use crate::stored::MemberInfo;
 
 pub fn how_to_replace(name: &str) -> String {
     format!(
-        "the group knows scheduler {name} by a data folder that it no longer has, so it takes no \
-         part; replace it with `coppice cluster member add {name} ENDPOINT`"
+        "the group knows scheduler {name} by a data directory that it no longer has, so it takes \
+         no part; replace it with `coppice cluster member add {name} ENDPOINT`"
     )
 }
 

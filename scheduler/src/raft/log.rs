@@ -64,8 +64,8 @@ impl Log {
         catch_damage(|| Self::open(disk).and_then(|log| log.verify().map(|()| log)))
     }
 
-    /// Fails if entries or the vote are missing from the middle of the log. After damage in an early
-    /// segment, sled goes on with the next, and so still finds the watermark.
+    /// Fails if entries or the vote are missing from the middle of the log. After damage in an
+    /// early segment, sled goes on with the next, and so still finds the watermark.
     fn verify(&self) -> io::Result<()> {
         let (mut next, mut term) = (self.tail.lock().purged.next_index(), 0);
         for row in self.rows(0..END_OF_ENTRIES) {

@@ -66,8 +66,8 @@ impl Replica {
         let (id, name) = (newcomer.id, &address.name);
         if members.get_node(&id).is_none() && !newcomer.uninitialized {
             return Err(Code::Conflict.because(format!(
-                "scheduler {name} has been part of a group; start it with an empty data folder, \
-                 and with founders that do not consist of itself alone"
+                "scheduler {name} has been part of a group; start it with an empty data \
+                 directory, and with founders that do not consist of itself alone"
             )));
         }
         if members.nodes().any(|(other, it)| *other != id && it.endpoint.is_empty()) {

@@ -88,7 +88,7 @@ impl Network {
         }
     }
 
-    /// Asks whoever is at an address who it is.
+    /// Returns the identity of the scheduler at `address`.
     pub async fn introduce(&self, address: &Address) -> Result<MemberInfo> {
         let Address { name, endpoint } = address;
         let mut client = RaftClient::new(self.link(address)?);

@@ -57,7 +57,8 @@ impl RaftService {
         Ok(peer.clone())
     }
 
-    /// Also refuses a call for another member, such as the one that had this name and lost its data.
+    /// Also refuses a call for another member, such as the one that had this name and lost its
+    /// data.
     fn check_receiver<T>(&self, request: &Request<T>) -> Result<Peer> {
         let peer = self.check_peer(request)?;
         if header(request, MEMBER_HEADER)? != self.0.id {

@@ -66,7 +66,7 @@ impl Replica {
             // them.
             let last = replica.member.metrics(|it| it.last_log_index);
             let wait = replica.member.raft.wait(None);
-            wait.applied_index_at_least(last, "taking office").await.map_err(unavailable)?;
+            wait.applied_index_at_least(last, "becoming leader").await.map_err(unavailable)?;
             replica.finish_change().await
         };
         tokio::select! {

@@ -58,7 +58,8 @@ impl Reserve {
             self.file.set_len(held)?;
         }
         *was_full = is_full;
-        // Either allocation takes what it can get. If that is too little, a write fails and says so.
+        // Either allocation takes what it can get. If that is too little, a write fails and says
+        // so.
         _ = self.allocate_ahead();
         let written = write();
         while held < RESERVE_BYTES

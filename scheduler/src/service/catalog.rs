@@ -1,12 +1,15 @@
 //! The `Catalog` service, which the ingress calls for templates and builds.
 
-use coppice_proto::cluster::{
-    Build, BuildFile, BuildFilePart, BuildLog, BuildName, Builds, Empty, ReadBuildRequest,
-    StartBuildRequest, TagRequest, TemplateRequest, catalog_server::Catalog,
+use coppice_proto::{
+    BuildId,
+    cluster::{
+        Build, BuildFile, BuildFilePart, BuildLog, BuildName, Builds, Empty, ReadBuildRequest,
+        StartBuildRequest, TagRequest, TemplateRequest, catalog_server::Catalog,
+    },
 };
 use tonic::{Request, Streaming};
 
-use super::{Reply, Service};
+use super::{Reply, Service, lookup_id};
 
 #[tonic::async_trait]
 impl Catalog for Service {
@@ -28,7 +31,8 @@ impl Catalog for Service {
 
     async fn cancel_build(&self, request: Request<BuildName>) -> Reply<Build> {
         self.run(request, async |leader, call, it| {
-            leader.builds.cancel_build(&call, &it.name).await
+            let id: BuildId = lookup_id("build", &it.name)?;
+            leader.builds.cancel_build(&call, &id).await
         })
         .await
     }

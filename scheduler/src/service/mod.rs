@@ -7,7 +7,7 @@ mod members;
 mod scheduler;
 mod span;
 
-use std::{pin::pin, sync::Arc};
+use std::{pin::pin, str::FromStr, sync::Arc};
 
 use coppice_mesh::not_leader;
 use coppice_proto::{
@@ -41,6 +41,11 @@ pub fn routes(leadership: Arc<Leadership>) -> Routes {
         .add_service(SchedulerServer::new(service.clone()))
         .add_service(CatalogServer::new(service.clone()))
         .add_service(FleetServer::new(service))
+}
+
+/// Parses an id that a call looks up. Nothing has a malformed id, so that is `not_found`.
+fn lookup_id<Id: FromStr>(what: &str, text: &str) -> Result<Id> {
+    text.parse().map_err(|_| Code::NotFound.because(format!("there is no {what} {text:.80}")))
 }
 
 impl Service {

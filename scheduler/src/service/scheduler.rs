@@ -1,7 +1,7 @@
 //! The `Scheduler` service. The ingress has already checked the client's API key and its rights.
 
 use coppice_proto::{
-    Call,
+    Call, SandboxId,
     cluster::{
         BranchReply, BranchRequest, Collection, CreateRequest, CreateSnapshotRequest, DiskPiece,
         Empty, LifecycleEvent, ListSandboxesRequest, ListSnapshotsRequest, PutSecretRequest,
@@ -13,7 +13,7 @@ use coppice_proto::{
 };
 use tonic::Request;
 
-use super::{Replies, Reply, Service};
+use super::{Replies, Reply, Service, lookup_id};
 use crate::stored::{Suspension, suspension::Cause};
 
 #[tonic::async_trait]
@@ -32,7 +32,11 @@ impl Scheduler for Service {
     }
 
     async fn locate(&self, request: Request<SandboxRequest>) -> Reply<Route> {
-        self.read(request, async |leader, _, it| leader.queries.locate(&it.sandbox).await).await
+        self.read(request, async |leader, _, it| {
+            let id: SandboxId = lookup_id("sandbox", &it.sandbox)?;
+            leader.queries.locate(&id).await
+        })
+        .await
     }
 
     async fn list_sandboxes(&self, request: Request<ListSandboxesRequest>) -> Reply<SandboxPage> {

@@ -24,7 +24,7 @@ impl TestCluster {
 async fn pool_counts_become(workers: &[&FakeWorker], counts: &[u32]) {
     let count =
         |worker: &&FakeWorker| worker.pool_specs.lock().iter().map(|it| it.count).sum::<u32>();
-    until("pool_specs", async || {
+    until("the pools' counts", async || {
         workers.iter().map(count).eq(counts.iter().copied()).then_some(())
     })
     .await;

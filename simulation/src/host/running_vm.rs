@@ -8,7 +8,9 @@ use coppice_proto::{
     Call, Code, UploadId,
     cluster::{Assignment, Reason},
 };
-use coppice_worker::reconciler::{Activity, GuestHealth, PlacementId, RunningVm, Upload};
+use coppice_worker::reconciler::{
+    Activity, ExitCause, GuestHealth, PlacementId, RunningVm, Upload,
+};
 use http::{Request, Response};
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, body::Body};
@@ -160,6 +162,6 @@ impl RunningVm for VmHandle {
     }
 
     async fn exit_reason(&self) -> Reason {
-        Reason::new("vmm_exited", "its VMM exited")
+        ExitCause::VmmDied.because("its VMM exited")
     }
 }

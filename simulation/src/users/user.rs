@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use coppice_proto::{
     Code, Result,
     cluster::{
-        ResumeRequest, Route, Sandbox, SandboxRequest, Snapshot, State,
+        ReasonCode, ResumeRequest, Route, Sandbox, SandboxRequest, Snapshot, State,
         scheduler_client::SchedulerClient,
     },
 };
@@ -119,7 +119,8 @@ impl User {
         let Sandbox { labels, reason, .. } = about(&route);
         let exists = about(&route).state() != State::Deleted;
         require!(exists, Durable, "{id} was deleted, though not by its user: {reason:?}");
-        if reason.as_ref().is_some_and(|it| ["shutdown", "memory_pressure"].contains(&&*it.code)) {
+        let evictions = [ReasonCode::Shutdown, ReasonCode::MemoryPressure];
+        if reason.as_ref().is_some_and(|it| evictions.iter().any(|&code| it.is(code))) {
             cover(CoveragePoint::Evicted);
         }
         if let Some(stamp) = &it.stamp {

@@ -58,7 +58,7 @@ impl Worker {
                         }
                     }
                 }
-                Err(status) => tracing::debug!(self.info.name, "attending: {}", status.message()),
+                Err(status) => tracing::debug!(self.info.name, "connecting: {}", status.message()),
             }
             sleep(RETRY_INTERVAL).await;
         }

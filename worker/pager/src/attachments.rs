@@ -55,7 +55,8 @@ pub struct Attachments {
     pub store: Store,
     files: Arc<Files>,
     state: Mutex<State>,
-    /// The names that are being attached, rebased, merged or detached. Each takes one change at a time.
+    /// The names that are being attached, rebased, merged or detached. Each takes one change at a
+    /// time.
     changing: watch::Sender<HashSet<String>>,
     retired: CancellationToken,
 }

@@ -21,14 +21,14 @@ impl Fence for FenceSupervisor {
     }
 
     async fn register(&self, placement: &PlacementId) -> Result<()> {
-        self.register(placement.as_str()).await
+        self.register(placement).await
     }
 
     async fn unregister(&self, placement: &PlacementId) -> Result<()> {
-        self.unregister(placement.as_str()).await
+        self.unregister(placement).await
     }
 
     async fn has_killed(&self, placement: &PlacementId) -> bool {
-        self.has_killed(placement.as_str()).await
+        self.has_killed(placement).await
     }
 }

@@ -97,9 +97,9 @@ impl HostBackend for LinuxBackend {
     fn placements(&self) -> Result<Vec<PlacementId>> {
         let mut dirs = VmDir::all(&self.host.vms)?;
         dirs.retain(|dir| !template::is_builder(dir) && !dir.is_pooled());
-        let names = dirs.iter().map(|dir| dir.name().to_owned());
-        let names: BTreeSet<_> = names.chain(self.host.fence.placements()).collect();
-        Ok(names.into_iter().map(PlacementId::from_name).collect())
+        let on_disk = dirs.iter().map(VmDir::placement);
+        let all: BTreeSet<_> = on_disk.chain(self.host.fence.placements()).collect();
+        Ok(all.into_iter().collect())
     }
 
     fn confirms(&self, assignment: &Assignment) -> bool {

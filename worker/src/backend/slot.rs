@@ -41,7 +41,7 @@ impl HostVmSlot {
         let Self { host, pool, id, egress } = self;
         if let Some(mut vm) = pool.take(assignment, &id.dir)? {
             let assigned = vm.assign_to(id.clone(), egress).await;
-            ensure!(!host.fence.has_killed(id.dir.name()).await, "its lease has ended");
+            ensure!(!host.fence.has_killed(&id.dir.placement()).await, "its lease has ended");
             match assigned {
                 Ok(()) => return Ok(vm),
                 Err(error) => tracing::warn!("a pooled VM was of no use: {error:#}"),
@@ -88,7 +88,7 @@ impl VmSlot for HostVmSlot {
 
     fn capture_disk(&self, assignment: &Assignment, upload: &UploadId) -> Result<Upload> {
         let (head, diff) = (Snapshot::head_of(assignment)?, Diff::of_disk(self.id.dir.layers()));
-        let upload = Keys::decode(&assignment.keys)?.upload(&self.host.store, upload.as_str())?;
+        let upload = Keys::decode(&assignment.keys)?.upload(&self.host.store, upload)?;
         Ok(Box::pin(async move { diff.upload(&head, upload).await }))
     }
 

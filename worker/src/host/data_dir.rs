@@ -22,7 +22,7 @@ pub fn bind_to_cluster(cluster: &str, data_dir: &Path) -> Result<()> {
     ensure!(
         own == cluster,
         "{} belongs to cluster {own}, but the scheduler is of cluster {cluster}; \
-         bring back that scheduler's data, or give the worker an empty folder",
+         bring back that scheduler's data, or give the worker an empty data directory",
         data_dir.display()
     );
     Ok(())

@@ -13,7 +13,7 @@ use coppice_proto::{
 use futures::future::BoxFuture;
 use tokio::sync::watch;
 
-use super::placement::PlacementId;
+use crate::placement::PlacementId;
 
 /// Uploads a snapshot. When the future succeeds, the snapshot is durable.
 pub type Upload = BoxFuture<'static, Result<Captured>>;
@@ -125,8 +125,8 @@ pub trait RunningVm: Send + Sync {
 
     async fn resume(&mut self) -> Result<()>;
 
-    /// Pauses the guest and copies out all that has changed since [`Self::commit_capture`]. The upload
-    /// stores that as a diff on `assignment.head`. The guest may be resumed at once.
+    /// Pauses the guest and copies out all that has changed since [`Self::commit_capture`]. The
+    /// upload stores that as a diff on `assignment.head`. The guest may be resumed at once.
     async fn capture(&mut self, assignment: &Assignment, upload: &UploadId) -> Result<Upload>;
 
     /// Drops the local copy of the last capture, which has been committed as `assignment.head`.

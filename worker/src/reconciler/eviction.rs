@@ -12,7 +12,8 @@ use futures::FutureExt;
 use tokio::{sync::watch, time::sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::{metrics, placement::PlacementId};
+use super::metrics;
+use crate::placement::PlacementId;
 
 /// How long the update that releases an evicted sandbox may take to arrive and be applied.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(30);

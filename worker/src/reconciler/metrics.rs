@@ -16,23 +16,26 @@ const OUTCOMES: [&str; 3] = ["ok", "failed", "declined"];
 
 static ENDED: Counter<2> = Counter::new(
     "coppice_worker_operations",
-    "The operations that it has carried out",
+    "Sandbox operations that the worker has carried out",
     ["operation", "outcome"],
 );
 static DURATIONS: Histogram<1> = Histogram::new(
     "coppice_worker_operation_duration_seconds",
-    "The time that they took, without their reports",
+    "The duration of sandbox operations, excluding the report to the scheduler",
     ["operation"],
 );
-static ADOPTIONS: Counter<1> =
-    Counter::new("coppice_worker_adoptions", "The VMs that it was to take over", ["outcome"]);
+static ADOPTIONS: Counter<1> = Counter::new(
+    "coppice_worker_adoptions",
+    "Attempts to adopt a VM left by an earlier worker process",
+    ["outcome"],
+);
 static EVICTIONS: Counter<2> = Counter::new(
     "coppice_worker_evictions",
-    "Its attempts to have a sandbox moved or suspended",
+    "The worker's attempts to have a sandbox moved or suspended",
     ["cause", "outcome"],
 );
 static OOM_KILLS: Counter<0> =
-    Counter::new("coppice_worker_oom_kills", "Its sandboxes that the kernel killed for memory", []);
+    Counter::new("coppice_worker_oom_kills", "Sandboxes killed by the host's OOM killer", []);
 
 pub fn init_metrics() {
     OOM_KILLS.add([""; 0], 0);

@@ -1,5 +1,5 @@
-//! The worker's side of its conversation with the schedulers: assignments in, reports and heartbeats
-//! out. It decides everything and touches nothing, since all that it does goes through a
+//! The worker's side of its conversation with the schedulers: assignments in, reports and
+//! heartbeats out. It decides everything and touches nothing, since all that it does goes through a
 //! [`HostBackend`] and a [`Fence`]. That is what lets the simulation run it as it is.
 
 mod backend;
@@ -8,7 +8,6 @@ mod context;
 mod eviction;
 mod lease;
 mod metrics;
-mod placement;
 mod pressure;
 mod reclaim;
 mod reporter;
@@ -35,12 +34,12 @@ pub use self::{
     backend::{Activity, Fence, GuestHealth, HostBackend, RunningVm, Shortage, Upload, VmSlot},
     lease::Revoked,
     metrics::init_metrics,
-    placement::PlacementId,
     sandbox::RequestGuard,
     shutdown::ShutdownLimits,
     table::SandboxCounts,
 };
 use self::{context::Context, pressure::MemoryEvictor, shutdown::Shutdown, table::SandboxTable};
+pub use crate::{error::ExitCause, placement::PlacementId};
 
 /// This is far more than one page of an update needs.
 const MAX_UPDATE_BYTES: usize = 64 << 20;
@@ -69,17 +68,17 @@ impl Reconciler {
         Self { info, table: SandboxTable::new(context.clone()), context }
     }
 
-    /// Follows assignments, and retries through any outage. Returns only on a fatal error, such as a
-    /// revocation.
+    /// Follows assignments, and retries through any outage. Returns only on a fatal error, such as
+    /// a revocation.
     pub async fn run(&self) -> anyhow::Error {
         let Self { info, context, table } = self;
         let evictor = MemoryEvictor::new(context);
+        let Context { lease, schedulers, backend, jitter, .. } = &**context;
+        let renew = lease.renew(schedulers, info, &**backend, jitter);
         let error = tokio::select! {
             biased;
             Err(error) = self.follow_assignments() => error,
-            revoked = context.lease.renew(&context.schedulers, info, &*context.backend, &context.jitter) => {
-                revoked.into()
-            }
+            revoked = renew => revoked.into(),
             never = evictor.run(table) => match never {},
         };
         if error.is::<Revoked>() {

@@ -11,9 +11,9 @@ use super::{
     backend::Shortage,
     context::Context,
     eviction::{Candidate, evict},
-    placement::PlacementId,
     table::SandboxTable,
 };
+use crate::placement::PlacementId;
 
 /// A sandbox counts as idle after this long without use.
 const IDLE_AFTER: Duration = Duration::from_secs(5);

@@ -1,7 +1,8 @@
 //! Hands sandboxes back to a cluster that was restored from a backup.
 //!
-//! The backup may know an older state of a sandbox, or nothing of it, and assignments that come from it
-//! would end the VM. So the worker first offers the scheduler's own signed record of each placement.
+//! The backup may know an older state of a sandbox, or nothing of it, and assignments that come
+//! from it would end the VM. So the worker first offers the scheduler's own signed record of each
+//! placement.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -9,7 +10,8 @@ use anyhow::Result;
 use coppice_proto::cluster::Assignment;
 use futures::{StreamExt, stream};
 
-use super::{context::Context, placement::PlacementId, table::SandboxTable};
+use super::{context::Context, table::SandboxTable};
+use crate::placement::PlacementId;
 
 const CONCURRENT_OFFERS: usize = 32;
 

@@ -24,9 +24,9 @@ use super::{
     backend::HostBackend,
     context::Context,
     eviction::{Candidate, evict},
-    placement::PlacementId,
     table::SandboxTable,
 };
+use crate::placement::PlacementId;
 
 /// An election takes a few seconds, so a leader that is unreachable for longer is unlikely to
 /// return soon.

@@ -18,9 +18,9 @@ use tokio_util::sync::CancellationToken;
 use super::{
     context::Context,
     eviction::Candidate,
-    placement::PlacementId,
     sandbox::{self, Handle, RequestGate},
 };
+use crate::placement::PlacementId;
 
 pub struct SandboxTable {
     context: Arc<Context>,
@@ -44,7 +44,7 @@ pub struct SandboxCounts {
 }
 
 impl Inner {
-    fn release(&mut self, sandbox: &str) {
+    fn release(&mut self, sandbox: &SandboxId) {
         if let Some(handle) = self.sandboxes.remove(sandbox) {
             self.removing.push((handle.placement().clone(), handle.release()));
         }
@@ -63,11 +63,13 @@ impl SandboxTable {
 
         let rejected = |it: &mut Assignment| it.unconfirmed_in != 0 && !self.confirm(inner, it);
         let rejected = update.assignments.extract_if(.., rejected).map(|it| it.sandbox);
-        let mut released = Vec::from_iter(rejected.chain(update.released));
+        // A malformed id cannot be in the table, so there is nothing to release for it.
+        let mut released: Vec<SandboxId> =
+            rejected.chain(update.released).filter_map(|id| id.parse().ok()).collect();
         if update.complete {
             let kept: BTreeSet<_> = update.assignments.iter().map(|it| &*it.sandbox).collect();
             let gone = inner.sandboxes.keys().filter(|id| !kept.contains(id.as_str()));
-            released.extend(gone.map(ToString::to_string));
+            released.extend(gone.cloned());
         }
         released.iter().for_each(|sandbox| inner.release(sandbox));
         if update.complete {
@@ -97,8 +99,8 @@ impl SandboxTable {
             Some((handle, epoch)) if epoch == Epoch(assignment.epoch) => handle.update(assignment),
             Some((_, epoch)) if epoch > Epoch(assignment.epoch) => {}
             _ => {
-                inner.release(id.as_str());
-                let earlier = inner.removing.iter().filter(|(it, _)| it.sandbox() == id.as_str());
+                inner.release(&id);
+                let earlier = inner.removing.iter().filter(|(it, _)| it.belongs_to(&id));
                 let earlier = earlier.map(|(_, cleared)| cleared.clone()).collect();
                 let (handle, task) = sandbox::create(&self.context, assignment, earlier);
                 inner.sandboxes.insert(id, handle);

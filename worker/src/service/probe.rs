@@ -42,12 +42,16 @@ impl Probe for WorkerProbe {
 
     async fn measure(&self, scrape: &mut Scrape) {
         let held = self.reconciler.counts().map_or(0, |counts| counts.held);
-        scrape.gauge("coppice_worker_sandboxes", "The sandboxes that it holds", held);
+        scrape.gauge("coppice_worker_sandboxes", "Sandboxes that the worker holds", held);
         let pooled: u32 = self.pool.ready_counts().into_values().sum();
-        scrape.gauge("coppice_worker_pooled_vms", "Its pooled VMs that are ready", pooled);
+        scrape.gauge(
+            "coppice_worker_pooled_vms",
+            "Pooled VMs that are ready on the worker",
+            pooled,
+        );
 
         let memory = self.host.memory.measure();
-        let help = "The memory that its VMs can use, within its cgroups' limits";
+        let help = "The memory that the worker's VMs can use, within cgroup limits";
         let amounts = [
             ("total", memory.total_mib),
             ("available", memory.free_mib),
@@ -61,12 +65,12 @@ impl Probe for WorkerProbe {
             Pressure::Critical => 2,
         };
         let help =
-            "1 while it evicts idle sandboxes for memory, and 2 while it evicts busy ones too";
+            "1 while the worker evicts idle sandboxes for memory, 2 while busy sandboxes go too";
         scrape.gauge("coppice_worker_memory_pressure", help, level);
 
         let Some(pager) = self.host.pager.current().await else { return };
         if let Ok(measures) = pager.client.measure().await {
-            let help = "Its VMs that wait for the store";
+            let help = "VMs that are waiting for the object store";
             scrape.gauge("coppice_worker_stalled_sandboxes", help, measures.stalled);
             scrape.relay("pager", &measures.open_metrics);
         }

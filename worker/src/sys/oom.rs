@@ -24,7 +24,7 @@ const OWN_SCORE: &CStr = c"/proc/self/oom_score_adj";
 const KILL_LAST: &str = "-999";
 const KILL_FIRST: &str = "1000";
 
-/// Every process that the worker starts inherits this, unless it is made expendable.
+/// Every process that the worker starts inherits this, unless its score is raised.
 pub fn protect_self() {
     if let Err(error) = fs::write(std::ffi::OsStr::from_bytes(OWN_SCORE.to_bytes()), KILL_LAST) {
         tracing::debug!("the worker keeps its OOM score, which is below its VMs': {error}");
@@ -44,7 +44,7 @@ pub fn raise_oom_score(vmm: &Process) -> io::Result<()> {
     })
 }
 
-/// Makes the process that `command` starts expendable, and so all of its descendants.
+/// Raises the OOM score of the process that `command` starts, and so of all its descendants.
 pub fn with_raised_oom_score(command: &mut Command) -> &mut Command {
     let raise = || {
         let score = open(OWN_SCORE, OFlag::O_WRONLY | OFlag::O_CLOEXEC, Mode::empty())?;

@@ -1,5 +1,6 @@
 //! Moves a process out of the worker's systemd service or login session. systemd signals every
-//! process in one of those at once, so the pager would die before the worker could save any sandbox.
+//! process in one of those at once, so the pager would die before the worker could save any
+//! sandbox.
 
 use std::{
     fs::{self, File},

@@ -1,7 +1,8 @@
 //! Builds templates. A template is a disk; booting it once at a size gives the snapshot that every
 //! sandbox of that size is restored from.
 //!
-//! A built-in template's disk comes from the [`Cache`](crate::host::cache::Cache), and a tenant's from an [`assembly`].
+//! A built-in template's disk comes from the [`Cache`](crate::host::cache::Cache), and a tenant's
+//! from an [`assembly`].
 
 mod assembly;
 mod limiter;
@@ -152,7 +153,7 @@ async fn store_built_in(
 ) -> Result<Captured> {
     let file = host.cache.disk(&request.template, &|step| progress.step(step)).await?;
     progress.step("storing the disk");
-    let upload = Keys::decode(&request.keys)?.upload(&host.store, &request.upload)?;
+    let upload = Keys::decode(&request.keys)?.upload(&host.store, &request.upload.parse()?)?;
     let disk = snapshot::write_sparse(&upload, None, file).await?;
     snapshot::finish(upload, &Snapshot { disk, machine: None }, true).await
 }

@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use coppice_proto::{
+    UploadId,
     agent::{Argv, Defaults, RunRequest, START_COMMAND, run_request::Program},
     cluster::{BuildRequest, Captured, Images, Readiness, Setup, template_name},
 };
@@ -37,7 +38,8 @@ pub async fn build(
     progress: &Progress,
 ) -> Result<Captured> {
     let keys = Keys::decode(&request.keys)?;
-    let upload = || keys.upload(&host.store, &request.upload);
+    let upload_id: UploadId = request.upload.parse()?;
+    let upload = || keys.upload(&host.store, &upload_id);
     let size = request.size.context("the request names no size")?;
     let egress = super::egress_attachment(host, &dir, request.access.clone().unwrap_or_default());
     let id = Identity { dir, hostname: template_name(&request.template).into(), size };

@@ -117,21 +117,21 @@ impl Agent {
 
     /// Tells the guest the time and its name, and reseeds its random generator. One that has just
     /// been booted or restored is also given the `egress_root` to trust.
-    pub async fn activate(&self, sandbox: &str, egress_root: Option<&str>) -> Result<()> {
+    pub async fn activate(&self, hostname: &str, egress_root: Option<&str>) -> Result<()> {
         let sent = time::Instant::now();
-        self.activate_once(sandbox, egress_root).await?;
+        self.activate_once(hostname, egress_root).await?;
         if sent.elapsed() > MAX_CLOCK_LAG {
             // The time in the request went stale while the guest booted or waited for pages, so
             // send it again.
-            self.activate_once(sandbox, None).await?;
+            self.activate_once(hostname, None).await?;
         }
         Ok(())
     }
 
-    async fn activate_once(&self, sandbox: &str, egress_root: Option<&str>) -> Result<()> {
+    async fn activate_once(&self, hostname: &str, egress_root: Option<&str>) -> Result<()> {
         let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH)?;
         let request = ActivateRequest {
-            sandbox_id: sandbox.to_owned(),
+            sandbox_id: hostname.to_owned(),
             unix_nanos: now.as_nanos().try_into()?,
             entropy: rand::random::<[u8; 32]>().to_vec().into(),
             restored: egress_root.is_some(),

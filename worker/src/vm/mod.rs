@@ -178,7 +178,7 @@ impl Vm {
         let vmm = Phase::Jail.of(driver.spawn(jail, &launch)).await?;
         oom::raise_oom_score(&vmm).context("raising the VMM's OOM score")?;
         // From here on the fence finds the VMM. Before, there was nothing for it to kill.
-        ensure!(!host.fence.has_killed(dir.name()).await, "its lease has ended");
+        ensure!(!host.fence.has_killed(&dir.placement()).await, "its lease has ended");
 
         let (name, cgroup) = (dir.name().to_owned(), dir.cgroup());
         let liveness = Liveness { name, vmm, cgroup, console, pager };
@@ -346,8 +346,8 @@ impl Vm {
 
     /// Pauses the guest and copies out what has changed. The guest may run again at once.
     ///
-    /// Each copy is laid over the one before until [`Self::commit_capture`], so a diff that is never
-    /// committed is part of the next.
+    /// Each copy is laid over the one before until [`Self::commit_capture`], so a diff that is
+    /// never committed is part of the next.
     pub async fn capture(&mut self) -> Result<Diff> {
         if let Some(recording) = self.recording.take() {
             self.working_set = recording.finish().await;

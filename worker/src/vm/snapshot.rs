@@ -5,7 +5,10 @@ use std::{fs::File, path::PathBuf, sync::Arc};
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use coppice_pager::Sealed;
-use coppice_proto::cluster::{self, Assignment, Captured, Class, Images, Size};
+use coppice_proto::{
+    UploadId,
+    cluster::{self, Assignment, Captured, Class, Images, Size},
+};
 use coppice_storage::{Change, DataKey, ImageRef, KeyId, Keyring, Store, Upload};
 
 /// A sandbox's or a template's keys. The first encrypts what it uploads.
@@ -29,9 +32,9 @@ impl Keys {
         self.0.iter().cloned().collect()
     }
 
-    pub fn upload(&self, store: &Store, id: &str) -> Result<Upload> {
+    pub fn upload(&self, store: &Store, id: &UploadId) -> Result<Upload> {
         let key = self.0.first().context("there is no key to upload with")?;
-        Ok(store.upload(id, key.clone(), self.ring()))
+        Ok(store.upload(id.as_str(), key.clone(), self.ring()))
     }
 }
 

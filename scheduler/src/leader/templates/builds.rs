@@ -141,10 +141,10 @@ impl BuildCoordinator {
         build
     }
 
-    pub async fn cancel_build(&self, call: &Call, id: &str) -> Result<cluster::Build> {
-        let find = |ledger: &Ledger| ledger.build(&call.tenant, id);
+    pub async fn cancel_build(&self, call: &Call, id: &BuildId) -> Result<cluster::Build> {
+        let find = |ledger: &Ledger| ledger.build(&call.tenant, id.as_str());
         self.cx.replica.read(find).await??;
-        for log_buffer in self.cancel(|job| job.id.as_str() == id) {
+        for log_buffer in self.cancel(|job| job.id == *id) {
             log_buffer.closed().await;
         }
         Ok(self.cx.replica.read_local(find)?.info)
@@ -356,7 +356,7 @@ impl BuildCoordinator {
         let Some(from) = request.from.map(|from| from.try_into().unwrap_or(usize::MAX)) else {
             return Ok(BuildLog { build: Some(build.info), lines: Vec::new() });
         };
-        let log_buffer = self.log_buffer(&request.build);
+        let log_buffer = self.log_buffer(&BuildId::from_stored(&build.info.id));
         if let Some(log_buffer) = &log_buffer {
             let wait = Duration::from_millis(request.wait_ms.into()).min(MAX_WAIT);
             _ = timeout(wait, log_buffer.wait_for_lines(from)).await;
@@ -425,7 +425,7 @@ impl BuildCoordinator {
         });
     }
 
-    pub fn log_buffer(&self, id: &str) -> Option<LogBuffer> {
+    pub fn log_buffer(&self, id: &BuildId) -> Option<LogBuffer> {
         Some(self.runs.lock().get(id)?.log_buffer.clone())
     }
 

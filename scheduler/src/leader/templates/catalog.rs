@@ -58,7 +58,8 @@ impl TemplateCatalog {
 
     fn summary(&self, name: String, builds: &[Build]) -> cluster::Template {
         let progress = builds.iter().rev().find_map(|build| {
-            let step = self.builds.log_buffer(&build.info.id).map(|log_buffer| log_buffer.step());
+            let id = BuildId::from_stored(&build.info.id);
+            let step = self.builds.log_buffer(&id).map(|log_buffer| log_buffer.step());
             step.or_else(|| self.preparer.progress(&build.version_name()))
         });
         let all = builds.iter().map(|build| &build.info);

@@ -38,7 +38,8 @@ pub fn check_registered_dir(
     if *peer != Peer::Local {
         ledger.check_data_dir(worker, folder_id)?;
     }
-    Err(Code::Unavailable.because(format!("worker {worker} has yet to join from this folder")))
+    let why = format!("worker {worker} has yet to join from this data directory");
+    Err(Code::Unavailable.because(why))
 }
 
 pub fn check_unrevoked(ledger: &Ledger, peer: &Peer) -> Result<()> {

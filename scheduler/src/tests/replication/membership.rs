@@ -101,7 +101,7 @@ async fn a_change_that_would_do_harm_is_refused() {
         ("d", endpoint("b"), "cannot use scheduler d"),
         ("d", "nowhere".into(), "no address"),
         ("D", endpoint("d"), "no node name"),
-        ("alone", endpoint("alone"), "empty data folder"),
+        ("alone", endpoint("alone"), "empty data directory"),
     ];
     for (name, endpoint, words) in cases {
         let refusal = client.add_member(AddMemberRequest { name: name.into(), endpoint }).await;

@@ -162,8 +162,8 @@ impl Layers {
 
     /// Deletes the layers up to a seal, once the base holds them.
     ///
-    /// An old layer left without the newer ones would hide the base's newer pages. So they go oldest
-    /// first, and each takes part in flushes until it is sure not to come back.
+    /// An old layer left without the newer ones would hide the base's newer pages. So they go
+    /// oldest first, and each takes part in flushes until it is sure not to come back.
     pub fn discard(&self, through: Sealed) -> io::Result<()> {
         let stack = self.stack.read().clone();
         for layer in stack.iter().take_while(|layer| layer.number <= through.0) {

@@ -27,7 +27,10 @@ use self::{
 };
 pub use self::{server::serve, state::boot_time};
 use super::supervisor::{DaemonCommand, Supervisor};
-use crate::sys::{cgroup::Cgroup, process::Process};
+use crate::{
+    placement::PlacementId,
+    sys::{cgroup::Cgroup, process::Process},
+};
 
 /// The interval between health checks of the fence.
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
@@ -68,20 +71,20 @@ impl FenceSupervisor {
     fn kill_orphans(&self) -> Result<()> {
         let mut known = self.known.lock();
         for marker in fs::read_dir(&self.markers)? {
-            let placement = marker?.file_name().to_string_lossy().into_owned();
+            let placement = PlacementId::from_name(marker?.file_name().to_string_lossy());
             let orphan = Registration { record: self.record(&placement), doomed: true };
-            known.held.entry(placement).or_insert(orphan);
+            known.held.entry(placement.to_string()).or_insert(orphan);
         }
         known.kill_expired();
         Ok(())
     }
 
-    fn record(&self, placement: &str) -> PathBuf {
-        Cgroup::record_in(&self.vms.join(placement))
+    fn record(&self, placement: &PlacementId) -> PathBuf {
+        Cgroup::record_in(&self.vms.join(placement.as_str()))
     }
 
-    pub fn placements(&self) -> Vec<String> {
-        self.known.lock().held.keys().cloned().collect()
+    pub fn placements(&self) -> Vec<PlacementId> {
+        self.known.lock().held.keys().map(PlacementId::from_name).collect()
     }
 
     /// Replaces a fence that has ended or does not answer.
@@ -117,38 +120,38 @@ impl FenceSupervisor {
         self.call(Request::Extend { until }).await
     }
 
-    pub async fn register(&self, placement: &str) -> Result<()> {
+    pub async fn register(&self, placement: &PlacementId) -> Result<()> {
         let record = self.record(placement);
-        let request = Request::Hold { placement: placement.to_owned(), record };
+        let request = Request::Hold { placement: placement.to_string(), record };
         {
             // Record it first, so that `unregister` still cleans up if the caller is cancelled half
             // way.
             let _lock = self.synced.lock().await;
             self.known.lock().note(request.clone());
         }
-        File::create(self.markers.join(placement)).context("marking it as held")?;
+        File::create(self.markers.join(placement.as_str())).context("marking it as held")?;
         self.call(request).await
     }
 
-    pub async fn unregister(&self, placement: &str) -> Result<()> {
+    pub async fn unregister(&self, placement: &PlacementId) -> Result<()> {
         if !self.holds(placement) {
             return Ok(());
         }
-        match fs::remove_file(self.markers.join(placement)) {
+        match fs::remove_file(self.markers.join(placement.as_str())) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
-            _ => self.call(Request::LetGo { placement: placement.to_owned() }).await,
+            _ => self.call(Request::LetGo { placement: placement.to_string() }).await,
         }
     }
 
-    pub async fn has_killed(&self, placement: &str) -> bool {
+    pub async fn has_killed(&self, placement: &PlacementId) -> bool {
         if self.holds(placement) && self.call(Request::Show).await.is_err() {
             self.known.lock().expire(boot_time());
         }
-        self.known.lock().held.get(placement).is_some_and(|vm| vm.doomed)
+        self.known.lock().held.get(placement.as_str()).is_some_and(|vm| vm.doomed)
     }
 
-    fn holds(&self, placement: &str) -> bool {
-        self.known.lock().held.contains_key(placement)
+    fn holds(&self, placement: &PlacementId) -> bool {
+        self.known.lock().held.contains_key(placement.as_str())
     }
 
     async fn call(&self, request: Request) -> Result<()> {

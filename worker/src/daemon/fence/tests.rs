@@ -12,7 +12,10 @@ use super::{
     client::Client,
     state::{Request, State, boot_time},
 };
-use crate::daemon::supervisor::{Daemon, DaemonCommand};
+use crate::{
+    daemon::supervisor::{Daemon, DaemonCommand},
+    placement::PlacementId,
+};
 
 fn at(s: u64) -> Duration {
     Duration::from_secs(s)
@@ -111,16 +114,17 @@ async fn a_worker_that_finds_no_fence_kills_what_the_last_one_held() {
     let vms = dir.path().join("vms");
     let start = async || FenceSupervisor::find(command.clone(), dir.path(), &vms).await.unwrap();
     let [(mut held, _), (mut let_go, _)] = ["held", "let-go"].map(|name| vm(&vms, name));
+    let [held_id, let_go_id] = ["held", "let-go"].map(PlacementId::from_name);
 
     // The fence's program is missing, which leaves the same state as a fence that died.
     let first = start().await;
     first.extend(boot_time() + at(3600)).await.unwrap();
-    first.register("held").await.unwrap_err();
-    first.register("let-go").await.unwrap_err();
-    first.unregister("let-go").await.unwrap_err();
+    first.register(&held_id).await.unwrap_err();
+    first.register(&let_go_id).await.unwrap_err();
+    first.unregister(&let_go_id).await.unwrap_err();
 
     let second = start().await;
     assert_eq!(held.wait().await.unwrap().signal(), Some(libc::SIGKILL));
     assert_eq!(let_go.try_wait().unwrap(), None);
-    assert!(second.has_killed("held").await && !second.has_killed("let-go").await);
+    assert!(second.has_killed(&held_id).await && !second.has_killed(&let_go_id).await);
 }

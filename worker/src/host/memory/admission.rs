@@ -15,7 +15,7 @@ const WAIT_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 static REFUSED: Counter<0> =
-    Counter::new("coppice_worker_refused_starts", "The starts that it had no memory for", []);
+    Counter::new("coppice_worker_refused_starts", "Sandbox starts refused for lack of memory", []);
 
 pub fn init_metrics() {
     REFUSED.add([""; 0], 0);

@@ -11,7 +11,10 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::{CheckpointTimer, FenceRegistration, RequestGate, Sandbox, VmState};
-use crate::reconciler::{context::Context, eviction::Candidate, placement::PlacementId};
+use crate::{
+    placement::PlacementId,
+    reconciler::{context::Context, eviction::Candidate},
+};
 
 /// Dropping a handle does nothing to the sandbox. Only [`Self::release`] ends one.
 pub struct Handle {

@@ -42,9 +42,11 @@ use super::{
     backend::{RunningVm, VmSlot},
     context::Context,
     metrics,
+};
+use crate::{
+    error::{ExitCause, OutOfMemory, explain},
     placement::PlacementId,
 };
-use crate::error::{ExitCause, OutOfMemory, explain};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -118,7 +120,8 @@ impl Sandbox {
             let operation = self.assignment.operation.clone();
             let stale = operation.as_ref().is_some_and(|it| Some(it.id) == self.finished);
             if !stale && self.has_lost_its_vm() {
-                let message = "its start was on record, but no VM came of it";
+                let message =
+                    "the scheduler recorded a start, but this worker has no VM for the sandbox";
                 self.fail(ExitCause::VmLost.because(message)).await;
             }
             self.repeat_exit_report().await;
@@ -272,9 +275,9 @@ impl Sandbox {
             placement.cancelled().await;
         }
         if self.registration.wait_until_registered().await {
-            // This assignment may date from before a gap in the lease, in which the sandbox was given
-            // to another worker. So confirm the placement with the leader. From here on, the fence
-            // covers any gap.
+            // This assignment may date from before a gap in the lease, in which the sandbox was
+            // given to another worker. So confirm the placement with the leader. From here on, the
+            // fence covers any gap.
             let still_ours = Payload::Health(Health { problem: None });
             self.context.reporter.report(&self.assignment, still_ours).await?;
         }

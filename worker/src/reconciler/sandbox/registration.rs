@@ -6,7 +6,7 @@ use coppice_proto::cluster::Assignment;
 use tokio::{sync::watch, time::sleep};
 
 use super::RETRY_INTERVAL;
-use crate::reconciler::{context::Context, placement::PlacementId};
+use crate::{placement::PlacementId, reconciler::context::Context};
 
 pub struct FenceRegistration {
     assignments: watch::Receiver<Assignment>,

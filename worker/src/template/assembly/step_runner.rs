@@ -225,7 +225,7 @@ impl<'a> StepRunner<'a> {
     }
 
     fn upload(&self) -> Result<Upload> {
-        self.keys.upload(&self.host.store, &self.job.upload)
+        self.keys.upload(&self.host.store, &self.job.upload.parse()?)
     }
 }
 

@@ -23,6 +23,7 @@ use prost::Message;
 
 use crate::{
     host::Host,
+    placement::PlacementId,
     sys::cgroup::Cgroup,
     vmm::{Files, Pages},
 };
@@ -78,6 +79,11 @@ impl VmDir {
     /// The directory's name, by which the egress gateway and the fence also know the VM.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The name as a placement's id. A pooled VM's or a build's matches no real placement.
+    pub fn placement(&self) -> PlacementId {
+        PlacementId::from_name(self.name())
     }
 
     pub fn exists(&self) -> bool {

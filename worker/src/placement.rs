@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use coppice_proto::{Epoch, cluster::Assignment};
+use coppice_proto::{Epoch, SandboxId, cluster::Assignment};
 
 /// `SANDBOX-EPOCH`. It names the VM's directory, and the VM to the fence and the egress gateway.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -27,8 +27,8 @@ impl PlacementId {
         &self.0
     }
 
-    pub(super) fn sandbox(&self) -> &str {
-        self.0.split_once('-').unwrap_or_default().0
+    pub(crate) fn belongs_to(&self, sandbox: &SandboxId) -> bool {
+        self.0.split_once('-').is_some_and(|(owner, _)| owner == sandbox.as_str())
     }
 }
 
