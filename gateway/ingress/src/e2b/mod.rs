@@ -87,7 +87,7 @@ pub fn route_or_else(rest: Router, proxy: Arc<PortProxy>) -> Router {
         let has = |header| request.headers().contains_key(header);
         // A server may have an `X-Access-Token` of its own, so only ours counts.
         let has_access = |port: &Port| {
-            let (signer, id) = (proxy.services.auth.signer(), port.sandbox.as_str());
+            let (signer, id) = (proxy.services.auth.signer(), &port.sandbox);
             signer.is_ok_and(|signer| {
                 tokens::Token::Access.verify(request.headers(), &signer, id).is_some()
             })

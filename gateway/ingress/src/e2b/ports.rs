@@ -44,8 +44,8 @@ async fn serve(
     let (port, host) =
         target_port(&proxy, &request).ok_or_else(|| invalid("it names no sandbox"))??;
     let (id, signer) = (port.sandbox.as_str(), proxy.services.auth.signer()?);
-    let [access, traffic] =
-        [Token::Access, Token::Traffic].map(|it| it.verify(request.headers(), &signer, id));
+    let [access, traffic] = [Token::Access, Token::Traffic]
+        .map(|it| it.verify(request.headers(), &signer, &port.sandbox));
     let (has_access, has_token) = (access.is_some(), access.is_some() || traffic.is_some());
     let found = proxy.services.routes.locate(&port.sandbox, has_token).await?;
     // A client with no token must not learn that a sandbox created by the native API exists.

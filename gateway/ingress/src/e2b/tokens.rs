@@ -4,6 +4,7 @@
 //! ones after a pause, a fork has its own, and any gateway checks one with no scheduler.
 
 use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD as BASE64};
+use coppice_proto::SandboxId;
 use http::HeaderMap;
 use ring::digest::{Context, SHA256};
 
@@ -26,7 +27,12 @@ impl Token {
     }
 
     /// The binding of the request's token, if it has one that we signed. It may have been revoked.
-    pub fn verify(self, headers: &HeaderMap, signer: &Signer, sandbox: &str) -> Option<Binding> {
+    pub fn verify(
+        self,
+        headers: &HeaderMap,
+        signer: &Signer,
+        sandbox: &SandboxId,
+    ) -> Option<Binding> {
         let header = match self {
             Self::Access => ACCESS_HEADER,
             Self::Traffic => TRAFFIC_HEADER,
@@ -35,7 +41,7 @@ impl Token {
             let (hash, binding) = Binding::split(token.to_str().ok()?)?;
             let hash = blake3::Hash::from_hex(hash).ok()?;
             // `blake3::Hash` compares in constant time.
-            (hash == self.hash(signer, sandbox, &binding)).then_some(binding)
+            (hash == self.hash(signer, sandbox.as_str(), &binding)).then_some(binding)
         })
     }
 

@@ -12,7 +12,7 @@ use super::{
     sse::{self, event},
 };
 use crate::{
-    service::{BuildLog, invalid},
+    service::{BuildLog, build_id, invalid},
     web::{ApiResult, AppState, AuthedJson, AuthedQuery, Path, RequestId, body_stream},
 };
 
@@ -36,7 +36,7 @@ async fn get_build(
     Path(build): Path<String>,
     AuthedQuery(caller, ()): AuthedQuery,
 ) -> ApiResult<Json<Build>> {
-    Ok(Json(services.templates.build(&caller, build).await?))
+    Ok(Json(services.templates.build(&caller, &build_id(&build)?).await?))
 }
 
 /// Get a build's log so far
@@ -49,7 +49,8 @@ async fn build_log(
     Path(build): Path<String>,
     AuthedQuery(caller, ()): AuthedQuery,
 ) -> ApiResult<Json<Page<BuildLine>>> {
-    Ok(Json(Page::new(services.templates.build_log(&caller, build, 0).await?.lines, None)))
+    let log = services.templates.build_log(&caller, &build_id(&build)?, 0).await?;
+    Ok(Json(Page::new(log.lines, None)))
 }
 
 /// Follow a build
@@ -76,7 +77,8 @@ async fn follow_build(
 ) -> ApiResult<Response> {
     let seen = sse::last_event_id(&headers).map_or(Ok(0), |id| id.parse::<u64>());
     let mut seen = seen.map_err(|_| invalid("Last-Event-ID is not the id of a build's event"))?;
-    let mut logs = services.templates.follow_build(caller, build, seen).await?.enumerate();
+    let id = build_id(&build)?;
+    let mut logs = services.templates.follow_build(caller, id, seen).await?.enumerate();
     let all = stream! {
         while let Some((turn, log)) = logs.next().await {
             let BuildLog { build, lines } = match log {
@@ -113,7 +115,7 @@ async fn cancel_build(
     Path(build): Path<String>,
     AuthedJson(caller, _): AuthedJson,
 ) -> ApiResult<Json<Build>> {
-    Ok(Json(services.templates.cancel_build(&caller, build).await?))
+    Ok(Json(services.templates.cancel_build(&caller, &build_id(&build)?).await?))
 }
 
 /// See whether a build file has been uploaded

@@ -2,13 +2,13 @@
 
 use std::{collections::HashMap, future::pending};
 
-use coppice_proto::{Code, Error, Result, cluster::Sandbox};
+use coppice_proto::{Code, Error, Result, SandboxId, cluster::Sandbox};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-/// The latest token generation of each sandbox whose tokens are in use, by id.
+/// The latest token generation of each sandbox whose tokens are in use.
 #[derive(Default)]
-pub struct TokenGenerations(Mutex<HashMap<String, watch::Sender<u32>>>);
+pub struct TokenGenerations(Mutex<HashMap<SandboxId, watch::Sender<u32>>>);
 
 /// The generation of the token that a request presented.
 #[derive(Clone, Debug)]
@@ -19,7 +19,8 @@ pub struct TokenGeneration {
 
 impl TokenGenerations {
     pub fn follow(&self, sandbox: &Sandbox) -> TokenGeneration {
-        let latest = self.0.lock().entry(sandbox.id.clone()).or_default().subscribe();
+        let id = SandboxId::from_stored(&sandbox.id);
+        let latest = self.0.lock().entry(id).or_default().subscribe();
         TokenGeneration { own: sandbox.token_generation, latest }
     }
 

@@ -63,7 +63,7 @@ pub use self::{
     ports::{Inbound, Outbound, PortGrant, Tunnel, TunnelEvent},
     routes::Placement,
     streams::ByteStream,
-    templates::BuildLog,
+    templates::{BuildLog, build_id},
     watchers::WatcherId,
 };
 use crate::limits::Limits;

@@ -4,7 +4,7 @@ use std::{pin::pin, time::Duration};
 
 use async_stream::try_stream;
 use coppice_proto::{
-    Code, Result,
+    BuildId, Code, Result,
     api::{Build, BuildFile, BuildLine, BuildState, Page, Template},
     cluster::{
         BuildFilePart, BuildName, Empty, ReadBuildRequest, StartBuildRequest, TagRequest,
@@ -29,6 +29,11 @@ const POLL: Duration = Duration::from_secs(20);
 pub struct BuildLog {
     pub build: Build,
     pub lines: Vec<BuildLine>,
+}
+
+/// Parses a build's id from a request. A malformed id names no build, so it is "not found".
+pub fn build_id(text: &str) -> Result<BuildId> {
+    text.parse().map_err(|_| Code::NotFound.because(format!("there is no build {text:.80}")))
 }
 
 #[derive(Clone)]
@@ -94,12 +99,12 @@ impl Templates {
         Ok(Page::new(all.items, None))
     }
 
-    pub async fn build(&self, caller: &Caller, id: String) -> Result<Build> {
+    pub async fn build(&self, caller: &Caller, id: &BuildId) -> Result<Build> {
         Ok(self.read_build(caller, id, None, Duration::ZERO).await?.build)
     }
 
     /// Returns the log without its first `from` lines.
-    pub async fn build_log(&self, caller: &Caller, id: String, from: u64) -> Result<BuildLog> {
+    pub async fn build_log(&self, caller: &Caller, id: &BuildId, from: u64) -> Result<BuildLog> {
         self.read_build(caller, id, Some(from), Duration::ZERO).await
     }
 
@@ -107,25 +112,25 @@ impl Templates {
     pub async fn follow_build(
         &self,
         caller: Caller,
-        id: String,
+        id: BuildId,
         mut from: u64,
     ) -> Result<BoxStream<'static, Result<BuildLog>>> {
         let (templates, permit) = (self.clone(), self.streams.acquire()?);
-        let mut log = self.build_log(&caller, id.clone(), from).await?;
+        let mut log = self.build_log(&caller, &id, from).await?;
         let all = try_stream! {
             let _permit = permit;
             while log.build.state == BuildState::Building {
                 from += log.lines.len() as u64;
                 yield log;
-                log = templates.read_build(&caller, id.clone(), Some(from), POLL).await?;
+                log = templates.read_build(&caller, &id, Some(from), POLL).await?;
             }
             yield log;
         };
         Ok(all.boxed())
     }
 
-    pub async fn cancel_build(&self, caller: &Caller, name: String) -> Result<Build> {
-        let request = BuildName { name };
+    pub async fn cancel_build(&self, caller: &Caller, id: &BuildId) -> Result<Build> {
+        let request = BuildName { name: id.to_string() };
         Ok(call!(self.leader.catalog().cancel_build, caller, RetryPolicy::Always, request)
             .await?
             .into())
@@ -175,12 +180,12 @@ impl Templates {
     async fn read_build(
         &self,
         caller: &Caller,
-        build: String,
+        id: &BuildId,
         from: Option<u64>,
         wait: Duration,
     ) -> Result<BuildLog> {
         let wait_ms = wait.as_millis().try_into().unwrap_or(u32::MAX);
-        let request = ReadBuildRequest { build, from, wait_ms };
+        let request = ReadBuildRequest { build: id.to_string(), from, wait_ms };
         let log =
             call!(self.leader.catalog().read_build, caller, RetryPolicy::Always, request).await?;
         let lines = log.lines.into_iter().map(Into::into).collect();

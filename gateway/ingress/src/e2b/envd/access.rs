@@ -100,7 +100,8 @@ pub async fn admit(
     request.extensions_mut().insert(context.clone());
 
     let response = context.caller.until_revoked(next.run(request)).await?;
-    // The sandbox may have gone, or gone back, meanwhile. That must not read as a missing file.
+    // The sandbox may have been deleted or rolled back meanwhile. That must not be reported as a
+    // missing file.
     if response.extensions().get().is_some_and(|it: &Error| it.code == Code::NotFound) {
         let now = context.locate().await?.ok_or_else(|| missing(&context.record().id))?;
         if now.sandbox.generation != context.record().generation {
@@ -122,7 +123,7 @@ pub async fn health(
 ) -> ApiResult<StatusCode> {
     let (port, _) = target_port(&proxy, &request).ok_or_else(unnamed)??;
     let (services, id) = (&proxy.services, port.sandbox.as_str());
-    let binding = Token::Access.verify(request.headers(), &services.auth.signer()?, id);
+    let binding = Token::Access.verify(request.headers(), &services.auth.signer()?, &port.sandbox);
     let found = services.routes.locate(&port.sandbox, binding.is_some()).await?;
     let sandbox = &found.ok_or_else(|| missing(id))?.sandbox;
     let Some(caller) = binding.and_then(|it| services.auth.redeem_now(sandbox, &it, &trace).ok())
@@ -144,10 +145,7 @@ fn read_credential(
     request: &Request,
 ) -> Result<(Credential, Option<String>)> {
     let token = named.and_then(|id| {
-        Some(Credential::Token(
-            id.clone(),
-            Token::Access.verify(request.headers(), signer, id.as_str())?,
-        ))
+        Some(Credential::Token(id.clone(), Token::Access.verify(request.headers(), signer, id)?))
     });
     if request.uri().path() != "/files" {
         return Ok((token.ok_or_else(no_token)?, basic_user(request.headers())?));

@@ -32,9 +32,9 @@ pub async fn read(
     Path((id, uuid)): Path<(String, String)>,
     AuthedQuery(caller, Window { from, limit }): AuthedQuery<Window>,
 ) -> ApiResult<Json<Value>> {
-    let build_id = names::build_id(&uuid)?.into();
+    let build_id = names::build_id(&uuid)?;
     let BuildLog { build, mut lines } =
-        services.templates.build_log(&caller, build_id, from).await?;
+        services.templates.build_log(&caller, &build_id, from).await?;
     lines.truncate(limit);
     let mut response = json!({
         "templateID": id,
@@ -44,7 +44,7 @@ pub async fn read(
         "logEntries": Vec::from_iter(lines.iter().map(entry)),
     });
     if let Some(error) = build.error {
-        let whole = services.templates.build_log(&caller, build.id, 0).await?;
+        let whole = services.templates.build_log(&caller, &build_id, 0).await?;
         response["reason"] = reason(&error.message, &whole.lines);
     }
     Ok(Json(response))

@@ -9,7 +9,10 @@
 use std::{collections::HashMap, mem, sync::Arc};
 
 use bytes::Bytes;
-use coppice_proto::cluster::{Route, RouteUpdate, Sandbox, State};
+use coppice_proto::{
+    SandboxId,
+    cluster::{Route, RouteUpdate, Sandbox, State},
+};
 
 #[derive(Default)]
 pub struct RouteTable {
@@ -17,12 +20,11 @@ pub struct RouteTable {
     pub schedulers: Vec<String>,
     pub port_key: Bytes,
     caught_up: bool,
-    /// By id.
-    entries: HashMap<String, Entry>,
+    entries: HashMap<SandboxId, Entry>,
     /// Ids, by tenant and name.
-    names: HashMap<(String, String), String>,
+    names: HashMap<(String, String), SandboxId>,
     /// Versions by id: those since the last sweep, and those from before it.
-    unplaced: [HashMap<String, u64>; 2],
+    unplaced: [HashMap<SandboxId, u64>; 2],
 }
 
 /// A [`Route`] whose sandbox is always present.
@@ -58,7 +60,8 @@ impl RouteTable {
 
     /// A tenant's sandbox, by id or name.
     pub fn find(&self, tenant: &str, sandbox: &str) -> Option<Arc<Placement>> {
-        let named = || self.by_id(self.names.get(&(tenant.to_owned(), sandbox.to_owned()))?);
+        let named =
+            || self.by_id(self.names.get(&(tenant.to_owned(), sandbox.to_owned()))?.as_str());
         self.by_id(sandbox).filter(|it| it.sandbox.tenant == tenant).or_else(named)
     }
 
@@ -115,31 +118,31 @@ impl RouteTable {
     }
 
     fn insert(&mut self, placement: Arc<Placement>, mut retention: Retention) {
-        let id = &placement.sandbox.id;
-        if !self.is_up_to_date(id, placement.version) {
+        let id = SandboxId::from_stored(&placement.sandbox.id);
+        if !self.is_up_to_date(&id, placement.version) {
             return;
         }
-        let old = self.remove(id).filter(|old| old.placement.version == placement.version);
+        let old = self.remove(&id).filter(|old| old.placement.version == placement.version);
         if old.is_some_and(|old| old.retention == Retention::Watched) {
             retention = Retention::Watched;
         }
         if placement.endpoint.is_empty() || placement.sandbox.state() == State::Deleted {
-            self.unplaced[0].insert(id.clone(), placement.version);
+            self.unplaced[0].insert(id, placement.version);
             return;
         }
         if let Some(name) = placement.name() {
             self.names.insert(name, id.clone());
         }
-        self.entries.insert(id.clone(), Entry { placement, retention });
+        self.entries.insert(id, Entry { placement, retention });
     }
 
-    fn is_up_to_date(&self, id: &str, version: u64) -> bool {
+    fn is_up_to_date(&self, id: &SandboxId, version: u64) -> bool {
         let placed = self.entries.get(id).map(|entry| &entry.placement.version);
         let unplaced = self.unplaced.iter().filter_map(|versions| versions.get(id));
         unplaced.chain(placed).all(|known| *known <= version)
     }
 
-    fn remove(&mut self, id: &str) -> Option<Entry> {
+    fn remove(&mut self, id: &SandboxId) -> Option<Entry> {
         let old = self.entries.remove(id)?;
         // Another sandbox may have taken the name since.
         let still_its = |name: &_| self.names.get(name).is_some_and(|owner| owner == id);
@@ -218,8 +221,8 @@ mod tests {
         routes.sweep();
         routes.sweep();
         assert!(routes.unplaced.iter().all(HashMap::is_empty));
-        assert_eq!(routes.entries.keys().collect::<Vec<_>>(), ["confirmed"]);
-        assert_eq!(routes.names.values().collect::<Vec<_>>(), ["confirmed"]);
+        assert_eq!(routes.entries.keys().map(SandboxId::as_str).collect::<Vec<_>>(), ["confirmed"]);
+        assert_eq!(routes.names.values().map(SandboxId::as_str).collect::<Vec<_>>(), ["confirmed"]);
     }
 
     #[test]
