@@ -1,5 +1,6 @@
 //! The `coppice` binary.
 
+mod atomic_file;
 mod client;
 mod connection;
 mod host;

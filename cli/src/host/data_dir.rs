@@ -14,10 +14,10 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use coppice_proto::ApiKey;
 use coppice_storage::ClusterKey;
-use tempfile::NamedTempFile;
 use url::Url;
 
 use super::config_file::read_text;
+use crate::atomic_file;
 
 pub const SCHEDULER_DIR: &str = "scheduler";
 const ENV_FILE: &str = "env";
@@ -96,7 +96,7 @@ impl DataDir {
     /// The store that was last [remembered](Self::remember_store), or else a directory in here.
     pub fn store_url(&self) -> Result<String> {
         let folder = || Url::from_file_path(self.path.join("store")).map(String::from).ok();
-        self.read(STORE_FILE)?.or_else(folder).context("the data folder has no file URL")
+        self.read(STORE_FILE)?.or_else(folder).context("the data directory has no file URL")
     }
 
     pub fn remember_store(&self, url: &str) -> Result<()> {
@@ -155,13 +155,7 @@ pub fn read_cluster_key(path: &Path) -> Result<ClusterKey> {
 
 /// Writes a file atomically and durably, readable only by its owner.
 pub fn write_private(path: &Path, text: &str) -> io::Result<()> {
-    let path = std::path::absolute(path)?;
-    let folder = path.parent().unwrap_or(&path);
-    let mut file = NamedTempFile::new_in(folder)?;
-    writeln!(file, "{}", text.trim_end())?;
-    file.as_file().sync_all()?;
-    file.persist(&path)?;
-    File::open(folder)?.sync_all()
+    atomic_file::write(path, &format!("{}\n", text.trim_end()), 0o600)
 }
 
 impl Drop for DataDir {

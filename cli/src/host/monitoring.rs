@@ -7,6 +7,7 @@ use async_trait::async_trait;
 use coppice_mesh::Identity;
 use coppice_telemetry::{Exporter, LogFormat, Probe, Probes, Receiver, Scrape};
 use nix::sys::statvfs::statvfs;
+use procfs::{Current, Meminfo};
 use tokio::net::TcpListener;
 
 #[derive(clap::Args)]
@@ -89,25 +90,22 @@ impl Probe for Node {
             let name = "coppice_certificate_issue_timestamp_seconds";
             scrape.time(name, "When the node's certificate was issued", valid.start);
             let name = "coppice_certificate_expiry_timestamp_seconds";
-            scrape.time(name, "When the node's certificate ends", valid.end);
+            scrape.time(name, "When the node's certificate expires", valid.end);
         }
-        let memory = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-        for (field, name, help) in [
-            ("MemTotal:", "coppice_memory_size_bytes", "The host's memory"),
-            ("MemAvailable:", "coppice_memory_free_bytes", "What the host has to spare of it"),
-        ] {
-            let line = memory.lines().find_map(|line| line.strip_prefix(field));
-            if let Some(kib) = line.and_then(|it| it.split_whitespace().next()?.parse::<u64>().ok())
-            {
-                scrape.gauge(name, help, kib << 10);
+        if let Ok(memory) = Meminfo::current() {
+            scrape.gauge("coppice_memory_size_bytes", "Total host memory", memory.mem_total);
+            if let Some(available) = memory.mem_available {
+                scrape.gauge("coppice_memory_free_bytes", "Available host memory", available);
             }
         }
         let dir = self.data_dir.clone();
         if let Ok(Ok(disk)) = tokio::task::spawn_blocking(move || statvfs(&dir)).await {
             let (size, free) = (disk.blocks(), disk.blocks_available());
             let block = disk.fragment_size();
-            scrape.gauge("coppice_disk_size_bytes", "The data folder's filesystem", size * block);
-            scrape.gauge("coppice_disk_free_bytes", "What is free of it", free * block);
+            let help = "The size of the data directory's filesystem";
+            scrape.gauge("coppice_disk_size_bytes", help, size * block);
+            let help = "Available space on the data directory's filesystem";
+            scrape.gauge("coppice_disk_free_bytes", help, free * block);
         }
     }
 }

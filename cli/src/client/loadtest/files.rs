@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use coppice_loadtest::{report::Report, scenario::Scenario};
 
-use crate::host::config_file::read_text;
+use crate::{atomic_file, host::config_file::read_text};
 
 const JSON: &str = "report.json";
 const LARGEST_REPORT: u64 = 256 << 20;
@@ -52,12 +52,11 @@ pub fn prepare(dir: &Path) -> Result<PathBuf> {
     Ok(dir.join(JSON))
 }
 
-/// Returns the page's path. The JSON is replaced at once, as it may be the only copy.
+/// Returns the page's path. The JSON is replaced atomically, as it may be the only copy.
 pub fn save(report: &Report, json: &Path) -> Result<PathBuf> {
     let page = json.with_extension("html");
     for (path, text) in [(json, serde_json::to_string(report)? + "\n"), (&page, report.page())] {
-        let draft = path.with_added_extension("new");
-        let written = fs::write(&draft, text).and_then(|()| fs::rename(&draft, path));
+        let written = atomic_file::write(path, &text, 0o666);
         written.with_context(|| format!("cannot write {}", path.display()))?;
     }
     Ok(page)

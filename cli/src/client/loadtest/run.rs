@@ -18,6 +18,7 @@ use coppice_loadtest::{
     scenario::{self, COUNT, RATE, Scenario, Target},
     show::{millis, number},
 };
+use procfs::process::Process;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
@@ -215,9 +216,8 @@ async fn run_load(client: &Client, scenario: Scenario, options: Options) -> Resu
 
 /// As under `nohup`, where a long run is meant to outlive its terminal.
 fn ignores_sighup() -> bool {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).is_some_and(|it| it & 1 == 1)
+    // Signal N is bit N - 1 of the mask, and SIGHUP is 1.
+    Process::myself().and_then(|process| process.status()).is_ok_and(|it| it.sigign & 1 == 1)
 }
 
 fn describe(progress: Progress, Target { operation, percentile, .. }: &Target) -> String {
