@@ -126,7 +126,7 @@ async fn a_rollback_replaces_the_history_and_says_so(t: &TestEnv) -> Result<()> 
 
     let new = api.rollback(&guest, &snapshot.id).await?;
     assert_eq!((&new.id, new.state), (&old.id, SandboxState::Running));
-    assert!(new.generation > old.generation);
+    assert_eq!((old.generation, new.generation), (1, 2));
     marks.check(&guest).await?;
     assert_eq!(adder.total(&guest).await?, 1);
     assert_refused(api.events_after(&guest, &command, &old_event).await, Code::HistoryChanged);
