@@ -8,7 +8,7 @@ groups:
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: No scheduler leads, so no sandbox can be created, suspended or resumed.
+          summary: The schedulers have no leader, so no sandbox can be created, suspended or resumed.
           runbook: docs/runbook.md#lost-quorum
 
       - alert: CoppiceSchedulerMissing
@@ -16,7 +16,7 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: The leader does not hear {{ $value }} of the schedulers.
+          summary: "{{ $value }} schedulers are not answering the leader."
           runbook: docs/runbook.md#lost-quorum
 
       - alert: CoppiceSlowCommits
@@ -25,7 +25,7 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: One commit in a hundred takes over {{ $value | humanizeDuration }}.
+          summary: The p99 latency of Raft commits is {{ $value | humanizeDuration }}.
           runbook: docs/monitoring.md#alerts
 
       - alert: CoppiceWorkerUnreachable
@@ -33,7 +33,7 @@ groups:
         for: 2m
         labels: { severity: critical }
         annotations:
-          summary: The leader does not hear {{ $value }} of the workers. `coppice cluster status` names them.
+          summary: "{{ $value }} workers are not answering the leader. `coppice cluster status` lists them."
           runbook: docs/runbook.md#lost-worker
 
       - alert: CoppiceFleetNearlyFull
@@ -44,7 +44,7 @@ groups:
         for: 15m
         labels: { severity: warning }
         annotations:
-          summary: Sandboxes have reserved {{ $value | humanizePercentage }} of the memory, disk or vCPUs on offer.
+          summary: Sandboxes have reserved {{ $value | humanizePercentage }} of the fleet's memory, disk or vCPU capacity.
           runbook: docs/monitoring.md#alerts
 
       - alert: CoppiceApiErrors
@@ -54,7 +54,7 @@ groups:
         for: 10m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $value | humanizePercentage }} of the API's requests fail."
+          summary: "{{ $value | humanizePercentage }} of API requests are failing."
           runbook: docs/monitoring.md#alerts
 
   - name: coppice-store
@@ -68,7 +68,7 @@ groups:
         for: 2m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $value | humanizePercentage }} of the requests from {{ $labels.instance }} to the bucket fail."
+          summary: "{{ $value | humanizePercentage }} of the requests from {{ $labels.instance }} to the bucket are failing."
           runbook: docs/runbook.md#bucket-outage
 
       - alert: CoppiceSandboxesStalled
@@ -76,7 +76,7 @@ groups:
         for: 2m
         labels: { severity: critical }
         annotations:
-          summary: On {{ $labels.instance }}, {{ $value }} of the sandboxes wait for the bucket.
+          summary: On {{ $labels.instance }}, {{ $value }} sandboxes are stalled waiting for the bucket.
           runbook: docs/runbook.md#bucket-outage
 
       - alert: CoppiceSnapshotsFailing
@@ -92,7 +92,7 @@ groups:
         for: 5m
         labels: { severity: critical }
         annotations:
-          summary: Checkpoints keep failing for {{ $value }} of the sandboxes, whose work since would be lost with their worker.
+          summary: Checkpoints keep failing for {{ $value }} sandboxes. If their worker is lost, so is their work since the last checkpoint.
           runbook: docs/monitoring.md#alerts
 
       - alert: CoppiceCollectionFailing
@@ -101,7 +101,7 @@ groups:
           unless sum(increase(coppice_collection_rounds_total{outcome="ok"}[1h])) > 0
         labels: { severity: warning }
         annotations:
-          summary: No round of collection has ended well for an hour, so the bucket only grows.
+          summary: Garbage collection has not succeeded for an hour, so the bucket keeps growing.
           runbook: docs/runbook.md#bucket-outage
 
       - alert: CoppiceBackupsStale
@@ -109,7 +109,7 @@ groups:
         for: 15m
         labels: { severity: critical }
         annotations:
-          summary: Three backups in a row have been missed, so a restore would lose more than it should.
+          summary: Three backups in a row have been missed, so a restore would lose more data than planned.
           runbook: docs/runbook.md#backups
 
       - alert: CoppiceCollectionHeld
@@ -117,7 +117,7 @@ groups:
         for: 1d
         labels: { severity: warning }
         annotations:
-          summary: Nobody has released collection since a restore, so the bucket only grows.
+          summary: Garbage collection has not been resumed since a restore, so the bucket keeps growing.
           runbook: docs/runbook.md#backups
 
   - name: coppice-nodes
@@ -135,7 +135,7 @@ groups:
         for: 5m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.instance }} has {{ $value | humanizePercentage }} of its data folder's disk left."
+          summary: "{{ $labels.instance }} has {{ $value | humanizePercentage }} free space on its data directory's filesystem."
           runbook: docs/runbook.md#full-disk
 
       - alert: CoppiceMemoryLow
@@ -143,7 +143,7 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.instance }} has {{ $value | humanizePercentage }} of its memory left."
+          summary: "{{ $labels.instance }} has {{ $value | humanizePercentage }} of its memory available."
           runbook: docs/monitoring.md#alerts
 
       # Evictions end each spell of pressure within seconds, so they are counted too.
@@ -169,7 +169,7 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.instance }} uses {{ $value | humanizePercentage }} of its file descriptors."
+          summary: "{{ $labels.instance }} uses {{ $value | humanizePercentage }} of its file descriptor limit."
           runbook: docs/monitoring.md#alerts
 
       # A node renews after a third of its certificate's life.
@@ -180,7 +180,7 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.instance }} has not renewed its certificate, and is shut out once that ends."
+          summary: "{{ $labels.instance }} has not renewed its certificate, and will be locked out of the cluster when it expires."
           runbook: docs/runbook.md#key-rotation
 
       - alert: CoppicePublicCertificateEnding
@@ -188,5 +188,5 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: The API's certificate on {{ $labels.instance }} ends in {{ $value | humanizeDuration }}.
+          summary: The API's TLS certificate on {{ $labels.instance }} expires in {{ $value | humanizeDuration }}.
           runbook: docs/runbook.md#key-rotation

@@ -26,7 +26,7 @@ enum Command {
     Host(host::Command),
     #[command(flatten)]
     Client(Box<client::Command>),
-    /// Measure what a cluster can carry, and plan a fleet from that
+    /// Measure a cluster's capacity, and size a fleet from the results
     #[command(subcommand)]
     Loadtest(Box<client::loadtest::Command>),
     /// Print the completion script for a shell

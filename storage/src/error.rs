@@ -24,7 +24,7 @@ pub enum Error {
 
     #[error(
         "the store {store} belongs to cluster {owner}, not to {claimant}; \
-         use another bucket or prefix, or that cluster's data folder"
+         use another bucket or prefix, or that cluster's data directory"
     )]
     OtherCluster { store: String, owner: String, claimant: String },
 

@@ -1,5 +1,6 @@
 //! The steps of a sandbox's operations. Each is a span named `OWNER.PHASE`, and a series of one
-//! histogram. The owner is whose time it is: `coppice`, `vmm`, `guest` or `store`.
+//! histogram. The owner is the component that spent the time: `coppice`, `vmm`, `guest` or
+//! `store`.
 
 use std::time::Instant;
 
@@ -13,7 +14,7 @@ pub const TARGET: &str = "phase";
 
 static DURATIONS: Histogram<2> = Histogram::new(
     "coppice_phase_duration_seconds",
-    "The time that each step of an operation took, and whose time it was",
+    "The duration of each phase of an operation, by the component that spent the time",
     ["owner", "phase"],
 );
 

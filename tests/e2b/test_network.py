@@ -1,4 +1,4 @@
-"""The way out, to the island's servers. `topics/e2b.rs` checks what those were sent."""
+"""Egress to the mock internet's servers. `topics/e2b.rs` checks what they received."""
 
 import pytest
 from conftest import Create
@@ -35,7 +35,7 @@ def test_one_allowed_name_wins_and_gets_its_secret(create: Create) -> None:
     assert get(sandbox, A) == "hello"
 
     # With no rules the internet is open. TLS is then relayed unread, and the guest
-    # does not know the island's authority.
+    # does not know the mock internet's CA.
     sandbox.update_network({})
     assert sandbox.commands.run(f"curl -sf http://{B}/").stdout == "hello"
     assert [it.name for it in Secret.list().next_items()] == ["token"]

@@ -48,7 +48,8 @@ pub unsafe fn spawn<E>(
     let result: i64;
     // SAFETY: This thread sleeps until the child has called exec or exited. So the child may use
     // the stack below this frame, which is free and aligned for a call because the block is not
-    // `nostack`. The child never leaves the block, and has no handlers that could run in our memory.
+    // `nostack`. The child never leaves the block, and has no handlers that could run in our
+    // memory.
     unsafe {
         asm!(
             "syscall",

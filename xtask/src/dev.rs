@@ -165,8 +165,8 @@ fn exports(text: &str) -> Option<Vec<(String, String)>> {
     (text.ends_with('\n') && has("COPPICE_URL") && has("COPPICE_API_KEY")).then_some(variables)
 }
 
-/// A stopped data folder that holds the `base` template and a sandbox suspended under QEMU. Making
-/// one also fills the cache.
+/// A stopped data directory that holds the `base` template and a sandbox suspended under QEMU.
+/// Making one also fills the cache.
 pub enum Seed {
     Given(PathBuf),
     Made(Dev),

@@ -34,7 +34,7 @@ enum Task {
     Fleet {
         #[command(flatten)]
         binaries: Binaries,
-        /// Takes the file `env`, and each node's settings, log, pid and data
+        /// The directory for the file `env`, and for each node's settings, log, pid and data
         #[arg(long, value_name = "DIR")]
         dir: PathBuf,
     },

@@ -40,7 +40,7 @@ pub struct Build {
     /// The value of an ARG; may be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = units::pair, conflicts_with = "other")]
     build_arg: Vec<(String, String)>,
-    /// The stage to build, in place of the last
+    /// The Dockerfile stage to build, instead of the last one
     #[arg(long, value_name = "STAGE", conflicts_with = "other")]
     target: Option<String>,
     #[command(flatten)]
@@ -48,13 +48,13 @@ pub struct Build {
     /// Another tag for the new version; may be repeated
     #[arg(short, long)]
     tag: Vec<String>,
-    /// Sign in to a registry, with the next line of stdin as the password; may be repeated
+    /// Log in to a registry, reading the password from the next line of stdin; may be repeated
     #[arg(long, value_name = "HOST=USER", value_parser = units::pair)]
     login: Vec<(String, String)>,
     /// A registry that has no TLS; may be repeated
     #[arg(long, value_name = "HOST")]
     plain_http: Vec<String>,
-    /// Repeat every step
+    /// Run every step again, ignoring the build cache
     #[arg(long)]
     no_cache: bool,
     /// Fail the build after this long [default: 1h]
@@ -74,10 +74,11 @@ pub struct Build {
 #[derive(Args)]
 #[group(id = "other")]
 struct OtherSource {
-    /// Build from an image in a registry, with no Dockerfile. With --archive, choose among its images
+    /// Build from an image in a registry, with no Dockerfile. With --archive, this selects one of
+    /// the archive's images
     #[arg(long)]
     image: Option<String>,
-    /// Build from what `docker save` wrote, or from an OCI layout as a directory or a tar
+    /// Build from a `docker save` archive, or from an OCI layout as a directory or a tar
     #[arg(long, value_name = "PATH")]
     archive: Option<PathBuf>,
     /// Build from another template
@@ -87,19 +88,20 @@ struct OtherSource {
 
 #[derive(Args)]
 struct Startup {
-    /// A script that runs in every sandbox from its start [default: ENTRYPOINT and CMD]
+    /// The start command: a script that is running in every new sandbox
+    /// [default: ENTRYPOINT and CMD]
     #[arg(long, value_name = "SCRIPT")]
     start: Option<String>,
-    /// Run nothing from the start
+    /// Run no start command
     #[arg(long, conflicts_with = "start")]
     no_start: bool,
     /// Snapshot the template only once this script succeeds
     #[arg(long, value_name = "SCRIPT")]
     ready: Option<String>,
-    /// Snapshot it only once this port takes connections
+    /// Snapshot the template only once this port accepts connections
     #[arg(long, value_name = "PORT")]
     ready_port: Option<u16>,
-    /// How long those may take [default: 2m]
+    /// The timeout for those readiness checks [default: 2m]
     #[arg(long, value_name = "TIME", value_parser = units::seconds)]
     ready_timeout: Option<u32>,
 }

@@ -17,7 +17,7 @@ pub enum Cluster {
     Status(Format),
     #[command(flatten)]
     Worker(fleet::Worker),
-    /// Revoke a node's certificates, and the join tokens made for it so far
+    /// Revoke a node's certificates and its existing join tokens
     Revoke {
         #[arg(value_parser = ["worker", "gateway"])]
         role: String,
@@ -28,9 +28,9 @@ pub enum Cluster {
     Member(fleet::Member),
     /// Read every snapshot back from the store, and fail if one is damaged
     Verify(Format),
-    /// Compact snapshots and delete what nothing uses, now
+    /// Run garbage collection now: compact snapshots and delete unreferenced objects
     Collect {
-        /// First end the hold that a restore put on it
+        /// Resume garbage collection after a restore
         #[arg(long)]
         release: bool,
         #[command(flatten)]
@@ -46,7 +46,7 @@ pub enum Cluster {
     },
     /// List the backups in the store
     Backups(Format),
-    /// List the classes of memory in use, and the workers that can restore each
+    /// List the snapshot classes in use, and the workers that can restore each class's memory
     Classes(Format),
 }
 

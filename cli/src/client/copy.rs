@@ -25,7 +25,7 @@ pub struct Transfer {
     source: String,
     /// SANDBOX:PATH, a local path, or - for stdout
     target: String,
-    /// Whose home a relative path starts in, and who owns what is uploaded
+    /// The guest user. Relative paths start in its home directory, and it owns uploaded files
     #[arg(short, long)]
     user: Option<String>,
 }

@@ -28,10 +28,10 @@ pub struct SandboxOptions {
     /// The snapshot to start from
     #[arg(long)]
     snapshot: Option<String>,
-    /// Boot the source's disk afresh, leaving its memory behind
+    /// Cold-boot from the template's or snapshot's disk, without restoring its memory
     #[arg(long)]
     disk_only: bool,
-    /// A name that works in place of the id
+    /// A name that can be used instead of the id
     #[arg(long)]
     name: Option<String>,
     #[command(flatten)]
@@ -40,7 +40,7 @@ pub struct SandboxOptions {
     labels: Labels,
     #[command(flatten)]
     policy: Policy,
-    /// Place it only on workers that have this label; may be repeated
+    /// Place the sandbox only on workers that have this label; may be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = units::pair)]
     worker_label: Vec<(String, String)>,
     #[command(flatten)]

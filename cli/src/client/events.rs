@@ -12,10 +12,10 @@ use crate::output;
 pub struct Events {
     #[command(flatten)]
     labels: Labels,
-    /// Begin after the event with this id, and not from now
+    /// Start after the event with this id, instead of from now
     #[arg(long, value_name = "ID")]
     after: Option<String>,
-    /// Print JSON, an event to a line
+    /// Print JSON, one event per line
     #[arg(long)]
     json: bool,
 }

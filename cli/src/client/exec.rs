@@ -30,10 +30,10 @@ const ABANDONED_S: u32 = 600;
 /// Who runs a command, and where.
 #[derive(Args)]
 struct ProcessOptions {
-    /// A name or uid, with an optional :group
+    /// The guest user: a name or uid, with an optional :group
     #[arg(short, long)]
     user: Option<String>,
-    /// The directory to start in
+    /// The working directory
     #[arg(short = 'w', long, value_name = "DIR")]
     cwd: Option<String>,
     #[command(flatten)]
@@ -54,15 +54,15 @@ impl ProcessOptions {
 
 #[derive(Args)]
 struct Invocation {
-    /// Forward input from a terminal too; piped input always is
+    /// Forward stdin even if it is a terminal. Piped stdin is always forwarded
     #[arg(short, long)]
     interactive: bool,
-    /// Run it on a terminal; implies -i
+    /// Run the command on a pseudo-terminal; implies -i
     #[arg(short, long)]
     tty: bool,
     #[command(flatten)]
     options: ProcessOptions,
-    /// Kill it after this long, such as 90 or 5m
+    /// Kill the command after this long, such as 90 or 5m
     #[arg(long, value_name = "TIME", value_parser = units::seconds)]
     timeout: Option<u32>,
     /// The program and its arguments
@@ -80,9 +80,9 @@ impl From<Invocation> for RunCommand {
 
 #[derive(Args)]
 pub struct Exec {
-    /// Its id or name
+    /// The sandbox's id or name
     sandbox: String,
-    /// Start it in the background and print its id
+    /// Start the command in the background and print its id
     #[arg(short, long, conflicts_with = "interactive")]
     detach: bool,
     #[command(flatten)]
@@ -102,7 +102,7 @@ impl Exec {
 
 #[derive(Args)]
 pub struct Shell {
-    /// Its id or name
+    /// The sandbox's id or name
     sandbox: String,
     #[command(flatten)]
     options: ProcessOptions,

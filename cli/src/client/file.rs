@@ -43,24 +43,24 @@ pub enum Command {
         #[arg(long)]
         length: Option<u64>,
     },
-    /// Make a directory, and those above it
+    /// Create a directory and any missing parents
     Mkdir(PathArgs),
-    /// Give a file or a directory a new path
+    /// Move or rename a file or a directory
     Mv {
         #[command(flatten)]
         location: PathArgs,
         destination: String,
-        /// Replace a file that is in the way
+        /// Overwrite an existing file at the destination
         #[arg(long)]
         overwrite: bool,
     },
-    /// Remove a file, or a directory with all that it holds
+    /// Remove a file, or a directory and its contents
     Rm(PathArgs),
     /// Print the changes to a directory as they happen
     Watch {
         #[command(flatten)]
         location: PathArgs,
-        /// Also the directories below it
+        /// Also watch subdirectories
         #[arg(short, long)]
         recursive: bool,
         #[command(flatten)]
@@ -72,7 +72,7 @@ pub enum Command {
 pub struct PathArgs {
     sandbox: String,
     path: String,
-    /// Whose home a relative path starts in, and who owns what is made
+    /// The guest user. Relative paths start in its home directory, and it owns new files
     #[arg(short, long)]
     user: Option<String>,
 }

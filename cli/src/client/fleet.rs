@@ -19,7 +19,8 @@ pub enum Worker {
     Cordon(Change),
     /// End a worker's cordon or drain
     Uncordon(Change),
-    /// Cordon a worker and move its sandboxes, with their processes alive. Fails if one is stuck
+    /// Cordon a worker and move its sandboxes, keeping their processes alive. Fails if a sandbox
+    /// cannot be moved
     Drain(Change),
     /// Declare an unresponsive worker permanently lost, and revoke it. Its sandboxes go back to
     /// their last saved states
@@ -28,7 +29,7 @@ pub enum Worker {
 
 #[derive(Args)]
 pub struct Change {
-    /// Its name
+    /// The worker's name
     worker: String,
     /// Change nothing, and show what would happen
     #[arg(long)]
@@ -77,7 +78,7 @@ impl Worker {
 pub enum Member {
     /// List the schedulers
     Ls(Format),
-    /// Add a scheduler that is running with an empty directory, and wait until it votes
+    /// Add a scheduler that is running with an empty data directory, and wait until it is a voter
     Add {
         name: String,
         #[arg(value_name = "HOST:PORT")]

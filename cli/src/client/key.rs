@@ -17,18 +17,18 @@ use crate::{
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Make an API key and print its secret, which is never shown again
+    /// Create an API key and print its secret, which is never shown again
     Create {
-        /// Whose it is; made if it is new [default: your own]
+        /// The key's tenant, which is created if it does not exist [default: your own]
         #[arg(long)]
         tenant: Option<String>,
-        /// Let it act on the whole cluster, and make keys for any tenant
+        /// Create an admin key, which can manage the whole cluster and create keys for any tenant
         #[arg(long)]
         admin: bool,
-        /// What it is for
+        /// A note on what the key is for
         #[arg(long, value_name = "TEXT")]
         description: Option<String>,
-        /// How long until it expires, such as 12h or 90d [default: never]
+        /// How long until the key expires, such as 12h or 90d [default: never]
         #[arg(long, value_name = "TIME", value_parser = units::limit)]
         ttl: Option<Limit>,
         #[command(flatten)]
@@ -36,13 +36,14 @@ pub enum Command {
     },
     /// List API keys
     Ls {
-        /// Only this tenant's
+        /// List only this tenant's keys
         #[arg(long)]
         tenant: Option<String>,
         #[command(flatten)]
         format: Format,
     },
-    /// Revoke API keys, with the tokens and URLs that they obtained and all that is open under them
+    /// Revoke API keys and the tokens and URLs that they obtained, and close the streams and
+    /// tunnels that use them
     #[command(visible_alias = "rm")]
     Revoke {
         #[arg(required = true)]

@@ -56,7 +56,7 @@ pub enum Command {
     Ps(process::List),
     /// Send a signal to a command
     Kill(process::Kill),
-    /// Print a command's output, or what a sandbox reached and was refused
+    /// Print a command's output, or a sandbox's allowed and refused network traffic
     Logs(process::Logs),
     /// Copy a file or a directory into or out of a sandbox
     Cp(copy::Transfer),
@@ -65,40 +65,40 @@ pub enum Command {
     File(file::Command),
     /// Print a URL that opens one of a sandbox's ports
     Url(port::Url),
-    /// End every token and signed URL of a sandbox, and all that is open under them
+    /// Revoke a sandbox's tokens and signed URLs, and close the streams and tunnels that use them
     RevokeTokens { sandbox: String },
     /// Forward a local TCP port to one in a sandbox
     Forward(port::Forward),
-    /// Show what a sandbox uses of its CPU, memory and disk
+    /// Show a sandbox's CPU, memory and disk usage
     Metrics(metrics::Metrics),
     /// Delete sandboxes
     Rm(sandbox::Remove),
     /// Stop a sandbox's vCPUs. This frees no memory; `suspend` does
     Pause { sandbox: String },
-    /// Save a sandbox to the store, and free all that it holds on its worker
+    /// Save a sandbox to the store, and free all its resources on its worker
     Suspend { sandbox: String },
     /// Continue a paused or suspended sandbox
     Resume(sandbox::Resume),
     /// Take a snapshot and print its id, or work with snapshots
     Snapshot(snapshot::Command),
-    /// Put a sandbox back to a snapshot
+    /// Roll a sandbox back to a snapshot
     Rollback { sandbox: String, snapshot: String },
     /// Make running copies of a sandbox and print their ids
     Branch(sandbox::Branch),
     /// Draw the lineage of snapshots and sandboxes
     Tree(tree::Tree),
-    /// Show or change what a sandbox may reach
+    /// Show or change a sandbox's network policy
     #[command(subcommand)]
     Network(network::Command),
-    /// Work with the secrets that the gateway puts in sandboxes' requests
+    /// Manage the secrets that the egress gateway adds to sandboxes' requests
     #[command(subcommand)]
     Secret(secret::Command),
     /// Build templates from images and Dockerfiles, and work with them
     #[command(subcommand)]
     Template(template::Command),
-    /// Follow the changes to your sandboxes
+    /// Stream your sandboxes' lifecycle events
     Events(events::Events),
-    /// Work with warm pools, which make creates quick
+    /// Manage warm pools, which speed up sandbox creation
     #[command(subcommand)]
     Pool(pool::Command),
     /// Work with API keys

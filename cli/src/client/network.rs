@@ -19,24 +19,24 @@ const FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Args)]
 pub struct Policy {
-    /// Let it reach a name, *.name, address, CIDR or `public`, with an optional :PORT; may be
-    /// repeated
+    /// Allow connections to a name, *.name, address, CIDR or `public`, with an optional :PORT; may
+    /// be repeated
     #[arg(long, value_name = "RULE")]
     allow: Vec<String>,
     /// Block a name, address or CIDR, even if it is allowed; may be repeated
     #[arg(long, value_name = "RULE")]
     deny: Vec<String>,
-    /// Set a header on its HTTPS requests, as in
+    /// Set a header on the sandbox's HTTPS requests, as in
     /// 'api.example.com/v1=Authorization: Bearer ${secret.KEY}'; may be repeated
     #[arg(long, value_name = "HOST[/PATH]=HEADER: VALUE", value_parser = header)]
     credential: Vec<Credential>,
     /// Add basic authentication, as git needs: 'github.com=me:${secret.TOKEN}'; may be repeated
     #[arg(long, value_name = "HOST[/PATH]=USER:PASSWORD", value_parser = basic)]
     basic_auth: Vec<Credential>,
-    /// A policy in JSON, which those flags add to
+    /// A JSON file with a network policy. The other network flags add to it
     #[arg(long, value_name = "FILE")]
     network: Option<PathBuf>,
-    /// Let it reach nothing
+    /// Block all outbound traffic
     #[arg(long, conflicts_with_all = ["allow", "deny", "credential", "basic_auth", "network"])]
     no_network: bool,
 }
@@ -66,7 +66,7 @@ impl Policy {
 pub enum Command {
     /// Print a sandbox's policy, in the form that --network reads
     Get { sandbox: String },
-    /// Replace a sandbox's whole policy, and end the connections that it no longer allows
+    /// Replace a sandbox's whole policy, and close the connections that it no longer allows
     Set {
         sandbox: String,
         #[command(flatten)]

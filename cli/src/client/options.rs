@@ -91,10 +91,10 @@ pub struct Lifetime {
     /// Delete after being suspended this long
     #[arg(long, value_name = "TIME", value_parser = units::limit)]
     pub retain: Option<Limit>,
-    /// Checkpoint its changes at least this often, or never [default: the tenant's]
+    /// Checkpoint the sandbox's changes at least this often, or `never` [default: the tenant's]
     #[arg(long, value_name = "TIME", value_parser = units::limit)]
     pub checkpoint: Option<Limit>,
-    /// If its worker falls silent, restore its last checkpoint on another
+    /// If the sandbox's worker stops responding, restore its last checkpoint on another worker
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub failover: Option<bool>,
 }

@@ -20,7 +20,7 @@ pub enum Command {
         target: u32,
         #[command(flatten)]
         size: Size,
-        /// Whose template it is, if not yours
+        /// The tenant that owns the template, if it is not yours
         #[arg(long)]
         tenant: Option<String>,
     },
@@ -29,7 +29,7 @@ pub enum Command {
         template: String,
         #[command(flatten)]
         size: Size,
-        /// Whose template it is, if not yours
+        /// The tenant that owns the template, if it is not yours
         #[arg(long)]
         tenant: Option<String>,
     },

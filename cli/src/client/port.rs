@@ -29,7 +29,7 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 pub struct Url {
     sandbox: String,
     port: NonZeroU16,
-    /// How long it lasts, such as 10m or 2d [default: 1h]
+    /// How long the URL is valid, such as 10m or 2d [default: 1h]
     #[arg(long, value_parser = units::seconds)]
     ttl: Option<u32>,
     #[command(flatten)]
@@ -48,13 +48,14 @@ impl Url {
 #[derive(Args)]
 pub struct Forward {
     sandbox: String,
-    /// The sandbox's port, after a local one if that differs. A local 0 takes any free port
+    /// The sandbox's port, preceded by the local port if that differs. Local port 0 picks a free
+    /// port
     #[arg(value_name = "[LOCAL:]PORT", value_parser = ports)]
     ports: (u16, u16),
-    /// Listen on this address. Whoever can reach it needs no key
+    /// Listen on this address. Anyone who can reach it can connect without an API key
     #[arg(long, default_value = "127.0.0.1")]
     address: IpAddr,
-    /// Carry one connection on stdin and stdout, as SSH's ProxyCommand
+    /// Forward one connection over stdin and stdout, as for SSH's ProxyCommand
     #[arg(long, conflicts_with = "address")]
     stdio: bool,
 }

@@ -19,7 +19,7 @@ use crate::{
 
 #[derive(Args)]
 pub struct List {
-    /// Its id or name
+    /// The sandbox's id or name
     sandbox: String,
     #[command(flatten)]
     format: Format,
@@ -47,7 +47,7 @@ impl List {
 
 #[derive(Args)]
 pub struct Kill {
-    /// Its id or name
+    /// The sandbox's id or name
     sandbox: String,
     /// The command's id, from `coppice ps`
     command: String,
@@ -66,14 +66,14 @@ impl Kill {
 
 #[derive(Args)]
 pub struct Logs {
-    /// Its id or name
+    /// The sandbox's id or name
     sandbox: String,
     /// The command's id [default: the latest]
     command: Option<String>,
     /// Keep printing until the command ends
     #[arg(short, long)]
     follow: bool,
-    /// List what the sandbox reached and was refused, instead
+    /// List the sandbox's allowed and refused network traffic instead
     #[arg(long, conflicts_with_all = ["command", "follow"])]
     network: bool,
     /// Print that list as JSON

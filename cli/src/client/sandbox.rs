@@ -46,7 +46,7 @@ impl List {
 
 #[derive(Args)]
 pub struct Get {
-    /// Its id or name
+    /// The sandbox's id or name
     sandbox: String,
     #[command(flatten)]
     format: Format,
@@ -60,27 +60,27 @@ impl Get {
 
 #[derive(Args)]
 pub struct Update {
-    /// Its id or name
+    /// The sandbox's id or name
     sandbox: String,
     /// A new name
     #[arg(long)]
     name: Option<String>,
-    /// Take its name away
+    /// Remove the sandbox's name
     #[arg(long, conflicts_with = "name")]
     remove_name: bool,
     #[command(flatten)]
     labels: Labels,
-    /// Take a label away; may be repeated
+    /// Remove a label; may be repeated
     #[arg(long, value_name = "NAME")]
     remove_label: Vec<String>,
     #[command(flatten)]
     env: Env,
-    /// Take a variable away; may be repeated
+    /// Remove an environment variable; may be repeated
     #[arg(long, value_name = "NAME")]
     remove_env: Vec<String>,
     #[command(flatten)]
     ports: PublicPorts,
-    /// Make every port need a token
+    /// Require a token for every port
     #[arg(long, conflicts_with = "public_port")]
     no_public_ports: bool,
     #[command(flatten)]
@@ -111,7 +111,7 @@ impl Update {
 #[derive(Args)]
 #[command(group(ArgGroup::new("which").args(["sandboxes", "state", "label"]).required(true).multiple(true)))]
 pub struct Remove {
-    /// Their ids or names
+    /// The sandboxes' ids or names
     #[arg(conflicts_with_all = ["state", "label"])]
     sandboxes: Vec<String>,
     #[command(flatten)]
@@ -151,9 +151,9 @@ where
 #[derive(Args)]
 #[command(group(ArgGroup::new("resize").args(["vcpus", "memory", "disk"]).multiple(true).requires("disk_only")))]
 pub struct Resume {
-    /// Its id or name
+    /// The sandbox's id or name
     sandbox: String,
-    /// Boot its disk afresh. This revives a failed sandbox, and lets sizes change
+    /// Cold-boot from the sandbox's disk. This recovers a failed sandbox, and allows resizing
     #[arg(long)]
     disk_only: bool,
     #[command(flatten)]

@@ -16,10 +16,10 @@ use crate::{output::Format, units};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Make or replace a secret. Its value is read from stdin, and can never be read back
+    /// Create or replace a secret. Its value is read from stdin, and can never be read back
     Set {
         name: String,
-        /// A name or *.name that it may be sent to; may be repeated
+        /// A host name or *.name that the secret may be sent to; may be repeated
         #[arg(long, required = true)]
         host: Vec<String>,
         /// Read the value from this file instead

@@ -23,7 +23,7 @@ pub struct Command {
     /// The id or name of the sandbox to take a snapshot of
     #[arg(required = true)]
     sandbox: Option<String>,
-    /// A name that works in place of the snapshot's id
+    /// A name that can be used instead of the snapshot's id
     #[arg(long)]
     name: Option<String>,
     #[command(flatten)]
@@ -37,7 +37,7 @@ pub struct Command {
 enum Action {
     /// List snapshots
     Ls {
-        /// Only those taken of this sandbox
+        /// List only this sandbox's snapshots
         sandbox: Option<String>,
         #[command(flatten)]
         labels: Labels,

@@ -35,12 +35,12 @@ pub enum Command {
         version: String,
         tag: String,
     },
-    /// Delete templates or, given as NAME:TAG, only tags. No sandbox or snapshot is harmed
+    /// Delete templates, or only tags if given as NAME:TAG. Sandboxes and snapshots are unaffected
     Rm {
         #[arg(required = true)]
         templates: Vec<String>,
     },
-    /// Forget the uploads and the steps that are kept to make rebuilds quick
+    /// Clear the build cache of uploaded files and step results
     Prune,
 }
 

@@ -14,28 +14,28 @@ use crate::{
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List tenants, with what each uses of its quota
+    /// List tenants, with their quotas and usage
     Ls(Format),
-    /// Make a tenant, or change the settings that are given. Each limit may be `none`
+    /// Create a tenant, or change the given settings. Each limit may be `none`
     Set(Set),
 }
 
 #[derive(Args)]
 pub struct Set {
     name: String,
-    /// Sandboxes, suspended ones included
+    /// The limit on sandboxes, including suspended ones
     #[arg(long, value_name = "N", value_parser = count)]
     sandboxes: Option<Limit>,
-    /// vCPUs of the sandboxes that have a worker
+    /// The limit on the total vCPUs of sandboxes that are on a worker
     #[arg(long, value_name = "N", value_parser = count)]
     vcpus: Option<Limit>,
-    /// Memory of the sandboxes that have a worker, such as 64G
+    /// The limit on the total memory of sandboxes that are on a worker, such as 64G
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory: Option<Limit>,
-    /// Snapshots that users took
+    /// The limit on snapshots taken by users
     #[arg(long, value_name = "N", value_parser = count)]
     snapshots: Option<Limit>,
-    /// Requests a second, through each gateway
+    /// The limit on requests per second, at each gateway
     #[arg(long, value_name = "N", value_parser = count)]
     rate: Option<Limit>,
     /// The checkpoint interval for new sandboxes that set none: a time, `never`, or `default` for

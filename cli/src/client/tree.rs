@@ -17,7 +17,7 @@ use crate::{
 
 #[derive(Args)]
 pub struct Tree {
-    /// Only the family of this sandbox or snapshot
+    /// Show only the tree that contains this sandbox or snapshot
     id: Option<String>,
     #[command(flatten)]
     format: Format,

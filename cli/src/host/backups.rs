@@ -14,10 +14,10 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Schedule {
-    /// The time between backups to the store; 0 is never
+    /// The interval between backups to the store; 0 disables them
     #[arg(long, value_name = "SECONDS", env = "COPPICE_BACKUP_EVERY_S", default_value_t = 3600)]
     backup_every_s: u32,
-    /// How many backups stay in the store, with all that they need
+    /// How many backups to keep in the store, along with the objects that they refer to
     #[arg(long, value_name = "COUNT", env = "COPPICE_BACKUPS_KEPT", default_value = "24")]
     backups_kept: NonZero<usize>,
 }
@@ -32,16 +32,16 @@ impl Schedule {
 
 #[derive(clap::Subcommand)]
 pub enum BackupCommand {
-    /// List the backups in the store. No scheduler need be running
+    /// List the backups in the store. This works with no scheduler running
     Backups(Format),
-    /// Make a backup from this scheduler's own data folder, while it is stopped
+    /// Back up this scheduler's data directory. The scheduler must be stopped
     Backup(Format),
-    /// Ready the first founder's empty data folder to found the cluster again from a backup
+    /// Restore a backup into the first founder's empty data directory
     Restore {
-        /// [default: the newest]
+        /// The backup to restore [default: the newest]
         #[arg(long, value_name = "ID")]
         backup: Option<String>,
-        /// The cluster key that the backup was made with, if the cluster is to have a new one
+        /// The cluster key that the backup was made with, if you are changing to a new key
         #[arg(long, value_name = "FILE")]
         former_key_file: Option<PathBuf>,
     },

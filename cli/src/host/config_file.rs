@@ -19,7 +19,8 @@ const FLAG: &str = "config";
 
 #[derive(clap::Args)]
 pub struct ConfigFile {
-    /// A TOML file whose keys are these flags, with `_` for `-`. Flags and variables go over it
+    /// A TOML file whose keys are these flags, with `_` for `-`. Flags and environment variables
+    /// override the file
     #[arg(long, global = true, value_name = "FILE", env = "COPPICE_CONFIG")]
     config: Option<PathBuf>,
 }

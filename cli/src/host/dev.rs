@@ -37,17 +37,18 @@ const TENANT: &str = "default";
 pub struct Args {
     #[command(flatten)]
     host: HostArgs,
-    /// A loopback address for the API; port 0 takes any that is free
+    /// The loopback address to serve the API on; port 0 picks a free port
     #[arg(long, value_name = "ADDR", env = "COPPICE_LISTEN", default_value = "127.0.0.1:7878")]
     listen: SocketAddr,
-    /// file:///FOLDER, or s3://BUCKET/PREFIX with the AWS_* variables
-    /// [default: the one last given, else `store` in the data folder]
+    /// The object store: file:///DIR, or s3://BUCKET/PREFIX with the AWS_* environment variables
+    /// [default: the one last given, else `store` in the data directory]
     #[arg(long, value_name = "URL", env = "COPPICE_STORE")]
     store: Option<String>,
-    /// How long an object that nothing needs stays in the store
+    /// How long an unreferenced object stays in the store before garbage collection deletes it
     #[arg(long, value_name = "SECONDS", env = "COPPICE_COLLECT_GRACE_S", default_value_t = 600)]
     collect_grace_s: u32,
-    /// Ports are served at <port>-<id> under this URL's name [default: localhost, at this port]
+    /// Serve sandboxes' ports at <port>-<id> subdomains of this URL's host
+    /// [default: localhost, at the API's port]
     #[arg(long, value_name = "URL", env = "COPPICE_PORT_DOMAIN")]
     port_domain: Option<PortDomain>,
     #[command(flatten)]
@@ -132,7 +133,9 @@ pub async fn run(args: Args) -> Result<()> {
             Ok(env) => info!("ready at {url}; the API key is in {}", env.display()),
             // Only a delete can make room, so the API must stay up.
             Err(error) if is_disk_full(&error) => {
-                warn!("ready at {url}, with the API key in the data folder's api.key; {error:#}");
+                warn!(
+                    "ready at {url}, with the API key in the data directory's api.key; {error:#}"
+                );
             }
             Err(error) => return Err(error),
         }

@@ -15,7 +15,7 @@ pub struct Args {
     host: HostArgs,
     #[command(flatten)]
     releases: VmmDirs,
-    /// Check only that this store can be written, listed, read and deleted from
+    /// Check only this object store, by writing, listing, reading and deleting
     #[arg(long, value_name = "URL")]
     store: Option<String>,
     #[command(flatten)]

@@ -19,32 +19,33 @@ static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 const BYTES_PER_MBIT: u64 = 125_000;
 
-/// What an operator decides about the way out.
+/// The operator's settings for the egress gateway.
 #[derive(clap::Args)]
 pub struct Settings {
-    /// A private range that policies may allow; may be repeated
+    /// A private address range that network policies may allow; may be repeated
     #[arg(long, value_name = "CIDR", env = "COPPICE_OPEN_RANGE", value_delimiter = ',')]
     #[arg(value_parser = range)]
     open_range: Vec<IpNet>,
-    /// A public range of the fleet's own, such as its load balancer's, that no policy may allow;
-    /// may be repeated
+    /// One of the fleet's own public address ranges, such as its load balancer's, which no network
+    /// policy may allow; may be repeated
     #[arg(long, value_name = "CIDR", env = "COPPICE_FLEET_RANGE", value_delimiter = ',')]
     #[arg(value_parser = range)]
     fleet_range: Vec<IpNet>,
-    /// The DNS server that resolves allowed names [default: those of /etc/resolv.conf]
+    /// The DNS server that resolves allowed names [default: the servers in /etc/resolv.conf]
     #[arg(long, value_name = "ADDR", env = "COPPICE_RESOLVER", value_parser = resolver)]
     resolver: Option<SocketAddr>,
-    /// A PEM file of authorities to trust for the servers that sandboxes and builds reach, besides the host's
+    /// A PEM file of CAs to trust, in addition to the host's, for the servers that sandboxes and
+    /// builds connect to
     #[arg(long, value_name = "FILE", env = "COPPICE_UPSTREAM_CA")]
     pub upstream_ca: Option<PathBuf>,
-    /// The connections that each sandbox may have open [default: 512]
+    /// The maximum number of open connections per sandbox [default: 512]
     #[arg(long, value_name = "N", env = "COPPICE_EGRESS_CONNECTIONS")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     egress_connections: Option<u32>,
     /// Each sandbox's bandwidth in Mbit/s, or 0 for no limit [default: 1000]
     #[arg(long, value_name = "N", env = "COPPICE_EGRESS_MBIT")]
     egress_mbit: Option<u32>,
-    /// The memory that each sandbox's connections may hold on the host [default: 256]
+    /// The maximum host memory that each sandbox's connections may use [default: 256]
     #[arg(long, value_name = "MIB", env = "COPPICE_EGRESS_MEMORY_MIB")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     egress_memory_mib: Option<u32>,

@@ -7,7 +7,7 @@ use coppice_worker::DaemonCommand;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Takes its socket
+    /// The directory for the fence daemon's socket
     #[arg(long)]
     pub runtime_dir: PathBuf,
 }

@@ -22,23 +22,24 @@ pub struct Args {
     file: ConfigFile,
     #[command(flatten)]
     membership: Membership,
-    /// Where the API is served
+    /// The address to serve the API on
     #[arg(long, value_name = "ADDR", env = "COPPICE_LISTEN", default_value = "0.0.0.0:7878")]
     listen: SocketAddr,
-    /// Where its certificate is kept
+    /// The data directory, which holds the gateway's node certificate
     #[arg(long, value_name = "DIR", env = "COPPICE_DATA_DIR")]
     #[arg(default_value = "/var/lib/coppice-gateway")]
     data_dir: PathBuf,
-    /// Serve the API over TLS with this chain, in PEM
+    /// Serve the API over TLS with this PEM certificate chain
     #[arg(long, value_name = "FILE", env = "COPPICE_TLS_CERTIFICATE")]
     tls_certificate: Option<PathBuf>,
-    /// That chain's key [default: in the same file]
+    /// The private key for --tls-certificate [default: read from the certificate's file]
     #[arg(long, value_name = "FILE", env = "COPPICE_TLS_KEY", requires = "tls_certificate")]
     tls_key: Option<PathBuf>,
-    /// The file that audit records are added to [default: the log]
+    /// The file to append audit records to [default: the gateway's log]
     #[arg(long, value_name = "FILE", env = "COPPICE_AUDIT_LOG")]
     audit_log: Option<PathBuf>,
-    /// Ports are served at <port>-<id> under this URL's name [default: localhost, at this port]
+    /// Serve sandboxes' ports at <port>-<id> subdomains of this URL's host
+    /// [default: localhost, at the API's port]
     #[arg(long, value_name = "URL", env = "COPPICE_PORT_DOMAIN")]
     port_domain: Option<PortDomain>,
     #[command(flatten)]

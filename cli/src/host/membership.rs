@@ -14,17 +14,18 @@ use super::{
 
 #[derive(clap::Args)]
 pub struct Membership {
-    /// This node's name, which its join token must have been made for
+    /// This node's name, which must match the name in its join token
     #[arg(long, env = "COPPICE_NAME", value_parser = values::name)]
     pub name: String,
-    /// Where schedulers listen; any one that answers is enough
+    /// The schedulers' addresses; one reachable scheduler is enough
     #[arg(long, value_name = "HOST:PORT", env = "COPPICE_SCHEDULERS", required = true)]
     #[arg(value_delimiter = ',', value_parser = values::address)]
     schedulers: Vec<String>,
-    /// Holds what `coppice scheduler token` printed. It is not needed once the node has joined
+    /// A file with the join token from `coppice scheduler token`. It is not needed once the node
+    /// has joined
     #[arg(long, value_name = "FILE", env = "COPPICE_JOIN_TOKEN_FILE")]
     join_token_file: Option<PathBuf>,
-    /// Where the node keeps its key and certificate [default: node.pem in the data folder]
+    /// The file for the node's key and certificate [default: node.pem in the data directory]
     #[arg(long, value_name = "FILE", env = "COPPICE_CERTIFICATE")]
     certificate: Option<PathBuf>,
 }

@@ -35,13 +35,13 @@ use crate::connection::DEFAULT_DATA_DIR;
 pub enum Command {
     /// Run everything on this machine, on loopback
     ///
-    /// Needs root. When it is ready it writes the file `env` in its data folder, with the address
-    /// and the API key. Ctrl-C or SIGTERM suspends its sandboxes, and the next start can resume
-    /// them.
+    /// Needs root. When it is ready it writes the file `env` in its data directory, with the
+    /// address and the API key. Ctrl-C or SIGTERM suspends its sandboxes, and the next start can
+    /// resume them.
     Dev(Box<dev::Args>),
-    /// Be one of a fleet's schedulers
+    /// Run one of a fleet's schedulers
     ///
-    /// SIGTERM hands leadership to another, and stops it.
+    /// On SIGTERM it transfers leadership to another scheduler, and then stops.
     Scheduler(Box<scheduler::Args>),
     /// Host a fleet's sandboxes on this machine
     ///
@@ -50,25 +50,25 @@ pub enum Command {
     Worker(Box<worker::Args>),
     /// Serve a fleet's API
     Gateway(Box<gateway::Args>),
-    /// Name what this host lacks for running sandboxes, and how to get it
+    /// Check that this host can run sandboxes, and show how to fix what is missing
     Doctor(doctor::Args),
-    /// Prove with real sandboxes that this host saves and restores them
+    /// Test snapshot and restore on this host with real sandboxes
     ///
-    /// Needs root. Give it a worker's --config, of which it uses the keys below. It writes,
-    /// snapshots, restores, branches and compares on each release of the VMM. It uses neither the
-    /// fleet nor its bucket, can run beside the worker, and leaves nothing behind.
+    /// Needs root. Give it a worker's --config; it uses only the keys listed below. On each VMM
+    /// release it writes data, snapshots, restores, branches and compares the results. It uses
+    /// neither the fleet nor its bucket, can run beside the worker, and leaves nothing behind.
     Check(Box<check::Args>),
-    /// Make the guest kernel and built-in templates' disks now, rather than at their first use
+    /// Build the guest kernel and built-in templates' disks now, rather than on first use
     ///
-    /// Needs root, and Debian's archive. It starts no VM.
+    /// Needs root, and access to Debian's package archive. It starts no VM.
     Prepare(prepare::Args),
-    /// Serve images to VMMs. A worker starts this by itself.
+    /// Serve images to VMMs. A worker starts this automatically.
     #[command(hide = true)]
     Pager(pager::Args),
-    /// Be the sandboxes' way out. A worker starts this by itself.
+    /// Run the egress gateway. A worker starts this automatically.
     #[command(hide = true)]
     Egress(egress::Args),
-    /// End `failover` sandboxes when their lease does. A worker starts this by itself.
+    /// Kill `failover` sandboxes when their lease expires. A worker starts this automatically.
     #[command(hide = true)]
     Fence(fence::Args),
 }
@@ -93,13 +93,13 @@ impl Command {
     }
 }
 
-/// What `dev` uses of a host, and so what `doctor` examines.
+/// The host settings that `dev` uses and `doctor` checks.
 #[derive(clap::Args)]
 struct HostArgs {
-    /// Where sandboxes, snapshots and keys are kept
+    /// The data directory, which holds sandboxes, snapshots and keys
     #[arg(long, value_name = "DIR", env = "COPPICE_DATA_DIR", default_value = DEFAULT_DATA_DIR)]
     data_dir: PathBuf,
-    /// `firecracker`, or `qemu` to emulate [default: firecracker where KVM is usable]
+    /// The VMM: `firecracker`, or `qemu` for emulation [default: firecracker if KVM is usable]
     #[arg(long, env = "COPPICE_VMM")]
     vmm: Option<Vmm>,
 }
@@ -112,15 +112,15 @@ impl HostArgs {
 
 #[derive(clap::Args)]
 struct VmmDirs {
-    /// Folders that each hold a release of the VMM. New sandboxes use the first, and the others
-    /// restore the snapshots that they took [default: the one on the PATH]
+    /// Directories that each hold one VMM release. New sandboxes use the first. The others restore
+    /// the snapshots that were taken with them [default: the VMM on the PATH]
     #[arg(long, value_name = "DIR", env = "COPPICE_VMM_DIRS", value_delimiter = ',')]
     vmm_dirs: Vec<PathBuf>,
 }
 
 #[derive(clap::Args)]
 struct CacheDir {
-    /// Where the guest kernel and the built-in templates' disks are kept
+    /// The cache directory for the guest kernel and the built-in templates' disks
     #[arg(long, value_name = "DIR", env = "COPPICE_CACHE_DIR")]
     #[arg(default_value = "/var/cache/coppice")]
     cache_dir: PathBuf,

@@ -12,17 +12,17 @@ use tokio::net::TcpListener;
 
 #[derive(clap::Args)]
 pub struct Monitoring {
-    /// Where /metrics, /healthz and /readyz are served, to anyone [default: nowhere]
+    /// Serve /metrics, /healthz and /readyz on this address, without authentication [default: off]
     #[arg(long, value_name = "ADDR", env = "COPPICE_METRICS_LISTEN")]
     metrics_listen: Option<SocketAddr>,
     /// Send traces to this OTLP/gRPC receiver, as in http://127.0.0.1:4317 [default: none]
     #[arg(long, value_name = "URL", env = "COPPICE_OTLP_ENDPOINT")]
     otlp_endpoint: Option<Receiver>,
-    /// The share that is sent of the traces which begin here. A caller's `traceparent` decides for its own
+    /// The fraction of this node's new traces to export. A request's `traceparent` overrides it
     #[arg(long, value_name = "RATIO", env = "COPPICE_TRACE_SAMPLE_RATIO")]
     #[arg(value_parser = ratio, default_value_t = 1.0)]
     trace_sample_ratio: f64,
-    /// `text` or `json`
+    /// The log format: `text` or `json`
     #[arg(long, value_name = "FORMAT", env = LogFormat::VARIABLE, default_value = "text")]
     log_format: LogFormat,
 }

@@ -11,7 +11,7 @@ use coppice_worker::DaemonCommand;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Takes its socket and its mount
+    /// The directory for the pager's socket and mount
     #[arg(long)]
     pub runtime_dir: PathBuf,
     #[arg(long)]

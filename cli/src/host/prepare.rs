@@ -7,7 +7,7 @@ use super::CacheDir;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Built-in templates
+    /// The built-in templates to build
     #[arg(default_value = BASE_TEMPLATE)]
     templates: Vec<String>,
     #[command(flatten)]

@@ -38,49 +38,53 @@ const LEADER_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Args {
     #[command(flatten)]
     file: ConfigFile,
-    /// This member's name
+    /// This scheduler's name
     #[arg(long, env = "COPPICE_NAME", value_parser = values::name)]
     name: String,
-    /// The first members. A scheduler that is not among them waits to be added
+    /// The cluster's initial schedulers. A scheduler that is not listed waits to be added
     #[arg(long, value_name = "NAME=HOST:PORT", env = "COPPICE_FOUNDERS", required = true)]
     #[arg(value_delimiter = ',', value_parser = founder)]
     founders: Vec<(String, String)>,
-    /// Where other nodes call it
+    /// The address to listen on for other nodes
     #[arg(long, value_name = "ADDR", env = "COPPICE_LISTEN", default_value = "0.0.0.0:7870")]
     listen: SocketAddr,
-    /// Where its log is kept
+    /// The data directory, which holds the Raft log
     #[arg(long, value_name = "DIR", env = "COPPICE_DATA_DIR")]
     #[arg(default_value = "/var/lib/coppice-scheduler")]
     data_dir: PathBuf,
-    /// Holds 64 random hex digits, the same for every scheduler. No snapshot opens without them
+    /// A file with the cluster key: 64 random hex digits, the same on every scheduler. No snapshot
+    /// can be decrypted without it
     #[arg(long, value_name = "FILE", env = "COPPICE_CLUSTER_KEY_FILE")]
     cluster_key_file: PathBuf,
-    /// s3://BUCKET/PREFIX, with the AWS_* variables
+    /// The object store: s3://BUCKET/PREFIX, with the AWS_* environment variables
     #[arg(long, value_name = "URL", env = "COPPICE_STORE")]
     store: String,
-    /// How often the leader calls its followers [default: 100]
+    /// The interval between the leader's Raft heartbeats [default: 100]
     #[arg(long, value_name = "MS", env = "COPPICE_HEARTBEAT_MS")]
     #[arg(value_parser = value_parser!(u64).range(10..=10_000))]
     heartbeat_ms: Option<u64>,
-    /// How long a follower waits for it, at the least [default: 1000]
+    /// The minimum time that a follower waits for a heartbeat before it starts an election
+    /// [default: 1000]
     #[arg(long, value_name = "MS", env = "COPPICE_ELECTION_TIMEOUT_MS")]
     #[arg(value_parser = value_parser!(u64).range(50..=60_000))]
     election_timeout_ms: Option<u64>,
-    /// How long a `failover` sandbox runs on after its worker last heard from a leader [default: 15]
+    /// How long a `failover` sandbox keeps running after its worker last heard from a leader
+    /// [default: 15]
     #[arg(long, value_name = "SECONDS", env = "COPPICE_LEASE_S")]
     #[arg(value_parser = value_parser!(u64).range(3..=3600))]
     lease_s: Option<u64>,
-    /// How long a worker may be silent before its sandboxes show as unreachable [default: 10]
+    /// How long a worker may miss heartbeats before its sandboxes show as unreachable [default: 10]
     #[arg(long, value_name = "SECONDS", env = "COPPICE_UNREACHABLE_AFTER_S")]
     #[arg(value_parser = value_parser!(u64).range(1..=3600))]
     unreachable_after_s: Option<u64>,
-    /// How long an object that nothing needs stays in the store
+    /// How long an unreferenced object stays in the store before garbage collection deletes it
     #[arg(long, value_name = "SECONDS", env = "COPPICE_COLLECT_GRACE_S", default_value_t = 600)]
     collect_grace_s: u32,
-    /// The `checkpoint_s` of sandboxes whose tenant sets none; 0 is never [default: 300]
+    /// The default `checkpoint_s` for sandboxes whose tenant sets none; 0 means never
+    /// [default: 300]
     #[arg(long, value_name = "SECONDS", env = "COPPICE_CHECKPOINT_S")]
     checkpoint_s: Option<u32>,
-    /// How long a node's certificate lasts. It is renewed after a third of that
+    /// How long a node's certificate is valid. It is renewed after a third of that time
     #[arg(long, value_name = "SECONDS", env = "COPPICE_CERTIFICATE_LIFE_S")]
     #[arg(value_parser = value_parser!(u64).range(6..=315_360_000))]
     #[arg(default_value_t = Authority::LIFE.as_secs())]
@@ -95,18 +99,18 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum AdminCommand {
-    /// Print a token with which one worker or gateway can join. No scheduler need be running
+    /// Print a join token for one worker or gateway. This works with no scheduler running
     Token {
         /// `worker` or `gateway`
         role: Role,
         /// The node's name
         #[arg(value_name = "NAME", value_parser = values::name)]
         node: String,
-        /// How long it can be used
+        /// How long the token is valid
         #[arg(long, value_name = "TIME", default_value = "1d")]
         ttl: humantime::Duration,
     },
-    /// Print a new admin key for the API: the first, or one in place of a lost one
+    /// Create and print an admin API key, for a new cluster or to replace a lost key
     AdminKey {
         #[arg(long, default_value = "default")]
         tenant: String,

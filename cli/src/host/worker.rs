@@ -34,21 +34,22 @@ pub struct Args {
     file: ConfigFile,
     #[command(flatten)]
     membership: Membership,
-    /// Where schedulers and gateways call it
+    /// The address to listen on for schedulers and gateways
     #[arg(long, value_name = "ADDR", env = "COPPICE_LISTEN", default_value = "0.0.0.0:7871")]
     listen: SocketAddr,
-    /// How they reach that address [default: the address itself]
+    /// The address that schedulers and gateways connect to [default: the listen address]
     #[arg(long, value_name = "HOST:PORT", env = "COPPICE_ADVERTISE")]
     #[arg(value_parser = values::address)]
     advertise: Option<String>,
-    /// Where its sandboxes' disks, its cache of chunks and its certificate are kept
+    /// The data directory, which holds sandboxes' disks, the chunk cache and the node certificate
     #[arg(long, value_name = "DIR", env = "COPPICE_DATA_DIR")]
     #[arg(default_value = "/var/lib/coppice-worker")]
     data_dir: PathBuf,
-    /// The schedulers' store: s3://BUCKET/PREFIX, with the AWS_* variables
+    /// The same object store as the schedulers': s3://BUCKET/PREFIX, with the AWS_* environment
+    /// variables
     #[arg(long, value_name = "URL", env = "COPPICE_STORE")]
     store: String,
-    /// `firecracker`, or `qemu` to emulate, which is for trying and testing
+    /// The VMM: `firecracker`, or `qemu` for emulation in trials and tests
     #[arg(long, env = "COPPICE_VMM", default_value = "firecracker")]
     vmm: Vmm,
     #[command(flatten)]
@@ -64,14 +65,14 @@ pub struct WorkerOptions {
     cache: CacheDir,
     #[command(flatten)]
     releases: VmmDirs,
-    /// The most disk that copies of the store's chunks may take
+    /// The maximum size of the disk cache of the store's chunks
     #[arg(long, value_name = "MIB", env = "COPPICE_CHUNK_CACHE_MIB", default_value_t = 10_240)]
     chunk_cache_mib: u32,
-    /// What a sandbox's `worker_labels` can ask for
+    /// This worker's labels, which a sandbox's `worker_labels` can select
     #[arg(long, value_name = "NAME=VALUE", env = "COPPICE_LABELS")]
     #[arg(value_delimiter = ',', value_parser = values::pair)]
     labels: Vec<(String, String)>,
-    /// The vCPUs to offer for each of the host's processors
+    /// The number of vCPUs to offer per host CPU
     #[arg(long, value_name = "FACTOR", env = "COPPICE_CPU_OVERCOMMIT")]
     #[arg(value_parser = values::factor, default_value_t = Overcommit::default().cpu)]
     cpu_overcommit: f64,
@@ -79,11 +80,11 @@ pub struct WorkerOptions {
     #[arg(long, value_name = "FACTOR", env = "COPPICE_MEMORY_OVERCOMMIT")]
     #[arg(value_parser = values::factor, default_value_t = Overcommit::default().memory)]
     memory_overcommit: f64,
-    /// The disk to offer, as a multiple of the data folder's filesystem
+    /// The disk space to offer, as a multiple of the size of the data directory's filesystem
     #[arg(long, value_name = "FACTOR", env = "COPPICE_DISK_OVERCOMMIT")]
     #[arg(value_parser = values::factor, default_value_t = Overcommit::default().disk)]
     disk_overcommit: f64,
-    /// How long it may spend moving and suspending sandboxes after SIGTERM
+    /// How long the worker may spend moving and suspending sandboxes after SIGTERM
     #[arg(long, value_name = "SECONDS", env = "COPPICE_SHUTDOWN_TIMEOUT_S", default_value_t = 300)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=86_400))]
     shutdown_timeout_s: u32,

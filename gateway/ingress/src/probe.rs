@@ -19,10 +19,10 @@ impl Probe for GatewayProbe {
 
     async fn measure(&self, scrape: &mut Scrape) {
         let open = self.services.streams.open() as u64;
-        scrape.gauge("coppice_gateway_open_streams", "The streams that it has open", open);
+        scrape.gauge("coppice_gateway_open_streams", "Open streams on this gateway", open);
         if let Some(expiry) = self.tls.as_ref().and_then(Tls::expiry) {
             let name = "coppice_public_certificate_expiry_timestamp_seconds";
-            scrape.time(name, "When the certificate that the API is served with ends", expiry);
+            scrape.time(name, "When the API's TLS certificate expires", expiry);
         }
     }
 }

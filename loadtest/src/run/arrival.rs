@@ -49,7 +49,7 @@ pub struct ExpectedState {
     pub commands: Vec<String>,
 }
 
-/// How a sandbox ended. Of several, the greatest stands for their arrival.
+/// How a sandbox ended. An arrival with several sandboxes takes the worst outcome.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum ArrivalOutcome {
     Completed,

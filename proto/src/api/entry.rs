@@ -43,7 +43,7 @@ pub struct Entry {
 #[non_exhaustive]
 pub struct MakeFolder {
     pub path: String,
-    /// Whose home a relative path starts at, and who owns what is made.
+    /// The guest user. Relative paths start in its home directory, and it owns new files.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
 }
@@ -65,7 +65,7 @@ pub struct MoveFile {
     /// Replaces a file, or an empty folder, that is in the way.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub overwrite: Option<bool>,
-    /// Whose home a relative path starts at, and who owns the folders that are made.
+    /// The guest user. Relative paths start in its home directory, and it owns new directories.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
 }

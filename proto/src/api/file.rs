@@ -9,7 +9,7 @@ pub const MODE_HEADER: &str = "coppice-mode";
 pub struct GuestPath {
     /// A relative path, or one that starts with `~`, resolves against the user's home.
     pub path: String,
-    /// Whose home that is, and who owns what an upload makes. Root, if left out.
+    /// The guest user, who owns uploaded files. The default is root.
     pub user: Option<String>,
     /// The permission bits of an uploaded file.
     pub mode: Option<u32>,

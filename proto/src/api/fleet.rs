@@ -76,7 +76,7 @@ pub struct Member {
     pub behind: u64,
 }
 
-/// Adds a scheduler that is running, with an empty folder.
+/// Adds a scheduler that is running, with an empty data directory.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]

@@ -20,7 +20,7 @@ pub struct Hardware {
     pub memory_mib: u64,
     /// With what the kernel would give back from its caches.
     pub free_memory_mib: u64,
-    /// Of the filesystem that holds the worker's data folder.
+    /// Of the filesystem that holds the worker's data directory.
     pub disk_mib: u64,
     pub free_disk_mib: u64,
 }

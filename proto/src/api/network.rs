@@ -161,7 +161,7 @@ pub struct NetworkRecord {
 }
 
 open_enum! {
-    /// What came of an attempt to reach a host.
+    /// The outcome of a lookup or connection.
     NetworkOutcome {
         Allowed = "allowed",
         Refused = "refused",

@@ -7,16 +7,16 @@ use super::failure::Failure;
 
 static REQUESTS: Counter<2> = Counter::new(
     "coppice_store_requests",
-    "Its requests to the store, counting each try",
+    "Requests to the object store, including retries",
     ["operation", "outcome"],
 );
 static DURATIONS: Histogram<1> = Histogram::new(
     "coppice_store_request_duration_seconds",
-    "The time that each try took",
+    "The duration of each attempt at an object store request",
     ["operation"],
 );
 pub static BYTES: Counter<1> =
-    Counter::new("coppice_store_bytes", "The chunks' bytes that it moved", ["operation"]);
+    Counter::new("coppice_store_bytes", "Chunk bytes uploaded and downloaded", ["operation"]);
 
 /// Records one attempt. "Not found" counts as a success, since the store did answer.
 pub(super) fn record<T>(operation: &'static str, began: Instant, outcome: &Result<T, Failure>) {

@@ -92,6 +92,7 @@ impl ObjectDir<'_> {
         let Self { bucket, dir } = self;
         let answer = async {
             bucket.check_dir().await?;
+            // Dashboards know this operation by the metric label "shelf", so the name stays.
             bucket.retry("shelf", bucket.timeouts.give_up, request).await
         };
         answer.await.map_err(|failure| bucket.error(format!("{verb} {dir}/{name}"), failure))

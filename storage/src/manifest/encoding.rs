@@ -40,7 +40,7 @@ struct StoredNode {
     extent_gap: Vec<u64>,
     #[prost(uint64, repeated, tag = "4")]
     extent_pages: Vec<u64>,
-    /// A row of `frames`, counted from one. Zero stands for zeros.
+    /// A row of `frames`, counted from one. 0 means that the pages are all zeros.
     #[prost(uint64, repeated, tag = "5")]
     extent_frame: Vec<u64>,
     #[prost(uint64, repeated, tag = "6")]

@@ -25,22 +25,22 @@ use crate::{
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Offer a scenario's load, and write a report
+    /// Run a scenario's load, and write a report
     Run(run::Run),
-    /// Find the highest rate that holds a target, and what runs out beyond it
+    /// Find the highest rate that meets a target, and the bottleneck beyond it
     Ramp(run::Ramp),
     /// Size a fleet from a report
     Plan(plan::Request),
-    /// Predict a run from an earlier one's costs, and give the error
+    /// Predict a run from an earlier run's costs, and show the prediction's error
     Check(plan::Check),
-    /// Print a report again, and write its page afresh
+    /// Print a report again, and regenerate its HTML page
     Report {
         /// A report's directory, or its JSON
         report: PathBuf,
-        /// An earlier report, to set beside it
+        /// An earlier report to compare with
         #[arg(long, value_name = "REPORT")]
         compare: Option<PathBuf>,
-        /// Where to write it, if not where it is
+        /// The directory to write the report to, instead of its current one
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
         #[command(flatten)]
@@ -48,15 +48,15 @@ pub enum Command {
     },
     /// List the scenarios that come with Coppice
     Scenarios(Format),
-    /// Check a scenario and print it, as a start for your own
+    /// Validate a scenario and print it, as a starting point for your own
     Show {
         /// A name from `scenarios`, or a TOML file
         scenario: PathBuf,
     },
-    /// Remove what killed runs left. With no run, list what there is
+    /// Remove the resources that killed runs left behind. With no run given, list them
     Clean {
         runs: Vec<String>,
-        /// Every run of this tenant, also those that are still going
+        /// Clean up every run of this tenant, including those that are still running
         #[arg(long, conflicts_with = "runs")]
         all: bool,
         #[command(flatten)]

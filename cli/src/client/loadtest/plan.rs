@@ -20,34 +20,34 @@ use crate::{
 pub struct Request {
     /// A report's directory, or its JSON
     report: PathBuf,
-    /// Sandboxes a day, such as 5M or 20k
+    /// Sandboxes per day, such as 5M or 20k
     #[arg(long, value_name = "N", value_parser = amount)]
     per_day: f64,
-    /// The busiest time's rate, over the day's mean
+    /// The ratio of the peak rate to the daily mean
     #[arg(long, value_name = "FACTOR", default_value_t = 2.0, value_parser = within(1.0..=1000.0))]
     peak: f64,
-    /// For how long a sandbox has a VM [default: as in the report]
+    /// How long each sandbox has a VM [default: as in the report]
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     lifetime: Option<u32>,
-    /// The CPUs of one worker, each taken to be as fast as those in the report
+    /// The number of CPUs per worker, each assumed to be as fast as those in the report
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     host_cpus: u32,
-    /// Its memory, such as 256G
+    /// The memory per worker, such as 256G
     #[arg(long, value_name = "SIZE", value_parser = size)]
     host_memory: u32,
-    /// Its data directory's filesystem
+    /// The size of the filesystem that holds each worker's data directory
     #[arg(long, value_name = "SIZE", value_parser = size)]
     host_disk: Option<u32>,
-    /// How much of a host the peak may take
+    /// The maximum utilisation of a host at peak load
     #[arg(long, value_name = "PERCENT", default_value_t = 70.0, value_parser = within(1.0..=100.0))]
     utilisation: f64,
-    /// The CPUs that a sandbox's own work keeps busy, such as 0.05
+    /// The number of CPUs that each sandbox's own workload uses, such as 0.05
     #[arg(long, value_name = "N", default_value_t = 0.0, value_parser = within(0.0..=32.0))]
     sandbox_cpus: f64,
-    /// For how long snapshots are kept [default: the lifetime]
+    /// How long snapshots are kept [default: the lifetime]
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     keep: Option<u32>,
-    /// What your schedulers can commit [default: what they did in the report]
+    /// The commits per second that your schedulers can sustain [default: the rate in the report]
     #[arg(long, value_name = "N", value_parser = amount)]
     commits_per_s: Option<f64>,
     #[command(flatten)]
@@ -56,7 +56,7 @@ pub struct Request {
 
 #[derive(clap::Args)]
 pub struct Check {
-    /// The report whose costs make the prediction
+    /// The report whose costs the prediction is based on
     earlier: PathBuf,
     /// A report of the same work at another rate, or with other idle times
     later: PathBuf,

@@ -36,13 +36,13 @@ const BAR_WIDTH: u64 = 16;
 
 #[derive(clap::Args)]
 pub struct Run {
-    /// How many arrivals. This and --duration replace both of the scenario's bounds
+    /// The number of arrivals. Setting this or --duration replaces both of the scenario's limits
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(COUNT))]
     count: Option<u64>,
-    /// For how long they come
+    /// How long arrivals continue
     #[arg(long, value_name = "TIME", value_parser = scenario::time)]
     duration: Option<Duration>,
-    /// Arrivals a second
+    /// Arrivals per second
     #[arg(long, value_parser = within(RATE))]
     rate: Option<f64>,
     #[command(flatten)]
@@ -57,10 +57,10 @@ pub struct Ramp {
     /// The highest rate to try
     #[arg(long, value_name = "RATE", default_value_t = 1000.0, value_parser = within(RATE))]
     to: f64,
-    /// For how long each rate is offered
+    /// How long to hold each rate
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = scenario::time)]
     hold: Duration,
-    /// How many stages may follow the first that misses
+    /// The maximum number of further stages after the first that misses the target
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(..=10))]
     refine: u32,
     #[command(flatten)]
@@ -71,32 +71,32 @@ pub struct Ramp {
 struct Test {
     /// A name from `scenarios`, or a TOML file
     scenario: PathBuf,
-    /// Gets report.html and report.json [default: loadtest-RUN]
+    /// The directory for report.html and report.json [default: loadtest-RUN]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// An earlier report, to set beside this one
+    /// An earlier report to compare with
     #[arg(long, value_name = "REPORT")]
     compare: Option<PathBuf>,
-    /// Decides the times of random arrivals
+    /// The seed for random arrival times
     #[arg(long, default_value_t = 1)]
     seed: u64,
     #[command(flatten)]
     format: Format,
-    /// In place of the scenario's
+    /// The template to use instead of the scenario's
     #[arg(long, help_heading = "The sandbox")]
     template: Option<String>,
     #[command(flatten, next_help_heading = "The sandbox")]
     size: Size,
-    /// The operation whose latency counts
+    /// The operation that the latency target applies to
     #[arg(long, help_heading = "The target")]
     operation: Option<String>,
-    /// Such as 99
+    /// The latency percentile, such as 99
     #[arg(long, help_heading = "The target", value_parser = within(Target::PERCENTILE))]
     percentile: Option<f64>,
-    /// Such as 500ms
+    /// The maximum latency at that percentile, such as 500ms
     #[arg(long, help_heading = "The target", value_name = "TIME", value_parser = scenario::time)]
     latency: Option<Duration>,
-    /// How many of 100 arrivals may fail
+    /// The percentage of arrivals that may fail
     #[arg(long, help_heading = "The target", value_parser = within(Target::ERRORS_PERCENT))]
     errors_percent: Option<f64>,
 }

@@ -30,11 +30,11 @@ const TIME_LIMIT: Duration = Duration::from_mins(45);
 pub struct Args {
     #[command(flatten)]
     file: ConfigFile,
-    /// The worker's data folder. The check works on its filesystem, in a folder of its own
+    /// The worker's data directory. The check uses a separate directory on the same filesystem
     #[arg(long, value_name = "DIR", env = "COPPICE_DATA_DIR")]
     #[arg(default_value = "/var/lib/coppice-worker")]
     data_dir: PathBuf,
-    /// `firecracker`, or `qemu` to emulate
+    /// The VMM: `firecracker`, or `qemu` for emulation
     #[arg(long, env = "COPPICE_VMM", default_value = "firecracker")]
     vmm: Vmm,
     #[command(flatten)]

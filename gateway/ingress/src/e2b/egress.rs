@@ -1,7 +1,7 @@
 //! Compiles E2B's outbound rules to a network policy.
 //!
 //! E2B allows what no rule mentions, and lets `allowOut` win. A policy does the opposite on both
-//! counts, so what is allowed is cut out of what is denied.
+//! counts, so the allowed ranges are subtracted from the denied ones.
 
 use std::{collections::BTreeMap, net::IpAddr};
 

@@ -45,9 +45,10 @@ async fn collect(
     Ok(Json(services.cluster.collect(&caller).await?))
 }
 
-/// Let collection run again after a restore
+/// Resume garbage collection after a restore
 ///
-/// Needs an admin key. What the restored record does not know of will be deleted.
+/// Needs an admin key. Objects that the restored state does not refer to will be deleted. The
+/// request fails while a worker has neither reconnected nor been declared lost.
 #[utoipa::path(
     post, path = "/v1/cluster/collect/release", tag = "cluster",
     responses((status = 204, description = "Collection is no longer on hold.")),

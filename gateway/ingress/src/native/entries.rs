@@ -50,7 +50,10 @@ impl FromQuery for Recursive {
     params(
         ("sandbox" = String, Path),
         ("path" = String, Query),
-        ("user" = Option<String>, Query, description = "Whose home the path starts at."),
+        (
+            "user" = Option<String>, Query,
+            description = "The guest user. Relative paths start in its home directory."
+        ),
     ),
     responses((status = 200, description = "The entry's metadata.", body = Entry)),
 )]
@@ -70,7 +73,10 @@ async fn stat_file(
     params(
         ("sandbox" = String, Path),
         ("path" = String, Query),
-        ("user" = Option<String>, Query, description = "Whose home the path starts at."),
+        (
+            "user" = Option<String>, Query,
+            description = "The guest user. Relative paths start in its home directory."
+        ),
         ("depth" = Option<u32>, Query, description = "How many levels: 1 to 32, and 1 if left out."),
         ("limit" = Option<u32>, Query),
         ("cursor" = Option<String>, Query),
@@ -133,7 +139,10 @@ async fn move_file(
     params(
         ("sandbox" = String, Path),
         ("path" = String, Query),
-        ("user" = Option<String>, Query, description = "Whose home the path starts at."),
+        (
+            "user" = Option<String>, Query,
+            description = "The guest user. Relative paths start in its home directory."
+        ),
         ("recursive" = Option<bool>, Query, description = "Also watch its subdirectories."),
         ("Last-Event-ID" = Option<String>, Header, description = "Resume after this event."),
     ),

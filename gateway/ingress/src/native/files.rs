@@ -49,7 +49,10 @@ impl FromQuery for Mode {
     params(
         ("sandbox" = String, Path),
         ("path" = String, Query),
-        ("user" = Option<String>, Query, description = "Whose home the path starts at."),
+        (
+            "user" = Option<String>, Query,
+            description = "The guest user. Relative paths start in its home directory."
+        ),
         ("Range" = Option<String>, Header, description = "One range, such as `bytes=0-99`."),
     ),
     responses((
@@ -107,7 +110,10 @@ async fn write_file(
     params(
         ("sandbox" = String, Path),
         ("path" = String, Query),
-        ("user" = Option<String>, Query, description = "Whose home the path starts at."),
+        (
+            "user" = Option<String>, Query,
+            description = "The guest user. Relative paths start in its home directory."
+        ),
     ),
     responses((status = 204, description = "It was deleted.")),
 )]
@@ -126,7 +132,10 @@ async fn remove_file(
     params(
         ("sandbox" = String, Path),
         ("path" = String, Query),
-        ("user" = Option<String>, Query, description = "Whose home the path starts at."),
+        (
+            "user" = Option<String>, Query,
+            description = "The guest user. Relative paths start in its home directory."
+        ),
     ),
     responses((
         status = 200, description = "Its content, with names relative to the directory.",

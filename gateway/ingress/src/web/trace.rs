@@ -20,16 +20,16 @@ const CHECKS: [&str; 2] = ["/healthz", "/readyz"];
 
 static REQUESTS: Counter<3> = Counter::new(
     "coppice_gateway_requests",
-    "The requests that it has answered",
+    "Requests that this gateway has answered",
     ["method", "route", "status"],
 );
 static DURATIONS: Histogram<2> = Histogram::new(
     "coppice_gateway_request_duration_seconds",
-    "The time until an answer began",
+    "The time from a request to the start of its response",
     ["method", "route"],
 );
 static ERRORS: Counter<1> =
-    Counter::new("coppice_gateway_errors", "The errors that it has answered with", ["code"]);
+    Counter::new("coppice_gateway_errors", "Error responses, by error code", ["code"]);
 
 #[derive(Clone, Copy, Debug)]
 pub struct RequestId(u64);

@@ -1,4 +1,4 @@
-//! What the way out costs. There is no VM, whose emulation would hide that: a native client enters
+//! The cost of egress. There is no VM, whose emulation would hide that: a native client enters
 //! a worker's network slot over a link, as a guest does.
 //!
 //! ```text

@@ -24,6 +24,6 @@ async fn start_workers(
         room: 2 * sandboxes.div_ceil(workers) as u64,
     })
     .await?;
-    within(120, "the simulated workers to attend", simulated.connected()).await??;
+    within(120, "the simulated workers to connect", simulated.connected()).await??;
     Ok(simulated)
 }
