@@ -389,6 +389,9 @@ def test_a_backup_brings_a_process_back_after_every_node_is_lost(fleet: Fleet) -
     assert "confirm=restore" in fleet.refusal("restore.yml")
     fleet.play("restore.yml", confirm="restore", backup=backup)
     assert fleet.ask("get", "counter")["state"] == "suspended"
+    for worker in fleet.ask("cluster", "status")["workers"]:
+        if worker["name"] != "three" and worker["state"] != "lost":
+            fleet.coppice("cluster", "declare-lost", worker["name"])
     fleet.coppice("resume", "counter")
     after = fleet.counting("counter")
     assert after[0] == pid and after[1] > count
