@@ -338,6 +338,7 @@ def test_a_worker_is_added_and_another_is_drained_and_removed(fleet: Fleet) -> N
 
     leaving, (pid, _) = fleet.holder(), fleet.counting("counter")
     fleet.play("remove-worker.yml", node=leaving.name)
+    assert f"readmit={leaving.name}" in fleet.refusal("install.yml")
     fleet.regroup(workers=[it for it in fleet.groups["workers"] if it != leaving.name])
     states = {
         it["name"]: it["state"] for it in fleet.ask("cluster", "status")["workers"]
@@ -352,7 +353,7 @@ def test_a_worker_is_added_and_another_is_drained_and_removed(fleet: Fleet) -> N
     assert not re.search("worker|qemu|outliving", leaving.leftovers())
 
 
-def test_a_removed_gateway_is_revoked(fleet: Fleet) -> None:
+def test_a_removed_gateway_is_revoked_until_it_is_readmitted(fleet: Fleet) -> None:
     host, unit = fleet.hosts["one"], "coppice-gateway"
     host.sh(f"cp -a /var/lib/{unit} /root/data; cp -a /etc/coppice/gateway /root/etc")
     fleet.play("remove-gateway.yml", node="one")
@@ -361,6 +362,10 @@ def test_a_removed_gateway_is_revoked(fleet: Fleet) -> None:
     host.sh("sed -i /join_token_file/d /root/etc/config.toml")
     assert "revoked" in host.sh(f"{again} 2>&1 || true")
     fleet.counting("counter")
+
+    assert "readmit=one" in fleet.refusal("install.yml")
+    fleet.play("install.yml", "--limit=one", readmit="one")
+    fleet.play("prepare.yml", "--limit=one")
 
 
 def test_a_scheduler_is_replaced_by_another_host(fleet: Fleet) -> None:

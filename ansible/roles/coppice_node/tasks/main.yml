@@ -7,7 +7,7 @@
     role: "{{ coppice_node_role }}"
   register: coppice_node_before
 
-# A new token also lets in a node whose certificate has expired, or that was declared lost.
+# A new token also lets in a node whose certificate has expired, or a revoked one that preflight let pass.
 - name: Give the node a join token
   when: coppice_node_role != 'scheduler' and not coppice_node_before.ready
   no_log: true

@@ -27,6 +27,9 @@
     coppice_preflight_names: "{{ (coppice_schedulers + coppice_workers + coppice_gateways) | unique | map(attribute='name') | list }}"
   run_once: true # noqa: run-once[task]
 
+- name: Check that no host was revoked
+  ansible.builtin.import_tasks: revoked.yml
+
 - name: Check the host
   coppice_host:
     address: "{{ coppice_self.address }}"
