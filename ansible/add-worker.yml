@@ -3,12 +3,12 @@
 - name: Check the command line
   hosts: localhost
   gather_facts: false
-  vars: {coppice_subject_group: coppice_workers}
+  vars: {coppice_target_group: coppice_workers}
   tasks:
     - name: Check that a host is named
       ansible.builtin.import_role:
         name: coppice
-        tasks_from: subject
+        tasks_from: require_target
 
 - name: Add the worker
   hosts: "{{ node | default([]) }}"
@@ -37,10 +37,10 @@
       ansible.builtin.import_role:
         name: coppice_node
 
-    - name: Settle on the release
+    - name: Activate the release
       ansible.builtin.import_role:
         name: coppice_release
-        tasks_from: settle
+        tasks_from: activate
 
     - name: List the targets
       ansible.builtin.import_role:

@@ -3,12 +3,12 @@
 - name: Check the command line
   hosts: localhost
   gather_facts: false
-  vars: {coppice_subject_group: coppice_gateways}
+  vars: {coppice_target_group: coppice_gateways}
   tasks:
     - name: Check that a host is named
       ansible.builtin.import_role:
         name: coppice
-        tasks_from: subject
+        tasks_from: require_target
 
     - name: Refuse to remove the last gateway
       ansible.builtin.fail:

@@ -4,12 +4,12 @@
 - name: Check the command line
   hosts: localhost
   gather_facts: false
-  vars: {coppice_subject_group: coppice_schedulers}
+  vars: {coppice_target_group: coppice_schedulers}
   tasks:
     - name: Check that a host is named
       ansible.builtin.import_role:
         name: coppice
-        tasks_from: subject
+        tasks_from: require_target
 
 - name: Replace the scheduler
   hosts: "{{ node | default([]) }}"
@@ -63,7 +63,7 @@
     - name: Empty it
       ansible.builtin.import_role:
         name: coppice_node
-        tasks_from: set_aside
+        tasks_from: move_data_aside
 
     - name: Start it, and add it
       ansible.builtin.import_role:

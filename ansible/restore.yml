@@ -64,7 +64,7 @@
     - name: Empty the scheduler
       ansible.builtin.import_role:
         name: coppice_node
-        tasks_from: set_aside
+        tasks_from: move_data_aside
 
     - name: Restore the backup
       ansible.builtin.command: "{{ coppice_errand }} restore {{ '--backup ' ~ coppice_chosen | quote if coppice_chosen else '' }}"

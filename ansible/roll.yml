@@ -112,10 +112,10 @@
   gather_facts: false
   any_errors_fatal: true
   tasks:
-    - name: Settle on the release
+    - name: Activate the release
       ansible.builtin.import_role:
         name: coppice_release
-        tasks_from: settle
+        tasks_from: activate
 
     - name: List the targets
       ansible.builtin.import_role:

@@ -1,6 +1,6 @@
 ---
 - name: Compare the worker with the fleet's snapshots
-  ansible.builtin.import_tasks: ask.yml
+  ansible.builtin.import_tasks: needed_formats.yml
 
 - name: Install the Firecracker for new sandboxes
   ansible.builtin.include_tasks: install.yml

@@ -1,6 +1,6 @@
 ---
 - name: Compare the worker with the fleet's snapshots
-  ansible.builtin.import_tasks: ask.yml
+  ansible.builtin.import_tasks: needed_formats.yml
 
 - name: Drop the releases that no snapshot needs
   when: coppice_firecracker_plan.spare | length > 0

@@ -42,6 +42,6 @@
     coppice_preflight_only_balances: "{{ not coppice_uses_store and group_names | intersect(['coppice_gateways', 'coppice_minio']) | length == 0 }}"
   register: coppice_preflight_host
 
-- name: Settle the cluster key
+- name: Find or make the cluster key
   ansible.builtin.include_tasks: cluster_key.yml
   when: "'coppice_schedulers' in group_names"
