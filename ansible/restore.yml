@@ -103,5 +103,5 @@
       ansible.builtin.debug:
         msg:
           - On {{ inventory_hostname }}, run `coppice-admin cluster verify`, and declare lost each worker that will not return.
-          - Repeat changes to secrets and network policies that were made after the backup.
+          - Set again the secrets that changed after the backup.
           - Nothing is deleted from the bucket until you run `coppice-admin cluster collect --release`.

@@ -49,7 +49,8 @@ class Machine(Host):
         # xtask/src/lab.rs says why each of these is needed. The host's KVM is never used.
         arguments = (
             "console=ttyS0 panic=-1 root=/dev/nvme0n1 rw rootwait mitigations=off "
-            "rootflags=noinit_itable nvme_core.io_timeout=600 tsc=reliable no_timer_check "
+            "rootflags=noinit_itable nvme_core.io_timeout=20 nvme_core.max_retries=50 "
+            "tsc=reliable no_timer_check "
             f"tsc_early_khz={os.environ['COPPICE_TEST_TSC_KHZ']}"
         )
         self.process = process = subprocess.Popen(

@@ -140,11 +140,12 @@ fn make_disk(
 /// Boots the lab from the files in `dir`, relays its console, and fails if its job does.
 fn boot(dir: &Path, cpus: u8, limit: Duration) -> Result<()> {
     // The kernel has NVMe built in, so it needs no initrd. Told the clock's rate, it skips a
-    // calibration that can hang under emulation.
+    // calibration that can hang under emulation. QEMU 7.2's NVMe controller can miss a submission
+    // and then take no more. The kernel resets it after two I/O timeouts, so those are short.
     let kernel_arguments = format!(
         "console=ttyS0 loglevel=3 panic=-1 root=/dev/nvme0n1 rw rootwait mitigations=off \
-         rootflags=noinit_itable nvme_core.io_timeout=600 tsc_early_khz={} tsc=reliable \
-         no_timer_check init=/mnt/init",
+         rootflags=noinit_itable nvme_core.io_timeout=20 nvme_core.max_retries=50 \
+         tsc_early_khz={} tsc=reliable no_timer_check init=/mnt/init",
         tsc_khz()
     );
     let mut qemu = Command::new(BackgroundProcess::launcher());

@@ -5,7 +5,7 @@
     tasks_from: account
   vars: {coppice_account: "{{ coppice_node_role }}"}
 
-- name: Make the data folder of the {{ coppice_node_role }}
+- name: Make the data directory of the {{ coppice_node_role }}
   ansible.builtin.file:
     path: "{{ coppice_node_data }}"
     state: directory

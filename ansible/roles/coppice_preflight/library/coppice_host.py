@@ -22,7 +22,7 @@ options:
   address: {description: Where its nodes are to listen., type: str, required: true}
   may_be_public: {description: Whether that may be a public address., type: bool, default: false}
   vmm: {description: The VMM of its worker if it has one., type: str, default: ""}
-  free_gib: {description: The room that each data folder needs., type: dict, required: true}
+  free_gib: {description: The room that each data directory needs., type: dict, required: true}
 """
 
 CLUSTER_KEY = Path("/etc/coppice/scheduler/cluster.key")

@@ -81,7 +81,8 @@ fn a_checkpoint_is_dated_by_its_start_and_not_by_the_end_of_its_upload() {
     assert!(harness.checkpoints_after("a", 10));
     harness.advance(60);
     harness.succeed("a");
-    harness.apply(Command::DeclareLost(LEFT.into())).unwrap();
+    let worker = harness.get("a").worker().unwrap().to_owned();
+    harness.apply(Command::DeclareLost(worker)).unwrap();
     let Sandbox { last_checkpoint_ms, last_recovery, .. } = harness.get("a");
     assert_eq!((last_checkpoint_ms, last_recovery.unwrap().saved_unix_ms), (Some(10_000), 10_000));
 }

@@ -119,7 +119,7 @@ async fn a_disk_only_resume_keeps_unsynced_files_and_may_resize(t: &TestEnv) -> 
 
     let new = api.resume_with(&guest, &larger.disk_only(true)).await?;
     assert_eq!((new.vcpus, new.memory_mib, new.disk_mib), (2, 384, old.disk_mib + 1024));
-    assert!(new.generation > old.generation);
+    assert_eq!((old.generation, new.generation), (1, 2));
     marks.check_disk(&guest).await?;
     assert_ne!(guest.sh(BOOT_ID).await?, boot);
     assert_eq!(guest.sh("nproc").await?, "2");
