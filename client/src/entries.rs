@@ -77,7 +77,7 @@ impl Client {
             request.header("range", &format!("bytes={offset}-{last}")).send_raw().await?;
         Ok(match response.status() {
             StatusCode::PARTIAL_CONTENT => Download::new(response),
-            // The file states no size, or the sandbox's agent is from before ranges.
+            // A file that states no size, as those in `/proc` do, is sent whole.
             _ => Download::new(response).slice(offset, length.unwrap_or(u64::MAX)),
         })
     }

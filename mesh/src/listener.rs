@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, io, pin::pin, time::Duration};
 
-use futures::future::{Either, ready};
+use futures::future::{BoxFuture, Either, ready};
 use http::Request;
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -60,7 +60,12 @@ impl Listener {
     /// Serves until `stop` is cancelled, then gives open calls a second to finish. Each request
     /// carries its [`Peer`]. A call from a revoked node, or one that the peer's role may not make,
     /// is refused before it reaches `routes`.
-    pub async fn serve(self, routes: Routes, stop: CancellationToken) {
+    pub fn serve(self, routes: Routes, stop: CancellationToken) -> BoxFuture<'static, ()> {
+        // Boxed, the HTTP/2 and TLS servers are compiled here and not in each role's crate.
+        Box::pin(self.accept_loop(routes, stop))
+    }
+
+    async fn accept_loop(self, routes: Routes, stop: CancellationToken) {
         let server =
             Server { routes: routes.prepare(), stop: stop.clone(), revoked: self.revoked.clone() };
         let mut connections = JoinSet::new();

@@ -35,6 +35,13 @@ modprobe --all kvm-amd tun
 chmod 666 /dev/fuse /dev/net/tun # As udev leaves them on a real host.
 ip link set lo up
 
+# While it runs a nested guest, QEMU 7.2 can overlook an interrupt until the next one comes. If that
+# was the timer's, no other may come. So the real-time clock is always set to raise one.
+while sleep 5; do
+    echo 0 >/sys/class/rtc/rtc0/wakealarm
+    echo +8 >/sys/class/rtc/rtc0/wakealarm
+done &
+
 status=0
 cd /tmp
 bash /mnt/job </dev/null || status=$?

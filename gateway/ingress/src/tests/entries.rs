@@ -26,16 +26,19 @@ async fn is_too_old<T: prost::Message + Default + 'static>(harness: &Harness, me
 }
 
 #[tokio::test]
-async fn an_older_agent_is_named_as_the_cause_and_still_serves_a_range() {
+async fn an_older_agent_is_named_as_the_cause() {
     let harness = Harness::new().await;
     let stat = harness.request("GET /v1/sandboxes/sb1/files/stat?path=a");
     let (error, ()) = join!(error_of(stat), is_too_old::<PathRequest>(&harness, "Stat"));
     assert_contains(&error, "409 agent_too_old", "disk_only");
+}
 
+#[tokio::test]
+async fn the_client_cuts_its_range_out_of_a_file_that_is_sent_whole() {
+    let harness = Harness::new().await;
     let (range, _) = join!(harness.client.read_range(ID, "a", 3, Some(4)), async {
-        is_too_old::<RangeRequest>(&harness, "ReadRange").await;
         let pieces = ["01", "234", "5678", "9"].map(|piece| data(piece, None));
-        harness.worker.expect::<PathRequest>("ReadFile").await.reply_all(pieces.into())
+        harness.worker.expect::<RangeRequest>("ReadRange").await.reply_all(pieces.into())
     });
     assert_eq!(range.unwrap().bytes().await.unwrap(), b"3456");
 }
