@@ -20,6 +20,11 @@ use nix::{
 const DISK: &str = "/dev/vda";
 const DISK_WAIT: Duration = Duration::from_secs(10);
 const NEW_ROOT: &str = "/disk";
+/// - `noinit_itable`: zeroing inode tables in the background would put them all into the next
+///   snapshot.
+/// - `dioread_lock`: by default ext4 allocates each new extent as unwritten, and converts it after
+///   the write in a second transaction. That is two fifths of the time to sync many small files.
+const ROOT_OPTIONS: &str = "noinit_itable,nodiscard,dioread_lock";
 
 const NO_DEVICES: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
 const NO_PROGRAMS: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NOEXEC);
@@ -53,8 +58,7 @@ nix::ioctl_write_ptr!(ext4_resize_fs, b'f', 16, u64);
 pub fn enter_root_disk() -> Result<()> {
     mount("devtmpfs", "/dev", "devtmpfs", MsFlags::MS_NOSUID, "")?;
     let disk_bytes = disk_size().with_context(|| format!("cannot open {DISK}"))?;
-    // Zeroing inode tables in the background would put them all into the next snapshot.
-    mount(DISK, NEW_ROOT, "ext4", MsFlags::MS_NOATIME, "noinit_itable,nodiscard")?;
+    mount(DISK, NEW_ROOT, "ext4", MsFlags::MS_NOATIME, ROOT_OPTIONS)?;
     grow(disk_bytes).with_context(|| format!("cannot grow the filesystem on {DISK}"))?;
     umount2("/dev", MntFlags::MNT_DETACH).context("cannot unmount the initrd's /dev")?;
 
