@@ -44,7 +44,7 @@ pub unsafe fn spawn<E>(
         arguments.flags |= CLONE_INTO_CGROUP;
         arguments.cgroup = dir.as_raw_fd().cast_unsigned().into();
     }
-    let shared = Shared { exec, failure: Cell::new(None) };
+    let state = ChildState { exec, failure: Cell::new(None) };
     let result: i64;
     // SAFETY: This thread sleeps until the child has called exec or exited. So the child may use
     // the stack below this frame, which is free and aligned for a call because the block is not
@@ -62,29 +62,29 @@ pub unsafe fn spawn<E>(
             inout("rax") libc::SYS_clone3 => result,
             in("rdi") &raw const arguments,
             in("rsi") size_of_val(&arguments),
-            in("rdx") &raw const shared,
+            in("rdx") &raw const state,
             out("rcx") _,
             out("r11") _,
         );
     }
     match i32::try_from(result).map_err(|_| Errno::EOVERFLOW)? {
         errno @ ..0 => Err(Errno::from_raw(-errno)),
-        pid => Ok(Child { pid: Pid::from_raw(pid), failure: shared.failure.into_inner() }),
+        pid => Ok(Child { pid: Pid::from_raw(pid), failure: state.failure.into_inner() }),
     }
 }
 
 /// What the child reads and writes in the parent's memory.
-struct Shared<'a, E> {
+struct ChildState<'a, E> {
     exec: &'a dyn Fn() -> Result<Infallible, E>,
     failure: Cell<Option<E>>,
 }
 
-extern "C" fn run_child<E>(shared: &Shared<'_, E>) -> ! {
+extern "C" fn run_child<E>(state: &ChildState<'_, E>) -> ! {
     // SAFETY: The child has its own signal dispositions. Rust programs ignore `SIGPIPE`, and the
     // new program would inherit that.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
-    let Err(failure) = (shared.exec)();
-    shared.failure.set(Some(failure));
+    let Err(failure) = (state.exec)();
+    state.failure.set(Some(failure));
     // SAFETY: It ends this process alone, and runs none of the parent's exit handlers.
     unsafe { libc::_exit(127) }
 }

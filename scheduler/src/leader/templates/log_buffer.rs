@@ -13,10 +13,10 @@ const LOG_BYTES: usize = 3 * BUILD_OUTPUT_BYTES;
 
 /// The log is append-only, so a reader's position is a line count.
 #[derive(Clone, Default)]
-pub struct LogBuffer(watch::Sender<Contents>);
+pub struct LogBuffer(watch::Sender<BufferedLines>);
 
 #[derive(Default)]
-struct Contents {
+struct BufferedLines {
     lines: Vec<BuildLine>,
     bytes: usize,
     closed: bool,

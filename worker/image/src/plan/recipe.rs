@@ -47,7 +47,7 @@ pub(super) enum Start {
 
 /// The form in which the user gave a recipe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Form {
+pub(super) enum RecipeKind {
     /// The name of an image or a template, and no instructions.
     Name,
     Dockerfile,
@@ -57,7 +57,7 @@ pub(super) enum Form {
 #[derive(Debug)]
 pub struct Recipe {
     pub(super) file: Dockerfile,
-    pub(super) form: Form,
+    pub(super) kind: RecipeKind,
     pub(super) args: BTreeMap<String, String>,
     /// The values of the `ARG`s before the first `FROM`.
     pub(super) globals: BTreeMap<String, String>,
@@ -69,21 +69,21 @@ pub struct Recipe {
 impl Recipe {
     /// An image or a template as it is.
     pub fn of(source: Source) -> Self {
-        Self::one_stage(Form::Name, source, Vec::new())
+        Self::one_stage(RecipeKind::Name, source, Vec::new())
     }
 
     pub fn steps(steps: &Steps) -> Result<Self> {
         let (base, instructions) = step_list::read(steps)?;
-        Ok(Self::one_stage(Form::Steps, base, instructions))
+        Ok(Self::one_stage(RecipeKind::Steps, base, instructions))
     }
 
-    fn one_stage(form: Form, source: Source, instructions: Vec<Line<Instruction>>) -> Self {
+    fn one_stage(kind: RecipeKind, source: Source, instructions: Vec<Line<Instruction>>) -> Self {
         let parsed = From { image: source.to_string(), platform: None, name: None };
         let from = Line { number: 0, title: format!("FROM {source}"), parsed };
         let stages = vec![Stage { from, instructions }];
         Self {
             file: Dockerfile { escape: '\\', globals: Vec::new(), stages },
-            form,
+            kind,
             args: BTreeMap::new(),
             globals: BTreeMap::new(),
             starts: [(0, Start::Source(source.clone()))].into(),
@@ -105,7 +105,8 @@ impl Recipe {
             })?,
         };
         let (globals, starts, sources) = Default::default();
-        let mut recipe = Self { file, form: Form::Dockerfile, args, globals, starts, sources };
+        let mut recipe =
+            Self { file, kind: RecipeKind::Dockerfile, args, globals, starts, sources };
         let cost = CostMeter::default();
         recipe.globals = recipe.declare_globals(&cost)?;
         recipe.collect_stages(target, &cost)?;
@@ -134,10 +135,10 @@ impl Recipe {
 
     /// Where the instruction with this number stands, if the user wrote any.
     pub(super) fn locate(&self, number: usize) -> Option<Location> {
-        match self.form {
-            Form::Name => None,
-            Form::Dockerfile => Some(Location::Line(number)),
-            Form::Steps => Some(Location::Step(number)),
+        match self.kind {
+            RecipeKind::Name => None,
+            RecipeKind::Dockerfile => Some(Location::Line(number)),
+            RecipeKind::Steps => Some(Location::Step(number)),
         }
     }
 
@@ -146,7 +147,12 @@ impl Recipe {
         variables: [&'a BTreeMap<String, String>; 2],
         cost: &'a CostMeter,
     ) -> Expander<'a> {
-        Expander { variables, escape: self.file.escape, is_literal: self.form == Form::Steps, cost }
+        Expander {
+            variables,
+            escape: self.file.escape,
+            is_literal: self.kind == RecipeKind::Steps,
+            cost,
+        }
     }
 
     fn declare_globals(&self, cost: &CostMeter) -> Result<BTreeMap<String, String>> {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::Path};
 
 use super::{
     Action, Files, Placement, Planner, Program, Run,
-    recipe::{Form, Start},
+    recipe::{RecipeKind, Start},
 };
 use crate::{
     Digest, Error, Result, Settings,
@@ -60,7 +60,7 @@ impl Planner<'_> {
     pub(super) fn begin(&mut self, start: &Start) -> Result<State> {
         let (disk, mut settings) = self.resolve(start)?;
         if let Some(first) = std::mem::take(&mut settings.on_build).first()
-            && self.recipe.form != Form::Name
+            && self.recipe.kind != RecipeKind::Name
         {
             return Err(invalid!("the image has `ONBUILD {first:.80}`, which is not supported"));
         }

@@ -19,7 +19,7 @@ use tonic::{
 };
 use tonic_prost::ProstCodec;
 
-use super::{ELECTION_TIMEOUT_MS, Group, HEARTBEAT_MS, Leadership, MEMBERS, VALUE_BYTES};
+use super::{ELECTION_TIMEOUT_MS, ElectedLeader, Group, HEARTBEAT_MS, MEMBERS, VALUE_BYTES};
 
 #[derive(Message)]
 struct Put {
@@ -118,7 +118,7 @@ impl Group for Etcd {
         )
     }
 
-    async fn settle(&self) -> Result<Leadership> {
+    async fn settle(&self) -> Result<ElectedLeader> {
         let status = |member: &Member| {
             call::<(), Status>(member.channel.clone(), "/etcdserverpb.Maintenance/Status", ())
         };
@@ -132,7 +132,7 @@ impl Group for Etcd {
             let Status { leader, committed, term, .. } = all[0];
             let agreed = all.iter().all(|it| (it.leader, it.committed) == (leader, committed));
             let member = all.iter().position(|it| it.header.member == leader);
-            Ok(member.filter(|_| agreed).map(|member| Leadership { member, term }))
+            Ok(member.filter(|_| agreed).map(|member| ElectedLeader { member, term }))
         })
         .await
     }

@@ -27,14 +27,14 @@ pub trait Group {
     fn launch(&self, member: usize) -> Result<()>;
 
     /// Waits until every member follows one leader and lacks nothing.
-    async fn settle(&self) -> Result<Leadership>;
+    async fn settle(&self) -> Result<ElectedLeader>;
 
     /// Has a member commit one small value.
     fn write(&self, member: usize, key: usize)
     -> impl Future<Output = Result<()>> + Send + 'static;
 }
 
-pub struct Leadership {
+pub struct ElectedLeader {
     pub member: usize,
     pub term: u64,
 }

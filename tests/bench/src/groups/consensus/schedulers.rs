@@ -13,7 +13,7 @@ use coppice_tests::{
     fleet::{Fleet, FleetSpec},
 };
 
-use super::{ELECTION_TIMEOUT_MS, Group, HEARTBEAT_MS, Leadership, VALUE_BYTES};
+use super::{ELECTION_TIMEOUT_MS, ElectedLeader, Group, HEARTBEAT_MS, VALUE_BYTES};
 
 pub struct Schedulers {
     /// The schedulers are its first nodes.
@@ -49,12 +49,12 @@ impl Group for Schedulers {
         self.fleet.nodes()[member].launch()
     }
 
-    async fn settle(&self) -> Result<Leadership> {
+    async fn settle(&self) -> Result<ElectedLeader> {
         eventually("the schedulers to settle", async || {
             let Ok(list) = self.fleet.members() else { return Ok(None) };
             let whole = list.items.iter().all(|member| member.reachable && member.behind == 0);
             let member = self.fleet.nodes().iter().position(|node| node.name == list.leader);
-            Ok(member.filter(|_| whole).map(|member| Leadership { member, term: list.term }))
+            Ok(member.filter(|_| whole).map(|member| ElectedLeader { member, term: list.term }))
         })
         .await
     }
