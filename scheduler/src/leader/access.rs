@@ -12,8 +12,8 @@ use coppice_proto::{
 use tokio::time::{Instant, timeout};
 
 use super::{
-    context::Context, fleet::Fleet, proposer::Proposer, templates::builds::BuildCoordinator,
-    validate,
+    context::Context, fleet::Fleet, proposer::Proposer, revocations::RevocationLogger,
+    templates::builds::BuildCoordinator, validate,
 };
 use crate::{
     feed::Topic,
@@ -33,6 +33,7 @@ pub struct AccessControl {
     fleet: Arc<Fleet>,
     proposer: Arc<Proposer>,
     builds: Arc<BuildCoordinator>,
+    revocations: Arc<RevocationLogger>,
 }
 
 impl AccessControl {
@@ -41,12 +42,14 @@ impl AccessControl {
         fleet: &Arc<Fleet>,
         proposer: &Arc<Proposer>,
         builds: &Arc<BuildCoordinator>,
+        revocations: &Arc<RevocationLogger>,
     ) -> Self {
         Self {
             cx: cx.clone(),
             fleet: fleet.clone(),
             proposer: proposer.clone(),
             builds: builds.clone(),
+            revocations: revocations.clone(),
         }
     }
 
@@ -106,7 +109,7 @@ impl AccessControl {
         let plan =
             |ledger: &Ledger| Ok(Command::DeleteSecret(ledger.secret(tenant, name)?.info.name));
         self.proposer.propose_now(call, plan).await?;
-        tokio::join!(self.builds.end_builds_using(tenant, name), self.cx.log_revocations());
+        tokio::join!(self.builds.end_builds_using(tenant, name), self.revocations.flush());
         self.wait_until_enforced(
             self.cx.replica.read_local(|ledger| ledger.users_of_secret(tenant, name)),
         )
@@ -168,7 +171,7 @@ impl AccessControl {
         }
         let revocation = Revocation { role, name, until_unix_ms: now_ms() };
         self.cx.replica.commit(Command::RevokeNode(revocation.clone())).await?;
-        self.cx.log_revocations().await;
+        self.revocations.flush().await;
         Ok(revocation)
     }
 
@@ -177,7 +180,7 @@ impl AccessControl {
             Ok(Command::RevokeTokens(ledger.live_sandbox(&call.tenant, id_or_name)?.id))
         };
         let route = self.proposer.propose_now(call, plan).await?.into_route()?;
-        self.cx.log_revocations().await;
+        self.revocations.flush().await;
         Ok(route)
     }
 }

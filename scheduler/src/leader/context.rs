@@ -1,27 +1,12 @@
 //! What all of a leader's components share for the length of its term.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use coppice_mesh::{Callee, Link};
 use coppice_proto::{ClusterId, Result, cluster::WorkerInfo};
-use tokio::{
-    sync::Mutex,
-    time::{sleep, timeout},
-};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::{
-    Config,
-    backup::{BackupStore, RevocationLog},
-    feed::stopping,
-    keys::Keys,
-    raft::Replica,
-    stored::Command,
-};
-
-/// How long a revocation's answer waits for the store. The revocation is in force already.
-const STORE_WAIT: Duration = Duration::from_secs(1);
-const STORE_RETRY: Duration = Duration::from_secs(5);
+use crate::{Config, backup::BackupStore, feed::stopping, keys::Keys, raft::Replica};
 
 pub struct Context {
     pub replica: Arc<Replica>,
@@ -31,7 +16,6 @@ pub struct Context {
     /// Cancelled when the term ends.
     pub stop: CancellationToken,
     tasks: TaskTracker,
-    logging_revocations: Mutex<()>,
 }
 
 impl Context {
@@ -42,15 +26,7 @@ impl Context {
         keys: Keys,
     ) -> Self {
         let (stop, tasks) = (CancellationToken::new(), TaskTracker::new());
-        Self {
-            replica,
-            config,
-            cluster_id,
-            keys,
-            stop,
-            tasks,
-            logging_revocations: Mutex::default(),
-        }
+        Self { replica, config, cluster_id, keys, stop, tasks }
     }
 
     pub async fn shutdown(&self) {
@@ -82,28 +58,6 @@ impl Context {
         let incarnation = self.replica.read_local(|ledger| ledger.incarnation());
         self.backup_store().claim(self.cluster_id.as_str(), incarnation).await?;
         Ok(self.backup_store())
-    }
-
-    /// Writes the ledger's queued revocations to the store, where a restore finds them. While the
-    /// store is down, this returns and the leader keeps trying in the background.
-    pub async fn log_revocations(self: &Arc<Self>) {
-        let cx = self.clone();
-        let written = self.detach(async move {
-            let _one_writer = cx.logging_revocations.lock().await;
-            while let Err(error) = cx.try_log_revocations().await {
-                tracing::warn!(%error, "a revocation is not in the store yet");
-                sleep(STORE_RETRY).await;
-            }
-            Ok(())
-        });
-        _ = timeout(STORE_WAIT, written).await;
-    }
-
-    async fn try_log_revocations(&self) -> Result<()> {
-        let queued = self.replica.read_local(|ledger| ledger.header.unlogged_revocations.clone());
-        let Some(last) = queued.last() else { return Ok(()) };
-        RevocationLog(self.backup_store()).append(&queued).await?;
-        self.replica.commit(Command::MarkRevocationsLogged(last.revision())).await
     }
 
     pub fn link(&self, WorkerInfo { name, endpoint, .. }: &WorkerInfo) -> Result<Link> {

@@ -8,7 +8,7 @@
 //! ```text
 //! workers/     sessions, liveness, rescheduler, drain, reclaim, pools, status
 //! calls        sandboxes, snapshots, access, tenants, queries, watch
-//! templates/   catalog, builds, files, prepare          collector, backups, timers
+//! templates/   catalog, builds, files, prepare          collector, backups, revocations, timers
 //! proposer     turns a call's plan into a log entry
 //! fleet/       which workers are alive, their capacity, and placement
 //! context      the replica, the config, the keys, and the term's tasks
@@ -21,6 +21,7 @@ mod context;
 mod fleet;
 mod proposer;
 mod queries;
+mod revocations;
 mod sandboxes;
 mod settings;
 mod snapshots;
@@ -46,6 +47,7 @@ use self::{
     fleet::Fleet,
     proposer::Proposer,
     queries::Queries,
+    revocations::RevocationLogger,
     sandboxes::Sandboxes,
     snapshots::Snapshots,
     templates::{
@@ -100,6 +102,7 @@ pub struct Leader {
 
     pub collector: Arc<Collector>,
     pub backups: Arc<Backups>,
+    revocations: Arc<RevocationLogger>,
 }
 
 impl Leader {
@@ -118,8 +121,7 @@ impl Leader {
         cx.spawn(leader.pools.clone().reconcile_loop());
         cx.spawn(leader.collector.clone().collect_loop());
         cx.spawn(leader.backups.clone().backup_loop());
-        let context = cx.clone();
-        cx.spawn(async move { context.log_revocations().await });
+        cx.spawn(leader.revocations.clone().log_loop());
         leader.drainer.resume_drains();
         Ok(Arc::new(leader))
     }
@@ -128,6 +130,7 @@ impl Leader {
     fn new(cx: Arc<Context>) -> Self {
         let fleet = Arc::new(Fleet::new(&cx));
         let proposer = Arc::new(Proposer::new(&cx, &fleet));
+        let revocations = Arc::new(RevocationLogger::new(&cx));
         let queries = Arc::new(Queries::new(&cx, &fleet));
         let preparer = Arc::new(TemplatePreparer::new(&cx));
         let builds = Arc::new(BuildCoordinator::new(&cx, &fleet, &proposer, &preparer));
@@ -141,12 +144,12 @@ impl Leader {
             replica: cx.replica.clone(),
             stop: cx.stop.clone(),
             snapshots: Snapshots::new(&cx, &fleet, &proposer, &sandboxes),
-            access: AccessControl::new(&cx, &fleet, &proposer, &builds),
-            tenants: Tenants::new(&cx, &proposer),
+            access: AccessControl::new(&cx, &fleet, &proposer, &builds, &revocations),
+            tenants: Tenants::new(&cx, &proposer, &revocations),
             watches: Arc::new(Watches::new(&cx)),
             catalog: TemplateCatalog::new(&cx, &proposer, &preparer, &builds),
             build_files: BuildFiles::new(&cx, &proposer),
-            liveness: Arc::new(LivenessMonitor::new(&cx, &fleet, &sessions)),
+            liveness: Arc::new(LivenessMonitor::new(&cx, &fleet, &sessions, &revocations)),
             drainer: Arc::new(Drainer::new(&cx, &fleet, &proposer, &sandboxes)),
             status: StatusReporter::new(&cx, &fleet, &pools),
             backups: Arc::new(Backups::new(&cx, &collector)),
@@ -160,6 +163,7 @@ impl Leader {
             reclaimer,
             pools,
             collector,
+            revocations,
         }
     }
 

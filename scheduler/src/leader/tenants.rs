@@ -8,7 +8,7 @@ use coppice_proto::{
     limits,
 };
 
-use super::{context::Context, proposer::Proposer, validate};
+use super::{context::Context, proposer::Proposer, revocations::RevocationLogger, validate};
 use crate::{
     ledger::{Index, Ledger, Usage, key_id},
     raft::now_ms,
@@ -18,11 +18,16 @@ use crate::{
 pub struct Tenants {
     cx: Arc<Context>,
     proposer: Arc<Proposer>,
+    revocations: Arc<RevocationLogger>,
 }
 
 impl Tenants {
-    pub fn new(cx: &Arc<Context>, proposer: &Arc<Proposer>) -> Self {
-        Self { cx: cx.clone(), proposer: proposer.clone() }
+    pub fn new(
+        cx: &Arc<Context>,
+        proposer: &Arc<Proposer>,
+        revocations: &Arc<RevocationLogger>,
+    ) -> Self {
+        Self { cx: cx.clone(), proposer: proposer.clone(), revocations: revocations.clone() }
     }
 
     pub async fn set_tenant(&self, tenant: cluster::Tenant) -> Result<TenantStatus> {
@@ -123,7 +128,7 @@ impl Tenants {
     pub async fn revoke_key(&self, id: &str) -> Result<()> {
         let plan = |ledger: &Ledger| ledger.key(id).map(|_| Command::RevokeKey(id.to_owned()));
         self.proposer.propose_now(&Call::default(), plan).await?;
-        self.cx.log_revocations().await;
+        self.revocations.flush().await;
         Ok(())
     }
 }

@@ -144,7 +144,7 @@ impl Transaction<'_> {
     /// Ends the hold on garbage collection, and with it all reclaiming.
     pub(super) fn release_collection(&mut self) {
         self.ledger.header.collection_held = None;
-        self.ledger.header.unmatched_token_revocations.clear();
+        self.ledger.header.unmatched_token_generations.clear();
     }
 
     /// Since the backup, the user may have used the sandbox, deleted it, or closed its ports. So
@@ -190,10 +190,8 @@ impl Transaction<'_> {
         sandbox.serial = known.as_ref().map_or_else(|| self.next_serial(), |known| known.serial);
         let known = known.unwrap_or_default();
         sandbox.revoke_tokens_before(known.token_generation());
-        for revoked in &self.ledger.header.unmatched_token_revocations {
-            if revoked.sandbox == sandbox.id {
-                sandbox.revoke_tokens_before(revoked.generation);
-            }
+        if let Some(&generation) = self.ledger.header.unmatched_token_generations.get(&sandbox.id) {
+            sandbox.revoke_tokens_before(generation);
         }
         // The snapshots that were taken after the backup are not on record.
         let exists = |snapshot: &String| self.ledger.snapshots.contains(snapshot);

@@ -42,14 +42,22 @@ impl Ledger {
                         self.offline_transaction(now_ms).remove_secret(&secret);
                     }
                 }
-                Some(Subject::Tokens(tokens)) => match self.sandboxes.get(&tokens.sandbox) {
-                    Some(mut sandbox) => {
-                        sandbox.revoke_tokens_before(tokens.generation);
-                        self.offline_transaction(now_ms).save(&mut sandbox);
-                    }
-                    None => self.header.unmatched_token_revocations.push(tokens),
-                },
+                Some(Subject::Tokens(tokens)) => self.revoke_tokens_again(tokens, now_ms),
                 Some(Subject::Secret(_)) | None => {}
+            }
+        }
+    }
+
+    fn revoke_tokens_again(&mut self, Tokens { sandbox: id, generation }: Tokens, now_ms: u64) {
+        match self.sandboxes.get(&id) {
+            Some(mut sandbox) if sandbox.token_generation() < generation => {
+                sandbox.revoke_tokens_before(generation);
+                self.offline_transaction(now_ms).save(&mut sandbox);
+            }
+            Some(_) => {}
+            None => {
+                let latest = self.header.unmatched_token_generations.entry(id).or_default();
+                *latest = generation.max(*latest);
             }
         }
     }

@@ -34,7 +34,7 @@ impl Member {
     }
 
     pub(super) async fn is_uninitialized(&self) -> Result<bool> {
-        if self.has_seed() {
+        if self.has_seed().map_err(unavailable)? {
             // A kill may have come between the seed's vote and its dump. openraft takes a member
             // with a vote for initialised, but this one must bootstrap again.
             let members = self.raft.with_raft_state(|it| it.membership_state.effective().clone());

@@ -96,7 +96,7 @@ impl Member {
         while metrics.borrow_watched().membership_config.log_id() < members.log_id() {
             metrics.changed().await.map_err(|_| self.failure())?;
         }
-        if !uninitialized && self.has_seed() {
+        if !uninitialized && self.has_seed()? {
             self.remove_seed()?;
         }
         if let Some(own) = members.get_node(&self.id)

@@ -95,8 +95,8 @@ pub async fn interrupt_bootstrap(dir: &Path) -> io::Result<()> {
 }
 
 impl Member {
-    pub(super) fn has_seed(&self) -> bool {
-        self.config.data_dir.join(SEED).exists()
+    pub(super) fn has_seed(&self) -> io::Result<bool> {
+        self.config.data_dir.join(SEED).try_exists()
     }
 
     pub(super) fn remove_seed(&self) -> io::Result<()> {

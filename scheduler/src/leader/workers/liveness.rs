@@ -22,6 +22,7 @@ use crate::{
             Fleet,
             presence::{Liveness, unreachable},
         },
+        revocations::RevocationLogger,
     },
     ledger::{Index, Ledger, Ticket},
     stored::{Command, Sandbox},
@@ -35,11 +36,22 @@ pub struct LivenessMonitor {
     cx: Arc<Context>,
     fleet: Arc<Fleet>,
     sessions: Arc<WorkerSessions>,
+    revocations: Arc<RevocationLogger>,
 }
 
 impl LivenessMonitor {
-    pub fn new(cx: &Arc<Context>, fleet: &Arc<Fleet>, sessions: &Arc<WorkerSessions>) -> Self {
-        Self { cx: cx.clone(), fleet: fleet.clone(), sessions: sessions.clone() }
+    pub fn new(
+        cx: &Arc<Context>,
+        fleet: &Arc<Fleet>,
+        sessions: &Arc<WorkerSessions>,
+        revocations: &Arc<RevocationLogger>,
+    ) -> Self {
+        Self {
+            cx: cx.clone(),
+            fleet: fleet.clone(),
+            sessions: sessions.clone(),
+            revocations: revocations.clone(),
+        }
     }
 
     /// Runs for the whole term, so that no call waits forever on a worker that is gone.
@@ -115,7 +127,7 @@ impl LivenessMonitor {
             if liveness == Liveness::Unreachable && !leased {
                 let command = Command::DeclareLost(worker.to_owned());
                 if self.cx.replica.propose(&Call::default(), command).await?.is_some() {
-                    self.cx.log_revocations().await;
+                    self.revocations.flush().await;
                     return self.fleet.worker_change(worker, fates);
                 }
             }
