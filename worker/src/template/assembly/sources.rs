@@ -130,20 +130,19 @@ impl Sources {
 
 /// Returns the recipe, and the names of the uploaded files that it reads.
 fn recipe(origin: &Origin) -> Result<(Recipe, Vec<String>)> {
-    Ok(match origin.clone() {
-        Origin::Image(name) => (Recipe::of(Source::Image(name)), Vec::new()),
-        Origin::Template(name) => (Recipe::of(Source::Template(name)), Vec::new()),
+    let recipe = match origin.clone() {
+        Origin::Image(name) => Recipe::of(Source::Image(name)),
+        Origin::Template(name) => Recipe::of(Source::Template(name)),
         Origin::Archive(archive) => {
             let name = archive.image.unwrap_or_else(|| "the archive's image".into());
-            (Recipe::of(Source::Image(name)), vec![archive.file])
+            return Ok((Recipe::of(Source::Image(name)), vec![archive.file]));
         }
         Origin::Dockerfile(file) => {
-            let recipe =
-                Recipe::dockerfile(file.text.as_bytes(), file.args, file.target.as_deref());
-            (recipe?, file.context)
+            Recipe::dockerfile(file.text.as_bytes(), file.args, file.target.as_deref())?
         }
-        Origin::Steps(steps) => (Recipe::steps(&steps)?, steps.context),
-    })
+        Origin::Steps(steps) => Recipe::steps(&steps)?,
+    };
+    Ok((recipe, origin.context().to_vec()))
 }
 
 fn base(BuiltDisk { disk, setup }: BuiltDisk) -> Base {
