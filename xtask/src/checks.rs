@@ -22,6 +22,9 @@ use crate::{
     workspace::{self, BinDir, Binaries, cargo},
 };
 
+/// The simulation's own tests. They wait for the optimised build, as a debug one takes minutes.
+const SIMULATION_TESTS: &str = "whole_runs::";
+
 pub fn all(depth: Depth) -> Result<()> {
     let mut steps = Steps::default();
     steps.run("install tools", || {
@@ -60,12 +63,20 @@ pub fn simulate(bin: &BinDir, arguments: &[String]) -> Result<()> {
     Command::new(bin.program("simulate")?).args(arguments).run()
 }
 
-/// Runs at low priority, and prints the report at the end so that it interrupts no other output.
+/// Runs the simulation's own tests and then its seeds. Each prints its report only at its end, so
+/// that it interrupts no other output.
 fn simulate_in_background(bin: &BinDir) -> Result<()> {
-    let output = Command::new("nice").arg("-n19").arg(bin.program("simulate")?).output()?;
-    io::stdout().write_all(&output.stdout)?;
-    io::stderr().write_all(&output.stderr)?;
-    ensure!(output.status.success(), "the simulation failed ({})", output.status);
+    let program = bin.program("simulate")?;
+    let mut tests = cargo(&["test", "--locked", "--workspace", "--test", "simulation"]);
+    tests.env("COPPICE_TEST_SIMULATE", &program).args(["--", "--test-threads=1", SIMULATION_TESTS]);
+    let mut seeds = Command::new("nice");
+    seeds.arg("-n19").arg(program);
+    for mut command in [tests, seeds] {
+        let output = command.output()?;
+        io::stdout().write_all(&output.stdout)?;
+        io::stderr().write_all(&output.stderr)?;
+        ensure!(output.status.success(), "the simulation failed ({})", output.status);
+    }
     Ok(())
 }
 
@@ -117,7 +128,7 @@ fn crate_tests(depth: Depth) -> Result<()> {
         let runner = workspace::script("test-runner.sh");
         test.arg("--config").arg(format!("target.'cfg(unix)'.runner = [{runner:?}]"));
     }
-    test.run()
+    test.args(["--", "--skip", SIMULATION_TESTS]).run()
 }
 
 /// Announces each step, and lists their times at the end, however that comes.

@@ -1,10 +1,11 @@
 //! Tests of the simulation itself: a seed repeats exactly, and planted bugs are caught.
 
-use std::process::Command;
+use std::{env, process::Command};
 
 /// Whether it passed, and all that it printed.
 fn simulate(arguments: &str) -> (bool, String) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_simulate"));
+    let optimised = env::var_os("COPPICE_TEST_SIMULATE");
+    let mut command = Command::new(optimised.unwrap_or(env!("CARGO_BIN_EXE_simulate").into()));
     let output = command.args(arguments.split(' ')).env("RUST_BACKTRACE", "0").output().unwrap();
     (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }

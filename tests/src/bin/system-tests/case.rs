@@ -63,24 +63,24 @@ impl Case {
         Self { name, body, lane, brief: false, full: false, only_on }
     }
 
-    /// Returns the test the shared `coppice dev` to itself, to measure it or to look at its whole
+    /// Gives the test the shared `coppice dev` to itself, to measure it or to look at its whole
     /// store.
     pub fn alone(self) -> Self {
         Self { lane: Lane::Alone, ..self }
     }
 
-    /// Returns the test a second `coppice dev` on MinIO to itself. It may restart or break either.
+    /// Gives the test a second `coppice dev` on MinIO to itself. It may restart or break either.
     pub fn breakable(self) -> Self {
         Self { lane: Lane::Breakable, ..self }
     }
 
-    /// Returns the test a third `coppice dev` to itself, in a network namespace with our own
+    /// Gives the test a third `coppice dev` to itself, in a network namespace with our own
     /// servers and no route out.
     pub fn isolated(self) -> Self {
         Self { lane: Lane::Isolated, ..self }
     }
 
-    /// Is part of the short pass too. Another lane would add minutes to it, for a `coppice dev`.
+    /// Is part of the brief pass too. That runs every test in the isolated lane, which has no MinIO.
     pub fn brief(self) -> Self {
         Self { brief: true, ..self }
     }
@@ -105,6 +105,10 @@ impl Case {
 pub fn schedule(mut cases: Vec<Case>, settings: &Settings) -> Vec<Case> {
     cases.retain(|case| if settings.brief { case.brief } else { settings.full || !case.full });
     cases.retain(|case| case.only_on.is_none_or(|vmm| settings.vmm == vmm));
+    if settings.brief {
+        // In the lab VM, each further `coppice dev` takes minutes to boot its template.
+        cases.iter_mut().for_each(|case| case.lane = Lane::Isolated);
+    }
     cases.sort_by_key(|case| case.lane);
     let mut from = |lane| cases.split_off(cases.partition_point(|case| case.lane < lane));
     for lane in [Lane::Fleet, Lane::Isolated, Lane::Breakable].map(&mut from).into_iter().rev() {

@@ -1,0 +1,3 @@
+//! Tests that run the `simulate` program.
+
+mod whole_runs;
