@@ -23,7 +23,7 @@ pub fn cannot(verb: &str, path: &Path, error: &io::Error) -> Error {
         StorageFull | QuotaExceeded => Code::DiskFull,
         PermissionDenied | ReadOnlyFilesystem => Code::Forbidden,
         FileTooLarge => Code::TooLarge,
-        ResourceBusy | DirectoryNotEmpty | AlreadyExists => Code::Conflict,
+        ResourceBusy | ExecutableFileBusy | DirectoryNotEmpty | AlreadyExists => Code::Conflict,
         _ => match error.raw_os_error() {
             Some(libc::EIO | libc::EUCLEAN) => Code::Internal,
             Some(libc::ENOMEM | libc::EMFILE | libc::ENFILE) => Code::LimitExceeded,

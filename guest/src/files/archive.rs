@@ -15,7 +15,9 @@ use std::{
 use tar::{Archive, Builder, Entry, EntryType, Header};
 
 use super::{
-    NewDirs, UNSYNCED, invalid_input, make_dir, open_regular,
+    NewDirs, UNSYNCED,
+    in_place::Staged,
+    invalid_input, make_dir, open_regular,
     transfer::{Incoming, Outgoing, Target},
 };
 use crate::{failure::quoted, user::User};
@@ -146,9 +148,21 @@ impl Tree<'_> {
             | EntryType::GNUSparse
             | EntryType::Symlink) => {
                 let path = self.descend(parents)?.join(last);
-                entry.unpack(&path)?;
-                lchown(&path, Some(self.owner.uid), Some(self.owner.gid))?;
                 let mode = entry.header().mode()?;
+                match entry.unpack(&path) {
+                    // The old file is a mount point, and none of the entry has been read yet.
+                    Err(error)
+                        if error.kind() == io::ErrorKind::ResourceBusy && !kind.is_symlink() =>
+                    {
+                        let staged = Staged::read(entry)?;
+                        if staged.bytes != entry.size() {
+                            return Err(invalid_input("not a whole tar"));
+                        }
+                        staged.write_to(&path, None, Some(mode))?;
+                    }
+                    unpacked => drop(unpacked?),
+                }
+                lchown(&path, Some(self.owner.uid), Some(self.owner.gid))?;
                 // A change of owner clears the setuid and setgid bits.
                 if mode & 0o6000 != 0 && !kind.is_symlink() {
                     fs::set_permissions(&path, Permissions::from_mode(mode))?;

@@ -12,7 +12,9 @@ use std::{
 use coppice_proto::agent::Extent;
 
 use super::{
-    NewDirs, UNSYNCED, invalid_input,
+    NewDirs, UNSYNCED,
+    in_place::{self, Staged},
+    invalid_input,
     transfer::{Incoming, Outgoing, Target},
 };
 
@@ -60,8 +62,13 @@ pub fn read_range(
     Ok(())
 }
 
-/// Replaces the file in one step, or leaves everything as it was.
+/// Replaces the file in one step, unless that would change what it is. An upload that is cut short
+/// leaves everything as it was.
 pub fn write_file(target: &Target, incoming: &mut Incoming) -> io::Result<()> {
+    if in_place::is_needed(&target.path) {
+        let owner = target.owner_is_named.then_some((target.owner.uid, target.owner.gid));
+        return Staged::read(incoming)?.write_to(&target.path, owner, target.mode);
+    }
     let (path, old) = follow_symlinks(&target.path)?;
     old.as_ref().map(require_regular).transpose()?;
     let dir = path.parent().ok_or_else(|| invalid_input("it is a folder"))?;
@@ -121,15 +128,16 @@ pub fn is_temp_file(name: &OsStr) -> bool {
 }
 
 /// A file under a temporary name, which is removed on drop if it still has that name.
-struct TempFile {
-    file: File,
+pub struct TempFile {
+    pub file: File,
     path: PathBuf,
 }
 
 impl TempFile {
-    fn create(dir: &Path) -> io::Result<Self> {
+    pub fn create(dir: &Path) -> io::Result<Self> {
         let path = dir.join(format!("{TEMP_PREFIX}{:016x}", RandomState::new().hash_one(())));
-        let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
+        let file =
+            File::options().read(true).write(true).create_new(true).mode(0o600).open(&path)?;
         Ok(Self { file, path })
     }
 }

@@ -7,6 +7,7 @@ mod archive;
 mod attributes;
 mod entry;
 mod file;
+mod in_place;
 mod list;
 #[cfg(test)]
 mod tests;

@@ -1,8 +1,9 @@
 use std::{
     ffi::OsStr,
+    io::Read,
     os::unix::{
         ffi::OsStrExt,
-        fs::{MetadataExt, PermissionsExt, symlink},
+        fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt, symlink},
     },
     time::{Duration, SystemTime},
 };
@@ -110,7 +111,38 @@ async fn a_write_goes_through_a_symlink_and_keeps_the_mode() {
 }
 
 #[tokio::test]
-async fn only_regular_files_are_transferred() {
+async fn a_hard_link_is_written_in_place_once_the_whole_upload_has_arrived() {
+    let dir = tempdir().unwrap();
+    let (file, twin) = (dir.path().join("file"), dir.path().join("twin"));
+    fs::write(&file, "before").unwrap();
+    set_mode(&file, 0o4750);
+    fs::hard_link(&file, &twin).unwrap();
+    let large: Vec<u8> = (0..=250).cycle().take(300_000).collect();
+    send(&file, &large, false, write_file).await.unwrap_err();
+    assert_eq!(fs::read(&twin).unwrap(), b"before");
+    for data in [&large[..], &large[..64 << 10], b"short", b""] {
+        send(&file, data, true, write_file).await.unwrap();
+        assert!(fs::read(&twin).unwrap() == data, "{} bytes", data.len());
+    }
+    assert_eq!((mode(&file), names(dir.path()).len()), (0o4750, 2));
+}
+
+#[tokio::test]
+async fn a_fifo_passes_an_upload_to_its_reader() {
+    let dir = tempdir().unwrap();
+    let fifo = dir.path().join("fifo");
+    nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    let reader = fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&fifo);
+    send(&fifo, b"lost", false, write_file).await.unwrap_err();
+    send(&fifo, b"whole", true, write_file).await.unwrap();
+    let mut received = String::new();
+    reader.unwrap().read_to_string(&mut received).unwrap();
+    assert_eq!(received, "whole");
+    assert!(fifo.metadata().unwrap().file_type().is_fifo());
+}
+
+#[tokio::test]
+async fn a_directory_and_a_fifo_with_no_other_end_are_refused() {
     assert!(get("/proc/self/status".as_ref(), read_file).await.unwrap().starts_with(b"Name:"));
     let dir = tempdir().unwrap();
     let fifo = dir.path().join("fifo");

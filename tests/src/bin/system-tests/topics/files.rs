@@ -20,6 +20,7 @@ cases! {
     an_upload_takes_a_user_and_a_mode,
     a_broken_upload_leaves_the_old_file,
     what_is_not_a_regular_file_is_refused,
+    what_a_rename_would_change_is_written_in_place,
     an_archive_keeps_modes_and_symlinks_both_ways,
     an_archive_cannot_write_outside_its_folder,
     a_large_file_streams_through_flat_memory.alone().full(),
@@ -76,6 +77,8 @@ async fn what_is_not_a_regular_file_is_refused(t: &TestEnv) -> Result<()> {
     for path in ["/etc", "/tmp/fifo", "/dev/zero"] {
         let error = assert_refused(api.read_file(&guest, path).await, Code::InvalidRequest);
         assert_mentions(&error.message, path);
+    }
+    for path in ["/etc", "/tmp/fifo"] {
         assert_refused(api.write_file(&guest, path, "x").await, Code::InvalidRequest);
     }
     let error = assert_refused(api.read_archive(&guest, "/absent").await, Code::NotFound);
@@ -84,6 +87,31 @@ async fn what_is_not_a_regular_file_is_refused(t: &TestEnv) -> Result<()> {
         api.write_archive(&guest, "/tmp/out", random_bytes(2048)).await,
         Code::InvalidRequest,
     );
+    Ok(())
+}
+
+async fn what_a_rename_would_change_is_written_in_place(t: &TestEnv) -> Result<()> {
+    let (api, guest) = (t.api(), t.sandbox().await?);
+    guest.sh("cd /tmp; echo old >source; : >bound; mount --bind source bound; mkfifo fifo").await?;
+    // It is more than a FIFO holds, so the agent must wait for the reader.
+    let content = random_bytes(300_000);
+    guest.write("/tmp/bound", &content).await?;
+    assert_same("the mount's source", &guest.read("/tmp/source").await?, &content);
+    let mut tar = Builder::new(Vec::new());
+    tar.append_data(&mut header(EntryType::Regular, 0o640, 2), "bound", &b"hi"[..])?;
+    api.write_archive(&guest, "/tmp", tar.into_inner()?).await?;
+    assert_eq!(guest.read("/tmp/source").await?, b"hi");
+
+    let reader = guest.start("exec 3<>/tmp/fifo; : >/tmp/open; head -c 300000 <&3").await?;
+    guest.until("[ -e /tmp/open ]").await?;
+    guest.write("/tmp/fifo", &content).await?;
+    assert_same("what the FIFO gave", &guest.finish(&reader).await?.stdout, &content);
+
+    guest.write("/dev/null", b"dropped").await?;
+    assert_refused(api.write_file(&guest, "/dev/full", "x").await, Code::DiskFull);
+    guest.write("/proc/sys/vm/swappiness", b"7").await?;
+    let facts = "[ -c /dev/null -a -p /tmp/fifo ] && cat /proc/sys/vm/swappiness";
+    assert_eq!(guest.sh(facts).await?, "7");
     Ok(())
 }
 
