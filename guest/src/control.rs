@@ -15,13 +15,17 @@ use nix::{
     time::{ClockId, clock_settime},
     unistd::sethostname,
 };
-use tokio::{sync::Mutex, task::spawn_blocking, time::timeout};
+use tokio::{
+    sync::{Mutex, OnceCell},
+    task::spawn_blocking,
+    time::timeout,
+};
 use tonic::{Request, Response, Status};
 
 use crate::{
     activity,
     commands::Commands,
-    defaults, files,
+    defaults, files, host_files, image_setup,
     init::{self, warn},
     outbound,
     server::Connections,
@@ -51,6 +55,8 @@ pub struct ControlService {
     sync_lock: Arc<Mutex<()>>,
     /// The egress root CA that was installed since the boot, so that a restore need touch no file.
     trusted: Mutex<String>,
+    /// Whether this is a build's VM. The first activation settles it.
+    is_building: OnceCell<bool>,
 }
 
 impl ControlService {
@@ -63,6 +69,7 @@ impl ControlService {
             root: File::open("/")?.into(),
             sync_lock: Arc::default(),
             trusted: Mutex::default(),
+            is_building: OnceCell::new(),
         })
     }
 
@@ -122,6 +129,16 @@ impl Control for ControlService {
             .map_err(failed("set the guest's clock"))?;
         self.reseed(&request.entropy).map_err(failed("reseed the guest's random generator"))?;
         sethostname(&request.sandbox_id).map_err(failed("set the guest's host name"))?;
+        let named = host_files::set_name(&request.sandbox_id);
+        if let Err(error) = named.context("cannot add the guest's name to /etc/hosts") {
+            warn(&error);
+        }
+        let is_building = request.egress_root.is_empty();
+        let start_setup = move || async move {
+            _ = spawn_blocking(move || image_setup::start(is_building)).await;
+            is_building
+        };
+        self.is_building.get_or_init(start_setup).await;
         if request.restored {
             if let Some(&this) = extensions.get() {
                 self.connections.keep_only(this);
@@ -137,12 +154,20 @@ impl Control for ControlService {
         if !only_api_changes {
             activity::reset();
         }
+        let is_building = self.is_building.get() == Some(&true);
         let sync = async {
             let (lock, root) = (self.sync_lock.clone().lock_owned().await, self.root.clone());
             let sync = move || {
                 let _lock = lock;
+                if let Err(error) = host_files::save().context("cannot save /etc/hosts") {
+                    warn(&error);
+                }
                 if only_api_changes {
                     return files::UNSYNCED.sync(&root);
+                }
+                // Each step of a build ends with a sync.
+                if is_building {
+                    host_files::unmount();
                 }
                 nix::unistd::sync();
                 Ok(())

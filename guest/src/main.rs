@@ -9,6 +9,8 @@ mod control;
 mod defaults;
 mod failure;
 mod files;
+mod host_files;
+mod image_setup;
 mod init;
 mod layers;
 mod outbound;

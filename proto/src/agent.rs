@@ -31,6 +31,9 @@ pub const DESCRIPTION_BYTES: usize = 256 << 10;
 /// A file in the initrd that names the modules to load, by path, one a line and in order.
 pub const MODULE_LIST: &str = "/modules/load";
 
+/// A directory in the initrd that stays in the guest's memory, for the agent's own files.
+pub const INITRD_RUNTIME_DIR: &str = "/runtime";
+
 /// Where a guest keeps the egress root. `update-ca-certificates` reads that folder.
 pub const EGRESS_ROOT_FILE: &str = "/usr/local/share/ca-certificates/coppice-egress.crt";
 /// Every authority that a guest trusts, that one included.

@@ -66,6 +66,11 @@ def test_a_command_runs_as_user_with_its_variables(sandbox: Sandbox) -> None:
     assert sandbox.commands.run("pwd", user="root").stdout == "/root\n"
 
 
+def test_a_path_holds_in_the_login_shell(sandbox: Sandbox) -> None:
+    path = "/opt/x/bin:/usr/bin:/bin"
+    assert sandbox.commands.run("echo $PATH", envs={"PATH": path}).stdout == f"{path}\n"
+
+
 def test_a_wrong_user_or_folder_is_refused(sandbox: Sandbox) -> None:
     with pytest.raises(AuthenticationException, match="nobody-here"):
         sandbox.commands.run("true", user="nobody-here")
@@ -113,6 +118,12 @@ def test_files_go_both_ways_in_every_encoding(sandbox: Sandbox) -> None:
     assert sandbox.files.read("a/b/empty") == ""
     with pytest.raises(FileNotFoundException):
         sandbox.files.read("a/missing")
+
+
+def test_a_mounted_file_is_written_in_place(sandbox: Sandbox) -> None:
+    sandbox.commands.run("touch source bound && sudo mount --bind source bound")
+    sandbox.files.write("bound", "new")
+    assert sandbox.files.read("source") == "new"
 
 
 def test_folders_are_made_listed_moved_and_removed(sandbox: Sandbox) -> None:

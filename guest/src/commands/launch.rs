@@ -11,13 +11,13 @@ use coppice_proto::{
     Code, Error, Result,
     agent::{RunRequest, run_request::Program},
 };
-use nix::errno::Errno;
+use nix::{errno::Errno, unistd::gethostname};
 
 use super::spawn::{Failure, Step};
 use crate::{
     defaults,
     failure::{quoted, shortened},
-    trust,
+    image_setup, trust,
     user::User,
 };
 
@@ -53,11 +53,15 @@ impl Launch {
         let template = &defaults::current().env;
         let path = request.env.get("PATH").or(template.get("PATH"));
         let program = search(name, path.map_or(PATH, String::as_str), &cwd)?;
+        let env = environment(request, template, &user)?;
+        image_setup::before_command();
+        let variable =
+            |(name, value): (&String, &String)| c_string("`env`", format!("{name}={value}"));
         Ok(Self {
             program: c_string("the program's name", program)?,
             cwd: c_string("`cwd`", cwd)?,
             argv: argv.iter().map(|item| c_string("an argument", item)).collect::<Result<_>>()?,
-            env: environment(request, template, &user)?,
+            env: env.iter().map(variable).collect::<Result<_>>()?,
             user,
         })
     }
@@ -129,11 +133,13 @@ fn environment(
     request: &RunRequest,
     template: &BTreeMap<String, String>,
     user: &User,
-) -> Result<Vec<CString>> {
-    let home = user.home.to_string_lossy();
+) -> Result<BTreeMap<String, String>> {
+    let (home, host) = (user.home.to_string_lossy(), gethostname().unwrap_or_default());
+    let host = host.to_string_lossy();
     let mut env = BTreeMap::from([
         ("PATH", PATH),
         ("HOME", &home),
+        ("HOSTNAME", &host),
         ("USER", &user.name),
         ("LOGNAME", &user.name),
         ("SHELL", &user.shell),
@@ -150,7 +156,10 @@ fn environment(
         }
         env.insert(name, value);
     }
-    env.into_iter().map(|(name, value)| c_string("`env`", [name, value].join("="))).collect()
+    if let Some(path) = request.env.get("PATH").or(template.get("PATH")) {
+        env.insert(image_setup::SAVED_PATH, path);
+    }
+    Ok(env.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect())
 }
 
 fn c_string(what: &str, text: impl AsRef<OsStr>) -> Result<CString> {

@@ -84,6 +84,23 @@ async fn a_command_gets_its_environment_and_reports_its_exit() {
 }
 
 #[tokio::test]
+async fn the_login_script_restores_a_commands_path_and_keeps_what_was_added() {
+    const OWN: &str = "/opt/a b:/bin";
+    for (own, from_profile, expected) in [
+        (Some(OWN), "/usr/local/bin:/usr/bin:/bin:/usr/games", OWN),
+        (Some(OWN), OWN, OWN),
+        (Some(OWN), "/nvm:/usr/bin:/bin", "/nvm:/opt/a b:/bin"),
+        (None, "/usr/bin:/usr/games", "/usr/bin:/usr/games"),
+    ] {
+        let login = crate::image_setup::LOGIN_SCRIPT;
+        let script = format!("PATH='{from_profile}'\n{login}\nprintf %s \"$PATH\"");
+        let env = own.map(|path| ("PATH".to_owned(), path.to_owned())).into_iter().collect();
+        let outcome = run(RunRequest { env, ..argv(&["/bin/sh", "-c", &script]) }).await;
+        assert_eq!(String::from_utf8_lossy(&outcome.stdout), expected);
+    }
+}
+
+#[tokio::test]
 async fn a_broken_pipe_ends_a_program_quietly() {
     assert_eq!(run(shell("yes | head -1")).await.stderr, b"");
 }

@@ -94,6 +94,14 @@ pub fn write_file(target: &Target, incoming: &mut Incoming) -> io::Result<()> {
     Ok(())
 }
 
+/// Puts a file of the agent's own at `path`, in one step.
+pub fn replace_file(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
+    let mut temp = TempFile::create(path.parent().unwrap_or(path))?;
+    temp.file.write_all(content)?;
+    temp.file.set_permissions(Permissions::from_mode(mode))?;
+    fs::rename(&temp.path, path)
+}
+
 fn require_regular(metadata: &Metadata) -> io::Result<()> {
     let kind = match metadata.file_type() {
         kind if kind.is_file() => return Ok(()),

@@ -10,29 +10,43 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use coppice_proto::agent::MODULE_LIST;
-pub use mounts::unmount_run;
+use coppice_proto::agent::{INITRD_RUNTIME_DIR, MODULE_LIST};
+pub use mounts::{RUNTIME_DIR, bind, unmount_run};
 pub use network::{connect, write_resolver_files};
 use nix::{
     errno::Errno,
     kmod::{ModuleInitFlags, finit_module},
     sys::{
         reboot::{RebootMode, reboot},
-        resource::{Resource, setrlimit},
+        resource::{RLIM_INFINITY, Resource, setrlimit},
         termios::tcdrain,
     },
 };
 
+/// As in a container, any user may listen on any port and may send pings.
+const SYSCTLS: [(&str, &str); 2] =
+    [("net/ipv4/ip_unprivileged_port_start", "0"), ("net/ipv4/ping_group_range", "0 2147483647")];
+
 /// Leaves the initrd for the root disk, with everything mounted that programs expect.
 pub fn boot() -> Result<()> {
     load_modules()?;
+    let runtime_dir = fs::create_dir_all(INITRD_RUNTIME_DIR)
+        .and_then(|()| File::open(INITRD_RUNTIME_DIR))
+        .context("cannot open the agent's directory")?;
     mounts::enter_root_disk()?;
     let defaults = crate::defaults::load().context("cannot read the template's defaults");
     let is_from_an_image = defaults.inspect_err(warn).unwrap_or(false);
-    mounts::mount_system()?;
+    mounts::mount_system(&runtime_dir)?;
     if is_from_an_image {
         unmount_run()?;
     }
+    for (name, value) in SYSCTLS {
+        fs::write(Path::new("/proc/sys").join(name), value)
+            .with_context(|| format!("cannot set {name}"))?;
+    }
+    // The commands' cgroups limit their processes, whichever users they run as.
+    setrlimit(Resource::RLIMIT_NPROC, RLIM_INFINITY, RLIM_INFINITY)
+        .context("cannot lift the limit on a user's processes")?;
     // Commands inherit this. The kernel's 1024 is too few for them, and for the agent.
     setrlimit(Resource::RLIMIT_NOFILE, 1 << 16, 1 << 20).context("cannot raise the file limit")
 }

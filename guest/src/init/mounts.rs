@@ -5,6 +5,7 @@ use std::{
     fs::{self, File},
     io::{self, Seek, SeekFrom},
     os::{fd::AsRawFd, unix::fs::symlink},
+    path::Path,
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -16,6 +17,9 @@ use nix::{
     sys::statvfs::fstatvfs,
     unistd::chroot,
 };
+
+/// The agent's own files. They are in memory, and the disk holds not even their mount point.
+pub const RUNTIME_DIR: &str = "/dev/.coppice";
 
 const DISK: &str = "/dev/vda";
 const DISK_WAIT: Duration = Duration::from_secs(10);
@@ -31,19 +35,21 @@ const NO_PROGRAMS: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NOEXEC);
 const NEITHER: MsFlags = NO_DEVICES.union(NO_PROGRAMS);
 
 /// Kind, mount point, flags and options.
-const SYSTEM: [(&str, &str, MsFlags, &str); 8] = [
+const SYSTEM: [(&str, &str, MsFlags, &str); 9] = [
     ("proc", "/proc", NEITHER, ""),
     ("sysfs", "/sys", NEITHER, ""),
     ("cgroup2", "/sys/fs/cgroup", NEITHER, ""),
     ("devtmpfs", "/dev", MsFlags::MS_NOSUID, ""),
     ("devpts", "/dev/pts", NO_PROGRAMS, "gid=5,mode=620,ptmxmode=666"),
+    ("mqueue", "/dev/mqueue", NEITHER, ""),
     // No process can be killed to free these, so together they must not fill the memory.
     ("tmpfs", "/dev/shm", NO_DEVICES, "mode=1777,size=40%"),
     ("tmpfs", "/run", NO_DEVICES, "mode=755,size=10%"),
     ("tmpfs", "/run/lock", NEITHER, "mode=1777,size=1m"),
 ];
 
-const LINKS: [(&str, &str); 4] = [
+const LINKS: [(&str, &str); 5] = [
+    ("/dev/core", "/proc/kcore"),
     ("/dev/fd", "/proc/self/fd"),
     ("/dev/stdin", "/proc/self/fd/0"),
     ("/dev/stdout", "/proc/self/fd/1"),
@@ -70,10 +76,15 @@ pub fn enter_root_disk() -> Result<()> {
         .context("cannot switch to the root disk")
 }
 
-pub fn mount_system() -> Result<()> {
+/// `runtime_dir` is the directory of the initrd that becomes [`RUNTIME_DIR`].
+pub fn mount_system(runtime_dir: &File) -> Result<()> {
     for (kind, target, flags, options) in SYSTEM {
         mount(kind, target, kind, flags, options)?;
     }
+    let source = format!("/proc/self/fd/{}", runtime_dir.as_raw_fd());
+    fs::create_dir(RUNTIME_DIR)
+        .and_then(|()| bind(source.as_ref(), RUNTIME_DIR.as_ref()))
+        .with_context(|| format!("cannot mount {RUNTIME_DIR}"))?;
     for (link, target) in LINKS {
         symlink(target, link).with_context(|| format!("cannot make {link}"))?;
     }
@@ -93,6 +104,10 @@ pub fn unmount_run() -> Result<()> {
         Ok(()) | Err(Errno::EINVAL | Errno::ENOENT) => Ok(()),
         Err(errno) => Err(errno).context("cannot unmount /run"),
     }
+}
+
+pub fn bind(source: &Path, target: &Path) -> io::Result<()> {
+    Ok(nix::mount::mount(Some(source), target, None::<&str>, MsFlags::MS_BIND, None::<&str>)?)
 }
 
 fn mount(source: &str, target: &str, kind: &str, flags: MsFlags, options: &str) -> Result<()> {

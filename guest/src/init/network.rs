@@ -16,6 +16,8 @@ use rtnetlink::{
 };
 use tokio::{net::TcpListener, task::JoinHandle};
 
+use crate::host_files;
+
 const OWN_NAMESPACE: &str = "/proc/thread-self/ns/net";
 const LOOPBACK: u32 = 1;
 
@@ -31,7 +33,7 @@ pub async fn connect() -> Result<TcpListener> {
 
     route(&user).await.context("cannot set up eth0")?;
     // A full disk must still boot.
-    if let Err(error) = write_resolver_files().context("cannot write the resolver's files") {
+    if let Err(error) = write_resolv_conf().context("cannot write /etc/resolv.conf") {
         super::warn(&error);
     }
     Ok(listener)
@@ -67,18 +69,20 @@ async fn route(user: &Netlink) -> Result<()> {
     user.handle.route().add(default.build()).execute().await.context("cannot add the route")
 }
 
+/// Prepares name lookups for a build step's command, whatever the steps before it replaced.
 pub fn write_resolver_files() -> io::Result<()> {
+    write_resolv_conf()?;
+    host_files::mount()
+}
+
+fn write_resolv_conf() -> io::Result<()> {
     const RESOLVER: &str = "/etc/resolv.conf";
-    const HOSTS: &str = "/etc/hosts";
     fs::create_dir_all("/etc")?;
     let resolver = format!("nameserver {}\n", USER_LINK.host_ip);
     if !fs::read_to_string(RESOLVER).is_ok_and(|found| found == resolver) {
         // Images often have a symlink here, to a service that is not running.
         let _ = fs::remove_file(RESOLVER);
         fs::write(RESOLVER, resolver)?;
-    }
-    if !fs::metadata(HOSTS).is_ok_and(|hosts| hosts.len() > 0) {
-        fs::write(HOSTS, "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n")?;
     }
     Ok(())
 }

@@ -125,6 +125,12 @@ async fn an_image_with_no_shell_works_from_an_oci_layout(t: &TestEnv) -> Result<
         &assert_refused(guest.run("true").await, Code::ProgramNotFound).message,
         "give `argv`",
     );
+    let hosts = String::from_utf8(guest.read("/etc/hosts").await?)?;
+    assert!(hosts.contains(guest.id()) && hosts.contains("localhost"), "{hosts}");
+    // It has no program that would need any of these.
+    for path in ["/etc/profile.d", "/etc/sudoers.d", "/lib/modules", "/root/.pki"] {
+        assert_refused(api.stat(&guest, path).await, Code::NotFound);
+    }
     guest.write("/tmp/note", b"kept").await?;
     guest.suspend().await?;
     guest.resume().await?;

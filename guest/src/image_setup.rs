@@ -1,0 +1,118 @@
+//! Gives an image what its programs need in a sandbox.
+//!
+//! A file is added only for a program that the image has, so that its tree stays as a container
+//! would see it. A command may install such a program, so the check is repeated before each
+//! command. It costs a few calls to `stat`, unless something has changed.
+
+use std::{
+    collections::HashMap,
+    fs, io,
+    os::unix::fs::{MetadataExt, symlink},
+    path::{Path, PathBuf},
+};
+
+use anyhow::Context;
+use parking_lot::Mutex;
+
+use crate::{files::replace_file, host_files, init::warn, trust};
+
+/// Holds a command's own `PATH`, which `login_shell.sh` restores.
+pub const SAVED_PATH: &str = "COPPICE_PATH";
+pub const LOGIN_SCRIPT: &str = include_str!("login_shell.sh");
+/// It sorts first, so that the image's other scripts add to the right `PATH`.
+const LOGIN_FILE: &str = "/etc/profile.d/00-coppice.sh";
+const SUDO_FILE: &str = "/etc/sudoers.d/coppice";
+const MAX_SEEN: usize = 1024;
+
+/// This is empty until [`start`], so tests that run commands leave their machine alone.
+static SETUP: Mutex<Option<Setup>> = Mutex::new(None);
+
+#[derive(Default)]
+struct Setup {
+    /// The files that were acted on, as they were afterwards.
+    seen: HashMap<PathBuf, Version>,
+}
+
+/// A file's inode, size and time of modification.
+type Version = (u64, u64, i64, i64);
+
+/// Call it once the guest has a name. A build's VM gets only what its steps need.
+pub fn start(is_building: bool) {
+    *SETUP.lock() = Some(Setup::default());
+    if !is_building {
+        report(host_files::mount().context("cannot mount /etc/hosts and /etc/hostname"));
+        // This fails if the image has one.
+        _ = symlink("/proc/mounts", "/etc/mtab");
+    }
+}
+
+/// A failure only warns, since a command must still run on a full or damaged disk.
+pub fn before_command() {
+    let mut setup = SETUP.lock();
+    let Some(setup) = setup.as_mut() else { return };
+    setup.on_change("/etc/profile".as_ref(), |_| {
+        let export = |(name, file)| format!("export {name}=\"${{{name}-{file}}}\"\n");
+        let exports = trust::VARIABLES.map(export).concat();
+        install(LOGIN_FILE, &format!("{LOGIN_SCRIPT}{exports}"), 0o644)
+    });
+    setup.on_change("/etc/sudoers".as_ref(), |_| {
+        let names = trust::VARIABLES.map(|(name, _)| name).join(" ");
+        install(SUDO_FILE, &format!("Defaults env_keep += \"{names}\"\n"), 0o440)
+    });
+}
+
+impl Setup {
+    /// Acts on a file that exists, unless it is as it was after the last time.
+    fn on_change(&mut self, path: &Path, act: impl FnOnce(&Path) -> io::Result<()>) {
+        let Some(found) = version(path) else { return };
+        if self.seen.get(path) == Some(&found) {
+            return;
+        }
+        report(act(path).with_context(|| format!("cannot do the setup for {}", path.display())));
+        if self.seen.len() >= MAX_SEEN {
+            self.seen.clear();
+        }
+        self.seen.insert(path.to_owned(), version(path).unwrap_or(found));
+    }
+}
+
+fn version(path: &Path) -> Option<Version> {
+    let found = fs::metadata(path).ok()?;
+    Some((found.ino(), found.len(), found.mtime(), found.mtime_nsec()))
+}
+
+/// It writes nothing if the file has that content.
+fn install(path: &str, content: &str, mode: u32) -> io::Result<()> {
+    let path = Path::new(path);
+    if path.is_file() && fs::read(path)? == content.as_bytes() {
+        return Ok(());
+    }
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    replace_file(path, content.as_bytes(), mode)
+}
+
+fn report(outcome: anyhow::Result<()>) {
+    if let Err(error) = outcome {
+        warn(&error);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_acted_on_once_it_exists_and_again_only_if_another_changes_it() {
+        let (dir, mut setup) = (tempfile::tempdir().unwrap(), Setup::default());
+        let path = dir.path().join("store");
+        let append = |path: &Path| fs::write(path, fs::read_to_string(path)? + "+");
+        setup.on_change(&path, append);
+        assert!(!path.exists());
+        for content in ["first", "replaced"] {
+            fs::write(&path, content).unwrap();
+            setup.on_change(&path, append);
+            setup.on_change(&path, append);
+            assert_eq!(fs::read_to_string(&path).unwrap(), format!("{content}+"));
+        }
+    }
+}
