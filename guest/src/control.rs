@@ -185,6 +185,7 @@ impl Control for ControlService {
         let adopted = defaults::store(request.into_inner()).context("cannot keep the defaults");
         let adopted = adopted.and_then(|()| init::unmount_run());
         adopted.map_err(|error| Code::BuildFailed.because(format!("{error:#}")))?;
+        image_setup::for_template(&User::find("")?);
         Ok(Response::new(Done {}))
     }
 

@@ -5,16 +5,24 @@
 //! command. It costs a few calls to `stat`, unless something has changed.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     fs, io,
     os::unix::fs::{MetadataExt, symlink},
     path::{Path, PathBuf},
 };
 
 use anyhow::Context;
+use coppice_proto::agent::EGRESS_ROOT_FILE;
 use parking_lot::Mutex;
 
-use crate::{files::replace_file, host_files, init::warn, trust};
+use crate::{
+    defaults,
+    files::replace_file,
+    host_files,
+    init::warn,
+    trust::{self, FileUser, java, nss},
+    user::User,
+};
 
 /// Holds a command's own `PATH`, which `login_shell.sh` restores.
 pub const SAVED_PATH: &str = "COPPICE_PATH";
@@ -47,7 +55,7 @@ pub fn start(is_building: bool) {
 }
 
 /// A failure only warns, since a command must still run on a full or damaged disk.
-pub fn before_command() {
+pub fn before_command(user: &User, env: &BTreeMap<String, String>) {
     let mut setup = SETUP.lock();
     let Some(setup) = setup.as_mut() else { return };
     setup.on_change("/etc/profile".as_ref(), |_| {
@@ -59,9 +67,45 @@ pub fn before_command() {
         let names = trust::VARIABLES.map(|(name, _)| name).join(" ");
         install(SUDO_FILE, &format!("Defaults env_keep += \"{names}\"\n"), 0o440)
     });
+    setup.extend_trust(user, env);
+}
+
+/// Does ahead of time what a template's first command would otherwise do in every sandbox.
+pub fn for_template(user: &User) {
+    let mut env = defaults::current().env.clone();
+    env.entry("HOME".into()).or_insert_with(|| user.home.to_string_lossy().into_owned());
+    before_command(user, &env);
 }
 
 impl Setup {
+    /// Adds the egress root to the stores that neither the system's bundle nor a variable covers.
+    fn extend_trust(&mut self, user: &User, env: &BTreeMap<String, String>) {
+        // An image's own variable overrides the agent's.
+        let template = defaults::current();
+        let bundles = trust::VARIABLES.map(|(name, _)| template.env.get(name));
+        for bundle in bundles.into_iter().flatten().filter(|path| *path != EGRESS_ROOT_FILE) {
+            self.on_change(bundle.as_ref(), trust::add_to_bundle);
+        }
+        for store in java::stores(env) {
+            self.on_change(&store, |store| java::add(store, &trust::egress_root()?));
+        }
+        if !nss::is_installed() {
+            return;
+        }
+        self.on_change(EGRESS_ROOT_FILE.as_ref(), |_| nss::write_database(&trust::egress_root()?));
+        // Root's home is for `sudo`.
+        self.on_change("/root".as_ref(), nss::register);
+        let Some(home) = env.get("HOME") else { return };
+        self.on_change(home.as_ref(), |home| {
+            let found = fs::metadata(home)?;
+            // A home that root owns may be one that anyone can write to, such as `/tmp`.
+            let (uid, gid) =
+                if found.uid() == 0 { (user.uid, user.gid) } else { (found.uid(), found.gid()) };
+            let _owner = FileUser::assume(uid, gid);
+            nss::register(home)
+        });
+    }
+
     /// Acts on a file that exists, unless it is as it was after the last time.
     fn on_change(&mut self, path: &Path, act: impl FnOnce(&Path) -> io::Result<()>) {
         let Some(found) = version(path) else { return };

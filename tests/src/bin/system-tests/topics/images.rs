@@ -4,6 +4,7 @@ use std::fs::File;
 
 use anyhow::{Context, Result, ensure};
 use coppice_client::{Code, api::RunCommand};
+use coppice_proto::agent::TRUST_BUNDLE;
 use coppice_tests::{
     Settings,
     images::{ImageBuilder, REGISTRY},
@@ -127,6 +128,8 @@ async fn an_image_with_no_shell_works_from_an_oci_layout(t: &TestEnv) -> Result<
     );
     let hosts = String::from_utf8(guest.read("/etc/hosts").await?)?;
     assert!(hosts.contains(guest.id()) && hosts.contains("localhost"), "{hosts}");
+    let bundle = String::from_utf8(guest.read(TRUST_BUNDLE).await?)?;
+    assert!(bundle.matches("BEGIN CERTIFICATE").count() > 100, "the public roots are missing");
     // It has no program that would need any of these.
     for path in ["/etc/profile.d", "/etc/sudoers.d", "/lib/modules", "/root/.pki"] {
         assert_refused(api.stat(&guest, path).await, Code::NotFound);
