@@ -20,6 +20,7 @@ use crate::{
     files::replace_file,
     host_files,
     init::warn,
+    modules,
     trust::{self, FileUser, java, nss},
     user::User,
 };
@@ -39,6 +40,8 @@ static SETUP: Mutex<Option<Setup>> = Mutex::new(None);
 struct Setup {
     /// The files that were acted on, as they were afterwards.
     seen: HashMap<PathBuf, Version>,
+    /// Whether the modules are still to be mounted, should the image get a `modprobe`.
+    awaits_modprobe: bool,
 }
 
 /// A file's inode, size and time of modification.
@@ -46,7 +49,7 @@ type Version = (u64, u64, i64, i64);
 
 /// Call it once the guest has a name. A build's VM gets only what its steps need.
 pub fn start(is_building: bool) {
-    *SETUP.lock() = Some(Setup::default());
+    *SETUP.lock() = Some(Setup { awaits_modprobe: !is_building, ..Setup::default() });
     if !is_building {
         report(host_files::mount().context("cannot mount /etc/hosts and /etc/hostname"));
         // This fails if the image has one.
@@ -67,6 +70,10 @@ pub fn before_command(user: &User, env: &BTreeMap<String, String>) {
         let names = trust::VARIABLES.map(|(name, _)| name).join(" ");
         install(SUDO_FILE, &format!("Defaults env_keep += \"{names}\"\n"), 0o440)
     });
+    if setup.awaits_modprobe && modules::image_has_modprobe() {
+        setup.awaits_modprobe = false;
+        report(modules::mount_for_image().context("cannot mount the kernel's modules"));
+    }
     setup.extend_trust(user, env);
 }
 

@@ -13,6 +13,7 @@ mod host_files;
 mod image_setup;
 mod init;
 mod layers;
+mod modules;
 mod outbound;
 mod server;
 mod trust;
@@ -30,6 +31,9 @@ use crate::commands::{Budget, Cgroups, Commands};
 
 fn main() -> ExitCode {
     if std::process::id() != 1 {
+        if modules::is_modprobe() {
+            return modules::modprobe();
+        }
         eprintln!("coppice-guest is the init of a Coppice VM, and runs only as process 1");
         return ExitCode::FAILURE;
     }

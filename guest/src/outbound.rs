@@ -10,8 +10,8 @@ use std::{
 
 use coppice_proto::agent::USER_LINK;
 
-/// The kernel can reset sockets by itself only with modules that guests do not load. So each
-/// socket's descriptor is duplicated from a process that holds it.
+/// The kernel can reset sockets by itself only with modules, and loading them would slow a restore.
+/// So each socket's descriptor is duplicated from a process that holds it.
 pub fn reset_connections() {
     let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(fs::read_to_string);
     let lines = tables.iter().flatten().flat_map(|table| table.lines());

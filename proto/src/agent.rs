@@ -33,6 +33,8 @@ pub const MODULE_LIST: &str = "/modules/load";
 
 /// A directory in the initrd that stays in the guest's memory, for the agent's own files.
 pub const INITRD_RUNTIME_DIR: &str = "/runtime";
+/// The directory in there with the modules that load on demand, laid out as `/lib/modules` is.
+pub const ON_DEMAND_MODULES: &str = "modules";
 
 /// Where a guest keeps the egress root. `update-ca-certificates` reads that folder.
 pub const EGRESS_ROOT_FILE: &str = "/usr/local/share/ca-certificates/coppice-egress.crt";

@@ -7,6 +7,7 @@
 install_system() {
     bootstrap --variant=minbase \
         --include="ca-certificates curl git iproute2 less libnss-myhostname ncurses-base netbase" \
+        --include="iptables kmod" \
         --include="nftables procps python-is-python3 python3 python3-pip python3-venv sudo $*" \
         --dpkgopt='path-exclude=/usr/share/man/*' \
         --dpkgopt='path-exclude=/usr/share/locale/*' \

@@ -23,6 +23,8 @@ use nix::{
     },
 };
 
+use crate::modules;
+
 /// As in a container, any user may listen on any port and may send pings.
 const SYSCTLS: [(&str, &str); 2] =
     [("net/ipv4/ip_unprivileged_port_start", "0"), ("net/ipv4/ping_group_range", "0 2147483647")];
@@ -33,6 +35,7 @@ pub fn boot() -> Result<()> {
     let runtime_dir = fs::create_dir_all(INITRD_RUNTIME_DIR)
         .and_then(|()| File::open(INITRD_RUNTIME_DIR))
         .context("cannot open the agent's directory")?;
+    modules::link_helper().context("cannot make the kernel's module loader")?;
     mounts::enter_root_disk()?;
     let defaults = crate::defaults::load().context("cannot read the template's defaults");
     let is_from_an_image = defaults.inspect_err(warn).unwrap_or(false);
@@ -40,6 +43,7 @@ pub fn boot() -> Result<()> {
     if is_from_an_image {
         unmount_run()?;
     }
+    modules::enable().context("cannot let the kernel load modules")?;
     for (name, value) in SYSCTLS {
         fs::write(Path::new("/proc/sys").join(name), value)
             .with_context(|| format!("cannot set {name}"))?;

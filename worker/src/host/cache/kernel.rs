@@ -10,38 +10,28 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use coppice_proto::agent::MODULE_LIST;
+use coppice_proto::agent::{INITRD_RUNTIME_DIR, MODULE_LIST, ON_DEMAND_MODULES};
 use cpio::NewcBuilder;
 
 use crate::sys::{oom, programs};
 
 pub const ELF: &str = "vmlinux";
 
-/// The guest loads these and their dependencies from the initrd, since a root filesystem need not
-/// hold any modules.
-pub const MODULES: [&str; 20] = [
+/// The guest loads these and their dependencies when it boots.
+pub const MODULES: [&str; 7] = [
     "virtio_mmio",
     "virtio_blk",
     "virtio_net",
+    // The root filesystem chooses its checksum code when it is mounted.
+    "crc32c_intel",
+    // Programs look for these in `/proc/filesystems` or `/dev` before they use them.
+    "loop",
     "overlay",
-    "nf_tables",
-    "nft_compat",
-    "nft_ct",
-    "nft_masq",
-    "nft_chain_nat",
-    "veth",
-    "bridge",
     "tun",
-    // The rules that podman and Docker write with `iptables`.
-    "xt_MASQUERADE",
-    "xt_addrtype",
-    "xt_comment",
-    "xt_conntrack",
-    "xt_mark",
-    "xt_multiport",
-    "xt_nat",
-    "xt_tcpudp",
 ];
+
+/// Where the recipe leaves the modules that load on demand.
+const ON_DEMAND_DIR: &str = "on-demand/lib/modules";
 
 /// Adds the ELF kernel to the recipe's directory, and the modules, named so as to sort in load
 /// order.
@@ -90,7 +80,7 @@ fn output(command: &mut Command) -> Result<Vec<u8>> {
 
 /// Builds the initrd from a directory that [`unpack`] has prepared.
 pub fn initrd(dir: &Path, agent: &[u8]) -> Result<Vec<u8>> {
-    let directory = |name| (NewcBuilder::new(name).mode(0o040_755), Cursor::default());
+    let directory = |name: &str| (NewcBuilder::new(name).mode(0o040_755), Cursor::default());
     let file = |name: &str, data| (NewcBuilder::new(name).mode(0o100_755), Cursor::new(data));
     let console = NewcBuilder::new("dev/console").mode(0o020_600).rdev_major(5).rdev_minor(1);
     let mut entries = vec![directory("dev"), (console, Cursor::default()), directory("modules")];
@@ -105,6 +95,21 @@ pub fn initrd(dir: &Path, agent: &[u8]) -> Result<Vec<u8>> {
         entries.push(file(&name, fs::read(module.path())?));
     }
     entries.push(file(MODULE_LIST.trim_start_matches('/'), list));
+
+    let runtime_dir = INITRD_RUNTIME_DIR.trim_start_matches('/');
+    entries.push(directory(runtime_dir));
+    let mut pending = vec![(format!("{runtime_dir}/{ON_DEMAND_MODULES}"), dir.join(ON_DEMAND_DIR))];
+    while let Some((name, path)) = pending.pop() {
+        if !path.is_dir() {
+            entries.push(file(&name, fs::read(path)?));
+            continue;
+        }
+        entries.push(directory(&name));
+        for child in fs::read_dir(path)? {
+            let child = child?;
+            pending.push((format!("{name}/{}", child.file_name().display()), child.path()));
+        }
+    }
     Ok(cpio::write_cpio(entries.into_iter(), Vec::new())?)
 }
 

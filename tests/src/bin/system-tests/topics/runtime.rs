@@ -11,6 +11,7 @@ cases! {
     the_guests_name_resolves_after_a_restore_and_a_boot_and_the_users_hosts_stay,
     variables_hold_in_login_shells_on_terminals_and_under_sudo,
     a_process_has_the_mounts_limits_and_settings_of_a_container,
+    modules_load_on_demand_after_a_restore,
 }
 
 /// It asks the files alone, as an image without libnss-myhostname would.
@@ -73,5 +74,20 @@ s.socket().bind(("", 80)); s.socket(s.AF_INET, s.SOCK_DGRAM, s.IPPROTO_ICMP)'"#;
     let result = t.api().run(&guest, &RunCommand::shell(script).user("user")).await?;
     assert_eq!(result.exit_code, Some(0), "{result:?}");
     assert_eq!(result.stdout, "mqueue devpts cgroup2fs 0022 unlimited /home/user\n1\n");
+    Ok(())
+}
+
+async fn modules_load_on_demand_after_a_restore(t: &TestEnv) -> Result<()> {
+    let guest = t.sandbox().await?;
+    let loaded =
+        "echo $(cut -d' ' -f1 /proc/modules | grep -xE 'dummy|iptable_filter|veth' | sort)";
+    assert_eq!(guest.sh(loaded).await?, "");
+    guest.sh("modprobe dummy").await?;
+    // The kernel asks the agent for the rest, so they load in an image with no `modprobe`.
+    guest.sh("rm /usr/sbin/modprobe; ip link add type veth").await?;
+    guest.sh("iptables-legacy -A OUTPUT -d 192.0.2.1 -j DROP").await?;
+    assert_eq!(guest.sh(loaded).await?, "dummy iptable_filter veth");
+    let attach = "truncate -s 1M /tmp/disk; blockdev --getsize64 $(losetup -f --show /tmp/disk)";
+    assert_eq!(guest.sh(attach).await?, "1048576");
     Ok(())
 }
