@@ -5,9 +5,12 @@
 //! a user changes in `/etc/hosts` is copied to the covered file at each sync, for the next boot.
 
 use std::{
-    fs::{self, File},
+    fs::{self, File, Metadata},
     io::{self, Read},
-    os::{fd::AsRawFd, unix::fs::FileExt},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{FileExt, MetadataExt},
+    },
     path::{Path, PathBuf},
 };
 
@@ -74,6 +77,12 @@ pub fn unmount() {
             _ = umount2(path, MntFlags::MNT_DETACH);
         }
     }
+}
+
+/// Whether this is the `/etc/hosts` that is in memory.
+pub fn is_hosts(file: &Metadata) -> bool {
+    let hosts = fs::metadata(in_memory(HOSTS));
+    hosts.is_ok_and(|hosts| (hosts.dev(), hosts.ino()) == (file.dev(), file.ino()))
 }
 
 /// Puts the user's changes to `/etc/hosts` on the disk.

@@ -40,6 +40,7 @@ static SETUP: Mutex<Option<Setup>> = Mutex::new(None);
 struct Setup {
     /// The files that were acted on, as they were afterwards.
     seen: HashMap<PathBuf, Version>,
+    is_building: bool,
     /// Whether the modules are still to be mounted, should the image get a `modprobe`.
     awaits_modprobe: bool,
 }
@@ -49,7 +50,7 @@ type Version = (u64, u64, i64, i64);
 
 /// Call it once the guest has a name. A build's VM gets only what its steps need.
 pub fn start(is_building: bool) {
-    *SETUP.lock() = Some(Setup { awaits_modprobe: !is_building, ..Setup::default() });
+    *SETUP.lock() = Some(Setup { is_building, awaits_modprobe: !is_building, ..Setup::default() });
     if !is_building {
         report(host_files::mount().context("cannot mount /etc/hosts and /etc/hostname"));
         // This fails if the image has one.
@@ -58,7 +59,7 @@ pub fn start(is_building: bool) {
 }
 
 /// A failure only warns, since a command must still run on a full or damaged disk.
-pub fn before_command(user: &User, env: &BTreeMap<String, String>) {
+pub fn before_command(user: &User, env: &BTreeMap<String, String>, cwd: &Path) {
     let mut setup = SETUP.lock();
     let Some(setup) = setup.as_mut() else { return };
     setup.on_change("/etc/profile".as_ref(), |_| {
@@ -74,22 +75,23 @@ pub fn before_command(user: &User, env: &BTreeMap<String, String>) {
         setup.awaits_modprobe = false;
         report(modules::mount_for_image().context("cannot mount the kernel's modules"));
     }
-    setup.extend_trust(user, env);
+    setup.extend_trust(user, env, cwd);
 }
 
 /// Does ahead of time what a template's first command would otherwise do in every sandbox.
 pub fn for_template(user: &User) {
     let mut env = defaults::current().env.clone();
     env.entry("HOME".into()).or_insert_with(|| user.home.to_string_lossy().into_owned());
-    before_command(user, &env);
+    before_command(user, &env, &user.resolve(""));
 }
 
 impl Setup {
     /// Adds the egress root to the stores that neither the system's bundle nor a variable covers.
-    fn extend_trust(&mut self, user: &User, env: &BTreeMap<String, String>) {
-        // An image's own variable overrides the agent's.
+    fn extend_trust(&mut self, user: &User, env: &BTreeMap<String, String>, cwd: &Path) {
+        // An image's own variable overrides the agent's. In a build, it comes with each step.
         let template = defaults::current();
-        let bundles = trust::VARIABLES.map(|(name, _)| template.env.get(name));
+        let of_image = if self.is_building { env } else { &template.env };
+        let bundles = trust::VARIABLES.map(|(name, _)| of_image.get(name));
         for bundle in bundles.into_iter().flatten().filter(|path| *path != EGRESS_ROOT_FILE) {
             self.on_change(bundle.as_ref(), trust::add_to_bundle);
         }
@@ -100,17 +102,24 @@ impl Setup {
             return;
         }
         self.on_change(EGRESS_ROOT_FILE.as_ref(), |_| nss::write_database(&trust::egress_root()?));
-        // Root's home is for `sudo`.
-        self.on_change("/root".as_ref(), nss::register);
-        let Some(home) = env.get("HOME") else { return };
-        self.on_change(home.as_ref(), |home| {
-            let found = fs::metadata(home)?;
-            // A home that root owns may be one that anyone can write to, such as `/tmp`.
-            let (uid, gid) =
-                if found.uid() == 0 { (user.uid, user.gid) } else { (found.uid(), found.gid()) };
-            let _owner = FileUser::assume(uid, gid);
-            nss::register(home)
-        });
+        // Root's home is for `sudo`. A `HOME` from a request or a build step may be a project's
+        // directory, so it gets nothing.
+        let root = [(Path::new("/root"), (0, 0))];
+        let own = [Some(user.home.as_path()), template.env.get("HOME").map(Path::new)];
+        let own = own.into_iter().flatten().map(|home| (home, (user.uid, user.gid)));
+        for (home, ids) in root.into_iter().chain(own) {
+            // The step may need its directory empty, as `git clone URL .` does.
+            if self.is_building && home == cwd && is_empty_dir(home) {
+                continue;
+            }
+            self.on_change(home, |home| {
+                let found = fs::metadata(home)?;
+                // A home that root owns may be one that anyone can write to, such as `/tmp`.
+                let (uid, gid) = if found.uid() == 0 { ids } else { (found.uid(), found.gid()) };
+                let _owner = FileUser::assume(uid, gid);
+                nss::register(home)
+            });
+        }
     }
 
     /// Acts on a file that exists, unless it is as it was after the last time.
@@ -125,6 +134,10 @@ impl Setup {
         }
         self.seen.insert(path.to_owned(), version(path).unwrap_or(found));
     }
+}
+
+fn is_empty_dir(path: &Path) -> bool {
+    fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none())
 }
 
 fn version(path: &Path) -> Option<Version> {

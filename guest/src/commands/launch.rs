@@ -54,7 +54,7 @@ impl Launch {
         let path = request.env.get("PATH").or(template.get("PATH"));
         let program = search(name, path.map_or(PATH, String::as_str), &cwd)?;
         let env = environment(request, template, &user)?;
-        image_setup::before_command(&user, &env);
+        image_setup::before_command(&user, &env, &cwd);
         let variable =
             |(name, value): (&String, &String)| c_string("`env`", format!("{name}={value}"));
         Ok(Self {

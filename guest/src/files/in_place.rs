@@ -4,7 +4,7 @@
 
 use std::{
     env::temp_dir,
-    ffi::{CStr, CString},
+    ffi::CString,
     fs::{self, File, Permissions},
     io::{self, Read, Seek, Write},
     os::{
@@ -26,6 +26,7 @@ use nix::{
 };
 
 use super::{UNSYNCED, file::TempFile, invalid_input};
+use crate::host_files;
 
 /// This much is staged in memory, so that a kernel setting can be written on a full disk.
 const MEMORY_BYTES: u64 = 64 << 10;
@@ -49,19 +50,30 @@ pub fn is_needed(path: &Path) -> bool {
     if !kind.is_file() {
         return kind.is_fifo() || kind.is_char_device() || kind.is_block_device();
     }
-    let Ok(name) = CString::new(path.as_os_str().as_bytes()) else { return false };
-    found.nlink() != 1 || is_mount_point(&name) || has_acl(&name) || is_kernel_setting(path)
+    let is_busy = || found.mode() & 0o111 != 0 && is_running(path);
+    let is_shared = found.nlink() != 1 && !is_busy();
+    is_shared || is_mount_point(path) || has_acl(path) || is_kernel_setting(path)
 }
 
-fn is_mount_point(path: &CStr) -> bool {
+/// A program cannot be written while it runs, so only a rename can replace it.
+fn is_running(path: &Path) -> bool {
+    let opened = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(path);
+    opened.is_err_and(|error| error.kind() == io::ErrorKind::ExecutableFileBusy)
+}
+
+/// It asks nothing of the mounted filesystem, whose server may be stuck.
+pub fn is_mount_point(path: &Path) -> bool {
+    let Ok(path) = CString::new(path.as_os_str().as_bytes()) else { return false };
+    let flags = libc::AT_STATX_DONT_SYNC | libc::AT_NO_AUTOMOUNT;
     // SAFETY: the struct holds only integers.
     let mut found: libc::statx = unsafe { std::mem::zeroed() };
     // SAFETY: the path ends in NUL, and the call writes one `statx`. A failure leaves it zero.
-    unsafe { libc::statx(libc::AT_FDCWD, path.as_ptr(), 0, 0, &raw mut found) };
+    unsafe { libc::statx(libc::AT_FDCWD, path.as_ptr(), flags, 0, &raw mut found) };
     found.stx_attributes & u64::from(libc::STATX_ATTR_MOUNT_ROOT.cast_unsigned()) != 0
 }
 
-fn has_acl(path: &CStr) -> bool {
+fn has_acl(path: &Path) -> bool {
+    let Ok(path) = CString::new(path.as_os_str().as_bytes()) else { return false };
     let name = c"system.posix_acl_access";
     // SAFETY: both strings end in NUL, and with a size of zero the call writes nothing.
     unsafe { libc::getxattr(path.as_ptr(), name.as_ptr(), ptr::null_mut(), 0) > 0 }
@@ -127,7 +139,8 @@ impl Staged {
             file.set_permissions(Permissions::from_mode(mode.unwrap_or(old.mode())))?;
         }
         UNSYNCED.add(path);
-        Ok(())
+        // A sync would save it too, but could not tell which request to fail.
+        if host_files::is_hosts(&old) { host_files::save() } else { Ok(()) }
     }
 
     fn copy_to(self, file: &File) -> io::Result<()> {

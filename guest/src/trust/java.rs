@@ -14,7 +14,7 @@ use super::{
     FileUser,
     der::{self, BMP_STRING, OCTET_STRING, SEQUENCE, SET, TAGGED},
 };
-use crate::files::{open_regular, replace_file};
+use crate::files::{is_mount_point, open_regular, replace_file};
 
 const ALIAS: &str = "coppice-egress";
 const MAX_STORE_BYTES: u64 = 8 << 20;
@@ -51,8 +51,11 @@ mod oid {
 pub fn stores(env: &BTreeMap<String, String>) -> Vec<PathBuf> {
     let in_home = env.get("HOME").map(|home| PARENTS_IN_HOME.map(|it| Path::new(home).join(it)));
     let parents = PARENTS.map(PathBuf::from).into_iter().chain(in_home.into_iter().flatten());
-    let listed = parents.filter_map(|parent| fs::read_dir(parent).ok());
+    // Mounts are left out, as the agent would stop answering while it waited for a remote one.
+    let local = parents.filter(|parent| !is_mount_point(parent));
+    let listed = local.filter_map(|parent| fs::read_dir(parent).ok());
     let listed = listed.flat_map(|dir| dir.flatten().take(MAX_PER_PARENT)).map(|it| it.path());
+    let listed = listed.filter(|jdk| !is_mount_point(jdk));
 
     let dirs = env.get("PATH").into_iter().flat_map(|path| path.split(':'));
     let program = dirs.map(|dir| Path::new(dir).join("java")).find(|java| java.is_file());

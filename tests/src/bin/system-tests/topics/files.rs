@@ -107,6 +107,11 @@ async fn what_a_rename_would_change_is_written_in_place(t: &TestEnv) -> Result<(
     guest.write("/tmp/fifo", &content).await?;
     assert_same("what the FIFO gave", &guest.finish(&reader).await?.stdout, &content);
 
+    guest.start("cd /tmp; cp /bin/sleep nap; ln nap twin; exec ./nap 3000").await?;
+    guest.until("pgrep -x nap").await?;
+    guest.write("/tmp/nap", b"replaced").await?;
+    guest.sh("cmp /bin/sleep /tmp/twin && grep -q replaced /tmp/nap").await?;
+
     guest.write("/dev/null", b"dropped").await?;
     assert_refused(api.write_file(&guest, "/dev/full", "x").await, Code::DiskFull);
     guest.write("/proc/sys/vm/swappiness", b"7").await?;

@@ -11,6 +11,7 @@ cases! {
     the_guests_name_resolves_after_a_restore_and_a_boot_and_the_users_hosts_stay,
     variables_hold_in_login_shells_on_terminals_and_under_sudo,
     a_process_has_the_mounts_limits_and_settings_of_a_container,
+    nss_is_set_up_in_an_accounts_home_and_not_in_a_requests,
     modules_load_on_demand_after_a_restore,
 }
 
@@ -74,6 +75,16 @@ s.socket().bind(("", 80)); s.socket(s.AF_INET, s.SOCK_DGRAM, s.IPPROTO_ICMP)'"#;
     let result = t.api().run(&guest, &RunCommand::shell(script).user("user")).await?;
     assert_eq!(result.exit_code, Some(0), "{result:?}");
     assert_eq!(result.stdout, "mqueue devpts cgroup2fs 0022 unlimited /home/user\n1\n");
+    Ok(())
+}
+
+async fn nss_is_set_up_in_an_accounts_home_and_not_in_a_requests(t: &TestEnv) -> Result<()> {
+    let guest = t.sandbox().await?;
+    // The agent looks only for the library's name. `programs::` has a real Chromium use the result.
+    guest.sh("test ! -e /root/.pki && install -do user /repo && : >/usr/lib/libnss3.so").await?;
+    let script = "ls -A /repo; stat -c %U /home/user/.pki/nssdb/pkcs11.txt";
+    let request = RunCommand::shell(script).user("user").env("HOME", "/repo");
+    assert_eq!(t.api().run(&guest, &request).await?.stdout, "user\n");
     Ok(())
 }
 
