@@ -7,9 +7,12 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use coppice_mesh::{Listener, Schedulers};
-use coppice_proto::cluster::{
-    WorkerInfo, assembly_server::AssemblyServer, builder_server::BuilderServer,
-    traffic_server::TrafficServer,
+use coppice_proto::{
+    cluster::{
+        WorkerInfo, assembly_server::AssemblyServer, builder_server::BuilderServer,
+        traffic_server::TrafficServer,
+    },
+    network::UpstreamProxy,
 };
 use coppice_storage::Store;
 use coppice_telemetry::Probe;
@@ -64,6 +67,8 @@ pub struct Config {
     pub egress: DaemonCommand,
     /// A PEM file of CAs to trust for registries, besides the host's.
     pub upstream_ca: Option<PathBuf>,
+    /// The proxy through which sandboxes, pulls and downloads reach other hosts.
+    pub upstream_proxy: Option<UpstreamProxy>,
     pub fence: DaemonCommand,
     /// The static binary that is init in every guest.
     pub agent: &'static [u8],

@@ -7,9 +7,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use coppice_egress::{Config, CountingAllocator, DNS_PORT, Limits};
-use coppice_proto::network::IpNet;
+use coppice_proto::network::{Bypass, IpNet, UpstreamProxy};
 use coppice_worker::DaemonCommand;
 
 /// The egress gateway uses this allocator's counts to limit each sandbox's memory. For the other
@@ -49,6 +49,39 @@ pub struct Settings {
     #[arg(long, value_name = "MIB", env = "COPPICE_EGRESS_MEMORY_MIB")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     egress_memory_mib: Option<u32>,
+    #[command(flatten)]
+    pub proxy: ProxySettings,
+}
+
+/// The operator's proxy, for everything that a worker fetches.
+#[derive(clap::Args)]
+pub struct ProxySettings {
+    /// The proxy through which sandboxes, image pulls and downloads reach other hosts:
+    /// http://HOST:PORT or socks5://HOST:PORT. Give a URL with USER:PASSWORD@ in the environment
+    /// or the file, since other users can read a command line
+    // It is parsed later, because clap would repeat a bad URL with its password.
+    #[arg(long, value_name = "URL", env = "COPPICE_UPSTREAM_PROXY", hide_env_values = true)]
+    upstream_proxy: Option<String>,
+    /// A name with its subdomains, an address or a range to reach without the proxy; may be
+    /// repeated
+    #[arg(long, value_name = "HOST", env = "COPPICE_NO_PROXY", value_delimiter = ',')]
+    no_proxy: Vec<Bypass>,
+    /// Declare that the proxy refuses private addresses, so that it may be asked for names that
+    /// this host cannot resolve
+    #[arg(long, value_name = "BOOL", env = "COPPICE_PROXY_BLOCKS_PRIVATE")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    proxy_blocks_private: Option<bool>,
+}
+
+impl ProxySettings {
+    pub fn parse(&self) -> Result<Option<UpstreamProxy>> {
+        let Some(url) = &self.upstream_proxy else { return Ok(None) };
+        Ok(Some(UpstreamProxy {
+            url: url.parse().map_err(|why| anyhow!("--upstream-proxy: {why}"))?,
+            bypass: self.no_proxy.clone(),
+            blocks_private: self.proxy_blocks_private.unwrap_or(false),
+        }))
+    }
 }
 
 #[derive(clap::Args)]

@@ -147,6 +147,7 @@ impl WorkerOptions {
             store,
             pager: pager.command()?,
             upstream_ca: self.egress.upstream_ca.clone(),
+            upstream_proxy: self.egress.proxy.parse()?,
             egress: self.egress.command(runtime_dir)?,
             fence: fence::Args { runtime_dir: runtime_dir.into() }.command()?,
             agent: AGENT,

@@ -31,6 +31,11 @@ impl Name {
         &self.0
     }
 
+    /// Whether this is `zone` or one of its subdomains.
+    pub fn is_within(&self, zone: &Self) -> bool {
+        self == zone || self.is_below(zone)
+    }
+
     fn is_below(&self, parent: &Self) -> bool {
         self.0.strip_suffix(parent.as_str()).is_some_and(|rest| rest.ends_with('.'))
     }

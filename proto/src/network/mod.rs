@@ -11,12 +11,14 @@ mod rule;
 mod secret;
 #[cfg(test)]
 mod tests;
+mod upstream;
 
 pub use host::{Host, Name};
 pub use ipnet::IpNet;
 pub use policy::{Allowed, Denied, Policy};
 pub use rule::InspectionMode;
 pub use secret::{ANY_HOST, Secrets, check_secret, check_secret_name};
+pub use upstream::{Bypass, ProxyLogin, ProxyProtocol, ProxyUrl, UpstreamProxy};
 
 pub use crate::cluster::{
     BasicAuth, Credential, EgressAuthority, Network, NetworkOutcome, NetworkRecord, NetworkRule,
