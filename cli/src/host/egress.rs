@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use coppice_egress::{Config, CountingAllocator, DNS_PORT, Limits};
-use coppice_proto::network::{Bypass, IpNet, UpstreamProxy};
+use coppice_proto::network::{Bypass, IpNet, Name, UpstreamProxy};
 use coppice_worker::DaemonCommand;
 
 /// The egress gateway uses this allocator's counts to limit each sandbox's memory. For the other
@@ -34,6 +34,10 @@ pub struct Settings {
     /// The DNS server that resolves allowed names [default: the servers in /etc/resolv.conf]
     #[arg(long, value_name = "ADDR", env = "COPPICE_RESOLVER", value_parser = resolver)]
     resolver: Option<SocketAddr>,
+    /// A DNS zone whose names never resolve for a sandbox, such as corp.example.com; may be repeated
+    #[arg(long, value_name = "ZONE", env = "COPPICE_INTERNAL_ZONE", value_delimiter = ',')]
+    #[arg(value_parser = zone)]
+    internal_zone: Vec<Name>,
     /// A PEM file of CAs to trust, in addition to the host's, for the servers that sandboxes and
     /// builds connect to
     #[arg(long, value_name = "FILE", env = "COPPICE_UPSTREAM_CA")]
@@ -106,6 +110,9 @@ impl Settings {
         for range in self.fleet_range {
             pass("--fleet-range", Some(range.to_string().into()));
         }
+        for zone in self.internal_zone {
+            pass("--internal-zone", Some(zone.as_str().into()));
+        }
         pass("--resolver", self.resolver.map(|it| it.to_string().into()));
         pass(
             "--upstream-ca",
@@ -125,6 +132,7 @@ pub fn run(Args { socket, settings }: Args) -> Result<()> {
         open_ranges: settings.open_range,
         fleet: settings.fleet_range,
         resolver: settings.resolver,
+        internal_zones: settings.internal_zone,
         upstream_ca: settings.upstream_ca,
         limits: Limits {
             connections: settings.egress_connections.unwrap_or(defaults.connections),
@@ -138,6 +146,11 @@ pub fn run(Args { socket, settings }: Args) -> Result<()> {
 fn range(text: &str) -> Result<IpNet, &'static str> {
     let one = || text.parse::<IpAddr>().map(IpNet::from);
     text.parse().or_else(|_| one()).map_err(|_| "expected a range, as in 10.1.0.0/16")
+}
+
+fn zone(text: &str) -> Result<Name, &'static str> {
+    let name = Name::parse(text.strip_prefix('.').unwrap_or(text));
+    name.ok_or("expected a zone, as in corp.example.com, which includes its subdomains")
 }
 
 fn resolver(text: &str) -> Result<SocketAddr, &'static str> {

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, num::NonZeroU64, path::PathBuf, time::Duration};
 
-use coppice_proto::network::IpNet;
+use coppice_proto::network::{IpNet, Name};
 
 /// This uid is just below the range that VMMs use, and above those of accounts and containers.
 const UID: u32 = 0x6FFF_FFFF;
@@ -20,6 +20,8 @@ pub struct Config {
     pub fleet: Vec<IpNet>,
     /// The DNS server to ask. The default is those in `/etc/resolv.conf`.
     pub resolver: Option<SocketAddr>,
+    /// Zones whose names are never resolved for a sandbox, whatever its policy says.
+    pub internal_zones: Vec<Name>,
     /// A PEM file of CAs to trust for upstream servers, besides the host's.
     pub upstream_ca: Option<PathBuf>,
     pub limits: Limits,
@@ -36,6 +38,7 @@ impl Config {
             open_ranges: Vec::new(),
             fleet: Vec::new(),
             resolver: None,
+            internal_zones: Vec::new(),
             upstream_ca: None,
             limits: Limits::default(),
             handshake_time: Duration::from_secs(30),

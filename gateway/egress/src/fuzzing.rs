@@ -8,16 +8,20 @@ use hickory_proto::op::Message;
 use http::{Request, header::HOST};
 use http_body_util::Empty;
 
-use crate::connection::{
-    http::{Version, head},
-    preamble::{Preamble, Reader},
+use crate::{
+    connection::{
+        http::{Version, head},
+        preamble::{Preamble, Reader},
+    },
+    dns::message,
 };
 
 /// A reply must fit in a datagram, and be one to this query.
 pub fn dns(query: &[u8]) -> bool {
-    let Some(reply) = crate::dns::answer(query, |_| Some(Ipv4Addr::LOCALHOST)) else {
-        return false;
-    };
+    let Some(request) = message::Request::parse(query) else { return false };
+    // A short name's addresses fit in the datagram, and a long name's do not.
+    let answer = message::Answer::Addresses(vec![Ipv4Addr::LOCALHOST; 16]);
+    let Some(reply) = request.reply(answer, message::MAX_DATAGRAM) else { return false };
     assert!(reply.len() <= 512);
     assert_eq!(reply[..2], query[..2]);
     Message::from_vec(&reply).is_ok_and(|reply| !reply.answers.is_empty())

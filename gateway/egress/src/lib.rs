@@ -3,7 +3,7 @@
 //! ```text
 //! worker ── Egress ── socket ─► control ─► sandbox: policy, secrets, limits, log
 //!                                             │
-//! guest ─┬─ DNS ─► dns: a synthetic address   │ decides every lookup, dial and request
+//! guest ─┬─ DNS ─► dns: policy, then answer   │ decides every lookup, dial and request
 //!        └─ TCP ─► connection ─┬─ relay ──────┴─┬─► dial: resolve, check the address, connect
 //!                              └─ http ─────────┘
 //! ```

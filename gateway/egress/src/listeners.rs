@@ -2,7 +2,6 @@
 
 use std::{io, net::SocketAddrV4, sync::Arc, time::Duration};
 
-use coppice_proto::network::Host;
 use nix::sys::socket::{Backlog, SockaddrIn, getsockopt, listen, setsockopt, sockopt};
 use tokio::{
     net::{TcpListener, TcpStream, UdpSocket},
@@ -13,7 +12,7 @@ use tokio::{
 use crate::{
     connection::{self, Flow, Jobs, Socket},
     dns,
-    sandbox::{MemoryAccount, Protocol, Sandbox, poll_socket_memory},
+    sandbox::{MemoryAccount, Protocol, Sandbox, logged_host, poll_socket_memory},
     sockets::Sockets,
     tcp::limit_unsent,
 };
@@ -86,19 +85,19 @@ fn admit(sandbox: &Arc<Sandbox>, tcp: TcpStream) {
     // Without the original destination, there is no way to know where the guest was connecting.
     let Ok(original) = getsockopt(&tcp, sockopt::OriginalDst) else { return };
     let original = SocketAddrV4::from(SockaddrIn::from(original));
-    let name = sandbox.names.reverse_lookup(*original.ip(), &sandbox.rules().policy);
-    let destination = name.map_or(Host::Address((*original.ip()).into()), Host::Name);
+    let (destination, looked_up) = sandbox.destination(original);
+    let logged = logged_host(&destination, &looked_up);
     match sandbox.guest_permit() {
         Ok(permit) => {
             let (tasks, jobs, port) = (sandbox.tasks.subgroup(), Jobs::default(), original.port());
-            let account =
-                Arc::new(MemoryAccount::open(sandbox, destination.clone(), port, tasks.clone()));
+            let account = Arc::new(MemoryAccount::open(sandbox, logged, port, tasks.clone()));
             let flow = Flow {
                 sandbox: sandbox.clone(),
                 tasks: tasks.clone(),
                 jobs: jobs.clone(),
                 account: account.clone(),
                 destination,
+                looked_up,
                 port,
             };
             let guest = Socket::guest(tcp, &flow, permit);
@@ -106,7 +105,7 @@ fn admit(sandbox: &Arc<Sandbox>, tcp: TcpStream) {
             tasks.spawn(jobs.run(account));
         }
         Err(refusal) => {
-            sandbox.log.refused(Protocol::Tcp, &destination, original.port(), &refusal);
+            sandbox.log.refused(Protocol::Tcp, &logged, original.port(), &refusal);
             _ = tcp.set_zero_linger();
         }
     }

@@ -16,6 +16,8 @@ pub enum Refusal {
         "its address stands for a name that the gateway no longer knows; look the name up again"
     )]
     UnknownSyntheticAddress,
+    #[error("its name, or an alias that it leads to, is in one of the operator's internal zones")]
+    InternalZone,
     #[error("the TLS hello names no server")]
     NoTlsName,
     #[error("the connection was made for `{0}`, and a request's host must be the same")]

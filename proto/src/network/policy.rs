@@ -101,13 +101,41 @@ impl Policy {
     /// Whether a name may be looked up, which it may if some port of it could be reached.
     pub fn decide_lookup(&self, name: &Name) -> Result<Arc<str>, Denied> {
         let host = Host::Name(name.clone());
-        let mut denials = self.deny.iter().filter(|rule| rule.has_every_port());
-        if let Some(rule) = denials.find(|rule| rule.matches_host(&host)) {
-            return Err(Denied::ByRule(rule.text.clone()));
-        }
+        self.check_not_wholly_denied(&host)?;
         let matching = self.allow.iter().filter(|rule| rule.matches_host(&host));
         let rule = matching.max_by_key(|rule| rule.rank()).ok_or(Denied::ByDefault)?;
         Ok(rule.text.clone())
+    }
+
+    pub fn allows_public(&self) -> bool {
+        self.allow.iter().any(|rule| matches!(rule.target, Target::Public))
+    }
+
+    /// Whether a lookup that [`Self::decide_lookup`] allows may leave the host. It may if `public`
+    /// lets the guest reach that name, since the guest can then send it anything anyway.
+    pub fn forwards_lookup(&self, name: &Name) -> bool {
+        let host = Host::Name(name.clone());
+        let is_open = |&port: &u16| self.check_not_denied(&host, port).is_ok();
+        let mut public = self.allow.iter().filter(|rule| matches!(rule.target, Target::Public));
+        public.any(|rule| rule.has_every_port() || rule.ports.iter().any(is_open))
+    }
+
+    /// Whether a rule or a credential applies to `name` by name. The gateway must then know that a
+    /// connection is for it, which a real address would not show.
+    pub fn has_own_rule(&self, name: &Name) -> bool {
+        let names = |rule: &Rule| matches!(&rule.target, Target::Names(it) if it.matches(name));
+        self.allow.iter().chain(&self.deny).any(names)
+            || self.credentials.iter().any(|credential| credential.hosts.matches(name))
+    }
+
+    /// Whether a DNS answer may hold this address, which it may unless every port is denied.
+    pub fn check_answer(&self, address: IpAddr) -> Result<(), Denied> {
+        self.check_not_wholly_denied(&Host::Address(address))
+    }
+
+    fn check_not_wholly_denied(&self, host: &Host) -> Result<(), Denied> {
+        let rule = self.deny.iter().find(|rule| rule.has_every_port() && rule.matches_host(host));
+        rule.map_or(Ok(()), |rule| Err(Denied::ByRule(rule.text.clone())))
     }
 
     /// Whether an allowed name may be reached at this address.

@@ -49,7 +49,7 @@ pub(super) struct Rule {
     pub text: Arc<str>,
     pub target: Target,
     /// Empty for every port.
-    ports: Vec<u16>,
+    pub ports: Vec<u16>,
     pub tls: TlsMode,
 }
 

@@ -27,14 +27,14 @@ pub async fn dial(flow: &Flow, route: &Route) -> Result<(Socket, Arc<str>), Refu
     route.check(&sandbox.rules().policy)?;
     let permit = sandbox.upstream_permit().await?;
     let addresses = match &route.host {
-        Host::Name(name) => gateway.resolver.resolve(name).await?,
+        Host::Name(name) => gateway.resolver.resolve(name).await?.into_addresses(),
         Host::Address(address) => Arc::from([*address]),
     };
 
     let (mut refusal, mut failure) = (None, None);
     for &address in addresses.iter() {
         let permitted = gateway.address_filter.check(address);
-        match permitted.and_then(|()| sandbox.grant(route, address, &flow.tasks)) {
+        match permitted.and_then(|()| sandbox.grant(route, address, &flow.looked_up, &flow.tasks)) {
             Ok((grant, rule)) => match connect(address, route.port).await {
                 Ok(tcp) => return Ok((Socket::upstream(tcp, flow, permit, grant), rule)),
                 Err(error) => failure = Some(Refusal::failed("connecting")(error)),

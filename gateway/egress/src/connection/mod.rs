@@ -78,7 +78,7 @@ pub async fn serve(flow: Flow, mut guest: Socket) {
             None => relay(flow, guest, &uninspected).await,
         },
         (_, Err(why)) | (Err(why), _) => {
-            flow.sandbox.log.refused(Protocol::Tcp, &flow.destination, flow.port, &why);
+            flow.log_refused(Protocol::Tcp, &flow.destination, &why);
             guest.reset();
         }
     }
@@ -149,7 +149,7 @@ async fn terminate_tls(flow: Flow, guest: Socket, host: &Host, mode: Mode) {
             http::serve(flow, tls, version, mode).await;
         }
         Err(_) if matches!(mode, Mode::ExplainRefusal(_)) => {}
-        Err(why) => flow.sandbox.log.refused(Protocol::Https, host, flow.port, &why),
+        Err(why) => flow.log_refused(Protocol::Https, host, &why),
     }
 }
 
@@ -161,14 +161,14 @@ async fn relay(flow: Flow, guest: Socket, route: &Route) {
 }
 
 async fn relay_connected(flow: Flow, guest: Socket, server: Socket, route: &Route, rule: Arc<str>) {
-    flow.sandbox.log.allowed(route.protocol, &route.host, route.port, rule);
+    flow.log_allowed(route, rule);
     relay::between(guest, server, &flow.sandbox).await;
 }
 
 /// Tells the guest why, if it speaks HTTP. A server's failure is passed on as a reset.
 async fn refuse(flow: Flow, mut guest: Socket, route: &Route, why: Refusal) {
     let host = route.refused_host().clone();
-    flow.sandbox.log.refused(route.protocol, &host, route.port, &why);
+    flow.log_refused(route.protocol, &host, &why);
     if matches!(why, Refusal::Failed(_)) {
         return guest.reset();
     }

@@ -101,15 +101,15 @@ impl Egress {
 
     /// The latest names that a sandbox looked up, to be kept with a snapshot of its memory.
     ///
-    /// A name's synthetic address is the same everywhere. But if only `*.name` or `public` allows
-    /// the name, and the protocol is neither HTTP nor TLS, this list is the only way to map the
-    /// address back to the name.
+    /// A name's synthetic address is the same everywhere. But if only `*.name` allows the name, and
+    /// the protocol is neither HTTP nor TLS, this list is the only way to map the address back to
+    /// the name. The same holds for the real addresses that a guest is given under `public`.
     pub async fn lookups(&self, name: &str) -> Result<Vec<String>> {
         Ok(self.call(Call::Lookups(name.into())).await?.names)
     }
 
     /// Resolves a name or an address, and leaves out the addresses that no sandbox may reach. The
-    /// result is never empty.
+    /// result is empty if the name has no address.
     pub async fn addresses(&self, host: &str) -> Result<Vec<IpAddr>> {
         let addresses = self.call(Call::Addresses(host.into())).await?.names;
         Ok(addresses.iter().filter_map(|address| address.parse().ok()).collect())

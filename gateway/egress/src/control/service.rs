@@ -94,7 +94,7 @@ impl Service {
                     .set_fleet(ranges.collect::<Result<_, _>>().map_err(refused)?);
             }
             Call::Log(name) => reply.records = self.get(name)?.log.records(),
-            Call::Lookups(name) => reply.names = self.get(name)?.names.latest(),
+            Call::Lookups(name) => reply.names = self.get(name)?.lookups(),
             Call::Addresses(host) => {
                 let addresses = self.gateway.resolve_allowed(&host).await.map_err(refused)?;
                 reply.names = addresses.iter().map(ToString::to_string).collect();

@@ -14,7 +14,11 @@ use rustls::ClientConfig;
 use self::{
     address_filter::AddressFilter, certificates::Certificates, pipes::Pipes, resolver::Resolver,
 };
-pub use self::{address_filter::aliases, pipes::PIPE_BYTES};
+pub use self::{
+    address_filter::aliases,
+    pipes::PIPE_BYTES,
+    resolver::{Resolved, names_in},
+};
 use crate::{
     config::{Config, Limits},
     error::Result,
@@ -36,7 +40,7 @@ impl Gateway {
     pub fn new(config: &Config) -> Result<Self> {
         Ok(Self {
             address_filter: AddressFilter::new(config.open_ranges.clone(), config.fleet.clone()),
-            resolver: Resolver::new(config.resolver),
+            resolver: Resolver::new(config.resolver, config.internal_zones.clone()),
             trust: trust::load(config.upstream_ca.as_deref())?,
             certificates: Certificates::default(),
             pipes: Pipes::default(),
@@ -49,7 +53,7 @@ impl Gateway {
     pub async fn resolve_allowed(&self, host: &str) -> Result<Vec<IpAddr>, Refusal> {
         let addresses = match (host.parse(), Name::parse(host)) {
             (Ok(address), _) => Arc::from([address]),
-            (_, Some(name)) => self.resolver.resolve(&name).await?,
+            (_, Some(name)) => self.resolver.resolve(&name).await?.into_addresses(),
             _ => return Err(Refusal::Malformed("it is neither a name nor an address")),
         };
         let checked =

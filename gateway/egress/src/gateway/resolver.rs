@@ -35,7 +35,23 @@ const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Resolver {
     servers: Vec<SocketAddr>,
+    internal_zones: Vec<Name>,
     answers: Mutex<LruCache<Name, Answer>>,
+}
+
+pub enum Resolved {
+    /// The list is empty if the name exists but has no address.
+    Addresses(Arc<[IpAddr]>),
+    NoSuchName,
+}
+
+impl Resolved {
+    pub fn into_addresses(self) -> Arc<[IpAddr]> {
+        match self {
+            Self::Addresses(addresses) => addresses,
+            _ => Arc::default(),
+        }
+    }
 }
 
 struct Answer {
@@ -44,23 +60,34 @@ struct Answer {
 }
 
 impl Resolver {
-    pub fn new(server: Option<SocketAddr>) -> Self {
+    pub fn new(server: Option<SocketAddr>, internal_zones: Vec<Name>) -> Self {
         let servers = match server {
             Some(server) => vec![server],
             None => name_servers(&fs::read_to_string("/etc/resolv.conf").unwrap_or_default()),
         };
-        Self { servers, answers: Mutex::new(LruCache::new(CACHE_SIZE)) }
+        Self { servers, internal_zones, answers: Mutex::new(LruCache::new(CACHE_SIZE)) }
+    }
+
+    /// Takes a name in lower case, with no final dot.
+    pub fn check_not_internal(&self, name: &str) -> Result<(), Refusal> {
+        let is_within = |zone: &Name| {
+            let rest = name.strip_suffix(zone.as_str());
+            rest.is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+        };
+        if self.internal_zones.iter().any(is_within) { Err(Refusal::InternalZone) } else { Ok(()) }
     }
 
     /// A name's IPv4 addresses, or if it has none, its IPv6 ones. No search domain is tried.
-    pub async fn resolve(&self, name: &Name) -> Result<Arc<[IpAddr]>, Refusal> {
+    pub async fn resolve(&self, name: &Name) -> Result<Resolved, Refusal> {
         if let Some(known) = self.answers.lock().get(name).filter(|it| it.expires > Instant::now())
         {
-            return Ok(known.addresses.clone());
+            return Ok(Resolved::Addresses(known.addresses.clone()));
         }
         for kind in [RecordType::A, RecordType::AAAA] {
-            let records =
-                self.ask(name, kind).await.map_err(Refusal::failed("the lookup failed"))?;
+            let (records, exists) = self.ask(name, kind).await?;
+            if !exists {
+                return Ok(Resolved::NoSuchName);
+            }
             let addresses = records.iter().filter_map(|record| match &record.data {
                 RData::A(address) => Some(IpAddr::V4(address.0)),
                 RData::AAAA(address) => Some(IpAddr::V6(address.0)),
@@ -73,20 +100,31 @@ impl Resolver {
                 self.answers
                     .lock()
                     .put(name.clone(), Answer { addresses: addresses.clone(), expires });
-                return Ok(addresses);
+                return Ok(Resolved::Addresses(addresses));
             }
         }
-        Ok(Arc::default())
+        Ok(Resolved::Addresses(Arc::default()))
     }
 
-    async fn ask(&self, name: &Name, kind: RecordType) -> io::Result<Vec<Record>> {
+    /// Returns the answer's records, and whether the name exists.
+    pub async fn ask(&self, name: &Name, kind: RecordType) -> Result<(Vec<Record>, bool), Refusal> {
+        self.check_not_internal(name.as_str())?;
+        let reply = self.query(name, kind).await.map_err(Refusal::failed("the lookup failed"))?;
+        // Anyone can publish an alias that leads into an internal zone.
+        for name in names_in(&reply.answers) {
+            self.check_not_internal(name.to_ascii().to_ascii_lowercase().trim_end_matches('.'))?;
+        }
+        Ok((reply.answers, reply.metadata.response_code != ResponseCode::NXDomain))
+    }
+
+    async fn query(&self, name: &Name, kind: RecordType) -> io::Result<Message> {
         let name = rr::Name::from_labels(name.as_str().split('.').map(str::as_bytes));
         let question = Query::query(name.map_err(io::Error::other)?, kind);
         let mut failure = io::ErrorKind::TimedOut.into();
         for &server in self.servers.iter().cycle().take(ATTEMPTS) {
             match timeout(ATTEMPT_TIMEOUT, exchange(server, &question)).await {
                 Ok(Ok(reply)) => match reply.metadata.response_code {
-                    ResponseCode::NoError | ResponseCode::NXDomain => return Ok(reply.answers),
+                    ResponseCode::NoError | ResponseCode::NXDomain => return Ok(reply),
                     code => failure = io::Error::other(format!("the resolver said: {code}")),
                 },
                 Ok(Err(error)) => failure = error,
@@ -95,6 +133,15 @@ impl Resolver {
         }
         Err(failure)
     }
+}
+
+/// The names that own these records, and those that their aliases lead to.
+pub fn names_in(records: &[Record]) -> impl Iterator<Item = &rr::Name> {
+    let targets = records.iter().filter_map(|record| match &record.data {
+        RData::CNAME(target) => Some(&target.0),
+        _ => None,
+    });
+    records.iter().map(|record| &record.name).chain(targets)
 }
 
 /// Each query has a random id and a random port, and whatever does not match them is ignored.

@@ -3,23 +3,25 @@
 mod log;
 mod memory;
 mod names;
+mod real_addresses;
 mod route;
 mod tasks;
 mod throttle;
 
 use std::{
     collections::HashMap,
-    net::IpAddr,
+    net::{IpAddr, SocketAddrV4},
     num::NonZeroU64,
     sync::{Arc, OnceLock},
     time::Duration,
 };
 
-use coppice_proto::network::{Network, Policy, SecretValue, Secrets};
+use coppice_proto::network::{Host, Name, Network, Policy, SecretValue, Secrets};
 pub use log::Protocol;
 pub use memory::{MemoryAccount, poll_socket_memory};
 pub use names::SyntheticDns;
 use parking_lot::Mutex;
+pub use real_addresses::{LookedUp, logged_host};
 pub use route::{HostCheck, Route};
 use rustls::client::Resumption;
 pub use tasks::TaskGroup;
@@ -30,10 +32,16 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 
-use self::{log::Log, memory::Memory};
+use self::{
+    log::Log,
+    memory::Memory,
+    real_addresses::{RealAddresses, stands_for},
+};
 use crate::{gateway::Gateway, refusal::Refusal};
 
 const LOOKUPS_PER_SECOND: Option<NonZeroU64> = NonZeroU64::new(2000);
+/// Each lookup that leaves the host holds a socket until it is answered.
+const LOOKUPS_AT_ONCE: u32 = 64;
 /// How long a dial waits for a connection that may be closing just now.
 const PERMIT_TIMEOUT: Duration = Duration::from_secs(1);
 const TLS_SESSIONS: usize = 64;
@@ -55,10 +63,12 @@ impl Rules {
 pub struct Sandbox {
     pub gateway: Arc<Gateway>,
     pub names: SyntheticDns,
+    pub real_addresses: RealAddresses,
     pub log: Log,
     pub bandwidth: Throttle,
-    pub lookup_rate: Throttle,
     pub tasks: TaskGroup,
+    lookup_rate: Throttle,
+    open_lookups: Arc<Semaphore>,
     memory: Memory,
     state: Mutex<State>,
     guest_connections: Arc<Semaphore>,
@@ -77,6 +87,8 @@ struct State {
 struct Dialled {
     route: Route,
     address: IpAddr,
+    /// The names for which the guest was given the address that it connected to.
+    looked_up: LookedUp,
     tasks: TaskGroup,
 }
 
@@ -91,9 +103,11 @@ impl Sandbox {
         let permits = |count: u32| Arc::new(Semaphore::new(count as usize));
         Arc::new(Self {
             names: SyntheticDns::new(lookups),
+            real_addresses: RealAddresses::new(lookups),
             log: Log::default(),
             bandwidth: Throttle::new(gateway.limits.bytes_per_second),
             lookup_rate: Throttle::new(LOOKUPS_PER_SECOND),
+            open_lookups: permits(LOOKUPS_AT_ONCE),
             memory: Memory::default(),
             state: Mutex::new(State {
                 rules: Arc::new(rules),
@@ -113,14 +127,42 @@ impl Sandbox {
         self.state.lock().rules.clone()
     }
 
+    /// What the guest has looked up, to store with a snapshot and give to [`Self::new`].
+    pub fn lookups(&self) -> Vec<String> {
+        [self.names.latest(), self.real_addresses.latest()].concat()
+    }
+
+    /// What a guest means by connecting to `target`, and the names that led it to a real address.
+    pub fn destination(&self, target: SocketAddrV4) -> (Host, LookedUp) {
+        let (rules, address) = (self.rules(), *target.ip());
+        if let Some(name) = self.names.reverse_lookup(address, &rules.policy) {
+            return (Host::Name(name), LookedUp::default());
+        }
+        let looked_up = self.real_addresses.names(address);
+        match stands_for(&looked_up, address.into(), target.port(), &rules.policy) {
+            Some(name) => (Host::Name(name), LookedUp::default()),
+            None => {
+                // A name that is denied already must not end this connection at the next change.
+                let is_open = |name: &&Name| {
+                    rules
+                        .policy
+                        .check_not_denied(&Host::Name((*name).clone()), target.port())
+                        .is_ok()
+                };
+                (Host::Address(address.into()), looked_up.iter().filter(is_open).cloned().collect())
+            }
+        }
+    }
+
     /// Returns once the connections that `rules` do not allow have ended.
     pub async fn update(&self, rules: Rules) {
         let mut ending = Vec::new();
         {
             let mut state = self.state.lock();
-            for Dialled { route, address, tasks } in state.dialled.values() {
-                if let Err(refusal) = route.check_at(&rules.policy, *address) {
-                    self.log.refused(route.protocol, route.refused_host(), route.port, &refusal);
+            for Dialled { route, address, looked_up, tasks } in state.dialled.values() {
+                if let Err(refusal) = route.check_again(&rules.policy, *address, looked_up) {
+                    let host = logged_host(route.refused_host(), looked_up);
+                    self.log.refused(route.protocol, &host, route.port, &refusal);
                     tasks.cancel();
                     ending.push(tasks.clone());
                 }
@@ -143,14 +185,22 @@ impl Sandbox {
         self: &Arc<Self>,
         route: &Route,
         address: IpAddr,
+        looked_up: &LookedUp,
         tasks: &TaskGroup,
     ) -> Result<(DialGrant, Arc<str>), Refusal> {
         let mut state = self.state.lock();
         let rule = route.check_at(&state.rules.policy, address)?;
         let id = state.next_id;
         state.next_id += 1;
-        state.dialled.insert(id, Dialled { route: route.clone(), address, tasks: tasks.clone() });
+        let (route, looked_up, tasks) = (route.clone(), looked_up.clone(), tasks.clone());
+        state.dialled.insert(id, Dialled { route, address, looked_up, tasks });
         Ok((DialGrant { sandbox: self.clone(), id }, rule))
+    }
+
+    /// Waits until the sandbox is within its limits on lookups.
+    pub async fn lookup_permit(&self) -> Option<Permit> {
+        self.lookup_rate.acquire(1).await;
+        self.open_lookups.clone().acquire_owned().await.ok()
     }
 
     pub fn guest_permit(&self) -> Result<Permit, Refusal> {

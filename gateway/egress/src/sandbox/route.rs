@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use coppice_proto::network::{Host, InspectionMode, Policy};
+use coppice_proto::network::{Host, InspectionMode, Name, Policy};
 
 use super::Protocol;
 use crate::{gateway::aliases, refusal::Refusal};
@@ -49,6 +49,28 @@ impl Route {
     pub fn check_at(&self, policy: &Policy, address: IpAddr) -> Result<Arc<str>, Refusal> {
         aliases(address).try_for_each(|address| policy.check_resolved(address, self.port))?;
         self.check(policy)
+    }
+
+    /// Whether an open connection may stay under a new policy. `looked_up` has the names for which
+    /// the guest was given the address that it connected to.
+    pub fn check_again(
+        &self,
+        policy: &Policy,
+        address: IpAddr,
+        looked_up: &[Name],
+    ) -> Result<(), Refusal> {
+        let names = if self.host == Host::Address(address) { looked_up } else { &[] };
+        if self.host_check == HostCheck::None {
+            // The connection was not read, so it may be for any of the names.
+            for name in names {
+                policy.check_not_denied(&Host::Name(name.clone()), self.port)?;
+            }
+        }
+        let checked = self.check_at(policy, address).or_else(|why| {
+            let Some(name) = names.first() else { return Err(why) };
+            Self { host: Host::Name(name.clone()), ..self.clone() }.check_at(policy, address)
+        });
+        checked.map(drop)
     }
 
     /// The host to name in a refusal.

@@ -93,6 +93,15 @@ impl Guest {
         Message::from_vec(&reply[..length]).unwrap()
     }
 
+    pub async fn ask_over_tcp(&self, name: &str, kind: RecordType) -> Message {
+        let (mut tcp, query) = (self.connect("192.0.2.53", DNS_PORT).await, query(name, kind));
+        tcp.write_u16(query.len().try_into().unwrap()).await.unwrap();
+        tcp.write_all(&query).await.unwrap();
+        let mut reply = vec![0; tcp.read_u16().await.unwrap().into()];
+        tcp.read_exact(&mut reply).await.unwrap();
+        Message::from_vec(&reply).unwrap()
+    }
+
     pub async fn look_up(&self, name: &str) -> Option<IpAddr> {
         self.ask(name, RecordType::A).await.answers.first()?.data.ip_addr()
     }

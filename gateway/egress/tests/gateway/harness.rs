@@ -11,7 +11,7 @@ use std::{
 };
 
 use coppice_egress::{Access, Config, Egress};
-use coppice_proto::network::{EgressAuthority, Network, authority};
+use coppice_proto::network::{EgressAuthority, Name, Network, authority};
 use nix::sched::{CloneFlags, unshare};
 use rustls::crypto::{CryptoProvider, ring};
 use tempfile::TempDir;
@@ -140,6 +140,7 @@ pub fn run_gateway(dir: &Path, settings: &[String]) -> ExitCode {
     for setting in settings {
         match setting.split_once('=').unwrap() {
             ("open", range) => config.open_ranges.push(range.parse().unwrap()),
+            ("internal", zone) => config.internal_zones.push(Name::parse(zone).unwrap()),
             ("connections", count) => config.limits.connections = count.parse().unwrap(),
             ("memory_mib", mib) => config.limits.memory_mib = mib.parse().unwrap(),
             ("bandwidth", rate) => {

@@ -9,6 +9,7 @@ mod lifecycle;
 mod memory;
 mod names;
 mod parsers;
+mod public;
 mod resolver;
 mod servers;
 mod streams;
@@ -48,6 +49,13 @@ fn main() -> ExitCode {
         names::an_opened_range_still_needs_a_rule,
         names::the_fleets_addresses_are_refused,
         names::every_address_is_checked_at_every_dial,
+        public::answers_are_real_and_a_missing_name_says_so,
+        public::a_denied_name_is_never_looked_up,
+        public::answers_leave_out_refused_addresses,
+        public::internal_zones_and_private_reverse_names_never_answer,
+        public::a_name_with_its_own_rule_or_only_ipv6_keeps_a_synthetic_address,
+        public::a_change_applies_to_connections_that_were_made_to_real_addresses,
+        public::a_held_address_follows_a_new_policy_under_another_gateway,
         hosts::a_refusal_names_the_host_and_the_rule,
         hosts::every_request_must_be_for_the_tls_name,
         hosts::every_plain_request_goes_to_its_own_host,

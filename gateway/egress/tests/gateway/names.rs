@@ -4,7 +4,6 @@ use hickory_proto::{
     op::{Message, ResponseCode},
     rr::RecordType,
 };
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{
     guest::query,
@@ -40,13 +39,8 @@ pub async fn an_allowed_name_has_one_synthetic_address_and_no_other_record() {
         assert_eq!((reply.metadata.response_code, reply.answers.len()), (ResponseCode::NoError, 0));
     }
 
-    let (mut tcp, query) =
-        (guest.connect("192.0.2.53", 53).await, query("xn--bcher-kva.test", RecordType::A));
-    tcp.write_u16(query.len().try_into().unwrap()).await.unwrap();
-    tcp.write_all(&query).await.unwrap();
-    let mut reply = vec![0; tcp.read_u16().await.unwrap().into()];
-    tcp.read_exact(&mut reply).await.unwrap();
-    assert_eq!(Message::from_vec(&reply).unwrap().answers[0].data.ip_addr(), Some(address));
+    let reply = guest.ask_over_tcp("xn--bcher-kva.test", RecordType::A).await;
+    assert_eq!(reply.answers[0].data.ip_addr(), Some(address));
 
     assert_eq!(harness.resolver.asked(), [""; 0]);
     guest.get("https://xn--bcher-kva.test/").await.is_served();
@@ -138,7 +132,8 @@ pub async fn the_fleets_addresses_are_refused() {
     let harness = Harness::new().await;
     let guest = harness.guest(allow(&["public"])).await;
     harness.egress.set_fleet(&["203.0.113.8/29".parse().unwrap()]).await.unwrap();
-    guest.get("http://a.test/").await.is(403, "platform's own");
+    assert_eq!(guest.look_up("a.test").await, None);
+    guest.get_at(SHARED, "http://a.test/").await.is(403, "platform's own");
     harness.servers.assert_untouched();
     harness.egress.set_fleet(&[]).await.unwrap();
     guest.get("http://a.test/").await.is_served();

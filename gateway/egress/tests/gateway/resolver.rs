@@ -3,8 +3,8 @@
 use std::{collections::HashMap, net::IpAddr, sync::Arc};
 
 use hickory_proto::{
-    op::Message,
-    rr::{RData, Record},
+    op::{Message, ResponseCode},
+    rr::{RData, Record, RecordType},
 };
 use parking_lot::Mutex;
 use tokio::{
@@ -16,9 +16,12 @@ use crate::harness::SHARED;
 
 pub const ADDRESS: &str = "127.0.0.53:53";
 
+/// A name's records, or the error that it gets.
+type Entry = Result<Vec<RData>, ResponseCode>;
+
 #[derive(Clone, Default)]
 pub struct Resolver {
-    names: Arc<Mutex<HashMap<String, Vec<IpAddr>>>>,
+    names: Arc<Mutex<HashMap<String, Entry>>>,
     asked: Arc<Mutex<Vec<String>>>,
 }
 
@@ -33,15 +36,23 @@ impl Resolver {
     }
 
     pub fn set(&self, name: &str, addresses: &[&str]) {
-        let addresses = addresses.iter().map(|address| address.parse().unwrap()).collect();
-        self.names.lock().insert(format!("{name}."), addresses);
+        let record = |address: &&str| RData::from(address.parse::<IpAddr>().unwrap());
+        self.set_records(name, addresses.iter().map(record).collect());
+    }
+
+    pub fn set_records(&self, name: &str, records: Vec<RData>) {
+        self.names.lock().insert(format!("{name}."), Ok(records));
+    }
+
+    pub fn fail(&self, name: &str, code: ResponseCode) {
+        self.names.lock().insert(format!("{name}."), Err(code));
     }
 
     pub fn asked(&self) -> Vec<String> {
         self.asked.lock().clone()
     }
 
-    /// An answer with several addresses is given only over TCP.
+    /// An answer with several records is given only over TCP.
     async fn serve_udp(self, socket: UdpSocket) {
         let mut query = [0; 512];
         while let Ok((length, peer)) = socket.recv_from(&mut query).await {
@@ -65,11 +76,13 @@ impl Resolver {
         let mut reply = Message::from_vec(query).unwrap().into_response();
         let question = reply.queries[0].clone();
         let name = question.name.to_ascii();
-        let addresses = self.names.lock().get(&name).cloned();
+        let entry = self.names.lock().get(&name).cloned();
         self.asked.lock().push(name);
-        for address in addresses.unwrap_or_else(|| vec![SHARED.parse().unwrap()]) {
-            let record = Record::from_rdata(question.name.clone(), 0, RData::from(address));
-            if record.record_type() == question.query_type {
+        let entry = entry.unwrap_or_else(|| Ok(vec![SHARED.parse::<IpAddr>().unwrap().into()]));
+        reply.metadata.response_code = entry.as_ref().err().copied().unwrap_or_default();
+        for data in entry.unwrap_or_default() {
+            let record = Record::from_rdata(question.name.clone(), 0, data);
+            if [question.query_type, RecordType::CNAME].contains(&record.record_type()) {
                 reply.add_answer(record);
             }
         }

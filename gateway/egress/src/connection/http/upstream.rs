@@ -146,7 +146,7 @@ async fn connect(flow: &Flow, route: &Route, guest: Version) -> Result<Sender, R
     let sender = timeout(flow.sandbox.gateway.handshake_time, sender).await;
     let sender =
         sender.map_err(|_| Refusal::Failed("the server's handshake took too long".into()))??;
-    flow.sandbox.log.allowed(route.protocol, &route.host, route.port, rule);
+    flow.log_allowed(route, rule);
     Ok(sender)
 }
 

@@ -24,6 +24,7 @@ cases! {
     a_tls_name_is_needed_and_is_read_however_it_is_split.isolated(),
     the_gateway_dials_a_names_real_address_whatever_the_guest_believes.isolated(),
     a_lookup_never_leaves_the_host.isolated(),
+    under_public_a_name_has_its_real_address.isolated(),
     private_addresses_and_the_hosts_own_are_refused_unless_opened.isolated(),
     a_server_must_prove_its_name_unless_the_guest_checks_it.isolated(),
     a_name_with_a_port_carries_any_protocol_up_to_the_connection_limit.isolated(),
@@ -122,20 +123,35 @@ async fn a_lookup_never_leaves_the_host(t: &TestEnv) -> Result<()> {
     Ok(())
 }
 
+async fn under_public_a_name_has_its_real_address(t: &TestEnv) -> Result<()> {
+    let guest = t.sandbox_with(allowing(["public"]).deny(B)).await?;
+    t.internet().point("inner.example.test", PRIVATE);
+    let script = format!(
+        "! getent ahostsv4 {B} && ! getent ahostsv4 inner.example.test && getent ahostsv4 {A}"
+    );
+    let found = guest.sh(&script).await?;
+    assert!(found.starts_with(&format!("{PUBLIC} ")), "{found}");
+    assert!(!t.internet().take_events().contains(&NetEvent::Lookup(B.into())));
+    t.assert_reaches(&guest, &format!("http://{A}")).await?;
+    let log = t.api().network_log(&guest).await?;
+    assert!(log.iter().any(|it| (&*it.host, it.port) == (A, Some(80))), "{log:?}");
+    Ok(())
+}
+
 async fn private_addresses_and_the_hosts_own_are_refused_unless_opened(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
     let url = format!("http://{A}");
-    for network in [allowing([A]), allowing(["public", "0.0.0.0/0"])] {
+    // Under `public` the lookup already fails, so curl gets no answer.
+    for (network, status) in [(allowing([A]), "403"), (allowing(["public", "0.0.0.0/0"]), "000")] {
         t.api().set_network(&guest, &network).await?;
         // The name's answer changes between lookups, and each is judged again.
         t.internet().point(A, PUBLIC);
         t.assert_reaches(&guest, &url).await?;
         for address in [PRIVATE, Ipv4Addr::LOCALHOST, HOST] {
             t.internet().point(A, address);
-            assert_mentions(
-                &t.assert_blocked(&guest, &url, "403").await?,
-                "has not opened that range",
-            );
+            t.assert_blocked(&guest, &url, status).await?;
+            let last = t.api().network_log(&guest).await?.pop().context("the log is empty")?;
+            assert_mentions(&last.detail, "has not opened that range");
         }
         t.internet().point(A, OPENED);
         t.assert_reaches(&guest, &url).await?;
@@ -175,7 +191,8 @@ async fn a_name_with_a_port_carries_any_protocol_up_to_the_connection_limit(
 }
 
 async fn the_firewall_drops_all_that_the_gateway_does_not_serve(t: &TestEnv) -> Result<()> {
-    let guest = t.sandbox_with(allowing(["public"])).await?;
+    // With a rule of their own, the names below are not looked up outside.
+    let guest = t.sandbox_with(allowing(["public", "*.test"])).await?;
     assert_eq!(python(&guest, &format!("udp {PUBLIC} {ECHO_PORT}")).await?, "refused");
 
     // The gateway logs each lookup that it hears, which shows what the firewall let by.
