@@ -125,6 +125,7 @@ impl Worker {
                 config.egress,
                 &data_dir,
                 FleetAddresses::new(endpoint.clone(), schedulers.clone()),
+                config.upstream_proxy.as_ref().map(|proxy| proxy.url.clone()),
             ),
             fence: Arc::new(FenceSupervisor::find(config.fence, &data_dir, &vms).await?),
             store: config.store,

@@ -121,6 +121,14 @@ impl Settings {
         pass("--egress-connections", self.egress_connections.map(|it| it.to_string().into()));
         pass("--egress-mbit", self.egress_mbit.map(|it| it.to_string().into()));
         pass("--egress-memory-mib", self.egress_memory_mib.map(|it| it.to_string().into()));
+        if let Some(UpstreamProxy { url, bypass, blocks_private }) = self.proxy.parse()? {
+            // The URL prints without its login, which the worker sends over the socket.
+            pass("--upstream-proxy", Some(url.to_string().into()));
+            for entry in bypass {
+                pass("--no-proxy", Some(entry.to_string().into()));
+            }
+            arguments.extend(blocks_private.then(|| OsString::from("--proxy-blocks-private")));
+        }
         Ok(DaemonCommand { program: std::env::current_exe()?, arguments, socket })
     }
 }
@@ -134,6 +142,7 @@ pub fn run(Args { socket, settings }: Args) -> Result<()> {
         resolver: settings.resolver,
         internal_zones: settings.internal_zone,
         upstream_ca: settings.upstream_ca,
+        upstream_proxy: settings.proxy.parse()?,
         limits: Limits {
             connections: settings.egress_connections.unwrap_or(defaults.connections),
             bytes_per_second: settings.egress_mbit.map_or(defaults.bytes_per_second, bandwidth),
@@ -158,4 +167,42 @@ fn resolver(text: &str) -> Result<SocketAddr, &'static str> {
     text.parse()
         .or_else(|_| bare())
         .map_err(|_| "expected an address, as in 10.0.0.2 or 10.0.0.2:53")
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Line {
+        #[command(flatten)]
+        args: Args,
+    }
+
+    fn settings(flags: &str) -> Settings {
+        Line::parse_from(format!("egress --socket s {flags}").split(' ')).args.settings
+    }
+
+    #[test]
+    fn the_gateway_gets_the_proxys_settings_but_not_its_login() {
+        let given = settings(
+            "--upstream-proxy http://me:pa55word@proxy.test:3128 --proxy-blocks-private \
+             --no-proxy .corp.test,10.0.0.0/8",
+        );
+        let mut expected = given.proxy.parse().unwrap().unwrap();
+        assert!(expected.blocks_private && expected.url.login.take().is_some());
+        let arguments = given.command(Path::new("/run")).unwrap().arguments;
+        assert!(!format!("{arguments:?}").contains("pa55word"));
+        let passed = Line::parse_from(arguments).args.settings.proxy;
+        assert_eq!(passed.parse().unwrap(), Some(expected));
+    }
+
+    #[test]
+    fn a_bad_proxy_url_is_not_repeated() {
+        let error = settings("--upstream-proxy ftp://me:pa55word@a").proxy.parse().unwrap_err();
+        let error = format!("{error:#}");
+        assert!(error.starts_with("--upstream-proxy: write") && !error.contains("pa55word"));
+    }
 }

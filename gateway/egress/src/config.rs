@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, num::NonZeroU64, path::PathBuf, time::Duration};
 
-use coppice_proto::network::{IpNet, Name};
+use coppice_proto::network::{IpNet, Name, UpstreamProxy};
 
 /// This uid is just below the range that VMMs use, and above those of accounts and containers.
 const UID: u32 = 0x6FFF_FFFF;
@@ -24,6 +24,9 @@ pub struct Config {
     pub internal_zones: Vec<Name>,
     /// A PEM file of CAs to trust for upstream servers, besides the host's.
     pub upstream_ca: Option<PathBuf>,
+    /// The proxy to connect through. Its login can also be given later, with
+    /// [`Egress::set_proxy_login`](crate::Egress::set_proxy_login).
+    pub upstream_proxy: Option<UpstreamProxy>,
     pub limits: Limits,
     /// How long a guest or a server may take over a handshake.
     pub handshake_time: Duration,
@@ -40,6 +43,7 @@ impl Config {
             resolver: None,
             internal_zones: Vec::new(),
             upstream_ca: None,
+            upstream_proxy: None,
             limits: Limits::default(),
             handshake_time: Duration::from_secs(30),
         }

@@ -21,7 +21,7 @@
 //! | `listeners` | Accepts a guest's connections and queries |
 //! | `connection`, `dns` | Allow or refuse one connection or lookup, and serve it |
 //! | `sandbox` | One sandbox's rules, limits and log |
-//! | `gateway` | What all sandboxes share: blocked ranges, the resolver, certificates and pipes |
+//! | `gateway` | What all sandboxes share: blocked ranges, resolver, proxy, certificates and pipes |
 //! | The rest | Settings, errors, refusals and socket helpers |
 
 mod config;

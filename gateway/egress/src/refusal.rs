@@ -18,6 +18,13 @@ pub enum Refusal {
     UnknownSyntheticAddress,
     #[error("its name, or an alias that it leads to, is in one of the operator's internal zones")]
     InternalZone,
+    #[error(
+        "the worker cannot resolve its name, and the upstream proxy is asked for an unchecked name \
+         only if the operator sets --proxy-blocks-private"
+    )]
+    Unresolved,
+    #[error("the worker cannot resolve its name, so it cannot check the rule `{0}` in `deny`")]
+    UncheckedRange(Arc<str>),
     #[error("the TLS hello names no server")]
     NoTlsName,
     #[error("the connection was made for `{0}`, and a request's host must be the same")]
@@ -39,6 +46,9 @@ pub enum Refusal {
     /// The connection was allowed, but failed.
     #[error("{0}")]
     Failed(String),
+    /// The connection was allowed, but the operator's proxy did not make it.
+    #[error("the upstream proxy {0}")]
+    Proxy(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -64,14 +74,14 @@ impl Refusal {
         match self {
             Self::Malformed(_) => StatusCode::BAD_REQUEST,
             Self::TooManyConnections(_) | Self::TooManyRequests(_) => StatusCode::TOO_MANY_REQUESTS,
-            Self::Failed(_) => StatusCode::BAD_GATEWAY,
+            Self::Failed(_) | Self::Proxy(_) => StatusCode::BAD_GATEWAY,
             _ => StatusCode::FORBIDDEN,
         }
     }
 
     pub fn outcome(&self) -> NetworkOutcome {
         match self {
-            Self::Failed(_) => NetworkOutcome::Failed,
+            Self::Failed(_) | Self::Proxy(_) => NetworkOutcome::Failed,
             _ => NetworkOutcome::Refused,
         }
     }

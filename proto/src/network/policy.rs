@@ -143,6 +143,13 @@ impl Policy {
         self.check_not_denied(&Host::Address(address), port)
     }
 
+    /// A rule in `deny` that cannot be checked without knowing a name's address, if there is one.
+    pub fn denied_range(&self, port: u16) -> Option<Arc<str>> {
+        let mut ranges = self.deny.iter().filter(|rule| matches!(rule.target, Target::Range(_)));
+        let rule = ranges.find(|rule| rule.has_every_port() || rule.ports.contains(&port))?;
+        Some(rule.text.clone())
+    }
+
     /// Consults `deny` alone.
     pub fn check_not_denied(&self, host: &Host, port: u16) -> Result<(), Denied> {
         let rule = self.deny.iter().find(|rule| rule.matches(host, port));

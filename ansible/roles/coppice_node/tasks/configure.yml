@@ -1,4 +1,10 @@
 ---
+- name: See that no proxy's password would be in a file that all can read
+  ansible.builtin.assert:
+    that: "'@' not in coppice_node_settings.upstream_proxy | default('')"
+    fail_msg: Give a proxy's URL that has a login as COPPICE_UPSTREAM_PROXY in coppice_environment.
+    quiet: true
+
 - name: Make the account
   ansible.builtin.import_role:
     name: coppice

@@ -9,7 +9,9 @@ use std::{
     time::Duration,
 };
 
-use coppice_proto::network::{EgressAuthority, IpNet, Network, NetworkRecord, SecretValue};
+use coppice_proto::network::{
+    EgressAuthority, IpNet, Network, NetworkRecord, ProxyLogin, SecretValue,
+};
 use tokio::{net::UnixStream, time::timeout};
 
 use super::{
@@ -94,6 +96,13 @@ impl Egress {
         self.call(Call::SetFleet(wire::Fleet { ranges })).await.map(drop)
     }
 
+    /// Sets the login for the upstream proxy. It is sent here because any user of the host can read
+    /// the gateway's command line.
+    pub async fn set_proxy_login(&self, login: Option<ProxyLogin>) -> Result<()> {
+        let login = login.map(|it| wire::Login { username: it.username, password: it.password });
+        self.call(Call::SetProxyLogin(login.unwrap_or_default())).await.map(drop)
+    }
+
     /// What a sandbox reached and was refused since it was attached, the latest last.
     pub async fn log(&self, name: &str) -> Result<Vec<NetworkRecord>> {
         Ok(self.call(Call::Log(name.into())).await?.records)
@@ -109,7 +118,7 @@ impl Egress {
     }
 
     /// Resolves a name or an address, and leaves out the addresses that no sandbox may reach. The
-    /// result is empty if the name has no address.
+    /// result is empty if the name has no address, or is left to the upstream proxy.
     pub async fn addresses(&self, host: &str) -> Result<Vec<IpAddr>> {
         let addresses = self.call(Call::Addresses(host.into())).await?.names;
         Ok(addresses.iter().filter_map(|address| address.parse().ok()).collect())

@@ -10,7 +10,7 @@ use std::{
     },
 };
 
-use coppice_proto::network::IpNet;
+use coppice_proto::network::{IpNet, ProxyLogin};
 use parking_lot::Mutex;
 use tokio::net::UnixStream;
 use tokio_util::sync::CancellationToken;
@@ -92,6 +92,12 @@ impl Service {
                 self.gateway
                     .address_filter
                     .set_fleet(ranges.collect::<Result<_, _>>().map_err(refused)?);
+            }
+            Call::SetProxyLogin(wire::Login { username, password }) => {
+                let proxy =
+                    self.gateway.proxy.as_ref().ok_or_else(|| refused("it has no proxy"))?;
+                let login = ProxyLogin { username, password };
+                proxy.set_login(Some(login).filter(|login| !login.username.is_empty()));
             }
             Call::Log(name) => reply.records = self.get(name)?.log.records(),
             Call::Lookups(name) => reply.names = self.get(name)?.lookups(),

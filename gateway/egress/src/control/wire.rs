@@ -1,5 +1,7 @@
 //! The control protocol's messages. A new worker meets an old gateway, so tags never change.
 
+use std::fmt;
+
 use coppice_proto::network::{EgressAuthority, Network, NetworkRecord, SecretValue};
 use prost::{Message, Oneof};
 
@@ -11,7 +13,7 @@ pub const VERSION: u32 = 1;
 pub struct Request {
     #[prost(uint32, tag = "1")]
     pub version: u32,
-    #[prost(oneof = "Call", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12")]
+    #[prost(oneof = "Call", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13")]
     pub call: Option<Call>,
 }
 
@@ -40,6 +42,8 @@ pub enum Call {
     Retire(()),
     #[prost(string, tag = "12")]
     Addresses(String),
+    #[prost(message, tag = "13")]
+    SetProxyLogin(Login),
 }
 
 #[derive(Message)]
@@ -52,6 +56,22 @@ pub struct Sandbox {
     pub secrets: Vec<SecretValue>,
     #[prost(string, repeated, tag = "4")]
     pub lookups: Vec<String>,
+}
+
+/// With an empty user name, the proxy needs no login.
+#[derive(Message)]
+#[prost(skip_debug)]
+pub struct Login {
+    #[prost(string, tag = "1")]
+    pub username: String,
+    #[prost(string, tag = "2")]
+    pub password: String,
+}
+
+impl fmt::Debug for Login {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Login(hidden)")
+    }
 }
 
 #[derive(Message)]

@@ -10,7 +10,7 @@ use hickory_proto::{
 
 use super::message::Answer;
 use crate::{
-    gateway::{Resolved, aliases, names_in},
+    gateway::{ANY_PORT, Resolved, aliases, names_in},
     refusal::Refusal,
     sandbox::{Protocol, Sandbox},
 };
@@ -98,8 +98,9 @@ async fn real_addresses(
     name: &Name,
 ) -> Result<Answer, Unanswered> {
     let synthetic = || Answer::Addresses(vec![sandbox.names.assign(name.clone())]);
-    let found = match sandbox.gateway.resolver.resolve(name).await? {
+    let found = match sandbox.gateway.resolve(name, ANY_PORT).await? {
         Resolved::Addresses(found) => found,
+        Resolved::LeftToProxy => return Ok(synthetic()),
         Resolved::NoSuchName => return Err(Unanswered::no_such_name()),
     };
     let (mut addresses, mut has_ipv6, mut refusal) = (Vec::new(), false, None);

@@ -43,6 +43,8 @@ pub enum Resolved {
     /// The list is empty if the name exists but has no address.
     Addresses(Arc<[IpAddr]>),
     NoSuchName,
+    /// The worker cannot resolve the name, and may ask the upstream proxy for it.
+    LeftToProxy,
 }
 
 impl Resolved {

@@ -86,7 +86,8 @@ struct State {
 
 struct Dialled {
     route: Route,
-    address: IpAddr,
+    /// `None` if the upstream proxy was asked for a name.
+    address: Option<IpAddr>,
     /// The names for which the guest was given the address that it connected to.
     looked_up: LookedUp,
     tasks: TaskGroup,
@@ -184,7 +185,7 @@ impl Sandbox {
     pub fn grant(
         self: &Arc<Self>,
         route: &Route,
-        address: IpAddr,
+        address: Option<IpAddr>,
         looked_up: &LookedUp,
         tasks: &TaskGroup,
     ) -> Result<(DialGrant, Arc<str>), Refusal> {

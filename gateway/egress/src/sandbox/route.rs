@@ -45,9 +45,14 @@ impl Route {
         }
     }
 
-    /// As [`Self::check`], once the host has resolved to `address`.
-    pub fn check_at(&self, policy: &Policy, address: IpAddr) -> Result<Arc<str>, Refusal> {
-        aliases(address).try_for_each(|address| policy.check_resolved(address, self.port))?;
+    /// As [`Self::check`], once the host has resolved to `address`, or has been left to the
+    /// upstream proxy to resolve.
+    pub fn check_at(&self, policy: &Policy, address: Option<IpAddr>) -> Result<Arc<str>, Refusal> {
+        if let Some(address) = address {
+            aliases(address).try_for_each(|address| policy.check_resolved(address, self.port))?;
+        } else if let Some(rule) = policy.denied_range(self.port) {
+            return Err(Refusal::UncheckedRange(rule));
+        }
         self.check(policy)
     }
 
@@ -56,10 +61,11 @@ impl Route {
     pub fn check_again(
         &self,
         policy: &Policy,
-        address: IpAddr,
+        address: Option<IpAddr>,
         looked_up: &[Name],
     ) -> Result<(), Refusal> {
-        let names = if self.host == Host::Address(address) { looked_up } else { &[] };
+        let names =
+            if address.is_some_and(|it| self.host == Host::Address(it)) { looked_up } else { &[] };
         if self.host_check == HostCheck::None {
             // The connection was not read, so it may be for any of the names.
             for name in names {

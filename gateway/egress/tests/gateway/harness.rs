@@ -11,7 +11,7 @@ use std::{
 };
 
 use coppice_egress::{Access, Config, Egress};
-use coppice_proto::network::{EgressAuthority, Name, Network, authority};
+use coppice_proto::network::{EgressAuthority, Name, Network, UpstreamProxy, authority};
 use nix::sched::{CloneFlags, unshare};
 use rustls::crypto::{CryptoProvider, ring};
 use tempfile::TempDir;
@@ -141,6 +141,14 @@ pub fn run_gateway(dir: &Path, settings: &[String]) -> ExitCode {
         match setting.split_once('=').unwrap() {
             ("open", range) => config.open_ranges.push(range.parse().unwrap()),
             ("internal", zone) => config.internal_zones.push(Name::parse(zone).unwrap()),
+            ("proxy", url) => {
+                let (url, bypass) = (url.parse().unwrap(), Vec::new());
+                config.upstream_proxy = Some(UpstreamProxy { url, bypass, blocks_private: false });
+            }
+            ("bypass", entry) => {
+                config.upstream_proxy.as_mut().unwrap().bypass.push(entry.parse().unwrap())
+            }
+            ("blocks_private", _) => config.upstream_proxy.as_mut().unwrap().blocks_private = true,
             ("connections", count) => config.limits.connections = count.parse().unwrap(),
             ("memory_mib", mib) => config.limits.memory_mib = mib.parse().unwrap(),
             ("bandwidth", rate) => {

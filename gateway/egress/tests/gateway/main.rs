@@ -1,5 +1,5 @@
 //! The gateway as a process of its own, which is this program run again with a role. Each test has
-//! namespaces with no route out, so they need root, `ip`, `nft` and `curl`.
+//! namespaces with no route out, so they need root, `ip`, `nft`, `curl`, `squid` and `microsocks`.
 
 mod credentials;
 mod guest;
@@ -9,6 +9,7 @@ mod lifecycle;
 mod memory;
 mod names;
 mod parsers;
+mod proxies;
 mod public;
 mod resolver;
 mod servers;
@@ -90,6 +91,10 @@ fn main() -> ExitCode {
         credentials::nothing_is_sent_to_a_server_that_is_not_verified,
         credentials::rotation_and_deletion_reach_an_open_connection,
         credentials::a_value_cannot_add_a_header_line,
+        proxies::every_kind_of_connection_goes_through_the_proxy,
+        proxies::a_proxy_that_refuses_is_named_with_its_reason,
+        proxies::the_policy_and_the_bypass_list_apply_before_the_proxy,
+        proxies::an_unresolved_name_needs_the_operators_declaration,
         lifecycle::a_change_ends_only_the_connections_that_it_no_longer_allows,
         lifecycle::a_change_to_inspection_ends_what_was_passed_through,
         lifecycle::a_refusal_does_not_outlast_its_rule_on_a_kept_connection,

@@ -8,7 +8,7 @@ use anyhow::Result;
 use coppice_egress::{Egress, Error};
 use coppice_proto::{
     cluster::{EgressAuthority, EgressTrust},
-    network::{IpNet, authority},
+    network::{IpNet, ProxyUrl, authority},
 };
 use tokio::sync::{Mutex, watch};
 
@@ -42,6 +42,8 @@ impl Daemon for Egress {
 pub struct Gateway {
     pub supervisor: Supervisor<Egress>,
     pub fleet: FleetAddresses,
+    /// The gateway has this URL from its command line, but without the login.
+    proxy: Option<ProxyUrl>,
     /// Absent until the scheduler's first assignments.
     trust: watch::Sender<Option<EgressTrust>>,
     /// The process that was last configured, and the settings that it was given.
@@ -55,9 +57,20 @@ struct GatewaySettings {
 }
 
 impl Gateway {
-    pub fn new(command: DaemonCommand, data_dir: &Path, fleet: FleetAddresses) -> Self {
+    pub fn new(
+        command: DaemonCommand,
+        data_dir: &Path,
+        fleet: FleetAddresses,
+        proxy: Option<ProxyUrl>,
+    ) -> Self {
         let supervisor = Supervisor::new(command, data_dir);
-        Self { supervisor, fleet, trust: watch::Sender::default(), configured: Mutex::default() }
+        Self {
+            supervisor,
+            fleet,
+            proxy,
+            trust: watch::Sender::default(),
+            configured: Mutex::default(),
+        }
     }
 
     pub fn set_trust(&self, trust: EgressTrust) {
@@ -71,7 +84,8 @@ impl Gateway {
         Ok(trust.iter().map(|trust| authority::pem(&trust.root)).collect())
     }
 
-    /// Returns a running gateway that has the latest intermediate CA and the fleet's addresses.
+    /// Returns a running gateway that has the latest intermediate CA, the fleet's addresses and the
+    /// proxy's login.
     pub async fn get(&self) -> Result<RunningDaemon<Egress>> {
         let mut configured = self.configured.lock().await;
         let gateway = self.supervisor.get().await?;
@@ -83,6 +97,9 @@ impl Gateway {
         {
             if let Some(intermediate) = latest.intermediate.clone() {
                 gateway.kill_if_stuck(gateway.client.set_authority(intermediate).await)?;
+            }
+            if let Some(proxy) = &self.proxy {
+                gateway.kill_if_stuck(gateway.client.set_proxy_login(proxy.login.clone()).await)?;
             }
             // An adopted gateway keeps its old list until this process has a new one.
             if !latest.fleet.is_empty() {

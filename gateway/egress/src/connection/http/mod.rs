@@ -8,7 +8,7 @@ mod upstream;
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use coppice_proto::network::{Host, InspectionMode, Name};
+use coppice_proto::network::{Host, InspectionMode, Name, NetworkOutcome};
 use http::{HeaderName, HeaderValue, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Either, Full, combinators::BoxBody};
 use hyper::{
@@ -280,7 +280,7 @@ async fn tunnel(guest: OnUpgrade, server: OnUpgrade) {
 }
 
 fn explain(Refused { host, why }: &Refused, port: u16) -> Response<Body> {
-    let verb = if matches!(why, Refusal::Failed(_)) { "could not reach" } else { "refused" };
+    let verb = if why.outcome() == NetworkOutcome::Failed { "could not reach" } else { "refused" };
     let text = format!("Coppice's egress gateway {verb} {host}:{port}: {why}.\n");
     let mut response = Response::new(Either::Right(text.into()));
     *response.status_mut() = why.status();

@@ -1,0 +1,138 @@
+//! The operator's upstream proxy: which connections go through it, and how to reach it.
+
+mod handshake;
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    num::NonZeroUsize,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use coppice_proto::network::{Host, Name, ProxyLogin, ProxyProtocol, UpstreamProxy};
+use lru::LruCache;
+use parking_lot::Mutex;
+use tokio::{
+    net::{TcpStream, lookup_host},
+    time::timeout,
+};
+
+use super::resolver::{Resolved, Resolver};
+use crate::{
+    refusal::Refusal,
+    tcp::{self, CONNECT_TIMEOUT},
+};
+
+/// How long the proxy's own addresses are cached.
+const ADDRESSES_TTL: Duration = Duration::from_secs(30);
+/// Behind a proxy, the resolver often ignores queries for outside names. So a name is left to the
+/// proxy after this short wait, and is not asked for again until [`UNANSWERED_TTL`] has passed.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
+const UNANSWERED_TTL: Duration = Duration::from_secs(60);
+const UNANSWERED_NAMES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+
+type Addresses = Arc<[SocketAddr]>;
+
+pub struct Proxy {
+    settings: UpstreamProxy,
+    login: Mutex<Option<ProxyLogin>>,
+    addresses: Mutex<Option<(Instant, Addresses)>>,
+    unanswered: Mutex<LruCache<Name, Instant>>,
+}
+
+impl Proxy {
+    pub fn new(mut settings: UpstreamProxy) -> Self {
+        Self {
+            login: Mutex::new(settings.url.login.take()),
+            addresses: Mutex::default(),
+            unanswered: Mutex::new(LruCache::new(UNANSWERED_NAMES)),
+            settings,
+        }
+    }
+
+    pub fn set_login(&self, login: Option<ProxyLogin>) {
+        *self.login.lock() = login;
+    }
+
+    pub fn carries(&self, host: &Host, port: u16) -> bool {
+        !self.settings.bypasses(host, port)
+    }
+
+    /// Resolves `name`. If that fails, the name is left to the proxy, but only if the operator has
+    /// declared that the proxy blocks private addresses.
+    pub async fn resolve(&self, resolver: &Resolver, name: &Name) -> Result<Resolved, Refusal> {
+        if !self.settings.blocks_private {
+            return resolver.resolve(name).await;
+        }
+        if self.unanswered.lock().get(name).is_some_and(|at| at.elapsed() < UNANSWERED_TTL) {
+            return Ok(Resolved::LeftToProxy);
+        }
+        match timeout(LOOKUP_TIMEOUT, resolver.resolve(name)).await {
+            Ok(Ok(Resolved::Addresses(found))) if !found.is_empty() => {
+                Ok(Resolved::Addresses(found))
+            }
+            Ok(Ok(_) | Err(Refusal::Failed(_))) => Ok(Resolved::LeftToProxy),
+            Ok(Err(why)) => Err(why),
+            Err(_) => {
+                self.unanswered.lock().put(name.clone(), Instant::now());
+                Ok(Resolved::LeftToProxy)
+            }
+        }
+    }
+
+    /// Whether the proxy itself listens there. A guest that reached it could ask it for anything.
+    pub async fn is_at(&self, address: IpAddr, port: u16) -> Result<bool, Refusal> {
+        Ok(port == self.settings.url.port
+            && self.addresses().await?.iter().any(|it| it.ip() == address.to_canonical()))
+    }
+
+    pub async fn connect(&self) -> Result<TcpStream, Refusal> {
+        let mut failure = Refusal::Proxy("has no address".into());
+        let addresses = self.addresses().await?;
+        for &address in addresses.iter() {
+            match tcp::connect(address).await {
+                Ok(tcp) => return Ok(tcp),
+                Err(error) => failure = Refusal::Proxy(format!("cannot be reached: {error}")),
+            }
+        }
+        Err(failure)
+    }
+
+    /// Asks the proxy to join `tcp` to `target`. Nothing that the target sends is consumed.
+    pub async fn tunnel(
+        &self,
+        tcp: &mut TcpStream,
+        target: &Host,
+        port: u16,
+    ) -> Result<(), Refusal> {
+        let login = self.login.lock().clone();
+        let handshake = async {
+            match self.settings.url.protocol {
+                ProxyProtocol::Http => handshake::http(tcp, target, port, login.as_ref()).await,
+                ProxyProtocol::Socks5 => handshake::socks5(tcp, target, port, login.as_ref()).await,
+            }
+        };
+        match timeout(CONNECT_TIMEOUT, handshake).await {
+            Ok(outcome) => outcome.map_err(|error| Refusal::Proxy(error.to_string())),
+            Err(_) => Err(Refusal::Proxy("did not connect in time".into())),
+        }
+    }
+
+    /// The host's own resolver finds these, since the operator's name may be in `/etc/hosts`.
+    async fn addresses(&self) -> Result<Addresses, Refusal> {
+        let port = self.settings.url.port;
+        let name = match &self.settings.url.host {
+            Host::Address(address) => return Ok(Arc::from([SocketAddr::new(*address, port)])),
+            Host::Name(name) => name,
+        };
+        let known = self.addresses.lock().clone();
+        if let Some((_, addresses)) = known.filter(|(at, _)| at.elapsed() < ADDRESSES_TTL) {
+            return Ok(addresses);
+        }
+        let found = lookup_host((name.as_str(), port)).await;
+        let found = found.map_err(|error| Refusal::Proxy(format!("cannot be found: {error}")))?;
+        let addresses: Addresses = found.collect();
+        *self.addresses.lock() = Some((Instant::now(), addresses.clone()));
+        Ok(addresses)
+    }
+}
