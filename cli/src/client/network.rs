@@ -23,6 +23,9 @@ pub struct Policy {
     /// be repeated
     #[arg(long, value_name = "RULE")]
     allow: Vec<String>,
+    /// Allow UDP to a name or *.name, on one port; may be repeated
+    #[arg(long, value_name = "NAME:PORT")]
+    allow_udp: Vec<String>,
     /// Block a name, address or CIDR, even if it is allowed; may be repeated
     #[arg(long, value_name = "RULE")]
     deny: Vec<String>,
@@ -37,7 +40,7 @@ pub struct Policy {
     #[arg(long, value_name = "FILE")]
     network: Option<PathBuf>,
     /// Block all outbound traffic
-    #[arg(long, conflicts_with_all = ["allow", "deny", "credential", "basic_auth", "network"])]
+    #[arg(long, conflicts_with_all = ["allow", "allow_udp", "deny", "credential", "basic_auth", "network"])]
     no_network: bool,
 }
 
@@ -55,6 +58,7 @@ impl Policy {
         };
         let mut network = self.network.as_ref().map(read).transpose()?.unwrap_or_default();
         network.allow.extend(self.allow.into_iter().map(Into::into));
+        network.allow_udp.extend(self.allow_udp.into_iter().map(Into::into));
         network.deny.extend(self.deny.into_iter().map(Into::into));
         network.credentials.extend(self.credential.into_iter().chain(self.basic_auth));
         let given = self.no_network || self.network.is_some() || network != Network::default();

@@ -34,7 +34,8 @@ pub struct Settings {
     /// The DNS server that resolves allowed names [default: the servers in /etc/resolv.conf]
     #[arg(long, value_name = "ADDR", env = "COPPICE_RESOLVER", value_parser = resolver)]
     resolver: Option<SocketAddr>,
-    /// A DNS zone whose names never resolve for a sandbox, such as corp.example.com; may be repeated
+    /// A DNS zone whose names never resolve for a sandbox, such as corp.example.com; may be
+    /// repeated
     #[arg(long, value_name = "ZONE", env = "COPPICE_INTERNAL_ZONE", value_delimiter = ',')]
     #[arg(value_parser = zone)]
     internal_zone: Vec<Name>,

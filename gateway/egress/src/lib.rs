@@ -4,6 +4,7 @@
 //! worker ── Egress ── socket ─► control ─► sandbox: policy, secrets, limits, log
 //!                                             │
 //! guest ─┬─ DNS ─► dns: policy, then answer   │ decides every lookup, dial and request
+//!        ├─ UDP ─► datagrams                  │
 //!        └─ TCP ─► connection ─┬─ relay ──────┴─┬─► dial: resolve, check the address, connect
 //!                              └─ http ─────────┘
 //! ```
@@ -19,7 +20,7 @@
 //! | `server` | The process: takes its socket, drops privileges and exits when unused |
 //! | `control` | The worker's calls |
 //! | `listeners` | Accepts a guest's connections and queries |
-//! | `connection`, `dns` | Allow or refuse one connection or lookup, and serve it |
+//! | `connection`, `datagrams`, `dns` | Allow or refuse one connection, UDP flow or lookup, and serve it |
 //! | `sandbox` | One sandbox's rules, limits and log |
 //! | `gateway` | What all sandboxes share: blocked ranges, resolver, proxy, certificates and pipes |
 //! | The rest | Settings, errors, refusals and socket helpers |
@@ -27,6 +28,7 @@
 mod config;
 mod connection;
 mod control;
+mod datagrams;
 mod dns;
 mod dns_framing;
 mod error;
@@ -43,9 +45,9 @@ mod tcp;
 
 pub use config::{Config, Limits};
 pub use connection::http::HTTP_BUFFER_BYTES;
-pub use control::client::{Access, Attach, Egress};
+pub use control::client::{Access, Attach, Egress, FlowCounts};
 pub use error::{Error, Result};
 pub use gateway::PIPE_BYTES;
 pub use heap::CountingAllocator;
 pub use server::serve;
-pub use sockets::{DNS_PORT, Sockets, TCP_PORT};
+pub use sockets::{DNS_PORT, SYNTHETIC_NETWORK, SYNTHETIC_PREFIX_LEN, Sockets, TCP_PORT};

@@ -25,6 +25,10 @@ pub enum Refusal {
     Unresolved,
     #[error("the worker cannot resolve its name, so it cannot check the rule `{0}` in `deny`")]
     UncheckedRange(Arc<str>),
+    #[error("no rule in `allow_udp` matches it")]
+    NoUdpRule,
+    #[error("the upstream proxy carries no UDP, and the operator has not listed it in --no-proxy")]
+    UdpBehindProxy,
     #[error("the TLS hello names no server")]
     NoTlsName,
     #[error("the connection was made for `{0}`, and a request's host must be the same")]

@@ -16,6 +16,9 @@ use crate::{Code, Error, Result, cluster};
 pub struct Network {
     #[serde(default)]
     pub allow: Vec<Rule>,
+    /// The names and ports that UDP may go to, as in `time.example.com:123`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allow_udp: Vec<Rule>,
     #[serde(default)]
     pub deny: Vec<Rule>,
     #[serde(default)]
@@ -33,6 +36,12 @@ impl Network {
     }
 
     #[must_use]
+    pub fn allow_udp(mut self, rule: impl Into<Rule>) -> Self {
+        self.allow_udp.push(rule.into());
+        self
+    }
+
+    #[must_use]
     pub fn deny(mut self, rule: impl Into<Rule>) -> Self {
         self.deny.push(rule.into());
         self
@@ -45,7 +54,7 @@ impl Network {
     }
 }
 
-/// An entry of `allow` or `deny`.
+/// An entry of `allow`, `allow_udp` or `deny`.
 #[derive(Clone, Debug, PartialEq, Serialize, ToSchema)]
 #[serde(untagged)]
 #[non_exhaustive]
@@ -147,7 +156,7 @@ pub struct BasicAuth {
 #[non_exhaustive]
 pub struct NetworkRecord {
     pub outcome: NetworkOutcome,
-    /// `dns`, `tcp`, `tls` (not terminated), `http` or `https`.
+    /// `dns`, `udp`, `tcp`, `tls` (not terminated), `http` or `https`.
     pub protocol: String,
     /// A name or an address.
     pub host: String,
@@ -237,9 +246,10 @@ impl TryFrom<Network> for cluster::Network {
             all.into_iter().enumerate().map(placed).collect()
         }
 
-        network.unknown.refuse("network", "`allow`, `deny` or `credentials`")?;
+        network.unknown.refuse("network", "`allow`, `allow_udp`, `deny` or `credentials`")?;
         Ok(Self {
             allow: each("allow", network.allow, Rule::into_record)?,
+            allow_udp: each("allow_udp", network.allow_udp, Rule::into_record)?,
             deny: each("deny", network.deny, Rule::into_record)?,
             credentials: each("credentials", network.credentials, Credential::into_record)?,
             ..Self::default()
@@ -288,6 +298,7 @@ impl From<cluster::Network> for Network {
     fn from(record: cluster::Network) -> Self {
         Self {
             allow: record.allow.into_iter().map(Rule::from).collect(),
+            allow_udp: record.allow_udp.into_iter().map(Rule::from).collect(),
             deny: record.deny.into_iter().map(Rule::from).collect(),
             credentials: record.credentials.into_iter().map(Credential::from).collect(),
             unknown: Unknown::default(),

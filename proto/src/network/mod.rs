@@ -25,9 +25,11 @@ pub use crate::cluster::{
     RuleOrder, SecretValue, TlsMode,
 };
 
-/// The limit for `allow` and for `deny`, each.
+/// The limit for each list of rules.
 pub const MAX_RULES: usize = 256;
 pub const MAX_PORTS_PER_RULE: usize = 32;
+/// How many different ports `allow_udp` may have. Each takes a socket.
+pub const MAX_UDP_PORTS: usize = 32;
 pub const MAX_CREDENTIALS: usize = 32;
 /// The size of a policy as it is stored.
 pub const MAX_POLICY_BYTES: usize = 64 << 10;

@@ -6,8 +6,8 @@ use http::{HeaderName, HeaderValue};
 use prost::Message;
 
 use super::{
-    Host, InspectionMode, MAX_CREDENTIALS, MAX_POLICY_BYTES, MAX_RULES, Name, Network, RuleOrder,
-    Secrets, TlsMode,
+    Host, InspectionMode, MAX_CREDENTIALS, MAX_POLICY_BYTES, MAX_RULES, MAX_UDP_PORTS, Name,
+    Network, RuleOrder, Secrets, TlsMode,
     credential::Injection,
     host::Pattern,
     rule::{List, Rule, Target, WEB_PORTS},
@@ -22,6 +22,7 @@ use crate::{Code, Result};
 #[derive(Clone, Default)]
 pub struct Policy {
     allow: Vec<Rule>,
+    allow_udp: Vec<Rule>,
     deny: Vec<Rule>,
     credentials: Vec<Injection>,
     nearest_host_only: bool,
@@ -53,8 +54,11 @@ impl Policy {
             let message = format!("network: a policy is at most {MAX_POLICY_BYTES} bytes");
             return Err(Code::InvalidRequest.because(message));
         }
-        Ok(Self {
+        let policy = Self {
             allow: each("allow", &network.allow, MAX_RULES, |it| Rule::parse(it, List::Allow))?,
+            allow_udp: each("allow_udp", &network.allow_udp, MAX_RULES, |it| {
+                Rule::parse(it, List::AllowUdp)
+            })?,
             deny: each("deny", &network.deny, MAX_RULES, |it| Rule::parse(it, List::Deny))?,
             credentials: each(
                 "credentials",
@@ -63,7 +67,13 @@ impl Policy {
                 Injection::parse,
             )?,
             nearest_host_only: network.nearest_host_only,
-        })
+        };
+        if policy.udp_ports().len() > MAX_UDP_PORTS {
+            let message =
+                format!("network.allow_udp has more than {MAX_UDP_PORTS} different ports");
+            return Err(Code::InvalidRequest.because(message));
+        }
+        Ok(policy)
     }
 
     /// The names of the secrets that its credentials use.
@@ -98,11 +108,27 @@ impl Policy {
         })
     }
 
+    /// The rule that lets a guest send UDP to `host`, if one does and `deny` does not forbid it.
+    pub fn decide_udp(&self, host: &Host, port: u16) -> Result<Option<Arc<str>>, Denied> {
+        self.check_not_denied(host, port)?;
+        let matching = self.allow_udp.iter().filter(|rule| rule.matches(host, port));
+        Ok(matching.max_by_key(|rule| rule.rank()).map(|rule| rule.text.clone()))
+    }
+
+    pub fn udp_ports(&self) -> BTreeSet<u16> {
+        self.allow_udp.iter().flat_map(|rule| &rule.ports).copied().collect()
+    }
+
+    /// The rules of both protocols.
+    fn allowing(&self) -> impl Iterator<Item = &Rule> {
+        self.allow.iter().chain(&self.allow_udp)
+    }
+
     /// Whether a name may be looked up, which it may if some port of it could be reached.
     pub fn decide_lookup(&self, name: &Name) -> Result<Arc<str>, Denied> {
         let host = Host::Name(name.clone());
         self.check_not_wholly_denied(&host)?;
-        let matching = self.allow.iter().filter(|rule| rule.matches_host(&host));
+        let matching = self.allowing().filter(|rule| rule.matches_host(&host));
         let rule = matching.max_by_key(|rule| rule.rank()).ok_or(Denied::ByDefault)?;
         Ok(rule.text.clone())
     }
@@ -124,7 +150,7 @@ impl Policy {
     /// connection is for it, which a real address would not show.
     pub fn has_own_rule(&self, name: &Name) -> bool {
         let names = |rule: &Rule| matches!(&rule.target, Target::Names(it) if it.matches(name));
-        self.allow.iter().chain(&self.deny).any(names)
+        self.allowing().chain(&self.deny).any(names)
             || self.credentials.iter().any(|credential| credential.hosts.matches(name))
     }
 
@@ -156,9 +182,9 @@ impl Policy {
         rule.map_or(Ok(()), |rule| Err(Denied::ByRule(rule.text.clone())))
     }
 
-    /// The names that `allow` spells out in full.
+    /// The names that `allow` and `allow_udp` spell out in full.
     pub fn exact_names(&self) -> impl Iterator<Item = &Name> {
-        self.allow.iter().filter_map(|rule| match &rule.target {
+        self.allowing().filter_map(|rule| match &rule.target {
             Target::Names(Pattern::Exact(name)) => Some(name),
             _ => None,
         })

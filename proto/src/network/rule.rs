@@ -1,4 +1,4 @@
-//! One entry of `allow` or `deny`.
+//! One entry of `allow`, `allow_udp` or `deny`.
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -11,6 +11,7 @@ use super::{
 };
 
 pub(super) const WEB_PORTS: [u16; 2] = [80, 443];
+const DNS_PORT: u16 = 53;
 
 const FORMS: &str = "write `example.com`, `*.example.com`, `203.0.113.7`, `203.0.113.0/24` or \
                      `public`, with an optional port from 1 to 65535, as in `example.com:22`";
@@ -33,6 +34,7 @@ pub enum InspectionMode {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum List {
     Allow,
+    AllowUdp,
     Deny,
 }
 
@@ -84,6 +86,14 @@ impl Rule {
         ports.extend(port);
         if ports.is_empty() && allows_names {
             ports.extend(WEB_PORTS);
+        }
+        if list == List::AllowUdp {
+            if ports.is_empty() || !matches!(target, Target::Names(_)) {
+                return Err("UDP needs a name and a port, as in `time.example.com:123`".into());
+            }
+            if ports.contains(&DNS_PORT) {
+                return Err("port 53 always leads to the gateway's own DNS server".into());
+            }
         }
         Ok(Self { text, target, ports, tls })
     }

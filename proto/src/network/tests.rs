@@ -236,3 +236,27 @@ fn a_secret_needs_a_name_a_line_of_text_and_a_host() {
         assert!(!format!("{bad:?} {}", check_secret(&bad).unwrap_err()).contains("hush"));
     }
 }
+
+#[test]
+fn a_udp_rule_needs_a_name_and_a_port_and_allows_no_tcp() {
+    let with = |rules: Vec<NetworkRule>| Network { allow_udp: rules, ..Network::default() };
+    let network = with(vec!["*.a.test:123".into()]);
+    let (policy, name) = (Policy::parse(&network).unwrap(), Name::parse("b.a.test").unwrap());
+    assert!(policy.decide_lookup(&name).is_ok() && !policy.forwards_lookup(&name));
+    let host = Host::Name(name);
+    assert_eq!(policy.decide_udp(&host, 123), Ok(Some("*.a.test:123".into())));
+    assert_eq!(policy.decide_udp(&host, 124), Ok(None));
+    assert_eq!(decide(&network, "b.a.test:123"), Err(Denied::ByDefault));
+
+    for (rule, why) in [
+        ("a.test", "a name and a port"),
+        ("public:123", "a name and a port"),
+        ("192.0.2.1:123", "a name and a port"),
+        ("a.test:53", "port 53"),
+    ] {
+        let message = error(&with(vec![rule.into()]));
+        assert!(message.starts_with("network.allow_udp[0]") && message.contains(why), "{message}");
+    }
+    let many = (100..=132).map(|port| format!("a.test:{port}").as_str().into()).collect();
+    assert!(error(&with(many)).contains("more than 32 different ports"));
+}

@@ -33,7 +33,7 @@ pub const PRIVATE: Ipv4Addr = Ipv4Addr::new(10, 2, 0, 10);
 /// The public address of the worker's own host.
 pub const HOST: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 1);
 /// The TCP echo server, which first sends the line `hello`. UDP datagrams to this port are recorded
-/// too.
+/// too, and sent back.
 pub const ECHO_PORT: u16 = 7000;
 /// How many connections each sandbox may have open.
 pub const CONNECTIONS: u32 = 32;
@@ -103,7 +103,11 @@ impl Internet {
         servers.spawn(web::serve(state.clone(), tcp(80).await?, None));
         servers.spawn(web::serve(state.clone(), tcp(443).await?, Some(tls)));
         servers.spawn(echo(state.clone(), tcp(ECHO_PORT).await?));
-        servers.spawn(record_datagrams(state.clone(), udp(ECHO_PORT).await?));
+        // A reply must come from the address that was asked, so each has its own socket.
+        for address in [PUBLIC, OPENED, PRIVATE, HOST, Ipv4Addr::LOCALHOST] {
+            let socket = UdpSocket::bind((address, ECHO_PORT)).await?;
+            servers.spawn(echo_datagrams(state.clone(), socket));
+        }
         Ok(Self { state, _servers: servers })
     }
 
@@ -169,9 +173,11 @@ async fn echo(state: Arc<ServerState>, listener: TcpListener) -> Result<()> {
     }
 }
 
-async fn record_datagrams(state: Arc<ServerState>, socket: UdpSocket) -> Result<()> {
+async fn echo_datagrams(state: Arc<ServerState>, socket: UdpSocket) -> Result<()> {
+    let mut datagram = vec![0; 1 << 16];
     loop {
-        socket.recv(&mut [0; 64]).await?;
+        let (length, peer) = socket.recv_from(&mut datagram).await?;
         state.record(NetEvent::Connection(socket.local_addr()?.ip(), ECHO_PORT));
+        socket.send_to(&datagram[..length], peer).await?;
     }
 }

@@ -6,7 +6,7 @@
 use std::{convert::Infallible, future::pending, sync::Arc};
 
 use anyhow::{Context, Result};
-use coppice_egress::{Access, Attach, Error, Sockets};
+use coppice_egress::{Access, Attach, Egress, Error, Sockets};
 use coppice_proto::{
     agent::USER_LINK,
     cluster::{self, Assignment},
@@ -14,7 +14,7 @@ use coppice_proto::{
 use tokio::sync::{Mutex, Notify, watch};
 
 use crate::{
-    daemon::egress::RETRY_INTERVAL,
+    daemon::{egress::RETRY_INTERVAL, supervisor::RunningDaemon},
     host::Host,
     sys::{network::NetworkSlot, process::Process},
 };
@@ -96,6 +96,7 @@ impl EgressAttachment {
         let cluster::Access { network, secrets, .. } =
             assignment.access.clone().unwrap_or_default();
         let access = Access { network: network.unwrap_or_default(), secrets };
+        let allows_udp = !access.network.allow_udp.is_empty();
         // Update even without an attachment, since an earlier worker process may have attached the
         // VM.
         match (
@@ -110,6 +111,30 @@ impl EgressAttachment {
             }
             (updated, _) => updated?,
         }
+        if let Some(Attachment { slot, .. }) = attachment.filter(|_| allows_udp) {
+            self.open_udp_ports(&gateway, slot).await?;
+        }
         Ok((assignment, gateway.process))
+    }
+
+    async fn open_udp_ports(
+        &self,
+        gateway: &RunningDaemon<Egress>,
+        slot: &NetworkSlot,
+    ) -> Result<()> {
+        let ports = match gateway.kill_if_stuck(gateway.client.missing_udp_ports(&self.name).await)
+        {
+            // An adopted gateway may predate UDP. It still enforces the rest of the policy.
+            Err(error @ Error::Refused(_)) => {
+                tracing::warn!("its UDP rules have no effect: {error}");
+                Vec::new()
+            }
+            ports => ports?,
+        };
+        if !ports.is_empty() {
+            let sockets = slot.enter(move || Ok(Sockets::open_udp(&ports)?)).await?;
+            gateway.kill_if_stuck(gateway.client.add_udp_sockets(&self.name, sockets).await)?;
+        }
+        Ok(())
     }
 }

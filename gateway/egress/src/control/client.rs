@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::IpAddr,
+    net::{IpAddr, UdpSocket},
     os::fd::{AsRawFd, RawFd},
     path::Path,
     sync::Arc,
@@ -43,6 +43,13 @@ pub struct Attach {
     pub lookups: Vec<String>,
 }
 
+/// How many connections and flows all sandboxes have open to servers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FlowCounts {
+    pub tcp: u64,
+    pub udp: u64,
+}
+
 /// A client of one gateway. Calls may run concurrently, and all are idempotent.
 #[derive(Clone, Debug)]
 pub struct Egress {
@@ -73,6 +80,25 @@ impl Egress {
         let Access { network, secrets } = access;
         let sandbox = wire::Sandbox { name: name.into(), network, secrets, lookups: Vec::new() };
         self.call(Call::Update(sandbox)).await.map(drop)
+    }
+
+    /// The UDP ports in a sandbox's policy for which the gateway has no socket. It cannot enter the
+    /// sandbox's namespace to open them itself.
+    pub async fn missing_udp_ports(&self, name: &str) -> Result<Vec<u16>> {
+        let ports = self.call(Call::MissingUdpPorts(name.into())).await?.ports;
+        Ok(ports.into_iter().filter_map(|port| port.try_into().ok()).collect())
+    }
+
+    /// Hands over sockets from [`Sockets::open_udp`]. The gateway closes each when its port leaves
+    /// the policy.
+    pub async fn add_udp_sockets(&self, name: &str, sockets: Vec<UdpSocket>) -> Result<()> {
+        let descriptors: Vec<_> = sockets.iter().map(AsRawFd::as_raw_fd).collect();
+        self.call_with(Call::AddUdpSockets(name.into()), &descriptors).await.map(drop)
+    }
+
+    pub async fn count_flows(&self) -> Result<FlowCounts> {
+        let reply = self.call(Call::CountFlows(())).await?;
+        Ok(FlowCounts { tcp: reply.tcp_flows, udp: reply.udp_flows })
     }
 
     /// Ends a sandbox's connections, closes its sockets and forgets it, if it is attached.

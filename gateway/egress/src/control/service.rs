@@ -20,9 +20,10 @@ use super::{
     wire::{self, Call, Failure, Reply, Request},
 };
 use crate::{
+    datagrams,
     gateway::Gateway,
     listeners::Listeners,
-    sandbox::{Rules, Sandbox},
+    sandbox::{Protocol, Rules, Sandbox},
     sockets::Sockets,
 };
 
@@ -98,6 +99,26 @@ impl Service {
                     self.gateway.proxy.as_ref().ok_or_else(|| refused("it has no proxy"))?;
                 let login = ProxyLogin { username, password };
                 proxy.set_login(Some(login).filter(|login| !login.username.is_empty()));
+            }
+            Call::MissingUdpPorts(name) => {
+                let sandbox = self.get(name)?;
+                let missing = sandbox.udp.missing_ports(sandbox.rules().policy.udp_ports());
+                reply.ports = missing.into_iter().map(u32::from).collect();
+            }
+            Call::AddUdpSockets(name) => {
+                let sandbox = self.get(name)?;
+                for socket in descriptors {
+                    datagrams::start(&sandbox, socket.into()).map_err(refused)?;
+                }
+            }
+            Call::CountFlows(()) => {
+                let sandboxes = Vec::from_iter(self.sandboxes.lock().values().cloned());
+                for protocol in sandboxes.iter().flat_map(|sandbox| sandbox.open_protocols()) {
+                    match protocol {
+                        Protocol::Udp => reply.udp_flows += 1,
+                        _ => reply.tcp_flows += 1,
+                    }
+                }
             }
             Call::Log(name) => reply.records = self.get(name)?.log.records(),
             Call::Lookups(name) => reply.names = self.get(name)?.lookups(),

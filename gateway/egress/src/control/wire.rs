@@ -13,7 +13,7 @@ pub const VERSION: u32 = 1;
 pub struct Request {
     #[prost(uint32, tag = "1")]
     pub version: u32,
-    #[prost(oneof = "Call", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13")]
+    #[prost(oneof = "Call", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16")]
     pub call: Option<Call>,
 }
 
@@ -44,6 +44,13 @@ pub enum Call {
     Addresses(String),
     #[prost(message, tag = "13")]
     SetProxyLogin(Login),
+    #[prost(string, tag = "14")]
+    MissingUdpPorts(String),
+    /// Comes with a descriptor for each port.
+    #[prost(string, tag = "15")]
+    AddUdpSockets(String),
+    #[prost(message, tag = "16")]
+    CountFlows(()),
 }
 
 #[derive(Message)]
@@ -88,6 +95,12 @@ pub struct Reply {
     pub names: Vec<String>,
     #[prost(message, repeated, tag = "4")]
     pub records: Vec<NetworkRecord>,
+    #[prost(uint32, repeated, tag = "5")]
+    pub ports: Vec<u32>,
+    #[prost(uint64, tag = "6")]
+    pub tcp_flows: u64,
+    #[prost(uint64, tag = "7")]
+    pub udp_flows: u64,
 }
 
 #[derive(Oneof)]

@@ -27,7 +27,7 @@ use crate::{
     refusal::{Refusal, Reserved},
 };
 
-/// Stands for a port that is not known yet. Only entries of the bypass list that have no port match.
+/// Stands for a port that is not known yet. Only bypass entries that have no port match it.
 pub const ANY_PORT: u16 = 0;
 
 pub struct Gateway {

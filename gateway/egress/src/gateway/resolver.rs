@@ -2,7 +2,7 @@
 
 use std::{
     fs, io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     num::NonZeroUsize,
     sync::Arc,
     time::{Duration, Instant},
@@ -15,15 +15,12 @@ use hickory_proto::{
 };
 use lru::LruCache;
 use parking_lot::Mutex;
-use tokio::{
-    net::{TcpStream, UdpSocket},
-    time::timeout,
-};
+use tokio::{net::TcpStream, time::timeout};
 
 use crate::{
     dns_framing::{read_message, write_message},
     refusal::Refusal,
-    sockets::DNS_PORT,
+    sockets::{DNS_PORT, connect_udp},
 };
 
 const CACHE_SIZE: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
@@ -160,10 +157,7 @@ async fn exchange(server: SocketAddr, question: &Query) -> io::Result<Message> {
         })
     };
 
-    let any: IpAddr =
-        if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((any, 0)).await?;
-    socket.connect(server).await?;
+    let socket = connect_udp(server)?;
     socket.send(&bytes).await?;
     let mut datagram = vec![0; MAX_DATAGRAM];
     loop {

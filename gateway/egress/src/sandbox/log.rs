@@ -15,6 +15,7 @@ const MAX_RECORDS: usize = 256;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Protocol {
     Dns,
+    Udp,
     Tcp,
     /// TLS that the gateway passed through.
     Tls,
@@ -99,6 +100,7 @@ fn record(event: &Event, counts: &Counts) -> NetworkRecord {
     };
     let protocol = match event.protocol {
         Protocol::Dns => "dns",
+        Protocol::Udp => "udp",
         Protocol::Tcp => "tcp",
         Protocol::Tls => "tls",
         Protocol::Http => "http",

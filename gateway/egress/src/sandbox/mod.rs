@@ -7,6 +7,7 @@ mod real_addresses;
 mod route;
 mod tasks;
 mod throttle;
+mod udp;
 
 use std::{
     collections::HashMap,
@@ -31,11 +32,13 @@ use tokio::{
     time::timeout,
 };
 use tokio_rustls::TlsConnector;
+pub use udp::{FlowKey, UdpFlow};
 
 use self::{
     log::Log,
     memory::Memory,
     real_addresses::{RealAddresses, stands_for},
+    udp::UdpTable,
 };
 use crate::{gateway::Gateway, refusal::Refusal};
 
@@ -64,6 +67,7 @@ pub struct Sandbox {
     pub gateway: Arc<Gateway>,
     pub names: SyntheticDns,
     pub real_addresses: RealAddresses,
+    pub udp: UdpTable,
     pub log: Log,
     pub bandwidth: Throttle,
     pub tasks: TaskGroup,
@@ -105,6 +109,7 @@ impl Sandbox {
         Arc::new(Self {
             names: SyntheticDns::new(lookups),
             real_addresses: RealAddresses::new(lookups),
+            udp: UdpTable::default(),
             log: Log::default(),
             bandwidth: Throttle::new(gateway.limits.bytes_per_second),
             lookup_rate: Throttle::new(LOOKUPS_PER_SECOND),
@@ -157,7 +162,7 @@ impl Sandbox {
 
     /// Returns once the connections that `rules` do not allow have ended.
     pub async fn update(&self, rules: Rules) {
-        let mut ending = Vec::new();
+        let mut ending = self.udp.close_other_ports(&rules.policy.udp_ports());
         {
             let mut state = self.state.lock();
             for Dialled { route, address, looked_up, tasks } in state.dialled.values() {
@@ -173,6 +178,11 @@ impl Sandbox {
         for tasks in ending {
             tasks.ended().await;
         }
+    }
+
+    /// The protocol of each connection and flow that it has open to a server.
+    pub fn open_protocols(&self) -> Vec<Protocol> {
+        self.state.lock().dialled.values().map(|it| it.route.protocol).collect()
     }
 
     /// Returns once all its sockets are closed.

@@ -9,9 +9,10 @@ use coppice_proto::network::{Host, Name, Policy};
 use lru::LruCache;
 use parking_lot::Mutex;
 
-/// 240.0.0.0/5, which no network routes, and which is large enough that names rarely collide.
-const FIRST: u32 = Ipv4Addr::new(240, 0, 0, 0).to_bits();
-const SPAN: u32 = (1 << 27) - 1;
+use crate::sockets::{SYNTHETIC_NETWORK, SYNTHETIC_PREFIX_LEN};
+
+const FIRST: u32 = SYNTHETIC_NETWORK.to_bits();
+const SPAN: u32 = u32::MAX >> SYNTHETIC_PREFIX_LEN;
 const CACHE_SIZE: usize = 4096;
 /// How many names are stored with a snapshot. They are few, because loading them is part of a
 /// restore.

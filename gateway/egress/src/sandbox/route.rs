@@ -31,6 +31,9 @@ pub enum HostCheck {
 impl Route {
     /// Returns the rule that allows the route.
     pub fn check(&self, policy: &Policy) -> Result<Arc<str>, Refusal> {
+        if self.protocol == Protocol::Udp {
+            return policy.decide_udp(&self.host, self.port)?.ok_or(Refusal::NoUdpRule);
+        }
         let allowed = policy.decide(&self.host, self.port)?;
         if let HostCheck::Claimed(claim) = &self.host_check {
             policy.check_not_denied(claim, self.port)?;

@@ -2,6 +2,7 @@
 //! namespaces with no route out, so they need root, `ip`, `nft`, `curl`, `squid` and `microsocks`.
 
 mod credentials;
+mod datagrams;
 mod guest;
 mod harness;
 mod hosts;
@@ -95,6 +96,10 @@ fn main() -> ExitCode {
         proxies::a_proxy_that_refuses_is_named_with_its_reason,
         proxies::the_policy_and_the_bypass_list_apply_before_the_proxy,
         proxies::an_unresolved_name_needs_the_operators_declaration,
+        datagrams::datagrams_reach_only_the_allowed_names_and_ports,
+        datagrams::a_change_ends_the_flows_and_closes_the_ports_that_it_no_longer_allows,
+        datagrams::flows_are_bounded_and_share_the_bandwidth,
+        datagrams::behind_a_proxy_udp_needs_the_bypass_list,
         lifecycle::a_change_ends_only_the_connections_that_it_no_longer_allows,
         lifecycle::a_change_to_inspection_ends_what_was_passed_through,
         lifecycle::a_refusal_does_not_outlast_its_rule_on_a_kept_connection,

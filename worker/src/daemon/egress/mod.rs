@@ -5,12 +5,15 @@ mod addresses;
 use std::{convert::Infallible, path::Path, time::Duration};
 
 use anyhow::Result;
-use coppice_egress::{Egress, Error};
+use coppice_egress::{Egress, Error, FlowCounts};
 use coppice_proto::{
     cluster::{EgressAuthority, EgressTrust},
     network::{IpNet, ProxyUrl, authority},
 };
-use tokio::sync::{Mutex, watch};
+use tokio::{
+    sync::{Mutex, watch},
+    time::timeout,
+};
 
 pub use self::addresses::FleetAddresses;
 use super::supervisor::{Daemon, DaemonCommand, RunningDaemon, Supervisor};
@@ -19,6 +22,8 @@ use crate::sys::process::Process;
 /// The delay between attempts to reach a gateway, so that one that cannot start does not use up a
 /// CPU.
 pub const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+/// A stuck gateway must not hold up the worker's other metrics.
+const COUNT_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Daemon for Egress {
     const NAME: &str = "egress";
@@ -138,6 +143,12 @@ impl Gateway {
             Err(error) if error.is_gone() => Ok(()),
             result => Ok(result?),
         }
+    }
+
+    /// Returns `None` if no gateway answers.
+    pub async fn count_flows(&self) -> Option<FlowCounts> {
+        let count = async { self.supervisor.current().await?.client.count_flows().await.ok() };
+        timeout(COUNT_TIMEOUT, count).await.ok()?
     }
 
     /// The names that a guest has looked up, to store with its snapshot. A failure gives an empty

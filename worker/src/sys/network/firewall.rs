@@ -3,11 +3,11 @@
 //! else.
 
 use anyhow::{Context, Result};
-use coppice_egress::{DNS_PORT, TCP_PORT};
+use coppice_egress::{DNS_PORT, SYNTHETIC_NETWORK, SYNTHETIC_PREFIX_LEN, TCP_PORT};
 use coppice_proto::agent::{CONTROL_LINK, Link, PORT, USER_LINK};
 use nftables::{
     batch::Batch,
-    expr::{Expression, Meta, MetaKey, NamedExpression, Payload, PayloadField},
+    expr::{Expression, Meta, MetaKey, NamedExpression, Payload, PayloadField, Prefix},
     helper::{DEFAULT_ARGS, apply_ruleset_with_args_async},
     schema::{Chain, NfListObject, Rule, Table},
     stmt::{Match, NAT, Operator, Reject, RejectType, Statement},
@@ -65,6 +65,9 @@ fn rules() -> Batch<'static> {
     let admit = vec![
         user(vec![protocol("tcp"), accept()]),
         user(vec![port("udp", "dport", DNS_PORT), accept()]),
+        // The gateway has a socket for each port that the policy allows, and the kernel rejects
+        // the other ports.
+        user(vec![protocol("udp"), to_synthetic_address(), accept()]),
         // Reject instead of dropping, so that a client that tries QUIC falls back to TCP at once.
         user(vec![protocol("udp"), Statement::Reject(Some(refuse))]),
         // The gateway listens at the other link's address, so it is out of reach from this one.
@@ -78,6 +81,10 @@ fn rules() -> Batch<'static> {
     let (filter, nat) = (NfChainType::Filter, NfChainType::NAT);
     chain("admit", filter, NfHook::Prerouting, RAW_PRIORITY, NfChainPolicy::Drop, admit);
     chain("divert", nat, NfHook::Prerouting, NAT_PRIORITY, NfChainPolicy::Accept, divert);
+    // A segment that connection tracking finds invalid is not redirected. The slot would answer it
+    // with a reset from the synthetic address, which would end the guest's connection.
+    let stray = vec![vec![to_synthetic_address(), protocol("tcp"), Statement::Drop(None)]];
+    chain("input", filter, NfHook::Input, 0, NfChainPolicy::Accept, stray);
     // A new namespace forwards if the host does.
     chain("forward", filter, NfHook::Forward, 0, NfChainPolicy::Drop, Vec::new());
     batch
@@ -87,6 +94,12 @@ fn rules() -> Batch<'static> {
 fn from(link: Link, rest: Statements) -> Statements {
     let tap = is(meta(MetaKey::Iifname), text(link.tap));
     [tap, is(field("ip", "saddr"), text(link.guest_ip))].into_iter().chain(rest).collect()
+}
+
+fn to_synthetic_address() -> Statement<'static> {
+    let range =
+        Prefix { addr: Box::new(text(SYNTHETIC_NETWORK)), len: SYNTHETIC_PREFIX_LEN.into() };
+    is(field("ip", "daddr"), Expression::Named(NamedExpression::Prefix(range)))
 }
 
 fn protocol(name: &str) -> Statement<'static> {

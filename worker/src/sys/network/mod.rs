@@ -9,18 +9,23 @@ use std::{
     ffi::c_char,
     fs::{self, File},
     io,
+    net::Ipv4Addr,
     os::{fd::AsRawFd, unix::fs::MetadataExt},
     sync::Arc,
     thread,
 };
 
 use anyhow::{Context, Result};
+use coppice_egress::{SYNTHETIC_NETWORK, SYNTHETIC_PREFIX_LEN};
 use coppice_proto::agent::{CONTROL_LINK, Link, USER_LINK};
 use nix::{
     net::if_::if_nametoindex,
     sched::{CloneFlags, setns, unshare},
 };
-use rtnetlink::LinkUnspec;
+use rtnetlink::{
+    LinkUnspec, RouteMessageBuilder,
+    packet_route::route::{RouteScope, RouteType},
+};
 use tokio::{
     net::TcpSocket,
     runtime::Handle,
@@ -44,6 +49,8 @@ impl NetworkSlot {
             let slot = Self::open("/proc/thread-self/ns/net")?;
             // This fails harmlessly on a kernel without IPv6.
             _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+            // Without this, a client that tries QUIC many times a second is not always refused.
+            _ = fs::write("/proc/sys/net/ipv4/icmp_ratemask", "0");
             let tap = |link: Link| make_tap(link.tap, slot.uid).map(|index| (link, index));
             let taps = [tap(USER_LINK)?, tap(CONTROL_LINK)?];
             let (connection, netlink, _) = rtnetlink::new_connection()?;
@@ -60,6 +67,16 @@ impl NetworkSlot {
             let neighbour = netlink.neighbours().add(index, link.guest_ip.into());
             neighbour.link_layer_address(&link.guest_mac).execute().await?;
         }
+        // With this route, the gateway's UDP sockets receive at any synthetic address, and can
+        // reply from it.
+        let [(_, user_tap), _] = taps;
+        let synthetic = RouteMessageBuilder::<Ipv4Addr>::new()
+            .destination_prefix(SYNTHETIC_NETWORK, SYNTHETIC_PREFIX_LEN)
+            .output_interface(user_tap)
+            .table_id(libc::RT_TABLE_LOCAL.into())
+            .kind(RouteType::Local)
+            .scope(RouteScope::Host);
+        netlink.route().add(synthetic.build()).execute().await?;
         slot.apply_firewall().await?;
         Ok(slot)
     }

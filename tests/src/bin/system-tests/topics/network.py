@@ -84,13 +84,14 @@ def ask_on_control_link(name, server, host_end):
     sys.exit("the agent's namespace was not found")
 
 
-def udp(host, port):
+def udp(host: str, port: str, size: str = "5") -> None:
     datagrams = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     datagrams.settimeout(60)
     datagrams.connect((host, int(port)))
-    datagrams.send(b"hello")
+    sent = os.urandom(int(size))
+    datagrams.send(sent)
     try:
-        datagrams.recv(1)
+        print("echoed" if datagrams.recv(65536) == sent else "damaged")
     except ConnectionRefusedError:
         print("refused")
 

@@ -28,6 +28,7 @@ cases! {
     private_addresses_and_the_hosts_own_are_refused_unless_opened.isolated(),
     a_server_must_prove_its_name_unless_the_guest_checks_it.isolated(),
     a_name_with_a_port_carries_any_protocol_up_to_the_connection_limit.isolated(),
+    udp_goes_only_to_an_allowed_name_and_port.isolated(),
     the_firewall_drops_all_that_the_gateway_does_not_serve.isolated(),
     pip_requests_and_apt_need_no_setting.isolated().full(),
     node_needs_no_setting.isolated().full().qemu_only(),
@@ -188,6 +189,18 @@ async fn a_name_with_a_port_carries_any_protocol_up_to_the_connection_limit(
     let greeted: u32 = python(&guest, &crowd(B, 2 * CONNECTIONS)).await?.parse()?;
     assert_eq!(greeted + 1, CONNECTIONS);
     t.assert_echoed(&guest, &held, "still here").await
+}
+
+async fn udp_goes_only_to_an_allowed_name_and_port(t: &TestEnv) -> Result<()> {
+    let guest = t.sandbox_with(allowing([A]).allow_udp(echo(A))).await?;
+    // The datagram is too large for one packet.
+    assert_eq!(python(&guest, &format!("udp {A} {ECHO_PORT} 4000")).await?, "echoed");
+    assert!(t.internet().take_events().contains(&NetEvent::Connection(PUBLIC.into(), ECHO_PORT)));
+    assert_eq!(python(&guest, &format!("udp {A} 443")).await?, "refused");
+    t.api().set_network(&guest, &allowing([A])).await?;
+    assert_eq!(python(&guest, &format!("udp {A} {ECHO_PORT}")).await?, "refused");
+    assert_eq!(t.internet().take_events(), []);
+    Ok(())
 }
 
 async fn the_firewall_drops_all_that_the_gateway_does_not_serve(t: &TestEnv) -> Result<()> {
