@@ -6,11 +6,10 @@ use std::{
 };
 
 use coppice_proto::network::Host;
-use tokio::net::TcpStream;
 
 use super::{flow::Flow, socket::Socket};
 use crate::{
-    gateway::{Gateway, Proxy},
+    gateway::{Attempt, Gateway},
     refusal::Refusal,
     sandbox::Route,
     tcp,
@@ -43,9 +42,6 @@ pub async fn dial(flow: &Flow, route: &Route) -> Result<(Socket, Arc<str>), Refu
     Err(failure.or(refusal).unwrap_or_else(|| Refusal::Failed("the name has no address".into())))
 }
 
-/// The outer error ends the dial. After the inner one, the name's next address may still work.
-type Attempt = Result<Result<TcpStream, Refusal>, Refusal>;
-
 async fn connect(
     gateway: &Gateway,
     flow: &Flow,
@@ -62,17 +58,11 @@ async fn connect(
     });
     match (proxy, address) {
         // The future is boxed, so that direct connections do not pay for its size.
-        (Some(proxy), _) => Box::pin(connect_through(proxy, &target, route.port)).await,
+        (Some(proxy), _) => Box::pin(proxy.tunnel(&target, route.port)).await,
         (None, Some(address)) => {
             let tcp = tcp::connect(SocketAddr::new(address, route.port)).await;
             Ok(tcp.map_err(Refusal::failed("connecting")))
         }
         (None, None) => Err(Refusal::Unresolved),
     }
-}
-
-async fn connect_through(proxy: &Proxy, target: &Host, port: u16) -> Attempt {
-    let mut tcp = proxy.connect().await?;
-    let joined = proxy.tunnel(&mut tcp, target, port).await;
-    Ok(joined.map(|()| tcp))
 }

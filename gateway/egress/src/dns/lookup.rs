@@ -98,10 +98,19 @@ async fn real_addresses(
     name: &Name,
 ) -> Result<Answer, Unanswered> {
     let synthetic = || Answer::Addresses(vec![sandbox.names.assign(name.clone())]);
-    let found = match sandbox.gateway.resolve(name, ANY_PORT).await? {
-        Resolved::Addresses(found) => found,
-        Resolved::LeftToProxy => return Ok(synthetic()),
-        Resolved::NoSuchName => return Err(Unanswered::no_such_name()),
+    let is_proxied = sandbox.gateway.proxy_for(&Host::Name(name.clone()), ANY_PORT).is_some();
+    let found = match sandbox.gateway.resolve(name, ANY_PORT).await {
+        Ok(Resolved::Addresses(found)) => found,
+        Ok(Resolved::LeftToProxy) => return Ok(synthetic()),
+        // Behind a proxy, the usual cause is a resolver that knows no outside names.
+        Ok(Resolved::NoSuchName) if is_proxied => {
+            return Err(Unanswered(Answer::NoSuchName, Refusal::Unresolved));
+        }
+        Err(Refusal::Failed(_)) if is_proxied => {
+            return Err(Unanswered(Answer::Failed, Refusal::Unresolved));
+        }
+        Ok(Resolved::NoSuchName) => return Err(Unanswered::no_such_name()),
+        Err(why) => return Err(why.into()),
     };
     let (mut addresses, mut has_ipv6, mut refusal) = (Vec::new(), false, None);
     for &address in found.iter() {

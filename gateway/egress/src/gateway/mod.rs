@@ -13,12 +13,13 @@ use coppice_proto::network::{Host, Name};
 use rustls::ClientConfig;
 
 use self::{
-    address_filter::AddressFilter, certificates::Certificates, pipes::Pipes, resolver::Resolver,
+    address_filter::AddressFilter, certificates::Certificates, pipes::Pipes, proxy::Proxy,
+    resolver::Resolver,
 };
 pub use self::{
     address_filter::aliases,
     pipes::PIPE_BYTES,
-    proxy::Proxy,
+    proxy::Attempt,
     resolver::{Resolved, names_in},
 };
 use crate::{

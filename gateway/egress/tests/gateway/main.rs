@@ -94,6 +94,7 @@ fn main() -> ExitCode {
         credentials::a_value_cannot_add_a_header_line,
         proxies::every_kind_of_connection_goes_through_the_proxy,
         proxies::a_proxy_that_refuses_is_named_with_its_reason,
+        proxies::a_refused_login_is_not_tried_for_the_next_address,
         proxies::the_policy_and_the_bypass_list_apply_before_the_proxy,
         proxies::an_unresolved_name_needs_the_operators_declaration,
         datagrams::datagrams_reach_only_the_allowed_names_and_ports,

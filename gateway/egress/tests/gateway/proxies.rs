@@ -10,8 +10,8 @@ use coppice_proto::network::{Credential, ProxyLogin};
 use hickory_proto::op::ResponseCode;
 use tempfile::TempDir;
 use tokio::{
-    io::AsyncReadExt,
-    net::TcpStream,
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
     process::{Child, Command},
 };
 
@@ -167,6 +167,21 @@ pub async fn a_proxy_that_refuses_is_named_with_its_reason() {
     }
 }
 
+/// The listener answers once. A second attempt would find no proxy, and fail for that reason.
+pub async fn a_refused_login_is_not_tried_for_the_next_address() {
+    let harness = Harness::with(&[HTTP]).await;
+    harness.resolver.set("a.test", &[SHARED, "203.0.113.11"]);
+    let listener = TcpListener::bind(("127.0.0.1", PORT)).await.unwrap();
+    tokio::spawn(async move {
+        let (mut tcp, _) = listener.accept().await.unwrap();
+        drop(listener);
+        tcp.write_all(b"HTTP/1.1 407 Login\r\n\r\n").await.unwrap();
+        tcp.read_to_end(&mut Vec::new()).await
+    });
+    let guest = harness.guest(allow(&["a.test"])).await;
+    guest.get("http://a.test/").await.is(502, "wants a login");
+}
+
 /// No proxy runs here, so a connection that is sent to it fails with a 502.
 pub async fn the_policy_and_the_bypass_list_apply_before_the_proxy() {
     let settings = [HTTP, "bypass=corp.test", "bypass=203.0.113.32/28", "open=127.0.0.1/32"];
@@ -192,6 +207,14 @@ pub async fn an_unresolved_name_needs_the_operators_declaration() {
     harness.resolver.fail(FAR, ResponseCode::NXDomain);
     let guest = harness.guest(allow(&[FAR])).await;
     guest.get("https://far.test/").await.is(403, "--proxy-blocks-private");
+    harness.update(&guest, allow(&["public"])).await;
+    harness.resolver.fail("broken.test", ResponseCode::ServFail);
+    for name in [FAR, "broken.test"] {
+        assert_eq!(guest.look_up(name).await, None);
+        let line = harness.log(&guest).await.pop().unwrap();
+        let is_refusal = line.starts_with(&format!("refused dns {name}:0"));
+        assert!(is_refusal && line.contains("--proxy-blocks-private"), "{line}");
+    }
     harness.servers.assert_untouched();
 
     let (harness, _proxy) = behind(&[HTTP, "blocks_private=true", "internal=corp.test"]).await;

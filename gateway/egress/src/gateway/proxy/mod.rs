@@ -26,12 +26,16 @@ use crate::{
 /// How long the proxy's own addresses are cached.
 const ADDRESSES_TTL: Duration = Duration::from_secs(30);
 /// Behind a proxy, the resolver often ignores queries for outside names. So a name is left to the
-/// proxy after this short wait, and is not asked for again until [`UNANSWERED_TTL`] has passed.
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
+/// proxy after this wait, and is not asked for again until [`UNANSWERED_TTL`] has passed. The wait
+/// covers two attempts, and is shorter than the 5 seconds for which a guest waits.
+const LOOKUP_TIMEOUT: Duration = Duration::from_millis(4200);
 const UNANSWERED_TTL: Duration = Duration::from_secs(60);
 const UNANSWERED_NAMES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 type Addresses = Arc<[SocketAddr]>;
+
+/// The outer error ends a dial. After the inner one, the name's next address may still work.
+pub type Attempt = Result<Result<TcpStream, Refusal>, Refusal>;
 
 pub struct Proxy {
     settings: UpstreamProxy,
@@ -86,7 +90,30 @@ impl Proxy {
             && self.addresses().await?.iter().any(|it| it.ip() == address.to_canonical()))
     }
 
-    pub async fn connect(&self) -> Result<TcpStream, Refusal> {
+    /// Asks the proxy for a tunnel to `target`. Nothing that the target sends is consumed.
+    pub async fn tunnel(&self, target: &Host, port: u16) -> Attempt {
+        let mut tcp = self.connect().await?;
+        let login = self.login.lock().clone();
+        let handshake = async {
+            let (tcp, login) = (&mut tcp, login.as_ref());
+            match self.settings.url.protocol {
+                ProxyProtocol::Http => handshake::http(tcp, target, port, login).await,
+                ProxyProtocol::Socks5 => handshake::socks5(tcp, target, port, login).await,
+            }
+        };
+        let outcome = timeout(CONNECT_TIMEOUT, handshake).await;
+        match outcome {
+            Ok(Ok(())) => Ok(Ok(tcp)),
+            // Another address would fare no better, and failed logins can lock an account.
+            Ok(Err(error @ (handshake::Error::Login | handshake::Error::Protocol(_)))) => {
+                Err(Refusal::Proxy(error.to_string()))
+            }
+            Ok(Err(error)) => Ok(Err(Refusal::Proxy(error.to_string()))),
+            Err(_) => Ok(Err(Refusal::Proxy("did not connect in time".into()))),
+        }
+    }
+
+    async fn connect(&self) -> Result<TcpStream, Refusal> {
         let mut failure = Refusal::Proxy("has no address".into());
         let addresses = self.addresses().await?;
         for &address in addresses.iter() {
@@ -98,26 +125,6 @@ impl Proxy {
         Err(failure)
     }
 
-    /// Asks the proxy to join `tcp` to `target`. Nothing that the target sends is consumed.
-    pub async fn tunnel(
-        &self,
-        tcp: &mut TcpStream,
-        target: &Host,
-        port: u16,
-    ) -> Result<(), Refusal> {
-        let login = self.login.lock().clone();
-        let handshake = async {
-            match self.settings.url.protocol {
-                ProxyProtocol::Http => handshake::http(tcp, target, port, login.as_ref()).await,
-                ProxyProtocol::Socks5 => handshake::socks5(tcp, target, port, login.as_ref()).await,
-            }
-        };
-        match timeout(CONNECT_TIMEOUT, handshake).await {
-            Ok(outcome) => outcome.map_err(|error| Refusal::Proxy(error.to_string())),
-            Err(_) => Err(Refusal::Proxy("did not connect in time".into())),
-        }
-    }
-
     /// The host's own resolver finds these, since the operator's name may be in `/etc/hosts`.
     async fn addresses(&self) -> Result<Addresses, Refusal> {
         let port = self.settings.url.port;
@@ -125,13 +132,25 @@ impl Proxy {
             Host::Address(address) => return Ok(Arc::from([SocketAddr::new(*address, port)])),
             Host::Name(name) => name,
         };
-        let known = self.addresses.lock().clone();
-        if let Some((_, addresses)) = known.filter(|(at, _)| at.elapsed() < ADDRESSES_TTL) {
+        let known = self.addresses.lock().as_mut().map(|(at, addresses)| {
+            // One caller renews an old list, and the others use it meanwhile.
+            let is_old = at.elapsed() >= ADDRESSES_TTL;
+            if is_old {
+                *at = Instant::now();
+            }
+            (addresses.clone(), is_old)
+        });
+        if let Some((addresses, false)) = known {
             return Ok(addresses);
         }
-        let found = lookup_host((name.as_str(), port)).await;
-        let found = found.map_err(|error| Refusal::Proxy(format!("cannot be found: {error}")))?;
-        let addresses: Addresses = found.collect();
+        let found = timeout(LOOKUP_TIMEOUT, lookup_host((name.as_str(), port))).await;
+        let addresses: Addresses = match found.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+            Ok(found) => found.collect(),
+            Err(error) => {
+                let old = known.map(|(addresses, _)| addresses);
+                return old.ok_or_else(|| Refusal::Proxy(format!("cannot be found: {error}")));
+            }
+        };
         *self.addresses.lock() = Some((Instant::now(), addresses.clone()));
         Ok(addresses)
     }
