@@ -5,6 +5,7 @@
 //! kernel answers "port unreachable" for all other ports.
 
 use std::{
+    collections::HashMap,
     io::{self, IoSlice, IoSliceMut},
     net::{self, IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4},
     os::fd::AsRawFd,
@@ -17,17 +18,23 @@ use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn, recvmsg, send, sendmsg, setsockopt,
     sockopt,
 };
+use parking_lot::Mutex;
 use tokio::{io::Interest, net::UdpSocket, task::coop::consume_budget, time::timeout};
 
 use crate::{
     refusal::Refusal,
-    sandbox::{DialGrant, FlowKey, HostCheck, LookedUp, Protocol, Route, Sandbox, UdpFlow},
+    sandbox::{
+        DialGrant, FlowKey, HostCheck, LookedUp, Permit, Protocol, Route, Sandbox, TaskGroup,
+        UdpFlow,
+    },
     sockets::connect_udp,
 };
 
 const MAX_DATAGRAM: usize = 64 << 10;
 /// The IP and UDP headers count toward the bandwidth, so that empty datagrams are limited too.
 const HEADER_BYTES: usize = 28;
+/// How many datagrams may wait while their flow starts.
+const MAX_WAITING: usize = 8;
 /// A flow ends once a whole period of this length has passed with no traffic.
 const IDLE: Duration = Duration::from_secs(60);
 
@@ -36,7 +43,13 @@ pub fn start(sandbox: &Arc<Sandbox>, socket: net::UdpSocket) -> io::Result<()> {
     setsockopt(&socket, sockopt::Ipv4PacketInfo, &true)?;
     socket.set_nonblocking(true)?;
     let (port, tasks) = (socket.local_addr()?.port(), sandbox.tasks.subgroup());
-    let listener = Listener { sandbox: sandbox.clone(), socket: socket.try_into()?, port };
+    let listener = Listener {
+        sandbox: sandbox.clone(),
+        socket: socket.try_into()?,
+        port,
+        tasks: tasks.clone(),
+        starting: Mutex::default(),
+    };
     tasks.spawn(Arc::new(listener).serve());
     sandbox.udp.add_port(port, tasks);
     Ok(())
@@ -46,11 +59,14 @@ struct Listener {
     sandbox: Arc<Sandbox>,
     socket: UdpSocket,
     port: u16,
+    tasks: TaskGroup,
+    /// The datagrams of the flows that are waiting for a lookup.
+    starting: Mutex<HashMap<FlowKey, Vec<Vec<u8>>>>,
 }
 
 impl Listener {
-    /// While this waits for a lookup or for bandwidth, datagrams queue in the socket's own buffer,
-    /// and the kernel drops those that do not fit.
+    /// While this waits for bandwidth, datagrams queue in the socket's own buffer, and the kernel
+    /// drops those that do not fit.
     async fn serve(self: Arc<Self>) {
         let mut buffer = vec![0; MAX_DATAGRAM];
         loop {
@@ -58,22 +74,29 @@ impl Listener {
             let received = self.socket.async_io(Interest::READABLE, || self.receive(&mut buffer));
             let Ok((length, key)) = received.await else { continue };
             self.sandbox.bandwidth.acquire(length + HEADER_BYTES).await;
-            let flow = match self.sandbox.udp.flow(&key) {
-                Some(flow) => Some(flow),
-                None => self.open(key).await,
-            };
-            if let Some(flow) = flow {
-                flow.is_used.store(true, Relaxed);
-                // As on any network, a datagram that cannot be sent now is lost.
-                _ = send(flow.server.as_raw_fd(), &buffer[..length], MsgFlags::empty());
-            }
+            self.dispatch(key, &buffer[..length]);
         }
     }
 
-    /// Starts a flow, or logs why there can be none.
-    async fn open(self: &Arc<Self>, key: FlowKey) -> Option<Arc<UdpFlow>> {
+    /// A new flow starts in a task of its own, so that a slow name holds up no other flow.
+    fn dispatch(self: &Arc<Self>, key: FlowKey, datagram: &[u8]) {
+        let mut starting = self.starting.lock();
+        if let Some(waiting) = starting.get_mut(&key) {
+            if waiting.len() < MAX_WAITING {
+                waiting.push(datagram.to_vec());
+            }
+        } else if let Some(flow) = self.sandbox.udp.flow(&key) {
+            forward(&flow, datagram);
+        } else if let Some(permit) = self.sandbox.try_lookup_permit() {
+            starting.insert(key, vec![datagram.to_vec()]);
+            self.tasks.spawn(self.clone().open(key, permit));
+        }
+    }
+
+    /// Starts a flow and sends the datagrams that waited for it, or logs why there can be none.
+    async fn open(self: Arc<Self>, key: FlowKey, _permit: Permit) {
         let (sandbox, address) = (&self.sandbox, *key.target.ip());
-        let _permit = sandbox.lookup_permit().await;
+        sandbox.lookup_rate.acquire(1).await;
         let name = sandbox.names.reverse_lookup(address, &sandbox.rules().policy);
         let host = name.map_or(Host::Address(address.into()), Host::Name);
         let route =
@@ -82,7 +105,13 @@ impl Listener {
             Ok(rule) => sandbox.log.allowed(Protocol::Udp, &route.host, self.port, rule),
             Err(why) => sandbox.log.refused(Protocol::Udp, &route.host, self.port, &why),
         }
-        sandbox.udp.flow(&key)
+        // The lock is held until they are sent, so that no later datagram overtakes them.
+        let mut starting = self.starting.lock();
+        if let (Some(waiting), Some(flow)) = (starting.remove(&key), sandbox.udp.flow(&key)) {
+            for datagram in waiting {
+                forward(&flow, &datagram);
+            }
+        }
     }
 
     /// UDP cannot tell whether a server is there, so this takes the first address that is allowed.
@@ -175,4 +204,10 @@ impl Listener {
         let (socket, guest) = (self.socket.as_raw_fd(), SockaddrIn::from(key.guest));
         Ok(sendmsg(socket, &data, &control, MsgFlags::empty(), Some(&guest))?)
     }
+}
+
+/// As on any network, a datagram that cannot be sent now is lost.
+fn forward(flow: &UdpFlow, datagram: &[u8]) {
+    flow.is_used.store(true, Relaxed);
+    _ = send(flow.server.as_raw_fd(), datagram, MsgFlags::empty());
 }

@@ -71,7 +71,7 @@ pub struct Sandbox {
     pub log: Log,
     pub bandwidth: Throttle,
     pub tasks: TaskGroup,
-    lookup_rate: Throttle,
+    pub lookup_rate: Throttle,
     open_lookups: Arc<Semaphore>,
     memory: Memory,
     state: Mutex<State>,
@@ -212,6 +212,11 @@ impl Sandbox {
     pub async fn lookup_permit(&self) -> Option<Permit> {
         self.lookup_rate.acquire(1).await;
         self.open_lookups.clone().acquire_owned().await.ok()
+    }
+
+    /// As [`Self::lookup_permit`], for a caller that cannot wait. It must apply the rate itself.
+    pub fn try_lookup_permit(&self) -> Option<Permit> {
+        self.open_lookups.clone().try_acquire_owned().ok()
     }
 
     pub fn guest_permit(&self) -> Result<Permit, Refusal> {

@@ -14,6 +14,7 @@ use tokio::net::UdpSocket;
 use crate::{
     guest::Guest,
     harness::{Harness, SHARED, allow_but, until},
+    resolver::SILENT,
     streams::random_bytes,
 };
 
@@ -152,6 +153,24 @@ pub async fn flows_are_bounded_and_share_the_bandwidth() {
     }
     // Half a second's worth, less the burst.
     assert!(start.elapsed() > Duration::from_millis(350), "{:?}", start.elapsed());
+}
+
+pub async fn a_slow_name_holds_up_no_other_flow() {
+    let (harness, server) = (Harness::new().await, EchoServer::start().await);
+    let guest = guest_with(&harness, allow_udp(&["*.test:123"], &[])).await;
+    socket(&guest, SILENT, PORT).await.send(b"slow").await.unwrap();
+    until(async || !harness.resolver.asked().is_empty()).await;
+
+    // These are sent before their flow has started, and keep their order.
+    let quick = socket(&guest, "a.test", PORT).await;
+    for datagram in [b"1", b"2", b"3"] {
+        quick.send(datagram).await.unwrap();
+    }
+    for _ in 0..3 {
+        quick.recv(&mut [0; 8]).await.unwrap();
+    }
+    assert_eq!(server.received(), [b"1", b"2", b"3"]);
+    assert!(!harness.log(&guest).await.concat().contains("the lookup failed"));
 }
 
 pub async fn behind_a_proxy_udp_needs_the_bypass_list() {

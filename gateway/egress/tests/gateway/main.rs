@@ -100,6 +100,7 @@ fn main() -> ExitCode {
         datagrams::datagrams_reach_only_the_allowed_names_and_ports,
         datagrams::a_change_ends_the_flows_and_closes_the_ports_that_it_no_longer_allows,
         datagrams::flows_are_bounded_and_share_the_bandwidth,
+        datagrams::a_slow_name_holds_up_no_other_flow,
         datagrams::behind_a_proxy_udp_needs_the_bypass_list,
         lifecycle::a_change_ends_only_the_connections_that_it_no_longer_allows,
         lifecycle::a_change_to_inspection_ends_what_was_passed_through,

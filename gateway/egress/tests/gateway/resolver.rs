@@ -15,6 +15,7 @@ use tokio::{
 use crate::harness::SHARED;
 
 pub const ADDRESS: &str = "127.0.0.53:53";
+pub const SILENT: &str = "silent.test";
 
 /// A name's records, or the error that it gets.
 type Entry = Result<Vec<RData>, ResponseCode>;
@@ -52,11 +53,14 @@ impl Resolver {
         self.asked.lock().clone()
     }
 
-    /// An answer with several records is given only over TCP.
+    /// An answer with several records is given only over TCP, and [`SILENT`] gets none.
     async fn serve_udp(self, socket: UdpSocket) {
         let mut query = [0; 512];
         while let Ok((length, peer)) = socket.recv_from(&mut query).await {
             let reply = self.answer(&query[..length]);
+            if reply.queries[0].name.to_ascii().starts_with(SILENT) {
+                continue;
+            }
             let reply = if reply.answers.len() > 1 { reply.truncate() } else { reply };
             socket.send_to(&reply.to_vec().unwrap(), peer).await.unwrap();
         }
