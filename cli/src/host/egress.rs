@@ -7,9 +7,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use coppice_egress::{Config, CountingAllocator, DNS_PORT, Limits};
-use coppice_proto::network::IpNet;
+use coppice_proto::network::{Bypass, IpNet, Name, UpstreamProxy};
 use coppice_worker::DaemonCommand;
 
 /// The egress gateway uses this allocator's counts to limit each sandbox's memory. For the other
@@ -34,6 +34,11 @@ pub struct Settings {
     /// The DNS server that resolves allowed names [default: the servers in /etc/resolv.conf]
     #[arg(long, value_name = "ADDR", env = "COPPICE_RESOLVER", value_parser = resolver)]
     resolver: Option<SocketAddr>,
+    /// A DNS zone whose names never resolve for a sandbox, such as corp.example.com; may be
+    /// repeated
+    #[arg(long, value_name = "ZONE", env = "COPPICE_INTERNAL_ZONE", value_delimiter = ',')]
+    #[arg(value_parser = zone)]
+    internal_zone: Vec<Name>,
     /// A PEM file of CAs to trust, in addition to the host's, for the servers that sandboxes and
     /// builds connect to
     #[arg(long, value_name = "FILE", env = "COPPICE_UPSTREAM_CA")]
@@ -49,6 +54,39 @@ pub struct Settings {
     #[arg(long, value_name = "MIB", env = "COPPICE_EGRESS_MEMORY_MIB")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     egress_memory_mib: Option<u32>,
+    #[command(flatten)]
+    pub proxy: ProxySettings,
+}
+
+/// The operator's proxy, for everything that a worker fetches.
+#[derive(clap::Args)]
+pub struct ProxySettings {
+    /// The proxy through which sandboxes, image pulls and downloads reach other hosts:
+    /// http://HOST:PORT or socks5://HOST:PORT. Give a URL with USER:PASSWORD@ in the environment
+    /// or the file, since other users can read a command line
+    // It is parsed later, because clap would repeat a bad URL with its password.
+    #[arg(long, value_name = "URL", env = "COPPICE_UPSTREAM_PROXY", hide_env_values = true)]
+    upstream_proxy: Option<String>,
+    /// A name with its subdomains, an address or a range to reach without the proxy; may be
+    /// repeated
+    #[arg(long, value_name = "HOST", env = "COPPICE_NO_PROXY", value_delimiter = ',')]
+    no_proxy: Vec<Bypass>,
+    /// Declare that the proxy refuses private addresses, so that it may be asked for names that
+    /// this host cannot resolve
+    #[arg(long, value_name = "BOOL", env = "COPPICE_PROXY_BLOCKS_PRIVATE")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    proxy_blocks_private: Option<bool>,
+}
+
+impl ProxySettings {
+    pub fn parse(&self) -> Result<Option<UpstreamProxy>> {
+        let Some(url) = &self.upstream_proxy else { return Ok(None) };
+        Ok(Some(UpstreamProxy {
+            url: url.parse().map_err(|why| anyhow!("--upstream-proxy: {why}"))?,
+            bypass: self.no_proxy.clone(),
+            blocks_private: self.proxy_blocks_private.unwrap_or(false),
+        }))
+    }
 }
 
 #[derive(clap::Args)]
@@ -73,6 +111,9 @@ impl Settings {
         for range in self.fleet_range {
             pass("--fleet-range", Some(range.to_string().into()));
         }
+        for zone in self.internal_zone {
+            pass("--internal-zone", Some(zone.as_str().into()));
+        }
         pass("--resolver", self.resolver.map(|it| it.to_string().into()));
         pass(
             "--upstream-ca",
@@ -81,6 +122,14 @@ impl Settings {
         pass("--egress-connections", self.egress_connections.map(|it| it.to_string().into()));
         pass("--egress-mbit", self.egress_mbit.map(|it| it.to_string().into()));
         pass("--egress-memory-mib", self.egress_memory_mib.map(|it| it.to_string().into()));
+        if let Some(UpstreamProxy { url, bypass, blocks_private }) = self.proxy.parse()? {
+            // The URL prints without its login, which the worker sends over the socket.
+            pass("--upstream-proxy", Some(url.to_string().into()));
+            for entry in bypass {
+                pass("--no-proxy", Some(entry.to_string().into()));
+            }
+            arguments.extend(blocks_private.then(|| OsString::from("--proxy-blocks-private")));
+        }
         Ok(DaemonCommand { program: std::env::current_exe()?, arguments, socket })
     }
 }
@@ -92,7 +141,9 @@ pub fn run(Args { socket, settings }: Args) -> Result<()> {
         open_ranges: settings.open_range,
         fleet: settings.fleet_range,
         resolver: settings.resolver,
+        internal_zones: settings.internal_zone,
         upstream_ca: settings.upstream_ca,
+        upstream_proxy: settings.proxy.parse()?,
         limits: Limits {
             connections: settings.egress_connections.unwrap_or(defaults.connections),
             bytes_per_second: settings.egress_mbit.map_or(defaults.bytes_per_second, bandwidth),
@@ -107,9 +158,52 @@ fn range(text: &str) -> Result<IpNet, &'static str> {
     text.parse().or_else(|_| one()).map_err(|_| "expected a range, as in 10.1.0.0/16")
 }
 
+fn zone(text: &str) -> Result<Name, &'static str> {
+    let name = Name::parse(text.strip_prefix('.').unwrap_or(text));
+    name.ok_or("expected a zone, as in corp.example.com, which includes its subdomains")
+}
+
 fn resolver(text: &str) -> Result<SocketAddr, &'static str> {
     let bare = || text.parse().map(|address| SocketAddr::new(address, DNS_PORT));
     text.parse()
         .or_else(|_| bare())
         .map_err(|_| "expected an address, as in 10.0.0.2 or 10.0.0.2:53")
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Line {
+        #[command(flatten)]
+        args: Args,
+    }
+
+    fn settings(flags: &str) -> Settings {
+        Line::parse_from(format!("egress --socket s {flags}").split(' ')).args.settings
+    }
+
+    #[test]
+    fn the_gateway_gets_the_proxys_settings_but_not_its_login() {
+        let given = settings(
+            "--upstream-proxy http://me:pa55word@proxy.test:3128 --proxy-blocks-private \
+             --no-proxy .corp.test,10.0.0.0/8",
+        );
+        let mut expected = given.proxy.parse().unwrap().unwrap();
+        assert!(expected.blocks_private && expected.url.login.take().is_some());
+        let arguments = given.command(Path::new("/run")).unwrap().arguments;
+        assert!(!format!("{arguments:?}").contains("pa55word"));
+        let passed = Line::parse_from(arguments).args.settings.proxy;
+        assert_eq!(passed.parse().unwrap(), Some(expected));
+    }
+
+    #[test]
+    fn a_bad_proxy_url_is_not_repeated() {
+        let error = settings("--upstream-proxy ftp://me:pa55word@a").proxy.parse().unwrap_err();
+        let error = format!("{error:#}");
+        assert!(error.starts_with("--upstream-proxy: write") && !error.contains("pa55word"));
+    }
 }

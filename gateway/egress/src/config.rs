@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, num::NonZeroU64, path::PathBuf, time::Duration};
 
-use coppice_proto::network::IpNet;
+use coppice_proto::network::{IpNet, Name, UpstreamProxy};
 
 /// This uid is just below the range that VMMs use, and above those of accounts and containers.
 const UID: u32 = 0x6FFF_FFFF;
@@ -20,8 +20,13 @@ pub struct Config {
     pub fleet: Vec<IpNet>,
     /// The DNS server to ask. The default is those in `/etc/resolv.conf`.
     pub resolver: Option<SocketAddr>,
+    /// Zones whose names are never resolved for a sandbox, whatever its policy says.
+    pub internal_zones: Vec<Name>,
     /// A PEM file of CAs to trust for upstream servers, besides the host's.
     pub upstream_ca: Option<PathBuf>,
+    /// The proxy to connect through. Its login can also be given later, with
+    /// [`Egress::set_proxy_login`](crate::Egress::set_proxy_login).
+    pub upstream_proxy: Option<UpstreamProxy>,
     pub limits: Limits,
     /// How long a guest or a server may take over a handshake.
     pub handshake_time: Duration,
@@ -36,7 +41,9 @@ impl Config {
             open_ranges: Vec::new(),
             fleet: Vec::new(),
             resolver: None,
+            internal_zones: Vec::new(),
             upstream_ca: None,
+            upstream_proxy: None,
             limits: Limits::default(),
             handshake_time: Duration::from_secs(30),
         }

@@ -2,14 +2,16 @@
 
 use std::{
     io,
-    net::IpAddr,
+    net::{IpAddr, UdpSocket},
     os::fd::{AsRawFd, RawFd},
     path::Path,
     sync::Arc,
     time::Duration,
 };
 
-use coppice_proto::network::{EgressAuthority, IpNet, Network, NetworkRecord, SecretValue};
+use coppice_proto::network::{
+    EgressAuthority, IpNet, Network, NetworkRecord, ProxyLogin, SecretValue,
+};
 use tokio::{net::UnixStream, time::timeout};
 
 use super::{
@@ -39,6 +41,13 @@ pub struct Attach {
     pub access: Access,
     /// What [`Egress::lookups`] gave when the guest's memory was saved, or nothing for a new guest.
     pub lookups: Vec<String>,
+}
+
+/// How many connections and flows all sandboxes have open to servers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FlowCounts {
+    pub tcp: u64,
+    pub udp: u64,
 }
 
 /// A client of one gateway. Calls may run concurrently, and all are idempotent.
@@ -73,6 +82,25 @@ impl Egress {
         self.call(Call::Update(sandbox)).await.map(drop)
     }
 
+    /// The UDP ports in a sandbox's policy for which the gateway has no socket. It cannot enter the
+    /// sandbox's namespace to open them itself.
+    pub async fn missing_udp_ports(&self, name: &str) -> Result<Vec<u16>> {
+        let ports = self.call(Call::MissingUdpPorts(name.into())).await?.ports;
+        Ok(ports.into_iter().filter_map(|port| port.try_into().ok()).collect())
+    }
+
+    /// Hands over sockets from [`Sockets::open_udp`]. The gateway closes each when its port leaves
+    /// the policy.
+    pub async fn add_udp_sockets(&self, name: &str, sockets: Vec<UdpSocket>) -> Result<()> {
+        let descriptors: Vec<_> = sockets.iter().map(AsRawFd::as_raw_fd).collect();
+        self.call_with(Call::AddUdpSockets(name.into()), &descriptors).await.map(drop)
+    }
+
+    pub async fn count_flows(&self) -> Result<FlowCounts> {
+        let reply = self.call(Call::CountFlows(())).await?;
+        Ok(FlowCounts { tcp: reply.tcp_flows, udp: reply.udp_flows })
+    }
+
     /// Ends a sandbox's connections, closes its sockets and forgets it, if it is attached.
     pub async fn detach(&self, name: &str) -> Result<()> {
         self.call(Call::Detach(name.into())).await.map(drop)
@@ -94,6 +122,13 @@ impl Egress {
         self.call(Call::SetFleet(wire::Fleet { ranges })).await.map(drop)
     }
 
+    /// Sets the login for the upstream proxy. It is sent here because any user of the host can read
+    /// the gateway's command line.
+    pub async fn set_proxy_login(&self, login: Option<ProxyLogin>) -> Result<()> {
+        let login = login.map(|it| wire::Login { username: it.username, password: it.password });
+        self.call(Call::SetProxyLogin(login.unwrap_or_default())).await.map(drop)
+    }
+
     /// What a sandbox reached and was refused since it was attached, the latest last.
     pub async fn log(&self, name: &str) -> Result<Vec<NetworkRecord>> {
         Ok(self.call(Call::Log(name.into())).await?.records)
@@ -101,15 +136,15 @@ impl Egress {
 
     /// The latest names that a sandbox looked up, to be kept with a snapshot of its memory.
     ///
-    /// A name's synthetic address is the same everywhere. But if only `*.name` or `public` allows
-    /// the name, and the protocol is neither HTTP nor TLS, this list is the only way to map the
-    /// address back to the name.
+    /// A name's synthetic address is the same everywhere. But if only `*.name` allows the name, and
+    /// the protocol is neither HTTP nor TLS, this list is the only way to map the address back to
+    /// the name. The same holds for the real addresses that a guest is given under `public`.
     pub async fn lookups(&self, name: &str) -> Result<Vec<String>> {
         Ok(self.call(Call::Lookups(name.into())).await?.names)
     }
 
     /// Resolves a name or an address, and leaves out the addresses that no sandbox may reach. The
-    /// result is never empty.
+    /// result is empty if the name has no address, or is left to the upstream proxy.
     pub async fn addresses(&self, host: &str) -> Result<Vec<IpAddr>> {
         let addresses = self.call(Call::Addresses(host.into())).await?.names;
         Ok(addresses.iter().filter_map(|address| address.parse().ok()).collect())

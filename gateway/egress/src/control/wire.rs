@@ -1,5 +1,7 @@
 //! The control protocol's messages. A new worker meets an old gateway, so tags never change.
 
+use std::fmt;
+
 use coppice_proto::network::{EgressAuthority, Network, NetworkRecord, SecretValue};
 use prost::{Message, Oneof};
 
@@ -11,7 +13,7 @@ pub const VERSION: u32 = 1;
 pub struct Request {
     #[prost(uint32, tag = "1")]
     pub version: u32,
-    #[prost(oneof = "Call", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12")]
+    #[prost(oneof = "Call", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16")]
     pub call: Option<Call>,
 }
 
@@ -40,6 +42,15 @@ pub enum Call {
     Retire(()),
     #[prost(string, tag = "12")]
     Addresses(String),
+    #[prost(message, tag = "13")]
+    SetProxyLogin(Login),
+    #[prost(string, tag = "14")]
+    MissingUdpPorts(String),
+    /// Comes with a descriptor for each port.
+    #[prost(string, tag = "15")]
+    AddUdpSockets(String),
+    #[prost(message, tag = "16")]
+    CountFlows(()),
 }
 
 #[derive(Message)]
@@ -52,6 +63,22 @@ pub struct Sandbox {
     pub secrets: Vec<SecretValue>,
     #[prost(string, repeated, tag = "4")]
     pub lookups: Vec<String>,
+}
+
+/// With an empty user name, the proxy needs no login.
+#[derive(Message)]
+#[prost(skip_debug)]
+pub struct Login {
+    #[prost(string, tag = "1")]
+    pub username: String,
+    #[prost(string, tag = "2")]
+    pub password: String,
+}
+
+impl fmt::Debug for Login {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Login(hidden)")
+    }
 }
 
 #[derive(Message)]
@@ -68,6 +95,12 @@ pub struct Reply {
     pub names: Vec<String>,
     #[prost(message, repeated, tag = "4")]
     pub records: Vec<NetworkRecord>,
+    #[prost(uint32, repeated, tag = "5")]
+    pub ports: Vec<u32>,
+    #[prost(uint64, tag = "6")]
+    pub tcp_flows: u64,
+    #[prost(uint64, tag = "7")]
+    pub udp_flows: u64,
 }
 
 #[derive(Oneof)]

@@ -1,7 +1,8 @@
 //! The gateway as a process of its own, which is this program run again with a role. Each test has
-//! namespaces with no route out, so they need root, `ip`, `nft` and `curl`.
+//! namespaces with no route out, so they need root, `ip`, `nft`, `curl`, `squid` and `microsocks`.
 
 mod credentials;
+mod datagrams;
 mod guest;
 mod harness;
 mod hosts;
@@ -9,6 +10,8 @@ mod lifecycle;
 mod memory;
 mod names;
 mod parsers;
+mod proxies;
+mod public;
 mod resolver;
 mod servers;
 mod streams;
@@ -48,6 +51,13 @@ fn main() -> ExitCode {
         names::an_opened_range_still_needs_a_rule,
         names::the_fleets_addresses_are_refused,
         names::every_address_is_checked_at_every_dial,
+        public::answers_are_real_and_a_missing_name_says_so,
+        public::a_denied_name_is_never_looked_up,
+        public::answers_leave_out_refused_addresses,
+        public::internal_zones_and_private_reverse_names_never_answer,
+        public::a_name_with_its_own_rule_or_only_ipv6_keeps_a_synthetic_address,
+        public::a_change_applies_to_connections_that_were_made_to_real_addresses,
+        public::a_held_address_follows_a_new_policy_under_another_gateway,
         hosts::a_refusal_names_the_host_and_the_rule,
         hosts::every_request_must_be_for_the_tls_name,
         hosts::every_plain_request_goes_to_its_own_host,
@@ -82,6 +92,16 @@ fn main() -> ExitCode {
         credentials::nothing_is_sent_to_a_server_that_is_not_verified,
         credentials::rotation_and_deletion_reach_an_open_connection,
         credentials::a_value_cannot_add_a_header_line,
+        proxies::every_kind_of_connection_goes_through_the_proxy,
+        proxies::a_proxy_that_refuses_is_named_with_its_reason,
+        proxies::a_refused_login_is_not_tried_for_the_next_address,
+        proxies::the_policy_and_the_bypass_list_apply_before_the_proxy,
+        proxies::an_unresolved_name_needs_the_operators_declaration,
+        datagrams::datagrams_reach_only_the_allowed_names_and_ports,
+        datagrams::a_change_ends_the_flows_and_closes_the_ports_that_it_no_longer_allows,
+        datagrams::flows_are_bounded_and_share_the_bandwidth,
+        datagrams::a_slow_name_holds_up_no_other_flow,
+        datagrams::behind_a_proxy_udp_needs_the_bypass_list,
         lifecycle::a_change_ends_only_the_connections_that_it_no_longer_allows,
         lifecycle::a_change_to_inspection_ends_what_was_passed_through,
         lifecycle::a_refusal_does_not_outlast_its_rule_on_a_kept_connection,
