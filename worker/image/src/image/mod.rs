@@ -7,15 +7,20 @@ mod registry;
 
 use std::{io::Read, path::Path};
 
+use oci_spec::distribution::Reference;
+
 pub use self::{
     documents::Settings,
     layer::Layer,
-    registry::{AddressPolicy, Credentials, RegistryAccess, parse_reference},
+    registry::{
+        AddressPolicy, Credentials, DockerConfig, ImagePrefix, ManifestCache, Mirror,
+        RegistryAccess, parse_reference, registry_name, registry_of,
+    },
 };
 use self::{
     documents::{Config, Descriptor, Manifest, parse},
     local::Local,
-    registry::Registry,
+    registry::{Endpoint, NoCache, Registry, download},
 };
 use crate::{
     Base, Budget, Digest, Error, Result,
@@ -48,12 +53,16 @@ impl Image {
     /// Opens an image in a registry, by a name such as `debian:13` or
     /// `example.com/team/app@sha256:…`.
     pub async fn pull(name: &str, access: &RegistryAccess) -> Result<Self> {
-        let open = async {
-            let registry = Registry::new(name, access)?;
-            let top = registry.top_manifest().await?;
-            Self::from_manifest(Store::Registry(Box::new(registry)), parse(&top, "manifest")?).await
-        };
-        open.await.map_err(|error| {
+        Self::pull_with_cache(name, access, &mut NoCache).await
+    }
+
+    /// Like [`Self::pull`], but fetches no manifest or config that `cache` has.
+    pub async fn pull_with_cache(
+        name: &str,
+        access: &RegistryAccess,
+        cache: &mut dyn ManifestCache,
+    ) -> Result<Self> {
+        Self::pull_from_any(name, access, cache).await.map_err(|error| {
             // Only a bare name can be a template's, mistaken for an image on Docker Hub.
             if name.contains(['/', '@']) {
                 return error.with_context(format_args!("cannot pull {name:.200}"));
@@ -63,6 +72,46 @@ impl Image {
                  `FROM template://{name:.200}`)"
             ))
         })
+    }
+
+    /// Tries each mirror, and then the registry.
+    async fn pull_from_any(
+        name: &str,
+        access: &RegistryAccess,
+        cache: &mut dyn ManifestCache,
+    ) -> Result<Self> {
+        let reference = parse_reference(name)?;
+        for mirror in Endpoint::mirrors(&reference, access) {
+            let host = mirror.name();
+            match Self::pull_from(mirror, &reference, access, cache).await {
+                Ok(image) => return Ok(image),
+                Err(error) => access.note(format!("the mirror {host} is skipped: {error}")),
+            }
+        }
+        let registry = Endpoint::registry(&reference, access)?;
+        let pulled = Self::pull_from(registry.clone(), &reference, access, cache).await;
+        let refusal = match pulled {
+            Err(refusal @ Error::Refused(_)) if registry.tenant_login.is_some() => refusal,
+            pulled => return pulled,
+        };
+        // A login that has expired in the user's Docker config must not keep a public image away.
+        let anonymous = Endpoint { tenant_login: None, ..registry };
+        let Ok(image) = Self::pull_from(anonymous, &reference, access, cache).await else {
+            return Err(refusal);
+        };
+        access.note(format!("it is pulled without your login, since {refusal}"));
+        Ok(image)
+    }
+
+    async fn pull_from(
+        endpoint: Endpoint,
+        reference: &Reference,
+        access: &RegistryAccess,
+        cache: &mut dyn ManifestCache,
+    ) -> Result<Self> {
+        let (registry, top) = Registry::open(endpoint, reference, access, cache).await?;
+        let store = Store::Registry(Box::new(registry));
+        Self::from_manifest(store, parse(&top, "manifest")?, cache).await
     }
 
     /// Opens an OCI layout or an unpacked `docker save`. `name` chooses among several images.
@@ -90,20 +139,25 @@ impl Image {
 
     async fn from_local(local: Local, name: Option<&str>) -> Result<Self> {
         if let Some(index) = local.index(name)? {
-            return Self::from_manifest(Store::Local(local), index).await;
+            return Self::from_manifest(Store::Local(local), index, &mut NoCache).await;
         }
         let (config, layers) = local.saved(name)?;
         Self::new(Store::Local(local), &config, layers.into_iter().map(Blob::Saved).collect())
     }
 
-    async fn from_manifest(store: Store, mut manifest: Manifest) -> Result<Self> {
+    async fn from_manifest(
+        store: Store,
+        mut manifest: Manifest,
+        cache: &mut dyn ManifestCache,
+    ) -> Result<Self> {
         for _ in 0..=INDEX_DEPTH {
             if let Some(config) = &manifest.config {
-                let config = store.document(config, "blobs").await?;
+                let config = store.document(config, "blobs", cache).await?;
                 let layers = manifest.layers.into_iter().flatten().map(Descriptor::bare);
                 return Self::new(store, &config, layers.map(Blob::Described).collect());
             }
-            let document = store.document(manifest.for_this_platform()?, "manifests").await?;
+            let document =
+                store.document(manifest.for_this_platform()?, "manifests", cache).await?;
             manifest = parse(&document, "manifest")?;
         }
         Err(invalid!("its indexes nest more than {INDEX_DEPTH} deep"))
@@ -140,7 +194,7 @@ impl Image {
             let content = match (&self.store, blob) {
                 (Store::Registry(registry), Blob::Described(blob)) => {
                     budget.admit(blob.size)?;
-                    registry.download(blob, scratch).await?
+                    download(registry, blob, scratch).await?
                 }
                 (Store::Local(local), Blob::Described(blob)) => {
                     budget.admit(blob.size)?;
@@ -163,9 +217,17 @@ impl Image {
 
 impl Store {
     /// A manifest or a config, verified. A registry keeps them under different `route`s.
-    async fn document(&self, wanted: &Descriptor, route: &str) -> Result<Vec<u8>> {
+    async fn document(
+        &self,
+        wanted: &Descriptor,
+        route: &str,
+        cache: &mut dyn ManifestCache,
+    ) -> Result<Vec<u8>> {
+        let digest = &wanted.digest;
         let bytes = match self {
-            Self::Registry(registry) => registry.document(route, wanted.digest.as_str()).await?,
+            Self::Registry(registry) => {
+                registry.cached(route, digest.as_str(), digest, cache).await?
+            }
             Self::Local(local) => local::document(local.blob(wanted)?)?,
         };
         wanted.verify(&bytes[..]).map_err(|error| error.with_context("a manifest or config"))?;

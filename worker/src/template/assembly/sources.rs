@@ -3,28 +3,27 @@
 use std::{
     collections::BTreeMap,
     io::{self, Read},
-    net::IpAddr,
     sync::Arc,
 };
 
 use anyhow::{Context as _, Result};
 use bytes::{Buf, Bytes};
-use coppice_image::{
-    AddressPolicy, Base, Budget, Context, Credentials, Digest, Image, Plan, Recipe, RegistryAccess,
-    Settings, Source,
-};
+use coppice_image::{Base, Budget, Context, Digest, Image, Plan, Recipe, Settings, Source};
 use coppice_proto::{
     Code,
     cluster::{
-        BuiltDisk, Registry, Setup, assembly_event::InputQuery, assembly_request::DiskJob,
-        context_file, disk_spec::Source as Origin,
+        BuiltDisk, Registry, Setup,
+        assembly_event::{InputQuery, Kind},
+        assembly_request::DiskJob,
+        context_file,
+        disk_spec::Source as Origin,
     },
 };
 use coppice_storage::ImageRef;
 use tokio::{runtime::Handle, task::spawn_blocking};
 
-use super::{Builds, LeaderStream, Progress};
-use crate::{host::Host, sys::info, vm::snapshot::Keys};
+use super::{Builds, LeaderStream, Progress, manifests::StoredManifests};
+use crate::{host::Host, sys::info, template::registries, vm::snapshot::Keys};
 
 /// The limit on tar entries. It applies to the uploaded files, and again to the layers and copies.
 const ENTRIES: u64 = 2_000_000;
@@ -83,7 +82,6 @@ impl Sources {
             tars.push(StoredFile::new(host.store.image(ImageRef::from_bytes(file)?, keys.ring())));
         }
         let budget_guard = BudgetGuard(budget(host, job)?);
-        let access = access(builds, disk_spec.registries).await?;
         let (mut bases, mut images, mut templates) = Default::default();
         for source in recipe.sources() {
             let base = match source {
@@ -105,7 +103,7 @@ impl Sources {
                             Image::from_archive(tar, choice, &host.data_dir, &budget_guard.0)
                                 .await?
                         }
-                        _ => Image::pull(name, &access).await?,
+                        _ => pull(name, &disk_spec.registries, builds, job, leader).await?,
                     };
                     progress.note(format!("its id is {}", image.id()));
                     BTreeMap::entry(&mut images, source.clone()).or_insert(image).base()
@@ -155,35 +153,18 @@ fn deleted(kind: &str, name: &str) -> coppice_proto::Error {
     Code::NotFound.because(format!("the {kind} {name:.200} has just been deleted"))
 }
 
-async fn access(builds: &Builds, registries: BTreeMap<String, Registry>) -> Result<RegistryAccess> {
-    let mut access = RegistryAccess::new(Arc::new(EgressGate(builds.host.clone())));
-    if let Some(file) = &builds.upstream_ca {
-        let roots = tokio::fs::read_to_string(file).await;
-        access.extra_roots = roots.with_context(|| format!("reading {}", file.display()))?;
-    }
-    for (server, Registry { username, password, plain_http }) in registries {
-        access.plain_http.extend(plain_http.then(|| server.clone()));
-        if username.is_some() || password.is_some() {
-            let (username, password) = (username.unwrap_or_default(), password.unwrap_or_default());
-            access.credentials.insert(server, Credentials { username, password });
-        }
-    }
-    Ok(access)
-}
-
-/// Has the egress gateway resolve and check a registry's name, so that a pull reaches nothing that
-/// a guest cannot.
-struct EgressGate(Arc<Host>);
-
-#[async_trait::async_trait]
-impl AddressPolicy for EgressGate {
-    async fn admit(&self, host: &str, _: u16) -> Result<Vec<IpAddr>, String> {
-        let gateway = self.0.gateway.get().await.map_err(|error| error.to_string())?;
-        gateway.client.addresses(host).await.map_err(|error| match error {
-            coppice_egress::Error::Refused(why) => why,
-            error => error.to_string(),
-        })
-    }
+async fn pull(
+    name: &str,
+    logins: &BTreeMap<String, Registry>,
+    builds: &Builds,
+    job: &DiskJob,
+    leader: &mut LeaderStream,
+) -> Result<Image> {
+    let events = leader.events.clone();
+    let notes = Progress::new(move |line| LeaderStream::send(&events, Kind::Line(line)));
+    let access = registries::access(builds, logins, notes).await?;
+    let mut cache = StoredManifests { store: &builds.host.store, job, leader };
+    Ok(Image::pull_with_cache(name, &access, &mut cache).await?)
 }
 
 /// A blocking reader of a file in the store.

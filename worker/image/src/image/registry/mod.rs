@@ -1,205 +1,263 @@
 //! A client for pulling from an OCI registry.
+//!
+//! A pull begins with a `HEAD` of the manifest, which Docker Hub does not count as a pull. The
+//! answer shows that the caller may read the repository, and which digest a tag has now. Manifests
+//! and configs then come from the [`ManifestCache`] if it has them.
 
+mod access;
+mod connect;
+mod docker_config;
+mod download;
+mod endpoint;
+mod names;
+mod retry;
 mod transport;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fmt,
-    net::IpAddr,
-    path::Path,
-    sync::Arc,
-    time::Duration,
-};
-
-use backon::{ExponentialBuilder, Retryable};
+use http::{HeaderMap, Method, StatusCode, header::WWW_AUTHENTICATE};
 use oci_spec::distribution::Reference;
 use parking_lot::Mutex;
-use reqwest::{Response, StatusCode, Url, header::WWW_AUTHENTICATE};
 use serde::Deserialize;
-use tokio::io::AsyncWriteExt;
+use url::{Url, form_urlencoded};
 
-use self::transport::{Auth, connection_error, get, origin_of, read_document};
-use super::documents::{Descriptor, parse};
-use crate::{Digest, Error, Result, archive::Slice, error::invalid};
+pub use self::{
+    access::{AddressPolicy, Credentials, ManifestCache, Mirror, NoCache, RegistryAccess},
+    docker_config::DockerConfig,
+    download::download,
+    endpoint::Endpoint,
+    names::{ImagePrefix, parse_reference, registry_name, registry_of},
+};
+use self::{
+    retry::{Failure, retry_after, with_retry},
+    transport::{Auth, Request, Response, Transport, origin_of},
+};
+use super::documents::parse;
+use crate::{Digest, Error, Result, digest::Hasher, error::invalid};
 
-/// After a transient failure, a request is retried in 200 ms, and once more a second later.
-const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
-    .with_min_delay(Duration::from_millis(200))
-    .with_factor(5.0)
-    .with_max_times(2);
-
-/// The address rules of a pull. It is asked before every connection: to a registry, to its token
-/// service, and to wherever either redirects.
-#[async_trait::async_trait]
-pub trait AddressPolicy: Send + Sync {
-    /// The addresses of a name, or of an address in text, that may be dialled; or why none may.
-    async fn admit(&self, host: &str, port: u16) -> Result<Vec<IpAddr>, String>;
-}
-
-/// How registries are reached. Each is named as in an image's name: `docker.io`, `host:5000`.
-#[derive(Clone)]
-pub struct RegistryAccess {
-    pub address_policy: Arc<dyn AddressPolicy>,
-    pub credentials: BTreeMap<String, Credentials>,
-    /// The servers that are reached without TLS.
-    pub plain_http: BTreeSet<String>,
-    /// Certificates in PEM, trusted beside the system's.
-    pub extra_roots: String,
-}
-
-impl RegistryAccess {
-    pub fn new(address_policy: Arc<dyn AddressPolicy>) -> Self {
-        let (credentials, plain_http, extra_roots) = Default::default();
-        Self { address_policy, credentials, plain_http, extra_roots }
-    }
-
-    fn allows_plain_http(&self, url: &Url) -> bool {
-        let origin = |server| Some(Url::parse(&format!("http://{server}")).ok()?.origin());
-        self.plain_http.iter().any(|server| origin(server) == Some(url.origin()))
-    }
-}
-
-#[derive(Clone)]
-pub struct Credentials {
-    pub username: String,
-    pub password: String,
-}
-
-impl fmt::Debug for Credentials {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Credentials").field("username", &self.username).finish_non_exhaustive()
-    }
-}
-
-pub fn parse_reference(name: &str) -> Result<Reference> {
-    name.parse().map_err(|error| invalid!("`{name:.200}` is not an image's name: {error}"))
-}
-
-/// One repository of a registry.
+/// One repository of a registry or of a mirror.
 pub struct Registry {
-    access: RegistryAccess,
-    reference: Reference,
+    endpoint: Endpoint,
+    transport: Transport,
+    /// The tenant's login if the endpoint has one, and otherwise the operator's or none.
+    login: Option<Credentials>,
     /// The credentials that the registry last accepted. An expired token is replaced when it is
     /// refused.
     auth: Mutex<Auth>,
 }
 
 impl Registry {
-    pub fn new(name: &str, access: &RegistryAccess) -> Result<Self> {
-        let reference = parse_reference(name)?;
-        Ok(Self { access: access.clone(), reference, auth: Mutex::new(Auth::None) })
-    }
-
-    pub async fn top_manifest(&self) -> Result<Vec<u8>> {
-        let Some(digest) = self.reference.digest() else {
-            return self.document("manifests", self.reference.tag().unwrap_or("latest")).await;
-        };
-        let digest: Digest = digest.parse()?;
-        let manifest = self.document("manifests", digest.as_str()).await?;
-        digest.verify_bytes(&manifest).map(|()| manifest)
-    }
-
-    pub async fn document(&self, route: &str, name: &str) -> Result<Vec<u8>> {
-        with_retry(|| async { read_document(self.get(route, name).await?).await }).await
-    }
-
-    pub async fn download(&self, blob: &Descriptor, scratch: &Path) -> Result<Slice> {
-        with_retry(|| async {
-            let mut response = self.get("blobs", blob.digest.as_str()).await?;
-            let mut file = tokio::fs::File::from_std(tempfile::tempfile_in(scratch)?);
-            let (url, mut hasher, mut size) = (response.url().clone(), blob.digest.hasher(), 0);
-            while size <= blob.size
-                && let Some(piece) =
-                    response.chunk().await.map_err(|error| connection_error(&url, error))?
-            {
-                size += piece.len() as u64;
-                hasher.update(&piece);
-                file.write_all(&piece).await?;
-            }
-            blob.verify_size(size)?;
-            blob.digest.verify(hasher)?;
-            file.flush().await?;
-            Ok(Slice::whole(file.into_std().await)?)
-        })
-        .await
-    }
-
-    async fn get(&self, route: &str, name: &str) -> Result<Response> {
-        let (server, repository) = (self.reference.resolve_registry(), self.reference.repository());
-        let scheme = if self.access.plain_http.contains(server) { "http" } else { "https" };
-        let url = Url::parse(&format!("{scheme}://{server}/v2/{repository}/{route}/{name}"))
-            .map_err(|error| invalid!("`{server:.200}` is not a registry's name: {error}"))?;
-        let auth = self.auth.lock().clone();
-        let mut response = get(&self.access, &url, &auth).await?;
-        // Credentials are never sent to a server that the registry redirects to.
-        if response.status() == StatusCode::UNAUTHORIZED
-            && response.url().origin() == url.origin()
-            && let Some(auth) = self.authenticate(&response).await?
-        {
-            response = get(&self.access, &url, &auth).await?;
-            *self.auth.lock() = auth;
+    /// Returns the repository, and the manifest or the index that `image` names in it.
+    pub async fn open(
+        endpoint: Endpoint,
+        image: &Reference,
+        access: &RegistryAccess,
+        cache: &mut dyn ManifestCache,
+    ) -> Result<(Self, Vec<u8>)> {
+        let pinned = image.digest().map(str::parse::<Digest>).transpose()?;
+        let version = image.digest().or(image.tag()).unwrap_or("latest");
+        let is_shared = access.shared_images.iter().any(|prefix| prefix.contains(image));
+        let takes_operator_login = endpoint.takes_operator_login(access);
+        let mut access = access.clone();
+        if takes_operator_login {
+            // A tenant's settings must not expose the operator's login to the network.
+            access.plain_http.clear();
         }
-        self.check_status(response).await
+        let mut registry = Self {
+            transport: Transport::new(access, endpoint.is_mirror.then(|| endpoint.server.origin())),
+            login: endpoint.tenant_login.clone(),
+            auth: Mutex::new(Auth::None),
+            endpoint,
+        };
+
+        if takes_operator_login && is_shared {
+            registry.use_operator_login().await?;
+        }
+        let current = registry.current_digest(version).await?;
+        if takes_operator_login && !is_shared && current.is_some() {
+            // Anyone can read this repository, so the login only raises the rate limit.
+            registry.use_operator_login().await?;
+        }
+
+        // Without a digest from the registry, nothing shows that the caller may read the cache.
+        let cacheable = current.map(|current| pinned.clone().unwrap_or(current));
+        let manifest = match &cacheable {
+            Some(digest) => registry.cached("manifests", version, digest, cache).await?,
+            None => registry.fetch("manifests", version).await?,
+        };
+        pinned.map(|digest| digest.verify_bytes(&manifest)).transpose()?;
+        Ok((registry, manifest))
     }
 
-    fn login(&self) -> Option<Auth> {
-        self.access.credentials.get(self.reference.registry()).cloned().map(Auth::Basic)
+    fn access(&self) -> &RegistryAccess {
+        &self.transport.access
+    }
+
+    async fn use_operator_login(&mut self) -> Result<()> {
+        let name = self.endpoint.name();
+        // A helper's output is for the operator, and may hold what a tenant should not read.
+        let login = self.access().operator_logins.login(&name).await.map_err(|error| {
+            tracing::warn!("the login for {name} cannot be read: {error}");
+            Error::Unreachable(format!("the worker cannot read its login for {name}; see its log"))
+        })?;
+        (self.login, self.auth) = (login, Mutex::new(Auth::None));
+        Ok(())
+    }
+
+    /// The digest that a `HEAD` of the manifest gives. A lasting refusal gives none, since a `GET`
+    /// may still work, and otherwise its error has a body that says why.
+    async fn current_digest(&self, version: &str) -> Result<Option<Digest>> {
+        with_retry(self.access(), || self.head(version)).await
+    }
+
+    async fn head(&self, version: &str) -> Result<Option<Digest>, Failure> {
+        let response = self.send(Method::HEAD, "manifests", version, 0).await?;
+        if !response.status.is_success() && !is_transient(response.status) {
+            return Ok(None);
+        }
+        let headers = self.check_status(response).await?.headers;
+        Ok(headers.get("docker-content-digest").and_then(|it| it.to_str().ok()?.parse().ok()))
+    }
+
+    /// The document with this digest from the cache, or else whatever the registry has under
+    /// `name`, which the caller must verify.
+    pub async fn cached(
+        &self,
+        route: &str,
+        name: &str,
+        digest: &Digest,
+        cache: &mut dyn ManifestCache,
+    ) -> Result<Vec<u8>> {
+        // The key names the server and the repository, since any registry can claim any digest.
+        let mut key = Hasher::default();
+        key.field("registry document").field(self.endpoint.url(route, digest.as_str()).as_str());
+        let key = key.finish();
+        if let Some(document) = cache.get(&key).await
+            && digest.verify_bytes(&document).is_ok()
+        {
+            return Ok(document);
+        }
+        let document = self.fetch(route, name).await?;
+        if digest.verify_bytes(&document).is_ok() {
+            cache.put(&key, &document).await;
+        }
+        Ok(document)
+    }
+
+    async fn fetch(&self, route: &str, name: &str) -> Result<Vec<u8>> {
+        with_retry(self.access(), || self.get(route, name)).await
+    }
+
+    async fn get(&self, route: &str, name: &str) -> Result<Vec<u8>, Failure> {
+        let response = self.send(Method::GET, route, name, 0).await?;
+        Ok(self.check_status(response).await?.document().await?)
+    }
+
+    /// Sends a request for the bytes from `offset` on, and logs in if the registry asks.
+    async fn send(
+        &self,
+        method: Method,
+        route: &str,
+        name: &str,
+        offset: u64,
+    ) -> Result<Response, Failure> {
+        let (url, auth) = (self.endpoint.url(route, name), self.auth.lock().clone());
+        let mut request = Request { method, url, auth, offset };
+        let mut response = self.transport.send(&request).await?;
+        // Credentials are never sent to a server that the registry redirects to.
+        if response.status == StatusCode::UNAUTHORIZED
+            && response.url.origin() == request.url.origin()
+            && let Some(auth) = self.authenticate(&response.headers).await?
+        {
+            request.auth = auth;
+            response = self.transport.send(&request).await?;
+            *self.auth.lock() = request.auth;
+        }
+        Ok(response)
     }
 
     /// Answers a `WWW-Authenticate` challenge, if that is possible.
-    async fn authenticate(&self, refusal: &Response) -> Result<Option<Auth>> {
-        let headers = refusal.headers().get_all(WWW_AUTHENTICATE).iter();
-        let bearer = headers
-            .filter_map(|header| http_auth::parse_challenges(header.to_str().ok()?).ok())
-            .flatten()
-            .find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"));
-        let Some(bearer) = bearer else { return Ok(self.login()) };
-        let parameter = |name: &str| {
-            let found = bearer.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name));
-            found.map(|(_, value)| value.to_unescaped())
+    async fn authenticate(&self, refusal: &HeaderMap) -> Result<Option<Auth>, Failure> {
+        let Some(request) = self.token_request(refusal)? else {
+            return Ok(self.login.clone().map(Auth::Basic));
         };
-        let mut realm = parameter("realm")
-            .and_then(|realm| Url::parse(&realm).ok())
-            .ok_or_else(|| invalid!("the registry names no token service"))?;
-        let scope = format!("repository:{}:pull", self.reference.repository());
-        realm
-            .query_pairs_mut()
-            .extend_pairs(parameter("service").map(|service| ("service", service)))
-            .append_pair("scope", &scope);
 
         #[derive(Deserialize)]
         struct Grant {
             token: Option<String>,
             access_token: Option<String>,
         }
-        let response = get(&self.access, &realm, &self.login().unwrap_or(Auth::None)).await?;
-        let grant: Grant =
-            parse(&read_document(self.check_status(response).await?).await?, "token")?;
+        let response = self.transport.send(&request).await?;
+        let grant = self.check_status(response).await?.document().await?;
+        // The parser's error is left out, since it may quote a token.
+        let grant = parse::<Grant>(&grant, "token")
+            .map_err(|_| invalid!("{} sent a malformed token", origin_of(&request.url)))?;
         Ok(grant.token.filter(|it| !it.is_empty()).or(grant.access_token).map(Auth::Bearer))
     }
 
-    async fn check_status(&self, response: Response) -> Result<Response> {
-        let status = response.status();
+    /// The request to the token service, if the challenge names one.
+    fn token_request(&self, refusal: &HeaderMap) -> Result<Option<Request>> {
+        let bearer = refusal
+            .get_all(WWW_AUTHENTICATE)
+            .iter()
+            .filter_map(|header| http_auth::parse_challenges(header.to_str().ok()?).ok())
+            .flatten()
+            .find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"));
+        let Some(bearer) = bearer else { return Ok(None) };
+        let parameter = |name: &str| {
+            let found = bearer.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name));
+            found.map(|(_, value)| value.to_unescaped())
+        };
+        let mut url = parameter("realm")
+            .and_then(|realm| Url::parse(&realm).ok())
+            .ok_or_else(|| invalid!("the registry names no token service"))?;
+        let service = parameter("service").map(|service| ("service", service));
+        let scope = ("scope", format!("repository:{}:pull", self.endpoint.repository));
+        let fields = service.into_iter().chain([scope]);
+        let (method, auth) = match &self.login {
+            Some(login) if login.username == Credentials::IDENTITY_TOKEN => {
+                let form = form_urlencoded::Serializer::new(String::new())
+                    .extend_pairs(fields)
+                    .append_pair("client_id", "coppice")
+                    .append_pair("grant_type", "refresh_token")
+                    .append_pair("refresh_token", &login.password)
+                    .finish();
+                (Method::POST, Auth::Form(form))
+            }
+            login => {
+                url.query_pairs_mut().extend_pairs(fields);
+                (Method::GET, login.clone().map_or(Auth::None, Auth::Basic))
+            }
+        };
+        Ok(Some(Request { method, url, auth, offset: 0 }))
+    }
+
+    async fn check_status(&self, response: Response) -> Result<Response, Failure> {
+        let status = response.status;
         if status.is_success() {
             return Ok(response);
         }
-        let server = origin_of(response.url());
-        let body = read_document(response).await.unwrap_or_default();
+        let (server, retry_after) = (origin_of(&response.url), retry_after(&response.headers));
+        let body = response.document().await.unwrap_or_default();
         let body: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
         let detail = body["errors"][0]["message"].as_str().map(|it| format!(" ({it:.200})"));
         let said = format!("{server} answered {status}{}", detail.unwrap_or_default());
-        Err(match status.as_u16() {
-            401 | 403 if self.login().is_some() => {
-                Error::Refused(format!("{said}; check the name and the credentials"))
-            }
-            401 | 403 => Error::Refused(format!("{said}; check the name, or give credentials")),
+        let advice = match (&self.endpoint.tenant_login, &self.login) {
+            (Some(_), _) => "check the name and the credentials",
+            (None, Some(_)) => "check the name, or have the operator check the worker's login",
+            (None, None) if self.endpoint.is_mirror => "the worker may not log in for this image",
+            (None, None) => "check the name, or give credentials",
+        };
+        let error = match status.as_u16() {
+            401 | 403 => Error::Refused(format!("{said}; {advice}")),
+            // OAuth 2 refuses a refresh token with this status.
+            400 if body["error"] == "invalid_grant" => Error::Refused(format!("{said}; {advice}")),
             404 => Error::NotFound(said),
-            408 | 429 | 500.. => Error::Unreachable(said),
+            _ if is_transient(status) => Error::Unreachable(said),
             _ => Error::Invalid(said),
-        })
+        };
+        Err(Failure { error, retry_after })
     }
 }
 
-async fn with_retry<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
-    attempt.retry(BACKOFF).when(|error| matches!(error, Error::Unreachable(_))).await
+fn is_transient(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 408 | 429 | 500 | 502..)
 }

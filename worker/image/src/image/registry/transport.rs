@@ -1,26 +1,38 @@
 //! HTTP that goes only where the caller's address policy allows.
 //!
-//! Registry client libraries resolve names and follow redirects with no hook to stop them, so
-//! requests are made here. The policy checks each hop, and only the addresses that it returns are
-//! dialled.
+//! HTTP client libraries resolve names and follow redirects with no hook to stop them, and give a
+//! proxy a name rather than an address. So requests are made here, each on a connection of its own.
 
-use std::{
-    error::Error as _,
-    net::{IpAddr, SocketAddr},
-    time::Duration,
+use std::{error, time::Duration};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use bytes::Bytes;
+use http::{
+    HeaderMap, Method, StatusCode,
+    header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HOST, LOCATION, RANGE, USER_AGENT},
 };
-
-use reqwest::{
-    Certificate, Client, RequestBuilder, Response, Url,
-    header::{ACCEPT, LOCATION},
-    redirect,
+use http_body_util::{BodyExt, Full};
+use hyper::{body::Incoming, client::conn::http1};
+use hyper_util::rt::TokioIo;
+use rustls::{
+    ClientConfig, RootCertStore,
+    pki_types::{CertificateDer, ServerName, pem::PemObject},
 };
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    sync::OnceCell,
+    time::timeout,
+};
+use tokio_rustls::TlsConnector;
+use url::{Origin, Position, Url};
 
-use super::RegistryAccess;
-use crate::{Error, Result, error::invalid, limits::DOCUMENT_BYTES};
+use super::{
+    Credentials, RegistryAccess,
+    connect::{bare_host, connect},
+};
+use crate::{Error, Result, error::invalid, image::blocking, limits::DOCUMENT_BYTES};
 
 const MAX_REDIRECTS: usize = 8;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long a server may send nothing.
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -32,89 +44,165 @@ const ACCEPTED: &str = "application/vnd.oci.image.index.v1+json, \
 #[derive(Clone)]
 pub enum Auth {
     None,
-    Basic(super::Credentials),
+    Basic(Credentials),
     Bearer(String),
+    /// A URL-encoded body that holds the credentials.
+    Form(String),
 }
 
-impl Auth {
-    fn attach(&self, request: RequestBuilder) -> RequestBuilder {
-        match self {
-            Self::None => request,
-            Self::Basic(login) => request.basic_auth(&login.username, Some(&login.password)),
-            Self::Bearer(token) => request.bearer_auth(token),
-        }
+pub struct Request {
+    pub method: Method,
+    pub url: Url,
+    pub auth: Auth,
+    /// The first byte that is wanted.
+    pub offset: u64,
+}
+
+pub struct Response {
+    /// Where the redirects ended.
+    pub url: Url,
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    body: Incoming,
+}
+
+pub struct Transport {
+    pub access: RegistryAccess,
+    /// The operator chose this server, so it may have a private address, and no TLS.
+    mirror: Option<Origin>,
+    tls: OnceCell<TlsConnector>,
+}
+
+impl Transport {
+    pub fn new(access: RegistryAccess, mirror: Option<Origin>) -> Self {
+        Self { access, mirror, tls: OnceCell::new() }
     }
-}
 
-/// Follows redirects, and sends the credentials only to the origin of `first`.
-pub async fn get(access: &RegistryAccess, first: &Url, auth: &Auth) -> Result<Response> {
-    let mut url = first.clone();
-    for _ in 0..=MAX_REDIRECTS {
-        let request = client(access, &url).await?.get(url.clone()).header(ACCEPT, ACCEPTED);
-        let request = if url.origin() == first.origin() { auth.attach(request) } else { request };
-        let response = request.send().await.map_err(|error| connection_error(&url, error))?;
-        let location = response.headers().get(LOCATION).and_then(|it| it.to_str().ok());
-        let Some(location) = location.filter(|_| response.status().is_redirection()) else {
-            return Ok(response);
+    /// Follows redirects, and sends the credentials only to the request's own origin.
+    pub async fn send(&self, request: &Request) -> Result<Response> {
+        let mut url = request.url.clone();
+        for _ in 0..=MAX_REDIRECTS {
+            let response = self.send_to(&url, request).await?;
+            let location = response.headers.get(LOCATION).and_then(|it| it.to_str().ok());
+            let Some(location) = location.filter(|_| response.status.is_redirection()) else {
+                return Ok(response);
+            };
+            let next = url.join(location);
+            url = next.map_err(|_| invalid!("{} redirects to no URL", origin_of(&url)))?;
+        }
+        Err(invalid!("{} redirects more than {MAX_REDIRECTS} times", origin_of(&request.url)))
+    }
+
+    async fn send_to(&self, url: &Url, request: &Request) -> Result<Response> {
+        let is_mirror = self.mirror == Some(url.origin());
+        let uses_tls = match url.scheme() {
+            "https" => true,
+            "http" if is_mirror || self.access.allows_plain_http(url) => false,
+            _ => return Err(refused(url, "it does not use HTTPS")),
         };
-        url =
-            url.join(location).map_err(|_| invalid!("{} redirects to no URL", origin_of(&url)))?;
+        let message = request.message_for(url)?;
+        let tcp = connect(&self.access, url, is_mirror).await?;
+        let answer = async {
+            if !uses_tls {
+                return exchange(tcp, message).await.map_err(|it| connection_error(url, &it));
+            }
+            let name = ServerName::try_from(bare_host(url).to_owned())
+                .map_err(|error| connection_error(url, &error))?;
+            let tls = self.tls().await?.connect(name, tcp).await;
+            let tls = tls.map_err(|error| connection_error(url, &error))?;
+            exchange(tls, message).await.map_err(|error| connection_error(url, &error))
+        };
+        let answer = timeout(READ_TIMEOUT, answer).await.map_err(|_| timed_out(url))??;
+        let (head, body) = answer.into_parts();
+        Ok(Response { url: url.clone(), status: head.status, headers: head.headers, body })
     }
-    Err(invalid!("{} redirects more than {MAX_REDIRECTS} times", origin_of(first)))
+
+    async fn tls(&self) -> Result<&TlsConnector> {
+        let extra_roots = self.access.extra_roots.clone();
+        self.tls.get_or_try_init(|| blocking(move || tls_connector(&extra_roots))).await
+    }
 }
 
-/// A client that can reach only the URL's host, at the addresses that the policy returned.
-async fn client(access: &RegistryAccess, url: &Url) -> Result<Client> {
-    let refused =
-        |why: &str| Error::Refused(format!("{} may not be reached: {why}", origin_of(url)));
-    let (Some(host), Some(port)) = (url.host_str(), url.port_or_known_default()) else {
-        return Err(refused("it is not an HTTP address"));
-    };
-    match url.scheme() {
-        "https" => {}
-        "http" if access.allows_plain_http(url) => {}
-        _ => return Err(refused("it does not use HTTPS")),
-    }
-    let bare = host.trim_matches(['[', ']']);
-    let addresses = access.address_policy.admit(bare, port).await.map_err(|why| refused(&why))?;
-    if addresses.is_empty() {
-        return Err(Error::Unreachable(format!(
-            "the lookup of {host:.200} failed: the worker's resolver has no address for it"
-        )));
-    }
-    // An address in a URL is dialled as it is.
-    if bare.parse().is_ok_and(|it: IpAddr| !addresses.contains(&it)) {
-        return Err(refused("it has no address that is allowed"));
-    }
-    let addresses: Vec<_> = addresses.into_iter().map(|it| SocketAddr::new(it, port)).collect();
+fn tls_connector(extra_roots: &str) -> Result<TlsConnector> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    // The egress gateway reads the same file, and refuses to start with a bad one.
+    roots.add_parsable_certificates(
+        CertificateDer::pem_slice_iter(extra_roots.as_bytes()).filter_map(Result::ok),
+    );
     #[expect(deprecated, reason = "ring is the only provider that builds without cmake")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    let builder = Client::builder()
-        .no_proxy()
-        .redirect(redirect::Policy::none())
-        .resolve_to_addrs(host, &addresses)
-        .connect_timeout(CONNECT_TIMEOUT)
-        .read_timeout(READ_TIMEOUT)
-        .user_agent(concat!("coppice/", env!("CARGO_PKG_VERSION")));
-    let built = if url.scheme() == "http" {
-        builder.tls_certs_only([]).build()
-    } else {
-        Certificate::from_pem_bundle(access.extra_roots.as_bytes())
-            .and_then(|roots| builder.tls_certs_merge(roots).build())
-    };
-    built.map_err(|error| connection_error(url, error))
+    let provider = rustls::crypto::ring::default_provider();
+    let config = ClientConfig::builder_with_provider(provider.into())
+        .with_safe_default_protocol_versions()
+        .map_err(std::io::Error::other)?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    Ok(std::sync::Arc::new(config).into())
 }
 
-pub async fn read_document(mut response: Response) -> Result<Vec<u8>> {
-    let (url, mut body) = (response.url().clone(), Vec::new());
-    while let Some(piece) = response.chunk().await.map_err(|error| connection_error(&url, error))? {
-        body.extend_from_slice(&piece);
-        if body.len() as u64 > DOCUMENT_BYTES {
-            let (server, limit) = (origin_of(&url), DOCUMENT_BYTES >> 20);
-            return Err(Error::TooLarge(format!("{server} sent a document above {limit} MiB")));
+/// The connection closes when the response is dropped.
+async fn exchange(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    message: http::Request<Full<Bytes>>,
+) -> hyper::Result<http::Response<Incoming>> {
+    let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    sender.send_request(message).await
+}
+
+impl Request {
+    /// What is sent to `url`, which is the request's own or one that it was redirected to.
+    fn message_for(&self, url: &Url) -> Result<http::Request<Full<Bytes>>> {
+        let mut message = http::Request::builder()
+            .method(self.method.clone())
+            .uri(&url[Position::BeforePath..Position::AfterQuery])
+            .header(HOST, &url[Position::BeforeHost..Position::AfterPort])
+            .header(USER_AGENT, concat!("coppice/", env!("CARGO_PKG_VERSION")))
+            .header(ACCEPT, ACCEPTED);
+        if self.offset > 0 {
+            message = message.header(RANGE, format!("bytes={}-", self.offset));
         }
+        let mut body = Bytes::new();
+        match &self.auth {
+            _ if url.origin() != self.url.origin() => {}
+            Auth::None => {}
+            Auth::Basic(Credentials { username, password }) => {
+                let login = STANDARD.encode(format!("{username}:{password}"));
+                message = message.header(AUTHORIZATION, format!("Basic {login}"));
+            }
+            Auth::Bearer(token) => {
+                message = message.header(AUTHORIZATION, format!("Bearer {token}"));
+            }
+            Auth::Form(form) => {
+                message = message.header(CONTENT_TYPE, "application/x-www-form-urlencoded");
+                body = form.clone().into();
+            }
+        }
+        let message = message.body(Full::new(body));
+        message.map_err(|error| invalid!("a request to {} is malformed: {error}", origin_of(url)))
     }
-    Ok(body)
+}
+
+impl Response {
+    pub async fn chunk(&mut self) -> Result<Option<Bytes>> {
+        let frame = timeout(READ_TIMEOUT, self.body.frame()).await;
+        let frame = frame.map_err(|_| timed_out(&self.url))?.transpose();
+        let frame = frame.map_err(|error| connection_error(&self.url, &error))?;
+        // The only other kind of frame holds the trailers, which come last.
+        Ok(frame.and_then(|frame| frame.into_data().ok()))
+    }
+
+    pub async fn document(mut self) -> Result<Vec<u8>> {
+        let mut body = Vec::new();
+        while let Some(piece) = self.chunk().await? {
+            body.extend_from_slice(&piece);
+            if body.len() as u64 > DOCUMENT_BYTES {
+                let (server, limit) = (origin_of(&self.url), DOCUMENT_BYTES >> 20);
+                return Err(Error::TooLarge(format!("{server} sent a document above {limit} MiB")));
+            }
+        }
+        Ok(body)
+    }
 }
 
 /// The origin alone, since the rest of a URL may hold a signature.
@@ -122,9 +210,16 @@ pub fn origin_of(url: &Url) -> String {
     format!("{:.200}", url.origin().ascii_serialization())
 }
 
-pub fn connection_error(url: &Url, error: reqwest::Error) -> Error {
-    let error = error.without_url();
-    let cause = std::iter::successors(error.source(), |&cause| cause.source()).last();
-    let cause = cause.map_or_else(|| error.to_string(), ToString::to_string);
+pub fn refused(url: &Url, why: &str) -> Error {
+    Error::Refused(format!("{} may not be reached: {why}", origin_of(url)))
+}
+
+pub fn connection_error(url: &Url, error: &(dyn error::Error + 'static)) -> Error {
+    let cause = std::iter::successors(Some(error), |&cause| cause.source()).last();
+    let cause = cause.unwrap_or(error).to_string();
     Error::Unreachable(format!("the connection to {} failed: {cause:.200}", origin_of(url)))
+}
+
+fn timed_out(url: &Url) -> Error {
+    Error::Unreachable(format!("{} sent nothing for {} s", origin_of(url), READ_TIMEOUT.as_secs()))
 }

@@ -1,7 +1,12 @@
 //! Images that buildah makes from nothing, in a real registry and on disk.
 
+mod cache;
 mod local;
+mod logins;
+mod proxies;
 mod registry;
+mod relay;
+mod retries;
 mod servers;
 
 use std::{fs, path::PathBuf, process::Command};

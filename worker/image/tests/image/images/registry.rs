@@ -16,7 +16,7 @@ use coppice_image::{AddressPolicy, Digest, Error, RegistryAccess};
 use parking_lot::Mutex;
 
 use super::{
-    servers::{Registry, access, log_in, serve},
+    servers::{Registry, access, http_client, log_in, serve},
     *,
 };
 use crate::assert_fails;
@@ -114,8 +114,7 @@ async fn front(registry: &Registry, store: &'static str) -> (u16, Seen) {
                     .into_response();
             }
         }
-        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
-        let passed = client.get(format!("http://127.0.0.1:{behind}{path}"));
+        let passed = http_client().get(format!("http://127.0.0.1:{behind}{path}"));
         let passed = passed.header("accept", header("accept")).send();
         passed.await.unwrap().bytes().await.unwrap().into_response()
     };
@@ -142,7 +141,7 @@ async fn tokens_are_renewed_and_every_hop_obeys_the_rules() {
     let seen = seen.lock().clone();
     let auth_headers =
         |host| seen.iter().filter(|it| it.0 == host).map(|it| &*it.1).collect::<Vec<_>>();
-    assert_eq!(auth_headers("tokens.test"), ["Basic YWRhOnNlc2FtZQ=="; 2]);
+    assert_eq!(auth_headers("tokens.test"), ["Basic YWRhOnNlc2FtZQ=="; 3]);
     assert_eq!(auth_headers("store.test"), [""; 3]);
     assert!(rules.asked.lock().iter().eq(seen.iter().map(|it| &it.0)));
 
@@ -189,7 +188,7 @@ async fn a_registry_that_misbehaves_is_given_up_on() {
 }
 
 /// A resolver that knows no name, as on a host with no way out.
-struct NoAddresses;
+pub struct NoAddresses;
 
 #[async_trait::async_trait]
 impl AddressPolicy for NoAddresses {

@@ -104,6 +104,20 @@ pub fn log_in(access: &mut RegistryAccess, port: u16, password: &str) {
     access.credentials.insert(format!("registry.test:{port}"), credentials);
 }
 
+/// Collects what a pull would write to a build's log.
+pub fn notes(access: &mut RegistryAccess) -> Arc<Mutex<Vec<String>>> {
+    let notes = Arc::new(Mutex::new(Vec::new()));
+    let written = notes.clone();
+    access.on_note = Arc::new(move |note: String| written.lock().push(note));
+    notes
+}
+
+pub fn http_client() -> reqwest::Client {
+    #[expect(deprecated, reason = "ring is the only provider that builds without cmake")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
+}
+
 pub async fn serve(router: impl FnOnce(u16) -> axum::Router) -> u16 {
     let listener = tokio::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
     let port = listener.local_addr().unwrap().port();
