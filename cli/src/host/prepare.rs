@@ -3,7 +3,7 @@
 use anyhow::Result;
 use coppice_proto::cluster::BASE_TEMPLATE;
 
-use super::CacheDir;
+use super::{CacheDir, egress::ProxySettings};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -12,8 +12,10 @@ pub struct Args {
     templates: Vec<String>,
     #[command(flatten)]
     cache: CacheDir,
+    #[command(flatten)]
+    proxy: ProxySettings,
 }
 
-pub async fn run(Args { templates, cache }: Args) -> Result<()> {
-    coppice_worker::fill_cache(cache.absolute()?, &templates).await
+pub async fn run(Args { templates, cache, proxy }: Args) -> Result<()> {
+    coppice_worker::fill_cache(cache.absolute()?, &templates, proxy.parse()?.as_ref()).await
 }

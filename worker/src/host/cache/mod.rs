@@ -2,6 +2,7 @@
 //! templates. Several workers on a host can share the directory.
 
 mod kernel;
+mod proxy;
 mod recipe;
 
 use std::{
@@ -14,6 +15,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use coppice_proto::network::UpstreamProxy;
 use nix::sys::{prctl, signal::Signal};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
@@ -44,12 +46,18 @@ pub struct Cache {
     /// Where the initrd goes. It differs with every build of the agent, so it is not shared.
     initrd_dir: PathBuf,
     agent: &'static [u8],
+    proxy: Option<UpstreamProxy>,
     boot_files: tokio::sync::OnceCell<BootFiles>,
 }
 
 impl Cache {
-    pub fn new(dir: PathBuf, initrd_dir: PathBuf, agent: &'static [u8]) -> Self {
-        Self { dir, initrd_dir, agent, boot_files: Default::default() }
+    pub fn new(
+        dir: PathBuf,
+        initrd_dir: PathBuf,
+        agent: &'static [u8],
+        proxy: Option<UpstreamProxy>,
+    ) -> Self {
+        Self { dir, initrd_dir, agent, proxy, boot_files: Default::default() }
     }
 
     /// A digest of the kernel and the agent. It changes whenever a guest would boot differently.
@@ -59,12 +67,15 @@ impl Cache {
 
     /// The root filesystem of a built-in template.
     pub async fn disk(&self, template: &str, on_step: OnStep<'_>) -> Result<PathBuf> {
-        Ok(build_once(&self.dir, Recipe::of(template)?, on_step, |_| Ok(())).await?.join("disk"))
+        let (recipe, proxy) = (Recipe::of(template)?, self.proxy.as_ref());
+        Ok(build_once(&self.dir, recipe, proxy, on_step, |_| Ok(())).await?.join("disk"))
     }
 
     pub async fn boot_files(&self, on_step: OnStep<'_>) -> Result<BootFiles> {
         let make = || async {
-            let dir = build_once(&self.dir, &recipe::KERNEL, on_step, kernel::unpack).await?;
+            let proxy = self.proxy.as_ref();
+            let dir =
+                build_once(&self.dir, &recipe::KERNEL, proxy, on_step, kernel::unpack).await?;
             let files =
                 BootFiles { kernel: dir.join(kernel::ELF), initrd: self.initrd_dir.join("initrd") };
             let (agent, initrd_dir, path) =
@@ -84,11 +95,15 @@ impl Cache {
 }
 
 /// Builds the kernel and these templates' disks, unless they are cached.
-pub async fn fill_cache(dir: PathBuf, templates: &[String]) -> Result<()> {
+pub async fn fill_cache(
+    dir: PathBuf,
+    templates: &[String],
+    proxy: Option<&UpstreamProxy>,
+) -> Result<()> {
     let recipes: Vec<_> = templates.iter().map(|name| Recipe::of(name)).collect::<Result<_>>()?;
-    build_once(&dir, &recipe::KERNEL, &log_step, kernel::unpack).await?;
+    build_once(&dir, &recipe::KERNEL, proxy, &log_step, kernel::unpack).await?;
     for recipe in recipes {
-        build_once(&dir, recipe, &log_step, |_| Ok(())).await?;
+        build_once(&dir, recipe, proxy, &log_step, |_| Ok(())).await?;
     }
     Ok(())
 }
@@ -98,6 +113,7 @@ pub async fn fill_cache(dir: PathBuf, templates: &[String]) -> Result<()> {
 async fn build_once(
     cache: &Path,
     recipe: &Recipe,
+    proxy: Option<&UpstreamProxy>,
     on_step: OnStep<'_>,
     finish: fn(&Path) -> Result<()>,
 ) -> Result<PathBuf> {
@@ -118,7 +134,7 @@ async fn build_once(
         fs::remove_dir_all(&work)?;
     }
     fs::create_dir(&work)?;
-    let built = run_recipe(recipe, &work, on_step).await;
+    let built = run_recipe(recipe, &work, proxy, on_step).await;
     spawn_blocking(move || {
         if let Err(error) = built.and_then(|()| finish(&work)) {
             _ = fs::remove_dir_all(&work);
@@ -131,7 +147,12 @@ async fn build_once(
     .await?
 }
 
-async fn run_recipe(recipe: &Recipe, dir: &Path, on_step: OnStep<'_>) -> Result<()> {
+async fn run_recipe(
+    recipe: &Recipe,
+    dir: &Path,
+    proxy: Option<&UpstreamProxy>,
+    on_step: OnStep<'_>,
+) -> Result<()> {
     let files = tempfile::tempdir_in(dir)?;
     recipe.write_to(files.path())?;
     let (writer, reader) = pipe::pipe()?;
@@ -140,6 +161,10 @@ async fn run_recipe(recipe: &Recipe, dir: &Path, on_step: OnStep<'_>) -> Result<
     let mut command = Command::new(programs::find("unshare")?);
     command.args(["--mount", "--pid", "--mount-proc", "--kill-child"]);
     command.arg("sh").arg(std::path::absolute(files.path())?.join(recipe.script()));
+    if let Some(proxy) = proxy {
+        let mirror = std::env::var("COPPICE_DEBIAN_MIRROR").ok();
+        command.envs(proxy::variables(proxy, mirror.as_deref()).await);
+    }
     command.current_dir(dir).kill_on_drop(true);
     command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
     // SAFETY: The closure makes one system call. It neither allocates nor takes a lock.
@@ -161,8 +186,9 @@ async fn run_recipe(recipe: &Recipe, dir: &Path, on_step: OnStep<'_>) -> Result<
     }
     ensure!(
         child.wait().await?.success(),
-        "making `{}` from Debian's packages failed; is their archive within reach?\n{}",
+        "making `{}` from Debian's packages failed; is their archive within reach{}?\n{}",
         recipe.name,
+        proxy.map(|proxy| format!(" of the proxy {}", proxy.url)).unwrap_or_default(),
         Vec::from(last).join("\n")
     );
     Ok(())
