@@ -17,8 +17,8 @@ pub struct RegistryOptions {
     /// for public images, and for those of --registry-share
     #[arg(long, value_name = "FILE", env = "COPPICE_REGISTRY_AUTH")]
     registry_auth: Option<PathBuf>,
-    /// A registry or a path in one, such as ghcr.io/acme, whose private images every tenant may
-    /// pull with this worker's logins; may be repeated
+    /// A registry, a mirror or a path in one, such as ghcr.io/acme, whose private images every
+    /// tenant may pull with this worker's logins; may be repeated
     #[arg(long, value_name = "PREFIX", env = "COPPICE_REGISTRY_SHARE", value_delimiter = ',')]
     registry_share: Vec<ImagePrefix>,
 }

@@ -63,6 +63,12 @@ impl Endpoint {
             && access.operator_logins.lists(&self.name())
     }
 
+    /// Whether the operator shares this repository with every tenant. A mirror is shared by its own
+    /// name, so that sharing it opens nothing in the registry behind it.
+    pub fn is_shared(&self, access: &RegistryAccess) -> bool {
+        access.shared_images.iter().any(|prefix| prefix.contains(&self.name(), &self.repository))
+    }
+
     pub fn url(&self, route: &str, name: &str) -> Url {
         let mut url = self.server.clone();
         url.set_path(&format!("/v2/{}/{route}/{name}", self.repository));

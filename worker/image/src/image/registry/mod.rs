@@ -38,7 +38,7 @@ pub struct Registry {
     endpoint: Endpoint,
     transport: Transport,
     /// The tenant's login if the endpoint has one, and otherwise the operator's or none.
-    login: Option<Credentials>,
+    login: Mutex<Option<Credentials>>,
     /// The credentials that the registry last accepted. An expired token is replaced when it is
     /// refused.
     auth: Mutex<Auth>,
@@ -54,27 +54,27 @@ impl Registry {
     ) -> Result<(Self, Vec<u8>)> {
         let pinned = image.digest().map(str::parse::<Digest>).transpose()?;
         let version = image.digest().or(image.tag()).unwrap_or("latest");
-        let is_shared = access.shared_images.iter().any(|prefix| prefix.contains(image));
+        let is_shared = endpoint.is_shared(access);
         let takes_operator_login = endpoint.takes_operator_login(access);
         let mut access = access.clone();
         if takes_operator_login {
             // A tenant's settings must not expose the operator's login to the network.
             access.plain_http.clear();
         }
-        let mut registry = Self {
+        let registry = Self {
             transport: Transport::new(access, endpoint.is_mirror.then(|| endpoint.server.origin())),
-            login: endpoint.tenant_login.clone(),
+            login: Mutex::new(endpoint.tenant_login.clone()),
             auth: Mutex::new(Auth::None),
             endpoint,
         };
 
         if takes_operator_login && is_shared {
-            registry.use_operator_login().await?;
+            registry.use_operator_login().await;
         }
         let current = registry.current_digest(version).await?;
         if takes_operator_login && !is_shared && current.is_some() {
             // Anyone can read this repository, so the login only raises the rate limit.
-            registry.use_operator_login().await?;
+            registry.use_operator_login().await;
         }
 
         // Without a digest from the registry, nothing shows that the caller may read the cache.
@@ -91,15 +91,29 @@ impl Registry {
         &self.transport.access
     }
 
-    async fn use_operator_login(&mut self) -> Result<()> {
+    fn login(&self) -> Option<Credentials> {
+        self.login.lock().clone()
+    }
+
+    fn set_login(&self, login: Option<Credentials>) {
+        *self.login.lock() = login;
+        *self.auth.lock() = Auth::None;
+    }
+
+    async fn use_operator_login(&self) {
+        match self.access().operator_logins.login(&self.endpoint.name()).await {
+            Ok(login) => self.set_login(login),
+            Err(error) => self.give_up_operator_login(&error.to_string()),
+        }
+    }
+
+    /// A fault in the operator's login must not keep public images from every tenant. The reason
+    /// goes only to the worker's log, since it may quote a credential helper.
+    fn give_up_operator_login(&self, why: &str) {
         let name = self.endpoint.name();
-        // A helper's output is for the operator, and may hold what a tenant should not read.
-        let login = self.access().operator_logins.login(&name).await.map_err(|error| {
-            tracing::warn!("the login for {name} cannot be read: {error}");
-            Error::Unreachable(format!("the worker cannot read its login for {name}; see its log"))
-        })?;
-        (self.login, self.auth) = (login, Mutex::new(Auth::None));
-        Ok(())
+        tracing::warn!("a pull goes on without the worker's login for {name}: {why}");
+        self.access().note(format!("the worker's login for {name} failed; going on without it"));
+        self.set_login(None);
     }
 
     /// The digest that a `HEAD` of the manifest gives. A lasting refusal gives none, since a `GET`
@@ -151,8 +165,33 @@ impl Registry {
         Ok(self.check_status(response).await?.document().await?)
     }
 
-    /// Sends a request for the bytes from `offset` on, and logs in if the registry asks.
+    /// Sends a request for the bytes from `offset` on. If it is refused with the operator's login,
+    /// it is sent again with none.
     async fn send(
+        &self,
+        method: Method,
+        route: &str,
+        name: &str,
+        offset: u64,
+    ) -> Result<Response, Failure> {
+        let sent = self.send_with_login(method.clone(), route, name, offset).await;
+        if self.endpoint.tenant_login.is_some() || self.login().is_none() {
+            return sent;
+        }
+        let why = match &sent {
+            Err(Failure { error: Error::Refused(why), .. }) => why.clone(),
+            // Some servers refuse every `HEAD`, whoever sends it.
+            Ok(answer) if method == Method::GET && matches!(answer.status.as_u16(), 401 | 403) => {
+                format!("it answered {} for {}", answer.status, self.endpoint.repository)
+            }
+            _ => return sent,
+        };
+        self.give_up_operator_login(&why);
+        self.send_with_login(method, route, name, offset).await
+    }
+
+    /// Logs in if the registry asks.
+    async fn send_with_login(
         &self,
         method: Method,
         route: &str,
@@ -177,7 +216,7 @@ impl Registry {
     /// Answers a `WWW-Authenticate` challenge, if that is possible.
     async fn authenticate(&self, refusal: &HeaderMap) -> Result<Option<Auth>, Failure> {
         let Some(request) = self.token_request(refusal)? else {
-            return Ok(self.login.clone().map(Auth::Basic));
+            return Ok(self.login().map(Auth::Basic));
         };
 
         #[derive(Deserialize)]
@@ -212,7 +251,7 @@ impl Registry {
         let service = parameter("service").map(|service| ("service", service));
         let scope = ("scope", format!("repository:{}:pull", self.endpoint.repository));
         let fields = service.into_iter().chain([scope]);
-        let (method, auth) = match &self.login {
+        let (method, auth) = match self.login() {
             Some(login) if login.username == Credentials::IDENTITY_TOKEN => {
                 let form = form_urlencoded::Serializer::new(String::new())
                     .extend_pairs(fields)
@@ -224,7 +263,7 @@ impl Registry {
             }
             login => {
                 url.query_pairs_mut().extend_pairs(fields);
-                (Method::GET, login.clone().map_or(Auth::None, Auth::Basic))
+                (Method::GET, login.map_or(Auth::None, Auth::Basic))
             }
         };
         Ok(Some(Request { method, url, auth, offset: 0 }))
@@ -240,11 +279,10 @@ impl Registry {
         let body: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
         let detail = body["errors"][0]["message"].as_str().map(|it| format!(" ({it:.200})"));
         let said = format!("{server} answered {status}{}", detail.unwrap_or_default());
-        let advice = match (&self.endpoint.tenant_login, &self.login) {
-            (Some(_), _) => "check the name and the credentials",
-            (None, Some(_)) => "check the name, or have the operator check the worker's login",
-            (None, None) if self.endpoint.is_mirror => "the worker may not log in for this image",
-            (None, None) => "check the name, or give credentials",
+        let advice = match self.endpoint.tenant_login {
+            Some(_) => "check the name and the credentials",
+            None if self.endpoint.is_mirror => "the worker has no login that opens this image",
+            None => "check the name, or give credentials",
         };
         let error = match status.as_u16() {
             401 | 403 => Error::Refused(format!("{said}; {advice}")),

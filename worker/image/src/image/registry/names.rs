@@ -47,8 +47,8 @@ pub struct ImagePrefix {
 }
 
 impl ImagePrefix {
-    pub(super) fn contains(&self, image: &Reference) -> bool {
-        format!("{}/{}/", image.registry(), image.repository()).starts_with(&self.text)
+    pub(super) fn contains(&self, registry: &str, repository: &str) -> bool {
+        format!("{registry}/{repository}/").starts_with(&self.text)
     }
 
     /// The registry's name, if the prefix is a whole registry.
@@ -98,8 +98,9 @@ mod tests {
             ("docker.io/acme", "ghcr.io/acme/app", false),
             ("r.test", "r.test:5000/app", false),
         ] {
-            let (parsed, image) = (prefix.parse::<ImagePrefix>(), parse_reference(image));
-            assert_eq!(parsed.unwrap().contains(&image.unwrap()), matches, "{prefix}");
+            let parsed: ImagePrefix = prefix.parse().unwrap();
+            let image = parse_reference(image).unwrap();
+            assert_eq!(parsed.contains(image.registry(), image.repository()), matches, "{prefix}");
         }
         for text in ["", "acme", "acme/app", "https://r.test", "r.test/app:1", "r.test/*"] {
             assert!(text.parse::<ImagePrefix>().is_err(), "{text}");

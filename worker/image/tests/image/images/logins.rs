@@ -10,8 +10,8 @@ use super::{
 };
 use crate::assert_fails;
 
-fn log_operator_in(access: &mut RegistryAccess, server: &str) {
-    let config = json!({ "auths": { server: { "username": "ada", "password": "sesame" } } });
+fn log_operator_in(access: &mut RegistryAccess, server: &str, password: &str) {
+    let config = json!({ "auths": { server: { "username": "ada", "password": password } } });
     access.operator_logins = DockerConfig::parse(config.to_string().as_bytes()).unwrap();
 }
 
@@ -57,7 +57,7 @@ async fn the_operators_login_opens_only_public_and_shared_images() {
     let mirror = Relay::start(&registry, with_tokens).await;
     let (mut access, _) = access(&[], mirror.port);
     access.mirrors.push(format!("http://127.0.0.1:{}", mirror.port).parse().unwrap());
-    log_operator_in(&mut access, &format!("127.0.0.1:{}", mirror.port));
+    log_operator_in(&mut access, &format!("127.0.0.1:{}", mirror.port), "sesame");
 
     assert_is_sample(Image::pull("acme/public:v1", &access).await).await;
     let asked = mirror.take();
@@ -65,10 +65,29 @@ async fn the_operators_login_opens_only_public_and_shared_images() {
     assert!(pulls.map(|it| it.authorization.as_str()).eq(["", "Bearer ada"]), "{asked:?}");
 
     assert!(Image::pull("acme/private:v1", &access).await.is_err());
-    access.shared_images.push("docker.io/acme".parse().unwrap());
+    access.shared_images.push(format!("127.0.0.1:{}/acme", mirror.port).parse().unwrap());
     assert!(Image::pull("other/private:v1", &access).await.is_err());
     assert!(mirror.take().iter().all(|asked| !asked.authorization.starts_with("Basic")));
     assert_is_sample(Image::pull("acme/private:v1", &access).await).await;
+}
+
+#[tokio::test]
+async fn a_fault_in_the_operators_login_keeps_no_public_image_away() {
+    let buildah = Buildah::new();
+    let registry = Registry::open(&buildah);
+    registry.push(&buildah, "push sample", "acme/public:v1");
+    let mirror = Relay::start(&registry, with_tokens).await;
+    let server = format!("127.0.0.1:{}", mirror.port);
+    let (mut access, _) = access(&[], mirror.port);
+    let notes = notes(&mut access);
+    access.mirrors.push(format!("http://{server}").parse().unwrap());
+
+    log_operator_in(&mut access, &server, "stale");
+    assert_is_sample(Image::pull("acme/public:v1", &access).await).await;
+    let config = json!({ "credHelpers": { server: "coppice-absent" } });
+    access.operator_logins = DockerConfig::parse(config.to_string().as_bytes()).unwrap();
+    assert_is_sample(Image::pull("acme/public:v1", &access).await).await;
+    assert_eq!(notes.lock().iter().filter(|note| note.ends_with("going on without it")).count(), 2);
 }
 
 #[tokio::test]
@@ -76,21 +95,27 @@ async fn the_operators_login_is_sent_only_with_tls() {
     let buildah = Buildah::new();
     let (registry, certificate) = Registry::with_tls_and_password(&buildah);
     registry.push(&buildah, "push --creds ada:sesame sample", "private:v1");
+    let without_tls = Registry::open(&buildah);
     let server = format!("registry.test:{}", registry.port);
     let (mut secure, _) = access(&["registry.test"], registry.port);
     secure.plain_http.clear();
     secure.extra_roots = certificate;
-    log_operator_in(&mut secure, &server);
+    log_operator_in(&mut secure, &server, "sesame");
     let name = format!("{server}/private:v1");
+    assert_fails(Image::pull(&name, &secure).await, "or give credentials");
+    // Sharing the registry's mirror shares nothing in the registry.
+    let mirror = Relay::start(&without_tls, unchanged).await;
+    let mirror = format!("127.0.0.1:{}/empty", mirror.port);
+    secure.mirrors.push(format!("{server}=http://{mirror}").parse().unwrap());
+    secure.shared_images.push(mirror.parse().unwrap());
     assert_fails(Image::pull(&name, &secure).await, "or give credentials");
     secure.shared_images.push(server.parse().unwrap());
     assert_is_sample(Image::pull(&name, &secure).await).await;
 
-    let without_tls = Registry::open(&buildah);
     let relay = Relay::start(&without_tls, with_tokens).await;
     let server = format!("registry.test:{}", relay.port);
     let (mut plain, _) = access(&["registry.test"], relay.port);
-    log_operator_in(&mut plain, &server);
+    log_operator_in(&mut plain, &server, "sesame");
     plain.shared_images.push(server.parse().unwrap());
     assert_fails(Image::pull(&format!("{server}/private:v1"), &plain).await, "give credentials");
     assert!(relay.take().iter().all(|asked| !asked.authorization.starts_with("Basic")));
