@@ -21,7 +21,8 @@ const PROXIES: [&str; 5] = ["http_proxy", "https_proxy", "ftp_proxy", "all_proxy
 pub(super) struct State {
     pub disk: Digest,
     pub settings: Settings,
-    /// The `ARG`s, which the build sees and the template does not.
+    /// The `ARG`s, which the build sees and the template does not. Each overrides the `ENV` of its
+    /// name, until a later `ENV` removes it from here.
     args: BTreeMap<String, String>,
     has_own_cmd: bool,
 }
@@ -54,7 +55,7 @@ impl State {
 
 impl Planner<'_> {
     pub(super) fn expander<'e>(&'e self, state: &'e State) -> Expander<'e> {
-        self.recipe.expander([&state.settings.env, &state.args], &self.cost)
+        self.recipe.expander([&state.args, &state.settings.env], &self.cost)
     }
 
     pub(super) fn begin(&mut self, start: &Start) -> Result<State> {
@@ -67,7 +68,11 @@ impl Planner<'_> {
         settings.env.entry("PATH".into()).or_insert_with(|| PATH.into());
         let mut state = State { disk, settings, args: BTreeMap::new(), has_own_cmd: false };
         match start {
-            Start::Stage(earlier) => state.args = self.stages[earlier].args.clone(),
+            // A stage begins by setting its base's `ENV` again.
+            Start::Stage(earlier) => {
+                state.args = self.stages[earlier].args.clone();
+                state.args.retain(|name, _| !state.settings.env.contains_key(name));
+            }
             // An image may name a working directory that none of its layers holds.
             Start::Source(super::Source::Image(_)) => {
                 let workdir = state.absolute("");
@@ -107,7 +112,10 @@ impl Planner<'_> {
                     name => Ok((name, expander.value(value)?)),
                 });
                 let pairs = pairs.collect::<Result<Vec<_>>>()?;
-                state.settings.env.extend(pairs);
+                for (name, value) in pairs {
+                    state.args.remove(&name);
+                    state.settings.env.insert(name, value);
+                }
             }
             Instruction::Workdir(path) => {
                 state.settings.workdir = state.absolute(&self.expander(state).word(path)?);
@@ -170,7 +178,7 @@ impl Planner<'_> {
         let is_proxy = |name: &String| PROXIES.contains(&&*name.to_ascii_lowercase());
         self.unused.retain(|name| !is_proxy(name));
         let proxies = self.recipe.args.iter().filter(|(name, _)| is_proxy(name));
-        let env = proxies.chain(&state.args).chain(&state.settings.env);
+        let env = proxies.chain(&state.settings.env).chain(&state.args);
         let env = env.map(|(name, value)| (name.clone(), value.clone())).collect();
         self.cost.spend_retained(state.size())?;
         let (user, workdir) = (state.settings.user.clone(), state.absolute(""));

@@ -69,10 +69,26 @@ fn arguments_reach_the_build_but_not_the_template() {
     let plan = plan_recipe(&recipe, &Context::EMPTY).unwrap();
     let run = last_run(&plan);
     let env: Vec<_> = run.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    assert_eq!(env.join(" "), "BOTH=env GIVEN=yes PATH=/bin SHARED=2 TARGETARCH=amd64 no_proxy=x");
+    assert_eq!(env.join(" "), "BOTH=arg GIVEN=yes PATH=/bin SHARED=2 TARGETARCH=amd64 no_proxy=x");
     assert_eq!((&*run.user, &*run.workdir, run.is_offline), ("u2", "/y z", true));
     assert!(plan.settings.env.keys().eq(["BOTH", "PATH"]));
     assert_eq!(plan.notes, ["no ARG takes the argument `TYPO`"]);
+}
+
+#[test]
+fn the_later_of_an_arg_and_an_env_wins_during_the_build() {
+    for (text, in_the_step, in_the_template) in [
+        ("ENV V=env\nARG V=arg", "arg", "env"),
+        ("ARG V=arg\nENV V=env", "env", "env"),
+        ("ENV V=env\nARG V", "env", "env"),
+        ("ENV V=env\nARG V=arg\nENV V=$V!", "arg!", "arg!"),
+        ("ENV V=env\nARG V=arg\nFROM first", "env", "env"),
+    ] {
+        let plan = plan(&format!("FROM a AS first\n{text}\nRUN x"));
+        assert_eq!(last_run(&plan).env["V"], in_the_step, "{text}");
+        assert_eq!(plan.settings.env["V"], in_the_template, "{text}");
+    }
+    assert_eq!(last_run(&plan("FROM a\nARG PATH=/opt\nRUN x")).env["PATH"], "/opt");
 }
 
 #[test]
