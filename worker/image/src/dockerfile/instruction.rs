@@ -29,6 +29,8 @@ pub enum Instruction {
     Copy(Copy),
     /// An instruction such as `LABEL`, which describes the image and changes nothing in a sandbox.
     Metadata,
+    /// Why a line cannot be built. That is an error only if the build needs its stage.
+    Refused(String),
 }
 
 #[derive(Debug)]

@@ -67,7 +67,14 @@ impl Dockerfile {
                 let why = invalid!("a Dockerfile may have {INSTRUCTIONS} instructions at most");
                 return Err(why.at_line(number));
             }
-            instruction::parse(statement, file.escape)
+            let is_in_a_stage = statement.keyword != "FROM" && !file.stages.is_empty();
+            let parsed = match instruction::parse(statement, file.escape) {
+                Err(why) if is_in_a_stage => {
+                    Ok(Parsed::Other(Instruction::Refused(why.to_string())))
+                }
+                parsed => parsed,
+            };
+            parsed
                 .and_then(|parsed| file.add(Line { number, title, parsed }))
                 .map_err(|error| error.at_line(number))?;
         }
@@ -77,9 +84,6 @@ impl Dockerfile {
     fn add(&mut self, Line { number, title, parsed }: Line<Parsed>) -> Result<()> {
         match (parsed, self.stages.last_mut()) {
             (Parsed::From(parsed), _) => {
-                if let Some(name) = parsed.name.as_ref().filter(|name| self.stage(name).is_some()) {
-                    return Err(invalid!("there is already a stage called `{name:.80}`"));
-                }
                 let from = Line { number, title, parsed };
                 self.stages.push(Stage { from, instructions: Vec::new() });
             }
@@ -95,7 +99,12 @@ impl Dockerfile {
     }
 
     pub fn stage(&self, name: &str) -> Option<usize> {
+        self.stage_before(self.stages.len(), name)
+    }
+
+    /// The last stage of this name before the stage `end`. Several stages may share a name.
+    pub fn stage_before(&self, end: usize, name: &str) -> Option<usize> {
         let name = Some(name.to_ascii_lowercase());
-        self.stages.iter().position(|stage| stage.from.parsed.name == name)
+        self.stages[..end].iter().rposition(|stage| stage.from.parsed.name == name)
     }
 }

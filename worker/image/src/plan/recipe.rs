@@ -19,8 +19,13 @@ use crate::{
 /// In `FROM` and `COPY --from`, it makes the name a template's.
 const TEMPLATE: &str = "template://";
 
-const PLATFORM: [(&str, &str); 4] =
-    [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
+const PLATFORM: [(&str, &str); 5] = [
+    ("PLATFORM", "linux/amd64"),
+    ("OS", "linux"),
+    ("OSVERSION", ""),
+    ("ARCH", "amd64"),
+    ("VARIANT", ""),
+];
 
 /// Something that a recipe builds on or copies from.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -108,7 +113,7 @@ impl Recipe {
         let mut recipe =
             Self { file, kind: RecipeKind::Dockerfile, args, globals, starts, sources };
         let cost = CostMeter::default();
-        recipe.globals = recipe.declare_globals(&cost)?;
+        recipe.globals = recipe.declare_globals(target, &cost)?;
         recipe.collect_stages(target, &cost)?;
         if recipe.sources.len() > SOURCES {
             let message = format!("the Dockerfile names more than {SOURCES} images and templates");
@@ -155,9 +160,17 @@ impl Recipe {
         }
     }
 
-    fn declare_globals(&self, cost: &CostMeter) -> Result<BTreeMap<String, String>> {
+    fn declare_globals(&self, target: usize, cost: &CostMeter) -> Result<BTreeMap<String, String>> {
         let named = |side| PLATFORM.map(|(name, value)| (format!("{side}{name}"), value.into()));
-        let mut globals: BTreeMap<_, _> = ["TARGET", "BUILD"].into_iter().flat_map(named).collect();
+        let mut globals: BTreeMap<String, String> =
+            ["TARGET", "BUILD"].into_iter().flat_map(named).collect();
+        let stage = self.file.stages[target].from.parsed.name.as_deref().unwrap_or("default");
+        globals.insert("TARGETSTAGE".to_owned(), stage.to_owned());
+        for (name, value) in &mut globals {
+            if let Some(given) = self.args.get(name) {
+                value.clone_from(given);
+            }
+        }
         for line in &self.file.globals {
             let Instruction::Arg(declared) = &line.parsed else { continue };
             for (name, default) in declared {
@@ -191,10 +204,8 @@ impl Recipe {
             let start = self.base(index, cost).map_err(|error| error.at_line(from.number))?;
             let mut needed = vec![start.clone()];
             for line in instructions {
-                if let Instruction::Copy(Copy { from: Some(name), .. }) = &line.parsed {
-                    needed
-                        .push(self.copy_source(index, name).map_err(|it| it.at_line(line.number))?);
-                }
+                let inputs = self.inputs(index, &line.parsed);
+                needed.extend(inputs.map_err(|error| error.at_line(line.number))?);
             }
             for start in needed {
                 match start {
@@ -206,6 +217,17 @@ impl Recipe {
             self.starts.insert(index, start);
         }
         Ok(())
+    }
+
+    /// The stages, images and templates that an instruction reads.
+    fn inputs(&self, stage: usize, instruction: &Instruction) -> Result<Vec<Start>> {
+        match instruction {
+            Instruction::Refused(why) => Err(invalid!("{why}")),
+            Instruction::Copy(Copy { from: Some(name), .. }) => {
+                Ok(vec![self.copy_source(stage, name)?])
+            }
+            _ => Ok(Vec::new()),
+        }
     }
 
     fn base(&self, stage: usize, cost: &CostMeter) -> Result<Start> {
@@ -227,7 +249,8 @@ impl Recipe {
     /// Resolves the `--from` of a `COPY` in this stage.
     pub(super) fn copy_source(&self, stage: usize, name: &str) -> Result<Start> {
         let name = name.trim_matches(['"', '\'']);
-        match name.parse().ok().or_else(|| self.file.stage(name)) {
+        let named = || self.file.stage_before(stage, name).or_else(|| self.file.stage(name));
+        match name.parse().ok().or_else(named) {
             Some(earlier) if earlier < stage => Ok(Start::Stage(earlier)),
             Some(_) => Err(invalid!("the stage `{name:.80}` must come before this one")),
             None if name.contains('$') => {
@@ -238,7 +261,7 @@ impl Recipe {
     }
 
     fn start(&self, stage: usize, name: &str) -> Result<Start> {
-        Ok(if let Some(earlier) = self.file.stage(name).filter(|&it| it < stage) {
+        Ok(if let Some(earlier) = self.file.stage_before(stage, name) {
             Start::Stage(earlier)
         } else if name == "scratch" {
             Start::Scratch

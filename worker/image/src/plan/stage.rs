@@ -144,6 +144,7 @@ impl Planner<'_> {
             }
             Instruction::Copy(copy) => self.copy(state, stage, copy)?,
             Instruction::Metadata => {}
+            Instruction::Refused(why) => return Err(invalid!("{why}")),
         }
         self.check_size(state)
     }

@@ -92,6 +92,26 @@ fn the_later_of_an_arg_and_an_env_wins_during_the_build() {
 }
 
 #[test]
+fn a_stage_that_is_not_reached_refuses_nothing() {
+    let text = "FROM --platform=linux/arm64 a AS other\nRUN --device=gpu x\nCOPY absent /\n\
+        ENV A=${B:?}\nNONSENSE\nFROM b AS twice\nENV A=1\nFROM twice AS twice\nRUN x";
+    assert_eq!(last_run(&plan(text)).env["A"], "1");
+    let text = text.replace("--platform=linux/arm64", "");
+    let reached = Recipe::dockerfile(text.as_bytes(), BTreeMap::new(), Some("other"));
+    assert_fails(reached, "line 2 of the Dockerfile: RUN --device=gpu is not supported");
+}
+
+#[test]
+fn targetstage_names_the_stage_that_is_built() {
+    let text = "FROM a AS dev\nARG TARGETSTAGE\nRUN x\nFROM dev AS Live\nFROM live";
+    for (target, name) in [(Some("dev"), "dev"), (Some("live"), "live"), (None, "default")] {
+        let recipe = Recipe::dockerfile(text.as_bytes(), BTreeMap::new(), target).unwrap();
+        let plan = plan_recipe(&recipe, &Context::EMPTY).unwrap();
+        assert_eq!(last_run(&plan).env["TARGETSTAGE"], name);
+    }
+}
+
+#[test]
 fn an_entrypoint_drops_only_an_inherited_cmd() {
     for (text, command) in [
         ("LABEL a=b\nEXPOSE 80\nVOLUME /v\nHEALTHCHECK --interval=1s CMD x", &["sh"][..]),
@@ -133,7 +153,6 @@ fn what_cannot_be_honoured_is_an_error_with_its_line() {
         ("ADD https://example.test/a /", "only local files can be copied"),
         ("FROM --platform=linux/arm64 a", "sandboxes are linux/amd64, not linux/arm64"),
         ("FROM $UNSET", "`$UNSET` is empty"),
-        ("FROM b AS First", "there is already a stage called `first`"),
         ("RUN a\0", "it is not UTF-8 text"),
     ] {
         let outcome = plan_in(&format!("FROM a AS first\n\n{written}"), &Context::EMPTY);
