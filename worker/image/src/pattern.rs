@@ -8,8 +8,8 @@ pub fn has_wildcard(text: &str) -> bool {
     text.contains(['*', '?', '['])
 }
 
-/// With `in_paths`, only `**` matches a slash.
-pub fn parse(text: &str, in_paths: bool) -> Result<Glob> {
+/// Only `**` matches a slash.
+pub fn parse(text: &str) -> Result<Glob> {
     if text.len() > PATTERN_BYTES {
         return Err(invalid!("the pattern `{text:.40}…` is longer than {PATTERN_BYTES} bytes"));
     }
@@ -25,7 +25,7 @@ pub fn parse(text: &str, in_paths: bool) -> Result<Glob> {
             glob.extend(characters.next());
         }
     }
-    let glob = GlobBuilder::new(&glob).literal_separator(in_paths).backslash_escape(true).build();
+    let glob = GlobBuilder::new(&glob).literal_separator(true).backslash_escape(true).build();
     glob.map_err(|error| invalid!("`{text:.80}` is not a pattern: {}", error.kind()))
 }
 

@@ -63,7 +63,7 @@ impl Ignore {
             }
             let text = path.to_string_lossy();
             let parts: Vec<_> = text.split('/').map(expand_double_star).collect();
-            globs.push(pattern::parse(&parts.join("/"), true).map_err(here)?);
+            globs.push(pattern::parse(&parts.join("/")).map_err(here)?);
             let fixed =
                 text.split('/').take_while(|it| !pattern::has_wildcard(it) && !it.contains('\\'));
             exceptions.push(exception.map(|_| fixed.collect()));

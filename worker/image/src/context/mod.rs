@@ -105,7 +105,7 @@ impl Context {
                 paths.iter_mut().for_each(|path| path.push(part));
                 continue;
             }
-            let glob = cost.compile(part, true)?;
+            let glob = cost.compile(part)?;
             for path in std::mem::take(&mut paths) {
                 let Some((real, _)) = self.0.find(&path) else { continue };
                 for (name, _) in self.0.below(&real) {

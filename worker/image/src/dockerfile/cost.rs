@@ -3,8 +3,9 @@
 use std::cell::Cell;
 
 use globset::GlobSet;
+use regex::Regex;
 
-use crate::{Error, Result, limits::PLANNING_BYTES, pattern};
+use crate::{Error, Result, error::invalid, limits::PLANNING_BYTES, pattern};
 
 /// The cost of a byte that stays in memory, relative to one that is only read.
 const RETAINED_BYTE_COST: usize = 16;
@@ -27,8 +28,14 @@ impl CostMeter {
         self.spend(bytes.saturating_mul(RETAINED_BYTE_COST))
     }
 
-    pub fn compile(&self, text: &str, in_paths: bool) -> Result<GlobSet> {
+    pub fn compile(&self, text: &str) -> Result<GlobSet> {
         self.spend(GLOB_COST)?;
-        pattern::compile([pattern::parse(text, in_paths)?])
+        pattern::compile([pattern::parse(text)?])
+    }
+
+    /// Compiles a regular expression, and charges for one search of `text` as well.
+    pub fn compile_regex(&self, regex: &str, text: &str) -> Result<Regex> {
+        self.spend(GLOB_COST.saturating_add(regex.len().saturating_mul(text.len())))?;
+        Regex::new(&format!("(?s){regex}")).map_err(|_| invalid!("a pattern is too complex"))
     }
 }

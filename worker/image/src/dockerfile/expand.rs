@@ -2,15 +2,23 @@
 
 use std::{collections::BTreeMap, iter::Peekable, str::Chars};
 
+use regex::NoExpand;
+
 use super::CostMeter;
 use crate::{
     Error, Result,
     error::invalid,
-    limits::{EXPANSION_DEPTH, VALUE_BYTES},
-    pattern,
+    limits::{EXPANSION_DEPTH, PATTERN_BYTES, VALUE_BYTES},
 };
 
 type Input<'a> = Peekable<Chars<'a>>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Escapes {
+    Remove,
+    /// A pattern needs them, to tell `\*` from `*`.
+    Keep,
+}
 
 #[derive(Clone, Copy)]
 pub struct Expander<'a> {
@@ -30,7 +38,7 @@ impl Expander<'_> {
 
     /// Expands the value of an `ENV`, which may refer to variables even among literal words.
     pub fn value(&self, value: &str) -> Result<String> {
-        Ok(self.until(&mut value.chars().peekable(), &[], 0)?.0)
+        Ok(self.until(&mut value.chars().peekable(), &[], Escapes::Remove, 0)?.0)
     }
 
     /// Expands variables in a heredoc's body, where quotes are plain text.
@@ -48,7 +56,13 @@ impl Expander<'_> {
 
     /// Expands input up to one of `ends`, and returns the text and the end that it met. With no
     /// `ends`, it reads all the input.
-    fn until(&self, input: &mut Input, ends: &[char], depth: usize) -> Result<(String, char)> {
+    fn until(
+        &self,
+        input: &mut Input,
+        ends: &[char],
+        escapes: Escapes,
+        depth: usize,
+    ) -> Result<(String, char)> {
         let (mut out, mut quote) = (String::new(), None);
         while let Some(character) = input.next() {
             match (character, quote) {
@@ -58,6 +72,10 @@ impl Expander<'_> {
                 ('$', _) => self.variable(input, &mut out, depth)?,
                 _ if self.is_literal => out.push(character),
                 ('"' | '\'', None) => quote = Some(character),
+                _ if character == self.escape && escapes == Escapes::Keep => {
+                    out.push('\\');
+                    out.extend(input.next());
+                }
                 (_, None) if character == self.escape => out.extend(input.next()),
                 _ if character == self.escape => {
                     let escaped = input.next_if(|&it| it == '"' || it == '$' || it == character);
@@ -107,7 +125,8 @@ impl Expander<'_> {
         let is_set = if has_colon { !text.is_empty() } else { value.is_some() };
         let operator = input.next().ok_or_else(|| invalid!("a closing }} is missing"))?;
         let is_doubled = "#%/".contains(operator) && input.next_if_eq(&operator).is_some();
-        let mut operand = |ends| self.until(input, ends, depth);
+        let escapes = if "#%/".contains(operator) { Escapes::Keep } else { Escapes::Remove };
+        let mut operand = |ends| self.until(input, ends, escapes, depth);
         Ok(match (operator, has_colon) {
             ('}', false) => text.into(),
             ('-' | '+' | '?', _) => match (operator, is_set, operand(&['}'])?.0) {
@@ -121,12 +140,10 @@ impl Expander<'_> {
             ('/', false) => {
                 let (old, end) = operand(&['}', '/'])?;
                 let new = if end == '/' { operand(&['}'])?.0 } else { String::new() };
-                if old.is_empty() || pattern::has_wildcard(&old) {
-                    return Err(invalid!("`${{{name:.80}/…}}` can replace only plain text"));
-                }
-                let count = if is_doubled { text.matches(&old).count() } else { 1 };
-                self.cost.spend_retained(count * new.len())?;
-                text.replacen(&old, &new, count)
+                let old = self.cost.compile_regex(&to_regex(&old, ".*")?, text)?;
+                let count = if is_doubled { old.find_iter(text).count().max(1) } else { 1 };
+                self.cost.spend_retained(count.saturating_mul(new.len()))?;
+                old.replacen(text, count, NoExpand(&new)).into_owned()
             }
             _ => return Err(invalid!("`${{{name:.80}…}}` has a modifier that is not supported")),
         })
@@ -134,15 +151,29 @@ impl Expander<'_> {
 
     /// Takes the shortest or longest match off the start (`#`) or the end (`%`).
     fn trim<'t>(&self, text: &'t str, pattern: &str, side: char, longest: bool) -> Result<&'t str> {
-        let glob = self.cost.compile(pattern, false)?;
-        self.cost.spend(text.len().saturating_mul(text.len()))?;
-        let cuts = text.char_indices().map(|(at, _)| at).chain([text.len()]);
-        let halves = cuts.map(|at| text.split_at(at));
-        let halves =
-            halves.map(|(start, end)| if side == '#' { (start, end) } else { (end, start) });
-        let rests = halves.filter(|(cut, _)| glob.is_match(cut)).map(|(_, rest)| rest);
-        let rest =
-            if longest { rests.min_by_key(|it| it.len()) } else { rests.max_by_key(|it| it.len()) };
-        Ok(rest.unwrap_or(text))
+        let (cut, rest) = if longest { (".*", ".*?") } else { (".*?", ".*") };
+        let cut = to_regex(pattern, cut)?;
+        let whole = if side == '#' { format!("^{cut}(.*)$") } else { format!("^({rest}){cut}$") };
+        let found = self.cost.compile_regex(&whole, text)?.captures(text);
+        Ok(found.and_then(|found| found.get(1)).map_or(text, |rest| rest.as_str()))
     }
+}
+
+/// Translates an expansion's pattern, with `star` for each `*`. Brackets are plain text in one.
+fn to_regex(pattern: &str, star: &str) -> Result<String> {
+    if pattern.len() > PATTERN_BYTES {
+        return Err(invalid!("the pattern `{pattern:.40}…` is longer than {PATTERN_BYTES} bytes"));
+    }
+    let (mut translated, mut characters) = (String::new(), pattern.chars());
+    while let Some(character) = characters.next() {
+        match character {
+            '*' => translated.push_str(star),
+            '?' => translated.push('.'),
+            _ => {
+                let escaped = if character == '\\' { characters.next() } else { None };
+                translated.push_str(&regex::escape(&escaped.unwrap_or(character).to_string()));
+            }
+        }
+    }
+    Ok(translated)
 }
