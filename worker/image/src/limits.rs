@@ -29,6 +29,8 @@ pub const LAYERS: usize = 256;
 pub const INDEX_DEPTH: usize = 4;
 /// The headers of one entry of a tar, which its reader holds in memory whole.
 pub const HEADER_BYTES: u64 = 1 << 20;
+/// The memory of an xz decoder. What `xz -9` writes needs half of this.
+pub const XZ_MEMORY_KIB: u32 = 130 << 10;
 /// The names in a context or an image archive, which are held in memory.
 pub const NAME_BYTES: usize = 64 << 20;
 pub const SYMLINKS: usize = 40;

@@ -6,13 +6,19 @@ use std::{
 };
 
 use bytes::Bytes;
+use bzip2::bufread::MultiBzDecoder;
 use coppice_proto::limits::CHUNK_BYTES;
 use flate2::bufread::MultiGzDecoder;
 use futures::Stream;
+use lzma_rust2::XzReader;
 use tar::{Archive, Entry};
 use tokio::sync::mpsc;
 
-use crate::{Budget, Error, Result, error::invalid, limits::HEADER_BYTES};
+use crate::{
+    Budget, Error, Result,
+    error::invalid,
+    limits::{HEADER_BYTES, XZ_MEMORY_KIB},
+};
 
 pub const BLOCK: u64 = 512;
 
@@ -21,14 +27,15 @@ pub fn decompress<'a>(mut source: impl Read + 'a) -> Result<Box<dyn Read + 'a>> 
     let mut start = Vec::new();
     source.by_ref().take(10).read_to_end(&mut start)?;
     let source = BufReader::with_capacity(64 << 10, Cursor::new(start.clone()).chain(source));
-    let unsupported = |name| invalid!("it is compressed with {name}; use gzip or zstd");
     Ok(match start[..] {
         [0x1f, 0x8b, 8, ..] => Box::new(MultiGzDecoder::new(source)),
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
             Box::new(zstd::Decoder::with_buffer(source)?)
         }
-        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => return Err(unsupported("xz")),
-        [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => return Err(unsupported("bzip2")),
+        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => {
+            Box::new(XzReader::new_mem_limit(source, true, XZ_MEMORY_KIB))
+        }
+        [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => Box::new(MultiBzDecoder::new(source)),
         _ => Box::new(source),
     })
 }
@@ -61,6 +68,10 @@ pub fn walk(
 
 pub fn malformed(error: io::Error) -> Error {
     match error.into() {
+        Error::Io(error) if error.kind() == io::ErrorKind::OutOfMemory => Error::TooLarge(format!(
+            "it needs more than {} MiB of memory to decompress",
+            XZ_MEMORY_KIB >> 10
+        )),
         // The library's message may quote a header.
         Error::Io(error) if error.raw_os_error().is_none() => {
             invalid!("it is not a whole tar: {:.80}", error.to_string().escape_debug().to_string())

@@ -4,7 +4,7 @@ mod ignore;
 mod pack;
 
 use std::{
-    io::{Read, Write},
+    io::{ErrorKind, Read, Write},
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
@@ -131,8 +131,12 @@ impl Context {
         let mut plain =
             unpack::decompress(content.clone()).map_err(|it| it.with_context(quoted(path)))?;
         let mut header = tar::Header::new_old();
-        if plain.read_exact(header.as_mut_bytes()).is_err() {
-            return Ok(false);
+        match plain.read_exact(header.as_mut_bytes()) {
+            Ok(()) => {}
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                return Err(unpack::malformed(error).with_context(quoted(path)));
+            }
+            Err(_) => return Ok(false),
         }
         let claimed = header.cksum().ok();
         header.set_cksum();

@@ -107,7 +107,7 @@ async fn a_layer_is_bounded_and_verified_whatever_its_compression() {
         (&long[..], "headers exceed 1 MiB"),
         (&gzip(&plain)[..300], "not a whole tar"),
         (&[b'x'; 2000], "not a whole tar"),
-        (b"\xfd7zXZ\0....", "compressed with xz"),
+        (b"\xfd7zXZ\0....", "not a whole tar"),
     ] {
         assert_fails(read(stored, stored, Budget::default()).await, cause);
     }

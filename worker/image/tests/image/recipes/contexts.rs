@@ -1,4 +1,4 @@
-use std::{fs, time::SystemTime};
+use std::{fs, process::Command, time::SystemTime};
 
 use super::*;
 
@@ -54,7 +54,27 @@ fn add_unpacks_a_tar_by_its_content() {
     let context = context_of(files.path());
     let expected = "/o: ./ in/ in/side=1; /o: ./ false.tar=text";
     assert_eq!(sent("ADD bundle false.tar /o", &context), expected);
-    assert_fails(plan_in("FROM a\nADD x.xz /", &context), "`x.xz`: it is compressed with xz");
+    let plan = plan_in("FROM a\nADD x.xz /", &context).unwrap();
+    assert_eq!(copies(&plan)[0].0, &Files::Context(vec!["x.xz".into()]));
+}
+
+#[test]
+fn add_unpacks_xz_and_bzip2_within_a_memory_limit() {
+    let (tar, files) = (packed(dir(&["in/side=1"]).path(), ""), dir(&[]));
+    for (name, options) in [("small", "-1"), ("greedy", "--lzma2=dict=192MiB,mf=hc3")] {
+        fs::write(files.path().join(name), &tar).unwrap();
+        let xz = Command::new("xz").args([options, name]).current_dir(&files).status();
+        assert!(xz.expect("this test needs xz").success());
+    }
+    let mut bzip2 = bzip2::read::BzEncoder::new(&tar[..], bzip2::Compression::fast());
+    let mut file = fs::File::create(files.path().join("small.bz2")).unwrap();
+    std::io::copy(&mut bzip2, &mut file).unwrap();
+    let context = context_of(files.path());
+    for name in ["small.xz", "small.bz2"] {
+        assert_eq!(sent(&format!("ADD {name} /o"), &context), "/o: ./ in/ in/side=1");
+    }
+    let greedy = plan_in("FROM a\nADD greedy.xz /", &context);
+    assert_fails(greedy, "`greedy.xz`: it needs more than 130 MiB of memory");
 }
 
 #[test]
