@@ -2,7 +2,7 @@
 
 use std::{
     collections::{HashMap, hash_map},
-    ffi::{CString, OsStr},
+    ffi::CString,
     fs::{self, File, Metadata},
     io::{self, Read, Write},
     os::unix::{
@@ -20,7 +20,9 @@ use nix::{
 use tar::{Builder, EntryType, Header};
 
 use super::{
-    at, found,
+    at,
+    filter::{Filter, glob_matches, has_wildcard},
+    found,
     root::{DEPTH, Dir, Root, path_of, too_deep},
     tar::XATTR,
 };
@@ -30,10 +32,22 @@ const XATTR_BYTES: usize = 64 << 10;
 
 /// A file goes under its own name, and a directory as its content. Symlinks are followed where the
 /// pattern names them, and kept below that.
-pub fn pack(root: &Root, pattern: &Path, out: impl Write) -> io::Result<()> {
+pub fn pack(root: &Root, pattern: &Path, filter: &Filter, out: impl Write) -> io::Result<()> {
     let paths = matches(root, pattern)?;
-    let mut packer =
-        Packer { tar: Builder::new(out), linked: HashMap::new(), buffer: vec![0; XATTR_BYTES] };
+    if !has_wildcard(pattern.as_os_str()) {
+        for name in filter.required() {
+            let path = pattern.join(&name);
+            let exists = root.entry(&path).and_then(|slot| fs::symlink_metadata(slot.path()));
+            exists.map_err(|error| at(name.as_ref(), &error))?;
+        }
+    }
+    let mut packer = Packer {
+        tar: Builder::new(out),
+        filter,
+        pending: Vec::new(),
+        linked: HashMap::new(),
+        buffer: vec![0; XATTR_BYTES],
+    };
     if paths.len() > 1 || paths.iter().any(|path| root.open_dir(path).is_ok()) {
         let mut top = Header::new_gnu();
         top.set_entry_type(EntryType::Directory);
@@ -57,7 +71,7 @@ pub fn pack(root: &Root, pattern: &Path, out: impl Write) -> io::Result<()> {
 fn matches(root: &Root, pattern: &Path) -> io::Result<Vec<PathBuf>> {
     let (mut paths, mut is_wild) = (vec![PathBuf::new()], false);
     for part in pattern {
-        is_wild |= part.as_bytes().iter().any(|byte| b"*?[".contains(byte));
+        is_wild |= has_wildcard(part);
         if !is_wild {
             paths[0].push(part);
             continue;
@@ -65,7 +79,7 @@ fn matches(root: &Root, pattern: &Path) -> io::Result<Vec<PathBuf>> {
         for path in std::mem::take(&mut paths) {
             let Some(dir) = found(root.open_dir(&path))? else { continue };
             for child in dir.children()? {
-                if glob_matches(part, &child.name)? {
+                if glob_matches(part, &child.name) {
                     paths.push(path.join(child.name));
                 }
             }
@@ -74,29 +88,33 @@ fn matches(root: &Root, pattern: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-fn glob_matches(pattern: &OsStr, name: &OsStr) -> io::Result<bool> {
-    let (pattern, name) = (CString::new(pattern.as_bytes())?, CString::new(name.as_bytes())?);
-    // SAFETY: both strings end in NUL.
-    Ok(unsafe { libc::fnmatch(pattern.as_ptr(), name.as_ptr(), 0) } == 0)
-}
-
-struct Packer<W: Write> {
+struct Packer<'a, W: Write> {
     tar: Builder<W>,
+    filter: &'a Filter,
+    /// The source, metadata and name of each directory that is packed only if something in it is.
+    pending: Vec<(PathBuf, Metadata, PathBuf)>,
     /// The first name of each file that has several.
     linked: HashMap<u64, PathBuf>,
     buffer: Vec<u8>,
 }
 
-impl<W: Write> Packer<W> {
+impl<W: Write> Packer<'_, W> {
     fn pack_dir(&mut self, dir: &Dir, name: &Path, depth: usize) -> io::Result<()> {
         let depth = depth.checked_sub(1).ok_or_else(too_deep)?;
         for child in dir.children()? {
             let Some(metadata) = child.metadata()? else { continue };
             let name = name.join(&child.name);
-            self.entry(&child.path(), &metadata, &name).map_err(|error| at(&name, &error))?;
-            if metadata.is_dir() {
+            let is_dir = metadata.is_dir();
+            self.pending.push((child.path(), metadata, name.clone()));
+            if self.filter.selects(&name) {
+                for (source, metadata, name) in std::mem::take(&mut self.pending) {
+                    self.entry(&source, &metadata, &name).map_err(|error| at(&name, &error))?;
+                }
+            }
+            if is_dir && self.filter.may_select_below(&name) {
                 self.pack_dir(&child.enter()?, &name, depth)?;
             }
+            self.pending.pop();
         }
         Ok(())
     }

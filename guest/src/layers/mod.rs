@@ -7,6 +7,7 @@
 mod copy;
 mod entry;
 mod export;
+mod filter;
 mod layer;
 mod root;
 mod tar;
@@ -18,12 +19,14 @@ use std::{io, path::Path};
 use anyhow::Context;
 use coppice_proto::{
     Code,
-    agent::{Data, Done, PathRequest, SettleRequest, Upload, layers_server::Layers},
+    agent::{
+        CopyOutRequest, Data, Done, PathRequest, SettleRequest, Upload, layers_server::Layers,
+    },
 };
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status, Streaming};
 
-use self::{copy::CopyTarget, root::Root};
+use self::{copy::CopyTarget, filter::Filter, root::Root};
 use crate::{failure::quoted, files, init, trust};
 
 pub struct Service;
@@ -73,10 +76,11 @@ impl Layers for Service {
 
     async fn copy_out(
         &self,
-        request: Request<PathRequest>,
+        request: Request<CopyOutRequest>,
     ) -> Result<Response<Replies<Data>>, Status> {
-        let replies = files::download(request.into_inner(), |pattern, tar| {
-            export::pack(&Root::disk()?, pattern, tar)
+        let CopyOutRequest { path, user, include, exclude } = request.into_inner();
+        let replies = files::download(PathRequest { path, user }, move |pattern, tar| {
+            export::pack(&Root::disk()?, pattern, &Filter::new(&include, &exclude), tar)
         });
         Ok(Response::new(replies.await?.err_into().boxed()))
     }

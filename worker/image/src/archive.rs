@@ -129,6 +129,11 @@ impl Archive {
         Some((real, member))
     }
 
+    /// Whether it has a member of exactly this path.
+    pub fn contains(&self, path: &Path) -> bool {
+        self.members.contains_key(path)
+    }
+
     /// The members below a directory, in order, with paths relative to it.
     pub fn below<'a>(&'a self, dir: &Path) -> impl Iterator<Item = (&'a Path, &'a Member)> {
         let after = self.members.range::<Path, _>((Bound::Excluded(dir), Bound::Unbounded));

@@ -11,6 +11,7 @@
 //! tars, for a guest to unpack.
 
 mod archive;
+mod chmod;
 mod context;
 mod digest;
 mod dockerfile;
@@ -23,10 +24,11 @@ mod pattern;
 mod plan;
 mod unpack;
 
+pub use chmod::SymbolicMode;
 pub use context::{Context, Ignore, pack};
 pub use digest::Digest;
 pub use error::{Error, Location, Result};
 pub use image::{AddressPolicy, Credentials, Image, Layer, RegistryAccess, Settings};
 pub use limits::Budget;
-pub use plan::{Action, Base, Files, Placement, Plan, Program, Recipe, Run, Source, Step};
+pub use plan::{Action, Base, Files, Filter, Placement, Plan, Program, Recipe, Run, Source, Step};
 pub use unpack::stream;

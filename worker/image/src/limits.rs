@@ -19,6 +19,8 @@ pub const PLANNING_BYTES: usize = 256 << 20;
 pub const VALUE_BYTES: usize = 128 << 10;
 pub const IGNORE_PATTERNS: usize = 2000;
 pub const PATTERN_BYTES: usize = 1024;
+/// A symbolic mode, which is read again for each file.
+pub const MODE_BYTES: usize = 64;
 
 /// A manifest, an index, a config or a token.
 pub const DOCUMENT_BYTES: u64 = 4 << 20;

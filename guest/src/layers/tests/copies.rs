@@ -2,6 +2,7 @@ use super::*;
 use crate::layers::{
     copy::{CopyTarget, unpack},
     export,
+    filter::Filter,
 };
 
 fn copy(fixture: &Fixture, destination: &str, tar: &[u8]) -> std::io::Result<()> {
@@ -11,7 +12,7 @@ fn copy(fixture: &Fixture, destination: &str, tar: &[u8]) -> std::io::Result<()>
 
 fn take(fixture: &Fixture, pattern: &str) -> std::io::Result<Vec<u8>> {
     let mut tar = Vec::new();
-    export::pack(&fixture.root, pattern.as_ref(), &mut tar).map(|()| tar)
+    export::pack(&fixture.root, pattern.as_ref(), &Filter::default(), &mut tar).map(|()| tar)
 }
 
 #[test]
@@ -73,4 +74,28 @@ fn a_pattern_takes_files_by_name_and_directories_by_content() {
         assert_eq!(to.tree(), tree, "{pattern}");
     }
     assert_eq!(take(&from, "/../outside/a").unwrap_err().kind(), std::io::ErrorKind::NotFound);
+}
+
+#[test]
+fn a_filter_takes_what_it_selects_with_the_directories_above() {
+    let from = Fixture::with(&[&["a.md=1", "p/one/x.json=2", "p/one/y.md=3", "p/two/z=4"]]);
+    let copied = |pattern: &str, include: &str, exclude: &str| {
+        let [include, exclude] =
+            [include, exclude].map(|it| Vec::from_iter(it.split_whitespace().map(String::from)));
+        let (filter, to, mut tar) = (Filter::new(&include, &exclude), Fixture::new(), Vec::new());
+        export::pack(&from.root, pattern.as_ref(), &filter, &mut tar)?;
+        copy(&to, "/", &tar).map(|()| to.tree().join(" "))
+    };
+    for (pattern, include, exclude, tree) in [
+        ("/", "/p/*/x.json /a.md", "", "a.md=1 p/ p/one/ p/one/x.json=2"),
+        ("/p", "/two", "", "two/ two/z=4"),
+        ("/", "/**.md", "", "a.md=1 p/ p/one/ p/one/y.md=3"),
+        ("/", "/p/one", "**/*.md", "p/ p/one/ p/one/x.json=2"),
+        ("/p", "", "* !*/y.md", "one/ one/y.md=3"),
+        ("/", "/absent*", "", ""),
+    ] {
+        assert_eq!(copied(pattern, include, exclude).unwrap(), tree, "{include} {exclude}");
+    }
+    let error = copied("/", "/p/absent", "").unwrap_err();
+    assert_eq!(error.kind(), std::io::ErrorKind::NotFound);
 }

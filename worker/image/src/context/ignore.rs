@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use globset::GlobSet;
+use globset::{Glob, GlobSet};
 
 use crate::{
     Error, Result,
@@ -45,29 +45,29 @@ impl Ignore {
         if bytes.len() > DOCKERFILE_BYTES {
             return Err(Error::TooLarge(format!("it exceeds {} KiB", DOCKERFILE_BYTES >> 10)));
         }
-        let (mut globs, mut exceptions) = (Vec::new(), Vec::new());
+        let mut rules = Vec::new();
         for (number, line) in text_lines(bytes) {
             let here = |error: Error| error.with_context(format_args!("line {number}"));
             let line = line.map_err(here)?;
-            let exception = line.trim().strip_prefix('!').map(str::trim);
-            if exception == Some("") {
-                return Err(here(invalid!("`!` needs a pattern after it")));
+            if !line.starts_with('#') {
+                rules.extend(rule(line).map_err(here)?);
             }
-            let path = normalize(exception.unwrap_or(line.trim()).as_ref());
-            if line.starts_with('#') || path == Path::new("") {
-                continue;
-            } else if globs.len() == IGNORE_PATTERNS {
+            if rules.len() > IGNORE_PATTERNS {
                 return Err(Error::TooLarge(format!(
                     "it has more than {IGNORE_PATTERNS} patterns"
                 )));
             }
-            let text = path.to_string_lossy();
-            let parts: Vec<_> = text.split('/').map(expand_double_star).collect();
-            globs.push(pattern::parse(&parts.join("/")).map_err(here)?);
-            let fixed =
-                text.split('/').take_while(|it| !pattern::has_wildcard(it) && !it.contains('\\'));
-            exceptions.push(exception.map(|_| fixed.collect()));
         }
+        Self::compile(rules)
+    }
+
+    /// Takes the patterns from an instruction.
+    pub(super) fn of(patterns: &[String]) -> Result<Self> {
+        Self::compile(patterns.iter().filter_map(|it| rule(it).transpose()).collect::<Result<_>>()?)
+    }
+
+    fn compile(rules: Vec<Rule>) -> Result<Self> {
+        let (globs, exceptions): (Vec<_>, _) = rules.into_iter().unzip();
         Ok(Self { patterns: pattern::compile(globs)?, exceptions })
     }
 
@@ -83,6 +83,29 @@ impl Ignore {
         let mut fixed = self.exceptions.iter().flatten();
         fixed.any(|fixed| fixed.starts_with(dir) || dir.starts_with(fixed))
     }
+}
+
+/// A pattern, and its entry in [`Ignore::exceptions`].
+type Rule = (Glob, Option<PathBuf>);
+
+fn rule(line: &str) -> Result<Option<Rule>> {
+    let exception = line.trim().strip_prefix('!').map(str::trim);
+    if exception == Some("") {
+        return Err(invalid!("`!` needs a pattern after it"));
+    }
+    let path = normalize(exception.unwrap_or(line.trim()).as_ref());
+    let text = path.to_string_lossy();
+    if text.is_empty() {
+        return Ok(None);
+    }
+    let parts: Vec<_> = text.split('/').map(expand_double_star).collect();
+    Ok(Some((pattern::parse(&parts.join("/"))?, exception.map(|_| fixed_start(&text)))))
+}
+
+/// A pattern's parts before its first wildcard or escape.
+pub(super) fn fixed_start(pattern: &str) -> PathBuf {
+    let parts = pattern.split('/').filter(|part| !part.is_empty());
+    parts.take_while(|part| !pattern::has_wildcard(part) && !part.contains('\\')).collect()
 }
 
 /// Docker lets `**.log` match across directories, as `**/*.log` does.

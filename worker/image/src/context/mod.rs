@@ -2,6 +2,7 @@
 
 mod ignore;
 mod pack;
+mod selection;
 
 use std::{
     io::{ErrorKind, Read, Write},
@@ -9,10 +10,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use self::pack::Tar;
 pub use self::{ignore::Ignore, pack::pack};
+use self::{pack::Tar, selection::Selection};
 use crate::{
-    Budget, Digest, Error, Files, Placement, Result,
+    Budget, Digest, Error, Files, Filter, Placement, Result,
     archive::{Archive, Member, normalize, quoted},
     digest::Hasher,
     dockerfile::CostMeter,
@@ -61,18 +62,22 @@ impl Context {
             Files::Built { .. } => return Ok(()),
             _ => Tar::new(out),
         };
+        let changed = |mode: u32, is_dir: bool| {
+            to.symbolic_mode.as_ref().map_or(mode, |change| change.apply(mode, is_dir))
+        };
+        let cost = CostMeter::default();
         match files {
             Files::Inline { name, text } => {
-                tar.file(name.as_ref(), 0o644, text.len() as u64, text.as_bytes())?;
+                tar.file(name.as_ref(), changed(0o644, false), text.len() as u64, text.as_bytes())?;
             }
-            Files::Context(paths) => self.visit(paths, |name, member| {
+            Files::Context(paths) => self.visit(paths, &to.filter, &cost, |name, member| {
                 budget.spend_entry()?;
                 Ok(match member {
-                    Member::Dir { mode } => tar.dir(name, *mode),
+                    Member::Dir { mode } => tar.dir(name, changed(*mode, true)),
                     Member::Symlink(target) => tar.symlink(name, target),
                     Member::File { mode, content, .. } => {
                         budget.spend_bytes(content.left)?;
-                        tar.file(name, *mode, content.left, content.clone())
+                        tar.file(name, changed(*mode, false), content.left, content.clone())
                     }
                 }?)
             })?,
@@ -121,6 +126,15 @@ impl Context {
         Ok(paths)
     }
 
+    /// Fails unless the path exists. It may be a symlink that leads nowhere.
+    pub(crate) fn require(&self, path: &Path) -> Result<()> {
+        let dir = path.parent().and_then(|dir| self.0.find(dir));
+        match dir.zip(path.file_name()) {
+            Some(((dir, _), name)) if self.0.contains(&dir.join(name)) => Ok(()),
+            _ => self.find(path).map(drop),
+        }
+    }
+
     pub(crate) fn is_folder(&self, path: &Path) -> bool {
         matches!(self.0.find(path), Some((_, Member::Dir { .. })))
     }
@@ -144,9 +158,14 @@ impl Context {
     }
 
     /// A digest that changes exactly when the result of copying `paths` does.
-    pub(crate) fn digest(&self, paths: &[PathBuf], cost: &CostMeter) -> Result<Digest> {
+    pub(crate) fn digest(
+        &self,
+        paths: &[PathBuf],
+        filter: &Filter,
+        cost: &CostMeter,
+    ) -> Result<Digest> {
         let mut hasher = Hasher::default();
-        self.visit(paths, |name, member| {
+        self.visit(paths, filter, cost, |name, member| {
             hasher.field(name.as_os_str().as_bytes());
             match member {
                 Member::Dir { mode } => hasher.field("folder").field(mode.to_le_bytes()),
@@ -164,12 +183,13 @@ impl Context {
     fn visit(
         &self,
         paths: &[PathBuf],
+        filter: &Filter,
+        cost: &CostMeter,
         mut visit: impl FnMut(&Path, &Member) -> Result<()>,
     ) -> Result<()> {
+        let selection = Selection::new(filter, cost)?;
         paths.iter().try_for_each(|path| match self.find(path)? {
-            (real, Member::Dir { .. }) => {
-                self.0.below(&real).try_for_each(|(name, member)| visit(name, member))
-            }
+            (real, Member::Dir { .. }) => selection.visit(self.0.below(&real), &mut visit),
             (_, file) => visit(path.file_name().unwrap_or_default().as_ref(), file),
         })
     }

@@ -28,8 +28,12 @@ impl CostMeter {
         self.spend(bytes.saturating_mul(RETAINED_BYTE_COST))
     }
 
+    pub fn spend_patterns(&self, count: usize) -> Result<()> {
+        self.spend(count.saturating_mul(GLOB_COST))
+    }
+
     pub fn compile(&self, text: &str) -> Result<GlobSet> {
-        self.spend(GLOB_COST)?;
+        self.spend_patterns(1)?;
         pattern::compile([pattern::parse(text)?])
     }
 

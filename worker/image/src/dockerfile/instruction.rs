@@ -47,6 +47,8 @@ pub struct Copy {
     pub from: Option<String>,
     pub chown: Option<String>,
     pub chmod: Option<String>,
+    pub exclude: Vec<String>,
+    pub keeps_parents: bool,
     pub sources: Vec<Origin>,
     pub destination: String,
 }
@@ -113,6 +115,15 @@ fn flags(mut text: &str, escape: char) -> (Flags<'_>, &str) {
         flags.push(flag.split_once('=').unwrap_or((flag, "")));
     }
     (flags, text)
+}
+
+/// A flag or an option that is given with no value is true.
+pub fn boolean(name: &str, value: &str) -> Result<bool> {
+    match &*value.trim_matches(['"', '\'']).to_ascii_lowercase() {
+        "" | "true" | "t" | "1" => Ok(true),
+        "false" | "f" | "0" => Ok(false),
+        _ => Err(invalid!("`{name:.80}` takes true or false, not `{value:.80}`")),
+    }
 }
 
 fn from(flags: &Flags, rest: &str, escape: char) -> Result<From> {
@@ -231,6 +242,15 @@ fn copy(
             "from" if !copy.is_add => &mut copy.from,
             "chown" => &mut copy.chown,
             "chmod" => &mut copy.chmod,
+            "exclude" if !value.is_empty() => {
+                copy.exclude.push(value.into());
+                continue;
+            }
+            "exclude" => return Err(invalid!("write --exclude=PATTERN")),
+            "parents" if !copy.is_add => {
+                copy.keeps_parents = boolean(flag, value)?;
+                continue;
+            }
             // It changes how Docker caches the step, and not what the step makes.
             "link" => continue,
             _ => return Err(unsupported(keyword, flag)),

@@ -1,40 +1,41 @@
 //! `COPY` and `ADD`. Each is one step, unless its sources are of different kinds.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use super::{Action, Files, Placement, Planner, stage::State};
+use super::{Action, Files, Filter, Placement, Planner, stage::State};
 use crate::{
-    Result,
+    Digest, Result, SymbolicMode,
     archive::normalize,
     dockerfile::{Copy, Expander, Origin},
     error::invalid,
+    pattern,
 };
+
+/// The sources that one step copies.
+struct Part {
+    files: Files,
+    /// With `--parents`, the files are a directory, and these patterns select among its content.
+    include: Vec<String>,
+}
+
+impl From<Files> for Part {
+    fn from(files: Files) -> Self {
+        Self { files, include: Vec::new() }
+    }
+}
 
 impl Planner<'_> {
     pub(super) fn copy(&mut self, state: &mut State, stage: usize, copy: &Copy) -> Result<()> {
         let parts = self.parts(state, stage, copy)?;
-        let expander = self.expander(state);
-        let destination = expander.word(&copy.destination)?;
-        let is_folder = matches!(destination.rsplit('/').next(), Some("" | "." | ".."))
-            || match &parts[..] {
-                [Files::Context(paths)] => paths.len() > 1 || self.context.is_folder(&paths[0]),
-                [Files::Inline { .. } | Files::Built { .. }] => false,
-                _ => true,
-            };
-        let (owner, mode) = (owner(copy, expander)?, mode(copy, expander)?);
-        let to = Placement { destination: state.absolute(&destination), is_folder, owner, mode };
+        let to = self.placement(state, copy, &parts)?;
         if parts.is_empty() {
             self.note("nothing in the context matches");
         }
-        for files in parts {
-            let content = match &files {
-                Files::Context(paths) => Some(self.context.digest(paths, &self.cost)?),
-                Files::Archive(path) => {
-                    Some(self.context.digest(std::slice::from_ref(path), &self.cost)?)
-                }
-                _ => None,
-            };
-            self.place(state, files, to.clone(), content.as_ref().map_or("", |it| it.as_str()))?;
+        for Part { files, include } in parts {
+            let mut to = to.clone();
+            to.filter.include = include;
+            let content = self.content(&files, &to.filter)?;
+            self.place(state, files, to, content.as_ref().map_or("", |it| it.as_str()))?;
         }
         Ok(())
     }
@@ -46,17 +47,52 @@ impl Planner<'_> {
         to: Placement,
         content: &str,
     ) -> Result<()> {
-        self.cost.spend_retained(to.destination.len() + to.owner.len())?;
+        let patterns = to.filter.include.iter().chain(&to.filter.exclude);
+        let patterns: usize = patterns.map(|pattern| pattern.len() + 1).sum();
+        self.cost.spend_retained(to.destination.len() + to.owner.len() + patterns)?;
         state.disk = self.push(Some(&state.disk), Action::Copy { files, to }, content)?;
         Ok(())
     }
 
-    fn parts(&mut self, state: &State, stage: usize, copy: &Copy) -> Result<Vec<Files>> {
-        let copy_source = match &copy.from {
+    /// A digest of the files, if a step names them but does not hold them.
+    pub(super) fn content(&self, files: &Files, filter: &Filter) -> Result<Option<Digest>> {
+        let paths = match files {
+            Files::Context(paths) => &paths[..],
+            Files::Archive(path) => std::slice::from_ref(path),
+            _ => return Ok(None),
+        };
+        self.context.digest(paths, filter, &self.cost).map(Some)
+    }
+
+    fn placement(&self, state: &State, copy: &Copy, parts: &[Part]) -> Result<Placement> {
+        let expander = self.expander(state);
+        let destination = expander.word(&copy.destination)?;
+        let is_folder = matches!(destination.rsplit('/').next(), Some("" | "." | ".."))
+            || match parts {
+                [Part { files: Files::Context(paths), .. }] => {
+                    paths.len() > 1 || paths.iter().all(|path| self.context.is_folder(path))
+                }
+                [Part { files: Files::Inline { .. } | Files::Built { .. }, .. }] => false,
+                _ => true,
+            };
+        let (mode, symbolic_mode) = mode(copy, expander)?;
+        let exclude = copy.exclude.iter().map(|pattern| expander.word(pattern));
+        Ok(Placement {
+            destination: state.absolute(&destination),
+            is_folder,
+            owner: owner(copy, expander)?,
+            mode,
+            symbolic_mode,
+            filter: Filter { include: Vec::new(), exclude: exclude.collect::<Result<_>>()? },
+        })
+    }
+
+    fn parts(&mut self, state: &State, stage: usize, copy: &Copy) -> Result<Vec<Part>> {
+        let from = match &copy.from {
             Some(name) => Some(self.resolve(&self.recipe.copy_source(stage, name)?)?.0),
             None => None,
         };
-        let (expander, mut parts) = (self.expander(state), Vec::new());
+        let (expander, mut parts) = (self.expander(state), Vec::<Part>::new());
         for origin in &copy.sources {
             let source = match origin {
                 Origin::Path(path) => expander.word(path)?,
@@ -65,15 +101,16 @@ impl Planner<'_> {
                     if name.contains('/') || name.trim_matches('.').is_empty() {
                         return Err(invalid!("`{name:.80}` cannot be a file's name"));
                     }
-                    parts.push(Files::Inline { name: name.clone(), text });
+                    parts.push(Files::Inline { name: name.clone(), text }.into());
                     continue;
                 }
             };
             if source.contains("://") || source.starts_with("git@") {
                 return Err(invalid!("only local files can be copied; fetch others with RUN"));
-            } else if let Some(step) = copy_source.clone() {
-                let pattern = format!("/{}", normalize(source.as_ref()).display());
-                parts.push(Files::Built { step, pattern });
+            } else if copy.keeps_parents {
+                self.add_with_parents(&mut parts, from.as_ref(), &source)?;
+            } else if let Some(step) = &from {
+                parts.push(Files::built(step, &source).into());
             } else {
                 for path in self.context.matches(&source, &self.cost)? {
                     self.add_path(&mut parts, path, copy.is_add)?;
@@ -83,13 +120,42 @@ impl Planner<'_> {
         Ok(parts)
     }
 
-    fn add_path(&self, parts: &mut Vec<Files>, path: PathBuf, unpacks: bool) -> Result<()> {
+    fn add_path(&self, parts: &mut Vec<Part>, path: PathBuf, unpacks: bool) -> Result<()> {
         if unpacks && self.context.is_tar(&path)? {
-            parts.push(Files::Archive(path));
-        } else if let Some(Files::Context(paths)) = parts.last_mut() {
+            parts.push(Files::Archive(path).into());
+        } else if let Some(Part { files: Files::Context(paths), .. }) = parts.last_mut() {
             paths.push(path);
         } else {
-            parts.push(Files::Context(vec![path]));
+            parts.push(Files::Context(vec![path]).into());
+        }
+        Ok(())
+    }
+
+    /// Keeps the source's directories, or only those after a `/./` if it has one.
+    fn add_with_parents(
+        &self,
+        parts: &mut Vec<Part>,
+        from: Option<&Digest>,
+        source: &str,
+    ) -> Result<()> {
+        let (top, below) = source.split_once("/./").unwrap_or(("", source));
+        let files = match from {
+            Some(step) => Files::built(step, top),
+            None => {
+                if !pattern::has_wildcard(source) {
+                    self.context.require(&normalize(Path::new(source)))?;
+                }
+                Files::Context(self.context.matches(top, &self.cost)?)
+            }
+        };
+        // The slash keeps a name that starts with `!` from being read as an exception.
+        let pattern = match format!("/{}", normalize(below.as_ref()).display()) {
+            pattern if pattern == "/" => "/**".to_owned(),
+            pattern => pattern,
+        };
+        match parts.last_mut() {
+            Some(last) if last.files == files => last.include.push(pattern),
+            _ => parts.push(Part { files, include: vec![pattern] }),
         }
         Ok(())
     }
@@ -101,11 +167,11 @@ fn owner(copy: &Copy, expander: Expander) -> Result<String> {
     Ok(if owner.parse::<u32>().is_ok() { format!("{owner}:{owner}") } else { owner })
 }
 
-fn mode(copy: &Copy, expander: Expander) -> Result<Option<u32>> {
-    let Some(written) = &copy.chmod else { return Ok(None) };
+fn mode(copy: &Copy, expander: Expander) -> Result<(Option<u32>, Option<SymbolicMode>)> {
+    let Some(written) = &copy.chmod else { return Ok((None, None)) };
     let text = expander.word(written)?;
     match u32::from_str_radix(&text, 8) {
-        Ok(mode @ ..=0o7777) if !text.starts_with('+') => Ok(Some(mode)),
-        _ => Err(invalid!("--chmod takes an octal mode such as 755, not `{text:.40}`")),
+        Ok(mode @ ..=0o7777) if !text.starts_with('+') => Ok((Some(mode), None)),
+        _ => Ok((None, Some(text.parse()?))),
     }
 }

@@ -14,7 +14,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use self::{recipe::Start, stage::State};
 pub use self::{
     recipe::{Recipe, Source},
-    step::{Action, Files, Placement, Program, Run, Step},
+    step::{Action, Files, Filter, Placement, Program, Run, Step},
 };
 use crate::{
     Context, Digest, Location, Result, Settings,

@@ -161,7 +161,7 @@ impl Planner<'_> {
         if destination == "/" {
             return Ok(());
         }
-        let to = Placement { destination, is_folder: true, owner, mode: None };
+        let to = Placement { destination, is_folder: true, owner, ..Placement::default() };
         self.place(state, Files::Nothing, to, "")
     }
 

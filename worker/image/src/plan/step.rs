@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use super::Source;
-use crate::{Digest, Location, digest::Hasher};
+use crate::{Digest, Location, SymbolicMode, archive::normalize, digest::Hasher};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Step {
@@ -70,7 +70,7 @@ pub enum Files {
     },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Placement {
     /// An absolute path.
     pub destination: String,
@@ -79,16 +79,43 @@ pub struct Placement {
     /// A name or a uid, or either with `:group`. Empty keeps each file's own.
     pub owner: String,
     pub mode: Option<u32>,
+    /// It is applied to each file before the file is sent to the guest.
+    pub symbolic_mode: Option<SymbolicMode>,
+    pub filter: Filter,
+}
+
+/// Selects among the content of a directory that is copied, with patterns like those of
+/// `.dockerignore`. The directories above a selected file are copied with it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Filter {
+    /// If this is empty, everything is included.
+    pub include: Vec<String>,
+    pub exclude: Vec<String>,
+}
+
+impl Files {
+    pub(super) fn built(step: &Digest, source: &str) -> Self {
+        let pattern = format!("/{}", normalize(source.as_ref()).display());
+        Self::Built { step: step.clone(), pattern }
+    }
 }
 
 impl Step {
     /// The disks that must exist before it runs.
     pub fn needs(&self) -> impl Iterator<Item = &Digest> {
-        let copied = match &self.action {
-            Action::Copy { files: Files::Built { step, .. }, .. } => Some(step),
+        let read = self.inputs().into_iter().filter_map(|(files, _)| match files {
+            Files::Built { step, .. } => Some(step),
             _ => None,
-        };
-        self.parent.iter().chain(copied)
+        });
+        self.parent.iter().chain(read)
+    }
+
+    /// The files that must be sent to the guest for it.
+    pub fn inputs(&self) -> Vec<(&Files, &Placement)> {
+        match &self.action {
+            Action::Copy { files, to } => vec![(files, to)],
+            _ => Vec::new(),
+        }
     }
 }
 
@@ -110,7 +137,8 @@ impl Action {
                 hasher.list(env.iter().flat_map(|(name, value)| [name, value]));
                 hasher.field(user).field(workdir).field([u8::from(*is_offline)])
             }
-            Self::Copy { files, to: Placement { destination, is_folder, owner, mode } } => {
+            Self::Copy { files, to } => {
+                let Placement { destination, is_folder, owner, mode, symbolic_mode, filter } = to;
                 match files {
                     Files::Nothing => hasher.field("folder"),
                     Files::Context(_) => hasher.field("copy"),
@@ -121,7 +149,15 @@ impl Action {
                     }
                 };
                 hasher.field(destination).field([u8::from(*is_folder)]).field(owner);
-                hasher.list(mode.map(u32::to_le_bytes))
+                hasher.list(mode.map(u32::to_le_bytes));
+                // An option that is not used adds nothing, so that the cache outlives a new option.
+                if let Some(mode) = symbolic_mode {
+                    hasher.field("chmod").field(mode.as_str());
+                }
+                if *filter != Filter::default() {
+                    hasher.field("filter").list(&filter.include).list(&filter.exclude);
+                }
+                &mut hasher
             }
         };
         hasher.finish()

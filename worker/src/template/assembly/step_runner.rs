@@ -4,14 +4,14 @@
 use std::{
     collections::BTreeMap,
     fs::File,
-    io::{self, Seek},
+    io::{self, BufReader, Seek},
     sync::Arc,
 };
 
 use anyhow::{Context, Result, ensure};
-use coppice_image::{Action, Budget, Digest, Files, Placement, Program, Run, Step, stream};
+use coppice_image::{Action, Budget, Digest, Files, Filter, Placement, Program, Run, Step, stream};
 use coppice_proto::{
-    agent::{Argv, RunRequest, run_request, upload::Target},
+    agent::{Argv, CopyOutRequest, RunRequest, run_request, upload::Target},
     cluster::{Access, NetworkOutcome, assembly_request::DiskJob},
 };
 use coppice_storage::{ImageRef, Upload};
@@ -48,8 +48,27 @@ pub struct StepRunner<'a> {
     disks: BTreeMap<Digest, ImageRef>,
     /// The running VM, with the key of its current disk.
     vm: Option<(Digest, Vm)>,
-    /// Tars of what one stage copies from another, by the source disk's key and the pattern.
-    exports: BTreeMap<(Digest, String), File>,
+    /// Tars of what one stage reads from another.
+    exports: BTreeMap<Export, File>,
+}
+
+/// Files that a step reads from the disk that another step made.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Export {
+    disk: Digest,
+    pattern: String,
+    filter: Filter,
+}
+
+impl Export {
+    fn of(files: &Files, to: &Placement) -> Option<Self> {
+        let Files::Built { step, pattern } = files else { return None };
+        Some(Self { disk: step.clone(), pattern: pattern.clone(), filter: to.filter.clone() })
+    }
+
+    fn all_of(step: &Step) -> impl Iterator<Item = Self> {
+        step.inputs().into_iter().filter_map(|(files, to)| Self::of(files, to))
+    }
 }
 
 impl<'a> StepRunner<'a> {
@@ -80,8 +99,10 @@ impl<'a> StepRunner<'a> {
             }
             (_, None) => self.empty_disk().await?,
             (action, Some(parent)) => {
-                if let Some(export) = export_of(step).filter(|it| !self.exports.contains_key(it)) {
-                    self.export_all(&export.0, all).await?;
+                for export in Vec::from_iter(Export::all_of(step)) {
+                    if !self.exports.contains_key(&export) {
+                        self.export_all(&export.disk, all).await?;
+                    }
                 }
                 let mut vm = self.vm_on(parent).await?;
                 vm.liveness().while_alive(self.perform(&vm, action)).await?;
@@ -114,10 +135,7 @@ impl<'a> StepRunner<'a> {
     }
 
     async fn copy(&self, vm: &Vm, files: Files, to: Placement) -> Result<()> {
-        let export = match files.clone() {
-            Files::Built { step, pattern } => self.exports.get(&(step, pattern)),
-            _ => None,
-        };
+        let export = Export::of(&files, &to).and_then(|export| self.exports.get(&export));
         let export = export.map(File::try_clone).transpose()?;
         let target = Target { path: to.destination.clone(), user: to.owner.clone(), mode: to.mode };
         let (context, budget) = (self.sources.context.clone(), self.budget.clone());
@@ -125,7 +143,10 @@ impl<'a> StepRunner<'a> {
             context.write(&files, &to, &budget, &mut *out)?;
             if let Some(mut export) = export {
                 export.rewind()?;
-                io::copy(&mut export, out)?;
+                match &to.symbolic_mode {
+                    Some(mode) => mode.apply_to_tar(BufReader::new(export), out)?,
+                    None => _ = io::copy(&mut export, out)?,
+                }
             }
             Ok(())
         });
@@ -168,11 +189,15 @@ impl<'a> StepRunner<'a> {
 
     /// Exports all that any step copies from a disk, so that the disk is booted only once.
     async fn export_all(&mut self, source: &Digest, all: &[&Step]) -> Result<()> {
-        let exports = all.iter().filter_map(|step| export_of(step)).filter(|it| it.0 == *source);
-        for export in exports.collect::<Vec<_>>() {
+        let exports: Vec<_> = all
+            .iter()
+            .flat_map(|step| Export::all_of(step))
+            .filter(|it| it.disk == *source)
+            .collect();
+        for export in exports {
             if !self.exports.contains_key(&export) {
                 let vm = self.vm_on(source).await?;
-                let tar = vm.liveness().while_alive(self.export(&vm, &export.1)).await;
+                let tar = vm.liveness().while_alive(self.export(&vm, &export)).await;
                 self.vm = Some((source.clone(), vm));
                 self.exports.insert(export, tar?);
             }
@@ -180,9 +205,11 @@ impl<'a> StepRunner<'a> {
         Ok(())
     }
 
-    async fn export(&self, vm: &Vm, pattern: &str) -> Result<File> {
+    async fn export(&self, vm: &Vm, export: &Export) -> Result<File> {
+        let Export { pattern: path, filter: Filter { include, exclude }, .. } = export.clone();
+        let request = CopyOutRequest { path, user: "root".into(), include, exclude };
         let mut file = tokio::fs::File::from_std(tempfile::tempfile_in(&self.host.data_dir)?);
-        let mut pieces = vm.agent().copy_out(pattern).await?;
+        let mut pieces = vm.agent().copy_out(request).await?;
         while let Some(piece) = pieces.try_next().await? {
             self.budget.spend_bytes(piece.len() as u64)?;
             file.write_all(&piece).await?;
@@ -226,15 +253,5 @@ impl<'a> StepRunner<'a> {
 
     fn upload(&self) -> Result<Upload> {
         self.keys.upload(&self.host.store, &self.job.upload.parse()?)
-    }
-}
-
-/// The disk and the pattern, if the step copies from another.
-fn export_of(step: &Step) -> Option<(Digest, String)> {
-    match &step.action {
-        Action::Copy { files: Files::Built { step, pattern }, .. } => {
-            Some((step.clone(), pattern.clone()))
-        }
-        _ => None,
     }
 }

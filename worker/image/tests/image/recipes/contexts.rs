@@ -46,6 +46,48 @@ fn a_copy_sends_what_its_sources_name() {
 }
 
 #[test]
+fn parents_and_exclude_select_what_a_copy_sends() {
+    let files = ["a.md=1", "p/one/x.json=2", "p/one/y.md=3", "p/two/z=4", "p/l->absent", "!b=5"];
+    let context = context(&files);
+    for (instruction, expected) in [
+        ("COPY --parents p/*/x.json ./a.md .", "/app: ./ a.md=1 p/ p/one/ p/one/x.json=2"),
+        ("COPY --parents p/./two p/./l /o", "/o: ./ l->absent two/ two/z=4"),
+        ("COPY --parents **/*.md /o", "/o: ./ a.md=1 p/ p/one/ p/one/y.md=3"),
+        ("COPY --parents p/two/./ !b /o", "/o: ./ z=4; /o: ./ !b=5"),
+        ("COPY --parents=false p/two/z /o", "/o: z=4"),
+        ("COPY --parents --exclude=**/*.md p/one /o", "/o: ./ p/ p/one/ p/one/x.json=2"),
+        ("COPY --exclude=*.md --exclude=p . /o", "/o: ./ !b=5"),
+        ("COPY --exclude=* --exclude=!*/y.md p /o", "/o: ./ one/ one/y.md=3"),
+        // BuildKit applies the patterns only inside a directory.
+        ("COPY --exclude=*.md *.md /o/", "/o: ./ a.md=1"),
+    ] {
+        assert_eq!(sent(instruction, &context), expected, "{instruction}");
+    }
+}
+
+#[test]
+fn a_file_that_is_not_selected_is_not_in_the_key() {
+    let key = |files: &[&str]| {
+        let text = "FROM a\nCOPY --parents */lock /\nCOPY --exclude=*.md d /";
+        plan_in(text, &context(files)).unwrap().result
+    };
+    let first = key(&["p/lock=1", "p/src=1", "d/a.md=1"]);
+    assert_eq!(key(&["p/lock=1", "p/src=2", "d/a.md=2"]), first);
+    assert_ne!(key(&["p/lock=2", "p/src=1", "d/a.md=1"]), first);
+}
+
+#[test]
+fn a_symbolic_mode_changes_each_files_own() {
+    let context = context(&["d/file=1"]);
+    let plan = plan_in("FROM a\nCOPY --chmod=a=,u=rwX,g=X . /", &context).unwrap();
+    let ((files, to), mut tar) = (copies(&plan)[0], Vec::new());
+    context.write(files, to, &Budget::default(), &mut tar).unwrap();
+    let mut tar = tar::Archive::new(&tar[..]);
+    let modes = tar.entries().unwrap().map(|entry| entry.unwrap().header().mode().unwrap());
+    assert_eq!((modes.skip(1).collect::<Vec<_>>(), to.mode), (vec![0o710, 0o600], None));
+}
+
+#[test]
 fn add_unpacks_a_tar_by_its_content() {
     let tar = packed(dir(&["in/side=1"]).path(), "");
     let files = dir(&["false.tar=text"]);

@@ -53,5 +53,5 @@ fn only_the_values_of_variables_are_expanded() {
 fn an_error_names_its_step() {
     let kinds = vec![Kind::User("root".into()), copy("a", "/", "rwx")];
     let error = plan_steps(kinds, &context(&["a=1"])).unwrap_err().to_string();
-    assert!(error.starts_with("step 2: --chmod takes an octal mode"), "{error}");
+    assert!(error.starts_with("step 2: --chmod takes a mode"), "{error}");
 }
