@@ -1,5 +1,7 @@
 //! `template build`: uploads what a build reads, starts it, and shows its log.
 
+mod secret;
+
 use std::{
     fs::{self, File},
     io::{self, BufWriter, IsTerminal, Seek, Write},
@@ -18,6 +20,7 @@ use futures::TryStreamExt;
 use tokio::task::spawn_blocking;
 use tokio_util::io::ReaderStream;
 
+use self::secret::Secret;
 use super::{
     attach::signaled,
     copy::{CHUNK_BYTES, with_progress},
@@ -43,6 +46,9 @@ pub struct Build {
     /// The Dockerfile stage to build, instead of the last one
     #[arg(long, value_name = "STAGE", conflicts_with = "other")]
     target: Option<String>,
+    /// A secret for `RUN --mount=type=secret`, from a file or with env=VARIABLE; may be repeated
+    #[arg(long, value_name = "id=ID,src=FILE", value_parser = Secret::parse, conflicts_with = "other")]
+    secret: Vec<Secret>,
     #[command(flatten)]
     other: OtherSource,
     /// Another tag for the new version; may be repeated
@@ -140,6 +146,9 @@ impl Build {
         for (host, username) in self.login {
             let registry = request.registries.entry(host).or_default();
             (registry.username, registry.password) = (Some(username), Some(password()?));
+        }
+        for secret in &self.secret {
+            request = request.secret(&secret.id, secret.read()?);
         }
         for host in self.plain_http {
             request.registries.entry(host).or_default().plain_http = true;

@@ -12,6 +12,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use coppice_proto::agent::MOUNT_DIR;
 use nix::{
     errno::Errno,
     fcntl::OFlag,
@@ -103,6 +104,10 @@ impl<W: Write> Packer<'_, W> {
         let depth = depth.checked_sub(1).ok_or_else(too_deep)?;
         for child in dir.children()? {
             let Some(metadata) = child.metadata()? else { continue };
+            // A stage's cache mounts are not among its files.
+            if Path::new(MOUNT_DIR).file_name() == Some(child.name.as_os_str()) {
+                continue;
+            }
             let name = name.join(&child.name);
             let is_dir = metadata.is_dir();
             self.pending.push((child.path(), metadata, name.clone()));

@@ -9,6 +9,7 @@ mod entry;
 mod export;
 mod filter;
 mod layer;
+mod mounts;
 mod root;
 mod tar;
 #[cfg(test)]
@@ -20,7 +21,8 @@ use anyhow::Context;
 use coppice_proto::{
     Code,
     agent::{
-        CopyOutRequest, Data, Done, PathRequest, SettleRequest, Upload, layers_server::Layers,
+        CopyOutRequest, Data, Done, MountRequest, PathRequest, SettleRequest, UnmountRequest,
+        Upload, layers_server::Layers,
     },
 };
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
@@ -84,6 +86,24 @@ impl Layers for Service {
         });
         Ok(Response::new(replies.await?.err_into().boxed()))
     }
+
+    async fn mount(&self, request: Request<MountRequest>) -> Result<Response<Done>, Status> {
+        let request = request.into_inner();
+        on_a_thread(move || mounts::mount(&request)).await
+    }
+
+    async fn unmount(&self, request: Request<UnmountRequest>) -> Result<Response<Done>, Status> {
+        let UnmountRequest { remove_caches } = request.into_inner();
+        on_a_thread(move || mounts::unmount(remove_caches)).await
+    }
+}
+
+async fn on_a_thread(
+    work: impl FnOnce() -> anyhow::Result<()> + Send + 'static,
+) -> Result<Response<Done>, Status> {
+    let outcome = tokio::task::spawn_blocking(work).await.unwrap_or_else(|it| Err(it.into()));
+    outcome.map_err(|error| Code::BuildFailed.because(format!("{error:#}")))?;
+    Ok(Response::new(Done {}))
 }
 
 fn invalid_input(why: impl Into<String>) -> io::Error {

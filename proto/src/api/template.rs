@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use std::{collections::BTreeMap, fmt};
 
+use base64::{Engine, engine::general_purpose::STANDARD};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -55,6 +56,9 @@ pub struct BuildTemplate {
     pub args: Map,
     /// The stage to build, in place of the last.
     pub target: Option<String>,
+    /// The secrets of `RUN --mount=type=secret`, by id. None of them is stored.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub secrets: BTreeMap<String, BuildSecret>,
     /// How to reach each registry, by its name in an image's. None of it is stored.
     pub registries: BTreeMap<String, Registry>,
     /// Repeat every step, even those whose results are kept.
@@ -80,6 +84,14 @@ pub struct BuildTemplate {
 pub enum Program {
     Shell(String),
     Argv(Vec<String>),
+}
+
+/// The value of a build secret: text, or any bytes in base64.
+#[derive(Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string, or an object with a string `base64`")]
+pub enum BuildSecret {
+    Text(String),
+    Binary { base64: String },
 }
 
 /// When a template's start command counts as warm. All that is given must hold.
@@ -212,6 +224,12 @@ impl BuildTemplate {
         self
     }
 
+    #[must_use]
+    pub fn secret(mut self, id: impl Into<String>, value: impl AsRef<[u8]>) -> Self {
+        self.secrets.insert(id.into(), BuildSecret::new(value));
+        self
+    }
+
     fn take_source(&mut self) -> Result<disk_spec::Source, Error> {
         use disk_spec::{Archive, Dockerfile, Source};
         let invalid = |why| Err(Code::InvalidRequest.because(why));
@@ -227,6 +245,9 @@ impl BuildTemplate {
             }),
             (None, ..) if has_options => {
                 return invalid("`context`, `args` and `target` need a `dockerfile`");
+            }
+            (None, ..) if !self.secrets.is_empty() => {
+                return invalid("`secrets` need a `dockerfile`");
             }
             (None, Some(template), None, None) => Source::Template(template),
             (None, None, image, Some(file)) => Source::Archive(Archive { file, image }),
@@ -248,6 +269,29 @@ impl Registry {
     setters! {
         into username: String;
         into password: String;
+    }
+}
+
+impl BuildSecret {
+    pub fn new(value: impl AsRef<[u8]>) -> Self {
+        Self::Binary { base64: STANDARD.encode(value) }
+    }
+
+    fn decode(self, id: &str) -> Result<cluster::BuildSecret, Error> {
+        let value = match self {
+            Self::Text(text) => text.into_bytes(),
+            // The decoder's own error would quote a part of the value.
+            Self::Binary { base64 } => STANDARD.decode(base64).map_err(|_| {
+                Code::InvalidRequest.because(format!("the secret {id:.80?} is not valid base64"))
+            })?,
+        };
+        Ok(cluster::BuildSecret { value: value.into() })
+    }
+}
+
+impl fmt::Debug for BuildSecret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BuildSecret").finish_non_exhaustive()
     }
 }
 
@@ -288,6 +332,11 @@ impl TryFrom<BuildTemplate> for cluster::StartBuildRequest {
             let Registry { username, password, plain_http } = registry;
             (host, cluster::Registry { username, password, plain_http })
         });
+        let mut secrets = BTreeMap::new();
+        for (id, secret) in asked.secrets {
+            let secret = secret.decode(&id)?;
+            secrets.insert(id, secret);
+        }
         let BuildTemplate { no_cache, vcpus, memory_mib, disk_mib, .. } = asked;
         let network = asked.network.unwrap_or_else(|| Network::default().allow("public"));
         Ok(Self {
@@ -296,6 +345,7 @@ impl TryFrom<BuildTemplate> for cluster::StartBuildRequest {
                 source,
                 registries: registries.collect(),
                 no_cache,
+                secrets,
             }),
             size: Some(cluster::SizeChoice { vcpus, memory_mib, disk_mib }),
             network: Some(network.try_into()?),
@@ -364,5 +414,25 @@ impl BuildFile {
     /// Whether it is sure to be there still when a build's other files have been sent.
     pub fn will_last(&self) -> bool {
         SystemTime::from(self.expires_at) > SystemTime::now() + Duration::from_secs(3600)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_build_secret_arrives_whole_and_is_never_shown() {
+        let mut asked = BuildTemplate::default().dockerfile("FROM a").secret("key", b"\xff\0");
+        asked.secrets.insert("word".into(), BuildSecret::Text("sesame".into()));
+        let request = cluster::StartBuildRequest::try_from(asked.clone()).unwrap();
+        assert!(!format!("{asked:?} {request:?}").contains("sesame"));
+        let secrets = request.disk_spec.unwrap().secrets;
+        assert_eq!(secrets["key"].value, b"\xff\0"[..]);
+        assert_eq!(secrets["word"].value, "sesame");
+
+        asked.secrets.insert("bad".into(), BuildSecret::Binary { base64: "sesame!".into() });
+        let error = cluster::StartBuildRequest::try_from(asked).unwrap_err();
+        assert_eq!(error.message, r#"the secret "bad" is not valid base64"#);
     }
 }

@@ -30,5 +30,8 @@ pub use digest::Digest;
 pub use error::{Error, Location, Result};
 pub use image::{AddressPolicy, Credentials, Image, Layer, RegistryAccess, Settings};
 pub use limits::Budget;
-pub use plan::{Action, Base, Files, Filter, Placement, Plan, Program, Recipe, Run, Source, Step};
+pub use plan::{
+    Action, Base, Files, Filter, Mount, MountKind, Placement, Plan, Program, Recipe, Run, Secret,
+    Source, Step,
+};
 pub use unpack::stream;

@@ -9,6 +9,8 @@ use crate::{Error, Result};
 
 pub const DOCKERFILE_BYTES: usize = 256 << 10;
 pub const INSTRUCTIONS: usize = 1000;
+/// The mounts of one `RUN`.
+pub const MOUNTS: usize = 64;
 /// The images and templates that one Dockerfile builds on or copies from.
 pub const SOURCES: usize = 64;
 /// How deep variables may nest, as in `${A:-${B}}`.

@@ -6,6 +6,7 @@
 
 mod assembly;
 mod limiter;
+mod mask;
 mod progress;
 mod warm;
 

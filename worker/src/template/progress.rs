@@ -12,6 +12,8 @@ use coppice_proto::{
     limits::{BUILD_OUTPUT_BYTES, LOG_LINE_COST},
 };
 
+use super::mask::Mask;
+
 /// A longer line is split.
 const LINE_BYTES: usize = 4096;
 /// An error quotes this many of a command's last lines.
@@ -21,11 +23,16 @@ const QUOTED_LINE_BYTES: usize = 240;
 pub struct Progress {
     send: Box<dyn Fn(BuildLine) + Send + Sync>,
     printed: AtomicUsize,
+    mask: Mask,
 }
 
 impl Progress {
     pub fn new(send: impl Fn(BuildLine) + Send + Sync + 'static) -> Self {
-        Self { send: Box::new(send), printed: AtomicUsize::new(0) }
+        Self { send: Box::new(send), printed: AtomicUsize::new(0), mask: Mask::default() }
+    }
+
+    pub(super) fn with_mask(self, mask: Mask) -> Self {
+        Self { mask, ..self }
     }
 
     pub fn silent() -> Self {
@@ -102,10 +109,11 @@ impl<'a> CommandOutput<'a> {
             let partial_lines = &mut self.partial_lines[usize::from(kind == Kind::Stderr)];
             let is_end = matches!(byte, b'\n' | b'\r');
             let starts_a_char = byte & 0xc0 != 0x80;
-            if is_end
-                || partial_lines.len() >= if starts_a_char { LINE_BYTES } else { LINE_BYTES + 3 }
-            {
+            let limit = if starts_a_char { LINE_BYTES } else { LINE_BYTES + 3 };
+            if is_end {
                 self.end_line(kind);
+            } else if partial_lines.len() >= limit {
+                self.split_line(kind);
             }
             self.partial_lines[usize::from(kind == Kind::Stderr)].extend((!is_end).then_some(byte));
         }
@@ -116,11 +124,26 @@ impl<'a> CommandOutput<'a> {
         self.end_line(Kind::Stderr);
     }
 
+    /// Ends a line that is too long. Its last bytes move to the next line, if a secret may start in
+    /// them.
+    fn split_line(&mut self, kind: Kind) {
+        let (mask, stream) = (&self.progress.mask, usize::from(kind == Kind::Stderr));
+        let mut line = mask.apply(std::mem::take(&mut self.partial_lines[stream]));
+        let latest = line.len().saturating_sub(mask.undecided_bytes());
+        let starts_a_char = |at: &usize| line.get(*at).is_none_or(|byte| byte & 0xc0 != 0x80);
+        let at = (latest.saturating_sub(3)..=latest).rfind(starts_a_char).unwrap_or(latest);
+        let rest = line.split_off(at);
+        self.partial_lines[stream] = line;
+        self.end_line(kind);
+        self.partial_lines[stream] = rest;
+    }
+
     fn end_line(&mut self, kind: Kind) {
         let bytes = std::mem::take(&mut self.partial_lines[usize::from(kind == Kind::Stderr)]);
         if bytes.is_empty() {
             return;
         }
+        let bytes = self.progress.mask.apply(bytes);
         let text = String::from_utf8_lossy(&bytes);
         self.progress.print(kind, &text);
         if self.last.len() == QUOTED_LINES {
@@ -147,8 +170,15 @@ mod tests {
     use super::*;
 
     fn lines_of(writes: impl IntoIterator<Item = Vec<u8>>) -> (Vec<BuildLine>, String) {
+        masked_lines_of(Mask::default(), writes)
+    }
+
+    fn masked_lines_of(
+        mask: Mask,
+        writes: impl IntoIterator<Item = Vec<u8>>,
+    ) -> (Vec<BuildLine>, String) {
         let (send, lines) = mpsc::channel();
-        let progress = Progress::new(move |line| send.send(line).unwrap());
+        let progress = Progress::new(move |line| send.send(line).unwrap()).with_mask(mask);
         let mut output = CommandOutput::new(&progress);
         for bytes in writes {
             output.push(event::Kind::Stdout(bytes.into()));
@@ -170,6 +200,23 @@ mod tests {
         let (lines, _) = lines_of([text.clone().into()]);
         assert!(lines.iter().map(|line| line.text.len()).eq([LINE_BYTES + 1, LINE_BYTES]));
         assert_eq!(lines.into_iter().map(|line| line.text).collect::<String>(), text);
+    }
+
+    #[test]
+    fn a_secret_is_hidden_however_it_is_cut() {
+        let mask = || Mask::new([&b"sesame\n"[..], &b"{\r\n  first line\r\n}"[..]]).unwrap();
+        let writes = ["a ses", "ame b\n{\n  first line\n}"].map(Vec::from);
+        assert_eq!(
+            masked_lines_of(mask(), writes).1,
+            "it failed, after:\n  a **** b\n  {\n    ****\n  }"
+        );
+
+        for start in LINE_BYTES - 8..LINE_BYTES + 2 {
+            let before = "x".repeat(start);
+            let (lines, _) = masked_lines_of(mask(), [format!("{before}sesame!").into_bytes()]);
+            let text: String = lines.into_iter().map(|line| line.text).collect();
+            assert_eq!(text, format!("{before}****!"));
+        }
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 mod copies;
 mod layers;
+mod mounts;
 mod reference;
 
 use std::{

@@ -171,8 +171,10 @@ impl BuildCoordinator {
         let (runs, mut placer) = (self.runs.lock(), self.fleet.placer(ledger));
         runs.values().for_each(|other| placer.reserve(&other.worker.name, other.size));
         let settings = Settings::default();
+        // The release that first read steps is also the first that takes build secrets.
+        let has_secrets = request.disk_spec.iter().any(|disk_spec| !disk_spec.secrets.is_empty());
         let requirements = Requirements {
-            builds_from_steps: matches!(source(request), Some(Source::Steps(_))),
+            builds_from_steps: has_secrets || matches!(source(request), Some(Source::Steps(_))),
             ..Requirements::new(size, None, &settings)
         };
         Ok(RunningBuild {

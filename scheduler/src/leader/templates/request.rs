@@ -2,7 +2,7 @@
 
 use coppice_proto::{
     BuildId, Code, Result,
-    cluster::{DEFAULT_TAG, Setup, StartBuildRequest},
+    cluster::{DEFAULT_TAG, DiskSpec, Setup, StartBuildRequest},
     limits,
 };
 use prost::Message;
@@ -14,6 +14,9 @@ const TAGS: usize = 32;
 /// The length of a tag, or of a build file's name.
 const LABEL_BYTES: usize = 128;
 const CONTEXT_FILES: usize = 256;
+const SECRETS: usize = 64;
+/// The values of a build's secrets together.
+const SECRET_BYTES: usize = 512 << 10;
 /// An image's variables and commands, with the readiness check.
 const SETUP_BYTES: usize = 160 << 10;
 
@@ -30,6 +33,7 @@ pub fn check(request: &StartBuildRequest) -> Result<Vec<String>> {
     }
     let cmd = request.start.clone().unwrap_or_default().items;
     setup(&Setup { cmd, ready: request.ready.clone(), ..Setup::default() })?;
+    request.disk_spec.iter().try_for_each(secrets)?;
     match request.disk_spec.as_ref().and_then(|disk_spec| disk_spec.source.as_ref()) {
         Some(source) if source.context().len() > CONTEXT_FILES => {
             Err(invalid(format!("context may name at most {CONTEXT_FILES} build files")))
@@ -74,6 +78,15 @@ pub fn setup(setup: &Setup) -> Result<()> {
         return Err(invalid(format!("the template's variables and commands exceed {max} KiB")));
     }
     Ok(())
+}
+
+fn secrets(DiskSpec { secrets, .. }: &DiskSpec) -> Result<()> {
+    let bytes: usize = secrets.values().map(|secret| secret.value.len()).sum();
+    if secrets.len() > SECRETS || bytes > SECRET_BYTES {
+        let max = SECRET_BYTES >> 10;
+        return Err(invalid(format!("a build may have {SECRETS} secrets, of {max} KiB together")));
+    }
+    secrets.keys().try_for_each(|id| label("a secret's id", id, "-_.:/@"))
 }
 
 fn label(what: &str, text: &str, signs: &str) -> Result<()> {

@@ -1,11 +1,11 @@
 //! Parses a statement into an instruction.
 
 use super::{
-    From,
+    From, MountFlag,
     lines::{Heredoc, Statement},
     words,
 };
-use crate::{Error, Result, error::invalid};
+use crate::{Error, Result, error::invalid, limits::MOUNTS};
 
 pub enum Parsed {
     From(From),
@@ -23,7 +23,7 @@ pub enum Instruction {
     Entrypoint(Command),
     Run {
         command: Command,
-        caches: Vec<String>,
+        mounts: Vec<MountFlag>,
         is_offline: bool,
     },
     Copy(Copy),
@@ -183,12 +183,16 @@ fn command(text: &str) -> Result<Command> {
 }
 
 fn run(flags: &Flags, rest: &str, heredocs: &[Heredoc]) -> Result<Instruction> {
-    let (mut caches, mut is_offline) = (Vec::new(), false);
+    let (mut mounts, mut is_offline) = (Vec::new(), false);
     for &(flag, value) in flags {
         match (flag, value.trim_matches(['"', '\''])) {
-            ("mount", mount) => caches.push(cache(mount)?),
+            ("mount", _) if mounts.len() == MOUNTS => {
+                return Err(invalid!("a RUN may have {MOUNTS} mounts at most"));
+            }
+            ("mount", _) => mounts.push(MountFlag::parse(value)?),
             ("network", "none") => is_offline = true,
-            ("network", "default") | ("security", "sandbox" | "insecure") => {}
+            // The build's VM is a step's host, and a step already has all of it.
+            ("network", "default" | "host") | ("security", "sandbox" | "insecure") => {}
             _ => return Err(unsupported("RUN", &format!("{flag}={value}"))),
         }
     }
@@ -206,27 +210,11 @@ fn run(flags: &Flags, rest: &str, heredocs: &[Heredoc]) -> Result<Instruction> {
     if rest.is_empty() || matches!(&command, Command::Argv(argv) if argv.is_empty()) {
         return Err(invalid!("RUN needs a command"));
     }
-    Ok(Instruction::Run { command, caches, is_offline })
+    Ok(Instruction::Run { command, mounts, is_offline })
 }
 
 fn is_bare(marker: &str) -> bool {
     !marker.contains(['>', '|', ';', '&'])
-}
-
-/// The target of a cache mount. A build must work whatever a cache holds, so a plain directory is
-/// enough.
-fn cache(mount: &str) -> Result<String> {
-    let option = |names: &[&str]| {
-        let mut options = mount.split(',').filter_map(|option| option.split_once('='));
-        options.find(|(name, _)| names.contains(name)).map(|(_, value)| value)
-    };
-    match (option(&["type"]).unwrap_or("bind"), option(&["target", "dst", "destination"])) {
-        ("cache", _) if option(&["from"]).is_some() => Err(unsupported("RUN", "mount with from=")),
-        ("cache", Some(target)) => Ok(target.into()),
-        ("cache", None) => Err(invalid!("a cache mount needs a target")),
-        ("bind", _) => Err(invalid!("RUN --mount=type=bind is not supported; COPY the files")),
-        (kind, _) => Err(unsupported("RUN", &format!("mount=type={kind}"))),
-    }
 }
 
 fn copy(

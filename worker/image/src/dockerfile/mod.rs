@@ -5,13 +5,15 @@ mod cost;
 mod expand;
 mod instruction;
 mod lines;
+mod mount;
 mod words;
 
 pub use self::{
     cost::CostMeter,
     expand::Expander,
-    instruction::{Command, Copy, Instruction, Origin},
+    instruction::{Command, Copy, Instruction, Origin, boolean},
     lines::text_lines,
+    mount::MountFlag,
 };
 use self::{instruction::Parsed, lines::Statements};
 use crate::{

@@ -4,6 +4,7 @@
 //! templates that begin alike begin with the same snapshots.
 
 mod copy;
+mod mounts;
 mod recipe;
 mod stage;
 mod step;
@@ -14,7 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use self::{recipe::Start, stage::State};
 pub use self::{
     recipe::{Recipe, Source},
-    step::{Action, Files, Filter, Placement, Program, Run, Step},
+    step::{Action, Files, Filter, Mount, MountKind, Placement, Program, Run, Secret, Step},
 };
 use crate::{
     Context, Digest, Location, Result, Settings,
@@ -79,8 +80,12 @@ impl Plan {
         for &index in recipe.starts.keys() {
             planner.stage(index)?;
         }
-        let Planner { mut stages, steps, mut notes, unused, .. } = planner;
-        let (_, last) = stages.pop_last().ok_or_else(|| invalid!("there is nothing to build"))?;
+        let last = planner.stages.pop_last();
+        let (_, mut last) = last.ok_or_else(|| invalid!("there is nothing to build"))?;
+        if last.has_caches {
+            last.disk = planner.push(Some(&last.disk), Action::RemoveCaches, "")?;
+        }
+        let Planner { steps, mut notes, unused, .. } = planner;
         notes.extend(unused.iter().map(|name| format!("no ARG takes the argument `{name:.80}`")));
         Ok(Self { steps, result: last.disk, settings: last.settings, notes })
     }

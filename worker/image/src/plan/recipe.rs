@@ -10,7 +10,9 @@ use coppice_proto::cluster::Steps;
 use super::step_list;
 use crate::{
     Error, Location, Result,
-    dockerfile::{Copy, CostMeter, Dockerfile, Expander, From, Instruction, Line, Origin, Stage},
+    dockerfile::{
+        Copy, CostMeter, Dockerfile, Expander, From, Instruction, Line, MountFlag, Origin, Stage,
+    },
     error::invalid,
     image::parse_reference,
     limits::SOURCES,
@@ -127,13 +129,14 @@ impl Recipe {
         self.sources.iter()
     }
 
-    /// Whether it copies any file from a context.
+    /// Whether it copies or mounts any file from a context.
     pub fn reads_the_context(&self) -> bool {
         let mut lines = self.starts.keys().flat_map(|&stage| &self.file.stages[stage].instructions);
         lines.any(|line| match &line.parsed {
             Instruction::Copy(Copy { from: None, sources, .. }) => {
                 sources.iter().any(|source| matches!(source, Origin::Path(_)))
             }
+            Instruction::Run { mounts, .. } => mounts.iter().any(MountFlag::may_read_the_context),
             _ => false,
         })
     }
@@ -226,6 +229,10 @@ impl Recipe {
             Instruction::Copy(Copy { from: Some(name), .. }) => {
                 Ok(vec![self.copy_source(stage, name)?])
             }
+            Instruction::Run { mounts, .. } => {
+                let names = mounts.iter().filter_map(MountFlag::origin);
+                names.map(|name| self.copy_source(stage, name)).collect()
+            }
             _ => Ok(Vec::new()),
         }
     }
@@ -246,7 +253,7 @@ impl Recipe {
         }
     }
 
-    /// Resolves the `--from` of a `COPY` in this stage.
+    /// Resolves the `--from` of a `COPY`, or the `from` of a mount, in this stage.
     pub(super) fn copy_source(&self, stage: usize, name: &str) -> Result<Start> {
         let name = name.trim_matches(['"', '\'']);
         let named = || self.file.stage_before(stage, name).or_else(|| self.file.stage(name));

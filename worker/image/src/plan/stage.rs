@@ -3,7 +3,8 @@
 use std::{collections::BTreeMap, path::Path};
 
 use super::{
-    Action, Files, Placement, Planner, Program, Run,
+    Action, Files, MountKind, Placement, Planner, Program, Run,
+    mounts::Mounts,
     recipe::{RecipeKind, Start},
 };
 use crate::{
@@ -25,6 +26,8 @@ pub(super) struct State {
     /// name, until a later `ENV` removes it from here.
     args: BTreeMap<String, String>,
     has_own_cmd: bool,
+    /// Whether a step has left a cache mount's directory on the disk.
+    pub has_caches: bool,
 }
 
 impl State {
@@ -66,11 +69,13 @@ impl Planner<'_> {
             return Err(invalid!("the image has `ONBUILD {first:.80}`, which is not supported"));
         }
         settings.env.entry("PATH".into()).or_insert_with(|| PATH.into());
-        let mut state = State { disk, settings, args: BTreeMap::new(), has_own_cmd: false };
+        let mut state =
+            State { disk, settings, args: BTreeMap::new(), has_own_cmd: false, has_caches: false };
         match start {
             // A stage begins by setting its base's `ENV` again.
             Start::Stage(earlier) => {
-                state.args = self.stages[earlier].args.clone();
+                let earlier = &self.stages[earlier];
+                (state.args, state.has_caches) = (earlier.args.clone(), earlier.has_caches);
                 state.args.retain(|name, _| !state.settings.env.contains_key(name));
             }
             // An image may name a working directory that none of its layers holds.
@@ -134,13 +139,9 @@ impl Planner<'_> {
                     state.settings.cmd.clear();
                 }
             }
-            Instruction::Run { command, caches, is_offline } => {
-                for cache in caches {
-                    let dir = state.absolute(&self.expander(state).word(cache)?);
-                    self.note(&format!("the cache {dir:.200} stays on the disk"));
-                    self.make_dir(state, dir, state.settings.user.clone())?;
-                }
-                self.run(state, command, *is_offline)?;
+            Instruction::Run { command, mounts, is_offline } => {
+                let mounts = self.mounts(state, stage, mounts)?;
+                self.run(state, command, mounts, *is_offline)?;
             }
             Instruction::Copy(copy) => self.copy(state, stage, copy)?,
             Instruction::Metadata => {}
@@ -165,7 +166,13 @@ impl Planner<'_> {
         self.place(state, Files::Nothing, to, "")
     }
 
-    fn run(&mut self, state: &mut State, command: &Command, is_offline: bool) -> Result<()> {
+    fn run(
+        &mut self,
+        state: &mut State,
+        command: &Command,
+        mounts: Mounts,
+        is_offline: bool,
+    ) -> Result<()> {
         let program = match command {
             Command::Script(script) => Program::Script(script.clone()),
             command => match state.argv(command) {
@@ -183,8 +190,10 @@ impl Planner<'_> {
         let env = env.map(|(name, value)| (name.clone(), value.clone())).collect();
         self.cost.spend_retained(state.size())?;
         let (user, workdir) = (state.settings.user.clone(), state.absolute(""));
-        let run = Run { program, env, user, workdir, is_offline };
-        state.disk = self.push(Some(&state.disk), Action::Run(run), "")?;
+        let Mounts { list: mounts, secret_env, content } = mounts;
+        state.has_caches |= mounts.iter().any(|mount| matches!(mount.kind, MountKind::Cache(_)));
+        let run = Run { program, env, user, workdir, is_offline, mounts, secret_env };
+        state.disk = self.push(Some(&state.disk), Action::Run(run), &content)?;
         Ok(())
     }
 }

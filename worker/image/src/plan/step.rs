@@ -32,6 +32,9 @@ pub enum Action {
         files: Files,
         to: Placement,
     },
+    /// Removes what cache mounts hold. Until this last step they are hidden on the disk, so that
+    /// they pass from one step to the next even if the first is cached.
+    RemoveCaches,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,6 +45,54 @@ pub struct Run {
     pub user: String,
     pub workdir: String,
     pub is_offline: bool,
+    /// A mount comes after any mount that it is inside.
+    pub mounts: Vec<Mount>,
+    /// The variables whose values are secrets.
+    pub secret_env: BTreeMap<String, Secret>,
+}
+
+/// A directory or a file that one step sees, and that is not in its result.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mount {
+    /// An absolute path.
+    pub target: String,
+    pub kind: MountKind,
+    pub is_read_only: bool,
+    /// The owner and mode of a secret, or of a cache that is new.
+    pub owner: String,
+    pub mode: u32,
+    /// What a bind mount shows, or what a new cache starts with, and where the guest is to keep it.
+    pub files: Option<(Files, Placement)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum MountKind {
+    Bind,
+    /// Mounts with the same digest share their directory.
+    Cache(Digest),
+    /// Zero leaves the size to the kernel.
+    Tmpfs {
+        bytes: u64,
+    },
+    Secret(Secret),
+}
+
+/// Names a build secret. A plan never sees the value, so no key can depend on it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Secret {
+    pub id: String,
+    /// If false, the step runs without a secret that the build lacks.
+    pub is_required: bool,
+}
+
+impl Run {
+    pub fn secrets(&self) -> impl Iterator<Item = &Secret> {
+        let mounted = self.mounts.iter().filter_map(|mount| match &mount.kind {
+            MountKind::Secret(secret) => Some(secret),
+            _ => None,
+        });
+        mounted.chain(self.secret_env.values())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -114,6 +165,10 @@ impl Step {
     pub fn inputs(&self) -> Vec<(&Files, &Placement)> {
         match &self.action {
             Action::Copy { files, to } => vec![(files, to)],
+            Action::Run(run) => {
+                let mounted = run.mounts.iter().filter_map(|mount| mount.files.as_ref());
+                mounted.map(|(files, to)| (files, to)).collect()
+            }
             _ => Vec::new(),
         }
     }
@@ -122,44 +177,69 @@ impl Step {
 impl Action {
     /// `content` identifies what the action names but does not hold. Names are left out, so that
     /// two images with the same first layers have the same first keys.
+    ///
+    /// An option that is not used adds nothing to a key, so that the cache outlives a new option.
     pub(super) fn key(&self, parent: &Digest, content: &str) -> Digest {
         let mut hasher = Hasher::default();
         hasher.field(parent.as_str()).field(content);
         match self {
-            Self::Empty => hasher.field("empty"),
-            Self::Template(_) => hasher.field("template"),
-            Self::Layer { .. } => hasher.field("layer"),
-            Self::Run(Run { program, env, user, workdir, is_offline }) => {
-                match program {
-                    Program::Argv(argv) => hasher.field("run").list(argv),
-                    Program::Script(script) => hasher.field("script").field(script),
-                };
-                hasher.list(env.iter().flat_map(|(name, value)| [name, value]));
-                hasher.field(user).field(workdir).field([u8::from(*is_offline)])
-            }
-            Self::Copy { files, to } => {
-                let Placement { destination, is_folder, owner, mode, symbolic_mode, filter } = to;
-                match files {
-                    Files::Nothing => hasher.field("folder"),
-                    Files::Context(_) => hasher.field("copy"),
-                    Files::Archive(_) => hasher.field("unpack"),
-                    Files::Inline { name, text } => hasher.field("write").field(name).field(text),
-                    Files::Built { step, pattern } => {
-                        hasher.field("take").field(step.as_str()).field(pattern)
-                    }
-                };
-                hasher.field(destination).field([u8::from(*is_folder)]).field(owner);
-                hasher.list(mode.map(u32::to_le_bytes));
-                // An option that is not used adds nothing, so that the cache outlives a new option.
-                if let Some(mode) = symbolic_mode {
-                    hasher.field("chmod").field(mode.as_str());
-                }
-                if *filter != Filter::default() {
-                    hasher.field("filter").list(&filter.include).list(&filter.exclude);
-                }
-                &mut hasher
+            Self::Empty => _ = hasher.field("empty"),
+            Self::Template(_) => _ = hasher.field("template"),
+            Self::Layer { .. } => _ = hasher.field("layer"),
+            Self::RemoveCaches => _ = hasher.field("remove caches"),
+            Self::Run(run) => hash_run(&mut hasher, run),
+            Self::Copy { files, to } => hash_copy(&mut hasher, files, to),
+        }
+        hasher.finish()
+    }
+}
+
+fn hash_run(hasher: &mut Hasher, run: &Run) {
+    let Run { program, env, user, workdir, is_offline, mounts, secret_env } = run;
+    match program {
+        Program::Argv(argv) => hasher.field("run").list(argv),
+        Program::Script(script) => hasher.field("script").field(script),
+    };
+    hasher.list(env.iter().flat_map(|(name, value)| [name, value]));
+    hasher.field(user).field(workdir).field([u8::from(*is_offline)]);
+    for Mount { target, kind, is_read_only, owner, mode, files } in mounts {
+        match kind {
+            MountKind::Bind => hasher.field("bind"),
+            MountKind::Cache(name) => hasher.field("cache").field(name.as_str()),
+            MountKind::Tmpfs { bytes } => hasher.field("tmpfs").field(bytes.to_le_bytes()),
+            MountKind::Secret(Secret { id, is_required }) => {
+                hasher.field("secret").field(id).field([u8::from(*is_required)])
             }
         };
-        hasher.finish()
+        hasher
+            .field(target)
+            .field([u8::from(*is_read_only)])
+            .field(owner)
+            .field(mode.to_le_bytes());
+        if let Some((files, to)) = files {
+            hash_copy(hasher, files, to);
+        }
+    }
+    for (name, Secret { id, is_required }) in secret_env {
+        hasher.field("secret variable").field(name).field(id).field([u8::from(*is_required)]);
+    }
+}
+
+fn hash_copy(hasher: &mut Hasher, files: &Files, to: &Placement) {
+    let Placement { destination, is_folder, owner, mode, symbolic_mode, filter } = to;
+    match files {
+        Files::Nothing => hasher.field("folder"),
+        Files::Context(_) => hasher.field("copy"),
+        Files::Archive(_) => hasher.field("unpack"),
+        Files::Inline { name, text } => hasher.field("write").field(name).field(text),
+        Files::Built { step, pattern } => hasher.field("take").field(step.as_str()).field(pattern),
+    };
+    hasher.field(destination).field([u8::from(*is_folder)]).field(owner);
+    hasher.list(mode.map(u32::to_le_bytes));
+    if let Some(mode) = symbolic_mode {
+        hasher.field("chmod").field(mode.as_str());
+    }
+    if *filter != Filter::default() {
+        hasher.field("filter").list(&filter.include).list(&filter.exclude);
     }
 }

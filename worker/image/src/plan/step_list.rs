@@ -33,7 +33,7 @@ fn line(
     let parsed = match kind.ok_or_else(|| invalid!("this worker is too old for `{title:.120}`"))? {
         Kind::Run(argv) => {
             let command = Command::Argv(argv.items);
-            Instruction::Run { command, caches: Vec::new(), is_offline: false }
+            Instruction::Run { command, mounts: Vec::new(), is_offline: false }
         }
         Kind::Copy(CopyFiles { source, destination, owner, mode }) => Instruction::Copy(Copy {
             chown: Some(owner),

@@ -1,6 +1,7 @@
 //! Builds the disk of a tenant's template: gathers its sources, plans its steps, and runs those
 //! that are not cached. Whatever a step unpacks or runs, it does in a VM.
 
+mod mounts;
 mod sources;
 mod step_runner;
 
@@ -16,7 +17,7 @@ use coppice_proto::cluster::{
 use coppice_storage::ImageRef;
 use tonic::Streaming;
 
-use self::{sources::Sources, step_runner::StepRunner};
+use self::{mounts::Secrets, sources::Sources, step_runner::StepRunner};
 use super::{Builds, Events, Progress};
 use crate::vm::VmDir;
 
@@ -49,17 +50,20 @@ pub async fn run(
     mut leader: LeaderStream,
 ) -> Result<BuiltDisk> {
     let events = leader.events.clone();
+    let secrets = Secrets::of(&job);
     let progress = Progress::new(move |line| LeaderStream::send(&events, Kind::Line(line)));
     if builds.limiter.would_wait(&job.tenant) {
         progress.step("waiting for other builds on this worker");
     }
     let _permit = builds.limiter.acquire(&job.tenant).await?;
+    let progress = progress.with_mask(secrets.mask()?);
 
     let sources = Sources::gather(builds, &job, &mut leader, &progress).await?;
     let (sources, plan) = sources.plan(job.tenant.clone()).await?;
     plan.notes.iter().for_each(|note| progress.note(note));
     let disks = cached(&plan, &job, &mut leader).await?;
     let remaining = plan.remaining(|key| disks.contains_key(key));
+    secrets.check(&remaining)?;
     let needed: BTreeSet<_> = remaining.iter().map(|step| &step.key).collect();
 
     let mut runner = StepRunner::new(&builds.host, dir, &job, &sources, &progress, disks)?;
@@ -108,6 +112,7 @@ async fn cached(
 fn title(step: &Step) -> String {
     match step.action {
         Action::Empty => "an empty disk".into(),
+        Action::RemoveCaches => "removing the cache mounts".into(),
         Action::Layer { index, .. } => format!("{}, layer {}", step.title, index + 1),
         _ => step.title.clone(),
     }

@@ -11,14 +11,17 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use coppice_image::{Action, Budget, Digest, Files, Filter, Placement, Program, Run, Step, stream};
 use coppice_proto::{
-    agent::{Argv, CopyOutRequest, RunRequest, run_request, upload::Target},
+    agent::{Argv, CopyOutRequest, RunRequest, UnmountRequest, run_request, upload::Target},
     cluster::{Access, NetworkOutcome, assembly_request::DiskJob},
 };
 use coppice_storage::{ImageRef, Upload};
 use futures::TryStreamExt;
 use tokio::{io::AsyncWriteExt, process::Command};
 
-use super::sources::{self, Sources};
+use super::{
+    mounts::Secrets,
+    sources::{self, Sources},
+};
 use crate::{
     host::Host,
     sys::{oom, programs},
@@ -129,7 +132,10 @@ impl<'a> StepRunner<'a> {
                 vm.agent().put(Destination::Layer, root, stream(|out| layer.write(out))).await
             }
             Action::Copy { files, to } => self.copy(vm, files.clone(), to.clone()).await,
-            Action::Run(run) => self.run(vm, run.clone()).await,
+            Action::Run(run) => self.run(vm, run).await,
+            Action::RemoveCaches => {
+                vm.agent().unmount(UnmountRequest { remove_caches: true }).await
+            }
             Action::Empty | Action::Template(_) => Ok(()),
         }
     }
@@ -153,12 +159,22 @@ impl<'a> StepRunner<'a> {
         vm.agent().put(Destination::Copy, target, tar).await
     }
 
-    async fn run(&self, vm: &Vm, run: Run) -> Result<()> {
-        let Run { program, env, user, workdir, is_offline } = run;
+    async fn run(&self, vm: &Vm, run: &Run) -> Result<()> {
+        let Run { program, user, workdir, is_offline, mounts, .. } = run.clone();
         let DiskJob { network, secrets, .. } = self.job.clone();
         let access = Access { network: network.filter(|_| !is_offline), secrets, revision: 0 };
         vm.connect(&template::egress_attachment(self.host, &self.id.dir, access)).await?;
         vm.agent().prepare_disk(self.host.gateway.root().await?).await?;
+        for mount in &mounts {
+            if let Some((files, to)) = mount.files.clone() {
+                self.copy(vm, files, to).await?;
+            }
+        }
+        let build_secrets = Secrets::of(self.job);
+        if !mounts.is_empty() {
+            vm.agent().mount(build_secrets.mount_request(run)).await?;
+        }
+        let env = build_secrets.env(run)?;
         let items = match program {
             Program::Argv(argv) => argv,
             Program::Script(script) => {
@@ -172,9 +188,14 @@ impl<'a> StepRunner<'a> {
         let request = RunRequest { program, env, user, cwd: workdir, ..RunRequest::default() };
         let mut output = CommandOutput::new(self.progress);
         let exit = vm.agent().execute(request, |event| output.push(event)).await?;
-        let Some(how) = failure(exit) else { return Ok(()) };
-        self.note_refusals().await;
-        Err(output.explain(&format!("it {how}")))
+        if let Some(how) = failure(exit) {
+            self.note_refusals().await;
+            return Err(output.explain(&format!("it {how}")));
+        }
+        if !mounts.is_empty() {
+            vm.agent().unmount(UnmountRequest { remove_caches: false }).await?;
+        }
+        Ok(())
     }
 
     /// Adds refused connections to the build's log, since a failed step seldom names them itself.

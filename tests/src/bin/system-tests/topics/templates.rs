@@ -183,7 +183,7 @@ async fn logs_stream_and_an_interrupt_cancels_the_build(t: &TestEnv) -> Result<(
 async fn mistakes_are_named_with_their_line_before_any_step(t: &TestEnv) -> Result<()> {
     let (api, images) = (t.api(), ImageBuilder::new()?);
     let mistakes = [
-        ("FROM template://base\n\nRUN --mount=type=ssh true", "line 3"),
+        ("FROM template://base\n\nRUN --mount=type=ssh,required true", "line 3"),
         ("FROM template://base\nCOPY absent /", "line 2 of the Dockerfile: `absent` is not in"),
         ("FROM template://absent", "there is no template absent"),
     ];

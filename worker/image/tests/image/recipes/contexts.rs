@@ -37,7 +37,6 @@ fn a_copy_sends_what_its_sources_name() {
         ("COPY absent* .", ""),
         ("COPY <<E /f\n\"$V\" \\$V \\n\nE", "/f: E=\"1\" $V \\n\n"),
         ("COPY <<'a' << b /d\n$V\na\n$V\nb", "/d: ./ a=$V\n; /d: ./ b=1\n"),
-        ("RUN --mount=type=cache,target=c$V x", "/app/c1: ./"),
     ] {
         assert_eq!(sent(instruction, &context), expected, "{instruction}");
     }

@@ -2,6 +2,7 @@
 
 mod contexts;
 mod keys;
+mod mounts;
 mod reading;
 mod steps;
 
