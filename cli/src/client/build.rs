@@ -15,7 +15,7 @@ use coppice_client::{
     BuildEvent, Client, Code,
     api::{BuildLineKind, BuildTemplate, Program, Readiness},
 };
-use coppice_image::{Budget, Ignore, Recipe, pack};
+use coppice_image::{Budget, Ignore, ONBUILD_NEEDS_CONTEXT, Recipe, pack};
 use futures::TryStreamExt;
 use tokio::task::spawn_blocking;
 use tokio_util::io::ReaderStream;
@@ -115,19 +115,30 @@ struct Startup {
 impl Build {
     pub async fn run(self, client: &Client) -> Result<ExitCode> {
         let (template, detach) = (self.template().to_owned(), self.detach);
-        let request = self.into_request(client).await?;
+        let (mut request, mut unsent) = self.into_request(client).await?;
         let mut interrupts = Interrupts::catch()?;
-        let id = client.start_build(&template, &request).await?.id;
-        if !detach {
-            match interrupts.race(follow(client, &id, &mut io::stderr())).await {
-                Ok(followed) => followed?,
+        let id = loop {
+            let id = client.start_build(&template, &request).await?.id;
+            if detach {
+                break id;
+            }
+            let failure = match interrupts.race(follow(client, &id, &mut io::stderr())).await {
+                Ok(Ok(())) => break id,
+                Ok(Err(failure)) => failure,
                 Err(signal) => {
                     output::note("cancelling the build; the steps that it finished are kept");
                     interrupts.race(client.cancel_build(&id)).await.ok().transpose()?;
                     return Ok(signaled(signal).into());
                 }
+            };
+            let is_wanted = failure.to_string().contains(ONBUILD_NEEDS_CONTEXT);
+            let context = unsent.take().filter(|_| is_wanted).ok_or(failure)?;
+            output::note("the base's ONBUILD instructions read the directory, so it is sent now");
+            match interrupts.race(context.upload(client)).await {
+                Ok(name) => request.context.push(name?),
+                Err(signal) => return Ok(signaled(signal).into()),
             }
-        }
+        };
         output::line(format_args!("{template}@{id}")).map(|()| ExitCode::SUCCESS)
     }
 
@@ -135,7 +146,8 @@ impl Build {
         self.name.split_once(':').map_or(&self.name, |(name, _)| name)
     }
 
-    async fn into_request(self, client: &Client) -> Result<BuildTemplate> {
+    /// Also returns the context, if the Dockerfile itself does not read it.
+    async fn into_request(self, client: &Client) -> Result<(BuildTemplate, Option<ContextDir>)> {
         let mut request = BuildTemplate::default();
         request.tags = self.tag;
         request.tags.extend(self.name.split_once(':').map(|(_, tag)| tag.to_owned()));
@@ -154,7 +166,7 @@ impl Build {
             request.registries.entry(host).or_default().plain_http = true;
         }
 
-        let OtherSource { image, archive, from } = self.other;
+        let (OtherSource { image, archive, from }, mut unsent) = (self.other, None);
         if let Some(path) = archive {
             request.archive = Some(upload(client, path, Ignore::default()).await?);
         } else if image.is_none() && from.is_none() {
@@ -167,14 +179,28 @@ impl Build {
             // sent.
             let recipe =
                 Recipe::dockerfile(&text, request.args.clone(), request.target.as_deref())?;
+            let context = ContextDir { dir, dockerfile: path };
             if recipe.reads_the_context() {
-                let ignore = Ignore::find(&dir, &path)?;
-                request.context.push(upload(client, dir, ignore).await?);
+                request.context.push(context.upload(client).await?);
+            } else {
+                unsent = Some(context);
             }
             request.dockerfile = Some(String::from_utf8_lossy(&text).into());
         }
         (request.image, request.template) = (image, from);
-        Ok(request)
+        Ok((request, unsent))
+    }
+}
+
+struct ContextDir {
+    dir: PathBuf,
+    dockerfile: PathBuf,
+}
+
+impl ContextDir {
+    async fn upload(self, client: &Client) -> Result<String> {
+        let ignore = Ignore::find(&self.dir, &self.dockerfile)?;
+        upload(client, self.dir, ignore).await
     }
 }
 

@@ -27,10 +27,25 @@ pub enum Instruction {
         is_offline: bool,
     },
     Copy(Copy),
+    /// The text of an instruction for the stages that start from this one.
+    OnBuild(String),
     /// An instruction such as `LABEL`, which describes the image and changes nothing in a sandbox.
     Metadata,
     /// Why a line cannot be built. That is an error only if the build needs its stage.
     Refused(String),
+}
+
+impl Instruction {
+    /// Whether it may copy or mount a file from the context.
+    pub fn reads_the_context(&self) -> bool {
+        match self {
+            Self::Copy(Copy { from: None, sources, .. }) => {
+                sources.iter().any(|source| matches!(source, Origin::Path(_)))
+            }
+            Self::Run { mounts, .. } => mounts.iter().any(MountFlag::may_read_the_context),
+            _ => false,
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -89,9 +104,12 @@ pub fn parse(statement: Statement, escape: char) -> Result<Parsed> {
         "LABEL" | "MAINTAINER" | "EXPOSE" | "VOLUME" | "STOPSIGNAL" | "HEALTHCHECK" => {
             Instruction::Metadata
         }
-        "ONBUILD" => {
-            return Err(invalid!("ONBUILD is not supported; put the step where it is to run"));
-        }
+        "ONBUILD" => match &*words::first(bare()?).0.to_ascii_uppercase() {
+            inner @ ("ONBUILD" | "FROM" | "MAINTAINER") => {
+                return Err(invalid!("ONBUILD cannot take {inner}"));
+            }
+            _ => Instruction::OnBuild(with_heredocs(rest, &heredocs)),
+        },
         _ => {
             let word = keyword.escape_debug().to_string();
             return Err(invalid!("`{word:.40}` is no instruction; is a {escape} missing above?"));
@@ -202,15 +220,17 @@ fn run(flags: &Flags, rest: &str, heredocs: &[Heredoc]) -> Result<Instruction> {
             let script = body.clone();
             if script.starts_with("#!") { Command::Script(script) } else { Command::Shell(script) }
         }
-        _ => {
-            let bodies = heredocs.iter().map(|it| format!("\n{}{}", it.body, it.marker.name));
-            Command::Shell(std::iter::once(rest.to_owned()).chain(bodies).collect())
-        }
+        _ => Command::Shell(with_heredocs(rest, heredocs)),
     };
     if rest.is_empty() || matches!(&command, Command::Argv(argv) if argv.is_empty()) {
         return Err(invalid!("RUN needs a command"));
     }
     Ok(Instruction::Run { command, mounts, is_offline })
+}
+
+fn with_heredocs(line: &str, heredocs: &[Heredoc]) -> String {
+    let bodies = heredocs.iter().map(|it| format!("\n{}{}", it.body, it.marker.name));
+    std::iter::once(line.to_owned()).chain(bodies).collect()
 }
 
 fn is_bare(marker: &str) -> bool {

@@ -90,7 +90,8 @@ impl<'a> Statements<'a> {
         }
         let (keyword, rest) = words::first(&text);
         let (keyword, mut heredocs) = (keyword.to_ascii_uppercase(), Vec::new());
-        if matches!(&*keyword, "RUN" | "COPY" | "ADD") {
+        let inner = if keyword == "ONBUILD" { words::first(rest).0 } else { keyword.as_str() };
+        if matches!(&*inner.to_ascii_uppercase(), "RUN" | "COPY" | "ADD") {
             for marker in words::markers(rest) {
                 heredocs.push(self.heredoc(marker).map_err(|error| error.at_line(line))?);
             }

@@ -110,3 +110,38 @@ impl Dockerfile {
         self.stages[..end].iter().rposition(|stage| stage.from.parsed.name == name)
     }
 }
+
+/// Parses a base's `ONBUILD` instructions. They count as part of the `FROM` at line `number`.
+pub fn triggers(
+    texts: &[String],
+    number: usize,
+    cost: &CostMeter,
+) -> Result<Vec<Line<Instruction>>> {
+    let parse = |text: &String| -> Result<Line<Instruction>> {
+        cost.spend_retained(size_of::<Line<Instruction>>() + text.len())?;
+        // An error's own line number would be one within the text, so it is left out.
+        let malformed = |_: Error| invalid!("it is not one whole instruction");
+        let mut statements = Statements::new(text.as_bytes()).map_err(malformed)?;
+        let statement = statements.next().map_err(malformed)?;
+        let (Some(statement), Ok(None)) = (statement, statements.next()) else {
+            return Err(invalid!("it is not one whole instruction"));
+        };
+        let title = format!("ONBUILD {}", statement.title());
+        match instruction::parse(statement, statements.escape)? {
+            Parsed::From(_) | Parsed::Other(Instruction::OnBuild(_)) => {
+                Err(invalid!("ONBUILD cannot take FROM or ONBUILD"))
+            }
+            Parsed::Other(parsed) => Ok(Line { number, title, parsed }),
+        }
+    };
+    if texts.len() > INSTRUCTIONS {
+        let why = invalid!("the base has more than {INSTRUCTIONS} ONBUILD instructions");
+        return Err(why.at_line(number));
+    }
+    let mut lines = Vec::new();
+    for text in texts {
+        let subject = format!("`ONBUILD {:.80}`", text.lines().next().unwrap_or_default());
+        lines.push(parse(text).map_err(|error| error.with_context(subject).at_line(number))?);
+    }
+    Ok(lines)
+}

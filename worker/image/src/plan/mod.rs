@@ -12,15 +12,18 @@ mod step_list;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use self::{recipe::Start, stage::State};
 pub use self::{
     recipe::{Recipe, Source},
     step::{Action, Files, Filter, Mount, MountKind, Placement, Program, Run, Secret, Step},
 };
+use self::{
+    recipe::{RecipeKind, Start},
+    stage::State,
+};
 use crate::{
     Context, Digest, Location, Result, Settings,
     digest::Hasher,
-    dockerfile::{CostMeter, Line},
+    dockerfile::{self, CostMeter, Instruction, Line},
     error::invalid,
 };
 
@@ -75,7 +78,7 @@ impl Plan {
             notes: Vec::new(),
             unused: recipe.args.keys().filter(|it| !recipe.globals.contains_key(*it)).collect(),
             location: None,
-            title: "",
+            title: String::new(),
         };
         for &index in recipe.starts.keys() {
             planner.stage(index)?;
@@ -117,15 +120,21 @@ struct Planner<'a> {
     unused: BTreeSet<&'a String>,
     /// The location and title of the instruction that is being planned.
     location: Option<Location>,
-    title: &'a str,
+    title: String,
 }
 
-impl<'a> Planner<'a> {
+impl Planner<'_> {
     fn stage(&mut self, index: usize) -> Result<()> {
         let recipe = self.recipe;
         let stage = &recipe.file.stages[index];
         let mut state =
             self.at_line(&stage.from, |planner, _| planner.begin(&recipe.starts[&index]))?;
+        for line in &self.take_triggers(&mut state, stage.from.number)? {
+            self.at_line(line, |planner, instruction| {
+                let applied = planner.apply(&mut state, index, instruction);
+                applied.map_err(|error| error.with_context(format_args!("`{}`", line.title)))
+            })?;
+        }
         for line in &stage.instructions {
             self.at_line(line, |planner, instruction| {
                 planner.apply(&mut state, index, instruction)
@@ -135,12 +144,26 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
+    /// The `ONBUILD` instructions of the stage's base. They run once, and are not inherited further.
+    fn take_triggers(&mut self, state: &mut State, line: usize) -> Result<Vec<Line<Instruction>>> {
+        // A template that is just an image keeps them, for the Dockerfiles that build on it.
+        if self.recipe.kind == RecipeKind::Name || state.settings.on_build.is_empty() {
+            return Ok(Vec::new());
+        }
+        let texts = std::mem::take(&mut state.settings.on_build);
+        if self.recipe.kind == RecipeKind::Steps {
+            self.note("the base's ONBUILD instructions are skipped, since they need a Dockerfile");
+            return Ok(Vec::new());
+        }
+        dockerfile::triggers(&texts, line, &self.cost)
+    }
+
     fn at_line<T, R>(
         &mut self,
-        line: &'a Line<T>,
-        plan: impl FnOnce(&mut Self, &'a T) -> Result<R>,
+        line: &Line<T>,
+        plan: impl FnOnce(&mut Self, &T) -> Result<R>,
     ) -> Result<R> {
-        (self.location, self.title) = (self.recipe.locate(line.number), &line.title);
+        (self.location, self.title) = (self.recipe.locate(line.number), line.title.clone());
         let planned = plan(self, &line.parsed);
         planned.map_err(|error| match self.location {
             Some(location) => error.at(location),
@@ -164,7 +187,8 @@ impl<'a> Planner<'a> {
                 return Ok((self.push(None, Action::Empty, "")?, Settings::default()));
             }
             Start::Stage(index) => {
-                let stage = &self.stages[index];
+                let stage = self.stages.get(index);
+                let stage = stage.ok_or_else(|| invalid!("stage {index} has not been planned"))?;
                 return Ok((stage.disk.clone(), stage.settings.clone()));
             }
             Start::Source(source) => source,
@@ -188,7 +212,7 @@ impl<'a> Planner<'a> {
         let key = action.key(parent.unwrap_or(&self.seed), content);
         if self.keys.insert(key.clone()) {
             self.cost.spend_retained(size_of::<Step>() + self.title.len())?;
-            let (parent, location, title) = (parent.cloned(), self.location, self.title.into());
+            let (parent, location, title) = (parent.cloned(), self.location, self.title.clone());
             self.steps.push(Step { key: key.clone(), parent, location, title, action });
         }
         Ok(key)

@@ -7,11 +7,11 @@ use std::{
 
 use coppice_proto::cluster::Steps;
 
-use super::step_list;
+use super::{Base, step_list};
 use crate::{
     Error, Location, Result,
     dockerfile::{
-        Copy, CostMeter, Dockerfile, Expander, From, Instruction, Line, MountFlag, Origin, Stage,
+        self, Copy, CostMeter, Dockerfile, Expander, From, Instruction, Line, MountFlag, Stage,
     },
     error::invalid,
     image::parse_reference,
@@ -71,6 +71,7 @@ pub struct Recipe {
     /// The base of each stage that the target needs. The target is the last.
     pub(super) starts: BTreeMap<usize, Start>,
     sources: BTreeSet<Source>,
+    reads_the_context: bool,
 }
 
 impl Recipe {
@@ -87,6 +88,7 @@ impl Recipe {
     fn one_stage(kind: RecipeKind, source: Source, instructions: Vec<Line<Instruction>>) -> Self {
         let parsed = From { image: source.to_string(), platform: None, name: None };
         let from = Line { number: 0, title: format!("FROM {source}"), parsed };
+        let reads_the_context = instructions.iter().any(|line| line.parsed.reads_the_context());
         let stages = vec![Stage { from, instructions }];
         Self {
             file: Dockerfile { escape: '\\', globals: Vec::new(), stages },
@@ -95,6 +97,7 @@ impl Recipe {
             globals: BTreeMap::new(),
             starts: [(0, Start::Source(source.clone()))].into(),
             sources: [source].into(),
+            reads_the_context,
         }
     }
 
@@ -111,17 +114,31 @@ impl Recipe {
                 Error::NotFound(format!("the Dockerfile has no stage called `{name:.80}`"))
             })?,
         };
-        let (globals, starts, sources) = Default::default();
-        let mut recipe =
-            Self { file, kind: RecipeKind::Dockerfile, args, globals, starts, sources };
+        let (globals, starts, sources, reads_the_context) = Default::default();
+        let mut recipe = Self {
+            file,
+            kind: RecipeKind::Dockerfile,
+            args,
+            globals,
+            starts,
+            sources,
+            reads_the_context,
+        };
         let cost = CostMeter::default();
         recipe.globals = recipe.declare_globals(target, &cost)?;
-        recipe.collect_stages(target, &cost)?;
-        if recipe.sources.len() > SOURCES {
-            let message = format!("the Dockerfile names more than {SOURCES} images and templates");
-            return Err(Error::TooLarge(message));
-        }
+        recipe.collect_stages(target, &BTreeMap::new(), &cost)?;
         Ok(recipe)
+    }
+
+    /// Adds what the `ONBUILD` instructions of these bases read. The recipe may then have more
+    /// sources, and may read the context.
+    pub fn add_triggers(&mut self, bases: &BTreeMap<Source, Base>) -> Result<()> {
+        match self.starts.keys().next_back().copied() {
+            Some(target) if self.kind == RecipeKind::Dockerfile => {
+                self.collect_stages(target, bases, &CostMeter::default())
+            }
+            _ => Ok(()),
+        }
     }
 
     /// What must be looked up before it can be planned.
@@ -131,14 +148,7 @@ impl Recipe {
 
     /// Whether it copies or mounts any file from a context.
     pub fn reads_the_context(&self) -> bool {
-        let mut lines = self.starts.keys().flat_map(|&stage| &self.file.stages[stage].instructions);
-        lines.any(|line| match &line.parsed {
-            Instruction::Copy(Copy { from: None, sources, .. }) => {
-                sources.iter().any(|source| matches!(source, Origin::Path(_)))
-            }
-            Instruction::Run { mounts, .. } => mounts.iter().any(MountFlag::may_read_the_context),
-            _ => false,
-        })
+        self.reads_the_context
     }
 
     /// Where the instruction with this number stands, if the user wrote any.
@@ -200,13 +210,20 @@ impl Recipe {
     }
 
     /// Finds the stages and sources that the target needs. No other is fetched or built.
-    fn collect_stages(&mut self, target: usize, cost: &CostMeter) -> Result<()> {
+    fn collect_stages(
+        &mut self,
+        target: usize,
+        bases: &BTreeMap<Source, Base>,
+        cost: &CostMeter,
+    ) -> Result<()> {
         let mut pending = BTreeSet::from([target]);
         while let Some(index) = pending.pop_last() {
             let Stage { from, instructions } = &self.file.stages[index];
             let start = self.base(index, cost).map_err(|error| error.at_line(from.number))?;
             let mut needed = vec![start.clone()];
-            for line in instructions {
+            let triggers = dockerfile::triggers(&self.on_build(&start, bases), from.number, cost)?;
+            for line in triggers.iter().chain(instructions) {
+                self.reads_the_context |= line.parsed.reads_the_context();
                 let inputs = self.inputs(index, &line.parsed);
                 needed.extend(inputs.map_err(|error| error.at_line(line.number))?);
             }
@@ -219,7 +236,32 @@ impl Recipe {
             }
             self.starts.insert(index, start);
         }
+        if self.sources.len() > SOURCES {
+            let message = format!("the Dockerfile names more than {SOURCES} images and templates");
+            return Err(Error::TooLarge(message));
+        }
         Ok(())
+    }
+
+    /// The `ONBUILD` instructions of a stage's base, if that base is known yet.
+    fn on_build(&self, start: &Start, bases: &BTreeMap<Source, Base>) -> Vec<String> {
+        match start {
+            Start::Scratch => Vec::new(),
+            Start::Stage(earlier) => {
+                let lines = self.file.stages[*earlier].instructions.iter();
+                let texts = lines.filter_map(|line| match &line.parsed {
+                    Instruction::OnBuild(text) => Some(text.clone()),
+                    _ => None,
+                });
+                texts.collect()
+            }
+            Start::Source(source) => match bases.get(source) {
+                Some(Base::Image { settings, .. } | Base::Template { settings, .. }) => {
+                    settings.on_build.clone()
+                }
+                None => Vec::new(),
+            },
+        }
     }
 
     /// The stages, images and templates that an instruction reads.

@@ -3,9 +3,7 @@
 use std::{collections::BTreeMap, path::Path};
 
 use super::{
-    Action, Files, MountKind, Placement, Planner, Program, Run,
-    mounts::Mounts,
-    recipe::{RecipeKind, Start},
+    Action, Files, MountKind, Placement, Planner, Program, Run, mounts::Mounts, recipe::Start,
 };
 use crate::{
     Digest, Error, Result, Settings,
@@ -63,11 +61,6 @@ impl Planner<'_> {
 
     pub(super) fn begin(&mut self, start: &Start) -> Result<State> {
         let (disk, mut settings) = self.resolve(start)?;
-        if let Some(first) = std::mem::take(&mut settings.on_build).first()
-            && self.recipe.kind != RecipeKind::Name
-        {
-            return Err(invalid!("the image has `ONBUILD {first:.80}`, which is not supported"));
-        }
         settings.env.entry("PATH".into()).or_insert_with(|| PATH.into());
         let mut state =
             State { disk, settings, args: BTreeMap::new(), has_own_cmd: false, has_caches: false };
@@ -144,6 +137,7 @@ impl Planner<'_> {
                 self.run(state, command, mounts, *is_offline)?;
             }
             Instruction::Copy(copy) => self.copy(state, stage, copy)?,
+            Instruction::OnBuild(text) => state.settings.on_build.push(text.clone()),
             Instruction::Metadata => {}
             Instruction::Refused(why) => return Err(invalid!("{why}")),
         }

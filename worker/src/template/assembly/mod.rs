@@ -8,7 +8,7 @@ mod step_runner;
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail};
-use coppice_image::{Action, Digest, Plan, Settings, Step};
+use coppice_image::{Action, Digest, ONBUILD_NEEDS_CONTEXT, Plan, Settings, Step};
 use coppice_proto::cluster::{
     AssemblyEvent, AssemblyRequest, BuiltDisk, Setup,
     assembly_event::{InputQuery, Kind, StepResult},
@@ -20,6 +20,9 @@ use tonic::Streaming;
 use self::{mounts::Secrets, sources::Sources, step_runner::StepRunner};
 use super::{Builds, Events, Progress};
 use crate::vm::VmDir;
+
+/// How often a base's `ONBUILD` instructions may name further images, whose own may name more.
+const LOOKUP_ROUNDS: usize = 4;
 
 /// The two directions of the leader's `Assemble` call.
 pub struct LeaderStream {
@@ -58,7 +61,7 @@ pub async fn run(
     let _permit = builds.limiter.acquire(&job.tenant).await?;
     let progress = progress.with_mask(secrets.mask()?);
 
-    let sources = Sources::gather(builds, &job, &mut leader, &progress).await?;
+    let sources = gather(builds, &job, &mut leader, &progress).await?;
     let (sources, plan) = sources.plan(job.tenant.clone()).await?;
     plan.notes.iter().for_each(|note| progress.note(note));
     let disks = cached(&plan, &job, &mut leader).await?;
@@ -85,9 +88,33 @@ pub async fn run(
         }
     }
     let disk = runner.disk(&plan.result)?.to_bytes().into();
-    let Settings { env, user, workdir, entrypoint, cmd, shell, .. } = plan.settings;
-    let setup = Setup { env, user, workdir, entrypoint, cmd, shell, ready: None };
+    let Settings { env, user, workdir, entrypoint, cmd, shell, on_build } = plan.settings;
+    let setup = Setup { env, user, workdir, entrypoint, cmd, shell, on_build, ready: None };
     Ok(BuiltDisk { disk, setup: Some(setup) })
+}
+
+/// Looks up the build's sources, and again if their `ONBUILD` instructions name others.
+async fn gather(
+    builds: &Builds,
+    job: &DiskJob,
+    leader: &mut LeaderStream,
+    progress: &Progress,
+) -> Result<Sources> {
+    let origin = job.disk_spec.as_ref().and_then(|disk_spec| disk_spec.source.as_ref());
+    let has_context = origin.is_some_and(|origin| !origin.context().is_empty());
+    let mut known = BTreeMap::new();
+    for _ in 0..LOOKUP_ROUNDS {
+        let mut sources = Sources::gather(builds, job, leader, progress, &known).await?;
+        let may_go_on = has_context || sources.recipe.reads_the_context();
+        sources.recipe.add_triggers(&sources.bases)?;
+        if sources.recipe.reads_the_context() && !may_go_on {
+            bail!(ONBUILD_NEEDS_CONTEXT);
+        } else if sources.recipe.sources().all(|source| sources.bases.contains_key(source)) {
+            return Ok(sources);
+        }
+        known.append(&mut sources.bases);
+    }
+    bail!("the bases' ONBUILD instructions name other images more than {LOOKUP_ROUNDS} deep")
 }
 
 /// Fetches the cached results of steps. Those on a larger disk are left out, since a disk cannot

@@ -5,6 +5,7 @@ mod keys;
 mod mounts;
 mod reading;
 mod steps;
+mod triggers;
 
 use std::{collections::BTreeMap, path::Path};
 

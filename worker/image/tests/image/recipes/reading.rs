@@ -132,7 +132,7 @@ fn what_cannot_be_honoured_is_an_error_with_its_line() {
     let nested = format!("ENV A={}{}", "${A:-".repeat(17), "}".repeat(17));
     for (written, cause) in [
         ("apt-get install x", "`APT-GET` is no instruction"),
-        ("ONBUILD RUN x", "ONBUILD is not supported"),
+        ("ONBUILD from x", "ONBUILD cannot take FROM"),
         ("RUN", "RUN needs a command"),
         ("RUN --mount=type=ssh,required \\\n x", "a build has no SSH agent"),
         ("RUN --mount=type=nfs,dst=/a x", "a mount's type is bind, cache, tmpfs, secret or ssh"),
@@ -195,6 +195,9 @@ const FRAGMENTS: &[&str] = &[
     "\nENV A=",
     "\nARG ",
     "\nCMD ",
+    "\nONBUILD ",
+    "RUN ",
+    "\nFROM s",
     "\nWORKDIR ",
     "\nE\n",
     " AS s",
