@@ -15,6 +15,7 @@ mod chmod;
 mod context;
 mod digest;
 mod dockerfile;
+mod download;
 mod error;
 #[doc(hidden)]
 pub mod fuzzing;
@@ -27,6 +28,7 @@ mod unpack;
 pub use chmod::SymbolicMode;
 pub use context::{Context, Ignore, pack};
 pub use digest::Digest;
+pub use download::{Checkout, Download, DownloadKind};
 pub use error::{Error, Location, Result};
 pub use image::{AddressPolicy, Credentials, Image, Layer, RegistryAccess, Settings};
 pub use limits::Budget;

@@ -21,6 +21,7 @@ pub const PLANNING_BYTES: usize = 256 << 20;
 pub const VALUE_BYTES: usize = 128 << 10;
 pub const IGNORE_PATTERNS: usize = 2000;
 pub const PATTERN_BYTES: usize = 1024;
+pub const URL_BYTES: usize = 8 << 10;
 /// A symbolic mode, which is read again for each file.
 pub const MODE_BYTES: usize = 64;
 

@@ -14,7 +14,7 @@ pub use self::{ignore::Ignore, pack::pack};
 use self::{pack::Tar, selection::Selection};
 use crate::{
     Budget, Digest, Error, Files, Filter, Placement, Result,
-    archive::{Archive, Member, normalize, quoted},
+    archive::{Archive, Member, Slice, normalize, quoted},
     digest::Hasher,
     dockerfile::CostMeter,
     error::invalid,
@@ -52,10 +52,7 @@ impl Context {
         }
         let mut tar = match files {
             Files::Archive(path) => {
-                let Member::File { content, .. } = self.find(path)?.1 else {
-                    return Err(invalid!("{} is not a file", quoted(path)));
-                };
-                let walked = unpack::walk(content.clone(), out, budget, |_| Ok(()));
+                let walked = unpack::walk(self.file(path)?.0, out, budget, |_| Ok(()));
                 return walked.map_err(|error| error.with_context(quoted(path)));
             }
             // The guest that holds these files produces their tar, which is sent after this.
@@ -93,6 +90,14 @@ impl Context {
                 "{path} is not in the build context, or .dockerignore hides it"
             ))
         })
+    }
+
+    /// A regular file's content and digest.
+    pub(crate) fn file(&self, path: &Path) -> Result<(Slice, &Digest)> {
+        match self.find(path)?.1 {
+            Member::File { content, digest, .. } => Ok((content.clone(), digest)),
+            _ => Err(invalid!("{} is not a file", quoted(path))),
+        }
     }
 
     /// The paths that a source of `COPY` stands for. Only a wildcard may stand for none.

@@ -5,7 +5,7 @@ use super::{
     lines::{Heredoc, Statement},
     words,
 };
-use crate::{Error, Result, error::invalid, limits::MOUNTS};
+use crate::{Error, Result, download::is_remote, error::invalid, limits::MOUNTS};
 
 pub enum Parsed {
     From(From),
@@ -40,7 +40,7 @@ impl Instruction {
     pub fn reads_the_context(&self) -> bool {
         match self {
             Self::Copy(Copy { from: None, sources, .. }) => {
-                sources.iter().any(|source| matches!(source, Origin::Path(_)))
+                sources.iter().any(|source| matches!(source, Origin::Path(it) if !is_remote(it)))
             }
             Self::Run { mounts, .. } => mounts.iter().any(MountFlag::may_read_the_context),
             _ => false,
@@ -64,6 +64,10 @@ pub struct Copy {
     pub chmod: Option<String>,
     pub exclude: Vec<String>,
     pub keeps_parents: bool,
+    pub checksum: Option<String>,
+    pub keeps_git_dir: bool,
+    /// By default `ADD` unpacks a local tar, and not one that it fetches.
+    pub unpacks: Option<bool>,
     pub sources: Vec<Origin>,
     pub destination: String,
 }
@@ -250,6 +254,15 @@ fn copy(
             "from" if !copy.is_add => &mut copy.from,
             "chown" => &mut copy.chown,
             "chmod" => &mut copy.chmod,
+            "checksum" if copy.is_add => &mut copy.checksum,
+            "keep-git-dir" if copy.is_add => {
+                copy.keeps_git_dir = boolean(flag, value)?;
+                continue;
+            }
+            "unpack" if copy.is_add => {
+                copy.unpacks = Some(boolean(flag, value)?);
+                continue;
+            }
             "exclude" if !value.is_empty() => {
                 copy.exclude.push(value.into());
                 continue;

@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 
 use super::{Action, Files, Filter, Placement, Planner, stage::State};
 use crate::{
-    Digest, Result, SymbolicMode,
+    Digest, Download, Result, SymbolicMode,
     archive::normalize,
     dockerfile::{Copy, Expander, Origin},
+    download::is_remote,
     error::invalid,
     pattern,
 };
@@ -59,9 +60,18 @@ impl Planner<'_> {
         let paths = match files {
             Files::Context(paths) => &paths[..],
             Files::Archive(path) => std::slice::from_ref(path),
+            Files::Download(download) => return self.version(download).map(Some),
             _ => return Ok(None),
         };
         self.context.digest(paths, filter, &self.cost).map(Some)
+    }
+
+    /// A download with no checksum has a stand-in until it has been fetched.
+    fn version(&self, download: &Download) -> Result<Digest> {
+        let stand_in = format!("{download:?}");
+        self.cost.spend_retained(stand_in.len())?;
+        let version = download.checksum.as_ref().or(self.recipe.versions.get(download));
+        Ok(Digest::of(version.unwrap_or(&stand_in).as_bytes()))
     }
 
     fn placement(&self, state: &State, copy: &Copy, parts: &[Part]) -> Result<Placement> {
@@ -73,6 +83,7 @@ impl Planner<'_> {
                     paths.len() > 1 || paths.iter().all(|path| self.context.is_folder(path))
                 }
                 [Part { files: Files::Inline { .. } | Files::Built { .. }, .. }] => false,
+                [Part { files: Files::Download(download), .. }] => download.is_repository(),
                 _ => true,
             };
         let (mode, symbolic_mode) = mode(copy, expander)?;
@@ -93,6 +104,10 @@ impl Planner<'_> {
             None => None,
         };
         let (expander, mut parts) = (self.expander(state), Vec::<Part>::new());
+        let mut checksum = copy.checksum.as_deref().map(|it| expander.word(it)).transpose()?;
+        if checksum.is_some() && copy.sources.len() > 1 {
+            return Err(invalid!("--checksum takes one source"));
+        }
         for origin in &copy.sources {
             let source = match origin {
                 Origin::Path(path) => expander.word(path)?,
@@ -105,19 +120,24 @@ impl Planner<'_> {
                     continue;
                 }
             };
-            if source.contains("://") || source.starts_with("git@") {
-                return Err(invalid!("only local files can be copied; fetch others with RUN"));
+            if is_remote(&source) && !copy.is_add {
+                return Err(invalid!("COPY takes only local files; fetch others with ADD"));
+            } else if is_remote(&source) {
+                parts.push(Files::Download(Download::new(&source, copy, checksum.take())?).into());
             } else if copy.keeps_parents {
                 self.add_with_parents(&mut parts, from.as_ref(), &source)?;
             } else if let Some(step) = &from {
                 parts.push(Files::built(step, &source).into());
             } else {
                 for path in self.context.matches(&source, &self.cost)? {
-                    self.add_path(&mut parts, path, copy.is_add)?;
+                    self.add_path(&mut parts, path, copy.unpacks.unwrap_or(copy.is_add))?;
                 }
             }
         }
-        Ok(parts)
+        match checksum {
+            Some(_) => Err(invalid!("--checksum is for a URL or a git repository")),
+            None => Ok(parts),
+        }
     }
 
     fn add_path(&self, parts: &mut Vec<Part>, path: PathBuf, unpacks: bool) -> Result<()> {

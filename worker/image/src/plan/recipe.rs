@@ -9,7 +9,7 @@ use coppice_proto::cluster::Steps;
 
 use super::{Base, step_list};
 use crate::{
-    Error, Location, Result,
+    Download, Error, Location, Result,
     dockerfile::{
         self, Copy, CostMeter, Dockerfile, Expander, From, Instruction, Line, MountFlag, Stage,
     },
@@ -72,6 +72,8 @@ pub struct Recipe {
     pub(super) starts: BTreeMap<usize, Start>,
     sources: BTreeSet<Source>,
     reads_the_context: bool,
+    /// What each download with no checksum turned out to be.
+    pub(super) versions: BTreeMap<Download, String>,
 }
 
 impl Recipe {
@@ -98,6 +100,7 @@ impl Recipe {
             starts: [(0, Start::Source(source.clone()))].into(),
             sources: [source].into(),
             reads_the_context,
+            versions: BTreeMap::new(),
         }
     }
 
@@ -114,7 +117,7 @@ impl Recipe {
                 Error::NotFound(format!("the Dockerfile has no stage called `{name:.80}`"))
             })?,
         };
-        let (globals, starts, sources, reads_the_context) = Default::default();
+        let (globals, starts, sources, reads_the_context, versions) = Default::default();
         let mut recipe = Self {
             file,
             kind: RecipeKind::Dockerfile,
@@ -123,6 +126,7 @@ impl Recipe {
             starts,
             sources,
             reads_the_context,
+            versions,
         };
         let cost = CostMeter::default();
         recipe.globals = recipe.declare_globals(target, &cost)?;
@@ -139,6 +143,12 @@ impl Recipe {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Records what [`Download::verify`] returned. A plan's keys hold only once that is done for
+    /// each of its downloads that has no checksum.
+    pub fn set_version(&mut self, download: Download, version: String) {
+        self.versions.insert(download, version);
     }
 
     /// What must be looked up before it can be planned.

@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use super::Source;
-use crate::{Digest, Location, SymbolicMode, archive::normalize, digest::Hasher};
+use crate::{
+    Checkout, Digest, Download, DownloadKind, Location, SymbolicMode, archive::normalize,
+    digest::Hasher,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Step {
@@ -119,6 +122,7 @@ pub enum Files {
         step: Digest,
         pattern: String,
     },
+    Download(Download),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -159,6 +163,13 @@ impl Step {
             _ => None,
         });
         self.parent.iter().chain(read)
+    }
+
+    pub fn download(&self) -> Option<&Download> {
+        match &self.action {
+            Action::Copy { files: Files::Download(download), .. } => Some(download),
+            _ => None,
+        }
     }
 
     /// The files that must be sent to the guest for it.
@@ -233,6 +244,15 @@ fn hash_copy(hasher: &mut Hasher, files: &Files, to: &Placement) {
         Files::Archive(_) => hasher.field("unpack"),
         Files::Inline { name, text } => hasher.field("write").field(name).field(text),
         Files::Built { step, pattern } => hasher.field("take").field(step.as_str()).field(pattern),
+        // The URL is left out, since it may be signed anew for each build.
+        Files::Download(Download { kind: DownloadKind::File { name, unpacks }, .. }) => {
+            hasher.field("download").field(name).field([u8::from(*unpacks)])
+        }
+        Files::Download(Download { url, kind: DownloadKind::Git(checkout), .. }) => {
+            let Checkout { reference, subdir, keeps_git_dir, has_submodules } = checkout;
+            let options = [*keeps_git_dir, *has_submodules].map(u8::from);
+            hasher.field("clone").field(url).field(reference).field(subdir).field(options)
+        }
     };
     hasher.field(destination).field([u8::from(*is_folder)]).field(owner);
     hasher.list(mode.map(u32::to_le_bytes));

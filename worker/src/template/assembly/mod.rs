@@ -1,6 +1,7 @@
 //! Builds the disk of a tenant's template: gathers its sources, plans its steps, and runs those
 //! that are not cached. Whatever a step unpacks or runs, it does in a VM.
 
+mod downloads;
 mod mounts;
 mod sources;
 mod step_runner;
@@ -17,7 +18,7 @@ use coppice_proto::cluster::{
 use coppice_storage::ImageRef;
 use tonic::Streaming;
 
-use self::{mounts::Secrets, sources::Sources, step_runner::StepRunner};
+use self::{downloads::Downloader, mounts::Secrets, sources::Sources, step_runner::StepRunner};
 use super::{Builds, Events, Progress};
 use crate::vm::VmDir;
 
@@ -62,23 +63,26 @@ pub async fn run(
     let progress = progress.with_mask(secrets.mask()?);
 
     let sources = gather(builds, &job, &mut leader, &progress).await?;
-    let (sources, plan) = sources.plan(job.tenant.clone()).await?;
+    let mut downloader = Downloader::new(&builds.host, dir.clone(), &job, &progress)?;
+    let (sources, plan) = plan(sources, &job, &mut downloader, &mut leader).await?;
     plan.notes.iter().for_each(|note| progress.note(note));
     let disks = cached(&plan, &job, &mut leader).await?;
     let remaining = plan.remaining(|key| disks.contains_key(key));
     secrets.check(&remaining)?;
+    for step in &remaining {
+        downloader.fetch_for(step, &mut leader).await?;
+    }
     let needed: BTreeSet<_> = remaining.iter().map(|step| &step.key).collect();
 
-    let mut runner = StepRunner::new(&builds.host, dir, &job, &sources, &progress, disks)?;
+    let fetched = downloader.into_fetched();
+    let mut runner = StepRunner::new(&builds.host, dir, &job, &sources, &progress, disks, fetched)?;
     for (index, step) in plan.steps.iter().enumerate() {
         let is_needed = needed.contains(&step.key);
         let (title, mark) = (title(step), if is_needed { "" } else { " (cached)" });
         progress
             .step_at(format!("[{}/{}] {title}{mark}", index + 1, plan.steps.len()), step.location);
         if is_needed {
-            let place = step.location.map(|location| format!("{location}, "));
-            let taken = runner.run_step(step, &remaining).await;
-            let disk = taken.with_context(|| format!("{}`{title}`", place.unwrap_or_default()))?;
+            let disk = runner.run_step(step, &remaining).await.with_context(|| describe(step))?;
             // A base template's disk is not cached as a step. It is on record already, and must be
             // collectable when that template is deleted.
             if !matches!(step.action, Action::Template(_)) {
@@ -117,6 +121,28 @@ async fn gather(
     bail!("the bases' ONBUILD instructions name other images more than {LOOKUP_ROUNDS} deep")
 }
 
+/// Plans the build. A download with no checksum is fetched first, since its step's key depends on it.
+async fn plan(
+    sources: Sources,
+    job: &DiskJob,
+    downloader: &mut Downloader<'_>,
+    leader: &mut LeaderStream,
+) -> Result<(Sources, Plan)> {
+    let (mut sources, plan) = sources.plan(job.tenant.clone()).await?;
+    for step in &plan.steps {
+        if step.download().is_some_and(|download| download.checksum.is_none()) {
+            downloader.fetch_for(step, leader).await?;
+        }
+    }
+    if downloader.fetched.is_empty() {
+        return Ok((sources, plan));
+    }
+    for (download, fetched) in &downloader.fetched {
+        sources.recipe.set_version(download.clone(), fetched.version.clone());
+    }
+    sources.plan(job.tenant.clone()).await
+}
+
 /// Fetches the cached results of steps. Those on a larger disk are left out, since a disk cannot
 /// shrink.
 async fn cached(
@@ -134,6 +160,12 @@ async fn cached(
     }
     disks.retain(|_, disk| disk.len() <= job.size.unwrap_or_default().disk_bytes());
     Ok(disks)
+}
+
+/// Names a step in an error.
+fn describe(step: &Step) -> String {
+    let place = step.location.map(|location| format!("{location}, "));
+    format!("{}`{}`", place.unwrap_or_default(), title(step))
 }
 
 fn title(step: &Step) -> String {

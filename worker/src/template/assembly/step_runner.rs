@@ -9,7 +9,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use coppice_image::{Action, Budget, Digest, Files, Filter, Placement, Program, Run, Step, stream};
+use coppice_image::{
+    Action, Budget, Digest, Download, Files, Filter, Placement, Program, Run, Step, stream,
+};
 use coppice_proto::{
     agent::{Argv, CopyOutRequest, RunRequest, UnmountRequest, run_request, upload::Target},
     cluster::{Access, NetworkOutcome, assembly_request::DiskJob},
@@ -19,6 +21,7 @@ use futures::TryStreamExt;
 use tokio::{io::AsyncWriteExt, process::Command};
 
 use super::{
+    downloads::Fetched,
     mounts::Secrets,
     sources::{self, Sources},
 };
@@ -53,6 +56,7 @@ pub struct StepRunner<'a> {
     vm: Option<(Digest, Vm)>,
     /// Tars of what one stage reads from another.
     exports: BTreeMap<Export, File>,
+    downloads: BTreeMap<Download, Fetched>,
 }
 
 /// Files that a step reads from the disk that another step made.
@@ -82,12 +86,13 @@ impl<'a> StepRunner<'a> {
         sources: &'a Sources,
         progress: &'a Progress,
         disks: BTreeMap<Digest, ImageRef>,
+        downloads: BTreeMap<Download, Fetched>,
     ) -> Result<Self> {
         let size = job.size.context("the job names no size")?;
         let id = Identity { dir, hostname: "build".into(), size };
         let (keys, budget) = (Keys::decode(&job.keys)?, sources::budget(host, job)?);
         let (vm, exports) = Default::default();
-        Ok(Self { host, id, job, keys, sources, progress, budget, disks, vm, exports })
+        Ok(Self { host, id, job, keys, sources, progress, budget, disks, vm, exports, downloads })
     }
 
     pub fn disk(&self, key: &Digest) -> Result<&ImageRef> {
@@ -144,8 +149,18 @@ impl<'a> StepRunner<'a> {
         let export = Export::of(&files, &to).and_then(|export| self.exports.get(&export));
         let export = export.map(File::try_clone).transpose()?;
         let target = Target { path: to.destination.clone(), user: to.owner.clone(), mode: to.mode };
-        let (context, budget) = (self.sources.context.clone(), self.budget.clone());
+        let context = match &files {
+            Files::Download(it) => {
+                self.downloads.get(it).context("it was not fetched")?.files.clone()
+            }
+            _ => self.sources.context.clone(),
+        };
+        let budget = self.budget.clone();
         let tar = stream(move |out| {
+            let (files, to) = match files {
+                Files::Download(download) => download.select(&context, to)?,
+                files => (files, to),
+            };
             context.write(&files, &to, &budget, &mut *out)?;
             if let Some(mut export) = export {
                 export.rewind()?;
@@ -189,23 +204,13 @@ impl<'a> StepRunner<'a> {
         let mut output = CommandOutput::new(self.progress);
         let exit = vm.agent().execute(request, |event| output.push(event)).await?;
         if let Some(how) = failure(exit) {
-            self.note_refusals().await;
+            note_refusals(self.host, &self.id.dir, self.progress).await;
             return Err(output.explain(&format!("it {how}")));
         }
         if !mounts.is_empty() {
             vm.agent().unmount(UnmountRequest { remove_caches: false }).await?;
         }
         Ok(())
-    }
-
-    /// Adds refused connections to the build's log, since a failed step seldom names them itself.
-    async fn note_refusals(&self) {
-        let Ok(gateway) = self.host.gateway.get().await else { return };
-        let log = gateway.client.log(self.id.dir.name()).await.unwrap_or_default();
-        let refused = log.iter().rev().filter(|it| it.outcome() == NetworkOutcome::Refused);
-        for record in refused.take(SHOWN_REFUSALS) {
-            self.progress.note(format!("{} was refused: {}", record.host, record.detail));
-        }
     }
 
     /// Exports all that any step copies from a disk, so that the disk is booted only once.
@@ -274,5 +279,15 @@ impl<'a> StepRunner<'a> {
 
     fn upload(&self) -> Result<Upload> {
         self.keys.upload(&self.host.store, &self.job.upload.parse()?)
+    }
+}
+
+/// Adds refused connections to the build's log, since a failed step seldom names them itself.
+pub async fn note_refusals(host: &Host, dir: &VmDir, progress: &Progress) {
+    let Ok(gateway) = host.gateway.get().await else { return };
+    let log = gateway.client.log(dir.name()).await.unwrap_or_default();
+    let refused = log.iter().rev().filter(|it| it.outcome() == NetworkOutcome::Refused);
+    for record in refused.take(SHOWN_REFUSALS) {
+        progress.note(format!("{} was refused: {}", record.host, record.detail));
     }
 }

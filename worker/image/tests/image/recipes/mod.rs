@@ -1,6 +1,7 @@
 //! Dockerfiles and contexts, by the plans that come of them.
 
 mod contexts;
+mod downloads;
 mod keys;
 mod mounts;
 mod reading;
