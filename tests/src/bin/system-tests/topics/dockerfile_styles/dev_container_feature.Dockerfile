@@ -1,0 +1,8 @@
+ARG BASE
+FROM $BASE AS features
+COPY scripts /features/git
+
+FROM $BASE
+RUN --mount=type=bind,from=features,source=/features/git,target=/tmp/feature \
+    cp -a /tmp/feature /tmp/run && cd /tmp/run && ./install.sh && rm -rf /tmp/run
+LABEL devcontainer.metadata="[{\"id\": \"git\"}]"

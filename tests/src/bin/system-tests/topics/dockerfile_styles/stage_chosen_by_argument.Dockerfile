@@ -1,0 +1,15 @@
+ARG BASE
+ARG FLAVOUR=slim
+
+FROM $BASE AS variant-slim
+ENV APP_FLAVOUR=slim
+
+FROM $BASE AS variant-gpu
+COPY no-such-file /
+RUN exit 1
+
+FROM variant-${FLAVOUR}
+ARG FLAVOUR
+ARG VERSION=0.0.0
+ENV APP_RELEASE="${VERSION:+v$VERSION}-$FLAVOUR" APP_QUOTED='$VERSION "as is"'
+RUN pip install "app==$VERSION"
