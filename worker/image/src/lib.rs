@@ -38,7 +38,7 @@ pub use plan::{
 };
 pub use unpack::stream;
 
-/// A build's error, if only its base's instructions read a context and it has none. The command line
-/// cannot know that beforehand, so it answers these words by sending the context.
+/// A build's error, if only its base's instructions read a context and it has none. The command
+/// line cannot know that beforehand, so it answers these words by sending the context.
 pub const ONBUILD_NEEDS_CONTEXT: &str =
     "the base's ONBUILD instructions read the build context, and none was sent";

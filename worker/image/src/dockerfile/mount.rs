@@ -8,8 +8,8 @@ use crate::{Result, error::invalid};
 pub struct MountFlag(pub Vec<(String, Option<String>)>);
 
 impl MountFlag {
-    /// The quotes of a flag are removed first. What remains is a line of CSV, in which double quotes
-    /// protect a comma.
+    /// The quotes of a flag are removed first. What remains is a line of CSV, in which double
+    /// quotes protect a comma.
     pub fn parse(flag: &str) -> Result<Self> {
         let (mut fields, mut field) = (Vec::new(), String::new());
         let (mut flag_quote, mut in_csv_quotes) = (None, false);

@@ -144,7 +144,7 @@ impl Planner<'_> {
         Ok(())
     }
 
-    /// The `ONBUILD` instructions of the stage's base. They run once, and are not inherited further.
+    /// The `ONBUILD` instructions of the stage's base. They run once, and go no further.
     fn take_triggers(&mut self, state: &mut State, line: usize) -> Result<Vec<Line<Instruction>>> {
         // A template that is just an image keeps them, for the Dockerfiles that build on it.
         if self.recipe.kind == RecipeKind::Name || state.settings.on_build.is_empty() {

@@ -121,7 +121,7 @@ async fn gather(
     bail!("the bases' ONBUILD instructions name other images more than {LOOKUP_ROUNDS} deep")
 }
 
-/// Plans the build. A download with no checksum is fetched first, since its step's key depends on it.
+/// Plans the build. A download with no checksum is fetched first, since a key depends on it.
 async fn plan(
     sources: Sources,
     job: &DiskJob,
