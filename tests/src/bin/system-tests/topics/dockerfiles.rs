@@ -112,7 +112,8 @@ async fn add_fetches_a_file_and_a_repository_with_the_policys_credentials(
     internet
         .publish(
             "rm -rf repo; git init -q repo; mkdir repo/docs; echo guide >repo/docs/page
-             git -C repo add .; git -C repo -c user.name=a -c user.email=a@example.test commit -qm a
+             git -C repo add .
+             git -C repo -c user.name=n -c user.email=e -c commit.gpgsign=false commit -qm first
              git -C repo tag v1; printf sesame >password
              echo one >news; printf pinned >pinned; tar -C repo -cJf docs.txz docs",
         )
