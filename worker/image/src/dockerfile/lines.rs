@@ -34,9 +34,9 @@ pub struct Heredoc {
 }
 
 impl Statement {
+    /// The statement in short. It goes to the operator's log too, so it has no URL's credentials.
     pub fn title(&self) -> String {
-        let words: Vec<_> = self.rest.split_whitespace().collect();
-        format!("{:.20} {:.120}", self.keyword, words.join(" "))
+        format!("{:.20} {:.120}", self.keyword, words::without_credentials(&self.rest))
     }
 }
 

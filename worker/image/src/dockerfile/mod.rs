@@ -140,7 +140,8 @@ pub fn triggers(
     }
     let mut lines = Vec::new();
     for text in texts {
-        let subject = format!("`ONBUILD {:.80}`", text.lines().next().unwrap_or_default());
+        let first_line = words::without_credentials(text.lines().next().unwrap_or_default());
+        let subject = format!("`ONBUILD {first_line:.80}`");
         lines.push(parse(text).map_err(|error| error.with_context(subject).at_line(number))?);
     }
     Ok(lines)

@@ -68,3 +68,17 @@ pub fn markers(text: &str) -> Vec<Marker> {
     }
     markers
 }
+
+/// The text on one line, without the user, password and query of any URL in it.
+pub fn without_credentials(text: &str) -> String {
+    let redact = |word: &str| {
+        let Some((scheme, rest)) = word.split_once("://") else { return word.to_owned() };
+        let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        let address = format!("{}{path}", authority.rsplit('@').next().unwrap_or(authority));
+        match address.split_once('?') {
+            Some((address, _)) => format!("{scheme}://{address}?…"),
+            None => format!("{scheme}://{address}"),
+        }
+    };
+    Vec::from_iter(text.split_whitespace().map(redact)).join(" ")
+}

@@ -84,3 +84,14 @@ fn a_fetched_tar_is_unpacked_only_on_request() {
     let local = plan_in("FROM a\nADD --unpack=false a /", &fetched).unwrap();
     assert_eq!(copies(&local)[0].0, &Files::Context(vec!["a".into()]));
 }
+
+#[test]
+fn a_title_or_an_error_shows_no_password_or_signature() {
+    let url = "https://me:ses@me@example.test/a@1?signature=sesame";
+    let title = |text: String| plan(&text).steps.pop().unwrap().title;
+    assert_eq!(title(format!("FROM a\nADD {url} /")), "ADD https://example.test/a@1?… /");
+    let inherited = title(format!("FROM a AS b\nONBUILD ADD {url} /\nFROM b"));
+    assert_eq!(inherited, "ONBUILD ADD https://example.test/a@1?… /");
+    let refused = plan_in(&format!("FROM a AS b\nONBUILD ADD {url}\nFROM b"), &Context::EMPTY);
+    assert_fails(refused, "`ONBUILD ADD https://example.test/a@1?…`: ADD needs a source");
+}
