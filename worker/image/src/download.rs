@@ -8,7 +8,7 @@ use reqwest::Url;
 use crate::{
     Context, Digest, Files, Placement, Result,
     archive::normalize,
-    dockerfile::{Copy, boolean},
+    dockerfile::{Copy, CostMeter, boolean},
     error::invalid,
     limits::URL_BYTES,
 };
@@ -144,7 +144,9 @@ impl Download {
     /// What to copy from the fetched files, and how.
     pub fn select(&self, fetched: &Context, to: Placement) -> Result<(Files, Placement)> {
         Ok(match &self.kind {
-            DownloadKind::File { name, unpacks: true } if fetched.is_tar(name.as_ref())? => {
+            DownloadKind::File { name, unpacks: true }
+                if fetched.is_tar(name.as_ref(), &CostMeter::default())? =>
+            {
                 (Files::Archive(name.into()), Placement { is_folder: true, ..to })
             }
             DownloadKind::File { name, .. } => (Files::Context(vec![name.into()]), to),

@@ -40,6 +40,13 @@ pub fn decompress<'a>(mut source: impl Read + 'a) -> Result<Box<dyn Read + 'a>> 
     })
 }
 
+/// Whether the decoder may work through a large block, however short the source, for one byte.
+pub fn is_slow_to_start(source: impl Read) -> io::Result<bool> {
+    let mut start = Vec::new();
+    source.take(3).read_to_end(&mut start)?;
+    Ok(matches!(&start[..], b"BZh" | b"\xfd7z"))
+}
+
 /// Copies a tar to `out`, decompressed and otherwise exact, and shows each entry to `visit`.
 pub fn walk(
     source: impl Read,

@@ -21,6 +21,9 @@ use crate::{
     pattern, unpack,
 };
 
+/// What planning is charged for decoding the first block of bzip2 or xz.
+const SLOW_START_COST: usize = 256 << 10;
+
 #[derive(Debug)]
 pub struct Context(Archive);
 
@@ -37,6 +40,12 @@ impl Context {
         Archive::read(tars, scratch, budget)
             .map(Self)
             .map_err(|it| it.with_context("the build context"))
+    }
+
+    /// As [`Self::read`], for the tar of what an `ADD` has fetched.
+    pub fn read_download(tar: impl Read, scratch: &Path, budget: &Budget) -> Result<Self> {
+        let archive = Archive::read([(PathBuf::new(), tar)], scratch, budget);
+        archive.map(Self).map_err(|it| it.with_context("the download"))
     }
 
     /// Writes the tar that a guest needs for a step's files. Blocks.
@@ -145,8 +154,9 @@ impl Context {
     }
 
     /// Whether `ADD` unpacks it. As in Docker, the content decides and not the name.
-    pub(crate) fn is_tar(&self, path: &Path) -> Result<bool> {
+    pub(crate) fn is_tar(&self, path: &Path, cost: &CostMeter) -> Result<bool> {
         let Member::File { content, .. } = self.find(path)?.1 else { return Ok(false) };
+        cost.spend(if unpack::is_slow_to_start(content.clone())? { SLOW_START_COST } else { 512 })?;
         let mut plain =
             unpack::decompress(content.clone()).map_err(|it| it.with_context(quoted(path)))?;
         let mut header = tar::Header::new_old();

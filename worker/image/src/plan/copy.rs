@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Action, Files, Filter, Placement, Planner, stage::State};
 use crate::{
-    Digest, Download, Result, SymbolicMode,
+    Digest, Download, DownloadKind, Result, SymbolicMode,
     archive::normalize,
     dockerfile::{Copy, Expander, Origin},
     download::is_remote,
@@ -31,6 +31,14 @@ impl Planner<'_> {
         let to = self.placement(state, copy, &parts)?;
         if parts.is_empty() {
             self.note("nothing in the context matches");
+        }
+        let may_unpack = |part: &Part| match &part.files {
+            Files::Download(it) => matches!(it.kind, DownloadKind::File { unpacks: true, .. }),
+            files => matches!(files, Files::Archive(_)),
+        };
+        if (to.symbolic_mode.is_some() || !copy.exclude.is_empty()) && parts.iter().any(may_unpack)
+        {
+            self.note("--exclude and a symbolic --chmod do not apply to a tar that is unpacked");
         }
         for Part { files, include } in parts {
             let mut to = to.clone();
@@ -141,7 +149,7 @@ impl Planner<'_> {
     }
 
     fn add_path(&self, parts: &mut Vec<Part>, path: PathBuf, unpacks: bool) -> Result<()> {
-        if unpacks && self.context.is_tar(&path)? {
+        if unpacks && self.context.is_tar(&path, &self.cost)? {
             parts.push(Files::Archive(path).into());
         } else if let Some(Part { files: Files::Context(paths), .. }) = parts.last_mut() {
             paths.push(path);

@@ -4,7 +4,7 @@
 //! can reach just what a step could, it gets the policy's credentials, and the image needs neither
 //! program.
 
-use std::{collections::BTreeMap, io, path::PathBuf, sync::Arc};
+use std::{collections::BTreeMap, io, sync::Arc};
 
 use anyhow::{Context as _, Result};
 use coppice_image::{Budget, Checkout, Context, Download, DownloadKind, Step};
@@ -124,7 +124,7 @@ impl<'a> Downloader<'a> {
         let (download, scratch, budget) =
             (download.clone(), self.host.data_dir.clone(), self.budget.clone());
         let read = move || {
-            let files = Context::read([(PathBuf::new(), tar)], &scratch, &budget)?;
+            let files = Context::read_download(tar, &scratch, &budget)?;
             let version = download.verify(&files, &String::from_utf8_lossy(&printed))?;
             anyhow::Ok(Fetched { files: Arc::new(files), version })
         };

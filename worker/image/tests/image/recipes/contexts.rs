@@ -114,8 +114,17 @@ fn add_unpacks_xz_and_bzip2_within_a_memory_limit() {
     for name in ["small.xz", "small.bz2"] {
         assert_eq!(sent(&format!("ADD {name} /o"), &context), "/o: ./ in/ in/side=1");
     }
+    let notes = plan_in("FROM a\nADD --chmod=a+x small.xz /", &context).unwrap().notes;
+    assert!(matches!(&notes[..], [note] if note.contains("do not apply to a tar")), "{notes:?}");
     let greedy = plan_in("FROM a\nADD greedy.xz /", &context);
     assert_fails(greedy, "`greedy.xz`: it needs more than 130 MiB of memory");
+}
+
+#[test]
+fn looking_into_compressed_files_counts_against_planning() {
+    let context = context(&["file=BZh9"]);
+    let text = format!("FROM a\nADD {}/", "file ".repeat(2000));
+    assert_fails(plan_in(&text, &context), "too much");
 }
 
 #[test]
