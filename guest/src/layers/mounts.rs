@@ -105,7 +105,14 @@ impl Mounts {
         let on_disk = |path: &str| disk.join(path.trim_start_matches('/'));
         let target = Path::new(&mount.target);
         let source = match &mount.source {
-            None => Some(on_disk(&mount.upload)),
+            None => {
+                let upload = on_disk(&mount.upload);
+                // An upload lacks its top directory's owner, who may have been the step's user.
+                if !mount.read_only && upload.is_dir() {
+                    chown(&upload, Some(user.uid), Some(user.gid))?;
+                }
+                Some(upload)
+            }
             Some(Source::Cache(name)) => {
                 let cache = on_disk(MOUNT_DIR).join(name);
                 if !cache.exists() {

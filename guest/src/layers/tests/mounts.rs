@@ -23,7 +23,7 @@ fn mount_at(fixture: &Fixture, target: &str, source: Option<Source>) -> StepMoun
 }
 
 fn run_step(fixture: &Fixture, list: Vec<StepMount>, step: impl FnOnce()) {
-    let (request, mut mounts) = (MountRequest { mounts: list, user: "0".into() }, Mounts::new());
+    let (request, mut mounts) = (MountRequest { mounts: list, user: "5:6".into() }, Mounts::new());
     mounts.add_all(&request, &fixture.path, &fixture.outside.join("scratch")).unwrap();
     step();
     mounts.remove_all();
@@ -51,6 +51,18 @@ fn mounts_leave_nothing_behind() {
             assert_eq!(fixture.owner_and_mode("run/secrets/key"), (7, 8, 0o700));
         });
         assert_eq!(fixture.tree(), before);
+    });
+}
+
+#[test]
+fn the_steps_user_owns_the_top_of_a_writable_bind_mount() {
+    with_private_mounts(|fixture| {
+        let upload = format!("{MOUNT_UPLOAD_DIR}/0");
+        fixture.apply(&[format!("{upload}/source=2").as_str()]).unwrap();
+        run_step(fixture, vec![StepMount { upload, ..mount_at(fixture, "app", None) }], || {
+            assert_eq!(fixture.owner_and_mode("app"), (5, 6, 0o755));
+        });
+        assert_eq!(fixture.owner_and_mode("app"), (0, 0, 0o755));
     });
 }
 
