@@ -56,7 +56,9 @@ impl Progress {
     }
 
     pub(super) fn note(&self, text: impl Into<String>) {
-        (self.send)(BuildLine::new(Kind::Note, text));
+        // A note may name a host that a step chose.
+        let text = self.mask.apply(text.into().into_bytes());
+        (self.send)(BuildLine::new(Kind::Note, String::from_utf8_lossy(&text)));
     }
 
     fn print(&self, kind: Kind, text: &str) {

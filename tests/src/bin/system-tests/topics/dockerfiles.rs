@@ -5,6 +5,7 @@ use std::{fs, net::Ipv4Addr};
 use anyhow::{Context, Result};
 use coppice_client::api::SetSecret;
 use coppice_tests::{host, images::ImageBuilder};
+use futures::TryStreamExt;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpListener,
@@ -13,11 +14,13 @@ use tokio::{
 use crate::{
     egress::{A, B},
     fixtures::assert_mentions,
+    search::Search,
     test_env::TestEnv,
 };
 
 cases! {
     a_step_sees_its_mounts_and_the_template_keeps_none_of_them,
+    a_build_secret_is_in_no_block_of_the_disk.full(),
     a_required_secret_is_asked_for_before_any_step,
     a_cache_reaches_a_step_that_is_repeated_and_a_new_secret_repeats_none.full(),
     a_templates_onbuild_instructions_run_in_the_next_build.full(),
@@ -55,6 +58,29 @@ async fn a_step_sees_its_mounts_and_the_template_keeps_none_of_them(t: &TestEnv)
         assert!(!String::from_utf8_lossy(&bytes).contains(&token), "{}", file.display());
     }
     Ok(())
+}
+
+async fn a_build_secret_is_in_no_block_of_the_disk(t: &TestEnv) -> Result<()> {
+    let images = ImageBuilder::new()?;
+    let words = [(); 2].map(|()| format!("{:032x}", rand::random::<u128>()));
+    // If the secret were on the disk during the step, `sync` would put it in a block.
+    let dockerfile = "FROM template://base\n\
+        RUN --mount=type=secret,id=key,required --mount=type=secret,id=key,env=KEY \
+        --mount=source=plain,target=/plain cp /plain /copy && grep -q $KEY /run/secrets/key && sync";
+    images.write("context/Dockerfile", dockerfile)?;
+    images.write("context/plain", &words[0])?;
+    images.write("key", &words[1])?;
+    let secret = format!("id=key,src={}", images.arg("key"));
+    t.build(&["searched", &images.arg("context"), "--secret", &secret]).await?;
+
+    let snapshot = t.sandbox_of("searched").await?.snapshot().await?;
+    let (mut disk, mut download) = (Search::new(&words), t.api().export_disk(&snapshot.id).await?);
+    while let Some(piece) = download.try_next().await? {
+        disk.feed(&piece);
+    }
+    // The file that the step copied shows that the search can find something.
+    assert_eq!(disk.found, [&words[0]]);
+    Ok(t.api().delete_snapshot(&snapshot.id).await?)
 }
 
 async fn a_required_secret_is_asked_for_before_any_step(t: &TestEnv) -> Result<()> {
