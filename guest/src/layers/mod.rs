@@ -7,7 +7,9 @@
 mod copy;
 mod entry;
 mod export;
+mod filter;
 mod layer;
+mod mounts;
 mod root;
 mod tar;
 #[cfg(test)]
@@ -18,12 +20,15 @@ use std::{io, path::Path};
 use anyhow::Context;
 use coppice_proto::{
     Code,
-    agent::{Data, Done, PathRequest, SettleRequest, Upload, layers_server::Layers},
+    agent::{
+        CopyOutRequest, Data, Done, MountRequest, PathRequest, SettleRequest, UnmountRequest,
+        Upload, layers_server::Layers,
+    },
 };
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status, Streaming};
 
-use self::{copy::CopyTarget, root::Root};
+use self::{copy::CopyTarget, filter::Filter, root::Root};
 use crate::{failure::quoted, files, init, trust};
 
 pub struct Service;
@@ -73,13 +78,32 @@ impl Layers for Service {
 
     async fn copy_out(
         &self,
-        request: Request<PathRequest>,
+        request: Request<CopyOutRequest>,
     ) -> Result<Response<Replies<Data>>, Status> {
-        let replies = files::download(request.into_inner(), |pattern, tar| {
-            export::pack(&Root::disk()?, pattern, tar)
+        let CopyOutRequest { path, user, include, exclude } = request.into_inner();
+        let replies = files::download(PathRequest { path, user }, move |pattern, tar| {
+            export::pack(&Root::disk()?, pattern, &Filter::new(&include, &exclude), tar)
         });
         Ok(Response::new(replies.await?.err_into().boxed()))
     }
+
+    async fn mount(&self, request: Request<MountRequest>) -> Result<Response<Done>, Status> {
+        let request = request.into_inner();
+        on_a_thread(move || mounts::mount(&request)).await
+    }
+
+    async fn unmount(&self, request: Request<UnmountRequest>) -> Result<Response<Done>, Status> {
+        let UnmountRequest { remove_caches } = request.into_inner();
+        on_a_thread(move || mounts::unmount(remove_caches)).await
+    }
+}
+
+async fn on_a_thread(
+    work: impl FnOnce() -> anyhow::Result<()> + Send + 'static,
+) -> Result<Response<Done>, Status> {
+    let outcome = tokio::task::spawn_blocking(work).await.unwrap_or_else(|it| Err(it.into()));
+    outcome.map_err(|error| Code::BuildFailed.because(format!("{error:#}")))?;
+    Ok(Response::new(Done {}))
 }
 
 fn invalid_input(why: impl Into<String>) -> io::Error {

@@ -9,6 +9,8 @@ use crate::{Error, Result};
 
 pub const DOCKERFILE_BYTES: usize = 256 << 10;
 pub const INSTRUCTIONS: usize = 1000;
+/// The mounts of one `RUN`.
+pub const MOUNTS: usize = 64;
 /// The images and templates that one Dockerfile builds on or copies from.
 pub const SOURCES: usize = 64;
 /// How deep variables may nest, as in `${A:-${B}}`.
@@ -19,6 +21,9 @@ pub const PLANNING_BYTES: usize = 256 << 20;
 pub const VALUE_BYTES: usize = 128 << 10;
 pub const IGNORE_PATTERNS: usize = 2000;
 pub const PATTERN_BYTES: usize = 1024;
+pub const URL_BYTES: usize = 8 << 10;
+/// A symbolic mode, which is read again for each file.
+pub const MODE_BYTES: usize = 64;
 
 /// A manifest, an index, a config or a token.
 pub const DOCUMENT_BYTES: u64 = 4 << 20;
@@ -29,6 +34,8 @@ pub const LAYERS: usize = 256;
 pub const INDEX_DEPTH: usize = 4;
 /// The headers of one entry of a tar, which its reader holds in memory whole.
 pub const HEADER_BYTES: u64 = 1 << 20;
+/// The memory of an xz decoder. What `xz -9` writes needs half of this.
+pub const XZ_MEMORY_KIB: u32 = 130 << 10;
 /// The names in a context or an image archive, which are held in memory.
 pub const NAME_BYTES: usize = 64 << 20;
 pub const SYMLINKS: usize = 40;

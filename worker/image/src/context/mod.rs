@@ -2,23 +2,27 @@
 
 mod ignore;
 mod pack;
+mod selection;
 
 use std::{
-    io::{Read, Write},
+    io::{ErrorKind, Read, Write},
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
-use self::pack::Tar;
 pub use self::{ignore::Ignore, pack::pack};
+use self::{pack::Tar, selection::Selection};
 use crate::{
-    Budget, Digest, Error, Files, Placement, Result,
-    archive::{Archive, Member, normalize, quoted},
+    Budget, Digest, Error, Files, Filter, Placement, Result,
+    archive::{Archive, Member, Slice, normalize, quoted},
     digest::Hasher,
     dockerfile::CostMeter,
     error::invalid,
     pattern, unpack,
 };
+
+/// What planning is charged for decoding the first block of bzip2 or xz.
+const SLOW_START_COST: usize = 256 << 10;
 
 #[derive(Debug)]
 pub struct Context(Archive);
@@ -38,6 +42,12 @@ impl Context {
             .map_err(|it| it.with_context("the build context"))
     }
 
+    /// As [`Self::read`], for the tar of what an `ADD` has fetched.
+    pub fn read_download(tar: impl Read, scratch: &Path, budget: &Budget) -> Result<Self> {
+        let archive = Archive::read([(PathBuf::new(), tar)], scratch, budget);
+        archive.map(Self).map_err(|it| it.with_context("the download"))
+    }
+
     /// Writes the tar that a guest needs for a step's files. Blocks.
     pub fn write(
         &self,
@@ -51,28 +61,29 @@ impl Context {
         }
         let mut tar = match files {
             Files::Archive(path) => {
-                let Member::File { content, .. } = self.find(path)?.1 else {
-                    return Err(invalid!("{} is not a file", quoted(path)));
-                };
-                let walked = unpack::walk(content.clone(), out, budget, |_| Ok(()));
+                let walked = unpack::walk(self.file(path)?.0, out, budget, |_| Ok(()));
                 return walked.map_err(|error| error.with_context(quoted(path)));
             }
             // The guest that holds these files produces their tar, which is sent after this.
             Files::Built { .. } => return Ok(()),
             _ => Tar::new(out),
         };
+        let changed = |mode: u32, is_dir: bool| {
+            to.symbolic_mode.as_ref().map_or(mode, |change| change.apply(mode, is_dir))
+        };
+        let cost = CostMeter::default();
         match files {
             Files::Inline { name, text } => {
-                tar.file(name.as_ref(), 0o644, text.len() as u64, text.as_bytes())?;
+                tar.file(name.as_ref(), changed(0o644, false), text.len() as u64, text.as_bytes())?;
             }
-            Files::Context(paths) => self.visit(paths, |name, member| {
+            Files::Context(paths) => self.visit(paths, &to.filter, &cost, |name, member| {
                 budget.spend_entry()?;
                 Ok(match member {
-                    Member::Dir { mode } => tar.dir(name, *mode),
+                    Member::Dir { mode } => tar.dir(name, changed(*mode, true)),
                     Member::Symlink(target) => tar.symlink(name, target),
                     Member::File { mode, content, .. } => {
                         budget.spend_bytes(content.left)?;
-                        tar.file(name, *mode, content.left, content.clone())
+                        tar.file(name, changed(*mode, false), content.left, content.clone())
                     }
                 }?)
             })?,
@@ -90,6 +101,14 @@ impl Context {
         })
     }
 
+    /// A regular file's content and digest.
+    pub(crate) fn file(&self, path: &Path) -> Result<(Slice, &Digest)> {
+        match self.find(path)?.1 {
+            Member::File { content, digest, .. } => Ok((content.clone(), digest)),
+            _ => Err(invalid!("{} is not a file", quoted(path))),
+        }
+    }
+
     /// The paths that a source of `COPY` stands for. Only a wildcard may stand for none.
     pub(crate) fn matches(&self, source: &str, cost: &CostMeter) -> Result<Vec<PathBuf>> {
         let source = normalize(source.as_ref());
@@ -105,7 +124,7 @@ impl Context {
                 paths.iter_mut().for_each(|path| path.push(part));
                 continue;
             }
-            let glob = cost.compile(part, true)?;
+            let glob = cost.compile(part)?;
             for path in std::mem::take(&mut paths) {
                 let Some((real, _)) = self.0.find(&path) else { continue };
                 for (name, _) in self.0.below(&real) {
@@ -121,18 +140,32 @@ impl Context {
         Ok(paths)
     }
 
+    /// Fails unless the path exists. It may be a symlink that leads nowhere.
+    pub(crate) fn require(&self, path: &Path) -> Result<()> {
+        let dir = path.parent().and_then(|dir| self.0.find(dir));
+        match dir.zip(path.file_name()) {
+            Some(((dir, _), name)) if self.0.contains(&dir.join(name)) => Ok(()),
+            _ => self.find(path).map(drop),
+        }
+    }
+
     pub(crate) fn is_folder(&self, path: &Path) -> bool {
         matches!(self.0.find(path), Some((_, Member::Dir { .. })))
     }
 
     /// Whether `ADD` unpacks it. As in Docker, the content decides and not the name.
-    pub(crate) fn is_tar(&self, path: &Path) -> Result<bool> {
+    pub(crate) fn is_tar(&self, path: &Path, cost: &CostMeter) -> Result<bool> {
         let Member::File { content, .. } = self.find(path)?.1 else { return Ok(false) };
+        cost.spend(if unpack::is_slow_to_start(content.clone())? { SLOW_START_COST } else { 512 })?;
         let mut plain =
             unpack::decompress(content.clone()).map_err(|it| it.with_context(quoted(path)))?;
         let mut header = tar::Header::new_old();
-        if plain.read_exact(header.as_mut_bytes()).is_err() {
-            return Ok(false);
+        match plain.read_exact(header.as_mut_bytes()) {
+            Ok(()) => {}
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                return Err(unpack::malformed(error).with_context(quoted(path)));
+            }
+            Err(_) => return Ok(false),
         }
         let claimed = header.cksum().ok();
         header.set_cksum();
@@ -140,9 +173,14 @@ impl Context {
     }
 
     /// A digest that changes exactly when the result of copying `paths` does.
-    pub(crate) fn digest(&self, paths: &[PathBuf], cost: &CostMeter) -> Result<Digest> {
+    pub(crate) fn digest(
+        &self,
+        paths: &[PathBuf],
+        filter: &Filter,
+        cost: &CostMeter,
+    ) -> Result<Digest> {
         let mut hasher = Hasher::default();
-        self.visit(paths, |name, member| {
+        self.visit(paths, filter, cost, |name, member| {
             hasher.field(name.as_os_str().as_bytes());
             match member {
                 Member::Dir { mode } => hasher.field("folder").field(mode.to_le_bytes()),
@@ -160,12 +198,13 @@ impl Context {
     fn visit(
         &self,
         paths: &[PathBuf],
+        filter: &Filter,
+        cost: &CostMeter,
         mut visit: impl FnMut(&Path, &Member) -> Result<()>,
     ) -> Result<()> {
+        let selection = Selection::new(filter, cost)?;
         paths.iter().try_for_each(|path| match self.find(path)? {
-            (real, Member::Dir { .. }) => {
-                self.0.below(&real).try_for_each(|(name, member)| visit(name, member))
-            }
+            (real, Member::Dir { .. }) => selection.visit(self.0.below(&real), &mut visit),
             (_, file) => visit(path.file_name().unwrap_or_default().as_ref(), file),
         })
     }

@@ -1,11 +1,11 @@
 //! Parses a statement into an instruction.
 
 use super::{
-    From,
+    From, MountFlag,
     lines::{Heredoc, Statement},
     words,
 };
-use crate::{Error, Result, error::invalid};
+use crate::{Error, Result, download::is_remote, error::invalid, limits::MOUNTS};
 
 pub enum Parsed {
     From(From),
@@ -23,12 +23,29 @@ pub enum Instruction {
     Entrypoint(Command),
     Run {
         command: Command,
-        caches: Vec<String>,
+        mounts: Vec<MountFlag>,
         is_offline: bool,
     },
     Copy(Copy),
+    /// The text of an instruction for the stages that start from this one.
+    OnBuild(String),
     /// An instruction such as `LABEL`, which describes the image and changes nothing in a sandbox.
     Metadata,
+    /// Why a line cannot be built. That is an error only if the build needs its stage.
+    Refused(String),
+}
+
+impl Instruction {
+    /// Whether it may copy or mount a file from the context.
+    pub fn reads_the_context(&self) -> bool {
+        match self {
+            Self::Copy(Copy { from: None, sources, .. }) => {
+                sources.iter().any(|source| matches!(source, Origin::Path(it) if !is_remote(it)))
+            }
+            Self::Run { mounts, .. } => mounts.iter().any(MountFlag::may_read_the_context),
+            _ => false,
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -45,6 +62,12 @@ pub struct Copy {
     pub from: Option<String>,
     pub chown: Option<String>,
     pub chmod: Option<String>,
+    pub exclude: Vec<String>,
+    pub keeps_parents: bool,
+    pub checksum: Option<String>,
+    pub keeps_git_dir: bool,
+    /// By default `ADD` unpacks a local tar, and not one that it fetches.
+    pub unpacks: Option<bool>,
     pub sources: Vec<Origin>,
     pub destination: String,
 }
@@ -85,9 +108,12 @@ pub fn parse(statement: Statement, escape: char) -> Result<Parsed> {
         "LABEL" | "MAINTAINER" | "EXPOSE" | "VOLUME" | "STOPSIGNAL" | "HEALTHCHECK" => {
             Instruction::Metadata
         }
-        "ONBUILD" => {
-            return Err(invalid!("ONBUILD is not supported; put the step where it is to run"));
-        }
+        "ONBUILD" => match &*words::first(bare()?).0.to_ascii_uppercase() {
+            inner @ ("ONBUILD" | "FROM" | "MAINTAINER") => {
+                return Err(invalid!("ONBUILD cannot take {inner}"));
+            }
+            _ => Instruction::OnBuild(with_heredocs(rest, &heredocs)),
+        },
         _ => {
             let word = keyword.escape_debug().to_string();
             return Err(invalid!("`{word:.40}` is no instruction; is a {escape} missing above?"));
@@ -111,6 +137,15 @@ fn flags(mut text: &str, escape: char) -> (Flags<'_>, &str) {
         flags.push(flag.split_once('=').unwrap_or((flag, "")));
     }
     (flags, text)
+}
+
+/// A flag or an option that is given with no value is true.
+pub fn boolean(name: &str, value: &str) -> Result<bool> {
+    match &*value.trim_matches(['"', '\'']).to_ascii_lowercase() {
+        "" | "true" | "t" | "1" => Ok(true),
+        "false" | "f" | "0" => Ok(false),
+        _ => Err(invalid!("`{name:.80}` takes true or false, not `{value:.80}`")),
+    }
 }
 
 fn from(flags: &Flags, rest: &str, escape: char) -> Result<From> {
@@ -170,12 +205,16 @@ fn command(text: &str) -> Result<Command> {
 }
 
 fn run(flags: &Flags, rest: &str, heredocs: &[Heredoc]) -> Result<Instruction> {
-    let (mut caches, mut is_offline) = (Vec::new(), false);
+    let (mut mounts, mut is_offline) = (Vec::new(), false);
     for &(flag, value) in flags {
         match (flag, value.trim_matches(['"', '\''])) {
-            ("mount", mount) => caches.push(cache(mount)?),
+            ("mount", _) if mounts.len() == MOUNTS => {
+                return Err(invalid!("a RUN may have {MOUNTS} mounts at most"));
+            }
+            ("mount", _) => mounts.push(MountFlag::parse(value)?),
             ("network", "none") => is_offline = true,
-            ("network", "default") | ("security", "sandbox" | "insecure") => {}
+            // The build's VM is a step's host, and a step already has all of it.
+            ("network", "default" | "host") | ("security", "sandbox" | "insecure") => {}
             _ => return Err(unsupported("RUN", &format!("{flag}={value}"))),
         }
     }
@@ -185,35 +224,21 @@ fn run(flags: &Flags, rest: &str, heredocs: &[Heredoc]) -> Result<Instruction> {
             let script = body.clone();
             if script.starts_with("#!") { Command::Script(script) } else { Command::Shell(script) }
         }
-        _ => {
-            let bodies = heredocs.iter().map(|it| format!("\n{}{}", it.body, it.marker.name));
-            Command::Shell(std::iter::once(rest.to_owned()).chain(bodies).collect())
-        }
+        _ => Command::Shell(with_heredocs(rest, heredocs)),
     };
     if rest.is_empty() || matches!(&command, Command::Argv(argv) if argv.is_empty()) {
         return Err(invalid!("RUN needs a command"));
     }
-    Ok(Instruction::Run { command, caches, is_offline })
+    Ok(Instruction::Run { command, mounts, is_offline })
+}
+
+fn with_heredocs(line: &str, heredocs: &[Heredoc]) -> String {
+    let bodies = heredocs.iter().map(|it| format!("\n{}{}", it.body, it.marker.name));
+    std::iter::once(line.to_owned()).chain(bodies).collect()
 }
 
 fn is_bare(marker: &str) -> bool {
     !marker.contains(['>', '|', ';', '&'])
-}
-
-/// The target of a cache mount. A build must work whatever a cache holds, so a plain directory is
-/// enough.
-fn cache(mount: &str) -> Result<String> {
-    let option = |names: &[&str]| {
-        let mut options = mount.split(',').filter_map(|option| option.split_once('='));
-        options.find(|(name, _)| names.contains(name)).map(|(_, value)| value)
-    };
-    match (option(&["type"]).unwrap_or("bind"), option(&["target", "dst", "destination"])) {
-        ("cache", _) if option(&["from"]).is_some() => Err(unsupported("RUN", "mount with from=")),
-        ("cache", Some(target)) => Ok(target.into()),
-        ("cache", None) => Err(invalid!("a cache mount needs a target")),
-        ("bind", _) => Err(invalid!("RUN --mount=type=bind is not supported; COPY the files")),
-        (kind, _) => Err(unsupported("RUN", &format!("mount=type={kind}"))),
-    }
 }
 
 fn copy(
@@ -229,6 +254,24 @@ fn copy(
             "from" if !copy.is_add => &mut copy.from,
             "chown" => &mut copy.chown,
             "chmod" => &mut copy.chmod,
+            "checksum" if copy.is_add => &mut copy.checksum,
+            "keep-git-dir" if copy.is_add => {
+                copy.keeps_git_dir = boolean(flag, value)?;
+                continue;
+            }
+            "unpack" if copy.is_add => {
+                copy.unpacks = Some(boolean(flag, value)?);
+                continue;
+            }
+            "exclude" if !value.is_empty() => {
+                copy.exclude.push(value.into());
+                continue;
+            }
+            "exclude" => return Err(invalid!("write --exclude=PATTERN")),
+            "parents" if !copy.is_add => {
+                copy.keeps_parents = boolean(flag, value)?;
+                continue;
+            }
             // It changes how Docker caches the step, and not what the step makes.
             "link" => continue,
             _ => return Err(unsupported(keyword, flag)),

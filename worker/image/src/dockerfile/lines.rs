@@ -34,9 +34,9 @@ pub struct Heredoc {
 }
 
 impl Statement {
+    /// The statement in short. It goes to the operator's log too, so it has no URL's credentials.
     pub fn title(&self) -> String {
-        let words: Vec<_> = self.rest.split_whitespace().collect();
-        format!("{:.20} {:.120}", self.keyword, words.join(" "))
+        format!("{:.20} {:.120}", self.keyword, words::without_credentials(&self.rest))
     }
 }
 
@@ -90,7 +90,8 @@ impl<'a> Statements<'a> {
         }
         let (keyword, rest) = words::first(&text);
         let (keyword, mut heredocs) = (keyword.to_ascii_uppercase(), Vec::new());
-        if matches!(&*keyword, "RUN" | "COPY" | "ADD") {
+        let inner = if keyword == "ONBUILD" { words::first(rest).0 } else { keyword.as_str() };
+        if matches!(&*inner.to_ascii_uppercase(), "RUN" | "COPY" | "ADD") {
             for marker in words::markers(rest) {
                 heredocs.push(self.heredoc(marker).map_err(|error| error.at_line(line))?);
             }

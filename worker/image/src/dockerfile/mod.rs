@@ -5,13 +5,15 @@ mod cost;
 mod expand;
 mod instruction;
 mod lines;
+mod mount;
 mod words;
 
 pub use self::{
     cost::CostMeter,
     expand::Expander,
-    instruction::{Command, Copy, Instruction, Origin},
+    instruction::{Command, Copy, Instruction, Origin, boolean},
     lines::text_lines,
+    mount::MountFlag,
 };
 use self::{instruction::Parsed, lines::Statements};
 use crate::{
@@ -67,7 +69,14 @@ impl Dockerfile {
                 let why = invalid!("a Dockerfile may have {INSTRUCTIONS} instructions at most");
                 return Err(why.at_line(number));
             }
-            instruction::parse(statement, file.escape)
+            let is_in_a_stage = statement.keyword != "FROM" && !file.stages.is_empty();
+            let parsed = match instruction::parse(statement, file.escape) {
+                Err(why) if is_in_a_stage => {
+                    Ok(Parsed::Other(Instruction::Refused(why.to_string())))
+                }
+                parsed => parsed,
+            };
+            parsed
                 .and_then(|parsed| file.add(Line { number, title, parsed }))
                 .map_err(|error| error.at_line(number))?;
         }
@@ -77,9 +86,6 @@ impl Dockerfile {
     fn add(&mut self, Line { number, title, parsed }: Line<Parsed>) -> Result<()> {
         match (parsed, self.stages.last_mut()) {
             (Parsed::From(parsed), _) => {
-                if let Some(name) = parsed.name.as_ref().filter(|name| self.stage(name).is_some()) {
-                    return Err(invalid!("there is already a stage called `{name:.80}`"));
-                }
                 let from = Line { number, title, parsed };
                 self.stages.push(Stage { from, instructions: Vec::new() });
             }
@@ -95,7 +101,48 @@ impl Dockerfile {
     }
 
     pub fn stage(&self, name: &str) -> Option<usize> {
-        let name = Some(name.to_ascii_lowercase());
-        self.stages.iter().position(|stage| stage.from.parsed.name == name)
+        self.stage_before(self.stages.len(), name)
     }
+
+    /// The last stage of this name before the stage `end`. Several stages may share a name.
+    pub fn stage_before(&self, end: usize, name: &str) -> Option<usize> {
+        let name = Some(name.to_ascii_lowercase());
+        self.stages[..end].iter().rposition(|stage| stage.from.parsed.name == name)
+    }
+}
+
+/// Parses a base's `ONBUILD` instructions. They count as part of the `FROM` at line `number`.
+pub fn triggers(
+    texts: &[String],
+    number: usize,
+    cost: &CostMeter,
+) -> Result<Vec<Line<Instruction>>> {
+    let parse = |text: &String| -> Result<Line<Instruction>> {
+        cost.spend_retained(size_of::<Line<Instruction>>() + text.len())?;
+        // An error's own line number would be one within the text, so it is left out.
+        let malformed = |_: Error| invalid!("it is not one whole instruction");
+        let mut statements = Statements::new(text.as_bytes()).map_err(malformed)?;
+        let statement = statements.next().map_err(malformed)?;
+        let (Some(statement), Ok(None)) = (statement, statements.next()) else {
+            return Err(invalid!("it is not one whole instruction"));
+        };
+        let title = format!("ONBUILD {}", statement.title());
+        match instruction::parse(statement, statements.escape)? {
+            Parsed::From(_) | Parsed::Other(Instruction::OnBuild(_)) => {
+                Err(invalid!("ONBUILD cannot take FROM or ONBUILD"))
+            }
+            Parsed::Other(parsed) => Ok(Line { number, title, parsed }),
+        }
+    };
+    if texts.len() > INSTRUCTIONS {
+        let why = invalid!("the base has more than {INSTRUCTIONS} ONBUILD instructions");
+        return Err(why.at_line(number));
+    }
+    let mut lines = Vec::new();
+    for text in texts {
+        let first_line = words::without_credentials(text.lines().next().unwrap_or_default());
+        let subject = format!("`ONBUILD {first_line:.80}`");
+        lines.push(parse(text).map_err(|error| error.with_context(subject).at_line(number))?);
+    }
+    Ok(lines)
 }

@@ -7,10 +7,12 @@ use std::{
 
 use coppice_proto::cluster::Steps;
 
-use super::step_list;
+use super::{Base, step_list};
 use crate::{
-    Error, Location, Result,
-    dockerfile::{Copy, CostMeter, Dockerfile, Expander, From, Instruction, Line, Origin, Stage},
+    Download, Error, Location, Result,
+    dockerfile::{
+        self, Copy, CostMeter, Dockerfile, Expander, From, Instruction, Line, MountFlag, Stage,
+    },
     error::invalid,
     image::parse_reference,
     limits::SOURCES,
@@ -19,8 +21,13 @@ use crate::{
 /// In `FROM` and `COPY --from`, it makes the name a template's.
 const TEMPLATE: &str = "template://";
 
-const PLATFORM: [(&str, &str); 4] =
-    [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
+const PLATFORM: [(&str, &str); 5] = [
+    ("PLATFORM", "linux/amd64"),
+    ("OS", "linux"),
+    ("OSVERSION", ""),
+    ("ARCH", "amd64"),
+    ("VARIANT", ""),
+];
 
 /// Something that a recipe builds on or copies from.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,6 +71,9 @@ pub struct Recipe {
     /// The base of each stage that the target needs. The target is the last.
     pub(super) starts: BTreeMap<usize, Start>,
     sources: BTreeSet<Source>,
+    reads_the_context: bool,
+    /// What each download with no checksum turned out to be.
+    pub(super) versions: BTreeMap<Download, String>,
 }
 
 impl Recipe {
@@ -80,6 +90,7 @@ impl Recipe {
     fn one_stage(kind: RecipeKind, source: Source, instructions: Vec<Line<Instruction>>) -> Self {
         let parsed = From { image: source.to_string(), platform: None, name: None };
         let from = Line { number: 0, title: format!("FROM {source}"), parsed };
+        let reads_the_context = instructions.iter().any(|line| line.parsed.reads_the_context());
         let stages = vec![Stage { from, instructions }];
         Self {
             file: Dockerfile { escape: '\\', globals: Vec::new(), stages },
@@ -88,6 +99,8 @@ impl Recipe {
             globals: BTreeMap::new(),
             starts: [(0, Start::Source(source.clone()))].into(),
             sources: [source].into(),
+            reads_the_context,
+            versions: BTreeMap::new(),
         }
     }
 
@@ -104,17 +117,38 @@ impl Recipe {
                 Error::NotFound(format!("the Dockerfile has no stage called `{name:.80}`"))
             })?,
         };
-        let (globals, starts, sources) = Default::default();
-        let mut recipe =
-            Self { file, kind: RecipeKind::Dockerfile, args, globals, starts, sources };
+        let (globals, starts, sources, reads_the_context, versions) = Default::default();
+        let mut recipe = Self {
+            file,
+            kind: RecipeKind::Dockerfile,
+            args,
+            globals,
+            starts,
+            sources,
+            reads_the_context,
+            versions,
+        };
         let cost = CostMeter::default();
-        recipe.globals = recipe.declare_globals(&cost)?;
-        recipe.collect_stages(target, &cost)?;
-        if recipe.sources.len() > SOURCES {
-            let message = format!("the Dockerfile names more than {SOURCES} images and templates");
-            return Err(Error::TooLarge(message));
-        }
+        recipe.globals = recipe.declare_globals(target, &cost)?;
+        recipe.collect_stages(target, &BTreeMap::new(), &cost)?;
         Ok(recipe)
+    }
+
+    /// Adds what the `ONBUILD` instructions of these bases read. The recipe may then have more
+    /// sources, and may read the context.
+    pub fn add_triggers(&mut self, bases: &BTreeMap<Source, Base>) -> Result<()> {
+        match self.starts.keys().next_back().copied() {
+            Some(target) if self.kind == RecipeKind::Dockerfile => {
+                self.collect_stages(target, bases, &CostMeter::default())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Records what [`Download::verify`] returned. A plan's keys hold only once that is done for
+    /// each of its downloads that has no checksum.
+    pub fn set_version(&mut self, download: Download, version: String) {
+        self.versions.insert(download, version);
     }
 
     /// What must be looked up before it can be planned.
@@ -122,15 +156,9 @@ impl Recipe {
         self.sources.iter()
     }
 
-    /// Whether it copies any file from a context.
+    /// Whether it copies or mounts any file from a context.
     pub fn reads_the_context(&self) -> bool {
-        let mut lines = self.starts.keys().flat_map(|&stage| &self.file.stages[stage].instructions);
-        lines.any(|line| match &line.parsed {
-            Instruction::Copy(Copy { from: None, sources, .. }) => {
-                sources.iter().any(|source| matches!(source, Origin::Path(_)))
-            }
-            _ => false,
-        })
+        self.reads_the_context
     }
 
     /// Where the instruction with this number stands, if the user wrote any.
@@ -155,9 +183,17 @@ impl Recipe {
         }
     }
 
-    fn declare_globals(&self, cost: &CostMeter) -> Result<BTreeMap<String, String>> {
+    fn declare_globals(&self, target: usize, cost: &CostMeter) -> Result<BTreeMap<String, String>> {
         let named = |side| PLATFORM.map(|(name, value)| (format!("{side}{name}"), value.into()));
-        let mut globals: BTreeMap<_, _> = ["TARGET", "BUILD"].into_iter().flat_map(named).collect();
+        let mut globals: BTreeMap<String, String> =
+            ["TARGET", "BUILD"].into_iter().flat_map(named).collect();
+        let stage = self.file.stages[target].from.parsed.name.as_deref().unwrap_or("default");
+        globals.insert("TARGETSTAGE".to_owned(), stage.to_owned());
+        for (name, value) in &mut globals {
+            if let Some(given) = self.args.get(name) {
+                value.clone_from(given);
+            }
+        }
         for line in &self.file.globals {
             let Instruction::Arg(declared) = &line.parsed else { continue };
             for (name, default) in declared {
@@ -184,17 +220,22 @@ impl Recipe {
     }
 
     /// Finds the stages and sources that the target needs. No other is fetched or built.
-    fn collect_stages(&mut self, target: usize, cost: &CostMeter) -> Result<()> {
+    fn collect_stages(
+        &mut self,
+        target: usize,
+        bases: &BTreeMap<Source, Base>,
+        cost: &CostMeter,
+    ) -> Result<()> {
         let mut pending = BTreeSet::from([target]);
         while let Some(index) = pending.pop_last() {
             let Stage { from, instructions } = &self.file.stages[index];
             let start = self.base(index, cost).map_err(|error| error.at_line(from.number))?;
             let mut needed = vec![start.clone()];
-            for line in instructions {
-                if let Instruction::Copy(Copy { from: Some(name), .. }) = &line.parsed {
-                    needed
-                        .push(self.copy_source(index, name).map_err(|it| it.at_line(line.number))?);
-                }
+            let triggers = dockerfile::triggers(&self.on_build(&start, bases), from.number, cost)?;
+            for line in triggers.iter().chain(instructions) {
+                self.reads_the_context |= line.parsed.reads_the_context();
+                let inputs = self.inputs(index, &line.parsed);
+                needed.extend(inputs.map_err(|error| error.at_line(line.number))?);
             }
             for start in needed {
                 match start {
@@ -205,7 +246,47 @@ impl Recipe {
             }
             self.starts.insert(index, start);
         }
+        if self.sources.len() > SOURCES {
+            let message = format!("the Dockerfile names more than {SOURCES} images and templates");
+            return Err(Error::TooLarge(message));
+        }
         Ok(())
+    }
+
+    /// The `ONBUILD` instructions of a stage's base, if that base is known yet.
+    fn on_build(&self, start: &Start, bases: &BTreeMap<Source, Base>) -> Vec<String> {
+        match start {
+            Start::Scratch => Vec::new(),
+            Start::Stage(earlier) => {
+                let lines = self.file.stages[*earlier].instructions.iter();
+                let texts = lines.filter_map(|line| match &line.parsed {
+                    Instruction::OnBuild(text) => Some(text.clone()),
+                    _ => None,
+                });
+                texts.collect()
+            }
+            Start::Source(source) => match bases.get(source) {
+                Some(Base::Image { settings, .. } | Base::Template { settings, .. }) => {
+                    settings.on_build.clone()
+                }
+                None => Vec::new(),
+            },
+        }
+    }
+
+    /// The stages, images and templates that an instruction reads.
+    fn inputs(&self, stage: usize, instruction: &Instruction) -> Result<Vec<Start>> {
+        match instruction {
+            Instruction::Refused(why) => Err(invalid!("{why}")),
+            Instruction::Copy(Copy { from: Some(name), .. }) => {
+                Ok(vec![self.copy_source(stage, name)?])
+            }
+            Instruction::Run { mounts, .. } => {
+                let names = mounts.iter().filter_map(MountFlag::origin);
+                names.map(|name| self.copy_source(stage, name)).collect()
+            }
+            _ => Ok(Vec::new()),
+        }
     }
 
     fn base(&self, stage: usize, cost: &CostMeter) -> Result<Start> {
@@ -224,10 +305,11 @@ impl Recipe {
         }
     }
 
-    /// Resolves the `--from` of a `COPY` in this stage.
+    /// Resolves the `--from` of a `COPY`, or the `from` of a mount, in this stage.
     pub(super) fn copy_source(&self, stage: usize, name: &str) -> Result<Start> {
         let name = name.trim_matches(['"', '\'']);
-        match name.parse().ok().or_else(|| self.file.stage(name)) {
+        let named = || self.file.stage_before(stage, name).or_else(|| self.file.stage(name));
+        match name.parse().ok().or_else(named) {
             Some(earlier) if earlier < stage => Ok(Start::Stage(earlier)),
             Some(_) => Err(invalid!("the stage `{name:.80}` must come before this one")),
             None if name.contains('$') => {
@@ -238,7 +320,7 @@ impl Recipe {
     }
 
     fn start(&self, stage: usize, name: &str) -> Result<Start> {
-        Ok(if let Some(earlier) = self.file.stage(name).filter(|&it| it < stage) {
+        Ok(if let Some(earlier) = self.file.stage_before(stage, name) {
             Start::Stage(earlier)
         } else if name == "scratch" {
             Start::Scratch

@@ -3,8 +3,7 @@
 use std::{collections::BTreeMap, path::Path};
 
 use super::{
-    Action, Files, Placement, Planner, Program, Run,
-    recipe::{RecipeKind, Start},
+    Action, Files, MountKind, Placement, Planner, Program, Run, mounts::Mounts, recipe::Start,
 };
 use crate::{
     Digest, Error, Result, Settings,
@@ -21,9 +20,12 @@ const PROXIES: [&str; 5] = ["http_proxy", "https_proxy", "ftp_proxy", "all_proxy
 pub(super) struct State {
     pub disk: Digest,
     pub settings: Settings,
-    /// The `ARG`s, which the build sees and the template does not.
+    /// The `ARG`s, which the build sees and the template does not. Each overrides the `ENV` of its
+    /// name, until a later `ENV` removes it from here.
     args: BTreeMap<String, String>,
     has_own_cmd: bool,
+    /// Whether a step has left a cache mount's directory on the disk.
+    pub has_caches: bool,
 }
 
 impl State {
@@ -54,20 +56,21 @@ impl State {
 
 impl Planner<'_> {
     pub(super) fn expander<'e>(&'e self, state: &'e State) -> Expander<'e> {
-        self.recipe.expander([&state.settings.env, &state.args], &self.cost)
+        self.recipe.expander([&state.args, &state.settings.env], &self.cost)
     }
 
     pub(super) fn begin(&mut self, start: &Start) -> Result<State> {
         let (disk, mut settings) = self.resolve(start)?;
-        if let Some(first) = std::mem::take(&mut settings.on_build).first()
-            && self.recipe.kind != RecipeKind::Name
-        {
-            return Err(invalid!("the image has `ONBUILD {first:.80}`, which is not supported"));
-        }
         settings.env.entry("PATH".into()).or_insert_with(|| PATH.into());
-        let mut state = State { disk, settings, args: BTreeMap::new(), has_own_cmd: false };
+        let mut state =
+            State { disk, settings, args: BTreeMap::new(), has_own_cmd: false, has_caches: false };
         match start {
-            Start::Stage(earlier) => state.args = self.stages[earlier].args.clone(),
+            // A stage begins by setting its base's `ENV` again.
+            Start::Stage(earlier) => {
+                let earlier = &self.stages[earlier];
+                (state.args, state.has_caches) = (earlier.args.clone(), earlier.has_caches);
+                state.args.retain(|name, _| !state.settings.env.contains_key(name));
+            }
             // An image may name a working directory that none of its layers holds.
             Start::Source(super::Source::Image(_)) => {
                 let workdir = state.absolute("");
@@ -107,7 +110,10 @@ impl Planner<'_> {
                     name => Ok((name, expander.value(value)?)),
                 });
                 let pairs = pairs.collect::<Result<Vec<_>>>()?;
-                state.settings.env.extend(pairs);
+                for (name, value) in pairs {
+                    state.args.remove(&name);
+                    state.settings.env.insert(name, value);
+                }
             }
             Instruction::Workdir(path) => {
                 state.settings.workdir = state.absolute(&self.expander(state).word(path)?);
@@ -126,16 +132,14 @@ impl Planner<'_> {
                     state.settings.cmd.clear();
                 }
             }
-            Instruction::Run { command, caches, is_offline } => {
-                for cache in caches {
-                    let dir = state.absolute(&self.expander(state).word(cache)?);
-                    self.note(&format!("the cache {dir:.200} stays on the disk"));
-                    self.make_dir(state, dir, state.settings.user.clone())?;
-                }
-                self.run(state, command, *is_offline)?;
+            Instruction::Run { command, mounts, is_offline } => {
+                let mounts = self.mounts(state, stage, mounts)?;
+                self.run(state, command, mounts, *is_offline)?;
             }
             Instruction::Copy(copy) => self.copy(state, stage, copy)?,
+            Instruction::OnBuild(text) => state.settings.on_build.push(text.clone()),
             Instruction::Metadata => {}
+            Instruction::Refused(why) => return Err(invalid!("{why}")),
         }
         self.check_size(state)
     }
@@ -152,11 +156,17 @@ impl Planner<'_> {
         if destination == "/" {
             return Ok(());
         }
-        let to = Placement { destination, is_folder: true, owner, mode: None };
+        let to = Placement { destination, is_folder: true, owner, ..Placement::default() };
         self.place(state, Files::Nothing, to, "")
     }
 
-    fn run(&mut self, state: &mut State, command: &Command, is_offline: bool) -> Result<()> {
+    fn run(
+        &mut self,
+        state: &mut State,
+        command: &Command,
+        mounts: Mounts,
+        is_offline: bool,
+    ) -> Result<()> {
         let program = match command {
             Command::Script(script) => Program::Script(script.clone()),
             command => match state.argv(command) {
@@ -170,12 +180,14 @@ impl Planner<'_> {
         let is_proxy = |name: &String| PROXIES.contains(&&*name.to_ascii_lowercase());
         self.unused.retain(|name| !is_proxy(name));
         let proxies = self.recipe.args.iter().filter(|(name, _)| is_proxy(name));
-        let env = proxies.chain(&state.args).chain(&state.settings.env);
+        let env = proxies.chain(&state.settings.env).chain(&state.args);
         let env = env.map(|(name, value)| (name.clone(), value.clone())).collect();
         self.cost.spend_retained(state.size())?;
         let (user, workdir) = (state.settings.user.clone(), state.absolute(""));
-        let run = Run { program, env, user, workdir, is_offline };
-        state.disk = self.push(Some(&state.disk), Action::Run(run), "")?;
+        let Mounts { list: mounts, secret_env, content } = mounts;
+        state.has_caches |= mounts.iter().any(|mount| matches!(mount.kind, MountKind::Cache(_)));
+        let run = Run { program, env, user, workdir, is_offline, mounts, secret_env };
+        state.disk = self.push(Some(&state.disk), Action::Run(run), &content)?;
         Ok(())
     }
 }

@@ -4,21 +4,27 @@
 use std::{
     collections::BTreeMap,
     fs::File,
-    io::{self, Seek},
+    io::{self, BufReader, Seek},
     sync::Arc,
 };
 
 use anyhow::{Context, Result, ensure};
-use coppice_image::{Action, Budget, Digest, Files, Placement, Program, Run, Step, stream};
+use coppice_image::{
+    Action, Budget, Digest, Download, Files, Filter, Placement, Program, Run, Step, stream,
+};
 use coppice_proto::{
-    agent::{Argv, RunRequest, run_request, upload::Target},
+    agent::{Argv, CopyOutRequest, RunRequest, UnmountRequest, run_request, upload::Target},
     cluster::{Access, NetworkOutcome, assembly_request::DiskJob},
 };
 use coppice_storage::{ImageRef, Upload};
 use futures::TryStreamExt;
 use tokio::{io::AsyncWriteExt, process::Command};
 
-use super::sources::{self, Sources};
+use super::{
+    downloads::Fetched,
+    mounts::Secrets,
+    sources::{self, Sources},
+};
 use crate::{
     host::Host,
     sys::{oom, programs},
@@ -48,8 +54,28 @@ pub struct StepRunner<'a> {
     disks: BTreeMap<Digest, ImageRef>,
     /// The running VM, with the key of its current disk.
     vm: Option<(Digest, Vm)>,
-    /// Tars of what one stage copies from another, by the source disk's key and the pattern.
-    exports: BTreeMap<(Digest, String), File>,
+    /// Tars of what one stage reads from another.
+    exports: BTreeMap<Export, File>,
+    downloads: BTreeMap<Download, Fetched>,
+}
+
+/// Files that a step reads from the disk that another step made.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Export {
+    disk: Digest,
+    pattern: String,
+    filter: Filter,
+}
+
+impl Export {
+    fn of(files: &Files, to: &Placement) -> Option<Self> {
+        let Files::Built { step, pattern } = files else { return None };
+        Some(Self { disk: step.clone(), pattern: pattern.clone(), filter: to.filter.clone() })
+    }
+
+    fn all_of(step: &Step) -> impl Iterator<Item = Self> {
+        step.inputs().into_iter().filter_map(|(files, to)| Self::of(files, to))
+    }
 }
 
 impl<'a> StepRunner<'a> {
@@ -60,12 +86,13 @@ impl<'a> StepRunner<'a> {
         sources: &'a Sources,
         progress: &'a Progress,
         disks: BTreeMap<Digest, ImageRef>,
+        downloads: BTreeMap<Download, Fetched>,
     ) -> Result<Self> {
         let size = job.size.context("the job names no size")?;
         let id = Identity { dir, hostname: "build".into(), size };
         let (keys, budget) = (Keys::decode(&job.keys)?, sources::budget(host, job)?);
         let (vm, exports) = Default::default();
-        Ok(Self { host, id, job, keys, sources, progress, budget, disks, vm, exports })
+        Ok(Self { host, id, job, keys, sources, progress, budget, disks, vm, exports, downloads })
     }
 
     pub fn disk(&self, key: &Digest) -> Result<&ImageRef> {
@@ -80,8 +107,10 @@ impl<'a> StepRunner<'a> {
             }
             (_, None) => self.empty_disk().await?,
             (action, Some(parent)) => {
-                if let Some(export) = export_of(step).filter(|it| !self.exports.contains_key(it)) {
-                    self.export_all(&export.0, all).await?;
+                for export in Vec::from_iter(Export::all_of(step)) {
+                    if !self.exports.contains_key(&export) {
+                        self.export_all(&export.disk, all).await?;
+                    }
                 }
                 let mut vm = self.vm_on(parent).await?;
                 vm.liveness().while_alive(self.perform(&vm, action)).await?;
@@ -108,36 +137,59 @@ impl<'a> StepRunner<'a> {
                 vm.agent().put(Destination::Layer, root, stream(|out| layer.write(out))).await
             }
             Action::Copy { files, to } => self.copy(vm, files.clone(), to.clone()).await,
-            Action::Run(run) => self.run(vm, run.clone()).await,
+            Action::Run(run) => self.run(vm, run).await,
+            Action::RemoveCaches => {
+                vm.agent().unmount(UnmountRequest { remove_caches: true }).await
+            }
             Action::Empty | Action::Template(_) => Ok(()),
         }
     }
 
     async fn copy(&self, vm: &Vm, files: Files, to: Placement) -> Result<()> {
-        let export = match files.clone() {
-            Files::Built { step, pattern } => self.exports.get(&(step, pattern)),
-            _ => None,
-        };
+        let export = Export::of(&files, &to).and_then(|export| self.exports.get(&export));
         let export = export.map(File::try_clone).transpose()?;
         let target = Target { path: to.destination.clone(), user: to.owner.clone(), mode: to.mode };
-        let (context, budget) = (self.sources.context.clone(), self.budget.clone());
+        let context = match &files {
+            Files::Download(it) => {
+                self.downloads.get(it).context("it was not fetched")?.files.clone()
+            }
+            _ => self.sources.context.clone(),
+        };
+        let budget = self.budget.clone();
         let tar = stream(move |out| {
+            let (files, to) = match files {
+                Files::Download(download) => download.select(&context, to)?,
+                files => (files, to),
+            };
             context.write(&files, &to, &budget, &mut *out)?;
             if let Some(mut export) = export {
                 export.rewind()?;
-                io::copy(&mut export, out)?;
+                match &to.symbolic_mode {
+                    Some(mode) => mode.apply_to_tar(BufReader::new(export), out)?,
+                    None => _ = io::copy(&mut export, out)?,
+                }
             }
             Ok(())
         });
         vm.agent().put(Destination::Copy, target, tar).await
     }
 
-    async fn run(&self, vm: &Vm, run: Run) -> Result<()> {
-        let Run { program, env, user, workdir, is_offline } = run;
+    async fn run(&self, vm: &Vm, run: &Run) -> Result<()> {
+        let Run { program, user, workdir, is_offline, mounts, .. } = run.clone();
         let DiskJob { network, secrets, .. } = self.job.clone();
         let access = Access { network: network.filter(|_| !is_offline), secrets, revision: 0 };
         vm.connect(&template::egress_attachment(self.host, &self.id.dir, access)).await?;
         vm.agent().prepare_disk(self.host.gateway.root().await?).await?;
+        for mount in &mounts {
+            if let Some((files, to)) = mount.files.clone() {
+                self.copy(vm, files, to).await?;
+            }
+        }
+        let build_secrets = Secrets::of(self.job);
+        if !mounts.is_empty() {
+            vm.agent().mount(build_secrets.mount_request(run)).await?;
+        }
+        let env = build_secrets.env(run)?;
         let items = match program {
             Program::Argv(argv) => argv,
             Program::Script(script) => {
@@ -151,28 +203,27 @@ impl<'a> StepRunner<'a> {
         let request = RunRequest { program, env, user, cwd: workdir, ..RunRequest::default() };
         let mut output = CommandOutput::new(self.progress);
         let exit = vm.agent().execute(request, |event| output.push(event)).await?;
-        let Some(how) = failure(exit) else { return Ok(()) };
-        self.note_refusals().await;
-        Err(output.explain(&format!("it {how}")))
-    }
-
-    /// Adds refused connections to the build's log, since a failed step seldom names them itself.
-    async fn note_refusals(&self) {
-        let Ok(gateway) = self.host.gateway.get().await else { return };
-        let log = gateway.client.log(self.id.dir.name()).await.unwrap_or_default();
-        let refused = log.iter().rev().filter(|it| it.outcome() == NetworkOutcome::Refused);
-        for record in refused.take(SHOWN_REFUSALS) {
-            self.progress.note(format!("{} was refused: {}", record.host, record.detail));
+        if let Some(how) = failure(exit) {
+            note_refusals(self.host, &self.id.dir, self.progress).await;
+            return Err(output.explain(&format!("it {how}")));
         }
+        if !mounts.is_empty() {
+            vm.agent().unmount(UnmountRequest { remove_caches: false }).await?;
+        }
+        Ok(())
     }
 
     /// Exports all that any step copies from a disk, so that the disk is booted only once.
     async fn export_all(&mut self, source: &Digest, all: &[&Step]) -> Result<()> {
-        let exports = all.iter().filter_map(|step| export_of(step)).filter(|it| it.0 == *source);
-        for export in exports.collect::<Vec<_>>() {
+        let exports: Vec<_> = all
+            .iter()
+            .flat_map(|step| Export::all_of(step))
+            .filter(|it| it.disk == *source)
+            .collect();
+        for export in exports {
             if !self.exports.contains_key(&export) {
                 let vm = self.vm_on(source).await?;
-                let tar = vm.liveness().while_alive(self.export(&vm, &export.1)).await;
+                let tar = vm.liveness().while_alive(self.export(&vm, &export)).await;
                 self.vm = Some((source.clone(), vm));
                 self.exports.insert(export, tar?);
             }
@@ -180,9 +231,11 @@ impl<'a> StepRunner<'a> {
         Ok(())
     }
 
-    async fn export(&self, vm: &Vm, pattern: &str) -> Result<File> {
+    async fn export(&self, vm: &Vm, export: &Export) -> Result<File> {
+        let Export { pattern: path, filter: Filter { include, exclude }, .. } = export.clone();
+        let request = CopyOutRequest { path, user: "root".into(), include, exclude };
         let mut file = tokio::fs::File::from_std(tempfile::tempfile_in(&self.host.data_dir)?);
-        let mut pieces = vm.agent().copy_out(pattern).await?;
+        let mut pieces = vm.agent().copy_out(request).await?;
         while let Some(piece) = pieces.try_next().await? {
             self.budget.spend_bytes(piece.len() as u64)?;
             file.write_all(&piece).await?;
@@ -229,12 +282,12 @@ impl<'a> StepRunner<'a> {
     }
 }
 
-/// The disk and the pattern, if the step copies from another.
-fn export_of(step: &Step) -> Option<(Digest, String)> {
-    match &step.action {
-        Action::Copy { files: Files::Built { step, pattern }, .. } => {
-            Some((step.clone(), pattern.clone()))
-        }
-        _ => None,
+/// Adds refused connections to the build's log, since a failed step seldom names them itself.
+pub async fn note_refusals(host: &Host, dir: &VmDir, progress: &Progress) {
+    let Ok(gateway) = host.gateway.get().await else { return };
+    let log = gateway.client.log(dir.name()).await.unwrap_or_default();
+    let refused = log.iter().rev().filter(|it| it.outcome() == NetworkOutcome::Refused);
+    for record in refused.take(SHOWN_REFUSALS) {
+        progress.note(format!("{} was refused: {}", record.host, record.detail));
     }
 }

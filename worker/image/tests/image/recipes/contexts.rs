@@ -1,4 +1,4 @@
-use std::{fs, time::SystemTime};
+use std::{fs, process::Command, time::SystemTime};
 
 use super::*;
 
@@ -37,12 +37,53 @@ fn a_copy_sends_what_its_sources_name() {
         ("COPY absent* .", ""),
         ("COPY <<E /f\n\"$V\" \\$V \\n\nE", "/f: E=\"1\" $V \\n\n"),
         ("COPY <<'a' << b /d\n$V\na\n$V\nb", "/d: ./ a=$V\n; /d: ./ b=1\n"),
-        ("RUN --mount=type=cache,target=c$V x", "/app/c1: ./"),
     ] {
         assert_eq!(sent(instruction, &context), expected, "{instruction}");
     }
     let plan = plan_in("FROM a\nARG U=7\nCOPY --chown=$U --chmod=0640 src /", &context).unwrap();
     assert_eq!((&*copies(&plan)[0].1.owner, copies(&plan)[0].1.mode), ("7:7", Some(0o640)));
+}
+
+#[test]
+fn parents_and_exclude_select_what_a_copy_sends() {
+    let files = ["a.md=1", "p/one/x.json=2", "p/one/y.md=3", "p/two/z=4", "p/l->absent", "!b=5"];
+    let context = context(&files);
+    for (instruction, expected) in [
+        ("COPY --parents p/*/x.json ./a.md .", "/app: ./ a.md=1 p/ p/one/ p/one/x.json=2"),
+        ("COPY --parents p/./two p/./l /o", "/o: ./ l->absent two/ two/z=4"),
+        ("COPY --parents **/*.md /o", "/o: ./ a.md=1 p/ p/one/ p/one/y.md=3"),
+        ("COPY --parents p/two/./ !b /o", "/o: ./ z=4; /o: ./ !b=5"),
+        ("COPY --parents=false p/two/z /o", "/o: z=4"),
+        ("COPY --parents --exclude=**/*.md p/one /o", "/o: ./ p/ p/one/ p/one/x.json=2"),
+        ("COPY --exclude=*.md --exclude=p . /o", "/o: ./ !b=5"),
+        ("COPY --exclude=* --exclude=!*/y.md p /o", "/o: ./ one/ one/y.md=3"),
+        // BuildKit applies the patterns only inside a directory.
+        ("COPY --exclude=*.md *.md /o/", "/o: ./ a.md=1"),
+    ] {
+        assert_eq!(sent(instruction, &context), expected, "{instruction}");
+    }
+}
+
+#[test]
+fn a_file_that_is_not_selected_is_not_in_the_key() {
+    let key = |files: &[&str]| {
+        let text = "FROM a\nCOPY --parents */lock /\nCOPY --exclude=*.md d /";
+        plan_in(text, &context(files)).unwrap().result
+    };
+    let first = key(&["p/lock=1", "p/src=1", "d/a.md=1"]);
+    assert_eq!(key(&["p/lock=1", "p/src=2", "d/a.md=2"]), first);
+    assert_ne!(key(&["p/lock=2", "p/src=1", "d/a.md=1"]), first);
+}
+
+#[test]
+fn a_symbolic_mode_changes_each_files_own() {
+    let context = context(&["d/file=1"]);
+    let plan = plan_in("FROM a\nCOPY --chmod=a=,u=rwX,g=X . /", &context).unwrap();
+    let ((files, to), mut tar) = (copies(&plan)[0], Vec::new());
+    context.write(files, to, &Budget::default(), &mut tar).unwrap();
+    let mut tar = tar::Archive::new(&tar[..]);
+    let modes = tar.entries().unwrap().map(|entry| entry.unwrap().header().mode().unwrap());
+    assert_eq!((modes.skip(1).collect::<Vec<_>>(), to.mode), (vec![0o710, 0o600], None));
 }
 
 #[test]
@@ -54,7 +95,36 @@ fn add_unpacks_a_tar_by_its_content() {
     let context = context_of(files.path());
     let expected = "/o: ./ in/ in/side=1; /o: ./ false.tar=text";
     assert_eq!(sent("ADD bundle false.tar /o", &context), expected);
-    assert_fails(plan_in("FROM a\nADD x.xz /", &context), "`x.xz`: it is compressed with xz");
+    let plan = plan_in("FROM a\nADD x.xz /", &context).unwrap();
+    assert_eq!(copies(&plan)[0].0, &Files::Context(vec!["x.xz".into()]));
+}
+
+#[test]
+fn add_unpacks_xz_and_bzip2_within_a_memory_limit() {
+    let (tar, files) = (packed(dir(&["in/side=1"]).path(), ""), dir(&[]));
+    for (name, options) in [("small", "-1"), ("greedy", "--lzma2=dict=192MiB,mf=hc3")] {
+        fs::write(files.path().join(name), &tar).unwrap();
+        let xz = Command::new("xz").args([options, name]).current_dir(&files).status();
+        assert!(xz.expect("this test needs xz").success());
+    }
+    let mut bzip2 = bzip2::read::BzEncoder::new(&tar[..], bzip2::Compression::fast());
+    let mut file = fs::File::create(files.path().join("small.bz2")).unwrap();
+    std::io::copy(&mut bzip2, &mut file).unwrap();
+    let context = context_of(files.path());
+    for name in ["small.xz", "small.bz2"] {
+        assert_eq!(sent(&format!("ADD {name} /o"), &context), "/o: ./ in/ in/side=1");
+    }
+    let notes = plan_in("FROM a\nADD --chmod=a+x small.xz /", &context).unwrap().notes;
+    assert!(matches!(&notes[..], [note] if note.contains("do not apply to a tar")), "{notes:?}");
+    let greedy = plan_in("FROM a\nADD greedy.xz /", &context);
+    assert_fails(greedy, "`greedy.xz`: it needs more than 130 MiB of memory");
+}
+
+#[test]
+fn looking_into_compressed_files_counts_against_planning() {
+    let context = context(&["file=BZh9"]);
+    let text = format!("FROM a\nADD {}/", "file ".repeat(2000));
+    assert_fails(plan_in(&text, &context), "too much");
 }
 
 #[test]

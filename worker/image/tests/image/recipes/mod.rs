@@ -1,9 +1,12 @@
 //! Dockerfiles and contexts, by the plans that come of them.
 
 mod contexts;
+mod downloads;
 mod keys;
+mod mounts;
 mod reading;
 mod steps;
+mod triggers;
 
 use std::{collections::BTreeMap, path::Path};
 

@@ -48,6 +48,9 @@ fn variables_expand_as_in_docker() {
         ("X=${E:+d},${E+d},${UNSET+d},${V:+${V}!}", ",d,,a.b.c!"),
         ("X=${V#*.},${V##*.},${V%.*},${V%%.*},${V#z}", "b.c,c,a.b,a,a.b.c"),
         ("X=${V/./-},${V//./-},${V//.}", "a-b.c,a-b-c,abc"),
+        ("X=${V/.*./-},${V//?./_},${V//*/x},${V/z*/x}", "a-c,__c,x,a.b.c"),
+        ("X=${V#[a]},${V%\\*},${V#a\\.},${V//b/$V}", "a.b.c,a.b.c,b.c,a.a.b.c.c"),
+        ("X=${PATH//\\//-},${PATH##*/},${V/b/'$0'}", "-bin,bin,a.$0.c"),
         ("V=new X=$V", "a.b.c"),
         ("X=/opt:$PATH", "/opt:/bin"),
         ("X=größe=大", "größe=大"),
@@ -69,10 +72,46 @@ fn arguments_reach_the_build_but_not_the_template() {
     let plan = plan_recipe(&recipe, &Context::EMPTY).unwrap();
     let run = last_run(&plan);
     let env: Vec<_> = run.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    assert_eq!(env.join(" "), "BOTH=env GIVEN=yes PATH=/bin SHARED=2 TARGETARCH=amd64 no_proxy=x");
+    assert_eq!(env.join(" "), "BOTH=arg GIVEN=yes PATH=/bin SHARED=2 TARGETARCH=amd64 no_proxy=x");
     assert_eq!((&*run.user, &*run.workdir, run.is_offline), ("u2", "/y z", true));
     assert!(plan.settings.env.keys().eq(["BOTH", "PATH"]));
     assert_eq!(plan.notes, ["no ARG takes the argument `TYPO`"]);
+}
+
+#[test]
+fn the_later_of_an_arg_and_an_env_wins_during_the_build() {
+    for (text, in_the_step, in_the_template) in [
+        ("ENV V=env\nARG V=arg", "arg", "env"),
+        ("ARG V=arg\nENV V=env", "env", "env"),
+        ("ENV V=env\nARG V", "env", "env"),
+        ("ENV V=env\nARG V=arg\nENV V=$V!", "arg!", "arg!"),
+        ("ENV V=env\nARG V=arg\nFROM first", "env", "env"),
+    ] {
+        let plan = plan(&format!("FROM a AS first\n{text}\nRUN x"));
+        assert_eq!(last_run(&plan).env["V"], in_the_step, "{text}");
+        assert_eq!(plan.settings.env["V"], in_the_template, "{text}");
+    }
+    assert_eq!(last_run(&plan("FROM a\nARG PATH=/opt\nRUN x")).env["PATH"], "/opt");
+}
+
+#[test]
+fn a_stage_that_is_not_reached_refuses_nothing() {
+    let text = "FROM --platform=linux/arm64 a AS other\nRUN --device=gpu x\nCOPY absent /\n\
+        ENV A=${B:?}\nNONSENSE\nFROM b AS twice\nENV A=1\nFROM twice AS twice\nRUN x";
+    assert_eq!(last_run(&plan(text)).env["A"], "1");
+    let text = text.replace("--platform=linux/arm64", "");
+    let reached = Recipe::dockerfile(text.as_bytes(), BTreeMap::new(), Some("other"));
+    assert_fails(reached, "line 2 of the Dockerfile: RUN --device=gpu is not supported");
+}
+
+#[test]
+fn targetstage_names_the_stage_that_is_built() {
+    let text = "FROM a AS dev\nARG TARGETSTAGE\nRUN x\nFROM dev AS Live\nFROM live";
+    for (target, name) in [(Some("dev"), "dev"), (Some("live"), "live"), (None, "default")] {
+        let recipe = Recipe::dockerfile(text.as_bytes(), BTreeMap::new(), target).unwrap();
+        let plan = plan_recipe(&recipe, &Context::EMPTY).unwrap();
+        assert_eq!(last_run(&plan).env["TARGETSTAGE"], name);
+    }
 }
 
 #[test]
@@ -93,10 +132,19 @@ fn what_cannot_be_honoured_is_an_error_with_its_line() {
     let nested = format!("ENV A={}{}", "${A:-".repeat(17), "}".repeat(17));
     for (written, cause) in [
         ("apt-get install x", "`APT-GET` is no instruction"),
-        ("ONBUILD RUN x", "ONBUILD is not supported"),
+        ("ONBUILD from x", "ONBUILD cannot take FROM"),
         ("RUN", "RUN needs a command"),
-        ("RUN --mount=type=secret,id=a \\\n x", "RUN --mount=type=secret is not supported"),
-        ("RUN --network=host x", "RUN --network=host is not supported"),
+        ("RUN --mount=type=ssh,required \\\n x", "a build has no SSH agent"),
+        ("RUN --mount=type=nfs,dst=/a x", "a mount's type is bind, cache, tmpfs, secret or ssh"),
+        ("RUN --mount=type=cache x", "a cache mount needs a target"),
+        ("RUN --mount=target=. x", "a bind mount needs a target other than /"),
+        ("RUN --mount=type=secret x", "a secret mount needs an id or a target"),
+        ("RUN --mount=source=absent,dst=/a x", "`absent` is not in the build context"),
+        ("RUN --mount=dst=/a,uid=1 x", "a bind mount has no option `uid`"),
+        ("RUN --mount=taget=/a x", "--mount has no option `taget`"),
+        ("RUN --mount=type=tmpfs,dst=/a,size=big x", "`size` takes a whole number"),
+        ("RUN --mount=from=first,dst=/a x", "the stage `first` must come before this one"),
+        ("RUN --network=bridge x", "RUN --network=bridge is not supported"),
         ("RUN <<EOF\nx\n EOF", "no line that is exactly `EOF`"),
         ("CMD [1]", "a JSON list may hold only strings"),
         ("SHELL bash -c", "SHELL takes a JSON list"),
@@ -110,14 +158,23 @@ fn what_cannot_be_honoured_is_an_error_with_its_line() {
         ("COPY a", "COPY needs a source and then a destination"),
         ("COPY absent /", "`absent` is not in the build context"),
         ("COPY ['a', 'b']", "the list is not JSON"),
-        ("COPY --parents a b", "COPY --parents is not supported"),
-        ("COPY --chmod=u+x . /", "--chmod takes an octal mode"),
+        ("COPY --parents a/b c", "`a/b` is not in the build context"),
+        ("COPY --parents=maybe a b", "`parents` takes true or false"),
+        ("COPY --exclude=[a . /", "`[a` is not a pattern"),
+        ("ADD --parents a b", "ADD --parents is not supported"),
+        ("COPY --chmod=u+y . /", "--chmod takes a mode such as 755 or u+x"),
         ("COPY --from=0 a b", "the stage `0` must come before this one"),
         ("COPY --from=$A a b", "--from takes no variable"),
-        ("ADD https://example.test/a /", "only local files can be copied"),
+        ("COPY https://example.test/a /", "COPY takes only local files"),
+        ("ADD file:///etc/passwd /", "ADD takes http, https and git URLs, not file"),
+        ("ADD git@example.test:a.git /", "a build has no SSH agent"),
+        ("ADD https:// /", "the URL is malformed"),
+        ("ADD --checksum=md5:0 https://example.test/a /", "`md5:0` is not a SHA-256"),
+        ("ADD --checksum=v1 https://example.test/a.git /", "a repository's checksum is a commit's"),
+        ("ADD --checksum=0 . /", "--checksum is for a URL or a git repository"),
+        ("ADD --checksum=0 a b /", "--checksum takes one source"),
         ("FROM --platform=linux/arm64 a", "sandboxes are linux/amd64, not linux/arm64"),
         ("FROM $UNSET", "`$UNSET` is empty"),
-        ("FROM b AS First", "there is already a stage called `first`"),
         ("RUN a\0", "it is not UTF-8 text"),
     ] {
         let outcome = plan_in(&format!("FROM a AS first\n\n{written}"), &Context::EMPTY);
@@ -145,12 +202,30 @@ const FRAGMENTS: &[&str] = &[
     "\nENV A=",
     "\nARG ",
     "\nCMD ",
+    "\nONBUILD ",
+    "RUN ",
+    "\nFROM s",
     "\nWORKDIR ",
     "\nE\n",
     " AS s",
     "--from=",
     "--chmod=",
+    "--parents ",
+    "\nADD https://a/",
+    ".git",
+    "?ref=",
+    " /",
+    "--exclude=",
+    "/./",
+    "+x",
+    "!",
     "--mount=type=cache,dst=",
+    "\nRUN --mount=dst=/a,",
+    "type=secret,",
+    "type=tmpfs,size=",
+    "from=",
+    "env=",
+    ",",
     "<<E",
     "<<-",
     "s",
