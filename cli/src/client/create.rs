@@ -15,7 +15,7 @@ use tokio::time::sleep;
 
 use super::{
     network::Policy,
-    options::{Env, Labels, Lifetime, PublicPorts, Size, set_lifetime},
+    options::{Env, Labels, Lifetime, Ports, Size, set_lifetime},
 };
 use crate::{output, progress, units};
 
@@ -44,7 +44,7 @@ pub struct SandboxOptions {
     #[arg(long, value_name = "NAME=VALUE", value_parser = units::pair)]
     worker_label: Vec<(String, String)>,
     #[command(flatten)]
-    ports: PublicPorts,
+    ports: Ports,
 }
 
 impl TryFrom<SandboxOptions> for CreateSandbox {
@@ -62,7 +62,8 @@ impl TryFrom<SandboxOptions> for CreateSandbox {
         request.labels = flags.labels.into_map();
         request.network = flags.policy.into_network()?;
         request.worker_labels = flags.worker_label.into_iter().collect();
-        request.public_ports = flags.ports.into_list();
+        request.rewrite_host = flags.ports.rewrite_host;
+        request.public_ports = flags.ports.into_public();
         Ok(request)
     }
 }

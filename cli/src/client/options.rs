@@ -32,14 +32,17 @@ impl Env {
 }
 
 #[derive(Args)]
-pub struct PublicPorts {
+pub struct Ports {
     /// A port that anyone may reach without a token; may be repeated
     #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
     public_port: Vec<u16>,
+    /// Show servers each request to a port as one for localhost, as dev servers such as Vite require
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub rewrite_host: Option<bool>,
 }
 
-impl PublicPorts {
-    pub fn into_list(self) -> Option<Vec<u16>> {
+impl Ports {
+    pub fn into_public(self) -> Option<Vec<u16>> {
         Some(self.public_port).filter(|ports| !ports.is_empty())
     }
 }

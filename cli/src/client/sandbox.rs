@@ -8,7 +8,7 @@ use coppice_client::{
 };
 
 use super::network::Policy;
-use super::options::{Env, Filter, Labels, Lifetime, PublicPorts, Size, set_lifetime};
+use super::options::{Env, Filter, Labels, Lifetime, Ports, Size, set_lifetime};
 use crate::{
     output::{self, Format, or_dash},
     progress, units,
@@ -79,7 +79,7 @@ pub struct Update {
     #[arg(long, value_name = "NAME")]
     remove_env: Vec<String>,
     #[command(flatten)]
-    ports: PublicPorts,
+    ports: Ports,
     /// Require a token for every port
     #[arg(long, conflicts_with = "public_port")]
     no_public_ports: bool,
@@ -99,8 +99,9 @@ impl Update {
         for (name, value) in self.env.into_map() {
             patch = patch.env(name, value);
         }
+        patch.rewrite_host = self.ports.rewrite_host;
         patch.public_ports =
-            if self.no_public_ports { Some(None) } else { self.ports.into_list().map(Some) };
+            if self.no_public_ports { Some(None) } else { self.ports.into_public().map(Some) };
         set_lifetime!(patch, self.lifetime);
         ensure!(patch != UpdateSandbox::default(), "nothing to change; see `coppice update -h`");
         client.update_sandbox(&self.sandbox, &patch).await?;

@@ -83,6 +83,9 @@ pub struct Sandbox {
     /// No port needs one, as E2B's routes have it by default. Setting `public_ports` ends that.
     #[serde(default)]
     pub all_ports_public: bool,
+    /// Its servers see each request to a port as one for `localhost`, as dev servers require.
+    #[serde(default)]
+    pub rewrite_host: bool,
     pub ttl_s: Option<u32>,
     pub on_ttl: OnTtl,
     pub idle_suspend_s: Option<u32>,
@@ -196,6 +199,7 @@ impl From<cluster::Sandbox> for Sandbox {
             worker_labels: record.worker_labels,
             public_ports: record.public_ports.into_iter().flat_map(u16::try_from).collect(),
             all_ports_public: record.exposure.is_some_and(|exposure| exposure.public),
+            rewrite_host: record.rewrite_host,
             ttl_s: lifetime.ttl_s,
             on_ttl: if lifetime.suspend_on_ttl { OnTtl::Suspend } else { OnTtl::Delete },
             idle_suspend_s: lifetime.idle_suspend_s,

@@ -19,7 +19,16 @@ impl Settings {
         let (name, worker_labels) = (request.name.clone(), request.worker_labels.clone());
         let public_ports = ports(&request.public_ports)?;
         let exposure = request.exposure.clone();
-        Ok(Self { name, lifetime, worker_labels, public_ports, exposure, ..Self::default() })
+        let rewrite_host = request.rewrite_host.then_some(true);
+        Ok(Self {
+            name,
+            lifetime,
+            worker_labels,
+            public_ports,
+            rewrite_host,
+            exposure,
+            ..Self::default()
+        })
     }
 
     /// Applies a new sandbox's own choices on top of the settings that it inherits.
@@ -43,6 +52,7 @@ impl Settings {
             self.public_ports = ports(&public.value)?;
             self.exposure.iter_mut().for_each(|exposure| exposure.public = false);
         }
+        self.rewrite_host = request.rewrite_host.or(self.rewrite_host);
         change_map(&mut self.labels, request.labels.clone().unwrap_or_default());
         change_map(&mut self.env, request.env.clone().unwrap_or_default());
         change_lifetime(&mut self.lifetime, request.lifetime.unwrap_or_default());

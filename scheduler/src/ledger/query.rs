@@ -100,6 +100,7 @@ impl Ledger {
             last_checkpoint_unix_ms: sandbox.last_checkpoint_ms,
             worker_labels: settings.worker_labels,
             public_ports: settings.public_ports,
+            rewrite_host: settings.rewrite_host.unwrap_or(false),
             exposure: settings.exposure,
             checkpoint_error: sandbox.checkpoint_error().cloned(),
             last_recovery: sandbox.last_recovery.clone(),

@@ -294,6 +294,20 @@ async fn public_ports_end_with_a_patch_and_pass_to_no_copy_unasked() {
 }
 
 #[tokio::test]
+async fn rewrite_host_passes_to_a_branch_and_lasts_until_a_patch_names_it() {
+    let cluster = TestCluster::new().await;
+    let create = CreateRequest { rewrite_host: true, ..named("a") };
+    assert!(view(call!(cluster, create_sandbox, create).await).rewrite_host);
+    let branch = BranchRequest { sandbox: "a".into(), count: 1, ..BranchRequest::default() };
+    let copy = call!(cluster, branch, branch).await.unwrap().items.remove(0);
+    assert!(view(Ok(copy)).rewrite_host);
+    for (rewrite_host, expected) in [(None, true), (Some(false), false), (Some(true), true)] {
+        let patch = UpdateRequest { sandbox: "a".into(), rewrite_host, ..UpdateRequest::default() };
+        assert_eq!(view(call!(cluster, update_sandbox, patch).await).rewrite_host, expected);
+    }
+}
+
+#[tokio::test]
 async fn copies_inherit_what_the_manual_says() {
     let cluster = TestCluster::new().await;
     let (labels, env) = (map(&[("team", "x")]), map(&[("A", "1"), ("B", "1")]));

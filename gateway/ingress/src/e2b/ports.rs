@@ -55,15 +55,18 @@ async fn serve(
 
     let is_open = placement.sandbox.exposure.as_ref().is_some_and(|exposure| exposure.public);
     let path = request.uri().path();
-    let caller = if port.is_public(&placement.sandbox) || (is_open && path == "/health") {
-        Caller::on_behalf_of(placement.sandbox.tenant.clone(), trace)
+    let is_public = port.is_public(&placement.sandbox) || (is_open && path == "/health");
+    let (caller, has_valid_token) = if is_public {
+        let is_valid = |it| proxy.services.auth.redeem_now(&placement.sandbox, it, &trace).is_ok();
+        let has_valid_token = access.iter().chain(&traffic).any(is_valid);
+        (Caller::on_behalf_of(placement.sandbox.tenant.clone(), trace), has_valid_token)
     } else {
         let runs_code = port.is_interpreter() && !runs_no_code(path);
         let bindings = Vec::from_iter(access.into_iter().chain(traffic.filter(|_| !runs_code)));
         if bindings.is_empty() {
             return Err(no_token(is_open || has_token, runs_code).into());
         }
-        proxy.services.auth.redeem(&placement, &bindings, &trace).await?.1
+        (proxy.services.auth.redeem(&placement, &bindings, &trace).await?.1, true)
     };
 
     let headers = request.headers_mut();
@@ -74,10 +77,12 @@ async fn serve(
         headers.insert(ENV_HEADER, environment(&placement.sandbox));
     }
     let grant = PortGrant::granted(port, &placement, caller);
-    Ok(proxy.forward(&grant, host, request).await.map_err(|error| match error.code {
-        Code::NotFound => Error { code: Code::SandboxFailed, ..error },
-        _ => error,
-    })?)
+    Ok(proxy.forward(&grant, has_valid_token, host, request).await.map_err(
+        |error| match error.code {
+            Code::NotFound => Error { code: Code::SandboxFailed, ..error },
+            _ => error,
+        },
+    )?)
 }
 
 fn no_token(reaches_other_ports: bool, runs_code: bool) -> Error {

@@ -81,6 +81,7 @@ fn create_request(body: CreateSandbox) -> Result<CreateRequest> {
         disk_only: disk_only.unwrap_or(false),
         worker_labels: body.worker_labels,
         public_ports: ports(body.public_ports)?,
+        rewrite_host: body.rewrite_host.unwrap_or(false),
         ..CreateRequest::default()
     })
 }
@@ -149,7 +150,7 @@ async fn get_sandbox(
     Ok(Json(services.sandboxes.get(&caller, &sandbox).await?.into()))
 }
 
-/// Change a sandbox's name, labels, environment, public ports or lifetime
+/// Change a sandbox's name, labels, environment, port settings or lifetime
 #[utoipa::path(
     patch, path = "/v1/sandboxes/{sandbox}", tag = "sandboxes", params(("sandbox" = String, Path)),
     request_body = UpdateSandbox,
@@ -168,6 +169,7 @@ async fn update_sandbox(
         env: patch.env.map(map_change),
         lifetime,
         public_ports: patch.public_ports.map(ports).transpose()?.map(|value| Ports { value }),
+        rewrite_host: patch.rewrite_host,
         ..UpdateRequest::default()
     };
     Ok(Json(services.sandboxes.update(&caller, request).await?.into()))

@@ -7,7 +7,7 @@ use http::{
     request::Parts,
 };
 
-use super::{PortDomain, PortProxy};
+use super::{PortDomain, PortProxy, address::Address};
 use crate::service::Port;
 
 pub const TOKEN_PARAMETER: &str = "coppice_token";
@@ -25,8 +25,14 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// Also reduces the request's target to its path and query.
-    pub(super) fn take(head: &mut Parts, port: &Port, proxy: &PortProxy) -> Self {
+    /// Also reduces the request's target to its path and query. `forwarded` is the address at which
+    /// a customer's proxy says that it serves the port.
+    pub(super) fn take(
+        head: &mut Parts,
+        port: &Port,
+        forwarded: Option<&Address>,
+        proxy: &PortProxy,
+    ) -> Self {
         let mut tokens = take_parameters(&mut head.uri);
         let in_url = !tokens.is_empty();
         let headers = &mut head.headers;
@@ -34,7 +40,7 @@ impl Credentials {
         tokens.extend(sent.filter_map(|token| Some(token.to_str().ok()?.to_owned())));
         headers.remove(PORT_TOKEN_HEADER);
         let cookies = take_cookies(headers);
-        if !is_cross_origin(headers, port, &proxy.domain) {
+        if !is_cross_origin(headers, port, forwarded, &proxy.domain) {
             tokens.extend(cookies);
         }
 
@@ -50,8 +56,8 @@ impl Credentials {
 }
 
 /// Over HTTPS the cookie also works in another site's iframe, which is where previews are shown.
-pub fn cookie(domain: &PortDomain, token: &str, seconds: u64) -> String {
-    let (name, scope) = match domain.is_secure() {
+pub fn cookie(is_https: bool, token: &str, seconds: u64) -> String {
+    let (name, scope) = match is_https {
         true => (SECURE_COOKIE, "Secure; SameSite=None; Partitioned"),
         false => (PLAIN_COOKIE, "SameSite=Lax"),
     };
@@ -98,7 +104,12 @@ fn take_cookies(headers: &mut HeaderMap) -> Vec<String> {
 
 /// Whether a page from outside the sandbox made the request, other than by a link. To a browser all
 /// sandboxes are one site, so it would attach the cookie to requests from another sandbox's page.
-fn is_cross_origin(headers: &HeaderMap, port: &Port, domain: &PortDomain) -> bool {
+fn is_cross_origin(
+    headers: &HeaderMap,
+    port: &Port,
+    forwarded: Option<&Address>,
+    domain: &PortDomain,
+) -> bool {
     let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let is_outside = |url: Option<&str>| {
         let page = url.and_then(|url| domain.port_at(url.parse::<Uri>().ok()?.authority()?));
@@ -106,6 +117,8 @@ fn is_cross_origin(headers: &HeaderMap, port: &Port, domain: &PortDomain) -> boo
     };
     match (text("sec-fetch-site"), text(ORIGIN.as_str())) {
         (Some("same-origin" | "none"), _) | (None, None) => false,
+        // A WebSocket may have no `Sec-Fetch-Site`, and its page cannot forge a proxy's headers.
+        (None, Some(origin)) if forwarded.is_some_and(|own| own.is_origin_of(origin)) => false,
         (_, origin @ Some(_)) => is_outside(origin),
         (Some(_), None) => {
             text("sec-fetch-mode") != Some("navigate") && is_outside(text(REFERER.as_str()))

@@ -25,10 +25,6 @@ impl PortDomain {
         Self { secure, name: "localhost".into(), port: Some(port) }
     }
 
-    pub(super) fn is_secure(&self) -> bool {
-        self.secure
-    }
-
     pub(super) fn scheme(&self) -> &'static str {
         if self.secure { "https" } else { "http" }
     }

@@ -2,8 +2,10 @@
 //!
 //! A request is for a port if its host name is under the `domain`, or if its headers name one. Its
 //! `credentials` are taken out and checked. The `relay` then carries it over a tunnel, and the
-//! response's `headers` are confined to the origin that it comes from.
+//! response's `headers` are confined to the origin that it comes from. Both ways, the `address` that
+//! the client uses is translated to and from the one that the server expects.
 
+mod address;
 mod credentials;
 mod domain;
 mod headers;
@@ -23,14 +25,17 @@ use coppice_proto::{
     api::{PORT_HEADER, SANDBOX_HEADER},
 };
 use http::{
-    HeaderMap, HeaderValue, Method, StatusCode,
+    HeaderMap, Method, StatusCode,
     header::{ACCEPT, CACHE_CONTROL, HOST, LOCATION, SET_COOKIE},
     uri::Authority,
 };
 use tokio_util::either::Either;
 use tower::ServiceExt;
 
-use self::credentials::Credentials;
+use self::{
+    address::{Address, Translation},
+    credentials::Credentials,
+};
 use crate::{
     service::{Port, PortGrant, Services, Trace, invalid},
     web::{ApiError, PortRequest, wrap_request},
@@ -71,21 +76,28 @@ async fn serve(
         None => (by_headers(request.headers())?, None),
     };
     let (mut head, body) = request.into_parts();
-    let Credentials { tokens, in_url } = Credentials::take(&mut head, &port, &proxy);
+    let forwarded = Address::forwarded(&head, proxy.domain.scheme());
+    let claimed = forwarded.as_ref().ok().and_then(Option::as_ref);
+    let Credentials { tokens, in_url } = Credentials::take(&mut head, &port, claimed, &proxy);
     let grant = proxy.services.ports.admit(&port, &tokens, trace).await?;
+    let forwarded = if grant.token.is_some() { forwarded? } else { None };
 
     let is_page = head.method == Method::GET && host.is_some() && accepts_html(&head.headers);
     if let Some((token, seconds)) = grant.token.as_ref().filter(|_| in_url && is_page) {
         // The page's scripts could read the token from its address, and cannot from the cookie.
+        let (scheme, origin) = match &forwarded {
+            Some(address) => (address.scheme, address.to_string()),
+            None => (proxy.domain.scheme(), proxy.domain.origin(&port)),
+        };
         let headers = [
-            (LOCATION, format!("{}{}", proxy.domain.origin(&port), head.uri)),
-            (SET_COOKIE, credentials::cookie(&proxy.domain, token, *seconds)),
+            (LOCATION, format!("{origin}{}", head.uri)),
+            (SET_COOKIE, credentials::cookie(scheme == "https", token, *seconds)),
             (CACHE_CONTROL, "no-store".to_owned()),
         ];
         return Ok((StatusCode::SEE_OTHER, headers).into_response());
     }
 
-    Ok(proxy.relay(&grant, host, Request::from_parts(head, body)).await?)
+    Ok(proxy.relay(&grant, host, forwarded, Request::from_parts(head, body)).await?)
 }
 
 fn refuse_connect(request: &Request) -> Result<()> {
@@ -96,32 +108,41 @@ fn refuse_connect(request: &Request) -> Result<()> {
 }
 
 impl PortProxy {
-    /// Forwards a request that a front has authenticated itself.
+    /// Forwards a request that a front has authenticated itself. `has_token` is false for a client
+    /// that got in only because the port is public.
     pub async fn forward(
         &self,
         grant: &PortGrant,
+        has_token: bool,
         host: Option<Authority>,
         request: Request,
     ) -> Result<Response> {
         refuse_connect(&request)?;
         let (mut head, body) = request.into_parts();
-        Credentials::take(&mut head, &grant.port, self);
-        self.relay(grant, host, Request::from_parts(head, body)).await
+        let forwarded =
+            if has_token { Address::forwarded(&head, self.domain.scheme())? } else { None };
+        Credentials::take(&mut head, &grant.port, None, self);
+        self.relay(grant, host, forwarded, Request::from_parts(head, body)).await
     }
 
     async fn relay(
         &self,
         grant: &PortGrant,
         host: Option<Authority>,
+        forwarded: Option<Address>,
         mut request: Request,
     ) -> Result<Response> {
         let websocket = headers::is_websocket(request.headers());
         headers::strip_hop_by_hop(request.headers_mut(), websocket);
-        self.set_forwarded_headers(request.headers_mut(), grant, host.as_ref());
+        request.headers_mut().remove(SANDBOX_HEADER);
+        request.headers_mut().remove(PORT_HEADER);
+        let by_host = host.clone().map(|host| Address { scheme: self.domain.scheme(), host });
+        let translation = Translation::new(grant, by_host, forwarded, request.headers());
+        translation.apply_to_request(request.headers_mut());
         let limits = self.services.limits;
         let exchange = async {
             let tunnel = self.services.ports.connect(grant).await?;
-            let upstream = if grant.exposure.tls_ports.contains(&grant.port.number.get().into()) {
+            let upstream = if grant.speaks_tls() {
                 let stream = Box::pin(tls::connect(tunnel, limits.handshake_timeout)).await?;
                 Either::Right(Box::new(stream))
             } else {
@@ -130,6 +151,7 @@ impl PortProxy {
             relay::exchange(request, upstream, limits).await
         };
         let mut response = grant.caller.until_revoked(exchange).await??;
+        translation.apply_to_response(response.headers_mut());
         match host {
             Some(_) => headers::confine_to_origin(response.headers_mut()),
             None => headers::isolate_from_api(response.headers_mut()),
@@ -141,28 +163,6 @@ impl PortProxy {
         let from_header = || request.headers().get(HOST)?.as_bytes().try_into().ok();
         let host = request.uri().authority().cloned().or_else(from_header)?;
         Some((self.domain.port_at(&host)?, host))
-    }
-
-    /// Tells the server which scheme and host the client used.
-    fn set_forwarded_headers(
-        &self,
-        headers: &mut HeaderMap,
-        grant: &PortGrant,
-        host: Option<&Authority>,
-    ) {
-        let PortGrant { port, exposure, .. } = grant;
-        let (scheme, host) = match host {
-            Some(host) => (self.domain.scheme(), host.to_string()),
-            None => ("http", format!("localhost:{}", port.number)),
-        };
-        let host = HeaderValue::try_from(host).expect("an authority fits a header");
-        headers.remove(SANDBOX_HEADER);
-        headers.remove(PORT_HEADER);
-        headers.insert("x-forwarded-proto", HeaderValue::from_static(scheme));
-        headers.insert("x-forwarded-host", host.clone());
-        let mask = exposure.host_mask.replace("${PORT}", &port.number.to_string());
-        let mask = HeaderValue::try_from(mask).ok().filter(|mask| !mask.is_empty());
-        headers.insert(HOST, mask.unwrap_or(host));
     }
 }
 

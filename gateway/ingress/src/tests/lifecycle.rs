@@ -22,7 +22,7 @@ async fn create_passes_on_what_was_asked_and_leaves_the_rest_to_the_scheduler() 
     let harness = Harness::new().await;
     let asked = CreateSandbox::default().name("web").vcpus(2).label("a", "b").env("C", "d");
     let asked = asked.ttl_s(60).on_ttl(OnTtl::Suspend).failover(true);
-    let asked = asked.worker_label("zone", "a").public_ports([80]);
+    let asked = asked.worker_label("zone", "a").public_ports([80]).rewrite_host(true);
     let (sandbox, (call, request)) = join!(harness.client.create_sandbox(&asked), async {
         let create = harness.scheduler.expect::<CreateRequest>("CreateSandbox").await;
         create.reply(harness.route(State::Running, 1))
@@ -44,6 +44,7 @@ async fn create_passes_on_what_was_asked_and_leaves_the_rest_to_the_scheduler() 
         network: None,
         worker_labels: map([("zone", "a")]),
         public_ports: vec![80],
+        rewrite_host: true,
         id: request.id.clone(),
         exposure: None,
         token_key: String::new(),
@@ -92,7 +93,7 @@ async fn a_patch_distinguishes_null_from_absent() {
     let harness = Harness::new().await;
     let patch = json!({
         "name": null, "labels": {"a": null, "b": "c"}, "env": null, "ttl_s": null,
-        "public_ports": null,
+        "public_ports": null, "rewrite_host": false,
     });
     let (_, (_, request)) =
         join!(harness.request("PATCH /v1/sandboxes/web").json(&patch).send(), async {
@@ -109,6 +110,7 @@ async fn a_patch_distinguishes_null_from_absent() {
             ..LifetimeChange::default()
         }),
         public_ports: Some(Ports::default()),
+        rewrite_host: Some(false),
         token_key: String::new(),
     };
     assert_eq!(request, expected);

@@ -17,6 +17,7 @@ mod keys;
 mod lifecycle;
 mod lifecycle_events;
 mod mock_server;
+mod port_addresses;
 mod ports;
 mod requests;
 mod routing;

@@ -20,8 +20,8 @@ use crate::{
     service::{Binding, Port, Signer},
 };
 
-const HOST: &str = "80-sb1.localhost";
-const EMPTY: &str = "HTTP/1.1 204 No Content\r\n\r\n";
+pub const HOST: &str = "80-sb1.localhost";
+pub const EMPTY: &str = "HTTP/1.1 204 No Content\r\n\r\n";
 
 /// The guest's end of a tunnel.
 pub struct GuestServer(pub ReplyStream<Segment>, Streaming<Segment>);
@@ -66,7 +66,7 @@ impl GuestServer {
     }
 }
 
-async fn token(harness: &Harness, port: u16) -> String {
+pub async fn token(harness: &Harness, port: u16) -> String {
     harness.client.port_url("web", port, &CreatePortUrl::default()).await.unwrap().token
 }
 
@@ -74,7 +74,7 @@ pub fn port_request(harness: &Harness, path: &str) -> RequestBuilder {
     harness.anonymous(&format!("GET {path}")).header("host", HOST)
 }
 
-async fn with_token(harness: &Harness) -> RequestBuilder {
+pub async fn with_token(harness: &Harness) -> RequestBuilder {
     port_request(harness, "/").header("coppice-port-token", token(harness, 80).await)
 }
 

@@ -39,6 +39,8 @@ pub struct Ports {
 pub struct PortGrant {
     pub port: Port,
     pub exposure: Exposure,
+    /// The sandbox's setting of that name.
+    pub rewrite_host: bool,
     pub caller: Caller,
     /// Whether it was granted only because the port is public, which can change.
     as_public: bool,
@@ -50,7 +52,12 @@ impl PortGrant {
     /// A grant for a client that a front has authenticated by its own rules.
     pub fn granted(port: Port, placement: &Placement, caller: Caller) -> Self {
         let exposure = placement.sandbox.exposure.clone().unwrap_or_default();
-        Self { port, exposure, caller, as_public: false, token: None }
+        let rewrite_host = placement.sandbox.rewrite_host;
+        Self { port, exposure, rewrite_host, caller, as_public: false, token: None }
+    }
+
+    pub fn speaks_tls(&self) -> bool {
+        self.exposure.tls_ports.contains(&self.port.number.get().into())
     }
 }
 

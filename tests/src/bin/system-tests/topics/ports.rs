@@ -27,6 +27,7 @@ use crate::{
 cases! {
     http_events_and_websockets_reach_a_server_however_it_is_bound,
     no_port_request_reaches_the_agent,
+    the_command_line_turns_the_host_rewrite_on_and_off,
     a_public_port_wakes_its_sandbox_and_lets_it_sleep_again,
     forward_carries_tcp_and_each_direction_ends_apart.brief(),
     a_page_and_its_websocket_load_in_a_browser.full().qemu_only(),
@@ -108,6 +109,18 @@ async fn no_port_request_reaches_the_agent(t: &TestEnv) -> Result<()> {
 
     serve(t, &guest, "0.0.0.0", agent::PORT).await?;
     assert_mentions(&text(request()).await?.1, "GET /head");
+    Ok(())
+}
+
+async fn the_command_line_turns_the_host_rewrite_on_and_off(t: &TestEnv) -> Result<()> {
+    let guest = t.create(&t.small().public_ports([8000])).await?;
+    serve(t, &guest, "127.0.0.1", 8000).await?;
+    let own = format!("8000-{}.localhost", guest.id());
+    for (flag, host) in [("--rewrite-host", "localhost:8000"), ("--rewrite-host=false", &*own)] {
+        assert!(t.cli(&["update", &guest, flag]).status().await?.success());
+        let (_, head) = text(visit(t, &guest, 8000, Method::GET, "/head")).await?;
+        assert_mentions(&head, &format!("\nHost: {host}\n"));
+    }
     Ok(())
 }
 
