@@ -1,4 +1,4 @@
-"""Building templates, and their tags."""
+"""Building templates, and their tags. They build on `base`, which is cached."""
 
 import os
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ def built(
         (folder / name).write_text(name)
     template = (
         Template(folder)
-        .from_base_image()
+        .from_template("base")
         .copy("b.py", "my $tool", user="root", mode=0o751)
         .copy("**/*.txt", "/srv/texts")
         .set_envs({"AWKWARD": AWKWARD, "MORE": "$PATH:more"})
@@ -92,7 +92,7 @@ def test_it_is_listed_beside_the_built_in_ones(built: BuildInfo) -> None:
 
 
 def test_a_failure_points_to_its_step_and_moves_no_tag(built: BuildInfo) -> None:
-    template = Template().from_base_image()
+    template = Template().from_template("base")
     template = template.run_cmd("echo no good >&2; exit 3")
     template = template.run_cmd("true")
     with pytest.raises(BuildException, match=r"(?s)^step 1, .*3.*no good") as failure:
@@ -104,12 +104,12 @@ def test_a_failure_points_to_its_step_and_moves_no_tag(built: BuildInfo) -> None
 
 
 def test_what_cannot_be_built_is_refused_at_once(tmp_path: Path) -> None:
-    base = Template(tmp_path).from_base_image()
+    base = Template(tmp_path).from_template("base")
     for template, name, cause in [
         (base, "a/b", "a template's name"),
         (base, "base", "built in"),
         (Template().from_template("absent"), "new", "no template absent"),
-        (Template().from_base_image().set_user("a\nb"), "new", "step 1, USER"),
+        (Template().from_template("base").set_user("a\nb"), "new", "step 1, USER"),
     ]:
         with pytest.raises(BuildException, match=cause):
             Template.build(template, name)
@@ -125,7 +125,7 @@ def test_a_template_and_a_snapshot_never_share_a_name(
             sandbox.create_snapshot(name=name)
     saved = sandbox.create_snapshot(name="saved:v1")
     with pytest.raises(BuildException, match="cannot share a name"):
-        Template.build(Template().from_base_image(), "saved")
+        Template.build(Template().from_template("base"), "saved")
     assert Template.delete(saved.snapshot_id)
 
 
