@@ -8,18 +8,17 @@ use coppice_client::{
     api::{BranchSandbox, CreatePortUrl, RunCommand, SandboxState, UpdateSandbox},
 };
 use coppice_proto::agent::{self, USER_LINK};
-use coppice_tests::{Guest, within};
+use coppice_tests::Guest;
 use futures::{SinkExt, TryStreamExt};
 use reqwest::{Method, RequestBuilder};
-use tempfile::TempDir;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::TcpStream,
-    process::Command,
 };
 use tokio_tungstenite::tungstenite::Message;
 
 use crate::{
+    browser::Browser,
     fixtures::{assert_mentions, assert_refused, assert_same, random_bytes, read_until},
     test_env::TestEnv,
 };
@@ -172,25 +171,12 @@ async fn forward_carries_tcp_and_each_direction_ends_apart(t: &TestEnv) -> Resul
 }
 
 async fn a_page_and_its_websocket_load_in_a_browser(t: &TestEnv) -> Result<()> {
-    let (guest, profile) = (t.sandbox().await?, TempDir::new()?);
+    let guest = t.sandbox().await?;
     serve(t, &guest, "127.0.0.1", 8000).await?;
     let url = String::from_utf8(t.cli(&["url", &guest, "8000"]).output().await?.stdout)?;
 
-    let mut browser = Command::new("chromium")
-        .args(["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"])
-        .args(["--disable-background-networking", "--disable-component-update"])
-        // It reaches nothing but this machine.
-        .args(["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE *.localhost"])
-        .args(nix::unistd::geteuid().is_root().then_some("--no-sandbox"))
-        .arg(format!("--user-data-dir={}", profile.path().display()))
-        .arg(url.trim())
-        .stdout(Stdio::null())
-        .stderr(Stdio::null())
-        .kill_on_drop(true)
-        .spawn()
-        .context("starting chromium")?;
+    let _browser = Browser::open(url.trim(), "EXCLUDE *.localhost")?;
     guest.until("test -s /tmp/seen").await?;
-    within(30, "chromium to end", browser.kill()).await??;
     // The page's script finds the token neither in its address nor among its cookies.
     assert_eq!(guest.read("/tmp/seen").await?, b"HELLO at  with []");
     Ok(())
