@@ -37,7 +37,8 @@ pub struct Address {
 
 impl Address {
     /// The address that a customer's proxy reports, which only a token's holder may be trusted for.
-    /// Many load balancers repeat the request's own host there, and that reports nothing.
+    /// Many load balancers repeat the request's own name there, with any port or none, and that
+    /// reports nothing.
     pub fn forwarded(head: &Parts, default_scheme: &'static str) -> Result<Option<Self>> {
         // Each further proxy appends a value, so the first is the client's.
         let first = |name: &str| {
@@ -45,8 +46,12 @@ impl Address {
             values.split(|&byte| byte == b',').next().map(<[u8]>::trim_ascii)
         };
         let Some(host) = first(FORWARDED_HOST) else { return Ok(None) };
-        let own = head.uri.authority().map(|own| own.as_str().as_bytes());
-        if own.or_else(|| first("host")).is_some_and(|own| own.eq_ignore_ascii_case(host)) {
+        let malformed = || invalid("`X-Forwarded-Host` must be a host, with or without a port");
+        let host = Authority::try_from(host).ok().filter(|host| !host.as_str().contains('@'));
+        let host = host.ok_or_else(malformed)?;
+        let own =
+            head.uri.authority().cloned().or_else(|| Authority::try_from(first("host")?).ok());
+        if own.is_some_and(|own| own.host().eq_ignore_ascii_case(host.host())) {
             return Ok(None);
         }
         let scheme = match first(FORWARDED_PROTO).map(<[u8]>::to_ascii_lowercase).as_deref() {
@@ -56,10 +61,9 @@ impl Address {
             Some(b"https" | b"wss") => "https",
             Some(_) => return Err(invalid("`X-Forwarded-Proto` must be `http` or `https`")),
         };
-        let host = Authority::try_from(host).ok().filter(|host| !host.as_str().contains('@'));
-        let address = host.map(|host| Self { scheme, host }).filter(|it| it.url().is_some());
-        let malformed = || invalid("`X-Forwarded-Host` must be a host, with or without a port");
-        address.map(Some).ok_or_else(malformed)
+        let address = Self { scheme, host };
+        address.url().ok_or_else(malformed)?;
+        Ok(Some(address))
     }
 
     /// Whether the URL has this origin.

@@ -20,8 +20,9 @@ const KEY_HEADERS: [HeaderName; 3] =
 /// The tokens that a request held, not yet verified.
 pub struct Credentials {
     pub tokens: Vec<String>,
-    /// Whether any was in the URL.
-    pub in_url: bool,
+    /// Whether a token may be moved to a cookie: one was in the URL, and none in the header. A
+    /// customer's proxy adds that header, and its visitors must not learn the token.
+    pub wants_cookie: bool,
 }
 
 impl Credentials {
@@ -34,7 +35,7 @@ impl Credentials {
         proxy: &PortProxy,
     ) -> Self {
         let mut tokens = take_parameters(&mut head.uri);
-        let in_url = !tokens.is_empty();
+        let wants_cookie = !tokens.is_empty() && !head.headers.contains_key(PORT_TOKEN_HEADER);
         let headers = &mut head.headers;
         let sent = headers.get_all(PORT_TOKEN_HEADER).iter();
         tokens.extend(sent.filter_map(|token| Some(token.to_str().ok()?.to_owned())));
@@ -51,7 +52,7 @@ impl Credentials {
             });
         }
         remove_if(headers, REFERER, |value| value.contains(TOKEN_PARAMETER));
-        Self { tokens, in_url }
+        Self { tokens, wants_cookie }
     }
 }
 

@@ -78,12 +78,12 @@ async fn serve(
     let (mut head, body) = request.into_parts();
     let forwarded = Address::forwarded(&head, proxy.domain.scheme());
     let claimed = forwarded.as_ref().ok().and_then(Option::as_ref);
-    let Credentials { tokens, in_url } = Credentials::take(&mut head, &port, claimed, &proxy);
+    let Credentials { tokens, wants_cookie } = Credentials::take(&mut head, &port, claimed, &proxy);
     let grant = proxy.services.ports.admit(&port, &tokens, trace).await?;
     let forwarded = if grant.token.is_some() { forwarded? } else { None };
 
     let is_page = head.method == Method::GET && host.is_some() && accepts_html(&head.headers);
-    if let Some((token, seconds)) = grant.token.as_ref().filter(|_| in_url && is_page) {
+    if let Some((token, seconds)) = grant.token.as_ref().filter(|_| wants_cookie && is_page) {
         // The page's scripts could read the token from its address, and cannot from the cookie.
         let (scheme, origin) = match &forwarded {
             Some(address) => (address.scheme, address.to_string()),

@@ -163,8 +163,9 @@ async fn forwarded_headers_are_read_as_proxies_write_them() {
     for (host, scheme, expected) in [
         ("app.test, inner.test", "HTTPS, http", "https app.test"),
         ("[2001:db8::1]:8443", "wss", "https [2001:db8::1]:8443"),
-        // This is the operator's load balancer, which only repeats the request's host.
+        // These are the operator's load balancer, which only repeats the request's name.
         (HOST, "https", "http 80-sb1.localhost"),
+        ("80-SB1.localhost:81", "https", "http 80-sb1.localhost"),
     ] {
         let seen = shown(&harness, request(host, scheme).await, EMPTY).await;
         assert_eq!(seen, format!("{HOST} {expected} -"));
@@ -209,4 +210,18 @@ async fn a_browser_stays_on_the_name_of_a_customers_proxy() {
 
     let redirect = location(&harness, request(), &format!("http://{HOST}/b")).await;
     assert_eq!(redirect, "https://app.test:8443/b");
+}
+
+#[tokio::test]
+async fn a_visitor_never_gets_the_token_that_a_proxy_adds() {
+    let harness = Harness::new().await;
+    let token = token(&harness, 80).await;
+    let request = proxied(port_request(&harness, "/?coppice_token=x"))
+        .header("accept", "text/html")
+        .header("coppice-port-token", token);
+    let (response, (_server, head)) = join!(request.send(), GuestServer::answer(&harness, EMPTY));
+    let response = response.unwrap();
+    assert!(head.starts_with("get / http/1.1\r\n"), "{head}");
+    assert_eq!(response.status(), 204);
+    assert!(!response.headers().contains_key("set-cookie"));
 }
