@@ -10,6 +10,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .btree_map(".")
         .skip_debug([".coppice.cluster.v1.Key", ".coppice.cluster.v1.Registry"])
         .skip_debug([".coppice.cluster.v1.SecretValue", ".coppice.cluster.v1.EgressAuthority"])
+        .skip_debug([".coppice.cluster.v1.BuildSecret"])
         .compile_fds(protox::compile(files, ["protos"])?)?;
     Ok(())
 }

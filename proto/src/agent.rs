@@ -72,3 +72,8 @@ pub const CONTROL_LINK: Link = Link {
     guest_ip: Ipv4Addr::new(169, 254, 41, 2),
     prefix_len: 30,
 };
+
+/// Where a disk that is being built keeps its cache mounts. No step sees it, since procfs covers it.
+pub const MOUNT_DIR: &str = "/proc/.coppice-mounts";
+/// Where the files of a step's mounts are uploaded. It is removed after the step.
+pub const MOUNT_UPLOAD_DIR: &str = "/proc/.coppice-mounts/uploads";

@@ -13,6 +13,9 @@ pub use generated::*;
 /// The built-in template that runs a Jupyter kernel for E2B's clients.
 pub const INTERPRETER_TEMPLATE: &str = "code-interpreter-v1";
 
+/// The built-in template that stands for E2B's image `e2bdev/base`.
+pub const E2B_BASE_TEMPLATE: &str = "e2bdev-base";
+
 /// The template that every cluster has.
 pub const BASE_TEMPLATE: &str = "base";
 
@@ -193,6 +196,12 @@ impl fmt::Display for Class {
 impl fmt::Debug for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Key").field("id", &hex::encode(&self.id)).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for BuildSecret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BuildSecret").finish_non_exhaustive()
     }
 }
 

@@ -1,6 +1,12 @@
 //! A `coppice dev` in a directory of its own, which can be stopped, killed and started again.
 
-use std::{fs, path::PathBuf, process::Command, sync::Arc};
+use std::{
+    fs,
+    net::{SocketAddr, UdpSocket},
+    path::PathBuf,
+    process::Command,
+    sync::Arc,
+};
 
 use anyhow::{Context, Result, ensure};
 use coppice_client::{
@@ -58,10 +64,28 @@ impl DevOptions {
 pub struct Dev {
     options: DevOptions,
     endpoint: Mutex<Option<Endpoint>>,
+    no_resolver: ClosedPort,
     // These three drop in this order.
     server: Server,
     resources: HostResources,
     root: TempDir,
+}
+
+/// A loopback UDP port that refuses every datagram. It is the default resolver, so that a guest's
+/// lookups under `public` fail at once, and never reach the host's resolver.
+struct ClosedPort {
+    address: SocketAddr,
+    _socket: UdpSocket,
+}
+
+impl ClosedPort {
+    fn reserve() -> Result<Self> {
+        let socket = UdpSocket::bind("127.0.0.1:0")?;
+        let address = socket.local_addr()?;
+        // The kernel tells all but a connected socket's peer that the port is closed.
+        socket.connect(address)?;
+        Ok(Self { address, _socket: socket })
+    }
 }
 
 /// How to reach the running process. The port changes at each start.
@@ -92,6 +116,7 @@ impl Dev {
         Ok(Self {
             options,
             endpoint: Mutex::default(),
+            no_resolver: ClosedPort::reserve()?,
             server: Server::new("coppice dev", root.path().join("log")),
             resources: HostResources::new(root.path().join("data/worker")),
             root,
@@ -238,6 +263,7 @@ impl Dev {
         command
             .args(["dev", "--listen", "127.0.0.1:0", "--vmm", &Settings::get().vmm, "--data-dir"])
             .arg(self.root.path().join("data"))
+            .env("COPPICE_RESOLVER", self.no_resolver.address.to_string())
             .args(&self.options.flags)
             .envs(self.options.env.iter().cloned());
         command

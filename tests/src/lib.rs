@@ -5,11 +5,13 @@
 //! |---|---|---|
 //! | `COPPICE_TEST_BINARY` | The `coppice` under test | the one beside this program |
 //! | `COPPICE_TEST_RELEASED_BINARY` | A build of the last release, for the upgrade test | none |
+//! | `COPPICE_TEST_IMAGES` | The root filesystems of `xtask/src/test_images.rs` | none |
 //! | `COPPICE_TEST_VMM` | `qemu` or `firecracker` | `qemu` |
 //! | `COPPICE_TEST_MINIO` | The MinIO server | `minio` on `PATH` |
 //! | `COPPICE_TEST_PATIENCE` | Multiplies every deadline | 1 |
 //! | `COPPICE_TEST_SEED_DIR` | A stopped data directory that has the base disk | none |
 //! | `COPPICE_TEST_SDKS` | E2B's SDKs, as `xtask/src/sdks.rs` installs them | none |
+//! | `COPPICE_TEST_VITE` | Vite, installed by the same file | none |
 //! | `COPPICE_TEST_FULL` | `1` adds the slowest tests | |
 //! | `COPPICE_TEST_BRIEF` | `1` keeps only a short pass over every driver path | |
 //! | `COPPICE_TEST_IN_LAB` | `1` says that this host is itself emulated | |

@@ -129,6 +129,8 @@ pub(crate) fn coppice_under(wrapper: &[String], binary: &Path) -> Command {
 pub(crate) fn cli(url: &str, key: &str, args: &[&str]) -> tokio::process::Command {
     let mut command = tokio::process::Command::new(&Settings::get().binary);
     command.args(args).env("COPPICE_URL", url).env("COPPICE_API_KEY", key);
+    // A test must not read the caller's Docker logins, or run their credential helpers.
+    command.env("DOCKER_CONFIG", "/nonexistent");
     command.stdin(Stdio::null()).kill_on_drop(true);
     command
 }

@@ -40,6 +40,7 @@ pub use self::{
     daemon::{fence::serve as serve_fence, supervisor::DaemonCommand},
     host::{cache::fill_cache, capacity::Overcommit, preflight},
     sys::network::NetworkSlot,
+    template::registries::RegistrySettings,
     vmm::Vmm,
     worker::{Config, Stop, Worker},
 };

@@ -40,7 +40,7 @@ use crate::{
     reconciler::{Reconciler, ReconcilerConfig, ShutdownLimits},
     service::{network_log::NetworkLogs, probe::WorkerProbe, proxy::Proxy},
     sys::{cgroup::Hierarchy, info, network::SlotPool, oom},
-    template::{self, Builds},
+    template::{self, Builds, registries::RegistrySettings},
     vm::VmDir,
     vmm::{Releases, Vmm},
 };
@@ -63,6 +63,7 @@ pub struct Config {
     /// the `PATH` is searched.
     pub vmm_dirs: Vec<PathBuf>,
     pub store: Store,
+    pub registries: RegistrySettings,
     pub pager: DaemonCommand,
     pub egress: DaemonCommand,
     /// A PEM file of CAs to trust for registries, besides the host's.
@@ -129,7 +130,12 @@ impl Worker {
             ),
             fence: Arc::new(FenceSupervisor::find(config.fence, &data_dir, &vms).await?),
             store: config.store,
-            cache: Cache::new(config.cache_dir, data_dir.clone(), config.agent),
+            cache: Cache::new(
+                config.cache_dir,
+                data_dir.clone(),
+                config.agent,
+                config.upstream_proxy.clone(),
+            ),
             data_dir,
             vms,
         });
@@ -162,7 +168,8 @@ impl Worker {
         let backend = Arc::new(LinuxBackend { host: host.clone(), pool: pool.clone() });
         let fence = host.fence.clone();
         let setup = ReconcilerConfig { schedulers, info, backend, fence, seed: rand::random() };
-        let builds = Builds::new(host.clone(), config.upstream_ca);
+        let builds =
+            Builds::new(host.clone(), config.upstream_ca, config.upstream_proxy, config.registries);
         let reconciler = Arc::new(Reconciler::new(setup));
         Ok(Self { host, pool, builds, reconciler, shutdown_timeout: config.shutdown_timeout })
     }

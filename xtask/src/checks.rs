@@ -120,6 +120,7 @@ fn on_files(linter: impl AsRef<OsStr>, arguments: &[&str], patterns: &[&str]) ->
 }
 
 fn crate_tests(depth: Depth) -> Result<()> {
+    tools::packages(&[tools::MICROSOCKS, tools::SQUID])?;
     tools::packages(&[tools::BUILDAH, tools::CURL, tools::IP, tools::REGISTRY])?;
     let mut test = cargo(&["test", "--locked", "--workspace"]);
     test.env("COPPICE_TEST_MINIO", tools::minio()?).envs(depth.variable());

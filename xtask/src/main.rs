@@ -11,6 +11,7 @@ mod release;
 mod root;
 mod sdks;
 mod system;
+mod test_images;
 mod tools;
 mod workspace;
 

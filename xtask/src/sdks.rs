@@ -28,10 +28,7 @@ pub fn install() -> Result<PathBuf> {
         }
         let packages = ["--requirement", "requirements.txt", "--target", "python"];
         tools::pip("install")?.current_dir(dir).args(packages).run()?;
-        let path =
-            env::join_paths([node.clone()].into_iter().chain(env::split_paths(&host::path())))?;
-        let install = ["ci", "--silent", "--ignore-scripts", "--no-audit", "--no-fund"];
-        Command::new(node.join("npm")).env("PATH", path).current_dir(dir).args(install).run()?;
+        npm_ci(&node, dir)?;
 
         // The one that pip chose wheels for, and not a shim that needs our environment.
         let python =
@@ -40,6 +37,27 @@ pub fn install() -> Result<PathBuf> {
         symlink(python.trim(), dir.join("bin/python3"))?;
         Ok(symlink(node.join("node"), dir.join("bin/node"))?)
     })
+}
+
+/// A directory whose `node_modules/` holds Vite, which a test runs in a guest.
+pub fn install_vite() -> Result<PathBuf> {
+    let (sources, mut pinned) = (sources().join("vite"), DefaultHasher::new());
+    fs::read(sources.join("package-lock.json"))?.hash(&mut pinned);
+    let node = node()?.join("bin");
+    tools::once(&format!("vite-{:016x}", pinned.finish()), |dir| {
+        for name in ["package.json", "package-lock.json"] {
+            fs::copy(sources.join(name), dir.join(name))?;
+        }
+        npm_ci(&node, dir)
+    })
+}
+
+/// Installs what the lock file in `dir` pins, with the Node whose programs are in `node`.
+fn npm_ci(node: &Path, dir: &Path) -> Result<()> {
+    let path =
+        env::join_paths([node.to_owned()].into_iter().chain(env::split_paths(&host::path())))?;
+    let install = ["ci", "--silent", "--ignore-scripts", "--no-audit", "--no-fund"];
+    Command::new(node.join("npm")).env("PATH", path).current_dir(dir).args(install).run()
 }
 
 /// Checks the form of the TypeScript and of the interpreter's JavaScript, and lints them.

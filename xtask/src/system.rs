@@ -14,11 +14,12 @@ use crate::{
     process::{self, BackgroundProcess, Run},
     release,
     root::{self, Cache},
-    sdks, tools,
+    sdks, test_images, tools,
     workspace::{BinDir, Binaries},
 };
 
 const INTERPRETER: &str = "code-interpreter-v1";
+const E2B_BASE: &str = "e2bdev-base";
 
 #[derive(clap::Args, Clone, Copy)]
 pub struct Depth {
@@ -44,9 +45,12 @@ pub fn on_qemu(bin: &BinDir, seed: Option<&Seed>, depth: Depth, filter: &[String
     let mut variables = prepare(bin, Vmm::Qemu, &cache)?;
     if depth.full {
         fill(&cache, bin, INTERPRETER)?;
+        fill(&cache, bin, E2B_BASE)?;
+        variables.push(("COPPICE_TEST_VITE", sdks::install_vite()?.into()));
         let released = release::build_last()?;
         fill(&cache, &released, "base")?;
         variables.push(("COPPICE_TEST_RELEASED_BINARY", released.program("coppice")?.into()));
+        variables.push(("COPPICE_TEST_IMAGES", test_images::install()?.into()));
     }
     variables.extend(depth.variable());
     variables.push(("COPPICE_TEST_SDKS", sdks::install()?.into()));

@@ -57,6 +57,9 @@ pub struct Build {
     /// Log in to a registry, reading the password from the next line of stdin; may be repeated
     #[arg(long, value_name = "HOST=USER", value_parser = units::pair)]
     login: Vec<(String, String)>,
+    /// Send the server no login from Docker's config.json or its credential helpers
+    #[arg(long)]
+    no_docker_config: bool,
     /// A registry that has no TLS; may be repeated
     #[arg(long, value_name = "HOST")]
     plain_http: Vec<String>,
@@ -115,7 +118,11 @@ struct Startup {
 impl Build {
     pub async fn run(self, client: &Client) -> Result<ExitCode> {
         let (template, detach) = (self.template().to_owned(), self.detach);
+        let uses_docker_config = !self.no_docker_config;
         let (mut request, mut unsent) = self.into_request(client).await?;
+        if uses_docker_config {
+            super::docker_logins::add_to(&mut request).await;
+        }
         let mut interrupts = Interrupts::catch()?;
         let id = loop {
             let id = client.start_build(&template, &request).await?.id;

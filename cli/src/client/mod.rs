@@ -5,6 +5,7 @@ mod build;
 pub mod cluster;
 mod copy;
 mod create;
+mod docker_logins;
 mod events;
 mod exec;
 mod file;

@@ -13,6 +13,7 @@ mod membership;
 mod monitoring;
 mod pager;
 mod prepare;
+mod registries;
 mod scheduler;
 mod signals;
 mod values;

@@ -21,6 +21,7 @@ use super::{
     membership::{Member, Membership},
     monitoring::{Monitoring, Node, TelemetryConfig},
     pager,
+    registries::RegistryOptions,
     signals::Signals,
     values,
 };
@@ -90,6 +91,8 @@ pub struct WorkerOptions {
     shutdown_timeout_s: u32,
     #[command(flatten)]
     egress: egress::Settings,
+    #[command(flatten)]
+    registries: RegistryOptions,
 }
 
 /// A worker's name and address, and its connections to the rest of the cluster.
@@ -142,6 +145,7 @@ impl WorkerOptions {
             shutdown_timeout: Duration::from_secs(self.shutdown_timeout_s.into()),
             data_dir: dir.worker(),
             cache_dir: self.cache.absolute()?,
+            registries: self.registries.check()?,
             vmm,
             vmm_dirs: self.releases.vmm_dirs,
             store,

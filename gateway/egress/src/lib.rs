@@ -47,7 +47,7 @@ pub use config::{Config, Limits};
 pub use connection::http::HTTP_BUFFER_BYTES;
 pub use control::client::{Access, Attach, Egress, FlowCounts};
 pub use error::{Error, Result};
-pub use gateway::PIPE_BYTES;
+pub use gateway::{PIPE_BYTES, handshake as proxy_handshake};
 pub use heap::CountingAllocator;
 pub use server::serve;
 pub use sockets::{DNS_PORT, SYNTHETIC_NETWORK, SYNTHETIC_PREFIX_LEN, Sockets, TCP_PORT};

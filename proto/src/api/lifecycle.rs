@@ -45,6 +45,9 @@ with_lifetime! {
         /// Ports that need no token.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub public_ports: Option<Vec<u16>>,
+        /// Its servers see each request to a port as one for `localhost`, as dev servers require.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub rewrite_host: Option<bool>,
     }
 }
 
@@ -62,6 +65,7 @@ impl CreateSandbox {
         disk_only: bool;
         entry worker_label in worker_labels;
         into public_ports: Vec<u16>;
+        rewrite_host: bool;
     }
 }
 
@@ -85,10 +89,17 @@ with_lifetime! {
         #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
         #[schema(value_type = Option<Vec<u16>>)]
         pub public_ports: Option<Option<Vec<u16>>>,
+        /// Its servers see each request to a port as one for `localhost`, as dev servers require.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub rewrite_host: Option<bool>,
     }
 }
 
 impl UpdateSandbox {
+    setters! {
+        rewrite_host: bool;
+    }
+
     #[must_use]
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: Some(Some(name.into())), ..self }

@@ -338,3 +338,17 @@ async fn a_build_from_steps_is_not_given_to_a_worker_that_cannot_read_them() {
     cluster.add_worker("upgraded", |info| info.builds_from_steps = true).await;
     catalog!(cluster, start_build, request).await.unwrap();
 }
+
+#[tokio::test]
+async fn build_secrets_are_limited_and_go_only_to_a_worker_that_can_mount_them() {
+    let cluster = TestCluster::new().await;
+    for (id, bytes, cause) in
+        [("a b", 1, "a secret's id"), ("a", 600 << 10, "512 KiB"), ("a", 1, "upgraded worker")]
+    {
+        let mut request = steps("app", "a");
+        let secret = coppice_proto::cluster::BuildSecret { value: vec![7u8; bytes].into() };
+        request.disk_spec.as_mut().unwrap().secrets.insert(id.into(), secret);
+        let refusal = catalog!(cluster, start_build, request).await.unwrap_err();
+        assert!(refusal.message.contains(cause), "{refusal}");
+    }
+}

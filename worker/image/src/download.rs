@@ -3,7 +3,7 @@
 use std::{io, path::PathBuf};
 
 use percent_encoding::percent_decode_str;
-use reqwest::Url;
+use url::Url;
 
 use crate::{
     Context, Digest, Files, Placement, Result,

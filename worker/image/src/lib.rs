@@ -30,7 +30,10 @@ pub use context::{Context, Ignore, pack};
 pub use digest::Digest;
 pub use download::{Checkout, Download, DownloadKind};
 pub use error::{Error, Location, Result};
-pub use image::{AddressPolicy, Credentials, Image, Layer, RegistryAccess, Settings};
+pub use image::{
+    AddressPolicy, Credentials, DockerConfig, Image, ImagePrefix, Layer, ManifestCache, Mirror,
+    RegistryAccess, Settings, registry_name, registry_of,
+};
 pub use limits::Budget;
 pub use plan::{
     Action, Base, Files, Filter, Mount, MountKind, Placement, Plan, Program, Recipe, Run, Secret,

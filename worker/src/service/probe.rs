@@ -68,6 +68,12 @@ impl Probe for WorkerProbe {
             "1 while the worker evicts idle sandboxes for memory, 2 while busy sandboxes go too";
         scrape.gauge("coppice_worker_memory_pressure", help, level);
 
+        if let Some(flows) = self.host.gateway.count_flows().await {
+            let help = "The connections and UDP flows that sandboxes have open to servers";
+            let flows = [("tcp", flows.tcp), ("udp", flows.udp)];
+            scrape.gauges("coppice_worker_egress_flows", help, "protocol", flows);
+        }
+
         let Some(pager) = self.host.pager.current().await else { return };
         if let Ok(measures) = pager.client.measure().await {
             let help = "VMs that are waiting for the object store";

@@ -8,6 +8,7 @@ mod assembly;
 mod limiter;
 mod mask;
 mod progress;
+pub mod registries;
 mod warm;
 
 use std::{path::PathBuf, sync::Arc};
@@ -20,13 +21,14 @@ use coppice_proto::{
         assembly_event, assembly_request, assembly_server::Assembly, build_event,
         builder_server::Builder, template_name,
     },
+    network::UpstreamProxy,
 };
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{Request, Response, Status, Streaming};
 
-use self::{limiter::BuildLimiter, progress::Progress};
+use self::{limiter::BuildLimiter, progress::Progress, registries::RegistrySettings};
 use crate::{
     error::explain,
     host::Host,
@@ -52,17 +54,26 @@ pub struct Builds {
     host: Arc<Host>,
     /// A PEM file of extra CAs to trust for registries.
     upstream_ca: Option<PathBuf>,
+    upstream_proxy: Option<UpstreamProxy>,
+    registries: RegistrySettings,
     limiter: Arc<BuildLimiter>,
     tasks: TaskTracker,
     stopping: CancellationToken,
 }
 
 impl Builds {
-    pub fn new(host: Arc<Host>, upstream_ca: Option<PathBuf>) -> Self {
+    pub fn new(
+        host: Arc<Host>,
+        upstream_ca: Option<PathBuf>,
+        upstream_proxy: Option<UpstreamProxy>,
+        registries: RegistrySettings,
+    ) -> Self {
         let (tasks, stopping) = Default::default();
         Self {
             host,
             upstream_ca,
+            upstream_proxy,
+            registries,
             limiter: Arc::new(BuildLimiter::for_this_host()),
             tasks,
             stopping,

@@ -13,9 +13,9 @@ use coppice_mesh::Link;
 use coppice_proto::{
     CommandId,
     agent::{
-        ActivateRequest, CONTROL_LINK, Defaults, Done, Event, Exit, FollowRequest, PORT,
-        PathRequest, RunRequest, Segment, SettleRequest, SignalRequest, StatusReply, StatusRequest,
-        SyncRequest, Upload,
+        ActivateRequest, CONTROL_LINK, CopyOutRequest, Defaults, Done, Event, Exit, FollowRequest,
+        MountRequest, PORT, RunRequest, Segment, SettleRequest, SignalRequest, StatusReply,
+        StatusRequest, SyncRequest, UnmountRequest, Upload,
         control_client::ControlClient,
         event,
         layers_client::LayersClient,
@@ -250,11 +250,19 @@ impl Agent {
     /// A tar of what the pattern matches.
     pub async fn copy_out(
         &self,
-        pattern: &str,
+        request: CopyOutRequest,
     ) -> Result<impl Stream<Item = Result<Bytes>> + Unpin + use<>> {
-        let request = PathRequest { path: pattern.into(), user: "root".into() };
         let pieces = self.layers().copy_out(request).await.map_err(agent_error)?.into_inner();
         Ok(pieces.map_ok(|data| data.bytes).map_err(agent_error))
+    }
+
+    /// Makes the mounts of a build step.
+    pub async fn mount(&self, request: MountRequest) -> Result<()> {
+        self.layers().mount(request).await.map(drop).map_err(agent_error)
+    }
+
+    pub async fn unmount(&self, request: UnmountRequest) -> Result<()> {
+        self.layers().unmount(request).await.map(drop).map_err(agent_error)
     }
 
     /// Succeeds if something listens on the port.

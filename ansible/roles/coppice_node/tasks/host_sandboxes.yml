@@ -28,6 +28,11 @@
       {{ coppice_release_program }} prepare --cache-dir . {{ coppice_node_templates | map('quote') | join(' ') }} >&2
       [ "$before" = "$(ls -d ./*/)" ] || echo built
     chdir: "{{ coppice_cache_dir }}"
-    stdin: "{{ coppice_environment | coppice_variables }}"
+    stdin: "{{ coppice_node_proxy_variables | combine(coppice_environment) | coppice_variables }}"
+  vars:
+    coppice_node_given: "{{ coppice_settings | combine(coppice_worker_settings) }}"
+    coppice_node_proxy_variables:
+      COPPICE_UPSTREAM_PROXY: "{{ coppice_node_given.upstream_proxy | default('') }}"
+      COPPICE_NO_PROXY: "{{ [coppice_node_given.no_proxy | default([])] | flatten | join(',') }}"
   register: coppice_node_prepared
   changed_when: coppice_node_prepared.stdout == 'built'

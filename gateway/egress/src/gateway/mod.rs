@@ -19,7 +19,7 @@ use self::{
 pub use self::{
     address_filter::aliases,
     pipes::PIPE_BYTES,
-    proxy::Attempt,
+    proxy::{Attempt, handshake},
     resolver::{Resolved, names_in},
 };
 use crate::{

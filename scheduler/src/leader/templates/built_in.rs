@@ -1,6 +1,8 @@
 //! The templates that every tenant has. Workers make their disks from Debian's packages.
 
-use coppice_proto::cluster::{BASE_TEMPLATE, INTERPRETER_TEMPLATE, Readiness, Setup, Size};
+use coppice_proto::cluster::{
+    BASE_TEMPLATE, E2B_BASE_TEMPLATE, INTERPRETER_TEMPLATE, Readiness, Setup, Size,
+};
 
 pub struct BuiltIn {
     pub name: &'static str,
@@ -19,6 +21,7 @@ pub const ALL: &[BuiltIn] = &[
         min_disk_mib: 2048,
         setup: interpreter,
     },
+    BuiltIn { name: E2B_BASE_TEMPLATE, size: Size::DEFAULT, min_disk_mib: 2048, setup: || None },
 ];
 
 pub fn find(name: &str) -> Option<&'static BuiltIn> {

@@ -5,11 +5,13 @@
 
 #[macro_use]
 mod case;
+mod browser;
 mod building;
 mod egress;
 mod fixtures;
 mod fleet_env;
 mod sdks;
+mod search;
 mod small_disk;
 mod test_env;
 mod topics;

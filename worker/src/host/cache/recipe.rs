@@ -3,7 +3,7 @@
 use std::{fs, io, path::Path};
 
 use anyhow::Context;
-use coppice_proto::cluster::{BASE_TEMPLATE, INTERPRETER_TEMPLATE};
+use coppice_proto::cluster::{BASE_TEMPLATE, E2B_BASE_TEMPLATE, INTERPRETER_TEMPLATE};
 
 use super::kernel;
 
@@ -26,10 +26,15 @@ pub const KERNEL: Recipe =
     Recipe { name: "kernel", files: files!["kernel.sh", "debian.sh"], settings: &kernel::MODULES };
 
 /// Each of these scripts writes a file named `disk`.
-pub const TEMPLATES: [Recipe; 2] = [
+pub const TEMPLATES: [Recipe; 3] = [
     Recipe {
         name: BASE_TEMPLATE,
         files: files!["base.sh", "system.sh", "debian.sh"],
+        settings: &[],
+    },
+    Recipe {
+        name: E2B_BASE_TEMPLATE,
+        files: files!["e2bdev-base.sh", "system.sh", "debian.sh"],
         settings: &[],
     },
     Recipe {
@@ -67,8 +72,8 @@ pub const TEMPLATES: [Recipe; 2] = [
 impl Recipe {
     pub fn of(template: &str) -> anyhow::Result<&'static Self> {
         TEMPLATES.iter().find(|recipe| recipe.name == template).with_context(|| {
-            let known = TEMPLATES.map(|recipe| recipe.name).join(" and ");
-            format!("`{template:.80}` is not built in here; {known} are")
+            let known = TEMPLATES.map(|recipe| recipe.name).join(", ");
+            format!("`{template:.80}` is not built in here; these are: {known}")
         })
     }
 

@@ -2,6 +2,7 @@
 //! that are not cached. Whatever a step unpacks or runs, it does in a VM.
 
 mod downloads;
+mod manifests;
 mod mounts;
 mod sources;
 mod step_runner;

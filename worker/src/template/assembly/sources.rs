@@ -30,8 +30,8 @@ const ENTRIES: u64 = 2_000_000;
 const READ_BYTES: u64 = 4 << 20;
 
 pub struct Sources {
-    recipe: Recipe,
-    bases: BTreeMap<Source, Base>,
+    pub recipe: Recipe,
+    pub bases: BTreeMap<Source, Base>,
     pub context: Arc<Context>,
     pub images: BTreeMap<Source, Image>,
     pub templates: BTreeMap<Source, ImageRef>,
@@ -59,10 +59,12 @@ impl Sources {
         job: &DiskJob,
         leader: &mut LeaderStream,
         progress: &Progress,
+        known_bases: &BTreeMap<Source, Base>,
     ) -> Result<Self> {
         let (host, disk_spec) = (&builds.host, job.disk_spec.clone().unwrap_or_default());
         let origin = disk_spec.source.context("the job names no source")?;
-        let (recipe, entries) = recipe(&origin)?;
+        let (mut recipe, entries) = recipe(&origin)?;
+        recipe.add_triggers(known_bases)?;
         let (files, dirs): (Vec<_>, Vec<_>) = entries
             .iter()
             .map(|it| context_file(it))
@@ -144,8 +146,9 @@ fn recipe(origin: &Origin) -> Result<(Recipe, Vec<String>)> {
 }
 
 fn base(BuiltDisk { disk, setup }: BuiltDisk) -> Base {
-    let Setup { env, user, workdir, entrypoint, cmd, shell, .. } = setup.unwrap_or_default();
-    let settings = Settings { env, user, workdir, entrypoint, cmd, shell, on_build: Vec::new() };
+    let Setup { env, user, workdir, entrypoint, cmd, shell, on_build, .. } =
+        setup.unwrap_or_default();
+    let settings = Settings { env, user, workdir, entrypoint, cmd, shell, on_build };
     Base::Template { version: Digest::of(&disk).to_string(), settings }
 }
 

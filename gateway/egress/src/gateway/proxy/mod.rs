@@ -1,6 +1,6 @@
 //! The operator's upstream proxy: which connections go through it, and how to reach it.
 
-mod handshake;
+pub mod handshake;
 
 use std::{
     net::{IpAddr, SocketAddr},

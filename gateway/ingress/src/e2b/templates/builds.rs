@@ -4,8 +4,8 @@ use axum::{Json, extract::State};
 use coppice_proto::{
     BuildId, Result,
     cluster::{
-        BASE_TEMPLATE, DiskSpec, Network, Readiness, Registry, Size, SizeChoice, StartBuildRequest,
-        disk_spec::Source,
+        DiskSpec, E2B_BASE_TEMPLATE, Network, Readiness, Registry, Size, SizeChoice,
+        StartBuildRequest, disk_spec::Source,
     },
     limits::DEFAULT_BUILD_S,
 };
@@ -132,7 +132,9 @@ impl Start {
     /// The template that it builds on, unless that is an image.
     fn template(&self) -> Result<Option<String>> {
         match (&self.from_image, &self.from_template) {
-            (Some(image), None) => Ok(names::is_base_image(image).then(|| BASE_TEMPLATE.into())),
+            (Some(image), None) => {
+                Ok(names::is_base_image(image).then(|| E2B_BASE_TEMPLATE.into()))
+            }
             (None, Some(template)) => Ok(Some(names::reference(template))),
             _ => Err(invalid("give one of `fromImage` and `fromTemplate`")),
         }
@@ -197,6 +199,18 @@ fn registry_of(image: &str) -> &str {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_e2bs_base_image_stands_for_a_template() {
+        for (image, template) in [
+            ("e2bdev/base", Some("e2bdev-base")),
+            ("docker.io/e2bdev/base:latest", Some("e2bdev-base")),
+            ("debian:12", None),
+        ] {
+            let start = Start { from_image: Some(image.into()), ..Start::default() };
+            assert_eq!(start.template().unwrap().as_deref(), template);
+        }
+    }
 
     fn from_image(image: &str, login: &Value) -> Result<DiskSpec> {
         let body = json!({"fromImage": image, "fromImageRegistry": login});

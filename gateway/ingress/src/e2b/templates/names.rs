@@ -4,7 +4,7 @@ use std::fmt;
 
 use coppice_proto::{
     BuildId, Code, Result,
-    cluster::{BASE_TEMPLATE, DEFAULT_TAG},
+    cluster::{DEFAULT_TAG, E2B_BASE_TEMPLATE},
 };
 
 use crate::service::invalid;
@@ -63,7 +63,7 @@ pub fn split(handle: &str) -> (&str, Option<&str>) {
 /// The template that an id stands for.
 pub fn name(id: &str) -> &str {
     let name = id.split('~').next().unwrap_or(id);
-    if name == BASE_IMAGE { BASE_TEMPLATE } else { name }
+    if name == BASE_IMAGE { E2B_BASE_TEMPLATE } else { name }
 }
 
 /// The template version that a handle refers to. A build's id is accepted in place of a tag.
@@ -147,7 +147,7 @@ mod tests {
         assert_eq!(reference(&format!("app:{}", uuid(build.as_str()))), format!("app@{build}"));
         assert_eq!(
             ["app", "app:default", "app~cpu.2:v1", "e2bdev/base"].map(reference),
-            ["app", "app:latest", "app:v1", "base"]
+            ["app", "app:latest", "app:v1", "e2bdev-base"]
         );
     }
 }

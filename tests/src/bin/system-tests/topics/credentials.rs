@@ -10,7 +10,6 @@ use coppice_client::{
 };
 use coppice_tests::{Guest, host};
 use futures::TryStreamExt;
-use nix::libc;
 use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
@@ -18,6 +17,7 @@ use tokio::io::AsyncWriteExt;
 use crate::{
     egress::{A, B, allowing, curl},
     fixtures::{MIB, assert_mentions, assert_refused},
+    search::Search,
     test_env::{MEMORY_MIB, TestEnv},
 };
 
@@ -113,37 +113,7 @@ async fn a_secret_is_never_shown_and_cannot_add_a_header_or_stray(t: &TestEnv) -
     Ok(())
 }
 
-/// Looks for some words in bytes that come a piece at a time.
-struct Search<'a> {
-    words: &'a [String],
-    found: Vec<&'a str>,
-    /// The end of the last piece, where a word may have begun.
-    window: Vec<u8>,
-}
-
-impl<'a> Search<'a> {
-    const LONGEST_WORD: usize = 128;
-
-    fn new(words: &'a [String]) -> Self {
-        Self { words, found: Vec::new(), window: Vec::new() }
-    }
-
-    fn feed(&mut self, piece: &[u8]) {
-        self.window.extend_from_slice(piece);
-        for word in self.words {
-            let (hay, needle) = (&self.window, word.as_bytes());
-            // A search of our own would take minutes in a debug build.
-            // SAFETY: Both pointers are to slices of the lengths given.
-            let at = unsafe {
-                libc::memmem(hay.as_ptr().cast(), hay.len(), needle.as_ptr().cast(), needle.len())
-            };
-            if !at.is_null() && !self.found.contains(&word.as_str()) {
-                self.found.push(word);
-            }
-        }
-        self.window.drain(..self.window.len().saturating_sub(Self::LONGEST_WORD));
-    }
-
+impl Search<'_> {
     /// Reads all of a guest's memory, out of its VMM.
     fn feed_memory(&mut self, guest: &Guest) -> Result<()> {
         let (vmm, size) = (guest.vm()?.vmm()?, u64::from(MEMORY_MIB) << 20);

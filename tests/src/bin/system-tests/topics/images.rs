@@ -104,7 +104,8 @@ async fn a_pull_reaches_no_address_that_a_guest_could_not(t: &TestEnv) -> Result
     internet.point("private.example.test", OPENED);
     let (log, arrivals) = pull("private.example.test").await?;
     assert_mentions(&log, "manifest");
-    assert_eq!(arrivals, [NetEvent::Connection(OPENED.into(), 443)]);
+    // One connection carries the manifest's `HEAD`, and one its `GET`.
+    assert_eq!(arrivals, [443; 2].map(|port| NetEvent::Connection(OPENED.into(), port)));
     Ok(())
 }
 

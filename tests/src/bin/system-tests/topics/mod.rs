@@ -10,6 +10,9 @@ mod collection;
 mod commands;
 mod confinement;
 mod credentials;
+mod dev_servers;
+mod dockerfile_styles;
+mod dockerfiles;
 mod durability;
 mod e2b;
 mod e2b_templates;
@@ -27,7 +30,10 @@ mod network;
 mod output;
 mod policies;
 mod ports;
+mod programs;
+mod registries;
 mod restarts;
+mod runtime;
 mod sandboxes;
 mod snapshots;
 mod stalled_vcpus;
@@ -44,13 +50,18 @@ pub fn all() -> Vec<Case> {
         sandboxes::cases(),
         bad_input::cases(),
         commands::cases(),
+        runtime::cases(),
         output::cases(),
         files::cases(),
         folders::cases(),
         ports::cases(),
+        dev_servers::cases(),
         templates::cases(),
+        dockerfiles::cases(),
+        dockerfile_styles::cases(),
         vmm_releases::cases(),
         images::cases(),
+        registries::cases(),
         confinement::cases(),
         hostile_guests::cases(),
         suspend::cases(),
@@ -73,6 +84,7 @@ pub fn all() -> Vec<Case> {
         network::cases(),
         policies::cases(),
         credentials::cases(),
+        programs::cases(),
         e2b::cases(),
         e2b_templates::cases(),
         interpreter::cases(),

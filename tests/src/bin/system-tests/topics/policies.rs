@@ -129,7 +129,8 @@ async fn the_egress_root_is_trusted_after_a_boot_and_an_update_of_the_bundle(
 
     guest.sh(&format!("rm -r /etc/ssl/certs {EGRESS_ROOT_FILE}")).await?;
     guest.resume_disk_only().await?;
-    guest.sh(&format!("cmp {EGRESS_ROOT_FILE} {TRUST_BUNDLE}")).await?;
+    let (root, bundle) = (guest.read(EGRESS_ROOT_FILE).await?, guest.read(TRUST_BUNDLE).await?);
+    assert!(bundle.ends_with(&root) && bundle.len() > 100 * root.len());
     t.assert_reaches(&guest, &url).await
 }
 
