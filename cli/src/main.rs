@@ -23,7 +23,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     #[command(flatten)]
-    Host(host::Command),
+    Host(Box<host::Command>),
     #[command(flatten)]
     Client(Box<client::Command>),
     /// Measure a cluster's capacity, and size a fleet from the results

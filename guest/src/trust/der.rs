@@ -19,7 +19,7 @@ pub fn leading<const N: usize>(mut bytes: &[u8]) -> Option<([Value<'_>; N], &[u8
     let mut values = [Value { whole: &[], content: &[] }; N];
     for value in &mut values {
         let (header, length) = match *bytes.get(1)? {
-            short @ 0..0x80 => (2, usize::from(short)),
+            short @ 0..=0x7f => (2, usize::from(short)),
             long @ 0x81..=0x84 => {
                 let digits = bytes.get(2..)?.get(..usize::from(long & 0x7f))?;
                 (
@@ -45,7 +45,7 @@ pub fn encode(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
     let content = parts.concat();
     let mut encoded = vec![tag];
     match u8::try_from(content.len()) {
-        Ok(short @ 0..0x80) => encoded.push(short),
+        Ok(short @ 0..=0x7f) => encoded.push(short),
         _ => {
             let digits = content.len().to_be_bytes().into_iter().skip_while(|&digit| digit == 0);
             encoded.push(digits.clone().fold(0x80, |count, _| count + 1));

@@ -23,7 +23,7 @@ fn name(text: &str) -> Name {
 }
 
 fn text(text: &str) -> RData {
-    RData::TXT(TXT::new(vec![text.into()]))
+    RData::TXT(TXT::try_new(vec![text.into()]).unwrap())
 }
 
 async fn answers(guest: &Guest, name: &str, kind: RecordType) -> (ResponseCode, Vec<RData>) {
