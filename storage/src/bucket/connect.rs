@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use object_store::aws::AmazonS3Builder;
+use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::local::LocalFileSystem;
 use object_store::prefix::PrefixStore;
-use object_store::{ClientOptions, RetryConfig};
+use object_store::{ClientOptions, RetryConfig, path::Path};
 use url::Url;
 
 use super::{Bucket, LocalDir, credentials::SharedCredentials};
@@ -13,6 +13,13 @@ use crate::config::NO_CREDENTIALS;
 use crate::{Credentials, Result, StoreConfig};
 
 const URL_FORMS: &str = "its URL must be file:///absolute/folder or s3://bucket/prefix";
+
+/// What an S3 store offers beyond the interface that all stores share.
+pub(super) struct S3 {
+    /// A client of the whole bucket.
+    pub client: AmazonS3,
+    pub prefix: Path,
+}
 
 impl Bucket {
     pub fn connect(config: &StoreConfig) -> Result<Self> {
@@ -59,9 +66,10 @@ fn s3(config: &StoreConfig, bucket: &str, prefix: &str) -> Result<Bucket> {
     // This fails only if the process has chosen a provider already, and that one will do.
     #[expect(deprecated, reason = "ring is the only provider that builds without cmake")]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    let store = builder.build().map_err(|e| config.error(e))?;
-    let prefix = object_store::path::Path::from_url_path(prefix).map_err(|e| config.error(e))?;
-    Ok(Bucket { credentials, ..Bucket::new(Arc::new(PrefixStore::new(store, prefix)), config) })
+    let client = builder.build().map_err(|e| config.error(e))?;
+    let prefix = Path::from_url_path(prefix).map_err(|e| config.error(e))?;
+    let objects = Arc::new(PrefixStore::new(client.clone(), prefix.clone()));
+    Ok(Bucket { credentials, s3: Some(S3 { client, prefix }), ..Bucket::new(objects, config) })
 }
 
 fn check_endpoint(endpoint: &str, allow_http: bool) -> Result<(), String> {

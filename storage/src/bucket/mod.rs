@@ -3,6 +3,7 @@
 mod connect;
 mod credentials;
 mod failure;
+mod listing;
 mod local_dir;
 mod metrics;
 mod object_dir;
@@ -12,16 +13,17 @@ use std::{collections::HashSet, fmt::Display, ops::Range, sync::Arc, time::Durat
 
 use bytes::Bytes;
 use coppice_telemetry::Phase;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload, path::Path};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until};
 
+use connect::S3;
 use failure::Failure;
 use local_dir::LocalDir;
 pub use object_dir::ObjectDir;
-use retry::{Retry, with_timeout};
+use retry::Retry;
 
 use crate::{
     Damage, Error, ObjectInfo, ObjectName, Outage, Result, StoreConfig, Timeouts, run_blocking,
@@ -38,6 +40,7 @@ const DELETE_BATCH: usize = 250;
 pub(crate) struct Bucket {
     objects: Arc<dyn ObjectStore>,
     dir: Option<LocalDir>,
+    s3: Option<S3>,
     credentials: Option<Arc<credentials::SharedCredentials>>,
     url: String,
     timeouts: Timeouts,
@@ -50,6 +53,7 @@ impl Bucket {
         Self {
             objects,
             dir: None,
+            s3: None,
             credentials: None,
             url: config.url.clone(),
             timeouts: config.timeouts,
@@ -127,37 +131,17 @@ impl Bucket {
 
     /// Lists every chunk. Objects with other names are not ours, and are left out.
     pub async fn list(&self) -> Result<Vec<ObjectInfo>> {
-        let mut retry = Retry::within(self.timeouts.give_up);
-        let mut objects = loop {
-            let began = Instant::now();
-            let outcome = self.list_once().await;
-            metrics::record("list", began, &outcome);
-            match outcome {
-                Ok(objects) => break objects,
-                Err(failure) => {
-                    retry.after(failure).await.map_err(|last| self.error("list chunks", last))?;
-                }
-            }
-        };
+        // Twice the usual time leaves room to retry a page that got no answer.
+        let entries = self.list_dir("list", CHUNKS, self.timeouts.give_up * 2).await;
+        let entries = entries.map_err(|failure| self.error("list chunks", failure))?;
+        let chunk =
+            |(name, size): listing::Entry| Some(ObjectInfo { name: name.parse().ok()?, size });
+        let mut objects = Vec::from_iter(entries.into_iter().filter_map(chunk));
         if let Some(dir) = self.dir.clone() {
             objects.extend(run_blocking(move || Ok(dir.unfinished())).await?);
         }
         objects.sort_by(|a, b| a.name.cmp(&b.name));
         objects.dedup_by(|a, b| a.name == b.name);
-        Ok(objects)
-    }
-
-    /// A large listing takes long, so the timeout applies to each item and not to the whole.
-    async fn list_once(&self) -> Result<Vec<ObjectInfo>, Failure> {
-        self.check_dir().await?;
-        let mut listing = self.objects.list(Some(&Path::from(CHUNKS)));
-        let mut objects = Vec::new();
-        while let Some(meta) = with_timeout(self.timeouts.give_up, listing.try_next()).await? {
-            let name = meta.location.as_ref().split_once('/').map(|(_, name)| name.parse());
-            if let Some(Ok(name)) = name {
-                objects.push(ObjectInfo { name, size: meta.size });
-            }
-        }
         Ok(objects)
     }
 

@@ -6,6 +6,9 @@ use object_store::{ObjectStoreExt, path::Path};
 use super::{Bucket, Failure};
 use crate::{Error, Result, Store, keys::random};
 
+/// Dashboards know these requests by this metric label, so the name stays.
+const OPERATION: &str = "shelf";
+
 /// A directory in the store. Its objects are written and read whole, with no compression or
 /// encryption.
 pub struct ObjectDir<'a> {
@@ -39,11 +42,10 @@ impl Store {
 impl ObjectDir<'_> {
     /// Lists the names of the objects, sorted.
     pub async fn names(&self) -> Result<Vec<String>> {
-        let (bucket, dir) = (self.bucket, Path::from(self.dir));
-        let listed =
-            self.call_with_retry("list", "", || bucket.objects.list_with_delimiter(Some(&dir)));
-        let objects = listed.await?.objects;
-        let names = objects.iter().filter_map(|it| it.location.filename().map(str::to_owned));
+        let Self { bucket, dir } = self;
+        let entries = bucket.list_dir(OPERATION, dir, bucket.timeouts.give_up).await;
+        let entries = entries.map_err(|failure| bucket.error(format!("list {dir}/"), failure))?;
+        let names = entries.into_iter().map(|(name, _)| name).filter(|name| !name.contains('/'));
         let mut names = Vec::from_iter(names);
         names.sort();
         Ok(names)
@@ -92,8 +94,7 @@ impl ObjectDir<'_> {
         let Self { bucket, dir } = self;
         let answer = async {
             bucket.check_dir().await?;
-            // Dashboards know this operation by the metric label "shelf", so the name stays.
-            bucket.retry("shelf", bucket.timeouts.give_up, request).await
+            bucket.retry(OPERATION, bucket.timeouts.give_up, request).await
         };
         answer.await.map_err(|failure| bucket.error(format!("{verb} {dir}/{name}"), failure))
     }

@@ -20,6 +20,7 @@ macro_rules! on_each_backend {
 
 mod fixture;
 mod minio;
+mod mock;
 mod spy;
 
 mod cache;
@@ -28,5 +29,6 @@ mod costs;
 mod damage;
 mod histories;
 mod images;
+mod listing;
 mod outages;
 mod sample;
