@@ -2,7 +2,11 @@
 
 use std::{fmt, path::PathBuf, time::Duration};
 
+use url::Url;
+
 use crate::{Error, Result};
+
+pub(crate) const VIRTUAL_HOSTED: &str = "COPPICE_S3_VIRTUAL_HOSTED";
 
 #[derive(Clone, Debug)]
 pub struct StoreConfig {
@@ -27,6 +31,24 @@ pub struct S3Config {
     /// The address of a service other than Amazon's.
     pub endpoint: Option<String>,
     pub allow_http: bool,
+    /// Whether requests name the bucket in their host, and not in their path.
+    pub virtual_hosted: bool,
+}
+
+impl S3Config {
+    pub(crate) fn region(&self) -> &str {
+        self.region.as_deref().unwrap_or("us-east-1")
+    }
+}
+
+pub(crate) fn parse_endpoint(endpoint: &str, allow_http: bool) -> Result<Url, String> {
+    match Url::parse(endpoint) {
+        Ok(url) if url.scheme() == "http" && !allow_http => {
+            Err(format!("{endpoint} is plain HTTP; set AWS_ALLOW_HTTP=true to use it"))
+        }
+        Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(url),
+        _ => Err(format!("its endpoint {endpoint:?} is not an http:// or https:// URL")),
+    }
 }
 
 #[derive(Clone)]
@@ -107,6 +129,7 @@ impl StoreConfig {
             region: var("AWS_REGION").or_else(|| var("AWS_DEFAULT_REGION")),
             endpoint: var("AWS_ENDPOINT_URL").or_else(|| var("AWS_ENDPOINT")),
             allow_http: flag("AWS_ALLOW_HTTP"),
+            virtual_hosted: flag(VIRTUAL_HOSTED),
         };
         Ok(config)
     }

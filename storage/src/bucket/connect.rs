@@ -9,8 +9,8 @@ use object_store::{ClientOptions, RetryConfig, path::Path};
 use url::Url;
 
 use super::{Bucket, LocalDir, credentials::SharedCredentials};
-use crate::config::NO_CREDENTIALS;
-use crate::{Credentials, Result, StoreConfig};
+use crate::config::{NO_CREDENTIALS, VIRTUAL_HOSTED, parse_endpoint};
+use crate::{Credentials, Result, S3Config, StoreConfig};
 
 const URL_FORMS: &str = "its URL must be file:///absolute/folder or s3://bucket/prefix";
 
@@ -43,9 +43,14 @@ fn dir(config: &StoreConfig, url: &Url) -> Result<Bucket> {
 
 fn s3(config: &StoreConfig, bucket: &str, prefix: &str) -> Result<Bucket> {
     let s3 = &config.s3;
+    let url = bucket_url(s3, bucket).map_err(|reason| config.error(reason))?;
     // Retries and time limits are `Bucket`'s, and the same for every kind of store.
     let mut builder = AmazonS3Builder::new()
         .with_bucket_name(bucket)
+        .with_region(s3.region())
+        // This makes the builder use the endpoint as it is, whichever style of address it has.
+        .with_virtual_hosted_style_request(true)
+        .with_endpoint(url.as_str().trim_end_matches('/'))
         .with_retry(RetryConfig { max_retries: 0, ..RetryConfig::default() })
         .with_client_options(ClientOptions::new().with_timeout_disabled())
         .with_allow_http(s3.allow_http);
@@ -56,13 +61,6 @@ fn s3(config: &StoreConfig, bucket: &str, prefix: &str) -> Result<Bucket> {
     if let Some(credentials) = credentials.clone() {
         builder = builder.with_credentials(credentials);
     }
-    if let Some(region) = &s3.region {
-        builder = builder.with_region(region);
-    }
-    if let Some(endpoint) = &s3.endpoint {
-        check_endpoint(endpoint, s3.allow_http).map_err(|reason| config.error(reason))?;
-        builder = builder.with_endpoint(endpoint.trim_end_matches('/'));
-    }
     // This fails only if the process has chosen a provider already, and that one will do.
     #[expect(deprecated, reason = "ring is the only provider that builds without cmake")]
     let _ = rustls::crypto::ring::default_provider().install_default();
@@ -72,11 +70,54 @@ fn s3(config: &StoreConfig, bucket: &str, prefix: &str) -> Result<Bucket> {
     Ok(Bucket { credentials, s3: Some(S3 { client, prefix }), ..Bucket::new(objects, config) })
 }
 
-fn check_endpoint(endpoint: &str, allow_http: bool) -> Result<(), String> {
-    match Url::parse(endpoint).as_ref().map(Url::scheme) {
-        Ok("https") => Ok(()),
-        Ok("http") if allow_http => Ok(()),
-        Ok("http") => Err(format!("{endpoint} is plain HTTP; set AWS_ALLOW_HTTP=true to use it")),
-        _ => Err(format!("its endpoint {endpoint:?} is not an http:// or https:// URL")),
+/// The bucket's name goes at the end of the endpoint's path, or in front of its host's name.
+fn bucket_url(s3: &S3Config, bucket: &str) -> Result<Url, String> {
+    let amazon = format!("https://s3.{}.amazonaws.com", s3.region());
+    let mut url = parse_endpoint(s3.endpoint.as_deref().unwrap_or(&amazon), s3.allow_http)?;
+    if !s3.virtual_hosted {
+        url.set_path(&format!("{}/{bucket}", url.path().trim_end_matches('/')));
+        return Ok(url);
+    }
+    let Some(domain) = url.domain() else {
+        return Err(format!("{VIRTUAL_HOSTED} needs an endpoint with a DNS name, not {url}"));
+    };
+    let host = format!("{bucket}.{domain}");
+    url.set_host(Some(&host)).map_err(|error| format!("{host} is not a DNS name: {error}"))?;
+    Ok(url)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn url(endpoint: Option<&str>, virtual_hosted: bool) -> Result<String, String> {
+        let (endpoint, region) = (endpoint.map(Into::into), Some("eu-west-1".into()));
+        let s3 = S3Config { endpoint, region, virtual_hosted, ..S3Config::default() };
+        bucket_url(&s3, "oak").map(Into::into)
+    }
+
+    #[test]
+    fn the_bucket_is_named_in_the_path_or_in_the_host() {
+        for (endpoint, virtual_hosted, expected) in [
+            (None, false, "https://s3.eu-west-1.amazonaws.com/oak"),
+            (None, true, "https://oak.s3.eu-west-1.amazonaws.com/"),
+            (Some("https://s3.test:9000/"), false, "https://s3.test:9000/oak"),
+            (Some("https://s3.test/gateway"), false, "https://s3.test/gateway/oak"),
+            (Some("https://s3.test:9000"), true, "https://oak.s3.test:9000/"),
+        ] {
+            assert_eq!(url(endpoint, virtual_hosted).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn an_endpoint_that_cannot_work_is_refused() {
+        for (endpoint, cause) in [
+            ("https://127.0.0.1", "a DNS name"),
+            ("http://s3.test", "AWS_ALLOW_HTTP"),
+            ("s3.test:9000", "not an http:// or https:// URL"),
+        ] {
+            let reason = url(Some(endpoint), true).unwrap_err();
+            assert!(reason.contains(cause), "{reason}");
+        }
     }
 }

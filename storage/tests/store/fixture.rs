@@ -115,7 +115,7 @@ pub fn s3_config(endpoint: &str, prefix: &str) -> StoreConfig {
         credentials: Some(credentials),
         endpoint: Some(endpoint.into()),
         allow_http: true,
-        region: None,
+        ..S3Config::default()
     };
     StoreConfig { s3, ..StoreConfig::new(format!("s3://{}/{prefix}", minio::BUCKET)) }
 }

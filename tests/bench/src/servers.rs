@@ -69,6 +69,7 @@ pub fn store_config(minio: &Minio, address: SocketAddr, prefix: &str) -> StoreCo
         region: Some("us-east-1".into()),
         endpoint: Some(format!("http://{address}")),
         allow_http: true,
+        virtual_hosted: false,
     };
     StoreConfig { s3, ..StoreConfig::new(format!("s3://{}/{prefix}", minio.bucket())) }
 }
