@@ -31,7 +31,7 @@ mod pages;
 mod store;
 mod upload;
 
-pub use bucket::ObjectDir;
+pub use bucket::{ObjectDir, Probe, Retention};
 pub use chunk::ObjectName;
 pub use collect::{ObjectInfo, Verified};
 pub use compact::Fragmentation;

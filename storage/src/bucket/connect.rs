@@ -19,6 +19,9 @@ pub(super) struct S3 {
     /// A client of the whole bucket.
     pub client: AmazonS3,
     pub prefix: Path,
+    /// The URL of the whole bucket.
+    pub url: Url,
+    pub region: String,
 }
 
 impl Bucket {
@@ -67,7 +70,8 @@ fn s3(config: &StoreConfig, bucket: &str, prefix: &str) -> Result<Bucket> {
     let client = builder.build().map_err(|e| config.error(e))?;
     let prefix = Path::from_url_path(prefix).map_err(|e| config.error(e))?;
     let objects = Arc::new(PrefixStore::new(client.clone(), prefix.clone()));
-    Ok(Bucket { credentials, s3: Some(S3 { client, prefix }), ..Bucket::new(objects, config) })
+    let s3 = Some(S3 { client, prefix, url, region: s3.region().into() });
+    Ok(Bucket { credentials, s3, ..Bucket::new(objects, config) })
 }
 
 /// The bucket's name goes at the end of the endpoint's path, or in front of its host's name.

@@ -7,7 +7,9 @@ mod listing;
 mod local_dir;
 mod metrics;
 mod object_dir;
+mod probe;
 mod retry;
+mod versioning;
 
 use std::{collections::HashSet, fmt::Display, ops::Range, sync::Arc, time::Duration};
 
@@ -23,7 +25,9 @@ use connect::S3;
 use failure::Failure;
 use local_dir::LocalDir;
 pub use object_dir::ObjectDir;
+pub use probe::Probe;
 use retry::Retry;
+pub use versioning::Retention;
 
 use crate::{
     Damage, Error, ObjectInfo, ObjectName, Outage, Result, StoreConfig, Timeouts, run_blocking,

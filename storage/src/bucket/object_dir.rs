@@ -4,7 +4,7 @@ use bytes::Bytes;
 use object_store::{ObjectStoreExt, path::Path};
 
 use super::{Bucket, Failure};
-use crate::{Error, Result, Store, keys::random};
+use crate::{Result, Store};
 
 /// Dashboards know these requests by this metric label, so the name stays.
 const OPERATION: &str = "shelf";
@@ -19,23 +19,6 @@ pub struct ObjectDir<'a> {
 impl Store {
     pub fn object_dir(&self, dir: &'static str) -> ObjectDir<'_> {
         ObjectDir { bucket: self.bucket(), dir }
-    }
-
-    /// Checks access by writing, listing, reading and deleting an object. It works whichever
-    /// cluster owns the store.
-    pub async fn probe(&self) -> Result<()> {
-        let (object_dir, name) = (self.object_dir("probes"), hex::encode(random::<16>()));
-        object_dir.put(&name, name.clone().into()).await?;
-        let seen = async {
-            let listed = object_dir.names().await?.contains(&name);
-            Ok(listed && object_dir.get(&name).await?.is_some_and(|read| read == name))
-        };
-        let seen: Result<bool> = seen.await;
-        object_dir.delete(&name).await?;
-        seen?.then_some(()).ok_or_else(|| Error::Config {
-            store: self.bucket().url.clone(),
-            reason: "it does not show an object that it has just taken".into(),
-        })
     }
 }
 
@@ -63,9 +46,14 @@ impl ObjectDir<'_> {
     }
 
     pub async fn put(&self, name: &str, content: Bytes) -> Result<()> {
+        self.put_versioned(name, content).await.map(drop)
+    }
+
+    /// Returns the version id that the store gave the object, if it gave one.
+    pub(super) async fn put_versioned(&self, name: &str, content: Bytes) -> Result<Option<String>> {
         let path = self.path(name);
         let put = || self.bucket.objects.put(&path, content.clone().into());
-        self.call_with_retry("write", name, put).await.map(drop)
+        Ok(self.call_with_retry("write", name, put).await?.version)
     }
 
     /// Deletes an object. A missing object is not an error.

@@ -31,4 +31,5 @@ mod histories;
 mod images;
 mod listing;
 mod outages;
+mod probes;
 mod sample;

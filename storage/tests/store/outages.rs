@@ -18,18 +18,7 @@ const SHORT_TIMEOUTS: Timeouts = Timeouts {
     per_written_mib: Duration::ZERO,
 };
 
-on_each_backend!(
-    a_transient_failure_is_retried,
-    a_read_that_hangs_is_tried_again,
-    a_probe_leaves_nothing_behind
-);
-
-async fn a_probe_leaves_nothing_behind(fixture: Fixture) {
-    let (store, _) = fixture.open_spied();
-    store.probe().await.unwrap();
-    assert_eq!(store.object_dir("probes").names().await.unwrap(), [""; 0]);
-    assert_eq!(store.object_dir("probes").get("none").await.unwrap(), None);
-}
+on_each_backend!(a_transient_failure_is_retried, a_read_that_hangs_is_tried_again);
 
 async fn a_transient_failure_is_retried(fixture: Fixture) {
     let (store, spy) = fixture.open_spied();

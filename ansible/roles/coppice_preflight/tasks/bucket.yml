@@ -15,3 +15,8 @@
       This host cannot use the bucket {{ coppice_store }}:
       {{ coppice_preflight_bucket.stdout }}
   when: coppice_preflight_bucket.rc | default(0) != 0
+
+- name: Show a warning about the bucket
+  ansible.builtin.debug:
+    msg: "{{ coppice_preflight_bucket.stdout_lines }}"
+  when: "' warning ' in coppice_preflight_bucket.stdout | default('')"
