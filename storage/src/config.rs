@@ -1,11 +1,12 @@
 //! Where the store is, and how to reach it.
 
-use std::{fmt, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use url::Url;
 
-use crate::{Error, Result};
+use crate::{Credentials, Error, Result};
 
+pub(crate) const ALLOW_HTTP: &str = "AWS_ALLOW_HTTP";
 pub(crate) const VIRTUAL_HOSTED: &str = "COPPICE_S3_VIRTUAL_HOSTED";
 
 #[derive(Clone, Debug)]
@@ -44,22 +45,11 @@ impl S3Config {
 pub(crate) fn parse_endpoint(endpoint: &str, allow_http: bool) -> Result<Url, String> {
     match Url::parse(endpoint) {
         Ok(url) if url.scheme() == "http" && !allow_http => {
-            Err(format!("{endpoint} is plain HTTP; set AWS_ALLOW_HTTP=true to use it"))
+            Err(format!("{endpoint} is plain HTTP; set {ALLOW_HTTP}=true to use it"))
         }
         Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(url),
         _ => Err(format!("its endpoint {endpoint:?} is not an http:// or https:// URL")),
     }
-}
-
-#[derive(Clone)]
-pub enum Credentials {
-    Keys {
-        access_key_id: String,
-        secret_access_key: String,
-        session_token: Option<String>,
-    },
-    /// The cloud instance's credentials. Only this variant allows requests to the metadata address.
-    Instance,
 }
 
 /// A directory that may be emptied at any time.
@@ -113,24 +103,8 @@ impl StoreConfig {
         if !config.url.starts_with("s3:") {
             return Ok(config);
         }
-        let var = |name| lookup(name).filter(|value| !value.is_empty());
-        let flag = |name| var(name).is_some_and(|v| v == "1" || v.eq_ignore_ascii_case("true"));
-        let credentials = match (var("AWS_ACCESS_KEY_ID"), var("AWS_SECRET_ACCESS_KEY")) {
-            (Some(access_key_id), Some(secret_access_key)) => Credentials::Keys {
-                access_key_id,
-                secret_access_key,
-                session_token: var("AWS_SESSION_TOKEN"),
-            },
-            (None, None) if flag("COPPICE_S3_INSTANCE_CREDENTIALS") => Credentials::Instance,
-            _ => return Err(config.error(NO_CREDENTIALS)),
-        };
-        config.s3 = S3Config {
-            credentials: Some(credentials),
-            region: var("AWS_REGION").or_else(|| var("AWS_DEFAULT_REGION")),
-            endpoint: var("AWS_ENDPOINT_URL").or_else(|| var("AWS_ENDPOINT")),
-            allow_http: flag("AWS_ALLOW_HTTP"),
-            virtual_hosted: flag(VIRTUAL_HOSTED),
-        };
+        let credentials = Credentials::from_variables(&lookup).map_err(|why| config.error(why))?;
+        config.s3 = S3Config { credentials: Some(credentials), ..Variables(&lookup).s3() };
         Ok(config)
     }
 
@@ -139,14 +113,26 @@ impl StoreConfig {
     }
 }
 
-pub(crate) const NO_CREDENTIALS: &str = "it has no credentials; set AWS_ACCESS_KEY_ID and \
-    AWS_SECRET_ACCESS_KEY, or COPPICE_S3_INSTANCE_CREDENTIALS=true to use the cloud instance's";
+/// Environment variables, of which an empty one counts as unset.
+pub(crate) struct Variables<'a>(pub &'a dyn Fn(&str) -> Option<String>);
 
-impl fmt::Debug for Credentials {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Keys { access_key_id, .. } => write!(f, "Keys({access_key_id}, ..)"),
-            Self::Instance => f.write_str("Instance"),
+impl Variables<'_> {
+    pub fn get(&self, name: &str) -> Option<String> {
+        (self.0)(name).filter(|value| !value.is_empty())
+    }
+
+    pub fn flag(&self, name: &str) -> bool {
+        self.get(name).is_some_and(|value| value == "1" || value.eq_ignore_ascii_case("true"))
+    }
+
+    /// Every S3 setting except the credentials.
+    pub fn s3(&self) -> S3Config {
+        S3Config {
+            credentials: None,
+            region: self.get("AWS_REGION").or_else(|| self.get("AWS_DEFAULT_REGION")),
+            endpoint: self.get("AWS_ENDPOINT_URL").or_else(|| self.get("AWS_ENDPOINT")),
+            allow_http: self.flag(ALLOW_HTTP),
+            virtual_hosted: self.flag(VIRTUAL_HOSTED),
         }
     }
 }

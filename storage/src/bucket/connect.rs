@@ -9,8 +9,9 @@ use object_store::{ClientOptions, RetryConfig, path::Path};
 use url::Url;
 
 use super::{Bucket, LocalDir, credentials::SharedCredentials};
-use crate::config::{NO_CREDENTIALS, VIRTUAL_HOSTED, parse_endpoint};
-use crate::{Credentials, Result, S3Config, StoreConfig};
+use crate::config::{VIRTUAL_HOSTED, parse_endpoint};
+use crate::credentials::NO_CREDENTIALS;
+use crate::{Result, S3Config, StoreConfig};
 
 const URL_FORMS: &str = "its URL must be file:///absolute/folder or s3://bucket/prefix";
 
@@ -47,31 +48,35 @@ fn dir(config: &StoreConfig, url: &Url) -> Result<Bucket> {
 fn s3(config: &StoreConfig, bucket: &str, prefix: &str) -> Result<Bucket> {
     let s3 = &config.s3;
     let url = bucket_url(s3, bucket).map_err(|reason| config.error(reason))?;
-    // Retries and time limits are `Bucket`'s, and the same for every kind of store.
-    let mut builder = AmazonS3Builder::new()
+    install_tls_provider();
+    let credentials = s3.credentials.clone().ok_or_else(|| config.error(NO_CREDENTIALS))?;
+    let credentials = SharedCredentials::new(credentials).map_err(|reason| config.error(reason))?;
+    let builder = AmazonS3Builder::new()
         .with_bucket_name(bucket)
         .with_region(s3.region())
         // This makes the builder use the endpoint as it is, whichever style of address it has.
         .with_virtual_hosted_style_request(true)
         .with_endpoint(url.as_str().trim_end_matches('/'))
-        .with_retry(RetryConfig { max_retries: 0, ..RetryConfig::default() })
+        .with_credentials(credentials.clone())
+        .with_retry(no_retries())
         .with_client_options(ClientOptions::new().with_timeout_disabled())
         .with_allow_http(s3.allow_http);
-    let credentials = match s3.credentials.clone().ok_or_else(|| config.error(NO_CREDENTIALS))? {
-        Credentials::Instance => None,
-        keys => Some(SharedCredentials::new(keys)),
-    };
-    if let Some(credentials) = credentials.clone() {
-        builder = builder.with_credentials(credentials);
-    }
-    // This fails only if the process has chosen a provider already, and that one will do.
-    #[expect(deprecated, reason = "ring is the only provider that builds without cmake")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
     let client = builder.build().map_err(|e| config.error(e))?;
     let prefix = Path::from_url_path(prefix).map_err(|e| config.error(e))?;
     let objects = Arc::new(PrefixStore::new(client.clone(), prefix.clone()));
     let s3 = Some(S3 { client, prefix, url, region: s3.region().into() });
-    Ok(Bucket { credentials, s3, ..Bucket::new(objects, config) })
+    Ok(Bucket { credentials: Some(credentials), s3, ..Bucket::new(objects, config) })
+}
+
+/// Retries and time limits are `Bucket`'s, and the same for every kind of store.
+pub(super) fn no_retries() -> RetryConfig {
+    RetryConfig { max_retries: 0, ..RetryConfig::default() }
+}
+
+pub(super) fn install_tls_provider() {
+    // This fails only if the process has chosen a provider already, and that one will do.
+    #[expect(deprecated, reason = "ring is the only provider that builds without cmake")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
 }
 
 /// The bucket's name goes at the end of the endpoint's path, or in front of its host's name.

@@ -2,6 +2,7 @@
 
 use std::{error::Error, io, time::Duration};
 
+use super::issuer::IssueError;
 use crate::Outage;
 
 pub(super) enum Failure {
@@ -41,15 +42,12 @@ impl From<&object_store::Error> for Failure {
     fn from(error: &object_store::Error) -> Self {
         use object_store::Error::{NotFound, PermissionDenied, Unauthenticated};
 
-        let mut detail = String::new();
-        for cause in causes(error).map(ToString::to_string) {
-            if !detail.contains(&cause) {
-                detail = if detail.is_empty() { cause } else { format!("{detail}: {cause}") };
-            }
-        }
+        let mut detail = describe(error);
         let shows = |patterns: &[&str]| patterns.iter().any(|pattern| detail.contains(pattern));
         let named =
             OUTAGE_PATTERNS.iter().find(|(_, patterns)| shows(patterns)).map(|(outage, _)| *outage);
+        let of_issuer = causes(error).find_map(|cause| cause.downcast_ref::<IssueError>());
+        let named = of_issuer.map(|error| error.outage).or(named);
         let outage = match (named.or_else(|| causes(error).find_map(local_outage)), error) {
             (Some(outage), _) => outage,
             (None, NotFound { .. }) => return Self::Absent,
@@ -60,6 +58,17 @@ impl From<&object_store::Error> for Failure {
         detail.truncate(detail.floor_char_boundary(MAX_DETAIL_LEN));
         Self::Outage(outage, detail.replace('\n', " "))
     }
+}
+
+/// The error's message, followed by those of its causes that it does not already hold.
+pub(super) fn describe(error: &(dyn Error + 'static)) -> String {
+    let mut detail = String::new();
+    for cause in causes(error).map(ToString::to_string) {
+        if !detail.contains(&cause) {
+            detail = if detail.is_empty() { cause } else { format!("{detail}: {cause}") };
+        }
+    }
+    detail
 }
 
 fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {

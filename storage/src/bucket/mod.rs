@@ -3,11 +3,13 @@
 mod connect;
 mod credentials;
 mod failure;
+mod issuer;
 mod listing;
 mod local_dir;
 mod metrics;
 mod object_dir;
 mod probe;
+mod renewal;
 mod retry;
 mod versioning;
 

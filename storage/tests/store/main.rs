@@ -26,6 +26,7 @@ mod spy;
 mod cache;
 mod collection;
 mod costs;
+mod credentials;
 mod damage;
 mod histories;
 mod images;

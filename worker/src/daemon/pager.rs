@@ -12,7 +12,8 @@ pub type RunningPager = RunningDaemon<Pager>;
 
 impl Daemon for Pager {
     const NAME: &str = "pager";
-    /// The pager gets the whole environment, which holds the bucket's credentials.
+    /// The pager gets the whole environment, which holds the bucket's credentials or says where to
+    /// get them. It renews temporary ones by itself, since it must outlive the worker.
     const ENVIRONMENT: Option<&[&str]> = None;
     const REPLACEABLE: bool = false;
 
