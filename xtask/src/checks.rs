@@ -16,7 +16,7 @@ use crate::{
     host::Vmm,
     lab, playbooks,
     process::{Run, wait_for},
-    release, root, sdks,
+    release, root, s3_servers, sdks,
     system::{self, Depth},
     tools,
     workspace::{self, BinDir, Binaries, cargo},
@@ -29,7 +29,8 @@ pub fn all(depth: Depth) -> Result<()> {
     let mut steps = Steps::default();
     steps.run("install tools", || {
         tools::for_sandboxes(Vmm::Qemu)?;
-        tools::minio()?;
+        s3_servers::seaweedfs()?;
+        s3_servers::minio()?;
         tools::lab_firecracker().map(drop)
     })?;
     // The steps before it leave cores idle, as they wait for one crate, a download or a timer.
@@ -122,7 +123,8 @@ fn on_files(linter: impl AsRef<OsStr>, arguments: &[&str], patterns: &[&str]) ->
 fn crate_tests(depth: Depth) -> Result<()> {
     tools::packages(&[tools::BUILDAH, tools::CURL, tools::IP, tools::REGISTRY])?;
     let mut test = cargo(&["test", "--locked", "--workspace"]);
-    test.env("COPPICE_TEST_MINIO", tools::minio()?).envs(depth.variable());
+    test.env("COPPICE_TEST_SEAWEEDFS", s3_servers::seaweedfs()?);
+    test.env("COPPICE_TEST_MINIO", s3_servers::minio()?).envs(depth.variable());
     if !root::is_root() {
         root::ask("run the tests that make mounts, namespaces and files of other users")?;
         let runner = workspace::script("test-runner.sh");

@@ -18,6 +18,7 @@ use crate::{
     host::{self, Vmm},
     process::{BackgroundProcess, Run, wait_for},
     root::{self, Cache, Scratch},
+    s3_servers,
     system::{Depth, harness_arguments},
     tools,
     workspace::{self, BinDir},
@@ -125,7 +126,12 @@ fn make_disk(
 
     let modprobe = host::find("modprobe").context("there is no modprobe")?;
     let mut programs = options.firecracker()?;
-    programs.extend([bin.program("coppice")?, bin.program(driver)?, tools::minio()?, modprobe]);
+    programs.extend([
+        bin.program("coppice")?,
+        bin.program(driver)?,
+        s3_servers::minio()?,
+        modprobe,
+    ]);
     let cache = Cache::open()?;
     root::command("copy the files that Coppice wrote to the lab VM's disk", &[], "unshare")?
         .current_dir(scratch.path())

@@ -9,6 +9,7 @@ mod playbooks;
 mod process;
 mod release;
 mod root;
+mod s3_servers;
 mod sdks;
 mod system;
 mod tools;

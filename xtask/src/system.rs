@@ -14,7 +14,7 @@ use crate::{
     process::{self, BackgroundProcess, Run},
     release,
     root::{self, Cache},
-    sdks, tools,
+    s3_servers, sdks, tools,
     workspace::{BinDir, Binaries},
 };
 
@@ -101,7 +101,7 @@ pub fn prepare(bin: &BinDir, vmm: Vmm, cache: &Cache) -> Result<Vec<(&'static st
     Ok(vec![
         ("COPPICE_TEST_BINARY", bin.program("coppice")?.into()),
         ("COPPICE_TEST_VMM", vmm.name().into()),
-        ("COPPICE_TEST_MINIO", tools::minio()?.into()),
+        ("COPPICE_TEST_MINIO", s3_servers::minio()?.into()),
         ("COPPICE_CACHE_DIR", cache.path().into()),
     ])
 }

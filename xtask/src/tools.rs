@@ -33,6 +33,8 @@ pub const REGISTRY: Package = ("docker-registry", "docker-registry");
 pub const RESTIC: Package = ("restic", "restic");
 pub const SHELLCHECK: Package = ("shellcheck", "shellcheck");
 pub const SSH: Package = ("ssh", "openssh-client");
+pub const UNZIP: Package = ("unzip", "unzip");
+pub const ZSTD: Package = ("zstd", "zstd");
 const NFT: Package = ("nft", "nftables");
 const PIP: Package = ("pip3", "python3-pip");
 const QEMU: Package = ("qemu-system-x86_64", "qemu-system-x86");
@@ -53,8 +55,6 @@ const MYPY: [&str; 5] = [
     "typing_extensions==4.15.0",
     "tornado==6.2",
 ];
-const MINIO_URL: &str =
-    "https://dl.min.io/server/minio/release/linux-amd64/archive/minio.RELEASE.2025-04-22T22-12-26Z";
 
 const FIRECRACKER_RELEASES: &str = "https://github.com/firecracker-microvm/firecracker/releases";
 const FIRECRACKER_VERSION: &str = "v1.16.2";
@@ -110,24 +110,6 @@ pub fn mypy() -> Result<Command> {
     mypy.env("PYTHONPATH", &dir).env("MYPY_CACHE_DIR", dir.join("cache"));
     mypy.args(["-m", "mypy"]);
     Ok(mypy)
-}
-
-pub fn minio() -> Result<PathBuf> {
-    if let Some(chosen) = std::env::var_os("COPPICE_TEST_MINIO") {
-        return Ok(std::path::absolute(chosen)?);
-    }
-    if let Some(found) = host::find("minio") {
-        return Ok(found);
-    }
-    let dir = once("minio", |dir| {
-        if let Some(micromamba) = host::find("micromamba") {
-            return from_conda(&micromamba, "minio-server", dir);
-        }
-        let program = dir.join("bin/minio");
-        download(MINIO_URL, &published_sha256(&format!("{MINIO_URL}.sha256sum"))?, &program)?;
-        Command::new("chmod").arg("+x").arg(program).run()
-    })?;
-    Ok(dir.join("bin/minio"))
 }
 
 /// Firecracker and its jailer, for the lab VM. On the host they are not even executable.
@@ -230,7 +212,7 @@ pub fn download(url: &str, sha256: &str, file: &Path) -> Result<()> {
     verify(file, sha256)
 }
 
-fn verify(file: &Path, expected: &str) -> Result<()> {
+pub fn verify(file: &Path, expected: &str) -> Result<()> {
     let line = Command::new("sha256sum").stdin(fs::File::open(file)?).read()?;
     let actual = line.split(' ').next().unwrap_or_default();
     ensure!(actual == expected, "{} has SHA-256 {actual}, not {expected}", file.display());

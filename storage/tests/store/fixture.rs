@@ -11,7 +11,7 @@ use object_store::{ObjectStore, ObjectStoreExt, path::Path};
 use object_store::{aws::AmazonS3Builder, local::LocalFileSystem, prefix::PrefixStore};
 use tempfile::TempDir;
 
-use crate::{minio, spy::Spy};
+use crate::{servers, spy::Spy};
 
 pub const PAGE: usize = 4096;
 
@@ -33,18 +33,26 @@ impl Fixture {
         Self { config, key: DataKey::generate(), objects, dir }
     }
 
+    pub fn seaweedfs() -> Self {
+        Self::s3(&servers::seaweedfs())
+    }
+
     pub fn minio() -> Self {
+        Self::s3(&servers::minio())
+    }
+
+    fn s3(endpoint: &str) -> Self {
         let key = DataKey::generate();
         let prefix = format!("tests/{}", key.id());
-        let config = s3_config(&minio::endpoint(), &prefix);
+        let config = s3_config(endpoint, &prefix);
         // Opening a store installs the TLS provider that any client needs.
         Store::open(config.clone()).unwrap();
         let s3 = AmazonS3Builder::new()
-            .with_endpoint(minio::endpoint())
+            .with_endpoint(endpoint)
             .with_allow_http(true)
-            .with_bucket_name(minio::BUCKET)
-            .with_access_key_id(minio::ACCESS_KEY)
-            .with_secret_access_key(minio::SECRET_KEY);
+            .with_bucket_name(servers::BUCKET)
+            .with_access_key_id(servers::ACCESS_KEY)
+            .with_secret_access_key(servers::SECRET_KEY);
         let objects = Arc::new(PrefixStore::new(s3.build().unwrap(), prefix));
         Self { config, key, objects, dir: tempfile::tempdir().unwrap() }
     }
@@ -107,8 +115,8 @@ fn chunk_path(name: &ObjectName) -> Path {
 
 pub fn s3_config(endpoint: &str, prefix: &str) -> StoreConfig {
     let credentials = Credentials::Keys {
-        access_key_id: minio::ACCESS_KEY.into(),
-        secret_access_key: minio::SECRET_KEY.into(),
+        access_key_id: servers::ACCESS_KEY.into(),
+        secret_access_key: servers::SECRET_KEY.into(),
         session_token: None,
     };
     let s3 = S3Config {
@@ -117,7 +125,7 @@ pub fn s3_config(endpoint: &str, prefix: &str) -> StoreConfig {
         allow_http: true,
         ..S3Config::default()
     };
-    StoreConfig { s3, ..StoreConfig::new(format!("s3://{}/{prefix}", minio::BUCKET)) }
+    StoreConfig { s3, ..StoreConfig::new(format!("s3://{}/{prefix}", servers::BUCKET)) }
 }
 
 /// Incompressible bytes, the same for a seed in every release.

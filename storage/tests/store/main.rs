@@ -1,12 +1,18 @@
-//! The store through its public interface, on a local directory and on a real MinIO.
+//! The store through its public interface, on a local directory, SeaweedFS and MinIO.
 
-/// Makes two tests of each `async fn(Fixture)` that it names.
+/// Makes three tests of each `async fn(Fixture)` that it names.
 macro_rules! on_each_backend {
     ($($rule:ident),+ $(,)?) => {
         mod local_dir {
             $(#[tokio::test]
             async fn $rule() {
                 super::$rule(crate::fixture::Fixture::local_dir()).await;
+            })+
+        }
+        mod seaweedfs {
+            $(#[tokio::test]
+            async fn $rule() {
+                super::$rule(crate::fixture::Fixture::seaweedfs()).await;
             })+
         }
         mod minio {
@@ -19,8 +25,8 @@ macro_rules! on_each_backend {
 }
 
 mod fixture;
-mod minio;
 mod mock;
+mod servers;
 mod spy;
 
 mod cache;

@@ -98,15 +98,28 @@ async fn a_missing_directory_is_an_outage_and_is_not_recreated() {
 
 #[tokio::test]
 async fn minio_refusing_is_named() {
-    let mut wrong_secret = Fixture::minio().config;
-    wrong_secret.s3.credentials = Some(Credentials::Keys {
-        access_key_id: crate::minio::ACCESS_KEY.into(),
+    let config = Fixture::minio().config;
+    assert_every_call_fails_with(with_wrong_secret(config.clone()), Outage::Denied).await;
+    let no_bucket = StoreConfig { url: "s3://absent/prefix".into(), ..config };
+    assert_every_call_fails_with(no_bucket, Outage::NoBucket).await;
+}
+
+#[tokio::test]
+async fn seaweedfs_refusing_is_named() {
+    let config = Fixture::seaweedfs().config;
+    assert_every_call_fails_with(with_wrong_secret(config.clone()), Outage::Denied).await;
+    // A write would create the bucket, so this tries only what a cluster does first.
+    let store = Store::open(StoreConfig { url: "s3://absent/prefix".into(), ..config }).unwrap();
+    assert_outage(store.claim("oak").await.unwrap_err(), Outage::NoBucket);
+}
+
+fn with_wrong_secret(mut config: StoreConfig) -> StoreConfig {
+    config.s3.credentials = Some(Credentials::Keys {
+        access_key_id: crate::servers::ACCESS_KEY.into(),
         secret_access_key: "wrong".into(),
         session_token: None,
     });
-    assert_every_call_fails_with(wrong_secret, Outage::Denied).await;
-    let no_bucket = StoreConfig { url: "s3://absent/prefix".into(), ..Fixture::minio().config };
-    assert_every_call_fails_with(no_bucket, Outage::NoBucket).await;
+    config
 }
 
 #[tokio::test]

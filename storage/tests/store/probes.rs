@@ -1,9 +1,13 @@
 //! What `coppice doctor --store` finds out about a store.
 
-use coppice_storage::{Probe, Retention, Store};
+use coppice_storage::{Probe, Retention, Store, StoreConfig};
+use object_store::ClientOptions;
+use object_store::aws::{AwsAuthorizer, AwsCredential};
+use object_store::client::{HttpConnector, HttpRequest, ReqwestConnector};
 
 use crate::fixture::{Fixture, s3_config};
 use crate::mock::{self, Mock};
+use crate::servers::{self, ACCESS_KEY, SECRET_KEY, SPARE_BUCKET};
 
 on_each_backend!(a_good_store_passes_and_keeps_nothing_of_the_probe);
 
@@ -14,6 +18,35 @@ async fn a_good_store_passes_and_keeps_nothing_of_the_probe(fixture: Fixture) {
     assert_eq!(probe.retention, Retention::Freed);
     assert_eq!(store.object_dir("probes").names().await.unwrap(), [""; 0]);
     assert_eq!(store.object_dir("probes").get("none").await.unwrap(), None);
+}
+
+#[tokio::test]
+async fn versioning_on_seaweedfs_is_noticed() {
+    versioning_is_noticed(&servers::seaweedfs()).await;
+}
+
+#[tokio::test]
+async fn versioning_on_minio_is_noticed() {
+    versioning_is_noticed(&servers::minio()).await;
+}
+
+async fn versioning_is_noticed(endpoint: &str) {
+    let url = format!("s3://{SPARE_BUCKET}/fleet");
+    let store = Store::open(StoreConfig { url, ..s3_config(endpoint, "") }).unwrap();
+
+    let body = "<VersioningConfiguration><Status>Enabled</Status></VersioningConfiguration>";
+    let mut request = HttpRequest::new(body.to_owned().into());
+    *request.method_mut() = reqwest::Method::PUT;
+    *request.uri_mut() = format!("{endpoint}/{SPARE_BUCKET}?versioning=").parse().unwrap();
+    let keys =
+        AwsCredential { key_id: ACCESS_KEY.into(), secret_key: SECRET_KEY.into(), token: None };
+    AwsAuthorizer::new(&keys, "s3", "us-east-1").try_authorize(&mut request, None).unwrap();
+    let client = ReqwestConnector::default().connect(&ClientOptions::new().with_allow_http(true));
+    assert_eq!(client.unwrap().execute(request).await.unwrap().status(), 200);
+
+    let probe = store.probe().await.unwrap();
+    assert!(probe.conditional_writes);
+    assert_eq!(probe.retention, Retention::Forever);
 }
 
 /// Probes a versioned bucket that gives `conditional` as the status of every conditional write.
