@@ -1,12 +1,12 @@
-//! The harness for system tests and benchmarks: a real `coppice dev` or fleet, a real MinIO behind
-//! a fault-injecting proxy, and a view of them from the host. It needs root, and no checkout.
+//! The harness for system tests and benchmarks: a real `coppice dev` or fleet, a real S3 server
+//! behind a fault-injecting proxy, and a view of them from the host. It needs root and no checkout.
 //!
 //! | Variable | Meaning | Default |
 //! |---|---|---|
 //! | `COPPICE_TEST_BINARY` | The `coppice` under test | the one beside this program |
 //! | `COPPICE_TEST_RELEASED_BINARY` | A build of the last release, for the upgrade test | none |
 //! | `COPPICE_TEST_VMM` | `qemu` or `firecracker` | `qemu` |
-//! | `COPPICE_TEST_MINIO` | The MinIO server | `minio` on `PATH` |
+//! | `COPPICE_TEST_SEAWEEDFS` | The S3 server | `weed` on `PATH` |
 //! | `COPPICE_TEST_PATIENCE` | Multiplies every deadline | 1 |
 //! | `COPPICE_TEST_SEED_DIR` | A stopped data directory that has the base disk | none |
 //! | `COPPICE_TEST_SDKS` | E2B's SDKs, as `xtask/src/sdks.rs` installs them | none |
@@ -22,9 +22,9 @@ mod host_resources;
 pub mod images;
 pub mod internet;
 mod memory_cgroup;
-mod minio;
 mod namespace;
 mod proxy;
+mod s3_server;
 mod server;
 mod settings;
 mod wait;
@@ -34,9 +34,9 @@ pub use self::{
     guest::Guest,
     host_resources::HostResources,
     memory_cgroup::{MemoryCgroup, limit_memory},
-    minio::Minio,
     namespace::Namespace,
     proxy::{Proxy, ProxyMode, Traffic},
+    s3_server::S3Server,
     server::{Server, coppice},
     settings::Settings,
     wait::{eventually, retry_request, scaled_timeout, until, within},

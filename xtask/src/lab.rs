@@ -95,7 +95,7 @@ fn job(command: &str, depth: Depth, brief: bool) -> String {
         ("COPPICE_TEST_VMM", Vmm::Firecracker.name().into()),
         ("COPPICE_TEST_IN_LAB", "1".into()),
         ("COPPICE_TEST_BINARY", "/mnt/bin/coppice".into()),
-        ("COPPICE_TEST_MINIO", "/mnt/bin/minio".into()),
+        ("COPPICE_TEST_SEAWEEDFS", "/mnt/bin/weed".into()),
         ("COPPICE_TEST_SEED_DIR", "/mnt/seed".into()),
         ("COPPICE_CACHE_DIR", "/mnt/cache".into()),
     ]);
@@ -129,7 +129,7 @@ fn make_disk(
     programs.extend([
         bin.program("coppice")?,
         bin.program(driver)?,
-        s3_servers::minio()?,
+        s3_servers::seaweedfs()?,
         modprobe,
     ]);
     let cache = Cache::open()?;

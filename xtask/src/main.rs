@@ -31,7 +31,7 @@ enum Task {
         #[command(flatten)]
         binaries: Binaries,
     },
-    /// Run three schedulers, two workers, two gateways, HAProxy and MinIO until Ctrl-C
+    /// Run three schedulers, two workers, two gateways, HAProxy and SeaweedFS until Ctrl-C
     Fleet {
         #[command(flatten)]
         binaries: Binaries,

@@ -16,7 +16,7 @@ use crate::{
     lab,
     process::Run,
     root::{self, Cache, Scratch},
-    system, tools,
+    s3_servers, system, tools,
     workspace::{self, BinDir},
 };
 
@@ -48,6 +48,7 @@ pub fn test(bin: &BinDir, filter: &[String]) -> Result<()> {
         ("COPPICE_TEST_FIRECRACKER", firecracker.into()),
         ("COPPICE_TEST_HOST_ROOT", host_root()?.into()),
         ("COPPICE_TEST_LAB_CPU", lab::CPU.into()),
+        ("COPPICE_TEST_MINIO", s3_servers::minio()?.into()),
         ("COPPICE_TEST_SCRATCH", scratch.path().into()),
         ("COPPICE_TEST_TSC_KHZ", lab::tsc_khz().to_string().into()),
     ]);

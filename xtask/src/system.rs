@@ -101,7 +101,7 @@ pub fn prepare(bin: &BinDir, vmm: Vmm, cache: &Cache) -> Result<Vec<(&'static st
     Ok(vec![
         ("COPPICE_TEST_BINARY", bin.program("coppice")?.into()),
         ("COPPICE_TEST_VMM", vmm.name().into()),
-        ("COPPICE_TEST_MINIO", s3_servers::minio()?.into()),
+        ("COPPICE_TEST_SEAWEEDFS", s3_servers::seaweedfs()?.into()),
         ("COPPICE_CACHE_DIR", cache.path().into()),
     ])
 }

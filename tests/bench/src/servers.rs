@@ -5,7 +5,7 @@ use std::{net::SocketAddr, sync::Arc};
 use anyhow::Result;
 use coppice_client::api::SandboxFilter;
 use coppice_storage::{Credentials, S3Config, StoreConfig};
-use coppice_tests::{Dev, DevOptions, Minio};
+use coppice_tests::{Dev, DevOptions, S3Server};
 use tokio::sync::OnceCell;
 
 /// Where [`Servers::dev_on_s3`] keeps its chunks.
@@ -15,7 +15,7 @@ pub const DEV_PREFIX: &str = "dev";
 pub struct Servers {
     dev: OnceCell<Arc<Dev>>,
     dev_on_s3: OnceCell<Arc<Dev>>,
-    minio: OnceCell<Minio>,
+    s3: OnceCell<S3Server>,
 }
 
 impl Servers {
@@ -25,12 +25,12 @@ impl Servers {
     }
 
     pub async fn dev_on_s3(&self) -> Result<&Arc<Dev>> {
-        let options = self.minio().await?.dev_options(DEV_PREFIX);
+        let options = self.s3().await?.dev_options(DEV_PREFIX);
         self.dev_on_s3.get_or_try_init(|| Dev::start(options)).await
     }
 
-    pub async fn minio(&self) -> Result<&Minio> {
-        self.minio.get_or_try_init(Minio::start).await
+    pub async fn s3(&self) -> Result<&S3Server> {
+        self.s3.get_or_try_init(S3Server::start).await
     }
 
     /// Deletes the sandboxes that a benchmark left.
@@ -57,9 +57,9 @@ impl Servers {
     }
 }
 
-/// A prefix of `minio`'s bucket, reached at its own address or at its proxy's.
-pub fn store_config(minio: &Minio, address: SocketAddr, prefix: &str) -> StoreConfig {
-    let (user, password) = minio.credentials();
+/// A prefix of `server`'s bucket, reached at its own address or at its proxy's.
+pub fn store_config(server: &S3Server, address: SocketAddr, prefix: &str) -> StoreConfig {
+    let (user, password) = server.credentials();
     let s3 = S3Config {
         credentials: Some(Credentials::Keys {
             access_key_id: user.into(),
@@ -71,5 +71,5 @@ pub fn store_config(minio: &Minio, address: SocketAddr, prefix: &str) -> StoreCo
         allow_http: true,
         virtual_hosted: false,
     };
-    StoreConfig { s3, ..StoreConfig::new(format!("s3://{}/{prefix}", minio.bucket())) }
+    StoreConfig { s3, ..StoreConfig::new(format!("s3://{}/{prefix}", server.bucket())) }
 }

@@ -37,7 +37,7 @@ pub use self::{
     spec::FleetSpec,
 };
 use crate::{
-    Guest, HostResources, Minio, Server, eventually,
+    Guest, HostResources, S3Server, Server, eventually,
     guest::{self, Cluster},
     server, until,
 };
@@ -56,7 +56,7 @@ pub struct Fleet {
     // These drop in this order.
     balancer: Option<Server>,
     nodes: Vec<Node>,
-    _minio: Option<Minio>,
+    _s3: Option<S3Server>,
     switch: Option<Switch>,
     _scratch: Option<TempDir>,
 }
@@ -85,12 +85,12 @@ impl Fleet {
         write_private(&dir.join("cluster.key"), &hex::encode(cluster_key))?;
 
         let switch = spec.namespaced.then(Switch::new).transpose()?;
-        let minio = switch.as_ref().map(start_minio).transpose()?;
-        let (store, variables) = match &minio {
-            Some(minio) => {
+        let s3 = switch.as_ref().map(start_s3).transpose()?;
+        let (store, variables) = match &s3 {
+            Some(s3) => {
                 let direct = ("NO_PROXY", Switch::ADDRESS.to_string());
-                let variables = minio.variables(minio.address()).into_iter().chain([direct]);
-                (format!("s3://{}/fleet", minio.bucket()), variables.collect())
+                let variables = s3.variables(s3.address()).into_iter().chain([direct]);
+                (format!("s3://{}/fleet", s3.bucket()), variables.collect())
             }
             None => (format!("file://{}/store", dir.display()), Vec::new()),
         };
@@ -129,7 +129,7 @@ impl Fleet {
             dir,
             balancer,
             nodes,
-            _minio: minio,
+            _s3: s3,
             switch,
             _scratch: scratch,
         })
@@ -323,9 +323,9 @@ pub fn on<T: Send>(node: &Node, work: impl AsyncFnOnce() -> Result<T> + Send) ->
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-fn start_minio(switch: &Switch) -> Result<Minio> {
+fn start_s3(switch: &Switch) -> Result<S3Server> {
     let runtime = Handle::current();
-    switch.namespace.enter(|| runtime.block_on(Minio::start_at(Switch::ADDRESS)))
+    switch.namespace.enter(|| runtime.block_on(S3Server::start_at(Switch::ADDRESS)))
 }
 
 pub fn write_private(path: &Path, text: &str) -> Result<()> {

@@ -17,7 +17,7 @@ pub struct FleetSpec {
     pub spares: u8,
     pub workers: u8,
     pub gateways: u8,
-    /// Each node has a network namespace, behind HAProxy and with MinIO for a store. Without this
+    /// Each node has a network namespace, behind HAProxy and with S3 for a store. Without this
     /// all are on loopback, where this process can call them, and the store is a directory.
     pub namespaced: bool,
     /// More lines for each scheduler's and each worker's file.

@@ -21,7 +21,7 @@ const KNOWN: (f64, u32) = (0.075, 10);
 const UNKNOWN: (f64, u32) = (0.15, 20);
 
 pub async fn prediction(servers: &Servers) -> Result<Measurement> {
-    let (dev, proxy) = (servers.dev_on_s3().await?, servers.minio().await?.proxy());
+    let (dev, proxy) = (servers.dev_on_s3().await?, servers.s3().await?.proxy());
     let seconds = scaled(200, 15);
     let earlier = run(dev, KNOWN, seconds).await?;
     let before = proxy.traffic().uploaded;

@@ -69,7 +69,7 @@ impl Case {
         Self { lane: Lane::Alone, ..self }
     }
 
-    /// Gives the test a second `coppice dev` on MinIO to itself. It may restart or break either.
+    /// Gives the test a second `coppice dev` on S3 to itself. It may restart or break either.
     pub fn breakable(self) -> Self {
         Self { lane: Lane::Breakable, ..self }
     }
@@ -80,7 +80,7 @@ impl Case {
         Self { lane: Lane::Isolated, ..self }
     }
 
-    /// Is part of the brief pass too. That runs every test in the isolated lane, which has no MinIO.
+    /// Is part of the brief pass too. That runs every test in the isolated lane, which has no S3.
     pub fn brief(self) -> Self {
         Self { brief: true, ..self }
     }

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use coppice_client::api::{CreateSandbox, SandboxFilter, Snapshot, SnapshotFilter, SnapshotKind};
 use coppice_tests::{
-    Dev, DevOptions, Guest, Minio, Namespace, Proxy, ProxyMode, internet::Internet, within,
+    Dev, DevOptions, Guest, Namespace, Proxy, ProxyMode, S3Server, internet::Internet, within,
 };
 use futures::FutureExt;
 use tokio::{
@@ -69,8 +69,8 @@ impl TestEnv {
         SandboxFilter::default().label(OWNER_LABEL, &self.owner)
     }
 
-    pub fn minio(&self) -> &Minio {
-        self.cluster.minio.as_deref().expect("only a breakable test has a MinIO")
+    pub fn s3(&self) -> &S3Server {
+        self.cluster.s3.as_deref().expect("only a breakable test has an S3 server")
     }
 
     pub fn internet(&self) -> &Internet {
@@ -79,7 +79,7 @@ impl TestEnv {
 
     /// The proxy between Coppice and the store.
     pub fn proxy(&self) -> &Proxy {
-        self.minio().proxy()
+        self.s3().proxy()
     }
 
     async fn clean_up(&self, lane: Lane) -> Result<()> {
@@ -120,17 +120,17 @@ impl Deref for TestEnv {
 #[derive(Clone)]
 struct Cluster {
     dev: Arc<Dev>,
-    minio: Option<Arc<Minio>>,
+    s3: Option<Arc<S3Server>>,
     internet: Option<Arc<Internet>>,
 }
 
 impl Cluster {
     async fn start(lane: Lane) -> Result<Self> {
-        let (mut minio, mut internet) = (None, None);
+        let (mut s3, mut internet) = (None, None);
         let options = match lane {
             Lane::Breakable => {
-                let minio = minio.insert(Arc::new(Minio::start().await?));
-                minio.dev_options(PREFIX).flag("--chunk-cache-mib", CACHE_MIB)
+                let s3 = s3.insert(Arc::new(S3Server::start().await?));
+                s3.dev_options(PREFIX).flag("--chunk-cache-mib", CACHE_MIB)
             }
             Lane::Isolated => {
                 let internet = internet.insert(Arc::new(Internet::start().await?));
@@ -144,7 +144,7 @@ impl Cluster {
         let first = within(FIRST_CREATE_S, "the first sandbox", dev.create(&request)).await;
         first.flatten().with_context(|| dev.log_tail())?;
         dev.delete_all(&SandboxFilter::default()).await.with_context(|| dev.log_tail())?;
-        Ok(Self { dev, minio, internet })
+        Ok(Self { dev, s3, internet })
     }
 }
 
@@ -241,9 +241,8 @@ impl TestEnvs {
     }
 
     async fn close_others(&self) -> Result<()> {
-        if let Some(Ok(Cluster { minio: Some(minio), .. })) = &*self.breakable.cluster.lock().await
-        {
-            minio.proxy().set(ProxyMode::Forward);
+        if let Some(Ok(Cluster { s3: Some(s3), .. })) = &*self.breakable.cluster.lock().await {
+            s3.proxy().set(ProxyMode::Forward);
         }
         let (shared, breakable) = tokio::join!(self.shared.close(), self.breakable.close());
         shared.and(breakable).and(self.fleet.close().await)

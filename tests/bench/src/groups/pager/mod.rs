@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use coppice_pager::{Attach, Pager};
 use coppice_storage::{DataKey, ImageRef, Store};
-use coppice_tests::{Minio, Server, coppice, eventually};
+use coppice_tests::{S3Server, Server, coppice, eventually};
 use nix::{
     fcntl::{PosixFadviseAdvice::POSIX_FADV_DONTNEED, posix_fadvise},
     mount::{MntFlags, umount2},
@@ -32,11 +32,11 @@ const THREADS: usize = 8;
 const PREFIX: &str = "pager";
 
 pub async fn faults(servers: &Servers) -> Result<Measurement> {
-    let (minio, len) = (servers.minio().await?, scaled(2048, 32) * MIB);
+    let (s3, len) = (servers.s3().await?, scaled(2048, 32) * MIB);
     let (plain, key) = (RandomFile::new(len)?, DataKey::generate());
-    let store = Store::open(store_config(minio, minio.address(), PREFIX))?;
+    let store = Store::open(store_config(s3, s3.address(), PREFIX))?;
     let memory = plain.store(&store, &key).await?;
-    let daemon = Daemon::start(minio).await?;
+    let daemon = Daemon::start(s3).await?;
     let served = daemon.serve(memory, key).await?;
 
     let mut offsets = Vec::from_iter((0..usize::try_from(len)?).step_by(STRIDE));
@@ -68,7 +68,7 @@ pub async fn faults(servers: &Servers) -> Result<Measurement> {
     Ok(Measurement {
         method: format!(
             "Reading {} pages of a private mapping in random order, {} KiB apart: half by one \
-             thread, for the latency, and half by {THREADS}. The image is random bytes on a MinIO \
+             thread, for the latency, and half by {THREADS}. The image is random bytes on SeaweedFS \
              on loopback. Baseline: a plain file, read from the disk for the first two and from \
              the page cache for the last.",
             offsets.len(),
@@ -88,13 +88,13 @@ struct Daemon {
 impl Daemon {
     const VM: &str = "bench";
 
-    async fn start(minio: &Minio) -> Result<Self> {
+    async fn start(s3: &S3Server) -> Result<Self> {
         let dir = TempDir::with_prefix("coppice-")?;
         let server = Server::new("coppice pager", dir.path().join("log"));
         let mut command = coppice();
-        command.args(["pager", "--store", &format!("s3://{}/{PREFIX}", minio.bucket())]);
+        command.args(["pager", "--store", &format!("s3://{}/{PREFIX}", s3.bucket())]);
         command.args(["--chunk-cache-mib", "4096", "--chunk-cache"]).arg(dir.path().join("cache"));
-        command.arg("--runtime-dir").arg(dir.path()).envs(minio.variables(minio.address()));
+        command.arg("--runtime-dir").arg(dir.path()).envs(s3.variables(s3.address()));
         server.start(&mut command)?;
         let socket = dir.path().join("pager.sock");
         let connect = async || {

@@ -15,12 +15,12 @@ use crate::{
 };
 
 pub async fn eight_ways(servers: &Servers) -> Result<Measurement> {
-    let (dev, minio) = (servers.dev_on_s3().await?, servers.minio().await?);
+    let (dev, s3) = (servers.dev_on_s3().await?, servers.s3().await?);
     let (count, state_mib, idle_s) = scaled((8, 32, 10), (2, 2, 1));
     let source = dev.create(&plain_sandbox()).await?;
     source.sh(&format!("head -c {state_mib}M /dev/urandom > /dev/shm/state")).await?;
 
-    let store = Store::open(store_config(minio, minio.address(), DEV_PREFIX))?;
+    let store = Store::open(store_config(s3, s3.address(), DEV_PREFIX))?;
     let before: HashSet<_> = store.objects().await?.into_iter().map(|it| it.name).collect();
     let branches = dev.api().branch(&source, &BranchSandbox::default().count(count)).await?;
     tokio::time::sleep(Duration::from_secs(idle_s)).await;

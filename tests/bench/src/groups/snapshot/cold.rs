@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use coppice_client::api::CreateSandbox;
 use coppice_storage::{CacheConfig, DataKey, Keyring, Store, StoreConfig};
-use coppice_tests::{Minio, ProxyMode};
+use coppice_tests::{ProxyMode, S3Server};
 
 use super::uploaded_by;
 use crate::{
@@ -19,11 +19,10 @@ const DELAY: Duration = Duration::from_millis(20);
 const PIECE_BYTES: u64 = 256 << 10;
 
 pub async fn scattered_read(servers: &Servers) -> Result<Measurement> {
-    let (dev, minio, data_mib) =
-        (servers.dev_on_s3().await?, servers.minio().await?, scaled(1024, 32));
+    let (dev, s3, data_mib) = (servers.dev_on_s3().await?, servers.s3().await?, scaled(1024, 32));
     let guest = dev.create(&CreateSandbox::default().disk_mib(3072)).await?;
     guest.sh(&fill_script(data_mib)).await?;
-    let stored = uploaded_by(minio, guest.suspend()).await?;
+    let stored = uploaded_by(s3, guest.suspend()).await?;
     ensure!(stored >= data_mib * MIB, "{data_mib} MiB of random data took only {stored} bytes");
     dev.stop_and_wipe_worker().await?;
     dev.ensure_running().await?;
@@ -31,13 +30,13 @@ pub async fn scattered_read(servers: &Servers) -> Result<Measurement> {
     let pieces = usize::try_from(data_mib * MIB / PIECE_BYTES)?;
     let chosen = rand::seq::index::sample(&mut rand::rng(), pieces, pieces.div_ceil(50));
     let script = read_script(&chosen.into_vec());
-    let (time, fetched) = with_store_latency(minio, async {
+    let (time, fetched) = with_store_latency(s3, async {
         guest.resume().await?;
         guest.sh(&script).await.map(drop)
     })
     .await?;
     guest.suspend().await?;
-    let time_for_all = fetch_all(minio, stored).await?;
+    let time_for_all = fetch_all(s3, stored).await?;
 
     let fetched = Figure::new("fetched", "MiB", mib(fetched)).with_baseline(mib(stored));
     let time = Figure::new("resume to the command's end", "s", time.as_secs_f64());
@@ -78,25 +77,25 @@ for piece in {pieces:?}:
 }
 
 /// The sandbox's own image needs its tenant's key, so this fetches another as large.
-async fn fetch_all(minio: &Minio, bytes: u64) -> Result<Duration> {
-    let (config, key) = (store_config(minio, minio.proxy().address(), "all"), DataKey::generate());
+async fn fetch_all(s3: &S3Server, bytes: u64) -> Result<Duration> {
+    let (config, key) = (store_config(s3, s3.proxy().address(), "all"), DataKey::generate());
     let image = RandomFile::new(bytes)?.store(&Store::open(config.clone())?, &key).await?;
     let dir = tempfile::tempdir()?;
     let cache = Some(CacheConfig { dir: dir.path().into(), max_bytes: 2 * bytes });
     let image =
         Store::open(StoreConfig { cache, ..config })?.image(image, Keyring::from_iter([key]));
     let fetch = async { Ok(image.prefetch(&image.data_ranges().await?).await?) };
-    let (time, fetched) = with_store_latency(minio, fetch).await?;
+    let (time, fetched) = with_store_latency(s3, fetch).await?;
     ensure!(fetched >= bytes, "fetching all brought only {fetched} of {bytes} bytes");
     Ok(time)
 }
 
 /// The time that `work` takes with the store delayed, and the bytes that it fetches.
 async fn with_store_latency(
-    minio: &Minio,
+    s3: &S3Server,
     work: impl Future<Output = Result<()>>,
 ) -> Result<(Duration, u64)> {
-    let (proxy, before) = (minio.proxy(), minio.proxy().traffic().downloaded);
+    let (proxy, before) = (s3.proxy(), s3.proxy().traffic().downloaded);
     proxy.set(ProxyMode::Delay(DELAY));
     let time = timed(work).await;
     proxy.set(ProxyMode::Forward);

@@ -1,4 +1,4 @@
-//! Whether cost follows change. The store is a MinIO on loopback throughout.
+//! Whether cost follows change. The store is SeaweedFS on loopback throughout.
 
 pub mod branch;
 pub mod cold;
@@ -8,11 +8,11 @@ pub mod suspend;
 pub mod upload;
 
 use anyhow::Result;
-use coppice_tests::Minio;
+use coppice_tests::S3Server;
 
 /// The bytes that went to the server while `work` ran, with their HTTP headers.
-async fn uploaded_by<T>(minio: &Minio, work: impl Future<Output = Result<T>>) -> Result<u64> {
-    let before = minio.proxy().traffic().uploaded;
+async fn uploaded_by<T>(s3: &S3Server, work: impl Future<Output = Result<T>>) -> Result<u64> {
+    let before = s3.proxy().traffic().uploaded;
     work.await?;
-    Ok(minio.proxy().traffic().uploaded - before)
+    Ok(s3.proxy().traffic().uploaded - before)
 }

@@ -4,7 +4,7 @@ use std::{env, ffi::OsStr, path::Path, process::Stdio};
 
 use anyhow::{Context, Result, ensure};
 use coppice_storage::{DataKey, ImageRef, PAGE_SIZE, Store};
-use coppice_tests::Minio;
+use coppice_tests::S3Server;
 use tokio::process::Command;
 
 use super::uploaded_by;
@@ -17,9 +17,8 @@ use crate::{
 
 pub async fn one_page(servers: &Servers) -> Result<Measurement> {
     const TRIES: usize = 20;
-    let (minio, key, extents) =
-        (servers.minio().await?, DataKey::generate(), scaled(100_000, 2000));
-    let store = Store::open(store_config(minio, minio.proxy().address(), "extents"))?;
+    let (s3, key, extents) = (servers.s3().await?, DataKey::generate(), scaled(100_000, 2000));
+    let store = Store::open(store_config(s3, s3.proxy().address(), "extents"))?;
     let page = |number: u64| number * PAGE_SIZE..(number + 1) * PAGE_SIZE;
 
     // Every other page, so that no two can merge.
@@ -31,7 +30,7 @@ pub async fn one_page(servers: &Servers) -> Result<Measurement> {
     let mut most = 0;
     for _ in 0..TRIES {
         let change = [page(2 * rand::random_range(0..extents) + 1)];
-        most = most.max(uploaded_by(minio, file.store_over(&image, &change, &store, &key)).await?);
+        most = most.max(uploaded_by(s3, file.store_over(&image, &change, &store, &key)).await?);
     }
     let figure = Figure::new("uploaded for one page", "KiB", most as f64 / 1024.0);
     Ok(Measurement {
@@ -44,15 +43,15 @@ pub async fn one_page(servers: &Servers) -> Result<Measurement> {
 }
 
 pub async fn against_restic(servers: &Servers) -> Result<Measurement> {
-    let (minio, bytes, rounds) = (servers.minio().await?, scaled(1024, 16) * MIB, scaled(3, 1));
+    let (s3, bytes, rounds) = (servers.s3().await?, scaled(1024, 16) * MIB, scaled(3, 1));
     let (file, home) = (RandomFile::new(bytes)?, tempfile::tempdir()?);
     let fresh_prefix = || format!("store-{:016x}", rand::random::<u64>());
     let ours = async || {
-        let config = store_config(minio, minio.address(), &fresh_prefix());
+        let config = store_config(s3, s3.address(), &fresh_prefix());
         timed(async { file.store(&Store::open(config)?, &DataKey::generate()).await }).await
     };
     let baseline = async || {
-        let restic = Restic { minio, prefix: fresh_prefix(), home: home.path() };
+        let restic = Restic { s3, prefix: fresh_prefix(), home: home.path() };
         restic.run(&["init".as_ref()]).await?;
         timed(restic.run(&["backup".as_ref(), file.path().as_ref()])).await
     };
@@ -70,21 +69,17 @@ pub async fn against_restic(servers: &Servers) -> Result<Measurement> {
 }
 
 struct Restic<'a> {
-    minio: &'a Minio,
+    s3: &'a S3Server,
     prefix: String,
     home: &'a Path,
 }
 
 impl Restic<'_> {
     async fn run(&self, args: &[&OsStr]) -> Result<()> {
-        let Self { minio, prefix, home } = self;
-        let (address, (user, password)) = (minio.address(), minio.credentials());
+        let Self { s3, prefix, home } = self;
+        let (address, (user, password)) = (s3.address(), s3.credentials());
         let output = Command::new("restic")
-            .args([
-                "--quiet",
-                "--repo",
-                &format!("s3:http://{address}/{}/{prefix}", minio.bucket()),
-            ])
+            .args(["--quiet", "--repo", &format!("s3:http://{address}/{}/{prefix}", s3.bucket())])
             .args(args)
             .env_clear()
             .envs(env::var_os("PATH").map(|path| ("PATH", path)))

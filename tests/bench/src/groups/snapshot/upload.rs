@@ -17,15 +17,15 @@ use crate::{
 };
 
 pub async fn tenth_snapshot(servers: &Servers) -> Result<Measurement> {
-    let (dev, minio) = (servers.dev_on_s3().await?, servers.minio().await?);
+    let (dev, s3) = (servers.dev_on_s3().await?, servers.s3().await?);
     let (snapshots, pages) = scaled((10, 2048), (2, 128));
     let mut busy = PageDirtier::start(dev, pages).await?;
     let idle = PageDirtier::start(dev, pages).await?;
     let (mut uploaded, mut control) = (0, 0);
     for _ in 0..snapshots {
         busy.write(pages).await?;
-        uploaded = uploaded_by(minio, busy.guest.snapshot()).await?;
-        control = uploaded_by(minio, idle.guest.snapshot()).await?;
+        uploaded = uploaded_by(s3, busy.guest.snapshot()).await?;
+        control = uploaded_by(s3, idle.guest.snapshot()).await?;
     }
     let above = Figure::new("uploaded above the control", "MiB", mib(uploaded) - mib(control));
     Ok(Measurement {

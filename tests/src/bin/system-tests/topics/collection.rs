@@ -102,7 +102,7 @@ async fn a_new_data_folder_is_refused_a_bucket_in_use(t: &TestEnv) -> Result<()>
     let marks = Marks::new(&guest).await?;
     guest.suspend().await?;
 
-    let intruder = Dev::start(t.minio().dev_options(PREFIX).flag("--collect-grace-s", 1)).await;
+    let intruder = Dev::start(t.s3().dev_options(PREFIX).flag("--collect-grace-s", 1)).await;
     let refusal = format!("{:#}", intruder.err().context("a second cluster took the bucket")?);
     assert!(refusal.contains("dev ended") && refusal.contains("belongs to cluster"), "{refusal}");
     assert_eq!(t.api().verify().await?.faults, []);
