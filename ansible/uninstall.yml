@@ -1,6 +1,6 @@
 ---
 # Ends every sandbox and removes Coppice from the hosts: -e confirm=uninstall
-# The bucket stays, as does MinIO's data without -e purge_minio=true.
+# The bucket stays, unless it is ours and you add -e purge_seaweedfs=true or -e purge_minio=true.
 # It first makes sure that restore.yml can undo it, unless -e keep_nothing=true.
 - name: Check the command line
   hosts: all
@@ -46,7 +46,7 @@
           run_once: true # noqa: run-once[task]
 
 - name: Uninstall
-  hosts: coppice_schedulers:coppice_gateways:coppice_workers:coppice_balancers:coppice_minio
+  hosts: coppice_schedulers:coppice_gateways:coppice_workers:coppice_balancers:coppice_seaweedfs:coppice_minio
   become: true
   gather_facts: false
   any_errors_fatal: true
@@ -67,6 +67,17 @@
       loop: [gateway, worker, scheduler]
       loop_control: {loop_var: coppice_node_role}
       when: "'coppice_' ~ coppice_node_role ~ 's' in group_names"
+
+    - name: Remove SeaweedFS
+      ansible.builtin.include_role:
+        name: coppice
+        tasks_from: remove
+      loop:
+        - {service: seaweedfs-proxy, paths: []}
+        - service: seaweedfs
+          paths: "{{ [coppice_data_root ~ '/coppice-seaweedfs'] if purge_seaweedfs | default(false) | bool else [] }}"
+      loop_control: {loop_var: coppice_remove}
+      when: "'coppice_seaweedfs' in group_names"
 
     - name: Remove MinIO
       ansible.builtin.import_role:

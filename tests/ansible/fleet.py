@@ -6,7 +6,6 @@ import json
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import archives
 from control import BINARY, Operator
@@ -43,14 +42,15 @@ class Fleet(Operator):
         self.server = http.server.ThreadingHTTPServer((CONTROL, 80), handler)
         threading.Thread(target=self.server.serve_forever, daemon=True).start()
 
-        minio = Path(os.environ["COPPICE_TEST_MINIO"])
+        # This fleet stands for one that was installed with MinIO, which had this name.
+        self.minio = self.folder / "minio.RELEASE.2025-04-22T22-12-26Z"
+        self.minio.symlink_to(os.environ["COPPICE_TEST_MINIO"])
         # The stand-ins take QEMU's format, so the fleet's real snapshots decide which are kept.
         self.format = site.qemu_format()
         self.settings = {
             "coppice_vmm": "qemu",
             "coppice_release_archive": self.publish("0.1.0", BINARY.read_bytes()),
-            "coppice_minio_program": str(minio),
-            "coppice_minio_sha256": run("sha256sum", minio).split()[0],
+            "coppice_minio_sha256": run("sha256sum", self.minio).split()[0],
             "coppice_preflight_free_gib": {"scheduler": 1, "worker": 2},
             "coppice_firecracker_wanted": True,
             "coppice_firecracker_archive": f"http://{CONTROL}/firecracker-vVERSION-x86_64.tgz",

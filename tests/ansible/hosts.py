@@ -124,7 +124,7 @@ class Host:
             find / /run /sys/fs/cgroup /sys/fs/cgroup/*/ -xdev -iname '*coppice*'
             grep -h coppice /etc/passwd /etc/group || true
             cut -d" " -f2 /proc/mounts | grep coppice || true
-            ps -eo comm | grep -E 'coppice|qemu|firecracker|haproxy|minio' || true
+            ps -eo comm | grep -E 'coppice|qemu|firecracker|haproxy|minio|weed' || true
             systemctl list-units --all --plain --no-legend 'coppice*'
             """
         )

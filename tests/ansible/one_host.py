@@ -4,7 +4,7 @@ import os
 
 import archives
 from control import BINARY, PLAYBOOKS, Operator
-from hosts import Container, Site, run
+from hosts import Container, Site
 
 
 def prepare(site: Site, name: str, box: Container, more_hosts: str = "") -> Operator:
@@ -15,15 +15,13 @@ def prepare(site: Site, name: str, box: Container, more_hosts: str = "") -> Oper
     operator.inventory.write_text(example + more_hosts)
     archives.coppice(operator.folder, "0.1.0", BINARY.read_bytes())
     archives.stand_in(operator.folder, "1.16.2", site.qemu_format())
-    minio = os.environ["COPPICE_TEST_MINIO"]
     operator.settings = {
         "coppice_vmm": "qemu",
         "coppice_environment": {"COPPICE_VMM_DIRS": "/usr/bin"},
         "coppice_worker_settings": {"labels": {"host": "{{ inventory_hostname }}"}},
         "coppice_firecracker_wanted": True,
         "coppice_firecracker_archive": "firecracker-vVERSION-x86_64.tgz",
-        "coppice_minio_program": minio,
-        "coppice_minio_sha256": run("sha256sum", minio).split()[0],
+        "coppice_seaweedfs_package": os.environ["COPPICE_TEST_SEAWEEDFS_PACKAGE"],
         "coppice_preflight_free_gib": {"scheduler": 1, "worker": 2},
     }
     return operator

@@ -122,6 +122,21 @@ def test_install_gives_a_sandbox_through_haproxy(fleet: Fleet) -> None:
         )
 
 
+def test_minio_needs_no_download_and_is_not_replaced_by_an_empty_bucket(
+    fleet: Fleet,
+) -> None:
+    # Every later run has no source for MinIO, as on a fleet that the last release installed.
+    fleet.minio.unlink()
+    del fleet.settings["coppice_minio_sha256"]
+    fleet.regroup(minio=[], seaweedfs=["edge"])
+    refusal = fleet.refusal("prepare.yml", "--limit=edge")
+    fleet.regroup(minio=["edge"], seaweedfs=[])
+    assert "Keep the host in the group coppice_minio" in refusal
+    pid = fleet.balancer.pid("minio")
+    fleet.play("prepare.yml", "--limit=edge")
+    assert fleet.balancer.pid("minio") == pid
+
+
 def test_only_the_worker_is_privileged(fleet: Fleet) -> None:
     for role, name in [*fleet.nodes(), ("haproxy", "edge"), ("minio", "edge")]:
         host = fleet.hosts[name]
@@ -442,5 +457,6 @@ def test_uninstall_leaves_nothing(fleet: Fleet) -> None:
         ""
     ] * 3
     assert fleet.balancer.sh("ls /var/lib/coppice-minio") == "coppice"
+    assert fleet.balancer.sh("ls /opt/coppice/*") == fleet.minio.name
     fleet.play("uninstall.yml", "--limit=edge", confirm="uninstall", purge_minio=True)
     assert fleet.balancer.leftovers() == ""

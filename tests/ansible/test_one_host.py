@@ -1,5 +1,7 @@
 """One host's life, in order. Its shutdown takes the scheduler and the bucket down too."""
 
+import urllib.error
+import urllib.request
 from collections.abc import Iterator
 
 import archives
@@ -31,6 +33,29 @@ def test_an_install_checks_the_worker_before_it_starts(
     assert output.index("saves and restores sandboxes") < output.index("Run the worker")
     assert box.sh("ls /opt/coppice/firecracker") == "1.16.2"
     assert not box.holds("test -e /var/lib/coppice-worker/coppice-check")
+
+
+def test_the_bucket_syncs_its_writes_and_exposes_only_its_s3_port(
+    box: Container,
+) -> None:
+    files = box.sh("find /var/lib/coppice-seaweedfs -type f -exec lsattr {} +")
+    assert ".dat" in files
+    assert all("S" in line.split()[0] for line in files.splitlines())
+
+    listening = box.sh("ss --listening --tcp --unix --numeric --processes")
+    assert f"{box.address}:9000" in listening and "weed-" not in listening
+    assert not box.holds("ls /tmp/seaweedfs-*")
+    nobody = "setpriv --reuid nobody --regid nogroup --clear-groups"
+    assert box.holds(f"{nobody} ls /run")
+    assert not box.holds(f"{nobody} ls /run/coppice-seaweedfs")
+    # The second path lists table buckets, which is another API on the same port.
+    for path in ["coppice/fleet/cluster", "buckets"]:
+        with pytest.raises(urllib.error.HTTPError, match="403"):
+            urllib.request.urlopen(f"http://{box.address}:9000/{path}")
+    for unit in ["seaweedfs", "seaweedfs-proxy"]:
+        box.sh(
+            f"systemd-analyze security --offline=true --threshold=20 coppice-{unit}.service"
+        )
 
 
 def test_a_restart_of_the_service_leaves_a_sandbox_running(
@@ -86,7 +111,7 @@ def test_an_uninstall_does_not_wait_for_a_scheduler_that_is_down(
     handovers = "journalctl -u coppice-worker | grep -c 'moving or suspending'"
     before = box.sh(handovers)
     operator.play(
-        "uninstall.yml", confirm="uninstall", keep_nothing=True, purge_minio=True
+        "uninstall.yml", confirm="uninstall", keep_nothing=True, purge_seaweedfs=True
     )
     assert box.sh(handovers) == before
     assert box.leftovers() == ""

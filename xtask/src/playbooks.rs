@@ -50,6 +50,7 @@ pub fn test(bin: &BinDir, filter: &[String]) -> Result<()> {
         ("COPPICE_TEST_LAB_CPU", lab::CPU.into()),
         ("COPPICE_TEST_MINIO", s3_servers::minio()?.into()),
         ("COPPICE_TEST_SCRATCH", scratch.path().into()),
+        ("COPPICE_TEST_SEAWEEDFS_PACKAGE", s3_servers::seaweedfs_package()?.into()),
         ("COPPICE_TEST_TSC_KHZ", lab::tsc_khz().to_string().into()),
     ]);
     // The one that pip chose wheels for, and not a shim that needs our environment.

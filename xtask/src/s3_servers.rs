@@ -41,6 +41,11 @@ pub fn seaweedfs() -> Result<PathBuf> {
     SEAWEEDFS.program()
 }
 
+/// The package as the playbooks would download it. They verify it with their own checksum.
+pub fn seaweedfs_package() -> Result<PathBuf> {
+    Ok(SEAWEEDFS.install()?.join(ARCHIVE))
+}
+
 pub fn minio() -> Result<PathBuf> {
     MINIO.program()
 }

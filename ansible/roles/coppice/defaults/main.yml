@@ -4,12 +4,18 @@ coppice_secrets_dir: "{{ inventory_dir }}/secrets"
 coppice_cluster_key: "{{ lookup('ansible.builtin.file', coppice_secrets_dir ~ '/cluster.key') }}"
 coppice_admin_key: "{{ lookup('ansible.builtin.file', coppice_secrets_dir ~ '/admin.key') }}"
 
-coppice_store: "{{ 's3://coppice/fleet' if coppice_minios else '' }}"
-coppice_store_endpoint: "{{ 'http://%s:%s' % (coppice_minios[0].address, coppice_minio_port) if coppice_minios else '' }}"
+coppice_store: "{{ 's3://coppice/fleet' if coppice_own_stores else '' }}"
+coppice_store_endpoint: >-
+  {{ 'http://%s:%s' % (coppice_own_stores[0].address, coppice_minio_port if coppice_minios else coppice_seaweedfs_port)
+     if coppice_own_stores else '' }}
 coppice_store_region: us-east-1
-coppice_store_access_key: "{{ coppice_minio_user if coppice_minios else '' }}"
-coppice_store_secret_key: "{{ coppice_minio_password if coppice_minios else '' }}"
+coppice_store_access_key: "{{ coppice_minio_user if coppice_minios else coppice_seaweedfs_user if coppice_own_stores else '' }}"
+coppice_store_secret_key: "{{ coppice_minio_password if coppice_minios else coppice_seaweedfs_password if coppice_own_stores else '' }}"
 coppice_store_environment: {}
+
+coppice_seaweedfs_port: 9000
+coppice_seaweedfs_user: coppice
+coppice_seaweedfs_password: "{{ lookup('ansible.builtin.file', coppice_secrets_dir ~ '/seaweedfs.key') }}"
 
 coppice_minio_port: 9000
 coppice_minio_user: coppice

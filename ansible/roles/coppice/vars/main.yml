@@ -5,6 +5,7 @@ coppice_workers: "{{ groups.coppice_workers | default([]) | coppice_nodes(hostva
 coppice_gateways: "{{ groups.coppice_gateways | default([]) | coppice_nodes(hostvars) }}"
 coppice_balancers: "{{ groups.coppice_balancers | default([]) | coppice_nodes(hostvars) }}"
 coppice_minios: "{{ groups.coppice_minio | default([]) | coppice_nodes(hostvars) }}"
+coppice_own_stores: "{{ coppice_minios + groups.coppice_seaweedfs | default([]) | coppice_nodes(hostvars) }}"
 coppice_self: "{{ [inventory_hostname] | coppice_nodes(hostvars) | first }}"
 
 coppice_uses_store: "{{ 'coppice_schedulers' in group_names or 'coppice_workers' in group_names }}"

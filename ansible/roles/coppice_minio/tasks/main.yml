@@ -15,6 +15,13 @@
 - name: Install MinIO
   when: not coppice_minio_present.stat.exists
   block:
+    - name: Refuse to go on without a copy of MinIO
+      ansible.builtin.fail:
+        msg: >-
+          This host has no MinIO, there is none at {{ coppice_minio_source }}, and its makers no longer offer it.
+          For a new fleet, use the group coppice_seaweedfs in place of coppice_minio. Otherwise set coppice_minio_program to a copy.
+      when: "'://' not in coppice_minio_source and coppice_minio_source is not exists"
+
     - name: Make the folder for MinIO
       ansible.builtin.file:
         path: /opt/coppice/minio

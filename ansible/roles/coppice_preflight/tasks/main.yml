@@ -21,8 +21,8 @@
       holds: "{{ coppice_cache_dir_is_own }}"
       otherwise: The last part of coppice_cache_dir must have coppice in it, since removing a worker deletes that folder.
     - about: bucket
-      holds: "{{ coppice_store is match('s3://[^/]') and coppice_minios | length < 2 }}"
-      otherwise: Set coppice_store to s3://BUCKET/PREFIX, or put one host in the group coppice_minio.
+      holds: "{{ coppice_store is match('s3://[^/]') and coppice_own_stores | length < 2 }}"
+      otherwise: Set coppice_store to s3://BUCKET/PREFIX, or put one host in the group coppice_seaweedfs, or else in coppice_minio.
   vars:
     coppice_preflight_names: "{{ (coppice_schedulers + coppice_workers + coppice_gateways) | unique | map(attribute='name') | list }}"
   run_once: true # noqa: run-once[task]
@@ -39,7 +39,8 @@
       {{ {coppice_data_root ~ '/coppice-scheduler': coppice_preflight_free_gib.scheduler if 'coppice_schedulers' in group_names else 0,
           coppice_data_root ~ '/coppice-worker': coppice_preflight_free_gib.worker if 'coppice_workers' in group_names else 0} }}
   vars:
-    coppice_preflight_only_balances: "{{ not coppice_uses_store and group_names | intersect(['coppice_gateways', 'coppice_minio']) | length == 0 }}"
+    coppice_preflight_only_balances: >-
+      {{ not coppice_uses_store and group_names | intersect(['coppice_gateways', 'coppice_seaweedfs', 'coppice_minio']) | length == 0 }}
   register: coppice_preflight_host
 
 - name: Find or make the cluster key
