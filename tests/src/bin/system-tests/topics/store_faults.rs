@@ -7,14 +7,20 @@ use coppice_client::{
     Code,
     api::{BranchSandbox, CreateSnapshot, SandboxState, SnapshotFilter},
 };
-use coppice_tests::{ProxyMode, eventually, host, until};
+use coppice_tests::{Dev, ProxyMode, S3Server, coppice, eventually, host, until};
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    net::TcpListener,
+    process::Command,
+};
 
 use crate::{
     fixtures::{
         Adder, DROP_CACHES, MIB, Marks, assert_mentions, assert_refused, assert_same, random_bytes,
     },
     small_disk::SmallDisk,
-    test_env::{CACHE_MIB, TestEnv},
+    test_env::{CACHE_MIB, PREFIX, TestEnv},
 };
 
 cases! {
@@ -25,6 +31,8 @@ cases! {
     a_cold_read_waits_out_a_stalled_store.breakable().full(),
     a_cold_read_waits_out_a_store_that_is_down_for_a_minute.breakable().full(),
     the_chunk_cache_keeps_to_its_limit.breakable().full(),
+    doctor_passes_a_bucket_that_is_addressed_by_its_host_name.breakable(),
+    a_cold_read_needs_only_a_containers_credentials.breakable().full(),
     a_guest_waits_for_a_missing_or_altered_chunk.alone(),
     a_resume_or_branch_without_its_chunks_fails_and_changes_nothing.alone(),
     a_full_cache_disk_costs_no_byte.alone(),
@@ -152,6 +160,58 @@ async fn the_chunk_cache_keeps_to_its_limit(t: &TestEnv) -> Result<()> {
         assert!(cached_mib <= CACHE_MIB + CACHE_MIB / 8, "the cache holds {cached_mib} MiB");
     }
     Ok(())
+}
+
+async fn doctor_passes_a_bucket_that_is_addressed_by_its_host_name(t: &TestEnv) -> Result<()> {
+    let (s3, mut doctor) = (t.s3(), Command::from(coppice()));
+    doctor.args(["doctor", "--json", "--store", &format!("s3://{}/{PREFIX}", s3.bucket())]);
+    doctor.envs(s3.variables(s3.address())).env("COPPICE_S3_VIRTUAL_HOSTED", "true");
+    doctor.env("AWS_ENDPOINT_URL", format!("http://{}", S3Server::DOMAIN));
+    // As the proxy, the server gets the requests for a name that no DNS server knows.
+    let output = doctor.env("HTTP_PROXY", format!("http://{}", s3.address())).output().await?;
+    assert!(output.status.success(), "{output:?}");
+    let rows: Vec<Value> = serde_json::from_slice(&output.stdout)?;
+    let passed = rows.iter().filter(|row| row["ok"] == true && row["remedy"].is_null());
+    let passed = Vec::from_iter(passed.filter_map(|row| row["check"].as_str()));
+    assert_eq!(passed, ["store", "conditional writes", "versioning"]);
+    Ok(())
+}
+
+async fn a_cold_read_needs_only_a_containers_credentials(t: &TestEnv) -> Result<()> {
+    let agent = TcpListener::bind("127.0.0.1:0").await?;
+    let options = t.s3().dev_options("container");
+    let options = options.env("AWS_ACCESS_KEY_ID", "").env("AWS_SECRET_ACCESS_KEY", "");
+    let url = format!("http://{}/", agent.local_addr()?);
+    let cold_read = async {
+        let dev = Dev::start(options.env("AWS_CONTAINER_CREDENTIALS_FULL_URI", url)).await?;
+        let (guest, content) = (dev.create(&t.small()).await?, random_bytes(MIB));
+        guest.write("/root/cold", &content).await?;
+        guest.sh(DROP_CACHES).await?;
+        dev.stop_and_wipe_worker().await?;
+        dev.ensure_running().await?;
+        guest.resume().await?;
+        assert_same("the cold file", &guest.read("/root/cold").await?, &content);
+        assert!(!fs::read_to_string(dev.log())?.contains("the pager keeps the bucket credentials"));
+        dev.close().await
+    };
+    tokio::select! {
+        read = cold_read => read,
+        failed = serve_credentials(&agent, t.s3()) => failed,
+    }
+}
+
+/// Answers as a container's agent does, until it is dropped.
+async fn serve_credentials(listener: &TcpListener, s3: &S3Server) -> Result<()> {
+    let (id, secret) = s3.credentials();
+    let expiry = "2200-01-01T00:00:00Z";
+    let keys = json!({"AccessKeyId": id, "SecretAccessKey": secret, "Expiration": expiry});
+    let answer = format!("HTTP/1.0 200 OK\r\n\r\n{keys}");
+    loop {
+        let (mut stream, _) = listener.accept().await?;
+        let mut request = BufReader::new(&mut stream).lines();
+        while request.next_line().await?.is_some_and(|line| !line.is_empty()) {}
+        stream.write_all(answer.as_bytes()).await?;
+    }
 }
 
 /// Chunks of the shared store that a test may harm. Dropping this puts them back.
