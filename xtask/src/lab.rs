@@ -18,6 +18,7 @@ use crate::{
     host::{self, Vmm},
     process::{BackgroundProcess, Run, wait_for},
     root::{self, Cache, Scratch},
+    s3_servers,
     system::{Depth, harness_arguments},
     tools,
     workspace::{self, BinDir},
@@ -94,7 +95,7 @@ fn job(command: &str, depth: Depth, brief: bool) -> String {
         ("COPPICE_TEST_VMM", Vmm::Firecracker.name().into()),
         ("COPPICE_TEST_IN_LAB", "1".into()),
         ("COPPICE_TEST_BINARY", "/mnt/bin/coppice".into()),
-        ("COPPICE_TEST_MINIO", "/mnt/bin/minio".into()),
+        ("COPPICE_TEST_SEAWEEDFS", "/mnt/bin/weed".into()),
         ("COPPICE_TEST_SEED_DIR", "/mnt/seed".into()),
         ("COPPICE_CACHE_DIR", "/mnt/cache".into()),
     ]);
@@ -125,7 +126,12 @@ fn make_disk(
 
     let modprobe = host::find("modprobe").context("there is no modprobe")?;
     let mut programs = options.firecracker()?;
-    programs.extend([bin.program("coppice")?, bin.program(driver)?, tools::minio()?, modprobe]);
+    programs.extend([
+        bin.program("coppice")?,
+        bin.program(driver)?,
+        s3_servers::seaweedfs()?,
+        modprobe,
+    ]);
     let cache = Cache::open()?;
     root::command("copy the files that Coppice wrote to the lab VM's disk", &[], "unshare")?
         .current_dir(scratch.path())

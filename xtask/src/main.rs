@@ -9,6 +9,7 @@ mod playbooks;
 mod process;
 mod release;
 mod root;
+mod s3_servers;
 mod sdks;
 mod system;
 mod test_images;
@@ -31,7 +32,7 @@ enum Task {
         #[command(flatten)]
         binaries: Binaries,
     },
-    /// Run three schedulers, two workers, two gateways, HAProxy and MinIO until Ctrl-C
+    /// Run three schedulers, two workers, two gateways, HAProxy and SeaweedFS until Ctrl-C
     Fleet {
         #[command(flatten)]
         binaries: Binaries,

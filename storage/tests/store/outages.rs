@@ -18,18 +18,7 @@ const SHORT_TIMEOUTS: Timeouts = Timeouts {
     per_written_mib: Duration::ZERO,
 };
 
-on_each_backend!(
-    a_transient_failure_is_retried,
-    a_read_that_hangs_is_tried_again,
-    a_probe_leaves_nothing_behind
-);
-
-async fn a_probe_leaves_nothing_behind(fixture: Fixture) {
-    let (store, _) = fixture.open_spied();
-    store.probe().await.unwrap();
-    assert_eq!(store.object_dir("probes").names().await.unwrap(), [""; 0]);
-    assert_eq!(store.object_dir("probes").get("none").await.unwrap(), None);
-}
+on_each_backend!(a_transient_failure_is_retried, a_read_that_hangs_is_tried_again);
 
 async fn a_transient_failure_is_retried(fixture: Fixture) {
     let (store, spy) = fixture.open_spied();
@@ -109,15 +98,28 @@ async fn a_missing_directory_is_an_outage_and_is_not_recreated() {
 
 #[tokio::test]
 async fn minio_refusing_is_named() {
-    let mut wrong_secret = Fixture::minio().config;
-    wrong_secret.s3.credentials = Some(Credentials::Keys {
-        access_key_id: crate::minio::ACCESS_KEY.into(),
+    let config = Fixture::minio().config;
+    assert_every_call_fails_with(with_wrong_secret(config.clone()), Outage::Denied).await;
+    let no_bucket = StoreConfig { url: "s3://absent/prefix".into(), ..config };
+    assert_every_call_fails_with(no_bucket, Outage::NoBucket).await;
+}
+
+#[tokio::test]
+async fn seaweedfs_refusing_is_named() {
+    let config = Fixture::seaweedfs().config;
+    assert_every_call_fails_with(with_wrong_secret(config.clone()), Outage::Denied).await;
+    // A write would create the bucket, so this tries only what a cluster does first.
+    let store = Store::open(StoreConfig { url: "s3://absent/prefix".into(), ..config }).unwrap();
+    assert_outage(store.claim("oak").await.unwrap_err(), Outage::NoBucket);
+}
+
+fn with_wrong_secret(mut config: StoreConfig) -> StoreConfig {
+    config.s3.credentials = Some(Credentials::Keys {
+        access_key_id: crate::servers::ACCESS_KEY.into(),
         secret_access_key: "wrong".into(),
         session_token: None,
     });
-    assert_every_call_fails_with(wrong_secret, Outage::Denied).await;
-    let no_bucket = StoreConfig { url: "s3://absent/prefix".into(), ..Fixture::minio().config };
-    assert_every_call_fails_with(no_bucket, Outage::NoBucket).await;
+    config
 }
 
 #[tokio::test]

@@ -23,7 +23,7 @@ fn name(text: &str) -> Name {
 }
 
 fn text(text: &str) -> RData {
-    RData::TXT(TXT::try_new(vec![text.into()]).unwrap())
+    RData::TXT(TXT::try_new([text.as_bytes()].into_iter()).unwrap())
 }
 
 async fn answers(guest: &Guest, name: &str, kind: RecordType) -> (ResponseCode, Vec<RData>) {
