@@ -73,11 +73,16 @@ impl Pager {
     /// Returns the pager the S3 credentials that `store` uses. Its own may have been revoked since
     /// it started.
     pub async fn share_credentials(&self, store: &Store) -> Result<()> {
-        if let Some(Credentials::Keys { access_key_id, secret_access_key, session_token }) =
-            store.credentials()
-        {
-            let keys = wire::Credentials { access_key_id, secret_access_key, session_token };
-            self.0.clone().set_credentials(keys).await?;
+        match store.credentials() {
+            Some(Credentials::Keys { access_key_id, secret_access_key, session_token }) => {
+                let keys = wire::Credentials { access_key_id, secret_access_key, session_token };
+                self.0.clone().set_credentials(keys).await?;
+            }
+            Some(renewed) => {
+                let source = wire::CredentialSource { variables: renewed.variables() };
+                self.0.clone().set_credential_source(source).await?;
+            }
+            None => {}
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use coppice_storage::Credentials;
 use tonic::{Request, Response, Status};
 
 use crate::{
-    Result, Sealed,
+    Error, Result, Sealed,
     attachments::Attachments,
     wire::{self, Empty, Name, control_server::Control},
 };
@@ -51,11 +51,19 @@ impl Control for Service {
     async fn set_credentials(&self, request: Request<wire::Credentials>) -> Reply<Empty> {
         let wire::Credentials { access_key_id, secret_access_key, session_token } =
             request.into_inner();
-        self.0.store.set_credentials(Credentials::Keys {
-            access_key_id,
-            secret_access_key,
-            session_token,
-        });
+        let keys = Credentials::Keys { access_key_id, secret_access_key, session_token };
+        self.0.store.set_credentials(keys).map_err(|error| Error::Failed(error.to_string()))?;
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn set_credential_source(
+        &self,
+        request: Request<wire::CredentialSource>,
+    ) -> Reply<Empty> {
+        let variables = request.into_inner().variables;
+        let source = Credentials::from_variables(&|name| variables.get(name).cloned());
+        let source = source.map_err(Error::Failed)?;
+        self.0.store.set_credentials(source).map_err(|error| Error::Failed(error.to_string()))?;
         Ok(Response::new(Empty {}))
     }
 
