@@ -121,8 +121,14 @@ fn on_files(linter: impl AsRef<OsStr>, arguments: &[&str], patterns: &[&str]) ->
 }
 
 fn crate_tests(depth: Depth) -> Result<()> {
-    tools::packages(&[tools::MICROSOCKS, tools::SQUID])?;
-    tools::packages(&[tools::BUILDAH, tools::CURL, tools::IP, tools::REGISTRY])?;
+    tools::packages(&[
+        tools::BUILDAH,
+        tools::CURL,
+        tools::IP,
+        tools::REGISTRY,
+        tools::MICROSOCKS,
+        tools::SQUID,
+    ])?;
     let mut test = cargo(&["test", "--locked", "--workspace"]);
     test.env("COPPICE_TEST_SEAWEEDFS", s3_servers::seaweedfs()?);
     test.env("COPPICE_TEST_MINIO", s3_servers::minio()?).envs(depth.variable());

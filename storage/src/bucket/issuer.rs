@@ -145,8 +145,8 @@ impl IssuerClient {
         };
         let token = issued.session_token.filter(|token| !token.is_empty());
         // Both go in headers, and signing panics on a value that a header cannot hold.
-        let mut in_headers = token.iter().chain([&issued.access_key_id]);
-        if !in_headers.all(|text| text.bytes().all(|byte| byte.is_ascii_graphic())) {
+        let fits_header = |text: &String| text.bytes().all(|byte| byte.is_ascii_graphic());
+        if !token.iter().chain([&issued.access_key_id]).all(fits_header) {
             return Err("a key has a character that is not allowed".into());
         }
         let expires = chrono::DateTime::parse_from_rfc3339(&issued.expiration)
