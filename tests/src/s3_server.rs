@@ -51,6 +51,7 @@ impl S3Server {
             .args([format!("-s3.ip.bind={host}"), format!("-s3.domainName={}", Self::DOMAIN)])
             .current_dir(dir.path())
             .env("HOME", dir.path())
+            .env("WEED_MASTER_VOLUME_GROWTH_COPY_1", "1")
             .envs([("AWS_ACCESS_KEY_ID", USER), ("AWS_SECRET_ACCESS_KEY", &password)])
             .stdin(Stdio::null());
         let (mut reserved, mut http_ports, mut grpc_sockets) = (Vec::new(), Vec::new(), Vec::new());
@@ -63,6 +64,7 @@ impl S3Server {
         }
         let address = SocketAddr::from((host, http_ports[0]));
         let filer = SocketAddr::from((Ipv4Addr::LOCALHOST, http_ports[1]));
+        let master = SocketAddr::from((Ipv4Addr::LOCALHOST, http_ports[2]));
         let proxy = Proxy::start(address).await?;
         let server = Server::new("SeaweedFS", dir.path().join("log"));
         server.start(&mut command).context("is COPPICE_TEST_SEAWEEDFS set?")?;
@@ -71,6 +73,11 @@ impl S3Server {
         // A bucket is a directory of the filer, which asks for no key.
         s3.wait_for(filer, &format!("POST /buckets/{BUCKET}/")).await?;
         s3.wait_for(address, "GET /healthz").await?;
+        // Once a volume exists, the master refuses writes until 15 s after its start. The first
+        // request makes a volume, and the second outlasts that period.
+        for _ in 0..2 {
+            s3.wait_for(master, &format!("GET /dir/assign?collection={BUCKET}")).await?;
+        }
         Ok(s3)
     }
 

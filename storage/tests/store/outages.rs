@@ -108,9 +108,9 @@ async fn minio_refusing_is_named() {
 async fn seaweedfs_refusing_is_named() {
     let config = Fixture::seaweedfs().config;
     assert_every_call_fails_with(with_wrong_secret(config.clone()), Outage::Denied).await;
-    // A write would create the bucket, so this tries only what a cluster does first.
+    // A write would create the bucket, so this only reads.
     let store = Store::open(StoreConfig { url: "s3://absent/prefix".into(), ..config }).unwrap();
-    assert_outage(store.claim("oak").await.unwrap_err(), Outage::NoBucket);
+    assert_outage(store.object_dir("backups").get("any").await.unwrap_err(), Outage::NoBucket);
 }
 
 fn with_wrong_secret(mut config: StoreConfig) -> StoreConfig {

@@ -49,14 +49,20 @@ fn start_seaweedfs() -> Server {
         (http, grpc)
     });
     command.envs([("AWS_ACCESS_KEY_ID", ACCESS_KEY), ("AWS_SECRET_ACCESS_KEY", SECRET_KEY)]);
+    command.env("WEED_MASTER_VOLUME_GROWTH_COPY_1", "1");
     let supervisor = command.env("SOCKETS", sockets.join(" ")).spawn().unwrap();
-    let [(s3, _), (filer, _), ..] = &ports;
+    let [(s3, _), (filer, _), (master, _), _] = &ports;
     let server = Server { address: s3.address, dir, _supervisor: supervisor };
     // A bucket is a directory of the filer, which asks for no key.
     for bucket in [BUCKET, SPARE_BUCKET] {
         server.wait_for(filer.address, &format!("POST /buckets/{bucket}/"));
     }
     server.wait_for(s3.address, "GET /healthz");
+    // Once a volume exists, the master refuses writes until 15 s after its start. The first request
+    // makes a volume, and the second outlasts that period.
+    for _ in 0..2 {
+        server.wait_for(master.address, &format!("GET /dir/assign?collection={BUCKET}"));
+    }
     server
 }
 
@@ -130,7 +136,8 @@ fn succeeds(address: SocketAddr, request: &str) -> std::io::Result<bool> {
     let mut stream = TcpStream::connect(address)?;
     stream.set_read_timeout(Some(Duration::from_secs(30)))?;
     write!(stream, "{request} HTTP/1.0\r\nHost: {address}\r\nContent-Length: 0\r\n\r\n")?;
-    let mut answer = String::new();
-    stream.read_to_string(&mut answer)?;
-    Ok(answer.split(' ').nth(1).is_some_and(|status| status.starts_with('2')))
+    // SeaweedFS keeps the connection open, so this reads only as far as the status's first digit.
+    let mut status = [0; 10];
+    stream.read_exact(&mut status)?;
+    Ok(status.ends_with(b" 2"))
 }

@@ -103,6 +103,7 @@
     enabled: true
     daemon_reload: "{{ coppice_seaweedfs_units is changed }}"
     state: "{{ 'restarted' if coppice_seaweedfs_units is changed or coppice_seaweedfs_credentials is changed else 'started' }}"
+  register: coppice_seaweedfs_run
 
 # A restart of the socket restarts its proxy too.
 - name: Open the S3 port
@@ -125,3 +126,9 @@
   until: coppice_seaweedfs_answer is succeeded
   retries: 60
   delay: 1
+
+# Its master refuses writes for a fixed time after it starts, and the S3 port does not show that.
+- name: Wait until SeaweedFS takes writes # noqa: no-handler
+  ansible.builtin.wait_for:
+    timeout: 14
+  when: coppice_seaweedfs_run is changed
