@@ -10,7 +10,7 @@ use crate::fixture::s3_config;
 use crate::mock::{self, Mock};
 
 const HOUR: Duration = Duration::from_secs(3600);
-/// Keys that last this long are renewed within two seconds.
+/// Keys that last this long are renewed within three seconds.
 const BRIEF: Duration = Duration::from_secs(4);
 
 fn expiry(life: Duration) -> String {
@@ -113,6 +113,20 @@ async fn container_keys_are_renewed_with_the_rotated_token() {
         ("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", file),
     ]);
     Observed::open(container).await.assert_renewed_from(file).await;
+}
+
+#[tokio::test]
+async fn an_idle_store_renews_its_keys() {
+    let (asked, mut requests) = tokio::sync::mpsc::unbounded_channel();
+    let agent = Mock::start(move |_| {
+        _ = asked.send(());
+        container_keys("a", BRIEF)
+    })
+    .await;
+    let observed = Observed::open(from_agent(&agent)).await;
+    assert_eq!(observed.signer().await, "a");
+    while requests.try_recv().is_ok() {}
+    tokio::time::timeout(Duration::from_secs(60), requests.recv()).await.unwrap().unwrap();
 }
 
 #[tokio::test]
