@@ -1,4 +1,4 @@
-"""Archives laid out as Coppice's and Firecracker's releases are."""
+"""Archives laid out as the releases of Coppice, Firecracker and SeaweedFS are."""
 
 import hashlib
 import io
@@ -31,6 +31,14 @@ def firecracker(folder: Path, version: str, vmm: bytes, jailer: bytes) -> str:
         f"release-{build}/jailer-{build}": jailer,
     }
     return pack(folder / f"firecracker-{build}.tgz", programs, ".sha256.txt")
+
+
+def seaweedfs(folder: Path, program: bytes) -> Path:
+    archive = folder / "linux_amd64.tar.gz"
+    pack(archive, {"weed": program})
+    checksum = hashlib.md5(archive.read_bytes()).hexdigest()
+    Path(f"{archive}.md5").write_text(f"{checksum}\n")
+    return archive
 
 
 def stand_in(folder: Path, version: str, snapshot_format: str) -> str:

@@ -1,6 +1,7 @@
 """The example for one host, with every source a file of the control machine."""
 
 import os
+from pathlib import Path
 
 import archives
 from control import BINARY, PLAYBOOKS, Operator
@@ -15,13 +16,14 @@ def prepare(site: Site, name: str, box: Container, more_hosts: str = "") -> Oper
     operator.inventory.write_text(example + more_hosts)
     archives.coppice(operator.folder, "0.1.0", BINARY.read_bytes())
     archives.stand_in(operator.folder, "1.16.2", site.qemu_format())
+    weed = Path(os.environ["COPPICE_TEST_SEAWEEDFS"]).read_bytes()
     operator.settings = {
         "coppice_vmm": "qemu",
         "coppice_environment": {"COPPICE_VMM_DIRS": "/usr/bin"},
         "coppice_worker_settings": {"labels": {"host": "{{ inventory_hostname }}"}},
         "coppice_firecracker_wanted": True,
         "coppice_firecracker_archive": "firecracker-vVERSION-x86_64.tgz",
-        "coppice_seaweedfs_package": os.environ["COPPICE_TEST_SEAWEEDFS_PACKAGE"],
+        "coppice_seaweedfs_archive": archives.seaweedfs(operator.folder, weed).name,
         "coppice_preflight_free_gib": {"scheduler": 1, "worker": 2},
     }
     return operator

@@ -8,7 +8,7 @@ ahead=qemu-system-x86,mmdebstrap,gpg,e2fsprogs,kmod
 apt-config dump --no-empty Acquire | grep -v '^Acquire::IndexTargets' >apt.conf || true
 cat >finish <<'END'
 set -eu
-apt-get -qq install --download-only --no-install-recommends -o Dir::Cache::Archives=/srv ca-certificates haproxy nftables unzip xz-utils zstd
+apt-get -qq install --download-only --no-install-recommends -o Dir::Cache::Archives=/srv ca-certificates haproxy nftables xz-utils
 cd /srv
 for package in *.deb; do
     dpkg-deb --field "$package"

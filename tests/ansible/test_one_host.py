@@ -26,6 +26,17 @@ def operator(site: Site, box: Container) -> Operator:
     return one_host.prepare(site, "solo-operator", box)
 
 
+def test_a_seaweedfs_that_fails_its_checksum_is_not_installed(
+    operator: Operator, box: Container
+) -> None:
+    published = operator.folder / "linux_amd64.tar.gz.md5"
+    checksum = published.read_text().strip()
+    published.write_text("f" * 32)
+    assert f"has the checksum {checksum}" in operator.refusal("prepare.yml")
+    published.write_text(checksum)
+    assert box.sh("ls /opt/coppice/seaweedfs") == ""
+
+
 def test_an_install_checks_the_worker_before_it_starts(
     operator: Operator, box: Container
 ) -> None:

@@ -3,6 +3,7 @@
 use std::{
     ffi::OsStr,
     io::{self, Write},
+    path::PathBuf,
     process::Command,
     thread,
     time::{Duration, Instant},
@@ -36,7 +37,9 @@ pub fn all(depth: Depth) -> Result<()> {
     // The steps before it leave cores idle, as they wait for one crate, a download or a timer.
     let mut early_build = Binaries::start_building_for_checks()?;
     lint_steps(&mut steps)?;
-    steps.run("crate tests", || crate_tests(depth))?;
+    let minio = s3_servers::minio()?;
+    let name = if minio.is_some() { "crate tests" } else { "crate tests, without MinIO" };
+    steps.run(name, || crate_tests(depth, minio))?;
     let bin = steps.run("optimised build", || {
         // If it failed, the build that follows shows why.
         wait_for("the build", Duration::MAX, || early_build.ended())?;
@@ -120,7 +123,7 @@ fn on_files(linter: impl AsRef<OsStr>, arguments: &[&str], patterns: &[&str]) ->
     Command::new(linter).current_dir(workspace::root()).args(arguments).args(files).run()
 }
 
-fn crate_tests(depth: Depth) -> Result<()> {
+fn crate_tests(depth: Depth, minio: Option<PathBuf>) -> Result<()> {
     tools::packages(&[
         tools::BUILDAH,
         tools::CURL,
@@ -130,14 +133,20 @@ fn crate_tests(depth: Depth) -> Result<()> {
         tools::SQUID,
     ])?;
     let mut test = cargo(&["test", "--locked", "--workspace"]);
-    test.env("COPPICE_TEST_SEAWEEDFS", s3_servers::seaweedfs()?);
-    test.env("COPPICE_TEST_MINIO", s3_servers::minio()?).envs(depth.variable());
+    test.env("COPPICE_TEST_SEAWEEDFS", s3_servers::seaweedfs()?).envs(depth.variable());
     if !root::is_root() {
         root::ask("run the tests that make mounts, namespaces and files of other users")?;
         let runner = workspace::script("test-runner.sh");
         test.arg("--config").arg(format!("target.'cfg(unix)'.runner = [{runner:?}]"));
     }
-    test.args(["--", "--skip", SIMULATION_TESTS]).run()
+    test.args(["--", "--skip", SIMULATION_TESTS]);
+    if let Some(minio) = minio {
+        test.env("COPPICE_TEST_MINIO", minio);
+    } else {
+        eprintln!("The storage tests run on SeaweedFS only: {}.", s3_servers::NO_MINIO);
+        test.args(["--skip", "minio"]);
+    }
+    test.run()
 }
 
 /// Announces each step, and lists their times at the end, however that comes.

@@ -48,11 +48,16 @@ pub fn test(bin: &BinDir, filter: &[String]) -> Result<()> {
         ("COPPICE_TEST_FIRECRACKER", firecracker.into()),
         ("COPPICE_TEST_HOST_ROOT", host_root()?.into()),
         ("COPPICE_TEST_LAB_CPU", lab::CPU.into()),
-        ("COPPICE_TEST_MINIO", s3_servers::minio()?.into()),
         ("COPPICE_TEST_SCRATCH", scratch.path().into()),
-        ("COPPICE_TEST_SEAWEEDFS_PACKAGE", s3_servers::seaweedfs_package()?.into()),
         ("COPPICE_TEST_TSC_KHZ", lab::tsc_khz().to_string().into()),
     ]);
+    let mut filter = filter.to_vec();
+    if let Some(minio) = s3_servers::minio()? {
+        variables.push(("COPPICE_TEST_MINIO", minio.into()));
+    } else {
+        eprintln!("test_fleet.py is left out, as its fleet runs MinIO: {}.", s3_servers::NO_MINIO);
+        filter.push("--ignore=test_fleet.py".into());
+    }
     // The one that pip chose wheels for, and not a shim that needs our environment.
     let python =
         Command::new("python3").args(["-c", "import sys; print(sys.executable)"]).read()?;

@@ -1,4 +1,4 @@
-//! Installing the S3 servers that the tests run, from conda-forge's packages.
+//! Installing the S3 servers that the tests run.
 
 use std::{
     env, fs,
@@ -10,82 +10,45 @@ use anyhow::Result;
 
 use crate::{host, process::Run, tools};
 
-const CHANNEL: &str = "https://conda.anaconda.org/conda-forge/linux-64";
-const ARCHIVE: &str = "package.conda";
+/// The playbooks install the same release.
+const SEAWEEDFS_VERSION: &str = "4.18";
+const SEAWEEDFS_BUILD: &str = "hfc2019e_0";
+const SEAWEEDFS_RELEASES: &str = "https://github.com/seaweedfs/seaweedfs/releases";
+const MINIO: &str = "minio-server=2025.01.20.14.49.07=hbcca054_1";
 
-/// A package whose program needs no other package.
-struct Package {
-    name: &'static str,
-    sha256: &'static str,
-    program: &'static str,
-    /// Names a program to use in its place.
-    variable: &'static str,
-}
-
-const SEAWEEDFS: Package = Package {
-    name: "seaweedfs-4.18-hfc2019e_0",
-    sha256: "9267bfd6eaa3b3c0fd8278f28cca98b8f63c8593b1ab02b309aad26043445288",
-    program: "bin/weed",
-    variable: "COPPICE_TEST_SEAWEEDFS",
-};
-
-/// MinIO is archived, but fleets still run it.
-const MINIO: Package = Package {
-    name: "minio-server-2025.01.20.14.49.07-hbcca054_1",
-    sha256: "64ec235861580506d91aea596e7459afe2587322567246a35b247318606db43b",
-    program: "bin/minio",
-    variable: "COPPICE_TEST_MINIO",
-};
+pub const NO_MINIO: &str = "MinIO is not on the PATH, and only micromamba can still install it";
 
 pub fn seaweedfs() -> Result<PathBuf> {
-    SEAWEEDFS.program()
+    if let Some(chosen) = env::var_os("COPPICE_TEST_SEAWEEDFS") {
+        return Ok(path::absolute(chosen)?);
+    }
+    let package = format!("seaweedfs={SEAWEEDFS_VERSION}={SEAWEEDFS_BUILD}");
+    let install = |dir: &Path| match host::find("micromamba") {
+        Some(micromamba) => tools::from_conda(&micromamba, &package, dir),
+        None => official_seaweedfs(&dir.join("bin")),
+    };
+    Ok(tools::once(&format!("seaweedfs-{SEAWEEDFS_VERSION}"), install)?.join("bin/weed"))
 }
 
-/// The package as the playbooks would download it. They verify it with their own checksum.
-pub fn seaweedfs_package() -> Result<PathBuf> {
-    Ok(SEAWEEDFS.install()?.join(ARCHIVE))
+/// Its makers publish an MD5 beside each archive.
+fn official_seaweedfs(dir: &Path) -> Result<()> {
+    let url = format!("{SEAWEEDFS_RELEASES}/download/{SEAWEEDFS_VERSION}/linux_amd64.tar.gz");
+    let (md5, archive) = (tools::published_digest(&format!("{url}.md5"))?, dir.join("release.tgz"));
+    tools::curl(&url)?.args(["--create-dirs", "--output"]).arg(&archive).run()?;
+    tools::verify_with("md5sum", &archive, &md5)?;
+    Command::new("tar").current_dir(dir).args(["-xf", "release.tgz", "weed"]).run()?;
+    Ok(fs::remove_file(archive)?)
 }
 
-pub fn minio() -> Result<PathBuf> {
-    MINIO.program()
-}
-
-impl Package {
-    fn program(&self) -> Result<PathBuf> {
-        match env::var_os(self.variable) {
-            Some(chosen) => Ok(path::absolute(chosen)?),
-            None => Ok(self.install()?.join(self.program)),
-        }
+/// MinIO is archived and its download is gone, but fleets still run it.
+pub fn minio() -> Result<Option<PathBuf>> {
+    if let Some(chosen) = env::var_os("COPPICE_TEST_MINIO") {
+        return Ok(Some(path::absolute(chosen)?));
     }
-
-    fn install(&self) -> Result<PathBuf> {
-        tools::once(self.name, |dir| {
-            tools::packages(&[tools::UNZIP, tools::ZSTD])?;
-            self.download(dir)?;
-            // A package is a zip file, in which a tar file holds the programs.
-            let tar = format!("pkg-{}.tar.zst", self.name);
-            Command::new("unzip").current_dir(dir).args(["-q", ARCHIVE, &tar]).run()?;
-            Command::new("tar").current_dir(dir).args(["-xf", &tar, self.program]).run()?;
-            Ok(fs::remove_file(dir.join(tar))?)
-        })
+    if let Some(found) = host::find("minio") {
+        return Ok(Some(found));
     }
-
-    /// It prefers micromamba, which knows the user's mirror of conda-forge.
-    fn download(&self, dir: &Path) -> Result<()> {
-        let (file, archive) = (format!("{}.conda", self.name), dir.join(ARCHIVE));
-        let url = format!("{CHANNEL}/{file}");
-        let Some(micromamba) = host::find("micromamba") else {
-            return tools::download(&url, self.sha256, &archive);
-        };
-        let scratch = dir.join("conda");
-        Command::new(micromamba)
-            .env("CONDA_PKGS_DIRS", scratch.join("packages"))
-            .args(["create", "--yes", "--quiet", "--download-only", &url, "--prefix"])
-            .arg(scratch.join("prefix"))
-            .run()?;
-        let found = Command::new("find").arg(&scratch).args(["-name", &file]).read()?;
-        fs::rename(found.trim(), &archive)?;
-        fs::remove_dir_all(scratch)?;
-        tools::verify(&archive, self.sha256)
-    }
+    let Some(micromamba) = host::find("micromamba") else { return Ok(None) };
+    let dir = tools::once("minio", |dir| tools::from_conda(&micromamba, MINIO, dir))?;
+    Ok(Some(dir.join("bin/minio")))
 }

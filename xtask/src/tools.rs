@@ -35,8 +35,6 @@ pub const RESTIC: Package = ("restic", "restic");
 pub const SHELLCHECK: Package = ("shellcheck", "shellcheck");
 pub const SQUID: Package = ("/usr/sbin/squid", "squid");
 pub const SSH: Package = ("ssh", "openssh-client");
-pub const UNZIP: Package = ("unzip", "unzip");
-pub const ZSTD: Package = ("zstd", "zstd");
 const NFT: Package = ("nft", "nftables");
 const PIP: Package = ("pip3", "python3-pip");
 const QEMU: Package = ("qemu-system-x86_64", "qemu-system-x86");
@@ -149,7 +147,7 @@ fn firecracker() -> Result<()> {
         let url = format!(
             "{FIRECRACKER_RELEASES}/download/{FIRECRACKER_VERSION}/firecracker-{build}.tgz"
         );
-        download(&url, &published_sha256(&format!("{url}.sha256.txt"))?, &dir.join("release.tgz"))?;
+        download(&url, &published_digest(&format!("{url}.sha256.txt"))?, &dir.join("release.tgz"))?;
         Command::new("tar")
             .current_dir(dir)
             .args(["-xf", "release.tgz", "--strip-components=1"])
@@ -204,7 +202,7 @@ pub fn curl(url: &str) -> Result<Command> {
 }
 
 /// The digest in a checksum file of one line.
-fn published_sha256(url: &str) -> Result<String> {
+pub fn published_digest(url: &str) -> Result<String> {
     let line = curl(url)?.read()?;
     Ok(line.split_whitespace().next().with_context(|| format!("{url} is empty"))?.to_owned())
 }
@@ -214,10 +212,14 @@ pub fn download(url: &str, sha256: &str, file: &Path) -> Result<()> {
     verify(file, sha256)
 }
 
-pub fn verify(file: &Path, expected: &str) -> Result<()> {
-    let line = Command::new("sha256sum").stdin(fs::File::open(file)?).read()?;
+fn verify(file: &Path, sha256: &str) -> Result<()> {
+    verify_with("sha256sum", file, sha256)
+}
+
+pub fn verify_with(program: &str, file: &Path, expected: &str) -> Result<()> {
+    let line = Command::new(program).stdin(fs::File::open(file)?).read()?;
     let actual = line.split(' ').next().unwrap_or_default();
-    ensure!(actual == expected, "{} has SHA-256 {actual}, not {expected}", file.display());
+    ensure!(actual == expected, "{} has the {program} {actual}, not {expected}", file.display());
     Ok(())
 }
 

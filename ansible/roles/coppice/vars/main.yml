@@ -16,6 +16,7 @@ coppice_store_variables: >-
       'AWS_ENDPOINT_URL': coppice_store_endpoint,
       'AWS_ALLOW_HTTP': 'true' if coppice_store_endpoint.startswith('http://') else ''}
      | combine(coppice_store_environment) }}
+coppice_fetch_algorithm: "{{ 'md5' if coppice_fetch.md5 | default('') else 'sha256' }}"
 coppice_port_suffix: "{{ '' if coppice_https_port | int == 443 else ':' ~ coppice_https_port }}"
 coppice_admin: /usr/local/sbin/coppice-admin
 coppice_cache_dir_is_own: "{{ coppice_cache_dir is search('coppice[^/]*/?$') }}"

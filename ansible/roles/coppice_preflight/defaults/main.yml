@@ -1,2 +1,2 @@
 ---
-coppice_preflight_free_gib: {scheduler: 2, worker: 20}
+coppice_preflight_free_gib: {scheduler: 2, worker: 20, seaweedfs: 5}

@@ -37,6 +37,7 @@
     vmm: "{{ coppice_vmm if 'coppice_workers' in group_names else '' }}"
     free_gib: >-
       {{ {coppice_data_root ~ '/coppice-scheduler': coppice_preflight_free_gib.scheduler if 'coppice_schedulers' in group_names else 0,
+          coppice_data_root ~ '/coppice-seaweedfs': coppice_preflight_free_gib.seaweedfs | default(5) if 'coppice_seaweedfs' in group_names else 0,
           coppice_data_root ~ '/coppice-worker': coppice_preflight_free_gib.worker if 'coppice_workers' in group_names else 0} }}
   vars:
     coppice_preflight_only_balances: >-

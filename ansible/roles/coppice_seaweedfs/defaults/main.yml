@@ -1,5 +1,6 @@
 ---
-# A package in conda's format, whose one program needs no other package. xtask/src/s3_servers.rs pins the same one.
-coppice_seaweedfs_package: https://conda.anaconda.org/conda-forge/linux-64/seaweedfs-4.18-hfc2019e_0.conda
-coppice_seaweedfs_sha256: 9267bfd6eaa3b3c0fd8278f28cca98b8f63c8593b1ab02b309aad26043445288
+coppice_seaweedfs_version: "4.18"
+coppice_seaweedfs_archive: https://github.com/seaweedfs/seaweedfs/releases/download/VERSION/linux_amd64.tar.gz
+# If this is empty, the archive is checked against the `.md5` file that its makers publish beside it.
+coppice_seaweedfs_sha256: ""
 coppice_seaweedfs_filesystem_syncs: false

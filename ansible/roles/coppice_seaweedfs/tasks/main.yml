@@ -23,11 +23,11 @@
     msg: SeaweedFS needs a coppice_seaweedfs_user, and a coppice_seaweedfs_password of at least 8 characters.
   when: coppice_seaweedfs_user | trim | length == 0 or coppice_seaweedfs_password | trim | length < 8
 
-- name: Install the tools that set up SeaweedFS
+- name: Install chattr
   ansible.builtin.include_role:
     name: coppice
     tasks_from: packages
-  vars: {coppice_packages: [e2fsprogs, unzip, zstd]}
+  vars: {coppice_packages: [e2fsprogs]}
 
 - name: Look for SeaweedFS
   ansible.builtin.stat:

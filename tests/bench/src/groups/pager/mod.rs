@@ -69,8 +69,8 @@ pub async fn faults(servers: &Servers) -> Result<Measurement> {
         method: format!(
             "Reading {} pages of a private mapping in random order, {} KiB apart: half by one \
              thread, for the latency, and half by {THREADS}. The image is random bytes on SeaweedFS \
-             on loopback. Baseline: a plain file, read from the disk for the first two and from \
-             the page cache for the last.",
+             on loopback, with no syncing. Baseline: a plain file, read from the disk for the \
+             first two and from the page cache for the last.",
             offsets.len(),
             STRIDE >> 10
         ),

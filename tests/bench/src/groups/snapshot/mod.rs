@@ -1,4 +1,4 @@
-//! Whether cost follows change. The store is SeaweedFS on loopback throughout.
+//! Whether cost follows change. The store is SeaweedFS on loopback throughout, with no syncing.
 
 pub mod branch;
 pub mod cold;
