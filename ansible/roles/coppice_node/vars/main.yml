@@ -30,7 +30,7 @@ coppice_node_worker:
   fleet_range: >-
     {{ (coppice_node_others | map(attribute='address') | list + coppice_node_others | map(attribute='ssh') | list)
        | select('match', '[0-9]+([.][0-9]+){3}$') | unique | sort | map('regex_replace', '$', '/32') | list }}
-coppice_node_others: "{{ coppice_gateways + coppice_balancers + coppice_minios }}"
+coppice_node_others: "{{ coppice_gateways + coppice_balancers + coppice_own_stores }}"
 # A line for each release of the VMM, with the release of Coppice that drives it.
 coppice_node_to_check: >-
   {{ (coppice_node_settings.vmm_dirs or [coppice_node_settings.vmm]) | map('regex_replace', '^', coppice_release_program ~ ' ') | list }}
