@@ -30,7 +30,7 @@ if ! getconf GNU_LIBC_VERSION | cat /mnt/glibc - | sort --version-sort --check=q
 fi
 
 ln -s /mnt/modules /usr/lib/modules
-ln -s /mnt/bin/modprobe /usr/sbin/modprobe
+ln -sf /mnt/bin/modprobe /usr/sbin/modprobe
 modprobe --all kvm-amd tun
 chmod 666 /dev/fuse /dev/net/tun # As udev leaves them on a real host.
 ip link set lo up
