@@ -2,6 +2,7 @@
 
 mod der;
 pub mod java;
+mod key_store;
 pub mod nss;
 mod sqlite;
 
