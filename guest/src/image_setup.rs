@@ -25,8 +25,10 @@ use crate::{
     user::User,
 };
 
-/// Holds a command's own `PATH`, which `login_shell.sh` restores.
-pub const SAVED_PATH: &str = "COPPICE_PATH";
+/// The variables that a stock `/etc/profile` overwrites, each with the one that carries a command's
+/// own value to `login_shell.sh`.
+pub const SAVED_VARIABLES: [(&str, &str); 2] =
+    [("PATH", "COPPICE_PATH"), ("PAGER", "COPPICE_PAGER")];
 pub const LOGIN_SCRIPT: &str = include_str!("login_shell.sh");
 /// It sorts first, so that the image's other scripts add to the right `PATH`.
 const LOGIN_FILE: &str = "/etc/profile.d/00-coppice.sh";

@@ -19,4 +19,9 @@ if [ -n "${COPPICE_PATH-}" ]; then
     unset coppice_known coppice_rest coppice_added
 fi
 
+# Alpine's /etc/profile sets this pager.
+if [ "${PAGER-}" = less ]; then
+    export PAGER="${COPPICE_PAGER-less}"
+fi
+
 # `su -` and sshd start a shell without the certificate variables.

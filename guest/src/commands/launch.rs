@@ -156,8 +156,10 @@ fn environment(
         }
         env.insert(name, value);
     }
-    if let Some(path) = request.env.get("PATH").or(template.get("PATH")) {
-        env.insert(image_setup::SAVED_PATH, path);
+    for (name, saved) in image_setup::SAVED_VARIABLES {
+        if let Some(value) = request.env.get(name).or(template.get(name)) {
+            env.insert(saved, value);
+        }
     }
     Ok(env.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect())
 }

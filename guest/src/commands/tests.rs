@@ -101,6 +101,17 @@ async fn the_login_script_restores_a_commands_path_and_keeps_what_was_added() {
 }
 
 #[tokio::test]
+async fn the_login_script_restores_a_commands_pager() {
+    let login = crate::image_setup::LOGIN_SCRIPT;
+    let script = format!("export PAGER=less\n{login}\nprintf %s \"$PAGER\"");
+    for (own, expected) in [(Some("cat"), "cat"), (Some(""), ""), (None, "less")] {
+        let env = own.map(|pager| ("PAGER".to_owned(), pager.to_owned())).into_iter().collect();
+        let outcome = run(RunRequest { env, ..argv(&["/bin/sh", "-c", &script]) }).await;
+        assert_eq!(String::from_utf8_lossy(&outcome.stdout), expected);
+    }
+}
+
+#[tokio::test]
 async fn a_broken_pipe_ends_a_program_quietly() {
     assert_eq!(run(shell("yes | head -1")).await.stderr, b"");
 }
