@@ -1,7 +1,7 @@
 //! Real programs that work in Docker, in images that were not made for Coppice.
 
 use anyhow::{Context, Result};
-use coppice_client::api::RunCommand;
+use coppice_client::api::{HostRule, RunCommand, TlsMode};
 use coppice_tests::{Guest, Settings, images::ImageBuilder};
 
 use crate::{
@@ -13,25 +13,35 @@ use crate::{
 cases! {
     python_trusts_the_gateway_under_sudo.isolated(),
     every_runtime_trusts_the_gateway_under_sudo.isolated().full().qemu_only(),
+    every_runtime_keeps_the_templates_own_ca_where_tls_is_passed_through.isolated().full().qemu_only(),
     chromium_trusts_the_gateway.isolated().full().qemu_only(),
     docker_compose_runs_containers_that_reach_what_the_policy_allows.isolated().full().qemu_only(),
 }
 
-/// A sandbox that may reach [`A`], from a root filesystem that `xtask/src/test_images.rs` made.
-async fn sandbox_from(t: &TestEnv, name: &str) -> Result<Guest> {
+/// Builds a template from a root filesystem that `xtask/src/test_images.rs` made.
+async fn import(t: &TestEnv, name: &str) -> Result<()> {
     let dir = Settings::get().images.as_ref();
     let dir = dir.context("COPPICE_TEST_IMAGES is not set; `cargo xtask system --full` sets it")?;
     let images = ImageBuilder::new()?;
     images.sh(&format!("cp '{}/{name}.tar' layer; saved image layer", dir.display())).await?;
-    let archive = images.arg("image");
-    let mut build = t.cli(&["template", "build", name, "--archive", &archive, "--memory", "1024"]);
+    build(t, &[name, "--archive", &images.arg("image")]).await
+}
+
+async fn build(t: &TestEnv, arguments: &[&str]) -> Result<()> {
+    let mut build = t.cli(&[&["template", "build", "--memory", "1024"], arguments].concat());
     let built = build.output().await?;
     assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+    Ok(())
+}
+
+/// A sandbox that may reach [`A`].
+async fn sandbox_from(t: &TestEnv, name: &str) -> Result<Guest> {
+    import(t, name).await?;
     t.create(&t.small().template(name).memory_mib(1024).network(allowing([A]))).await
 }
 
-/// Asserts that the server gets a request for `path`, which the gateway passes on only after the
-/// client has accepted its certificate. The client need not like the answer.
+/// Asserts that the server gets a request for `path`, which the client sends only after it has
+/// accepted a certificate. The client need not like the answer.
 async fn assert_requests(t: &TestEnv, guest: &Guest, script: &str, path: &str) -> Result<String> {
     t.internet().take_events();
     let result = t.api().run(guest, &RunCommand::shell(script).user("user")).await?;
@@ -57,33 +67,71 @@ print(tls.recv(12).decode())"
     Ok(())
 }
 
-async fn every_runtime_trusts_the_gateway_under_sudo(t: &TestEnv) -> Result<()> {
-    let guest = sandbox_from(t, "tls-clients").await?;
+async fn assert_every_runtime_reaches(t: &TestEnv, guest: &Guest, host: &str) -> Result<()> {
     let grpc = format!(
         "import sys; sys.path.append('/opt/wheels'); import grpc; \
-         grpc.secure_channel('{A}', grpc.ssl_channel_credentials()).unary_unary('/grpc/Call')(b'')"
+         grpc.secure_channel('{host}', grpc.ssl_channel_credentials()).unary_unary('/grpc/Call')(b'')"
     );
     let java = "keytool -J-Xint -printcrl -file";
     let pkcs12 = "-J-Djavax.net.ssl.trustStore=/opt/jdk/lib/security/cacerts";
     let deno = "DENO_NO_UPDATE_CHECK=1 /opt/wheels/bin/deno";
     let uv = "/opt/wheels/bin/uv pip install --no-index --target /tmp/uv";
     let clients = [
-        ("/node", format!("node -e \"https.get('https://{A}/node', it => it.resume())\"")),
-        ("/deno", format!("env {deno} eval \"await fetch('https://{A}/deno')\"")),
+        ("/node", format!("node -e \"https.get('https://{host}/node', it => it.resume())\"")),
+        ("/deno", format!("env {deno} eval \"await fetch('https://{host}/deno')\"")),
         // skopeo is written in Go.
-        ("/tags/list", format!("skopeo list-tags docker://{A}/go")),
-        ("/uv", format!("{uv} -r https://{A}/uv")),
+        ("/tags/list", format!("skopeo list-tags docker://{host}/go")),
+        ("/uv", format!("{uv} -r https://{host}/uv")),
         ("/grpc/Call", format!("python3 -c \"{grpc}\"")),
-        ("/jks", format!("{java} https://{A}/jks")),
-        ("/pkcs12", format!("{java} https://{A}/pkcs12 {pkcs12}")),
+        ("/jks", format!("{java} https://{host}/jks")),
+        ("/pkcs12", format!("{java} https://{host}/pkcs12 {pkcs12}")),
     ];
     for (path, client) in clients {
-        assert_requests(t, &guest, &format!("sudo {client}"), path).await?;
+        assert_requests(t, guest, &format!("sudo {client}"), path).await?;
     }
+    Ok(())
+}
+
+async fn every_runtime_trusts_the_gateway_under_sudo(t: &TestEnv) -> Result<()> {
+    let guest = sandbox_from(t, "tls-clients").await?;
+    assert_every_runtime_reaches(t, &guest, A).await?;
     // With the password, keytool checks the store's digest. The JDK's own CAs are still there.
     let list = "keytool -J-Xint -list -cacerts -storepass changeit -alias debian:isrg_root_x1.pem";
     assert_mentions(&guest.sh(list).await?, "trustedCertEntry");
     Ok(())
+}
+
+/// It trusts the test servers' CA in the ways that a company's Dockerfile would.
+const WITH_OWN_CA: &str = r#"FROM template://tls-clients
+COPY own.crt /usr/local/share/ca-certificates/own.crt
+COPY own.crt /extra.pem
+ENV NODE_EXTRA_CA_CERTS=/extra.pem DENO_CERT=/extra.pem
+# A step's own bundle has the egress root too.
+RUN test $(grep -c BEGIN /extra.pem) = 2
+# Linking every public CA again would take minutes under emulation.
+RUN : >/etc/ca-certificates.conf && rm -f /etc/ca-certificates/update.d/* && \
+    find /etc/ssl/certs -maxdepth 1 -type l -delete && update-ca-certificates
+RUN for store in /etc/ssl/certs/java/cacerts /opt/jdk/lib/security/cacerts; do \
+      keytool -J-Xint -importcert -noprompt -alias own -keystore $store -storepass changeit \
+        -file /usr/local/share/ca-certificates/own.crt || exit; \
+    done
+"#;
+
+async fn every_runtime_keeps_the_templates_own_ca_where_tls_is_passed_through(
+    t: &TestEnv,
+) -> Result<()> {
+    import(t, "tls-clients").await?;
+    let context = ImageBuilder::new()?;
+    context.write("Dockerfile", WITH_OWN_CA)?;
+    context.write("own.crt", std::fs::read(t.internet().authority())?)?;
+    build(t, &["own-ca", &context.arg("")]).await?;
+
+    let network = allowing([A]).allow(HostRule::new(B).tls(TlsMode::Passthrough));
+    let guest = t.create(&t.small().template("own-ca").memory_mib(1024).network(network)).await?;
+    assert_every_runtime_reaches(t, &guest, B).await?;
+    // The template's variable names another file, and inspection works all the same.
+    let node = format!("node -e \"https.get('https://{A}/inspected', it => it.resume())\"");
+    assert_requests(t, &guest, &node, "/inspected").await.map(drop)
 }
 
 /// This build is the one that Playwright runs, and it reads no enterprise policy.

@@ -1,17 +1,25 @@
 //! A process in a sandbox gets what a container runtime would give it.
 
 use anyhow::Result;
-use coppice_client::api::{RunCommand, TerminalSize};
+use coppice_client::{
+    Code,
+    api::{RunCommand, TerminalSize},
+};
 use coppice_proto::agent::{TRUST_BUNDLE, USER_LINK};
 use coppice_tests::Guest;
 
-use crate::{fixtures::assert_mentions, test_env::TestEnv};
+use crate::{
+    fixtures::{MIB, assert_mentions, assert_refused},
+    test_env::TestEnv,
+};
 
 cases! {
     the_guests_name_resolves_after_a_restore_and_a_boot_and_the_users_hosts_stay,
     variables_hold_in_login_shells_on_terminals_and_under_sudo,
     a_process_has_the_mounts_limits_and_settings_of_a_container,
     nss_is_set_up_in_an_accounts_home_and_not_in_a_requests,
+    a_stuck_mount_where_jdks_are_kept_holds_up_no_command,
+    an_upload_of_hosts_that_cannot_be_saved_is_refused,
     modules_load_on_demand_after_a_restore,
 }
 
@@ -86,6 +94,25 @@ async fn nss_is_set_up_in_an_accounts_home_and_not_in_a_requests(t: &TestEnv) ->
     let request = RunCommand::shell(script).user("user").env("HOME", "/repo");
     assert_eq!(t.api().run(&guest, &request).await?.stdout, "user\n");
     Ok(())
+}
+
+async fn a_stuck_mount_where_jdks_are_kept_holds_up_no_command(t: &TestEnv) -> Result<()> {
+    let guest = t.sandbox().await?;
+    // Nothing reads the descriptor, so every request to this filesystem waits.
+    let mount = "mkdir /opt/stuck; exec 3<>/dev/fuse
+        mount -i -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 stuck /opt/stuck
+        exec sleep 3000";
+    guest.start(mount).await?;
+    guest.until("grep -q /opt/stuck /proc/mounts").await?;
+    assert_eq!(guest.sh("echo alive").await?, "alive");
+    Ok(())
+}
+
+async fn an_upload_of_hosts_that_cannot_be_saved_is_refused(t: &TestEnv) -> Result<()> {
+    let guest = t.sandbox().await?;
+    let upload = t.api().write_file(&guest, "/etc/hosts", vec![b'\n'; 8 * MIB]).await;
+    assert_mentions(&assert_refused(upload, Code::TooLarge).message, "8 MiB");
+    guest.write("/etc/hosts", b"127.0.0.1 localhost\n").await
 }
 
 async fn modules_load_on_demand_after_a_restore(t: &TestEnv) -> Result<()> {
