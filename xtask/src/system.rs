@@ -36,7 +36,7 @@ impl Depth {
 
 pub fn on_qemu(bin: &BinDir, seed: Option<&Seed>, depth: Depth, filter: &[String]) -> Result<()> {
     // The network tests make what they serve with these.
-    tools::packages(&[tools::GIT, tools::IP, tools::PYTHON])?;
+    tools::packages(&[tools::GIT, tools::IP, tools::PYTHON, tools::SQUID])?;
     tools::packages(&[tools::BUILDAH, tools::BUSYBOX, tools::HAPROXY, tools::REGISTRY])?;
     if depth.full {
         tools::packages(&[tools::CHROMIUM, tools::NODE, tools::PROMETHEUS, tools::SSH])?;

@@ -31,6 +31,7 @@ mod output;
 mod policies;
 mod ports;
 mod programs;
+mod proxies;
 mod registries;
 mod restarts;
 mod runtime;
@@ -84,6 +85,7 @@ pub fn all() -> Vec<Case> {
         network::cases(),
         policies::cases(),
         credentials::cases(),
+        proxies::cases(),
         programs::cases(),
         e2b::cases(),
         e2b_templates::cases(),
