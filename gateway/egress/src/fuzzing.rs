@@ -3,8 +3,11 @@
 
 use std::net::Ipv4Addr;
 
-use coppice_proto::network::{Credential, Host, Name, Network, Policy, SecretValue, Secrets};
-use hickory_proto::op::Message;
+use coppice_proto::network::{
+    Credential, Host, Name, Network, Policy, ProxyLogin, SecretValue, Secrets,
+};
+use futures::FutureExt;
+use hickory_proto::{op::Message, rr};
 use http::{Request, header::HOST};
 use http_body_util::Empty;
 
@@ -13,7 +16,8 @@ use crate::{
         http::{Version, head},
         preamble::{Preamble, Reader},
     },
-    dns::message,
+    dns::{lookup::FORWARDED_TYPES, message},
+    gateway::{Resolver, handshake, names_in},
 };
 
 /// A reply must fit in a datagram, and be one to this query.
@@ -25,6 +29,59 @@ pub fn dns(query: &[u8]) -> bool {
     assert!(reply.len() <= 512);
     assert_eq!(reply[..2], query[..2]);
     Message::from_vec(&reply).is_ok_and(|reply| !reply.answers.is_empty())
+}
+
+/// Takes a resolver's reply. None of its names that pass may be in an internal zone, and what the
+/// guest is sent must fit in a datagram.
+pub fn dns_answer(bytes: &[u8]) -> bool {
+    let Ok(Message { queries, mut answers, .. }) = Message::from_vec(bytes) else { return false };
+    // This resolver only checks names, and sends nothing.
+    let zones = Vec::from_iter(Name::parse("corp.test"));
+    let resolver = Resolver::new(Some((Ipv4Addr::LOCALHOST, 0).into()), zones);
+    if resolver.check_answers(&answers).is_err() {
+        return false;
+    }
+    let zone = rr::Name::from_ascii("corp.test.").unwrap();
+    for name in names_in(&answers) {
+        assert!(!zone.zone_of(name), "{name}");
+        _ = name.parse_arpa_name();
+    }
+
+    let Ok(query) = Message::query().add_queries(queries).to_vec() else { return false };
+    let Some(request) = message::Request::parse(&query) else { return false };
+    answers.retain(|record| FORWARDED_TYPES.contains(&record.record_type()));
+    let reply = request.reply(message::Answer::Records(answers), message::MAX_DATAGRAM);
+    let Some(reply) = reply else { return false };
+    assert!(reply.len() <= 512);
+    Message::from_vec(&reply).is_ok_and(|reply| !reply.answers.is_empty())
+}
+
+/// Takes all that a proxy sends. A handshake must read the whole of its reply, and none of the
+/// target's bytes after it.
+pub fn proxy_reply(bytes: &[u8]) -> bool {
+    let mut is_understood = false;
+    for is_socks in [false, true] {
+        let Some(length) = handshake_length(bytes, is_socks) else { continue };
+        let followed = [&bytes[..length], b"\r\n\r\n".as_slice()].concat();
+        assert_eq!(handshake_length(&followed, is_socks), Some(length));
+        assert_eq!(handshake_length(&bytes[..length - 1], is_socks), None);
+        is_understood = true;
+    }
+    is_understood
+}
+
+/// How many bytes a handshake read, if it succeeded.
+fn handshake_length(bytes: &[u8], is_socks: bool) -> Option<usize> {
+    let target = Host::Address(Ipv4Addr::LOCALHOST.into());
+    let login = ProxyLogin { username: "me".into(), password: "secret".into() };
+    let mut proxy = tokio::io::join(bytes, Vec::<u8>::new());
+    let outcome = if is_socks {
+        handshake::socks5(&mut proxy, &target, 443, Some(&login)).now_or_never()
+    } else {
+        handshake::http(&mut proxy, &target, 443, Some(&login)).now_or_never()
+    };
+    outcome.expect("nothing here has to wait").ok()?;
+    Some(bytes.len() - proxy.reader().len())
 }
 
 /// A preamble must be detected the same way when it arrives a byte at a time.

@@ -17,7 +17,7 @@ use crate::{
 
 /// The types that are passed on under `public`. None of them holds an address. HTTPS and SVCB are
 /// left out because they do, and because their keys would let a client encrypt its TLS server name.
-const FORWARDED_TYPES: [RecordType; 11] = [
+pub const FORWARDED_TYPES: [RecordType; 11] = [
     RecordType::CAA,
     RecordType::CNAME,
     RecordType::MX,

@@ -1,7 +1,7 @@
 //! The guest's DNS server. Only under `public` does a lookup leave the host. Under any other
 //! policy the gateway makes up every answer, so a lookup cannot exfiltrate data.
 
-mod lookup;
+pub mod lookup;
 pub mod message;
 
 use std::{io, sync::Arc, time::Duration};

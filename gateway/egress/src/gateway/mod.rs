@@ -12,15 +12,12 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 use coppice_proto::network::{Host, Name};
 use rustls::ClientConfig;
 
-use self::{
-    address_filter::AddressFilter, certificates::Certificates, pipes::Pipes, proxy::Proxy,
-    resolver::Resolver,
-};
+use self::{address_filter::AddressFilter, certificates::Certificates, pipes::Pipes, proxy::Proxy};
 pub use self::{
     address_filter::aliases,
     pipes::PIPE_BYTES,
     proxy::{Attempt, handshake},
-    resolver::{Resolved, names_in},
+    resolver::{Resolved, Resolver, names_in},
 };
 use crate::{
     config::{Config, Limits},

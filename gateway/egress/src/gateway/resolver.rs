@@ -109,11 +109,15 @@ impl Resolver {
     pub async fn ask(&self, name: &Name, kind: RecordType) -> Result<(Vec<Record>, bool), Refusal> {
         self.check_not_internal(name.as_str())?;
         let reply = self.query(name, kind).await.map_err(Refusal::failed("the lookup failed"))?;
-        // Anyone can publish an alias that leads into an internal zone.
-        for name in names_in(&reply.answers) {
-            self.check_not_internal(name.to_ascii().to_ascii_lowercase().trim_end_matches('.'))?;
-        }
+        self.check_answers(&reply.answers)?;
         Ok((reply.answers, reply.metadata.response_code != ResponseCode::NXDomain))
+    }
+
+    /// Anyone can publish an alias that leads into an internal zone.
+    pub fn check_answers(&self, records: &[Record]) -> Result<(), Refusal> {
+        names_in(records).try_for_each(|name| {
+            self.check_not_internal(name.to_ascii().to_ascii_lowercase().trim_end_matches('.'))
+        })
     }
 
     async fn query(&self, name: &Name, kind: RecordType) -> io::Result<Message> {

@@ -4,7 +4,13 @@ use std::{sync::Arc, time::SystemTime};
 
 use coppice_egress::fuzzing;
 use coppice_proto::network::authority;
-use hickory_proto::rr::RecordType;
+use hickory_proto::{
+    op::Message,
+    rr::{
+        Name, RData, Record, RecordType,
+        rdata::{CNAME, SRV, TXT},
+    },
+};
 use rustls::ClientConnection;
 
 use crate::{
@@ -19,6 +25,9 @@ pub async fn damaged_input_breaks_no_parser() {
     client.unwrap().write_tls(&mut hello).unwrap();
 
     damage(fuzzing::dns, &query("www.a.test", RecordType::A));
+    damage(fuzzing::dns_answer, &answer());
+    damage(fuzzing::proxy_reply, b"HTTP/1.1 200 OK\r\nVia: a\r\n\r\nSSH-2.0");
+    damage(fuzzing::proxy_reply, &[5, 2, 1, 0, 5, 0, 0, 3, 1, b'a', 0, 80, b'S']);
     damage(fuzzing::opening, &hello);
     damage(fuzzing::opening, b"OPTIONS * HTTP/1.1\r\n");
     damage(fuzzing::request, b"https://a.test:443/x?y\nA.test.");
@@ -28,6 +37,20 @@ pub async fn damaged_input_breaks_no_parser() {
         "*.bücher.test:22\na.bücher.test:22\n/v1\n${secret.K}\n/v1/./.a/%2e".as_bytes(),
     );
     damage(fuzzing::policy, b"[::ffff:10.0.0.0/104]:22\n10.0.0.1:22");
+}
+
+/// Its alias is one letter away from the target's internal zone.
+fn answer() -> Vec<u8> {
+    let name = Name::from_ascii("a.carp.test.").unwrap();
+    let mut reply = Message::from_vec(&query("a.test", RecordType::SRV)).unwrap().into_response();
+    for data in [
+        RData::CNAME(CNAME(name.clone())),
+        RData::SRV(SRV::new(1, 2, 3, name.clone())),
+        RData::TXT(TXT::new(vec!["v=1".into()])),
+    ] {
+        reply.add_answer(Record::from_rdata(name.clone(), 60, data));
+    }
+    reply.to_vec().unwrap()
 }
 
 fn damage(target: fn(&[u8]) -> bool, good: &[u8]) {

@@ -6,10 +6,7 @@ use std::{io, net::IpAddr};
 
 use coppice_proto::network::{Host, ProxyLogin};
 use http::StatusCode;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 const MAX_HEAD: usize = 16 << 10;
 
@@ -41,7 +38,7 @@ pub enum Error {
 }
 
 pub async fn http(
-    tcp: &mut TcpStream,
+    tcp: &mut (impl AsyncRead + AsyncWrite + Unpin),
     target: &Host,
     port: u16,
     login: Option<&ProxyLogin>,
@@ -62,30 +59,20 @@ pub async fn http(
     }
 }
 
-async fn read_head(tcp: &mut TcpStream) -> Result<Vec<u8>, Error> {
-    let is_whole = |head: &[u8]| head.ends_with(b"\n\r\n") || head.ends_with(b"\n\n");
-    let (mut head, mut piece) = (Vec::new(), [0; 512]);
-    while !is_whole(&head) {
-        let (before, peeked) = (head.len(), tcp.peek(&mut piece).await?);
-        if peeked == 0 {
-            return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
-        }
-        for &byte in &piece[..peeked] {
-            head.push(byte);
-            if is_whole(&head) {
-                break;
-            }
-        }
-        if head.len() > MAX_HEAD {
+/// It reads a byte at a time, since the target's first bytes may follow the head at once.
+async fn read_head(tcp: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>, Error> {
+    let mut head: Vec<u8> = Vec::new();
+    while !head.ends_with(b"\n\r\n") && !head.ends_with(b"\n\n") {
+        if head.len() == MAX_HEAD {
             return Err(Error::Protocol("HTTP"));
         }
-        tcp.read_exact(&mut piece[..head.len() - before]).await?;
+        head.push(tcp.read_u8().await?);
     }
     Ok(head)
 }
 
 pub async fn socks5(
-    tcp: &mut TcpStream,
+    tcp: &mut (impl AsyncRead + AsyncWrite + Unpin),
     target: &Host,
     port: u16,
     login: Option<&ProxyLogin>,
@@ -127,7 +114,7 @@ pub async fn socks5(
     Ok(())
 }
 
-async fn read<const N: usize>(tcp: &mut TcpStream) -> io::Result<[u8; N]> {
+async fn read<const N: usize>(tcp: &mut (impl AsyncRead + Unpin)) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     tcp.read_exact(&mut bytes).await?;
     Ok(bytes)
