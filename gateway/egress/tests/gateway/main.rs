@@ -95,6 +95,7 @@ fn main() -> ExitCode {
         proxies::every_kind_of_connection_goes_through_the_proxy,
         proxies::a_proxy_that_refuses_is_named_with_its_reason,
         proxies::a_refused_login_is_not_tried_for_the_next_address,
+        proxies::a_lost_query_is_repeated_before_its_name_is_left_to_the_proxy,
         proxies::the_policy_and_the_bypass_list_apply_before_the_proxy,
         proxies::an_unresolved_name_needs_the_operators_declaration,
         datagrams::datagrams_reach_only_the_allowed_names_and_ports,

@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, Permissions},
+    net::IpAddr,
     os::unix::fs::PermissionsExt,
     process::Stdio,
 };
@@ -18,6 +19,7 @@ use tokio::{
 use crate::{
     guest::echoes,
     harness::{Harness, SHARED, allow, allow_but, until},
+    resolver::{LOSSY, SILENT},
     servers::{BANNER, ECHO, SPEAKS_FIRST},
 };
 
@@ -236,4 +238,17 @@ pub async fn an_unresolved_name_needs_the_operators_declaration() {
     harness.servers.connections();
     guest.get("http://far.test/").await.is(403, "`203.0.113.64/26` in `deny`");
     harness.servers.assert_untouched();
+}
+
+pub async fn a_lost_query_is_repeated_before_its_name_is_left_to_the_proxy() {
+    let harness = Harness::with(&[HTTP, "blocks_private=true"]).await;
+    let guest = harness.guest(allow(&["public"])).await;
+    let (lossy, silent) = tokio::join!(guest.look_up(LOSSY), guest.look_up(SILENT));
+    assert_eq!(lossy.unwrap().to_string(), SHARED);
+    assert!(matches!(silent, Some(IpAddr::V4(address)) if address.octets()[0] >= 240));
+
+    // The silence is remembered, so the next lookup does not wait for it again.
+    let asked = harness.resolver.asked().len();
+    assert_eq!(guest.look_up(SILENT).await, silent);
+    assert_eq!(harness.resolver.asked().len(), asked);
 }

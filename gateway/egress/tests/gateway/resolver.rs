@@ -1,6 +1,6 @@
 //! The resolver that the gateway asks. Its answers have no time to live.
 
-use std::{collections::HashMap, net::IpAddr, sync::Arc};
+use std::{collections::HashMap, mem, net::IpAddr, sync::Arc};
 
 use hickory_proto::{
     op::{Message, ResponseCode},
@@ -15,7 +15,10 @@ use tokio::{
 use crate::harness::SHARED;
 
 pub const ADDRESS: &str = "127.0.0.53:53";
+/// No query for this name is answered.
 pub const SILENT: &str = "silent.test";
+/// The first query for this name is lost.
+pub const LOSSY: &str = "lossy.test";
 
 /// A name's records, or the error that it gets.
 type Entry = Result<Vec<RData>, ResponseCode>;
@@ -53,12 +56,14 @@ impl Resolver {
         self.asked.lock().clone()
     }
 
-    /// An answer with several records is given only over TCP, and [`SILENT`] gets none.
+    /// An answer with several records is given only over TCP.
     async fn serve_udp(self, socket: UdpSocket) {
-        let mut query = [0; 512];
+        let (mut query, mut has_lost_one) = ([0; 512], false);
         while let Ok((length, peer)) = socket.recv_from(&mut query).await {
             let reply = self.answer(&query[..length]);
-            if reply.queries[0].name.to_ascii().starts_with(SILENT) {
+            let name = reply.queries[0].name.to_ascii();
+            let is_lost = name.starts_with(LOSSY) && !mem::replace(&mut has_lost_one, true);
+            if is_lost || name.starts_with(SILENT) {
                 continue;
             }
             let reply = if reply.answers.len() > 1 { reply.truncate() } else { reply };

@@ -3,6 +3,7 @@
 pub mod handshake;
 
 use std::{
+    io,
     net::{IpAddr, SocketAddr},
     num::NonZeroUsize,
     sync::Arc,
@@ -132,6 +133,18 @@ impl Proxy {
             Host::Address(address) => return Ok(Arc::from([SocketAddr::new(*address, port)])),
             Host::Name(name) => name,
         };
+        let lookup = async {
+            let found = lookup_host((name.as_str(), port)).await?;
+            io::Result::<Addresses>::Ok(found.collect())
+        };
+        self.cached_or(lookup).await
+    }
+
+    /// The cached addresses, or those of `lookup` once they are old. If it fails, they stay.
+    async fn cached_or(
+        &self,
+        lookup: impl Future<Output = io::Result<Addresses>>,
+    ) -> Result<Addresses, Refusal> {
         let known = self.addresses.lock().as_mut().map(|(at, addresses)| {
             // One caller renews an old list, and the others use it meanwhile.
             let is_old = at.elapsed() >= ADDRESSES_TTL;
@@ -143,9 +156,9 @@ impl Proxy {
         if let Some((addresses, false)) = known {
             return Ok(addresses);
         }
-        let found = timeout(LOOKUP_TIMEOUT, lookup_host((name.as_str(), port))).await;
-        let addresses: Addresses = match found.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-            Ok(found) => found.collect(),
+        let found = timeout(LOOKUP_TIMEOUT, lookup).await;
+        let addresses = match found.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+            Ok(found) => found,
             Err(error) => {
                 let old = known.map(|(addresses, _)| addresses);
                 return old.ok_or_else(|| Refusal::Proxy(format!("cannot be found: {error}")));
@@ -153,5 +166,44 @@ impl Proxy {
         };
         *self.addresses.lock() = Some((Instant::now(), addresses.clone()));
         Ok(addresses)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::{pending, ready};
+
+    use futures::FutureExt;
+
+    use super::*;
+
+    fn at(last: u8) -> Addresses {
+        Arc::from([SocketAddr::from(([192, 0, 2, last], 80))])
+    }
+
+    fn age(proxy: &Proxy) {
+        proxy.addresses.lock().as_mut().unwrap().0 -= ADDRESSES_TTL;
+    }
+
+    #[tokio::test]
+    async fn the_proxys_addresses_outlast_a_lookup_that_fails_or_hangs() {
+        let url = "http://proxy.test".parse().unwrap();
+        let proxy = Proxy::new(UpstreamProxy { url, bypass: Vec::new(), blocks_private: false });
+        let fail = || ready(Err(io::Error::other("no answer")));
+        let error = proxy.cached_or(fail()).await.unwrap_err();
+        assert_eq!(error.to_string(), "the upstream proxy cannot be found: no answer");
+        assert_eq!(proxy.cached_or(ready(Ok(at(1)))).await, Ok(at(1)));
+        assert_eq!(proxy.cached_or(ready(Ok(at(2)))).await, Ok(at(1)));
+        age(&proxy);
+        assert_eq!(proxy.cached_or(fail()).await, Ok(at(1)));
+
+        // One caller waits for the lookup that hangs, and the next does not.
+        age(&proxy);
+        let mut first = Box::pin(proxy.cached_or(pending()));
+        assert_eq!(first.as_mut().now_or_never(), None);
+        assert_eq!(proxy.cached_or(pending()).now_or_never(), Some(Ok(at(1))));
+        assert_eq!(first.await, Ok(at(1)));
+        age(&proxy);
+        assert_eq!(proxy.cached_or(ready(Ok(at(2)))).await, Ok(at(2)));
     }
 }
