@@ -20,7 +20,7 @@ use crate::{
 };
 
 cases! {
-    a_sandbox_goes_through_the_proxy_unless_its_host_is_bypassed.isolated(),
+    a_sandbox_goes_through_the_proxy_unless_its_host_is_bypassed.isolated().qemu_only(),
     an_image_is_pulled_from_a_mirror_through_the_proxy.isolated().qemu_only().full(),
 }
 
