@@ -21,6 +21,7 @@ def prepare(site: Site, name: str, box: Container, more_hosts: str = "") -> Oper
         "coppice_vmm": "qemu",
         "coppice_environment": {"COPPICE_VMM_DIRS": "/usr/bin"},
         "coppice_worker_settings": {"labels": {"host": "{{ inventory_hostname }}"}},
+        "coppice_registry_auth": {"auths": {"registry.test": {"auth": "YTpi"}}},
         "coppice_firecracker_wanted": True,
         "coppice_firecracker_archive": "firecracker-vVERSION-x86_64.tgz",
         "coppice_seaweedfs_archive": archives.seaweedfs(operator.folder, weed).name,

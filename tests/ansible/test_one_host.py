@@ -97,6 +97,13 @@ def test_a_reboot_keeps_a_sandbox_with_its_memory(
     assert after[0] == pid and after[1] > count
 
 
+def test_the_workers_registry_logins_are_for_root_alone(box: Container) -> None:
+    logins = "/etc/coppice/worker/registry-auth.json"
+    assert box.sh(f"stat -c '%U %a' {logins}").strip() == "root 600"
+    assert '"auth": "YTpi"' in box.sh(f"cat {logins}")
+    assert "registry_auth = " in box.sh("cat /etc/coppice/worker/config.toml")
+
+
 def test_a_firecracker_that_fails_its_checksum_or_the_check_reaches_no_worker(
     operator: Operator, box: Container
 ) -> None:

@@ -36,6 +36,7 @@ coppice_scheduler_settings: {}
 coppice_worker_settings: {}
 coppice_gateway_settings: {}
 coppice_environment: {}
+coppice_registry_auth: {}
 coppice_ready_timeout_s: 120
 coppice_targets_file: "{{ inventory_dir }}/prometheus-targets.json"
 

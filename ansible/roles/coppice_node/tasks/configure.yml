@@ -19,6 +19,15 @@
     group: "{{ coppice_node_user }}"
     mode: "0711"
 
+# The check below reads this file. A running worker reads it at each pull, so a change needs no restart.
+- name: Write the worker's logins to registries
+  ansible.builtin.copy:
+    content: "{{ coppice_registry_auth | to_json if coppice_registry_auth is mapping else coppice_registry_auth }}\n"
+    dest: "{{ coppice_node_etc }}/registry-auth.json"
+    mode: "0600"
+  no_log: true
+  when: coppice_node_role == 'worker' and coppice_registry_auth | length > 0
+
 - name: See that the worker can save and restore a sandbox
   ansible.builtin.include_tasks: check.yml
   when: coppice_node_role == 'worker' and coppice_node_check | bool
@@ -43,6 +52,12 @@
     dest: "{{ coppice_node_etc }}/environment"
     mode: "0600"
   no_log: true
+
+- name: Remove the worker's logins to registries
+  ansible.builtin.file:
+    path: "{{ coppice_node_etc }}/registry-auth.json"
+    state: absent
+  when: coppice_node_role == 'worker' and coppice_registry_auth | length == 0
 
 - name: Write the cluster key
   ansible.builtin.copy:

@@ -39,5 +39,6 @@ coppice_node_settings: >-
   {{ coppice_node_shared | combine(
        lookup('ansible.builtin.vars', 'coppice_node_' ~ coppice_node_role),
        {'port_domain': 'https://' ~ coppice_port_domain ~ coppice_port_suffix} if coppice_node_role == 'gateway' and coppice_port_domain else {},
+       {'registry_auth': 'registry-auth.json'} if coppice_node_role == 'worker' and coppice_registry_auth | length > 0 else {},
        coppice_settings,
        lookup('ansible.builtin.vars', 'coppice_' ~ coppice_node_role ~ '_settings')) }}
