@@ -7,6 +7,7 @@ use std::{error, time::Duration};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
+use coppice_telemetry::Counter;
 use http::{
     HeaderMap, Method, StatusCode,
     header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HOST, LOCATION, RANGE, USER_AGENT},
@@ -40,6 +41,12 @@ const ACCEPTED: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
     application/vnd.docker.distribution.manifest.v2+json, */*";
+
+static REQUESTS: Counter<1> = Counter::new(
+    "coppice_worker_registry_requests",
+    "Requests of image pulls to registries, their mirrors and their token services",
+    ["outcome"],
+);
 
 #[derive(Clone)]
 pub enum Auth {
@@ -80,6 +87,12 @@ impl Transport {
 
     /// Follows redirects, and sends the credentials only to the request's own origin.
     pub async fn send(&self, request: &Request) -> Result<Response> {
+        let sent = self.follow_redirects(request).await;
+        REQUESTS.add([outcome(sent.as_ref().map(|response| response.status))], 1);
+        sent
+    }
+
+    async fn follow_redirects(&self, request: &Request) -> Result<Response> {
         let mut url = request.url.clone();
         for _ in 0..=MAX_REDIRECTS {
             let response = self.send_to(&url, request).await?;
@@ -120,6 +133,17 @@ impl Transport {
     async fn tls(&self) -> Result<&TlsConnector> {
         let extra_roots = self.access.extra_roots.clone();
         self.tls.get_or_try_init(|| blocking(move || tls_connector(&extra_roots))).await
+    }
+}
+
+fn outcome(sent: Result<StatusCode, &Error>) -> &'static str {
+    match sent.map(|status| status.as_u16()) {
+        Ok(200..300) => "ok",
+        Ok(401 | 403) => "unauthorized",
+        Ok(404) => "not_found",
+        Ok(429) => "rate_limited",
+        Err(Error::Refused(_)) => "blocked",
+        Ok(_) | Err(_) => "failed",
     }
 }
 
@@ -222,4 +246,18 @@ pub fn connection_error(url: &Url, error: &(dyn error::Error + 'static)) -> Erro
 
 fn timed_out(url: &Url) -> Error {
     Error::Unreachable(format!("{} sent nothing for {} s", origin_of(url), READ_TIMEOUT.as_secs()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_is_counted_by_what_became_of_it() {
+        let answered = |status| outcome(Ok(StatusCode::from_u16(status).unwrap()));
+        let expected = ["ok", "unauthorized", "not_found", "rate_limited", "failed"];
+        assert_eq!([206, 401, 404, 429, 503].map(answered), expected);
+        assert_eq!(outcome(Err(&Error::Refused(String::new()))), "blocked");
+        assert_eq!(outcome(Err(&Error::Unreachable(String::new()))), "failed");
+    }
 }
