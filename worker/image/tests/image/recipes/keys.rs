@@ -1,4 +1,4 @@
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, fs, os::unix::fs::PermissionsExt};
 
 use super::*;
 
@@ -87,4 +87,25 @@ fn a_template_or_an_image_can_be_built_on_or_copied_from() {
     let taken = Files::Built { step: plan.steps[2].key.clone(), pattern: "/tool".into() };
     assert_eq!(copies(&plan)[0].0, &taken);
     assert_eq!(plan.remaining(|_| false).len(), 4);
+}
+
+/// A change to these keys empties every tenant's build cache.
+#[test]
+fn an_ordinary_dockerfile_has_the_keys_of_release_0043ee2() {
+    let text = "FROM a AS tools\nARG V=1\nRUN make\nFROM a\nENV E=2\nWORKDIR /app\n\
+        COPY --chown=7 --chmod=640 list .\nCOPY --from=tools /out /bin/\nUSER 7\nRUN [\"install\"]";
+    let files = dir(&["list=1"]);
+    fs::set_permissions(files.path().join("list"), fs::Permissions::from_mode(0o644)).unwrap();
+    let plan = plan_in(text, &context_of(files.path())).unwrap();
+    let starts: Vec<_> = plan.steps.iter().map(|step| &step.key.as_str()[7..23]).collect();
+    let expected = [
+        "21fe5ece5b79a409",
+        "22b33544fc1f74af",
+        "fd686bdb87b8e832",
+        "29286ac99ec4f7e3",
+        "736a6068db5d154a",
+        "d900cc97a8f0a7ac",
+        "db495a2d178ea48f",
+    ];
+    assert_eq!(starts, expected);
 }
