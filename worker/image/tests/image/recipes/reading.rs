@@ -264,6 +264,15 @@ proptest! {
     }
 
     #[test]
+    fn any_argument_is_planned_or_refused(
+        position in any::<u8>(),
+        fragments in vec(select(FRAGMENTS), 0..5),
+    ) {
+        let bytes = [vec![position], fragments.concat().into_bytes()].concat();
+        coppice_image::fuzzing::dockerfile_argument(&bytes);
+    }
+
+    #[test]
     fn a_quoted_value_stays_text(value in "[^\r\n\0]{0,20}") {
         let escaped = value.replace('\\', r"\\").replace('"', "\\\"").replace('$', r"\$");
         let plan = plan(&format!("FROM a\nENV A=\"{escaped}\" B=1"));
