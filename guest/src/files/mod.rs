@@ -26,7 +26,7 @@ pub use entry::{create_dir, describe, rename, set_attributes, stat};
 pub use file::{is_temp_file, open_regular, read_file, read_range, replace_file, write_file};
 pub use in_place::is_mount_point;
 pub use list::list;
-pub use transfer::{download, upload};
+pub use transfer::{Target, download, upload};
 pub use unsynced::UNSYNCED;
 
 use crate::{failure::cannot, user::User};

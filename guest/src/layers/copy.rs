@@ -1,5 +1,5 @@
 //! Puts files where a `COPY` or an `ADD` says. Unlike a layer, this removes no directory, and
-//! leaves those that exist, and symlinks to them, as they are.
+//! leaves symlinks to directories as they are.
 
 use std::{
     io::{self, Read},
@@ -15,18 +15,28 @@ use super::{
     root::{Owner, Root},
     tar::Reader,
 };
+use crate::files::Target;
 
 pub struct CopyTarget<'a> {
     pub destination: &'a Path,
     /// These override each entry's own owner and mode.
     pub owner: Option<Owner>,
     pub mode: Option<u32>,
+    /// Whether a directory that exists inside the destination takes its entry's attributes.
+    pub updates_dirs: bool,
+}
+
+impl<'a> CopyTarget<'a> {
+    pub fn of(target: &'a Target, updates_dirs: bool) -> Self {
+        let owner = target.owner_is_named.then_some((target.owner.uid, target.owner.gid));
+        Self { destination: &target.path, owner, mode: target.mode, updates_dirs }
+    }
 }
 
 /// Entries go inside the destination. Only if that is no directory, and the first entry is a file,
 /// does the file take the destination's name.
 pub fn unpack(root: &Root, copy_target: &CopyTarget, tar: impl Read) -> io::Result<()> {
-    let CopyTarget { destination, owner, mode } = *copy_target;
+    let CopyTarget { destination, owner, mode, .. } = *copy_target;
     let (mut tar, mut writer) = (Reader::new(tar), Writer::new(root));
     let mut may_rename = root.open_dir(destination).is_err();
     while let Some(mut entry) = tar.next()? {
@@ -45,7 +55,7 @@ pub fn unpack(root: &Root, copy_target: &CopyTarget, tar: impl Read) -> io::Resu
         let outcome = if name == Path::new("") {
             root.make_dir(destination, owner).map(drop)
         } else {
-            add(root, &mut writer, &entry, owner, &mut tar)
+            add(root, &mut writer, &entry, copy_target, &mut tar)
         };
         outcome.map_err(|error| at(&name, &error))?;
     }
@@ -56,11 +66,14 @@ fn add(
     root: &Root,
     writer: &mut Writer,
     entry: &Entry,
-    owner: Option<Owner>,
+    copy_target: &CopyTarget,
     content: impl Read,
 ) -> io::Result<()> {
-    let slot = root.make_dir_entry(&entry.path, owner)?;
+    let slot = root.make_dir_entry(&entry.path, copy_target.owner)?;
     match entry.kind {
+        Kind::Dir if copy_target.updates_dirs && slot.is_dir()? => {
+            writer.write(entry, &slot, content)
+        }
         Kind::Dir if root.open_dir(&entry.path).is_ok() => Ok(()),
         _ if slot.is_dir()? => Err(invalid_input("a folder is in its place")),
         _ => writer.write(entry, &slot, content),

@@ -39,6 +39,7 @@ type Replies<T> = BoxStream<'static, Result<T, Status>>;
 impl Layers for Service {
     type ApplyLayerStream = Replies<Done>;
     type CopyInStream = Replies<Done>;
+    type CopyOverStream = Replies<Done>;
     type CopyOutStream = Replies<Data>;
 
     async fn settle(&self, request: Request<SettleRequest>) -> Result<Response<Done>, Status> {
@@ -69,9 +70,17 @@ impl Layers for Service {
         request: Request<Streaming<Upload>>,
     ) -> Result<Response<Replies<Done>>, Status> {
         let replies = files::upload(request.into_inner(), |target, tar| {
-            let owner = target.owner_is_named.then_some((target.owner.uid, target.owner.gid));
-            let copy_target = CopyTarget { destination: &target.path, owner, mode: target.mode };
-            copy::unpack(&Root::disk()?, &copy_target, tar)
+            copy::unpack(&Root::disk()?, &CopyTarget::of(target, false), tar)
+        });
+        Ok(Response::new(replies.await?.err_into().boxed()))
+    }
+
+    async fn copy_over(
+        &self,
+        request: Request<Streaming<Upload>>,
+    ) -> Result<Response<Replies<Done>>, Status> {
+        let replies = files::upload(request.into_inner(), |target, tar| {
+            copy::unpack(&Root::disk()?, &CopyTarget::of(target, true), tar)
         });
         Ok(Response::new(replies.await?.err_into().boxed()))
     }

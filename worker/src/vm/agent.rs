@@ -57,6 +57,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 pub enum Destination {
     Layer,
     Copy,
+    /// A copy that also sets the owner and mode of directories that exist.
+    CopyOver,
     File,
 }
 
@@ -236,6 +238,7 @@ impl Agent {
             let answers = match destination {
                 Destination::Layer => self.layers().apply_layer(all).await,
                 Destination::Copy => self.layers().copy_in(all).await,
+                Destination::CopyOver => self.layers().copy_over(all).await,
                 Destination::File => self.workspace().write_file(all).await,
             };
             let mut answers = answers.map_err(agent_error)?.into_inner();

@@ -6,7 +6,12 @@ use crate::layers::{
 };
 
 fn copy(fixture: &Fixture, destination: &str, tar: &[u8]) -> std::io::Result<()> {
-    let copy_target = CopyTarget { destination: destination.as_ref(), owner: None, mode: None };
+    let copy_target = CopyTarget {
+        destination: destination.as_ref(),
+        owner: None,
+        mode: None,
+        updates_dirs: false,
+    };
     unpack(&fixture.root, &copy_target, tar)
 }
 
@@ -41,7 +46,8 @@ fn owner_and_mode_apply_to_what_is_new_and_a_missing_time_is_now() {
     append(&mut files, "./", &[], |_| ());
     append(&mut files, "f=1", &[], |header| header.set_mtime(0));
     let destination = "/home/ada/app".as_ref();
-    let copy_target = CopyTarget { destination, owner: Some((7, 8)), mode: Some(0o600) };
+    let copy_target =
+        CopyTarget { destination, owner: Some((7, 8)), mode: Some(0o600), updates_dirs: false };
     unpack(&fixture.root, &copy_target, &files.into_inner().unwrap()[..]).unwrap();
     assert_eq!(fixture.owner_and_mode("home"), (0, 0, 0o755));
     assert_eq!(fixture.owner_and_mode("home/ada"), (7, 8, 0o755));
@@ -49,6 +55,21 @@ fn owner_and_mode_apply_to_what_is_new_and_a_missing_time_is_now() {
     assert!(
         fixture.stat("home/ada/app/f").mtime() >= fs::metadata(&fixture.outside).unwrap().mtime()
     );
+}
+
+#[test]
+fn a_directory_that_exists_takes_the_owner_and_mode_only_on_request() {
+    for (updates_dirs, expected) in [(false, (0, 0, 0o755)), (true, (7, 8, 0o770))] {
+        let fixture = Fixture::with(&[&["app/data/old=1", "app/link->/real", "real/"]]);
+        let (destination, owner, mode) = (Path::new("/app"), Some((7, 8)), Some(0o770));
+        let copy_target = CopyTarget { destination, owner, mode, updates_dirs };
+        unpack(&fixture.root, &copy_target, &tar(&["./", "data/", "link/"])[..]).unwrap();
+        assert_eq!(fixture.owner_and_mode("app/data"), expected);
+        for untouched in ["app", "app/data/old", "real"] {
+            assert_eq!(fixture.owner_and_mode(untouched), (0, 0, 0o755), "{untouched}");
+        }
+        assert!(fixture.stat("app/link").is_symlink());
+    }
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Action, Files, Filter, Placement, Planner, stage::State};
+use super::{Action, Files, Filter, Placement, Planner, recipe::RecipeKind, stage::State};
 use crate::{
     Digest, Download, DownloadKind, Result, SymbolicMode,
     archive::normalize,
@@ -43,10 +43,27 @@ impl Planner<'_> {
         for Part { files, include } in parts {
             let mut to = to.clone();
             to.filter.include = include;
+            to.updates_dirs = self.updates_dirs(copy, &files);
             let content = self.content(&files, &to.filter)?;
             self.place(state, files, to, content.as_ref().map_or("", |it| it.as_str()))?;
         }
         Ok(())
+    }
+
+    /// BuildKit always updates the directories that exist. Here only `--chown` or `--chmod` does,
+    /// so that a plain `COPY rootfs/ /` keeps its cache key, and leaves `/tmp` open to all. The
+    /// directories of `--parents` lead to the files, and are not what those flags are meant for.
+    fn updates_dirs(&self, copy: &Copy, files: &Files) -> bool {
+        let may_hold_dirs = match files {
+            Files::Context(paths) => paths.iter().any(|path| self.context.is_folder(path)),
+            Files::Download(download) => download.is_repository(),
+            Files::Built { .. } => true,
+            _ => false,
+        };
+        // A list of steps names an owner for every copy.
+        let is_asked = self.recipe.kind == RecipeKind::Dockerfile
+            && (copy.chown.is_some() || copy.chmod.is_some());
+        may_hold_dirs && is_asked && !copy.keeps_parents
     }
 
     pub(super) fn place(
@@ -97,6 +114,7 @@ impl Planner<'_> {
         let (mode, symbolic_mode) = mode(copy, expander)?;
         let exclude = copy.exclude.iter().map(|pattern| expander.word(pattern));
         Ok(Placement {
+            updates_dirs: false,
             destination: state.absolute(&destination),
             is_folder,
             owner: owner(copy, expander)?,

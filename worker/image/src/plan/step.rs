@@ -137,6 +137,8 @@ pub struct Placement {
     /// It is applied to each file before the file is sent to the guest.
     pub symbolic_mode: Option<SymbolicMode>,
     pub filter: Filter,
+    /// Whether a directory that exists inside the destination takes the copy's owner and mode.
+    pub updates_dirs: bool,
 }
 
 /// Selects among the content of a directory that is copied, with patterns like those of
@@ -237,7 +239,7 @@ fn hash_run(hasher: &mut Hasher, run: &Run) {
 }
 
 fn hash_copy(hasher: &mut Hasher, files: &Files, to: &Placement) {
-    let Placement { destination, is_folder, owner, mode, symbolic_mode, filter } = to;
+    let Placement { destination, is_folder, owner, mode, symbolic_mode, filter, updates_dirs } = to;
     match files {
         Files::Nothing => hasher.field("folder"),
         Files::Context(_) => hasher.field("copy"),
@@ -258,6 +260,9 @@ fn hash_copy(hasher: &mut Hasher, files: &Files, to: &Placement) {
     hasher.list(mode.map(u32::to_le_bytes));
     if let Some(mode) = symbolic_mode {
         hasher.field("chmod").field(mode.as_str());
+    }
+    if *updates_dirs {
+        hasher.field("update folders");
     }
     if *filter != Filter::default() {
         hasher.field("filter").list(&filter.include).list(&filter.exclude);

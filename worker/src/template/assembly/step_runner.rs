@@ -155,6 +155,7 @@ impl<'a> StepRunner<'a> {
             }
             _ => self.sources.context.clone(),
         };
+        let destination = if to.updates_dirs { Destination::CopyOver } else { Destination::Copy };
         let budget = self.budget.clone();
         let tar = stream(move |out| {
             let (files, to) = match files {
@@ -171,7 +172,7 @@ impl<'a> StepRunner<'a> {
             }
             Ok(())
         });
-        vm.agent().put(Destination::Copy, target, tar).await
+        vm.agent().put(destination, target, tar).await
     }
 
     async fn run(&self, vm: &Vm, run: &Run) -> Result<()> {

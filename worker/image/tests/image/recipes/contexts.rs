@@ -87,6 +87,22 @@ fn a_symbolic_mode_changes_each_files_own() {
 }
 
 #[test]
+fn only_chown_or_chmod_of_a_directory_updates_those_that_exist() {
+    let context = context(&["d/e/f=1"]);
+    for (arguments, expected) in [
+        ("--chown=7 d", true),
+        ("--chmod=g+w d", true),
+        ("--chown=7 --from=b d", true),
+        ("d", false),
+        ("--chown=7 d/e/f", false),
+        ("--chown=7 --parents d/e", false),
+    ] {
+        let plan = plan_in(&format!("FROM a\nCOPY {arguments} /"), &context).unwrap();
+        assert_eq!(copies(&plan)[0].1.updates_dirs, expected, "{arguments}");
+    }
+}
+
+#[test]
 fn add_unpacks_a_tar_by_its_content() {
     let tar = packed(dir(&["in/side=1"]).path(), "");
     let files = dir(&["false.tar=text"]);
