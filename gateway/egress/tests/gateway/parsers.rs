@@ -46,7 +46,7 @@ fn answer() -> Vec<u8> {
     for data in [
         RData::CNAME(CNAME(name.clone())),
         RData::SRV(SRV::new(1, 2, 3, name.clone())),
-        RData::TXT(TXT::new(vec!["v=1".into()])),
+        RData::TXT(TXT::try_new([b"v=1".as_slice()].into_iter()).unwrap()),
     ] {
         reply.add_answer(Record::from_rdata(name.clone(), 60, data));
     }
