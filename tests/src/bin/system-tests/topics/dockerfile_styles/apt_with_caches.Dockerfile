@@ -6,3 +6,7 @@ RUN --mount=type=cache,target=/var/cache/apt,sharing=locked \
     apt-get update && touch /tmp/work/scratch && apt-get install -y --no-install-recommends \
         ca-certificates \
         git
+
+# BuildKit removes the mount points that it makes. buildah 1.28 leaves some, depending on where its
+# own store is.
+# buildah: RUN rmdir /var/cache/apt /var/lib/apt /tmp/work || true

@@ -1,9 +1,9 @@
 //! Dockerfiles in the styles that people use. Each is built by Coppice and by buildah, and the two
 //! results must have the same files and configuration.
 //!
-//! The base is BusyBox, and `tool.sh` stands in for its package managers. Debian's buildah lacks
-//! some of BuildKit's syntax, so a paragraph may spell out its meaning in lines that start with
-//! `# buildah: `. buildah is given those lines in place of that paragraph.
+//! The base is BusyBox, and `tool.sh` stands in for its package managers. Where Debian's buildah
+//! lacks BuildKit's syntax or departs from its behaviour, a paragraph spells out BuildKit's meaning
+//! in lines that start with `# buildah: `. buildah is given those lines in place of that paragraph.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -65,8 +65,8 @@ all -exec stat -c "%n|%A %u:%g %N" {} +
 all -type f -exec md5sum {} + | sed -E "s/^([^ ]+)  (.*)/\2|\1/"
 "#;
 const IDENTIFY: &str = "echo $(id -u):$(id -g) in $(pwd)";
-/// Prints what `tool.sh` recorded, which explains a difference in those files.
-const SHOW_STEPS: &str = "cat /var/log/steps/* || true";
+/// A failure quotes this many of the files that differ.
+const SHOWN_FILES: usize = 8;
 
 type Facts = BTreeMap<String, String>;
 
@@ -113,8 +113,11 @@ async fn compare(t: &TestEnv, name: &str, dockerfile: &str) -> Result<()> {
     let files = report(&found.files, &expected.files, &additions.files);
     let variables = report(&found.env, &expected.env, &additions.variables);
     if !files.is_empty() || !variables.is_empty() {
-        let ours = t.sandbox_of(&template).await?.sh(SHOW_STEPS).await?;
-        let theirs = images.sh(&in_root_of("result", SHOW_STEPS)).await?;
+        let paths = differences(&found.files, &expected.files);
+        let script = show(paths.difference(&additions.files).take(SHOWN_FILES));
+        let command = RunCommand::argv(["/bin/sh", "-c", script.as_str()]).user("root");
+        let ours = t.api().run(&t.sandbox_of(&template).await?, &command).await?.stdout;
+        let theirs = images.sh(&in_root_of("result", &script)).await?;
         bail!("it differs from buildah's:{files}{variables}\nours:\n{ours}\nits:\n{theirs}");
     }
     assert_eq!(found.identity, expected.identity);
@@ -142,6 +145,13 @@ fn for_buildah(dockerfile: &str) -> String {
         if lines.is_empty() { paragraph.to_owned() } else { lines.join("\n") }
     });
     Vec::from_iter(paragraphs).join("\n\n")
+}
+
+/// A script that prints the start of each of these files that exists, as text.
+fn show<'a>(paths: impl Iterator<Item = &'a String>) -> String {
+    let paths = Vec::from_iter(paths.map(|path| format!("\"{path}\""))).join(" ");
+    let print = r#"echo "== $f"; head -c 4000 "$f" | tr -c "\n -~" "?"; echo"#;
+    format!(r#"cd /; for f in {paths}; do if [ -f "$f" ]; then {print}; fi; done"#)
 }
 
 /// A command that runs a script, which has no single quote, in one of buildah's containers.
