@@ -14,6 +14,7 @@ use tar::{Builder, EntryType, Header};
 
 use crate::{
     building,
+    egress::{A, allowing},
     fixtures::{MIB, assert_mentions, assert_refused},
     test_env::TestEnv,
 };
@@ -21,7 +22,7 @@ use crate::{
 cases! {
     a_private_image_for_many_platforms_is_pulled_and_its_layers_shared.isolated().qemu_only().full(),
     a_pull_reaches_no_address_that_a_guest_could_not.isolated(),
-    an_image_with_no_shell_works_from_an_oci_layout.qemu_only(),
+    an_image_with_no_shell_works_from_an_oci_layout.isolated().qemu_only(),
     layers_make_the_tree_that_a_container_would_see.qemu_only(),
     a_layer_that_is_false_or_too_large_is_refused_and_not_kept.full().qemu_only(),
     a_debian_image_runs_containers_and_serves_ssh.full().qemu_only(),
@@ -114,7 +115,7 @@ async fn an_image_with_no_shell_works_from_an_oci_layout(t: &TestEnv) -> Result<
     images
         .write("Dockerfile", "FROM scratch\nCOPY root /\nUSER 65532\nENTRYPOINT [\"/sleep\"]\n")?;
     images
-        .sh("take root sleep /sleep; take root printenv /opt/printenv
+        .sh("take root sleep /sleep; take root printenv /opt/printenv; take root curl /opt/curl
              buildah bud -q --env PATH=/opt --tag bare .; buildah push -q bare oci:layout")
         .await?;
     let built = t.build(&["bare", "--archive", &images.arg("layout")]).await?;
@@ -131,6 +132,10 @@ async fn an_image_with_no_shell_works_from_an_oci_layout(t: &TestEnv) -> Result<
     assert!(hosts.contains(guest.id()) && hosts.contains("localhost"), "{hosts}");
     let bundle = String::from_utf8(guest.read(TRUST_BUNDLE).await?)?;
     assert!(bundle.matches("BEGIN CERTIFICATE").count() > 100, "the public roots are missing");
+    // The image had no bundle, and a real client reads all of this one to find the egress root.
+    api.set_network(&guest, &allowing([A])).await?;
+    let got = api.run(&guest, &RunCommand::argv(["curl", "-sS", &format!("https://{A}")])).await?;
+    assert_eq!((&*got.stdout, &*got.stderr), ("hello", ""));
     // It has no program that would need any of these.
     for path in ["/etc/profile.d", "/etc/sudoers.d", "/lib/modules", "/root/.pki"] {
         assert_refused(api.stat(&guest, path).await, Code::NotFound);

@@ -57,6 +57,8 @@ async fn a_dockerfile_as_people_write_it_gives_a_warm_server(t: &TestEnv) -> Res
     assert_eq!(guest.sh("stat -c %U /srv/app/note").await?, "user");
     let as_root = RunCommand::shell("echo $USER $GREETING").user("root").env("GREETING", "bye");
     assert_eq!(t.api().run(&guest, &as_root).await?.stdout, "root bye\n");
+    // Only the template's `PATH` leads to this program, and Debian's /etc/profile replaces that.
+    assert_eq!(guest.sh("bash -lc greet").await?, "hello there");
 
     guest.suspend().await?;
     guest.resume_disk_only().await?;
