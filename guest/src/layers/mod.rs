@@ -6,6 +6,7 @@
 
 mod copy;
 mod entry;
+mod erase;
 mod export;
 mod filter;
 mod layer;

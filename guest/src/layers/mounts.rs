@@ -26,7 +26,7 @@ use nix::{
 use parking_lot::Mutex;
 
 use super::{
-    found,
+    erase, found,
     root::{Root, path_of},
 };
 use crate::{failure::quoted, user::User};
@@ -104,6 +104,9 @@ impl Mounts {
     ) -> Result<OwnedFd> {
         let on_disk = |path: &str| disk.join(path.trim_start_matches('/'));
         let target = Path::new(&mount.target);
+        if !mount.read_only && !mount.upload.is_empty() {
+            erase::hold_files(&on_disk(&mount.upload), &on_disk(MOUNT_UPLOAD_DIR).join("held"))?;
+        }
         let source = match &mount.source {
             None => {
                 let upload = on_disk(&mount.upload);
@@ -176,10 +179,12 @@ impl Mounts {
     }
 }
 
-/// Removes the uploaded files, and all of [`MOUNT_DIR`] unless it holds a cache that is to stay.
+/// Erases the uploaded files, and all of [`MOUNT_DIR`] unless it holds a cache that is to stay.
 pub(super) fn remove_files(disk: &Root, remove_caches: bool) -> io::Result<()> {
     let remove = |path: &str| match found(disk.entry(Path::new(path)))? {
-        Some(slot) => slot.remove(&|_| Ok(false)).map(drop),
+        Some(slot) => {
+            erase::zero_files(&slot.path()).and_then(|()| slot.remove(&|_| Ok(false))).map(drop)
+        }
         None => Ok(()),
     };
     remove(MOUNT_UPLOAD_DIR)?;

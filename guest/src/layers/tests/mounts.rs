@@ -67,6 +67,31 @@ fn the_steps_user_owns_the_top_of_a_writable_bind_mount() {
 }
 
 #[test]
+fn a_mounts_files_are_zeroed_unless_the_result_has_them_too() {
+    with_private_mounts(|fixture| {
+        let (upload, path) =
+            (format!("{MOUNT_UPLOAD_DIR}/0"), |name: &str| fixture.path.join(name));
+        for entry in ["deleted=key", "moved=key", "linked=key", "out->/app/kept"] {
+            fixture.apply(&[format!("{upload}/{entry}").as_str()]).unwrap();
+        }
+        let uploaded = |name: &str| path(&upload[1..]).join(name);
+        let open = ["deleted", "moved"].map(|name| fs::File::open(uploaded(name)).unwrap());
+        fs::hard_link(uploaded("linked"), path("result")).unwrap();
+        let sparse = fs::File::create(uploaded("sparse")).unwrap();
+        sparse.set_len(1 << 30).unwrap();
+
+        let bind = StepMount { upload: upload.clone(), ..mount_at(fixture, "src", None) };
+        run_step(fixture, vec![bind], || {
+            fs::remove_file(path("src/deleted")).unwrap();
+            fs::rename(path("src/moved"), path("src/other")).unwrap();
+        });
+        assert_eq!(open.map(|file| std::io::read_to_string(file).unwrap()), ["\0\0\0"; 2]);
+        assert_eq!(sparse.metadata().unwrap().blocks(), 0);
+        assert_eq!(fixture.tree(), ["app/", "app/kept=1", "proc/", "result=key"]);
+    });
+}
+
+#[test]
 fn a_cache_lasts_from_step_to_step_until_it_is_removed() {
     with_private_mounts(|fixture| {
         let path = |name: &str| fixture.path.join(name);

@@ -62,14 +62,18 @@ async fn a_step_sees_its_mounts_and_the_template_keeps_none_of_them(t: &TestEnv)
 
 async fn a_build_secret_is_in_no_block_of_the_disk(t: &TestEnv) -> Result<()> {
     let images = ImageBuilder::new()?;
-    let words = [(); 2].map(|()| format!("{:032x}", rand::random::<u128>()));
-    // If the secret were on the disk during the step, `sync` would put it in a block.
+    let words = [(); 5].map(|()| format!("{:032x}", rand::random::<u128>()));
+    // `sync` puts whatever is on the disk during the step into a block.
     let dockerfile = "FROM template://base\n\
         RUN --mount=type=secret,id=key,required --mount=type=secret,id=key,env=KEY \
-        --mount=source=plain,target=/plain cp /plain /copy && grep -q $KEY /run/secrets/key && sync";
+        --mount=target=/ro --mount=source=work,target=/rw,rw --mount=type=cache,target=/cache \
+        cp /ro/plain /copy && cp /ro/cached /cache && grep -q $KEY /run/secrets/key && \
+        sync && rm /rw/deleted";
     images.write("context/Dockerfile", dockerfile)?;
-    images.write("context/plain", &words[0])?;
-    images.write("key", &words[1])?;
+    let names = ["context/plain", "key", "context/.env", "context/work/deleted", "context/cached"];
+    for (name, word) in names.into_iter().zip(&words) {
+        images.write(name, word)?;
+    }
     let secret = format!("id=key,src={}", images.arg("key"));
     t.build(&["searched", &images.arg("context"), "--secret", &secret]).await?;
 
