@@ -1,6 +1,7 @@
 //! The pages that go into an upload: finding them in files, and packing them into frames.
 
-use std::{fs::File, io, ops::Range, os::unix::fs::FileExt, sync::Arc};
+use std::sync::{Arc, OnceLock};
+use std::{fs::File, io, ops::Range, os::unix::fs::FileExt};
 
 use nix::errno::Errno;
 use nix::unistd::{Whence, lseek};
@@ -18,6 +19,18 @@ pub struct Change {
     pub file: Arc<File>,
     /// In bytes, in any order. Each starts on a page boundary, and ends on one or with the image.
     pub ranges: Vec<Range<u64>>,
+}
+
+/// The file of every [`Change::zeros`]. It is recognised by its address, and never read.
+static ZERO_DEVICE: OnceLock<Arc<File>> = OnceLock::new();
+
+impl Change {
+    /// Sets these byte ranges to zeros. The cost follows the data that the parent has there, and
+    /// not the ranges' length.
+    pub fn zeros(ranges: Vec<Range<u64>>) -> Self {
+        let open = || Arc::new(File::open("/dev/zero").expect("every Linux host has /dev/zero"));
+        Self { file: ZERO_DEVICE.get_or_init(open).clone(), ranges }
+    }
 }
 
 /// The byte ranges of a sparse file that are not holes, in whole pages but for the file's last.
@@ -42,6 +55,12 @@ pub fn data_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
 pub(crate) struct FileRun {
     pages: Pages,
     file: Arc<File>,
+}
+
+impl FileRun {
+    pub fn is_zeros(&self) -> bool {
+        ZERO_DEVICE.get().is_some_and(|zeros| Arc::ptr_eq(zeros, &self.file))
+    }
 }
 
 impl Run for FileRun {

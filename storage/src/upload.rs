@@ -6,11 +6,11 @@ use std::{fmt, num::NonZero, sync::LazyLock};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::chunk::{FrameRef, MAX_FRAME_PAGES, check_upload_id};
-use crate::extent::{Data, Extent, Run, overlay, push_page};
+use crate::extent::{Data, Extent, Run, overlay, push_page, union};
 use crate::fetch::Reader;
 use crate::image::frames_of;
 use crate::packer::Packer;
-use crate::pages::{self, PackedPages};
+use crate::pages::{self, FileRun, PackedPages};
 use crate::{Change, DataKey, Error, Image, ImageRef, MAX_IMAGE_LEN, PAGE_LEN, PAGE_SIZE, Result};
 use crate::{compact, manifest, run_blocking, to_usize};
 
@@ -32,7 +32,8 @@ pub struct Upload {
 
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub struct UploadStats {
-    /// The bytes of the pages and blobs that were written, zeros included.
+    /// The bytes of the pages and blobs that were written. [`Change::zeros`] counts only where the
+    /// parent had data.
     pub changed_bytes: u64,
     /// The size of the chunks that were stored.
     pub uploaded_bytes: u64,
@@ -48,14 +49,20 @@ impl Upload {
     pub async fn write(&self, parent: &ImageRef, changes: Vec<Change>) -> Result<ImageRef> {
         self.prepare(parent).await?;
         let len = parent.len;
-        let batches =
-            run_blocking(move || Ok(pages::batches(pages::resolve(changes, len)?))).await?;
-        let changed: u64 = batches.iter().flatten().map(Run::page_count).sum();
+        let runs = run_blocking(move || pages::resolve(changes, len)).await?;
+        let (zeros, written): (Vec<_>, Vec<_>) = runs.into_iter().partition(FileRun::is_zeros);
+        let zeros = zeros.iter().map(Run::pages).collect();
+        let zeroed = manifest::lookup(&self.reader, parent.root.as_ref(), zeros).await?;
+        let zeroed = union(zeroed.iter().map(Run::pages));
+        let changed: u64 =
+            written.iter().map(Run::page_count).chain(zeroed.iter().map(Run::page_count)).sum();
+        let batches = pages::batches(written);
         let pack =
             |runs: Vec<_>| run_blocking(move || Ok(pages::pack(&runs, pages::read(&runs, len)?)));
         let extents = self.store_pages(batches, pack).await?;
         self.changed_bytes.fetch_add(changed * PAGE_SIZE, Ordering::Relaxed);
-        self.store_manifest(parent, extents).await
+        let zeroed = zeroed.into_iter().map(|pages| Extent { pages, data: None });
+        self.store_manifest(parent, overlay(&extents, zeroed.collect())).await
     }
 
     /// Writes an image that holds just `bytes`.

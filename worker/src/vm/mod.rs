@@ -382,6 +382,7 @@ impl Vm {
             machine: Some(MachineDiff {
                 class: dir.class().unwrap_or_else(|| self.host.vmm.current.class()),
                 changes: files.changes,
+                freed: Vec::new(),
                 devices,
                 lookups,
                 working_set: self.working_set.as_ref().map(Message::encode_to_vec),

@@ -1,6 +1,11 @@
 //! Decodes a snapshot's images and keys for the store, and uploads new snapshots.
 
-use std::{fs::File, path::PathBuf, sync::Arc};
+use std::{
+    fs::File,
+    ops::Range,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
@@ -104,6 +109,9 @@ pub struct Diff {
 pub struct MachineDiff {
     pub class: Class,
     pub changes: PathBuf,
+    /// Byte ranges, in whole pages, that the guest has freed. They are stored as zeros, whatever
+    /// `changes` and the parent hold there.
+    pub freed: Vec<Range<u64>>,
     pub devices: Vec<u8>,
     pub lookups: Vec<String>,
     /// Without a new one, the parent's is kept.
@@ -150,10 +158,12 @@ impl MachineDiff {
             names if names.is_empty() => None,
             names => Some(upload.write_bytes(names.as_bytes()).await?),
         };
+        let (len, changed) = sparse_change(open(&self.changes)?).await?;
+        let changes = vec![changed, Change::zeros(self.freed.clone())];
         Ok(MemorySnapshot {
             class: self.class.clone(),
             devices: upload.write_bytes(&self.devices).await?,
-            memory: write_sparse(upload, memory, self.changes.clone()).await?,
+            memory: upload.write(memory.unwrap_or(&ImageRef::zeros(len)), changes).await?,
             working_set,
             lookups,
         })
@@ -166,8 +176,7 @@ pub async fn write_sparse(
     parent: Option<&ImageRef>,
     path: PathBuf,
 ) -> Result<ImageRef> {
-    let file = File::open(&path).with_context(|| format!("opening {}", path.display()))?;
-    write_file(upload, parent, file).await
+    write_file(upload, parent, open(&path)?).await
 }
 
 pub async fn write_file(
@@ -175,11 +184,19 @@ pub async fn write_file(
     parent: Option<&ImageRef>,
     file: File,
 ) -> Result<ImageRef> {
-    let file = Arc::new(file);
-    let zeros = ImageRef::zeros(file.metadata()?.len());
+    let (len, change) = sparse_change(file).await?;
+    Ok(upload.write(parent.unwrap_or(&ImageRef::zeros(len)), vec![change]).await?)
+}
+
+fn open(path: &Path) -> Result<File> {
+    File::open(path).with_context(|| format!("opening {}", path.display()))
+}
+
+/// A sparse file's length, and the pages that are not holes.
+async fn sparse_change(file: File) -> Result<(u64, Change)> {
+    let (len, file) = (file.metadata()?.len(), Arc::new(file));
     let find = move || coppice_storage::data_ranges(&file).map(|ranges| Change { file, ranges });
-    let change = tokio::task::spawn_blocking(find).await??;
-    Ok(upload.write(parent.unwrap_or(&zeros), vec![change]).await?)
+    Ok((len, tokio::task::spawn_blocking(find).await??))
 }
 
 pub async fn finish(upload: Upload, snapshot: &Snapshot, disk_synced: bool) -> Result<Captured> {
