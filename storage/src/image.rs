@@ -85,24 +85,19 @@ impl Image {
     ///
     /// This is safe to cancel: the fetches continue, and a retry joins them.
     pub async fn read(&self, offset: u64, len: u64) -> Result<Bytes> {
-        let bytes = offset.min(self.len())..offset.saturating_add(len).min(self.len());
-        if bytes.end - bytes.start > MAX_READ_LEN {
-            return Err(Error::invalid("read", "it is longer than 1 GiB; read in pieces"));
-        }
+        let bytes = self.clamp(offset, len)?;
         let extents = self.lookup(union([self.pages_of(&bytes)])).await?;
         let frames = self.reader.pages(frames_of(&extents).collect()).await?;
+        let read = assemble(&bytes, &extents, |frame| frames.get(frame).cloned());
+        Ok(read.expect("every frame was fetched"))
+    }
 
-        let mut buffer = vec![0; to_usize(bytes.end - bytes.start)];
-        for extent in &extents {
-            let Some(data) = &extent.data else { continue };
-            let extent_start = extent.pages.start * PAGE_SIZE;
-            let start = extent_start.max(bytes.start);
-            let len = to_usize((extent.pages.end * PAGE_SIZE).min(bytes.end) - start);
-            let from = to_usize(data.skip * PAGE_SIZE + start - extent_start);
-            let piece = &frames[&data.frame][from..][..len];
-            buffer[to_usize(start - bytes.start)..][..len].copy_from_slice(piece);
-        }
-        Ok(buffer.into())
+    /// Like [`Self::read`], if all that it needs is in memory. It does no I/O and starts no fetch.
+    pub fn try_read(&self, offset: u64, len: u64) -> Option<Bytes> {
+        let bytes = self.clamp(offset, len).ok()?;
+        let wanted = union([self.pages_of(&bytes)]);
+        let extents = manifest::lookup_cached(&self.reader, self.reference.root.as_ref(), wanted)?;
+        assemble(&bytes, &extents, |frame| self.reader.cached_pages(frame))
     }
 
     pub async fn read_all(&self) -> Result<Bytes> {
@@ -120,8 +115,27 @@ impl Image {
 
     /// The byte ranges, in order, outside which the image is all zeros.
     pub async fn data_ranges(&self) -> Result<Vec<Range<u64>>> {
-        let pages = union(self.extents().await?.iter().map(Run::pages));
-        Ok(pages.iter().map(|p| p.start * PAGE_SIZE..(p.end * PAGE_SIZE).min(self.len())).collect())
+        Ok(self.bytes_of(&union(self.extents().await?.iter().map(Run::pages))))
+    }
+
+    /// The byte ranges, in order, outside which this image and `other` are equal, or `None` if they
+    /// add up to more than `limit_bytes`. This image's keys must open both.
+    ///
+    /// It reads no page, and skips the subtrees that the two share. So equal pages that are stored
+    /// in different places count as different.
+    pub async fn difference(
+        &self,
+        other: &Self,
+        limit_bytes: u64,
+    ) -> Result<Option<Vec<Range<u64>>>> {
+        if self.len() != other.len() {
+            let lengths = format!("{} and {} bytes", self.len(), other.len());
+            return Err(Error::invalid("comparison", format!("the images have {lengths}")));
+        }
+        let roots = [self.reference.root.as_ref(), other.reference.root.as_ref()];
+        let ranges = self.bytes_of(&manifest::difference(&self.reader, roots).await?);
+        let bytes: u64 = ranges.iter().map(|range| range.end - range.start).sum();
+        Ok((bytes <= limit_bytes).then_some(ranges))
     }
 
     /// All the extents that hold data.
@@ -133,10 +147,53 @@ impl Image {
         manifest::lookup(&self.reader, self.reference.root.as_ref(), wanted).await
     }
 
+    /// The part of a read that lies within the image.
+    fn clamp(&self, offset: u64, len: u64) -> Result<Range<u64>> {
+        let bytes = offset.min(self.len())..offset.saturating_add(len).min(self.len());
+        if bytes.end - bytes.start > MAX_READ_LEN {
+            return Err(Error::invalid("read", "it is longer than 1 GiB; read in pieces"));
+        }
+        Ok(bytes)
+    }
+
+    fn bytes_of(&self, pages: &[Pages]) -> Vec<Range<u64>> {
+        let bytes = |p: Pages| p.start * PAGE_SIZE..(p.end * PAGE_SIZE).min(self.len());
+        within(pages, 0..self.reference.pages()).map(bytes).collect()
+    }
+
     fn pages_of(&self, bytes: &Range<u64>) -> Pages {
         let end = bytes.end.min(self.len());
         if bytes.start < end { bytes.start / PAGE_SIZE..end.div_ceil(PAGE_SIZE) } else { 0..0 }
     }
+}
+
+/// Puts `bytes` of an image together from the extents that hold data there.
+fn assemble(
+    bytes: &Range<u64>,
+    extents: &[Extent],
+    content_of: impl Fn(&FrameRef) -> Option<Bytes>,
+) -> Option<Bytes> {
+    let mut pieces = Vec::with_capacity(extents.len());
+    for extent in extents {
+        let Some(data) = &extent.data else { continue };
+        let extent_start = extent.pages.start * PAGE_SIZE;
+        let start = extent_start.max(bytes.start);
+        let len = to_usize((extent.pages.end * PAGE_SIZE).min(bytes.end) - start);
+        let from = to_usize(data.skip * PAGE_SIZE + start - extent_start);
+        let piece = content_of(&data.frame)?.slice(from..from + len);
+        pieces.push((to_usize(start - bytes.start), piece));
+    }
+    let len = to_usize(bytes.end - bytes.start);
+    if let [(_, whole)] = &pieces[..]
+        && whole.len() == len
+    {
+        return Some(whole.clone());
+    }
+    let mut buffer = vec![0; len];
+    for (at, piece) in pieces {
+        buffer[at..][..piece.len()].copy_from_slice(&piece);
+    }
+    Some(buffer.into())
 }
 
 pub(crate) fn frames_of(extents: &[Extent]) -> impl Iterator<Item = FrameRef> {

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Batch, CachePolicy, Fetcher, Frame, PREFETCH_REQUESTS};
+use crate::cache::CacheKey;
 use crate::chunk::FrameRef;
 use crate::manifest::Node;
 use crate::{Keyring, Result};
@@ -28,6 +29,22 @@ impl Reader {
     /// Fetches those of `frames` that hold nodes.
     pub async fn nodes(&self, frames: Vec<FrameRef>) -> Result<HashMap<FrameRef, Arc<Node>>> {
         self.gather(frames, Frame::into_node).await
+    }
+
+    pub fn cached_pages(&self, frame: &FrameRef) -> Option<Bytes> {
+        self.cached(frame)?.into_pages()
+    }
+
+    pub fn cached_node(&self, frame: &FrameRef) -> Option<Arc<Node>> {
+        self.cached(frame)?.into_node()
+    }
+
+    fn cached(&self, frame: &FrameRef) -> Option<Frame> {
+        let key = CacheKey::new(self.keyring.get(frame.series.key).ok()?, frame);
+        match self.fetcher.memory.lock().get(&key)? {
+            super::Source::Cached(frame) => Some(frame),
+            super::Source::InFlight(..) => None,
+        }
     }
 
     /// Reads `frames` from the bucket, whatever the caches hold, and returns the nodes among them.

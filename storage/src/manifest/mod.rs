@@ -7,14 +7,16 @@
 
 #[cfg(test)]
 mod costs;
+mod difference;
 mod encoding;
 mod lookup;
 mod update;
 
 use std::collections::BTreeMap;
 
+pub(crate) use difference::difference;
 pub(crate) use encoding::{decode_root, encode_root};
-pub(crate) use lookup::lookup;
+pub(crate) use lookup::{lookup, lookup_cached};
 pub(crate) use update::update;
 
 use crate::chunk::FrameRef;

@@ -34,7 +34,7 @@ pub(crate) async fn update(
 }
 
 /// Returns a node of `level` with the same content as `old`.
-fn editable(old: Option<(&FrameRef, &Arc<Node>)>, level: Level) -> Result<Node> {
+pub(super) fn editable(old: Option<(&FrameRef, &Arc<Node>)>, level: Level) -> Result<Node> {
     let Some((frame, old)) = old else { return Ok(Node::empty(level)) };
     old.check_level(level, frame)?;
     if old.level == level {
