@@ -100,6 +100,24 @@ impl Image {
         assemble(&bytes, &extents, |frame| self.reader.cached_pages(frame))
     }
 
+    /// The bytes of `ranges` laid end to end, each cut short where the image ends. At most 1 GiB at
+    /// a time. It makes fewer requests than a read of each would.
+    pub async fn read_ranges(&self, ranges: &[Range<u64>]) -> Result<Bytes> {
+        let clamp =
+            |bytes: &Range<u64>| self.clamp(bytes.start, bytes.end.saturating_sub(bytes.start));
+        let ranges = ranges.iter().map(clamp).collect::<Result<Vec<_>>>()?;
+        let len = check_read_len(ranges.iter().map(|bytes| bytes.end - bytes.start).sum())?;
+        let extents = self.lookup(union(ranges.iter().map(|bytes| self.pages_of(bytes)))).await?;
+        let frames = self.reader.pages(frames_of(&extents).collect()).await?;
+        let mut buffer = Vec::with_capacity(len);
+        for bytes in ranges.iter().filter(|bytes| !bytes.is_empty()) {
+            let extents = Vec::from_iter(within(&extents, self.pages_of(bytes)));
+            let read = assemble(bytes, &extents, |frame| frames.get(frame).cloned());
+            buffer.extend_from_slice(&read.expect("every frame was fetched"));
+        }
+        Ok(buffer.into())
+    }
+
     pub async fn read_all(&self) -> Result<Bytes> {
         self.read(0, self.len()).await
     }
@@ -150,10 +168,7 @@ impl Image {
     /// The part of a read that lies within the image.
     fn clamp(&self, offset: u64, len: u64) -> Result<Range<u64>> {
         let bytes = offset.min(self.len())..offset.saturating_add(len).min(self.len());
-        if bytes.end - bytes.start > MAX_READ_LEN {
-            return Err(Error::invalid("read", "it is longer than 1 GiB; read in pieces"));
-        }
-        Ok(bytes)
+        check_read_len(bytes.end - bytes.start).map(|_| bytes)
     }
 
     fn bytes_of(&self, pages: &[Pages]) -> Vec<Range<u64>> {
@@ -165,6 +180,13 @@ impl Image {
         let end = bytes.end.min(self.len());
         if bytes.start < end { bytes.start / PAGE_SIZE..end.div_ceil(PAGE_SIZE) } else { 0..0 }
     }
+}
+
+fn check_read_len(len: u64) -> Result<usize> {
+    if len > MAX_READ_LEN {
+        return Err(Error::invalid("read", "it is longer than 1 GiB; read in pieces"));
+    }
+    Ok(to_usize(len))
 }
 
 /// Puts `bytes` of an image together from the extents that hold data there.
