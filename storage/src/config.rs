@@ -17,6 +17,8 @@ pub struct StoreConfig {
     pub s3: S3Config,
     /// The disk cache of fetched frames. Only one process may use it at a time.
     pub cache: Option<CacheConfig>,
+    /// The directory of another process's `cache`, which this one only reads.
+    pub borrowed_cache: Option<PathBuf>,
     /// The disk cache of uploaded chunks. Of the processes that share it, only one may upload.
     pub upload_cache: Option<CacheConfig>,
     /// The most memory that decoded frames and manifest nodes may hold.
@@ -87,6 +89,7 @@ impl StoreConfig {
             url: url.into(),
             s3: S3Config::default(),
             cache: None,
+            borrowed_cache: None,
             upload_cache: None,
             memory_cache_bytes: 48 << 20,
             timeouts: Timeouts::default(),

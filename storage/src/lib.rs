@@ -19,11 +19,13 @@ mod collect;
 mod compact;
 mod config;
 mod credentials;
+mod dedup;
 mod error;
 mod extent;
 mod fetch;
 #[doc(hidden)]
 pub mod fuzzing;
+mod hints;
 mod image;
 mod keys;
 mod manifest;
@@ -39,11 +41,12 @@ pub use compact::Fragmentation;
 pub use config::{CacheConfig, S3Config, StoreConfig, Timeouts};
 pub use credentials::{Credentials, Issuer};
 pub use error::{Damage, Error, Outage, Result};
+pub use hints::PageHints;
 pub use image::{Image, ImageRef};
 pub use keys::{ClusterKey, DataKey, KeyId, Keyring};
 pub use pages::{Change, data_ranges};
 pub use store::Store;
-pub use upload::{Appender, Upload, UploadStats};
+pub use upload::{Appender, ImageDiff, Upload, UploadStats};
 
 /// The unit of change, in bytes.
 pub const PAGE_SIZE: u64 = 4096;
@@ -90,6 +93,9 @@ mod tests {
             store.claim("cluster").await?;
             let upload = store.upload("upload", key, keyring.clone());
             let image = upload.write_bytes(b"hello").await?;
+            let diff = || ImageDiff { parent: image.clone(), changes: Vec::new() };
+            let hints = PageHints::beside("/nonexistent/layers".as_ref());
+            let (image, _) = upload.write_machine(diff(), diff(), &hints).await?;
             let image = upload.compact(&upload.write(&image, Vec::new()).await?).await?;
             upload.finish().await?;
             store.verify(&image, &keyring, &mut Verified::default()).await?;
@@ -99,6 +105,8 @@ mod tests {
             let image = store.image(image, keyring);
             image.prefetch(&image.data_ranges().await?).await?;
             image.fragmentation().await?;
+            image.difference(&image, 0).await?;
+            image.read_ranges(&[]).await?;
             image.read_all().await
         });
         assert_eq!(task.await.unwrap().unwrap(), "hello");

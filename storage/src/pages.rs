@@ -1,6 +1,7 @@
 //! The pages that go into an upload: finding them in files, and packing them into frames.
 
-use std::sync::{Arc, OnceLock};
+use std::num::NonZero;
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::{fs::File, io, ops::Range, os::unix::fs::FileExt};
 
 use nix::errno::Errno;
@@ -13,7 +14,12 @@ use crate::{Error, PAGE_LEN, PAGE_SIZE, Result, to_usize};
 /// How many pages one thread reads and compresses at a time.
 pub(crate) const BATCH_PAGES: u64 = 256;
 
-/// Pages that differ from a parent image. Each is at the same offset in the file as in the image.
+/// How many batches of pages one write works on at once: enough to keep the cores busy.
+pub(crate) static BATCHES_AT_ONCE: LazyLock<usize> =
+    LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get).min(32) + 1);
+
+/// Pages that differ from a parent image. Each is at the same offset in the file as in the image,
+/// and must not change while it is uploaded.
 #[derive(Clone, Debug)]
 pub struct Change {
     pub file: Arc<File>,
@@ -52,6 +58,7 @@ pub fn data_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
 }
 
 /// Changed pages, and the file that holds their newest content.
+#[derive(Clone)]
 pub(crate) struct FileRun {
     pages: Pages,
     file: Arc<File>,

@@ -1,22 +1,22 @@
 //! Writing new images.
 
+use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::{fmt, num::NonZero, sync::LazyLock};
 
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::chunk::{FrameRef, MAX_FRAME_PAGES, check_upload_id};
-use crate::extent::{Data, Extent, Run, overlay, push_page, union};
+use crate::dedup::{ChangedMemory, Written};
+use crate::extent::{Data, Extent, Pages, Run, overlay, push_page, union};
 use crate::fetch::Reader;
 use crate::image::frames_of;
 use crate::packer::Packer;
-use crate::pages::{self, FileRun, PackedPages};
+use crate::pages::{self, BATCHES_AT_ONCE, FileRun, PackedPages};
 use crate::{Change, DataKey, Error, Image, ImageRef, MAX_IMAGE_LEN, PAGE_LEN, PAGE_SIZE, Result};
-use crate::{compact, manifest, run_blocking, to_usize};
+use crate::{PageHints, compact, manifest, run_blocking, to_usize};
 
-/// How many batches of pages one write works on at once: enough to keep the cores busy.
-static BATCHES_AT_ONCE: LazyLock<usize> =
-    LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get).min(32) + 1);
+/// Sorting this many ranges is quicker than handing them to another thread.
+const FEW_RANGES: usize = 512;
 
 /// How many bytes an [`Appender`] buffers before it stores them.
 const APPEND_LEN: usize = 4 << 20;
@@ -30,10 +30,17 @@ pub struct Upload {
     changed_bytes: AtomicU64,
 }
 
+/// An image to write: `parent`, with `changes` applied in order.
+#[derive(Clone, Debug)]
+pub struct ImageDiff {
+    pub parent: ImageRef,
+    pub changes: Vec<Change>,
+}
+
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub struct UploadStats {
     /// The bytes of the pages and blobs that were written. [`Change::zeros`] counts only where the
-    /// parent had data.
+    /// parent had data, and memory that was found to equal its parent's does not count.
     pub changed_bytes: u64,
     /// The size of the chunks that were stored.
     pub uploaded_bytes: u64,
@@ -47,22 +54,41 @@ impl Upload {
 
     /// Writes the image that is `parent` with `changes` applied in order.
     pub async fn write(&self, parent: &ImageRef, changes: Vec<Change>) -> Result<ImageRef> {
-        self.prepare(parent).await?;
-        let len = parent.len;
-        let runs = run_blocking(move || pages::resolve(changes, len)).await?;
-        let (zeros, written): (Vec<_>, Vec<_>) = runs.into_iter().partition(FileRun::is_zeros);
-        let zeros = zeros.iter().map(Run::pages).collect();
-        let zeroed = manifest::lookup(&self.reader, parent.root.as_ref(), zeros).await?;
-        let zeroed = union(zeroed.iter().map(Run::pages));
-        let changed: u64 =
-            written.iter().map(Run::page_count).chain(zeroed.iter().map(Run::page_count)).sum();
-        let batches = pages::batches(written);
-        let pack =
-            |runs: Vec<_>| run_blocking(move || Ok(pages::pack(&runs, pages::read(&runs, len)?)));
-        let extents = self.store_pages(batches, pack).await?;
-        self.changed_bytes.fetch_add(changed * PAGE_SIZE, Ordering::Relaxed);
-        let zeroed = zeroed.into_iter().map(|pages| Extent { pages, data: None });
-        self.store_manifest(parent, overlay(&extents, zeroed.collect())).await
+        let (written, zeros) = self.resolve(parent, changes).await?;
+        let extents = self.store_runs(&written.runs, parent.len, None).await?;
+        self.store_changes(parent, extents, zeros).await
+    }
+
+    /// Writes a VM's disk and its memory, and returns them in that order. Unlike two calls of
+    /// [`Self::write`], it avoids storing a memory page that the disk or the memory's parent holds.
+    ///
+    /// The memory may then need any key that the disk's parent needs. `hints` should know the pages
+    /// that the VM has read from the disk. Those that are written here are added to them.
+    pub async fn write_machine(
+        &self,
+        disk: ImageDiff,
+        memory: ImageDiff,
+        hints: &PageHints,
+    ) -> Result<(ImageRef, ImageRef)> {
+        let store_disk = async {
+            let (written, zeros) = self.resolve(&disk.parent, disk.changes).await?;
+            let extents = self.store_runs(&written.runs, disk.parent.len, Some(hints)).await?;
+            Ok((written, extents, zeros))
+        };
+        let read_memory = async {
+            let (written, zeros) = self.resolve(&memory.parent, memory.changes).await?;
+            Result::Ok((ChangedMemory::read(&self.reader, written).await?, zeros))
+        };
+        let ((disk_written, disk_extents, disk_zeros), (changed, memory_zeros)) =
+            futures::try_join!(store_disk, read_memory)?;
+
+        let finish_memory = async {
+            let found = changed.deduplicate(&disk_written, &disk_extents, hints).await?;
+            let stored = self.store_runs(&found.rest, memory.parent.len, None).await?;
+            self.store_changes(&memory.parent, overlay(&stored, found.shared), memory_zeros).await
+        };
+        let finish_disk = self.store_changes(&disk.parent, disk_extents.clone(), disk_zeros);
+        futures::try_join!(finish_disk, finish_memory)
     }
 
     /// Writes an image that holds just `bytes`.
@@ -108,6 +134,56 @@ impl Upload {
             self.packer.flush().await?;
         }
         Ok(())
+    }
+
+    /// Flattens `changes` into the pages to read from files, and those to set to zeros.
+    async fn resolve<'a>(
+        &self,
+        parent: &'a ImageRef,
+        changes: Vec<Change>,
+    ) -> Result<(Written<'a>, Vec<Pages>)> {
+        self.prepare(parent).await?;
+        let ranges: usize = changes.iter().map(|change| change.ranges.len()).sum();
+        let len = parent.len;
+        let resolve = move || pages::resolve(changes, len);
+        let runs = if ranges <= FEW_RANGES { resolve()? } else { run_blocking(resolve).await? };
+        let (zeros, runs): (Vec<_>, Vec<_>) = runs.into_iter().partition(FileRun::is_zeros);
+        Ok((Written { parent, runs: runs.into() }, zeros.iter().map(Run::pages).collect()))
+    }
+
+    /// Stores changed pages of an image of `len` bytes, and notes them in `hints`.
+    async fn store_runs(
+        &self,
+        runs: &[FileRun],
+        len: u64,
+        hints: Option<&PageHints>,
+    ) -> Result<Vec<Extent>> {
+        let pack = |runs: Vec<FileRun>| {
+            let hints = hints.cloned();
+            run_blocking(move || {
+                let bytes = pages::read(&runs, len)?;
+                if let Some(hints) = hints {
+                    hints.record_pages(runs.iter().flat_map(Run::pages), &bytes);
+                }
+                Ok(pages::pack(&runs, bytes))
+            })
+        };
+        self.store_pages(pages::batches(runs.to_vec()), pack).await
+    }
+
+    /// Stores the manifest of `parent` with `extents` over it, and zeros over its data in `zeros`.
+    async fn store_changes(
+        &self,
+        parent: &ImageRef,
+        extents: Vec<Extent>,
+        zeros: Vec<Pages>,
+    ) -> Result<ImageRef> {
+        let zeroed = manifest::lookup(&self.reader, parent.root.as_ref(), zeros).await?;
+        let zeroed = union(zeroed.iter().map(Run::pages)).into_iter();
+        let extents = overlay(&extents, zeroed.map(|pages| Extent { pages, data: None }).collect());
+        let changed: u64 = extents.iter().map(Run::page_count).sum();
+        self.changed_bytes.fetch_add(changed * PAGE_SIZE, Ordering::Relaxed);
+        self.store_manifest(parent, extents).await
     }
 
     /// Packs a few batches at a time and stores them in order, so that neighbours stay neighbours.

@@ -17,7 +17,7 @@ use crate::CacheConfig;
 const BLOCK: u64 = 4096;
 
 pub(crate) struct DiskCache {
-    dir: PathBuf,
+    dir: CacheDir,
     index: Mutex<WeightedLru<()>>,
     /// Whether the last write failed. A full disk is then logged once, and not for each frame.
     failing: AtomicBool,
@@ -32,10 +32,27 @@ impl Cached {
     }
 }
 
+/// The files of a cache. Reading them needs no index, so any process may.
+pub(crate) struct CacheDir(pub PathBuf);
+
+impl CacheDir {
+    pub fn get(&self, key: &CacheKey) -> Option<Cached> {
+        fs::File::open(self.path(key)).ok().map(Cached)
+    }
+
+    fn shard(&self, key: &CacheKey) -> PathBuf {
+        self.0.join(format!("{:02x}", key.0[0]))
+    }
+
+    fn path(&self, key: &CacheKey) -> PathBuf {
+        self.shard(key).join(blake3::Hash::from(key.0).to_hex().as_str())
+    }
+}
+
 impl DiskCache {
     pub fn open(config: &CacheConfig) -> Self {
         let cache = Self {
-            dir: config.dir.clone(),
+            dir: CacheDir(config.dir.clone()),
             index: Mutex::new(WeightedLru::new(config.max_bytes)),
             failing: AtomicBool::new(false),
         };
@@ -46,7 +63,7 @@ impl DiskCache {
     /// Indexes the files that an earlier process left, oldest first, and ignores any other file.
     fn adopt_files(&self) {
         let entries = |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().flatten();
-        let mut files: Vec<_> = entries(self.dir.clone())
+        let mut files: Vec<_> = entries(self.dir.0.clone())
             .flat_map(|shard| entries(shard.path()))
             .filter_map(|file| {
                 let key = CacheKey(hex::FromHex::from_hex(file.file_name().to_str()?).ok()?);
@@ -65,7 +82,7 @@ impl DiskCache {
     }
 
     pub fn get(&self, key: &CacheKey) -> Option<Cached> {
-        fs::File::open(self.path(key)).ok().map(Cached)
+        self.dir.get(key)
     }
 
     pub fn put(&self, key: CacheKey, sealed: &[u8]) {
@@ -77,7 +94,7 @@ impl DiskCache {
             Err(error) => {
                 self.remove(&key);
                 if !self.failing.swap(true, Ordering::Relaxed) {
-                    tracing::warn!(dir = %self.dir.display(), %error, "cannot write to the cache");
+                    tracing::warn!(dir = %self.dir.0.display(), %error, "cannot write to the cache");
                 }
                 // Evict the oldest frame, to make room for newer ones and for other users of the
                 // disk.
@@ -93,9 +110,9 @@ impl DiskCache {
     }
 
     fn write(&self, key: &CacheKey, sealed: &[u8]) -> io::Result<()> {
-        let path = self.path(key);
+        let path = self.dir.path(key);
         fs::write(&path, sealed).or_else(|_| {
-            fs::create_dir_all(self.shard(key))?;
+            fs::create_dir_all(self.dir.shard(key))?;
             fs::write(&path, sealed)
         })
     }
@@ -107,14 +124,6 @@ impl DiskCache {
 
     fn unlink(&self, key: &CacheKey) {
         // A file that stays is adopted, and evicted again, at the next start.
-        let _ = fs::remove_file(self.path(key));
-    }
-
-    fn shard(&self, key: &CacheKey) -> PathBuf {
-        self.dir.join(format!("{:02x}", key.0[0]))
-    }
-
-    fn path(&self, key: &CacheKey) -> PathBuf {
-        self.shard(key).join(blake3::Hash::from(key.0).to_hex().as_str())
+        let _ = fs::remove_file(self.dir.path(key));
     }
 }

@@ -5,7 +5,7 @@ mod uploaded;
 
 use lru::LruCache;
 
-pub(crate) use disk::DiskCache;
+pub(crate) use disk::{CacheDir, DiskCache};
 pub(crate) use uploaded::UploadCache;
 
 use crate::DataKey;

@@ -19,7 +19,7 @@ use batch::Batch;
 pub(crate) use reader::Reader;
 
 use crate::bucket::Bucket;
-use crate::cache::{CacheKey, DiskCache, UploadCache, WeightedLru};
+use crate::cache::{CacheDir, CacheKey, DiskCache, UploadCache, WeightedLru};
 use crate::chunk::{Cipher, Content, FrameRef, Series};
 use crate::manifest::Node;
 use crate::{Damage, Result, StoreConfig, join_result, run_blocking, to_usize};
@@ -65,6 +65,7 @@ pub(crate) struct Fetcher {
     pub bucket: Bucket,
     upload_cache: Option<Arc<UploadCache>>,
     disk: Option<DiskCache>,
+    borrowed: Option<CacheDir>,
     memory: Mutex<Memory>,
     prefetching: Semaphore,
 }
@@ -99,6 +100,7 @@ impl Fetcher {
             bucket,
             upload_cache: config.upload_cache.as_ref().map(UploadCache::open).map(Arc::new),
             disk: config.cache.as_ref().map(DiskCache::open),
+            borrowed: config.borrowed_cache.clone().map(CacheDir),
             memory: Mutex::new(Memory {
                 pages: WeightedLru::new(config.memory_cache_bytes - for_nodes),
                 nodes: WeightedLru::new(for_nodes),
@@ -164,7 +166,8 @@ impl Fetcher {
 
     async fn load(self: &Arc<Self>, batch: &Batch) -> Result<Vec<Frame>> {
         let mut found = HashMap::new();
-        if self.upload_cache.is_some() || batch.frames.iter().any(|(key, _)| self.is_on_disk(key)) {
+        let has_unindexed_cache = self.upload_cache.is_some() || self.borrowed.is_some();
+        if has_unindexed_cache || batch.frames.iter().any(|(key, _)| self.is_on_disk(key)) {
             let (this, batch) = (self.clone(), batch.clone());
             found = run_blocking(move || Ok(this.read_disk(&batch))).await?;
         }
@@ -180,15 +183,19 @@ impl Fetcher {
         self.disk.as_ref().is_some_and(|disk| disk.contains(key))
     }
 
-    /// The frames of `batch` that either disk cache holds intact.
+    /// The frames of `batch` that any disk cache holds intact.
     fn read_disk(&self, batch: &Batch) -> HashMap<CacheKey, Frame> {
         let cipher = batch.cipher();
         let chunk = LazyCell::new(|| self.upload_cache.as_ref()?.chunk_of(&batch.frames[0].1));
         let sent = |frame: &FrameRef| {
             open(&cipher, frame, &chunk.as_ref()?.read(frame.offset, frame.len)?).ok()
         };
+        let borrowed = |key: &CacheKey, frame: &FrameRef| {
+            open(&cipher, frame, &self.borrowed.as_ref()?.get(key)?.read(0, frame.len)?).ok()
+        };
         let read = |(key, frame): &(CacheKey, FrameRef)| {
-            Some((*key, self.read_fetched(&cipher, key, frame).or_else(|| sent(frame))?))
+            let fetched = self.read_fetched(&cipher, key, frame);
+            Some((*key, fetched.or_else(|| sent(frame)).or_else(|| borrowed(key, frame))?))
         };
         batch.frames.iter().filter_map(read).collect()
     }

@@ -9,7 +9,7 @@ use super::{Batch, CachePolicy, Fetcher, Frame, PREFETCH_REQUESTS};
 use crate::cache::CacheKey;
 use crate::chunk::FrameRef;
 use crate::manifest::Node;
-use crate::{Keyring, Result};
+use crate::{Keyring, Result, run_blocking};
 
 const REQUESTS_PER_READ: usize = 16;
 
@@ -29,6 +29,24 @@ impl Reader {
     /// Fetches those of `frames` that hold nodes.
     pub async fn nodes(&self, frames: Vec<FrameRef>) -> Result<HashMap<FrameRef, Arc<Node>>> {
         self.gather(frames, Frame::into_node).await
+    }
+
+    /// Like [`Self::pages`], for those of `frames` that a cache of this host holds. It makes no
+    /// request, and adds nothing to the cache in memory.
+    pub async fn local_pages(&self, frames: Vec<FrameRef>) -> Result<HashMap<FrameRef, Bytes>> {
+        let reader = self.clone();
+        run_blocking(move || {
+            let cached = |frame: &FrameRef| Some((frame.clone(), reader.cached_pages(frame)?));
+            let mut found: HashMap<_, _> = frames.iter().filter_map(cached).collect();
+            let rest = frames.into_iter().filter(|frame| !found.contains_key(frame)).collect();
+            for batch in Batch::group(rest, &reader.keyring)? {
+                let mut on_disk = reader.fetcher.read_disk(&batch);
+                let pages = |(key, frame)| Some((frame, on_disk.remove(&key)?.into_pages()?));
+                found.extend(batch.frames.into_iter().filter_map(pages));
+            }
+            Ok(found)
+        })
+        .await
     }
 
     pub fn cached_pages(&self, frame: &FrameRef) -> Option<Bytes> {

@@ -14,7 +14,9 @@ use coppice_proto::{
     UploadId,
     cluster::{self, Assignment, Captured, Class, Images, Size},
 };
-use coppice_storage::{Change, DataKey, ImageRef, KeyId, Keyring, Store, Upload};
+use coppice_storage::{
+    Change, DataKey, ImageDiff, ImageRef, KeyId, Keyring, PageHints, Store, Upload,
+};
 
 /// A sandbox's or a template's keys. The first encrypts what it uploads.
 #[derive(Clone, Debug)]
@@ -126,48 +128,63 @@ impl Diff {
 
     /// Stores `parent` with these changes. When this returns, the result is durable.
     pub async fn upload(&self, parent: &Snapshot, upload: Upload) -> Result<Captured> {
-        let disk = async {
-            let (layers, sealed) = (self.layers.clone(), self.sealed);
-            let read = move || coppice_pager::changes(&layers, sealed);
-            let changes = tokio::task::spawn_blocking(read).await?.context("reading the disk")?;
-            anyhow::Ok(upload.write(&parent.disk, changes).await?)
-        };
-        let machine = async {
-            match &self.machine {
-                Some(diff) => diff.upload(parent.machine.as_ref(), &upload).await.map(Some),
-                None => Ok(None),
+        let snapshot = match &self.machine {
+            Some(machine) => self.upload_with_memory(machine, parent, &upload).await?,
+            None => {
+                let disk = upload.write(&parent.disk, self.disk_changes().await?).await?;
+                Snapshot { disk, machine: None }
             }
         };
-        let (disk, machine) = tokio::try_join!(disk, machine)?;
-        finish(upload, &Snapshot { disk, machine }, self.disk_synced).await
+        finish(upload, &snapshot, self.disk_synced).await
+    }
+
+    async fn upload_with_memory(
+        &self,
+        machine: &MachineDiff,
+        parent: &Snapshot,
+        upload: &Upload,
+    ) -> Result<Snapshot> {
+        let images = async {
+            let memory = machine.memory_diff(parent.machine.as_ref());
+            let (changes, memory) = tokio::try_join!(self.disk_changes(), memory)?;
+            let disk = ImageDiff { parent: parent.disk.clone(), changes };
+            let hints = PageHints::beside(&self.layers);
+            anyhow::Ok(upload.write_machine(disk, memory, &hints).await?)
+        };
+        let lookups = machine.lookups.join("\n");
+        let lookups = (!lookups.is_empty()).then_some(lookups.as_bytes());
+        let ((disk, memory), devices, working_set, lookups) = tokio::try_join!(
+            images,
+            async { Ok(upload.write_bytes(&machine.devices).await?) },
+            write_optional(upload, machine.working_set.as_deref()),
+            write_optional(upload, lookups),
+        )?;
+        let working_set = working_set.or_else(|| parent.machine.as_ref()?.working_set.clone());
+        let class = machine.class.clone();
+        let machine = MemorySnapshot { class, memory, devices, working_set, lookups };
+        Ok(Snapshot { disk, machine: Some(machine) })
+    }
+
+    async fn disk_changes(&self) -> Result<Vec<Change>> {
+        let (layers, sealed) = (self.layers.clone(), self.sealed);
+        let read = move || coppice_pager::changes(&layers, sealed);
+        tokio::task::spawn_blocking(read).await?.context("reading the disk")
     }
 }
 
 impl MachineDiff {
-    async fn upload(
-        &self,
-        parent: Option<&MemorySnapshot>,
-        upload: &Upload,
-    ) -> Result<MemorySnapshot> {
-        let memory = parent.map(|parent| &parent.memory);
-        let working_set = match &self.working_set {
-            Some(bytes) => Some(upload.write_bytes(bytes).await?),
-            None => parent.and_then(|parent| parent.working_set.clone()),
-        };
-        let lookups = match self.lookups.join("\n") {
-            names if names.is_empty() => None,
-            names => Some(upload.write_bytes(names.as_bytes()).await?),
-        };
+    async fn memory_diff(&self, parent: Option<&MemorySnapshot>) -> Result<ImageDiff> {
         let (len, changed) = sparse_change(open(&self.changes)?).await?;
-        let changes = vec![changed, Change::zeros(self.freed.clone())];
-        Ok(MemorySnapshot {
-            class: self.class.clone(),
-            devices: upload.write_bytes(&self.devices).await?,
-            memory: upload.write(memory.unwrap_or(&ImageRef::zeros(len)), changes).await?,
-            working_set,
-            lookups,
+        Ok(ImageDiff {
+            parent: parent.map_or(ImageRef::zeros(len), |parent| parent.memory.clone()),
+            changes: vec![changed, Change::zeros(self.freed.clone())],
         })
     }
+}
+
+async fn write_optional(upload: &Upload, bytes: Option<&[u8]>) -> Result<Option<ImageRef>> {
+    let Some(bytes) = bytes else { return Ok(None) };
+    Ok(Some(upload.write_bytes(bytes).await?))
 }
 
 /// Uploads a sparse file as a diff on `parent`, or on zeros. Its holes are left unchanged.
