@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use crate::chunk::{Content, FrameRef};
+use crate::fetch::Reader;
 use crate::{ImageRef, Keyring, ObjectName, Result, Store};
 
 /// How many frames a walk asks for at once, which bounds the nodes that it holds in memory.
@@ -41,23 +42,7 @@ impl Store {
         roots: &[ImageRef],
         keyring: &Keyring,
     ) -> Result<HashSet<ObjectName>> {
-        let reader = self.reader(keyring.clone());
-        let mut seen: HashSet<_> = roots.iter().filter_map(|image| image.root.clone()).collect();
-        let mut unread = Vec::from_iter(seen.iter().cloned());
-        let mut chunks = HashSet::new();
-        while !unread.is_empty() {
-            for (frame, node) in reader.nodes(next_step(&mut unread)).await? {
-                chunks.insert((frame.series, frame.chunk));
-                for frame in node.frames() {
-                    if frame.content != Content::Node {
-                        chunks.insert((frame.series.clone(), frame.chunk));
-                    } else if seen.insert(frame.clone()) {
-                        unread.push(frame.clone());
-                    }
-                }
-            }
-        }
-        Ok(chunks.into_iter().map(|(series, chunk)| series.object(chunk)).collect())
+        chunks_of(&self.reader(keyring.clone()), roots, |_| true).await
     }
 
     /// Deletes chunks. A missing chunk is not an error.
@@ -86,6 +71,26 @@ impl Store {
         verified.frames.extend(seen);
         Ok(())
     }
+}
+
+/// The chunks of the `wanted` frames in the trees of `roots`, overridden frames included.
+pub(crate) async fn chunks_of(
+    reader: &Reader,
+    roots: &[ImageRef],
+    wanted: impl Fn(&FrameRef) -> bool,
+) -> Result<HashSet<ObjectName>> {
+    let mut seen: HashSet<_> = roots.iter().filter_map(|image| image.root.clone()).collect();
+    let mut unread = Vec::from_iter(seen.iter().cloned());
+    let mut chunks = HashSet::new();
+    while !unread.is_empty() {
+        for (place, node) in reader.nodes(next_step(&mut unread)).await? {
+            let used = node.frames().chain([&place]).filter(|frame| wanted(frame));
+            chunks.extend(used.map(|frame| (frame.series.clone(), frame.chunk)));
+            let children = node.frames().filter(|frame| frame.content == Content::Node);
+            unread.extend(children.filter(|&child| seen.insert(child.clone())).cloned());
+        }
+    }
+    Ok(chunks.into_iter().map(|(series, chunk)| series.object(chunk)).collect())
 }
 
 fn next_step(unread: &mut Vec<FrameRef>) -> Vec<FrameRef> {

@@ -21,7 +21,7 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::chunk::{FrameRef, MAX_FRAME_PAGES};
-use crate::extent::{Data, Extent, Pages, Run, push_page, union, within, without};
+use crate::extent::{Data, Extent, Pages, Run, data_at, push_page, union, within, without};
 use crate::fetch::Reader;
 use crate::hints::{Fingerprint, Hint};
 use crate::pages::{self, BATCH_PAGES, BATCHES_AT_ONCE, FileRun};
@@ -282,10 +282,6 @@ fn optional<T>(found: Result<Vec<T>>) -> Result<Vec<T>> {
 
 fn covers(runs: &[Pages], page: u64) -> bool {
     within(runs, page..page + 1).next().is_some()
-}
-
-fn data_at(extents: &[Extent], page: u64) -> Option<Data> {
-    within(extents, page..page + 1).next()?.data
 }
 
 fn in_batches<T>(items: Vec<T>, len: usize) -> Vec<Vec<T>> {

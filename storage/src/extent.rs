@@ -75,6 +75,11 @@ pub(crate) fn within<R: Run>(runs: &[R], pages: Pages) -> impl Iterator<Item = R
         .map(move |run| run.slice(run.pages().start.max(start)..run.pages().end.min(end)))
 }
 
+/// Where `extents` have one page, unless it is zeros.
+pub(crate) fn data_at(extents: &[Extent], page: u64) -> Option<Data> {
+    within(extents, page..page + 1).next()?.data
+}
+
 /// The parts of `runs` that `holes` do not cover.
 pub(crate) fn without<R: Run>(runs: &[R], holes: &[impl Run]) -> Vec<R> {
     let mut left = Vec::with_capacity(runs.len());

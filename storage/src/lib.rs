@@ -101,6 +101,7 @@ mod tests {
             store.verify(&image, &keyring, &mut Verified::default()).await?;
             let live = store.reachable(std::slice::from_ref(&image), &keyring).await?;
             assert_eq!(live.len(), store.objects().await?.len());
+            store.is_worth_compacting(std::slice::from_ref(&image), &keyring, &live).await?;
             store.delete(&[]).await?;
             let image = store.image(image, keyring);
             image.prefetch(&image.data_ranges().await?).await?;

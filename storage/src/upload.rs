@@ -1,19 +1,20 @@
 //! Writing new images.
 
-use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::{collections::HashSet, fmt, slice};
 
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::chunk::{FrameRef, MAX_FRAME_PAGES, check_upload_id};
+use crate::compact::Plan;
 use crate::dedup::{ChangedMemory, Written};
 use crate::extent::{Data, Extent, Pages, Run, overlay, push_page, union};
 use crate::fetch::Reader;
 use crate::image::frames_of;
 use crate::packer::Packer;
 use crate::pages::{self, BATCHES_AT_ONCE, FileRun, PackedPages};
-use crate::{Change, DataKey, Error, Image, ImageRef, MAX_IMAGE_LEN, PAGE_LEN, PAGE_SIZE, Result};
-use crate::{PageHints, compact, manifest, run_blocking, to_usize};
+use crate::{Change, DataKey, Error, ImageRef, MAX_IMAGE_LEN, PAGE_LEN, PAGE_SIZE, Result};
+use crate::{ObjectName, PageHints, manifest, run_blocking, to_usize};
 
 /// Sorting this many ranges is quicker than handing them to another thread.
 const FEW_RANGES: usize = 512;
@@ -105,17 +106,32 @@ impl Upload {
     ///
     /// Frames under another key than this upload's are shared with others, and stay where they are.
     pub async fn compact(&self, image: &ImageRef) -> Result<ImageRef> {
-        self.prepare(image).await?;
-        let extents = Image::new(image.clone(), self.reader.clone()).extents().await?;
-        let plan = compact::plan(&self.reader, extents, self.packer.series.key).await?;
-        if plan.moving.is_empty() {
-            return Ok(image.clone());
+        Ok(self.compact_together(slice::from_ref(image), &HashSet::new()).await?.remove(0))
+    }
+
+    /// Like [`Self::compact`] for each of `images`, but the pages that they share stay shared, and
+    /// are laid out to suit the first image that has them. The `shared` chunks are kept for others
+    /// anyway, so their frames stay where they are.
+    pub async fn compact_together(
+        &self,
+        images: &[ImageRef],
+        shared: &HashSet<ObjectName>,
+    ) -> Result<Vec<ImageRef>> {
+        for image in images {
+            self.prepare(image).await?;
         }
-        let moved =
-            self.store_pages(pages::batches(plan.moving), |batch| self.repack(batch)).await?;
-        // Build a new tree: the old nodes still refer to overridden frames, which would keep those
-        // from being collected.
-        self.store_manifest(&ImageRef::zeros(image.len), overlay(&plan.staying, moved)).await
+        let plan = Plan::new(&self.reader, images, self.packer.series.key, shared).await?;
+        let batches = pages::batches(plan.moving.clone());
+        let moves = plan.moves(&self.store_pages(batches, |batch| self.repack(batch)).await?);
+        let mut compacted = images.to_vec();
+        for (index, image) in compacted.iter_mut().enumerate() {
+            // Build a new tree: the old nodes still refer to overridden frames, which would keep
+            // those from being collected.
+            if let Some(extents) = plan.rewritten(index, &moves) {
+                *image = self.store_manifest(&ImageRef::zeros(image.len), extents).await?;
+            }
+        }
+        Ok(compacted)
     }
 
     /// Makes every image of this upload durable.
