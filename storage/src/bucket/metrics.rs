@@ -17,6 +17,11 @@ static DURATIONS: Histogram<1> = Histogram::new(
 );
 pub static BYTES: Counter<1> =
     Counter::new("coppice_store_bytes", "Chunk bytes uploaded and downloaded", ["operation"]);
+pub static HEDGES: Counter<1> = Counter::new(
+    "coppice_store_hedged_reads",
+    "Second requests that were sent for slow reads, and those that answered first",
+    ["event"],
+);
 
 /// Records one attempt. "Not found" counts as a success, since the store did answer.
 pub(super) fn record<T>(operation: &'static str, began: Instant, outcome: &Result<T, Failure>) {

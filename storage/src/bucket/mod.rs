@@ -3,6 +3,7 @@
 mod connect;
 mod credentials;
 mod failure;
+mod hedge;
 mod issuer;
 mod listing;
 mod local_dir;
@@ -25,6 +26,7 @@ use tokio::time::{Instant, sleep_until};
 
 use connect::S3;
 use failure::Failure;
+use hedge::Hedger;
 use local_dir::LocalDir;
 pub use object_dir::ObjectDir;
 pub use probe::Probe;
@@ -50,6 +52,7 @@ pub(crate) struct Bucket {
     credentials: Option<Arc<credentials::SharedCredentials>>,
     url: String,
     timeouts: Timeouts,
+    hedger: Hedger,
     writing: Semaphore,
     last_written: Mutex<Instant>,
 }
@@ -63,6 +66,7 @@ impl Bucket {
             credentials: None,
             url: config.url.clone(),
             timeouts: config.timeouts,
+            hedger: Hedger::default(),
             writing: Semaphore::new(WRITES_AT_ONCE),
             last_written: Mutex::new(Instant::now()),
         }
@@ -75,7 +79,14 @@ impl Bucket {
     /// Reads exactly the bytes of `range`.
     pub async fn read(&self, name: &ObjectName, range: Range<u64>) -> Result<Bytes> {
         let path = path(name);
-        let get = || self.objects.get_range(&path, range.clone());
+        let request = || self.objects.get_range(&path, range.clone());
+        let get = || async {
+            match self.dir {
+                // A second request would only queue behind the first, at the same disk.
+                Some(_) => request().await,
+                None => self.hedger.run(range.end - range.start, request).await,
+            }
+        };
         match Phase::Get.of(self.retry("get", self.timeouts.first_read, get)).await {
             Ok(bytes) if bytes.len() as u64 == range.end - range.start => {
                 metrics::BYTES.add(["get"], bytes.len() as u64);
