@@ -4,7 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use url::Url;
 
-use crate::{Credentials, Error, Result};
+use crate::{Credentials, Error, Result, to_usize};
 
 pub(crate) const ALLOW_HTTP: &str = "AWS_ALLOW_HTTP";
 pub(crate) const VIRTUAL_HOSTED: &str = "COPPICE_S3_VIRTUAL_HOSTED";
@@ -23,6 +23,12 @@ pub struct StoreConfig {
     pub upload_cache: Option<CacheConfig>,
     /// The most memory that decoded frames and manifest nodes may hold.
     pub memory_cache_bytes: u64,
+    /// How many requests all prefetches together may have under way. Reads do not count against it,
+    /// so prefetching cannot starve them.
+    pub prefetch_requests: usize,
+    /// How many chunks all uploads together may be sending. The rest queue, because sharing the link
+    /// among too many would make each request time out.
+    pub upload_requests: usize,
     pub timeouts: Timeouts,
 }
 
@@ -92,7 +98,22 @@ impl StoreConfig {
             borrowed_cache: None,
             upload_cache: None,
             memory_cache_bytes: 48 << 20,
+            prefetch_requests: 32,
+            upload_requests: 8,
             timeouts: Timeouts::default(),
+        }
+    }
+
+    /// Sets the limits for a worker's host with this many cores and this much memory.
+    #[must_use]
+    pub fn sized_for(self, cores: usize, memory_bytes: u64) -> Self {
+        let one_for_each = |mib: u64| to_usize(memory_bytes / (mib << 20));
+        Self {
+            memory_cache_bytes: (memory_bytes / 128).clamp(32 << 20, 2 << 30),
+            // A request mostly waits, and holds at most 3 MiB while it is decoded.
+            prefetch_requests: (cores * 48).min(one_for_each(32)).clamp(16, 1024),
+            upload_requests: (cores * 4).min(one_for_each(256)).clamp(8, 128),
+            ..self
         }
     }
 
@@ -148,6 +169,19 @@ mod tests {
         StoreConfig::from_variables("s3://bucket/prefix".into(), |name| {
             variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())
         })
+    }
+
+    #[test]
+    fn limits_follow_the_cores_and_the_memory() {
+        let limits = |cores, gib: u64| {
+            let config = StoreConfig::new("memory:").sized_for(cores, gib << 30);
+            (config.memory_cache_bytes >> 20, config.prefetch_requests, config.upload_requests)
+        };
+        assert_eq!(limits(1, 0), (32, 16, 8));
+        assert_eq!(limits(2, 4), (32, 96, 8));
+        assert_eq!(limits(64, 4), (32, 128, 16));
+        assert_eq!(limits(16, 64), (512, 768, 64));
+        assert_eq!(limits(192, 1024), (2048, 1024, 128));
     }
 
     #[test]

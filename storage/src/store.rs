@@ -18,8 +18,8 @@ pub struct Store {
 }
 
 impl Store {
-    /// Opens a store without making a request. It creates the directory of a `file:` store and
-    /// scans the disk cache.
+    /// Opens a store without making a request. It creates the directory of a `file:` store, and
+    /// starts to scan the disk cache in the background.
     pub fn open(config: StoreConfig) -> Result<Self> {
         Ok(Self { fetcher: Arc::new(Fetcher::new(Bucket::connect(&config)?, &config)) })
     }

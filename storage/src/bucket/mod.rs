@@ -40,9 +40,6 @@ use crate::{
 const CHUNKS: &str = "chunks";
 const MARKER: &str = "cluster";
 
-/// The limit for the whole store. Uploads queue, because sharing the link among too many would make
-/// each request time out.
-const WRITES_AT_ONCE: usize = 8;
 const DELETE_BATCH: usize = 250;
 
 pub(crate) struct Bucket {
@@ -67,7 +64,7 @@ impl Bucket {
             url: config.url.clone(),
             timeouts: config.timeouts,
             hedger: Hedger::default(),
-            writing: Semaphore::new(WRITES_AT_ONCE),
+            writing: Semaphore::new(config.upload_requests),
             last_written: Mutex::new(Instant::now()),
         }
     }

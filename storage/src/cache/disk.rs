@@ -2,23 +2,28 @@
 //!
 //! Nothing here is trusted or synced: the reader authenticates whatever it gets, so a torn or lost
 //! file is only a miss. For the same reason no failure here is an error. Every call but
-//! [`DiskCache::contains`] blocks.
+//! [`DiskCache::contains`] and [`DiskCache::may_contain`] blocks.
 
 use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{fs, io, path::PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+use std::{fs, io, sync::Arc, thread};
 
 use parking_lot::Mutex;
 
-use super::{CacheKey, WeightedLru};
+use super::CacheKey;
+use super::index::{FileId, Index};
 use crate::CacheConfig;
 
-/// File sizes are rounded up to this block size when they are counted.
-const BLOCK: u64 = 4096;
+/// The hex digits of a file's name.
+const NAME_LEN: usize = 16;
 
 pub(crate) struct DiskCache {
     dir: CacheDir,
-    index: Mutex<WeightedLru<()>>,
+    index: Mutex<Index>,
+    /// Whether the index may still lack files that an earlier process left.
+    adopting: AtomicBool,
     /// Whether the last write failed. A full disk is then logged once, and not for each frame.
     failing: AtomicBool,
 }
@@ -37,48 +42,67 @@ pub(crate) struct CacheDir(pub PathBuf);
 
 impl CacheDir {
     pub fn get(&self, key: &CacheKey) -> Option<Cached> {
-        fs::File::open(self.path(key)).ok().map(Cached)
+        fs::File::open(self.path(file_id(key))).ok().map(Cached)
     }
 
-    fn shard(&self, key: &CacheKey) -> PathBuf {
-        self.0.join(format!("{:02x}", key.0[0]))
+    fn shard(&self, id: FileId) -> PathBuf {
+        self.0.join(format!("{:02x}", id.to_be_bytes()[0]))
     }
 
-    fn path(&self, key: &CacheKey) -> PathBuf {
-        self.shard(key).join(blake3::Hash::from(key.0).to_hex().as_str())
+    fn path(&self, id: FileId) -> PathBuf {
+        self.shard(id).join(format!("{id:0NAME_LEN$x}"))
     }
 }
 
 impl DiskCache {
-    pub fn open(config: &CacheConfig) -> Self {
-        let cache = Self {
+    /// The cache can be used at once. A thread indexes the files that an earlier process left.
+    pub fn open(config: &CacheConfig) -> Arc<Self> {
+        let shards = Vec::from_iter(entries(&config.dir).map(|shard| shard.path()));
+        let cache = Arc::new(Self {
             dir: CacheDir(config.dir.clone()),
-            index: Mutex::new(WeightedLru::new(config.max_bytes)),
+            index: Mutex::new(Index::new(config.max_bytes, seconds(SystemTime::now()))),
+            adopting: AtomicBool::new(!shards.is_empty()),
             failing: AtomicBool::new(false),
-        };
-        cache.adopt_files();
+        });
+        if !shards.is_empty() {
+            let cache = cache.clone();
+            thread::spawn(move || {
+                for file in shards.iter().flat_map(|shard| entries(shard)) {
+                    cache.adopt(&file);
+                }
+                cache.adopting.store(false, Ordering::Release);
+            });
+        }
         cache
     }
 
-    /// Indexes the files that an earlier process left, oldest first, and ignores any other file.
-    fn adopt_files(&self) {
-        let entries = |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().flatten();
-        let mut files: Vec<_> = entries(self.dir.0.clone())
-            .flat_map(|shard| entries(shard.path()))
-            .filter_map(|file| {
-                let key = CacheKey(hex::FromHex::from_hex(file.file_name().to_str()?).ok()?);
-                let metadata = file.metadata().ok()?;
-                Some((metadata.modified().ok()?, key, metadata.len()))
-            })
-            .collect();
-        files.sort_by_key(|(modified, ..)| *modified);
-        for (_, key, len) in files {
-            self.account(key, len);
+    /// Indexes a file, unless it is not one of the cache's.
+    fn adopt(&self, file: &fs::DirEntry) -> Option<()> {
+        let name = file.file_name().into_string().ok()?;
+        let id = FileId::from_be_bytes(hex::FromHex::from_hex(name.get(..NAME_LEN)?).ok()?);
+        let metadata = file.metadata().ok()?;
+        match name.len() {
+            NAME_LEN => {}
+            // An earlier release named the file by its whole key.
+            len if len == 2 * size_of::<CacheKey>() => {
+                fs::rename(file.path(), self.dir.path(id)).ok()?;
+            }
+            _ => return None,
         }
+        let written = seconds(metadata.modified().ok()?);
+        let evicted = self.index.lock().adopt(id, metadata.len(), written);
+        self.unlink(evicted);
+        Some(())
     }
 
     pub fn contains(&self, key: &CacheKey) -> bool {
-        self.index.lock().get(key).is_some()
+        self.index.lock().touch(file_id(key))
+    }
+
+    /// Whether [`Self::get`] is worth trying.
+    pub fn may_contain(&self, key: &CacheKey) -> bool {
+        let adopting = self.adopting.load(Ordering::Acquire);
+        self.contains(key) || adopting
     }
 
     pub fn get(&self, key: &CacheKey) -> Option<Cached> {
@@ -86,10 +110,12 @@ impl DiskCache {
     }
 
     pub fn put(&self, key: CacheKey, sealed: &[u8]) {
-        match self.write(&key, sealed) {
+        let id = file_id(&key);
+        match self.write(id, sealed) {
             Ok(()) => {
                 self.failing.store(false, Ordering::Relaxed);
-                self.account(key, sealed.len() as u64);
+                let evicted = self.index.lock().insert(id, sealed.len() as u64);
+                self.unlink(evicted);
             }
             Err(error) => {
                 self.remove(&key);
@@ -99,31 +125,40 @@ impl DiskCache {
                 // Evict the oldest frame, to make room for newer ones and for other users of the
                 // disk.
                 let oldest = self.index.lock().remove_oldest();
-                oldest.inspect(|key| self.unlink(key));
+                self.unlink(oldest);
             }
         }
     }
 
     pub fn remove(&self, key: &CacheKey) {
-        self.index.lock().remove(key);
-        self.unlink(key);
+        self.index.lock().remove(file_id(key));
+        self.unlink([file_id(key)]);
     }
 
-    fn write(&self, key: &CacheKey, sealed: &[u8]) -> io::Result<()> {
-        let path = self.dir.path(key);
+    fn write(&self, id: FileId, sealed: &[u8]) -> io::Result<()> {
+        let path = self.dir.path(id);
         fs::write(&path, sealed).or_else(|_| {
-            fs::create_dir_all(self.dir.shard(key))?;
+            fs::create_dir_all(self.dir.shard(id))?;
             fs::write(&path, sealed)
         })
     }
 
-    fn account(&self, key: CacheKey, len: u64) {
-        let evicted = self.index.lock().insert(key, (), len.max(1).next_multiple_of(BLOCK));
-        evicted.iter().for_each(|key| self.unlink(key));
+    fn unlink(&self, ids: impl IntoIterator<Item = FileId>) {
+        for id in ids {
+            // A file that stays is adopted, and evicted again, at the next start.
+            let _ = fs::remove_file(self.dir.path(id));
+        }
     }
+}
 
-    fn unlink(&self, key: &CacheKey) {
-        // A file that stays is adopted, and evicted again, at the next start.
-        let _ = fs::remove_file(self.dir.path(key));
-    }
+fn file_id(key: &CacheKey) -> FileId {
+    FileId::from_be_bytes(*key.0.first_chunk().expect("a key is longer than an id"))
+}
+
+fn entries(dir: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
+    fs::read_dir(dir).into_iter().flatten().flatten()
+}
+
+fn seconds(time: SystemTime) -> u32 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs().try_into().unwrap_or(u32::MAX)
 }

@@ -4,6 +4,8 @@
 //! One process writes them, and any may read them. As in the [`DiskCache`], none is trusted, and
 //! every call blocks.
 
+use std::sync::Arc;
+
 use object_store::PutPayload;
 
 use super::{CacheKey, DiskCache, disk::Cached};
@@ -13,7 +15,7 @@ use crate::chunk::{FrameRef, Series};
 /// The limit keeps one large upload from evicting all the others.
 const MAX_CHUNKS_PER_UPLOAD: u32 = 16;
 
-pub(crate) struct UploadCache(DiskCache);
+pub(crate) struct UploadCache(Arc<DiskCache>);
 
 impl UploadCache {
     pub fn open(config: &CacheConfig) -> Self {

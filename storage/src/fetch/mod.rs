@@ -6,7 +6,7 @@ mod reader;
 
 use std::cell::LazyCell;
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::future::{BoxFuture, FutureExt, OptionFuture, Shared};
@@ -19,14 +19,16 @@ use batch::Batch;
 pub(crate) use reader::Reader;
 
 use crate::bucket::Bucket;
-use crate::cache::{CacheDir, CacheKey, DiskCache, UploadCache, WeightedLru};
+use crate::cache::{CacheDir, CacheKey, DiskCache, MemoryCache, UploadCache};
 use crate::chunk::{Cipher, Content, FrameRef, Series};
 use crate::manifest::Node;
 use crate::{Damage, Result, StoreConfig, join_result, run_blocking, to_usize};
 
-/// The limit for the whole store. Demand reads do not count against it, so prefetching cannot
-/// starve them.
-const PREFETCH_REQUESTS: usize = 8;
+/// How long unused pages stay in memory. The kernel caches what guests have read, and the disk cache
+/// has the rest.
+const PAGES_IDLE: Duration = Duration::from_secs(15);
+/// Nodes are small, and every snapshot of a running sandbox needs them again.
+const NODES_IDLE: Duration = Duration::from_secs(300);
 
 #[derive(Clone)]
 enum Frame {
@@ -64,33 +66,14 @@ enum Source {
 pub(crate) struct Fetcher {
     pub bucket: Bucket,
     upload_cache: Option<Arc<UploadCache>>,
-    disk: Option<DiskCache>,
+    disk: Option<Arc<DiskCache>>,
     borrowed: Option<CacheDir>,
-    memory: Mutex<Memory>,
-    prefetching: Semaphore,
-}
-
-struct Memory {
-    pages: WeightedLru<Frame>,
+    pages: Arc<MemoryCache<Bytes>>,
     /// Nodes have their own cache, so that streaming pages does not evict the nodes that every read
     /// needs.
-    nodes: WeightedLru<Frame>,
-    in_flight: HashMap<CacheKey, Source>,
-}
-
-impl Memory {
-    fn get(&mut self, key: &CacheKey) -> Option<Source> {
-        let cached = self.nodes.get(key).or_else(|| self.pages.get(key));
-        cached.map(Source::Cached).or_else(|| self.in_flight.get(key).cloned())
-    }
-
-    fn insert(&mut self, key: CacheKey, frame: Frame) {
-        let (cache, weight) = match &frame {
-            Frame::Pages(bytes) => (&mut self.pages, bytes.len() as u64),
-            Frame::Node(node) => (&mut self.nodes, node.weight()),
-        };
-        cache.insert(key, frame, weight);
-    }
+    nodes: Arc<MemoryCache<Arc<Node>>>,
+    in_flight: Mutex<HashMap<CacheKey, Source>>,
+    prefetching: Semaphore,
 }
 
 impl Fetcher {
@@ -101,12 +84,10 @@ impl Fetcher {
             upload_cache: config.upload_cache.as_ref().map(UploadCache::open).map(Arc::new),
             disk: config.cache.as_ref().map(DiskCache::open),
             borrowed: config.borrowed_cache.clone().map(CacheDir),
-            memory: Mutex::new(Memory {
-                pages: WeightedLru::new(config.memory_cache_bytes - for_nodes),
-                nodes: WeightedLru::new(for_nodes),
-                in_flight: HashMap::new(),
-            }),
-            prefetching: Semaphore::new(PREFETCH_REQUESTS),
+            pages: MemoryCache::new(config.memory_cache_bytes - for_nodes, PAGES_IDLE),
+            nodes: MemoryCache::new(for_nodes, NODES_IDLE),
+            in_flight: Mutex::default(),
+            prefetching: Semaphore::new(config.prefetch_requests),
         }
     }
 
@@ -132,42 +113,64 @@ impl Fetcher {
         Ok(frames)
     }
 
+    fn cached(&self, key: &CacheKey, frame: &FrameRef) -> Option<Frame> {
+        match frame.content {
+            Content::Pages(_) => self.pages.get(key).map(Frame::Pages),
+            Content::Node => self.nodes.get(key).map(Frame::Node),
+        }
+    }
+
     /// Starts a fetch for the frames that are neither cached nor in flight.
     fn sources(self: &Arc<Self>, batch: &Batch) -> Vec<Source> {
-        let mut memory = self.memory.lock();
-        let absent = batch.filtered(|key| memory.get(key).is_none());
+        let cached =
+            |(key, frame): &(CacheKey, FrameRef)| self.cached(key, frame).map(Source::Cached);
+        if let Some(all) = batch.frames.iter().map(cached).collect() {
+            return all;
+        }
+        // A fetch caches its frames before it leaves `in_flight`, so under this lock it is never
+        // missed in both.
+        let mut in_flight = self.in_flight.lock();
+        let known = |entry: &(CacheKey, FrameRef)| {
+            Some((entry.0, in_flight.get(&entry.0).cloned().or_else(|| cached(entry))?))
+        };
+        let known: HashMap<_, _> = batch.frames.iter().filter_map(known).collect();
+        let absent = batch.filtered(|key| !known.contains_key(key));
         if !absent.frames.is_empty() {
             // The fetch runs in its own task, so a reader that is cancelled does not stall the
             // others that joined it.
             let fetch = self.clone().fetch_and_cache(absent.clone()).in_current_span();
             let fetch = tokio::spawn(fetch).map(join_result).boxed().shared();
             for (place, (key, _)) in absent.frames.iter().enumerate() {
-                memory.in_flight.insert(*key, Source::InFlight(fetch.clone(), place));
+                in_flight.insert(*key, Source::InFlight(fetch.clone(), place));
             }
         }
-        batch
-            .frames
-            .iter()
-            .map(|(key, _)| memory.get(key).expect("it is cached or in flight"))
-            .collect()
+        let source = |key| known.get(key).unwrap_or_else(|| &in_flight[key]).clone();
+        batch.frames.iter().map(|(key, _)| source(key)).collect()
     }
 
     async fn fetch_and_cache(self: Arc<Self>, batch: Batch) -> Result<Arc<[Frame]>> {
         let outcome = self.load(&batch).await;
-        let mut memory = self.memory.lock();
-        for (place, (key, _)) in batch.frames.iter().enumerate() {
-            memory.in_flight.remove(key);
-            if let Ok(frames) = &outcome {
-                memory.insert(*key, frames[place].clone());
+        for ((key, _), frame) in batch.frames.iter().zip(outcome.iter().flatten()) {
+            match frame {
+                Frame::Pages(bytes) => self.pages.insert(*key, bytes.clone(), bytes.len() as u64),
+                Frame::Node(node) => self.nodes.insert(*key, node.clone(), node.weight()),
             }
+        }
+        let mut in_flight = self.in_flight.lock();
+        for (key, _) in &batch.frames {
+            in_flight.remove(key);
+        }
+        if in_flight.is_empty() {
+            in_flight.shrink_to_fit();
         }
         outcome.map(Arc::from)
     }
 
     async fn load(self: &Arc<Self>, batch: &Batch) -> Result<Vec<Frame>> {
         let mut found = HashMap::new();
+        let may_have = |disk: &DiskCache| batch.frames.iter().any(|(key, _)| disk.may_contain(key));
         let has_unindexed_cache = self.upload_cache.is_some() || self.borrowed.is_some();
-        if has_unindexed_cache || batch.frames.iter().any(|(key, _)| self.is_on_disk(key)) {
+        if has_unindexed_cache || self.disk.as_deref().is_some_and(may_have) {
             let (this, batch) = (self.clone(), batch.clone());
             found = run_blocking(move || Ok(this.read_disk(&batch))).await?;
         }
@@ -202,7 +205,7 @@ impl Fetcher {
 
     /// Reads a frame from the cache of fetched frames, and evicts it if it is damaged.
     fn read_fetched(&self, cipher: &Cipher, key: &CacheKey, frame: &FrameRef) -> Option<Frame> {
-        let disk = self.disk.as_ref().filter(|disk| disk.contains(key))?;
+        let disk = self.disk.as_ref().filter(|disk| disk.may_contain(key))?;
         let sealed = disk.get(key).and_then(|file| file.read(0, frame.len));
         let opened = sealed.and_then(|sealed| open(cipher, frame, &sealed).ok());
         if opened.is_none() {

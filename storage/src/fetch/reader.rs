@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Batch, CachePolicy, Fetcher, Frame, PREFETCH_REQUESTS};
+use super::{Batch, CachePolicy, Fetcher, Frame};
 use crate::cache::CacheKey;
 use crate::chunk::FrameRef;
 use crate::manifest::Node;
@@ -59,10 +59,7 @@ impl Reader {
 
     fn cached(&self, frame: &FrameRef) -> Option<Frame> {
         let key = CacheKey::new(self.keyring.get(frame.series.key).ok()?, frame);
-        match self.fetcher.memory.lock().get(&key)? {
-            super::Source::Cached(frame) => Some(frame),
-            super::Source::InFlight(..) => None,
-        }
+        self.fetcher.cached(&key, frame)
     }
 
     /// Reads `frames` from the bucket, whatever the caches hold, and returns the nodes among them.
@@ -76,6 +73,8 @@ impl Reader {
     }
 
     /// Brings `frames` into the caches, starting with the first.
+    ///
+    /// Prefetches take turns: permits go out in the order asked, and each asks for few at a time.
     pub async fn prefetch(&self, frames: Vec<FrameRef>) -> Result<()> {
         let prefetch = |batch: Batch| async move {
             // The permit is taken before the fetch starts, so that no demand read joins a fetch
@@ -84,7 +83,7 @@ impl Reader {
             self.fetcher.get(&batch.filtered(|key| !self.fetcher.is_on_disk(key))).await.map(drop)
         };
         let batches = stream::iter(Batch::group(frames, &self.keyring)?);
-        batches.map(prefetch).buffer_unordered(PREFETCH_REQUESTS).try_collect().await
+        batches.map(prefetch).buffer_unordered(REQUESTS_PER_READ).try_collect().await
     }
 
     async fn gather<T>(
