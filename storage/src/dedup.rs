@@ -296,3 +296,44 @@ where
 {
     stream::iter(batches).map(work).buffered(*BATCHES_AT_ONCE).try_concat().await
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use object_store::memory::InMemory;
+
+    use super::*;
+    use crate::chunk::{Content, Series};
+    use crate::{Change, DataKey, Keyring, Store, StoreConfig};
+
+    fn written<'a>(parent: &'a ImageRef, bytes: &[u8]) -> Written<'a> {
+        let file = Arc::new(tempfile::tempfile().unwrap());
+        file.write_all_at(bytes, 0).unwrap();
+        let change = Change { file, ranges: Vec::from_iter(Some(0..parent.len)) };
+        Written { parent, runs: pages::resolve(vec![change], parent.len).unwrap().into() }
+    }
+
+    /// An upload corrects the hints of the pages that it writes, so only a collision gets this far.
+    #[tokio::test]
+    async fn a_page_with_the_fingerprint_of_a_new_disk_page_is_still_compared() {
+        let store =
+            Store::with_object_store(Arc::new(InMemory::new()), StoreConfig::new("memory:"));
+        let (reader, dir) = (store.reader(Keyring::default()), tempfile::tempdir().unwrap());
+        let memory = [[1; PAGE_LEN], [2; PAGE_LEN]].concat();
+        let mut disk = memory.clone();
+        disk[PAGE_LEN - 1] = 0;
+        let hints = PageHints::beside(&dir.path().join("layers"));
+        hints.record(0, &memory);
+
+        let key = DataKey::generate().id();
+        let series = Arc::new(Series { upload_id: "up".into(), id: [0; 16], key });
+        let frame = FrameRef { series, chunk: 0, offset: 8, len: 99, content: Content::Pages(2) };
+        let stored = [Extent { pages: 0..2, data: Some(Data { frame, skip: 0 }) }];
+        let parent = ImageRef::zeros(2 * PAGE_SIZE);
+        let changed = ChangedMemory::read(&reader, written(&parent, &memory)).await.unwrap();
+        let found = changed.deduplicate(&written(&parent, &disk), &stored, &hints).await.unwrap();
+        assert_eq!(found.shared, [stored[0].slice(1..2)]);
+        assert_eq!(Vec::from_iter(found.rest.iter().flat_map(Run::pages)), [0]);
+    }
+}

@@ -49,6 +49,7 @@ async fn a_reader_who_gives_up_leaves_its_fetch_to_the_next() {
 async fn a_stuck_prefetch_does_not_hold_up_a_read() {
     let mut fixture = Fixture::local_dir();
     fixture.config.timeouts.first_read = fixture.config.timeouts.give_up;
+    fixture.config.prefetch_requests = 8;
     let data = random_bytes(0, 640 * PAGE);
     let (image, spy) = restart(&fixture, &fixture.put(&data).await);
     image.data_ranges().await.unwrap();
@@ -64,6 +65,31 @@ async fn a_stuck_prefetch_does_not_hold_up_a_read() {
         spy.heal();
     };
     tokio::join!(image.prefetch(&every_other_frame), read).0.unwrap();
+}
+
+#[tokio::test]
+async fn a_short_prefetch_does_not_wait_for_the_whole_of_a_long_one() {
+    let mut fixture = Fixture::local_dir();
+    fixture.config.prefetch_requests = 1;
+    let (image, spy) = restart(&fixture, &fixture.put(&random_bytes(0, 2048 * PAGE)).await);
+    image.data_ranges().await.unwrap();
+    let every_other_frame: Vec<_> = (0..64).map(|nth| pages(nth * 32..nth * 32 + 1)).collect();
+    let (long, short) = every_other_frame.split_at(63);
+    let short = async { image.prefetch(short).await.map(|()| spy.counts().gets) };
+    let ((), gets) = tokio::try_join!(image.prefetch(long), short).unwrap();
+    assert!(gets < 32, "it ended after {gets} requests");
+}
+
+#[tokio::test]
+async fn a_read_from_memory_alone_makes_no_request() {
+    let fixture = Fixture::local_dir();
+    let data = random_bytes(0, 32 * PAGE);
+    let (image, spy) = restart(&fixture, &fixture.put(&data).await.grown(1 << 20));
+    assert_eq!(image.try_read(0, 1), None);
+    image.read(0, 1).await.unwrap();
+    assert_eq!(image.try_read(5, 9000).unwrap(), data[5..9005]);
+    assert_eq!(image.try_read(1 << 19, 3).unwrap(), [0; 3][..]);
+    assert_eq!((image.try_read(0, 1 << 20), spy.counts().gets), (None, 2));
 }
 
 #[tokio::test]
@@ -95,14 +121,34 @@ async fn the_cache_keeps_within_its_limit_even_a_lowered_one() {
     let mut fixture = cached(1 << 20);
     let reference = fixture.put(&random_bytes(0, 1000 * PAGE)).await;
     let size = |fixture: &Fixture| {
-        cache_files(fixture).iter().map(|f| f.metadata().unwrap().len()).sum::<u64>()
+        cache_files(fixture).iter().flat_map(fs::metadata).map(|it| it.len()).sum::<u64>()
     };
     fixture.cold(&reference).read_all().await.unwrap();
     assert!((800 << 10..=1 << 20).contains(&size(&fixture)), "{}", size(&fixture));
 
     fixture.config.cache.as_mut().unwrap().max_bytes = 200 << 10;
     fixture.open();
-    assert!((1..=200 << 10).contains(&size(&fixture)), "{}", size(&fixture));
+    while size(&fixture) > 200 << 10 {
+        tokio::task::yield_now().await;
+    }
+    assert_ne!(size(&fixture), 0);
+}
+
+#[tokio::test]
+async fn files_with_the_long_names_of_an_earlier_release_are_taken_over() {
+    let fixture = cached(8 << 20);
+    let reference = fixture.put(b"kept").await;
+    fixture.cold(&reference).read_all().await.unwrap();
+    let files = cache_files(&fixture);
+    for file in &files {
+        fs::rename(file, format!("{}{}", file.display(), "0".repeat(48))).unwrap();
+    }
+    let (image, spy) = restart(&fixture, &reference);
+    while !files.iter().all(|file| file.exists()) {
+        tokio::task::yield_now().await;
+    }
+    assert_eq!(image.read_all().await.unwrap(), "kept");
+    assert_eq!(spy.counts().gets, 0);
 }
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 use coppice_storage::{ImageRef, Keyring, PAGE_SIZE};
 use rand::{SeedableRng, rngs::SmallRng, seq::index};
 
-use crate::fixture::{Fixture, PAGE, change, random_bytes};
+use crate::fixture::{Fixture, PAGE, change, pages, random_bytes};
 
 #[tokio::test]
 async fn a_fragmented_image_is_cheap_to_change_and_to_read_in_part() {
@@ -60,4 +60,20 @@ async fn zeros_and_no_change_cost_nothing() {
     assert_eq!(fixture.snapshot(&image, change([])).await, (image.clone(), Default::default()));
     let (wiped, stats) = fixture.snapshot(&image, change([(0, vec![0; 2000 * PAGE])])).await;
     assert_eq!((wiped, stats.uploaded_bytes), (ImageRef::zeros(image.len()), 0));
+}
+
+#[tokio::test]
+async fn a_comparison_reads_only_the_nodes_that_differ() {
+    let fixture = Fixture::local_dir();
+    let leaves = change((0..32).map(|leaf| (leaf * 1024, vec![1; 64 * PAGE])));
+    let (old, _) = fixture.snapshot(&ImageRef::zeros(128 << 20), leaves).await;
+    let (new, _) = fixture.snapshot(&old, change([(1030, vec![2; 2 * PAGE])])).await;
+    let (store, spy) = fixture.open_spied();
+    let [old, new] = [old, new].map(|image| store.image(image, fixture.keyring()));
+    let changed = new.difference(&old, 2 * PAGE_SIZE).await.unwrap().unwrap();
+    assert_eq!((changed.len(), &changed[0]), (1, &pages(1030..1032)));
+    assert_eq!(spy.counts().gets, 4, "two roots, and the path to the old pages");
+    assert_eq!(new.difference(&old, PAGE_SIZE).await.unwrap(), None);
+    assert_eq!(new.difference(&new, 0).await.unwrap(), Some(Vec::new()));
+    new.difference(&fixture.cold(&ImageRef::zeros(1)), 0).await.unwrap_err();
 }

@@ -1,5 +1,6 @@
 //! An empty store for one test, and ways to fill it.
 
+use std::{future::poll_fn, pin::pin, task::Poll};
 use std::{ops::Range, os::unix::fs::FileExt, path::PathBuf, sync::Arc};
 
 use bytes::Bytes;
@@ -148,4 +149,17 @@ pub fn change(pieces: impl IntoIterator<Item = (u64, Vec<u8>)>) -> Change {
 
 pub fn pages(pages: Range<u64>) -> Range<u64> {
     pages.start * PAGE_SIZE..pages.end * PAGE_SIZE
+}
+
+/// Drops `work` if it has not ended after being polled so many times, which is once for each step.
+pub async fn abandon_after<T>(mut polls: u64, work: impl Future<Output = T>) -> Option<T> {
+    let mut work = pin!(work);
+    poll_fn(|cx| {
+        polls -= 1;
+        match work.as_mut().poll(cx) {
+            Poll::Pending if polls == 0 => Poll::Ready(None),
+            polled => polled.map(Some),
+        }
+    })
+    .await
 }

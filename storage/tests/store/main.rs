@@ -40,3 +40,4 @@ mod listing;
 mod outages;
 mod probes;
 mod sample;
+mod sharing;

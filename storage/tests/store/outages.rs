@@ -38,6 +38,21 @@ async fn a_read_that_hangs_is_tried_again(mut fixture: Fixture) {
 }
 
 #[tokio::test]
+async fn a_read_that_hangs_among_quick_ones_does_not_wait_for_its_timeout() {
+    let mut fixture = Fixture::local_dir();
+    let forever = Duration::from_secs(3600);
+    fixture.config.timeouts = Timeouts { first_read: forever, give_up: forever, ..SHORT_TIMEOUTS };
+    fixture.config.memory_cache_bytes = 0;
+    let (store, spy) = fixture.open_spied();
+    let image = store.image(fixture.put(b"hedged").await, fixture.keyring());
+    for _ in 0..16 {
+        image.read_all().await.unwrap();
+    }
+    spy.inject(Fault::Hold, 1);
+    assert_eq!(image.read_all().await.unwrap(), "hedged");
+}
+
+#[tokio::test]
 async fn a_failed_read_is_not_remembered() {
     let fixture = Fixture::local_dir();
     let (store, spy) = fixture.open_spied();
