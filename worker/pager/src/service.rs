@@ -6,7 +6,7 @@ use coppice_storage::Credentials;
 use tonic::{Request, Response, Status};
 
 use crate::{
-    Error, Result, Sealed,
+    Result, Sealed,
     attachments::Attachments,
     wire::{self, Empty, Name, control_server::Control},
 };
@@ -52,7 +52,7 @@ impl Control for Service {
         let wire::Credentials { access_key_id, secret_access_key, session_token } =
             request.into_inner();
         let keys = Credentials::Keys { access_key_id, secret_access_key, session_token };
-        self.0.store.set_credentials(keys).map_err(|error| Error::Failed(error.to_string()))?;
+        self.0.set_credentials(keys.variables())?;
         Ok(Response::new(Empty {}))
     }
 
@@ -60,10 +60,7 @@ impl Control for Service {
         &self,
         request: Request<wire::CredentialSource>,
     ) -> Reply<Empty> {
-        let variables = request.into_inner().variables;
-        let source = Credentials::from_variables(&|name| variables.get(name).cloned());
-        let source = source.map_err(Error::Failed)?;
-        self.0.store.set_credentials(source).map_err(|error| Error::Failed(error.to_string()))?;
+        self.0.set_credentials(request.into_inner().variables)?;
         Ok(Response::new(Empty {}))
     }
 

@@ -30,10 +30,21 @@ impl Source {
     pub async fn read(&self, offset: u64, len: usize) -> Result<Bytes, String> {
         let len = len as u64;
         let data = self.image.read(offset, len).await.map_err(|error| error.to_string())?;
-        if let Some(ahead) = self.runs.lock().follow(offset..offset + len) {
-            self.prefetch(vec![ahead]);
-        }
+        self.read_ahead_of(offset..offset + len);
         Ok(data)
+    }
+
+    /// Reads zeros, and pages that the store has in memory. It never blocks.
+    pub fn try_read(&self, offset: u64, len: usize) -> Option<Bytes> {
+        let len = len as u64;
+        let data = self.image.try_read(offset, len)?;
+        self.read_ahead_of(offset..offset + len);
+        Some(data)
+    }
+
+    fn read_ahead_of(&self, read: Range<u64>) {
+        let ahead = self.runs.lock().follow(read);
+        self.prefetch(ahead.into_iter().collect());
     }
 
     /// Fills the store's cache in the background, for as long as this source is in use.
