@@ -1,24 +1,22 @@
-//! What a page fault costs on a memory file. The host touches the pages, so nothing is emulated.
+//! What the pager's files cost. The host uses them directly, so nothing is emulated.
 
+mod daemon;
+pub mod disk;
+pub mod idle;
 mod mapping;
 
-use std::{
-    fs::File,
-    path::{Path, PathBuf},
-};
+use std::{fs::File, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use coppice_pager::{Attach, Pager};
 use coppice_storage::{DataKey, ImageRef, Store};
-use coppice_tests::{S3Server, Server, coppice, eventually};
-use nix::{
-    fcntl::{PosixFadviseAdvice::POSIX_FADV_DONTNEED, posix_fadvise},
-    mount::{MntFlags, umount2},
-};
+use nix::fcntl::{PosixFadviseAdvice::POSIX_FADV_DONTNEED, posix_fadvise};
 use rand::seq::SliceRandom;
-use tempfile::TempDir;
+use tempfile::NamedTempFile;
 
-use self::mapping::{Mapping, PageReads};
+use self::{
+    daemon::Daemon,
+    mapping::{Mapping, PageReads},
+};
 use crate::{
     figure::{Figure, MIB, Measurement},
     groups::random_file::RandomFile,
@@ -37,13 +35,25 @@ pub async fn faults(servers: &Servers) -> Result<Measurement> {
     let store = Store::open(store_config(s3, s3.address(), PREFIX))?;
     let memory = plain.store(&store, &key).await?;
     let daemon = Daemon::start(s3).await?;
-    let served = daemon.serve(memory, key).await?;
+    let serve = async |name, memory| {
+        let files = daemon.attach(name, Some(memory), ImageRef::zeros(MIB), &key).await?;
+        files.memory.context("the pager serves no memory")
+    };
+    let (served, zeros) =
+        (serve("data", memory).await?, serve("zeros", ImageRef::zeros(len)).await?);
+    let sparse = NamedTempFile::with_prefix("coppice-zeros-")?;
+    sparse.as_file().set_len(len)?;
 
     let mut offsets = Vec::from_iter((0..usize::try_from(len)?).step_by(STRIDE));
     offsets.shuffle(&mut rand::rng());
     let (alone, together) = offsets.split_at(offsets.len() / 2);
     let mut figures = Vec::new();
-    for (source, evict) in [("bucket", true), ("chunk cache", true), ("page cache", false)] {
+    for (source, evict, ours, baseline) in [
+        ("bucket", true, &served, plain.path()),
+        ("chunk cache", true, &served, plain.path()),
+        ("page cache", false, &served, plain.path()),
+        ("zeros", true, &zeros, sparse.path()),
+    ] {
         let touch = |path: &Path| -> Result<[PageReads; 2]> {
             let file = File::open(path)?;
             if evict {
@@ -52,7 +62,7 @@ pub async fn faults(servers: &Servers) -> Result<Measurement> {
             let mapping = Mapping::of(&file)?;
             Ok([mapping.touch(alone, 1), mapping.touch(together, THREADS)])
         };
-        let (ours, baseline) = (touch(&served)?, touch(plain.path())?);
+        let (ours, baseline) = (touch(ours)?, touch(baseline)?);
         ensure!(ours.iter().zip(&baseline).all(|(a, b)| a.words == b.words), "a page is wrong");
         let mut compare = |name: String, unit, of: &dyn Fn(&[PageReads; 2]) -> f64| {
             figures.push(Figure::new(name, unit, of(&ours)).with_baseline(of(&baseline)));
@@ -70,63 +80,10 @@ pub async fn faults(servers: &Servers) -> Result<Measurement> {
             "Reading {} pages of a private mapping in random order, {} KiB apart: half by one \
              thread, for the latency, and half by {THREADS}. The image is random bytes on SeaweedFS \
              on loopback, with no syncing. Baseline: a plain file, read from the disk for the \
-             first two and from the page cache for the last.",
+             first two and from the page cache for the third, and a sparse file for the zeros.",
             offsets.len(),
             STRIDE >> 10
         ),
         figures,
     })
-}
-
-/// A `coppice pager` with an empty cache.
-struct Daemon {
-    client: Pager,
-    server: Server,
-    dir: TempDir,
-}
-
-impl Daemon {
-    const VM: &str = "bench";
-
-    async fn start(s3: &S3Server) -> Result<Self> {
-        let dir = TempDir::with_prefix("coppice-")?;
-        let server = Server::new("coppice pager", dir.path().join("log"));
-        let mut command = coppice();
-        command.args(["pager", "--store", &format!("s3://{}/{PREFIX}", s3.bucket())]);
-        command.args(["--chunk-cache-mib", "4096", "--chunk-cache"]).arg(dir.path().join("cache"));
-        command.arg("--runtime-dir").arg(dir.path()).envs(s3.variables(s3.address()));
-        server.start(&mut command)?;
-        let socket = dir.path().join("pager.sock");
-        let connect = async || {
-            server.check()?;
-            Ok(Pager::connect(&socket).await.ok())
-        };
-        let client = eventually("the pager", connect).await.with_context(|| server.log_tail())?;
-        Ok(Self { client, server, dir })
-    }
-
-    async fn serve(&self, memory: ImageRef, key: DataKey) -> Result<PathBuf> {
-        let attach = Attach {
-            name: Self::VM.into(),
-            memory: Some(memory),
-            disk: ImageRef::zeros(MIB),
-            layers: self.dir.path().join("layers"),
-            keys: vec![key],
-            prefetch: Vec::new(),
-        };
-        self.client.attach(attach).await?.memory.context("the pager serves no memory")
-    }
-
-    async fn stop(self) -> Result<()> {
-        self.client.detach(Self::VM).await?;
-        self.client.retire().await?;
-        self.server.ended().await.map(drop)
-    }
-}
-
-impl Drop for Daemon {
-    /// One that is killed leaves its mount.
-    fn drop(&mut self) {
-        _ = umount2(&self.dir.path().join("images"), MntFlags::MNT_DETACH);
-    }
 }

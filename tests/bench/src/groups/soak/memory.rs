@@ -17,9 +17,8 @@ pub async fn watch(fleet: &Fleet, end: Instant) -> Result<Vec<Figure>> {
     for node in fleet.nodes().iter().filter(|node| is_never_killed(node)) {
         watched.push((node.role.name(), node.process()?, Vec::new()));
         if node.role == Role::Worker {
-            for daemon in ["pager", "egress"] {
-                watched.push((daemon, node.resources.daemon(daemon)?, Vec::new()));
-            }
+            watched.push(("pager", node.resources.pager_server()?, Vec::new()));
+            watched.push(("egress", node.resources.daemon("egress")?, Vec::new()));
         }
     }
     while Instant::now() < end {
