@@ -6,8 +6,8 @@ use anyhow::Context;
 use coppice_proto::{
     Code,
     agent::{
-        ActivateReply, ActivateRequest, Defaults, Done, PROTOCOL, StatusReply, StatusRequest,
-        SyncReply, SyncRequest, control_server::Control,
+        ActivateReply, ActivateRequest, Defaults, Done, FreeBlocks, PROTOCOL, StatusReply,
+        StatusRequest, SyncReply, SyncRequest, control_server::Control,
     },
 };
 use nix::{
@@ -25,7 +25,9 @@ use tonic::{Request, Response, Status};
 use crate::{
     activity,
     commands::Commands,
-    defaults, files, host_files, image_setup,
+    defaults, files,
+    free_blocks::{self, DiskUsage, FreedEstimate},
+    host_files, image_setup,
     init::{self, warn},
     outbound,
     server::Connections,
@@ -51,8 +53,9 @@ pub struct ControlService {
     random: File,
     /// `/` is opened at boot too, so that a sync through it reports every write error since.
     root: Arc<File>,
-    /// A sync cannot be cancelled, so without this lock a stalled disk would pile up threads.
-    sync_lock: Arc<Mutex<()>>,
+    /// It is locked during each sync and listing. Those cannot be cancelled, so a stalled disk would
+    /// otherwise pile up threads.
+    freed: Arc<Mutex<FreedEstimate>>,
     /// The egress root CA that was installed since the boot, so that a restore need touch no file.
     trusted: Mutex<String>,
     /// Whether this is a build's VM. The first activation settles it.
@@ -61,13 +64,14 @@ pub struct ControlService {
 
 impl ControlService {
     pub fn new(commands: Arc<Commands>, connections: Arc<Connections>) -> io::Result<Self> {
-        let random = File::open("/dev/urandom")?;
+        let (random, root) = (File::open("/dev/urandom")?, File::open("/")?);
+        let freed = FreedEstimate::since(DiskUsage::measure(&root)?);
         Ok(Self {
             commands,
             connections,
             random,
-            root: File::open("/")?.into(),
-            sync_lock: Arc::default(),
+            root: root.into(),
+            freed: Mutex::new(freed).into(),
             trusted: Mutex::default(),
             is_building: OnceCell::new(),
         })
@@ -156,28 +160,36 @@ impl Control for ControlService {
         }
         let is_building = self.is_building.get() == Some(&true);
         let sync = async {
-            let (lock, root) = (self.sync_lock.clone().lock_owned().await, self.root.clone());
+            let (mut freed, root) = (self.freed.clone().lock_owned().await, self.root.clone());
             let sync = move || {
-                let _lock = lock;
                 if let Err(error) = host_files::save().context("cannot save /etc/hosts") {
                     warn(&error);
                 }
                 if only_api_changes {
-                    return files::UNSYNCED.sync(&root);
+                    return files::UNSYNCED.sync(&root).map(|()| false);
                 }
                 // Each step of a build ends with a sync.
                 if is_building {
                     host_files::unmount();
                 }
                 nix::unistd::sync();
-                Ok(())
+                // Root can unmount `/sys`, which must cost it only the saving.
+                Ok(DiskUsage::measure(&root).is_ok_and(|usage| freed.add(usage)))
             };
             spawn_blocking(sync).await?
         };
         let outcome = timeout(Duration::from_millis(timeout_ms.into()), sync).await.ok();
         let outcome =
-            outcome.transpose().map_err(|error| Code::Internal.because(error.to_string()));
-        Ok(Response::new(SyncReply { synced: outcome?.is_some() }))
+            outcome.transpose().map_err(|error| Code::Internal.because(error.to_string()))?;
+        let has_freed_blocks = outcome == Some(true);
+        Ok(Response::new(SyncReply { synced: outcome.is_some(), has_freed_blocks }))
+    }
+
+    async fn list_free_blocks(&self, _: Request<Done>) -> Result<Response<FreeBlocks>, Status> {
+        let (mut freed, root) = (self.freed.clone().lock_owned().await, self.root.clone());
+        let list = move || free_blocks::list(&root).inspect(|_| freed.reset());
+        let listed = async { spawn_blocking(list).await? }.await;
+        Ok(Response::new(listed.map_err(|error| Code::Internal.because(error.to_string()))?))
     }
 
     async fn adopt(&self, request: Request<Defaults>) -> Result<Response<Done>, Status> {

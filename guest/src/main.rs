@@ -9,6 +9,7 @@ mod control;
 mod defaults;
 mod failure;
 mod files;
+mod free_blocks;
 mod host_files;
 mod image_setup;
 mod init;

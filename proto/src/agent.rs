@@ -22,6 +22,9 @@ pub const START_COMMAND: &str = "start";
 /// The deepest that a folder is listed.
 pub const LIST_DEPTH: u32 = 32;
 
+/// The most extents in [`FreeBlocks`].
+pub const MAX_FREE_EXTENTS: usize = 1 << 16;
+
 /// The largest [`RunRequest::note`].
 pub const NOTE_BYTES: usize = 8 << 10;
 

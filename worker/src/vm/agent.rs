@@ -14,8 +14,8 @@ use coppice_proto::{
     CommandId,
     agent::{
         ActivateRequest, CONTROL_LINK, CopyOutRequest, Defaults, Done, Event, Exit, FollowRequest,
-        MountRequest, PORT, RunRequest, Segment, SettleRequest, SignalRequest, StatusReply,
-        StatusRequest, SyncRequest, UnmountRequest, Upload,
+        FreeBlocks, MAX_FREE_EXTENTS, MountRequest, PORT, RunRequest, Segment, SettleRequest,
+        SignalRequest, StatusReply, StatusRequest, SyncReply, SyncRequest, UnmountRequest, Upload,
         control_client::ControlClient,
         event,
         layers_client::LayersClient,
@@ -142,11 +142,17 @@ impl Agent {
         self.control().activate(request).await.map(drop).map_err(agent_error)
     }
 
-    /// Whether the guest flushed its disk within `limit`.
-    pub async fn sync(&self, limit: Duration) -> Result<bool> {
+    /// Has the guest flush its disk, for at most `limit`.
+    pub async fn sync(&self, limit: Duration) -> Result<SyncReply> {
         let timeout_ms = limit.as_millis().try_into()?;
         let request = SyncRequest { timeout_ms, only_api_changes: false };
-        Ok(self.control().sync(request).await.map_err(agent_error)?.get_ref().synced)
+        Ok(self.control().sync(request).await.map_err(agent_error)?.into_inner())
+    }
+
+    pub async fn free_blocks(&self) -> Result<FreeBlocks> {
+        // An extent is two numbers of at most 10 bytes each.
+        let mut control = self.control().max_decoding_message_size(MAX_FREE_EXTENTS * 20);
+        Ok(control.list_free_blocks(Done {}).await.map_err(agent_error)?.into_inner())
     }
 
     /// Runs a script only for the pages that it touches. A failure is ignored, since an image may

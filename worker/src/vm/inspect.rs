@@ -19,10 +19,11 @@ const CPU_SAMPLE: Duration = Duration::from_millis(200);
 pub async fn flush_guest(dir: &VmDir) -> Result<()> {
     let Some(vmm) = running_vmm(dir) else { return Ok(()) };
     let agent = Agent::new(NetworkSlot::of_process(vmm.pid())?);
-    let synced = tokio::select! {
-        synced = timeout(FLUSH_TIMEOUT, agent.sync(FLUSH_TIMEOUT)) => synced.unwrap_or(Ok(false))?,
+    let reply = tokio::select! {
+        reply = timeout(FLUSH_TIMEOUT, agent.sync(FLUSH_TIMEOUT)) => reply.ok().transpose()?,
         () = vmm.exited() => return Ok(()),
     };
+    let synced = reply.is_some_and(|reply| reply.synced);
     ensure!(synced || dir.is_paused(), "it did not finish in {} s", FLUSH_TIMEOUT.as_secs());
     Ok(())
 }

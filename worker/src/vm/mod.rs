@@ -5,6 +5,7 @@ mod agent;
 mod console;
 mod dir;
 mod egress_attachment;
+mod free_blocks;
 pub mod inspect;
 mod liveness;
 pub mod snapshot;
@@ -35,6 +36,7 @@ pub use self::{
 };
 use self::{
     console::Console,
+    free_blocks::FreeBlocks,
     snapshot::{Diff, Keys, MachineDiff, Snapshot},
     working_set::{Recording, WorkingSet},
 };
@@ -78,6 +80,8 @@ pub struct Vm {
     disk_base: Option<ImageRef>,
     /// The last layer of the latest diff, until a committed snapshot holds it.
     sealed: Option<Sealed>,
+    /// The latest listing, until the layers that it refers to are merged or committed.
+    free_blocks: Option<FreeBlocks>,
     /// The names that the guest had looked up before its restore, until it is attached for egress.
     lookups: Vec<String>,
     recording: Option<Recording>,
@@ -234,6 +238,7 @@ impl Vm {
             agent: Agent::new(slot.clone()),
             slot,
             sealed: None,
+            free_blocks: None,
             lookups: Vec::new(),
             run_state: RunState::Unknown,
             recording: None,
@@ -308,13 +313,26 @@ impl Vm {
 
     /// Stops the vCPUs. The guest flushes its disk first, as it cannot once it is paused.
     pub async fn pause(&mut self) -> Result<()> {
+        // Each listing adds a layer, so pauses that no snapshot follows make only one.
+        let may_list = self.free_blocks.is_none();
+        self.sync_and_pause(|has_freed_blocks| has_freed_blocks && may_list).await
+    }
+
+    /// `should_list` is told whether the guest has freed blocks since they were last listed.
+    async fn sync_and_pause(&mut self, should_list: impl FnOnce(bool) -> bool) -> Result<()> {
         let disk_synced = match self.run_state {
             RunState::Paused { .. } => return Ok(()),
             RunState::Unknown => false,
             RunState::Running => {
                 let grace = SYNC_TIMEOUT + Duration::from_secs(2);
                 let sync = self.liveness.with_timeout(grace, self.agent.sync(SYNC_TIMEOUT));
-                Phase::Sync.of(sync).await.unwrap_or(false)
+                let reply = Phase::Sync.of(sync).await.unwrap_or_default();
+                if reply.synced && should_list(reply.has_freed_blocks) {
+                    let disk_bytes = self.id.size.disk_bytes();
+                    let list = FreeBlocks::list(&self.liveness, &self.agent, disk_bytes);
+                    self.free_blocks = Phase::Sync.of(list).await;
+                }
+                reply.synced
             }
         };
         self.run_state = RunState::Unknown;
@@ -354,12 +372,14 @@ impl Vm {
         }
         // Each failed snapshot leaves a layer, so merge them. This snapshot works even if the merge
         // fails.
-        if self.sealed.is_some()
-            && let Err(error) = self.liveness.pager.client.merge(&self.liveness.name).await
-        {
-            tracing::warn!("{error}");
+        let mut lost_listing = false;
+        if self.sealed.is_some() {
+            lost_listing = self.free_blocks.take().is_some();
+            if let Err(error) = self.liveness.pager.client.merge(&self.liveness.name).await {
+                tracing::warn!("{error}");
+            }
         }
-        self.pause().await?;
+        self.sync_and_pause(|has_freed_blocks| has_freed_blocks || lost_listing).await?;
 
         let dir = &self.id.dir;
         let pages = dir.begin_save()?;
@@ -378,6 +398,7 @@ impl Vm {
         Ok(Diff {
             layers: dir.layers(),
             sealed: self.sealed,
+            free_blocks: self.free_blocks.clone(),
             disk_synced: self.run_state == RunState::Paused { disk_synced: true },
             machine: Some(MachineDiff {
                 class: dir.class().unwrap_or_else(|| self.host.vmm.current.class()),
@@ -392,12 +413,14 @@ impl Vm {
 
     /// Flushes and stores the disk without the memory, and resumes the guest on the stored disk.
     pub async fn save_disk(&mut self, parent: &Snapshot, upload: Upload) -> Result<ImageRef> {
-        let synced =
+        let reply =
             self.liveness.with_timeout(SAVE_TIMEOUT * 2, self.agent.sync(SAVE_TIMEOUT)).await?;
-        ensure!(synced, "the guest did not flush its disk");
-        self.pause().await?;
+        ensure!(reply.synced, "the guest did not flush its disk");
+        // Whatever a step has deleted, however small, must not stay in the template.
+        self.sync_and_pause(|_| true).await?;
         self.sealed = Some(self.liveness.pager.client.seal(&self.liveness.name).await?);
-        let diff = Diff { sealed: self.sealed, ..Diff::of_disk(self.id.dir.layers()) };
+        let (sealed, free_blocks) = (self.sealed, self.free_blocks.clone());
+        let diff = Diff { sealed, free_blocks, ..Diff::of_disk(self.id.dir.layers()) };
         let images = diff.upload(parent, upload).await?.images.unwrap_or_default();
         let disk = ImageRef::from_bytes(&images.disk)?;
         self.commit_capture(&disk).await?;
@@ -413,6 +436,7 @@ impl Vm {
     /// holds it.
     pub async fn commit_capture(&mut self, disk: &ImageRef) -> Result<()> {
         let (pager, dir) = (&self.liveness.pager.client, &self.id.dir);
+        self.free_blocks = None;
         pager.rebase(&self.liveness.name, disk.clone(), self.sealed.take()).await?;
         (self.disk_base, self.working_set) = (Some(disk.clone()), None);
 

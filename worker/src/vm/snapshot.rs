@@ -16,6 +16,8 @@ use coppice_proto::{
 };
 use coppice_storage::{Change, DataKey, ImageRef, KeyId, Keyring, Store, Upload};
 
+use super::free_blocks::FreeBlocks;
+
 /// A sandbox's or a template's keys. The first encrypts what it uploads.
 #[derive(Clone, Debug)]
 pub struct Keys(Vec<DataKey>);
@@ -102,6 +104,7 @@ pub struct Diff {
     pub layers: PathBuf,
     /// The last layer to take. A dead VM's are all taken.
     pub sealed: Option<Sealed>,
+    pub free_blocks: Option<FreeBlocks>,
     pub disk_synced: bool,
     pub machine: Option<MachineDiff>,
 }
@@ -121,14 +124,18 @@ pub struct MachineDiff {
 impl Diff {
     /// A diff of the disk alone, such as a dead VM leaves.
     pub fn of_disk(layers: PathBuf) -> Self {
-        Self { layers, sealed: None, disk_synced: false, machine: None }
+        Self { layers, sealed: None, free_blocks: None, disk_synced: false, machine: None }
     }
 
     /// Stores `parent` with these changes. When this returns, the result is durable.
     pub async fn upload(&self, parent: &Snapshot, upload: Upload) -> Result<Captured> {
         let disk = async {
             let (layers, sealed) = (self.layers.clone(), self.sealed);
-            let read = move || coppice_pager::changes(&layers, sealed);
+            let free_blocks = self.free_blocks.clone();
+            let read = move || match free_blocks {
+                Some(free_blocks) => free_blocks.among_changes(&layers, sealed),
+                None => coppice_pager::changes(&layers, sealed),
+            };
             let changes = tokio::task::spawn_blocking(read).await?.context("reading the disk")?;
             anyhow::Ok(upload.write(&parent.disk, changes).await?)
         };

@@ -32,7 +32,8 @@ impl Fixture {
                 }
                 let (end, ended) = oneshot::channel();
                 begin.unbounded_send(end).unwrap();
-                let reply = SyncReply { synced: ended.await.unwrap()? }.encode_to_vec();
+                let synced = ended.await.unwrap()?;
+                let reply = SyncReply { synced, ..SyncReply::default() }.encode_to_vec();
                 let head = [0, 0, 0, 0, reply.len().try_into().unwrap()];
                 Ok(response(vec![[&head[..], &reply].concat().into()]))
             }

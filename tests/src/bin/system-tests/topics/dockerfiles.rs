@@ -68,7 +68,7 @@ async fn a_build_secret_is_in_no_block_of_the_disk(t: &TestEnv) -> Result<()> {
         RUN --mount=type=secret,id=key,required --mount=type=secret,id=key,env=KEY \
         --mount=target=/ro --mount=source=work,target=/rw,rw --mount=type=cache,target=/cache \
         cp /ro/plain /copy && cp /ro/cached /cache && grep -q $KEY /run/secrets/key && \
-        sync && rm /rw/deleted";
+        cp /ro/.env /scratch && sync && rm /rw/deleted /scratch";
     images.write("context/Dockerfile", dockerfile)?;
     let names = ["context/plain", "key", "context/.env", "context/work/deleted", "context/cached"];
     for (name, word) in names.into_iter().zip(&words) {

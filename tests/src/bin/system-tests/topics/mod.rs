@@ -19,6 +19,7 @@ mod e2b_templates;
 mod files;
 mod fleet;
 mod folders;
+mod free_blocks;
 mod guides;
 mod hostile_guests;
 mod images;
@@ -55,6 +56,7 @@ pub fn all() -> Vec<Case> {
         output::cases(),
         files::cases(),
         folders::cases(),
+        free_blocks::cases(),
         ports::cases(),
         dev_servers::cases(),
         templates::cases(),
