@@ -4,7 +4,7 @@
 
 use std::{io, net::IpAddr};
 
-use coppice_proto::network::{Host, ProxyLogin};
+use coppice_proto::network::{Host, ProxyLogin, ProxyProtocol};
 use http::StatusCode;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
@@ -35,6 +35,28 @@ pub enum Error {
     HttpFailed(StatusCode),
     #[error("answered: {0}")]
     Socks(&'static str),
+}
+
+impl Error {
+    /// Whether it is pointless to ask for the target's other addresses. Repeating a failed login
+    /// can also lock the account.
+    pub fn applies_to_every_address(&self) -> bool {
+        matches!(self, Self::Login | Self::Protocol(_))
+    }
+}
+
+/// Asks the proxy at the other end of `tcp` for a tunnel to `target`.
+pub async fn perform(
+    protocol: ProxyProtocol,
+    tcp: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    target: &Host,
+    port: u16,
+    login: Option<&ProxyLogin>,
+) -> Result<(), Error> {
+    match protocol {
+        ProxyProtocol::Http => http(tcp, target, port, login).await,
+        ProxyProtocol::Socks5 => socks5(tcp, target, port, login).await,
+    }
 }
 
 pub async fn http(

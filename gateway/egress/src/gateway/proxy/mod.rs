@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use coppice_proto::network::{Host, Name, ProxyLogin, ProxyProtocol, UpstreamProxy};
+use coppice_proto::network::{Host, Name, ProxyLogin, UpstreamProxy};
 use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::{
@@ -95,18 +95,11 @@ impl Proxy {
     pub async fn tunnel(&self, target: &Host, port: u16) -> Attempt {
         let mut tcp = self.connect().await?;
         let login = self.login.lock().clone();
-        let handshake = async {
-            let (tcp, login) = (&mut tcp, login.as_ref());
-            match self.settings.url.protocol {
-                ProxyProtocol::Http => handshake::http(tcp, target, port, login).await,
-                ProxyProtocol::Socks5 => handshake::socks5(tcp, target, port, login).await,
-            }
-        };
-        let outcome = timeout(CONNECT_TIMEOUT, handshake).await;
-        match outcome {
+        let protocol = self.settings.url.protocol;
+        let handshake = handshake::perform(protocol, &mut tcp, target, port, login.as_ref());
+        match timeout(CONNECT_TIMEOUT, handshake).await {
             Ok(Ok(())) => Ok(Ok(tcp)),
-            // Another address would fare no better, and failed logins can lock an account.
-            Ok(Err(error @ (handshake::Error::Login | handshake::Error::Protocol(_)))) => {
+            Ok(Err(error)) if error.applies_to_every_address() => {
                 Err(Refusal::Proxy(error.to_string()))
             }
             Ok(Err(error)) => Ok(Err(Refusal::Proxy(error.to_string()))),

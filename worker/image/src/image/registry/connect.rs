@@ -8,7 +8,7 @@ use std::{
 };
 
 use coppice_egress::proxy_handshake as handshake;
-use coppice_proto::network::{Host, ProxyProtocol, ProxyUrl};
+use coppice_proto::network::{Host, ProxyUrl};
 use tokio::{
     net::{TcpStream, lookup_host},
     time::timeout,
@@ -24,6 +24,10 @@ use crate::{Error, Result};
 /// A name's addresses share this time.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_ADDRESSES: u32 = 3;
+
+/// The outer error ends the search for a connection. After the inner one, the name's next address
+/// may still work.
+type Attempt = Result<Result<TcpStream>>;
 
 /// The URL's host, without the brackets of an IPv6 address.
 pub fn bare_host(url: &Url) -> &str {
@@ -48,7 +52,7 @@ pub async fn connect(access: &RegistryAccess, url: &Url, is_mirror: bool) -> Res
             format!("the lookup of {host} failed: the worker's resolver has no address for it");
         return match proxy {
             Some(proxy) if proxy.blocks_private && matches!(host, Host::Name(_)) => {
-                within(CONNECT_TIMEOUT, url, tunnel(&proxy.url, &host, port, url)).await
+                within(CONNECT_TIMEOUT, url, tunnel(&proxy.url, &host, port, url)).await?
             }
             Some(_) => Err(Error::Refused(format!(
                 "{failed}, and only --proxy-blocks-private leaves a name to the upstream proxy"
@@ -71,10 +75,10 @@ pub async fn connect(access: &RegistryAccess, url: &Url, is_mirror: bool) -> Res
         let attempt = async {
             match proxy.filter(|proxy| !proxy.bypasses(&target, port)) {
                 Some(proxy) => tunnel(&proxy.url, &target, port, url).await,
-                None => dial(&[address], port).await.map_err(|error| connection_error(url, &error)),
+                None => Ok(dial(&[address], port).await.map_err(|it| connection_error(url, &it))),
             }
         };
-        outcome = within(CONNECT_TIMEOUT / count, url, attempt).await;
+        outcome = within(CONNECT_TIMEOUT / count, url, attempt).await?;
         if outcome.is_ok() {
             break;
         }
@@ -82,32 +86,24 @@ pub async fn connect(access: &RegistryAccess, url: &Url, is_mirror: bool) -> Res
     outcome
 }
 
-async fn within(
-    limit: Duration,
-    url: &Url,
-    attempt: impl Future<Output = Result<TcpStream>>,
-) -> Result<TcpStream> {
-    let late = |_| connection_error(url, &io::Error::from(io::ErrorKind::TimedOut));
-    timeout(limit, attempt).await.map_err(late)?
+async fn within(limit: Duration, url: &Url, attempt: impl Future<Output = Attempt>) -> Attempt {
+    let late = |_| Ok(Err(connection_error(url, &io::Error::from(io::ErrorKind::TimedOut))));
+    timeout(limit, attempt).await.unwrap_or_else(late)
 }
 
 /// Asks the proxy for a connection to `target`, on behalf of a request for `url`.
-async fn tunnel(proxy: &ProxyUrl, target: &Host, port: u16, url: &Url) -> Result<TcpStream> {
+async fn tunnel(proxy: &ProxyUrl, target: &Host, port: u16, url: &Url) -> Attempt {
     let addresses = resolve(&proxy.host, proxy.port).await.map_err(|it| proxy_error(url, &it))?;
     let mut tcp = dial(&addresses, proxy.port).await.map_err(|it| proxy_error(url, &it))?;
-    let login = proxy.login.as_ref();
-    let outcome = match proxy.protocol {
-        ProxyProtocol::Http => handshake::http(&mut tcp, target, port, login).await,
-        ProxyProtocol::Socks5 => handshake::socks5(&mut tcp, target, port, login).await,
+    let handshake =
+        handshake::perform(proxy.protocol, &mut tcp, target, port, proxy.login.as_ref());
+    let Err(cause) = handshake.await else { return Ok(Ok(tcp)) };
+    let why = format!("the connection to {} failed: the upstream proxy {cause}", origin_of(url));
+    let error = match cause {
+        handshake::Error::Login | handshake::Error::HttpRefused(_) => Error::Refused(why),
+        _ => Error::Unreachable(why),
     };
-    outcome.map(|()| tcp).map_err(|error| {
-        let why =
-            format!("the connection to {} failed: the upstream proxy {error}", origin_of(url));
-        match error {
-            handshake::Error::Login | handshake::Error::HttpRefused(_) => Error::Refused(why),
-            _ => Error::Unreachable(why),
-        }
-    })
+    if cause.applies_to_every_address() { Err(error) } else { Ok(Err(error)) }
 }
 
 fn proxy_error(url: &Url, error: &io::Error) -> Error {

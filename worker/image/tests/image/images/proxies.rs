@@ -2,19 +2,22 @@
 
 use std::{
     fs::Permissions,
-    net::{TcpListener, TcpStream},
+    net::{IpAddr, TcpListener, TcpStream},
     os::unix::fs::PermissionsExt,
     process::{Child, Stdio},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
-use coppice_image::RegistryAccess;
+use coppice_image::{AddressPolicy, RegistryAccess};
 use coppice_proto::network::UpstreamProxy;
 
 use super::{
     registry::NoAddresses,
-    servers::{Registry, access, log_in},
+    servers::{Registry, access, log_in, serve},
     *,
 };
 use crate::assert_fails;
@@ -150,4 +153,29 @@ async fn a_name_is_left_to_the_proxy_only_if_it_blocks_private_addresses() {
     assert_is_sample(Image::pull(&name, &access).await).await;
     access.proxy = Some(UpstreamProxy { blocks_private: false, ..trusted });
     assert_fails(Image::pull(&name, &access).await, "only --proxy-blocks-private");
+}
+
+struct ThreeAddresses;
+
+#[async_trait::async_trait]
+impl AddressPolicy for ThreeAddresses {
+    async fn admit(&self, _: &str, _: u16) -> Result<Vec<IpAddr>, String> {
+        Ok(Vec::from([1, 2, 3].map(|last| IpAddr::from([127, 0, 0, last]))))
+    }
+}
+
+#[tokio::test]
+async fn a_refused_login_is_not_repeated_for_the_names_other_addresses() {
+    let logins = Arc::new(AtomicUsize::new(0));
+    let counted = logins.clone();
+    let refuse = move || async move {
+        counted.fetch_add(1, Relaxed);
+        http::StatusCode::PROXY_AUTHENTICATION_REQUIRED
+    };
+    let port = serve(|_| axum::Router::new().fallback(refuse)).await;
+    let url = format!("http://worker:stranger@127.0.0.1:{port}").parse().unwrap();
+    let mut access = RegistryAccess::new(Arc::new(ThreeAddresses));
+    access.proxy = Some(UpstreamProxy { url, bypass: Vec::new(), blocks_private: false });
+    assert_fails(Image::pull("registry.test/app", &access).await, "wants a login");
+    assert_eq!(logins.load(Relaxed), 1);
 }
