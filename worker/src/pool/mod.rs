@@ -4,19 +4,25 @@
 
 mod plan;
 
-use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, convert::Infallible, panic, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use coppice_proto::cluster::{Assignment, PoolSpec};
-use futures::future::{join, join_all};
+use futures::{
+    StreamExt,
+    future::{join, join_all},
+    stream::FuturesUnordered,
+};
 use parking_lot::Mutex;
 use tokio::{
-    sync::Notify,
-    time::{Instant, sleep, sleep_until},
+    sync::{self, Notify},
+    task::JoinSet,
+    time::{Instant, sleep},
 };
 
 use crate::{
     host::{Host, memory::Reclaimable},
+    sys::info,
     vm::{
         Identity, Vm, VmDir,
         snapshot::{Keys, Snapshot},
@@ -25,24 +31,31 @@ use crate::{
 
 /// How often the pool is compared with its targets and the host's free memory.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
-/// A restore waits until no sandbox has started for this long, so that it slows no first command.
-const QUIET_PERIOD: Duration = Duration::from_millis(500);
-/// The longest that a restore waits for quiet. Otherwise a steady trickle of starts would keep the
-/// pool empty.
-const MAX_REFILL_DELAY: Duration = Duration::from_secs(2);
 const RETRY_DELAY: Duration = Duration::from_secs(10);
 
 pub struct Pool {
     host: Arc<Host>,
     state: Mutex<State>,
     changed: Notify,
+    /// Each restore is a task, so that they run on several CPUs. The tasks are kept here so that
+    /// [`Self::empty`] can wait for their end.
+    restores: sync::Mutex<JoinSet<Restored>>,
 }
+
+/// The outcome of a restore. Without a VM, it failed.
+type Restored = (PoolSpec, Option<Vm>);
 
 #[derive(Default)]
 struct State {
     wanted: Vec<PoolSpec>,
     /// Oldest first.
     ready: Vec<Pooled>,
+    /// The pool of each VM that is being restored.
+    restoring: Vec<PoolSpec>,
+    /// When each pool's restore last failed, by its id.
+    failed: BTreeMap<String, Instant>,
+    /// When the pool stopped being as full as it can be.
+    short_since: Option<Instant>,
     last_start: Option<Instant>,
 }
 
@@ -54,7 +67,7 @@ struct Pooled {
 
 impl Pool {
     pub fn new(host: Arc<Host>) -> Self {
-        Self { host, state: Mutex::default(), changed: Notify::new() }
+        Self { host, state: Mutex::default(), changed: Notify::new(), restores: Default::default() }
     }
 
     pub fn set_targets(&self, specs: &[PoolSpec]) {
@@ -63,11 +76,7 @@ impl Pool {
 
     /// How many VMs are ready, by the id of their pool.
     pub fn ready_counts(&self) -> BTreeMap<String, u32> {
-        let mut counts = BTreeMap::new();
-        for Pooled { spec, .. } in &self.state.lock().ready {
-            *counts.entry(spec.id.clone()).or_default() += 1;
-        }
-        counts
+        plan::count(self.state.lock().ready_specs())
     }
 
     /// Returns when [`Self::ready_counts`] has changed since this last returned.
@@ -95,78 +104,106 @@ impl Pool {
     }
 
     async fn fill(&self) -> Infallible {
-        let host = &self.host;
-        let mut failed = BTreeMap::<String, Instant>::new();
+        let mut restores = self.restores.lock().await;
         loop {
-            failed.retain(|_, when| when.elapsed() < RETRY_DELAY);
-            let Some(spec) = self.next_to_fill(&failed) else {
-                sleep(POLL_INTERVAL).await;
-                continue;
-            };
-            self.wait_for_quiet().await;
-            // Report the claims that made room. A heartbeat at the time of a claim would have
-            // slowed it.
-            self.changed.notify_one();
-            let dir = VmDir::pooled(&host.vms);
-            match restore(host, &spec, &dir).await {
-                Ok(vm) => {
-                    let reclaimable = host.memory.mark_reclaimable();
-                    self.state.lock().ready.push(Pooled { spec, vm, reclaimable });
-                    self.changed.notify_one();
-                }
-                Err(error) => {
-                    tracing::warn!(pool = spec.id, "filling the warm pool: {error:#}");
-                    dir.discard(host).await;
-                    failed.insert(spec.id, Instant::now());
-                }
+            while let Some(spec) = self.begin_restore() {
+                // Report the claims that made room. A heartbeat at the time of a claim would have
+                // slowed it.
+                self.changed.notify_one();
+                restores.spawn(restore_or_clean_up(self.host.clone(), spec));
+            }
+            tokio::select! {
+                Some(joined) = restores.join_next() => match joined {
+                    Ok(restored) => self.end_restore(restored),
+                    Err(error) => panic::resume_unwind(error.into_panic()),
+                },
+                () = sleep(POLL_INTERVAL) => {}
             }
         }
     }
 
-    fn next_to_fill(&self, failed: &BTreeMap<String, Instant>) -> Option<PoolSpec> {
-        let wanted = self.state.lock().wanted.clone();
-        let memory = wanted.first().map(|_| self.host.memory.measure())?;
-        let eligible = wanted.iter().filter(|spec| !failed.contains_key(&spec.id));
-        plan::to_fill(eligible, &self.state.lock().specs(), memory).cloned()
+    /// Chooses a pool for which to restore a VM now, and counts that restore as in progress.
+    fn begin_restore(&self) -> Option<PoolSpec> {
+        if self.state.lock().wanted.is_empty() {
+            return None;
+        }
+        let (memory, state) = (self.host.memory.measure(), &mut *self.state.lock());
+        state.failed.retain(|_, when| when.elapsed() < RETRY_DELAY);
+        let eligible = state.wanted.iter().filter(|spec| !state.failed.contains_key(&spec.id));
+        let held = plan::count(state.ready_specs().chain(&state.restoring));
+        let restoring_mib = state.restoring.iter().map(plan::memory_mib).sum();
+        let Some(spec) = plan::to_fill(eligible, &held, memory, restoring_mib).cloned() else {
+            state.short_since.take_if(|_| state.restoring.is_empty());
+            return None;
+        };
+
+        let short_for = state.short_since.get_or_insert_with(Instant::now).elapsed();
+        let since_start = state.last_start.map_or(Duration::MAX, |start| start.elapsed());
+        if state.restoring.len() >= plan::concurrent_restores(info::cpus(), since_start, short_for)
+        {
+            return None;
+        }
+        state.restoring.push(spec.clone());
+        Some(spec)
     }
 
-    async fn wait_for_quiet(&self) {
-        let latest = Instant::now() + MAX_REFILL_DELAY;
-        loop {
-            let quiet = self.state.lock().last_start.map(|start| latest.min(start + QUIET_PERIOD));
-            let Some(quiet) = quiet.filter(|quiet| *quiet > Instant::now()) else { return };
-            sleep_until(quiet).await;
+    fn end_restore(&self, (spec, vm): Restored) {
+        let mut state = self.state.lock();
+        if let Some(index) = state.restoring.iter().position(|it| it.id == spec.id) {
+            state.restoring.swap_remove(index);
+        }
+        match vm {
+            Some(vm) => {
+                let reclaimable = self.host.memory.mark_reclaimable();
+                state.ready.push(Pooled { spec, vm, reclaimable });
+                self.changed.notify_one();
+            }
+            None => _ = state.failed.insert(spec.id, Instant::now()),
         }
     }
 
     async fn trim(&self) -> Infallible {
+        let (mut drops, mut dropping_mib) = (FuturesUnordered::new(), 0);
         loop {
-            match self.next_to_drop() {
-                // Its memory counts as reclaimable until it is free.
-                Some((dir, _reclaimable)) => {
-                    self.changed.notify_one();
+            while drops.len() < info::cpus()
+                && let Some(Pooled { spec, vm, reclaimable }) = self.next_to_drop(dropping_mib)
+            {
+                self.changed.notify_one();
+                let (dir, mib) = (vm.dir().clone(), plan::memory_mib(&spec));
+                dropping_mib += mib;
+                drops.push(async move {
                     dir.discard(&self.host).await;
-                }
-                None => sleep(POLL_INTERVAL).await,
+                    // Its memory counts as reclaimable until it is free.
+                    drop(reclaimable);
+                    mib
+                });
+            }
+            tokio::select! {
+                Some(mib) = drops.next() => dropping_mib -= mib,
+                () = sleep(POLL_INTERVAL) => {}
             }
         }
     }
 
-    fn next_to_drop(&self) -> Option<(VmDir, Reclaimable)> {
+    fn next_to_drop(&self, dropping_mib: u64) -> Option<Pooled> {
         if self.state.lock().ready.is_empty() {
             return None;
         }
         let (memory, mut state) = (self.host.memory.measure(), self.state.lock());
         let dead = state.ready.iter().position(|pooled| pooled.vm.liveness().has_ended());
-        let index = dead.or_else(|| plan::to_drop(&state.wanted, &state.specs(), memory))?;
-        let Pooled { vm, reclaimable, .. } = state.ready.remove(index);
-        Some((vm.dir().clone(), reclaimable))
+        let index = dead.or_else(|| {
+            let ready = plan::count(state.ready_specs());
+            let id = plan::to_drop(&state.wanted, &ready, memory, dropping_mib)?;
+            state.ready_specs().position(|spec| spec.id == id)
+        })?;
+        Some(state.ready.remove(index))
     }
 
     /// Removes every unclaimed VM, including an earlier process's. [`Self::maintain`] must not be
     /// running.
     pub async fn empty(&self) -> Result<()> {
-        self.state.lock().ready.clear();
+        self.restores.lock().await.shutdown().await;
+        *self.state.lock() = State::default();
         let unclaimed = VmDir::unclaimed(&self.host.vms)?;
         join_all(unclaimed.iter().map(|dir| dir.discard(&self.host))).await;
         Ok(())
@@ -174,8 +211,20 @@ impl Pool {
 }
 
 impl State {
-    fn specs(&self) -> Vec<&str> {
-        self.ready.iter().map(|pooled| &*pooled.spec.id).collect()
+    fn ready_specs(&self) -> impl Iterator<Item = &PoolSpec> {
+        self.ready.iter().map(|pooled| &pooled.spec)
+    }
+}
+
+async fn restore_or_clean_up(host: Arc<Host>, spec: PoolSpec) -> Restored {
+    let dir = VmDir::pooled(&host.vms);
+    match restore(&host, &spec, &dir).await {
+        Ok(vm) => (spec, Some(vm)),
+        Err(error) => {
+            tracing::warn!(pool = spec.id, "filling the warm pool: {error:#}");
+            dir.discard(&host).await;
+            (spec, None)
+        }
     }
 }
 
