@@ -15,8 +15,12 @@ pub struct Pool {
     pub vcpus: u32,
     pub memory_mib: u32,
     pub disk_mib: u32,
-    /// How many to keep, across the fleet.
+    /// The fewest to keep, across the fleet.
     pub target: u32,
+    /// The most to keep, if the pool follows demand.
+    pub max_target: Option<u32>,
+    /// How many demand calls for now, if the pool follows it.
+    pub wanted: Option<u32>,
     /// How many wait now.
     pub ready: u32,
 }
@@ -28,6 +32,9 @@ pub struct Pool {
 pub struct SetPool {
     /// Zero removes the pool.
     pub target: u32,
+    /// Lets the pool grow with demand from `target` up to this. Left out, it stays at `target`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_target: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub vcpus: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -41,10 +48,18 @@ pub struct SetPool {
 
 impl SetPool {
     pub fn target(target: u32) -> Self {
-        Self { target, vcpus: None, memory_mib: None, disk_mib: None, tenant: None }
+        Self {
+            target,
+            max_target: None,
+            vcpus: None,
+            memory_mib: None,
+            disk_mib: None,
+            tenant: None,
+        }
     }
 
     setters! {
+        max_target: u32;
         vcpus: u32;
         memory_mib: u32;
         disk_mib: u32;
@@ -55,7 +70,7 @@ impl SetPool {
 impl From<cluster::Pool> for Pool {
     fn from(pool: cluster::Pool) -> Self {
         let cluster::Size { vcpus, memory_mib, disk_mib } = pool.size.unwrap_or_default();
-        let cluster::Pool { template, tenant, target, ready, .. } = pool;
-        Self { template, tenant, vcpus, memory_mib, disk_mib, target, ready }
+        let cluster::Pool { template, tenant, target, max_target, wanted, ready, .. } = pool;
+        Self { template, tenant, vcpus, memory_mib, disk_mib, target, max_target, wanted, ready }
     }
 }

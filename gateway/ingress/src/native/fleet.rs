@@ -227,8 +227,8 @@ async fn set_pool(
     Path(template): Path<String>,
     AuthedJson(caller, pool): AuthedJson<SetPool>,
 ) -> ApiResult<Json<Pool>> {
-    let SetPool { target, vcpus, memory_mib, disk_mib, tenant, .. } = pool;
+    let SetPool { target, max_target, vcpus, memory_mib, disk_mib, tenant, .. } = pool;
     let size = Some(SizeChoice { vcpus, memory_mib, disk_mib });
-    let request = PoolRequest { template, size, target, tenant };
+    let request = PoolRequest { template, size, target, max_target, tenant };
     Ok(Json(services.cluster.set_pool(&caller, request).await?))
 }

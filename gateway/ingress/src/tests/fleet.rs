@@ -146,16 +146,19 @@ async fn a_member_needs_a_valid_name_and_address_and_can_be_removed() {
 #[tokio::test]
 async fn an_admin_sets_a_pool_and_anyone_sees_it() {
     let harness = Harness::new().await;
-    let pool = Pool { tenant: None, template: "base".into(), size: None, target: 4, ready: 1 };
-    let asked = SetPool::target(4).memory_mib(1024);
+    let pool =
+        Pool { target: 4, max_target: Some(9), wanted: Some(6), ready: 1, ..Pool::default() };
+    let asked = SetPool::target(4).max_target(9).memory_mib(1024);
     let (_, (_, request)) = join!(harness.admin.set_pool("base", &asked), async {
         harness.scheduler.expect::<PoolRequest>("SetPool").await.reply(pool.clone())
     });
     assert_eq!((request.target, request.size.unwrap().memory_mib), (4, Some(1024)));
+    assert_eq!(request.max_target, Some(9));
     let (pools, _) = join!(harness.client.pools(), async {
         harness.scheduler.expect::<()>("ListPools").await.reply(Pools { items: vec![pool] })
     });
-    assert_eq!(pools.unwrap()[0].ready, 1);
+    let pool = pools.unwrap().remove(0);
+    assert_eq!((pool.max_target, pool.wanted, pool.ready), (Some(9), Some(6), 1));
 }
 
 #[tokio::test]

@@ -7,9 +7,10 @@ use std::{
     ops::Range,
 };
 
-use coppice_proto::cluster::Heartbeat;
+use coppice_proto::cluster::{Hardware, Heartbeat};
 use parking_lot::Mutex;
 
+use super::demand::Demand;
 use crate::{
     ledger::{Ledger, Load, pool_key},
     stored::{
@@ -26,6 +27,8 @@ pub struct CapacityTracker {
     by_worker: BTreeMap<String, WorkerCapacity>,
     /// For each pool, the workers that have one of its VMs ready.
     ready: BTreeMap<String, BTreeSet<String>>,
+    /// The demand on each pool. The pool manager adds and removes the entries.
+    pub demand: BTreeMap<String, Demand>,
     /// The last worker that placement looked at. The next sample begins after it.
     pub cursor: String,
     claims: BTreeMap<u64, Claim>,
@@ -147,6 +150,10 @@ impl CapacityTracker {
 
     fn take_pooled_vm(&mut self, worker: &str, flavor: &Flavor) {
         let pool = pool_key(&flavor.template, flavor.size);
+        // A create that finds the pool empty is demand too.
+        if let Some(demand) = self.demand.get_mut(&pool) {
+            demand.note_create();
+        }
         if self.with_ready(&pool).is_some_and(|workers| workers.contains(worker)) {
             self.change(worker, |WorkerCapacity { shares, heartbeat, .. }| {
                 let share = shares.iter().flatten().find(|share| share.pool == pool);

@@ -2,6 +2,7 @@
 //! end, and how much capacity they have. A new leader rebuilds all of it from their heartbeats.
 
 pub mod capacity;
+pub mod demand;
 pub mod leases;
 pub mod placement;
 pub mod presence;

@@ -1,8 +1,8 @@
-//! Warm pools. The log holds only each pool's target. The workers' shares are computed from the
-//! targets and from the capacity that sandboxes leave free, so a new leader computes the same
-//! shares and a pool never takes capacity that a sandbox needs.
+//! Warm pools. The log holds only each pool's bounds. The workers' shares are computed from those,
+//! from recent demand and from the capacity that sandboxes leave free. So a change of shares costs
+//! no log entry, and a pool never takes capacity that a sandbox needs.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc, time::Duration};
 
 use coppice_proto::{
     Call, Code, Result,
@@ -10,7 +10,7 @@ use coppice_proto::{
     limits,
 };
 use futures::{FutureExt, future::BoxFuture};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::{
     feed::Topic,
@@ -19,6 +19,7 @@ use crate::{
         fleet::{
             Fleet,
             capacity::{CapacityTracker, Share, WorkerCapacity},
+            demand::Demand,
             placement::admits,
             presence::Liveness,
         },
@@ -70,8 +71,10 @@ impl PoolManager {
         let tenant = request.tenant.as_ref().unwrap_or(&call.tenant);
         let template = request.template.trim_end_matches(&format!(":{DEFAULT_TAG}"));
         let target = validate::within("target", request.target, limits::POOL_TARGET)?;
+        let max_target = request.max_target.map(|max| check_max_target(target, max)).transpose()?;
         let pool = self.cx.replica.read(|ledger| {
-            let pool = |size, tenant| Pool { template: template.into(), tenant, size, target };
+            let pool =
+                |size, tenant| Pool { template: template.into(), tenant, size, target, max_target };
             match Version::find(ledger, tenant, template) {
                 Ok(it) => {
                     Ok(pool(it.size(request.size)?, (!it.is_built_in).then(|| tenant.clone())))
@@ -115,10 +118,13 @@ impl PoolManager {
     }
 
     fn pool_status(&self, ledger: &Ledger, pool: Pool) -> cluster::Pool {
-        let ready =
-            resolved(ledger, &pool).map_or(0, |it| self.fleet.capacity.lock().ready_in(&it.key()));
-        let Pool { template, tenant, size, target } = pool;
-        cluster::Pool { template, tenant, size: Some(size), target, ready }
+        let (key, capacity) =
+            (resolved(ledger, &pool).map(|it| it.key()), self.fleet.capacity.lock());
+        let ready = key.as_ref().map_or(0, |key| capacity.ready_in(key));
+        let demanded = key.and_then(|key| capacity.demand.get(&key)).map_or(0, Demand::wanted);
+        let Pool { template, tenant, size, target, max_target } = pool;
+        let wanted = max_target.map(|max| demanded.min(max).max(target));
+        cluster::Pool { template, tenant, size: Some(size), target, max_target, wanted, ready }
     }
 
     pub async fn reconcile_loop(self: Arc<Self>) {
@@ -148,9 +154,13 @@ impl PoolManager {
             let (mut capacity, mut builds) = (self.fleet.capacity.lock(), Vec::new());
             let mut candidates: Vec<_> =
                 ledger.hosts.values().map(|it| self.candidate(it, &capacity)).collect();
-            for pool in all_resolved(ledger) {
+            let (pools, now) = (all_resolved(ledger), Instant::now());
+            capacity.demand.retain(|key, _| pools.contains_key(key));
+            for (key, pool) in pools {
+                let demand = capacity.demand.entry(key).or_insert_with(|| Demand::new(now));
+                let wanted = demand.update(now, pool.bounds());
                 let mut spec_ids = BTreeMap::new();
-                for (at, count) in distribute(&pool, &mut candidates) {
+                for (at, count) in distribute(&pool, wanted, &mut candidates) {
                     let info = &candidates[at].host.worker.info;
                     let flavor = Flavor::on(info, &pool.template, pool.size);
                     let spec_id =
@@ -221,26 +231,44 @@ impl PoolManager {
     }
 }
 
+impl Pool {
+    fn bounds(&self) -> RangeInclusive<u32> {
+        self.target..=self.max_target.unwrap_or(self.target)
+    }
+}
+
+fn check_max_target(target: u32, max_target: u32) -> Result<u32> {
+    if target == 0 {
+        let message = "target is 0, which removes the pool; with max_target it must be at least 1";
+        return Err(validate::invalid(message.into()));
+    }
+    validate::within("max_target", max_target, target..=*limits::POOL_TARGET.end())
+}
+
 /// A pool follows its tag, so this resolves it to the version that the tag points to now.
 fn resolved(ledger: &Ledger, pool: &Pool) -> Option<Pool> {
     let version = Version::find(ledger, pool.tenant(), &pool.template).ok()?;
     let size = version.size(Some(pool.size.into())).ok()?;
-    Some(Pool { template: version.name, size, target: pool.target, tenant: None })
+    Some(Pool { template: version.name, size, tenant: None, ..*pool })
 }
 
 /// Resolves every pool, and merges those that point to the same version and size.
-fn all_resolved(ledger: &Ledger) -> impl Iterator<Item = Pool> {
+fn all_resolved(ledger: &Ledger) -> BTreeMap<String, Pool> {
     let mut pools = BTreeMap::<_, Pool>::new();
     for pool in ledger.pools.all().filter_map(|pool| resolved(ledger, &pool)) {
         let entry = pools.entry(pool_key(&pool.template, pool.size));
-        entry.and_modify(|same| same.target += pool.target).or_insert(pool);
+        let merge = |same: &mut Pool| {
+            same.max_target = Some(same.bounds().end() + pool.bounds().end());
+            same.target += pool.target;
+        };
+        entry.and_modify(merge).or_insert(pool);
     }
-    pools.into_values()
+    pools
 }
 
 /// Assigns a pool's VMs round-robin to the workers with capacity. Returns the count for each.
-fn distribute(pool: &Pool, candidates: &mut [Candidate]) -> BTreeMap<usize, u32> {
-    let (mut counts, mut left) = (BTreeMap::new(), pool.target);
+fn distribute(pool: &Pool, wanted: u32, candidates: &mut [Candidate]) -> BTreeMap<usize, u32> {
+    let (mut counts, mut left) = (BTreeMap::new(), wanted);
     let (mut open, memory_mib) =
         (Vec::from_iter(0..candidates.len()), u64::from(pool.size.memory_mib));
     while !open.is_empty() {

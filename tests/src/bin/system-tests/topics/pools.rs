@@ -1,0 +1,86 @@
+//! A warm pool refills in parallel, and follows demand within its bounds.
+
+use std::thread::available_parallelism;
+
+use anyhow::{Context, Result};
+use coppice_client::api::{Pool, SetPool};
+use coppice_tests::{host::Process, until};
+use nix::sys::signal::Signal;
+
+use crate::{
+    fixtures::assert_mentions,
+    test_env::{MEMORY_MIB, TestEnv},
+};
+
+cases! {
+    a_pool_restores_several_vms_at_once.alone(),
+    a_pool_grows_with_a_burst_of_creates.alone(),
+}
+
+async fn a_pool_restores_several_vms_at_once(t: &TestEnv) -> Result<()> {
+    let at_once = available_parallelism()?.get().min(2);
+    let body = async {
+        // While the pager is stopped, no restore can finish and so make way for the next.
+        let pager = Stopped::new(t.pager()?);
+        set_pool(t, SetPool::target(2)).await?;
+        until("the restores to begin", async || Ok(pooled_vmms(t).len() == at_once)).await?;
+        assert_eq!(pool(t).await?.ready, 0);
+        drop(pager);
+        until("the pool to fill", async || Ok(pool(t).await?.ready == 2)).await
+    };
+    body.await.and(remove_pool(t).await)
+}
+
+async fn a_pool_grows_with_a_burst_of_creates(t: &TestEnv) -> Result<()> {
+    let body = async {
+        set_pool(t, SetPool::target(1).max_target(2)).await?;
+        until("the pool to fill", async || Ok(pool(t).await?.ready == 1)).await?;
+        assert_eq!(pool(t).await?.wanted, Some(1));
+        let pooled = pooled_vmms(t);
+
+        let (first, second) = tokio::try_join!(t.sandbox(), t.sandbox())?;
+        assert!(
+            pooled.contains(&first.vm()?.vmm().ok()) || pooled.contains(&second.vm()?.vmm().ok())
+        );
+        until("the pool to grow", async || Ok(pool(t).await?.ready == 2)).await?;
+        let listing = t.cli(&["pool", "ls"]).output().await?;
+        assert_mentions(str::from_utf8(&listing.stdout)?, "2/2 (1 to 2)");
+        Ok(())
+    };
+    body.await.and(remove_pool(t).await)
+}
+
+async fn set_pool(t: &TestEnv, pool: SetPool) -> Result<Pool> {
+    Ok(t.api().set_pool("base", &pool.memory_mib(MEMORY_MIB)).await?)
+}
+
+async fn pool(t: &TestEnv) -> Result<Pool> {
+    t.api().pools().await?.pop().context("there is no pool")
+}
+
+/// Leaves the shared server as the other tests expect it.
+async fn remove_pool(t: &TestEnv) -> Result<()> {
+    set_pool(t, SetPool::target(0)).await?;
+    until("the pool to go", async || Ok(pooled_vmms(t).is_empty())).await
+}
+
+/// An entry for each pooled VM that no sandbox has claimed, with its VMM if that has started.
+fn pooled_vmms(t: &TestEnv) -> Vec<Option<Process>> {
+    t.vms().iter().filter(|vm| vm.belongs_to("pool")).map(|vm| vm.vmm().ok()).collect()
+}
+
+/// A process that is stopped until this is dropped.
+struct Stopped(Process);
+
+impl Stopped {
+    fn new(process: Process) -> Self {
+        process.signal(Signal::SIGSTOP);
+        Self(process)
+    }
+}
+
+impl Drop for Stopped {
+    fn drop(&mut self) {
+        self.0.signal(Signal::SIGCONT);
+    }
+}
