@@ -42,7 +42,7 @@ use crate::{
     sys::{cgroup::Hierarchy, info, network::SlotPool, oom},
     template::{self, Builds, registries::RegistrySettings},
     vm::VmDir,
-    vmm::{Releases, Vmm},
+    vmm::{DiskLimits, Releases, Vmm},
 };
 
 pub struct Config {
@@ -53,6 +53,7 @@ pub struct Config {
     /// What a sandbox's `worker_labels` can ask for.
     pub labels: BTreeMap<String, String>,
     pub overcommit: Overcommit,
+    pub disk_limits: DiskLimits,
     /// How long it may spend moving and suspending sandboxes when its host shuts down.
     pub shutdown_timeout: Duration,
     pub data_dir: PathBuf,
@@ -116,11 +117,13 @@ impl Worker {
         let made = DirBuilder::new().recursive(true).mode(0o700).create(&vms);
         made.with_context(|| format!("making {}", vms.display()))?;
         let cgroups = Hierarchy::find()?;
+        let memory = MemoryMonitor::new(Meter::new(&cgroups)?);
         let host = Arc::new(Host {
             vmm: Releases::find(config.vmm, &config.vmm_dirs)?,
-            memory: MemoryMonitor::new(Meter::new(&cgroups)?),
+            slots: SlotPool::start(info::cpus(), memory.measure().total_mib),
+            memory,
             cgroups,
-            slots: SlotPool::start(),
+            disk_limits: config.disk_limits,
             pager: PagerSupervisor::new(config.pager, &data_dir),
             gateway: Gateway::new(
                 config.egress,

@@ -15,11 +15,7 @@ use coppice_mesh::{Dialer, Schedulers};
 use coppice_scheduler::Scheduler;
 use coppice_worker::Stop;
 use futures::{FutureExt, future::FusedFuture};
-use tokio::{
-    net::{TcpListener, UnixListener},
-    signal::unix::SignalKind,
-    task::JoinSet,
-};
+use tokio::{net::UnixListener, signal::unix::SignalKind, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
@@ -28,6 +24,7 @@ use super::{
     data_dir::DataDir,
     monitoring::{Monitoring, Node, TelemetryConfig},
     signals::Signals,
+    values,
     worker::{ClusterContext, WorkerOptions},
 };
 
@@ -69,7 +66,7 @@ pub async fn run(args: Args) -> Result<()> {
     let vmm = host.vmm();
     options.ensure_ready(vmm, &host.data_dir)?;
     let dir = DataDir::open(&host.data_dir)?;
-    let listener = TcpListener::bind(listen).await;
+    let listener = values::listen(listen);
     let listener = listener.with_context(|| format!("listening on {listen}; try --listen"))?;
     let url = format!("http://{}", listener.local_addr()?);
     let probes =

@@ -71,7 +71,7 @@ pub async fn run(args: Args) -> Result<()> {
     let Member { identity, dialer, schedulers } =
         membership.join_cluster(Role::Gateway, &dir, &file).await?;
     probes.add("node", Node { data_dir, identity: Some(identity) });
-    let listener = values::bind(listen, &file).await?;
+    let listener = values::bind(listen, &file)?;
     let stop = Signals::catch()?.into_token();
     info!("gateway {} listens on {}", membership.name, listener.local_addr()?);
     Ok(coppice_ingress::serve(

@@ -142,7 +142,10 @@ fn serve(telemetry: TelemetryConfig, role: impl Future<Output = Result<()>>) -> 
     // Each connection and each VM takes descriptors, and services start with few.
     let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)?;
-    let (runtime, format) = (tokio::runtime::Runtime::new()?, telemetry.format);
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    let runtime = runtime.enable_all().max_blocking_threads(blocking_threads(cpus)).build()?;
+    let format = telemetry.format;
     let exporter = runtime.block_on(async { telemetry.start() })?;
     let outcome = runtime.block_on(role);
     if let Some(exporter) = exporter {
@@ -156,5 +159,21 @@ fn serve(telemetry: TelemetryConfig, role: impl Future<Output = Result<()>>) -> 
             Ok(ExitCode::FAILURE)
         }
         outcome => outcome.map(|()| ExitCode::SUCCESS),
+    }
+}
+
+/// Each restore and snapshot holds blocking threads while it waits for the disk or the store, and a
+/// larger host runs more of those at once. Threads are started only as they are needed.
+fn blocking_threads(cpus: usize) -> usize {
+    (cpus * 32).max(512)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blocking_threads_follow_the_cpus() {
+        assert_eq!([2, 64].map(blocking_threads), [512, 2048]);
     }
 }

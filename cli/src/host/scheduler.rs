@@ -165,7 +165,7 @@ impl Args {
         let others = self.founders.iter().filter(|(name, _)| *name != self.name);
         let others: Vec<_> = others.map(|(_, address)| address.clone()).collect();
         identity.check_cluster(&others).await.with_context(|| file.setting("cluster_key_file"))?;
-        let listener = values::bind(self.listen, file).await?;
+        let listener = values::bind(self.listen, file)?;
         info!("scheduler {} listens on {}", self.name, listener.local_addr()?);
 
         let scheduler = Scheduler::start(config).await?;

@@ -1,11 +1,15 @@
 //! Parsers for values that several roles' flags share.
 
-use std::net::SocketAddr;
+use std::{io, net::SocketAddr};
 
 use anyhow::{Context, Result, ensure};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpSocket};
 
 use super::config_file::ConfigFile;
+
+/// The kernel's default maximum. With the usual 128, a burst of connections overflows the queue, and
+/// each that does waits a second to try again.
+const BACKLOG: u32 = 4096;
 
 pub fn name(text: &str) -> Result<String> {
     Ok(coppice_mesh::check_name(text).map(|()| text.to_owned())?)
@@ -26,7 +30,14 @@ pub fn factor(text: &str) -> Result<f64> {
     Ok(factor)
 }
 
-pub async fn bind(address: SocketAddr, file: &ConfigFile) -> Result<TcpListener> {
-    let bound = TcpListener::bind(address).await;
-    bound.with_context(|| format!("{}: cannot listen on {address}", file.setting("listen")))
+pub fn bind(address: SocketAddr, file: &ConfigFile) -> Result<TcpListener> {
+    listen(address)
+        .with_context(|| format!("{}: cannot listen on {address}", file.setting("listen")))
+}
+
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
 }

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use coppice_mesh::{Listener, Role, Schedulers};
 use coppice_storage::{Store, StoreConfig};
-use coppice_worker::{Config, Overcommit, Stop, Vmm, Worker, preflight};
+use coppice_worker::{Config, DiskLimits, Overcommit, Stop, Vmm, Worker, preflight};
 use tokio::signal::unix::SignalKind;
 use tracing::{info, warn};
 
@@ -85,6 +85,14 @@ pub struct WorkerOptions {
     #[arg(long, value_name = "FACTOR", env = "COPPICE_DISK_OVERCOMMIT")]
     #[arg(value_parser = values::factor, default_value_t = Overcommit::default().disk)]
     disk_overcommit: f64,
+    /// Each sandbox's disk bandwidth in MiB/s, reads and writes together; 0 is no limit
+    #[arg(long, value_name = "MIB", env = "COPPICE_DISK_MIB_PER_S")]
+    #[arg(default_value_t = DiskLimits::DEFAULT.mib_per_s)]
+    disk_mib_per_s: u32,
+    /// Each sandbox's disk operations a second; 0 is no limit. On Firecracker, one is often 4 KiB
+    #[arg(long, value_name = "N", env = "COPPICE_DISK_IOPS")]
+    #[arg(default_value_t = DiskLimits::DEFAULT.iops)]
+    disk_iops: u32,
     /// How long the worker may spend moving and suspending sandboxes after SIGTERM
     #[arg(long, value_name = "SECONDS", env = "COPPICE_SHUTDOWN_TIMEOUT_S", default_value_t = 300)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=86_400))]
@@ -142,6 +150,7 @@ impl WorkerOptions {
                 memory: self.memory_overcommit,
                 disk: self.disk_overcommit,
             },
+            disk_limits: DiskLimits { mib_per_s: self.disk_mib_per_s, iops: self.disk_iops },
             shutdown_timeout: Duration::from_secs(self.shutdown_timeout_s.into()),
             data_dir: dir.worker(),
             cache_dir: self.cache.absolute()?,
@@ -195,7 +204,7 @@ pub async fn run(args: Args) -> Result<()> {
     let Member { identity, schedulers, .. } =
         membership.join_cluster(Role::Worker, &dir, &file).await?;
     probes.add("node", Node { data_dir, identity: Some(identity.clone()) });
-    let listener = values::bind(listen, &file).await?;
+    let listener = values::bind(listen, &file)?;
     let endpoint = advertise.unwrap_or(listener.local_addr()?.to_string());
 
     let stop = Stop::default();

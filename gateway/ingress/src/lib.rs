@@ -63,7 +63,7 @@ pub fn serve(
     listener: TcpListener,
     shutdown: CancellationToken,
 ) -> BoxFuture<'static, coppice_proto::Result<()>> {
-    Box::pin(serve_with_limits(Limits::DEFAULT, config, listener, shutdown))
+    Box::pin(serve_with_limits(Limits::for_this_host(), config, listener, shutdown))
 }
 
 async fn serve_with_limits(

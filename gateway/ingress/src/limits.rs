@@ -1,6 +1,8 @@
 //! The limits that the ingress alone enforces. `docs/api.md` lists them for users.
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::{ops::RangeInclusive, thread::available_parallelism, time::Duration};
+
+use procfs::{Current, Meminfo};
 
 pub const JSON_BYTES: usize = 1 << 20;
 /// A request's target and headers together.
@@ -87,4 +89,36 @@ impl Limits {
         failure_cause_timeout: Duration::from_secs(3),
         keep_alive: Duration::from_secs(15),
     };
+
+    pub fn for_this_host() -> Self {
+        let cpus = available_parallelism().map_or(1, usize::from);
+        Self::for_host(cpus, Meminfo::current().map_or(0, |it| it.mem_total >> 20))
+    }
+
+    /// The defaults suit two CPUs and 4 GiB. The largest multiple of them still leaves half of a
+    /// service's usual 524,288 descriptors free.
+    fn for_host(cpus: usize, memory_mib: u64) -> Self {
+        let by_memory = usize::try_from(memory_mib / 4096).unwrap_or(usize::MAX);
+        let multiple = (cpus / 2).min(by_memory).clamp(1, 32);
+        Self {
+            connections: Self::DEFAULT.connections * multiple,
+            open_streams: Self::DEFAULT.open_streams * multiple,
+            ..Self::DEFAULT
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn connections_and_streams_follow_the_scarcer_of_cpus_and_memory() {
+        let limits = |cpus, memory_gib: u64| {
+            let limits = Limits::for_host(cpus, memory_gib << 10);
+            (limits.connections, limits.open_streams)
+        };
+        assert_eq!([limits(1, 1), limits(2, 64), limits(64, 4)], [(8000, 4096); 3]);
+        assert_eq!([limits(64, 256), limits(256, 1024)], [(256_000, 131_072); 2]);
+    }
 }

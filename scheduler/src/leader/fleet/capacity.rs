@@ -19,8 +19,12 @@ use crate::{
     },
 };
 
-/// A host with less free memory than this is full, whatever reserve its worker reports.
+/// The least that is assumed for a worker that reports no reserve.
 const MIN_RESERVE_MIB: u64 = 128;
+/// A snapshot holds about this much of its worker's memory while it uploads.
+const SNAPSHOT_MIB: u64 = 64;
+/// Even on the smallest host, a move spends most of its time waiting for the bucket.
+const MIN_CONCURRENT_MOVES: usize = 4;
 
 #[derive(Default)]
 pub struct CapacityTracker {
@@ -76,18 +80,32 @@ impl WorkerCapacity {
         Some(self.heartbeat.as_ref()?.free_memory_mib.saturating_add(pooled.sum()))
     }
 
-    /// The free memory below which the worker starts nothing.
+    fn hardware(&self) -> Option<&Hardware> {
+        self.heartbeat.as_ref()?.hardware.as_ref()
+    }
+
+    /// The free memory below which the worker starts nothing. One that reports no reserve is given
+    /// a sixteenth of its memory.
     pub fn reserved_memory_mib(&self) -> u64 {
-        let reserved = self.heartbeat.as_ref().map_or(0, |it| it.reserved_memory_mib);
-        reserved.max(MIN_RESERVE_MIB)
+        match self.heartbeat.as_ref().map_or(0, |it| it.reserved_memory_mib) {
+            0 => self.hardware().map_or(0, |it| it.memory_mib / 16).max(MIN_RESERVE_MIB),
+            reported => reported,
+        }
+    }
+
+    /// How many sandboxes the worker can save or restore at once in a drain: one for each CPU, as
+    /// far as their snapshots fit in its reserve.
+    pub fn concurrent_moves(&self) -> usize {
+        let cpus = self.hardware().map_or(0, |it| it.cpus);
+        let fit = u32::try_from(self.reserved_memory_mib() / SNAPSHOT_MIB).unwrap_or(u32::MAX);
+        (cpus.min(fit) as usize).max(MIN_CONCURRENT_MOVES)
     }
 
     /// The free memory at which a sandbox of this size causes no pressure: its whole size plus
     /// twice the reserve. For a sandbox nearly as large as the host, a nearly empty host is enough.
     pub fn ample_memory_mib(&self, memory_mib: u64) -> u64 {
         let margin = 2 * self.reserved_memory_mib();
-        let hardware = self.heartbeat.as_ref().and_then(|it| it.hardware.as_ref());
-        let reachable = hardware.map_or(u64::MAX, |it| it.memory_mib.saturating_sub(margin));
+        let reachable = self.hardware().map_or(u64::MAX, |it| it.memory_mib.saturating_sub(margin));
         (margin + memory_mib).min(reachable.max(margin))
     }
 
@@ -118,6 +136,20 @@ impl WorkerCapacity {
 impl CapacityTracker {
     pub fn of(&self, worker: &str) -> Option<&WorkerCapacity> {
         self.by_worker.get(worker)
+    }
+
+    /// How many moves may run at once from `source` to `targets`. A guest is paused during its
+    /// move, so more than either side can serve would only lengthen each pause.
+    pub fn concurrent_moves<'a>(
+        &self,
+        source: &str,
+        targets: impl Iterator<Item = &'a str>,
+    ) -> usize {
+        let of =
+            |worker| self.of(worker).map_or(MIN_CONCURRENT_MOVES, WorkerCapacity::concurrent_moves);
+        let can_receive = targets.map(of).fold(0, usize::saturating_add);
+        let can_send = self.of(source).map_or(0, WorkerCapacity::concurrent_moves);
+        can_send.min(can_receive).max(MIN_CONCURRENT_MOVES)
     }
 
     pub fn with_ready(&self, pool: &str) -> Option<&BTreeSet<String>> {
@@ -247,5 +279,43 @@ impl<'a> Reservation<'a> {
 impl Drop for Reservation<'_> {
     fn drop(&mut self) {
         self.capacity.lock().end_claims(self.claims.clone(), |_| true);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Workers that report no reserve, each named for its size.
+    fn fleet() -> CapacityTracker {
+        let mut fleet = CapacityTracker::default();
+        for (name, cpus, memory_gib) in [("small", 2, 1), ("large", 64, 256), ("lean", 64, 16)] {
+            let hardware =
+                Some(Hardware { cpus, memory_mib: memory_gib << 10, ..Hardware::default() });
+            fleet.change(name, |it| {
+                it.heartbeat = Some(Heartbeat { hardware, ..Heartbeat::default() })
+            });
+        }
+        fleet
+    }
+
+    #[test]
+    fn the_reserve_is_the_workers_own_or_else_follows_its_memory() {
+        let mut fleet = fleet();
+        let reserve = |fleet: &CapacityTracker, name| fleet.of(name).unwrap().reserved_memory_mib();
+        assert_eq!([reserve(&fleet, "small"), reserve(&fleet, "large")], [128, 16_384]);
+        fleet.change("small", |it| it.heartbeat.as_mut().unwrap().reserved_memory_mib = 100);
+        assert_eq!(reserve(&fleet, "small"), 100);
+    }
+
+    #[test]
+    fn a_drain_goes_as_fast_as_its_slower_side() {
+        let moves =
+            |source, targets: &[&str]| fleet().concurrent_moves(source, targets.iter().copied());
+        assert_eq!(moves("small", &["large"]), 4);
+        assert_eq!(moves("large", &["large", "large"]), 64);
+        assert_eq!(moves("large", &["small", "small", "unheard"]), 12);
+        assert_eq!(moves("lean", &["large"]), 16);
+        assert_eq!(moves("large", &[]), 4);
     }
 }

@@ -17,6 +17,7 @@ use crate::{
         fleet::{
             Fleet,
             placement::{Placer, Requirements},
+            presence::Liveness,
         },
         proposer::{KeyedMutex, Proposer},
         sandboxes::Sandboxes,
@@ -27,9 +28,6 @@ use crate::{
     },
 };
 
-/// The limit per worker. A guest is paused during its upload, and concurrent uploads share the
-/// link.
-const MAX_CONCURRENT_MOVES: usize = 4;
 /// The delay between attempts to move stuck sandboxes.
 const MIN_RETRY_DELAY: Duration = Duration::from_secs(1);
 /// A failed move has paused its guest for nothing, so the delay doubles after each, up to this.
@@ -146,11 +144,21 @@ impl Drainer {
     async fn drain_round(&self, worker: &str, sandboxes: Vec<SandboxId>) -> Vec<Fate> {
         let moves = stream::iter(sandboxes).map(|id| self.evacuate(worker, id));
         let (mut moves, mut fates) =
-            (pin!(moves.buffer_unordered(MAX_CONCURRENT_MOVES)), Vec::new());
+            (pin!(moves.buffer_unordered(self.concurrent_moves(worker))), Vec::new());
         while let Some(fate) = moves.next().await {
             fates.extend(fate);
         }
         fates
+    }
+
+    fn concurrent_moves(&self, source: &str) -> usize {
+        self.cx.replica.read_local(|ledger| {
+            let open = ledger.hosts.iter().filter(|(_, host)| host.is_open(None));
+            let targets = open
+                .map(|(name, _)| name.as_str())
+                .filter(|name| self.fleet.presence.liveness(name) == Liveness::Connected);
+            self.fleet.capacity.lock().concurrent_moves(source, targets)
+        })
     }
 
     /// Moves one sandbox. Returns `None` if it was deleted meanwhile.

@@ -4,6 +4,7 @@
 //! cannot outlast them, whatever crashes.
 
 mod firewall;
+mod spares;
 
 use std::{
     ffi::c_char,
@@ -26,15 +27,12 @@ use rtnetlink::{
     LinkUnspec, RouteMessageBuilder,
     packet_route::route::{RouteScope, RouteType},
 };
-use tokio::{
-    net::TcpSocket,
-    runtime::Handle,
-    sync::{Mutex, mpsc, oneshot},
-};
+use tokio::{net::TcpSocket, runtime::Handle, sync::oneshot};
+
+pub use self::spares::SlotPool;
 
 /// This is above the ranges that accounts and container managers use.
 const FIRST_UID: u32 = 0x7000_0000;
-const SPARE_SLOTS: usize = 8;
 
 #[derive(Clone, Debug)]
 pub struct NetworkSlot {
@@ -120,35 +118,6 @@ impl NetworkSlot {
     /// A socket that can reach this guest, and nothing else.
     pub async fn socket(&self) -> Result<TcpSocket> {
         self.enter(|| Ok(TcpSocket::new_v4()?)).await
-    }
-}
-
-/// Slots made ahead of need, which keeps that work off the path of a create.
-pub struct SlotPool(Mutex<mpsc::Receiver<NetworkSlot>>);
-
-impl SlotPool {
-    pub fn start() -> Self {
-        let (spares, receiver) = mpsc::channel(SPARE_SLOTS);
-        tokio::spawn(async move {
-            while let Ok(place) = spares.reserve().await {
-                match NetworkSlot::make().await {
-                    Ok(slot) => place.send(slot),
-                    Err(error) => {
-                        tracing::warn!("making a spare network slot: {error:#}");
-                        tokio::time::sleep(std::time::Duration::from_secs(5)).await;
-                    }
-                }
-            }
-        });
-        Self(Mutex::new(receiver))
-    }
-
-    pub async fn take(&self) -> Result<NetworkSlot> {
-        let spare = self.0.lock().await.try_recv();
-        match spare {
-            Ok(slot) => Ok(slot),
-            Err(_) => NetworkSlot::make().await,
-        }
     }
 }
 
