@@ -28,6 +28,11 @@
         name: coppice_node
         tasks_from: host_sandboxes
 
+    - name: Tune the kernel
+      ansible.builtin.import_role:
+        name: coppice_tuning
+      when: coppice_tuning_wanted | bool
+
     - name: Install Firecracker
       ansible.builtin.import_role:
         name: coppice_firecracker

@@ -20,8 +20,13 @@ def prepare(site: Site, name: str, box: Container, more_hosts: str = "") -> Oper
     operator.settings = {
         "coppice_vmm": "qemu",
         "coppice_environment": {"COPPICE_VMM_DIRS": "/usr/bin"},
-        "coppice_worker_settings": {"labels": {"host": "{{ inventory_hostname }}"}},
+        "coppice_worker_settings": {
+            "labels": {"host": "{{ inventory_hostname }}"},
+            "disk_mib_per_s": 300,
+        },
         "coppice_registry_auth": {"auths": {"registry.test": {"auth": "YTpi"}}},
+        "coppice_tuning_wanted": True,
+        "coppice_tuning_disable_smt": False,
         "coppice_firecracker_wanted": True,
         "coppice_firecracker_archive": "firecracker-vVERSION-x86_64.tgz",
         "coppice_seaweedfs_archive": archives.seaweedfs(operator.folder, weed).name,

@@ -1,5 +1,6 @@
 """The example for one host, and then a worker's unit, as it ships, on real Firecracker."""
 
+import json
 import os
 import subprocess
 from collections.abc import Iterator
@@ -63,12 +64,38 @@ def move_to_firecracker(operator: Operator, twin: Container, metal: Machine) -> 
     assert metal.sh("stat -fc %T /sys/fs/cgroup") == "cgroup2fs"
 
 
+def check_tuning(metal: Machine) -> None:
+    """The VM has a kernel of its own, so the unit has run there at boot."""
+
+    def warnings() -> set[str]:
+        flags = "--vmm firecracker --vmm-dirs /opt/coppice/firecracker/1.16.2"
+        rows = json.loads(metal.sh(f"coppice doctor --json {flags} || true"))
+        warned = {row["check"] for row in rows if row["ok"] and row["remedy"]}
+        # The VM boots without mitigations, and has no ECC.
+        return warned - {"mitigations", "ecc"}
+
+    assert warnings() == set()
+    metal.sh(
+        """
+        dd if=/dev/zero of=/swap bs=1M count=4 status=none
+        chmod 600 /swap; mkswap /swap; swapon /swap
+        echo 200 >/sys/module/kvm/parameters/min_timer_period_us
+        echo 7 >/proc/sys/kernel/printk
+        echo 65530 >/proc/sys/vm/max_map_count
+        """
+    )
+    assert warnings() == {"swap", "kvm timers", "console", "mappings"}
+    metal.sh("systemctl restart coppice-tuning")
+    assert warnings() == set()
+
+
 def test_a_firecracker_sandbox_outlives_its_workers_restart(
     site: Site, hosts: Hosts
 ) -> None:
     box, twin, metal = hosts
     operator = install(site, box, twin)
     move_to_firecracker(operator, twin, metal)
+    check_tuning(metal)
 
     operator.start_counting("counter", "--worker-label", "host=metal")
     pid, count = operator.counting("counter")

@@ -46,6 +46,20 @@ def test_an_install_checks_the_worker_before_it_starts(
     assert not box.holds("test -e /var/lib/coppice-worker/coppice-check")
 
 
+def test_a_container_gets_the_unit_that_tunes_the_kernel_and_never_runs_it(
+    box: Container,
+) -> None:
+    assert box.sh("grep ^ExecStart /etc/systemd/system/coppice-tuning.service") == (
+        "ExecStart=/usr/local/sbin/coppice-tune disable-swap disable-ksm limit-timers "
+        "avoid-cgroup-lock quiet-console raise-map-count"
+    )
+    assert box.sh("systemctl is-enabled coppice-tuning") == "enabled"
+    assert box.sh("systemctl show --value -p ExecMainPID coppice-tuning") == "0"
+    # With no step named, it would change nothing even if its guard failed.
+    assert "Nothing was changed" in box.sh("coppice-tune")
+    assert not box.holds("systemd-analyze condition ConditionVirtualization=!container")
+
+
 def test_the_bucket_syncs_its_writes_and_exposes_only_its_s3_port(
     box: Container,
 ) -> None:
@@ -78,6 +92,10 @@ def test_a_restart_of_the_service_leaves_a_sandbox_running(
     box.sh("systemctl restart coppice-worker")
     assert operator.counting("counter") > counted
     assert box.pid("worker") != worker and box.outliving() == others
+
+
+def test_the_vmm_has_the_inventorys_disk_limit(box: Container) -> None:
+    assert any(f"bps-total={300 << 20}," in line for line in box.outliving())
 
 
 def test_a_reboot_keeps_a_sandbox_with_its_memory(

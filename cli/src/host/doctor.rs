@@ -38,14 +38,23 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         return show(&store_rows(url, probe), args.format);
     }
     let vmm = args.host.vmm();
-    let checks = preflight::check(vmm, &args.releases.vmm_dirs, &args.host.data_dir.join("worker"));
+    let (vmm_dirs, data_dir) = (&args.releases.vmm_dirs, args.host.data_dir.join("worker"));
     let row = |check: preflight::Check| Row {
         check: check.name,
         ok: check.finding.is_ok(),
         remedy: check.finding.is_err().then_some(check.remedy),
         finding: check.finding.unwrap_or_else(|fault| fault),
     };
-    let status = show(&Vec::from_iter(checks.into_iter().map(row)), args.format)?;
+    let mut rows = Vec::from_iter(preflight::check(vmm, vmm_dirs, &data_dir).into_iter().map(row));
+    if vmm == Vmm::Firecracker {
+        rows.extend(preflight::advise(vmm_dirs, &data_dir).into_iter().map(|advice| Row {
+            check: advice.name,
+            ok: true,
+            finding: advice.finding,
+            remedy: advice.remedy.map(Into::into),
+        }));
+    }
+    let status = show(&rows, args.format)?;
     if vmm == Vmm::Qemu {
         if let Err(why) = preflight::kvm() {
             output::note(format_args!("KVM is not usable, since {why}"));

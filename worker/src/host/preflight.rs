@@ -1,5 +1,7 @@
 //! What a worker needs of its host, and how to get whatever is missing.
 
+mod tuning;
+
 use std::{
     fs,
     io::{self, ErrorKind},
@@ -10,6 +12,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use nix::sys::statvfs::statvfs;
 
+pub use self::tuning::Advice;
 pub use crate::sys::info::kvm;
 use crate::{
     sys::{
@@ -79,6 +82,16 @@ pub fn check(vmm: Vmm, vmm_dirs: &[PathBuf], data_dir: &Path) -> Vec<Check> {
         build_tools(),
     ]);
     checks
+}
+
+/// Examines this host as one that runs hostile guests on Firecracker.
+pub fn advise(vmm_dirs: &[PathBuf], data_dir: &Path) -> Vec<Advice> {
+    let on_path = vmm_dirs.is_empty().then_some(None);
+    let dirs = vmm_dirs.iter().map(|dir| Some(dir.as_path())).chain(on_path);
+    let programs =
+        dirs.flat_map(|dir| ["firecracker", "jailer"].map(|it| programs::find_in(dir, it)));
+    let data_dir = data_dir.ancestors().find_map(|dir| dir.canonicalize().ok());
+    tuning::advise(Path::new("/"), &Vec::from_iter(programs.flatten().chain(data_dir)))
 }
 
 /// Fails unless a worker can start here.

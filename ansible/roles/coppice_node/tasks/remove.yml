@@ -8,6 +8,14 @@
   changed_when: "'ended' in coppice_node_ended.stdout"
   when: coppice_node_role == 'worker' and coppice_node_installed.stat.exists
 
+- name: Remove the unit that tunes the kernel
+  ansible.builtin.include_role:
+    name: coppice
+    tasks_from: remove
+  vars:
+    coppice_remove: {service: tuning, paths: [/usr/local/sbin/coppice-tune]} # noqa: var-naming[no-role-prefix]
+  when: coppice_node_role == 'worker'
+
 - name: Remove the service
   ansible.builtin.include_role:
     name: coppice
