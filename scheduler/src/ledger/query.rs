@@ -56,7 +56,7 @@ impl Ledger {
 
     /// Whether entries have the effects that format 4 added, such as keeping the sandboxes of a
     /// lost worker. An older log must replay to the same state as it did in its own release.
-    pub(super) fn has_format_4(&self) -> bool {
+    pub fn has_format_4(&self) -> bool {
         self.header.cluster.as_ref().is_some_and(|cluster| cluster.version >= 4)
     }
 

@@ -88,7 +88,8 @@ impl From<LogEntry> for stored::LogRecord {
     fn from(entry: LogEntry) -> Self {
         let payload = match entry.payload {
             EntryPayload::Blank => None,
-            EntryPayload::Normal(Proposal(entry)) => Some(Payload::Entry(entry)),
+            EntryPayload::Normal(Proposal::Entry(entry)) => Some(Payload::Entry(entry)),
+            EntryPayload::Normal(Proposal::Batch(batch)) => Some(Payload::Batch(batch)),
             EntryPayload::Membership(members) => Some(Payload::Membership((&members).into())),
         };
         Self { id: entry.log_id.into(), payload }
@@ -101,7 +102,8 @@ impl TryFrom<stored::LogRecord> for LogEntry {
     fn try_from(record: stored::LogRecord) -> io::Result<Self> {
         let payload = match record.payload {
             None => EntryPayload::Blank,
-            Some(Payload::Entry(entry)) => EntryPayload::Normal(Proposal(entry)),
+            Some(Payload::Entry(entry)) => EntryPayload::Normal(Proposal::Entry(entry)),
+            Some(Payload::Batch(batch)) => EntryPayload::Normal(Proposal::Batch(batch)),
             Some(Payload::Membership(members)) => EntryPayload::Membership(members.try_into()?),
         };
         Ok(Self { log_id: record.id.into(), payload })

@@ -21,7 +21,8 @@ use super::{
 pub const LOG_DIR: &str = "log";
 pub const WATERMARK_FILE: &str = "watermark";
 
-const CACHE_BYTES: u64 = 8 << 20;
+/// The newest entries are read from memory, and older ones hardly ever.
+const CACHE_BYTES: u64 = 1 << 20;
 /// How long a scheduler that has just stopped may take to release the directory's lock.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
 

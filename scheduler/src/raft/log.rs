@@ -31,7 +31,7 @@ const PURGED: &[u8] = b"\xffpurged";
 const ID: &[u8] = b"\xffid";
 const END_OF_ENTRIES: u64 = 0xff << 56;
 
-const TAIL_BYTES: usize = 4 << 20;
+const TAIL_BYTES: usize = 1 << 20;
 /// A read for replication or replay stops once it has this much.
 const PAGE_BYTES: usize = 1 << 20;
 const SWEEP_KEYS: usize = 1024;
@@ -151,7 +151,7 @@ impl Tail {
 
 fn weight(entry: &EntryOf<Types>) -> usize {
     match &entry.payload {
-        EntryPayload::Normal(proposal) => size_of_val(entry) + proposal.0.len(),
+        EntryPayload::Normal(proposal) => size_of_val(entry) + proposal.len(),
         _ => size_of_val(entry),
     }
 }

@@ -7,10 +7,11 @@ use std::{
     path::Path,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
 };
 
+use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
 use openraft::{
     EntryPayload, RaftSnapshotBuilder,
@@ -22,7 +23,7 @@ use prost::Message;
 use tokio::task::{coop::consume_budget, spawn_blocking};
 
 use super::{
-    Member, Proposal, Types,
+    Member, Types, Verdict,
     dump::{self, DumpFile, Meta},
 };
 use crate::{
@@ -43,6 +44,8 @@ pub struct State {
     pub file: DumpFile,
     /// How many rows the last dump had, which is what the next will cost.
     pub dumped_rows: AtomicUsize,
+    /// How many entries have been applied since the last dump began, counting each in a batch.
+    pub undumped_entries: AtomicU64,
 }
 
 impl StateMachine {
@@ -58,7 +61,9 @@ impl StateMachine {
         };
         let feed = Arc::new(Feed::default());
         feed.reset(&ledger);
-        let state = State { ledger: RwLock::new(ledger), feed, file, dumped_rows: rows.into() };
+        let (dumped_rows, undumped_entries) = (rows.into(), 0.into());
+        let state =
+            State { ledger: RwLock::new(ledger), feed, file, dumped_rows, undumped_entries };
         Ok(Self { state: Arc::new(state), applied })
     }
 }
@@ -71,6 +76,23 @@ impl Member {
 }
 
 impl State {
+    /// Applies a record's entries. Returns their verdicts if they were proposed here.
+    fn apply(&self, entries: &[Bytes], proposed_here: bool) -> io::Result<Vec<Verdict>> {
+        let mut verdicts = Vec::new();
+        // Apply and publish under one lock, so that whoever finds a call pending cannot miss its
+        // answer.
+        let mut ledger = self.ledger.write();
+        for entry in entries {
+            let (verdict, effects) = ledger.apply(Entry::decode(entry.clone())?);
+            if proposed_here {
+                self.feed.traces.note_applied(entry, effects.revision);
+                verdicts.push(verdict.map(|outcome| self.feed.follow(outcome)));
+            }
+            self.feed.publish(effects);
+        }
+        Ok(verdicts)
+    }
+
     fn write_dump(&self, meta: &Meta, sections: &Sections) -> io::Result<()> {
         self.dumped_rows.store(rows(sections), Relaxed);
         self.file.write(meta, sections)
@@ -99,40 +121,36 @@ impl RaftStateMachine<Types> for StateMachine {
     where
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
-        let State { ledger, feed, .. } = &*self.state;
         while let Some((entry, responder)) = entries.try_next().await? {
-            // Yield, so that a long replay does not block heartbeats.
-            consume_budget().await;
             self.applied.last_log_id = Some(entry.log_id);
-            let mut pending = None;
+            let (mut verdicts, mut count) = (Vec::new(), 1);
             match entry.payload {
                 EntryPayload::Blank => {}
                 EntryPayload::Membership(members) => {
                     let members = StoredMembershipOf::<Types>::new(Some(entry.log_id), members);
                     self.applied.last_membership = members;
                 }
-                EntryPayload::Normal(Proposal(bytes)) => {
-                    let entry = Entry::decode(bytes.clone())?;
-                    // Apply and publish under one lock, so that whoever finds a call pending cannot
-                    // miss its answer.
-                    let mut ledger = ledger.write();
-                    let (verdict, effects) = ledger.apply(entry);
-                    if responder.is_some() {
-                        feed.traces.note_applied(&bytes, effects.revision);
-                        pending = Some(verdict.map(|outcome| feed.follow(outcome)));
-                    }
-                    feed.publish(effects);
+                EntryPayload::Normal(proposal) => {
+                    let entries = proposal.into_entries()?;
+                    count = entries.len();
+                    verdicts = self.state.apply(&entries, responder.is_some())?;
                 }
             }
             if let Some(responder) = responder {
-                responder.send(pending);
+                responder.send(verdicts);
+            }
+            self.state.undumped_entries.fetch_add(count as u64, Relaxed);
+            // Yield now and then, so that a long replay does not block heartbeats.
+            for _ in 0..count {
+                consume_budget().await;
             }
         }
-        feed.set_next_due(ledger.read().next_due());
+        self.state.feed.set_next_due(self.state.ledger.read().next_due());
         Ok(())
     }
 
     async fn get_snapshot_builder(&mut self) -> DumpBuilder {
+        self.state.undumped_entries.store(0, Relaxed);
         let frozen = Box::new(self.state.ledger.read().freeze());
         DumpBuilder { meta: self.applied.clone(), frozen: Some(frozen), state: self.state.clone() }
     }
@@ -149,6 +167,7 @@ impl RaftStateMachine<Types> for StateMachine {
         };
         spawn_blocking(install).await??;
         self.applied = meta.clone();
+        self.state.undumped_entries.store(0, Relaxed);
         Ok(())
     }
 

@@ -32,8 +32,8 @@ use super::{
 };
 use crate::Config;
 
-/// A batch is also limited by its size in bytes.
-const BATCH_ENTRIES: u64 = 4096;
+/// The most records in one message to a follower, which is also limited by its size in bytes.
+const MESSAGE_RECORDS: u64 = 4096;
 
 pub struct Member {
     pub(super) id: u64,
@@ -148,19 +148,27 @@ impl Member {
     }
 
     /// Dumps the ledger once there are as many new entries as it has rows, so the cost per entry is
-    /// constant.
+    /// constant. Then it purges the log.
     async fn dump_loop(&self) {
+        let mut purge_to = None;
         loop {
             sleep(self.config.election_timeout / 2).await;
-            let (undumped, leads) = self.metrics(|it| {
-                let undumped =
-                    it.last_applied.next_index().saturating_sub(it.snapshot.next_index());
-                (undumped, it.state.is_leader())
+            let (applied, dumped, leads) = self.metrics(|it| {
+                (it.last_applied.next_index(), it.snapshot.next_index(), it.state.is_leader())
             });
+            if let Some(index) = purge_to.take_if(|index| *index < dumped) {
+                _ = self.raft.trigger().purge_log(index).await;
+            }
+            let entries = self.state.undumped_entries.load(Relaxed);
             let rows = self.state.dumped_rows.load(Relaxed) as u64;
-            if undumped >= rows.max(self.config.entries_between_dumps) {
+            if entries >= rows.max(self.config.entries_between_dumps) {
                 if self.has_space_for_dump() {
                     _ = self.raft.trigger().snapshot().await;
+                    // openraft counts the records to keep, and would keep too much if they are
+                    // batches. So this keeps as many as hold the same number of entries.
+                    let records = applied.saturating_sub(dumped);
+                    let kept = records * (self.config.entries_between_dumps / 2) / entries;
+                    purge_to = applied.checked_sub(kept + 1);
                 } else {
                     self.warn_once("the scheduler's disk has no room to dump the ledger");
                 }
@@ -295,7 +303,7 @@ fn settings(config: &Config) -> io::Result<openraft::Config> {
         // The commit index is not stored, so only an election tells how much to apply.
         enable_leader_restore: Some(false),
         removed_leader_step_down: StepDownPolicy::After(heartbeat),
-        max_payload_entries: BATCH_ENTRIES,
+        max_payload_entries: MESSAGE_RECORDS,
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: config.entries_between_dumps / 2,
         ..Default::default()

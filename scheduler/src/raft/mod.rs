@@ -1,11 +1,12 @@
 //! The ledger inside openraft. Nothing outside this directory knows the library.
 //!
 //! ```text
-//! Replica ─► Member ─► openraft ─┬─► log ─► disk (sled)
-//! (one term)    ▲                ├─► machine ─► ledger, dump
-//!               └─── peer ◄──────┴─► network ─► other members
+//! Replica ─► batcher ─► openraft ─┬─► log ─► disk (sled)
+//! (one term)               ▲      ├─► machine ─► ledger, dump
+//!   other members ─► peer ─┘      └─► network ─► other members
 //! ```
 
+mod batcher;
 mod codec;
 mod disk;
 mod dump;
@@ -25,33 +26,64 @@ mod status;
 mod tests;
 mod watermark;
 
-use std::{fmt, time::SystemTime};
+use std::{fmt, io, time::SystemTime};
 
 use bytes::Bytes;
 use coppice_proto::{Code, Error};
+use prost::Message;
 
 pub use self::{
     disk::{Disk, Rows, Synced},
     member::Member,
     replica::Replica,
 };
-use crate::{feed::PendingCall, ledger::Refusal};
+use crate::{feed::PendingCall, ledger::Refusal, stored::Batch};
 
 openraft::declare_raft_types!(
-    pub Types: D = Proposal, R = Option<Result<PendingCall, Refusal>>, Node = Address
+    pub Types: D = Proposal, R = Vec<Verdict>, Node = Address
 );
 
 type Membership = openraft::Membership<u64, Address>;
 
-/// An encoded [`Entry`](crate::stored::Entry), which is cheap to clone on its way to the disk and
-/// the other members.
+/// What applying an entry means for the call that proposed it.
+type Verdict = Result<PendingCall, Refusal>;
+
+/// What a record of the log holds. It stays encoded, so that it is cheap to clone on its way to the
+/// disk and the other members.
 #[derive(Clone)]
-pub struct Proposal(Bytes);
+pub enum Proposal {
+    /// An [`Entry`](crate::stored::Entry).
+    Entry(Bytes),
+    /// A [`Batch`].
+    Batch(Bytes),
+}
+
+impl Proposal {
+    fn of(entries: Vec<Bytes>) -> Self {
+        match <[_; 1]>::try_from(entries) {
+            Ok([entry]) => Self::Entry(entry),
+            Err(entries) => Self::Batch(Batch { entries }.encode_to_vec().into()),
+        }
+    }
+
+    /// Its entries, each still encoded.
+    fn into_entries(self) -> io::Result<Vec<Bytes>> {
+        match self {
+            Self::Entry(entry) => Ok(vec![entry]),
+            Self::Batch(batch) => Ok(Batch::decode(batch)?.entries),
+        }
+    }
+
+    fn len(&self) -> usize {
+        let (Self::Entry(bytes) | Self::Batch(bytes)) = self;
+        bytes.len()
+    }
+}
 
 /// Leaves out the bytes, which may hold a tenant's environment.
 impl fmt::Display for Proposal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "an entry of {} bytes", self.0.len())
+        write!(f, "a proposal of {} bytes", self.len())
     }
 }
 

@@ -19,7 +19,7 @@ use openraft::{
 use prost::Message;
 
 use super::{
-    Address, Member, Membership, Proposal, Types,
+    Address, Member, Membership, Types,
     disk::{LOG_DIR, Sled, WATERMARK_FILE},
     dump::{self, DumpFile, Meta},
     flush::sync_path,
@@ -56,8 +56,10 @@ pub async fn salvage(dir: &Path) -> io::Result<Ledger> {
     // What follows a hole in a damaged log would be applied to the wrong state.
     while let Some(entry) = entries.try_next().await?.filter(|entry| entry.log_id.index == next) {
         next += 1;
-        if let EntryPayload::Normal(Proposal(entry)) = entry.payload {
-            _ = ledger.apply(Entry::decode(entry)?);
+        if let EntryPayload::Normal(proposal) = entry.payload {
+            for entry in proposal.into_entries()? {
+                _ = ledger.apply(Entry::decode(entry)?);
+            }
         }
     }
     Ok(ledger)

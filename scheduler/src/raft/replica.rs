@@ -9,13 +9,13 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use coppice_proto::{Call, Code, Error, Result};
 use coppice_telemetry::Phase;
 use openraft::{
     Instant as _, ReadPolicy,
     async_runtime::WatchReceiver,
-    errors::{ClientWriteError, ForwardReason, LinearizableReadError, RaftError},
-    impls::ProgressResponder,
+    errors::{LinearizableReadError, RaftError},
     type_config::alias::LeaderIdOf,
 };
 use prost::Message;
@@ -25,7 +25,11 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{Member, Proposal, Types, now_ms, unavailable};
+use super::{
+    Member, Types, Verdict,
+    batcher::{Batcher, WriteError},
+    now_ms, unavailable,
+};
 use crate::{
     feed::{Feed, PendingCall},
     ledger::{Ledger, Refusal},
@@ -41,7 +45,9 @@ pub struct Replica {
     /// Held while the membership changes.
     pub(super) changing: Mutex<()>,
     over: CancellationToken,
-    proposing: TaskTracker,
+    batcher: Batcher,
+    /// Tracks the batcher's task.
+    writing: TaskTracker,
     /// Rounds of heartbeats that confirm reads: how many have begun, and the last to succeed.
     rounds_begun: AtomicU64,
     round_confirmed: Mutex<u64>,
@@ -49,13 +55,17 @@ pub struct Replica {
 
 impl Replica {
     pub(super) async fn begin(member: Arc<Member>, leader: LeaderIdOf<Types>) -> Result<Arc<Self>> {
+        let (over, writing) = (CancellationToken::new(), TaskTracker::new());
+        let (batcher, writer) = Batcher::new(&member, leader);
+        writing.spawn(over.clone().run_until_cancelled_owned(writer));
         let replica = Self {
             feed: member.state.feed.clone(),
             member,
             leader,
             changing: Mutex::default(),
-            over: CancellationToken::new(),
-            proposing: TaskTracker::new(),
+            over,
+            batcher,
+            writing,
             rounds_begun: AtomicU64::new(0),
             round_confirmed: Mutex::new(0),
         };
@@ -109,12 +119,11 @@ impl Replica {
         self.over.run_until_cancelled(watch).await;
     }
 
-    /// Ends the term and fails every waiting call. Everything proposed has reached Raft when this
-    /// returns.
+    /// Ends the term and fails every waiting call. Nothing more reaches Raft once this returns.
     pub async fn end(&self) {
         self.over.cancel();
-        self.proposing.close();
-        self.proposing.wait().await;
+        self.writing.close();
+        self.writing.wait().await;
         self.feed.fail_pending_calls();
     }
 
@@ -191,33 +200,26 @@ impl Replica {
             command: Some(command),
         };
         // Encoded at once, so that the future does not hold the command.
-        let proposal = Proposal(entry.encode_to_vec().into());
-        let origin = self.feed.traces.expect(&proposal.0, call);
+        let entry = Bytes::from(entry.encode_to_vec());
+        let origin = self.feed.traces.expect(&entry, call);
         async move {
-            let _held = (self.proposing.token(), origin);
-            match Phase::Commit.of(self.in_term(pin!(self.write(proposal)))).await? {
-                Some(Ok(pending)) => Ok(Some(pending)),
-                Some(Err(Refusal::Error(error))) => Err(error),
-                Some(Err(Refusal::Outdated)) | None => Ok(None),
+            let _held = origin;
+            match Phase::Commit.of(self.in_term(pin!(self.write(entry)))).await? {
+                Ok(pending) => Ok(Some(pending)),
+                Err(Refusal::Error(error)) => Err(error),
+                Err(Refusal::Outdated) => Ok(None),
             }
         }
     }
 
-    async fn write(&self, proposal: Proposal) -> Result<Option<Result<PendingCall, Refusal>>> {
+    async fn write(&self, entry: Bytes) -> Result<Verdict> {
         loop {
-            let (responder, outcome) = ProgressResponder::complete_only();
-            let write = self.member.raft.write(proposal.clone()).with_leader(self.leader);
-            write.responder(responder).await.map_err(unavailable)?;
-            match outcome.await.map_err(unavailable)? {
-                Ok(applied) => return Ok(applied.data),
-                // The entry was refused because the quorum is slow. Wait until it answers or the
-                // term ends.
-                Err(ClientWriteError::ForwardToLeader(refusal))
-                    if refusal.reason == ForwardReason::LeaseExpired =>
-                {
-                    self.read_barrier().await?;
-                }
-                Err(_) => return Err(self.resign()),
+            match self.batcher.write(entry.clone()).await {
+                Ok(verdict) => return Ok(verdict),
+                // Wait until the quorum answers or the term ends.
+                Err(WriteError::LeaseExpired) => self.read_barrier().await?,
+                Err(WriteError::TermOver) => return Err(self.resign()),
+                Err(WriteError::Fatal(error)) => return Err(error),
             }
         }
     }

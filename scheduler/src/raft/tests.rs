@@ -6,8 +6,9 @@ use std::{
     time::Duration,
 };
 
+use coppice_proto::{Call, Idempotency};
 use coppice_storage::{ClusterKey, Store, StoreConfig};
-use futures::FutureExt;
+use futures::{FutureExt, future::join_all};
 use openraft::{
     EntryPayload, RaftLogReader, StorageError, Vote,
     storage::{IOFlushed, RaftLogStorage, RaftLogStorageExt},
@@ -30,17 +31,20 @@ use super::{
 use crate::{
     Config,
     ledger::Ledger,
-    stored::{self, Command, FORMAT, OLDEST_FORMAT, Objects},
+    stored::{self, Command, FORMAT, OLDEST_FORMAT, Objects, SetSecret},
 };
 
 const MEMBER: u64 = 1;
 
+fn config(dir: &Path) -> Config {
+    let store = Store::open(StoreConfig::new(format!("file://{}/store", dir.display())));
+    Config::new(dir, store.unwrap(), ClusterKey::generate())
+}
+
 impl Member {
     /// Leads a group of one, with no `Leader` to add entries.
     pub async fn alone(dir: &Path) -> (Arc<Self>, Arc<Replica>) {
-        let store = Store::open(StoreConfig::new(format!("file://{}/store", dir.display())));
-        let config = Config::new(dir, store.unwrap(), ClusterKey::generate());
-        let member = Self::open(config.into()).await.unwrap();
+        let member = Self::open(config(dir).into()).await.unwrap();
         (member.clone(), member.lead().await.unwrap())
     }
 
@@ -96,7 +100,7 @@ fn log_id(index: u64) -> LogIdOf<Types> {
 
 fn entry(index: u64, bytes: usize) -> EntryOf<Types> {
     let entry = stored::Entry { tenant: "x".repeat(bytes), ..Default::default() };
-    let entry = Proposal(prost::Message::encode_to_vec(&entry).into());
+    let entry = Proposal::Entry(prost::Message::encode_to_vec(&entry).into());
     openraft::Entry { log_id: log_id(index), payload: EntryPayload::Normal(entry) }
 }
 
@@ -278,6 +282,83 @@ async fn a_restart_joins_the_dump_and_the_log_after_it() {
     let (member, replica) = Member::alone(dir.path()).await;
     assert_eq!(replica.read_local(|ledger| ledger.condemned.all().count()), 2);
     assert_eq!(replica.read_local(Ledger::dump), before);
+    member.shutdown().await;
+}
+
+async fn bootstrap(replica: &Replica, version: u32) {
+    let cluster = stored::Cluster { version, ..Default::default() };
+    replica.commit(Command::Bootstrap(cluster)).await.unwrap();
+}
+
+/// Commits this many entries at once, and returns how many records they took.
+async fn condemn_many(replica: &Replica, count: usize) -> u64 {
+    let last_index = async || {
+        let last = replica.member.raft.with_raft_state(|it| it.log_ids.last().map(|id| id.index));
+        last.await.unwrap().unwrap()
+    };
+    let (before, names) = (last_index().await, Vec::from_iter((0..count).map(|n| n.to_string())));
+    join_all(names.iter().map(|name| condemn(replica, name))).await;
+    last_index().await - before
+}
+
+#[tokio::test]
+async fn entries_share_records_only_from_format_4_and_every_reader_finds_them() {
+    let dir = tempdir().unwrap();
+    let (member, replica) = Member::alone(dir.path()).await;
+    bootstrap(&replica, 3).await;
+    assert_eq!(condemn_many(&replica, 20).await, 20);
+    replica.commit(Command::RaiseFormat(4)).await.unwrap();
+    assert_eq!(condemn_many(&replica, 25).await, 1);
+    assert!((2..50).contains(&condemn_many(&replica, 500).await));
+    let before = replica.read_local(Ledger::dump);
+    assert_eq!(replica.read_local(|it| (it.header.revision, it.condemned.len())), (547, 500));
+    member.shutdown().await;
+    drop((member, replica));
+
+    assert_eq!(recovery::salvage(dir.path()).await.unwrap().dump(), before);
+    let (member, replica) = Member::alone(dir.path()).await;
+    assert_eq!(replica.read_local(Ledger::dump), before);
+    member.shutdown().await;
+}
+
+#[tokio::test]
+async fn each_entry_of_a_batch_has_its_own_verdict() {
+    let dir = tempdir().unwrap();
+    let (member, replica) = Member::alone(dir.path()).await;
+    bootstrap(&replica, FORMAT).await;
+    let set = async |name: &str, key: Option<(&str, &str)>| {
+        let idempotency =
+            key.map(|(key, digest)| Idempotency { key: key.into(), digest: digest.into() });
+        let set = SetSecret { name: name.into(), only_new: Some(true), ..Default::default() };
+        let call = Call { idempotency, ..Call::default() };
+        replica.propose(&call, Command::SetSecret(set)).await.map(drop).map_err(|it| it.code)
+    };
+    let verdicts = join_all([
+        set("A", Some(("key", "first"))),
+        set("A", None),
+        set("A", Some(("key", "first"))),
+        set("B", Some(("key", "second"))),
+        set("C", None),
+    ]);
+    let expected = [Ok(()), Err(Code::NameTaken), Ok(()), Err(Code::IdempotencyMismatch), Ok(())];
+    assert_eq!(verdicts.await, expected);
+    assert_eq!(replica.read_local(|ledger| ledger.secrets.len()), 2);
+    member.shutdown().await;
+}
+
+#[tokio::test]
+async fn dumps_and_purges_count_the_entries_in_batches() {
+    let dir = tempdir().unwrap();
+    let (heartbeat, election_timeout) = (Duration::from_millis(20), Duration::from_millis(100));
+    let config =
+        Config { entries_between_dumps: 500, heartbeat, election_timeout, ..config(dir.path()) };
+    let member = Member::open(config.into()).await.unwrap();
+    let replica = member.lead().await.unwrap();
+    bootstrap(&replica, FORMAT).await;
+    assert!(condemn_many(&replica, 600).await < 250);
+    let wait = member.raft.wait(Some(Duration::from_secs(60)));
+    let metrics = wait.metrics(|it| it.purged.is_some(), "purge").await.unwrap();
+    assert!(metrics.purged < metrics.snapshot, "no record is left for a follower that lags");
     member.shutdown().await;
 }
 

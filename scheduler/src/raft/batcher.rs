@@ -1,0 +1,155 @@
+//! Group commit: the entries that wait at the same time share one record of the log.
+//!
+//! openraft, sled and the network each have a cost for every record, which is more than applying
+//! most entries takes. So the leader writes in rounds. A round takes every entry that is waiting,
+//! and the next begins once those are applied. No timer is involved, so a lone entry goes at once.
+//!
+//! A batch changes only how entries are stored. They are applied one by one in the order of their
+//! arrival, and each gets its own revision and its own verdict, after its record is committed.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use coppice_proto::Error;
+use openraft::{
+    Raft,
+    errors::{ClientWriteError, ForwardReason},
+    impls::ProgressResponder,
+    type_config::alias::LeaderIdOf,
+};
+use tokio::sync::{mpsc, oneshot};
+
+use super::{
+    Member, Proposal, Types, Verdict,
+    machine::{State, StateMachine},
+    unavailable,
+};
+
+/// The most that a batch of several entries holds. sled keeps up to 17 records in a page, whatever
+/// their size. It caches hundreds of pages, and gives a page of over 128 KiB a file of its own,
+/// which takes more syncs.
+const BATCH_BYTES: usize = 4 << 10;
+const ROUND_ENTRIES: usize = 4096;
+
+/// Why an entry has no verdict.
+#[derive(Clone)]
+pub enum WriteError {
+    /// The quorum has been slow to answer. The entry is not in the log, and may be written again.
+    LeaseExpired,
+    TermOver,
+    Fatal(Error),
+}
+
+type Reply = oneshot::Sender<Result<Verdict, WriteError>>;
+
+/// Queues entries for one leader's term.
+pub struct Batcher(mpsc::UnboundedSender<(Bytes, Reply)>);
+
+impl Batcher {
+    /// Also returns the task that writes the entries. It ends when the batcher is dropped.
+    pub fn new(
+        member: &Member,
+        leader: LeaderIdOf<Types>,
+    ) -> (Self, impl Future<Output = ()> + use<>) {
+        let (sender, queue) = mpsc::unbounded_channel();
+        let writer = Writer { raft: member.raft.clone(), state: member.state.clone(), leader };
+        (Self(sender), writer.run(queue))
+    }
+
+    /// Commits and applies an encoded entry.
+    pub async fn write(&self, entry: Bytes) -> Result<Verdict, WriteError> {
+        let (reply, verdict) = oneshot::channel();
+        self.0.send((entry, reply)).map_err(|_| WriteError::TermOver)?;
+        verdict.await.unwrap_or(Err(WriteError::TermOver))
+    }
+}
+
+struct Writer {
+    raft: Raft<Types, StateMachine>,
+    state: Arc<State>,
+    leader: LeaderIdOf<Types>,
+}
+
+impl Writer {
+    async fn run(self, mut queue: mpsc::UnboundedReceiver<(Bytes, Reply)>) {
+        let mut waiting = Vec::new();
+        while queue.recv_many(&mut waiting, ROUND_ENTRIES).await > 0 {
+            // Format 3 has no batches.
+            let limit = if self.state.ledger.read().has_format_4() { BATCH_BYTES } else { 0 };
+            let mut submitted = Vec::new();
+            for (entries, replies) in split(waiting.drain(..), limit) {
+                submitted.push((self.submit(Proposal::of(entries)).await, replies));
+            }
+            for (outcome, replies) in submitted {
+                match outcome.await {
+                    Ok(verdicts) => {
+                        replies.into_iter().zip(verdicts).for_each(|(to, it)| _ = to.send(Ok(it)));
+                    }
+                    Err(error) => {
+                        replies.into_iter().for_each(|to| _ = to.send(Err(error.clone())))
+                    }
+                }
+            }
+        }
+    }
+
+    /// Hands a record to Raft, and returns a future for its entries' verdicts.
+    async fn submit(
+        &self,
+        proposal: Proposal,
+    ) -> impl Future<Output = Result<Vec<Verdict>, WriteError>> + use<> {
+        let (responder, outcome) = ProgressResponder::complete_only();
+        let sent = self.raft.write(proposal).with_leader(self.leader).responder(responder).await;
+        async {
+            sent.map_err(|error| WriteError::Fatal(unavailable(error)))?;
+            match outcome.await.map_err(|error| WriteError::Fatal(unavailable(error)))? {
+                Ok(applied) => Ok(applied.data),
+                Err(ClientWriteError::ForwardToLeader(refusal))
+                    if refusal.reason == ForwardReason::LeaseExpired =>
+                {
+                    Err(WriteError::LeaseExpired)
+                }
+                Err(_) => Err(WriteError::TermOver),
+            }
+        }
+    }
+}
+
+/// Splits entries, in order, into batches of at most `limit` bytes. A larger entry is alone in its
+/// batch.
+fn split<T>(waiting: impl Iterator<Item = (Bytes, T)>, limit: usize) -> Vec<(Vec<Bytes>, Vec<T>)> {
+    let (mut batches, mut bytes) = (Vec::<(Vec<_>, Vec<_>)>::new(), 0);
+    for (entry, reply) in waiting {
+        bytes += entry.len();
+        match batches.last_mut() {
+            Some((entries, replies)) if bytes <= limit => {
+                entries.push(entry);
+                replies.push(reply);
+            }
+            _ => {
+                bytes = entry.len();
+                batches.push((vec![entry], vec![reply]));
+            }
+        }
+    }
+    batches
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn batches_keep_their_order_and_their_limit() {
+        let sizes = [4, 6, 1, 11, 1, 8, 2];
+        let split = |limit| {
+            let batches = split(sizes.into_iter().map(|len| (vec![0; len].into(), len)), limit);
+            Vec::from_iter(batches.into_iter().map(|(entries, replies)| {
+                assert!(entries.iter().map(Bytes::len).eq(replies.iter().copied()));
+                replies
+            }))
+        };
+        assert_eq!(split(10), [vec![4, 6], vec![1], vec![11], vec![1, 8], vec![2]]);
+        assert_eq!(split(0), sizes.map(|len| vec![len]));
+    }
+}
