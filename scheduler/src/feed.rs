@@ -5,7 +5,7 @@ mod traces;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    mem,
+    iter, mem,
     sync::Arc,
     time::Duration,
 };
@@ -68,11 +68,17 @@ struct Inbox {
 
 /// A call that has been accepted, and whose answer may come with a later entry.
 #[derive(Debug)]
-pub struct PendingCall(oneshot::Receiver<Result<Answer>>);
+pub enum PendingCall {
+    Answered(Box<Answer>),
+    Waiting(oneshot::Receiver<Result<Answer>>),
+}
 
 impl PendingCall {
     pub async fn answer(self) -> Result<Answer> {
-        self.0.await.unwrap_or_else(|_| Err(stopping()))
+        match self {
+            Self::Answered(answer) => Ok(*answer),
+            Self::Waiting(answer) => answer.await.unwrap_or_else(|_| Err(stopping())),
+        }
     }
 }
 
@@ -89,14 +95,14 @@ impl Feed {
 
     /// The caller must still hold the ledger's lock, or it could miss the answer.
     pub fn follow(&self, outcome: Outcome) -> PendingCall {
-        let (sender, receiver) = oneshot::channel();
         match outcome {
-            Outcome::Done(answer) => _ = sender.send(Ok(*answer)),
+            Outcome::Done(answer) => PendingCall::Answered(answer),
             Outcome::Pending(ticket) => {
+                let (sender, receiver) = oneshot::channel();
                 self.inner.lock().callers.entry(ticket).or_default().push(sender);
+                PendingCall::Waiting(receiver)
             }
         }
-        PendingCall(receiver)
     }
 
     pub fn publish(&self, effects: Effects) {
@@ -124,7 +130,7 @@ impl Feed {
             inner.notify(&Topic::Routes, None);
         }
         for (ticket, result) in effects.answers {
-            inner.answer(ticket, &result);
+            inner.answer(ticket, result);
         }
     }
 
@@ -132,7 +138,7 @@ impl Feed {
     /// itself stays in the ledger.
     pub fn fail_callers(&self, sandbox: SandboxId, ticket: Ticket, error: Error) {
         let mut inner = self.inner.lock();
-        inner.answer(ticket, &Err(error));
+        inner.answer(ticket, Err(error));
         inner.notify(&Topic::Sandbox(sandbox), None);
     }
 
@@ -231,9 +237,10 @@ impl Inner {
         }
     }
 
-    fn answer(&mut self, ticket: Ticket, result: &Result<Answer>) {
-        for caller in self.callers.remove(&ticket).into_iter().flatten() {
-            _ = caller.send(result.clone());
+    fn answer(&mut self, ticket: Ticket, result: Result<Answer>) {
+        let Some(callers) = self.callers.remove(&ticket) else { return };
+        for (result, caller) in iter::repeat_n(result, callers.len()).zip(callers) {
+            _ = caller.send(result);
         }
     }
 }

@@ -6,7 +6,8 @@ use coppice_proto::{Code, Error, Result};
 
 use crate::ledger::Transition;
 
-/// Enough for about 25,000 events, if sandboxes have small environments.
+const MAX_EVENTS: usize = 32_768;
+/// This is reached first only if sandboxes have large labels.
 const MAX_BYTES: usize = 32 << 20;
 /// The most events scanned at a time, because the scan holds the ledger's lock.
 const MAX_SCANNED: usize = 256;
@@ -42,12 +43,12 @@ impl EventBuffer {
         for (nth, transition) in (1..).zip(transitions) {
             let event = Event { cursor: EventCursor { revision, nth }, at_ms, transition };
             self.bytes += event.bytes();
+            while (self.events.len() == MAX_EVENTS || self.bytes > MAX_BYTES)
+                && let Some(oldest) = self.events.pop_front()
+            {
+                (self.bytes, self.floor) = (self.bytes - oldest.bytes(), oldest.cursor);
+            }
             self.events.push_back(event);
-        }
-        while self.bytes > MAX_BYTES
-            && let Some(oldest) = self.events.pop_front()
-        {
-            (self.bytes, self.floor) = (self.bytes - oldest.bytes(), oldest.cursor);
         }
     }
 
@@ -80,7 +81,7 @@ impl EventBuffer {
 
 impl Event {
     fn bytes(&self) -> usize {
-        size_of::<Self>() + self.transition.row.len()
+        size_of::<Self>() + self.transition.view.len()
     }
 }
 

@@ -25,6 +25,13 @@ impl Key {
     }
 }
 
+/// The smallest key.
+impl Default for Key {
+    fn default() -> Self {
+        Self::from("")
+    }
+}
+
 impl From<&str> for Key {
     fn from(text: &str) -> Self {
         let mut bytes = [0; INLINE];

@@ -8,6 +8,7 @@ mod artifacts;
 mod capacity;
 mod checkpoints;
 mod cow_map;
+mod encoded_row;
 mod fleet;
 mod key;
 mod lifecycle;
@@ -31,13 +32,14 @@ use std::{collections::BTreeMap, io};
 use bytes::Bytes;
 use coppice_proto::{
     Epoch, Error, SandboxId,
-    cluster::{ApiKey, Revocations, State},
+    cluster::{self, ApiKey, Revocations, State},
 };
 use prost::Message;
 
 use self::receipts::{RECEIPT_MS, receipt_key};
 pub use self::{
     capacity::{Host, Load, UnfitReason},
+    encoded_row::EncodedRow,
     query::has_all,
     restored::Sealed,
     rows::pool_key,
@@ -123,13 +125,13 @@ pub struct Effects {
 #[derive(Clone, Debug)]
 pub struct Transition {
     pub tenant: String,
-    /// The sandbox's encoded row after the change.
-    pub row: Bytes,
+    /// The encoded `cluster::Sandbox` after the change, without its environment and its policy.
+    pub view: Bytes,
     sandbox: String,
 }
 
 /// The whole ledger, encoded: the header, then each table. A new table goes at the end.
-pub type Sections = Vec<Vec<Bytes>>;
+pub type Sections = Vec<Vec<EncodedRow>>;
 
 impl Ledger {
     pub fn apply(&mut self, entry: Entry) -> (ApplyResult, Effects) {
@@ -190,14 +192,13 @@ impl Ledger {
     pub fn load(sections: Sections) -> io::Result<Self> {
         let mut sections = sections.into_iter();
         let mut next = || sections.next().unwrap_or_default();
-        let header = Header::decode(next().pop().unwrap_or_default())?;
+        let header: Header = next().pop().map(|row| row.decode()).transpose()?.unwrap_or_default();
         header.cluster.iter().try_for_each(|cluster| check_format(cluster.version))?;
+        let (tenants, keys, workers, sandboxes) = (next(), next(), next(), next());
         let mut ledger = Self {
             header,
-            tenants: Table::load(next())?,
-            keys: Table::load(next())?,
-            workers: Table::load(next())?,
-            sandboxes: Table::load(next())?,
+            tenants: Table::load(tenants)?,
+            keys: Table::load(keys)?,
             snapshots: Table::load(next())?,
             templates: Table::load(next())?,
             warm: Table::load(next())?,
@@ -210,11 +211,11 @@ impl Ledger {
             artifacts: Table::load(next())?,
             ..Self::default()
         };
-        for worker in ledger.workers.iter_frozen() {
-            ledger.put_worker(worker);
+        for worker in workers {
+            ledger.put_worker(worker.decode()?);
         }
-        for sandbox in ledger.sandboxes.iter_frozen() {
-            ledger.update_totals(&Sandbox::default(), &sandbox);
+        for sandbox in sandboxes {
+            ledger.put_sandbox(&sandbox.decode()?);
         }
         for snapshot in ledger.snapshots.iter_frozen() {
             ledger.move_usage(&snapshot.info.tenant, Usage::default(), snapshot.usage());
@@ -223,6 +224,14 @@ impl Ledger {
             ledger.count_receipt(None, Some(&receipt));
         }
         Ok(ledger)
+    }
+
+    /// Returns the row that was replaced, or the default if the sandbox is new.
+    fn put_sandbox(&mut self, sandbox: &Sandbox) -> Sandbox {
+        let parent = sandbox.parent.as_deref().and_then(|id| self.snapshots.encoded(id));
+        let old = self.sandboxes.put_sharing(sandbox, parent).unwrap_or_default();
+        self.update_totals(&old, sandbox);
+        old
     }
 
     /// Updates the derived totals for a change to a sandbox.
@@ -321,8 +330,7 @@ impl Transaction<'_> {
     /// sync.
     fn save(&mut self, sandbox: &mut Sandbox) {
         sandbox.version = self.ledger.header.revision;
-        let old = self.ledger.sandboxes.put(sandbox).unwrap_or_default();
-        self.ledger.update_totals(&old, sandbox);
+        let old = self.ledger.put_sandbox(sandbox);
 
         let workers = old.worker().into_iter().chain(sandbox.worker()).map(str::to_owned);
         self.effects.changed.push((sandbox.id(), workers.collect()));
@@ -338,16 +346,15 @@ impl Transaction<'_> {
         }
     }
 
-    fn emit_transition(&mut self, Sandbox { id, tenant, .. }: &Sandbox) {
-        let (row, transitions) = (self.ledger.sandboxes.encoded(id), &mut self.effects.transitions);
+    fn emit_transition(&mut self, sandbox: &Sandbox) {
+        let view =
+            cluster::Sandbox { env: BTreeMap::new(), network: None, ..self.ledger.view(sandbox) };
+        let transitions = &mut self.effects.transitions;
         // Report only the last of consecutive states within an entry, since nobody could observe
         // the others.
-        transitions.pop_if(|last| last.sandbox == *id);
-        transitions.extend(row.map(|row| Transition {
-            tenant: tenant.clone(),
-            row,
-            sandbox: id.clone(),
-        }));
+        transitions.pop_if(|last| last.sandbox == sandbox.id);
+        let encoded = view.encode_to_vec().into();
+        transitions.push(Transition { tenant: view.tenant, view: encoded, sandbox: view.id });
     }
 
     /// Ends a pending call. A failure frees its idempotency key for another try.

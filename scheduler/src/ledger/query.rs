@@ -76,10 +76,10 @@ impl Ledger {
         keys.map(|(_, id)| SandboxId::from_stored(id)).collect()
     }
 
-    pub fn route(&self, sandbox: &Sandbox) -> Route {
-        let host = sandbox.worker().and_then(|name| self.hosts.get(name));
+    /// What a client sees of a sandbox.
+    pub(super) fn view(&self, sandbox: &Sandbox) -> cluster::Sandbox {
         let settings = sandbox.settings.clone();
-        let view = cluster::Sandbox {
+        cluster::Sandbox {
             id: sandbox.id.clone(),
             tenant: sandbox.tenant.clone(),
             name: settings.name,
@@ -106,9 +106,13 @@ impl Ledger {
             last_recovery: sandbox.last_recovery.clone(),
             token_generation: sandbox.token_generation(),
             token_keys: settings.token_keys,
-        };
+        }
+    }
+
+    pub fn route(&self, sandbox: &Sandbox) -> Route {
+        let host = sandbox.worker().and_then(|name| self.hosts.get(name));
         Route {
-            sandbox: Some(view),
+            sandbox: Some(self.view(sandbox)),
             version: sandbox.version,
             epoch: sandbox.epoch,
             endpoint: host.map(|host| host.worker.info.endpoint.clone()).unwrap_or_default(),

@@ -221,6 +221,9 @@ pub fn pool_key(template: &str, Size { vcpus, memory_mib, disk_mib }: Size) -> S
 }
 
 impl Row for Sandbox {
+    /// `head`.
+    const IMAGES_FIELD: Option<u32> = Some(12);
+
     fn key(&self) -> String {
         self.id.clone()
     }
@@ -252,6 +255,9 @@ impl Row for Sandbox {
 }
 
 impl Row for Snapshot {
+    /// `images`.
+    const IMAGES_FIELD: Option<u32> = Some(3);
+
     fn key(&self) -> String {
         self.info.id.clone()
     }

@@ -1,12 +1,11 @@
 //! Rows by key, with the indexes that keep lists, names and timers from scanning.
 
-use std::{collections::BTreeSet, marker::PhantomData};
+use std::marker::PhantomData;
 
-use bytes::Bytes;
 use coppice_proto::cluster::State;
 use prost::{DecodeError, Message};
 
-use super::{cow_map::CowMap, key::Key};
+use super::{EncodedRow, cow_map::CowMap, key::Key};
 
 /// A set of rows that can be walked in order.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -55,7 +54,7 @@ pub enum Index<'a> {
 
 /// Identifies an index in each of its entries. Tenants choose the text that is hashed, so the
 /// digest is long enough that none can find a collision with another's.
-type Digest = [u8; 16];
+type Digest = u128;
 
 impl Index<'_> {
     fn digest(self) -> Digest {
@@ -76,11 +75,14 @@ impl Index<'_> {
             Self::Due => String::new(),
         };
         let hash = blake3::hash(name.as_bytes());
-        std::array::from_fn(|at| hash.as_bytes()[at])
+        Digest::from_le_bytes(std::array::from_fn(|at| hash.as_bytes()[at]))
     }
 }
 
 pub trait Row: Message + Default {
+    /// The number of the field that holds its images, if another row may have the same.
+    const IMAGES_FIELD: Option<u32> = None;
+
     fn key(&self) -> String;
 
     /// The indexes that hold this row, and its rank in each.
@@ -93,8 +95,8 @@ pub trait Row: Message + Default {
 /// share them instead of copying them.
 #[derive(Debug, Default, PartialEq)]
 pub struct Table<R> {
-    rows: CowMap,
-    index: BTreeSet<(Digest, u64, Key)>,
+    rows: CowMap<Key, EncodedRow>,
+    index: CowMap<(Digest, u64, Key), ()>,
     row: PhantomData<R>,
 }
 
@@ -104,7 +106,7 @@ impl<R: Row> Table<R> {
     }
 
     pub fn first_with_prefix(&self, prefix: &str) -> Option<R> {
-        let (key, row) = self.rows.first_from(&Key::from(prefix))?;
+        let (key, row) = self.rows.iter_from(Key::from(prefix)).next()?;
         key.as_str().starts_with(prefix).then(|| decode(row))
     }
 
@@ -117,7 +119,7 @@ impl<R: Row> Table<R> {
     }
 
     pub fn all(&self) -> impl Iterator<Item = R> {
-        self.rows.values().map(decode)
+        self.rows.iter().map(|(_, row)| decode(row))
     }
 
     /// Iterates over a frozen copy of the rows, so that they can be decoded after the ledger's lock
@@ -134,9 +136,9 @@ impl<R: Row> Table<R> {
     ) -> impl Iterator<Item = (u64, &str)> + use<'_, R> {
         let index = index.digest();
         self.index
-            .range((index, rank, Key::from(""))..)
-            .take_while(move |(found, ..)| *found == index)
-            .map(|(_, rank, key)| (*rank, key.as_str()))
+            .iter_from((index, rank, Key::default()))
+            .take_while(move |((found, ..), ())| *found == index)
+            .map(|((_, rank, key), ())| (*rank, key.as_str()))
     }
 
     pub fn find_from(&self, index: Index, rank: u64) -> impl Iterator<Item = R> {
@@ -145,9 +147,11 @@ impl<R: Row> Table<R> {
 
     /// Iterates over an index in descending order, starting at `rank`.
     pub fn find_down_from(&self, index: Index, rank: u64) -> impl Iterator<Item = R> {
-        let bound = |rank| (index.digest(), rank, Key::from(""));
-        let entries = self.index.range(bound(0)..bound(rank.saturating_add(1)));
-        entries.rev().filter_map(|(.., key)| self.get(key.as_str()))
+        let index = index.digest();
+        self.index
+            .iter_before((index, rank.saturating_add(1), Key::default()))
+            .take_while(move |((found, ..), ())| *found == index)
+            .filter_map(|((.., key), ())| self.get(key.as_str()))
     }
 
     pub fn find(&self, index: Index) -> impl Iterator<Item = R> {
@@ -173,21 +177,27 @@ impl<R: Row> Table<R> {
 
     /// Returns the row that was replaced.
     pub(super) fn put(&mut self, row: &R) -> Option<R> {
+        self.put_sharing(row, None)
+    }
+
+    /// Like [`Self::put`], and shares the row's images with `other` if they are the same.
+    pub(super) fn put_sharing(&mut self, row: &R, other: Option<&EncodedRow>) -> Option<R> {
         let key = Key::from(&*row.key());
-        let old =
-            self.rows.insert(key.clone(), row.encode_to_vec().into()).as_ref().map(decode::<R>);
+        let replaced = R::IMAGES_FIELD.and_then(|_| self.rows.get(&key));
+        let encoded = EncodedRow::new(row, R::IMAGES_FIELD, [other, replaced]);
+        let old = self.rows.insert(key.clone(), encoded).as_ref().map(decode::<R>);
         let (before, after) = (old.as_ref().map(R::indexes).unwrap_or_default(), row.indexes());
         for (index, rank) in before.iter().filter(|entry| !after.contains(entry)) {
             self.index.remove(&(index.digest(), *rank, key.clone()));
         }
         for (index, rank) in after.iter().filter(|entry| !before.contains(entry)) {
-            self.index.insert((index.digest(), *rank, key.clone()));
+            self.index.insert((index.digest(), *rank, key.clone()), ());
         }
         old
     }
 
     pub(super) fn remove(&mut self, key: &str) -> Option<R> {
-        let (key, row) = self.rows.remove_entry(key.as_bytes())?;
+        let (key, row) = self.rows.remove(key.as_bytes())?;
         let row: R = decode(&row);
         for (index, rank) in row.indexes() {
             self.index.remove(&(index.digest(), rank, key.clone()));
@@ -195,24 +205,23 @@ impl<R: Row> Table<R> {
         Some(row)
     }
 
-    /// Returns the encoded row, without copying it.
-    pub(super) fn encoded(&self, key: &str) -> Option<Bytes> {
-        self.rows.get(key.as_bytes()).cloned()
+    pub(super) fn encoded(&self, key: &str) -> Option<&EncodedRow> {
+        self.rows.get(key.as_bytes())
     }
 
-    pub(super) fn freeze(&self) -> CowMap {
+    pub(super) fn freeze(&self) -> CowMap<Key, EncodedRow> {
         self.rows.clone()
     }
 
-    pub(super) fn load(rows: Vec<Bytes>) -> Result<Self, DecodeError> {
+    pub(super) fn load(rows: Vec<EncodedRow>) -> Result<Self, DecodeError> {
         let mut table = Self::default();
         for row in rows {
-            table.put(&R::decode(row)?);
+            table.put(&row.decode()?);
         }
         Ok(table)
     }
 }
 
-fn decode<R: Row>(row: &Bytes) -> R {
-    R::decode(row.clone()).expect("a table holds only rows that it encoded")
+fn decode<R: Row>(row: &EncodedRow) -> R {
+    row.decode().expect("a table holds only rows that it encoded")
 }

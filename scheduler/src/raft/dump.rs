@@ -13,7 +13,6 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use bytes::Bytes;
 use openraft::type_config::alias::SnapshotMetaOf;
 use parking_lot::Mutex;
 
@@ -80,11 +79,11 @@ pub fn write_file(dir: &Path, name: &str, meta: &Meta, sections: &Sections) -> i
 pub fn write<W: Write>(out: W, meta: &Meta, sections: &Sections) -> io::Result<W> {
     let mut out = Hashed::new(BufWriter::with_capacity(BUFFER, out));
     out.write_all(MAGIC)?;
-    write_frame(&mut out, &encode_versioned(&DumpMeta::from(meta)))?;
+    write_frame(&mut out, &[&encode_versioned(&DumpMeta::from(meta))])?;
     write_count(&mut out, sections.len())?;
     for rows in sections {
         write_count(&mut out, rows.len())?;
-        rows.iter().try_for_each(|row| write_frame(&mut out, row))?;
+        rows.iter().try_for_each(|row| write_frame(&mut out, &row.parts()))?;
     }
     out.inner.write_all(out.hasher.finalize().as_bytes())?;
     Ok(out.inner.into_inner()?)
@@ -95,7 +94,9 @@ pub fn read(input: impl Read) -> io::Result<Sections> {
     read_meta(&mut input)?;
     let mut read_rest = || {
         let sections = (0..read_count(&mut input)?)
-            .map(|_| (0..read_count(&mut input)?).map(|_| read_frame(&mut input)).collect())
+            .map(|_| {
+                (0..read_count(&mut input)?).map(|_| Ok(read_frame(&mut input)?.into())).collect()
+            })
             .collect::<io::Result<Sections>>()?;
         let mut sum = [0; blake3::OUT_LEN];
         input.inner.read_exact(&mut sum)?;
@@ -143,9 +144,9 @@ fn write_count(out: &mut impl Write, count: usize) -> io::Result<()> {
     out.write_all(&u32::try_from(count).map_err(io::Error::other)?.to_be_bytes())
 }
 
-fn write_frame(out: &mut impl Write, frame: &[u8]) -> io::Result<()> {
-    write_count(out, frame.len())?;
-    out.write_all(frame)
+fn write_frame(out: &mut impl Write, parts: &[&[u8]]) -> io::Result<()> {
+    write_count(out, parts.iter().map(|part| part.len()).sum())?;
+    parts.iter().try_for_each(|part| out.write_all(part))
 }
 
 fn read_count(input: &mut impl Read) -> io::Result<u32> {
@@ -155,11 +156,11 @@ fn read_count(input: &mut impl Read) -> io::Result<u32> {
 }
 
 /// Allocates as it reads, since a damaged count could be anything.
-fn read_frame(input: &mut impl Read) -> io::Result<Bytes> {
+fn read_frame(input: &mut impl Read) -> io::Result<Vec<u8>> {
     let len = read_count(input)?;
     let mut frame = Vec::new();
     input.take(len.into()).read_to_end(&mut frame)?;
-    Ok(frame.into())
+    Ok(frame)
 }
 
 /// A file that is synced as it grows.

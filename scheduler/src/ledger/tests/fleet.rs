@@ -96,8 +96,8 @@ fn a_pools_machine_outlasts_any_number_of_others() {
 #[test]
 fn old_events_give_way_to_new_ones() {
     let (mut harness, feed) = (Harness::new(), crate::feed::Feed::default());
-    let env = [("A".to_owned(), "x".repeat(1 << 20))].into();
-    let settings = Settings { env, ..Settings::default() };
+    let labels = [("A".to_owned(), "x".repeat(1 << 20))].into();
+    let settings = Settings { labels, ..Settings::default() };
     let mut follower = Ledger::load(harness.ledger.dump()).unwrap();
     harness.log.clear();
     let mut marks = Vec::new();

@@ -3,6 +3,7 @@
 mod checkpoints;
 mod fleet;
 mod histories;
+mod memory;
 mod rules;
 
 use std::collections::HashMap;

@@ -1,0 +1,63 @@
+//! What keeps the ledger and the feed small.
+
+use std::ptr;
+
+use super::*;
+use crate::feed::{EventCursor, Feed};
+
+/// Whether a sandbox's row and its parent snapshot's hold one copy of their images.
+fn shares_images(ledger: &Ledger, id: &str) -> bool {
+    let Sandbox { head, parent, .. } = ledger.sandboxes.get(id).unwrap();
+    let [_, own] = ledger.sandboxes.encoded(id).unwrap().parts();
+    let [_, parents] = ledger.snapshots.encoded(&parent.unwrap()).unwrap().parts();
+    assert_eq!(own, head.encode_to_vec());
+    ptr::eq(own, parents)
+}
+
+#[test]
+fn a_suspended_sandbox_shares_its_images_with_its_snapshot_also_after_a_load() {
+    let mut harness = Harness::new();
+    harness.running("a", Lifetime::default());
+    // The second suspend prunes the first one's snapshot, and so rewrites its own.
+    for _ in 0..2 {
+        harness.suspend("a").unwrap();
+        harness.succeed("a");
+        assert!(shares_images(&harness.ledger, "a"));
+        let loaded = Ledger::load(harness.ledger.dump()).unwrap();
+        assert!(shares_images(&loaded, "a"));
+        assert!(loaded == harness.ledger);
+        harness.resume("a", None).unwrap();
+        harness.succeed("a");
+    }
+}
+
+#[test]
+fn a_sandbox_keeps_its_images_when_its_snapshot_is_deleted() {
+    let mut harness = Harness::new();
+    harness.running("a", Lifetime::default());
+    harness.snapshot("a", Some("kept")).unwrap();
+    harness.succeed("a");
+    let head = harness.get("a").head;
+    assert!(shares_images(&harness.ledger, "a"));
+    harness.apply(Command::DeleteSnapshot("kept".into())).unwrap();
+    assert_eq!(harness.get("a").head, head);
+}
+
+#[test]
+fn the_feed_keeps_a_fixed_number_of_events_without_their_environments() {
+    let mut harness = Harness::new();
+    let mut follower = Ledger::load(harness.ledger.dump()).unwrap();
+    let env = [("A".to_owned(), "x".repeat(60_000))].into();
+    harness.create("a", Settings { env, ..Settings::default() }).unwrap();
+    let (_, mut effects) = follower.apply(harness.log.pop().unwrap());
+    let event = effects.transitions.pop().unwrap();
+    assert!(event.view.len() < 200);
+
+    let (feed, revision) = (Feed::default(), effects.revision);
+    feed.publish(Effects { transitions: vec![event; 32_770], ..effects });
+    let after = |nth| {
+        let cursor: EventCursor = format!("{revision}-{nth}").parse().unwrap();
+        feed.events_after(cursor, &follower, TENANT).map(drop).map_err(|error| error.code)
+    };
+    assert_eq!([after(1), after(2)], [Err(Code::HistoryChanged), Ok(())]);
+}
