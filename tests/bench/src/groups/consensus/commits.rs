@@ -11,16 +11,18 @@ use crate::{
     servers::Servers,
 };
 
-const CALLERS: [usize; 3] = [1, 32, 256];
+/// How many callers write at once, and the least ratio to etcd that they must reach.
+const LOADS: [(usize, f64); 3] = [(1, 1.0), (32, 1.5), (256, 1.5)];
+const WARM_UP_CALLERS: usize = 32;
 
 pub async fn against_etcd(_: &Servers) -> Result<Measurement> {
     let (rounds, time) = scaled((4, Duration::from_secs(3)), (1, Duration::from_secs(1)));
     let (schedulers, etcd) = (Schedulers::start().await?, Etcd::start().await?);
-    Work::default().add(&schedulers, CALLERS[1], time / 3).await?;
-    Work::default().add(&etcd, CALLERS[1], time / 3).await?;
+    Work::default().add(&schedulers, WARM_UP_CALLERS, time / 3).await?;
+    Work::default().add(&etcd, WARM_UP_CALLERS, time / 3).await?;
 
     let (mut figures, mut elections) = (Vec::new(), [0, 0]);
-    for callers in CALLERS {
+    for (callers, ratio) in LOADS {
         let (mut ours, mut theirs) = (Work::default(), Work::default());
         for _ in 0..rounds {
             ours.add(&schedulers, callers, time).await?;
@@ -29,7 +31,7 @@ pub async fn against_etcd(_: &Servers) -> Result<Measurement> {
         figures.extend([
             Figure::new(format!("commits, {callers} at once"), "/s", ours.per_second())
                 .with_baseline(theirs.per_second())
-                .target(Target::RatioAtLeast(1.0)),
+                .target(Target::RatioAtLeast(ratio)),
             Figure::new(format!("CPU for each, {callers} at once"), "µs", ours.cpu_micros_each())
                 .with_baseline(theirs.cpu_micros_each()),
         ]);

@@ -30,7 +30,8 @@ const PAGE: u32 = 100;
 /// The fewest places in the list that a page is read from.
 const CURSORS: usize = 50;
 const NO_SLOWER: Target = Target::RatioAtMost(1.5);
-const NO_BIGGER: Target = Target::Under(2048.0);
+const RUNNING_BYTES: Target = Target::Under(2048.0);
+const SUSPENDED_BYTES: Target = Target::Under(1500.0);
 
 pub async fn ten_times_as_many(_: &Servers) -> Result<Measurement> {
     let (many, rounds) = (scaled(1_000_000, 3000), scaled(1000, 10));
@@ -38,7 +39,7 @@ pub async fn ten_times_as_many(_: &Servers) -> Result<Measurement> {
     let suspended_bytes = bytes_each_suspended(settling, suspended).await?;
     let (large, small) = (Record::of(many).await?, Record::of(many / 10).await?);
     let memory = Figure::new("scheduler memory a sandbox", "bytes", large.bytes_each()?);
-    let memory = memory.with_baseline(small.bytes_each()?).target(NO_BIGGER);
+    let memory = memory.with_baseline(small.bytes_each()?).target(RUNNING_BYTES);
 
     let mut figures = Vec::new();
     for call in [Kind::Create, Kind::Get, Kind::List] {
@@ -48,8 +49,9 @@ pub async fn ten_times_as_many(_: &Servers) -> Result<Measurement> {
         figures.push(times.figure(call.name(), 99));
     }
     figures.push(memory);
-    figures
-        .push(Figure::new("and for a suspended one", "bytes", suspended_bytes).target(NO_BIGGER));
+    figures.push(
+        Figure::new("and for a suspended one", "bytes", suspended_bytes).target(SUSPENDED_BYTES),
+    );
     Ok(Measurement {
         method: format!(
             "One scheduler with {many} running sandboxes, each made by a create of its own onto \
