@@ -5,9 +5,8 @@
 //! with random keys, and half empty with the ascending keys that most indexes get.
 
 use std::{
-    borrow::Borrow,
     collections::BTreeMap,
-    ops::Bound::{Excluded, Included, Unbounded},
+    ops::Bound::{Excluded, Unbounded},
     sync::Arc,
 };
 
@@ -29,11 +28,8 @@ impl<K: Clone + Default + Ord, V: Clone> CowMap<K, V> {
         self.len
     }
 
-    pub fn get<Q: Ord + ?Sized>(&self, key: &Q) -> Option<&V>
-    where
-        K: Borrow<Q>,
-    {
-        let (_, page) = self.pages.range::<Q, _>((Unbounded, Included(key))).next_back()?;
+    pub fn get(&self, key: &K) -> Option<&V> {
+        let (_, page) = self.pages.range(..=key).next_back()?;
         search(page, key).ok().map(|at| &page[at].1)
     }
 
@@ -83,18 +79,15 @@ impl<K: Clone + Default + Ord, V: Clone> CowMap<K, V> {
         None
     }
 
-    pub fn remove<Q: Ord + ?Sized>(&mut self, key: &Q) -> Option<(K, V)>
-    where
-        K: Borrow<Q>,
-    {
-        let (min, page) = self.pages.range_mut::<Q, _>((Unbounded, Included(key))).next_back()?;
+    pub fn remove(&mut self, key: &K) -> Option<(K, V)> {
+        let (min, page) = self.pages.range_mut(..=key).next_back()?;
         let at = search(page, key).ok()?;
         let page = Arc::make_mut(page);
         let removed = page.remove(at);
         self.len -= 1;
         if page.is_empty() {
             let min = min.clone();
-            self.pages.remove::<K>(&min);
+            self.pages.remove(&min);
         } else if page.capacity() > 2 * page.len() + GROWTH {
             page.shrink_to_fit();
         }
@@ -102,8 +95,8 @@ impl<K: Clone + Default + Ord, V: Clone> CowMap<K, V> {
     }
 }
 
-fn search<K: Borrow<Q>, V, Q: Ord + ?Sized>(page: &[(K, V)], key: &Q) -> Result<usize, usize> {
-    page.binary_search_by(|(it, _)| it.borrow().cmp(key))
+fn search<K: Ord, V>(page: &[(K, V)], key: &K) -> Result<usize, usize> {
+    page.binary_search_by(|(it, _)| it.cmp(key))
 }
 
 impl<K, V> Default for CowMap<K, V> {

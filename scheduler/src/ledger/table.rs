@@ -102,7 +102,7 @@ pub struct Table<R> {
 
 impl<R: Row> Table<R> {
     pub fn get(&self, key: &str) -> Option<R> {
-        self.rows.get(key.as_bytes()).map(decode)
+        self.encoded(key).map(decode)
     }
 
     pub fn first_with_prefix(&self, prefix: &str) -> Option<R> {
@@ -115,7 +115,7 @@ impl<R: Row> Table<R> {
     }
 
     pub fn contains(&self, key: &str) -> bool {
-        self.rows.get(key.as_bytes()).is_some()
+        self.encoded(key).is_some()
     }
 
     pub fn all(&self) -> impl Iterator<Item = R> {
@@ -197,7 +197,7 @@ impl<R: Row> Table<R> {
     }
 
     pub(super) fn remove(&mut self, key: &str) -> Option<R> {
-        let (key, row) = self.rows.remove(key.as_bytes())?;
+        let (key, row) = self.rows.remove(&key.into())?;
         let row: R = decode(&row);
         for (index, rank) in row.indexes() {
             self.index.remove(&(index.digest(), rank, key.clone()));
@@ -206,7 +206,7 @@ impl<R: Row> Table<R> {
     }
 
     pub(super) fn encoded(&self, key: &str) -> Option<&EncodedRow> {
-        self.rows.get(key.as_bytes())
+        self.rows.get(&key.into())
     }
 
     pub(super) fn freeze(&self) -> CowMap<Key, EncodedRow> {
