@@ -1,11 +1,13 @@
 //! The two VMMs behind one trait. A driver is given paths to images, and knows nothing of storage.
 
+mod balloon;
 mod firecracker;
 mod page_diff;
 mod pagemap;
 mod qemu;
 
 use std::{
+    ops::Range,
     path::{Path, PathBuf},
     str::FromStr,
     sync::Arc,
@@ -74,10 +76,14 @@ impl Vmm {
         }
     }
 
-    fn driver(self, dir: Option<&Path>) -> Result<Arc<dyn Driver>> {
+    /// A driver for each class that one release restores. The first is the one to boot guests with.
+    fn drivers(self, dir: Option<&Path>) -> Result<Vec<Arc<dyn Driver>>> {
         Ok(match self {
-            Self::Firecracker => Arc::new(firecracker::Firecracker::find(dir)?),
-            Self::Qemu => Arc::new(qemu::Qemu::find(dir)?),
+            Self::Firecracker => vec![Arc::new(firecracker::Firecracker::find(dir)?)],
+            Self::Qemu => {
+                let qemu = qemu::Qemu::find(dir)?;
+                vec![Arc::new(qemu.with_balloon()), Arc::new(qemu)]
+            }
         })
     }
 }
@@ -92,8 +98,11 @@ pub struct Releases {
 impl Releases {
     /// Those in `dirs`, the first of which is current, or else the one on the `PATH`.
     pub fn find(vmm: Vmm, dirs: &[PathBuf]) -> Result<Self> {
-        let older = dirs.iter().skip(1).map(|dir| vmm.driver(Some(dir))).collect::<Result<_>>()?;
-        Ok(Self { current: vmm.driver(dirs.first().map(PathBuf::as_path))?, older })
+        let mut drivers = vmm.drivers(dirs.first().map(PathBuf::as_path))?;
+        for dir in dirs.iter().skip(1) {
+            drivers.extend(vmm.drivers(Some(dir))?);
+        }
+        Ok(Self { current: drivers.remove(0), older: drivers })
     }
 
     /// The classes that this host restores besides the current one.
@@ -159,7 +168,10 @@ pub trait Monitor: Send + Sync {
 
     /// Writes a paused guest's device state to [`Files::devices`], and lays pages of its memory
     /// over what [`Files::changes`] holds.
-    async fn save(&mut self, pages: Pages) -> Result<()>;
+    ///
+    /// Returns the byte ranges that the guest has [freed](balloon) and not used again, whatever
+    /// that file and earlier saves hold there. Each save names them afresh.
+    async fn save(&mut self, pages: Pages) -> Result<Vec<Range<u64>>>;
 }
 
 /// The pages that a save must include.

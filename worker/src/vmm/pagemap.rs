@@ -27,6 +27,13 @@ pub struct Run {
     pub len: u64,
 }
 
+impl Run {
+    /// Where it lies in the file.
+    pub fn range(&self) -> Range<u64> {
+        self.offset..self.offset + self.len
+    }
+}
+
 /// Where a VMM has mapped its memory file.
 pub struct MemoryMap {
     pagemap: File,
@@ -43,10 +50,18 @@ impl MemoryMap {
         Self::select(process, |line| parse_anonymous(line).filter(|run| run.len == bytes))
     }
 
+    /// The anonymous memory that the VMM has mapped over parts of its memory file of `bytes`.
+    pub fn remapped(process: &Process, bytes: u64) -> Result<Self> {
+        Self::open(process, |maps| parse_remapped(maps, bytes))
+    }
+
     fn select(process: &Process, parse: impl Fn(&str) -> Option<Run>) -> Result<Self> {
+        Self::open(process, |maps| maps.lines().filter_map(parse).collect())
+    }
+
+    fn open(process: &Process, parse: impl FnOnce(&str) -> Vec<Run>) -> Result<Self> {
         let maps = fs::read_to_string(process.proc("maps")).context("reading the VMM's maps")?;
-        let mappings = maps.lines().filter_map(parse).collect();
-        Ok(Self { pagemap: File::open(process.proc("pagemap"))?, mappings })
+        Ok(Self { pagemap: File::open(process.proc("pagemap"))?, mappings: parse(&maps) })
     }
 
     pub fn mapped_bytes(&self) -> u64 {
@@ -55,14 +70,23 @@ impl MemoryMap {
 
     /// The parts of the file that the guest has read or written since it started.
     pub fn touched(&self) -> Result<Vec<Range<u64>>> {
-        let mut runs = self.scan(|entry| entry & (PRESENT | SWAPPED) != 0)?;
-        runs.sort_unstable_by_key(|run| run.offset);
-        Ok(runs.iter().map(|run| run.offset..run.offset + run.len).collect())
+        self.ranges(|entry| entry & (PRESENT | SWAPPED) != 0)
+    }
+
+    /// The parts that have no page, either in memory or in swap.
+    pub fn untouched(&self) -> Result<Vec<Range<u64>>> {
+        self.ranges(|entry| entry & (PRESENT | SWAPPED) == 0)
     }
 
     /// The pages that it has written since it started, which are now private copies.
     pub fn written(&self) -> Result<Vec<Run>> {
         self.scan(|entry| entry & (PRESENT | SWAPPED) != 0 && entry & FILE_BACKED == 0)
+    }
+
+    fn ranges(&self, wanted: impl Fn(u64) -> bool) -> Result<Vec<Range<u64>>> {
+        let mut runs = self.scan(wanted)?;
+        runs.sort_unstable_by_key(|run| run.offset);
+        Ok(runs.iter().map(Run::range).collect())
     }
 
     fn scan(&self, wanted: impl Fn(u64) -> bool) -> Result<Vec<Run>> {
@@ -104,6 +128,27 @@ fn parse_anonymous(line: &str) -> Option<Run> {
     (permissions == "rw-p" && path.is_none()).then_some(run)
 }
 
+/// The anonymous mappings that lie between two pieces of one mapping of the memory file.
+///
+/// Two pieces are of one mapping if they are as far apart in the process as in the file. Nothing
+/// else shows where a mapping ends, so anonymous memory beyond its outermost pieces is left out.
+fn parse_remapped(maps: &str, bytes: u64) -> Vec<Run> {
+    let shift = |piece: Run| piece.address.wrapping_sub(piece.offset);
+    let (mut remapped, mut between, mut last) = (Vec::new(), Vec::new(), None);
+    for line in maps.lines() {
+        let Some(piece) = parse_mapping(line) else {
+            between.extend(parse_anonymous(line));
+            continue;
+        };
+        if last.replace(shift(piece)) == Some(shift(piece)) && piece.offset < bytes {
+            let place = |&run: &Run| Run { offset: run.address.wrapping_sub(shift(piece)), ..run };
+            remapped.extend(between.iter().map(place).filter(|run| run.offset < piece.offset));
+        }
+        between.clear();
+    }
+    remapped
+}
+
 /// Returns a mapping with its permissions and its path.
 fn parse_line(line: &str) -> Option<(Run, &str, Option<&str>)> {
     let mut fields = line.split_whitespace();
@@ -125,6 +170,25 @@ mod tests {
         assert_eq!(parse_mapping(line), Some(run));
         assert_eq!(parse_mapping("1000-2000 r-xp 00000000 fe:00 9 /usr/lib/memory"), None);
         assert_eq!(parse_mapping("1000-2000 rw-p 00000000 00:00 0"), None);
+    }
+
+    #[test]
+    fn only_anonymous_memory_within_one_part_of_the_guest_counts_as_remapped() {
+        // The guest's upper part lies first, and the VMM's own memory lies around both parts.
+        let maps = "\
+            10000-11000 rw-p 00000000 00:00 0\n\
+            11000-12000 rw-p 00008000 00:2f 5 /memory\n\
+            12000-14000 rw-p 00000000 00:00 0\n\
+            14000-15000 rw-p 0000b000 00:2f 5 /memory\n\
+            15000-20000 rw-p 00000000 00:00 0\n\
+            20000-21000 rw-p 00000000 00:2f 5 /memory\n\
+            21000-22000 rw-p 00000000 00:00 0\n\
+            22000-23000 rw-p 00000000 00:00 0\n\
+            23000-24000 rw-p 00003000 00:2f 5 /memory\n\
+            24000-29000 rw-p 00000000 00:00 0\n";
+        let ranges = |bytes| Vec::from_iter(parse_remapped(maps, bytes).iter().map(Run::range));
+        assert_eq!(ranges(0xc000), [0x9000..0xb000, 0x1000..0x2000, 0x2000..0x3000]);
+        assert_eq!(ranges(0x8000), [0x1000..0x2000, 0x2000..0x3000]);
     }
 
     #[test]

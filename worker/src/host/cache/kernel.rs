@@ -18,10 +18,11 @@ use crate::sys::{oom, programs};
 pub const ELF: &str = "vmlinux";
 
 /// The guest loads these and their dependencies when it boots.
-pub const MODULES: [&str; 7] = [
+pub const MODULES: [&str; 8] = [
     "virtio_mmio",
     "virtio_blk",
     "virtio_net",
+    "virtio_balloon",
     // The root filesystem chooses its checksum code when it is mounted.
     "crc32c_intel",
     // Programs look for these in `/proc/filesystems` or `/dev` before they use them.

@@ -1,7 +1,6 @@
-//! Starts, pauses, resumes and saves a Firecracker guest, with the part of the API that releases
-//! 1.12 to 1.17 share.
+//! Starts, pauses, resumes and saves a Firecracker guest, on releases 1.12 to 1.17.
 
-use std::path::PathBuf;
+use std::{ops::Range, path::PathBuf};
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -27,12 +26,14 @@ use crate::{
     sys::process::Process,
     vmm::{
         DISK_BYTES_PER_S, DISK_OPS_PER_S, Files, KERNEL_ARGS, Launch, MemoryMap, Monitor, Pages,
-        mac_text, name, page_diff::PageDiff,
+        balloon, mac_text, name, page_diff::PageDiff,
     },
 };
 
 /// Release 1.12 maps a larger guest's memory in two parts, around the devices' addresses.
 const ONE_MAPPING_BYTES: u64 = 3328 << 20;
+/// Later releases leave more room for devices.
+const LATER_ONE_MAPPING_BYTES: u64 = 3 << 30;
 
 pub struct FirecrackerMonitor {
     process: Process,
@@ -67,6 +68,23 @@ impl FirecrackerMonitor {
         Ok((map.mapped_bytes() == bytes).then_some(map))
     }
 
+    /// The parts of a paused guest's memory that are anonymous and have no page, and so read as
+    /// zeros. Firecracker discards a booted guest's freed pages, and maps anonymous memory over a
+    /// restored guest's. Its diffs include neither.
+    async fn freed(&self) -> Result<Vec<Range<u64>>> {
+        let (process, bytes) = (self.process.clone(), self.changes.metadata()?.len());
+        let find = move || {
+            if MemoryMap::of(&process)?.mapped_bytes() > 0 {
+                return MemoryMap::remapped(&process, bytes)?.untouched();
+            }
+            let map = MemoryMap::anonymous(&process, bytes)?;
+            // A larger guest's parts may lie in either order, and the kernel may merge them.
+            let is_certain = bytes <= LATER_ONE_MAPPING_BYTES && map.mapped_bytes() == bytes;
+            if is_certain { map.untouched() } else { Ok(Vec::new()) }
+        };
+        tokio::task::spawn_blocking(find).await?
+    }
+
     async fn save_by_vmm(&self, pages: Pages) -> Result<()> {
         self.lag.save(|| self.snapshot(Pages::Changed), self.snapshot(pages)).await
     }
@@ -75,7 +93,7 @@ impl FirecrackerMonitor {
         call(&self.process, Method::PUT, path, body).await
     }
 
-    async fn boot(&self, size: Size) -> Result<()> {
+    async fn boot(&mut self, size: Size) -> Result<()> {
         let machine = MachineConfiguration {
             vcpu_count: size.vcpus.try_into()?,
             mem_size_mib: size.memory_mib.try_into()?,
@@ -86,11 +104,12 @@ impl FirecrackerMonitor {
         };
         self.put("/machine-config", machine).await?;
 
+        let reporting = balloon::kernel_arg(size);
         let source = BootSource {
             kernel_image_path: name::KERNEL.into(),
             initrd_path: Some(name::INITRD.into()),
             // Firecracker exits on a reset through the keyboard controller, and has no keyboard.
-            boot_args: Some(format!("{KERNEL_ARGS} reboot=k i8042.nokbd i8042.noaux")),
+            boot_args: Some(format!("{KERNEL_ARGS} reboot=k i8042.nokbd i8042.noaux {reporting}")),
         };
         self.put("/boot-source", source).await?;
 
@@ -119,6 +138,12 @@ impl FirecrackerMonitor {
                 tx_rate_limiter: None,
             };
             self.put(&format!("/network-interfaces/{}", link.tap), interface).await?;
+        }
+        if self.version().await?.takes_free_page_reports() {
+            // The SDK's `Balloon` lacks the last field.
+            let balloon =
+                json!({"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true});
+            self.put("/balloon", balloon).await?;
         }
         self.put("/actions", InstanceActionInfo { action_type: ActionType::InstanceStart }).await
     }
@@ -165,13 +190,18 @@ impl Monitor for FirecrackerMonitor {
         self.lag.change_state(call(&self.process, Method::PATCH, "/vm", VM_STATE_RESUMED)).await
     }
 
-    async fn save(&mut self, pages: Pages) -> Result<()> {
-        if !self.version().await?.omits_received_packets() {
-            return self.save_by_vmm(pages).await;
+    async fn save(&mut self, pages: Pages) -> Result<Vec<Range<u64>>> {
+        let version = self.version().await?;
+        if !version.omits_received_packets() {
+            self.save_by_vmm(pages).await?;
+        } else if let Some(map) = self.memory_map()? {
+            // There is no call for the device state alone, and a diff is the cheapest one.
+            self.save_by_vmm(Pages::Changed).await?;
+            return self.diff.save(&self.process, map, &self.changes, pages).await;
+        } else {
+            self.save_by_vmm(Pages::All).await?;
         }
-        let Some(map) = self.memory_map()? else { return self.save_by_vmm(Pages::All).await };
-        // There is no call for the device state alone, and a diff is the cheapest one.
-        self.save_by_vmm(Pages::Changed).await?;
-        self.diff.save(&self.process, map, &self.changes, pages).await
+        // This comes last, because saving a device can write to the guest's memory.
+        if version.takes_free_page_reports() { self.freed().await } else { Ok(Vec::new()) }
     }
 }

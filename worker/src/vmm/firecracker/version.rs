@@ -42,6 +42,11 @@ impl Version {
     pub fn omits_received_packets(self) -> bool {
         (self.major, self.minor) <= (1, 12)
     }
+
+    /// Whether its balloon device has free page reporting.
+    pub fn takes_free_page_reports(self) -> bool {
+        (self.major, self.minor) >= (1, 14)
+    }
 }
 
 #[cfg(test)]
@@ -63,5 +68,11 @@ mod tests {
     fn only_the_diffs_of_1_12_are_distrusted() {
         let omits = |version| Version::parse(version).unwrap().omits_received_packets();
         assert_eq!(["1.12.1", "1.13.0", "1.17.0-dev"].map(omits), [true, false, false]);
+    }
+
+    #[test]
+    fn free_page_reporting_came_with_1_14() {
+        let reports = |version| Version::parse(version).unwrap().takes_free_page_reports();
+        assert_eq!(["1.13.2", "1.14.2", "1.17.0-dev"].map(reports), [false, true, true]);
     }
 }

@@ -2,6 +2,7 @@
 
 mod api;
 mod monitor;
+mod seccomp;
 
 use std::{
     fs::{self, File},
@@ -27,8 +28,8 @@ use nix::{
 };
 
 use super::{
-    DISK_BYTES_PER_S, DISK_OPS_PER_S, Driver, Files, KERNEL_ARGS, Launch, Monitor, Vmm, mac_text,
-    name,
+    DISK_BYTES_PER_S, DISK_OPS_PER_S, Driver, Files, KERNEL_ARGS, Launch, Monitor, Vmm, balloon,
+    mac_text, name,
 };
 use crate::sys::{
     info,
@@ -53,6 +54,7 @@ static TSC_KHZ: LazyLock<u128> = LazyLock::new(|| {
 pub struct Qemu {
     program: PathBuf,
     class: Class,
+    has_balloon: bool,
 }
 
 impl Qemu {
@@ -67,7 +69,14 @@ impl Qemu {
         let version = banner.split_whitespace().nth(3).context("QEMU did not name its version")?;
         let class = Vmm::Qemu.class(&info::series(version));
         // The guest's clock follows the host's counter, so even here the CPU matters.
-        Ok(Self { program, class: Class { kernel: "any".into(), ..class } })
+        Ok(Self { program, class: Class { kernel: "any".into(), ..class }, has_balloon: false })
+    }
+
+    /// QEMU takes its devices from the command line, and refuses saved state for one that it lacks.
+    /// So guests with a balloon are a class of their own, and the others never gain one.
+    pub fn with_balloon(&self) -> Self {
+        let class = Class { format: format!("{}+balloon", self.class.format), ..self.class() };
+        Self { program: self.program.clone(), class, has_balloon: true }
     }
 }
 
@@ -90,15 +99,16 @@ impl Driver for Qemu {
             Bind::read_only("usr", "/usr"),
         ]);
         let (program, launch, uid) = (self.program.clone(), launch.clone(), jail.slot.uid());
-        let root = jail.mount_point.clone();
+        let (root, has_balloon) = (jail.mount_point.clone(), self.has_balloon);
         jail.spawn(root, binds, move |root| {
             let devices = File::open(&launch.files.devices)?;
             let mut program =
-                Program::new(Command::new(program).args(arguments(&launch)), devices)?;
+                Program::new(Command::new(program).args(arguments(&launch, has_balloon)), devices)?;
             program.user = Some(uid);
             populate(root, uid)?;
             jail::pivot_into(root)?;
             prctl::set_no_new_privs()?;
+            seccomp::ignore_hole_punches().context("filtering QEMU's system calls")?;
             Ok(program)
         })
         .await
@@ -109,7 +119,7 @@ impl Driver for Qemu {
     }
 }
 
-fn arguments(launch: &Launch) -> Vec<String> {
+fn arguments(launch: &Launch, has_balloon: bool) -> Vec<String> {
     let (vcpus, memory_mib) = (launch.size.vcpus, launch.size.memory_mib);
     let mut options = vec![
         // Saved device state has no description at its end, and a restore would warn of that.
@@ -147,7 +157,11 @@ fn arguments(launch: &Launch) -> Vec<String> {
         options.push(("-netdev", format!("tap,id={tap},ifname={tap},script=no,downscript=no")));
         options.push(("-device", format!("virtio-net-device,netdev={tap},mac={mac}")));
     }
+    if has_balloon {
+        options.push(("-device", "virtio-balloon-device,free-page-reporting=on".to_owned()));
+    }
     if launch.boot.is_some() {
+        let reporting = balloon::kernel_arg(launch.size);
         // Without the rate, one boot in three hangs while the kernel calibrates its clocks.
         let clock = format!("tsc_early_khz={} tsc=reliable no_timer_check", *TSC_KHZ);
         // QEMU 7.2 leaves garbage in the flags after `cmpxchg16b`, which now and then panics the
@@ -155,7 +169,7 @@ fn arguments(launch: &Launch) -> Vec<String> {
         let quirk = "clearcpuid=cx16";
         options.push(("-kernel", name::KERNEL.to_owned()));
         options.push(("-initrd", name::INITRD.to_owned()));
-        options.push(("-append", format!("{KERNEL_ARGS} reboot=t {clock} {quirk}")));
+        options.push(("-append", format!("{KERNEL_ARGS} reboot=t {clock} {quirk} {reporting}")));
     } else {
         // Device state has the format of a migration stream, less its first section.
         options.push(("-global", "migration.send-configuration=off".to_owned()));

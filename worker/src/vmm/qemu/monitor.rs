@@ -1,5 +1,7 @@
 //! Pauses, resumes and saves a QEMU guest.
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use serde_json::json;
@@ -38,7 +40,7 @@ impl Monitor for QemuMonitor {
         execute(&self.process, "cont", json!({})).await
     }
 
-    async fn save(&mut self, pages: Pages) -> Result<()> {
+    async fn save(&mut self, pages: Pages) -> Result<Vec<Range<u64>>> {
         // In spite of its name, this is how to get the device state without the memory.
         let target = json!({"filename": name::DEVICES, "live": false});
         execute(&self.process, "xen-save-devices-state", target).await?;
