@@ -28,7 +28,7 @@ pub fn since_reset() -> Option<u64> {
 }
 
 /// Leaves out the agent and the kernel's threads, which are in the root cgroup.
-fn cpu_us() -> Option<u64> {
+pub fn cpu_us() -> Option<u64> {
     let entries = fs::read_dir(CGROUPS).ok()?.flatten();
     let cgroups = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
     let usage = cgroups.filter_map(|cgroup| {

@@ -14,6 +14,7 @@ mod host_files;
 mod image_setup;
 mod init;
 mod layers;
+mod memory;
 mod modules;
 mod outbound;
 mod server;
@@ -53,6 +54,7 @@ fn run() -> Result<Infallible> {
         let budget = Budget::of_this_machine().context("cannot read the guest's size")?;
         let cgroups = Cgroups::create(&budget).context("cannot set up cgroups")?;
         let commands = Commands::new(&budget, Some(cgroups)).context("cannot take commands")?;
+        tokio::spawn(memory::reclaim_when_idle(commands.clone()));
         server::serve(listener, commands).await?;
         bail!("the agent's server stopped")
     })

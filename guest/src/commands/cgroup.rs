@@ -17,10 +17,12 @@ use super::{
 };
 
 const ROOT: &str = "/sys/fs/cgroup";
+/// It holds all commands' cgroups. Its limits leave the agent room to answer.
+pub const COMMANDS_CGROUP: &str = "/sys/fs/cgroup/commands";
 
-/// The parent of all commands' cgroups. Its limits leave the agent room to answer.
+/// Makes the commands' cgroups.
 pub struct Cgroups {
-    path: PathBuf,
+    parent: Mutex<PathBuf>,
     tasks_each: usize,
     made: AtomicU64,
     /// A cgroup that is created ahead of need, so that a command does not wait for it.
@@ -29,7 +31,7 @@ pub struct Cgroups {
 
 impl Cgroups {
     pub fn create(budget: &Budget) -> io::Result<Self> {
-        let path = Path::new(ROOT).join("commands");
+        let path = PathBuf::from(COMMANDS_CGROUP);
         // With `cpu`, all commands together weigh as much as the agent.
         fs::write(Path::new(ROOT).join("cgroup.subtree_control"), "+cpu +memory +pids")?;
         fs::create_dir(&path)?;
@@ -39,9 +41,26 @@ impl Cgroups {
         // A lower limit for each command means that after a fork bomb, another command can still
         // start.
         let tasks_each = budget.tasks - budget.tasks / 8;
-        let cgroups = Self { path, tasks_each, made: AtomicU64::new(0), spare: Mutex::new(None) };
+        let (parent, made) = (Mutex::new(path), AtomicU64::new(0));
+        let cgroups = Self { parent, tasks_each, made, spare: Mutex::new(None) };
         *cgroups.spare.lock() = Some(cgroups.make()?);
         Ok(cgroups)
+    }
+
+    /// The parent of new commands' cgroups.
+    pub fn parent(&self) -> PathBuf {
+        self.parent.lock().clone()
+    }
+
+    /// Gives later commands a parent of their own, so that the page cache which they add can be
+    /// told from the template's.
+    pub fn separate_from_template(&self) -> io::Result<()> {
+        let parent = Path::new(COMMANDS_CGROUP).join("sandbox");
+        fs::create_dir_all(&parent)?;
+        fs::write(parent.join("cgroup.subtree_control"), "+memory +pids")?;
+        *self.parent.lock() = parent;
+        *self.spare.lock() = Some(self.make()?);
+        Ok(())
     }
 
     pub fn take(&self) -> io::Result<Cgroup> {
@@ -56,7 +75,7 @@ impl Cgroups {
     }
 
     fn make(&self) -> io::Result<Cgroup> {
-        let path = self.path.join(self.made.fetch_add(1, Ordering::Relaxed).to_string());
+        let path = self.parent().join(self.made.fetch_add(1, Ordering::Relaxed).to_string());
         fs::create_dir(&path)?;
         let cgroup = Cgroup { dir: File::open(&path)?, path };
         fs::write(cgroup.path.join("pids.max"), self.tasks_each.to_string())?;

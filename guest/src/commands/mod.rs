@@ -26,7 +26,7 @@ use std::{
 };
 
 pub use budget::{Budget, number_in};
-pub use cgroup::Cgroups;
+pub use cgroup::{COMMANDS_CGROUP, Cgroups};
 use coppice_proto::{
     Code, Idempotency, Result,
     agent::{self, RunRequest, SignalRequest, StdinRequest},
@@ -150,6 +150,15 @@ impl Commands {
         let mut commands: Vec<_> = running.collect();
         commands.sort_by_key(|command| command.serial);
         commands.iter().map(|command| command.describe_with_note()).collect()
+    }
+
+    pub fn cgroups(&self) -> Option<&Cgroups> {
+        self.shared.cgroups.as_ref()
+    }
+
+    /// How many commands have ever been started.
+    pub fn started(&self) -> u64 {
+        self.table.lock().last.0
     }
 
     pub fn activity(&self) -> Activity {

@@ -25,9 +25,17 @@ use nix::{
 
 use crate::modules;
 
-/// As in a container, any user may listen on any port and may send pings.
-const SYSCTLS: [(&str, &str); 2] =
-    [("net/ipv4/ip_unprivileged_port_start", "0"), ("net/ipv4/ping_group_range", "0 2147483647")];
+const SYSCTLS: [(&str, &str); 4] = [
+    // As in a container, any user may listen on any port and may send pings.
+    ("net/ipv4/ip_unprivileged_port_start", "0"),
+    ("net/ipv4/ping_group_range", "0 2147483647"),
+    // Free pages on a CPU's own list are never reported to the host. By default those lists may
+    // grow to an eighth of the memory.
+    ("vm/percpu_pagelist_high_fraction", "1024"),
+    // Compaction in the background wakes an idle guest twice a second, and turns the pages that it
+    // moves from shared into private ones.
+    ("vm/compaction_proactiveness", "0"),
+];
 
 /// Leaves the initrd for the root disk, with everything mounted that programs expect.
 pub fn boot() -> Result<()> {
