@@ -177,7 +177,11 @@ impl Seed {
         if let Some(dir) = env::var_os("COPPICE_TEST_SEED_DIR") {
             return Ok(Self::Given(path::absolute(dir)?));
         }
-        let mut dev = Dev::launch(&bin.program("coppice")?, Vmm::Qemu)?;
+        Self::made_by(&bin.program("coppice")?)
+    }
+
+    pub fn made_by(binary: &Path) -> Result<Self> {
+        let mut dev = Dev::launch(binary, Vmm::Qemu)?;
         dev.leave_suspended_sandbox()?;
         dev.stop()?;
         Ok(Self::Made(dev))

@@ -14,12 +14,13 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use crate::{
+    bench::EarlierBuild,
     dev::Seed,
     host::{self, Vmm},
     process::{BackgroundProcess, Run, wait_for},
     root::{self, Cache, Scratch},
     s3_servers,
-    system::{Depth, harness_arguments},
+    system::{self, Depth, harness_arguments},
     tools,
     workspace::{self, BinDir},
 };
@@ -31,12 +32,20 @@ pub const CPU: &str = "EPYC,+svm,+npt,-cx16,check=off";
 /// The lab's own programs are emulated too, so the tests' deadlines stretch by this much.
 const PATIENCE: &str = "10";
 
+const WHY_COPY: &str = "copy the files that Coppice wrote to the lab VM's disk";
+
 #[derive(clap::Args, Default)]
 pub struct Options {
     /// Run this bash command in the lab instead of the tests
     #[arg(long, value_name = "COMMAND", conflicts_with = "filter")]
     run: Option<String>,
-    /// Stop the lab after this long [default: 30, or 240 with --full]
+    #[command(flatten)]
+    machine: Machine,
+}
+
+#[derive(clap::Args, Default, PartialEq)]
+pub struct Machine {
+    /// Stop the lab after this long [default: 30, or 240 with --full and for benchmarks]
     #[arg(long)]
     minutes: Option<u32>,
     /// The lab's processors [default: 1]
@@ -47,7 +56,11 @@ pub struct Options {
     firecracker: Option<PathBuf>,
 }
 
-impl Options {
+impl Machine {
+    fn time_limit(&self, default_minutes: u32) -> Duration {
+        Duration::from_mins(self.minutes.unwrap_or(default_minutes).into())
+    }
+
     fn firecracker(&self) -> Result<Vec<PathBuf>> {
         let Some(dir) = &self.firecracker else { return tools::lab_firecracker() };
         let find = |name| {
@@ -73,15 +86,52 @@ pub fn run(
     });
     // Someone who names tests wants them, whether or not they are in the brief pass.
     let brief = !depth.full && filter.is_empty();
-    let minutes = options.minutes.unwrap_or(if depth.full { 240 } else { 30 });
-    let disk = make_disk(bin, "system-tests", options, seed, &job(&command, depth, brief))?;
-    boot(disk.path(), options.cpus.unwrap_or(1), Duration::from_mins(minutes.into()))
+    let (machine, scratch) = (&options.machine, new_scratch()?);
+    make_disk(&scratch, bin, "system-tests", machine, seed, &job(&command, depth, brief))?;
+    let limit = machine.time_limit(if depth.full { 240 } else { 30 });
+    boot(scratch.path(), machine.cpus.unwrap_or(1), limit)
 }
 
-pub fn bench(bin: &BinDir, name: &str) -> Result<()> {
-    let job = job(&format!("bench {}", quote(name)), Depth { full: false }, false);
-    let disk = make_disk(bin, "bench", &Options::default(), &Seed::prepare(bin)?, &job)?;
-    boot(disk.path(), 1, Duration::from_hours(4))
+/// Runs the benchmarks that `names` selects, which may compare with an `earlier` build.
+pub fn bench(
+    bin: &BinDir,
+    machine: &Machine,
+    names: &str,
+    earlier: Option<&EarlierBuild>,
+) -> Result<()> {
+    let (seed, scratch) = (Seed::prepare(bin)?, new_scratch()?);
+    let mut command = format!("bench {}", quote(names));
+    if let Some(earlier) = earlier {
+        add_earlier_build(&scratch, &earlier.binary)?;
+        command = format!(
+            "COPPICE_TEST_RELEASED_BINARY=/mnt/earlier/coppice \
+             COPPICE_BENCH_EARLIER_SEED_DIR=/mnt/earlier/seed {}={} {command}",
+            EarlierBuild::IS_BASELINE,
+            u8::from(earlier.is_baseline)
+        );
+    }
+    // A benchmark's own cgroup needs these, which systemd enables on a real host.
+    let command =
+        format!("echo +cpu +memory +pids > /sys/fs/cgroup/cgroup.subtree_control\n{command}");
+    let job = job(&command, Depth { full: false }, false);
+    make_disk(&scratch, bin, "bench", machine, &seed, &job)?;
+    boot(scratch.path(), machine.cpus.unwrap_or(1), machine.time_limit(240))
+}
+
+/// The directory in which a disk is made. Its `lab/` becomes the lab's `/mnt`.
+fn new_scratch() -> Result<Scratch> {
+    let scratch = Scratch::new("lab")?;
+    fs::create_dir(scratch.path().join("lab"))?;
+    Ok(scratch)
+}
+
+/// Adds a build, with a data directory of its own making, as it cannot read a later build's.
+fn add_earlier_build(scratch: &Scratch, binary: &Path) -> Result<()> {
+    system::fill_for_earlier_build(&Cache::open()?, binary)?;
+    let (seed, dir) = (Seed::made_by(binary)?, scratch.path().join("lab/earlier"));
+    fs::create_dir(&dir)?;
+    fs::copy(binary, dir.join("coppice"))?;
+    root::command(WHY_COPY, &[], "cp")?.arg("-aT").args([seed.path(), dir.join("seed")]).run()
 }
 
 /// The script that the lab runs. Later exports win: ours, the user's, then what only we can know.
@@ -111,21 +161,20 @@ fn quote(word: &str) -> String {
 
 /// `driver` is the program that the job runs against Coppice.
 fn make_disk(
+    scratch: &Scratch,
     bin: &BinDir,
     driver: &str,
-    options: &Options,
+    machine: &Machine,
     seed: &Seed,
     job: &str,
-) -> Result<Scratch> {
+) -> Result<()> {
     tools::for_sandboxes(Vmm::Qemu)?;
-    let scratch = Scratch::new("lab")?;
     let files = scratch.path().join("lab");
-    fs::create_dir(&files)?;
     fs::write(files.join("job"), job)?;
     fs::copy(workspace::script("lab-init.sh"), files.join("init"))?;
 
     let modprobe = host::find("modprobe").context("there is no modprobe")?;
-    let mut programs = options.firecracker()?;
+    let mut programs = machine.firecracker()?;
     programs.extend([
         bin.program("coppice")?,
         bin.program(driver)?,
@@ -133,14 +182,13 @@ fn make_disk(
         modprobe,
     ]);
     let cache = Cache::open()?;
-    root::command("copy the files that Coppice wrote to the lab VM's disk", &[], "unshare")?
+    root::command(WHY_COPY, &[], "unshare")?
         .current_dir(scratch.path())
         .arg("--mount")
         .arg(workspace::script("lab-disk.sh"))
         .args([cache.path(), &seed.path()])
         .args(programs)
-        .run()?;
-    Ok(scratch)
+        .run()
 }
 
 /// Boots the lab from the files in `dir`, relays its console, and fails if its job does.

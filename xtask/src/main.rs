@@ -1,5 +1,6 @@
 //! The project's tasks. They drive the `coppice` binary as a user would, and link none of it.
 
+mod bench;
 mod checks;
 mod demo;
 mod dev;
@@ -89,14 +90,8 @@ enum Task {
     Bench {
         #[command(flatten)]
         binaries: Binaries,
-        /// The benchmark to run [default: all]
-        name: Option<String>,
-        /// Also write the results to this file
-        #[arg(long, value_name = "FILE")]
-        json: Option<PathBuf>,
-        /// Run it on Firecracker, inside the emulated lab VM
-        #[arg(long, requires = "name", conflicts_with = "json")]
-        lab: bool,
+        #[command(flatten)]
+        options: bench::Options,
     },
 }
 
@@ -123,12 +118,7 @@ impl Task {
             }
             Self::InstallTest => release::test_installs(),
             Self::Release => release::archive().map(|path| println!("{}", path.display())),
-            Self::Bench { binaries, name: Some(name), lab: true, .. } => {
-                lab::bench(&binaries.product_with("coppice-bench", "bench")?, &name)
-            }
-            Self::Bench { binaries, name, json, .. } => {
-                system::bench(&binaries, name.as_deref(), json.as_deref())
-            }
+            Self::Bench { binaries, options } => bench::run(&binaries, &options),
         }
     }
 }

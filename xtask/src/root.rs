@@ -58,8 +58,14 @@ pub fn command(
 /// The variables of ours that are meant for Coppice or its tests. Those that point a client at a
 /// cluster stay behind: tasks only ever talk to one that they started.
 pub fn settings() -> Vec<(String, OsString)> {
-    const PASSED: [&str; 5] =
-        ["COPPICE_TEST_", "COPPICE_LOG", "COPPICE_DEBIAN_MIRROR", "RUST_LOG", "RUST_BACKTRACE"];
+    const PASSED: [&str; 6] = [
+        "COPPICE_TEST_",
+        "COPPICE_BENCH_",
+        "COPPICE_LOG",
+        "COPPICE_DEBIAN_MIRROR",
+        "RUST_LOG",
+        "RUST_BACKTRACE",
+    ];
     env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value)))
         .filter(|(name, _)| PASSED.iter().any(|prefix| name.starts_with(prefix)))

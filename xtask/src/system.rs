@@ -1,10 +1,6 @@
-//! The system tests and benchmarks, run on this host.
+//! The system tests and the fleet, run on this host.
 
-use std::{
-    ffi::OsString,
-    path::{self, Path},
-    time::Duration,
-};
+use std::{ffi::OsString, fs, path::Path, time::Duration};
 
 use anyhow::{Result, ensure};
 
@@ -15,7 +11,7 @@ use crate::{
     release,
     root::{self, Cache},
     s3_servers, sdks, test_images, tools,
-    workspace::{BinDir, Binaries},
+    workspace::BinDir,
 };
 
 const INTERPRETER: &str = "code-interpreter-v1";
@@ -44,12 +40,12 @@ pub fn on_qemu(bin: &BinDir, seed: Option<&Seed>, depth: Depth, filter: &[String
     let cache = Cache::open()?;
     let mut variables = prepare(bin, Vmm::Qemu, &cache)?;
     if depth.full {
-        fill(&cache, bin, INTERPRETER)?;
-        fill(&cache, bin, E2B_BASE)?;
+        fill(&cache, &bin.program("coppice")?, INTERPRETER)?;
+        fill(&cache, &bin.program("coppice")?, E2B_BASE)?;
         variables.push(("COPPICE_TEST_VITE", sdks::install_vite()?.into()));
-        let released = release::build_last()?;
-        fill(&cache, &released, "base")?;
-        variables.push(("COPPICE_TEST_RELEASED_BINARY", released.program("coppice")?.into()));
+        let released = release::build_last()?.program("coppice")?;
+        fill_for_earlier_build(&cache, &released)?;
+        variables.push(("COPPICE_TEST_RELEASED_BINARY", released.into()));
         variables.push(("COPPICE_TEST_IMAGES", test_images::install()?.into()));
     }
     variables.extend(depth.variable());
@@ -80,28 +76,10 @@ pub fn fleet(bin: &BinDir, dir: &Path) -> Result<()> {
     Ok(())
 }
 
-pub fn bench(binaries: &Binaries, name: Option<&str>, json: Option<&Path>) -> Result<()> {
-    tools::packages(&[tools::BUSYBOX, tools::ETCD, tools::HAPROXY, tools::IP, tools::RESTIC])?;
-    let bin = binaries.product_with("coppice-bench", "bench")?;
-    let cache = Cache::open()?;
-    let variables = prepare(&bin, Vmm::best(), &cache)?;
-    let mut bench = root::command(WHY_ROOT, &variables, bin.program("bench")?)?;
-    bench.args(name);
-    let json = json.map(path::absolute).transpose()?;
-    if let Some(file) = &json {
-        bench.arg("--json").arg(file);
-    }
-    let outcome = bench.run();
-    if let Some(file) = json.filter(|file| file.is_file()) {
-        root::chown_to_user(&file);
-    }
-    outcome
-}
-
 /// Installs what the tests need, and returns the variables that tell them where it is.
 pub fn prepare(bin: &BinDir, vmm: Vmm, cache: &Cache) -> Result<Vec<(&'static str, OsString)>> {
     tools::for_sandboxes(vmm)?;
-    fill(cache, bin, "base")?;
+    fill(cache, &bin.program("coppice")?, "base")?;
     Ok(vec![
         ("COPPICE_TEST_BINARY", bin.program("coppice")?.into()),
         ("COPPICE_TEST_VMM", vmm.name().into()),
@@ -111,7 +89,22 @@ pub fn prepare(bin: &BinDir, vmm: Vmm, cache: &Cache) -> Result<Vec<(&'static st
 }
 
 /// Fleets and network tests cannot download anything, so their templates must be cached first.
-fn fill(cache: &Cache, bin: &BinDir, template: &str) -> Result<()> {
-    let mut prepare = root::command(WHY_ROOT, &[], bin.program("coppice")?)?;
+fn fill(cache: &Cache, binary: &Path, template: &str) -> Result<()> {
+    let mut prepare = root::command(WHY_ROOT, &[], binary)?;
     prepare.args(["prepare", template, "--cache-dir"]).arg(cache.path()).run()
+}
+
+/// Caches `base` as an earlier build makes it. The lab VM boots from the newest kernel and disk in
+/// the cache, so those that this adds are dated back.
+pub fn fill_for_earlier_build(cache: &Cache, binary: &Path) -> Result<()> {
+    let entries = || -> Result<Vec<_>> {
+        fs::read_dir(cache.path())?.map(|entry| Ok(entry?.path())).collect()
+    };
+    let before = entries()?;
+    fill(cache, binary, "base")?;
+    for added in entries()?.iter().filter(|it| it.is_dir() && !before.contains(it)) {
+        let mut touch = root::command(WHY_ROOT, &[], "touch")?;
+        touch.args(["--no-create", "--date=@0", "vmlinuz", "disk"]).current_dir(added).run()?;
+    }
+    Ok(())
 }

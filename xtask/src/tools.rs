@@ -162,7 +162,12 @@ fn firecracker() -> Result<()> {
 
 /// The folder `target/tools/NAME`, which `fill` is given afresh until it has once succeeded.
 pub fn once(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-    let dir = workspace::target().join("tools").join(name);
+    let tools = workspace::target().join("tools");
+    fs::create_dir_all(&tools)?;
+    // Two tasks may run at once.
+    let lock = fs::File::create(tools.join(format!(".{name}.lock")))?;
+    lock.lock()?;
+    let dir = tools.join(name);
     let done = dir.join(".installed");
     if !done.exists() {
         eprintln!("Installing {name} in {}", dir.display());
