@@ -19,7 +19,10 @@ use crate::{
 const DAY_S: f64 = 86_400.0;
 const MIB: f64 = 1_048_576.0;
 /// A worker's own defaults.
-const OVERCOMMIT: Overcommit = Overcommit { cpu: 32.0, memory: 2.0, disk: 8.0 };
+const OVERCOMMIT: Overcommit = Overcommit { cpu: 32.0, memory: 4.0, disk: 8.0 };
+/// A worker begins to give up its pool when less than this share of its memory is free, which is
+/// 1¼ of its reserve on a host of 4 GiB or more.
+const PRESSURE_SHARE: f64 = 1.25 / 16.0;
 /// A deleted sandbox stays on record this long.
 const DELETED_S: f64 = 3600.0;
 /// The budget for one record in a scheduler's memory.
@@ -116,6 +119,13 @@ fn with_headroom(mean: f64) -> f64 {
     (mean + 3.0 * mean.sqrt()).ceil()
 }
 
+/// How many VMs fit in `room`, with three standard deviations to spare for bursts that coincide.
+fn vms_that_fit(mean: f64, deviation: f64, room: f64) -> f64 {
+    // The condition is a quadratic in the square root of that number.
+    let spread = 3.0 * deviation;
+    (((spread * spread + 4.0 * mean * room).sqrt() - spread) / (2.0 * mean)).powi(2)
+}
+
 impl PlanBuilder<'_> {
     fn line(&mut self, what: &'static str, result: String, arithmetic: String) {
         self.plan.lines.push(Line { part: self.part, what, result, arithmetic });
@@ -175,6 +185,17 @@ impl PlanBuilder<'_> {
         let each = costs.memory_mib.unwrap_or(size.memory_mib.into());
         let sum = format!("{} × {} ÷ ({} × {used})", n(vms), mebibytes(each), mebibytes(memory));
         needs.push(("memory in use", vms * each / (memory * share), sum));
+        if let Some(deviation) = report.memory.map(|it| it.deviation_mib).filter(|it| *it > 0.0) {
+            let fit = vms_that_fit(each, deviation, memory * (1.0 - PRESSURE_SHARE));
+            let [each, deviation, memory] = [each, deviation, memory].map(mebibytes);
+            let sum = format!(
+                "{} ÷ N, where N × {each} + 3 × √N × {deviation} = {memory} × {}, so N = {}",
+                n(vms),
+                percent(1.0 - PRESSURE_SHARE),
+                n(fit)
+            );
+            needs.push(("memory in bursts", vms / fit, sum));
+        }
         let (size_mib, disk_mib) = (f64::from(size.memory_mib), f64::from(size.disk_mib));
         let disk = goal.host_disk_mib.map(f64::from);
         for (what, each, has, factor, show) in [

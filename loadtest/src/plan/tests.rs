@@ -27,15 +27,25 @@ fn result<'a>(plan: &'a Plan, what: &str) -> Option<&'a str> {
 #[test]
 fn a_plan_agrees_with_the_sums_done_on_paper() {
     let plan = Plan::new(&samples::report(), GOAL).unwrap();
-    // 10,000 + 300 run, and 25 + 15 are pooled. Each host offers room for 256.
-    assert_eq!((plan.pool, plan.workers, plan.bound_by), (40, 42, "memory on offer"));
-    let needs = ["processor time", "memory in use", "vCPUs on offer"].map(|it| result(&plan, it));
-    assert_eq!(needs, ["6.25", "20.2", "20.2"].map(Some));
+    // 10,000 + 300 run, and 25 + 15 are pooled. Each host offers room for 512.
+    assert_eq!((plan.pool, plan.workers, plan.bound_by), (40, 22, "memory in use"));
+    let needs = ["processor time", "memory in use", "vCPUs on offer", "memory on offer"]
+        .map(|it| result(&plan, it));
+    assert_eq!(needs, ["6.25", "20.2", "20.2", "20.2"].map(Some));
     // Three operations of two commits, and a delete.
     assert_eq!(plan.scheduler_headroom, 10.0);
     assert_eq!(plan.bucket_bytes_per_day, 4_320_000.0 * 6.0 * MIB);
     assert_eq!(plan.bucket_bytes, plan.bucket_bytes_per_day);
     assert_eq!(plan.bucket_requests_per_s, 100.0 * (2.0 + 2.0 + 96.0));
+}
+
+#[test]
+fn bursts_that_coincide_need_room_beyond_the_mean() {
+    let mut report = samples::report();
+    report.memory.as_mut().unwrap().deviation_mib = 580.0;
+    let plan = Plan::new(&report, GOAL).unwrap();
+    // 400 × 64 + 3 × 20 × 580 is 60,400 MiB, and a host has 60,416 before its pressure begins.
+    assert_eq!((result(&plan, "memory in bursts"), plan.workers), (Some("25.8"), 27));
 }
 
 #[test]
@@ -96,7 +106,7 @@ fn the_fleet_carries_the_peak_without_its_spare_and_never_shrinks_as_the_goal_gr
             "seed {seed}"
         );
         assert!(memory * goal.utilisation >= rate * life_s * 64.0, "seed {seed}");
-        assert!(memory * 2.0 >= rate * life_s * 512.0, "seed {seed}");
+        assert!(memory * OVERCOMMIT.memory >= rate * life_s * 512.0, "seed {seed}");
         let more = rng.random_range(1.0..3.0);
         for harder in [
             Goal { per_day: goal.per_day * more, ..goal },

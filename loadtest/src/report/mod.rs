@@ -58,6 +58,10 @@ pub struct Report {
 pub struct Memory {
     pub mib: f64,
     pub standard_error_mib: f64,
+    /// The standard deviation of one VM's memory, as it takes and returns it. It is 0 in the
+    /// reports of release 0043ee2.
+    #[serde(default)]
+    pub deviation_mib: f64,
     pub readings: u64,
 }
 

@@ -79,7 +79,12 @@ pub fn report() -> Report {
         },
         stages: vec![stage(2.0, 250)],
         knee: None,
-        memory: Some(Memory { mib: 64.0, standard_error_mib: 1.0, readings: 30 }),
+        memory: Some(Memory {
+            mib: 64.0,
+            standard_error_mib: 1.0,
+            deviation_mib: 0.0,
+            readings: 30,
+        }),
         interrupted: false,
         strays: Vec::new(),
         unlisted: None,
@@ -95,6 +100,13 @@ fn a_report_reads_back_however_it_was_saved_and_another_format_is_named() {
     assert_eq!(Report::from_json(&windows).unwrap(), report());
     let error = Report::from_json("{\"format\": 2}").unwrap_err();
     assert_eq!(error.to_string(), "its format is 2, and this coppice reads 1");
+}
+
+#[test]
+fn a_report_that_has_no_deviation_of_memory_opens() {
+    let mut released = serde_json::to_value(report()).unwrap();
+    released["memory"].as_object_mut().unwrap().remove("deviation_mib").unwrap();
+    assert_eq!(Report::from_json(&released.to_string()).unwrap(), report());
 }
 
 #[test]

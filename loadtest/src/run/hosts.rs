@@ -104,10 +104,15 @@ impl Hosts {
         let readings: u64 = self.0.values().map(|it| it.regression.count).sum();
         let freedom = readings as f64 - self.0.len() as f64 - 1.0;
         let mib = ratio(xy, xx);
-        let standard_error_mib = ratio((yy - mib * xy).max(0.0), freedom * xx).sqrt();
+        let variance = ratio((yy - mib * xy).max(0.0), freedom);
+        let standard_error_mib = ratio(variance, xx).sqrt();
+        // The variances of independent VMs add up to their host's.
+        let mean_vms = ratio(sum(|it| it.mean.0 * it.count as f64), readings as f64);
+        let deviation_mib = ratio(variance, mean_vms).sqrt();
         (freedom >= 2.0 && mib > 2.0 * standard_error_mib).then_some(Memory {
             mib,
             standard_error_mib,
+            deviation_mib,
             readings,
         })
     }
@@ -197,6 +202,19 @@ mod tests {
     fn the_memory_of_a_vm_is_found_beneath_noise_and_noise_alone_seldom_gives_one() {
         assert!((0..40).all(|seed| (slope(seed, 70).unwrap() - 70.0).abs() < 2.0));
         assert!((0..40).filter_map(|seed| slope(seed, 0)).count() <= 4);
+    }
+
+    #[test]
+    fn bursts_that_return_their_memory_show_as_a_deviation() {
+        let (mut rng, mut hosts) = (SmallRng::seed_from_u64(1), Hosts::default());
+        for second in 1..2000 {
+            let vms = rng.random_range(10..90);
+            let in_a_burst = (0..vms).filter(|_| rng.random_bool(0.1)).count() as u64;
+            hosts.read(&[worker("a", second, vms, 500 + vms * 20 + in_a_burst * 300)]);
+        }
+        // The mean is 20 + 0.1 × 300, and the deviation 300 × √(0.1 × 0.9).
+        let Memory { mib, deviation_mib, .. } = hosts.memory().unwrap();
+        assert!((mib - 50.0).abs() < 3.0 && (deviation_mib - 90.0).abs() < 6.0);
     }
 
     #[test]

@@ -18,11 +18,12 @@ pub const RATE: RangeInclusive<f64> = 0.001..=100_000.0;
 pub const COUNT: RangeInclusive<u64> = 1..=10_000_000;
 pub const MAX_DURATION: Duration = Duration::from_secs(7 * 86_400);
 
-const SHIPPED: [(&str, &str); 5] = [
+const SHIPPED: [(&str, &str); 6] = [
     ("burst", include_str!("../../scenarios/burst.toml")),
     ("steady", include_str!("../../scenarios/steady.toml")),
     ("agent", include_str!("../../scenarios/agent.toml")),
     ("branch", include_str!("../../scenarios/branch.toml")),
+    ("density", include_str!("../../scenarios/density.toml")),
     ("soak", include_str!("../../scenarios/soak.toml")),
 ];
 

@@ -5,8 +5,8 @@ use super::*;
 const HEAD: &str = "[arrivals]\nrate = 2\ncount = 3\n";
 
 #[test]
-fn the_five_that_are_shipped_read_the_same_however_they_were_saved() {
-    assert_eq!(Scenario::shipped().count(), 5);
+fn the_six_that_are_shipped_read_the_same_however_they_were_saved() {
+    assert_eq!(Scenario::shipped().count(), 6);
     for shipped in Scenario::shipped() {
         let windows = format!("\u{feff}{}", shipped.text.replace('\n', "\r\n"));
         assert_eq!(Scenario::parse(&shipped.name, &windows).as_ref(), Ok(&shipped));
@@ -85,7 +85,8 @@ fn a_mistake_has_its_line_its_key_and_its_reason() {
 fn a_key_that_is_misspelt_anywhere_is_found_on_its_own_line() {
     for shipped in Scenario::shipped() {
         let lines = Vec::from_iter(shipped.text.lines().map(String::from));
-        for at in (0..lines.len()).filter(|at| lines[*at].contains(" = ")) {
+        let is_in_a_script = |at: usize| lines[..at].concat().matches("'''").count() % 2 == 1;
+        for at in (0..lines.len()).filter(|at| lines[*at].contains(" = ") && !is_in_a_script(*at)) {
             let mut lines = lines.clone();
             lines[at].insert(0, 'x');
             let mistake = Scenario::parse("a", &lines.join("\n")).unwrap_err();

@@ -24,8 +24,9 @@ impl Default for Overcommit {
         Self {
             // A sandbox spends most of its life waiting for the AI agent that uses it.
             cpu: 32.0,
-            // Guests seldom use all their memory, and share much of what they do.
-            memory: 2.0,
+            // A guest that waits returns its memory. Guests can grow faster than evictions free
+            // memory, so this leaves room for a quarter of them to be in a burst at once.
+            memory: 4.0,
             // A disk takes room only for what was written since its last snapshot.
             disk: 8.0,
         }

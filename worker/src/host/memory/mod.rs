@@ -3,7 +3,7 @@
 //! ```text
 //! under 1¼ reserves   gives up its warm pool
 //! under 1 reserve     refuses starts, and evicts idle sandboxes until 1¼ reserves are available
-//! under ½ reserve     evicts busy sandboxes too, unless it finds an idle one at once
+//! under ½ reserve     evicts the largest sandbox too, even if it is busy
 //! none                the kernel kills one VM (see `sys::oom`)
 //! ```
 
@@ -25,9 +25,9 @@ use crate::sys::info;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// A snapshot holds about this much while it uploads: its chunks in flight and its dirty pages.
 const SNAPSHOT_MIB: u64 = 64;
-/// The memory that an eviction is expected to free. A low guess would evict more sandboxes than
-/// needed.
-const FREED_MIB: u64 = 256;
+/// The memory that an eviction is expected to free. Idle sandboxes go first, and they have returned
+/// most of theirs. A high guess would free memory too slowly, and a low one would evict too many.
+const FREED_MIB: u64 = 64;
 
 /// The memory that VMs can use, within the limits of the host and of their enclosing cgroups.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
