@@ -4,6 +4,7 @@
 //! few samples of little data, which shows that the benchmarks work and nothing else.
 
 mod bare;
+mod earlier;
 mod figure;
 mod groups;
 mod report;
@@ -25,8 +26,8 @@ use self::{groups::Bench, report::Report, servers::Servers};
 /// Measures Coppice against its baselines. It fails if a benchmark cannot run, not on a miss.
 #[derive(Parser)]
 struct Args {
-    /// A group, or GROUP/BENCH for a single benchmark [default: all]
-    name: Option<String>,
+    /// Groups, or GROUP/BENCH for single benchmarks, separated by commas [default: all]
+    names: Option<String>,
     /// Also write the results to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -34,7 +35,7 @@ struct Args {
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    let benches = groups::select(args.name.as_deref())?;
+    let benches = groups::select(args.names.as_deref())?;
     Settings::load()?.check_host()?;
     let direct = env::var("NO_PROXY").or_else(|_| env::var("no_proxy")).unwrap_or_default();
     // SAFETY: There is no other thread yet.

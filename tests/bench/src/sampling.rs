@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
+use coppice_tests::Settings;
 
 use crate::figure::Figure;
 
@@ -16,6 +17,11 @@ pub fn is_quick() -> bool {
 /// A count or a size: the real one, or its stand-in for a quick run.
 pub fn scaled<T>(real: T, quick: T) -> T {
     if is_quick() { quick } else { real }
+}
+
+/// How many samples to take: on this host, or in the lab VM, where each takes far longer.
+pub fn samples(on_host: usize, in_lab: usize) -> usize {
+    scaled(if Settings::get().in_lab { in_lab } else { on_host }, 1)
 }
 
 pub async fn timed<T>(work: impl Future<Output = Result<T>>) -> Result<Duration> {

@@ -19,9 +19,9 @@ pub struct Servers {
 }
 
 impl Servers {
-    /// A `coppice dev` as it comes, with a directory for its store.
+    /// A `coppice dev` with a directory for its store, and no standby VMs.
     pub async fn dev(&self) -> Result<&Arc<Dev>> {
-        self.dev.get_or_try_init(|| Dev::start(DevOptions::default())).await
+        self.dev.get_or_try_init(|| start_empty(DevOptions::default().seeded())).await
     }
 
     pub async fn dev_on_s3(&self) -> Result<&Arc<Dev>> {
@@ -55,6 +55,13 @@ impl Servers {
     fn devs(&self) -> impl Iterator<Item = &Arc<Dev>> {
         [&self.dev, &self.dev_on_s3].into_iter().filter_map(OnceCell::get)
     }
+}
+
+/// Starts a `coppice dev`, and deletes any sandbox that its seed directory brought.
+pub async fn start_empty(options: DevOptions) -> Result<Arc<Dev>> {
+    let dev = Dev::start(options).await?;
+    dev.delete_all(&SandboxFilter::default()).await?;
+    Ok(dev)
 }
 
 /// A prefix of `server`'s bucket, reached at its own address or at its proxy's.

@@ -40,6 +40,10 @@ impl Vmm {
         }
         let line = fs::read_to_string(process.path("cmdline"))?;
         let mut command_line: Vec<_> = line.split_terminator('\0').map(str::to_owned).collect();
+        ensure!(
+            command_line.iter().any(|word| word == "fd:0"),
+            "this QEMU was not restored from its files alone, so a copy of them would not run"
+        );
         // The system call filter is part of the jail.
         if let Some(at) = command_line.iter().position(|word| word == "-sandbox") {
             command_line.drain(at..at + 2);

@@ -1,6 +1,9 @@
 //! The command that shows a sandbox to be up, and the sandbox that runs it.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, ensure};
 use coppice_client::{
@@ -33,6 +36,15 @@ pub async fn time_first_output_via(
     let time = start.elapsed();
     ensure!(matches!(first, Some(EventKind::Stdout(_))), "{ECHO:?} began with {first:?}");
     events.finish().await?;
+    Ok(time)
+}
+
+/// The time from a create request to the greeting's first output. It deletes the sandbox.
+pub async fn time_create(dev: &Arc<Dev>) -> Result<Duration> {
+    let start = Instant::now();
+    let sandbox = dev.api().create_sandbox(&plain_sandbox()).await?;
+    let time = time_first_output(dev, &sandbox.id, start).await?;
+    discard(dev, &dev.guest(&sandbox.id)).await?;
     Ok(time)
 }
 

@@ -1,16 +1,20 @@
 //! Every benchmark. A new one is a function, and a line in [`ALL`].
 
 mod consensus;
+mod density;
 mod egress;
 mod first_command;
 mod fleet;
 mod loadtest;
+mod memory;
 mod pager;
 mod phases;
 mod random_file;
 mod sandbox;
 mod snapshot;
 mod soak;
+mod uploads;
+mod workload;
 
 use anyhow::{Result, ensure};
 use futures::future::LocalBoxFuture;
@@ -43,16 +47,25 @@ const ALL: &[Bench] = &[
     bench!("sandbox/command", Guests, sandbox::latency::command),
     bench!("sandbox/streaming", Guests, sandbox::streaming::host_memory),
     bench!("sandbox/uploads", Guests, sandbox::uploads::synced),
+    bench!("sandbox/disk", Guests, sandbox::disk::bandwidth),
     bench!("sandbox/rebuild", Guests, sandbox::templates::rebuild),
     bench!("sandbox/template", Guests, sandbox::templates::create_from_large),
     bench!("snapshot/upload", Guests, snapshot::upload::tenth_snapshot),
     bench!("snapshot/extents", Host, snapshot::store::one_page),
     bench!("snapshot/suspend", Guests, snapshot::suspend::ten_times_the_size),
-    bench!("snapshot/resume", Guests, snapshot::resume::warm),
     bench!("snapshot/generations", Guests, snapshot::resume::aged),
     bench!("snapshot/cold", Guests, snapshot::cold::scattered_read),
     bench!("snapshot/branch", Guests, snapshot::branch::eight_ways),
     bench!("snapshot/store", Host, snapshot::store::against_restic),
+    bench!("uploads/memory", Guests, uploads::memory),
+    bench!("uploads/disk", Guests, uploads::disk),
+    bench!("uploads/template", Guests, uploads::template),
+    bench!("memory/freed", Guests, memory::returned::freed),
+    bench!("memory/cache", Guests, memory::returned::page_cache),
+    bench!("memory/resumed", Guests, memory::resumed::against_running),
+    bench!("memory/heaps", Guests, memory::heaps::after_churn),
+    bench!("resume/standby", Guests, snapshot::resume::standby),
+    bench!("resume/restore", Guests, snapshot::resume::restore),
     bench!("phases/breakdown", Guests, phases::breakdown),
     bench!("pager/faults", Host, pager::faults),
     bench!("egress/relay", Host, egress::speed::relay),
@@ -63,6 +76,7 @@ const ALL: &[Bench] = &[
     bench!("fleet/creates", Host, fleet::creates::against_etcd),
     bench!("fleet/failover", Host, consensus::failover::against_etcd),
     bench!("fleet/records", Host, fleet::records::ten_times_as_many),
+    bench!("density/bursts", Guests, density::against_last_release),
     bench!("loadtest/plan", Guests, loadtest::prediction),
     bench!("soak/faults", Guests, soak::with_faults),
 ];
@@ -73,14 +87,29 @@ impl Bench {
     }
 }
 
-pub fn select(name: Option<&str>) -> Result<Vec<&'static Bench>> {
-    let is_meant = |bench: &&Bench| name.is_none_or(|it| it == bench.name || it == bench.group());
-    let chosen: Vec<_> = ALL.iter().filter(is_meant).collect();
-    ensure!(
-        !chosen.is_empty(),
-        "no benchmark or group is called {:?}; there are {}",
-        name.unwrap_or_default(),
-        Vec::from_iter(ALL.iter().map(|bench| bench.name)).join(", ")
-    );
-    Ok(chosen)
+/// The benchmarks that a list of names and groups, separated by commas, selects.
+pub fn select(names: Option<&str>) -> Result<Vec<&'static Bench>> {
+    let Some(names) = names else { return Ok(ALL.iter().collect()) };
+    let selects = |name: &str, bench: &Bench| name == bench.name || name == bench.group();
+    for name in names.split(',') {
+        ensure!(
+            ALL.iter().any(|bench| selects(name, bench)),
+            "no benchmark or group is called {name:?}; there are {}",
+            Vec::from_iter(ALL.iter().map(|bench| bench.name)).join(", ")
+        );
+    }
+    Ok(ALL.iter().filter(|bench| names.split(',').any(|name| selects(name, bench))).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn several_names_select_each_benchmark_once_and_a_wrong_one_is_refused() {
+        let chosen = select(Some("resume,uploads/disk,resume/standby")).unwrap();
+        let names = Vec::from_iter(chosen.iter().map(|bench| bench.name));
+        assert_eq!(names, ["uploads/disk", "resume/standby", "resume/restore"]);
+        assert!(select(Some("resume,uplods")).is_err_and(|it| it.to_string().contains("uplods")));
+    }
 }

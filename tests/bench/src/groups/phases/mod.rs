@@ -19,9 +19,10 @@ use serde_json::{Value, json};
 
 use self::critical_path::Shares;
 use crate::{
-    figure::{Figure, Measurement},
+    earlier,
+    figure::{Figure, Measurement, Target},
     groups::first_command::{discard, plain_sandbox},
-    sampling::{millis, percentile, scaled},
+    sampling::{millis, percentile, samples},
     servers::Servers,
 };
 
@@ -34,35 +35,78 @@ const CALLS: &str = "coppice.calls";
 type Requests = Vec<Span>;
 
 pub async fn breakdown(_: &Servers) -> Result<Measurement> {
-    let collector = Collector::start(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?)?;
-    let options = DevOptions::default().seeded().env("COPPICE_OTLP_ENDPOINT", &collector.url);
-    let dev = Dev::start(options.env("COPPICE_TRACE_SAMPLE_RATIO", 0)).await?;
-    let rounds = scaled(if Settings::get().in_lab { 5 } else { 30 }, 1);
-    // The first prepares the template.
-    run_lifecycle(&dev).await?;
-    let mut requests = Requests::new();
-    for _ in 0..rounds {
-        requests.extend(run_lifecycle(&dev).await?);
+    let mut builds = vec![TracedDev::start(DevOptions::default().seeded()).await?];
+    if earlier::is_baseline() {
+        builds.push(TracedDev::start(earlier::dev_options()?).await?);
     }
-    // It sends its last spans as it stops.
-    dev.close().await?;
-
-    let (spans, mut figures) = (collector.spans(), Vec::new());
-    for operation in OPERATIONS {
-        let own = requests.iter().filter(|request| request.name == operation);
-        let shares = Vec::from_iter(own.map(|request| critical_path::shares(request, &spans)));
-        let reached_the_vmm = |it: &Shares| it.keys().any(|name| name.starts_with("vmm."));
-        ensure!(shares.iter().all(reached_the_vmm), "the trace of a {operation} lacks the VMM");
-        figures.extend(summarise(operation, &shares));
+    let rounds = samples(30, 5);
+    for _ in 0..rounds {
+        for build in &mut builds {
+            build.requests.extend(run_lifecycle(&build.dev).await?);
+        }
+    }
+    let mut figures = builds.remove(0).finish().await?;
+    let (baselines, source) = match builds.pop() {
+        Some(build) => {
+            (build.finish().await?, "the build that --baseline names, in turn with ours")
+        }
+        None => (recorded(), "recorded figures, which were not measured in this run"),
+    };
+    for figure in &mut figures {
+        figure.baseline = baselines.iter().find(|it| it.name == figure.name).map(|it| it.ours);
+        if figure.baseline.is_some() && figure.name.ends_with(", coppice") {
+            figure.target = Some(Target::RatioAtMost(0.5));
+        }
     }
     Ok(Measurement {
         method: format!(
-            "From each request to its answer, on `coppice dev` with a folder for its store. Each \
-             moment counts for the span that the answer was waiting on. The VMM's and the guest's \
-             spans include their waits for pages. Medians of {rounds}, so the parts need not add up."
+            "From each request to its answer, on `coppice dev` with a folder for its store and \
+             standby off. Each moment counts for the span that the answer was waiting on. The \
+             VMM's and the guest's spans include their waits for pages. Medians of {rounds}, so \
+             the parts need not add up. Baseline: {source}."
         ),
         figures,
     })
+}
+
+/// Coppice's own share of each operation in commit 2b7ac19, on the machine that the manual names.
+fn recorded() -> Vec<Figure> {
+    let in_lab = Settings::get().in_lab;
+    let times = if in_lab { [215.0, 339.0, 239.0, 581.0] } else { [17.0, 28.0, 18.0, 35.0] };
+    let figure = |(operation, ms)| Figure::new(format!("{operation}, coppice"), "ms", ms);
+    OPERATIONS.into_iter().zip(times).map(figure).collect()
+}
+
+/// A `coppice dev`, the collector of its spans, and the requests that count.
+struct TracedDev {
+    dev: Arc<Dev>,
+    collector: Collector,
+    requests: Requests,
+}
+
+impl TracedDev {
+    async fn start(options: DevOptions) -> Result<Self> {
+        let collector = Collector::start(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?)?;
+        let options = options.env("COPPICE_OTLP_ENDPOINT", &collector.url);
+        let dev = Dev::start(options.env("COPPICE_TRACE_SAMPLE_RATIO", 0)).await?;
+        // The first prepares the template.
+        run_lifecycle(&dev).await?;
+        Ok(Self { dev, collector, requests: Requests::new() })
+    }
+
+    async fn finish(self) -> Result<Vec<Figure>> {
+        // It sends its last spans as it stops.
+        self.dev.close().await?;
+        let (spans, mut figures) = (self.collector.spans(), Vec::new());
+        for operation in OPERATIONS {
+            let own = self.requests.iter().filter(|request| request.name == operation);
+            let shares = Vec::from_iter(own.map(|request| critical_path::shares(request, &spans)));
+            let reached_the_vmm = |it: &Shares| it.keys().any(|name| name.starts_with("vmm."));
+            ensure!(shares.iter().all(reached_the_vmm), "the trace of a {operation} lacks the VMM");
+            figures.extend(summarise(operation, &shares));
+        }
+        Ok(figures)
+    }
 }
 
 async fn run_lifecycle(dev: &Arc<Dev>) -> Result<Requests> {

@@ -1,14 +1,12 @@
 //! Creating a sandbox and running a command, with Coppice and without.
 
-use std::time::Instant;
-
 use anyhow::{Context, Result, ensure};
 use coppice_client::api::RunCommand;
 
 use crate::{
     bare::{Agent, Namespace, PlainSnapshot},
     figure::{Measurement, Target},
-    groups::first_command::{ECHO, discard, plain_sandbox, time_first_output},
+    groups::first_command::{ECHO, plain_sandbox, time_create},
     sampling::{Times, scaled, timed},
     servers::Servers,
 };
@@ -18,13 +16,7 @@ const TARGET: Target = Target::RatioAtMost(1.25);
 pub async fn create(servers: &Servers) -> Result<Measurement> {
     let (dev, rounds) = (servers.dev().await?, scaled(200, 2));
     let mut plain = PlainSnapshot::take_from(dev, dev.create(&plain_sandbox()).await?).await?;
-    let ours = async || {
-        let start = Instant::now();
-        let sandbox = dev.api().create_sandbox(&plain_sandbox()).await?;
-        let time = time_first_output(dev, &sandbox.id, start).await?;
-        discard(dev, &dev.guest(&sandbox.id)).await?;
-        Ok(time)
-    };
+    let ours = async || time_create(dev).await;
     let times = Times::interleave(rounds, ours, async || plain.first_output(ECHO).await).await?;
     Ok(Measurement {
         method: format!(

@@ -61,7 +61,7 @@ async fn restart_with_new_guest(dev: &Arc<Dev>) -> Result<Guest> {
 }
 
 async fn growth(dev: &Dev, name: &str, work: impl Future<Output = Result<()>>) -> Result<Figure> {
-    let processes = [dev.process()?, dev.pager()?];
+    let processes = [dev.process()?, dev.pager_server()?];
     let level = || processes.into_iter().map(resident_bytes).sum::<Result<u64>>();
     let before = level()?;
     let (mut peak, mut work, mut done) = (before, pin!(work), false);

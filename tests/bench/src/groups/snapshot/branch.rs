@@ -1,15 +1,14 @@
 //! What the branches of one sandbox share.
 
-use std::{collections::HashSet, fs, time::Duration};
+use std::{collections::HashSet, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use coppice_client::api::BranchSandbox;
 use coppice_storage::Store;
-use coppice_tests::host::Process;
 
 use crate::{
     figure::{Figure, Measurement, Target, mib},
-    groups::first_command::plain_sandbox,
+    groups::{first_command::plain_sandbox, memory::private_guest_bytes},
     sampling::scaled,
     servers::{DEV_PREFIX, Servers, store_config},
 };
@@ -45,22 +44,4 @@ pub async fn eight_ways(servers: &Servers) -> Result<Measurement> {
             private.with_baseline(memory_mib.into()).target(Target::Under(10.0)),
         ],
     })
-}
-
-/// The anonymous pages in the VMM's private mappings of the memory file.
-fn private_guest_bytes(vmm: Process) -> Result<u64> {
-    let (mut is_guest, mut mappings, mut kib) = (false, 0, 0);
-    for line in fs::read_to_string(vmm.path("smaps"))?.lines() {
-        let mut words = line.split_whitespace();
-        match words.next() {
-            Some("Anonymous:") if is_guest => {
-                kib += words.next().context("smaps has an empty field")?.parse::<u64>()?;
-                mappings += 1;
-            }
-            Some(word) if !word.ends_with(':') => is_guest = line.ends_with("/memory"),
-            _ => {}
-        }
-    }
-    ensure!(mappings > 0, "the VMM maps no file called `memory`");
-    Ok(kib << 10)
 }

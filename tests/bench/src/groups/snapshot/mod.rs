@@ -1,4 +1,5 @@
-//! Whether cost follows change. The store is SeaweedFS on loopback throughout, with no syncing.
+//! Whether cost follows change. Where the store matters, it is SeaweedFS on loopback, with no
+//! syncing.
 
 pub mod branch;
 pub mod cold;
