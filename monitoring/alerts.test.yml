@@ -95,6 +95,17 @@ tests:
       - { eval_time: 10m, expr: *firing, exp_samples: [] }
       - { eval_time: 18m, expr: *firing, exp_samples: [{ labels: '{alertname="CoppiceStoreFailing"}', value: 2 }] }
 
+  - name: a pager's crash shows for a while, and its upgrade never
+    interval: 1m
+    input_series:
+      - *leader
+      - { series: 'coppice_pager_restarts_total{instance="w1", cause="upgrade"}', values: 0 1x30 }
+      - { series: 'coppice_pager_restarts_total{instance="w1", cause="crash"}', values: 0x4 1x26 }
+    promql_expr_test:
+      - { eval_time: 3m, expr: *firing, exp_samples: [] }
+      - { eval_time: 7m, expr: *firing, exp_samples: [{ labels: '{alertname="CoppicePagerCrashing"}', value: 1 }] }
+      - { eval_time: 25m, expr: *firing, exp_samples: [] }
+
   - name: a short stall passes
     interval: 1m
     input_series:

@@ -79,6 +79,13 @@ groups:
           summary: On {{ $labels.instance }}, {{ $value }} sandboxes are stalled waiting for the bucket.
           runbook: docs/runbook.md#bucket-outage
 
+      - alert: CoppicePagerCrashing
+        expr: sum by (job, instance) (increase(coppice_pager_restarts_total{cause!="upgrade"}[15m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: One of the pager's processes on {{ $labels.instance }} has died and been replaced.
+          runbook: docs/monitoring.md#alerts
+
       - alert: CoppiceSnapshotsFailing
         expr: |
           sum by (job, instance) (increase(coppice_worker_operations_total{operation=~"snapshot|suspend", outcome="failed"}[15m])) > 0

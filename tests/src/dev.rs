@@ -241,6 +241,14 @@ impl Dev {
         self.resources.daemon("pager")
     }
 
+    pub fn pager_server(&self) -> Result<Process> {
+        self.resources.pager_server()
+    }
+
+    pub fn pager_holder(&self) -> Result<Process> {
+        self.resources.pager_holder()
+    }
+
     pub fn gateway(&self) -> Result<Process> {
         self.resources.daemon("egress")
     }

@@ -29,6 +29,11 @@ impl Process {
         (!exited).then_some(Self { pid, started: started.parse().ok()? })
     }
 
+    pub fn all() -> Vec<Self> {
+        let pid = |path: &PathBuf| path.file_name()?.to_str()?.parse().ok();
+        entries(Path::new("/proc")).iter().filter_map(pid).filter_map(Self::find).collect()
+    }
+
     pub fn id(self) -> u32 {
         self.pid
     }
@@ -49,10 +54,15 @@ impl Process {
         format!("/proc/{}/{name}", self.pid).into()
     }
 
+    /// Its command line, beginning with the program's name.
+    pub fn arguments(self) -> Vec<String> {
+        let line = fs::read_to_string(self.path("cmdline")).unwrap_or_default();
+        line.split_terminator('\0').map(str::to_owned).collect()
+    }
+
     /// The value that follows `flag` on its command line.
     pub fn argument(self, flag: &str) -> Option<String> {
-        let line = fs::read_to_string(self.path("cmdline")).ok()?;
-        line.split('\0').skip_while(|word| *word != flag).nth(1).map(str::to_owned)
+        self.arguments().into_iter().skip_while(|word| word != flag).nth(1)
     }
 
     /// Resident memory of its own, which leaves out the files that it maps.

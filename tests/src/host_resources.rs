@@ -22,6 +22,7 @@ use crate::{
 };
 
 const DAEMONS: [&str; 3] = ["pager", "egress", "fence"];
+const PAGER_SERVER: &str = "coppice-pager-server";
 
 /// Dropping it removes whatever is left by force.
 pub struct HostResources {
@@ -57,6 +58,32 @@ impl HostResources {
         found.with_context(|| format!("`coppice {name}` is not running"))
     }
 
+    /// The process that serves the pager's files. `daemon("pager")` is only its holder.
+    pub fn pager_server(&self) -> Result<Process> {
+        self.pager_process(true).context("the pager has no server")
+    }
+
+    /// The pager's holder, also if it has been replaced since the worker recorded its pid.
+    pub fn pager_holder(&self) -> Result<Process> {
+        self.pager_process(false).context("the pager has no holder")
+    }
+
+    fn pager_process(&self, server: bool) -> Option<Process> {
+        self.record_seen();
+        let is_server = |it: &Process| it.arguments().first().is_some_and(|it| it == PAGER_SERVER);
+        self.pager_processes().into_iter().find(|it| is_server(it) == server)
+    }
+
+    /// Each of the pager's processes starts the other, so no pid file names them all.
+    fn pager_processes(&self) -> Vec<Process> {
+        let dirs = self.runtime_dirs.lock();
+        let is_ours = |process: &Process| {
+            process.arguments().get(1).is_some_and(|role| role == "pager")
+                && process.argument("--runtime-dir").is_some_and(|dir| dirs.contains(&dir.into()))
+        };
+        Process::all().into_iter().filter(is_ours).collect()
+    }
+
     pub fn record_seen(&self) {
         add_new(&self.seen_vms, self.vms());
         for daemon in DAEMONS.iter().flat_map(|name| self.daemon(name)) {
@@ -89,7 +116,14 @@ impl HostResources {
             if survivors.is_empty() || Instant::now() > deadline {
                 break;
             }
-            survivors.iter().for_each(|process| process.signal(Signal::SIGKILL));
+            // They are stopped first, or one of the pager's processes would replace the other.
+            for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
+                survivors.iter().for_each(|process| process.signal(signal));
+            }
+            // A killed pager cannot exit while it waits for its own mount.
+            for point in self.runtime_dirs.lock().iter().flat_map(|dir| host::mounts_under(dir)) {
+                _ = umount2(&point, MntFlags::MNT_FORCE | MntFlags::MNT_DETACH);
+            }
             thread::sleep(Duration::from_millis(20));
         }
         for point in self.mounts().iter().rev() {
@@ -112,6 +146,7 @@ impl HostResources {
         self.record_seen();
         let mut all: Vec<_> = self.seen_vms.lock().iter().flat_map(Vm::processes).collect();
         all.extend(self.seen_daemons.lock().iter().filter(|daemon| daemon.is_alive()));
+        all.extend(self.pager_processes());
         all
     }
 

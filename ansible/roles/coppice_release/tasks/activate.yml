@@ -5,7 +5,7 @@
     dest: /usr/local/bin/coppice
     state: link
 
-# A pager or an egress gateway runs on from a file that is gone.
+# A pager's holder or an egress gateway runs on from a file that is gone.
 - name: Remove the releases that nothing names
   ansible.builtin.shell: |
     for release in /opt/coppice/releases/*; do

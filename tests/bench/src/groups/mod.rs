@@ -55,6 +55,8 @@ const ALL: &[Bench] = &[
     bench!("snapshot/store", Host, snapshot::store::against_restic),
     bench!("phases/breakdown", Guests, phases::breakdown),
     bench!("pager/faults", Host, pager::faults),
+    bench!("pager/disk", Host, pager::disk::against_direct_io),
+    bench!("pager/idle", Host, pager::idle::hundred_vms),
     bench!("egress/relay", Host, egress::speed::relay),
     bench!("egress/tls", Host, egress::speed::tls),
     bench!("egress/idle", Host, egress::idle::slots),

@@ -38,7 +38,7 @@ async fn on_a_small_host(
     let cgroup = MemoryCgroup::new(HOST_MIB)?;
     let dev = Dev::start(DevOptions::default().seeded().wrapper(cgroup.confine())).await?;
     dev.delete_all(&SandboxFilter::default()).await?;
-    let vital = [dev.process()?, dev.pager()?, dev.gateway()?];
+    let vital = [dev.process()?, dev.pager()?, dev.pager_server()?, dev.gateway()?];
     test(&dev, &cgroup).await.with_context(|| dev.log_tail())?;
     ensure!(vital.iter().all(|it| it.is_alive()), "one of {vital:?} was killed");
     dev.close().await
@@ -50,7 +50,7 @@ async fn a_vm_over_its_own_limit_fails_with_a_reason_that_says_memory(t: &TestEn
     guest.sh("sync").await?;
     let vm = guest.vm()?;
     assert_eq!(oom_score_adj(vm.vmm()?)?, 1000);
-    for vital in [t.process()?, t.pager()?, t.gateway()?] {
+    for vital in [t.process()?, t.pager()?, t.pager_server()?, t.gateway()?] {
         assert!(oom_score_adj(vital)? < 1000);
     }
 

@@ -28,6 +28,7 @@ mod loadtest;
 mod memory;
 mod network;
 mod output;
+mod pager;
 mod policies;
 mod ports;
 mod programs;
@@ -78,6 +79,7 @@ pub fn all() -> Vec<Case> {
         durability::cases(),
         memory::cases(),
         restarts::cases(),
+        pager::cases(),
         cli::cases(),
         guides::cases(),
         upgrade::cases(),

@@ -1,4 +1,4 @@
-//! `coppice dev` and its pager can be stopped or killed at any moment.
+//! `coppice dev` can be stopped or killed at any moment.
 
 use std::time::Duration;
 
@@ -21,7 +21,6 @@ cases! {
     a_kill_at_many_moments_of_a_snapshot_loses_no_change.breakable().full(),
     a_kill_during_a_suspend_leaves_it_running_or_suspended.breakable(),
     a_kill_during_a_create_leaves_no_vm_without_a_record.breakable(),
-    a_killed_pager_fails_its_sandboxes_and_keeps_their_disks.breakable(),
 }
 
 /// A worker takes a moment to report what it has adopted.
@@ -212,16 +211,4 @@ async fn a_kill_during_a_create_leaves_no_vm_without_a_record(t: &TestEnv) -> Re
             }))
     })
     .await
-}
-
-async fn a_killed_pager_fails_its_sandboxes_and_keeps_their_disks(t: &TestEnv) -> Result<()> {
-    let guest = t.sandbox().await?;
-    let marks = Marks::new(&guest).await?;
-    guest.sh("sync").await?;
-    t.pager()?.signal(Signal::SIGKILL);
-    assert_eq!(guest.failure().await?.code, "pager_died");
-
-    guest.resume_disk_only().await?;
-    marks.check_disk(&guest).await?;
-    t.sandbox().await?.sh("true").await.map(drop)
 }
