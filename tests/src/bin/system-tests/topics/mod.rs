@@ -31,6 +31,7 @@ mod loadtest;
 mod memory;
 mod network;
 mod output;
+mod pager;
 mod policies;
 mod pools;
 mod ports;
@@ -88,6 +89,7 @@ pub fn all() -> Vec<Case> {
         memory::cases(),
         freed_memory::cases(),
         restarts::cases(),
+        pager::cases(),
         cli::cases(),
         guides::cases(),
         upgrade::cases(),
