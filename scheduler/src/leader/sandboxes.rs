@@ -270,7 +270,11 @@ impl Sandboxes {
             }))
         };
         let route = self.proposer.propose_in_order(call, id_or_name, plan).await?.into_route()?;
-        self.wait_for_cleanup(&route).await;
+        // A VM that is being ended never runs again, so only a standby VM is worth waiting for.
+        let id = route.sandbox.as_ref().map_or("", |sandbox| &sandbox.id);
+        if self.cx.replica.read_local(|it| it.sandboxes.get(id)?.standby).is_some() {
+            self.wait_for_cleanup(&route).await;
+        }
         Ok(route)
     }
 
@@ -323,6 +327,7 @@ impl Sandboxes {
                         .is_some_and(|reschedule| reschedule.evicted() == Cause::MemoryPressure),
                 avoid: reschedule.and_then(|reschedule| reschedule.avoid.as_deref()),
                 home: reschedule.and_then(|reschedule| reschedule.home.as_deref()),
+                standby_on: sandbox.standby_worker(),
                 ..Requirements::of(&sandbox, sandbox.size, class)
             };
             worker = Some(self.fleet.placer(ledger).place(&requirements)?.name.clone());

@@ -130,6 +130,9 @@ impl Transaction<'_> {
     pub(super) fn set_admin_state(&mut self, set: &SetAdminState) -> Result<()> {
         let mut worker = self.ledger.host(&set.worker)?.worker.clone();
         worker.set_admin_state(worker.admin_state().transition(set)?);
+        if worker.admin_state() != AdminState::Serving {
+            self.end_standbys_on(&set.worker);
+        }
         self.ledger.put_worker(worker);
         Ok(())
     }
@@ -234,6 +237,7 @@ impl Transaction<'_> {
                 self.recover_lost_vm(sandbox, reason.clone());
             }
         }
+        self.end_standbys_on(name);
         worker.set_admin_state(AdminState::Lost);
         let until_unix_ms = worker.lost_ms().max(self.now_ms);
         worker.lost_ms = Some(until_unix_ms);

@@ -224,13 +224,15 @@ impl Transaction<'_> {
             Cause::Reboot => disk_of(&sandbox.head),
             _ => sandbox.head.clone(),
         };
+        let standby = sandbox.standby.take();
+        let standby = standby.filter(|it| start.cause() == Cause::Resume && it.worker == worker);
         let kind = Some(Kind::Start(start));
         let operation = Some(Operation { id: header.revision, caller, kind });
         let failover_since = sandbox.settings.lifetime.failover.then_some(header.revision);
         let host = self.ledger.hosts.get(&worker).filter(|_| origin.machine.is_none());
         let booted_in = host.and_then(|host| host.worker.info.class.clone());
         let placement = Placement { worker, size, origin, operation, ..Placement::default() };
-        let placement = Placement { failover_since, booted_in, ..placement };
+        let placement = Placement { failover_since, booted_in, standby, ..placement };
         sandbox.phase = Some(Phase::Placed(placement));
         (sandbox.reason, sandbox.reschedule, sandbox.last_worker) = (None, None, None);
         self.save(&mut sandbox);
@@ -291,7 +293,7 @@ impl Transaction<'_> {
     fn mark_deleted(&mut self, sandbox: &mut Sandbox, reason: Reason) {
         sandbox.phase = Some(Phase::DeletedMs(self.now_ms));
         (sandbox.reason, sandbox.expires_ms) = (Some(reason), None);
-        (sandbox.head, sandbox.reschedule) = (Images::default(), None);
+        (sandbox.head, sandbox.reschedule, sandbox.standby) = (Images::default(), None, None);
         self.save(sandbox);
     }
 }

@@ -26,7 +26,10 @@ impl Ledger {
         let sandbox = sandbox.ok_or_else(|| {
             Code::StaleEpoch.because(format!("epoch {epoch} is not that of sandbox {id:.80}"))
         })?;
-        let Some(placement) = sandbox.placement() else { return Ok(None) };
+        let Some(placement) = sandbox.placement() else {
+            let ends_standby = matches!(payload, Some(Payload::StandbyEnded(_)));
+            return Ok((ends_standby && sandbox.standby.is_some()).then_some(sandbox));
+        };
         let running = placement.settled() == State::Running;
         let has_effect = match payload {
             Some(Payload::Finished(finished)) => {
@@ -44,7 +47,9 @@ impl Ledger {
                 !placement.checkpoint_due() && sandbox.settings.lifetime.checkpoint_s.is_some()
             }
             Some(Payload::Confirmed(_)) => placement.unconfirmed_in.is_some(),
-            Some(Payload::Cleared(_) | Payload::Enforced(_)) | None => false,
+            Some(Payload::Cleared(_) | Payload::Enforced(_) | Payload::StandbyEnded(_)) | None => {
+                false
+            }
         };
         Ok(has_effect.then_some(sandbox))
     }
@@ -53,11 +58,21 @@ impl Ledger {
 impl Transaction<'_> {
     pub(super) fn report(&mut self, report: SandboxReport) -> Result<(), Error> {
         let Some(mut sandbox) = self.ledger.affected_by(&report)? else { return Ok(()) };
-        let Some(placement) = sandbox.placement_mut() else { return Ok(()) };
+        let Some(placement) = sandbox.placement_mut() else {
+            // No other report affects a sandbox that has no placement.
+            self.end_standby(sandbox);
+            return Ok(());
+        };
         match report.payload {
             Some(Payload::Finished(finished)) => {
                 placement.tracks_changes = finished.tracks_changes.then_some(true);
-                match (placement.operation.take(), finished.error) {
+                let standby = self.ledger.standby_after(placement, report.epoch, &finished);
+                let operation = placement.operation.take();
+                if operation.as_ref().is_some_and(Operation::is_start) && !finished.from_standby {
+                    placement.standby = None;
+                }
+                sandbox.standby = standby;
+                match (operation, finished.error) {
                     (Some(operation), None) => self.succeed(sandbox, operation, finished.captured),
                     (Some(operation), Some(error)) => self.fail(sandbox, operation, error),
                     (None, _) => {}
@@ -96,7 +111,7 @@ impl Transaction<'_> {
                 self.save(&mut sandbox);
             }
             Some(Payload::Confirmed(false)) => self.suspend_unconfirmed(sandbox),
-            Some(Payload::Cleared(_) | Payload::Enforced(_)) | None => {}
+            Some(Payload::Cleared(_) | Payload::Enforced(_) | Payload::StandbyEnded(_)) | None => {}
         }
         Ok(())
     }

@@ -46,7 +46,10 @@ impl Ledger {
         header.revision = u64::from(incarnation) << INCARNATION_SHIFT;
         header.serial = header.revision;
         header.collection_held = Some(true);
+        let workers = Vec::from_iter(self.hosts.keys().cloned());
         let mut txn = self.offline_transaction(now_ms);
+        // Any of those VMs may have run since the backup.
+        workers.iter().for_each(|worker| txn.end_standbys_on(worker));
         for sandbox in
             txn.ledger.sandboxes.iter_frozen().filter(|it| it.state() == State::Suspended)
         {

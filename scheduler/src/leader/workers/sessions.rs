@@ -12,7 +12,8 @@ use coppice_mesh::{Peer, Role};
 use coppice_proto::{
     Code, Epoch, Result, SandboxId,
     cluster::{
-        AssignmentUpdate, EgressTrust, Endpoints, Heartbeat, Lease, SandboxReport, WorkerInfo,
+        AssignmentUpdate, EgressTrust, Endpoints, Heartbeat, Lease, SandboxReport, Standby,
+        WorkerInfo,
         sandbox_report::{Finished, Payload},
     },
 };
@@ -34,7 +35,7 @@ use crate::{
         queries::MESSAGE_BYTES,
         validate,
     },
-    ledger::Ledger,
+    ledger::{Index, Ledger},
     stored::{Command, worker::AdminState},
 };
 
@@ -115,7 +116,12 @@ impl WorkerSessions {
                 let pool_specs = self.pools.changed_specs(ledger, &worker, &mut shares)?;
                 self.update_for(ledger, &worker, sandboxes).map(|it| AssignmentUpdate { pool_specs, ..it })
             };
-            let all = |ledger: &Ledger| update_for(ledger, ledger.placed_on(&worker));
+            let all = |ledger: &Ledger| {
+                let standbys = ledger.sandboxes.keys_from(Index::Standby(&worker), 0);
+                let mut sandboxes = ledger.placed_on(&worker);
+                sandboxes.extend(standbys.map(|(_, id)| SandboxId::from_stored(id)));
+                update_for(ledger, sandboxes)
+            };
             let first = self.cx.replica.read(all).await??;
             let (trust, mut renewal) = self.issue_trust()?;
             let mut revoked = self.cx.replica.feed.revocations();
@@ -174,7 +180,12 @@ impl WorkerSessions {
             ..AssignmentUpdate::default()
         };
         for id in sandboxes {
-            let here = ledger.sandboxes.get(id.as_str()).filter(|it| it.worker() == Some(worker));
+            let sandbox = ledger.sandboxes.get(id.as_str());
+            if let Some(it) = sandbox.as_ref().filter(|it| it.standby_worker() == Some(worker)) {
+                let (sandbox, head) = (it.id.clone(), Some(it.head.clone()));
+                update.standbys.push(Standby { sandbox, epoch: it.epoch, head });
+            }
+            let here = sandbox.filter(|it| it.worker() == Some(worker));
             match here.as_ref().and_then(|sandbox| Some((sandbox, sandbox.assignment()?))) {
                 Some((sandbox, mut assignment)) => {
                     assignment.access.get_or_insert_default().secrets =
@@ -187,6 +198,7 @@ impl WorkerSessions {
                         self.cx.keys.keys_to_send(ledger, Some(&assignment.tenant))?;
                     assignment.record = self.reclaimer.sign_record(ledger, sandbox);
                     assignment.incarnation = ledger.incarnation();
+                    assignment.claimed_standby = sandbox.claimed_standby();
                     self.cx.replica.feed.traces.stamp(sandbox, &mut assignment);
                     update.assignments.push(assignment);
                 }
@@ -228,7 +240,8 @@ impl WorkerSessions {
 
     pub async fn report(&self, peer: &Peer, mut report: SandboxReport) -> Result<()> {
         let (feed, epoch) = (&self.cx.replica.feed, Epoch(report.epoch));
-        if let Some(Payload::Cleared(_)) = report.payload {
+        if let Some(Payload::Cleared(_) | Payload::StandbyEnded(_)) = report.payload {
+            self.end_standby(peer, &report).await?;
             let speaks_for = |worker: &str| peer.must_be(Role::Worker, worker).is_ok();
             if let Ok(sandbox) = report.sandbox.parse() {
                 feed.note_cleared(&sandbox, epoch, speaks_for);
@@ -275,6 +288,27 @@ impl WorkerSessions {
             self.cx.replica.commit(command(report)).await?;
         }
         validity
+    }
+
+    /// Records that a standby VM is gone, if the report says so and the ledger still has it.
+    async fn end_standby(&self, peer: &Peer, report: &SandboxReport) -> Result<()> {
+        if !matches!(report.payload, Some(Payload::StandbyEnded(_))) {
+            return Ok(());
+        }
+        let is_on_record = |ledger: &Ledger| {
+            let sandbox = ledger.affected_by(report).ok().flatten().unwrap_or_default();
+            let Some(worker) = sandbox.standby_worker() else { return Ok(false) };
+            check_unrevoked(ledger, peer)?;
+            peer.must_be(Role::Worker, worker).map(|()| true)
+        };
+        if self.cx.replica.read(is_on_record).await?? {
+            match self.cx.replica.commit(Command::Report(report.clone())).await {
+                // A start has come first.
+                Err(error) if error.code == Code::StaleEpoch => {}
+                committed => committed?,
+            }
+        }
+        Ok(())
     }
 
     /// Whether this report ends the upload of a move whose target is no longer connected.
