@@ -3,6 +3,7 @@
 mod fence;
 mod running_vm;
 mod slot;
+mod standby;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -78,6 +79,10 @@ impl HostBackend for LinuxBackend {
         }
     }
 
+    fn has_room_for_standby(&self) -> bool {
+        standby::has_room(self.host.memory.measure())
+    }
+
     fn memory_used(&self, placement: &PlacementId) -> u64 {
         inspect::private_memory_bytes(&self.dir(placement))
     }
@@ -95,7 +100,7 @@ impl HostBackend for LinuxBackend {
     }
 
     fn placements(&self) -> Result<Vec<PlacementId>> {
-        let mut dirs = VmDir::all(&self.host.vms)?;
+        let mut dirs = VmDir::all_but_linked_to(&self.host.vms)?;
         dirs.retain(|dir| !template::is_builder(dir) && !dir.is_pooled());
         let on_disk = dirs.iter().map(VmDir::placement);
         let all: BTreeSet<_> = on_disk.chain(self.host.fence.placements()).collect();

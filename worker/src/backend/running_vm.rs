@@ -11,8 +11,9 @@ use coppice_proto::{
 };
 use tokio::time::timeout;
 
+use super::standby::HostStandby;
 use crate::{
-    reconciler::{Activity, GuestHealth, RunningVm, Upload},
+    reconciler::{Activity, GuestHealth, RunningVm, StandbyVm, Upload},
     vm::{
         RESPONSE_TIMEOUT, Stall, Vm,
         snapshot::{Keys, Snapshot},
@@ -52,6 +53,18 @@ impl RunningVm for Vm {
     async fn rebase(&mut self, assignment: &Assignment) -> Result<()> {
         self.dir().follow_base(assignment).await?;
         self.rebase(&Snapshot::head_of(assignment)?.disk).await
+    }
+
+    async fn stand_by(
+        mut self: Box<Self>,
+        suspended: &Assignment,
+        interrupted: bool,
+    ) -> Result<Box<dyn StandbyVm>> {
+        let reclaimable = self.host().memory.mark_reclaimable();
+        self.isolate(interrupted).await?;
+        self.dir().forget_record()?;
+        RunningVm::commit_capture(&mut *self, suspended).await?;
+        Ok(Box::new(HostStandby::new(self, reclaimable)?))
     }
 
     async fn check_health(&self) -> GuestHealth {

@@ -1,16 +1,17 @@
 //! A placement's resources on this host: its directory and its egress attachment.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{any::Any, convert::Infallible, sync::Arc};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use coppice_proto::{UploadId, cluster::Assignment};
 use tokio::sync::watch;
 
+use super::standby::HostStandby;
 use crate::{
     host::Host,
     pool::Pool,
-    reconciler::{PlacementId, RunningVm, Upload, VmSlot},
+    reconciler::{PlacementId, RunningVm, StandbyVm, Upload, VmSlot},
     vm::{
         EgressAttachment, Identity, RESPONSE_TIMEOUT, Vm, VmDir,
         snapshot::{Diff, Keys, Snapshot},
@@ -70,8 +71,8 @@ impl HostVmSlot {
 impl VmSlot for HostVmSlot {
     async fn start(&self, assignment: &Assignment) -> Result<Box<dyn RunningVm>> {
         if self.id.dir.exists() {
-            // An earlier process began this start. No user has seen that VM, so it is safe to
-            // remove.
+            // An earlier process began this start, or a standby VM failed it. No user has seen that
+            // VM, so it is safe to remove.
             self.clear().await?;
         }
         let started = self.take_or_restore(assignment).await;
@@ -80,6 +81,13 @@ impl VmSlot for HostVmSlot {
             _ = self.clear().await;
         }
         Ok(Box::new(started?))
+    }
+
+    async fn claim(&self, standby: Box<dyn StandbyVm>) -> Result<Box<dyn RunningVm>> {
+        let standby = (standby as Box<dyn Any + Send>).downcast::<HostStandby>();
+        let mut vm = standby.ok().context("it is another backend's")?.into_vm();
+        vm.wake_as(self.id.clone(), &self.egress).await?;
+        Ok(vm)
     }
 
     async fn adopt(&self, _: &Assignment) -> Result<Box<dyn RunningVm>> {

@@ -1,7 +1,7 @@
 //! The traits through which the reconciler acts. The VMs and files behind them outlive the worker's
 //! process, so dropping a trait object changes nothing.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{any::Any, convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -45,6 +45,9 @@ pub trait HostBackend: Send + Sync {
         std::future::pending().await
     }
 
+    /// Whether the machine has memory to spare for standby VMs.
+    fn has_room_for_standby(&self) -> bool;
+
     /// The bytes of memory that ending a placement's VM would free.
     fn memory_used(&self, placement: &PlacementId) -> u64;
 
@@ -59,7 +62,8 @@ pub trait HostBackend: Send + Sync {
     /// assignment.
     fn vm_slot(self: Arc<Self>, assignments: watch::Receiver<Assignment>) -> Arc<dyn VmSlot>;
 
-    /// Every placement that has a VM or a disk here, or that the fence holds.
+    /// Every placement that has a VM or a disk here, or that the fence holds. One whose VM was
+    /// [handed over](StandbyVm::hand_over) is left out.
     fn placements(&self) -> Result<Vec<PlacementId>>;
 
     /// Whether the machine holds every change that the placement has made since the assignment's
@@ -100,6 +104,10 @@ pub trait VmSlot: Send + Sync {
     /// fence has killed the placement.
     async fn start(&self, assignment: &Assignment) -> Result<Box<dyn RunningVm>>;
 
+    /// Runs a standby VM that was handed over to this placement, so that its guest sees a restore.
+    /// Fails if the fence has killed the placement. After a failure, [`Self::start`] still works.
+    async fn claim(&self, standby: Box<dyn StandbyVm>) -> Result<Box<dyn RunningVm>>;
+
     /// Takes over the VM that an earlier process left, running or paused.
     async fn adopt(&self, assignment: &Assignment) -> Result<Box<dyn RunningVm>>;
 
@@ -135,6 +143,14 @@ pub trait RunningVm: Send + Sync {
     /// Stops reading from snapshots older than `assignment.head`. Keeps all local changes.
     async fn rebase(&mut self, assignment: &Assignment) -> Result<()>;
 
+    /// Cuts a paused VM off from the network, and drops the local copy of its last capture, which
+    /// has been committed as `suspended.head`. `interrupted` says that calls were open in it.
+    async fn stand_by(
+        self: Box<Self>,
+        suspended: &Assignment,
+        interrupted: bool,
+    ) -> Result<Box<dyn StandbyVm>>;
+
     async fn check_health(&self) -> GuestHealth;
 
     /// Samples the guest's activity. It takes a bounded time, and works on a paused guest too.
@@ -147,6 +163,16 @@ pub trait RunningVm: Send + Sync {
     async fn ended(&self);
 
     async fn exit_reason(&self) -> Reason;
+}
+
+/// A paused VM that is exactly its last snapshot. Only its own backend's [`VmSlot::claim`] runs it.
+#[async_trait]
+pub trait StandbyVm: Any + Send + Sync {
+    /// Makes the VM that of a later placement, in one step that no crash can leave half done. The
+    /// earlier placement then no longer exists, and must not be discarded.
+    fn hand_over(&mut self, to: &PlacementId) -> Result<()>;
+
+    async fn ended(&self);
 }
 
 /// A sample of the work that a guest has done since its last snapshot. Samples are only compared

@@ -1,6 +1,6 @@
 //! What the reconciler's loops and every sandbox's task share.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use coppice_mesh::Schedulers;
 use tokio::sync::Semaphore;
@@ -10,6 +10,7 @@ use super::{
     backoff::Jitter,
     lease::Lease,
     reporter::Reporter,
+    standby::StandbyTally,
 };
 
 /// Compressing and encrypting a checkpoint can use a whole CPU, and guests must keep most of the
@@ -24,6 +25,9 @@ pub struct Context {
     pub reporter: Reporter,
     pub jitter: Jitter,
     pub checkpoint_permits: Arc<Semaphore>,
+    /// How long a standby VM is kept. Zero turns standby off.
+    pub standby_for: Duration,
+    pub standbys: StandbyTally,
 }
 
 impl Context {
@@ -33,6 +37,7 @@ impl Context {
         fence: Arc<dyn Fence>,
         cpus: u32,
         seed: u64,
+        standby_for: Duration,
     ) -> Self {
         let jitter = Jitter::new(seed);
         let checkpoints = (cpus / CPUS_PER_CHECKPOINT).max(2) as usize;
@@ -40,10 +45,18 @@ impl Context {
             reporter: Reporter::new(schedulers.clone(), jitter.clone()),
             lease: Lease::new(fence.clone()),
             checkpoint_permits: Arc::new(Semaphore::new(checkpoints)),
+            standby_for,
+            standbys: StandbyTally::default(),
             schedulers,
             backend,
             fence,
             jitter,
         }
+    }
+
+    pub fn wants_standby(&self) -> bool {
+        !self.standby_for.is_zero()
+            && !self.lease.is_shutting_down()
+            && self.backend.has_room_for_standby()
     }
 }

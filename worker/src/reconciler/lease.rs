@@ -21,6 +21,7 @@ use tokio::{
 use super::{
     backend::{Fence, HostBackend},
     backoff::Jitter,
+    standby::StandbyTally,
 };
 
 /// A reply that takes longer than this has used up too much of the lease that it grants.
@@ -104,6 +105,7 @@ impl Lease {
         schedulers: &Schedulers,
         info: &WorkerInfo,
         backend: &dyn HostBackend,
+        standbys: &StandbyTally,
         jitter: &Jitter,
     ) -> Revoked {
         let (mut fleet, mut backoff) = (FleetClient::new(schedulers.clone()), jitter.backoff());
@@ -111,8 +113,8 @@ impl Lease {
             let (name, folder_id) = (info.name.clone(), info.folder_id.clone());
             let shutting_down = self.is_shutting_down();
             let offered_to = Some(self.offered_to.load(Relaxed));
-            let heartbeat =
-                Heartbeat { name, folder_id, shutting_down, offered_to, ..backend.heartbeat() };
+            let measured = standbys.count_as_free(backend.heartbeat());
+            let heartbeat = Heartbeat { name, folder_id, shutting_down, offered_to, ..measured };
             self.unanswered_since.send_modify(|since| _ = since.get_or_insert_with(Instant::now));
             // Count the lease from the send. The scheduler counts from a later moment, so ours
             // always ends first.

@@ -9,6 +9,7 @@ use coppice_proto::{
 use coppice_telemetry::{Counter, Histogram, RequestSpan, request_span};
 use tracing::Span;
 
+use super::standby::DropReason;
 use crate::error::ExitCause;
 
 const OPERATIONS: [&str; 5] = ["start", "pause", "unpause", "snapshot", "suspend"];
@@ -36,8 +37,17 @@ static EVICTIONS: Counter<2> = Counter::new(
 );
 static OOM_KILLS: Counter<0> =
     Counter::new("coppice_worker_oom_kills", "Sandboxes killed by the host's OOM killer", []);
+static STANDBYS_KEPT: Counter<0> =
+    Counter::new("coppice_worker_standby_kept", "VMs kept on standby after a suspend", []);
+static STANDBY_HITS: Counter<0> =
+    Counter::new("coppice_worker_standby_hits", "Resumes that a standby VM served", []);
+static STANDBY_DROPS: Counter<1> =
+    Counter::new("coppice_worker_standby_drops", "Standby VMs that were ended unused", ["reason"]);
 
 pub fn init_metrics() {
+    STANDBYS_KEPT.add([""; 0], 0);
+    STANDBY_HITS.add([""; 0], 0);
+    DropReason::ALL.into_iter().for_each(|reason| STANDBY_DROPS.add([reason.name()], 0));
     OOM_KILLS.add([""; 0], 0);
     for cause in [Cause::HostShutdown, Cause::MemoryPressure].map(cause_name) {
         ["ok", "failed"].into_iter().for_each(|outcome| EVICTIONS.add([cause, outcome], 0));
@@ -50,6 +60,18 @@ pub fn init_metrics() {
 
 pub fn record_adoption(survived: bool) {
     ADOPTIONS.add([if survived { "ok" } else { "lost" }], 1);
+}
+
+pub fn record_standby_kept() {
+    STANDBYS_KEPT.add([""; 0], 1);
+}
+
+pub fn record_standby_hit() {
+    STANDBY_HITS.add([""; 0], 1);
+}
+
+pub fn record_standby_drop(reason: DropReason) {
+    STANDBY_DROPS.add([reason.name()], 1);
 }
 
 pub fn record_eviction(cause: Cause, evicted: bool) {

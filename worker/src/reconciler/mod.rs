@@ -13,11 +13,12 @@ mod reclaim;
 mod reporter;
 mod sandbox;
 mod shutdown;
+mod standby;
 mod table;
 #[cfg(test)]
 mod tests;
 
-use std::{convert::Infallible, sync::Arc};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use coppice_mesh::{Link, Schedulers};
@@ -31,11 +32,14 @@ use tonic::Status;
 #[cfg(test)]
 pub(crate) use self::sandbox::RequestGate;
 pub use self::{
-    backend::{Activity, Fence, GuestHealth, HostBackend, RunningVm, Shortage, Upload, VmSlot},
+    backend::{
+        Activity, Fence, GuestHealth, HostBackend, RunningVm, Shortage, StandbyVm, Upload, VmSlot,
+    },
     lease::Revoked,
     metrics::init_metrics,
     sandbox::RequestGuard,
     shutdown::ShutdownLimits,
+    standby::StandbyUsage,
     table::SandboxCounts,
 };
 use self::{context::Context, pressure::MemoryEvictor, shutdown::Shutdown, table::SandboxTable};
@@ -51,6 +55,8 @@ pub struct ReconcilerConfig {
     pub fence: Arc<dyn Fence>,
     /// Seeds the jitter that spreads this worker's retries apart from the others'.
     pub seed: u64,
+    /// How long the VM of a suspended sandbox is kept on standby. Zero turns standby off.
+    pub standby_for: Duration,
 }
 
 pub struct Reconciler {
@@ -61,10 +67,10 @@ pub struct Reconciler {
 
 impl Reconciler {
     pub fn new(
-        ReconcilerConfig { schedulers, info, backend, fence, seed }: ReconcilerConfig,
+        ReconcilerConfig { schedulers, info, backend, fence, seed, standby_for }: ReconcilerConfig,
     ) -> Self {
         let cpus = info.largest.unwrap_or_default().vcpus;
-        let context = Arc::new(Context::new(schedulers, backend, fence, cpus, seed));
+        let context = Arc::new(Context::new(schedulers, backend, fence, cpus, seed, standby_for));
         Self { info, table: SandboxTable::new(context.clone()), context }
     }
 
@@ -73,12 +79,13 @@ impl Reconciler {
     pub async fn run(&self) -> anyhow::Error {
         let Self { info, context, table } = self;
         let evictor = MemoryEvictor::new(context);
-        let Context { lease, schedulers, backend, jitter, .. } = &**context;
-        let renew = lease.renew(schedulers, info, &**backend, jitter);
+        let Context { lease, schedulers, backend, standbys, jitter, .. } = &**context;
+        let renew = lease.renew(schedulers, info, &**backend, standbys, jitter);
         let error = tokio::select! {
             biased;
             Err(error) = self.follow_assignments() => error,
             revoked = renew => revoked.into(),
+            never = standby::trim(&**backend, table) => match never {},
             never = evictor.run(table) => match never {},
         };
         if error.is::<Revoked>() {
@@ -107,14 +114,19 @@ impl Reconciler {
         self.table.counts()
     }
 
+    pub fn standby_usage(&self) -> StandbyUsage {
+        self.context.standbys.usage()
+    }
+
     /// Has every sandbox moved or suspended, and fails if any is left. [`Self::run`] must be
     /// running meanwhile. Drop this to give up early. Either way, call [`Self::stop`] next.
     pub async fn shut_down(&self, limits: ShutdownLimits) -> Result<()> {
         Shutdown { context: &self.context, table: &self.table }.run(limits).await
     }
 
-    /// Stops the sandboxes' tasks. Their VMs run on, for the next worker to adopt. After
-    /// [`Self::shut_down`] has begun, it also flushes their disks, once no call can reach them.
+    /// Stops the sandboxes' tasks. Their VMs run on, for the next worker to adopt, and standby VMs
+    /// are ended. After [`Self::shut_down`] has begun, it also flushes the disks, once no call can
+    /// reach them.
     pub async fn stop(&self) {
         self.table.stop().await;
         if self.context.lease.is_shutting_down() {

@@ -24,6 +24,7 @@ use super::{
     backend::HostBackend,
     context::Context,
     eviction::{Candidate, evict},
+    standby::DropReason,
     table::SandboxTable,
 };
 use crate::placement::PlacementId;
@@ -53,6 +54,7 @@ impl Shutdown<'_> {
     pub async fn run(self, limits: ShutdownLimits) -> Result<()> {
         let lease = &self.context.lease;
         lease.announce_shutdown();
+        self.table.end_standbys(usize::MAX, DropReason::Shutdown);
         let evacuate = async {
             // Disks come first, since the host may lose power long before the timeout.
             let announced = timeout(ANNOUNCE_TIMEOUT, lease.shutdown_is_known());

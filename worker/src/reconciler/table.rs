@@ -8,30 +8,34 @@ use std::{
 use anyhow::Result;
 use coppice_proto::{
     Call, Code, Epoch, SandboxId,
-    cluster::{Assignment, AssignmentUpdate, sandbox_report::Payload},
+    cluster::{Assignment, AssignmentUpdate, Empty, Images, Standby, sandbox_report::Payload},
 };
 use futures::future::join_all;
 use parking_lot::Mutex;
-use tokio::task::JoinSet;
+use tokio::{sync::Notify, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use super::{
     context::Context,
     eviction::Candidate,
-    sandbox::{self, Handle, RequestGate},
+    sandbox::{self, Handle, Removal, RequestGate},
+    standby::{Claim, DropReason, StandbyHandle},
 };
 use crate::placement::PlacementId;
 
 pub struct SandboxTable {
     context: Arc<Context>,
     inner: Mutex<Inner>,
+    standby_added: Notify,
 }
 
 #[derive(Default)]
 struct Inner {
     sandboxes: BTreeMap<SandboxId, Handle>,
-    /// The placements that are being removed. Each token is cancelled once its removal is done.
-    removing: Vec<(PlacementId, CancellationToken)>,
+    /// No sandbox is both here and in `sandboxes`.
+    standbys: BTreeMap<SandboxId, StandbyHandle>,
+    /// The placements that are being removed, or are handing their VM over.
+    removing: Vec<Removal>,
     tasks: JoinSet<()>,
     /// A leader has sent the complete list of this worker's sandboxes.
     has_all_assignments: bool,
@@ -46,21 +50,56 @@ pub struct SandboxCounts {
 impl Inner {
     fn release(&mut self, sandbox: &SandboxId) {
         if let Some(handle) = self.sandboxes.remove(sandbox) {
-            self.removing.push((handle.placement().clone(), handle.release()));
+            self.removing.push(handle.release());
         }
+        self.end_standby(sandbox, DropReason::Released);
+    }
+
+    fn end_standby(
+        &mut self,
+        sandbox: &SandboxId,
+        reason: DropReason,
+    ) -> Option<CancellationToken> {
+        let removal = self.standbys.remove(sandbox)?.end(reason);
+        self.removing.push(removal.clone());
+        Some(removal.cleared)
+    }
+
+    /// Puts the sandbox's placement on standby if it has this epoch, unless it is already. Returns
+    /// whether the sandbox then has a standby of this epoch.
+    fn stand_by(&mut self, id: &SandboxId, epoch: Epoch, head: Option<Images>) -> bool {
+        if self.sandboxes.get(id).is_some_and(|handle| handle.epoch() == epoch)
+            && let Some(handle) = self.sandboxes.remove(id)
+        {
+            self.standbys.insert(id.clone(), handle.release_to_standby(head.unwrap_or_default()));
+        }
+        self.standbys.get(id).is_some_and(|standby| standby.epoch == epoch)
+    }
+
+    /// Has the standby VM that a start names handed over to it.
+    fn claim(&mut self, id: &SandboxId, start: &Assignment) -> Option<Claim> {
+        // If the resume closely followed the suspend, this is the first news of either.
+        if !self.stand_by(id, Epoch(start.claimed_standby?), start.head.clone()) {
+            return None;
+        }
+        let standby = self.standbys.remove(id)?;
+        self.removing.push(standby.removal.clone());
+        Some(standby.hand_over(start))
     }
 }
 
 impl SandboxTable {
     pub fn new(context: Arc<Context>) -> Self {
-        Self { context, inner: Mutex::default() }
+        Self { context, inner: Mutex::default(), standby_added: Notify::new() }
     }
 
     pub fn apply(&self, mut update: AssignmentUpdate) -> Result<()> {
         let inner = &mut *self.inner.lock();
         while inner.tasks.try_join_next().is_some() {}
-        inner.removing.retain(|(_, cleared)| !cleared.is_cancelled());
+        inner.removing.retain(|it| !it.cleared.is_cancelled());
 
+        let standbys = update.standbys.into_iter().filter_map(|it| self.keep_standby(inner, it));
+        let standbys = BTreeSet::from_iter(standbys);
         let rejected = |it: &mut Assignment| it.unconfirmed_in != 0 && !self.confirm(inner, it);
         let rejected = update.assignments.extract_if(.., rejected).map(|it| it.sandbox);
         // A malformed id cannot be in the table, so there is nothing to release for it.
@@ -68,9 +107,10 @@ impl SandboxTable {
             rejected.chain(update.released).filter_map(|id| id.parse().ok()).collect();
         if update.complete {
             let kept: BTreeSet<_> = update.assignments.iter().map(|it| &*it.sandbox).collect();
-            let gone = inner.sandboxes.keys().filter(|id| !kept.contains(id.as_str()));
-            released.extend(gone.cloned());
+            let held = inner.sandboxes.keys().chain(inner.standbys.keys());
+            released.extend(held.filter(|id| !kept.contains(id.as_str())).cloned());
         }
+        released.retain(|sandbox| !standbys.contains(sandbox));
         released.iter().for_each(|sandbox| inner.release(sandbox));
         if update.complete {
             inner.sandboxes.values().for_each(Handle::resend_to_new_leader);
@@ -78,6 +118,45 @@ impl SandboxTable {
             inner.has_all_assignments = true;
         }
         update.assignments.into_iter().try_for_each(|assignment| self.assign(inner, assignment))
+    }
+
+    /// Returns the sandbox's id if its VM is kept. Otherwise tells the scheduler that it is gone.
+    fn keep_standby(&self, inner: &mut Inner, standby: Standby) -> Option<SandboxId> {
+        let Standby { sandbox, epoch, head } = standby;
+        let id: SandboxId = sandbox.parse().ok()?;
+        if !self.context.lease.is_shutting_down() && inner.stand_by(&id, Epoch(epoch), head) {
+            self.standby_added.notify_one();
+            return Some(id);
+        }
+        let (context, about) =
+            (self.context.clone(), Assignment { sandbox, epoch, ..Assignment::default() });
+        inner.tasks.spawn(async move {
+            _ = context.reporter.report(&about, Payload::StandbyEnded(Empty {})).await
+        });
+        None
+    }
+
+    /// Ends up to `count` standby VMs, the oldest first. Each token is cancelled once one is gone.
+    pub fn end_standbys(&self, count: usize, reason: DropReason) -> Vec<CancellationToken> {
+        let inner = &mut *self.inner.lock();
+        let mut by_age =
+            Vec::from_iter(inner.standbys.iter().map(|(id, it)| (it.since, id.clone())));
+        by_age.sort();
+        by_age.iter().take(count).filter_map(|(_, id)| inner.end_standby(id, reason)).collect()
+    }
+
+    /// Returns as soon as there is a standby VM. It forgets those that have ended by themselves.
+    pub async fn wait_for_a_standby(&self) {
+        loop {
+            {
+                let standbys = &mut self.inner.lock().standbys;
+                standbys.retain(|_, standby| !standby.removal.cleared.is_cancelled());
+                if !standbys.is_empty() {
+                    return;
+                }
+            }
+            self.standby_added.notified().await;
+        }
     }
 
     /// Checks whether a placement that the scheduler restored from a backup matches the VM here.
@@ -99,10 +178,11 @@ impl SandboxTable {
             Some((handle, epoch)) if epoch == Epoch(assignment.epoch) => handle.update(assignment),
             Some((_, epoch)) if epoch > Epoch(assignment.epoch) => {}
             _ => {
+                let claim = inner.claim(&id, &assignment);
                 inner.release(&id);
-                let earlier = inner.removing.iter().filter(|(it, _)| it.belongs_to(&id));
-                let earlier = earlier.map(|(_, cleared)| cleared.clone()).collect();
-                let (handle, task) = sandbox::create(&self.context, assignment, earlier);
+                let earlier = inner.removing.iter().filter(|it| it.placement.belongs_to(&id));
+                let earlier = earlier.map(|it| it.halted.clone()).collect();
+                let (handle, task) = sandbox::create(&self.context, assignment, earlier, claim);
                 inner.sandboxes.insert(id, handle);
                 inner.tasks.spawn(task);
             }
@@ -112,15 +192,18 @@ impl SandboxTable {
 
     /// Removes whatever a crash left of sandboxes that are no longer this worker's.
     fn sweep(&self, inner: &mut Inner, assignments: &[Assignment]) -> Result<()> {
-        let kept = inner.sandboxes.values().map(|handle| handle.placement().clone());
+        let kept = inner.sandboxes.values().map(Handle::placement);
+        let kept = kept.chain(inner.standbys.values().map(|it| &it.removal.placement));
+        // One of these may be handing its VM over at this moment.
+        let kept = kept.chain(inner.removing.iter().map(|it| &it.placement)).cloned();
         let wanted: BTreeSet<_> = kept.chain(assignments.iter().map(PlacementId::of)).collect();
         for placement in self.context.backend.placements()? {
             if !wanted.contains(&placement) {
-                let (context, cleared) = (self.context.clone(), CancellationToken::new());
-                inner.removing.push((placement.clone(), cleared.clone()));
+                let (context, removal) = (self.context.clone(), Removal::of(placement));
+                inner.removing.push(removal.clone());
                 inner.tasks.spawn(async move {
-                    sandbox::remove(&context, &placement).await;
-                    cleared.cancel();
+                    sandbox::remove(&context, &removal.placement).await;
+                    removal.cleared.cancel();
                 });
             }
         }
@@ -137,8 +220,7 @@ impl SandboxTable {
     /// removed.
     pub fn is_synced(&self) -> bool {
         let inner = self.inner.lock();
-        inner.has_all_assignments
-            && inner.removing.iter().all(|(_, cleared)| cleared.is_cancelled())
+        inner.has_all_assignments && inner.removing.iter().all(|it| it.cleared.is_cancelled())
     }
 
     pub fn candidates(&self) -> Vec<Candidate> {
@@ -174,6 +256,9 @@ impl SandboxTable {
         let mut inner = std::mem::take(&mut *self.inner.lock());
         inner.sandboxes.values().for_each(Handle::reject_requests);
         inner.tasks.shutdown().await;
+        let standbys = inner.standbys.values().map(|it| &it.removal);
+        let standbys = standbys.filter(|it| !it.cleared.is_cancelled());
+        join_all(standbys.map(|it| sandbox::remove(&self.context, &it.placement))).await;
     }
 
     /// Ends every VM on the machine, known or not. Their disks stay, for an operator to look at.

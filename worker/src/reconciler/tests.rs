@@ -52,6 +52,10 @@ impl HostBackend for Fake {
         shortage
     }
 
+    fn has_room_for_standby(&self) -> bool {
+        false
+    }
+
     fn memory_used(&self, placement: &PlacementId) -> u64 {
         u64::from(placement.as_str().contains("large"))
     }
@@ -78,6 +82,10 @@ impl VmSlot for Fake {
     async fn start(&self, assignment: &Assignment) -> Result<Box<dyn RunningVm>> {
         self.steps.send(format!("starting {}", PlacementId::of(assignment)))?;
         pending().await
+    }
+
+    async fn claim(&self, _: Box<dyn StandbyVm>) -> Result<Box<dyn RunningVm>> {
+        bail!("it has no VM")
     }
 
     async fn adopt(&self, _: &Assignment) -> Result<Box<dyn RunningVm>> {
@@ -140,6 +148,7 @@ fn reconciler_with(
             backend,
             fence,
             seed: 0,
+            standby_for: Duration::ZERO,
         }),
         taken,
     )

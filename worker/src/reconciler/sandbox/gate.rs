@@ -80,6 +80,10 @@ impl RequestGate {
         self.abort_requests(why);
     }
 
+    pub fn has_requests(&self) -> bool {
+        self.state.lock().in_flight > 0
+    }
+
     pub fn unused_for(&self, quiet: Duration) -> bool {
         self.state.lock().unused_for(quiet)
     }

@@ -4,63 +4,89 @@ use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 
 use coppice_proto::{
     Call, Code, Epoch,
-    cluster::{Assignment, sandbox_report::Payload},
+    cluster::{Assignment, Images, sandbox_report::Payload},
 };
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::{CheckpointTimer, FenceRegistration, RequestGate, Sandbox, VmState};
+use super::{CheckpointTimer, FenceRegistration, RequestGate, Sandbox, VmSource, VmState};
 use crate::{
     placement::PlacementId,
-    reconciler::{context::Context, eviction::Candidate},
+    reconciler::{
+        context::Context,
+        eviction::Candidate,
+        standby::{Claim, Keep, StandbyHandle},
+    },
 };
 
 /// Dropping a handle does nothing to the sandbox. Only [`Self::release`] ends one.
 pub struct Handle {
-    placement: PlacementId,
     assignments: watch::Sender<Assignment>,
     /// The revision of the network policy and secrets that is in force.
     enforced: watch::Sender<u64>,
     released: CancellationToken,
-    cleared: CancellationToken,
+    removal: Removal,
     /// Cancelled once any VM that an earlier process left is taken over, or known to be lost.
     adopted: CancellationToken,
     gate: Arc<RequestGate>,
+    /// Is sent to before `released` is cancelled, if the VM may stay on standby.
+    keep: oneshot::Sender<Keep>,
+}
+
+/// How far the removal of a placement has come.
+#[derive(Clone)]
+pub struct Removal {
+    pub placement: PlacementId,
+    /// Cancelled once its guest can never run again in this placement.
+    pub halted: CancellationToken,
+    /// Cancelled once nothing of it is left, or its VM has been handed over.
+    pub cleared: CancellationToken,
+}
+
+impl Removal {
+    pub fn of(placement: PlacementId) -> Self {
+        let cleared = CancellationToken::new();
+        Self { placement, halted: cleared.child_token(), cleared }
+    }
 }
 
 /// Returns a placement's handle and its task. The task starts no VM until the sandbox's `earlier`
-/// placements on this worker have been removed.
+/// placements on this worker have halted. `claim` may deliver the VM of one of them.
 pub fn create(
     context: &Arc<Context>,
     assignment: Assignment,
     earlier: Vec<CancellationToken>,
+    claim: Option<Claim>,
 ) -> (Handle, impl Future<Output = ()> + use<>) {
     let Assignment { sandbox, tenant, epoch, .. } = &assignment;
     let span = tracing::info_span!("sandbox", id = sandbox, tenant, epoch);
     let (assignments, updates) = watch::channel(assignment.clone());
+    let (keep, mut kept) = oneshot::channel();
     let handle = Handle {
-        placement: PlacementId::of(&assignment),
         assignments,
         enforced: watch::Sender::default(),
         released: CancellationToken::new(),
-        cleared: CancellationToken::new(),
+        removal: Removal::of(PlacementId::of(&assignment)),
         adopted: CancellationToken::new(),
         gate: RequestGate::closed(),
+        keep,
     };
     let (context, vm_slot) = (context.clone(), context.backend.clone().vm_slot(updates.clone()));
     let registration = Arc::new(FenceRegistration::new(updates.clone()));
     let mut sandbox = Sandbox {
         context: context.clone(),
-        placement: handle.placement.clone(),
+        placement: handle.placement().clone(),
         vm_slot: vm_slot.clone(),
         gate: handle.gate.clone(),
         registration: registration.clone(),
         assignment: assignment.clone(),
         updates,
         earlier,
-        cleared: handle.cleared.clone(),
+        removal: handle.removal.clone(),
+        claim,
         vm: VmState::NotStarted,
+        source: VmSource::Unknown,
         recorded: None,
         checkpoints: CheckpointTimer::new(
             context.checkpoint_permits.clone(),
@@ -82,7 +108,7 @@ pub fn create(
             never = vm_slot.enforce_access(&enforced) => match never {},
             never = report_access(&context, &assignment, &enforced) => match never {},
         }
-        sandbox.tear_down().await;
+        sandbox.tear_down(kept.try_recv().ok()).await;
     };
     (handle, task.instrument(span))
 }
@@ -115,7 +141,7 @@ impl Handle {
     }
 
     pub fn placement(&self) -> &PlacementId {
-        &self.placement
+        &self.removal.placement
     }
 
     pub fn latest_assignment(&self) -> Assignment {
@@ -129,14 +155,14 @@ impl Handle {
     pub fn candidate(&self) -> Candidate {
         let assignment = self.assignments.borrow();
         Candidate {
-            placement: self.placement.clone(),
+            placement: self.placement().clone(),
             state: assignment.settled(),
             unused_for: match assignment.operation {
                 Some(_) => Duration::ZERO,
                 None => self.gate.time_unused(),
             },
             assignments: self.assignments.subscribe(),
-            cleared: self.cleared.clone(),
+            cleared: self.removal.cleared.clone(),
         }
     }
 
@@ -157,11 +183,19 @@ impl Handle {
         self.enforced.send_modify(|_| {});
     }
 
-    /// Ends and removes the placement, whatever it is doing. The token is cancelled when that is
-    /// done.
-    pub fn release(self) -> CancellationToken {
+    /// Ends and removes the placement, whatever it is doing.
+    pub fn release(self) -> Removal {
         self.released.cancel();
-        self.cleared
+        self.removal
+    }
+
+    /// As [`Self::release`], for a suspend that was committed as `head`. The VM stays on standby if
+    /// it is exactly that snapshot.
+    pub fn release_to_standby(self, head: Images) -> StandbyHandle {
+        let (standby, keep) = StandbyHandle::new(self.removal.clone(), self.epoch(), head);
+        _ = self.keep.send(keep);
+        self.released.cancel();
+        standby
     }
 
     pub fn gate(&self) -> Arc<RequestGate> {

@@ -4,7 +4,8 @@
 //!  start ─┐      ┌─ capture ─┐
 //!         ├─► running ◄─► paused ── dies or is fenced ─► failed: only its disk is left
 //!  adopt ─┘      └─────┬─────┘                             │
-//!                      └─── suspend, rollback or delete ───┴──► released: nothing is left
+//!                      └─── suspend, rollback or delete ───┴──► released: nothing is left,
+//!                                                                or only a standby VM
 //! ```
 //!
 //! One task owns each placement, so no lock guards its state. The scheduler says where the last
@@ -36,12 +37,13 @@ use tracing::Instrument;
 use self::{checkpoints::CheckpointTimer, registration::FenceRegistration};
 pub use self::{
     gate::{RequestGate, RequestGuard},
-    handle::{Handle, create},
+    handle::{Handle, Removal, create},
 };
 use super::{
-    backend::{RunningVm, VmSlot},
+    backend::{RunningVm, StandbyVm, VmSlot},
     context::Context,
     metrics,
+    standby::{Claim, DropReason, Keep, Standby},
 };
 use crate::{
     error::{ExitCause, OutOfMemory, explain},
@@ -58,11 +60,13 @@ struct Sandbox {
     registration: Arc<FenceRegistration>,
     assignment: Assignment,
     updates: Receiver<Assignment>,
-    /// Each token is cancelled once an earlier placement has been removed. `cleared` is the same
-    /// for this one.
+    /// Each token is cancelled once an earlier placement has halted.
     earlier: Vec<CancellationToken>,
-    cleared: CancellationToken,
+    removal: Removal,
+    /// Delivers the standby VM that the start may take.
+    claim: Option<Claim>,
     vm: VmState,
+    source: VmSource,
     /// The assignment whose signed record the machine last stored.
     recorded: Option<Assignment>,
     checkpoints: CheckpointTimer,
@@ -82,6 +86,15 @@ enum VmState {
     Stopped {
         exit: Option<ReportedExit>,
     },
+}
+
+/// Where the VM came from, which tells the scheduler what images it reads.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum VmSource {
+    /// This process did not start it, so it is never offered for standby.
+    Unknown,
+    Started,
+    Standby,
 }
 
 struct ReportedExit {
@@ -258,6 +271,8 @@ impl Sandbox {
             error: error.map(Into::into),
             captured,
             tracks_changes: true,
+            offers_standby: self.can_stand_by() && self.context.wants_standby(),
+            from_standby: self.source == VmSource::Standby,
         };
         let report = async {
             let traceparent = Phase::traceparent().unwrap_or(operation.traceparent);
@@ -281,11 +296,36 @@ impl Sandbox {
             let still_ours = Payload::Health(Health { problem: None });
             self.context.reporter.report(&self.assignment, still_ours).await?;
         }
-        let vm = self.vm_slot.start(&self.assignment).await?;
+        let (vm, source) = match self.claim_standby().await {
+            Some(vm) => (vm, VmSource::Standby),
+            None => (self.vm_slot.start(&self.assignment).await?, VmSource::Started),
+        };
         self.checkpoints.note_saved(Instant::now());
         self.gate.open(vm.link());
-        self.vm = VmState::Live(vm);
+        (self.vm, self.source) = (VmState::Live(vm), source);
         Ok(())
+    }
+
+    /// Waits until the standby VM has been handed over, or never will be.
+    async fn receive_standby(&mut self) -> Option<Box<dyn StandbyVm>> {
+        let standby = self.claim.as_mut()?.await;
+        self.claim = None;
+        standby.ok()
+    }
+
+    async fn claim_standby(&mut self) -> Option<Box<dyn RunningVm>> {
+        let standby = self.receive_standby().await?;
+        match self.vm_slot.claim(standby).await {
+            Ok(vm) => {
+                metrics::record_standby_hit();
+                Some(vm)
+            }
+            Err(error) => {
+                tracing::warn!("its standby VM was of no use: {error:#}");
+                metrics::record_standby_drop(DropReason::Failed);
+                None
+            }
+        }
     }
 
     async fn pause(&mut self) -> Result<()> {
@@ -414,14 +454,41 @@ impl Sandbox {
         self.context.backend.stop_vm(&self.placement).await;
     }
 
-    async fn tear_down(mut self) {
+    async fn tear_down(mut self, keep: Option<Keep>) {
         self.gate.close(Code::StaleEpoch.because("the sandbox has left this worker"));
+        let interrupted = self.gate.has_requests();
         self.gate.abort_requests(if self.is_suspending() { suspended() } else { Error::evicted() });
-        self.vm = VmState::Stopped { exit: None };
+        if self.is_saved_and_paused() {
+            self.removal.halted.cancel();
+        }
+        let can_stand_by = self.can_stand_by();
+        let vm = match std::mem::replace(&mut self.vm, VmState::Stopped { exit: None }) {
+            VmState::Live(vm) if can_stand_by => Some(vm),
+            _ => None,
+        };
         self.vm_slot.disconnect().await;
-        remove(&self.context, &self.placement).await;
-        self.cleared.cancel();
-        self.report(Payload::Cleared(Empty {})).await;
+        // A standby VM may be on its way here, and would otherwise arrive after the removal.
+        self.receive_standby().await;
+        let Some(keep) = keep else {
+            drop(vm);
+            remove(&self.context, &self.placement).await;
+            self.removal.cleared.cancel();
+            return self.report(Payload::Cleared(Empty {})).await;
+        };
+        let head = self.uncommitted.and_then(|captured| captured.images);
+        let suspended = Assignment { head, ..self.assignment };
+        let standby = Standby { context: self.context, suspended, removal: self.removal };
+        standby.run(vm, interrupted, keep).await;
+    }
+
+    /// Whether the VM has stayed paused since a suspend uploaded it. Whatever lets it run again
+    /// takes `uncommitted` first.
+    fn is_saved_and_paused(&self) -> bool {
+        self.is_suspending() && self.uncommitted.is_some() && self.vm.live().is_some()
+    }
+
+    fn can_stand_by(&self) -> bool {
+        self.is_saved_and_paused() && self.source != VmSource::Unknown
     }
 
     /// Whether the scheduler has a VM on record although none was started. That happens if an

@@ -2,6 +2,9 @@
 //!
 //! A pooled VM's directory keeps its name for life. The sandbox that takes it has a link to it in
 //! place of a directory, so a claim is one system call, which no crash can leave half done.
+//!
+//! A standby VM's directory keeps its name too, since the pager knows it by its path. The placement
+//! that claims the VM has the one link to it.
 
 mod base;
 mod record;
@@ -19,6 +22,7 @@ use std::{
 use anyhow::{Context, Result};
 use coppice_proto::cluster::{Assignment, Class, Images};
 use nix::{sys::stat::Mode, unistd::mkfifo};
+use parking_lot::Mutex;
 use prost::Message;
 
 use crate::{
@@ -31,6 +35,10 @@ use crate::{
 const LAYERS: &str = "layers";
 const PAUSED: &str = "paused";
 const POOLED: &str = "pool-";
+
+/// Held to move a link, and to list the links. A listing can miss a name that is being renamed, and
+/// the directory behind it would then seem to belong to nobody.
+static LINKS: Mutex<()> = Mutex::new(());
 
 #[derive(Clone, Debug)]
 pub struct VmDir {
@@ -46,6 +54,15 @@ impl VmDir {
     pub fn all(vms: &Path) -> Result<Vec<Self>> {
         let names = fs::read_dir(vms)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into()));
         names.map(|name: Result<String>| Ok(Self::new(vms, name?))).collect()
+    }
+
+    /// All but the directories that are in use under the name of a link.
+    pub fn all_but_linked_to(vms: &Path) -> Result<Vec<Self>> {
+        let _links = LINKS.lock();
+        let mut dirs = Self::all(vms)?;
+        let targets: HashSet<_> = dirs.iter().flat_map(|dir| fs::read_link(&dir.path)).collect();
+        dirs.retain(|dir| !targets.contains(Path::new(&dir.name)));
+        Ok(dirs)
     }
 
     /// A new name for a pooled VM's directory.
@@ -68,6 +85,16 @@ impl VmDir {
 
     pub fn link_to(&self, pooled: &Self) -> Result<()> {
         symlink(&pooled.name, &self.path).context("taking a pooled VM")
+    }
+
+    /// Gives a standby VM to the placement `to`, in one system call. A link never leads to a link.
+    pub fn hand_over(&self, to: &PlacementId) -> Result<()> {
+        let (_links, link) = (LINKS.lock(), self.path.with_file_name(to.as_str()));
+        let linked = match self.path.is_symlink() {
+            true => fs::rename(&self.path, link),
+            false => symlink(&self.name, link),
+        };
+        linked.context("taking a standby VM")
     }
 
     /// The name of the real directory, by which the pager knows the VM.
@@ -159,6 +186,11 @@ impl VmDir {
         record::read(&self.path)
     }
 
+    /// Removes the record of a placement that has ended, so that it is never offered.
+    pub fn forget_record(&self) -> Result<()> {
+        self.remove_file(record::NAME)
+    }
+
     /// Marks the assignment's head as the base, unless it is unconfirmed. An earlier process
     /// may have left no marker, or have exited before it heard of a commit.
     pub async fn follow_base(&self, assignment: &Assignment) -> Result<()> {
@@ -207,7 +239,11 @@ impl VmDir {
     }
 
     pub fn unmark_paused(&self) -> Result<()> {
-        match fs::remove_file(self.path.join(PAUSED)) {
+        self.remove_file(PAUSED)
+    }
+
+    fn remove_file(&self, name: &str) -> Result<()> {
+        match fs::remove_file(self.path.join(name)) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
             _ => Ok(()),
         }
@@ -286,6 +322,30 @@ mod tests {
         assert!(names(VmDir::unclaimed(vms).unwrap()).eq([spare.name()]));
         sandbox.delete().await.unwrap();
         assert!(names(VmDir::all(vms).unwrap()).eq([spare.name()]));
+    }
+
+    #[tokio::test]
+    async fn a_standby_vms_dir_belongs_to_its_latest_placement_alone() {
+        for first in ["sb1-1", "pool-1"] {
+            let vms = tempfile::tempdir().unwrap();
+            let dir = |name: &str| VmDir::new(vms.path(), name.into());
+            let listed = || {
+                let dirs = VmDir::all_but_linked_to(vms.path()).unwrap();
+                Vec::from_iter(dirs.into_iter().map(|it| it.name))
+            };
+            fs::create_dir_all(dir(first).layers()).unwrap();
+            if dir(first).is_pooled() {
+                dir("sb1-1").link_to(&dir(first)).unwrap();
+            }
+            for (from, to) in [("sb1-1", "sb1-2"), ("sb1-2", "sb1-3")] {
+                dir(from).hand_over(&PlacementId::from_name(to)).unwrap();
+                assert_eq!(listed(), [to]);
+                assert_eq!(dir(to).pager_name(), first);
+                assert!(VmDir::unclaimed(vms.path()).unwrap().is_empty());
+            }
+            dir("sb1-3").delete().await.unwrap();
+            assert!(VmDir::all(vms.path()).unwrap().is_empty());
+        }
     }
 
     #[test]

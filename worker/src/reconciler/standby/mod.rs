@@ -1,0 +1,278 @@
+//! Standby VMs. After a suspend is committed, the placement's task may keep its paused VM, so that
+//! a resume on this worker is an unpause and not a restore.
+//!
+//! ```text
+//! suspended ─► on standby ── a later epoch's start claims it ─► handed over
+//!                  └──────── anything else ──────────────────► dropped: nothing is left
+//! ```
+//!
+//! It is a cache, and safe for these reasons:
+//!
+//! - The VM is kept only if it has stayed paused since the very snapshot that was committed, so it
+//!   holds nothing that the bucket lacks. Dropping it loses nothing.
+//! - Nothing here can run it. Only a start can, whose assignment names its epoch, head and size,
+//!   and which passes the same fence as a restore. So a standby needs no lease.
+//! - The scheduler names it in a start only if it has kept the images that the VM reads.
+//! - It does not outlive this process. To the next one it is a directory that no assignment names.
+
+#[cfg(test)]
+mod tests;
+
+use std::{convert::Infallible, future::pending, pin::pin, sync::Arc, time::Duration};
+
+use anyhow::{Context as _, Result};
+use coppice_proto::{
+    Epoch,
+    cluster::{Assignment, Empty, Heartbeat, Images, sandbox_report::Payload},
+};
+use futures::{
+    FutureExt,
+    future::{FusedFuture, join_all},
+};
+use parking_lot::Mutex;
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    backend::{HostBackend, RunningVm, StandbyVm},
+    context::Context,
+    metrics,
+    sandbox::{self, Removal},
+    table::SandboxTable,
+};
+use crate::placement::PlacementId;
+
+const TRIM_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Delivers a standby VM once it has been handed over, or closes if it is dropped.
+pub type Claim = oneshot::Receiver<Box<dyn StandbyVm>>;
+
+/// Why a standby VM was ended unused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DropReason {
+    Expired,
+    Memory,
+    /// The scheduler ended it, as for a delete, a drain or a resume elsewhere.
+    Released,
+    Shutdown,
+    /// It died, or could not be put on standby or woken.
+    Failed,
+}
+
+impl DropReason {
+    pub const ALL: [Self; 5] =
+        [Self::Expired, Self::Memory, Self::Released, Self::Shutdown, Self::Failed];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Expired => "expired",
+            Self::Memory => "memory",
+            Self::Released => "released",
+            Self::Shutdown => "shutdown",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+/// The table's handle to a standby VM.
+pub struct StandbyHandle {
+    pub removal: Removal,
+    pub epoch: Epoch,
+    pub since: Instant,
+    order: oneshot::Sender<Order>,
+}
+
+/// Tells a placement's task that its suspend was committed as `head`, and that its VM may stay.
+pub struct Keep {
+    head: Images,
+    order: oneshot::Receiver<Order>,
+}
+
+enum Order {
+    Drop(DropReason),
+    HandOver { start: Box<Assignment>, claim: oneshot::Sender<Box<dyn StandbyVm>> },
+}
+
+impl StandbyHandle {
+    pub fn new(removal: Removal, epoch: Epoch, head: Images) -> (Self, Keep) {
+        let (sender, order) = oneshot::channel();
+        let handle = Self { removal, epoch, since: Instant::now(), order: sender };
+        (handle, Keep { head, order })
+    }
+
+    pub fn end(self, reason: DropReason) -> Removal {
+        _ = self.order.send(Order::Drop(reason));
+        self.removal
+    }
+
+    /// Hands the VM over to `start` if it fits, and otherwise ends it.
+    pub fn hand_over(self, start: &Assignment) -> Claim {
+        let (claim, claimed) = oneshot::channel();
+        _ = self.order.send(Order::HandOver { start: start.clone().into(), claim });
+        claimed
+    }
+}
+
+/// The last stage of a suspended placement's task.
+pub struct Standby {
+    pub context: Arc<Context>,
+    /// The last assignment, with the snapshot that the VM last uploaded as its head.
+    pub suspended: Assignment,
+    pub removal: Removal,
+}
+
+impl Standby {
+    /// Keeps `vm` until it is handed over or dropped. `interrupted` says that calls were open.
+    pub async fn run(self, vm: Option<Box<dyn RunningVm>>, interrupted: bool, keep: Keep) {
+        let Keep { head, order } = keep;
+        let vm = vm.filter(|_| self.suspended.head == Some(head));
+        let mut vm = match self.enter(vm, interrupted).await {
+            Ok(vm) => vm,
+            Err(error) => {
+                tracing::info!("its VM is not kept on standby: {error:#}");
+                drop(order);
+                return self.end(None, DropReason::Failed).await;
+            }
+        };
+        // The suspend's caller waits for this report, even if the VM is handed over first.
+        let mut ready = pin!(self.report(Payload::Cleared(Empty {})).fuse());
+        let reason = match self.wait(&*vm, order, &mut ready).await {
+            Order::Drop(reason) => reason,
+            Order::HandOver { start, .. } if !self.fits(&start) => DropReason::Released,
+            Order::HandOver { start, claim } => match vm.hand_over(&PlacementId::of(&start)) {
+                Ok(()) => {
+                    _ = claim.send(vm);
+                    self.removal.cleared.cancel();
+                    if !ready.is_terminated() {
+                        ready.await;
+                    }
+                    return;
+                }
+                Err(error) => {
+                    tracing::warn!("{error:#}");
+                    DropReason::Failed
+                }
+            },
+        };
+        self.end(Some(vm), reason).await;
+    }
+
+    async fn enter(
+        &self,
+        vm: Option<Box<dyn RunningVm>>,
+        interrupted: bool,
+    ) -> Result<Box<dyn StandbyVm>> {
+        let vm = vm.context("it may differ from the snapshot")?;
+        let standby = vm.stand_by(&self.suspended, interrupted).await?;
+        // Otherwise the fence could kill the VM in this placement's name, after a later one has it.
+        self.context.fence.unregister(&self.removal.placement).await?;
+        metrics::record_standby_kept();
+        Ok(standby)
+    }
+
+    /// Waits until something ends the standby, and runs `meanwhile` until then.
+    async fn wait(
+        &self,
+        vm: &dyn StandbyVm,
+        order: oneshot::Receiver<Order>,
+        meanwhile: impl Future<Output = ()>,
+    ) -> Order {
+        let Context { backend, standbys, standby_for, .. } = &*self.context;
+        let _counted = standbys.add(backend.memory_used(&self.removal.placement));
+        tokio::select! {
+            biased;
+            () = vm.ended() => Order::Drop(DropReason::Failed),
+            order = order => order.unwrap_or(Order::Drop(DropReason::Shutdown)),
+            () = sleep(*standby_for) => Order::Drop(DropReason::Expired),
+            never = meanwhile.then(|()| pending::<Infallible>()) => match never {},
+        }
+    }
+
+    async fn end(&self, vm: Option<Box<dyn StandbyVm>>, reason: DropReason) {
+        tracing::debug!(reason = reason.name(), "ending its standby VM");
+        sandbox::remove(&self.context, &self.removal.placement).await;
+        // Its memory counts as reclaimable until it is free.
+        drop(vm);
+        metrics::record_standby_drop(reason);
+        self.removal.cleared.cancel();
+        self.report(Payload::StandbyEnded(Empty {})).await;
+    }
+
+    /// Whether a restore for `start` would give this very VM. The class is part of the head.
+    fn fits(&self, start: &Assignment) -> bool {
+        let Assignment { tenant, epoch, size, head, .. } = &self.suspended;
+        start.epoch > *epoch && (&start.tenant, &start.size, &start.head) == (tenant, size, head)
+    }
+
+    async fn report(&self, payload: Payload) {
+        _ = self.context.reporter.report(&self.suspended, payload).await;
+    }
+}
+
+/// Ends standby VMs, the oldest first, while the machine has no room for them.
+pub async fn trim(backend: &dyn HostBackend, table: &SandboxTable) -> Infallible {
+    let mut at_once = 1_usize;
+    loop {
+        table.wait_for_a_standby().await;
+        if backend.has_room_for_standby() {
+            at_once = 1;
+            sleep(TRIM_INTERVAL).await;
+        } else {
+            let ending = table.end_standbys(at_once, DropReason::Memory);
+            join_all(ending.iter().map(CancellationToken::cancelled)).await;
+            // Guests may be growing faster than single VMs can be ended.
+            at_once = at_once.saturating_mul(2);
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StandbyUsage {
+    pub vms: u64,
+    /// The memory that ending them would free.
+    pub memory_bytes: u64,
+}
+
+/// Adds up the standby VMs.
+#[derive(Default)]
+pub struct StandbyTally(Mutex<StandbyUsage>);
+
+/// Counts one VM until it is dropped.
+struct Counted<'a> {
+    tally: &'a StandbyTally,
+    memory_bytes: u64,
+}
+
+impl StandbyTally {
+    pub fn usage(&self) -> StandbyUsage {
+        *self.0.lock()
+    }
+
+    /// Standby VMs give way to any start, so the scheduler must not count their memory as taken.
+    pub fn count_as_free(&self, mut heartbeat: Heartbeat) -> Heartbeat {
+        let mib = self.usage().memory_bytes >> 20;
+        heartbeat.free_memory_mib += mib;
+        if let Some(hardware) = &mut heartbeat.hardware {
+            hardware.free_memory_mib += mib;
+        }
+        heartbeat
+    }
+
+    fn add(&self, memory_bytes: u64) -> Counted<'_> {
+        let mut usage = self.0.lock();
+        usage.vms += 1;
+        usage.memory_bytes += memory_bytes;
+        Counted { tally: self, memory_bytes }
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        let mut usage = self.tally.0.lock();
+        usage.vms -= 1;
+        usage.memory_bytes -= self.memory_bytes;
+    }
+}
