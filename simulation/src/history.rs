@@ -59,6 +59,9 @@ pub enum CoveragePoint {
     RolledBack,
     FailedOver,
     StaleEpochRefused,
+    StandbyKept,
+    StandbyClaimed,
+    StandbyDropped,
 }
 
 #[derive(Clone, Copy, Debug)]

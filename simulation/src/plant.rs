@@ -19,6 +19,8 @@ pub enum PlantedBug {
     IgnoredKey,
     /// A worker keeps the directory of a VM that had died
     KeptFolder,
+    /// A worker starts a sandbox from its last standby VM, whatever has happened since
+    StaleStandby,
 }
 
 impl PlantedBug {

@@ -27,6 +27,7 @@ use crate::{
     host::{Hosts, SimulatedBackend},
     network::{Network, endpoint},
     plant::PlantedBug,
+    random::weighted,
     system::FIRST_DATE,
     users::{self, Api},
 };
@@ -127,6 +128,7 @@ pub async fn worker(env: Arc<Environment>, name: String, stop: CancellationToken
         backend: backend.clone(),
         fence: backend.clone(),
         seed: rand::random(),
+        standby_for: Duration::from_secs(weighted(&[(1, 0), (2, 1), (4, 600)])),
     }));
     let front = (reconciler.clone(), backend, builder);
     env.network.listen(&name, Link::new(service_fn(move |it| answer(front.clone(), it))));

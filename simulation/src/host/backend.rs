@@ -1,6 +1,6 @@
 //! A machine as the reconciler drives it.
 
-use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
+use std::{any::Any, convert::Infallible, future::pending, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use coppice_proto::{
@@ -8,12 +8,14 @@ use coppice_proto::{
     cluster::{Assignment, AssignmentUpdate, Heartbeat, Key, PoolSpec},
 };
 use coppice_simulated_workers::SnapshotStore;
-use coppice_worker::reconciler::{HostBackend, PlacementId, RunningVm, Shortage, Upload, VmSlot};
+use coppice_worker::reconciler::{
+    HostBackend, PlacementId, RunningVm, Shortage, StandbyVm, Upload, VmSlot,
+};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::{Host, Hosts, Lines, Vm, VmDir, running_vm::VmHandle};
+use super::{Host, Hosts, Lines, Vm, VmDir, running_vm::VmHandle, standby::SimulatedStandby};
 use crate::{
     history::{CoveragePoint, cover, note},
     plant::PlantedBug,
@@ -78,7 +80,7 @@ impl SimulatedBackend {
         })
     }
 
-    fn maybe_fail(&self) -> Result<()> {
+    pub(super) fn maybe_fail(&self) -> Result<()> {
         ensure!(!chance(self.host(|host| host.failure_rate)), "the store is down");
         Ok(())
     }
@@ -127,6 +129,10 @@ impl HostBackend for SimulatedBackend {
         Ok(self.host(all).into_iter().map(PlacementId::from_name).collect())
     }
 
+    fn has_room_for_standby(&self) -> bool {
+        !self.host(|host| host.is_short_of_memory)
+    }
+
     fn memory_used(&self, placement: &PlacementId) -> u64 {
         let dirty =
             |host: &mut Host| Some(host.dirs.get(placement.as_str())?.vm.as_ref()?.dirty.len());
@@ -146,8 +152,11 @@ impl HostBackend for SimulatedBackend {
 
     async fn stop_vm(&self, placement: &PlacementId) {
         sleep_random(1..=30).await;
-        if self.host(|host| host.dirs.get_mut(placement.as_str())?.vm.take()).is_some() {
+        if let Some(vm) = self.host(|host| host.dirs.get_mut(placement.as_str())?.vm.take()) {
             note!("ends {placement}");
+            if vm.on_standby {
+                cover(CoveragePoint::StandbyDropped);
+            }
         }
     }
 
@@ -188,9 +197,14 @@ impl VmSlot for SimulatedSlot {
             Some(machine) => (backend.load(&machine.memory, &assignment.keys).await?, Lines::new()),
             None => (base.clone(), base.clone()),
         };
+        let stale = backend.host(|host| host.last_standby.get(&assignment.sandbox).cloned());
+        let (base, memory) = match stale.filter(|_| PlantedBug::StaleStandby.is_planted()) {
+            Some(lines) => (lines.clone(), lines),
+            None => (base, memory),
+        };
         let (origin, ended) = ((head, assignment.keys.clone()), CancellationToken::new());
         let _life = ended.clone().drop_guard();
-        let vm = Vm { running: true, base, memory, dirty, origin, ended, _life };
+        let vm = Vm { running: true, on_standby: false, base, memory, dirty, origin, ended, _life };
         backend.host(|host| {
             ensure!(!host.fence.has_killed(&name), "the fence has killed it");
             host.dirs.get_mut(&name).context("its folder is gone")?.vm = Some(vm);
@@ -201,6 +215,13 @@ impl VmSlot for SimulatedSlot {
         let handle = VmHandle::attach(backend, assignment)?;
         sleep_random(1..=50).await;
         Ok(Box::new(handle))
+    }
+
+    async fn claim(&self, standby: Box<dyn StandbyVm>) -> Result<Box<dyn RunningVm>> {
+        let standby = (standby as Box<dyn Any + Send>).downcast::<SimulatedStandby>();
+        let assignment = self.assignments.borrow().clone();
+        standby.ok().context("it is another backend's")?.wake(&assignment).await?;
+        Ok(Box::new(VmHandle::attach(&self.backend, &assignment)?))
     }
 
     async fn adopt(&self, assignment: &Assignment) -> Result<Box<dyn RunningVm>> {

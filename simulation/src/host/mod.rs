@@ -6,6 +6,7 @@
 mod backend;
 mod fence;
 mod running_vm;
+mod standby;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -45,6 +46,8 @@ struct Host {
     /// The percentage of starts and uploads that fail.
     failure_rate: u32,
     is_short_of_memory: bool,
+    /// What each sandbox's last standby VM held. Only a planted bug reads it.
+    last_standby: BTreeMap<String, Lines>,
 }
 
 struct VmDir {
@@ -57,6 +60,7 @@ struct VmDir {
 
 struct Vm {
     running: bool,
+    on_standby: bool,
     /// The snapshot's disk, under the directory's layers.
     base: Lines,
     memory: Lines,

@@ -9,14 +9,14 @@ use coppice_proto::{
     cluster::{Assignment, Reason},
 };
 use coppice_worker::reconciler::{
-    Activity, ExitCause, GuestHealth, PlacementId, RunningVm, Upload,
+    Activity, ExitCause, GuestHealth, PlacementId, RunningVm, StandbyVm, Upload,
 };
 use http::{Request, Response};
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, body::Body};
 use tower::service_fn;
 
-use super::{Lines, SimulatedBackend, Vm};
+use super::{Lines, SimulatedBackend, Vm, standby::SimulatedStandby};
 use crate::{
     history::{note, require},
     random::sleep_random,
@@ -89,7 +89,11 @@ impl VmHandle {
     async fn set_running(&self, running: bool) -> Result<()> {
         if self.vm(|vm, _| vm.running)? != running {
             sleep_random(1..=20).await;
-            self.vm(|vm, _| vm.running = running)?;
+            let on_standby = self.vm(|vm, _| {
+                vm.running = running;
+                vm.on_standby
+            })?;
+            require!(!on_standby, OneCopy, "{} runs, though no start claimed it", self.placement);
             note!("{} {}", if running { "resumes" } else { "pauses" }, self.placement);
             self.backend.hosts.check_one_copy(&self.sandbox);
         }
@@ -140,6 +144,18 @@ impl RunningVm for VmHandle {
     async fn rebase(&mut self, assignment: &Assignment) -> Result<()> {
         let base = self.head_disk(assignment).await?;
         self.vm(|vm, _| vm.base = base)
+    }
+
+    async fn stand_by(
+        mut self: Box<Self>,
+        suspended: &Assignment,
+        _: bool,
+    ) -> Result<Box<dyn StandbyVm>> {
+        sleep_random(1..=50).await;
+        self.commit_capture(suspended).await?;
+        self.backend.maybe_fail()?;
+        let standby = SimulatedStandby::enter(self.backend, self.placement, self.ended)?;
+        Ok(Box::new(standby))
     }
 
     async fn check_health(&self) -> GuestHealth {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use coppice_proto::cluster::{
     BranchRequest, CreateRequest, CreateSnapshotRequest, LifetimeChange, MapChange,
-    RollbackRequest, Snapshot, SnapshotRequest, SuspendRequest, UpdateRequest,
+    RollbackRequest, Snapshot, SnapshotRequest, State, SuspendRequest, UpdateRequest,
     create_request::Source, lifetime_change::Seconds, scheduler_client::SchedulerClient,
 };
 use tokio::join;
@@ -47,6 +47,10 @@ impl User {
         let mut it = self.sandboxes.swap_remove(rand::random_range(0..held));
         if held > MAX_SANDBOXES || chance(5) {
             return self.delete(it).await;
+        }
+        if it.state() == State::Suspended && chance(15) {
+            // It may have a standby VM, which this makes stale.
+            self.roll_back(&mut it).await;
         }
         if self.ensure_running(&mut it).await {
             self.use_outdated_route(&mut it).await;

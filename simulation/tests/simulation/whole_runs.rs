@@ -56,6 +56,11 @@ fn an_ignored_idempotency_key_is_caught() {
 }
 
 #[test]
+fn a_stale_standby_is_caught() {
+    assert_caught("stale-standby", "what is acknowledged is durable");
+}
+
+#[test]
 fn a_directory_that_is_left_is_caught() {
     assert_caught("kept-folder", "nothing leaks");
 }
