@@ -47,6 +47,12 @@ impl DevOptions {
         self
     }
 
+    /// Keeps standby VMs for longer than any test. Without this, every resume is a real restore.
+    #[must_use]
+    pub fn standby(self) -> Self {
+        self.env("COPPICE_STANDBY_S", 3600)
+    }
+
     /// Puts words before its command line. They must end by executing it, in the same process.
     #[must_use]
     pub fn wrapper(self, wrapper: Vec<String>) -> Self {
@@ -65,6 +71,7 @@ pub struct Dev {
     options: DevOptions,
     endpoint: Mutex<Option<Endpoint>>,
     no_resolver: ClosedPort,
+    standby_s: Mutex<u32>,
     // These three drop in this order.
     server: Server,
     resources: HostResources,
@@ -117,6 +124,7 @@ impl Dev {
             options,
             endpoint: Mutex::default(),
             no_resolver: ClosedPort::reserve()?,
+            standby_s: Mutex::default(),
             server: Server::new("coppice dev", root.path().join("log")),
             resources: HostResources::new(root.path().join("data/worker")),
             root,
@@ -152,6 +160,13 @@ impl Dev {
     pub async fn stop(&self) -> Result<()> {
         self.resources.record_seen();
         self.server.stop().await
+    }
+
+    /// Stops it, and from then on starts it with this `standby_s`, unless its options name one.
+    pub async fn restart_with_standby(&self, seconds: u32) -> Result<()> {
+        *self.standby_s.lock() = seconds;
+        self.stop().await?;
+        self.ensure_running().await
     }
 
     /// Sends SIGKILL to it alone, so its VMs and its daemons live on.
@@ -264,6 +279,7 @@ impl Dev {
             .args(["dev", "--listen", "127.0.0.1:0", "--vmm", &Settings::get().vmm, "--data-dir"])
             .arg(self.root.path().join("data"))
             .env("COPPICE_RESOLVER", self.no_resolver.address.to_string())
+            .env("COPPICE_STANDBY_S", self.standby_s.lock().to_string())
             .args(&self.options.flags)
             .envs(self.options.env.iter().cloned());
         command
