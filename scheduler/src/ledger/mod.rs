@@ -19,6 +19,7 @@ mod reports;
 mod restored;
 mod revocations;
 mod rows;
+mod standby;
 mod table;
 mod templates;
 mod tenants;
@@ -332,9 +333,11 @@ impl Transaction<'_> {
         sandbox.version = self.ledger.header.revision;
         let old = self.ledger.put_sandbox(sandbox);
 
-        let workers = old.worker().into_iter().chain(sandbox.worker()).map(str::to_owned);
+        let workers = old.holder().into_iter().chain(sandbox.holder()).map(str::to_owned);
         self.effects.changed.push((sandbox.id(), workers.collect()));
-        if let Some(left) = old.worker().filter(|worker| sandbox.worker() != Some(worker)) {
+        let left = old.worker().filter(|worker| sandbox.worker() != Some(worker));
+        if let Some(left) = left.or(old.standby_worker().filter(|it| sandbox.holder() != Some(it)))
+        {
             self.effects.pending_cleanups.push((old.id(), left.to_owned(), Epoch(old.epoch)));
         }
         let summary = |it: &Sandbox| (it.state(), it.generation, it.checkpoint_error().is_some());

@@ -9,6 +9,7 @@ mod free_blocks;
 pub mod inspect;
 mod liveness;
 pub mod snapshot;
+mod standby;
 mod working_set;
 
 use std::{

@@ -44,6 +44,7 @@ mod sandboxes;
 mod sharing;
 mod snapshots;
 mod stalled_vcpus;
+mod standby;
 mod store_faults;
 mod suspend;
 mod templates;
@@ -75,6 +76,7 @@ pub fn all() -> Vec<Case> {
         pools::cases(),
         hostile_guests::cases(),
         suspend::cases(),
+        standby::cases(),
         snapshots::cases(),
         branches::cases(),
         lifetime::cases(),
